@@ -1,0 +1,37 @@
+//! The bus between the checkpoints and the decider, and what every service needs to start.
+//!
+//! The decider's side trusts no checkpoint. A checkpoint's side trusts the decider's verdicts, and
+//! turns every failure to get one into a denial.
+
+mod client;
+mod endpoint;
+mod notices;
+pub mod service;
+
+use std::time::Duration;
+
+pub use bulkhead_wire::{Link, LinkError, VERSION, proto, text};
+pub use client::{Client, Denial, Permit};
+pub use endpoint::{Endpoint, Responder};
+pub use notices::Notices;
+
+/// The largest message on the bus. It holds the longest command line that Linux can start.
+pub const MAX_MESSAGE_BYTES: usize = 8 << 20;
+/// How long a checkpoint waits for the decider before it denies.
+pub const DEADLINE: Duration = Duration::from_secs(10);
+
+#[derive(Debug, thiserror::Error)]
+pub enum BusError {
+    #[error("the decider's reply is malformed")]
+    Malformed,
+    #[error("the decider refused the request: {0}")]
+    Refused(String),
+    #[error("the request is over the limit of {MAX_MESSAGE_BYTES} bytes")]
+    TooLarge,
+    #[error("the bus failed: {0}")]
+    Transport(#[from] nng::Error),
+}
+
+fn url(path: &str) -> String {
+    format!("ipc://{path}")
+}

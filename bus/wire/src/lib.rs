@@ -1,0 +1,35 @@
+//! The messages of `bulkhead.proto`, and the link that carries them with descriptors.
+//!
+//! Trusts no peer: every frame is bounded before it is read. Starts no thread, so the launcher and
+//! the alias can use it and still fork.
+
+mod link;
+pub mod text;
+
+pub use link::{Link, LinkError, MAX_DESCRIPTORS, MAX_FRAME_BYTES};
+
+/// The generated message types.
+pub mod proto {
+    #![allow(clippy::large_enum_variant)]
+    include!(concat!(env!("OUT_DIR"), "/bulkhead.v1.rs"));
+
+    impl Verdict {
+        /// Whether the effect may go ahead.
+        pub fn permits(&self) -> bool {
+            matches!(self.cause(), Cause::Permitted | Cause::Exempt)
+        }
+    }
+
+    impl std::fmt::Debug for EgressSetup {
+        fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            formatter.debug_struct("EgressSetup").finish_non_exhaustive()
+        }
+    }
+}
+
+/// The contract version that this build speaks.
+pub const VERSION: u32 = 1;
+
+/// `argv[0]` of a sandbox's init. The caller's name and the sandbox's number follow, and the files
+/// checkpoint reads both from `/proc`: nothing inside a sandbox can write its init's memory.
+pub const INIT_NAME: &str = "bulkhead-init";

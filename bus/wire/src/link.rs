@@ -1,0 +1,244 @@
+//! Length-prefixed messages with descriptors, over a Unix stream socket.
+
+use std::io::{self, IoSlice, IoSliceMut, Read};
+use std::mem::MaybeUninit;
+use std::net::Shutdown;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use prost::Message;
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
+
+/// Above the 6 MiB that Linux allows for the arguments and environment of one exec.
+pub const MAX_FRAME_BYTES: usize = 8 << 20;
+/// Linux passes at most 253 descriptors in one message.
+pub const MAX_DESCRIPTORS: usize = 250;
+
+const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
+
+#[derive(Debug, thiserror::Error)]
+pub enum LinkError {
+    #[error("the other side closed the connection")]
+    Closed,
+    #[error(transparent)]
+    Io(io::Error),
+    #[error("a message is malformed: {0}")]
+    Malformed(#[from] prost::DecodeError),
+    #[error("no answer came in time")]
+    TimedOut,
+    #[error("a message of {0} bytes is over the limit of {MAX_FRAME_BYTES}")]
+    TooLarge(usize),
+    #[error("a message carries more than {MAX_DESCRIPTORS} descriptors")]
+    TooManyDescriptors,
+}
+
+impl From<io::Error> for LinkError {
+    fn from(error: io::Error) -> Self {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, TimedOut, UnexpectedEof, WouldBlock};
+        match error.kind() {
+            BrokenPipe | ConnectionReset | UnexpectedEof => Self::Closed,
+            TimedOut | WouldBlock => Self::TimedOut,
+            _ => Self::Io(error),
+        }
+    }
+}
+
+impl From<Errno> for LinkError {
+    fn from(errno: Errno) -> Self {
+        io::Error::from(errno).into()
+    }
+}
+
+/// One end of a connection. Any thread may send; one at a time may receive.
+///
+/// Nothing is read ahead, so `poll` on the descriptor tells whether a message has begun. After an
+/// error the framing is lost and the link must be dropped.
+#[derive(Debug)]
+pub struct Link {
+    stream: UnixStream,
+    sending: Mutex<()>,
+}
+
+impl Link {
+    pub fn pair() -> io::Result<(Self, Self)> {
+        let (near, far) = UnixStream::pair()?;
+        Ok((near.into(), far.into()))
+    }
+
+    /// The link that a parent left on standard input.
+    pub fn from_stdin() -> io::Result<Self> {
+        Ok(io::stdin().as_fd().try_clone_to_owned()?.into())
+    }
+
+    pub fn send(&self, message: &impl Message) -> Result<(), LinkError> {
+        self.send_with(message, &[])
+    }
+
+    pub fn send_with(
+        &self,
+        message: &impl Message,
+        descriptors: &[BorrowedFd<'_>],
+    ) -> Result<(), LinkError> {
+        let length = message.encoded_len();
+        if length > MAX_FRAME_BYTES {
+            return Err(LinkError::TooLarge(length));
+        }
+        let mut frame = Vec::with_capacity(4 + length);
+        frame.extend((length as u32).to_le_bytes());
+        frame.extend(message.encode_to_vec());
+
+        let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if !descriptors.is_empty()
+            && (descriptors.len() > MAX_DESCRIPTORS
+                || !control.push(SendAncillaryMessage::ScmRights(descriptors)))
+        {
+            return Err(LinkError::TooManyDescriptors);
+        }
+        let _turn = self.sending.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut rest = frame.as_slice();
+        while !rest.is_empty() {
+            let data = [IoSlice::new(rest)];
+            let sent =
+                retry_on_intr(|| sendmsg(&self.stream, &data, &mut control, SendFlags::NOSIGNAL))?;
+            control.clear();
+            rest = rest.get(sent..).unwrap_or_default();
+        }
+        Ok(())
+    }
+
+    /// Receives a message and closes any descriptors that came with it.
+    pub fn receive<M: Message + Default>(&self) -> Result<M, LinkError> {
+        Ok(self.receive_with()?.0)
+    }
+
+    pub fn receive_with<M: Message + Default>(&self) -> Result<(M, Vec<OwnedFd>), LinkError> {
+        let mut header = [0; 4];
+        let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let first = retry_on_intr(|| {
+            let data = &mut [IoSliceMut::new(&mut header)];
+            recvmsg(&self.stream, data, &mut control, RecvFlags::CMSG_CLOEXEC)
+        })?;
+        let mut descriptors = Vec::new();
+        for message in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(received) = message {
+                descriptors.extend(received);
+            }
+        }
+        if first.flags.contains(ReturnFlags::CTRUNC) {
+            return Err(LinkError::TooManyDescriptors);
+        }
+        (&self.stream).read_exact(header.get_mut(first.bytes..).unwrap_or_default())?;
+
+        let length = u32::from_le_bytes(header) as usize;
+        if length > MAX_FRAME_BYTES {
+            return Err(LinkError::TooLarge(length));
+        }
+        // Memory grows with what arrives, not with what the header announces.
+        let mut body = Vec::with_capacity(length.min(64 << 10));
+        if (&self.stream).take(length as u64).read_to_end(&mut body)? < length {
+            return Err(LinkError::Closed);
+        }
+        Ok((M::decode(body.as_slice())?, descriptors))
+    }
+
+    /// Bounds each later wait for bytes from the peer.
+    pub fn set_receive_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
+        self.stream.set_read_timeout(timeout)
+    }
+
+    /// Bounds each later wait for the peer to take bytes.
+    pub fn set_send_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
+        self.stream.set_write_timeout(timeout)
+    }
+
+    /// Ends the connection, waking a thread that is blocked on it.
+    pub fn close(&self) {
+        // It fails only when the connection has already ended.
+        let _ = self.stream.shutdown(Shutdown::Both);
+    }
+}
+
+impl From<UnixStream> for Link {
+    fn from(stream: UnixStream) -> Self {
+        Self { stream, sending: Mutex::new(()) }
+    }
+}
+
+impl From<OwnedFd> for Link {
+    fn from(descriptor: OwnedFd) -> Self {
+        UnixStream::from(descriptor).into()
+    }
+}
+
+impl AsFd for Link {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.stream.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+    use crate::proto::{Attach, Notice};
+
+    fn fed(bytes: &[u8]) -> Link {
+        let (mut near, far) = UnixStream::pair().unwrap();
+        near.write_all(bytes).unwrap();
+        far.into()
+    }
+
+    #[test]
+    fn a_large_message_arrives_with_its_descriptor() {
+        let (near, far) = Link::pair().unwrap();
+        let (mut reader, writer) = io::pipe().unwrap();
+        let sent = Notice { text: "x".repeat(3 << 20), ..Notice::default() };
+        let expected = sent.clone();
+        let sender = std::thread::spawn(move || near.send_with(&sent, &[writer.as_fd()]).unwrap());
+        let (received, mut descriptors) = far.receive_with::<Notice>().unwrap();
+        sender.join().unwrap();
+        assert!(received == expected);
+        assert_eq!(descriptors.len(), 1);
+        std::fs::File::from(descriptors.remove(0)).write_all(b"hi").unwrap();
+        let mut text = String::new();
+        reader.read_to_string(&mut text).unwrap();
+        assert_eq!(text, "hi");
+    }
+
+    #[test]
+    fn an_oversized_frame_is_refused_from_its_header() {
+        let result = fed(&u32::MAX.to_le_bytes()).receive::<Notice>();
+        assert!(matches!(result, Err(LinkError::TooLarge(_))));
+    }
+
+    #[test]
+    fn a_frame_cut_anywhere_is_a_closed_link() {
+        let body = Notice { text: "denied".into(), ..Notice::default() }.encode_to_vec();
+        let frame = [&(body.len() as u32).to_le_bytes()[..], &body].concat();
+        for cut in 0..frame.len() {
+            assert!(matches!(fed(&frame[..cut]).receive::<Notice>(), Err(LinkError::Closed)));
+        }
+        assert_eq!(fed(&frame).receive::<Notice>().unwrap().text, "denied");
+    }
+
+    #[test]
+    fn a_random_body_decodes_or_is_malformed() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..2000 {
+            let length = random.u32(0..40);
+            let mut frame = length.to_le_bytes().to_vec();
+            frame.extend((0..length).map(|_| random.u8(..)));
+            let result = fed(&frame).receive::<Attach>();
+            assert!(matches!(result, Ok(_) | Err(LinkError::Malformed(_))), "{frame:?}");
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! A config that has passed every check. Each path in it is absolute and canonical.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+/// What the launcher knows of the person who runs it.
+#[derive(Debug, Clone)]
+pub struct Operator {
+    /// Canonical.
+    pub home: PathBuf,
+    /// Canonical.
+    pub cwd: PathBuf,
+    /// The `PATH` variable, if it is set.
+    pub path: Option<String>,
+    /// Where a box that names no `box_dir` keeps its state.
+    pub state_home: PathBuf,
+}
+
+#[derive(Debug, Clone)]
+pub struct Config {
+    pub source: Source,
+    pub name: String,
+    /// It may not exist yet.
+    pub box_dir: PathBuf,
+    pub policy: Option<Source>,
+    pub agent: Option<Process>,
+    /// The agent's workspace, or the current folder when no table names one.
+    pub workspace: PathBuf,
+    pub tools: BTreeMap<String, Process>,
+    /// `[files] roots`.
+    pub roots: Vec<PathBuf>,
+    pub routes: Vec<Route>,
+    pub hosts: Vec<HostMapping>,
+    /// The content of each of `[network] ca_files`.
+    pub extra_roots_pem: Vec<String>,
+    /// Every known credential store under the operator's home, present or not.
+    pub credential_stores: Vec<PathBuf>,
+    /// For the start-up report, without the `bulkhead: warning: ` prefix.
+    pub warnings: Vec<String>,
+}
+
+/// A file that this run loaded.
+#[derive(Debug, Clone)]
+pub struct Source {
+    pub as_typed: PathBuf,
+    pub path: PathBuf,
+    /// Without a byte order mark.
+    pub text: String,
+}
+
+/// `[agent]` or `[tool.<name>]`.
+#[derive(Debug, Clone)]
+pub struct Process {
+    /// `[agent]` or `[tool.<name>]`, for messages.
+    pub table: String,
+    /// Item 0 of `command`, as written.
+    pub name: String,
+    pub program: Executable,
+    /// What the program's `#!` line leads to, in order. `#!/usr/bin/env node` gives two.
+    pub interpreters: Vec<Executable>,
+    /// Items 1 and later of `command`.
+    pub args: Vec<String>,
+    pub workspace: Option<PathBuf>,
+    pub env: BTreeMap<String, String>,
+    /// Every list but `deny`.
+    pub grants: Vec<Grant>,
+    /// These may be absent.
+    pub deny: Vec<PathBuf>,
+    /// Folders of the config and the policy that lie strictly inside one of the grants.
+    pub cut_out: Vec<PathBuf>,
+    /// A tool sees the governed view.
+    pub view: bool,
+    /// The programs that a tool starts are decided. Off for a debugger, which must trace them.
+    pub trace: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Executable {
+    /// Absolute, as written or as found on `PATH`. It may be a link.
+    pub found: PathBuf,
+    pub path: PathBuf,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Grant {
+    pub list: List,
+    pub path: PathBuf,
+    /// The absolute path as written, when links lead from it to `path`.
+    pub through_link: Option<PathBuf>,
+    pub is_folder: bool,
+    /// The credential store that `path` is, or lies in.
+    pub credential_store: Option<PathBuf>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum List {
+    Read,
+    Write,
+    ReadFile,
+    WriteFile,
+    List,
+    Metadata,
+    Exec,
+}
+
+/// `[egress.<name>]`.
+#[derive(Debug, Clone)]
+pub struct Route {
+    pub name: String,
+    pub destinations: Vec<String>,
+    /// The operator's variable that holds the secret. In the box it holds the placeholder.
+    pub variable: String,
+    pub header: String,
+    pub prefix: String,
+    pub inject_always: bool,
+    pub phantom_prefix: String,
+}
+
+/// An entry of `[network] hosts`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct HostMapping {
+    /// Lowercase, without a trailing dot.
+    pub name: String,
+    pub ip: IpAddr,
+    pub port: Option<u16>,
+}
