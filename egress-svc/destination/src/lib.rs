@@ -1,0 +1,12 @@
+//! Hosts, URL paths and the `destinations` patterns that name them.
+//!
+//! Trusts no input and does no I/O. The config and the gateway both use it, so a name means the
+//! same thing when it is loaded and when it is matched.
+
+mod host;
+mod path;
+mod pattern;
+
+pub use host::{HostError, canonical_host, split_authority};
+pub use path::{PathError, canonical_path};
+pub use pattern::{Destination, DestinationError};
