@@ -1,0 +1,86 @@
+//! The decision log's format, and the reader behind `bulkhead log`.
+//!
+//! Trusts nothing in the file: paths, hosts and arguments in it came from an agent, and it may be
+//! damaged or still being written.
+
+mod decision;
+pub mod names;
+mod reader;
+#[cfg(test)]
+mod tests;
+
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+pub use decision::{Decision, Verdict};
+use reader::Reader;
+
+/// The log's name inside a box's log folder.
+pub const FILE_NAME: &str = "records.jsonl";
+
+const FOLLOW_INTERVAL: Duration = Duration::from_millis(100);
+
+#[derive(Debug, Clone, Default)]
+pub struct ShowOptions {
+    /// One JSON object for each decision, in place of the line for people.
+    pub json: bool,
+    /// Keep waiting for new decisions.
+    pub follow: bool,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum LogError {
+    #[error("line {line} of the decision log {} is damaged: {cause}", path.display())]
+    Damaged { path: PathBuf, line: u64, cause: String },
+    #[error("this box has no decision log yet: its first run creates {}", path.display())]
+    Missing { path: PathBuf },
+    #[error("cannot print the decisions: {0}")]
+    Output(io::Error),
+    #[error("cannot read the decision log {}: {cause}", path.display())]
+    Unreadable { path: PathBuf, cause: io::Error },
+}
+
+/// The logged decisions, oldest first. A damaged line gives one error and the rest follows. An
+/// unfinished last line is left out.
+pub fn decisions(
+    log_folder: &Path,
+) -> Result<impl Iterator<Item = Result<Decision, LogError>> + use<>, LogError> {
+    Reader::open(log_folder)
+}
+
+/// Prints every readable decision, then fails if a line was damaged. Output that is closed early,
+/// as by `head`, is not a failure.
+pub fn show(
+    log_folder: &Path,
+    options: &ShowOptions,
+    out: &mut impl Write,
+) -> Result<(), LogError> {
+    match print(Reader::open(log_folder)?, options, &mut BufWriter::new(out)) {
+        Err(LogError::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        result => result,
+    }
+}
+
+fn print(mut reader: Reader, options: &ShowOptions, out: &mut impl Write) -> Result<(), LogError> {
+    loop {
+        let mut first_error = None;
+        for decision in &mut reader {
+            match decision {
+                Ok(decision) if options.json => writeln!(out, "{}", decision.to_json()),
+                Ok(decision) => writeln!(out, "{decision}"),
+                Err(error) => {
+                    first_error.get_or_insert(error);
+                    Ok(())
+                }
+            }
+            .map_err(LogError::Output)?;
+        }
+        out.flush().map_err(LogError::Output)?;
+        match first_error {
+            Some(error) => return Err(error),
+            None if options.follow => std::thread::sleep(FOLLOW_INTERVAL),
+            None => return Ok(()),
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! The names in the log's OTLP-JSON. Those that start with `strands` keep the log readable by
+//! tools written for Strands Box.
+
+/// The version of the `bulkhead.*` attributes, the value of [`FORMAT`].
+pub const FORMAT_VERSION: &str = "1";
+
+pub const POLICY_SCOPE: &str = "strands-box.policy";
+pub const CONTROL_SCOPE: &str = "strands-box.control";
+pub const DECISION_EVENT: &str = "strands.box.policy.decision";
+
+// Attributes of the resource.
+pub const SERVICE_NAME: &str = "service.name";
+pub const BOX_NAME: &str = "strands.box.name";
+pub const SOURCE: &str = "strands.box.source";
+pub const RUN_ID: &str = "strands.box.run.id";
+pub const FORMAT: &str = "bulkhead.log.version";
+
+// Attributes of a decision.
+pub const PRINCIPAL: &str = "strands.box.policy.principal";
+pub const ACTION: &str = "strands.box.policy.action";
+pub const RESOURCE: &str = "strands.box.policy.resource";
+pub const VERDICT: &str = "strands.box.policy.verdict";
+pub const CAUSE: &str = "strands.box.policy.cause";
+pub const ERROR_TYPE: &str = "error.type";
+pub const REASON: &str = "strands.box.policy.reason";
+pub const RULE: &str = "strands.box.policy.rule";
+pub const CATEGORY: &str = "strands.box.policy.category";
+pub const DESCRIPTION: &str = "strands.box.policy.description";
+pub const FILE_PATH: &str = "file.path";
+pub const SERVER_ADDRESS: &str = "server.address";
+pub const SERVER_PORT: &str = "server.port";
+pub const HTTP_METHOD: &str = "http.request.method";
+pub const COMMAND: &str = "process.command";
+pub const COMMAND_ARGS: &str = "process.command_args";
+pub const WORKING_DIRECTORY: &str = "process.working_directory";
+pub const DETERMINING_IDS: &str = "strands.box.policy.determining.ids";
+pub const CALLER: &str = "bulkhead.caller";
+pub const FILE_OPERATION: &str = "bulkhead.file.operation";
+
+// Attributes of a control record.
+pub const CONTROL_OPERATION: &str = "strands.box.control.operation";
+pub const CONTROL_OUTCOME: &str = "strands.box.control.outcome";
+pub const CONTROL_SUBJECT: &str = "strands.box.control.subject";
+pub const CONTROL_REASON: &str = "strands.box.control.reason";
+
+// Values of [`RULE`] when no rule of the policy decided.
+pub const DEFAULT_DENY: &str = "<default-deny>";
+pub const NO_PERMIT_NEEDED: &str = "<no-permit-needed>";
+pub const NOT_EVALUATED: &str = "<not-evaluated>";

@@ -1,0 +1,194 @@
+//! Reads decisions from the log, one line in memory at a time.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, UNIX_EPOCH};
+
+use serde::Deserialize;
+
+use crate::{Decision, FILE_NAME, LogError, Verdict, names};
+
+/// Several times the longest line that the decider writes.
+const MAX_LINE_BYTES: u64 = 16 << 20;
+
+/// Ends at the last whole line, and goes on from there if it is asked again.
+pub(crate) struct Reader {
+    path: PathBuf,
+    /// `None` after a read has failed.
+    file: Option<BufReader<File>>,
+    line: Vec<u8>,
+    line_number: u64,
+    ready: VecDeque<Decision>,
+}
+
+impl Reader {
+    pub(crate) fn open(log_folder: &Path) -> Result<Self, LogError> {
+        let path = log_folder.join(FILE_NAME);
+        match File::open(&path) {
+            Ok(file) => Ok(Self {
+                path,
+                file: Some(BufReader::with_capacity(64 << 10, file)),
+                line: Vec::new(),
+                line_number: 0,
+                ready: VecDeque::new(),
+            }),
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
+                Err(LogError::Missing { path })
+            }
+            Err(cause) => Err(LogError::Unreadable { path, cause }),
+        }
+    }
+
+    /// Returns whether there was a whole line. An overlong one is cut, and so fails to parse.
+    fn read_line(&mut self) -> io::Result<bool> {
+        let Some(file) = &mut self.file else { return Ok(false) };
+        self.line.clear();
+        let length = file.take(MAX_LINE_BYTES).read_until(b'\n', &mut self.line)?;
+        if length as u64 == MAX_LINE_BYTES && !self.line.ends_with(b"\n") {
+            file.skip_until(b'\n')?;
+        } else if !self.line.ends_with(b"\n") {
+            // The writer will finish this line or, after a crash, replace it.
+            file.seek(SeekFrom::Current(-(length as i64)))?;
+            return Ok(false);
+        }
+        self.line_number += 1;
+        Ok(true)
+    }
+}
+
+impl Iterator for Reader {
+    type Item = Result<Decision, LogError>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        while self.ready.is_empty() {
+            match self.read_line() {
+                Ok(true) => {}
+                Ok(false) => return None,
+                Err(cause) => {
+                    self.file = None;
+                    return Some(Err(LogError::Unreadable { path: self.path.clone(), cause }));
+                }
+            }
+            if let Err(cause) = parse(&self.line, &mut self.ready) {
+                let (path, line) = (self.path.clone(), self.line_number);
+                let cause = bulkhead_wire::text::printable(&cause);
+                return Some(Err(LogError::Damaged { path, line, cause }));
+            }
+        }
+        self.ready.pop_front().map(Ok)
+    }
+}
+
+fn parse(line: &[u8], decisions: &mut VecDeque<Decision>) -> Result<(), String> {
+    // Spans repeat what the log records say.
+    if line.starts_with(br#"{"resourceSpans":"#) || line.trim_ascii().is_empty() {
+        return Ok(());
+    }
+    let export: Export = serde_json::from_slice(line)
+        .map_err(|error| format!("it is not OTLP-JSON (column {})", error.column()))?;
+    for mut logs in export.resource_logs {
+        let run_id = logs.resource.text(names::RUN_ID).unwrap_or_default();
+        let scopes = logs.scope_logs.into_iter();
+        let scopes = scopes.filter(|logs| logs.scope.name == names::POLICY_SCOPE);
+        for record in scopes.flat_map(|logs| logs.log_records) {
+            decisions.push_back(record.into_decision(&run_id)?);
+        }
+    }
+    Ok(())
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Export {
+    resource_logs: Vec<ResourceLogs>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ResourceLogs {
+    resource: Record,
+    scope_logs: Vec<ScopeLogs>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ScopeLogs {
+    scope: Scope,
+    log_records: Vec<Record>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Scope {
+    name: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Record {
+    time_unix_nano: String,
+    attributes: Vec<Attribute>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Attribute {
+    key: String,
+    value: Value,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Value {
+    string_value: Option<String>,
+    array_value: Array,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Array {
+    values: Vec<Value>,
+}
+
+impl Record {
+    fn into_decision(mut self, run_id: &str) -> Result<Decision, String> {
+        let nanoseconds = self.time_unix_nano.parse().map_err(|_| "a decision has no time")?;
+        let verdict = match self.required(names::VERDICT)?.as_str() {
+            "permit" => Verdict::Permit,
+            "deny" => Verdict::Deny,
+            _ => return Err("a verdict is neither permit nor deny".into()),
+        };
+        let words = self.take(names::COMMAND_ARGS).unwrap_or_default().array_value.values;
+        Ok(Decision {
+            time: UNIX_EPOCH + Duration::from_nanos(nanoseconds),
+            verdict,
+            action: self.required(names::ACTION)?,
+            resource: self.required(names::RESOURCE)?,
+            rule: self.required(names::RULE)?,
+            caller: self.text(names::CALLER).unwrap_or_default(),
+            cause: self.required(names::CAUSE)?,
+            run_id: run_id.into(),
+            operation: self.text(names::FILE_OPERATION),
+            method: self.text(names::HTTP_METHOD),
+            args: words.into_iter().skip(1).filter_map(|word| word.string_value).collect(),
+            cwd: self.text(names::WORKING_DIRECTORY),
+            description: self.text(names::DESCRIPTION),
+            reason: self.text(names::REASON),
+        })
+    }
+
+    fn required(&mut self, key: &str) -> Result<String, String> {
+        self.text(key).ok_or_else(|| format!("a decision has no {key}"))
+    }
+
+    fn text(&mut self, key: &str) -> Option<String> {
+        self.take(key)?.string_value
+    }
+
+    fn take(&mut self, key: &str) -> Option<Value> {
+        let attribute = self.attributes.iter_mut().find(|attribute| attribute.key == key)?;
+        Some(std::mem::take(&mut attribute.value))
+    }
+}
