@@ -1,3 +1,32 @@
-mod model;
+//! Loads `box.toml`, and keeps the folder that holds a box's state.
+//!
+//! Trusts the operator, who wrote the config, to mean it, but not to be free of mistakes: whatever
+//! is not understood is refused. Does not trust the paths that a config names, since an earlier run
+//! may have changed them. Starts no thread, so the launcher can use it and still fork.
 
+mod box_dir;
+mod credentials;
+mod document;
+mod environment;
+mod error;
+mod forbidden;
+mod grants;
+mod load;
+mod model;
+mod network;
+mod operator;
+mod paths;
+mod places;
+mod process;
+mod program;
+mod routes;
+mod source;
+#[cfg(test)]
+mod tests;
+
+pub use box_dir::{BoxDir, BoxDirError, Change, running_pid};
+pub use credentials::Credential;
+pub use environment::BoxVariables;
+pub use error::ConfigError;
+pub use load::{load, locate_box_dir};
 pub use model::*;

@@ -34,7 +34,8 @@ pub struct Config {
     pub hosts: Vec<HostMapping>,
     /// The content of each of `[network] ca_files`.
     pub extra_roots_pem: Vec<String>,
-    /// Every known credential store under the operator's home, present or not.
+    /// Every known credential store under the operator's home, present or not. A store that is a
+    /// link appears as the path that it leads to.
     pub credential_stores: Vec<PathBuf>,
     /// For the start-up report, without the `bulkhead: warning: ` prefix.
     pub warnings: Vec<String>,
@@ -89,7 +90,8 @@ pub struct Grant {
     /// The absolute path as written, when links lead from it to `path`.
     pub through_link: Option<PathBuf>,
     pub is_folder: bool,
-    /// The credential store that `path` is, or lies in.
+    /// The credential store that `path` is, or lies in, under its usual name in the home. That name
+    /// may be a link, so it is for reports and `credential_reads`, not for comparing with `path`.
     pub credential_store: Option<PathBuf>,
 }
 
@@ -102,6 +104,21 @@ pub enum List {
     List,
     Metadata,
     Exec,
+}
+
+impl List {
+    /// The list's key in a `filesystem` table.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Read => "read",
+            Self::Write => "write",
+            Self::ReadFile => "read_file",
+            Self::WriteFile => "write_file",
+            Self::List => "list",
+            Self::Metadata => "metadata",
+            Self::Exec => "exec",
+        }
+    }
 }
 
 /// `[egress.<name>]`.

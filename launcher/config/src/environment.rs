@@ -1,0 +1,107 @@
+//! The variables that a process in the box starts with.
+
+use std::collections::BTreeMap;
+
+use bulkhead_wire::text::lossy;
+
+use crate::model::{Config, Operator, Process};
+use crate::process::AGENT;
+
+const DEFAULT_PATH: &str = "/usr/bin:/bin";
+
+const PROXY: &[&str] = &["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"];
+
+const FIXED: &[(&str, &str)] = &[
+    ("NO_PROXY", "127.0.0.1,localhost"),
+    ("no_proxy", "127.0.0.1,localhost"),
+    ("NODE_USE_ENV_PROXY", "1"),
+    ("USER", "strands-box"),
+];
+
+/// Each names this run's certificate authority.
+const CERTIFICATE: &[&str] = &[
+    "AWS_CA_BUNDLE",
+    "CODEX_CA_CERTIFICATE",
+    "GIT_SSL_CAINFO",
+    "NODE_EXTRA_CA_CERTS",
+    "REQUESTS_CA_BUNDLE",
+    "SSL_CERT_FILE",
+];
+
+/// These do too, unless the table sets them: Strands Box lets it.
+const CERTIFICATE_BY_DEFAULT: &[&str] = &["CARGO_HTTP_CAINFO", "CURL_CA_BUNDLE", "PIP_CERT"];
+
+/// Each makes a runtime load code before the program's own.
+#[rustfmt::skip]
+const LOADER_HOOKS: &[&str] = &[
+    "BASH_ENV", "CLASSPATH", "ENV", "GEM_PATH", "JAVA_TOOL_OPTIONS", "NODE_OPTIONS", "PERL5LIB",
+    "PERL5OPT", "RUBYOPT", "_JAVA_OPTIONS",
+];
+
+const RESERVED_PREFIXES: &[&str] = &["DYLD_", "LD_", "OTEL_EXPORTER_OTLP_", "PYTHON"];
+
+/// The values that differ from run to run.
+#[derive(Debug, Clone)]
+pub struct BoxVariables {
+    pub proxy_port: u16,
+    /// Each route's variable and its placeholder.
+    pub placeholders: Vec<(String, String)>,
+}
+
+impl Config {
+    /// The whole environment of `process`. `None` stands for an `[agent]` table with no keys.
+    pub fn environment(
+        &self,
+        process: Option<&Process>,
+        operator: &Operator,
+        variables: &BoxVariables,
+    ) -> BTreeMap<String, String> {
+        let table = process.map(|process| &process.env);
+        let certificate = lossy(self.box_dir.join("trust/cert.pem"));
+        let proxy = format!("http://127.0.0.1:{}", variables.proxy_port);
+        let workspace = process.and_then(|process| process.workspace.as_ref());
+        let mut path = declared_path(table, operator).to_owned();
+        if process.is_none_or(|process| process.table == AGENT) {
+            path = format!("{}:{path}", self.box_dir.join("bin").display());
+        }
+
+        // A later layer wins.
+        let mut environment = BTreeMap::new();
+        let mut set = |name: &str, value: &str| _ = environment.insert(name.into(), value.into());
+        variables.placeholders.iter().for_each(|(name, placeholder)| set(name, placeholder));
+        set("HOME", &lossy(&operator.home));
+        CERTIFICATE_BY_DEFAULT.iter().for_each(|name| set(name, &certificate));
+        table.into_iter().flatten().for_each(|(name, value)| set(name, value));
+        CERTIFICATE.iter().for_each(|name| set(name, &certificate));
+        PROXY.iter().for_each(|name| set(name, &proxy));
+        FIXED.iter().for_each(|(name, value)| set(name, value));
+        set("PWD", &lossy(workspace.unwrap_or(&self.workspace)));
+        set("PATH", &path);
+        environment
+    }
+}
+
+/// The table's PATH, else the operator's. An empty one would mean the current folder.
+pub(crate) fn declared_path<'a>(
+    table: Option<&'a BTreeMap<String, String>>,
+    operator: &'a Operator,
+) -> &'a str {
+    let declared = table.and_then(|env| env.get("PATH")).or(operator.path.as_ref());
+    declared.filter(|path| !path.is_empty()).map_or(DEFAULT_PATH, String::as_str)
+}
+
+pub(crate) fn is_valid_name(name: &str) -> bool {
+    !name.is_empty() && !name.contains(|c: char| c == '=' || c.is_whitespace() || c.is_control())
+}
+
+/// Whether a table may not set this variable.
+pub(crate) fn is_reserved(name: &str) -> bool {
+    [PROXY, CERTIFICATE, LOADER_HOOKS, &["PWD"]].iter().any(|names| names.contains(&name))
+        || FIXED.iter().any(|(fixed, _)| *fixed == name)
+        || RESERVED_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+}
+
+/// Whether the box sets this variable when the table does not.
+pub(crate) fn is_defaulted(name: &str) -> bool {
+    ["HOME", "PATH"].contains(&name) || CERTIFICATE_BY_DEFAULT.contains(&name)
+}

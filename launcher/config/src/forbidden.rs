@@ -1,0 +1,115 @@
+//! Paths that a config may not hand to a box.
+
+use std::path::{Path, PathBuf};
+
+use crate::error::Problem;
+use crate::model::List;
+use crate::paths::{Resolved, overlap, strictly_inside};
+
+/// Devices, processes and the sockets of the host's services. Nothing in them can be named.
+const KERNEL_TREES: &[&str] = &["/dev", "/proc", "/run", "/sys"];
+
+/// What is in one of these can be named, but not the whole.
+#[rustfmt::skip]
+const SYSTEM_FOLDERS: &[&str] = &[
+    "/", "/Library", "/System", "/Users", "/bin", "/boot", "/etc", "/home", "/lib", "/lib64",
+    "/opt", "/opt/homebrew", "/private", "/private/etc", "/private/tmp", "/private/var", "/root",
+    "/sbin", "/srv", "/tmp", "/usr", "/usr/bin", "/usr/lib", "/usr/lib64", "/usr/local",
+    "/usr/sbin", "/usr/share", "/var",
+];
+
+/// System folders that `read` may name whole.
+const LIBRARY_FOLDERS: &[&str] = &["/lib", "/lib64", "/usr/lib", "/usr/lib64"];
+
+/// System folders that `metadata` may name. Every box has its own, so the entry adds nothing.
+const ALWAYS_PRESENT: &[&str] = &["/", "/etc", "/tmp", "/private/tmp", "/var"];
+
+/// Nothing at, in or above one of these can be named.
+#[rustfmt::skip]
+const SYSTEM_SECRETS: &[&str] = &[
+    "/Library/Application Support/com.apple.TCC", "/Library/Keychains", "/etc/gshadow",
+    "/etc/master.passwd", "/etc/shadow", "/etc/sudoers", "/etc/sudoers.d",
+    "/private/etc/master.passwd", "/private/etc/sudoers", "/private/etc/sudoers.d",
+    "/private/var/db/SystemKey", "/private/var/db/dslocal", "/var/db/SystemKey", "/var/db/dslocal",
+];
+
+/// Relative to the operator's home.
+#[rustfmt::skip]
+const CREDENTIAL_STORES: &[&str] = &[
+    ".aws", ".config/gcloud", ".config/google-chrome", ".docker", ".gnupg", ".kube", ".mozilla",
+    ".netrc", ".ssh", "Library/Application Support/Firefox",
+    "Library/Application Support/Google/Chrome", "Library/Keychains",
+];
+
+fn is_one_of(path: &Path, list: &[&str]) -> bool {
+    list.iter().any(|listed| path == Path::new(listed))
+}
+
+fn refuse(path: &Path, reason: &str, fix: &str) -> Problem {
+    Problem::new(format!("{} is refused beneath every grant: {reason}", path.display()), fix)
+}
+
+pub(crate) fn adds_nothing(list: List, path: &Path) -> bool {
+    list == List::Metadata && is_one_of(path, ALWAYS_PRESENT)
+}
+
+pub(crate) fn check_outside_kernel_trees(path: &Path) -> Result<(), Problem> {
+    let Some(tree) = KERNEL_TREES.iter().find(|tree| path.starts_with(tree)) else { return Ok(()) };
+    let reason = format!("{tree} leads to the host's devices, processes or services");
+    Err(refuse(path, &reason, "remove it; a box has its own /dev and /proc"))
+}
+
+/// `list` is absent for a workspace or a root.
+pub(crate) fn check_system(resolved: &Resolved, list: Option<List>) -> Result<(), Problem> {
+    for path in [&resolved.written, &resolved.path] {
+        check_outside_kernel_trees(path)?;
+        let library = list == Some(List::Read) && is_one_of(path, LIBRARY_FOLDERS);
+        if is_one_of(path, SYSTEM_FOLDERS) && !library {
+            return Err(refuse(path, "it is a system directory", "name a path inside it"));
+        }
+        if let Some(secret) = SYSTEM_SECRETS.iter().find(|secret| overlap(path, Path::new(secret)))
+        {
+            let reason = format!("{secret} holds the system's own credentials");
+            return Err(refuse(path, &reason, "name a path that does not reach it"));
+        }
+    }
+    Ok(())
+}
+
+/// The places where other programs keep the operator's credentials.
+pub(crate) struct CredentialStores(Vec<Resolved>);
+
+impl CredentialStores {
+    pub fn under(home: &Path) -> Self {
+        let stores = CREDENTIAL_STORES.iter().map(|name| {
+            let written = home.join(name);
+            // What the operator cannot resolve, a box cannot either.
+            Resolved::new(written.clone()).unwrap_or_else(|_| Resolved {
+                path: written.clone(),
+                written,
+                links: Vec::new(),
+            })
+        });
+        Self(stores.collect())
+    }
+
+    pub fn paths(&self) -> Vec<PathBuf> {
+        self.0.iter().map(|store| store.path.clone()).collect()
+    }
+
+    /// The usual name of the store that `path` is, or lies in.
+    pub fn holding(&self, path: &Path) -> Option<&Path> {
+        let store = self.0.iter().find(|store| path.starts_with(&store.path))?;
+        Some(&store.written)
+    }
+
+    /// An absent store counts too: it may be created while the box runs.
+    pub fn check_not_enclosed_by(&self, path: &Path) -> Result<(), Problem> {
+        let encloses = |store: &&Resolved| {
+            [&store.path].into_iter().chain(&store.links).any(|part| strictly_inside(part, path))
+        };
+        let Some(store) = self.0.iter().find(encloses) else { return Ok(()) };
+        let reason = format!("it encloses the credential store {}", store.written.display());
+        Err(refuse(path, &reason, "name the paths inside it that are needed"))
+    }
+}

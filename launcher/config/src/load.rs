@@ -1,0 +1,234 @@
+//! The top level of `box.toml`, and the order in which its parts are checked.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use bulkhead_wire::text::printable;
+
+use crate::document::{self, Table, Text, check_name, not_supported};
+use crate::error::{ConfigError, Problem, Span};
+use crate::forbidden::CredentialStores;
+use crate::model::{Config, Operator, Process, Source};
+use crate::paths::{Anchors, Resolved, strictly_inside};
+use crate::process::{self, AGENT};
+use crate::source::read_text;
+use crate::{network, places, routes};
+
+const KEYS: &[&str] =
+    &["name", "box_dir", "policy", "agent", "tool", "egress", "files", "shell", "network"];
+const UNSUPPORTED: &[&str] =
+    &["checkpoint", "fields", "labels", "limits", "mcp", "score", "telemetry"];
+
+const MAX_NAME_BYTES: usize = 32;
+pub(crate) const MAX_LABEL_BYTES: usize = 64;
+
+/// Reads a config and the files that it names, and checks it against the real filesystem. Creates
+/// nothing.
+pub fn load(path: &Path, operator: &Operator) -> Result<Config, ConfigError> {
+    let (source, file) = read_config(path, operator)?;
+    check(&source, &file, operator).map_err(|problem| problem.in_file(path, &source.text))
+}
+
+/// The folder of the box that a config describes. The rest of the config need not be loadable, so
+/// the log can be read after a granted path is gone.
+pub fn locate_box_dir(path: &Path, operator: &Operator) -> Result<PathBuf, ConfigError> {
+    let (source, _) = read_config(path, operator)?;
+    let locate = || {
+        let document = document::parse(&source.text)?;
+        identify(&Table::top(&document), &source, operator).map(|(_, box_dir)| box_dir.path)
+    };
+    locate().map_err(|problem| problem.in_file(path, &source.text))
+}
+
+/// What the checks of the tables share.
+pub(crate) struct Context<'a> {
+    pub operator: &'a Operator,
+    pub anchors: Anchors<'a>,
+    pub box_dir: &'a Path,
+    pub config: &'a Resolved,
+    pub policy: Option<&'a Resolved>,
+    pub stores: CredentialStores,
+    pub warnings: Vec<String>,
+    linked: Vec<Linked>,
+}
+
+/// A path that opens something to the box and was reached through a link.
+struct Linked {
+    subject: String,
+    span: Span,
+    resolved: Resolved,
+}
+
+impl Context<'_> {
+    /// Reports a path that is not what it seems, and keeps it for `check_links`.
+    pub fn note_links(&mut self, key: &str, text: &Text<'_>, resolved: &Resolved) {
+        if resolved.through_link().is_some() {
+            let subject = self.warn_of_link(key, text, resolved);
+            self.linked.push(Linked {
+                subject,
+                span: text.span.clone(),
+                resolved: resolved.clone(),
+            });
+        }
+    }
+
+    /// Returns the words that name the entry.
+    pub fn warn_of_link(&mut self, key: &str, text: &Text<'_>, resolved: &Resolved) -> String {
+        let subject = format!("{key} \"{}\"", text.value);
+        let target = resolved.path.display();
+        self.warnings.push(format!("{subject} leads through a symbolic link to {target}"));
+        subject
+    }
+}
+
+fn read_config(path: &Path, operator: &Operator) -> Result<(Source, Resolved), Problem> {
+    let file = Resolved::new(operator.cwd.join(path))?;
+    let text = read_text("config file", &file.path)?;
+    Ok((Source { as_typed: path.to_owned(), path: file.path.clone(), text }, file))
+}
+
+fn anchors<'a>(source: &'a Source, operator: &'a Operator) -> Anchors<'a> {
+    Anchors { config_folder: source.path.parent().unwrap_or(&source.path), home: &operator.home }
+}
+
+/// The box's name and folder.
+fn identify<'a>(
+    top: &Table<'a>,
+    source: &Source,
+    operator: &Operator,
+) -> Result<(&'a str, Resolved), Problem> {
+    top.allow_only(KEYS, UNSUPPORTED)?;
+    let name = top.require("name", "\"my-box\"")?.text()?;
+    check_name("box name", &name, MAX_NAME_BYTES)?;
+    let (written, anchors) = (top.text("box_dir")?, anchors(source, operator));
+    let box_dir = places::box_dir(written.as_ref(), name.value, &source.path, &anchors, operator)?;
+    Ok((name.value, box_dir))
+}
+
+fn check(source: &Source, file: &Resolved, operator: &Operator) -> Result<Config, Problem> {
+    let document = document::parse(&source.text)?;
+    let top = Table::top(&document);
+    let (name, box_dir) = identify(&top, source, operator)?;
+    let anchors = anchors(source, operator);
+    let policy = top.text("policy")?.map(|text| read_policy(&anchors, &text)).transpose()?;
+    let (policy, policy_file) = policy.unzip();
+    let mut context = Context {
+        operator,
+        anchors,
+        box_dir: &box_dir.path,
+        config: file,
+        policy: policy_file.as_ref(),
+        stores: CredentialStores::under(&operator.home),
+        warnings: Vec::new(),
+        linked: Vec::new(),
+    };
+
+    let workspace = match top.table("agent")?.text("workspace")? {
+        Some(text) => places::workspace(&mut context, AGENT, &text)?,
+        None => places::current_folder_as_workspace(&context)?,
+    };
+    let sources: Vec<_> = [source].into_iter().chain(&policy).map(|file| &*file.path).collect();
+    let written = top.text("box_dir")?;
+    places::check_box_dir(&box_dir, written.is_none(), &sources, &workspace).map_err(
+        |problem| match &written {
+            Some(text) => problem.at(&text.span),
+            None => problem,
+        },
+    )?;
+
+    let agent = top.get("agent").map(|entry| process::agent(&mut context, entry, &workspace));
+    let agent = agent.transpose()?;
+    let tools = tools(&mut context, &top.table("tool")?, &workspace)?;
+    let files = top.table("files")?;
+    files.allow_only(&["roots"], &[])?;
+    let roots = files.texts("roots")?;
+    let roots = roots.iter().map(|text| places::root(&mut context, text));
+    let roots = roots.collect::<Result<Vec<_>, _>>()?;
+    check_engine(&top.table("shell")?)?;
+    let routes = routes::read(&top.table("egress")?, &mut context.warnings)?;
+    let (hosts, extra_roots_pem) = network::read(&top.table("network")?, &context.anchors)?;
+
+    let config = Config {
+        source: source.clone(),
+        name: name.to_owned(),
+        box_dir: box_dir.path.clone(),
+        policy,
+        agent,
+        workspace,
+        tools,
+        roots,
+        routes,
+        hosts,
+        extra_roots_pem,
+        credential_stores: context.stores.paths(),
+        warnings: context.warnings.iter().map(|warning| printable(warning)).collect(),
+    };
+    check_links(&config, &context.linked)?;
+    Ok(config)
+}
+
+fn read_policy(anchors: &Anchors<'_>, text: &Text<'_>) -> Result<(Source, Resolved), Problem> {
+    let file = anchors.resolve(text.value);
+    let file = file.map_err(|problem| places::refusing("`policy`", text, problem))?;
+    let policy = read_text("policy file", &file.path).map_err(|problem| problem.at(&text.span))?;
+    Ok((Source { as_typed: text.value.into(), path: file.path.clone(), text: policy }, file))
+}
+
+fn tools(
+    context: &mut Context<'_>,
+    table: &Table<'_>,
+    workspace: &Path,
+) -> Result<BTreeMap<String, Process>, Problem> {
+    let mut tools = BTreeMap::<String, Process>::new();
+    for entry in &table.entries {
+        check_name("tool label", &entry.key, MAX_LABEL_BYTES)?;
+        let tool = process::tool(context, entry, workspace)?;
+        let same =
+            |other: &&Process| other.program.path == tool.program.path && other.args == tool.args;
+        if let Some(twin) = tools.values().find(same) {
+            let (one, other) = (&twin.table, &tool.table);
+            context
+                .warnings
+                .push(format!("{one} and {other} have one command, so one is never used"));
+        }
+        tools.insert(entry.key.value.to_owned(), tool);
+    }
+    Ok(tools)
+}
+
+fn check_engine(shell: &Table<'_>) -> Result<(), Problem> {
+    shell.allow_only(&["engine"], &[])?;
+    let Some(engine) = shell.text("engine")? else { return Ok(()) };
+    let fix = "write \"native\", or remove the key";
+    let problem = match engine.value {
+        "native" => return Ok(()),
+        "portable" => not_supported("shell.engine = \"portable\"", fix),
+        other => Problem::new(format!("`shell.engine` \"{other}\" is not an engine"), fix),
+    };
+    Err(problem.at(&engine.span))
+}
+
+/// A link that the box can replace would let one run choose what the next is given. So it may not
+/// lead out of the place where it sits.
+fn check_links(config: &Config, linked: &[Linked]) -> Result<(), Problem> {
+    let grants = config.agent.iter().chain(config.tools.values()).flat_map(|table| &table.grants);
+    let granted = grants.filter(|grant| grant.writes()).map(|grant| &grant.path);
+    let writable: Vec<_> = granted.chain(&config.roots).chain([&config.workspace]).collect();
+    for Linked { subject, span, resolved } in linked {
+        for link in &resolved.links {
+            let mut around =
+                writable.iter().filter(|place| strictly_inside(link, place)).peekable();
+            let Some(place) = around.peek().map(|place| place.display()) else { continue };
+            if !around.any(|place| resolved.path.starts_with(place)) {
+                let link = link.display();
+                let cause = format!(
+                    "{link} is a symbolic link that leads out of {place}, where the box may have \
+                     made it"
+                );
+                let fix = format!("if you mean {}, write that path", resolved.path.display());
+                return Err(Problem::new(cause, fix).refusing(subject).at(span));
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,206 @@
+//! `[agent]` and `[tool.<name>]`.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use crate::document::{Entry, Table, Text, not_supported};
+use crate::error::{ConfigError, Problem};
+use crate::load::Context;
+use crate::model::Process;
+use crate::paths::overlap;
+use crate::{environment, grants, places, program};
+
+/// `Process::table` of the agent.
+pub(crate) const AGENT: &str = "[agent]";
+
+const AGENT_KEYS: &[&str] = &["command", "workspace", "env", "filesystem"];
+const TOOL_KEYS: &[&str] =
+    &["command", "workspace", "env", "filesystem", "network", "view", "trace"];
+
+/// `workspace` is the box's, already checked.
+pub(crate) fn agent(
+    context: &mut Context<'_>,
+    entry: &Entry<'_>,
+    workspace: &Path,
+) -> Result<Process, Problem> {
+    let table = entry.table()?;
+    let for_tools = |key: &&Entry<'_>| {
+        TOOL_KEYS.contains(&key.key.value) && !AGENT_KEYS.contains(&key.key.value)
+    };
+    if let Some(key) = table.entries.iter().find(for_tools) {
+        let cause = format!("`{}` is refused on `[agent]`: it is for tools only", key.key.value);
+        return Err(Problem::new(cause, "remove it").at(&key.key.span));
+    }
+    table.allow_only(AGENT_KEYS, &[])?;
+    let workspace_key = table.get("workspace").map(|_| workspace.to_owned());
+    Ok(Process { workspace: workspace_key, ..read(context, AGENT, &table, workspace)? })
+}
+
+pub(crate) fn tool(
+    context: &mut Context<'_>,
+    entry: &Entry<'_>,
+    workspace: &Path,
+) -> Result<Process, Problem> {
+    let label = format!("[{}]", entry.full_key);
+    let table = entry.table()?;
+    table.allow_only(TOOL_KEYS, &[])?;
+    let network = table.table("network")?;
+    network.allow_only(&["contain_egress"], &[])?;
+    if let Some(key) = network.get("contain_egress")
+        && !key.flag()?
+    {
+        let fix = "remove it, and permit the tool's hosts in the policy";
+        return Err(not_supported("network.contain_egress = false", fix).at(&key.span()));
+    }
+    let own = table.text("workspace")?.map(|text| places::workspace(context, &label, &text));
+    Ok(Process {
+        workspace: own.transpose()?,
+        view: table.flag("view")?.unwrap_or(false),
+        trace: table.flag("trace")?.unwrap_or(true),
+        ..read(context, &label, &table, workspace)?
+    })
+}
+
+/// The keys that both kinds of table have, but for `workspace`.
+fn read(
+    context: &mut Context<'_>,
+    label: &str,
+    table: &Table<'_>,
+    workspace: &Path,
+) -> Result<Process, Problem> {
+    let (name, args) = command(table)?;
+    let env = env(context, &table.table("env")?)?;
+    let lists = grants::read(context, label, &table.table("filesystem")?, workspace)?;
+    let search_path = environment::declared_path(Some(&env), context.operator);
+    let (program, interpreters) = program::find(name.value, search_path, &context.anchors)
+        .map_err(|problem| problem.at(&name.span))?;
+
+    for path in [&program].into_iter().chain(&interpreters).map(|file| &file.path) {
+        let mut closed = lists.deny.iter().map(|path| &**path).chain([context.box_dir]);
+        if let Some(closed) = closed.find(|closed| path.starts_with(closed)) {
+            let problem = grants::out_of_reach(path, closed, "move the program out of it");
+            return Err(places::refusing(&format!("`{label}` command"), &name, problem));
+        }
+    }
+    let mut writable = lists.grants.iter().filter(|grant| grant.writes());
+    if let Some(grant) = writable.find(|grant| program.path.starts_with(&grant.path)) {
+        context.warnings.push(format!(
+            "{label} command {} lies inside the writable grant {}, so the process can replace the \
+             program it runs",
+            program.path.display(),
+            grant.path.display()
+        ));
+    }
+    Ok(Process {
+        table: label.to_owned(),
+        name: name.value.to_owned(),
+        program,
+        interpreters,
+        args,
+        workspace: None,
+        env,
+        grants: lists.grants,
+        deny: lists.deny,
+        cut_out: lists.cut_out,
+        view: false,
+        trace: true,
+    })
+}
+
+fn command<'a>(table: &Table<'a>) -> Result<(Text<'a>, Vec<String>), Problem> {
+    let entry = table.require("command", "[\"program\", \"argument\"]")?;
+    let words = entry.texts()?;
+    for (index, word) in words.iter().enumerate() {
+        if word.value.contains("${") {
+            let cause = format!(
+                "`command` element {index} holds `${{`, and this version of Bulkhead expands no \
+                 variable there"
+            );
+            let fix = "write the value itself; for a shell to expand, write `$NAME` without braces";
+            return Err(Problem::new(cause, fix).at(&word.span));
+        }
+    }
+    match words.split_first() {
+        Some((name, args)) if !name.value.is_empty() => {
+            Ok((name.clone(), args.iter().map(|word| word.value.to_owned()).collect()))
+        }
+        _ => {
+            let fix = "write the program, then its arguments";
+            Err(Problem::new("`command` names no program", fix).at(&entry.span()))
+        }
+    }
+}
+
+fn env(context: &Context<'_>, table: &Table<'_>) -> Result<BTreeMap<String, String>, Problem> {
+    let mut env = BTreeMap::new();
+    for entry in &table.entries {
+        let name = entry.key.value;
+        if !environment::is_valid_name(name) {
+            let cause = format!("`env` name \"{name}\" is not a variable's name");
+            let fix = "write a name without '=', spaces or control characters";
+            return Err(Problem::new(cause, fix).at(&entry.key.span));
+        }
+        if environment::is_reserved(name) {
+            let cause = format!(
+                "`env` name \"{name}\" is set by the box itself, so a table cannot claim it"
+            );
+            return Err(Problem::new(cause, "remove it").at(&entry.key.span));
+        }
+        let text = entry.text()?;
+        let value = match name {
+            "HOME" | "TMPDIR" => folder_variable(context, name, text.value)
+                .map_err(|problem| places::refusing(&format!("`env.{name}`"), &text, problem))?,
+            _ => text.value.to_owned(),
+        };
+        env.insert(name.to_owned(), value);
+    }
+    Ok(env)
+}
+
+/// Other values are literal, so these become paths only when they are plainly written as paths.
+fn folder_variable(context: &Context<'_>, name: &str, value: &str) -> Result<String, Problem> {
+    if !matches!(value.split('/').next(), Some("" | "~" | "." | "..")) {
+        let fix = "write an absolute path, or one that starts with `~/` or `./`";
+        return Err(Problem::new("it must be absolute", fix));
+    }
+    let folder = context.anchors.resolve(value)?;
+    // The operator's home is what the box gets anyway, wherever its own folder is.
+    let is_default = folder.path == context.operator.home;
+    if name == "HOME" && !is_default && overlap(&folder.path, context.box_dir) {
+        let cause = format!("it is in or above the box directory {}", context.box_dir.display());
+        return Err(Problem::new(cause, "choose a directory beside it"));
+    }
+    Ok(folder.written.to_string_lossy().into_owned())
+}
+
+impl Process {
+    /// Checks that the program and the granted paths are still what was loaded. The agent may have
+    /// had the time and the rights to swap one.
+    pub fn recheck(&self) -> Result<(), ConfigError> {
+        let programs = [&self.program].into_iter().chain(&self.interpreters);
+        let granted = self.grants.iter().map(|grant| (&grant.path, grant.is_folder));
+        for (path, is_folder) in programs.map(|file| (&file.path, false)).chain(granted) {
+            if let Some(change) = change_to(path, is_folder) {
+                let cause = format!("`{}` cannot start: {} {change}", self.table, path.display());
+                return Err(
+                    Problem::new(cause, "put it back as it was when the box started").into()
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+fn change_to(path: &Path, was_folder: bool) -> Option<String> {
+    match fs::symlink_metadata(path).map(|metadata| metadata.file_type()) {
+        Err(error) => Some(format!("is not there: {error}")),
+        Ok(kind) if kind.is_symlink() => Some("is a symbolic link now".into()),
+        Ok(_) if !path.canonicalize().is_ok_and(|real| real == path) => {
+            Some("lies behind a symbolic link now".into())
+        }
+        Ok(kind) if was_folder && !kind.is_dir() => Some("is no longer a directory".into()),
+        Ok(kind) if !was_folder && !kind.is_file() => Some("is no longer a regular file".into()),
+        Ok(_) => None,
+    }
+}
