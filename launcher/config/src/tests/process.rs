@@ -1,0 +1,156 @@
+//! Programs, their interpreters and their environment.
+
+use super::*;
+use crate::{BoxVariables, Executable};
+
+fn command(site: &Site, words: &str) -> Result<Config, ConfigError> {
+    site.load(&format!("[agent]\ncommand = [{words}]"))
+}
+
+#[test]
+fn a_program_is_found_by_path_or_on_the_tables_path() {
+    let site = Site::new();
+    let real = site.program("home/real", "");
+    site.file("first/agent", "not executable");
+    site.folder("second");
+    let found = site.link("second/agent", "@/home/real");
+    let agent_on_path = agent(site.load_agent("env.PATH = '.::@/first:@/second:@/bin'"));
+    assert_eq!(agent_on_path.program, Executable { found, path: real.clone() });
+    for name in ["~/real", "../home/real", "@/home/real"] {
+        let agent = agent(command(&site, &format!("'{name}', '-x', ''")));
+        assert_eq!((agent.program.path, agent.args), (real.clone(), vec!["-x".into(), "".into()]));
+    }
+}
+
+#[test]
+fn with_no_path_the_system_folders_are_searched() {
+    let mut site = Site::new();
+    site.operator.path = None;
+    assert_eq!(agent(command(&site, "'env'")).program.found, PathBuf::from("/usr/bin/env"));
+}
+
+#[test]
+fn a_chain_of_interpreters_is_followed() {
+    let site = Site::new();
+    let script = site.program("bin/inner", "#! @/bin/agent -x\n");
+    for line in ["inner", "-S A=1 inner -u", "-S inner\r"] {
+        site.program("bin/outer", &format!("#!/usr/bin/env {line}\n"));
+        let chain = agent(command(&site, "'outer'")).interpreters;
+        let chain: Vec<_> = chain.into_iter().map(|file| file.found).collect();
+        assert_eq!(chain, ["/usr/bin/env".into(), script.clone(), site.path("bin/agent")]);
+    }
+}
+
+#[test]
+fn a_script_that_cannot_start_is_refused() {
+    let site = Site::new();
+    for (text, expected) in [
+        ("#!/bin/sh\r\n", "ends in a carriage return"),
+        ("\u{feff}#!/bin/sh\n", "a byte order mark hides it"),
+        ("#!sh\n", "\"sh\" is not an absolute path"),
+        ("#!@/absent\n", "path does not exist: @/absent"),
+        ("#!/usr/bin/env node\n", "\"node\" is not on PATH (@/bin)"),
+        ("#!/usr/bin/env agent -x\n", "write `env -S`"),
+        ("#!/usr/bin/env\n", "it gives `env` no program"),
+        ("#!@/bin/script\n", "go on without end"),
+    ] {
+        site.program("bin/script", text);
+        site.assert_refused(command(&site, "'script'"), expected);
+    }
+}
+
+#[test]
+fn a_wrong_command_is_refused() {
+    let site = Site::new();
+    site.program("bin/setgid", "");
+    site.chmod("bin/setgid", 0o2755);
+    for (words, expected) in [
+        ("", "`command` names no program"),
+        ("''", "`command` names no program"),
+        ("'agent', 1", "`agent.command` must be an array of strings, not this integer"),
+        ("'@/absent'", "containment config failed: path does not exist: @/absent"),
+        ("'agent -x'", "give the program and each argument a string of its own"),
+        ("'./box.toml'", "@/conf/box.toml is not an executable regular file"),
+        ("'@/bin'", "@/bin is not an executable regular file"),
+        ("'setgid'", "is a setuid or setgid program"),
+        ("'agent', '${OTEL_EXPORTER_OTLP_ENDPOINT}'", "`command` element 1 holds `${`"),
+    ] {
+        site.assert_refused(command(&site, words), expected);
+    }
+    site.assert_refused(site.load("[agent]"), "missing key `agent.command`");
+    site.assert_refused(site.load_agent("filesystem.deny = ['@/bin']"), "which no grant reaches");
+}
+
+#[test]
+fn a_program_that_can_replace_itself_is_reported() {
+    let site = Site::new();
+    let expected = "[agent] command @/bin/agent lies inside the writable grant @/bin, so the process \
+                    can replace the program it runs";
+    let warnings =
+        |list: &str| site.load_agent(&format!("filesystem.{list} = ['@/bin']")).unwrap().warnings;
+    assert_eq!(warnings("write"), [site.expand(expected)]);
+    assert!(warnings("read").is_empty());
+}
+
+#[test]
+fn tools_have_keys_of_their_own() {
+    let site = Site::new();
+    let config = site.load(
+        "[tool.a]\ncommand = ['agent']\nnetwork.contain_egress = true\n\
+         [tool.b]\ncommand = ['agent']\nview = true\ntrace = false\nworkspace = '.'",
+    );
+    let Config { tools, warnings, .. } = config.unwrap();
+    let keys = |tool: &Process| (tool.table.clone(), tool.view, tool.trace, tool.workspace.clone());
+    assert_eq!(keys(&tools["a"]), ("[tool.a]".into(), false, true, None));
+    assert_eq!(keys(&tools["b"]), ("[tool.b]".into(), true, false, Some(site.path("conf"))));
+    assert_eq!(warnings, ["[tool.a] and [tool.b] have one command, so one is never used"]);
+    for key in ["view = true", "trace = true", "network.contain_egress = true"] {
+        site.assert_refused(site.load_agent(key), "is refused on `[agent]`");
+    }
+}
+
+#[test]
+fn a_table_cannot_claim_the_variables_of_the_box() {
+    let site = Site::new();
+    for name in ["PWD", "USER", "https_proxy", "SSL_CERT_FILE", "ENV", "LD_PRELOAD", "PYTHONPATH"] {
+        let expected =
+            format!("`env` name \"{name}\" is set by the box itself, so a table cannot claim it");
+        site.assert_refused(site.load_agent(&format!("env.{name} = 'x'")), &expected);
+    }
+    site.assert_refused(site.load_agent("env.OTEL_EXPORTER_OTLP_HEADERS = 'x'"), "set by the box");
+    site.assert_refused(site.load_agent("env.'A=B' = 'x'"), "is not a variable's name");
+    site.assert_refused(site.load_agent("env.TMPDIR = 'tmp'"), "it must be absolute");
+    site.assert_refused(site.load_agent("env.HOME = '~/.local'"), "in or above the box directory");
+
+    let env = agent(site.load_agent("env = { HOME = '~', TMPDIR = './tmp', ENVY = '~/$X' }")).env;
+    assert_eq!(
+        env.into_values().collect::<Vec<_>>().join(" "),
+        site.expand("~/$X @/home @/conf/tmp")
+    );
+}
+
+#[test]
+fn the_environment_is_layered() {
+    let site = Site::new();
+    let config = site.load(
+        "box_dir = 'state'\n[tool.t]\ncommand = ['@/bin/agent']\nworkspace = '.'\n\
+         env = { HOME = '/h', PATH = '/p', KEY = 'own', PIP_CERT = '/c' }",
+    );
+    let config = config.unwrap();
+    let placeholders = vec![("KEY".into(), "placeholder".into())];
+    let variables = BoxVariables { proxy_port: 81, placeholders };
+    let plain = config.environment(None, &site.operator, &variables);
+    let tool = config.environment(config.tools.get("t"), &site.operator, &variables);
+    let certificate = "@/conf/state/trust/cert.pem";
+    for (name, for_agent, for_tool) in [
+        ("KEY", "placeholder", "own"),
+        ("HOME", "@/home", "/h"),
+        ("PATH", "@/conf/state/bin:@/bin", "/p"),
+        ("PWD", "@/project", "@/conf"),
+        ("PIP_CERT", certificate, "/c"),
+        ("GIT_SSL_CAINFO", certificate, certificate),
+        ("https_proxy", "http://127.0.0.1:81", "http://127.0.0.1:81"),
+    ] {
+        assert_eq!((&plain[name], &tool[name]), (&site.expand(for_agent), &site.expand(for_tool)));
+    }
+}
