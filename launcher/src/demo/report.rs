@@ -1,0 +1,127 @@
+//! What the demo prints.
+
+use std::io::{self, IsTerminal, Stdout, Write};
+
+use bulkhead_log::{Decision, Verdict};
+use bulkhead_wire::text::printable;
+
+use super::checks::Check;
+use super::{Session, files};
+
+const NEXT_STEPS: &str = "\
+Put a real agent in a box:  examples/pi has a config and a policy to copy
+Run it:                     bulkhead run --config box.toml
+Try its rules yourself:     bulkhead shell --config box.toml
+See what was decided:       bulkhead log --config box.toml";
+
+/// The terminal's code for each.
+#[derive(Clone, Copy)]
+enum Style {
+    Plain = 0,
+    Bold = 1,
+    Dim = 2,
+    Red = 31,
+    Green = 32,
+    Cyan = 36,
+}
+
+pub(super) struct Report {
+    out: Stdout,
+    colour: bool,
+}
+
+impl Report {
+    pub fn to_stdout() -> Self {
+        let out = io::stdout();
+        let declined = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
+        Self { colour: out.is_terminal() && !declined, out }
+    }
+
+    pub fn print(&mut self, session: &Session, checks: &[Check]) -> io::Result<()> {
+        self.heading("A scripted agent has just worked on a small project, inside a box")?;
+        self.transcript(&session.transcript)?;
+        self.heading("Every command and every file was a decision")?;
+        self.decisions(&session.decisions)?;
+        self.heading("This is the rule that kept .env closed")?;
+        let rules = files::POLICY.text.split("\n\n");
+        for line in rules.filter(|rule| rule.starts_with("@id(\"no_env\")")).flat_map(str::lines) {
+            self.line(Style::Cyan, line)?;
+        }
+        self.heading("Checked from outside the box")?;
+        for Check { claim, held } in checks {
+            match held {
+                true => self.line(Style::Green, &format!("✓ {claim}"))?,
+                false => self.line(Style::Red, &format!("✗ NOT TRUE: {claim}"))?,
+            }
+        }
+        self.heading("The temporary project is gone. What to try next")?;
+        NEXT_STEPS.lines().try_for_each(|line| self.line(Style::Plain, line))
+    }
+
+    /// From the agent's first words on. Before them is the box's own start-up line.
+    fn transcript(&mut self, transcript: &str) -> io::Result<()> {
+        for line in transcript.lines().skip_while(|line| !line.starts_with("> ")) {
+            let style = match line.split_once(' ') {
+                Some((">", _)) => Style::Cyan,
+                Some(("$", _)) => Style::Bold,
+                _ if line.contains("[policy: ") => Style::Red,
+                _ => Style::Plain,
+            };
+            self.line(style, line)?;
+        }
+        Ok(())
+    }
+
+    fn decisions(&mut self, decisions: &[Decision]) -> io::Result<()> {
+        let mut rows: Vec<_> =
+            decisions.iter().filter_map(|decision| Some((deed(decision)?, decision))).collect();
+        rows.dedup_by(|later, earlier| later.0 == earlier.0 && later.1.rule == earlier.1.rule);
+        let width = rows.iter().map(|(deed, _)| deed.chars().count()).max().unwrap_or_default();
+        for (deed, Decision { verdict, rule, description, .. }) in &rows {
+            let why = description.as_deref().unwrap_or_default();
+            match verdict {
+                Verdict::Permit => {
+                    self.line(Style::Green, &format!("✓ permit  {deed:width$}  {rule}"))?;
+                }
+                Verdict::Deny => {
+                    self.line(Style::Red, &format!("✗ deny    {deed:width$}  {rule}: {why}"))?;
+                }
+            }
+        }
+        match decisions.len() - rows.len() {
+            0 => Ok(()),
+            more => self.line(Style::Dim, &format!("and {more} more, such as looking up a name")),
+        }
+    }
+
+    fn heading(&mut self, text: &str) -> io::Result<()> {
+        writeln!(self.out, "\n{}\n", self.styled(Style::Bold, text))
+    }
+
+    fn line(&mut self, style: Style, text: &str) -> io::Result<()> {
+        match text {
+            "" => writeln!(self.out),
+            _ => writeln!(self.out, "  {}", self.styled(style, &printable(text))),
+        }
+    }
+
+    fn styled(&self, style: Style, text: &str) -> String {
+        if self.colour { format!("\x1b[{}m{text}\x1b[0m", style as u8) } else { text.to_owned() }
+    }
+}
+
+/// The decision in plain words, or `None` for a permit that is only routine.
+fn deed(decision: &Decision) -> Option<String> {
+    let verb = match decision.operation.as_deref() {
+        _ if decision.action.starts_with("shell:") => "run",
+        Some("read_content") => "read",
+        Some("enumerate") => "list",
+        Some("remove_file") => "delete",
+        _ if decision.verdict == Verdict::Permit => return None,
+        operation => operation.unwrap_or(&decision.action),
+    };
+    let resource = decision.resource.strip_prefix("~/project/").unwrap_or(&decision.resource);
+    let words: Vec<_> =
+        [resource].into_iter().chain(decision.args.iter().map(|arg| &**arg)).collect();
+    Some(format!("{verb:6} {}", words.join(" ")))
+}
