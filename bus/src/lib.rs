@@ -7,6 +7,8 @@ mod client;
 mod endpoint;
 mod notices;
 pub mod service;
+#[cfg(test)]
+mod tests;
 
 use std::time::Duration;
 

@@ -1,0 +1,79 @@
+//! The shell checkpoint: runs commands in real bash, and asks the decider before each program.
+//!
+//! Trusts the launcher, and what a sandbox's init reports. Does not trust a client: an alias gets
+//! only the job that its ticket was issued for. Runs no agent code itself, and sees no project file.
+
+mod clients;
+mod job;
+mod naming;
+mod notices;
+mod rulings;
+mod sandboxes;
+mod tickets;
+mod tools;
+mod workers;
+
+use std::os::unix::net::UnixListener;
+use std::process::ExitCode;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use bulkhead_bus::Client;
+use bulkhead_bus::proto::{Ending, Outcome, ShellSetup, Started, setup};
+use bulkhead_bus::service::{self, Launch, ServiceError};
+
+use clients::Door;
+
+struct Checkpoint {
+    setup: ShellSetup,
+    bus: Client,
+    sandboxes: sandboxes::Sandboxes,
+    tickets: tickets::Tickets,
+    workers: workers::Workers,
+}
+
+pub fn main() -> ExitCode {
+    service::main("bulkhead-shell", serve)
+}
+
+fn serve(launch: Launch) -> Result<(), ServiceError> {
+    let Some(setup::Service::Shell(setup)) = launch.setup.service else {
+        return Err("the set-up is for another service".into());
+    };
+    let [aliases, operator, from_files, from_egress] =
+        launch.descriptors.try_into().map_err(|_| "the set-up needs four descriptors")?;
+    let checkpoint = Arc::new(Checkpoint {
+        setup,
+        bus: Client::new(&launch.setup.endpoint)?,
+        sandboxes: sandboxes::Sandboxes::new(Arc::clone(&launch.control)),
+        tickets: tickets::Tickets::default(),
+        workers: workers::Workers::start()?,
+    });
+    launch.control.send(&Started::default())?;
+    for link in [from_files, from_egress] {
+        let checkpoint = Arc::clone(&checkpoint);
+        spawn("notices", move || notices::route(&checkpoint, link.into()))?;
+    }
+    let inside = Arc::clone(&checkpoint);
+    spawn("aliases", move || clients::accept(&inside, &UnixListener::from(aliases), Door::Alias))?;
+    clients::accept(&checkpoint, &UnixListener::from(operator), Door::Operator);
+    Ok(())
+}
+
+impl Checkpoint {
+    /// Returns once the status is in the history, as the response to each of these asks.
+    fn record(&self, awaited: Vec<String>, status: i32) {
+        let outcome = |id| Outcome { id, ending: Ending::Completed.into(), status: Some(status.into()), body_bytes: None };
+        if let Err(error) = self.bus.report(awaited.into_iter().map(outcome).collect()) {
+            // A decider that cannot record denies everything after, so no rule is misled.
+            tracing::error!(%error, "an exit status was not recorded");
+        }
+    }
+}
+
+fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
+    std::thread::Builder::new().name(name.into()).spawn(work).map(drop)
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

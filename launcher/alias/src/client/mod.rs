@@ -1,0 +1,206 @@
+//! Runs a job in a sandbox as if it were this process: same descriptors, signals and exit status.
+//!
+//! The alias and the operator's `bulkhead` both use it.
+
+mod signals;
+mod terminal;
+
+use std::io::{self, Write};
+use std::os::fd::{AsFd, BorrowedFd, RawFd};
+use std::time::{Duration, Instant};
+
+use bulkhead_wire::proto::{Attach, Inheritance, JobStatus, Relay, Signal, attach, job_status::Status};
+use bulkhead_wire::{Link, LinkError, VERSION, text};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::stdio;
+
+use signals::Signals;
+use terminal::Terminal;
+
+/// How long the operator's job has to end after SIGTERM or SIGHUP.
+const GRACE: Duration = Duration::from_secs(1);
+/// No signal says that a running job was brought to the foreground, so that is checked this often.
+const FOREGROUND_CHECK: Duration = Duration::from_millis(200);
+
+#[derive(Debug, thiserror::Error)]
+pub enum ClientError {
+    #[error("{0}")]
+    Failed(String),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error("the shell checkpoint stopped answering: {0}")]
+    Link(#[from] LinkError),
+    #[error("the shell checkpoint cannot be reached: {0}")]
+    Unreachable(io::Error),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Standing {
+    /// Inside the box, whose terminals the job may be given as they are.
+    Alias,
+    /// Outside. The job never gets the real terminal, from which it could go on reading keys.
+    Operator,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Ended {
+    Exited(u8),
+    Killed(i32),
+}
+
+impl Ended {
+    /// As a shell reports it.
+    pub fn status(self) -> u8 {
+        match self {
+            Self::Exited(status) => status,
+            Self::Killed(signal) => 128_u8.saturating_add(signal as u8),
+        }
+    }
+}
+
+/// A job that has been asked for.
+pub struct Session {
+    link: Link,
+    standing: Standing,
+    relay: Relay,
+    signals: Signals,
+    terminal: Option<Terminal>,
+    kill_at: Option<Instant>,
+}
+
+/// Prints one of the box's own messages. Never panics on a closed standard error.
+pub fn complain(message: &str) {
+    let _ = io::stderr().write_all(format!("bulkhead: {}\n", text::printable(message)).as_bytes());
+}
+
+/// Asks for a job with this process's standard descriptors and the `extra` ones.
+pub fn attach(
+    link: Link,
+    standing: Standing,
+    command: attach::Command,
+    env: Vec<Vec<u8>>,
+    extra: &[(RawFd, BorrowedFd<'_>)],
+) -> Result<Session, ClientError> {
+    let signals = Signals::intercept()?;
+    let relay = terminal::choose_relay(standing);
+    let standard = [(0, stdio::stdin()), (1, stdio::stdout()), (2, stdio::stderr())];
+    let (numbers, descriptors): (Vec<_>, Vec<_>) = standard.iter().chain(extra).copied().unzip();
+    let umask = rustix::process::umask(rustix::fs::Mode::empty());
+    rustix::process::umask(umask);
+    let inheritance = Inheritance {
+        descriptors: numbers,
+        relay: relay.into(),
+        umask: umask.bits(),
+        ignored_signals: signals.ignored(),
+    };
+    let request = Attach { version: VERSION, inheritance: Some(inheritance), env, command: Some(command) };
+    link.send_with(&request, &descriptors)?;
+    if relay == Relay::None {
+        // A pipe ends when the job closes it, not when this process exits.
+        let null = std::fs::File::options().read(true).write(true).open("/dev/null")?;
+        stdio::dup2_stdin(&null).and_then(|()| stdio::dup2_stdout(&null)).map_err(io::Error::from)?;
+    }
+    Ok(Session { link, standing, relay, signals, terminal: None, kill_at: None })
+}
+
+impl Session {
+    pub fn wait(mut self) -> Result<Ended, ClientError> {
+        loop {
+            let [status, signal, typed, output] = self.poll()?;
+            if signal {
+                self.pass_signals_on()?;
+            }
+            if let Some(terminal) = &mut self.terminal {
+                terminal.relay(typed, output);
+            }
+            if self.kill_at.take_if(|moment| *moment <= Instant::now()).is_some() {
+                self.signal(libc::SIGKILL);
+            }
+            if status && let Some(ended) = self.take_status()? {
+                return Ok(ended);
+            }
+        }
+    }
+
+    /// Which of the link, the signals, the real terminal and the job's terminal are ready.
+    fn poll(&mut self) -> io::Result<[bool; 4]> {
+        let mut timeout = self.kill_at.map(|moment| moment.saturating_duration_since(Instant::now()));
+        let mut sources = [Some((self.link.as_fd(), PollFlags::IN)), Some((self.signals.as_fd(), PollFlags::IN)), None, None];
+        if let Some(terminal) = &mut self.terminal {
+            if !terminal.follow_foreground() {
+                timeout = Some(timeout.map_or(FOREGROUND_CHECK, |left| left.min(FOREGROUND_CHECK)));
+            }
+            [sources[2], sources[3]] = terminal.sources();
+        }
+        let mut watched: Vec<_> =
+            sources.iter().flatten().map(|(fd, flags)| PollFd::from_borrowed_fd(*fd, *flags)).collect();
+        let timeout = timeout.and_then(|left| Timespec::try_from(left).ok());
+        match poll(&mut watched, timeout.as_ref()) {
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(errno) => return Err(errno.into()),
+        }
+        let mut ready = watched.iter().map(|source| !source.revents().is_empty());
+        Ok(sources.map(|source| source.is_some() && ready.next() == Some(true)))
+    }
+
+    fn pass_signals_on(&mut self) -> io::Result<()> {
+        while let Some(number) = self.signals.next()? {
+            match (&self.terminal, number) {
+                (Some(terminal), libc::SIGWINCH) => terminal.copy_size(),
+                _ => self.signal(number),
+            }
+            if self.standing == Standing::Operator && matches!(number, libc::SIGTERM | libc::SIGHUP) {
+                self.kill_at.get_or_insert(Instant::now() + GRACE);
+            }
+        }
+        Ok(())
+    }
+
+    fn signal(&self, number: i32) {
+        // If the job has just ended, its status is still to be read from the link.
+        let _ = self.link.send(&Signal { number });
+    }
+
+    fn take_status(&mut self) -> Result<Option<Ended>, ClientError> {
+        let (message, descriptors) = self.link.receive_with::<JobStatus>()?;
+        let ended = match message.status {
+            Some(Status::Exited(status)) => Ended::Exited(status as u8),
+            Some(Status::Killed(signal)) => Ended::Killed(signal),
+            Some(Status::Failed(reason)) => return Err(ClientError::Failed(reason)),
+            Some(Status::Terminal(_)) => {
+                let master = descriptors.into_iter().next().ok_or(LinkError::Closed)?;
+                self.terminal = Some(Terminal::new(master, self.relay)?);
+                return Ok(None);
+            }
+            Some(Status::Stopped(signal)) => {
+                self.stop_too(signal)?;
+                return Ok(None);
+            }
+            None => return Ok(None),
+        };
+        if let Some(terminal) = &mut self.terminal {
+            terminal.drain();
+        }
+        Ok(Some(ended))
+    }
+
+    /// Stops until continued, so that the caller's shell sees a stopped job.
+    fn stop_too(&mut self, signal: i32) -> io::Result<()> {
+        // Away from a terminal, whoever sent SIGSTOP will continue the job, and not this process.
+        if signal == libc::SIGSTOP && self.terminal.is_none() {
+            return Ok(());
+        }
+        if let Some(terminal) = &mut self.terminal {
+            terminal.drain();
+            terminal.restore();
+        }
+        // A raw terminal sent Ctrl-Z to the job alone. It would have stopped this whole group.
+        self.signals.stop(self.relay == Relay::Raw)?;
+        if let Some(terminal) = &mut self.terminal {
+            terminal.follow_foreground();
+        }
+        self.signal(libc::SIGCONT);
+        Ok(())
+    }
+}

@@ -1,0 +1,169 @@
+//! The first process of a workload's sandbox. It starts jobs for the shell checkpoint, traces
+//! everything that they start, and lets no program run its first instruction without a ruling.
+//!
+//! It never waits for a traced process to act, as that process may be waiting for it.
+
+mod exec;
+mod job;
+mod notice;
+mod ptrace;
+mod tracer;
+
+use std::collections::{HashMap, VecDeque};
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use bulkhead_sandbox::linux::{JobRules, sys};
+use bulkhead_wire::proto::job_status::Status;
+use bulkhead_wire::proto::{
+    FromInit, InitSetup, JobEvent, JobStatus, Notice, Noticed, StartJob, ToInit, from_init, notice::Subject,
+    to_init,
+};
+use bulkhead_wire::{Link, LinkError};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use job::Job;
+use tracer::Tracer;
+
+/// How long a new thread may wait for its parent's report of it.
+const ADOPTION_TIME: Duration = Duration::from_secs(2);
+
+struct Init {
+    link: Link,
+    setup: InitSetup,
+    rules: JobRules,
+    jobs: HashMap<u64, Job>,
+    tracer: Tracer,
+    /// Messages that arrived while an exit status was being recorded.
+    postponed: VecDeque<(ToInit, Vec<OwnedFd>)>,
+    /// Exit once no process is left.
+    closing: bool,
+}
+
+pub fn main() -> ExitCode {
+    // When init ends, the kernel kills every process in its sandbox. So any failure fails closed.
+    let Ok(link) = Link::from_stdin() else { return ExitCode::FAILURE };
+    match Init::new(link).and_then(Init::run) {
+        Ok(()) | Err(LinkError::Closed) => ExitCode::SUCCESS,
+        Err(error) => {
+            crate::client::complain(&format!("a sandbox's init failed: {error}"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+impl Init {
+    fn new(link: Link) -> Result<Self, LinkError> {
+        // The launcher leaves the set-up on standard output, apart from the checkpoint's link.
+        let setup: InitSetup = Link::from(io::stdout().as_fd().try_clone_to_owned()?).receive()?;
+        let rules = JobRules::open(&setup).map_err(io::Error::other)?;
+        let (jobs, tracer, postponed) = Default::default();
+        Ok(Self { link, setup, rules, jobs, tracer, postponed, closing: false })
+    }
+
+    fn run(mut self) -> Result<(), LinkError> {
+        let set: SigSet = [Signal::SIGCHLD, Signal::SIGTERM].into_iter().collect();
+        set.thread_block().map_err(io::Error::from)?;
+        let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
+        let signals = SignalFd::with_flags(&set, flags).map_err(io::Error::from)?;
+        let mut more_events = false;
+        loop {
+            let timeout = match more_events {
+                true => Some(Duration::ZERO),
+                false => self.tracer.has_unclaimed().then_some(ADOPTION_TIME),
+            };
+            let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+            let mut sources = [PollFd::new(&self.link, PollFlags::IN), PollFd::new(&signals, PollFlags::IN)];
+            rustix::io::retry_on_intr(|| poll(&mut sources, timeout.as_ref()))?;
+            let [message, signal] = sources.map(|source| !source.revents().is_empty());
+            if message {
+                self.postponed.push_back(self.link.receive_with()?);
+            }
+            while signal && let Ok(Some(info)) = signals.read_signal() {
+                // A sender outside this pid namespace, the launcher, shows as pid 0.
+                if info.ssi_signo == libc::SIGTERM as u32 && info.ssi_pid == 0 {
+                    self.closing = true;
+                    let _ = sys::kill(-1, libc::SIGTERM).and_then(|()| sys::kill(-1, libc::SIGCONT));
+                }
+            }
+            let progress = self.follow_processes()?;
+            if progress == tracer::Progress::NoneLeft && self.closing {
+                return Ok(());
+            }
+            more_events = progress == tracer::Progress::More;
+            while let Some((message, descriptors)) = self.postponed.pop_front() {
+                self.obey(message, descriptors)?;
+            }
+            self.tracer.kill_unclaimed(ADOPTION_TIME);
+        }
+    }
+
+    fn obey(&mut self, message: ToInit, descriptors: Vec<OwnedFd>) -> Result<(), LinkError> {
+        match message.body {
+            Some(to_init::Body::Start(start)) => self.start(&start, descriptors)?,
+            Some(to_init::Body::Signal(signal)) => {
+                if let Some(job) = self.jobs.get(&signal.job) {
+                    job.signal(signal.number);
+                }
+            }
+            Some(to_init::Body::Ruling(ruling)) => self.carry_out(ruling),
+            Some(to_init::Body::Notice(notice)) => {
+                self.deliver(&notice);
+                self.send(from_init::Body::Noticed(Noticed { id: notice.id }))?;
+            }
+            Some(to_init::Body::Recorded(_)) | None => {}
+        }
+        Ok(())
+    }
+
+    fn start(&mut self, start: &StartJob, descriptors: Vec<OwnedFd>) -> Result<(), LinkError> {
+        self.closing |= self.setup.single_job;
+        match Job::start(start, descriptors, &self.rules, self.setup.trace_descendants) {
+            Ok((job, master)) => {
+                self.tracer.add(job.first(), start.job, start.lineage.unwrap_or_default());
+                self.jobs.insert(start.job, job);
+                master.map_or(Ok(()), |master| self.report(start.job, Status::Terminal(true), Some(&master)))
+            }
+            Err(error) => {
+                self.report(start.job, Status::Failed(format!("cannot start the command: {error}")), None)?;
+                self.send(from_init::Body::JobGone(start.job))?;
+                // No child will wake the loop to notice that none is left.
+                if self.setup.single_job { Err(LinkError::Closed) } else { Ok(()) }
+            }
+        }
+    }
+
+    fn deliver(&mut self, notice: &Notice) {
+        let thread = match &notice.subject {
+            Some(Subject::Process(process)) => Some(process.thread),
+            Some(Subject::ClientPort(port)) => notice::owner_of_port(*port, self.tracer.threads()),
+            None => None,
+        };
+        if let Some(thread) = thread {
+            self.tell(thread, &notice.text);
+        }
+    }
+
+    /// Prints a denial for the job that a thread belongs to.
+    fn tell(&mut self, thread: i32, text: &str) {
+        // An untraced tool's children are unknown, but its sandbox has only the one job.
+        let only_job = self.jobs.keys().next().copied().filter(|_| !self.setup.trace_descendants);
+        if let Some(job) = self.tracer.job_of(thread).or(only_job).and_then(|id| self.jobs.get_mut(&id)) {
+            job.denials.print(thread, text);
+        }
+    }
+
+    fn report(&self, job: u64, status: Status, master: Option<&OwnedFd>) -> Result<(), LinkError> {
+        let event = JobEvent { job, status: Some(JobStatus { status: Some(status) }) };
+        let descriptors = master.map(AsFd::as_fd);
+        self.link.send_with(&FromInit { body: Some(from_init::Body::Job(event)) }, descriptors.as_slice())
+    }
+
+    fn send(&self, body: from_init::Body) -> Result<(), LinkError> {
+        self.link.send(&FromInit { body: Some(body) })
+    }
+}

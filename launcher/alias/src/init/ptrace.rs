@@ -1,0 +1,201 @@
+//! The tracing calls, and the few instructions that replace a program which may not run here.
+//!
+//! A tracee can be killed at any moment, and its exit is then the next event. So a call that fails
+//! needs no report, and a failed rewrite kills the tracee.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::mem::MaybeUninit;
+
+use bulkhead_sandbox::linux::sys;
+use libc::{c_int, c_long, c_void};
+
+use crate::client::Ended;
+
+pub(super) enum Event {
+    Nothing,
+    NoChildren,
+    Stopped(i32, Stop),
+    /// To be followed by [`reap`].
+    Ended(i32, Ended),
+}
+
+pub(super) enum Stop {
+    /// It is about to receive this signal.
+    Signal(i32),
+    /// Its process was stopped by this signal.
+    Group(i32),
+    Forked(i32),
+    /// It has loaded a program. `former` was its id until then.
+    Exec { former: i32 },
+    /// It is new, or its process was continued.
+    Trap,
+}
+
+/// A request whose `address` and `data` are numbers, or addresses in the tracee.
+fn request(request: u32, thread: i32, address: u64, data: u64) -> io::Result<c_long> {
+    nix::errno::Errno::clear();
+    // SAFETY: no request made through here reads or writes the memory of this process.
+    let result = unsafe { libc::ptrace(request as _, thread, address as *mut c_void, data as *mut c_void) };
+    match io::Error::last_os_error() {
+        error if result == -1 && error.raw_os_error() != Some(0) => Err(error),
+        _ => Ok(result),
+    }
+}
+
+pub(super) fn seize(pid: i32, descendants: bool) -> io::Result<()> {
+    let children = libc::PTRACE_O_TRACEFORK | libc::PTRACE_O_TRACEVFORK | libc::PTRACE_O_TRACECLONE;
+    let options = libc::PTRACE_O_EXITKILL | libc::PTRACE_O_TRACEEXEC | if descendants { children } else { 0 };
+    request(libc::PTRACE_SEIZE, pid, 0, options as u64).map(drop)
+}
+
+pub(super) fn resume(thread: i32, signal: i32) {
+    let _ = request(libc::PTRACE_CONT, thread, 0, signal as u64);
+}
+
+/// Leaves a thread stopped, as it would be untraced, until SIGCONT.
+pub(super) fn leave_stopped(thread: i32) {
+    let _ = request(libc::PTRACE_LISTEN, thread, 0, 0);
+}
+
+pub(super) fn peek(pid: i32, address: u64) -> io::Result<[u8; 8]> {
+    request(libc::PTRACE_PEEKDATA, pid, address, 0).map(c_long::to_ne_bytes)
+}
+
+pub(super) fn next_event() -> Event {
+    loop {
+        let Ok((thread, code, status)) = wait(libc::P_ALL, 0, libc::WEXITED | libc::WNOWAIT) else {
+            return Event::NoChildren;
+        };
+        match code {
+            _ if thread == 0 => return Event::Nothing,
+            libc::CLD_EXITED => return Event::Ended(thread, Ended::Exited(status as u8)),
+            libc::CLD_KILLED | libc::CLD_DUMPED => return Event::Ended(thread, Ended::Killed(status)),
+            _ => {}
+        }
+        // Without WEXITED, so that a thread that was killed meanwhile is not reaped unseen.
+        if let Ok((1.., _, status)) = wait(libc::P_PID, thread, libc::WSTOPPED)
+            && let Some(stop) = stop(thread, status)
+        {
+            return Event::Stopped(thread, stop);
+        }
+    }
+}
+
+pub(super) fn reap(thread: i32) {
+    let _ = wait(libc::P_PID, thread, libc::WEXITED);
+}
+
+/// The id (0 for none), `si_code` and `si_status` of a thread with news. Never blocks.
+fn wait(kind: libc::idtype_t, thread: i32, flags: c_int) -> io::Result<(i32, c_int, c_int)> {
+    let mut info = MaybeUninit::<libc::siginfo_t>::zeroed();
+    let flags = flags | libc::WNOHANG | libc::__WALL;
+    // SAFETY: all zeroes is a valid `siginfo_t`, and `waitid` leaves it so or fills in the SIGCHLD
+    // fields, which are the ones read.
+    unsafe {
+        if libc::waitid(kind, thread as libc::id_t, info.as_mut_ptr(), flags) == -1 {
+            return Err(io::Error::last_os_error());
+        }
+        let info = info.assume_init();
+        Ok((info.si_pid(), info.si_code, info.si_status()))
+    }
+}
+
+fn stop(thread: i32, status: c_int) -> Option<Stop> {
+    let message = || nix::sys::ptrace::getevent(nix::unistd::Pid::from_raw(thread)).ok().map(|id| id as i32);
+    Some(match (status >> 8, status & 0xff) {
+        (0, signal) => Stop::Signal(signal),
+        (libc::PTRACE_EVENT_STOP, libc::SIGTRAP) => Stop::Trap,
+        (libc::PTRACE_EVENT_STOP, signal) => Stop::Group(signal),
+        (libc::PTRACE_EVENT_EXEC, _) => Stop::Exec { former: message()? },
+        _ => Stop::Forked(message()?),
+    })
+}
+
+/// Makes a process that is stopped at an exec exit with 126.
+pub(super) fn exit_refused(pid: i32) {
+    resume_or_kill(pid, registers(pid).and_then(|registers| poke(pid, arch::entry(&registers), arch::EXIT_126)));
+}
+
+/// Makes a process that is stopped at an exec run `path` instead, with `name` before its arguments.
+pub(super) fn become_alias(pid: i32, path: &str, name: &str) {
+    let rewrite = || {
+        let mut registers = registers(pid)?;
+        // A new stack holds the count of arguments, their addresses, a null and then the
+        // environment's. The count's slot becomes the new first argument.
+        let argv = arch::stack(&registers);
+        let count = u64::from_ne_bytes(peek(pid, argv)?);
+        let envp = argv.wrapping_add(count.wrapping_add(2).wrapping_mul(8));
+        let strings = format!("{path}\0{name}\0");
+        let path_at = argv.wrapping_sub(strings.len().next_multiple_of(16) as u64);
+        poke(pid, path_at, strings.as_bytes())?;
+        poke(pid, argv, &path_at.wrapping_add(path.len() as u64 + 1).to_ne_bytes())?;
+        poke(pid, arch::entry(&registers), arch::EXECVE_OR_EXIT_125)?;
+        arch::set_arguments(&mut registers, [path_at, argv, envp]);
+        Ok(nix::sys::ptrace::setregs(nix::unistd::Pid::from_raw(pid), registers)?)
+    };
+    resume_or_kill(pid, rewrite());
+}
+
+fn resume_or_kill(pid: i32, rewritten: io::Result<()>) {
+    match rewritten {
+        Ok(()) => resume(pid, 0),
+        Err(_) => drop(sys::kill(pid, libc::SIGKILL)),
+    }
+}
+
+fn registers(pid: i32) -> io::Result<libc::user_regs_struct> {
+    let registers = nix::sys::ptrace::getregs(nix::unistd::Pid::from_raw(pid))?;
+    // The instructions below would mean something else to a 32-bit program.
+    if arch::is_native(&registers) { Ok(registers) } else { Err(io::ErrorKind::Unsupported.into()) }
+}
+
+/// Writes to the tracee's private copy of a page, never to the file behind it.
+fn poke(pid: i32, address: u64, bytes: &[u8]) -> io::Result<()> {
+    for (offset, chunk) in (0..).step_by(8).zip(bytes.chunks(8)) {
+        let mut word = [0; 8];
+        word.iter_mut().zip(chunk).for_each(|(slot, byte)| *slot = *byte);
+        request(libc::PTRACE_POKEDATA, pid, address.wrapping_add(offset), u64::from_ne_bytes(word))?;
+    }
+    Ok(())
+}
+
+#[cfg(target_arch = "x86_64")]
+mod arch {
+    use libc::user_regs_struct;
+
+    #[rustfmt::skip]
+    pub const EXIT_126: &[u8] = &[
+        0xb8, 231, 0, 0, 0, // mov eax, SYS_exit_group
+        0xbf, 126, 0, 0, 0, // mov edi, 126
+        0x0f, 0x05,         // syscall
+    ];
+    #[rustfmt::skip]
+    pub const EXECVE_OR_EXIT_125: &[u8] = &[
+        0xb8, 59, 0, 0, 0,  // mov eax, SYS_execve
+        0x0f, 0x05,         // syscall
+        0xb8, 231, 0, 0, 0, // mov eax, SYS_exit_group
+        0xbf, 125, 0, 0, 0, // mov edi, 125
+        0x0f, 0x05,         // syscall
+    ];
+
+    pub fn is_native(registers: &user_regs_struct) -> bool {
+        const LONG_MODE_CODE_SEGMENT: u64 = 0x33;
+        registers.cs == LONG_MODE_CODE_SEGMENT
+    }
+
+    pub fn entry(registers: &user_regs_struct) -> u64 {
+        registers.rip
+    }
+
+    pub fn stack(registers: &user_regs_struct) -> u64 {
+        registers.rsp
+    }
+
+    pub fn set_arguments(registers: &mut user_regs_struct, arguments: [u64; 3]) {
+        [registers.rdi, registers.rsi, registers.rdx] = arguments;
+    }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+compile_error!("the native engine runs on x86-64 only");

@@ -1,0 +1,211 @@
+//! Follows every thread in the sandbox from its birth to its exit.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use bulkhead_sandbox::linux::sys;
+use bulkhead_wire::LinkError;
+use bulkhead_wire::proto::job_status::Status;
+use bulkhead_wire::proto::{ExecRuling, Lineage, ProcessEnded, ToInit, exec_ruling::Ruling, from_init, to_init};
+
+use super::ptrace::{self, Event, Stop};
+use super::{Init, exec};
+use crate::client::Ended;
+
+/// The checkpoint's messages are read after this many events, however busy the sandbox is.
+const EVENTS_PER_TURN: usize = 64;
+
+#[derive(Default)]
+pub(super) struct Tracer {
+    threads: HashMap<i32, Thread>,
+    /// New threads that stopped before their parent reported them. They stay stopped until it does.
+    unclaimed: HashMap<i32, Instant>,
+    execs: u64,
+}
+
+struct Thread {
+    job: u64,
+    lineage: Lineage,
+    /// The exec at which it is stopped.
+    held_at: Option<u64>,
+    /// Init has rewritten it to run the alias, so its next exec needs no ruling.
+    becoming_alias: bool,
+    awaited: Vec<String>,
+}
+
+#[derive(PartialEq, Eq)]
+pub(super) enum Progress {
+    Idle,
+    More,
+    NoneLeft,
+}
+
+impl Tracer {
+    pub fn add(&mut self, pid: i32, job: u64, lineage: Lineage) {
+        self.threads.insert(pid, Thread { job, lineage, held_at: None, becoming_alias: false, awaited: Vec::new() });
+    }
+
+    pub fn job_of(&self, thread: i32) -> Option<u64> {
+        Some(self.threads.get(&thread)?.job)
+    }
+
+    pub fn threads(&self) -> impl Iterator<Item = i32> {
+        self.threads.keys().copied()
+    }
+
+    pub fn has_unclaimed(&self) -> bool {
+        !self.unclaimed.is_empty()
+    }
+
+    /// A parent that is killed in the middle of a fork never reports its child.
+    pub fn kill_unclaimed(&mut self, after: Duration) {
+        for (thread, _) in self.unclaimed.extract_if(|_, since| since.elapsed() >= after) {
+            let _ = sys::kill(thread, libc::SIGKILL);
+        }
+    }
+}
+
+impl Init {
+    pub(super) fn follow_processes(&mut self) -> Result<Progress, LinkError> {
+        for _ in 0..EVENTS_PER_TURN {
+            match ptrace::next_event() {
+                Event::Nothing => return Ok(Progress::Idle),
+                Event::NoChildren => return Ok(Progress::NoneLeft),
+                Event::Stopped(thread, stop) => self.on_stop(thread, stop)?,
+                Event::Ended(thread, ended) => self.on_end(thread, ended)?,
+            }
+        }
+        Ok(Progress::More)
+    }
+
+    fn on_stop(&mut self, id: i32, stop: Stop) -> Result<(), LinkError> {
+        let Some(thread) = self.tracer.threads.get_mut(&id) else {
+            self.tracer.unclaimed.insert(id, Instant::now());
+            return Ok(());
+        };
+        let job = thread.job;
+        match stop {
+            Stop::Signal(signal) => ptrace::resume(id, signal),
+            Stop::Trap => ptrace::resume(id, 0),
+            Stop::Group(signal) => {
+                ptrace::leave_stopped(id);
+                if self.jobs.get(&job).is_some_and(|job| job.is_led_by(id)) {
+                    self.report(job, Status::Stopped(signal), None)?;
+                }
+            }
+            Stop::Forked(child) => {
+                let lineage = Lineage { under_spawn: thread.lineage.under_spawn, ..Lineage::default() };
+                self.tracer.add(child, job, lineage);
+                self.jobs.entry(job).and_modify(|job| job.threads += 1);
+                if self.tracer.unclaimed.remove(&child).is_some() {
+                    ptrace::resume(child, 0);
+                }
+                ptrace::resume(id, 0);
+            }
+            Stop::Exec { former } => {
+                // A thread that calls exec takes over the id of its process.
+                if former != id {
+                    self.forget(former)?;
+                }
+                self.on_exec(id)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn on_exec(&mut self, pid: i32) -> Result<(), LinkError> {
+        let Some(thread) = self.tracer.threads.get_mut(&pid) else { return Ok(()) };
+        if std::mem::take(&mut thread.becoming_alias) {
+            ptrace::resume(pid, 0);
+            return Ok(());
+        }
+        match exec::inspect(pid) {
+            Ok(mut exec) => {
+                self.tracer.execs += 1;
+                thread.held_at = Some(self.tracer.execs);
+                (exec.job, exec.serial, exec.lineage) = (thread.job, self.tracer.execs, Some(thread.lineage));
+                match self.send(from_init::Body::Exec(exec)) {
+                    Err(error @ LinkError::TooLarge(_)) => self.refuse(pid, &error.to_string()),
+                    other => other?,
+                }
+            }
+            Err(error) => self.refuse(pid, &format!("a program that cannot be inspected may not run: {error}")),
+        }
+        Ok(())
+    }
+
+    pub(super) fn carry_out(&mut self, ruling: ExecRuling) {
+        let held = self.tracer.threads.get_mut(&ruling.pid).filter(|thread| thread.held_at == Some(ruling.serial));
+        let Some(thread) = held else {
+            if !ruling.awaited.is_empty() {
+                // It was killed while it waited. Pid 0 is one that no acknowledgement is awaited for.
+                let ended = ProcessEnded { pid: 0, awaited: ruling.awaited, status: 128 + libc::SIGKILL };
+                let _ = self.send(from_init::Body::Ended(ended));
+            }
+            return;
+        };
+        thread.held_at = None;
+        thread.awaited.extend(ruling.awaited);
+        match ruling.ruling {
+            Some(Ruling::Run(lineage)) => {
+                thread.lineage = lineage;
+                ptrace::resume(ruling.pid, 0);
+            }
+            Some(Ruling::HandOver(ticket)) => {
+                thread.becoming_alias = true;
+                ptrace::become_alias(ruling.pid, crate::ALIAS_PATH, &format!("{}{ticket}", crate::TICKET_PREFIX));
+            }
+            Some(Ruling::Refuse(text)) => self.refuse(ruling.pid, &text),
+            None => self.refuse(ruling.pid, "the shell checkpoint gave no ruling"),
+        }
+    }
+
+    fn refuse(&mut self, pid: i32, text: &str) {
+        self.tell(pid, text);
+        ptrace::exit_refused(pid);
+    }
+
+    /// The thread is a zombie that its parent cannot see until it is reaped here.
+    fn on_end(&mut self, id: i32, ended: Ended) -> Result<(), LinkError> {
+        self.tracer.unclaimed.remove(&id);
+        let Some(thread) = self.tracer.threads.get_mut(&id) else {
+            ptrace::reap(id);
+            return Ok(());
+        };
+        let (job, awaited) = (thread.job, std::mem::take(&mut thread.awaited));
+        if !awaited.is_empty() {
+            self.record(ProcessEnded { pid: id, awaited, status: ended.status().into() })?;
+        }
+        ptrace::reap(id);
+        if self.jobs.get_mut(&job).is_some_and(|job| job.end_if_led_by(id)) {
+            let status = match ended {
+                Ended::Exited(status) => Status::Exited(status.into()),
+                Ended::Killed(signal) => Status::Killed(signal),
+            };
+            self.report(job, status, None)?;
+        }
+        self.forget(id)
+    }
+
+    fn record(&mut self, ended: ProcessEnded) -> Result<(), LinkError> {
+        let answer = Some(to_init::Body::Recorded(ended.pid));
+        self.send(from_init::Body::Ended(ended))?;
+        loop {
+            match self.link.receive_with::<ToInit>()? {
+                (message, _) if message.body == answer => return Ok(()),
+                other => self.postponed.push_back(other),
+            }
+        }
+    }
+
+    fn forget(&mut self, id: i32) -> Result<(), LinkError> {
+        let Some(Thread { job: number, .. }) = self.tracer.threads.remove(&id) else { return Ok(()) };
+        let Some(job) = self.jobs.get_mut(&number) else { return Ok(()) };
+        job.threads -= 1;
+        if job.threads > 0 {
+            return Ok(());
+        }
+        self.jobs.remove(&number);
+        self.send(from_init::Body::JobGone(number))
+    }
+}

@@ -1,0 +1,16 @@
+//! The Linux back end: namespaces, a root of bind mounts, Landlock and seccomp.
+//!
+//! A box is one user, pid and mount namespace, the [`Enclosure`]. Its first process builds every
+//! sandbox as a child, so when that process ends the kernel ends them all.
+
+mod enclosure;
+mod landlock;
+mod layout;
+mod root;
+mod seccomp;
+mod spawn;
+pub mod sys;
+
+pub use self::landlock::{JobRules, LandlockAbi};
+pub use enclosure::{Enclosure, Side, View};
+pub use spawn::Launch;

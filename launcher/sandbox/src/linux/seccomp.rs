@@ -1,0 +1,180 @@
+//! System call filters. A service may make only the calls listed for it. A workload runs programs
+//! that nobody can foresee, so it may make all but those listed.
+
+use std::collections::BTreeMap;
+
+use libc::*;
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+    SeccompRule, apply_filter, sock_filter,
+};
+
+use crate::{Occupant, Service};
+
+type Rules = BTreeMap<c_long, Vec<SeccompRule>>;
+type Result<T> = std::result::Result<T, seccompiler::Error>;
+
+#[rustfmt::skip]
+const WORKLOAD_REFUSED: &[c_long] = &[
+    // Changing what the sandbox sees.
+    SYS_mount, SYS_umount2, SYS_pivot_root, SYS_chroot, SYS_setns, SYS_open_tree, SYS_move_mount,
+    SYS_fsopen, SYS_fsconfig, SYS_fsmount, SYS_fspick, SYS_mount_setattr, SYS_open_by_handle_at,
+    // The operator's session keyring is inherited, and no namespace covers it.
+    SYS_add_key, SYS_request_key, SYS_keyctl,
+    // Its operations, opening a socket of any family among them, do not pass this filter.
+    SYS_io_uring_setup, SYS_io_uring_enter, SYS_io_uring_register,
+    // It could rewrite a program's arguments while init is reading them.
+    SYS_process_vm_writev,
+    // Large parts of the kernel that an agent has no use for.
+    SYS_bpf, SYS_perf_event_open, SYS_userfaultfd, SYS_fanotify_init, SYS_syslog, SYS_acct,
+    SYS_quotactl, SYS_swapon, SYS_swapoff, SYS_reboot, SYS_kexec_load, SYS_kexec_file_load,
+    SYS_init_module, SYS_finit_module, SYS_delete_module,
+];
+
+#[rustfmt::skip]
+const EVERY_SERVICE: &[c_long] = &[
+    // The filter is installed before the service's own exec, and the loader then finds libraries.
+    SYS_execve, SYS_close_range, SYS_openat, SYS_faccessat, SYS_faccessat2, SYS_readlinkat,
+    SYS_fstat, SYS_newfstatat, SYS_statx, SYS_getcwd,
+    // Memory.
+    SYS_brk, SYS_mmap, SYS_mremap, SYS_munmap, SYS_mprotect, SYS_madvise,
+    // Threads, signals and time.
+    SYS_futex, SYS_set_robust_list, SYS_set_tid_address, SYS_rseq, SYS_sched_yield,
+    SYS_sched_getaffinity, SYS_prctl, SYS_prlimit64, SYS_getpid, SYS_gettid, SYS_tgkill,
+    SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_sigaltstack, SYS_restart_syscall,
+    SYS_clock_gettime, SYS_clock_nanosleep, SYS_nanosleep, SYS_exit, SYS_exit_group,
+    // Identity and randomness.
+    SYS_getuid, SYS_geteuid, SYS_getgid, SYS_getegid, SYS_uname, SYS_getrandom,
+    // Descriptors that it already holds.
+    SYS_read, SYS_readv, SYS_pread64, SYS_write, SYS_writev, SYS_lseek, SYS_close, SYS_dup,
+    SYS_dup3, SYS_fcntl, SYS_pipe2, SYS_eventfd2, SYS_ppoll, SYS_epoll_create1, SYS_epoll_ctl,
+    SYS_epoll_pwait,
+    // The bus and links.
+    SYS_socketpair, SYS_connect, SYS_sendmsg, SYS_sendto, SYS_recvmsg, SYS_recvfrom, SYS_shutdown,
+    SYS_getsockopt, SYS_setsockopt, SYS_getsockname, SYS_getpeername,
+];
+
+#[rustfmt::skip]
+const STORES_FILES: &[c_long] = &[
+    SYS_pwrite64, SYS_fsync, SYS_fdatasync, SYS_ftruncate, SYS_fallocate, SYS_flock, SYS_getdents64,
+    SYS_mkdirat, SYS_unlinkat, SYS_renameat, SYS_renameat2, SYS_linkat, SYS_fchmod, SYS_fchmodat,
+    SYS_statfs, SYS_fstatfs,
+];
+
+/// `fchmodat2`, which has this number on every architecture.
+const FCHMODAT2: c_long = 452;
+
+#[rustfmt::skip]
+const SERVES_THE_VIEW: &[c_long] = &[
+    // Whatever a caller can do to a file.
+    SYS_openat2, SYS_symlinkat, SYS_mknodat, FCHMODAT2, SYS_fchown, SYS_fchownat, SYS_utimensat,
+    SYS_umask, SYS_preadv, SYS_pwritev, SYS_preadv2, SYS_pwritev2, SYS_copy_file_range,
+    SYS_getxattr, SYS_lgetxattr, SYS_fgetxattr, SYS_setxattr, SYS_lsetxattr, SYS_fsetxattr,
+    SYS_listxattr, SYS_llistxattr, SYS_flistxattr, SYS_removexattr, SYS_lremovexattr,
+    SYS_fremovexattr,
+    // Seeing edits made outside the box.
+    SYS_inotify_init1, SYS_inotify_add_watch, SYS_inotify_rm_watch,
+];
+
+/// Older spellings of calls above, which the C library still uses on x86-64.
+#[cfg(target_arch = "x86_64")]
+mod legacy {
+    use libc::*;
+    pub const EVERY_SERVICE: &[c_long] =
+        &[SYS_arch_prctl, SYS_access, SYS_open, SYS_stat, SYS_lstat, SYS_readlink, SYS_poll, SYS_epoll_wait, SYS_pipe, SYS_dup2];
+    pub const STORES_FILES: &[c_long] = &[SYS_mkdir, SYS_rmdir, SYS_unlink, SYS_rename, SYS_link, SYS_chmod];
+}
+#[cfg(not(target_arch = "x86_64"))]
+mod legacy {
+    pub const EVERY_SERVICE: &[libc::c_long] = &[];
+    pub const STORES_FILES: &[libc::c_long] = &[];
+}
+
+pub(super) fn restrict(occupant: &Occupant) -> Result<()> {
+    match occupant {
+        Occupant::Workload { .. } => {
+            apply_filter(&absent_calls())?;
+            install(workload_refusals()?, SeccompAction::Allow, SeccompAction::Errno(EPERM as u32))
+        }
+        // "Not implemented" makes a library fall back to an older call where it has one.
+        Occupant::Service(service) => {
+            install(service_calls(*service)?, SeccompAction::Errno(ENOSYS as u32), SeccompAction::Allow)
+        }
+    }
+}
+
+fn workload_refusals() -> Result<Rules> {
+    let mut rules = unconditional(&[WORKLOAD_REFUSED]);
+    // A new user namespace brings capabilities back, and every other kind needs those.
+    rules.insert(SYS_unshare, vec![has_flag(CLONE_NEWUSER)?]);
+    // An untraced child could run programs undecided.
+    rules.insert(SYS_clone, vec![has_flag(CLONE_NEWUSER)?, has_flag(CLONE_UNTRACED)?]);
+    // These push input into a terminal, as if the operator had typed it.
+    rules.insert(SYS_ioctl, any_of(1, &[TIOCSTI as c_int, TIOCLINUX as c_int])?);
+    // Other families, such as vsock, are not all confined by a network namespace.
+    let other_family = [AF_UNIX, AF_INET, AF_INET6, AF_NETLINK]
+        .map(|family| condition(0, SeccompCmpOp::Ne, family))
+        .into_iter()
+        .collect::<Result<_>>()?;
+    rules.insert(SYS_socket, vec![SeccompRule::new(other_family)?]);
+    Ok(rules)
+}
+
+fn service_calls(service: Service) -> Result<Rules> {
+    let mut rules = unconditional(&[EVERY_SERVICE, legacy::EVERY_SERVICE]);
+    rules.extend(match service {
+        // It listens on the bus.
+        Service::Decider => unconditional(&[STORES_FILES, legacy::STORES_FILES, &[SYS_bind, SYS_listen, SYS_accept, SYS_accept4]]),
+        // The resolver binds a netlink socket and sends its queries in pairs; roots lie in a folder.
+        Service::Egress => unconditional(&[&[SYS_accept4, SYS_bind, SYS_sendmmsg, SYS_getdents64]]),
+        Service::Files => unconditional(&[STORES_FILES, legacy::STORES_FILES, SERVES_THE_VIEW]),
+        Service::Shell => unconditional(&[&[SYS_accept4]]),
+    });
+    // Threads, but no processes.
+    rules.insert(SYS_clone, vec![has_flag(CLONE_THREAD)?]);
+    rules.insert(SYS_ioctl, any_of(1, &[FIONBIO as c_int, FIONREAD as c_int, FIOCLEX as c_int])?);
+    let families: &[c_int] = match service {
+        Service::Egress => &[AF_UNIX, AF_INET, AF_INET6, AF_NETLINK],
+        _ => &[AF_UNIX],
+    };
+    rules.insert(SYS_socket, any_of(0, families)?);
+    Ok(rules)
+}
+
+/// Answers "not implemented" to `clone3`, whose flags a filter cannot read, so that callers fall back
+/// to `clone`; and to the x32 calls, which would pass a list of refusals under other numbers.
+fn absent_calls() -> BpfProgram {
+    const X32_BIT: u32 = 0x4000_0000;
+    let step = |code: u32, k: u32, jt: u8| sock_filter { code: code as u16, jt, jf: 0, k };
+    vec![
+        step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
+        step(BPF_JMP | BPF_JGE | BPF_K, X32_BIT, 2),
+        step(BPF_JMP | BPF_JEQ | BPF_K, SYS_clone3 as u32, 1),
+        step(BPF_RET | BPF_K, SECCOMP_RET_ALLOW, 0),
+        step(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | ENOSYS as u32, 0),
+    ]
+}
+
+fn install(rules: Rules, otherwise: SeccompAction, on_match: SeccompAction) -> Result<()> {
+    // The filter kills a process that makes a call of another architecture.
+    let filter = SeccompFilter::new(rules, otherwise, on_match, std::env::consts::ARCH.try_into()?)?;
+    apply_filter(&BpfProgram::try_from(filter)?)
+}
+
+fn unconditional(lists: &[&[c_long]]) -> Rules {
+    lists.iter().copied().flatten().map(|call| (*call, Vec::new())).collect()
+}
+
+fn has_flag(flag: c_int) -> Result<SeccompRule> {
+    Ok(SeccompRule::new(vec![condition(0, SeccompCmpOp::MaskedEq(flag as u64), flag)?])?)
+}
+
+fn any_of(argument: u8, values: &[c_int]) -> Result<Vec<SeccompRule>> {
+    let rule = |value: &c_int| Ok(SeccompRule::new(vec![condition(argument, SeccompCmpOp::Eq, *value)?])?);
+    values.iter().map(rule).collect()
+}
+
+/// Compares the low 32 bits, which are all that the kernel reads of these arguments.
+fn condition(argument: u8, operator: SeccompCmpOp, value: c_int) -> Result<SeccompCondition> {
+    Ok(SeccompCondition::new(argument, SeccompCmpArgLen::Dword, operator, value as u64)?)
+}

@@ -1,0 +1,105 @@
+//! Starts a program in a new sandbox. Confinement reads top to bottom in [`Enclosure::confine`].
+
+use std::convert::Infallible;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
+
+use bulkhead_wire::proto::InitSetup;
+use bulkhead_wire::text;
+use rustix::io::Errno;
+use rustix::process::{Pid, Resource, getrlimit, setrlimit};
+use rustix::thread::{self, CapabilitySet, CapabilitySets, LinkNameSpaceType};
+
+use super::{Enclosure, landlock, layout, root, seccomp, sys};
+use crate::{Network, Occupant, Sandbox, SandboxError, Service};
+
+/// The first program of a sandbox. Its environment is empty.
+pub struct Launch<'a> {
+    /// As the sandbox sees it.
+    pub program: &'a Path,
+    pub argv: Vec<Vec<u8>>,
+    /// Standard input, output and error, the only descriptors that it gets.
+    pub stdio: [BorrowedFd<'a>; 3],
+}
+
+impl Enclosure {
+    /// Returns at once. In the child, `confined` runs just before the exec, and `failed` if a step
+    /// fails; the child then exits.
+    pub fn spawn(
+        &self,
+        sandbox: &Sandbox,
+        launch: &Launch<'_>,
+        confined: impl FnOnce(InitSetup),
+        failed: impl FnOnce(SandboxError),
+    ) -> Result<Pid, SandboxError> {
+        let mut namespaces = libc::CLONE_NEWNS | libc::CLONE_NEWIPC;
+        // The files checkpoint must see every caller, so it stays above their pid namespaces.
+        if sandbox.occupant != Occupant::Service(Service::Files) {
+            namespaces |= libc::CLONE_NEWPID;
+        }
+        if let Some(child) = sys::fork_into(namespaces).map_err(SandboxError::Fork)? {
+            return Ok(child);
+        }
+        let Err(error) = self.confine(sandbox).and_then(|setup| {
+            confined(setup);
+            launch.exec()
+        });
+        failed(error);
+        sys::exit_now(125)
+    }
+
+    fn confine(&self, sandbox: &Sandbox) -> Result<InitSetup, SandboxError> {
+        self.join(sandbox.network).map_err(SandboxError::Network)?;
+        let layout = layout::lay_out(sandbox, &self.tmp());
+        // Scaffolds must be open to their occupant whatever the operator's umask.
+        rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+        root::enter(&layout, self.stage())?;
+        drop_privileges(&sandbox.occupant).map_err(SandboxError::DropPrivileges)?;
+        let setup = landlock::restrict(sandbox, &layout, self.landlock)?;
+        seccomp::restrict(&sandbox.occupant)?;
+        Ok(setup)
+    }
+
+    fn join(&self, network: Network) -> io::Result<()> {
+        match network {
+            Network::Host => Ok(()),
+            Network::None => Ok(nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNET)?),
+            Network::Box => {
+                let namespace = self.network.as_ref().ok_or(Errno::NETDOWN)?;
+                Ok(thread::move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?)
+            }
+        }
+    }
+}
+
+impl Launch<'_> {
+    fn exec(&self) -> Result<Infallible, SandboxError> {
+        sys::reset_signals(0);
+        let descriptors: Vec<_> = (0..).zip(self.stdio).collect();
+        sys::exec(&text::bytes(self.program), &self.argv, &[], &descriptors)
+            .map_err(|source| SandboxError::Exec { path: self.program.into(), source })
+    }
+}
+
+fn drop_privileges(occupant: &Occupant) -> io::Result<()> {
+    rustix::process::setsid()?;
+    if let Occupant::Service(_) = occupant {
+        // A core file would put secrets and file contents on disk.
+        setrlimit(Resource::Core, rustix::process::Rlimit { current: Some(0), maximum: Some(0) })?;
+        let mut files = getrlimit(Resource::Nofile);
+        files.current = files.maximum;
+        setrlimit(Resource::Nofile, files)?;
+    }
+    // With an empty bounding set, not even uid 0 gets a capability back at exec.
+    for bit in 0..u64::BITS {
+        match thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit)) {
+            // The kernel knows no further capability.
+            Err(Errno::INVAL) => break,
+            other => other?,
+        }
+    }
+    let none = CapabilitySet::empty();
+    thread::set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?;
+    Ok(thread::set_no_new_privs(true)?)
+}

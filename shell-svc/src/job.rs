@@ -1,0 +1,97 @@
+//! A job: one command that a client asked for, and everything that it starts.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Mutex};
+
+use bulkhead_bus::proto::{JobStatus, job_status::Status};
+use bulkhead_bus::{Link, text};
+
+use crate::{Checkpoint, lock};
+
+/// The status recorded for a permitted program that never started.
+pub(crate) const COULD_NOT_START: i32 = 126;
+
+/// A command that may be started.
+pub(crate) struct Command {
+    pub place: Place,
+    pub program: Vec<u8>,
+    pub argv: Vec<Vec<u8>>,
+    pub cwd: Vec<u8>,
+    pub under_spawn: bool,
+    /// The text that the agent or the operator submitted. The log holds only arguments found in it.
+    pub submitted: Arc<str>,
+    /// Asks whose outcome is the job's status.
+    pub awaited: Vec<String>,
+}
+
+/// The sandbox in which a job runs.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) enum Place {
+    Agent,
+    Shell,
+    Tool(String),
+}
+
+impl Place {
+    pub fn caller(&self) -> String {
+        match self {
+            Self::Agent => "agent".into(),
+            Self::Shell => "shell".into(),
+            Self::Tool(name) => format!("tool.{name}"),
+        }
+    }
+}
+
+pub(crate) struct Job {
+    pub submitted: Arc<str>,
+    /// Until the job's first process ends.
+    waiting: Mutex<Option<Waiting>>,
+}
+
+struct Waiting {
+    client: Arc<Link>,
+    awaited: Vec<String>,
+}
+
+impl Job {
+    pub fn new(client: Arc<Link>, submitted: Arc<str>, awaited: Vec<String>) -> Self {
+        Self { submitted, waiting: Mutex::new(Some(Waiting { client, awaited })) }
+    }
+
+    /// Passes on news that does not end the job.
+    pub fn inform(&self, status: Status, master: Option<&OwnedFd>) {
+        let client = lock(&self.waiting).as_ref().map(|waiting| Arc::clone(&waiting.client));
+        if let Some(client) = client {
+            send(&client, status, master);
+        }
+    }
+
+    /// Records the status, and only then lets the client see it. Later calls do nothing.
+    pub fn finish(&self, checkpoint: &Arc<Checkpoint>, status: Status) {
+        let Some(Waiting { client, awaited }) = lock(&self.waiting).take() else { return };
+        if awaited.is_empty() {
+            return send(&client, status, None);
+        }
+        let recorded = match status {
+            Status::Exited(status) => status,
+            Status::Killed(signal) => signal.saturating_add(128),
+            _ => COULD_NOT_START,
+        };
+        let recorder = Arc::clone(checkpoint);
+        checkpoint.workers.run(move || {
+            recorder.record(awaited, recorded);
+            send(&client, status, None);
+        });
+    }
+}
+
+pub(crate) fn send(client: &Link, status: Status, master: Option<&OwnedFd>) {
+    if client.send_with(&JobStatus { status: Some(status) }, master.map(AsFd::as_fd).as_slice()).is_err() {
+        // Its own thread then sees the end of the link, and kills the job.
+        client.close();
+    }
+}
+
+pub(crate) fn submitted_text(argv: &[Vec<u8>]) -> Arc<str> {
+    text::lossy(text::path(&argv.join(&b' '))).into()
+}

@@ -1,0 +1,169 @@
+//! Names what an exec really ran, in the policy's words. `argv[0]` is the caller's to choose, so it
+//! is never believed, except of the agent's own binary.
+
+use bulkhead_bus::proto::{Exec, ShellSetup};
+use bulkhead_bus::text;
+
+const SHELLS: &[&str] = &["bash", "dash", "sh", "zsh"];
+
+/// The programs that raise `shell:exec` when they lie in a system folder. docs/commands.md lists them.
+#[rustfmt::skip]
+const UTILITIES: &[&str] = &[
+    // coreutils
+    "[", "arch", "b2sum", "base32", "base64", "basename", "basenc", "cat", "chcon", "chgrp", "chmod",
+    "chown", "chroot", "cksum", "comm", "cp", "csplit", "cut", "date", "dd", "df", "dir", "dircolors",
+    "dirname", "du", "echo", "env", "expand", "expr", "factor", "false", "fmt", "fold", "groups",
+    "head", "hostid", "id", "install", "join", "link", "ln", "logname", "ls", "md5sum", "mkdir",
+    "mkfifo", "mknod", "mktemp", "mv", "nice", "nl", "nohup", "nproc", "numfmt", "od", "paste",
+    "pathchk", "pinky", "pr", "printenv", "printf", "ptx", "pwd", "readlink", "realpath", "rm",
+    "rmdir", "runcon", "seq", "sha1sum", "sha224sum", "sha256sum", "sha384sum", "sha512sum", "shred",
+    "shuf", "sleep", "sort", "split", "stat", "stdbuf", "stty", "sum", "sync", "tac", "tail", "tee",
+    "test", "timeout", "touch", "tr", "true", "truncate", "tsort", "tty", "uname", "unexpand", "uniq",
+    "unlink", "users", "vdir", "wc", "who", "whoami", "yes",
+    // findutils, diffutils and the text tools
+    "find", "xargs", "cmp", "diff", "diff3", "sdiff", "grep", "egrep", "fgrep", "sed", "awk", "gawk",
+    "mawk", "nawk", "patch", "rg", "jq", "ugrep", "bfs",
+    // archives and transfers
+    "tar", "gzip", "gunzip", "zcat", "curl",
+    // interpreters that Strands Box's shell has built in
+    "lua", "python", "python3",
+];
+
+/// One program that an exec runs.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Program<'a> {
+    /// The policy's `program`.
+    pub name: String,
+    /// Canonical.
+    pub file: &'a [u8],
+    pub args: &'a [Vec<u8>],
+    /// It raises `shell:exec`, not `shell:spawn`.
+    pub standard: bool,
+}
+
+impl Program<'_> {
+    pub fn is_shell(&self) -> bool {
+        self.standard && SHELLS.contains(&self.name.as_str())
+    }
+}
+
+/// The program that was asked for and, if that is a script, the interpreter that runs it.
+pub(crate) fn programs<'a>(setup: &ShellSetup, exec: &'a Exec) -> (Program<'a>, Option<Program<'a>>) {
+    let args = exec.argv.get(1..).unwrap_or_default();
+    let argv0 = exec.argv.first().map_or(&[][..], Vec::as_slice);
+    let Some(script) = &exec.script else {
+        let mut program = name(setup, &exec.typed, &exec.located, &exec.executable, args);
+        // Some agents carry their search tools inside their own binary.
+        let disguise = base_name(argv0);
+        if exec.executable == setup.agent_binary && !program.standard && UTILITIES.contains(&disguise.as_str()) {
+            (program.name, program.standard) = (disguise, true);
+        }
+        return (program, None);
+    };
+    let own_args = args.iter().position(|word| *word == exec.typed).and_then(|at| args.get(at + 1..));
+    // The kernel, not the caller, made `argv[0]` from the `#!` line. The script's author wrote that
+    // line, so it counts only where it is a link that they could not have made.
+    let spelled = if argv0.starts_with(b"/") && !argv0.windows(2).any(|pair| pair == b"..") { argv0 } else { &[] };
+    (
+        name(setup, &exec.typed, &exec.located, script, own_args.unwrap_or_default()),
+        Some(name(setup, argv0, spelled, &exec.executable, args)),
+    )
+}
+
+fn name<'a>(setup: &ShellSetup, typed: &[u8], located: &[u8], file: &'a [u8], args: &'a [Vec<u8>]) -> Program<'a> {
+    let is_system = |path: &[u8]| lies_in(path, &setup.system_folders) && !lies_in(path, &setup.writable);
+    let on_path = |path: &[u8]| {
+        let folder = text::path(path).parent();
+        setup.path_folders.iter().any(|listed| Some(text::path(listed)) == folder)
+    };
+    // A link that the agent could have made says nothing about the program behind it.
+    let honest_link = is_system(located) || on_path(located) && !(lies_in(located, &setup.writable) && is_system(file));
+    let name = if honest_link {
+        base_name(located)
+    } else if is_system(file) || on_path(file) {
+        base_name(file)
+    } else {
+        // A bare name, given straight to execve, must not read as the system's program.
+        let prefix = if typed.contains(&b'/') { "" } else { "./" };
+        format!("{prefix}{}", text::lossy(text::path(typed)))
+    };
+    let standard = is_system(file) && [UTILITIES, SHELLS].iter().any(|names| names.contains(&name.as_str()));
+    Program { name, file, args, standard }
+}
+
+pub(crate) fn lies_in(path: &[u8], trees: &[Vec<u8>]) -> bool {
+    trees.iter().any(|tree| text::path(path).starts_with(text::path(tree)))
+}
+
+fn base_name(path: &[u8]) -> String {
+    text::lossy(text::path(path).file_name().unwrap_or_default())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn setup() -> ShellSetup {
+        ShellSetup {
+            system_folders: vec!["/usr".into(), "/bin".into()],
+            path_folders: vec!["/home/u/.cargo/bin".into(), "/usr/src/app/bin".into()],
+            writable: vec!["/usr/src/app".into()],
+            agent_binary: "/home/u/agent".into(),
+            ..ShellSetup::default()
+        }
+    }
+
+    fn exec(typed: &str, located: &str, executable: &str, argv: &str) -> Exec {
+        Exec {
+            typed: typed.into(),
+            located: located.into(),
+            executable: executable.into(),
+            argv: argv.split(' ').map(Into::into).collect(),
+            ..Exec::default()
+        }
+    }
+
+    #[test]
+    fn programs_are_named_by_what_ran() {
+        #[rustfmt::skip]
+        let cases = [
+            // typed, located, executable, argv[0], then the name and whether it is standard
+            ("/bin/rm", "/usr/bin/rm", "/usr/bin/rm", "cat", "rm", true),
+            ("/usr/bin/awk", "/usr/bin/awk", "/usr/bin/mawk", "awk", "awk", true),
+            ("/usr/lib/git-core/git-push", "/usr/lib/git-core/git-push", "/usr/bin/git", "git", "git-push", false),
+            ("/home/u/.cargo/bin/cargo", "/home/u/.cargo/bin/cargo", "/home/u/.cargo/bin/rustup", "cargo", "cargo", false),
+            ("./cat", "/usr/src/app/cat", "/usr/bin/git", "cat", "git", false),
+            ("bin/cat", "/usr/src/app/bin/cat", "/usr/bin/rm", "cat", "rm", true),
+            ("bin/cat", "/usr/src/app/bin/cat", "/usr/src/app/bin/cat", "cat", "cat", false),
+            ("./cat", "/usr/src/app/cat", "/usr/src/app/cat", "cat", "./cat", false),
+            ("git", "/usr/src/app/git", "/usr/src/app/git", "git", "./git", false),
+            ("/dev/fd/3", "", "/usr/bin/git", "ls", "git", false),
+            ("/home/u/agent", "/home/u/agent", "/home/u/agent", "rg", "rg", true),
+            ("/home/u/agent", "/home/u/agent", "/home/u/agent", "git", "/home/u/agent", false),
+        ];
+        for (typed, located, executable, argv0, name, standard) in cases {
+            let exec = exec(typed, located, executable, argv0);
+            let (program, interpreter) = programs(&setup(), &exec);
+            assert_eq!((program.name.as_str(), program.standard, interpreter), (name, standard, None), "{typed}");
+        }
+    }
+
+    #[test]
+    fn a_script_and_its_interpreter_are_both_named() {
+        let mut exec = exec("./go.sh", "/usr/src/app/go.sh", "/usr/bin/dash", "/bin/sh -e ./go.sh fast");
+        exec.script = Some("/usr/src/app/go.sh".into());
+        let (script, interpreter) = programs(&setup(), &exec);
+        assert_eq!((script.name.as_str(), script.args), ("./go.sh", &exec.argv[3..]));
+        let interpreter = interpreter.unwrap();
+        assert_eq!((interpreter.name.as_str(), interpreter.args), ("sh", &exec.argv[1..]));
+    }
+
+    #[test]
+    fn the_manual_lists_every_standard_utility() {
+        let manual = include_str!("../../docs/commands.md");
+        let listed: Vec<&str> = manual.split(|c: char| c.is_whitespace() || c == '`').collect();
+        for name in [UTILITIES, SHELLS].concat() {
+            assert!(listed.contains(&name), "{name}");
+        }
+    }
+}

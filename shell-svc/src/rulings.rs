@@ -1,0 +1,149 @@
+//! Rules on an exec: run it where it is, run it in another sandbox, or refuse it.
+
+use std::sync::Arc;
+
+use bulkhead_bus::proto::exec_ruling::Ruling;
+use bulkhead_bus::proto::shell_setup::Tool;
+use bulkhead_bus::proto::{Ask, Cause, CommandInput, Exec, ExecRuling, Floor, Lineage, ask};
+use bulkhead_bus::{Permit, text};
+
+use crate::Checkpoint;
+use crate::job::{self, COULD_NOT_START, Command, Place};
+use crate::naming::{self, Program, lies_in};
+use crate::tools::{self, Match};
+
+/// The log holds no argument after this many.
+const LOGGED_ARGS: usize = 64;
+
+/// One exec, with all that a ruling depends on.
+struct Case<'a> {
+    checkpoint: &'a Checkpoint,
+    place: &'a Place,
+    submitted: &'a Arc<str>,
+    exec: &'a Exec,
+    lineage: Lineage,
+    program: Program<'a>,
+    interpreter: Option<Program<'a>>,
+}
+
+/// A ruling and the asks that await the process's exit status, or the text of a refusal.
+type Ruled = Result<(Ruling, Vec<String>), String>;
+
+impl Checkpoint {
+    pub(crate) fn rule(&self, place: &Place, submitted: &Arc<str>, exec: &Exec) -> ExecRuling {
+        let (program, interpreter) = naming::programs(&self.setup, exec);
+        tracing::debug!(caller = place.caller(), program = ?program.name, "ruling on an exec");
+        let lineage = exec.lineage.unwrap_or_default();
+        let case = Case { checkpoint: self, place, submitted, exec, lineage, program, interpreter };
+        let (ruling, awaited) = case.rule().unwrap_or_else(|refusal| (Ruling::Refuse(refusal), Vec::new()));
+        ExecRuling { pid: exec.pid, serial: exec.serial, awaited, ruling: Some(ruling) }
+    }
+}
+
+impl Case<'_> {
+    fn rule(&self) -> Ruled {
+        // The shell checkpoint's own bash stands for the checkpoint, and a tool was decided in its
+        // caller's sandbox. The agent's own command has not been decided yet.
+        if self.lineage.starting && *self.place != Place::Agent {
+            return Ok((self.run(self.lineage.under_spawn), Vec::new()));
+        }
+        // A tool's children stay with it, and so does the interpreter of a script.
+        if !self.lineage.starting && !self.lineage.in_shebang && !matches!(self.place, Place::Tool(_)) {
+            match tools::find(&self.checkpoint.setup, self.program.file, self.program.args) {
+                Match::Table(tool) => return self.hand_to_tool(tool),
+                Match::OtherArguments => return self.refuse_other_arguments(),
+                Match::NoTable if *self.place == Place::Agent && self.program.is_shell() => {
+                    return self.hand_to_shell();
+                }
+                Match::NoTable => {}
+            }
+        }
+        let permit = self.decide(self.ask(&self.program, None, self.needs_no_permit()))?;
+        // Starting the agent, even with a permit, must not excuse all that it runs.
+        let is_agent = self.lineage.starting || self.lineage.in_shebang;
+        let spawned = !self.program.standard && permit.verdicts().first().is_some_and(|verdict| verdict.cause() == Cause::Permitted);
+        Ok((self.run(self.lineage.under_spawn || spawned && !is_agent), awaited(&permit)))
+    }
+
+    fn run(&self, under_spawn: bool) -> Ruling {
+        let in_shebang = self.interpreter.as_ref().is_some_and(|interpreter| interpreter.standard && interpreter.name == "env");
+        Ruling::Run(Lineage { under_spawn, starting: false, in_shebang })
+    }
+
+    fn needs_no_permit(&self) -> bool {
+        let agent = self.checkpoint.setup.agent.as_ref().filter(|_| *self.place == Place::Agent);
+        let file = self.program.file;
+        self.lineage.under_spawn
+            || agent.is_some_and(|agent| {
+                agent.program == file || agent.interpreters.iter().any(|own| own == file) || lies_in(file, &agent.exec)
+            })
+    }
+
+    fn hand_to_shell(&self) -> Ruled {
+        self.hand_over(Command {
+            place: Place::Shell,
+            program: self.program.file.into(),
+            argv: self.exec.argv.clone(),
+            cwd: self.exec.cwd.clone(),
+            under_spawn: self.lineage.under_spawn,
+            submitted: job::submitted_text(&self.exec.argv),
+            awaited: Vec::new(),
+        })
+    }
+
+    fn hand_to_tool(&self, tool: &Tool) -> Ruled {
+        let permit = self.decide(self.ask(&self.program, Some(tool), self.lineage.under_spawn))?;
+        // A program that serves under several names picks by `argv[0]`, so it gets the name that was
+        // decided, and not the one that its caller chose.
+        let argv0 = std::iter::once(self.program.name.clone().into_bytes());
+        self.hand_over(Command {
+            place: Place::Tool(tool.name.clone()),
+            program: tool.program.clone(),
+            argv: argv0.chain(self.program.args.iter().cloned()).collect(),
+            cwd: tools::working_folder(&self.checkpoint.setup, tool, &self.exec.cwd),
+            under_spawn: true,
+            submitted: Arc::clone(self.submitted),
+            // The tool's own status is recorded. Its alias could be made to claim any other.
+            awaited: awaited(&permit),
+        })
+    }
+
+    fn hand_over(&self, command: Command) -> Ruled {
+        self.checkpoint.record(self.checkpoint.tickets.expire(), COULD_NOT_START);
+        let ticket = self.checkpoint.tickets.issue(command).map_err(|error| error.to_string())?;
+        Ok((Ruling::HandOver(ticket), Vec::new()))
+    }
+
+    fn refuse_other_arguments(&self) -> Ruled {
+        let reason = "runs in no tool: no `[tool.<name>] command` matches this program and its leading arguments";
+        let mut ask = self.ask(&self.program, Some(&Tool::default()), self.lineage.under_spawn);
+        ask.floor = Some(Floor { gate: "shell-policy".into(), reason: reason.into(), before_policy: false });
+        // The decider is asked so that the refusal is logged.
+        Err(self.checkpoint.bus.decide(vec![ask]).err().map_or_else(|| reason.into(), |denial| denial.text))
+    }
+
+    /// A script's interpreter comes with the script, unless a forbid stops it.
+    fn decide(&self, ask: Ask) -> Result<Permit, String> {
+        let interpreter = self.interpreter.as_ref().map(|interpreter| self.ask(interpreter, None, true));
+        self.checkpoint.bus.decide(std::iter::once(ask).chain(interpreter).collect()).map_err(|denial| denial.text)
+    }
+
+    /// A tool gains authority by its table, so it is a spawn even if it is a standard utility.
+    fn ask(&self, program: &Program<'_>, tool: Option<&Tool>, needs_no_permit: bool) -> Ask {
+        let args: Vec<String> = program.args.iter().map(|word| text::lossy(text::path(word))).collect();
+        let expanded = |(index, word): &(usize, &String)| *index < LOGGED_ARGS && !self.submitted.contains(word.as_str());
+        let input = CommandInput {
+            program: program.name.clone(),
+            cwd: text::lossy(text::path(&self.exec.cwd)),
+            program_path: (!program.standard || tool.is_some()).then(|| text::lossy(text::path(program.file))),
+            credential_reads: tool.map(|tool| tool.credential_reads.clone()).unwrap_or_default(),
+            expanded_args: args.iter().enumerate().filter(expanded).map(|(index, _)| index as u32).collect(),
+            args,
+        };
+        Ask { caller: self.place.caller(), needs_no_permit, input: Some(ask::Input::Command(input)), ..Ask::default() }
+    }
+}
+
+fn awaited(permit: &Permit) -> Vec<String> {
+    permit.awaited().map(String::from).collect()
+}

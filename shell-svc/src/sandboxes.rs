@@ -1,0 +1,172 @@
+//! The running sandboxes, each reached through one link to its init.
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use bulkhead_bus::proto::job_status::Status;
+use bulkhead_bus::proto::{
+    BuildSandbox, FromInit, JobEvent, SandboxBuilt, SignalJob, StartJob, ToInit, from_init, to_init,
+};
+use bulkhead_bus::{DEADLINE, Link, LinkError};
+
+use crate::job::{Job, Place};
+use crate::notices::Receipt;
+use crate::{Checkpoint, lock};
+
+pub(crate) struct Sandboxes {
+    /// Locked from a request to its answer.
+    launcher: Mutex<Arc<Link>>,
+    running: Mutex<HashMap<u64, Arc<Sandbox>>>,
+    /// Numbers sandboxes and jobs.
+    next_number: AtomicU64,
+}
+
+pub(crate) struct Sandbox {
+    pub place: Place,
+    link: Link,
+    /// The reason, once the sandbox has ended.
+    jobs: Mutex<Result<HashMap<u64, Arc<Job>>, String>>,
+    /// Notices that init has yet to print.
+    pub receipts: Mutex<HashMap<u64, Arc<Receipt>>>,
+}
+
+/// A job that init was asked to start.
+pub(crate) struct Running {
+    sandbox: Arc<Sandbox>,
+    job: u64,
+}
+
+impl Sandboxes {
+    pub fn new(launcher: Arc<Link>) -> Self {
+        Self { launcher: Mutex::new(launcher), running: Mutex::default(), next_number: AtomicU64::new(1) }
+    }
+
+    pub fn get(&self, id: u64) -> Option<Arc<Sandbox>> {
+        lock(&self.running).get(&id).cloned()
+    }
+
+    pub fn all(&self) -> Vec<Arc<Sandbox>> {
+        lock(&self.running).values().cloned().collect()
+    }
+
+    pub fn next_number(&self) -> u64 {
+        self.next_number.fetch_add(1, Ordering::Relaxed)
+    }
+}
+
+impl Sandbox {
+    pub fn send(&self, body: to_init::Body) {
+        if self.link.send(&ToInit { body: Some(body) }).is_err() {
+            // Init then exits, and the kernel ends every process that was waiting on it.
+            self.link.close();
+        }
+    }
+
+    fn job(&self, number: u64) -> Option<Arc<Job>> {
+        lock(&self.jobs).as_ref().ok()?.get(&number).cloned()
+    }
+}
+
+impl Running {
+    pub fn signal(&self, number: i32) {
+        if self.sandbox.job(self.job).is_some() {
+            self.sandbox.send(to_init::Body::Signal(SignalJob { job: self.job, number }));
+        }
+    }
+}
+
+impl Checkpoint {
+    pub(crate) fn start_job(
+        self: &Arc<Self>,
+        place: &Place,
+        job: Arc<Job>,
+        mut start: StartJob,
+        descriptors: Vec<OwnedFd>,
+    ) -> Result<Running, String> {
+        let sandbox = self.sandbox_for(place, start.cwd.first().cloned().unwrap_or_default())?;
+        let number = self.sandboxes.next_number();
+        start.job = number;
+        lock(&sandbox.jobs).as_mut().map_err(|reason| reason.clone())?.insert(number, job);
+        let descriptors: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
+        match sandbox.link.send_with(&ToInit { body: Some(to_init::Body::Start(start)) }, &descriptors) {
+            // Its reader is about to fail the job with the sandbox's own reason.
+            Ok(()) | Err(LinkError::Closed) => Ok(Running { sandbox, job: number }),
+            Err(error) => {
+                // Only a message that was refused before its first byte leaves the link usable.
+                if *place != Place::Shell || !matches!(error, LinkError::TooLarge(_) | LinkError::TooManyDescriptors) {
+                    sandbox.link.close();
+                }
+                let _ = lock(&sandbox.jobs).as_mut().map(|jobs| jobs.remove(&number));
+                Err(format!("cannot start the command: {error}"))
+            }
+        }
+    }
+
+    /// All commands share the shell's sandbox, built on first use. Any other job gets a new one.
+    fn sandbox_for(self: &Arc<Self>, place: &Place, cwd: Vec<u8>) -> Result<Arc<Sandbox>, String> {
+        let shell = || self.sandboxes.all().into_iter().find(|sandbox| *place == Place::Shell && sandbox.place == *place);
+        let launcher = lock(&self.sandboxes.launcher);
+        if let Some(sandbox) = shell() {
+            return Ok(sandbox);
+        }
+        let id = self.sandboxes.next_number();
+        let ask = || {
+            launcher.send(&BuildSandbox { caller: place.caller(), id, cwd })?;
+            launcher.receive_with::<SandboxBuilt>()
+        };
+        let (built, descriptors) = ask().map_err(|error| format!("the launcher did not answer: {error}"))?;
+        let link = Link::from(descriptors.into_iter().next().ok_or_else(|| built.refused.unwrap_or_default())?);
+        link.set_send_timeout(Some(2 * DEADLINE)).map_err(|error| error.to_string())?;
+        let jobs = Mutex::new(Ok(HashMap::new()));
+        let sandbox = Arc::new(Sandbox { place: place.clone(), link, jobs, receipts: Mutex::default() });
+        lock(&self.sandboxes.running).insert(id, Arc::clone(&sandbox));
+        let (checkpoint, watched) = (Arc::clone(self), Arc::clone(&sandbox));
+        if let Err(error) = crate::spawn("sandbox", move || checkpoint.watch(id, &watched)) {
+            lock(&self.sandboxes.running).remove(&id);
+            return Err(error.to_string());
+        }
+        Ok(sandbox)
+    }
+
+    /// Reads init's messages until the sandbox ends. Never writes to init, which may be writing.
+    fn watch(self: &Arc<Self>, id: u64, sandbox: &Arc<Sandbox>) {
+        let mut reason = format!("the sandbox of {} ended", sandbox.place.caller());
+        while let Ok((message, descriptors)) = sandbox.link.receive_with::<FromInit>() {
+            let (checkpoint, answer_to) = (Arc::clone(self), Arc::clone(sandbox));
+            match message.body {
+                Some(from_init::Body::Exec(exec)) => {
+                    let submitted = sandbox.job(exec.job).map(|job| Arc::clone(&job.submitted)).unwrap_or_default();
+                    self.workers.run(move || {
+                        answer_to.send(to_init::Body::Ruling(checkpoint.rule(&answer_to.place, &submitted, &exec)));
+                    });
+                }
+                Some(from_init::Body::Ended(ended)) => self.workers.run(move || {
+                    checkpoint.record(ended.awaited, ended.status);
+                    answer_to.send(to_init::Body::Recorded(ended.pid));
+                }),
+                Some(from_init::Body::Job(event)) => self.pass_on(sandbox, event, descriptors.first()),
+                Some(from_init::Body::JobGone(job)) => drop(lock(&sandbox.jobs).as_mut().map(|jobs| jobs.remove(&job))),
+                Some(from_init::Body::Noticed(noticed)) => drop(lock(&sandbox.receipts).remove(&noticed.id)),
+                Some(from_init::Body::Failed(failure)) => reason = failure,
+                None => {}
+            }
+        }
+        sandbox.link.close();
+        lock(&self.sandboxes.running).remove(&id);
+        lock(&sandbox.receipts).clear();
+        let jobs = std::mem::replace(&mut *lock(&sandbox.jobs), Err(reason.clone()));
+        for job in jobs.unwrap_or_default().into_values() {
+            job.finish(self, Status::Failed(reason.clone()));
+        }
+    }
+
+    fn pass_on(self: &Arc<Self>, sandbox: &Sandbox, event: JobEvent, master: Option<&OwnedFd>) {
+        match (sandbox.job(event.job), event.status.and_then(|status| status.status)) {
+            (Some(job), Some(status @ (Status::Stopped(_) | Status::Terminal(_)))) => job.inform(status, master),
+            (Some(job), Some(status)) => job.finish(self, status),
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,38 @@
+//! Commands that were ruled on in one sandbox, and wait for their alias to start them in another.
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use bulkhead_bus::text;
+
+use crate::job::Command;
+use crate::lock;
+
+/// A permit cannot be saved up for longer than this.
+const LIFETIME: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub(crate) struct Tickets(Mutex<HashMap<String, (Instant, Command)>>);
+
+impl Tickets {
+    pub fn issue(&self, command: Command) -> std::io::Result<String> {
+        let ticket = text::random_hex::<16>()?;
+        lock(&self.0).insert(ticket.clone(), (Instant::now(), command));
+        Ok(ticket)
+    }
+
+    /// Each ticket works once.
+    pub fn redeem(&self, ticket: &str) -> Option<Command> {
+        let mut tickets = lock(&self.0);
+        tickets.get(ticket).filter(|(issued, _)| issued.elapsed() < LIFETIME)?;
+        tickets.remove(ticket).map(|(_, command)| command)
+    }
+
+    /// Drops the commands whose alias never came, and returns the asks that await their outcome.
+    pub fn expire(&self) -> Vec<String> {
+        let mut tickets = lock(&self.0);
+        let expired = tickets.extract_if(|_, (issued, _)| issued.elapsed() >= LIFETIME);
+        expired.flat_map(|(_, (_, command))| command.awaited).collect()
+    }
+}
