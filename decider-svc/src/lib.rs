@@ -1,0 +1,31 @@
+//! The decider: the one place that gives verdicts, remembers what a box has done and logs it.
+//!
+//! Trusts the launcher's set-up. Trusts a checkpoint to describe an operation truthfully, and for
+//! nothing else: its role is the endpoint that it called, and every field is checked. Whatever
+//! cannot be evaluated, stored or logged is denied.
+
+mod action;
+mod decider;
+mod history;
+mod home;
+mod policy;
+mod request;
+mod roles;
+mod ruling;
+mod service;
+mod session;
+mod telemetry;
+#[cfg(test)]
+mod tests;
+
+use std::process::ExitCode;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub fn main() -> ExitCode {
+    bulkhead_bus::service::main("bulkhead-decider", service::run)
+}
+
+/// A release build aborts on a panic, so no lock is ever left poisoned there.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

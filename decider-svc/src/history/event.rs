@@ -1,0 +1,158 @@
+//! The events of a request, and their stored form.
+
+use std::collections::BTreeMap;
+
+use bulkhead_bus::proto::{Ending, Outcome};
+use dogwood_language::{Event, EventBuilder, Value};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value as Json, json};
+
+use crate::action::{ACTION_TYPE, Action, PRINCIPAL, RESOURCE};
+use crate::request::{Request, long};
+
+/// The status of a command whose end nobody saw.
+const UNKNOWN_STATUS: i64 = -1;
+/// Marks an entity among stored records, as in Cedar's JSON.
+const ENTITY: &str = "__entity";
+
+pub fn request(request: &Request) -> Event {
+    builder(request, "request").request_context_field("input", input(request)).build()
+}
+
+pub fn error(request: &Request) -> Event {
+    builder(request, "error").build()
+}
+
+pub fn indeterminate(request: &Request) -> Event {
+    response(request, "indeterminate", &Outcome::default())
+}
+
+/// The event for a reported outcome, if its ending has one.
+pub fn ending(request: &Request, outcome: &Outcome) -> Result<Option<Event>, String> {
+    let result = match outcome.ending() {
+        Ending::Withdrawn => return Ok(None),
+        Ending::Failed => return Ok(Some(error(request))),
+        Ending::Completed => "completed",
+        Ending::Indeterminate => "indeterminate",
+        Ending::DescriptorIssued if request.action.is_file() => "descriptor_issued",
+        Ending::DescriptorIssued | Ending::Unspecified => {
+            return Err(format!("an outcome has no ending that fits {}", request.action.name()));
+        }
+    };
+    Ok(Some(response(request, result, outcome)))
+}
+
+pub fn at(event: Event, time: i64) -> Event {
+    event.into_builder().timestamp(time).build()
+}
+
+fn response(request: &Request, result: &str, outcome: &Outcome) -> Event {
+    let mut event = builder(request, "response");
+    if request.action.is_file() {
+        let result = Value::Entity { ty: "Box::FsResponseResult".into(), id: result.into() };
+        event = event.field("output", "result", result);
+    } else if request.action.is_command() {
+        let status = outcome.status.unwrap_or(UNKNOWN_STATUS);
+        event = event.field("output", "status", Value::Int(status));
+    } else if request.action == Action::HttpRequest {
+        if let Some(status) = outcome.status {
+            event = event.field("output", "status", Value::Int(status));
+        }
+        if let Some(delivered) = outcome.body_bytes {
+            event = event.field("input", "body_bytes", long(delivered));
+        }
+    }
+    event.build()
+}
+
+fn builder(request: &Request, kind: &str) -> EventBuilder {
+    blank(ACTION_TYPE, request.action.name(), kind, &request.id)
+        .logged_field("input", input(request))
+}
+
+fn blank(action_type: &str, action: &str, kind: &str, id: &str) -> EventBuilder {
+    Event::builder_for(&action_type.split("::").collect::<Vec<_>>(), action, kind)
+        .principal_for(PRINCIPAL.0, PRINCIPAL.1)
+        .resource_for(RESOURCE.0, RESOURCE.1)
+        .logged_field("requestId", Value::String(id.into()))
+}
+
+fn input(request: &Request) -> Value {
+    let fields = request.input.iter().map(|(name, value)| (name.to_string(), value.clone()));
+    Value::Object(fields.collect())
+}
+
+/// The form on disk. It names no field of any action, so new fields need no new version.
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    time: i64,
+    action_type: String,
+    action: String,
+    kind: String,
+    id: String,
+    input: Map<String, Json>,
+    output: Map<String, Json>,
+}
+
+pub fn encode(event: &Event) -> serde_json::Result<Vec<u8>> {
+    let group =
+        |name| event.fields(name).map(|(key, value)| (key.into(), to_json(value))).collect();
+    let id = match event.field_path(&["requestId".into()]) {
+        Some(Value::String(id)) => id.clone(),
+        _ => String::new(),
+    };
+    serde_json::to_vec(&Stored {
+        time: event.timestamp(),
+        action_type: event.namespace().join("::"),
+        action: event.action().into(),
+        kind: event.kind().into(),
+        id,
+        input: group("input"),
+        output: group("output"),
+    })
+}
+
+pub fn decode(bytes: &[u8]) -> serde_json::Result<Event> {
+    let stored: Stored = serde_json::from_slice(bytes)?;
+    let mut event = blank(&stored.action_type, &stored.action, &stored.kind, &stored.id);
+    for (group, fields) in [("input", stored.input), ("output", stored.output)] {
+        if !fields.is_empty() {
+            event = event.logged_field(group, Value::Object(from_fields(fields)));
+        }
+    }
+    Ok(event.timestamp(stored.time).build())
+}
+
+fn to_json(value: &Value) -> Json {
+    match value {
+        // No action has a field of either type.
+        Value::Null | Value::Decimal(_) => Json::Null,
+        Value::Bool(flag) => (*flag).into(),
+        Value::Int(number) => (*number).into(),
+        Value::String(text) => text.as_str().into(),
+        Value::Entity { ty, id } => json!({ ENTITY: { "type": ty, "id": id } }),
+        Value::Array(items) => items.iter().map(to_json).collect(),
+        Value::Object(fields) => fields.iter().map(|(key, value)| (key, to_json(value))).collect(),
+    }
+}
+
+fn from_json(json: Json) -> Value {
+    match json {
+        Json::Null => Value::Null,
+        Json::Bool(flag) => Value::Bool(flag),
+        Json::Number(number) => number.as_i64().map_or(Value::Null, Value::Int),
+        Json::String(text) => Value::String(text),
+        Json::Array(items) => Value::Array(items.into_iter().map(from_json).collect()),
+        Json::Object(fields) => {
+            let part = |name| Some(fields.get(ENTITY)?.get(name)?.as_str()?.to_string());
+            match (part("type"), part("id")) {
+                (Some(ty), Some(id)) => Value::Entity { ty, id },
+                _ => Value::Object(from_fields(fields)),
+            }
+        }
+    }
+}
+
+fn from_fields(fields: Map<String, Json>) -> BTreeMap<String, Value> {
+    fields.into_iter().map(|(key, value)| (key, from_json(value))).collect()
+}

@@ -1,0 +1,195 @@
+//! Finds rules that are valid Dogwood but cannot do what their author meant.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::clause::Clause;
+use super::finding::Finding;
+use super::foresight::{Comparison, Text};
+use super::rule::Rule;
+use crate::action::Action;
+use crate::home::Home;
+
+struct Checker<'a> {
+    rules: &'a [Arc<Rule>],
+    clauses: &'a [Clause],
+    source: &'a str,
+    home: &'a Home,
+    warnings: Vec<Finding>,
+}
+
+/// Returns the warnings, or the first finding that refuses the policy.
+pub fn check(
+    rules: &[Arc<Rule>],
+    clauses: &[Clause],
+    source: &str,
+    home: &Home,
+) -> Result<Vec<Finding>, Finding> {
+    unique_ids(rules)?;
+    let mut checker = Checker { rules, clauses, source, home, warnings: Vec::new() };
+    for rule in rules {
+        raised_action(rule)?;
+        checker.plain_comparisons(rule)?;
+        checker.temporal_clauses(rule)?;
+        checker.temporal_permit(rule)?;
+    }
+    Ok(checker.warnings)
+}
+
+fn unique_ids(rules: &[Arc<Rule>]) -> Result<(), Finding> {
+    let mut numbers = HashMap::new();
+    for rule in rules.iter().filter(|rule| rule.has_id) {
+        if let Some(first) = numbers.insert(&rule.label.id, rule.number) {
+            let text = format!(
+                "policy gives one @id to more than one rule: @id({:?}) is on rule {first} and rule {}",
+                rule.label.id, rule.number
+            );
+            return Err(Finding::new(text, Some(rule.span.start), "give each rule its own @id"));
+        }
+    }
+    Ok(())
+}
+
+fn raised_action(rule: &Rule) -> Result<(), Finding> {
+    if rule.actions != [Action::FsOther] {
+        return Ok(());
+    }
+    let name = rule.name();
+    Err(Finding::new(
+        format!(
+            "policy names only a reserved action: {name} names fs:other, which is never raised"
+        ),
+        Some(rule.span.start),
+        "name fs:read, fs:write, fs:delete or fs:move",
+    ))
+}
+
+impl Checker<'_> {
+    fn plain_comparisons(&mut self, rule: &Rule) -> Result<(), Finding> {
+        let on_urls = rule.comparisons(Action::HttpRequest);
+        for action in Action::FILES.into_iter().chain(Action::COMMANDS) {
+            for comparison in rule.comparisons(action) {
+                self.comparison(rule, action, &comparison, on_urls.contains(&comparison))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn temporal_clauses(&mut self, rule: &Rule) -> Result<(), Finding> {
+        for clause in rule.clauses().filter_map(|index| self.clauses.get(index)) {
+            for (field, text, past_action) in clause.texts() {
+                let text = Text::literal(text);
+                let written = self.source.get(rule.span.clone()).unwrap_or_default();
+                let at = Some(rule.span.start + written.find(&text.to_string()).unwrap_or(0));
+                let comparison = Comparison { field: field.into(), text, favours: true, at };
+                let actions =
+                    past_action.map_or_else(|| rule.actions.clone(), |action| vec![action]);
+                for &action in &actions {
+                    let on_urls = actions.contains(&Action::HttpRequest);
+                    self.comparison(rule, action, &comparison, on_urls)?;
+                }
+            }
+            if clause.needs_every_event() {
+                let text = format!(
+                    "{} depends on every event in the box, so each decision waits for the disk",
+                    rule.name()
+                );
+                let fix =
+                    "`formerly` of a predicate and `!A since B` need only the events they name";
+                self.warn(Finding::new(text, Some(rule.span.start), fix));
+            }
+        }
+        Ok(())
+    }
+
+    /// With `on_urls`, the same comparison also meets URL paths, which may end in a slash.
+    fn comparison(
+        &mut self,
+        rule: &Rule,
+        action: Action,
+        comparison: &Comparison,
+        on_urls: bool,
+    ) -> Result<(), Finding> {
+        let Comparison { field, text, at, .. } = comparison;
+        let compares = || format!("{} compares {field} with {text}", rule.name());
+        match field.as_str() {
+            "program" if text.pieces.iter().any(|piece| piece.contains('/')) => {
+                let text = format!("{}, but an installed program has its bare name", compares());
+                self.warn(Finding::new(text, *at, "compare program_path to name a file"));
+                return Ok(());
+            }
+            "path" if action.is_file() => {}
+            "program_path" | "credential_reads" => {}
+            _ => return Ok(()),
+        }
+        if let Some((why, fixed)) = self.respell(text, on_urls) {
+            let fix = format!("write {fixed}");
+            let text =
+                format!("policy compares an inert literal: {}, but {why}; {fix}", compares());
+            return Err(Finding::new(text, *at, fix));
+        }
+        let home = self.home.path();
+        let after_wildcard = text.pieces.iter().skip(1).any(|piece| piece.contains(home));
+        let above_home = text.beginning().starts_with('/') && home.starts_with(text.beginning());
+        if home != "/" && (after_wildcard || (text.is_pattern() && above_home && !on_urls)) {
+            let text = format!("{}, but a path under {home} is spelled with ~", compares());
+            self.warn(Finding::new(text, *at, r#"match those with a pattern that begins "~/""#));
+        }
+        Ok(())
+    }
+
+    /// If no path is ever spelled like this: why not, and the spelling that was meant.
+    fn respell(&self, text: &Text, on_urls: bool) -> Option<(&'static str, Text)> {
+        let mut fixed = text.clone();
+        let mut why = None;
+        let last = fixed.pieces.last_mut()?;
+        if last.ends_with('/') && *text != Text::literal("/") && !on_urls {
+            why = Some("no path ends in a slash");
+            if text.is_pattern() {
+                fixed.pieces.push(String::new());
+            } else {
+                last.truncate(last.trim_end_matches('/').len().max(1));
+            }
+        }
+        let first = fixed.pieces.first_mut()?;
+        let spelled = self.home.spell(first);
+        if spelled != *first {
+            why = Some("a path under the home folder is spelled with ~");
+            *first = spelled;
+        }
+        Some((why?, fixed))
+    }
+
+    /// Permits add up, so a temporal permit cannot limit what another permit lets through.
+    fn temporal_permit(&mut self, rule: &Rule) -> Result<(), Finding> {
+        if !rule.permits || !rule.is_temporal() {
+            return Ok(());
+        }
+        let (at, fix) = (Some(rule.span.start), "write the limit as a forbid");
+        for other in self.rules.iter().filter(|other| other.permits && !other.is_temporal()) {
+            let mut shared = rule.actions.iter();
+            let Some(action) =
+                shared.find(|&&action| rule.reaches(action) && other.reaches(action))
+            else {
+                continue;
+            };
+            let (name, other_name, action) = (rule.name(), other.name(), action.name());
+            if other.unconditional {
+                let text = format!(
+                    "policy writes a cap as a permit: {name} limits nothing, because {other_name} \
+                     permits every {action}"
+                );
+                return Err(Finding::new(text, at, fix));
+            }
+            let text = format!("{name} does not limit the {action} that {other_name} permits");
+            self.warn(Finding::new(text, at, format!("if it should, {fix}")));
+        }
+        Ok(())
+    }
+
+    fn warn(&mut self, warning: Finding) {
+        if !self.warnings.contains(&warning) {
+            self.warnings.push(warning);
+        }
+    }
+}

@@ -1,0 +1,277 @@
+//! One temporal clause: its identity, how far back it looks, and which events it needs.
+//!
+//! Call an event idle if it matches none of the clause's predicates. Most clauses give the same
+//! verdicts with or without idle events, and those are never stored for them. The others, such as
+//! any with `previous`, get every event.
+
+use dogwood_language::temporal_ast::{
+    AggExprKind, BinderSlot, Condition, ConditionKind, Predicate, Term, TypedBinder, WithinSpec,
+};
+use dogwood_language::{Event, TemporalField, Value};
+use dogwood_local_engine::{TickRate, leaf_key};
+
+use crate::action::Action;
+
+pub struct Clause {
+    field: TemporalField,
+    key: String,
+    reach: i64,
+    filters: Vec<Filter>,
+    needs_every_event: bool,
+    context_texts: Vec<(String, String)>,
+}
+
+/// The part of a predicate that an event alone can fail.
+struct Filter {
+    action: String,
+    kind: String,
+    literals: Vec<(Vec<String>, Value)>,
+}
+
+/// What is known of a formula.
+#[derive(Clone, Copy)]
+struct Traits {
+    /// In nanoseconds.
+    reach: i64,
+    /// Its value at any event stays the same when other, idle events are taken out.
+    ignores_idle: bool,
+    /// Its value at every idle event, if that is fixed.
+    when_idle: Option<bool>,
+}
+
+/// One pass over a clause. It also renames the variables that macros made, whose names hold the
+/// call's offset in the file: otherwise an edit further up would make this a new clause.
+#[derive(Default)]
+struct Survey {
+    filters: Vec<Filter>,
+    context_texts: Vec<(String, String)>,
+    generated_names: Vec<String>,
+    timepoints: Vec<String>,
+    /// Variables whose value is looked at.
+    read: Vec<String>,
+}
+
+impl Clause {
+    pub fn new(field: &TemporalField) -> Self {
+        let mut field = field.clone();
+        // Each clause has an engine to itself, which reads its position from this name.
+        field.id = "policy_0__temporal_0".into();
+        let mut survey = Survey::default();
+        let traits = survey.condition(&mut field.condition.condition);
+        // Taking events out renumbers the others.
+        let reads_timepoints = survey.timepoints.iter().any(|name| survey.read.contains(name));
+        Self {
+            key: leaf_key(&field),
+            field,
+            reach: traits.reach,
+            filters: survey.filters,
+            needs_every_event: !traits.ignores_idle || reads_timepoints,
+            context_texts: survey.context_texts,
+        }
+    }
+
+    pub fn field(&self) -> &TemporalField {
+        &self.field
+    }
+
+    /// The same for two clauses that say the same, wherever they stand and however they are laid
+    /// out. It is stored with history.
+    pub fn key(&self) -> &str {
+        &self.key
+    }
+
+    /// How long an event can matter, in nanoseconds.
+    pub fn reach(&self) -> i64 {
+        self.reach
+    }
+
+    pub fn needs_every_event(&self) -> bool {
+        self.needs_every_event
+    }
+
+    /// Whether it may need any event of this action.
+    pub fn watches(&self, action: Action) -> bool {
+        self.needs_every_event || self.filters.iter().any(|filter| filter.action == action.name())
+    }
+
+    pub fn needs(&self, event: &Event) -> bool {
+        let passes =
+            |filter: &Filter| filter.kind == event.kind() && filter.passes(event, |_| true);
+        self.needs_every_event || self.filters.iter().any(passes)
+    }
+
+    /// Whether it may need the response or the error that follows this request.
+    pub fn needs_outcome(&self, request: &Event) -> bool {
+        // A response restates the input, except that it counts the bytes really delivered.
+        let known = |path: &[String]| matches!(path, [group, name, ..] if group == "input" && name != "body_bytes");
+        let passes = |filter: &Filter| filter.kind != "request" && filter.passes(request, known);
+        self.needs_every_event || self.filters.iter().any(passes)
+    }
+
+    /// Each input field that it compares with text: the field, the text and, if the field is a
+    /// past event's, that event's action.
+    pub fn texts(&self) -> impl Iterator<Item = (&str, &str, Option<Action>)> {
+        let past = self.filters.iter().flat_map(|filter| {
+            filter.literals.iter().filter_map(|(path, value)| match (path.as_slice(), value) {
+                ([group, field], Value::String(text)) if group == "input" => {
+                    Some((field.as_str(), text.as_str(), Action::named(&filter.action)))
+                }
+                _ => None,
+            })
+        });
+        past.chain(self.context_texts.iter().map(|(field, text)| (&**field, &**text, None)))
+    }
+}
+
+impl Filter {
+    fn passes(&self, event: &Event, applies: impl Fn(&[String]) -> bool) -> bool {
+        let mut literals = self.literals.iter().filter(|(path, _)| applies(path));
+        self.action == event.action()
+            && literals.all(|(path, value)| event.field_path(path) == Some(value))
+    }
+}
+
+impl Traits {
+    /// A formula about the present that no event affects.
+    const TIMELESS: Self = Self { reach: 0, ignores_idle: true, when_idle: None };
+
+    /// `dominant` is the value with which either side settles the whole.
+    fn beside(self, other: Self, dominant: Option<bool>) -> Self {
+        let sides = [self.when_idle, other.when_idle];
+        let when_idle = match dominant {
+            Some(_) if sides.contains(&dominant) => dominant,
+            Some(_) if self.when_idle == other.when_idle => self.when_idle,
+            _ => None,
+        };
+        let ignores_idle = self.ignores_idle && other.ignores_idle;
+        Self { reach: self.reach.max(other.reach), ignores_idle, when_idle }
+    }
+
+    fn looking_back(self, window: &WithinSpec, ignores_idle: bool) -> Self {
+        let window = TickRate::NANOS.ticks_from_seconds(window.interval().seconds());
+        let ignores_idle = self.ignores_idle && ignores_idle;
+        Self { reach: self.reach.saturating_add(window), ignores_idle, when_idle: None }
+    }
+}
+
+impl Survey {
+    fn condition(&mut self, condition: &mut Condition) -> Traits {
+        match &mut condition.kind {
+            ConditionKind::Predicate(predicate) => self.predicate(predicate),
+            ConditionKind::And { left, right } => {
+                self.condition(left).beside(self.condition(right), Some(false))
+            }
+            ConditionKind::Or { left, right } => {
+                self.condition(left).beside(self.condition(right), Some(true))
+            }
+            ConditionKind::Not { inner } => {
+                let inner = self.condition(inner);
+                Traits { when_idle: inner.when_idle.map(|value| !value), ..inner }
+            }
+            // An idle event must not be a witness.
+            ConditionKind::Formerly { within, body } => {
+                let body = self.condition(body);
+                body.looking_back(within, body.when_idle == Some(false))
+            }
+            // An idle event must neither begin the stretch nor break it.
+            ConditionKind::Since { left, within, right } => {
+                let (left, right) = (self.condition(left), self.condition(right));
+                let harmless = left.when_idle == Some(true) && right.when_idle == Some(false);
+                left.beside(right, None).looking_back(within, harmless)
+            }
+            ConditionKind::Previous { within, body } => {
+                self.condition(body).looking_back(within, false)
+            }
+            ConditionKind::Exists { var, body } => {
+                self.binders(std::slice::from_mut(var));
+                self.condition(body)
+            }
+            ConditionKind::Tp { var } => {
+                let name = self.slot(var);
+                self.timepoints.push(name);
+                Traits::TIMELESS
+            }
+            ConditionKind::Comparison { left, right, .. } => {
+                if let (Term::ContextField(path), Term::String(text))
+                | (Term::String(text), Term::ContextField(path)) = (&*left, &*right)
+                    && let [_, field] = path.as_slice()
+                {
+                    self.context_texts.push((field.clone(), text.clone()));
+                }
+                self.term(left).beside(self.term(right), None)
+            }
+            // Macro expansion leaves none of these, and the engine refuses them.
+            ConditionKind::Call(_)
+            | ConditionKind::SigilRef { .. }
+            | ConditionKind::Refine { .. } => Traits { ignores_idle: false, ..Traits::TIMELESS },
+        }
+    }
+
+    fn predicate(&mut self, predicate: &mut Predicate) -> Traits {
+        let mut literals = Vec::new();
+        for argument in &mut predicate.args {
+            self.term(&mut argument.value);
+            let value = match &argument.value {
+                Term::Bool(flag) => Value::Bool(*flag),
+                Term::Integer(number) => Value::Int(*number),
+                Term::String(text) => Value::String(text.clone()),
+                Term::Entity { ty, id } => Value::Entity { ty: ty.clone(), id: id.clone() },
+                _ => continue,
+            };
+            literals.push((argument.field_path(), value));
+        }
+        let (action, kind) = (predicate.action.clone(), predicate.kind.clone());
+        self.filters.push(Filter { action, kind, literals });
+        Traits { when_idle: Some(false), ..Traits::TIMELESS }
+    }
+
+    fn term(&mut self, term: &mut Term) -> Traits {
+        match term {
+            Term::Var(name) => {
+                self.rename(name);
+                self.read.push(name.clone());
+                Traits::TIMELESS
+            }
+            Term::Arith { left, right, .. } => self.term(left).beside(self.term(right), None),
+            Term::Agg(aggregate) => match &mut aggregate.kind {
+                AggExprKind::Count { for_vars, body } => {
+                    self.binders(for_vars);
+                    self.condition(body)
+                }
+                AggExprKind::Sum { bound_var, for_vars, body } => {
+                    let summed = self.slot(bound_var);
+                    self.read.push(summed);
+                    self.binders(for_vars);
+                    self.condition(body)
+                }
+                AggExprKind::Call(_) => Traits { ignores_idle: false, ..Traits::TIMELESS },
+            },
+            _ => Traits::TIMELESS,
+        }
+    }
+
+    fn binders(&mut self, binders: &mut [TypedBinder]) {
+        for binder in binders {
+            self.slot(&mut binder.slot);
+        }
+    }
+
+    fn slot(&mut self, slot: &mut BinderSlot) -> String {
+        let (BinderSlot::Name(name) | BinderSlot::ParamRef(name) | BinderSlot::BinderRef(name)) =
+            slot;
+        self.rename(name);
+        name.clone()
+    }
+
+    /// No written name contains `$`, so the new names capture nothing.
+    fn rename(&mut self, name: &mut String) {
+        if name.contains('$') {
+            let known = self.generated_names.iter().position(|known| known == name);
+            let number = known.unwrap_or(self.generated_names.len());
+            if known.is_none() {
+                self.generated_names.push(name.clone());
+            }
+            *name = format!("${number}");
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! A mistake in a policy, and how it is shown: cause, place, source line and fix.
+
+use bulkhead_bus::text::printable;
+
+/// How much of a long line is shown on each side of the caret, in characters.
+const CONTEXT: usize = 100;
+
+#[derive(Debug, PartialEq)]
+pub struct Finding {
+    text: String,
+    /// A byte offset into the source.
+    at: Option<usize>,
+    fix: String,
+}
+
+impl Finding {
+    pub fn new(text: impl Into<String>, at: Option<usize>, fix: impl Into<String>) -> Self {
+        Self { text: text.into(), at, fix: fix.into() }
+    }
+
+    /// For a failure that no policy should be able to cause.
+    pub fn internal(cause: impl std::fmt::Display) -> Self {
+        Self::new(format!("policy cannot be prepared: {cause}"), None, "report this as a bug")
+    }
+}
+
+pub struct Source<'a> {
+    pub path: &'a str,
+    pub text: &'a str,
+}
+
+/// A position, with the text of its line before and after it.
+struct Place<'a> {
+    line: usize,
+    before: &'a str,
+    after: &'a str,
+}
+
+impl Source<'_> {
+    pub fn refusal(&self, finding: &Finding) -> String {
+        let mut lines = vec![format!("policy file {} will not load: {}", self.path, finding.text)];
+        if let Some(place) = self.place(finding) {
+            let skipped = place.before.chars().count().saturating_sub(CONTEXT);
+            let before = shown(place.before.chars().skip(skipped));
+            let after = shown(place.after.chars().take(CONTEXT));
+            let gutter = " ".repeat(place.line.to_string().len());
+            lines.push(format!(" {gutter}--> {}", self.position(&place)));
+            lines.push(format!(" {} | {before}{after}", place.line));
+            lines.push(format!(" {gutter} | {}^", " ".repeat(before.chars().count())));
+        }
+        lines.push(format!("  fix: {}", finding.fix));
+        lines.iter().map(|line| printable(line)).collect::<Vec<_>>().join("\n")
+    }
+
+    pub fn warning(&self, finding: &Finding) -> String {
+        let position = self.place(finding).map_or(self.path.into(), |place| self.position(&place));
+        printable(&format!("{position}: {}; {}", finding.text, finding.fix))
+    }
+
+    fn position(&self, place: &Place<'_>) -> String {
+        format!("{}:{}:{}", self.path, place.line, place.before.chars().count() + 1)
+    }
+
+    fn place(&self, finding: &Finding) -> Option<Place<'_>> {
+        // Something that is missing at the end is shown after the last word.
+        let at = finding.at?.min(self.text.trim_end().len());
+        let (head, tail) = self.text.split_at_checked(self.text.floor_char_boundary(at))?;
+        Some(Place {
+            line: head.matches('\n').count() + 1,
+            before: head.rsplit('\n').next()?,
+            after: tail.lines().next().unwrap_or_default(),
+        })
+    }
+}
+
+fn shown(characters: impl Iterator<Item = char>) -> String {
+    printable(&characters.collect::<String>().replace('\t', "    "))
+}

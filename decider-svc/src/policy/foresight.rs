@@ -1,0 +1,220 @@
+//! What a condition must or may come to when only the action, and perhaps the beginning of the
+//! path, is known. Whatever is not understood here may come to either.
+
+use std::fmt::{self, Display, Formatter};
+
+use cedar_policy_core::ast::{
+    BinaryOp, Expr, ExprKind, Literal, Pattern, PatternElem, UnaryOp, Var,
+};
+
+use crate::action::Action;
+
+pub struct Facts<'a> {
+    pub action: Action,
+    /// `input.path` is some text that begins like this.
+    pub path_begins: Option<&'a str>,
+}
+
+/// An input field compared with text.
+#[derive(Debug, PartialEq)]
+pub struct Comparison {
+    pub field: String,
+    pub text: Text,
+    /// A match counts towards the rule applying, not against it.
+    pub favours: bool,
+    pub at: Option<usize>,
+}
+
+/// A string or a pattern: the literal pieces between its wildcards. There is at least one.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Text {
+    pub pieces: Vec<String>,
+}
+
+impl Facts<'_> {
+    pub fn of(action: Action) -> Self {
+        Self { action, path_begins: None }
+    }
+
+    /// The condition's value, if the facts settle it.
+    pub fn decide(&self, condition: &Expr) -> Option<bool> {
+        match condition.expr_kind() {
+            ExprKind::Lit(Literal::Bool(value)) => Some(*value),
+            ExprKind::UnaryApp { op: UnaryOp::Not, arg } => self.decide(arg).map(|value| !value),
+            ExprKind::And { left, right } => {
+                any([left, right].map(|side| self.decide(side).map(|value| !value)))
+                    .map(|value| !value)
+            }
+            ExprKind::Or { left, right } => any([left, right].map(|side| self.decide(side))),
+            ExprKind::If { test_expr, then_expr, else_expr } => match self.decide(test_expr) {
+                Some(test) => self.decide(if test { then_expr } else { else_expr }),
+                None => {
+                    self.decide(then_expr).filter(|&value| self.decide(else_expr) == Some(value))
+                }
+            },
+            ExprKind::HasAttr { expr, attr } if is_input(expr) => {
+                let of_files = Action::FILE_FIELDS.contains(&attr.as_str());
+                if self.action.is_file() {
+                    Some(of_files)
+                } else {
+                    (attr == "operation").then_some(false)
+                }
+            }
+            _ => self.decide_action(condition).or_else(|| {
+                let (beginning, ("path", texts)) = (self.path_begins?, compared(condition)?) else {
+                    return None;
+                };
+                any(texts.iter().map(|text| text.matches_all_beginning(beginning)))
+            }),
+        }
+    }
+
+    /// Collects the comparisons that the facts leave able to change the condition's value.
+    pub fn comparisons(&self, condition: &Expr, favours: bool, found: &mut Vec<Comparison>) {
+        if self.decide(condition).is_some() {
+            return;
+        }
+        match condition.expr_kind() {
+            ExprKind::UnaryApp { op: UnaryOp::Not, arg } => self.comparisons(arg, !favours, found),
+            ExprKind::And { left, right } | ExprKind::Or { left, right } => {
+                self.comparisons(left, favours, found);
+                self.comparisons(right, favours, found);
+            }
+            ExprKind::If { test_expr, then_expr, else_expr } => {
+                let test = self.decide(test_expr);
+                let test_favours = favours == (self.decide(then_expr) != Some(false));
+                self.comparisons(test_expr, test_favours, found);
+                for (branch, taken) in [(then_expr, true), (else_expr, false)] {
+                    if test != Some(!taken) {
+                        self.comparisons(branch, favours, found);
+                    }
+                }
+            }
+            _ => {
+                let Some((field, texts)) = compared(condition) else { return };
+                let at = condition.source_loc().map(|place| place.start());
+                let comparison = |text| Comparison { field: field.into(), text, favours, at };
+                found.extend(texts.into_iter().map(comparison));
+            }
+        }
+    }
+
+    fn decide_action(&self, condition: &Expr) -> Option<bool> {
+        let ExprKind::BinaryApp {
+            op: BinaryOp::Eq | BinaryOp::In | BinaryOp::Contains,
+            arg1,
+            arg2,
+        } = condition.expr_kind()
+        else {
+            return None;
+        };
+        let is_action = |side: &Expr| matches!(side.expr_kind(), ExprKind::Var(Var::Action));
+        let other = if is_action(arg1) { arg2 } else { is_action(arg2).then_some(arg1)? };
+        any(members(other).iter().map(|member| match member.expr_kind() {
+            ExprKind::Lit(Literal::EntityUID(uid)) => {
+                Some(uid.eid().as_ref() == self.action.name())
+            }
+            _ => None,
+        }))
+    }
+}
+
+impl Text {
+    pub fn literal(text: &str) -> Self {
+        Self { pieces: vec![text.into()] }
+    }
+
+    fn pattern(pattern: &Pattern) -> Self {
+        let literal = |element: &PatternElem| match element {
+            PatternElem::Char(character) => Some(*character),
+            PatternElem::Wildcard => None,
+        };
+        let pieces = pattern.get_elems().split(|element| *element == PatternElem::Wildcard);
+        Self { pieces: pieces.map(|piece| piece.iter().filter_map(literal).collect()).collect() }
+    }
+
+    pub fn is_pattern(&self) -> bool {
+        self.pieces.len() > 1
+    }
+
+    /// The text before the first wildcard.
+    pub fn beginning(&self) -> &str {
+        self.pieces.first().map_or("", String::as_str)
+    }
+
+    /// True if it matches every text that begins like this, and false if it matches none.
+    fn matches_all_beginning(&self, beginning: &str) -> Option<bool> {
+        if self.is_pattern() && beginning.starts_with(self.beginning()) {
+            self.pieces.iter().skip(1).all(String::is_empty).then_some(true)
+        } else {
+            (!self.beginning().starts_with(beginning)).then_some(false)
+        }
+    }
+}
+
+/// As a policy writes it, with its quotes.
+impl Display for Text {
+    fn fmt(&self, formatter: &mut Formatter<'_>) -> fmt::Result {
+        let escape = |piece: &String| {
+            let piece = piece.replace('\\', r"\\").replace('"', "\\\"");
+            if self.is_pattern() { piece.replace('*', r"\*") } else { piece }
+        };
+        write!(formatter, "\"{}\"", self.pieces.iter().map(escape).collect::<Vec<_>>().join("*"))
+    }
+}
+
+/// `||` over values that may be unknown.
+fn any(values: impl IntoIterator<Item = Option<bool>>) -> Option<bool> {
+    let mut result = Some(false);
+    for value in values {
+        match value {
+            Some(true) => return Some(true),
+            Some(false) => {}
+            None => result = None,
+        }
+    }
+    result
+}
+
+/// Recognises `field == "a"`, `field like "a*"`, `["a", "b"].contains(field)` and a set field's
+/// `contains`, `containsAny` and `containsAll`.
+fn compared(condition: &Expr) -> Option<(&str, Vec<Text>)> {
+    use BinaryOp::{Contains, ContainsAll, ContainsAny, Eq};
+    match condition.expr_kind() {
+        ExprKind::Like { expr, pattern } => {
+            Some((input_field(expr)?, vec![Text::pattern(pattern)]))
+        }
+        ExprKind::BinaryApp { op: Eq | Contains | ContainsAll | ContainsAny, arg1, arg2 } => {
+            let (field, other) = match input_field(arg1) {
+                Some(field) => (field, arg2),
+                None => (input_field(arg2)?, arg1),
+            };
+            let texts = members(other).iter().map(|member| match member.expr_kind() {
+                ExprKind::Lit(Literal::String(text)) => Some(Text::literal(text)),
+                _ => None,
+            });
+            Some((field, texts.collect::<Option<_>>()?))
+        }
+        _ => None,
+    }
+}
+
+/// The members of a set, or else the expression itself.
+fn members(expression: &Expr) -> &[Expr] {
+    match expression.expr_kind() {
+        ExprKind::Set(members) => members,
+        _ => std::slice::from_ref(expression),
+    }
+}
+
+fn input_field(expression: &Expr) -> Option<&str> {
+    match expression.expr_kind() {
+        ExprKind::GetAttr { expr, attr } if is_input(expr) => Some(attr),
+        _ => None,
+    }
+}
+
+fn is_input(expression: &Expr) -> bool {
+    matches!(expression.expr_kind(), ExprKind::GetAttr { expr, attr }
+        if attr == "input" && matches!(expr.expr_kind(), ExprKind::Var(Var::Context)))
+}

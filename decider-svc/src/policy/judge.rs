@@ -1,0 +1,151 @@
+//! Evaluates the rules of one action with Cedar's evaluator.
+//!
+//! Cedar's own authorizer skips a rule that errors, which would turn a broken `forbid` into a pass.
+//! Here the first error ends the evaluation, and the request is denied.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use cedar_policy_core::ast::{
+    self, Context, Eid, EntityType, EntityUID, EntityUIDEntry, Literal, SlotEnv, ValueKind,
+};
+use cedar_policy_core::entities::Entities;
+use cedar_policy_core::evaluator::Evaluator;
+use cedar_policy_core::extensions::Extensions;
+use dogwood_language::Value;
+
+use super::finding::Finding;
+use super::rule::{Conjunct, Rule};
+use crate::action::{ACTION_TYPE, Action, PRINCIPAL, RESOURCE};
+use crate::request::Request;
+use crate::ruling::Ruling;
+
+pub struct Judge {
+    slices: BTreeMap<Action, Slice>,
+    principal: EntityUIDEntry,
+    resource: EntityUIDEntry,
+    /// Empty: no entity has attributes or parents.
+    entities: Entities,
+}
+
+struct Slice {
+    action: EntityUIDEntry,
+    /// The type of the one entity that an input can hold.
+    operation_type: Option<EntityType>,
+    rules: Vec<Arc<Rule>>,
+}
+
+impl Judge {
+    pub fn new(rules: &[Arc<Rule>]) -> Result<Self, Finding> {
+        let action_type = entity_type(ACTION_TYPE)?;
+        let mut slices = BTreeMap::new();
+        for action in Action::ALL {
+            let slice = Slice {
+                action: entry(action_type.clone(), action.name()),
+                operation_type: action.operation_type().map(entity_type).transpose()?,
+                rules: rules
+                    .iter()
+                    .filter(|rule| rule.actions.contains(&action))
+                    .cloned()
+                    .collect(),
+            };
+            slices.insert(action, slice);
+        }
+        Ok(Self {
+            slices,
+            principal: entry(entity_type(PRINCIPAL.0)?, PRINCIPAL.1),
+            resource: entry(entity_type(RESOURCE.0)?, RESOURCE.1),
+            entities: Entities::new(),
+        })
+    }
+
+    pub fn judge(
+        &self,
+        request: &Request,
+        mut holds: impl FnMut(usize) -> Result<bool, String>,
+    ) -> Result<Ruling, String> {
+        let slice = self.slices.get(&request.action).ok_or("the action is unknown")?;
+        let fields = request.input.iter().map(|(name, value)| Ok((*name, slice.convert(value)?)));
+        let input = ast::Value::record(fields.collect::<Result<Vec<_>, String>>()?, None);
+        let plain = self.evaluator(slice, &input, Vec::new());
+        let mut is_met = |conjunct: &Conjunct| {
+            if conjunct.clauses.is_empty() {
+                return evaluate(&plain, conjunct);
+            }
+            let clauses = conjunct.clauses.iter();
+            let verdicts = clauses.map(|(field, clause)| Ok((field.as_str(), holds(*clause)?)));
+            let verdicts = verdicts.collect::<Result<_, String>>()?;
+            evaluate(&self.evaluator(slice, &input, verdicts), conjunct)
+        };
+
+        let (mut permits, mut forbids) = (Vec::new(), Vec::new());
+        'rules: for rule in &slice.rules {
+            for conjunct in &rule.conjuncts {
+                if !is_met(conjunct).map_err(|error| format!("{} failed: {error}", rule.name()))? {
+                    continue 'rules;
+                }
+            }
+            if rule.permits { &mut permits } else { &mut forbids }.push(Arc::clone(&rule.label));
+        }
+        Ok(if !forbids.is_empty() {
+            Ruling::Forbidden(forbids)
+        } else if !permits.is_empty() {
+            Ruling::Permitted(permits)
+        } else {
+            Ruling::NoMatch
+        })
+    }
+
+    fn evaluator(
+        &self,
+        slice: &Slice,
+        input: &ast::Value,
+        verdicts: Vec<(&str, bool)>,
+    ) -> Evaluator<'_> {
+        let mut context = BTreeMap::from([("input".into(), input.clone())]);
+        context.extend(verdicts.into_iter().map(|(field, holds)| (field.into(), holds.into())));
+        let request = ast::Request::new_unchecked(
+            self.principal.clone(),
+            slice.action.clone(),
+            self.resource.clone(),
+            Some(Context::Value(Arc::new(context))),
+        );
+        Evaluator::new(request, &self.entities, Extensions::all_available())
+    }
+}
+
+impl Slice {
+    fn convert(&self, value: &Value) -> Result<ast::Value, String> {
+        Ok(match (value, &self.operation_type) {
+            (Value::Bool(flag), _) => (*flag).into(),
+            (Value::Int(number), _) => (*number).into(),
+            (Value::String(text), _) => text.as_str().into(),
+            (Value::Entity { id, .. }, Some(ty)) => uid(ty.clone(), id).into(),
+            (Value::Array(items), _) => {
+                let items = items.iter().map(|item| self.convert(item));
+                ast::Value::set(items.collect::<Result<Vec<_>, _>>()?, None)
+            }
+            _ => return Err("an input field has a type that no action declares".into()),
+        })
+    }
+}
+
+fn evaluate(evaluator: &Evaluator<'_>, conjunct: &Conjunct) -> Result<bool, String> {
+    let value = evaluator.interpret(&conjunct.expression, &SlotEnv::new());
+    match value.map_err(|error| error.to_string())?.value_kind() {
+        ValueKind::Lit(Literal::Bool(met)) => Ok(*met),
+        _ => Err("a condition is neither true nor false".into()),
+    }
+}
+
+fn entity_type(name: &str) -> Result<EntityType, Finding> {
+    name.parse().map_err(Finding::internal)
+}
+
+fn uid(ty: EntityType, id: &str) -> EntityUID {
+    EntityUID::from_components(ty, Eid::new(id), None)
+}
+
+fn entry(ty: EntityType, id: &str) -> EntityUIDEntry {
+    EntityUIDEntry::known(uid(ty, id), None)
+}

@@ -1,0 +1,114 @@
+//! Runs Dogwood's parser and validator, and words what they find.
+
+use std::sync::Arc;
+
+use dogwood_language::{
+    ActionConstraint, Error, LoweredPolicySet, ParsedPolicySet, PolicySchema, ServiceSchema,
+    Validator,
+};
+use miette::Diagnostic;
+
+use super::finding::Finding;
+use super::rule::Rule;
+use crate::action::{ACTION_TYPE, Action};
+
+pub const ACTION_SCHEMA: &str = include_str!("actions.cedarschema");
+pub const EVENT_SCHEMA: &str = include_str!("events.dwschema");
+
+const SYNTAX: &str = "failed to parse policy source";
+const SYNTAX_FIX: &str = "a rule reads `permit (principal, action == Box::Action::\"fs:read\", \
+                          resource) when { ... };`";
+
+pub fn lower(text: &str) -> Result<LoweredPolicySet, Finding> {
+    let service = ServiceSchema::builder().event_schema_str(EVENT_SCHEMA).build();
+    let service = service.map_err(Finding::internal)?;
+    let schema = PolicySchema::from_cedarschema_str(ACTION_SCHEMA).map_err(Finding::internal)?;
+    let parsed = ParsedPolicySet::parse(text, &service).map_err(|error| syntax(&error))?;
+    for policy in parsed.policies() {
+        if let Some(provider) = policy.provider_invocations().next() {
+            return Err(Finding::new(
+                format!("{SYNTAX}: `{provider}` calls an information provider, and a box has none"),
+                find(text, &provider),
+                "decide on the fields of context.input",
+            ));
+        }
+        let scope = policy.scope();
+        let actions = match scope.action() {
+            ActionConstraint::Any => &[],
+            ActionConstraint::Eq(action) => std::slice::from_ref(action),
+            ActionConstraint::In(actions) => actions.as_slice(),
+        };
+        for action in actions {
+            let name = action.id().unescaped();
+            if action.type_name().to_string() != ACTION_TYPE || Action::named(name).is_none() {
+                return Err(unknown_action(&action.to_string(), name, text));
+            }
+        }
+    }
+    parsed.lower(&schema).map_err(|error| syntax(&error))
+}
+
+pub fn validate(
+    lowered: &LoweredPolicySet,
+    rules: &[Arc<Rule>],
+    text: &str,
+) -> Result<(), Finding> {
+    let result = Validator::new().validate(lowered);
+    let Some(error) = result.validation_errors().min_by_key(|error| offset(*error)) else {
+        return Ok(());
+    };
+    let at = offset(error);
+    let message = error.to_string();
+    // Cedar names the rule by its position.
+    let message = match message.split_once("`, ") {
+        Some((opening, rest)) if opening.starts_with("for policy `") => rest,
+        _ => &message,
+    };
+    if let Some(action) = message.strip_prefix("unrecognized action `") {
+        let name = action.split('"').nth(1).unwrap_or_default();
+        return Err(unknown_action(action.trim_end_matches('`'), name, text));
+    }
+    let rule = rules.iter().find(|rule| at.is_some_and(|at| rule.span.contains(&at)));
+    let place = rule.map(|rule| format!("in {}, ", rule.name())).unwrap_or_default();
+    let fix = error.help().map_or_else(|| schema_fix(message).into(), |help| help.to_string());
+    Err(Finding::new(format!("policy fails schema validation: {place}{message}"), at, fix))
+}
+
+fn schema_fix(message: &str) -> &'static str {
+    if message.contains("max_window") {
+        "use a window of at most 30d"
+    } else {
+        "use the actions, events, fields and types that docs/policy.md lists"
+    }
+}
+
+fn syntax(error: &Error) -> Finding {
+    let message = error.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
+    let fix = error.help().map_or_else(|| SYNTAX_FIX.into(), |help| help.to_string());
+    Finding::new(format!("{SYNTAX}: {message}"), offset(error), fix)
+}
+
+fn unknown_action(written: &str, name: &str, text: &str) -> Finding {
+    let raised = Action::ALL.into_iter().filter(|&action| action != Action::FsOther);
+    let names: Vec<_> = raised.map(Action::name).collect();
+    let distances = names.iter().map(|known| (strsim::damerau_levenshtein(name, known), known));
+    let fix = match distances.min() {
+        Some((0..=3, nearest)) => format!("write {ACTION_TYPE}::\"{nearest}\""),
+        _ => format!("the actions are {}", names.join(", ")),
+    };
+    let at = find(text, written).or_else(|| find(text, &format!("\"{name}\"")));
+    Finding::new(format!("policy references unknown action: {written}"), at, fix)
+}
+
+fn offset(error: &dyn Diagnostic) -> Option<usize> {
+    Some(error.labels()?.next()?.offset())
+}
+
+/// The first occurrence that is neither in a comment nor the end of a longer name.
+fn find(text: &str, needle: &str) -> Option<usize> {
+    text.match_indices(needle).map(|(at, _)| at).find(|&at| {
+        let before = text.get(..at).and_then(|head| head.rsplit('\n').next()).unwrap_or_default();
+        !before.trim_start().starts_with("//")
+            && (needle.starts_with('"') || !before.ends_with(':'))
+    })
+}

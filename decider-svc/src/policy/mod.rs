@@ -1,0 +1,108 @@
+//! A loaded policy: Dogwood rules lowered to Cedar, checked, and sliced by action.
+
+mod checks;
+mod clause;
+mod finding;
+mod foresight;
+mod judge;
+mod limits;
+mod lower;
+mod rule;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use bulkhead_bus::proto::NamedPath;
+use dogwood_language::cedar::Schema;
+
+use crate::action::Action;
+use crate::home::Home;
+use crate::request::Request;
+use crate::ruling::Ruling;
+pub use clause::Clause;
+use finding::{Finding, Source};
+use foresight::Facts;
+use judge::Judge;
+pub use limits::STACK_BYTES;
+#[cfg(test)]
+pub use lower::{ACTION_SCHEMA, EVENT_SCHEMA};
+use rule::Rule;
+
+pub struct Policy {
+    rules: Vec<Arc<Rule>>,
+    /// Each distinct temporal clause, once.
+    clauses: Arc<[Clause]>,
+    schema: Schema,
+    judge: Judge,
+}
+
+impl Policy {
+    /// Returns the policy with its warnings, or the whole text of its refusal.
+    pub fn load(path: &str, text: &str, home: &Home) -> Result<(Self, Vec<String>), String> {
+        let source = Source { path, text: text.strip_prefix('\u{feff}').unwrap_or(text) };
+        match Self::build(source.text, home) {
+            Ok((policy, warnings)) => {
+                Ok((policy, warnings.iter().map(|warning| source.warning(warning)).collect()))
+            }
+            Err(finding) => Err(source.refusal(&finding)),
+        }
+    }
+
+    fn build(text: &str, home: &Home) -> Result<(Self, Vec<Finding>), Finding> {
+        limits::check(text)?;
+        let lowered = lower::lower(text)?;
+        let (rules, clauses) = rule::collect(&lowered)?;
+        lower::validate(&lowered, &rules, text)?;
+        let warnings = checks::check(&rules, &clauses, text, home)?;
+        let judge = Judge::new(&rules)?;
+        let schema = lowered.cedar_schema().clone();
+        Ok((Self { rules, clauses: clauses.into(), schema, judge }, warnings))
+    }
+
+    /// `holds` tells whether one of [`Self::clauses`] holds. It is asked only when a rule's earlier
+    /// conditions are met.
+    pub fn judge(
+        &self,
+        request: &Request,
+        holds: impl FnMut(usize) -> Result<bool, String>,
+    ) -> Ruling {
+        self.judge.judge(request, holds).unwrap_or_else(Ruling::Fault)
+    }
+
+    pub fn clauses(&self) -> &Arc<[Clause]> {
+        &self.clauses
+    }
+
+    pub fn schema(&self) -> &Schema {
+        &self.schema
+    }
+
+    /// Whether a file permit could match some path below this spelled folder.
+    pub fn permits_below(&self, folder: &str, home: &Home) -> bool {
+        home.beginnings_below(folder).iter().any(|beginning| {
+            self.file_permits().any(|(rule, action)| {
+                Facts { action, path_begins: Some(beginning) }.decide(&rule.condition)
+                    != Some(false)
+            })
+        })
+    }
+
+    /// The paths that file permits name, and the beginnings of their patterns.
+    pub fn named_paths(&self, home: &Home) -> Vec<NamedPath> {
+        let comparisons = self.file_permits().flat_map(|(rule, action)| rule.comparisons(action));
+        let named: BTreeSet<_> = comparisons
+            .filter(|comparison| comparison.field == "path" && comparison.favours)
+            .filter_map(|comparison| {
+                Some((home.expand(comparison.text.beginning())?, comparison.text.is_pattern()))
+            })
+            .collect();
+        named.into_iter().map(|(text, pattern)| NamedPath { text, pattern }).collect()
+    }
+
+    fn file_permits(&self) -> impl Iterator<Item = (&Rule, Action)> {
+        self.rules.iter().filter(|rule| rule.permits).flat_map(|rule| {
+            let actions = rule.actions.iter().filter(|action| Action::FILES.contains(action));
+            actions.map(|&action| (&**rule, action))
+        })
+    }
+}

@@ -1,0 +1,152 @@
+//! One rule, taken apart for checking and for evaluation.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use cedar_policy_core::ast::{self, ActionConstraint, Effect, Expr, ExprKind, Literal, Var};
+use dogwood_language::LoweredPolicySet;
+
+use super::clause::Clause;
+use super::finding::Finding;
+use super::foresight::{Comparison, Facts};
+use crate::action::Action;
+use crate::ruling::Label;
+
+pub struct Rule {
+    /// Counted from 1.
+    pub number: usize,
+    pub label: Arc<Label>,
+    pub has_id: bool,
+    pub permits: bool,
+    /// The actions in its scope.
+    pub actions: Vec<Action>,
+    /// Everything that must hold besides the action.
+    pub condition: Expr,
+    /// `condition` split at its outermost `&&`s, in order. None is a plain `true`.
+    pub conjuncts: Vec<Conjunct>,
+    /// It has no `when` or `unless` that could fail.
+    pub unconditional: bool,
+    pub span: Range<usize>,
+}
+
+pub struct Conjunct {
+    pub expression: Expr,
+    /// Dogwood replaces each temporal clause with a field of the context. These are the fields
+    /// read here, each with the index of its clause.
+    pub clauses: Vec<(String, usize)>,
+}
+
+pub fn collect(lowered: &LoweredPolicySet) -> Result<(Vec<Arc<Rule>>, Vec<Clause>), Finding> {
+    let mut clauses: Vec<Clause> = Vec::new();
+    let mut fields = Vec::new();
+    for field in lowered.temporal_fields() {
+        let clause = Clause::new(field);
+        let known = clauses.iter().position(|known| known.key() == clause.key());
+        fields.push((field.id.clone(), known.unwrap_or(clauses.len())));
+        if known.is_none() {
+            clauses.push(clause);
+        }
+    }
+    let policies: &ast::PolicySet = lowered.as_cedar().as_ref();
+    let rules = lowered.rules().map(|rule| {
+        let policy = policies.get(&ast::PolicyID::from_string(&rule.cedar_policy_id));
+        let policy = policy.ok_or_else(|| Finding::internal("a rule is lost"))?;
+        Ok(Arc::new(Rule::new(policy, rule.rule_index, &fields)))
+    });
+    Ok((rules.collect::<Result<_, _>>()?, clauses))
+}
+
+impl Rule {
+    fn new(policy: &ast::Policy, index: usize, fields: &[(String, usize)]) -> Self {
+        let annotation = |name: &str| {
+            let found = policy.annotations().find(|(key, _)| key.as_ref() == name);
+            found.map(|(_, value)| value.val.to_string()).filter(|text| !text.trim().is_empty())
+        };
+        let id = annotation("id");
+        let named = |uid: &Arc<ast::EntityUID>| Action::named(uid.eid().as_ref());
+        let mut actions: Vec<_> = match policy.action_constraint() {
+            ActionConstraint::Eq(uid) => named(uid).into_iter().collect(),
+            ActionConstraint::In(uids) => uids.iter().filter_map(named).collect(),
+            _ => Action::ALL.into(),
+        };
+        actions.sort();
+        actions.dedup();
+        let body = policy.non_scope_constraints().cloned().unwrap_or_else(|| Expr::val(true));
+        let unconditional = is_true(&body);
+        let scope = Expr::and(
+            policy.principal_constraint().as_expr(),
+            policy.resource_constraint().as_expr(),
+        );
+        let condition = Expr::and(scope, body);
+        let mut conjuncts = Vec::new();
+        split(&condition, fields, &mut conjuncts);
+        Self {
+            number: index + 1,
+            has_id: id.is_some(),
+            label: Arc::new(Label {
+                id: id.unwrap_or_else(|| format!("policy_{index}")),
+                description: annotation("description"),
+            }),
+            permits: policy.effect() == Effect::Permit,
+            actions,
+            condition,
+            conjuncts,
+            unconditional,
+            span: policy.loc().map_or(0..0, |place| place.start()..place.end()),
+        }
+    }
+
+    /// As messages refer to it.
+    pub fn name(&self) -> String {
+        if self.has_id {
+            return format!("rule @id({:?})", self.label.id);
+        }
+        let effect = if self.permits { "permit" } else { "forbid" };
+        format!("the {effect} rule with no @id (rule {})", self.number)
+    }
+
+    /// The indexes of its temporal clauses.
+    pub fn clauses(&self) -> impl Iterator<Item = usize> {
+        self.conjuncts.iter().flat_map(|conjunct| &conjunct.clauses).map(|(_, index)| *index)
+    }
+
+    pub fn is_temporal(&self) -> bool {
+        self.clauses().next().is_some()
+    }
+
+    /// Whether it could match some request for this action.
+    pub fn reaches(&self, action: Action) -> bool {
+        self.actions.contains(&action) && Facts::of(action).decide(&self.condition) != Some(false)
+    }
+
+    /// Its comparisons of an input field with text that can matter for this action.
+    pub fn comparisons(&self, action: Action) -> Vec<Comparison> {
+        let mut found = Vec::new();
+        if self.actions.contains(&action) {
+            Facts::of(action).comparisons(&self.condition, true, &mut found);
+        }
+        found
+    }
+}
+
+fn is_true(expression: &Expr) -> bool {
+    matches!(expression.expr_kind(), ExprKind::Lit(Literal::Bool(true)))
+}
+
+fn split(expression: &Expr, fields: &[(String, usize)], conjuncts: &mut Vec<Conjunct>) {
+    if let ExprKind::And { left, right } = expression.expr_kind() {
+        split(left, fields, conjuncts);
+        split(right, fields, conjuncts);
+    } else if !is_true(expression) {
+        let clause = |part: &Expr| match part.expr_kind() {
+            ExprKind::GetAttr { expr, attr }
+                if *expr.expr_kind() == ExprKind::Var(Var::Context) =>
+            {
+                fields.iter().find(|(field, _)| field == attr.as_str()).cloned()
+            }
+            _ => None,
+        };
+        let clauses = expression.subexpressions().filter_map(clause).collect();
+        conjuncts.push(Conjunct { expression: expression.clone(), clauses });
+    }
+}

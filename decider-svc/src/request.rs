@@ -1,0 +1,270 @@
+//! Turns a checkpoint's ask into checked input for the policy, spelled as a policy sees it.
+
+use std::borrow::Cow;
+use std::net::IpAddr;
+
+use bulkhead_bus::proto::ask::Input;
+use bulkhead_bus::proto::{Ask, CommandInput, FileInput, FileOperation, HttpInput, McpInput};
+use dogwood_language::Value;
+
+use crate::action::Action;
+use crate::home::Home;
+use crate::telemetry::{Details, Subject, clip, logged_args};
+
+pub const MAX_ID_BYTES: usize = 128;
+/// For a caller, a host, a method and an MCP server.
+const MAX_NAME_BYTES: usize = 255;
+/// For a path, a program, a URL path and an MCP item. Only the bus bounds a command's arguments.
+const MAX_TEXT_BYTES: usize = 128 << 10;
+
+#[derive(Debug, Clone)]
+pub struct Request {
+    pub id: String,
+    pub action: Action,
+    /// `context.input`.
+    pub input: Vec<(&'static str, Value)>,
+    pub exemption: Exemption,
+}
+
+/// What lets a request pass when no rule matches it.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Exemption {
+    None,
+    Always,
+    /// A permit could match something below this spelled folder.
+    OnTheWay(String),
+}
+
+/// Names the field that is wrong.
+type Checked<T> = Result<T, &'static str>;
+
+impl Request {
+    /// `action` is what [`describe`] found for this ask.
+    pub fn check(ask: &Ask, action: Action, home: &Home) -> Checked<Self> {
+        require(is_caller(&ask.caller), "caller")?;
+        let mut request = Self {
+            id: ask.id.clone(),
+            action,
+            input: Vec::with_capacity(9),
+            exemption: if ask.needs_no_permit { Exemption::Always } else { Exemption::None },
+        };
+        request.set("caller", &ask.caller);
+        match ask.input.as_ref().ok_or("input")? {
+            Input::File(file) => request.file(file, home)?,
+            Input::Connect(connect) => {
+                request.destination(&connect.host, connect.port)?;
+                if let Some(ip) = &connect.ip {
+                    let ip: IpAddr = ip.parse().map_err(|_| "ip")?;
+                    request.set("ip", ip.to_canonical().to_string());
+                }
+            }
+            Input::Http(http) => request.http(http)?,
+            Input::Command(command) => request.command(command, home)?,
+            Input::Mcp(mcp) => request.mcp(mcp)?,
+        }
+        Ok(request)
+    }
+
+    /// Whether a floor's refusal of this request, once permitted, is an `::error` event. Commands
+    /// and MCP calls have none, and a host has no outcome before its name is resolved.
+    pub fn floor_is_an_error(&self) -> bool {
+        match self.action {
+            Action::NetConnect => self.input.iter().any(|(name, _)| *name == "ip"),
+            action => action.is_file() || action == Action::HttpRequest,
+        }
+    }
+
+    /// Roughly the memory that it holds.
+    pub fn bytes(&self) -> usize {
+        let text = |value: &Value| if let Value::String(text) = value { text.len() } else { 0 };
+        self.input.iter().map(|(_, value)| 128 + text(value)).sum()
+    }
+
+    fn file(&mut self, file: &FileInput, home: &Home) -> Checked<()> {
+        require(is_resolved(&file.path), "path")?;
+        let (_, operation) = file_operation(file.operation()).ok_or("operation")?;
+        let ty = self.action.operation_type().ok_or("operation")?;
+        let path = home.spell(&file.path);
+        match file.operation() {
+            FileOperation::ReadMetadata | FileOperation::ChangeDir if file.folder => {
+                self.exemption = Exemption::OnTheWay(path.clone());
+            }
+            FileOperation::Rename if file.fresh => self.exemption = Exemption::Always,
+            _ => {}
+        }
+        self.set("path", path);
+        self.input.push(("operation", Value::Entity { ty: ty.into(), id: operation.into() }));
+        Ok(())
+    }
+
+    fn destination(&mut self, host: &str, port: u32) -> Checked<()> {
+        let lowercase = !host.bytes().any(|byte| byte.is_ascii_uppercase());
+        require(is_name(host) && lowercase && !host.ends_with('.') && !host.contains('/'), "host")?;
+        require((1..=65535).contains(&port), "port")?;
+        self.set("host", host);
+        self.input.push(("port", Value::Int(port.into())));
+        Ok(())
+    }
+
+    fn http(&mut self, http: &HttpInput) -> Checked<()> {
+        self.destination(&http.host, http.port)?;
+        require(is_name(&http.method), "method")?;
+        let rooted = http.path.starts_with('/') || http.path == "*";
+        require(rooted && is_text(&http.path) && !http.path.contains('?'), "path")?;
+        self.set("method", &http.method);
+        self.set("path", &http.path);
+        self.input.push(("body_bytes", long(http.body_bytes)));
+        self.input.push(("intercepted", Value::Bool(http.intercepted)));
+        Ok(())
+    }
+
+    fn command(&mut self, command: &CommandInput, home: &Home) -> Checked<()> {
+        let CommandInput { program, args, cwd, program_path, credential_reads, expanded_args } =
+            command;
+        require(!program.is_empty() && is_text(program), "program")?;
+        require(!args.iter().any(|word| word.contains('\0')), "args")?;
+        require(cwd.starts_with('/') && is_text(cwd), "cwd")?;
+        require(expanded_args.iter().all(|&index| (index as usize) < args.len()), "expanded_args")?;
+        let words: Vec<_> = std::iter::once(program).chain(args).map(|word| quote(word)).collect();
+        self.set("command", words.join(" "));
+        self.set("program", program);
+        self.set("cwd", cwd);
+        for (name, word) in ["arg1", "arg2"].into_iter().zip(args) {
+            self.set(name, word);
+        }
+        self.input.push(("arg_count", long(args.len() as u64)));
+        if let Some(path) = program_path {
+            require(is_resolved(path), "program_path")?;
+            self.set("program_path", home.spell(path));
+        }
+        if !credential_reads.is_empty() {
+            let resolved = credential_reads.iter().all(|path| is_resolved(path));
+            require(resolved && program_path.is_some(), "credential_reads")?;
+            let stores = credential_reads.iter().map(|path| Value::String(home.spell(path)));
+            self.input.push(("credential_reads", Value::Array(stores.collect())));
+        }
+        Ok(())
+    }
+
+    fn mcp(&mut self, mcp: &McpInput) -> Checked<()> {
+        require(is_name(&mcp.server), "server")?;
+        require(is_name(&mcp.method), "method")?;
+        self.set("server", &mcp.server);
+        self.set("method", &mcp.method);
+        for (name, item) in [("tool", &mcp.tool), ("prompt", &mcp.prompt), ("uri", &mcp.uri)] {
+            if let Some(item) = item {
+                require(is_text(item), name)?;
+                self.set(name, item);
+            }
+        }
+        Ok(())
+    }
+
+    fn set(&mut self, name: &'static str, text: impl Into<String>) {
+        self.input.push((name, Value::String(text.into())));
+    }
+}
+
+/// What an ask is about, for its denial and its log record. It works on an ask that fails the
+/// checks too, as long as the ask selects an action.
+pub fn describe(ask: &Ask, home: &Home) -> Option<Subject> {
+    let (action, resource, details) = match ask.input.as_ref()? {
+        Input::File(file) => {
+            let (action, operation) = file_operation(file.operation())?;
+            (action, home.spell(&file.path), Details::File { operation })
+        }
+        Input::Connect(connect) => {
+            let (host, port) = (clip(&connect.host), connect.port);
+            let resource = authority(&host, port);
+            (Action::NetConnect, resource, Details::Network { host, port, method: None })
+        }
+        Input::Http(http) => {
+            let (host, port, method) = (clip(&http.host), http.port, Some(clip(&http.method)));
+            let resource = authority(&host, port) + http.path.as_str();
+            (Action::HttpRequest, resource, Details::Network { host, port, method })
+        }
+        Input::Command(command) => {
+            let args = logged_args(&command.args, &command.expanded_args);
+            let details = Details::Command { args, cwd: clip(&command.cwd) };
+            match &command.program_path {
+                Some(path) => (Action::ShellSpawn, home.spell(path), details),
+                None => (Action::ShellExec, command.program.clone(), details),
+            }
+        }
+        Input::Mcp(mcp) => {
+            let item = [&mcp.tool, &mcp.prompt, &mcp.uri].into_iter().flatten().next();
+            let resource = format!("{}/{}", mcp.server, item.unwrap_or(&mcp.method));
+            (Action::McpCall, resource, Details::None)
+        }
+    };
+    Some(Subject { action, resource: clip(&resource), caller: clip(&ask.caller), details })
+}
+
+/// A count as a policy's `Long`. One too large for it still exceeds every budget.
+pub fn long(count: u64) -> Value {
+    Value::Int(count.try_into().unwrap_or(i64::MAX))
+}
+
+fn file_operation(operation: FileOperation) -> Option<(Action, &'static str)> {
+    Some(match operation {
+        FileOperation::Unspecified => return None,
+        FileOperation::ReadContent => (Action::FsRead, "read_content"),
+        FileOperation::ReadMetadata => (Action::FsRead, "read_metadata"),
+        FileOperation::Enumerate => (Action::FsRead, "enumerate"),
+        FileOperation::ReadLink => (Action::FsRead, "read_link"),
+        FileOperation::ChangeDir => (Action::FsRead, "change_dir"),
+        FileOperation::Exec => (Action::FsRead, "exec"),
+        FileOperation::WriteContent => (Action::FsWrite, "write_content"),
+        FileOperation::CreateDir => (Action::FsWrite, "create_dir"),
+        FileOperation::SetPermissions => (Action::FsWrite, "set_permissions"),
+        FileOperation::Symlink => (Action::FsWrite, "symlink"),
+        FileOperation::RemoveFile => (Action::FsDelete, "remove_file"),
+        FileOperation::RemoveDir => (Action::FsDelete, "remove_dir"),
+        FileOperation::Rename => (Action::FsMove, "rename"),
+    })
+}
+
+fn authority(host: &str, port: u32) -> String {
+    if host.contains(':') && !host.starts_with('[') {
+        format!("[{host}]:{port}")
+    } else {
+        format!("{host}:{port}")
+    }
+}
+
+/// Quotes a word only if a shell would otherwise read it differently.
+fn quote(word: &str) -> Cow<'_, str> {
+    let plain = |character: char| character.is_alphanumeric() || "%+,-./:=@^_".contains(character);
+    if !word.is_empty() && word.chars().all(plain) {
+        word.into()
+    } else {
+        format!("'{}'", word.replace('\'', r"'\''")).into()
+    }
+}
+
+fn require(holds: bool, field: &'static str) -> Checked<()> {
+    if holds { Ok(()) } else { Err(field) }
+}
+
+fn is_caller(caller: &str) -> bool {
+    match caller.split_once('.') {
+        Some(("tool" | "mcp", name)) => {
+            (1..=MAX_NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control)
+        }
+        _ => matches!(caller, "agent" | "shell" | "python"),
+    }
+}
+
+fn is_name(name: &str) -> bool {
+    (1..=MAX_NAME_BYTES).contains(&name.len()) && name.bytes().all(|byte| byte.is_ascii_graphic())
+}
+
+fn is_text(text: &str) -> bool {
+    text.len() <= MAX_TEXT_BYTES && !text.contains('\0')
+}
+
+/// A pattern such as `~/app/*` would match `~/app/../.ssh`, so only one spelling is accepted.
+fn is_resolved(path: &str) -> bool {
+    let plain = |rest: &str| rest.split('/').all(|name| !matches!(name, "" | "." | ".."));
+    path == "/" || (is_text(path) && path.strip_prefix('/').is_some_and(plain))
+}

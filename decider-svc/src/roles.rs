@@ -1,0 +1,50 @@
+//! Which checkpoint may ask what. Anything that this table does not grant is refused.
+
+use bulkhead_bus::proto::{Ask, Role, ask};
+
+use crate::action::Action;
+
+/// A statement by a checkpoint that lets a request pass without a permit.
+#[derive(Clone, Copy, PartialEq)]
+enum Claim {
+    NeedsNoPermit,
+    Folder,
+    Fresh,
+}
+
+fn powers(role: Role) -> (&'static str, &'static [Action], &'static [Claim]) {
+    match role {
+        Role::Shell => ("shell", &Action::COMMANDS, &[Claim::NeedsNoPermit]),
+        Role::Files => ("files", &Action::FILES, &[Claim::Folder, Claim::Fresh]),
+        Role::Egress => ("egress", &[Action::NetConnect, Action::HttpRequest], &[]),
+        Role::Mcp => ("mcp", &[Action::McpCall], &[]),
+        Role::Python => ("python", &[], &[]),
+        Role::Unspecified => ("unnamed", &[], &[]),
+    }
+}
+
+/// The error completes the sentence "'<resource>' ...".
+pub fn check(role: Role, action: Action, ask: &Ask) -> Result<(), String> {
+    let (name, actions, claims) = powers(role);
+    if !actions.contains(&action) {
+        let action = action.name();
+        return Err(format!(
+            "was asked for by the {name} checkpoint, which may not raise {action}"
+        ));
+    }
+    let (folder, fresh) = match &ask.input {
+        Some(ask::Input::File(file)) => (file.folder, file.fresh),
+        _ => (false, false),
+    };
+    let made = [
+        (ask.needs_no_permit, Claim::NeedsNoPermit, "needs_no_permit"),
+        (folder, Claim::Folder, "folder"),
+        (fresh, Claim::Fresh, "fresh"),
+    ];
+    match made.iter().find(|(set, claim, _)| *set && !claims.contains(claim)) {
+        Some((_, _, flag)) => {
+            Err(format!("was asked for by the {name} checkpoint, which may not set {flag}"))
+        }
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,127 @@
+//! The decider's life: start from the launcher's set-up, serve each role, stop cleanly.
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::thread::{Builder, ScopedJoinHandle};
+
+use bulkhead_bus::proto::{DeciderSetup, Role, Started, Stop, setup};
+use bulkhead_bus::service::{Launch, ServiceError};
+use bulkhead_bus::{Endpoint, Link};
+
+use crate::decider::Decider;
+use crate::history::{History, Store, SystemClock};
+use crate::home::Home;
+use crate::policy::{self, Policy};
+use crate::telemetry::{Log, Record};
+
+pub fn run(launch: Launch) -> Result<(), ServiceError> {
+    let Some(setup::Service::Decider(setup)) = &launch.setup.service else {
+        return Err("the decider was given another service's set-up".into());
+    };
+    let log = Log::open(Path::new(&setup.log_folder), &setup.box_id, &setup.run_id)?;
+    let log = Arc::new(log);
+    let served = std::thread::scope(|scope| {
+        let serving = || serve(setup, &launch.control, &log);
+        join(deep_thread("control".into()).spawn_scoped(scope, serving))?
+    });
+    let failure = served.as_ref().map_or_else(|error| Some(error.to_string()), Clone::clone);
+    log.push(vec![Record::control("box_stopped", &setup.box_id, failure.as_deref())]);
+    let closed = log.close();
+    served?;
+    Ok(closed?)
+}
+
+/// Returns how the box failed, if it did.
+fn serve(
+    setup: &DeciderSetup,
+    control: &Link,
+    log: &Arc<Log>,
+) -> Result<Option<String>, ServiceError> {
+    let (decider, endpoints, started) = start(setup, log)?;
+    let decider = Arc::new(decider);
+    for (role, endpoint) in endpoints {
+        let decider = Arc::clone(&decider);
+        deep_thread(role.as_str_name().to_lowercase()).spawn(move || {
+            loop {
+                match endpoint.receive() {
+                    Ok((body, responder)) => {
+                        decider.serve(role, body, |reply| responder.send(reply))
+                    }
+                    // Its checkpoint gets no more verdicts, and so denies.
+                    Err(error) => return tracing::error!(%error, ?role, "an endpoint has failed"),
+                }
+            }
+        })?;
+    }
+    let failure = match control.send(&started).and_then(|()| control.receive()) {
+        Ok(Stop { failure }) => failure,
+        Err(error) => Some(format!("the launcher ended without stopping the box: {error}")),
+    };
+    decider.stop()?;
+    Ok(failure)
+}
+
+type Ready = (Decider, Vec<(Role, Endpoint)>, Started);
+
+fn start(setup: &DeciderSetup, log: &Arc<Log>) -> Result<Ready, ServiceError> {
+    if !setup.home.starts_with('/') {
+        return Err(format!("the home folder {:?} is not an absolute path", setup.home).into());
+    }
+    let home = Home::new(&setup.home);
+    // The box's start waits for this. The policy needs the processor and the rest mostly the disk.
+    let (policy, store, endpoints) = std::thread::scope(|scope| {
+        let opening = Builder::new().name("open".into()).spawn_scoped(scope, || {
+            (Store::open(Path::new(&setup.history_folder), setup.has_history), listen(setup))
+        });
+        let policy = load_policy(setup, &home, log);
+        join(opening).map(|(store, endpoints)| (policy, store, endpoints))
+    })?;
+    let ((policy, warnings), store, endpoints) = (policy?, store?, endpoints?);
+    let history = History::open(store, &policy, Box::new(SystemClock::default()))?;
+    log.push(vec![
+        Record::control("policy_installed", policy_name(setup), None),
+        Record::control("discovery_complete", &setup.box_id, None),
+    ]);
+    let named_paths = policy.named_paths(&home);
+    let roles = setup.endpoints.iter().map(|endpoint| endpoint.role());
+    let decider = Decider::new(policy, home, history, Arc::clone(log), roles);
+    Ok((decider, endpoints, Started { refused: None, warnings, named_paths }))
+}
+
+fn load_policy(
+    setup: &DeciderSetup,
+    home: &Home,
+    log: &Log,
+) -> Result<(Policy, Vec<String>), ServiceError> {
+    let file = setup.policy.clone().unwrap_or_default();
+    Policy::load(&file.path, &file.text, home).map_err(|refusal| {
+        log.push(vec![Record::control("policy_refused", policy_name(setup), Some(&refusal))]);
+        refusal.into()
+    })
+}
+
+fn policy_name(setup: &DeciderSetup) -> &str {
+    let name = setup.policy.as_ref().and_then(|policy| policy.path.rsplit('/').next());
+    name.unwrap_or("<no authored policy>")
+}
+
+fn listen(setup: &DeciderSetup) -> Result<Vec<(Role, Endpoint)>, ServiceError> {
+    let mut endpoints = Vec::new();
+    for endpoint in &setup.endpoints {
+        let listening = Endpoint::listen(&endpoint.path)
+            .map_err(|error| format!("cannot listen on {}: {error}", endpoint.path))?;
+        endpoints.push((endpoint.role(), listening));
+    }
+    Ok(endpoints)
+}
+
+/// A thread that can load and evaluate any policy within the limits.
+fn deep_thread(name: String) -> Builder {
+    Builder::new().name(name).stack_size(policy::STACK_BYTES)
+}
+
+fn join<T>(thread: io::Result<ScopedJoinHandle<'_, T>>) -> Result<T, ServiceError> {
+    let thread = thread.map_err(|error| format!("cannot start a thread: {error}"))?;
+    thread.join().map_err(|_| "the decider met an internal error".into())
+}

@@ -1,0 +1,80 @@
+//! What the decider remembers of one role: its latest verdicts, and the outcomes that it owes.
+
+use std::collections::{HashMap, VecDeque};
+use std::hash::{BuildHasher, RandomState};
+
+use bulkhead_bus::proto::{Ask, Verdict};
+
+use crate::history::OpenRequest;
+
+/// A repeated id is recognised among this many of a role's latest asks.
+pub const REMEMBERED_ASKS: usize = 4096;
+/// The memory for one role's open requests: over 100,000 of ordinary size.
+const MAX_OPEN_BYTES: usize = 128 << 20;
+
+#[derive(Default)]
+pub struct Session {
+    hasher: RandomState,
+    verdicts: HashMap<String, (u64, Verdict)>,
+    oldest_first: VecDeque<String>,
+    open: HashMap<String, OpenRequest>,
+    open_bytes: usize,
+}
+
+pub enum Seen {
+    Never,
+    /// The same ask, which got this verdict.
+    Before(Verdict),
+    /// Its id belongs to another request.
+    Clash,
+}
+
+impl Session {
+    pub fn seen(&self, ask: &Ask) -> Seen {
+        match self.verdicts.get(&ask.id) {
+            Some((digest, verdict)) if *digest == self.hasher.hash_one(ask) => {
+                Seen::Before(verdict.clone())
+            }
+            Some(_) => Seen::Clash,
+            None if self.open.contains_key(&ask.id) => Seen::Clash,
+            None => Seen::Never,
+        }
+    }
+
+    pub fn remember(&mut self, ask: &Ask, verdict: &Verdict) {
+        if self.oldest_first.len() == REMEMBERED_ASKS
+            && let Some(oldest) = self.oldest_first.pop_front()
+        {
+            self.verdicts.remove(&oldest);
+        }
+        self.oldest_first.push_back(ask.id.clone());
+        self.verdicts.insert(ask.id.clone(), (self.hasher.hash_one(ask), verdict.clone()));
+    }
+
+    pub fn recently_permitted(&self, id: &str) -> bool {
+        self.verdicts.get(id).is_some_and(|(_, verdict)| verdict.permits())
+    }
+
+    pub fn can_open(&self) -> bool {
+        self.open_bytes < MAX_OPEN_BYTES
+    }
+
+    pub fn open(&mut self, open: OpenRequest) {
+        self.open_bytes += open.request().bytes();
+        self.open.insert(open.request().id.clone(), open);
+    }
+
+    pub fn find_open(&self, id: &str) -> Option<&OpenRequest> {
+        self.open.get(id)
+    }
+
+    pub fn close(&mut self, id: &str) -> Option<OpenRequest> {
+        let open = self.open.remove(id)?;
+        self.open_bytes -= open.request().bytes();
+        Some(open)
+    }
+
+    pub fn into_open(self) -> impl Iterator<Item = OpenRequest> {
+        self.open.into_values()
+    }
+}

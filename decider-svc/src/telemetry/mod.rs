@@ -1,0 +1,162 @@
+//! The decision log. Records wait in a bounded queue, and a thread writes them in batches.
+
+mod file;
+mod otlp;
+mod record;
+
+use std::io;
+use std::path::Path;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::thread::JoinHandle;
+use std::time::{Duration, SystemTime};
+
+use crate::lock;
+use file::LogFile;
+use otlp::Encoder;
+pub use record::{Details, Record, Subject, clip, logged_args};
+
+/// How long a record waits for company, and how long a failed write waits to be tried again.
+const BATCH_DELAY: Duration = Duration::from_millis(50);
+/// A queue this large is written without delay.
+const BATCH_BYTES: usize = 1 << 20;
+/// A queue this large holds decisions back.
+const MAX_QUEUE_BYTES: usize = 8 << 20;
+/// How long a decision is held back before it is denied.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+pub struct Log {
+    shared: Arc<Shared>,
+    writer: Mutex<Option<JoinHandle<()>>>,
+}
+
+#[derive(Default)]
+struct Shared {
+    queue: Mutex<Queue>,
+    work: Condvar,
+    room: Condvar,
+}
+
+#[derive(Default)]
+struct Queue {
+    records: Vec<(SystemTime, Record)>,
+    bytes: usize,
+    /// Why the file cannot be written, for as long as it cannot.
+    failure: Option<String>,
+    closing: bool,
+}
+
+impl Log {
+    /// Writes `box_started` before it returns, so a box whose log is unwritable does not start.
+    pub fn open(folder: &Path, box_id: &str, run_id: &str) -> Result<Self, String> {
+        let path = folder.join(bulkhead_log::FILE_NAME);
+        let started = LogFile::open(&path).and_then(|mut file| {
+            Self::start(box_id, run_id, move |lines: &[u8]| file.append(lines))
+        });
+        started
+            .map_err(|error| format!("cannot write the decision log {}: {error}", path.display()))
+    }
+
+    /// `append` writes all of its lines or none.
+    pub fn start(
+        box_id: &str,
+        run_id: &str,
+        mut append: impl FnMut(&[u8]) -> io::Result<()> + Send + 'static,
+    ) -> io::Result<Self> {
+        let mut encoder = Encoder::new(box_id, run_id)?;
+        append(
+            encoder.encode(&[(SystemTime::now(), Record::control("box_started", box_id, None))]),
+        )?;
+        let shared = Arc::new(Shared::default());
+        let writing = Arc::clone(&shared);
+        let writer = std::thread::Builder::new().name("log".into()).spawn(move || {
+            while let Some(batch) = writing.next_batch() {
+                writing.write(encoder.encode(&batch), &mut append);
+            }
+        })?;
+        Ok(Self { shared, writer: Mutex::new(Some(writer)) })
+    }
+
+    pub fn health(&self) -> Result<(), String> {
+        lock(&self.shared.queue).health()
+    }
+
+    /// Succeeds when the next [`push`](Self::push) will be written, as far as anyone can tell.
+    pub fn wait_for_room(&self) -> Result<(), String> {
+        let full = |queue: &mut Queue| queue.bytes >= MAX_QUEUE_BYTES && queue.failure.is_none();
+        let waited = self.shared.room.wait_timeout_while(lock(&self.shared.queue), PATIENCE, full);
+        let (queue, wait) = waited.unwrap_or_else(PoisonError::into_inner);
+        if wait.timed_out() {
+            return Err("the disk cannot keep up with the decision log".into());
+        }
+        queue.health()
+    }
+
+    pub fn push(&self, records: Vec<Record>) {
+        if records.is_empty() {
+            return;
+        }
+        let mut queue = lock(&self.shared.queue);
+        let before = queue.bytes;
+        let now = SystemTime::now();
+        for record in records {
+            // A permit has waited for room. The refusals that a stuck log causes have no bound.
+            if before < MAX_QUEUE_BYTES || !record.is_fault() {
+                queue.bytes += record.bytes();
+                queue.records.push((now, record));
+            }
+        }
+        if before == 0 || (before < BATCH_BYTES && queue.bytes >= BATCH_BYTES) {
+            self.shared.work.notify_one();
+        }
+    }
+
+    /// Writes what is queued, and fails if any of it is lost.
+    pub fn close(&self) -> Result<(), String> {
+        lock(&self.shared.queue).closing = true;
+        self.shared.work.notify_one();
+        if let Some(writer) = lock(&self.writer).take() {
+            writer.join().map_err(|_| "the decision log's writer met an internal error")?;
+        }
+        self.health()
+    }
+}
+
+impl Queue {
+    fn health(&self) -> Result<(), String> {
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+}
+
+impl Shared {
+    fn next_batch(&self) -> Option<Vec<(SystemTime, Record)>> {
+        let idle = |queue: &mut Queue| queue.records.is_empty() && !queue.closing;
+        let queue = self.work.wait_while(lock(&self.queue), idle);
+        let queue = queue.unwrap_or_else(PoisonError::into_inner);
+        let small = |queue: &mut Queue| queue.bytes < BATCH_BYTES && !queue.closing;
+        let waited = self.work.wait_timeout_while(queue, BATCH_DELAY, small);
+        let (mut queue, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        queue.bytes = 0;
+        self.room.notify_all();
+        let gave_up = queue.failure.is_some();
+        (!queue.records.is_empty() && !gave_up).then(|| std::mem::take(&mut queue.records))
+    }
+
+    /// Tries until the lines are written or the log is closed: a full disk can empty again.
+    fn write(&self, lines: &[u8], append: &mut impl FnMut(&[u8]) -> io::Result<()>) {
+        loop {
+            let last_try = lock(&self.queue).closing;
+            let failure = append(lines).err();
+            let mut queue = lock(&self.queue);
+            if let (None, Some(error)) = (&queue.failure, &failure) {
+                tracing::error!(%error, "denying every request until the log can be written");
+            }
+            queue.failure =
+                failure.map(|error| format!("the decision log cannot be written: {error}"));
+            if queue.failure.is_none() || last_try {
+                return;
+            }
+            self.room.notify_all();
+            drop(self.work.wait_timeout_while(queue, BATCH_DELAY, |queue| !queue.closing));
+        }
+    }
+}

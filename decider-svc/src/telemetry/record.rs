@@ -1,0 +1,112 @@
+//! What the log says of a decision, and what it leaves out.
+
+use crate::action::Action;
+use crate::ruling::Ruling;
+
+const MAX_VALUE_BYTES: usize = 4096;
+const MAX_ARGS: usize = 64;
+const MAX_OPTION_NAME_BYTES: usize = 32;
+const REDACTED: &str = "<redacted>";
+
+pub enum Record {
+    Decision { subject: Subject, ruling: Ruling },
+    Control { operation: &'static str, subject: String, refusal: Option<String> },
+}
+
+/// What was asked for. Every text in it has been through [`clip`].
+pub struct Subject {
+    pub action: Action,
+    pub resource: String,
+    pub caller: String,
+    pub details: Details,
+}
+
+pub enum Details {
+    None,
+    File { operation: &'static str },
+    Network { host: String, port: u32, method: Option<String> },
+    Command { args: Vec<String>, cwd: String },
+}
+
+impl Record {
+    pub fn control(operation: &'static str, subject: &str, refusal: Option<&str>) -> Self {
+        Self::Control { operation, subject: clip(subject), refusal: refusal.map(clip) }
+    }
+
+    pub(super) fn is_fault(&self) -> bool {
+        matches!(self, Self::Decision { ruling: Ruling::Fault(_), .. })
+    }
+
+    /// Roughly its size in the file.
+    pub(super) fn bytes(&self) -> usize {
+        let Self::Decision { subject, .. } = self else { return 1024 };
+        let args = match &subject.details {
+            Details::Command { args, .. } => args.iter().map(String::len).sum(),
+            _ => 0,
+        };
+        1024 + 2 * subject.resource.len() + args
+    }
+}
+
+pub fn clip(value: &str) -> String {
+    match value.split_at_checked(value.floor_char_boundary(MAX_VALUE_BYTES)) {
+        Some((kept, rest)) if !rest.is_empty() => format!("{kept}… (truncated)"),
+        _ => value.into(),
+    }
+}
+
+/// `expanded` holds the indexes of words that may have come from a file or a variable.
+pub fn logged_args(args: &[String], expanded: &[u32]) -> Vec<String> {
+    let logged = |(index, word): (u32, &String)| {
+        if expanded.contains(&index) { redact(word) } else { clip(word) }
+    };
+    let mut words: Vec<_> = (0..).zip(args).take(MAX_ARGS).map(logged).collect();
+    if args.len() > MAX_ARGS {
+        words.push(format!("{} more… (truncated)", args.len() - MAX_ARGS));
+    }
+    words
+}
+
+/// Keeps only what has the shape of an option's name.
+fn redact(word: &str) -> String {
+    let is_long_option = |option: &str| {
+        option.strip_prefix("--").is_some_and(|name| {
+            name.len() <= MAX_OPTION_NAME_BYTES
+                && name.starts_with(|first: char| first.is_ascii_lowercase())
+                && name.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'-')
+        })
+    };
+    let is_short_option = matches!(word.as_bytes(), [b'-', letter] if letter.is_ascii_alphabetic());
+    match word.split_once('=') {
+        Some((option, _)) if is_long_option(option) => format!("{option}={REDACTED}"),
+        None if is_short_option || is_long_option(word) => word.into(),
+        _ => REDACTED.into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_expanded_word_keeps_only_an_options_name() {
+        for kept in ["-x", "--dry-run"] {
+            assert_eq!(redact(kept), kept);
+        }
+        assert_eq!(redact("--token=a=b"), "--token=<redacted>");
+        let long = format!("--{}", "a".repeat(33));
+        for hidden in ["secret", "-psecret", "-1", "--", "--Ab", "--a1", "---a", "a=b", "", &long] {
+            assert_eq!(redact(hidden), "<redacted>", "{hidden}");
+        }
+    }
+
+    #[test]
+    fn long_lists_and_values_are_cut() {
+        let mut args = vec!["word".to_string(); 70];
+        args[0] = format!("a{}", "é".repeat(3000));
+        let logged = logged_args(&args, &[1]);
+        assert_eq!(logged[0], format!("a{}… (truncated)", "é".repeat(2047)));
+        assert_eq!(logged[1..3], ["<redacted>", "word"]);
+        assert_eq!(logged[64..], ["6 more… (truncated)"]);
+    }
+}

@@ -1,0 +1,144 @@
+//! The decider skips events, evaluates lazily and rebuilds its state from disk. Dogwood's own
+//! engines, which are given every event and never restart, must agree with it.
+
+use bulkhead_bus::proto::{Ask, Cause, Ending, Outcome};
+use dogwood_language::{Authorizer, Event, LoweredPolicySet, PolicySchema, ServiceSchema};
+use dogwood_local_engine::LocalTemporalEngine;
+use fastrand::Rng;
+
+use super::rig::*;
+use crate::history::event;
+use crate::home::Home;
+use crate::policy::{ACTION_SCHEMA, EVENT_SCHEMA, Policy};
+use crate::request::{Request, describe};
+
+const RULES: usize = 8;
+
+fn pick<'a>(random: &mut Rng, choices: &[&'a str]) -> &'a str {
+    choices[random.usize(..choices.len())]
+}
+
+fn predicate(random: &mut Rng) -> String {
+    let choices = [
+        r#""fs:read"::request{ input.path: "/a" }"#,
+        r#""fs:read"::response{ input.path: context.input.path }"#,
+        r#""fs:read"::error{}"#,
+        r#""fs:write"::request{}"#,
+        r#""fs:write"::response{ input.path: "/b", output.result: Box::FsResponseResult::"completed" }"#,
+        r#""shell:spawn"::response{ input.arg1: "test", output.status: 0 }"#,
+        r#""http:request"::response{ input.body_bytes: 1 }"#,
+    ];
+    format!("Box::Action::{}", pick(random, &choices))
+}
+
+fn formula(random: &mut Rng, depth: usize) -> String {
+    if depth == 0 {
+        return predicate(random);
+    }
+    let (first, second) = (random.usize(..depth), random.usize(..depth));
+    let (a, b) = (formula(random, first), formula(random, second));
+    let (window, limit, event) = (random.u32(1..12), random.u32(1..4), predicate(random));
+    match random.u32(..11) {
+        0 | 1 => format!("formerly within {window}s ({a})"),
+        2 => format!("previous within {window}s ({a})"),
+        3 => format!("({a}) since within {window}s ({b})"),
+        4 | 5 => format!("!({a}) since within {window}s ({b})"),
+        6 => format!("formerly within {window}s (({a}) && !({b}))"),
+        7 => format!("formerly within {window}s (!({a}))"),
+        8 => format!("bind(n, count_within({window}s, {event}), n >= {limit})"),
+        9 => format!(
+            "bind(n, (count for (t: Timepoint). where (formerly within {window}s \
+             (tp(t) && !{event}))), n > {limit} + 4)"
+        ),
+        _ => format!(
+            "bind(n, sum_within(a, {window}s, Box::Action::\"http:request\"::response{{ \
+             input.body_bytes: a }}), n >= {limit})"
+        ),
+    }
+}
+
+fn policy(random: &mut Rng) -> String {
+    let mut text = ALLOW_ALL.to_string();
+    for index in 0..RULES {
+        let action = pick(random, &["fs:read", "fs:write", "http:request"]);
+        let guard = pick(random, &["", "", r#"when { context.input.path == "/a" }"#]);
+        let (keyword, depth) = (pick(random, &["when", "when", "unless"]), random.usize(1..=2));
+        let tail = format!("{guard} {keyword} temporal {{ {} }}", formula(random, depth));
+        text.push_str(&rule("forbid", &format!("r{index}"), action, &tail));
+    }
+    text
+}
+
+fn operation(random: &mut Rng) -> (Ask, Outcome) {
+    let path = pick(random, &["/a", "/b", "/c"]);
+    let ending = [Ending::Completed, Ending::Completed, Ending::Failed, Ending::Indeterminate];
+    let outcome = ended(ending[random.usize(..4)]);
+    match random.u32(..7) {
+        0 | 1 => (read(path), outcome),
+        2 | 3 => (write(path), outcome),
+        4 => (spawn(&["make", pick(random, &["test", "all"])]), status(random.i64(0..2))),
+        5 => (post("a.test", path, 9), Outcome { body_bytes: Some(random.u64(..3)), ..outcome }),
+        _ => (connect("a.test", None), outcome),
+    }
+}
+
+fn stock(policy: &str) -> [Authorizer; 2] {
+    let service = ServiceSchema::builder().event_schema_str(EVENT_SCHEMA).build().unwrap();
+    let schema = PolicySchema::from_cedarschema_str(ACTION_SCHEMA).unwrap();
+    let lowered = || LoweredPolicySet::from_str(policy, &service, &schema).unwrap();
+    let local = Authorizer::builder(lowered()).temporal_engine(LocalTemporalEngine::new());
+    [Authorizer::new(lowered()), local.build().unwrap()]
+}
+
+/// The forbids that matched.
+fn submit(engine: &mut Authorizer, event: &Event) -> Vec<usize> {
+    let Some(response) = engine.is_authorized(event) else { return Vec::new() };
+    assert_eq!(response.diagnostics().errors().next(), None);
+    let rules = response.diagnostics().reason().filter_map(|rule| rule.rule_index.checked_sub(1));
+    let mut rules: Vec<_> = rules.collect();
+    rules.sort();
+    rules
+}
+
+#[test]
+fn verdicts_and_rules_equal_the_stock_engines() {
+    let home = Home::new(HOME);
+    let (mut permits, mut denials, mut skipping, mut complete) = (0, 0, 0, 0);
+    for seed in 0..20 {
+        let mut random = Rng::with_seed(seed);
+        let policy = policy(&mut random);
+        for clause in Policy::load("p.dw", &policy, &home).unwrap().0.clauses().iter() {
+            *if clause.needs_every_event() { &mut complete } else { &mut skipping } += 1;
+        }
+        let (mut rig, mut engines, mut now) = (Rig::new(&policy), stock(&policy), 0);
+        for step in 0..100 {
+            match step {
+                40 => rig = rig.restart(&policy),
+                70 => rig = rig.crash(&policy),
+                _ => {}
+            }
+            let pause = [0, 0, 1, 1, 1, 2, 5][random.usize(..7)];
+            now += pause;
+            rig.clock.pass(pause);
+            let (ask, outcome) = operation(&mut random);
+            let request =
+                Request::check(&ask, describe(&ask, &home).unwrap().action, &home).unwrap();
+            let verdict = rig.perform(ask, outcome.clone());
+            assert_ne!(verdict.cause(), Cause::InternalFault, "{}", verdict.denial);
+            let cited = |index: &usize| verdict.denial.contains(&format!("[policy: r{index}]"));
+            let ours: Vec<_> = (0..RULES).filter(cited).collect();
+            for engine in &mut engines {
+                let theirs = submit(engine, &event::at(event::request(&request), now));
+                assert_eq!(ours, theirs, "seed {seed}, step {step}:\n{policy}");
+                assert_eq!(verdict.permits(), theirs.is_empty());
+                if verdict.permits() {
+                    let ending = event::ending(&request, &outcome).unwrap().unwrap();
+                    submit(engine, &event::at(ending, now));
+                }
+            }
+            *if verdict.permits() { &mut permits } else { &mut denials } += 1;
+        }
+    }
+    assert!(permits > 400 && denials > 400, "{permits} permits, {denials} denials");
+    assert!(skipping > 40 && complete > 40, "{skipping} clauses skip events, {complete} do not");
+}

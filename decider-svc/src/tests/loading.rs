@@ -1,0 +1,221 @@
+use super::rig::*;
+use crate::action::Action;
+use crate::home::Home;
+use crate::policy::{ACTION_SCHEMA, Policy, STACK_BYTES};
+
+const RECENT_READ: &str =
+    r#"when temporal { formerly within 1h Box::Action::"fs:read"::request{} }"#;
+
+fn load(text: &str) -> Result<(Policy, Vec<String>), String> {
+    Policy::load("p.dw", text, &Home::new(HOME))
+}
+
+fn refusal(text: &str) -> String {
+    load(text).err().unwrap_or_else(|| panic!("it loaded:\n{text}"))
+}
+
+/// A forbid whose condition stands on line 2.
+fn forbid(action: &str, condition: &str) -> String {
+    rule("forbid", "a", action, &format!("when {{\n{condition} }}"))
+}
+
+fn forbid_after(formula: &str) -> String {
+    rule("forbid", "a", "fs:read", &format!("when temporal {{\n{formula} }}"))
+}
+
+#[test]
+fn a_refusal_shows_cause_place_line_and_fix_through_a_bom_and_crlf() {
+    let text = "\u{feff}// fs:raed é\r\npermit (principal,\r\n\taction == Box::Action::\"fs:raed\", resource);\r\n";
+    let expected = [
+        r#"policy file p.dw will not load: policy references unknown action: Box::Action::"fs:raed""#,
+        r#"  --> p.dw:3:12"#,
+        r#" 3 |     action == Box::Action::"fs:raed", resource);"#,
+        r#"   |               ^"#,
+        r#"  fix: write Box::Action::"fs:read""#,
+    ];
+    assert_eq!(refusal(text), expected.join("\n"));
+    assert!(load(&text.replace("raed", "read")).is_ok());
+}
+
+#[test]
+fn each_mistake_is_refused_at_its_line() {
+    let (syntax, schema) = ("failed to parse policy source: ", "policy fails schema validation: ");
+    let (inert, unknown) =
+        ("policy compares an inert literal: ", "policy references unknown action: ");
+    let read_of = |path| {
+        format!(r#"formerly within 1h Box::Action::"fs:read"::request{{ input.path: "{path}" }}"#)
+    };
+    let cases = [
+        (forbid("fs:read", "context.input.path = 1"), syntax, ""),
+        (format!("{ALLOW_ALL}\npermit (principal, action, resource)\n\n"), syntax, ""),
+        (forbid("fs:read", "Risk::Score(context.input.path).high"), syntax, "provider"),
+        (forbid_after(r#"formerly Box::Action::"fs:read"::request{}"#), syntax, ""),
+        (forbid("fs:read", r#"action == Box::Action::"shell:run""#), unknown, "shell:run"),
+        (format!("\n{}", rule("forbid", "a", "fs", RECENT_READ)), unknown, "the actions are"),
+        (forbid("fs:read", r#"context.input.pth == "/a""#), schema, "did you mean `path`"),
+        (
+            forbid("fs:read", r#"context.input.operation == Box::FsReadOperation::"x""#),
+            schema,
+            "read_content",
+        ),
+        (forbid("net:connect", r#"context.input.port like "4*""#), schema, r#"rule @id("a")"#),
+        (forbid("shell:exec", r#"context.input.arg1 == "x""#), schema, "has arg1"),
+        (forbid_after(r#"formerly within 1h Box::Action::"fs:read"::done{}"#), schema, "done"),
+        (forbid_after(&read_of("/a").replace("1h", "31d")), schema, "at most 30d"),
+        (
+            forbid("fs:read", r#"context.input.path like "/home/user/a/*""#),
+            inert,
+            "write \"~/a/*\"\n",
+        ),
+        (
+            forbid("fs:read", r#"["/home/user/"].contains(context.input.path)"#),
+            inert,
+            "write \"~\"\n",
+        ),
+        (forbid("fs:read", r#"context.input.path == "/srv/""#), inert, "write \"/srv\"\n"),
+        (forbid("fs:read", r#"context.input.path like "*/.git/""#), inert, "write \"*/.git/*\"\n"),
+        (forbid("shell:spawn", r#""/home/user/x" != context.input.program_path"#), inert, "~/x"),
+        (forbid_after(&read_of("/home/user/a")), inert, "write \"~/a\"\n"),
+        (
+            format!("{ALLOW_ALL}\n{ALLOW_ALL}"),
+            "policy gives one @id to more than one rule: ",
+            "rule 1 and rule 2",
+        ),
+        (
+            format!("\n{}", rule("forbid", "a", "fs:other", "")),
+            "policy names only a reserved action: ",
+            "",
+        ),
+        (
+            format!(
+                "permit (principal, action, resource);\n{}",
+                rule("permit", "a", "fs:write", RECENT_READ)
+            ),
+            "policy writes a cap as a permit: ",
+            "the permit rule with no @id (rule 1)",
+        ),
+    ];
+    for (policy, opening, detail) in cases {
+        let text = refusal(&policy);
+        println!("{text}\n");
+        assert!(text.starts_with(&format!("policy file p.dw will not load: {opening}")), "{text}");
+        assert!(text.contains(detail) && text.contains("--> p.dw:2:"), "{text}");
+        assert!(text.contains("^\n  fix: "), "{text}");
+    }
+}
+
+#[test]
+fn a_doubtful_rule_loads_with_one_warning() {
+    let narrow = rule("permit", "b", "fs:write", r#"when { context.input.path == "/a" }"#);
+    let cases = [
+        (
+            forbid("shell:spawn", r#"context.input.program == "/usr/bin/git""#),
+            "compare program_path",
+        ),
+        (forbid("fs:read", r#"context.input.path like "*/home/user/a""#), "spelled with ~"),
+        (forbid("fs:read", r#"context.input.path like "/home/*""#), "spelled with ~"),
+        (narrow + rule("permit", "a", "fs:write", RECENT_READ).as_str(), "does not limit"),
+        (forbid_after(r#"previous within 1h Box::Action::"fs:read"::request{}"#), "every event"),
+    ];
+    for (policy, detail) in cases {
+        let (_, warnings) = load(&policy).unwrap();
+        assert!(
+            matches!(&*warnings, [only] if only.starts_with("p.dw:") && only.contains(detail)),
+            "{warnings:?}"
+        );
+    }
+}
+
+#[test]
+fn a_sound_rule_loads_without_a_word() {
+    let anywhere =
+        |condition| format!("forbid (principal, action, resource) when {{ {condition} }};");
+    let policies = [
+        forbid("http:request", r#"context.input.path == "/home/user/v1/""#),
+        forbid(
+            "fs:read",
+            r#"context.input.path == "/" || context.input.path like "/home/user2/*""#,
+        ),
+        forbid("shell:exec", r#"context.input.cwd == "/home/user/app""#),
+        anywhere(
+            r#"context.input has method && context.input has path && context.input.path == "/home/user/""#,
+        ),
+        anywhere(r#"action == Box::Action::"http:request" && context.input.path == "/v1/""#),
+        forbid_after(
+            r#"formerly within 30d Box::Action::"http:request"::request{ input.path: "/v1/" }"#,
+        ),
+        rule("permit", "a", "fs:read", "") + rule("permit", "b", "fs:write", RECENT_READ).as_str(),
+    ];
+    for policy in policies {
+        assert_eq!(load(&policy).unwrap().1, [""; 0], "{policy}");
+    }
+}
+
+#[test]
+fn named_paths_are_those_that_file_permits_ask_for() {
+    let policy = r#"
+        permit (principal, action in [Box::Action::"fs:read", Box::Action::"fs:write"], resource)
+        when { context.input.path == "~/app" || context.input.path like "~/app/*.rs" }
+        unless { context.input.path like "/not/*" };
+        permit (principal, action, resource)
+        when { context.input has operation && (["/srv/a"].contains(context.input.path) || context.input.path like "*.md") };
+        permit (principal, action == Box::Action::"http:request", resource) when { context.input.path like "/v1/*" };
+        forbid (principal, action == Box::Action::"fs:read", resource) when { context.input.path == "/no" };
+    "#;
+    let named = load(policy).unwrap().0.named_paths(&Home::new(HOME));
+    let named: Vec<_> = named.iter().map(|path| (path.text.as_str(), path.pattern)).collect();
+    assert_eq!(named, [("/home/user/app", false), ("/home/user/app/", true), ("/srv/a", false)]);
+}
+
+#[test]
+fn the_listed_file_fields_are_the_schemas() {
+    let inputs = ACTION_SCHEMA.lines().filter(|line| line.contains("operation:"));
+    let inputs: Vec<_> = inputs.map(|line| line.split_once('{').unwrap().1).collect();
+    assert_eq!(inputs.len(), 5);
+    for input in inputs {
+        let fields = input.split(',').filter_map(|field| field.split_once(':'));
+        let mut fields: Vec<_> = fields.map(|(name, _)| name.trim()).collect();
+        fields.sort();
+        assert_eq!(fields, Action::FILE_FIELDS);
+    }
+}
+
+#[test]
+fn a_rule_at_the_limits_is_evaluated_and_one_beyond_them_is_refused() {
+    let chain = |links| forbid("fs:read", &format!("{}true", r#"context has a || "#.repeat(links)));
+    let nested =
+        |depth| forbid("fs:read", &format!("{}true{}", "(".repeat(depth), ")".repeat(depth)));
+    let deep = std::thread::Builder::new().stack_size(STACK_BYTES).spawn(move || {
+        for policy in [chain(1990), nested(31)] {
+            assert!(Rig::new(&policy).ask(read("/a")).denial.ends_with("[policy: a]."));
+        }
+    });
+    deep.unwrap().join().unwrap();
+    for policy in [chain(2001), nested(32), " ".repeat((1 << 20) + 1)] {
+        let text = refusal(&policy);
+        assert!(text.contains("policy is too large: ") && text.len() < 1000, "{text}");
+    }
+    assert!(
+        load(&forbid(
+            "fs:read",
+            &format!(r#"context.input.path == "\"{0}" // {0}{1}"#, "(".repeat(99), "\n")
+        ))
+        .is_ok()
+    );
+}
+
+#[test]
+fn a_mangled_policy_loads_or_is_refused_in_printable_text() {
+    let sound =
+        forbid_after(r#"count_within(1h, Box::Action::"fs:read"::request{ input.path: "é" }) > 1"#);
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..150 {
+        let mut characters: Vec<_> = sound.chars().collect();
+        let (at, noise) = (random.usize(..characters.len()), "\"\\(){};*é\x1b\r/$?1".chars());
+        characters[at] = random.choice(noise.collect::<Vec<_>>()).unwrap();
+        if let Err(text) = load(&characters.iter().collect::<String>()) {
+            assert!(text.starts_with("policy file p.dw will not load: "), "{text}");
+            assert!(!text.contains(['\x1b', '\r']), "{text}");
+        }
+    }
+}

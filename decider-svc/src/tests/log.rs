@@ -1,0 +1,162 @@
+use std::sync::atomic::Ordering::SeqCst;
+
+use bulkhead_bus::proto::ask::Input;
+use bulkhead_bus::proto::{Ask, CommandInput};
+use serde_json::{Value as Json, json};
+
+use super::rig::*;
+use crate::telemetry::Log;
+
+/// Each attribute as `key=value`, without the usual prefix.
+fn attributes(holder: &Json) -> Vec<String> {
+    fn text(value: &Json) -> String {
+        match value["arrayValue"]["values"].as_array() {
+            Some(values) => format!("[{}]", values.iter().map(text).collect::<Vec<_>>().join("|")),
+            None if value["intValue"].is_string() => {
+                format!("#{}", value["intValue"].as_str().unwrap())
+            }
+            None => value["stringValue"].as_str().unwrap().into(),
+        }
+    }
+    let pair = |attribute: &Json| {
+        let key = attribute["key"].as_str().unwrap().trim_start_matches("strands.box.policy.");
+        format!("{key}={}", text(&attribute["value"]))
+    };
+    holder["attributes"].as_array().unwrap().iter().map(pair).collect()
+}
+
+/// The log record and the span of the one decision.
+fn logged(policy: &str, ask: Ask) -> (Json, Json) {
+    let rig = Rig::new(policy);
+    rig.ask(ask);
+    let lines = rig.log_lines();
+    assert_eq!(lines.len(), 4);
+    let (logs, spans) = (&lines[2]["resourceLogs"][0], &lines[3]["resourceSpans"][0]);
+    assert_eq!(
+        attributes(&logs["resource"]).join(" "),
+        "service.name=strands-box strands.box.name=box-1 strands.box.source=box \
+         strands.box.run.id=run-1 bulkhead.log.version=1"
+    );
+    assert_eq!(logs["resource"], spans["resource"]);
+    let (logs, spans) = (&logs["scopeLogs"][0], &spans["scopeSpans"][0]);
+    assert_eq!([&logs["scope"], &spans["scope"]], [&json!({"name": "strands-box.policy"}); 2]);
+    (logs["logRecords"][0].clone(), spans["spans"][0].clone())
+}
+
+#[test]
+fn a_denied_command_has_a_record_and_a_matching_span() {
+    let policy = format!("@description(\"No.\") {}", rule("forbid", "a", "shell:spawn", ""))
+        + "forbid (principal, action, resource);";
+    let command =
+        CommandInput { expanded_args: vec![1], ..command_input(&["git", "\"\n", "secret"]) };
+    let (record, span) = logged(&policy, ask(Input::Command(command)));
+    let expected = [
+        "principal=agent:self",
+        "action=shell:spawn",
+        "resource=/usr/bin/git",
+        "verdict=deny",
+        "cause=forbidden",
+        "reason=a forbid rule matched",
+        "rule=a",
+        "category=shell",
+        "description=No.",
+        "process.command=/usr/bin/git",
+        "process.command_args=[/usr/bin/git|\"\n|<redacted>]",
+        "process.working_directory=/home/user/app",
+        "determining.ids=[a|policy_1]",
+        "bulkhead.caller=shell",
+    ];
+    assert_eq!(attributes(&record), expected);
+    assert_eq!(record["eventName"], "strands.box.policy.decision");
+    assert_eq!((&record["severityNumber"], &record["severityText"]), (&json!(13), &json!("deny")));
+    for (key, digits) in [("traceId", 32), ("spanId", 16)] {
+        assert_eq!(record[key].as_str().unwrap().len(), digits);
+        assert_eq!(record[key], span[key]);
+    }
+    assert_eq!(attributes(&span), expected);
+    assert_eq!((&span["name"], &span["kind"]), (&json!("policy shell:spawn"), &json!(1)));
+    assert_eq!(
+        [&span["startTimeUnixNano"], &span["endTimeUnixNano"]],
+        [&record["timeUnixNano"]; 2]
+    );
+    assert!(span["status"].is_null());
+}
+
+#[test]
+fn each_cause_and_kind_of_request_has_its_attributes() {
+    let cases = [
+        (
+            ALLOW_ALL,
+            post("a.test", "/v1", 0),
+            "cause=permitted rule=all category=http server.address=a.test server.port=#443 http.request.method=POST determining.ids=[all] bulkhead.caller=shell",
+        ),
+        (
+            "",
+            read("~/a"),
+            "cause=no_match reason=no permit matched rule=<default-deny> category=fs file.path=~/a bulkhead.caller=shell bulkhead.file.operation=read_content",
+        ),
+        (
+            "",
+            Ask { floor: floor(true), ..connect("a.test", None) },
+            "cause=enforcement reason=is private rule=enforcement:reach-floor category=net server.address=a.test server.port=#443 bulkhead.caller=shell",
+        ),
+    ];
+    for (policy, ask, expected) in cases {
+        assert_eq!(attributes(&logged(policy, ask).0)[4..].join(" "), expected);
+    }
+    let (record, span) = logged(ALLOW_ALL, read("relative"));
+    assert_eq!(
+        attributes(&record)[4..6],
+        ["cause=internal_fault", "error.type=strands.box.policy.evaluation_error"]
+    );
+    assert_eq!(span["status"]["code"], 2);
+}
+
+#[test]
+fn more_decisions_than_the_queue_holds_all_arrive_in_order() {
+    let rig = Rig::new(ALLOW_ALL);
+    let path = |number| format!("/{number:04000}");
+    assert!((0..1200).all(|number| rig.permits(read(&path(number)))));
+    assert!(rig.logged().into_iter().map(|decision| decision.resource).eq((0..1200).map(path)));
+}
+
+#[test]
+fn an_unwritable_log_denies_until_it_can_be_written_and_loses_nothing() {
+    let rig = Rig::new(ALLOW_ALL);
+    let wait_for_health = |healthy| {
+        while rig.log.health().is_ok() != healthy {
+            std::thread::sleep(std::time::Duration::from_millis(5));
+        }
+    };
+    rig.log_full.store(true, SeqCst);
+    assert!(rig.permits(read("/before")));
+    wait_for_health(false);
+    assert!(rig.ask(read("/during")).denial.contains("the decision log cannot be written"));
+    rig.log_full.store(false, SeqCst);
+    wait_for_health(true);
+    assert!(rig.permits(read("/after")));
+    let causes: Vec<_> = rig.logged().into_iter().map(|decision| decision.cause).collect();
+    assert_eq!(causes, ["permitted", "internal_fault", "permitted"]);
+}
+
+#[test]
+fn closing_an_unwritable_log_fails_and_does_not_hang() {
+    let rig = Rig::new(ALLOW_ALL);
+    rig.log_full.store(true, SeqCst);
+    rig.ask(read("/a"));
+    assert!(rig.log.close().is_err());
+}
+
+#[test]
+fn a_torn_line_is_dropped_and_a_symlink_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, target) = (folder.path().join(bulkhead_log::FILE_NAME), folder.path().join("other"));
+    std::fs::write(&path, format!("{{}}\n{{\"torn{}", "x".repeat(9000))).unwrap();
+    Log::open(folder.path(), "box-1", "run-1").unwrap().close().unwrap();
+    assert!(std::fs::read_to_string(&path).unwrap().starts_with("{}\n{\"resourceLogs\""));
+
+    std::fs::remove_file(&path).unwrap();
+    std::os::unix::fs::symlink(&target, &path).unwrap();
+    assert!(Log::open(folder.path(), "box-1", "run-1").is_err());
+    assert!(!target.exists());
+}

@@ -1,0 +1,10 @@
+//! Tests of the whole decider, on a simulated disk and clock unless they are about real files.
+
+mod differential;
+mod history;
+mod loading;
+mod log;
+mod requests;
+mod rig;
+mod service;
+mod store;

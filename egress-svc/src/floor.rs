@@ -1,0 +1,106 @@
+//! The addresses that no permit opens.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use bulkhead_bus::proto::Floor;
+
+/// Metadata services outside the link-local ranges: Alibaba's, Azure's and Oracle's.
+const METADATA_V4: [Ipv4Addr; 3] = [
+    Ipv4Addr::new(100, 100, 100, 200),
+    Ipv4Addr::new(168, 63, 129, 16),
+    Ipv4Addr::new(192, 0, 0, 192),
+];
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Class {
+    LinkLocal,
+    Loopback,
+    Metadata,
+    Unspecified,
+}
+
+/// The floor on dialling `address`. `pinned` says that `[network] hosts` gave it.
+pub fn on_address(address: IpAddr, pinned: bool) -> Option<Floor> {
+    let kind = match classify(address)? {
+        Class::Loopback if pinned => return None,
+        Class::Loopback => "the host's loopback, which only a name in `[network] hosts` can reach",
+        Class::LinkLocal => "a link-local address, which no policy may reach",
+        Class::Metadata => "a cloud metadata address, which no policy may reach",
+        Class::Unspecified => "an unspecified address, which no policy may reach",
+    };
+    let reason = format!("resolves to {address}, {kind}");
+    Some(Floor { gate: "address".into(), reason, before_policy: false })
+}
+
+fn classify(address: IpAddr) -> Option<Class> {
+    match address {
+        IpAddr::V4(v4) if v4.is_loopback() => Some(Class::Loopback),
+        IpAddr::V4(v4) if v4.is_link_local() => Some(Class::LinkLocal),
+        IpAddr::V4(v4) if METADATA_V4.contains(&v4) => Some(Class::Metadata),
+        IpAddr::V4(v4) => matches!(v4.octets(), [0, ..]).then_some(Class::Unspecified),
+        IpAddr::V6(v6) if v6.is_loopback() => Some(Class::Loopback),
+        IpAddr::V6(v6) if v6.is_unicast_link_local() => Some(Class::LinkLocal),
+        IpAddr::V6(v6) if is_metadata_v6(v6) => Some(Class::Metadata),
+        IpAddr::V6(v6) => classify(embedded_v4(v6)?.into()),
+    }
+}
+
+/// Amazon's, Google's and Oracle's.
+fn is_metadata_v6(address: Ipv6Addr) -> bool {
+    matches!(
+        address.segments(),
+        [0xfd00, 0xec2, ..]
+            | [0xfd20, 0xce, 0, 0, 0, 0, 0, 0x254]
+            | [0xfd00, 0xc1, 0, 0, 0, 0, 0xa9fe, 0xa9fe]
+    )
+}
+
+/// The IPv4 address that packets for an IPv6 address can end up at.
+fn embedded_v4(address: Ipv6Addr) -> Option<Ipv4Addr> {
+    let (high, low) = match address.segments() {
+        // Compatible (`::` is one), mapped and translated.
+        [0, 0, 0, 0, 0, 0 | 0xffff, high, low] | [0, 0, 0, 0, 0xffff, 0, high, low] => (high, low),
+        // NAT64, with the well-known or the local prefix.
+        [0x64, 0xff9b, 0 | 1, _, _, _, high, low] => (high, low),
+        // 6to4.
+        [0x2002, high, low, ..] => (high, low),
+        // Teredo.
+        [0x2001, 0, .., high, low] => (!high, !low),
+        _ => return None,
+    };
+    Some(Ipv4Addr::from_bits(u32::from(high) << 16 | u32::from(low)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_range_is_classified_in_every_form() {
+        for (class, addresses) in [
+            (Some(Class::Loopback), "127.0.0.1 127.255.0.9 ::1 ::ffff:127.0.0.1 2002:7f00:1::"),
+            (Some(Class::LinkLocal), "169.254.169.254 169.254.0.1 fe80::1 febf::1 ::169.254.1.1"),
+            (Some(Class::LinkLocal), "64:ff9b::a9fe:a9fe 64:ff9b:1::a9fe:1 ::ffff:0:a9fe:1"),
+            (Some(Class::LinkLocal), "2001:0:1:2:3:4:5601:5601"),
+            (Some(Class::Metadata), "100.100.100.200 168.63.129.16 ::ffff:192.0.0.192"),
+            (Some(Class::Metadata), "fd00:ec2::254 fd00:ec2::23 fd20:ce::254 fd00:c1::a9fe:a9fe"),
+            (Some(Class::Unspecified), "0.0.0.0 0.1.2.3 :: ::ffff:0.0.0.0"),
+            (None, "192.0.2.1 10.0.0.1 169.253.255.255 169.255.0.0 128.0.0.1 100.100.100.201"),
+            (None, "2001:db8::7f00:1 fd00::1 64:ff9b::192.0.2.1 ::ffff:192.0.2.1"),
+        ] {
+            for address in addresses.split(' ') {
+                assert_eq!(classify(address.parse().unwrap()), class, "{address}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_hosts_entry_opens_loopback_and_nothing_else() {
+        let floor = |address: &str, pinned| on_address(address.parse().unwrap(), pinned);
+        assert!(floor("127.0.0.1", false).unwrap().reason.contains("`[network] hosts`"));
+        assert!(floor("127.0.0.1", true).is_none());
+        for address in ["169.254.169.254", "fd00:ec2::254", "0.0.0.0"] {
+            assert!(floor(address, true).is_some(), "{address}");
+        }
+    }
+}

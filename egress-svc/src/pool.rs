@@ -1,0 +1,31 @@
+//! Runs blocking calls off the network thread.
+
+use std::io;
+use std::sync::Arc;
+
+use tokio::sync::Semaphore;
+
+/// A share of the blocking threads, so that slow name lookups cannot hold up decisions.
+#[derive(Clone)]
+pub struct Pool {
+    threads: Arc<Semaphore>,
+}
+
+impl Pool {
+    pub fn new(threads: usize) -> Self {
+        Self { threads: Arc::new(Semaphore::new(threads)) }
+    }
+
+    /// A call that has begun keeps its place in the pool even if its caller gives up.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        call: impl FnOnce() -> T + Send + 'static,
+    ) -> io::Result<T> {
+        let place = Arc::clone(&self.threads).acquire_owned().await.map_err(io::Error::other)?;
+        let task = tokio::task::spawn_blocking(move || {
+            let _place = place;
+            call()
+        });
+        Ok(task.await?)
+    }
+}

@@ -1,0 +1,117 @@
+//! Where a request goes, in the one spelling that is both decided and sent.
+
+use std::fmt;
+
+use bulkhead_destination::split_authority;
+use http::Uri;
+use http::header::HOST;
+use http::request::Parts;
+
+use crate::refusal::Refusal;
+
+/// A canonical host and a port.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Server {
+    pub host: String,
+    pub port: u16,
+}
+
+/// A server, and whether it is spoken to over TLS.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Origin {
+    pub server: Server,
+    pub tls: bool,
+}
+
+impl Server {
+    /// The target of a CONNECT.
+    pub fn of_tunnel(uri: &Uri) -> Result<Self, Refusal> {
+        match (uri.scheme(), authority_of(uri)?) {
+            (None, (host, Some(port))) => Ok(Self { host, port }),
+            _ => Err(Refusal::malformed("the target of a CONNECT must be host:port")),
+        }
+    }
+
+    /// Whether a request inside a tunnel to this server names it, and no other.
+    ///
+    /// One front end often serves many hosts, and would route by the inner name.
+    pub fn is_named_by(&self, request: &Parts) -> bool {
+        let is_this = |authority: &str| {
+            split_authority(authority).is_ok_and(|(host, port)| {
+                host == self.host && port.is_none_or(|port| port == self.port)
+            })
+        };
+        let mut hosts = request.headers.get_all(HOST).iter();
+        hosts.next().is_some_and(|host| host.to_str().is_ok_and(is_this))
+            && hosts.next().is_none()
+            && request.uri.authority().is_none_or(|authority| is_this(authority.as_str()))
+    }
+
+    fn bracketed_host(&self) -> String {
+        if self.host.contains(':') { format!("[{}]", self.host) } else { self.host.clone() }
+    }
+}
+
+impl fmt::Display for Server {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}:{}", self.bracketed_host(), self.port)
+    }
+}
+
+impl Origin {
+    /// The target of a request made to the proxy itself, outside a tunnel.
+    pub fn of_url(uri: &Uri) -> Result<Self, Refusal> {
+        let tls = match uri.scheme_str() {
+            Some("http") => false,
+            Some("https") => true,
+            _ => return Err(Refusal::malformed("a proxy needs a whole http:// or https:// URL")),
+        };
+        let (host, port) = authority_of(uri)?;
+        Ok(Self { server: Server { host, port: port.unwrap_or(default_port(tls)) }, tls })
+    }
+
+    /// The value of `Host`.
+    pub fn authority(&self) -> String {
+        if self.server.port == default_port(self.tls) {
+            self.server.bracketed_host()
+        } else {
+            self.server.to_string()
+        }
+    }
+}
+
+fn default_port(tls: bool) -> u16 {
+    if tls { 443 } else { 80 }
+}
+
+fn authority_of(uri: &Uri) -> Result<(String, Option<u16>), Refusal> {
+    let authority = uri.authority().map_or("", |authority| authority.as_str());
+    split_authority(authority).map_err(Refusal::malformed)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn host_omits_only_the_default_port() {
+        for (url, authority) in [
+            ("http://A.test.:80/", "a.test"),
+            ("http://a.test:443/", "a.test:443"),
+            ("https://[2001:DB8::1]/", "[2001:db8::1]"),
+            ("https://[2001:db8::1]:80/", "[2001:db8::1]:80"),
+        ] {
+            assert_eq!(Origin::of_url(&url.parse().unwrap()).unwrap().authority(), authority);
+        }
+    }
+
+    #[test]
+    fn an_incomplete_or_odd_target_is_malformed() {
+        for url in ["/path", "ftp://a.test/", "http://user@a.test/", "http://0x7f.1/"] {
+            assert!(Origin::of_url(&url.parse().unwrap()).is_err(), "{url}");
+        }
+        for target in ["a.test", "a.test:0", "http://a.test:80/", "/"] {
+            assert!(Server::of_tunnel(&target.parse().unwrap()).is_err(), "{target}");
+        }
+    }
+}

@@ -1,0 +1,202 @@
+//! A request's body: measured for the decision, then counted as it is sent.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::HeaderMap;
+use http_body_util::BodyExt;
+use hyper::body::{Body, Frame, Incoming, SizeHint};
+use tokio::runtime::Handle;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::time::timeout;
+
+use crate::{BoxError, limits};
+
+pub struct Upload {
+    /// Read ahead in order to measure the body.
+    held: Vec<u8>,
+    /// The share of the gateway's memory that `held` takes.
+    allowance: Option<OwnedSemaphorePermit>,
+    trailers: Option<HeaderMap>,
+    /// `None` once the client has sent it all.
+    rest: Option<Incoming>,
+    declared: Option<u64>,
+    meter: Meter,
+}
+
+/// Counts the bytes of an upload that go to the server.
+#[derive(Clone, Default)]
+pub struct Meter {
+    progress: watch::Sender<Progress>,
+}
+
+#[derive(Default)]
+struct Progress {
+    sent: u64,
+    closed: bool,
+}
+
+impl Upload {
+    pub fn new(body: Incoming) -> Self {
+        Self {
+            held: Vec::new(),
+            allowance: None,
+            trailers: None,
+            declared: body.size_hint().exact(),
+            rest: Some(body).filter(|body| !body.is_end_stream()),
+            meter: Meter::default(),
+        }
+    }
+
+    /// The length that the client gave. hyper delivers no more than that.
+    pub fn declared(&self) -> Option<u64> {
+        self.declared
+    }
+
+    pub fn meter(&self) -> Meter {
+        self.meter.clone()
+    }
+
+    /// The size for the decision. The body that is sent is never larger.
+    ///
+    /// A body of unknown length is read to its end. If it is too large or too slow for that, the
+    /// answer is `UNMEASURED_BYTES`, which fails every rule that caps a size.
+    pub async fn measure(
+        &mut self,
+        memory: &Arc<Semaphore>,
+        pause: Duration,
+    ) -> Result<u64, hyper::Error> {
+        if let Some(length) = self.declared {
+            return Ok(length);
+        }
+        while let Some(rest) = &mut self.rest {
+            let Ok(frame) = timeout(pause, rest.frame()).await else {
+                return Ok(limits::UNMEASURED_BYTES);
+            };
+            match frame.transpose()?.map(Frame::into_data) {
+                Some(Ok(chunk)) => {
+                    if !self.hold(&chunk, memory) {
+                        return Ok(limits::UNMEASURED_BYTES);
+                    }
+                }
+                Some(Err(frame)) => self.trailers = frame.into_trailers().ok(),
+                None => self.rest = None,
+            }
+        }
+        Ok(self.held.len() as u64)
+    }
+
+    /// Keeps the chunk, and says whether there is room for more.
+    fn hold(&mut self, chunk: &[u8], memory: &Arc<Semaphore>) -> bool {
+        self.held.extend(chunk);
+        let bytes = u32::try_from(chunk.len()).unwrap_or(u32::MAX);
+        let Ok(share) = Arc::clone(memory).try_acquire_many_owned(bytes) else { return false };
+        match &mut self.allowance {
+            Some(allowance) => allowance.merge(share),
+            None => self.allowance = Some(share),
+        }
+        self.held.len() <= limits::HELD_BYTES
+    }
+
+    fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+        if !self.held.is_empty() {
+            return Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut self.held).into()))));
+        }
+        // hyper asks for more only when it has written nearly all that it was given.
+        self.allowance = None;
+        if let Some(rest) = &mut self.rest {
+            match ready!(Pin::new(rest).poll_frame(context)) {
+                None => self.rest = None,
+                frame => return Poll::Ready(frame),
+            }
+        }
+        Poll::Ready(self.trailers.take().map(|trailers| Ok(Frame::trailers(trailers))))
+    }
+}
+
+impl Body for Upload {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        let frame = ready!(self.poll_next(context)).transpose()?;
+        let bytes = frame.as_ref().and_then(Frame::data_ref).map_or(0, Bytes::len);
+        if frame.is_some() && !self.meter.count(bytes as u64) {
+            return Poll::Ready(Some(Err("the request's body ran past its recorded size".into())));
+        }
+        Poll::Ready(frame.map(Ok))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.held.is_empty()
+            && self.trailers.is_none()
+            && self.rest.as_ref().is_none_or(Body::is_end_stream)
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        let rest = self.rest.as_ref().filter(|_| self.declared.is_some());
+        rest.map(Body::size_hint).unwrap_or_default()
+    }
+}
+
+impl Drop for Upload {
+    /// Many clients read the answer only after their last write, and a closed connection would
+    /// show them a broken pipe in place of the refusal.
+    fn drop(&mut self) {
+        self.meter.close();
+        let unread = self.rest.take().filter(|rest| !rest.is_end_stream());
+        if let (Some(mut rest), Ok(runtime)) = (unread, Handle::try_current()) {
+            runtime.spawn(timeout(limits::DRAIN, async move {
+                while let Some(Ok(_)) = rest.frame().await {}
+            }));
+        }
+    }
+}
+
+impl Meter {
+    /// Lets no further byte through, and returns the final count.
+    pub fn close(&self) -> u64 {
+        self.progress.send_modify(|progress| progress.closed = true);
+        self.progress.borrow().sent
+    }
+
+    /// Waits until the upload has ended, or has made no progress for `pause`.
+    pub async fn wait_for_end(&self, pause: Duration) {
+        let mut progress = self.progress.subscribe();
+        while !progress.borrow_and_update().closed {
+            if timeout(pause, progress.changed()).await.is_err() {
+                break;
+            }
+        }
+    }
+
+    fn count(&self, bytes: u64) -> bool {
+        self.progress.send_if_modified(|progress| {
+            let passes = !progress.closed && progress.sent + bytes <= limits::UNMEASURED_BYTES;
+            if passes {
+                progress.sent += bytes;
+            }
+            passes
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_meter_stops_at_the_decided_size_and_once_it_is_read() {
+        let meter = Meter::default();
+        assert!(meter.count(7));
+        assert!(!meter.count(limits::UNMEASURED_BYTES));
+        assert_eq!(meter.close(), 7);
+        assert!(!meter.count(1));
+    }
+}
