@@ -175,13 +175,15 @@ pub fn describe(ask: &Ask, home: &Home) -> Option<Subject> {
         }
         Input::Connect(connect) => {
             let (host, port) = (clip(&connect.host), connect.port);
+            let id = clip(&ask.id);
             let resource = authority(&host, port);
-            (Action::NetConnect, resource, Details::Network { host, port, method: None })
+            (Action::NetConnect, resource, Details::Network { id, host, port, method: None })
         }
         Input::Http(http) => {
             let (host, port, method) = (clip(&http.host), http.port, Some(clip(&http.method)));
+            let id = clip(&ask.id);
             let resource = authority(&host, port) + http.path.as_str();
-            (Action::HttpRequest, resource, Details::Network { host, port, method })
+            (Action::HttpRequest, resource, Details::Network { id, host, port, method })
         }
         Input::Command(command) => {
             let args = logged_args(&command.args, &command.expanded_args);

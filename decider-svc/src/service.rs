@@ -84,9 +84,10 @@ fn start(setup: &DeciderSetup, log: &Arc<Log>) -> Result<Ready, ServiceError> {
         Record::control("discovery_complete", &setup.box_id, None),
     ]);
     let named_paths = policy.named_paths(&home);
+    let file_forbids = policy.file_forbids(&home);
     let roles = setup.endpoints.iter().map(|endpoint| endpoint.role());
     let decider = Decider::new(policy, home, history, Arc::clone(log), roles);
-    Ok((decider, endpoints, Started { refused: None, warnings, named_paths }))
+    Ok((decider, endpoints, Started { refused: None, warnings, named_paths, file_forbids }))
 }
 
 fn load_policy(

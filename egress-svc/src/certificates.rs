@@ -9,6 +9,7 @@ use rcgen::{
     KeyUsagePurpose,
 };
 use rustls::ServerConfig;
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use yasna::{ASN1Result, BERReader};
@@ -73,8 +74,7 @@ impl Authority {
         let key = KeyPair::generate()?;
         let certificate = params.signed_by(&key, &self.issuer)?;
 
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let mut config = ServerConfig::builder_with_provider(provider)
+        let mut config = ServerConfig::builder_with_provider(cryptography())
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
             .with_single_cert(vec![certificate.into()], key.into())?;
@@ -86,12 +86,14 @@ impl Authority {
     }
 }
 
+/// The algorithms for both sides of the gateway.
+#[allow(deprecated, reason = "ring lacks post-quantum key exchange, as docs/network.md says")]
+pub fn cryptography() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
 /// Reads the sixth field of the signed part of a certificate (RFC 5280, section 4.1).
 fn subject_of(certificate: &[u8]) -> ASN1Result<DistinguishedName> {
-    let field = |der: &[u8], index: usize| {
-        let fields = yasna::parse_der(der, |all| all.collect_sequence_of(BERReader::read_der))?;
-        ASN1Result::Ok(fields.into_iter().nth(index).unwrap_or_default())
-    };
     let mut name = DistinguishedName::new();
     let mut read_attribute = |attribute: BERReader<'_, '_>| {
         attribute.read_sequence(|pair| {
@@ -104,6 +106,12 @@ fn subject_of(certificate: &[u8]) -> ASN1Result<DistinguishedName> {
         subject.read_sequence_of(|part| part.read_set_of(&mut read_attribute))
     })?;
     Ok(name)
+}
+
+/// An item of a DER sequence. It is empty, and so fails to parse, if the sequence is too short.
+fn field(sequence: &[u8], index: usize) -> ASN1Result<Vec<u8>> {
+    let fields = yasna::parse_der(sequence, |all| all.collect_sequence_of(|one| one.read_der()))?;
+    Ok(fields.into_iter().nth(index).unwrap_or_default())
 }
 
 #[cfg(test)]

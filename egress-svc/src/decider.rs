@@ -62,7 +62,8 @@ impl Decider {
 
     async fn report(self, outcomes: Vec<Outcome>) -> io::Result<()> {
         let reported = self.pool.run(move || self.bus.report(outcomes)).await?;
-        reported.inspect_err(|error| tracing::error!(%error, "an outcome was not recorded"))
+        reported
+            .inspect_err(|error| tracing::error!(%error, "an outcome was not recorded"))
             .map_err(io::Error::other)
     }
 }

@@ -112,7 +112,9 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(3);
         let mut text = |length, alphabet: &str| -> String {
             let length = random.usize(1..length);
-            (0..length).map(|_| random.choice(alphabet.as_bytes()).map(|b| *b as char).unwrap()).collect()
+            (0..length)
+                .map(|_| random.choice(alphabet.as_bytes()).map(|b| *b as char).unwrap())
+                .collect()
         };
         for round in 0..5000 {
             let (secret, body) = (text(6, "ab"), text(40, "aaabbb\n"));

@@ -50,7 +50,9 @@ pub fn start(gateway: Arc<Gateway>, stream: TcpStream, port: u16, place: OwnedSe
     // It fails only for a connection that has already ended.
     let _ = stream.set_nodelay(true);
     let peer = Arc::new(Peer { gateway, port, _place: place });
-    tokio::spawn(Session { peer, tunnel: None, upstream: Mutex::default() }.serve(Box::new(stream)));
+    tokio::spawn(
+        Session { peer, tunnel: None, upstream: Mutex::default() }.serve(Box::new(stream)),
+    );
 }
 
 impl Session {

@@ -106,6 +106,27 @@ mod tests {
     }
 
     #[test]
+    fn the_host_that_is_sent_leads_back_to_the_server_that_was_decided() {
+        let pieces =
+            ["a", "B", "1", "80", "443", ".", ":", ":", "@", "[::2]", "[", "%41", "/", "#"];
+        let mut random = fastrand::Rng::with_seed(4);
+        let mut accepted = 0;
+        for _ in 0..20_000 {
+            let scheme = random.choice(["http", "https"]).unwrap();
+            let rest: String =
+                (0..random.u8(1..7)).map(|_| random.choice(pieces).unwrap()).collect();
+            let Ok(url) = format!("{scheme}://{rest}").parse() else { continue };
+            let Ok(origin) = Origin::of_url(&url) else { continue };
+            let sent = format!("{scheme}://{}/", origin.authority()).parse().unwrap();
+            assert_eq!(Origin::of_url(&sent).unwrap(), origin, "{url}");
+            let tunnel = Server::of_tunnel(&origin.server.to_string().parse().unwrap());
+            assert_eq!(tunnel.unwrap(), origin.server, "{url}");
+            accepted += 1;
+        }
+        assert!(accepted > 1000);
+    }
+
+    #[test]
     fn an_incomplete_or_odd_target_is_malformed() {
         for url in ["/path", "ftp://a.test/", "http://user@a.test/", "http://0x7f.1/"] {
             assert!(Origin::of_url(&url.parse().unwrap()).is_err(), "{url}");

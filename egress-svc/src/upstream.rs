@@ -17,6 +17,7 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
+use crate::certificates::cryptography;
 use crate::dial::Dialled;
 use crate::target::Origin;
 use crate::upload::Upload;
@@ -52,7 +53,9 @@ impl Trust {
         let mut extra = RootCertStore::empty();
         for (number, pem) in (1..).zip(extra_roots_pem) {
             add_roots(&mut extra, pem).map_err(|error| {
-                format!("entry {number} of `[network] ca_files` must hold PEM certificates: {error}")
+                format!(
+                    "entry {number} of `[network] ca_files` must hold PEM certificates: {error}"
+                )
             })?;
         }
         Ok(Self { extra, connector: OnceCell::new() })
@@ -69,8 +72,7 @@ impl Trust {
         }
         let mut roots = self.extra.clone();
         roots.add_parsable_certificates(system.certs);
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let mut config = ClientConfig::builder_with_provider(provider)
+        let mut config = ClientConfig::builder_with_provider(cryptography())
             .with_safe_default_protocol_versions()?
             .with_root_certificates(roots)
             .with_no_client_auth();

@@ -16,6 +16,7 @@ pub const RUN_ID: &str = "strands.box.run.id";
 pub const FORMAT: &str = "bulkhead.log.version";
 
 // Attributes of a decision.
+pub const REQUEST_ID: &str = "strands.box.request.id";
 pub const PRINCIPAL: &str = "strands.box.policy.principal";
 pub const ACTION: &str = "strands.box.policy.action";
 pub const RESOURCE: &str = "strands.box.policy.resource";

@@ -99,6 +99,24 @@ impl Facts<'_> {
         }
     }
 
+    /// The condition holds only for paths that begin with one of these. `None` sets no bound.
+    pub fn bounds(&self, condition: &Expr) -> Option<Vec<String>> {
+        if self.decide(condition) == Some(false) {
+            return Some(Vec::new());
+        }
+        match condition.expr_kind() {
+            ExprKind::And { left, right } => self.bounds(left).or_else(|| self.bounds(right)),
+            ExprKind::Or { left, right } => {
+                Some([self.bounds(left)?, self.bounds(right)?].concat())
+            }
+            _ => {
+                let ("path", texts) = compared(condition)? else { return None };
+                let bound = |text: &Text| Some(text.beginning().to_owned());
+                texts.iter().map(|text| bound(text).filter(|text| !text.is_empty())).collect()
+            }
+        }
+    }
+
     fn decide_action(&self, condition: &Expr) -> Option<bool> {
         let ExprKind::BinaryApp {
             op: BinaryOp::Eq | BinaryOp::In | BinaryOp::Contains,

@@ -60,15 +60,19 @@ pub fn validate(
     let at = offset(error);
     let message = error.to_string();
     // Cedar names the rule by its position.
-    let message = match message.split_once("`, ") {
-        Some((opening, rest)) if opening.starts_with("for policy `") => rest,
-        _ => &message,
-    };
+    let named = message.strip_prefix("for policy `").and_then(|rest| rest.split_once('`'));
+    let message = named.map_or(&*message, |(_, rest)| rest.trim_start_matches([',', ':', ' ']));
     if let Some(action) = message.strip_prefix("unrecognized action `") {
         let name = action.split('"').nth(1).unwrap_or_default();
         return Err(unknown_action(action.trim_end_matches('`'), name, text));
     }
     let rule = rules.iter().find(|rule| at.is_some_and(|at| rule.span.contains(&at)));
+    // For a wrong enum value, Cedar points at the whole rule.
+    let entity = message.strip_prefix("entity `").and_then(|rest| rest.split('`').next());
+    let written = rule.zip(entity).and_then(|(rule, entity)| {
+        Some(rule.span.start + find(text.get(rule.span.clone())?, entity)?)
+    });
+    let at = written.or(at);
     let place = rule.map(|rule| format!("in {}, ", rule.name())).unwrap_or_default();
     let fix = error.help().map_or_else(|| schema_fix(message).into(), |help| help.to_string());
     Err(Finding::new(format!("policy fails schema validation: {place}{message}"), at, fix))

@@ -12,7 +12,7 @@ mod rule;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use bulkhead_bus::proto::NamedPath;
+use bulkhead_bus::proto::{FileForbid, NamedPath};
 use dogwood_language::cedar::Schema;
 
 use crate::action::Action;
@@ -97,6 +97,25 @@ impl Policy {
             })
             .collect();
         named.into_iter().map(|(text, pattern)| NamedPath { text, pattern }).collect()
+    }
+
+    /// The forbids on files, so that the launcher can warn of a direct grant that passes them by.
+    pub fn file_forbids(&self, home: &Home) -> Vec<FileForbid> {
+        let describe = |rule: &Arc<Rule>| {
+            let actions: Vec<_> =
+                Action::FILES.into_iter().filter(|&action| rule.reaches(action)).collect();
+            let bounds = actions.iter().map(|&action| Facts::of(action).bounds(&rule.condition));
+            let spelled = bounds.collect::<Option<Vec<_>>>().unwrap_or_default().concat();
+            let absolute: BTreeSet<_> =
+                spelled.iter().filter_map(|text| home.expand(text)).collect();
+            (!actions.is_empty()).then(|| FileForbid {
+                rule: rule.label.id.clone(),
+                reads: actions.contains(&Action::FsRead),
+                writes: actions.iter().any(|&action| action != Action::FsRead),
+                beginnings: absolute.into_iter().collect(),
+            })
+        };
+        self.rules.iter().filter(|rule| !rule.permits).filter_map(describe).collect()
     }
 
     fn file_permits(&self) -> impl Iterator<Item = (&Rule, Action)> {

@@ -130,6 +130,9 @@ impl Attributes {
             Ruling::Fault(_) => ("internal_fault", [].as_slice()),
             Ruling::Enforced { .. } => ("enforcement", [].as_slice()),
         };
+        if let Details::Network { id, .. } = &subject.details {
+            self.text(names::REQUEST_ID, id);
+        }
         self.text(names::PRINCIPAL, "agent:self");
         self.text(names::ACTION, subject.action.name());
         self.text(names::RESOURCE, &subject.resource);
@@ -172,7 +175,7 @@ impl Attributes {
         match details {
             Details::None => {}
             Details::File { .. } => self.text(names::FILE_PATH, resource),
-            Details::Network { host, port, method } => {
+            Details::Network { host, port, method, .. } => {
                 self.text(names::SERVER_ADDRESS, host);
                 self.key(names::SERVER_PORT);
                 put!(self.0, r#"{{"intValue":"{port}"}}}},"#);

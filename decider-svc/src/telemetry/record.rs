@@ -24,7 +24,7 @@ pub struct Subject {
 pub enum Details {
     None,
     File { operation: &'static str },
-    Network { host: String, port: u32, method: Option<String> },
+    Network { id: String, host: String, port: u32, method: Option<String> },
     Command { args: Vec<String>, cwd: String },
 }
 

@@ -127,6 +127,46 @@ fn a_doubtful_rule_loads_with_one_warning() {
 }
 
 #[test]
+fn every_shipped_policy_loads_without_a_word() {
+    let top = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+    let examples = top.join("examples").read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let folders = examples.filter(|path| path.is_dir()).chain([top.join("tests/bench")]);
+    let files = folders.map(|folder| std::fs::read_to_string(folder.join("policy.dw")).unwrap());
+    let manual = std::fs::read_to_string(top.join("docs/policy.md")).unwrap();
+    let quoted = manual.split("```cedar").skip(1).map(|rest| rest.split("```").next().unwrap());
+    let policies: Vec<_> = files.chain(quoted.map(String::from)).collect();
+    assert!(policies.len() > 4);
+    for policy in policies {
+        let (_, warnings) = load(&policy).unwrap_or_else(|refusal| panic!("{refusal}"));
+        assert!(warnings.is_empty(), "{warnings:?}");
+    }
+}
+
+#[test]
+fn a_file_forbid_is_bounded_only_where_its_condition_says_so() {
+    let forbids = |action, condition: &str| {
+        let policy = forbid(action, &condition.replace("PATH", "context.input.path"));
+        load(&policy).unwrap().0.file_forbids(&Home::new(HOME))
+    };
+    let cases: [(_, &[_]); 5] = [
+        (r#"PATH like "~/a/*" || PATH == "/b""#, &["/b", "/home/user/a/"]),
+        (r#"PATH like "*.pem" && PATH like "/b/*""#, &["/b/"]),
+        (r#"PATH like "*.pem" || PATH like "/b/*""#, &[]),
+        (r#"PATH == "/b" || context.input.caller == "agent""#, &[]),
+        (r#"!(PATH like "/b/*")"#, &[]),
+    ];
+    for (condition, beginnings) in cases {
+        assert_eq!(forbids("fs:read", condition)[0].beginnings, beginnings, "{condition}");
+    }
+    let kinds = |action| -> Vec<_> {
+        forbids(action, r#"PATH == "/b""#).iter().map(|rule| (rule.reads, rule.writes)).collect()
+    };
+    assert_eq!(kinds("fs:read"), [(true, false)]);
+    assert_eq!(kinds("fs:move"), [(false, true)]);
+    assert_eq!(kinds("http:request"), []);
+}
+
+#[test]
 fn a_sound_rule_loads_without_a_word() {
     let anywhere =
         |condition| format!("forbid (principal, action, resource) when {{ {condition} }};");

@@ -44,7 +44,9 @@ fn stored_events_and_clause_keys_keep_their_form() {
     let tail = r#"when temporal { count_within(1m, Box::Action::"fs:read"::error{}) > 1 }"#;
     let (policy, _) =
         Policy::load("", &rule("forbid", "a", "fs:read", tail), &Home::new(HOME)).unwrap();
-    assert_eq!(policy.clauses()[0].key(), "KEY");
+    let key = "(cmp gt (count (ns:2:$0 tp) (formerly w:60 (and (pred [s:3:Box s:6:Action ]\
+               s:7:fs:reads:5:error) (tp ns:2:$0)))) (int 1))";
+    assert_eq!(policy.clauses()[0].key(), key);
 }
 
 #[test]

@@ -1,0 +1,99 @@
+//! The secret reaches the server that it is bound to, and nobody else.
+
+use bulkhead_bus::proto::egress_setup::Route;
+
+use super::rig::*;
+use crate::credential::Credentials;
+
+#[test]
+fn the_placeholder_is_swapped_only_on_its_route() {
+    let rig = Rig::new();
+    let mut client = rig.https();
+    let headers = [HOST, AUTHORIZED, "Accept-Encoding: gzip"];
+    assert_eq!(client.request("GET /v1/chat", &headers).body, "ok");
+    let request = rig.received();
+    assert_eq!(request.header("authorization"), Some(&*format!("Bearer {SECRET}")));
+    assert_eq!(request.header("accept-encoding"), Some("identity"));
+    assert!(!request.head.contains(PLACEHOLDER));
+
+    for line in ["GET /v10", "GET /v1/../admin", "GET /v1/%2e%2e/admin", "GET /x?/v1"] {
+        client.request(line, &headers);
+        let request = rig.received();
+        assert!(request.head.contains(AUTHORIZED) && !request.head.contains(SECRET), "{line}");
+    }
+    rig.proxy().request("GET http://other.test/v1/chat", &[AUTHORIZED]);
+    assert!(rig.received().head.contains(AUTHORIZED));
+}
+
+#[test]
+fn a_route_refuses_all_but_exactly_one_placeholder() {
+    let rig = Rig::new();
+    let cases: [&[_]; 5] = [
+        &[HOST],
+        &[HOST, "Authorization: Bearer the-agents-own-key"],
+        &[HOST, "Authorization: placeholder-77"],
+        &[HOST, AUTHORIZED, "Authorization: Bearer the-agents-own-key"],
+        &[HOST, AUTHORIZED, "Connection: authorization"],
+    ];
+    for headers in cases {
+        let reply = rig.https().request("GET /v1", headers);
+        assert_eq!(reply.refusal(), Some("blocked by egress control"), "{headers:?}");
+    }
+    assert!(rig.seen().heads.is_empty());
+}
+
+#[test]
+fn inject_always_needs_no_placeholder_and_replaces_any_other_key() {
+    let answer = |head, wire: &mut Wire| wire.send(OK).with_body(head);
+    let rig = Rig::start(answer, Limits::default(), |it| it.routes[0].inject_always = true);
+    for headers in [&[HOST][..], &[HOST, "Authorization: own-key", "Authorization: own-key"]] {
+        rig.https().request("GET /v1", headers);
+        let head = rig.received().head;
+        assert!(head.contains(SECRET) && !head.contains("own-key"), "{head}");
+    }
+}
+
+#[test]
+fn a_secret_never_travels_in_plain_text() {
+    let rig = Rig::new();
+    for reply in [
+        rig.proxy().request("GET http://api.test/v1", &[AUTHORIZED]),
+        rig.proxy().request("GET http://api.test:443/v1", &[AUTHORIZED]),
+        rig.tunnel("api.test:443").request("GET /v1", &[HOST, AUTHORIZED]),
+    ] {
+        assert_eq!(reply.refusal(), Some("credential not permitted on a plaintext request"));
+    }
+    assert!(rig.seen().heads.is_empty());
+}
+
+#[test]
+fn an_echoed_secret_is_redacted_from_every_part_of_the_reply() {
+    let (start, end) = SECRET.split_at(6);
+    let rig = Rig::replying(format!(
+        "HTTP/1.1 401 {SECRET}\r\nx-echo: {SECRET}\r\nx-{SECRET}: 1\r\n\
+         transfer-encoding: chunked\r\n\r\n8\r\n<<{start}\r\ne\r\n{end}>>\r\n0\r\n\r\n"
+    ));
+    let reply = rig.https().request("GET /v1", &[HOST, AUTHORIZED]);
+    assert_eq!((reply.status(), reply.header("x-echo")), (401, Some("[REDACTED]")));
+    assert_eq!(reply.body, "<<[REDACTED]>>");
+    assert!(!reply.head.contains(SECRET));
+
+    let rig = Rig::replying(format!("HTTP/1.1 200 OK\r\ncontent-length: 19\r\n\r\n{SECRET}."));
+    assert_eq!(rig.https().request("GET /v1", &[HOST, AUTHORIZED]).body, "[REDACTED].");
+}
+
+#[test]
+fn a_compressed_reply_is_refused_only_if_it_could_hide_the_secret() {
+    let rig = Rig::replying(OK.replacen("\r\n", "\r\ncontent-encoding: gzip\r\n", 1));
+    let reply = rig.https().request("GET /v1", &[HOST, AUTHORIZED]);
+    assert_eq!(reply.refusal(), Some("response blocked by egress control"));
+    assert_eq!(rig.https().request("GET /public", &[HOST]).body, "ok");
+}
+
+#[test]
+fn an_unusable_secret_is_refused_without_being_quoted() {
+    for secret in [" ".into(), format!("{SECRET}\r\nx: y")] {
+        let error = Credentials::new(vec![Route { secret, ..route() }]).err().unwrap().to_string();
+        assert!(error.starts_with("`[egress.model]`: ") && !error.contains(SECRET), "{error}");
+    }
+}

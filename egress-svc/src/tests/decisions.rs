@@ -1,0 +1,144 @@
+//! What the decider is asked and told, and that a denial leaves the server untouched.
+
+use std::sync::{Arc, Barrier};
+
+use bulkhead_bus::Client;
+use bulkhead_bus::proto::Ending;
+
+use super::rig::*;
+use crate::decider::Decider;
+use crate::dial::Dialer;
+use crate::refusal::Refusal;
+use crate::target::Server;
+
+#[test]
+fn a_tunnelled_request_takes_three_decisions_and_reports_its_status() {
+    let rig = Rig::new();
+    let mut client = rig.secured(rig.tunnel("API.test.:443"), "api.test");
+    client.send_head("POST /a?q=1", &[HOST, "Content-Length: 5"]).send("hello");
+    assert_eq!(client.message().unwrap().body, "ok");
+    assert_eq!(rig.received().body, "hello");
+    let asks = [
+        "connect api.test:443 unresolved",
+        "connect api.test:443 127.0.0.1",
+        "tunnel POST api.test:443/a 5",
+    ];
+    assert_eq!(rig.seen().asks, asks);
+    let outcome = rig.outcome();
+    assert_eq!(outcome.ending(), Ending::Completed);
+    assert_eq!((outcome.status, outcome.body_bytes), (Some(200), Some(5)));
+}
+
+#[test]
+fn either_connect_denial_opens_no_socket() {
+    for (denied, asked) in [("unresolved", 1), ("127.0.0.1", 2)] {
+        for line in ["CONNECT api.test:80", "GET http://api.test/"] {
+            let rig = Rig::new();
+            rig.seen().denied = Some(denied);
+            let sentence = format!("denied connect api.test:80 {denied}");
+            assert_eq!(rig.proxy().request(line, &[HOST]).refusal(), Some(&*sentence));
+            assert_eq!(rig.seen().asks.len(), asked);
+
+            // The server accepts in order, so an earlier socket would have been counted by now.
+            rig.seen().denied = None;
+            assert_eq!(rig.proxy().request("GET http://api.test/", &[]).body, "ok");
+            assert_eq!(rig.seen().connections, 1);
+        }
+    }
+}
+
+#[test]
+fn a_denied_request_is_not_sent_and_its_command_is_told() {
+    let rig = Rig::new();
+    rig.seen().denied = Some("DELETE");
+    let mut client = rig.https();
+    let sentence = "denied tunnel DELETE api.test:443/a 0";
+    let refused = client.request("delete /a", &[HOST]);
+    assert_eq!(refused.refusal(), Some(&*format!("http:request gate: {sentence}")));
+    assert_eq!(client.request("GET /a", &[HOST]).body, "ok");
+    assert_eq!(rig.seen().heads.len(), 1);
+    assert_eq!(rig.seen().notices, [sentence]);
+}
+
+#[test]
+fn a_kept_connection_does_not_outlast_its_permit() {
+    let rig = Rig::new();
+    let mut client = rig.https();
+    for _ in 0..2 {
+        assert_eq!(client.request("GET /", &[HOST]).body, "ok");
+    }
+    assert_eq!(rig.seen().connections, 1);
+    rig.seen().denied = Some("connect");
+    assert!(client.request("GET /", &[HOST]).refusal().is_some());
+    assert_eq!(rig.seen().heads.len(), 2);
+}
+
+#[test]
+fn a_tunnel_carries_no_other_hosts_name() {
+    let rig = Rig::new();
+    let cases: [(_, &[_]); 5] = [
+        ("GET /", &["Host: other.test"]),
+        ("GET /", &["Host: api.test:444"]),
+        ("GET /", &[HOST, "Host: other.test"]),
+        ("GET /", &[]),
+        ("GET https://other.test/", &[HOST]),
+    ];
+    for (line, headers) in cases {
+        let reply = rig.https().request(line, headers);
+        assert_eq!(reply.refusal(), Some("request authority rejected"), "{line} {headers:?}");
+    }
+    let mut misnamed = rig.secured(rig.tunnel("api.test:443"), "other.test");
+    assert!(misnamed.send_head("GET /", &[HOST]).message().is_none());
+    let seen = rig.seen();
+    assert_eq!(seen.asks.iter().filter(|ask| ask.ends_with("!authority")).count(), 6);
+    assert!(seen.heads.is_empty());
+}
+
+#[test]
+fn a_client_that_hangs_up_still_leaves_an_outcome() {
+    let step = Arc::new(Barrier::new(2));
+    let arrived = Arc::clone(&step);
+    let silent = move |_, wire: &mut Wire| {
+        arrived.wait();
+        wire.head()
+    };
+    let rig = Rig::start(silent, Limits::default(), |_| {});
+    let mut client = rig.proxy();
+    client.send_head("GET http://api.test/", &[]);
+    step.wait();
+    drop(client);
+    let outcome = rig.outcome();
+    assert_eq!((outcome.ending(), outcome.status), (Ending::Indeterminate, None));
+}
+
+#[test]
+fn a_reply_is_withheld_if_it_cannot_be_recorded() {
+    let rig = Rig::new();
+    rig.seen().refuses_outcomes = true;
+    let reply = rig.https().request("GET /", &[HOST]);
+    assert_eq!(reply.status(), 502);
+    assert!(reply.body.starts_with("the reply is withheld") && reply.body.ends_with("is full"));
+}
+
+#[test]
+fn a_server_that_fails_verification_gets_no_request() {
+    let untrusted = Rig::start(|_, _| None, Limits::default(), |it| it.extra_roots_pem.clear());
+    for (rig, name) in [(untrusted, "api.test"), (Rig::new(), "other.test")] {
+        let mut client = rig.secured(rig.tunnel(&format!("{name}:443")), name);
+        let reply = client.request("GET /", &[&format!("Host: {name}")]);
+        assert_eq!((reply.status(), reply.refusal()), (502, None));
+        assert!(reply.body.contains("invalid peer certificate"), "{}", reply.body);
+        assert_eq!(rig.outcome().ending(), Ending::Failed);
+        assert!(rig.seen().heads.is_empty());
+    }
+}
+
+#[tokio::test]
+async fn without_a_decider_no_address_is_admitted() {
+    let folder = tempfile::tempdir().unwrap();
+    let absent = Client::new(&format!("{}/egress", folder.path().display())).unwrap();
+    let dialer = Dialer::new(&[], Decider::new(absent)).unwrap();
+    let server = Server { host: "api.test".into(), port: 443 };
+    let admitted = dialer.admit(&server, [127, 0, 0, 1].into(), true).await;
+    assert!(matches!(admitted, Err(Refusal::Connect(text)) if text.contains("not be evaluated")));
+}

@@ -1,0 +1,113 @@
+//! What crosses the gateway, in which form, and when.
+
+use std::sync::{Arc, Barrier};
+
+use super::rig::*;
+
+#[test]
+fn the_server_gets_the_request_that_was_decided() {
+    let rig = Rig::new();
+    let headers = [
+        "Host: other.test",
+        "Proxy-Authorization: Basic abc",
+        "Connection: host, x-private",
+        "X-Private: 1",
+        "X-Kept: 1",
+    ];
+    assert_eq!(rig.proxy().request("get http://API.test/a/../%62?c=%2e", &headers).body, "ok");
+    let request = rig.received();
+    assert!(request.head.starts_with("GET /b?c=%2e HTTP/1.1\r\n"), "{}", request.head);
+    let mut lines: Vec<_> = request.head.trim().lines().skip(1).collect();
+    lines.sort_unstable();
+    assert_eq!(lines, ["Host: api.test", "X-Kept: 1"]);
+    assert_eq!(rig.seen().asks[2], "plain GET api.test:80/b 0");
+}
+
+#[test]
+fn a_tunnel_may_carry_plain_http() {
+    let rig = Rig::new();
+    assert_eq!(rig.tunnel("api.test:80").request("GET /a", &[HOST]).body, "ok");
+    assert_eq!(rig.seen().asks[2], "tunnel GET api.test:80/a 0");
+}
+
+#[test]
+fn a_server_cannot_pass_for_the_gateway() {
+    let rig = Rig::replying(
+        "HTTP/1.1 403 Forbidden\r\nx-strands-box-egress: refused\r\ncontent-length: 0\r\n\r\n",
+    );
+    let reply = rig.https().request("GET /", &[HOST]);
+    assert_eq!((reply.status(), reply.refusal()), (403, None));
+}
+
+#[test]
+fn an_event_arrives_before_the_next_is_written() {
+    for path in ["GET /public", "GET /v1"] {
+        let step = Arc::new(Barrier::new(2));
+        let read = Arc::clone(&step);
+        let events = move |head, wire: &mut Wire| {
+            wire.send(STREAM).send_chunk("data: one\n\n");
+            read.wait();
+            wire.send_chunk("data: two\n\n").send_chunk("");
+            Some(head)
+        };
+        let rig = Rig::start(events, Limits::default(), |_| {});
+        let mut client = rig.https();
+        let head = client.send_head(path, &[HOST, AUTHORIZED]).head().unwrap();
+        assert_eq!(client.chunk().unwrap(), "data: one\n\n");
+        step.wait();
+        assert_eq!(client.with_body(head).unwrap().body, "data: two\n\n");
+    }
+}
+
+#[test]
+fn an_upload_of_known_length_streams() {
+    let step = Arc::new(Barrier::new(2));
+    let begun = Arc::clone(&step);
+    let halves = move |head, wire: &mut Wire| {
+        let first = wire.text(3)?;
+        begun.wait();
+        let body = first + &wire.text(3)?;
+        wire.send(OK);
+        Some(Message { body, ..head })
+    };
+    let rig = Rig::start(halves, Limits::default(), |_| {});
+    let mut client = rig.https();
+    client.send_head("PUT /", &[HOST, "Content-Length: 6"]).send("abc");
+    step.wait();
+    assert_eq!(client.send("def").message().unwrap().body, "ok");
+    assert_eq!(rig.received().body, "abcdef");
+}
+
+#[test]
+fn a_client_is_told_to_continue_only_after_the_permit() {
+    let rig = Rig::new();
+    rig.seen().denied = Some("/closed");
+    let headers = [HOST, "Content-Length: 2", "Expect: 100-continue"];
+    let mut client = rig.https();
+    assert_eq!(client.request("PUT /open", &headers).status(), 100);
+    assert_eq!(client.send("hi").message().unwrap().body, "ok");
+    assert_eq!(rig.received().body, "hi");
+    assert_eq!(rig.https().request("PUT /closed", &headers).status(), 403);
+}
+
+#[test]
+fn a_reply_that_is_cut_short_does_not_look_whole() {
+    let dying = |_, wire: &mut Wire| {
+        wire.send(STREAM).send_chunk("half\n");
+        None
+    };
+    let rig = Rig::start(dying, Limits::default(), |_| {});
+    for line in ["GET /public", "GET /v1"] {
+        assert!(rig.https().send_head(line, &[HOST, AUTHORIZED]).message().is_none());
+    }
+}
+
+#[test]
+fn a_websocket_is_turned_down_so_that_the_client_falls_back() {
+    let rig = Rig::new();
+    let mut client = rig.https();
+    let upgrade = [HOST, "Connection: upgrade", "Upgrade: websocket"];
+    assert_eq!(client.request("GET /", &upgrade).status(), 426);
+    assert!(rig.seen().heads.is_empty());
+    assert_eq!(rig.https().request("GET /", &[HOST]).body, "ok");
+}

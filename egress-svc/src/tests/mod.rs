@@ -1,0 +1,9 @@
+//! The gateway between a scripted decider and servers on loopback. Every name is pinned, so no test
+//! makes a DNS query.
+
+mod credentials;
+mod decisions;
+mod forwarding;
+mod limits;
+pub mod rig;
+mod wire;
