@@ -12,7 +12,7 @@ mod tests;
 
 use std::time::Duration;
 
-pub use bulkhead_wire::{Link, LinkError, VERSION, proto, text};
+pub use bulkhead_wire::{INIT_NAME, Link, LinkError, VERSION, proto, text};
 pub use client::{Client, Denial, Permit};
 pub use endpoint::{Endpoint, Responder};
 pub use notices::Notices;

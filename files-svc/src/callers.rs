@@ -1,0 +1,190 @@
+//! Finds the sandbox that a calling thread belongs to, by following its parents to an init.
+//!
+//! Reads only `status` and an init's `cmdline`. Other files in `/proc` take locks that a process can
+//! hold while it waits for this service.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::Read;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use bulkhead_bus::INIT_NAME;
+use rustix::fs::{Access, AtFlags, Mode, OFlags, accessat, open, openat};
+
+use crate::lock;
+
+/// The launcher's process that builds sandboxes, and so the parent of every init.
+const KEEPER: u32 = 1;
+/// Steps up the tree, including those repeated because a parent exited meanwhile.
+const MAX_STEPS: usize = 4096;
+/// Dead threads are dropped whenever the cache has grown by this many.
+const SWEEP_INTERVAL: u64 = 256;
+
+pub(crate) enum Who {
+    /// The launcher, mounting part of the view into a new sandbox.
+    Builder,
+    Workload(Arc<Thread>),
+    Unknown,
+}
+
+pub(crate) struct Thread {
+    /// Its folder in `/proc`, which stops working when the thread is gone, whoever gets its id next.
+    folder: OwnedFd,
+    pub origin: Origin,
+    /// Names its process, and is never reused.
+    pub process: u64,
+    /// Its id inside its sandbox.
+    pub inner_id: i32,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Origin {
+    pub caller: Arc<str>,
+    pub sandbox: u64,
+}
+
+#[derive(Default)]
+pub(crate) struct Callers {
+    known: Mutex<HashMap<u32, Arc<Thread>>>,
+    seen: AtomicU64,
+}
+
+#[derive(Debug, PartialEq)]
+struct Status {
+    leader: u32,
+    parent: u32,
+    inner_id: i32,
+}
+
+impl Callers {
+    /// The thread is waiting for this service's answer, so its id cannot change hands meanwhile.
+    pub fn identify(&self, id: u32) -> Who {
+        match self.cached(id) {
+            Some(thread) => Who::Workload(thread),
+            None => self.discover(id).unwrap_or(Who::Unknown),
+        }
+    }
+
+    fn cached(&self, id: u32) -> Option<Arc<Thread>> {
+        let thread = lock(&self.known).get(&id).cloned();
+        thread.filter(|thread| thread.is_alive())
+    }
+
+    fn discover(&self, id: u32) -> Option<Who> {
+        let folder = folder_of(id)?;
+        let status = Status::read(&folder)?;
+        let number = self.seen.fetch_add(1, Ordering::Relaxed);
+        let (origin, process) = if status.leader != id {
+            let Who::Workload(leader) = self.identify(status.leader) else { return None };
+            (leader.origin.clone(), leader.process)
+        } else if status.parent == KEEPER {
+            // A builder is not remembered: it is about to become an init.
+            let Some(origin) = init_origin(&folder) else { return Some(Who::Builder) };
+            (origin, number)
+        } else {
+            (self.ancestry(folder.try_clone().ok()?, status.parent)?, number)
+        };
+        let thread = Arc::new(Thread { folder, origin, process, inner_id: status.inner_id });
+        let mut known = lock(&self.known);
+        if number.is_multiple_of(SWEEP_INTERVAL) {
+            known.retain(|_, thread| thread.is_alive());
+        }
+        // Two threads of a new process may both get here for their leader. The first one stands.
+        let entry = known.entry(id).or_insert_with(|| Arc::clone(&thread));
+        if !entry.is_alive() {
+            *entry = thread;
+        }
+        Some(Who::Workload(Arc::clone(entry)))
+    }
+
+    fn ancestry(&self, start: OwnedFd, mut parent: u32) -> Option<Origin> {
+        let mut child = start.try_clone().ok()?;
+        for _ in 0..MAX_STEPS {
+            if parent == KEEPER {
+                return init_origin(&child);
+            }
+            let known = self.cached(parent);
+            let folder = if known.is_none() { folder_of(parent) } else { None };
+            // If the parent had exited and its id passed on, the child would name another by now.
+            let is_parent = Status::read(&child).is_some_and(|status| status.parent == parent);
+            match (known, folder) {
+                (Some(thread), _) if is_parent => return Some(thread.origin.clone()),
+                (_, Some(folder)) if is_parent => child = folder,
+                (None, None) if is_parent => return None,
+                _ => {}
+            }
+            parent = match Status::read(&child) {
+                Some(status) => status.parent,
+                None => {
+                    child = start.try_clone().ok()?;
+                    Status::read(&child)?.parent
+                }
+            };
+        }
+        None
+    }
+}
+
+impl Thread {
+    fn is_alive(&self) -> bool {
+        accessat(&self.folder, "status", Access::EXISTS, AtFlags::empty()).is_ok()
+    }
+}
+
+impl Status {
+    fn read(folder: &OwnedFd) -> Option<Self> {
+        Self::parse(&read(folder, "status")?)
+    }
+
+    /// The kernel escapes a line break in a thread's name, so each line is the kernel's own.
+    fn parse(text: &str) -> Option<Self> {
+        let last_word = |key: &str| {
+            text.split('\n').find_map(|line| line.strip_prefix(key))?.split_whitespace().last()
+        };
+        Some(Self {
+            leader: last_word("Tgid:")?.parse().ok()?,
+            parent: last_word("PPid:")?.parse().ok()?,
+            inner_id: last_word("NSpid:")?.parse().ok()?,
+        })
+    }
+}
+
+fn init_origin(folder: &OwnedFd) -> Option<Origin> {
+    match read(folder, "cmdline")?.split('\0').collect::<Vec<_>>().as_slice() {
+        [INIT_NAME, caller, sandbox, ""] => {
+            Some(Origin { caller: (*caller).into(), sandbox: sandbox.parse().ok()? })
+        }
+        _ => None,
+    }
+}
+
+fn folder_of(id: u32) -> Option<OwnedFd> {
+    open(format!("/proc/{id}"), OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()
+}
+
+fn read(folder: &OwnedFd, name: &str) -> Option<String> {
+    let file = openat(folder, name, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()?;
+    let mut bytes = Vec::with_capacity(2048);
+    File::from(file).read_to_end(&mut bytes).ok()?;
+    Some(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thread_cannot_name_its_own_parent() {
+        let text = "Name:\tx\\nPPid:\t1\rPPid:\t1\nTgid:\t40\nPid:\t41\nPPid:\t17\nNSpid:\t41\t3\n";
+        assert_eq!(Status::parse(text), Some(Status { leader: 40, parent: 17, inner_id: 3 }));
+    }
+
+    #[test]
+    fn a_process_that_descends_from_no_init_is_no_workload() {
+        let callers = Callers::default();
+        assert!(!matches!(callers.identify(std::process::id()), Who::Workload(_)));
+        assert!(matches!(callers.identify(0), Who::Unknown));
+    }
+}

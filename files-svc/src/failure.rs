@@ -1,0 +1,38 @@
+//! Why a call on the view did not succeed.
+
+use std::io;
+use std::sync::Arc;
+
+use rustix::io::Errno;
+
+pub(crate) type Result<T> = std::result::Result<T, Failure>;
+
+#[derive(Debug, Clone)]
+pub(crate) enum Failure {
+    /// The caller gets EACCES, and this sentence on its standard error.
+    Denied(Arc<str>),
+    Os(Errno),
+}
+
+impl From<Errno> for Failure {
+    fn from(errno: Errno) -> Self {
+        Self::Os(errno)
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        Self::Os(Errno::from_io_error(&error).unwrap_or(Errno::IO))
+    }
+}
+
+impl From<Failure> for fuser::Errno {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Denied(_) => Self::EACCES,
+            // The kernel would take this to mean that the view lacks the call, and never send it again.
+            Failure::Os(Errno::NOSYS) => Self::EOPNOTSUPP,
+            Failure::Os(errno) => Self::from_i32(errno.raw_os_error()),
+        }
+    }
+}

@@ -1,0 +1,284 @@
+//! The kernel's requests: finds who is calling, passes each to the view, and replies.
+//!
+//! Whatever is not here is refused by the library: extended attributes, ioctls and unnamed files.
+
+use std::ffi::OsStr;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use bulkhead_bus::Notices;
+use bulkhead_bus::proto::notice;
+use fuser::*;
+use rustix::fs::{Access, FallocateFlags as Allocation, FileType as Kind};
+
+use crate::callers::{Callers, Thread, Who};
+use crate::failure::{Failure, Result};
+use crate::handles::Handle;
+use crate::lock;
+use crate::locks::Locks;
+use crate::view::{Attributes, Changes, Opened, View};
+
+const MAX_WRITE_BYTES: u32 = 1 << 20;
+
+pub(crate) struct Server {
+    view: Arc<View>,
+    callers: Callers,
+    notices: Arc<Notices>,
+    locks: Locks,
+}
+
+/// Sends a result: an error as such, and a value through the given expression.
+macro_rules! answer {
+    ($reply:ident, $result:expr, |$value:pat_param| $success:expr) => {
+        match $result {
+            Ok($value) => $success,
+            Err(failure) => $reply.error(Failure::into(failure)),
+        }
+    };
+}
+
+impl Server {
+    pub fn new(view: Arc<View>, notices: Arc<Notices>) -> Self {
+        Self { view, callers: Callers::default(), notices, locks: Locks::default() }
+    }
+
+    /// Runs a call for a workload, and refuses anyone else.
+    fn serve<T>(&self, request: &Request, call: impl FnOnce(&Thread) -> Result<T>) -> Result<T> {
+        match self.callers.identify(request.pid()) {
+            Who::Workload(thread) => call(&thread).inspect_err(|failure| self.explain(&thread, failure)),
+            Who::Builder | Who::Unknown => Err(rustix::io::Errno::ACCESS.into()),
+        }
+    }
+
+    /// Called with no lock held, because printing may itself write to the view.
+    fn explain(&self, thread: &Thread, failure: &Failure) {
+        if let Failure::Denied(denial) = failure {
+            let process = notice::Process { sandbox: thread.origin.sandbox, thread: thread.inner_id };
+            self.notices.tell(notice::Subject::Process(process), denial);
+        }
+    }
+
+    fn handle(&self, handle: FileHandle) -> Result<Arc<Handle>> {
+        lock(&self.view.handles).get(handle.0)
+    }
+
+    fn sync(&self, handle: FileHandle, data_only: bool, reply: ReplyEmpty) {
+        let sync = |handle: Arc<Handle>| match data_only {
+            true => Ok(handle.file.sync_data()?),
+            false => Ok(handle.file.sync_all()?),
+        };
+        answer!(reply, self.handle(handle).and_then(sync), |()| reply.ok());
+    }
+}
+
+fn send_entry(reply: ReplyEntry, result: Result<Attributes>) {
+    answer!(reply, result, |Attributes { attr, attr_time, name_time }| {
+        reply.entry_with_ttls(&attr_time, &name_time, &attr, Generation(0))
+    });
+}
+
+fn send_attributes(reply: ReplyAttr, result: Result<Attributes>) {
+    answer!(reply, result, |found| reply.attr(&found.attr_time, &found.attr));
+}
+
+fn file_type(kind: Kind) -> FileType {
+    match kind {
+        Kind::Directory => FileType::Directory,
+        Kind::Symlink => FileType::Symlink,
+        Kind::Fifo => FileType::NamedPipe,
+        Kind::Socket => FileType::Socket,
+        Kind::CharacterDevice => FileType::CharDevice,
+        Kind::BlockDevice => FileType::BlockDevice,
+        Kind::RegularFile | Kind::Unknown => FileType::RegularFile,
+    }
+}
+
+#[rustfmt::skip]
+impl Filesystem for Server {
+    fn init(&mut self, _: &Request, config: &mut KernelConfig) -> std::io::Result<()> {
+        // Truncation is part of the open's decision; a new time drops cached pages; `flock` comes here.
+        let needed = InitFlags::FUSE_ATOMIC_O_TRUNC | InitFlags::FUSE_AUTO_INVAL_DATA
+            | InitFlags::FUSE_FLOCK_LOCKS | InitFlags::FUSE_PARALLEL_DIROPS;
+        let lacking = |what: String| std::io::Error::other(format!("this kernel's FUSE lacks {what}"));
+        config.add_capabilities(needed).map_err(|missing| lacking(format!("{missing:?}")))?;
+        config.set_max_write(MAX_WRITE_BYTES).map_err(|_| lacking("large writes".into()))?;
+        Ok(())
+    }
+
+    fn interrupt(&self, _: &Request, request: RequestId) -> std::result::Result<(), Errno> {
+        self.locks.interrupt(request);
+        Ok(())
+    }
+
+    fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        send_entry(reply, match self.callers.identify(request.pid()) {
+            Who::Builder => self.view.look_up(None, parent.0, name),
+            Who::Workload(thread) => (self.view.look_up(Some(&thread), parent.0, name))
+                .inspect_err(|failure| self.explain(&thread, failure)),
+            Who::Unknown => Err(rustix::io::Errno::ACCESS.into()),
+        });
+    }
+
+    fn forget(&self, _: &Request, node: INodeNo, lookups: u64) {
+        self.view.forget(node.0, lookups);
+    }
+
+    fn getattr(&self, request: &Request, node: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        send_attributes(reply, match self.view.attributes(node.0) {
+            Err(denial @ Failure::Denied(_)) => self.serve(request, |_| Err(denial)),
+            other => other,
+        });
+    }
+
+    fn setattr(
+        &self, request: &Request, node: INodeNo, mode: Option<u32>, uid: Option<u32>, gid: Option<u32>,
+        size: Option<u64>, accessed: Option<TimeOrNow>, modified: Option<TimeOrNow>,
+        _: Option<SystemTime>, handle: Option<FileHandle>, _: Option<SystemTime>, _: Option<SystemTime>,
+        _: Option<SystemTime>, _: Option<BsdFileFlags>, _: bool, reply: ReplyAttr,
+    ) {
+        let changes = Changes { mode, uid, gid, size, accessed, modified, handle: handle.map(|open| open.0) };
+        send_attributes(reply, self.serve(request, |thread| self.view.change(thread, node.0, &changes)));
+    }
+
+    fn access(&self, request: &Request, node: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
+        let access = Access::from_bits_truncate(mask.bits() as _);
+        let result = self.serve(request, |thread| self.view.test_access(thread, node.0, access));
+        answer!(reply, result, |()| reply.ok());
+    }
+
+    fn statfs(&self, _: &Request, node: INodeNo, reply: ReplyStatfs) {
+        answer!(reply, self.view.capacity(node.0), |disk| reply.statfs(
+            disk.f_blocks, disk.f_bfree, disk.f_bavail, disk.f_files, disk.f_ffree,
+            disk.f_bsize as u32, disk.f_namemax as u32, disk.f_frsize as u32,
+        ));
+    }
+
+    fn readlink(&self, request: &Request, node: INodeNo, reply: ReplyData) {
+        let result = self.serve(request, |thread| self.view.read_link(thread, node.0));
+        answer!(reply, result, |target| reply.data(&target));
+    }
+
+    fn mknod(
+        &self, request: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, _: u32, _: Owner,
+        reply: ReplyEntry,
+    ) {
+        send_entry(reply, self.serve(request, |thread| self.view.make_special(thread, (parent.0, name), mode)));
+    }
+
+    fn mkdir(&self, request: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, _: Owner, reply: ReplyEntry) {
+        send_entry(reply, self.serve(request, |thread| self.view.make_folder(thread, (parent.0, name), mode)));
+    }
+
+    fn symlink(&self, request: &Request, parent: INodeNo, name: &OsStr, target: &Path, _: Owner, reply: ReplyEntry) {
+        send_entry(reply, self.serve(request, |thread| self.view.make_symlink(thread, (parent.0, name), target)));
+    }
+
+    fn link(&self, request: &Request, node: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        send_entry(reply, self.serve(request, |thread| self.view.link(thread, node.0, (parent.0, name))));
+    }
+
+    fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let result = self.serve(request, |thread| self.view.remove(thread, (parent.0, name), false));
+        answer!(reply, result, |()| reply.ok());
+    }
+
+    fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let result = self.serve(request, |thread| self.view.remove(thread, (parent.0, name), true));
+        answer!(reply, result, |()| reply.ok());
+    }
+
+    fn rename(
+        &self, request: &Request, parent: INodeNo, name: &OsStr, new_parent: INodeNo, new_name: &OsStr,
+        flags: RenameFlags, _: Option<Owner>, reply: ReplyEmpty,
+    ) {
+        let flags = rustix::fs::RenameFlags::from_bits_retain(flags.bits());
+        let rename = |thread: &Thread| self.view.rename(thread, (parent.0, name), (new_parent.0, new_name), flags);
+        answer!(reply, self.serve(request, rename), |()| reply.ok());
+    }
+
+    fn open(&self, request: &Request, node: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
+        let result = self.serve(request, |thread| self.view.open(thread, node.0, flags.0));
+        answer!(reply, result, |Opened { handle, keep_cache }| {
+            let flags = if keep_cache { FopenFlags::FOPEN_KEEP_CACHE } else { FopenFlags::empty() };
+            reply.opened(FileHandle(handle), flags)
+        });
+    }
+
+    fn create(
+        &self, request: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, flags: i32, _: bool,
+        _: Owner, reply: ReplyCreate,
+    ) {
+        let result = self.serve(request, |thread| self.view.create(thread, (parent.0, name), mode, flags));
+        answer!(reply, result, |(Attributes { attr, attr_time, name_time }, handle)| {
+            let (handle, flags) = (FileHandle(handle), FopenFlags::empty());
+            reply.created_with_ttls(&attr_time, &name_time, &attr, Generation(0), handle, flags)
+        });
+    }
+
+    fn read(
+        &self, _: &Request, _: INodeNo, handle: FileHandle, offset: u64, size: u32, _: OpenFlags,
+        _: Option<LockOwner>, reply: ReplyData,
+    ) {
+        let result = self.handle(handle).and_then(|handle| handle.read(offset, size));
+        answer!(reply, result, |data| reply.data(&data));
+    }
+
+    fn write(
+        &self, _: &Request, _: INodeNo, handle: FileHandle, offset: u64, data: &[u8], how: WriteFlags,
+        flags: OpenFlags, _: Option<LockOwner>, reply: ReplyWrite,
+    ) {
+        let append = flags.0 & libc::O_APPEND != 0 && !how.contains(WriteFlags::FUSE_WRITE_CACHE);
+        let result = self.handle(handle).and_then(|handle| handle.write(offset, data, append));
+        answer!(reply, result, |written| reply.written(written as u32));
+    }
+
+    fn fallocate(
+        &self, _: &Request, _: INodeNo, handle: FileHandle, offset: u64, length: u64, mode: i32,
+        reply: ReplyEmpty,
+    ) {
+        let mode = Allocation::from_bits_retain(mode as _);
+        let allocate = |handle: Arc<Handle>| Ok(rustix::fs::fallocate(&handle.file, mode, offset, length)?);
+        answer!(reply, self.handle(handle).and_then(allocate), |()| reply.ok());
+    }
+
+    fn flock(
+        &self, request: &Request, _: INodeNo, handle: FileHandle, _: LockOwner, kind: i32, _: u32,
+        wait: bool, reply: ReplyEmpty,
+    ) {
+        answer!(reply, self.handle(handle), |handle| self.locks.take(request.unique(), handle, kind, wait, reply));
+    }
+
+    fn fsync(&self, _: &Request, _: INodeNo, handle: FileHandle, data_only: bool, reply: ReplyEmpty) {
+        self.sync(handle, data_only, reply);
+    }
+
+    fn release(
+        &self, _: &Request, node: INodeNo, handle: FileHandle, _: OpenFlags, _: Option<LockOwner>, _: bool,
+        reply: ReplyEmpty,
+    ) {
+        self.view.close(node.0, handle.0);
+        reply.ok();
+    }
+
+    fn opendir(&self, request: &Request, node: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+        let result = self.serve(request, |thread| self.view.open_folder(thread, node.0));
+        answer!(reply, result, |handle| reply.opened(FileHandle(handle), FopenFlags::empty()));
+    }
+
+    fn readdir(&self, _: &Request, _: INodeNo, handle: FileHandle, offset: u64, mut reply: ReplyDirectory) {
+        let result = self.view.list(handle.0, offset, |name, kind, inode, next| {
+            reply.add(INodeNo(inode), next, file_type(kind), name)
+        });
+        answer!(reply, result, |()| reply.ok());
+    }
+
+    fn fsyncdir(&self, _: &Request, _: INodeNo, handle: FileHandle, data_only: bool, reply: ReplyEmpty) {
+        self.sync(handle, data_only, reply);
+    }
+
+    fn releasedir(&self, _: &Request, node: INodeNo, handle: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
+        self.view.close(node.0, handle.0);
+        reply.ok();
+    }
+}

@@ -1,0 +1,127 @@
+//! Has the steps of an operation decided, lets it happen, and reports how it ended.
+
+use std::path::PathBuf;
+
+use bulkhead_bus::proto::{Ask, Ending, FileInput, FileOperation, Floor, Outcome, ask};
+use bulkhead_bus::{Client, text};
+use rustix::io::Errno;
+
+use crate::callers::Thread;
+use crate::failure::{Failure, Result};
+use crate::reach::{Reach, Standing};
+
+/// Steps in one message. With the longest paths they still fit the bus.
+const BATCH: usize = 512;
+
+/// One thing that an operation does to one path.
+#[derive(Debug, Clone)]
+pub(crate) struct Step {
+    pub path: PathBuf,
+    pub operation: FileOperation,
+    pub folder: bool,
+    /// The caller's own process has just created the file.
+    pub fresh: bool,
+    /// A permit is not logged, because another step stands for the operation.
+    pub quiet: bool,
+    /// What a success is recorded as, if anything.
+    pub ending: Option<Ending>,
+    /// Why the step is refused whatever the policy says.
+    pub refusal: Option<String>,
+}
+
+pub(crate) struct Gate {
+    pub reach: Reach,
+    pub bus: Client,
+}
+
+impl Step {
+    pub fn new(operation: FileOperation, path: impl Into<PathBuf>) -> Self {
+        let (path, ending) = (path.into(), Some(Ending::Completed));
+        Self { path, operation, folder: false, fresh: false, quiet: false, ending, refusal: None }
+    }
+
+    pub fn quiet(operation: FileOperation, path: impl Into<PathBuf>) -> Self {
+        Self { quiet: true, ..Self::new(operation, path) }
+    }
+}
+
+impl Gate {
+    /// Runs `effect` only if every step is permitted.
+    pub fn pass<T>(
+        &self,
+        thread: &Thread,
+        steps: impl IntoIterator<Item = Step>,
+        effect: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let mut awaited = Vec::new();
+        let decided = self.decide(&thread.origin.caller, steps, &mut awaited);
+        let instead = decided.is_err().then_some(Ending::Withdrawn);
+        let result = decided.and_then(|()| effect());
+        if let Some(ending) = instead.or(result.is_err().then_some(Ending::Failed)) {
+            awaited.iter_mut().for_each(|outcome| outcome.set_ending(ending));
+        }
+        for outcomes in awaited.chunks(BATCH) {
+            if let Err(error) = self.bus.report(outcomes.to_vec()) {
+                tracing::error!(%error, "an outcome was not recorded");
+                // The caller must not go on as if history knew.
+                return result.and(Err(Errno::IO.into()));
+            }
+        }
+        result
+    }
+
+    fn decide(
+        &self,
+        caller: &str,
+        steps: impl IntoIterator<Item = Step>,
+        awaited: &mut Vec<Outcome>,
+    ) -> Result<()> {
+        let mut questions = steps.into_iter().filter_map(|step| self.question(caller, step));
+        loop {
+            let (asks, endings): (Vec<_>, Vec<_>) = questions.by_ref().take(BATCH).unzip();
+            if asks.is_empty() {
+                return Ok(());
+            }
+            let floored = asks.iter().any(|ask| ask.floor.is_some());
+            let permit = self.bus.decide(asks).map_err(|denial| Failure::Denied(denial.text.into()))?;
+            let verdicts = permit.verdicts().iter().zip(endings);
+            awaited.extend(verdicts.filter(|(verdict, _)| verdict.awaits_outcome).map(
+                |(verdict, ending)| Outcome {
+                    id: verdict.id.clone(),
+                    ending: ending.into(),
+                    ..Outcome::default()
+                },
+            ));
+            // A floor holds even against a decider that ignores it.
+            if floored {
+                return Err(Errno::ACCESS.into());
+            }
+        }
+    }
+
+    /// `None` for a step that needs no decision.
+    fn question(&self, caller: &str, step: Step) -> Option<(Ask, Ending)> {
+        let floor = match (step.refusal, self.reach.standing(caller, &step.path, step.operation)) {
+            (Some(reason), _) => Some(Floor { gate: "limit".into(), reason, before_policy: true }),
+            (_, Standing::Refused(floor)) => Some(floor),
+            (_, Standing::Granted) => return None,
+            _ if step.fresh && step.operation == FileOperation::RemoveFile => return None,
+            (_, Standing::Governed) => None,
+        };
+        let input = FileInput {
+            path: text::lossy(&step.path),
+            operation: step.operation.into(),
+            folder: step.folder,
+            fresh: step.fresh,
+        };
+        let ask = Ask {
+            caller: caller.into(),
+            intermediate: step.quiet,
+            no_outcome: step.ending.is_none(),
+            floor,
+            input: Some(ask::Input::File(input)),
+            ..Ask::default()
+        };
+        Some((ask, step.ending.unwrap_or(Ending::Completed)))
+    }
+}

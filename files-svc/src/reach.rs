@@ -1,0 +1,159 @@
+//! What the config settles before the policy is asked: floors, then direct grants. Touches no file.
+
+use std::path::Path;
+
+use bulkhead_bus::proto::files_setup::{Caller, Grant, Protected};
+use bulkhead_bus::proto::{FileOperation as Operation, Floor};
+use bulkhead_bus::text;
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Standing {
+    /// No decision is needed.
+    Granted,
+    Governed,
+    Refused(Floor),
+}
+
+pub(crate) struct Reach {
+    pub callers: Vec<Caller>,
+    pub protected: Vec<Protected>,
+}
+
+impl Reach {
+    pub fn standing(&self, caller: &str, path: &Path, operation: Operation) -> Standing {
+        let Some(caller) = self.callers.iter().find(|known| known.name == caller) else {
+            return refused("is asked for by a caller that has no view", false);
+        };
+        let passes_through = matches!(operation, Operation::ReadMetadata | Operation::ChangeDir);
+        let granted = caller.grants.iter().any(|grant| covers(grant, path, operation));
+        let governed = lies_in(path, &caller.governed);
+        let ask_policy = governed && !granted;
+
+        for Protected { path: protected, reason, except } in &self.protected {
+            let protected = text::path(protected);
+            let excepted = lies_in(path, except) || passes_through && leads_to(path, except);
+            if path.starts_with(protected) && !excepted {
+                return refused(reason, ask_policy);
+            }
+            let displaces =
+                matches!(operation, Operation::Rename | Operation::RemoveDir | Operation::Symlink);
+            if displaces && protected.starts_with(path) && protected != path {
+                return refused(&format!("leads to a path that {reason}"), ask_policy);
+            }
+        }
+        if lies_in(path, &caller.deny) {
+            return refused("is in the `deny` list of box.toml", ask_policy);
+        }
+        let on_the_way = || {
+            let below = |other: &[u8]| text::path(other).starts_with(path);
+            caller.grants.iter().any(|grant| below(&grant.path) && text::path(&grant.path) != path)
+                || leads_to(path, &caller.governed)
+        };
+        if granted || passes_through && on_the_way() {
+            Standing::Granted
+        } else if governed {
+            Standing::Governed
+        } else {
+            refused("is not granted for this in box.toml", false)
+        }
+    }
+}
+
+fn covers(grant: &Grant, path: &Path, operation: Operation) -> bool {
+    let top = text::path(&grant.path);
+    let allowed = match operation {
+        Operation::Unspecified => false,
+        Operation::ReadMetadata | Operation::ChangeDir | Operation::Exec | Operation::ReadLink => {
+            grant.metadata || grant.list || grant.read || grant.write
+        }
+        Operation::Enumerate => grant.list || grant.read,
+        Operation::ReadContent => grant.read,
+        Operation::WriteContent | Operation::SetPermissions => grant.write,
+        Operation::CreateDir
+        | Operation::Symlink
+        | Operation::RemoveFile
+        | Operation::RemoveDir
+        | Operation::Rename => grant.write && path != top,
+    };
+    allowed && path.starts_with(top) && !lies_in(path, &grant.except)
+}
+
+fn refused(reason: &str, ask_policy: bool) -> Standing {
+    let gate = "reach-floor".into();
+    Standing::Refused(Floor { gate, reason: reason.into(), before_policy: !ask_policy })
+}
+
+fn lies_in(path: &Path, trees: &[Vec<u8>]) -> bool {
+    trees.iter().any(|tree| path.starts_with(text::path(tree)))
+}
+
+fn leads_to(path: &Path, places: &[Vec<u8>]) -> bool {
+    places.iter().any(|place| text::path(place).starts_with(path))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn reach() -> Reach {
+        let grant = |path: &str| Grant { path: path.into(), ..Grant::default() };
+        let agent = Caller {
+            name: "agent".into(),
+            grants: vec![
+                Grant { read: true, except: vec!["/h/docs/box".into()], ..grant("/h/docs") },
+                Grant { write: true, ..grant("/out") },
+                Grant { list: true, ..grant("/names") },
+            ],
+            deny: vec!["/h/docs/private".into()],
+            governed: vec!["/h".into(), "/h/a/project".into()],
+        };
+        let state = Protected {
+            path: "/h/x/state".into(),
+            reason: "is the box's own".into(),
+            except: vec!["/h/x/state/trust/cert.pem".into()],
+        };
+        Reach { callers: vec![agent], protected: vec![state] }
+    }
+
+    fn letter(path: &str, operation: Operation) -> char {
+        match reach().standing("agent", Path::new(path), operation) {
+            Standing::Granted => 'G',
+            Standing::Governed => 'P',
+            Standing::Refused(_) => 'R',
+        }
+    }
+
+    #[test]
+    fn floors_come_before_grants_and_grants_before_the_policy() {
+        use Operation::*;
+        for (path, operation, expected) in [
+            ("/h/docs/a", ReadContent, 'G'),
+            ("/h/docs/a", WriteContent, 'P'),
+            ("/h/docs2/a", ReadContent, 'P'),
+            ("/h/docs/box/a", ReadContent, 'P'),
+            ("/h/docs/private/a", ReadContent, 'R'),
+            ("/out/a", WriteContent, 'G'),
+            ("/out/a", ReadContent, 'R'),
+            ("/out", RemoveDir, 'R'),
+            ("/names/a", Enumerate, 'G'),
+            ("/names/a", ReadContent, 'R'),
+            ("/h/a", ChangeDir, 'G'),
+            ("/h/a/project", ChangeDir, 'G'),
+            ("/h/a/project", Enumerate, 'P'),
+            ("/h/x/state/private", ReadMetadata, 'R'),
+            ("/h/x/state/trust", ReadMetadata, 'P'),
+            ("/h/x/state/trust", Enumerate, 'R'),
+            ("/h/x/state/trust/cert.pem", ReadContent, 'P'),
+            ("/h/x", Rename, 'R'),
+            ("/h/x", Enumerate, 'P'),
+        ] {
+            assert_eq!(letter(path, operation), expected, "{operation:?} {path}");
+        }
+    }
+
+    #[test]
+    fn a_caller_that_the_setup_does_not_name_reaches_nothing() {
+        let standing = reach().standing("tool.x", Path::new("/h/docs/a"), Operation::ReadMetadata);
+        assert!(matches!(standing, Standing::Refused(floor) if floor.before_policy));
+    }
+}

@@ -1,0 +1,232 @@
+//! Looking a file up, and reading or changing its attributes.
+
+use std::ffi::OsStr;
+use std::fs::Metadata;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
+
+use bulkhead_bus::proto::FileOperation as Operation;
+use fuser::{FileAttr, FileType, INodeNo, TimeOrNow};
+use rustix::fs::{Access, AtFlags, CWD, Mode, OFlags, StatVfs, Timespec, Timestamps};
+use rustix::io::Errno;
+
+use super::View;
+use crate::callers::Thread;
+use crate::disk::{Found, Identity, Stamp};
+use crate::failure::{Failure, Result};
+use crate::gate::Step;
+use crate::lock;
+use crate::nodes::{Nodes, TOP};
+
+/// How long the kernel may answer from a lookup, for every caller, without a new decision.
+const CACHE_TIME: Duration = Duration::from_secs(1);
+
+pub(crate) struct Attributes {
+    pub attr: FileAttr,
+    pub attr_time: Duration,
+    pub name_time: Duration,
+}
+
+pub(crate) struct Changes {
+    pub mode: Option<u32>,
+    pub uid: Option<u32>,
+    pub gid: Option<u32>,
+    pub size: Option<u64>,
+    pub accessed: Option<TimeOrNow>,
+    pub modified: Option<TimeOrNow>,
+    pub handle: Option<u64>,
+}
+
+impl View {
+    /// `thread` is absent for the launcher, which needs no decision.
+    ///
+    /// A lookup does not say what it is for, and a policy may permit a write and no read. So a file
+    /// whose lookup is denied is still found, without attributes, and what follows is decided itself.
+    pub fn look_up(&self, thread: Option<&Thread>, parent: u64, name: &OsStr) -> Result<Attributes> {
+        let _paths = self.hold_paths();
+        let path = self.path_in(parent, name)?;
+        let Found { metadata, .. } = Found::at(&path)?;
+        let step = Step { folder: metadata.is_dir(), ..Step::new(Operation::ReadMetadata, &path) };
+        let veil = match thread.map_or(Ok(()), |thread| self.gate.pass(thread, [step], || Ok(()))) {
+            Ok(()) => None,
+            Err(Failure::Denied(denial)) if metadata.is_file() || metadata.is_symlink() => Some(denial),
+            Err(failure) => return Err(failure),
+        };
+        self.enter(&path, &metadata, veil)
+    }
+
+    /// Counts a lookup, which the caller must pass on to the kernel.
+    pub(super) fn enter(&self, path: &Path, metadata: &Metadata, veil: Option<Arc<str>>) -> Result<Attributes> {
+        let mut nodes = lock(&self.nodes);
+        let mut attributes = self.describe(&mut nodes, metadata)?;
+        let (id, is_new) = nodes.enter(path, Identity::of(metadata));
+        if is_new && (metadata.is_dir() || self.roots.iter().any(|root| root == path)) {
+            self.watcher.watch(id, path);
+        }
+        // The kernel shows the id as the inode number until it has asked for the attributes.
+        if attributes.attr.ino.0 != id {
+            attributes.attr_time = Duration::ZERO;
+        }
+        let node = nodes.get(id).ok_or(Errno::IO)?;
+        node.reported = Some(Stamp::of(metadata));
+        if veil.is_some() {
+            (attributes.attr_time, attributes.name_time) = (Duration::ZERO, Duration::ZERO);
+            // A size of 0 would cut the file short for those who have it open.
+            if node.handles.is_empty() {
+                (attributes.attr, node.reported) = (self.blank(attributes.attr.kind), None);
+            }
+        }
+        node.veil = veil;
+        attributes.attr.ino = INodeNo(id);
+        Ok(attributes)
+    }
+
+    /// These were decided at the lookup, or come with an open file.
+    pub fn attributes(&self, id: u64) -> Result<Attributes> {
+        if id == TOP {
+            let attr = FileAttr { perm: 0o500, ..self.blank(FileType::Directory) };
+            return Ok(Attributes { attr, attr_time: CACHE_TIME, name_time: CACHE_TIME });
+        }
+        let (handle, veil) = match lock(&self.nodes).get(id) {
+            Some(node) => (node.handles.first().cloned(), node.veil.clone()),
+            None => return Err(Errno::STALE.into()),
+        };
+        let metadata = match (handle, veil) {
+            (Some(handle), _) => handle.file.metadata()?,
+            (None, Some(denial)) => return Err(Failure::Denied(denial)),
+            (None, None) => {
+                let _paths = self.hold_paths();
+                self.find(id)?.1.metadata
+            }
+        };
+        self.report(id, &metadata)
+    }
+
+    pub fn change(&self, thread: &Thread, id: u64, changes: &Changes) -> Result<Attributes> {
+        let Changes { mode, uid, gid, size, accessed, modified, handle } = *changes;
+        if uid.is_some_and(|uid| uid != self.owner.0) || gid.is_some_and(|gid| gid != self.owner.1) {
+            return Err(Errno::PERM.into());
+        }
+        let _paths = self.hold_paths();
+        let handle = handle.map(|number| lock(&self.handles).get(number)).transpose()?;
+        let writable = handle.filter(|handle| handle.writer.is_some());
+        let (path, found) = match (&writable, mode) {
+            // This was decided at the open, so it needs no path.
+            (Some(handle), None) => (Path::new("").into(), Found::of(handle.file.try_clone()?)?),
+            _ => self.find(id)?,
+        };
+        let sets_times = accessed.is_some() || modified.is_some();
+        let is_writing = || {
+            let caller = Some(&thread.origin.caller);
+            let mut nodes = lock(&self.nodes);
+            nodes.get(id).is_some_and(|node| node.handles.iter().any(|open| open.writer.as_ref() == caller))
+        };
+        let mut steps = Vec::new();
+        if writable.is_none() && (size.is_some() || sets_times && !is_writing()) {
+            steps.push(Step::new(Operation::WriteContent, &*path));
+        }
+        steps.extend(mode.map(|_| Step::new(Operation::SetPermissions, &*path)));
+        if !steps.is_empty() {
+            steps = self.on_every_name(&path, &found, steps);
+        }
+        self.gate.pass(thread, steps, || {
+            match (size, &writable) {
+                (Some(size), Some(handle)) => handle.file.set_len(size)?,
+                (Some(size), None) => found.open(OFlags::WRONLY)?.set_len(size)?,
+                (None, _) => {}
+            }
+            if let Some(mode) = mode {
+                rustix::fs::chmod(found.handle_path(), safe_mode(mode, found.metadata.is_dir()))?;
+            }
+            if sets_times {
+                let times = Timestamps { last_access: moment(accessed), last_modification: moment(modified) };
+                rustix::fs::utimensat(CWD, found.handle_path(), &times, AtFlags::empty())?;
+            }
+            Ok(())
+        })?;
+        self.report(id, &found.file.metadata()?)
+    }
+
+    /// Whether a file could be read or written is answered from its mode. Asking the policy would
+    /// record a read or a write that never happened.
+    pub fn test_access(&self, thread: &Thread, id: u64, access: Access) -> Result<()> {
+        let _paths = self.hold_paths();
+        let (path, found) = self.find(id)?;
+        if let Some(denial) = lock(&self.nodes).get(id).and_then(|node| node.veil.clone()) {
+            return Err(Failure::Denied(denial));
+        }
+        rustix::fs::access(found.handle_path(), access)?;
+        let folder = found.metadata.is_dir();
+        let operation = if folder { Operation::ChangeDir } else { Operation::Exec };
+        let step = access.contains(Access::EXEC_OK).then(|| Step { folder, ..Step::new(operation, &*path) });
+        self.gate.pass(thread, step, || Ok(()))
+    }
+
+    pub fn capacity(&self, id: u64) -> Result<StatVfs> {
+        let _paths = self.hold_paths();
+        Ok(rustix::fs::fstatvfs(self.find(id)?.1.file)?)
+    }
+
+    fn report(&self, id: u64, metadata: &Metadata) -> Result<Attributes> {
+        let mut nodes = lock(&self.nodes);
+        let mut attributes = self.describe(&mut nodes, metadata)?;
+        if let Some(node) = nodes.get(id) {
+            node.reported = Some(Stamp::of(metadata));
+            if node.veil.is_some() {
+                attributes.attr_time = Duration::ZERO;
+            }
+        }
+        Ok(attributes)
+    }
+
+    fn describe(&self, nodes: &mut Nodes, metadata: &Metadata) -> Result<Attributes> {
+        let mut attr = FileAttr::try_from(metadata).map_err(|_| Errno::OVERFLOW)?;
+        attr.ino = INodeNo(nodes.inode_number(metadata.dev(), metadata.ino()));
+        (attr.uid, attr.gid) = self.owner;
+        // The kernel does not know that a write to one name changes the others.
+        let shared = metadata.is_file() && metadata.nlink() > 1;
+        let attr_time = if shared { Duration::ZERO } else { CACHE_TIME };
+        Ok(Attributes { attr, attr_time, name_time: CACHE_TIME })
+    }
+
+    fn blank(&self, kind: FileType) -> FileAttr {
+        FileAttr {
+            ino: INodeNo(TOP),
+            size: 0,
+            blocks: 0,
+            atime: UNIX_EPOCH,
+            mtime: UNIX_EPOCH,
+            ctime: UNIX_EPOCH,
+            crtime: UNIX_EPOCH,
+            kind,
+            // The real mode is an attribute too.
+            perm: 0o600,
+            nlink: 1,
+            uid: self.owner.0,
+            gid: self.owner.1,
+            rdev: 0,
+            blksize: 4096,
+            flags: 0,
+        }
+    }
+}
+
+/// A setuid program would lend the operator's rights to whoever runs it on the host.
+pub(super) fn safe_mode(mode: u32, is_folder: bool) -> Mode {
+    Mode::from_raw_mode(mode & if is_folder { 0o3777 } else { 0o1777 })
+}
+
+fn moment(time: Option<TimeOrNow>) -> Timespec {
+    let special = |tv_nsec| Timespec { tv_sec: 0, tv_nsec };
+    let since = |span: Duration| Timespec::try_from(span).unwrap_or_default();
+    match time {
+        None => special(rustix::fs::UTIME_OMIT),
+        Some(TimeOrNow::Now) => special(rustix::fs::UTIME_NOW),
+        Some(TimeOrNow::SpecificTime(time)) => match time.duration_since(UNIX_EPOCH) {
+            Ok(after) => since(after),
+            Err(before) => Timespec::default().checked_sub(since(before.duration())).unwrap_or_default(),
+        },
+    }
+}

@@ -1,0 +1,135 @@
+//! What each call on the view means: the steps to decide, and then the effect.
+
+mod attributes;
+mod content;
+mod freshness;
+mod names;
+mod rename;
+
+use std::ffi::OsStr;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard};
+
+use bulkhead_bus::proto::FilesSetup;
+use bulkhead_bus::{Client, text};
+use fuser::Notifier;
+use rustix::io::Errno;
+
+pub(crate) use attributes::{Attributes, Changes};
+pub(crate) use content::Opened;
+
+use crate::disk::Found;
+use crate::failure::{Failure, Result};
+use crate::gate::{Gate, Step};
+use crate::handles::Handles;
+use crate::hard_links::{HardLinks, MAX_SEARCHED, TooMany};
+use crate::lock;
+use crate::nodes::{Nodes, TOP};
+use crate::reach::Reach;
+use crate::watcher::Watcher;
+
+pub(crate) struct View {
+    roots: Vec<PathBuf>,
+    gate: Gate,
+    /// Held for writing by a rename, so that paths keep their meaning from a decision to its effect.
+    paths: RwLock<()>,
+    nodes: Mutex<Nodes>,
+    pub handles: Mutex<Handles>,
+    hard_links: Mutex<HardLinks>,
+    watcher: Watcher,
+    notifier: OnceLock<Notifier>,
+    /// Only these ids exist in the box, and the kernel refuses to change a file that has others.
+    owner: (u32, u32),
+}
+
+impl View {
+    pub fn new(setup: FilesSetup, bus: Client) -> std::io::Result<Self> {
+        let roots: Vec<PathBuf> =
+            setup.roots.iter().map(|root| text::path(&root.path).into()).collect();
+        // Every open goes through this folder.
+        std::fs::metadata("/proc/self/fd")?;
+        Ok(Self {
+            gate: Gate { reach: Reach { callers: setup.callers, protected: setup.protected }, bus },
+            paths: RwLock::default(),
+            nodes: Mutex::default(),
+            handles: Mutex::default(),
+            hard_links: Mutex::new(HardLinks::new(roots.clone())),
+            watcher: Watcher::new(),
+            notifier: OnceLock::new(),
+            owner: (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw()),
+            roots,
+        })
+    }
+
+    pub fn forget(&self, node: u64, lookups: u64) {
+        let mut nodes = lock(&self.nodes);
+        if nodes.forget(node, lookups) {
+            self.watcher.unwatch(node);
+        }
+    }
+
+    fn hold_paths(&self) -> RwLockReadGuard<'_, ()> {
+        self.paths.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn path_in(&self, parent: u64, name: &OsStr) -> Result<PathBuf> {
+        if Path::new(name).file_name() != Some(name) {
+            return Err(Errno::INVAL.into());
+        }
+        if parent == TOP {
+            let index = name.to_str().and_then(|name| name.parse::<usize>().ok());
+            return Ok(index.and_then(|index| self.roots.get(index)).ok_or(Errno::NOENT)?.clone());
+        }
+        match lock(&self.nodes).get(parent) {
+            Some(node) if node.named => Ok(node.path.join(name)),
+            _ => Err(Errno::NOENT.into()),
+        }
+    }
+
+    /// A node's path and its file. ESTALE makes the kernel look the path up again.
+    fn find(&self, id: u64) -> Result<(Arc<Path>, Found)> {
+        let (path, named, identity, handle) = match lock(&self.nodes).get(id) {
+            Some(node) => {
+                (Arc::clone(&node.path), node.named, node.identity, node.handles.first().cloned())
+            }
+            None => return Err(Errno::STALE.into()),
+        };
+        if named {
+            match Found::at(&path) {
+                Ok(found) if found.identity() == identity => return Ok((path, found)),
+                Ok(_) | Err(Failure::Os(Errno::NOENT | Errno::STALE)) => {}
+                Err(failure) => return Err(failure),
+            }
+        } else if let Some(handle) = handle {
+            // A deleted file goes by its last path. One that was moved from outside has a new one.
+            let found = Found::of(handle.file.try_clone()?)?;
+            if found.metadata.nlink() == 0 {
+                return Ok((path, found));
+            }
+        }
+        Err(Errno::STALE.into())
+    }
+
+    /// The steps, and the same again for each other name of the file.
+    fn on_every_name(&self, path: &Path, found: &Found, mut steps: Vec<Step>) -> Vec<Step> {
+        if !found.has_other_names() {
+            return steps;
+        }
+        let names = lock(&self.hard_links).other_names(path, found);
+        match names {
+            Ok(names) => {
+                let again = names.iter().flat_map(|name| {
+                    steps.iter().map(|step| Step { path: name.clone(), quiet: true, ..step.clone() })
+                });
+                // These go first, so that a refused operation logs no permit.
+                again.chain(steps.iter().cloned()).collect()
+            }
+            Err(TooMany) => {
+                let reason = format!("has hard links that were not found among {MAX_SEARCHED} files");
+                steps.iter_mut().for_each(|step| step.refusal = Some(reason.clone()));
+                steps
+            }
+        }
+    }
+}

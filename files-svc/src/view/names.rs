@@ -1,0 +1,113 @@
+//! Making and removing names.
+
+use std::ffi::OsStr;
+use std::fs::Metadata;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use bulkhead_bus::proto::FileOperation as Operation;
+use rustix::fs::{AtFlags, CWD, FileType};
+use rustix::io::Errno;
+
+use super::attributes::safe_mode;
+use super::{Attributes, View};
+use crate::callers::Thread;
+use crate::disk::{self, Found};
+use crate::failure::Result;
+use crate::gate::Step;
+use crate::lock;
+
+type Place<'a> = (u64, &'a OsStr);
+
+impl View {
+    pub fn make_folder(&self, thread: &Thread, place: Place<'_>, mode: u32) -> Result<Attributes> {
+        self.make(thread, place, Operation::CreateDir, |folder, name| {
+            rustix::fs::mkdirat(folder, name, safe_mode(mode, true))
+        })
+    }
+
+    /// The kernel joins the ends of a pipe or a socket within the view, never with those on the host.
+    pub fn make_special(&self, thread: &Thread, place: Place<'_>, mode: u32) -> Result<Attributes> {
+        let kind = FileType::from_raw_mode(mode);
+        if !matches!(kind, FileType::RegularFile | FileType::Fifo | FileType::Socket) {
+            return Err(Errno::PERM.into());
+        }
+        self.make(thread, place, Operation::WriteContent, |folder, name| {
+            rustix::fs::mknodat(folder, name, kind, safe_mode(mode, false), 0)
+        })
+    }
+
+    /// The target needs no decision: whatever is reached through a link is decided by its own path.
+    pub fn make_symlink(&self, thread: &Thread, place: Place<'_>, target: &Path) -> Result<Attributes> {
+        self.make(thread, place, Operation::Symlink, |folder, name| rustix::fs::symlinkat(target, folder, name))
+    }
+
+    pub fn link(&self, thread: &Thread, id: u64, (parent, name): Place<'_>) -> Result<Attributes> {
+        let _paths = self.hold_paths();
+        let (old, found) = self.find(id)?;
+        let new = self.path_in(parent, name)?;
+        let mut steps = self.on_every_name(&old, &found, read_and_write(&old).into());
+        let making = if found.metadata.is_symlink() { Operation::Symlink } else { Operation::WriteContent };
+        steps.extend([Step::quiet(Operation::ReadContent, &new), Step::new(making, &new)]);
+        self.gate.pass(thread, steps, || {
+            let (folder, name) = disk::parent(&new)?;
+            Ok(rustix::fs::linkat(CWD, found.handle_path(), folder, name, AtFlags::SYMLINK_FOLLOW)?)
+        })?;
+        lock(&self.hard_links).linked(found.identity(), &old, &new);
+        self.expire_attributes(id);
+        self.enter_created(&new, &found.file.metadata()?)
+    }
+
+    pub fn remove(&self, thread: &Thread, (parent, name): Place<'_>, is_folder: bool) -> Result<()> {
+        let _paths = self.hold_paths();
+        let path = self.path_in(parent, name)?;
+        let found = Found::at(&path)?;
+        let operation = if is_folder { Operation::RemoveDir } else { Operation::RemoveFile };
+        let removal = Step { fresh: self.is_fresh(thread, &path, &found), ..Step::new(operation, &path) };
+        self.gate.pass(thread, losing_a_name(&path, &found).chain([removal]), || {
+            let (folder, name) = disk::parent(&path)?;
+            let flags = if is_folder { AtFlags::REMOVEDIR } else { AtFlags::empty() };
+            Ok(rustix::fs::unlinkat(folder, name, flags)?)
+        })?;
+        lock(&self.nodes).unname(&path);
+        Ok(())
+    }
+
+    pub(super) fn is_fresh(&self, thread: &Thread, path: &Path, found: &Found) -> bool {
+        lock(&self.nodes).at(path).is_some_and(|(_, node)| {
+            node.fresh_for == Some(thread.process) && node.identity == found.identity()
+        })
+    }
+
+    /// What was deleted from outside may have had the same path and the same inode number.
+    pub(super) fn enter_created(&self, path: &Path, metadata: &Metadata) -> Result<Attributes> {
+        lock(&self.nodes).unname(path);
+        self.enter(path, metadata, None)
+    }
+
+    fn make(
+        &self,
+        thread: &Thread,
+        (parent, name): Place<'_>,
+        operation: Operation,
+        make: impl FnOnce(OwnedFd, &OsStr) -> rustix::io::Result<()>,
+    ) -> Result<Attributes> {
+        let _paths = self.hold_paths();
+        let path = self.path_in(parent, name)?;
+        self.gate.pass(thread, [Step::new(operation, &path)], || {
+            let (folder, name) = disk::parent(&path)?;
+            Ok(make(folder, name)?)
+        })?;
+        self.enter_created(&path, &Found::at(&path)?.metadata)
+    }
+}
+
+/// Removing one name of a file would free its other names from the rules on this one.
+pub(super) fn losing_a_name(path: &Path, found: &Found) -> impl Iterator<Item = Step> + use<> {
+    let steps = found.has_other_names().then(|| read_and_write(path));
+    steps.into_iter().flatten()
+}
+
+fn read_and_write(path: &Path) -> [Step; 2] {
+    [Operation::ReadContent, Operation::WriteContent].map(|operation| Step::quiet(operation, path))
+}
