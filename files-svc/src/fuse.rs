@@ -246,7 +246,7 @@ impl Filesystem for Server {
         &self, request: &Request, _: INodeNo, handle: FileHandle, _: LockOwner, kind: i32, _: u32,
         wait: bool, reply: ReplyEmpty,
     ) {
-        answer!(reply, self.handle(handle), |handle| self.locks.take(request.unique(), handle, kind, wait, reply));
+        answer!(reply, self.handle(handle), |handle| self.locks.take(request.request_id(), handle, kind, wait, reply));
     }
 
     fn fsync(&self, _: &Request, _: INodeNo, handle: FileHandle, data_only: bool, reply: ReplyEmpty) {

@@ -80,9 +80,11 @@ impl Case<'_> {
     }
 
     fn hand_to_shell(&self) -> Ruled {
+        // Agents write bash, whatever `sh` is on this host.
+        let is_sh = self.program.name == "sh";
         self.hand_over(Command {
             place: Place::Shell,
-            program: self.program.file.into(),
+            program: if is_sh { self.checkpoint.setup.bash.clone() } else { self.program.file.into() },
             argv: self.exec.argv.clone(),
             cwd: self.exec.cwd.clone(),
             under_spawn: self.lineage.under_spawn,

@@ -28,8 +28,13 @@ pub(crate) struct Lists {
 }
 
 impl Grant {
-    pub(crate) fn writes(&self) -> bool {
+    pub fn writes(&self) -> bool {
         self.operation() == List::Write
+    }
+
+    /// A program cannot be run without being read.
+    pub fn reads(&self) -> bool {
+        matches!(self.operation(), List::Read | List::Exec)
     }
 
     fn operation(&self) -> List {

@@ -9,7 +9,7 @@ use crate::document::Text;
 use crate::error::Problem;
 use crate::forbidden;
 use crate::load::Context;
-use crate::model::Operator;
+use crate::model::{Config, Operator};
 use crate::paths::{Anchors, Resolved, overlap};
 
 /// Where the box keeps its state. Two configs with one name get different folders by default.
@@ -133,6 +133,18 @@ fn check_governed(context: &Context<'_>, resolved: &Resolved) -> Result<(), Prob
         return Err(Problem::new(cause, "keep `box_dir` apart from what the box works on"));
     }
     Ok(())
+}
+
+impl Config {
+    /// Whether a path that the policy names may become a root.
+    pub fn may_govern(&self, path: &Path, operator: &Operator) -> bool {
+        let as_it_is = Resolved { written: path.into(), path: path.into(), links: Vec::new() };
+        let mut closed = self.credential_stores.iter().chain([&self.box_dir]);
+        // The home of root is a system folder too.
+        let is_home = *path == operator.home && path.parent().is_some();
+        (is_home || forbidden::check_system(&as_it_is, None).is_ok())
+            && !closed.any(|folder| path.starts_with(folder))
+    }
 }
 
 /// Whether the path is a folder. A socket, a pipe or a device is a way out of the box.

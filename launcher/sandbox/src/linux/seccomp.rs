@@ -61,17 +61,11 @@ const STORES_FILES: &[c_long] = &[
     SYS_statfs, SYS_fstatfs,
 ];
 
-/// `fchmodat2`, which has this number on every architecture.
-const FCHMODAT2: c_long = 452;
-
 #[rustfmt::skip]
 const SERVES_THE_VIEW: &[c_long] = &[
     // Whatever a caller can do to a file.
-    SYS_openat2, SYS_symlinkat, SYS_mknodat, FCHMODAT2, SYS_fchown, SYS_fchownat, SYS_utimensat,
-    SYS_umask, SYS_preadv, SYS_pwritev, SYS_preadv2, SYS_pwritev2, SYS_copy_file_range,
-    SYS_getxattr, SYS_lgetxattr, SYS_fgetxattr, SYS_setxattr, SYS_lsetxattr, SYS_fsetxattr,
-    SYS_listxattr, SYS_llistxattr, SYS_flistxattr, SYS_removexattr, SYS_lremovexattr,
-    SYS_fremovexattr,
+    SYS_openat2, SYS_symlinkat, SYS_mknodat, SYS_utimensat,
+    SYS_umask, SYS_pwritev, SYS_pwritev2,
     // Seeing edits made outside the box.
     SYS_inotify_init1, SYS_inotify_add_watch, SYS_inotify_rm_watch,
 ];

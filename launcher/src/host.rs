@@ -1,0 +1,78 @@
+//! What a box needs from the machine, found before anything is created.
+
+use std::path::{Path, PathBuf};
+
+use bulkhead_sandbox::Service;
+use bulkhead_sandbox::linux::LandlockAbi;
+
+use crate::Result;
+
+const SERVICES: [Service; 4] = [Service::Decider, Service::Egress, Service::Files, Service::Shell];
+const TRACE_LEVELS: [&str; 5] = ["error", "warn", "info", "debug", "trace"];
+/// Only system folders: a box must not be able to supply its own shell.
+const SHELL_FOLDERS: [&str; 4] = ["/bin", "/usr/bin", "/usr/local/bin", "/run/current-system/sw/bin"];
+
+pub(crate) struct Host {
+    pub landlock: LandlockAbi,
+    /// This program. The others lie beside it.
+    launcher: PathBuf,
+    /// Canonical.
+    pub bash: PathBuf,
+    pub zsh: Option<PathBuf>,
+    pub trace_level: String,
+}
+
+impl Host {
+    pub fn inspect() -> Result<Self> {
+        let host = Self {
+            landlock: LandlockAbi::detect(landlock_cap()?)?,
+            launcher: std::env::current_exe()?,
+            bash: shell("bash").ok_or("bash is not installed\n  fix: install the `bash` package")?,
+            zsh: shell("zsh"),
+            trace_level: trace_level()?,
+        };
+        match host.binaries().find(|binary| !binary.is_file()) {
+            Some(missing) => Err(format!(
+                "{} is missing\n  fix: keep all of Bulkhead's programs in one folder, as \
+                 `cargo install --locked --path .` does",
+                missing.display()
+            )
+            .into()),
+            None => Ok(host),
+        }
+    }
+
+    pub fn alias(&self) -> PathBuf {
+        self.launcher.with_file_name("bulkhead-alias")
+    }
+
+    pub fn service(&self, service: Service) -> PathBuf {
+        self.launcher.with_file_name(format!("bulkhead-{}", service.name()))
+    }
+
+    pub fn binaries(&self) -> impl Iterator<Item = PathBuf> {
+        let services = SERVICES.map(|service| self.service(service));
+        [self.launcher.clone(), self.alias()].into_iter().chain(services)
+    }
+}
+
+fn shell(name: &str) -> Option<PathBuf> {
+    SHELL_FOLDERS.iter().find_map(|folder| Path::new(folder).join(name).canonicalize().ok())
+}
+
+fn landlock_cap() -> Result<Option<u32>> {
+    let Ok(text) = std::env::var("BULKHEAD_LANDLOCK_ABI") else { return Ok(None) };
+    let refusal = |_| format!("BULKHEAD_LANDLOCK_ABI is {text:?}\n  fix: set it to a number, or unset it");
+    Ok(Some(text.parse().map_err(refusal)?))
+}
+
+fn trace_level() -> Result<String> {
+    match std::env::var("BULKHEAD_LOG") {
+        Ok(level) if TRACE_LEVELS.contains(&level.as_str()) => Ok(level),
+        Ok(level) => {
+            let levels = TRACE_LEVELS.join(", ");
+            Err(format!("BULKHEAD_LOG is {level:?}\n  fix: set it to one of {levels}").into())
+        }
+        Err(_) => Ok("warn".into()),
+    }
+}

@@ -1,0 +1,213 @@
+//! The keeper's children: the services, and the init of each sandbox.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use bulkhead_sandbox::linux::{Enclosure, Launch, sys};
+use bulkhead_sandbox::{Occupant, Sandbox, Service};
+use bulkhead_wire::proto::{Setup, Started, Stop, setup};
+use bulkhead_wire::{Link, VERSION, text};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, WaitOptions, WaitStatus, wait};
+
+use super::Brief;
+use crate::Result;
+use crate::plan::services;
+
+/// For a service to start. The decider may have a long history to read.
+const START_TIME: Duration = Duration::from_secs(60);
+/// For the rest of a message that has begun.
+const MESSAGE_TIME: Duration = Duration::from_secs(10);
+/// For a killed process to be gone.
+const EXIT_TIME: Duration = Duration::from_secs(1);
+
+pub(super) struct Children<'a> {
+    brief: &'a Brief<'a>,
+    exits: SignalFd,
+    services: Vec<Running>,
+    pub inits: HashSet<Pid>,
+}
+
+pub(super) struct Running {
+    service: Service,
+    pid: Pid,
+    pub control: Link,
+    /// Its standard error.
+    pub diagnostics: File,
+    ended: Option<WaitStatus>,
+}
+
+impl<'a> Children<'a> {
+    pub fn new(brief: &'a Brief<'a>) -> Result<Self> {
+        let signals = SigSet::from(Signal::SIGCHLD);
+        signals.thread_block()?;
+        let exits = SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+        Ok(Self { brief, exits, services: Vec::new(), inits: HashSet::new() })
+    }
+
+    /// Returns at once, so that services start side by side.
+    pub fn spawn(
+        &mut self,
+        enclosure: &Enclosure,
+        sandbox: &Sandbox,
+        setup: setup::Service,
+        descriptors: &[BorrowedFd<'_>],
+    ) -> Result<()> {
+        let Occupant::Service(service) = sandbox.occupant else {
+            return Err("a workload's sandbox cannot hold a service".into());
+        };
+        let mut options = File::options();
+        options.write(true).create(true).truncate(true).mode(0o600).custom_flags(libc::O_APPEND);
+        let diagnostics = options.open(self.diagnostics_path(service))?;
+        let (control, far) = Link::pair()?;
+        control.set_send_timeout(Some(MESSAGE_TIME))?;
+        control.set_receive_timeout(Some(MESSAGE_TIME))?;
+
+        let program = services::program(service);
+        let argv = program.file_name().map(text::bytes).into_iter().collect();
+        let stdio = [far.as_fd(), diagnostics.as_fd(), diagnostics.as_fd()];
+        let pid = enclosure.spawn(sandbox, &Launch { program: &program, argv, stdio }, drop, |error| {
+            let _ = far.send(&Started { refused: Some(error.to_string()), ..Started::default() });
+        })?;
+        drop(far);
+        let setup = Setup {
+            version: VERSION,
+            trace_level: self.brief.host.trace_level.clone(),
+            endpoint: services::endpoint(service),
+            service: Some(setup),
+        };
+        let sent = control.send_with(&setup, descriptors);
+        self.services.push(Running { service, pid, control, diagnostics, ended: None });
+        match sent {
+            // `started` finds out why.
+            Ok(()) | Err(bulkhead_wire::LinkError::Closed) => Ok(()),
+            Err(error) => Err(format!("the {} service cannot be set up: {error}", service.name()).into()),
+        }
+    }
+
+    pub fn get(&self, service: Service) -> Result<&Running> {
+        let found = self.services.iter().find(|running| running.service == service);
+        Ok(found.ok_or_else(|| format!("the {} service was never started", service.name()))?)
+    }
+
+    pub fn started(&mut self, service: Service, launcher: &Link) -> Result<Started> {
+        let deadline = Instant::now() + START_TIME;
+        let control = &self.get(service)?.control;
+        let started = match ready([control.as_fd(), launcher.as_fd()], Some(deadline)) {
+            [true, _] => control.receive::<Started>().map_err(|_| self.lost(service))?,
+            [false, true] => return Err("the start was interrupted".into()),
+            [false, false] => return Err(self.failure(service, "did not start in time").into()),
+        };
+        started.refused.clone().map_or(Ok(started), |reason| Err(reason.into()))
+    }
+
+    /// Whether a service has sent a message, and the launcher has not asked to stop. Fails when any
+    /// service ends.
+    pub fn wait_for(&mut self, service: Service, launcher: &Link) -> Result<bool> {
+        loop {
+            self.reap()?;
+            let sources = [self.exits.as_fd(), launcher.as_fd(), self.get(service)?.control.as_fd()];
+            match ready(sources, None) {
+                [false, true, _] => return Ok(false),
+                [false, false, true] => return Ok(true),
+                _ => {}
+            }
+        }
+    }
+
+    /// Fails if a service has ended.
+    pub fn reap(&mut self) -> Result<()> {
+        self.collect();
+        match self.services.iter().find(|running| running.ended.is_some()) {
+            Some(running) => Err(self.lost(running.service).into()),
+            None => Ok(()),
+        }
+    }
+
+    /// Says how a service ended, once its link has closed.
+    pub fn lost(&mut self, service: Service) -> String {
+        self.wait_until(EXIT_TIME, |children| children.status(service).is_some());
+        let status = self.status(service);
+        let how = match (status.and_then(WaitStatus::terminating_signal), status.and_then(WaitStatus::exit_status)) {
+            (Some(signal), _) => format!("was killed by signal {signal}"),
+            (_, Some(code)) => format!("exited with status {code}"),
+            _ => "stopped answering".into(),
+        };
+        self.failure(service, &how)
+    }
+
+    pub fn end_workloads(&mut self, grace: Duration) {
+        self.inits.iter().for_each(|init| signal(*init, libc::SIGTERM));
+        self.wait_until(grace, |children| children.inits.is_empty());
+    }
+
+    pub fn kill_all_but_the_decider(&mut self) {
+        let checkpoints = self.services.iter().filter(|running| running.service != Service::Decider);
+        let alive = checkpoints.filter(|running| running.ended.is_none()).map(|running| running.pid);
+        self.inits.iter().copied().chain(alive).for_each(|pid| signal(pid, libc::SIGKILL));
+    }
+
+    /// Fails if history or the log may be incomplete.
+    pub fn stop_decider(&mut self, stop: &Stop, grace: Duration) -> Result<()> {
+        // If it has ended already, its status says how.
+        let _ = self.get(Service::Decider)?.control.send(stop);
+        self.wait_until(grace, |children| children.status(Service::Decider).is_some());
+        if self.status(Service::Decider).and_then(WaitStatus::exit_status) == Some(0) {
+            return Ok(());
+        }
+        let control = &self.get(Service::Decider)?.control;
+        let has_spoken = ready([control.as_fd()], Some(Instant::now())) == [true];
+        let reason = has_spoken.then(|| control.receive::<Started>().ok()?.refused).flatten();
+        Err(reason.unwrap_or_else(|| self.lost(Service::Decider)).into())
+    }
+
+    fn status(&self, service: Service) -> Option<WaitStatus> {
+        self.get(service).ok()?.ended
+    }
+
+    fn collect(&mut self) {
+        while let Ok(Some(_)) = self.exits.read_signal() {}
+        while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
+            self.inits.remove(&pid);
+            let alive = self.services.iter_mut().filter(|running| running.ended.is_none());
+            alive.filter(|running| running.pid == pid).for_each(|running| running.ended = Some(status));
+        }
+    }
+
+    fn wait_until(&mut self, patience: Duration, done: impl Fn(&Self) -> bool) {
+        let deadline = Instant::now() + patience;
+        self.collect();
+        while !done(self) && ready([self.exits.as_fd()], Some(deadline)) == [true] {
+            self.collect();
+        }
+    }
+
+    fn failure(&self, service: Service, what: &str) -> String {
+        let path = self.diagnostics_path(service);
+        format!("the {} service {what}, so the box has stopped\n  see: {}", service.name(), path.display())
+    }
+
+    fn diagnostics_path(&self, service: Service) -> PathBuf {
+        self.brief.config.box_dir.join(format!("private/{}.log", service.name()))
+    }
+}
+
+fn signal(pid: Pid, number: i32) {
+    // A child that has not been reaped can always be signalled.
+    let _ = sys::kill(pid.as_raw_nonzero().get(), number);
+}
+
+/// Which sources can be read. None can if the deadline has passed.
+fn ready<const N: usize>(sources: [BorrowedFd<'_>; N], deadline: Option<Instant>) -> [bool; N] {
+    let mut watched = sources.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
+    let left = || Timespec::try_from(deadline?.saturating_duration_since(Instant::now())).ok();
+    // Besides an interruption, it fails only for lack of memory. Nothing is then ready.
+    let _ = rustix::io::retry_on_intr(|| poll(&mut watched, left().as_ref()));
+    watched.map(|source| !source.revents().is_empty())
+}

@@ -1,0 +1,57 @@
+//! The files and folders that must exist before a sandbox is built.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::io;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+
+use super::Brief;
+use crate::Result;
+use crate::plan::{BIN, CERTIFICATE, Plan, services};
+
+pub(super) fn bus(stage: &Path) -> io::Result<()> {
+    let folder = |(service, _): (bulkhead_sandbox::Service, _)| stage.join(services::BUS).join(service.name());
+    services::CHECKPOINTS.map(folder).iter().try_for_each(fs::create_dir_all)
+}
+
+/// The agent's `PATH` starts with `bin`, so these shells are found whatever else it says.
+pub(super) fn box_dir(brief: &Brief<'_>, certificate_pem: &str) -> Result<()> {
+    let (box_dir, host) = (&brief.config.box_dir, &brief.host);
+    let write = || -> io::Result<()> {
+        let zsh = host.zsh.as_ref().unwrap_or(&host.bash);
+        for (name, target) in [("bash", &host.bash), ("sh", &host.bash), ("zsh", zsh)] {
+            let link = box_dir.join(BIN).join(name);
+            if link.read_link().ok().as_ref() != Some(target) {
+                remove(&link)?;
+                symlink(target, link)?;
+            }
+        }
+        // Truncating a file makes some filesystems flush it, which a start cannot afford.
+        remove(&box_dir.join(CERTIFICATE))?;
+        fs::write(box_dir.join(CERTIFICATE), certificate_pem)
+    };
+    Ok(write().map_err(|error| format!("box directory {} cannot be prepared: {error}", box_dir.display()))?)
+}
+
+/// Fills the box's `/tmp` before any workload can: mount points, and folders that a table names.
+pub(super) fn tmp(tmp: &Path, plan: &Plan<'_>, reserved: &BTreeSet<PathBuf>) -> io::Result<()> {
+    let inside = |path: &Path| Some(tmp.join(path.strip_prefix("/tmp").ok()?));
+    for (path, point) in reserved.iter().filter_map(|path| Some((path, inside(path)?))) {
+        match path.read_link() {
+            Ok(target) => symlink(target, point)?,
+            Err(_) if path.is_file() => fs::write(point, "")?,
+            Err(_) => fs::create_dir(point)?,
+        }
+    }
+    let expected = plan.callers.values().flat_map(|caller| plan.expected_folders(caller));
+    let free = expected.filter(|path| !reserved.iter().any(|taken| path.starts_with(taken)));
+    free.filter_map(|path| inside(&path)).try_for_each(fs::create_dir_all)
+}
+
+fn remove(path: &Path) -> io::Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        other => other,
+    }
+}

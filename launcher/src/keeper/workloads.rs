@@ -1,0 +1,91 @@
+//! Builds the sandboxes that the shell checkpoint asks for, by their configured names.
+
+use std::collections::BTreeSet;
+use std::os::fd::AsFd;
+use std::path::{Component, Path, PathBuf};
+
+use bulkhead_alias::ALIAS_PATH;
+use bulkhead_sandbox::Service;
+use bulkhead_sandbox::linux::{Enclosure, Launch};
+use bulkhead_wire::proto::{BuildSandbox, FromInit, InitSetup, SandboxBuilt, from_init};
+use bulkhead_wire::{INIT_NAME, Link, text};
+
+use super::children::Children;
+use super::furnish;
+use crate::Result;
+use crate::plan::{Kind, Plan};
+
+const MAX_SANDBOXES: usize = 256;
+
+pub(super) struct Workloads<'a> {
+    enclosure: &'a Enclosure,
+    plan: &'a Plan<'a>,
+    reserved: BTreeSet<PathBuf>,
+    agent_may_start: bool,
+}
+
+impl<'a> Workloads<'a> {
+    pub fn new(enclosure: &'a Enclosure, plan: &'a Plan<'a>, with_agent: bool) -> Result<Self> {
+        let mut reserved = plan.reserved(enclosure.stage());
+        furnish::tmp(&enclosure.tmp(), plan, &reserved)?;
+        // Nothing is mounted through a link, so one needs no guard.
+        reserved.retain(|path| !path.is_symlink());
+        Ok(Self { enclosure, plan, reserved, agent_may_start: with_agent })
+    }
+
+    pub fn serve_request(&mut self, children: &mut Children<'_>) -> Result<()> {
+        let Ok(request) = children.get(Service::Shell)?.control.receive::<BuildSandbox>() else {
+            return Err(children.lost(Service::Shell).into());
+        };
+        let built = self.build(&request, children);
+        let control = &children.get(Service::Shell)?.control;
+        let sent = match built {
+            Ok(init) => control.send_with(&SandboxBuilt::default(), &[init.as_fd()]),
+            Err(error) => control.send(&SandboxBuilt { refused: Some(error.to_string()) }),
+        };
+        sent.map_err(|_| children.lost(Service::Shell).into())
+    }
+
+    /// Gives the link to the new sandbox's init.
+    fn build(&mut self, request: &BuildSandbox, children: &mut Children<'_>) -> Result<Link> {
+        let caller = self.plan.callers.get(&request.caller).ok_or("the config names no such caller")?;
+        if children.inits.len() >= MAX_SANDBOXES {
+            return Err(format!("the box is already running {MAX_SANDBOXES} sandboxes").into());
+        }
+        if caller.kind == Kind::Agent && !std::mem::take(&mut self.agent_may_start) {
+            return Err("the agent is started only once, by `bulkhead run`".into());
+        }
+        let table = caller.table.filter(|_| caller.kind != Kind::Shell);
+        table.map(|table| table.recheck()).transpose()?;
+        let mut sandbox = self.plan.sandbox(caller, self.enclosure.stage(), &self.reserved);
+        // A tool can enter its caller's folder, even if it can see nothing there.
+        let cwd = text::path(&request.cwd);
+        if caller.kind == Kind::Tool && cwd.is_absolute() && !cwd.components().any(|part| part == Component::ParentDir) {
+            sandbox.folders.insert(cwd.into());
+        }
+
+        let ((checkpoint, link), (setup_out, setup_in)) = (Link::pair()?, Link::pair()?);
+        let launch = Launch {
+            program: Path::new(ALIAS_PATH),
+            argv: vec![INIT_NAME.into(), request.caller.clone().into(), request.id.to_string().into()],
+            stdio: [link.as_fd(), setup_in.as_fd(), children.get(Service::Shell)?.diagnostics.as_fd()],
+        };
+        let trace_descendants = table.is_none_or(|table| caller.kind != Kind::Tool || table.trace);
+        let single_job = caller.kind != Kind::Shell;
+        // Nobody reads this link before the exec, so a set-up too large for it must fail and not wait.
+        setup_out.set_send_timeout(Some(std::time::Duration::from_millis(1)))?;
+        let fail = |reason: String| {
+            let reason = format!("the sandbox of {} cannot be built: {reason}", request.caller);
+            // The checkpoint reports a closed link too.
+            let _ = link.send(&FromInit { body: Some(from_init::Body::Failed(reason)) });
+        };
+        let confined = |setup: InitSetup| {
+            if setup_out.send(&InitSetup { trace_descendants, single_job, ..setup }).is_err() {
+                fail("it has too many grants".into());
+            }
+        };
+        let init = self.enclosure.spawn(&sandbox, &launch, confined, |error| fail(error.to_string()))?;
+        children.inits.insert(init);
+        Ok(checkpoint)
+    }
+}

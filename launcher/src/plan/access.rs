@@ -1,0 +1,83 @@
+//! Each caller's direct grants, and which of its paths it sees through the view.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use bulkhead_config::{Config, Executable, Grant, Process};
+
+use super::{lies_in, outermost};
+
+const AGENT: &str = "agent";
+const SHELL: &str = "shell";
+
+pub(crate) struct Caller<'a> {
+    pub kind: Kind,
+    /// The shell has the agent's table.
+    pub table: Option<&'a Process>,
+    pub grants: Vec<&'a Grant>,
+    pub governed: BTreeSet<PathBuf>,
+    /// Mounted from the view. Nothing is mounted inside one: a mount on a FUSE name is lost when the
+    /// kernel drops that name.
+    pub viewed: Vec<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Agent,
+    Shell,
+    Tool,
+}
+
+pub(super) fn callers<'a>(config: &'a Config, governed: &BTreeSet<PathBuf>) -> BTreeMap<String, Caller<'a>> {
+    let agent = config.agent.as_ref();
+    let tools = config.tools.iter().map(|(name, tool)| (format!("tool.{name}"), Kind::Tool, Some(tool)));
+    let all = [(AGENT.into(), Kind::Agent, agent), (SHELL.into(), Kind::Shell, agent)].into_iter().chain(tools);
+    all.map(|(name, kind, table)| (name, Caller::new(kind, table, governed))).collect()
+}
+
+impl<'a> Caller<'a> {
+    fn new(kind: Kind, table: Option<&'a Process>, governed: &BTreeSet<PathBuf>) -> Self {
+        let sees_view = kind != Kind::Tool || table.is_some_and(|tool| tool.view);
+        let governed = if sees_view { governed.clone() } else { BTreeSet::new() };
+        let mut grants: Vec<&Grant> = table.into_iter().flat_map(|table| &table.grants).collect();
+        grants.retain(|grant| kind != Kind::Shell || !lies_in(&grant.path, &governed));
+        let mut caller = Self { kind, table, grants, governed, viewed: Vec::new() };
+        let inexpressible = caller.grants.iter().filter(|grant| !caller.fits_a_mount(grant));
+        let paths = inexpressible.map(|grant| grant.path.clone());
+        caller.viewed = outermost(paths.chain(caller.governed.iter().cloned()));
+        caller
+    }
+
+    /// A mount shows content, and cannot keep a name that is absent now from being used later.
+    fn fits_a_mount(&self, grant: &Grant) -> bool {
+        let readable = self.grants.iter().any(|other| other.reads() && grant.path.starts_with(&other.path));
+        readable && !self.deny().iter().any(|denied| denied.starts_with(&grant.path))
+    }
+
+    pub fn deny(&self) -> &'a [PathBuf] {
+        self.table.map_or(&[], |table| &table.deny)
+    }
+
+    pub fn cut_out(&self) -> &'a [PathBuf] {
+        self.table.map_or(&[], |table| &table.cut_out)
+    }
+
+    pub fn views(&self, path: &Path) -> bool {
+        lies_in(path, &self.viewed)
+    }
+
+    pub fn is_granted(&self, path: &Path) -> bool {
+        lies_in(path, self.grants.iter().map(|grant| &grant.path))
+    }
+
+    /// Its table's program and interpreters. An agent may run itself again from its shell.
+    pub fn own_programs(&self) -> impl Iterator<Item = &'a Executable> {
+        let all = self.table.into_iter().flat_map(|table| [&table.program].into_iter().chain(&table.interpreters));
+        all.filter(|file| self.kind != Kind::Shell || !lies_in(&file.path, &self.governed))
+    }
+
+    /// The tools that it can start.
+    pub fn tools(&self, config: &'a Config) -> impl Iterator<Item = &'a Process> {
+        config.tools.values().filter(|_| self.kind != Kind::Tool)
+    }
+}

@@ -1,0 +1,92 @@
+//! Derives from the config what each process of a box can reach. Starts nothing and writes nothing.
+
+mod access;
+mod roots;
+pub(crate) mod services;
+mod setups;
+mod system;
+mod workload;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use bulkhead_config::{BoxVariables, Process};
+use bulkhead_wire::proto::NamedPath;
+
+pub(crate) use access::{Caller, Kind};
+pub(crate) use setups::{decider_setup, egress_setup};
+pub(crate) use system::System;
+
+use crate::keeper::Brief;
+
+/// In the box directory. The box can read these two and nothing else there.
+pub(crate) const BIN: &str = "bin";
+pub(crate) const CERTIFICATE: &str = "trust/cert.pem";
+
+pub(crate) struct Plan<'a> {
+    brief: &'a Brief<'a>,
+    variables: BoxVariables,
+    pub system: System,
+    /// Where the policy decides. One may lie inside another.
+    pub governed: BTreeSet<PathBuf>,
+    /// What the files checkpoint serves, in its order: the governed paths, and the grants that no
+    /// mount can express. None lies inside another.
+    served: Vec<PathBuf>,
+    pub callers: BTreeMap<String, Caller<'a>>,
+    pub warnings: Vec<String>,
+}
+
+impl<'a> Plan<'a> {
+    pub fn new(brief: &'a Brief<'a>, system: System, variables: BoxVariables, named: &[NamedPath]) -> Self {
+        let (governed, warnings) = roots::governed(brief.config, brief.operator, &system, named);
+        let callers = access::callers(brief.config, &governed);
+        let served = outermost(callers.values().flat_map(|caller| caller.viewed.iter().cloned()));
+        Self { brief, variables, system, governed, served, callers, warnings }
+    }
+
+    pub fn environment(&self, process: Option<&Process>) -> BTreeMap<String, String> {
+        self.brief.config.environment(process, self.brief.operator, &self.variables)
+    }
+
+    /// Whatever some caller might change.
+    fn writable(&self) -> impl Iterator<Item = &PathBuf> {
+        let grants = self.callers.values().flat_map(|caller| &caller.grants);
+        self.governed.iter().chain(grants.filter(|grant| grant.writes()).map(|grant| &grant.path))
+    }
+}
+
+pub(crate) fn overlap(one: &Path, other: &Path) -> bool {
+    one.starts_with(other) || other.starts_with(one)
+}
+
+fn lies_in<'p>(path: &Path, trees: impl IntoIterator<Item = &'p PathBuf>) -> bool {
+    trees.into_iter().any(|tree| path.starts_with(tree))
+}
+
+/// The paths that lie inside no other, sorted.
+fn outermost(paths: impl IntoIterator<Item = PathBuf>) -> Vec<PathBuf> {
+    let mut sorted: Vec<PathBuf> = paths.into_iter().collect::<BTreeSet<_>>().into_iter().collect();
+    sorted.dedup_by(|later, earlier| later.starts_with(earlier));
+    sorted
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_outermost_paths_cover_all_and_none_covers_another() {
+        let mut random = fastrand::Rng::with_seed(3);
+        for _ in 0..300 {
+            let mut path = || -> PathBuf {
+                let names = (0..random.usize(1..4)).map(|_| ["a", "a-b", "b"][random.usize(..3)]);
+                ["/"].into_iter().chain(names).collect()
+            };
+            let paths: Vec<PathBuf> = (0..8).map(|_| path()).collect();
+            let kept = outermost(paths.clone());
+            for path in &paths {
+                assert_eq!(kept.iter().filter(|top| path.starts_with(top)).count(), 1, "{paths:?}");
+            }
+        }
+    }
+}

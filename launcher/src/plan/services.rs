@@ -1,0 +1,85 @@
+//! The sandbox of each service: its own program, its end of the bus, and the one thing that it holds.
+
+use std::path::{Path, PathBuf};
+
+use bulkhead_sandbox::{Access, Network, Occupant, Sandbox, Service};
+use bulkhead_wire::proto::Role;
+
+use super::{Plan, System, overlap};
+use crate::LOG_FOLDER;
+use crate::keeper::Brief;
+
+/// Where a service finds its program and the bus.
+const OWN: &str = "/.bulkhead";
+/// In the stage and in `OWN`. It holds a folder for each checkpoint.
+pub(crate) const BUS: &str = "bus";
+pub(super) const HISTORY_FOLDER: &str = "private/history";
+
+pub(crate) const CHECKPOINTS: [(Service, Role); 3] =
+    [(Service::Egress, Role::Egress), (Service::Files, Role::Files), (Service::Shell, Role::Shell)];
+
+const LIBRARIES: &[&str] =
+    &["/etc/ld.so.cache", "/lib", "/lib64", "/nix/store", "/usr/lib", "/usr/lib64"];
+
+/// The resolver's settings, and the places that the system's roots are linked from.
+#[rustfmt::skip]
+const NAMES_AND_ROOTS: &[&str] = &[
+    "/etc", "/etc/hosts", "/etc/resolv.conf", "/usr/local/share/ca-certificates",
+    "/usr/share/ca-certificates", "/usr/share/pki", "/var/lib/ca-certificates",
+];
+
+pub(crate) fn program(service: Service) -> PathBuf {
+    Path::new(OWN).join(format!("bulkhead-{}", service.name()))
+}
+
+pub(crate) fn endpoint(checkpoint: Service) -> String {
+    format!("{OWN}/{BUS}/{}/bus.sock", checkpoint.name())
+}
+
+pub(crate) fn decider(brief: &Brief<'_>, stage: &Path) -> Sandbox {
+    let mut sandbox = base(Service::Decider, Network::None, brief, stage);
+    for folder in [HISTORY_FOLDER, LOG_FOLDER] {
+        sandbox.expose(&brief.config.box_dir.join(folder), Access::Write);
+    }
+    sandbox
+}
+
+pub(crate) fn egress(brief: &Brief<'_>, stage: &Path, system: &System) -> Sandbox {
+    let mut sandbox = base(Service::Egress, Network::Host, brief, stage);
+    NAMES_AND_ROOTS.iter().for_each(|path| sandbox.expose_resolved(Path::new(path)));
+    sandbox.hidden.extend(system.secrets.iter().cloned());
+    sandbox
+}
+
+pub(crate) fn shell(brief: &Brief<'_>, stage: &Path) -> Sandbox {
+    base(Service::Shell, Network::None, brief, stage)
+}
+
+pub(crate) fn files(plan: &Plan<'_>, stage: &Path) -> Sandbox {
+    let config = plan.brief.config;
+    let mut sandbox = base(Service::Files, Network::None, plan.brief, stage);
+    sandbox.hidden.clear();
+    for root in &plan.served {
+        let is_written = plan.writable().any(|path| overlap(path, root));
+        sandbox.expose(root, if is_written { Access::Write } else { Access::Read });
+    }
+    let unnamed = |store: &&PathBuf| store.exists() && !plan.granted().any(|path| path.starts_with(store));
+    sandbox.hidden.extend(config.credential_stores.iter().filter(unnamed).cloned());
+    sandbox.hidden.extend(["private", "run"].map(|name| config.box_dir.join(name)));
+    sandbox
+}
+
+fn base(service: Service, network: Network, brief: &Brief<'_>, stage: &Path) -> Sandbox {
+    let mut sandbox = Sandbox::new(Occupant::Service(service), network);
+    LIBRARIES.iter().for_each(|path| sandbox.expose_resolved(Path::new(path)));
+    sandbox.expose_as(&brief.host.service(service), &program(service), Access::Read);
+    let (bus, access) = match service {
+        Service::Decider => (PathBuf::from(BUS), Access::Full),
+        checkpoint => (Path::new(BUS).join(checkpoint.name()), Access::Connect),
+    };
+    sandbox.expose_as(&stage.join(&bus), &Path::new(OWN).join(&bus), access);
+    // These may lie inside a system folder.
+    let config = brief.config;
+    sandbox.hidden.extend(config.roots.iter().chain([&config.workspace, &config.box_dir]).cloned());
+    sandbox
+}

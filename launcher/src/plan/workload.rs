@@ -1,0 +1,135 @@
+//! The sandboxes in which agent code runs.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+
+use bulkhead_alias::{ALIAS_PATH, SOCKET_PATH};
+use bulkhead_sandbox::linux::Enclosure;
+use bulkhead_sandbox::{Access, Network, Occupant, Sandbox, links_along};
+
+use super::access::Kind;
+use super::{BIN, CERTIFICATE, Caller, Plan, lies_in};
+use crate::keeper::ALIAS_SOCKET;
+
+/// Entries looked at for sockets, in each granted folder, where Landlock cannot guard them.
+const MAX_SEARCHED: usize = 50_000;
+
+impl Plan<'_> {
+    pub fn sandbox(&self, caller: &Caller<'_>, stage: &Path, reserved: &BTreeSet<PathBuf>) -> Sandbox {
+        let mut sandbox = self.outline(caller, stage);
+        sandbox.occupant = Occupant::Workload { reserved: reserved.clone() };
+        if !self.brief.host.landlock.guards_sockets() {
+            let mounted = caller.grants.iter().filter(|grant| grant.is_folder && !caller.views(&grant.path));
+            sandbox.hidden.extend(mounted.flat_map(|grant| sockets_in(&grant.path)));
+        }
+        sandbox
+    }
+
+    /// The children of `/tmp` under which some sandbox shows a part of the host.
+    pub fn reserved(&self, stage: &Path) -> BTreeSet<PathBuf> {
+        let mut paths = Vec::new();
+        for caller in self.callers.values() {
+            let sandbox = self.outline(caller, stage);
+            paths.extend(sandbox.exposures.into_iter().map(|exposure| exposure.path));
+            paths.extend(sandbox.links.into_keys());
+        }
+        let child = |path: &PathBuf| Some(Path::new("/tmp").join(path.strip_prefix("/tmp").ok()?.iter().next()?));
+        paths.iter().filter_map(child).collect()
+    }
+
+    /// Folders that a caller expects to exist.
+    pub fn expected_folders(&self, caller: &Caller<'_>) -> impl Iterator<Item = PathBuf> + use<> {
+        let mut environment = self.environment(caller.table);
+        ["HOME", "TMPDIR", "PWD"].map(|name| environment.remove(name)).into_iter().flatten().map(PathBuf::from)
+    }
+
+    /// What a caller can read because the box needs it to, and not because of a grant.
+    pub(super) fn essentials(&self, caller: &Caller<'_>) -> Vec<PathBuf> {
+        let box_dir = &self.brief.config.box_dir;
+        let programs = caller.own_programs().map(|file| file.path.clone());
+        let bin = (caller.kind != Kind::Tool).then(|| box_dir.join(BIN));
+        programs.chain(bin).chain([box_dir.join(CERTIFICATE)]).collect()
+    }
+
+    fn outline(&self, caller: &Caller<'_>, stage: &Path) -> Sandbox {
+        let mut sandbox = Sandbox::new(Occupant::Workload { reserved: BTreeSet::new() }, Network::Box);
+        self.system.show_in(&mut sandbox);
+        sandbox.links.insert("/var/tmp".into(), "/tmp".into());
+        sandbox.folders.extend(self.expected_folders(caller));
+        sandbox.expose_as(&self.brief.host.alias(), Path::new(ALIAS_PATH), Access::Read);
+        if caller.kind != Kind::Tool {
+            sandbox.expose_as(&stage.join(ALIAS_SOCKET), Path::new(SOCKET_PATH), Access::Connect);
+        }
+        for (number, root) in self.served.iter().enumerate() {
+            let top = stage.join(Enclosure::VIEW).join(number.to_string());
+            for (path, rest) in caller.viewed.iter().filter_map(|path| Some((path, path.strip_prefix(root).ok()?))) {
+                let source: PathBuf = top.components().chain(rest.components()).collect();
+                sandbox.expose_as(&source, path, Access::Full);
+            }
+        }
+        for grant in &caller.grants {
+            sandbox.links.extend(grant.through_link.iter().flat_map(|written| links_along(written)));
+            if !caller.views(&grant.path) {
+                sandbox.expose(&grant.path, if grant.writes() { Access::Write } else { Access::Read });
+            }
+        }
+        for path in self.essentials(caller).iter().filter(|path| !caller.views(path)) {
+            sandbox.expose(path, Access::Read);
+        }
+        sandbox.links.extend(caller.own_programs().flat_map(|file| links_along(&file.found)));
+        self.add_stand_ins(caller, &mut sandbox);
+        self.hide(caller, &mut sandbox);
+        sandbox
+    }
+
+    /// An exec must succeed before it can be handed to a tool's sandbox. So the alias stands in for a
+    /// program that the caller cannot see, or whose interpreter it may not see.
+    fn add_stand_ins(&self, caller: &Caller<'_>, sandbox: &mut Sandbox) {
+        for tool in caller.tools(self.brief.config) {
+            let path = &tool.program.path;
+            sandbox.links.extend(links_along(&tool.program.found));
+            let runs_as_it_is = sandbox.shows(path) && tool.interpreters.is_empty();
+            let is_own = caller.own_programs().any(|own| own.path == *path);
+            if !runs_as_it_is && !is_own && !caller.views(path) {
+                sandbox.expose_as(&self.brief.host.alias(), path, Access::Read);
+            }
+        }
+    }
+
+    /// Applies the floors to what mounts show. In the view, the files checkpoint applies them.
+    fn hide(&self, caller: &Caller<'_>, sandbox: &mut Sandbox) {
+        let config = self.brief.config;
+        let sources = config.policy.iter().chain([&config.source]).map(|source| &source.path);
+        let floors = sources.chain([&config.box_dir]).chain(caller.cut_out()).chain(caller.deny());
+        sandbox.hidden.extend(floors.cloned());
+
+        let private = self.governed.iter().chain(&config.credential_stores).chain([&self.brief.operator.home]);
+        let in_system = |path: &&PathBuf| self.system.holds(path) && !self.system.folders.contains(path);
+        sandbox.hidden.extend(private.filter(in_system).filter(|path| !caller.is_granted(path)).cloned());
+
+        // The next run would trust whatever was written there.
+        let written = || caller.grants.iter().filter(|grant| grant.writes()).map(|grant| &grant.path);
+        for binary in self.brief.host.binaries().filter(|path| lies_in(path, written())) {
+            sandbox.hidden.insert(binary);
+        }
+    }
+}
+
+fn sockets_in(top: &Path) -> Vec<PathBuf> {
+    let (mut sockets, mut left) = (Vec::new(), MAX_SEARCHED);
+    // Sockets are rarely deep, so the search goes level by level.
+    let mut folders = std::collections::VecDeque::from([top.to_path_buf()]);
+    while let Some(folder) = folders.pop_front().filter(|_| left > 0) {
+        for entry in fs::read_dir(folder).into_iter().flatten().flatten().take(left) {
+            left -= 1;
+            match entry.file_type() {
+                Ok(kind) if kind.is_dir() => folders.push_back(entry.path()),
+                Ok(kind) if kind.is_socket() => sockets.push(entry.path()),
+                _ => {}
+            }
+        }
+    }
+    sockets
+}

@@ -1,0 +1,146 @@
+//! `run` and `shell`, on the operator's side: start or join a box, and wait for one job in it.
+
+use std::ffi::{OsStr, OsString};
+use std::io::{self, IsTerminal};
+use std::os::unix::net::UnixStream;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use bulkhead_alias::BOX_FAILED;
+use bulkhead_alias::client::{self, ClientError, Standing};
+use bulkhead_config::{BoxDir, BoxDirError, Config, Operator};
+use bulkhead_sandbox::linux::{Enclosure, Side, sys};
+use bulkhead_wire::proto::attach::{Command, Words};
+use bulkhead_wire::proto::{BoxStatus, Stop};
+use bulkhead_wire::{Link, text};
+use rustix::process::{Pid, WaitOptions, waitpid};
+
+use crate::host::Host;
+use crate::keeper::{self, Brief, OPERATOR_SOCKET};
+use crate::{BoxOptions, Result, report};
+
+/// A box whose launcher was killed takes a moment to stop.
+const BUSY_WAIT: Duration = Duration::from_millis(300);
+const BUSY_RETRY: Duration = Duration::from_millis(10);
+const KEEPER_LOST: &str = "the box was killed";
+
+struct Keeper {
+    pid: Pid,
+    link: Link,
+    _box_dir: BoxDir,
+}
+
+pub(crate) fn agent(options: &BoxOptions, args: &[OsString]) -> Result<ExitCode> {
+    let operator = Operator::from_environment()?;
+    let config = bulkhead_config::load(&options.config, &operator)?;
+    if config.agent.is_none() {
+        let path = options.config.display();
+        return Err(format!(
+            "{path} has no `[agent]` table, so there is nothing to run\n  \
+             fix: add one with `command = [\"<program>\"]`, or use `bulkhead shell`"
+        )
+        .into());
+    }
+    let words = Words { words: args.iter().map(text::bytes).collect() };
+    start_and_run(&config, &operator, options, Command::Agent(words))
+}
+
+pub(crate) fn shell(options: &BoxOptions, command: Option<&OsStr>) -> Result<ExitCode> {
+    let words = command.into_iter().flat_map(|command| [b"-c".to_vec(), text::bytes(command)]);
+    let command = Command::Shell(Words { words: words.collect() });
+    let operator = Operator::from_environment()?;
+    let box_dir = bulkhead_config::locate_box_dir(&options.config, &operator)?;
+    let Some(keeper) = bulkhead_config::running_pid(&box_dir)? else {
+        let config = bulkhead_config::load(&options.config, &operator)?;
+        return start_and_run(&config, &operator, options, command);
+    };
+    // The socket lies in a tmpfs of the box's own, which is the keeper's working directory.
+    let stream = UnixStream::connect(format!("/proc/{keeper}/cwd/{OPERATOR_SOCKET}"))
+        .map_err(|error| format!("cannot join the box running in {}: {error}", box_dir.display()))?;
+    Ok(exit_code(run_job(stream.into(), command).map_err(|error| error.to_string())))
+}
+
+fn start_and_run(
+    config: &Config,
+    operator: &Operator,
+    options: &BoxOptions,
+    command: Command,
+) -> Result<ExitCode> {
+    let brief = Brief {
+        config,
+        operator,
+        credentials: config.read_secrets()?,
+        host: Host::inspect()?,
+        with_agent: matches!(command, Command::Agent(_)),
+        verbose: options.verbose,
+    };
+    let (keeper, checkpoint) = Keeper::start(brief)?;
+    let ended = run_job(checkpoint, command);
+    // A failure of the box is the cause of whatever became of the job.
+    Ok(exit_code(keeper.stop().and_then(|()| ended.map_err(|error| error.to_string()))))
+}
+
+fn run_job(checkpoint: Link, command: Command) -> std::result::Result<u8, ClientError> {
+    let on_a_terminal = io::stdin().is_terminal() || io::stdout().is_terminal();
+    let defaults = ["TERM", "COLORTERM"].into_iter().filter(|_| on_a_terminal).filter_map(|name| {
+        Some([name.as_bytes(), b"=", &text::bytes(std::env::var_os(name)?)].concat())
+    });
+    let session = client::attach(checkpoint, Standing::Operator, command, defaults.collect(), &[])?;
+    Ok(session.wait()?.status())
+}
+
+fn exit_code(ended: std::result::Result<u8, String>) -> ExitCode {
+    ExitCode::from(ended.unwrap_or_else(|failure| {
+        report::print_error(&failure);
+        BOX_FAILED
+    }))
+}
+
+impl Keeper {
+    /// Also gives a connection to the shell checkpoint.
+    fn start(brief: Brief<'_>) -> Result<(Self, Link)> {
+        let box_dir = open_box_dir(brief.config)?;
+        let (link, inside) = Link::pair()?;
+        let pid = match Enclosure::fork(&brief.config.box_dir.join("run"), brief.host.landlock)? {
+            Side::Outside(pid) => pid,
+            Side::Inside(enclosure) => {
+                drop(link);
+                keeper::keep(enclosure, &brief, box_dir, &inside);
+                sys::exit_now(0)
+            }
+        };
+        drop(inside);
+        let (status, descriptors) = link.receive_with::<BoxStatus>().unwrap_or_default();
+        report::print(&status.report);
+        let Some(checkpoint) = descriptors.into_iter().next() else {
+            reap(pid);
+            return Err(status.failure.unwrap_or_else(|| KEEPER_LOST.into()).into());
+        };
+        box_dir.publish_pid(pid.as_raw_nonzero().get().unsigned_abs())?;
+        Ok((Self { pid, link, _box_dir: box_dir }, checkpoint.into()))
+    }
+
+    /// Returns once nothing of the box is left.
+    fn stop(self) -> std::result::Result<(), String> {
+        // A keeper that has stopped by itself has left its reason on the link.
+        let _ = self.link.send(&Stop::default());
+        let status = self.link.receive::<BoxStatus>();
+        reap(self.pid);
+        status.map_or(Some(KEEPER_LOST.into()), |status| status.failure).map_or(Ok(()), Err)
+    }
+}
+
+fn reap(keeper: Pid) {
+    // With SIGCHLD ignored this still waits for the exit, and then fails.
+    let _ = rustix::io::retry_on_intr(|| waitpid(Some(keeper), WaitOptions::empty()));
+}
+
+fn open_box_dir(config: &Config) -> std::result::Result<BoxDir, BoxDirError> {
+    let deadline = Instant::now() + BUSY_WAIT;
+    loop {
+        match BoxDir::open(config) {
+            Err(BoxDirError::Busy { .. }) if Instant::now() < deadline => std::thread::sleep(BUSY_RETRY),
+            other => return other,
+        }
+    }
+}
