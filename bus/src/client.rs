@@ -75,7 +75,8 @@ impl Client {
             Err(error) => return Err(fault(&error)),
         };
         let denial = verdicts.iter().find(|verdict| !verdict.permits());
-        let denial = denial.map(|verdict| Denial { text: verdict.denial.clone(), cause: verdict.cause() });
+        let denial =
+            denial.map(|verdict| Denial { text: verdict.denial.clone(), cause: verdict.cause() });
         let permit = Permit { verdicts };
         match denial {
             Some(denial) => {
@@ -90,7 +91,8 @@ impl Client {
 
     /// Reports one ending for every step. Makes no round trip when no history rule awaits it.
     pub fn settle(&self, permit: Permit, ending: Ending) -> Result<(), BusError> {
-        let outcome = |id: &str| Outcome { id: id.into(), ending: ending.into(), ..Outcome::default() };
+        let outcome =
+            |id: &str| Outcome { id: id.into(), ending: ending.into(), ..Outcome::default() };
         self.report(permit.awaited().map(outcome).collect())
     }
 

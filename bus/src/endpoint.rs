@@ -39,7 +39,8 @@ impl Endpoint {
                 Ok(Request { version, .. }) if version != VERSION && version != 0 => {
                     tracing::warn!(version, "refusing another contract version");
                     let reason = format!("it speaks contract version {VERSION}, not {version}");
-                    Responder { socket: self.socket.clone(), message }.send(reply::Body::Refused(reason));
+                    Responder { socket: self.socket.clone(), message }
+                        .send(reply::Body::Refused(reason));
                 }
                 _ => {
                     tracing::warn!("closing a connection after a malformed request");

@@ -23,7 +23,8 @@ pub struct Notices {
 impl Notices {
     pub fn start(link: Link) -> std::io::Result<Arc<Self>> {
         link.set_send_timeout(Some(PATIENCE))?;
-        let notices = Arc::new(Self { link, next_id: AtomicU64::new(0), waiting: Mutex::default() });
+        let notices =
+            Arc::new(Self { link, next_id: AtomicU64::new(0), waiting: Mutex::default() });
         let reader = Arc::clone(&notices);
         std::thread::Builder::new().name("notices".into()).spawn(move || {
             while let Ok(Noticed { id }) = reader.link.receive() {

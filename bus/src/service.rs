@@ -33,7 +33,8 @@ pub fn main(name: &str, serve: impl FnOnce(Launch) -> Result<(), ServiceError>) 
         Err(error) => {
             tracing::error!(%error, "{name} is stopping");
             // The launcher may be gone already.
-            let _ = control.send(&Started { refused: Some(error.to_string()), ..Started::default() });
+            let _ =
+                control.send(&Started { refused: Some(error.to_string()), ..Started::default() });
             ExitCode::FAILURE
         }
     }

@@ -46,7 +46,9 @@ impl Server {
     /// Runs a call for a workload, and refuses anyone else.
     fn serve<T>(&self, request: &Request, call: impl FnOnce(&Thread) -> Result<T>) -> Result<T> {
         match self.callers.identify(request.pid()) {
-            Who::Workload(thread) => call(&thread).inspect_err(|failure| self.explain(&thread, failure)),
+            Who::Workload(thread) => {
+                call(&thread).inspect_err(|failure| self.explain(&thread, failure))
+            }
             Who::Builder | Who::Unknown => Err(rustix::io::Errno::ACCESS.into()),
         }
     }
@@ -54,7 +56,8 @@ impl Server {
     /// Called with no lock held, because printing may itself write to the view.
     fn explain(&self, thread: &Thread, failure: &Failure) {
         if let Failure::Denied(denial) = failure {
-            let process = notice::Process { sandbox: thread.origin.sandbox, thread: thread.inner_id };
+            let process =
+                notice::Process { sandbox: thread.origin.sandbox, thread: thread.inner_id };
             self.notices.tell(notice::Subject::Process(process), denial);
         }
     }

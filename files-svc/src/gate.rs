@@ -83,7 +83,8 @@ impl Gate {
                 return Ok(());
             }
             let floored = asks.iter().any(|ask| ask.floor.is_some());
-            let permit = self.bus.decide(asks).map_err(|denial| Failure::Denied(denial.text.into()))?;
+            let permit =
+                self.bus.decide(asks).map_err(|denial| Failure::Denied(denial.text.into()))?;
             let verdicts = permit.verdicts().iter().zip(endings);
             awaited.extend(verdicts.filter(|(verdict, _)| verdict.awaits_outcome).map(
                 |(verdict, ending)| Outcome {

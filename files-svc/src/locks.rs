@@ -36,14 +36,22 @@ struct Waiter {
 }
 
 impl Locks {
-    pub fn take(&self, request: RequestId, handle: Arc<Handle>, kind: i32, wait: bool, reply: ReplyEmpty) {
+    pub fn take(
+        &self,
+        request: RequestId,
+        handle: Arc<Handle>,
+        kind: i32,
+        wait: bool,
+        reply: ReplyEmpty,
+    ) {
         let operation = match kind {
             libc::F_RDLCK => FlockOperation::NonBlockingLockShared,
             libc::F_WRLCK => FlockOperation::NonBlockingLockExclusive,
             _ => FlockOperation::NonBlockingUnlock,
         };
         let give_up_at = (!wait).then(|| Instant::now() + CLOSING_TIME);
-        let Some(waiter) = (Waiter { request, handle, operation, give_up_at, reply }).attempt() else {
+        let Some(waiter) = (Waiter { request, handle, operation, give_up_at, reply }).attempt()
+        else {
             return;
         };
         let mut queue = lock(&self.0);

@@ -180,12 +180,14 @@ mod tests {
                 nodes.rename(&one, &other, exchange);
                 model.retain(|_, at| exchange || !at.starts_with(&other));
                 for at in model.values_mut() {
-                    let (from, to) = if at.starts_with(&one) { (&one, &other) } else { (&other, &one) };
+                    let (from, to) =
+                        if at.starts_with(&one) { (&one, &other) } else { (&other, &one) };
                     *at = moved(at, from, to);
                 }
             }
             let named = nodes.by_id.iter().filter(|(_, node)| node.named);
-            let found: HashMap<_, _> = named.map(|(id, node)| (*id, node.path.to_path_buf())).collect();
+            let found: HashMap<_, _> =
+                named.map(|(id, node)| (*id, node.path.to_path_buf())).collect();
             assert_eq!(found, model);
             assert!(model.iter().all(|(id, at)| nodes.by_path[at.as_path()] == *id));
             assert_eq!(nodes.by_path.len(), model.len());

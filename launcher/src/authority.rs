@@ -17,7 +17,8 @@ pub(crate) struct Authority {
 
 impl Authority {
     pub fn generate(run_id: &str) -> Result<Self> {
-        let now = rcgen::date_time_ymd(1970, 1, 1) + SystemTime::now().duration_since(UNIX_EPOCH)?;
+        let now =
+            rcgen::date_time_ymd(1970, 1, 1) + SystemTime::now().duration_since(UNIX_EPOCH)?;
         let mut params = CertificateParams::default();
         params.distinguished_name = DistinguishedName::new();
         params.distinguished_name.push(DnType::CommonName, format!("Bulkhead run {run_id}"));

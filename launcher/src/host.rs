@@ -10,7 +10,8 @@ use crate::Result;
 const SERVICES: [Service; 4] = [Service::Decider, Service::Egress, Service::Files, Service::Shell];
 const TRACE_LEVELS: [&str; 5] = ["error", "warn", "info", "debug", "trace"];
 /// Only system folders: a box must not be able to supply its own shell.
-const SHELL_FOLDERS: [&str; 4] = ["/bin", "/usr/bin", "/usr/local/bin", "/run/current-system/sw/bin"];
+const SHELL_FOLDERS: [&str; 4] =
+    ["/bin", "/usr/bin", "/usr/local/bin", "/run/current-system/sw/bin"];
 
 pub(crate) struct Host {
     pub landlock: LandlockAbi,
@@ -27,7 +28,8 @@ impl Host {
         let host = Self {
             landlock: LandlockAbi::detect(landlock_cap()?)?,
             launcher: std::env::current_exe()?,
-            bash: shell("bash").ok_or("bash is not installed\n  fix: install the `bash` package")?,
+            bash: shell("bash")
+                .ok_or("bash is not installed\n  fix: install the `bash` package")?,
             zsh: shell("zsh"),
             trace_level: trace_level()?,
         };
@@ -50,7 +52,7 @@ impl Host {
         self.launcher.with_file_name(format!("bulkhead-{}", service.name()))
     }
 
-    pub fn binaries(&self) -> impl Iterator<Item = PathBuf> {
+    pub fn binaries(&self) -> impl Iterator<Item = PathBuf> + use<> {
         let services = SERVICES.map(|service| self.service(service));
         [self.launcher.clone(), self.alias()].into_iter().chain(services)
     }
@@ -62,7 +64,8 @@ fn shell(name: &str) -> Option<PathBuf> {
 
 fn landlock_cap() -> Result<Option<u32>> {
     let Ok(text) = std::env::var("BULKHEAD_LANDLOCK_ABI") else { return Ok(None) };
-    let refusal = |_| format!("BULKHEAD_LANDLOCK_ABI is {text:?}\n  fix: set it to a number, or unset it");
+    let refusal =
+        |_| format!("BULKHEAD_LANDLOCK_ABI is {text:?}\n  fix: set it to a number, or unset it");
     Ok(Some(text.parse().map_err(refusal)?))
 }
 

@@ -20,7 +20,12 @@ pub(crate) fn print_error(message: &str) {
     print(&format!("bulkhead: error: {message}").lines().map(String::from).collect::<Vec<_>>());
 }
 
-pub(crate) fn compose(brief: &Brief<'_>, box_dir: &BoxDir, policy: &Started, plan: &Plan<'_>) -> Vec<String> {
+pub(crate) fn compose(
+    brief: &Brief<'_>,
+    box_dir: &BoxDir,
+    policy: &Started,
+    plan: &Plan<'_>,
+) -> Vec<String> {
     let config = brief.config;
     let tables: Vec<&Process> = config.tools.values().chain(&config.agent).collect();
     let mut lines = Vec::new();
@@ -30,19 +35,32 @@ pub(crate) fn compose(brief: &Brief<'_>, box_dir: &BoxDir, policy: &Started, pla
         Change::Unchanged => None,
     };
     let typed = config.source.as_typed.display();
-    lines.extend(change.map(|change| format!("bulkhead: box {} {change} · config {typed}", box_dir.id())));
+    lines.extend(
+        change.map(|change| format!("bulkhead: box {} {change} · config {typed}", box_dir.id())),
+    );
     for Process { table, grants, .. } in &tables {
         for grant in grants.iter().filter(|grant| grant.credential_store.is_some()) {
-            lines.push(format!("bulkhead: {table}: exposes {} ({})", grant.path.display(), grant.list.name()));
+            lines.push(format!(
+                "bulkhead: {table}: exposes {} ({})",
+                grant.path.display(),
+                grant.list.name()
+            ));
         }
     }
 
     let mut warnings = [config.warnings.as_slice(), &policy.warnings, &plan.warnings].concat();
     for table in &tables {
-        warnings.extend(table.grants.iter().filter_map(|grant| bypass(table, grant, &policy.file_forbids, plan)));
+        warnings.extend(
+            table
+                .grants
+                .iter()
+                .filter_map(|grant| bypass(table, grant, &policy.file_forbids, plan)),
+        );
     }
     let landlock = brief.host.landlock;
-    if !landlock.guards_sockets() && tables.iter().flat_map(|table| &table.grants).any(|grant| grant.is_folder) {
+    if !landlock.guards_sockets()
+        && tables.iter().flat_map(|table| &table.grants).any(|grant| grant.is_folder)
+    {
         warnings.push(format!(
             "Landlock ABI {} cannot refuse a connection to a Unix socket. Those in granted folders \
              are hidden when a sandbox starts; one made there later can be reached",
@@ -55,7 +73,10 @@ pub(crate) fn compose(brief: &Brief<'_>, box_dir: &BoxDir, policy: &Started, pla
         lines.push("bulkhead: starting workload · native engine".into());
     }
     if brief.verbose {
-        lines.push(format!("bulkhead: Landlock ABI {} · the policy decides these paths:", landlock.number()));
+        lines.push(format!(
+            "bulkhead: Landlock ABI {} · the policy decides these paths:",
+            landlock.number()
+        ));
         lines.extend(plan.governed.iter().map(|root| format!("  {}", root.display())));
         lines.extend(tables.iter().flat_map(|table| describe(table, plan)));
     }
@@ -63,10 +84,17 @@ pub(crate) fn compose(brief: &Brief<'_>, box_dir: &BoxDir, policy: &Started, pla
 }
 
 /// A warning, if a direct grant passes by a `forbid` that could match a file in it.
-fn bypass(table: &Process, grant: &Grant, forbids: &[FileForbid], plan: &Plan<'_>) -> Option<String> {
+fn bypass(
+    table: &Process,
+    grant: &Grant,
+    forbids: &[FileForbid],
+    plan: &Plan<'_>,
+) -> Option<String> {
     let path = lossy(&grant.path);
     let could_match = |forbid: &&FileForbid| {
-        let inside = |beginning: &String| beginning.starts_with(&format!("{path}/")) || path.starts_with(beginning);
+        let inside = |beginning: &String| {
+            beginning.starts_with(&format!("{path}/")) || path.starts_with(beginning)
+        };
         // A rule such as `*/.env` could match anywhere, but it was written for the governed files.
         let in_reach = match forbid.beginnings.as_slice() {
             [] => plan.governed.iter().any(|root| overlap(root, &grant.path)),
@@ -74,7 +102,8 @@ fn bypass(table: &Process, grant: &Grant, forbids: &[FileForbid], plan: &Plan<'_
         };
         in_reach && (forbid.reads && grant.reads() || forbid.writes && grant.writes())
     };
-    let rules: Vec<&str> = forbids.iter().filter(could_match).map(|forbid| forbid.rule.as_str()).collect();
+    let rules: Vec<&str> =
+        forbids.iter().filter(could_match).map(|forbid| forbid.rule.as_str()).collect();
     (!rules.is_empty()).then(|| {
         let (table, list, rules) = (&table.table, grant.list.name(), rules.join(", "));
         format!("{table} `{list}` grants {path} with no decision, so {rules} cannot stop it there")
@@ -83,8 +112,11 @@ fn bypass(table: &Process, grant: &Grant, forbids: &[FileForbid], plan: &Plan<'_
 
 fn describe(process: &Process, plan: &Plan<'_>) -> Vec<String> {
     let (table, program) = (&process.table, process.program.path.display());
-    let entry = |list: &str, path: &std::path::Path, note: &str| format!("  {list:12}{}{note}", path.display());
-    let mut lines = vec![format!("bulkhead: {table} runs {program} with no policy decision over these paths:")];
+    let entry = |list: &str, path: &std::path::Path, note: &str| {
+        format!("  {list:12}{}{note}", path.display())
+    };
+    let mut lines =
+        vec![format!("bulkhead: {table} runs {program} with no policy decision over these paths:")];
     for grant in &process.grants {
         let note = if grant.credential_store.is_some() { "  (credential store)" } else { "" };
         lines.push(entry(grant.list.name(), &grant.path, note));
@@ -94,7 +126,12 @@ fn describe(process: &Process, plan: &Plan<'_>) -> Vec<String> {
         lines.push("  (no filesystem entry)".into());
     }
     lines.push(entry("exec", &process.program.path, "  (command, implicit)"));
-    lines.extend(process.interpreters.iter().map(|file| entry("exec", &file.path, "  (interpreter, implicit)")));
+    lines.extend(
+        process
+            .interpreters
+            .iter()
+            .map(|file| entry("exec", &file.path, "  (interpreter, implicit)")),
+    );
     lines.push(format!("bulkhead: {table} runtime minimum, added by Core:"));
     lines.extend(plan.system.folders.iter().map(|folder| entry("read", folder, "")));
     lines.push(entry("write", "/tmp".as_ref(), "  (the box's own)"));

@@ -55,8 +55,10 @@ pub(crate) fn shell(options: &BoxOptions, command: Option<&OsStr>) -> Result<Exi
         return start_and_run(&config, &operator, options, command);
     };
     // The socket lies in a tmpfs of the box's own, which is the keeper's working directory.
-    let stream = UnixStream::connect(format!("/proc/{keeper}/cwd/{OPERATOR_SOCKET}"))
-        .map_err(|error| format!("cannot join the box running in {}: {error}", box_dir.display()))?;
+    let stream =
+        UnixStream::connect(format!("/proc/{keeper}/cwd/{OPERATOR_SOCKET}")).map_err(|error| {
+            format!("cannot join the box running in {}: {error}", box_dir.display())
+        })?;
     Ok(exit_code(run_job(stream.into(), command).map_err(|error| error.to_string())))
 }
 
@@ -139,7 +141,9 @@ fn open_box_dir(config: &Config) -> std::result::Result<BoxDir, BoxDirError> {
     let deadline = Instant::now() + BUSY_WAIT;
     loop {
         match BoxDir::open(config) {
-            Err(BoxDirError::Busy { .. }) if Instant::now() < deadline => std::thread::sleep(BUSY_RETRY),
+            Err(BoxDirError::Busy { .. }) if Instant::now() < deadline => {
+                std::thread::sleep(BUSY_RETRY)
+            }
             other => return other,
         }
     }

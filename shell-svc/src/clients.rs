@@ -35,7 +35,11 @@ pub(crate) fn accept(checkpoint: &Arc<Checkpoint>, listener: &UnixListener, door
             continue;
         };
         if Arc::strong_count(&seats) > MAX_CLIENTS {
-            job::send(&client, Status::Failed(format!("the box is already running {MAX_CLIENTS} commands")), None);
+            job::send(
+                &client,
+                Status::Failed(format!("the box is already running {MAX_CLIENTS} commands")),
+                None,
+            );
             continue;
         }
         let (checkpoint, seat) = (Arc::clone(checkpoint), Arc::clone(&seats));
@@ -96,18 +100,28 @@ fn serve(checkpoint: &Arc<Checkpoint>, client: &Arc<Link>, door: Door) -> Result
     }
 }
 
-fn admit(checkpoint: &Checkpoint, request: &Attach, descriptors: &[OwnedFd], door: Door) -> Result<Command, &'static str> {
+fn admit(
+    checkpoint: &Checkpoint,
+    request: &Attach,
+    descriptors: &[OwnedFd],
+    door: Door,
+) -> Result<Command, &'static str> {
     if request.version != VERSION {
         return Err("the running box is of another release; stop it first");
     }
     let numbers = request.inheritance.as_ref().map(|inheritance| &inheritance.descriptors);
-    if numbers.is_none_or(|numbers| numbers.len() != descriptors.len() || numbers.iter().any(|number| *number < 0)) {
+    if numbers.is_none_or(|numbers| {
+        numbers.len() != descriptors.len() || numbers.iter().any(|number| *number < 0)
+    }) {
         return Err("the request's descriptors do not match their numbers");
     }
     let setup = &checkpoint.setup;
     let (place, program, argv) = match (&request.command, door) {
         (Some(attach::Command::Ticket(ticket)), Door::Alias) => {
-            return checkpoint.tickets.redeem(ticket).ok_or("the command's ticket is unknown or has expired");
+            return checkpoint
+                .tickets
+                .redeem(ticket)
+                .ok_or("the command's ticket is unknown or has expired");
         }
         (Some(attach::Command::Agent(args)), Door::Operator) => {
             let agent = setup.agent.as_ref().ok_or("this box was started without its agent")?;
@@ -129,7 +143,13 @@ fn admit(checkpoint: &Checkpoint, request: &Attach, descriptors: &[OwnedFd], doo
     })
 }
 
-fn environment(setup: &ShellSetup, place: &Place, door: Door, sent: Vec<Vec<u8>>, cwd: &[u8]) -> Vec<Vec<u8>> {
+fn environment(
+    setup: &ShellSetup,
+    place: &Place,
+    door: Door,
+    sent: Vec<Vec<u8>>,
+    cwd: &[u8],
+) -> Vec<Vec<u8>> {
     match (place, door) {
         (Place::Tool(name), _) => tools::environment(setup, name, &sent, cwd),
         (_, Door::Alias) => sent,

@@ -86,7 +86,10 @@ impl Job {
 }
 
 pub(crate) fn send(client: &Link, status: Status, master: Option<&OwnedFd>) {
-    if client.send_with(&JobStatus { status: Some(status) }, master.map(AsFd::as_fd).as_slice()).is_err() {
+    if client
+        .send_with(&JobStatus { status: Some(status) }, master.map(AsFd::as_fd).as_slice())
+        .is_err()
+    {
         // Its own thread then sees the end of the link, and kills the job.
         client.close();
     }

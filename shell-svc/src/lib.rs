@@ -62,7 +62,12 @@ fn serve(launch: Launch) -> Result<(), ServiceError> {
 impl Checkpoint {
     /// Returns once the status is in the history, as the response to each of these asks.
     fn record(&self, awaited: Vec<String>, status: i32) {
-        let outcome = |id| Outcome { id, ending: Ending::Completed.into(), status: Some(status.into()), body_bytes: None };
+        let outcome = |id| Outcome {
+            id,
+            ending: Ending::Completed.into(),
+            status: Some(status.into()),
+            body_bytes: None,
+        };
         if let Err(error) = self.bus.report(awaited.into_iter().map(outcome).collect()) {
             // A decider that cannot record denies everything after, so no rule is misled.
             tracing::error!(%error, "an exit status was not recorded");

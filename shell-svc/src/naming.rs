@@ -48,36 +48,55 @@ impl Program<'_> {
 }
 
 /// The program that was asked for and, if that is a script, the interpreter that runs it.
-pub(crate) fn programs<'a>(setup: &ShellSetup, exec: &'a Exec) -> (Program<'a>, Option<Program<'a>>) {
+pub(crate) fn programs<'a>(
+    setup: &ShellSetup,
+    exec: &'a Exec,
+) -> (Program<'a>, Option<Program<'a>>) {
     let args = exec.argv.get(1..).unwrap_or_default();
     let argv0 = exec.argv.first().map_or(&[][..], Vec::as_slice);
     let Some(script) = &exec.script else {
         let mut program = name(setup, &exec.typed, &exec.located, &exec.executable, args);
         // Some agents carry their search tools inside their own binary.
         let disguise = base_name(argv0);
-        if exec.executable == setup.agent_binary && !program.standard && UTILITIES.contains(&disguise.as_str()) {
+        if exec.executable == setup.agent_binary
+            && !program.standard
+            && UTILITIES.contains(&disguise.as_str())
+        {
             (program.name, program.standard) = (disguise, true);
         }
         return (program, None);
     };
-    let own_args = args.iter().position(|word| *word == exec.typed).and_then(|at| args.get(at + 1..));
+    let own_args =
+        args.iter().position(|word| *word == exec.typed).and_then(|at| args.get(at + 1..));
     // The kernel, not the caller, made `argv[0]` from the `#!` line. The script's author wrote that
     // line, so it counts only where it is a link that they could not have made.
-    let spelled = if argv0.starts_with(b"/") && !argv0.windows(2).any(|pair| pair == b"..") { argv0 } else { &[] };
+    let spelled = if argv0.starts_with(b"/") && !argv0.windows(2).any(|pair| pair == b"..") {
+        argv0
+    } else {
+        &[]
+    };
     (
         name(setup, &exec.typed, &exec.located, script, own_args.unwrap_or_default()),
         Some(name(setup, argv0, spelled, &exec.executable, args)),
     )
 }
 
-fn name<'a>(setup: &ShellSetup, typed: &[u8], located: &[u8], file: &'a [u8], args: &'a [Vec<u8>]) -> Program<'a> {
-    let is_system = |path: &[u8]| lies_in(path, &setup.system_folders) && !lies_in(path, &setup.writable);
+fn name<'a>(
+    setup: &ShellSetup,
+    typed: &[u8],
+    located: &[u8],
+    file: &'a [u8],
+    args: &'a [Vec<u8>],
+) -> Program<'a> {
+    let is_system =
+        |path: &[u8]| lies_in(path, &setup.system_folders) && !lies_in(path, &setup.writable);
     let on_path = |path: &[u8]| {
         let folder = text::path(path).parent();
         setup.path_folders.iter().any(|listed| Some(text::path(listed)) == folder)
     };
     // A link that the agent could have made says nothing about the program behind it.
-    let honest_link = is_system(located) || on_path(located) && !(lies_in(located, &setup.writable) && is_system(file));
+    let honest_link = is_system(located)
+        || on_path(located) && !(lies_in(located, &setup.writable) && is_system(file));
     let name = if honest_link {
         base_name(located)
     } else if is_system(file) || on_path(file) {
@@ -87,7 +106,8 @@ fn name<'a>(setup: &ShellSetup, typed: &[u8], located: &[u8], file: &'a [u8], ar
         let prefix = if typed.contains(&b'/') { "" } else { "./" };
         format!("{prefix}{}", text::lossy(text::path(typed)))
     };
-    let standard = is_system(file) && [UTILITIES, SHELLS].iter().any(|names| names.contains(&name.as_str()));
+    let standard =
+        is_system(file) && [UTILITIES, SHELLS].iter().any(|names| names.contains(&name.as_str()));
     Program { name, file, args, standard }
 }
 
@@ -144,13 +164,18 @@ mod tests {
         for (typed, located, executable, argv0, name, standard) in cases {
             let exec = exec(typed, located, executable, argv0);
             let (program, interpreter) = programs(&setup(), &exec);
-            assert_eq!((program.name.as_str(), program.standard, interpreter), (name, standard, None), "{typed}");
+            assert_eq!(
+                (program.name.as_str(), program.standard, interpreter),
+                (name, standard, None),
+                "{typed}"
+            );
         }
     }
 
     #[test]
     fn a_script_and_its_interpreter_are_both_named() {
-        let mut exec = exec("./go.sh", "/usr/src/app/go.sh", "/usr/bin/dash", "/bin/sh -e ./go.sh fast");
+        let mut exec =
+            exec("./go.sh", "/usr/src/app/go.sh", "/usr/bin/dash", "/bin/sh -e ./go.sh fast");
         exec.script = Some("/usr/src/app/go.sh".into());
         let (script, interpreter) = programs(&setup(), &exec);
         assert_eq!((script.name.as_str(), script.args), ("./go.sh", &exec.argv[3..]));

@@ -25,7 +25,9 @@ pub(crate) fn route(checkpoint: &Checkpoint, sender: Link) {
     while let Ok(notice) = sender.receive::<Notice>() {
         let receipt = Arc::new(Receipt { sender: Arc::clone(&sender), id: notice.id });
         let sandboxes = match &notice.subject {
-            Some(Subject::Process(process)) => checkpoint.sandboxes.get(process.sandbox).into_iter().collect(),
+            Some(Subject::Process(process)) => {
+                checkpoint.sandboxes.get(process.sandbox).into_iter().collect()
+            }
             // They share a network, so each looks for the connection among its own processes.
             Some(Subject::ClientPort(_)) => checkpoint.sandboxes.all(),
             None => Vec::new(),

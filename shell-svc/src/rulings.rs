@@ -35,7 +35,8 @@ impl Checkpoint {
         tracing::debug!(caller = place.caller(), program = ?program.name, "ruling on an exec");
         let lineage = exec.lineage.unwrap_or_default();
         let case = Case { checkpoint: self, place, submitted, exec, lineage, program, interpreter };
-        let (ruling, awaited) = case.rule().unwrap_or_else(|refusal| (Ruling::Refuse(refusal), Vec::new()));
+        let (ruling, awaited) =
+            case.rule().unwrap_or_else(|refusal| (Ruling::Refuse(refusal), Vec::new()));
         ExecRuling { pid: exec.pid, serial: exec.serial, awaited, ruling: Some(ruling) }
     }
 }
@@ -48,7 +49,10 @@ impl Case<'_> {
             return Ok((self.run(self.lineage.under_spawn), Vec::new()));
         }
         // A tool's children stay with it, and so does the interpreter of a script.
-        if !self.lineage.starting && !self.lineage.in_shebang && !matches!(self.place, Place::Tool(_)) {
+        if !self.lineage.starting
+            && !self.lineage.in_shebang
+            && !matches!(self.place, Place::Tool(_))
+        {
             match tools::find(&self.checkpoint.setup, self.program.file, self.program.args) {
                 Match::Table(tool) => return self.hand_to_tool(tool),
                 Match::OtherArguments => return self.refuse_other_arguments(),
@@ -61,12 +65,16 @@ impl Case<'_> {
         let permit = self.decide(self.ask(&self.program, None, self.needs_no_permit()))?;
         // Starting the agent, even with a permit, must not excuse all that it runs.
         let is_agent = self.lineage.starting || self.lineage.in_shebang;
-        let spawned = !self.program.standard && permit.verdicts().first().is_some_and(|verdict| verdict.cause() == Cause::Permitted);
+        let spawned = !self.program.standard
+            && permit.verdicts().first().is_some_and(|verdict| verdict.cause() == Cause::Permitted);
         Ok((self.run(self.lineage.under_spawn || spawned && !is_agent), awaited(&permit)))
     }
 
     fn run(&self, under_spawn: bool) -> Ruling {
-        let in_shebang = self.interpreter.as_ref().is_some_and(|interpreter| interpreter.standard && interpreter.name == "env");
+        let in_shebang = self
+            .interpreter
+            .as_ref()
+            .is_some_and(|interpreter| interpreter.standard && interpreter.name == "env");
         Ruling::Run(Lineage { under_spawn, starting: false, in_shebang })
     }
 
@@ -75,7 +83,9 @@ impl Case<'_> {
         let file = self.program.file;
         self.lineage.under_spawn
             || agent.is_some_and(|agent| {
-                agent.program == file || agent.interpreters.iter().any(|own| own == file) || lies_in(file, &agent.exec)
+                agent.program == file
+                    || agent.interpreters.iter().any(|own| own == file)
+                    || lies_in(file, &agent.exec)
             })
     }
 
@@ -84,7 +94,11 @@ impl Case<'_> {
         let is_sh = self.program.name == "sh";
         self.hand_over(Command {
             place: Place::Shell,
-            program: if is_sh { self.checkpoint.setup.bash.clone() } else { self.program.file.into() },
+            program: if is_sh {
+                self.checkpoint.setup.bash.clone()
+            } else {
+                self.program.file.into()
+            },
             argv: self.exec.argv.clone(),
             cwd: self.exec.cwd.clone(),
             under_spawn: self.lineage.under_spawn,
@@ -119,30 +133,57 @@ impl Case<'_> {
     fn refuse_other_arguments(&self) -> Ruled {
         let reason = "runs in no tool: no `[tool.<name>] command` matches this program and its leading arguments";
         let mut ask = self.ask(&self.program, Some(&Tool::default()), self.lineage.under_spawn);
-        ask.floor = Some(Floor { gate: "shell-policy".into(), reason: reason.into(), before_policy: false });
+        ask.floor = Some(Floor {
+            gate: "shell-policy".into(),
+            reason: reason.into(),
+            before_policy: false,
+        });
         // The decider is asked so that the refusal is logged.
-        Err(self.checkpoint.bus.decide(vec![ask]).err().map_or_else(|| reason.into(), |denial| denial.text))
+        Err(self
+            .checkpoint
+            .bus
+            .decide(vec![ask])
+            .err()
+            .map_or_else(|| reason.into(), |denial| denial.text))
     }
 
     /// A script's interpreter comes with the script, unless a forbid stops it.
     fn decide(&self, ask: Ask) -> Result<Permit, String> {
-        let interpreter = self.interpreter.as_ref().map(|interpreter| self.ask(interpreter, None, true));
-        self.checkpoint.bus.decide(std::iter::once(ask).chain(interpreter).collect()).map_err(|denial| denial.text)
+        let interpreter =
+            self.interpreter.as_ref().map(|interpreter| self.ask(interpreter, None, true));
+        self.checkpoint
+            .bus
+            .decide(std::iter::once(ask).chain(interpreter).collect())
+            .map_err(|denial| denial.text)
     }
 
     /// A tool gains authority by its table, so it is a spawn even if it is a standard utility.
     fn ask(&self, program: &Program<'_>, tool: Option<&Tool>, needs_no_permit: bool) -> Ask {
-        let args: Vec<String> = program.args.iter().map(|word| text::lossy(text::path(word))).collect();
-        let expanded = |(index, word): &(usize, &String)| *index < LOGGED_ARGS && !self.submitted.contains(word.as_str());
+        let args: Vec<String> =
+            program.args.iter().map(|word| text::lossy(text::path(word))).collect();
+        let expanded = |(index, word): &(usize, &String)| {
+            *index < LOGGED_ARGS && !self.submitted.contains(word.as_str())
+        };
         let input = CommandInput {
             program: program.name.clone(),
             cwd: text::lossy(text::path(&self.exec.cwd)),
-            program_path: (!program.standard || tool.is_some()).then(|| text::lossy(text::path(program.file))),
+            program_path: (!program.standard || tool.is_some())
+                .then(|| text::lossy(text::path(program.file))),
             credential_reads: tool.map(|tool| tool.credential_reads.clone()).unwrap_or_default(),
-            expanded_args: args.iter().enumerate().filter(expanded).map(|(index, _)| index as u32).collect(),
+            expanded_args: args
+                .iter()
+                .enumerate()
+                .filter(expanded)
+                .map(|(index, _)| index as u32)
+                .collect(),
             args,
         };
-        Ask { caller: self.place.caller(), needs_no_permit, input: Some(ask::Input::Command(input)), ..Ask::default() }
+        Ask {
+            caller: self.place.caller(),
+            needs_no_permit,
+            input: Some(ask::Input::Command(input)),
+            ..Ask::default()
+        }
     }
 }
 

@@ -40,7 +40,11 @@ pub(crate) struct Running {
 
 impl Sandboxes {
     pub fn new(launcher: Arc<Link>) -> Self {
-        Self { launcher: Mutex::new(launcher), running: Mutex::default(), next_number: AtomicU64::new(1) }
+        Self {
+            launcher: Mutex::new(launcher),
+            running: Mutex::default(),
+            next_number: AtomicU64::new(1),
+        }
     }
 
     pub fn get(&self, id: u64) -> Option<Arc<Sandbox>> {
@@ -90,12 +94,17 @@ impl Checkpoint {
         start.job = number;
         lock(&sandbox.jobs).as_mut().map_err(|reason| reason.clone())?.insert(number, job);
         let descriptors: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
-        match sandbox.link.send_with(&ToInit { body: Some(to_init::Body::Start(start)) }, &descriptors) {
+        match sandbox
+            .link
+            .send_with(&ToInit { body: Some(to_init::Body::Start(start)) }, &descriptors)
+        {
             // Its reader is about to fail the job with the sandbox's own reason.
             Ok(()) | Err(LinkError::Closed) => Ok(Running { sandbox, job: number }),
             Err(error) => {
                 // Only a message that was refused before its first byte leaves the link usable.
-                if *place != Place::Shell || !matches!(error, LinkError::TooLarge(_) | LinkError::TooManyDescriptors) {
+                if *place != Place::Shell
+                    || !matches!(error, LinkError::TooLarge(_) | LinkError::TooManyDescriptors)
+                {
                     sandbox.link.close();
                 }
                 let _ = lock(&sandbox.jobs).as_mut().map(|jobs| jobs.remove(&number));
@@ -106,7 +115,12 @@ impl Checkpoint {
 
     /// All commands share the shell's sandbox, built on first use. Any other job gets a new one.
     fn sandbox_for(self: &Arc<Self>, place: &Place, cwd: Vec<u8>) -> Result<Arc<Sandbox>, String> {
-        let shell = || self.sandboxes.all().into_iter().find(|sandbox| *place == Place::Shell && sandbox.place == *place);
+        let shell = || {
+            self.sandboxes
+                .all()
+                .into_iter()
+                .find(|sandbox| *place == Place::Shell && sandbox.place == *place)
+        };
         let launcher = lock(&self.sandboxes.launcher);
         if let Some(sandbox) = shell() {
             return Ok(sandbox);
@@ -116,11 +130,15 @@ impl Checkpoint {
             launcher.send(&BuildSandbox { caller: place.caller(), id, cwd })?;
             launcher.receive_with::<SandboxBuilt>()
         };
-        let (built, descriptors) = ask().map_err(|error| format!("the launcher did not answer: {error}"))?;
-        let link = Link::from(descriptors.into_iter().next().ok_or_else(|| built.refused.unwrap_or_default())?);
+        let (built, descriptors) =
+            ask().map_err(|error| format!("the launcher did not answer: {error}"))?;
+        let link = Link::from(
+            descriptors.into_iter().next().ok_or_else(|| built.refused.unwrap_or_default())?,
+        );
         link.set_send_timeout(Some(2 * DEADLINE)).map_err(|error| error.to_string())?;
         let jobs = Mutex::new(Ok(HashMap::new()));
-        let sandbox = Arc::new(Sandbox { place: place.clone(), link, jobs, receipts: Mutex::default() });
+        let sandbox =
+            Arc::new(Sandbox { place: place.clone(), link, jobs, receipts: Mutex::default() });
         lock(&self.sandboxes.running).insert(id, Arc::clone(&sandbox));
         let (checkpoint, watched) = (Arc::clone(self), Arc::clone(&sandbox));
         if let Err(error) = crate::spawn("sandbox", move || checkpoint.watch(id, &watched)) {
@@ -137,18 +155,31 @@ impl Checkpoint {
             let (checkpoint, answer_to) = (Arc::clone(self), Arc::clone(sandbox));
             match message.body {
                 Some(from_init::Body::Exec(exec)) => {
-                    let submitted = sandbox.job(exec.job).map(|job| Arc::clone(&job.submitted)).unwrap_or_default();
+                    let submitted = sandbox
+                        .job(exec.job)
+                        .map(|job| Arc::clone(&job.submitted))
+                        .unwrap_or_default();
                     self.workers.run(move || {
-                        answer_to.send(to_init::Body::Ruling(checkpoint.rule(&answer_to.place, &submitted, &exec)));
+                        answer_to.send(to_init::Body::Ruling(checkpoint.rule(
+                            &answer_to.place,
+                            &submitted,
+                            &exec,
+                        )));
                     });
                 }
                 Some(from_init::Body::Ended(ended)) => self.workers.run(move || {
                     checkpoint.record(ended.awaited, ended.status);
                     answer_to.send(to_init::Body::Recorded(ended.pid));
                 }),
-                Some(from_init::Body::Job(event)) => self.pass_on(sandbox, event, descriptors.first()),
-                Some(from_init::Body::JobGone(job)) => drop(lock(&sandbox.jobs).as_mut().map(|jobs| jobs.remove(&job))),
-                Some(from_init::Body::Noticed(noticed)) => drop(lock(&sandbox.receipts).remove(&noticed.id)),
+                Some(from_init::Body::Job(event)) => {
+                    self.pass_on(sandbox, event, descriptors.first())
+                }
+                Some(from_init::Body::JobGone(job)) => {
+                    drop(lock(&sandbox.jobs).as_mut().map(|jobs| jobs.remove(&job)))
+                }
+                Some(from_init::Body::Noticed(noticed)) => {
+                    drop(lock(&sandbox.receipts).remove(&noticed.id))
+                }
                 Some(from_init::Body::Failed(failure)) => reason = failure,
                 None => {}
             }
@@ -164,7 +195,9 @@ impl Checkpoint {
 
     fn pass_on(self: &Arc<Self>, sandbox: &Sandbox, event: JobEvent, master: Option<&OwnedFd>) {
         match (sandbox.job(event.job), event.status.and_then(|status| status.status)) {
-            (Some(job), Some(status @ (Status::Stopped(_) | Status::Terminal(_)))) => job.inform(status, master),
+            (Some(job), Some(status @ (Status::Stopped(_) | Status::Terminal(_)))) => {
+                job.inform(status, master)
+            }
             (Some(job), Some(status)) => job.finish(self, status),
             _ => {}
         }

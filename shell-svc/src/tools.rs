@@ -27,23 +27,37 @@ pub(crate) fn find<'a>(setup: &'a ShellSetup, program: &[u8], args: &[Vec<u8>]) 
 }
 
 pub(crate) fn working_folder(setup: &ShellSetup, tool: &Tool, callers: &[u8]) -> Vec<u8> {
-    let kept = text::path(callers).starts_with(text::path(&setup.workspace)) || lies_in(callers, &tool.folders);
-    tool.workspace.clone().unwrap_or_else(|| if kept { callers.into() } else { setup.workspace.clone() })
+    let kept = text::path(callers).starts_with(text::path(&setup.workspace))
+        || lies_in(callers, &tool.folders);
+    tool.workspace
+        .clone()
+        .unwrap_or_else(|| if kept { callers.into() } else { setup.workspace.clone() })
 }
 
 /// The table's environment. Of the caller's, only the name of the terminal gets through.
-pub(crate) fn environment(setup: &ShellSetup, name: &str, callers: &[Vec<u8>], cwd: &[u8]) -> Vec<Vec<u8>> {
-    let table = setup.tools.iter().filter(|tool| tool.name == name).flat_map(|tool| tool.env.clone());
+pub(crate) fn environment(
+    setup: &ShellSetup,
+    name: &str,
+    callers: &[Vec<u8>],
+    cwd: &[u8],
+) -> Vec<Vec<u8>> {
+    let table =
+        setup.tools.iter().filter(|tool| tool.name == name).flat_map(|tool| tool.env.clone());
     // A name with a slash would let the caller choose a terminfo file.
     let plain = |term: &[u8]| {
-        term.len() <= MAX_TERM_BYTES && term.iter().all(|byte| byte.is_ascii_alphanumeric() || b"-+._".contains(byte))
+        term.len() <= MAX_TERM_BYTES
+            && term.iter().all(|byte| byte.is_ascii_alphanumeric() || b"-+._".contains(byte))
     };
-    let term = callers.iter().filter(|entry| entry.strip_prefix(b"TERM=").is_some_and(plain)).cloned();
+    let term =
+        callers.iter().filter(|entry| entry.strip_prefix(b"TERM=").is_some_and(plain)).cloned();
     with_defaults(vec![[b"PWD=", cwd].concat()], table.chain(term))
 }
 
 /// Adds each default whose name is not set yet.
-pub(crate) fn with_defaults(mut env: Vec<Vec<u8>>, defaults: impl IntoIterator<Item = Vec<u8>>) -> Vec<Vec<u8>> {
+pub(crate) fn with_defaults(
+    mut env: Vec<Vec<u8>>,
+    defaults: impl IntoIterator<Item = Vec<u8>>,
+) -> Vec<Vec<u8>> {
     fn name(entry: &[u8]) -> Option<&[u8]> {
         entry.split(|byte| *byte == b'=').next()
     }
@@ -88,7 +102,10 @@ mod tests {
     #[test]
     fn a_tool_takes_only_a_plain_terminal_name_from_its_caller() {
         let env = |callers| environment(&setup(), "add", &words(callers), b"/w/sub");
-        assert_eq!(env("A=caller B=caller TERM=xterm-256color"), words("PWD=/w/sub A=table TERM=xterm-256color"));
+        assert_eq!(
+            env("A=caller B=caller TERM=xterm-256color"),
+            words("PWD=/w/sub A=table TERM=xterm-256color")
+        );
         assert_eq!(env("TERM=../../w/evil"), words("PWD=/w/sub A=table"));
     }
 }

@@ -44,21 +44,33 @@ impl View {
     ///
     /// A lookup does not say what it is for, and a policy may permit a write and no read. So a file
     /// whose lookup is denied is still found, without attributes, and what follows is decided itself.
-    pub fn look_up(&self, thread: Option<&Thread>, parent: u64, name: &OsStr) -> Result<Attributes> {
+    pub fn look_up(
+        &self,
+        thread: Option<&Thread>,
+        parent: u64,
+        name: &OsStr,
+    ) -> Result<Attributes> {
         let _paths = self.hold_paths();
         let path = self.path_in(parent, name)?;
         let Found { metadata, .. } = Found::at(&path)?;
         let step = Step { folder: metadata.is_dir(), ..Step::new(Operation::ReadMetadata, &path) };
         let veil = match thread.map_or(Ok(()), |thread| self.gate.pass(thread, [step], || Ok(()))) {
             Ok(()) => None,
-            Err(Failure::Denied(denial)) if metadata.is_file() || metadata.is_symlink() => Some(denial),
+            Err(Failure::Denied(denial)) if metadata.is_file() || metadata.is_symlink() => {
+                Some(denial)
+            }
             Err(failure) => return Err(failure),
         };
         self.enter(&path, &metadata, veil)
     }
 
     /// Counts a lookup, which the caller must pass on to the kernel.
-    pub(super) fn enter(&self, path: &Path, metadata: &Metadata, veil: Option<Arc<str>>) -> Result<Attributes> {
+    pub(super) fn enter(
+        &self,
+        path: &Path,
+        metadata: &Metadata,
+        veil: Option<Arc<str>>,
+    ) -> Result<Attributes> {
         let mut nodes = lock(&self.nodes);
         let mut attributes = self.describe(&mut nodes, metadata)?;
         let (id, is_new) = nodes.enter(path, Identity::of(metadata));
@@ -106,7 +118,8 @@ impl View {
 
     pub fn change(&self, thread: &Thread, id: u64, changes: &Changes) -> Result<Attributes> {
         let Changes { mode, uid, gid, size, accessed, modified, handle } = *changes;
-        if uid.is_some_and(|uid| uid != self.owner.0) || gid.is_some_and(|gid| gid != self.owner.1) {
+        if uid.is_some_and(|uid| uid != self.owner.0) || gid.is_some_and(|gid| gid != self.owner.1)
+        {
             return Err(Errno::PERM.into());
         }
         let _paths = self.hold_paths();
@@ -121,7 +134,9 @@ impl View {
         let is_writing = || {
             let caller = Some(&thread.origin.caller);
             let mut nodes = lock(&self.nodes);
-            nodes.get(id).is_some_and(|node| node.handles.iter().any(|open| open.writer.as_ref() == caller))
+            nodes
+                .get(id)
+                .is_some_and(|node| node.handles.iter().any(|open| open.writer.as_ref() == caller))
         };
         let mut steps = Vec::new();
         if writable.is_none() && (size.is_some() || sets_times && !is_writing()) {
@@ -141,7 +156,10 @@ impl View {
                 rustix::fs::chmod(found.handle_path(), safe_mode(mode, found.metadata.is_dir()))?;
             }
             if sets_times {
-                let times = Timestamps { last_access: moment(accessed), last_modification: moment(modified) };
+                let times = Timestamps {
+                    last_access: moment(accessed),
+                    last_modification: moment(modified),
+                };
                 rustix::fs::utimensat(CWD, found.handle_path(), &times, AtFlags::empty())?;
             }
             Ok(())
@@ -160,7 +178,9 @@ impl View {
         rustix::fs::access(found.handle_path(), access)?;
         let folder = found.metadata.is_dir();
         let operation = if folder { Operation::ChangeDir } else { Operation::Exec };
-        let step = access.contains(Access::EXEC_OK).then(|| Step { folder, ..Step::new(operation, &*path) });
+        let step = access
+            .contains(Access::EXEC_OK)
+            .then(|| Step { folder, ..Step::new(operation, &*path) });
         self.gate.pass(thread, step, || Ok(()))
     }
 
@@ -226,7 +246,9 @@ fn moment(time: Option<TimeOrNow>) -> Timespec {
         Some(TimeOrNow::Now) => special(rustix::fs::UTIME_NOW),
         Some(TimeOrNow::SpecificTime(time)) => match time.duration_since(UNIX_EPOCH) {
             Ok(after) => since(after),
-            Err(before) => Timespec::default().checked_sub(since(before.duration())).unwrap_or_default(),
+            Err(before) => {
+                Timespec::default().checked_sub(since(before.duration())).unwrap_or_default()
+            }
         },
     }
 }

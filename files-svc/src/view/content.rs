@@ -99,7 +99,8 @@ impl View {
         let _paths = self.hold_paths();
         let (path, found) = self.find(id)?;
         let step = Step::new(Operation::Enumerate, &*path);
-        let folder = self.gate.pass(thread, [step], || found.open(OFlags::RDONLY | OFlags::DIRECTORY))?;
+        let folder =
+            self.gate.pass(thread, [step], || found.open(OFlags::RDONLY | OFlags::DIRECTORY))?;
         Ok(self.keep_open(thread, id, folder, false))
     }
 
@@ -116,7 +117,9 @@ impl View {
             *listing = disk::entries(&handle.file)?;
             let device = handle.file.metadata()?.dev();
             let mut nodes = lock(&self.nodes);
-            listing.iter_mut().for_each(|entry| entry.inode = nodes.inode_number(device, entry.inode));
+            listing
+                .iter_mut()
+                .for_each(|entry| entry.inode = nodes.inode_number(device, entry.inode));
         }
         let rest = listing.iter().zip(1..).skip(offset.try_into().unwrap_or(usize::MAX));
         for (entry, next) in rest {

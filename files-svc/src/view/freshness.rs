@@ -46,7 +46,9 @@ impl View {
         let known = {
             let mut nodes = lock(&self.nodes);
             let Some(folder) = nodes.get(watched).filter(|node| node.named) else { return };
-            let path = name.as_ref().map_or_else(|| folder.path.to_path_buf(), |name| folder.path.join(name));
+            let path = name
+                .as_ref()
+                .map_or_else(|| folder.path.to_path_buf(), |name| folder.path.join(name));
             nodes.at(&path).map(|(id, node)| (id, node.identity, node.reported)).zip(Some(path))
         };
         // The kernel keeps nothing about a name that it found absent.
@@ -60,7 +62,9 @@ impl View {
                 self.expire_attributes(id);
                 // This waits for the folder's lock in the kernel, so no lock of ours may be held.
                 let parent = INodeNo(watched);
-                let _ = notifier.expire_entry(parent, &name).or_else(|_| notifier.inval_entry(parent, &name));
+                let _ = notifier
+                    .expire_entry(parent, &name)
+                    .or_else(|_| notifier.inval_entry(parent, &name));
             }
         }
     }

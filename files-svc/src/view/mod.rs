@@ -120,13 +120,18 @@ impl View {
         match names {
             Ok(names) => {
                 let again = names.iter().flat_map(|name| {
-                    steps.iter().map(|step| Step { path: name.clone(), quiet: true, ..step.clone() })
+                    steps.iter().map(|step| Step {
+                        path: name.clone(),
+                        quiet: true,
+                        ..step.clone()
+                    })
                 });
                 // These go first, so that a refused operation logs no permit.
                 again.chain(steps.iter().cloned()).collect()
             }
             Err(TooMany) => {
-                let reason = format!("has hard links that were not found among {MAX_SEARCHED} files");
+                let reason =
+                    format!("has hard links that were not found among {MAX_SEARCHED} files");
                 steps.iter_mut().for_each(|step| step.refusal = Some(reason.clone()));
                 steps
             }

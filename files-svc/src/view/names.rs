@@ -38,8 +38,15 @@ impl View {
     }
 
     /// The target needs no decision: whatever is reached through a link is decided by its own path.
-    pub fn make_symlink(&self, thread: &Thread, place: Place<'_>, target: &Path) -> Result<Attributes> {
-        self.make(thread, place, Operation::Symlink, |folder, name| rustix::fs::symlinkat(target, folder, name))
+    pub fn make_symlink(
+        &self,
+        thread: &Thread,
+        place: Place<'_>,
+        target: &Path,
+    ) -> Result<Attributes> {
+        self.make(thread, place, Operation::Symlink, |folder, name| {
+            rustix::fs::symlinkat(target, folder, name)
+        })
     }
 
     pub fn link(&self, thread: &Thread, id: u64, (parent, name): Place<'_>) -> Result<Attributes> {
@@ -47,7 +54,8 @@ impl View {
         let (old, found) = self.find(id)?;
         let new = self.path_in(parent, name)?;
         let mut steps = self.on_every_name(&old, &found, read_and_write(&old).into());
-        let making = if found.metadata.is_symlink() { Operation::Symlink } else { Operation::WriteContent };
+        let making =
+            if found.metadata.is_symlink() { Operation::Symlink } else { Operation::WriteContent };
         steps.extend([Step::quiet(Operation::ReadContent, &new), Step::new(making, &new)]);
         self.gate.pass(thread, steps, || {
             let (folder, name) = disk::parent(&new)?;
@@ -58,12 +66,18 @@ impl View {
         self.enter_created(&new, &found.file.metadata()?)
     }
 
-    pub fn remove(&self, thread: &Thread, (parent, name): Place<'_>, is_folder: bool) -> Result<()> {
+    pub fn remove(
+        &self,
+        thread: &Thread,
+        (parent, name): Place<'_>,
+        is_folder: bool,
+    ) -> Result<()> {
         let _paths = self.hold_paths();
         let path = self.path_in(parent, name)?;
         let found = Found::at(&path)?;
         let operation = if is_folder { Operation::RemoveDir } else { Operation::RemoveFile };
-        let removal = Step { fresh: self.is_fresh(thread, &path, &found), ..Step::new(operation, &path) };
+        let removal =
+            Step { fresh: self.is_fresh(thread, &path, &found), ..Step::new(operation, &path) };
         self.gate.pass(thread, losing_a_name(&path, &found).chain([removal]), || {
             let (folder, name) = disk::parent(&path)?;
             let flags = if is_folder { AtFlags::REMOVEDIR } else { AtFlags::empty() };

@@ -36,7 +36,8 @@ impl View {
         let (from, to) = (self.path_in(old.0, old.1)?, self.path_in(new.0, new.1)?);
         let (source, target) = (Found::at(&from)?, Found::if_present(&to)?);
         let exchange = flags.contains(RenameFlags::EXCHANGE);
-        let is_same_file = target.as_ref().is_some_and(|target| target.identity() == source.identity());
+        let is_same_file =
+            target.as_ref().is_some_and(|target| target.identity() == source.identity());
 
         let steps = match &target {
             None if exchange => return Err(Errno::NOENT.into()),
@@ -49,7 +50,8 @@ impl View {
             _ => steps(&from, &source, &to, target.as_ref())?,
         };
         self.gate.pass(thread, steps, || {
-            let ((from_folder, from_name), (to_folder, to_name)) = (disk::parent(&from)?, disk::parent(&to)?);
+            let ((from_folder, from_name), (to_folder, to_name)) =
+                (disk::parent(&from)?, disk::parent(&to)?);
             Ok(rustix::fs::renameat_with(from_folder, from_name, to_folder, to_name, flags)?)
         })?;
 
@@ -77,7 +79,8 @@ fn steps(from: &Path, source: &Found, to: &Path, target: Option<&Found>) -> Resu
         Step::quiet(Operation::ReadContent, from),
     ];
     if let Some(target) = target {
-        let removal = if target.metadata.is_dir() { Operation::RemoveDir } else { Operation::RemoveFile };
+        let removal =
+            if target.metadata.is_dir() { Operation::RemoveDir } else { Operation::RemoveFile };
         steps.extend(losing_a_name(to, target).chain([Step::quiet(removal, to)]));
     }
     for (path, kind) in subtree(from, FileType::from_raw_mode(source.metadata.mode()))? {

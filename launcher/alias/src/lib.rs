@@ -51,9 +51,11 @@ fn stand_in(ticket: &str) -> Result<Ended, ClientError> {
         return Err(bulkhead_wire::LinkError::TooManyDescriptors.into());
     }
     let link = Link::from(UnixStream::connect(SOCKET_PATH).map_err(ClientError::Unreachable)?);
-    let env = std::env::vars_os().map(|(name, value)| [text::bytes(name), text::bytes(value)].join(&b'='));
+    let env = std::env::vars_os()
+        .map(|(name, value)| [text::bytes(name), text::bytes(value)].join(&b'='));
     let command = attach::Command::Ticket(ticket.into());
-    let extra: Vec<(RawFd, _)> = inherited.iter().map(|(number, fd)| (*number, fd.as_fd())).collect();
+    let extra: Vec<(RawFd, _)> =
+        inherited.iter().map(|(number, fd)| (*number, fd.as_fd())).collect();
     let session = client::attach(link, Standing::Alias, command, env.collect(), &extra)?;
     // The job now holds them, and its readers must see the end when it closes them.
     drop(inherited);

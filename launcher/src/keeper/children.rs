@@ -72,9 +72,15 @@ impl<'a> Children<'a> {
         let program = services::program(service);
         let argv = program.file_name().map(text::bytes).into_iter().collect();
         let stdio = [far.as_fd(), diagnostics.as_fd(), diagnostics.as_fd()];
-        let pid = enclosure.spawn(sandbox, &Launch { program: &program, argv, stdio }, drop, |error| {
-            let _ = far.send(&Started { refused: Some(error.to_string()), ..Started::default() });
-        })?;
+        let pid = enclosure.spawn(
+            sandbox,
+            &Launch { program: &program, argv, stdio },
+            drop,
+            |error| {
+                let _ =
+                    far.send(&Started { refused: Some(error.to_string()), ..Started::default() });
+            },
+        )?;
         drop(far);
         let setup = Setup {
             version: VERSION,
@@ -87,7 +93,9 @@ impl<'a> Children<'a> {
         match sent {
             // `started` finds out why.
             Ok(()) | Err(bulkhead_wire::LinkError::Closed) => Ok(()),
-            Err(error) => Err(format!("the {} service cannot be set up: {error}", service.name()).into()),
+            Err(error) => {
+                Err(format!("the {} service cannot be set up: {error}", service.name()).into())
+            }
         }
     }
 
@@ -112,7 +120,8 @@ impl<'a> Children<'a> {
     pub fn wait_for(&mut self, service: Service, launcher: &Link) -> Result<bool> {
         loop {
             self.reap()?;
-            let sources = [self.exits.as_fd(), launcher.as_fd(), self.get(service)?.control.as_fd()];
+            let sources =
+                [self.exits.as_fd(), launcher.as_fd(), self.get(service)?.control.as_fd()];
             match ready(sources, None) {
                 [false, true, _] => return Ok(false),
                 [false, false, true] => return Ok(true),
@@ -134,7 +143,10 @@ impl<'a> Children<'a> {
     pub fn lost(&mut self, service: Service) -> String {
         self.wait_until(EXIT_TIME, |children| children.status(service).is_some());
         let status = self.status(service);
-        let how = match (status.and_then(WaitStatus::terminating_signal), status.and_then(WaitStatus::exit_status)) {
+        let how = match (
+            status.and_then(WaitStatus::terminating_signal),
+            status.and_then(WaitStatus::exit_status),
+        ) {
             (Some(signal), _) => format!("was killed by signal {signal}"),
             (_, Some(code)) => format!("exited with status {code}"),
             _ => "stopped answering".into(),
@@ -148,8 +160,10 @@ impl<'a> Children<'a> {
     }
 
     pub fn kill_all_but_the_decider(&mut self) {
-        let checkpoints = self.services.iter().filter(|running| running.service != Service::Decider);
-        let alive = checkpoints.filter(|running| running.ended.is_none()).map(|running| running.pid);
+        let checkpoints =
+            self.services.iter().filter(|running| running.service != Service::Decider);
+        let alive =
+            checkpoints.filter(|running| running.ended.is_none()).map(|running| running.pid);
         self.inits.iter().copied().chain(alive).for_each(|pid| signal(pid, libc::SIGKILL));
     }
 
@@ -176,7 +190,9 @@ impl<'a> Children<'a> {
         while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
             self.inits.remove(&pid);
             let alive = self.services.iter_mut().filter(|running| running.ended.is_none());
-            alive.filter(|running| running.pid == pid).for_each(|running| running.ended = Some(status));
+            alive
+                .filter(|running| running.pid == pid)
+                .for_each(|running| running.ended = Some(status));
         }
     }
 
@@ -190,7 +206,11 @@ impl<'a> Children<'a> {
 
     fn failure(&self, service: Service, what: &str) -> String {
         let path = self.diagnostics_path(service);
-        format!("the {} service {what}, so the box has stopped\n  see: {}", service.name(), path.display())
+        format!(
+            "the {} service {what}, so the box has stopped\n  see: {}",
+            service.name(),
+            path.display()
+        )
     }
 
     fn diagnostics_path(&self, service: Service) -> PathBuf {

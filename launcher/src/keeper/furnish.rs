@@ -11,7 +11,9 @@ use crate::Result;
 use crate::plan::{BIN, CERTIFICATE, Plan, services};
 
 pub(super) fn bus(stage: &Path) -> io::Result<()> {
-    let folder = |(service, _): (bulkhead_sandbox::Service, _)| stage.join(services::BUS).join(service.name());
+    let folder = |(service, _): (bulkhead_sandbox::Service, _)| {
+        stage.join(services::BUS).join(service.name())
+    };
     services::CHECKPOINTS.map(folder).iter().try_for_each(fs::create_dir_all)
 }
 
@@ -31,7 +33,9 @@ pub(super) fn box_dir(brief: &Brief<'_>, certificate_pem: &str) -> Result<()> {
         remove(&box_dir.join(CERTIFICATE))?;
         fs::write(box_dir.join(CERTIFICATE), certificate_pem)
     };
-    Ok(write().map_err(|error| format!("box directory {} cannot be prepared: {error}", box_dir.display()))?)
+    Ok(write().map_err(|error| {
+        format!("box directory {} cannot be prepared: {error}", box_dir.display())
+    })?)
 }
 
 /// Fills the box's `/tmp` before any workload can: mount points, and folders that a table names.

@@ -52,7 +52,9 @@ pub(super) fn start<'a>(
     let names = brief.config.routes.iter().map(|route| route.variable.clone());
     let variables = BoxVariables {
         proxy_port: proxy.local_addr()?.port(),
-        placeholders: names.zip(brief.credentials.iter().map(|given| given.placeholder.clone())).collect(),
+        placeholders: names
+            .zip(brief.credentials.iter().map(|given| given.placeholder.clone()))
+            .collect(),
     };
     let plan = Plan::new(brief, system, variables, &policy.named_paths);
 
@@ -62,7 +64,8 @@ pub(super) fn start<'a>(
     children.spawn(enclosure, &services::files(&plan, &stage), setup, &descriptors)?;
 
     // Relative to the stage, because a socket's path has room for only 107 bytes.
-    let (aliases, operator) = (UnixListener::bind(ALIAS_SOCKET)?, UnixListener::bind(OPERATOR_SOCKET)?);
+    let (aliases, operator) =
+        (UnixListener::bind(ALIAS_SOCKET)?, UnixListener::bind(OPERATOR_SOCKET)?);
     let descriptors = [aliases.as_fd(), operator.as_fd(), from_files.as_fd(), from_egress.as_fd()];
     let setup = setup::Service::Shell(plan.shell_setup());
     children.spawn(enclosure, &services::shell(brief, &stage), setup, &descriptors)?;

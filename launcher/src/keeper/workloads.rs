@@ -48,7 +48,8 @@ impl<'a> Workloads<'a> {
 
     /// Gives the link to the new sandbox's init.
     fn build(&mut self, request: &BuildSandbox, children: &mut Children<'_>) -> Result<Link> {
-        let caller = self.plan.callers.get(&request.caller).ok_or("the config names no such caller")?;
+        let caller =
+            self.plan.callers.get(&request.caller).ok_or("the config names no such caller")?;
         if children.inits.len() >= MAX_SANDBOXES {
             return Err(format!("the box is already running {MAX_SANDBOXES} sandboxes").into());
         }
@@ -60,15 +61,26 @@ impl<'a> Workloads<'a> {
         let mut sandbox = self.plan.sandbox(caller, self.enclosure.stage(), &self.reserved);
         // A tool can enter its caller's folder, even if it can see nothing there.
         let cwd = text::path(&request.cwd);
-        if caller.kind == Kind::Tool && cwd.is_absolute() && !cwd.components().any(|part| part == Component::ParentDir) {
+        if caller.kind == Kind::Tool
+            && cwd.is_absolute()
+            && !cwd.components().any(|part| part == Component::ParentDir)
+        {
             sandbox.folders.insert(cwd.into());
         }
 
         let ((checkpoint, link), (setup_out, setup_in)) = (Link::pair()?, Link::pair()?);
         let launch = Launch {
             program: Path::new(ALIAS_PATH),
-            argv: vec![INIT_NAME.into(), request.caller.clone().into(), request.id.to_string().into()],
-            stdio: [link.as_fd(), setup_in.as_fd(), children.get(Service::Shell)?.diagnostics.as_fd()],
+            argv: vec![
+                INIT_NAME.into(),
+                request.caller.clone().into(),
+                request.id.to_string().into(),
+            ],
+            stdio: [
+                link.as_fd(),
+                setup_in.as_fd(),
+                children.get(Service::Shell)?.diagnostics.as_fd(),
+            ],
         };
         let trace_descendants = table.is_none_or(|table| caller.kind != Kind::Tool || table.trace);
         let single_job = caller.kind != Kind::Shell;
@@ -84,7 +96,8 @@ impl<'a> Workloads<'a> {
                 fail("it has too many grants".into());
             }
         };
-        let init = self.enclosure.spawn(&sandbox, &launch, confined, |error| fail(error.to_string()))?;
+        let init =
+            self.enclosure.spawn(&sandbox, &launch, confined, |error| fail(error.to_string()))?;
         children.inits.insert(init);
         Ok(checkpoint)
     }

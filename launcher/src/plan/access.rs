@@ -28,10 +28,16 @@ pub(crate) enum Kind {
     Tool,
 }
 
-pub(super) fn callers<'a>(config: &'a Config, governed: &BTreeSet<PathBuf>) -> BTreeMap<String, Caller<'a>> {
+pub(super) fn callers<'a>(
+    config: &'a Config,
+    governed: &BTreeSet<PathBuf>,
+) -> BTreeMap<String, Caller<'a>> {
     let agent = config.agent.as_ref();
-    let tools = config.tools.iter().map(|(name, tool)| (format!("tool.{name}"), Kind::Tool, Some(tool)));
-    let all = [(AGENT.into(), Kind::Agent, agent), (SHELL.into(), Kind::Shell, agent)].into_iter().chain(tools);
+    let tools =
+        config.tools.iter().map(|(name, tool)| (format!("tool.{name}"), Kind::Tool, Some(tool)));
+    let all = [(AGENT.into(), Kind::Agent, agent), (SHELL.into(), Kind::Shell, agent)]
+        .into_iter()
+        .chain(tools);
     all.map(|(name, kind, table)| (name, Caller::new(kind, table, governed))).collect()
 }
 
@@ -50,7 +56,8 @@ impl<'a> Caller<'a> {
 
     /// A mount shows content, and cannot keep a name that is absent now from being used later.
     fn fits_a_mount(&self, grant: &Grant) -> bool {
-        let readable = self.grants.iter().any(|other| other.reads() && grant.path.starts_with(&other.path));
+        let readable =
+            self.grants.iter().any(|other| other.reads() && grant.path.starts_with(&other.path));
         readable && !self.deny().iter().any(|denied| denied.starts_with(&grant.path))
     }
 
@@ -72,7 +79,10 @@ impl<'a> Caller<'a> {
 
     /// Its table's program and interpreters. An agent may run itself again from its shell.
     pub fn own_programs(&self) -> impl Iterator<Item = &'a Executable> {
-        let all = self.table.into_iter().flat_map(|table| [&table.program].into_iter().chain(&table.interpreters));
+        let all = self
+            .table
+            .into_iter()
+            .flat_map(|table| [&table.program].into_iter().chain(&table.interpreters));
         all.filter(|file| self.kind != Kind::Shell || !lies_in(&file.path, &self.governed))
     }
 

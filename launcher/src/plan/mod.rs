@@ -37,7 +37,12 @@ pub(crate) struct Plan<'a> {
 }
 
 impl<'a> Plan<'a> {
-    pub fn new(brief: &'a Brief<'a>, system: System, variables: BoxVariables, named: &[NamedPath]) -> Self {
+    pub fn new(
+        brief: &'a Brief<'a>,
+        system: System,
+        variables: BoxVariables,
+        named: &[NamedPath],
+    ) -> Self {
         let (governed, warnings) = roots::governed(brief.config, brief.operator, &system, named);
         let callers = access::callers(brief.config, &governed);
         let served = outermost(callers.values().flat_map(|caller| caller.viewed.iter().cloned()));

@@ -15,7 +15,8 @@ pub(super) fn governed(
     system: &System,
     named: &[NamedPath],
 ) -> (BTreeSet<PathBuf>, Vec<String>) {
-    let mut governed: BTreeSet<PathBuf> = config.roots.iter().chain([&config.workspace]).cloned().collect();
+    let mut governed: BTreeSet<PathBuf> =
+        config.roots.iter().chain([&config.workspace]).cloned().collect();
     let mut warnings = Vec::new();
     // A folder sorts before what is in it, which then needs no root and no warning.
     for path in named.iter().map(place).collect::<BTreeSet<_>>() {
@@ -23,7 +24,9 @@ pub(super) fn governed(
             continue;
         }
         let obstacle = match path.canonicalize() {
-            Ok(real) if real != path => format!("leads through a link; name {} instead", real.display()),
+            Ok(real) if real != path => {
+                format!("leads through a link; name {} instead", real.display())
+            }
             Ok(_) if path.is_dir() || path.is_file() => {
                 governed.insert(path);
                 continue;
@@ -33,7 +36,10 @@ pub(super) fn governed(
             Err(_) if path.starts_with("/tmp") => continue,
             Err(_) => "is not there; create it, or add its folder to `[files] roots`".into(),
         };
-        warnings.push(format!("the box cannot reach {}, which a permit names: it {obstacle}", path.display()));
+        warnings.push(format!(
+            "the box cannot reach {}, which a permit names: it {obstacle}",
+            path.display()
+        ));
     }
     (governed, warnings)
 }

@@ -63,7 +63,8 @@ pub(crate) fn files(plan: &Plan<'_>, stage: &Path) -> Sandbox {
         let is_written = plan.writable().any(|path| overlap(path, root));
         sandbox.expose(root, if is_written { Access::Write } else { Access::Read });
     }
-    let unnamed = |store: &&PathBuf| store.exists() && !plan.granted().any(|path| path.starts_with(store));
+    let unnamed =
+        |store: &&PathBuf| store.exists() && !plan.granted().any(|path| path.starts_with(store));
     sandbox.hidden.extend(config.credential_stores.iter().filter(unnamed).cloned());
     sandbox.hidden.extend(["private", "run"].map(|name| config.box_dir.join(name)));
     sandbox

@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use bulkhead_config::{BoxDir, Grant, List, Process};
 use bulkhead_wire::proto::{
-    DeciderSetup, EgressSetup, FilesSetup, ShellSetup, decider_setup, egress_setup, files_setup, shell_setup,
+    DeciderSetup, EgressSetup, FilesSetup, ShellSetup, decider_setup, egress_setup, files_setup,
+    shell_setup,
 };
 use bulkhead_wire::text::{bytes, lossy};
 
@@ -25,8 +26,10 @@ pub(crate) fn decider_setup(brief: &Brief<'_>, box_dir: &BoxDir, run_id: &str) -
     };
     DeciderSetup {
         endpoints: services::CHECKPOINTS.map(endpoint).into(),
-        policy: (config.policy.as_ref())
-            .map(|policy| decider_setup::Policy { path: lossy(&policy.as_typed), text: policy.text.clone() }),
+        policy: (config.policy.as_ref()).map(|policy| decider_setup::Policy {
+            path: lossy(&policy.as_typed),
+            text: policy.text.clone(),
+        }),
         home: lossy(&brief.operator.home),
         box_id: box_dir.id().into(),
         run_id: run_id.into(),
@@ -38,14 +41,16 @@ pub(crate) fn decider_setup(brief: &Brief<'_>, box_dir: &BoxDir, run_id: &str) -
 
 pub(crate) fn egress_setup(brief: &Brief<'_>, authority: Authority) -> EgressSetup {
     let config = brief.config;
-    let routes = config.routes.iter().zip(&brief.credentials).map(|(route, credential)| egress_setup::Route {
-        name: route.name.clone(),
-        destinations: route.destinations.clone(),
-        header: route.header.clone(),
-        prefix: route.prefix.clone(),
-        placeholder: credential.placeholder.clone(),
-        secret: credential.secret.clone(),
-        inject_always: route.inject_always,
+    let routes = config.routes.iter().zip(&brief.credentials).map(|(route, credential)| {
+        egress_setup::Route {
+            name: route.name.clone(),
+            destinations: route.destinations.clone(),
+            header: route.header.clone(),
+            prefix: route.prefix.clone(),
+            placeholder: credential.placeholder.clone(),
+            secret: credential.secret.clone(),
+            inject_always: route.inject_always,
+        }
     });
     let hosts = config.hosts.iter().map(|host| egress_setup::Host {
         name: host.name.clone(),
@@ -65,7 +70,11 @@ impl Plan<'_> {
     pub fn files_setup(&self) -> FilesSetup {
         FilesSetup {
             roots: self.served.iter().map(|root| files_setup::Root { path: bytes(root) }).collect(),
-            callers: self.callers.iter().map(|(name, caller)| self.files_caller(name, caller)).collect(),
+            callers: self
+                .callers
+                .iter()
+                .map(|(name, caller)| self.files_caller(name, caller))
+                .collect(),
             protected: self.protected(),
         }
     }
@@ -73,16 +82,25 @@ impl Plan<'_> {
     pub fn shell_setup(&self) -> ShellSetup {
         let Brief { config, operator, host, with_agent, .. } = self.brief;
         let on_path = std::env::split_paths(operator.path.as_deref().unwrap_or_default());
-        let on_path = on_path.filter(|folder| folder.is_absolute()).filter_map(|folder| folder.canonicalize().ok());
+        let on_path = on_path
+            .filter(|folder| folder.is_absolute())
+            .filter_map(|folder| folder.canonicalize().ok());
         let scratch = ["/tmp", "/dev/shm"].map(PathBuf::from);
         let agent = config.agent.as_ref();
         ShellSetup {
             agent: agent.filter(|_| *with_agent).map(|agent| shell_setup::Agent {
                 program: bytes(&agent.program.path),
                 // Python, for one, finds its virtual environment by the path that it was called by.
-                argv: [bytes(&agent.program.found)].into_iter().chain(agent.args.iter().map(bytes)).collect(),
+                argv: [bytes(&agent.program.found)]
+                    .into_iter()
+                    .chain(agent.args.iter().map(bytes))
+                    .collect(),
                 interpreters: all(agent.interpreters.iter().map(|file| &file.path)),
-                exec: all(agent.grants.iter().filter(|grant| grant.list == List::Exec).map(|grant| &grant.path)),
+                exec: all(agent
+                    .grants
+                    .iter()
+                    .filter(|grant| grant.list == List::Exec)
+                    .map(|grant| &grant.path)),
             }),
             env: self.variables_of(agent),
             workspace: bytes(&config.workspace),
@@ -91,7 +109,10 @@ impl Plan<'_> {
             path_folders: all(on_path.chain([config.box_dir.join(BIN)])),
             writable: all(self.writable().chain(&scratch)),
             bash: bytes(&host.bash),
-            agent_binary: agent.filter(|agent| self.is_own_binary(agent)).map(|agent| bytes(&agent.program.path)).unwrap_or_default(),
+            agent_binary: agent
+                .filter(|agent| self.is_own_binary(agent))
+                .map(|agent| bytes(&agent.program.path))
+                .unwrap_or_default(),
         }
     }
 
@@ -103,7 +124,8 @@ impl Plan<'_> {
         let config = self.brief.config;
         let direct = |grant: &&Grant| {
             let roots = caller.governed.iter().filter(|_| caller.kind == Kind::Shell);
-            let inside = caller.cut_out().iter().chain(roots).filter(|path| path.starts_with(&grant.path));
+            let inside =
+                caller.cut_out().iter().chain(roots).filter(|path| path.starts_with(&grant.path));
             files_setup::Grant {
                 path: bytes(&grant.path),
                 metadata: true,
@@ -115,9 +137,15 @@ impl Plan<'_> {
         };
         let tools = caller.tools(config).map(|tool| tool.program.path.clone());
         let implicit = self.essentials(caller).into_iter().chain(tools);
-        let implicit = implicit.map(|path| files_setup::Grant { path: bytes(path), read: true, ..Default::default() });
+        let implicit = implicit.map(|path| files_setup::Grant {
+            path: bytes(path),
+            read: true,
+            ..Default::default()
+        });
         // A credential store is open only to the tables that name it.
-        let of_others = self.named_stores().filter(|path| !caller.grants.iter().any(|own| overlap(&own.path, path)));
+        let of_others = self
+            .named_stores()
+            .filter(|path| !caller.grants.iter().any(|own| overlap(&own.path, path)));
         files_setup::Caller {
             name: name.into(),
             grants: caller.grants.iter().map(direct).chain(implicit).collect(),
@@ -132,19 +160,35 @@ impl Plan<'_> {
 
     fn protected(&self) -> Vec<files_setup::Protected> {
         let config = self.brief.config;
-        let floor = |path: &Path, reason: &str, except| files_setup::Protected { path: bytes(path), reason: reason.into(), except };
+        let floor = |path: &Path, reason: &str, except| files_setup::Protected {
+            path: bytes(path),
+            reason: reason.into(),
+            except,
+        };
         let visible = all([BIN, CERTIFICATE].map(|name| config.box_dir.join(name)));
         let mut floors = vec![
             floor(&config.box_dir, "belongs to the box itself", visible),
             floor(&config.source.path, "is this box's config", Vec::new()),
         ];
-        floors.extend(config.policy.iter().map(|policy| floor(&policy.path, "is this box's policy", Vec::new())));
-        floors.extend(self.brief.host.binaries().map(|path| floor(&path, "is a part of Bulkhead", Vec::new())));
+        floors.extend(
+            config
+                .policy
+                .iter()
+                .map(|policy| floor(&policy.path, "is this box's policy", Vec::new())),
+        );
+        floors.extend(
+            self.brief
+                .host
+                .binaries()
+                .map(|path| floor(&path, "is a part of Bulkhead", Vec::new())),
+        );
         for store in &config.credential_stores {
             let named = all(self.named_stores().filter(|path| path.starts_with(store)));
             floors.push(floor(store, "holds credentials that box.toml does not name", named));
         }
-        floors.retain(|floor| self.served.iter().any(|root| overlap(root, bulkhead_wire::text::path(&floor.path))));
+        floors.retain(|floor| {
+            self.served.iter().any(|root| overlap(root, bulkhead_wire::text::path(&floor.path)))
+        });
         floors
     }
 
@@ -155,19 +199,31 @@ impl Plan<'_> {
             program: bytes(&tool.program.path),
             fixed_args: tool.args.iter().map(bytes).collect(),
             env: self.variables_of(Some(tool)),
-            credential_reads: stores.map(lossy).collect::<std::collections::BTreeSet<_>>().into_iter().collect(),
+            credential_reads: stores
+                .map(lossy)
+                .collect::<std::collections::BTreeSet<_>>()
+                .into_iter()
+                .collect(),
             workspace: tool.workspace.as_ref().map(bytes),
-            folders: all(tool.grants.iter().filter(|grant| grant.is_folder).map(|grant| &grant.path)),
+            folders: all(tool
+                .grants
+                .iter()
+                .filter(|grant| grant.is_folder)
+                .map(|grant| &grant.path)),
         }
     }
 
     fn variables_of(&self, process: Option<&Process>) -> Vec<Vec<u8>> {
-        self.environment(process).iter().map(|(name, value)| format!("{name}={value}").into()).collect()
+        self.environment(process)
+            .iter()
+            .map(|(name, value)| format!("{name}={value}").into())
+            .collect()
     }
 
     fn is_own_binary(&self, agent: &Process) -> bool {
         let name = lossy(agent.program.path.file_name().unwrap_or_default());
-        let stem = name.trim_end_matches(|character: char| character.is_ascii_digit() || character == '.');
+        let stem =
+            name.trim_end_matches(|character: char| character.is_ascii_digit() || character == '.');
         agent.interpreters.is_empty() && !RUNTIMES.contains(&stem)
     }
 }

@@ -69,7 +69,9 @@ mod tests {
         for file in ["hosts", "ssl/key", "ssl/private/inner"] {
             fs::write(at(file), "").unwrap();
         }
-        for (name, mode) in [("hosts", 0o644), ("ssl", 0o755), ("ssl/key", 0o640), ("ssl/private", 0o700)] {
+        for (name, mode) in
+            [("hosts", 0o644), ("ssl", 0o755), ("ssl/key", 0o640), ("ssl/private", 0o700)]
+        {
             fs::set_permissions(at(name), fs::Permissions::from_mode(mode)).unwrap();
         }
         assert_eq!(private_entries(top.path()), [at("ssl/key"), at("ssl/private")].into());

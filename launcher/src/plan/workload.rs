@@ -17,11 +17,17 @@ use crate::keeper::ALIAS_SOCKET;
 const MAX_SEARCHED: usize = 50_000;
 
 impl Plan<'_> {
-    pub fn sandbox(&self, caller: &Caller<'_>, stage: &Path, reserved: &BTreeSet<PathBuf>) -> Sandbox {
+    pub fn sandbox(
+        &self,
+        caller: &Caller<'_>,
+        stage: &Path,
+        reserved: &BTreeSet<PathBuf>,
+    ) -> Sandbox {
         let mut sandbox = self.outline(caller, stage);
         sandbox.occupant = Occupant::Workload { reserved: reserved.clone() };
         if !self.brief.host.landlock.guards_sockets() {
-            let mounted = caller.grants.iter().filter(|grant| grant.is_folder && !caller.views(&grant.path));
+            let mounted =
+                caller.grants.iter().filter(|grant| grant.is_folder && !caller.views(&grant.path));
             sandbox.hidden.extend(mounted.flat_map(|grant| sockets_in(&grant.path)));
         }
         sandbox
@@ -35,14 +41,20 @@ impl Plan<'_> {
             paths.extend(sandbox.exposures.into_iter().map(|exposure| exposure.path));
             paths.extend(sandbox.links.into_keys());
         }
-        let child = |path: &PathBuf| Some(Path::new("/tmp").join(path.strip_prefix("/tmp").ok()?.iter().next()?));
+        let child = |path: &PathBuf| {
+            Some(Path::new("/tmp").join(path.strip_prefix("/tmp").ok()?.iter().next()?))
+        };
         paths.iter().filter_map(child).collect()
     }
 
     /// Folders that a caller expects to exist.
     pub fn expected_folders(&self, caller: &Caller<'_>) -> impl Iterator<Item = PathBuf> + use<> {
         let mut environment = self.environment(caller.table);
-        ["HOME", "TMPDIR", "PWD"].map(|name| environment.remove(name)).into_iter().flatten().map(PathBuf::from)
+        ["HOME", "TMPDIR", "PWD"]
+            .map(|name| environment.remove(name))
+            .into_iter()
+            .flatten()
+            .map(PathBuf::from)
     }
 
     /// What a caller can read because the box needs it to, and not because of a grant.
@@ -54,7 +66,8 @@ impl Plan<'_> {
     }
 
     fn outline(&self, caller: &Caller<'_>, stage: &Path) -> Sandbox {
-        let mut sandbox = Sandbox::new(Occupant::Workload { reserved: BTreeSet::new() }, Network::Box);
+        let mut sandbox =
+            Sandbox::new(Occupant::Workload { reserved: BTreeSet::new() }, Network::Box);
         self.system.show_in(&mut sandbox);
         sandbox.links.insert("/var/tmp".into(), "/tmp".into());
         sandbox.folders.extend(self.expected_folders(caller));
@@ -64,15 +77,20 @@ impl Plan<'_> {
         }
         for (number, root) in self.served.iter().enumerate() {
             let top = stage.join(Enclosure::VIEW).join(number.to_string());
-            for (path, rest) in caller.viewed.iter().filter_map(|path| Some((path, path.strip_prefix(root).ok()?))) {
+            for (path, rest) in
+                caller.viewed.iter().filter_map(|path| Some((path, path.strip_prefix(root).ok()?)))
+            {
                 let source: PathBuf = top.components().chain(rest.components()).collect();
                 sandbox.expose_as(&source, path, Access::Full);
             }
         }
         for grant in &caller.grants {
-            sandbox.links.extend(grant.through_link.iter().flat_map(|written| links_along(written)));
+            sandbox
+                .links
+                .extend(grant.through_link.iter().flat_map(|written| links_along(written)));
             if !caller.views(&grant.path) {
-                sandbox.expose(&grant.path, if grant.writes() { Access::Write } else { Access::Read });
+                sandbox
+                    .expose(&grant.path, if grant.writes() { Access::Write } else { Access::Read });
             }
         }
         for path in self.essentials(caller).iter().filter(|path| !caller.views(path)) {
@@ -105,12 +123,20 @@ impl Plan<'_> {
         let floors = sources.chain([&config.box_dir]).chain(caller.cut_out()).chain(caller.deny());
         sandbox.hidden.extend(floors.cloned());
 
-        let private = self.governed.iter().chain(&config.credential_stores).chain([&self.brief.operator.home]);
-        let in_system = |path: &&PathBuf| self.system.holds(path) && !self.system.folders.contains(path);
-        sandbox.hidden.extend(private.filter(in_system).filter(|path| !caller.is_granted(path)).cloned());
+        let private = self
+            .governed
+            .iter()
+            .chain(&config.credential_stores)
+            .chain([&self.brief.operator.home]);
+        let in_system =
+            |path: &&PathBuf| self.system.holds(path) && !self.system.folders.contains(path);
+        sandbox
+            .hidden
+            .extend(private.filter(in_system).filter(|path| !caller.is_granted(path)).cloned());
 
         // The next run would trust whatever was written there.
-        let written = || caller.grants.iter().filter(|grant| grant.writes()).map(|grant| &grant.path);
+        let written =
+            || caller.grants.iter().filter(|grant| grant.writes()).map(|grant| &grant.path);
         for binary in self.brief.host.binaries().filter(|path| lies_in(path, written())) {
             sandbox.hidden.insert(binary);
         }

@@ -9,7 +9,9 @@ use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::time::{Duration, Instant};
 
-use bulkhead_wire::proto::{Attach, Inheritance, JobStatus, Relay, Signal, attach, job_status::Status};
+use bulkhead_wire::proto::{
+    Attach, Inheritance, JobStatus, Relay, Signal, attach, job_status::Status,
+};
 use bulkhead_wire::{Link, LinkError, VERSION, text};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
@@ -94,12 +96,15 @@ pub fn attach(
         umask: umask.bits(),
         ignored_signals: signals.ignored(),
     };
-    let request = Attach { version: VERSION, inheritance: Some(inheritance), env, command: Some(command) };
+    let request =
+        Attach { version: VERSION, inheritance: Some(inheritance), env, command: Some(command) };
     link.send_with(&request, &descriptors)?;
     if relay == Relay::None {
         // A pipe ends when the job closes it, not when this process exits.
         let null = std::fs::File::options().read(true).write(true).open("/dev/null")?;
-        stdio::dup2_stdin(&null).and_then(|()| stdio::dup2_stdout(&null)).map_err(io::Error::from)?;
+        stdio::dup2_stdin(&null)
+            .and_then(|()| stdio::dup2_stdout(&null))
+            .map_err(io::Error::from)?;
     }
     Ok(Session { link, standing, relay, signals, terminal: None, kill_at: None })
 }
@@ -125,16 +130,25 @@ impl Session {
 
     /// Which of the link, the signals, the real terminal and the job's terminal are ready.
     fn poll(&mut self) -> io::Result<[bool; 4]> {
-        let mut timeout = self.kill_at.map(|moment| moment.saturating_duration_since(Instant::now()));
-        let mut sources = [Some((self.link.as_fd(), PollFlags::IN)), Some((self.signals.as_fd(), PollFlags::IN)), None, None];
+        let mut timeout =
+            self.kill_at.map(|moment| moment.saturating_duration_since(Instant::now()));
+        let mut sources = [
+            Some((self.link.as_fd(), PollFlags::IN)),
+            Some((self.signals.as_fd(), PollFlags::IN)),
+            None,
+            None,
+        ];
         if let Some(terminal) = &mut self.terminal {
             if !terminal.follow_foreground() {
                 timeout = Some(timeout.map_or(FOREGROUND_CHECK, |left| left.min(FOREGROUND_CHECK)));
             }
             [sources[2], sources[3]] = terminal.sources();
         }
-        let mut watched: Vec<_> =
-            sources.iter().flatten().map(|(fd, flags)| PollFd::from_borrowed_fd(*fd, *flags)).collect();
+        let mut watched: Vec<_> = sources
+            .iter()
+            .flatten()
+            .map(|(fd, flags)| PollFd::from_borrowed_fd(*fd, *flags))
+            .collect();
         let timeout = timeout.and_then(|left| Timespec::try_from(left).ok());
         match poll(&mut watched, timeout.as_ref()) {
             Ok(_) | Err(Errno::INTR) => {}
@@ -150,7 +164,8 @@ impl Session {
                 (Some(terminal), libc::SIGWINCH) => terminal.copy_size(),
                 _ => self.signal(number),
             }
-            if self.standing == Standing::Operator && matches!(number, libc::SIGTERM | libc::SIGHUP) {
+            if self.standing == Standing::Operator && matches!(number, libc::SIGTERM | libc::SIGHUP)
+            {
                 self.kill_at.get_or_insert(Instant::now() + GRACE);
             }
         }

@@ -30,7 +30,8 @@ impl Signals {
         // The Rust runtime has ignored SIGPIPE, whatever this process inherited.
         let ignored = sys::ignored_signals() & !bit(Signal::SIGPIPE);
         // What was inherited as ignored stays so, as under `nohup`.
-        let set: SigSet = PASSED_ON.into_iter().filter(|signal| ignored & bit(*signal) == 0).collect();
+        let set: SigSet =
+            PASSED_ON.into_iter().filter(|signal| ignored & bit(*signal) == 0).collect();
         set.thread_block()?;
         let pending = SignalFd::with_flags(&set, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
         Ok(Self { pending, ignored })

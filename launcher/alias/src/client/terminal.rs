@@ -69,7 +69,9 @@ impl Terminal {
         let before = std::mem::replace(&mut self.foreground, in_foreground());
         if self.foreground && !before {
             self.copy_size();
-            if self.relay == Relay::Raw && let Ok(mut settings) = termios::tcgetattr(stdin()) {
+            if self.relay == Relay::Raw
+                && let Ok(mut settings) = termios::tcgetattr(stdin())
+            {
                 self.saved.get_or_insert(settings.clone());
                 settings.make_raw();
                 // A terminal that has hung up takes no settings, and SIGHUP follows.
@@ -95,7 +97,8 @@ impl Terminal {
 
     /// What to wait for on the real terminal and on the job's.
     pub fn sources(&self) -> [Option<(BorrowedFd<'_>, PollFlags)>; 2] {
-        let wants_keys = self.reads_keys && self.foreground && self.has_output && self.typed.is_empty();
+        let wants_keys =
+            self.reads_keys && self.foreground && self.has_output && self.typed.is_empty();
         let room = if self.typed.is_empty() { PollFlags::empty() } else { PollFlags::OUT };
         [
             wants_keys.then(|| (stdin(), PollFlags::IN)),
@@ -107,7 +110,9 @@ impl Terminal {
         if keys_ready {
             self.read_keys();
         }
-        if !self.typed.is_empty() && let Ok(taken) = write(&self.master, &self.typed) {
+        if !self.typed.is_empty()
+            && let Ok(taken) = write(&self.master, &self.typed)
+        {
             self.typed.drain(..taken);
         }
         if job_ready {

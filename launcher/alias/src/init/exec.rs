@@ -42,7 +42,8 @@ pub(super) fn inspect(pid: i32) -> io::Result<Exec> {
 /// The path given to execve, which the kernel leaves on the new stack.
 fn typed_path(pid: i32, process: &Path) -> io::Result<Vec<u8>> {
     let vector = fs::read(process.join("auxv"))?;
-    let words: Vec<u64> = vector.as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word)).collect();
+    let words: Vec<u64> =
+        vector.as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word)).collect();
     let entry = words.as_chunks().0.iter().find(|[key, _]| *key == libc::AT_EXECFN);
     let [_, start] = *entry.ok_or(io::ErrorKind::Unsupported)?;
     let mut path = Vec::new();

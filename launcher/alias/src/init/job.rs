@@ -44,7 +44,8 @@ impl Job {
         trace_descendants: bool,
     ) -> io::Result<(Self, Option<OwnedFd>)> {
         let inheritance = start.inheritance.as_ref().ok_or(io::ErrorKind::InvalidInput)?;
-        let mut descriptors: Vec<_> = inheritance.descriptors.iter().copied().zip(descriptors).collect();
+        let mut descriptors: Vec<_> =
+            inheritance.descriptors.iter().copied().zip(descriptors).collect();
         let terminal = match inheritance.relay() {
             Relay::None => None,
             relay => Some(replace_terminal(&mut descriptors, relay)?),
@@ -125,11 +126,17 @@ impl Birth<'_> {
             Ok(()) => {
                 let Err(error) = self.exec();
                 let status = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
-                (status, format!("cannot run {}: {error}", text::path(&self.start.program).display()))
+                (
+                    status,
+                    format!("cannot run {}: {error}", text::path(&self.start.program).display()),
+                )
             }
         };
         if let Some((_, stderr)) = self.descriptors.iter().find(|(number, _)| *number == 2) {
-            let _ = rustix::io::write(stderr, format!("bulkhead: {}\n", text::printable(&message)).as_bytes());
+            let _ = rustix::io::write(
+                stderr,
+                format!("bulkhead: {}\n", text::printable(&message)).as_bytes(),
+            );
         }
         sys::exit_now(status)
     }
@@ -143,13 +150,16 @@ impl Birth<'_> {
         self.gate.write_all(&Pid::as_raw(Some(pid)).to_ne_bytes())?;
         self.gate.read_exact(&mut [0])?;
 
-        self.rules.apply(self.descriptors.iter().map(|(_, fd)| fd.as_fd())).map_err(io::Error::other)?;
+        self.rules
+            .apply(self.descriptors.iter().map(|(_, fd)| fd.as_fd()))
+            .map_err(io::Error::other)?;
         process::umask(rustix::fs::Mode::from_bits_truncate(self.inheritance.umask));
         sys::reset_signals(self.inheritance.ignored_signals);
         let mut entered = Ok(());
         for folder in self.start.cwd.iter().map(|folder| text::path(folder)) {
-            entered = std::env::set_current_dir(folder)
-                .map_err(|error| io::Error::other(format!("{} cannot be entered: {error}", folder.display())));
+            entered = std::env::set_current_dir(folder).map_err(|error| {
+                io::Error::other(format!("{} cannot be entered: {error}", folder.display()))
+            });
             if entered.is_ok() {
                 break;
             }
@@ -158,13 +168,17 @@ impl Birth<'_> {
     }
 
     fn exec(&self) -> io::Result<Infallible> {
-        let descriptors: Vec<_> = self.descriptors.iter().map(|(number, fd)| (*number, fd.as_fd())).collect();
+        let descriptors: Vec<_> =
+            self.descriptors.iter().map(|(number, fd)| (*number, fd.as_fd())).collect();
         sys::exec(&self.start.program, &self.start.argv, &self.start.env, &descriptors)
     }
 }
 
 /// Opens a terminal like the client's and puts it in that one's place. Returns its two sides.
-fn replace_terminal(descriptors: &mut [(RawFd, OwnedFd)], relay: Relay) -> io::Result<(OwnedFd, OwnedFd)> {
+fn replace_terminal(
+    descriptors: &mut [(RawFd, OwnedFd)],
+    relay: Relay,
+) -> io::Result<(OwnedFd, OwnedFd)> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let master = pty::openpt(flags)?;
     pty::unlockpt(&master)?;

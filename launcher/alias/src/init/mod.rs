@@ -18,8 +18,8 @@ use std::time::Duration;
 use bulkhead_sandbox::linux::{JobRules, sys};
 use bulkhead_wire::proto::job_status::Status;
 use bulkhead_wire::proto::{
-    FromInit, InitSetup, JobEvent, JobStatus, Notice, Noticed, StartJob, ToInit, from_init, notice::Subject,
-    to_init,
+    FromInit, InitSetup, JobEvent, JobStatus, Notice, Noticed, StartJob, ToInit, from_init,
+    notice::Subject, to_init,
 };
 use bulkhead_wire::{Link, LinkError};
 use nix::sys::signal::{SigSet, Signal};
@@ -77,7 +77,8 @@ impl Init {
                 false => self.tracer.has_unclaimed().then_some(ADOPTION_TIME),
             };
             let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-            let mut sources = [PollFd::new(&self.link, PollFlags::IN), PollFd::new(&signals, PollFlags::IN)];
+            let mut sources =
+                [PollFd::new(&self.link, PollFlags::IN), PollFd::new(&signals, PollFlags::IN)];
             rustix::io::retry_on_intr(|| poll(&mut sources, timeout.as_ref()))?;
             let [message, signal] = sources.map(|source| !source.revents().is_empty());
             if message {
@@ -87,7 +88,8 @@ impl Init {
                 // A sender outside this pid namespace, the launcher, shows as pid 0.
                 if info.ssi_signo == libc::SIGTERM as u32 && info.ssi_pid == 0 {
                     self.closing = true;
-                    let _ = sys::kill(-1, libc::SIGTERM).and_then(|()| sys::kill(-1, libc::SIGCONT));
+                    let _ =
+                        sys::kill(-1, libc::SIGTERM).and_then(|()| sys::kill(-1, libc::SIGCONT));
                 }
             }
             let progress = self.follow_processes()?;
@@ -126,10 +128,16 @@ impl Init {
             Ok((job, master)) => {
                 self.tracer.add(job.first(), start.job, start.lineage.unwrap_or_default());
                 self.jobs.insert(start.job, job);
-                master.map_or(Ok(()), |master| self.report(start.job, Status::Terminal(true), Some(&master)))
+                master.map_or(Ok(()), |master| {
+                    self.report(start.job, Status::Terminal(true), Some(&master))
+                })
             }
             Err(error) => {
-                self.report(start.job, Status::Failed(format!("cannot start the command: {error}")), None)?;
+                self.report(
+                    start.job,
+                    Status::Failed(format!("cannot start the command: {error}")),
+                    None,
+                )?;
                 self.send(from_init::Body::JobGone(start.job))?;
                 // No child will wake the loop to notice that none is left.
                 if self.setup.single_job { Err(LinkError::Closed) } else { Ok(()) }
@@ -152,7 +160,9 @@ impl Init {
     fn tell(&mut self, thread: i32, text: &str) {
         // An untraced tool's children are unknown, but its sandbox has only the one job.
         let only_job = self.jobs.keys().next().copied().filter(|_| !self.setup.trace_descendants);
-        if let Some(job) = self.tracer.job_of(thread).or(only_job).and_then(|id| self.jobs.get_mut(&id)) {
+        if let Some(job) =
+            self.tracer.job_of(thread).or(only_job).and_then(|id| self.jobs.get_mut(&id))
+        {
             job.denials.print(thread, text);
         }
     }
@@ -160,7 +170,10 @@ impl Init {
     fn report(&self, job: u64, status: Status, master: Option<&OwnedFd>) -> Result<(), LinkError> {
         let event = JobEvent { job, status: Some(JobStatus { status: Some(status) }) };
         let descriptors = master.map(AsFd::as_fd);
-        self.link.send_with(&FromInit { body: Some(from_init::Body::Job(event)) }, descriptors.as_slice())
+        self.link.send_with(
+            &FromInit { body: Some(from_init::Body::Job(event)) },
+            descriptors.as_slice(),
+        )
     }
 
     fn send(&self, body: from_init::Body) -> Result<(), LinkError> {

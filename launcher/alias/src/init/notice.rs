@@ -43,7 +43,9 @@ impl Denials {
             self.printed.clear();
         }
         let Some(thread) = Pid::from_raw(thread.max(0)) else { return };
-        if self.printed.len() > LINES_PER_BURST || !self.printed.insert((getpgid(Some(thread)).ok(), denial.into())) {
+        if self.printed.len() > LINES_PER_BURST
+            || !self.printed.insert((getpgid(Some(thread)).ok(), denial.into()))
+        {
             return;
         }
         let line = match self.printed.len() {
@@ -62,7 +64,8 @@ impl Denials {
 
 fn stderr_of(thread: Pid) -> Option<OwnedFd> {
     let status = fs::read_to_string(format!("/proc/{}/status", thread.as_raw_nonzero())).ok()?;
-    let process: i32 = status.lines().find_map(|line| line.strip_prefix("Tgid:"))?.trim().parse().ok()?;
+    let process: i32 =
+        status.lines().find_map(|line| line.strip_prefix("Tgid:"))?.trim().parse().ok()?;
     let process = pidfd_open(Pid::from_raw(process)?, PidfdFlags::empty()).ok()?;
     pidfd_getfd(process, 2, PidfdGetfdFlags::empty()).ok()
 }
@@ -86,12 +89,16 @@ fn write_briefly(mut stderr: File, line: String) {
 
 /// Which of these threads holds the TCP connection with this local port.
 pub(super) fn owner_of_port(port: u32, mut threads: impl Iterator<Item = i32>) -> Option<i32> {
-    let tables = ["/proc/net/tcp", "/proc/net/tcp6"].map(|table| fs::read_to_string(table).unwrap_or_default());
+    let tables = ["/proc/net/tcp", "/proc/net/tcp6"]
+        .map(|table| fs::read_to_string(table).unwrap_or_default());
     let inode = tables.iter().find_map(|table| socket_inode(table, port))?;
     let socket = format!("socket:[{inode}]");
     threads.find(|thread| {
-        let descriptors = fs::read_dir(format!("/proc/{thread}/fd")).into_iter().flatten().flatten();
-        descriptors.filter_map(|entry| entry.path().read_link().ok()).any(|target| target.as_os_str() == &*socket)
+        let descriptors =
+            fs::read_dir(format!("/proc/{thread}/fd")).into_iter().flatten().flatten();
+        descriptors
+            .filter_map(|entry| entry.path().read_link().ok())
+            .any(|target| target.as_os_str() == &*socket)
     })
 }
 

@@ -27,7 +27,9 @@ pub(super) enum Stop {
     Group(i32),
     Forked(i32),
     /// It has loaded a program. `former` was its id until then.
-    Exec { former: i32 },
+    Exec {
+        former: i32,
+    },
     /// It is new, or its process was continued.
     Trap,
 }
@@ -36,7 +38,8 @@ pub(super) enum Stop {
 fn request(request: u32, thread: i32, address: u64, data: u64) -> io::Result<c_long> {
     nix::errno::Errno::clear();
     // SAFETY: no request made through here reads or writes the memory of this process.
-    let result = unsafe { libc::ptrace(request as _, thread, address as *mut c_void, data as *mut c_void) };
+    let result =
+        unsafe { libc::ptrace(request as _, thread, address as *mut c_void, data as *mut c_void) };
     match io::Error::last_os_error() {
         error if result == -1 && error.raw_os_error() != Some(0) => Err(error),
         _ => Ok(result),
@@ -45,7 +48,8 @@ fn request(request: u32, thread: i32, address: u64, data: u64) -> io::Result<c_l
 
 pub(super) fn seize(pid: i32, descendants: bool) -> io::Result<()> {
     let children = libc::PTRACE_O_TRACEFORK | libc::PTRACE_O_TRACEVFORK | libc::PTRACE_O_TRACECLONE;
-    let options = libc::PTRACE_O_EXITKILL | libc::PTRACE_O_TRACEEXEC | if descendants { children } else { 0 };
+    let options =
+        libc::PTRACE_O_EXITKILL | libc::PTRACE_O_TRACEEXEC | if descendants { children } else { 0 };
     request(libc::PTRACE_SEIZE, pid, 0, options as u64).map(drop)
 }
 
@@ -70,7 +74,9 @@ pub(super) fn next_event() -> Event {
         match code {
             _ if thread == 0 => return Event::Nothing,
             libc::CLD_EXITED => return Event::Ended(thread, Ended::Exited(status as u8)),
-            libc::CLD_KILLED | libc::CLD_DUMPED => return Event::Ended(thread, Ended::Killed(status)),
+            libc::CLD_KILLED | libc::CLD_DUMPED => {
+                return Event::Ended(thread, Ended::Killed(status));
+            }
             _ => {}
         }
         // Without WEXITED, so that a thread that was killed meanwhile is not reaped unseen.
@@ -102,7 +108,8 @@ fn wait(kind: libc::idtype_t, thread: i32, flags: c_int) -> io::Result<(i32, c_i
 }
 
 fn stop(thread: i32, status: c_int) -> Option<Stop> {
-    let message = || nix::sys::ptrace::getevent(nix::unistd::Pid::from_raw(thread)).ok().map(|id| id as i32);
+    let message =
+        || nix::sys::ptrace::getevent(nix::unistd::Pid::from_raw(thread)).ok().map(|id| id as i32);
     Some(match (status >> 8, status & 0xff) {
         (0, signal) => Stop::Signal(signal),
         (libc::PTRACE_EVENT_STOP, libc::SIGTRAP) => Stop::Trap,
@@ -114,7 +121,10 @@ fn stop(thread: i32, status: c_int) -> Option<Stop> {
 
 /// Makes a process that is stopped at an exec exit with 126.
 pub(super) fn exit_refused(pid: i32) {
-    resume_or_kill(pid, registers(pid).and_then(|registers| poke(pid, arch::entry(&registers), arch::EXIT_126)));
+    resume_or_kill(
+        pid,
+        registers(pid).and_then(|registers| poke(pid, arch::entry(&registers), arch::EXIT_126)),
+    );
 }
 
 /// Makes a process that is stopped at an exec run `path` instead, with `name` before its arguments.
@@ -155,7 +165,12 @@ fn poke(pid: i32, address: u64, bytes: &[u8]) -> io::Result<()> {
     for (offset, chunk) in (0..).step_by(8).zip(bytes.chunks(8)) {
         let mut word = [0; 8];
         word.iter_mut().zip(chunk).for_each(|(slot, byte)| *slot = *byte);
-        request(libc::PTRACE_POKEDATA, pid, address.wrapping_add(offset), u64::from_ne_bytes(word))?;
+        request(
+            libc::PTRACE_POKEDATA,
+            pid,
+            address.wrapping_add(offset),
+            u64::from_ne_bytes(word),
+        )?;
     }
     Ok(())
 }

@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 use bulkhead_sandbox::linux::sys;
 use bulkhead_wire::LinkError;
 use bulkhead_wire::proto::job_status::Status;
-use bulkhead_wire::proto::{ExecRuling, Lineage, ProcessEnded, ToInit, exec_ruling::Ruling, from_init, to_init};
+use bulkhead_wire::proto::{
+    ExecRuling, Lineage, ProcessEnded, ToInit, exec_ruling::Ruling, from_init, to_init,
+};
 
 use super::ptrace::{self, Event, Stop};
 use super::{Init, exec};
@@ -42,7 +44,10 @@ pub(super) enum Progress {
 
 impl Tracer {
     pub fn add(&mut self, pid: i32, job: u64, lineage: Lineage) {
-        self.threads.insert(pid, Thread { job, lineage, held_at: None, becoming_alias: false, awaited: Vec::new() });
+        self.threads.insert(
+            pid,
+            Thread { job, lineage, held_at: None, becoming_alias: false, awaited: Vec::new() },
+        );
     }
 
     pub fn job_of(&self, thread: i32) -> Option<u64> {
@@ -94,7 +99,8 @@ impl Init {
                 }
             }
             Stop::Forked(child) => {
-                let lineage = Lineage { under_spawn: thread.lineage.under_spawn, ..Lineage::default() };
+                let lineage =
+                    Lineage { under_spawn: thread.lineage.under_spawn, ..Lineage::default() };
                 self.tracer.add(child, job, lineage);
                 self.jobs.entry(job).and_modify(|job| job.threads += 1);
                 if self.tracer.unclaimed.remove(&child).is_some() {
@@ -123,23 +129,30 @@ impl Init {
             Ok(mut exec) => {
                 self.tracer.execs += 1;
                 thread.held_at = Some(self.tracer.execs);
-                (exec.job, exec.serial, exec.lineage) = (thread.job, self.tracer.execs, Some(thread.lineage));
+                (exec.job, exec.serial, exec.lineage) =
+                    (thread.job, self.tracer.execs, Some(thread.lineage));
                 match self.send(from_init::Body::Exec(exec)) {
                     Err(error @ LinkError::TooLarge(_)) => self.refuse(pid, &error.to_string()),
                     other => other?,
                 }
             }
-            Err(error) => self.refuse(pid, &format!("a program that cannot be inspected may not run: {error}")),
+            Err(error) => self
+                .refuse(pid, &format!("a program that cannot be inspected may not run: {error}")),
         }
         Ok(())
     }
 
     pub(super) fn carry_out(&mut self, ruling: ExecRuling) {
-        let held = self.tracer.threads.get_mut(&ruling.pid).filter(|thread| thread.held_at == Some(ruling.serial));
+        let held = self
+            .tracer
+            .threads
+            .get_mut(&ruling.pid)
+            .filter(|thread| thread.held_at == Some(ruling.serial));
         let Some(thread) = held else {
             if !ruling.awaited.is_empty() {
                 // It was killed while it waited. Pid 0 is one that no acknowledgement is awaited for.
-                let ended = ProcessEnded { pid: 0, awaited: ruling.awaited, status: 128 + libc::SIGKILL };
+                let ended =
+                    ProcessEnded { pid: 0, awaited: ruling.awaited, status: 128 + libc::SIGKILL };
                 let _ = self.send(from_init::Body::Ended(ended));
             }
             return;
@@ -153,7 +166,11 @@ impl Init {
             }
             Some(Ruling::HandOver(ticket)) => {
                 thread.becoming_alias = true;
-                ptrace::become_alias(ruling.pid, crate::ALIAS_PATH, &format!("{}{ticket}", crate::TICKET_PREFIX));
+                ptrace::become_alias(
+                    ruling.pid,
+                    crate::ALIAS_PATH,
+                    &format!("{}{ticket}", crate::TICKET_PREFIX),
+                );
             }
             Some(Ruling::Refuse(text)) => self.refuse(ruling.pid, &text),
             None => self.refuse(ruling.pid, "the shell checkpoint gave no ruling"),
@@ -199,7 +216,9 @@ impl Init {
     }
 
     fn forget(&mut self, id: i32) -> Result<(), LinkError> {
-        let Some(Thread { job: number, .. }) = self.tracer.threads.remove(&id) else { return Ok(()) };
+        let Some(Thread { job: number, .. }) = self.tracer.threads.remove(&id) else {
+            return Ok(());
+        };
         let Some(job) = self.jobs.get_mut(&number) else { return Ok(()) };
         job.threads -= 1;
         if job.threads > 0 {

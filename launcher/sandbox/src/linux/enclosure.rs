@@ -55,7 +55,12 @@ impl Enclosure {
         })
     }
 
-    fn settle(stage: &Path, landlock: LandlockAbi, uid: u32, gid: u32) -> Result<Self, SandboxError> {
+    fn settle(
+        stage: &Path,
+        landlock: LandlockAbi,
+        uid: u32,
+        gid: u32,
+    ) -> Result<Self, SandboxError> {
         let enter = || -> io::Result<()> {
             rustix::process::setsid()?;
             // A closed link tells this process that its parent is gone. It must be awake to see it.
@@ -100,7 +105,8 @@ impl Enclosure {
             let (near, far) = Link::pair()?;
             let Some(child) = sys::fork_into(libc::CLONE_NEWNET)? else {
                 if let Err(error) = send_network(&far) {
-                    let _ = far.send(&Started { refused: Some(error.to_string()), ..Started::default() });
+                    let _ = far
+                        .send(&Started { refused: Some(error.to_string()), ..Started::default() });
                 }
                 sys::exit_now(0)
             };
@@ -108,7 +114,9 @@ impl Enclosure {
             let answer = near.receive_with::<Started>();
             waitpid(Some(child), WaitOptions::empty())?;
             let (started, descriptors) = answer.map_err(io::Error::other)?;
-            descriptors.try_into().map_err(|_| io::Error::other(started.refused.unwrap_or_default()))
+            descriptors
+                .try_into()
+                .map_err(|_| io::Error::other(started.refused.unwrap_or_default()))
         };
         let [namespace, listener] = open().map_err(SandboxError::Network)?;
         self.network = Some(namespace);
@@ -125,8 +133,14 @@ impl Enclosure {
             getegid().as_raw()
         );
         let flags = nix::mount::MsFlags::MS_NOSUID | nix::mount::MsFlags::MS_NODEV;
-        nix::mount::mount(Some("bulkhead"), Self::VIEW, Some("fuse"), flags, Some(options.as_str()))
-            .map_err(|errno| SandboxError::Fuse(errno.into()))?;
+        nix::mount::mount(
+            Some("bulkhead"),
+            Self::VIEW,
+            Some("fuse"),
+            flags,
+            Some(options.as_str()),
+        )
+        .map_err(|errno| SandboxError::Fuse(errno.into()))?;
         Ok(View { device })
     }
 }
@@ -147,7 +161,8 @@ fn send_network(link: &Link) -> io::Result<()> {
     sys::raise_loopback(any_socket()?.as_fd())?;
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
     let namespace = File::open("/proc/self/ns/net")?;
-    link.send_with(&Started::default(), &[namespace.as_fd(), listener.as_fd()]).map_err(io::Error::other)
+    link.send_with(&Started::default(), &[namespace.as_fd(), listener.as_fd()])
+        .map_err(io::Error::other)
 }
 
 fn any_socket() -> io::Result<OwnedFd> {

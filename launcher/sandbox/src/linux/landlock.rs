@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 use bulkhead_wire::proto::{InitSetup, init_setup};
 use bulkhead_wire::text;
 use landlock::{
-    ABI, Access as _, AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, Ruleset, RulesetAttr,
-    RulesetCreated, RulesetCreatedAttr, Scope, make_bitflags,
+    ABI, Access as _, AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, Ruleset,
+    RulesetAttr, RulesetCreated, RulesetCreatedAttr, Scope, make_bitflags,
 };
 use rustix::fs::{FileType, OFlags, fcntl_getfl, fstat};
 
@@ -69,8 +69,9 @@ struct Layer {
 impl Layer {
     fn new(abi: ABI, handled: Rights, scopes: BitFlags<Scope>) -> Result<Self, SandboxError> {
         let handled = handled & AccessFs::from_all(abi);
-        let mut ruleset =
-            Ruleset::default().set_compatibility(CompatLevel::HardRequirement).handle_access(handled)?;
+        let mut ruleset = Ruleset::default()
+            .set_compatibility(CompatLevel::HardRequirement)
+            .handle_access(handled)?;
         if !scopes.is_empty() {
             ruleset = ruleset.scope(scopes)?;
         }
@@ -113,7 +114,8 @@ pub(super) fn restrict(
     let rules = layout.iter().filter_map(|(path, step)| Some((path.clone(), rights(step)?)));
     for (path, rights) in rules.chain([listable]) {
         layer.allow(open(&path)?.as_fd(), rights)?;
-        let (read, write) = (rights.contains(AccessFs::ReadFile), rights.contains(AccessFs::WriteFile));
+        let (read, write) =
+            (rights.contains(AccessFs::ReadFile), rights.contains(AccessFs::WriteFile));
         setup.rules.push(init_setup::Rule { path: text::bytes(path), read, write });
     }
     layer.apply()?;
@@ -153,7 +155,10 @@ impl JobRules {
     }
 
     /// Restricts this process. It may open each inherited file again, as that was opened.
-    pub fn apply<'a>(&self, inherited: impl Iterator<Item = BorrowedFd<'a>>) -> Result<(), SandboxError> {
+    pub fn apply<'a>(
+        &self,
+        inherited: impl Iterator<Item = BorrowedFd<'a>>,
+    ) -> Result<(), SandboxError> {
         // Every layer forbids moves between folders unless it handles them and allows them.
         let handled = CHANGE_CONTENT | AccessFs::ReadFile | AccessFs::Refer;
         let mut layer = Layer::new(self.landlock.abi(), handled, BitFlags::empty())?;
@@ -180,7 +185,8 @@ fn content_rights(read: bool, write: bool) -> Rights {
 fn rights_as_opened(descriptor: BorrowedFd<'_>) -> Option<Rights> {
     let flags = fcntl_getfl(descriptor).ok()?;
     let kind = FileType::from_raw_mode(fstat(descriptor).ok()?.st_mode);
-    let is_file = matches!(kind, FileType::RegularFile | FileType::CharacterDevice | FileType::Fifo);
+    let is_file =
+        matches!(kind, FileType::RegularFile | FileType::CharacterDevice | FileType::Fifo);
     let mode = flags & OFlags::RWMODE;
     let read = mode == OFlags::RDONLY || mode == OFlags::RDWR;
     let write = mode == OFlags::WRONLY || mode == OFlags::RDWR;

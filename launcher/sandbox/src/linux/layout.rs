@@ -17,7 +17,10 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) enum Step {
-    Bind { source: PathBuf, access: Access },
+    Bind {
+        source: PathBuf,
+        access: Access,
+    },
     /// A folder becomes an empty, read-only one that later steps can build in; a file, an empty one.
     Cover,
     Device,
@@ -78,7 +81,9 @@ fn add_furniture(layout: &mut Layout, occupant: &Occupant, tmp: &Path) {
     match occupant {
         Occupant::Workload { reserved } => {
             layout.extend(DEVICES.map(|path| (path.into(), Step::Device)));
-            layout.extend(DEVICE_LINKS.map(|(path, target)| (path.into(), Step::Link(target.into()))));
+            layout.extend(
+                DEVICE_LINKS.map(|(path, target)| (path.into(), Step::Link(target.into()))),
+            );
             layout.insert("/dev/pts".into(), Step::Terminals);
             layout.insert("/dev/shm".into(), Step::SharedMemory);
             layout.insert("/proc".into(), Step::Proc);
@@ -104,7 +109,9 @@ fn enclosing<'a>(layout: &'a Layout, path: &Path) -> Option<(&'a PathBuf, &'a St
 /// Where a path's content comes from, when a mount above it shows it.
 fn shown_from(layout: &Layout, path: &Path) -> Option<(PathBuf, Access)> {
     match enclosing(layout, path)? {
-        (top, Step::Bind { source, access }) => Some((source.join(path.strip_prefix(top).ok()?), *access)),
+        (top, Step::Bind { source, access }) => {
+            Some((source.join(path.strip_prefix(top).ok()?), *access))
+        }
         _ => None,
     }
 }
@@ -116,7 +123,9 @@ fn pin_folders_above(layout: &mut Layout, path: &Path) {
     let pins: Vec<(PathBuf, Step)> = (path.ancestors().skip(1))
         .take_while(|above| !layout.contains_key(*above))
         .filter_map(|above| match shown_from(layout, above) {
-            Some((source, access)) if access.writes() => Some((above.into(), Step::Bind { source, access })),
+            Some((source, access)) if access.writes() => {
+                Some((above.into(), Step::Bind { source, access }))
+            }
             _ => None,
         })
         .collect();
@@ -162,7 +171,8 @@ mod tests {
     fn mounts_give_the_union_of_the_grants_below_the_nearest_hidden_path() {
         let mut random = fastrand::Rng::with_seed(7);
         let path = |random: &mut fastrand::Rng| -> PathBuf {
-            (0..random.usize(1..5)).fold("/".into(), |path: PathBuf, _| path.join(["a", "b"][random.usize(..2)]))
+            (0..random.usize(1..5))
+                .fold("/".into(), |path: PathBuf, _| path.join(["a", "b"][random.usize(..2)]))
         };
         for _ in 0..500 {
             let mut sandbox = service();
@@ -176,7 +186,9 @@ mod tests {
                 let probe = path(&mut random);
                 let expected = (probe.ancestors())
                     .take_while(|above| !sandbox.hidden.contains(*above))
-                    .flat_map(|above| sandbox.exposures.iter().filter(move |exposure| exposure.path == above))
+                    .flat_map(|above| {
+                        sandbox.exposures.iter().filter(move |exposure| exposure.path == above)
+                    })
                     .map(|exposure| exposure.access.writes())
                     .max();
                 assert_eq!(reach(&layout, &probe), expected, "{probe:?} in {sandbox:?}");

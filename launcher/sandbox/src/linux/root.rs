@@ -7,7 +7,9 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, fstat, mkdirat, openat, openat2, symlinkat};
+use rustix::fs::{
+    CWD, FileType, Mode, OFlags, ResolveFlags, fstat, mkdirat, openat, openat2, symlinkat,
+};
 use rustix::io::Errno;
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
@@ -18,7 +20,8 @@ use super::layout::{Layout, Step, in_scaffold};
 use super::{Enclosure, sys};
 use crate::SandboxError;
 
-const INERT: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOSUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
+const INERT: MountAttrFlags =
+    MountAttrFlags::MOUNT_ATTR_NOSUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
 const READ_ONLY: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_RDONLY;
 
 struct Builder<'a> {
@@ -69,7 +72,9 @@ impl Builder<'_> {
                 return Ok(symlinkat(target, folder, name)?);
             }
             // Read-only, because root may write /proc/sys without any capability.
-            Step::Proc => new_mount("proc", &[], INERT | READ_ONLY | MountAttrFlags::MOUNT_ATTR_NOEXEC)?,
+            Step::Proc => {
+                new_mount("proc", &[], INERT | READ_ONLY | MountAttrFlags::MOUNT_ATTR_NOEXEC)?
+            }
             Step::SharedMemory => new_mount("tmpfs", &[("mode", "1777")], INERT)?,
             Step::Terminals => {
                 let options = [("ptmxmode", "0666"), ("mode", "0600")];
@@ -80,7 +85,12 @@ impl Builder<'_> {
             true if is_folder(&mount)? => self.make_folders(path)?,
             true => {
                 let (folder, name) = self.make_parent(path)?;
-                openat(folder, name, OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC, Mode::empty())?
+                openat(
+                    folder,
+                    name,
+                    OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC,
+                    Mode::empty(),
+                )?
             }
             false => self.open(path)?,
         };
@@ -91,13 +101,16 @@ impl Builder<'_> {
         let target = match self.open(path) {
             // What this process cannot find, the sandbox cannot either.
             Err(Errno::NOENT | Errno::ACCESS | Errno::NOTDIR) => {
- self.absent.push(path.into());
- return Ok(());
-}
+                self.absent.push(path.into());
+                return Ok(());
+            }
             other => other?,
         };
         if !is_folder(&target)? {
-            return attach(&bind(&self.stage.join(Enclosure::EMPTY_FILE), INERT | READ_ONLY)?, &target);
+            return attach(
+                &bind(&self.stage.join(Enclosure::EMPTY_FILE), INERT | READ_ONLY)?,
+                &target,
+            );
         }
         let cover = scaffold()?;
         attach(&cover, &target)?;
@@ -139,7 +152,13 @@ impl Builder<'_> {
 }
 
 pub(super) fn open_exact(path: &Path) -> io::Result<OwnedFd> {
-    Ok(openat2(CWD, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS)?)
+    Ok(openat2(
+        CWD,
+        path,
+        OFlags::PATH | OFlags::CLOEXEC,
+        Mode::empty(),
+        ResolveFlags::NO_SYMLINKS,
+    )?)
 }
 
 pub(super) fn is_folder(descriptor: impl AsFd) -> io::Result<bool> {
@@ -170,6 +189,7 @@ fn new_mount(kind: &str, options: &[(&str, &str)], flags: MountAttrFlags) -> io:
 }
 
 fn attach(mount: &OwnedFd, target: &OwnedFd) -> io::Result<()> {
-    let by_descriptor = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+    let by_descriptor =
+        MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
     Ok(move_mount(mount, "", target, "", by_descriptor)?)
 }

@@ -74,9 +74,20 @@ const SERVES_THE_VIEW: &[c_long] = &[
 #[cfg(target_arch = "x86_64")]
 mod legacy {
     use libc::*;
-    pub const EVERY_SERVICE: &[c_long] =
-        &[SYS_arch_prctl, SYS_access, SYS_open, SYS_stat, SYS_lstat, SYS_readlink, SYS_poll, SYS_epoll_wait, SYS_pipe, SYS_dup2];
-    pub const STORES_FILES: &[c_long] = &[SYS_mkdir, SYS_rmdir, SYS_unlink, SYS_rename, SYS_link, SYS_chmod];
+    pub const EVERY_SERVICE: &[c_long] = &[
+        SYS_arch_prctl,
+        SYS_access,
+        SYS_open,
+        SYS_stat,
+        SYS_lstat,
+        SYS_readlink,
+        SYS_poll,
+        SYS_epoll_wait,
+        SYS_pipe,
+        SYS_dup2,
+    ];
+    pub const STORES_FILES: &[c_long] =
+        &[SYS_mkdir, SYS_rmdir, SYS_unlink, SYS_rename, SYS_link, SYS_chmod];
 }
 #[cfg(not(target_arch = "x86_64"))]
 mod legacy {
@@ -91,9 +102,11 @@ pub(super) fn restrict(occupant: &Occupant) -> Result<()> {
             install(workload_refusals()?, SeccompAction::Allow, SeccompAction::Errno(EPERM as u32))
         }
         // "Not implemented" makes a library fall back to an older call where it has one.
-        Occupant::Service(service) => {
-            install(service_calls(*service)?, SeccompAction::Errno(ENOSYS as u32), SeccompAction::Allow)
-        }
+        Occupant::Service(service) => install(
+            service_calls(*service)?,
+            SeccompAction::Errno(ENOSYS as u32),
+            SeccompAction::Allow,
+        ),
     }
 }
 
@@ -118,7 +131,11 @@ fn service_calls(service: Service) -> Result<Rules> {
     let mut rules = unconditional(&[EVERY_SERVICE, legacy::EVERY_SERVICE]);
     rules.extend(match service {
         // It listens on the bus.
-        Service::Decider => unconditional(&[STORES_FILES, legacy::STORES_FILES, &[SYS_bind, SYS_listen, SYS_accept, SYS_accept4]]),
+        Service::Decider => unconditional(&[
+            STORES_FILES,
+            legacy::STORES_FILES,
+            &[SYS_bind, SYS_listen, SYS_accept, SYS_accept4],
+        ]),
         // The resolver binds a netlink socket and sends its queries in pairs; roots lie in a folder.
         Service::Egress => unconditional(&[&[SYS_accept4, SYS_bind, SYS_sendmmsg, SYS_getdents64]]),
         Service::Files => unconditional(&[STORES_FILES, legacy::STORES_FILES, SERVES_THE_VIEW]),
@@ -151,7 +168,8 @@ fn absent_calls() -> BpfProgram {
 
 fn install(rules: Rules, otherwise: SeccompAction, on_match: SeccompAction) -> Result<()> {
     // The filter kills a process that makes a call of another architecture.
-    let filter = SeccompFilter::new(rules, otherwise, on_match, std::env::consts::ARCH.try_into()?)?;
+    let filter =
+        SeccompFilter::new(rules, otherwise, on_match, std::env::consts::ARCH.try_into()?)?;
     apply_filter(&BpfProgram::try_from(filter)?)
 }
 
@@ -164,7 +182,8 @@ fn has_flag(flag: c_int) -> Result<SeccompRule> {
 }
 
 fn any_of(argument: u8, values: &[c_int]) -> Result<Vec<SeccompRule>> {
-    let rule = |value: &c_int| Ok(SeccompRule::new(vec![condition(argument, SeccompCmpOp::Eq, *value)?])?);
+    let rule =
+        |value: &c_int| Ok(SeccompRule::new(vec![condition(argument, SeccompCmpOp::Eq, *value)?])?);
     values.iter().map(rule).collect()
 }
 

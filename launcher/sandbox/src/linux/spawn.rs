@@ -67,7 +67,10 @@ impl Enclosure {
             Network::None => Ok(nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNET)?),
             Network::Box => {
                 let namespace = self.network.as_ref().ok_or(Errno::NETDOWN)?;
-                Ok(thread::move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?)
+                Ok(thread::move_into_link_name_space(
+                    namespace.as_fd(),
+                    Some(LinkNameSpaceType::Network),
+                )?)
             }
         }
     }
@@ -93,13 +96,17 @@ fn drop_privileges(occupant: &Occupant) -> io::Result<()> {
     }
     // With an empty bounding set, not even uid 0 gets a capability back at exec.
     for bit in 0..u64::BITS {
-        match thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit)) {
+        match thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit))
+        {
             // The kernel knows no further capability.
             Err(Errno::INVAL) => break,
             other => other?,
         }
     }
     let none = CapabilitySet::empty();
-    thread::set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?;
+    thread::set_capabilities(
+        None,
+        CapabilitySets { effective: none, permitted: none, inheritable: none },
+    )?;
     Ok(thread::set_no_new_privs(true)?)
 }
