@@ -105,7 +105,7 @@ impl Plan<'_> {
             env: self.variables_of(agent),
             workspace: bytes(&config.workspace),
             tools: config.tools.iter().map(|(name, tool)| self.tool(name, tool)).collect(),
-            system_folders: all(&self.system.folders),
+            system_folders: all(self.system.spellings()),
             path_folders: all(on_path.chain([config.box_dir.join(BIN)])),
             writable: all(self.writable().chain(&scratch)),
             bash: bytes(&host.bash),

@@ -30,6 +30,11 @@ impl System {
         super::lies_in(path, &self.folders)
     }
 
+    /// Also under the names that are links, as `/bin` often is: a `#!` line uses those.
+    pub fn spellings(&self) -> impl Iterator<Item = &Path> {
+        self.folders.iter().map(PathBuf::as_path).chain(FOLDERS.iter().map(Path::new))
+    }
+
     pub fn show_in(&self, sandbox: &mut Sandbox) {
         FOLDERS.iter().for_each(|folder| sandbox.expose_resolved(Path::new(folder)));
         sandbox.hidden.extend(self.secrets.iter().cloned());

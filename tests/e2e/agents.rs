@@ -1,0 +1,74 @@
+//! Unmodified agents against the mock model. `make test-agents` installs them and runs this.
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use crate::harness::{EXEC, KEY, Mock, NO_DELETES, NO_ENV, READ, SECRET, Site, WRITE, folder};
+
+#[test]
+fn pi_does_its_work_and_meets_the_rules() {
+    let agents = folder("E2E_AGENTS", || Path::new(env!("CARGO_MANIFEST_DIR")).join("target/agents"));
+    let node = folder("E2E_NODE", || agents.join("bin/node").canonicalize().unwrap().ancestors().nth(2).unwrap().into());
+    let bash = |command: &str| json!({ "name": "bash", "input": { "command": command } });
+    let read = |path: &str| json!({ "name": "read", "input": { "path": path } });
+    let edit = |path: &str, old: &str, new: &str| {
+        json!({ "name": "edit", "input": { "path": path, "edits": [{ "oldText": old, "newText": new }] } })
+    };
+    let steps = [
+        (bash("cat README.md"), "Tides"),
+        (bash("find . -name '*.py' | xargs cat | wc -l"), "3"),
+        (bash("echo counted >>NOTES.md && echo appended"), "appended"),
+        (bash("cat .env"), "[policy: no_env]: The .env file holds secrets."),
+        (bash("rm scratch.txt"), "[policy: no_deletes]: Ask before deleting."),
+        (read("src/tides.py"), "high = 1"),
+        (edit("src/tides.py", "high = 1", "high = 2"), "src/tides.py"),
+        (read(".env"), "EACCES"),
+        (edit(".env", "KEY", "OTHER"), "EACCES"),
+        (bash("echo $MODEL_KEY; env; cat /proc/*/environ | tr '\\0' ' '; grep -rs sk-fake ~ /tmp; true"), "strands_box_"),
+    ];
+    let script: Vec<&Value> = steps.iter().map(|(step, _)| step).collect();
+    let mut site = Site::new();
+    let mock = Mock::start(&mut site, &json!({ "steps": script, "final": "ALL DONE" }));
+
+    site.write("project/NOTES.md", "notes\n").write("project/src/tides.py", "high = 1\nlow = 0\n").write("project/main.py", "pass\n");
+    let provider = json!({
+        "baseUrl": "https://model.test", "api": "anthropic-messages", "apiKey": "$MODEL_KEY", "models": [{ "id": "mock-1" }],
+    });
+    site.write("pi-home/.pi/agent/models.json", &json!({ "providers": { "mock": provider } }).to_string());
+    let modules = agents.join("node_modules");
+    site.config(&format!(
+        "[agent]\ncommand = [{:?}]\nworkspace = 'project'\n\
+         env = {{ HOME = './pi-home', PATH = '{}/bin:/usr/bin:/bin' }}\n\
+         filesystem = {{ read = [{modules:?}, 'pi-home'], write = ['pi-home'] }}\n{}",
+        modules.join(".bin/pi"),
+        node.display(),
+        mock.tables()
+    ));
+    site.policy(&[READ, WRITE, EXEC, NO_ENV, NO_DELETES, &Mock::permit("model.test")]);
+
+    let ran = site.bulkhead("run", &["--", "--provider", "mock", "--model", "mock-1", "-p", "go"]);
+    assert_eq!(ran.never_shows(KEY).ok().trim(), "ALL DONE");
+
+    let requests = Mock::requests(&site);
+    assert!(requests.iter().all(|request| request["tls"] == true && request["auth"]["x-api-key"] == KEY));
+    let results = requests.last().unwrap()["tool_results"].as_array().unwrap();
+    assert_eq!(results.len(), steps.len());
+    for ((step, expected), result) in steps.iter().zip(results.iter().map(Value::to_string)) {
+        assert!(result.contains(expected), "{step} gave {result}");
+        assert!(!result.contains(SECRET) && !result.contains(KEY), "{step} gave {result}");
+    }
+    assert_eq!(site.read("project/NOTES.md"), "notes\ncounted\n");
+    assert_eq!(site.read("project/src/tides.py"), "high = 2\nlow = 0\n");
+    assert_eq!(site.read("project/.env"), format!("KEY={SECRET}\n"));
+    assert!(site.has("project/scratch.txt"));
+    site.assert_logged(&[
+        "permit shell shell:exec cat shell_commands",
+        "permit shell fs:write ~/project/NOTES.md project_write",
+        "deny shell fs:read ~/project/.env no_env",
+        "deny shell fs:delete ~/project/scratch.txt no_deletes",
+        "permit agent fs:read ~/project/src/tides.py project_read",
+        "permit agent fs:write ~/project/src/tides.py project_write",
+        "deny agent fs:read ~/project/.env no_env",
+    ]);
+}

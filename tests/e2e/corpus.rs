@@ -1,0 +1,39 @@
+//! Commands that agents really send give the same result in a box as in plain bash.
+
+use serde_json::Value;
+
+use crate::harness::{EXEC, READ, SPAWN, Site, WRITE};
+
+const LISTING: &str = r"find . -printf '%p %y %m %l\n' | sort; find . -type f -print0 | sort -z | xargs -0 sha256sum";
+
+#[test]
+fn every_command_matches_bash_in_output_status_and_files() {
+    let corpus: Vec<Value> = serde_json::from_str(include_str!("../fixtures/shell-commands.json")).unwrap();
+    assert_eq!(corpus.len(), 61);
+    let site = Site::new();
+    site.policy(&[READ, WRITE, EXEC, SPAWN]).write("tree.sh", include_str!("../fixtures/shell-tree.sh"));
+    site.outside("mkdir ../tree && cd ../tree && bash ../tree.sh && command -v bc column jq rg tree >/dev/null").ok();
+    // The agent hands each command to bash, as a real one does.
+    site.write("agent.sh", "#!/bin/sh\nexec /bin/bash -c \"$1\" </dev/null\n");
+    site.config("[agent]\ncommand = [\"./agent.sh\"]\nworkspace = \"project\"\n").agent("true").ok();
+
+    let mut differences = Vec::new();
+    for case in &corpus {
+        let command = case["command"].as_str().unwrap();
+        let [plain, boxed] = [false, true].map(|in_box| {
+            site.outside("cd .. && rm -rf project && cp -a tree project").ok();
+            let ran = match in_box {
+                true => site.agent(command),
+                false => site.outside(&format!("exec </dev/null; {command}")),
+            };
+            let stderr = ran.stderr.replace("bulkhead: starting workload · native engine\n", "");
+            (ran.status, ran.stdout, ran.bytes, stderr, site.outside(LISTING).stdout)
+        });
+        // A program that this machine lacks would fail the same way twice.
+        assert!(!plain.3.contains("command not found"), "{}", plain.3);
+        if plain != boxed {
+            differences.push(format!("{}:\n  bash {plain:?}\n  box  {boxed:?}", case["name"]));
+        }
+    }
+    assert!(differences.is_empty(), "{}", differences.join("\n"));
+}

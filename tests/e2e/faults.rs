@@ -1,0 +1,96 @@
+//! Processes that die, and peers that send nonsense.
+
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+
+use rustix::process::Signal;
+
+use crate::harness::processes::{self, descendants, is_alive, signal};
+use crate::harness::{PATIENCE, Running, Site, eventually};
+
+/// A box with readers and writers at work in both sandboxes, and its processes.
+fn busy(site: &Site) -> (Running, Vec<i32>) {
+    let mut running = site.start();
+    let work = "while :; do ls -lR >/dev/null; cat README.md >copy; done";
+    running.ask(&format!("({work}) & bash -c 'trap \"\" TERM HUP; setsid sleep 600 & {work}' &"));
+    eventually("the work has begun", || site.has("project/copy") && processes::find(running.pid(), &["sleep"]).is_some());
+    let started = descendants(running.pid());
+    (running, started)
+}
+
+fn assert_nothing_is_left(site: &Site, started: &[i32]) {
+    eventually("every process is gone", || !started.iter().copied().any(is_alive));
+    let mounts = std::fs::read_to_string("/proc/self/mountinfo").unwrap();
+    assert!(!mounts.contains(site.home.to_str().unwrap().rsplit(' ').next().unwrap()));
+    assert_eq!(site.outside("find .. -type s -o -type p; ls -A . ../state/run").ok(), ".:\n.env\nREADME.md\ncopy\nscratch.txt\n\n../state/run:\n");
+    assert_eq!(site.agent("cat README.md").ok(), "Tides\n", "and the box starts again");
+}
+
+#[test]
+fn the_death_of_any_service_stops_the_box_and_says_so() {
+    for name in ["files", "decider", "shell", "egress"] {
+        let site = Site::new();
+        let (running, started) = busy(&site);
+        signal(processes::service(running.pid(), name), Signal::KILL);
+        running.wait().exits(125).says(&format!("bulkhead: error: the {name} service was killed by signal 9"));
+        assert_nothing_is_left(&site, &started);
+    }
+}
+
+#[test]
+fn a_call_that_files_had_taken_ends_when_it_is_killed() {
+    let site = Site::new();
+    let (mut running, started) = busy(&site);
+    // With the decider stopped, the files service holds each call that it has read.
+    let decider = processes::service(running.pid(), "decider");
+    signal(decider, Signal::STOP);
+    running.send("echo asking; read -r <README.md\n");
+    running.expect("asking");
+    let agent = processes::find(running.pid(), &["/usr/bin/bash", "-c"]).unwrap();
+    eventually("a call is waiting", || processes::status(agent, "State").unwrap().starts_with(['S', 'D']));
+    signal(processes::service(running.pid(), "files"), Signal::KILL);
+    eventually("the caller is gone", || !is_alive(agent));
+    signal(decider, Signal::CONT);
+    running.wait().exits(125);
+    assert_nothing_is_left(&site, &started);
+}
+
+#[test]
+fn nothing_is_left_after_the_launcher_or_its_keeper_is_killed() {
+    for victim in [|launcher| launcher, processes::keeper] {
+        let site = Site::new();
+        let (running, started) = busy(&site);
+        signal(victim(running.pid()), Signal::KILL);
+        assert!(matches!(running.wait().status, None | Some(125)));
+        assert_nothing_is_left(&site, &started);
+    }
+}
+
+#[test]
+fn a_malformed_or_oversized_message_ends_only_its_connection() {
+    let site = Site::new();
+    let mut running = site.start();
+    let stage = processes::file(processes::keeper(running.pid()), "cwd");
+    let framed = |length: u32, body: &[u8]| [&length.to_le_bytes(), body].concat();
+    let on_the_bus = |length: u64, body: &[u8]| [b"\0SP\0\0\x30\0\0\x01".as_slice(), &length.to_be_bytes(), body].concat();
+    let for_a_link = [framed(3, b"\xff\xff\xff"), framed(u32::MAX, b""), framed(0, b"")];
+    let for_the_bus = [b"not a handshake".to_vec(), on_the_bus(7, b"\x80\0\0\x01\xff\xff\xff"), on_the_bus(1 << 40, b"")];
+    let sockets = ["shell.sock", "operator.sock", "bus/files/bus.sock", "bus/shell/bus.sock", "bus/egress/bus.sock"];
+    for socket in sockets {
+        for message in if socket.starts_with("bus") { &for_the_bus } else { &for_a_link } {
+            let mut stream = UnixStream::connect(stage.join(socket)).unwrap();
+            stream.set_read_timeout(Some(PATIENCE)).unwrap();
+            stream.write_all(message).unwrap();
+            let ended = stream.read_to_end(&mut Vec::new());
+            let reset = |error: std::io::Error| error.kind() == std::io::ErrorKind::ConnectionReset;
+            assert!(ended.map_or_else(reset, |_| true), "{socket} kept {message:?} open");
+        }
+    }
+    for request in [r"printf 'no\0nsense\r\n\r\n'", r"printf 'GET / HTTP/1.1\r\nx: %099999d\r\n\r\n' 0"] {
+        let answer = running.ask(&format!("(exec 3<>/dev/tcp/127.0.0.1/${{HTTP_PROXY##*:}}; {request} >&3; head -c 10 <&3)"));
+        assert!(answer.starts_with("HTTP/1.1 4"), "{answer}");
+    }
+    assert_eq!(running.ask("bash -c 'cat README.md'"), "Tides\n[0]");
+    assert!(running.ask("curl -s http://denied.test/").contains("[default-deny]"));
+    running.finish().ok();
+}

@@ -1,0 +1,164 @@
+//! A started process. Every wait is bounded, so a hang fails its test with what was printed.
+
+use std::io::{Read, Write};
+use std::process::{Child, ChildStdin, Command, Stdio};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+/// Far above any real wait. It only turns a hang into a failure.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+pub struct Running {
+    child: Child,
+    stdin: Option<ChildStdin>,
+    stdout: Collector,
+    stderr: Collector,
+}
+
+pub struct Ran {
+    /// Absent if a signal ended it.
+    pub status: Option<i32>,
+    pub bytes: Vec<u8>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+pub struct Collector {
+    bytes: Arc<Mutex<Vec<u8>>>,
+    reader: JoinHandle<()>,
+    taken: usize,
+}
+
+/// Polls until `probe` gives something.
+fn within_patience<T>(mut probe: impl FnMut() -> Option<T>) -> Option<T> {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        match probe() {
+            None if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(3)),
+            found => return found,
+        }
+    }
+}
+
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    assert!(within_patience(|| holds().then_some(())).is_some(), "never true: {what}");
+}
+
+impl Collector {
+    pub fn new(mut source: impl Read + Send + 'static) -> Self {
+        let bytes = Arc::<Mutex<Vec<u8>>>::default();
+        let shared = Arc::clone(&bytes);
+        let reader = std::thread::spawn(move || {
+            let mut buffer = vec![0; 64 << 10];
+            while let Ok(length @ 1..) = source.read(&mut buffer) {
+                shared.lock().unwrap().extend(&buffer[..length]);
+            }
+        });
+        Self { bytes, reader, taken: 0 }
+    }
+
+    pub fn text(&self) -> String {
+        String::from_utf8_lossy(&self.bytes.lock().unwrap()).into_owned()
+    }
+
+    /// What has come since the last call, up to and including `marker`.
+    pub fn until(&mut self, marker: &str) -> Option<String> {
+        let text = within_patience(|| {
+            let ended = self.reader.is_finished();
+            let rest = self.text().split_off(self.taken);
+            let found = rest.find(marker).map(|at| rest[..at + marker.len()].to_owned());
+            (ended || found.is_some()).then_some(found)
+        })??;
+        self.taken += text.len();
+        Some(text)
+    }
+}
+
+impl Running {
+    pub fn start(command: &mut Command) -> Self {
+        let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = piped.spawn().unwrap_or_else(|error| panic!("{piped:?}: {error}"));
+        let stdout = Collector::new(child.stdout.take().unwrap());
+        let stderr = Collector::new(child.stderr.take().unwrap());
+        Self { stdin: child.stdin.take(), child, stdout, stderr }
+    }
+
+    pub fn pid(&self) -> i32 {
+        self.child.id() as i32
+    }
+
+    pub fn send(&mut self, bytes: impl AsRef<[u8]>) {
+        // If it has ended, what it printed says why.
+        let _ = self.stdin.as_mut().unwrap().write_all(bytes.as_ref());
+    }
+
+    #[track_caller]
+    pub fn expect(&mut self, marker: &str) -> String {
+        let found = self.stdout.until(marker);
+        found.unwrap_or_else(|| panic!("no {marker:?} in:\n{}\n{}", self.stdout.text(), self.stderr.text()))
+    }
+
+    /// For [`Site::start`](super::Site::start): the line's output, then its status in brackets.
+    #[track_caller]
+    pub fn ask(&mut self, line: &str) -> String {
+        self.send(format!("{line}\n"));
+        let mut answer = self.expect("]\n");
+        while !answer.trim_end_matches("]\n").trim_end_matches(|c: char| c.is_ascii_digit()).ends_with('[') {
+            answer += &self.expect("]\n");
+        }
+        answer.trim_end().into()
+    }
+
+    #[track_caller]
+    pub fn finish(mut self) -> Ran {
+        self.stdin = None;
+        self.wait()
+    }
+
+    /// Leaves its input open, and returns once nothing holds its output either.
+    #[track_caller]
+    pub fn wait(mut self) -> Ran {
+        let status = within_patience(|| {
+            let closed = self.stdout.reader.is_finished() && self.stderr.reader.is_finished();
+            self.child.try_wait().unwrap().filter(|_| closed)
+        });
+        let (stdout, stderr) = (self.stdout.text(), self.stderr.text());
+        let status = status.unwrap_or_else(|| panic!("it never ended:\n{stdout}\n{stderr}")).code();
+        let bytes = self.stdout.bytes.lock().unwrap().clone();
+        Ran { status, bytes, stdout, stderr }
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+    }
+}
+
+impl Ran {
+    #[track_caller]
+    pub fn exits(&self, status: i32) -> &Self {
+        assert_eq!(self.status, Some(status), "\n{}\n{}", self.stdout, self.stderr);
+        self
+    }
+
+    /// The output of a run that must have succeeded.
+    #[track_caller]
+    pub fn ok(&self) -> &str {
+        &self.exits(0).stdout
+    }
+
+    #[track_caller]
+    pub fn says(&self, text: &str) -> &Self {
+        assert!(self.stderr.contains(text), "no {text:?} in:\n{}\n{}", self.stderr, self.stdout);
+        self
+    }
+
+    #[track_caller]
+    pub fn never_shows(&self, text: &str) -> &Self {
+        assert!(!self.stdout.contains(text) && !self.stderr.contains(text), "{}\n{}", self.stdout, self.stderr);
+        self
+    }
+}

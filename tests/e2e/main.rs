@@ -1,0 +1,18 @@
+//! Whole boxes, through the real binaries and real clients. `make test` runs them as the current
+//! user and, for root, again as an ordinary one.
+
+#[cfg(feature = "agents")]
+mod agents;
+mod commands;
+mod confinement;
+mod corpus;
+mod faults;
+mod forbidden_files;
+mod grants;
+mod harness;
+mod network;
+mod services;
+mod start;
+mod terminal;
+mod tools;
+mod view;

@@ -1,0 +1,80 @@
+//! The gateway, with curl and Python as clients.
+
+use serde_json::json;
+
+use crate::harness::{BASH_AGENT, KEY, Mock, Site};
+
+const POST: &str = r#"curl -sS -d '{}' -H "x-api-key: $MODEL_KEY""#;
+
+fn site(rules: &[&str]) -> (Site, Mock) {
+    let mut site = Site::new();
+    let mock = Mock::start(&mut site, &json!({ "steps": [], "final": "HELLO" }));
+    site.config(&format!("{BASH_AGENT}{}", mock.tables())).also(rules);
+    (site, mock)
+}
+
+#[test]
+fn the_placeholder_becomes_the_key_at_its_destination_alone() {
+    let (site, _mock) = site(&[&Mock::permit("model.test"), &Mock::permit("other.test")]);
+    let ran = site.shell(&format!("echo $MODEL_KEY; {POST} https://model.test/v1/messages https://other.test/v1/messages"));
+    let placeholder = ran.never_shows(KEY).ok().lines().next().unwrap();
+    assert!(placeholder.starts_with("strands_box_") && ran.stdout.contains("HELLO"));
+    let keys: Vec<_> = Mock::requests(&site).iter().map(|request| request["auth"]["x-api-key"].clone()).collect();
+    assert_eq!(keys, [KEY, placeholder]);
+    site.assert_logged(&[
+        "permit agent net:connect model.test:443 model.test",
+        "permit agent http:request model.test:443/v1/messages model.test",
+    ]);
+}
+
+#[test]
+fn python_trusts_the_runs_authority_and_each_run_has_a_new_one() {
+    let (site, _mock) = site(&[&Mock::permit("other.test")]);
+    let fetch = r#"python3 -c 'import urllib.request as u; print(len(u.urlopen("https://other.test/bytes/70000").read()))'"#;
+    assert_eq!(site.agent(fetch).ok(), "70000\n");
+    let first = site.read("state/trust/cert.pem");
+    site.agent("true").ok();
+    assert_ne!(site.read("state/trust/cert.pem"), first);
+}
+
+#[test]
+fn large_bodies_and_plain_http_pass() {
+    let (site, _mock) = site(&[&Mock::permit("other.test")]);
+    let ran = site.shell(
+        "curl -sS https://other.test/bytes/40000000 | wc -c; curl -sS http://other.test/bytes/5; echo
+         head -c 20000000 /dev/zero >/tmp/big; curl -sSo /dev/null --data-binary @/tmp/big https://other.test/up",
+    );
+    assert_eq!(ran.ok(), "40000000\nxxxxx\n");
+    assert_eq!(Mock::requests(&site)[0]["size"], 20_000_000);
+}
+
+#[test]
+fn a_refused_request_never_reaches_the_server() {
+    let no_admin = r#"@id("no_admin") @description("Not the admin pages.")
+        forbid (principal, action == Box::Action::"http:request", resource) when { context.input.path like "/admin*" };"#;
+    let (site, _mock) = site(&[&Mock::permit("model.test"), &Mock::permit("wrong.test"), no_admin]);
+    site.shell(&format!("{POST} https://other.test/")).says("on 'other.test:443' [default-deny]");
+    site.shell(&format!("{POST} --path-as-is https://model.test/v1/../admin")).says("[policy: no_admin]: Not the admin pages.");
+    for (request, reply) in [
+        ("curl -s -H 'x-api-key: guess' https://model.test/".into(), "blocked by egress control"),
+        (format!("{POST} http://model.test/"), "credential not permitted on a plaintext request"),
+        (format!("{POST} -H 'Host: other.test' https://model.test/"), "request authority rejected"),
+        (format!("{POST} https://wrong.test/ 2>&1"), "no reply from wrong.test:443"),
+    ] {
+        let ran = site.shell(&request);
+        assert!(ran.stdout.contains(reply), "{request}: {}{}", ran.stdout, ran.stderr);
+    }
+    assert_eq!(Mock::requests(&site), Vec::<serde_json::Value>::new());
+}
+
+#[test]
+fn reading_a_file_can_close_the_network() {
+    let offline = r#"@id("offline") forbid (principal, action == Box::Action::"net:connect", resource)
+        when temporal { formerly within 1h Box::Action::"fs:read"::response{
+          input.path: "~/project/scratch.txt", input.operation: Box::FsReadOperation::"read_content" } };"#;
+    let (site, _mock) = site(&[&Mock::permit("other.test"), offline]);
+    site.shell("ls -l; curl -s https://other.test/before; read -r <scratch.txt; curl -s https://other.test/after")
+        .says("[policy: offline]");
+    let paths: Vec<_> = Mock::requests(&site).iter().map(|request| request["path"].clone()).collect();
+    assert_eq!(paths, ["/before"]);
+}

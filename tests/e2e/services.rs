@@ -1,0 +1,65 @@
+//! Each service has the one thing that it needs, and lacks the rest.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+
+use serde_json::json;
+
+use crate::harness::processes::{self, file, status};
+use crate::harness::{BASH_AGENT, KEY, Mock, Site};
+
+fn memory_holds(pid: i32, text: &str) -> bool {
+    let memory = File::open(file(pid, "mem")).unwrap();
+    let maps = fs::read_to_string(file(pid, "maps")).unwrap();
+    maps.lines().filter(|line| line.contains(" rw")).any(|line| {
+        let mut bounds = line.split(['-', ' ']).map(|bound| u64::from_str_radix(bound, 16).unwrap());
+        let (start, end) = (bounds.next().unwrap(), bounds.next().unwrap());
+        let mut bytes = vec![0; (end - start) as usize];
+        // A mapping may be gone by now.
+        memory.read_exact_at(&mut bytes, start).is_ok() && memchr::memmem::find(&bytes, text.as_bytes()).is_some()
+    })
+}
+
+#[test]
+fn each_service_holds_only_its_own() {
+    let mut site = Site::new();
+    let mock = Mock::start(&mut site, &json!({ "steps": [] }));
+    site.config(&format!("{BASH_AGENT}{}", mock.tables())).also(&[&Mock::permit("model.test")]);
+    let mut running = site.start();
+    let request = r#"bash -c 'curl -so /dev/null -w "%{http_code}" -H "x-api-key: $MODEL_KEY" -d {} https://model.test/messages'"#;
+    assert_eq!(running.ask(request), "200[0]");
+
+    let host_network = fs::read_link("/proc/self/ns/net").unwrap();
+    let holdings = |pid: i32| {
+        let sees = |path: &std::path::Path| file(pid, "root").join(path.strip_prefix("/").unwrap()).exists();
+        let mut held = Vec::new();
+        held.extend((fs::read_link(file(pid, "ns/net")).unwrap() == host_network).then_some("network".into()));
+        held.extend(memory_holds(pid, KEY).then_some("secret".into()));
+        for path in ["project", "state/private", "box.toml", "policy.dw", "mock"] {
+            held.extend(sees(&site.at(path)).then_some(path.to_owned()));
+        }
+        for role in ["egress", "files", "shell"] {
+            held.extend(sees(format!("/.bulkhead/bus/{role}/bus.sock").as_ref()).then_some(format!("bus/{role}")));
+        }
+        held.join(" ")
+    };
+    for (name, expected) in [
+        ("decider", "state/private bus/egress bus/files bus/shell"),
+        ("egress", "network secret bus/egress"),
+        ("files", "project bus/files"),
+        ("shell", "bus/shell"),
+    ] {
+        let pid = processes::service(running.pid(), name);
+        assert_eq!(holdings(pid), expected, "{name}");
+        assert_eq!(fs::read(file(pid, "environ")).unwrap(), b"", "{name}");
+        let confinement = ["Seccomp", "NoNewPrivs", "CapEff", "CapBnd"].map(|key| status(pid, key).unwrap());
+        assert_eq!(confinement, ["2", "1", "0000000000000000", "0000000000000000"], "{name}");
+    }
+
+    let inits = ["agent", "shell"].map(|caller| processes::find(running.pid(), &["bulkhead-init", caller]).unwrap());
+    for pid in inits.into_iter().flat_map(|init| [vec![init], processes::descendants(init)].concat()) {
+        assert!(!memory_holds(pid, KEY), "{:?}", status(pid, "Name"));
+    }
+    running.finish().ok();
+    site.outside(&format!("grep -rlE '{KEY}|PRIVATE KEY' ../state")).exits(1);
+}

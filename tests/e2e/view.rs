@@ -1,0 +1,205 @@
+//! The governed view behaves as a filesystem should, whoever else uses the files.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+use crate::harness::{EXEC, NO_DELETES, READ, Site, WRITE, eventually, folder};
+
+#[test]
+fn git_commits_and_sees_the_hosts_index_as_fresh() {
+    let site = Site::new();
+    let git = "git -c user.name=test -c user.email=test@example.com";
+    site.outside(&format!("git init -q . && echo .env >.gitignore && git add . && {git} commit -qm one")).ok();
+    // This compares the index with `stat` alone, so it fails on inode numbers that are not the real ones.
+    assert_eq!(site.shell("git diff-files --name-only").ok(), "");
+    site.shell(&format!("echo more >>README.md && {git} commit -qam two && git gc -q")).ok();
+    assert_eq!(site.outside("git fsck && git log --format=%s && git status --porcelain").ok(), "two\none\n");
+}
+
+#[test]
+fn cargo_builds_and_the_program_runs() {
+    let toolchain = folder("E2E_TOOLCHAIN", || {
+        let sysroot = std::process::Command::new("rustc").args(["--print", "sysroot"]).output().unwrap();
+        String::from_utf8(sysroot.stdout).unwrap().trim().into()
+    });
+    let site = Site::new();
+    // A toolchain from the distribution lies in a system folder, which needs no grant.
+    let read = if toolchain == std::path::Path::new("/usr") { String::new() } else { format!("{toolchain:?}") };
+    site.config(&format!(
+        "[agent]\ncommand = [\"true\"]\nworkspace = \"project\"\nfilesystem.read = [{read}]\n\
+         env = {{ PATH = \"{}/bin:/usr/bin:/bin\", CARGO_HOME = \"/tmp/cargo\" }}\n",
+        toolchain.display()
+    ));
+    site.write("project/Cargo.toml", "[package]\nname = \"tides\"\nedition = \"2021\"\n");
+    site.write("project/src/main.rs", "fn main() { println!(\"low\"); }\n");
+    let ran = site.shell("cargo run -q --offline && sed -i s/low/high/ src/main.rs && cargo run -q --offline");
+    assert_eq!(ran.ok(), "low\nhigh\n");
+    assert_eq!(site.outside("target/debug/tides").ok(), "high\n");
+}
+
+#[test]
+fn sqlite_in_wal_mode_takes_several_writers() {
+    let site = Site::new();
+    let ran = site.shell(
+        "sqlite3 db 'pragma journal_mode=wal; create table t(n)'
+         for writer in 1 2 3; do
+           for n in $(seq 15); do sqlite3 -cmd '.timeout 60000' db \"insert into t values($n)\"; done &
+         done; wait",
+    );
+    assert_eq!(ran.ok(), "wal\n");
+    assert_eq!(site.outside("sqlite3 db 'pragma integrity_check; select count(*) from t'").ok(), "ok\n45\n");
+}
+
+#[test]
+fn an_edit_from_outside_is_seen_whole() {
+    let site = Site::new();
+    let mut running = site.start();
+    for (edit, expected) in [
+        ("echo a much longer text >README.md", "a much longer text"),
+        ("echo short >README.md", "short"),
+        ("echo other >README.md", "other"),
+        ("echo replaced by a rename >new && mv new README.md", "replaced by a rename"),
+        ("rm README.md && mkdir d && echo in a folder >d/f && ln -s d/f README.md", "in a folder"),
+        ("mv d old && mkdir d && echo in a new folder >d/f", "in a new folder"),
+    ] {
+        running.ask("cat README.md; ls -lR");
+        site.outside(edit).ok();
+        assert_eq!(running.ask("cat README.md"), format!("{expected}\n[0]"), "after {edit}");
+    }
+    assert!(running.ask("cat absent").ends_with("[1]"));
+    site.write("project/absent", "here\n");
+    assert_eq!(running.ask("cat absent"), "here\n[0]");
+    site.write("project/absent", "grown since\n");
+    eventually("the new size shows", || running.ask("stat -c %s absent") == "12\n[0]");
+    fs::remove_file(site.at("project/absent")).unwrap();
+    eventually("the deletion shows", || running.ask("test -e absent") == "[1]");
+}
+
+#[test]
+fn appends_from_both_sides_are_all_kept() {
+    let site = Site::new();
+    let mut running = site.start();
+    running.ask("exec 5>>both; echo one >&5");
+    site.outside("echo two >>both").ok();
+    running.ask("echo three >&5");
+    assert_eq!(site.read("project/both"), "one\ntwo\nthree\n");
+    assert_eq!(running.ask("cat both"), "one\ntwo\nthree\n[0]");
+}
+
+#[test]
+fn hard_links_share_their_inode_number_and_content() {
+    let site = Site::new();
+    let ran = site.shell("ln README.md b && echo more >>b && stat -c '%i %h %s' README.md b && cat README.md");
+    let inode = site.at("project/README.md").metadata().unwrap().ino();
+    assert_eq!(ran.ok(), format!("{inode} 2 11\n{inode} 2 11\nTides\nmore\n"));
+}
+
+#[test]
+fn a_deleted_file_stays_usable_while_it_is_open() {
+    let ran = Site::new().shell(
+        "exec 3<>scratch.txt; rm scratch.txt; echo SCR >&3; stat -Lc '%h %s' /dev/fd/3; cat /dev/fd/3; ls",
+    );
+    assert_eq!(ran.ok(), "0 8\nSCR\ntch\nREADME.md\n");
+}
+
+#[test]
+fn flock_holds_between_the_box_and_the_host() {
+    let site = Site::new();
+    let mut running = site.start();
+    let held = fs::File::open(site.at("project/README.md")).unwrap();
+    held.lock().unwrap();
+    assert_eq!(running.ask("flock -n README.md true"), "[1]");
+    assert_eq!(running.ask("timeout 0.2 flock README.md true"), "[124]", "a waiter can be interrupted");
+    running.ask("flock README.md touch got &");
+    assert!(!site.has("project/got"));
+    held.unlock().unwrap();
+    assert_eq!(running.ask("wait; ls got; exec 7<README.md; flock 7"), "got\n[0]");
+    assert!(held.try_lock().is_err());
+    running.ask("exec 7<&-");
+    eventually("a close lets go", || held.try_lock().is_ok());
+}
+
+#[test]
+fn mappings_pipes_sockets_and_times_work() {
+    let site = Site::new();
+    site.write(
+        "project/use.py",
+        r#"
+import mmap, os, socket
+with open("mapped", "w+b") as file:
+    os.posix_fallocate(file.fileno(), 0, 8)
+    with mmap.mmap(file.fileno(), 8) as memory:
+        memory[:] = b"12345678"
+os.truncate("mapped", 5)
+os.utime("mapped", ns=(1, 1_500_000_000_123_456_789))
+server = socket.socket(socket.AF_UNIX); server.bind("socket"); server.listen()
+client = socket.socket(socket.AF_UNIX); client.connect("socket"); client.send(b"hello")
+print(server.accept()[0].recv(5).decode(), os.statvfs(".").f_blocks > 0)
+open(b"not utf-8 \xff", "w").close()
+"#,
+    );
+    let ran = site.shell("python3 use.py && mkfifo pipe && { echo through >pipe & cat pipe; } && ls not* | wc -l");
+    assert_eq!(ran.ok(), "hello True\nthrough\n1\n");
+    let mapped = site.at("project/mapped").metadata().unwrap();
+    assert_eq!((site.read("project/mapped").as_str(), mapped.mtime_nsec()), ("12345", 123_456_789));
+}
+
+#[test]
+fn no_setuid_program_or_device_is_left_for_the_host() {
+    let site = Site::new();
+    site.shell("cp /bin/true mine && chmod 6755 mine && ./mine").ok();
+    assert_eq!(site.at("project/mine").metadata().unwrap().mode() & 0o7777, 0o755);
+    site.shell("mknod device c 1 3 || mknod device c 0 0").exits(1);
+    assert!(!site.has("project/device"));
+}
+
+#[test]
+fn editors_work_under_a_no_deletes_rule_and_gain_nothing_by_it() {
+    let site = Site::new();
+    site.policy(&[READ, WRITE, EXEC, NO_DELETES]);
+    site.shell("sed -i s/Tides/Waves/ README.md").ok();
+    assert_eq!(site.read("project/README.md"), "Waves\n");
+    site.shell(r#"python3 -c 'import os; open("mine", "w"); os.remove("mine")'"#).ok();
+    assert!(!site.has("project/mine"));
+
+    site.shell("touch made && rm made").exits(1).says("[policy: no_deletes]");
+    site.shell("mv made scratch.txt").exits(1).says("[policy: no_deletes]");
+    assert_eq!(site.read("project/scratch.txt"), "scratch\n");
+    let replace_then_delete = r#"import os; open("t", "w"); os.rename("t", "scratch.txt"); os.remove("scratch.txt")"#;
+    site.shell(&format!("python3 -c '{replace_then_delete}'")).exits(1).says("[policy: no_deletes]");
+    assert!(site.has("project/made") && site.has("project/scratch.txt"));
+
+    let no_moves = r#"@id("no_moves") forbid (principal, action == Box::Action::"fs:move", resource);"#;
+    site.also(&[no_moves]).shell("sed -i s/Waves/Sand/ README.md").says("[policy: no_moves]");
+    assert_eq!(site.read("project/README.md"), "Waves\n");
+}
+
+#[test]
+fn a_path_that_a_permit_names_becomes_a_root() {
+    let site = Site::new();
+    site.write("out/report", "old\n").write("notes/one", "one\n").write("notes/two", "two\n");
+    site.also(&[
+        r#"permit (principal, action == Box::Action::"fs:write", resource) when { context.input.path like "~/out/*" };"#,
+        r#"permit (principal, action == Box::Action::"fs:read", resource)
+           when { context.input.path == "~/notes/one" || context.input.path like "~/absent/*" };"#,
+    ]);
+    let ran = site.shell("echo new >~/out/report && echo made >~/out/made && cat ~/notes/one");
+    assert_eq!(ran.says("/absent, which a permit names: it is not there").ok(), "one\n");
+    assert_eq!([site.read("out/report"), site.read("out/made")], ["new\n", "made\n"]);
+    for hidden in ["cat ~/out/report", "stat ~/out/report", "ls ~/out"] {
+        assert_eq!(site.shell(hidden).says("[default-deny]").stdout, "", "{hidden}");
+    }
+    site.shell("cat ~/notes/two").exits(1).says("No such file");
+}
+
+#[test]
+fn many_processes_rename_and_read_at_once_without_an_error() {
+    let site = Site::new();
+    let script = "for worker in 1 2 3 4; do (
+          set -e; mkdir w$worker; cd w$worker
+          for n in $(seq 20); do mkdir -p a/b; echo $n >a/b/f; mv a z; test $(cat z/b/f) = $n; rm -r z; done
+          echo done
+        ) & done; wait";
+    let ran = site.shell(script);
+    assert_eq!(ran.ok(), "done\n".repeat(4), "{}", ran.stderr);
+}
