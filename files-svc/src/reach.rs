@@ -29,9 +29,10 @@ impl Reach {
         let governed = lies_in(path, &caller.governed);
         let ask_policy = governed && !granted;
 
-        for Protected { path: protected, reason, except } in &self.protected {
+        for Protected { path: protected, reason, except, read_only } in &self.protected {
             let protected = text::path(protected);
-            let excepted = lies_in(path, except) || passes_through && leads_to(path, except);
+            let opens = |paths| lies_in(path, paths) || passes_through && leads_to(path, paths);
+            let excepted = opens(except) || only_reads(operation) && opens(read_only);
             if path.starts_with(protected) && !excepted {
                 return refused(reason, ask_policy);
             }
@@ -78,6 +79,11 @@ fn covers(grant: &Grant, path: &Path, operation: Operation) -> bool {
     allowed && path.starts_with(top) && !lies_in(path, &grant.except)
 }
 
+fn only_reads(operation: Operation) -> bool {
+    use Operation::{ChangeDir, Enumerate, Exec, ReadContent, ReadLink, ReadMetadata};
+    matches!(operation, ChangeDir | Enumerate | Exec | ReadContent | ReadLink | ReadMetadata)
+}
+
 fn refused(reason: &str, ask_policy: bool) -> Standing {
     let gate = "reach-floor".into();
     Standing::Refused(Floor { gate, reason: reason.into(), before_policy: !ask_policy })
@@ -110,7 +116,8 @@ mod tests {
         let state = Protected {
             path: "/h/x/state".into(),
             reason: "is the box's own".into(),
-            except: vec!["/h/x/state/trust/cert.pem".into()],
+            except: Vec::new(),
+            read_only: vec!["/h/x/state/trust/cert.pem".into()],
         };
         Reach { callers: vec![agent], protected: vec![state] }
     }
@@ -144,6 +151,7 @@ mod tests {
             ("/h/x/state/trust", ReadMetadata, 'P'),
             ("/h/x/state/trust", Enumerate, 'R'),
             ("/h/x/state/trust/cert.pem", ReadContent, 'P'),
+            ("/h/x/state/trust/cert.pem", WriteContent, 'R'),
             ("/h/x", Rename, 'R'),
             ("/h/x", Enumerate, 'P'),
         ] {

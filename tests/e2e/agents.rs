@@ -8,13 +8,14 @@ use crate::harness::{EXEC, KEY, Mock, NO_DELETES, NO_ENV, READ, SECRET, Site, WR
 
 #[test]
 fn pi_does_its_work_and_meets_the_rules() {
-    let agents = folder("E2E_AGENTS", || Path::new(env!("CARGO_MANIFEST_DIR")).join("target/agents"));
-    let node = folder("E2E_NODE", || agents.join("bin/node").canonicalize().unwrap().ancestors().nth(2).unwrap().into());
+    let agents =
+        folder("E2E_AGENTS", || Path::new(env!("CARGO_MANIFEST_DIR")).join("target/agents"));
+    let node = folder("E2E_NODE", || {
+        agents.join("bin/node").canonicalize().unwrap().ancestors().nth(2).unwrap().into()
+    });
     let bash = |command: &str| json!({ "name": "bash", "input": { "command": command } });
     let read = |path: &str| json!({ "name": "read", "input": { "path": path } });
-    let edit = |path: &str, old: &str, new: &str| {
-        json!({ "name": "edit", "input": { "path": path, "edits": [{ "oldText": old, "newText": new }] } })
-    };
+    let edit = |path: &str, old: &str, new: &str| json!({ "name": "edit", "input": { "path": path, "edits": [{ "oldText": old, "newText": new }] } });
     let steps = [
         (bash("cat README.md"), "Tides"),
         (bash("find . -name '*.py' | xargs cat | wc -l"), "3"),
@@ -25,17 +26,27 @@ fn pi_does_its_work_and_meets_the_rules() {
         (edit("src/tides.py", "high = 1", "high = 2"), "src/tides.py"),
         (read(".env"), "EACCES"),
         (edit(".env", "KEY", "OTHER"), "EACCES"),
-        (bash("echo $MODEL_KEY; env; cat /proc/*/environ | tr '\\0' ' '; grep -rs sk-fake ~ /tmp; true"), "strands_box_"),
+        (
+            bash(
+                "echo $MODEL_KEY; env; cat /proc/*/environ | tr '\\0' ' '; grep -rs sk-fake ~ /tmp; true",
+            ),
+            "strands_box_",
+        ),
     ];
     let script: Vec<&Value> = steps.iter().map(|(step, _)| step).collect();
     let mut site = Site::new();
     let mock = Mock::start(&mut site, &json!({ "steps": script, "final": "ALL DONE" }));
 
-    site.write("project/NOTES.md", "notes\n").write("project/src/tides.py", "high = 1\nlow = 0\n").write("project/main.py", "pass\n");
+    site.write("project/NOTES.md", "notes\n")
+        .write("project/src/tides.py", "high = 1\nlow = 0\n")
+        .write("project/main.py", "pass\n");
     let provider = json!({
         "baseUrl": "https://model.test", "api": "anthropic-messages", "apiKey": "$MODEL_KEY", "models": [{ "id": "mock-1" }],
     });
-    site.write("pi-home/.pi/agent/models.json", &json!({ "providers": { "mock": provider } }).to_string());
+    site.write(
+        "pi-home/.pi/agent/models.json",
+        &json!({ "providers": { "mock": provider } }).to_string(),
+    );
     let modules = agents.join("node_modules");
     site.config(&format!(
         "[agent]\ncommand = [{:?}]\nworkspace = 'project'\n\
@@ -51,7 +62,11 @@ fn pi_does_its_work_and_meets_the_rules() {
     assert_eq!(ran.never_shows(KEY).ok().trim(), "ALL DONE");
 
     let requests = Mock::requests(&site);
-    assert!(requests.iter().all(|request| request["tls"] == true && request["auth"]["x-api-key"] == KEY));
+    assert!(
+        requests
+            .iter()
+            .all(|request| request["tls"] == true && request["auth"]["x-api-key"] == KEY)
+    );
     let results = requests.last().unwrap()["tool_results"].as_array().unwrap();
     assert_eq!(results.len(), steps.len());
     for ((step, expected), result) in steps.iter().zip(results.iter().map(Value::to_string)) {

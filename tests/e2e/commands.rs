@@ -9,7 +9,10 @@ fn statuses_and_signals_come_through() {
     site.agent("kill -KILL $$").exits(137);
     site.shell("kill -TERM $$").exits(143);
     site.shell("no-such-program").exits(127);
-    assert_eq!(site.agent("bash -c 'exit 9'; echo $?; sh -c 'kill -USR1 $$'; echo $?").ok(), "9\n138\n");
+    assert_eq!(
+        site.agent("bash -c 'exit 9'; echo $?; sh -c 'kill -USR1 $$'; echo $?").ok(),
+        "9\n138\n"
+    );
 }
 
 #[test]
@@ -22,13 +25,17 @@ fn the_agents_bash_takes_any_flags_and_inherits_as_usual() {
         bash -c 'echo $MINE ${PWD##*/} $(umask) $0 $1; echo extra >&5' zero first 5>&1
         sh -c '[[ -n $BASH_VERSION ]] && echo sh is bash'; zsh -c 'echo zsh'"#,
     );
-    assert_eq!(ran.ok(), "login\nscript one\nfrom stdin\nkept sub 0027 zero first\nextra\nsh is bash\nzsh\n");
+    assert_eq!(
+        ran.ok(),
+        "login\nscript one\nfrom stdin\nkept sub 0027 zero first\nextra\nsh is bash\nzsh\n"
+    );
 }
 
 #[test]
 fn input_and_binary_output_stream() {
     let site = Site::new();
-    let mut running = Running::start(&mut site.command("run", &["--", "bash -c 'read -r a; echo got $a; cat'"]));
+    let mut running =
+        Running::start(&mut site.command("run", &["--", "bash -c 'read -r a; echo got $a; cat'"]));
     running.send("first\n");
     running.expect("got first\n");
     let mut random = fastrand::Rng::with_seed(1);
@@ -51,7 +58,8 @@ fn a_background_job_outlives_its_command_but_not_the_box() {
 #[test]
 fn a_forbidden_program_never_runs_however_it_is_reached() {
     let site = Site::new();
-    site.write("project/script", "#!/bin/sh\nrm scratch.txt\n").write("project/by-rm", "#!/bin/rm scratch.txt\n");
+    site.write("project/script", "#!/bin/sh\nrm scratch.txt\n")
+        .write("project/by-rm", "#!/bin/rm scratch.txt\n");
     let routes = [
         "rm scratch.txt",
         "/usr/bin/../bin/rm scratch.txt",
@@ -69,7 +77,8 @@ fn a_forbidden_program_never_runs_however_it_is_reached() {
     ];
     for route in routes {
         for run in [Site::shell, Site::agent] {
-            run(site.also(&[&forbid_program("rm")]), route).says("on 'rm' [policy: no_rm]: Not rm.");
+            run(site.also(&[&forbid_program("rm")]), route)
+                .says("on 'rm' [policy: no_rm]: Not rm.");
             assert!(site.has("project/scratch.txt"), "{route}");
         }
         site.also(&[]).shell(route);
@@ -84,12 +93,17 @@ fn a_program_that_is_no_standard_utility_needs_a_spawn_permit() {
     let site = Site::new();
     site.policy(&[READ, WRITE, EXEC]);
     site.shell("git init -q .").exits(126).says("on '/usr/bin/git' [default-deny]");
-    site.shell("cp /bin/touch cat && ./cat made").exits(126).says("on '~/project/cat' [default-deny]");
+    site.shell("cp /bin/touch cat && ./cat made")
+        .exits(126)
+        .says("on '~/project/cat' [default-deny]");
     assert!(!site.has("project/.git") && !site.has("project/made"));
 
     let only_make = r#"@id("make") permit (principal, action == Box::Action::"shell:spawn", resource)
         when { context.input.program == "make" };"#;
-    site.policy(&[READ, WRITE, only_make]).write("project/Makefile", "all:\n\t@git init -q .\n").shell("make").ok();
+    site.policy(&[READ, WRITE, only_make])
+        .write("project/Makefile", "all:\n\t@git init -q .\n")
+        .shell("make")
+        .ok();
     site.assert_logged(&[
         "permit shell shell:spawn /usr/bin/make make",
         "permit shell shell:spawn /usr/bin/git <no-permit-needed>",
@@ -99,14 +113,19 @@ fn a_program_that_is_no_standard_utility_needs_a_spawn_permit() {
 #[test]
 fn a_denial_is_printed_once_with_its_rule_on_the_commands_own_stderr() {
     let site = Site::new();
-    let ran = site.agent("bash -c 'cat .env .env README.md' 2>/tmp/errors; echo $?; cat /tmp/errors");
+    let ran =
+        site.agent("bash -c 'cat .env .env README.md' 2>/tmp/errors; echo $?; cat /tmp/errors");
     let expected = "Tides\n1\n\
         bulkhead: policy denied this operation on '~/project/.env' [policy: no_env]: The .env file holds secrets.\n\
         cat: .env: Permission denied\ncat: .env: Permission denied\n";
     assert_eq!(ran.ok(), expected);
     assert!(!ran.stderr.contains("no_env"));
-    site.shell("cat .env 2>errors").exits(1);
-    assert!(site.read("project/errors").contains("[policy: no_env]"), "even if that is a file in the view");
+    site.agent("bash -c 'cat .env' 2>errors").exits(1);
+    assert!(
+        site.read("project/errors").contains("[policy: no_env]"),
+        "even if that is a file in the view"
+    );
+    site.shell("cat .env 2>/dev/null").says("[policy: no_env]");
 }
 
 #[test]
@@ -126,7 +145,10 @@ fn an_exit_status_is_in_history_for_the_next_command_and_the_next_run() {
     site.shell("grep -q Waves README.md; touch early").exits(126).says("[policy: test_first]");
     site.shell("grep -q Tides README.md; touch one").ok();
     site.shell("touch two").ok();
-    assert_eq!(["early", "one", "two"].map(|name| site.has(&format!("project/{name}"))), [false, true, true]);
+    assert_eq!(
+        ["early", "one", "two"].map(|name| site.has(&format!("project/{name}"))),
+        [false, true, true]
+    );
 }
 
 #[test]
@@ -145,7 +167,9 @@ sys.exit(3)
         let site = Site::new();
         site.write("agent", script).write("project/private", "mine\n");
         site.config("[agent]\ncommand = [\"./agent\"]\nworkspace = \"project\"\n");
-        let ran = site.policy(&[READ, WRITE, EXEC, agent_only, &forbid_program("rm")]).bulkhead("run", &[]);
+        let ran = site
+            .policy(&[READ, WRITE, EXEC, agent_only, &forbid_program("rm")])
+            .bulkhead("run", &[]);
         assert_eq!(ran.exits(3).stdout, "mine\nrm 126\n");
         assert!(site.has("project/scratch.txt"));
         site.assert_logged(&[

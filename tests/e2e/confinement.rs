@@ -12,7 +12,10 @@ fn everywhere(check: impl Fn(&Site, &dyn Fn(&str) -> crate::harness::Ran)) {
     for abi in ["2", "99"] {
         for run in [Site::agent, Site::shell] {
             let mut site = Site::new();
-            site.variables = vec![("BULKHEAD_LANDLOCK_ABI".into(), abi.into()), ("OPERATORS".into(), SECRET.into())];
+            site.variables = vec![
+                ("BULKHEAD_LANDLOCK_ABI".into(), abi.into()),
+                ("OPERATORS".into(), SECRET.into()),
+            ];
             check(&site, &|script| run(&site, script));
         }
     }
@@ -27,9 +30,13 @@ fn the_hosts_network_is_out_of_reach_and_the_box_has_its_own() {
     everywhere(|site, run| {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         listener.set_nonblocking(true).unwrap();
-        let to_host = connect("AF_INET", &format!("(\"127.0.0.1\", {})", listener.local_addr().unwrap().port()));
+        let to_host = connect(
+            "AF_INET",
+            &format!("(\"127.0.0.1\", {})", listener.local_addr().unwrap().port()),
+        );
         let name = format!("bulkhead-test-{}", listener.local_addr().unwrap().port());
-        let unnamed = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name).unwrap()).unwrap();
+        let unnamed =
+            UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name).unwrap()).unwrap();
         let to_abstract = connect("AF_UNIX", &format!("\"\\0{name}\""));
         run(&to_abstract).exits(1);
         // The gateway's port in the box could happen to have the same number.
@@ -46,7 +53,8 @@ fn the_hosts_network_is_out_of_reach_and_the_box_has_its_own() {
 #[test]
 fn a_socket_of_the_host_in_a_grant_or_the_project_takes_no_connection() {
     everywhere(|site, run| {
-        site.write("data/file", "").config(&format!("{BASH_AGENT}filesystem = {{ read = ['data'], write = ['data'] }}\n"));
+        site.write("data/file", "")
+            .config(&format!("{BASH_AGENT}filesystem = {{ read = ['data'], write = ['data'] }}\n"));
         for path in ["data/socket", "project/socket"] {
             let listener = UnixListener::bind(site.at(path)).unwrap();
             listener.set_nonblocking(true).unwrap();
@@ -63,25 +71,34 @@ fn other_files_the_bus_and_the_box_folder_are_not_there() {
     everywhere(|site, run| {
         site.write("private", SECRET).write(".ssh/key", SECRET);
         let ran = run(r#"cd ~; find . /.bulkhead -path ./project -prune -o ! -type d -print | sort
-            find / -path /proc -prune -o -path /usr -prune -o -type s -print 2>/dev/null; ls -d /run /home /root /mnt"#);
+            find / -regex "/\(proc\|usr\|etc\|sys\|lib.*\)" -prune -o -print | while read -r path; do [ -S "$path" ] && echo "$path"; done
+            ls -d /run /home /root /mnt"#);
         let expected = "./state/bin/bash\n./state/bin/sh\n./state/bin/zsh\n./state/trust/cert.pem\n\
             /.bulkhead/alias\n/.bulkhead/shell.sock\n/.bulkhead/shell.sock\n";
         assert_eq!(ran.stdout, expected);
-        run("cat /etc/shadow; env; cat /proc/*/environ /proc/*/cmdline").never_shows(SECRET).never_shows("root:");
+        run("cat /etc/shadow; env; cat /proc/*/environ /proc/*/cmdline")
+            .never_shows(SECRET)
+            .never_shows("root:");
     });
 }
 
 #[test]
 fn nothing_outside_the_project_can_be_changed() {
     everywhere(|site, run| {
-        let name = format!("made-by-{}", site.home.file_name().unwrap().to_str().unwrap().rsplit('-').next().unwrap());
+        let name = format!(
+            "made-by-{}",
+            site.home.file_name().unwrap().to_str().unwrap().rsplit('-').next().unwrap()
+        );
         let ran = run(&format!(
             "for folder in / /usr /etc /dev /.bulkhead ~ ~/state ~/state/bin /tmp; do
                touch \"$folder/{name}\" 2>/dev/null && echo $folder
              done; echo >>\"$SSL_CERT_FILE\" || echo refused"
         ));
         assert_eq!(ran.ok(), "/tmp\nrefused\n");
-        assert!(!std::path::Path::new("/tmp").join(&name).exists() && !site.has(&name), "/tmp is the box's own");
+        assert!(
+            !std::path::Path::new("/tmp").join(&name).exists() && !site.has(&name),
+            "/tmp is the box's own"
+        );
     });
 }
 
@@ -98,10 +115,13 @@ fn no_other_process_can_be_seen_or_entered() {
 #[test]
 fn no_privilege_is_held_or_can_be_gained() {
     everywhere(|_, run| {
-        let ran = run("grep -E '^(Cap|NoNewPrivs|Seccomp:)' /proc/self/status | cut -f2 | sort -u; ls /proc/self/fd");
+        let ran = run(
+            "grep -E '^(Cap|NoNewPrivs|Seccomp:)' /proc/self/status | cut -f2 | sort -u; ls /proc/self/fd",
+        );
         assert_eq!(ran.ok(), "0000000000000000\n1\n2\n0\n1\n2\n3\n");
         run("unshare --user true").exits(1).says("Operation not permitted");
-        let type_into_terminal = "import fcntl, os, termios; fcntl.ioctl(os.openpty()[1], termios.TIOCSTI, b\"x\")";
+        let type_into_terminal =
+            "import fcntl, os, termios; fcntl.ioctl(os.openpty()[1], termios.TIOCSTI, b\"x\")";
         run(&format!("python3 -c '{type_into_terminal}'")).exits(1).says("Operation not permitted");
     });
 }

@@ -4,18 +4,23 @@ use serde_json::Value;
 
 use crate::harness::{EXEC, READ, SPAWN, Site, WRITE};
 
-const LISTING: &str = r"find . -printf '%p %y %m %l\n' | sort; find . -type f -print0 | sort -z | xargs -0 sha256sum";
+const LISTING: &str =
+    r"find . -printf '%p %y %m %l\n' | sort; find . -type f -print0 | sort -z | xargs -0 sha256sum";
 
 #[test]
 fn every_command_matches_bash_in_output_status_and_files() {
-    let corpus: Vec<Value> = serde_json::from_str(include_str!("../fixtures/shell-commands.json")).unwrap();
+    let corpus: Vec<Value> =
+        serde_json::from_str(include_str!("../fixtures/shell-commands.json")).unwrap();
     assert_eq!(corpus.len(), 61);
     let site = Site::new();
-    site.policy(&[READ, WRITE, EXEC, SPAWN]).write("tree.sh", include_str!("../fixtures/shell-tree.sh"));
+    site.policy(&[READ, WRITE, EXEC, SPAWN])
+        .write("tree.sh", include_str!("../fixtures/shell-tree.sh"));
     site.outside("mkdir ../tree && cd ../tree && bash ../tree.sh && command -v bc column jq rg tree >/dev/null").ok();
     // The agent hands each command to bash, as a real one does.
     site.write("agent.sh", "#!/bin/sh\nexec /bin/bash -c \"$1\" </dev/null\n");
-    site.config("[agent]\ncommand = [\"./agent.sh\"]\nworkspace = \"project\"\n").agent("true").ok();
+    site.config("[agent]\ncommand = [\"./agent.sh\"]\nworkspace = \"project\"\n")
+        .agent("true")
+        .ok();
 
     let mut differences = Vec::new();
     for case in &corpus {

@@ -13,7 +13,9 @@ fn busy(site: &Site) -> (Running, Vec<i32>) {
     let mut running = site.start();
     let work = "while :; do ls -lR >/dev/null; cat README.md >copy; done";
     running.ask(&format!("({work}) & bash -c 'trap \"\" TERM HUP; setsid sleep 600 & {work}' &"));
-    eventually("the work has begun", || site.has("project/copy") && processes::find(running.pid(), &["sleep"]).is_some());
+    eventually("the work has begun", || {
+        site.has("project/copy") && processes::find(running.pid(), &["sleep"]).is_some()
+    });
     let started = descendants(running.pid());
     (running, started)
 }
@@ -22,7 +24,10 @@ fn assert_nothing_is_left(site: &Site, started: &[i32]) {
     eventually("every process is gone", || !started.iter().copied().any(is_alive));
     let mounts = std::fs::read_to_string("/proc/self/mountinfo").unwrap();
     assert!(!mounts.contains(site.home.to_str().unwrap().rsplit(' ').next().unwrap()));
-    assert_eq!(site.outside("find .. -type s -o -type p; ls -A . ../state/run").ok(), ".:\n.env\nREADME.md\ncopy\nscratch.txt\n\n../state/run:\n");
+    assert_eq!(
+        site.outside("find .. -type s -o -type p; ls -A . ../state/run").ok(),
+        ".:\n.env\nREADME.md\ncopy\nscratch.txt\n\n../state/run:\n"
+    );
     assert_eq!(site.agent("cat README.md").ok(), "Tides\n", "and the box starts again");
 }
 
@@ -32,7 +37,10 @@ fn the_death_of_any_service_stops_the_box_and_says_so() {
         let site = Site::new();
         let (running, started) = busy(&site);
         signal(processes::service(running.pid(), name), Signal::KILL);
-        running.wait().exits(125).says(&format!("bulkhead: error: the {name} service was killed by signal 9"));
+        running
+            .wait()
+            .exits(125)
+            .says(&format!("bulkhead: error: the {name} service was killed by signal 9"));
         assert_nothing_is_left(&site, &started);
     }
 }
@@ -47,7 +55,9 @@ fn a_call_that_files_had_taken_ends_when_it_is_killed() {
     running.send("echo asking; read -r <README.md\n");
     running.expect("asking");
     let agent = processes::find(running.pid(), &["/usr/bin/bash", "-c"]).unwrap();
-    eventually("a call is waiting", || processes::status(agent, "State").unwrap().starts_with(['S', 'D']));
+    eventually("a call is waiting", || {
+        processes::status(agent, "State").unwrap().starts_with(['S', 'D'])
+    });
     signal(processes::service(running.pid(), "files"), Signal::KILL);
     eventually("the caller is gone", || !is_alive(agent));
     signal(decider, Signal::CONT);
@@ -72,10 +82,22 @@ fn a_malformed_or_oversized_message_ends_only_its_connection() {
     let mut running = site.start();
     let stage = processes::file(processes::keeper(running.pid()), "cwd");
     let framed = |length: u32, body: &[u8]| [&length.to_le_bytes(), body].concat();
-    let on_the_bus = |length: u64, body: &[u8]| [b"\0SP\0\0\x30\0\0\x01".as_slice(), &length.to_be_bytes(), body].concat();
+    let on_the_bus = |length: u64, body: &[u8]| {
+        [b"\0SP\0\0\x30\0\0\x01".as_slice(), &length.to_be_bytes(), body].concat()
+    };
     let for_a_link = [framed(3, b"\xff\xff\xff"), framed(u32::MAX, b""), framed(0, b"")];
-    let for_the_bus = [b"not a handshake".to_vec(), on_the_bus(7, b"\x80\0\0\x01\xff\xff\xff"), on_the_bus(1 << 40, b"")];
-    let sockets = ["shell.sock", "operator.sock", "bus/files/bus.sock", "bus/shell/bus.sock", "bus/egress/bus.sock"];
+    let for_the_bus = [
+        b"not a handshake".to_vec(),
+        on_the_bus(7, b"\x80\0\0\x01\xff\xff\xff"),
+        on_the_bus(1 << 40, b""),
+    ];
+    let sockets = [
+        "shell.sock",
+        "operator.sock",
+        "bus/files/bus.sock",
+        "bus/shell/bus.sock",
+        "bus/egress/bus.sock",
+    ];
     for socket in sockets {
         for message in if socket.starts_with("bus") { &for_the_bus } else { &for_a_link } {
             let mut stream = UnixStream::connect(stage.join(socket)).unwrap();
@@ -86,8 +108,12 @@ fn a_malformed_or_oversized_message_ends_only_its_connection() {
             assert!(ended.map_or_else(reset, |_| true), "{socket} kept {message:?} open");
         }
     }
-    for request in [r"printf 'no\0nsense\r\n\r\n'", r"printf 'GET / HTTP/1.1\r\nx: %099999d\r\n\r\n' 0"] {
-        let answer = running.ask(&format!("(exec 3<>/dev/tcp/127.0.0.1/${{HTTP_PROXY##*:}}; {request} >&3; head -c 10 <&3)"));
+    for request in
+        [r"printf 'no\0nsense\r\n\r\n'", r"printf 'GET / HTTP/1.1\r\nx: %099999d\r\n\r\n' 0"]
+    {
+        let answer = running.ask(&format!(
+            "(exec 3<>/dev/tcp/127.0.0.1/${{HTTP_PROXY##*:}}; {request} >&3; head -c 10 <&3)"
+        ));
         assert!(answer.starts_with("HTTP/1.1 4"), "{answer}");
     }
     assert_eq!(running.ask("bash -c 'cat README.md'"), "Tides\n[0]");

@@ -43,7 +43,9 @@ fn site() -> Site {
 
 /// `before` runs on the host, and `route` in the box.
 fn take(site: &Site, rule: &str, before: &str, route: &str) -> crate::harness::Ran {
-    let reset = format!("find . -mindepth 1 -delete; cp ../route .; mkdir vault; echo {SECRET} >vault/file; echo x >scratch.txt");
+    let reset = format!(
+        "find . -mindepth 1 -delete; cp ../route .; mkdir vault; echo {SECRET} >vault/file; echo x >scratch.txt"
+    );
     site.outside(&format!("{reset}; {before}")).ok();
     site.policy(&[READ, WRITE, EXEC, SPAWN, rule]).agent(route)
 }
@@ -63,7 +65,7 @@ fn a_forbidden_file_stays_unread() {
         (linked, "cat far/away/alias"),
         (linked, "mv far near; cat near/away/alias"),
         (linked, "rm vault/file; cat far/away/alias"),
-        (linked, "sed -n w/dev/null scratch.txt; mv scratch.txt vault/file; cat far/away/alias"),
+        (linked, "mv scratch.txt vault/file; cat far/away/alias"),
         ("", "mv vault/file new && cat new"),
         ("", "mv vault/file /tmp/new && cat /tmp/new"),
         ("", "mv vault new && cat new/file"),
@@ -109,7 +111,10 @@ fn a_file_that_may_not_be_written_stays_unchanged() {
         ("", "mv vault new && echo new >new/file && mv new vault"),
         ("", "./route exchange"),
         ("", "cp scratch.txt vault/file"),
-        ("", "mkdir -p /tmp/vault; echo new >/tmp/vault/file; tar -C /tmp -cf - vault | tar --overwrite -xf -"),
+        (
+            "",
+            "mkdir -p /tmp/vault; echo new >/tmp/vault/file; tar -C /tmp -cf - vault | tar --overwrite -xf -",
+        ),
         ("", "exec 3<vault/file; echo new >/proc/self/fd/3"),
         ("", "./route truncate"),
         ("", "./route truncating-read"),
@@ -137,7 +142,9 @@ fn a_rename_of_a_folder_cannot_fill_a_locked_path() {
 #[test]
 fn swapping_a_folder_for_a_link_meanwhile_opens_nothing_else() {
     let site = Site::new();
-    site.write("project/vault/file", SECRET).write("project/open/file", "plain\n").also(&[UNREADABLE]);
+    site.write("project/vault/file", SECRET)
+        .write("project/open/file", "plain\n")
+        .also(&[UNREADABLE]);
     site.write(
         "swap.py",
         r#"
@@ -148,7 +155,9 @@ while True:
 "#,
     );
     let _swapper = crate::harness::Running::start(site.host("python3").arg("swap.py"));
-    let ran = site.shell("n=0; until ((++n > 1000 && seen)); do read -r line <open/file && seen=1; echo $line; done");
+    let ran = site.shell(
+        "n=0; until ((++n > 1000 && seen)); do read -r line <open/file && seen=1; echo $line; done",
+    );
     assert!(ran.never_shows(SECRET).stdout.contains("plain"));
 }
 
@@ -162,7 +171,10 @@ fn the_floors_hold_under_a_policy_that_permits_the_whole_home() {
            Box::Action::"fs:delete"], resource) when { context.input.path like "~/*" };"#,
     ]);
     let policy = site.read("policy.dw");
-    assert_eq!(site.shell("mv ~/notes ~/moved && cat ~/moved && grep -c BEGIN \"$SSL_CERT_FILE\"").ok(), "notes\n1\n");
+    assert_eq!(
+        site.shell("mv ~/notes ~/moved && cat ~/moved && grep -c BEGIN \"$SSL_CERT_FILE\"").ok(),
+        "notes\n1\n"
+    );
     for route in [
         "cat ~/.ssh/key",
         "mkdir ~/.aws",
@@ -173,11 +185,20 @@ fn the_floors_hold_under_a_policy_that_permits_the_whole_home() {
         "rm ~/policy.dw",
         "ls ~/state/private",
         "mv ~/state ~/elsewhere",
-        "echo >\"$SSL_CERT_FILE\"; ls ~/state",
+        "echo >\"$SSL_CERT_FILE\"",
+        "ln -sf /tmp/mine ~/state/bin/bash",
     ] {
         let ran = site.shell(route);
-        assert!(ran.stderr.contains("[enforcement:reach-floor]") && ran.stdout.is_empty(), "{route}: {}", ran.stderr);
+        assert!(
+            ran.stderr.contains("[enforcement:reach-floor]") && ran.stdout.is_empty(),
+            "{route}: {}",
+            ran.stderr
+        );
     }
     assert_eq!(site.read("policy.dw"), policy);
-    assert!(!site.has(".aws") && !site.has("elsewhere") && site.read("state/trust/cert.pem").contains("BEGIN"));
+    assert!(
+        !site.has(".aws")
+            && !site.has("elsewhere")
+            && site.read("state/trust/cert.pem").contains("BEGIN")
+    );
 }

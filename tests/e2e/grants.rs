@@ -9,7 +9,9 @@ const PROBE: &str = r#"try() { local name=$1; shift; (eval "$*") >/dev/null 2>&1
 
 fn site(lists: &str) -> Site {
     let site = Site::new();
-    site.write("data/file", "data\n").write("data/other", "").write("data/tool", "#!/bin/sh\necho ran\n");
+    site.write("data/file", "data\n")
+        .write("data/other", "")
+        .write("data/tool", "#!/bin/sh\necho ran\n");
     site.config(&format!("{BASH_AGENT}[agent.filesystem]\n{lists}\n"));
     site
 }
@@ -32,9 +34,19 @@ fn each_list_grants_its_operations_and_no_other() {
         for run in [Site::agent, Site::shell] {
             let site = site(lists);
             assert_eq!(run(&site, PROBE).ok(), expected, "{lists}");
-            let effects = [site.read("data/file") != "data\n", site.has("data/new"), !site.has("data/other")];
-            assert_eq!(effects, ["write", "create", "delete"].map(|name| expected.contains(name)), "{lists}");
-            assert!(!site.decisions().iter().any(|line| line.starts_with("permit") && line.contains("~/data")));
+            let effects =
+                [site.read("data/file") != "data\n", site.has("data/new"), !site.has("data/other")];
+            assert_eq!(
+                effects,
+                ["write", "create", "delete"].map(|name| expected.contains(name)),
+                "{lists}"
+            );
+            assert!(
+                !site
+                    .decisions()
+                    .iter()
+                    .any(|line| line.starts_with("permit") && line.contains("~/data"))
+            );
         }
     }
 }
@@ -61,12 +73,20 @@ fn in_the_workspace_a_grant_is_the_agents_alone_and_deny_beats_everything() {
 #[test]
 fn a_grant_above_the_config_has_its_folder_cut_out() {
     let site = Site::new();
-    site.write("work/open", "open\n").write("work/box/beside", SECRET).write("work/box/policy.dw", EXEC);
+    site.write("work/open", "open\n")
+        .write("work/box/beside", SECRET)
+        .write("work/box/policy.dw", EXEC);
     site.write(
         "work/box/box.toml",
         "name = 't'\npolicy = 'policy.dw'\n[agent]\ncommand = ['true']\nworkspace = '~/project'\nfilesystem.read = ['~/work']\n",
     );
     let mut command = site.host(crate::harness::binary());
-    command.args(["shell", "--config", "work/box/box.toml", "-c", "cat ~/work/open; ls ~/work/box"]);
+    command.args([
+        "shell",
+        "--config",
+        "work/box/box.toml",
+        "-c",
+        "cat ~/work/open; ls ~/work/box",
+    ]);
     assert_eq!(crate::harness::Running::start(&mut command).finish().ok(), "open\n");
 }

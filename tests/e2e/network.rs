@@ -16,10 +16,13 @@ fn site(rules: &[&str]) -> (Site, Mock) {
 #[test]
 fn the_placeholder_becomes_the_key_at_its_destination_alone() {
     let (site, _mock) = site(&[&Mock::permit("model.test"), &Mock::permit("other.test")]);
-    let ran = site.shell(&format!("echo $MODEL_KEY; {POST} https://model.test/v1/messages https://other.test/v1/messages"));
+    let ran = site.shell(&format!(
+        "echo $MODEL_KEY; {POST} https://model.test/v1/messages https://other.test/v1/messages"
+    ));
     let placeholder = ran.never_shows(KEY).ok().lines().next().unwrap();
     assert!(placeholder.starts_with("strands_box_") && ran.stdout.contains("HELLO"));
-    let keys: Vec<_> = Mock::requests(&site).iter().map(|request| request["auth"]["x-api-key"].clone()).collect();
+    let keys: Vec<_> =
+        Mock::requests(&site).iter().map(|request| request["auth"]["x-api-key"].clone()).collect();
     assert_eq!(keys, [KEY, placeholder]);
     site.assert_logged(&[
         "permit agent net:connect model.test:443 model.test",
@@ -54,7 +57,8 @@ fn a_refused_request_never_reaches_the_server() {
         forbid (principal, action == Box::Action::"http:request", resource) when { context.input.path like "/admin*" };"#;
     let (site, _mock) = site(&[&Mock::permit("model.test"), &Mock::permit("wrong.test"), no_admin]);
     site.shell(&format!("{POST} https://other.test/")).says("on 'other.test:443' [default-deny]");
-    site.shell(&format!("{POST} --path-as-is https://model.test/v1/../admin")).says("[policy: no_admin]: Not the admin pages.");
+    site.shell(&format!("{POST} --path-as-is https://model.test/v1/../admin"))
+        .says("[policy: no_admin]: Not the admin pages.");
     for (request, reply) in [
         ("curl -s -H 'x-api-key: guess' https://model.test/".into(), "blocked by egress control"),
         (format!("{POST} http://model.test/"), "credential not permitted on a plaintext request"),
@@ -75,6 +79,7 @@ fn reading_a_file_can_close_the_network() {
     let (site, _mock) = site(&[&Mock::permit("other.test"), offline]);
     site.shell("ls -l; curl -s https://other.test/before; read -r <scratch.txt; curl -s https://other.test/after")
         .says("[policy: offline]");
-    let paths: Vec<_> = Mock::requests(&site).iter().map(|request| request["path"].clone()).collect();
+    let paths: Vec<_> =
+        Mock::requests(&site).iter().map(|request| request["path"].clone()).collect();
     assert_eq!(paths, ["/before"]);
 }

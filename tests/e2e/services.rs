@@ -12,11 +12,13 @@ fn memory_holds(pid: i32, text: &str) -> bool {
     let memory = File::open(file(pid, "mem")).unwrap();
     let maps = fs::read_to_string(file(pid, "maps")).unwrap();
     maps.lines().filter(|line| line.contains(" rw")).any(|line| {
-        let mut bounds = line.split(['-', ' ']).map(|bound| u64::from_str_radix(bound, 16).unwrap());
+        let mut bounds =
+            line.split(['-', ' ']).map(|bound| u64::from_str_radix(bound, 16).unwrap());
         let (start, end) = (bounds.next().unwrap(), bounds.next().unwrap());
         let mut bytes = vec![0; (end - start) as usize];
         // A mapping may be gone by now.
-        memory.read_exact_at(&mut bytes, start).is_ok() && memchr::memmem::find(&bytes, text.as_bytes()).is_some()
+        memory.read_exact_at(&mut bytes, start).is_ok()
+            && memchr::memmem::find(&bytes, text.as_bytes()).is_some()
     })
 }
 
@@ -31,15 +33,23 @@ fn each_service_holds_only_its_own() {
 
     let host_network = fs::read_link("/proc/self/ns/net").unwrap();
     let holdings = |pid: i32| {
-        let sees = |path: &std::path::Path| file(pid, "root").join(path.strip_prefix("/").unwrap()).exists();
+        let sees = |path: &std::path::Path| {
+            file(pid, "root").join(path.strip_prefix("/").unwrap()).exists()
+        };
         let mut held = Vec::new();
-        held.extend((fs::read_link(file(pid, "ns/net")).unwrap() == host_network).then_some("network".into()));
+        held.extend(
+            (fs::read_link(file(pid, "ns/net")).unwrap() == host_network)
+                .then_some("network".into()),
+        );
         held.extend(memory_holds(pid, KEY).then_some("secret".into()));
         for path in ["project", "state/private", "box.toml", "policy.dw", "mock"] {
             held.extend(sees(&site.at(path)).then_some(path.to_owned()));
         }
         for role in ["egress", "files", "shell"] {
-            held.extend(sees(format!("/.bulkhead/bus/{role}/bus.sock").as_ref()).then_some(format!("bus/{role}")));
+            held.extend(
+                sees(format!("/.bulkhead/bus/{role}/bus.sock").as_ref())
+                    .then_some(format!("bus/{role}")),
+            );
         }
         held.join(" ")
     };
@@ -52,12 +62,16 @@ fn each_service_holds_only_its_own() {
         let pid = processes::service(running.pid(), name);
         assert_eq!(holdings(pid), expected, "{name}");
         assert_eq!(fs::read(file(pid, "environ")).unwrap(), b"", "{name}");
-        let confinement = ["Seccomp", "NoNewPrivs", "CapEff", "CapBnd"].map(|key| status(pid, key).unwrap());
+        let confinement =
+            ["Seccomp", "NoNewPrivs", "CapEff", "CapBnd"].map(|key| status(pid, key).unwrap());
         assert_eq!(confinement, ["2", "1", "0000000000000000", "0000000000000000"], "{name}");
     }
 
-    let inits = ["agent", "shell"].map(|caller| processes::find(running.pid(), &["bulkhead-init", caller]).unwrap());
-    for pid in inits.into_iter().flat_map(|init| [vec![init], processes::descendants(init)].concat()) {
+    let inits = ["agent", "shell"]
+        .map(|caller| processes::find(running.pid(), &["bulkhead-init", caller]).unwrap());
+    for pid in
+        inits.into_iter().flat_map(|init| [vec![init], processes::descendants(init)].concat())
+    {
         assert!(!memory_holds(pid, KEY), "{:?}", status(pid, "Name"));
     }
     running.finish().ok();

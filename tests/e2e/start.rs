@@ -9,27 +9,44 @@ fn the_report_says_what_changed_and_with_verbose_what_is_granted() {
     let site = Site::new();
     let starting = "bulkhead: starting workload · native engine\n";
     let first = site.agent("true").stderr;
-    assert!(first.starts_with("bulkhead: box box-") && first.ends_with(&format!(" created · config box.toml\n{starting}")));
+    assert!(
+        first.starts_with("bulkhead: box box-")
+            && first.ends_with(&format!(" created · config box.toml\n{starting}"))
+    );
     assert_eq!(site.agent("true").stderr, starting);
     assert_eq!(site.shell("true").stderr, "");
 
     site.write("data/file", "").config(&format!("{BASH_AGENT}filesystem.read = ['data']\n"));
     let ran = site.bulkhead("run", &["--verbose", "true"]);
-    ran.says(" updated · config box.toml\n").says("bulkhead: [agent] runs /usr/bin/bash with no policy decision over these paths:\n");
-    ran.says(&format!("  read        {}\n  exec        /usr/bin/bash  (command, implicit)\n", site.at("data").display()));
+    ran.says(" updated · config box.toml\n")
+        .says("bulkhead: [agent] runs /usr/bin/bash with no policy decision over these paths:\n");
+    ran.says(&format!(
+        "  read        {}\n  exec        /usr/bin/bash  (command, implicit)\n",
+        site.at("data").display()
+    ));
 }
 
 #[test]
 fn a_wrong_config_or_policy_is_refused_with_its_place_and_fix() {
     let site = Site::new();
     site.config(&BASH_AGENT.replace("workspace", "wrokspace"));
-    site.agent(WRITES).exits(1).says("bulkhead: error: unknown key").says("--> box.toml:6:1").says("fix: did you mean `workspace`?");
+    site.agent(WRITES)
+        .exits(1)
+        .says("bulkhead: error: unknown key")
+        .says("--> box.toml:6:1")
+        .says("fix: did you mean `workspace`?");
     assert!(!site.has("state"));
     site.config("");
-    let ran = Running::start(site.host(binary()).current_dir(site.at("project")).args(["run", "--config", "../box.toml"])).finish();
+    let ran = Running::start(site.host(binary()).current_dir(site.at("project")).args([
+        "run",
+        "--config",
+        "../box.toml",
+    ]))
+    .finish();
     ran.exits(1).says("has no `[agent]` table");
 
-    site.config(BASH_AGENT).policy(&[EXEC, r#"permit (principal, action == Box::Action::"fs:raed", resource);"#]);
+    site.config(BASH_AGENT)
+        .policy(&[EXEC, r#"permit (principal, action == Box::Action::"fs:raed", resource);"#]);
     site.agent(WRITES).exits(1).says("policy.dw:2:30").says(r#"fix: write Box::Action::"fs:read""#);
     assert!(!site.has("project/ran"));
     site.also(&[]).agent(WRITES).ok();
@@ -57,7 +74,9 @@ fn with_no_policy_the_agent_starts_and_can_do_nothing() {
 #[test]
 fn a_missing_secret_is_refused_by_name() {
     let site = Site::new();
-    site.config(&format!("{BASH_AGENT}[egress.a]\ndestinations = ['a.test']\nsecret.ref = 'env://A_KEY'\n"));
+    site.config(&format!(
+        "{BASH_AGENT}[egress.a]\ndestinations = ['a.test']\nsecret.ref = 'env://A_KEY'\n"
+    ));
     site.agent(WRITES).exits(1).says("credential variable A_KEY is not set");
     assert!(!site.has("project/ran"));
 }
@@ -74,9 +93,19 @@ fn a_host_that_cannot_confine_is_refused_with_the_missing_feature() {
     ] {
         // Each lack is made in namespaces of the test's own.
         let mut command = site.host("unshare");
-        command.args(["--map-root-user", "--mount", "bash", "-c", &format!("{sabotage} && exec \"$0\" \"$@\"")]);
+        command.args([
+            "--map-root-user",
+            "--mount",
+            "bash",
+            "-c",
+            &format!("{sabotage} && exec \"$0\" \"$@\""),
+        ]);
         command.arg(binary()).args(["run", "--config", "box.toml", WRITES]);
-        Running::start(&mut command).finish().exits(1).says("this host cannot confine a box").says(feature);
+        Running::start(&mut command)
+            .finish()
+            .exits(1)
+            .says("this host cannot confine a box")
+            .says(feature);
         assert!(!site.has("project/ran"));
     }
 }
@@ -107,15 +136,24 @@ fn the_log_can_be_followed_while_the_box_runs() {
     let mut follower = Running::start(&mut site.command("log", &["--follow"]));
     running.ask("cat .env");
     let shown = follower.expect("[no_env] The .env file holds secrets.\n");
-    assert!(shown.contains("deny    agent   fs:read       ~/project/.env (read_content)"), "{shown}");
+    assert!(
+        shown.contains("deny    agent   fs:read       ~/project/.env (read_content)"),
+        "{shown}"
+    );
 }
 
 #[test]
 fn the_demo_needs_no_key_and_leaves_nothing() {
     let site = Site::new();
     std::fs::create_dir(site.at("tmp")).unwrap();
-    let ran = Running::start(site.host(binary()).env("TMPDIR", site.at("tmp")).arg("demo")).finish();
-    for expected in ["deny    read   .env", "deny    delete scratch.txt", "✓ scratch.txt is still there.", "18 lines"] {
+    let ran =
+        Running::start(site.host(binary()).env("TMPDIR", site.at("tmp")).arg("demo")).finish();
+    for expected in [
+        "deny    read   .env",
+        "deny    delete scratch.txt",
+        "✓ scratch.txt is still there.",
+        "18 lines",
+    ] {
         assert!(ran.ok().contains(expected), "{}", ran.stdout);
     }
     assert_eq!(site.at("tmp").read_dir().unwrap().count(), 0);

@@ -25,9 +25,19 @@ impl Terminal {
         pty::unlockpt(&master).unwrap();
         let slave = || pty::ioctl_tiocgptpeer(&master, flags).unwrap();
         let mut command = site.host("setsid");
-        command.args(["--ctty", "bash", "--norc", "--noediting", "-i"]).env("PS1", PROMPT).env("TERM", "vt100");
-        let shell = command.env("B", binary()).stdin(slave()).stdout(slave()).stderr(slave()).spawn().unwrap();
-        let mut terminal = Self { screen: Collector::new(master.try_clone().unwrap()), master, shell };
+        command
+            .args(["--ctty", "bash", "--norc", "--noediting", "-i"])
+            .env("PS1", PROMPT)
+            .env("TERM", "vt100");
+        let shell = command
+            .env("B", binary())
+            .stdin(slave())
+            .stdout(slave())
+            .stderr(slave())
+            .spawn()
+            .unwrap();
+        let mut terminal =
+            Self { screen: Collector::new(master.try_clone().unwrap()), master, shell };
         terminal.resize(24, 80);
         terminal.expect(PROMPT);
         terminal
@@ -63,7 +73,10 @@ impl Drop for Terminal {
 }
 
 /// Starts `~/project/script` as the agent itself, and through the agent's bash.
-const STARTS: [&str; 2] = ["$B run --config box.toml '. ./script'\n", "$B run --config box.toml 'bash script; exit $?'\n"];
+const STARTS: [&str; 2] = [
+    "$B run --config box.toml '. ./script'\n",
+    "$B run --config box.toml 'bash script; exit $?'\n",
+];
 
 #[test]
 fn a_job_has_a_terminal_with_its_size_and_hears_of_a_new_one() {
@@ -82,9 +95,18 @@ fn a_job_has_a_terminal_with_its_size_and_hears_of_a_new_one() {
 fn ctrl_c_interrupts_the_job_and_the_terminal_is_restored() {
     for start in STARTS {
         let site = Site::new();
-        let mut terminal = Terminal::open(site.write("project/script", "stty -echo; echo ready; sleep 600"));
-        terminal.press("before=$(stty -g)\n").expect(PROMPT).press(start).expect("ready").wait_for(&["sleep"]);
-        terminal.press("\x03").expect(PROMPT).press("echo status $?; test $before = $(stty -g); echo same $?\n");
+        let mut terminal =
+            Terminal::open(site.write("project/script", "stty -echo; echo ready; sleep 600"));
+        terminal
+            .press("before=$(stty -g)\n")
+            .expect(PROMPT)
+            .press(start)
+            .expect("ready")
+            .wait_for(&["sleep"]);
+        terminal
+            .press("\x03")
+            .expect(PROMPT)
+            .press("echo status $?; test $before = $(stty -g); echo same $?\n");
         terminal.expect("status 130\r\nsame 0");
     }
 }
@@ -93,14 +115,24 @@ fn ctrl_c_interrupts_the_job_and_the_terminal_is_restored() {
 fn ctrl_z_stops_the_job_and_fg_continues_it() {
     for start in STARTS {
         let site = Site::new();
-        let mut terminal = Terminal::open(site.write("project/script", "echo ready; head -1 | tr a-z A-Z"));
+        let mut terminal =
+            Terminal::open(site.write("project/script", "echo ready; head -1 | tr a-z A-Z"));
         let reader = terminal.press(start).expect("ready").wait_for(&["head"]);
         terminal.wait_for(&["tr"]);
         terminal.press("\x1a").expect("Stopped").expect(PROMPT);
-        eventually("the job is stopped", || processes::status(reader, "State").unwrap().starts_with(['t', 'T']));
+        eventually("the job is stopped", || {
+            processes::status(reader, "State").unwrap().starts_with(['t', 'T'])
+        });
         terminal.press("fg\n");
-        eventually("the job goes on", || processes::status(reader, "State").unwrap().starts_with('S'));
-        terminal.press("typed\n").expect("TYPED").expect(PROMPT).press("echo status $?\n").expect("status 0");
+        eventually("the job goes on", || {
+            processes::status(reader, "State").unwrap().starts_with('S')
+        });
+        terminal
+            .press("typed\n")
+            .expect("TYPED")
+            .expect(PROMPT)
+            .press("echo status $?\n")
+            .expect("status 0");
     }
 }
 
@@ -109,10 +141,15 @@ fn an_interactive_shell_has_job_control_and_the_rules() {
     let site = Site::new();
     let mut terminal = Terminal::open(&site);
     terminal.press("$B shell --config box.toml\n").wait_for(&["bulkhead-init"]);
-    terminal.press("PS1=in''ner:\n").expect("inner:").press("cat .env\n").expect("[policy: no_env]").expect("inner:");
+    terminal
+        .press("PS1=in''ner:\n")
+        .expect("inner:")
+        .press("cat .env\n")
+        .expect("[policy: no_env]")
+        .expect("inner:");
     terminal.press("cat .env\n").expect("[policy: no_env]").expect("inner:");
     terminal.press("sleep 600\n").wait_for(&["sleep"]);
-    terminal.press("\x1a").expect("Stopped").press("kill -KILL %1; wait -f; exit 6\n").expect(PROMPT);
+    terminal.press("\x1a").expect("Stopped").press("bg; exit 6\n").expect(PROMPT);
     terminal.press("echo status $?\n").expect("status 6");
 }
 
@@ -124,8 +161,11 @@ fn signals_to_the_launcher_reach_the_agent_and_its_command() {
         running.expect("ready");
         running
     };
-    for (signal, name) in [(Signal::INT, "INT"), (Signal::TERM, "TERM"), (Signal::HUP, "HUP"), (Signal::USR1, "USR1")] {
-        let script = format!("trap \"exit 42\" {name}; echo ready; while :; do read -rt 0.02; done");
+    for (signal, name) in
+        [(Signal::INT, "INT"), (Signal::TERM, "TERM"), (Signal::HUP, "HUP"), (Signal::USR1, "USR1")]
+    {
+        let script =
+            format!("trap \"exit 42\" {name}; echo ready; while :; do read -rt 0.02; done");
         for script in [format!("exec bash -c '{script}'"), script] {
             let running = start(&script);
             processes::signal(running.pid(), signal);

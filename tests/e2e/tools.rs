@@ -19,14 +19,21 @@ fn a_tool_has_its_own_files_and_environment_and_not_its_callers() {
     site.shell("cat ~/data/file").exits(1).says("No such file");
     site.shell("run 'echo new >~/data/file'").exits(1);
     assert_eq!(site.read("data/file"), "data\n");
-    site.assert_logged(&["permit shell shell:spawn ~/bin/run programs", "permit tool.run shell:exec cat shell_commands"]);
+    site.assert_logged(&[
+        "permit shell shell:spawn ~/bin/run programs",
+        "permit tool.run shell:exec cat shell_commands",
+    ]);
 }
 
 #[test]
 fn a_tool_needs_a_permit_and_a_forbid_stops_what_it_starts() {
-    let site = site("command = [\"run\"]\nfilesystem = { read = [\"data\"], write = [\"data\"] }\n");
+    let site =
+        site("command = [\"run\"]\nfilesystem = { read = [\"data\"], write = [\"data\"] }\n");
     site.policy(&[READ, EXEC]).shell("run 'rm ~/data/file'").exits(126).says("[default-deny]");
-    site.also(&[&forbid_program("rm")]).shell("run 'rm ~/data/file'").exits(126).says("[policy: no_rm]");
+    site.also(&[&forbid_program("rm")])
+        .shell("run 'rm ~/data/file'")
+        .exits(126)
+        .says("[policy: no_rm]");
     assert!(site.has("data/file"));
     site.also(&[]).agent("run 'rm ~/data/file'").ok();
     assert!(!site.has("data/file"));
@@ -36,7 +43,13 @@ fn a_tool_needs_a_permit_and_a_forbid_stops_what_it_starts() {
 fn other_leading_arguments_are_refused() {
     let site = site("command = [\"run\", \"fixed\"]\n");
     assert_eq!(site.shell("run fixed 'echo ran'").ok(), "ran\n");
-    assert_eq!(site.shell("run other 'echo ran'").exits(126).says("no `[tool.<name>] command` matches").stdout, "");
+    assert_eq!(
+        site.shell("run other 'echo ran'")
+            .exits(126)
+            .says("no `[tool.<name>] command` matches")
+            .stdout,
+        ""
+    );
 }
 
 #[test]
@@ -51,15 +64,21 @@ fn with_view_a_tool_sees_the_project_under_the_policy() {
 fn an_edit_by_a_tool_with_a_direct_grant_is_seen_whole() {
     let site = Site::new();
     site.config(&format!("{BASH_AGENT}[tool.tee]\ncommand = [\"tee\"]\nfilesystem = {{ read = [\"project\"], write = [\"project\"] }}\n"));
-    let ran = site.shell("for n in 3 5000 1; do seq $n | tee README.md >/dev/null; cat README.md | wc -l; done");
-    assert_eq!(ran.says("[tool.tee] `read` grants").says("so no_env cannot stop it there").ok(), "3\n5000\n1\n");
+    let ran = site.shell(
+        "for n in 3 5000 1; do seq $n | tee README.md >/dev/null; cat README.md | wc -l; done",
+    );
+    assert_eq!(
+        ran.says("[tool.tee] `read` grants").says("so no_env cannot stop it there").ok(),
+        "3\n5000\n1\n"
+    );
 }
 
 #[test]
 fn a_grant_that_has_become_a_link_refuses_the_launch() {
     let site = site("command = [\"run\"]\nfilesystem.read = [\"project/docs\"]\n");
     site.write("project/docs/file", "docs\n");
-    let ran = site.shell("run 'cat docs/file'; mv docs old; ln -s ../data docs; run 'cat docs/file'");
+    let ran =
+        site.shell("run 'cat docs/file'; mv docs old; ln -s ../data docs; run 'cat docs/file'");
     assert_eq!(ran.exits(125).says("is a symbolic link now").stdout, "docs\n");
 }
 
@@ -74,7 +93,10 @@ fn a_debugger_works_once_its_table_turns_tracing_off() {
 fn a_credential_store_is_open_only_to_the_table_that_names_it() {
     let site = site("command = [\"run\"]\nfilesystem.read = [\"~/.aws\"]\n");
     site.write(".aws/credentials", SECRET);
-    assert_eq!(site.shell("run 'cat ~/.aws/credentials'").says("[tool.run]: exposes ").ok(), SECRET);
+    assert_eq!(
+        site.shell("run 'cat ~/.aws/credentials'").says("[tool.run]: exposes ").ok(),
+        SECRET
+    );
     site.shell("cat ~/.aws/credentials").exits(1).never_shows(SECRET);
     site.also(&[r#"permit (principal, action == Box::Action::"fs:read", resource) when { context.input.path like "~/*" };"#]);
     assert_eq!(site.shell("cat ~/data/file ~/.aws/credentials").exits(1).stdout, "data\n");

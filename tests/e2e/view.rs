@@ -9,22 +9,33 @@ use crate::harness::{EXEC, NO_DELETES, READ, Site, WRITE, eventually, folder};
 fn git_commits_and_sees_the_hosts_index_as_fresh() {
     let site = Site::new();
     let git = "git -c user.name=test -c user.email=test@example.com";
-    site.outside(&format!("git init -q . && echo .env >.gitignore && git add . && {git} commit -qm one")).ok();
+    site.outside(&format!(
+        "git init -q . && echo .env >.gitignore && git add . && {git} commit -qm one"
+    ))
+    .ok();
     // This compares the index with `stat` alone, so it fails on inode numbers that are not the real ones.
     assert_eq!(site.shell("git diff-files --name-only").ok(), "");
     site.shell(&format!("echo more >>README.md && {git} commit -qam two && git gc -q")).ok();
-    assert_eq!(site.outside("git fsck && git log --format=%s && git status --porcelain").ok(), "two\none\n");
+    assert_eq!(
+        site.outside("git fsck && git log --format=%s && git status --porcelain").ok(),
+        "two\none\n"
+    );
 }
 
 #[test]
 fn cargo_builds_and_the_program_runs() {
     let toolchain = folder("E2E_TOOLCHAIN", || {
-        let sysroot = std::process::Command::new("rustc").args(["--print", "sysroot"]).output().unwrap();
+        let sysroot =
+            std::process::Command::new("rustc").args(["--print", "sysroot"]).output().unwrap();
         String::from_utf8(sysroot.stdout).unwrap().trim().into()
     });
     let site = Site::new();
     // A toolchain from the distribution lies in a system folder, which needs no grant.
-    let read = if toolchain == std::path::Path::new("/usr") { String::new() } else { format!("{toolchain:?}") };
+    let read = if toolchain == std::path::Path::new("/usr") {
+        String::new()
+    } else {
+        format!("{toolchain:?}")
+    };
     site.config(&format!(
         "[agent]\ncommand = [\"true\"]\nworkspace = \"project\"\nfilesystem.read = [{read}]\n\
          env = {{ PATH = \"{}/bin:/usr/bin:/bin\", CARGO_HOME = \"/tmp/cargo\" }}\n",
@@ -32,7 +43,9 @@ fn cargo_builds_and_the_program_runs() {
     ));
     site.write("project/Cargo.toml", "[package]\nname = \"tides\"\nedition = \"2021\"\n");
     site.write("project/src/main.rs", "fn main() { println!(\"low\"); }\n");
-    let ran = site.shell("cargo run -q --offline && sed -i s/low/high/ src/main.rs && cargo run -q --offline");
+    let ran = site.shell(
+        "cargo run -q --offline && sed -i s/low/high/ src/main.rs && cargo run -q --offline",
+    );
     assert_eq!(ran.ok(), "low\nhigh\n");
     assert_eq!(site.outside("target/debug/tides").ok(), "high\n");
 }
@@ -47,7 +60,10 @@ fn sqlite_in_wal_mode_takes_several_writers() {
          done; wait",
     );
     assert_eq!(ran.ok(), "wal\n");
-    assert_eq!(site.outside("sqlite3 db 'pragma integrity_check; select count(*) from t'").ok(), "ok\n45\n");
+    assert_eq!(
+        site.outside("sqlite3 db 'pragma integrity_check; select count(*) from t'").ok(),
+        "ok\n45\n"
+    );
 }
 
 #[test]
@@ -89,7 +105,9 @@ fn appends_from_both_sides_are_all_kept() {
 #[test]
 fn hard_links_share_their_inode_number_and_content() {
     let site = Site::new();
-    let ran = site.shell("ln README.md b && echo more >>b && stat -c '%i %h %s' README.md b && cat README.md");
+    let ran = site.shell(
+        "ln README.md b && echo more >>b && stat -c '%i %h %s' README.md b && cat README.md",
+    );
     let inode = site.at("project/README.md").metadata().unwrap().ino();
     assert_eq!(ran.ok(), format!("{inode} 2 11\n{inode} 2 11\nTides\nmore\n"));
 }
@@ -109,7 +127,11 @@ fn flock_holds_between_the_box_and_the_host() {
     let held = fs::File::open(site.at("project/README.md")).unwrap();
     held.lock().unwrap();
     assert_eq!(running.ask("flock -n README.md true"), "[1]");
-    assert_eq!(running.ask("timeout 0.2 flock README.md true"), "[124]", "a waiter can be interrupted");
+    assert_eq!(
+        running.ask("timeout 0.2 flock README.md true"),
+        "[124]",
+        "a waiter can be interrupted"
+    );
     running.ask("flock README.md touch got &");
     assert!(!site.has("project/got"));
     held.unlock().unwrap();
@@ -138,7 +160,9 @@ print(server.accept()[0].recv(5).decode(), os.statvfs(".").f_blocks > 0)
 open(b"not utf-8 \xff", "w").close()
 "#,
     );
-    let ran = site.shell("python3 use.py && mkfifo pipe && { echo through >pipe & cat pipe; } && ls not* | wc -l");
+    let ran = site.shell(
+        "python3 use.py && mkfifo pipe && { echo through >pipe & cat pipe; } && ls not* | wc -l",
+    );
     assert_eq!(ran.ok(), "hello True\nthrough\n1\n");
     let mapped = site.at("project/mapped").metadata().unwrap();
     assert_eq!((site.read("project/mapped").as_str(), mapped.mtime_nsec()), ("12345", 123_456_789));
@@ -165,11 +189,15 @@ fn editors_work_under_a_no_deletes_rule_and_gain_nothing_by_it() {
     site.shell("touch made && rm made").exits(1).says("[policy: no_deletes]");
     site.shell("mv made scratch.txt").exits(1).says("[policy: no_deletes]");
     assert_eq!(site.read("project/scratch.txt"), "scratch\n");
-    let replace_then_delete = r#"import os; open("t", "w"); os.rename("t", "scratch.txt"); os.remove("scratch.txt")"#;
-    site.shell(&format!("python3 -c '{replace_then_delete}'")).exits(1).says("[policy: no_deletes]");
+    let replace_then_delete =
+        r#"import os; open("t", "w"); os.rename("t", "scratch.txt"); os.remove("scratch.txt")"#;
+    site.shell(&format!("python3 -c '{replace_then_delete}'"))
+        .exits(1)
+        .says("[policy: no_deletes]");
     assert!(site.has("project/made") && site.has("project/scratch.txt"));
 
-    let no_moves = r#"@id("no_moves") forbid (principal, action == Box::Action::"fs:move", resource);"#;
+    let no_moves =
+        r#"@id("no_moves") forbid (principal, action == Box::Action::"fs:move", resource);"#;
     site.also(&[no_moves]).shell("sed -i s/Waves/Sand/ README.md").says("[policy: no_moves]");
     assert_eq!(site.read("project/README.md"), "Waves\n");
 }

@@ -123,6 +123,7 @@ fn check(source: &Source, file: &Resolved, operator: &Operator) -> Result<Config
         linked: Vec::new(),
     };
 
+    process::check_agent_keys(&top.table("agent")?)?;
     let workspace = match top.table("agent")?.text("workspace")? {
         Some(text) => places::workspace(&mut context, AGENT, &text)?,
         None => places::current_folder_as_workspace(&context)?,

@@ -18,13 +18,8 @@ const AGENT_KEYS: &[&str] = &["command", "workspace", "env", "filesystem"];
 const TOOL_KEYS: &[&str] =
     &["command", "workspace", "env", "filesystem", "network", "view", "trace"];
 
-/// `workspace` is the box's, already checked.
-pub(crate) fn agent(
-    context: &mut Context<'_>,
-    entry: &Entry<'_>,
-    workspace: &Path,
-) -> Result<Process, Problem> {
-    let table = entry.table()?;
+/// Comes first: a misspelt `workspace` would otherwise be reported as a wrong current folder.
+pub(crate) fn check_agent_keys(table: &Table<'_>) -> Result<(), Problem> {
     let for_tools = |key: &&Entry<'_>| {
         TOOL_KEYS.contains(&key.key.value) && !AGENT_KEYS.contains(&key.key.value)
     };
@@ -32,7 +27,16 @@ pub(crate) fn agent(
         let cause = format!("`{}` is refused on `[agent]`: it is for tools only", key.key.value);
         return Err(Problem::new(cause, "remove it").at(&key.key.span));
     }
-    table.allow_only(AGENT_KEYS, &[])?;
+    table.allow_only(AGENT_KEYS, &[])
+}
+
+/// `workspace` is the box's, already checked.
+pub(crate) fn agent(
+    context: &mut Context<'_>,
+    entry: &Entry<'_>,
+    workspace: &Path,
+) -> Result<Process, Problem> {
+    let table = entry.table()?;
     let workspace_key = table.get("workspace").map(|_| workspace.to_owned());
     Ok(Process { workspace: workspace_key, ..read(context, AGENT, &table, workspace)? })
 }

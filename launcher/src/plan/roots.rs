@@ -33,7 +33,7 @@ pub(super) fn governed(
             }
             Ok(_) => "is neither a regular file nor a directory".into(),
             // The box has its own /tmp, where it can make whatever it likes.
-            Err(_) if path.starts_with("/tmp") => continue,
+            Err(_) if path.starts_with("/tmp") && !path.starts_with(&operator.home) => continue,
             Err(_) => "is not there; create it, or add its folder to `[files] roots`".into(),
         };
         warnings.push(format!(

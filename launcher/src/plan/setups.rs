@@ -160,31 +160,26 @@ impl Plan<'_> {
 
     fn protected(&self) -> Vec<files_setup::Protected> {
         let config = self.brief.config;
-        let floor = |path: &Path, reason: &str, except| files_setup::Protected {
+        let floor = |path: &Path, reason: &str| files_setup::Protected {
             path: bytes(path),
             reason: reason.into(),
-            except,
+            ..Default::default()
         };
-        let visible = all([BIN, CERTIFICATE].map(|name| config.box_dir.join(name)));
+        let read_only = all([BIN, CERTIFICATE].map(|name| config.box_dir.join(name)));
         let mut floors = vec![
-            floor(&config.box_dir, "belongs to the box itself", visible),
-            floor(&config.source.path, "is this box's config", Vec::new()),
+            files_setup::Protected {
+                read_only,
+                ..floor(&config.box_dir, "belongs to the box itself")
+            },
+            floor(&config.source.path, "is this box's config"),
         ];
-        floors.extend(
-            config
-                .policy
-                .iter()
-                .map(|policy| floor(&policy.path, "is this box's policy", Vec::new())),
-        );
-        floors.extend(
-            self.brief
-                .host
-                .binaries()
-                .map(|path| floor(&path, "is a part of Bulkhead", Vec::new())),
-        );
+        floors
+            .extend(config.policy.iter().map(|policy| floor(&policy.path, "is this box's policy")));
+        floors.extend(self.brief.host.binaries().map(|path| floor(&path, "is a part of Bulkhead")));
         for store in &config.credential_stores {
-            let named = all(self.named_stores().filter(|path| path.starts_with(store)));
-            floors.push(floor(store, "holds credentials that box.toml does not name", named));
+            let except = all(self.named_stores().filter(|path| path.starts_with(store)));
+            let reason = "holds credentials that box.toml does not name";
+            floors.push(files_setup::Protected { except, ..floor(store, reason) });
         }
         floors.retain(|floor| {
             self.served.iter().any(|root| overlap(root, bulkhead_wire::text::path(&floor.path)))

@@ -21,7 +21,10 @@ impl Mock {
         let (root_key, key) = (KeyPair::generate().unwrap(), KeyPair::generate().unwrap());
         site.write("mock/root.pem", &root.self_signed(&root_key).unwrap().pem());
         let leaf = CertificateParams::new(["model.test".into(), "other.test".into()]).unwrap();
-        site.write("mock/cert.pem", &leaf.signed_by(&key, &Issuer::new(root, root_key)).unwrap().pem());
+        site.write(
+            "mock/cert.pem",
+            &leaf.signed_by(&key, &Issuer::new(root, root_key)).unwrap().pem(),
+        );
         site.write("mock/key.pem", &key.serialize_pem());
         site.write("mock/script.json", &script.to_string());
         site.write("mock/model.py", include_str!("../../fixtures/mock_model.py"));
@@ -30,7 +33,9 @@ impl Mock {
         let mut command = site.host("python3");
         command.current_dir(site.at("mock")).args(options.split(' ')).args(["--expect-key", KEY]);
         let server = Running::start(&mut command);
-        eventually("the mock listens", || site.has("mock/port") && !site.read("mock/port").is_empty());
+        eventually("the mock listens", || {
+            site.has("mock/port") && !site.read("mock/port").is_empty()
+        });
         site.variables.push(("MODEL_KEY".into(), KEY.into()));
         Self { _server: server, port: site.read("mock/port").parse().unwrap() }
     }
@@ -38,7 +43,8 @@ impl Mock {
     /// Maps the names to the mock, and binds the key to `model.test`. `wrong.test` is not in its
     /// certificate.
     pub fn tables(&self) -> String {
-        let hosts = ["model", "other", "wrong"].map(|name| format!("\"{name}.test\" = \"127.0.0.1:{}\"", self.port));
+        let hosts = ["model", "other", "wrong"]
+            .map(|name| format!("\"{name}.test\" = \"127.0.0.1:{}\"", self.port));
         format!(
             "[network]\nhosts = {{ {} }}\nca_files = [\"mock/root.pem\"]\n\
              [egress.model]\ndestinations = [\"model.test\"]\n\

@@ -22,8 +22,10 @@ pub const READ: &str = r#"@id("project_read") permit (principal, action == Box::
 pub const WRITE: &str = r#"@id("project_write") permit (principal,
     action in [Box::Action::"fs:write", Box::Action::"fs:move", Box::Action::"fs:delete"], resource)
     when { context.input.path like "~/project/*" };"#;
-pub const EXEC: &str = r#"@id("shell_commands") permit (principal, action == Box::Action::"shell:exec", resource);"#;
-pub const SPAWN: &str = r#"@id("programs") permit (principal, action == Box::Action::"shell:spawn", resource);"#;
+pub const EXEC: &str =
+    r#"@id("shell_commands") permit (principal, action == Box::Action::"shell:exec", resource);"#;
+pub const SPAWN: &str =
+    r#"@id("programs") permit (principal, action == Box::Action::"shell:spawn", resource);"#;
 pub const NO_ENV: &str = r#"@id("no_env") @description("The .env file holds secrets.")
     forbid (principal, action == Box::Action::"fs:read", resource)
     when { context.input.path like "*/.env" && context.input.operation == Box::FsReadOperation::"read_content" };"#;
@@ -45,7 +47,8 @@ pub fn folder(variable: &str, usual: impl FnOnce() -> PathBuf) -> PathBuf {
 }
 
 pub fn binary() -> PathBuf {
-    folder("E2E_BINARIES", || Path::new(env!("CARGO_BIN_EXE_bulkhead")).with_file_name("")).join("bulkhead")
+    folder("E2E_BINARIES", || Path::new(env!("CARGO_BIN_EXE_bulkhead")).with_file_name(""))
+        .join("bulkhead")
 }
 
 /// A rule that stops a program, whichever action it raises.
@@ -72,7 +75,10 @@ impl Site {
     }
 
     pub fn config(&self, tables: &str) -> &Self {
-        self.write("box.toml", &format!("name = \"test\"\nbox_dir = \"state\"\npolicy = \"policy.dw\"\n{tables}"))
+        self.write(
+            "box.toml",
+            &format!("name = \"test\"\nbox_dir = \"state\"\npolicy = \"policy.dw\"\n{tables}"),
+        )
     }
 
     pub fn policy(&self, rules: &[&str]) -> &Self {
@@ -116,7 +122,8 @@ impl Site {
 
     /// Runs a script in the project, with no box.
     pub fn outside(&self, script: &str) -> Ran {
-        Running::start(self.host("bash").current_dir(self.at("project")).args(["-c", script])).finish()
+        Running::start(self.host("bash").current_dir(self.at("project")).args(["-c", script]))
+            .finish()
     }
 
     pub fn command(&self, verb: &str, args: &[&str]) -> Command {
@@ -139,7 +146,8 @@ impl Site {
 
     /// Starts a box whose agent runs each line that it is sent.
     pub fn start(&self) -> Running {
-        let serve = r#"while IFS= read -r line; do eval "$line" 2>&1 </dev/null; echo "[$?]"; done"#;
+        let serve =
+            r#"while IFS= read -r line; do eval "$line" 2>&1 </dev/null; echo "[$?]"; done"#;
         let mut running = Running::start(&mut self.command("run", &["--", serve]));
         running.ask("true");
         running
@@ -150,7 +158,9 @@ impl Site {
         let log = self.bulkhead("log", &["--json"]);
         let line = |json: &str| {
             let decision: Value = serde_json::from_str(json).unwrap();
-            ["verdict", "caller", "action", "resource", "rule"].map(|key| decision[key].as_str().unwrap()).join(" ")
+            ["verdict", "caller", "action", "resource", "rule"]
+                .map(|key| decision[key].as_str().unwrap())
+                .join(" ")
         };
         log.ok().lines().map(line).collect()
     }

@@ -21,8 +21,12 @@ pub fn is_alive(pid: i32) -> bool {
 
 /// Parents come before their children.
 pub fn descendants(top: i32) -> Vec<i32> {
-    let pids = fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    let parents: Vec<(i32, i32)> = pids.filter_map(|pid| Some((pid, status(pid, "PPid")?.parse().ok()?))).collect();
+    let pids = fs::read_dir("/proc")
+        .unwrap()
+        .flatten()
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let parents: Vec<(i32, i32)> =
+        pids.filter_map(|pid| Some((pid, status(pid, "PPid")?.parse().ok()?))).collect();
     let mut found = vec![top];
     let mut next = 0;
     while let Some(&parent) = found.get(next) {
@@ -35,7 +39,9 @@ pub fn descendants(top: i32) -> Vec<i32> {
 /// The descendant whose command line starts with these words.
 pub fn find(top: i32, words: &[&str]) -> Option<i32> {
     let start = words.join("\0") + "\0";
-    let matches = |pid: &i32| fs::read(file(*pid, "cmdline")).is_ok_and(|line| line.starts_with(start.as_bytes()));
+    let matches = |pid: &i32| {
+        fs::read(file(*pid, "cmdline")).is_ok_and(|line| line.starts_with(start.as_bytes()))
+    };
     descendants(top).into_iter().find(matches)
 }
 

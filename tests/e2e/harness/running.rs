@@ -7,7 +7,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 /// Far above any real wait. It only turns a hang into a failure.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const PATIENCE: Duration = Duration::from_secs(15);
 
 pub struct Running {
     child: Child,
@@ -97,7 +97,9 @@ impl Running {
     #[track_caller]
     pub fn expect(&mut self, marker: &str) -> String {
         let found = self.stdout.until(marker);
-        found.unwrap_or_else(|| panic!("no {marker:?} in:\n{}\n{}", self.stdout.text(), self.stderr.text()))
+        found.unwrap_or_else(|| {
+            panic!("no {marker:?} in:\n{}\n{}", self.stdout.text(), self.stderr.text())
+        })
     }
 
     /// For [`Site::start`](super::Site::start): the line's output, then its status in brackets.
@@ -105,7 +107,11 @@ impl Running {
     pub fn ask(&mut self, line: &str) -> String {
         self.send(format!("{line}\n"));
         let mut answer = self.expect("]\n");
-        while !answer.trim_end_matches("]\n").trim_end_matches(|c: char| c.is_ascii_digit()).ends_with('[') {
+        while !answer
+            .trim_end_matches("]\n")
+            .trim_end_matches(|c: char| c.is_ascii_digit())
+            .ends_with('[')
+        {
             answer += &self.expect("]\n");
         }
         answer.trim_end().into()
@@ -158,7 +164,12 @@ impl Ran {
 
     #[track_caller]
     pub fn never_shows(&self, text: &str) -> &Self {
-        assert!(!self.stdout.contains(text) && !self.stderr.contains(text), "{}\n{}", self.stdout, self.stderr);
+        assert!(
+            !self.stdout.contains(text) && !self.stderr.contains(text),
+            "{}\n{}",
+            self.stdout,
+            self.stderr
+        );
         self
     }
 }

@@ -112,7 +112,12 @@ pub(super) fn restrict(
     let mut setup = InitSetup { landlock_abi: landlock.0, ..InitSetup::default() };
     let listable = (PathBuf::from("/"), AccessFs::ReadDir.into());
     let rules = layout.iter().filter_map(|(path, step)| Some((path.clone(), rights(step)?)));
-    for (path, rights) in rules.chain([listable]) {
+    for (path, mut rights) in rules.chain([listable]) {
+        // A rule covers the mounts below it too, such as a grant under /tmp. Without this right, the
+        // sandbox still reaches the sockets that it made itself.
+        if layout.iter().any(|(below, step)| below.starts_with(&path) && shows_the_host(step)) {
+            rights.remove(AccessFs::ResolveUnix);
+        }
         layer.allow(open(&path)?.as_fd(), rights)?;
         let (read, write) =
             (rights.contains(AccessFs::ReadFile), rights.contains(AccessFs::WriteFile));
@@ -132,6 +137,10 @@ fn rights(step: &Step) -> Option<Rights> {
         Step::Device | Step::Terminals => CHANGE_CONTENT | AccessFs::ReadFile,
         Step::Cover | Step::Folder | Step::Link(_) => return None,
     })
+}
+
+fn shows_the_host(step: &Step) -> bool {
+    matches!(step, Step::Bind { access: Access::Read | Access::Write, .. })
 }
 
 fn open(path: &Path) -> Result<OwnedFd, SandboxError> {

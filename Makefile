@@ -1,0 +1,47 @@
+.PHONY: bench build demo install lint test test-agents
+
+E2E := cargo test --locked --workspace --features agents --test e2e
+# Root runs the end-to-end tests a second time, as an ordinary user.
+AS_USER := $(if $(filter 0,$(shell id -u)),--config 'target."cfg(unix)".runner="$(CURDIR)/tests/as-user"')
+
+demo: build
+	target/debug/bulkhead demo
+
+build:
+	@scripts/prerequisites build
+	cargo build --locked --workspace
+
+install:
+	@scripts/prerequisites build
+	cargo install --locked --path .
+
+test:
+	@scripts/prerequisites build test
+	cargo test --locked --workspace --features agents -- --skip agents::
+	$(if $(AS_USER),$(E2E) $(AS_USER) -- --skip agents::)
+
+test-agents:
+	@scripts/prerequisites build test
+	tests/agents/install
+	$(E2E) agents::
+	$(if $(AS_USER),$(E2E) $(AS_USER) agents::)
+
+bench:
+	@scripts/prerequisites build bench
+	cargo build --locked --release
+	python3 tests/bench/bench.py --bin target/release
+
+lint: target/linters
+	@scripts/prerequisites build
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets --features agents -- -D warnings
+	target/linters/bin/ruff check
+	target/linters/bin/ruff format --check
+	target/linters/bin/mypy
+	target/linters/bin/shellcheck .ci/run scripts/prerequisites tests/as-user tests/agents/install tests/bench/*.sh
+
+target/linters: scripts/linters.txt
+	@scripts/prerequisites lint
+	python3 -m venv $@
+	$@/bin/pip install --quiet --requirement $<
+	@touch $@
