@@ -35,7 +35,7 @@ pub async fn forward(
     request: Request<Incoming>,
 ) -> Result<Response<ReplyBody>, Refusal> {
     let (mut head, body) = request.into_parts();
-    let mut upload = Upload::new(body);
+    let mut upload = Upload::new(body, headers::lists(&head.headers, &EXPECT, "100-continue"));
     let origin = tunnel.cloned().map_or_else(|| Origin::of_url(&head.uri), Ok)?;
     let misdirected = tunnel.is_some() && !origin.server.is_named_by(&head);
     let wants_websocket = headers::lists(&head.headers, &UPGRADE, "websocket");

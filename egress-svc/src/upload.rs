@@ -24,6 +24,8 @@ pub struct Upload {
     /// `None` once the client has sent it all.
     rest: Option<Incoming>,
     declared: Option<u64>,
+    /// The client sends nothing until it is told to, which a first read does.
+    withheld: bool,
     meter: Meter,
 }
 
@@ -40,8 +42,9 @@ struct Progress {
 }
 
 impl Upload {
-    pub fn new(body: Incoming) -> Self {
+    pub fn new(body: Incoming, withheld: bool) -> Self {
         Self {
+            withheld,
             held: Vec::new(),
             allowance: None,
             trailers: None,
@@ -72,6 +75,7 @@ impl Upload {
         if let Some(length) = self.declared {
             return Ok(length);
         }
+        self.withheld = false;
         while let Some(rest) = &mut self.rest {
             let Ok(frame) = timeout(pause, rest.frame()).await else {
                 return Ok(limits::UNMEASURED_BYTES);
@@ -110,6 +114,7 @@ impl Upload {
         }
         // hyper asks for more only when it has written nearly all that it was given.
         self.allowance = None;
+        self.withheld = false;
         if let Some(rest) = &mut self.rest {
             match ready!(Pin::new(rest).poll_frame(context)) {
                 None => self.rest = None,
@@ -153,7 +158,7 @@ impl Drop for Upload {
     /// show them a broken pipe in place of the refusal.
     fn drop(&mut self) {
         self.meter.close();
-        let unread = self.rest.take().filter(|rest| !rest.is_end_stream());
+        let unread = self.rest.take().filter(|rest| !rest.is_end_stream() && !self.withheld);
         if let (Some(mut rest), Ok(runtime)) = (unread, Handle::try_current()) {
             runtime.spawn(timeout(limits::DRAIN, async move {
                 while let Some(Ok(_)) = rest.frame().await {}

@@ -48,10 +48,12 @@ fn pi_does_its_work_and_meets_the_rules() {
         &json!({ "providers": { "mock": provider } }).to_string(),
     );
     let modules = agents.join("node_modules");
+    // A Node from the distribution lies in a system folder, which needs no grant.
+    let runtime = if node.starts_with("/usr") { String::new() } else { format!("{node:?}, ") };
     site.config(&format!(
         "[agent]\ncommand = [{:?}]\nworkspace = 'project'\n\
          env = {{ HOME = './pi-home', PATH = '{}/bin:/usr/bin:/bin' }}\n\
-         filesystem = {{ read = [{modules:?}, 'pi-home'], write = ['pi-home'] }}\n{}",
+         filesystem = {{ read = [{runtime}{modules:?}, 'pi-home'], write = ['pi-home'] }}\n{}",
         modules.join(".bin/pi"),
         node.display(),
         mock.tables()

@@ -15,6 +15,7 @@ use crate::action::{ACTION_TYPE, Action};
 pub const ACTION_SCHEMA: &str = include_str!("actions.cedarschema");
 pub const EVENT_SCHEMA: &str = include_str!("events.dwschema");
 
+const SCHEMA_FIX: &str = "use the actions, events, fields and types that docs/policy.md lists";
 const SYNTAX: &str = "failed to parse policy source";
 const SYNTAX_FIX: &str = "a rule reads `permit (principal, action == Box::Action::\"fs:read\", \
                           resource) when { ... };`";
@@ -74,16 +75,12 @@ pub fn validate(
     });
     let at = written.or(at);
     let place = rule.map(|rule| format!("in {}, ", rule.name())).unwrap_or_default();
-    let fix = error.help().map_or_else(|| schema_fix(message).into(), |help| help.to_string());
+    let (message, fix) = match message.split_once(" set by the event schema's `max_window`") {
+        // The library's advice is to edit that schema, which a policy cannot do.
+        Some((cause, _)) => (cause, "use a window of at most 30d".into()),
+        None => (message, error.help().map_or_else(|| SCHEMA_FIX.into(), |help| help.to_string())),
+    };
     Err(Finding::new(format!("policy fails schema validation: {place}{message}"), at, fix))
-}
-
-fn schema_fix(message: &str) -> &'static str {
-    if message.contains("max_window") {
-        "use a window of at most 30d"
-    } else {
-        "use the actions, events, fields and types that docs/policy.md lists"
-    }
 }
 
 fn syntax(error: &Error) -> Finding {

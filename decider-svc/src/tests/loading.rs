@@ -97,7 +97,6 @@ fn each_mistake_is_refused_at_its_line() {
     ];
     for (policy, opening, detail) in cases {
         let text = refusal(&policy);
-        println!("{text}\n");
         assert!(text.starts_with(&format!("policy file p.dw will not load: {opening}")), "{text}");
         assert!(text.contains(detail) && text.contains("--> p.dw:2:"), "{text}");
         assert!(text.contains("^\n  fix: "), "{text}");

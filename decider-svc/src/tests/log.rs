@@ -102,7 +102,8 @@ fn each_cause_and_kind_of_request_has_its_attributes() {
         ),
     ];
     for (policy, ask, expected) in cases {
-        assert_eq!(attributes(&logged(policy, ask).0)[4..].join(" "), expected);
+        let all = attributes(&logged(policy, ask).0).join(" ");
+        assert_eq!(all.find("cause=").map(|at| &all[at..]), Some(expected));
     }
     let (record, span) = logged(ALLOW_ALL, read("relative"));
     assert_eq!(
