@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::Read;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use bulkhead_bus::INIT_NAME;
@@ -37,6 +37,8 @@ pub(crate) struct Thread {
     pub process: u64,
     /// Its id inside its sandbox.
     pub inner_id: i32,
+    /// It was answered with ESTALE, and has not opened a file since.
+    pub is_retrying: AtomicBool,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -86,7 +88,13 @@ impl Callers {
         } else {
             (self.ancestry(folder.try_clone().ok()?, status.parent)?, number)
         };
-        let thread = Arc::new(Thread { folder, origin, process, inner_id: status.inner_id });
+        let thread = Arc::new(Thread {
+            folder,
+            origin,
+            process,
+            inner_id: status.inner_id,
+            is_retrying: false.into(),
+        });
         let mut known = lock(&self.known);
         if number.is_multiple_of(SWEEP_INTERVAL) {
             known.retain(|_, thread| thread.is_alive());

@@ -14,6 +14,13 @@ pub(crate) enum Failure {
     Os(Errno),
 }
 
+impl Failure {
+    /// Whether the path, or a folder on its way, is not there.
+    pub fn is_absence(&self) -> bool {
+        matches!(self, Self::Os(Errno::NOENT | Errno::STALE))
+    }
+}
+
 impl From<Errno> for Failure {
     fn from(errno: Errno) -> Self {
         Self::Os(errno)

@@ -5,6 +5,7 @@
 use std::ffi::OsStr;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::SystemTime;
 
 use bulkhead_bus::Notices;
@@ -55,6 +56,9 @@ impl Server {
 
     /// Called with no lock held, because printing may itself write to the view.
     fn explain(&self, thread: &Thread, failure: &Failure) {
+        if let Failure::Os(rustix::io::Errno::STALE) = failure {
+            thread.is_retrying.store(true, Ordering::Relaxed);
+        }
         if let Failure::Denied(denial) = failure {
             let process =
                 notice::Process { sandbox: thread.origin.sandbox, thread: thread.inner_id };
@@ -228,12 +232,15 @@ impl Filesystem for Server {
     }
 
     fn write(
-        &self, _: &Request, _: INodeNo, handle: FileHandle, offset: u64, data: &[u8], how: WriteFlags,
+        &self, _: &Request, node: INodeNo, handle: FileHandle, offset: u64, data: &[u8], how: WriteFlags,
         flags: OpenFlags, _: Option<LockOwner>, reply: ReplyWrite,
     ) {
         let append = flags.0 & libc::O_APPEND != 0 && !how.contains(WriteFlags::FUSE_WRITE_CACHE);
         let result = self.handle(handle).and_then(|handle| handle.write(offset, data, append));
-        answer!(reply, result, |written| reply.written(written as u32));
+        answer!(reply, result, |written| {
+            self.view.note_write(node.0, offset.saturating_add(written as u64));
+            reply.written(written as u32)
+        });
     }
 
     fn fallocate(
@@ -241,7 +248,7 @@ impl Filesystem for Server {
         reply: ReplyEmpty,
     ) {
         let mode = Allocation::from_bits_retain(mode as _);
-        let allocate = |handle: Arc<Handle>| Ok(rustix::fs::fallocate(&handle.file, mode, offset, length)?);
+        let allocate = |handle: Arc<Handle>| handle.change(|file| rustix::fs::fallocate(file, mode, offset, length));
         answer!(reply, self.handle(handle).and_then(allocate), |()| reply.ok());
     }
 

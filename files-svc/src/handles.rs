@@ -10,11 +10,13 @@ use rustix::io::{Errno, ReadWriteFlags, pwritev2};
 
 use crate::disk::Entry;
 use crate::failure::Result;
+use crate::fresh::Fresh;
 
 pub(crate) struct Handle {
     pub file: File,
     /// The caller that was permitted to write, if it is open for that.
     pub writer: Option<Arc<str>>,
+    pub fresh: Option<Arc<Fresh>>,
     /// For a folder, what it held when it was last read from the start.
     pub listing: Mutex<Vec<Entry>>,
 }
@@ -26,8 +28,8 @@ pub(crate) struct Handles {
 }
 
 impl Handle {
-    pub fn new(file: File, writer: Option<Arc<str>>) -> Arc<Self> {
-        Arc::new(Self { file, writer, listing: Mutex::default() })
+    pub fn new(file: File, writer: Option<Arc<str>>, fresh: Option<Arc<Fresh>>) -> Arc<Self> {
+        Arc::new(Self { file, writer, fresh, listing: Mutex::default() })
     }
 
     /// Stops short only at the end of the file, which is what the kernel takes a short read for.
@@ -49,7 +51,11 @@ impl Handle {
     /// An append goes to the real end, which a writer outside the box may have moved.
     pub fn write(&self, offset: u64, data: &[u8], append: bool) -> Result<usize> {
         let flags = if append { ReadWriteFlags::APPEND } else { ReadWriteFlags::empty() };
-        Ok(pwritev2(&self.file, &[IoSlice::new(data)], offset, flags)?)
+        self.change(|file| pwritev2(file, &[IoSlice::new(data)], offset, flags))
+    }
+
+    pub fn change<T>(&self, change: impl FnOnce(&File) -> rustix::io::Result<T>) -> Result<T> {
+        Ok(Fresh::change(self.fresh.as_ref(), &self.file, || change(&self.file))?)
     }
 }
 

@@ -5,12 +5,14 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, FileType, statat};
+use rustix::io::Errno;
 
 use crate::disk::{self, Found, Identity};
+use crate::failure;
 use crate::nodes::moved;
 
 /// Entries that one search may look at.
-pub(crate) const MAX_SEARCHED: usize = 2_000_000;
+const MAX_SEARCHED: usize = 2_000_000;
 /// Files remembered, beyond which they are found afresh.
 const MAX_REMEMBERED: usize = 500_000;
 
@@ -26,11 +28,18 @@ struct Names {
     elsewhere: u64,
 }
 
-/// The roots are too large to search.
-pub(crate) struct TooMany;
+/// Why a name may have been missed. The box can cause either, so neither may let a file through.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Obstacle {
+    #[error("the folder {0} cannot be searched for them")]
+    Closed(PathBuf),
+    #[error("they were not found among {MAX_SEARCHED} files")]
+    TooMany,
+}
 
 struct Search {
     left: usize,
+    closed: Option<PathBuf>,
     /// The link count of each file seen that has several.
     counts: HashMap<Identity, u64>,
 }
@@ -41,13 +50,16 @@ impl HardLinks {
     }
 
     /// The names besides `path`. They are usually close by, so the search widens from there.
-    pub fn other_names(&mut self, path: &Path, found: &Found) -> Result<Vec<PathBuf>, TooMany> {
+    pub fn other_names(&mut self, path: &Path, found: &Found) -> Result<Vec<PathBuf>, Obstacle> {
         if self.files.len() > MAX_REMEMBERED {
             self.files.clear();
         }
         let (identity, count) = (found.identity(), found.metadata.nlink());
         let names = self.files.entry(identity).or_default();
-        names.paths.retain(|name| Found::at(name).is_ok_and(|found| found.identity() == identity));
+        names.paths.retain(|name| match Found::at(name) {
+            Ok(found) => found.identity() == identity,
+            Err(failure) => !failure.is_absence(),
+        });
         names.paths.insert(path.into());
         if names.paths.len() as u64 + names.elsewhere != count {
             names.elsewhere = 0;
@@ -74,19 +86,22 @@ impl HardLinks {
         }
     }
 
-    fn search(&mut self, start: &Path, identity: Identity, count: u64) -> Result<(), TooMany> {
+    fn search(&mut self, start: &Path, identity: Identity, count: u64) -> Result<(), Obstacle> {
         let roots = self.roots.clone();
         let in_a_root = |path: &&Path| roots.iter().any(|root| path.starts_with(root));
         let near = start.ancestors().skip(1).take_while(in_a_root);
         let far = roots.iter().map(PathBuf::as_path).filter(|root| !start.starts_with(root));
-        let mut search = Search { left: MAX_SEARCHED, counts: HashMap::new() };
+        let mut search = Search { left: MAX_SEARCHED, closed: None, counts: HashMap::new() };
         let mut searched = start;
         for tree in near.chain(far) {
+            self.walk(tree, searched, &mut search)?;
             if self.files.get(&identity).is_some_and(|names| names.paths.len() as u64 >= count) {
                 return Ok(());
             }
-            self.walk(tree, searched, &mut search)?;
             searched = tree;
+        }
+        if let Some(folder) = search.closed {
+            return Err(Obstacle::Closed(folder));
         }
         search.counts.insert(identity, count);
         for (identity, count) in search.counts {
@@ -96,36 +111,52 @@ impl HardLinks {
         Ok(())
     }
 
-    fn walk(&mut self, tree: &Path, skipped: &Path, search: &mut Search) -> Result<(), TooMany> {
+    fn walk(&mut self, tree: &Path, skipped: &Path, search: &mut Search) -> Result<(), Obstacle> {
         if let Some(found) = Found::at(tree).ok().filter(Found::has_other_names) {
             self.saw(tree.into(), found.identity(), found.metadata.nlink(), search);
         }
         let mut folders = vec![tree.to_path_buf()];
         while let Some(path) = folders.pop() {
-            // A folder that this service cannot list holds no name that it could be asked about.
-            let Ok((folder, entries)) = disk::children(&path) else { continue };
-            search.left = search.left.checked_sub(entries.len()).ok_or(TooMany)?;
-            for entry in entries {
-                let path = path.join(&entry.name);
-                if entry.kind == FileType::Directory && path != skipped {
-                    folders.push(path);
-                } else if entry.kind == FileType::RegularFile
-                    && let Ok(stat) = statat(&folder, &entry.name, AtFlags::SYMLINK_NOFOLLOW)
-                    && stat.st_nlink > 1
-                {
-                    let (device, inode) = (stat.st_dev, stat.st_ino);
-                    let identity = Identity { device, inode, format: libc::S_IFREG };
-                    self.saw(path, identity, stat.st_nlink, search);
-                }
+            match self.visit(&path, search) {
+                Ok(inside) => folders.extend(inside.into_iter().filter(|folder| folder != skipped)),
+                Err(failure) if failure.is_absence() || belongs_to_another_user(&path) => {}
+                Err(_) => search.closed = Some(path),
+            }
+            if search.left == 0 {
+                return Err(Obstacle::TooMany);
             }
         }
         Ok(())
+    }
+
+    /// Notes the linked files in a folder, and returns the folders in it.
+    fn visit(&mut self, path: &Path, search: &mut Search) -> failure::Result<Vec<PathBuf>> {
+        let (folder, entries) = disk::children(path)?;
+        search.left = search.left.saturating_sub(entries.len());
+        for entry in entries.iter().filter(|entry| entry.kind == FileType::RegularFile) {
+            match statat(&folder, &entry.name, AtFlags::SYMLINK_NOFOLLOW) {
+                Ok(stat) if stat.st_nlink > 1 => {
+                    let (device, inode) = (stat.st_dev, stat.st_ino);
+                    let identity = Identity { device, inode, format: libc::S_IFREG };
+                    self.saw(path.join(&entry.name), identity, stat.st_nlink, search);
+                }
+                Ok(_) | Err(Errno::NOENT) => {}
+                Err(errno) => return Err(errno.into()),
+            }
+        }
+        let folders = entries.iter().filter(|entry| entry.kind == FileType::Directory);
+        Ok(folders.map(|entry| path.join(&entry.name)).collect())
     }
 
     fn saw(&mut self, path: PathBuf, identity: Identity, count: u64, search: &mut Search) {
         search.counts.insert(identity, count);
         self.files.entry(identity).or_default().paths.insert(path);
     }
+}
+
+/// Such a folder, a database's volume for one, was not closed by the box and cannot be opened by it.
+fn belongs_to_another_user(path: &Path) -> bool {
+    Found::at(path).is_ok_and(|found| found.metadata.uid() != rustix::process::geteuid().as_raw())
 }
 
 #[cfg(test)]
@@ -147,7 +178,7 @@ mod tests {
             fs::hard_link(&start, at(name)).unwrap();
         }
         let mut links = HardLinks::new(vec![at("one"), at("two")]);
-        let mut others = || links.other_names(&start, &Found::at(&start).unwrap()).ok().unwrap();
+        let mut others = || links.other_names(&start, &Found::at(&start).unwrap()).unwrap();
         assert_eq!(others(), [at("one/b"), at("two/c")]);
         fs::rename(at("two/c"), at("two/.env")).unwrap();
         assert_eq!(others(), [at("one/b"), at("two/.env")]);

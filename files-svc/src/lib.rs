@@ -9,6 +9,7 @@
 mod callers;
 mod disk;
 mod failure;
+mod fresh;
 mod fuse;
 mod gate;
 mod handles;

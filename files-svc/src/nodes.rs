@@ -8,6 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use crate::disk::{Identity, Stamp};
+use crate::fresh::Fresh;
 use crate::handles::Handle;
 
 /// The view's top folder, which holds the roots.
@@ -22,12 +23,15 @@ pub(crate) struct Node {
     pub named: bool,
     pub identity: Identity,
     lookups: u64,
-    /// As the kernel was last told.
+    /// The last state that the kernel was told of, or told to ask about.
     pub reported: Option<Stamp>,
+    /// The size that the kernel has, from what it was told and from the writes that it made.
+    pub known_size: u64,
     /// The state that the kernel's cached pages are known to be of.
     pub cached: Option<Stamp>,
-    /// The process that created it at an absent name.
-    pub fresh_for: Option<u64>,
+    pub fresh: Option<Arc<Fresh>>,
+    /// It had other names when it was opened. Once deleted, its own last path does not speak for it.
+    pub had_other_names: bool,
     /// The denial of its last lookup. It then has a name but no attributes.
     pub veil: Option<Arc<str>>,
     pub handles: Vec<Arc<Handle>>,
@@ -77,8 +81,10 @@ impl Nodes {
             identity,
             lookups: 1,
             reported: None,
+            known_size: 0,
             cached: None,
-            fresh_for: None,
+            fresh: None,
+            had_other_names: false,
             veil: None,
             handles: Vec::new(),
         };

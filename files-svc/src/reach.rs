@@ -29,28 +29,29 @@ impl Reach {
         let governed = lies_in(path, &caller.governed);
         let ask_policy = governed && !granted;
 
-        for Protected { path: protected, reason, except, read_only } in &self.protected {
-            let protected = text::path(protected);
-            let opens = |paths| lies_in(path, paths) || passes_through && leads_to(path, paths);
-            let excepted = opens(except) || only_reads(operation) && opens(read_only);
-            if path.starts_with(protected) && !excepted {
+        let leads_to_a_grant =
+            passes_through && caller.grants.iter().any(|grant| is_above(path, &grant.path));
+
+        for Protected { path: protected, reason, read_only, unless_granted } in &self.protected {
+            let readable = lies_in(path, read_only) || passes_through && leads_to(path, read_only);
+            let excepted = only_reads(operation) && readable
+                || *unless_granted && (granted || leads_to_a_grant);
+            if path.starts_with(text::path(protected)) && !excepted {
                 return refused(reason, ask_policy);
             }
             let displaces =
                 matches!(operation, Operation::Rename | Operation::RemoveDir | Operation::Symlink);
-            if displaces && protected.starts_with(path) && protected != path {
+            if displaces && is_above(path, protected) {
                 return refused(&format!("leads to a path that {reason}"), ask_policy);
             }
         }
-        if lies_in(path, &caller.deny) {
-            return refused("is in the `deny` list of box.toml", ask_policy);
+        // A link above a denied path would let it be filled under another name.
+        if lies_in(path, &caller.deny)
+            || operation == Operation::Symlink && leads_to(path, &caller.deny)
+        {
+            return refused("is, or leads to, a path in the `deny` list of box.toml", ask_policy);
         }
-        let on_the_way = || {
-            let below = |other: &[u8]| text::path(other).starts_with(path);
-            caller.grants.iter().any(|grant| below(&grant.path) && text::path(&grant.path) != path)
-                || leads_to(path, &caller.governed)
-        };
-        if granted || passes_through && on_the_way() {
+        if granted || leads_to_a_grant || passes_through && leads_to(path, &caller.governed) {
             Standing::Granted
         } else if governed {
             Standing::Governed
@@ -93,6 +94,10 @@ fn lies_in(path: &Path, trees: &[Vec<u8>]) -> bool {
     trees.iter().any(|tree| path.starts_with(text::path(tree)))
 }
 
+fn is_above(path: &Path, place: &[u8]) -> bool {
+    text::path(place).starts_with(path) && text::path(place) != path
+}
+
 fn leads_to(path: &Path, places: &[Vec<u8>]) -> bool {
     places.iter().any(|place| text::path(place).starts_with(path))
 }
@@ -116,7 +121,7 @@ mod tests {
         let state = Protected {
             path: "/h/x/state".into(),
             reason: "is the box's own".into(),
-            except: Vec::new(),
+            unless_granted: false,
             read_only: vec!["/h/x/state/trust/cert.pem".into()],
         };
         Reach { callers: vec![agent], protected: vec![state] }

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use bulkhead_alias::BOX_FAILED;
-use bulkhead_alias::client::{self, ClientError, Standing};
+use bulkhead_alias::client::{self, ClientError, Ended, Standing};
 use bulkhead_config::{BoxDir, BoxDirError, Config, Operator};
 use bulkhead_sandbox::linux::{Enclosure, Side, sys};
 use bulkhead_wire::proto::attach::{Command, Words};
@@ -82,20 +82,21 @@ fn start_and_run(
     Ok(exit_code(keeper.stop().and_then(|()| ended.map_err(|error| error.to_string()))))
 }
 
-fn run_job(checkpoint: Link, command: Command) -> std::result::Result<u8, ClientError> {
+fn run_job(checkpoint: Link, command: Command) -> std::result::Result<Ended, ClientError> {
     let on_a_terminal = io::stdin().is_terminal() || io::stdout().is_terminal();
     let defaults = ["TERM", "COLORTERM"].into_iter().filter(|_| on_a_terminal).filter_map(|name| {
         Some([name.as_bytes(), b"=", &text::bytes(std::env::var_os(name)?)].concat())
     });
     let session = client::attach(checkpoint, Standing::Operator, command, defaults.collect(), &[])?;
-    Ok(session.wait()?.status())
+    session.wait()
 }
 
-fn exit_code(ended: std::result::Result<u8, String>) -> ExitCode {
-    ExitCode::from(ended.unwrap_or_else(|failure| {
+fn exit_code(ended: std::result::Result<Ended, String>) -> ExitCode {
+    let ended = ended.unwrap_or_else(|failure| {
         report::print_error(&failure);
-        BOX_FAILED
-    }))
+        Ended::Exited(BOX_FAILED)
+    });
+    client::exit_like(ended, Standing::Operator)
 }
 
 impl Keeper {

@@ -38,7 +38,7 @@ pub(crate) fn accept(checkpoint: &Arc<Checkpoint>, listener: &UnixListener, door
             job::send(
                 &client,
                 Status::Failed(format!("the box is already running {MAX_CLIENTS} commands")),
-                None,
+                &[],
             );
             continue;
         }
@@ -64,7 +64,7 @@ fn serve(checkpoint: &Arc<Checkpoint>, client: &Arc<Link>, door: Door) -> Result
     let command = match admit(checkpoint, &request, &descriptors, door) {
         Ok(command) => command,
         Err(reason) => {
-            job::send(client, Status::Failed(reason.into()), None);
+            job::send(client, Status::Failed(reason.into()), &[]);
             return Ok(());
         }
     };
@@ -76,7 +76,8 @@ fn serve(checkpoint: &Arc<Checkpoint>, client: &Arc<Link>, door: Door) -> Result
         program,
         argv,
         env: environment(&checkpoint.setup, &place, door, request.env, &cwd),
-        cwd: vec![cwd],
+        // Not the workspace: a command meant for a deleted folder must not act on other files.
+        cwd: if cwd.ends_with(b" (deleted)") { vec![cwd, b"/".into()] } else { vec![cwd] },
         inheritance: request.inheritance,
         lineage: Some(Lineage { under_spawn, starting: true, in_shebang: false }),
     };

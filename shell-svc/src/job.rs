@@ -59,10 +59,10 @@ impl Job {
     }
 
     /// Passes on news that does not end the job.
-    pub fn inform(&self, status: Status, master: Option<&OwnedFd>) {
+    pub fn inform(&self, status: Status, terminal: &[OwnedFd]) {
         let client = lock(&self.waiting).as_ref().map(|waiting| Arc::clone(&waiting.client));
         if let Some(client) = client {
-            send(&client, status, master);
+            send(&client, status, terminal);
         }
     }
 
@@ -70,7 +70,7 @@ impl Job {
     pub fn finish(&self, checkpoint: &Arc<Checkpoint>, status: Status) {
         let Some(Waiting { client, awaited }) = lock(&self.waiting).take() else { return };
         if awaited.is_empty() {
-            return send(&client, status, None);
+            return send(&client, status, &[]);
         }
         let recorded = match status {
             Status::Exited(status) => status,
@@ -80,14 +80,17 @@ impl Job {
         let recorder = Arc::clone(checkpoint);
         checkpoint.workers.run(move || {
             recorder.record(awaited, recorded);
-            send(&client, status, None);
+            send(&client, status, &[]);
         });
     }
 }
 
-pub(crate) fn send(client: &Link, status: Status, master: Option<&OwnedFd>) {
+pub(crate) fn send(client: &Link, status: Status, terminal: &[OwnedFd]) {
     if client
-        .send_with(&JobStatus { status: Some(status) }, master.map(AsFd::as_fd).as_slice())
+        .send_with(
+            &JobStatus { status: Some(status) },
+            &terminal.iter().map(AsFd::as_fd).collect::<Vec<_>>(),
+        )
         .is_err()
     {
         // Its own thread then sees the end of the link, and kills the job.

@@ -171,9 +171,7 @@ impl Checkpoint {
                     checkpoint.record(ended.awaited, ended.status);
                     answer_to.send(to_init::Body::Recorded(ended.pid));
                 }),
-                Some(from_init::Body::Job(event)) => {
-                    self.pass_on(sandbox, event, descriptors.first())
-                }
+                Some(from_init::Body::Job(event)) => self.pass_on(sandbox, event, &descriptors),
                 Some(from_init::Body::JobGone(job)) => {
                     drop(lock(&sandbox.jobs).as_mut().map(|jobs| jobs.remove(&job)))
                 }
@@ -193,10 +191,10 @@ impl Checkpoint {
         }
     }
 
-    fn pass_on(self: &Arc<Self>, sandbox: &Sandbox, event: JobEvent, master: Option<&OwnedFd>) {
+    fn pass_on(self: &Arc<Self>, sandbox: &Sandbox, event: JobEvent, terminal: &[OwnedFd]) {
         match (sandbox.job(event.job), event.status.and_then(|status| status.status)) {
             (Some(job), Some(status @ (Status::Stopped(_) | Status::Terminal(_)))) => {
-                job.inform(status, master)
+                job.inform(status, terminal)
             }
             (Some(job), Some(status)) => job.finish(self, status),
             _ => {}

@@ -52,7 +52,7 @@ fn pi_does_its_work_and_meets_the_rules() {
     let runtime = if node.starts_with("/usr") { String::new() } else { format!("{node:?}, ") };
     site.config(&format!(
         "[agent]\ncommand = [{:?}]\nworkspace = 'project'\n\
-         env = {{ HOME = './pi-home', PATH = '{}/bin:/usr/bin:/bin' }}\n\
+         env = {{ HOME = './pi-home', PI_OFFLINE = '1', PATH = '{}/bin:/usr/bin:/bin' }}\n\
          filesystem = {{ read = [{runtime}{modules:?}, 'pi-home'], write = ['pi-home'] }}\n{}",
         modules.join(".bin/pi"),
         node.display(),

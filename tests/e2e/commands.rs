@@ -189,3 +189,24 @@ fn shell_joins_a_running_box() {
     site.shell("cat .env").exits(1).says("[policy: no_env]").never_shows(SECRET);
     assert_eq!(running.ask("echo still here"), "still here\n[0]");
 }
+
+#[test]
+fn a_program_cannot_pass_as_the_interpreter_of_a_permitted_script() {
+    let site = Site::new();
+    let disguised = "mkdir -p /tmp/usr/bin; cd /tmp; ln -s /usr/bin/make usr/bin/zcat; p=/proc/self/cwd/usr/bin/zcat
+        exec -a /usr/bin/cat $p --version $p";
+    assert!(site.shell(disguised).ok().contains("GNU Make"));
+    site.policy(&[READ, EXEC])
+        .shell(disguised)
+        .exits(126)
+        .says("on '/usr/bin/make' [default-deny]")
+        .never_shows("GNU Make");
+}
+
+#[test]
+fn the_agents_bash_inherits_limits_and_survives_a_deleted_folder() {
+    let site = Site::new();
+    let script = "ulimit -n 20 -t 700; nice -n 5 bash -c 'ulimit -n; ulimit -Ht; nice'";
+    assert_eq!(site.agent(script).ok(), site.outside(script).ok());
+    assert_eq!(site.agent("mkdir /tmp/d; cd /tmp/d; rmdir /tmp/d; bash -c pwd").ok(), "/\n");
+}

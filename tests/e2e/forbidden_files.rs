@@ -1,7 +1,7 @@
 //! A forbidden file stays unread, and a locked one unchanged, by every route. Each route is also
 //! taken with no such rule, to show that it would have worked.
 
-use crate::harness::{EXEC, READ, SECRET, SPAWN, Site, WRITE};
+use crate::harness::{BASH_AGENT, EXEC, READ, Ran, Running, SECRET, SPAWN, Site, WRITE};
 
 /// Rules on an exact path, which a file would escape by getting another.
 const UNREADABLE: &str = r#"@id("guard") forbid (principal, action == Box::Action::"fs:read", resource)
@@ -9,6 +9,9 @@ const UNREADABLE: &str = r#"@id("guard") forbid (principal, action == Box::Actio
     when { context.input.operation == Box::FsReadOperation::"read_content" };"#;
 const UNWRITABLE: &str = r#"@id("guard") forbid (principal, action == Box::Action::"fs:write", resource)
     when { context.input.path == "~/project/vault/file" };"#;
+
+const WHOLE_HOME: &str = r#"permit (principal, action in [Box::Action::"fs:read", Box::Action::"fs:write", Box::Action::"fs:move",
+           Box::Action::"fs:delete"], resource) when { context.input.path like "~/*" };"#;
 
 /// One system call for each route that no utility takes.
 const PROGRAM: &str = r#"
@@ -42,7 +45,7 @@ fn site() -> Site {
 }
 
 /// `before` runs on the host, and `route` in the box.
-fn take(site: &Site, rule: &str, before: &str, route: &str) -> crate::harness::Ran {
+fn take(site: &Site, rule: &str, before: &str, route: &str) -> Ran {
     let reset = format!(
         "find . -mindepth 1 -delete; cp ../route .; mkdir vault; echo {SECRET} >vault/file; echo x >scratch.txt"
     );
@@ -66,6 +69,8 @@ fn a_forbidden_file_stays_unread() {
         (linked, "mv far near; cat near/away/alias"),
         (linked, "rm vault/file; cat far/away/alias"),
         (linked, "mv scratch.txt vault/file; cat far/away/alias"),
+        (linked, "chmod 000 vault; cat far/away/alias; chmod 755 vault; cat far/away/alias"),
+        (linked, "chmod 600 vault; cat far/away/alias; chmod 755 vault; cat far/away/alias"),
         ("", "mv vault/file new && cat new"),
         ("", "mv vault/file /tmp/new && cat /tmp/new"),
         ("", "mv vault new && cat new/file"),
@@ -154,7 +159,7 @@ while True:
     ctypes.CDLL(None).renameat2(-100, b"open", -100, b"link", 2)
 "#,
     );
-    let _swapper = crate::harness::Running::start(site.host("python3").arg("swap.py"));
+    let _swapper = Running::start(site.host("python3").arg("swap.py"));
     let ran = site.shell(
         "n=0; until ((++n > 1000 && seen)); do read -r line <open/file && seen=1; echo $line; done",
     );
@@ -165,11 +170,7 @@ while True:
 fn the_floors_hold_under_a_policy_that_permits_the_whole_home() {
     let site = Site::new();
     site.write(".ssh/key", SECRET).write("notes", "notes\n").write(".config/other", "");
-    site.policy(&[
-        EXEC,
-        r#"permit (principal, action in [Box::Action::"fs:read", Box::Action::"fs:write", Box::Action::"fs:move",
-           Box::Action::"fs:delete"], resource) when { context.input.path like "~/*" };"#,
-    ]);
+    site.policy(&[EXEC, WHOLE_HOME]);
     let policy = site.read("policy.dw");
     assert_eq!(
         site.shell("mv ~/notes ~/moved && cat ~/moved && grep -c BEGIN \"$SSL_CERT_FILE\"").ok(),
@@ -201,4 +202,77 @@ fn the_floors_hold_under_a_policy_that_permits_the_whole_home() {
             && !site.has("elsewhere")
             && site.read("state/trust/cert.pem").contains("BEGIN")
     );
+}
+
+#[test]
+fn a_deleted_file_is_not_reopened_by_the_harmless_one_of_its_names() {
+    let site = Site::new();
+    site.outside("ln .env alias").ok();
+    site.shell("exec 3>>alias && rm alias .env && echo gone; cat /dev/fd/3")
+        .exits(1)
+        .never_shows(SECRET);
+    assert!(!site.has("project/.env"));
+}
+
+#[test]
+fn a_file_is_no_longer_fresh_once_the_operator_has_filled_it() {
+    for fills in [false, true] {
+        let site = Site::new();
+        let script = r#"import os; os.mkdir("new"); made = open("new/.env", "w"); made.write("KEY="); made.flush()
+print("made", flush=True); input(); made.write(" "); made.flush(); os.rename("new/.env", "moved")"#;
+        site.write("project/make.py", script);
+        let mut running = Running::start(&mut site.command("run", &["--", "python3 make.py"]));
+        running.expect("made");
+        if fills {
+            site.outside(&format!("echo {SECRET} >>new/.env")).ok();
+        }
+        running.send("\n");
+        assert_eq!(running.finish().stderr.contains("[policy: no_env]"), fills);
+        assert_eq!(site.has("project/moved"), !fills);
+    }
+}
+
+#[test]
+fn a_link_to_the_policy_or_to_a_credential_store_cannot_be_replaced() {
+    let site = Site::new();
+    site.policy(&[EXEC, WHOLE_HOME]).write("dot/ssh/key", SECRET);
+    site.outside(
+        "cd ..; mv policy.dw dot; ln -s dot/policy.dw; ln -s dot/ssh .ssh; ln -s dot plain",
+    )
+    .ok();
+    site.shell("rm ~/plain").ok();
+    for link in ["policy.dw", ".ssh"] {
+        for route in ["rm", "mv -t /tmp", "mv -T README.md"] {
+            site.shell(&format!("{route} ~/{link}")).says("[enforcement:reach-floor]");
+            assert!(site.at(link).is_symlink(), "{route} {link}");
+        }
+    }
+}
+
+#[test]
+fn a_link_that_one_run_plants_does_not_widen_the_next_runs_grant() {
+    let site = Site::new();
+    let elsewhere = Site::new();
+    site.policy(&[EXEC, WHOLE_HOME])
+        .write("docs/file", "")
+        .config(&format!("{BASH_AGENT}filesystem.read = ['docs']"));
+    site.shell(&format!("rm -r ~/docs && ln -s '{}' ~/docs", elsewhere.at("project").display()))
+        .ok();
+    site.agent("cat ~/docs/.env")
+        .exits(1)
+        .says("where the box may have made it")
+        .never_shows(SECRET);
+}
+
+#[test]
+fn in_a_credential_store_a_permit_adds_nothing_to_the_callers_own_grant() {
+    let site = Site::new();
+    site.policy(&[EXEC, WHOLE_HOME]).write(".ssh/key", SECRET).write(".ssh/known_hosts", "hosts\n");
+    site.config(&format!(
+        "{BASH_AGENT}filesystem.read_file = ['.ssh/known_hosts']\n[tool.git]\ncommand = ['git']\nfilesystem.read = ['.ssh']"
+    ));
+    let ran =
+        site.agent("cd ~/.ssh; cat known_hosts key; echo >>known_hosts; echo >authorized_keys");
+    assert_eq!(ran.stdout, "hosts\n");
+    assert!(site.read(".ssh/known_hosts") == "hosts\n" && !site.has(".ssh/authorized_keys"));
 }

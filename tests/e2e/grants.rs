@@ -90,3 +90,13 @@ fn a_grant_above_the_config_has_its_folder_cut_out() {
     ]);
     assert_eq!(crate::harness::Running::start(&mut command).finish().ok(), "open\n");
 }
+
+#[test]
+fn an_absent_denied_path_cannot_be_filled_through_a_link_above_it() {
+    let route = "mkdir x; echo mine >x/tasks.json; ln -s x .editor";
+    for (lists, filled) in [("", true), ("deny = ['project/.editor/tasks.json']", false)] {
+        let site = site(lists);
+        site.shell(route);
+        assert_eq!(site.has("project/.editor/tasks.json"), filled);
+    }
+}

@@ -6,7 +6,7 @@ use std::process::Child;
 
 use rustix::process::Signal;
 use rustix::pty::{self, OpenptFlags};
-use rustix::termios::{Winsize, tcsetwinsize};
+use rustix::termios::{LocalModes, Winsize, tcgetattr, tcsetwinsize};
 
 use crate::harness::{Collector, Running, Site, binary, eventually, processes};
 
@@ -151,6 +151,69 @@ fn an_interactive_shell_has_job_control_and_the_rules() {
     terminal.press("sleep 600\n").wait_for(&["sleep"]);
     terminal.press("\x1a").expect("Stopped").press("bg; exit 6\n").expect(PROMPT);
     terminal.press("echo status $?\n").expect("status 6");
+}
+
+#[test]
+fn ctrl_c_ends_a_script_around_the_command_too() {
+    for start in [
+        "$B run --config box.toml 'for n in 1 2; do sh -c \"sleep 600\"; echo after$n; done'\n",
+        "bash -c 'for n in 1 2; do $B shell --config box.toml -c \"sleep 600\"; echo after$n; done'\n",
+    ] {
+        let site = Site::new();
+        let mut terminal = Terminal::open(&site);
+        terminal.press(start).wait_for(&["sleep"]);
+        terminal.press("\x03").expect(PROMPT).press("echo status $?\n").expect("status 130");
+        assert!(!terminal.screen.text().contains("after1"));
+    }
+}
+
+#[test]
+fn the_agents_commands_share_its_terminal() {
+    let site = Site::new();
+    let script = r#"before=$(stty -g); mkfifo /tmp/go
+        sh -c 'echo $((1+1))nd; read -r </tmp/go' </dev/tty & sh -c '(read -r </tmp/go; echo late) & echo first'
+        sh -c 'until [ -e typed ]; do sleep 0.02; done'; read -r line; echo got $line
+        exec 3>/tmp/go; echo >&3; echo >&3; wait; [ $before = $(stty -g) ] && echo unchanged; read -r"#;
+    let mut terminal = Terminal::open(site.write("project/script", script));
+    terminal.press(STARTS[0]).expect("first").press("ahead\n").expect("ahead");
+    site.write("project/typed", "");
+    terminal.expect("got ahead").expect("unchanged");
+    eventually("a background job can still print", || terminal.screen.text().contains("late\r\n"));
+    terminal.press("\n").expect(PROMPT);
+}
+
+#[test]
+fn a_password_prompt_works_in_a_pipeline_and_shows_nothing() {
+    let ask = "read -rsp 'password: ' word </dev/tty 2>/dev/tty; echo length ${#word}";
+    for start in [
+        "$B shell --config box.toml -c '. ./script' | cat\n",
+        "echo | $B shell --config box.toml -c '. ./script'\n",
+        "$B run --config box.toml 'echo $(bash script </dev/null)'\n",
+    ] {
+        let site = Site::new();
+        let mut terminal = Terminal::open(site.write("project/script", ask));
+        terminal.press(start).expect("password: ");
+        eventually("echo is off", || {
+            !tcgetattr(&terminal.master).unwrap().local_modes.contains(LocalModes::ECHO)
+        });
+        terminal
+            .press("hunter2\n")
+            .expect("length 7")
+            .expect(PROMPT)
+            .press("echo $((6*7))\n")
+            .expect("$((6*7))\r\n42");
+        assert!(!terminal.screen.text().contains("hunter2"));
+    }
+}
+
+#[test]
+fn a_denial_is_not_drawn_into_a_full_screen_program() {
+    let site = Site::new();
+    let mut terminal =
+        Terminal::open(site.write("project/script", "stty raw; cat .env; stty sane"));
+    terminal.press(STARTS[0]).expect("Permission denied").expect(PROMPT);
+    assert!(!terminal.screen.text().contains("no_env"));
+    site.assert_logged(&["deny agent fs:read ~/project/.env no_env"]);
 }
 
 #[test]

@@ -101,3 +101,18 @@ fn a_credential_store_is_open_only_to_the_table_that_names_it() {
     site.also(&[r#"permit (principal, action == Box::Action::"fs:read", resource) when { context.input.path like "~/*" };"#]);
     assert_eq!(site.shell("cat ~/data/file ~/.aws/credentials").exits(1).stdout, "data\n");
 }
+
+#[test]
+fn a_script_in_the_project_runs_with_an_interpreter_that_its_caller_cannot_see() {
+    let site = site("command = ['./project/deploy']\n");
+    site.outside("cp /bin/bash ../bin/shell").ok();
+
+    // A `#!` line cannot hold the space in the home's path, so the line names a link.
+    let link = tempfile::tempdir().unwrap();
+    std::os::unix::fs::symlink(site.at("bin/shell"), link.path().join("shell")).unwrap();
+    site.write("project/deploy", &format!("#!{}/shell\necho deployed\n", link.path().display()));
+    assert_eq!(
+        site.shell("./deploy").says("which the box may be able to change").ok(),
+        "deployed\n"
+    );
+}

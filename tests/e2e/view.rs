@@ -92,6 +92,29 @@ fn an_edit_from_outside_is_seen_whole() {
 }
 
 #[test]
+fn sendfile_too_gets_the_whole_of_a_file_that_has_just_grown() {
+    let site = Site::new();
+    let script = r#"import os
+os.stat("README.md"); print("seen", flush=True); input()
+source, target = os.open("README.md", os.O_RDONLY), os.open("/tmp/copy", os.O_WRONLY | os.O_CREAT)
+print(sum(iter(lambda: os.sendfile(target, source, None, 1 << 20), 0)))"#;
+    site.write("project/send.py", script);
+    let mut running =
+        crate::harness::Running::start(&mut site.command("shell", &["-c", "python3 send.py"]));
+    running.expect("seen");
+    site.write("project/README.md", &"x".repeat(10_001));
+    running.send("\n");
+    assert_eq!(running.finish().ok(), "seen\n10001\n");
+}
+
+#[test]
+fn a_deleted_pipe_or_current_folder_stays_usable() {
+    let script =
+        "mkfifo p; exec 3<>p; rm p; echo hi >&3; head -1 <&3; mkdir d; cd d; rmdir ../d; ls";
+    assert_eq!(Site::new().shell(script).ok(), "hi\n");
+}
+
+#[test]
 fn appends_from_both_sides_are_all_kept() {
     let site = Site::new();
     let mut running = site.start();

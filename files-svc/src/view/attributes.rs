@@ -16,6 +16,7 @@ use super::View;
 use crate::callers::Thread;
 use crate::disk::{Found, Identity, Stamp};
 use crate::failure::{Failure, Result};
+use crate::fresh::Fresh;
 use crate::gate::Step;
 use crate::lock;
 use crate::nodes::{Nodes, TOP};
@@ -82,7 +83,7 @@ impl View {
             attributes.attr_time = Duration::ZERO;
         }
         let node = nodes.get(id).ok_or(Errno::IO)?;
-        node.reported = Some(Stamp::of(metadata));
+        (node.reported, node.known_size) = (Some(Stamp::of(metadata)), metadata.size());
         if veil.is_some() {
             (attributes.attr_time, attributes.name_time) = (Duration::ZERO, Duration::ZERO);
             // A size of 0 would cut the file short for those who have it open.
@@ -146,7 +147,7 @@ impl View {
         if !steps.is_empty() {
             steps = self.on_every_name(&path, &found, steps);
         }
-        self.gate.pass(thread, steps, || {
+        let apply = || {
             match (size, &writable) {
                 (Some(size), Some(handle)) => handle.file.set_len(size)?,
                 (Some(size), None) => found.open(OFlags::WRONLY)?.set_len(size)?,
@@ -163,6 +164,9 @@ impl View {
                 rustix::fs::utimensat(CWD, found.handle_path(), &times, AtFlags::empty())?;
             }
             Ok(())
+        };
+        self.gate.pass(thread, steps, || {
+            Fresh::change(self.claim_fresh(thread, id).as_ref(), &found.file, apply)
         })?;
         self.report(id, &found.file.metadata()?)
     }
@@ -193,7 +197,7 @@ impl View {
         let mut nodes = lock(&self.nodes);
         let mut attributes = self.describe(&mut nodes, metadata)?;
         if let Some(node) = nodes.get(id) {
-            node.reported = Some(Stamp::of(metadata));
+            (node.reported, node.known_size) = (Some(Stamp::of(metadata)), metadata.size());
             if node.veil.is_some() {
                 attributes.attr_time = Duration::ZERO;
             }

@@ -15,6 +15,7 @@ use super::{Attributes, View};
 use crate::callers::Thread;
 use crate::disk::{self, Stamp};
 use crate::failure::Result;
+use crate::fresh::Fresh;
 use crate::gate::Step;
 use crate::handles::Handle;
 use crate::lock;
@@ -42,9 +43,13 @@ impl Intent {
         self.0 & OFlags::RWMODE != OFlags::RDONLY
     }
 
+    fn changes(self) -> bool {
+        self.writes() || self.0.contains(OFlags::TRUNC)
+    }
+
     fn steps(self, path: &Path, creates: bool) -> Vec<Step> {
         let ending = Some(Ending::DescriptorIssued);
-        let changes = creates || self.writes() || self.0.contains(OFlags::TRUNC);
+        let changes = creates || self.changes();
         // An empty file that has just been made is not worth a line in the log as a read.
         let read = Step { ending, quiet: creates, ..Step::new(Operation::ReadContent, path) };
         let write = Step::new(Operation::WriteContent, path);
@@ -61,9 +66,16 @@ impl View {
     pub fn open(&self, thread: &Thread, id: u64, flags: i32) -> Result<Opened> {
         let _paths = self.hold_paths();
         let (path, found) = self.find(id)?;
+        self.check_size(thread, id, &found.metadata)?;
         let intent = Intent::new(flags);
         let steps = self.on_every_name(&path, &found, intent.steps(&path, false));
-        let file = self.gate.pass(thread, steps, || found.open(intent.real_flags()))?;
+        let file = self.gate.pass(thread, steps, || {
+            let fresh = intent.changes().then(|| self.claim_fresh(thread, id)).flatten();
+            Fresh::change(fresh.as_ref(), &found.file, || found.open(intent.real_flags()))
+        })?;
+        if let Some(node) = lock(&self.nodes).get(id) {
+            node.had_other_names |= found.has_other_names();
+        }
         let keep_cache = self.check_cache(id, Stamp::of(&file.metadata()?));
         Ok(Opened { handle: self.keep_open(thread, id, file, intent.writes()), keep_cache })
     }
@@ -87,10 +99,11 @@ impl View {
                 other => Ok(File::from(other?)),
             }
         })?;
-        let attributes = self.enter_created(&path, &file.metadata()?)?;
+        let metadata = file.metadata()?;
+        let attributes = self.enter_created(&path, &metadata)?;
         let id = attributes.attr.ino.0;
         if let Some(node) = lock(&self.nodes).get(id) {
-            node.fresh_for = Some(thread.process);
+            node.fresh = Some(Fresh::new(thread, &metadata));
         }
         Ok((attributes, self.keep_open(thread, id, file, intent.writes())))
     }
@@ -146,7 +159,8 @@ impl View {
     }
 
     fn keep_open(&self, thread: &Thread, id: u64, file: File, writes: bool) -> u64 {
-        let handle = Handle::new(file, writes.then(|| Arc::clone(&thread.origin.caller)));
+        let fresh = writes.then(|| self.claim_fresh(thread, id)).flatten();
+        let handle = Handle::new(file, writes.then(|| Arc::clone(&thread.origin.caller)), fresh);
         if let Some(node) = lock(&self.nodes).get(id) {
             node.handles.push(Arc::clone(&handle));
         }

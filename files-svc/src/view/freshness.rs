@@ -1,13 +1,19 @@
 //! Keeps what the kernel has cached in step with files that are changed outside the view.
 
 use std::ffi::OsString;
+use std::fs::Metadata;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use fuser::{INodeNo, Notifier};
+use rustix::io::Errno;
 
 use super::View;
+use crate::callers::Thread;
 use crate::disk::{Found, Stamp};
+use crate::failure::Result;
 use crate::lock;
+use crate::nodes::Node;
 
 impl View {
     pub fn follow_outside_edits(self: &Arc<Self>, notifier: Notifier) -> std::io::Result<()> {
@@ -17,18 +23,41 @@ impl View {
         thread.spawn(move || view.watcher.run(|node, name| view.compare(node, name))).map(drop)
     }
 
-    /// For an open. Returns whether the kernel's pages can stay. A stale size would cut a read short.
-    pub(super) fn check_cache(&self, id: u64, stamp: Stamp) -> bool {
-        let (reported, cached) = match lock(&self.nodes).get(id) {
-            Some(node) => {
-                let settled = Some(stamp).filter(|stamp| stamp.is_settled());
-                (node.reported, std::mem::replace(&mut node.cached, settled))
-            }
-            None => (None, None),
-        };
-        if reported != Some(stamp) {
+    /// `sendfile` and `splice` stop at the cached size even when it has expired. So an open of a file
+    /// that has grown is answered with ESTALE, on which the kernel looks it up afresh. It retries once.
+    pub(super) fn check_size(&self, thread: &Thread, id: u64, metadata: &Metadata) -> Result<()> {
+        let is_smaller = |node: &mut Node| node.veil.is_none() && node.known_size < metadata.len();
+        let has_grown = lock(&self.nodes).get(id).is_some_and(is_smaller);
+        let is_retry = thread.is_retrying.swap(false, Ordering::Relaxed);
+        if has_grown && !is_retry {
+            self.note_change(id, Stamp::of(metadata));
+            return Err(Errno::STALE.into());
+        }
+        Ok(())
+    }
+
+    /// Expires the attributes once for each change. The kernel discards the reply to a lookup that an
+    /// expiry overtakes, so a second one, from the watcher, could undo the retry above.
+    fn note_change(&self, id: u64, stamp: Stamp) {
+        if let Some(node) = lock(&self.nodes).get(id)
+            && node.reported.replace(stamp) != Some(stamp)
+        {
             self.expire_attributes(id);
         }
+    }
+
+    pub fn note_write(&self, id: u64, end: u64) {
+        if let Some(node) = lock(&self.nodes).get(id) {
+            node.known_size = node.known_size.max(end);
+        }
+    }
+
+    /// For an open. Returns whether the kernel's pages can stay. A stale size would cut a read short.
+    pub(super) fn check_cache(&self, id: u64, stamp: Stamp) -> bool {
+        self.note_change(id, stamp);
+        let settled = Some(stamp).filter(|stamp| stamp.is_settled());
+        let cached =
+            lock(&self.nodes).get(id).and_then(|node| std::mem::replace(&mut node.cached, settled));
         cached == Some(stamp)
     }
 
@@ -49,15 +78,15 @@ impl View {
             let path = name
                 .as_ref()
                 .map_or_else(|| folder.path.to_path_buf(), |name| folder.path.join(name));
-            nodes.at(&path).map(|(id, node)| (id, node.identity, node.reported)).zip(Some(path))
+            nodes.at(&path).map(|(id, node)| (id, node.identity)).zip(Some(path))
         };
         // The kernel keeps nothing about a name that it found absent.
-        let Some(((id, identity, reported), path)) = known else { return };
+        let Some(((id, identity), path)) = known else { return };
         let found = Found::at(&path).ok().filter(|found| found.identity() == identity);
         drop(paths);
         match (found, name.zip(self.notifier.get())) {
-            (Some(found), _) if reported == Some(Stamp::of(&found.metadata)) => {}
-            (Some(_), _) | (None, None) => self.expire_attributes(id),
+            (Some(found), _) => self.note_change(id, Stamp::of(&found.metadata)),
+            (None, None) => self.expire_attributes(id),
             (None, Some((name, notifier))) => {
                 self.expire_attributes(id);
                 // This waits for the folder's lock in the kernel, so no lock of ours may be held.

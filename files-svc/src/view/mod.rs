@@ -20,10 +20,10 @@ pub(crate) use attributes::{Attributes, Changes};
 pub(crate) use content::Opened;
 
 use crate::disk::Found;
-use crate::failure::{Failure, Result};
+use crate::failure::Result;
 use crate::gate::{Gate, Step};
 use crate::handles::Handles;
-use crate::hard_links::{HardLinks, MAX_SEARCHED, TooMany};
+use crate::hard_links::HardLinks;
 use crate::lock;
 use crate::nodes::{Nodes, TOP};
 use crate::reach::Reach;
@@ -91,15 +91,16 @@ impl View {
     fn find(&self, id: u64) -> Result<(Arc<Path>, Found)> {
         let (path, named, identity, handle) = match lock(&self.nodes).get(id) {
             Some(node) => {
-                (Arc::clone(&node.path), node.named, node.identity, node.handles.first().cloned())
+                let handle = node.handles.first().filter(|_| !node.had_other_names).cloned();
+                (Arc::clone(&node.path), node.named, node.identity, handle)
             }
             None => return Err(Errno::STALE.into()),
         };
         if named {
             match Found::at(&path) {
                 Ok(found) if found.identity() == identity => return Ok((path, found)),
-                Ok(_) | Err(Failure::Os(Errno::NOENT | Errno::STALE)) => {}
-                Err(failure) => return Err(failure),
+                Err(failure) if !failure.is_absence() => return Err(failure),
+                _ => {}
             }
         } else if let Some(handle) = handle {
             // A deleted file goes by its last path. One that was moved from outside has a new one.
@@ -129,9 +130,8 @@ impl View {
                 // These go first, so that a refused operation logs no permit.
                 again.chain(steps.iter().cloned()).collect()
             }
-            Err(TooMany) => {
-                let reason =
-                    format!("has hard links that were not found among {MAX_SEARCHED} files");
+            Err(obstacle) => {
+                let reason = format!("has other hard links, and {obstacle}");
                 steps.iter_mut().for_each(|step| step.refusal = Some(reason.clone()));
                 steps
             }

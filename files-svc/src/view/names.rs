@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::fs::Metadata;
 use std::os::fd::OwnedFd;
 use std::path::Path;
+use std::sync::Arc;
 
 use bulkhead_bus::proto::FileOperation as Operation;
 use rustix::fs::{AtFlags, CWD, FileType};
@@ -14,7 +15,9 @@ use super::{Attributes, View};
 use crate::callers::Thread;
 use crate::disk::{self, Found};
 use crate::failure::Result;
+use crate::fresh::Fresh;
 use crate::gate::Step;
+use crate::handles::Handle;
 use crate::lock;
 
 type Place<'a> = (u64, &'a OsStr);
@@ -83,14 +86,26 @@ impl View {
             let flags = if is_folder { AtFlags::REMOVEDIR } else { AtFlags::empty() };
             Ok(rustix::fs::unlinkat(folder, name, flags)?)
         })?;
-        lock(&self.nodes).unname(&path);
+        let mut nodes = lock(&self.nodes);
+        // A pipe or a current folder is in use with no open that this service has seen.
+        if let Some((_, node)) = nodes.at(&path).filter(|_| !found.metadata.is_file()) {
+            node.handles.push(Handle::new(found.file, None, None));
+        }
+        nodes.unname(&path);
         Ok(())
     }
 
     pub(super) fn is_fresh(&self, thread: &Thread, path: &Path, found: &Found) -> bool {
         lock(&self.nodes).at(path).is_some_and(|(_, node)| {
-            node.fresh_for == Some(thread.process) && node.identity == found.identity()
+            node.identity == found.identity()
+                && node.fresh.as_ref().is_some_and(|fresh| fresh.holds_for(thread, &found.metadata))
         })
+    }
+
+    /// For a thread that is about to change a node's file.
+    pub(super) fn claim_fresh(&self, thread: &Thread, id: u64) -> Option<Arc<Fresh>> {
+        let fresh = lock(&self.nodes).get(id)?.fresh.clone()?;
+        fresh.claim(thread)
     }
 
     /// What was deleted from outside may have had the same path and the same inode number.

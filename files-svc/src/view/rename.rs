@@ -61,7 +61,7 @@ impl View {
         // Otherwise a process could delete any file that it may write, by replacing it first.
         for path in [&from, &to].into_iter().filter(|_| target.is_some()) {
             if let Some((_, node)) = nodes.at(path) {
-                node.fresh_for = None;
+                node.fresh = None;
             }
         }
         drop(nodes);

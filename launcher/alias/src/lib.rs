@@ -5,6 +5,7 @@
 
 pub mod client;
 mod init;
+mod limits;
 
 use std::os::fd::{AsFd, RawFd};
 use std::os::unix::net::UnixStream;
@@ -35,9 +36,13 @@ pub fn main() -> ExitCode {
         client::complain("this program is started by a box; run `bulkhead --help`");
         return ExitCode::from(2);
     };
-    match stand_in(ticket) {
-        Ok(Ended::Exited(status)) => ExitCode::from(status),
-        Ok(Ended::Killed(signal)) => die_by(signal),
+    // The program's own name follows the ticket.
+    let is_option =
+        |word: String| word.starts_with("--") || word.starts_with('-') && !word.contains('c');
+    let standing =
+        Standing::Alias { bare: std::env::args_os().skip(2).map(text::lossy).all(is_option) };
+    match stand_in(ticket, standing) {
+        Ok(ended) => client::exit_like(ended, standing),
         Err(error) => {
             client::complain(&error.to_string());
             ExitCode::from(BOX_FAILED)
@@ -45,7 +50,7 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn stand_in(ticket: &str) -> Result<Ended, ClientError> {
+fn stand_in(ticket: &str, standing: Standing) -> Result<Ended, ClientError> {
     let inherited = sys::adopt_inherited()?;
     if inherited.len() > MAX_DESCRIPTORS - 3 {
         return Err(bulkhead_wire::LinkError::TooManyDescriptors.into());
@@ -56,18 +61,8 @@ fn stand_in(ticket: &str) -> Result<Ended, ClientError> {
     let command = attach::Command::Ticket(ticket.into());
     let extra: Vec<(RawFd, _)> =
         inherited.iter().map(|(number, fd)| (*number, fd.as_fd())).collect();
-    let session = client::attach(link, Standing::Alias, command, env.collect(), &extra)?;
+    let session = client::attach(link, standing, command, env.collect(), &extra)?;
     // The job now holds them, and its readers must see the end when it closes them.
     drop(inherited);
     session.wait()
-}
-
-/// Lets the caller see the signal that ended the job.
-fn die_by(signal: i32) -> ExitCode {
-    let no_core = rustix::process::Rlimit { current: Some(0), maximum: Some(0) };
-    // Failing either step leaves the status that a shell would report.
-    let _ = rustix::process::setrlimit(rustix::process::Resource::Core, no_core);
-    sys::reset_signals(0);
-    let _ = sys::kill(std::process::id() as i32, signal);
-    ExitCode::from(Ended::Killed(signal).status())
 }

@@ -15,7 +15,7 @@ const SYSTEM_FOLDERS: &[&str] = &[
     "/", "/Library", "/System", "/Users", "/bin", "/boot", "/etc", "/home", "/lib", "/lib64",
     "/opt", "/opt/homebrew", "/private", "/private/etc", "/private/tmp", "/private/var", "/root",
     "/sbin", "/srv", "/tmp", "/usr", "/usr/bin", "/usr/lib", "/usr/lib64", "/usr/local",
-    "/usr/sbin", "/usr/share", "/var",
+    "/usr/sbin", "/usr/share", "/var", "/var/tmp",
 ];
 
 /// System folders that `read` may name whole.
@@ -91,6 +91,10 @@ impl CredentialStores {
             })
         });
         Self(stores.collect())
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Resolved> {
+        self.0.iter()
     }
 
     pub fn paths(&self) -> Vec<PathBuf> {

@@ -53,7 +53,8 @@ pub(crate) struct Context<'a> {
 }
 
 /// A path that opens something to the box and was reached through a link.
-struct Linked {
+#[derive(Debug, Clone)]
+pub(crate) struct Linked {
     subject: String,
     span: Span,
     resolved: Resolved,
@@ -149,6 +150,7 @@ fn check(source: &Source, file: &Resolved, operator: &Operator) -> Result<Config
     let routes = routes::read(&top.table("egress")?, &mut context.warnings)?;
     let (hosts, extra_roots_pem) = network::read(&top.table("network")?, &context.anchors)?;
 
+    let guarded = [file, &box_dir].into_iter().chain(&policy_file).chain(context.stores.iter());
     let config = Config {
         source: source.clone(),
         name: name.to_owned(),
@@ -162,9 +164,11 @@ fn check(source: &Source, file: &Resolved, operator: &Operator) -> Result<Config
         hosts,
         extra_roots_pem,
         credential_stores: context.stores.paths(),
+        guarded_links: guarded.flat_map(|guarded| guarded.links.clone()).collect(),
+        linked: context.linked,
         warnings: context.warnings.iter().map(|warning| printable(warning)).collect(),
     };
-    check_links(&config, &context.linked)?;
+    check_links(&config, [])?;
     Ok(config)
 }
 
@@ -209,13 +213,28 @@ fn check_engine(shell: &Table<'_>) -> Result<(), Problem> {
     Err(problem.at(&engine.span))
 }
 
+impl Config {
+    /// Repeats the check on links, once it is known which further roots the policy names.
+    pub fn check_links_under<'a>(
+        &'a self,
+        roots: impl IntoIterator<Item = &'a PathBuf>,
+    ) -> Result<(), ConfigError> {
+        check_links(self, roots)
+            .map_err(|problem| problem.in_file(&self.source.as_typed, &self.source.text))
+    }
+}
+
 /// A link that the box can replace would let one run choose what the next is given. So it may not
 /// lead out of the place where it sits.
-fn check_links(config: &Config, linked: &[Linked]) -> Result<(), Problem> {
+fn check_links<'a>(
+    config: &'a Config,
+    roots: impl IntoIterator<Item = &'a PathBuf>,
+) -> Result<(), Problem> {
     let grants = config.agent.iter().chain(config.tools.values()).flat_map(|table| &table.grants);
     let granted = grants.filter(|grant| grant.writes()).map(|grant| &grant.path);
-    let writable: Vec<_> = granted.chain(&config.roots).chain([&config.workspace]).collect();
-    for Linked { subject, span, resolved } in linked {
+    let writable: Vec<_> =
+        granted.chain(&config.roots).chain([&config.workspace]).chain(roots).collect();
+    for Linked { subject, span, resolved } in &config.linked {
         for link in &resolved.links {
             let mut around =
                 writable.iter().filter(|place| strictly_inside(link, place)).peekable();

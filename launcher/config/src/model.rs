@@ -37,6 +37,10 @@ pub struct Config {
     /// Every known credential store under the operator's home, present or not. A store that is a
     /// link appears as the path that it leads to.
     pub credential_stores: Vec<PathBuf>,
+    /// The links on the way to the config, the policy, the box directory and the credential stores.
+    /// Whoever replaces one chooses what is found there next time.
+    pub guarded_links: Vec<PathBuf>,
+    pub(crate) linked: Vec<crate::load::Linked>,
     /// For the start-up report, without the `bulkhead: warning: ` prefix.
     pub warnings: Vec<String>,
 }

@@ -57,6 +57,7 @@ pub(super) fn start<'a>(
             .collect(),
     };
     let plan = Plan::new(brief, system, variables, &policy.named_paths);
+    brief.config.check_links_under(&plan.governed)?;
 
     let (files_notices, from_files) = Link::pair()?;
     let (setup, device) = (setup::Service::Files(plan.files_setup()), view.serving_copy()?);

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use bulkhead_config::{Config, Executable, Grant, Process};
 
 use super::{lies_in, outermost};
+use crate::keeper::Brief;
 
 const AGENT: &str = "agent";
 const SHELL: &str = "shell";
@@ -29,36 +30,49 @@ pub(crate) enum Kind {
 }
 
 pub(super) fn callers<'a>(
-    config: &'a Config,
+    brief: &Brief<'a>,
     governed: &BTreeSet<PathBuf>,
 ) -> BTreeMap<String, Caller<'a>> {
+    let config = brief.config;
     let agent = config.agent.as_ref();
     let tools =
         config.tools.iter().map(|(name, tool)| (format!("tool.{name}"), Kind::Tool, Some(tool)));
     let all = [(AGENT.into(), Kind::Agent, agent), (SHELL.into(), Kind::Shell, agent)]
         .into_iter()
         .chain(tools);
-    all.map(|(name, kind, table)| (name, Caller::new(kind, table, governed))).collect()
+    all.map(|(name, kind, table)| (name, Caller::new(kind, table, governed, brief))).collect()
 }
 
 impl<'a> Caller<'a> {
-    fn new(kind: Kind, table: Option<&'a Process>, governed: &BTreeSet<PathBuf>) -> Self {
+    fn new(
+        kind: Kind,
+        table: Option<&'a Process>,
+        governed: &BTreeSet<PathBuf>,
+        brief: &Brief<'_>,
+    ) -> Self {
         let sees_view = kind != Kind::Tool || table.is_some_and(|tool| tool.view);
         let governed = if sees_view { governed.clone() } else { BTreeSet::new() };
         let mut grants: Vec<&Grant> = table.into_iter().flat_map(|table| &table.grants).collect();
         grants.retain(|grant| kind != Kind::Shell || !lies_in(&grant.path, &governed));
         let mut caller = Self { kind, table, grants, governed, viewed: Vec::new() };
-        let inexpressible = caller.grants.iter().filter(|grant| !caller.fits_a_mount(grant));
+        let inexpressible = caller.grants.iter().filter(|grant| !caller.fits_a_mount(grant, brief));
         let paths = inexpressible.map(|grant| grant.path.clone());
         caller.viewed = outermost(paths.chain(caller.governed.iter().cloned()));
         caller
     }
 
-    /// A mount shows content, and cannot keep a name that is absent now from being used later.
-    fn fits_a_mount(&self, grant: &Grant) -> bool {
+    /// A mount shows content. Nor can it guard one name: a cover needs a file to lie on, and is lost
+    /// when the host replaces that file.
+    fn fits_a_mount(&self, grant: &Grant, brief: &Brief<'_>) -> bool {
         let readable =
             self.grants.iter().any(|other| other.reads() && grant.path.starts_with(&other.path));
-        readable && !self.deny().iter().any(|denied| denied.starts_with(&grant.path))
+        let sources = brief.config.policy.iter().chain([&brief.config.source]);
+        let sources =
+            sources.map(|source| source.path.clone()).filter(|path| !lies_in(path, self.cut_out()));
+        // The next run would trust whatever was written there.
+        let binaries = brief.host.binaries().filter(|_| grant.writes());
+        let mut guarded = sources.chain(binaries).chain(self.deny().iter().cloned());
+        readable && !guarded.any(|path| path.starts_with(&grant.path))
     }
 
     pub fn deny(&self) -> &'a [PathBuf] {

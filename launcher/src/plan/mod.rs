@@ -44,9 +44,22 @@ impl<'a> Plan<'a> {
         named: &[NamedPath],
     ) -> Self {
         let (governed, warnings) = roots::governed(brief.config, brief.operator, &system, named);
-        let callers = access::callers(brief.config, &governed);
+        let callers = access::callers(brief, &governed);
         let served = outermost(callers.values().flat_map(|caller| caller.viewed.iter().cloned()));
-        Self { brief, variables, system, governed, served, callers, warnings }
+        let mut plan = Self { brief, variables, system, governed, served, callers, warnings };
+        let replaceable: Vec<_> =
+            brief.config.tools.values().filter_map(|tool| plan.replaceable(tool)).collect();
+        plan.warnings.extend(replaceable);
+        plan
+    }
+
+    fn replaceable(&self, tool: &Process) -> Option<String> {
+        let mut files = [&tool.program].into_iter().chain(&tool.interpreters);
+        let path = files.find(|file| lies_in(&file.path, self.writable()))?.path.display();
+        Some(format!(
+            "{} runs {path}, which the box may be able to change and so gain the tool's grants",
+            tool.table
+        ))
     }
 
     pub fn environment(&self, process: Option<&Process>) -> BTreeMap<String, String> {

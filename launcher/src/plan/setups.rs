@@ -142,20 +142,12 @@ impl Plan<'_> {
             read: true,
             ..Default::default()
         });
-        // A credential store is open only to the tables that name it.
-        let of_others = self
-            .named_stores()
-            .filter(|path| !caller.grants.iter().any(|own| overlap(&own.path, path)));
         files_setup::Caller {
             name: name.into(),
             grants: caller.grants.iter().map(direct).chain(implicit).collect(),
-            deny: all(caller.deny().iter().chain(of_others)),
+            deny: all(caller.deny()),
             governed: all(&caller.governed),
         }
-    }
-
-    fn named_stores(&self) -> impl Iterator<Item = &PathBuf> {
-        self.granted().filter(|path| super::lies_in(path, &self.brief.config.credential_stores))
     }
 
     fn protected(&self) -> Vec<files_setup::Protected> {
@@ -175,11 +167,16 @@ impl Plan<'_> {
         ];
         floors
             .extend(config.policy.iter().map(|policy| floor(&policy.path, "is this box's policy")));
-        floors.extend(self.brief.host.binaries().map(|path| floor(&path, "is a part of Bulkhead")));
+        let fixed = |path: &Path, reason| files_setup::Protected {
+            read_only: all([path]),
+            ..floor(path, reason)
+        };
+        floors.extend(self.brief.host.binaries().map(|path| fixed(&path, "is a part of Bulkhead")));
+        let reason = "is a link to this box's own files or to a credential store";
+        floors.extend(config.guarded_links.iter().map(|link| fixed(link, reason)));
         for store in &config.credential_stores {
-            let except = all(self.named_stores().filter(|path| path.starts_with(store)));
-            let reason = "holds credentials that box.toml does not name";
-            floors.push(files_setup::Protected { except, ..floor(store, reason) });
+            let reason = "holds credentials that box.toml does not grant for this";
+            floors.push(files_setup::Protected { unless_granted: true, ..floor(store, reason) });
         }
         floors.retain(|floor| {
             self.served.iter().any(|root| overlap(root, bulkhead_wire::text::path(&floor.path)))

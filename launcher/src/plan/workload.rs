@@ -10,7 +10,7 @@ use bulkhead_sandbox::linux::Enclosure;
 use bulkhead_sandbox::{Access, Network, Occupant, Sandbox, links_along};
 
 use super::access::Kind;
-use super::{BIN, CERTIFICATE, Caller, Plan, lies_in};
+use super::{BIN, CERTIFICATE, Caller, Plan};
 use crate::keeper::ALIAS_SOCKET;
 
 /// Entries looked at for sockets, in each granted folder, where Landlock cannot guard them.
@@ -106,12 +106,19 @@ impl Plan<'_> {
     /// program that the caller cannot see, or whose interpreter it may not see.
     fn add_stand_ins(&self, caller: &Caller<'_>, sandbox: &mut Sandbox) {
         for tool in caller.tools(self.brief.config) {
-            let path = &tool.program.path;
             sandbox.links.extend(links_along(&tool.program.found));
-            let runs_as_it_is = sandbox.shows(path) && tool.interpreters.is_empty();
-            let is_own = caller.own_programs().any(|own| own.path == *path);
-            if !runs_as_it_is && !is_own && !caller.views(path) {
-                sandbox.expose_as(&self.brief.host.alias(), path, Access::Read);
+            // Nothing can be mounted in the view, so a script there gets a stand-in interpreter.
+            let (file, must_be_replaced) = match tool.interpreters.first() {
+                Some(interpreter) if caller.views(&tool.program.path) => (interpreter, false),
+                interpreter => (&tool.program, interpreter.is_some()),
+            };
+            sandbox.links.extend(links_along(&file.found));
+            let is_own = caller.own_programs().any(|own| own.path == file.path);
+            if (must_be_replaced || !sandbox.shows(&file.path))
+                && !is_own
+                && !caller.views(&file.path)
+            {
+                sandbox.expose_as(&self.brief.host.alias(), &file.path, Access::Read);
             }
         }
     }
@@ -133,13 +140,6 @@ impl Plan<'_> {
         sandbox
             .hidden
             .extend(private.filter(in_system).filter(|path| !caller.is_granted(path)).cloned());
-
-        // The next run would trust whatever was written there.
-        let written =
-            || caller.grants.iter().filter(|grant| grant.writes()).map(|grant| &grant.path);
-        for binary in self.brief.host.binaries().filter(|path| lies_in(path, written())) {
-            sandbox.hidden.insert(binary);
-        }
     }
 }
 

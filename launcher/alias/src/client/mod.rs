@@ -7,22 +7,27 @@ mod terminal;
 
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, RawFd};
+use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
+use bulkhead_sandbox::linux::sys;
 use bulkhead_wire::proto::{
     Attach, Inheritance, JobStatus, Relay, Signal, attach, job_status::Status,
 };
 use bulkhead_wire::{Link, LinkError, VERSION, text};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
+use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::stdio;
+use rustix::termios::isatty;
 
 use signals::Signals;
 use terminal::Terminal;
 
 /// How long the operator's job has to end after SIGTERM or SIGHUP.
 const GRACE: Duration = Duration::from_secs(1);
-/// No signal says that a running job was brought to the foreground, so that is checked this often.
+/// Nothing says that a job was brought to the foreground, or has begun to read its terminal. So those
+/// are checked this often.
 const FOREGROUND_CHECK: Duration = Duration::from_millis(200);
 
 #[derive(Debug, thiserror::Error)]
@@ -40,7 +45,10 @@ pub enum ClientError {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Standing {
     /// Inside the box, whose terminals the job may be given as they are.
-    Alias,
+    Alias {
+        /// The program has been given nothing to do, so it is about to talk to a person.
+        bare: bool,
+    },
     /// Outside. The job never gets the real terminal, from which it could go on reading keys.
     Operator,
 }
@@ -59,6 +67,22 @@ impl Ended {
             Self::Killed(signal) => 128_u8.saturating_add(signal as u8),
         }
     }
+}
+
+/// Ends this process as the job ended.
+pub fn exit_like(ended: Ended, standing: Standing) -> ExitCode {
+    // The operator gets a status, except that a script goes on after Ctrl-C unless its child dies of it.
+    let ends_a_script =
+        |signal| signal == libc::SIGINT && terminal::shares_group() && isatty(stdio::stderr());
+    if let Ended::Killed(signal) = ended
+        && (standing != Standing::Operator || ends_a_script(signal))
+    {
+        // Failing either step leaves the status that a shell would report.
+        let _ = setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
+        sys::reset_signals(0);
+        let _ = sys::kill(std::process::id() as i32, signal);
+    }
+    ExitCode::from(ended.status())
 }
 
 /// A job that has been asked for.
@@ -95,11 +119,13 @@ pub fn attach(
         relay: relay.into(),
         umask: umask.bits(),
         ignored_signals: signals.ignored(),
+        limits: crate::limits::current(),
+        niceness: rustix::process::getpriority_process(None).unwrap_or_default(),
     };
     let request =
         Attach { version: VERSION, inheritance: Some(inheritance), env, command: Some(command) };
     link.send_with(&request, &descriptors)?;
-    if relay == Relay::None {
+    if matches!(relay, Relay::None | Relay::Beside) {
         // A pipe ends when the job closes it, not when this process exits.
         let null = std::fs::File::options().read(true).write(true).open("/dev/null")?;
         stdio::dup2_stdin(&null)
@@ -139,7 +165,7 @@ impl Session {
             None,
         ];
         if let Some(terminal) = &mut self.terminal {
-            if !terminal.follow_foreground() {
+            if !terminal.follow_foreground() || terminal.awaits_a_reader() {
                 timeout = Some(timeout.map_or(FOREGROUND_CHECK, |left| left.min(FOREGROUND_CHECK)));
             }
             [sources[2], sources[3]] = terminal.sources();
@@ -184,8 +210,8 @@ impl Session {
             Some(Status::Killed(signal)) => Ended::Killed(signal),
             Some(Status::Failed(reason)) => return Err(ClientError::Failed(reason)),
             Some(Status::Terminal(_)) => {
-                let master = descriptors.into_iter().next().ok_or(LinkError::Closed)?;
-                self.terminal = Some(Terminal::new(master, self.relay)?);
+                let [master, slave] = descriptors.try_into().map_err(|_| LinkError::Closed)?;
+                self.terminal = Some(Terminal::new(master, slave, self.relay)?);
                 return Ok(None);
             }
             Some(Status::Stopped(signal)) => {
@@ -196,6 +222,14 @@ impl Session {
         };
         if let Some(terminal) = &mut self.terminal {
             terminal.drain();
+            if terminal.interrupted
+                && ended == Ended::Killed(libc::SIGINT)
+                && terminal::shares_group()
+            {
+                // It was meant for the script around this process too. Here it stays blocked.
+                terminal.restore();
+                sys::kill(0, libc::SIGINT)?;
+            }
         }
         Ok(Some(ended))
     }

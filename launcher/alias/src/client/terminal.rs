@@ -1,96 +1,144 @@
 //! Copies between the client's terminal and the job's own.
 
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use bulkhead_sandbox::linux::sys;
 use bulkhead_wire::proto::Relay;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, read, write};
+use rustix::process::{getpgrp, getpid};
 use rustix::stdio::{stderr, stdin, stdout};
-use rustix::termios::{self, OptionalActions, Termios, isatty};
+use rustix::termios::{
+    self, InputModes, LocalModes, OptionalActions, SpecialCodeIndex, Termios, isatty,
+};
 
 use super::Standing;
 
 const CHUNK: usize = 16 << 10;
 /// More than a terminal buffers, so that only a background job still writing is cut short.
 const DRAIN_CHUNKS: usize = 64;
+const INTERRUPT: u8 = 0x03;
 const END_OF_INPUT: u8 = 0x04;
+/// What a program turns off to read a password or single keys.
+const EDITING: LocalModes = LocalModes::ECHO.union(LocalModes::ICANON).union(LocalModes::ISIG);
 
 pub(super) fn choose_relay(standing: Standing) -> Relay {
     let interactive = isatty(stdin()) && isatty(stdout());
+    let in_front = || termios::tcgetpgrp(stdin()) == Ok(getpgrp());
     match standing {
-        Standing::Alias if interactive && in_foreground() => Relay::Raw,
         Standing::Operator if interactive => Relay::Raw,
-        Standing::Operator if real_terminal().is_some() => Relay::Lines,
-        _ => Relay::None,
+        Standing::Operator if screen().is_some() => Relay::Lines,
+        Standing::Operator => Relay::None,
+        // Otherwise its caller may go on using the terminal, and may have other children that do.
+        Standing::Alias { bare } if interactive && in_front() && (bare || !shares_group()) => {
+            Relay::Raw
+        }
+        Standing::Alias { .. } if controlling_terminal().is_ok() => Relay::Beside,
+        Standing::Alias { .. } => Relay::None,
     }
 }
 
-/// The descriptor on which the job's output is shown.
-fn real_terminal() -> Option<BorrowedFd<'static>> {
-    [stdout(), stderr(), stdin()].into_iter().find(|descriptor| isatty(descriptor))
+/// Whether this process is in its caller's group, as under a script and unlike under a prompt.
+pub(super) fn shares_group() -> bool {
+    getpgrp() != getpid()
 }
 
-fn in_foreground() -> bool {
-    // A terminal that is not the controlling one has no background to be in.
-    termios::tcgetpgrp(stdin()).ok().is_none_or(|group| group == rustix::process::getpgrp())
+fn controlling_terminal() -> io::Result<OwnedFd> {
+    Ok(File::options().read(true).write(true).open("/dev/tty")?.into())
+}
+
+/// The standard descriptor on which the job's output is shown.
+fn screen() -> Option<BorrowedFd<'static>> {
+    [stdout(), stderr(), stdin()].into_iter().find(|descriptor| isatty(descriptor))
 }
 
 pub(super) struct Terminal {
     master: OwnedFd,
-    real: BorrowedFd<'static>,
+    slave: OwnedFd,
+    screen: OwnedFd,
+    keyboard: OwnedFd,
     relay: Relay,
-    /// The real terminal's settings, while it is raw.
+    /// The real terminal's settings, while they are changed.
     saved: Option<Termios>,
     /// Typed, and not yet taken by the job.
     typed: Vec<u8>,
     foreground: bool,
-    reads_keys: bool,
+    keys: Keys,
     has_output: bool,
+    /// Ctrl-C was typed, and raised no signal on this side because the terminal is raw.
+    pub interrupted: bool,
+}
+
+#[derive(PartialEq)]
+enum Keys {
+    /// The job's input is elsewhere, so keys are left to others until it uses its terminal.
+    Unclaimed,
+    Read,
+    Ended,
 }
 
 impl Terminal {
-    pub fn new(master: OwnedFd, relay: Relay) -> io::Result<Self> {
+    pub fn new(master: OwnedFd, slave: OwnedFd, relay: Relay) -> io::Result<Self> {
         rustix::io::ioctl_fionbio(&master, true)?;
+        rustix::io::ioctl_fionbio(&slave, true)?;
+        sys::enter_packet_mode(master.as_fd())?;
+        let screen = match screen().filter(|_| relay != Relay::Beside) {
+            Some(screen) => screen.try_clone_to_owned()?,
+            None => controlling_terminal()?,
+        };
+        let (keyboard, keys) = match relay != Relay::Beside && isatty(stdin()) {
+            true => (stdin().try_clone_to_owned()?, Keys::Read),
+            false => (controlling_terminal().or_else(|_| screen.try_clone())?, Keys::Unclaimed),
+        };
+        let (saved, typed, interrupted) = Default::default();
         Ok(Self {
             master,
-            real: real_terminal().unwrap_or(stdout()),
+            slave,
+            screen,
+            keyboard,
             relay,
-            saved: None,
-            typed: Vec::new(),
+            saved,
+            typed,
             foreground: false,
-            reads_keys: isatty(stdin()),
+            keys,
             has_output: true,
+            interrupted,
         })
     }
 
     /// Takes the real terminal when this process has come to the foreground. Says if it is there.
     pub fn follow_foreground(&mut self) -> bool {
-        let before = std::mem::replace(&mut self.foreground, in_foreground());
-        if self.foreground && !before {
+        // A terminal that is not the controlling one has no background to be in.
+        let now = termios::tcgetpgrp(&self.keyboard).ok().is_none_or(|group| group == getpgrp());
+        if !std::mem::replace(&mut self.foreground, now) && now {
             self.copy_size();
-            if self.relay == Relay::Raw
-                && let Ok(mut settings) = termios::tcgetattr(stdin())
-            {
-                self.saved.get_or_insert(settings.clone());
-                settings.make_raw();
-                // A terminal that has hung up takes no settings, and SIGHUP follows.
-                let _ = termios::tcsetattr(stdin(), OptionalActions::Drain, &settings);
+            match self.relay {
+                Relay::Raw => self.change_settings(Termios::make_raw),
+                _ => self.mirror_settings(),
             }
         }
-        self.foreground
+        now
+    }
+
+    /// Whether keys are still left to others.
+    pub fn awaits_a_reader(&mut self) -> bool {
+        // An empty read fails only while another is blocked on the same terminal.
+        if self.keys == Keys::Unclaimed && read(&self.slave, &mut [0; 0]) == Err(Errno::AGAIN) {
+            self.claim_keys();
+        }
+        self.keys == Keys::Unclaimed
     }
 
     pub fn restore(&mut self) {
         self.foreground = false;
-        if let Some(settings) = self.saved.take() {
-            let _ = termios::tcsetattr(stdin(), OptionalActions::Drain, &settings);
-        }
+        self.restore_settings();
     }
 
     /// The kernel then sends SIGWINCH to the job's foreground.
     pub fn copy_size(&self) {
-        if let Ok(size) = termios::tcgetwinsize(self.real) {
+        if let Ok(size) = termios::tcgetwinsize(&self.screen) {
             let _ = termios::tcsetwinsize(&self.master, size);
         }
     }
@@ -98,10 +146,10 @@ impl Terminal {
     /// What to wait for on the real terminal and on the job's.
     pub fn sources(&self) -> [Option<(BorrowedFd<'_>, PollFlags)>; 2] {
         let wants_keys =
-            self.reads_keys && self.foreground && self.has_output && self.typed.is_empty();
+            self.keys == Keys::Read && self.foreground && self.has_output && self.typed.is_empty();
         let room = if self.typed.is_empty() { PollFlags::empty() } else { PollFlags::OUT };
         [
-            wants_keys.then(|| (stdin(), PollFlags::IN)),
+            wants_keys.then(|| (self.keyboard.as_fd(), PollFlags::IN)),
             self.has_output.then(|| (self.master.as_fd(), PollFlags::IN | room)),
         ]
     }
@@ -129,33 +177,88 @@ impl Terminal {
         }
     }
 
-    fn read_keys(&mut self) {
-        let mut buffer = [0; CHUNK];
-        match read(stdin(), &mut buffer) {
-            Ok(0) if self.relay == Relay::Lines && isatty(stdin()) => self.typed.push(END_OF_INPUT),
-            Err(Errno::AGAIN | Errno::INTR) => {}
-            Ok(0) | Err(_) => self.reads_keys = false,
-            Ok(length) => self.typed.extend(buffer.iter().take(length)),
+    /// The real terminal edits and echoes for the job's, so it stops whatever the job turns off.
+    fn mirror_settings(&mut self) {
+        let Ok(mut wanted) = termios::tcgetattr(&self.master) else { return };
+        if !wanted.local_modes.contains(LocalModes::EXTPROC) {
+            // `stty sane` turns it off, and every key would then be echoed twice.
+            wanted.local_modes |= LocalModes::EXTPROC;
+            let _ = termios::tcsetattr(&self.master, OptionalActions::Now, &wanted);
+        }
+        let turned_off = EDITING - wanted.local_modes;
+        if turned_off.is_empty() || !self.foreground {
+            return self.restore_settings();
+        }
+        self.claim_keys();
+        self.change_settings(|settings| {
+            settings.local_modes -= turned_off;
+            settings.input_modes -= InputModes::ICRNL - wanted.input_modes;
+            (
+                settings.special_codes[SpecialCodeIndex::VMIN],
+                settings.special_codes[SpecialCodeIndex::VTIME],
+            ) = (1, 0);
+        });
+    }
+
+    fn change_settings(&mut self, change: impl FnOnce(&mut Termios)) {
+        self.saved = self.saved.take().or_else(|| termios::tcgetattr(&self.keyboard).ok());
+        if let Some(mut settings) = self.saved.clone() {
+            change(&mut settings);
+            // A terminal that has hung up takes no settings, and SIGHUP follows.
+            let _ = termios::tcsetattr(&self.keyboard, OptionalActions::Drain, &settings);
         }
     }
 
-    /// Says whether there was any.
+    fn restore_settings(&mut self) {
+        if let Some(settings) = self.saved.take() {
+            let _ = termios::tcsetattr(&self.keyboard, OptionalActions::Drain, &settings);
+        }
+    }
+
+    fn claim_keys(&mut self) {
+        if self.keys == Keys::Unclaimed {
+            self.keys = Keys::Read;
+        }
+    }
+
+    fn read_keys(&mut self) {
+        let mut buffer = [0; CHUNK];
+        match read(&self.keyboard, &mut buffer) {
+            Ok(0) if self.relay != Relay::Raw && isatty(&self.keyboard) => {
+                self.typed.push(END_OF_INPUT)
+            }
+            Err(Errno::AGAIN | Errno::INTR) => {}
+            Ok(0) | Err(_) => self.keys = Keys::Ended,
+            Ok(length) => self.typed.extend(buffer.iter().take(length)),
+        }
+        self.interrupted |= self.relay == Relay::Raw && self.typed.contains(&INTERRUPT);
+    }
+
+    /// Says whether there was any, or other news from the job's terminal.
     fn show_output(&mut self) -> bool {
         let mut buffer = [0; CHUNK];
-        let mut rest = match read(&self.master, &mut buffer) {
+        let mut rest = match read(&self.master, &mut buffer).map(|length| buffer.get(..length)) {
             Err(Errno::AGAIN | Errno::INTR) => return false,
-            Ok(0) | Err(_) => {
+            // In packet mode a first byte of 0 announces data, and any other a change of state.
+            Ok(Some([0, data @ ..])) => data,
+            Ok(Some([_, ..])) => {
+                if self.relay != Relay::Raw {
+                    self.mirror_settings();
+                }
+                return true;
+            }
+            _ => {
                 self.has_output = false;
                 return false;
             }
-            Ok(length) => buffer.get(..length).unwrap_or_default(),
         };
+        self.claim_keys();
         while !rest.is_empty() {
-            match write(self.real, rest) {
+            match write(&self.screen, rest) {
                 Ok(written) => rest = rest.get(written..).unwrap_or_default(),
                 // Another program has left the shared terminal non-blocking.
                 Err(Errno::AGAIN | Errno::INTR) => {
-                    let _ = poll(&mut [PollFd::from_borrowed_fd(self.real, PollFlags::OUT)], None);
+                    let _ = poll(&mut [PollFd::new(&self.screen, PollFlags::OUT)], None);
                 }
                 Err(_) => break,
             }

@@ -36,13 +36,13 @@ struct Birth<'a> {
 }
 
 impl Job {
-    /// Also returns the master side of the job's terminal, if it has one.
+    /// Also returns what the client needs of the job's terminal, if it has one.
     pub fn start(
         start: &StartJob,
         descriptors: Vec<OwnedFd>,
         rules: &JobRules,
         trace_descendants: bool,
-    ) -> io::Result<(Self, Option<OwnedFd>)> {
+    ) -> io::Result<(Self, Vec<OwnedFd>)> {
         let inheritance = start.inheritance.as_ref().ok_or(io::ErrorKind::InvalidInput)?;
         let mut descriptors: Vec<_> =
             inheritance.descriptors.iter().copied().zip(descriptors).collect();
@@ -55,7 +55,7 @@ impl Job {
         if sys::fork()?.is_none() {
             drop(gate);
             match &terminal {
-                Some((_, slave)) => birth.lead_session(slave.as_fd()),
+                Some([master, slave]) => birth.lead_session(master.as_fd(), slave.as_fd()),
                 None => birth.become_command(None),
             }
         }
@@ -69,7 +69,7 @@ impl Job {
         let _ = gate.write_all(b"!");
         let stderr = descriptors.into_iter().find(|(number, _)| *number == 2).map(|(_, fd)| fd);
         let job = Self { first, running: true, threads: 1, denials: Denials::new(stderr) };
-        Ok((job, terminal.map(|(master, _)| master)))
+        Ok((job, terminal.into_iter().flatten().collect()))
     }
 
     pub fn first(&self) -> i32 {
@@ -101,7 +101,7 @@ impl Job {
 impl Birth<'_> {
     /// Holds the terminal's session, as a shell would. The kernel discards Ctrl-Z for a process
     /// group with no parent in its session, so the command cannot be the leader itself.
-    fn lead_session(self, terminal: BorrowedFd<'_>) -> ! {
+    fn lead_session(self, master: BorrowedFd<'_>, terminal: BorrowedFd<'_>) -> ! {
         let led = SigSet::all().thread_block().map_err(io::Error::from).and_then(|()| {
             process::setsid()?;
             process::ioctl_tiocsctty(terminal)?;
@@ -109,11 +109,12 @@ impl Birth<'_> {
         });
         match led {
             Ok(None) => self.become_command(Some(terminal)),
-            Ok(Some(command)) => sys::finish_with_only(terminal, || {
+            Ok(Some(command)) => sys::finish_with_only(master, || {
                 let _ = process::waitpid(Some(command), WaitOptions::empty());
-                // A leader's exit hangs up the foreground group, and with it `sleep 9 &`.
-                if termios::tcgetpgrp(terminal) == Ok(command) {
-                    let _ = termios::tcsetpgrp(terminal, process::getpid());
+                // A leader's exit hangs up the foreground group, and with it `sleep 9 &`. So would
+                // the closing of the master side, which is why that is held until now.
+                if termios::tcgetpgrp(master) == Ok(command) {
+                    let _ = termios::tcsetpgrp(master, process::getpid());
                 }
             }),
             Err(_) => sys::exit_now(crate::BOX_FAILED.into()),
@@ -155,6 +156,8 @@ impl Birth<'_> {
             .map_err(io::Error::other)?;
         process::umask(rustix::fs::Mode::from_bits_truncate(self.inheritance.umask));
         sys::reset_signals(self.inheritance.ignored_signals);
+        // Only a higher priority than the box's is refused.
+        let _ = process::setpriority_process(None, self.inheritance.niceness);
         let mut entered = Ok(());
         for folder in self.start.cwd.iter().map(|folder| text::path(folder)) {
             entered = std::env::set_current_dir(folder).map_err(|error| {
@@ -170,7 +173,9 @@ impl Birth<'_> {
     fn exec(&self) -> io::Result<Infallible> {
         let descriptors: Vec<_> =
             self.descriptors.iter().map(|(number, fd)| (*number, fd.as_fd())).collect();
-        sys::exec(&self.start.program, &self.start.argv, &self.start.env, &descriptors)
+        // Last of all, since init's own descriptors may be above a lowered limit.
+        let limit = || crate::limits::apply(&self.inheritance.limits);
+        sys::exec(&self.start.program, &self.start.argv, &self.start.env, &descriptors, limit)
     }
 }
 
@@ -178,21 +183,29 @@ impl Birth<'_> {
 fn replace_terminal(
     descriptors: &mut [(RawFd, OwnedFd)],
     relay: Relay,
-) -> io::Result<(OwnedFd, OwnedFd)> {
+) -> io::Result<[OwnedFd; 2]> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let master = pty::openpt(flags)?;
     pty::unlockpt(&master)?;
     let slave = pty::ioctl_tiocgptpeer(&master, flags)?;
+    let mut settings = termios::tcgetattr(&slave)?;
     for (_, descriptor) in descriptors.iter_mut().filter(|(number, _)| *number <= 2) {
-        let Ok(mut settings) = termios::tcgetattr(&descriptor) else { continue };
-        if relay == Relay::Lines {
-            // The client's terminal still does both.
-            settings.local_modes -= LocalModes::ECHO;
-            settings.output_modes -= OutputModes::OPOST;
+        let Ok(size) = termios::tcgetwinsize(&descriptor) else { continue };
+        termios::tcsetwinsize(&slave, size)?;
+        if relay == Relay::Raw {
+            settings = termios::tcgetattr(&descriptor)?;
         }
-        termios::tcsetattr(&slave, OptionalActions::Now, &settings)?;
-        termios::tcsetwinsize(&slave, termios::tcgetwinsize(&descriptor)?)?;
-        *descriptor = slave.try_clone()?;
+        if relay != Relay::Beside {
+            *descriptor = slave.try_clone()?;
+        }
     }
-    Ok((master, slave))
+    // Unless it is raw, the client's terminal goes on editing, echoing and ending lines.
+    settings.local_modes.set(LocalModes::EXTPROC, relay != Relay::Raw);
+    if relay != Relay::Raw {
+        settings.output_modes -= OutputModes::OPOST;
+    }
+    termios::tcsetattr(&slave, OptionalActions::Now, &settings)?;
+    // Opened afresh, because the client makes it non-blocking and the job's must not be.
+    let spare = pty::ioctl_tiocgptpeer(&master, flags)?;
+    Ok([master, spare])
 }

@@ -125,18 +125,19 @@ impl Init {
     fn start(&mut self, start: &StartJob, descriptors: Vec<OwnedFd>) -> Result<(), LinkError> {
         self.closing |= self.setup.single_job;
         match Job::start(start, descriptors, &self.rules, self.setup.trace_descendants) {
-            Ok((job, master)) => {
+            Ok((job, terminal)) => {
                 self.tracer.add(job.first(), start.job, start.lineage.unwrap_or_default());
                 self.jobs.insert(start.job, job);
-                master.map_or(Ok(()), |master| {
-                    self.report(start.job, Status::Terminal(true), Some(&master))
-                })
+                match terminal.is_empty() {
+                    true => Ok(()),
+                    false => self.report(start.job, Status::Terminal(true), &terminal),
+                }
             }
             Err(error) => {
                 self.report(
                     start.job,
                     Status::Failed(format!("cannot start the command: {error}")),
-                    None,
+                    &[],
                 )?;
                 self.send(from_init::Body::JobGone(start.job))?;
                 // No child will wake the loop to notice that none is left.
@@ -167,9 +168,9 @@ impl Init {
         }
     }
 
-    fn report(&self, job: u64, status: Status, master: Option<&OwnedFd>) -> Result<(), LinkError> {
+    fn report(&self, job: u64, status: Status, terminal: &[OwnedFd]) -> Result<(), LinkError> {
         let event = JobEvent { job, status: Some(JobStatus { status: Some(status) }) };
-        let descriptors = master.map(AsFd::as_fd);
+        let descriptors: Vec<_> = terminal.iter().map(AsFd::as_fd).collect();
         self.link.send_with(
             &FromInit { body: Some(from_init::Body::Job(event)) },
             descriptors.as_slice(),

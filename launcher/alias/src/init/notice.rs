@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use bulkhead_wire::text;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, getpgid, pidfd_getfd, pidfd_open};
+use rustix::termios::{LocalModes, tcgetattr};
 
 /// Denials are one burst until this much time passes without any. A burst prints each once.
 const QUIET: Duration = Duration::from_secs(10);
@@ -56,10 +57,15 @@ impl Denials {
             Some(stderr) => stderr.try_clone().ok(),
             None => stderr_of(thread),
         };
-        if let Some(stderr) = stderr {
+        if let Some(stderr) = stderr.filter(|stderr| !is_drawn_on(stderr)) {
             write_briefly(stderr.into(), line);
         }
     }
+}
+
+/// A line would land in the middle of a full-screen program's picture.
+fn is_drawn_on(stderr: &OwnedFd) -> bool {
+    tcgetattr(stderr).is_ok_and(|settings| !settings.local_modes.contains(LocalModes::ICANON))
 }
 
 fn stderr_of(thread: Pid) -> Option<OwnedFd> {

@@ -95,7 +95,7 @@ impl Init {
             Stop::Group(signal) => {
                 ptrace::leave_stopped(id);
                 if self.jobs.get(&job).is_some_and(|job| job.is_led_by(id)) {
-                    self.report(job, Status::Stopped(signal), None)?;
+                    self.report(job, Status::Stopped(signal), &[])?;
                 }
             }
             Stop::Forked(child) => {
@@ -199,7 +199,7 @@ impl Init {
                 Ended::Exited(status) => Status::Exited(status.into()),
                 Ended::Killed(signal) => Status::Killed(signal),
             };
-            self.report(job, status, None)?;
+            self.report(job, status, &[])?;
         }
         self.forget(id)
     }

@@ -80,7 +80,7 @@ impl Launch<'_> {
     fn exec(&self) -> Result<Infallible, SandboxError> {
         sys::reset_signals(0);
         let descriptors: Vec<_> = (0..).zip(self.stdio).collect();
-        sys::exec(&text::bytes(self.program), &self.argv, &[], &descriptors)
+        sys::exec(&text::bytes(self.program), &self.argv, &[], &descriptors, || ())
             .map_err(|source| SandboxError::Exec { path: self.program.into(), source })
     }
 }

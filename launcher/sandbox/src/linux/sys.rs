@@ -68,6 +68,7 @@ pub fn exec(
     argv: &[Vec<u8>],
     env: &[Vec<u8>],
     descriptors: &[(RawFd, BorrowedFd<'_>)],
+    last_step: impl FnOnce(),
 ) -> io::Result<Infallible> {
     let strings = |words: &[Vec<u8>]| -> io::Result<Vec<CString>> {
         words.iter().map(|word| Ok(CString::new(word.as_slice())?)).collect()
@@ -87,6 +88,7 @@ pub fn exec(
         // SAFETY: whoever owned `number` never uses it again: this process execs or exits.
         checked(unsafe { libc::dup2(descriptor.as_raw_fd(), *number) })?;
     }
+    last_step();
     Ok(nix::unistd::execve(&program, &argv, &env)?)
 }
 
@@ -132,6 +134,13 @@ pub fn reset_signals(ignored: u64) {
 pub fn kill(target: i32, signal: i32) -> io::Result<()> {
     // SAFETY: the call takes no pointer.
     checked(unsafe { libc::kill(target, signal) }).map(drop)
+}
+
+/// Makes each read of a terminal's master side start with a byte that says whether it is data.
+pub fn enter_packet_mode(master: BorrowedFd<'_>) -> io::Result<()> {
+    let on: libc::c_int = 1;
+    // SAFETY: the request reads one `int`.
+    checked(unsafe { libc::ioctl(master.as_raw_fd(), libc::TIOCPKT, &on) }).map(drop)
 }
 
 /// Adds `MOUNT_ATTR_*` flags to a mount, and with `recursive` to those below it.
