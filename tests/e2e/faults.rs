@@ -112,7 +112,7 @@ fn a_malformed_or_oversized_message_ends_only_its_connection() {
         [r"printf 'no\0nsense\r\n\r\n'", r"printf 'GET / HTTP/1.1\r\nx: %099999d\r\n\r\n' 0"]
     {
         let answer = running.ask(&format!(
-            "(exec 3<>/dev/tcp/127.0.0.1/${{HTTP_PROXY##*:}}; {request} >&3; head -c 10 <&3)"
+            "(trap '' PIPE; exec 3<>/dev/tcp/127.0.0.1/${{HTTP_PROXY##*:}}; {request} >&3 2>&-; head -c 10 <&3)"
         ));
         assert!(answer.starts_with("HTTP/1.1 4"), "{answer}");
     }
