@@ -1,4 +1,4 @@
-//! The built-in actions. `policy/actions.cedarschema` declares their fields.
+//! The built-in actions. The schema crate declares their fields.
 
 /// The entity type of every built-in action.
 pub const ACTION_TYPE: &str = "Box::Action";
@@ -37,8 +37,9 @@ impl Action {
     ];
     pub const FILES: [Self; 4] = [Self::FsRead, Self::FsWrite, Self::FsDelete, Self::FsMove];
     pub const COMMANDS: [Self; 2] = [Self::ShellExec, Self::ShellSpawn];
+    pub const NETWORK: [Self; 2] = [Self::NetConnect, Self::HttpRequest];
     /// Every input field of a file action. None is optional.
-    pub const FILE_FIELDS: [&str; 3] = ["caller", "operation", "path"];
+    pub const FILE_FIELDS: [&str; 4] = ["caller", "labels", "operation", "path"];
 
     pub fn named(name: &str) -> Option<Self> {
         Self::ALL.into_iter().find(|action| action.name() == name)

@@ -1,23 +1,26 @@
 //! Answers one request from the bus: check, decide and record, make durable, log, reply.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, mpsc};
 
 use bulkhead_bus::proto::{Ask, Floor, Outcome, Recorded, Role, Verdict, Verdicts, reply, request};
 
-use crate::history::{History, event};
-use crate::home::Home;
+use crate::connections::Connections;
+use crate::history::{History, Step, event};
 use crate::policy::Policy;
 use crate::request::{Exemption, MAX_ID_BYTES, Request, describe};
 use crate::ruling::Ruling;
 use crate::session::{Seen, Session};
 use crate::telemetry::{Log, Record, Subject, clip};
+use crate::vocabulary::Vocabulary;
 use crate::{lock, roles};
 
+/// Locks are taken in this order: a session, the policy, history, the connections.
 pub struct Decider {
-    policy: Policy,
-    home: Home,
+    policy: RwLock<Policy>,
+    vocabulary: Vocabulary,
     history: History,
+    connections: Arc<Connections>,
     log: Arc<Log>,
     /// `None` once the box has stopped.
     sessions: BTreeMap<Role, Mutex<Option<Session>>>,
@@ -34,22 +37,32 @@ struct Answer {
 /// One request's progress.
 struct Turn<'a> {
     decider: &'a Decider,
+    policy: &'a Policy,
     role: Role,
     session: &'a mut Session,
-    /// The reply rests on history, so it waits for whatever is not yet on disk.
-    used_history: bool,
+    step: Step<'a>,
+    /// The reply rests on an earlier one, which may still be waiting for the disk.
+    is_repeat: bool,
 }
 
 impl Decider {
     pub fn new(
         policy: Policy,
-        home: Home,
+        vocabulary: Vocabulary,
         history: History,
         log: Arc<Log>,
         roles: impl IntoIterator<Item = Role>,
     ) -> Self {
-        let session = |role| (role, Mutex::new(Some(Session::default())));
-        Self { policy, home, history, log, sessions: roles.into_iter().map(session).collect() }
+        let sessions =
+            roles.into_iter().map(|role| (role, Mutex::new(Some(Session::default())))).collect();
+        Self {
+            policy: policy.into(),
+            vocabulary,
+            history,
+            connections: Connections::new().into(),
+            log,
+            sessions,
+        }
     }
 
     /// Calls `respond` once: at once, or from another thread when the disk has been synced. So a
@@ -64,7 +77,10 @@ impl Decider {
         let Some(session) = session.as_mut().and_then(|session| session.as_mut()) else {
             return respond(reply::Body::Refused("the box has stopped".into()));
         };
-        let mut turn = Turn { decider: self, role, session, used_history: false };
+        let policy = self.policy();
+        let step = self.history.step(&policy);
+        let mut turn =
+            Turn { decider: self, policy: &policy, role, session, step, is_repeat: false };
         match body {
             request::Body::Decide(decide) => match turn.decide(&decide.asks) {
                 Ok(answers) => {
@@ -77,7 +93,6 @@ impl Decider {
                 // One bad outcome does not keep the others from history.
                 let settled = report.outcomes.iter().map(|outcome| turn.settle(outcome));
                 let settled = settled.collect::<Vec<_>>().into_iter().collect::<Result<(), _>>();
-                turn.used_history = true;
                 turn.finish(move |durable| match durable.and(settled) {
                     Ok(()) => respond(reply::Body::Recorded(Recorded {})),
                     Err(reason) => respond(reply::Body::Refused(reason)),
@@ -86,23 +101,84 @@ impl Decider {
         }
     }
 
+    /// Returns once the policy is in force, and the connections that it forbids are closed.
+    pub fn install(&self, new: Policy) -> Result<(), String> {
+        let mut policy = self.policy.write().unwrap_or_else(PoisonError::into_inner);
+        self.history.install(&new)?;
+        *policy = new;
+        self.review_connections(&policy, &mut self.history.step(&policy), None);
+        drop(policy);
+        let (sender, result) = mpsc::channel();
+        self.when_settled(move |settled| drop(sender.send(settled)));
+        result.recv().map_err(|_| "the box has stopped")?
+    }
+
+    /// The gateway is about to be killed. Its open requests get an indeterminate response.
+    pub fn forget_gateway(&self) {
+        self.connections.release_all();
+        let session = self.sessions.get(&Role::Egress);
+        self.abandon(session.and_then(|session| lock(session).as_mut().map(std::mem::take)));
+        self.history.when_durable(drop);
+    }
+
     /// Refuses all later requests, gives the open ones an indeterminate response, and returns when
-    /// every reply has been sent.
+    /// that is on disk.
     pub fn stop(&self) -> Result<(), String> {
         let sessions = self.sessions.values().filter_map(|session| lock(session).take());
-        let open: Vec<_> = sessions.flat_map(Session::into_open).collect();
-        self.history.close(open)
+        self.abandon(sessions.collect::<Vec<_>>());
+        self.history.close()
+    }
+
+    pub fn connections(&self) -> &Connections {
+        &self.connections
+    }
+
+    pub fn vocabulary(&self) -> &Vocabulary {
+        &self.vocabulary
     }
 
     #[cfg(test)]
     pub fn history(&self) -> &History {
         &self.history
     }
+
+    fn policy(&self) -> RwLockReadGuard<'_, Policy> {
+        self.policy.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn abandon(&self, sessions: impl IntoIterator<Item = Session>) {
+        let mut open: Vec<_> = sessions.into_iter().flat_map(Session::into_open).collect();
+        open.sort_by_key(|open| open.slot());
+        let policy = self.policy();
+        let mut step = self.history.step(&policy);
+        for open in open {
+            let response = event::indeterminate(open.request());
+            step.settle(open, Some(response));
+        }
+        step.conclude();
+    }
+
+    fn review_connections(&self, policy: &Policy, step: &mut Step<'_>, changed: Option<&[usize]>) {
+        let objection = |request: &Request| {
+            policy.objection(request, changed, |clause| step.holds(request, clause))
+        };
+        self.log.push(self.connections.review(objection));
+    }
+
+    /// Calls `then` once all that has been recorded is on disk, and what it forbids is closed.
+    fn when_settled(&self, then: impl FnOnce(Result<(), String>) + Send + 'static) {
+        let connections = Arc::clone(&self.connections);
+        self.history.when_durable(move |durable| {
+            connections.when_closed(|closed| then(durable.and(closed)))
+        });
+    }
 }
 
 impl Turn<'_> {
     fn decide(&mut self, asks: &[Ask]) -> Result<Vec<Answer>, String> {
-        let subject = |ask: &Ask| match describe(ask, &self.decider.home) {
+        let subject = |ask: &Ask| match describe(ask, &self.decider.vocabulary.home, |word| {
+            self.policy.spells_out(word)
+        }) {
             Some(subject) if (1..=MAX_ID_BYTES).contains(&ask.id.len()) => Ok(subject),
             Some(_) => Err(format!("an ask needs an id of 1 to {MAX_ID_BYTES} bytes")),
             None => Err("an ask selects no action".to_string()),
@@ -110,25 +186,25 @@ impl Turn<'_> {
         let subjects = asks.iter().map(subject).collect::<Result<Vec<_>, _>>()?;
         let mut answers = Vec::with_capacity(asks.len());
         for (ask, subject) in asks.iter().zip(subjects) {
-            let answer = self.answer(ask, subject);
+            let answer = self.answer(ask, subject, answers.len() + 1 == asks.len());
             let denied = !answer.verdict.permits();
             answers.push(answer);
             if denied {
+                self.step.withdraw();
                 break;
             }
         }
         Ok(answers)
     }
 
-    fn answer(&mut self, ask: &Ask, subject: Subject) -> Answer {
+    fn answer(&mut self, ask: &Ask, subject: Subject, is_last: bool) -> Answer {
         let ruling = match self.session.seen(ask) {
             Seen::Before(verdict) => {
-                // The first answer may still be waiting for the disk.
-                self.used_history = true;
+                self.is_repeat = true;
                 return Answer { verdict, subject, ruling: None };
             }
             Seen::Clash => malformed("id"),
-            Seen::Never => return self.answer_afresh(ask, subject),
+            Seen::Never => return self.answer_afresh(ask, subject, is_last),
         };
         Answer {
             verdict: ruling.verdict(&ask.id, &subject.resource),
@@ -137,11 +213,15 @@ impl Turn<'_> {
         }
     }
 
-    fn answer_afresh(&mut self, ask: &Ask, subject: Subject) -> Answer {
+    fn answer_afresh(&mut self, ask: &Ask, subject: Subject, is_last: bool) -> Answer {
         let (ruling, lookup) = match self.admit(ask, &subject) {
             Ok(request) => {
                 let lookup = matches!(request.exemption, Exemption::OnTheWay(_));
-                (self.rule(ask, request), lookup)
+                let ruling = self.rule(ask, &request, is_last);
+                if let Some(connection) = ask.connection.filter(|_| ruling.permits()) {
+                    self.decider.connections.hold(connection, &request, &subject);
+                }
+                (ruling, lookup)
             }
             Err(refusal) => (refusal, false),
         };
@@ -154,7 +234,7 @@ impl Turn<'_> {
 
     /// Everything that can refuse an ask before the policy sees it and an event is recorded.
     fn admit(&self, ask: &Ask, subject: &Subject) -> Result<Request, Ruling> {
-        let Decider { history, log, home, .. } = self.decider;
+        let Decider { history, log, vocabulary, connections, .. } = self.decider;
         history.health().and_then(|()| log.health()).map_err(Ruling::Fault)?;
         roles::check(self.role, subject.action, ask)
             .map_err(|reason| Ruling::Enforced { gate: "role".into(), reason })?;
@@ -164,37 +244,44 @@ impl Turn<'_> {
             _ if !self.session.can_open() => {
                 Err(Ruling::Fault("too many permitted requests have not ended yet".into()))
             }
-            _ => Request::check(ask, subject.action, home).map_err(malformed),
+            _ if ask.connection.is_some_and(|number| !connections.has_room_for(number)) => {
+                Err(Ruling::Fault("too many connections are open".into()))
+            }
+            _ => Request::check(ask, subject.action, vocabulary).map_err(malformed),
         }
     }
 
-    fn rule(&mut self, ask: &Ask, request: Request) -> Ruling {
-        let Decider { policy, history, home, .. } = self.decider;
-        let mut step = history.begin(&request);
-        let mut ruling = policy.judge(&request, |clause| step.holds(clause));
+    fn rule(&mut self, ask: &Ask, request: &Request, is_last: bool) -> Ruling {
+        let Self { decider, policy, step, session, .. } = self;
+        step.begin(request);
+        let mut ruling = policy.judge(request, |clause| step.holds(request, clause));
         if ruling == Ruling::NoMatch {
             let exempt = match &request.exemption {
                 Exemption::None => false,
                 Exemption::Always => true,
-                Exemption::OnTheWay(folder) => policy.permits_below(folder, home),
+                Exemption::OnTheWay(folder) => {
+                    policy.permits_below(folder, &decider.vocabulary.home)
+                }
             };
             if exempt {
                 ruling = Ruling::Exempt;
             }
         }
-        if ruling.permits() {
-            if let Some(floor) = &ask.floor {
+        match &ask.floor {
+            _ if !ruling.permits() => step.deny(request),
+            Some(floor) => {
+                step.deny(request);
                 if request.floor_is_an_error() {
-                    step.fail();
+                    step.fail(request);
                 }
                 ruling = enforced(floor);
-            } else if !ask.no_outcome
-                && let Some(open) = step.await_outcome()
-            {
-                self.session.open(open);
+            }
+            None => {
+                step.allow(request, is_last);
+                let open = if ask.no_outcome { None } else { step.await_outcome(request) };
+                open.into_iter().for_each(|open| session.open(open));
             }
         }
-        self.used_history |= step.used_history();
         ruling
     }
 
@@ -202,19 +289,30 @@ impl Turn<'_> {
         let Some(open) = self.session.find_open(&outcome.id) else {
             // It is a repeat, or no rule can match it.
             if self.session.recently_permitted(&outcome.id) {
+                self.is_repeat = true;
                 return Ok(());
             }
             return Err("an outcome names no request that this role was permitted".into());
         };
         let ending = event::ending(open.request(), outcome)?;
         if let Some(open) = self.session.close(&outcome.id) {
-            self.decider.history.settle(open, ending);
+            self.step.settle(open, ending);
         }
         Ok(())
     }
 
-    fn finish(self, then: impl FnOnce(Result<(), String>) + Send + 'static) {
-        if self.used_history { self.decider.history.when_durable(then) } else { then(Ok(())) }
+    fn finish(mut self, then: impl FnOnce(Result<(), String>) + Send + 'static) {
+        let touched = self.step.conclude();
+        if let Some(touched) = touched.as_deref().filter(|touched| !touched.is_empty()) {
+            self.decider.review_connections(self.policy, &mut self.step, Some(touched));
+        }
+        // No wait holds history's lock.
+        drop(self.step);
+        if touched.is_some() || self.is_repeat {
+            self.decider.when_settled(then)
+        } else {
+            then(Ok(()))
+        }
     }
 }
 

@@ -5,10 +5,13 @@
 //! cannot be evaluated, stored or logged is denied.
 
 mod action;
+mod connections;
 mod decider;
+mod gateway;
 mod history;
 mod home;
 mod policy;
+mod reload;
 mod request;
 mod roles;
 mod ruling;
@@ -17,6 +20,7 @@ mod session;
 mod telemetry;
 #[cfg(test)]
 mod tests;
+mod vocabulary;
 
 use std::process::ExitCode;
 use std::sync::{Mutex, MutexGuard, PoisonError};

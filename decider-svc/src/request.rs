@@ -1,6 +1,7 @@
 //! Turns a checkpoint's ask into checked input for the policy, spelled as a policy sees it.
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use bulkhead_bus::proto::ask::Input;
@@ -9,7 +10,8 @@ use dogwood_language::Value;
 
 use crate::action::Action;
 use crate::home::Home;
-use crate::telemetry::{Details, Subject, clip, logged_args};
+use crate::telemetry::{Details, Parent, Subject, clip, logged_args};
+use crate::vocabulary::Vocabulary;
 
 pub const MAX_ID_BYTES: usize = 128;
 /// For a caller, a host, a method and an MCP server.
@@ -40,7 +42,7 @@ type Checked<T> = Result<T, &'static str>;
 
 impl Request {
     /// `action` is what [`describe`] found for this ask.
-    pub fn check(ask: &Ask, action: Action, home: &Home) -> Checked<Self> {
+    pub fn check(ask: &Ask, action: Action, vocabulary: &Vocabulary) -> Checked<Self> {
         require(is_caller(&ask.caller), "caller")?;
         let mut request = Self {
             id: ask.id.clone(),
@@ -50,7 +52,7 @@ impl Request {
         };
         request.set("caller", &ask.caller);
         match ask.input.as_ref().ok_or("input")? {
-            Input::File(file) => request.file(file, home)?,
+            Input::File(file) => request.file(file, vocabulary)?,
             Input::Connect(connect) => {
                 request.destination(&connect.host, connect.port)?;
                 if let Some(ip) = &connect.ip {
@@ -59,7 +61,7 @@ impl Request {
                 }
             }
             Input::Http(http) => request.http(http)?,
-            Input::Command(command) => request.command(command, home)?,
+            Input::Command(command) => request.command(command, &vocabulary.home)?,
             Input::Mcp(mcp) => request.mcp(mcp)?,
         }
         Ok(request)
@@ -69,22 +71,33 @@ impl Request {
     /// and MCP calls have none, and a host has no outcome before its name is resolved.
     pub fn floor_is_an_error(&self) -> bool {
         match self.action {
-            Action::NetConnect => self.input.iter().any(|(name, _)| *name == "ip"),
+            Action::NetConnect => self.field("ip").is_some(),
             action => action.is_file() || action == Action::HttpRequest,
         }
     }
 
-    /// Roughly the memory that it holds.
-    pub fn bytes(&self) -> usize {
-        let text = |value: &Value| if let Value::String(text) = value { text.len() } else { 0 };
-        self.input.iter().map(|(_, value)| 128 + text(value)).sum()
+    pub fn field(&self, name: &str) -> Option<&Value> {
+        self.input.iter().find(|(field, _)| *field == name).map(|(_, value)| value)
     }
 
-    fn file(&mut self, file: &FileInput, home: &Home) -> Checked<()> {
+    /// Roughly the memory that it holds.
+    pub fn bytes(&self) -> usize {
+        fn size(value: &Value) -> usize {
+            match value {
+                Value::String(text) => 128 + text.len(),
+                Value::Array(items) => items.iter().map(size).sum(),
+                _ => 128,
+            }
+        }
+        self.input.iter().map(|(_, value)| size(value)).sum()
+    }
+
+    fn file(&mut self, file: &FileInput, vocabulary: &Vocabulary) -> Checked<()> {
         require(is_resolved(&file.path), "path")?;
         let (_, operation) = file_operation(file.operation()).ok_or("operation")?;
         let ty = self.action.operation_type().ok_or("operation")?;
-        let path = home.spell(&file.path);
+        let path = vocabulary.home.spell(&file.path);
+        self.input.push(("labels", vocabulary.labels_of(&file.path)));
         match file.operation() {
             FileOperation::ReadMetadata | FileOperation::ChangeDir if file.folder => {
                 self.exemption = Exemption::OnTheWay(path.clone());
@@ -119,8 +132,15 @@ impl Request {
     }
 
     fn command(&mut self, command: &CommandInput, home: &Home) -> Checked<()> {
-        let CommandInput { program, args, cwd, program_path, credential_reads, expanded_args } =
-            command;
+        let CommandInput {
+            program,
+            args,
+            cwd,
+            program_path,
+            credential_reads,
+            expanded_args,
+            subcommand,
+        } = command;
         require(!program.is_empty() && is_text(program), "program")?;
         require(!args.iter().any(|word| word.contains('\0')), "args")?;
         require(cwd.starts_with('/') && is_text(cwd), "cwd")?;
@@ -133,6 +153,13 @@ impl Request {
             self.set(name, word);
         }
         self.input.push(("arg_count", long(args.len() as u64)));
+        // Sorted, so that two equal sets are equal in history too.
+        let distinct: BTreeSet<_> = args.iter().cloned().collect();
+        self.input.push(("args", Value::Array(distinct.into_iter().map(Value::String).collect())));
+        if let Some(subcommand) = subcommand {
+            require(is_text(subcommand), "subcommand")?;
+            self.set("subcommand", subcommand);
+        }
         if let Some(path) = program_path {
             require(is_resolved(path), "program_path")?;
             self.set("program_path", home.spell(path));
@@ -167,7 +194,9 @@ impl Request {
 
 /// What an ask is about, for its denial and its log record. It works on an ask that fails the
 /// checks too, as long as the ask selects an action.
-pub fn describe(ask: &Ask, home: &Home) -> Option<Subject> {
+///
+/// `is_public` says whether the policy itself spells a word out, which makes it no secret.
+pub fn describe(ask: &Ask, home: &Home, is_public: impl Fn(&str) -> bool) -> Option<Subject> {
     let (action, resource, details) = match ask.input.as_ref()? {
         Input::File(file) => {
             let (action, operation) = file_operation(file.operation())?;
@@ -187,7 +216,14 @@ pub fn describe(ask: &Ask, home: &Home) -> Option<Subject> {
         }
         Input::Command(command) => {
             let args = logged_args(&command.args, &command.expanded_args);
-            let details = Details::Command { args, cwd: clip(&command.cwd) };
+            let was_submitted = |word: &&String| args.contains(word);
+            let subcommand =
+                command.subcommand.as_ref().filter(|word| was_submitted(word) || is_public(word));
+            let details = Details::Command {
+                subcommand: subcommand.map(|word| clip(word)),
+                args,
+                cwd: clip(&command.cwd),
+            };
             match &command.program_path {
                 Some(path) => (Action::ShellSpawn, home.spell(path), details),
                 None => (Action::ShellExec, command.program.clone(), details),
@@ -199,7 +235,8 @@ pub fn describe(ask: &Ask, home: &Home) -> Option<Subject> {
             (Action::McpCall, resource, Details::None)
         }
     };
-    Some(Subject { action, resource: clip(&resource), caller: clip(&ask.caller), details })
+    let parent = Parent::parse(&ask.traceparent);
+    Some(Subject { action, resource: clip(&resource), caller: clip(&ask.caller), details, parent })
 }
 
 /// A count as a policy's `Long`. One too large for it still exceeds every budget.
@@ -248,7 +285,7 @@ fn require(holds: bool, field: &'static str) -> Checked<()> {
     if holds { Ok(()) } else { Err(field) }
 }
 
-fn is_caller(caller: &str) -> bool {
+pub fn is_caller(caller: &str) -> bool {
     match caller.split_once('.') {
         Some(("tool" | "mcp", name)) => {
             (1..=MAX_NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control)

@@ -4,19 +4,20 @@ use bulkhead_bus::proto::{Ask, Role, ask};
 
 use crate::action::Action;
 
-/// A statement by a checkpoint that lets a request pass without a permit.
+/// A statement by a checkpoint that changes how a request is treated.
 #[derive(Clone, Copy, PartialEq)]
 enum Claim {
     NeedsNoPermit,
     Folder,
     Fresh,
+    Connection,
 }
 
 fn powers(role: Role) -> (&'static str, &'static [Action], &'static [Claim]) {
     match role {
         Role::Shell => ("shell", &Action::COMMANDS, &[Claim::NeedsNoPermit]),
         Role::Files => ("files", &Action::FILES, &[Claim::Folder, Claim::Fresh]),
-        Role::Egress => ("egress", &[Action::NetConnect, Action::HttpRequest], &[]),
+        Role::Egress => ("egress", &Action::NETWORK, &[Claim::Connection]),
         Role::Mcp => ("mcp", &[Action::McpCall], &[]),
         Role::Python => ("python", &[], &[]),
         Role::Unspecified => ("unnamed", &[], &[]),
@@ -40,6 +41,7 @@ pub fn check(role: Role, action: Action, ask: &Ask) -> Result<(), String> {
         (ask.needs_no_permit, Claim::NeedsNoPermit, "needs_no_permit"),
         (folder, Claim::Folder, "folder"),
         (fresh, Claim::Fresh, "fresh"),
+        (ask.connection.is_some(), Claim::Connection, "connection"),
     ];
     match made.iter().find(|(set, claim, _)| *set && !claims.contains(claim)) {
         Some((_, _, flag)) => {

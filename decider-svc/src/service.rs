@@ -1,33 +1,42 @@
 //! The decider's life: start from the launcher's set-up, serve each role, stop cleanly.
 
 use std::io;
+use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::Arc;
 use std::thread::{Builder, ScopedJoinHandle};
+use std::time::Duration;
 
 use bulkhead_bus::proto::{DeciderSetup, Role, Started, Stop, setup};
 use bulkhead_bus::service::{Launch, ServiceError};
 use bulkhead_bus::{Endpoint, Link};
 
 use crate::decider::Decider;
+use crate::gateway::Gateway;
 use crate::history::{History, Store, SystemClock};
-use crate::home::Home;
 use crate::policy::{self, Policy};
-use crate::telemetry::{Log, Record};
+use crate::reload::Reloader;
+use crate::telemetry::{Export, Log, Record};
+use crate::vocabulary::Vocabulary;
 
 pub fn run(launch: Launch) -> Result<(), ServiceError> {
     let Some(setup::Service::Decider(setup)) = &launch.setup.service else {
         return Err("the decider was given another service's set-up".into());
     };
-    let log = Log::open(Path::new(&setup.log_folder), &setup.box_id, &setup.run_id)?;
+    let descriptors =
+        launch.descriptors.try_into().map_err(|_| "the decider needs four descriptors")?;
+    let export = setup.exports.then(Export::start).transpose()?;
+    let log =
+        Log::open(Path::new(&setup.log_folder), &setup.box_id, &setup.run_id, export.clone())?;
     let log = Arc::new(log);
     let served = std::thread::scope(|scope| {
-        let serving = || serve(setup, &launch.control, &log);
+        let serving = || serve(setup, descriptors, &launch.control, &log, export.clone());
         join(deep_thread("control".into()).spawn_scoped(scope, serving))?
     });
     let failure = served.as_ref().map_or_else(|error| Some(error.to_string()), Clone::clone);
     log.push(vec![Record::control("box_stopped", &setup.box_id, failure.as_deref())]);
     let closed = log.close();
+    export.iter().for_each(Export::drain);
     served?;
     Ok(closed?)
 }
@@ -35,11 +44,26 @@ pub fn run(launch: Launch) -> Result<(), ServiceError> {
 /// Returns how the box failed, if it did.
 fn serve(
     setup: &DeciderSetup,
+    [reloads, launcher, connections, telemetry]: [OwnedFd; 4],
     control: &Link,
     log: &Arc<Log>,
+    export: Option<Export>,
 ) -> Result<Option<String>, ServiceError> {
     let (decider, endpoints, started) = start(setup, log)?;
     let decider = Arc::new(decider);
+    Gateway::attend(
+        Arc::clone(&decider),
+        Arc::clone(log),
+        export,
+        launcher.into(),
+        [connections, telemetry],
+    )?;
+    let (setup, reloaded, log, named) =
+        (setup.clone(), Arc::clone(&decider), Arc::clone(log), started.named_paths.clone());
+    deep_thread("reload".into()).spawn(move || {
+        Reloader { setup: &setup, decider: &reloaded, log: &log, named_at_start: &named }
+            .serve(&reloads.into());
+    })?;
     for (role, endpoint) in endpoints {
         let decider = Arc::clone(&decider);
         deep_thread(role.as_str_name().to_lowercase()).spawn(move || {
@@ -68,41 +92,42 @@ fn start(setup: &DeciderSetup, log: &Arc<Log>) -> Result<Ready, ServiceError> {
     if !setup.home.starts_with('/') {
         return Err(format!("the home folder {:?} is not an absolute path", setup.home).into());
     }
-    let home = Home::new(&setup.home);
+    let vocabulary = Vocabulary::new(&setup.home, &setup.labels)?;
     // The box's start waits for this. The policy needs the processor and the rest mostly the disk.
     let (policy, store, endpoints) = std::thread::scope(|scope| {
         let opening = Builder::new().name("open".into()).spawn_scoped(scope, || {
             (Store::open(Path::new(&setup.history_folder), setup.has_history), listen(setup))
         });
-        let policy = load_policy(setup, &home, log);
+        let policy = load_policy(setup, &vocabulary, log);
         join(opening).map(|(store, endpoints)| (policy, store, endpoints))
     })?;
     let ((policy, warnings), store, endpoints) = (policy?, store?, endpoints?);
-    let history = History::open(store, &policy, Box::new(SystemClock::default()))?;
+    let clock = SystemClock::ahead_by(Duration::from_secs(setup.clock_ahead_seconds));
+    let history = History::open(store, &policy, Box::new(clock))?;
     log.push(vec![
         Record::control("policy_installed", policy_name(setup), None),
         Record::control("discovery_complete", &setup.box_id, None),
     ]);
-    let named_paths = policy.named_paths(&home);
-    let file_forbids = policy.file_forbids(&home);
+    let named_paths = policy.named_paths(&vocabulary.home);
+    let file_forbids = policy.file_forbids(&vocabulary.home);
     let roles = setup.endpoints.iter().map(|endpoint| endpoint.role());
-    let decider = Decider::new(policy, home, history, Arc::clone(log), roles);
+    let decider = Decider::new(policy, vocabulary, history, Arc::clone(log), roles);
     Ok((decider, endpoints, Started { refused: None, warnings, named_paths, file_forbids }))
 }
 
 fn load_policy(
     setup: &DeciderSetup,
-    home: &Home,
+    vocabulary: &Vocabulary,
     log: &Log,
 ) -> Result<(Policy, Vec<String>), ServiceError> {
     let file = setup.policy.clone().unwrap_or_default();
-    Policy::load(&file.path, &file.text, home).map_err(|refusal| {
+    Policy::load(&file.path, &file.text, vocabulary).map_err(|refusal| {
         log.push(vec![Record::control("policy_refused", policy_name(setup), Some(&refusal))]);
         refusal.into()
     })
 }
 
-fn policy_name(setup: &DeciderSetup) -> &str {
+pub fn policy_name(setup: &DeciderSetup) -> &str {
     let name = setup.policy.as_ref().and_then(|policy| policy.path.rsplit('/').next());
     name.unwrap_or("<no authored policy>")
 }

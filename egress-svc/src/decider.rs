@@ -7,17 +7,21 @@ use bulkhead_bus::Client;
 use bulkhead_bus::proto::{Ask, Ending, Floor, Outcome, ask};
 use tokio::runtime::Handle;
 
-use crate::limits;
+use crate::connections;
 use crate::pool::Pool;
 use crate::upload::Meter;
 
 /// Every sandbox of a box shares one listener, and so one identity.
 const CALLER: &str = "agent";
 
+/// Asks on behalf of one request.
 #[derive(Clone)]
 pub struct Decider {
-    bus: Arc<Client>,
-    pool: Pool,
+    pub bus: Arc<Client>,
+    pub pool: Pool,
+    /// Held by every call in progress, so that the connection's end is told only after its verdicts.
+    pub client: Arc<connections::Client>,
+    pub traceparent: String,
 }
 
 /// A permit whose outcome is still owed.
@@ -38,12 +42,12 @@ pub fn ask(input: ask::Input) -> Ask {
 }
 
 impl Decider {
-    pub fn new(bus: Client) -> Self {
-        Self { bus: Arc::new(bus), pool: Pool::new(limits::DECIDER_THREADS) }
-    }
-
     /// The error is the sentence for the agent.
-    pub async fn decide(&self, asks: Vec<Ask>) -> Result<Permitted, String> {
+    pub async fn decide(&self, mut asks: Vec<Ask>) -> Result<Permitted, String> {
+        for ask in &mut asks {
+            (ask.connection, ask.traceparent) =
+                (Some(self.client.number), self.traceparent.clone());
+        }
         let (decider, runtime) = (self.clone(), Handle::current());
         let decided = self.pool.run(move || {
             let permit = decider.bus.decide(asks).map_err(|denial| denial.text)?;

@@ -9,6 +9,7 @@ use rustix::net::sockopt;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
+use crate::connections::Leash;
 use crate::decider::{Decider, Permitted, ask};
 use crate::pool::Pool;
 use crate::refusal::Refusal;
@@ -17,7 +18,6 @@ use crate::{BoxError, floor, limits};
 
 pub struct Dialer {
     pins: Vec<Pin>,
-    decider: Decider,
     lookups: Pool,
 }
 
@@ -32,33 +32,28 @@ struct Pin {
 pub struct Dialled {
     pub socket: TcpStream,
     pub ip: IpAddr,
+    pub leash: Leash,
 }
 
 impl Dialer {
-    pub fn new(hosts: &[egress_setup::Host], decider: Decider) -> Result<Self, BoxError> {
+    pub fn new(hosts: &[egress_setup::Host]) -> Result<Self, BoxError> {
         let pin = |host: &egress_setup::Host| {
             Pin::new(host).map_err(|error| format!("`[network] hosts` {:?}: {error}", host.name))
         };
         let pins = hosts.iter().map(pin).collect::<Result<_, _>>()?;
-        Ok(Self { pins, decider, lookups: Pool::new(limits::LOOKUP_THREADS) })
+        Ok(Self { pins, lookups: Pool::new(limits::LOOKUP_THREADS) })
     }
 
-    pub async fn dial(&self, server: &Server) -> Result<Dialled, Refusal> {
+    pub async fn dial(&self, decider: &Decider, server: &Server) -> Result<Dialled, Refusal> {
         // A lookup carries the name to whoever runs its domain, so it too needs a permit.
-        self.check(server, &[None]).await?;
-        let pins = self.pins.iter().filter(|pin| pin.name == server.host);
-        let mut addresses: Vec<_> =
-            pins.map(|pin| SocketAddr::new(pin.ip, pin.port.unwrap_or(server.port))).collect();
-        let pinned = !addresses.is_empty();
-        if !pinned {
-            let found = self.look_up(server).await;
-            addresses = found.map_err(|error| Refusal::unreachable(server, &error))?;
-        }
+        check(decider, server, &[None]).await?;
+        let found = self.addresses(server).await;
+        let (addresses, pinned) = found.map_err(|error| Refusal::unreachable(server, &error))?;
 
         let mut failure = io::Error::other("the name has no address");
         for address in addresses {
             let ip = address.ip().to_canonical();
-            let mut permitted = self.admit(server, ip, pinned).await?;
+            let mut permitted = admit(decider, server, ip, pinned).await?;
             permitted.begin(None);
             let connected = timeout(limits::CONNECT, connect((ip, address.port()).into())).await;
             let ending = match connected {
@@ -67,52 +62,59 @@ impl Dialer {
                 Err(_) => Ending::Indeterminate,
             };
             permitted.finish(ending, None).await.map_err(Refusal::unrecorded)?;
-            match connected.unwrap_or_else(|elapsed| Err(elapsed.into())) {
-                Ok(socket) => return Ok(Dialled { socket, ip }),
+            let leashed =
+                |socket| Ok(Dialled { leash: decider.client.leash(&socket)?, socket, ip });
+            match connected.unwrap_or_else(|elapsed| Err(elapsed.into())).and_then(leashed) {
+                Ok(dialled) => return Ok(dialled),
                 Err(error) => failure = error,
             }
         }
         Err(Refusal::unreachable(server, &failure))
     }
 
-    /// Takes both decisions again for a socket that is already open. Without this, keeping a
-    /// connection alive would outlast a rule that closes the network.
-    pub async fn recheck(&self, server: &Server, ip: IpAddr) -> Result<(), Refusal> {
-        self.check(server, &[None, Some(ip)]).await
-    }
-
-    /// Decides one address. It does not dial.
-    pub async fn admit(
-        &self,
-        server: &Server,
-        ip: IpAddr,
-        pinned: bool,
-    ) -> Result<Permitted, Refusal> {
-        let input = connect_input(server, Some(ip));
-        match floor::on_address(ip, pinned) {
-            Some(floor) => Err(self.decider.enforce(input, floor).await),
-            None => self.decider.decide(vec![ask(input)]).await,
+    /// Also says whether `[network] hosts` gave them.
+    pub async fn addresses(&self, server: &Server) -> io::Result<(Vec<SocketAddr>, bool)> {
+        let pins = self.pins.iter().filter(|pin| pin.name == server.host);
+        let pinned: Vec<_> =
+            pins.map(|pin| SocketAddr::new(pin.ip, pin.port.unwrap_or(server.port))).collect();
+        if !pinned.is_empty() {
+            return Ok((pinned, true));
         }
-        .map_err(Refusal::Connect)
-    }
-
-    /// Decisions that open no socket, and so have no outcome.
-    async fn check(&self, server: &Server, ips: &[Option<IpAddr>]) -> Result<(), Refusal> {
-        let step = |ip: &Option<IpAddr>| Ask {
-            intermediate: true,
-            no_outcome: true,
-            ..ask(connect_input(server, *ip))
-        };
-        let decided = self.decider.decide(ips.iter().map(step).collect()).await;
-        decided.map(drop).map_err(Refusal::Connect)
-    }
-
-    async fn look_up(&self, server: &Server) -> io::Result<Vec<SocketAddr>> {
         let name = (server.host.clone(), server.port);
         let lookup = self.lookups.run(move || name.to_socket_addrs());
         let addresses = timeout(limits::LOOKUP, lookup).await???;
-        Ok(addresses.take(limits::ADDRESSES).collect())
+        Ok((addresses.take(limits::ADDRESSES).collect(), false))
     }
+}
+
+/// Takes both decisions again for a socket that is already open, so that each request counts alike.
+pub async fn recheck(decider: &Decider, server: &Server, ip: IpAddr) -> Result<(), Refusal> {
+    check(decider, server, &[None, Some(ip)]).await
+}
+
+/// Decides one address. It does not dial.
+pub async fn admit(
+    decider: &Decider,
+    server: &Server,
+    ip: IpAddr,
+    pinned: bool,
+) -> Result<Permitted, Refusal> {
+    let input = connect_input(server, Some(ip));
+    match floor::on_address(ip, pinned) {
+        Some(floor) => Err(decider.enforce(input, floor).await),
+        None => decider.decide(vec![ask(input)]).await,
+    }
+    .map_err(Refusal::Connect)
+}
+
+/// Decisions that open no socket, and so have no outcome.
+async fn check(decider: &Decider, server: &Server, ips: &[Option<IpAddr>]) -> Result<(), Refusal> {
+    let step = |ip: &Option<IpAddr>| Ask {
+        intermediate: true,
+        no_outcome: true,
+        ..ask(connect_input(server, *ip))
+    };
+    decider.decide(ips.iter().map(step).collect()).await.map(drop).map_err(Refusal::Connect)
 }
 
 impl Pin {

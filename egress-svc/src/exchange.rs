@@ -12,16 +12,17 @@ use hyper::ext::ReasonPhrase;
 use tokio::time::timeout;
 
 use crate::credential::Route;
-use crate::decider::{Permitted, ask};
+use crate::decider::{Decider, Permitted, ask};
 use crate::gateway::Gateway;
 use crate::refusal::{Gate, MARKER, Refusal};
 use crate::target::Origin;
 use crate::upload::Upload;
 use crate::upstream::{Connection, Upstream};
-use crate::{BoxError, ReplyBody, headers};
+use crate::{BoxError, ReplyBody, dial, headers};
 
 struct Exchange<'a> {
     gateway: &'a Gateway,
+    decider: &'a Decider,
     origin: Origin,
     /// What the policy is asked about. It is taken from the request before any secret is added.
     input: HttpInput,
@@ -30,6 +31,7 @@ struct Exchange<'a> {
 /// Serves a request. `kept` is the client's connection to a server, before and after.
 pub async fn forward(
     gateway: &Gateway,
+    decider: &Decider,
     tunnel: Option<&Origin>,
     kept: &mut Option<Upstream>,
     request: Request<Incoming>,
@@ -48,7 +50,7 @@ pub async fn forward(
         body_bytes: upload.declared().unwrap_or_default(),
         intercepted: tunnel.is_some(),
     };
-    let mut exchange = Exchange { gateway, origin, input };
+    let mut exchange = Exchange { gateway, decider, origin, input };
 
     let upstream = exchange.connect(kept.take()).await?;
     if misdirected {
@@ -112,23 +114,26 @@ impl Exchange<'_> {
             && upstream.serves(&self.origin).await
         {
             if let Upstream::Speaking(connection) = &upstream {
-                dialer.recheck(server, connection.ip).await?;
+                dial::recheck(self.decider, server, connection.ip).await?;
             }
             return Ok(upstream);
         }
-        Ok(Upstream::Silent(dialer.dial(server).await?))
+        Ok(Upstream::Silent(dialer.dial(self.decider, server).await?))
     }
 
     async fn enforce(&self, gate: Gate) -> Refusal {
         let input = Input::Http(self.input.clone());
-        Refusal::Enforced(gate, self.gateway.decider.enforce(input, gate.floor()).await)
+        Refusal::Enforced(gate, self.decider.enforce(input, gate.floor()).await)
     }
 
     async fn decide(&mut self, upload: &mut Upload) -> Result<Permitted, Refusal> {
-        let Gateway { decider, held_bytes, limits, .. } = self.gateway;
+        let Gateway { held_bytes, limits, .. } = self.gateway;
         let measured = upload.measure(held_bytes, limits.body_pause).await;
         self.input.body_bytes = measured.map_err(Refusal::malformed)?;
-        decider.decide(vec![ask(Input::Http(self.input.clone()))]).await.map_err(Refusal::Request)
+        self.decider
+            .decide(vec![ask(Input::Http(self.input.clone()))])
+            .await
+            .map_err(Refusal::Request)
     }
 
     /// Returns the reply's head once the outcome is durable.

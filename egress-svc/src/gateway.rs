@@ -10,6 +10,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 
 use crate::certificates::Authority;
+use crate::connections::{self, Connections};
 use crate::credential::Credentials;
 use crate::decider::Decider;
 use crate::dial::Dialer;
@@ -19,12 +20,14 @@ use crate::upstream::Trust;
 use crate::{BoxError, session};
 
 /// The wait after a failed accept, which is likely to fail again until a descriptor is closed.
-const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);
+pub const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);
 
 pub struct Gateway {
     pub authority: Authority,
     pub credentials: Credentials,
-    pub decider: Decider,
+    pub connections: Arc<Connections>,
+    bus: Arc<Client>,
+    decider_pool: Pool,
     pub dialer: Dialer,
     pub trust: Trust,
     pub limits: Limits,
@@ -40,21 +43,38 @@ impl Gateway {
         setup: EgressSetup,
         bus: Client,
         notices: Arc<Notices>,
+        connections: Arc<Connections>,
         limits: Limits,
     ) -> Result<Arc<Self>, BoxError> {
-        let decider = Decider::new(bus);
         Ok(Arc::new(Self {
             authority: Authority::new(&setup.ca_certificate_pem, &setup.ca_key_pem)
                 .map_err(|error| format!("the box's certificate authority is unusable: {error}"))?,
             credentials: Credentials::new(setup.routes)?,
-            dialer: Dialer::new(&setup.hosts, decider.clone())?,
-            decider,
+            dialer: Dialer::new(&setup.hosts)?,
+            connections,
+            bus: Arc::new(bus),
+            decider_pool: Pool::new(limits::DECIDER_THREADS),
             trust: Trust::new(&setup.extra_roots_pem)?,
             limits,
             held_bytes: Arc::new(Semaphore::new(limits::ALL_HELD_BYTES)),
             notices,
             notice_pool: Pool::new(limits::NOTICE_THREADS),
         }))
+    }
+
+    /// For one request, whose head may name the caller's trace.
+    pub fn decider(
+        &self,
+        client: &Arc<connections::Client>,
+        head: Option<&http::HeaderMap>,
+    ) -> Decider {
+        let traceparent = head.and_then(|head| head.get("traceparent")?.to_str().ok());
+        Decider {
+            bus: Arc::clone(&self.bus),
+            pool: self.decider_pool.clone(),
+            client: Arc::clone(client),
+            traceparent: traceparent.unwrap_or_default().into(),
+        }
     }
 
     pub async fn accept(self: Arc<Self>, listener: TcpListener) {

@@ -6,6 +6,7 @@
 //! A connection goes through `session`, which opens tunnels, and each request through `exchange`.
 
 mod certificates;
+mod connections;
 mod credential;
 mod decider;
 mod dial;
@@ -19,6 +20,7 @@ mod refusal;
 mod scrub;
 mod session;
 mod target;
+mod telemetry;
 #[cfg(test)]
 mod tests;
 mod upload;
@@ -31,8 +33,10 @@ use bulkhead_bus::proto::{Started, Stop, setup};
 use bulkhead_bus::service::{self, Launch, ServiceError};
 use bulkhead_bus::{Client, Notices};
 
+use crate::connections::Connections;
 use crate::gateway::Gateway;
 use crate::limits::Limits;
+use crate::telemetry::{Settings, Telemetry};
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;
 /// The body of a reply to a client.
@@ -44,28 +48,40 @@ pub fn main() -> ExitCode {
 }
 
 fn serve(launch: Launch, limits: Limits) -> Result<(), ServiceError> {
-    let Launch { setup, descriptors, control } = launch;
-    let Some(setup::Service::Egress(egress)) = setup.service else {
+    let Launch { setup, mut descriptors, control } = launch;
+    let Some(setup::Service::Egress(mut egress)) = setup.service else {
         return Err("the gateway was given another service's set-up".into());
     };
-    let Ok([listener, notices]) = <[OwnedFd; 2]>::try_from(descriptors) else {
-        return Err("the gateway needs two descriptors: its listener and a link".into());
+    let files = descriptors.split_off(descriptors.len().min(5));
+    let Ok([proxy, notices, connections, telemetry, receiver]) =
+        <[OwnedFd; 5]>::try_from(descriptors)
+    else {
+        return Err("the gateway needs five descriptors: two listeners and three links".into());
     };
+    let (box_id, run_id) = (egress.box_id.clone(), egress.run_id.clone());
+    let settings = Settings { targets: std::mem::take(&mut egress.targets), files, box_id, run_id };
     let bus = Client::new(&setup.endpoint)?;
-    let gateway = Gateway::new(egress, bus, Notices::start(notices.into())?, limits)?;
+    let (notices, connections) =
+        (Notices::start(notices.into())?, Connections::start(connections.into())?);
+    let gateway = Gateway::new(egress, bus, notices, connections, limits)?;
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let served = runtime.block_on(async {
-        let listener = std::net::TcpListener::from(listener);
-        listener.set_nonblocking(true)?;
-        let listener = tokio::net::TcpListener::from_std(listener)?;
+        let drain = Telemetry::start(settings, telemetry.into(), listener(receiver)?, &gateway)?;
+        tokio::spawn(gateway.accept(listener(proxy)?));
         control.send(&Started::default())?;
-        tokio::spawn(gateway.accept(listener));
         // Any message is as good as the end of the link: the launcher has only one thing to say.
-        tokio::task::spawn_blocking(move || drop(control.receive::<Stop>())).await?;
+        let stop = move || control.receive::<Stop>().map(|_| drain());
+        drop(tokio::task::spawn_blocking(stop).await?);
         Ok(())
     });
     // A name lookup cannot be interrupted, so nothing is waited for.
     runtime.shutdown_background();
     served
+}
+
+fn listener(descriptor: OwnedFd) -> std::io::Result<tokio::net::TcpListener> {
+    let listener = std::net::TcpListener::from(descriptor);
+    listener.set_nonblocking(true)?;
+    tokio::net::TcpListener::from_std(listener)
 }

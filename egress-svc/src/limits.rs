@@ -34,7 +34,7 @@ pub const NOTICE_THREADS: usize = 16;
 /// The bounds that a test cannot reach without lowering them.
 #[derive(Debug, Clone, Copy)]
 pub struct Limits {
-    /// Each takes two descriptors, and all must fit the usual allowance of 1,024.
+    /// Each takes three descriptors, and all must fit the smallest usual hard limit of 4,096.
     pub connections: usize,
     /// From a connection's start, or its last reply, to the end of the next request's head.
     pub idle: Duration,

@@ -18,6 +18,8 @@ use tokio::sync::{Mutex, OwnedSemaphorePermit};
 use tokio::time::timeout;
 use tokio_rustls::LazyConfigAcceptor;
 
+use crate::connections::Client;
+use crate::decider::Decider;
 use crate::dial::{Dialled, connect_input};
 use crate::gateway::Gateway;
 use crate::refusal::{Gate, Refusal};
@@ -34,6 +36,7 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 struct Peer {
     gateway: Arc<Gateway>,
     port: u16,
+    client: Arc<Client>,
     /// The connection's place under the limit, which passes to its tunnel.
     _place: OwnedSemaphorePermit,
 }
@@ -49,10 +52,9 @@ struct Session {
 pub fn start(gateway: Arc<Gateway>, stream: TcpStream, port: u16, place: OwnedSemaphorePermit) {
     // It fails only for a connection that has already ended.
     let _ = stream.set_nodelay(true);
-    let peer = Arc::new(Peer { gateway, port, _place: place });
-    tokio::spawn(
-        Session { peer, tunnel: None, upstream: Mutex::default() }.serve(Box::new(stream)),
-    );
+    let peer = Arc::new(Peer { client: gateway.connections.admit(), gateway, port, _place: place });
+    let session = Session { peer: Arc::clone(&peer), tunnel: None, upstream: Mutex::default() };
+    peer.spawn(session.serve(Box::new(stream)));
 }
 
 impl Session {
@@ -83,12 +85,13 @@ impl Session {
         request: Request<Incoming>,
     ) -> Result<Response<ReplyBody>, &'static str> {
         let gateway = &self.peer.gateway;
+        let decider = gateway.decider(&self.peer.client, Some(request.headers()));
         let mut upstream = self.upstream.lock().await;
         let answer = if request.method() == Method::CONNECT && self.tunnel.is_none() {
             *upstream = None;
-            self.open_tunnel(request).await
+            self.open_tunnel(&decider, request).await
         } else {
-            exchange::forward(gateway, self.tunnel.as_ref(), &mut upstream, request).await
+            exchange::forward(gateway, &decider, self.tunnel.as_ref(), &mut upstream, request).await
         };
         match answer {
             Ok(response) => Ok(response),
@@ -103,16 +106,31 @@ impl Session {
 
     async fn open_tunnel(
         &self,
+        decider: &Decider,
         request: Request<Incoming>,
     ) -> Result<Response<ReplyBody>, Refusal> {
         let server = Server::of_tunnel(request.uri())?;
-        let dialled = self.peer.gateway.dialer.dial(&server).await?;
-        tokio::spawn(Arc::clone(&self.peer).tunnel(hyper::upgrade::on(request), server, dialled));
+        let dialled = self.peer.gateway.dialer.dial(decider, &server).await?;
+        let tunnel = Arc::clone(&self.peer).tunnel(hyper::upgrade::on(request), server, dialled);
+        Arc::clone(&self.peer).spawn(tunnel);
         Ok(Response::default())
     }
 }
 
 impl Peer {
+    /// Works for the client until its connection has become forbidden.
+    fn spawn(self: Arc<Self>, work: impl Future<Output = ()> + Send + 'static) {
+        tokio::spawn(async move {
+            // It is dropped only after the denial is told, since the command is found by its socket.
+            let mut work = std::pin::pin!(work);
+            tokio::select! {
+                biased;
+                denial = self.client.closed() => self.gateway.tell(self.port, denial).await,
+                () = &mut work => {}
+            }
+        });
+    }
+
     async fn tunnel(self: Arc<Self>, upgrade: OnUpgrade, server: Server, dialled: Dialled) {
         let intercepted = timeout(self.gateway.limits.handshake, self.intercept(upgrade, &server));
         match intercepted.await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
@@ -140,7 +158,11 @@ impl Peer {
         let name = handshake.client_hello().server_name().map(canonical_host);
         if name.is_some_and(|name| name.as_ref() != Ok(&server.host)) {
             let input = connect_input(server, None);
-            let sentence = self.gateway.decider.enforce(input, Gate::Authority.floor()).await;
+            let sentence = self
+                .gateway
+                .decider(&self.client, None)
+                .enforce(input, Gate::Authority.floor())
+                .await;
             self.gateway.tell(self.port, sentence.clone()).await;
             return Err(sentence.into());
         }

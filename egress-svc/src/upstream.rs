@@ -16,8 +16,10 @@ use tokio::sync::OnceCell;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
 
 use crate::certificates::cryptography;
+use crate::connections::Leash;
 use crate::dial::Dialled;
 use crate::target::Origin;
 use crate::upload::Upload;
@@ -61,8 +63,13 @@ impl Trust {
         Ok(Self { extra, connector: OnceCell::new() })
     }
 
-    async fn connector(&self) -> Result<&TlsConnector, BoxError> {
-        self.connector.get_or_try_init(|| self.load()).await
+    pub async fn secure(
+        &self,
+        host: &str,
+        socket: TcpStream,
+    ) -> Result<TlsStream<TcpStream>, BoxError> {
+        let connector = self.connector.get_or_try_init(|| self.load()).await?;
+        Ok(connector.connect(ServerName::try_from(host.to_owned())?, socket).await?)
     }
 
     async fn load(&self) -> Result<TlsConnector, BoxError> {
@@ -106,12 +113,18 @@ impl Upstream {
     pub async fn open(self, origin: &Origin, trust: &Trust) -> Result<Connection, BoxError> {
         match self {
             Self::Speaking(connection) => Ok(connection),
-            Self::Silent(Dialled { socket, ip }) if origin.tls => {
-                let name = ServerName::try_from(origin.server.host.clone())?;
-                let stream = trust.connector().await?.connect(name, socket).await?;
-                Connection::start(stream, origin, ip).await
+            Self::Silent(Dialled { socket, ip, leash }) if origin.tls => {
+                Connection::start(
+                    trust.secure(&origin.server.host, socket).await?,
+                    origin,
+                    ip,
+                    leash,
+                )
+                .await
             }
-            Self::Silent(Dialled { socket, ip }) => Connection::start(socket, origin, ip).await,
+            Self::Silent(Dialled { socket, ip, leash }) => {
+                Connection::start(socket, origin, ip, leash).await
+            }
         }
     }
 }
@@ -126,6 +139,7 @@ impl Connection {
         stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
         origin: &Origin,
         ip: IpAddr,
+        leash: Leash,
     ) -> Result<Self, BoxError> {
         let (sender, connection) = Builder::new()
             .preserve_header_case(true)
@@ -135,7 +149,8 @@ impl Connection {
             .handshake(TokioIo::new(stream))
             .await?;
         let mut driver = JoinSet::new();
-        driver.spawn(connection);
+        // The leash keeps the socket open, so it goes when the connection does.
+        driver.spawn(async move { connection.await.inspect(|()| drop(leash)) });
         Ok(Self { origin: origin.clone(), ip, sender, _driver: driver })
     }
 }

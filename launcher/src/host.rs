@@ -1,6 +1,7 @@
 //! What a box needs from the machine, found before anything is created.
 
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use bulkhead_sandbox::Service;
 use bulkhead_sandbox::linux::LandlockAbi;
@@ -21,6 +22,8 @@ pub(crate) struct Host {
     pub bash: PathBuf,
     pub zsh: Option<PathBuf>,
     pub trace_level: String,
+    /// For trying out a rule with a window.
+    pub clock_ahead: Duration,
 }
 
 impl Host {
@@ -32,6 +35,7 @@ impl Host {
                 .ok_or("bash is not installed\n  fix: install the `bash` package")?,
             zsh: shell("zsh"),
             trace_level: trace_level()?,
+            clock_ahead: clock_ahead()?,
         };
         match host.binaries().find(|binary| !binary.is_file()) {
             Some(missing) => Err(format!(
@@ -67,6 +71,15 @@ fn landlock_cap() -> Result<Option<u32>> {
     let refusal =
         |_| format!("BULKHEAD_LANDLOCK_ABI is {text:?}\n  fix: set it to a number, or unset it");
     Ok(Some(text.parse().map_err(refusal)?))
+}
+
+fn clock_ahead() -> Result<Duration> {
+    const LONGEST: Duration = Duration::from_secs(366 * 24 * 60 * 60);
+    let Ok(text) = std::env::var("BULKHEAD_CLOCK_AHEAD") else { return Ok(Duration::ZERO) };
+    let ahead = humantime::parse_duration(&text).ok().filter(|ahead| *ahead <= LONGEST);
+    Ok(ahead.ok_or(format!(
+        "BULKHEAD_CLOCK_AHEAD is {text:?}\n  fix: set it to a time such as 15m, up to a year"
+    ))?)
 }
 
 fn trace_level() -> Result<String> {

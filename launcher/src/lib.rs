@@ -9,15 +9,17 @@ mod demo;
 mod host;
 mod keeper;
 mod plan;
+mod policy;
 mod report;
 mod run;
 
 use std::ffi::OsString;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use bulkhead_config::Operator;
-use bulkhead_log::ShowOptions;
+use bulkhead_log::{ShowOptions, Verified};
 use clap::{Args, Parser, Subcommand};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -62,9 +64,34 @@ enum Verb {
         /// Keep printing new decisions
         #[arg(long)]
         follow: bool,
+        /// Print no decisions, and check that no line was changed or removed
+        #[arg(long, conflicts_with_all = ["json", "follow"])]
+        verify: bool,
     },
+    /// Work with the box's policy
+    #[command(subcommand)]
+    Policy(PolicyVerb),
     /// Watch a scripted agent meet a policy; needs no key and no config
     Demo,
+}
+
+#[derive(Subcommand)]
+enum PolicyVerb {
+    /// Put the edited policy in force in the running box
+    Reload {
+        /// The box's box.toml
+        #[arg(long, value_name = "FILE")]
+        config: PathBuf,
+    },
+    /// Write the schemas that the policy is checked against, for editors and other tools
+    GenerateSchema {
+        /// The box's box.toml
+        #[arg(long, value_name = "FILE")]
+        config: PathBuf,
+        /// Where actions.cedarschema and events.dwschema go
+        #[arg(long, value_name = "DIR")]
+        output_dir: PathBuf,
+    },
 }
 
 #[derive(Args)]
@@ -81,7 +108,12 @@ pub fn main() -> ExitCode {
     let result = match Cli::parse().verb {
         Verb::Run { options, args } => run::agent(&options, &args),
         Verb::Shell { options, command } => run::shell(&options, command.as_deref()),
-        Verb::Log { config, json, follow } => log(&config, &ShowOptions { json, follow }),
+        Verb::Log { config, verify: true, .. } => verify_log(&config),
+        Verb::Log { config, json, follow, .. } => log(&config, &ShowOptions { json, follow }),
+        Verb::Policy(PolicyVerb::Reload { config }) => policy::reload(&config),
+        Verb::Policy(PolicyVerb::GenerateSchema { config, output_dir }) => {
+            policy::generate_schema(&config, &output_dir)
+        }
         Verb::Demo => demo::run(),
     };
     result.unwrap_or_else(|error| {
@@ -91,7 +123,21 @@ pub fn main() -> ExitCode {
 }
 
 fn log(config: &Path, options: &ShowOptions) -> Result<ExitCode> {
-    let box_dir = bulkhead_config::locate_box_dir(config, &Operator::from_environment()?)?;
-    bulkhead_log::show(&box_dir.join(LOG_FOLDER), options, &mut std::io::stdout().lock())?;
+    bulkhead_log::show(&log_folder(config)?, options, &mut std::io::stdout().lock())?;
     Ok(ExitCode::SUCCESS)
+}
+
+fn verify_log(config: &Path) -> Result<ExitCode> {
+    let Verified { first, last } = bulkhead_log::verify(&log_folder(config)?)?;
+    writeln!(
+        std::io::stdout(),
+        "lines {first} to {} are as written; the last has the hash {}",
+        last.number,
+        last.hash
+    )?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn log_folder(config: &Path) -> Result<PathBuf> {
+    Ok(bulkhead_config::locate_box_dir(config, &Operator::from_environment()?)?.join(LOG_FOLDER))
 }

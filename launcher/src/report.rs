@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use bulkhead_config::{BoxDir, Change, Grant, Process};
+use bulkhead_config::{BoxDir, Change, Grant, Label, Process};
 use bulkhead_wire::proto::{FileForbid, Started};
 use bulkhead_wire::text::{lossy, printable};
 
@@ -57,6 +57,13 @@ pub(crate) fn compose(
                 .filter_map(|grant| bypass(table, grant, &policy.file_forbids, plan)),
         );
     }
+    for label in &config.labels {
+        warnings.extend(tables.iter().flat_map(|table| unseen_uses(table, label)));
+    }
+    if !brief.host.clock_ahead.is_zero() {
+        let ahead = humantime::format_duration(brief.host.clock_ahead);
+        warnings.push(format!("history's clock is {ahead} ahead, and will not go back"));
+    }
     let landlock = brief.host.landlock;
     if !landlock.guards_sockets()
         && tables.iter().flat_map(|table| &table.grants).any(|grant| grant.is_folder)
@@ -108,6 +115,22 @@ fn bypass(
         let (table, list, rules) = (&table.table, grant.list.name(), rules.join(", "));
         format!("{table} `{list}` grants {path} with no decision, so {rules} cannot stop it there")
     })
+}
+
+/// A warning for each direct grant that lets labelled files be used with no event in history.
+fn unseen_uses(table: &Process, label: &Label) -> Vec<String> {
+    let covers = |grant: &&Grant| {
+        (grant.reads() || grant.writes())
+            && label.places.iter().any(|place| overlap(place, &grant.path))
+    };
+    let warning = |grant: &Grant| {
+        let (table, list, path, label) =
+            (&table.table, grant.list.name(), grant.path.display(), &label.name);
+        format!(
+            "{table} `{list}` grants {path} with no decision, so no rule sees its files labelled {label}"
+        )
+    };
+    table.grants.iter().filter(covers).map(warning).collect()
 }
 
 fn describe(process: &Process, plan: &Plan<'_>) -> Vec<String> {

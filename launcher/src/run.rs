@@ -3,6 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::io::{self, IsTerminal};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
@@ -50,16 +51,25 @@ pub(crate) fn shell(options: &BoxOptions, command: Option<&OsStr>) -> Result<Exi
     let command = Command::Shell(Words { words: words.collect() });
     let operator = Operator::from_environment()?;
     let box_dir = bulkhead_config::locate_box_dir(&options.config, &operator)?;
-    let Some(keeper) = bulkhead_config::running_pid(&box_dir)? else {
+    let Some(checkpoint) = connect(&box_dir, OPERATOR_SOCKET)? else {
         let config = bulkhead_config::load(&options.config, &operator)?;
         return start_and_run(&config, &operator, options, command);
     };
+    Ok(exit_code(run_job(checkpoint, command).map_err(|error| error.to_string())))
+}
+
+/// Connects to a socket of the box that is running in this folder, if one is.
+pub(crate) fn connect(box_dir: &Path, socket: &str) -> Result<Option<Link>> {
+    let Some(keeper) = bulkhead_config::running_pid(box_dir)? else { return Ok(None) };
     // The socket lies in a tmpfs of the box's own, which is the keeper's working directory.
-    let stream =
-        UnixStream::connect(format!("/proc/{keeper}/cwd/{OPERATOR_SOCKET}")).map_err(|error| {
-            format!("cannot join the box running in {}: {error}", box_dir.display())
-        })?;
-    Ok(exit_code(run_job(stream.into(), command).map_err(|error| error.to_string())))
+    let stream = UnixStream::connect(format!("/proc/{keeper}/cwd/{socket}"));
+    Ok(Some(
+        stream
+            .map_err(|error| {
+                format!("cannot reach the box running in {}: {error}", box_dir.display())
+            })?
+            .into(),
+    ))
 }
 
 fn start_and_run(
@@ -72,6 +82,7 @@ fn start_and_run(
         config,
         operator,
         credentials: config.read_secrets()?,
+        target_secrets: config.read_target_secrets()?,
         host: Host::inspect()?,
         with_agent: matches!(command, Command::Agent(_)),
         verbose: options.verbose,

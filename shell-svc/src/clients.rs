@@ -70,7 +70,7 @@ fn serve(checkpoint: &Arc<Checkpoint>, client: &Arc<Link>, door: Door) -> Result
     };
 
     let Command { place, program, argv, cwd, under_spawn, submitted, awaited } = command;
-    let job = Arc::new(Job::new(Arc::clone(client), submitted, awaited));
+    let job = Arc::new(Job::new(Arc::clone(client), submitted.in_trace_of(&request.env), awaited));
     let start = StartJob {
         job: 0,
         program,
@@ -136,7 +136,7 @@ fn admit(
     Ok(Command {
         place,
         program: program.clone(),
-        submitted: job::submitted_text(&argv),
+        submitted: job::Submitted::new(&argv),
         argv,
         cwd: setup.workspace.clone(),
         under_spawn: false,

@@ -18,8 +18,7 @@ pub(crate) struct Command {
     pub argv: Vec<Vec<u8>>,
     pub cwd: Vec<u8>,
     pub under_spawn: bool,
-    /// The text that the agent or the operator submitted. The log holds only arguments found in it.
-    pub submitted: Arc<str>,
+    pub submitted: Submitted,
     /// Asks whose outcome is the job's status.
     pub awaited: Vec<String>,
 }
@@ -43,7 +42,7 @@ impl Place {
 }
 
 pub(crate) struct Job {
-    pub submitted: Arc<str>,
+    pub submitted: Submitted,
     /// Until the job's first process ends.
     waiting: Mutex<Option<Waiting>>,
 }
@@ -54,7 +53,7 @@ struct Waiting {
 }
 
 impl Job {
-    pub fn new(client: Arc<Link>, submitted: Arc<str>, awaited: Vec<String>) -> Self {
+    pub fn new(client: Arc<Link>, submitted: Submitted, awaited: Vec<String>) -> Self {
         Self { submitted, waiting: Mutex::new(Some(Waiting { client, awaited })) }
     }
 
@@ -98,6 +97,26 @@ pub(crate) fn send(client: &Link, status: Status, terminal: &[OwnedFd]) {
     }
 }
 
-pub(crate) fn submitted_text(argv: &[Vec<u8>]) -> Arc<str> {
-    text::lossy(text::path(&argv.join(&b' '))).into()
+/// What the log needs to know of how a command was asked for.
+#[derive(Clone, Default)]
+pub(crate) struct Submitted {
+    /// The log holds only arguments that are found in it.
+    pub text: Arc<str>,
+    pub traceparent: String,
+}
+
+impl Submitted {
+    pub fn new(argv: &[Vec<u8>]) -> Self {
+        Self { text: text::lossy(text::path(&argv.join(&b' '))).into(), traceparent: String::new() }
+    }
+
+    /// Joins the trace that a client's environment names, if it names one.
+    pub fn in_trace_of(mut self, env: &[Vec<u8>]) -> Self {
+        const MAX_BYTES: usize = 256;
+        let named = env.iter().find_map(|entry| entry.strip_prefix(b"TRACEPARENT="));
+        if let Some(value) = named.filter(|value| value.len() <= MAX_BYTES) {
+            self.traceparent = String::from_utf8_lossy(value).into();
+        }
+        self
+    }
 }

@@ -9,6 +9,7 @@ mod naming;
 mod notices;
 mod rulings;
 mod sandboxes;
+mod subcommand;
 mod tickets;
 mod tools;
 mod workers;

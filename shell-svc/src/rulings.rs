@@ -1,15 +1,14 @@
 //! Rules on an exec: run it where it is, run it in another sandbox, or refuse it.
 
-use std::sync::Arc;
-
 use bulkhead_bus::proto::exec_ruling::Ruling;
 use bulkhead_bus::proto::shell_setup::Tool;
 use bulkhead_bus::proto::{Ask, Cause, CommandInput, Exec, ExecRuling, Floor, Lineage, ask};
 use bulkhead_bus::{Permit, text};
 
 use crate::Checkpoint;
-use crate::job::{self, COULD_NOT_START, Command, Place};
+use crate::job::{COULD_NOT_START, Command, Place, Submitted};
 use crate::naming::{self, Program, lies_in};
+use crate::subcommand;
 use crate::tools::{self, Match};
 
 /// The log holds no argument after this many.
@@ -19,7 +18,7 @@ const LOGGED_ARGS: usize = 64;
 struct Case<'a> {
     checkpoint: &'a Checkpoint,
     place: &'a Place,
-    submitted: &'a Arc<str>,
+    submitted: &'a Submitted,
     exec: &'a Exec,
     lineage: Lineage,
     program: Program<'a>,
@@ -30,7 +29,7 @@ struct Case<'a> {
 type Ruled = Result<(Ruling, Vec<String>), String>;
 
 impl Checkpoint {
-    pub(crate) fn rule(&self, place: &Place, submitted: &Arc<str>, exec: &Exec) -> ExecRuling {
+    pub(crate) fn rule(&self, place: &Place, submitted: &Submitted, exec: &Exec) -> ExecRuling {
         let (program, interpreter) = naming::programs(&self.setup, exec);
         tracing::debug!(caller = place.caller(), program = ?program.name, "ruling on an exec");
         let lineage = exec.lineage.unwrap_or_default();
@@ -102,7 +101,7 @@ impl Case<'_> {
             argv: self.exec.argv.clone(),
             cwd: self.exec.cwd.clone(),
             under_spawn: self.lineage.under_spawn,
-            submitted: job::submitted_text(&self.exec.argv),
+            submitted: Submitted::new(&self.exec.argv),
             awaited: Vec::new(),
         })
     }
@@ -118,7 +117,7 @@ impl Case<'_> {
             argv: argv0.chain(self.program.args.iter().cloned()).collect(),
             cwd: tools::working_folder(&self.checkpoint.setup, tool, &self.exec.cwd),
             under_spawn: true,
-            submitted: Arc::clone(self.submitted),
+            submitted: self.submitted.clone(),
             // The tool's own status is recorded. Its alias could be made to claim any other.
             awaited: awaited(&permit),
         })
@@ -162,9 +161,14 @@ impl Case<'_> {
         let args: Vec<String> =
             program.args.iter().map(|word| text::lossy(text::path(word))).collect();
         let expanded = |(index, word): &(usize, &String)| {
-            *index < LOGGED_ARGS && !self.submitted.contains(word.as_str())
+            *index < LOGGED_ARGS && !self.submitted.text.contains(word.as_str())
         };
+        // A tool is called by the name that was decided, and so is a script.
+        let argv0 = self.exec.argv.first().filter(|_| tool.is_none() && self.interpreter.is_none());
+        let argv0 =
+            argv0.map_or_else(|| program.name.clone(), |word| text::lossy(text::path(word)));
         let input = CommandInput {
+            subcommand: subcommand::find(&program.name, &argv0, &args).map(String::from),
             program: program.name.clone(),
             cwd: text::lossy(text::path(&self.exec.cwd)),
             program_path: (!program.standard || tool.is_some())
@@ -181,6 +185,7 @@ impl Case<'_> {
         Ask {
             caller: self.place.caller(),
             needs_no_permit,
+            traceparent: self.submitted.traceparent.clone(),
             input: Some(ask::Input::Command(input)),
             ..Ask::default()
         }

@@ -155,10 +155,8 @@ impl Checkpoint {
             let (checkpoint, answer_to) = (Arc::clone(self), Arc::clone(sandbox));
             match message.body {
                 Some(from_init::Body::Exec(exec)) => {
-                    let submitted = sandbox
-                        .job(exec.job)
-                        .map(|job| Arc::clone(&job.submitted))
-                        .unwrap_or_default();
+                    let submitted =
+                        sandbox.job(exec.job).map(|job| job.submitted.clone()).unwrap_or_default();
                     self.workers.run(move || {
                         answer_to.send(to_init::Body::Ruling(checkpoint.rule(
                             &answer_to.place,

@@ -51,6 +51,8 @@ pub struct Decision {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub args: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub subcommand: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub cwd: Option<String>,
     /// The `@description` of `rule`.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -1,20 +1,27 @@
-//! The decision log's format, and the reader behind `bulkhead log`.
+//! The decision log's format, its writer, and the reader behind `bulkhead log`.
 //!
 //! Trusts nothing in the file: paths, hosts and arguments in it came from an agent, and it may be
 //! damaged or still being written.
 
+mod chain;
 mod decision;
+mod files;
 pub mod names;
 mod reader;
 #[cfg(test)]
 mod tests;
+mod verify;
+mod writer;
 
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+pub use chain::Mark;
 pub use decision::{Decision, Verdict};
 use reader::Reader;
+pub use verify::{Verified, verify};
+pub use writer::{Rotation, Writer};
 
 /// The log's name inside a box's log folder.
 pub const FILE_NAME: &str = "records.jsonl";
@@ -31,6 +38,8 @@ pub struct ShowOptions {
 
 #[derive(Debug, thiserror::Error)]
 pub enum LogError {
+    #[error("the decision log fails verification at {place}: {cause}")]
+    Broken { place: String, cause: String },
     #[error("line {line} of the decision log {} is damaged: {cause}", path.display())]
     Damaged { path: PathBuf, line: u64, cause: String },
     #[error("this box has no decision log yet: its first run creates {}", path.display())]
@@ -39,6 +48,21 @@ pub enum LogError {
     Output(io::Error),
     #[error("cannot read the decision log {}: {cause}", path.display())]
     Unreadable { path: PathBuf, cause: io::Error },
+}
+
+/// Whether this is one line that says, before anything else, that the agent is its source. Such a line
+/// is never read as a decision.
+pub fn is_agents_line(line: &[u8]) -> bool {
+    let signal = ["Logs", "Spans", "Metrics"].into_iter().find_map(|signal| {
+        line.strip_prefix(
+            format!(r#"{{"resource{signal}":[{{"resource":{{"attributes":["#).as_bytes(),
+        )
+    });
+    let is_one_line =
+        line.iter().position(|byte| *byte == b'\n').is_some_and(|at| at + 1 == line.len());
+    let source = format!(r#"{{"key":"{}","value":{{"stringValue":"agent"}}}}"#, names::SOURCE);
+    is_one_line
+        && signal.is_some_and(|rest| chain::without_stamp(rest).starts_with(source.as_bytes()))
 }
 
 /// The logged decisions, oldest first. A damaged line gives one error and the rest follows. An

@@ -14,8 +14,10 @@ pub const BOX_NAME: &str = "strands.box.name";
 pub const SOURCE: &str = "strands.box.source";
 pub const RUN_ID: &str = "strands.box.run.id";
 pub const FORMAT: &str = "bulkhead.log.version";
+pub const CHAIN: &str = "bulkhead.log.chain";
 
 // Attributes of a decision.
+pub const PARENT_SPAN: &str = "strands.box.trace.parent_span_id";
 pub const REQUEST_ID: &str = "strands.box.request.id";
 pub const PRINCIPAL: &str = "strands.box.policy.principal";
 pub const ACTION: &str = "strands.box.policy.action";
@@ -36,6 +38,7 @@ pub const COMMAND_ARGS: &str = "process.command_args";
 pub const WORKING_DIRECTORY: &str = "process.working_directory";
 pub const DETERMINING_IDS: &str = "strands.box.policy.determining.ids";
 pub const CALLER: &str = "bulkhead.caller";
+pub const SUBCOMMAND: &str = "bulkhead.process.subcommand";
 pub const FILE_OPERATION: &str = "bulkhead.file.operation";
 
 // Attributes of a control record.

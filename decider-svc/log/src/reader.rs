@@ -1,60 +1,23 @@
 //! Reads decisions from the log, one line in memory at a time.
 
 use std::collections::VecDeque;
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, UNIX_EPOCH};
 
 use serde::Deserialize;
 
-use crate::{Decision, FILE_NAME, LogError, Verdict, names};
-
-/// Several times the longest line that the decider writes.
-const MAX_LINE_BYTES: u64 = 16 << 20;
+use crate::files::Lines;
+use crate::{Decision, LogError, Verdict, names};
 
 /// Ends at the last whole line, and goes on from there if it is asked again.
 pub(crate) struct Reader {
-    path: PathBuf,
-    /// `None` after a read has failed.
-    file: Option<BufReader<File>>,
-    line: Vec<u8>,
-    line_number: u64,
+    lines: Lines,
     ready: VecDeque<Decision>,
 }
 
 impl Reader {
     pub(crate) fn open(log_folder: &Path) -> Result<Self, LogError> {
-        let path = log_folder.join(FILE_NAME);
-        match File::open(&path) {
-            Ok(file) => Ok(Self {
-                path,
-                file: Some(BufReader::with_capacity(64 << 10, file)),
-                line: Vec::new(),
-                line_number: 0,
-                ready: VecDeque::new(),
-            }),
-            Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
-                Err(LogError::Missing { path })
-            }
-            Err(cause) => Err(LogError::Unreadable { path, cause }),
-        }
-    }
-
-    /// Returns whether there was a whole line. An overlong one is cut, and so fails to parse.
-    fn read_line(&mut self) -> io::Result<bool> {
-        let Some(file) = &mut self.file else { return Ok(false) };
-        self.line.clear();
-        let length = file.take(MAX_LINE_BYTES).read_until(b'\n', &mut self.line)?;
-        if length as u64 == MAX_LINE_BYTES && !self.line.ends_with(b"\n") {
-            file.skip_until(b'\n')?;
-        } else if !self.line.ends_with(b"\n") {
-            // The writer will finish this line or, after a crash, replace it.
-            file.seek(SeekFrom::Current(-(length as i64)))?;
-            return Ok(false);
-        }
-        self.line_number += 1;
-        Ok(true)
+        Ok(Self { lines: Lines::open(log_folder)?, ready: VecDeque::new() })
     }
 }
 
@@ -63,16 +26,12 @@ impl Iterator for Reader {
 
     fn next(&mut self) -> Option<Self::Item> {
         while self.ready.is_empty() {
-            match self.read_line() {
-                Ok(true) => {}
-                Ok(false) => return None,
-                Err(cause) => {
-                    self.file = None;
-                    return Some(Err(LogError::Unreadable { path: self.path.clone(), cause }));
-                }
-            }
-            if let Err(cause) = parse(&self.line, &mut self.ready) {
-                let (path, line) = (self.path.clone(), self.line_number);
+            let line = match self.lines.next().transpose()? {
+                Ok(line) => line,
+                Err(error) => return Some(Err(error)),
+            };
+            if let Err(cause) = parse(line, &mut self.ready) {
+                let (path, line) = (self.lines.path.clone(), self.lines.number);
                 let cause = bulkhead_wire::text::printable(&cause);
                 return Some(Err(LogError::Damaged { path, line, cause }));
             }
@@ -83,7 +42,10 @@ impl Iterator for Reader {
 
 fn parse(line: &[u8], decisions: &mut VecDeque<Decision>) -> Result<(), String> {
     // Spans repeat what the log records say.
-    if line.starts_with(br#"{"resourceSpans":"#) || line.trim_ascii().is_empty() {
+    if line.starts_with(br#"{"resourceSpans":"#)
+        || line.trim_ascii().is_empty()
+        || crate::is_agents_line(line)
+    {
         return Ok(());
     }
     let export: Export = serde_json::from_slice(line)
@@ -173,6 +135,7 @@ impl Record {
             operation: self.text(names::FILE_OPERATION),
             method: self.text(names::HTTP_METHOD),
             args: words.into_iter().skip(1).filter_map(|word| word.string_value).collect(),
+            subcommand: self.text(names::SUBCOMMAND),
             cwd: self.text(names::WORKING_DIRECTORY),
             description: self.text(names::DESCRIPTION),
             reason: self.text(names::REASON),

@@ -9,21 +9,29 @@ pub trait Clock: Send {
     fn steady(&self) -> i64;
 }
 
-pub struct SystemClock(Instant);
+pub struct SystemClock {
+    start: Instant,
+    ahead: Duration,
+}
 
-impl Default for SystemClock {
-    fn default() -> Self {
-        Self(Instant::now())
+impl SystemClock {
+    pub fn ahead_by(ahead: Duration) -> Self {
+        Self { start: Instant::now(), ahead }
     }
 }
 
 impl Clock for SystemClock {
     fn wall(&self) -> i64 {
-        nanoseconds(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default())
+        nanoseconds(
+            SystemTime::now()
+                .duration_since(UNIX_EPOCH)
+                .unwrap_or_default()
+                .saturating_add(self.ahead),
+        )
     }
 
     fn steady(&self) -> i64 {
-        nanoseconds(self.0.elapsed())
+        nanoseconds(self.start.elapsed())
     }
 }
 

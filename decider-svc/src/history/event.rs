@@ -19,6 +19,14 @@ pub fn request(request: &Request) -> Event {
     builder(request, "request").request_context_field("input", input(request)).build()
 }
 
+pub fn allowed(request: &Request) -> Event {
+    builder(request, "allowed").build()
+}
+
+pub fn denied(request: &Request) -> Event {
+    builder(request, "denied").build()
+}
+
 pub fn error(request: &Request) -> Event {
     builder(request, "error").build()
 }

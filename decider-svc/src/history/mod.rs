@@ -8,20 +8,23 @@ mod clock;
 pub mod event;
 mod monitor;
 mod state;
+mod step;
 mod store;
 
 use std::sync::mpsc::{self, Receiver, SyncSender};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::JoinHandle;
 
 use bulkhead_bus::service::ServiceError;
-use dogwood_language::Event;
 
 use crate::lock;
-use crate::policy::{Clause, Policy};
+use crate::policy::Policy;
 use crate::request::Request;
 pub use clock::{Clock, SystemClock};
+#[cfg(test)]
+pub use monitor::Monitor;
 use state::State;
+pub use step::Step;
 #[cfg(test)]
 pub use store::FILE_NAME;
 pub use store::{Change, Store};
@@ -32,7 +35,6 @@ const MAX_WAITING: usize = 1024;
 type Waiter = Box<dyn FnOnce(Result<(), String>) + Send>;
 
 pub struct History {
-    clauses: Arc<[Clause]>,
     shared: Arc<Shared>,
     /// `None` tells the committer to finish.
     waiters: SyncSender<Option<Waiter>>,
@@ -51,15 +53,6 @@ pub struct OpenRequest {
     request: Request,
 }
 
-/// One request's atomic turn at history. Once it has taken the lock, it keeps it.
-pub struct Step<'a> {
-    history: &'a History,
-    request: &'a Request,
-    /// The `::request` event, built on first use. It has its time once `state` is held.
-    event: Option<Event>,
-    state: Option<MutexGuard<'a, State>>,
-}
-
 impl History {
     pub fn open(
         store: Store,
@@ -75,33 +68,21 @@ impl History {
             .name("history".into())
             .spawn(move || committing.commit_for(&waiting, &store))?;
         let committer = Mutex::new(Some(committer));
-        Ok(Self { clauses: Arc::clone(policy.clauses()), shared, waiters, committer })
+        Ok(Self { shared, waiters, committer })
     }
 
     pub fn health(&self) -> Result<(), String> {
         self.shared.health()
     }
 
-    /// Records the `::request` event, so a rule that counts requests sees this one.
-    pub fn begin<'a>(&'a self, request: &'a Request) -> Step<'a> {
-        let mut step = Step { history: self, request, event: None, state: None };
-        if step.is_watched() {
-            let event = step.event.insert(event::request(request));
-            if self.needs(event) {
-                let (state, event) = step.enter();
-                state.record(event);
-            }
-        }
-        step
+    /// `policy` must be the one in force, and stay so until the step is dropped.
+    pub fn step<'a>(&'a self, policy: &'a Policy) -> Step<'a> {
+        Step::new(&self.shared, policy.clauses())
     }
 
-    pub fn settle(&self, open: OpenRequest, ending: Option<Event>) {
-        let mut state = lock(&self.shared.state);
-        if let Some(ending) = ending {
-            let now = state.timeline.now();
-            state.record(&event::at(ending, now));
-        }
-        state.pending.push(Change::Close(open.slot));
+    /// No step may be under way. After a failure, nothing has changed.
+    pub fn install(&self, policy: &Policy) -> Result<(), String> {
+        self.health().and_then(|()| lock(&self.shared.state).install(policy))
     }
 
     /// Calls `then` once everything recorded so far is on disk, or is known not to get there.
@@ -116,13 +97,8 @@ impl History {
         }
     }
 
-    /// Gives the open requests an indeterminate response, and closes the store.
-    pub fn close(&self, mut open: Vec<OpenRequest>) -> Result<(), String> {
-        open.sort_by_key(|open| open.slot);
-        for open in open {
-            let response = event::indeterminate(&open.request);
-            self.settle(open, Some(response));
-        }
+    /// Commits what is pending, and closes the store.
+    pub fn close(&self) -> Result<(), String> {
         if let Some(committer) = lock(&self.committer).take() {
             let finished = self.waiters.send(None).is_ok() && committer.join().is_ok();
             if !finished {
@@ -130,10 +106,6 @@ impl History {
             }
         }
         self.health()
-    }
-
-    fn needs(&self, event: &Event) -> bool {
-        self.clauses.iter().any(|clause| clause.needs(event))
     }
 }
 
@@ -177,67 +149,16 @@ impl OpenRequest {
     pub fn request(&self) -> &Request {
         &self.request
     }
-}
 
-impl Step<'_> {
-    /// Whether the clause with this index in [`Policy::clauses`] holds for the request.
-    pub fn holds(&mut self, index: usize) -> Result<bool, String> {
-        let clause = self.history.clauses.get(index);
-        let (state, event) = self.enter();
-        match clause.zip(state.monitors.get_mut(index)) {
-            Some((clause, monitor)) if clause.needs(event) => monitor.holds(),
-            Some((_, monitor)) => monitor.holds_at(event),
-            None => Err("a temporal clause has no history".into()),
-        }
-    }
-
-    /// Records that the permitted request did not go ahead.
-    pub fn fail(&mut self) {
-        let error = event::error(self.request);
-        if self.history.needs(&error) {
-            let (state, event) = self.enter();
-            state.record(&event::at(error, event.timestamp()));
-        }
-    }
-
-    /// Opens the permitted request if a clause can match how it ends.
-    pub fn await_outcome(&mut self) -> Option<OpenRequest> {
-        let (history, request, event) = (self.history, self.request, self.event.as_ref()?);
-        if !history.clauses.iter().any(|clause| clause.needs_outcome(event)) {
-            return None;
-        }
-        let response = event::indeterminate(request);
-        let (state, _) = self.enter();
-        let slot = state.take_number();
-        // Stored first, so that a crash before the outcome cannot hide the effect.
-        if history.needs(&response) {
-            state.pending.push(Change::Open(slot, response));
-        }
-        Some(OpenRequest { slot, request: request.clone() })
-    }
-
-    pub fn used_history(self) -> bool {
-        self.state.is_some()
-    }
-
-    fn is_watched(&self) -> bool {
-        self.history.clauses.iter().any(|clause| clause.watches(self.request.action))
-    }
-
-    fn enter(&mut self) -> (&mut State, &Event) {
-        let mut event = self.event.take().unwrap_or_else(|| event::request(self.request));
-        let entering = self.state.is_none();
-        let state = self.state.get_or_insert_with(|| lock(&self.history.shared.state));
-        if entering {
-            event = event::at(event, state.timeline.now());
-        }
-        (state, self.event.insert(event))
+    /// Grows with each request that is opened.
+    pub fn slot(&self) -> u64 {
+        self.slot
     }
 }
 
 #[cfg(test)]
 impl History {
     pub fn state_bytes(&self) -> usize {
-        lock(&self.shared.state).monitors.iter().map(monitor::Monitor::state_bytes).sum()
+        lock(&self.shared.state).monitors.iter().map(Monitor::state_bytes).sum()
     }
 }

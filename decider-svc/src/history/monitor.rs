@@ -17,11 +17,14 @@ pub struct Monitor {
 /// The engine can be asked only about the last event that it was given, so a request that the
 /// clause has no use for goes in as a probe. Left there, probes would fill the clause's window and
 /// slow every verdict.
+#[derive(Default)]
 struct Detour {
     /// The state before the first probe.
     start: Vec<(String, LeafState)>,
     /// The real events since then.
     events: Vec<Event>,
+    /// Indexes into `events`.
+    provisional: Vec<usize>,
     probes: usize,
 }
 
@@ -44,33 +47,68 @@ impl Monitor {
         }
     }
 
-    /// Whether the clause holds at the event that was just recorded.
-    pub fn holds(&mut self) -> Result<bool, String> {
+    /// Records an event that [`Self::withdraw`] can take out again.
+    pub fn record_provisionally(&mut self, event: &Event) {
+        self.end_long_detour();
+        // With no way back the event stays, which can only make a budget stricter.
+        if let Ok(detour) = self.detour() {
+            detour.provisional.push(detour.events.len());
+            detour.events.push(event.clone());
+        }
+        self.engine.observe(event);
+    }
+
+    pub fn confirm(&mut self) {
+        self.detour.iter_mut().for_each(|detour| detour.provisional.clear());
+    }
+
+    pub fn withdraw(&mut self) {
+        if let Some(detour) = self.detour.take_if(|detour| !detour.provisional.is_empty()) {
+            self.end(detour);
+        }
+    }
+
+    /// Whether the clause holds at this event. If the clause needs it, it has just been recorded.
+    pub fn verdict(&mut self, clause: &Clause, event: &Event) -> Result<bool, String> {
+        if !clause.needs(event) {
+            self.end_long_detour();
+            self.detour()?.probes += 1;
+            self.engine.observe(event);
+        }
         let verdict = self.engine.evaluate()?.into_values().next();
         verdict.ok_or_else(|| "a temporal clause has no verdict".into())
     }
 
-    /// Whether the clause holds at an event that it does not need to remember.
-    pub fn holds_at(&mut self, probe: &Event) -> Result<bool, String> {
-        self.end_long_detour();
-        match &mut self.detour {
-            Some(detour) => detour.probes += 1,
-            None => {
-                let start = self.engine.share_leaf_state().map_err(|error| error.to_string())?;
-                self.detour = Some(Detour { start, events: Vec::new(), probes: 1 });
-            }
-        }
-        self.engine.observe(probe);
-        self.holds()
+    fn detour(&mut self) -> Result<&mut Detour, String> {
+        let detour = match self.detour.take() {
+            Some(detour) => detour,
+            None => Detour {
+                start: self.engine.share_leaf_state().map_err(|error| error.to_string())?,
+                ..Detour::default()
+            },
+        };
+        Ok(self.detour.insert(detour))
     }
 
     fn end_long_detour(&mut self) {
-        let long = |detour: &mut Detour| detour.probes + detour.events.len() >= DETOUR_EVENTS;
-        let Some(Detour { start, events, .. }) = self.detour.take_if(long) else { return };
+        let long = |detour: &mut Detour| {
+            detour.provisional.is_empty() && detour.probes + detour.events.len() >= DETOUR_EVENTS
+        };
+        if let Some(detour) = self.detour.take_if(long) {
+            self.end(detour);
+        }
+    }
+
+    /// Goes back to the start, and takes the events again without the probes and provisional ones.
+    fn end(&mut self, Detour { start, events, provisional, .. }: Detour) {
         // If the engine does not go back, it has every event already, and probes change no verdict.
         if self.engine.adopt_leaf_state(&start) == Ok(1) {
             drop(start);
-            events.iter().for_each(|event| self.engine.step_monitors(event));
+            let kept = events
+                .iter()
+                .enumerate()
+                .filter(|(index, _)| provisional.binary_search(index).is_err());
+            kept.for_each(|(_, event)| self.engine.step_monitors(event));
         }
     }
 

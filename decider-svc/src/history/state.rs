@@ -1,6 +1,6 @@
 //! History in memory: a monitor for each clause, and the changes that the disk has yet to get.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use bulkhead_bus::service::ServiceError;
@@ -12,6 +12,8 @@ use super::monitor::Monitor;
 use super::store::{Change, Store};
 use crate::policy::{Clause, Policy};
 
+type Recording = fn(&mut Monitor, &Event);
+
 pub struct State {
     clauses: Arc<[Clause]>,
     /// In the order of `clauses`.
@@ -22,6 +24,12 @@ pub struct State {
     pub pending: Vec<Change>,
     /// Changes have been taken from `pending`, and are not durable yet.
     pub committing: bool,
+    /// Each clause's key, and the number of the first event that it may see.
+    firsts: BTreeMap<String, u64>,
+    /// The numbers of the events that may still be withdrawn.
+    provisional: Vec<u64>,
+    /// The clauses that the current step's events have reached.
+    pub touched: BTreeSet<usize>,
 }
 
 impl State {
@@ -41,6 +49,9 @@ impl State {
             next: stored.values().copied().max().unwrap_or_default(),
             pending: Vec::new(),
             committing: false,
+            firsts: stored.clone(),
+            provisional: Vec::new(),
+            touched: BTreeSet::new(),
         };
         // A new clause has no first event, and so sees nothing of the past.
         let firsts: Vec<_> = clauses.iter().map(|clause| stored.get(clause.key())).collect();
@@ -50,29 +61,70 @@ impl State {
             state.next = state.next.max(number + 1);
             state.timeline.not_before(event.timestamp());
             let sees = |index| known(index).is_some_and(|&first| first <= number);
-            if expiry < state.timeline.now() || state.feed(&event, sees).is_none() {
+            if expiry < state.timeline.now() || state.feed(&event, sees, Monitor::record).is_none()
+            {
                 state.pending.push(Change::Forget(key));
             }
         })?;
         for (slot, response) in store.left_open()? {
             let response = event::at(response, state.timeline.now());
-            state.record_for(&response, |index| known(index).is_some());
+            state.record_for(&response, |index| known(index).is_some(), Monitor::record);
             state.pending.push(Change::Close(slot));
         }
-
-        let first = |(clause, first): (&Clause, &Option<&u64>)| {
-            (clause.key().to_string(), first.copied().unwrap_or(state.next))
-        };
-        let current: BTreeMap<_, _> = clauses.iter().zip(&firsts).map(first).collect();
-        if current != stored {
-            state.pending.push(Change::Clauses(current));
-        }
+        state.note_clauses();
+        state.touched.clear();
         Ok(state)
+    }
+
+    /// A clause that the old policy had keeps its monitor, and any other starts empty.
+    pub fn install(&mut self, policy: &Policy) -> Result<(), String> {
+        let fresh = policy.clauses().iter().map(|clause| Monitor::new(clause, policy.schema()));
+        let mut monitors: Vec<_> = fresh.collect::<Result<_, _>>()?;
+        for (old, monitor) in self.clauses.iter().zip(self.monitors.drain(..)) {
+            let mut places = policy.clauses().iter().zip(&mut monitors);
+            if let Some((_, place)) = places.find(|(new, _)| new.key() == old.key()) {
+                *place = monitor;
+            }
+        }
+        (self.clauses, self.monitors) = (Arc::clone(policy.clauses()), monitors);
+        self.note_clauses();
+        Ok(())
+    }
+
+    fn note_clauses(&mut self) {
+        let first = |clause: &Clause| {
+            (clause.key().to_string(), self.firsts.get(clause.key()).copied().unwrap_or(self.next))
+        };
+        let current: BTreeMap<_, _> = self.clauses.iter().map(first).collect();
+        if current != self.firsts {
+            self.pending.push(Change::Clauses(current.clone()));
+            self.firsts = current;
+        }
     }
 
     /// The event's time must have come from `timeline` since the lock was taken.
     pub fn record(&mut self, event: &Event) {
-        self.record_for(event, |_| true);
+        self.record_for(event, |_| true, Monitor::record);
+    }
+
+    /// [`Self::confirm`] or [`Self::withdraw`] must follow before the lock is let go.
+    pub fn record_provisionally(&mut self, event: &Event) {
+        let number = self.record_for(event, |_| true, Monitor::record_provisionally);
+        self.provisional.extend(number);
+    }
+
+    pub fn confirm(&mut self) {
+        self.provisional.clear();
+        self.monitors.iter_mut().for_each(Monitor::confirm);
+    }
+
+    pub fn withdraw(&mut self) {
+        let numbers = std::mem::take(&mut self.provisional);
+        if !numbers.is_empty() {
+            let is_withdrawn = |change: &Change| matches!(change, Change::Append((_, number), _) if numbers.binary_search(number).is_ok());
+            self.pending.retain(|change| !is_withdrawn(change));
+            self.monitors.iter_mut().for_each(Monitor::withdraw);
+        }
     }
 
     pub fn take_number(&mut self) -> u64 {
@@ -80,19 +132,32 @@ impl State {
         self.next - 1
     }
 
-    fn record_for(&mut self, event: &Event, may_see: impl Fn(usize) -> bool) {
-        if let Some(reach) = self.feed(event, may_see) {
-            let key = (event.timestamp().saturating_add(reach), self.take_number());
-            self.pending.push(Change::Append(key, event.clone()));
-        }
+    /// Returns the event's number, if it is to be stored.
+    fn record_for(
+        &mut self,
+        event: &Event,
+        may_see: impl Fn(usize) -> bool,
+        record: Recording,
+    ) -> Option<u64> {
+        let reach = self.feed(event, may_see, record)?;
+        let number = self.take_number();
+        self.pending
+            .push(Change::Append((event.timestamp().saturating_add(reach), number), event.clone()));
+        Some(number)
     }
 
     /// Gives the event to each clause that needs it, and returns the longest reach among them.
-    fn feed(&mut self, event: &Event, may_see: impl Fn(usize) -> bool) -> Option<i64> {
+    fn feed(
+        &mut self,
+        event: &Event,
+        may_see: impl Fn(usize) -> bool,
+        record: Recording,
+    ) -> Option<i64> {
         let mut reach = None;
         for (index, (clause, monitor)) in self.clauses.iter().zip(&mut self.monitors).enumerate() {
             if may_see(index) && clause.needs(event) {
-                monitor.record(event);
+                record(monitor, event);
+                self.touched.insert(index);
                 reach = reach.max(Some(clause.reach()));
             }
         }

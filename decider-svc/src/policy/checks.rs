@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::clause::Clause;
 use super::finding::Finding;
 use super::foresight::{Comparison, Text};
+use super::futility;
 use super::rule::Rule;
 use crate::action::Action;
 use crate::home::Home;
@@ -32,6 +33,7 @@ pub fn check(
         checker.plain_comparisons(rule)?;
         checker.temporal_clauses(rule)?;
         checker.temporal_permit(rule)?;
+        checker.futility(rule);
     }
     Ok(checker.warnings)
 }
@@ -185,6 +187,26 @@ impl Checker<'_> {
             self.warn(Finding::new(text, at, format!("if it should, {fix}")));
         }
         Ok(())
+    }
+
+    fn futility(&mut self, rule: &Rule) {
+        let clauses = || rule.clauses().filter_map(|index| self.clauses.get(index));
+        let comparisons = rule.actions.iter().flat_map(|&action| rule.comparisons(action));
+        let now = comparisons
+            .filter_map(|found| futility::of_text(&found.field, &found.text, &rule.actions));
+        let past = clauses().flat_map(Clause::texts).filter_map(|(field, text, action)| {
+            let actions = action.map_or_else(|| rule.actions.clone(), |action| vec![action]);
+            futility::of_text(field, &Text::literal(text), &actions)
+        });
+        let parts = now.chain(past).chain(clauses().filter_map(futility::of_clause));
+        let found: Vec<_> = match futility::of_rule(rule) {
+            Some(whole) => vec![("", whole)],
+            None => parts.map(|part| ("a condition of ", part)).collect(),
+        };
+        for (extent, (why, fix)) in found {
+            let text = format!("{extent}{} can never match: {why}", rule.name());
+            self.warn(Finding::new(text, Some(rule.span.start), fix));
+        }
     }
 
     fn warn(&mut self, warning: Finding) {

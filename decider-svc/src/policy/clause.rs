@@ -3,6 +3,9 @@
 //! Call an event idle if it matches none of the clause's predicates. Most clauses give the same
 //! verdicts with or without idle events, and those are never stored for them. The others, such as
 //! any with `previous`, get every event.
+//!
+//! `::allowed` and `::denied` exist only for a clause that names one of them. So `previous` means what
+//! it does in Strands Box, whatever other rules are added.
 
 use dogwood_language::temporal_ast::{
     AggExprKind, BinderSlot, Condition, ConditionKind, Predicate, Term, TypedBinder, WithinSpec,
@@ -25,8 +28,11 @@ pub struct Clause {
 struct Filter {
     action: String,
     kind: String,
-    literals: Vec<(Vec<String>, Value)>,
+    literals: Vec<Field>,
 }
+
+/// A path such as `input.host`, and its value.
+type Field = (Vec<String>, Value);
 
 /// What is known of a formula.
 #[derive(Clone, Copy)]
@@ -97,14 +103,38 @@ impl Clause {
     pub fn needs(&self, event: &Event) -> bool {
         let passes =
             |filter: &Filter| filter.kind == event.kind() && filter.passes(event, |_| true);
-        self.needs_every_event || self.filters.iter().any(passes)
+        let exists = !is_verdict(event.kind()) || self.names_verdicts();
+        self.needs_every_event && exists || self.filters.iter().any(passes)
+    }
+
+    pub fn names_verdicts(&self) -> bool {
+        self.filters.iter().any(|filter| is_verdict(&filter.kind))
+    }
+
+    /// Whether a connection or a request to this host can change its value.
+    pub fn sees_traffic_to(&self, host: &Value) -> bool {
+        let is_about_others = |filter: &Filter| {
+            filter.literals.iter().any(|(path, value)| *path == ["input", "host"] && value != host)
+        };
+        let is_network =
+            |filter: &&Filter| Action::NETWORK.iter().any(|action| action.name() == filter.action);
+        self.needs_every_event || !self.filters.iter().filter(is_network).all(is_about_others)
+    }
+
+    /// Each predicate's action, kind of event and fixed fields.
+    pub fn predicates(&self) -> impl Iterator<Item = (Option<Action>, &str, &[Field])> {
+        self.filters
+            .iter()
+            .map(|filter| (Action::named(&filter.action), &*filter.kind, &*filter.literals))
     }
 
     /// Whether it may need the response or the error that follows this request.
     pub fn needs_outcome(&self, request: &Event) -> bool {
         // A response restates the input, except that it counts the bytes really delivered.
         let known = |path: &[String]| matches!(path, [group, name, ..] if group == "input" && name != "body_bytes");
-        let passes = |filter: &Filter| filter.kind != "request" && filter.passes(request, known);
+        let passes = |filter: &Filter| {
+            matches!(&*filter.kind, "response" | "error") && filter.passes(request, known)
+        };
         self.needs_every_event || self.filters.iter().any(passes)
     }
 
@@ -121,6 +151,10 @@ impl Clause {
         });
         past.chain(self.context_texts.iter().map(|(field, text)| (&**field, &**text, None)))
     }
+}
+
+fn is_verdict(kind: &str) -> bool {
+    matches!(kind, "allowed" | "denied")
 }
 
 impl Filter {

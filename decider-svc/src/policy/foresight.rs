@@ -196,7 +196,7 @@ fn any(values: impl IntoIterator<Item = Option<bool>>) -> Option<bool> {
 
 /// Recognises `field == "a"`, `field like "a*"`, `["a", "b"].contains(field)` and a set field's
 /// `contains`, `containsAny` and `containsAll`.
-fn compared(condition: &Expr) -> Option<(&str, Vec<Text>)> {
+pub fn compared(condition: &Expr) -> Option<(&str, Vec<Text>)> {
     use BinaryOp::{Contains, ContainsAll, ContainsAny, Eq};
     match condition.expr_kind() {
         ExprKind::Like { expr, pattern } => {

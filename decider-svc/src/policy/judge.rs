@@ -59,9 +59,11 @@ impl Judge {
         })
     }
 
+    /// A condition with a clause that `is_settled` counts in the request's favour.
     pub fn judge(
         &self,
         request: &Request,
+        is_settled: impl Fn(usize) -> bool,
         mut holds: impl FnMut(usize) -> Result<bool, String>,
     ) -> Result<Ruling, String> {
         let slice = self.slices.get(&request.action).ok_or("the action is unknown")?;
@@ -81,7 +83,11 @@ impl Judge {
         let (mut permits, mut forbids) = (Vec::new(), Vec::new());
         'rules: for rule in &slice.rules {
             for conjunct in &rule.conjuncts {
-                if !is_met(conjunct).map_err(|error| format!("{} failed: {error}", rule.name()))? {
+                let met = match conjunct.clauses.iter().any(|(_, clause)| is_settled(*clause)) {
+                    true => Ok(rule.permits),
+                    false => is_met(conjunct),
+                };
+                if !met.map_err(|error| format!("{} failed: {error}", rule.name()))? {
                     continue 'rules;
                 }
             }
@@ -124,6 +130,11 @@ impl Slice {
             (Value::Array(items), _) => {
                 let items = items.iter().map(|item| self.convert(item));
                 ast::Value::set(items.collect::<Result<Vec<_>, _>>()?, None)
+            }
+            (Value::Object(fields), _) => {
+                let fields =
+                    fields.iter().map(|(name, field)| Ok((name.as_str(), self.convert(field)?)));
+                ast::Value::record(fields.collect::<Result<Vec<_>, String>>()?, None)
             }
             _ => return Err("an input field has a type that no action declares".into()),
         })

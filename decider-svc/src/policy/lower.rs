@@ -12,18 +12,17 @@ use super::finding::Finding;
 use super::rule::Rule;
 use crate::action::{ACTION_TYPE, Action};
 
-pub const ACTION_SCHEMA: &str = include_str!("actions.cedarschema");
-pub const EVENT_SCHEMA: &str = include_str!("events.dwschema");
-
 const SCHEMA_FIX: &str = "use the actions, events, fields and types that docs/policy.md lists";
+const LABEL_FIX: &str =
+    "use a label from `[labels]` in box.toml; a new one needs a restart of the box";
 const SYNTAX: &str = "failed to parse policy source";
 const SYNTAX_FIX: &str = "a rule reads `permit (principal, action == Box::Action::\"fs:read\", \
                           resource) when { ... };`";
 
-pub fn lower(text: &str) -> Result<LoweredPolicySet, Finding> {
-    let service = ServiceSchema::builder().event_schema_str(EVENT_SCHEMA).build();
+pub fn lower(text: &str, actions: &str) -> Result<LoweredPolicySet, Finding> {
+    let service = ServiceSchema::builder().event_schema_str(bulkhead_schema::EVENTS).build();
     let service = service.map_err(Finding::internal)?;
-    let schema = PolicySchema::from_cedarschema_str(ACTION_SCHEMA).map_err(Finding::internal)?;
+    let schema = PolicySchema::from_cedarschema_str(actions).map_err(Finding::internal)?;
     let parsed = ParsedPolicySet::parse(text, &service).map_err(|error| syntax(&error))?;
     for policy in parsed.policies() {
         if let Some(provider) = policy.provider_invocations().next() {
@@ -78,6 +77,7 @@ pub fn validate(
     let (message, fix) = match message.split_once(" set by the event schema's `max_window`") {
         // The library's advice is to edit that schema, which a policy cannot do.
         Some((cause, _)) => (cause, "use a window of at most 30d".into()),
+        None if message.contains("input.labels.") => (message, LABEL_FIX.into()),
         None => (message, error.help().map_or_else(|| SCHEMA_FIX.into(), |help| help.to_string())),
     };
     Err(Finding::new(format!("policy fails schema validation: {place}{message}"), at, fix))

@@ -4,6 +4,7 @@ mod checks;
 mod clause;
 mod finding;
 mod foresight;
+mod futility;
 mod judge;
 mod limits;
 mod lower;
@@ -19,13 +20,12 @@ use crate::action::Action;
 use crate::home::Home;
 use crate::request::Request;
 use crate::ruling::Ruling;
+use crate::vocabulary::Vocabulary;
 pub use clause::Clause;
 use finding::{Finding, Source};
 use foresight::Facts;
 use judge::Judge;
 pub use limits::STACK_BYTES;
-#[cfg(test)]
-pub use lower::{ACTION_SCHEMA, EVENT_SCHEMA};
 use rule::Rule;
 
 pub struct Policy {
@@ -34,13 +34,18 @@ pub struct Policy {
     clauses: Arc<[Clause]>,
     schema: Schema,
     judge: Judge,
+    text: String,
 }
 
 impl Policy {
     /// Returns the policy with its warnings, or the whole text of its refusal.
-    pub fn load(path: &str, text: &str, home: &Home) -> Result<(Self, Vec<String>), String> {
+    pub fn load(
+        path: &str,
+        text: &str,
+        vocabulary: &Vocabulary,
+    ) -> Result<(Self, Vec<String>), String> {
         let source = Source { path, text: text.strip_prefix('\u{feff}').unwrap_or(text) };
-        match Self::build(source.text, home) {
+        match Self::build(source.text, vocabulary) {
             Ok((policy, warnings)) => {
                 Ok((policy, warnings.iter().map(|warning| source.warning(warning)).collect()))
             }
@@ -48,15 +53,15 @@ impl Policy {
         }
     }
 
-    fn build(text: &str, home: &Home) -> Result<(Self, Vec<Finding>), Finding> {
+    fn build(text: &str, vocabulary: &Vocabulary) -> Result<(Self, Vec<Finding>), Finding> {
         limits::check(text)?;
-        let lowered = lower::lower(text)?;
+        let lowered = lower::lower(text, &vocabulary.action_schema())?;
         let (rules, clauses) = rule::collect(&lowered)?;
         lower::validate(&lowered, &rules, text)?;
-        let warnings = checks::check(&rules, &clauses, text, home)?;
+        let warnings = checks::check(&rules, &clauses, text, &vocabulary.home)?;
         let judge = Judge::new(&rules)?;
         let schema = lowered.cedar_schema().clone();
-        Ok((Self { rules, clauses: clauses.into(), schema, judge }, warnings))
+        Ok((Self { rules, clauses: clauses.into(), schema, judge, text: text.into() }, warnings))
     }
 
     /// `holds` tells whether one of [`Self::clauses`] holds. It is asked only when a rule's earlier
@@ -66,7 +71,35 @@ impl Policy {
         request: &Request,
         holds: impl FnMut(usize) -> Result<bool, String>,
     ) -> Ruling {
-        self.judge.judge(request, holds).unwrap_or_else(Ruling::Fault)
+        self.judge.judge(request, |_| false, holds).unwrap_or_else(Ruling::Fault)
+    }
+
+    /// Judges a network request that is already under way, after a change to some clauses or, with
+    /// `None`, to the policy. Gives a denial or nothing.
+    ///
+    /// A condition on the host's own traffic, such as a budget, stays as it was when the request was
+    /// admitted. Otherwise the request that uses a budget up would end all those within it.
+    pub fn objection(
+        &self,
+        request: &Request,
+        changed: Option<&[usize]>,
+        holds: impl FnMut(usize) -> Result<bool, String>,
+    ) -> Option<Ruling> {
+        let host = request.field("host")?;
+        let is_settled = |index: usize| {
+            self.clauses.get(index).is_some_and(|clause| clause.sees_traffic_to(host))
+        };
+        let rules = self.rules.iter().filter(|rule| rule.actions.contains(&request.action));
+        let mut live = rules.flat_map(|rule| rule.clauses()).filter(|index| !is_settled(*index));
+        if changed.is_some_and(|changed| !live.any(|index| changed.contains(&index))) {
+            return None;
+        }
+        let ruling = self.judge.judge(request, is_settled, holds).unwrap_or_else(Ruling::Fault);
+        (!ruling.permits()).then_some(ruling)
+    }
+
+    pub fn spells_out(&self, word: &str) -> bool {
+        self.text.contains(&format!("\"{word}\""))
     }
 
     pub fn clauses(&self) -> &Arc<[Clause]> {

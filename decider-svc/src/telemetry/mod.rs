@@ -1,6 +1,6 @@
 //! The decision log. Records wait in a bounded queue, and a thread writes them in batches.
 
-mod file;
+mod export;
 mod otlp;
 mod record;
 
@@ -10,10 +10,12 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, SystemTime};
 
+use bulkhead_log::{Rotation, Writer};
+
 use crate::lock;
-use file::LogFile;
+pub use export::Export;
 use otlp::Encoder;
-pub use record::{Details, Record, Subject, clip, logged_args};
+pub use record::{Details, Parent, Record, Subject, clip, logged_args};
 
 /// How long a record waits for company, and how long a failed write waits to be tried again.
 const BATCH_DELAY: Duration = Duration::from_millis(50);
@@ -47,11 +49,28 @@ struct Queue {
 
 impl Log {
     /// Writes `box_started` before it returns, so a box whose log is unwritable does not start.
-    pub fn open(folder: &Path, box_id: &str, run_id: &str) -> Result<Self, String> {
-        let path = folder.join(bulkhead_log::FILE_NAME);
-        let started = LogFile::open(&path).and_then(|mut file| {
-            Self::start(box_id, run_id, move |lines: &[u8]| file.append(lines))
+    pub fn open(
+        folder: &Path,
+        box_id: &str,
+        run_id: &str,
+        export: Option<Export>,
+    ) -> Result<Self, String> {
+        let started = Writer::open(folder, Rotation::default()).and_then(|mut writer| {
+            // The start does not wait for the disk: the next batch follows at once.
+            let mut is_first = true;
+            Self::start(box_id, run_id, move |lines: &[u8]| {
+                writer.append(lines)?;
+                export.iter().for_each(|export| export.offer(lines));
+                // The lines are in the file, and must not be written again.
+                if !std::mem::take(&mut is_first)
+                    && let Err(error) = writer.sync()
+                {
+                    tracing::error!(%error, "the decision log was not synced");
+                }
+                Ok(())
+            })
         });
+        let path = folder.join(bulkhead_log::FILE_NAME);
         started
             .map_err(|error| format!("cannot write the decision log {}: {error}", path.display()))
     }
@@ -107,6 +126,18 @@ impl Log {
         }
         if before == 0 || (before < BATCH_BYTES && queue.bytes >= BATCH_BYTES) {
             self.shared.work.notify_one();
+        }
+    }
+
+    /// Adds a line of the agent's own telemetry, unless that could hold a decision back.
+    pub fn relay(&self, line: Vec<u8>) {
+        if !bulkhead_log::is_agents_line(&line)
+            || serde_json::from_slice::<serde::de::IgnoredAny>(&line).is_err()
+        {
+            return tracing::warn!("the gateway relayed a line that is not marked as the agent's");
+        }
+        if lock(&self.shared.queue).bytes < BATCH_BYTES {
+            self.push(vec![Record::Relayed(line)]);
         }
     }
 

@@ -8,7 +8,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use bulkhead_log::names;
 
-use super::record::{Details, Record, Subject, clip};
+use super::record::{Details, Parent, Record, Subject, clip};
 use crate::ruling::Ruling;
 
 /// A line ends with the record that takes it past this size.
@@ -64,8 +64,9 @@ impl Encoder {
         for run in records.chunk_by(|(_, first), (_, second)| scope(first) == scope(second)) {
             for (index, (time, record)) in run.iter().enumerate() {
                 self.add(*time, record);
-                if self.logs.len() > LINE_BYTES || index + 1 == run.len() {
-                    self.end_lines(scope(record));
+                let is_full = self.logs.len() > LINE_BYTES || index + 1 == run.len();
+                if let Some(scope) = scope(record).filter(|_| is_full) {
+                    self.end_lines(scope);
                 }
             }
         }
@@ -74,13 +75,17 @@ impl Encoder {
 
     fn add(&mut self, time: SystemTime, record: &Record) {
         self.attributes.0.clear();
+        let mut parent = None;
         let (trace, span_name, failed) = match record {
+            Record::Relayed(line) => return self.lines.extend(line),
             Record::Decision { subject, ruling } => {
                 let (number, text) = if ruling.permits() { (9, "permit") } else { (13, "deny") };
                 self.attributes.decision(subject, ruling, text);
                 put!(self.logs, r#"{{"severityNumber":{number},"severityText":"{text}","#);
                 put!(self.logs, r#""eventName":"{}","#, names::DECISION_EVENT);
-                (self.random.u128(1..), ("policy", subject.action.name()), record.is_fault())
+                parent = subject.parent;
+                let trace = parent.map_or_else(|| self.random.u128(1..), |parent| parent.trace);
+                (trace, ("policy", subject.action.name()), record.is_fault())
             }
             Record::Control { operation, subject, refusal } => {
                 let outcome = if refusal.is_some() { "refused" } else { "ok" };
@@ -100,10 +105,17 @@ impl Encoder {
             self.spans.extend(br#""status":{"code":2},"#);
         }
         let ids = format!(r#""traceId":"{trace:032x}","spanId":"{:016x}""#, self.random.u64(1..));
-        for items in [&mut self.logs, &mut self.spans] {
-            put!(items, r#"{ids},"attributes":"#);
-            list(items, &self.attributes.0);
-            items.extend(b"},");
+        let mut in_the_record = Attributes::default();
+        if let Some(Parent { span, .. }) = parent {
+            put!(self.spans, r#""parentSpanId":"{span:016x}","#);
+            in_the_record.text(names::PARENT_SPAN, &format!("{span:016x}"));
+        }
+        for (items, first) in [(&mut self.logs, in_the_record.0.as_slice()), (&mut self.spans, &[])]
+        {
+            put!(items, r#"{ids},"attributes":["#);
+            items.extend(first);
+            items.extend(self.attributes.0.strip_suffix(b",").unwrap_or_default());
+            items.extend(b"]},");
         }
     }
 
@@ -166,8 +178,12 @@ impl Attributes {
             self.texts(names::DETERMINING_IDS, rules.iter().map(|rule| &rule.id));
         }
         self.text(names::CALLER, &subject.caller);
-        if let Details::File { operation } = subject.details {
-            self.text(names::FILE_OPERATION, operation);
+        match &subject.details {
+            Details::File { operation } => self.text(names::FILE_OPERATION, operation),
+            Details::Command { subcommand, .. } => {
+                self.optional(names::SUBCOMMAND, subcommand.as_deref())
+            }
+            Details::Network { .. } | Details::None => {}
         }
     }
 
@@ -181,7 +197,7 @@ impl Attributes {
                 put!(self.0, r#"{{"intValue":"{port}"}}}},"#);
                 self.optional(names::HTTP_METHOD, method.as_deref());
             }
-            Details::Command { args, cwd } => {
+            Details::Command { args, cwd, .. } => {
                 self.text(names::COMMAND, resource);
                 self.texts(names::COMMAND_ARGS, std::iter::once(resource).chain(args));
                 self.text(names::WORKING_DIRECTORY, cwd);
@@ -227,10 +243,11 @@ impl Attributes {
     }
 }
 
-fn scope(record: &Record) -> &'static str {
+fn scope(record: &Record) -> Option<&'static str> {
     match record {
-        Record::Decision { .. } => names::POLICY_SCOPE,
-        Record::Control { .. } => names::CONTROL_SCOPE,
+        Record::Decision { .. } => Some(names::POLICY_SCOPE),
+        Record::Control { .. } => Some(names::CONTROL_SCOPE),
+        Record::Relayed(_) => None,
     }
 }
 

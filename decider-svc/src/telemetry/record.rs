@@ -9,23 +9,60 @@ const MAX_OPTION_NAME_BYTES: usize = 32;
 const REDACTED: &str = "<redacted>";
 
 pub enum Record {
-    Decision { subject: Subject, ruling: Ruling },
-    Control { operation: &'static str, subject: String, refusal: Option<String> },
+    Decision {
+        subject: Subject,
+        ruling: Ruling,
+    },
+    Control {
+        operation: &'static str,
+        subject: String,
+        refusal: Option<String>,
+    },
+    /// A whole line, from the agent.
+    Relayed(Vec<u8>),
 }
 
 /// What was asked for. Every text in it has been through [`clip`].
+#[derive(Clone)]
 pub struct Subject {
     pub action: Action,
     pub resource: String,
     pub caller: String,
     pub details: Details,
+    pub parent: Option<Parent>,
 }
 
+/// The caller's span.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Parent {
+    pub trace: u128,
+    pub span: u64,
+}
+
+impl Parent {
+    /// From a W3C `traceparent`.
+    pub fn parse(text: &str) -> Option<Self> {
+        let mut parts = text.split('-');
+        let mut part = |digits: usize| {
+            let is_hex = |part: &&str| {
+                part.len() == digits
+                    && part.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+            };
+            u128::from_str_radix(parts.next().filter(is_hex)?, 16).ok()
+        };
+        let (version, trace, span, _flags) = (part(2)?, part(32)?, part(16)?, part(2)?);
+        // A later version may add fields.
+        let is_whole = version != 0xff && (version != 0 || parts.next().is_none());
+        (is_whole && trace != 0 && span != 0).then_some(Self { trace, span: span as u64 })
+    }
+}
+
+#[derive(Clone)]
 pub enum Details {
     None,
     File { operation: &'static str },
     Network { id: String, host: String, port: u32, method: Option<String> },
-    Command { args: Vec<String>, cwd: String },
+    Command { args: Vec<String>, subcommand: Option<String>, cwd: String },
 }
 
 impl Record {
@@ -39,7 +76,11 @@ impl Record {
 
     /// Roughly its size in the file.
     pub(super) fn bytes(&self) -> usize {
-        let Self::Decision { subject, .. } = self else { return 1024 };
+        let subject = match self {
+            Self::Decision { subject, .. } => subject,
+            Self::Control { .. } => return 1024,
+            Self::Relayed(line) => return line.len(),
+        };
         let args = match &subject.details {
             Details::Command { args, .. } => args.iter().map(String::len).sum(),
             _ => 0,
@@ -97,6 +138,27 @@ mod tests {
         let long = format!("--{}", "a".repeat(33));
         for hidden in ["secret", "-psecret", "-1", "--", "--Ab", "--a1", "---a", "a=b", "", &long] {
             assert_eq!(redact(hidden), "<redacted>", "{hidden}");
+        }
+    }
+
+    #[test]
+    fn only_a_valid_traceparent_is_a_parent() {
+        let valid = "00-0af7651916cd43dd8448eb211c80319c-00000000000000ff-00";
+        assert_eq!(
+            Parent::parse(valid),
+            Some(Parent { trace: 0x0af7651916cd43dd8448eb211c80319c, span: 255 })
+        );
+        assert!(Parent::parse(&format!("01{}-more", &valid[2..])).is_some());
+        for invalid in [
+            "",
+            &valid[1..],
+            &valid.to_uppercase(),
+            &valid.replace("ff", "00"),
+            &valid.replacen("00", "ff", 1),
+            &valid.replace("-00000", "-+0000"),
+            &format!("{valid}-more"),
+        ] {
+            assert_eq!(Parent::parse(invalid), None, "{invalid}");
         }
     }
 

@@ -8,8 +8,7 @@ use fastrand::Rng;
 
 use super::rig::*;
 use crate::history::event;
-use crate::home::Home;
-use crate::policy::{ACTION_SCHEMA, EVENT_SCHEMA, Policy};
+use crate::policy::Policy;
 use crate::request::{Request, describe};
 
 const RULES: usize = 8;
@@ -23,6 +22,8 @@ fn predicate(random: &mut Rng) -> String {
         r#""fs:read"::request{ input.path: "/a" }"#,
         r#""fs:read"::response{ input.path: context.input.path }"#,
         r#""fs:read"::error{}"#,
+        r#""fs:read"::allowed{ input.labels.sensitive: true }"#,
+        r#""fs:write"::denied{}"#,
         r#""fs:write"::request{}"#,
         r#""fs:write"::response{ input.path: "/b", output.result: Box::FsResponseResult::"completed" }"#,
         r#""shell:spawn"::response{ input.arg1: "test", output.status: 0 }"#,
@@ -70,7 +71,7 @@ fn policy(random: &mut Rng) -> String {
 }
 
 fn operation(random: &mut Rng) -> (Ask, Outcome) {
-    let path = pick(random, &["/a", "/b", "/c"]);
+    let path = pick(random, &["/a", "/b", "/home/user/customers/c"]);
     let ending = [Ending::Completed, Ending::Completed, Ending::Failed, Ending::Indeterminate];
     let outcome = ended(ending[random.usize(..4)]);
     match random.u32(..7) {
@@ -83,8 +84,9 @@ fn operation(random: &mut Rng) -> (Ask, Outcome) {
 }
 
 fn stock(policy: &str) -> [Authorizer; 2] {
-    let service = ServiceSchema::builder().event_schema_str(EVENT_SCHEMA).build().unwrap();
-    let schema = PolicySchema::from_cedarschema_str(ACTION_SCHEMA).unwrap();
+    let service =
+        ServiceSchema::builder().event_schema_str(bulkhead_schema::EVENTS).build().unwrap();
+    let schema = PolicySchema::from_cedarschema_str(&vocabulary().action_schema()).unwrap();
     let lowered = || LoweredPolicySet::from_str(policy, &service, &schema).unwrap();
     let local = Authorizer::builder(lowered()).temporal_engine(LocalTemporalEngine::new());
     [Authorizer::new(lowered()), local.build().unwrap()]
@@ -102,18 +104,26 @@ fn submit(engine: &mut Authorizer, event: &Event) -> Vec<usize> {
 
 #[test]
 fn verdicts_and_rules_equal_the_stock_engines() {
-    let home = Home::new(HOME);
+    let vocabulary = vocabulary();
     let (mut permits, mut denials, mut skipping, mut complete) = (0, 0, 0, 0);
     for seed in 0..20 {
         let mut random = Rng::with_seed(seed);
         let policy = policy(&mut random);
-        for clause in Policy::load("p.dw", &policy, &home).unwrap().0.clauses().iter() {
+        for clause in Policy::load("p.dw", &policy, &vocabulary).unwrap().0.clauses().iter() {
             *if clause.needs_every_event() { &mut complete } else { &mut skipping } += 1;
         }
-        let (mut rig, mut engines, mut now) = (Rig::new(&policy), stock(&policy), 0);
+        // A rule has a verdict's event in its history only if it names one.
+        let names_verdicts = |index: usize| {
+            ["::allowed", "::denied"]
+                .iter()
+                .any(|kind| policy.lines().nth(index).unwrap().contains(kind))
+        };
+        let (mut rig, mut engines, mut now) =
+            (Rig::new(&policy), [stock(&policy), stock(&policy)], 0);
         for step in 0..100 {
             match step {
                 40 => rig = rig.restart(&policy),
+                55 => rig.reload(&format!("// moved down\n{policy}")),
                 70 => rig = rig.crash(&policy),
                 _ => {}
             }
@@ -121,19 +131,34 @@ fn verdicts_and_rules_equal_the_stock_engines() {
             now += pause;
             rig.clock.pass(pause);
             let (ask, outcome) = operation(&mut random);
-            let request =
-                Request::check(&ask, describe(&ask, &home).unwrap().action, &home).unwrap();
+            let request = Request::check(
+                &ask,
+                describe(&ask, &vocabulary.home, |_| false).unwrap().action,
+                &vocabulary,
+            )
+            .unwrap();
             let verdict = rig.perform(ask, outcome.clone());
             assert_ne!(verdict.cause(), Cause::InternalFault, "{}", verdict.denial);
             let cited = |index: &usize| verdict.denial.contains(&format!("[policy: r{index}]"));
             let ours: Vec<_> = (0..RULES).filter(cited).collect();
-            for engine in &mut engines {
-                let theirs = submit(engine, &event::at(event::request(&request), now));
-                assert_eq!(ours, theirs, "seed {seed}, step {step}:\n{policy}");
-                assert_eq!(verdict.permits(), theirs.is_empty());
-                if verdict.permits() {
-                    let ending = event::ending(&request, &outcome).unwrap().unwrap();
-                    submit(engine, &event::at(ending, now));
+            assert_eq!(verdict.permits(), ours.is_empty());
+            for (engines, with_verdicts) in engines.iter_mut().zip([false, true]) {
+                let own = |rules: &[usize]| -> Vec<_> {
+                    rules
+                        .iter()
+                        .copied()
+                        .filter(|index| names_verdicts(*index) == with_verdicts)
+                        .collect()
+                };
+                for engine in engines {
+                    let theirs = submit(engine, &event::at(event::request(&request), now));
+                    assert_eq!(own(&ours), own(&theirs), "seed {seed}, step {step}:\n{policy}");
+                    let kind = if verdict.permits() { event::allowed } else { event::denied };
+                    let ending =
+                        event::ending(&request, &outcome).unwrap().filter(|_| verdict.permits());
+                    for event in with_verdicts.then(|| kind(&request)).into_iter().chain(ending) {
+                        submit(engine, &event::at(event, now));
+                    }
                 }
             }
             *if verdict.permits() { &mut permits } else { &mut denials } += 1;

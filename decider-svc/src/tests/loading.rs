@@ -1,13 +1,13 @@
 use super::rig::*;
 use crate::action::Action;
 use crate::home::Home;
-use crate::policy::{ACTION_SCHEMA, Policy, STACK_BYTES};
+use crate::policy::{Policy, STACK_BYTES};
 
 const RECENT_READ: &str =
     r#"when temporal { formerly within 1h Box::Action::"fs:read"::request{} }"#;
 
 fn load(text: &str) -> Result<(Policy, Vec<String>), String> {
-    Policy::load("p.dw", text, &Home::new(HOME))
+    Policy::load("p.dw", text, &vocabulary())
 }
 
 fn refusal(text: &str) -> String {
@@ -60,6 +60,7 @@ fn each_mistake_is_refused_at_its_line() {
         ),
         (forbid("net:connect", r#"context.input.port like "4*""#), schema, r#"rule @id("a")"#),
         (forbid("shell:exec", r#"context.input.arg1 == "x""#), schema, "has arg1"),
+        (forbid("fs:read", "context.input.labels.secret"), schema, "`[labels]` in box.toml"),
         (forbid_after(r#"formerly within 1h Box::Action::"fs:read"::done{}"#), schema, "done"),
         (forbid_after(&read_of("/a").replace("1h", "31d")), schema, "at most 30d"),
         (
@@ -115,6 +116,34 @@ fn a_doubtful_rule_loads_with_one_warning() {
         (forbid("fs:read", r#"context.input.path like "/home/*""#), "spelled with ~"),
         (narrow + rule("permit", "a", "fs:write", RECENT_READ).as_str(), "does not limit"),
         (forbid_after(r#"previous within 1h Box::Action::"fs:read"::request{}"#), "every event"),
+        (
+            forbid("fs:read", r#"context.input.operation == Box::FsWriteOperation::"symlink""#),
+            "is an operation of fs:write",
+        ),
+        (
+            forbid("shell:exec", "context has output && context.output.status == 0"),
+            "never match: `context.output` is empty",
+        ),
+        (forbid("net:connect", "context.input has operation"), "exclude every action"),
+        (
+            forbid("shell:exec", r#"context.input.program == "a" && context.input.program == "b""#),
+            "two values of program",
+        ),
+        (forbid("fs:read", r#"context.input.path like "src/*""#), "never relative"),
+        (forbid("net:connect", r#"context.input.host == "https://a.test""#), "no scheme or path"),
+        (forbid("http:request", r#"context.input.method == "post""#), "is uppercase"),
+        (forbid("shell:exec", r#"context.input.cwd like "~/*""#), "cwd is absolute"),
+        (forbid("fs:read", r#"context.input.caller == "git""#), "no such caller"),
+        (
+            forbid_after(r#"formerly within 1h Box::Action::"shell:exec"::error{}"#),
+            "has no `::error` event",
+        ),
+        (
+            forbid_after(
+                r#"formerly within 1h Box::Action::"fs:read"::allowed{ input.path: ".env" }"#,
+            ),
+            "never relative",
+        ),
     ];
     for (policy, detail) in cases {
         let (_, warnings) = load(&policy).unwrap();
@@ -130,7 +159,9 @@ fn every_shipped_policy_loads_without_a_word() {
     let top = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
     let examples = top.join("examples").read_dir().unwrap().map(|entry| entry.unwrap().path());
     let folders = examples.filter(|path| path.is_dir()).chain([top.join("tests/bench")]);
-    let files = folders.map(|folder| std::fs::read_to_string(folder.join("policy.dw")).unwrap());
+    let files = folders
+        .filter(|folder| !folder.ends_with("recipes"))
+        .map(|folder| std::fs::read_to_string(folder.join("policy.dw")).unwrap());
     let manual = std::fs::read_to_string(top.join("docs/policy.md")).unwrap();
     let quoted = manual.split("```cedar").skip(1).map(|rest| rest.split("```").next().unwrap());
     let policies: Vec<_> = files.chain(quoted.map(String::from)).collect();
@@ -208,7 +239,8 @@ fn named_paths_are_those_that_file_permits_ask_for() {
 
 #[test]
 fn the_listed_file_fields_are_the_schemas() {
-    let inputs = ACTION_SCHEMA.lines().filter(|line| line.contains("operation:"));
+    let schema = vocabulary().action_schema();
+    let inputs = schema.lines().filter(|line| line.contains("operation:"));
     let inputs: Vec<_> = inputs.map(|line| line.split_once('{').unwrap().1).collect();
     assert_eq!(inputs.len(), 5);
     for input in inputs {

@@ -1,5 +1,7 @@
 //! Tests of the whole decider, on a simulated disk and clock unless they are about real files.
 
+mod connections;
+mod corpus;
 mod differential;
 mod history;
 mod loading;
@@ -8,3 +10,4 @@ mod requests;
 mod rig;
 mod service;
 mod store;
+mod verdict_events;

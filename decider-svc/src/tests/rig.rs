@@ -8,9 +8,9 @@ use serde_json::Value as Json;
 
 use crate::decider::Decider;
 use crate::history::{Clock, History, Store};
-use crate::home::Home;
 use crate::policy::Policy;
 use crate::telemetry::Log;
+use crate::vocabulary::Vocabulary;
 
 pub const HOME: &str = "/home/user";
 pub const ALLOW_ALL: &str = r#"@id("all") permit (principal, action, resource);"#;
@@ -91,7 +91,7 @@ impl Clock for TestClock {
 }
 
 pub struct Rig {
-    pub decider: Decider,
+    pub decider: Arc<Decider>,
     pub disk: Arc<Disk>,
     pub clock: TestClock,
     pub log: Arc<Log>,
@@ -117,9 +117,9 @@ impl Rig {
     }
 
     fn start(policy: &str, disk: Arc<Disk>, clock: TestClock) -> Self {
-        let home = Home::new(HOME);
+        let vocabulary = vocabulary();
         let (policy, _) =
-            Policy::load("p.dw", policy, &home).unwrap_or_else(|text| panic!("{text}"));
+            Policy::load("p.dw", policy, &vocabulary).unwrap_or_else(|text| panic!("{text}"));
         let store = Store::on(Backend(Arc::clone(&disk)));
         let history = History::open(store, &policy, Box::new(clock.clone())).unwrap();
         let (log_full, log_lines) = <(Arc<AtomicBool>, Arc<Mutex<Vec<u8>>>)>::default();
@@ -130,8 +130,12 @@ impl Rig {
         });
         let log = Arc::new(log.unwrap());
         let roles = [Role::Shell, Role::Files, Role::Egress, Role::Python, Role::Mcp];
-        let decider = Decider::new(policy, home, history, Arc::clone(&log), roles);
-        Self { decider, disk, clock, log, log_full, log_lines }
+        let decider = Decider::new(policy, vocabulary, history, Arc::clone(&log), roles);
+        Self { decider: decider.into(), disk, clock, log, log_full, log_lines }
+    }
+
+    pub fn reload(&self, policy: &str) {
+        self.decider.install(Policy::load("p.dw", policy, &vocabulary()).unwrap().0).unwrap();
     }
 
     /// Does not wait for the reply.
@@ -191,6 +195,15 @@ impl Drop for Rig {
     fn drop(&mut self) {
         let _ = self.log.close();
     }
+}
+
+/// `~/customers` is labelled `sensitive`.
+pub fn vocabulary() -> Vocabulary {
+    let label = decider_setup::Label {
+        name: "sensitive".into(),
+        patterns: vec![format!("{HOME}/customers/**")],
+    };
+    Vocabulary::new(HOME, &[label]).unwrap()
 }
 
 pub fn verdicts(reply: &mpsc::Receiver<reply::Body>) -> Vec<Verdict> {
@@ -265,6 +278,10 @@ pub fn status(status: i64) -> Outcome {
 
 pub fn floor(before_policy: bool) -> Option<Floor> {
     Some(Floor { gate: "reach-floor".into(), reason: "is private".into(), before_policy })
+}
+
+pub fn permit_all_but(rules: &[String]) -> String {
+    format!("{ALLOW_ALL}{}", rules.concat())
 }
 
 /// One rule, with `tail` after its scope.

@@ -1,5 +1,6 @@
 //! The service from its set-up to its stop, over a real link and a real endpoint.
 
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -16,7 +17,11 @@ fn run(folder: &Path, policy: &str, launcher: impl FnOnce(Link, Client)) -> Resu
     let client = Client::new(&path).unwrap();
     let setup = DeciderSetup {
         endpoints: vec![decider_setup::Endpoint { role: Role::Files.into(), path }],
-        policy: Some(decider_setup::Policy { path: "/a/p.dw".into(), text: policy.into() }),
+        policy: Some(decider_setup::Policy {
+            path: "/a/p.dw".into(),
+            text: policy.into(),
+            file: Vec::new(),
+        }),
         home: HOME.into(),
         box_id: "box-1".into(),
         history_folder: folder.display().to_string(),
@@ -25,7 +30,9 @@ fn run(folder: &Path, policy: &str, launcher: impl FnOnce(Link, Client)) -> Resu
     };
     let setup = Setup { service: Some(setup::Service::Decider(setup)), ..Setup::default() };
     let (near, far) = Link::pair().unwrap();
-    let launch = Launch { setup, descriptors: Vec::new(), control: Arc::new(far) };
+    let mut descriptors = vec![UnixListener::bind(sockets.path().join("reload")).unwrap().into()];
+    descriptors.extend([(); 3].map(|()| UnixStream::pair().unwrap().0.into()));
+    let launch = Launch { setup, descriptors, control: Arc::new(far) };
     let service = std::thread::spawn(move || crate::service::run(launch));
     launcher(near, client);
     service.join().unwrap().map_err(|error| error.to_string())

@@ -11,7 +11,9 @@ use crate::request::{Request, describe};
 
 fn response(ask: &Ask) -> Event {
     let home = Home::new(HOME);
-    let request = Request::check(ask, describe(ask, &home).unwrap().action, &home).unwrap();
+    let request =
+        Request::check(ask, describe(ask, &home, |_| false).unwrap().action, &vocabulary())
+            .unwrap();
     event::at(event::indeterminate(&request), 7)
 }
 
@@ -43,7 +45,7 @@ fn stored_events_and_clause_keys_keep_their_form() {
 
     let tail = r#"when temporal { count_within(1m, Box::Action::"fs:read"::error{}) > 1 }"#;
     let (policy, _) =
-        Policy::load("", &rule("forbid", "a", "fs:read", tail), &Home::new(HOME)).unwrap();
+        Policy::load("", &rule("forbid", "a", "fs:read", tail), &vocabulary()).unwrap();
     let key = "(cmp gt (count (ns:2:$0 tp) (formerly w:60 (and (pred [s:3:Box s:6:Action ]\
                s:7:fs:reads:5:error) (tp ns:2:$0)))) (int 1))";
     assert_eq!(policy.clauses()[0].key(), key);

@@ -132,6 +132,7 @@ impl Rig {
             routes: vec![route()],
             hosts: vec![pin("api.test"), pin("other.test")],
             extra_roots_pem: vec![theirs.certificate_pem],
+            ..EgressSetup::default()
         };
         adjust(&mut egress);
 
@@ -143,7 +144,13 @@ impl Rig {
         let service = Some(setup::Service::Egress(egress));
         let launch = Launch {
             setup: Setup { endpoint, service, ..Setup::default() },
-            descriptors: vec![listener.into(), start_shell(&seen).into()],
+            descriptors: vec![
+                listener.into(),
+                start_shell(&seen).into(),
+                unused_link(),
+                unused_link(),
+                TcpListener::bind("127.0.0.1:0").unwrap().into(),
+            ],
             control: Arc::new(service_end),
         };
         thread::spawn(move || crate::serve(launch, limits).unwrap());
@@ -184,6 +191,10 @@ impl Rig {
     pub fn https(&self) -> Wire {
         self.secured(self.tunnel("api.test:443"), "api.test")
     }
+}
+
+pub fn unused_link() -> std::os::fd::OwnedFd {
+    std::os::unix::net::UnixStream::pair().unwrap().0.into()
 }
 
 fn start_server(

@@ -7,7 +7,7 @@ use std::fmt;
 use bulkhead_wire::text::random_hex;
 
 use crate::error::{ConfigError, Problem};
-use crate::model::{Config, Route};
+use crate::model::{Config, Route, Target, TargetSecret};
 
 #[derive(Clone)]
 pub struct Credential {
@@ -27,6 +27,22 @@ impl Config {
     /// a variable share a placeholder, since the variable can hold only one.
     pub fn read_secrets(&self) -> Result<Vec<Credential>, ConfigError> {
         self.secrets_from(|name| std::env::var_os(name))
+    }
+
+    /// For each telemetry target, in order, the value of the header that carries its secret.
+    pub fn read_target_secrets(&self) -> Result<Vec<Option<String>>, ConfigError> {
+        let read = |target: &Target| {
+            let Some((_, Some(TargetSecret { variable, prefix, .. }))) = target.otlp() else {
+                return Ok(None);
+            };
+            let secret =
+                secret(variable, &format!("telemetry.{}", target.name), std::env::var_os(variable));
+            Ok(Some(format!(
+                "{prefix}{}",
+                secret.map_err(|problem| problem.in_file(&self.source.as_typed, ""))?
+            )))
+        };
+        self.targets.iter().map(read).collect()
     }
 
     pub(crate) fn secrets_from(
@@ -49,11 +65,17 @@ impl Config {
 }
 
 fn credential(route: &Route, value: Option<OsString>) -> Result<Credential, Problem> {
-    let Route { name, variable, phantom_prefix, .. } = route;
+    let secret = secret(&route.variable, &format!("egress.{}", route.name), value)?;
+    let random = random_hex::<32>()
+        .map_err(|error| Problem::plain(format!("credential setup failed: {error}")))?;
+    Ok(Credential { secret, placeholder: format!("{}{random}", route.phantom_prefix) })
+}
+
+fn secret(variable: &str, table: &str, value: Option<OsString>) -> Result<String, Problem> {
     let refuse = |reason: &str| {
         Problem::new(
             format!("credential setup failed: credential variable {variable} {reason}"),
-            format!("export {variable} with the secret for `[egress.{name}]`, on one line"),
+            format!("export {variable} with the secret for `[{table}]`, on one line"),
         )
     };
     let secret = value.unwrap_or_default().into_string().map_err(|_| refuse("is not UTF-8"))?;
@@ -63,7 +85,5 @@ fn credential(route: &Route, value: Option<OsString>) -> Result<Credential, Prob
     if secret.contains(char::is_control) {
         return Err(refuse("holds a control character, such as a line ending"));
     }
-    let random = random_hex::<32>()
-        .map_err(|error| Problem::plain(format!("credential setup failed: {error}")))?;
-    Ok(Credential { secret, placeholder: format!("{phantom_prefix}{random}") })
+    Ok(secret)
 }

@@ -44,8 +44,38 @@ const RESERVED_PREFIXES: &[&str] = &["DYLD_", "LD_", "OTEL_EXPORTER_OTLP_", "PYT
 #[derive(Debug, Clone)]
 pub struct BoxVariables {
     pub proxy_port: u16,
+    /// Where the agent exports its own telemetry.
+    pub receiver_port: u16,
     /// Each route's variable and its placeholder.
     pub placeholders: Vec<(String, String)>,
+}
+
+/// The variables that `${NAME}` in a `command` can name, in the order of [`BoxVariables::telemetry`].
+pub(crate) const EXPANDED: [&str; 3] = [
+    "OTEL_EXPORTER_OTLP_ENDPOINT",
+    "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT",
+    "OTEL_EXPORTER_OTLP_PROTOCOL",
+];
+
+impl BoxVariables {
+    /// Items 1 and later of a table's `command`, as they are passed.
+    pub fn arguments(&self, process: &Process) -> Vec<String> {
+        let expand = |word: &String| {
+            self.telemetry().fold(word.clone(), |word, (name, value)| {
+                word.replace(&format!("${{{name}}}"), &value)
+            })
+        };
+        process.args.iter().map(expand).collect()
+    }
+
+    fn telemetry(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let base = format!("http://127.0.0.1:{}", self.receiver_port);
+        EXPANDED.into_iter().zip([
+            base.clone(),
+            format!("{base}/v1/traces"),
+            "http/protobuf".into(),
+        ])
+    }
 }
 
 impl Config {
@@ -74,6 +104,7 @@ impl Config {
         table.into_iter().flatten().for_each(|(name, value)| set(name, value));
         CERTIFICATE.iter().for_each(|name| set(name, &certificate));
         PROXY.iter().for_each(|name| set(name, &proxy));
+        variables.telemetry().for_each(|(name, value)| set(name, &value));
         FIXED.iter().for_each(|(name, value)| set(name, value));
         set("PWD", &lossy(workspace.unwrap_or(&self.workspace)));
         set("PATH", &path);

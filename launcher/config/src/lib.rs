@@ -11,6 +11,7 @@ mod environment;
 mod error;
 mod forbidden;
 mod grants;
+mod labels;
 mod load;
 mod model;
 mod network;
@@ -21,6 +22,7 @@ mod process;
 mod program;
 mod routes;
 mod source;
+mod telemetry;
 #[cfg(test)]
 mod tests;
 
@@ -28,5 +30,5 @@ pub use box_dir::{BoxDir, BoxDirError, Change, running_pid};
 pub use credentials::Credential;
 pub use environment::BoxVariables;
 pub use error::ConfigError;
-pub use load::{load, locate_box_dir};
+pub use load::{load, locate_box_dir, read_label_names, read_policy};
 pub use model::*;

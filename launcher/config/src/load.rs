@@ -12,12 +12,22 @@ use crate::model::{Config, Operator, Process, Source};
 use crate::paths::{Anchors, Resolved, strictly_inside};
 use crate::process::{self, AGENT};
 use crate::source::read_text;
-use crate::{network, places, routes};
+use crate::{labels, network, places, routes, telemetry};
 
-const KEYS: &[&str] =
-    &["name", "box_dir", "policy", "agent", "tool", "egress", "files", "shell", "network"];
-const UNSUPPORTED: &[&str] =
-    &["checkpoint", "fields", "labels", "limits", "mcp", "score", "telemetry"];
+const KEYS: &[&str] = &[
+    "name",
+    "box_dir",
+    "policy",
+    "agent",
+    "tool",
+    "egress",
+    "files",
+    "shell",
+    "network",
+    "labels",
+    "telemetry",
+];
+const UNSUPPORTED: &[&str] = &["checkpoint", "fields", "limits", "mcp", "score"];
 
 const MAX_NAME_BYTES: usize = 32;
 pub(crate) const MAX_LABEL_BYTES: usize = 64;
@@ -32,12 +42,33 @@ pub fn load(path: &Path, operator: &Operator) -> Result<Config, ConfigError> {
 /// The folder of the box that a config describes. The rest of the config need not be loadable, so
 /// the log can be read after a granted path is gone.
 pub fn locate_box_dir(path: &Path, operator: &Operator) -> Result<PathBuf, ConfigError> {
+    read_part(path, operator, |top, source| Ok(identify(top, source, operator)?.1.path))
+}
+
+/// The policy that a config names. The rest of the config need not be loadable.
+pub fn read_policy(path: &Path, operator: &Operator) -> Result<Option<Source>, ConfigError> {
+    read_part(path, operator, |top, source| {
+        Ok(policy(top, &anchors(source, operator))?.map(|(policy, _)| policy))
+    })
+}
+
+/// The keys of `[labels]`. The rest of the config need not be loadable.
+pub fn read_label_names(path: &Path, operator: &Operator) -> Result<Vec<String>, ConfigError> {
+    read_part(path, operator, |top, _| labels::names(&top.table("labels")?))
+}
+
+fn read_part<T>(
+    path: &Path,
+    operator: &Operator,
+    read: impl FnOnce(&Table<'_>, &Source) -> Result<T, Problem>,
+) -> Result<T, ConfigError> {
     let (source, _) = read_config(path, operator)?;
-    let locate = || {
+    let read = || {
         let document = document::parse(&source.text)?;
-        identify(&Table::top(&document), &source, operator).map(|(_, box_dir)| box_dir.path)
+        let top = Table::top(&document);
+        top.allow_only(KEYS, UNSUPPORTED).and_then(|()| read(&top, &source))
     };
-    locate().map_err(|problem| problem.in_file(path, &source.text))
+    read().map_err(|problem| problem.in_file(path, &source.text))
 }
 
 /// What the checks of the tables share.
@@ -98,7 +129,6 @@ fn identify<'a>(
     source: &Source,
     operator: &Operator,
 ) -> Result<(&'a str, Resolved), Problem> {
-    top.allow_only(KEYS, UNSUPPORTED)?;
     let name = top.require("name", "\"my-box\"")?.text()?;
     check_name("box name", &name, MAX_NAME_BYTES)?;
     let (written, anchors) = (top.text("box_dir")?, anchors(source, operator));
@@ -109,10 +139,10 @@ fn identify<'a>(
 fn check(source: &Source, file: &Resolved, operator: &Operator) -> Result<Config, Problem> {
     let document = document::parse(&source.text)?;
     let top = Table::top(&document);
+    top.allow_only(KEYS, UNSUPPORTED)?;
     let (name, box_dir) = identify(&top, source, operator)?;
     let anchors = anchors(source, operator);
-    let policy = top.text("policy")?.map(|text| read_policy(&anchors, &text)).transpose()?;
-    let (policy, policy_file) = policy.unzip();
+    let (policy, policy_file) = policy(&top, &anchors)?.unzip();
     let mut context = Context {
         operator,
         anchors,
@@ -150,6 +180,8 @@ fn check(source: &Source, file: &Resolved, operator: &Operator) -> Result<Config
     let routes = routes::read(&top.table("egress")?, &mut context.warnings)?;
     let (hosts, extra_roots_pem) = network::read(&top.table("network")?, &context.anchors)?;
 
+    let labels = labels::read(&top.table("labels")?, &workspace, &operator.home)?;
+    let targets = telemetry::read(&mut context, &top.table("telemetry")?)?;
     let guarded = [file, &box_dir].into_iter().chain(&policy_file).chain(context.stores.iter());
     let config = Config {
         source: source.clone(),
@@ -161,6 +193,8 @@ fn check(source: &Source, file: &Resolved, operator: &Operator) -> Result<Config
         tools,
         roots,
         routes,
+        labels,
+        targets,
         hosts,
         extra_roots_pem,
         credential_stores: context.stores.paths(),
@@ -172,11 +206,12 @@ fn check(source: &Source, file: &Resolved, operator: &Operator) -> Result<Config
     Ok(config)
 }
 
-fn read_policy(anchors: &Anchors<'_>, text: &Text<'_>) -> Result<(Source, Resolved), Problem> {
+fn policy(top: &Table<'_>, anchors: &Anchors<'_>) -> Result<Option<(Source, Resolved)>, Problem> {
+    let Some(text) = &top.text("policy")? else { return Ok(None) };
     let file = anchors.resolve(text.value);
     let file = file.map_err(|problem| places::refusing("`policy`", text, problem))?;
     let policy = read_text("policy file", &file.path).map_err(|problem| problem.at(&text.span))?;
-    Ok((Source { as_typed: text.value.into(), path: file.path.clone(), text: policy }, file))
+    Ok(Some((Source { as_typed: text.value.into(), path: file.path.clone(), text: policy }, file)))
 }
 
 fn tools(

@@ -31,6 +31,8 @@ pub struct Config {
     /// `[files] roots`.
     pub roots: Vec<PathBuf>,
     pub routes: Vec<Route>,
+    pub labels: Vec<Label>,
+    pub targets: Vec<Target>,
     pub hosts: Vec<HostMapping>,
     /// The content of each of `[network] ca_files`.
     pub extra_roots_pem: Vec<String>,
@@ -145,4 +147,57 @@ pub struct HostMapping {
     pub name: String,
     pub ip: IpAddr,
     pub port: Option<u16>,
+}
+
+/// An entry of `[labels]`.
+#[derive(Debug, Clone)]
+pub struct Label {
+    pub name: String,
+    /// Absolute globs.
+    pub patterns: Vec<String>,
+    /// For each, the path before its first wildcard.
+    pub places: Vec<PathBuf>,
+}
+
+/// `[telemetry.<name>]`.
+#[derive(Debug, Clone)]
+pub struct Target {
+    pub name: String,
+    pub destination: Destination,
+    pub denials: bool,
+    pub permits: bool,
+    pub traces: bool,
+}
+
+#[derive(Debug, Clone)]
+pub enum Destination {
+    /// It may not exist yet.
+    File(PathBuf),
+    Otlp {
+        url: String,
+        secret: Option<TargetSecret>,
+    },
+}
+
+#[derive(Debug, Clone)]
+pub struct TargetSecret {
+    pub variable: String,
+    pub header: String,
+    pub prefix: String,
+}
+
+impl Target {
+    pub fn file(&self) -> Option<&PathBuf> {
+        match &self.destination {
+            Destination::File(path) => Some(path),
+            Destination::Otlp { .. } => None,
+        }
+    }
+
+    pub fn otlp(&self) -> Option<(&str, Option<&TargetSecret>)> {
+        match &self.destination {
+            Destination::File(_) => None,
+            Destination::Otlp { url, secret } => Some((url, secret.as_ref())),
+        }
+    }
 }

@@ -116,10 +116,16 @@ fn command<'a>(table: &Table<'a>) -> Result<(Text<'a>, Vec<String>), Problem> {
     let entry = table.require("command", "[\"program\", \"argument\"]")?;
     let words = entry.texts()?;
     for (index, word) in words.iter().enumerate() {
-        if word.value.contains("${") {
+        let is_known = |rest: &str| {
+            index > 0
+                && rest
+                    .split_once('}')
+                    .is_some_and(|(name, _)| environment::EXPANDED.contains(&name))
+        };
+        if !word.value.split("${").skip(1).all(is_known) {
+            let names = environment::EXPANDED.join(", ");
             let cause = format!(
-                "`command` element {index} holds `${{`, and this version of Bulkhead expands no \
-                 variable there"
+                "`command` element {index} holds `${{`, and only an argument can name one of {names}"
             );
             let fix = "write the value itself; for a shell to expand, write `$NAME` without braces";
             return Err(Problem::new(cause, fix).at(&word.span));

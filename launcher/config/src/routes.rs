@@ -105,7 +105,7 @@ fn secret<'a>(route: &Table<'a>) -> Result<(Table<'a>, String), Problem> {
     Ok((secret, name.to_owned()))
 }
 
-fn variable<'a>(reference: &Text<'a>) -> Result<&'a str, Problem> {
+pub(crate) fn variable<'a>(reference: &Text<'a>) -> Result<&'a str, Problem> {
     let fix = "keep the secret in an environment variable, and write \"env://NAME\"";
     match reference.value.split_once("://") {
         Some(("env", name)) if environment::is_valid_name(name) => {
@@ -120,7 +120,7 @@ fn variable<'a>(reference: &Text<'a>) -> Result<&'a str, Problem> {
     }
 }
 
-fn header<'a>(secret: &Table<'a>) -> Result<&'a str, Problem> {
+pub(crate) fn header<'a>(secret: &Table<'a>) -> Result<&'a str, Problem> {
     let Some(text) = secret.text("header")? else { return Ok(DEFAULT_HEADER) };
     if HeaderName::from_bytes(text.value.as_bytes()).is_err() {
         let problem = Problem::new("it is not a header's name", "write one such as \"x-api-key\"");
@@ -129,7 +129,7 @@ fn header<'a>(secret: &Table<'a>) -> Result<&'a str, Problem> {
     Ok(text.value)
 }
 
-fn prefix(secret: &Table<'_>, header: &str) -> Result<String, Problem> {
+pub(crate) fn prefix(secret: &Table<'_>, header: &str) -> Result<String, Problem> {
     let Some(text) = secret.text("prefix")? else {
         return Ok(if header.eq_ignore_ascii_case(DEFAULT_HEADER) { "Bearer " } else { "" }.into());
     };
@@ -154,7 +154,7 @@ fn phantom_prefix(secret: &Table<'_>) -> Result<String, Problem> {
 }
 
 /// A key that takes one of a few words.
-fn choice<'a>(
+pub(crate) fn choice<'a>(
     table: &Table<'a>,
     key: &str,
     known: &[&str],

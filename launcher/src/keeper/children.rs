@@ -34,6 +34,12 @@ pub(super) struct Children<'a> {
     pub inits: HashSet<Pid>,
 }
 
+pub(super) enum Request {
+    Gateway,
+    Sandbox,
+    Stop,
+}
+
 pub(super) struct Running {
     service: Service,
     pid: Pid,
@@ -115,19 +121,29 @@ impl<'a> Children<'a> {
         started.refused.clone().map_or(Ok(started), |reason| Err(reason.into()))
     }
 
-    /// Whether a service has sent a message, and the launcher has not asked to stop. Fails when any
-    /// service ends.
-    pub fn wait_for(&mut self, service: Service, launcher: &Link) -> Result<bool> {
+    /// Fails when any service ends.
+    pub fn next_request(&mut self, launcher: &Link, decider: &Link) -> Result<Request> {
         loop {
             self.reap()?;
-            let sources =
-                [self.exits.as_fd(), launcher.as_fd(), self.get(service)?.control.as_fd()];
-            match ready(sources, None) {
-                [false, true, _] => return Ok(false),
-                [false, false, true] => return Ok(true),
+            let shell = self.get(Service::Shell)?.control.as_fd();
+            match ready([self.exits.as_fd(), decider.as_fd(), launcher.as_fd(), shell], None) {
+                [false, true, ..] => return Ok(Request::Gateway),
+                [false, _, true, _] => return Ok(Request::Stop),
+                [false, .., true] => return Ok(Request::Sandbox),
                 _ => {}
             }
         }
+    }
+
+    /// Kills a service, and returns once it is gone.
+    pub fn remove(&mut self, service: Service) -> Result<()> {
+        if self.status(service).is_none() {
+            signal(self.get(service)?.pid, libc::SIGKILL);
+        }
+        self.wait_until(MESSAGE_TIME, |children| children.status(service).is_some());
+        self.status(service).ok_or_else(|| self.failure(service, "could not be killed"))?;
+        self.services.retain(|running| running.service != service);
+        Ok(())
     }
 
     /// Fails if a service has ended.
@@ -159,26 +175,25 @@ impl<'a> Children<'a> {
         self.wait_until(grace, |children| children.inits.is_empty());
     }
 
-    pub fn kill_all_but_the_decider(&mut self) {
-        let checkpoints =
-            self.services.iter().filter(|running| running.service != Service::Decider);
+    pub fn kill_all_but(&mut self, is_spared: impl Fn(Service) -> bool) {
+        let checkpoints = self.services.iter().filter(|running| !is_spared(running.service));
         let alive =
             checkpoints.filter(|running| running.ended.is_none()).map(|running| running.pid);
         self.inits.iter().copied().chain(alive).for_each(|pid| signal(pid, libc::SIGKILL));
     }
 
-    /// Fails if history or the log may be incomplete.
-    pub fn stop_decider(&mut self, stop: &Stop, grace: Duration) -> Result<()> {
+    /// Fails if the service may not have finished its work.
+    pub fn stop(&mut self, service: Service, stop: &Stop, grace: Duration) -> Result<()> {
         // If it has ended already, its status says how.
-        let _ = self.get(Service::Decider)?.control.send(stop);
-        self.wait_until(grace, |children| children.status(Service::Decider).is_some());
-        if self.status(Service::Decider).and_then(WaitStatus::exit_status) == Some(0) {
+        let _ = self.get(service)?.control.send(stop);
+        self.wait_until(grace, |children| children.status(service).is_some());
+        if self.status(service).and_then(WaitStatus::exit_status) == Some(0) {
             return Ok(());
         }
-        let control = &self.get(Service::Decider)?.control;
+        let control = &self.get(service)?.control;
         let has_spoken = ready([control.as_fd()], Some(Instant::now())) == [true];
         let reason = has_spoken.then(|| control.receive::<Started>().ok()?.refused).flatten();
-        Err(reason.unwrap_or_else(|| self.lost(Service::Decider)).into())
+        Err(reason.unwrap_or_else(|| self.lost(service)).into())
     }
 
     fn status(&self, service: Service) -> Option<WaitStatus> {

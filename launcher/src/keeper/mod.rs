@@ -5,6 +5,7 @@
 
 mod children;
 mod furnish;
+mod gateway;
 mod start;
 mod workloads;
 
@@ -20,16 +21,17 @@ use bulkhead_wire::proto::{BoxStatus, Stop};
 
 use crate::Result;
 use crate::host::Host;
-use children::Children;
+use children::{Children, Request};
 
 /// In the stage.
 pub(crate) const ALIAS_SOCKET: &str = "shell.sock";
 pub(crate) const OPERATOR_SOCKET: &str = "operator.sock";
+pub(crate) const RELOAD_SOCKET: &str = "reload.sock";
 
 /// Between SIGTERM and SIGKILL for what is left of the workloads.
 const GRACE: Duration = Duration::from_secs(1);
-/// For the decider to settle what is open and flush its log.
-const DECIDER_GRACE: Duration = Duration::from_secs(10);
+/// For the decider to settle what is open and flush its log, and then for the gateway to export that.
+const FLUSH_GRACE: Duration = Duration::from_secs(10);
 
 /// All that was settled before the box's namespaces were made.
 pub(crate) struct Brief<'a> {
@@ -37,6 +39,8 @@ pub(crate) struct Brief<'a> {
     pub operator: &'a Operator,
     /// One for each of the config's routes.
     pub credentials: Vec<Credential>,
+    /// One for each of the config's telemetry targets.
+    pub target_secrets: Vec<Option<String>>,
     pub host: Host,
     pub with_agent: bool,
     pub verbose: bool,
@@ -54,7 +58,7 @@ pub(crate) fn keep(
         detach()?;
         let mut children = Children::new(brief)?;
         let failure = serve(&mut enclosure, brief, &mut box_dir, &mut children, launcher).err();
-        Ok(stop(&mut children, failure.map(|error| error.to_string())))
+        Ok(stop(brief, &mut children, failure.map(|error| error.to_string())))
     };
     let failure = keep().unwrap_or_else(|error| Some(error.to_string()));
     // The launcher may have been killed.
@@ -77,13 +81,17 @@ fn serve(
     children: &mut Children<'_>,
     launcher: &Link,
 ) -> Result<()> {
-    let start::Running { plan, report, checkpoint, view } =
+    let start::Running { plan, report, checkpoint, view, gateway } =
         start::start(enclosure, brief, box_dir, children, launcher)?;
     let mut workloads = workloads::Workloads::new(enclosure, &plan, brief.with_agent)?;
     launcher.send_with(&BoxStatus { report, failure: None }, &[checkpoint.as_fd()])?;
     drop(checkpoint);
-    while children.wait_for(Service::Shell, launcher)? {
-        workloads.serve_request(children)?;
+    loop {
+        match children.next_request(launcher, &gateway.decider)? {
+            Request::Sandbox => workloads.serve_request(children)?,
+            Request::Gateway => gateway.replace(enclosure, children, launcher)?,
+            Request::Stop => break,
+        }
     }
     children.end_workloads(GRACE);
     drop(view);
@@ -91,9 +99,17 @@ fn serve(
 }
 
 /// The view has been dropped by now, so killing its server frees whatever waits on it.
-fn stop(children: &mut Children<'_>, failure: Option<String>) -> Option<String> {
+fn stop(brief: &Brief<'_>, children: &mut Children<'_>, failure: Option<String>) -> Option<String> {
     let failure = failure.or_else(|| children.reap().err().map(|error| error.to_string()));
-    children.kill_all_but_the_decider();
-    let stopped = children.stop_decider(&Stop { failure: failure.clone() }, DECIDER_GRACE);
+    let exports = !brief.config.targets.is_empty();
+    children.kill_all_but(|service| {
+        service == Service::Decider || service == Service::Egress && exports
+    });
+    let stop = Stop { failure: failure.clone() };
+    let stopped = children.stop(Service::Decider, &stop, FLUSH_GRACE);
+    if exports {
+        // Export is best effort, and the gateway's own file says what it could not deliver.
+        drop(children.stop(Service::Egress, &stop, FLUSH_GRACE));
+    }
     failure.or(stopped.err().map(|error| error.to_string()))
 }

@@ -11,7 +11,8 @@ use bulkhead_wire::proto::setup;
 use bulkhead_wire::{Link, text};
 
 use super::children::Children;
-use super::{ALIAS_SOCKET, Brief, OPERATOR_SOCKET, furnish};
+use super::gateway::{self, Gateway};
+use super::{ALIAS_SOCKET, Brief, OPERATOR_SOCKET, RELOAD_SOCKET, furnish};
 use crate::authority::Authority;
 use crate::plan::{self, Plan, System, services};
 use crate::{Result, report};
@@ -22,6 +23,7 @@ pub(super) struct Running<'a> {
     /// The operator's connection to the shell checkpoint.
     pub checkpoint: UnixStream,
     pub view: View,
+    pub gateway: Gateway,
 }
 
 pub(super) fn start<'a>(
@@ -34,24 +36,38 @@ pub(super) fn start<'a>(
     let stage = enclosure.stage().to_path_buf();
     let run_id = text::random_hex::<16>()?;
     furnish::bus(&stage)?;
+    // Sockets are bound relative to the stage, because a path has room for only 107 bytes.
+    let (reloads, (decider, deciders)) = (UnixListener::bind(RELOAD_SOCKET)?, Link::pair()?);
+    let [to_gateway, to_decider] = gateway::links()?;
     let setup = setup::Service::Decider(plan::decider_setup(brief, box_dir, &run_id));
-    children.spawn(enclosure, &services::decider(brief, &stage), setup, &[])?;
+    let descriptors =
+        [reloads.as_fd(), deciders.as_fd(), to_gateway[0].as_fd(), to_gateway[1].as_fd()];
+    children.spawn(enclosure, &services::decider(brief, &stage), setup, &descriptors)?;
 
     let view = enclosure.mount_view()?;
-    let proxy = enclosure.open_network()?;
+    let [proxy, receiver] = enclosure.open_network()?;
     let authority = Authority::generate(&run_id)?;
     furnish::box_dir(brief, &authority.certificate_pem)?;
     let system = System::inspect();
-    let (egress_notices, from_egress) = Link::pair()?;
-    let setup = setup::Service::Egress(plan::egress_setup(brief, authority));
-    let descriptors = [proxy.as_fd(), egress_notices.as_fd()];
-    children.spawn(enclosure, &services::egress(brief, &stage, &system), setup, &descriptors)?;
+    let (notices, from_egress) = Link::pair()?;
+    let files = brief.config.targets.iter().filter_map(|target| target.file());
+    let gateway = Gateway {
+        sandbox: services::egress(brief, &stage, &system),
+        setup: plan::egress_setup(brief, authority, box_dir.id(), &run_id),
+        files: files.map(|path| gateway::open_target(path)).collect::<Result<_>>()?,
+        proxy,
+        receiver,
+        notices,
+        decider,
+    };
+    gateway.spawn(enclosure, children, to_decider)?;
 
     let policy = children.started(Service::Decider, launcher)?;
     box_dir.mark_history()?;
     let names = brief.config.routes.iter().map(|route| route.variable.clone());
     let variables = BoxVariables {
-        proxy_port: proxy.local_addr()?.port(),
+        proxy_port: gateway.proxy.local_addr()?.port(),
+        receiver_port: gateway.receiver.local_addr()?.port(),
         placeholders: names
             .zip(brief.credentials.iter().map(|given| given.placeholder.clone()))
             .collect(),
@@ -64,7 +80,6 @@ pub(super) fn start<'a>(
     let descriptors = [device.as_fd(), files_notices.as_fd()];
     children.spawn(enclosure, &services::files(&plan, &stage), setup, &descriptors)?;
 
-    // Relative to the stage, because a socket's path has room for only 107 bytes.
     let (aliases, operator) =
         (UnixListener::bind(ALIAS_SOCKET)?, UnixListener::bind(OPERATOR_SOCKET)?);
     let descriptors = [aliases.as_fd(), operator.as_fd(), from_files.as_fd(), from_egress.as_fd()];
@@ -75,5 +90,5 @@ pub(super) fn start<'a>(
         children.started(checkpoint, launcher)?;
     }
     let report = report::compose(brief, box_dir, &policy, &plan);
-    Ok(Running { plan, report, checkpoint: UnixStream::connect(OPERATOR_SOCKET)?, view })
+    Ok(Running { plan, report, checkpoint: UnixStream::connect(OPERATOR_SOCKET)?, view, gateway })
 }

@@ -66,9 +66,13 @@ impl<'a> Caller<'a> {
     fn fits_a_mount(&self, grant: &Grant, brief: &Brief<'_>) -> bool {
         let readable =
             self.grants.iter().any(|other| other.reads() && grant.path.starts_with(&other.path));
+        let exports = brief.config.targets.iter().filter_map(|target| target.file());
         let sources = brief.config.policy.iter().chain([&brief.config.source]);
-        let sources =
-            sources.map(|source| source.path.clone()).filter(|path| !lies_in(path, self.cut_out()));
+        let sources = sources
+            .map(|source| &source.path)
+            .chain(exports)
+            .cloned()
+            .filter(|path| !lies_in(path, self.cut_out()));
         // The next run would trust whatever was written there.
         let binaries = brief.host.binaries().filter(|_| grant.writes());
         let mut guarded = sources.chain(binaries).chain(self.deny().iter().cloned());

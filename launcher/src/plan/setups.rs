@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use bulkhead_config::{BoxDir, Grant, List, Process};
+use bulkhead_config::{BoxDir, Grant, Label, List, Process};
 use bulkhead_wire::proto::{
     DeciderSetup, EgressSetup, FilesSetup, ShellSetup, decider_setup, egress_setup, files_setup,
     shell_setup,
@@ -24,22 +24,32 @@ pub(crate) fn decider_setup(brief: &Brief<'_>, box_dir: &BoxDir, run_id: &str) -
         role: role.into(),
         path: services::endpoint(service),
     };
+    let label = |label: &Label| decider_setup::Label {
+        name: label.name.clone(),
+        patterns: label.patterns.clone(),
+    };
     DeciderSetup {
         endpoints: services::CHECKPOINTS.map(endpoint).into(),
-        policy: (config.policy.as_ref()).map(|policy| decider_setup::Policy {
-            path: lossy(&policy.as_typed),
-            text: policy.text.clone(),
-        }),
+        policy: config.policy.as_ref().map(crate::policy::for_decider),
         home: lossy(&brief.operator.home),
         box_id: box_dir.id().into(),
         run_id: run_id.into(),
         history_folder: lossy(config.box_dir.join(services::HISTORY_FOLDER)),
         log_folder: lossy(config.box_dir.join(LOG_FOLDER)),
         has_history: box_dir.has_history(),
+        labels: config.labels.iter().map(label).collect(),
+        roots: config.roots.iter().chain([&config.workspace]).map(lossy).collect(),
+        exports: !config.targets.is_empty(),
+        clock_ahead_seconds: brief.host.clock_ahead.as_secs(),
     }
 }
 
-pub(crate) fn egress_setup(brief: &Brief<'_>, authority: Authority) -> EgressSetup {
+pub(crate) fn egress_setup(
+    brief: &Brief<'_>,
+    authority: Authority,
+    box_id: &str,
+    run_id: &str,
+) -> EgressSetup {
     let config = brief.config;
     let routes = config.routes.iter().zip(&brief.credentials).map(|(route, credential)| {
         egress_setup::Route {
@@ -57,7 +67,24 @@ pub(crate) fn egress_setup(brief: &Brief<'_>, authority: Authority) -> EgressSet
         ip: host.ip.to_string(),
         port: host.port.map(u32::from),
     });
+    let targets = config.targets.iter().zip(&brief.target_secrets).map(|(target, secret)| {
+        egress_setup::Target {
+            name: target.name.clone(),
+            url: target.otlp().map(|(url, _)| url.into()),
+            header: target
+                .otlp()
+                .and_then(|(_, secret)| Some(secret?.header.clone()))
+                .unwrap_or_default(),
+            header_value: secret.clone().unwrap_or_default(),
+            denials: target.denials,
+            permits: target.permits,
+            traces: target.traces,
+        }
+    });
     EgressSetup {
+        targets: targets.collect(),
+        box_id: box_id.into(),
+        run_id: run_id.into(),
         ca_certificate_pem: authority.certificate_pem,
         ca_key_pem: authority.key_pem,
         routes: routes.collect(),
@@ -93,7 +120,7 @@ impl Plan<'_> {
                 // Python, for one, finds its virtual environment by the path that it was called by.
                 argv: [bytes(&agent.program.found)]
                     .into_iter()
-                    .chain(agent.args.iter().map(bytes))
+                    .chain(self.variables.arguments(agent).iter().map(bytes))
                     .collect(),
                 interpreters: all(agent.interpreters.iter().map(|file| &file.path)),
                 exec: all(agent
@@ -167,6 +194,8 @@ impl Plan<'_> {
         ];
         floors
             .extend(config.policy.iter().map(|policy| floor(&policy.path, "is this box's policy")));
+        let exports = config.targets.iter().filter_map(|target| target.file());
+        floors.extend(exports.map(|path| floor(path, "is a copy of this box's log")));
         let fixed = |path: &Path, reason| files_setup::Protected {
             read_only: all([path]),
             ..floor(path, reason)
@@ -189,7 +218,7 @@ impl Plan<'_> {
         shell_setup::Tool {
             name: name.into(),
             program: bytes(&tool.program.path),
-            fixed_args: tool.args.iter().map(bytes).collect(),
+            fixed_args: self.variables.arguments(tool).iter().map(bytes).collect(),
             env: self.variables_of(Some(tool)),
             credential_reads: stores
                 .map(lossy)

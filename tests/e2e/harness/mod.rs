@@ -3,6 +3,7 @@
 mod mock;
 pub mod processes;
 mod running;
+mod sink;
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -12,6 +13,7 @@ use std::process::Command;
 pub use mock::{KEY, Mock};
 pub use running::{Collector, PATIENCE, Ran, Running, eventually};
 use serde_json::Value;
+pub use sink::Sink;
 
 /// In the project's `.env`.
 pub const SECRET: &str = "secret-4f1d";

@@ -63,7 +63,7 @@ fn what_this_version_cannot_do_is_refused_by_name() {
     let route = "[egress.a]\ndestinations = ['a.test']\nsecret.ref";
     for (rest, name) in [
         ("[mcp.docs]\ntype = 'http'", "mcp"),
-        ("[telemetry.file]\nkind = 'file'", "telemetry"),
+        ("[limits]\nmemory = '1G'", "limits"),
         ("[limits]\nmemory = '1G'", "limits"),
         ("[network]\nupstream_proxy = 'x'", "network.upstream_proxy"),
         ("[shell]\nengine = 'portable'", "shell.engine = \"portable\""),

@@ -73,7 +73,7 @@ fn a_wrong_command_is_refused() {
         ("'./box.toml'", "@/conf/box.toml is not an executable regular file"),
         ("'@/bin'", "@/bin is not an executable regular file"),
         ("'setgid'", "is a setuid or setgid program"),
-        ("'agent', '${OTEL_EXPORTER_OTLP_ENDPOINT}'", "`command` element 1 holds `${`"),
+        ("'agent', '${HOME}'", "`command` element 1 holds `${`"),
     ] {
         site.assert_refused(command(&site, words), expected);
     }
@@ -138,7 +138,7 @@ fn the_environment_is_layered() {
     );
     let config = config.unwrap();
     let placeholders = vec![("KEY".into(), "placeholder".into())];
-    let variables = BoxVariables { proxy_port: 81, placeholders };
+    let variables = BoxVariables { receiver_port: 4318, proxy_port: 81, placeholders };
     let plain = config.environment(None, &site.operator, &variables);
     let tool = config.environment(config.tools.get("t"), &site.operator, &variables);
     let certificate = "@/conf/state/trust/cert.pem";

@@ -97,11 +97,11 @@ impl Enclosure {
         self.stage.join(Self::TMP)
     }
 
-    /// Makes the workloads' network, which has only a loopback, and listens on a free port of it.
-    pub fn open_network(&mut self) -> Result<TcpListener, SandboxError> {
+    /// Makes the workloads' network, which has only a loopback, and listens on two free ports of it.
+    pub fn open_network(&mut self) -> Result<[TcpListener; 2], SandboxError> {
         // A child makes it, because this process could not return to the host's network, from
         // which the gateway is started.
-        let open = || -> io::Result<[OwnedFd; 2]> {
+        let open = || -> io::Result<[OwnedFd; 3]> {
             let (near, far) = Link::pair()?;
             let Some(child) = sys::fork_into(libc::CLONE_NEWNET)? else {
                 if let Err(error) = send_network(&far) {
@@ -118,9 +118,9 @@ impl Enclosure {
                 .try_into()
                 .map_err(|_| io::Error::other(started.refused.unwrap_or_default()))
         };
-        let [namespace, listener] = open().map_err(SandboxError::Network)?;
+        let [namespace, listeners @ ..] = open().map_err(SandboxError::Network)?;
         self.network = Some(namespace);
-        Ok(listener.into())
+        Ok(listeners.map(TcpListener::from))
     }
 
     /// Mounts the view. Calls on it wait until a server reads from [`View::serving_copy`].
@@ -159,9 +159,10 @@ fn open_fuse() -> Result<File, SandboxError> {
 
 fn send_network(link: &Link) -> io::Result<()> {
     sys::raise_loopback(any_socket()?.as_fd())?;
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+    let listen = || TcpListener::bind((Ipv4Addr::LOCALHOST, 0));
+    let (first, second) = (listen()?, listen()?);
     let namespace = File::open("/proc/self/ns/net")?;
-    link.send_with(&Started::default(), &[namespace.as_fd(), listener.as_fd()])
+    link.send_with(&Started::default(), &[namespace.as_fd(), first.as_fd(), second.as_fd()])
         .map_err(io::Error::other)
 }
 

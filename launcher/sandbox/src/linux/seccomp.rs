@@ -137,7 +137,14 @@ fn service_calls(service: Service) -> Result<Rules> {
             &[SYS_bind, SYS_listen, SYS_accept, SYS_accept4],
         ]),
         // The resolver binds a netlink socket and sends its queries in pairs; roots lie in a folder.
-        Service::Egress => unconditional(&[&[SYS_accept4, SYS_bind, SYS_sendmmsg, SYS_getdents64]]),
+        Service::Egress =>
+        // Then come the calls for a telemetry file that it was given.
+        {
+            unconditional(&[
+                &[SYS_accept4, SYS_bind, SYS_sendmmsg, SYS_getdents64],
+                &[SYS_fdatasync, SYS_ftruncate],
+            ])
+        }
         Service::Files => unconditional(&[STORES_FILES, legacy::STORES_FILES, SERVES_THE_VIEW]),
         Service::Shell => unconditional(&[&[SYS_accept4]]),
     });

@@ -1,0 +1,117 @@
+//! The gateway's open connections, and the wait for those that have become forbidden to close.
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::mpsc::{self, Receiver, Sender};
+
+use bulkhead_bus::proto::close_connections::Closing;
+
+use crate::action::Action;
+use crate::lock;
+use crate::request::Request;
+use crate::ruling::Ruling;
+use crate::telemetry::{Record, Subject};
+
+/// Ten times what the gateway accepts.
+const MAX_CONNECTIONS: usize = 4096;
+
+type Waiter = Box<dyn FnOnce(Result<(), String>) + Send>;
+
+enum Job {
+    Close(Vec<Closing>),
+    Wake(Waiter),
+}
+
+pub struct Connections {
+    /// By the gateway's number for each: the permits that its current request rests on.
+    open: Mutex<HashMap<u64, Vec<(Request, Subject)>>>,
+    /// Orders to close that have not been carried out yet.
+    outstanding: AtomicUsize,
+    jobs: Sender<Job>,
+    queue: Mutex<Receiver<Job>>,
+}
+
+impl Connections {
+    pub fn new() -> Self {
+        let (jobs, queue) = mpsc::channel();
+        Self { open: Mutex::default(), outstanding: 0.into(), jobs, queue: queue.into() }
+    }
+
+    pub fn has_room_for(&self, number: u64) -> bool {
+        let open = lock(&self.open);
+        open.len() < MAX_CONNECTIONS || open.contains_key(&number)
+    }
+
+    /// Must be called within the step that gave the permit, so that no event falls in between.
+    pub fn hold(&self, number: u64, request: &Request, subject: &Subject) {
+        let stage = |request: &Request| {
+            (request.action == Action::HttpRequest, request.field("ip").is_some())
+        };
+        let mut open = lock(&self.open);
+        let permits = open.entry(number).or_default();
+        // Each request starts again from the name, then the address.
+        permits.retain(|(earlier, _)| stage(earlier) < stage(request));
+        permits.push((request.clone(), subject.clone()));
+    }
+
+    pub fn release(&self, number: u64) {
+        lock(&self.open).remove(&number);
+    }
+
+    pub fn release_all(&self) {
+        lock(&self.open).clear();
+    }
+
+    /// Orders each connection closed for which `objection` gives a denial, and returns the records
+    /// for the log. Must be called within the step that made it forbidden.
+    pub fn review(&self, mut objection: impl FnMut(&Request) -> Option<Ruling>) -> Vec<Record> {
+        let (mut closing, mut records) = (Vec::new(), Vec::new());
+        lock(&self.open).retain(|&connection, permits| {
+            let mut objections = permits
+                .iter()
+                .rev()
+                .filter_map(|(request, subject)| Some((objection(request)?, subject)));
+            let Some((ruling, subject)) = objections.next() else { return true };
+            closing
+                .push(Closing { connection, denial: ruling.verdict("", &subject.resource).denial });
+            records.push(Record::Decision { subject: subject.clone(), ruling });
+            false
+        });
+        if !closing.is_empty() {
+            self.outstanding.fetch_add(1, SeqCst);
+            self.send(Job::Close(closing));
+        }
+        records
+    }
+
+    /// Calls `then` once every order so far has been carried out. A second read of a labelled file
+    /// gives no order of its own, and must still wait for that of the first.
+    pub fn when_closed(&self, then: impl FnOnce(Result<(), String>) + Send + 'static) {
+        match self.outstanding.load(SeqCst) {
+            0 => then(Ok(())),
+            _ => self.send(Job::Wake(Box::new(then))),
+        }
+    }
+
+    /// Carries out the orders, for ever. After a failure every waiter is refused.
+    pub fn serve(&self, mut close: impl FnMut(Vec<Closing>) -> Result<(), String>) {
+        let mut health = Ok(());
+        for job in lock(&self.queue).iter() {
+            match job {
+                Job::Wake(then) => then(health.clone()),
+                Job::Close(closing) => {
+                    health = health.and_then(|()| close(closing));
+                    if health.is_ok() {
+                        self.outstanding.fetch_sub(1, SeqCst);
+                    }
+                }
+            }
+        }
+    }
+
+    fn send(&self, job: Job) {
+        // The receiver lives as long as this does.
+        let _ = self.jobs.send(job);
+    }
+}

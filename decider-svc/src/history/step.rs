@@ -1,0 +1,125 @@
+//! One operation's atomic turn at history. Once it has taken the lock, it keeps it.
+
+use std::sync::MutexGuard;
+
+use dogwood_language::Event;
+
+use super::state::State;
+use super::{Change, OpenRequest, Shared, event};
+use crate::lock;
+use crate::policy::Clause;
+use crate::request::Request;
+
+pub struct Step<'a> {
+    shared: &'a Shared,
+    clauses: &'a [Clause],
+    /// With the time of every event in this step.
+    state: Option<(MutexGuard<'a, State>, i64)>,
+}
+
+impl<'a> Step<'a> {
+    pub(super) fn new(shared: &'a Shared, clauses: &'a [Clause]) -> Self {
+        Self { shared, clauses, state: None }
+    }
+
+    /// Records the `::request` event, so a rule that counts requests sees this one.
+    pub fn begin(&mut self, request: &Request) {
+        self.record(request, event::request, State::record);
+    }
+
+    /// Whether the clause with this index holds for the request that has just begun, or for one
+    /// that the clause has no use for.
+    pub fn holds(&mut self, request: &Request, index: usize) -> Result<bool, String> {
+        let clause = self.clauses.get(index);
+        let (state, now) = self.enter();
+        let event = event::at(event::request(request), now);
+        let (clause, monitor) =
+            clause.zip(state.monitors.get_mut(index)).ok_or("a temporal clause has no history")?;
+        monitor.verdict(clause, &event)
+    }
+
+    /// Records `::allowed`. Until the operation's last step, a later denial can take it back.
+    pub fn allow(&mut self, request: &Request, is_last: bool) {
+        let record = if is_last { State::record } else { State::record_provisionally };
+        self.record(request, event::allowed, record);
+    }
+
+    pub fn deny(&mut self, request: &Request) {
+        self.record(request, event::denied, State::record);
+    }
+
+    /// The operation does not happen, so its earlier steps spend nothing.
+    pub fn withdraw(&mut self) {
+        if let Some((state, _)) = &mut self.state {
+            state.withdraw();
+        }
+    }
+
+    /// Records that the permitted request did not go ahead.
+    pub fn fail(&mut self, request: &Request) {
+        self.record(request, event::error, State::record);
+    }
+
+    /// Opens the permitted request if a clause can match how it ends.
+    pub fn await_outcome(&mut self, request: &Request) -> Option<OpenRequest> {
+        let event = self.is_watched(request).then(|| event::request(request))?;
+        if !self.clauses.iter().any(|clause| clause.needs_outcome(&event)) {
+            return None;
+        }
+        let response = event::indeterminate(request);
+        let is_needed = self.needs(&response);
+        let (state, _) = self.enter();
+        let slot = state.take_number();
+        // Stored first, so that a crash before the outcome cannot hide the effect.
+        if is_needed {
+            state.pending.push(Change::Open(slot, response));
+        }
+        Some(OpenRequest { slot, request: request.clone() })
+    }
+
+    pub fn settle(&mut self, open: OpenRequest, ending: Option<Event>) {
+        let (state, now) = self.enter();
+        if let Some(ending) = ending {
+            state.record(&event::at(ending, now));
+        }
+        state.pending.push(Change::Close(open.slot));
+    }
+
+    /// Makes the step's events final. Returns the clauses that they reached, or `None` if it has not
+    /// used history.
+    pub fn conclude(&mut self) -> Option<Vec<usize>> {
+        let (state, _) = self.state.as_mut()?;
+        state.confirm();
+        Some(std::mem::take(&mut state.touched).into_iter().collect())
+    }
+
+    fn record(
+        &mut self,
+        request: &Request,
+        build: fn(&Request) -> Event,
+        record: fn(&mut State, &Event),
+    ) {
+        let event = self.is_watched(request).then(|| build(request));
+        if let Some(event) = event.filter(|event| self.needs(event)) {
+            let (state, now) = self.enter();
+            record(state, &event::at(event, now));
+        }
+    }
+
+    fn is_watched(&self, request: &Request) -> bool {
+        self.clauses.iter().any(|clause| clause.watches(request.action))
+    }
+
+    fn needs(&self, event: &Event) -> bool {
+        self.clauses.iter().any(|clause| clause.needs(event))
+    }
+
+    fn enter(&mut self) -> (&mut State, i64) {
+        let (state, now) = self.state.get_or_insert_with(|| {
+            let mut state = lock(&self.shared.state);
+            let now = state.timeline.now();
+            (state, now)
+        });
+        (state, *now)
+    }
+}

@@ -1,0 +1,107 @@
+//! Finds rules that load but can never match, and says why.
+
+use cedar_policy_core::ast::{BinaryOp, Expr, ExprKind, Literal, Var};
+use dogwood_language::Value;
+
+use super::clause::Clause;
+use super::foresight::{Text, compared};
+use super::rule::Rule;
+use crate::action::Action;
+
+/// Why a rule, or a part of it, can never match, and the fix.
+pub type Futility = (String, &'static str);
+
+pub fn of_rule(rule: &Rule) -> Option<Futility> {
+    if rule.condition.subexpressions().any(names_output) {
+        let why = "`context.output` is empty while a request is being decided";
+        return Some((why.into(), "match `output` on a `::response` event in a temporal clause"));
+    }
+    if !rule.actions.iter().any(|&action| rule.reaches(action)) {
+        return Some((
+            "its conditions exclude every action that it names".into(),
+            "remove the rule, or correct it",
+        ));
+    }
+    let mut required: Vec<(&str, Vec<Text>)> = Vec::new();
+    for (field, texts) in
+        rule.conjuncts.iter().filter_map(|conjunct| compared(&conjunct.expression))
+    {
+        let is_plain = |texts: &[Text]| !texts.iter().any(Text::is_pattern);
+        let excludes = |(other, others): &(&str, Vec<Text>)| {
+            *other == field && is_plain(others) && !others.iter().any(|text| texts.contains(text))
+        };
+        if !matches!(field, "args" | "credential_reads")
+            && is_plain(&texts)
+            && required.iter().any(excludes)
+        {
+            return Some((
+                format!("it needs two values of {field} at once"),
+                "join them with `||`",
+            ));
+        }
+        required.push((field, texts));
+    }
+    let operations =
+        rule.conjuncts.iter().filter_map(|conjunct| required_entity_type(&conjunct.expression));
+    operations.into_iter().find_map(|ty| of_operation(&ty, &rule.actions))
+}
+
+/// For text that an input field is compared with, for one of these actions.
+pub fn of_text(field: &str, text: &Text, actions: &[Action]) -> Option<Futility> {
+    let has =
+        |test: fn(&char) -> bool| text.pieces.iter().any(|piece| piece.chars().any(|c| test(&c)));
+    let first = text.beginning();
+    let (why, fix) = match field {
+        "host" if has(char::is_ascii_uppercase) || has(|c| *c == '/') => {
+            ("a host is lowercase, with no scheme or path", "write it as \"api.example.com\"")
+        }
+        "method" if !actions.contains(&Action::McpCall) && has(char::is_ascii_lowercase) => {
+            ("an HTTP method is uppercase", "write it as \"POST\"")
+        }
+        "path" | "program_path" if !first.is_empty() && !first.starts_with(['/', '~', '*']) => {
+            ("a path is never relative", "begin it with `/`, `~/` or, in a pattern, `*/`")
+        }
+        "cwd" if first.starts_with('~') => ("cwd is absolute", "spell out the home folder"),
+        "caller" if !text.is_pattern() && !crate::request::is_caller(first) => {
+            ("there is no such caller", "write \"agent\", \"shell\" or \"tool.<name>\"")
+        }
+        _ => return None,
+    };
+    Some((format!("it compares {field} with {text}, but {why}"), fix))
+}
+
+pub fn of_clause(clause: &Clause) -> Option<Futility> {
+    clause.predicates().find_map(|(action, kind, literals)| {
+        let action = action?;
+        if action.is_command() && kind == "error" {
+            let why = format!("{} has no `::error` event", action.name());
+            return Some((why, "match `::response` with its `output.status`, or `::denied`"));
+        }
+        literals.iter().find_map(|(_, value)| match value {
+            Value::Entity { ty, .. } => of_operation(ty, &[action]),
+            _ => None,
+        })
+    })
+}
+
+fn of_operation(ty: &str, actions: &[Action]) -> Option<Futility> {
+    let owner = Action::ALL.into_iter().find(|action| action.operation_type() == Some(ty))?;
+    let why = format!("{ty} is an operation of {}, which it does not name", owner.name());
+    (!actions.contains(&owner))
+        .then_some((why, "name that action, or one of this action's own operations"))
+}
+
+fn names_output(expression: &Expr) -> bool {
+    matches!(expression.expr_kind(), ExprKind::GetAttr { expr, attr } | ExprKind::HasAttr { expr, attr }
+        if attr == "output" && matches!(expr.expr_kind(), ExprKind::Var(Var::Context)))
+}
+
+fn required_entity_type(condition: &Expr) -> Option<String> {
+    let ExprKind::BinaryApp { op: BinaryOp::Eq, arg1, arg2 } = condition.expr_kind() else {
+        return None;
+    };
+    [arg1, arg2].into_iter().find_map(|side| match side.expr_kind() {
+        ExprKind::Lit(Literal::EntityUID(uid)) => Some(uid.entity_type().to_string()),
+        _ => None,
+    })
+}

@@ -1,0 +1,80 @@
+//! Passes the log's lines to the gateway, which has the network and the `[telemetry.*]` targets.
+//! Nothing here ever makes a decision or the log wait: what does not fit is dropped.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::mpsc::{self, Sender};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use bulkhead_bus::Link;
+use bulkhead_bus::proto::Telemetry;
+
+use crate::lock;
+
+const MAX_QUEUE_BYTES: usize = 32 << 20;
+const DRAIN_TIME: Duration = Duration::from_secs(2);
+
+enum Item {
+    Line(Vec<u8>),
+    /// Dropped once all before it has been sent.
+    Marker(#[expect(dead_code, reason = "only its drop is observed")] Sender<()>),
+}
+
+#[derive(Clone)]
+pub struct Export {
+    queue: Sender<Item>,
+    shared: Arc<Shared>,
+}
+
+#[derive(Default)]
+struct Shared {
+    link: Mutex<Option<Arc<Link>>>,
+    connected: std::sync::Condvar,
+    queued_bytes: AtomicUsize,
+}
+
+impl Export {
+    pub fn start() -> std::io::Result<Self> {
+        let (queue, items) = mpsc::channel();
+        let shared = Arc::<Shared>::default();
+        let sending = Arc::clone(&shared);
+        std::thread::Builder::new().name("export".into()).spawn(move || {
+            for item in items {
+                let Item::Line(line) = item else { continue };
+                sending.queued_bytes.fetch_sub(line.len(), Relaxed);
+                let link = sending.connected.wait_while(lock(&sending.link), |link| link.is_none());
+                let link = link.ok().and_then(|link| link.clone());
+                if let Some(Err(error)) = link.map(|link| link.send(&Telemetry { line })) {
+                    tracing::warn!(%error, "a line of the log was not exported");
+                }
+            }
+        })?;
+        Ok(Self { queue, shared })
+    }
+
+    pub fn send_to(&self, link: Arc<Link>) {
+        *lock(&self.shared.link) = Some(link);
+        self.shared.connected.notify_one();
+    }
+
+    pub fn offer(&self, lines: &[u8]) {
+        if self.shared.queued_bytes.load(Relaxed) > MAX_QUEUE_BYTES {
+            return tracing::warn!(
+                bytes = lines.len(),
+                "the exporter is behind, so records are not exported"
+            );
+        }
+        for line in lines.split_inclusive(|byte| *byte == b'\n') {
+            self.shared.queued_bytes.fetch_add(line.len(), Relaxed);
+            // The thread outlives every sender.
+            let _ = self.queue.send(Item::Line(line.into()));
+        }
+    }
+
+    pub fn drain(&self) {
+        let (marker, reached) = mpsc::channel();
+        if lock(&self.shared.link).is_some() && self.queue.send(Item::Marker(marker)).is_ok() {
+            let _ = reached.recv_timeout(DRAIN_TIME);
+        }
+    }
+}

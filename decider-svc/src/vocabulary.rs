@@ -1,0 +1,72 @@
+//! What the config adds to how a path is described: the home's spelling, and labels.
+
+use std::collections::BTreeMap;
+
+use bulkhead_bus::proto::decider_setup::Label;
+use dogwood_language::Value;
+use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
+
+use crate::home::Home;
+
+pub struct Vocabulary {
+    pub home: Home,
+    labels: BTreeMap<String, GlobSet>,
+}
+
+impl Vocabulary {
+    pub fn new(home: &str, labels: &[Label]) -> Result<Self, String> {
+        let compile = |label: &Label| {
+            let mut set = GlobSetBuilder::new();
+            // A label on a folder covers all that is in it, and `folder/**` covers the folder.
+            for pattern in &label.patterns {
+                let folder = pattern.strip_suffix("/**").unwrap_or(pattern);
+                for glob in [folder, &format!("{folder}/**")] {
+                    set.add(GlobBuilder::new(glob).literal_separator(true).build()?);
+                }
+            }
+            Ok((label.name.clone(), set.build()?))
+        };
+        let labels: Result<_, globset::Error> = labels.iter().map(compile).collect();
+        let labels = labels.map_err(|error| format!("a label is not valid: {error}"))?;
+        Ok(Self { home: Home::new(home), labels })
+    }
+
+    pub fn action_schema(&self) -> String {
+        bulkhead_schema::actions(self.labels.keys().map(String::as_str))
+    }
+
+    /// `input.labels` for an absolute path.
+    pub fn labels_of(&self, path: &str) -> Value {
+        let matches =
+            |(name, set): (&String, &GlobSet)| (name.clone(), Value::Bool(set.is_match(path)));
+        Value::Object(self.labels.iter().map(matches).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_label_covers_what_its_patterns_match_and_all_below() {
+        let patterns =
+            ["/w/**/.env*", "/w/customers/**", "/w/*.key", "/w/vault"].map(String::from).into();
+        let vocabulary = Vocabulary::new("/h", &[Label { name: "a".into(), patterns }]).unwrap();
+        let labelled = |path| {
+            vocabulary.labels_of(path) == Value::Object([("a".into(), Value::Bool(true))].into())
+        };
+        for path in [
+            "/w/.env",
+            "/w/x/y/.env.local",
+            "/w/customers",
+            "/w/customers/é/\n",
+            "/w/a.key",
+            "/w/vault/b",
+        ] {
+            assert!(labelled(path), "{path}");
+        }
+        for path in ["/w", "/w/env", "/w/customers2/a", "/w/x/a.key", "/w/x/vault", "/v/.env"] {
+            assert!(!labelled(path), "{path}");
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! Exports the box's records to the `[telemetry.*]` targets, and relays the agent's own telemetry.
+//! None of it is on the path of a request or a decision.
+
+mod payload;
+mod receiver;
+mod target;
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bulkhead_bus::Link;
+use bulkhead_bus::proto::{self, egress_setup};
+use tokio::net::TcpListener;
+
+use crate::BoxError;
+use crate::gateway::Gateway;
+use payload::{Payload, Signal};
+use target::Target;
+
+/// For all targets together, when the box stops.
+const DRAIN_TIME: Duration = Duration::from_secs(4);
+
+pub struct Telemetry {
+    decider: Link,
+    targets: Vec<Target>,
+    box_id: String,
+    run_id: String,
+}
+
+pub struct Settings {
+    pub targets: Vec<egress_setup::Target>,
+    /// One for each target that has no URL.
+    pub files: Vec<OwnedFd>,
+    pub box_id: String,
+    pub run_id: String,
+}
+
+impl Telemetry {
+    /// Must run on the gateway's runtime. The returned function waits for what is still to be exported.
+    pub fn start(
+        settings: Settings,
+        decider: Link,
+        receiver: TcpListener,
+        gateway: &Arc<Gateway>,
+    ) -> Result<impl FnOnce() + Send + use<>, BoxError> {
+        let Settings { targets, files, box_id, run_id } = settings;
+        let mut files = files.into_iter();
+        let targets = targets.into_iter().map(|target| Target::start(target, &mut files, gateway));
+        let telemetry =
+            Arc::new(Self { decider, targets: targets.collect::<Result<_, _>>()?, box_id, run_id });
+        tokio::spawn(receiver::accept(Arc::clone(&telemetry), receiver));
+
+        let (reading, has_read_all) = std::sync::mpsc::channel::<()>();
+        if !telemetry.targets.is_empty() {
+            let telemetry = Arc::clone(&telemetry);
+            std::thread::Builder::new().name("export".into()).spawn(move || {
+                while let Ok(proto::Telemetry { line }) = telemetry.decider.receive() {
+                    Payload::from_box(&line).inspect(|payload| telemetry.export(payload));
+                }
+                drop(reading);
+            })?;
+        }
+        Ok(move || {
+            let deadline = Instant::now() + DRAIN_TIME;
+            let _ = has_read_all.recv_timeout(DRAIN_TIME);
+            telemetry.targets.iter().for_each(|target| target.drain(deadline));
+        })
+    }
+
+    fn export(&self, payload: &Payload) {
+        self.targets.iter().for_each(|target| target.offer(payload));
+    }
+
+    fn relay(&self, signal: Signal, body: &[u8], is_json: bool) {
+        let Some(payload) = Payload::from_agent(signal, body, is_json, &self.box_id, &self.run_id)
+        else {
+            return tracing::debug!(?signal, "dropping telemetry that is empty or not OTLP");
+        };
+        if !self.targets.is_empty() {
+            self.export(&payload);
+        } else if let Err(error) = self.decider.send(&proto::Telemetry { line: payload.to_line() })
+        {
+            tracing::warn!(%error, "the agent's telemetry was not logged");
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! The loopback port to which the agent exports OTLP.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::CONTENT_TYPE;
+use http::{HeaderValue, Method, Request, Response, StatusCode};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+
+use super::{Signal, Telemetry};
+use crate::gateway::ACCEPT_BACKOFF;
+use crate::limits;
+use crate::pool::Pool;
+
+const CONNECTIONS: usize = 16;
+const BODY_BYTES: usize = 1 << 20;
+/// For a request's head, and again for its body.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub async fn accept(telemetry: Arc<Telemetry>, listener: TcpListener) {
+    let (places, relays) = (Arc::new(Semaphore::new(CONNECTIONS)), Pool::new(1));
+    while let Ok(place) = Arc::clone(&places).acquire_owned().await {
+        let Ok((stream, _)) = listener.accept().await else {
+            tokio::time::sleep(ACCEPT_BACKOFF).await;
+            continue;
+        };
+        let (telemetry, relays) = (Arc::clone(&telemetry), relays.clone());
+        let service =
+            service_fn(move |request| answer(Arc::clone(&telemetry), relays.clone(), request));
+        let mut builder = http1::Builder::new();
+        builder
+            .timer(TokioTimer::new())
+            .header_read_timeout(PATIENCE)
+            .max_buf_size(limits::BUFFER_BYTES);
+        let connection = builder.serve_connection(TokioIo::new(stream), service);
+        tokio::spawn(async move { drop((connection.await, place)) });
+    }
+}
+
+/// A payload that is dropped still gets 200, or an exporter would send it again.
+async fn answer(
+    telemetry: Arc<Telemetry>,
+    relays: Pool,
+    request: Request<Incoming>,
+) -> Result<Response<Full<Bytes>>, Infallible> {
+    let mut response = Response::new(Full::from("{}"));
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    let signal = Signal::ALL.into_iter().find(|signal| signal.path() == request.uri().path());
+    let Some(signal) = signal.filter(|_| request.method() == Method::POST) else {
+        *response.status_mut() = StatusCode::NOT_FOUND;
+        return Ok(response);
+    };
+    let content_type = request.headers().get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
+    let is_json = content_type.is_some_and(|value| value.to_ascii_lowercase().contains("json"));
+    match timeout(PATIENCE, Limited::new(request.into_body(), BODY_BYTES).collect()).await {
+        Ok(Ok(body)) => {
+            drop(relays.run(move || telemetry.relay(signal, &body.to_bytes(), is_json)).await)
+        }
+        _ => tracing::debug!(?signal, "dropping telemetry that is too large or too slow"),
+    }
+    Ok(response)
+}

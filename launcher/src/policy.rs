@@ -1,0 +1,58 @@
+//! `bulkhead policy`.
+
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use bulkhead_config::{Operator, Source};
+use bulkhead_wire::proto::{ReloadPolicy, Started, decider_setup};
+use bulkhead_wire::{VERSION, text};
+
+use crate::keeper::RELOAD_SOCKET;
+use crate::{Result, report, run};
+
+/// Far longer than the largest policy takes to load.
+const RELOAD_TIME: Duration = Duration::from_secs(120);
+
+pub(crate) fn reload(config: &Path) -> Result<ExitCode> {
+    let operator = Operator::from_environment()?;
+    let box_dir = bulkhead_config::locate_box_dir(config, &operator)?;
+    let decider = run::connect(&box_dir, RELOAD_SOCKET)?.ok_or(
+        "this box is not running\n  fix: none is needed, as `bulkhead run` reads the policy at each start",
+    )?;
+    let kept = |refusal: String| format!("{refusal}\nThe box keeps its current policy.");
+    let policy =
+        bulkhead_config::read_policy(config, &operator).map_err(|error| kept(error.to_string()))?;
+    decider.set_receive_timeout(Some(RELOAD_TIME))?;
+    let answer =
+        decider.send(&ReloadPolicy { version: VERSION, policy: policy.as_ref().map(for_decider) });
+    let answer = answer.and_then(|()| decider.receive::<Started>());
+    let Started { refused, warnings, .. } = answer
+        .map_err(|error| format!("the box did not say whether it took the policy: {error}"))?;
+    refused.map_or(Ok(()), |refusal| Err(kept(refusal)))?;
+    let warnings = warnings.iter().map(|warning| format!("bulkhead: warning: {warning}"));
+    report::print(&warnings.chain(["bulkhead: policy reloaded".into()]).collect::<Vec<_>>());
+    Ok(ExitCode::SUCCESS)
+}
+
+pub(crate) fn generate_schema(config: &Path, folder: &Path) -> Result<ExitCode> {
+    let labels = bulkhead_config::read_label_names(config, &Operator::from_environment()?)?;
+    let actions = bulkhead_schema::actions(labels.iter().map(String::as_str));
+    for (name, schema) in
+        [("actions.cedarschema", actions.as_str()), ("events.dwschema", bulkhead_schema::EVENTS)]
+    {
+        let path = folder.join(name);
+        let written = std::fs::create_dir_all(folder).and_then(|()| std::fs::write(&path, schema));
+        written.map_err(|error| format!("cannot write {}: {error}", path.display()))?;
+        report::print(&[format!("bulkhead: wrote {}", path.display())]);
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+pub(crate) fn for_decider(policy: &Source) -> decider_setup::Policy {
+    decider_setup::Policy {
+        path: text::lossy(&policy.as_typed),
+        text: policy.text.clone(),
+        file: text::bytes(&policy.path),
+    }
+}
