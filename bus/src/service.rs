@@ -25,7 +25,12 @@ pub fn main(name: &str, serve: impl FnOnce(Launch) -> Result<(), ServiceError>) 
         return ExitCode::from(2);
     };
     let level = launch.setup.trace_level.parse().unwrap_or(tracing::Level::WARN);
-    tracing_subscriber::fmt().with_max_level(level).with_writer(io::stderr).init();
+    // Reporting a failed write would panic, and a full disk must be a denial and not a crash.
+    tracing_subscriber::fmt()
+        .log_internal_errors(false)
+        .with_max_level(level)
+        .with_writer(io::stderr)
+        .init();
 
     let control = Arc::clone(&launch.control);
     match serve(launch) {

@@ -12,6 +12,8 @@ pub(crate) enum Failure {
     /// The caller gets EACCES, and this sentence on its standard error.
     Denied(Arc<str>),
     Os(Errno),
+    /// The effect happened, and history could not be told. The caller gets EIO, and this sentence.
+    Unrecorded(String),
 }
 
 impl Failure {
@@ -37,6 +39,7 @@ impl From<Failure> for fuser::Errno {
     fn from(failure: Failure) -> Self {
         match failure {
             Failure::Denied(_) => Self::EACCES,
+            Failure::Unrecorded(_) => Self::EIO,
             // The kernel would take this to mean that the view lacks the call, and never send it again.
             Failure::Os(Errno::NOSYS) => Self::EOPNOTSUPP,
             Failure::Os(errno) => Self::from_i32(errno.raw_os_error()),

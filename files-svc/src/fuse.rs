@@ -56,14 +56,16 @@ impl Server {
 
     /// Called with no lock held, because printing may itself write to the view.
     fn explain(&self, thread: &Thread, failure: &Failure) {
-        if let Failure::Os(rustix::io::Errno::STALE) = failure {
-            thread.is_retrying.store(true, Ordering::Relaxed);
-        }
-        if let Failure::Denied(denial) = failure {
-            let process =
-                notice::Process { sandbox: thread.origin.sandbox, thread: thread.inner_id };
-            self.notices.tell(notice::Subject::Process(process), denial);
-        }
+        let sentence: &str = match failure {
+            Failure::Denied(sentence) => sentence,
+            Failure::Unrecorded(sentence) => sentence,
+            Failure::Os(rustix::io::Errno::STALE) => {
+                return thread.is_retrying.store(true, Ordering::Relaxed);
+            }
+            Failure::Os(_) => return,
+        };
+        let process = notice::Process { sandbox: thread.origin.sandbox, thread: thread.inner_id };
+        self.notices.tell(notice::Subject::Process(process), sentence);
     }
 
     fn handle(&self, handle: FileHandle) -> Result<Arc<Handle>> {

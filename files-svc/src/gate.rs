@@ -64,7 +64,9 @@ impl Gate {
             if let Err(error) = self.bus.report(outcomes.to_vec()) {
                 tracing::error!(%error, "an outcome was not recorded");
                 // The caller must not go on as if history knew.
-                return result.and(Err(Errno::IO.into()));
+                return result.and(Err(Failure::Unrecorded(format!(
+                    "a file operation was not recorded: {error}"
+                ))));
             }
         }
         result

@@ -115,7 +115,9 @@ pub(crate) fn variable<'a>(reference: &Text<'a>) -> Result<&'a str, Problem> {
             }
             Ok(name)
         }
-        Some((scheme @ ("aws" | "credsd"), _)) => Err(not_supported(&format!("{scheme}://"), fix)),
+        Some((scheme @ ("aws" | "credsd" | "secret"), _)) => {
+            Err(not_supported(&format!("{scheme}://"), fix))
+        }
         _ => Err(Problem::new("`secret.ref` must refer to a secret, and not hold one", fix)),
     }
 }
