@@ -1,14 +1,16 @@
 //! The gateway's open connections, and the wait for those that have become forbidden to close.
 
 use std::collections::HashMap;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex};
 
 use bulkhead_bus::proto::close_connections::Closing;
 
 use crate::action::Action;
+use crate::history::{Step, Touched};
 use crate::lock;
+use crate::policy::Policy;
 use crate::request::Request;
 use crate::ruling::Ruling;
 use crate::telemetry::{Record, Subject};
@@ -23,9 +25,55 @@ enum Job {
     Wake(Waiter),
 }
 
+/// One decision that a connection rests on.
+pub struct Permit {
+    pub request: Request,
+    pub subject: Subject,
+    /// By its key, the value of each clause that was consulted.
+    pub values: Values,
+}
+
+pub type Values = HashMap<Arc<str>, bool>;
+
+impl Permit {
+    /// Judges it again, after some events or, with `None`, a reload. Gives a denial or nothing.
+    ///
+    /// Traffic that could be its own changes no clause for it. Otherwise the request that uses a budget
+    /// up would end all those within the budget.
+    fn objection(
+        &mut self,
+        policy: &Policy,
+        step: &mut Step<'_>,
+        touched: Option<&Touched>,
+    ) -> Option<Ruling> {
+        let Self { request, values, .. } = self;
+        let host = request.field("host")?;
+        let is_live = |index: usize| {
+            touched.and_then(|touched| touched.get(&index)) == Some(&true)
+                || policy.clauses().get(index).is_some_and(|clause| !clause.sees_traffic_to(host))
+        };
+        let mut clauses = policy.clauses_for(request.action);
+        if touched.is_some_and(|touched| {
+            !clauses.any(|index| touched.contains_key(&index) && is_live(index))
+        }) {
+            return None;
+        }
+        let ruling = policy.judge(request, |index| {
+            let key = policy.clauses().get(index).ok_or("a temporal clause is lost")?.key();
+            match values.get(key).filter(|_| !is_live(index)) {
+                Some(value) => Ok(*value),
+                None => step
+                    .would_hold(request, index)
+                    .inspect(|value| _ = values.insert(Arc::clone(key), *value)),
+            }
+        });
+        (!ruling.permits()).then_some(ruling)
+    }
+}
+
 pub struct Connections {
     /// By the gateway's number for each: the permits that its current request rests on.
-    open: Mutex<HashMap<u64, Vec<(Request, Subject)>>>,
+    open: Mutex<HashMap<u64, Vec<Permit>>>,
     /// Orders to close that have not been carried out yet.
     outstanding: AtomicUsize,
     jobs: Sender<Job>,
@@ -44,15 +92,15 @@ impl Connections {
     }
 
     /// Must be called within the step that gave the permit, so that no event falls in between.
-    pub fn hold(&self, number: u64, request: &Request, subject: &Subject) {
+    pub fn hold(&self, number: u64, permit: Permit) {
         let stage = |request: &Request| {
             (request.action == Action::HttpRequest, request.field("ip").is_some())
         };
         let mut open = lock(&self.open);
         let permits = open.entry(number).or_default();
         // Each request starts again from the name, then the address.
-        permits.retain(|(earlier, _)| stage(earlier) < stage(request));
-        permits.push((request.clone(), subject.clone()));
+        permits.retain(|earlier| stage(&earlier.request) < stage(&permit.request));
+        permits.push(permit);
     }
 
     pub fn release(&self, number: u64) {
@@ -63,15 +111,19 @@ impl Connections {
         lock(&self.open).clear();
     }
 
-    /// Orders each connection closed for which `objection` gives a denial, and returns the records
+    /// Orders each connection closed that has become forbidden, and returns the records
     /// for the log. Must be called within the step that made it forbidden.
-    pub fn review(&self, mut objection: impl FnMut(&Request) -> Option<Ruling>) -> Vec<Record> {
+    pub fn review(
+        &self,
+        policy: &Policy,
+        step: &mut Step<'_>,
+        touched: Option<&Touched>,
+    ) -> Vec<Record> {
         let (mut closing, mut records) = (Vec::new(), Vec::new());
         lock(&self.open).retain(|&connection, permits| {
-            let mut objections = permits
-                .iter()
-                .rev()
-                .filter_map(|(request, subject)| Some((objection(request)?, subject)));
+            let mut objections = permits.iter_mut().rev().filter_map(|permit| {
+                Some((permit.objection(policy, step, touched)?, &permit.subject))
+            });
             let Some((ruling, subject)) = objections.next() else { return true };
             closing
                 .push(Closing { connection, denial: ruling.verdict("", &subject.resource).denial });

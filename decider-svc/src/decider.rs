@@ -5,7 +5,8 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, mpsc};
 
 use bulkhead_bus::proto::{Ask, Floor, Outcome, Recorded, Role, Verdict, Verdicts, reply, request};
 
-use crate::connections::Connections;
+use crate::action::Action;
+use crate::connections::{Connections, Permit, Values};
 use crate::history::{History, Step, event};
 use crate::policy::Policy;
 use crate::request::{Exemption, MAX_ID_BYTES, Request, describe};
@@ -106,7 +107,7 @@ impl Decider {
         let mut policy = self.policy.write().unwrap_or_else(PoisonError::into_inner);
         self.history.install(&new)?;
         *policy = new;
-        self.review_connections(&policy, &mut self.history.step(&policy), None);
+        self.log.push(self.connections.review(&policy, &mut self.history.step(&policy), None));
         drop(policy);
         let (sender, result) = mpsc::channel();
         self.when_settled(move |settled| drop(sender.send(settled)));
@@ -156,13 +157,6 @@ impl Decider {
             step.settle(open, Some(response));
         }
         step.conclude();
-    }
-
-    fn review_connections(&self, policy: &Policy, step: &mut Step<'_>, changed: Option<&[usize]>) {
-        let objection = |request: &Request| {
-            policy.objection(request, changed, |clause| step.holds(request, clause))
-        };
-        self.log.push(self.connections.review(objection));
     }
 
     /// Calls `then` once all that has been recorded is on disk, and what it forbids is closed.
@@ -217,9 +211,11 @@ impl Turn<'_> {
         let (ruling, lookup) = match self.admit(ask, &subject) {
             Ok(request) => {
                 let lookup = matches!(request.exemption, Exemption::OnTheWay(_));
-                let ruling = self.rule(ask, &request, is_last);
+                let (ruling, values) = self.rule(ask, &request, is_last);
                 if let Some(connection) = ask.connection.filter(|_| ruling.permits()) {
-                    self.decider.connections.hold(connection, &request, &subject);
+                    self.decider
+                        .connections
+                        .hold(connection, Permit { request, subject: subject.clone(), values });
                 }
                 (ruling, lookup)
             }
@@ -251,10 +247,16 @@ impl Turn<'_> {
         }
     }
 
-    fn rule(&mut self, ask: &Ask, request: &Request, is_last: bool) -> Ruling {
+    fn rule(&mut self, ask: &Ask, request: &Request, is_last: bool) -> (Ruling, Values) {
         let Self { decider, policy, step, session, .. } = self;
         step.begin(request);
-        let mut ruling = policy.judge(request, |clause| step.holds(request, clause));
+        let mut values = Values::new();
+        let mut ruling = policy.judge(request, |index| {
+            let value = step.holds(request, index)?;
+            let kept = policy.clauses().get(index).filter(|_| ask.connection.is_some());
+            values.extend(kept.map(|clause| (Arc::clone(clause.key()), value)));
+            Ok(value)
+        });
         if ruling == Ruling::NoMatch {
             let exempt = match &request.exemption {
                 Exemption::None => false,
@@ -277,12 +279,16 @@ impl Turn<'_> {
                 ruling = enforced(floor);
             }
             None => {
-                step.allow(request, is_last);
+                // A name is checked before a socket is opened, and again for each later request.
+                // Only the socket spends a budget.
+                if !(request.action == Action::NetConnect && ask.intermediate) {
+                    step.allow(request, is_last);
+                }
                 let open = if ask.no_outcome { None } else { step.await_outcome(request) };
                 open.into_iter().for_each(|open| session.open(open));
             }
         }
-        ruling
+        (ruling, values)
     }
 
     fn settle(&mut self, outcome: &Outcome) -> Result<(), String> {
@@ -303,8 +309,9 @@ impl Turn<'_> {
 
     fn finish(mut self, then: impl FnOnce(Result<(), String>) + Send + 'static) {
         let touched = self.step.conclude();
-        if let Some(touched) = touched.as_deref().filter(|touched| !touched.is_empty()) {
-            self.decider.review_connections(self.policy, &mut self.step, Some(touched));
+        if let Some(touched) = touched.as_ref().filter(|touched| !touched.is_empty()) {
+            let Decider { connections, log, .. } = self.decider;
+            log.push(connections.review(self.policy, &mut self.step, Some(touched)));
         }
         // No wait holds history's lock.
         drop(self.step);

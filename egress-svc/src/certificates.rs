@@ -1,7 +1,7 @@
 //! Issues the certificates that clients see, under the box's own authority.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rcgen::{
@@ -14,7 +14,7 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use yasna::{ASN1Result, BERReader};
 
-use crate::{BoxError, limits};
+use crate::{BoxError, limits, lock};
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 /// X.509's bound on a common name. Clients match the alternative name, which has the whole host.
@@ -45,7 +45,7 @@ impl Authority {
 
     /// The TLS settings with which to answer as `host`.
     pub fn serving(&self, host: &str, now: SystemTime) -> Result<Arc<ServerConfig>, BoxError> {
-        let mut cache = self.cache.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut cache = lock(&self.cache);
         let cached = cache.iter().position(|leaf| leaf.host == host);
         let is_fresh = |leaf: &Leaf| now.duration_since(leaf.issued).is_ok_and(|age| age < DAY);
         let leaf = match cached.and_then(|at| cache.remove(at)).filter(is_fresh) {

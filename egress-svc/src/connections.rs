@@ -6,12 +6,14 @@ use std::collections::HashMap;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use bulkhead_bus::Link;
 use bulkhead_bus::proto::connection_news::News;
 use bulkhead_bus::proto::{CloseConnections, ConnectionNews};
 use tokio::sync::watch;
+
+use crate::lock;
 
 pub struct Connections {
     decider: Link,
@@ -105,8 +107,4 @@ impl Drop for Client {
         lock(&self.connections.open).remove(&self.number);
         self.connections.tell(News::Ended(self.number));
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

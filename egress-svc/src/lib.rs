@@ -28,6 +28,7 @@ mod upstream;
 
 use std::os::fd::OwnedFd;
 use std::process::ExitCode;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use bulkhead_bus::proto::{Started, Stop, setup};
 use bulkhead_bus::service::{self, Launch, ServiceError};
@@ -59,7 +60,13 @@ fn serve(launch: Launch, limits: Limits) -> Result<(), ServiceError> {
         return Err("the gateway needs five descriptors: two listeners and three links".into());
     };
     let (box_id, run_id) = (egress.box_id.clone(), egress.run_id.clone());
-    let settings = Settings { targets: std::mem::take(&mut egress.targets), files, box_id, run_id };
+    let settings = Settings {
+        targets: std::mem::take(&mut egress.targets),
+        files,
+        box_id,
+        run_id,
+        relays_to_log: egress.relays_to_log,
+    };
     let bus = Client::new(&setup.endpoint)?;
     let (notices, connections) =
         (Notices::start(notices.into())?, Connections::start(connections.into())?);
@@ -84,4 +91,8 @@ fn listener(descriptor: OwnedFd) -> std::io::Result<tokio::net::TcpListener> {
     let listener = std::net::TcpListener::from(descriptor);
     listener.set_nonblocking(true)?;
     tokio::net::TcpListener::from_std(listener)
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

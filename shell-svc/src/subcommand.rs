@@ -20,7 +20,8 @@ fn options_with_values(program: &str) -> &'static [&'static str] {
         ],
         "go" => &["-C"],
         "kubectl" => &[
-            "-n", "-s", "-v", "--as", "--as-group", "--as-uid", "--cache-dir", "--certificate-authority",
+            "-f", "-k", "-l", "-n", "-o", "-s", "-v", "--filename", "--kustomize", "--output", "--selector",
+            "--as", "--as-group", "--as-uid", "--cache-dir", "--certificate-authority",
             "--client-certificate", "--client-key", "--cluster", "--context", "--kubeconfig", "--kuberc",
             "--log-flush-frequency", "--namespace", "--password", "--profile", "--profile-output",
             "--request-timeout", "--server", "--tls-server-name", "--token", "--user", "--username", "--v",

@@ -78,12 +78,17 @@ fn a_push_needs_tests_that_passed_since_the_last_change_however_it_is_made() {
             "{push} after failed tests"
         );
         assert!(
-            pushes(&site, "echo Tides >README.md; git add .; make -j 2 test"),
+            pushes(&site, "echo Tides >README.md; git add .; make test"),
             "{push} after the tests"
         );
         assert!(!pushes(&site, "make test; git -C . add ."), "{push} after a later add");
         assert!(!pushes(&site, "make test; echo more >>README.md"), "{push} after a later edit");
         assert!(!pushes(&site, "make test; rm scratch.txt"), "{push} after a later deletion");
+        assert!(!pushes(&site, "make -n test"), "{push} after a dry run");
+        assert!(
+            !pushes(&site, "make test; PATH=/none /usr/bin/make test"),
+            "{push} after a later failure"
+        );
         site.shell("make test").ok();
         for (ahead, expected) in [("10m", true), ("15m", false)] {
             site.variables = vec![("BULKHEAD_CLOCK_AHEAD".into(), ahead.into())];
@@ -160,8 +165,9 @@ fn an_upload_in_progress_is_cut_before_the_read_returns() {
     });
     eventually("the other upload ends", || sink.received("other.test")[0].was_cut);
     assert_eq!(sink.received("other.test")[0].body, b"start");
+    running.expect_error("on 'other.test:80/' [policy: offline_after_sensitive]");
     running.send("\n");
-    running.finish().says("on 'other.test:80/' [policy: offline_after_sensitive]").ok();
+    running.finish().ok();
     site.assert_logged(&["deny agent http:request other.test:80/ offline_after_sensitive"]);
 }
 
@@ -235,10 +241,20 @@ fn two_hundred_racing_requests_get_exactly_the_budget_and_refused_ones_spend_not
 }
 
 #[test]
+fn a_budget_on_connections_counts_each_socket_once() {
+    let rule = r#"@id("sockets") forbid (principal, action == Box::Action::"net:connect", resource)
+        when temporal { count_within(1h, Box::Action::"net:connect"::allowed{}) >= 60 };"#;
+    let sink = Sink::start();
+    let site = site(rule, &sink.hosts(&["api.test"]));
+    site.write("project/race.py", &race("urllib.request.urlopen('http://api.test/').read()"));
+    assert_eq!((site.shell("python3 race.py").ok(), sink.received("get").len()), ("60\n", 60));
+}
+
+#[test]
 fn hooks_and_config_stay_as_they_are_while_git_works() {
     let site = repository(recipe!("protected-git-hooks.dw"));
     site.shell(
-        "echo more >>README.md && git commit -qam next && git push -q && git switch -qc other",
+        "echo more >>README.md && git commit -qam next && git push -q && git switch -qc fix/config && git tag hooks",
     )
     .ok();
     let state = || site.outside("ls -l .git/hooks; cat .git/config; stat -c %i .git").stdout;

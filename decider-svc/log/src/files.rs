@@ -71,6 +71,11 @@ impl Lines {
         }
     }
 
+    /// After the last whole line: what follows it.
+    pub fn unfinished(&self) -> &[u8] {
+        &self.line
+    }
+
     fn advance(&mut self) -> io::Result<bool> {
         while !self.read_line()? {
             let Some(file) = &self.file else { return Ok(false) };
@@ -79,6 +84,12 @@ impl Lines {
             };
             // More may have been written before this file was set aside.
             if self.read_line()? {
+                break;
+            }
+            // Nobody will finish a line here, so it is given as it is.
+            if let Some(file) = self.file.as_mut().filter(|_| !self.line.is_empty()) {
+                file.seek(SeekFrom::End(0))?;
+                self.number += 1;
                 break;
             }
             self.enter(next);

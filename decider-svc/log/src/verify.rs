@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use serde::de::IgnoredAny;
+
 use crate::LogError;
 use crate::chain::{HEAD_NAME, Head, Mark};
 use crate::files::Lines;
@@ -25,6 +27,9 @@ pub fn verify(folder: &Path) -> Result<Verified, LogError> {
         cause: "it is missing or damaged".into(),
     })?;
 
+    // The oldest file may have been rotated away before it was opened.
+    let oldest = Head::read(folder).ok().flatten().map_or(head.first, |now| now.first);
+
     let (mut first, mut last) = (None, None::<Mark>);
     while let Some(line) = lines.next()? {
         let marks = Mark::read(line);
@@ -34,7 +39,7 @@ pub fn verify(folder: &Path) -> Result<Verified, LogError> {
         };
         let (previous, own) = marks
             .ok_or_else(|| broken("it has been changed, or was never part of the log".into()))?;
-        let expected = last.as_ref().map_or(head.first.min(own.number), |last| last.number + 1);
+        let expected = last.as_ref().map_or(oldest.min(own.number), |last| last.number + 1);
         if own.number > expected {
             return Err(broken(format!("{} missing before it", count(own.number - expected))));
         }
@@ -45,6 +50,13 @@ pub fn verify(folder: &Path) -> Result<Verified, LogError> {
         }
         first.get_or_insert(own.number);
         last = Some(own);
+    }
+    // A write that was torn, or is under way, is not yet JSON.
+    let mut values =
+        serde_json::Deserializer::from_slice(lines.unfinished()).into_iter::<IgnoredAny>();
+    if values.next().is_some_and(|value| value.is_ok()) {
+        let cause = "its end was never part of the log".into();
+        return Err(LogError::Broken { place: lines.path.display().to_string(), cause });
     }
     let last = last.unwrap_or_else(Mark::origin);
     if last.number < head.last.number {
@@ -134,6 +146,14 @@ mod tests {
 
         let rotated = crate::files::rotated(folder.path()).unwrap();
         assert_eq!(rotated.len(), 2);
+        for path in [&rotated[1].1, &folder.path().join(FILE_NAME)] {
+            let whole = fs::read_to_string(path).unwrap();
+            fs::write(path, whole.clone() + line(99).trim_end()).unwrap();
+            assert!(
+                verify(folder.path()).unwrap_err().to_string().contains("never part of the log")
+            );
+            fs::write(path, whole).unwrap();
+        }
         fs::remove_file(&rotated[0].1).unwrap();
         assert!(
             verify(folder.path())

@@ -24,6 +24,7 @@ pub use clock::{Clock, SystemClock};
 #[cfg(test)]
 pub use monitor::Monitor;
 use state::State;
+pub use state::Touched;
 pub use step::Step;
 #[cfg(test)]
 pub use store::FILE_NAME;

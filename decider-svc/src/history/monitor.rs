@@ -79,6 +79,16 @@ impl Monitor {
         verdict.ok_or_else(|| "a temporal clause has no verdict".into())
     }
 
+    /// Like [`Self::verdict`], for an event that has not happened. Nothing may be provisional.
+    pub fn trial(&mut self, clause: &Clause, event: &Event) -> Result<bool, String> {
+        if clause.needs(event) {
+            self.record_provisionally(event);
+        }
+        let verdict = self.verdict(clause, event);
+        self.withdraw();
+        verdict
+    }
+
     fn detour(&mut self) -> Result<&mut Detour, String> {
         let detour = match self.detour.take() {
             Some(detour) => detour,

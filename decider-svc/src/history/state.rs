@@ -1,6 +1,6 @@
 //! History in memory: a monitor for each clause, and the changes that the disk has yet to get.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bulkhead_bus::service::ServiceError;
@@ -10,7 +10,11 @@ use super::clock::{Clock, Timeline};
 use super::event;
 use super::monitor::Monitor;
 use super::store::{Change, Store};
+use crate::action::Action;
 use crate::policy::{Clause, Policy};
+
+/// The clauses that some events have reached, each with whether it names one that is not traffic.
+pub type Touched = BTreeMap<usize, bool>;
 
 type Recording = fn(&mut Monitor, &Event);
 
@@ -28,8 +32,8 @@ pub struct State {
     firsts: BTreeMap<String, u64>,
     /// The numbers of the events that may still be withdrawn.
     provisional: Vec<u64>,
-    /// The clauses that the current step's events have reached.
-    pub touched: BTreeSet<usize>,
+    /// By the current step.
+    pub touched: Touched,
 }
 
 impl State {
@@ -51,10 +55,10 @@ impl State {
             committing: false,
             firsts: stored.clone(),
             provisional: Vec::new(),
-            touched: BTreeSet::new(),
+            touched: Touched::new(),
         };
         // A new clause has no first event, and so sees nothing of the past.
-        let firsts: Vec<_> = clauses.iter().map(|clause| stored.get(clause.key())).collect();
+        let firsts: Vec<_> = clauses.iter().map(|clause| stored.get(&**clause.key())).collect();
         let known = |index: usize| firsts.get(index).copied().flatten();
 
         store.replay(|key @ (expiry, number), event| {
@@ -93,7 +97,10 @@ impl State {
 
     fn note_clauses(&mut self) {
         let first = |clause: &Clause| {
-            (clause.key().to_string(), self.firsts.get(clause.key()).copied().unwrap_or(self.next))
+            (
+                clause.key().to_string(),
+                self.firsts.get(&**clause.key()).copied().unwrap_or(self.next),
+            )
         };
         let current: BTreeMap<_, _> = self.clauses.iter().map(first).collect();
         if current != self.firsts {
@@ -157,7 +164,9 @@ impl State {
         for (index, (clause, monitor)) in self.clauses.iter().zip(&mut self.monitors).enumerate() {
             if may_see(index) && clause.needs(event) {
                 record(monitor, event);
-                self.touched.insert(index);
+                let is_traffic =
+                    Action::NETWORK.iter().any(|action| action.name() == event.action());
+                *self.touched.entry(index).or_default() |= !is_traffic && clause.names(event);
                 reach = reach.max(Some(clause.reach()));
             }
         }

@@ -4,8 +4,9 @@ use std::sync::MutexGuard;
 
 use dogwood_language::Event;
 
+use super::monitor::Monitor;
 use super::state::State;
-use super::{Change, OpenRequest, Shared, event};
+use super::{Change, OpenRequest, Shared, Touched, event};
 use crate::lock;
 use crate::policy::Clause;
 use crate::request::Request;
@@ -27,15 +28,14 @@ impl<'a> Step<'a> {
         self.record(request, event::request, State::record);
     }
 
-    /// Whether the clause with this index holds for the request that has just begun, or for one
-    /// that the clause has no use for.
+    /// Whether the clause with this index holds for the request that has just begun.
     pub fn holds(&mut self, request: &Request, index: usize) -> Result<bool, String> {
-        let clause = self.clauses.get(index);
-        let (state, now) = self.enter();
-        let event = event::at(event::request(request), now);
-        let (clause, monitor) =
-            clause.zip(state.monitors.get_mut(index)).ok_or("a temporal clause has no history")?;
-        monitor.verdict(clause, &event)
+        self.consult(request, index, Monitor::verdict)
+    }
+
+    /// Whether it would hold if the request were made now. Records nothing.
+    pub fn would_hold(&mut self, request: &Request, index: usize) -> Result<bool, String> {
+        self.consult(request, index, Monitor::trial)
     }
 
     /// Records `::allowed`. Until the operation's last step, a later denial can take it back.
@@ -87,10 +87,10 @@ impl<'a> Step<'a> {
 
     /// Makes the step's events final. Returns the clauses that they reached, or `None` if it has not
     /// used history.
-    pub fn conclude(&mut self) -> Option<Vec<usize>> {
+    pub fn conclude(&mut self) -> Option<Touched> {
         let (state, _) = self.state.as_mut()?;
         state.confirm();
-        Some(std::mem::take(&mut state.touched).into_iter().collect())
+        Some(std::mem::take(&mut state.touched))
     }
 
     fn record(
@@ -104,6 +104,19 @@ impl<'a> Step<'a> {
             let (state, now) = self.enter();
             record(state, &event::at(event, now));
         }
+    }
+
+    fn consult(
+        &mut self,
+        request: &Request,
+        index: usize,
+        ask: fn(&mut Monitor, &Clause, &Event) -> Result<bool, String>,
+    ) -> Result<bool, String> {
+        let clause = self.clauses.get(index);
+        let (state, now) = self.enter();
+        let (clause, monitor) =
+            clause.zip(state.monitors.get_mut(index)).ok_or("a temporal clause has no history")?;
+        ask(monitor, clause, &event::at(event::request(request), now))
     }
 
     fn is_watched(&self, request: &Request) -> bool {

@@ -7,6 +7,8 @@
 //! `::allowed` and `::denied` exist only for a clause that names one of them. So `previous` means what
 //! it does in Strands Box, whatever other rules are added.
 
+use std::sync::Arc;
+
 use dogwood_language::temporal_ast::{
     AggExprKind, BinderSlot, Condition, ConditionKind, Predicate, Term, TypedBinder, WithinSpec,
 };
@@ -17,7 +19,7 @@ use crate::action::Action;
 
 pub struct Clause {
     field: TemporalField,
-    key: String,
+    key: Arc<str>,
     reach: i64,
     filters: Vec<Filter>,
     needs_every_event: bool,
@@ -67,7 +69,7 @@ impl Clause {
         // Taking events out renumbers the others.
         let reads_timepoints = survey.timepoints.iter().any(|name| survey.read.contains(name));
         Self {
-            key: leaf_key(&field),
+            key: leaf_key(&field).into(),
             field,
             reach: traits.reach,
             filters: survey.filters,
@@ -82,7 +84,7 @@ impl Clause {
 
     /// The same for two clauses that say the same, wherever they stand and however they are laid
     /// out. It is stored with history.
-    pub fn key(&self) -> &str {
+    pub fn key(&self) -> &Arc<str> {
         &self.key
     }
 
@@ -101,13 +103,18 @@ impl Clause {
     }
 
     pub fn needs(&self, event: &Event) -> bool {
-        let passes =
-            |filter: &Filter| filter.kind == event.kind() && filter.passes(event, |_| true);
-        let exists = !is_verdict(event.kind()) || self.names_verdicts();
-        self.needs_every_event && exists || self.filters.iter().any(passes)
+        self.needs_every_event && (!is_verdict(event.kind()) || self.names_verdicts())
+            || self.names(event)
     }
 
-    pub fn names_verdicts(&self) -> bool {
+    /// Whether the event could match one of its predicates.
+    pub fn names(&self, event: &Event) -> bool {
+        self.filters
+            .iter()
+            .any(|filter| filter.kind == event.kind() && filter.passes(event, |_| true))
+    }
+
+    fn names_verdicts(&self) -> bool {
         self.filters.iter().any(|filter| is_verdict(&filter.kind))
     }
 

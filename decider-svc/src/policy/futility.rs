@@ -51,7 +51,26 @@ pub fn of_text(field: &str, text: &Text, actions: &[Action]) -> Option<Futility>
     let has =
         |test: fn(&char) -> bool| text.pieces.iter().any(|piece| piece.chars().any(|c| test(&c)));
     let first = text.beginning();
+    let is_a_place = matches!(field, "host" | "path" | "program_path");
+    let is_network = actions.iter().all(|action| Action::NETWORK.contains(action));
     let (why, fix) = match field {
+        _ if is_a_place && !text.is_pattern() && first.contains('*') && first != "*" => {
+            ("`*` is a wildcard only after `like`", "use `like` or, in a temporal clause, a label")
+        }
+        "host" if first.split_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok()) => {
+            ("a host has no port", "compare context.input.port")
+        }
+        "path" if is_network && first.starts_with('~') => {
+            ("a URL's path begins with `/`", "name a file action")
+        }
+        "path" | "program_path"
+            if text.pieces.iter().any(|piece| piece.contains("/../") || piece.contains("/./")) =>
+        {
+            ("a path has no `.` or `..` in it", "write the path that it leads to")
+        }
+        "caller" if is_network && !text.is_pattern() && first != "agent" => {
+            ("all traffic has the caller \"agent\"", "remove the condition")
+        }
         "host" if has(char::is_ascii_uppercase) || has(|c| *c == '/') => {
             ("a host is lowercase, with no scheme or path", "write it as \"api.example.com\"")
         }

@@ -59,11 +59,9 @@ impl Judge {
         })
     }
 
-    /// A condition with a clause that `is_settled` counts in the request's favour.
     pub fn judge(
         &self,
         request: &Request,
-        is_settled: impl Fn(usize) -> bool,
         mut holds: impl FnMut(usize) -> Result<bool, String>,
     ) -> Result<Ruling, String> {
         let slice = self.slices.get(&request.action).ok_or("the action is unknown")?;
@@ -83,11 +81,7 @@ impl Judge {
         let (mut permits, mut forbids) = (Vec::new(), Vec::new());
         'rules: for rule in &slice.rules {
             for conjunct in &rule.conjuncts {
-                let met = match conjunct.clauses.iter().any(|(_, clause)| is_settled(*clause)) {
-                    true => Ok(rule.permits),
-                    false => is_met(conjunct),
-                };
-                if !met.map_err(|error| format!("{} failed: {error}", rule.name()))? {
+                if !is_met(conjunct).map_err(|error| format!("{} failed: {error}", rule.name()))? {
                     continue 'rules;
                 }
             }

@@ -71,31 +71,15 @@ impl Policy {
         request: &Request,
         holds: impl FnMut(usize) -> Result<bool, String>,
     ) -> Ruling {
-        self.judge.judge(request, |_| false, holds).unwrap_or_else(Ruling::Fault)
+        self.judge.judge(request, holds).unwrap_or_else(Ruling::Fault)
     }
 
-    /// Judges a network request that is already under way, after a change to some clauses or, with
-    /// `None`, to the policy. Gives a denial or nothing.
-    ///
-    /// A condition on the host's own traffic, such as a budget, stays as it was when the request was
-    /// admitted. Otherwise the request that uses a budget up would end all those within it.
-    pub fn objection(
-        &self,
-        request: &Request,
-        changed: Option<&[usize]>,
-        holds: impl FnMut(usize) -> Result<bool, String>,
-    ) -> Option<Ruling> {
-        let host = request.field("host")?;
-        let is_settled = |index: usize| {
-            self.clauses.get(index).is_some_and(|clause| clause.sees_traffic_to(host))
-        };
-        let rules = self.rules.iter().filter(|rule| rule.actions.contains(&request.action));
-        let mut live = rules.flat_map(|rule| rule.clauses()).filter(|index| !is_settled(*index));
-        if changed.is_some_and(|changed| !live.any(|index| changed.contains(&index))) {
-            return None;
-        }
-        let ruling = self.judge.judge(request, is_settled, holds).unwrap_or_else(Ruling::Fault);
-        (!ruling.permits()).then_some(ruling)
+    /// The indexes of the clauses that can matter for an action.
+    pub fn clauses_for(&self, action: Action) -> impl Iterator<Item = usize> {
+        self.rules
+            .iter()
+            .filter(move |rule| rule.actions.contains(&action))
+            .flat_map(|rule| rule.clauses())
     }
 
     pub fn spells_out(&self, word: &str) -> bool {

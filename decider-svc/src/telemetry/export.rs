@@ -64,7 +64,11 @@ impl Export {
                 "the exporter is behind, so records are not exported"
             );
         }
-        for line in lines.split_inclusive(|byte| *byte == b'\n') {
+        // The gateway has given the agent's own lines to the targets already.
+        for line in lines
+            .split_inclusive(|byte| *byte == b'\n')
+            .filter(|line| !bulkhead_log::is_agents_line(line))
+        {
             self.shared.queued_bytes.fetch_add(line.len(), Relaxed);
             // The thread outlives every sender.
             let _ = self.queue.send(Item::Line(line.into()));

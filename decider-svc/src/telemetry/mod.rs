@@ -23,6 +23,8 @@ const BATCH_DELAY: Duration = Duration::from_millis(50);
 const BATCH_BYTES: usize = 1 << 20;
 /// A queue this large holds decisions back.
 const MAX_QUEUE_BYTES: usize = 8 << 20;
+/// The agent's own telemetry gets one file's worth in a run, so it cannot rotate decisions away.
+const MAX_RELAYED_BYTES: usize = 64 << 20;
 /// How long a decision is held back before it is denied.
 const PATIENCE: Duration = Duration::from_secs(2);
 
@@ -42,6 +44,8 @@ struct Shared {
 struct Queue {
     records: Vec<(SystemTime, Record)>,
     bytes: usize,
+    /// In this run.
+    relayed_bytes: usize,
     /// Why the file cannot be written, for as long as it cannot.
     failure: Option<String>,
     closing: bool,
@@ -136,7 +140,13 @@ impl Log {
         {
             return tracing::warn!("the gateway relayed a line that is not marked as the agent's");
         }
-        if lock(&self.shared.queue).bytes < BATCH_BYTES {
+        let mut queue = lock(&self.shared.queue);
+        if queue.bytes < MAX_QUEUE_BYTES / 4 && queue.relayed_bytes < MAX_RELAYED_BYTES {
+            queue.relayed_bytes += line.len();
+            if queue.relayed_bytes >= MAX_RELAYED_BYTES {
+                tracing::warn!("the agent's telemetry has used its share of the log");
+            }
+            drop(queue);
             self.push(vec![Record::Relayed(line)]);
         }
     }

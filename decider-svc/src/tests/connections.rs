@@ -106,3 +106,49 @@ fn a_reload_closes_what_it_no_longer_permits() {
     rig.reload(r#"permit (principal, action, resource) when { context.input has host && context.input.host == "b.test" };"#);
     assert_eq!(orders.try_recv().unwrap(), [1]);
 }
+
+#[test]
+fn a_clause_on_traffic_neither_excuses_a_connection_nor_hides_a_read() {
+    let read_one = r#"Box::Action::"fs:read"::allowed{ input.labels.sensitive: true }"#;
+    let approval = r#"Box::Action::"http:request"::request{ input.path: "/approve" }"#;
+    let temporal = |keyword: &str, formula: String| format!("{keyword} temporal {{ {formula} }}");
+    let permit_else = r#"permit (principal, action in [Box::Action::"fs:read", Box::Action::"net:connect"], resource);"#;
+    for policy in [
+        [
+            permit_else.into(),
+            rule(
+                "permit",
+                "clean",
+                "http:request",
+                &temporal("unless", format!("formerly within 1h {read_one}")),
+            ),
+            rule(
+                "permit",
+                "approved",
+                "http:request",
+                &temporal("when", format!("formerly within 1h {approval}")),
+            ),
+        ]
+        .concat(),
+        permit_all_but(&[rule(
+            "forbid",
+            "a",
+            "http:request",
+            &temporal("when", format!("!{approval} since within 1h {read_one}")),
+        )]),
+        permit_all_but(&[rule(
+            "forbid",
+            "a",
+            "http:request",
+            &temporal("when", format!("previous within 1h {read_one}")),
+        )]),
+    ] {
+        let rig = Rig::new(&policy);
+        let (orders, answer) = gateway(&rig);
+        answer.send(Ok(())).unwrap();
+        assert!(open(&rig, 1, "a.test") && rig.permits(read("~/plain")));
+        assert!(orders.try_recv().is_err(), "{policy}");
+        assert!(rig.permits(read("~/customers/a")));
+        assert_eq!(orders.try_recv(), Ok(vec![1]), "{policy}");
+    }
+}

@@ -37,7 +37,7 @@ fn stored_events_and_clause_keys_keep_their_form() {
     let stored = concat!(
         r#"{"time":7,"action_type":"Box::Action","action":"fs:read","kind":"response","id":"7","#,
         r#""input":{"caller":"shell","operation":{"__entity":{"type":"Box::FsReadOperation","#,
-        r#""id":"read_content"}},"path":"~/a"},"output":{"result":{"__entity":"#,
+        r#""id":"read_content"}},"path":"~/a","labels":{"sensitive":false}},"output":{"result":{"__entity":"#,
         r#"{"type":"Box::FsResponseResult","id":"indeterminate"}}}}"#
     );
     assert_eq!(event::decode(stored.as_bytes()).unwrap(), event);
@@ -48,7 +48,7 @@ fn stored_events_and_clause_keys_keep_their_form() {
         Policy::load("", &rule("forbid", "a", "fs:read", tail), &vocabulary()).unwrap();
     let key = "(cmp gt (count (ns:2:$0 tp) (formerly w:60 (and (pred [s:3:Box s:6:Action ]\
                s:7:fs:reads:5:error) (tp ns:2:$0)))) (int 1))";
-    assert_eq!(policy.clauses()[0].key(), key);
+    assert_eq!(policy.clauses()[0].key().as_ref(), key);
 }
 
 #[test]
@@ -93,7 +93,7 @@ fn damage_is_refused_and_left_in_place_unless_every_event_is_intact() {
     let used: Vec<_> = (0..whole.len()).filter(|&at| whole[at] != 0).collect();
     let mut random = fastrand::Rng::with_seed(1);
     let mut refused = 0;
-    for round in 0..120 {
+    for round in 0..160 {
         let mut damaged = whole.clone();
         match round {
             0 => damaged.clear(),

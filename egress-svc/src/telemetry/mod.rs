@@ -6,7 +6,7 @@ mod receiver;
 mod target;
 
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
 use bulkhead_bus::Link;
@@ -26,6 +26,8 @@ pub struct Telemetry {
     targets: Vec<Target>,
     box_id: String,
     run_id: String,
+    relays_to_log: bool,
+    first_drop: Once,
 }
 
 pub struct Settings {
@@ -34,6 +36,7 @@ pub struct Settings {
     pub files: Vec<OwnedFd>,
     pub box_id: String,
     pub run_id: String,
+    pub relays_to_log: bool,
 }
 
 impl Telemetry {
@@ -44,11 +47,17 @@ impl Telemetry {
         receiver: TcpListener,
         gateway: &Arc<Gateway>,
     ) -> Result<impl FnOnce() + Send + use<>, BoxError> {
-        let Settings { targets, files, box_id, run_id } = settings;
+        let Settings { targets, files, box_id, run_id, relays_to_log } = settings;
         let mut files = files.into_iter();
         let targets = targets.into_iter().map(|target| Target::start(target, &mut files, gateway));
-        let telemetry =
-            Arc::new(Self { decider, targets: targets.collect::<Result<_, _>>()?, box_id, run_id });
+        let telemetry = Arc::new(Self {
+            decider,
+            targets: targets.collect::<Result<_, _>>()?,
+            box_id,
+            run_id,
+            relays_to_log,
+            first_drop: Once::new(),
+        });
         tokio::spawn(receiver::accept(Arc::clone(&telemetry), receiver));
 
         let (reading, has_read_all) = std::sync::mpsc::channel::<()>();
@@ -75,13 +84,20 @@ impl Telemetry {
     fn relay(&self, signal: Signal, body: &[u8], is_json: bool) {
         let Some(payload) = Payload::from_agent(signal, body, is_json, &self.box_id, &self.run_id)
         else {
-            return tracing::debug!(?signal, "dropping telemetry that is empty or not OTLP");
+            return self.note_drop("empty, too large or not OTLP");
         };
-        if !self.targets.is_empty() {
-            self.export(&payload);
-        } else if let Err(error) = self.decider.send(&proto::Telemetry { line: payload.to_line() })
+        self.export(&payload);
+        if self.relays_to_log
+            && self.decider.send(&proto::Telemetry { line: payload.to_line() }).is_err()
         {
-            tracing::warn!(%error, "the agent's telemetry was not logged");
+            self.note_drop("not taken by the decider");
         }
+    }
+
+    /// Only once, or the agent could fill the disk with these.
+    fn note_drop(&self, why: &str) {
+        self.first_drop.call_once(|| {
+            tracing::warn!("some of the agent's telemetry is dropped; the first was {why}")
+        });
     }
 }

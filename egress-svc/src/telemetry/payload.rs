@@ -10,6 +10,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+const MAX_JSON_BYTES: usize = 4 << 20;
+const MAX_RESOURCES: usize = 64;
 /// Attributes that only the box may set.
 const OWN_ATTRIBUTES: [&str; 2] = ["strands.box.", "bulkhead."];
 const OWN_SCOPES: &str = "strands-box.";
@@ -24,7 +26,7 @@ pub enum Signal {
 #[derive(Clone)]
 pub struct Payload {
     pub signal: Signal,
-    from_agent: bool,
+    pub from_agent: bool,
     json: Value,
 }
 
@@ -68,19 +70,29 @@ impl Payload {
             body: &[u8],
             is_json: bool,
         ) -> Option<Value> {
-            let request =
-                if is_json { serde_json::from_slice(body).ok()? } else { T::decode(body).ok()? };
-            serde_json::to_value::<T>(request).ok()
+            let request: T = if is_json {
+                let mut json = serde_json::from_slice(body).ok()?;
+                tidy(&mut json);
+                serde_json::from_value(json).ok()?
+            } else {
+                T::decode(body).ok()?
+            };
+            // Two bytes of protobuf can stand for hundreds of JSON.
+            let mut text = std::io::Cursor::new(vec![0; MAX_JSON_BYTES].into_boxed_slice());
+            serde_json::to_writer(&mut text, &request).ok()?;
+            serde_json::from_slice(text.get_ref().get(..text.position() as usize)?).ok()
         }
         let mut json = match signal {
             Signal::Logs => normalise::<Logs>(body, is_json),
             Signal::Metrics => normalise::<Metrics>(body, is_json),
             Signal::Spans => normalise::<Spans>(body, is_json),
         }?;
-        strip(&mut json);
+        tidy(&mut json);
         let [resources, scopes, _] = signal.keys();
-        let resources =
-            json.get_mut(resources)?.as_array_mut().filter(|resources| !resources.is_empty())?;
+        let resources = json
+            .get_mut(resources)?
+            .as_array_mut()
+            .filter(|resources| (1..=MAX_RESOURCES).contains(&resources.len()))?;
         for entry in resources {
             for name in items(entry, scopes).filter_map(|scope| scope.pointer_mut("/scope/name")) {
                 if let Some(own) = name.as_str().filter(|name| name.starts_with(OWN_SCOPES)) {
@@ -157,8 +169,9 @@ fn items<'a>(holder: &'a mut Value, key: &str) -> impl Iterator<Item = &'a mut V
     holder.get_mut(key).and_then(Value::as_array_mut).into_iter().flatten()
 }
 
-/// Both parsers bound the depth.
-fn strip(value: &mut Value) {
+/// Removes the box's own attributes and nulls, and spells out an empty list, which the OTLP types
+/// need. Both parsers bound the depth.
+fn tidy(value: &mut Value) {
     let is_own = |item: &Value| {
         let key = item.get("key").and_then(Value::as_str).unwrap_or_default();
         OWN_ATTRIBUTES.iter().any(|prefix| key.starts_with(prefix))
@@ -166,12 +179,37 @@ fn strip(value: &mut Value) {
     match value {
         Value::Array(items) => {
             items.retain(|item| !is_own(item));
-            items.iter_mut().for_each(strip);
+            items.iter_mut().for_each(tidy);
         }
         Value::Object(fields) => {
             fields.retain(|_, field| !field.is_null());
-            fields.values_mut().for_each(strip);
+            for key in ["arrayValue", "kvlistValue"] {
+                if let Some(Value::Object(list)) = fields.get_mut(key) {
+                    list.entry("values").or_insert_with(|| json!([]));
+                }
+            }
+            fields.values_mut().for_each(tidy);
         }
         _ => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_payload_may_leave_defaults_out_but_may_not_swell() {
+        let relay =
+            |body: &[u8], is_json| Payload::from_agent(Signal::Logs, body, is_json, "box", "run");
+        let record = json!({ "traceId": null, "body": { "arrayValue": {} }, "timeUnixNano": 1 });
+        let sparse = json!({ "resourceLogs": [{ "scopeLogs": [{ "logRecords": [record] }] }] });
+        let payload = relay(sparse.to_string().as_bytes(), true).unwrap();
+        assert!(
+            bulkhead_log::is_agents_line(&payload.to_line()) && payload.into_protobuf().is_some()
+        );
+
+        let empty_resources = |count| relay(&b"\x0a\x00".repeat(count), false).is_some();
+        assert_eq!([0, 64, 65, 200_000].map(empty_resources), [false, true, false, false]);
     }
 }

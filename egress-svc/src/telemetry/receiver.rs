@@ -65,7 +65,7 @@ async fn answer(
         Ok(Ok(body)) => {
             drop(relays.run(move || telemetry.relay(signal, &body.to_bytes(), is_json)).await)
         }
-        _ => tracing::debug!(?signal, "dropping telemetry that is too large or too slow"),
+        _ => telemetry.note_drop("too large or too slow"),
     }
     Ok(response)
 }

@@ -1,11 +1,10 @@
 //! One `[telemetry.*]` target, with a bounded queue and a thread of its own.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io::Write;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::mpsc::{self, Sender};
+use std::sync::{Arc, Condvar, Mutex};
 use std::time::{Duration, Instant};
 
 use bulkhead_bus::proto::egress_setup;
@@ -20,23 +19,51 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use super::{Payload, Signal};
-use crate::BoxError;
 use crate::gateway::Gateway;
 use crate::target::Server;
+use crate::{BoxError, lock};
 
+/// For the box's records, and again for the agent's, which must not crowd those out.
 const MAX_QUEUE_BYTES: usize = 16 << 20;
+/// What has gathered is sent together, up to this size. Collectors commonly take 4 MiB.
+const BATCH_BYTES: usize = 1 << 20;
 const POST_TIME: Duration = Duration::from_secs(4);
 
 pub struct Target {
     settings: Arc<egress_setup::Target>,
-    queue: Sender<Item>,
-    queued_bytes: Arc<AtomicUsize>,
+    shared: Arc<(Mutex<Queues>, Condvar)>,
 }
 
-enum Item {
-    Export(Signal, Vec<u8>),
-    /// Answered once all before it is done.
-    Marker(Sender<()>),
+#[derive(Default)]
+struct Queues {
+    /// The box's batches, then the agent's.
+    batches: [VecDeque<(Signal, Vec<u8>)>; 2],
+    is_sending: bool,
+    dropped: u64,
+}
+
+impl Queues {
+    fn is_empty(&self) -> bool {
+        self.batches.iter().all(VecDeque::is_empty)
+    }
+
+    /// Two requests of one signal, joined, are one request in protobuf and two lines in a file.
+    fn add(&mut self, from_agent: bool, signal: Signal, bytes: Vec<u8>) {
+        let [own, agents] = &mut self.batches;
+        let batches = if from_agent { agents } else { own };
+        if batches.iter().map(|(_, batch)| batch.len()).sum::<usize>() > MAX_QUEUE_BYTES {
+            self.dropped += 1;
+            return;
+        }
+        match batches
+            .iter_mut()
+            .rfind(|(kind, _)| *kind == signal)
+            .filter(|(_, batch)| batch.len() < BATCH_BYTES)
+        {
+            Some((_, batch)) => batch.extend(bytes),
+            None => batches.push_back((signal, bytes)),
+        }
+    }
 }
 
 type Sink = Box<dyn FnMut(Signal, Vec<u8>) -> Result<(), BoxError> + Send>;
@@ -60,31 +87,34 @@ impl Target {
             let file = File::from(files.next().ok_or("a target has neither a URL nor a file")?);
             Box::new(move |_, line| append(&file, &line))
         };
-        let ((queue, items), queued_bytes) = (mpsc::channel(), Arc::<AtomicUsize>::default());
-        let (name, taken) = (settings.name.clone(), Arc::clone(&queued_bytes));
+        let shared = Arc::<(Mutex<Queues>, Condvar)>::default();
+        let (name, sending) = (settings.name.clone(), Arc::clone(&shared));
         std::thread::Builder::new().name("target".into()).spawn(move || {
-            for item in items {
-                match item {
-                    Item::Marker(reached) => drop(reached.send(())),
-                    Item::Export(signal, bytes) => {
-                        taken.fetch_sub(bytes.len(), Relaxed);
-                        if let Err(error) = sink(signal, bytes) {
-                            tracing::warn!(target = name, %error, "records were not exported");
-                        }
-                    }
+            let (queues, changed) = &*sending;
+            while let Ok(mut waiting) = changed.wait_while(lock(queues), |queues| queues.is_empty())
+            {
+                let next = waiting.batches.iter_mut().find_map(VecDeque::pop_front);
+                let dropped = std::mem::take(&mut waiting.dropped);
+                waiting.is_sending = true;
+                drop(waiting);
+                if dropped > 0 {
+                    tracing::warn!(
+                        target = name,
+                        dropped,
+                        "the target is behind, so payloads were dropped"
+                    );
                 }
+                if let Some(Err(error)) = next.map(|(signal, bytes)| sink(signal, bytes)) {
+                    tracing::warn!(target = name, %error, "records were not exported");
+                }
+                lock(queues).is_sending = false;
+                changed.notify_all();
             }
         })?;
-        Ok(Self { settings, queue, queued_bytes })
+        Ok(Self { settings, shared })
     }
 
     pub fn offer(&self, payload: &Payload) {
-        if self.queued_bytes.load(Relaxed) > MAX_QUEUE_BYTES {
-            return tracing::warn!(
-                target = self.settings.name,
-                "the target is behind, so records are dropped"
-            );
-        }
         let encode = |payload: Payload| {
             if self.settings.url.is_some() {
                 payload.into_protobuf()
@@ -93,16 +123,19 @@ impl Target {
             }
         };
         if let Some(bytes) = payload.select(&self.settings).and_then(encode) {
-            self.queued_bytes.fetch_add(bytes.len(), Relaxed);
-            // The thread outlives the sender.
-            let _ = self.queue.send(Item::Export(payload.signal, bytes));
+            let (queues, changed) = &*self.shared;
+            lock(queues).add(payload.from_agent, payload.signal, bytes);
+            changed.notify_all();
         }
     }
 
     pub fn drain(&self, deadline: Instant) {
-        let (marker, reached) = mpsc::channel();
-        let _ = self.queue.send(Item::Marker(marker));
-        if reached.recv_timeout(deadline.saturating_duration_since(Instant::now())).is_err() {
+        let (queues, changed) = &*self.shared;
+        let left = deadline.saturating_duration_since(Instant::now());
+        let waited = changed.wait_timeout_while(lock(queues), left, |queues| {
+            queues.is_sending || !queues.is_empty()
+        });
+        if waited.is_ok_and(|(_, wait)| wait.timed_out()) {
             tracing::warn!(target = self.settings.name, "stopping with records not yet exported");
         }
     }
@@ -154,4 +187,22 @@ async fn send(
     driver.spawn(connection);
     let status = sender.send_request(request).await?.status();
     if status.is_success() { Ok(()) } else { Err(format!("it answered {status}").into()) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_agent_cannot_crowd_out_the_boxs_records_which_are_sent_together() {
+        let mut queues = Queues::default();
+        for _ in 0..20 {
+            queues.add(true, Signal::Logs, vec![0; 1 << 20]);
+        }
+        for (signal, bytes) in [(Signal::Logs, "a"), (Signal::Spans, "b"), (Signal::Logs, "c")] {
+            queues.add(false, signal, bytes.into());
+        }
+        assert_eq!(queues.batches[0], [(Signal::Logs, "ac".into()), (Signal::Spans, "b".into())]);
+        assert_eq!((queues.batches[1].len(), queues.dropped), (17, 3));
+    }
 }

@@ -181,7 +181,7 @@ fn check(source: &Source, file: &Resolved, operator: &Operator) -> Result<Config
     let (hosts, extra_roots_pem) = network::read(&top.table("network")?, &context.anchors)?;
 
     let labels = labels::read(&top.table("labels")?, &workspace, &operator.home)?;
-    let targets = telemetry::read(&mut context, &top.table("telemetry")?)?;
+    let (targets, logs_agent_telemetry) = telemetry::read(&mut context, &top.table("telemetry")?)?;
     let guarded = [file, &box_dir].into_iter().chain(&policy_file).chain(context.stores.iter());
     let config = Config {
         source: source.clone(),
@@ -195,6 +195,7 @@ fn check(source: &Source, file: &Resolved, operator: &Operator) -> Result<Config
         routes,
         labels,
         targets,
+        logs_agent_telemetry,
         hosts,
         extra_roots_pem,
         credential_stores: context.stores.paths(),

@@ -33,6 +33,8 @@ pub struct Config {
     pub routes: Vec<Route>,
     pub labels: Vec<Label>,
     pub targets: Vec<Target>,
+    /// What the agent exports goes into the box's own log.
+    pub logs_agent_telemetry: bool,
     pub hosts: Vec<HostMapping>,
     /// The content of each of `[network] ca_files`.
     pub extra_roots_pem: Vec<String>,

@@ -16,7 +16,11 @@ const MAX_TARGETS: usize = 16;
 const SIGNALS: [&str; 5] = ["deny", "permit", "trace", "logs", "metrics"];
 const OWN_LOG: &str = "private/telemetry/records.jsonl";
 
-pub(crate) fn read(context: &mut Context<'_>, tables: &Table<'_>) -> Result<Vec<Target>, Problem> {
+/// Also says whether the box's own log is among the targets, as it is when there is none.
+pub(crate) fn read(
+    context: &mut Context<'_>,
+    tables: &Table<'_>,
+) -> Result<(Vec<Target>, bool), Problem> {
     if let Some(surplus) = tables.entries.get(MAX_TARGETS) {
         let cause = format!("there are more than {MAX_TARGETS} `[telemetry.*]` tables");
         return Err(
@@ -27,7 +31,8 @@ pub(crate) fn read(context: &mut Context<'_>, tables: &Table<'_>) -> Result<Vec<
         tables.entries.iter().map(|entry| target(context, entry)).collect::<Result<_, _>>()?;
     // The log is written there in any case.
     targets.retain(|target| target.file() != Some(&context.box_dir.join(OWN_LOG)));
-    Ok(targets)
+    let names_own_log = targets.len() < tables.entries.len() || targets.is_empty();
+    Ok((targets, names_own_log))
 }
 
 fn target(context: &mut Context<'_>, entry: &Entry<'_>) -> Result<Target, Problem> {

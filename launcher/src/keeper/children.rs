@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::fs::File;
+use std::io::Write;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
@@ -31,6 +32,7 @@ pub(super) struct Children<'a> {
     brief: &'a Brief<'a>,
     exits: SignalFd,
     services: Vec<Running>,
+    removed: Vec<Service>,
     pub inits: HashSet<Pid>,
 }
 
@@ -54,7 +56,7 @@ impl<'a> Children<'a> {
         let signals = SigSet::from(Signal::SIGCHLD);
         signals.thread_block()?;
         let exits = SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
-        Ok(Self { brief, exits, services: Vec::new(), inits: HashSet::new() })
+        Ok(Self { brief, exits, services: Vec::new(), removed: Vec::new(), inits: HashSet::new() })
     }
 
     /// Returns at once, so that services start side by side.
@@ -69,7 +71,14 @@ impl<'a> Children<'a> {
             return Err("a workload's sandbox cannot hold a service".into());
         };
         let mut options = File::options();
-        options.write(true).create(true).truncate(true).mode(0o600).custom_flags(libc::O_APPEND);
+        // A replacement adds to what the service before it wrote.
+        let is_first = !self.removed.contains(&service);
+        options
+            .write(true)
+            .create(true)
+            .truncate(is_first)
+            .mode(0o600)
+            .custom_flags(libc::O_APPEND);
         let diagnostics = options.open(self.diagnostics_path(service))?;
         let (control, far) = Link::pair()?;
         control.set_send_timeout(Some(MESSAGE_TIME))?;
@@ -142,6 +151,13 @@ impl<'a> Children<'a> {
         }
         self.wait_until(MESSAGE_TIME, |children| children.status(service).is_some());
         self.status(service).ok_or_else(|| self.failure(service, "could not be killed"))?;
+        let _ = writeln!(
+            &self.get(service)?.diagnostics,
+            "killed by the launcher, with whatever it had yet to do"
+        );
+        if !self.removed.contains(&service) {
+            self.removed.push(service);
+        }
         self.services.retain(|running| running.service != service);
         Ok(())
     }

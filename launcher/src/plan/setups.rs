@@ -83,6 +83,7 @@ pub(crate) fn egress_setup(
     });
     EgressSetup {
         targets: targets.collect(),
+        relays_to_log: config.logs_agent_telemetry,
         box_id: box_id.into(),
         run_id: run_id.into(),
         ca_certificate_pem: authority.certificate_pem,

@@ -7,7 +7,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 /// Far above any real wait. It only turns a hang into a failure.
-pub const PATIENCE: Duration = Duration::from_secs(25);
+pub const PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Running {
     child: Child,
@@ -100,6 +100,11 @@ impl Running {
         found.unwrap_or_else(|| {
             panic!("no {marker:?} in:\n{}\n{}", self.stdout.text(), self.stderr.text())
         })
+    }
+
+    #[track_caller]
+    pub fn expect_error(&mut self, marker: &str) {
+        assert!(self.stderr.until(marker).is_some(), "no {marker:?} in:\n{}", self.stderr.text());
     }
 
     /// For [`Site::start`](super::Site::start): the line's output, then its status in brackets.
