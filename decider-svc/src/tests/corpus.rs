@@ -100,6 +100,5 @@ fn verdicts_and_rules_equal_the_stock_engines_on_its_corpus() {
             &case.traces,
         );
     }
-    println!("{compared} decisions");
     assert!(compared > 1000, "{compared}");
 }

@@ -71,8 +71,8 @@ impl<'a> Caller<'a> {
         let sources = sources
             .map(|source| &source.path)
             .chain(exports)
-            .cloned()
-            .filter(|path| !lies_in(path, self.cut_out()));
+            .filter(|path| !lies_in(path, self.cut_out()))
+            .cloned();
         // The next run would trust whatever was written there.
         let binaries = brief.host.binaries().filter(|_| grant.writes());
         let mut guarded = sources.chain(binaries).chain(self.deny().iter().cloned());
