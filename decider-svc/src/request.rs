@@ -60,7 +60,7 @@ impl Request {
                     request.set("ip", ip.to_canonical().to_string());
                 }
             }
-            Input::Http(http) => request.http(http)?,
+            Input::Http(http) => request.http(http, vocabulary)?,
             Input::Command(command) => request.command(command, &vocabulary.home)?,
             Input::Mcp(mcp) => request.mcp(mcp)?,
         }
@@ -119,7 +119,8 @@ impl Request {
         Ok(())
     }
 
-    fn http(&mut self, http: &HttpInput) -> Checked<()> {
+    fn http(&mut self, http: &HttpInput, vocabulary: &Vocabulary) -> Checked<()> {
+        self.input.push(("fields", vocabulary.fields_of(&http.fields).ok_or("fields")?));
         self.destination(&http.host, http.port)?;
         require(is_name(&http.method), "method")?;
         let rooted = http.path.starts_with('/') || http.path == "*";

@@ -92,7 +92,7 @@ fn start(setup: &DeciderSetup, log: &Arc<Log>) -> Result<Ready, ServiceError> {
     if !setup.home.starts_with('/') {
         return Err(format!("the home folder {:?} is not an absolute path", setup.home).into());
     }
-    let vocabulary = Vocabulary::new(&setup.home, &setup.labels)?;
+    let vocabulary = Vocabulary::new(&setup.home, &setup.labels, &setup.fields)?;
     // The box's start waits for this. The policy needs the processor and the rest mostly the disk.
     let (policy, store, endpoints) = std::thread::scope(|scope| {
         let opening = Builder::new().name("open".into()).spawn_scoped(scope, || {

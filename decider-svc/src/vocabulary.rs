@@ -1,8 +1,9 @@
-//! What the config adds to how a path is described: the home's spelling, and labels.
+//! What the config adds to how a request is described: the home's spelling, labels and fields.
 
 use std::collections::BTreeMap;
 
 use bulkhead_bus::proto::decider_setup::Label;
+use bulkhead_bus::proto::http_input::Field;
 use dogwood_language::Value;
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 
@@ -11,10 +12,11 @@ use crate::home::Home;
 pub struct Vocabulary {
     pub home: Home,
     labels: BTreeMap<String, GlobSet>,
+    fields: Vec<String>,
 }
 
 impl Vocabulary {
-    pub fn new(home: &str, labels: &[Label]) -> Result<Self, String> {
+    pub fn new(home: &str, labels: &[Label], fields: &[String]) -> Result<Self, String> {
         let compile = |label: &Label| {
             let mut set = GlobSetBuilder::new();
             // A label on a folder covers all that is in it, and `folder/**` covers the folder.
@@ -28,11 +30,19 @@ impl Vocabulary {
         };
         let labels: Result<_, globset::Error> = labels.iter().map(compile).collect();
         let labels = labels.map_err(|error| format!("a label is not valid: {error}"))?;
-        Ok(Self { home: Home::new(home), labels })
+        Ok(Self { home: Home::new(home), labels, fields: fields.into() })
     }
 
     pub fn action_schema(&self) -> String {
-        bulkhead_schema::actions(self.labels.keys().map(String::as_str))
+        bulkhead_schema::actions(&self.labels.keys().cloned().collect::<Vec<_>>(), &self.fields)
+    }
+
+    /// `input.fields`, unless one is unknown or repeated.
+    pub fn fields_of(&self, fields: &[Field]) -> Option<Value> {
+        let known = fields.iter().filter(|field| self.fields.contains(&field.name));
+        let values: BTreeMap<_, _> =
+            known.map(|field| (field.name.clone(), Value::Int(field.value))).collect();
+        (values.len() == fields.len()).then_some(Value::Object(values))
     }
 
     /// `input.labels` for an absolute path.
@@ -51,7 +61,8 @@ mod tests {
     fn a_label_covers_what_its_patterns_match_and_all_below() {
         let patterns =
             ["/w/**/.env*", "/w/customers/**", "/w/*.key", "/w/vault"].map(String::from).into();
-        let vocabulary = Vocabulary::new("/h", &[Label { name: "a".into(), patterns }]).unwrap();
+        let vocabulary =
+            Vocabulary::new("/h", &[Label { name: "a".into(), patterns }], &[]).unwrap();
         let labelled = |path| {
             vocabulary.labels_of(path) == Value::Object([("a".into(), Value::Bool(true))].into())
         };

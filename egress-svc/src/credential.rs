@@ -2,10 +2,12 @@
 
 use bulkhead_bus::proto::egress_setup;
 use bulkhead_destination::Destination;
-use http::header::{ACCEPT_ENCODING, HeaderMap, HeaderName, HeaderValue};
+use http::header::{ACCEPT_ENCODING, HeaderValue};
+use http::request::Parts;
 use subtle::ConstantTimeEq;
 
 use crate::BoxError;
+use crate::placement::Placement;
 use crate::refusal::Gate;
 use crate::scrub::Scrubber;
 use crate::target::Origin;
@@ -17,13 +19,11 @@ pub struct Credentials {
 /// An `[egress.<name>]` table.
 pub struct Route {
     destinations: Vec<Destination>,
-    header: HeaderName,
-    /// The header's value as a client sends it.
-    presented: String,
-    /// The header's value as the server gets it.
-    real: HeaderValue,
+    placement: Placement,
+    placeholder: String,
     inject_always: bool,
-    pub scrubber: Scrubber,
+    /// One for each form of the secret.
+    pub scrubbers: Vec<Scrubber>,
 }
 
 impl Credentials {
@@ -35,17 +35,12 @@ impl Credentials {
     }
 
     /// The route that a request is bound to, once the request has shown that it may use it.
-    pub fn route_for(
-        &self,
-        origin: &Origin,
-        path: &str,
-        headers: &HeaderMap,
-    ) -> Result<Option<&Route>, Gate> {
+    pub fn route_for(&self, origin: &Origin, head: &Parts) -> Result<Option<&Route>, Gate> {
         let server = &origin.server;
-        let names = |entry: &Destination| entry.matches(&server.host, server.port, path);
+        let names = |entry: &Destination| entry.matches(&server.host, server.port, head.uri.path());
         match self.routes.iter().find(|route| route.destinations.iter().any(names)) {
             Some(_) if !origin.tls => Err(Gate::Plaintext),
-            Some(route) if !route.accepts(headers) => Err(Gate::Placeholder),
+            Some(route) if !route.accepts(head) => Err(Gate::Placeholder),
             route => Ok(route),
         }
     }
@@ -58,30 +53,26 @@ impl Route {
         if secret.is_empty() || route.placeholder.is_empty() {
             return Err("the secret or its placeholder is blank".into());
         }
-        let mut real = HeaderValue::try_from(format!("{}{secret}", route.prefix))
-            .map_err(|_| "the secret or its prefix holds a control character; remove it")?;
-        real.set_sensitive(true);
+        let (placement, mut forms) = Placement::new(route, secret)?;
+        forms.dedup();
         let destinations = route.destinations.iter().map(|entry| entry.parse());
         Ok(Self {
             destinations: destinations.collect::<Result<_, _>>()?,
-            header: route.header.parse()?,
-            presented: format!("{}{}", route.prefix, route.placeholder),
-            real,
+            placement,
+            placeholder: route.placeholder.clone(),
             inject_always: route.inject_always,
-            scrubber: Scrubber::new(secret),
+            scrubbers: forms.iter().map(|form| Scrubber::new(form)).collect(),
         })
     }
 
     /// Adds the secret, and asks for a reply that can be searched for it.
-    pub fn inject(&self, headers: &mut HeaderMap) {
-        headers.insert(&self.header, self.real.clone());
-        headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+    pub fn inject(&self, head: &mut Parts) -> Result<(), &'static str> {
+        head.headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        self.placement.inject(head)
     }
 
-    fn accepts(&self, headers: &HeaderMap) -> bool {
-        let is_placeholder =
-            |value: &HeaderValue| value.as_bytes().ct_eq(self.presented.as_bytes()).into();
-        let mut values = headers.get_all(&self.header).iter();
-        self.inject_always || (values.next().is_some_and(is_placeholder) && values.next().is_none())
+    fn accepts(&self, head: &Parts) -> bool {
+        let is_placeholder = |text: Vec<u8>| text.ct_eq(self.placeholder.as_bytes()).into();
+        self.inject_always || self.placement.presented(head).is_some_and(is_placeholder)
     }
 }

@@ -1,7 +1,7 @@
 //! One request and its reply: normalise, decide, send, record, scrub.
 
 use bulkhead_bus::proto::ask::Input;
-use bulkhead_bus::proto::{Ending, HttpInput};
+use bulkhead_bus::proto::{Ending, Floor, HttpInput};
 use bulkhead_destination::canonical_path;
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, EXPECT, HOST, TRANSFER_ENCODING, UPGRADE};
 use http::request::Parts;
@@ -18,7 +18,7 @@ use crate::refusal::{Gate, MARKER, Refusal};
 use crate::target::Origin;
 use crate::upload::Upload;
 use crate::upstream::{Connection, Upstream};
-use crate::{BoxError, ReplyBody, dial, headers};
+use crate::{BoxError, ReplyBody, dial, fields, headers};
 
 struct Exchange<'a> {
     gateway: &'a Gateway,
@@ -49,6 +49,7 @@ pub async fn forward(
         path: head.uri.path().into(),
         body_bytes: upload.declared().unwrap_or_default(),
         intercepted: tunnel.is_some(),
+        fields: Vec::new(),
     };
     let mut exchange = Exchange { gateway, decider, origin, input };
 
@@ -60,13 +61,14 @@ pub async fn forward(
         return Err(Refusal::WebSocket);
     }
     let credentials = &gateway.credentials;
-    let route = match credentials.route_for(&exchange.origin, head.uri.path(), &head.headers) {
+    let route = match credentials.route_for(&exchange.origin, &head) {
         Ok(route) => route,
         Err(gate) => return Err(exchange.enforce(gate).await),
     };
+    exchange.read_fields(&head, &mut upload).await?;
     let permitted = exchange.decide(&mut upload).await?;
     if let Some(route) = route {
-        route.inject(&mut head.headers);
+        route.inject(&mut head).map_err(Refusal::malformed)?;
     }
     let request = Request::from_parts(head, upload);
     let (response, connection) = exchange.send(permitted, upstream, request).await?;
@@ -124,6 +126,26 @@ impl Exchange<'_> {
     async fn enforce(&self, gate: Gate) -> Refusal {
         let input = Input::Http(self.input.clone());
         Refusal::Enforced(gate, self.decider.enforce(input, gate.floor()).await)
+    }
+
+    async fn read_fields(&mut self, head: &Parts, upload: &mut Upload) -> Result<(), Refusal> {
+        let Gateway { fields, held_bytes, limits, .. } = self.gateway;
+        for field in
+            fields.iter().filter(|field| field.applies_to(&self.origin.server, head.uri.path()))
+        {
+            let body =
+                upload.read_whole(held_bytes, limits.body_pause, fields::MAX_BODY_BYTES).await;
+            match field.read(head, body.map_err(Refusal::malformed)?) {
+                Ok(found) => self.input.fields.extend(found),
+                Err(reason) => {
+                    let floor = Floor { gate: "fields".into(), reason, before_policy: true };
+                    return Err(Refusal::Request(
+                        self.decider.enforce(Input::Http(self.input.clone()), floor).await,
+                    ));
+                }
+            }
+        }
+        Ok(())
     }
 
     async fn decide(&mut self, upload: &mut Upload) -> Result<Permitted, Refusal> {
@@ -199,15 +221,16 @@ impl Exchange<'_> {
         headers::strip_hop_by_hop(&mut head.headers);
         head.headers.remove(MARKER);
 
-        if let Some(Route { scrubber, .. }) = route {
+        let is_empty = body.is_end_stream();
+        let mut body: ReplyBody = body.map_err(Into::into).boxed_unsync();
+        for scrubber in route.into_iter().flat_map(|route| &route.scrubbers) {
             head.extensions.remove::<ReasonPhrase>();
             head.headers = scrubber.headers(&head.headers);
-            if !body.is_end_stream() {
+            if !is_empty {
                 head.headers.remove(CONTENT_LENGTH);
-                let body = scrubber.body(body).map_err(Into::into);
-                return Ok(Response::from_parts(head, body.boxed_unsync()));
+                body = scrubber.body(body).boxed_unsync();
             }
         }
-        Ok(Response::from_parts(head, body.map_err(Into::into).boxed_unsync()))
+        Ok(Response::from_parts(head, body))
     }
 }

@@ -14,6 +14,7 @@ use crate::connections::{self, Connections};
 use crate::credential::Credentials;
 use crate::decider::Decider;
 use crate::dial::Dialer;
+use crate::fields::Field;
 use crate::limits::{self, Limits};
 use crate::pool::Pool;
 use crate::upstream::Trust;
@@ -29,6 +30,7 @@ pub struct Gateway {
     bus: Arc<Client>,
     decider_pool: Pool,
     pub dialer: Dialer,
+    pub fields: Vec<Field>,
     pub trust: Trust,
     pub limits: Limits,
     /// One permit for each byte of request bodies that may be held.
@@ -51,6 +53,7 @@ impl Gateway {
                 .map_err(|error| format!("the box's certificate authority is unusable: {error}"))?,
             credentials: Credentials::new(setup.routes)?,
             dialer: Dialer::new(&setup.hosts)?,
+            fields: setup.fields.into_iter().map(Field::new).collect::<Result<_, _>>()?,
             connections,
             bus: Arc::new(bus),
             decider_pool: Pool::new(limits::DECIDER_THREADS),

@@ -75,25 +75,37 @@ impl Upload {
         if let Some(length) = self.declared {
             return Ok(length);
         }
+        let whole = self.read_whole(memory, pause, limits::HELD_BYTES).await?;
+        Ok(whole.map_or(limits::UNMEASURED_BYTES, |body| body.len() as u64))
+    }
+
+    /// The whole body, unless it is over `limit` or too slow. What is read is still sent.
+    pub async fn read_whole(
+        &mut self,
+        memory: &Arc<Semaphore>,
+        pause: Duration,
+        limit: usize,
+    ) -> Result<Option<&[u8]>, hyper::Error> {
+        if self.declared.is_some_and(|length| length > limit as u64) {
+            return Ok(None);
+        }
         self.withheld = false;
         while let Some(rest) = &mut self.rest {
-            let Ok(frame) = timeout(pause, rest.frame()).await else {
-                return Ok(limits::UNMEASURED_BYTES);
-            };
+            let Ok(frame) = timeout(pause, rest.frame()).await else { return Ok(None) };
             match frame.transpose()?.map(Frame::into_data) {
                 Some(Ok(chunk)) => {
-                    if !self.hold(&chunk, memory) {
-                        return Ok(limits::UNMEASURED_BYTES);
+                    if !self.hold(&chunk, memory) || self.held.len() > limit {
+                        return Ok(None);
                     }
                 }
                 Some(Err(frame)) => self.trailers = frame.into_trailers().ok(),
                 None => self.rest = None,
             }
         }
-        Ok(self.held.len() as u64)
+        Ok(Some(&self.held))
     }
 
-    /// Keeps the chunk, and says whether there is room for more.
+    /// Keeps the chunk, and says whether the gateway had room for it.
     fn hold(&mut self, chunk: &[u8], memory: &Arc<Semaphore>) -> bool {
         self.held.extend(chunk);
         let bytes = u32::try_from(chunk.len()).unwrap_or(u32::MAX);
@@ -102,7 +114,7 @@ impl Upload {
             Some(allowance) => allowance.merge(share),
             None => self.allowance = Some(share),
         }
-        self.held.len() <= limits::HELD_BYTES
+        true
     }
 
     fn poll_next(

@@ -36,8 +36,8 @@ pub(crate) fn reload(config: &Path) -> Result<ExitCode> {
 }
 
 pub(crate) fn generate_schema(config: &Path, folder: &Path) -> Result<ExitCode> {
-    let labels = bulkhead_config::read_label_names(config, &Operator::from_environment()?)?;
-    let actions = bulkhead_schema::actions(labels.iter().map(String::as_str));
+    let [labels, fields] = bulkhead_config::read_names(config, &Operator::from_environment()?)?;
+    let actions = bulkhead_schema::actions(&labels, &fields);
     for (name, schema) in
         [("actions.cedarschema", actions.as_str()), ("events.dwschema", bulkhead_schema::EVENTS)]
     {

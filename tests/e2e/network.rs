@@ -83,3 +83,49 @@ fn reading_a_file_can_close_the_network() {
         Mock::requests(&site).iter().map(|request| request["path"].clone()).collect();
     assert_eq!(paths, ["/before"]);
 }
+
+#[test]
+fn a_wrong_field_is_refused_with_its_cause() {
+    let site = Site::new();
+    for (keys, cause) in [
+        ("destinations = ['a.test']", "does not say where its value is"),
+        ("destinations = ['*']\nform = 'a'", "`[fields.a]` destination \"*\" is refused"),
+        ("destinations = ['a.test']\njson = 'amount'", "not a JSON pointer"),
+        ("destinations = ['a.test']\nform = 'a'\nscale = 0.01", "not a whole number from 1 to"),
+    ] {
+        site.config(&format!("{BASH_AGENT}[fields.a]\n{keys}\n"))
+            .shell("true")
+            .exits(1)
+            .says(cause)
+            .says("--> box.toml:");
+    }
+}
+
+#[test]
+fn curl_gets_basic_authentication_and_a_query_key_from_its_placeholder() {
+    let (mut site, mock) = site(&[&Mock::permit("model.test")]);
+    let place = |site: &Site, keys: &str| {
+        site.config(&format!(
+            "{BASH_AGENT}{}",
+            mock.tables().replace("secret.header = \"x-api-key\"", keys)
+        ));
+    };
+    place(&site, "secret.placement = 'query_param'\nsecret.param = 'key'");
+    site.shell(r#"curl -s "https://model.test/a?key=$MODEL_KEY&b=1""#).ok();
+    place(&site, "secret.placement = 'basic_auth'");
+    site.shell("true").exits(1).says("is `user:password`").never_shows(KEY);
+    site.variables = vec![("MODEL_KEY".into(), "me:hunter2".into())];
+    site.shell(r#"curl -su "anyone:$MODEL_KEY" https://model.test/b"#).ok();
+    let requests = Mock::requests(&site);
+    assert_eq!(requests[0]["path"], format!("/a?b=1&key={KEY}"));
+    assert_eq!(requests[1]["auth"]["authorization"], "Basic bWU6aHVudGVyMg==");
+    site.outside(&format!("grep -rlE '{KEY}|hunter2' ../state")).exits(1);
+
+    for (keys, cause) in [
+        ("secret.placement = 'query_param'", "param"),
+        ("secret.param = 'key'", "does not go with the placement \"header\""),
+    ] {
+        place(&site, keys);
+        site.shell("true").exits(1).says(cause);
+    }
+}

@@ -43,6 +43,7 @@ fn the_recipes_box_starts_as_its_first_lines_say() {
         recipe!("tests-before-push.dw"),
         recipe!("offline-after-sensitive.dw"),
         recipe!("write-budget.dw"),
+        recipe!("spending-cap.dw"),
         recipe!("protected-git-hooks.dw"),
     ];
     site.write("box.toml", recipe!("box.toml")).policy(&all);
@@ -270,4 +271,41 @@ fn hooks_and_config_stay_as_they_are_while_git_works() {
         site.shell(route).says("[policy: no_git_hooks]");
         assert_eq!(state(), before, "{route}");
     }
+}
+
+#[test]
+fn racing_payments_never_overspend_and_refused_ones_spend_nothing() {
+    let sink = Sink::start();
+    let site = site(recipe!("spending-cap.dw"), &sink.hosts(&["pay.example.com"]));
+    site.write(
+        "project/race.py",
+        &race("urllib.request.urlopen('http://pay.example.com/', b'amount=2.90').read()"),
+    );
+    assert_eq!(site.shell("python3 race.py").says("[policy: daily_spend]").ok(), "34\n");
+    assert!(sink.received("post").iter().map(|payment| &payment.body).eq([b"amount=2.90"; 34]));
+
+    // $1.40 is left.
+    let pay = |options: &str| {
+        site.shell(&format!(
+            "curl -s -H 'content-type: application/json' {options} pay.example.com/last"
+        ))
+    };
+    pay(r#"-d '{"amount": 1.41}'"#).says("[policy: daily_spend]");
+    pay(r#"-d '{"amount": -50}'"#).says("[policy: amount_required]");
+    for options in [
+        r#"-d '{"amount": 0.01, "amount": 99}'"#,
+        r#"-d '{"amount": 0.01}' --request-target 'http://pay.example.com/last?amount=99'"#,
+        r#"-d '{"amount": 0.01}' -H 'content-encoding: br'"#,
+        r#"-d @<(printf '{"amount": 0.01%2000000s}' '')"#,
+        r#"-d @<(printf '{"amount": 0.01%2000000s}' '') -H 'transfer-encoding: chunked'"#,
+    ] {
+        pay(options)
+            .says("[enforcement:fields]")
+            .says("has a field amount that cannot be read exactly");
+    }
+    assert!(sink.received("/last").is_empty());
+    assert_eq!(pay(r#"-d '{"amount": "1.40"}' -H 'expect: 100-continue'"#).ok(), "ok");
+    assert_eq!(sink.received("/last")[0].body, br#"{"amount": "1.40"}"#);
+    pay(r#"-d '{"amount": 0.01}'"#).says("[policy: daily_spend]");
+    assert_eq!(site.shell("curl -s pay.example.com/balance").ok(), "ok");
 }

@@ -20,6 +20,12 @@ pub mod proto {
         }
     }
 
+    impl std::hash::Hash for Ask {
+        fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+            state.write(&prost::Message::encode_to_vec(self));
+        }
+    }
+
     impl std::fmt::Debug for EgressSetup {
         fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
             formatter.debug_struct("EgressSetup").finish_non_exhaustive()

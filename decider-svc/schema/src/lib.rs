@@ -3,15 +3,18 @@
 /// The event schema, `events.dwschema`.
 pub const EVENTS: &str = include_str!("events.dwschema");
 
-/// The action schema, `actions.cedarschema`, for a box with these labels. Each must be a name that
-/// [`is_label`] accepts.
-pub fn actions<'a>(labels: impl IntoIterator<Item = &'a str>) -> String {
-    let fields: String = labels.into_iter().map(|label| format!(" {label}: Bool,")).collect();
-    include_str!("actions.cedarschema").replace("Labels = {}", &format!("Labels = {{{fields} }}"))
+/// The action schema, `actions.cedarschema`, for a box with these labels and fields. Each must be one
+/// that [`is_name`] accepts.
+pub fn actions(labels: &[String], fields: &[String]) -> String {
+    let labels: String = labels.iter().map(|label| format!(" {label}: Bool,")).collect();
+    let fields: String = fields.iter().map(|field| format!(" {field}?: Long,")).collect();
+    include_str!("actions.cedarschema")
+        .replace("Labels = {}", &format!("Labels = {{{labels} }}"))
+        .replace("Fields = {}", &format!("Fields = {{{fields} }}"))
 }
 
-/// Whether a policy could write `input.labels.<name>`.
-pub fn is_label(name: &str) -> bool {
+/// Whether a policy could write it after `input.labels.` or `input.fields.`.
+pub fn is_name(name: &str) -> bool {
     const KEYWORDS: [&str; 10] =
         ["__cedar", "else", "false", "has", "if", "in", "is", "like", "then", "true"];
     name.starts_with(|first: char| first.is_ascii_alphabetic() || first == '_')

@@ -203,7 +203,7 @@ pub fn vocabulary() -> Vocabulary {
         name: "sensitive".into(),
         patterns: vec![format!("{HOME}/customers/**")],
     };
-    Vocabulary::new(HOME, &[label]).unwrap()
+    Vocabulary::new(HOME, &[label], &["amount".into()]).unwrap()
 }
 
 pub fn verdicts(reply: &mpsc::Receiver<reply::Body>) -> Vec<Verdict> {
@@ -265,7 +265,15 @@ pub fn connect(host: &str, ip: Option<&str>) -> Ask {
 
 pub fn post(host: &str, path: &str, body_bytes: u64) -> Ask {
     let (host, path, method) = (host.into(), path.into(), "POST".into());
-    ask(Input::Http(HttpInput { host, port: 443, method, path, body_bytes, intercepted: true }))
+    ask(Input::Http(HttpInput {
+        host,
+        port: 443,
+        method,
+        path,
+        body_bytes,
+        intercepted: true,
+        fields: Vec::new(),
+    }))
 }
 
 pub fn ended(ending: Ending) -> Outcome {

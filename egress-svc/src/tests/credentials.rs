@@ -1,5 +1,7 @@
 //! The secret reaches the server that it is bound to, and nobody else.
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use bulkhead_bus::proto::egress_setup::Route;
 
 use super::rig::*;
@@ -96,4 +98,60 @@ fn an_unusable_secret_is_refused_without_being_quoted() {
         let error = Credentials::new(vec![Route { secret, ..route() }]).err().unwrap().to_string();
         assert!(error.starts_with("`[egress.model]`: ") && !error.contains(SECRET), "{error}");
     }
+}
+
+/// A gateway with one changed route, and a server that echoes the head of each request and the secret.
+fn echoing(route: Route) -> Rig {
+    let secret = route.secret.clone();
+    let echo = move |head: Message, wire: &mut Wire| {
+        let body = format!("{}\n{secret}\n{}", head.head, secret.rsplit(':').next().unwrap());
+        wire.send(&format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{body}", body.len()));
+        Some(head)
+    };
+    Rig::start(echo, Limits::default(), |setup| setup.routes = vec![route])
+}
+
+#[test]
+fn basic_authentication_takes_any_user_and_only_the_placeholder() {
+    let basic = |pair: &str| format!("Authorization: Basic {}", STANDARD.encode(pair));
+    let secret = format!("me:{SECRET}");
+    let rig = echoing(Route { basic_auth: true, secret: secret.clone(), ..route() });
+    for wrong in [
+        basic("anyone:guess"),
+        basic(PLACEHOLDER),
+        AUTHORIZED.into(),
+        "Authorization: Basic !".into(),
+    ] {
+        assert_eq!(
+            rig.https().request("GET /v1", &[HOST, &wrong]).refusal(),
+            Some("blocked by egress control")
+        );
+    }
+    assert!(rig.seen().heads.is_empty());
+    let reply = rig.https().request("GET /v1", &[HOST, &basic(&format!("anyone:{PLACEHOLDER}"))]);
+    assert!(rig.received().head.contains(&basic(&secret)));
+    assert!(
+        reply.body.contains("Basic [REDACTED]") && reply.body.ends_with("\n[REDACTED]\n[REDACTED]"),
+        "{}",
+        reply.body
+    );
+    assert!(Credentials::new(vec![Route { basic_auth: true, ..route() }]).is_err());
+}
+
+#[test]
+fn a_query_parameter_is_swapped_and_the_others_stay_as_they_are() {
+    let rig = echoing(Route { param: Some("key".into()), secret: "a&b=c/d e".into(), ..route() });
+    for query in ["", "?key=guess", "?other=placeholder-77", "?key=placeholder-77&%6bey=mine"] {
+        let reply = rig.https().request(&format!("GET /v1{query}"), &[HOST]);
+        assert_eq!(reply.refusal(), Some("blocked by egress control"), "{query}");
+    }
+    assert!(rig.seen().heads.is_empty());
+    let reply = rig.https().request("GET /v1?q=%7e+x&key=placeholder-77&z", &[HOST]);
+    assert!(rig.received().head.starts_with("GET /v1?q=%7e+x&z&key=a%26b%3Dc%2Fd+e "));
+    assert!(
+        reply.body.contains("&key=[REDACTED] ") && !reply.body.contains("a&b"),
+        "{}",
+        reply.body
+    );
+    assert!(!rig.seen().asks.concat().contains("key="));
 }

@@ -89,7 +89,7 @@ pub fn route() -> egress_setup::Route {
         prefix: "Bearer ".into(),
         placeholder: PLACEHOLDER.into(),
         secret: SECRET.into(),
-        inject_always: false,
+        ..egress_setup::Route::default()
     }
 }
 

@@ -141,6 +141,23 @@ impl<'a> Entry<'a> {
         items.iter().map(|item| self.text_of(item, wanted, &fix)).collect()
     }
 
+    pub fn number(&self, range: std::ops::RangeInclusive<u64>) -> Result<u64, Problem> {
+        let number = self
+            .value
+            .get_ref()
+            .as_integer()
+            .and_then(|number| u64::from_str_radix(number.as_str(), number.radix()).ok());
+        number.filter(|number| range.contains(number)).ok_or_else(|| {
+            let cause = format!(
+                "`{}` is not a whole number from {} to {}",
+                self.full_key,
+                range.start(),
+                range.end()
+            );
+            Problem::new(cause, "write one, without quotes").at(&self.span())
+        })
+    }
+
     pub fn flag(&self) -> Result<bool, Problem> {
         let fix = "write `true` or `false`, without quotes";
         self.value.get_ref().as_bool().ok_or_else(|| self.wrong_type(self.value, "a boolean", fix))

@@ -9,25 +9,26 @@ use crate::error::Problem;
 use crate::model::Label;
 use crate::places::refusing;
 
-const MAX_LABELS: usize = 64;
+const MAX_NAMES: usize = 64;
 const MAX_PATTERNS: usize = 256;
 const MAX_PATTERN_BYTES: usize = 1024;
 const WILDCARDS: [char; 5] = ['*', '?', '[', '{', '\\'];
 
-pub(crate) fn names(labels: &Table<'_>) -> Result<Vec<String>, Problem> {
-    if let Some(surplus) = labels.entries.get(MAX_LABELS) {
-        let cause = format!("`[labels]` has more than {MAX_LABELS} entries");
-        return Err(Problem::new(cause, "give several patterns one label").at(&surplus.key.span));
+/// The keys of a table whose entries a policy names. `what` is what one is called.
+pub(crate) fn names(table: &Table<'_>, what: &str) -> Result<Vec<String>, Problem> {
+    if let Some(surplus) = table.entries.get(MAX_NAMES) {
+        let cause = format!("there are more than {MAX_NAMES} {what}s");
+        return Err(Problem::new(cause, "merge or remove some").at(&surplus.key.span));
     }
-    let name = |entry: &Entry<'_>| match bulkhead_schema::is_label(entry.key.value) {
+    let name = |entry: &Entry<'_>| match bulkhead_schema::is_name(entry.key.value) {
         true => Ok(entry.key.value.to_owned()),
         false => {
             let fix =
                 "use letters, digits and `_`, start with a letter, and avoid keywords such as `in`";
-            Err(refusing("label", &entry.key, Problem::new("a policy could not name it", fix)))
+            Err(refusing(what, &entry.key, Problem::new("a policy could not name it", fix)))
         }
     };
-    labels.entries.iter().map(name).collect()
+    table.entries.iter().map(name).collect()
 }
 
 pub(crate) fn read(
@@ -48,7 +49,7 @@ pub(crate) fn read(
         let (patterns, places) = found.collect::<Result<Vec<_>, _>>()?.into_iter().unzip();
         Ok(Label { name, patterns, places })
     };
-    names(labels)?.into_iter().zip(&labels.entries).map(label).collect()
+    names(labels, "label")?.into_iter().zip(&labels.entries).map(label).collect()
 }
 
 /// The absolute glob, and the path before its first wildcard.

@@ -12,7 +12,7 @@ use crate::model::{Config, Operator, Process, Source};
 use crate::paths::{Anchors, Resolved, strictly_inside};
 use crate::process::{self, AGENT};
 use crate::source::read_text;
-use crate::{labels, network, places, routes, telemetry};
+use crate::{fields, labels, network, places, routes, telemetry};
 
 const KEYS: &[&str] = &[
     "name",
@@ -25,9 +25,10 @@ const KEYS: &[&str] = &[
     "shell",
     "network",
     "labels",
+    "fields",
     "telemetry",
 ];
-const UNSUPPORTED: &[&str] = &["checkpoint", "fields", "limits", "mcp", "score"];
+const UNSUPPORTED: &[&str] = &["checkpoint", "limits", "mcp", "score"];
 
 const MAX_NAME_BYTES: usize = 32;
 pub(crate) const MAX_LABEL_BYTES: usize = 64;
@@ -52,9 +53,14 @@ pub fn read_policy(path: &Path, operator: &Operator) -> Result<Option<Source>, C
     })
 }
 
-/// The keys of `[labels]`. The rest of the config need not be loadable.
-pub fn read_label_names(path: &Path, operator: &Operator) -> Result<Vec<String>, ConfigError> {
-    read_part(path, operator, |top, _| labels::names(&top.table("labels")?))
+/// The names of the labels and of the fields. The rest of the config need not be loadable.
+pub fn read_names(path: &Path, operator: &Operator) -> Result<[Vec<String>; 2], ConfigError> {
+    read_part(path, operator, |top, _| {
+        Ok([
+            labels::names(&top.table("labels")?, "label")?,
+            labels::names(&top.table("fields")?, "field")?,
+        ])
+    })
 }
 
 fn read_part<T>(
@@ -194,6 +200,7 @@ fn check(source: &Source, file: &Resolved, operator: &Operator) -> Result<Config
         roots,
         routes,
         labels,
+        fields: fields::read(&top.table("fields")?)?,
         targets,
         logs_agent_telemetry,
         hosts,

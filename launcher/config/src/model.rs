@@ -32,6 +32,7 @@ pub struct Config {
     pub roots: Vec<PathBuf>,
     pub routes: Vec<Route>,
     pub labels: Vec<Label>,
+    pub fields: Vec<Field>,
     pub targets: Vec<Target>,
     /// What the agent exports goes into the box's own log.
     pub logs_agent_telemetry: bool,
@@ -138,6 +139,9 @@ pub struct Route {
     pub variable: String,
     pub header: String,
     pub prefix: String,
+    /// In place of `header` and `prefix`: Basic authentication, or this parameter of the query.
+    pub basic_auth: bool,
+    pub param: Option<String>,
     pub inject_always: bool,
     pub phantom_prefix: String,
 }
@@ -159,6 +163,16 @@ pub struct Label {
     pub patterns: Vec<String>,
     /// For each, the path before its first wildcard.
     pub places: Vec<PathBuf>,
+}
+
+/// `[fields.<name>]`.
+#[derive(Debug, Clone)]
+pub struct Field {
+    pub name: String,
+    pub destinations: Vec<String>,
+    pub json: Option<String>,
+    pub form: Option<String>,
+    pub scale: u64,
 }
 
 /// `[telemetry.<name>]`.

@@ -10,7 +10,8 @@ use crate::load::MAX_LABEL_BYTES;
 use crate::model::Route;
 use crate::places::refusing;
 
-const SECRET_KEYS: &[&str] = &["ref", "placement", "header", "prefix", "inject", "phantom_prefix"];
+const SECRET_KEYS: &[&str] =
+    &["ref", "placement", "header", "prefix", "param", "inject", "phantom_prefix"];
 const DEFAULT_HEADER: &str = "Authorization";
 const DEFAULT_PHANTOM_PREFIX: &str = "strands_box_";
 const MAX_PHANTOM_PREFIX_BYTES: usize = 64;
@@ -53,7 +54,10 @@ fn route<'a>(entry: &Entry<'a>, bound: &mut Vec<Bound<'a>>) -> Result<Route, Pro
     let (secret, variable) = secret(&table).map_err(Problem::unquoted)?;
     choice(&table, "protocol", &["http"], &[])?;
     let header = header(&secret)?;
+    let placement = placement(&secret)?;
     Ok(Route {
+        basic_auth: placement == "basic_auth",
+        param: secret.text("param")?.map(|text| text.value.into()),
         name: entry.key.value.to_owned(),
         destinations: destinations(entry.key.value, &table, bound)?,
         variable,
@@ -99,8 +103,7 @@ fn secret<'a>(route: &Table<'a>) -> Result<(Table<'a>, String), Problem> {
     if let Some(reference) = secret.text("ref")? {
         variable(&reference).map_err(|problem| problem.at(&reference.span))?;
     }
-    choice(&secret, "placement", &["header"], &["basic_auth", "query_param"])?;
-    secret.allow_only(SECRET_KEYS, &["holders", "param"])?;
+    secret.allow_only(SECRET_KEYS, &["holders"])?;
     let name = variable(&secret.require("ref", "\"env://NAME\"")?.text()?)?;
     Ok((secret, name.to_owned()))
 }
@@ -120,6 +123,30 @@ pub(crate) fn variable<'a>(reference: &Text<'a>) -> Result<&'a str, Problem> {
         }
         _ => Err(Problem::new("`secret.ref` must refer to a secret, and not hold one", fix)),
     }
+}
+
+/// Each placement takes only its own keys.
+fn placement<'a>(secret: &Table<'a>) -> Result<&'a str, Problem> {
+    let placement = choice(secret, "placement", &["header", "basic_auth", "query_param"], &[])?
+        .unwrap_or("header");
+    for (key, owner) in [("header", "header"), ("prefix", "header"), ("param", "query_param")] {
+        if let Some(entry) = secret.get(key).filter(|_| owner != placement) {
+            let cause = format!("`secret.{key}` does not go with the placement \"{placement}\"");
+            let fix = format!("remove it, or set `secret.placement = \"{owner}\"`");
+            return Err(Problem::new(cause, fix).at(&entry.key.span).unquoted());
+        }
+    }
+    if placement == "query_param" {
+        let param = secret.require("param", "\"key\"").map_err(Problem::unquoted)?.text()?;
+        if param.value.is_empty() {
+            return Err(Problem::new(
+                "`secret.param` is empty",
+                "name the parameter, such as \"key\"",
+            )
+            .at(&param.span));
+        }
+    }
+    Ok(placement)
 }
 
 pub(crate) fn header<'a>(secret: &Table<'a>) -> Result<&'a str, Problem> {

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use bulkhead_config::{BoxDir, Grant, Label, List, Process};
+use bulkhead_config::{BoxDir, Field, Grant, Label, List, Process};
 use bulkhead_wire::proto::{
     DeciderSetup, EgressSetup, FilesSetup, ShellSetup, decider_setup, egress_setup, files_setup,
     shell_setup,
@@ -39,6 +39,7 @@ pub(crate) fn decider_setup(brief: &Brief<'_>, box_dir: &BoxDir, run_id: &str) -
         has_history: box_dir.has_history(),
         labels: config.labels.iter().map(label).collect(),
         roots: config.roots.iter().chain([&config.workspace]).map(lossy).collect(),
+        fields: config.fields.iter().map(|field| field.name.clone()).collect(),
         exports: !config.targets.is_empty(),
         clock_ahead_seconds: brief.host.clock_ahead.as_secs(),
     }
@@ -60,6 +61,8 @@ pub(crate) fn egress_setup(
             placeholder: credential.placeholder.clone(),
             secret: credential.secret.clone(),
             inject_always: route.inject_always,
+            basic_auth: route.basic_auth,
+            param: route.param.clone(),
         }
     });
     let hosts = config.hosts.iter().map(|host| egress_setup::Host {
@@ -81,7 +84,12 @@ pub(crate) fn egress_setup(
             traces: target.traces,
         }
     });
+    let fields =
+        config.fields.iter().cloned().map(|Field { name, destinations, json, form, scale }| {
+            egress_setup::Field { name, destinations, json, form, scale }
+        });
     EgressSetup {
+        fields: fields.collect(),
         targets: targets.collect(),
         relays_to_log: config.logs_agent_telemetry,
         box_id: box_id.into(),

@@ -1,0 +1,24 @@
+//! A value in a URL-encoded form.
+
+use super::{Exact, folded};
+
+pub fn value(body: &[u8], key: &str) -> Exact<Option<String>> {
+    let found = form_urlencoded::parse(body).find(|(name, _)| name == key);
+    if mentions(body, key) != usize::from(found.is_some()) {
+        return Err("its key is repeated, or spelled in another way");
+    }
+    Ok(found.map(|(_, value)| value.into_owned()))
+}
+
+/// How many pairs some server would take for this key. Some also split at `;`, or read `key[]`.
+pub fn mentions(form: &[u8], key: &str) -> usize {
+    let key = folded(key);
+    let pairs = form.split(|byte| *byte == b';').flat_map(form_urlencoded::parse);
+    pairs
+        .filter(|(name, _)| {
+            folded(name)
+                .strip_prefix(&key)
+                .is_some_and(|rest| rest.is_empty() || rest.starts_with('['))
+        })
+        .count()
+}

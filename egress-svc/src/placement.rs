@@ -1,0 +1,115 @@
+//! Where a request carries its credential. No type here implements `Debug` or `Display`.
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use bulkhead_bus::proto::egress_setup;
+use http::header::{AUTHORIZATION, HeaderName, HeaderValue};
+use http::request::Parts;
+
+use crate::BoxError;
+
+pub enum Placement {
+    Header {
+        name: HeaderName,
+        prefix: String,
+        real: HeaderValue,
+    },
+    /// The secret is `user:password`. A client sends any user, and the placeholder as the password.
+    Basic {
+        real: HeaderValue,
+    },
+    Query {
+        name: String,
+        real_pair: String,
+    },
+}
+
+impl Placement {
+    /// Also gives each form in which a server could echo the secret.
+    pub fn new(route: &egress_setup::Route, secret: &str) -> Result<(Self, Vec<String>), BoxError> {
+        let sensitive = |text: String| -> Result<HeaderValue, BoxError> {
+            let mut value = HeaderValue::try_from(text)
+                .map_err(|_| "the secret or its prefix holds a control character; remove it")?;
+            value.set_sensitive(true);
+            Ok(value)
+        };
+        if let Some(name) = &route.param {
+            let real_pair = format!("{}={}", escaped(name), escaped(secret));
+            Ok((
+                Self::Query { name: name.clone(), real_pair },
+                vec![escaped(secret), secret.into()],
+            ))
+        } else if route.basic_auth {
+            let (user, password) = secret
+                .split_once(':')
+                .ok_or("a `basic_auth` secret is `user:password`, and this one has no `:`")?;
+            let encoded = STANDARD.encode(secret);
+            let real = sensitive(format!("Basic {encoded}"))?;
+            // Some services put the key in the user's place, with a short or empty password.
+            let key = if user.len() > password.len() { user } else { "" };
+            // A password such as `x` is a filler, and removing it would ruin every reply.
+            let parts = [key, password].into_iter().filter(|part| part.len() >= 4);
+            let forms = [encoded.trim_end_matches('='), secret].into_iter().chain(parts);
+            Ok((Self::Basic { real }, forms.map(String::from).collect()))
+        } else {
+            let real = sensitive(format!("{}{secret}", route.prefix))?;
+            Ok((
+                Self::Header { name: route.header.parse()?, prefix: route.prefix.clone(), real },
+                vec![secret.into()],
+            ))
+        }
+    }
+
+    /// What the client put in the secret's place, if it put exactly one thing there.
+    pub fn presented(&self, head: &Parts) -> Option<Vec<u8>> {
+        match self {
+            Self::Header { name, prefix, .. } => only(head.headers.get_all(name))?
+                .as_bytes()
+                .strip_prefix(prefix.as_bytes())
+                .map(Vec::from),
+            Self::Basic { .. } => {
+                let (scheme, encoded) =
+                    only(head.headers.get_all(AUTHORIZATION))?.to_str().ok()?.split_once(' ')?;
+                let pair = STANDARD
+                    .decode(encoded.trim())
+                    .ok()
+                    .filter(|_| scheme.eq_ignore_ascii_case("basic"))?;
+                pair.splitn(2, |byte| *byte == b':').nth(1).map(Vec::from)
+            }
+            Self::Query { name, .. } => {
+                let pairs = form_urlencoded::parse(head.uri.query()?.as_bytes());
+                Some(only(pairs.filter(|(key, _)| key == name))?.1.as_bytes().into())
+            }
+        }
+    }
+
+    /// Replaces whatever the client put there.
+    pub fn inject(&self, head: &mut Parts) -> Result<(), &'static str> {
+        match self {
+            Self::Header { name, real, .. } => drop(head.headers.insert(name, real.clone())),
+            Self::Basic { real } => drop(head.headers.insert(AUTHORIZATION, real.clone())),
+            Self::Query { name, real_pair } => {
+                let is_other = |pair: &&str| {
+                    form_urlencoded::parse(pair.as_bytes())
+                        .next()
+                        .is_some_and(|(key, _)| key != *name)
+                };
+                let others = head.uri.query().unwrap_or_default().split('&').filter(is_other);
+                let query = others.chain([real_pair.as_str()]).collect::<Vec<_>>().join("&");
+                head.uri = format!("{}?{query}", head.uri.path())
+                    .try_into()
+                    .map_err(|_| "its URL is too long")?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn only<T>(items: impl IntoIterator<Item = T>) -> Option<T> {
+    let mut items = items.into_iter();
+    items.next().filter(|_| items.next().is_none())
+}
+
+fn escaped(text: &str) -> String {
+    form_urlencoded::byte_serialize(text.as_bytes()).collect()
+}
