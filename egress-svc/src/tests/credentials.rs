@@ -105,7 +105,7 @@ fn echoing(route: Route) -> Rig {
     let secret = route.secret.clone();
     let echo = move |head: Message, wire: &mut Wire| {
         let body = format!("{}\n{secret}\n{}", head.head, secret.rsplit(':').next().unwrap());
-        wire.send(&format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{body}", body.len()));
+        wire.send(format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{body}", body.len()));
         Some(head)
     };
     Rig::start(echo, Limits::default(), |setup| setup.routes = vec![route])
