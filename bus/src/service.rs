@@ -7,6 +7,9 @@ use std::sync::Arc;
 
 use bulkhead_wire::proto::{Setup, Started};
 use bulkhead_wire::{Link, VERSION};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::layer::SubscriberExt;
+use tracing_subscriber::util::SubscriberInitExt;
 
 pub type ServiceError = Box<dyn std::error::Error + Send + Sync>;
 
@@ -30,6 +33,9 @@ pub fn main(name: &str, serve: impl FnOnce(Launch) -> Result<(), ServiceError>) 
         .log_internal_errors(false)
         .with_max_level(level)
         .with_writer(io::stderr)
+        .finish()
+        // A library's own events can quote a header, and so a secret.
+        .with(Targets::new().with_target("bulkhead", level))
         .init();
 
     let control = Arc::clone(&launch.control);

@@ -1,5 +1,7 @@
 //! The built-in actions. The schema crate declares their fields.
 
+/// The fields of an `http:request`'s output that a model's reply gives.
+pub const USAGE: [&str; 2] = ["input_tokens", "output_tokens"];
 /// The entity type of every built-in action.
 pub const ACTION_TYPE: &str = "Box::Action";
 /// The only principal, as entity type and id.

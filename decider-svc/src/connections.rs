@@ -15,7 +15,7 @@ use crate::request::Request;
 use crate::ruling::Ruling;
 use crate::telemetry::{Record, Subject};
 
-/// Ten times what the gateway accepts.
+/// Well above the tunnels and requests that the gateway accepts.
 const MAX_CONNECTIONS: usize = 4096;
 
 type Waiter = Box<dyn FnOnce(Result<(), String>) + Send>;
@@ -72,7 +72,7 @@ impl Permit {
 }
 
 pub struct Connections {
-    /// By the gateway's number for each: the permits that its current request rests on.
+    /// By the gateway's number for each: the permits that it rests on.
     open: Mutex<HashMap<u64, Vec<Permit>>>,
     /// Orders to close that have not been carried out yet.
     outstanding: AtomicUsize,
@@ -98,8 +98,8 @@ impl Connections {
         };
         let mut open = lock(&self.open);
         let permits = open.entry(number).or_default();
-        // Each request starts again from the name, then the address.
-        permits.retain(|earlier| stage(&earlier.request) < stage(&permit.request));
+        // A later address stands in for one that did not answer.
+        permits.retain(|earlier| stage(&earlier.request) != stage(&permit.request));
         permits.push(permit);
     }
 

@@ -222,7 +222,14 @@ impl Turn<'_> {
             Err(refusal) => (refusal, false),
         };
         let mut verdict = ruling.verdict(&ask.id, &subject.resource);
-        verdict.awaits_outcome = self.session.find_open(&ask.id).is_some();
+        let open = self.session.find_open(&ask.id).map(|open| open.request());
+        verdict.awaits_outcome = open.is_some();
+        if let Some(request) = open.filter(|request| request.action == Action::HttpRequest) {
+            let request = event::request(request);
+            verdict.awaits_usage =
+                self.policy.clauses().iter().any(|clause| clause.needs_usage(&request));
+        }
+        verdict.ignores_body_bytes = self.role == Role::Egress && !self.policy.reads_body_bytes();
         self.session.remember(ask, &verdict);
         let quiet = (ask.intermediate && ruling.permits()) || (lookup && ruling == Ruling::Exempt);
         Answer { verdict, subject, ruling: (!quiet).then_some(ruling) }

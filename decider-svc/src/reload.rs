@@ -13,8 +13,8 @@ pub struct Reloader<'a> {
     pub setup: &'a DeciderSetup,
     pub decider: &'a Decider,
     pub log: &'a Log,
-    /// What the box's view was built from.
-    pub named_at_start: &'a [NamedPath],
+    /// What the box's view and networks were built from.
+    pub at_start: &'a Started,
 }
 
 impl Reloader<'_> {
@@ -56,7 +56,16 @@ impl Reloader<'_> {
         )?;
         let vocabulary = self.decider.vocabulary();
         let (policy, mut warnings) = Policy::load(&new.path, &new.text, vocabulary)?;
-        let known = self.named_at_start.iter().map(|named| &named.text).chain(&self.setup.roots);
+        let separate = crate::service::separate_callers(self.setup, &policy);
+        if let Some(caller) =
+            separate.iter().find(|new| !self.at_start.separate_callers.contains(new))
+        {
+            return Err(format!(
+                "a network rule now names the caller {caller}, whose traffic this box cannot tell from the rest\n  fix: restart the box"
+            ));
+        }
+        let known =
+            self.at_start.named_paths.iter().map(|named| &named.text).chain(&self.setup.roots);
         let is_new = |named: &NamedPath| {
             let path = text::path(named.text.as_bytes());
             !known.clone().any(|old| path.starts_with(old))

@@ -47,7 +47,7 @@ impl Ruling {
             Self::Enforced { .. } => Cause::Enforcement,
         };
         let denial = self.denial(resource).unwrap_or_default();
-        Verdict { id: id.into(), cause: cause.into(), denial, awaits_outcome: false }
+        Verdict { id: id.into(), cause: cause.into(), denial, ..Verdict::default() }
     }
 
     fn denial(&self, resource: &str) -> Option<String> {

@@ -58,10 +58,10 @@ fn serve(
         launcher.into(),
         [connections, telemetry],
     )?;
-    let (setup, reloaded, log, named) =
-        (setup.clone(), Arc::clone(&decider), Arc::clone(log), started.named_paths.clone());
+    let (setup, reloaded, log, at_start) =
+        (setup.clone(), Arc::clone(&decider), Arc::clone(log), started.clone());
     deep_thread("reload".into()).spawn(move || {
-        Reloader { setup: &setup, decider: &reloaded, log: &log, named_at_start: &named }
+        Reloader { setup: &setup, decider: &reloaded, log: &log, at_start: &at_start }
             .serve(&reloads.into());
     })?;
     for (role, endpoint) in endpoints {
@@ -110,9 +110,21 @@ fn start(setup: &DeciderSetup, log: &Arc<Log>) -> Result<Ready, ServiceError> {
     ]);
     let named_paths = policy.named_paths(&vocabulary.home);
     let file_forbids = policy.file_forbids(&vocabulary.home);
+    let separate_callers = separate_callers(setup, &policy);
     let roles = setup.endpoints.iter().map(|endpoint| endpoint.role());
     let decider = Decider::new(policy, vocabulary, history, Arc::clone(log), roles);
-    Ok((decider, endpoints, Started { refused: None, warnings, named_paths, file_forbids }))
+    Ok((
+        decider,
+        endpoints,
+        Started { refused: None, warnings, named_paths, file_forbids, separate_callers },
+    ))
+}
+
+/// Traffic is told apart by the network that it comes from, so each of these needs its own.
+pub fn separate_callers(setup: &DeciderSetup, policy: &Policy) -> Vec<String> {
+    let is_named =
+        |caller: &&String| setup.holders.contains(caller) || policy.names_on_the_network(caller);
+    setup.callers.iter().filter(is_named).cloned().collect()
 }
 
 fn load_policy(

@@ -1,46 +1,58 @@
-//! Closes a client's connection when the decider finds that it has become forbidden.
+//! Closes a client's connection when the decider finds that something on it has become forbidden.
 //!
 //! This runs on a thread of its own, so that a busy gateway still answers in time.
 
 use std::collections::HashMap;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
 use bulkhead_bus::Link;
 use bulkhead_bus::proto::connection_news::News;
 use bulkhead_bus::proto::{CloseConnections, ConnectionNews};
 use tokio::sync::watch;
+use tokio::time::timeout;
 
 use crate::lock;
 
 pub struct Connections {
     decider: Link,
+    /// By the number of each ticket.
     open: Mutex<HashMap<u64, Weak<Client>>>,
+    most_tickets: usize,
     next_number: AtomicU64,
 }
 
-/// One client's connection. The decider is told when the last reference goes.
+/// One client's connection.
 pub struct Client {
-    pub number: u64,
+    pub caller: Arc<str>,
     connections: Arc<Connections>,
     /// The denial, once it has been closed.
     denial: watch::Sender<Option<String>>,
     /// Also orders a new server against a closing.
-    server: Mutex<Weak<OwnedFd>>,
+    servers: Mutex<Vec<Leash>>,
+    tickets: watch::Sender<usize>,
 }
 
-/// Lets a socket to a server be cut, for as long as this is kept.
-pub type Leash = Arc<OwnedFd>;
+/// One tunnel or request. The decider watches its permits until this is dropped, so whatever still
+/// carries the client's bytes must hold it.
+pub struct Ticket {
+    pub number: u64,
+    pub client: Arc<Client>,
+}
+
+/// Lets a socket to a server be cut, for as long as that is open.
+pub type Leash = Weak<OwnedFd>;
 
 impl Connections {
-    pub fn start(decider: Link) -> io::Result<Arc<Self>> {
+    pub fn start(decider: Link, most_tickets: usize) -> io::Result<Arc<Self>> {
         // A gateway that replaces another must not reuse its numbers.
         let first = u64::from_str_radix(&bulkhead_bus::text::random_hex::<7>()?, 16)
             .map_err(io::Error::other)?;
-        let connections =
-            Arc::new(Self { decider, open: Mutex::default(), next_number: (first + 1).into() });
+        let (open, next_number) = (Mutex::default(), (first + 1).into());
+        let connections = Arc::new(Self { decider, open, most_tickets, next_number });
         let obeying = Arc::clone(&connections);
         std::thread::Builder::new().name("closing".into()).spawn(move || {
             while let Ok(CloseConnections { closing }) = obeying.decider.receive() {
@@ -54,12 +66,9 @@ impl Connections {
         Ok(connections)
     }
 
-    pub fn admit(self: &Arc<Self>) -> Arc<Client> {
-        let number = self.next_number.fetch_add(1, Relaxed);
-        let (denial, server) = Default::default();
-        let client = Arc::new(Client { number, connections: Arc::clone(self), denial, server });
-        lock(&self.open).insert(number, Arc::downgrade(&client));
-        client
+    pub fn admit(self: &Arc<Self>, caller: Arc<str>) -> Arc<Client> {
+        let (denial, servers, tickets) = Default::default();
+        Arc::new(Client { caller, connections: Arc::clone(self), denial, servers, tickets })
     }
 
     fn tell(&self, news: News) {
@@ -69,32 +78,59 @@ impl Connections {
 }
 
 impl Client {
-    /// Must come before anything is sent on the socket.
-    pub fn leash(&self, socket: impl AsFd) -> io::Result<Leash> {
-        let leash = Arc::new(socket.as_fd().try_clone_to_owned()?);
-        let mut server = lock(&self.server);
+    /// `None` if too many are out.
+    pub fn ticket(self: &Arc<Self>) -> Option<Arc<Ticket>> {
+        let mut open = lock(&self.connections.open);
+        if open.len() >= self.connections.most_tickets {
+            return None;
+        }
+        let number = self.connections.next_number.fetch_add(1, Relaxed);
+        open.insert(number, Arc::downgrade(self));
+        self.tickets.send_modify(|count| *count += 1);
+        Some(Arc::new(Ticket { number, client: Arc::clone(self) }))
+    }
+
+    pub fn tickets(&self) -> usize {
+        *self.tickets.borrow()
+    }
+
+    /// Returns once it has held no more than `tickets` for all of `time`.
+    pub async fn rests(&self, tickets: usize, time: Duration) {
+        let mut count = self.tickets.subscribe();
+        while count.wait_for(|count| *count <= tickets).await.is_ok() {
+            if timeout(time, count.changed()).await.is_err() {
+                return;
+            }
+        }
+    }
+
+    /// Must come before any of this client's bytes are sent on the socket.
+    pub fn hold(&self, leash: &Leash) -> io::Result<()> {
+        let mut servers = lock(&self.servers);
         if self.denial.borrow().is_some() {
             return Err(io::ErrorKind::ConnectionAborted.into());
         }
-        *server = Arc::downgrade(&leash);
-        Ok(leash)
+        servers.retain(|other| other.strong_count() > 0);
+        servers.push(leash.clone());
+        Ok(())
+    }
+
+    /// The socket is about to serve another client.
+    pub fn release(&self, leash: &Leash) {
+        lock(&self.servers).retain(|other| !other.ptr_eq(leash));
     }
 
     /// Gives the denial once there is one.
     pub async fn closed(&self) -> String {
         let mut denial = self.denial.subscribe();
-        denial
-            .wait_for(Option::is_some)
-            .await
-            .ok()
-            .and_then(|denial| denial.clone())
-            .unwrap_or_default()
+        let denial = denial.wait_for(Option::is_some).await;
+        denial.ok().and_then(|denial| denial.clone()).unwrap_or_default()
     }
 
     fn close(&self, denial: String) {
-        let server = lock(&self.server);
+        let servers = lock(&self.servers);
         self.denial.send_replace(Some(denial));
-        if let Some(socket) = server.upgrade() {
+        for socket in servers.iter().filter_map(Weak::upgrade) {
             // A reset also discards what the kernel has yet to send.
             let reset = rustix::net::connect_unspec(&socket);
             let _ = reset.or_else(|_| rustix::net::shutdown(&socket, rustix::net::Shutdown::Both));
@@ -102,9 +138,11 @@ impl Client {
     }
 }
 
-impl Drop for Client {
+impl Drop for Ticket {
     fn drop(&mut self) {
-        lock(&self.connections.open).remove(&self.number);
-        self.connections.tell(News::Ended(self.number));
+        let Client { connections, tickets, .. } = &*self.client;
+        lock(&connections.open).remove(&self.number);
+        tickets.send_modify(|count| *count -= 1);
+        connections.tell(News::Ended(self.number));
     }
 }

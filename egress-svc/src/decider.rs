@@ -2,25 +2,31 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use bulkhead_bus::Client;
 use bulkhead_bus::proto::{Ask, Ending, Floor, Outcome, ask};
 use tokio::runtime::Handle;
 
-use crate::connections;
-use crate::pool::Pool;
-use crate::upload::Meter;
+use crate::connections::Ticket;
+use crate::exchange::Meter;
+use crate::limits;
+use crate::threads::Threads;
+use crate::usage::Usage;
 
-/// Every sandbox of a box shares one listener, and so one identity.
-const CALLER: &str = "agent";
+pub struct Bus {
+    client: Client,
+    threads: Threads,
+    /// As of the latest permit.
+    ignores_body_bytes: AtomicBool,
+}
 
-/// Asks on behalf of one request.
+/// Asks on behalf of one tunnel or request.
 #[derive(Clone)]
 pub struct Decider {
-    pub bus: Arc<Client>,
-    pub pool: Pool,
-    /// Held by every call in progress, so that the connection's end is told only after its verdicts.
-    pub client: Arc<connections::Client>,
+    pub bus: Arc<Bus>,
+    /// Held by every call in progress, so that its end is told only after its verdicts.
+    pub ticket: Arc<Ticket>,
     pub traceparent: String,
 }
 
@@ -33,26 +39,54 @@ pub struct Permitted {
     decider: Decider,
     runtime: Handle,
     awaited: Vec<String>,
+    /// A history rule reads the token counts of the reply.
+    pub awaits_usage: bool,
+    pub status: Option<u16>,
+    pub usage: Usage,
     begun: bool,
     meter: Option<Meter>,
 }
 
 pub fn ask(input: ask::Input) -> Ask {
-    Ask { caller: CALLER.into(), input: Some(input), ..Ask::default() }
+    Ask { input: Some(input), ..Ask::default() }
+}
+
+impl Bus {
+    pub fn new(client: Client) -> Self {
+        Self {
+            client,
+            threads: Threads::new(limits::DECIDER_THREADS),
+            ignores_body_bytes: false.into(),
+        }
+    }
 }
 
 impl Decider {
     /// The error is the sentence for the agent.
     pub async fn decide(&self, mut asks: Vec<Ask>) -> Result<Permitted, String> {
         for ask in &mut asks {
+            ask.caller = self.ticket.client.caller.to_string();
             (ask.connection, ask.traceparent) =
-                (Some(self.client.number), self.traceparent.clone());
+                (Some(self.ticket.number), self.traceparent.clone());
         }
         let (decider, runtime) = (self.clone(), Handle::current());
-        let decided = self.pool.run(move || {
-            let permit = decider.bus.decide(asks).map_err(|denial| denial.text)?;
-            let awaited = permit.awaited().map(String::from).collect();
-            Ok(Permitted { decider, runtime, awaited, begun: false, meter: None })
+        let decided = self.bus.threads.run(move || {
+            let permit = decider.bus.client.decide(asks).map_err(|denial| denial.text)?;
+            let verdicts = permit.verdicts();
+            decider
+                .bus
+                .ignores_body_bytes
+                .store(verdicts.iter().all(|it| it.ignores_body_bytes), Relaxed);
+            Ok(Permitted {
+                awaited: permit.awaited().map(String::from).collect(),
+                awaits_usage: verdicts.iter().any(|verdict| verdict.awaits_usage),
+                decider,
+                runtime,
+                status: None,
+                usage: Usage::default(),
+                begun: false,
+                meter: None,
+            })
         });
         decided.await.map_err(|error| format!("the decider could not be asked: {error}"))?
     }
@@ -64,8 +98,13 @@ impl Decider {
         self.decide(vec![ask]).await.err().unwrap_or(unworded)
     }
 
+    pub fn reads_body_bytes(&self) -> bool {
+        !self.bus.ignores_body_bytes.load(Relaxed)
+    }
+
     async fn report(self, outcomes: Vec<Outcome>) -> io::Result<()> {
-        let reported = self.pool.run(move || self.bus.report(outcomes)).await?;
+        let threads = self.bus.threads.clone();
+        let reported = threads.run(move || self.bus.client.report(outcomes)).await?;
         reported
             .inspect_err(|error| tracing::error!(%error, "an outcome was not recorded"))
             .map_err(io::Error::other)
@@ -78,39 +117,41 @@ impl Permitted {
         !self.awaited.is_empty()
     }
 
-    /// From here on the effect may have happened. `meter` counts the body that it sends.
+    /// From here on the effect may have happened. `meter` counts the body that it sends, and the
+    /// outcome stops it. Without one, the outcome has the size that was decided.
     pub fn begin(&mut self, meter: Option<Meter>) {
         self.begun = true;
         self.meter = meter;
     }
 
     /// Returns once the outcome is durable.
-    pub async fn finish(mut self, ending: Ending, status: Option<u16>) -> io::Result<()> {
-        match self.report(ending, status) {
+    pub async fn finish(mut self, ending: Ending) -> io::Result<()> {
+        match self.report(ending) {
             Some(reporting) => reporting.await?,
             None => Ok(()),
         }
     }
 
     /// Reports in a task of its own, which outlives a client that hangs up.
-    fn report(
-        &mut self,
-        ending: Ending,
-        status: Option<u16>,
-    ) -> Option<tokio::task::JoinHandle<io::Result<()>>> {
+    fn report(&mut self, ending: Ending) -> Option<tokio::task::JoinHandle<io::Result<()>>> {
         if !self.is_awaited() {
             return None;
         }
-        let body_bytes = self.meter.as_ref().map(Meter::close);
-        let status = status.map(i64::from);
-        let outcome = |id| Outcome { id, ending: ending.into(), status, body_bytes };
-        let outcomes = self.awaited.drain(..).map(outcome).collect();
+        let outcome = Outcome {
+            id: String::new(),
+            ending: ending.into(),
+            status: self.status.map(i64::from),
+            body_bytes: self.meter.as_ref().map(Meter::close),
+            input_tokens: self.usage.input_tokens,
+            output_tokens: self.usage.output_tokens,
+        };
+        let outcomes = self.awaited.drain(..).map(|id| Outcome { id, ..outcome.clone() }).collect();
         Some(self.runtime.spawn(self.decider.clone().report(outcomes)))
     }
 }
 
 impl Drop for Permitted {
     fn drop(&mut self) {
-        self.report(if self.begun { Ending::Indeterminate } else { Ending::Failed }, None);
+        self.report(if self.begun { Ending::Indeterminate } else { Ending::Failed });
     }
 }

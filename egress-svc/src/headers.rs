@@ -1,7 +1,8 @@
-//! The headers that belong to one connection, and so do not cross the gateway.
+//! Reads headers, and removes those that belong to one connection and so do not cross the gateway.
 
 use http::header::{
-    CONNECTION, CONTENT_LENGTH, HeaderMap, HeaderName, HeaderValue, TE, TRANSFER_ENCODING,
+    CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, TE,
+    TRANSFER_ENCODING,
 };
 
 const HOP_BY_HOP: [&str; 8] = [
@@ -30,7 +31,6 @@ pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
     }
     if takes_trailers {
         headers.insert(TE, HeaderValue::from_static("trailers"));
-        headers.insert(CONNECTION, HeaderValue::from_static("te"));
     }
 }
 
@@ -44,6 +44,25 @@ pub fn lists_at_most(headers: &HeaderMap, name: &HeaderName, token: &str) -> boo
     let mut listed = tokens(headers, name);
     listed.next().is_none_or(|first| first.eq_ignore_ascii_case(token.as_bytes()))
         && listed.next().is_none()
+}
+
+/// In lowercase, without parameters.
+pub fn media_type(headers: &HeaderMap) -> String {
+    let value = headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or_default();
+    value.split(';').next().unwrap_or_default().trim().to_ascii_lowercase()
+}
+
+pub fn is_grpc(headers: &HeaderMap) -> bool {
+    media_type(headers).split('+').next() == Some("application/grpc")
+}
+
+/// Escapes all but a URL's unreserved characters.
+pub fn percent_encoded(text: &str) -> String {
+    let spell = |byte: u8| match byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) {
+        true => char::from(byte).to_string(),
+        false => format!("%{byte:02X}"),
+    };
+    text.bytes().map(spell).collect()
 }
 
 fn tokens<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Item = &'a [u8]> {

@@ -3,38 +3,41 @@
 //! Trusts the launcher's set-up and the decider's verdicts. Trusts neither its clients, which run
 //! the agent's code, nor the servers that they reach. It holds the real secrets and the CA key.
 //!
-//! A connection goes through `session`, which opens tunnels, and each request through `exchange`.
+//! `client` answers connections, `exchange` decides and carries each request, and `upstream` reaches
+//! the servers.
 
-mod certificates;
+mod client;
 mod connections;
 mod credential;
 mod decider;
-mod dial;
 mod exchange;
 mod fields;
-mod floor;
+mod framing;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod gateway;
 mod headers;
 mod limits;
-mod placement;
-mod pool;
+mod publish;
 mod refusal;
 mod scrub;
-mod session;
 mod target;
 mod telemetry;
 #[cfg(test)]
 mod tests;
-mod upload;
+mod threads;
 mod upstream;
+mod usage;
 
 use std::os::fd::OwnedFd;
 use std::process::ExitCode;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use bulkhead_bus::proto::{Started, Stop, setup};
+use bulkhead_bus::proto::{EgressSetup, Started, Stop, setup};
 use bulkhead_bus::service::{self, Launch, ServiceError};
-use bulkhead_bus::{Client, Notices};
+use bulkhead_bus::{Client, Link, Notices};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
 
 use crate::connections::Connections;
 use crate::gateway::Gateway;
@@ -45,42 +48,35 @@ type BoxError = Box<dyn std::error::Error + Send + Sync>;
 /// The body of a reply to a client.
 type ReplyBody = http_body_util::combinators::UnsyncBoxBody<bytes::Bytes, BoxError>;
 
+trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+
+/// What the launcher passed, in the order of the set-up's description.
+struct Descriptors(std::vec::IntoIter<OwnedFd>);
+
 /// Runs the gateway until the launcher closes its control link.
 pub fn main() -> ExitCode {
     service::main("bulkhead-egress", |launch| serve(launch, Limits::default()))
 }
 
 fn serve(launch: Launch, limits: Limits) -> Result<(), ServiceError> {
-    let Launch { setup, mut descriptors, control } = launch;
-    let Some(setup::Service::Egress(mut egress)) = setup.service else {
-        return Err("the gateway was given another service's set-up".into());
-    };
-    let files = descriptors.split_off(descriptors.len().min(5));
-    let Ok([proxy, notices, connections, telemetry, receiver]) =
-        <[OwnedFd; 5]>::try_from(descriptors)
-    else {
-        return Err("the gateway needs five descriptors: two listeners and three links".into());
-    };
-    let (box_id, run_id) = (egress.box_id.clone(), egress.run_id.clone());
-    let settings = Settings {
-        targets: std::mem::take(&mut egress.targets),
-        files,
-        box_id,
-        run_id,
-        relays_to_log: egress.relays_to_log,
-    };
-    let bus = Client::new(&setup.endpoint)?;
-    let (notices, connections) =
-        (Notices::start(notices.into())?, Connections::start(connections.into())?);
-    let gateway = Gateway::new(egress, bus, notices, connections, limits)?;
-
+    let Launch { setup, descriptors, control } = launch;
+    let descriptors = Descriptors(descriptors.into_iter());
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let served = runtime.block_on(async {
-        let drain = Telemetry::start(settings, telemetry.into(), listener(receiver)?, &gateway)?;
-        tokio::spawn(gateway.accept(listener(proxy)?));
+        let finish: Box<dyn FnOnce() + Send> = match setup.service {
+            Some(setup::Service::Egress(egress)) => {
+                Box::new(start(egress, Client::new(&setup.endpoint)?, descriptors, limits)?)
+            }
+            Some(setup::Service::Publish(ports)) => {
+                publish::start(&ports, descriptors)?;
+                Box::new(|| ())
+            }
+            _ => return Err("the gateway was given another service's set-up".into()),
+        };
         control.send(&Started::default())?;
         // Any message is as good as the end of the link: the launcher has only one thing to say.
-        let stop = move || control.receive::<Stop>().map(|_| drain());
+        let stop = move || control.receive::<Stop>().map(|_| finish());
         drop(tokio::task::spawn_blocking(stop).await?);
         Ok(())
     });
@@ -89,10 +85,62 @@ fn serve(launch: Launch, limits: Limits) -> Result<(), ServiceError> {
     served
 }
 
-fn listener(descriptor: OwnedFd) -> std::io::Result<tokio::net::TcpListener> {
-    let listener = std::net::TcpListener::from(descriptor);
-    listener.set_nonblocking(true)?;
-    tokio::net::TcpListener::from_std(listener)
+/// The returned function waits for what is still to be exported.
+fn start(
+    mut setup: EgressSetup,
+    bus: Client,
+    mut descriptors: Descriptors,
+    limits: Limits,
+) -> Result<impl FnOnce() + Send, BoxError> {
+    let notices = Notices::start(descriptors.link()?)?;
+    let connections = Connections::start(descriptors.link()?, limits.requests)?;
+    let (telemetry, launcher) = (descriptors.link()?, descriptors.link()?);
+    let (networks, targets) =
+        (std::mem::take(&mut setup.networks), std::mem::take(&mut setup.targets));
+    let (box_id, run_id, relays_to_log) =
+        (setup.box_id.clone(), setup.run_id.clone(), setup.relays_to_log);
+    let gateway = Arc::new(Gateway::new(setup, bus, notices, connections, launcher, limits)?);
+    let receivers =
+        networks.into_iter().map(|network| client::listen(&gateway, network, &mut descriptors));
+    let receivers = receivers.collect::<Result<_, _>>()?;
+    let settings =
+        Settings { targets, files: descriptors.0.collect(), box_id, run_id, relays_to_log };
+    Telemetry::start(settings, telemetry, receivers, &gateway)
+}
+
+impl Descriptors {
+    fn link(&mut self) -> Result<Link, BoxError> {
+        Ok(self.next()?.into())
+    }
+
+    fn listener(&mut self) -> Result<TcpListener, BoxError> {
+        Ok(TcpListener::from_std(self.nonblocking()?.into())?)
+    }
+
+    fn nonblocking(&mut self) -> Result<OwnedFd, BoxError> {
+        let socket = self.next()?;
+        rustix::io::ioctl_fionbio(&socket, true)?;
+        Ok(socket)
+    }
+
+    fn next(&mut self) -> Result<OwnedFd, BoxError> {
+        Ok(self.0.next().ok_or("the set-up came with too few descriptors")?)
+    }
+}
+
+/// Waits out a failure, which is likely to last until a descriptor is closed.
+async fn accept(listener: &TcpListener) -> (TcpStream, std::net::SocketAddr) {
+    loop {
+        match listener.accept().await {
+            Ok((stream, address)) => {
+                // It fails only for a connection that has already ended.
+                let _ = stream.set_nodelay(true);
+                return (stream, address);
+            }
+            Err(error) => tracing::warn!(%error, "a connection was not accepted"),
+        }
+        tokio::time::sleep(limits::ACCEPT_BACKOFF).await;
+    }
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

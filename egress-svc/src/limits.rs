@@ -5,27 +5,59 @@ use std::time::Duration;
 /// The size of a request's or a reply's head, and of its trailers.
 pub const HEAD_BYTES: usize = 64 << 10;
 pub const HEADERS: usize = 256;
-/// What one direction of one connection buffers before it stops reading.
+/// What one direction of one connection, or of one HTTP/2 stream, buffers before it stops reading.
 pub const BUFFER_BYTES: usize = 128 << 10;
+/// The same, for a tunnel that is relayed unread.
+pub const RELAY_BYTES: usize = 64 << 10;
+/// How much of a WebSocket frame is held in order to scrub it in one piece.
+pub const FRAME_BYTES: usize = 1 << 20;
+/// The requests in progress on one HTTP/2 connection.
+pub const STREAMS: u32 = 128;
 
-/// How much of one body of unknown length is held in order to measure it.
+/// How much HTTP/2 lets a peer send ahead.
+pub struct Window {
+    pub stream: u32,
+    pub connection: u32,
+}
+/// Streams that wait for a server cannot use up the connection's share between them.
+pub const CLIENT_WINDOW: Window = Window { stream: 128 << 10, connection: STREAMS << 17 };
+/// A distant server needs more to keep its line full.
+pub const SERVER_WINDOW: Window = Window { stream: 2 << 20, connection: 32 << 20 };
+
+/// How much of one body is held in order to measure it, or to read its usage.
 pub const HELD_BYTES: usize = 8 << 20;
-/// The same, for all requests together.
+/// How much of one body is held in order to sign it. Bedrock takes 25 MB.
+pub const SIGNED_BYTES: usize = 32 << 20;
+/// For all requests' bodies together.
 pub const ALL_HELD_BYTES: usize = 64 << 20;
+/// While no rule reads its size, a body is measured only if it is this small and this prompt.
+pub const GLANCE_BYTES: usize = 256 << 10;
+pub const GLANCE: Duration = Duration::from_millis(20);
 /// The size under which a body that could not be measured is decided, and at which it is cut off.
 /// It is above any cap that a rule would set, yet millions can be summed without overflow.
 pub const UNMEASURED_BYTES: u64 = 1 << 40;
 /// How long the rest of an unwanted body is discarded, so that its sender gets to read the answer.
 pub const DRAIN: Duration = Duration::from_secs(10);
+/// How long a model's reply is still read for its usage after the client has hung up.
+pub const USAGE_GRACE: Duration = Duration::from_secs(1);
 
 pub const CACHED_CERTIFICATES: usize = 256;
+/// The names that have a stand-in address, in each network.
+pub const NAMES: u32 = 16_384;
 /// How many of a name's addresses are tried.
 pub const ADDRESSES: usize = 8;
 pub const LOOKUP: Duration = Duration::from_secs(30);
+/// Behind a proxy, the host often cannot look outside names up at all.
+pub const LOOKUP_BEHIND_PROXY: Duration = Duration::from_secs(1);
 /// For each address.
 pub const CONNECT: Duration = Duration::from_secs(10);
 /// How long a server may be silent before TCP checks that it is still there.
 pub const PROBE_AFTER: Duration = Duration::from_secs(60);
+/// Connections to servers that wait for another client, and for how long.
+pub const POOLED: usize = 64;
+pub const POOLED_FOR: Duration = Duration::from_secs(30);
+pub const PUBLISHED_CONNECTIONS: usize = 512;
+pub const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);
 
 pub const DECIDER_THREADS: usize = 32;
 pub const LOOKUP_THREADS: usize = 16;
@@ -34,12 +66,20 @@ pub const NOTICE_THREADS: usize = 16;
 /// The bounds that a test cannot reach without lowering them.
 #[derive(Debug, Clone, Copy)]
 pub struct Limits {
-    /// Each takes three descriptors, and all must fit the smallest usual hard limit of 4,096.
+    /// From clients. With `sockets`, which take two descriptors each, all must fit the smallest usual
+    /// hard limit of 4,096.
     pub connections: usize,
-    /// From a connection's start, or its last reply, to the end of the next request's head.
+    /// To servers.
+    pub sockets: usize,
+    /// Tunnels, and requests in progress.
+    pub requests: usize,
+    /// From a connection's start, or its last reply, to the end of the next request's head. Also
+    /// the longest pause in a body whose length was given.
     pub idle: Duration,
     /// For a TLS handshake, on either side.
     pub handshake: Duration,
+    /// For a client's first byte, on a port that is not the web's.
+    pub silence: Duration,
     /// The silence after which a request's body is no longer waited for.
     pub body_pause: Duration,
 }
@@ -47,9 +87,12 @@ pub struct Limits {
 impl Default for Limits {
     fn default() -> Self {
         Self {
-            connections: 384,
+            connections: 512,
+            sockets: 1024,
+            requests: 2048,
             idle: Duration::from_secs(120),
             handshake: Duration::from_secs(30),
+            silence: Duration::from_secs(5),
             body_pause: Duration::from_secs(3),
         }
     }

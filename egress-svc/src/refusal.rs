@@ -25,42 +25,58 @@ pub enum Refusal {
     Enforced(Gate, String),
     Malformed(String),
     Unreachable(String),
-    WebSocket,
-    /// The server closed a kept-alive connection as a request went out. The client's is closed in
-    /// the same way, with no answer: only the client knows whether it is safe to try again.
-    Stale,
+    Busy {
+        limit: usize,
+        of: &'static str,
+    },
+    /// A model's WebSocket, which would spend tokens with no decision between its calls.
+    Unmetered,
+    /// The server closed a kept-alive connection as a request went out. Over HTTP/1.1 the client's is
+    /// closed in the same way, with no answer: only the client knows whether it is safe to try again.
+    Stale(String),
 }
 
 /// A check of the gateway's own, which no permit lifts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Gate {
     Authority,
+    Tunnel,
+    Holder,
     Placeholder,
     Plaintext,
+    /// The credential cannot be used, for this reason.
+    Unusable(&'static str),
     Compressed,
 }
 
 impl Gate {
     /// For the decision log and the agent's sentence.
     pub fn floor(self) -> Floor {
+        let bound = |rest: &str| ("credential", format!("is bound to a credential{rest}"));
         let (gate, reason) = match self {
-            Self::Authority => ("authority", "was asked for under another host's name"),
-            Self::Placeholder => {
-                ("credential", "is bound to a credential, and the request lacks its placeholder")
+            Self::Authority => ("authority", "was asked for under another host's name".into()),
+            Self::Tunnel => {
+                ("tunnel", "was not spoken to in HTTP, and is not in `[network] tunnels`".into())
             }
-            Self::Plaintext => ("credential", "is bound to a credential, which needs https"),
-            Self::Compressed => {
-                ("response", "sent a compressed reply, which cannot be checked for the credential")
-            }
+            Self::Holder => bound(" whose `secret.holders` does not name this caller"),
+            Self::Placeholder => bound(", and the request lacks its placeholder"),
+            Self::Plaintext => bound(", which needs https"),
+            Self::Unusable(reason) => bound(&format!(" that cannot be used: {reason}")),
+            Self::Compressed => (
+                "response",
+                "sent a compressed reply, which the gateway must be able to read".into(),
+            ),
         };
-        Floor { gate: gate.into(), reason: reason.into(), before_policy: true }
+        Floor { gate: gate.into(), reason, before_policy: true }
     }
 
     /// Box's words.
     fn body(self) -> &'static str {
         match self {
             Self::Authority => "request authority rejected",
-            Self::Placeholder => "blocked by egress control",
+            Self::Tunnel | Self::Holder | Self::Placeholder | Self::Unusable(_) => {
+                "blocked by egress control"
+            }
             Self::Plaintext => "credential not permitted on a plaintext request",
             Self::Compressed => "response blocked by egress control",
         }
@@ -73,50 +89,91 @@ impl Refusal {
     }
 
     pub fn unreachable(server: &Server, error: &(dyn Error + 'static)) -> Self {
-        let causes = std::iter::successors(Some(error), |&error| error.source());
-        let causes: Vec<_> = causes.map(ToString::to_string).collect();
-        Self::Unreachable(printable(&format!("no reply from {server}: {}", causes.join(": "))))
+        Self::Unreachable(no_reply(server, error))
+    }
+
+    pub fn stale(server: &Server, error: &(dyn Error + 'static)) -> Self {
+        Self::Stale(no_reply(server, error))
     }
 
     pub fn unrecorded(error: impl Display) -> Self {
         Self::Unreachable(format!("the reply is withheld, as it could not be recorded: {error}"))
     }
 
-    /// What to print on the command's standard error, since most clients hide the body.
-    pub fn sentence(&self) -> Option<&str> {
+    /// What to print on the command's standard error.
+    pub fn sentence(&self) -> Option<String> {
         match self {
-            Self::Connect(sentence)
-            | Self::Request(sentence)
-            | Self::Enforced(_, sentence)
-            | Self::Malformed(sentence)
-            | Self::Unreachable(sentence) => Some(sentence),
-            // The client recovers from these by itself.
-            Self::WebSocket | Self::Stale => None,
+            Self::Request(sentence) | Self::Enforced(_, sentence) => Some(sentence.clone()),
+            // The client recovers from this by itself.
+            Self::Unmetered => None,
+            _ => Some(self.status_and_body().1),
         }
     }
 
-    /// `None` closes the connection.
-    pub fn into_response(self) -> Option<Response<ReplyBody>> {
-        let (status, body) = match self {
-            Self::Connect(denial) => (StatusCode::FORBIDDEN, denial),
+    pub fn into_response(self, is_grpc: bool) -> Response<ReplyBody> {
+        let (status, body) = self.status_and_body();
+        let mut response =
+            if is_grpc { grpc_failure(status, &body) } else { plain_text(status, body) };
+        if status == StatusCode::FORBIDDEN {
+            response.headers_mut().insert(MARKER, HeaderValue::from_static("refused"));
+        }
+        response
+    }
+
+    fn status_and_body(&self) -> (StatusCode, String) {
+        match self {
+            Self::Connect(denial) => (StatusCode::FORBIDDEN, denial.clone()),
             Self::Request(denial) => {
                 (StatusCode::FORBIDDEN, format!("http:request gate: {denial}"))
             }
             Self::Enforced(gate, _) => (StatusCode::FORBIDDEN, gate.body().into()),
-            Self::Malformed(cause) => (StatusCode::BAD_REQUEST, cause),
-            Self::Unreachable(cause) => (StatusCode::BAD_GATEWAY, cause),
-            Self::WebSocket => {
-                (StatusCode::UPGRADE_REQUIRED, "the gateway does not carry WebSocket".into())
+            Self::Malformed(cause) => (StatusCode::BAD_REQUEST, cause.clone()),
+            Self::Unreachable(cause) | Self::Stale(cause) => {
+                (StatusCode::BAD_GATEWAY, cause.clone())
             }
-            Self::Stale => return None,
-        };
-        let mut response = Response::new(Full::from(body).map_err(Into::into).boxed_unsync());
-        *response.status_mut() = status;
-        let headers = response.headers_mut();
-        headers.insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
-        if status == StatusCode::FORBIDDEN {
-            headers.insert(MARKER, HeaderValue::from_static("refused"));
+            Self::Busy { limit, of } => (
+                StatusCode::SERVICE_UNAVAILABLE,
+                format!("the gateway is at its limit of {limit} {of}; close some"),
+            ),
+            Self::Unmetered => (
+                StatusCode::UPGRADE_REQUIRED,
+                "a rule counts this model's tokens, which needs plain HTTP requests".into(),
+            ),
         }
-        Some(response)
     }
+}
+
+fn no_reply(server: &Server, error: &(dyn Error + 'static)) -> String {
+    let causes = std::iter::successors(Some(error), |&error| error.source());
+    let causes: Vec<_> = causes.map(ToString::to_string).collect();
+    printable(&format!("no reply from {server}: {}", causes.join(": ")))
+}
+
+fn plain_text(status: StatusCode, body: String) -> Response<ReplyBody> {
+    let mut response = Response::new(Full::from(body).map_err(Into::into).boxed_unsync());
+    *response.status_mut() = status;
+    response
+        .headers_mut()
+        .insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
+    response
+}
+
+/// A gRPC client shows no body, but does show a status of its own kind.
+fn grpc_failure(status: StatusCode, text: &str) -> Response<ReplyBody> {
+    const INVALID_ARGUMENT: u16 = 3;
+    const PERMISSION_DENIED: u16 = 7;
+    const UNAVAILABLE: u16 = 14;
+    let code = match status {
+        StatusCode::BAD_REQUEST => INVALID_ARGUMENT,
+        StatusCode::FORBIDDEN => PERMISSION_DENIED,
+        _ => UNAVAILABLE,
+    };
+    let mut response = Response::default();
+    let headers = response.headers_mut();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
+    headers.insert("grpc-status", code.into());
+    if let Ok(message) = crate::headers::percent_encoded(text).try_into() {
+        headers.insert("grpc-message", message);
+    }
+    response
 }

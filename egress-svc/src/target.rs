@@ -1,11 +1,12 @@
 //! Where a request goes, in the one spelling that is both decided and sent.
 
 use std::fmt;
+use std::net::{IpAddr, SocketAddr};
 
 use bulkhead_destination::split_authority;
-use http::Uri;
 use http::header::HOST;
 use http::request::Parts;
+use http::{Uri, Version};
 
 use crate::refusal::Refusal;
 
@@ -23,7 +24,41 @@ pub struct Origin {
     pub tls: bool,
 }
 
+/// Where the requests of a client's connection go.
+pub enum Scope {
+    /// Each has a whole URL.
+    Proxy,
+    /// In a tunnel, or on a captured connection.
+    Fixed { origin: Origin, intercepted: bool },
+    /// Plain HTTP to an address that stands for no name. Each request names its host.
+    ByHost { port: u16 },
+}
+
+impl Scope {
+    pub fn origin_of(&self, request: &Parts) -> Result<Origin, Refusal> {
+        match self {
+            Self::Proxy => Origin::of_url(&request.uri),
+            Self::Fixed { origin, .. } => Ok(origin.clone()),
+            Self::ByHost { port } => {
+                let (host, _) = split_authority(names_in(request).next().unwrap_or_default())
+                    .map_err(Refusal::malformed)?;
+                Ok(Origin { server: Server { host, port: *port }, tls: false })
+            }
+        }
+    }
+}
+
 impl Server {
+    pub fn at(address: SocketAddr) -> Self {
+        Self { host: address.ip().to_string(), port: address.port() }
+    }
+
+    /// Whether its name alone says so.
+    pub fn is_loopback(&self) -> bool {
+        self.host.rsplit('.').next() == Some("localhost")
+            || self.host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+    }
+
     /// The target of a CONNECT.
     pub fn of_tunnel(uri: &Uri) -> Result<Self, Refusal> {
         match (uri.scheme(), authority_of(uri)?) {
@@ -41,10 +76,12 @@ impl Server {
                 host == self.host && port.is_none_or(|port| port == self.port)
             })
         };
-        let mut hosts = request.headers.get_all(HOST).iter();
-        hosts.next().is_some_and(|host| host.to_str().is_ok_and(is_this))
-            && hosts.next().is_none()
-            && request.uri.authority().is_none_or(|authority| is_this(authority.as_str()))
+        let hosts = request.headers.get_all(HOST).iter().count();
+        let is_named = hosts == 1
+            || hosts == 0
+                && request.version == Version::HTTP_2
+                && request.uri.authority().is_some();
+        is_named && names_in(request).all(is_this)
     }
 
     fn bracketed_host(&self) -> String {
@@ -78,6 +115,12 @@ impl Origin {
             self.server.to_string()
         }
     }
+}
+
+/// Each authority that a request states. One that is not text is given as empty.
+fn names_in(request: &Parts) -> impl Iterator<Item = &str> {
+    let hosts = request.headers.get_all(HOST).iter().map(|host| host.to_str().unwrap_or_default());
+    request.uri.authority().map(|authority| authority.as_str()).into_iter().chain(hosts)
 }
 
 fn default_port(tls: bool) -> u16 {

@@ -24,6 +24,7 @@ pub(crate) struct Host {
     pub trace_level: String,
     /// For trying out a rule with a window.
     pub clock_ahead: Duration,
+    pub use_nftables: bool,
 }
 
 impl Host {
@@ -36,6 +37,7 @@ impl Host {
             zsh: shell("zsh"),
             trace_level: trace_level()?,
             clock_ahead: clock_ahead()?,
+            use_nftables: std::env::var_os("BULKHEAD_NO_NFTABLES").is_none(),
         };
         match host.binaries().find(|binary| !binary.is_file()) {
             Some(missing) => Err(format!(
@@ -53,7 +55,8 @@ impl Host {
     }
 
     pub fn service(&self, service: Service) -> PathBuf {
-        self.launcher.with_file_name(format!("bulkhead-{}", service.name()))
+        let program = if service == Service::Publish { Service::Egress } else { service };
+        self.launcher.with_file_name(format!("bulkhead-{}", program.name()))
     }
 
     pub fn binaries(&self) -> impl Iterator<Item = PathBuf> + use<> {

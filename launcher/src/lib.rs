@@ -12,6 +12,7 @@ mod plan;
 mod policy;
 mod report;
 mod run;
+mod trust;
 
 use std::ffi::OsString;
 use std::io::Write;

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use bulkhead_config::{BoxDir, Change, Grant, Label, Process};
+use bulkhead_config::{BoxDir, Change, Grant, Label, Process, PublishedPort};
 use bulkhead_wire::proto::{FileForbid, Started};
 use bulkhead_wire::text::{lossy, printable};
 
@@ -76,6 +76,9 @@ pub(crate) fn compose(
     }
     lines.extend(warnings.iter().map(|warning| format!("bulkhead: warning: {warning}")));
 
+    for PublishedPort { host, inside } in &config.network.published {
+        lines.push(format!("bulkhead: 127.0.0.1:{host} leads to the box's port {inside}"));
+    }
     if brief.with_agent {
         lines.push("bulkhead: starting workload · native engine".into());
     }

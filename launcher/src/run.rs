@@ -83,6 +83,7 @@ fn start_and_run(
         operator,
         credentials: config.read_secrets()?,
         target_secrets: config.read_target_secrets()?,
+        upstream_proxy: config.read_upstream_proxy()?,
         host: Host::inspect()?,
         with_agent: matches!(command, Command::Agent(_)),
         verbose: options.verbose,

@@ -67,7 +67,7 @@ impl Checkpoint {
             id,
             ending: Ending::Completed.into(),
             status: Some(status.into()),
-            body_bytes: None,
+            ..Outcome::default()
         };
         if let Err(error) = self.bus.report(awaited.into_iter().map(outcome).collect()) {
             // A decider that cannot record denies everything after, so no rule is misled.

@@ -7,7 +7,7 @@ use dogwood_language::{Event, EventBuilder, Value};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json, json};
 
-use crate::action::{ACTION_TYPE, Action, PRINCIPAL, RESOURCE};
+use crate::action::{ACTION_TYPE, Action, PRINCIPAL, RESOURCE, USAGE};
 use crate::request::{Request, long};
 
 /// The status of a command whose end nobody saw.
@@ -65,6 +65,12 @@ fn response(request: &Request, result: &str, outcome: &Outcome) -> Event {
     } else if request.action == Action::HttpRequest {
         if let Some(status) = outcome.status {
             event = event.field("output", "status", Value::Int(status));
+        }
+        let usage = [outcome.input_tokens, outcome.output_tokens];
+        for (name, count) in USAGE.into_iter().zip(usage) {
+            if let Some(count) = count {
+                event = event.field("output", name, long(count));
+            }
         }
         if let Some(delivered) = outcome.body_bytes {
             event = event.field("input", "body_bytes", long(delivered));

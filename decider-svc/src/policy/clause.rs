@@ -15,7 +15,7 @@ use dogwood_language::temporal_ast::{
 use dogwood_language::{Event, TemporalField, Value};
 use dogwood_local_engine::{TickRate, leaf_key};
 
-use crate::action::Action;
+use crate::action::{Action, USAGE};
 
 pub struct Clause {
     field: TemporalField,
@@ -31,6 +31,7 @@ struct Filter {
     action: String,
     kind: String,
     literals: Vec<Field>,
+    reads_usage: bool,
 }
 
 /// A path such as `input.host`, and its value.
@@ -137,12 +138,15 @@ impl Clause {
 
     /// Whether it may need the response or the error that follows this request.
     pub fn needs_outcome(&self, request: &Event) -> bool {
-        // A response restates the input, except that it counts the bytes really delivered.
-        let known = |path: &[String]| matches!(path, [group, name, ..] if group == "input" && name != "body_bytes");
         let passes = |filter: &Filter| {
-            matches!(&*filter.kind, "response" | "error") && filter.passes(request, known)
+            matches!(&*filter.kind, "response" | "error") && filter.passes(request, is_restated)
         };
         self.needs_every_event || self.filters.iter().any(passes)
+    }
+
+    /// Whether it may read the token counts of the response that follows this request.
+    pub fn needs_usage(&self, request: &Event) -> bool {
+        self.filters.iter().any(|filter| filter.reads_usage && filter.passes(request, is_restated))
     }
 
     /// Each input field that it compares with text: the field, the text and, if the field is a
@@ -158,6 +162,11 @@ impl Clause {
         });
         past.chain(self.context_texts.iter().map(|(field, text)| (&**field, &**text, None)))
     }
+}
+
+/// A response restates the input, except that it counts the bytes really delivered.
+fn is_restated(path: &[String]) -> bool {
+    matches!(path, [group, name, ..] if group == "input" && name != "body_bytes")
 }
 
 fn is_verdict(kind: &str) -> bool {
@@ -262,7 +271,10 @@ impl Survey {
             literals.push((argument.field_path(), value));
         }
         let (action, kind) = (predicate.action.clone(), predicate.kind.clone());
-        self.filters.push(Filter { action, kind, literals });
+        let reads_usage = predicate.args.iter().any(|argument| {
+            argument.field_path().last().is_some_and(|name| USAGE.contains(&name.as_str()))
+        });
+        self.filters.push(Filter { action, kind, literals, reads_usage });
         Traits { when_idle: Some(false), ..Traits::TIMELESS }
     }
 

@@ -160,6 +160,17 @@ impl Text {
         self.pieces.first().map_or("", String::as_str)
     }
 
+    pub fn matches(&self, text: &str) -> bool {
+        let [first, middle @ .., last] = self.pieces.as_slice() else {
+            return text == self.beginning();
+        };
+        let inside = text.strip_prefix(first).and_then(|rest| rest.strip_suffix(last));
+        let after = |rest: &'_ str, piece: &String| Some(rest.find(piece)? + piece.len());
+        inside.is_some_and(|inside| {
+            middle.iter().try_fold(inside, |rest, piece| rest.get(after(rest, piece)?..)).is_some()
+        })
+    }
+
     /// True if it matches every text that begins like this, and false if it matches none.
     fn matches_all_beginning(&self, beginning: &str) -> Option<bool> {
         if self.is_pattern() && beginning.starts_with(self.beginning()) {

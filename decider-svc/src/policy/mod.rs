@@ -23,7 +23,7 @@ use crate::ruling::Ruling;
 use crate::vocabulary::Vocabulary;
 pub use clause::Clause;
 use finding::{Finding, Source};
-use foresight::Facts;
+use foresight::{Comparison, Facts};
 use judge::Judge;
 pub use limits::STACK_BYTES;
 use rule::Rule;
@@ -35,6 +35,7 @@ pub struct Policy {
     schema: Schema,
     judge: Judge,
     text: String,
+    reads_body_bytes: bool,
 }
 
 impl Policy {
@@ -61,7 +62,11 @@ impl Policy {
         let warnings = checks::check(&rules, &clauses, text, &vocabulary.home)?;
         let judge = Judge::new(&rules)?;
         let schema = lowered.cedar_schema().clone();
-        Ok((Self { rules, clauses: clauses.into(), schema, judge, text: text.into() }, warnings))
+        // It only tells the gateway whether to wait for a size. A body that is not measured counts
+        // as huge, so a wrong guess lets nothing pass.
+        let reads_body_bytes = text.contains("body_bytes");
+        let (clauses, text) = (clauses.into(), text.into());
+        Ok((Self { rules, clauses, schema, judge, text, reads_body_bytes }, warnings))
     }
 
     /// `holds` tells whether one of [`Self::clauses`] holds. It is asked only when a rule's earlier
@@ -84,6 +89,25 @@ impl Policy {
 
     pub fn spells_out(&self, word: &str) -> bool {
         self.text.contains(&format!("\"{word}\""))
+    }
+
+    pub fn reads_body_bytes(&self) -> bool {
+        self.reads_body_bytes
+    }
+
+    /// Whether a rule on the network, or on its history, tells this caller from others.
+    pub fn names_on_the_network(&self, caller: &str) -> bool {
+        let in_rule = |rule: &Arc<Rule>, action: Action| {
+            let clauses = rule.clauses().filter_map(|index| self.clauses.get(index));
+            let in_clause = |(field, text, past): (&str, &str, Option<Action>)| {
+                let applies = past.map_or_else(|| rule.reaches(action), |past| past == action);
+                field == "caller" && text == caller && applies
+            };
+            let names = |found: &Comparison| found.field == "caller" && found.text.matches(caller);
+            rule.comparisons(action).iter().any(names)
+                || clauses.flat_map(Clause::texts).any(in_clause)
+        };
+        self.rules.iter().any(|rule| Action::NETWORK.iter().any(|&action| in_rule(rule, action)))
     }
 
     pub fn clauses(&self) -> &Arc<[Clause]> {

@@ -62,8 +62,9 @@ impl Field {
         head: &Parts,
         body: Option<&[u8]>,
     ) -> Result<Option<http_input::Field>, String> {
-        let text =
-            body.ok_or("the body is over 1 MiB, or paused").and_then(|body| self.text(head, body));
+        let text = body
+            .ok_or("the body is over 1 MiB, paused, or a WebSocket")
+            .and_then(|body| self.text(head, body));
         match text.and_then(|text| text.map(|text| number::scaled(&text, self.scale)).transpose()) {
             Ok(value) => {
                 Ok(value.map(|value| http_input::Field { name: self.name.clone(), value }))

@@ -44,7 +44,7 @@ impl Telemetry {
     pub fn start(
         settings: Settings,
         decider: Link,
-        receiver: TcpListener,
+        receivers: Vec<TcpListener>,
         gateway: &Arc<Gateway>,
     ) -> Result<impl FnOnce() + Send + use<>, BoxError> {
         let Settings { targets, files, box_id, run_id, relays_to_log } = settings;
@@ -58,7 +58,9 @@ impl Telemetry {
             relays_to_log,
             first_drop: Once::new(),
         });
-        tokio::spawn(receiver::accept(Arc::clone(&telemetry), receiver));
+        for listener in receivers {
+            tokio::spawn(receiver::accept(Arc::clone(&telemetry), listener));
+        }
 
         let (reading, has_read_all) = std::sync::mpsc::channel::<()>();
         if !telemetry.targets.is_empty() {

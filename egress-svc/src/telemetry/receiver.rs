@@ -17,9 +17,8 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use super::{Signal, Telemetry};
-use crate::gateway::ACCEPT_BACKOFF;
 use crate::limits;
-use crate::pool::Pool;
+use crate::threads::Threads;
 
 const CONNECTIONS: usize = 16;
 const BODY_BYTES: usize = 1 << 20;
@@ -27,12 +26,9 @@ const BODY_BYTES: usize = 1 << 20;
 const PATIENCE: Duration = Duration::from_secs(10);
 
 pub async fn accept(telemetry: Arc<Telemetry>, listener: TcpListener) {
-    let (places, relays) = (Arc::new(Semaphore::new(CONNECTIONS)), Pool::new(1));
+    let (places, relays) = (Arc::new(Semaphore::new(CONNECTIONS)), Threads::new(1));
     while let Ok(place) = Arc::clone(&places).acquire_owned().await {
-        let Ok((stream, _)) = listener.accept().await else {
-            tokio::time::sleep(ACCEPT_BACKOFF).await;
-            continue;
-        };
+        let (stream, _) = crate::accept(&listener).await;
         let (telemetry, relays) = (Arc::clone(&telemetry), relays.clone());
         let service =
             service_fn(move |request| answer(Arc::clone(&telemetry), relays.clone(), request));
@@ -49,7 +45,7 @@ pub async fn accept(telemetry: Arc<Telemetry>, listener: TcpListener) {
 /// A payload that is dropped still gets 200, or an exporter would send it again.
 async fn answer(
     telemetry: Arc<Telemetry>,
-    relays: Pool,
+    relays: Threads,
     request: Request<Incoming>,
 ) -> Result<Response<Full<Bytes>>, Infallible> {
     let mut response = Response::new(Full::from("{}"));

@@ -147,7 +147,6 @@ fn append(mut file: &File, line: &[u8]) -> Result<(), BoxError> {
     Ok(file.sync_data()?)
 }
 
-/// The operator chose this destination, so neither the policy nor the address floors are asked.
 async fn post(
     gateway: &Gateway,
     target: &egress_setup::Target,
@@ -169,10 +168,9 @@ async fn post(
     }
     let request = request.body(Full::from(body))?;
     let socket =
-        tokio::net::TcpStream::connect(gateway.dialer.addresses(&server).await?.0.as_slice())
-            .await?;
+        gateway.dialer.dial_undecided(&server, tls).await?.into_stream(&gateway.trust).await?;
     match tls {
-        true => send(gateway.trust.secure(&server.host, socket).await?, request).await,
+        true => send(gateway.trust.secure(&server.host, socket, false).await?, request).await,
         false => send(socket, request).await,
     }
 }

@@ -7,11 +7,10 @@ use bulkhead_bus::proto::Ending;
 
 use super::rig::*;
 use crate::connections::Connections;
-use crate::decider::Decider;
-use crate::dial::admit;
-use crate::pool::Pool;
+use crate::decider::{Bus, Decider};
 use crate::refusal::Refusal;
 use crate::target::Server;
+use crate::upstream::admit;
 
 #[test]
 fn a_tunnelled_request_takes_three_decisions_and_reports_its_status() {
@@ -139,10 +138,13 @@ fn a_server_that_fails_verification_gets_no_request() {
 async fn without_a_decider_no_address_is_admitted() {
     let folder = tempfile::tempdir().unwrap();
     let absent = Client::new(&format!("{}/egress", folder.path().display())).unwrap();
-    let client = Connections::start(unused_link().into()).unwrap().admit();
-    let decider =
-        Decider { bus: absent.into(), pool: Pool::new(1), client, traceparent: String::new() };
+    let client = Connections::start(unused_link().into(), 1).unwrap().admit("agent".into());
+    let decider = Decider {
+        bus: Bus::new(absent).into(),
+        ticket: client.ticket().unwrap(),
+        traceparent: String::new(),
+    };
     let server = Server { host: "api.test".into(), port: 443 };
-    let admitted = admit(&decider, &server, [127, 0, 0, 1].into(), true).await;
+    let admitted = admit(&decider, &server, Some([127, 0, 0, 1].into()), true).await;
     assert!(matches!(admitted, Err(Refusal::Connect(text)) if text.contains("not be evaluated")));
 }

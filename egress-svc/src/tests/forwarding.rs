@@ -101,13 +101,3 @@ fn a_reply_that_is_cut_short_does_not_look_whole() {
         assert!(rig.https().send_head(line, &[HOST, AUTHORIZED]).message().is_none());
     }
 }
-
-#[test]
-fn a_websocket_is_turned_down_so_that_the_client_falls_back() {
-    let rig = Rig::new();
-    let mut client = rig.https();
-    let upgrade = [HOST, "Connection: upgrade", "Upgrade: websocket"];
-    assert_eq!(client.request("GET /", &upgrade).status(), 426);
-    assert!(rig.seen().heads.is_empty());
-    assert_eq!(rig.https().request("GET /", &[HOST]).body, "ok");
-}

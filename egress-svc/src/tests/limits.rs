@@ -40,9 +40,14 @@ fn a_malformed_or_oversized_request_harms_no_other_connection() {
 
 #[test]
 fn a_tunnel_that_carries_neither_tls_nor_http_is_closed() {
-    let rig = Rig::new();
-    let reply = rig.tunnel("api.test:22").send("SSH-2.0-client\r\n").message();
-    assert_eq!(reply.unwrap().status(), 400);
+    let rig = Rig::limited(OK, Limits { silence: Duration::from_secs(1), ..Limits::default() });
+    for greeting in ["SSH-2.0-client\r\n", "\0\0\0\u{8}", ""] {
+        assert!(rig.tunnel("api.test:22").send(greeting).head().is_none());
+        assert_eq!(
+            rig.seen().notices.pop().unwrap(),
+            "denied connect api.test:22 unresolved !tunnel"
+        );
+    }
     assert!(
         rig.tunnel("api.test:443").send(b"\x16\x03\x01\x00\x04\xff\x00\x00\x00").head().is_none()
     );

@@ -1,6 +1,6 @@
 //! A running gateway with everything around it.
 
-use std::net::{TcpListener, TcpStream};
+use std::net::{TcpListener, TcpStream, UdpSocket};
 use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Mutex};
 use std::thread;
@@ -18,7 +18,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, RootCertStore};
 
 pub use super::wire::{Message, PATIENCE, Wire};
-use crate::certificates::{Authority, cryptography};
+use crate::client::{Authority, cryptography};
 pub use crate::limits::Limits;
 
 pub const SECRET: &str = "sk-real-0123456789";
@@ -63,6 +63,8 @@ pub struct Seen {
     /// Asks whose summary contains this are denied.
     pub denied: Option<&'static str>,
     pub refuses_outcomes: bool,
+    pub ignores_body_bytes: bool,
+    pub awaits_usage: bool,
     /// Each ask in one line, followed by the gate of its floor if it has one.
     pub asks: Vec<String>,
     pub notices: Vec<String>,
@@ -132,6 +134,7 @@ impl Rig {
             routes: vec![route()],
             hosts: vec![pin("api.test"), pin("other.test")],
             extra_roots_pem: vec![theirs.certificate_pem],
+            networks: vec![egress_setup::Network { caller: "agent".into(), capture_listeners: 0 }],
             ..EgressSetup::default()
         };
         adjust(&mut egress);
@@ -145,11 +148,13 @@ impl Rig {
         let launch = Launch {
             setup: Setup { endpoint, service, ..Setup::default() },
             descriptors: vec![
-                listener.into(),
                 start_shell(&seen).into(),
                 unused_link(),
                 unused_link(),
+                unused_link(),
+                listener.into(),
                 TcpListener::bind("127.0.0.1:0").unwrap().into(),
+                UdpSocket::bind("127.0.0.1:0").unwrap().into(),
             ],
             control: Arc::new(service_end),
         };
@@ -270,9 +275,11 @@ fn judge(ask: &Ask, seen: &mut Seen) -> Verdict {
     let id = ask.id.clone();
     if ask.floor.is_some() || seen.denied.is_some_and(|text| summary.contains(text)) {
         let denial = format!("denied {summary}");
-        return Verdict { id, cause: Cause::Forbidden.into(), denial, awaits_outcome: false };
+        return Verdict { id, cause: Cause::Forbidden.into(), denial, ..Verdict::default() };
     }
-    Verdict { id, cause: Cause::Permitted.into(), denial: String::new(), awaits_outcome }
+    let Seen { ignores_body_bytes, awaits_usage, .. } = *seen;
+    let (cause, denial) = (Cause::Permitted.into(), String::new());
+    Verdict { id, cause, denial, awaits_outcome, ignores_body_bytes, awaits_usage }
 }
 
 /// Stands in for the shell checkpoint, and returns the gateway's end of the link.

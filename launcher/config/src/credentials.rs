@@ -4,10 +4,13 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fmt;
 
+use bulkhead_wire::proto::Secret;
 use bulkhead_wire::text::random_hex;
 
+use crate::aws;
 use crate::error::{ConfigError, Problem};
-use crate::model::{Config, Route, Target, TargetSecret};
+use crate::model::{Config, Route, SecretSource, Target, TargetSecret};
+use crate::source::read_text;
 
 #[derive(Clone)]
 pub struct Credential {
@@ -23,7 +26,7 @@ impl fmt::Debug for Credential {
 }
 
 impl Config {
-    /// One credential for each route, in order, from this process's environment. Routes that share
+    /// One credential for each route, in order. Routes that share
     /// a variable share a placeholder, since the variable can hold only one.
     pub fn read_secrets(&self) -> Result<Vec<Credential>, ConfigError> {
         self.secrets_from(|name| std::env::var_os(name))
@@ -49,33 +52,81 @@ impl Config {
         &self,
         variable: impl Fn(&str) -> Option<OsString>,
     ) -> Result<Vec<Credential>, ConfigError> {
-        let mut by_variable = BTreeMap::<&str, Credential>::new();
+        let mut placeholders = BTreeMap::<&str, String>::new();
         let mut credentials = Vec::new();
         for route in &self.routes {
-            let credential = match by_variable.get(&*route.variable) {
-                Some(shared) => shared.clone(),
-                None => credential(route, variable(&route.variable))
-                    .map_err(|problem| problem.in_file(&self.source.as_typed, ""))?,
+            let secret = match route.source {
+                SecretSource::Variable => secret(
+                    &route.variable,
+                    &format!("egress.{}", route.name),
+                    variable(&route.variable),
+                ),
+                _ => route.stored_secret().map(|secret| secret.text),
             };
-            by_variable.insert(&route.variable, credential.clone());
-            credentials.push(credential);
+            let located = |problem: Problem| problem.in_file(&self.source.as_typed, "");
+            let random =
+                random_hex::<32>().map_err(|error| located(setup_failed(error, "try again")))?;
+            let placeholder = placeholders
+                .entry(&route.variable)
+                .or_insert(format!("{}{random}", route.phantom_prefix));
+            credentials.push(Credential {
+                secret: secret.map_err(located)?,
+                placeholder: placeholder.clone(),
+            });
         }
         Ok(credentials)
     }
+
+    /// The variables that stand for `credentials` in the box.
+    pub fn placeholders(&self, credentials: &[Credential]) -> Vec<(String, String)> {
+        let mut variables = Vec::new();
+        for (route, credential) in self.routes.iter().zip(credentials) {
+            variables.push((route.variable.clone(), credential.placeholder.clone()));
+            if let SecretSource::Aws { .. } = route.source {
+                variables.push((aws::KEY_ID_VARIABLE.into(), aws::STAND_IN_KEY_ID.into()));
+            }
+        }
+        variables
+    }
+
+    /// What a route's file holds now, since another program may renew it while the box runs.
+    pub fn renewed_secret(&self, route: &str) -> Secret {
+        let route = self.routes.iter().find(|known| known.name == route);
+        let route = route.ok_or_else(|| Problem::plain("the config has no such route"));
+        route.and_then(Route::stored_secret).unwrap_or_else(|problem| Secret {
+            refused: Some(ConfigError::from(problem).to_string()),
+            ..Secret::default()
+        })
+    }
 }
 
-fn credential(route: &Route, value: Option<OsString>) -> Result<Credential, Problem> {
-    let secret = secret(&route.variable, &format!("egress.{}", route.name), value)?;
-    let random = random_hex::<32>()
-        .map_err(|error| Problem::plain(format!("credential setup failed: {error}")))?;
-    Ok(Credential { secret, placeholder: format!("{}{random}", route.phantom_prefix) })
+impl Route {
+    fn stored_secret(&self) -> Result<Secret, Problem> {
+        match &self.source {
+            SecretSource::Variable => Err(Problem::plain("a variable is read only at the start")),
+            SecretSource::Aws { profile, folder } => aws::read_profile(folder, profile),
+            SecretSource::File(path) => {
+                let text = read_text("secret file", path)?.trim().to_owned();
+                if text.is_empty() || text.contains(char::is_control) {
+                    let cause = format!("{} is empty, or has several lines", path.display());
+                    let fix = format!("write the secret for `[egress.{}]` on one line", self.name);
+                    return Err(setup_failed(cause, &fix));
+                }
+                Ok(Secret { text, ..Secret::default() })
+            }
+        }
+    }
+}
+
+pub(crate) fn setup_failed(cause: impl fmt::Display, fix: &str) -> Problem {
+    Problem::new(format!("credential setup failed: {cause}"), fix)
 }
 
 fn secret(variable: &str, table: &str, value: Option<OsString>) -> Result<String, Problem> {
     let refuse = |reason: &str| {
-        Problem::new(
-            format!("credential setup failed: credential variable {variable} {reason}"),
-            format!("export {variable} with the secret for `[{table}]`, on one line"),
+        setup_failed(
+            format!("credential variable {variable} {reason}"),
+            &format!("export {variable} with the secret for `[{table}]`, on one line"),
         )
     };
     let secret = value.unwrap_or_default().into_string().map_err(|_| refuse("is not UTF-8"))?;

@@ -17,7 +17,8 @@ pub(crate) fn parse(text: &str) -> Result<Spanned<DeTable<'_>>, Problem> {
         let problem = Problem::new(cause, "correct the TOML at this place");
         let Some(span) = error.span() else { return problem };
         let (before, _) = line_around(text, span.start);
-        let in_secret = before.contains("secret") || before.trim_start().starts_with("ref");
+        let in_secret = ["secret", "upstream_proxy"].iter().any(|key| before.contains(key))
+            || ["ref", "url"].iter().any(|key| before.trim_start().starts_with(key));
         if in_secret { problem.at(&span).unquoted() } else { problem.at(&span) }
     })
 }
@@ -135,10 +136,19 @@ impl<'a> Entry<'a> {
     pub fn texts(&self) -> Result<Vec<Text<'a>>, Problem> {
         let wanted = "an array of strings";
         let fix = format!("write `{} = [\"...\", \"...\"]`", self.key.value);
+        self.items(wanted, &fix)?
+            .iter()
+            .map(|item| self.text_of(item.value, wanted, &fix))
+            .collect()
+    }
+
+    /// The values of an array, each under this key.
+    pub fn items(&self, wanted: &str, fix: &str) -> Result<Vec<Self>, Problem> {
         let items = self.value.get_ref().as_array();
-        let items = items.ok_or_else(|| self.wrong_type(self.value, wanted, &fix))?;
+        let items = items.ok_or_else(|| self.wrong_type(self.value, wanted, fix))?;
         self.check_size(items.len())?;
-        items.iter().map(|item| self.text_of(item, wanted, &fix)).collect()
+        let item = |value| Self { key: self.key.clone(), full_key: self.full_key.clone(), value };
+        Ok(items.iter().map(item).collect())
     }
 
     pub fn number(&self, range: std::ops::RangeInclusive<u64>) -> Result<u64, Problem> {

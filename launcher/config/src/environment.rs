@@ -11,11 +11,10 @@ const DEFAULT_PATH: &str = "/usr/bin:/bin";
 
 const PROXY: &[&str] = &["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"];
 
-const FIXED: &[(&str, &str)] = &[
+const PROXY_OPTIONS: &[(&str, &str)] = &[
     ("NO_PROXY", "127.0.0.1,localhost"),
     ("no_proxy", "127.0.0.1,localhost"),
     ("NODE_USE_ENV_PROXY", "1"),
-    ("USER", "strands-box"),
 ];
 
 /// Each names this run's certificate authority.
@@ -98,14 +97,20 @@ impl Config {
         // A later layer wins.
         let mut environment = BTreeMap::new();
         let mut set = |name: &str, value: &str| _ = environment.insert(name.into(), value.into());
-        variables.placeholders.iter().for_each(|(name, placeholder)| set(name, placeholder));
+        let has_gateway = process.is_none_or(|process| process.contain_egress);
+        if has_gateway {
+            variables.placeholders.iter().for_each(|(name, placeholder)| set(name, placeholder));
+            CERTIFICATE_BY_DEFAULT.iter().for_each(|name| set(name, &certificate));
+        }
         set("HOME", &lossy(&operator.home));
-        CERTIFICATE_BY_DEFAULT.iter().for_each(|name| set(name, &certificate));
         table.into_iter().flatten().for_each(|(name, value)| set(name, value));
-        CERTIFICATE.iter().for_each(|name| set(name, &certificate));
-        PROXY.iter().for_each(|name| set(name, &proxy));
-        variables.telemetry().for_each(|(name, value)| set(name, &value));
-        FIXED.iter().for_each(|(name, value)| set(name, value));
+        if has_gateway {
+            CERTIFICATE.iter().for_each(|name| set(name, &certificate));
+            PROXY.iter().for_each(|name| set(name, &proxy));
+            PROXY_OPTIONS.iter().for_each(|(name, value)| set(name, value));
+            variables.telemetry().for_each(|(name, value)| set(name, &value));
+        }
+        set("USER", "strands-box");
         set("PWD", &lossy(workspace.unwrap_or(&self.workspace)));
         set("PATH", &path);
         environment
@@ -127,8 +132,8 @@ pub(crate) fn is_valid_name(name: &str) -> bool {
 
 /// Whether a table may not set this variable.
 pub(crate) fn is_reserved(name: &str) -> bool {
-    [PROXY, CERTIFICATE, LOADER_HOOKS, &["PWD"]].iter().any(|names| names.contains(&name))
-        || FIXED.iter().any(|(fixed, _)| *fixed == name)
+    [PROXY, CERTIFICATE, LOADER_HOOKS, &["PWD", "USER"]].iter().any(|names| names.contains(&name))
+        || PROXY_OPTIONS.iter().any(|(option, _)| *option == name)
         || RESERVED_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
 }
 

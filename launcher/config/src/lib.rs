@@ -4,6 +4,7 @@
 //! is not understood is refused. Does not trust the paths that a config names, since an earlier run
 //! may have changed them. Starts no thread, so the launcher can use it and still fork.
 
+mod aws;
 mod box_dir;
 mod credentials;
 mod document;
@@ -21,6 +22,7 @@ mod paths;
 mod places;
 mod process;
 mod program;
+mod proxy;
 mod routes;
 mod source;
 mod telemetry;

@@ -8,7 +8,7 @@ use bulkhead_wire::text::printable;
 use crate::document::{self, Table, Text, check_name, not_supported};
 use crate::error::{ConfigError, Problem, Span};
 use crate::forbidden::CredentialStores;
-use crate::model::{Config, Operator, Process, Source};
+use crate::model::{Config, Operator, Process, Source, contained_callers};
 use crate::paths::{Anchors, Resolved, strictly_inside};
 use crate::process::{self, AGENT};
 use crate::source::read_text;
@@ -85,6 +85,7 @@ pub(crate) struct Context<'a> {
     pub config: &'a Resolved,
     pub policy: Option<&'a Resolved>,
     pub stores: CredentialStores,
+    pub secret_files: Vec<Resolved>,
     pub warnings: Vec<String>,
     linked: Vec<Linked>,
 }
@@ -156,6 +157,7 @@ fn check(source: &Source, file: &Resolved, operator: &Operator) -> Result<Config
         config: file,
         policy: policy_file.as_ref(),
         stores: CredentialStores::under(&operator.home),
+        secret_files: Vec::new(),
         warnings: Vec::new(),
         linked: Vec::new(),
     };
@@ -183,12 +185,17 @@ fn check(source: &Source, file: &Resolved, operator: &Operator) -> Result<Config
     let roots = roots.iter().map(|text| places::root(&mut context, text));
     let roots = roots.collect::<Result<Vec<_>, _>>()?;
     check_engine(&top.table("shell")?)?;
-    let routes = routes::read(&top.table("egress")?, &mut context.warnings)?;
-    let (hosts, extra_roots_pem) = network::read(&top.table("network")?, &context.anchors)?;
+    let routes = routes::read(&mut context, &top.table("egress")?, &contained_callers(&tools))?;
+    let fields = fields::read(&top.table("fields")?)?;
+    let network = network::read(&mut context, &top.table("network")?, &routes, &fields)?;
 
     let labels = labels::read(&top.table("labels")?, &workspace, &operator.home)?;
     let (targets, logs_agent_telemetry) = telemetry::read(&mut context, &top.table("telemetry")?)?;
-    let guarded = [file, &box_dir].into_iter().chain(&policy_file).chain(context.stores.iter());
+    let guarded = [file, &box_dir]
+        .into_iter()
+        .chain(&policy_file)
+        .chain(context.stores.iter())
+        .chain(&context.secret_files);
     let config = Config {
         source: source.clone(),
         name: name.to_owned(),
@@ -200,11 +207,10 @@ fn check(source: &Source, file: &Resolved, operator: &Operator) -> Result<Config
         roots,
         routes,
         labels,
-        fields: fields::read(&top.table("fields")?)?,
+        fields,
         targets,
         logs_agent_telemetry,
-        hosts,
-        extra_roots_pem,
+        network,
         credential_stores: context.stores.paths(),
         guarded_links: guarded.flat_map(|guarded| guarded.links.clone()).collect(),
         linked: context.linked,

@@ -36,14 +36,12 @@ pub struct Config {
     pub targets: Vec<Target>,
     /// What the agent exports goes into the box's own log.
     pub logs_agent_telemetry: bool,
-    pub hosts: Vec<HostMapping>,
-    /// The content of each of `[network] ca_files`.
-    pub extra_roots_pem: Vec<String>,
+    pub network: Network,
     /// Every known credential store under the operator's home, present or not. A store that is a
     /// link appears as the path that it leads to.
     pub credential_stores: Vec<PathBuf>,
-    /// The links on the way to the config, the policy, the box directory and the credential stores.
-    /// Whoever replaces one chooses what is found there next time.
+    /// The links on the way to the config, the policy, the box directory, the secret files and the
+    /// credential stores. Whoever replaces one chooses what is found there next time.
     pub guarded_links: Vec<PathBuf>,
     pub(crate) linked: Vec<crate::load::Linked>,
     /// For the start-up report, without the `bulkhead: warning: ` prefix.
@@ -83,6 +81,8 @@ pub struct Process {
     pub view: bool,
     /// The programs that a tool starts are decided. Off for a debugger, which must trace them.
     pub trace: bool,
+    /// Off for a tool that has the host's network, with no gateway.
+    pub contain_egress: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -135,8 +135,11 @@ impl List {
 pub struct Route {
     pub name: String,
     pub destinations: Vec<String>,
-    /// The operator's variable that holds the secret. In the box it holds the placeholder.
+    pub source: SecretSource,
+    /// In the box it holds the placeholder. For AWS, it holds a stand-in for the secret key.
     pub variable: String,
+    /// The callers that may use it. Empty: all.
+    pub holders: Vec<String>,
     pub header: String,
     pub prefix: String,
     /// In place of `header` and `prefix`: Basic authentication, or this parameter of the query.
@@ -144,6 +147,35 @@ pub struct Route {
     pub param: Option<String>,
     pub inject_always: bool,
     pub phantom_prefix: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum SecretSource {
+    /// The operator's variable of the same name as the route's.
+    Variable,
+    File(PathBuf),
+    Aws {
+        profile: String,
+        folder: PathBuf,
+    },
+}
+
+/// `[network]`.
+#[derive(Debug, Clone, Default)]
+pub struct Network {
+    pub hosts: Vec<HostMapping>,
+    /// The content of each of `ca_files`.
+    pub extra_roots_pem: Vec<String>,
+    /// Each as written, with its port.
+    pub tunnels: Vec<(String, u16)>,
+    pub published: Vec<PublishedPort>,
+    pub(crate) upstream_proxy: crate::proxy::Setting,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct PublishedPort {
+    pub host: u16,
+    pub inside: u16,
 }
 
 /// An entry of `[network] hosts`.
@@ -200,6 +232,27 @@ pub struct TargetSecret {
     pub variable: String,
     pub header: String,
     pub prefix: String,
+}
+
+impl Config {
+    /// The files that `file://` secrets name. Nothing in the box may read or change one.
+    pub fn secret_files(&self) -> impl Iterator<Item = &PathBuf> {
+        self.routes.iter().filter_map(|route| match &route.source {
+            SecretSource::File(path) => Some(path),
+            _ => None,
+        })
+    }
+
+    /// Every caller whose traffic goes through the gateway.
+    pub fn contained_callers(&self) -> Vec<String> {
+        contained_callers(&self.tools)
+    }
+}
+
+pub(crate) fn contained_callers(tools: &BTreeMap<String, Process>) -> Vec<String> {
+    let tools = tools.iter().filter(|(_, tool)| tool.contain_egress);
+    let tools = tools.map(|(name, _)| format!("tool.{name}"));
+    ["agent", "shell"].map(String::from).into_iter().chain(tools).collect()
 }
 
 impl Target {

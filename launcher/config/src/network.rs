@@ -1,29 +1,99 @@
-//! `[network]`: fixed addresses for names, and extra roots for upstream certificates.
+//! `[network]`: how the gateway reaches servers, and which ports the host can reach.
 
 use std::net::{IpAddr, SocketAddr};
 
-use bulkhead_destination::canonical_host;
+use bulkhead_destination::{Destination, canonical_host};
 
 use crate::document::{Entry, Table, Text};
 use crate::error::Problem;
-use crate::model::HostMapping;
+use crate::load::Context;
+use crate::model::{Field, HostMapping, Network, PublishedPort, Route};
 use crate::paths::Anchors;
 use crate::places::refusing;
+use crate::proxy;
 use crate::source::{MAX_FILE_BYTES, read_text};
 
 /// All of `ca_files` together, since they reach the gateway in one message.
 const MAX_ROOTS_BYTES: usize = 4 * MAX_FILE_BYTES;
+const MAX_PUBLISHED: usize = 64;
 
-/// The mappings, and the content of each of `ca_files`.
 pub(crate) fn read(
+    context: &mut Context<'_>,
     network: &Table<'_>,
-    anchors: &Anchors<'_>,
-) -> Result<(Vec<HostMapping>, Vec<String>), Problem> {
-    network.allow_only(&["hosts", "ca_files"], &["publish", "upstream_proxy"])?;
+    routes: &[Route],
+    fields: &[Field],
+) -> Result<Network, Problem> {
+    network.allow_only(&["hosts", "ca_files", "tunnels", "publish", "upstream_proxy"], &[])?;
     let mut hosts = Vec::new();
     for entry in &network.table("hosts")?.entries {
         hosts.push(mapping(entry, &hosts)?);
     }
+    let tunnels = network.texts("tunnels")?;
+    let tunnels = tunnels.iter().map(|text| tunnel(text, routes, fields));
+    let tunnels = tunnels.collect::<Result<Vec<_>, _>>()?;
+    for (text, _) in tunnels.iter().filter(|(_, port)| matches!(port, 80 | 443)) {
+        context
+            .warnings
+            .push(format!("no `http:request` rule sees what goes to the tunnel {text}"));
+    }
+    Ok(Network {
+        hosts,
+        extra_roots_pem: roots(network, &context.anchors)?,
+        tunnels,
+        published: network.get("publish").map_or(Ok(Vec::new()), published)?,
+        upstream_proxy: proxy::read(network).map_err(Problem::unquoted)?,
+    })
+}
+
+fn tunnel(text: &Text<'_>, routes: &[Route], fields: &[Field]) -> Result<(String, u16), Problem> {
+    let refuse = |problem| refusing("`[network] tunnels` entry", text, problem);
+    let port = text.value.rsplit_once(':').and_then(|(_, port)| port.parse().ok());
+    let Some(port) = port.filter(|_| !text.value.contains('/') && !text.value.starts_with("*:"))
+    else {
+        let fix = "write \"git.example.com:22\" or \"*.example.com:5432\"";
+        return Err(refuse(Problem::new("it is not a host with a port", fix)));
+    };
+    let destination = text.value.parse::<Destination>();
+    let destination = destination.map_err(|error| refuse(Problem::plain(error.to_string())))?;
+    let routes = routes.iter().map(|route| ("egress", &route.name, &route.destinations));
+    let fields = fields.iter().map(|field| ("fields", &field.name, &field.destinations));
+    let overlaps = |other: &String| other.parse().is_ok_and(|other| destination.overlaps(&other));
+    if let Some((table, name, _)) = routes.chain(fields).find(|(.., all)| all.iter().any(overlaps))
+    {
+        let cause =
+            format!("`[{table}.{name}]` needs to read the requests that would go through it");
+        return Err(refuse(Problem::new(cause, "remove one of the two")));
+    }
+    Ok((text.value.into(), port))
+}
+
+fn published(entry: &Entry<'_>) -> Result<Vec<PublishedPort>, Problem> {
+    let fix = "write a port, such as 3000, or the host's and then the box's, such as \"8080:3000\"";
+    let mut ports = Vec::<PublishedPort>::new();
+    for item in entry.items("an array of ports", fix)? {
+        let word = item.text().map(|text| text.value.to_owned());
+        let word = word.or_else(|_| item.number(1..=65535).map(|port| port.to_string()))?;
+        let (host, inside) = word.split_once(':').unwrap_or((&word, &word));
+        let port = |text: &str| text.parse().ok().filter(|port| *port != 0);
+        let refuse = |cause: String, fix| Problem::new(cause, fix).at(&item.span());
+        let (host, inside) = port(host).zip(port(inside)).ok_or_else(|| {
+            refuse(format!("`[network] publish` entry \"{word}\" is not a port"), fix)
+        })?;
+        if ports.iter().any(|earlier| earlier.host == host) {
+            return Err(refuse(format!("the host's port {host} is published twice"), "keep one"));
+        }
+        if ports.len() == MAX_PUBLISHED {
+            return Err(refuse(
+                format!("more than {MAX_PUBLISHED} ports are published"),
+                "keep fewer",
+            ));
+        }
+        ports.push(PublishedPort { host, inside });
+    }
+    Ok(ports)
+}
+
+fn roots(network: &Table<'_>, anchors: &Anchors<'_>) -> Result<Vec<String>, Problem> {
     let mut roots = Vec::new();
     let mut bytes = 0;
     for text in network.texts("ca_files")? {
@@ -36,7 +106,7 @@ pub(crate) fn read(
         }
         roots.push(pem);
     }
-    Ok((hosts, roots))
+    Ok(roots)
 }
 
 fn mapping(entry: &Entry<'_>, earlier: &[HostMapping]) -> Result<HostMapping, Problem> {

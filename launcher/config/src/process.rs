@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use crate::document::{Entry, Table, Text, not_supported};
+use crate::document::{Entry, Table, Text};
 use crate::error::{ConfigError, Problem};
 use crate::load::Context;
 use crate::model::Process;
@@ -51,17 +51,18 @@ pub(crate) fn tool(
     table.allow_only(TOOL_KEYS, &[])?;
     let network = table.table("network")?;
     network.allow_only(&["contain_egress"], &[])?;
-    if let Some(key) = network.get("contain_egress")
-        && !key.flag()?
-    {
-        let fix = "remove it, and permit the tool's hosts in the policy";
-        return Err(not_supported("network.contain_egress = false", fix).at(&key.span()));
+    let contain_egress = network.flag("contain_egress")?.unwrap_or(true);
+    if !contain_egress {
+        context.warnings.push(format!(
+            "{label} has the host's network, loopback included, and none of its traffic is decided"
+        ));
     }
     let own = table.text("workspace")?.map(|text| places::workspace(context, &label, &text));
     Ok(Process {
         workspace: own.transpose()?,
         view: table.flag("view")?.unwrap_or(false),
         trace: table.flag("trace")?.unwrap_or(true),
+        contain_egress,
         ..read(context, &label, &table, workspace)?
     })
 }
@@ -109,6 +110,7 @@ fn read(
         cut_out: lists.cut_out,
         view: false,
         trace: true,
+        contain_egress: true,
     })
 }
 

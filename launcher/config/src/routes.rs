@@ -4,14 +4,25 @@ use bulkhead_destination::Destination;
 use http::HeaderName;
 
 use crate::document::{Entry, MAX_ENTRIES, Table, Text, check_name, not_supported};
-use crate::environment;
 use crate::error::Problem;
-use crate::load::MAX_LABEL_BYTES;
-use crate::model::Route;
+use crate::load::{Context, MAX_LABEL_BYTES};
+use crate::model::{Route, SecretSource};
 use crate::places::refusing;
+use crate::{aws, environment};
 
-const SECRET_KEYS: &[&str] =
-    &["ref", "placement", "header", "prefix", "param", "inject", "phantom_prefix"];
+const SECRET_KEYS: &[&str] = &[
+    "ref",
+    "holders",
+    "env",
+    "placement",
+    "header",
+    "prefix",
+    "param",
+    "inject",
+    "phantom_prefix",
+];
+/// A signature takes no placement.
+const AWS_KEYS: &[&str] = &["ref", "holders"];
 const DEFAULT_HEADER: &str = "Authorization";
 const DEFAULT_PHANTOM_PREFIX: &str = "strands_box_";
 const MAX_PHANTOM_PREFIX_BYTES: usize = 64;
@@ -23,11 +34,17 @@ struct Bound<'a> {
     route: &'a str,
 }
 
-pub(crate) fn read(egress: &Table<'_>, warnings: &mut Vec<String>) -> Result<Vec<Route>, Problem> {
+/// `callers` are those that `holders` can name.
+pub(crate) fn read(
+    context: &mut Context<'_>,
+    egress: &Table<'_>,
+    callers: &[String],
+) -> Result<Vec<Route>, Problem> {
     let mut routes: Vec<Route> = Vec::new();
     let mut bound = Vec::new();
     for entry in &egress.entries {
-        let route = route(entry, &mut bound)?;
+        let route = route(context, entry, &mut bound, callers)?;
+        let warnings = &mut context.warnings;
         let first = routes.iter().find(|earlier| earlier.variable == route.variable);
         if let Some(first) = first.filter(|first| first.phantom_prefix != route.phantom_prefix) {
             warnings.push(format!(
@@ -47,11 +64,19 @@ pub(crate) fn read(egress: &Table<'_>, warnings: &mut Vec<String>) -> Result<Vec
     Ok(routes)
 }
 
-fn route<'a>(entry: &Entry<'a>, bound: &mut Vec<Bound<'a>>) -> Result<Route, Problem> {
+fn route<'a>(
+    context: &mut Context<'_>,
+    entry: &Entry<'a>,
+    bound: &mut Vec<Bound<'a>>,
+    callers: &[String],
+) -> Result<Route, Problem> {
     check_name("egress label", &entry.key, MAX_LABEL_BYTES)?;
     let table = entry.table()?;
     table.allow_only(&["destinations", "protocol", "secret"], &[]).map_err(Problem::unquoted)?;
-    let (secret, variable) = secret(&table).map_err(Problem::unquoted)?;
+    table.require("secret", "{ ref = \"env://NAME\" }")?;
+    let secret = table.table("secret").map_err(Problem::unquoted)?;
+    let (source, variable) =
+        source(context, entry.key.value, &secret).map_err(Problem::unquoted)?;
     choice(&table, "protocol", &["http"], &[])?;
     let header = header(&secret)?;
     let placement = placement(&secret)?;
@@ -60,7 +85,9 @@ fn route<'a>(entry: &Entry<'a>, bound: &mut Vec<Bound<'a>>) -> Result<Route, Pro
         param: secret.text("param")?.map(|text| text.value.into()),
         name: entry.key.value.to_owned(),
         destinations: destinations(entry.key.value, &table, bound)?,
+        source,
         variable,
+        holders: holders(&secret, callers)?,
         prefix: prefix(&secret, header)?,
         header: header.to_owned(),
         inject_always: choice(&secret, "inject", &["phantom", "always"], &[])? == Some("always"),
@@ -95,34 +122,99 @@ fn destinations<'a>(
     Ok(texts.iter().map(|text| text.value.to_owned()).collect())
 }
 
-/// The `secret` table and the variable that it refers to. No refusal here repeats a value, which
-/// may be the secret itself.
-fn secret<'a>(route: &Table<'a>) -> Result<(Table<'a>, String), Problem> {
-    route.require("secret", "{ ref = \"env://NAME\" }")?;
-    let secret = route.table("secret")?;
-    if let Some(reference) = secret.text("ref")? {
-        variable(&reference).map_err(|problem| problem.at(&reference.span))?;
+/// Where the secret is kept, and the box's variable for its placeholder. No refusal here repeats a
+/// value, which may be the secret itself.
+fn source(
+    context: &mut Context<'_>,
+    label: &str,
+    secret: &Table<'_>,
+) -> Result<(SecretSource, String), Problem> {
+    // A misspelt `ref` is reported as such, and a scheme that is not supported before its own keys.
+    if secret.get("ref").is_none() {
+        secret.allow_only(SECRET_KEYS, &[])?;
     }
-    secret.allow_only(SECRET_KEYS, &["holders"])?;
-    let name = variable(&secret.require("ref", "\"env://NAME\"")?.text()?)?;
-    Ok((secret, name.to_owned()))
+    let reference = secret.require("ref", "\"env://NAME\"")?.text()?;
+    let at_reference = |problem: Problem| problem.at(&reference.span);
+    let found = match reference.value.split_once("://").filter(|(_, body)| !body.is_empty()) {
+        Some(("aws", profile)) => {
+            only_keys(secret, "an `aws://` secret", |key| AWS_KEYS.contains(&key))?;
+            let folder = context.operator.home.join(".aws");
+            (SecretSource::Aws { profile: profile.into(), folder }, aws::SECRET_KEY_VARIABLE.into())
+        }
+        Some(("file", path)) => {
+            let file = context.anchors.resolve(path).map_err(at_reference)?;
+            let source = SecretSource::File(file.path.clone());
+            context.secret_files.push(file);
+            (source, file_variable(label, secret)?)
+        }
+        _ => {
+            let name = variable(&reference).map_err(at_reference)?;
+            only_keys(secret, "an `env://` secret", |key| key != "env")?;
+            (SecretSource::Variable, name.into())
+        }
+    };
+    secret.allow_only(SECRET_KEYS, &[])?;
+    Ok(found)
 }
 
+fn only_keys(secret: &Table<'_>, kind: &str, takes: impl Fn(&str) -> bool) -> Result<(), Problem> {
+    let mut keys = secret.entries.iter().map(|entry| &entry.key);
+    match keys.find(|key| SECRET_KEYS.contains(&key.value) && !takes(key.value)) {
+        Some(key) => {
+            let cause = format!("`secret.{}` does not go with {kind}", key.value);
+            Err(Problem::new(cause, "remove it").at(&key.span))
+        }
+        None => Ok(()),
+    }
+}
+
+fn file_variable(label: &str, secret: &Table<'_>) -> Result<String, Problem> {
+    match secret.text("env")? {
+        Some(name) => free_variable("env", name.value)
+            .map(String::from)
+            .map_err(|problem| problem.at(&name.span)),
+        None => {
+            Ok(format!("BULKHEAD_SECRET_{}", label.to_ascii_uppercase().replace(['.', '-'], "_")))
+        }
+    }
+}
+
+fn free_variable<'a>(key: &str, name: &'a str) -> Result<&'a str, Problem> {
+    if !environment::is_valid_name(name) {
+        let cause = format!("`secret.{key}` does not name a variable");
+        return Err(Problem::new(cause, "write a name without '=' or spaces"));
+    }
+    if environment::is_reserved(name) || environment::is_defaulted(name) {
+        let cause = format!("`secret.{key}` names {name}, which is set by the box itself");
+        return Err(Problem::new(cause, "keep the secret in another variable"));
+    }
+    Ok(name)
+}
+
+/// The name in an `env://` reference.
 pub(crate) fn variable<'a>(reference: &Text<'a>) -> Result<&'a str, Problem> {
     let fix = "keep the secret in an environment variable, and write \"env://NAME\"";
     match reference.value.split_once("://") {
-        Some(("env", name)) if environment::is_valid_name(name) => {
-            if environment::is_reserved(name) || environment::is_defaulted(name) {
-                let cause = format!("`secret.ref` names {name}, which is set by the box itself");
-                return Err(Problem::new(cause, "keep the secret in another variable"));
-            }
-            Ok(name)
-        }
-        Some((scheme @ ("aws" | "credsd" | "secret"), _)) => {
+        Some(("env", name)) if environment::is_valid_name(name) => free_variable("ref", name),
+        Some((scheme @ ("credsd" | "secret"), _)) => {
             Err(not_supported(&format!("{scheme}://"), fix))
         }
         _ => Err(Problem::new("`secret.ref` must refer to a secret, and not hold one", fix)),
     }
+}
+
+fn holders(secret: &Table<'_>, callers: &[String]) -> Result<Vec<String>, Problem> {
+    let Some(entry) = secret.get("holders") else { return Ok(Vec::new()) };
+    let texts = entry.texts()?;
+    let fix = format!("name any of {}", callers.join(", "));
+    if texts.is_empty() {
+        return Err(Problem::new("`secret.holders` is empty", fix).at(&entry.span()));
+    }
+    if let Some(text) = texts.iter().find(|text| !callers.iter().any(|name| name == text.value)) {
+        let problem = Problem::new("no caller of that name goes through the gateway", fix);
+        return Err(refusing("`secret.holders` entry", text, problem));
+    }
+    Ok(texts.iter().map(|text| text.value.into()).collect())
 }
 
 /// Each placement takes only its own keys.

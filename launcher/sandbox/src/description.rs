@@ -37,14 +37,17 @@ pub enum Service {
     Decider,
     Egress,
     Files,
+    /// Relays published ports. It is the gateway's program, with none of its powers.
+    Publish,
     Shell,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Network {
     None,
-    /// The loopback that the box's workloads share, where the gateway listens.
-    Box,
+    /// One of the box's loopbacks, where the gateway listens. Each has a temporary folder of its own.
+    Box(usize),
+    /// A workload with this has the first temporary folder.
     Host,
 }
 
@@ -81,6 +84,7 @@ impl Service {
             Self::Decider => "decider",
             Self::Egress => "egress",
             Self::Files => "files",
+            Self::Publish => "publish",
             Self::Shell => "shell",
         }
     }

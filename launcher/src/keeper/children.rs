@@ -18,13 +18,14 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, WaitOptions, WaitStatus, wait};
 
 use super::Brief;
+use super::gateway::Gateway;
 use crate::Result;
 use crate::plan::services;
 
 /// For a service to start. The decider may have a long history to read.
 const START_TIME: Duration = Duration::from_secs(60);
 /// For the rest of a message that has begun.
-const MESSAGE_TIME: Duration = Duration::from_secs(10);
+pub(super) const MESSAGE_TIME: Duration = Duration::from_secs(10);
 /// For a killed process to be gone.
 const EXIT_TIME: Duration = Duration::from_secs(1);
 
@@ -39,6 +40,7 @@ pub(super) struct Children<'a> {
 pub(super) enum Request {
     Gateway,
     Sandbox,
+    Secret,
     Stop,
 }
 
@@ -131,14 +133,16 @@ impl<'a> Children<'a> {
     }
 
     /// Fails when any service ends.
-    pub fn next_request(&mut self, launcher: &Link, decider: &Link) -> Result<Request> {
+    pub fn next_request(&mut self, launcher: &Link, gateway: &Gateway) -> Result<Request> {
         loop {
             self.reap()?;
             let shell = self.get(Service::Shell)?.control.as_fd();
-            match ready([self.exits.as_fd(), decider.as_fd(), launcher.as_fd(), shell], None) {
+            let (decider, secrets) = (gateway.decider.as_fd(), gateway.secrets.as_fd());
+            match ready([self.exits.as_fd(), decider, launcher.as_fd(), shell, secrets], None) {
                 [false, true, ..] => return Ok(Request::Gateway),
-                [false, _, true, _] => return Ok(Request::Stop),
-                [false, .., true] => return Ok(Request::Sandbox),
+                [false, _, true, ..] => return Ok(Request::Stop),
+                [false, .., true, _] => return Ok(Request::Sandbox),
+                [false, .., true] => return Ok(Request::Secret),
                 _ => {}
             }
         }

@@ -6,9 +6,10 @@ use std::io;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use super::Brief;
-use crate::Result;
+use super::{Brief, RESOLVER_SETTINGS};
+use crate::authority::Authority;
 use crate::plan::{BIN, CERTIFICATE, Plan, services};
+use crate::{Result, trust};
 
 pub(super) fn bus(stage: &Path) -> io::Result<()> {
     let folder = |(service, _): (bulkhead_sandbox::Service, _)| {
@@ -38,7 +39,13 @@ pub(super) fn box_dir(brief: &Brief<'_>, certificate_pem: &str) -> Result<()> {
     })?)
 }
 
-/// Fills the box's `/tmp` before any workload can: mount points, and folders that a table names.
+/// What a workload finds in place of the host's resolver settings and trust stores.
+pub(super) fn system_files(stage: &Path, authority: &Authority) -> io::Result<()> {
+    fs::write(stage.join(RESOLVER_SETTINGS), "nameserver 127.0.0.1\n")?;
+    trust::write_stores(stage, authority)
+}
+
+/// Fills a `/tmp` of the box before any workload can: mount points, and folders that a table names.
 pub(super) fn tmp(tmp: &Path, plan: &Plan<'_>, reserved: &BTreeSet<PathBuf>) -> io::Result<()> {
     let inside = |path: &Path| Some(tmp.join(path.strip_prefix("/tmp").ok()?));
     for (path, point) in reserved.iter().filter_map(|path| Some((path, inside(path)?))) {

@@ -1,28 +1,37 @@
 //! All that the gateway is started with, kept so that one that has hung can be replaced.
 
 use std::fs::{self, File};
-use std::net::TcpListener;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
-use bulkhead_sandbox::linux::Enclosure;
+use bulkhead_config::Config;
+use bulkhead_sandbox::linux::{Enclosure, Listeners};
 use bulkhead_sandbox::{Sandbox, Service};
 use bulkhead_wire::Link;
-use bulkhead_wire::proto::{EgressSetup, GatewayReplaced, ReplaceGateway, setup};
+use bulkhead_wire::proto::{EgressSetup, GatewayReplaced, ReadSecret, ReplaceGateway, setup};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 
-use super::children::Children;
+use super::children::{Children, MESSAGE_TIME};
 use crate::Result;
 
 pub(super) struct Gateway {
     pub sandbox: Sandbox,
     pub setup: EgressSetup,
-    pub proxy: TcpListener,
-    pub receiver: TcpListener,
+    pub networks: Vec<Listeners>,
     pub notices: Link,
     pub files: Vec<OwnedFd>,
     /// On which the decider asks for a replacement.
     pub decider: Link,
+    /// On which the gateway asks for a secret that is kept in a file.
+    pub secrets: Link,
+}
+
+/// The keeper's end, then the gateway's.
+pub(super) fn secrets_link() -> std::io::Result<(Link, Link)> {
+    let (near, far) = Link::pair()?;
+    near.set_send_timeout(Some(MESSAGE_TIME))?;
+    near.set_receive_timeout(Some(MESSAGE_TIME))?;
+    Ok((near, far))
 }
 
 /// The two links between the decider and the gateway: the decider's ends, then the gateway's.
@@ -60,16 +69,12 @@ impl Gateway {
         enclosure: &Enclosure,
         children: &mut Children<'_>,
         [connections, telemetry]: [Link; 2],
+        secrets: Link,
     ) -> Result<()> {
-        let fixed = [
-            self.proxy.as_fd(),
-            self.notices.as_fd(),
-            connections.as_fd(),
-            telemetry.as_fd(),
-            self.receiver.as_fd(),
-        ];
+        let links = [&self.notices, &connections, &telemetry, &secrets].map(AsFd::as_fd);
+        let sockets = self.networks.iter().flat_map(Listeners::sockets);
         let descriptors: Vec<_> =
-            fixed.into_iter().chain(self.files.iter().map(AsFd::as_fd)).collect();
+            links.into_iter().chain(sockets).chain(self.files.iter().map(AsFd::as_fd)).collect();
         children.spawn(
             enclosure,
             &self.sandbox,
@@ -78,9 +83,16 @@ impl Gateway {
         )
     }
 
+    pub fn serve_secret(&self, config: &Config, children: &mut Children<'_>) -> Result<()> {
+        let asked = self.secrets.receive::<ReadSecret>();
+        let answered =
+            asked.and_then(|asked| self.secrets.send(&config.renewed_secret(&asked.route)));
+        answered.map_err(|_| children.lost(Service::Egress).into())
+    }
+
     /// Every connection ends with the old one. Clients that connect meanwhile wait for the new one.
     pub fn replace(
-        &self,
+        &mut self,
         enclosure: &Enclosure,
         children: &mut Children<'_>,
         launcher: &Link,
@@ -91,7 +103,9 @@ impl Gateway {
         children.remove(Service::Egress)?;
         let [deciders, gateways] = links()?;
         self.decider.send_with(&GatewayReplaced {}, &deciders.each_ref().map(AsFd::as_fd))?;
-        self.spawn(enclosure, children, gateways)?;
+        let secrets;
+        (self.secrets, secrets) = secrets_link()?;
+        self.spawn(enclosure, children, gateways, secrets)?;
         children.started(Service::Egress, launcher).map(drop)
     }
 }

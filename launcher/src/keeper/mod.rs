@@ -6,6 +6,7 @@
 mod children;
 mod furnish;
 mod gateway;
+mod publish;
 mod start;
 mod workloads;
 
@@ -17,7 +18,7 @@ use bulkhead_config::{BoxDir, Config, Credential, Operator};
 use bulkhead_sandbox::linux::{Enclosure, sys};
 use bulkhead_sandbox::{SandboxError, Service};
 use bulkhead_wire::Link;
-use bulkhead_wire::proto::{BoxStatus, Stop};
+use bulkhead_wire::proto::{BoxStatus, Stop, egress_setup};
 
 use crate::Result;
 use crate::host::Host;
@@ -27,6 +28,7 @@ use children::{Children, Request};
 pub(crate) const ALIAS_SOCKET: &str = "shell.sock";
 pub(crate) const OPERATOR_SOCKET: &str = "operator.sock";
 pub(crate) const RELOAD_SOCKET: &str = "reload.sock";
+pub(crate) const RESOLVER_SETTINGS: &str = "resolv.conf";
 
 /// Between SIGTERM and SIGKILL for what is left of the workloads.
 const GRACE: Duration = Duration::from_secs(1);
@@ -41,6 +43,7 @@ pub(crate) struct Brief<'a> {
     pub credentials: Vec<Credential>,
     /// One for each of the config's telemetry targets.
     pub target_secrets: Vec<Option<String>>,
+    pub upstream_proxy: egress_setup::Proxy,
     pub host: Host,
     pub with_agent: bool,
     pub verbose: bool,
@@ -81,15 +84,16 @@ fn serve(
     children: &mut Children<'_>,
     launcher: &Link,
 ) -> Result<()> {
-    let start::Running { plan, report, checkpoint, view, gateway } =
+    let start::Running { plan, report, checkpoint, view, mut gateway } =
         start::start(enclosure, brief, box_dir, children, launcher)?;
     let mut workloads = workloads::Workloads::new(enclosure, &plan, brief.with_agent)?;
     launcher.send_with(&BoxStatus { report, failure: None }, &[checkpoint.as_fd()])?;
     drop(checkpoint);
     loop {
-        match children.next_request(launcher, &gateway.decider)? {
+        match children.next_request(launcher, &gateway)? {
             Request::Sandbox => workloads.serve_request(children)?,
             Request::Gateway => gateway.replace(enclosure, children, launcher)?,
+            Request::Secret => gateway.serve_secret(brief.config, children)?,
             Request::Stop => break,
         }
     }

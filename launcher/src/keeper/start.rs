@@ -6,15 +6,15 @@ use std::os::unix::net::{UnixListener, UnixStream};
 
 use bulkhead_config::{BoxDir, BoxVariables};
 use bulkhead_sandbox::Service;
-use bulkhead_sandbox::linux::{Enclosure, View};
-use bulkhead_wire::proto::setup;
+use bulkhead_sandbox::linux::{Enclosure, Listeners, Ports, View};
+use bulkhead_wire::proto::{EgressSetup, egress_setup, setup};
 use bulkhead_wire::{Link, text};
 
 use super::children::Children;
 use super::gateway::{self, Gateway};
-use super::{ALIAS_SOCKET, Brief, OPERATOR_SOCKET, RELOAD_SOCKET, furnish};
+use super::{ALIAS_SOCKET, Brief, OPERATOR_SOCKET, RELOAD_SOCKET, furnish, publish};
 use crate::authority::Authority;
-use crate::plan::{self, Plan, System, services};
+use crate::plan::{self, Networks, Plan, System, services};
 use crate::{Result, report};
 
 pub(super) struct Running<'a> {
@@ -45,34 +45,60 @@ pub(super) fn start<'a>(
     children.spawn(enclosure, &services::decider(brief, &stage), setup, &descriptors)?;
 
     let view = enclosure.mount_view()?;
-    let [proxy, receiver] = enclosure.open_network()?;
+    let usual = plan::usual_ports(brief.config);
+    let use_nftables = brief.host.use_nftables;
+    let mut ports = Ports { proxy: 0, receiver: 0, use_nftables, usual: &usual };
+    let first = enclosure.open_network(&ports)?;
+    // The same in every network, since a command inherits the variables that name them.
+    (ports.proxy, ports.receiver) =
+        (first.proxy.local_addr()?.port(), first.receiver.local_addr()?.port());
+    let shortfall = first.shortfall.clone();
     let authority = Authority::generate(&run_id)?;
     furnish::box_dir(brief, &authority.certificate_pem)?;
+    furnish::system_files(&stage, &authority)?;
     let system = System::inspect();
-    let (notices, from_egress) = Link::pair()?;
-    let files = brief.config.targets.iter().filter_map(|target| target.file());
-    let gateway = Gateway {
-        sandbox: services::egress(brief, &stage, &system),
-        setup: plan::egress_setup(brief, authority, box_dir.id(), &run_id),
-        files: files.map(|path| gateway::open_target(path)).collect::<Result<_>>()?,
-        proxy,
-        receiver,
-        notices,
-        decider,
-    };
-    gateway.spawn(enclosure, children, to_decider)?;
+    let publishes = !brief.config.network.published.is_empty();
+    if publishes {
+        publish::spawn(enclosure, brief, children)?;
+    }
 
     let policy = children.started(Service::Decider, launcher)?;
     box_dir.mark_history()?;
-    let names = brief.config.routes.iter().map(|route| route.variable.clone());
-    let variables = BoxVariables {
-        proxy_port: gateway.proxy.local_addr()?.port(),
-        receiver_port: gateway.receiver.local_addr()?.port(),
-        placeholders: names
-            .zip(brief.credentials.iter().map(|given| given.placeholder.clone()))
-            .collect(),
+    let networks = Networks::new(&brief.config.contained_callers(), &policy.separate_callers)?;
+    let mut listeners = vec![first];
+    while listeners.len() < networks.identities.len() {
+        listeners.push(enclosure.open_network(&ports)?);
+    }
+    let describe = |(caller, listeners): (&String, &Listeners)| egress_setup::Network {
+        caller: caller.clone(),
+        capture_listeners: listeners.capture.len() as u32,
     };
-    let plan = Plan::new(brief, system, variables, &policy.named_paths);
+    let ((notices, from_egress), (secrets, asks_for_secrets)) =
+        (Link::pair()?, gateway::secrets_link()?);
+    let files = brief.config.targets.iter().filter_map(|target| target.file());
+    let gateway = Gateway {
+        sandbox: services::egress(brief, &stage, &system),
+        setup: EgressSetup {
+            networks: networks.identities.iter().zip(&listeners).map(describe).collect(),
+            ..plan::egress_setup(brief, authority, box_dir.id(), &run_id)
+        },
+        files: files.map(|path| gateway::open_target(path)).collect::<Result<_>>()?,
+        networks: listeners,
+        notices,
+        decider,
+        secrets,
+    };
+    gateway.spawn(enclosure, children, to_decider, asks_for_secrets)?;
+
+    let variables = BoxVariables {
+        proxy_port: ports.proxy,
+        receiver_port: ports.receiver,
+        placeholders: brief.config.placeholders(&brief.credentials),
+    };
+    let mut plan = Plan::new(brief, system, variables, networks, &policy.named_paths);
+    plan.warnings.extend(shortfall.map(|cause| {
+        format!("nftables is not available ({cause}), so a client that ignores the proxy variables reaches only the ports {usual:?}")
+    }));
     brief.config.check_links_under(&plan.governed)?;
 
     let (files_notices, from_files) = Link::pair()?;
@@ -88,6 +114,9 @@ pub(super) fn start<'a>(
 
     for (checkpoint, _) in services::CHECKPOINTS {
         children.started(checkpoint, launcher)?;
+    }
+    if publishes {
+        children.started(Service::Publish, launcher)?;
     }
     let report = report::compose(brief, box_dir, &policy, &plan);
     Ok(Running { plan, report, checkpoint: UnixStream::connect(OPERATOR_SOCKET)?, view, gateway })

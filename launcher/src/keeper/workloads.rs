@@ -27,7 +27,9 @@ pub(super) struct Workloads<'a> {
 impl<'a> Workloads<'a> {
     pub fn new(enclosure: &'a Enclosure, plan: &'a Plan<'a>, with_agent: bool) -> Result<Self> {
         let mut reserved = plan.reserved(enclosure.stage());
-        furnish::tmp(&enclosure.tmp(), plan, &reserved)?;
+        for network in 0..plan.networks.identities.len() {
+            furnish::tmp(&enclosure.tmp(network), plan, &reserved)?;
+        }
         // Nothing is mounted through a link, so one needs no guard.
         reserved.retain(|path| !path.is_symlink());
         Ok(Self { enclosure, plan, reserved, agent_may_start: with_agent })

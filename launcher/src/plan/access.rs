@@ -4,15 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use bulkhead_config::{Config, Executable, Grant, Process};
+use bulkhead_sandbox::Network;
 
-use super::{lies_in, outermost};
+use super::{Networks, lies_in, outermost};
 use crate::keeper::Brief;
 
-const AGENT: &str = "agent";
-const SHELL: &str = "shell";
+pub(super) const AGENT: &str = "agent";
+pub(super) const SHELL: &str = "shell";
 
 pub(crate) struct Caller<'a> {
     pub kind: Kind,
+    pub network: Network,
     /// The shell has the agent's table.
     pub table: Option<&'a Process>,
     pub grants: Vec<&'a Grant>,
@@ -32,6 +34,7 @@ pub(crate) enum Kind {
 pub(super) fn callers<'a>(
     brief: &Brief<'a>,
     governed: &BTreeSet<PathBuf>,
+    networks: &Networks,
 ) -> BTreeMap<String, Caller<'a>> {
     let config = brief.config;
     let agent = config.agent.as_ref();
@@ -40,12 +43,17 @@ pub(super) fn callers<'a>(
     let all = [(AGENT.into(), Kind::Agent, agent), (SHELL.into(), Kind::Shell, agent)]
         .into_iter()
         .chain(tools);
-    all.map(|(name, kind, table)| (name, Caller::new(kind, table, governed, brief))).collect()
+    let caller = |(name, kind, table): (String, _, _)| {
+        let network = networks.of(&name).map_or(Network::Host, Network::Box);
+        (name, Caller::new(kind, network, table, governed, brief))
+    };
+    all.map(caller).collect()
 }
 
 impl<'a> Caller<'a> {
     fn new(
         kind: Kind,
+        network: Network,
         table: Option<&'a Process>,
         governed: &BTreeSet<PathBuf>,
         brief: &Brief<'_>,
@@ -54,7 +62,7 @@ impl<'a> Caller<'a> {
         let governed = if sees_view { governed.clone() } else { BTreeSet::new() };
         let mut grants: Vec<&Grant> = table.into_iter().flat_map(|table| &table.grants).collect();
         grants.retain(|grant| kind != Kind::Shell || !lies_in(&grant.path, &governed));
-        let mut caller = Self { kind, table, grants, governed, viewed: Vec::new() };
+        let mut caller = Self { kind, network, table, grants, governed, viewed: Vec::new() };
         let inexpressible = caller.grants.iter().filter(|grant| !caller.fits_a_mount(grant, brief));
         let paths = inexpressible.map(|grant| grant.path.clone());
         caller.viewed = outermost(paths.chain(caller.governed.iter().cloned()));
@@ -71,6 +79,7 @@ impl<'a> Caller<'a> {
         let sources = sources
             .map(|source| &source.path)
             .chain(exports)
+            .chain(brief.config.secret_files())
             .filter(|path| !lies_in(path, self.cut_out()))
             .cloned();
         // The next run would trust whatever was written there.

@@ -1,6 +1,7 @@
 //! Derives from the config what each process of a box can reach. Starts nothing and writes nothing.
 
 mod access;
+mod networks;
 mod roots;
 pub(crate) mod services;
 mod setups;
@@ -14,7 +15,8 @@ use bulkhead_config::{BoxVariables, Process};
 use bulkhead_wire::proto::NamedPath;
 
 pub(crate) use access::{Caller, Kind};
-pub(crate) use setups::{decider_setup, egress_setup};
+pub(crate) use networks::Networks;
+pub(crate) use setups::{decider_setup, egress_setup, usual_ports};
 pub(crate) use system::System;
 
 use crate::keeper::Brief;
@@ -33,6 +35,7 @@ pub(crate) struct Plan<'a> {
     /// mount can express. None lies inside another.
     served: Vec<PathBuf>,
     pub callers: BTreeMap<String, Caller<'a>>,
+    pub networks: Networks,
     pub warnings: Vec<String>,
 }
 
@@ -41,12 +44,14 @@ impl<'a> Plan<'a> {
         brief: &'a Brief<'a>,
         system: System,
         variables: BoxVariables,
+        networks: Networks,
         named: &[NamedPath],
     ) -> Self {
         let (governed, warnings) = roots::governed(brief.config, brief.operator, &system, named);
-        let callers = access::callers(brief, &governed);
+        let callers = access::callers(brief, &governed, &networks);
         let served = outermost(callers.values().flat_map(|caller| caller.viewed.iter().cloned()));
-        let mut plan = Self { brief, variables, system, governed, served, callers, warnings };
+        let mut plan =
+            Self { brief, variables, system, governed, served, callers, networks, warnings };
         let replaceable: Vec<_> =
             brief.config.tools.values().filter_map(|tool| plan.replaceable(tool)).collect();
         plan.warnings.extend(replaceable);

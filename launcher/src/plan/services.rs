@@ -51,6 +51,11 @@ pub(crate) fn egress(brief: &Brief<'_>, stage: &Path, system: &System) -> Sandbo
     sandbox
 }
 
+/// It is in the shell's network, where commands start their servers.
+pub(crate) fn publish(brief: &Brief<'_>, stage: &Path) -> Sandbox {
+    base(Service::Publish, Network::Box(0), brief, stage)
+}
+
 pub(crate) fn shell(brief: &Brief<'_>, stage: &Path) -> Sandbox {
     base(Service::Shell, Network::None, brief, stage)
 }
@@ -66,6 +71,7 @@ pub(crate) fn files(plan: &Plan<'_>, stage: &Path) -> Sandbox {
     let unnamed =
         |store: &&PathBuf| store.exists() && !plan.granted().any(|path| path.starts_with(store));
     sandbox.hidden.extend(config.credential_stores.iter().filter(unnamed).cloned());
+    sandbox.hidden.extend(config.secret_files().cloned());
     sandbox.hidden.extend(["private", "run"].map(|name| config.box_dir.join(name)));
     sandbox
 }
@@ -74,11 +80,14 @@ fn base(service: Service, network: Network, brief: &Brief<'_>, stage: &Path) -> 
     let mut sandbox = Sandbox::new(Occupant::Service(service), network);
     LIBRARIES.iter().for_each(|path| sandbox.expose_resolved(Path::new(path)));
     sandbox.expose_as(&brief.host.service(service), &program(service), Access::Read);
-    let (bus, access) = match service {
-        Service::Decider => (PathBuf::from(BUS), Access::Full),
-        checkpoint => (Path::new(BUS).join(checkpoint.name()), Access::Connect),
+    let bus = match service {
+        Service::Decider => Some((PathBuf::from(BUS), Access::Full)),
+        Service::Publish => None,
+        checkpoint => Some((Path::new(BUS).join(checkpoint.name()), Access::Connect)),
     };
-    sandbox.expose_as(&stage.join(&bus), &Path::new(OWN).join(&bus), access);
+    if let Some((bus, access)) = bus {
+        sandbox.expose_as(&stage.join(&bus), &Path::new(OWN).join(&bus), access);
+    }
     // These may lie inside a system folder.
     let config = brief.config;
     sandbox.hidden.extend(config.roots.iter().chain([&config.workspace, &config.box_dir]).cloned());

@@ -1,8 +1,9 @@
 //! What each service is told when it starts.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use bulkhead_config::{BoxDir, Field, Grant, Label, List, Process};
+use bulkhead_config::{BoxDir, Config, Field, Grant, Label, List, Process, SecretSource};
 use bulkhead_wire::proto::{
     DeciderSetup, EgressSetup, FilesSetup, ShellSetup, decider_setup, egress_setup, files_setup,
     shell_setup,
@@ -40,6 +41,8 @@ pub(crate) fn decider_setup(brief: &Brief<'_>, box_dir: &BoxDir, run_id: &str) -
         labels: config.labels.iter().map(label).collect(),
         roots: config.roots.iter().chain([&config.workspace]).map(lossy).collect(),
         fields: config.fields.iter().map(|field| field.name.clone()).collect(),
+        callers: config.contained_callers(),
+        holders: config.routes.iter().flat_map(|route| route.holders.clone()).collect(),
         exports: !config.targets.is_empty(),
         clock_ahead_seconds: brief.host.clock_ahead.as_secs(),
     }
@@ -63,9 +66,12 @@ pub(crate) fn egress_setup(
             inject_always: route.inject_always,
             basic_auth: route.basic_auth,
             param: route.param.clone(),
+            holders: route.holders.clone(),
+            renewed: route.source != SecretSource::Variable,
+            aws: matches!(route.source, SecretSource::Aws { .. }),
         }
     });
-    let hosts = config.hosts.iter().map(|host| egress_setup::Host {
+    let hosts = config.network.hosts.iter().map(|host| egress_setup::Host {
         name: host.name.clone(),
         ip: host.ip.to_string(),
         port: host.port.map(u32::from),
@@ -98,8 +104,17 @@ pub(crate) fn egress_setup(
         ca_key_pem: authority.key_pem,
         routes: routes.collect(),
         hosts: hosts.collect(),
-        extra_roots_pem: config.extra_roots_pem.clone(),
+        extra_roots_pem: config.network.extra_roots_pem.clone(),
+        tunnels: config.network.tunnels.iter().map(|(text, _)| text.clone()).collect(),
+        proxy: Some(brief.upstream_proxy.clone()),
+        networks: Vec::new(),
     }
+}
+
+/// The ports that are captured on a kernel that cannot capture all.
+pub(crate) fn usual_ports(config: &Config) -> Vec<u16> {
+    let tunnels = config.network.tunnels.iter().map(|(_, port)| *port);
+    tunnels.chain([80, 443]).collect::<BTreeSet<_>>().into_iter().collect()
 }
 
 impl Plan<'_> {
@@ -205,6 +220,9 @@ impl Plan<'_> {
             .extend(config.policy.iter().map(|policy| floor(&policy.path, "is this box's policy")));
         let exports = config.targets.iter().filter_map(|target| target.file());
         floors.extend(exports.map(|path| floor(path, "is a copy of this box's log")));
+        floors.extend(
+            config.secret_files().map(|path| floor(path, "holds a secret of the gateway's")),
+        );
         let fixed = |path: &Path, reason| files_setup::Protected {
             read_only: all([path]),
             ..floor(path, reason)
@@ -229,11 +247,7 @@ impl Plan<'_> {
             program: bytes(&tool.program.path),
             fixed_args: self.variables.arguments(tool).iter().map(bytes).collect(),
             env: self.variables_of(Some(tool)),
-            credential_reads: stores
-                .map(lossy)
-                .collect::<std::collections::BTreeSet<_>>()
-                .into_iter()
-                .collect(),
+            credential_reads: stores.map(lossy).collect::<BTreeSet<_>>().into_iter().collect(),
             workspace: tool.workspace.as_ref().map(bytes),
             folders: all(tool
                 .grants

@@ -5,7 +5,12 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use bulkhead_sandbox::Sandbox;
+use bulkhead_sandbox::{Access, Network, Sandbox, links_along};
+
+use crate::keeper::RESOLVER_SETTINGS;
+use crate::trust;
+
+const RESOLVER: &str = "/etc/resolv.conf";
 
 #[rustfmt::skip]
 const FOLDERS: &[&str] = &[
@@ -18,12 +23,21 @@ pub(crate) struct System {
     pub folders: Vec<PathBuf>,
     /// What the operator can read in `/etc` and others cannot. For root, that is every host key.
     pub secrets: BTreeSet<PathBuf>,
+    /// Canonical files of the host, each with the one in the stage that leads a client to the gateway.
+    replaced: Vec<(PathBuf, &'static str)>,
 }
 
 impl System {
     pub fn inspect() -> Self {
         let real = FOLDERS.iter().filter_map(|folder| Path::new(folder).canonicalize().ok());
-        Self { folders: super::outermost(real), secrets: private_entries(Path::new("/etc")) }
+        let mut replaced = trust::stores();
+        // Without this file, the C library asks 127.0.0.1 in any case.
+        replaced.extend(Path::new(RESOLVER).canonicalize().map(|path| (path, RESOLVER_SETTINGS)));
+        Self {
+            folders: super::outermost(real),
+            secrets: private_entries(Path::new("/etc")),
+            replaced,
+        }
     }
 
     pub fn holds(&self, path: &Path) -> bool {
@@ -35,9 +49,16 @@ impl System {
         self.folders.iter().map(PathBuf::as_path).chain(FOLDERS.iter().map(Path::new))
     }
 
-    pub fn show_in(&self, sandbox: &mut Sandbox) {
+    pub fn show_in(&self, sandbox: &mut Sandbox, stage: &Path) {
         FOLDERS.iter().for_each(|folder| sandbox.expose_resolved(Path::new(folder)));
         sandbox.hidden.extend(self.secrets.iter().cloned());
+        if sandbox.network == Network::Host {
+            return sandbox.expose_resolved(Path::new(RESOLVER));
+        }
+        sandbox.links.extend(links_along(Path::new(RESOLVER)));
+        for (path, ours) in &self.replaced {
+            sandbox.expose_as(&stage.join(ours), path, Access::Read);
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use bulkhead_alias::{ALIAS_PATH, SOCKET_PATH};
 use bulkhead_sandbox::linux::Enclosure;
-use bulkhead_sandbox::{Access, Network, Occupant, Sandbox, links_along};
+use bulkhead_sandbox::{Access, Occupant, Sandbox, links_along};
 
 use super::access::Kind;
 use super::{BIN, CERTIFICATE, Caller, Plan};
@@ -67,8 +67,8 @@ impl Plan<'_> {
 
     fn outline(&self, caller: &Caller<'_>, stage: &Path) -> Sandbox {
         let mut sandbox =
-            Sandbox::new(Occupant::Workload { reserved: BTreeSet::new() }, Network::Box);
-        self.system.show_in(&mut sandbox);
+            Sandbox::new(Occupant::Workload { reserved: BTreeSet::new() }, caller.network);
+        self.system.show_in(&mut sandbox, stage);
         sandbox.links.insert("/var/tmp".into(), "/tmp".into());
         sandbox.folders.extend(self.expected_folders(caller));
         sandbox.expose_as(&self.brief.host.alias(), Path::new(ALIAS_PATH), Access::Read);
@@ -127,7 +127,11 @@ impl Plan<'_> {
     fn hide(&self, caller: &Caller<'_>, sandbox: &mut Sandbox) {
         let config = self.brief.config;
         let sources = config.policy.iter().chain([&config.source]).map(|source| &source.path);
-        let floors = sources.chain([&config.box_dir]).chain(caller.cut_out()).chain(caller.deny());
+        let floors = sources
+            .chain(config.secret_files())
+            .chain([&config.box_dir])
+            .chain(caller.cut_out())
+            .chain(caller.deny());
         sandbox.hidden.extend(floors.cloned());
 
         let private = self

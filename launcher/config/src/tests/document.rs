@@ -64,12 +64,8 @@ fn what_this_version_cannot_do_is_refused_by_name() {
     for (rest, name) in [
         ("[mcp.docs]\ntype = 'http'", "mcp"),
         ("[limits]\nmemory = '1G'", "limits"),
-        ("[network]\nupstream_proxy = 'x'", "network.upstream_proxy"),
         ("[shell]\nengine = 'portable'", "shell.engine = \"portable\""),
-        ("[tool.t]\nnetwork.contain_egress = false", "network.contain_egress = false"),
-        (&format!("{route} = 'aws://default'"), "aws://"),
         (&format!("{route} = 'credsd://prod'"), "credsd://"),
-        (&format!("{route} = 'env://K'\nsecret.holders = []"), "egress.a.secret.holders"),
     ] {
         site.assert_refused(site.load(rest), &format!("`{name}` is not supported by this version"));
     }

@@ -104,7 +104,7 @@ fn hosts_map_names_to_addresses() {
     let site = Site::new();
     let load = |entries: &str| site.load(&format!("[network.hosts]\n{entries}"));
     let hosts = load("'A.test.' = '192.0.2.1:81'\nb = '2001:db8::1'\nc = '[::ffff:192.0.2.2]:82'");
-    let hosts = hosts.unwrap().hosts.into_iter();
+    let hosts = hosts.unwrap().network.hosts.into_iter();
     let hosts: Vec<_> =
         hosts.map(|host| format!("{} {} {:?}", host.name, host.ip, host.port)).collect();
     assert_eq!(hosts, ["a.test 192.0.2.1 Some(81)", "b 2001:db8::1 None", "c 192.0.2.2 Some(82)"]);
@@ -127,7 +127,7 @@ fn ca_files_are_read() {
     let pem = format!("-----BEGIN CERTIFICATE-----\n{}", "A".repeat(1_000_000));
     site.file("conf/ca.pem", &pem);
     site.file("conf/key.pem", "not a certificate");
-    assert!(load("'ca.pem'").unwrap().extra_roots_pem == [pem]);
+    assert!(load("'ca.pem'").unwrap().network.extra_roots_pem == [pem]);
     site.assert_refused(load("'key.pem'"), "@/conf/key.pem holds no PEM certificate");
     site.assert_refused(load("'absent'"), "certificate file @/conf/absent will not load");
     site.assert_refused(load(&"'ca.pem',".repeat(5)), "more than 4 MiB");

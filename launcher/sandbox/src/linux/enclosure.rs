@@ -2,17 +2,16 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::net::{Ipv4Addr, TcpListener};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use bulkhead_wire::Link;
-use bulkhead_wire::proto::Started;
 use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
-use rustix::process::{Pid, Signal, WaitOptions, getegid, geteuid, waitpid};
+use rustix::process::{Pid, Signal, getegid, geteuid};
 
-use super::{LandlockAbi, sys};
+use super::{LandlockAbi, Listeners, Ports, network, sys};
 use crate::SandboxError;
+
+const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 
 /// Held by the first process of a box's namespaces, the only one with the right to mount.
 #[derive(Debug)]
@@ -20,8 +19,8 @@ pub struct Enclosure {
     /// A tmpfs that only the box's mount namespace sees, so nothing in it outlives the box.
     stage: PathBuf,
     pub(super) landlock: LandlockAbi,
-    /// The workloads' network namespace.
-    pub(super) network: Option<OwnedFd>,
+    /// The workloads' network namespaces.
+    pub(super) networks: Vec<OwnedFd>,
 }
 
 /// The two returns of [`Enclosure::fork`].
@@ -40,7 +39,6 @@ pub struct View {
 impl Enclosure {
     pub(super) const NEW_ROOT: &str = "root";
     pub(super) const EMPTY_FILE: &str = "empty";
-    pub(super) const TMP: &str = "tmp";
     /// The name in the stage under which the view is mounted.
     pub const VIEW: &str = "view";
 
@@ -74,53 +72,36 @@ impl Enclosure {
         enter().map_err(SandboxError::UserNamespace)?;
 
         let furnish = || -> io::Result<()> {
-            let flags = MountFlags::NOSUID | MountFlags::NODEV;
-            mount("tmpfs", stage, "tmpfs", flags, c"mode=0700")?;
+            mount("tmpfs", stage, "tmpfs", INERT, c"mode=0700")?;
             std::env::set_current_dir(stage)?;
-            for folder in [Self::NEW_ROOT, Self::VIEW, Self::TMP] {
+            for folder in [Self::NEW_ROOT, Self::VIEW] {
                 fs::create_dir(folder)?;
             }
-            mount("tmpfs", Self::TMP, "tmpfs", flags, c"mode=1777")?;
             let empty = File::create(Self::EMPTY_FILE)?;
             Ok(rustix::fs::fchmod(empty, rustix::fs::Mode::empty())?)
         };
         furnish().map_err(SandboxError::mount(stage))?;
-        Ok(Self { stage: stage.into(), landlock, network: None })
+        Ok(Self { stage: stage.into(), landlock, networks: Vec::new() })
     }
 
     pub fn stage(&self) -> &Path {
         &self.stage
     }
 
-    /// Where this process finds what the workloads see as `/tmp`.
-    pub fn tmp(&self) -> PathBuf {
-        self.stage.join(Self::TMP)
+    /// Where this process finds what the workloads of a network see as `/tmp`.
+    pub fn tmp(&self, network: usize) -> PathBuf {
+        self.stage.join(format!("tmp-{network}"))
     }
 
-    /// Makes the workloads' network, which has only a loopback, and listens on two free ports of it.
-    pub fn open_network(&mut self) -> Result<[TcpListener; 2], SandboxError> {
-        // A child makes it, because this process could not return to the host's network, from
-        // which the gateway is started.
-        let open = || -> io::Result<[OwnedFd; 3]> {
-            let (near, far) = Link::pair()?;
-            let Some(child) = sys::fork_into(libc::CLONE_NEWNET)? else {
-                if let Err(error) = send_network(&far) {
-                    let _ = far
-                        .send(&Started { refused: Some(error.to_string()), ..Started::default() });
-                }
-                sys::exit_now(0)
-            };
-            drop(far);
-            let answer = near.receive_with::<Started>();
-            waitpid(Some(child), WaitOptions::empty())?;
-            let (started, descriptors) = answer.map_err(io::Error::other)?;
-            descriptors
-                .try_into()
-                .map_err(|_| io::Error::other(started.refused.unwrap_or_default()))
-        };
-        let [namespace, listeners @ ..] = open().map_err(SandboxError::Network)?;
-        self.network = Some(namespace);
-        Ok(listeners.map(TcpListener::from))
+    /// Makes the next network for workloads, and the `/tmp` that goes with it.
+    pub fn open_network(&mut self, ports: &Ports<'_>) -> Result<Listeners, SandboxError> {
+        let tmp = self.tmp(self.networks.len());
+        fs::create_dir(&tmp)
+            .and_then(|()| Ok(mount("tmpfs", &tmp, "tmpfs", INERT, c"mode=1777")?))
+            .map_err(SandboxError::mount(&tmp))?;
+        let (namespace, listeners) = network::open(ports).map_err(SandboxError::Network)?;
+        self.networks.push(namespace);
+        Ok(listeners)
     }
 
     /// Mounts the view. Calls on it wait until a server reads from [`View::serving_copy`].
@@ -155,18 +136,4 @@ impl View {
 
 fn open_fuse() -> Result<File, SandboxError> {
     File::options().read(true).write(true).open("/dev/fuse").map_err(SandboxError::Fuse)
-}
-
-fn send_network(link: &Link) -> io::Result<()> {
-    sys::raise_loopback(any_socket()?.as_fd())?;
-    let listen = || TcpListener::bind((Ipv4Addr::LOCALHOST, 0));
-    let (first, second) = (listen()?, listen()?);
-    let namespace = File::open("/proc/self/ns/net")?;
-    link.send_with(&Started::default(), &[namespace.as_fd(), first.as_fd(), second.as_fd()])
-        .map_err(io::Error::other)
-}
-
-fn any_socket() -> io::Result<OwnedFd> {
-    use rustix::net::{AddressFamily, SocketType, socket};
-    Ok(socket(AddressFamily::INET, SocketType::DGRAM, None)?)
 }

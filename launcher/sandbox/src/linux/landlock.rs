@@ -18,7 +18,7 @@ use rustix::fs::{FileType, OFlags, fcntl_getfl, fstat};
 use super::layout::{Layout, Step};
 use super::root::{is_folder, open_exact};
 use super::sys;
-use crate::{Access, Occupant, Sandbox, SandboxError};
+use crate::{Access, Network, Occupant, Sandbox, SandboxError};
 
 /// The first ABI that lets a file be moved between folders.
 const OLDEST: u32 = 2;
@@ -104,8 +104,15 @@ pub(super) fn restrict(
 ) -> Result<InitSetup, SandboxError> {
     let abi = landlock.abi();
     let (handled, scopes) = match sandbox.occupant {
-        // The workloads of a box share their network, abstract sockets included.
-        Occupant::Workload { .. } => (!(CHANGE_CONTENT | AccessFs::ReadFile), Scope::Signal.into()),
+        Occupant::Workload { .. } => {
+            // Workloads that share a network share its abstract sockets. The host's are not for them.
+            let scopes = if sandbox.network == Network::Host {
+                BitFlags::all()
+            } else {
+                Scope::Signal.into()
+            };
+            (!(CHANGE_CONTENT | AccessFs::ReadFile), scopes)
+        }
         Occupant::Service(_) => (Rights::all(), BitFlags::all()),
     };
     let mut layer = Layer::new(abi, handled, scopes & Scope::from_all(abi))?;

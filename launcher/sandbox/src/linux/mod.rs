@@ -3,9 +3,12 @@
 //! A box is one user, pid and mount namespace, the [`Enclosure`]. Its first process builds every
 //! sandbox as a child, so when that process ends the kernel ends them all.
 
+mod capture;
 mod enclosure;
 mod landlock;
 mod layout;
+mod netlink;
+mod network;
 mod root;
 mod seccomp;
 mod spawn;
@@ -13,4 +16,5 @@ pub mod sys;
 
 pub use self::landlock::{JobRules, LandlockAbi};
 pub use enclosure::{Enclosure, Side, View};
+pub use network::{Listeners, Ports};
 pub use spawn::Launch;

@@ -136,23 +136,21 @@ fn service_calls(service: Service) -> Result<Rules> {
             legacy::STORES_FILES,
             &[SYS_bind, SYS_listen, SYS_accept, SYS_accept4],
         ]),
-        // The resolver binds a netlink socket and sends its queries in pairs; roots lie in a folder.
-        Service::Egress =>
-        // Then come the calls for a telemetry file that it was given.
-        {
-            unconditional(&[
-                &[SYS_accept4, SYS_bind, SYS_sendmmsg, SYS_getdents64],
-                &[SYS_fdatasync, SYS_ftruncate],
-            ])
-        }
+        Service::Egress => unconditional(&[
+            // The resolver binds a netlink socket and sends its queries in pairs; roots lie in a folder.
+            &[SYS_accept4, SYS_bind, SYS_sendmmsg, SYS_getdents64],
+            // A telemetry file that it was given.
+            &[SYS_fdatasync, SYS_ftruncate],
+        ]),
         Service::Files => unconditional(&[STORES_FILES, legacy::STORES_FILES, SERVES_THE_VIEW]),
-        Service::Shell => unconditional(&[&[SYS_accept4]]),
+        Service::Publish | Service::Shell => unconditional(&[&[SYS_accept4]]),
     });
     // Threads, but no processes.
     rules.insert(SYS_clone, vec![has_flag(CLONE_THREAD)?]);
     rules.insert(SYS_ioctl, any_of(1, &[FIONBIO as c_int, FIONREAD as c_int, FIOCLEX as c_int])?);
     let families: &[c_int] = match service {
         Service::Egress => &[AF_UNIX, AF_INET, AF_INET6, AF_NETLINK],
+        Service::Publish => &[AF_UNIX, AF_INET, AF_INET6],
         _ => &[AF_UNIX],
     };
     rules.insert(SYS_socket, any_of(0, families)?);

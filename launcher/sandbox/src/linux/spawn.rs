@@ -51,7 +51,8 @@ impl Enclosure {
 
     fn confine(&self, sandbox: &Sandbox) -> Result<InitSetup, SandboxError> {
         self.join(sandbox.network).map_err(SandboxError::Network)?;
-        let layout = layout::lay_out(sandbox, &self.tmp());
+        let tmp = self.tmp(if let Network::Box(number) = sandbox.network { number } else { 0 });
+        let layout = layout::lay_out(sandbox, &tmp);
         // Scaffolds must be open to their occupant whatever the operator's umask.
         rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
         root::enter(&layout, self.stage())?;
@@ -65,8 +66,8 @@ impl Enclosure {
         match network {
             Network::Host => Ok(()),
             Network::None => Ok(nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNET)?),
-            Network::Box => {
-                let namespace = self.network.as_ref().ok_or(Errno::NETDOWN)?;
+            Network::Box(number) => {
+                let namespace = self.networks.get(number).ok_or(Errno::NETDOWN)?;
                 Ok(thread::move_into_link_name_space(
                     namespace.as_fd(),
                     Some(LinkNameSpaceType::Network),

@@ -7,16 +7,16 @@ use tokio::sync::Semaphore;
 
 /// A share of the blocking threads, so that slow name lookups cannot hold up decisions.
 #[derive(Clone)]
-pub struct Pool {
+pub struct Threads {
     threads: Arc<Semaphore>,
 }
 
-impl Pool {
+impl Threads {
     pub fn new(threads: usize) -> Self {
         Self { threads: Arc::new(Semaphore::new(threads)) }
     }
 
-    /// A call that has begun keeps its place in the pool even if its caller gives up.
+    /// A call that has begun keeps its place even if its caller gives up.
     pub async fn run<T: Send + 'static>(
         &self,
         call: impl FnOnce() -> T + Send + 'static,

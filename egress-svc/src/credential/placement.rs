@@ -35,10 +35,7 @@ impl Placement {
         };
         if let Some(name) = &route.param {
             let real_pair = format!("{}={}", escaped(name), escaped(secret));
-            Ok((
-                Self::Query { name: name.clone(), real_pair },
-                vec![escaped(secret), secret.into()],
-            ))
+            Ok((Self::Query { name: name.clone(), real_pair }, vec![secret.into()]))
         } else if route.basic_auth {
             let (user, password) = secret
                 .split_once(':')
@@ -89,20 +86,29 @@ impl Placement {
             Self::Header { name, real, .. } => drop(head.headers.insert(name, real.clone())),
             Self::Basic { real } => drop(head.headers.insert(AUTHORIZATION, real.clone())),
             Self::Query { name, real_pair } => {
-                let is_other = |pair: &&str| {
-                    form_urlencoded::parse(pair.as_bytes())
-                        .next()
-                        .is_some_and(|(key, _)| key != *name)
-                };
-                let others = head.uri.query().unwrap_or_default().split('&').filter(is_other);
-                let query = others.chain([real_pair.as_str()]).collect::<Vec<_>>().join("&");
-                head.uri = format!("{}?{query}", head.uri.path())
-                    .try_into()
-                    .map_err(|_| "its URL is too long")?;
+                rewrite_query(head, |key| key == name, Some(real_pair))?
             }
         }
         Ok(())
     }
+}
+
+/// Drops some pairs and adds one. The others keep their spelling.
+pub fn rewrite_query(
+    head: &mut Parts,
+    is_dropped: impl Fn(&str) -> bool,
+    added: Option<&str>,
+) -> Result<(), &'static str> {
+    let is_kept = |pair: &&str| {
+        form_urlencoded::parse(pair.as_bytes()).next().is_some_and(|(key, _)| !is_dropped(&key))
+    };
+    let kept = head.uri.query().unwrap_or_default().split('&').filter(is_kept);
+    let query = kept.chain(added).collect::<Vec<_>>().join("&");
+    let mark = if query.is_empty() { "" } else { "?" };
+    head.uri = format!("{}{mark}{query}", head.uri.path())
+        .try_into()
+        .map_err(|_| "its URL is too long")?;
+    Ok(())
 }
 
 fn only<T>(items: impl IntoIterator<Item = T>) -> Option<T> {

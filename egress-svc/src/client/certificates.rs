@@ -78,7 +78,7 @@ impl Authority {
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
             .with_single_cert(vec![certificate.into()], key.into())?;
-        config.alpn_protocols = vec![b"http/1.1".into(), b"http/1.0".into()];
+        config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into(), b"http/1.0".into()];
         // Resuming saves next to nothing on loopback, and each host would keep its own store.
         config.session_storage = Arc::new(rustls::server::NoServerSessionStorage {});
         config.send_tls13_tickets = 0;

@@ -11,8 +11,10 @@ use http_body_util::BodyExt;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
-use tokio::time::timeout;
+use tokio::time::{Sleep, sleep, timeout};
 
+use crate::connections::Ticket;
+use crate::gateway::Gateway;
 use crate::{BoxError, limits};
 
 pub struct Upload {
@@ -27,6 +29,11 @@ pub struct Upload {
     /// The client sends nothing until it is told to, which a first read does.
     withheld: bool,
     meter: Meter,
+    memory: Arc<Semaphore>,
+    /// For a body of known length. One without may be a stream, which can rest for any time.
+    longest_pause: Duration,
+    pause: Option<Pin<Box<Sleep>>>,
+    ticket: Arc<Ticket>,
 }
 
 /// Counts the bytes of an upload that go to the server.
@@ -38,11 +45,12 @@ pub struct Meter {
 #[derive(Default)]
 struct Progress {
     sent: u64,
+    ended: bool,
     closed: bool,
 }
 
 impl Upload {
-    pub fn new(body: Incoming, withheld: bool) -> Self {
+    pub fn new(body: Incoming, withheld: bool, ticket: Arc<Ticket>, gateway: &Gateway) -> Self {
         Self {
             withheld,
             held: Vec::new(),
@@ -51,7 +59,18 @@ impl Upload {
             declared: body.size_hint().exact(),
             rest: Some(body).filter(|body| !body.is_end_stream()),
             meter: Meter::default(),
+            memory: Arc::clone(&gateway.held_bytes),
+            longest_pause: gateway.limits.idle,
+            pause: None,
+            ticket,
         }
+    }
+
+    /// For sending a request without a body again.
+    pub fn empty_copy(&self) -> Self {
+        let (held, allowance, trailers, rest, pause, meter) = Default::default();
+        let (memory, ticket) = (Arc::clone(&self.memory), Arc::clone(&self.ticket));
+        Self { held, allowance, trailers, rest, pause, meter, memory, ticket, ..*self }
     }
 
     /// The length that the client gave. hyper delivers no more than that.
@@ -67,22 +86,17 @@ impl Upload {
     ///
     /// A body of unknown length is read to its end. If it is too large or too slow for that, the
     /// answer is `UNMEASURED_BYTES`, which fails every rule that caps a size.
-    pub async fn measure(
-        &mut self,
-        memory: &Arc<Semaphore>,
-        pause: Duration,
-    ) -> Result<u64, hyper::Error> {
+    pub async fn measure(&mut self, pause: Duration, limit: usize) -> Result<u64, hyper::Error> {
         if let Some(length) = self.declared {
             return Ok(length);
         }
-        let whole = self.read_whole(memory, pause, limits::HELD_BYTES).await?;
+        let whole = self.read_whole(pause, limit).await?;
         Ok(whole.map_or(limits::UNMEASURED_BYTES, |body| body.len() as u64))
     }
 
     /// The whole body, unless it is over `limit` or too slow. What is read is still sent.
     pub async fn read_whole(
         &mut self,
-        memory: &Arc<Semaphore>,
         pause: Duration,
         limit: usize,
     ) -> Result<Option<&[u8]>, hyper::Error> {
@@ -91,10 +105,13 @@ impl Upload {
         }
         self.withheld = false;
         while let Some(rest) = &mut self.rest {
+            if self.held.len() > limit {
+                return Ok(None);
+            }
             let Ok(frame) = timeout(pause, rest.frame()).await else { return Ok(None) };
             match frame.transpose()?.map(Frame::into_data) {
                 Some(Ok(chunk)) => {
-                    if !self.hold(&chunk, memory) || self.held.len() > limit {
+                    if !self.hold(&chunk) {
                         return Ok(None);
                     }
                 }
@@ -106,15 +123,24 @@ impl Upload {
     }
 
     /// Keeps the chunk, and says whether the gateway had room for it.
-    fn hold(&mut self, chunk: &[u8], memory: &Arc<Semaphore>) -> bool {
+    fn hold(&mut self, chunk: &[u8]) -> bool {
         self.held.extend(chunk);
         let bytes = u32::try_from(chunk.len()).unwrap_or(u32::MAX);
-        let Ok(share) = Arc::clone(memory).try_acquire_many_owned(bytes) else { return false };
+        let Ok(share) = Arc::clone(&self.memory).try_acquire_many_owned(bytes) else {
+            return false;
+        };
         match &mut self.allowance {
             Some(allowance) => allowance.merge(share),
             None => self.allowance = Some(share),
         }
         true
+    }
+
+    /// Whether a body of known length has been silent for too long.
+    fn has_stalled(&mut self, context: &mut Context<'_>) -> bool {
+        let start = || Box::pin(sleep(self.longest_pause));
+        self.declared.is_some()
+            && self.pause.get_or_insert_with(start).as_mut().poll(context).is_ready()
     }
 
     fn poll_next(
@@ -145,7 +171,14 @@ impl Body for Upload {
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let frame = ready!(self.poll_next(context)).transpose()?;
+        let frame = match self.poll_next(context) {
+            Poll::Ready(frame) => frame.transpose()?,
+            Poll::Pending if self.has_stalled(context) => {
+                return Poll::Ready(Some(Err("the request's body has stalled".into())));
+            }
+            Poll::Pending => return Poll::Pending,
+        };
+        self.pause = None;
         let bytes = frame.as_ref().and_then(Frame::data_ref).map_or(0, Bytes::len);
         if frame.is_some() && !self.meter.count(bytes as u64) {
             return Poll::Ready(Some(Err("the request's body ran past its recorded size".into())));
@@ -169,7 +202,7 @@ impl Drop for Upload {
     /// Many clients read the answer only after their last write, and a closed connection would
     /// show them a broken pipe in place of the refusal.
     fn drop(&mut self) {
-        self.meter.close();
+        self.meter.progress.send_modify(|progress| progress.ended = true);
         let unread = self.rest.take().filter(|rest| !rest.is_end_stream() && !self.withheld);
         if let (Some(mut rest), Ok(runtime)) = (unread, Handle::try_current()) {
             runtime.spawn(timeout(limits::DRAIN, async move {
@@ -183,20 +216,29 @@ impl Meter {
     /// Lets no further byte through, and returns the final count.
     pub fn close(&self) -> u64 {
         self.progress.send_modify(|progress| progress.closed = true);
+        self.sent()
+    }
+
+    pub fn sent(&self) -> u64 {
         self.progress.borrow().sent
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.progress.borrow().ended
     }
 
     /// Waits until the upload has ended, or has made no progress for `pause`.
     pub async fn wait_for_end(&self, pause: Duration) {
         let mut progress = self.progress.subscribe();
-        while !progress.borrow_and_update().closed {
+        while !progress.borrow_and_update().ended {
             if timeout(pause, progress.changed()).await.is_err() {
                 break;
             }
         }
     }
 
-    fn count(&self, bytes: u64) -> bool {
+    /// Whether these may still be sent.
+    pub fn count(&self, bytes: u64) -> bool {
         self.progress.send_if_modified(|progress| {
             let passes = !progress.closed && progress.sent + bytes <= limits::UNMEASURED_BYTES;
             if passes {

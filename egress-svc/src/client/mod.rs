@@ -1,0 +1,123 @@
+//! The side that faces the box: listeners, and what is known of a client before its first request.
+
+mod certificates;
+pub mod dns;
+mod entrance;
+mod session;
+
+use std::io::Write;
+use std::sync::Arc;
+
+use bulkhead_bus::proto::egress_setup;
+pub use certificates::{Authority, cryptography};
+use tokio::net::{TcpListener, TcpStream, UdpSocket};
+use tokio::sync::OwnedSemaphorePermit;
+
+use crate::connections::Client;
+use crate::decider::Decider;
+use crate::gateway::Gateway;
+use crate::refusal::Refusal;
+use crate::{BoxError, Descriptors};
+
+/// One of the box's networks. Whatever arrives on its sockets is its caller's.
+struct Network {
+    caller: Arc<str>,
+    names: dns::Names,
+}
+
+/// One client's connection.
+pub struct Peer {
+    pub gateway: Arc<Gateway>,
+    pub client: Arc<Client>,
+    network: Arc<Network>,
+    port: u16,
+    /// The connection's place under the limit, which passes to its tunnel.
+    _place: OwnedSemaphorePermit,
+}
+
+/// Serves a network's sockets, but for the OTLP receiver's, which it returns.
+pub fn listen(
+    gateway: &Arc<Gateway>,
+    setup: egress_setup::Network,
+    descriptors: &mut Descriptors,
+) -> Result<TcpListener, BoxError> {
+    let network = Arc::new(Network { caller: setup.caller.into(), names: dns::Names::new()? });
+    let shared = || (Arc::clone(gateway), Arc::clone(&network));
+    tokio::spawn(admit(shared(), descriptors.listener()?, entrance::to_proxy));
+    let receiver = descriptors.listener()?;
+    let (socket, asked) =
+        (UdpSocket::from_std(descriptors.nonblocking()?.into())?, Arc::clone(&network));
+    tokio::spawn(async move { asked.names.serve(socket).await });
+    for _ in 0..setup.capture_listeners {
+        tokio::spawn(admit(shared(), descriptors.listener()?, entrance::captured));
+    }
+    Ok(receiver)
+}
+
+async fn admit<F: Future<Output = ()> + Send + 'static>(
+    (gateway, network): (Arc<Gateway>, Arc<Network>),
+    listener: TcpListener,
+    serve: fn(Arc<Peer>, TcpStream) -> F,
+) {
+    loop {
+        let (stream, address) = crate::accept(&listener).await;
+        let Ok(place) = Arc::clone(&gateway.places).try_acquire_owned() else {
+            turn_away(stream, gateway.limits.connections);
+            continue;
+        };
+        let peer = Arc::new(Peer {
+            client: gateway.connections.admit(Arc::clone(&network.caller)),
+            gateway: Arc::clone(&gateway),
+            network: Arc::clone(&network),
+            port: address.port(),
+            _place: place,
+        });
+        peer.spawn(serve(Arc::clone(&peer), stream));
+    }
+}
+
+/// Answers without waiting for anything, so a surplus connection holds no resource.
+fn turn_away(stream: TcpStream, limit: usize) {
+    let body = format!("the gateway is at its limit of {limit} connections; close some");
+    let reply = format!(
+        "HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}",
+        body.len()
+    );
+    if let Err(error) = stream.into_std().and_then(|mut std| std.write_all(reply.as_bytes())) {
+        tracing::debug!(%error, "a surplus connection was not answered");
+    }
+}
+
+impl Peer {
+    /// Works for the client until its connection has become forbidden.
+    pub fn spawn(self: &Arc<Self>, work: impl Future<Output = ()> + Send + 'static) {
+        let peer = Arc::clone(self);
+        tokio::spawn(async move {
+            // It is dropped only after the denial is told, since the command is found by its socket.
+            let mut work = std::pin::pin!(work);
+            tokio::select! {
+                biased;
+                denial = peer.client.closed() => peer.gateway.tell(peer.port, denial).await,
+                () = &mut work => {}
+            }
+        });
+    }
+
+    /// For one tunnel, or for one request, whose head may name the caller's trace.
+    fn decider(&self, head: Option<&http::HeaderMap>) -> Result<Decider, Refusal> {
+        let traceparent = head.and_then(|head| head.get("traceparent")?.to_str().ok());
+        let limit = self.gateway.limits.requests;
+        Ok(Decider {
+            bus: Arc::clone(&self.gateway.bus),
+            ticket: self.client.ticket().ok_or(Refusal::Busy { limit, of: "open requests" })?,
+            traceparent: traceparent.unwrap_or_default().into(),
+        })
+    }
+
+    /// Has the reason printed by the client's command, since most clients hide it.
+    async fn explain(&self, refusal: &Refusal) {
+        if let Some(sentence) = refusal.sentence() {
+            self.gateway.tell(self.port, sentence).await;
+        }
+    }
+}

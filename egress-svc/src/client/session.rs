@@ -1,0 +1,113 @@
+//! Serves HTTP on a client's connection.
+
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+
+use http::{Method, Request, Response, Version};
+use hyper::body::Incoming;
+use hyper::server::conn::{http1, http2};
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+
+use super::{Peer, entrance};
+use crate::refusal::Refusal;
+use crate::target::Scope;
+use crate::upstream::Upstreams;
+use crate::{BoxError, ReplyBody, Stream, exchange, headers, limits};
+
+pub struct Session {
+    peer: Arc<Peer>,
+    scope: Scope,
+    upstreams: Upstreams,
+}
+
+impl Session {
+    pub fn new(peer: Arc<Peer>, scope: Scope, upstreams: Upstreams) -> Arc<Self> {
+        Arc::new(Self { peer, scope, upstreams })
+    }
+
+    /// Boxed, because serving a CONNECT leads back here.
+    pub fn serve(
+        self: Arc<Self>,
+        stream: Box<dyn Stream>,
+        version: Version,
+    ) -> Pin<Box<dyn Future<Output = ()> + Send>> {
+        Box::pin(async move {
+            let served = match version {
+                Version::HTTP_2 => self.serve_http2(stream).await,
+                _ => self.serve_http1(stream).await,
+            };
+            if let Err(error) = served {
+                tracing::debug!(%error, "a client's connection ended");
+            }
+        })
+    }
+
+    async fn serve_http1(self: Arc<Self>, stream: Box<dyn Stream>) -> Result<(), BoxError> {
+        let idle = self.peer.gateway.limits.idle;
+        let service = service_fn(move |request| Arc::clone(&self).answer(request));
+        let connection = http1::Builder::new()
+            .timer(TokioTimer::new())
+            .header_read_timeout(idle)
+            .max_headers(limits::HEADERS)
+            .max_header_size(limits::HEAD_BYTES)
+            .max_buf_size(limits::BUFFER_BYTES)
+            .preserve_header_case(true)
+            .auto_date_header(false)
+            .serve_connection(TokioIo::new(stream), service);
+        Ok(connection.with_upgrades().await?)
+    }
+
+    async fn serve_http2(self: Arc<Self>, stream: Box<dyn Stream>) -> Result<(), BoxError> {
+        let peer = Arc::clone(&self.peer);
+        let service = service_fn(move |request| Arc::clone(&self).answer(request));
+        let mut connection = pin!(
+            http2::Builder::new(TokioExecutor::new())
+                .max_concurrent_streams(limits::STREAMS)
+                .max_header_list_size(limits::HEAD_BYTES as u32)
+                .initial_stream_window_size(limits::CLIENT_WINDOW.stream)
+                .initial_connection_window_size(limits::CLIENT_WINDOW.connection)
+                .max_send_buf_size(limits::BUFFER_BYTES)
+                .auto_date_header(false)
+                .serve_connection(TokioIo::new(stream), service)
+        );
+        let limits = &peer.gateway.limits;
+        // Counted from here, before the first request: a tunnel holds a ticket of its own.
+        let resting = peer.client.tickets();
+        let mut is_closing = false;
+        loop {
+            tokio::select! {
+                ended = &mut connection => return Ok(ended?),
+                () = peer.client.rests(resting, if is_closing { limits.silence } else { limits.idle }) => {}
+            }
+            if std::mem::replace(&mut is_closing, true) {
+                return Err("the client ignored the end of its connection".into());
+            }
+            connection.as_mut().graceful_shutdown();
+        }
+    }
+
+    async fn answer(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+    ) -> Result<Response<ReplyBody>, &'static str> {
+        let (version, is_grpc) = (request.version(), headers::is_grpc(request.headers()));
+        let refusal = match self.handle(request).await {
+            Ok(response) => return Ok(response),
+            Err(Refusal::Stale(_)) if version != Version::HTTP_2 => {
+                return Err("the server closed a kept-alive connection");
+            }
+            Err(refusal) => refusal,
+        };
+        self.peer.explain(&refusal).await;
+        Ok(refusal.into_response(is_grpc))
+    }
+
+    async fn handle(&self, request: Request<Incoming>) -> Result<Response<ReplyBody>, Refusal> {
+        let decider = self.peer.decider(Some(request.headers()))?;
+        if request.method() == Method::CONNECT && matches!(self.scope, Scope::Proxy) {
+            return entrance::open_tunnel(&self.peer, decider, request).await;
+        }
+        exchange::forward(&self.peer, decider, &self.scope, &self.upstreams, request).await
+    }
+}

@@ -1,0 +1,152 @@
+//! Swaps a placeholder for its secret. No type here implements `Debug` or `Display`.
+
+mod placement;
+pub mod sigv4;
+
+use std::sync::Arc;
+
+use bulkhead_bus::Link;
+use bulkhead_bus::proto::{ReadSecret, Secret, egress_setup};
+use bulkhead_destination::Destination;
+use http::request::Parts;
+use placement::Placement;
+use sigv4::Signer;
+use subtle::ConstantTimeEq;
+
+use crate::BoxError;
+use crate::refusal::Gate;
+use crate::scrub::Scrubber;
+use crate::target::Origin;
+use crate::threads::Threads;
+
+const UNREADABLE: Gate = Gate::Unusable(
+    "its secret cannot be read, and private/egress.log in the box directory says why",
+);
+
+pub struct Credentials {
+    routes: Vec<Route>,
+    launcher: Arc<Link>,
+    /// One thread, so that each answer on the link follows its own question.
+    asking: Threads,
+}
+
+/// An `[egress.<name>]` table.
+struct Route {
+    setup: egress_setup::Route,
+    destinations: Vec<Destination>,
+    /// Absent if the secret is read at each request.
+    fixed: Option<Arc<Placed>>,
+}
+
+/// A secret that one request may use.
+pub enum Credential {
+    Placed(Arc<Placed>),
+    Signed(Box<Signer>),
+}
+
+pub struct Placed {
+    placement: Placement,
+    scrubber: Scrubber,
+}
+
+impl Credentials {
+    pub fn new(routes: Vec<egress_setup::Route>, launcher: Link) -> Result<Self, BoxError> {
+        let route = |route: egress_setup::Route| {
+            let table = format!("`[egress.{}]`", route.name);
+            Route::new(route).map_err(|error| format!("{table}: {error}"))
+        };
+        let routes = routes.into_iter().map(route).collect::<Result<_, _>>()?;
+        Ok(Self { routes, launcher: launcher.into(), asking: Threads::new(1) })
+    }
+
+    /// The credential that a request is bound to, once the request has shown that it may use it.
+    pub async fn for_request(
+        &self,
+        caller: &str,
+        origin: &Origin,
+        head: &Parts,
+    ) -> Result<Option<Credential>, Gate> {
+        let server = &origin.server;
+        let names = |entry: &Destination| entry.matches(&server.host, server.port, head.uri.path());
+        let Some(Route { setup, fixed, .. }) =
+            self.routes.iter().find(|route| route.destinations.iter().any(names))
+        else {
+            return Ok(None);
+        };
+        if !origin.tls {
+            return Err(Gate::Plaintext);
+        }
+        if !setup.holders.is_empty() && !setup.holders.iter().any(|holder| holder == caller) {
+            return Err(Gate::Holder);
+        }
+        let unreadable = |error: BoxError| {
+            tracing::warn!(route = setup.name, %error, "a secret cannot be used");
+            UNREADABLE
+        };
+        let placed = match fixed {
+            Some(placed) => Arc::clone(placed),
+            None => {
+                let secret = self.read(&setup.name).await.map_err(unreadable)?;
+                if setup.aws {
+                    return Ok(Some(Credential::Signed(
+                        Signer::new(secret, &server.host, head)?.into(),
+                    )));
+                }
+                Placed::new(setup, &secret.text).map_err(unreadable)?
+            }
+        };
+        let is_placeholder = |text: Vec<u8>| text.ct_eq(setup.placeholder.as_bytes()).into();
+        if !setup.inject_always && !placed.placement.presented(head).is_some_and(is_placeholder) {
+            return Err(Gate::Placeholder);
+        }
+        Ok(Some(Credential::Placed(placed)))
+    }
+
+    async fn read(&self, route: &str) -> Result<Secret, BoxError> {
+        let (launcher, question) = (Arc::clone(&self.launcher), ReadSecret { route: route.into() });
+        let ask = move || launcher.send(&question).and_then(|()| launcher.receive::<Secret>());
+        let mut secret = self.asking.run(ask).await??;
+        secret.refused.take().map_or(Ok(secret), |reason| Err(reason.into()))
+    }
+}
+
+impl Route {
+    fn new(setup: egress_setup::Route) -> Result<Self, BoxError> {
+        // Even one that will be read again is checked now, while the operator is looking.
+        let first = (!setup.aws).then(|| Placed::new(&setup, &setup.secret)).transpose()?;
+        let destinations =
+            setup.destinations.iter().map(|entry| entry.parse()).collect::<Result<_, _>>()?;
+        Ok(Self { fixed: first.filter(|_| !setup.renewed), destinations, setup })
+    }
+}
+
+impl Placed {
+    fn new(route: &egress_setup::Route, secret: &str) -> Result<Arc<Self>, BoxError> {
+        // A server trims the header, so the trimmed secret is what it can echo.
+        let secret = secret.trim();
+        if secret.is_empty() || route.placeholder.is_empty() {
+            return Err("the secret or its placeholder is blank".into());
+        }
+        let (placement, forms) = Placement::new(route, secret)?;
+        Ok(Arc::new(Self { placement, scrubber: Scrubber::new(forms.iter().map(String::as_str)) }))
+    }
+}
+
+impl Credential {
+    /// Nothing that a signature covers may change after this.
+    pub fn add_to(&self, head: &mut Parts) -> Result<(), &'static str> {
+        match self {
+            Self::Placed(placed) => placed.placement.inject(head),
+            Self::Signed(signer) => {
+                signer.sign(head, std::time::SystemTime::now()).map_err(|_| "it cannot be signed")
+            }
+        }
+    }
+
+    pub fn scrubber(&self) -> Scrubber {
+        match self {
+            Self::Placed(placed) => placed.scrubber.clone(),
+            Self::Signed(signer) => signer.scrubber(),
+        }
+    }
+}

@@ -1,0 +1,234 @@
+//! One request and its reply: normalise, decide, send, record, scrub.
+
+mod normalise;
+mod reply;
+mod upload;
+pub mod websocket;
+
+use std::sync::Arc;
+
+use bulkhead_bus::proto::ask::Input;
+use bulkhead_bus::proto::{Ending, Floor, HttpInput};
+use http::header::{ACCEPT_ENCODING, EXPECT};
+use http::request::Parts;
+use http::{HeaderValue, Method, Request, Response, StatusCode, Version};
+use hyper::body::{Body, Incoming};
+use hyper::upgrade::OnUpgrade;
+pub use upload::{Meter, Upload};
+
+use crate::client::Peer;
+use crate::credential::{Credential, sigv4};
+use crate::decider::{Decider, Permitted, ask};
+use crate::gateway::Gateway;
+use crate::refusal::{Gate, Refusal};
+use crate::scrub::Scrubber;
+use crate::target::{Origin, Scope};
+use crate::upstream::{Upstreams, Way, Wish};
+use crate::{ReplyBody, fields, headers, limits, usage};
+
+struct Exchange<'a> {
+    peer: &'a Arc<Peer>,
+    gateway: &'a Gateway,
+    decider: Decider,
+    origin: Origin,
+    /// What the policy is asked about. It is taken from the request before any secret is added.
+    input: HttpInput,
+    /// The client's side of a WebSocket.
+    upgrade: Option<OnUpgrade>,
+    /// For each secret that the request carries.
+    scrubbers: Vec<Scrubber>,
+    meter: Meter,
+}
+
+pub async fn forward(
+    peer: &Arc<Peer>,
+    decider: Decider,
+    scope: &Scope,
+    upstreams: &Upstreams,
+    request: Request<Incoming>,
+) -> Result<Response<ReplyBody>, Refusal> {
+    let gateway = &*peer.gateway;
+    let (mut head, body) = request.into_parts();
+    let withheld = headers::lists(&head.headers, &EXPECT, "100-continue");
+    let mut upload = Upload::new(body, withheld, Arc::clone(&decider.ticket), gateway);
+    let origin = scope.origin_of(&head)?;
+    let misdirected = !matches!(scope, Scope::Proxy) && !origin.server.is_named_by(&head);
+    let upgrade =
+        head.extensions.remove::<OnUpgrade>().filter(|_| websocket::is_asked_for(&head, &upload));
+    let wish = Wish {
+        tls: origin.tls,
+        http2: head.version == Version::HTTP_2,
+        upgrades: upgrade.is_some(),
+        is_replayable: head.method.is_safe() && upload.is_end_stream(),
+    };
+    normalise::request(&mut head, &origin, upload.declared()).map_err(Refusal::malformed)?;
+    let input = HttpInput {
+        host: origin.server.host.clone(),
+        port: origin.server.port.into(),
+        method: head.method.to_string(),
+        path: head.uri.path().into(),
+        body_bytes: upload.declared().unwrap_or_default(),
+        intercepted: matches!(scope, Scope::Fixed { intercepted: true, .. }),
+        fields: Vec::new(),
+    };
+    let (scrubbers, meter) = (Vec::new(), upload.meter());
+    let mut exchange =
+        Exchange { peer, gateway, decider, origin, input, upgrade, scrubbers, meter };
+
+    let way = upstreams.admit(&exchange.decider, &exchange.origin).await?;
+    if misdirected {
+        return Err(exchange.enforce(Gate::Authority).await);
+    }
+    let credential = exchange.credential(&head, &mut upload).await?;
+    exchange.read_fields(&head, &mut upload).await?;
+    let mut permitted = exchange.decide(&mut upload).await?;
+    exchange.prepare(&mut head, &mut permitted, credential)?;
+    let (permitted, response) =
+        exchange.send(permitted, upstreams, &way, wish, head, upload).await?;
+    exchange.reply(permitted, response).await
+}
+
+impl Exchange<'_> {
+    async fn enforce(&self, gate: Gate) -> Refusal {
+        let input = Input::Http(self.input.clone());
+        Refusal::Enforced(gate, self.decider.enforce(input, gate.floor()).await)
+    }
+
+    async fn credential(
+        &self,
+        head: &Parts,
+        upload: &mut Upload,
+    ) -> Result<Option<Credential>, Refusal> {
+        let found = self
+            .gateway
+            .credentials
+            .for_request(&self.peer.client.caller, &self.origin, head)
+            .await;
+        let signed = match found {
+            Ok(Some(Credential::Signed(mut signer))) => {
+                let body = upload
+                    .read_whole(self.gateway.limits.body_pause, sigv4::bytes_to_hold(head))
+                    .await;
+                signer
+                    .take_body(head, body.map_err(Refusal::malformed)?)
+                    .map(|()| Some(Credential::Signed(signer)))
+            }
+            other => other,
+        };
+        match signed {
+            Ok(credential) => Ok(credential),
+            Err(gate) => Err(self.enforce(gate).await),
+        }
+    }
+
+    async fn read_fields(&mut self, head: &Parts, upload: &mut Upload) -> Result<(), Refusal> {
+        let Gateway { fields, limits, .. } = self.gateway;
+        for field in
+            fields.iter().filter(|field| field.applies_to(&self.origin.server, head.uri.path()))
+        {
+            let body = upload.read_whole(limits.body_pause, fields::MAX_BODY_BYTES).await;
+            let body = body.map_err(Refusal::malformed)?.filter(|_| self.upgrade.is_none());
+            match field.read(head, body) {
+                Ok(found) => self.input.fields.extend(found),
+                Err(reason) => {
+                    let floor = Floor { gate: "fields".into(), reason, before_policy: true };
+                    let sentence =
+                        self.decider.enforce(Input::Http(self.input.clone()), floor).await;
+                    return Err(Refusal::Request(sentence));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn decide(&mut self, upload: &mut Upload) -> Result<Permitted, Refusal> {
+        let (pause, limit) = match self.decider.reads_body_bytes() {
+            true => (self.gateway.limits.body_pause, limits::HELD_BYTES),
+            false => (limits::GLANCE, limits::GLANCE_BYTES),
+        };
+        self.input.body_bytes = match self.upgrade {
+            // All that the client goes on to send is its body.
+            Some(_) => limits::UNMEASURED_BYTES,
+            None => upload.measure(pause, limit).await.map_err(Refusal::malformed)?,
+        };
+        self.decider
+            .decide(vec![ask(Input::Http(self.input.clone()))])
+            .await
+            .map_err(Refusal::Request)
+    }
+
+    /// Adds the secret, and asks for a reply that the gateway can read if it has to.
+    fn prepare(
+        &mut self,
+        head: &mut Parts,
+        permitted: &mut Permitted,
+        credential: Option<Credential>,
+    ) -> Result<(), Refusal> {
+        if permitted.awaits_usage
+            && self.upgrade.is_some()
+            && usage::is_a_models_socket(head.uri.path())
+        {
+            return Err(Refusal::Unmetered);
+        }
+        permitted.awaits_usage &= head.method == Method::POST;
+        if credential.is_some() || permitted.awaits_usage {
+            head.headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        }
+        if self.upgrade.is_some() {
+            websocket::ask_for(&mut head.headers);
+        }
+        if let Some(credential) = credential {
+            if headers::is_grpc(&head.headers) {
+                head.headers.insert("grpc-accept-encoding", HeaderValue::from_static("identity"));
+            }
+            head.headers.remove(http::header::SEC_WEBSOCKET_EXTENSIONS);
+            credential.add_to(head).map_err(Refusal::malformed)?;
+            self.scrubbers.push(credential.scrubber());
+        }
+        Ok(())
+    }
+
+    /// A request is sent a second time only if it never left, or if that can change nothing.
+    async fn send(
+        &mut self,
+        mut permitted: Permitted,
+        upstreams: &Upstreams,
+        way: &Way,
+        wish: Wish,
+        head: Parts,
+        mut upload: Upload,
+    ) -> Result<(Permitted, Response<Incoming>), Refusal> {
+        let (server, mut ending, mut may_retry) = (&self.origin.server, Ending::Failed, true);
+        let refusal = loop {
+            let mut connection = match upstreams.take(&self.decider, way, wish).await {
+                Ok(connection) => connection,
+                Err(refusal) => break refusal,
+            };
+            let copy = wish.is_replayable.then(|| upload.empty_copy());
+            permitted.begin(Some(self.meter.clone()));
+            let failure = match connection.send(head.clone(), upload).await {
+                Ok(response) => {
+                    self.scrubbers.extend(connection.scrubber());
+                    if response.status() != StatusCode::SWITCHING_PROTOCOLS {
+                        upstreams.put_back(connection);
+                    }
+                    return Ok((permitted, response));
+                }
+                Err(failure) => failure,
+            };
+            if failure.unsent.is_none() {
+                ending = Ending::Indeterminate;
+            }
+            if !(connection.is_reused && failure.is_hang_up) {
+                break Refusal::unreachable(server, &*failure.error);
+            }
+            upstreams.forget(&connection);
+            match failure.unsent.or(copy).filter(|_| std::mem::take(&mut may_retry)) {
+                Some(again) => upload = again,
+                None => break Refusal::stale(server, &*failure.error),
+            }
+        };
+        permitted.finish(ending).await.map_err(Refusal::unrecorded)?;
+        Err(refusal)
+    }
+}

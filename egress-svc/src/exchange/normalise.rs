@@ -1,0 +1,40 @@
+//! Rewrites a request's head into the form that is both decided and sent.
+
+use bulkhead_destination::canonical_path;
+use http::Method;
+use http::header::{CONTENT_LENGTH, EXPECT, HOST, TRANSFER_ENCODING};
+use http::request::Parts;
+
+use crate::target::Origin;
+use crate::{BoxError, headers};
+
+/// `length` is the body's, if the client gave it.
+pub fn request(head: &mut Parts, origin: &Origin, length: Option<u64>) -> Result<(), BoxError> {
+    // Some servers take `post` for POST, which a rule on the method would miss.
+    head.method = head.method.as_str().to_ascii_uppercase().parse()?;
+    if head.method == Method::CONNECT {
+        return Err("CONNECT is only for the proxy itself".into());
+    }
+    if !headers::lists_at_most(&head.headers, &TRANSFER_ENCODING, "chunked") {
+        return Err("its transfer coding is not plain `chunked`; use Content-Encoding".into());
+    }
+    let path = canonical_path(head.uri.path())?;
+    head.uri = match head.uri.query() {
+        Some(query) => format!("{path}?{query}").try_into()?,
+        None => path.try_into()?,
+    };
+
+    // Many servers want a length on these even if they have no body.
+    let states_length = head.headers.contains_key(CONTENT_LENGTH)
+        || matches!(head.method, Method::POST | Method::PUT | Method::PATCH);
+    headers::strip_hop_by_hop(&mut head.headers);
+    // hyper tells the client to go on when the body is first read.
+    head.headers.remove(EXPECT);
+    // These come last, so that nothing the client names in `Connection` can remove them.
+    head.headers.insert(HOST, origin.authority().try_into()?);
+    match length.filter(|_| states_length) {
+        Some(length) => head.headers.insert(CONTENT_LENGTH, length.into()),
+        None => head.headers.remove(CONTENT_LENGTH),
+    };
+    Ok(())
+}

@@ -1,0 +1,206 @@
+//! Turns the server's reply into the client's, and records the outcome before the client can act on it.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use bulkhead_bus::proto::Ending;
+use bytes::Bytes;
+use http::header::{
+    CONTENT_ENCODING, CONTENT_LENGTH, SEC_WEBSOCKET_EXTENSIONS, TRANSFER_ENCODING, UPGRADE,
+};
+use http::response::Parts;
+use http::{Response, StatusCode, Version};
+use http_body_util::BodyExt;
+use hyper::body::{Body, Frame, Incoming};
+use hyper::ext::ReasonPhrase;
+use hyper::upgrade::OnUpgrade;
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+
+use super::{Exchange, websocket};
+use crate::decider::Permitted;
+use crate::framing::Framing;
+use crate::refusal::{Gate, MARKER, Refusal};
+use crate::{BoxError, ReplyBody, headers, limits, usage};
+
+type Piece = Result<Frame<Bytes>, BoxError>;
+
+/// A body that another task reads from the server.
+struct Piped(mpsc::Receiver<Piece>);
+
+impl Exchange<'_> {
+    pub(super) async fn reply(
+        mut self,
+        mut permitted: Permitted,
+        response: Response<Incoming>,
+    ) -> Result<Response<ReplyBody>, Refusal> {
+        let (mut head, body) = response.into_parts();
+        permitted.status = Some(head.status.as_u16());
+        let reads_usage = permitted.awaits_usage && head.status.is_success();
+        let reader =
+            reads_usage.then(|| usage::Reader::new(&head.headers, self.meter.sent())).flatten();
+        let sockets = self.upgrade.take().zip(head.extensions.remove::<OnUpgrade>());
+        let sockets = sockets.filter(|_| headers::lists(&head.headers, &UPGRADE, "websocket"));
+        if let Err(refusal) = self.check(&head, &body, sockets.is_some(), reader.is_some()).await {
+            permitted.finish(Ending::Completed).await.map_err(Refusal::unrecorded)?;
+            return Err(refusal);
+        }
+        let later = self.record(permitted, sockets.is_some(), reader.is_some()).await?;
+
+        head.version = Version::HTTP_11;
+        headers::strip_hop_by_hop(&mut head.headers);
+        head.headers.remove(MARKER);
+        for scrubber in &self.scrubbers {
+            head.extensions.remove::<ReasonPhrase>();
+            head.headers = scrubber.headers(&head.headers);
+        }
+        if let Some((client, server)) = sockets {
+            websocket::ask_for(&mut head.headers);
+            let relay = websocket::relay(client, server, self.meter, self.scrubbers.pop());
+            self.peer.spawn(async move {
+                if let Err(error) = relay.await {
+                    tracing::debug!(%error, "a WebSocket ended");
+                }
+                // A failure is logged where it happens.
+                drop(finish(later, None).await);
+                drop(self.decider);
+            });
+            return Ok(Response::from_parts(head, ReplyBody::default()));
+        }
+
+        let is_empty = body.is_end_stream();
+        let mut body = match later {
+            Some(permitted) if !is_empty => Piped::start(body, permitted, reader).boxed_unsync(),
+            later => {
+                finish(later, reader.as_ref()).await.map_err(Refusal::unrecorded)?;
+                body.map_err(Into::into).boxed_unsync()
+            }
+        };
+        for scrubber in self.scrubbers.iter().filter(|_| !is_empty) {
+            let framing = Framing::of(&head.headers);
+            if framing.is_none() && !scrubber.keeps_length() {
+                head.headers.remove(CONTENT_LENGTH);
+            }
+            body = scrubber.body(body, framing).boxed_unsync();
+        }
+        let ticket = Arc::clone(&self.decider.ticket);
+        let holding_ticket = body.map_err(move |error| (error, &ticket).0);
+        Ok(Response::from_parts(head, holding_ticket.boxed_unsync()))
+    }
+
+    async fn check(
+        &self,
+        head: &Parts,
+        body: &Incoming,
+        upgrades: bool,
+        reads_usage: bool,
+    ) -> Result<(), Refusal> {
+        let only = |name, token| headers::lists_at_most(&head.headers, &name, token);
+        let transfer_coded = !only(TRANSFER_ENCODING, "chunked");
+        let is_compressed = match upgrades {
+            true => head.headers.contains_key(SEC_WEBSOCKET_EXTENSIONS),
+            false => {
+                (transfer_coded || !only(CONTENT_ENCODING, "identity")) && !body.is_end_stream()
+            }
+        };
+        // A store returns what was put in it as it is, and repeats a signature only in an error.
+        let could_echo = |scrubber: &crate::scrub::Scrubber| {
+            !scrubber.keeps_length() || !head.status.is_success()
+        };
+        if is_compressed && (reads_usage || self.scrubbers.iter().any(could_echo)) {
+            return Err(self.enforce(Gate::Compressed).await);
+        }
+        let switches = head.status == StatusCode::SWITCHING_PROTOCOLS;
+        if transfer_coded || switches != upgrades || head.status.is_informational() && !switches {
+            let error = BoxError::from("it used a protocol or coding that was not asked for");
+            return Err(Refusal::unreachable(&self.origin.server, &*error));
+        }
+        Ok(())
+    }
+
+    /// Records the outcome now, unless a rule reads something of it that only the end will tell.
+    async fn record(
+        &self,
+        mut permitted: Permitted,
+        upgrades: bool,
+        reads_usage: bool,
+    ) -> Result<Option<Permitted>, Refusal> {
+        if !permitted.is_awaited() {
+            return Ok(None);
+        }
+        // A server may answer while the body is still going out, and an outcome that counts it ends it.
+        let is_unfinished = upgrades || !self.meter.has_ended();
+        let is_stream = self.input.body_bytes == limits::UNMEASURED_BYTES;
+        match (is_unfinished, self.decider.reads_body_bytes()) {
+            (true, true) if is_stream => return Ok(Some(permitted)),
+            (true, true) => self.meter.wait_for_end(self.gateway.limits.body_pause).await,
+            (true, false) => permitted.begin(None),
+            (false, _) => {}
+        }
+        if reads_usage {
+            return Ok(Some(permitted));
+        }
+        finish(Some(permitted), None).await.map(|()| None).map_err(Refusal::unrecorded)
+    }
+}
+
+async fn finish(
+    permitted: Option<Permitted>,
+    reader: Option<&usage::Reader>,
+) -> std::io::Result<()> {
+    let Some(mut permitted) = permitted else { return Ok(()) };
+    permitted.usage = reader.map(usage::Reader::usage).unwrap_or_default();
+    permitted.finish(Ending::Completed).await
+}
+
+impl Piped {
+    /// The piece that ends the reply is held back until the outcome is durable.
+    fn start(mut body: Incoming, permitted: Permitted, mut reader: Option<usage::Reader>) -> Self {
+        let (client, pieces) = mpsc::channel(1);
+        tokio::spawn(async move {
+            let mut owed = Some(permitted);
+            loop {
+                let piece = tokio::select! {
+                    piece = body.frame() => piece.map(|piece| piece.map_err(BoxError::from)),
+                    () = client.closed() => break,
+                };
+                let chunk = piece.as_ref().and_then(|piece| piece.as_ref().ok()?.data_ref());
+                let says_done =
+                    |chunk: &Bytes| reader.as_mut().is_some_and(|reader| reader.read(chunk));
+                if (chunk.is_none_or(says_done) || body.is_end_stream())
+                    && let Err(error) = finish(owed.take(), reader.as_ref()).await
+                {
+                    return drop(client.send(Err(error.into())).await);
+                }
+                let Some(piece) = piece else { return };
+                let is_failure = piece.is_err();
+                if client.send(piece).await.is_err() || is_failure {
+                    break;
+                }
+            }
+            // Hanging up just before the counts must not make a reply free.
+            if let Some(reader) = reader.as_mut().filter(|_| owed.is_some()) {
+                let rest = async {
+                    while let Some(Ok(frame)) = body.frame().await
+                        && !frame.data_ref().is_some_and(|chunk| reader.read(chunk))
+                    {
+                    }
+                };
+                let _ = timeout(limits::USAGE_GRACE, rest).await;
+            }
+            // A failure is logged where it happens.
+            drop(finish(owed, reader.as_ref()).await);
+        });
+        Self(pieces)
+    }
+}
+
+impl Body for Piped {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Piece>> {
+        self.0.poll_recv(context)
+    }
+}

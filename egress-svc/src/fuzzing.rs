@@ -1,0 +1,206 @@
+//! Each parser of the gateway's own, with what must hold of it for any input.
+//!
+//! `make fuzz` drives these with libFuzzer, and a test with seeded mutations of the same samples.
+#![allow(clippy::unwrap_used, clippy::indexing_slicing, reason = "a panic is the finding")]
+
+use std::sync::LazyLock;
+
+use bulkhead_bus::proto::egress_setup;
+use bulkhead_destination::{Destination, canonical_host, canonical_path, split_authority};
+use http::{HeaderMap, Request};
+use memchr::memmem;
+
+use crate::client::dns::Names;
+use crate::credential::sigv4::Scope;
+use crate::exchange::websocket::Frames;
+use crate::fields::Field;
+use crate::framing::{Framing, Kind};
+use crate::scrub::Scrubber;
+use crate::usage::Reader;
+
+const SECRET: &str = "k/y+9";
+
+/// Takes the input, and the size of the chunks in which it arrives.
+type Check = fn(&[u8], usize);
+
+/// Each with samples that it accepts.
+const TARGETS: [(Check, &[&[u8]]); 8] = [
+    (destinations, &[b"*.API.test:8443/v1/../%41/*/x", b"/a/./%2e%2E/b;c", b"[::ffff:1.2.3.4]:80"]),
+    (fields, &[br#"{"a":{"b":"12.50"},"c":[1,{"a":2}]}"#, b"x=1&a=12.5&y=%41"]),
+    (dns, &[b"\0\x07\x01\0\0\x01\0\0\0\0\0\0\x03api\x04test\0\0\x01\0\x01"]),
+    (websocket, &[b"\x01\x04a k/\x89\x05k/y+9\x80\x7e\0\x04y+9b\x88\x02\x03\xe8"]),
+    (framing, &[b"\0\0\0\0\x02hi\0\0\0\0\0", b"\0\0\0\x06hi\0\0\0\x04"]),
+    (scrubbing, &[b"a k/y+9 k%2Fy%2B9\nk\\/y+9 k/y"]),
+    (
+        usage,
+        &[
+            b"data: {\"message\":{\"usage\":{\"input_tokens\":3}}}\r\n\r\ndata: {\"delta\":\"hi\"}\n\ndata: [DONE]\n\n",
+            br#"{"choices":[],"usage":{"prompt_tokens":1,"completion_tokens":2}}"#,
+        ],
+    ),
+    (aws_scope, &[b"b.s3-eu-west-1.amazonaws.com\nCredential=K/20260101/eu-west-1/s3/aws4_request,"]),
+];
+
+/// The first byte chooses the parser, and the second the size of its chunks.
+pub fn check(input: &[u8]) {
+    if let [target, chunk, rest @ ..] = input {
+        TARGETS[usize::from(*target) % TARGETS.len()].0(rest, usize::from(*chunk) + 1);
+    }
+}
+
+pub fn samples() -> impl Iterator<Item = Vec<u8>> {
+    let numbered = (0..).zip(TARGETS);
+    numbered.flat_map(|(number, (_, samples))| {
+        samples.iter().map(move |it| [&[number, 2], *it].concat())
+    })
+}
+
+fn destinations(input: &[u8], _: usize) {
+    let text = String::from_utf8_lossy(input);
+    if let Ok((host, _)) = split_authority(&text) {
+        assert_eq!(canonical_host(&host).as_ref(), Ok(&host));
+    }
+    if let Ok(path) = canonical_path(&text) {
+        assert_eq!(canonical_path(&path).as_ref(), Ok(&path));
+        assert!(path.split('/').all(|segment| !matches!(segment, "." | "..")));
+    }
+    if let Ok(destination) = text.parse::<Destination>() {
+        assert!(destination.overlaps(&destination));
+    }
+}
+
+/// A number that is read is the one that an ordinary reader finds.
+fn fields(body: &[u8], _: usize) {
+    let setup = egress_setup::Field {
+        json: Some("/a/b".into()),
+        form: Some("a".into()),
+        scale: 100,
+        ..Default::default()
+    };
+    let field = Field::new(setup).unwrap();
+    let in_json = serde_json::from_slice::<serde_json::Value>(body).ok().and_then(|json| {
+        let found = json.pointer("/a/b")?;
+        Some(found.as_str().map_or_else(|| found.to_string(), String::from))
+    });
+    let in_form =
+        form_urlencoded::parse(body).find(|(key, _)| key == "a").map(|(_, value)| value.into());
+    for (media, text) in
+        [("application/json", in_json), ("application/x-www-form-urlencoded", in_form)]
+    {
+        let (head, ()) =
+            Request::builder().header("content-type", media).body(()).unwrap().into_parts();
+        let Ok(read) = field.read(&head, Some(body)) else { continue };
+        assert_eq!(read.is_some(), text.is_some());
+        if let Some((read, text)) = read.zip(text) {
+            let expected = text.parse::<f64>().unwrap() * 100.0;
+            assert!((read.value as f64 - expected).abs() <= expected.abs() * 1e-9);
+        }
+    }
+}
+
+fn dns(query: &[u8], _: usize) {
+    static NAMES: LazyLock<Names> = LazyLock::new(|| Names::new().unwrap());
+    if let Some(answer) = NAMES.answer(query) {
+        assert_eq!(answer[..2], query[..2]);
+        // An answer is not answered.
+        assert_eq!(NAMES.answer(&answer), None);
+    }
+}
+
+fn websocket(input: &[u8], chunk: usize) {
+    let relay = |input: &[u8], chunk: usize| {
+        let mut frames = Frames::new(Scrubber::new([SECRET]));
+        input
+            .chunks(chunk)
+            .map(|bytes| frames.advance(bytes).ok())
+            .collect::<Option<Vec<_>>>()
+            .map(|all| all.concat())
+    };
+    let output = relay(input, chunk);
+    assert_eq!(output, relay(input, usize::MAX));
+    // What is passed on is itself sound frames.
+    assert!(output.is_none_or(|output| relay(&output, chunk).is_some()));
+}
+
+fn framing(input: &[u8], chunk: usize) {
+    for kind in [Kind::Grpc, Kind::AwsEvents] {
+        let ends = |chunk: usize| -> Option<Vec<usize>> {
+            let (mut framing, mut ends, mut at) = (Framing::new(kind), Vec::new(), 0);
+            for mut rest in input.chunks(chunk) {
+                while !rest.is_empty() {
+                    let (part, is_end) = framing.take(&mut rest).ok()?;
+                    assert!(!part.is_empty());
+                    at += part.len();
+                    ends.extend(is_end.then_some(at));
+                }
+            }
+            Some(ends)
+        };
+        assert_eq!(ends(chunk), ends(usize::MAX));
+    }
+}
+
+fn scrubbing(input: &[u8], chunk: usize) {
+    for scrubber in [Scrubber::new([SECRET]), Scrubber::new([SECRET]).keeping_length()] {
+        let mut scrubbing = scrubber.start();
+        let mut clean: Vec<u8> =
+            input.chunks(chunk).flat_map(|bytes| scrubbing.advance(bytes, false)).collect();
+        clean.extend(scrubbing.advance(&[], true));
+        assert_eq!(clean, scrubber.whole(input));
+        assert_eq!(memmem::find(&clean, SECRET.as_bytes()), None);
+        assert!(!scrubber.keeps_length() || clean.len() == input.len());
+    }
+}
+
+fn usage(input: &[u8], chunk: usize) {
+    for media in ["application/json", "text/event-stream", "application/vnd.amazon.eventstream"] {
+        let headers = HeaderMap::from_iter([(http::header::CONTENT_TYPE, media.parse().unwrap())]);
+        let read = |chunk: usize| {
+            let mut reader = Reader::new(&headers, 40).unwrap();
+            input.chunks(chunk).for_each(|bytes| _ = reader.read(bytes));
+            reader.usage()
+        };
+        assert_eq!(read(chunk), read(usize::MAX));
+    }
+}
+
+fn aws_scope(input: &[u8], _: usize) {
+    let text = String::from_utf8_lossy(input);
+    let (host, authorization) = text.split_once('\n').unwrap_or((&text, ""));
+    let Ok(host) = canonical_host(host) else { return };
+    // It goes into a header, between slashes.
+    if let Some(Scope { service, region }) = Scope::new(&host, authorization) {
+        assert!(
+            [service, region]
+                .concat()
+                .bytes()
+                .all(|byte| byte.is_ascii_graphic() && !b"/,".contains(&byte))
+        );
+    }
+}
+
+#[test]
+fn every_parser_holds_under_mutation() {
+    let mut random = fastrand::Rng::with_seed(11);
+    for sample in samples() {
+        for _ in 0..2000 {
+            let mut input = sample.clone();
+            input[1] = random.u8(..9);
+            for _ in 0..random.u8(..4) {
+                let (at, other) = (random.usize(2..input.len()), random.usize(2..sample.len()));
+                match random.u8(..4) {
+                    0 => input[at] = random.u8(..),
+                    1 => input[at] = sample[other],
+                    2 => drop(input.remove(at)),
+                    _ => {
+                        drop(input.splice(
+                            at..at,
+                            sample[other..].iter().copied().take(random.usize(1..12)),
+                        ))
+                    }
+                }
+            }
+            check(&input);
+        }
+    }
+}

@@ -1,0 +1,224 @@
+//! An HTTP connection to a server, and the form that a request takes on it.
+
+use std::time::Duration;
+
+use http::header::{CONNECTION, CONTENT_LENGTH, COOKIE, HOST, TE, TRANSFER_ENCODING};
+use http::request::Parts;
+use http::{HeaderValue, Request, Response, StatusCode, Version};
+use hyper::body::{Body, Incoming};
+use hyper::client::conn::{http1, http2};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio::time::timeout;
+
+use super::proxy::Proxy;
+use super::{Dialled, Trust, Way};
+use crate::connections::Leash;
+use crate::exchange::Upload;
+use crate::scrub::Scrubber;
+use crate::{BoxError, Stream, limits};
+
+/// How long the previous exchange has to wind down before its connection is given up.
+const WIND_DOWN: Duration = Duration::from_secs(1);
+
+/// What a request needs of a connection.
+#[derive(Clone, Copy)]
+pub struct Wish {
+    pub tls: bool,
+    /// The client spoke HTTP/2, so the server is offered it too.
+    pub http2: bool,
+    pub upgrades: bool,
+    /// It has no body and changes nothing, so it can be sent again if a server has just hung up.
+    pub is_replayable: bool,
+}
+
+/// It closes once this is dropped and its last reply has been read or dropped.
+pub struct Connection {
+    pub(super) way: Way,
+    pub(super) leash: Leash,
+    /// The server may be closing it for having been idle.
+    pub is_reused: bool,
+    tls: bool,
+    offered_http2: bool,
+    /// The proxy that reads these requests, which are plain HTTP. Many take no CONNECT to port 80.
+    forwarder: Option<Proxy>,
+    sender: Sender,
+}
+
+enum Sender {
+    Http1(http1::SendRequest<Upload>),
+    Http2(http2::SendRequest<Upload>),
+}
+
+pub struct Failure {
+    pub error: BoxError,
+    /// The body, if no byte of the request went out.
+    pub unsent: Option<Upload>,
+    /// The connection ended, with no fault in the request or in a reply.
+    pub is_hang_up: bool,
+}
+
+impl Connection {
+    pub(super) async fn open(
+        dialled: Dialled,
+        wish: Wish,
+        trust: &Trust,
+    ) -> Result<Self, BoxError> {
+        let (way, leash) = (dialled.way.clone(), dialled.socket.leash());
+        let forwarder =
+            way.proxy_by_name().filter(|_| !(wish.tls || wish.http2 || wish.upgrades)).cloned();
+        let mut stream = match &forwarder {
+            Some(proxy) => proxy.greet(dialled.socket, trust).await?,
+            None => dialled.into_stream(trust).await?,
+        };
+        let mut http2 = wish.http2;
+        if wish.tls {
+            let secured = trust.secure(&way.server.host, stream, wish.http2).await?;
+            http2 = secured.get_ref().1.alpn_protocol() == Some(b"h2");
+            stream = Box::new(secured);
+        }
+        let sender = if http2 { start_http2(stream).await? } else { start_http1(stream).await? };
+        Ok(Self {
+            way,
+            leash,
+            is_reused: false,
+            tls: wish.tls,
+            offered_http2: wish.http2,
+            forwarder,
+            sender,
+        })
+    }
+
+    pub(super) fn suits(&self, way: &Way, wish: Wish) -> bool {
+        self.way == *way
+            && self.tls == wish.tls
+            && if wish.http2 { self.offered_http2 } else { !self.is_shared() }
+            && !(wish.upgrades && self.forwarder.is_some())
+            && !self.is_closed()
+    }
+
+    /// Whether it takes several requests at once.
+    pub(super) fn is_shared(&self) -> bool {
+        matches!(self.sender, Sender::Http2(_))
+    }
+
+    pub(super) fn shared(&self) -> Option<Self> {
+        let Sender::Http2(sender) = &self.sender else { return None };
+        let (way, leash, sender) =
+            (self.way.clone(), self.leash.clone(), Sender::Http2(sender.clone()));
+        Some(Self { way, leash, sender, is_reused: true, forwarder: None, ..*self })
+    }
+
+    pub(super) fn is_ready(&self) -> bool {
+        match &self.sender {
+            Sender::Http1(sender) => sender.is_ready(),
+            Sender::Http2(sender) => !sender.is_closed(),
+        }
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        match &self.sender {
+            Sender::Http1(sender) => sender.is_closed(),
+            Sender::Http2(sender) => sender.is_closed(),
+        }
+    }
+
+    /// Whether it has become ready.
+    pub(super) async fn wind_down(&mut self) -> bool {
+        match &mut self.sender {
+            Sender::Http1(sender) => matches!(timeout(WIND_DOWN, sender.ready()).await, Ok(Ok(()))),
+            Sender::Http2(sender) => !sender.is_closed(),
+        }
+    }
+
+    /// For what this connection adds to a request.
+    pub fn scrubber(&self) -> Option<Scrubber> {
+        self.forwarder.as_ref()?.scrubber()
+    }
+
+    /// `head` has a `Host`, a path for its target, and no header that frames the body but its length.
+    pub async fn send(
+        &mut self,
+        mut head: Parts,
+        upload: Upload,
+    ) -> Result<Response<Incoming>, Failure> {
+        if let Err(error) = self.adapt(&mut head, &upload) {
+            return Err(Failure { error, unsent: Some(upload), is_hang_up: false });
+        }
+        let request = Request::from_parts(head, upload);
+        let sent = match &mut self.sender {
+            Sender::Http1(sender) => sender.try_send_request(request).await,
+            Sender::Http2(sender) => sender.try_send_request(request).await,
+        };
+        let response = sent.map_err(|mut failure| {
+            let (unsent, error) =
+                (failure.take_message().map(Request::into_body), failure.into_error());
+            Failure {
+                unsent,
+                is_hang_up: !error.is_parse() && !error.is_user(),
+                error: error.into(),
+            }
+        })?;
+        match &self.forwarder {
+            Some(proxy) if response.status() == StatusCode::PROXY_AUTHENTICATION_REQUIRED => {
+                Err(Failure {
+                    error: proxy.refusal(response.status()),
+                    unsent: None,
+                    is_hang_up: false,
+                })
+            }
+            _ => Ok(response),
+        }
+    }
+
+    fn adapt(&self, head: &mut Parts, upload: &Upload) -> Result<(), BoxError> {
+        if self.is_shared() || self.forwarder.is_some() {
+            let scheme = if self.tls { "https" } else { "http" };
+            let host = head.headers.get(HOST).ok_or("the request has lost its host")?.to_str()?;
+            head.uri = format!("{scheme}://{host}{}", head.uri).try_into()?;
+        }
+        if self.is_shared() {
+            head.version = Version::HTTP_2;
+            head.headers.remove(HOST);
+            return Ok(());
+        }
+        head.version = Version::HTTP_11;
+        self.forwarder.iter().for_each(|proxy| proxy.authorize(head));
+        let headers = &mut head.headers;
+        if !headers.contains_key(CONTENT_LENGTH) && !upload.is_end_stream() {
+            headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+        }
+        if headers.contains_key(TE) {
+            headers.append(CONNECTION, HeaderValue::from_static("te"));
+        }
+        // HTTP/2 lets a client split this header.
+        let cookies: Vec<_> = headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect();
+        if cookies.len() > 1 {
+            headers.insert(COOKIE, cookies.join(&b"; "[..]).try_into()?);
+        }
+        Ok(())
+    }
+}
+
+async fn start_http1(stream: Box<dyn Stream>) -> hyper::Result<Sender> {
+    let (sender, connection) = http1::Builder::new()
+        .preserve_header_case(true)
+        .max_headers(limits::HEADERS)
+        .max_header_size(limits::HEAD_BYTES)
+        .max_buf_size(limits::BUFFER_BYTES)
+        .handshake(TokioIo::new(stream))
+        .await?;
+    tokio::spawn(connection.with_upgrades());
+    Ok(Sender::Http1(sender))
+}
+
+async fn start_http2(stream: Box<dyn Stream>) -> hyper::Result<Sender> {
+    let (sender, connection) = http2::Builder::new(TokioExecutor::new())
+        .max_header_list_size(limits::HEAD_BYTES as u32)
+        .initial_stream_window_size(limits::SERVER_WINDOW.stream)
+        .initial_connection_window_size(limits::SERVER_WINDOW.connection)
+        .max_send_buf_size(limits::BUFFER_BYTES)
+        .handshake(TokioIo::new(stream))
+        .await?;
+    tokio::spawn(connection);
+    Ok(Sender::Http2(sender))
+}

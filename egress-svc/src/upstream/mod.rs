@@ -1,0 +1,216 @@
+//! The side that faces servers. Each client has connections of its own, so that cutting one client off
+//! harms no other.
+
+mod connection;
+mod dial;
+mod floor;
+mod pool;
+mod proxy;
+mod socket;
+mod trust;
+
+use std::sync::{Arc, Mutex};
+
+pub use connection::{Connection, Wish};
+use dial::Dialled;
+#[cfg(test)]
+pub use dial::admit;
+pub use dial::{Dialer, Way, connect_input};
+pub use pool::Pool;
+use tokio::time::timeout;
+pub use trust::Trust;
+
+use crate::client::Peer;
+use crate::decider::Decider;
+use crate::lock;
+use crate::refusal::Refusal;
+use crate::target::{Origin, Server};
+
+/// One client's connections to servers.
+pub struct Upstreams {
+    peer: Arc<Peer>,
+    state: Mutex<State>,
+    /// Held while one is opened, since requests that come together can share it if it is HTTP/2.
+    opening: tokio::sync::Mutex<()>,
+}
+
+#[derive(Default)]
+struct State {
+    /// What a CONNECT was permitted. Its first request relies on that.
+    fresh: Option<Way>,
+    unused: Option<Unused>,
+    open: Vec<Connection>,
+    /// The server has turned HTTP/2 down, so requests need not wait for each other.
+    has_only_http1: bool,
+}
+
+/// A permit for a socket, of which nothing has been made yet.
+enum Unused {
+    /// Not even a handshake is sent before a request is permitted.
+    Silent(Dialled),
+    /// A connection of an earlier client. A request that cannot take it gets a new socket instead.
+    Pooled(Connection),
+}
+
+impl Upstreams {
+    pub fn new(peer: &Arc<Peer>) -> Self {
+        Self { peer: Arc::clone(peer), state: Mutex::default(), opening: Default::default() }
+    }
+
+    /// For a CONNECT, which does not say whether TLS will follow.
+    pub async fn prepare(&self, decider: &Decider, server: &Server) -> Result<(), Refusal> {
+        let way = self.reach(decider, server, server.port != 80).await?;
+        lock(&self.state).fresh = Some(way);
+        Ok(())
+    }
+
+    /// Every request has both `net:connect` decisions of its own. A tunnel's first has the CONNECT's.
+    pub async fn admit(&self, decider: &Decider, origin: &Origin) -> Result<Way, Refusal> {
+        let server = &origin.server;
+        if let Some(way) = lock(&self.state).fresh.take().filter(|way| way.server == *server) {
+            return Ok(way);
+        }
+        let turn = self.turn().await;
+        let Some(way) = self.known_way(server) else {
+            return self.reach(decider, server, origin.tls).await;
+        };
+        drop(turn);
+        dial::recheck(decider, &way).await?;
+        Ok(way)
+    }
+
+    /// A connection for a permitted request. It goes to the address that was admitted, or else to one
+    /// that is decided here.
+    pub async fn take(
+        &self,
+        decider: &Decider,
+        way: &Way,
+        wish: Wish,
+    ) -> Result<Connection, Refusal> {
+        let _turn = self.turn().await;
+        if let Some(connection) = self.take_open(way, wish).await {
+            return Ok(connection);
+        }
+        let (gateway, server) = (&self.peer.gateway, &way.server);
+        let unused = lock(&self.state).unused.take_if(|unused| unused.way() == way);
+        let dialled = match unused {
+            Some(Unused::Pooled(pooled))
+                if wish.is_replayable && pooled.suits(way, wish) && pooled.is_ready() =>
+            {
+                self.peer
+                    .client
+                    .hold(&pooled.leash)
+                    .map_err(|error| Refusal::unreachable(server, &error))?;
+                return Ok(self.share(pooled));
+            }
+            Some(Unused::Pooled(pooled)) => {
+                gateway.pool.put(&self.peer.client, pooled);
+                gateway.dialer.redial(decider, way).await?
+            }
+            Some(Unused::Silent(dialled)) if dialled.is_quiet() => dialled,
+            _ => gateway.dialer.dial(decider, server, wish.tls).await?,
+        };
+        let opened =
+            timeout(gateway.limits.handshake, Connection::open(dialled, wish, &gateway.trust))
+                .await;
+        let opened = opened.unwrap_or_else(|_| Err("the handshake timed out".into()));
+        Ok(self.share(opened.map_err(|error| Refusal::unreachable(server, &*error))?))
+    }
+
+    /// Keeps a connection for the next request, which must wait until its reply has been read.
+    pub fn put_back(&self, mut connection: Connection) {
+        connection.is_reused = true;
+        if !connection.is_shared() {
+            lock(&self.state).open.push(connection);
+        }
+    }
+
+    /// Drops a connection that has failed, so that a second try does not find it.
+    pub fn forget(&self, connection: &Connection) {
+        lock(&self.state).open.retain(|other| !other.leash.ptr_eq(&connection.leash));
+    }
+
+    async fn turn(&self) -> Option<tokio::sync::MutexGuard<'_, ()>> {
+        let turn = self.opening.lock().await;
+        (!lock(&self.state).has_only_http1).then_some(turn)
+    }
+
+    /// A client's new connection counts alike whether or not an earlier one's socket can serve it.
+    async fn reach(
+        &self,
+        decider: &Decider,
+        server: &Server,
+        is_secure: bool,
+    ) -> Result<Way, Refusal> {
+        let Peer { gateway, client, .. } = &*self.peer;
+        let unused = match gateway.pool.take(&client.caller, server) {
+            Some(pooled) => {
+                dial::adopt(decider, &pooled.way).await?;
+                Unused::Pooled(pooled)
+            }
+            None => Unused::Silent(gateway.dialer.dial(decider, server, is_secure).await?),
+        };
+        let way = unused.way().clone();
+        lock(&self.state).unused = Some(unused);
+        Ok(way)
+    }
+
+    /// A client that has moved on to another server leaves the last one's connections to the pool.
+    fn known_way(&self, server: &Server) -> Option<Way> {
+        let mut state = lock(&self.state);
+        state.open.retain(|connection| !connection.is_closed());
+        // Requests may still be using a shared one.
+        let is_left = |connection: &mut Connection| {
+            connection.way.server != *server && !connection.is_shared()
+        };
+        state
+            .open
+            .extract_if(.., is_left)
+            .for_each(|left| self.peer.gateway.pool.put(&self.peer.client, left));
+        let open = state.open.iter().map(|connection| &connection.way);
+        open.chain(state.unused.as_ref().map(Unused::way))
+            .find(|way| way.server == *server)
+            .cloned()
+    }
+
+    async fn take_open(&self, way: &Way, wish: Wish) -> Option<Connection> {
+        let mut connection = {
+            let open = &mut lock(&self.state).open;
+            let mut suiting = open.iter().filter(|connection| connection.suits(way, wish));
+            if let Some(shared) = suiting.find_map(Connection::shared) {
+                return Some(shared);
+            }
+            // An HTTP/1.1 client has read its last reply, so that connection is about to be free.
+            let is_free = |connection: &Connection| connection.is_ready() || !wish.http2;
+            open.swap_remove(open.iter().position(|it| it.suits(way, wish) && is_free(it))?)
+        };
+        connection.wind_down().await.then_some(connection)
+    }
+
+    fn share(&self, connection: Connection) -> Connection {
+        let mut state = lock(&self.state);
+        state.has_only_http1 = !connection.is_shared();
+        state.open.extend(connection.shared());
+        connection
+    }
+}
+
+impl Unused {
+    fn way(&self) -> &Way {
+        match self {
+            Self::Silent(dialled) => &dialled.way,
+            Self::Pooled(connection) => &connection.way,
+        }
+    }
+}
+
+impl Drop for Upstreams {
+    fn drop(&mut self) {
+        let State { open, unused, .. } = std::mem::take(&mut *lock(&self.state));
+        let pooled =
+            if let Some(Unused::Pooled(connection)) = unused { Some(connection) } else { None };
+        for connection in open.into_iter().chain(pooled) {
+            self.peer.gateway.pool.put(&self.peer.client, connection);
+        }
+    }
+}

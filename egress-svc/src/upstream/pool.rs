@@ -1,0 +1,67 @@
+//! Idle connections to servers, kept for the same caller's next client.
+
+use std::sync::{Arc, Mutex};
+
+use tokio::runtime::Handle;
+use tokio::time::{Instant, sleep_until};
+
+use super::Connection;
+use crate::connections::Client;
+use crate::target::Server;
+use crate::{limits, lock};
+
+#[derive(Default)]
+pub struct Pool {
+    /// The oldest comes first.
+    idle: Mutex<Vec<Idle>>,
+    sweeper: Arc<tokio::sync::Mutex<()>>,
+}
+
+struct Idle {
+    caller: Arc<str>,
+    connection: Connection,
+    until: Instant,
+}
+
+impl Pool {
+    /// One that is still busy is closed.
+    pub fn put(self: &Arc<Self>, client: &Client, mut connection: Connection) {
+        let (true, Ok(runtime)) = (connection.is_ready(), Handle::try_current()) else { return };
+        // An HTTP/2 one may still carry a request of this client's, which must stay within reach.
+        if !connection.is_shared() {
+            client.release(&connection.leash);
+        }
+        connection.is_reused = true;
+        let mut idle = lock(&self.idle);
+        if idle.len() == limits::POOLED {
+            idle.remove(0);
+        }
+        let until = Instant::now() + limits::POOLED_FOR;
+        idle.push(Idle { caller: Arc::clone(&client.caller), connection, until });
+        if let Ok(sweeping) = Arc::clone(&self.sweeper).try_lock_owned() {
+            let pool = Arc::clone(self);
+            runtime.spawn(async move {
+                while let Some(next) = pool.sweep() {
+                    sleep_until(next).await;
+                }
+                drop(sweeping);
+            });
+        }
+    }
+
+    pub fn take(&self, caller: &str, server: &Server) -> Option<Connection> {
+        self.sweep();
+        let mut idle = lock(&self.idle);
+        let found = idle
+            .iter()
+            .rposition(|it| *it.caller == *caller && it.connection.way.server == *server);
+        Some(idle.remove(found?).connection)
+    }
+
+    /// Gives the time at which the next one expires.
+    fn sweep(&self) -> Option<Instant> {
+        let mut idle = lock(&self.idle);
+        idle.retain(|it| it.until > Instant::now() && it.connection.is_ready());
+        idle.first().map(|oldest| oldest.until)
+    }
+}

@@ -1,0 +1,37 @@
+//! `[network] publish`: ports of the host's loopback that lead into the box.
+
+use std::net::{Ipv4Addr, TcpListener};
+use std::os::fd::AsFd;
+
+use bulkhead_config::PublishedPort;
+use bulkhead_sandbox::linux::Enclosure;
+use bulkhead_wire::proto::{PublishSetup, setup};
+
+use super::Brief;
+use super::children::Children;
+use crate::Result;
+use crate::plan::services;
+
+pub(super) fn spawn(
+    enclosure: &Enclosure,
+    brief: &Brief<'_>,
+    children: &mut Children<'_>,
+) -> Result<()> {
+    let published = &brief.config.network.published;
+    let listen = |PublishedPort { host, inside }: &PublishedPort| {
+        TcpListener::bind((Ipv4Addr::LOCALHOST, *host)).map_err(|error| {
+            format!(
+                "`[network] publish` cannot listen on 127.0.0.1:{host}: {error}\n  \
+                 fix: free that port, or name another for the host, as in \"18080:{inside}\""
+            )
+        })
+    };
+    let listeners = published.iter().map(listen).collect::<std::result::Result<Vec<_>, _>>()?;
+    let setup = PublishSetup { ports: published.iter().map(|port| port.inside.into()).collect() };
+    children.spawn(
+        enclosure,
+        &services::publish(brief, enclosure.stage()),
+        setup::Service::Publish(setup),
+        &listeners.iter().map(AsFd::as_fd).collect::<Vec<_>>(),
+    )
+}

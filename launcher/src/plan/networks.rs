@@ -1,0 +1,69 @@
+//! Which callers share a network and a `/tmp`, and whose traffic the gateway takes each network's for.
+
+use std::collections::BTreeMap;
+
+use super::access::{AGENT, SHELL};
+use crate::Result;
+
+/// Each takes several of the descriptors that the gateway is started with.
+const MAX_NETWORKS: usize = 32;
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct Networks {
+    /// For each network, the caller that its traffic has. The first is the shell's.
+    pub identities: Vec<String>,
+    of_caller: BTreeMap<String, usize>,
+}
+
+impl Networks {
+    /// Nothing shares the network, or the name, of a `separate` caller.
+    pub fn new(callers: &[String], separate: &[String]) -> Result<Self> {
+        let is_separate = |caller: &str| separate.iter().any(|name| name == caller);
+        let shared = [AGENT, SHELL].into_iter().find(|caller| !is_separate(caller));
+        let mut networks = Self { identities: Vec::new(), of_caller: BTreeMap::new() };
+        for caller in [SHELL].into_iter().chain(callers.iter().map(String::as_str)) {
+            let identity = shared.filter(|_| !is_separate(caller)).unwrap_or(caller);
+            let known = networks.identities.iter().position(|known| known == identity);
+            networks.of_caller.insert(caller.into(), known.unwrap_or(networks.identities.len()));
+            networks.identities.extend(known.is_none().then(|| identity.into()));
+        }
+        if networks.identities.len() > MAX_NETWORKS {
+            return Err(format!(
+                "the box would need more than {MAX_NETWORKS} networks\n  \
+                 fix: name fewer callers in `secret.holders` and in network rules"
+            )
+            .into());
+        }
+        Ok(networks)
+    }
+
+    /// `None` for a tool that has the host's network.
+    pub fn of(&self, caller: &str) -> Option<usize> {
+        self.of_caller.get(caller).copied()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_separate_caller_has_its_network_and_its_name() {
+        let callers = ["agent", "shell", "tool.a", "tool.b"].map(String::from);
+        for chosen in 0..16 {
+            let separate: Vec<_> = (0..4)
+                .filter(|bit| chosen >> bit & 1 == 1)
+                .map(|bit| callers[bit].clone())
+                .collect();
+            let networks = Networks::new(&callers, &separate).unwrap();
+            let identity = |caller: &String| &networks.identities[networks.of(caller).unwrap()];
+            assert_eq!(networks.of("shell"), Some(0));
+            for name in &separate {
+                let bearers: Vec<_> =
+                    callers.iter().filter(|caller| identity(caller) == name).collect();
+                assert_eq!(bearers, [name]);
+            }
+        }
+        assert_eq!(Networks::new(&callers, &[]).unwrap().identities, ["agent"]);
+    }
+}
