@@ -2,7 +2,7 @@
 
 use rustix::process::Signal;
 
-use crate::harness::{BASH_AGENT, Running, SECRET, Sink, Site, eventually, processes};
+use crate::harness::{BASH_AGENT, Mock, Running, SECRET, Sink, Site, eventually, processes};
 
 macro_rules! recipe {
     ($name:literal) => {
@@ -44,6 +44,7 @@ fn the_recipes_box_starts_as_its_first_lines_say() {
         recipe!("offline-after-sensitive.dw"),
         recipe!("write-budget.dw"),
         recipe!("spending-cap.dw"),
+        recipe!("token-budget.dw"),
         recipe!("protected-git-hooks.dw"),
     ];
     site.write("box.toml", recipe!("box.toml")).policy(&all);
@@ -308,4 +309,20 @@ fn racing_payments_never_overspend_and_refused_ones_spend_nothing() {
     assert_eq!(sink.received("/last")[0].body, br#"{"amount": "1.40"}"#);
     pay(r#"-d '{"amount": 0.01}'"#).says("[policy: daily_spend]");
     assert_eq!(site.shell("curl -s pay.example.com/balance").ok(), "ok");
+}
+
+#[test]
+fn a_token_budget_counts_replies_of_each_kind_and_then_stops_the_next_call() {
+    let recipe = recipe!("token-budget.dw").replace(MODEL, "model.test").replace("2000000", "90");
+    let mut site = site(&recipe, "");
+    let mock = Mock::start(&mut site, &serde_json::json!({ "steps": [] }));
+    site.config(&format!("{BASH_AGENT}{}", mock.tables()));
+    // Each reply of the mock uses 15 tokens.
+    let ran = site.shell(
+        r#"for api in messages chat/completions responses messages; do for stream in true false; do
+             curl -so /dev/null -w '%{http_code} ' -H "x-api-key: $MODEL_KEY" -d "{\"stream\": $stream}" https://model.test/v1/$api
+           done; done"#,
+    );
+    assert_eq!(ran.says("[policy: daily_tokens]").ok(), "200 200 200 200 200 200 403 403 ");
+    assert_eq!(Mock::requests(&site).len(), 6);
 }

@@ -161,3 +161,25 @@ fn a_query_parameter_is_swapped_and_the_others_stay_as_they_are() {
     );
     assert!(!rig.seen().asks.concat().contains("key="));
 }
+
+#[test]
+fn a_redirect_is_handed_back_without_the_secret_and_is_not_followed() {
+    let rig = Rig::replying(format!(
+        "HTTP/1.1 307 Moved\r\nlocation: http://other.test/?key={SECRET}\r\ncontent-length: 0\r\n\r\n"
+    ));
+    let reply = rig.https().request("GET /v1", &[HOST, AUTHORIZED]);
+    assert_eq!(reply.header("location"), Some("http://other.test/?key=[REDACTED]"));
+    assert_eq!(rig.seen().heads.len(), 1);
+}
+
+#[test]
+fn a_grpc_message_keeps_its_length_and_is_passed_on_as_soon_as_it_ends() {
+    let head = STREAM.replacen("\r\n", "\r\ncontent-type: application/grpc\r\n", 1);
+    let rig = Rig::replying(format!("{head}18\r\n\0\0\0\0\x13{SECRET}!\r\n"));
+    let mut client = rig.https();
+    client.send_head("GET /v1", &[HOST, AUTHORIZED]).head().unwrap();
+    assert_eq!(client.chunk().unwrap(), "\0\0\0\0\x13[REDACTED]********!");
+
+    let rig = Rig::replying(format!("{head}6\r\n\x01\0\0\0\x01z\r\n0\r\n\r\n"));
+    assert!(rig.https().send_head("GET /v1", &[HOST, AUTHORIZED]).message().is_none());
+}

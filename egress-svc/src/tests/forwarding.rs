@@ -101,3 +101,48 @@ fn a_reply_that_is_cut_short_does_not_look_whole() {
         assert!(rig.https().send_head(line, &[HOST, AUTHORIZED]).message().is_none());
     }
 }
+
+#[test]
+fn trailers_cross_in_both_directions() {
+    let echo = |head, wire: &mut Wire| {
+        wire.chunk()?;
+        let last = wire.head()?.head;
+        wire.send(STREAM.replacen("\r\n", "\r\ntrailer: x-sum\r\n", 1))
+            .send_chunk("ok")
+            .send(last.replace("sent", SECRET));
+        Some(head)
+    };
+    let rig = Rig::start(echo, Limits::default(), |_| {});
+    let mut client = rig.https();
+    client.send_head(
+        "PUT /v1",
+        &[HOST, AUTHORIZED, "TE: trailers", "Trailer: x-sum", "Transfer-Encoding: chunked"],
+    );
+    client.send_chunk("hi").send("0\r\nx-sum: sent\r\n\r\n").head().unwrap();
+    assert_eq!(client.chunk().unwrap(), "ok");
+    assert_eq!(client.head().unwrap().head, "0\r\nx-sum: [REDACTED]\r\n\r\n");
+}
+
+#[test]
+fn a_stream_in_both_directions_is_not_cut_by_its_record() {
+    for ignores_body_bytes in [true, false] {
+        let echo = |head, wire: &mut Wire| {
+            wire.send(STREAM);
+            while let Some(chunk) = Some(wire.chunk()?).filter(|chunk| !chunk.is_empty()) {
+                wire.send_chunk(&chunk);
+            }
+            wire.send_chunk("");
+            Some(head)
+        };
+        let limits =
+            Limits { body_pause: std::time::Duration::from_millis(50), ..Limits::default() };
+        let rig = Rig::start(echo, limits, |_| {});
+        rig.seen().ignores_body_bytes = ignores_body_bytes;
+        let mut client = rig.https();
+        client.send_head("POST /", &[HOST, "Transfer-Encoding: chunked"]).head().unwrap();
+        for text in ["one", "two", ""] {
+            assert_eq!(client.send_chunk(text).chunk().unwrap(), text);
+        }
+        assert_eq!(rig.outcome().body_bytes, Some(6).filter(|_| !ignores_body_bytes));
+    }
+}

@@ -142,3 +142,14 @@ fn a_malformed_or_oversized_reply_is_a_bad_gateway() {
         assert!(reply.body.starts_with("no reply from api.test:443: "), "{}", reply.body);
     }
 }
+
+#[test]
+fn a_body_that_stops_short_of_its_length_is_given_up() {
+    let rig = Rig::limited(OK, Limits { idle: 5 * BRIEF, ..Limits::default() });
+    let reply = rig
+        .proxy()
+        .send("PUT http://api.test/ HTTP/1.1\r\nContent-Length: 9\r\n\r\nhalf")
+        .message()
+        .unwrap();
+    assert!(reply.status() == 502 && reply.body.ends_with("has stalled"), "{reply:?}");
+}

@@ -4,6 +4,10 @@
 mod credentials;
 mod decisions;
 mod forwarding;
+mod http2;
 mod limits;
 pub mod rig;
+mod upstreams;
+mod usage;
+mod websockets;
 mod wire;

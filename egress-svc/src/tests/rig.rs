@@ -77,8 +77,9 @@ pub struct Rig {
     seen: Arc<Mutex<Seen>>,
     requests: Receiver<Message>,
     outcomes: Receiver<Outcome>,
-    port: u16,
-    client: Arc<ClientConfig>,
+    pub port: u16,
+    pub server_port: u16,
+    pub client: Arc<ClientConfig>,
     _control: Link,
     _folder: tempfile::TempDir,
 }
@@ -161,7 +162,16 @@ impl Rig {
         thread::spawn(move || crate::serve(launch, limits).unwrap());
         control.receive::<Started>().unwrap();
         let client = ours.trusted();
-        Self { seen, requests, outcomes, port, client, _control: control, _folder: folder }
+        Self {
+            seen,
+            requests,
+            outcomes,
+            port,
+            server_port,
+            client,
+            _control: control,
+            _folder: folder,
+        }
     }
 
     pub fn seen(&self) -> std::sync::MutexGuard<'_, Seen> {
@@ -208,7 +218,8 @@ fn start_server(
     seen: &Arc<Mutex<Seen>>,
 ) -> (u16, Receiver<Message>) {
     let authority = Authority::new(&ca.certificate_pem, &ca.key_pem).unwrap();
-    let tls = authority.serving("api.test", std::time::SystemTime::now()).unwrap();
+    let mut tls = authority.serving("api.test", std::time::SystemTime::now()).unwrap();
+    Arc::make_mut(&mut tls).alpn_protocols.clear();
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = listener.local_addr().unwrap().port();
     let ((answered, requests), seen) = (mpsc::channel(), Arc::clone(seen));

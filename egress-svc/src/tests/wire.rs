@@ -66,9 +66,12 @@ impl Wire {
     }
 
     pub fn text(&mut self, length: usize) -> Option<String> {
+        Some(String::from_utf8(self.bytes(length)?).unwrap())
+    }
+
+    pub fn bytes(&mut self, length: usize) -> Option<Vec<u8>> {
         let mut bytes = vec![0; length];
-        self.0.read_exact(&mut bytes).ok()?;
-        Some(String::from_utf8(bytes).unwrap())
+        self.0.read_exact(&mut bytes).ok().map(|()| bytes)
     }
 
     pub fn with_body(&mut self, mut message: Message) -> Option<Message> {

@@ -1,0 +1,144 @@
+//! Token counts, as each provider reports them.
+
+use std::sync::{Arc, Barrier};
+
+use aws_smithy_eventstream::frame::write_message_to;
+use aws_smithy_types::event_stream;
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use http::HeaderMap;
+
+use super::rig::*;
+use crate::usage::Reader;
+
+const EVENTS: &str =
+    "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n";
+const START: &str = r#"{"type":"message_start","message":{"usage":{"input_tokens":3,"cache_read_input_tokens":4,"output_tokens":1}}}"#;
+const TEXT: &str =
+    r#"{"type":"content_block_delta","delta":{"type":"text_delta","text":"sixteen bytes..."}}"#;
+const COUNT: &str =
+    r#"{"type":"message_delta","delta":{"stop_reason":"end_turn"},"usage":{"output_tokens":9}}"#;
+const STOP: &str = r#"{"type":"message_stop"}"#;
+
+fn events(documents: &[&str]) -> String {
+    documents.iter().map(|document| format!("event: any\r\ndata: {document}\r\n\r\n")).collect()
+}
+
+fn aws_events(documents: &[&str]) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    for document in documents {
+        write_message_to(&event_stream::Message::new(document.to_string()), &mut bytes).unwrap();
+    }
+    bytes
+}
+
+/// For a request of 40 bytes. Also says whether the reply announced its end.
+fn read(headers: &[(&'static str, &str)], body: &[u8]) -> (Option<u64>, Option<u64>, bool) {
+    let headers: HeaderMap = headers
+        .iter()
+        .map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()))
+        .collect();
+    let mut reader = Reader::new(&headers, 40).unwrap();
+    let is_complete = body.chunks(3).fold(false, |_, chunk| reader.read(chunk));
+    (reader.usage().input_tokens, reader.usage().output_tokens, is_complete)
+}
+
+#[test]
+fn each_provider_is_read_whole_and_streamed() {
+    let json = [("content-type", "application/json; charset=utf-8")];
+    for document in [
+        r#"{"usage":{"input_tokens":3,"cache_creation_input_tokens":4,"output_tokens":9}}"#,
+        r#"{"choices":[{}],"usage":{"prompt_tokens":7,"completion_tokens":9,"prompt_tokens_details":{"cached_tokens":4}}}"#,
+        r#"{"output":{"message":{"usage":{"inputTokens":99}}},"usage":{"inputTokens":7,"outputTokens":9}}"#,
+    ] {
+        assert_eq!(read(&json, document.as_bytes()), (Some(7), Some(9), false), "{document}");
+    }
+    let invoked =
+        [("x-amzn-bedrock-input-token-count", "7"), ("x-amzn-bedrock-output-token-count", "9")];
+    assert_eq!(read(&invoked, b"any"), (Some(7), Some(9), false));
+    for document in [r#"{"message":"none"}"#, "[1, 2]", r#"{"usage":{"input_tokens":-5}}"#, "{"] {
+        assert_eq!(read(&json, document.as_bytes()), (None, None, false), "{document}");
+    }
+
+    for stream in [
+        &[START, TEXT, COUNT, STOP][..],
+        &[
+            r#"{"choices":[{"delta":{"content":"Hi"}}],"usage":null}"#,
+            r#"{"usage":{"prompt_tokens":7,"completion_tokens":9}}"#,
+            "[DONE]",
+        ],
+        &[
+            r#"{"delta":"Hi"}"#,
+            r#"{"type":"response.completed","response":{"usage":{"input_tokens":7,"output_tokens":9}}}"#,
+        ],
+    ] {
+        assert_eq!(
+            read(&[("content-type", "text/event-stream")], events(stream).as_bytes()),
+            (Some(7), Some(9), true)
+        );
+    }
+    let metrics = r#"{"type":"message_stop","amazon-bedrock-invocationMetrics":{"inputTokenCount":7,"outputTokenCount":9}}"#;
+    let wrapped =
+        [TEXT, metrics].map(|event| format!(r#"{{"bytes":"{}"}}"#, STANDARD.encode(event)));
+    for stream in [
+        [&*wrapped[0], &*wrapped[1]],
+        [r#"{"delta":{"text":"Hi"}}"#, r#"{"usage":{"inputTokens":7,"outputTokens":9}}"#],
+    ] {
+        let headers = [("content-type", "application/vnd.amazon.eventstream")];
+        assert_eq!(read(&headers, &aws_events(&stream)), (Some(7), Some(9), true));
+    }
+}
+
+#[test]
+fn a_stream_without_its_counts_is_estimated() {
+    let headers = [("content-type", "text/event-stream")];
+    assert_eq!(read(&headers, events(&[START, TEXT, TEXT]).as_bytes()), (Some(7), Some(8), false));
+    let chat = [r#"{"choices":[{"delta":{"role":"assistant","content":"Hello"}}]}"#, "[DONE]"];
+    assert_eq!(read(&headers, events(&chat).as_bytes()), (Some(10), Some(2), true));
+}
+
+/// Its server stops between the text and the counts until the test lets it go on.
+fn model() -> (Rig, Arc<Barrier>) {
+    let step = Arc::new(Barrier::new(2));
+    let waiting = Arc::clone(&step);
+    let stream = move |head, wire: &mut Wire| {
+        wire.send(EVENTS).send_chunk(&events(&[START, TEXT]));
+        waiting.wait();
+        wire.send_chunk(&events(&[COUNT, STOP]));
+        Some(head)
+    };
+    let rig = Rig::start(stream, Limits::default(), |_| {});
+    rig.seen().awaits_usage = true;
+    (rig, step)
+}
+
+#[test]
+fn the_text_streams_and_the_last_event_waits_for_the_record() {
+    for is_recorded in [true, false] {
+        let (rig, step) = model();
+        rig.seen().refuses_outcomes = !is_recorded;
+        let mut client = rig.https();
+        client.send_head("POST /public", &[HOST, "Accept-Encoding: gzip"]).head().unwrap();
+        assert!(client.chunk().unwrap().contains(TEXT));
+        step.wait();
+        assert_eq!(client.chunk().is_some(), is_recorded);
+        assert_eq!(rig.received().header("accept-encoding"), Some("identity"));
+        if is_recorded {
+            let outcome = rig.outcome();
+            assert_eq!(
+                (outcome.status, outcome.input_tokens, outcome.output_tokens),
+                (Some(200), Some(7), Some(9))
+            );
+        }
+    }
+}
+
+#[test]
+fn a_client_that_hangs_up_early_still_spends() {
+    let (rig, _never) = model();
+    let mut client = rig.https();
+    client.send_head("POST /public", &[HOST]).head().and_then(|_| client.chunk()).unwrap();
+    drop(client);
+    let outcome = rig.outcome();
+    assert_eq!((outcome.input_tokens, outcome.output_tokens), (Some(7), Some(4)));
+}
