@@ -14,6 +14,7 @@ use http::request::Parts;
 use ring::digest::{SHA256, digest};
 
 use super::placement::rewrite_query;
+use crate::headers::percent_encoded;
 use crate::refusal::Gate;
 use crate::scrub::Scrubber;
 use crate::{BoxError, limits};
@@ -113,6 +114,16 @@ impl Signer {
 
         let mut settings = SigningSettings::default();
         if self.scope.is_s3() {
+            // S3 checks the signature against its own spelling of the key, which escapes more than a URL must.
+            let between_escapes =
+                |part: &str| part.split('%').map(percent_encoded).collect::<Vec<_>>().join("%");
+            let path =
+                head.uri.path().split('/').map(between_escapes).collect::<Vec<_>>().join("/");
+            head.uri = head
+                .uri
+                .query()
+                .map_or(path.clone(), |query| format!("{path}?{query}"))
+                .try_into()?;
             settings.percent_encoding_mode = PercentEncodingMode::Single;
             settings.uri_path_normalization_mode = UriPathNormalizationMode::Disabled;
         }
