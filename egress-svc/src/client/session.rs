@@ -3,8 +3,9 @@
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 
+use http::header::{CONNECTION, EXPECT, HeaderValue};
 use http::{Method, Request, Response, Version};
-use hyper::body::Incoming;
+use hyper::body::{Body, Incoming};
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -92,15 +93,24 @@ impl Session {
         request: Request<Incoming>,
     ) -> Result<Response<ReplyBody>, &'static str> {
         let (version, is_grpc) = (request.version(), headers::is_grpc(request.headers()));
-        let refusal = match self.handle(request).await {
-            Ok(response) => return Ok(response),
+        // hyper says "go on" only for a body. Botocore, left waiting for that, misreads the next reply.
+        let is_left_waiting = version == Version::HTTP_11
+            && headers::lists(request.headers(), &EXPECT, "100-continue")
+            && request.body().is_end_stream();
+        let mut response = match self.handle(request).await {
+            Ok(response) => response,
             Err(Refusal::Stale(_)) if version != Version::HTTP_2 => {
                 return Err("the server closed a kept-alive connection");
             }
-            Err(refusal) => refusal,
+            Err(refusal) => {
+                self.peer.explain(&refusal).await;
+                refusal.into_response(is_grpc)
+            }
         };
-        self.peer.explain(&refusal).await;
-        Ok(refusal.into_response(is_grpc))
+        if is_left_waiting {
+            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        }
+        Ok(response)
     }
 
     async fn handle(&self, request: Request<Incoming>) -> Result<Response<ReplyBody>, Refusal> {

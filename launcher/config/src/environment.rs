@@ -28,7 +28,8 @@ const CERTIFICATE: &[&str] = &[
 ];
 
 /// These do too, unless the table sets them: Strands Box lets it.
-const CERTIFICATE_BY_DEFAULT: &[&str] = &["CARGO_HTTP_CAINFO", "CURL_CA_BUNDLE", "PIP_CERT"];
+const CERTIFICATE_BY_DEFAULT: &[&str] =
+    &["CARGO_HTTP_CAINFO", "CURL_CA_BUNDLE", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", "PIP_CERT"];
 
 /// Each makes a runtime load code before the program's own.
 #[rustfmt::skip]
