@@ -38,7 +38,8 @@ lint: target/linters
 	target/linters/bin/ruff check
 	target/linters/bin/ruff format --check
 	target/linters/bin/mypy
-	target/linters/bin/shellcheck .ci/run scripts/prerequisites tests/as-user tests/agents/install tests/bench/*.sh
+	target/linters/bin/shellcheck .ci/run scripts/prerequisites tests/as-user tests/agents/install tests/bench/*.sh \
+		tests/fixtures/clients/*.sh
 
 target/linters: scripts/linters.txt
 	@scripts/prerequisites lint

@@ -1,18 +1,14 @@
 //! Unmodified agents against the mock model. `make test-agents` installs them and runs this.
 
-use std::path::Path;
-
 use serde_json::{Value, json};
 
-use crate::harness::{EXEC, KEY, Mock, NO_DELETES, NO_ENV, READ, SECRET, Site, WRITE, folder};
+use crate::harness::{
+    EXEC, KEY, Mock, NO_DELETES, NO_ENV, READ, SECRET, Site, WRITE, agents_folder, node_folder,
+};
 
 #[test]
 fn pi_does_its_work_and_meets_the_rules() {
-    let agents =
-        folder("E2E_AGENTS", || Path::new(env!("CARGO_MANIFEST_DIR")).join("target/agents"));
-    let node = folder("E2E_NODE", || {
-        agents.join("bin/node").canonicalize().unwrap().ancestors().nth(2).unwrap().into()
-    });
+    let (agents, node) = (agents_folder(), node_folder());
     let bash = |command: &str| json!({ "name": "bash", "input": { "command": command } });
     let read = |path: &str| json!({ "name": "read", "input": { "path": path } });
     let edit = |path: &str, old: &str, new: &str| json!({ "name": "edit", "input": { "path": path, "edits": [{ "oldText": old, "newText": new }] } });

@@ -3,6 +3,7 @@
 
 #[cfg(feature = "agents")]
 mod agents;
+mod clients;
 mod commands;
 mod confinement;
 mod corpus;

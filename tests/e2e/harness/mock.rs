@@ -1,9 +1,8 @@
 //! The mock model, serving HTTPS as `model.test` and `other.test` on a loopback port.
 
-use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
 use serde_json::Value;
 
-use super::{Running, Site, eventually};
+use super::{Running, Site, certify, eventually};
 
 /// The operator's key, which only the gateway and the mock may see.
 pub const KEY: &str = "sk-fake-operator-9c27e1";
@@ -15,17 +14,7 @@ pub struct Mock {
 
 impl Mock {
     pub fn start(site: &mut Site, script: &Value) -> Self {
-        let mut root = CertificateParams::default();
-        root.distinguished_name.push(DnType::CommonName, "Test root");
-        root.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        let (root_key, key) = (KeyPair::generate().unwrap(), KeyPair::generate().unwrap());
-        site.write("mock/root.pem", &root.self_signed(&root_key).unwrap().pem());
-        let leaf = CertificateParams::new(["model.test".into(), "other.test".into()]).unwrap();
-        site.write(
-            "mock/cert.pem",
-            &leaf.signed_by(&key, &Issuer::new(root, root_key)).unwrap().pem(),
-        );
-        site.write("mock/key.pem", &key.serialize_pem());
+        certify(site, "mock", &["model.test", "other.test"]);
         site.write("mock/script.json", &script.to_string());
         site.write("mock/model.py", include_str!("../../fixtures/mock_model.py"));
 

@@ -1,5 +1,6 @@
 //! A throwaway home with a project, a config and a policy, and ways to run a box in it.
 
+mod certificate;
 mod mock;
 pub mod processes;
 mod running;
@@ -10,6 +11,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+pub use certificate::certify;
 pub use mock::{KEY, Mock};
 pub use running::{Collector, PATIENCE, Ran, Running, eventually};
 use serde_json::Value;
@@ -51,6 +53,20 @@ pub fn folder(variable: &str, usual: impl FnOnce() -> PathBuf) -> PathBuf {
 pub fn binary() -> PathBuf {
     folder("E2E_BINARIES", || Path::new(env!("CARGO_BIN_EXE_bulkhead")).with_file_name(""))
         .join("bulkhead")
+}
+
+/// Where `tests/agents/install` has put the agents.
+#[cfg(feature = "agents")]
+pub fn agents_folder() -> PathBuf {
+    folder("E2E_AGENTS", || Path::new(env!("CARGO_MANIFEST_DIR")).join("target/agents"))
+}
+
+/// The installation of Node that it chose, which holds `bin/node` and `bin/npm`.
+#[cfg(feature = "agents")]
+pub fn node_folder() -> PathBuf {
+    folder("E2E_NODE", || {
+        agents_folder().join("bin/node").canonicalize().unwrap().ancestors().nth(2).unwrap().into()
+    })
 }
 
 /// A rule that stops a program, whichever action it raises.

@@ -1,0 +1,51 @@
+//! pip and requests.
+
+use super::{DENIED, NO_ADMIN_TEXT, NO_PROXY, denial, web_site};
+
+#[test]
+fn requests_works_with_and_without_the_proxy_variables() {
+    let (site, web) = web_site("");
+    site.write("project/client.py", include_str!("../../fixtures/clients/use_requests.py"));
+    for start in ["", NO_PROXY] {
+        for origin in ["https://api.test", "http://api.test"] {
+            let ran = site.shell(&format!("{start} python3 client.py {origin}"));
+            assert_eq!(
+                ran.says(NO_ADMIN_TEXT).ok(),
+                "high\n210000\nmoved\n403 refused\nstill open\n"
+            );
+        }
+        site.shell(&format!("{start} python3 client.py https://{DENIED}"))
+            .exits(1)
+            .says(&denial(443));
+    }
+    assert_eq!(web.header("host"), ["api.test"; 20]);
+    assert!(!web.paths().contains(&"/admin".into()));
+}
+
+#[test]
+fn pip_installs_from_an_index() {
+    let (site, web) = web_site("");
+    site.write("wheel/tides.py", "HIGH = 6\n")
+        .write(
+            "wheel/tides-1.0.dist-info/METADATA",
+            "Metadata-Version: 2.1\nName: tides\nVersion: 1.0\n",
+        )
+        .write("wheel/tides-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        .write("wheel/tides-1.0.dist-info/RECORD", "");
+    site.outside(
+        "cd ../wheel; index=../servers/files/tides; mkdir -p $index
+         python3 -m zipfile -c $index/tides-1.0-py3-none-any.whl *",
+    )
+    .ok();
+    let install = |host: &str| {
+        site.shell(&format!(
+            "export PIP_CONFIG_FILE=/dev/null PIP_DISABLE_PIP_VERSION_CHECK=1
+             python3 -m pip install -q --retries 0 --target vendor --index-url https://{host}/files tides &&
+             cd vendor && python3 -c 'import tides; print(tides.HIGH)'"
+        ))
+    };
+    install(DENIED).exits(1).says(&denial(443));
+    web.assert_untouched();
+    assert_eq!(install("api.test").ok(), "6\n");
+    assert_eq!(web.paths(), ["/files/tides/", "/files/tides/tides-1.0-py3-none-any.whl"]);
+}
