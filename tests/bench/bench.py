@@ -32,7 +32,12 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--runs", type=int, help="timed runs of each side, for every row"
     )
+    parser.add_argument(
+        "--mebibytes", type=int, default=1024, help="the size of each HTTPS transfer"
+    )
     arguments = parser.parse_args()
+    if arguments.mebibytes < 1:
+        parser.error("--mebibytes must be at least 1")
     if arguments.runs is not None and arguments.runs < 1:
         parser.error("--runs must be at least 1")
     if not (arguments.bin / "bulkhead").is_file():
@@ -42,19 +47,26 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def measure_row(row: Row, bulkhead: Path, runs: int) -> tuple[str, ...]:
+def measure_row(
+    row: Row, bulkhead: Path, runs: int, mebibytes: int
+) -> tuple[tuple[str, ...], str]:
+    """The cells of the row, and its lines for under the table."""
     print(f"measuring {row.key}: {runs} runs of each side", file=sys.stderr)
     with tempfile.TemporaryDirectory(prefix="bulkhead-bench-") as folder:
-        site = Site(bulkhead, Path(folder).resolve())
+        site = Site(bulkhead, Path(folder).resolve(), mebibytes)
         with row.set_up(site) as pair:
             ours, theirs = compare(pair, runs)
-    return (
+            remark = (
+                f"\n- {row.title}: {pair.remark(ours, theirs)}" if pair.remark else ""
+            )
+    cells = (
         row.title,
         str(ours),
         row.peer,
         str(theirs),
         f"{ours.median / theirs.median:.1f}x",
     )
+    return cells, remark
 
 
 def markdown(rows: list[tuple[str, ...]]) -> str:
@@ -72,11 +84,14 @@ def main() -> None:
     load = os.getloadavg()[0]
     try:
         rows = [
-            measure_row(row, bulkhead, arguments.runs or row.runs) for row in chosen
+            measure_row(row, bulkhead, arguments.runs or row.runs, arguments.mebibytes)
+            for row in chosen
         ]
     except BenchError as error:
         sys.exit(f"bench: {error}")
-    print(markdown(rows))
+    print(markdown([cells for cells, _ in rows]))
+    if remarks := "".join(remark for _, remark in rows):
+        print(remarks)
     print(
         f"\nMedians, with the middle half of the runs in brackets. {platform.machine()}, "
         f"{os.cpu_count()} cores, load {load:.1f} at the start."

@@ -36,6 +36,9 @@ class Pair:
     ours: Callable[[], Sample]
     theirs: Callable[[], Sample]
     expected: Sequence[str]
+    warm_up_runs: int = WARM_UP_RUNS
+    # A line under the table, made from the two timings while the box still runs.
+    remark: Callable[["Timing", "Timing"], str] | None = None
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ def compare(pair: Pair, runs: int) -> tuple[Timing, Timing]:
     theirs: list[float] = []
     sides = [("Bulkhead", pair.ours, ours), ("the peer", pair.theirs, theirs)]
     expected = sorted(pair.expected)
-    for _ in range(WARM_UP_RUNS + runs):
+    for _ in range(pair.warm_up_runs + runs):
         for name, run, times in sides:
             sample = run()
             if sample.status != 0 or sorted(sample.output.splitlines()) != expected:
@@ -73,7 +76,7 @@ def compare(pair: Pair, runs: int) -> tuple[Timing, Timing]:
                 )
             times.append(sample.seconds)
         sides.reverse()
-    return Timing.of(ours[WARM_UP_RUNS:]), Timing.of(theirs[WARM_UP_RUNS:])
+    return Timing.of(ours[pair.warm_up_runs :]), Timing.of(theirs[pair.warm_up_runs :])
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from measure import BenchError, Pair, Sample, require
 from site_under_test import Site
+from transfers import Transfer
 
 FILES = 5000
 FILES_PER_FOLDER = 50
@@ -125,9 +126,25 @@ def write_tree(site: Site) -> list[str]:
     return names
 
 
+def transfer(key: str, title: str, version: str, options: str, path: str) -> Row:
+    set_up = Transfer(version, options, path).set_up
+    return Row(key, f"{title}, HTTP/{version}", "direct", 3, set_up)
+
+
+DOWN = "-o /dev/null -w '%{size_download}'"
+UP = "-T ../files/big"
+CHUNKED = "-T - <../files/big"
+# nghttpd does not say how much it has read.
+SENT = "-w '%{size_upload}'"
+
 ROWS = [
     Row("start", "Start to exit of `true`", "bubblewrap", 50, box_start),
     Row("command", "`bash -c 'cat small-file'`", "plain bash", 300, small_command),
     Row("git", f"`git status`, {FILES:,} files", "native", 30, git_status),
     Row("grep", f"`grep -r`, {FILES:,} files", "native", 15, recursive_grep),
+    transfer("down", "Download", "1.1", DOWN, "/files/big"),
+    transfer("up", "Upload", "1.1", UP, "/count"),
+    transfer("chunked", "Chunked upload", "1.1", CHUNKED, "/count"),
+    transfer("down2", "Download", "2", DOWN, "/files/big"),
+    transfer("up2", "Upload", "2", f"{UP} {SENT}", "/files/empty"),
 ]

@@ -33,11 +33,28 @@ class Worker:
             output = replies.read(length).decode(errors="replace")
         return Sample(microseconds / 1e6, status, output)
 
+    def peak_mebibytes(self, service: str) -> float:
+        """The most memory that a service of this worker's box has had resident (`VmHWM`)."""
+        statuses = {}
+        for folder in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                lines = (folder / "status").read_text().splitlines()
+                statuses[int(folder.name)] = dict(line.split(":", 1) for line in lines)
+        family = [self.process.pid]
+        for pid in family:
+            if Path(f"/proc/{pid}/cmdline").read_text().split("\0")[0] == service:
+                return int(statuses[pid]["VmHWM"].split()[0]) / 1024
+            family += [
+                child for child, its in statuses.items() if int(its["PPid"]) == pid
+            ]
+        raise BenchError(f"the box has no {service}")
+
 
 class Site:
-    def __init__(self, bulkhead: Path, home: Path) -> None:
+    def __init__(self, bulkhead: Path, home: Path, mebibytes: int) -> None:
         self.bulkhead = bulkhead
         self.home = home
+        self.mebibytes = mebibytes
         self.project = home / "project"
         self.native_project = home / "native"
         self.environment = {"HOME": str(home), "PATH": "/usr/bin:/bin"}
@@ -46,10 +63,10 @@ class Site:
         for name in ("policy.dw", "worker.sh"):
             shutil.copy(HERE / name, home)
 
-    def configure(self, agent: Sequence[str]) -> None:
+    def configure(self, agent: Sequence[str], more: str = "") -> None:
         (self.home / "box.toml").write_text(
             'name = "bench"\npolicy = "policy.dw"\n'
-            f'[agent]\nworkspace = "project"\ncommand = {json.dumps(agent)}\n'
+            f'[agent]\nworkspace = "project"\ncommand = {json.dumps(agent)}\n{more}'
         )
 
     def verb(self, verb: str, *arguments: str) -> list[str]:
@@ -73,9 +90,9 @@ class Site:
         return sample.output
 
     @contextmanager
-    def workers(self) -> Iterator[tuple[Worker, Worker]]:
-        """One worker as the agent of a running box, and one outside."""
-        self.configure(["./worker.sh"])
+    def workers(self, more: str = "") -> Iterator[tuple[Worker, Worker]]:
+        """One worker as the agent of a running box, and one outside. `more` ends the config."""
+        self.configure(["./worker.sh"], more)
         with (
             self._worker(self.verb("run"), self.home) as boxed,
             self._worker([str(self.home / "worker.sh")], self.native_project) as native,
