@@ -65,11 +65,12 @@ fn a_refused_method_is_permission_denied_and_leaves_the_channel_working() {
 }
 
 #[test]
-fn an_echoed_secret_is_redacted_in_metadata_and_trailers() {
+fn an_echoed_secret_is_redacted_in_metadata_messages_and_trailers() {
     let (site, server) = grpc_site(CREDENTIAL);
+    // Stars keep the length that a message begins with.
     assert_eq!(
-        site.shell(&format!("{TLS} Reflect")).ok(),
-        "[REDACTED] UNAUTHENTICATED <[REDACTED]>\n"
+        site.shell(&format!("{TLS} Reflect")).ok().replace('*', ""),
+        "[REDACTED] <[REDACTED]> UNAUTHENTICATED <[REDACTED]>\n"
     );
     assert_eq!(server.header("x-api-key"), [KEY]);
 }

@@ -86,6 +86,7 @@ fn no_reply_file_environment_or_log_holds_a_secret() {
         {
             assert!(seen.contains(sign), "the dump of the {sandbox} lacks {sign:?}");
         }
+        assert_eq!(seen.contains("Tides\n"), sandbox != "tool", "the project in the {sandbox}");
         assert_clean(sandbox, &seen);
     }
 
