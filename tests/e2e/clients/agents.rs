@@ -52,9 +52,9 @@ fn publish(site: &Site) {
     let packed =
         site.outside("cd ../servers; mkdir files; tar cz package | tee files/tides.tgz | sha1sum");
     let mut version = manifest;
-    version["dist"] =
-        json!({ "tarball": "https://api.test/files/tides.tgz", "shasum": packed.ok()[..40] });
-    let listing = json!({ "name": "@sea/tides", "dist-tags": { "latest": "1.0.0" }, "versions": { "1.0.0": version } });
+    let digest = &packed.ok()[..40];
+    version["dist"] = json!({ "tarball": "https://api.test/files/tides.tgz", "shasum": digest });
+    let listing = json!({ "name": "@sea/tides", "versions": { "1.0.0": version } });
     site.write("servers/files/@sea/tides", &listing.to_string());
 }
 

@@ -72,7 +72,8 @@ fn parallel_http2_streams_reach_an_http1_server() {
     }
     let ran = site.shell(
         r"curl --no-progress-meter --http2 --parallel -w '%{http_version} %{http_code}\n' \
-            -o 'got/#1' --create-dirs 'https://api.test/files/[1-40]' -o /dev/null https://api.test/admin | sort",
+            -o 'got/#1' --create-dirs 'https://api.test/files/[1-40]' \
+            -o /dev/null https://api.test/admin | sort",
     );
     assert_eq!(ran.ok(), "2 200\n".repeat(40) + "2 403\n");
     site.outside("diff -r got ../servers/files").ok();
