@@ -1,4 +1,4 @@
-.PHONY: bench build demo install lint test test-agents
+.PHONY: bench build demo fuzz install lint test test-agents
 
 E2E := cargo test --locked --workspace --features agents --test e2e
 # Root runs the end-to-end tests a second time, as an ordinary user.
@@ -30,6 +30,15 @@ bench:
 	@scripts/prerequisites build bench
 	cargo build --locked --release
 	python3 tests/bench/bench.py --bin target/release
+
+FUZZ_SECONDS ?= 300
+fuzz:
+	@scripts/prerequisites build
+	cargo install --locked --root target/fuzz --version 0.13.2 cargo-fuzz
+	mkdir -p target/fuzz/corpus
+	cp Cargo.lock tests/fuzz
+	target/fuzz/bin/cargo-fuzz run --fuzz-dir tests/fuzz --target-dir target/fuzz --sanitizer none \
+		gateway target/fuzz/corpus -- -max_total_time=$(FUZZ_SECONDS) -max_len=600
 
 lint: target/linters
 	@scripts/prerequisites build

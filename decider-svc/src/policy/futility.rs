@@ -68,9 +68,6 @@ pub fn of_text(field: &str, text: &Text, actions: &[Action]) -> Option<Futility>
         {
             ("a path has no `.` or `..` in it", "write the path that it leads to")
         }
-        "caller" if is_network && !text.is_pattern() && first != "agent" => {
-            ("all traffic has the caller \"agent\"", "remove the condition")
-        }
         "host" if has(char::is_ascii_uppercase) || has(|c| *c == '/') => {
             ("a host is lowercase, with no scheme or path", "write it as \"api.example.com\"")
         }

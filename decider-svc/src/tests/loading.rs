@@ -146,7 +146,6 @@ fn a_doubtful_rule_loads_with_one_warning() {
         ),
         (forbid("net:connect", r#"context.input.host == "*.a.test""#), "only after `like`"),
         (forbid("net:connect", r#"context.input.host == "a.test:443""#), "has no port"),
-        (forbid("net:connect", r#"context.input.caller == "shell""#), "all traffic"),
         (forbid("http:request", r#"context.input.path == "~/a""#), "a URL's path"),
         (forbid("fs:read", r#"context.input.path like "~/a/../*""#), "no `.` or `..`"),
         (

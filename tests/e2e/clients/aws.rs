@@ -82,7 +82,9 @@ fn curl_is_accepted_without_signing_anything() {
         for (options, host, target, scope, length) in cases {
             let answer =
                 running.ask(&format!("curl -sSi {version} {options} 'https://{host}{target}'"));
-            let verified = format!("etag: {scope} {target} {length}\r\n");
+            // A key is sent as S3 spells it when it checks a signature.
+            let sent = target.replace("year=2026/report(1)", "year%3D2026/report%281%29");
+            let verified = format!("etag: {scope} {sent} {length}\r\n");
             assert!(answer.contains(&verified), "{version} {options} {target}: {answer}");
         }
     }

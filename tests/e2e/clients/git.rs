@@ -86,6 +86,30 @@ fn a_rule_stops_the_push_and_leaves_the_clone() {
     assert_eq!(commits(&site), "First\n");
 }
 
+#[test]
+fn the_example_gives_the_login_to_git_alone_and_a_push_needs_the_tests() {
+    let (site, server) = https_site("");
+    let here = |text: &str| {
+        text.replace("github.com", "git.test").replace("/me/", "/").replace("GITHUB_", "GIT_")
+    };
+    let network = format!("[network]{}", site.read("box.toml").split_once("[network]").unwrap().1);
+    site.write(
+        "box.toml",
+        &(here(include_str!("../../../examples/git-credential/box.toml")) + &network),
+    );
+    site.policy(&[&here(include_str!("../../../examples/git-credential/policy.dw"))]);
+    site.write("project/Makefile", "test:\n\t@true\n");
+
+    site.shell("curl -s https://git.test/tides.git/info/refs").says("does not name this caller");
+    assert!(server.paths().is_empty());
+    site.shell(&clone_and_push("https://git.test/tides.git"))
+        .exits(1)
+        .says("[policy: push_needs_tests]");
+    assert_eq!(commits(&site), "First\n");
+    site.shell("make test && git -C work push").never_shows(LOGIN).ok();
+    assert_eq!(commits(&site), "Second\nFirst\n");
+}
+
 /// In namespaces of its own, sshd is an ordinary user named `git`, and knows none of the host's accounts.
 const SSHD: &str = r#"set -e
 ssh-keygen -qN '' -t ed25519 -f host; ssh-keygen -qN '' -t ed25519 -f ../project/identity
