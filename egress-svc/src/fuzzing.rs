@@ -11,7 +11,7 @@ use http::{HeaderMap, Request};
 use memchr::memmem;
 
 use crate::client::dns::Names;
-use crate::credential::sigv4::Scope;
+use crate::credential::sigv4::{Scope, Signer};
 use crate::exchange::websocket::Frames;
 use crate::fields::Field;
 use crate::framing::{Framing, Kind};
@@ -24,7 +24,7 @@ const SECRET: &str = "k/y+9";
 type Check = fn(&[u8], usize);
 
 /// Each with samples that it accepts.
-const TARGETS: [(Check, &[&[u8]]); 8] = [
+const TARGETS: [(Check, &[&[u8]]); 9] = [
     (destinations, &[b"*.API.test:8443/v1/../%41/*/x", b"/a/./%2e%2E/b;c", b"[::ffff:1.2.3.4]:80"]),
     (fields, &[br#"{"a":{"b":"12.50"},"c":[1,{"a":2}]}"#, b"x=1&a=12.5&y=%41"]),
     (dns, &[b"\0\x07\x01\0\0\x01\0\0\0\0\0\0\x03api\x04test\0\0\x01\0\x01"]),
@@ -38,6 +38,7 @@ const TARGETS: [(Check, &[&[u8]]); 8] = [
             br#"{"choices":[],"usage":{"prompt_tokens":1,"completion_tokens":2}}"#,
         ],
     ),
+    (signing, &[b"/a%2Fb/(c)?x=1,2&X-Amz-Date=3&e=%20+"]),
     (aws_scope, &[b"b.s3-eu-west-1.amazonaws.com\nCredential=K/20260101/eu-west-1/s3/aws4_request,"]),
 ];
 
@@ -177,6 +178,27 @@ fn aws_scope(input: &[u8], _: usize) {
                 .all(|byte| byte.is_ascii_graphic() && !b"/,".contains(&byte))
         );
     }
+}
+
+/// The input is a URL's path and query, whose last byte is repeated up to the size of a head.
+fn signing(input: &[u8], chunk: usize) {
+    let padding = input.last().map(|byte| vec![*byte; if chunk > 250 { chunk << 7 } else { 0 }]);
+    for host in ["s3.amazonaws.com", "sts.amazonaws.com"] {
+        let request = Request::get([input, padding.as_deref().unwrap_or_default()].concat())
+            .header("host", host);
+        let Ok((mut head, ())) = request.body(()).map(Request::into_parts) else { return };
+        if canonical_path(head.uri.path()).is_ok()
+            && let Ok(signer) = Signer::new(Default::default(), host, &head)
+            && signer.sign(&mut head, std::time::SystemTime::now()).is_ok()
+        {
+            assert!(head.headers.contains_key("authorization"));
+        }
+    }
+}
+
+#[test]
+fn a_url_too_long_to_sign_is_not_given_to_the_library() {
+    signing(b"/?a=,", 256);
 }
 
 #[test]

@@ -21,15 +21,20 @@ pub struct Window {
 }
 /// Streams that wait for a server cannot use up the connection's share between them.
 pub const CLIENT_WINDOW: Window = Window { stream: 128 << 10, connection: STREAMS << 17 };
-/// A distant server needs more to keep its line full.
-pub const SERVER_WINDOW: Window = Window { stream: 2 << 20, connection: 32 << 20 };
+/// The same holds here, but a distant server needs more to keep its line full.
+pub const SERVER_WINDOW: Window = Window { stream: 1 << 20, connection: STREAMS << 20 };
 
 /// How much of one body is held in order to measure it, or to read its usage.
 pub const HELD_BYTES: usize = 8 << 20;
 /// How much of one body is held in order to sign it. Bedrock takes 25 MB.
 pub const SIGNED_BYTES: usize = 32 << 20;
-/// For all requests' bodies together.
-pub const ALL_HELD_BYTES: usize = 64 << 20;
+/// For all requests' bodies together. The start of each is free, so large ones cannot shut small ones out.
+pub const ALL_HELD_BYTES: usize = 128 << 20;
+pub const FREELY_HELD_BYTES: usize = 64 << 10;
+/// How long a body may take in all while it is being held.
+pub const HOLDING: Duration = Duration::from_secs(30);
+/// How long a server has to ask for a body, or to refuse it, before it is sent anyway.
+pub const CONTINUE: Duration = Duration::from_secs(1);
 /// While no rule reads its size, a body is measured only if it is this small and this prompt.
 pub const GLANCE_BYTES: usize = 256 << 10;
 pub const GLANCE: Duration = Duration::from_millis(20);
@@ -56,6 +61,8 @@ pub const PROBE_AFTER: Duration = Duration::from_secs(60);
 /// Connections to servers that wait for another client, and for how long.
 pub const POOLED: usize = 64;
 pub const POOLED_FOR: Duration = Duration::from_secs(30);
+/// After this, a new client has the name looked up again.
+pub const ADDRESS_AGE: Duration = Duration::from_secs(60);
 pub const PUBLISHED_CONNECTIONS: usize = 512;
 pub const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);
 

@@ -77,10 +77,7 @@ impl Server {
             })
         };
         let hosts = request.headers.get_all(HOST).iter().count();
-        let is_named = hosts == 1
-            || hosts == 0
-                && request.version == Version::HTTP_2
-                && request.uri.authority().is_some();
+        let is_named = hosts == 1 || hosts == 0 && request.version != Version::HTTP_11;
         is_named && names_in(request).all(is_this)
     }
 

@@ -11,7 +11,6 @@ use crate::Result;
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
 pub(crate) struct Authority {
-    pub certificate_der: Vec<u8>,
     pub certificate_pem: String,
     pub key_pem: String,
 }
@@ -27,11 +26,6 @@ impl Authority {
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         (params.not_before, params.not_after) = (now - DAY, now + 365 * DAY);
         let key = KeyPair::generate()?;
-        let certificate = params.self_signed(&key)?;
-        Ok(Self {
-            certificate_der: certificate.der().to_vec(),
-            certificate_pem: certificate.pem(),
-            key_pem: key.serialize_pem(),
-        })
+        Ok(Self { certificate_pem: params.self_signed(&key)?.pem(), key_pem: key.serialize_pem() })
     }
 }

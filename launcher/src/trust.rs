@@ -4,9 +4,10 @@ use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use bulkhead_config::Network;
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
-
-use crate::authority::Authority;
+use rustls_pki_types::CertificateDer;
+use rustls_pki_types::pem::PemObject;
 
 /// In the stage.
 const BUNDLE: &str = "bundle.pem";
@@ -34,29 +35,38 @@ pub(crate) fn stores() -> Vec<(PathBuf, &'static str)> {
     found.filter(|(path, _)| path.is_file()).collect()
 }
 
-pub(crate) fn write_stores(stage: &Path, authority: &Authority) -> io::Result<()> {
-    // TLS in a tunnel is the server's own, so the system's roots stay.
-    let system = BUNDLES.iter().find_map(|path| fs::read(path).ok()).unwrap_or_default();
-    fs::write(stage.join(BUNDLE), [authority.certificate_pem.as_bytes(), &system].concat())?;
-    fs::write(stage.join(JAVA_STORE), java_store(&authority.certificate_der))
+/// All that a client in the box should trust, as PEM. Only in a tunnel does it meet a server's own TLS.
+pub(crate) fn roots(network: &Network, authority_pem: &str) -> String {
+    if network.tunnels.is_empty() {
+        return authority_pem.into();
+    }
+    let system = BUNDLES.iter().find_map(|path| fs::read_to_string(path).ok()).unwrap_or_default();
+    [&[authority_pem.into(), system], &network.extra_roots_pem[..]].concat().join("\n")
 }
 
-/// A JKS file, which every version of Java reads, with one trusted certificate.
-fn java_store(certificate: &[u8]) -> Vec<u8> {
+pub(crate) fn write_stores(stage: &Path, roots_pem: &str) -> io::Result<()> {
+    let certificates: Vec<_> =
+        CertificateDer::pem_slice_iter(roots_pem.as_bytes()).flatten().collect();
+    fs::write(stage.join(BUNDLE), roots_pem)?;
+    fs::write(stage.join(JAVA_STORE), java_store(&certificates))
+}
+
+/// A JKS file, which every version of Java reads.
+fn java_store(certificates: &[CertificateDer<'_>]) -> Vec<u8> {
     const MAGIC: u32 = 0xfeed_feed;
     const VERSION: u32 = 2;
     const TRUSTED_CERTIFICATE: u32 = 2;
+    const CREATED: u64 = 0;
     let text = |text: &str| [&(text.len() as u16).to_be_bytes(), text.as_bytes()].concat();
-    let (entries, created) = (1, 0u64);
-    let body = [
-        [MAGIC, VERSION, entries, TRUSTED_CERTIFICATE].map(u32::to_be_bytes).as_flattened(),
-        &text("bulkhead"),
-        &created.to_be_bytes(),
-        &text("X.509"),
-        &(certificate.len() as u32).to_be_bytes(),
-        certificate,
-    ]
-    .concat();
+    let mut body = [MAGIC, VERSION, certificates.len() as u32].map(u32::to_be_bytes).concat();
+    for (number, certificate) in certificates.iter().enumerate() {
+        body.extend(TRUSTED_CERTIFICATE.to_be_bytes());
+        body.extend(text(&format!("bulkhead-{number}")));
+        body.extend(CREATED.to_be_bytes());
+        body.extend(text("X.509"));
+        body.extend((certificate.len() as u32).to_be_bytes());
+        body.extend(&**certificate);
+    }
     // The format's checksum covers the store's usual password and a fixed phrase.
     let password: Vec<u8> = "changeit".encode_utf16().flat_map(u16::to_be_bytes).collect();
     let sum =

@@ -296,6 +296,7 @@ fn racing_payments_never_overspend_and_refused_ones_spend_nothing() {
     for options in [
         r#"-d '{"amount": 0.01, "amount": 99}'"#,
         r#"-d '{"amount": 0.01}' --request-target 'http://pay.example.com/last?amount=99'"#,
+        r#"-d '{"amount": 0.01}' --request-target 'http://pay.example.com/last?[amount]=99'"#,
         r#"-d '{"amount": 0.01}' -H 'content-encoding: br'"#,
         r#"-d @<(printf '{"amount": 0.01%2000000s}' '')"#,
         r#"-d @<(printf '{"amount": 0.01%2000000s}' '') -H 'transfer-encoding: chunked'"#,

@@ -116,7 +116,7 @@ async fn intercept(
     naming: Naming,
     upstreams: Upstreams,
 ) {
-    match within_handshake(&peer, greet(&peer, stream, &server, naming)).await {
+    match greet(&peer, stream, &server, naming).await {
         Ok((stream, version, scope)) => {
             Session::new(peer, scope, upstreams).serve(stream, version).await
         }
@@ -136,7 +136,9 @@ async fn greet(
     let patience = if matches!(server.port, 80 | 443) { limits.idle } else { limits.silence };
     let version = match timeout(patience, stream.fill_buf()).await.ok().transpose()? {
         Some([]) => return Err("the client left".into()),
-        Some([TLS_HANDSHAKE, ..]) => return secure(peer, stream, server, naming).await,
+        Some([TLS_HANDSHAKE, ..]) => {
+            return within_handshake(peer, secure(peer, stream, server, naming)).await;
+        }
         Some([b'P', b'R', b'I', b' ', ..]) => Version::HTTP_2,
         Some(first @ [letter, ..])
             if letter.is_ascii_alphabetic() && !first.starts_with(b"SSH-") =>

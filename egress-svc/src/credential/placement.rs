@@ -42,8 +42,12 @@ impl Placement {
                 .ok_or("a `basic_auth` secret is `user:password`, and this one has no `:`")?;
             let encoded = STANDARD.encode(secret);
             let real = sensitive(format!("Basic {encoded}"))?;
-            // Some services put the key in the user's place, with a short or empty password.
-            let key = if user.len() > password.len() { user } else { "" };
+            // Some services put the key in the user's place, with a filler for the password.
+            let key = if password.len() < 4 || user.len() >= 20 && user.len() > password.len() {
+                user
+            } else {
+                ""
+            };
             // A password such as `x` is a filler, and removing it would ruin every reply.
             let parts = [key, password].into_iter().filter(|part| part.len() >= 4);
             let forms = [encoded.trim_end_matches('='), secret].into_iter().chain(parts);

@@ -36,6 +36,8 @@ const ALIASES: [(&str, &str); 6] = [
     ("s3-accelerate", "s3"),
     ("s3-control", "s3"),
 ];
+/// The library panics if a URL outgrows 64 KiB once it is escaped. AWS itself takes no more than this.
+const MAX_URL_BYTES: usize = 16 << 10;
 const GLOBAL_REGION: &str = "us-east-1";
 
 pub struct Signer {
@@ -77,6 +79,9 @@ impl Signer {
                 "the client signs each chunk; turn its chunked encoding off",
             ));
         }
+        if head.uri.path_and_query().is_some_and(|target| target.as_str().len() > MAX_URL_BYTES) {
+            return Err(Gate::Unusable("the URL is over 16 KiB, so it cannot be signed"));
+        }
         let authorization = head.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
         let scope = Scope::new(host, authorization.unwrap_or_default())
             .ok_or(Gate::Unusable("neither the host nor a signature names an AWS service"))?;
@@ -94,7 +99,7 @@ impl Signer {
             (None, None) if self.scope.is_s3() => UNSIGNED[0].into(),
             (None, None) => {
                 return Err(Gate::Unusable(
-                    "the body is over 32 MiB, or paused, so it cannot be signed",
+                    "the body is too large or too slow to hold, so it cannot be signed",
                 ));
             }
         };

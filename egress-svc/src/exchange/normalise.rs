@@ -24,9 +24,7 @@ pub fn request(head: &mut Parts, origin: &Origin, length: Option<u64>) -> Result
         None => path.try_into()?,
     };
 
-    // Many servers want a length on these even if they have no body.
-    let states_length = head.headers.contains_key(CONTENT_LENGTH)
-        || matches!(head.method, Method::POST | Method::PUT | Method::PATCH);
+    let states_length = head.headers.contains_key(CONTENT_LENGTH);
     headers::strip_hop_by_hop(&mut head.headers);
     // hyper tells the client to go on when the body is first read.
     head.headers.remove(EXPECT);

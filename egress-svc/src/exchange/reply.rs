@@ -131,11 +131,14 @@ impl Exchange<'_> {
         }
         // A server may answer while the body is still going out, and an outcome that counts it ends it.
         let is_unfinished = upgrades || !self.meter.has_ended();
+        let is_refused = permitted.status.is_some_and(|status| status >= 300);
         let is_stream = self.input.body_bytes == limits::UNMEASURED_BYTES;
         match (is_unfinished, self.decider.reads_body_bytes()) {
             (true, true) if is_stream => return Ok(Some(permitted)),
-            (true, true) => self.meter.wait_for_end(self.gateway.limits.body_pause).await,
-            (true, false) => permitted.begin(None),
+            (true, true) if is_refused => {
+                self.meter.wait_for_end(self.gateway.limits.body_pause).await
+            }
+            (true, _) => permitted.begin(None),
             (false, _) => {}
         }
         if reads_usage {

@@ -3,14 +3,14 @@
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::HeaderMap;
 use http_body_util::BodyExt;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use tokio::runtime::Handle;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 use tokio::time::{Sleep, sleep, timeout};
 
 use crate::connections::Ticket;
@@ -33,6 +33,8 @@ pub struct Upload {
     /// For a body of known length. One without may be a stream, which can rest for any time.
     longest_pause: Duration,
     pause: Option<Pin<Box<Sleep>>>,
+    /// Says whether the server wants the body.
+    consent: Option<Pin<Box<dyn Future<Output = bool> + Send + Sync>>>,
     ticket: Arc<Ticket>,
 }
 
@@ -62,15 +64,33 @@ impl Upload {
             memory: Arc::clone(&gateway.held_bytes),
             longest_pause: gateway.limits.idle,
             pause: None,
+            consent: None,
             ticket,
         }
     }
 
     /// For sending a request without a body again.
     pub fn empty_copy(&self) -> Self {
-        let (held, allowance, trailers, rest, pause, meter) = Default::default();
+        let (held, allowance, trailers, rest, pause, consent, meter) = Default::default();
         let (memory, ticket) = (Arc::clone(&self.memory), Arc::clone(&self.ticket));
-        Self { held, allowance, trailers, rest, pause, meter, memory, ticket, ..*self }
+        Self { held, allowance, trailers, rest, pause, consent, meter, memory, ticket, ..*self }
+    }
+
+    /// If the client is waiting to be told to go on, it now waits for the answer that is sent here.
+    pub fn await_consent(&mut self) -> Option<mpsc::Sender<bool>> {
+        let (answer, mut answers) = mpsc::channel(1);
+        let consent = async move {
+            let is_refused = timeout(limits::CONTINUE, answers.recv()).await == Ok(Some(false));
+            if is_refused {
+                // Failing the body ends the connection, on which the refusal is still arriving.
+                sleep(limits::DRAIN).await;
+            }
+            !is_refused
+        };
+        (self.withheld && !self.is_end_stream()).then(|| {
+            self.consent = Some(Box::pin(consent));
+            answer
+        })
     }
 
     /// The length that the client gave. hyper delivers no more than that.
@@ -104,8 +124,9 @@ impl Upload {
             return Ok(None);
         }
         self.withheld = false;
+        let deadline = Instant::now() + limits::HOLDING;
         while let Some(rest) = &mut self.rest {
-            if self.held.len() > limit {
+            if self.held.len() > limit || Instant::now() > deadline {
                 return Ok(None);
             }
             let Ok(frame) = timeout(pause, rest.frame()).await else { return Ok(None) };
@@ -125,7 +146,8 @@ impl Upload {
     /// Keeps the chunk, and says whether the gateway had room for it.
     fn hold(&mut self, chunk: &[u8]) -> bool {
         self.held.extend(chunk);
-        let bytes = u32::try_from(chunk.len()).unwrap_or(u32::MAX);
+        let charged = chunk.len().min(self.held.len().saturating_sub(limits::FREELY_HELD_BYTES));
+        let bytes = u32::try_from(charged).unwrap_or(u32::MAX);
         let Ok(share) = Arc::clone(&self.memory).try_acquire_many_owned(bytes) else {
             return false;
         };
@@ -171,6 +193,13 @@ impl Body for Upload {
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        if let Some(consent) = &mut self.consent {
+            let is_wanted = ready!(consent.as_mut().poll(context));
+            self.consent = None;
+            if !is_wanted {
+                return Poll::Ready(Some(Err("the server has refused the request's body".into())));
+            }
+        }
         let frame = match self.poll_next(context) {
             Poll::Ready(frame) => frame.transpose()?,
             Poll::Pending if self.has_stalled(context) => {

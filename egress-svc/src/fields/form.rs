@@ -10,15 +10,13 @@ pub fn value(body: &[u8], key: &str) -> Exact<Option<String>> {
     Ok(found.map(|(_, value)| value.into_owned()))
 }
 
-/// How many pairs some server would take for this key. Some also split at `;`, or read `key[]`.
+/// How many pairs some server would take for this key. Some also split at `;`, or read `key[]`,
+/// `[key]` or `key]`.
 pub fn mentions(form: &[u8], key: &str) -> usize {
-    let key = folded(key);
+    let parts = |name: &str| -> Vec<String> {
+        name.split(['[', ']']).map(folded).filter(|part| !part.is_empty()).collect()
+    };
+    let key = parts(key);
     let pairs = form.split(|byte| *byte == b';').flat_map(form_urlencoded::parse);
-    pairs
-        .filter(|(name, _)| {
-            folded(name)
-                .strip_prefix(&key)
-                .is_some_and(|rest| rest.is_empty() || rest.starts_with('['))
-        })
-        .count()
+    pairs.filter(|(name, _)| parts(name).starts_with(&key)).count()
 }

@@ -63,7 +63,7 @@ impl Field {
         body: Option<&[u8]>,
     ) -> Result<Option<http_input::Field>, String> {
         let text = body
-            .ok_or("the body is over 1 MiB, paused, or a WebSocket")
+            .ok_or("the body is too large or too slow to hold, or is a WebSocket")
             .and_then(|body| self.text(head, body));
         match text.and_then(|text| text.map(|text| number::scaled(&text, self.scale)).transpose()) {
             Ok(value) => {
@@ -78,7 +78,8 @@ impl Field {
     fn text(&self, head: &Parts, body: &[u8]) -> Exact<Option<String>> {
         // Many frameworks merge the query with the body.
         let query = head.uri.query().unwrap_or_default().as_bytes();
-        let mut keys = self.form.iter().chain(self.json.iter().flat_map(|keys| keys.first()));
+        let dotted = self.json.as_ref().map(|keys| keys.join("."));
+        let mut keys = self.form.iter().chain(self.json.iter().flatten()).chain(&dotted);
         if keys.any(|key| form::mentions(query, key) > 0) {
             return Err("it is named in the query");
         }

@@ -28,19 +28,6 @@ pub struct Scrubbing {
 impl Scrubber {
     /// Finds each secret as it is, and as a URL or a JSON string spells it. None has a line break.
     pub fn new<'a>(secrets: impl IntoIterator<Item = &'a str>) -> Self {
-        let spellings = |secret: &str| {
-            let in_json = secret.replace('\\', r"\\").replace('"', "\\\"");
-            let in_form = form_urlencoded::byte_serialize(secret.as_bytes()).collect();
-            let in_path = percent_encoded(secret).replace("%2F", "/");
-            [
-                secret.into(),
-                percent_encoded(secret),
-                in_path,
-                in_form,
-                in_json.replace('/', r"\/"),
-                in_json,
-            ]
-        };
         let mut forms: Vec<String> =
             secrets.into_iter().filter(|it| !it.is_empty()).flat_map(spellings).collect();
         forms.sort_by(|one, other| (other.len(), other).cmp(&(one.len(), one)));
@@ -93,6 +80,40 @@ impl Scrubber {
         }
         (clean, text)
     }
+}
+
+/// As the usual encoders of URLs and JSON would write it. For most keys these are all the same.
+fn spellings(secret: &str) -> Vec<String> {
+    let in_url = percent_encoded(secret);
+    let in_form: String = form_urlencoded::byte_serialize(secret.as_bytes()).collect();
+    let lowercase = |(index, part): (usize, &str)| match part.split_at_checked(2) {
+        Some((digits, rest)) if index > 0 => format!("%{}{rest}", digits.to_ascii_lowercase()),
+        _ => part.into(),
+    };
+    let in_json = |escaped: &str, is_upper: bool| {
+        let spell = |character: char| match (character, character as u32) {
+            (_, code) if escaped.contains(character) && is_upper => format!(r"\u{code:04X}"),
+            (_, code) if escaped.contains(character) => format!(r"\u{code:04x}"),
+            ('"' | '\\', _) => format!(r"\{character}"),
+            _ => character.into(),
+        };
+        secret.chars().map(spell).collect::<String>()
+    };
+    vec![
+        secret.into(),
+        in_url.replace("%2F", "/"),
+        in_url.split('%').enumerate().map(lowercase).collect(),
+        // A URL inside another, as in a redirect to a log-in.
+        percent_encoded(&in_form),
+        in_url,
+        in_form,
+        in_json("", false),
+        // PHP, Go, Gson and .NET.
+        in_json("", false).replace('/', r"\/"),
+        in_json("<>&", false),
+        in_json("<>&='", false),
+        in_json("<>&+'\"", true),
+    ]
 }
 
 impl Scrubbing {
@@ -156,6 +177,11 @@ mod tests {
         let scrubber = Scrubber::new(["ab/c+d e\"fghijk"]);
         for form in ["ab%2Fc%2Bd%20e%22fghijk", "ab%2Fc%2Bd+e%22fghijk", r#"ab\/c+d e\"fghijk"#] {
             assert_eq!(scrubber.whole(form.as_bytes()), REDACTED, "{form}");
+        }
+        for form in
+            [r"c2V+a/Zm\u003d", r"c2V\u002Ba/Zm=", "c2V%2ba%2fZm%3d", "c2V%252Ba%252FZm%253D"]
+        {
+            assert_eq!(Scrubber::new(["c2V+a/Zm="]).whole(form.as_bytes()), REDACTED, "{form}");
         }
         assert_eq!(scrubber.keeping_length().whole(b"<ab/c+d e\"fghijk>"), b"<[REDACTED]*****>");
     }

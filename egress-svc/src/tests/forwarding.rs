@@ -146,3 +146,28 @@ fn a_stream_in_both_directions_is_not_cut_by_its_record() {
         assert_eq!(rig.outcome().body_bytes, Some(6).filter(|_| !ignores_body_bytes));
     }
 }
+
+#[test]
+fn a_server_that_refuses_an_upload_at_its_head_is_not_sent_the_body() {
+    let refusing = |head: Message, wire: &mut Wire| {
+        wire.send("HTTP/1.1 401 No\r\ncontent-length: 0\r\n\r\n");
+        Some(head)
+    };
+    let rig = Rig::start(refusing, Limits::default(), |_| {});
+    rig.seen().ignores_body_bytes = true;
+    let reply = rig.https().request("PUT /", &[HOST, "Content-Length: 9", "Expect: 100-continue"]);
+    assert_eq!((reply.status(), rig.received().header("expect")), (401, Some("100-continue")));
+}
+
+#[test]
+fn an_old_client_needs_no_host_and_an_empty_post_gets_a_length() {
+    let rig = Rig::new();
+    assert_eq!(rig.https().send("GET / HTTP/1.0\r\n\r\n").message().unwrap().body, "ok");
+    assert_eq!(rig.received().header("host"), Some("api.test"));
+    rig.https()
+        .send_head("POST /", &[HOST, "Transfer-Encoding: chunked"])
+        .send_chunk("")
+        .message()
+        .unwrap();
+    assert_eq!(rig.received().header("content-length"), Some("0"));
+}

@@ -130,7 +130,7 @@ fn a_silent_client_is_closed() {
     assert!(rig.proxy().head().is_none());
     assert!(rig.proxy().send(GET).head().is_none_or(|reply| reply.status() == 408));
     let rig = Rig::limited(OK, Limits { handshake: BRIEF, ..Limits::default() });
-    assert!(rig.tunnel("api.test:443").head().is_none());
+    assert!(rig.tunnel("api.test:443").send("\x16").head().is_none());
 }
 
 #[test]

@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
-use http::header::{CONNECTION, CONTENT_LENGTH, COOKIE, HOST, TE, TRANSFER_ENCODING};
+use http::header::{
+    ACCEPT_ENCODING, CONNECTION, CONTENT_LENGTH, COOKIE, EXPECT, HOST, TE, TRANSFER_ENCODING,
+};
 use http::request::Parts;
-use http::{HeaderValue, Request, Response, StatusCode, Version};
+use http::{HeaderValue, Method, Request, Response, StatusCode, Version};
 use hyper::body::{Body, Incoming};
 use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
@@ -144,7 +146,12 @@ impl Connection {
         if let Err(error) = self.adapt(&mut head, &upload) {
             return Err(Failure { error, unsent: Some(upload), is_hang_up: false });
         }
-        let request = Request::from_parts(head, upload);
+        let mut request = Request::from_parts(head, upload);
+        let consent = if self.is_shared() { None } else { request.body_mut().await_consent() };
+        if let Some(consent) = consent.clone() {
+            request.headers_mut().insert(EXPECT, HeaderValue::from_static("100-continue"));
+            hyper::ext::on_informational(&mut request, move |_| _ = consent.try_send(true));
+        }
         let sent = match &mut self.sender {
             Sender::Http1(sender) => sender.try_send_request(request).await,
             Sender::Http2(sender) => sender.try_send_request(request).await,
@@ -158,6 +165,7 @@ impl Connection {
                 error: error.into(),
             }
         })?;
+        consent.inspect(|consent| _ = consent.try_send(response.status().is_success()));
         match &self.forwarder {
             Some(proxy) if response.status() == StatusCode::PROXY_AUTHENTICATION_REQUIRED => {
                 Err(Failure {
@@ -175,6 +183,15 @@ impl Connection {
             let scheme = if self.tls { "https" } else { "http" };
             let host = head.headers.get(HOST).ok_or("the request has lost its host")?.to_str()?;
             head.uri = format!("{scheme}://{host}{}", head.uri).try_into()?;
+        }
+        // Many servers want a length on these even if they have no body.
+        if upload.is_end_stream()
+            && matches!(head.method, Method::POST | Method::PUT | Method::PATCH)
+        {
+            head.headers.insert(CONTENT_LENGTH, 0.into());
+        }
+        if self.scrubber().is_some() {
+            head.headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         }
         if self.is_shared() {
             head.version = Version::HTTP_2;

@@ -8,7 +8,7 @@ use std::time::Duration;
 use bulkhead_bus::proto::{Ask, ConnectInput, Ending, ask::Input, egress_setup};
 use bulkhead_destination::canonical_host;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::proxy::{Proxies, Proxy};
 use super::socket::Socket;
@@ -43,6 +43,7 @@ pub struct Way {
     /// `[network] hosts` gave the address.
     pinned: bool,
     pub(super) proxy: Option<Proxy>,
+    pub(super) found: Instant,
 }
 
 /// A socket that the policy permitted. Nothing has been sent on it.
@@ -133,6 +134,7 @@ impl Dialer {
             address,
             pinned: !pinned.is_empty(),
             proxy,
+            found: Instant::now(),
         };
         if !pinned.is_empty() {
             let leads_to = |proxy: &Proxy, address: &SocketAddr| {
@@ -282,7 +284,7 @@ impl Dialled {
 
     /// A stream of bytes to the server itself.
     pub async fn into_stream(self, trust: &Trust) -> Result<Box<dyn Stream>, BoxError> {
-        let Way { server, address, pinned, proxy } = self.way;
+        let Way { server, address, pinned, proxy, .. } = self.way;
         let Some(proxy) = proxy else { return Ok(Box::new(self.socket)) };
         let target = address.filter(|_| pinned).map_or(server, Server::at);
         proxy.tunnel(proxy.greet(self.socket, trust).await?, &target).await

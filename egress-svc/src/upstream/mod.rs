@@ -103,10 +103,7 @@ impl Upstreams {
                     .map_err(|error| Refusal::unreachable(server, &error))?;
                 return Ok(self.share(pooled));
             }
-            Some(Unused::Pooled(pooled)) => {
-                gateway.pool.put(&self.peer.client, pooled);
-                gateway.dialer.redial(decider, way).await?
-            }
+            Some(Unused::Pooled(_)) => gateway.dialer.redial(decider, way).await?,
             Some(Unused::Silent(dialled)) if dialled.is_quiet() => dialled,
             _ => gateway.dialer.dial(decider, server, wish.tls).await?,
         };

@@ -61,7 +61,10 @@ impl Pool {
     /// Gives the time at which the next one expires.
     fn sweep(&self) -> Option<Instant> {
         let mut idle = lock(&self.idle);
-        idle.retain(|it| it.until > Instant::now() && it.connection.is_ready());
+        let is_recent = |it: &Idle| {
+            it.until > Instant::now() && it.connection.way.found.elapsed() < limits::ADDRESS_AGE
+        };
+        idle.retain(|it| is_recent(it) && it.connection.is_ready());
         idle.first().map(|oldest| oldest.until)
     }
 }

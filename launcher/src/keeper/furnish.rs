@@ -7,7 +7,6 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use super::{Brief, RESOLVER_SETTINGS};
-use crate::authority::Authority;
 use crate::plan::{BIN, CERTIFICATE, Plan, services};
 use crate::{Result, trust};
 
@@ -19,7 +18,7 @@ pub(super) fn bus(stage: &Path) -> io::Result<()> {
 }
 
 /// The agent's `PATH` starts with `bin`, so these shells are found whatever else it says.
-pub(super) fn box_dir(brief: &Brief<'_>, certificate_pem: &str) -> Result<()> {
+pub(super) fn box_dir(brief: &Brief<'_>, roots_pem: &str) -> Result<()> {
     let (box_dir, host) = (&brief.config.box_dir, &brief.host);
     let write = || -> io::Result<()> {
         let zsh = host.zsh.as_ref().unwrap_or(&host.bash);
@@ -32,7 +31,7 @@ pub(super) fn box_dir(brief: &Brief<'_>, certificate_pem: &str) -> Result<()> {
         }
         // Truncating a file makes some filesystems flush it, which a start cannot afford.
         remove(&box_dir.join(CERTIFICATE))?;
-        fs::write(box_dir.join(CERTIFICATE), certificate_pem)
+        fs::write(box_dir.join(CERTIFICATE), roots_pem)
     };
     Ok(write().map_err(|error| {
         format!("box directory {} cannot be prepared: {error}", box_dir.display())
@@ -40,9 +39,9 @@ pub(super) fn box_dir(brief: &Brief<'_>, certificate_pem: &str) -> Result<()> {
 }
 
 /// What a workload finds in place of the host's resolver settings and trust stores.
-pub(super) fn system_files(stage: &Path, authority: &Authority) -> io::Result<()> {
+pub(super) fn system_files(stage: &Path, roots_pem: &str) -> io::Result<()> {
     fs::write(stage.join(RESOLVER_SETTINGS), "nameserver 127.0.0.1\n")?;
-    trust::write_stores(stage, authority)
+    trust::write_stores(stage, roots_pem)
 }
 
 /// Fills a `/tmp` of the box before any workload can: mount points, and folders that a table names.

@@ -15,7 +15,7 @@ use super::gateway::{self, Gateway};
 use super::{ALIAS_SOCKET, Brief, OPERATOR_SOCKET, RELOAD_SOCKET, furnish, publish};
 use crate::authority::Authority;
 use crate::plan::{self, Networks, Plan, System, services};
-use crate::{Result, report};
+use crate::{Result, report, trust};
 
 pub(super) struct Running<'a> {
     pub plan: Plan<'a>,
@@ -54,9 +54,11 @@ pub(super) fn start<'a>(
         (first.proxy.local_addr()?.port(), first.receiver.local_addr()?.port());
     let shortfall = first.shortfall.clone();
     let authority = Authority::generate(&run_id)?;
-    furnish::box_dir(brief, &authority.certificate_pem)?;
-    furnish::system_files(&stage, &authority)?;
+    let roots = trust::roots(&brief.config.network, &authority.certificate_pem);
+    furnish::box_dir(brief, &roots)?;
+    furnish::system_files(&stage, &roots)?;
     let system = System::inspect();
+    system.check_secret_files(brief.config)?;
     let publishes = !brief.config.network.published.is_empty();
     if publishes {
         publish::spawn(enclosure, brief, children)?;

@@ -5,10 +5,11 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use bulkhead_config::Config;
 use bulkhead_sandbox::{Access, Network, Sandbox, links_along};
 
 use crate::keeper::RESOLVER_SETTINGS;
-use crate::trust;
+use crate::{Result, trust};
 
 const RESOLVER: &str = "/etc/resolv.conf";
 
@@ -42,6 +43,16 @@ impl System {
 
     pub fn holds(&self, path: &Path) -> bool {
         super::lies_in(path, &self.folders)
+    }
+
+    /// A file here is hidden by a mount over it, which is lost when the file is renewed.
+    pub fn check_secret_files(&self, config: &Config) -> Result<()> {
+        let Some(path) = config.secret_files().find(|path| self.holds(path)) else { return Ok(()) };
+        Err(format!(
+            "the secret file {} lies in a system folder, which a box can read\n  fix: move it to your home, or under /run",
+            path.display()
+        )
+        .into())
     }
 
     /// Also under the names that are links, as `/bin` often is: a `#!` line uses those.

@@ -75,6 +75,7 @@ fn curl_is_accepted_without_signing_anything() {
         ("-H 'x-amz-meta-a:  b   c' -H 'x-amz-meta-a: d'", S3, "/?list-type=2", "us-east-1/s3", 0),
         ("-H 'x-amz-security-token: forged' -H 'x-amz-date: 1'", S3, "/a", "us-east-1/s3", 0),
         ("-T README.md", S3, "/a%20b/%C3%A9%2B.txt", "us-east-1/s3", 6),
+        ("-T README.md", S3, "/year=2026/report(1).txt", "us-east-1/s3", 6),
     ];
     let mut running = site.start();
     for version in ["--http1.1", "--http2"] {
@@ -87,9 +88,6 @@ fn curl_is_accepted_without_signing_anything() {
             assert!(answer.contains(&verified), "{version} {options} {target}: {answer}");
         }
     }
-    // S3 has one spelling for a key, which curl does not use.
-    let answer = running.ask(&format!("curl -sS 'https://{S3}/year=2026/report(1).txt'"));
-    assert_eq!(answer, "us-east-1/s3 /year%3D2026/report%281%29.txt 0\n[0]");
 }
 
 #[test]
