@@ -4,7 +4,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use bulkhead_wire::proto::{
-    Ask, Cause, Decide, Ending, Outcome, Reply, Report, Request, Verdict, reply, request,
+    Ask, Catalog, CatalogTaken, Cause, Decide, Ending, Outcome, Reply, Report, Request, Verdict,
+    reply, request,
 };
 use nng::options::protocol::reqrep::ResendTime;
 use nng::options::{Options, RecvMaxSize, RecvTimeout, SendTimeout};
@@ -36,6 +37,10 @@ pub struct Denial {
     /// The sentence for the agent.
     pub text: String,
     pub cause: Cause,
+    /// A tool's own action, if that refused the call.
+    pub tool_action: Option<String>,
+    /// The policy needs the tool's definition, and no list has given it.
+    pub uncatalogued: bool,
 }
 
 impl Permit {
@@ -75,8 +80,12 @@ impl Client {
             Err(error) => return Err(fault(&error)),
         };
         let denial = verdicts.iter().find(|verdict| !verdict.permits());
-        let denial =
-            denial.map(|verdict| Denial { text: verdict.denial.clone(), cause: verdict.cause() });
+        let denial = denial.map(|verdict| Denial {
+            text: verdict.denial.clone(),
+            cause: verdict.cause(),
+            tool_action: verdict.tool_action.clone(),
+            uncatalogued: verdict.uncatalogued,
+        });
         let permit = Permit { verdicts };
         match denial {
             Some(denial) => {
@@ -103,6 +112,14 @@ impl Client {
         }
         match self.call(request::Body::Report(Report { outcomes }))? {
             reply::Body::Recorded(_) => Ok(()),
+            _ => Err(BusError::Malformed),
+        }
+    }
+
+    /// Tells the decider of tools that a server has listed.
+    pub fn catalog(&self, catalog: Catalog) -> Result<CatalogTaken, BusError> {
+        match self.call(request::Body::Catalog(catalog))? {
+            reply::Body::Catalog(taken) => Ok(taken),
             _ => Err(BusError::Malformed),
         }
     }
@@ -148,5 +165,7 @@ fn fault(error: &BusError) -> Denial {
             "policy denied this operation because the request could not be evaluated. ({error})"
         ),
         cause: Cause::InternalFault,
+        tool_action: None,
+        uncatalogued: false,
     }
 }

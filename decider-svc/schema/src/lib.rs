@@ -21,3 +21,16 @@ pub fn is_name(name: &str) -> bool {
         && name.chars().all(|character| character.is_ascii_alphanumeric() || character == '_')
         && !KEYWORDS.contains(&name)
 }
+
+/// The namespace of a server's tools, as in `github::Action::"create_issue"`.
+pub fn namespace(server: &str) -> String {
+    let plain = |character: char| if character.is_ascii_alphanumeric() { character } else { '_' };
+    let name: String = server.chars().map(plain).collect();
+    if name.starts_with(|first: char| first.is_ascii_digit()) {
+        format!("_{name}")
+    } else if is_name(&name) {
+        name
+    } else {
+        name + "_"
+    }
+}
