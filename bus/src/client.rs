@@ -116,6 +116,20 @@ impl Client {
         }
     }
 
+    /// Returns once a process's exit status is in the history, as the response to each of these asks.
+    pub fn report_status(&self, awaited: Vec<String>, status: i32) {
+        let outcome = |id| Outcome {
+            id,
+            ending: Ending::Completed.into(),
+            status: Some(status.into()),
+            ..Outcome::default()
+        };
+        if let Err(error) = self.report(awaited.into_iter().map(outcome).collect()) {
+            // A decider that cannot record denies everything after, so no rule is misled.
+            tracing::error!(%error, "an exit status was not recorded");
+        }
+    }
+
     /// Tells the decider of tools that a server has listed.
     pub fn catalog(&self, catalog: Catalog) -> Result<CatalogTaken, BusError> {
         match self.call(request::Body::Catalog(catalog))? {

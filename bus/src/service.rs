@@ -2,11 +2,13 @@
 
 use std::io::{self, IsTerminal};
 use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixListener;
 use std::process::ExitCode;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bulkhead_wire::proto::{Setup, Started};
-use bulkhead_wire::{Link, VERSION};
+use bulkhead_wire::{Link, LinkError, VERSION};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
@@ -47,6 +49,38 @@ pub fn main(name: &str, serve: impl FnOnce(Launch) -> Result<(), ServiceError>) 
             let _ =
                 control.send(&Started { refused: Some(error.to_string()), ..Started::default() });
             ExitCode::FAILURE
+        }
+    }
+}
+
+/// Serves each connection on a thread of its own, for ever. One beyond `limit` is turned away.
+pub fn accept(
+    listener: &UnixListener,
+    limit: usize,
+    turn_away: impl Fn(&Link),
+    serve: impl Fn(Link) -> Result<(), LinkError> + Send + Sync + 'static,
+) {
+    const BACKOFF: Duration = Duration::from_millis(250);
+    // Each connection's thread holds a reference, so the count is the number of connections and one.
+    let serve = Arc::new(serve);
+    for stream in listener.incoming() {
+        let Ok(link) = stream.map(Link::from) else {
+            // Out of descriptors: let some connections finish.
+            std::thread::sleep(BACKOFF);
+            continue;
+        };
+        if Arc::strong_count(&serve) > limit {
+            turn_away(&link);
+            continue;
+        }
+        let serve = Arc::clone(&serve);
+        let served = std::thread::Builder::new().name("connection".into()).spawn(move || {
+            if let Err(error) = serve(link) {
+                tracing::debug!(%error, "closing a connection");
+            }
+        });
+        if let Err(error) = served {
+            tracing::error!(%error, "a connection was turned away");
         }
     }
 }

@@ -12,6 +12,7 @@ use crate::client::Authority;
 use crate::connections::Connections;
 use crate::credential::Credentials;
 use crate::decider::Bus;
+use crate::exchange::McpServers;
 use crate::fields::Field;
 use crate::limits::{self, Limits};
 use crate::target::Server;
@@ -26,6 +27,7 @@ pub struct Gateway {
     pub dialer: Dialer,
     pub pool: Arc<Pool>,
     pub fields: Vec<Field>,
+    pub mcp: McpServers,
     pub trust: Trust,
     pub limits: Limits,
     /// One permit for each client's connection that may be open.
@@ -53,6 +55,7 @@ impl Gateway {
             credentials: Credentials::new(setup.routes, launcher)?,
             dialer: Dialer::new(&setup.hosts, &setup.proxy.unwrap_or_default(), limits.sockets)?,
             pool: Arc::default(),
+            mcp: McpServers::new(&setup.mcp_servers, setup.mcp_socket)?,
             fields: setup.fields.into_iter().map(Field::new).collect::<Result<_, _>>()?,
             connections,
             bus: Arc::new(Bus::new(bus)),

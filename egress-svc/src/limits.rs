@@ -28,6 +28,8 @@ pub const SERVER_WINDOW: Window = Window { stream: 1 << 20, connection: STREAMS 
 pub const HELD_BYTES: usize = 8 << 20;
 /// How much of one body is held in order to sign it. Bedrock takes 25 MB.
 pub const SIGNED_BYTES: usize = 32 << 20;
+/// How much of one body is held for the MCP checkpoint.
+pub const MCP_FRAME_BYTES: usize = 6 << 20;
 /// For all requests' bodies together. The start of each is free, so large ones cannot shut small ones out.
 pub const ALL_HELD_BYTES: usize = 128 << 20;
 pub const FREELY_HELD_BYTES: usize = 64 << 10;

@@ -3,7 +3,7 @@
 use std::error::Error;
 use std::fmt::Display;
 
-use bulkhead_bus::proto::Floor;
+use bulkhead_bus::proto::{Floor, mcp_passage};
 use bulkhead_bus::text::printable;
 use http::header::{CONTENT_TYPE, HeaderValue};
 use http::{Response, StatusCode};
@@ -23,6 +23,8 @@ pub enum Refusal {
     /// `http:request` was denied.
     Request(String),
     Enforced(Gate, String),
+    /// By the MCP checkpoint, in JSON-RPC's form.
+    Mcp(mcp_passage::Refusal),
     Malformed(String),
     Unreachable(String),
     Busy {
@@ -104,6 +106,7 @@ impl Refusal {
     pub fn sentence(&self) -> Option<String> {
         match self {
             Self::Request(sentence) | Self::Enforced(_, sentence) => Some(sentence.clone()),
+            Self::Mcp(refusal) => Some(refusal.sentence.clone()),
             // The client recovers from this by itself.
             Self::Unmetered => None,
             _ => Some(self.status_and_body().1),
@@ -114,6 +117,11 @@ impl Refusal {
         let (status, body) = self.status_and_body();
         let mut response =
             if is_grpc { grpc_failure(status, &body) } else { plain_text(status, body) };
+        if let (Self::Mcp(_), false) = (&self, is_grpc) {
+            response
+                .headers_mut()
+                .insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        }
         if status == StatusCode::FORBIDDEN {
             response.headers_mut().insert(MARKER, HeaderValue::from_static("refused"));
         }
@@ -127,6 +135,14 @@ impl Refusal {
                 (StatusCode::FORBIDDEN, format!("http:request gate: {denial}"))
             }
             Self::Enforced(gate, _) => (StatusCode::FORBIDDEN, gate.body().into()),
+            Self::Mcp(refusal) => {
+                let status =
+                    u16::try_from(refusal.status).ok().and_then(|status| status.try_into().ok());
+                (
+                    status.filter(StatusCode::is_client_error).unwrap_or(StatusCode::FORBIDDEN),
+                    String::from_utf8_lossy(&refusal.body).into(),
+                )
+            }
             Self::Malformed(cause) => (StatusCode::BAD_REQUEST, cause.clone()),
             Self::Unreachable(cause) | Self::Stale(cause) => {
                 (StatusCode::BAD_GATEWAY, cause.clone())

@@ -8,7 +8,14 @@ use bulkhead_sandbox::linux::LandlockAbi;
 
 use crate::Result;
 
-const SERVICES: [Service; 4] = [Service::Decider, Service::Egress, Service::Files, Service::Shell];
+const SERVICES: [Service; 6] = [
+    Service::Decider,
+    Service::Egress,
+    Service::Files,
+    Service::Mcp,
+    Service::Python,
+    Service::Shell,
+];
 const TRACE_LEVELS: [&str; 5] = ["error", "warn", "info", "debug", "trace"];
 /// Only system folders: a box must not be able to supply its own shell.
 const SHELL_FOLDERS: [&str; 4] =
@@ -21,6 +28,7 @@ pub(crate) struct Host {
     /// Canonical.
     pub bash: PathBuf,
     pub zsh: Option<PathBuf>,
+    pub python: Option<PathBuf>,
     pub trace_level: String,
     /// For trying out a rule with a window.
     pub clock_ahead: Duration,
@@ -35,6 +43,7 @@ impl Host {
             bash: shell("bash")
                 .ok_or("bash is not installed\n  fix: install the `bash` package")?,
             zsh: shell("zsh"),
+            python: shell("python3"),
             trace_level: trace_level()?,
             clock_ahead: clock_ahead()?,
             use_nftables: std::env::var_os("BULKHEAD_NO_NFTABLES").is_none(),

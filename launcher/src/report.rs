@@ -27,7 +27,7 @@ pub(crate) fn compose(
     plan: &Plan<'_>,
 ) -> Vec<String> {
     let config = brief.config;
-    let tables: Vec<&Process> = config.tools.values().chain(&config.agent).collect();
+    let tables: Vec<&Process> = config.tables().collect();
     let mut lines = Vec::new();
     let change = match box_dir.change() {
         Change::Created => Some("created"),

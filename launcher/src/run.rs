@@ -141,6 +141,7 @@ impl Keeper {
         let _ = self.link.send(&Stop::default());
         let status = self.link.receive::<BoxStatus>();
         reap(self.pid);
+        status.iter().for_each(|status| report::print(&status.report));
         status.map_or(Some(KEEPER_LOST.into()), |status| status.failure).map_or(Ok(()), Err)
     }
 }

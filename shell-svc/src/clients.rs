@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bulkhead_bus::proto::job_status::Status;
-use bulkhead_bus::proto::{Attach, Lineage, ShellSetup, Signal, StartJob, attach};
-use bulkhead_bus::{Link, LinkError, VERSION};
+use bulkhead_bus::proto::{Attach, Lineage, McpConnection, ShellSetup, Signal, StartJob, attach};
+use bulkhead_bus::{Link, LinkError, VERSION, service};
 
-use crate::job::{self, Command, Job, Place};
-use crate::{Checkpoint, tools};
+use crate::job::{self, COULD_NOT_START, Command, Job, Place};
+use crate::tickets::Errand;
+use crate::{Checkpoint, mcp, python, tools};
 
 /// Commands running at once, for each door.
 const MAX_CLIENTS: usize = 512;
@@ -26,95 +27,94 @@ pub(crate) enum Door {
 }
 
 pub(crate) fn accept(checkpoint: &Arc<Checkpoint>, listener: &UnixListener, door: Door) {
-    // Each client's thread holds a reference, so the count is the number of clients and one.
-    let seats = Arc::new(());
-    for stream in listener.incoming() {
-        let Ok(client) = stream.map(Link::from).map(Arc::new) else {
-            // Out of descriptors: let some clients finish.
-            std::thread::sleep(SEND_PATIENCE);
-            continue;
-        };
-        if Arc::strong_count(&seats) > MAX_CLIENTS {
-            job::send(
-                &client,
-                Status::Failed(format!("the box is already running {MAX_CLIENTS} commands")),
-                &[],
-            );
-            continue;
-        }
-        let (checkpoint, seat) = (Arc::clone(checkpoint), Arc::clone(&seats));
-        let served = crate::spawn("client", move || {
-            if let Err(error) = serve(&checkpoint, &client, door) {
-                tracing::debug!(%error, "closing a client's connection");
-            }
-            client.close();
-            drop(seat);
-        });
-        if let Err(error) = served {
-            tracing::error!(%error, "a client was turned away");
-        }
-    }
+    let refusal = format!("the box is already running {MAX_CLIENTS} commands");
+    let turn_away = |client: &Link| job::send(client, Status::Failed(refusal.clone()), &[]);
+    let checkpoint = Arc::clone(checkpoint);
+    service::accept(listener, MAX_CLIENTS, turn_away, move |client| {
+        let client = Arc::new(client);
+        let served = serve(&checkpoint, &client, door);
+        client.close();
+        served
+    });
 }
 
 fn serve(checkpoint: &Arc<Checkpoint>, client: &Arc<Link>, door: Door) -> Result<(), LinkError> {
     client.set_send_timeout(Some(SEND_PATIENCE))?;
     client.set_receive_timeout(Some(PATIENCE))?;
-    let (request, descriptors) = client.receive_with::<Attach>()?;
+    let (request, mut descriptors) = client.receive_with::<Attach>()?;
     client.set_receive_timeout(None)?;
     let command = match admit(checkpoint, &request, &descriptors, door) {
         Ok(command) => command,
         Err(reason) => {
-            job::send(client, Status::Failed(reason.into()), &[]);
+            job::send(client, Status::Failed(reason), &[]);
             return Ok(());
         }
     };
 
-    let Command { place, program, argv, cwd, under_spawn, submitted, awaited } = command;
-    let job = Arc::new(Job::new(Arc::clone(client), submitted.in_trace_of(&request.env), awaited));
+    let Command { place, program, argv, cwd, under_spawn, submitted, awaited, search_path } =
+        command;
+    let submitted = submitted.in_trace_of(&request.env);
+    let mut inheritance = request.inheritance.unwrap_or_default();
+    let mut broker = None;
+    if let Place::Mcp { server, client: caller } = place.clone() {
+        let connection =
+            McpConnection { server, caller, traceparent: submitted.traceparent.clone() };
+        match mcp::interpose(&checkpoint.setup, &connection, &mut inheritance, &mut descriptors) {
+            Ok(link) => broker = Some(Arc::new(link)),
+            Err(error) => {
+                checkpoint.record(awaited, COULD_NOT_START);
+                job::send(
+                    client,
+                    Status::Failed(format!("the MCP checkpoint cannot be reached: {error}")),
+                    &[],
+                );
+                return Ok(());
+            }
+        }
+    }
+    let job = Arc::new(Job::new(Arc::clone(broker.as_ref().unwrap_or(client)), submitted, awaited));
+    let mut env = environment(&checkpoint.setup, &place, door, request.env, &cwd);
+    search_path.iter().for_each(|folder| python::search_first(&mut env, folder));
     let start = StartJob {
         job: 0,
         program,
         argv,
-        env: environment(&checkpoint.setup, &place, door, request.env, &cwd),
+        env,
         // Not the workspace: a command meant for a deleted folder must not act on other files.
         cwd: if cwd.ends_with(b" (deleted)") { vec![cwd, b"/".into()] } else { vec![cwd] },
-        inheritance: request.inheritance,
-        lineage: Some(Lineage { under_spawn, starting: true, in_shebang: false }),
+        inheritance: Some(inheritance),
+        lineage: Some(Lineage { under_spawn, starting: true, ..Lineage::default() }),
     };
-    let running = match checkpoint.start_job(&place, Arc::clone(&job), start, descriptors) {
-        Ok(running) => running,
-        Err(reason) => {
-            job.finish(checkpoint, Status::Failed(reason));
-            // The status may still be on its way, so the client closes first.
-            return client.receive::<Signal>().map(drop);
-        }
-    };
+    let started = checkpoint.start_job(&place, Arc::clone(&job), start, descriptors);
+    // The status of a job that failed may still be on its way, so the client closes first.
+    let running = started.map_err(|reason| job.finish(checkpoint, Status::Failed(reason))).ok();
+    let signal = |number| running.iter().for_each(|running| running.signal(number));
+    if let Some(broker) = broker {
+        let (client, server) = (Arc::clone(client), running.clone());
+        crate::spawn("broker", move || mcp::follow(&broker, &client, server.as_ref()))
+            .inspect_err(|_| signal(libc::SIGKILL))?;
+    }
     loop {
         match client.receive::<Signal>() {
-            Ok(signal) => running.signal(signal.number),
+            Ok(Signal { number }) => signal(number),
             Err(error) => {
                 // The client was killed in the job's place. This does nothing once the job has ended.
-                running.signal(libc::SIGKILL);
+                signal(libc::SIGKILL);
                 return Err(error);
             }
         }
     }
 }
 
-fn admit(
-    checkpoint: &Checkpoint,
-    request: &Attach,
-    descriptors: &[OwnedFd],
-    door: Door,
-) -> Result<Command, &'static str> {
+fn admit(checkpoint: &Checkpoint, request: &Attach, descriptors: &[OwnedFd], door: Door) -> Errand {
     if request.version != VERSION {
-        return Err("the running box is of another release; stop it first");
+        return Err("the running box is of another release; stop it first".into());
     }
     let numbers = request.inheritance.as_ref().map(|inheritance| &inheritance.descriptors);
     if numbers.is_none_or(|numbers| {
         numbers.len() != descriptors.len() || numbers.iter().any(|number| *number < 0)
     }) {
-        return Err("the request's descriptors do not match their numbers");
+        return Err("the request's descriptors do not match their numbers".into());
     }
     let setup = &checkpoint.setup;
     let (place, program, argv) = match (&request.command, door) {
@@ -122,7 +122,7 @@ fn admit(
             return checkpoint
                 .tickets
                 .redeem(ticket)
-                .ok_or("the command's ticket is unknown or has expired");
+                .ok_or("the command's ticket is unknown or has expired")?;
         }
         (Some(attach::Command::Agent(args)), Door::Operator) => {
             let agent = setup.agent.as_ref().ok_or("this box was started without its agent")?;
@@ -131,7 +131,7 @@ fn admit(
         (Some(attach::Command::Shell(args)), Door::Operator) => {
             (Place::Shell, &setup.bash, [&[b"bash".to_vec()], args.words.as_slice()].concat())
         }
-        _ => return Err("this connection may not ask for that"),
+        _ => return Err("this connection may not ask for that".into()),
     };
     Ok(Command {
         place,
@@ -141,6 +141,7 @@ fn admit(
         cwd: setup.workspace.clone(),
         under_spawn: false,
         awaited: Vec::new(),
+        search_path: None,
     })
 }
 
@@ -152,7 +153,13 @@ fn environment(
     cwd: &[u8],
 ) -> Vec<Vec<u8>> {
     match (place, door) {
-        (Place::Tool(name), _) => tools::environment(setup, name, &sent, cwd),
+        (Place::Tool(name), _) => {
+            tools::environment(setup.tools.iter().find(|tool| tool.name == *name), &sent, cwd)
+        }
+        (Place::Mcp { server, .. }, _) => {
+            let mut tables = setup.mcp_servers.iter().filter_map(|server| server.process.as_ref());
+            tools::environment(tables.find(|table| table.name == *server), &[], cwd)
+        }
         (_, Door::Alias) => sent,
         (_, Door::Operator) => tools::with_defaults(setup.env.clone(), sent),
     }

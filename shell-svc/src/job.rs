@@ -21,6 +21,8 @@ pub(crate) struct Command {
     pub submitted: Submitted,
     /// Asks whose outcome is the job's status.
     pub awaited: Vec<String>,
+    /// For Python: what goes first in `PYTHONPATH`.
+    pub search_path: Option<String>,
 }
 
 /// The sandbox in which a job runs.
@@ -28,7 +30,13 @@ pub(crate) struct Command {
 pub(crate) enum Place {
     Agent,
     Shell,
+    Python,
     Tool(String),
+    Mcp {
+        server: String,
+        /// The caller that it serves.
+        client: String,
+    },
 }
 
 impl Place {
@@ -36,8 +44,20 @@ impl Place {
         match self {
             Self::Agent => "agent".into(),
             Self::Shell => "shell".into(),
+            Self::Python => "python".into(),
             Self::Tool(name) => format!("tool.{name}"),
+            Self::Mcp { server, .. } => format!("mcp.{server}"),
         }
+    }
+
+    /// All of its jobs run in one sandbox.
+    pub fn is_shared(&self) -> bool {
+        matches!(self, Self::Shell | Self::Python)
+    }
+
+    /// Whatever is started there stays there.
+    pub fn keeps_its_children(&self) -> bool {
+        matches!(self, Self::Tool(_) | Self::Mcp { .. })
     }
 }
 

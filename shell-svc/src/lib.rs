@@ -5,8 +5,10 @@
 
 mod clients;
 mod job;
+mod mcp;
 mod naming;
 mod notices;
+mod python;
 mod rulings;
 mod sandboxes;
 mod subcommand;
@@ -19,7 +21,7 @@ use std::process::ExitCode;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bulkhead_bus::Client;
-use bulkhead_bus::proto::{Ending, Outcome, ShellSetup, Started, setup};
+use bulkhead_bus::proto::{ShellSetup, Started, setup};
 use bulkhead_bus::service::{self, Launch, ServiceError};
 
 use clients::Door;
@@ -47,7 +49,7 @@ fn serve(launch: Launch) -> Result<(), ServiceError> {
         bus: Client::new(&launch.setup.endpoint)?,
         sandboxes: sandboxes::Sandboxes::new(Arc::clone(&launch.control)),
         tickets: tickets::Tickets::default(),
-        workers: workers::Workers::start()?,
+        workers: workers::Workers::default(),
     });
     launch.control.send(&Started::default())?;
     for link in [from_files, from_egress] {
@@ -63,16 +65,9 @@ fn serve(launch: Launch) -> Result<(), ServiceError> {
 impl Checkpoint {
     /// Returns once the status is in the history, as the response to each of these asks.
     fn record(&self, awaited: Vec<String>, status: i32) {
-        let outcome = |id| Outcome {
-            id,
-            ending: Ending::Completed.into(),
-            status: Some(status.into()),
-            ..Outcome::default()
-        };
-        if let Err(error) = self.bus.report(awaited.into_iter().map(outcome).collect()) {
-            // A decider that cannot record denies everything after, so no rule is misled.
-            tracing::error!(%error, "an exit status was not recorded");
-        }
+        let (pythons, own) = python::divide(awaited);
+        self.bus.report_status(own, status);
+        self.record_python(pythons, status);
     }
 }
 

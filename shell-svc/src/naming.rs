@@ -106,9 +106,25 @@ fn name<'a>(
         let prefix = if typed.contains(&b'/') { "" } else { "./" };
         format!("{prefix}{}", text::lossy(text::path(typed)))
     };
+    // A virtual environment's link leads to `python3.12`, say, and a rule on `python3` must see it.
+    let name = if is_system(file) && name.starts_with("python3.") && is_python(name.as_bytes()) {
+        "python3".into()
+    } else {
+        name
+    };
     let standard =
         is_system(file) && [UTILITIES, SHELLS].iter().any(|names| names.contains(&name.as_str()));
     Program { name, file, args, standard }
+}
+
+/// Whether a file is named as CPython is: `python`, `python3`, `python3.13` or `python3.13t`.
+pub(crate) fn is_python(file: &[u8]) -> bool {
+    base_name(file).strip_prefix("python").is_some_and(|version| {
+        let number = version.trim_end_matches(['d', 'm', 't']);
+        version.is_empty()
+            || number.starts_with('3')
+                && number.bytes().all(|byte| byte == b'.' || byte.is_ascii_digit())
+    })
 }
 
 pub(crate) fn lies_in(path: &[u8], trees: &[Vec<u8>]) -> bool {
@@ -157,6 +173,8 @@ mod tests {
             ("bin/cat", "/usr/src/app/bin/cat", "/usr/src/app/bin/cat", "cat", "cat", false),
             ("./cat", "/usr/src/app/cat", "/usr/src/app/cat", "cat", "./cat", false),
             ("git", "/usr/src/app/git", "/usr/src/app/git", "git", "./git", false),
+            (".venv/bin/python", "/usr/src/app/.venv/bin/python", "/usr/bin/python3.12", "python", "python3", true),
+            ("/usr/bin/python3.12-config", "/usr/bin/python3.12-config", "/usr/bin/python3.12-config", "x", "python3.12-config", false),
             ("/dev/fd/3", "", "/usr/bin/git", "ls", "git", false),
             ("/home/u/agent", "/home/u/agent", "/home/u/agent", "rg", "rg", true),
             ("/home/u/agent", "/home/u/agent", "/home/u/agent", "git", "/home/u/agent", false),

@@ -1,15 +1,17 @@
 //! Rules on an exec: run it where it is, run it in another sandbox, or refuse it.
 
 use bulkhead_bus::proto::exec_ruling::Ruling;
-use bulkhead_bus::proto::shell_setup::Tool;
+use bulkhead_bus::proto::shell_setup::{Agent, McpServer, Tool};
+use bulkhead_bus::proto::to_python::Run;
 use bulkhead_bus::proto::{Ask, Cause, CommandInput, Exec, ExecRuling, Floor, Lineage, ask};
 use bulkhead_bus::{Permit, text};
 
-use crate::Checkpoint;
 use crate::job::{COULD_NOT_START, Command, Place, Submitted};
 use crate::naming::{self, Program, lies_in};
 use crate::subcommand;
+use crate::tickets::Errand;
 use crate::tools::{self, Match};
+use crate::{Checkpoint, mcp};
 
 /// The log holds no argument after this many.
 const LOGGED_ARGS: usize = 64;
@@ -48,10 +50,12 @@ impl Case<'_> {
             return Ok((self.run(self.lineage.under_spawn), Vec::new()));
         }
         // A tool's children stay with it, and so does the interpreter of a script.
-        if !self.lineage.starting
-            && !self.lineage.in_shebang
-            && !matches!(self.place, Place::Tool(_))
-        {
+        if !self.lineage.starting && !self.lineage.in_shebang && !self.place.keeps_its_children() {
+            if let Some((server, process)) =
+                mcp::find(&self.checkpoint.setup, self.place, self.exec, &self.program)
+            {
+                return self.hand_to_server(server, process);
+            }
             match tools::find(&self.checkpoint.setup, self.program.file, self.program.args) {
                 Match::Table(tool) => return self.hand_to_tool(tool),
                 Match::OtherArguments => return self.refuse_other_arguments(),
@@ -61,12 +65,36 @@ impl Case<'_> {
                 Match::NoTable => {}
             }
         }
-        let permit = self.decide(self.ask(&self.program, None, self.needs_no_permit()))?;
+        let is_python = self.goes_to_python();
+        // Like its shell, the agent's Python stands for a checkpoint.
+        let is_checkpoint = is_python && *self.place == Place::Agent && self.program.standard;
+        let permit =
+            self.decide(self.ask(&self.program, None, is_checkpoint || self.needs_no_permit()))?;
         // Starting the agent, even with a permit, must not excuse all that it runs.
         let is_agent = self.lineage.starting || self.lineage.in_shebang;
         let spawned = !self.program.standard
             && permit.verdicts().first().is_some_and(|verdict| verdict.cause() == Cause::Permitted);
-        Ok((self.run(self.lineage.under_spawn || spawned && !is_agent), awaited(&permit)))
+        let under_spawn = self.lineage.under_spawn || spawned && !is_agent;
+        match is_python {
+            true => self.hand_to_python(under_spawn, awaited(&permit)),
+            false => Ok((self.run(under_spawn), awaited(&permit))),
+        }
+    }
+
+    fn is_the_agent_starting(&self) -> bool {
+        *self.place == Place::Agent && self.lineage.starting || self.lineage.in_agents_shebang
+    }
+
+    /// An agent that is written in Python keeps its own sandbox, and so do its worker processes.
+    fn goes_to_python(&self) -> bool {
+        let is_worker = || {
+            let starts_one = |word: &Vec<u8>| word.starts_with(b"from multiprocessing.");
+            self.is_the_agents_own(&self.exec.executable) && self.exec.argv.iter().any(starts_one)
+        };
+        naming::is_python(&self.exec.executable)
+            && !self.place.keeps_its_children()
+            && !self.is_the_agent_starting()
+            && !is_worker()
     }
 
     fn run(&self, under_spawn: bool) -> Ruling {
@@ -74,24 +102,88 @@ impl Case<'_> {
             .interpreter
             .as_ref()
             .is_some_and(|interpreter| interpreter.standard && interpreter.name == "env");
-        Ruling::Run(Lineage { under_spawn, starting: false, in_shebang })
+        let in_agents_shebang = in_shebang && self.is_the_agent_starting();
+        Ruling::Run(Lineage { under_spawn, starting: false, in_shebang, in_agents_shebang })
+    }
+
+    fn agent(&self) -> Option<&Agent> {
+        self.checkpoint.setup.agent.as_ref().filter(|_| *self.place == Place::Agent)
+    }
+
+    fn is_the_agents_own(&self, file: &[u8]) -> bool {
+        self.agent().is_some_and(|agent| {
+            agent.program == file || agent.interpreters.iter().any(|own| own == file)
+        })
     }
 
     fn needs_no_permit(&self) -> bool {
-        let agent = self.checkpoint.setup.agent.as_ref().filter(|_| *self.place == Place::Agent);
         let file = self.program.file;
         self.lineage.under_spawn
-            || agent.is_some_and(|agent| {
-                agent.program == file
-                    || agent.interpreters.iter().any(|own| own == file)
-                    || lies_in(file, &agent.exec)
-            })
+            || self.is_the_agents_own(file)
+            || self.agent().is_some_and(|agent| lies_in(file, &agent.exec))
+    }
+
+    fn hand_to_python(&self, under_spawn: bool, mut awaited: Vec<String>) -> Ruled {
+        let run = Run {
+            caller: self.place.caller(),
+            args: self.exec.argv.get(1..).unwrap_or_default().into(),
+            cwd: self.exec.cwd.clone(),
+            traceparent: self.submitted.traceparent.clone(),
+        };
+        let permitted = self.checkpoint.rule_on_python(run).inspect_err(|_| {
+            self.checkpoint.record(std::mem::take(&mut awaited), COULD_NOT_START);
+        })?;
+        awaited.extend(permitted.awaited);
+        let submitted = match self.place {
+            Place::Python => return Ok((self.run(under_spawn), awaited)),
+            Place::Agent => Submitted::new(&self.exec.argv),
+            _ => self.submitted.clone(),
+        };
+        self.hand_over(Ok(Command {
+            place: Place::Python,
+            // `argv[0]` stays as it is, since Python finds its virtual environment by it.
+            program: self.exec.executable.clone(),
+            argv: self.exec.argv.clone(),
+            cwd: self.exec.cwd.clone(),
+            under_spawn,
+            submitted,
+            awaited,
+            search_path: Some(permitted.search_path).filter(|folder| !folder.is_empty()),
+        }))
+    }
+
+    /// What is decided and started is the declared command, whatever the caller typed.
+    fn hand_to_server(&self, server: &McpServer, process: &Tool) -> Ruled {
+        let program = Program {
+            name: mcp::program_name(server),
+            file: &process.program,
+            args: &process.fixed_args,
+            standard: false,
+        };
+        let argv = [std::slice::from_ref(&server.found), &process.fixed_args].concat();
+        let submitted = Submitted { text: Submitted::new(&argv).text, ..self.submitted.clone() };
+        let ask =
+            Case { submitted: &submitted, program: program.clone(), interpreter: None, ..*self }
+                .ask(&program, Some(process), self.lineage.under_spawn);
+        let command = self.checkpoint.bus.decide(vec![ask]).map(|permit| Command {
+            place: Place::Mcp { server: process.name.clone(), client: self.place.caller() },
+            program: process.program.clone(),
+            argv,
+            cwd: process.workspace.as_ref().unwrap_or(&self.checkpoint.setup.workspace).clone(),
+            under_spawn: true,
+            submitted,
+            awaited: awaited(&permit),
+            search_path: None,
+        });
+        self.hand_over(command.map_err(|denial| {
+            format!("MCP server \"{}\" may not start: {}", process.name, denial.text)
+        }))
     }
 
     fn hand_to_shell(&self) -> Ruled {
         // Agents write bash, whatever `sh` is on this host.
         let is_sh = self.program.name == "sh";
-        self.hand_over(Command {
+        self.hand_over(Ok(Command {
             place: Place::Shell,
             program: if is_sh {
                 self.checkpoint.setup.bash.clone()
@@ -103,7 +195,8 @@ impl Case<'_> {
             under_spawn: self.lineage.under_spawn,
             submitted: Submitted::new(&self.exec.argv),
             awaited: Vec::new(),
-        })
+            search_path: None,
+        }))
     }
 
     fn hand_to_tool(&self, tool: &Tool) -> Ruled {
@@ -111,7 +204,7 @@ impl Case<'_> {
         // A program that serves under several names picks by `argv[0]`, so it gets the name that was
         // decided, and not the one that its caller chose.
         let argv0 = std::iter::once(self.program.name.clone().into_bytes());
-        self.hand_over(Command {
+        self.hand_over(Ok(Command {
             place: Place::Tool(tool.name.clone()),
             program: tool.program.clone(),
             argv: argv0.chain(self.program.args.iter().cloned()).collect(),
@@ -120,12 +213,13 @@ impl Case<'_> {
             submitted: self.submitted.clone(),
             // The tool's own status is recorded. Its alias could be made to claim any other.
             awaited: awaited(&permit),
-        })
+            search_path: None,
+        }))
     }
 
-    fn hand_over(&self, command: Command) -> Ruled {
+    fn hand_over(&self, errand: Errand) -> Ruled {
         self.checkpoint.record(self.checkpoint.tickets.expire(), COULD_NOT_START);
-        let ticket = self.checkpoint.tickets.issue(command).map_err(|error| error.to_string())?;
+        let ticket = self.checkpoint.tickets.issue(errand).map_err(|error| error.to_string())?;
         Ok((Ruling::HandOver(ticket), Vec::new()))
     }
 

@@ -33,6 +33,7 @@ pub(crate) struct Sandbox {
 }
 
 /// A job that init was asked to start.
+#[derive(Clone)]
 pub(crate) struct Running {
     sandbox: Arc<Sandbox>,
     job: u64,
@@ -102,7 +103,7 @@ impl Checkpoint {
             Ok(()) | Err(LinkError::Closed) => Ok(Running { sandbox, job: number }),
             Err(error) => {
                 // Only a message that was refused before its first byte leaves the link usable.
-                if *place != Place::Shell
+                if !place.is_shared()
                     || !matches!(error, LinkError::TooLarge(_) | LinkError::TooManyDescriptors)
                 {
                     sandbox.link.close();
@@ -113,16 +114,16 @@ impl Checkpoint {
         }
     }
 
-    /// All commands share the shell's sandbox, built on first use. Any other job gets a new one.
+    /// The shell's sandbox and Python's are built on first use. Any other job gets a new one.
     fn sandbox_for(self: &Arc<Self>, place: &Place, cwd: Vec<u8>) -> Result<Arc<Sandbox>, String> {
-        let shell = || {
+        let shared = || {
             self.sandboxes
                 .all()
                 .into_iter()
-                .find(|sandbox| *place == Place::Shell && sandbox.place == *place)
+                .find(|sandbox| place.is_shared() && sandbox.place == *place)
         };
         let launcher = lock(&self.sandboxes.launcher);
-        if let Some(sandbox) = shell() {
+        if let Some(sandbox) = shared() {
             return Ok(sandbox);
         }
         let id = self.sandboxes.next_number();
@@ -194,7 +195,13 @@ impl Checkpoint {
             (Some(job), Some(status @ (Status::Stopped(_) | Status::Terminal(_)))) => {
                 job.inform(status, terminal)
             }
-            (Some(job), Some(status)) => job.finish(self, status),
+            (Some(job), Some(status)) => {
+                job.finish(self, status);
+                if matches!(sandbox.place, Place::Mcp { .. }) {
+                    // Init then exits, which ends whatever the server has left behind.
+                    sandbox.link.close();
+                }
+            }
             _ => {}
         }
     }

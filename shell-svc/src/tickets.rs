@@ -12,18 +12,21 @@ use crate::lock;
 /// A permit cannot be saved up for longer than this.
 const LIFETIME: Duration = Duration::from_secs(10);
 
+/// A command, or why its alias is to fail.
+pub(crate) type Errand = Result<Command, String>;
+
 #[derive(Default)]
-pub(crate) struct Tickets(Mutex<HashMap<String, (Instant, Command)>>);
+pub(crate) struct Tickets(Mutex<HashMap<String, (Instant, Errand)>>);
 
 impl Tickets {
-    pub fn issue(&self, command: Command) -> std::io::Result<String> {
+    pub fn issue(&self, command: Errand) -> std::io::Result<String> {
         let ticket = text::random_hex::<16>()?;
         lock(&self.0).insert(ticket.clone(), (Instant::now(), command));
         Ok(ticket)
     }
 
     /// Each ticket works once.
-    pub fn redeem(&self, ticket: &str) -> Option<Command> {
+    pub fn redeem(&self, ticket: &str) -> Option<Errand> {
         let mut tickets = lock(&self.0);
         tickets.get(ticket).filter(|(issued, _)| issued.elapsed() < LIFETIME)?;
         tickets.remove(ticket).map(|(_, command)| command)
@@ -33,6 +36,6 @@ impl Tickets {
     pub fn expire(&self) -> Vec<String> {
         let mut tickets = lock(&self.0);
         let expired = tickets.extract_if(|_, (issued, _)| issued.elapsed() >= LIFETIME);
-        expired.flat_map(|(_, (_, command))| command.awaited).collect()
+        expired.flat_map(|(_, (_, errand))| errand).flat_map(|command| command.awaited).collect()
     }
 }

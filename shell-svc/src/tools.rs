@@ -35,14 +35,8 @@ pub(crate) fn working_folder(setup: &ShellSetup, tool: &Tool, callers: &[u8]) ->
 }
 
 /// The table's environment. Of the caller's, only the name of the terminal gets through.
-pub(crate) fn environment(
-    setup: &ShellSetup,
-    name: &str,
-    callers: &[Vec<u8>],
-    cwd: &[u8],
-) -> Vec<Vec<u8>> {
-    let table =
-        setup.tools.iter().filter(|tool| tool.name == name).flat_map(|tool| tool.env.clone());
+pub(crate) fn environment(table: Option<&Tool>, callers: &[Vec<u8>], cwd: &[u8]) -> Vec<Vec<u8>> {
+    let table = table.into_iter().flat_map(|tool| tool.env.clone());
     // A name with a slash would let the caller choose a terminfo file.
     let plain = |term: &[u8]| {
         term.len() <= MAX_TERM_BYTES
@@ -101,7 +95,7 @@ mod tests {
 
     #[test]
     fn a_tool_takes_only_a_plain_terminal_name_from_its_caller() {
-        let env = |callers| environment(&setup(), "add", &words(callers), b"/w/sub");
+        let env = |callers| environment(setup().tools.first(), &words(callers), b"/w/sub");
         assert_eq!(
             env("A=caller B=caller TERM=xterm-256color"),
             words("PWD=/w/sub A=table TERM=xterm-256color")

@@ -1,29 +1,60 @@
-//! Threads for whatever waits on the decider, so that a sandbox's link is always being read.
+//! Threads for whatever waits on another service, so that a sandbox's link is always being read.
 
-use std::sync::mpsc::{self, Sender};
-use std::sync::{Arc, Mutex};
+use std::collections::VecDeque;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::Duration;
 
-const THREADS: usize = 4;
+use crate::lock;
+
+/// Enough that those which wait for a hung checkpoint leave some for other commands.
+const MAX_THREADS: usize = 128;
+const IDLE_TIME: Duration = Duration::from_secs(30);
 
 type Work = Box<dyn FnOnce() + Send>;
 
-/// The queue is bounded by the box's processes: each piece of work has one waiting for it.
-pub(crate) struct Workers(Sender<Work>);
+#[derive(Default)]
+pub(crate) struct Workers(Arc<(Mutex<Queue>, Condvar)>);
+
+/// Bounded by the box's processes: each piece of work has one waiting for it.
+#[derive(Default)]
+struct Queue {
+    work: VecDeque<Work>,
+    threads: usize,
+    idle: usize,
+}
 
 impl Workers {
-    pub fn start() -> std::io::Result<Self> {
-        let (queue, queued) = mpsc::channel::<Work>();
-        let queued = Arc::new(Mutex::new(queued));
-        for _ in 0..THREADS {
-            let queued = Arc::clone(&queued);
-            let next = move || crate::lock(&queued).recv().ok();
-            crate::spawn("worker", move || std::iter::from_fn(next).for_each(|work| work()))?;
+    pub fn run(&self, work: impl FnOnce() + Send + 'static) {
+        let (queue, arrived) = &*self.0;
+        let mut queue = lock(queue);
+        queue.work.push_back(Box::new(work));
+        if queue.work.len() > queue.idle && queue.threads < MAX_THREADS {
+            let workers = Self(Arc::clone(&self.0));
+            let serve = move || std::iter::from_fn(|| workers.next()).for_each(|work| work());
+            match crate::spawn("worker", serve) {
+                Ok(()) => queue.threads += 1,
+                Err(error) => tracing::error!(%error, "a command must wait for a thread"),
+            }
         }
-        Ok(Self(queue))
+        drop(queue);
+        arrived.notify_one();
     }
 
-    pub fn run(&self, work: impl FnOnce() + Send + 'static) {
-        // The workers outlive this sender.
-        let _ = self.0.send(Box::new(work));
+    /// `None` tells the thread to end. The last one stays.
+    fn next(&self) -> Option<Work> {
+        let (queue, arrived) = &*self.0;
+        let mut queue = lock(queue);
+        queue.idle += 1;
+        loop {
+            let waited =
+                arrived.wait_timeout_while(queue, IDLE_TIME, |queue| queue.work.is_empty());
+            queue = waited.unwrap_or_else(PoisonError::into_inner).0;
+            let work = queue.work.pop_front();
+            if work.is_some() || queue.threads > 1 {
+                queue.idle -= 1;
+                queue.threads -= usize::from(work.is_none());
+                return work;
+            }
+        }
     }
 }

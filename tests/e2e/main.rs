@@ -15,6 +15,7 @@ mod grants;
 mod harness;
 mod history;
 mod network;
+mod python;
 mod recipes;
 mod services;
 mod start;

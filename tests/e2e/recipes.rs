@@ -59,6 +59,7 @@ fn a_push_needs_tests_that_passed_since_the_last_change_however_it_is_made() {
         "git up",
         "git ship",
         "make release",
+        r#"python3 -c 'import subprocess; subprocess.run(["git", "push"])'"#,
         "(exec -a git-push git)",
     ] {
         let mut site = repository(recipe!("tests-before-push.dw"));

@@ -42,10 +42,17 @@ fn each_service_holds_only_its_own() {
                 .then_some("network".into()),
         );
         held.extend(memory_holds(pid, KEY).then_some("secret".into()));
-        for path in ["project", "state/private", "box.toml", "policy.dw", "mock"] {
+        for path in [
+            "project",
+            "state/private/history",
+            "state/private/mcp",
+            "box.toml",
+            "policy.dw",
+            "mock",
+        ] {
             held.extend(sees(&site.at(path)).then_some(path.to_owned()));
         }
-        for role in ["egress", "files", "shell"] {
+        for role in ["egress", "files", "mcp", "python", "shell"] {
             held.extend(
                 sees(format!("/.bulkhead/bus/{role}/bus.sock").as_ref())
                     .then_some(format!("bus/{role}")),
@@ -54,9 +61,11 @@ fn each_service_holds_only_its_own() {
         held.join(" ")
     };
     for (name, expected) in [
-        ("decider", "state/private bus/egress bus/files bus/shell"),
+        ("decider", "state/private/history bus/egress bus/files bus/mcp bus/python bus/shell"),
         ("egress", "network secret bus/egress"),
         ("files", "project bus/files"),
+        ("mcp", "state/private/mcp bus/mcp"),
+        ("python", "bus/python"),
         ("shell", "bus/shell"),
     ] {
         let pid = processes::service(running.pid(), name);

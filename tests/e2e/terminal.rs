@@ -92,6 +92,29 @@ fn a_job_has_a_terminal_with_its_size_and_hears_of_a_new_one() {
 }
 
 #[test]
+fn pythons_repl_takes_lines_and_ctrl_c() {
+    for start in STARTS {
+        let site = Site::new();
+        let mut terminal = Terminal::open(site.write("project/script", "python3 -q; echo left $?"));
+        terminal
+            .press(start)
+            .expect(">>> ")
+            .press("open('.env')\n")
+            .expect("PermissionError: [Errno 13] policy denied");
+        terminal
+            .expect(">>> ")
+            .press("print(6 * 7); sum(1 for _ in iter(int, 1))\n")
+            .expect("42\r\n");
+        terminal
+            .press("\x03")
+            .expect("KeyboardInterrupt")
+            .expect(">>> ")
+            .press("exit(3)\n")
+            .expect("left 3");
+    }
+}
+
+#[test]
 fn ctrl_c_interrupts_the_job_and_the_terminal_is_restored() {
     for start in STARTS {
         let site = Site::new();

@@ -172,6 +172,12 @@ impl From<UnixStream> for Link {
     }
 }
 
+impl From<Link> for UnixStream {
+    fn from(link: Link) -> Self {
+        link.stream
+    }
+}
+
 impl From<OwnedFd> for Link {
     fn from(descriptor: OwnedFd) -> Self {
         UnixStream::from(descriptor).into()

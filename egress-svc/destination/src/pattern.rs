@@ -55,6 +55,16 @@ impl Destination {
         self.hosts.contains(host) && self.ports.contains(&port) && self.paths.contains(path)
     }
 
+    /// Whether it names this canonical host, on whatever port and path.
+    pub fn has_host(&self, host: &str) -> bool {
+        self.hosts.contains(host)
+    }
+
+    /// Whether both name some host.
+    pub fn shares_a_host(&self, other: &Self) -> bool {
+        self.hosts.overlaps(&other.hosts)
+    }
+
     /// Whether some request would match both.
     pub fn overlaps(&self, other: &Self) -> bool {
         self.hosts.overlaps(&other.hosts)

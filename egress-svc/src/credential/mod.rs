@@ -52,7 +52,7 @@ pub struct Placed {
 impl Credentials {
     pub fn new(routes: Vec<egress_setup::Route>, launcher: Link) -> Result<Self, BoxError> {
         let route = |route: egress_setup::Route| {
-            let table = format!("`[egress.{}]`", route.name);
+            let table = format!("`[{}]`", route.name);
             Route::new(route).map_err(|error| format!("{table}: {error}"))
         };
         let routes = routes.into_iter().map(route).collect::<Result<_, _>>()?;

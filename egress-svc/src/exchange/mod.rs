@@ -1,5 +1,6 @@
 //! One request and its reply: normalise, decide, send, record, scrub.
 
+mod mcp;
 mod normalise;
 mod reply;
 mod upload;
@@ -14,6 +15,7 @@ use http::request::Parts;
 use http::{HeaderValue, Method, Request, Response, StatusCode, Version};
 use hyper::body::{Body, Incoming};
 use hyper::upgrade::OnUpgrade;
+pub use mcp::McpServers;
 pub use upload::{Meter, Upload};
 
 use crate::client::Peer;
@@ -38,6 +40,8 @@ struct Exchange<'a> {
     /// For each secret that the request carries.
     scrubbers: Vec<Scrubber>,
     meter: Meter,
+    /// For a request to an MCP server.
+    broker: Option<mcp::Broker>,
 }
 
 pub async fn forward(
@@ -73,15 +77,19 @@ pub async fn forward(
     };
     let (scrubbers, meter) = (Vec::new(), upload.meter());
     let mut exchange =
-        Exchange { peer, gateway, decider, origin, input, upgrade, scrubbers, meter };
+        Exchange { peer, gateway, decider, origin, input, upgrade, scrubbers, meter, broker: None };
 
     let way = upstreams.admit(&exchange.decider, &exchange.origin).await?;
     if misdirected {
         return Err(exchange.enforce(Gate::Authority).await);
     }
-    let credential = exchange.credential(&head, &mut upload).await?;
+    let mut credential = exchange.credential(&head, &mut upload).await?;
     exchange.read_fields(&head, &mut upload).await?;
+    let frame = exchange.read_frame(&head, &mut upload).await?;
     let mut permitted = exchange.decide(&mut upload).await?;
+    if let Some(frame) = frame {
+        exchange.pass_broker(frame, &mut head, &mut upload, credential.as_mut()).await?;
+    }
     exchange.prepare(&mut head, &mut permitted, credential)?;
     let (permitted, response) =
         exchange.send(permitted, upstreams, &way, wish, head, upload).await?;
@@ -171,7 +179,7 @@ impl Exchange<'_> {
             return Err(Refusal::Unmetered);
         }
         permitted.awaits_usage &= head.method == Method::POST;
-        if credential.is_some() || permitted.awaits_usage {
+        if credential.is_some() || permitted.awaits_usage || self.broker.is_some() {
             head.headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         }
         if self.upgrade.is_some() {

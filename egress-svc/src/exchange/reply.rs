@@ -27,7 +27,7 @@ use crate::{BoxError, ReplyBody, headers, limits, usage};
 type Piece = Result<Frame<Bytes>, BoxError>;
 
 /// A body that another task reads from the server.
-struct Piped(mpsc::Receiver<Piece>);
+pub(super) struct Piped(pub mpsc::Receiver<Piece>);
 
 impl Exchange<'_> {
     pub(super) async fn reply(
@@ -84,6 +84,10 @@ impl Exchange<'_> {
             }
             body = scrubber.body(body, framing).boxed_unsync();
         }
+        if let Some(broker) = self.broker.take().filter(|_| !is_empty) {
+            head.headers.remove(CONTENT_LENGTH);
+            body = broker.carry(body, headers::media_type(&head.headers)).boxed_unsync();
+        }
         let ticket = Arc::clone(&self.decider.ticket);
         let holding_ticket = body.map_err(move |error| (error, &ticket).0);
         Ok(Response::from_parts(head, holding_ticket.boxed_unsync()))
@@ -108,7 +112,9 @@ impl Exchange<'_> {
         let could_echo = |scrubber: &crate::scrub::Scrubber| {
             !scrubber.keeps_length() || !head.status.is_success()
         };
-        if is_compressed && (reads_usage || self.scrubbers.iter().any(could_echo)) {
+        if is_compressed
+            && (reads_usage || self.broker.is_some() || self.scrubbers.iter().any(could_echo))
+        {
             return Err(self.enforce(Gate::Compressed).await);
         }
         let switches = head.status == StatusCode::SWITCHING_PROTOCOLS;

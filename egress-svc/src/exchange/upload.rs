@@ -143,6 +143,12 @@ impl Upload {
         Ok(Some(&self.held))
     }
 
+    /// For a body that has been read whole.
+    pub fn replace(&mut self, body: Vec<u8>) {
+        self.declared = self.declared.map(|_| body.len() as u64);
+        self.held = body;
+    }
+
     /// Keeps the chunk, and says whether the gateway had room for it.
     fn hold(&mut self, chunk: &[u8]) -> bool {
         self.held.extend(chunk);

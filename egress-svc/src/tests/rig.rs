@@ -86,7 +86,7 @@ pub struct Rig {
 
 pub fn route() -> egress_setup::Route {
     egress_setup::Route {
-        name: "model".into(),
+        name: "egress.model".into(),
         destinations: vec!["api.test/v1".into()],
         header: "Authorization".into(),
         prefix: "Bearer ".into(),
@@ -255,6 +255,7 @@ fn start_decider(endpoint: Endpoint, seen: &Arc<Mutex<Seen>>) -> Receiver<Outcom
                     let verdicts = decide.asks.iter().map(|ask| judge(ask, &mut seen)).collect();
                     reply::Body::Verdicts(Verdicts { verdicts })
                 }
+                request::Body::Catalog(_) => panic!("the gateway sent a catalog"),
                 request::Body::Report(_) if seen.refuses_outcomes => {
                     reply::Body::Refused("the disk is full".into())
                 }
@@ -290,7 +291,15 @@ fn judge(ask: &Ask, seen: &mut Seen) -> Verdict {
     }
     let Seen { ignores_body_bytes, awaits_usage, .. } = *seen;
     let (cause, denial) = (Cause::Permitted.into(), String::new());
-    Verdict { id, cause, denial, awaits_outcome, ignores_body_bytes, awaits_usage }
+    Verdict {
+        id,
+        cause,
+        denial,
+        awaits_outcome,
+        ignores_body_bytes,
+        awaits_usage,
+        ..Verdict::default()
+    }
 }
 
 /// Stands in for the shell checkpoint, and returns the gateway's end of the link.

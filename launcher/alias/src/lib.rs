@@ -33,7 +33,10 @@ pub fn main() -> ExitCode {
         return init::main();
     }
     let Some(ticket) = name.strip_prefix(TICKET_PREFIX) else {
-        client::complain("this program is started by a box; run `bulkhead --help`");
+        client::complain(match std::path::Path::new(SOCKET_PATH).exists() {
+            true => "this stands in for an MCP server's program; start the server as `mcp-<name>`",
+            false => "this program is started by a box; run `bulkhead --help`",
+        });
         return ExitCode::from(2);
     };
     // The program's own name follows the ticket.

@@ -16,7 +16,8 @@ pub use pid::running_pid;
 use record::Record;
 
 const PRIVATE: &str = "private";
-const FOLDERS: &[&str] = &["bin", "run", "trust", "private/history", "private/telemetry"];
+const FOLDERS: &[&str] =
+    &["bin", "run", "trust", "private/history", "private/mcp", "private/telemetry"];
 const CONFIG_COPY: &str = "box.toml";
 const POLICY_COPY: &str = "policy.dw";
 const OWNER_ONLY: u32 = 0o700;

@@ -56,11 +56,9 @@ impl Config {
         let mut credentials = Vec::new();
         for route in &self.routes {
             let secret = match route.source {
-                SecretSource::Variable => secret(
-                    &route.variable,
-                    &format!("egress.{}", route.name),
-                    variable(&route.variable),
-                ),
+                SecretSource::Variable => {
+                    secret(&route.variable, &route.name, variable(&route.variable))
+                }
                 _ => route.stored_secret().map(|secret| secret.text),
             };
             let located = |problem: Problem| problem.in_file(&self.source.as_typed, "");
@@ -109,7 +107,7 @@ impl Route {
                 let text = read_text("secret file", path)?.trim().to_owned();
                 if text.is_empty() || text.contains(char::is_control) {
                     let cause = format!("{} is empty, or has several lines", path.display());
-                    let fix = format!("write the secret for `[egress.{}]` on one line", self.name);
+                    let fix = format!("write the secret for `[{}]` on one line", self.name);
                     return Err(setup_failed(cause, &fix));
                 }
                 Ok(Secret { text, ..Secret::default() })

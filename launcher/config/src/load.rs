@@ -12,7 +12,7 @@ use crate::model::{Config, Operator, Process, Source, contained_callers};
 use crate::paths::{Anchors, Resolved, strictly_inside};
 use crate::process::{self, AGENT};
 use crate::source::read_text;
-use crate::{fields, labels, network, places, routes, telemetry};
+use crate::{fields, labels, mcp, network, places, routes, telemetry};
 
 const KEYS: &[&str] = &[
     "name",
@@ -21,6 +21,7 @@ const KEYS: &[&str] = &[
     "agent",
     "tool",
     "egress",
+    "mcp",
     "files",
     "shell",
     "network",
@@ -28,7 +29,7 @@ const KEYS: &[&str] = &[
     "fields",
     "telemetry",
 ];
-const UNSUPPORTED: &[&str] = &["checkpoint", "limits", "mcp", "score"];
+const UNSUPPORTED: &[&str] = &["checkpoint", "limits", "score"];
 
 const MAX_NAME_BYTES: usize = 32;
 pub(crate) const MAX_LABEL_BYTES: usize = 64;
@@ -61,6 +62,11 @@ pub fn read_names(path: &Path, operator: &Operator) -> Result<[Vec<String>; 2], 
             labels::names(&top.table("fields")?, "field")?,
         ])
     })
+}
+
+/// The names of the MCP servers. The rest of the config need not be loadable.
+pub fn read_server_names(path: &Path, operator: &Operator) -> Result<Vec<String>, ConfigError> {
+    read_part(path, operator, |top, _| mcp::names(&top.table("mcp")?))
 }
 
 fn read_part<T>(
@@ -185,9 +191,10 @@ fn check(source: &Source, file: &Resolved, operator: &Operator) -> Result<Config
     let roots = roots.iter().map(|text| places::root(&mut context, text));
     let roots = roots.collect::<Result<Vec<_>, _>>()?;
     check_engine(&top.table("shell")?)?;
-    let routes = routes::read(&mut context, &top.table("egress")?, &contained_callers(&tools))?;
+    let mcp = mcp::read(&mut context, &top.table("mcp")?, &workspace)?;
+    let routes = routes::read(&mut context, &top, &mcp, &contained_callers(&tools, &mcp))?;
     let fields = fields::read(&top.table("fields")?)?;
-    let network = network::read(&mut context, &top.table("network")?, &routes, &fields)?;
+    let network = network::read(&mut context, &top.table("network")?, &routes, &fields, &mcp)?;
 
     let labels = labels::read(&top.table("labels")?, &workspace, &operator.home)?;
     let (targets, logs_agent_telemetry) = telemetry::read(&mut context, &top.table("telemetry")?)?;
@@ -204,6 +211,7 @@ fn check(source: &Source, file: &Resolved, operator: &Operator) -> Result<Config
         agent,
         workspace,
         tools,
+        mcp,
         roots,
         routes,
         labels,
@@ -236,7 +244,7 @@ fn tools(
     let mut tools = BTreeMap::<String, Process>::new();
     for entry in &table.entries {
         check_name("tool label", &entry.key, MAX_LABEL_BYTES)?;
-        let tool = process::tool(context, entry, workspace)?;
+        let tool = process::tool(context, entry, workspace, &[])?;
         let same =
             |other: &&Process| other.program.path == tool.program.path && other.args == tool.args;
         if let Some(twin) = tools.values().find(same) {
@@ -279,7 +287,7 @@ fn check_links<'a>(
     config: &'a Config,
     roots: impl IntoIterator<Item = &'a PathBuf>,
 ) -> Result<(), Problem> {
-    let grants = config.agent.iter().chain(config.tools.values()).flat_map(|table| &table.grants);
+    let grants = config.tables().flat_map(|table| &table.grants);
     let granted = grants.filter(|grant| grant.writes()).map(|grant| &grant.path);
     let writable: Vec<_> =
         granted.chain(&config.roots).chain([&config.workspace]).chain(roots).collect();

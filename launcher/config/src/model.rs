@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
 /// What the launcher knows of the person who runs it.
 #[derive(Debug, Clone)]
@@ -28,6 +29,7 @@ pub struct Config {
     /// The agent's workspace, or the current folder when no table names one.
     pub workspace: PathBuf,
     pub tools: BTreeMap<String, Process>,
+    pub mcp: McpServers,
     /// `[files] roots`.
     pub roots: Vec<PathBuf>,
     pub routes: Vec<Route>,
@@ -57,10 +59,25 @@ pub struct Source {
     pub text: String,
 }
 
-/// `[agent]` or `[tool.<name>]`.
+/// `[mcp.<name>]`, by name.
+#[derive(Debug, Clone, Default)]
+pub struct McpServers {
+    pub stdio: BTreeMap<String, StdioServer>,
+    /// The destinations of each. Its secret, if it has one, is among the routes.
+    pub http: BTreeMap<String, Vec<String>>,
+}
+
+#[derive(Debug, Clone)]
+pub struct StdioServer {
+    pub process: Process,
+    /// How long a request may go without an answer or news of progress.
+    pub timeout: Duration,
+}
+
+/// `[agent]`, `[tool.<name>]` or a stdio `[mcp.<name>]`.
 #[derive(Debug, Clone)]
 pub struct Process {
-    /// `[agent]` or `[tool.<name>]`, for messages.
+    /// Such as `[tool.git]`, for messages.
     pub table: String,
     /// Item 0 of `command`, as written.
     pub name: String,
@@ -130,9 +147,10 @@ impl List {
     }
 }
 
-/// `[egress.<name>]`.
+/// `[egress.<name>]`, or the secret of an http `[mcp.<name>]`.
 #[derive(Debug, Clone)]
 pub struct Route {
+    /// The key of its table, such as `egress.model`.
     pub name: String,
     pub destinations: Vec<String>,
     pub source: SecretSource,
@@ -243,16 +261,43 @@ impl Config {
         })
     }
 
+    /// The tools and the stdio servers, each with its caller's name.
+    pub fn programs(&self) -> impl Iterator<Item = (String, &Process)> {
+        programs(&self.tools, &self.mcp)
+    }
+
+    /// Every table that names a program.
+    pub fn tables(&self) -> impl Iterator<Item = &Process> {
+        self.programs().map(|(_, table)| table).chain(&self.agent)
+    }
+
     /// Every caller whose traffic goes through the gateway.
     pub fn contained_callers(&self) -> Vec<String> {
-        contained_callers(&self.tools)
+        contained_callers(&self.tools, &self.mcp)
     }
 }
 
-pub(crate) fn contained_callers(tools: &BTreeMap<String, Process>) -> Vec<String> {
-    let tools = tools.iter().filter(|(_, tool)| tool.contain_egress);
-    let tools = tools.map(|(name, _)| format!("tool.{name}"));
-    ["agent", "shell"].map(String::from).into_iter().chain(tools).collect()
+impl McpServers {
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        self.stdio.keys().chain(self.http.keys())
+    }
+}
+
+fn programs<'a>(
+    tools: &'a BTreeMap<String, Process>,
+    mcp: &'a McpServers,
+) -> impl Iterator<Item = (String, &'a Process)> {
+    let tools = tools.iter().map(|(name, tool)| (format!("tool.{name}"), tool));
+    tools.chain(mcp.stdio.iter().map(|(name, server)| (format!("mcp.{name}"), &server.process)))
+}
+
+pub(crate) fn contained_callers(
+    tools: &BTreeMap<String, Process>,
+    mcp: &McpServers,
+) -> Vec<String> {
+    let contained = programs(tools, mcp).filter(|(_, table)| table.contain_egress);
+    let shared = ["agent", "shell", "python"].map(String::from);
+    shared.into_iter().chain(contained.map(|(caller, _)| caller)).collect()
 }
 
 impl Target {

@@ -7,7 +7,7 @@ use bulkhead_destination::{Destination, canonical_host};
 use crate::document::{Entry, Table, Text};
 use crate::error::Problem;
 use crate::load::Context;
-use crate::model::{Field, HostMapping, Network, PublishedPort, Route};
+use crate::model::{Field, HostMapping, McpServers, Network, PublishedPort, Route};
 use crate::paths::Anchors;
 use crate::places::refusing;
 use crate::proxy;
@@ -22,6 +22,7 @@ pub(crate) fn read(
     network: &Table<'_>,
     routes: &[Route],
     fields: &[Field],
+    mcp: &McpServers,
 ) -> Result<Network, Problem> {
     network.allow_only(&["hosts", "ca_files", "tunnels", "publish", "upstream_proxy"], &[])?;
     let mut hosts = Vec::new();
@@ -29,7 +30,7 @@ pub(crate) fn read(
         hosts.push(mapping(entry, &hosts)?);
     }
     let tunnels = network.texts("tunnels")?;
-    let tunnels = tunnels.iter().map(|text| tunnel(text, routes, fields));
+    let tunnels = tunnels.iter().map(|text| tunnel(text, routes, fields, mcp));
     let tunnels = tunnels.collect::<Result<Vec<_>, _>>()?;
     for (text, _) in tunnels.iter().filter(|(_, port)| matches!(port, 80 | 443)) {
         context
@@ -45,7 +46,12 @@ pub(crate) fn read(
     })
 }
 
-fn tunnel(text: &Text<'_>, routes: &[Route], fields: &[Field]) -> Result<(String, u16), Problem> {
+fn tunnel(
+    text: &Text<'_>,
+    routes: &[Route],
+    fields: &[Field],
+    mcp: &McpServers,
+) -> Result<(String, u16), Problem> {
     let refuse = |problem| refusing("`[network] tunnels` entry", text, problem);
     let port = text.value.rsplit_once(':').and_then(|(_, port)| port.parse().ok());
     let Some(port) = port.filter(|_| !text.value.contains('/') && !text.value.starts_with("*:"))
@@ -55,13 +61,12 @@ fn tunnel(text: &Text<'_>, routes: &[Route], fields: &[Field]) -> Result<(String
     };
     let destination = text.value.parse::<Destination>();
     let destination = destination.map_err(|error| refuse(Problem::plain(error.to_string())))?;
-    let routes = routes.iter().map(|route| ("egress", &route.name, &route.destinations));
-    let fields = fields.iter().map(|field| ("fields", &field.name, &field.destinations));
+    mcp.check_host_is_free("network", &destination).map_err(refuse)?;
+    let routes = routes.iter().map(|route| (route.name.clone(), &route.destinations));
+    let fields = fields.iter().map(|field| (format!("fields.{}", field.name), &field.destinations));
     let overlaps = |other: &String| other.parse().is_ok_and(|other| destination.overlaps(&other));
-    if let Some((table, name, _)) = routes.chain(fields).find(|(.., all)| all.iter().any(overlaps))
-    {
-        let cause =
-            format!("`[{table}.{name}]` needs to read the requests that would go through it");
+    if let Some((table, _)) = routes.chain(fields).find(|(.., all)| all.iter().any(overlaps)) {
+        let cause = format!("`[{table}]` needs to read the requests that would go through it");
         return Err(refuse(Problem::new(cause, "remove one of the two")));
     }
     Ok((text.value.into(), port))

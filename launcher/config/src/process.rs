@@ -24,7 +24,8 @@ pub(crate) fn check_agent_keys(table: &Table<'_>) -> Result<(), Problem> {
         TOOL_KEYS.contains(&key.key.value) && !AGENT_KEYS.contains(&key.key.value)
     };
     if let Some(key) = table.entries.iter().find(for_tools) {
-        let cause = format!("`{}` is refused on `[agent]`: it is for tools only", key.key.value);
+        let cause =
+            format!("`{}` is refused on `[agent]`: it is for tools and MCP servers", key.key.value);
         return Err(Problem::new(cause, "remove it").at(&key.key.span));
     }
     table.allow_only(AGENT_KEYS, &[])
@@ -41,14 +42,16 @@ pub(crate) fn agent(
     Ok(Process { workspace: workspace_key, ..read(context, AGENT, &table, workspace)? })
 }
 
+/// Also a stdio MCP server, whose table has `further_keys`.
 pub(crate) fn tool(
     context: &mut Context<'_>,
     entry: &Entry<'_>,
     workspace: &Path,
+    further_keys: &[&str],
 ) -> Result<Process, Problem> {
     let label = format!("[{}]", entry.full_key);
     let table = entry.table()?;
-    table.allow_only(TOOL_KEYS, &[])?;
+    table.allow_only(&[TOOL_KEYS, further_keys].concat(), &[])?;
     let network = table.table("network")?;
     network.allow_only(&["contain_egress"], &[])?;
     let contain_egress = network.flag("contain_egress")?.unwrap_or(true);

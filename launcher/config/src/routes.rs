@@ -1,4 +1,4 @@
-//! `[egress.<name>]`: which credential goes to which destinations.
+//! `[egress.<name>]` and the secrets of `[mcp.<name>]`: which credential goes to which destinations.
 
 use bulkhead_destination::Destination;
 use http::HeaderName;
@@ -6,7 +6,7 @@ use http::HeaderName;
 use crate::document::{Entry, MAX_ENTRIES, Table, Text, check_name, not_supported};
 use crate::error::Problem;
 use crate::load::{Context, MAX_LABEL_BYTES};
-use crate::model::{Route, SecretSource};
+use crate::model::{McpServers, Route, SecretSource};
 use crate::places::refusing;
 use crate::{aws, environment};
 
@@ -28,33 +28,45 @@ const DEFAULT_PHANTOM_PREFIX: &str = "strands_box_";
 const MAX_PHANTOM_PREFIX_BYTES: usize = 64;
 
 /// A destination that some route has taken.
-struct Bound<'a> {
+pub(crate) struct Bound<'a> {
     destination: Destination,
     text: &'a str,
-    route: &'a str,
+    route: String,
 }
 
 /// `callers` are those that `holders` can name.
 pub(crate) fn read(
     context: &mut Context<'_>,
-    egress: &Table<'_>,
+    top: &Table<'_>,
+    mcp: &McpServers,
     callers: &[String],
 ) -> Result<Vec<Route>, Problem> {
     let mut routes: Vec<Route> = Vec::new();
     let mut bound = Vec::new();
+    let (egress, servers) = (top.table("egress")?, top.table("mcp")?);
     for entry in &egress.entries {
-        let route = route(context, entry, &mut bound, callers)?;
+        check_name("egress label", &entry.key, MAX_LABEL_BYTES)?;
+        let table = entry.table()?;
+        table
+            .allow_only(&["destinations", "protocol", "secret"], &[])
+            .map_err(Problem::unquoted)?;
+        table.require("secret", "{ ref = \"env://NAME\" }")?;
+    }
+    let has_secret =
+        |entry: &&Entry<'_>| entry.table().is_ok_and(|table| table.get("secret").is_some());
+    for entry in egress.entries.iter().chain(servers.entries.iter().filter(has_secret)) {
+        let route = route(context, entry, &mut bound, mcp, callers)?;
         let warnings = &mut context.warnings;
         let first = routes.iter().find(|earlier| earlier.variable == route.variable);
         if let Some(first) = first.filter(|first| first.phantom_prefix != route.phantom_prefix) {
             warnings.push(format!(
-                "[egress.{}] shares {} with [egress.{}], whose `phantom_prefix` is the one used",
+                "[{}] shares {} with [{}], whose `phantom_prefix` is the one used",
                 route.name, route.variable, first.name
             ));
         }
         if route.inject_always {
             warnings.push(format!(
-                "[egress.{}] adds its credential to every permitted request to its destinations, \
+                "[{}] adds its credential to every permitted request to its destinations, \
                  with or without the placeholder",
                 route.name
             ));
@@ -68,23 +80,21 @@ fn route<'a>(
     context: &mut Context<'_>,
     entry: &Entry<'a>,
     bound: &mut Vec<Bound<'a>>,
+    mcp: &McpServers,
     callers: &[String],
 ) -> Result<Route, Problem> {
-    check_name("egress label", &entry.key, MAX_LABEL_BYTES)?;
     let table = entry.table()?;
-    table.allow_only(&["destinations", "protocol", "secret"], &[]).map_err(Problem::unquoted)?;
-    table.require("secret", "{ ref = \"env://NAME\" }")?;
     let secret = table.table("secret").map_err(Problem::unquoted)?;
-    let (source, variable) =
-        source(context, entry.key.value, &secret).map_err(Problem::unquoted)?;
+    let (source, variable) = source(context, entry.full_key.trim_start_matches("egress."), &secret)
+        .map_err(Problem::unquoted)?;
     choice(&table, "protocol", &["http"], &[])?;
     let header = header(&secret)?;
     let placement = placement(&secret)?;
     Ok(Route {
         basic_auth: placement == "basic_auth",
         param: secret.text("param")?.map(|text| text.value.into()),
-        name: entry.key.value.to_owned(),
-        destinations: destinations(entry.key.value, &table, bound)?,
+        name: entry.full_key.clone(),
+        destinations: destinations(&entry.full_key, &table, bound, mcp)?,
         source,
         variable,
         holders: holders(&secret, callers)?,
@@ -95,10 +105,12 @@ fn route<'a>(
     })
 }
 
-fn destinations<'a>(
-    route: &'a str,
+/// `route` is the key of the table.
+pub(crate) fn destinations<'a>(
+    route: &str,
     table: &Table<'a>,
     bound: &mut Vec<Bound<'a>>,
+    mcp: &McpServers,
 ) -> Result<Vec<String>, Problem> {
     let entry = table.require("destinations", "[\"api.example.com\"]")?;
     let texts = entry.texts()?;
@@ -107,17 +119,19 @@ fn destinations<'a>(
         let fix = format!("name at least one host here, and at most {MAX_ENTRIES} in all");
         return Err(Problem::new(cause, fix).at(&entry.span()));
     }
-    let key = format!("`[egress.{route}]` destination");
+    let key = format!("`[{route}]` destination");
     for text in &texts {
         let destination = text.value.parse::<Destination>();
         let destination =
             destination.map_err(|error| refusing(&key, text, Problem::plain(error.to_string())))?;
         if let Some(other) = bound.iter().find(|other| other.destination.overlaps(&destination)) {
-            let cause = format!("it overlaps \"{}\" of `[egress.{}]`", other.text, other.route);
+            let cause = format!("it overlaps \"{}\" of `[{}]`", other.text, other.route);
             let fix = "narrow one of the two, so that a request has one credential";
             return Err(refusing(&key, text, Problem::new(cause, fix)));
         }
-        bound.push(Bound { destination, text: text.value, route });
+        mcp.check_host_is_free(route, &destination)
+            .map_err(|problem| refusing(&key, text, problem))?;
+        bound.push(Bound { destination, text: text.value, route: route.into() });
     }
     Ok(texts.iter().map(|text| text.value.to_owned()).collect())
 }

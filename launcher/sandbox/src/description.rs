@@ -37,8 +37,10 @@ pub enum Service {
     Decider,
     Egress,
     Files,
+    Mcp,
     /// Relays published ports. It is the gateway's program, with none of its powers.
     Publish,
+    Python,
     Shell,
 }
 
@@ -84,7 +86,9 @@ impl Service {
             Self::Decider => "decider",
             Self::Egress => "egress",
             Self::Files => "files",
+            Self::Mcp => "mcp",
             Self::Publish => "publish",
+            Self::Python => "python",
             Self::Shell => "shell",
         }
     }

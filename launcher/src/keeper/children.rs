@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use bulkhead_sandbox::linux::{Enclosure, Launch, sys};
 use bulkhead_sandbox::{Occupant, Sandbox, Service};
-use bulkhead_wire::proto::{Setup, Started, Stop, setup};
+use bulkhead_wire::proto::{Setup, Started, Stop, Warning, setup};
 use bulkhead_wire::{Link, VERSION, text};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -29,12 +29,16 @@ pub(super) const MESSAGE_TIME: Duration = Duration::from_secs(10);
 /// For a killed process to be gone.
 const EXIT_TIME: Duration = Duration::from_secs(1);
 
+const MAX_WARNINGS: usize = 20;
+
 pub(super) struct Children<'a> {
     brief: &'a Brief<'a>,
     exits: SignalFd,
     services: Vec<Running>,
     removed: Vec<Service>,
     pub inits: HashSet<Pid>,
+    /// For the operator, once the agent has left the terminal.
+    warnings: Vec<String>,
 }
 
 pub(super) enum Request {
@@ -58,7 +62,14 @@ impl<'a> Children<'a> {
         let signals = SigSet::from(Signal::SIGCHLD);
         signals.thread_block()?;
         let exits = SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
-        Ok(Self { brief, exits, services: Vec::new(), removed: Vec::new(), inits: HashSet::new() })
+        Ok(Self {
+            brief,
+            exits,
+            services: Vec::new(),
+            removed: Vec::new(),
+            inits: HashSet::new(),
+            warnings: Vec::new(),
+        })
     }
 
     /// Returns at once, so that services start side by side.
@@ -136,16 +147,42 @@ impl<'a> Children<'a> {
     pub fn next_request(&mut self, launcher: &Link, gateway: &Gateway) -> Result<Request> {
         loop {
             self.reap()?;
+            self.read_warning()?;
+            let mcp = self.get(Service::Mcp)?.control.as_fd();
             let shell = self.get(Service::Shell)?.control.as_fd();
             let (decider, secrets) = (gateway.decider.as_fd(), gateway.secrets.as_fd());
-            match ready([self.exits.as_fd(), decider, launcher.as_fd(), shell, secrets], None) {
+            match ready([self.exits.as_fd(), decider, launcher.as_fd(), shell, secrets, mcp], None)
+            {
                 [false, true, ..] => return Ok(Request::Gateway),
                 [false, _, true, ..] => return Ok(Request::Stop),
-                [false, .., true, _] => return Ok(Request::Sandbox),
-                [false, .., true] => return Ok(Request::Secret),
+                [false, .., true, _, _] => return Ok(Request::Sandbox),
+                [false, .., true, _] => return Ok(Request::Secret),
                 _ => {}
             }
         }
+    }
+
+    /// Says whether there was one.
+    fn read_warning(&mut self) -> Result<bool> {
+        let control = &self.get(Service::Mcp)?.control;
+        if ready([control.as_fd()], Some(Instant::now())) == [false] {
+            return Ok(false);
+        }
+        let Warning { text } = control.receive().map_err(|_| self.lost(Service::Mcp))?;
+        match self.warnings.len() {
+            ..MAX_WARNINGS => self.warnings.push(text),
+            MAX_WARNINGS => {
+                let logs = self.brief.config.box_dir.join(services::SERVER_LOGS);
+                self.warnings.push(format!("further warnings are in {}", logs.display()));
+            }
+            _ => {}
+        }
+        Ok(true)
+    }
+
+    pub fn last_warnings(&mut self) -> Vec<String> {
+        while self.warnings.len() <= MAX_WARNINGS && self.read_warning().unwrap_or(false) {}
+        self.warnings.iter().map(|warning| format!("bulkhead: warning: {warning}")).collect()
     }
 
     /// Kills a service, and returns once it is gone.

@@ -6,29 +6,41 @@ use std::io;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
+use bulkhead_wire::text;
+
 use super::{Brief, RESOLVER_SETTINGS};
 use crate::plan::{BIN, CERTIFICATE, Plan, services};
 use crate::{Result, trust};
 
-pub(super) fn bus(stage: &Path) -> io::Result<()> {
+pub(super) fn stage(stage: &Path) -> io::Result<()> {
+    fs::create_dir(stage.join(services::PRELUDE))?;
     let folder = |(service, _): (bulkhead_sandbox::Service, _)| {
         stage.join(services::BUS).join(service.name())
     };
     services::CHECKPOINTS.map(folder).iter().try_for_each(fs::create_dir_all)
 }
 
-/// The agent's `PATH` starts with `bin`, so these shells are found whatever else it says.
-pub(super) fn box_dir(brief: &Brief<'_>, roots_pem: &str) -> Result<()> {
-    let (box_dir, host) = (&brief.config.box_dir, &brief.host);
+pub(super) fn box_dir(brief: &Brief<'_>, plan: &Plan<'_>, roots_pem: &str) -> Result<()> {
+    let box_dir = &brief.config.box_dir;
     let write = || -> io::Result<()> {
-        let zsh = host.zsh.as_ref().unwrap_or(&host.bash);
-        for (name, target) in [("bash", &host.bash), ("sh", &host.bash), ("zsh", zsh)] {
-            let link = box_dir.join(BIN).join(name);
-            if link.read_link().ok().as_ref() != Some(target) {
-                remove(&link)?;
-                symlink(target, link)?;
+        let mut wanted = plan.aliases();
+        for link in fs::read_dir(box_dir.join(BIN))? {
+            let link = link?;
+            let name = text::lossy(link.file_name());
+            match wanted.get(&name) {
+                Some(target) if link.path().read_link().is_ok_and(|old| old == *target) => {
+                    drop(wanted.remove(&name))
+                }
+                _ => remove(&link.path())?,
             }
         }
+        wanted
+            .iter()
+            .try_for_each(|(name, target)| symlink(target, box_dir.join(BIN).join(name)))?;
+        plan.callers
+            .values()
+            .filter_map(|caller| plan.cache_of(caller))
+            .try_for_each(fs::create_dir_all)?;
         // Truncating a file makes some filesystems flush it, which a start cannot afford.
         remove(&box_dir.join(CERTIFICATE))?;
         fs::write(box_dir.join(CERTIFICATE), roots_pem)

@@ -56,16 +56,21 @@ pub(crate) fn keep(
     mut box_dir: BoxDir,
     launcher: &Link,
 ) {
-    let keep = || -> Result<Option<String>> {
+    let keep = || -> Result<BoxStatus> {
         let mut enclosure = enclosure?;
         detach()?;
         let mut children = Children::new(brief)?;
         let failure = serve(&mut enclosure, brief, &mut box_dir, &mut children, launcher).err();
-        Ok(stop(brief, &mut children, failure.map(|error| error.to_string())))
+        let report = children.last_warnings();
+        Ok(BoxStatus {
+            report,
+            failure: stop(brief, &mut children, failure.map(|error| error.to_string())),
+        })
     };
-    let failure = keep().unwrap_or_else(|error| Some(error.to_string()));
+    let failed = |failure| BoxStatus { report: Vec::new(), failure: Some(failure) };
+    let status = keep().unwrap_or_else(|error| failed(error.to_string()));
     // The launcher may have been killed.
-    let _ = launcher.send(&BoxStatus { report: Vec::new(), failure });
+    let _ = launcher.send(&status);
 }
 
 /// Lets go of the operator's terminal and pipes, and of signal settings that children would inherit.

@@ -35,7 +35,7 @@ pub(super) fn start<'a>(
 ) -> Result<Running<'a>> {
     let stage = enclosure.stage().to_path_buf();
     let run_id = text::random_hex::<16>()?;
-    furnish::bus(&stage)?;
+    furnish::stage(&stage)?;
     // Sockets are bound relative to the stage, because a path has room for only 107 bytes.
     let (reloads, (decider, deciders)) = (UnixListener::bind(RELOAD_SOCKET)?, Link::pair()?);
     let [to_gateway, to_decider] = gateway::links()?;
@@ -43,6 +43,21 @@ pub(super) fn start<'a>(
     let descriptors =
         [reloads.as_fd(), deciders.as_fd(), to_gateway[0].as_fd(), to_gateway[1].as_fd()];
     children.spawn(enclosure, &services::decider(brief, &stage), setup, &descriptors)?;
+
+    let scripts = UnixListener::bind(services::PYTHON_SOCKET)?;
+    let setup = setup::Service::Python(plan::python_setup());
+    children.spawn(enclosure, &services::python(brief, &stage), setup, &[scripts.as_fd()])?;
+    let (stdio, http) = (
+        UnixListener::bind(services::MCP_STDIO_SOCKET)?,
+        UnixListener::bind(services::MCP_HTTP_SOCKET)?,
+    );
+    let setup = setup::Service::Mcp(plan::mcp_setup(brief.config));
+    children.spawn(
+        enclosure,
+        &services::mcp(brief, &stage),
+        setup,
+        &[stdio.as_fd(), http.as_fd()],
+    )?;
 
     let view = enclosure.mount_view()?;
     let usual = plan::usual_ports(brief.config);
@@ -55,7 +70,7 @@ pub(super) fn start<'a>(
     let shortfall = first.shortfall.clone();
     let authority = Authority::generate(&run_id)?;
     let roots = trust::roots(&brief.config.network, &authority.certificate_pem);
-    furnish::box_dir(brief, &roots)?;
+
     furnish::system_files(&stage, &roots)?;
     let system = System::inspect();
     system.check_secret_files(brief.config)?;
@@ -102,6 +117,7 @@ pub(super) fn start<'a>(
         format!("nftables is not available ({cause}), so a client that ignores the proxy variables reaches only the ports {usual:?}")
     }));
     brief.config.check_links_under(&plan.governed)?;
+    furnish::box_dir(brief, &plan, &roots)?;
 
     let (files_notices, from_files) = Link::pair()?;
     let (setup, device) = (setup::Service::Files(plan.files_setup()), view.serving_copy()?);

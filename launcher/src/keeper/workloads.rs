@@ -13,7 +13,7 @@ use bulkhead_wire::{INIT_NAME, Link, text};
 use super::children::Children;
 use super::furnish;
 use crate::Result;
-use crate::plan::{Kind, Plan};
+use crate::plan::{Kind, PYTHON, Plan};
 
 const MAX_SANDBOXES: usize = 256;
 
@@ -85,7 +85,7 @@ impl<'a> Workloads<'a> {
             ],
         };
         let trace_descendants = table.is_none_or(|table| caller.kind != Kind::Tool || table.trace);
-        let single_job = caller.kind != Kind::Shell;
+        let (single_job, leaves_denials) = (caller.kind != Kind::Shell, caller.name == PYTHON);
         // Nobody reads this link before the exec, so a set-up too large for it must fail and not wait.
         setup_out.set_send_timeout(Some(std::time::Duration::from_millis(1)))?;
         let fail = |reason: String| {
@@ -94,7 +94,10 @@ impl<'a> Workloads<'a> {
             let _ = link.send(&FromInit { body: Some(from_init::Body::Failed(reason)) });
         };
         let confined = |setup: InitSetup| {
-            if setup_out.send(&InitSetup { trace_descendants, single_job, ..setup }).is_err() {
+            if setup_out
+                .send(&InitSetup { trace_descendants, single_job, leaves_denials, ..setup })
+                .is_err()
+            {
                 fail("it has too many grants".into());
             }
         };

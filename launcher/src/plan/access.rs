@@ -11,11 +11,13 @@ use crate::keeper::Brief;
 
 pub(super) const AGENT: &str = "agent";
 pub(super) const SHELL: &str = "shell";
+pub(crate) const PYTHON: &str = "python";
 
 pub(crate) struct Caller<'a> {
+    pub name: String,
     pub kind: Kind,
     pub network: Network,
-    /// The shell has the agent's table.
+    /// The shell and Python have the agent's table.
     pub table: Option<&'a Process>,
     pub grants: Vec<&'a Grant>,
     pub governed: BTreeSet<PathBuf>,
@@ -27,7 +29,9 @@ pub(crate) struct Caller<'a> {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Kind {
     Agent,
+    /// The shell or Python.
     Shell,
+    /// A tool or a stdio MCP server.
     Tool,
 }
 
@@ -38,20 +42,24 @@ pub(super) fn callers<'a>(
 ) -> BTreeMap<String, Caller<'a>> {
     let config = brief.config;
     let agent = config.agent.as_ref();
-    let tools =
-        config.tools.iter().map(|(name, tool)| (format!("tool.{name}"), Kind::Tool, Some(tool)));
-    let all = [(AGENT.into(), Kind::Agent, agent), (SHELL.into(), Kind::Shell, agent)]
-        .into_iter()
-        .chain(tools);
+    let tools = config.programs().map(|(name, table)| (name, Kind::Tool, Some(table)));
+    let all = [
+        (AGENT.into(), Kind::Agent, agent),
+        (SHELL.into(), Kind::Shell, agent),
+        (PYTHON.into(), Kind::Shell, agent),
+    ]
+    .into_iter()
+    .chain(tools);
     let caller = |(name, kind, table): (String, _, _)| {
         let network = networks.of(&name).map_or(Network::Host, Network::Box);
-        (name, Caller::new(kind, network, table, governed, brief))
+        (name.clone(), Caller::new(name, kind, network, table, governed, brief))
     };
     all.map(caller).collect()
 }
 
 impl<'a> Caller<'a> {
     fn new(
+        name: String,
         kind: Kind,
         network: Network,
         table: Option<&'a Process>,
@@ -62,7 +70,7 @@ impl<'a> Caller<'a> {
         let governed = if sees_view { governed.clone() } else { BTreeSet::new() };
         let mut grants: Vec<&Grant> = table.into_iter().flat_map(|table| &table.grants).collect();
         grants.retain(|grant| kind != Kind::Shell || !lies_in(&grant.path, &governed));
-        let mut caller = Self { kind, network, table, grants, governed, viewed: Vec::new() };
+        let mut caller = Self { name, kind, network, table, grants, governed, viewed: Vec::new() };
         let inexpressible = caller.grants.iter().filter(|grant| !caller.fits_a_mount(grant, brief));
         let paths = inexpressible.map(|grant| grant.path.clone());
         caller.viewed = outermost(paths.chain(caller.governed.iter().cloned()));
@@ -113,8 +121,8 @@ impl<'a> Caller<'a> {
         all.filter(|file| self.kind != Kind::Shell || !lies_in(&file.path, &self.governed))
     }
 
-    /// The tools that it can start.
+    /// The tools and the servers that it can start.
     pub fn tools(&self, config: &'a Config) -> impl Iterator<Item = &'a Process> {
-        config.tools.values().filter(|_| self.kind != Kind::Tool)
+        config.programs().map(|(_, table)| table).filter(|_| self.kind != Kind::Tool)
     }
 }

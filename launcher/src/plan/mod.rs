@@ -1,8 +1,10 @@
 //! Derives from the config what each process of a box can reach. Starts nothing and writes nothing.
 
 mod access;
+mod aliases;
 mod networks;
 mod roots;
+mod runners;
 pub(crate) mod services;
 mod setups;
 mod system;
@@ -14,9 +16,9 @@ use std::path::{Path, PathBuf};
 use bulkhead_config::{BoxVariables, Process};
 use bulkhead_wire::proto::NamedPath;
 
-pub(crate) use access::{Caller, Kind};
+pub(crate) use access::{Caller, Kind, PYTHON};
 pub(crate) use networks::Networks;
-pub(crate) use setups::{decider_setup, egress_setup, usual_ports};
+pub(crate) use setups::{decider_setup, egress_setup, mcp_setup, python_setup, usual_ports};
 pub(crate) use system::System;
 
 use crate::keeper::Brief;
@@ -53,7 +55,7 @@ impl<'a> Plan<'a> {
         let mut plan =
             Self { brief, variables, system, governed, served, callers, networks, warnings };
         let replaceable: Vec<_> =
-            brief.config.tools.values().filter_map(|tool| plan.replaceable(tool)).collect();
+            brief.config.programs().filter_map(|(_, tool)| plan.replaceable(tool)).collect();
         plan.warnings.extend(replaceable);
         plan
     }
@@ -62,7 +64,7 @@ impl<'a> Plan<'a> {
         let mut files = [&tool.program].into_iter().chain(&tool.interpreters);
         let path = files.find(|file| lies_in(&file.path, self.writable()))?.path.display();
         Some(format!(
-            "{} runs {path}, which the box may be able to change and so gain the tool's grants",
+            "{} runs {path}, which the box may be able to change and so gain its grants",
             tool.table
         ))
     }

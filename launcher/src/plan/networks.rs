@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::access::{AGENT, SHELL};
+use super::access::{AGENT, PYTHON, SHELL};
 use crate::Result;
 
 /// Each takes several of the descriptors that the gateway is started with.
@@ -16,13 +16,15 @@ pub(crate) struct Networks {
 }
 
 impl Networks {
-    /// Nothing shares the network, or the name, of a `separate` caller.
+    /// Nothing shares the network, or the name, of a `separate` caller. But Python goes with the shell
+    /// unless it is separate itself, since a command line mixes the two freely.
     pub fn new(callers: &[String], separate: &[String]) -> Result<Self> {
         let is_separate = |caller: &str| separate.iter().any(|name| name == caller);
         let shared = [AGENT, SHELL].into_iter().find(|caller| !is_separate(caller));
         let mut networks = Self { identities: Vec::new(), of_caller: BTreeMap::new() };
         for caller in [SHELL].into_iter().chain(callers.iter().map(String::as_str)) {
-            let identity = shared.filter(|_| !is_separate(caller)).unwrap_or(caller);
+            let like = if caller == PYTHON && !is_separate(caller) { SHELL } else { caller };
+            let identity = shared.filter(|_| !is_separate(like)).unwrap_or(like);
             let known = networks.identities.iter().position(|known| known == identity);
             networks.of_caller.insert(caller.into(), known.unwrap_or(networks.identities.len()));
             networks.identities.extend(known.is_none().then(|| identity.into()));
@@ -65,5 +67,13 @@ mod tests {
             }
         }
         assert_eq!(Networks::new(&callers, &[]).unwrap().identities, ["agent"]);
+    }
+
+    #[test]
+    fn python_goes_with_the_shell_unless_it_is_named() {
+        let callers = ["agent", "shell", "python"].map(String::from);
+        let of_python =
+            |named: &str| Networks::new(&callers, &[named.into()]).unwrap().of("python");
+        assert_eq!(["agent", "shell", "python"].map(of_python), [Some(0), Some(0), Some(1)]);
     }
 }

@@ -13,10 +13,23 @@ use crate::keeper::Brief;
 const OWN: &str = "/.bulkhead";
 /// In the stage and in `OWN`. It holds a folder for each checkpoint.
 pub(crate) const BUS: &str = "bus";
-pub(super) const HISTORY_FOLDER: &str = "private/history";
+pub(crate) const HISTORY_FOLDER: &str = "private/history";
 
-pub(crate) const CHECKPOINTS: [(Service, Role); 3] =
-    [(Service::Egress, Role::Egress), (Service::Files, Role::Files), (Service::Shell, Role::Shell)];
+pub(crate) const SERVER_LOGS: &str = "private/mcp";
+
+/// In the stage and in `OWN`. Each socket is seen by the one service that may connect to it.
+pub(crate) const PYTHON_SOCKET: &str = "python.sock";
+pub(crate) const MCP_STDIO_SOCKET: &str = "mcp-stdio.sock";
+pub(crate) const MCP_HTTP_SOCKET: &str = "mcp-http.sock";
+pub(crate) const PRELUDE: &str = "python";
+
+pub(crate) const CHECKPOINTS: [(Service, Role); 5] = [
+    (Service::Egress, Role::Egress),
+    (Service::Files, Role::Files),
+    (Service::Mcp, Role::Mcp),
+    (Service::Python, Role::Python),
+    (Service::Shell, Role::Shell),
+];
 
 const LIBRARIES: &[&str] =
     &["/etc/ld.so.cache", "/lib", "/lib64", "/nix/store", "/usr/lib", "/usr/lib64"];
@@ -30,6 +43,15 @@ const NAMES_AND_ROOTS: &[&str] = &[
 
 pub(crate) fn program(service: Service) -> PathBuf {
     Path::new(OWN).join(format!("bulkhead-{}", service.name()))
+}
+
+/// Where a sandbox finds something of the stage.
+pub(crate) fn inside(name: &str) -> String {
+    format!("{OWN}/{name}")
+}
+
+pub(super) fn show(sandbox: &mut Sandbox, stage: &Path, name: &str, access: Access) {
+    sandbox.expose_as(&stage.join(name), inside(name).as_ref(), access);
 }
 
 pub(crate) fn endpoint(checkpoint: Service) -> String {
@@ -48,6 +70,7 @@ pub(crate) fn egress(brief: &Brief<'_>, stage: &Path, system: &System) -> Sandbo
     let mut sandbox = base(Service::Egress, Network::Host, brief, stage);
     NAMES_AND_ROOTS.iter().for_each(|path| sandbox.expose_resolved(Path::new(path)));
     sandbox.hidden.extend(system.secrets.iter().cloned());
+    show(&mut sandbox, stage, MCP_HTTP_SOCKET, Access::Connect);
     sandbox
 }
 
@@ -57,7 +80,23 @@ pub(crate) fn publish(brief: &Brief<'_>, stage: &Path) -> Sandbox {
 }
 
 pub(crate) fn shell(brief: &Brief<'_>, stage: &Path) -> Sandbox {
-    base(Service::Shell, Network::None, brief, stage)
+    let mut sandbox = base(Service::Shell, Network::None, brief, stage);
+    for socket in [PYTHON_SOCKET, MCP_STDIO_SOCKET] {
+        show(&mut sandbox, stage, socket, Access::Connect);
+    }
+    sandbox
+}
+
+pub(crate) fn python(brief: &Brief<'_>, stage: &Path) -> Sandbox {
+    let mut sandbox = base(Service::Python, Network::None, brief, stage);
+    show(&mut sandbox, stage, PRELUDE, Access::Write);
+    sandbox
+}
+
+pub(crate) fn mcp(brief: &Brief<'_>, stage: &Path) -> Sandbox {
+    let mut sandbox = base(Service::Mcp, Network::None, brief, stage);
+    sandbox.expose(&brief.config.box_dir.join(SERVER_LOGS), Access::Write);
+    sandbox
 }
 
 pub(crate) fn files(plan: &Plan<'_>, stage: &Path) -> Sandbox {

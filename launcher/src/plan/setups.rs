@@ -5,13 +5,13 @@ use std::path::{Path, PathBuf};
 
 use bulkhead_config::{BoxDir, Config, Field, Grant, Label, List, Process, SecretSource};
 use bulkhead_wire::proto::{
-    DeciderSetup, EgressSetup, FilesSetup, ShellSetup, decider_setup, egress_setup, files_setup,
-    shell_setup,
+    DeciderSetup, EgressSetup, FilesSetup, McpSetup, PythonSetup, ShellSetup, decider_setup,
+    egress_setup, files_setup, mcp_setup, shell_setup,
 };
 use bulkhead_wire::text::{bytes, lossy};
 
 use super::access::Kind;
-use super::{BIN, CERTIFICATE, Caller, Plan, overlap, services};
+use super::{BIN, CERTIFICATE, Caller, Plan, overlap, runners, services};
 use crate::LOG_FOLDER;
 use crate::authority::Authority;
 use crate::keeper::Brief;
@@ -43,6 +43,7 @@ pub(crate) fn decider_setup(brief: &Brief<'_>, box_dir: &BoxDir, run_id: &str) -
         fields: config.fields.iter().map(|field| field.name.clone()).collect(),
         callers: config.contained_callers(),
         holders: config.routes.iter().flat_map(|route| route.holders.clone()).collect(),
+        mcp_servers: config.mcp.names().cloned().collect(),
         exports: !config.targets.is_empty(),
         clock_ahead_seconds: brief.host.clock_ahead.as_secs(),
     }
@@ -108,6 +109,30 @@ pub(crate) fn egress_setup(
         tunnels: config.network.tunnels.iter().map(|(text, _)| text.clone()).collect(),
         proxy: Some(brief.upstream_proxy.clone()),
         networks: Vec::new(),
+        mcp_servers: (config.mcp.http.clone().into_iter())
+            .map(|(name, destinations)| egress_setup::McpServer { name, destinations })
+            .collect(),
+        mcp_socket: services::inside(services::MCP_HTTP_SOCKET),
+    }
+}
+
+pub(crate) fn python_setup() -> PythonSetup {
+    let prelude = services::inside(services::PRELUDE);
+    PythonSetup { prelude_folder: prelude.clone(), prelude_path: prelude }
+}
+
+pub(crate) fn mcp_setup(config: &Config) -> McpSetup {
+    let server = |name: &String| mcp_setup::Server {
+        name: name.clone(),
+        timeout_ms: config
+            .mcp
+            .stdio
+            .get(name)
+            .map_or(0, |server| server.timeout.as_millis() as u64),
+    };
+    McpSetup {
+        servers: config.mcp.names().map(server).collect(),
+        log_folder: lossy(config.box_dir.join(services::SERVER_LOGS)),
     }
 }
 
@@ -160,6 +185,15 @@ impl Plan<'_> {
             path_folders: all(on_path.chain([config.box_dir.join(BIN)])),
             writable: all(self.writable().chain(&scratch)),
             bash: bytes(&host.bash),
+            mcp_servers: config
+                .mcp
+                .stdio
+                .iter()
+                .map(|(name, server)| self.server(name, &server.process))
+                .collect(),
+            alias_folder: bytes(config.box_dir.join(BIN)),
+            python_socket: services::inside(services::PYTHON_SOCKET),
+            mcp_socket: services::inside(services::MCP_STDIO_SOCKET),
             agent_binary: agent
                 .filter(|agent| self.is_own_binary(agent))
                 .map(|agent| bytes(&agent.program.path))
@@ -254,6 +288,16 @@ impl Plan<'_> {
                 .iter()
                 .filter(|grant| grant.is_folder)
                 .map(|grant| &grant.path)),
+        }
+    }
+
+    fn server(&self, name: &str, table: &Process) -> shell_setup::McpServer {
+        let mut process = self.tool(name, table);
+        process.env.extend(runners::cache_variables(table));
+        shell_setup::McpServer {
+            process: Some(process),
+            found: bytes(&table.program.found),
+            owns_its_program: self.owns_its_program(table),
         }
     }
 

@@ -6,11 +6,12 @@ use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
 use bulkhead_alias::{ALIAS_PATH, SOCKET_PATH};
+use bulkhead_config::Process;
 use bulkhead_sandbox::linux::Enclosure;
 use bulkhead_sandbox::{Access, Occupant, Sandbox, links_along};
 
-use super::access::Kind;
-use super::{BIN, CERTIFICATE, Caller, Plan};
+use super::access::{Kind, PYTHON};
+use super::{BIN, CERTIFICATE, Caller, Plan, runners, services};
 use crate::keeper::ALIAS_SOCKET;
 
 /// Entries looked at for sockets, in each granted folder, where Landlock cannot guard them.
@@ -62,7 +63,9 @@ impl Plan<'_> {
         let box_dir = &self.brief.config.box_dir;
         let programs = caller.own_programs().map(|file| file.path.clone());
         let bin = (caller.kind != Kind::Tool).then(|| box_dir.join(BIN));
-        programs.chain(bin).chain([box_dir.join(CERTIFICATE)]).collect()
+        let runner = caller.table.filter(|_| self.cache_of(caller).is_some());
+        let companion = runner.and_then(|table| runners::companion(&table.program.path));
+        programs.chain(bin).chain(companion).chain([box_dir.join(CERTIFICATE)]).collect()
     }
 
     fn outline(&self, caller: &Caller<'_>, stage: &Path) -> Sandbox {
@@ -74,6 +77,12 @@ impl Plan<'_> {
         sandbox.expose_as(&self.brief.host.alias(), Path::new(ALIAS_PATH), Access::Read);
         if caller.kind != Kind::Tool {
             sandbox.expose_as(&stage.join(ALIAS_SOCKET), Path::new(SOCKET_PATH), Access::Connect);
+        }
+        if caller.name == PYTHON {
+            services::show(&mut sandbox, stage, services::PRELUDE, Access::Read);
+        }
+        if let Some(cache) = self.cache_of(caller) {
+            sandbox.expose_as(&cache, services::inside(runners::CACHE).as_ref(), Access::Write);
         }
         for (number, root) in self.served.iter().enumerate() {
             let top = stage.join(Enclosure::VIEW).join(number.to_string());
@@ -105,11 +114,18 @@ impl Plan<'_> {
     /// An exec must succeed before it can be handed to a tool's sandbox. So the alias stands in for a
     /// program that the caller cannot see, or whose interpreter it may not see.
     fn add_stand_ins(&self, caller: &Caller<'_>, sandbox: &mut Sandbox) {
+        let is_server = |table: &Process| {
+            self.brief.config.mcp.stdio.values().any(|server| server.process.table == table.table)
+        };
         for tool in caller.tools(self.brief.config) {
             sandbox.links.extend(links_along(&tool.program.found));
             // Nothing can be mounted in the view, so a script there gets a stand-in interpreter.
             let (file, must_be_replaced) = match tool.interpreters.first() {
                 Some(interpreter) if caller.views(&tool.program.path) => (interpreter, false),
+                // A server's program, such as `npx`, still has other uses wherever it can run.
+                Some(_) if is_server(tool) => {
+                    (&tool.program, !tool.interpreters.iter().all(|file| sandbox.shows(&file.path)))
+                }
                 interpreter => (&tool.program, interpreter.is_some()),
             };
             sandbox.links.extend(links_along(&file.found));

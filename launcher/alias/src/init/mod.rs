@@ -38,6 +38,7 @@ struct Init {
     rules: JobRules,
     jobs: HashMap<u64, Job>,
     tracer: Tracer,
+    left: notice::LeftDenials,
     /// Messages that arrived while an exit status was being recorded.
     postponed: VecDeque<(ToInit, Vec<OwnedFd>)>,
     /// Exit once no process is left.
@@ -61,8 +62,8 @@ impl Init {
         // The launcher leaves the set-up on standard output, apart from the checkpoint's link.
         let setup: InitSetup = Link::from(io::stdout().as_fd().try_clone_to_owned()?).receive()?;
         let rules = JobRules::open(&setup).map_err(io::Error::other)?;
-        let (jobs, tracer, postponed) = Default::default();
-        Ok(Self { link, setup, rules, jobs, tracer, postponed, closing: false })
+        let (jobs, tracer, left, postponed) = Default::default();
+        Ok(Self { link, setup, rules, jobs, tracer, left, postponed, closing: false })
     }
 
     fn run(mut self) -> Result<(), LinkError> {
@@ -152,6 +153,11 @@ impl Init {
             Some(Subject::ClientPort(port)) => notice::owner_of_port(*port, self.tracer.threads()),
             None => None,
         };
+        if let Some(Subject::Process(process)) =
+            notice.subject.filter(|_| self.setup.leaves_denials)
+        {
+            self.left.leave(process.thread, &notice.text);
+        }
         if let Some(thread) = thread {
             self.tell(thread, &notice.text);
         }

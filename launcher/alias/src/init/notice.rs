@@ -63,6 +63,32 @@ impl Denials {
     }
 }
 
+/// Denials that a thread can read back. Each is the target of a link, which appears whole or not at all.
+#[derive(Default)]
+pub(super) struct LeftDenials(HashSet<i32>);
+
+impl LeftDenials {
+    /// It is a courtesy: the call is refused whether or not this works.
+    pub fn leave(&mut self, thread: i32, denial: &str) {
+        const LONGEST_TARGET: usize = 4095;
+        self.clear(thread);
+        self.0.insert(thread);
+        let target = denial.get(..denial.floor_char_boundary(LONGEST_TARGET)).unwrap_or_default();
+        let _ = std::os::unix::fs::symlink(target, Self::path(thread));
+    }
+
+    pub fn clear(&mut self, thread: i32) {
+        if self.0.remove(&thread) {
+            let _ = fs::remove_file(Self::path(thread));
+        }
+    }
+
+    /// Python's prelude looks here.
+    fn path(thread: i32) -> String {
+        format!("/dev/shm/.bulkhead-denial-{thread}")
+    }
+}
+
 /// A line would land in the middle of a full-screen program's picture.
 fn is_drawn_on(stderr: &OwnedFd) -> bool {
     tcgetattr(stderr).is_ok_and(|settings| !settings.local_modes.contains(LocalModes::ICANON))

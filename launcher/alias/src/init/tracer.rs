@@ -216,6 +216,7 @@ impl Init {
     }
 
     fn forget(&mut self, id: i32) -> Result<(), LinkError> {
+        self.left.clear(id);
         let Some(Thread { job: number, .. }) = self.tracer.threads.remove(&id) else {
             return Ok(());
         };

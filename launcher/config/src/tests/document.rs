@@ -62,7 +62,6 @@ fn what_this_version_cannot_do_is_refused_by_name() {
     let site = Site::new();
     let route = "[egress.a]\ndestinations = ['a.test']\nsecret.ref";
     for (rest, name) in [
-        ("[mcp.docs]\ntype = 'http'", "mcp"),
         ("[limits]\nmemory = '1G'", "limits"),
         ("[shell]\nengine = 'portable'", "shell.engine = \"portable\""),
         (&format!("{route} = 'credsd://prod'"), "credsd://"),

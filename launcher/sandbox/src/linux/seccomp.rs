@@ -143,7 +143,9 @@ fn service_calls(service: Service) -> Result<Rules> {
             &[SYS_fdatasync, SYS_ftruncate],
         ]),
         Service::Files => unconditional(&[STORES_FILES, legacy::STORES_FILES, SERVES_THE_VIEW]),
-        Service::Publish | Service::Shell => unconditional(&[&[SYS_accept4]]),
+        // It rotates its servers' logs.
+        Service::Mcp => unconditional(&[STORES_FILES, legacy::STORES_FILES, &[SYS_accept4]]),
+        Service::Publish | Service::Python | Service::Shell => unconditional(&[&[SYS_accept4]]),
     });
     // Threads, but no processes.
     rules.insert(SYS_clone, vec![has_flag(CLONE_THREAD)?]);

@@ -51,6 +51,11 @@ impl Enclosure {
 
     fn confine(&self, sandbox: &Sandbox) -> Result<InitSetup, SandboxError> {
         self.join(sandbox.network).map_err(SandboxError::Network)?;
+        if let Occupant::Workload { .. } = sandbox.occupant {
+            // When memory runs out, the kernel is to kill the agent's code before a service or one of
+            // the operator's programs. It fails only if the operator's score is higher already.
+            let _ = std::fs::write("/proc/self/oom_score_adj", "500");
+        }
         let tmp = self.tmp(if let Network::Box(number) = sandbox.network { number } else { 0 });
         let layout = layout::lay_out(sandbox, &tmp);
         // Scaffolds must be open to their occupant whatever the operator's umask.

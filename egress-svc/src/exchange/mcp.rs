@@ -1,0 +1,176 @@
+//! Shows each request for an MCP server, and its reply, to the MCP checkpoint. The gateway reads neither.
+
+use std::io;
+
+use bulkhead_bus::proto::mcp_exchange::Header;
+use bulkhead_bus::proto::mcp_passage::Passage;
+use bulkhead_bus::proto::{McpExchange, McpPassage, McpReply, egress_setup};
+use bulkhead_bus::{DEADLINE, MAX_MESSAGE_BYTES};
+use bulkhead_destination::Destination;
+use bytes::BytesMut;
+use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
+use http::request::Parts;
+use http_body_util::BodyExt;
+use hyper::body::Frame;
+use prost::Message;
+use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio::sync::mpsc;
+use tokio::time::timeout;
+
+use super::reply::Piped;
+use super::{Exchange, Upload};
+use crate::credential::Credential;
+use crate::refusal::Refusal;
+use crate::{BoxError, ReplyBody, limits};
+
+pub struct McpServers {
+    socket: String,
+    hosts: Vec<(Destination, String)>,
+}
+
+/// The checkpoint has let the request through, and waits for the reply.
+pub struct Broker(UnixStream);
+
+impl McpServers {
+    pub fn new(servers: &[egress_setup::McpServer], socket: String) -> Result<Self, BoxError> {
+        let mut hosts = Vec::new();
+        for server in servers {
+            for destination in &server.destinations {
+                hosts.push((destination.parse()?, server.name.clone()));
+            }
+        }
+        Ok(Self { socket, hosts })
+    }
+
+    /// By the host alone, so that no other spelling of a path gets round the checkpoint.
+    pub fn at(&self, host: &str) -> Option<&str> {
+        self.hosts
+            .iter()
+            .find(|(destination, _)| destination.has_host(host))
+            .map(|(_, name)| name.as_str())
+    }
+}
+
+impl Exchange<'_> {
+    /// Reads the body of a request for an MCP server. It is then measured, and can be decided exactly.
+    pub(super) async fn read_frame(
+        &self,
+        head: &Parts,
+        upload: &mut Upload,
+    ) -> Result<Option<McpExchange>, Refusal> {
+        let Some(server) = self.gateway.mcp.at(&self.origin.server.host) else { return Ok(None) };
+        let body = upload.read_whole(self.gateway.limits.body_pause, limits::MCP_FRAME_BYTES).await;
+        let body = body.map_err(Refusal::malformed)?.filter(|_| self.upgrade.is_none());
+        let shown = head.headers.iter().filter(|(name, _)| {
+            [CONTENT_TYPE, CONTENT_ENCODING].contains(name) || name.as_str().starts_with("mcp-")
+        });
+        Ok(Some(McpExchange {
+            server: server.into(),
+            caller: self.peer.client.caller.to_string(),
+            traceparent: self.decider.traceparent.clone(),
+            headers: shown
+                .map(|(name, value)| Header {
+                    name: name.to_string(),
+                    value: value.as_bytes().into(),
+                })
+                .collect(),
+            body: body.filter(|body| body.len() <= limits::MCP_FRAME_BYTES).map(Vec::from),
+        }))
+    }
+
+    pub(super) async fn pass_broker(
+        &mut self,
+        exchange: McpExchange,
+        head: &mut Parts,
+        upload: &mut Upload,
+        credential: Option<&mut Credential>,
+    ) -> Result<(), Refusal> {
+        let asked = timeout(2 * DEADLINE, ask(&self.gateway.mcp.socket, &exchange)).await;
+        let lost = |cause: &dyn std::fmt::Display| {
+            Refusal::Unreachable(format!("the MCP checkpoint did not answer: {cause}"))
+        };
+        let (stream, McpPassage { passage }) =
+            asked.map_err(|error| lost(&error))?.map_err(|error| lost(&error))?;
+        let forward = match passage.ok_or_else(|| lost(&"its message is empty"))? {
+            Passage::Forward(forward) => forward,
+            Passage::Refusal(refusal) => return Err(Refusal::Mcp(refusal)),
+        };
+        if let Some(body) = forward.body {
+            if let Some(Credential::Signed(signer)) = credential
+                && let Err(gate) = signer.take_body(head, Some(&body))
+            {
+                return Err(self.enforce(gate).await);
+            }
+            if let Some(length) = head.headers.get_mut(CONTENT_LENGTH) {
+                *length = body.len().into();
+            }
+            upload.replace(body);
+        }
+        self.broker = Some(Broker(stream));
+        Ok(())
+    }
+}
+
+impl Broker {
+    /// `body` must have been scrubbed: the checkpoint holds no secret.
+    pub(super) fn carry(mut self, mut body: ReplyBody, media_type: String) -> Piped {
+        let (client, pieces) = mpsc::channel(1);
+        tokio::spawn(async move {
+            let (mut from_broker, mut to_broker) = self.0.split();
+            let show = async {
+                send(&mut to_broker, &McpReply { media_type }).await?;
+                while let Some(frame) = body.frame().await {
+                    to_broker.write_all(&frame?.into_data().unwrap_or_default()).await?;
+                }
+                Ok::<_, BoxError>(to_broker.shutdown().await?)
+            };
+            let pass_on = async {
+                loop {
+                    let mut chunk = BytesMut::with_capacity(limits::RELAY_BYTES);
+                    if from_broker.read_buf(&mut chunk).await? == 0 {
+                        return Ok::<_, BoxError>(());
+                    }
+                    client
+                        .send(Ok(Frame::data(chunk.freeze())))
+                        .await
+                        .map_err(|_| "the client has gone")?;
+                }
+            };
+            let mut pass_on = std::pin::pin!(pass_on);
+            let carry = async {
+                tokio::select! {
+                    biased;
+                    shown = show => shown?,
+                    _ = &mut pass_on => return Err("the MCP checkpoint ended the reply".into()),
+                }
+                pass_on.await
+            };
+            tokio::select! {
+                carried = carry => if let Err(error) = carried {
+                    drop(client.send(Err(error)).await);
+                },
+                () = client.closed() => {}
+            }
+        });
+        Piped(pieces)
+    }
+}
+
+async fn ask(socket: &str, exchange: &McpExchange) -> io::Result<(UnixStream, McpPassage)> {
+    let mut stream = UnixStream::connect(socket).await?;
+    send(&mut stream, exchange).await?;
+    let length = stream.read_u32_le().await? as usize;
+    if length > MAX_MESSAGE_BYTES {
+        return Err(io::ErrorKind::InvalidData.into());
+    }
+    let mut message = vec![0; length];
+    stream.read_exact(&mut message).await?;
+    Ok((stream, McpPassage::decode(message.as_slice())?))
+}
+
+/// As a link frames it.
+async fn send(stream: &mut (impl AsyncWrite + Unpin), message: &impl Message) -> io::Result<()> {
+    let length = (message.encoded_len() as u32).to_le_bytes();
+    stream.write_all(&[&length[..], &message.encode_to_vec()].concat()).await
+}

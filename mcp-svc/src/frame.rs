@@ -1,0 +1,258 @@
+//! Reads a client's frame. One that a server could read in another way is rejected.
+
+use std::borrow::Cow;
+
+use bulkhead_bus::proto::McpInput;
+
+use crate::json::{self, Object};
+use crate::rpc::{INVALID_PARAMS, INVALID_REQUEST, Id, NOT_JSON};
+use crate::{limits, uri};
+
+const KEYS: &[&str] = &["jsonrpc", "id", "method", "params", "result", "error"];
+const PARAMS: &[&str] = &["name", "uri", "arguments", "inputResponses"];
+const TOOL_CALL: &str = "tools/call";
+/// Each names the tool, the prompt or the resource that it is for.
+const ITEM_METHODS: &[&str] = &[TOOL_CALL, "prompts/get", "resources/read", "resources/subscribe"];
+
+#[derive(Debug)]
+pub struct Frame<'a> {
+    /// What the server is to get.
+    pub text: Cow<'a, str>,
+    pub kind: Kind,
+}
+
+#[derive(Debug)]
+pub enum Kind {
+    Request(Box<Request>),
+    /// To a request of the server's.
+    Reply(Id),
+}
+
+#[derive(Debug)]
+pub struct Request {
+    /// A notification has none.
+    pub id: Option<Id>,
+    /// All but the server's name.
+    pub input: McpInput,
+    pub traceparent: Option<String>,
+    pub progress_token: Option<Id>,
+    /// The request that it cancels.
+    pub cancels: Option<Id>,
+    /// The keys of the server's `inputRequests` that it answers.
+    pub answers: Vec<String>,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Rejection {
+    pub id: Option<Id>,
+    pub code: i32,
+    pub reason: String,
+}
+
+impl Rejection {
+    pub fn new(code: i32, reason: impl Into<String>) -> Self {
+        Self { id: None, code, reason: reason.into() }
+    }
+
+    pub fn too_large() -> Self {
+        Self::new(
+            INVALID_REQUEST,
+            format!("it is over the limit of {} MiB", limits::FRAME_BYTES >> 20),
+        )
+    }
+}
+
+pub fn parse(bytes: &[u8]) -> Result<Frame<'_>, Rejection> {
+    let text =
+        std::str::from_utf8(bytes).map_err(|_| Rejection::new(NOT_JSON, "it is not UTF-8"))?;
+    let top = Object::parse(text);
+    read(text, top.as_ref()).map_err(|rejection| {
+        // A reply's id is the server's, and the client would take it for one of its own.
+        let is_request = |top: &Object<'_>| top.members().any(|(key, _)| key == "method");
+        Rejection {
+            id: top.filter(is_request).and_then(|top| Id::parse(top.get("id")?)),
+            ..rejection
+        }
+    })
+}
+
+fn read<'a>(text: &'a str, top: Option<&Object<'a>>) -> Result<Frame<'a>, Rejection> {
+    let invalid = |reason: &str| Rejection::new(INVALID_REQUEST, reason);
+    if text.len() > limits::FRAME_BYTES {
+        return Err(Rejection::too_large());
+    }
+    json::check(text).map_err(|error| {
+        Rejection::new(if error.is_data() { INVALID_REQUEST } else { NOT_JSON }, error.to_string())
+    })?;
+    let top = top.ok_or_else(|| invalid("it is a batch, or is not an object"))?;
+    let params = top.object("params");
+    if let Some(key) = top.misspelt(KEYS).or_else(|| params.misspelt(PARAMS)) {
+        return Err(invalid(&format!("a key is another spelling of `{key}`")));
+    }
+    if top.text("jsonrpc").as_deref() != Some("2.0") {
+        return Err(invalid("its `jsonrpc` is not \"2.0\""));
+    }
+    let id = top
+        .get("id")
+        .map(|id| Id::parse(id).ok_or_else(|| invalid("its id is not a short string or a number")));
+    let id = id.transpose()?;
+    let method = match (["method", "result", "error"].map(|key| top.get(key).is_some()), &id) {
+        ([true, false, false], _) => {
+            top.text("method").ok_or_else(|| invalid("its method is not a string"))?
+        }
+        ([false, true, false] | [false, false, true], Some(id)) => {
+            return Ok(Frame { text: text.into(), kind: Kind::Reply(id.clone()) });
+        }
+        _ => return Err(invalid("it is not one request, notification or reply")),
+    };
+    if let Some(known) = json::resembled(&method, ITEM_METHODS) {
+        return Err(invalid(&format!("its method is another spelling of `{known}`")));
+    }
+
+    let meta = params.object("_meta");
+    let mut request = Request {
+        input: McpInput { request_id: id.as_ref().map(Id::text), method, ..McpInput::default() },
+        id,
+        traceparent: meta.text("traceparent"),
+        progress_token: meta.get("progressToken").and_then(Id::parse),
+        cancels: None,
+        answers: params.object("inputResponses").members().map(|(key, _)| key.into()).collect(),
+    };
+    if request.input.method == "notifications/cancelled" {
+        request.cancels = params.get("requestId").and_then(Id::parse);
+    }
+    let rewritten = name_item(text, &params, &mut request.input)
+        .map_err(|reason| Rejection::new(INVALID_PARAMS, reason))?;
+    Ok(Frame {
+        text: rewritten.map_or(text.into(), Cow::from),
+        kind: Kind::Request(request.into()),
+    })
+}
+
+/// Gives the frame anew if the server must get another spelling of the item.
+fn name_item(
+    text: &str,
+    params: &Object<'_>,
+    input: &mut McpInput,
+) -> Result<Option<String>, &'static str> {
+    match input.method.as_str() {
+        TOOL_CALL => {
+            input.tool = Some(params.text("name").ok_or("it names no tool")?);
+            let arguments =
+                params.get("arguments").map(|raw| raw.get()).filter(|raw| *raw != "null");
+            if arguments.is_some_and(|raw| !raw.starts_with('{')) {
+                return Err("its arguments are not an object");
+            }
+            input.arguments = arguments.map(String::from);
+        }
+        "prompts/get" => input.prompt = Some(params.text("name").ok_or("it names no prompt")?),
+        method if ITEM_METHODS.contains(&method) => {
+            let (raw, written) =
+                params.get("uri").zip(params.text("uri")).ok_or("it names no resource")?;
+            let canonical = uri::canonical(&written)?;
+            input.uri = Some(uri::escaped(&canonical));
+            if canonical != written {
+                let quoted = serde_json::Value::from(canonical).to_string();
+                return json::splice(text, raw, &quoted)
+                    .map(Some)
+                    .ok_or("its URI cannot be replaced");
+            }
+        }
+        _ => {}
+    }
+    Ok(None)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn request(rest: &str) -> String {
+        format!(r#"{{"jsonrpc":"2.0","id":7,{rest}}}"#)
+    }
+
+    #[test]
+    fn an_ambiguous_frame_is_rejected_under_its_id() {
+        let deep = format!(r#""method":"a","params":{}1{}"#, "[".repeat(200), "]".repeat(200));
+        let large = format!(r#""method":"a","params":"{}""#, "x".repeat(limits::FRAME_BYTES));
+        for (rest, code) in [
+            (r#""method":"ping","method":"tools/call""#, INVALID_REQUEST),
+            (r#""method":"ping","\u006dethod":"tools/call""#, INVALID_REQUEST),
+            (r#""method":"ping","Method":"tools/call""#, INVALID_REQUEST),
+            (r#""method":"ping","method\u0000":"tools/call""#, INVALID_REQUEST),
+            (r#""method":"ping","paramſ":{}"#, INVALID_REQUEST),
+            (r#""method":"ping","result":{}"#, INVALID_REQUEST),
+            (r#""method":"Tools/Call""#, INVALID_REQUEST),
+            (r#""method":"tools/call","params":{"name":"a","NAME":"b"}"#, INVALID_REQUEST),
+            (
+                r#""method":"tools/call","params":{"name":"a","arguments":{"b":[{"c":1,"c":2}]}}"#,
+                INVALID_REQUEST,
+            ),
+            (r#""method":"tools/call","params":{"name":"a","arguments":"{}"}"#, INVALID_PARAMS),
+            (r#""method":"tools/call","params":["a"]"#, INVALID_PARAMS),
+            (r#""method":"resources/read","params":{"uri":"file:///a\t"}"#, INVALID_PARAMS),
+            (&deep, NOT_JSON),
+            (&large, INVALID_REQUEST),
+        ] {
+            let Rejection { id, code: given, .. } = parse(request(rest).as_bytes()).unwrap_err();
+            assert_eq!((id.unwrap().text(), given), ("7".into(), code), "{rest:.80}");
+        }
+        let ping = request(r#""method":"ping""#);
+        assert!(parse(ping.as_bytes()).is_ok());
+        for frame in [
+            format!("[{ping}]"),
+            format!("{ping}{ping}"),
+            ping.replace('7', "null"),
+            request(r#""id":8,"method":"a""#),
+            request(r#""result":1,"error":2"#),
+        ] {
+            assert_eq!(parse(frame.as_bytes()).unwrap_err().id, None, "{frame}");
+        }
+    }
+
+    #[test]
+    fn the_server_gets_the_uri_that_is_decided_and_nothing_else_changes() {
+        let read = |uri: &str| {
+            request(&format!(r#""method":"resources/read", "params":{{"n":1.50,"uri":"{uri}"}}"#))
+        };
+        let written = read("FILE:///a/%2e%2e/my b");
+        let Frame { text, kind: Kind::Request(request) } = parse(written.as_bytes()).unwrap()
+        else {
+            unreachable!()
+        };
+        assert_eq!(
+            (&*text, request.input.uri.as_deref()),
+            (&*read("file:///my b"), Some("file:///my%20b"))
+        );
+    }
+
+    #[test]
+    fn whatever_passes_is_read_as_another_parser_reads_it() {
+        let mut random = fastrand::Rng::with_seed(2);
+        let seed = request(
+            r#""method":"tools/call","params":{"name":"a\u00e9","arguments":{"name":[1,{"b":null}]}}"#,
+        );
+        let mut passed = 0;
+        for _ in 0..20_000 {
+            let mut bytes = seed.clone().into_bytes();
+            for _ in 0..random.usize(1..3) {
+                let (at, from) = (random.usize(..bytes.len()), random.usize(..seed.len()));
+                let piece = &seed.as_bytes()[from..seed.len().min(from + random.usize(..14))];
+                bytes.splice(at..bytes.len().min(at + random.usize(..3)), piece.iter().copied());
+            }
+            let Ok(Frame { text, kind: Kind::Request(request) }) = parse(&bytes) else { continue };
+            let value: serde_json::Value = serde_json::from_str(&text).unwrap();
+            assert_eq!(value["method"], request.input.method);
+            if request.input.method == TOOL_CALL {
+                passed += 1;
+                assert_eq!(value["params"]["name"].as_str(), request.input.tool.as_deref());
+                let arguments = request.input.arguments.as_deref().unwrap_or("null");
+                assert_eq!(
+                    value["params"]["arguments"],
+                    arguments.parse::<serde_json::Value>().unwrap()
+                );
+            }
+        }
+        assert!(passed > 500, "{passed}");
+    }
+}

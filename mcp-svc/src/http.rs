@@ -1,0 +1,157 @@
+//! One HTTP request to a server and its reply, both of which the gateway shows to the broker.
+
+use std::collections::HashMap;
+use std::io::{self, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use bulkhead_bus::proto::mcp_passage::{self, Forward};
+use bulkhead_bus::proto::{McpExchange, McpPassage, McpReply};
+use bulkhead_bus::{DEADLINE, Link, LinkError};
+
+use crate::events::Events;
+use crate::frame::Rejection;
+use crate::rpc::INVALID_REQUEST;
+use crate::session::{Client, Delivery, Passage, Refusal, Session, Transport};
+use crate::{Servers, limits, lock};
+
+const FORBIDDEN: u32 = 403;
+
+pub struct Sessions {
+    servers: Servers,
+    /// By server and `Mcp-Session-Id`. All requests without one share an entry.
+    known: Mutex<HashMap<(String, Vec<u8>), Arc<Session>>>,
+    exchanges: AtomicU64,
+}
+
+impl Sessions {
+    pub fn new(servers: Servers) -> Self {
+        Self { servers, known: Mutex::default(), exchanges: AtomicU64::new(1) }
+    }
+
+    pub fn serve(&self, gateway: Link) -> Result<(), LinkError> {
+        gateway.set_receive_timeout(Some(DEADLINE))?;
+        let exchange: McpExchange = gateway.receive()?;
+        gateway.set_receive_timeout(None)?;
+        let id = values(&exchange, "mcp-session-id").next().unwrap_or_default();
+        let session = self.session(&exchange.server, id).ok_or(LinkError::Closed)?;
+        let client = Client {
+            caller: exchange.caller.clone(),
+            traceparent: exchange.traceparent.clone(),
+            // With no session, each request may be another client's.
+            number: if id.is_empty() { self.exchanges.fetch_add(1, Ordering::Relaxed) } else { 0 },
+        };
+        let passage = match body(&exchange) {
+            Ok([]) => Passage::Forward("".into(), None),
+            Ok(frame) => session.admit(&client, frame),
+            Err(rejection) => session.reject(&client, rejection),
+        };
+        let answer = |passage| gateway.send(&McpPassage { passage: Some(passage) });
+        let (frame, call) = match passage {
+            Passage::Forward(frame, call) => (frame, call),
+            Passage::Refuse(Refusal { message, frame, .. }) => {
+                let refusal = mcp_passage::Refusal {
+                    status: FORBIDDEN,
+                    body: frame.into(),
+                    sentence: message,
+                };
+                return answer(mcp_passage::Passage::Refusal(refusal));
+            }
+        };
+        let body =
+            (Some(frame.as_bytes()) != exchange.body.as_deref()).then(|| frame.into_owned().into());
+        let reply = answer(mcp_passage::Passage::Forward(Forward { body }))
+            .and_then(|()| gateway.receive::<McpReply>());
+        drop(exchange);
+        let stream = UnixStream::from(gateway);
+        let mut is_answered = false;
+        let carried = reply.and_then(|reply| {
+            Ok(carry(&stream, &reply.media_type, |message| {
+                let delivery = session.deliver(&client, message);
+                // Its id may be in use again by the time that the stream ends.
+                is_answered |= call.as_ref().is_some_and(|id| !session.is_open(&client, id));
+                delivery
+            })?)
+        });
+        call.into_iter().filter(|_| !is_answered).for_each(|id| session.abandon(&client, id));
+        carried
+    }
+
+    fn session(&self, server: &str, id: &[u8]) -> Option<Arc<Session>> {
+        let server = self.servers.get(server)?;
+        let mut known = lock(&self.known);
+        let key = (server.name.clone(), id.into());
+        if known.len() >= limits::SESSIONS && !known.contains_key(&key) {
+            known.retain(|_, session| Arc::strong_count(session) > 1);
+        }
+        let new = || Arc::new(Session::new(Arc::clone(server), Transport::Http));
+        Some(Arc::clone(known.entry(key).or_insert_with(new)))
+    }
+}
+
+fn values<'a>(exchange: &'a McpExchange, name: &'a str) -> impl Iterator<Item = &'a [u8]> {
+    exchange
+        .headers
+        .iter()
+        .filter(move |header| header.name == name)
+        .map(|header| header.value.as_slice())
+}
+
+/// Fails for a body that the server would decode into other text than the broker reads.
+fn body(exchange: &McpExchange) -> Result<&[u8], Rejection> {
+    let refuse = |reason| Rejection::new(INVALID_REQUEST, reason);
+    let limit = limits::FRAME_BYTES >> 20;
+    let body = exchange
+        .body
+        .as_deref()
+        .ok_or_else(|| refuse(format!("it is over the limit of {limit} MiB, or does not end")))?;
+    let is_coded = values(exchange, "content-encoding")
+        .any(|coding| !coding.eq_ignore_ascii_case(b"identity"));
+    let is_plain_json = |media: &[u8]| {
+        let media =
+            String::from_utf8_lossy(media).to_ascii_lowercase().replace([' ', '\t', '"'], "");
+        let mut parts = media.split(';');
+        // A form's parser would find fields of its own in a JSON string.
+        let has_fields = |kind: &str| {
+            kind.starts_with("multipart/") || kind.contains("form") && body.contains(&b'&')
+        };
+        !parts.next().is_some_and(has_fields)
+            && parts.all(|part| {
+                !part.contains("charset") || matches!(part, "charset=utf-8" | "charset=utf8")
+            })
+    };
+    if !body.is_empty() && (is_coded || !values(exchange, "content-type").all(is_plain_json)) {
+        return Err(refuse("it is not sent as plain JSON in UTF-8".into()));
+    }
+    Ok(body)
+}
+
+fn carry(
+    mut gateway: &UnixStream,
+    media_type: &str,
+    mut deliver: impl FnMut(&[u8]) -> Delivery,
+) -> io::Result<()> {
+    if media_type == "text/event-stream" {
+        let (mut events, mut chunk) = (Events::default(), vec![0; 64 << 10]);
+        while let length @ 1.. = gateway.read(&mut chunk)? {
+            gateway
+                .write_all(&events.read(chunk.get(..length).unwrap_or_default(), &mut deliver)?)?;
+        }
+        return gateway.write_all(&events.rest());
+    }
+    if !media_type.ends_with("json") {
+        return io::copy(&mut { gateway }, &mut gateway).map(drop);
+    }
+    let mut message = Vec::new();
+    if gateway.take(limits::MESSAGE_BYTES as u64 + 1).read_to_end(&mut message)?
+        > limits::MESSAGE_BYTES
+    {
+        return Err(io::Error::other("a reply is too large"));
+    }
+    match deliver(&message) {
+        Delivery::Unchanged => gateway.write_all(&message),
+        Delivery::Rewritten(message) => gateway.write_all(message.as_bytes()),
+        Delivery::Nothing => Ok(()),
+    }
+}

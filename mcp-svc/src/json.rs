@@ -1,0 +1,129 @@
+//! Reads JSON without rewriting it, and finds what two parsers could read differently.
+
+use std::borrow::Cow;
+use std::collections::HashSet;
+use std::fmt;
+
+use serde::Deserialize;
+use serde::de::{Deserializer, Error, MapAccess, SeqAccess, Visitor};
+use serde_json::value::RawValue;
+
+/// An object's members as they were written, repeats included.
+#[derive(Default)]
+pub struct Object<'a>(Vec<(Key<'a>, &'a RawValue)>);
+
+#[derive(Deserialize, PartialEq, Eq, Hash)]
+struct Key<'a>(#[serde(borrow)] Cow<'a, str>);
+
+impl<'a> Object<'a> {
+    pub fn parse(text: &'a str) -> Option<Self> {
+        serde_json::from_str(text).ok()
+    }
+
+    /// A repeated key has no value.
+    pub fn get(&self, key: &str) -> Option<&'a RawValue> {
+        let mut found = self.members().filter(|(name, _)| *name == key);
+        found.next().filter(|_| found.next().is_none()).map(|(_, value)| value)
+    }
+
+    pub fn text(&self, key: &str) -> Option<String> {
+        serde_json::from_str(self.get(key)?.get()).ok()
+    }
+
+    /// What is absent, or is no object, is an empty one.
+    pub fn object(&self, key: &str) -> Self {
+        self.get(key).and_then(|value| Self::parse(value.get())).unwrap_or_default()
+    }
+
+    pub fn members(&self) -> impl Iterator<Item = (&str, &'a RawValue)> {
+        self.0.iter().map(|(key, value)| (&*key.0, *value))
+    }
+
+    /// One of these keys, if a member has another spelling of it.
+    pub fn misspelt(&self, keys: &[&'static str]) -> Option<&'static str> {
+        self.members().find_map(|(name, _)| resembled(name, keys))
+    }
+}
+
+/// The word that a lenient reader would take this other one for. Go's folds case, and C's stops at a NUL.
+pub fn resembled(word: &str, words: &[&'static str]) -> Option<&'static str> {
+    let folded = word.split('\0').next().unwrap_or_default().to_uppercase().to_lowercase();
+    words.iter().copied().find(|known| *known != word && known.eq_ignore_ascii_case(&folded))
+}
+
+pub fn array(text: &str) -> Option<Vec<&RawValue>> {
+    serde_json::from_str(text).ok()
+}
+
+/// `whole` with a value that was parsed out of it replaced.
+pub fn splice(whole: &str, part: &RawValue, new: &str) -> Option<String> {
+    let start = part.get().as_ptr().addr().checked_sub(whole.as_ptr().addr())?;
+    Some([whole.get(..start)?, new, whole.get(start + part.get().len()..)?].concat())
+}
+
+/// Fails unless it is JSON in which no object repeats a key.
+pub fn check(text: &str) -> serde_json::Result<()> {
+    serde_json::from_str::<Unambiguous>(text).map(drop)
+}
+
+struct Unambiguous;
+
+impl<'a> Deserialize<'a> for Unambiguous {
+    fn deserialize<D: Deserializer<'a>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Self)
+    }
+}
+
+macro_rules! accept {
+    ($($method:ident($kind:ty)),*) => { $(fn $method<E>(self, _: $kind) -> Result<Self, E> { Ok(self) })* };
+}
+
+impl<'a> Visitor<'a> for Unambiguous {
+    type Value = Self;
+
+    accept!(visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64), visit_str(&str));
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("JSON")
+    }
+
+    fn visit_unit<E>(self) -> Result<Self, E> {
+        Ok(self)
+    }
+
+    fn visit_seq<A: SeqAccess<'a>>(self, mut items: A) -> Result<Self, A::Error> {
+        while items.next_element::<Self>()?.is_some() {}
+        Ok(self)
+    }
+
+    fn visit_map<A: MapAccess<'a>>(self, mut members: A) -> Result<Self, A::Error> {
+        let mut keys = HashSet::new();
+        while let Some((key, Self)) = members.next_entry::<Key<'a>, Self>()? {
+            if !keys.insert(key) {
+                return Err(A::Error::custom("a key is repeated"));
+            }
+        }
+        Ok(self)
+    }
+}
+
+impl<'a> Deserialize<'a> for Object<'a> {
+    fn deserialize<D: Deserializer<'a>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self::default())
+    }
+}
+
+impl<'a> Visitor<'a> for Object<'a> {
+    type Value = Self;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'a>>(mut self, mut members: A) -> Result<Self, A::Error> {
+        while let Some(member) = members.next_entry()? {
+            self.0.push(member);
+        }
+        Ok(self)
+    }
+}

@@ -1,0 +1,101 @@
+//! The MCP checkpoint: stands between each client and server, and asks the decider before each call.
+//!
+//! Trusts the launcher, and the shell checkpoint and the gateway to say who is calling whom. Trusts
+//! neither a client's frames nor a server's. Holds no secret and sees no project file.
+//!
+//! `session` holds the gates. `stdio` and `http` only carry messages to it.
+
+mod catalog;
+mod events;
+mod frame;
+mod http;
+mod json;
+mod limits;
+mod log;
+mod pipes;
+mod rpc;
+mod session;
+mod stdio;
+mod uri;
+
+use std::collections::HashMap;
+use std::os::unix::net::UnixListener;
+use std::path::Path;
+use std::process::ExitCode;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use bulkhead_bus::proto::{Started, Warning, setup};
+use bulkhead_bus::service::{self, Launch, ServiceError};
+use bulkhead_bus::{Client, DEADLINE, Link};
+
+use crate::log::Log;
+
+/// An `[mcp.<name>]` table.
+struct Server {
+    name: String,
+    timeout: Duration,
+    log: Log,
+    bus: Arc<Client>,
+    launcher: Arc<Link>,
+}
+
+type Servers = HashMap<String, Arc<Server>>;
+
+pub fn main() -> ExitCode {
+    service::main("bulkhead-mcp", serve)
+}
+
+fn serve(launch: Launch) -> Result<(), ServiceError> {
+    let Some(setup::Service::Mcp(setup)) = launch.setup.service else {
+        return Err("the set-up is for another service".into());
+    };
+    let listeners: [_; 2] =
+        launch.descriptors.try_into().map_err(|_| "the set-up needs two descriptors")?;
+    let [connections, exchanges] = listeners.map(UnixListener::from);
+    let bus = Arc::new(Client::new(&launch.setup.endpoint)?);
+    let mut servers = Servers::new();
+    for server in setup.servers {
+        let server = Server {
+            log: Log::new(Path::new(&setup.log_folder).join(format!("{}.log", server.name))),
+            name: server.name,
+            timeout: Duration::from_millis(server.timeout_ms),
+            bus: Arc::clone(&bus),
+            launcher: Arc::clone(&launch.control),
+        };
+        servers.insert(server.name.clone(), Arc::new(server));
+    }
+    launch.control.set_send_timeout(Some(DEADLINE))?;
+    launch.control.send(&Started::default())?;
+
+    let over_http = http::Sessions::new(servers.clone());
+    std::thread::Builder::new().name("http".into()).spawn(move || {
+        service::accept(
+            &exchanges,
+            limits::EXCHANGES,
+            |_| (),
+            move |gateway| over_http.serve(gateway),
+        );
+    })?;
+    service::accept(
+        &connections,
+        limits::CONNECTIONS,
+        |_| (),
+        move |shell| stdio::serve(&servers, &shell),
+    );
+    Ok(())
+}
+
+impl Server {
+    /// Tells the operator.
+    fn warn(&self, text: String) {
+        self.log.note(&text);
+        if let Err(error) = self.launcher.send(&Warning { text }) {
+            tracing::warn!(%error, "a warning did not reach the launcher");
+        }
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,80 @@
+//! A server's log: its standard error, and what the broker has to say of it.
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
+use std::sync::Mutex;
+use std::time::SystemTime;
+
+use bulkhead_bus::text::printable;
+
+use crate::{limits, lock};
+
+pub struct Log {
+    path: PathBuf,
+    /// Opened on first use, with its size.
+    file: Mutex<Option<(File, u64)>>,
+}
+
+impl Log {
+    pub fn new(path: PathBuf) -> Self {
+        Self { path, file: Mutex::default() }
+    }
+
+    pub fn note(&self, text: &str) {
+        self.write("bulkhead", text);
+    }
+
+    /// Reads to the end even if nothing can be written, so that the server never waits for its log.
+    pub fn keep(&self, stderr: impl Read) {
+        let (mut stderr, mut line) = (BufReader::new(stderr), Vec::new());
+        while let Ok(1..) = (&mut stderr).take(limits::LOG_LINE_BYTES).read_until(b'\n', &mut line)
+        {
+            self.write("stderr", &String::from_utf8_lossy(line.trim_ascii_end()));
+            line.clear();
+        }
+    }
+
+    fn write(&self, source: &str, text: &str) {
+        let time = humantime::format_rfc3339_seconds(SystemTime::now());
+        if let Err(error) =
+            self.append(&format!("{time} {source}: {}\n", printable(&text.replace('\t', "    "))))
+        {
+            tracing::debug!(%error, path = %self.path.display(), "a line was not logged");
+        }
+    }
+
+    fn append(&self, line: &str) -> io::Result<()> {
+        let mut open = lock(&self.file);
+        let (mut file, mut bytes) = open.take().map_or_else(|| self.open(), Ok)?;
+        if bytes >= limits::LOG_BYTES {
+            fs::rename(&self.path, self.path.with_added_extension("1"))?;
+            (file, bytes) = self.open()?;
+        }
+        file.write_all(line.as_bytes())?;
+        *open = Some((file, bytes + line.len() as u64));
+        Ok(())
+    }
+
+    fn open(&self) -> io::Result<(File, u64)> {
+        let file = File::options().append(true).create(true).mode(0o600).open(&self.path)?;
+        let bytes = file.metadata()?.len();
+        Ok((file, bytes))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_keeps_two_files_and_stays_text() {
+        let folder = tempfile::tempdir().unwrap();
+        let log = Log::new(folder.path().join("a.b.log"));
+        log.keep(io::repeat(b'x').take(limits::LOG_BYTES + 1).chain(&b"\n\x1b[2J\rlast\r\n"[..]));
+        let newest = fs::read_to_string(folder.path().join("a.b.log")).unwrap();
+        assert!(newest.ends_with(" stderr: \\u{1b}[2J\\rlast\n") && newest.len() < 1 << 20);
+        assert!(folder.path().join("a.b.log.1").is_file());
+    }
+}

@@ -1,0 +1,49 @@
+//! JSON-RPC's ids, and the errors that the broker gives in another's place.
+
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+
+use crate::limits;
+
+pub const NOT_JSON: i32 = -32700;
+pub const INVALID_REQUEST: i32 = -32600;
+pub const INVALID_PARAMS: i32 = -32602;
+// These three are Strands Box's.
+pub const DENIED: i32 = -32001;
+pub const SERVER_FAILED: i32 = -32002;
+pub const UNCATALOGUED: i32 = -32003;
+
+/// A string or a number. Spellings that a peer may echo as one another are equal.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Id(Value);
+
+impl Id {
+    pub fn parse(raw: &RawValue) -> Option<Self> {
+        let value =
+            serde_json::from_str(Some(raw.get()).filter(|text| text.len() <= limits::ID_BYTES)?)
+                .ok()?;
+        match &value {
+            Value::Number(number) if number.is_f64() => {
+                let whole = number.as_f64().filter(|float| *float == (*float as i64) as f64);
+                Some(Self(whole.map_or(value, |float| (float as i64).into())))
+            }
+            Value::Number(_) | Value::String(_) => Some(Self(value)),
+            _ => None,
+        }
+    }
+
+    /// For the decision log.
+    pub fn text(&self) -> String {
+        self.0.as_str().map_or_else(|| self.0.to_string(), String::from)
+    }
+}
+
+pub fn error(id: Option<&Id>, code: i32, message: &str) -> String {
+    let id = id.map(|id| &id.0);
+    json!({ "jsonrpc": "2.0", "id": id, "error": { "code": code, "message": message } }).to_string()
+}
+
+pub fn cancellation(id: &Id, reason: &str) -> String {
+    let params = json!({ "requestId": id.0, "reason": reason });
+    json!({ "jsonrpc": "2.0", "method": "notifications/cancelled", "params": params }).to_string()
+}

@@ -1,0 +1,345 @@
+//! The MCP gates, for both transports: what of a client's frames goes on, and what a server's answer settles.
+
+mod open;
+
+use std::borrow::Cow;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use bulkhead_bus::Denial;
+use bulkhead_bus::proto::{Ask, Ending, Floor, McpInput, ask};
+use open::{Call, Open, Question};
+
+use crate::frame::{self, Frame, Kind, Rejection, Request};
+use crate::json::{self, Object};
+use crate::rpc::{self, Id};
+use crate::{Server, catalog, limits, lock};
+
+const UNDECIDED: [&str; 3] = ["ping", "server/discover", "subscriptions/listen"];
+/// Only these have a `::response` event.
+const WITH_OUTCOME: [&str; 3] = ["prompts/get", "resources/read", "tools/call"];
+
+pub struct Session {
+    server: Arc<Server>,
+    transport: Transport,
+    open: Mutex<Open>,
+}
+
+/// Strands Box words a denial differently on each, and decides `initialize` on one.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Transport {
+    Stdio,
+    Http,
+}
+
+pub struct Client {
+    pub caller: String,
+    pub traceparent: String,
+    /// Clients with different numbers may use the same ids.
+    pub number: u64,
+}
+
+pub enum Passage<'a> {
+    /// With the id of a call that is now open.
+    Forward(Cow<'a, str>, Option<Id>),
+    Refuse(Refusal),
+}
+
+pub struct Refusal {
+    pub message: String,
+    /// The JSON-RPC error.
+    pub frame: String,
+    /// It is for a notification, to which JSON-RPC allows no answer.
+    pub is_unasked: bool,
+}
+
+/// What the client gets of a server's message.
+pub enum Delivery {
+    Unchanged,
+    Rewritten(String),
+    Nothing,
+}
+
+impl Session {
+    pub fn new(server: Arc<Server>, transport: Transport) -> Self {
+        Self { server, transport, open: Mutex::default() }
+    }
+
+    pub fn admit<'a>(&self, client: &Client, bytes: &'a [u8]) -> Passage<'a> {
+        let passage = frame::parse(bytes).and_then(|Frame { text, kind }| match kind {
+            Kind::Request(request) => self.admit_request(client, text, *request),
+            Kind::Reply(id) => self.admit_reply(client, text, &id),
+        });
+        passage.unwrap_or_else(|rejection| self.reject(client, rejection))
+    }
+
+    /// Logs a frame that no permit could let through.
+    pub fn reject(
+        &self,
+        client: &Client,
+        Rejection { id, code, reason }: Rejection,
+    ) -> Passage<'static> {
+        let floor = Floor {
+            gate: "mcp-frame".into(),
+            reason: format!("is refused: {reason}"),
+            before_policy: true,
+        };
+        let input = McpInput {
+            method: "frame".into(),
+            request_id: id.as_ref().map(Id::text),
+            ..McpInput::default()
+        };
+        drop(self.server.bus.decide(vec![Ask { floor: Some(floor), ..self.ask(client, input) }]));
+        let message = format!("MCP frame refused: {reason}");
+        Passage::Refuse(Refusal {
+            frame: rpc::error(id.as_ref(), code, &message),
+            message,
+            is_unasked: false,
+        })
+    }
+
+    /// Records the outcome of the call that the message answers, before the client can see it.
+    pub fn deliver(&self, client: &Client, bytes: &[u8]) -> Delivery {
+        let text = String::from_utf8_lossy(bytes);
+        if !text.trim_start().starts_with('[') {
+            return self.deliver_one(client, &text);
+        }
+        // A batch, which protocol 2025-03-26 lets a server send.
+        let Some(batch) = json::array(&text) else { return Delivery::Unchanged };
+        let each =
+            batch.iter().filter_map(|message| match self.deliver_one(client, message.get()) {
+                Delivery::Unchanged => Some(message.get().to_owned()),
+                Delivery::Rewritten(text) => Some(text),
+                Delivery::Nothing => None,
+            });
+        Delivery::Rewritten(format!("[{}]", each.collect::<Vec<_>>().join(",")))
+    }
+
+    /// No answer to this call will be seen.
+    pub fn abandon(&self, client: &Client, id: Id) {
+        let call = lock(&self.open).calls.remove(&(client.number, id));
+        call.into_iter().for_each(|call| self.settle(call, Ending::Indeterminate));
+    }
+
+    pub fn is_open(&self, client: &Client, id: &Id) -> bool {
+        lock(&self.open).calls.contains_key(&(client.number, id.clone()))
+    }
+
+    pub fn is_idle(&self) -> bool {
+        lock(&self.open).calls.values().all(|call| call.method == "subscriptions/listen")
+    }
+
+    /// For each call that has waited too long: the error for the client, and the notice for the server.
+    pub fn time_out(&self) -> Vec<(String, String)> {
+        let late = lock(&self.open).time_out(self.server.timeout);
+        let cause =
+            || format!("no answer came in {}", humantime::format_duration(self.server.timeout));
+        let end =
+            |((_, id), call)| (self.fail(&id, call, &cause()), rpc::cancellation(&id, &cause()));
+        late.into_iter().map(end).collect()
+    }
+
+    /// The error for each call that is still open.
+    pub fn fail_all(&self, cause: &str) -> Vec<String> {
+        let calls = std::mem::take(&mut lock(&self.open).calls);
+        calls.into_iter().map(|((_, id), call)| self.fail(&id, call, cause)).collect()
+    }
+
+    fn admit_request<'a>(
+        &self,
+        client: &Client,
+        text: Cow<'a, str>,
+        request: Request,
+    ) -> Result<Passage<'a>, Rejection> {
+        let Request { id, input, traceparent, progress_token, cancels, answers } = request;
+        let method = input.method.clone();
+        let key = id.clone().map(|id| (client.number, id));
+        if let Some(key) = key.clone() {
+            let call = Call {
+                method: method.clone(),
+                permit: None,
+                progress_token,
+                heard_of: Instant::now(),
+            };
+            let begun = lock(&self.open).begin(key, call);
+            begun.map_err(|reason| Rejection {
+                id: id.clone(),
+                code: rpc::INVALID_REQUEST,
+                reason,
+            })?;
+        }
+        if !self.is_decided(&method, id.is_some()) {
+            cancels.into_iter().for_each(|id| self.abandon(client, id));
+            return Ok(Passage::Forward(text, id));
+        }
+
+        let answered = lock(&self.open).methods_of(&answers);
+        let inputs = answered.into_iter().map(|method| McpInput { method, ..McpInput::default() });
+        let mut asks: Vec<_> = inputs.chain([input]).map(|input| self.ask(client, input)).collect();
+        asks.iter_mut()
+            .for_each(|ask| traceparent.iter().for_each(|own| ask.traceparent.clone_from(own)));
+        let decided = self.server.bus.decide(asks);
+        let mut open = lock(&self.open);
+        match (decided, key.as_ref().and_then(|key| open.calls.get_mut(key))) {
+            (Ok(permit), Some(call)) => call.permit = Some(permit),
+            (Ok(permit), None) => {
+                drop(open);
+                self.settle(
+                    Call {
+                        method,
+                        permit: Some(permit),
+                        progress_token: None,
+                        heard_of: Instant::now(),
+                    },
+                    Ending::Indeterminate,
+                );
+            }
+            (Err(denial), _) => {
+                key.iter().for_each(|key| drop(open.calls.remove(key)));
+                let (code, message) = self.word(&denial, &method);
+                let frame = rpc::error(id.as_ref(), code, &message);
+                return Ok(Passage::Refuse(Refusal { message, frame, is_unasked: id.is_none() }));
+            }
+        }
+        Ok(Passage::Forward(text, id))
+    }
+
+    /// The server is waiting, so it gets an error in place of a reply that is denied.
+    fn admit_reply<'a>(
+        &self,
+        client: &Client,
+        text: Cow<'a, str>,
+        id: &Id,
+    ) -> Result<Passage<'a>, Rejection> {
+        let method = lock(&self.open).answer(id);
+        let method = method.ok_or_else(|| {
+            Rejection::new(rpc::INVALID_REQUEST, "it answers nothing that the server has asked")
+        })?;
+        if method == "ping" {
+            return Ok(Passage::Forward(text, None));
+        }
+        let input =
+            McpInput { method: method.clone(), request_id: Some(id.text()), ..McpInput::default() };
+        let text = match self
+            .server
+            .bus
+            .decide(vec![Ask { no_outcome: true, ..self.ask(client, input) }])
+        {
+            Ok(_) => text,
+            Err(denial) => rpc::error(Some(id), rpc::DENIED, &self.word(&denial, &method).1).into(),
+        };
+        Ok(Passage::Forward(text, None))
+    }
+
+    fn is_decided(&self, method: &str, has_id: bool) -> bool {
+        let is_handshake = method == "initialize" && self.transport == Transport::Stdio;
+        !(UNDECIDED.contains(&method)
+            || is_handshake
+            || !has_id && method.starts_with("notifications/"))
+    }
+
+    fn ask(&self, client: &Client, input: McpInput) -> Ask {
+        Ask {
+            caller: client.caller.clone(),
+            traceparent: client.traceparent.clone(),
+            no_outcome: !WITH_OUTCOME.contains(&input.method.as_str()),
+            input: Some(ask::Input::Mcp(McpInput { server: self.server.name.clone(), ..input })),
+            ..Ask::default()
+        }
+    }
+
+    fn word(
+        &self,
+        Denial { text, tool_action, uncatalogued, .. }: &Denial,
+        method: &str,
+    ) -> (i32, String) {
+        if *uncatalogued {
+            return (
+                rpc::UNCATALOGUED,
+                format!("the tool is not in the accepted MCP catalog: {text}"),
+            );
+        }
+        let method = shown(method);
+        let message = match (self.transport, tool_action) {
+            (Transport::Stdio, _) => format!("{text} ({method})"),
+            (Transport::Http, Some(action)) => format!("per-tool gate ({action}): {text}"),
+            (Transport::Http, None) => format!(
+                "mcp:call gate (server \"{}\" method \"{method}\"): {text}",
+                self.server.name
+            ),
+        };
+        (rpc::DENIED, message)
+    }
+
+    fn deliver_one(&self, client: &Client, text: &str) -> Delivery {
+        let Some(message) = Object::parse(text) else { return Delivery::Unchanged };
+        let id = message.get("id").and_then(Id::parse);
+        if let Some(method) = message.text("method") {
+            self.note(&message, method, id);
+            return Delivery::Unchanged;
+        }
+        let Some(key) = id.map(|id| (client.number, id)) else { return Delivery::Unchanged };
+        let result = message.object("result");
+        let mut open = lock(&self.open);
+        if open.take_timed_out(&key) {
+            return Delivery::Nothing;
+        }
+        let call = open.calls.remove(&key);
+        for (key, request) in result
+            .object("inputRequests")
+            .members()
+            .filter(|(key, _)| key.len() <= limits::ID_BYTES)
+        {
+            let method = Object::parse(request.get()).and_then(|request| request.text("method"));
+            method
+                .into_iter()
+                .for_each(|method| open.ask(Question::Input(key.into()), shown(&method)));
+        }
+        drop(open);
+        // Over HTTP an answer may come on a later stream, when its call is no longer known.
+        let may_be_a_list = call.as_ref().is_none_or(|call| call.method == "tools/list");
+        call.into_iter().for_each(|call| self.settle(call, Ending::Completed));
+        let tools = result.get("tools").filter(|_| may_be_a_list);
+        tools
+            .and_then(|tools| catalog::review(&self.server, text, tools))
+            .map_or(Delivery::Unchanged, Delivery::Rewritten)
+    }
+
+    /// A request or a notification of the server's.
+    fn note(&self, message: &Object<'_>, method: String, id: Option<Id>) {
+        let param = |key| message.object("params").get(key).and_then(Id::parse);
+        match (id, method.as_str()) {
+            (Some(id), _) => lock(&self.open).ask(Question::Request(id), shown(&method)),
+            (None, "notifications/progress") => param("progressToken")
+                .iter()
+                .for_each(|token| lock(&self.open).note_progress(token)),
+            (None, "notifications/cancelled") => {
+                param("requestId").iter().for_each(|id| drop(lock(&self.open).answer(id)))
+            }
+            _ => {}
+        }
+    }
+
+    fn fail(&self, id: &Id, call: Call, cause: &str) -> String {
+        let message = format!(
+            "MCP server \"{}\" failed during {}: {cause}",
+            self.server.name,
+            shown(&call.method)
+        );
+        self.server.log.note(&message);
+        self.settle(call, Ending::Indeterminate);
+        rpc::error(Some(id), rpc::SERVER_FAILED, &message)
+    }
+
+    fn settle(&self, call: Call, ending: Ending) {
+        if let Some(Err(error)) = call.permit.map(|permit| self.server.bus.settle(permit, ending)) {
+            // A decider that cannot record denies everything after, so no rule is misled.
+            tracing::error!(%error, "a call's outcome was not recorded");
+        }
+    }
+}
+
+/// Cut to a length that the decider refuses, so that a long method cannot pass for a shorter one.
+fn shown(method: &str) -> String {
+    method.chars().take(256).collect()
+}

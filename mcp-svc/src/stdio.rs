@@ -1,0 +1,214 @@
+//! One connection to a stdio server, from its start to the end of its last process.
+
+use std::borrow::Cow;
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::thread::Builder;
+use std::time::{Duration, Instant};
+
+use bulkhead_bus::proto::from_broker::Body;
+use bulkhead_bus::proto::job_status::Status;
+use bulkhead_bus::proto::{FromBroker, JobStatus, McpConnection};
+use bulkhead_bus::{DEADLINE, Link, LinkError};
+use rustix::event::PollFlags;
+
+use crate::frame::Rejection;
+use crate::pipes::{self, Interruptible, Line, Lines};
+use crate::session::{Client, Delivery, Passage, Session, Transport};
+use crate::{Server, Servers, limits, lock};
+
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
+struct Connection<'a> {
+    server: &'a Server,
+    session: Session,
+    client: Client,
+    to_client: Mutex<OwnedFd>,
+    /// `None` once the client has sent all that it will.
+    to_server: Mutex<Option<OwnedFd>>,
+    /// Why no more can pass, once that is so.
+    broken: OnceLock<String>,
+}
+
+pub fn serve(servers: &Servers, shell: &Link) -> Result<(), LinkError> {
+    shell.set_receive_timeout(Some(DEADLINE))?;
+    shell.set_send_timeout(Some(DEADLINE))?;
+    let (McpConnection { server, caller, traceparent }, descriptors) = shell.receive_with()?;
+    let [from_client, to_client, to_server, from_server, stderr] =
+        descriptors.try_into().map_err(|_| LinkError::Closed)?;
+    let server = servers.get(&server).ok_or(LinkError::Closed)?;
+    // No one else holds this end of the pipe.
+    rustix::io::ioctl_fionbio(&to_server, true)?;
+    server.log.note(&format!("started for {caller}"));
+    let connection = Connection {
+        server,
+        session: Session::new(Arc::clone(server), Transport::Stdio),
+        client: Client { caller, traceparent, number: 0 },
+        to_client: to_client.into(),
+        to_server: Some(to_server).into(),
+        broken: OnceLock::new(),
+    };
+    let (stopped, stop) = std::io::pipe()?;
+    let ended = std::thread::scope(|scope| {
+        let started = Builder::new()
+            .spawn_scoped(scope, || server.log.keep(File::from(stderr)))
+            .and_then(|_| {
+                Builder::new().spawn_scoped(scope, || connection.carry_answers(from_server))
+            })
+            .and_then(|_| {
+                Builder::new()
+                    .spawn_scoped(scope, || connection.carry_requests(from_client, stopped.as_fd()))
+            });
+        let ended = started.map_err(LinkError::from).and_then(|_| connection.watch(shell));
+        drop(stop);
+        // The server is then killed, which ends the other two threads.
+        ended.inspect_err(|_| shell.close())
+    });
+    let how = ended.as_ref().map_or_else(|_| "the box lost it".into(), describe);
+    server.log.note(&how);
+    // A closed output is only the first sign of an exit.
+    let cause = connection.broken.get().filter(|cause| !cause.is_empty()).unwrap_or(&how);
+    connection
+        .session
+        .fail_all(cause)
+        .iter()
+        .for_each(|error| connection.tell_client(error.as_bytes()));
+    drop(connection);
+    shell.send(&FromBroker { body: Some(Body::Done(JobStatus { status: Some(ended?) })) })
+}
+
+impl Connection<'_> {
+    /// Frames are decided one at a time, so the server gets them in the order in which they were sent.
+    fn carry_requests(&self, source: OwnedFd, stop: BorrowedFd<'_>) {
+        let mut lines = Lines::new(Interruptible { source, stop });
+        while let Some(line) = lines.next() {
+            let passage = match line {
+                Line::TooLong => self.session.reject(&self.client, Rejection::too_large()),
+                Line::Whole(line) => {
+                    match line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(line).trim_ascii() {
+                        [] => continue,
+                        frame => self.session.admit(&self.client, frame),
+                    }
+                }
+            };
+            match passage {
+                Passage::Forward(frame, _) => {
+                    self.tell_server(lock(&self.to_server).as_ref(), &on_one_line(&frame))
+                }
+                Passage::Refuse(refusal) if refusal.is_unasked => {}
+                Passage::Refuse(refusal) => self.tell_client(refusal.frame.as_bytes()),
+            }
+            if self.broken.get().is_some() {
+                break;
+            }
+        }
+        lock(&self.to_server).take();
+    }
+
+    fn carry_answers(&self, source: OwnedFd) {
+        let mut lines = Lines::new(File::from(source));
+        let cause = loop {
+            match lines.next() {
+                None => break String::new(),
+                Some(Line::TooLong) => {
+                    break format!("it sent a message of over {} MiB", limits::MESSAGE_BYTES >> 20);
+                }
+                Some(Line::Whole(message)) => match self.session.deliver(&self.client, message) {
+                    Delivery::Unchanged => self.tell_client(message),
+                    Delivery::Rewritten(message) => self.tell_client(message.as_bytes()),
+                    Delivery::Nothing => {}
+                },
+            }
+        };
+        self.broken.get_or_init(|| cause);
+    }
+
+    /// Fails the calls that wait too long, and ends a server that is of no more use. Gives how it ended.
+    fn watch(&self, shell: &Link) -> Result<Status, LinkError> {
+        let tick = (self.server.timeout / 4).clamp(Duration::from_millis(10), limits::GRACE / 4);
+        let (mut signals, mut waiting_since) = ([libc::SIGTERM, libc::SIGKILL].into_iter(), None);
+        loop {
+            if pipes::is_ready(shell, PollFlags::IN, Some(tick)) {
+                match shell.receive::<JobStatus>()?.status {
+                    Some(Status::Stopped(_) | Status::Terminal(_)) | None => {}
+                    Some(ended) => return Ok(ended),
+                }
+            }
+            for (error, cancellation) in self.session.time_out() {
+                self.tell_client(error.as_bytes());
+                // A server that has stopped reading must not hold this thread.
+                if let Ok(pipe) = self.to_server.try_lock() {
+                    let has_room = |pipe: &&OwnedFd| {
+                        pipes::is_ready(pipe, PollFlags::OUT, Some(Duration::ZERO))
+                    };
+                    self.tell_server(pipe.as_ref().filter(has_room), &cancellation);
+                }
+            }
+            let is_deserted = self.to_server.try_lock().is_ok_and(|pipe| pipe.is_none())
+                && self.session.is_idle();
+            if (is_deserted || self.broken.get().is_some())
+                && waiting_since.get_or_insert_with(Instant::now).elapsed() >= limits::GRACE
+                && let Some(signal) = signals.next()
+            {
+                shell.send(&FromBroker { body: Some(Body::Signal(signal)) })?;
+                waiting_since = Some(Instant::now());
+            }
+        }
+    }
+
+    fn tell_server(&self, pipe: Option<&OwnedFd>, frame: &str) {
+        if let Some(Err(error)) =
+            pipe.map(|pipe| pipes::write_line(pipe, frame.as_bytes(), Some(self.server.timeout)))
+        {
+            let has_stalled = error.kind() == std::io::ErrorKind::TimedOut;
+            self.broken.get_or_init(|| {
+                if has_stalled { "it stopped reading".into() } else { String::new() }
+            });
+        }
+    }
+
+    fn tell_client(&self, message: &[u8]) {
+        if pipes::write_line(&*lock(&self.to_client), message, None).is_err() {
+            self.broken.get_or_init(|| "its client has gone".into());
+        }
+    }
+}
+
+fn describe(ended: &Status) -> String {
+    match ended {
+        Status::Exited(status) => format!("it exited with status {status}"),
+        Status::Killed(signal) | Status::Stopped(signal) => {
+            format!("it was killed by signal {signal}")
+        }
+        Status::Failed(reason) => reason.clone(),
+        Status::Terminal(_) => String::new(),
+    }
+}
+
+/// Some servers end a line at these too, and would find a second frame in it. In valid JSON a carriage
+/// return is only ever a space, and the others only ever stand in a string.
+fn on_one_line(frame: &str) -> Cow<'_, str> {
+    let breaks =
+        [("\r", " "), ("\u{85}", "\\u0085"), ("\u{2028}", "\\u2028"), ("\u{2029}", "\\u2029")];
+    breaks.into_iter().fold(frame.into(), |frame, (raw, plain)| match frame.contains(raw) {
+        true => frame.replace(raw, plain).into(),
+        false => frame,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_frame_keeps_its_meaning_on_one_line() {
+        let frame = "{\"a\":\r{\"b\":\"\\\\\u{2028}é\u{85}\u{2029}\"}\r}";
+        let line = on_one_line(frame);
+        assert!(!line.contains(['\r', '\u{85}', '\u{2028}', '\u{2029}']));
+        assert_eq!(
+            line.parse::<serde_json::Value>().unwrap(),
+            frame.parse::<serde_json::Value>().unwrap()
+        );
+    }
+}

@@ -1,0 +1,113 @@
+"""Runs before each script in a box: adds fetch(), and puts a rule's text in PermissionError.
+
+Nothing here enforces anything. It runs at every start, on Python 3.8 or later, so it
+imports only what the interpreter has loaded already.
+"""
+
+import _thread
+import builtins
+import io
+import os
+import sys
+import time
+
+# The sandbox's init leaves a denial here, as the target of a link, for the refused thread.
+_DENIAL = "/dev/shm/.bulkhead-denial-%d"
+# A file's time comes from a clock that lags by up to one tick.
+_TICK = 0.02
+
+_lstat, _readlink, _unlink, _now = os.lstat, os.readlink, os.unlink, time.time
+
+
+def _explain(error: OSError, began: float) -> None:
+    link = _DENIAL % _thread.get_native_id()
+    try:
+        made, denial = _lstat(link).st_mtime, _readlink(link)
+        _unlink(link)
+    except OSError:
+        return
+    if made >= began - _TICK:
+        error.strerror = denial
+        error.args = (error.errno, denial)
+
+
+class _Explained:
+    """A file function. Like a builtin, it does not become a method when put in a class."""
+
+    def __init__(self, module: str, function: "Callable[..., object]") -> None:
+        self.__module__ = module
+        self.__name__ = self.__qualname__ = function.__name__
+        self.__doc__ = function.__doc__
+        self.__wrapped__ = function
+
+    def __call__(self, /, *args: object, **keywords: object) -> object:
+        began = _now()
+        try:
+            return self.__wrapped__(*args, **keywords)
+        except OSError as error:
+            if isinstance(error, PermissionError):
+                _explain(error, began)
+            # The traceback ends at the caller's line, as it would outside a box.
+            error.__traceback__ = None
+            raise
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+
+def _explain_denials() -> None:
+    names = (
+        "chdir chmod link listdir lstat mkdir mkfifo open readlink remove rename"
+        " replace rmdir scandir stat symlink truncate unlink utime"
+    )
+    # shutil looks in these to choose its safer ways.
+    abilities = os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks
+    for name in names.split():
+        plain = getattr(os, name)
+        explained = _Explained("os", plain)
+        setattr(os, name, explained)
+        for able in abilities:
+            if plain in able:
+                able.add(explained)
+    vars(builtins)["open"] = vars(io)["open"] = _Explained("io", open)
+
+
+def fetch(
+    url: str,
+    method: str = "GET",
+    headers: "dict[str, str] | None" = None,
+    body: "str | bytes | None" = None,
+) -> "dict[str, object]":
+    """Make one HTTP request, and return {"status": int, "headers": dict, "body": str}."""
+    import _bulkhead_fetch
+
+    return _bulkhead_fetch.fetch(url, method, headers, body)
+
+
+def _run_the_hosts_own() -> None:
+    """This module hides the sitecustomize of the system or the project, so it runs that too."""
+    from _frozen_importlib import _load, _find_spec  # type: ignore[attr-defined]
+
+    here = os.path.dirname(__file__)
+    path = sys.path[:]
+    sys.path[:] = [entry for entry in path if entry != here]
+    ours = sys.modules.pop(__name__)
+    try:
+        spec = _find_spec(__name__, None)
+    finally:
+        sys.path[:] = path
+        sys.modules[__name__] = ours
+    if spec is not None:
+        _load(spec)
+
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+_explain_denials()
+vars(builtins)["fetch"] = fetch
+_run_the_hosts_own()

@@ -1,0 +1,81 @@
+//! The Python checkpoint: asks `python:run` before each interpreter starts, records how it ends, and
+//! supplies the prelude that scripts run with.
+//!
+//! Trusts the launcher, and the shell checkpoint, which alone can reach it. A command line is the
+//! agent's text. No script runs in this process, so none can stop it.
+
+mod command_line;
+
+use std::os::unix::net::UnixListener;
+use std::path::Path;
+use std::process::ExitCode;
+
+use bulkhead_bus::proto::python_ruling::{Permitted, Ruling};
+use bulkhead_bus::proto::to_python::{Body, Run};
+use bulkhead_bus::proto::{Ask, PythonRuling, Recorded, Started, ToPython, ask, setup};
+use bulkhead_bus::service::{self, Launch, ServiceError};
+use bulkhead_bus::{Client, DEADLINE, Link, LinkError};
+
+const PRELUDE: [(&str, &str); 2] = [
+    ("sitecustomize.py", include_str!("../prelude/sitecustomize.py")),
+    ("_bulkhead_fetch.py", include_str!("../prelude/_bulkhead_fetch.py")),
+];
+
+/// Each waits for one verdict.
+const MAX_CONNECTIONS: usize = 512;
+
+struct Checkpoint {
+    bus: Client,
+    prelude_path: String,
+}
+
+pub fn main() -> ExitCode {
+    service::main("bulkhead-python", serve)
+}
+
+fn serve(launch: Launch) -> Result<(), ServiceError> {
+    let Some(setup::Service::Python(setup)) = launch.setup.service else {
+        return Err("the set-up is for another service".into());
+    };
+    let [listener] =
+        launch.descriptors.try_into().map_err(|_| "the set-up needs one descriptor")?;
+    for (name, source) in PRELUDE {
+        std::fs::write(Path::new(&setup.prelude_folder).join(name), source)
+            .map_err(|error| format!("Python's prelude cannot be written: {error}"))?;
+    }
+    let checkpoint =
+        Checkpoint { bus: Client::new(&launch.setup.endpoint)?, prelude_path: setup.prelude_path };
+    launch.control.send(&Started::default())?;
+    service::accept(
+        &UnixListener::from(listener),
+        MAX_CONNECTIONS,
+        |_| (),
+        move |link| checkpoint.answer(&link),
+    );
+    Ok(())
+}
+
+impl Checkpoint {
+    fn answer(&self, shell: &Link) -> Result<(), LinkError> {
+        shell.set_receive_timeout(Some(DEADLINE))?;
+        match shell.receive::<ToPython>()?.body {
+            Some(Body::Run(run)) => shell.send(&PythonRuling { ruling: Some(self.rule(run)) }),
+            Some(Body::Ended(ended)) => {
+                self.bus.report_status(ended.awaited, ended.status);
+                shell.send(&Recorded {})
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn rule(&self, Run { caller, args, cwd, traceparent }: Run) -> Ruling {
+        let input = Some(ask::Input::Python(command_line::what_runs(&args, &cwd)));
+        match self.bus.decide(vec![Ask { caller, traceparent, input, ..Ask::default() }]) {
+            Ok(permit) => Ruling::Permitted(Permitted {
+                awaited: permit.awaited().map(String::from).collect(),
+                search_path: self.prelude_path.clone(),
+            }),
+            Err(denial) => Ruling::Refused(denial.text),
+        }
+    }
+}
