@@ -1,26 +1,20 @@
 //! A checkpoint's side of the bus.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use bulkhead_wire::proto::{
     Ask, Catalog, CatalogTaken, Cause, Decide, Ending, Outcome, Reply, Report, Request, Verdict,
-    reply, request,
+    from_checkpoint, reply, request,
 };
-use nng::options::protocol::reqrep::ResendTime;
-use nng::options::{Options, RecvMaxSize, RecvTimeout, SendTimeout};
-use nng::{Protocol, Socket};
 use prost::Message;
 
-use crate::{BusError, DEADLINE, MAX_MESSAGE_BYTES, VERSION};
+use crate::presence::{Line, Order, Presence};
+use crate::{BusError, MAX_MESSAGE_BYTES, VERSION};
 
 /// Asks the decider. Calls block, and any number of threads may make them at once.
 pub struct Client {
-    url: String,
-    /// A REQ socket has one request in flight, so each concurrent call takes its own.
-    idle: Mutex<Vec<Socket>>,
-    /// Random, so that ids from a restarted checkpoint never repeat earlier ones.
-    instance: String,
+    presence: Arc<Presence>,
     next_ask: AtomicU64,
 }
 
@@ -57,24 +51,33 @@ impl Permit {
 }
 
 impl Client {
-    /// Connects on first use, so the decider need not be listening yet.
+    /// The decider need not be listening yet.
     pub fn new(endpoint: &str) -> std::io::Result<Self> {
-        Ok(Self {
-            url: crate::url(endpoint),
-            idle: Mutex::default(),
-            instance: crate::text::random_hex::<8>()?,
-            next_ask: AtomicU64::new(0),
-        })
+        Self::obeying(endpoint, drop)
+    }
+
+    /// For a checkpoint whose asks name connections. `obey` runs on a thread of its own.
+    pub fn obeying(endpoint: &str, obey: impl Fn(Order) + Send + 'static) -> std::io::Result<Self> {
+        Ok(Self { presence: Presence::start(endpoint, obey)?, next_ask: AtomicU64::new(0) })
+    }
+
+    /// The connection has ended, and no ask that names it is still waiting for its verdict.
+    pub fn release(&self, connection: u64) {
+        // A decider that is not there has forgotten it already.
+        self.presence
+            .line_now()
+            .inspect(|line| line.tell(from_checkpoint::Body::Ended(connection)));
     }
 
     /// Decides the steps of one operation in one round trip, and fills in their ids.
     pub fn decide(&self, mut asks: Vec<Ask>) -> Result<Permit, Denial> {
+        let line = self.presence.line().map_err(|error| fault(&error))?;
         for ask in &mut asks {
             let number = self.next_ask.fetch_add(1, Ordering::Relaxed);
-            ask.id = format!("{}-{number}", self.instance);
+            ask.id = format!("{}-{number}", line.instance);
         }
         let steps = asks.len();
-        let verdicts = match self.call(request::Body::Decide(Decide { asks })) {
+        let verdicts = match call(&line, request::Body::Decide(Decide { asks })) {
             Ok(reply::Body::Verdicts(reply)) => reply.verdicts,
             Ok(_) => return Err(fault(&BusError::Malformed)),
             Err(error) => return Err(fault(&error)),
@@ -110,7 +113,7 @@ impl Client {
         if outcomes.is_empty() {
             return Ok(());
         }
-        match self.call(request::Body::Report(Report { outcomes }))? {
+        match call(&*self.presence.line()?, request::Body::Report(Report { outcomes }))? {
             reply::Body::Recorded(_) => Ok(()),
             _ => Err(BusError::Malformed),
         }
@@ -132,43 +135,23 @@ impl Client {
 
     /// Tells the decider of tools that a server has listed.
     pub fn catalog(&self, catalog: Catalog) -> Result<CatalogTaken, BusError> {
-        match self.call(request::Body::Catalog(catalog))? {
+        match call(&*self.presence.line()?, request::Body::Catalog(catalog))? {
             reply::Body::Catalog(taken) => Ok(taken),
             _ => Err(BusError::Malformed),
         }
     }
+}
 
-    fn call(&self, body: request::Body) -> Result<reply::Body, BusError> {
-        let request = Request { version: VERSION, body: Some(body) }.encode_to_vec();
-        // nng counts its own routing header against the receiver's limit.
-        if request.len() > MAX_MESSAGE_BYTES - 64 {
-            return Err(BusError::TooLarge);
-        }
-        let idle = self.idle().pop();
-        let socket = idle.map_or_else(|| self.dial(), Ok)?;
-        socket.send(request.as_slice()).map_err(|(_, error)| error)?;
-        let reply = socket.recv()?;
-        self.idle().push(socket);
-        match Reply::decode(reply.as_slice()).ok().and_then(|reply| reply.body) {
-            Some(reply::Body::Refused(reason)) => Err(BusError::Refused(reason)),
-            Some(body) => Ok(body),
-            None => Err(BusError::Malformed),
-        }
+fn call(line: &Line, body: request::Body) -> Result<reply::Body, BusError> {
+    let request = Request { version: VERSION, body: Some(body) }.encode_to_vec();
+    // nng counts its own routing header against the receiver's limit.
+    if request.len() > MAX_MESSAGE_BYTES - 64 {
+        return Err(BusError::TooLarge);
     }
-
-    fn dial(&self) -> Result<Socket, nng::Error> {
-        let socket = Socket::new(Protocol::Req0)?;
-        // REQ would otherwise send a request again, and it could be decided twice.
-        socket.set_opt::<ResendTime>(None)?;
-        socket.set_opt::<RecvMaxSize>(MAX_MESSAGE_BYTES)?;
-        socket.set_opt::<SendTimeout>(Some(DEADLINE))?;
-        socket.set_opt::<RecvTimeout>(Some(DEADLINE))?;
-        socket.dial(&self.url)?;
-        Ok(socket)
-    }
-
-    fn idle(&self) -> MutexGuard<'_, Vec<Socket>> {
-        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
+    match Reply::decode(line.call(&request)?.as_slice()).ok().and_then(|reply| reply.body) {
+        Some(reply::Body::Refused(reason)) => Err(BusError::Refused(reason)),
+        Some(body) => Ok(body),
+        None => Err(BusError::Malformed),
     }
 }
 

@@ -6,16 +6,19 @@
 mod client;
 mod endpoint;
 mod notices;
+mod presence;
 pub mod service;
 #[cfg(test)]
 mod tests;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 pub use bulkhead_wire::{INIT_NAME, Link, LinkError, VERSION, proto, text};
 pub use client::{Client, Denial, Permit};
-pub use endpoint::{Endpoint, Responder};
+pub use endpoint::{Attendant, Endpoint, Responder, bind};
 pub use notices::Notices;
+pub use presence::Order;
 
 /// The largest message on the bus. It holds the longest command line that Linux can start.
 pub const MAX_MESSAGE_BYTES: usize = 8 << 20;
@@ -24,10 +27,16 @@ pub const DEADLINE: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
 pub enum BusError {
+    #[error("the decider is not running")]
+    Absent,
+    #[error(transparent)]
+    Listen(#[from] std::io::Error),
     #[error("the decider's reply is malformed")]
     Malformed,
     #[error("the decider refused the request: {0}")]
     Refused(String),
+    #[error("the decider stopped before it answered; try again")]
+    Stopped,
     #[error("the request is over the limit of {MAX_MESSAGE_BYTES} bytes")]
     TooLarge,
     #[error("the bus failed: {0}")]
@@ -36,4 +45,13 @@ pub enum BusError {
 
 fn url(path: &str) -> String {
     format!("ipc://{path}")
+}
+
+/// The socket beside the gateway's endpoint that carries `Telemetry`.
+pub fn telemetry_socket(endpoint: &str) -> std::path::PathBuf {
+    std::path::Path::new(endpoint).with_file_name("telemetry.sock")
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

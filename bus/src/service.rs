@@ -1,10 +1,10 @@
 //! The start of every service: read the launcher's set-up, start tracing, say how the start went.
 
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Read, Write};
 use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixListener;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::ExitCode;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bulkhead_wire::proto::{Setup, Started};
@@ -14,6 +14,8 @@ use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 
 pub type ServiceError = Box<dyn std::error::Error + Send + Sync>;
+
+static PROBE: OnceLock<Box<dyn Fn() + Send + Sync>> = OnceLock::new();
 
 /// What the launcher gave a service.
 pub struct Launch {
@@ -50,6 +52,21 @@ pub fn main(name: &str, serve: impl FnOnce(Launch) -> Result<(), ServiceError>) 
                 control.send(&Started { refused: Some(error.to_string()), ..Started::default() });
             ExitCode::FAILURE
         }
+    }
+}
+
+/// Has `probe` run before each answer to the launcher's pulse. It should block if the service is stuck, and
+/// only then: a service that stops answering is killed.
+pub fn set_probe(probe: impl Fn() + Send + Sync + 'static) {
+    PROBE.get_or_init(|| Box::new(probe));
+}
+
+fn answer_pulse(mut pulse: UnixStream) -> io::Result<()> {
+    let mut beat = [0];
+    loop {
+        pulse.read_exact(&mut beat)?;
+        PROBE.get().inspect(|probe| probe());
+        pulse.write_all(&beat)?;
     }
 }
 
@@ -90,6 +107,8 @@ fn receive_launch() -> Option<Launch> {
         return None;
     }
     let control = Link::from_stdin().ok()?;
-    let (setup, descriptors) = control.receive_with::<Setup>().ok()?;
+    let (setup, mut descriptors) = control.receive_with::<Setup>().ok()?;
+    let pulse = descriptors.pop()?.into();
+    std::thread::Builder::new().name("pulse".into()).spawn(|| answer_pulse(pulse)).ok()?;
     (setup.version == VERSION).then(|| Launch { setup, descriptors, control: Arc::new(control) })
 }

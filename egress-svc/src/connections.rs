@@ -9,18 +9,18 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use bulkhead_bus::Link;
-use bulkhead_bus::proto::connection_news::News;
-use bulkhead_bus::proto::{CloseConnections, ConnectionNews};
+use bulkhead_bus::Order;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
 use crate::lock;
 
+/// By the number of each ticket.
+type Open = Mutex<HashMap<u64, Weak<Client>>>;
+
 pub struct Connections {
-    decider: Link,
-    /// By the number of each ticket.
-    open: Mutex<HashMap<u64, Weak<Client>>>,
+    pub bus: Arc<bulkhead_bus::Client>,
+    open: Arc<Open>,
     most_tickets: usize,
     next_number: AtomicU64,
 }
@@ -47,33 +47,38 @@ pub struct Ticket {
 pub type Leash = Weak<OwnedFd>;
 
 impl Connections {
-    pub fn start(decider: Link, most_tickets: usize) -> io::Result<Arc<Self>> {
+    pub fn start(endpoint: &str, most_tickets: usize) -> io::Result<Arc<Self>> {
         // A gateway that replaces another must not reuse its numbers.
         let first = u64::from_str_radix(&bulkhead_bus::text::random_hex::<7>()?, 16)
             .map_err(io::Error::other)?;
-        let (open, next_number) = (Mutex::default(), (first + 1).into());
-        let connections = Arc::new(Self { decider, open, most_tickets, next_number });
-        let obeying = Arc::clone(&connections);
-        std::thread::Builder::new().name("closing".into()).spawn(move || {
-            while let Ok(CloseConnections { closing }) = obeying.decider.receive() {
-                for order in closing {
-                    let client = lock(&obeying.open).get(&order.connection).and_then(Weak::upgrade);
-                    client.inspect(|client| client.close(order.denial));
-                }
-                obeying.tell(News::Closed(true));
-            }
-        })?;
-        Ok(connections)
+        let open = Arc::<Open>::default();
+        let obeying = Arc::clone(&open);
+        let bus =
+            bulkhead_bus::Client::obeying(endpoint, move |order| obey(&obeying, order))?.into();
+        Ok(Arc::new(Self { bus, open, most_tickets, next_number: (first + 1).into() }))
     }
 
     pub fn admit(self: &Arc<Self>, caller: Arc<str>) -> Arc<Client> {
         let (denial, servers, tickets) = Default::default();
         Arc::new(Client { caller, connections: Arc::clone(self), denial, servers, tickets })
     }
+}
 
-    fn tell(&self, news: News) {
-        // Without the decider nothing is permitted.
-        let _ = self.decider.send(&ConnectionNews { news: Some(news) });
+fn obey(open: &Open, order: Order) {
+    let open = lock(open);
+    let closing: Vec<_> = match order {
+        Order::Close(closing) => closing
+            .into_iter()
+            .filter_map(|it| Some((open.get(&it.connection)?.clone(), it.denial)))
+            .collect(),
+        Order::CloseAll => {
+            let reason = "the connection was closed because the decider stopped; try again";
+            open.values().map(|client| (client.clone(), reason.into())).collect()
+        }
+    };
+    drop(open);
+    for (client, denial) in closing {
+        client.upgrade().inspect(|client| client.close(denial));
     }
 }
 
@@ -143,6 +148,6 @@ impl Drop for Ticket {
         let Client { connections, tickets, .. } = &*self.client;
         lock(&connections.open).remove(&self.number);
         tickets.send_modify(|count| *count -= 1);
-        connections.tell(News::Ended(self.number));
+        connections.bus.release(self.number);
     }
 }

@@ -15,7 +15,7 @@ use crate::threads::Threads;
 use crate::usage::Usage;
 
 pub struct Bus {
-    client: Client,
+    client: Arc<Client>,
     threads: Threads,
     /// As of the latest permit.
     ignores_body_bytes: AtomicBool,
@@ -52,7 +52,7 @@ pub fn ask(input: ask::Input) -> Ask {
 }
 
 impl Bus {
-    pub fn new(client: Client) -> Self {
+    pub fn new(client: Arc<Client>) -> Self {
         Self {
             client,
             threads: Threads::new(limits::DECIDER_THREADS),

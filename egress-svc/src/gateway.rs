@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bulkhead_bus::proto::{EgressSetup, notice};
-use bulkhead_bus::{Client, Link, Notices};
+use bulkhead_bus::{Link, Notices};
 use bulkhead_destination::Destination;
 use tokio::sync::Semaphore;
 
@@ -43,7 +43,6 @@ impl Gateway {
     /// Does no I/O: a box's start waits for it.
     pub fn new(
         setup: EgressSetup,
-        bus: Client,
         notices: Arc<Notices>,
         connections: Arc<Connections>,
         launcher: Link,
@@ -57,8 +56,8 @@ impl Gateway {
             pool: Arc::default(),
             mcp: McpServers::new(&setup.mcp_servers, setup.mcp_socket)?,
             fields: setup.fields.into_iter().map(Field::new).collect::<Result<_, _>>()?,
+            bus: Arc::new(Bus::new(Arc::clone(&connections.bus))),
             connections,
-            bus: Arc::new(Bus::new(bus)),
             trust: Trust::new(&setup.extra_roots_pem)?,
             limits,
             places: Arc::new(Semaphore::new(limits.connections)),

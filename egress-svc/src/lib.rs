@@ -35,7 +35,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bulkhead_bus::proto::{EgressSetup, Started, Stop, setup};
 use bulkhead_bus::service::{self, Launch, ServiceError};
-use bulkhead_bus::{Client, Link, Notices};
+use bulkhead_bus::{Link, Notices};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 
@@ -66,7 +66,7 @@ fn serve(launch: Launch, limits: Limits) -> Result<(), ServiceError> {
     let served = runtime.block_on(async {
         let finish: Box<dyn FnOnce() + Send> = match setup.service {
             Some(setup::Service::Egress(egress)) => {
-                Box::new(start(egress, Client::new(&setup.endpoint)?, descriptors, limits)?)
+                Box::new(start(egress, &setup.endpoint, &setup.notices, descriptors, limits)?)
             }
             Some(setup::Service::Publish(ports)) => {
                 publish::start(&ports, descriptors)?;
@@ -74,6 +74,8 @@ fn serve(launch: Launch, limits: Limits) -> Result<(), ServiceError> {
             }
             _ => return Err("the gateway was given another service's set-up".into()),
         };
+        let runtime = tokio::runtime::Handle::current();
+        service::set_probe(move || drop(runtime.block_on(runtime.spawn(async {}))));
         control.send(&Started::default())?;
         // Any message is as good as the end of the link: the launcher has only one thing to say.
         let stop = move || control.receive::<Stop>().map(|_| finish());
@@ -88,24 +90,24 @@ fn serve(launch: Launch, limits: Limits) -> Result<(), ServiceError> {
 /// The returned function waits for what is still to be exported.
 fn start(
     mut setup: EgressSetup,
-    bus: Client,
+    endpoint: &str,
+    notices: &str,
     mut descriptors: Descriptors,
     limits: Limits,
-) -> Result<impl FnOnce() + Send, BoxError> {
-    let notices = Notices::start(descriptors.link()?)?;
-    let connections = Connections::start(descriptors.link()?, limits.requests)?;
-    let (telemetry, launcher) = (descriptors.link()?, descriptors.link()?);
+) -> Result<impl FnOnce() + Send + use<>, BoxError> {
+    let (notices, launcher) = (Notices::new(notices), descriptors.link()?);
+    let connections = Connections::start(endpoint, limits.requests)?;
     let (networks, targets) =
         (std::mem::take(&mut setup.networks), std::mem::take(&mut setup.targets));
     let (box_id, run_id, relays_to_log) =
         (setup.box_id.clone(), setup.run_id.clone(), setup.relays_to_log);
-    let gateway = Arc::new(Gateway::new(setup, bus, notices, connections, launcher, limits)?);
+    let gateway = Arc::new(Gateway::new(setup, notices, connections, launcher, limits)?);
     let receivers =
         networks.into_iter().map(|network| client::listen(&gateway, network, &mut descriptors));
     let receivers = receivers.collect::<Result<_, _>>()?;
     let settings =
         Settings { targets, files: descriptors.0.collect(), box_id, run_id, relays_to_log };
-    Telemetry::start(settings, telemetry, receivers, &gateway)
+    Telemetry::start(settings, bulkhead_bus::telemetry_socket(endpoint), receivers, &gateway)
 }
 
 impl Descriptors {

@@ -41,13 +41,13 @@ fn serve(launch: Launch) -> Result<(), ServiceError> {
     let Some(setup::Service::Files(setup)) = launch.setup.service else {
         return Err("the files checkpoint was given another service's set-up".into());
     };
-    let Ok([device, notices]) = <[OwnedFd; 2]>::try_from(launch.descriptors) else {
-        return Err("the files checkpoint needs two descriptors: the device and a link".into());
+    let Ok([device, _memory]) = <[OwnedFd; 2]>::try_from(launch.descriptors) else {
+        return Err("the files checkpoint needs two descriptors: the device and its memory".into());
     };
     // The kernel has applied the caller's umask to every mode that arrives here.
     rustix::process::umask(rustix::fs::Mode::empty());
     let view = Arc::new(view::View::new(setup, Client::new(&launch.setup.endpoint)?)?);
-    let server = fuse::Server::new(Arc::clone(&view), Notices::start(notices.into())?);
+    let server = fuse::Server::new(Arc::clone(&view), Notices::new(&launch.setup.notices));
     let mut config = Config::default();
     config.n_threads = Some(THREADS);
     let session = Session::from_fd(server, device, SessionACL::All, config)?;

@@ -12,6 +12,7 @@ mod plan;
 mod policy;
 mod report;
 mod run;
+mod status;
 mod trust;
 
 use std::ffi::OsString;
@@ -69,6 +70,15 @@ enum Verb {
         #[arg(long, conflicts_with_all = ["json", "follow"])]
         verify: bool,
     },
+    /// Show each service of the running box, with its pid and its restarts
+    Status {
+        /// The box's box.toml
+        #[arg(long, value_name = "FILE")]
+        config: PathBuf,
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+    },
     /// Work with the box's policy
     #[command(subcommand)]
     Policy(PolicyVerb),
@@ -115,6 +125,7 @@ pub fn main() -> ExitCode {
         Verb::Policy(PolicyVerb::GenerateSchema { config, output_dir }) => {
             policy::generate_schema(&config, &output_dir)
         }
+        Verb::Status { config, json } => status::show(&config, json),
         Verb::Demo => demo::run(),
     };
     result.unwrap_or_else(|error| {

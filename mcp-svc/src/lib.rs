@@ -5,6 +5,7 @@
 //!
 //! `session` holds the gates. `stdio` and `http` only carry messages to it.
 
+mod busy;
 mod catalog;
 mod events;
 mod frame;
@@ -77,11 +78,12 @@ fn serve(launch: Launch) -> Result<(), ServiceError> {
             move |gateway| over_http.serve(gateway),
         );
     })?;
+    let over_stdio = stdio::Connections::new(servers);
     service::accept(
         &connections,
         limits::CONNECTIONS,
         |_| (),
-        move |shell| stdio::serve(&servers, &shell),
+        move |shell| over_stdio.serve(shell),
     );
     Ok(())
 }

@@ -12,8 +12,8 @@ pub const OPEN_REQUESTS: usize = 4096;
 /// Tool definitions in one message on the bus.
 pub const CATALOG_BATCH_BYTES: usize = 4 << 20;
 
-/// To stdio servers.
-pub const CONNECTIONS: usize = 256;
+/// To stdio servers. A box has fewer sandboxes.
+pub const CONNECTIONS: usize = 512;
 /// HTTP requests in progress, which is as many as the gateway takes.
 pub const EXCHANGES: usize = 2048;
 /// Beyond this many HTTP sessions, those with no request in progress are forgotten.

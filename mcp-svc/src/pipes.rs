@@ -16,6 +16,8 @@ const BUFFER_BYTES: usize = 64 << 10;
 pub struct Interruptible<'a> {
     pub source: OwnedFd,
     pub stop: BorrowedFd<'a>,
+    /// Runs once there is something to read, before any of it is taken.
+    pub before_reading: &'a dyn Fn(),
 }
 
 pub struct Lines<R> {
@@ -39,6 +41,7 @@ impl Read for Interruptible<'_> {
             if !sources[1].revents().is_empty() {
                 return Err(io::ErrorKind::ConnectionAborted.into());
             }
+            (self.before_reading)();
             match rustix::io::read(&self.source, &mut *buffer) {
                 Err(Errno::AGAIN | Errno::INTR) => {}
                 other => return Ok(other?),
@@ -65,6 +68,11 @@ impl<R: Read> Lines<R> {
             _ if self.is_cut() => Some(Line::TooLong),
             _ => Some(Line::Whole(self.line.strip_suffix(b"\n").unwrap_or(&self.line))),
         }
+    }
+
+    /// Whether all that was read has been given out as whole lines.
+    pub fn is_drained(&self) -> bool {
+        self.source.buffer().is_empty() && !self.is_cut()
     }
 
     fn is_cut(&self) -> bool {

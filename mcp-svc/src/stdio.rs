@@ -1,6 +1,7 @@
 //! One connection to a stdio server, from its start to the end of its last process.
 
 use std::borrow::Cow;
+use std::collections::HashMap;
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -9,10 +10,11 @@ use std::time::{Duration, Instant};
 
 use bulkhead_bus::proto::from_broker::Body;
 use bulkhead_bus::proto::job_status::Status;
-use bulkhead_bus::proto::{FromBroker, JobStatus, McpConnection};
+use bulkhead_bus::proto::{FromBroker, JobStatus, McpConnection, Recorded};
 use bulkhead_bus::{DEADLINE, Link, LinkError};
 use rustix::event::PollFlags;
 
+use crate::busy::{Busy, Hold};
 use crate::frame::Rejection;
 use crate::pipes::{self, Interruptible, Line, Lines};
 use crate::session::{Client, Delivery, Passage, Session, Transport};
@@ -24,6 +26,7 @@ struct Connection<'a> {
     server: &'a Server,
     session: Session,
     client: Client,
+    busy: Busy,
     to_client: Mutex<OwnedFd>,
     /// `None` once the client has sent all that it will.
     to_server: Mutex<Option<OwnedFd>>,
@@ -31,30 +34,75 @@ struct Connection<'a> {
     broken: OnceLock<String>,
 }
 
-pub fn serve(servers: &Servers, shell: &Link) -> Result<(), LinkError> {
+pub struct Connections {
+    servers: Servers,
+    /// By its id, each connection being served, with the link on which it was last offered.
+    offers: Mutex<HashMap<String, Link>>,
+}
+
+impl Connections {
+    pub fn new(servers: Servers) -> Self {
+        Self { servers, offers: Mutex::default() }
+    }
+
+    pub fn serve(&self, offer: Link) -> Result<(), LinkError> {
+        offer.set_receive_timeout(Some(DEADLINE))?;
+        let (McpConnection { server, caller, traceparent, id }, descriptors) =
+            offer.receive_with()?;
+        let [shell, busy, wires @ ..]: [OwnedFd; 7] =
+            descriptors.try_into().map_err(|_| LinkError::Closed)?;
+        let server = self.servers.get(&server).ok_or(LinkError::Closed)?;
+        offer.send(&Recorded {})?;
+        // A shell checkpoint that has been restarted offers each connection again.
+        if lock(&self.offers).insert(id.clone(), offer).is_some() {
+            return Ok(());
+        }
+        let shell = Link::from(shell);
+        let ended = match Busy::take_over(busy) {
+            Some(busy) => {
+                carry(server, Client { caller, traceparent, number: 0 }, &shell, busy, wires)
+            }
+            None => Ok(Status::Failed(
+                "the MCP checkpoint was restarted in the middle of a call; connect again".into(),
+            )),
+        };
+        let told = ended.and_then(|ended| {
+            shell.send(&FromBroker { body: Some(Body::Done(JobStatus { status: Some(ended) })) })
+        });
+        lock(&self.offers).remove(&id);
+        told
+    }
+}
+
+fn carry(
+    server: &Arc<Server>,
+    client: Client,
+    shell: &Link,
+    busy: Busy,
+    [from_client, to_client, to_server, from_server, stderr]: [OwnedFd; 5],
+) -> Result<Status, LinkError> {
     shell.set_receive_timeout(Some(DEADLINE))?;
     shell.set_send_timeout(Some(DEADLINE))?;
-    let (McpConnection { server, caller, traceparent }, descriptors) = shell.receive_with()?;
-    let [from_client, to_client, to_server, from_server, stderr] =
-        descriptors.try_into().map_err(|_| LinkError::Closed)?;
-    let server = servers.get(&server).ok_or(LinkError::Closed)?;
-    // No one else holds this end of the pipe.
+    // No one else writes to this end of the socket.
     rustix::io::ioctl_fionbio(&to_server, true)?;
-    server.log.note(&format!("started for {caller}"));
+    server.log.note(&format!("connected to {}", client.caller));
     let connection = Connection {
         server,
         session: Session::new(Arc::clone(server), Transport::Stdio),
-        client: Client { caller, traceparent, number: 0 },
+        client,
+        busy,
         to_client: to_client.into(),
         to_server: Some(to_server).into(),
         broken: OnceLock::new(),
     };
-    let (stopped, stop) = std::io::pipe()?;
+    // The server's output is read to its end, so only the first of these is ever stopped.
+    let ((stopped, stop), (never, _kept)) = (std::io::pipe()?, std::io::pipe()?);
     let ended = std::thread::scope(|scope| {
         let started = Builder::new()
             .spawn_scoped(scope, || server.log.keep(File::from(stderr)))
             .and_then(|_| {
-                Builder::new().spawn_scoped(scope, || connection.carry_answers(from_server))
+                Builder::new()
+                    .spawn_scoped(scope, || connection.carry_answers(from_server, never.as_fd()))
             })
             .and_then(|_| {
                 Builder::new()
@@ -74,15 +122,15 @@ pub fn serve(servers: &Servers, shell: &Link) -> Result<(), LinkError> {
         .fail_all(cause)
         .iter()
         .for_each(|error| connection.tell_client(error.as_bytes()));
-    drop(connection);
-    shell.send(&FromBroker { body: Some(Body::Done(JobStatus { status: Some(ended?) })) })
+    ended
 }
 
 impl Connection<'_> {
     /// Frames are decided one at a time, so the server gets them in the order in which they were sent.
     fn carry_requests(&self, source: OwnedFd, stop: BorrowedFd<'_>) {
-        let mut lines = Lines::new(Interruptible { source, stop });
-        while let Some(line) = lines.next() {
+        let before_reading = &|| self.busy.hold(Hold::ClientsBytes);
+        let mut lines = Lines::new(Interruptible { source, stop, before_reading });
+        while let Some(line) = self.next_line(&mut lines, Hold::ClientsBytes) {
             let passage = match line {
                 Line::TooLong => self.session.reject(&self.client, Rejection::too_large()),
                 Line::Whole(line) => {
@@ -103,13 +151,29 @@ impl Connection<'_> {
                 break;
             }
         }
-        lock(&self.to_server).take();
+        if let Some(socket) = lock(&self.to_server).take() {
+            // It fails only if the server has gone.
+            let _ = rustix::net::shutdown(socket, rustix::net::Shutdown::Write);
+        }
+        self.busy.release(Hold::ClientsBytes, || self.session.has_open_requests());
     }
 
-    fn carry_answers(&self, source: OwnedFd) {
-        let mut lines = Lines::new(File::from(source));
+    fn next_line<'l>(
+        &self,
+        lines: &'l mut Lines<Interruptible<'_>>,
+        hold: Hold,
+    ) -> Option<Line<'l>> {
+        if lines.is_drained() {
+            self.busy.release(hold, || self.session.has_open_requests());
+        }
+        lines.next()
+    }
+
+    fn carry_answers(&self, source: OwnedFd, stop: BorrowedFd<'_>) {
+        let before_reading = &|| self.busy.hold(Hold::ServersBytes);
+        let mut lines = Lines::new(Interruptible { source, stop, before_reading });
         let cause = loop {
-            match lines.next() {
+            match self.next_line(&mut lines, Hold::ServersBytes) {
                 None => break String::new(),
                 Some(Line::TooLong) => {
                     break format!("it sent a message of over {} MiB", limits::MESSAGE_BYTES >> 20);
@@ -130,8 +194,11 @@ impl Connection<'_> {
         let (mut signals, mut waiting_since) = ([libc::SIGTERM, libc::SIGKILL].into_iter(), None);
         loop {
             if pipes::is_ready(shell, PollFlags::IN, Some(tick)) {
+                self.busy.hold(Hold::Ending);
                 match shell.receive::<JobStatus>()?.status {
-                    Some(Status::Stopped(_) | Status::Terminal(_)) | None => {}
+                    Some(Status::Stopped(_) | Status::Terminal(_)) | None => {
+                        self.busy.release(Hold::Ending, || self.session.has_open_requests())
+                    }
                     Some(ended) => return Ok(ended),
                 }
             }

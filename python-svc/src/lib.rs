@@ -40,8 +40,12 @@ fn serve(launch: Launch) -> Result<(), ServiceError> {
     let [listener] =
         launch.descriptors.try_into().map_err(|_| "the set-up needs one descriptor")?;
     for (name, source) in PRELUDE {
-        std::fs::write(Path::new(&setup.prelude_folder).join(name), source)
-            .map_err(|error| format!("Python's prelude cannot be written: {error}"))?;
+        let path = Path::new(&setup.prelude_folder).join(name);
+        // After a restart, a script may be reading it.
+        if !std::fs::read(&path).is_ok_and(|present| present == source.as_bytes()) {
+            std::fs::write(path, source)
+                .map_err(|error| format!("Python's prelude cannot be written: {error}"))?;
+        }
     }
     let checkpoint =
         Checkpoint { bus: Client::new(&launch.setup.endpoint)?, prelude_path: setup.prelude_path };

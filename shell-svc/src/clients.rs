@@ -1,17 +1,19 @@
 //! Serves the aliases and the operator: one connection for each job.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixListener;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bulkhead_bus::proto::job_status::Status;
-use bulkhead_bus::proto::{Attach, Lineage, McpConnection, ShellSetup, Signal, StartJob, attach};
+use bulkhead_bus::proto::{Attach, Custody, Lineage, McpConnection, ShellSetup, StartJob, attach};
 use bulkhead_bus::{Link, LinkError, VERSION, service};
 
 use crate::job::{self, COULD_NOT_START, Command, Job, Place};
+use crate::mcp::Broker;
+use crate::party::Party;
 use crate::tickets::Errand;
-use crate::{Checkpoint, mcp, python, tools};
+use crate::{Checkpoint, python, tools};
 
 /// Commands running at once, for each door.
 const MAX_CLIENTS: usize = 512;
@@ -51,30 +53,32 @@ fn serve(checkpoint: &Arc<Checkpoint>, client: &Arc<Link>, door: Door) -> Result
         }
     };
 
-    let Command { place, program, argv, cwd, under_spawn, submitted, awaited, search_path } =
-        command;
+    let Command {
+        place,
+        program,
+        argv,
+        cwd,
+        under_spawn,
+        submitted,
+        awaited,
+        search_path,
+        client: caller,
+    } = command;
     let submitted = submitted.in_trace_of(&request.env);
+    let traceparent = submitted.traceparent.clone();
     let mut inheritance = request.inheritance.unwrap_or_default();
     let mut broker = None;
-    if let Place::Mcp { server, client: caller } = place.clone() {
+    if let (Place::Mcp(server), Some(caller)) = (place.clone(), caller) {
         let connection =
-            McpConnection { server, caller, traceparent: submitted.traceparent.clone() };
-        match mcp::interpose(&checkpoint.setup, &connection, &mut inheritance, &mut descriptors) {
-            Ok(link) => broker = Some(Arc::new(link)),
-            Err(error) => {
-                checkpoint.record(awaited, COULD_NOT_START);
-                job::send(
-                    client,
-                    Status::Failed(format!("the MCP checkpoint cannot be reached: {error}")),
-                    &[],
-                );
-                return Ok(());
-            }
-        }
+            McpConnection { server, caller, traceparent: traceparent.clone(), id: String::new() };
+        let interposed = Broker::interpose(connection, &mut inheritance, &mut descriptors);
+        broker =
+            Some(interposed.inspect_err(|_| checkpoint.record(awaited.clone(), COULD_NOT_START))?);
     }
-    let job = Arc::new(Job::new(Arc::clone(broker.as_ref().unwrap_or(client)), submitted, awaited));
+    let party = Party { client: Arc::clone(client), broker };
     let mut env = environment(&checkpoint.setup, &place, door, request.env, &cwd);
     search_path.iter().for_each(|folder| python::search_first(&mut env, folder));
+    let mcp = party.broker.as_ref().map(|broker| broker.connection.clone());
     let start = StartJob {
         job: 0,
         program,
@@ -84,26 +88,16 @@ fn serve(checkpoint: &Arc<Checkpoint>, client: &Arc<Link>, door: Door) -> Result
         cwd: if cwd.ends_with(b" (deleted)") { vec![cwd, b"/".into()] } else { vec![cwd] },
         inheritance: Some(inheritance),
         lineage: Some(Lineage { under_spawn, starting: true, ..Lineage::default() }),
+        custody: Some(Custody { traceparent, awaited: awaited.clone(), mcp }),
     };
-    let started = checkpoint.start_job(&place, Arc::clone(&job), start, descriptors);
+    let job = Arc::new(Job::new(party.audience(), submitted, awaited));
+    let passed: Vec<_> = descriptors.iter().map(AsFd::as_fd).chain(party.descriptors()).collect();
+    let started = checkpoint.start_job(&place, Arc::clone(&job), start, &passed);
+    drop(descriptors);
     // The status of a job that failed may still be on its way, so the client closes first.
     let running = started.map_err(|reason| job.finish(checkpoint, Status::Failed(reason))).ok();
-    let signal = |number| running.iter().for_each(|running| running.signal(number));
-    if let Some(broker) = broker {
-        let (client, server) = (Arc::clone(client), running.clone());
-        crate::spawn("broker", move || mcp::follow(&broker, &client, server.as_ref()))
-            .inspect_err(|_| signal(libc::SIGKILL))?;
-    }
-    loop {
-        match client.receive::<Signal>() {
-            Ok(Signal { number }) => signal(number),
-            Err(error) => {
-                // The client was killed in the job's place. This does nothing once the job has ended.
-                signal(libc::SIGKILL);
-                return Err(error);
-            }
-        }
-    }
+    party.attend(checkpoint, running.as_ref());
+    Ok(())
 }
 
 fn admit(checkpoint: &Checkpoint, request: &Attach, descriptors: &[OwnedFd], door: Door) -> Errand {
@@ -142,6 +136,7 @@ fn admit(checkpoint: &Checkpoint, request: &Attach, descriptors: &[OwnedFd], doo
         under_spawn: false,
         awaited: Vec::new(),
         search_path: None,
+        client: None,
     })
 }
 
@@ -156,7 +151,7 @@ fn environment(
         (Place::Tool(name), _) => {
             tools::environment(setup.tools.iter().find(|tool| tool.name == *name), &sent, cwd)
         }
-        (Place::Mcp { server, .. }, _) => {
+        (Place::Mcp(server), _) => {
             let mut tables = setup.mcp_servers.iter().filter_map(|server| server.process.as_ref());
             tools::environment(tables.find(|table| table.name == *server), &[], cwd)
         }

@@ -23,6 +23,8 @@ pub(crate) struct Command {
     pub awaited: Vec<String>,
     /// For Python: what goes first in `PYTHONPATH`.
     pub search_path: Option<String>,
+    /// For an MCP server: the caller that it serves.
+    pub client: Option<String>,
 }
 
 /// The sandbox in which a job runs.
@@ -32,11 +34,7 @@ pub(crate) enum Place {
     Shell,
     Python,
     Tool(String),
-    Mcp {
-        server: String,
-        /// The caller that it serves.
-        client: String,
-    },
+    Mcp(String),
 }
 
 impl Place {
@@ -46,7 +44,17 @@ impl Place {
             Self::Shell => "shell".into(),
             Self::Python => "python".into(),
             Self::Tool(name) => format!("tool.{name}"),
-            Self::Mcp { server, .. } => format!("mcp.{server}"),
+            Self::Mcp(name) => format!("mcp.{name}"),
+        }
+    }
+
+    pub fn of(caller: &str) -> Option<Self> {
+        match caller.split_once('.') {
+            Some(("tool", name)) => Some(Self::Tool(name.into())),
+            Some(("mcp", name)) => Some(Self::Mcp(name.into())),
+            _ => [Self::Agent, Self::Shell, Self::Python]
+                .into_iter()
+                .find(|place| place.caller() == caller),
         }
     }
 
@@ -57,7 +65,7 @@ impl Place {
 
     /// Whatever is started there stays there.
     pub fn keeps_its_children(&self) -> bool {
-        matches!(self, Self::Tool(_) | Self::Mcp { .. })
+        matches!(self, Self::Tool(_) | Self::Mcp(_))
     }
 }
 

@@ -8,6 +8,7 @@ mod job;
 mod mcp;
 mod naming;
 mod notices;
+mod party;
 mod python;
 mod rulings;
 mod sandboxes;
@@ -42,23 +43,26 @@ fn serve(launch: Launch) -> Result<(), ServiceError> {
     let Some(setup::Service::Shell(setup)) = launch.setup.service else {
         return Err("the set-up is for another service".into());
     };
-    let [aliases, operator, from_files, from_egress] =
-        launch.descriptors.try_into().map_err(|_| "the set-up needs four descriptors")?;
+    let listeners: [_; 3] =
+        launch.descriptors.try_into().map_err(|_| "the set-up needs three descriptors")?;
+    let [aliases, operator, notices] = listeners.map(UnixListener::from);
     let checkpoint = Arc::new(Checkpoint {
         setup,
         bus: Client::new(&launch.setup.endpoint)?,
-        sandboxes: sandboxes::Sandboxes::new(Arc::clone(&launch.control)),
+        sandboxes: sandboxes::Sandboxes::new(Arc::clone(&launch.control), launch.setup.restarts),
         tickets: tickets::Tickets::default(),
         workers: workers::Workers::default(),
     });
     launch.control.send(&Started::default())?;
-    for link in [from_files, from_egress] {
-        let checkpoint = Arc::clone(&checkpoint);
-        spawn("notices", move || notices::route(&checkpoint, link.into()))?;
+    if launch.setup.restarts > 0 {
+        checkpoint.adopt_sandboxes()?;
     }
+    let (probed, told) = (Arc::clone(&checkpoint), Arc::clone(&checkpoint));
+    service::set_probe(move || drop(probed.sandboxes.all()));
+    spawn("notices", move || notices::accept(told, &notices))?;
     let inside = Arc::clone(&checkpoint);
-    spawn("aliases", move || clients::accept(&inside, &UnixListener::from(aliases), Door::Alias))?;
-    clients::accept(&checkpoint, &UnixListener::from(operator), Door::Operator);
+    spawn("aliases", move || clients::accept(&inside, &aliases, Door::Alias))?;
+    clients::accept(&checkpoint, &operator, Door::Operator);
     Ok(())
 }
 

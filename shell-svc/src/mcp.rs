@@ -1,18 +1,21 @@
 //! Which stdio MCP server an exec asks for, and how the MCP checkpoint comes to stand between the two.
 
-use std::io::pipe;
-use std::os::fd::{AsFd, OwnedFd};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 
 use bulkhead_bus::proto::from_broker::Body;
 use bulkhead_bus::proto::job_status::Status;
 use bulkhead_bus::proto::shell_setup::{McpServer, Tool};
-use bulkhead_bus::proto::{Exec, FromBroker, Inheritance, McpConnection, Relay, ShellSetup};
+use bulkhead_bus::proto::{
+    Exec, FromBroker, Inheritance, JobStatus, McpConnection, Recorded, Relay, ShellSetup,
+};
 use bulkhead_bus::{DEADLINE, Link, LinkError, text};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 
-use crate::job::{self, Place};
+use crate::job::Place;
 use crate::naming::Program;
-use crate::sandboxes::Running;
 
 /// By its alias, by its declared command, or, for the agent itself, by a program that is its alone.
 pub(crate) fn find<'a>(
@@ -36,46 +39,92 @@ pub(crate) fn find<'a>(
     })
 }
 
-/// Gives the checkpoint the client's input and output, and leaves in their place the pipes that the
-/// server is started with. Nothing else of the client's reaches the server.
-pub(crate) fn interpose(
-    setup: &ShellSetup,
-    connection: &McpConnection,
-    inheritance: &mut Inheritance,
-    descriptors: &mut Vec<OwnedFd>,
-) -> Result<Link, LinkError> {
-    let clients = |number| {
-        let found =
-            inheritance.descriptors.iter().zip(&*descriptors).find(|(own, _)| **own == number);
-        found.map(|(_, descriptor)| descriptor.as_fd()).ok_or(LinkError::Closed)
-    };
-    let ((input, to_server), (from_server, output), (errors, error)) = (pipe()?, pipe()?, pipe()?);
-    let broker = Link::from(UnixStream::connect(&setup.mcp_socket)?);
-    broker.set_send_timeout(Some(DEADLINE))?;
-    broker.send_with(
-        connection,
-        &[clients(0)?, clients(1)?, to_server.as_fd(), from_server.as_fd(), errors.as_fd()],
-    )?;
-    *descriptors = vec![input.into(), output.into(), error.into()];
-    inheritance.descriptors = vec![0, 1, 2];
-    inheritance.set_relay(Relay::None);
-    Ok(broker)
+/// One connection through the MCP checkpoint. This side holds its descriptors, and reads none.
+pub(crate) struct Broker {
+    pub connection: McpConnection,
+    /// Takes the server's status, and brings `FromBroker`.
+    pub link: Arc<Link>,
+    /// Those that go with `connection`.
+    wires: Vec<OwnedFd>,
 }
 
-/// Does what the checkpoint says, until it lets the client see how the server ended.
-pub(crate) fn follow(broker: &Link, client: &Link, server: Option<&Running>) {
-    let signal = |number| server.iter().for_each(|server| server.signal(number));
-    let status = loop {
-        match broker.receive::<FromBroker>().map(|message| message.body) {
-            Ok(Some(Body::Signal(number))) => signal(number),
-            Ok(Some(Body::Done(done))) => break done.status,
-            Ok(None) => {}
-            Err(_) => break None,
+impl Broker {
+    /// Takes the client's input and output, and leaves in their place what the server is started with.
+    /// Nothing else of the client's reaches the server.
+    pub fn interpose(
+        mut connection: McpConnection,
+        inheritance: &mut Inheritance,
+        descriptors: &mut Vec<OwnedFd>,
+    ) -> io::Result<Self> {
+        let clients = |number| {
+            let found =
+                inheritance.descriptors.iter().zip(&*descriptors).find(|(own, _)| **own == number);
+            found.ok_or(io::ErrorKind::InvalidInput)?.1.try_clone()
+        };
+        // The server's input is a socket, which can be ended while others still hold it.
+        let ((link, far), (input, to_server)) = (Link::pair()?, UnixStream::pair()?);
+        let ((from_server, output), (errors, error)) = (io::pipe()?, io::pipe()?);
+        let busy = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let wires = vec![
+            UnixStream::from(far).into(),
+            busy,
+            clients(0)?,
+            clients(1)?,
+            to_server.into(),
+            from_server.into(),
+            errors.into(),
+        ];
+        *descriptors = vec![input.into(), output.into(), error.into()];
+        inheritance.descriptors = vec![0, 1, 2];
+        inheritance.set_relay(Relay::None);
+        connection.id = text::random_hex::<8>()?;
+        Ok(Self { connection, link: link.into(), wires })
+    }
+
+    /// From what [`Self::descriptors`] gave a checkpoint before this one.
+    pub fn recover(
+        connection: McpConnection,
+        mut kept: impl Iterator<Item = OwnedFd>,
+    ) -> Option<Self> {
+        Some(Self { connection, link: Arc::new(kept.next()?.into()), wires: kept.collect() })
+    }
+
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        [self.link.as_fd()].into_iter().chain(self.wires.iter().map(AsFd::as_fd))
+    }
+
+    /// Does what the checkpoint says, until it lets the client see how the server ended.
+    pub fn follow(&self, socket: &str, signal: impl Fn(i32)) -> Status {
+        const ATTEMPTS: usize = 8;
+        let mut checkpoint = None;
+        loop {
+            checkpoint = checkpoint.or_else(|| (0..ATTEMPTS).find_map(|_| self.offer(socket).ok()));
+            let Some(serving) = &checkpoint else {
+                return Status::Failed("the MCP checkpoint does not take the connection".into());
+            };
+            let mut sources = [&*self.link, serving].map(|link| PollFd::new(link, PollFlags::IN));
+            let _ = rustix::io::retry_on_intr(|| poll(&mut sources, None));
+            if sources[0].revents().is_empty() {
+                checkpoint = None;
+                continue;
+            }
+            match self.link.receive::<FromBroker>().map(|message| message.body) {
+                Ok(Some(Body::Signal(number))) => signal(number),
+                Ok(Some(Body::Done(JobStatus { status: Some(status) }))) => return status,
+                _ => return Status::Failed("the MCP checkpoint ended the connection".into()),
+            }
         }
-    };
-    signal(libc::SIGKILL);
-    let lost = || Status::Failed("the MCP checkpoint ended the connection".into());
-    job::send(client, status.unwrap_or_else(lost), &[]);
+    }
+
+    /// The link that it gives ends when the checkpoint stops serving this connection.
+    fn offer(&self, socket: &str) -> Result<Link, LinkError> {
+        let checkpoint = Link::from(UnixStream::connect(socket)?);
+        checkpoint.set_send_timeout(Some(DEADLINE))?;
+        checkpoint.set_receive_timeout(Some(DEADLINE))?;
+        checkpoint
+            .send_with(&self.connection, &self.wires.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
+        checkpoint.receive::<Recorded>().map(|_| checkpoint)
+    }
 }
 
 pub(crate) fn program_name(server: &McpServer) -> String {

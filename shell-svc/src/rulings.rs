@@ -149,6 +149,7 @@ impl Case<'_> {
             submitted,
             awaited,
             search_path: Some(permitted.search_path).filter(|folder| !folder.is_empty()),
+            client: None,
         }))
     }
 
@@ -166,7 +167,7 @@ impl Case<'_> {
             Case { submitted: &submitted, program: program.clone(), interpreter: None, ..*self }
                 .ask(&program, Some(process), self.lineage.under_spawn);
         let command = self.checkpoint.bus.decide(vec![ask]).map(|permit| Command {
-            place: Place::Mcp { server: process.name.clone(), client: self.place.caller() },
+            place: Place::Mcp(process.name.clone()),
             program: process.program.clone(),
             argv,
             cwd: process.workspace.as_ref().unwrap_or(&self.checkpoint.setup.workspace).clone(),
@@ -174,6 +175,7 @@ impl Case<'_> {
             submitted,
             awaited: awaited(&permit),
             search_path: None,
+            client: Some(self.place.caller()),
         });
         self.hand_over(command.map_err(|denial| {
             format!("MCP server \"{}\" may not start: {}", process.name, denial.text)
@@ -196,6 +198,7 @@ impl Case<'_> {
             submitted: Submitted::new(&self.exec.argv),
             awaited: Vec::new(),
             search_path: None,
+            client: None,
         }))
     }
 
@@ -214,6 +217,7 @@ impl Case<'_> {
             // The tool's own status is recorded. Its alias could be made to claim any other.
             awaited: awaited(&permit),
             search_path: None,
+            client: None,
         }))
     }
 

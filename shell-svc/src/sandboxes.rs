@@ -1,18 +1,20 @@
 //! The running sandboxes, each reached through one link to its init.
 
 use std::collections::HashMap;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use bulkhead_bus::proto::job_status::Status;
 use bulkhead_bus::proto::{
-    BuildSandbox, FromInit, JobEvent, SandboxBuilt, SignalJob, StartJob, ToInit, from_init, to_init,
+    BuildSandbox, Custody, FromInit, JobEvent, KeptJob, SandboxBuilt, SignalJob, StartJob, ToInit,
+    from_init, to_init,
 };
 use bulkhead_bus::{DEADLINE, Link, LinkError};
 
-use crate::job::{Job, Place};
+use crate::job::{Job, Place, Submitted};
 use crate::notices::Receipt;
+use crate::party::Party;
 use crate::{Checkpoint, lock};
 
 pub(crate) struct Sandboxes {
@@ -33,18 +35,18 @@ pub(crate) struct Sandbox {
 }
 
 /// A job that init was asked to start.
-#[derive(Clone)]
 pub(crate) struct Running {
     sandbox: Arc<Sandbox>,
     job: u64,
 }
 
 impl Sandboxes {
-    pub fn new(launcher: Arc<Link>) -> Self {
+    /// Sandboxes and jobs outlive a checkpoint, so each that is started has numbers of its own.
+    pub fn new(launcher: Arc<Link>, restarts: u32) -> Self {
         Self {
             launcher: Mutex::new(launcher),
             running: Mutex::default(),
-            next_number: AtomicU64::new(1),
+            next_number: AtomicU64::new(u64::from(restarts) << 40 | 1),
         }
     }
 
@@ -75,6 +77,10 @@ impl Sandbox {
 }
 
 impl Running {
+    pub fn release(&self) {
+        self.sandbox.send(to_init::Body::Release(self.job));
+    }
+
     pub fn signal(&self, number: i32) {
         if self.sandbox.job(self.job).is_some() {
             self.sandbox.send(to_init::Body::Signal(SignalJob { job: self.job, number }));
@@ -88,16 +94,16 @@ impl Checkpoint {
         place: &Place,
         job: Arc<Job>,
         mut start: StartJob,
-        descriptors: Vec<OwnedFd>,
+        descriptors: &[BorrowedFd<'_>],
     ) -> Result<Running, String> {
         let sandbox = self.sandbox_for(place, start.cwd.first().cloned().unwrap_or_default())?;
         let number = self.sandboxes.next_number();
         start.job = number;
         lock(&sandbox.jobs).as_mut().map_err(|reason| reason.clone())?.insert(number, job);
-        let descriptors: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
+
         match sandbox
             .link
-            .send_with(&ToInit { body: Some(to_init::Body::Start(start)) }, &descriptors)
+            .send_with(&ToInit { body: Some(to_init::Body::Start(start)) }, descriptors)
         {
             // Its reader is about to fail the job with the sandbox's own reason.
             Ok(()) | Err(LinkError::Closed) => Ok(Running { sandbox, job: number }),
@@ -126,16 +132,37 @@ impl Checkpoint {
         if let Some(sandbox) = shared() {
             return Ok(sandbox);
         }
-        let id = self.sandboxes.next_number();
-        let ask = || {
-            launcher.send(&BuildSandbox { caller: place.caller(), id, cwd })?;
-            launcher.receive_with::<SandboxBuilt>()
+        let request = BuildSandbox {
+            caller: place.caller(),
+            id: self.sandboxes.next_number(),
+            cwd,
+            adopt: false,
         };
-        let (built, descriptors) =
-            ask().map_err(|error| format!("the launcher did not answer: {error}"))?;
-        let link = Link::from(
-            descriptors.into_iter().next().ok_or_else(|| built.refused.unwrap_or_default())?,
-        );
+        let (built, link) = ask(&launcher, &request)?;
+        self.take_on(place, request.id, link.ok_or_else(|| built.refused.unwrap_or_default())?)
+    }
+
+    /// Takes over the sandboxes of the checkpoint that this one replaces.
+    pub(crate) fn adopt_sandboxes(self: &Arc<Self>) -> Result<(), String> {
+        let launcher = lock(&self.sandboxes.launcher);
+        while let (built, Some(link)) =
+            ask(&launcher, &BuildSandbox { adopt: true, ..BuildSandbox::default() })?
+        {
+            self.take_on(
+                &Place::of(&built.caller).ok_or("a sandbox has an unknown caller")?,
+                built.id,
+                link,
+            )?;
+        }
+        Ok(())
+    }
+
+    fn take_on(
+        self: &Arc<Self>,
+        place: &Place,
+        id: u64,
+        link: Link,
+    ) -> Result<Arc<Sandbox>, String> {
         link.set_send_timeout(Some(2 * DEADLINE)).map_err(|error| error.to_string())?;
         let jobs = Mutex::new(Ok(HashMap::new()));
         let sandbox =
@@ -177,6 +204,7 @@ impl Checkpoint {
                 Some(from_init::Body::Noticed(noticed)) => {
                     drop(lock(&sandbox.receipts).remove(&noticed.id))
                 }
+                Some(from_init::Body::Kept(kept)) => self.resume(sandbox, kept, descriptors),
                 Some(from_init::Body::Failed(failure)) => reason = failure,
                 None => {}
             }
@@ -190,6 +218,21 @@ impl Checkpoint {
         }
     }
 
+    fn resume(self: &Arc<Self>, sandbox: &Arc<Sandbox>, kept: KeptJob, descriptors: Vec<OwnedFd>) {
+        let Custody { traceparent, awaited, mcp } = kept.custody.unwrap_or_default();
+        let Some(party) = Party::recover(mcp, descriptors) else { return };
+        let job =
+            Job::new(party.audience(), Submitted { traceparent, ..Submitted::default() }, awaited);
+        let _ = lock(&sandbox.jobs).as_mut().map(|jobs| jobs.insert(kept.job, job.into()));
+        let (checkpoint, running) =
+            (Arc::clone(self), Running { sandbox: Arc::clone(sandbox), job: kept.job });
+        if let Err(error) =
+            crate::spawn("client", move || party.attend(&checkpoint, Some(&running)))
+        {
+            tracing::error!(%error, "a client's signals will not reach its job");
+        }
+    }
+
     fn pass_on(self: &Arc<Self>, sandbox: &Sandbox, event: JobEvent, terminal: &[OwnedFd]) {
         match (sandbox.job(event.job), event.status.and_then(|status| status.status)) {
             (Some(job), Some(status @ (Status::Stopped(_) | Status::Terminal(_)))) => {
@@ -197,7 +240,7 @@ impl Checkpoint {
             }
             (Some(job), Some(status)) => {
                 job.finish(self, status);
-                if matches!(sandbox.place, Place::Mcp { .. }) {
+                if matches!(sandbox.place, Place::Mcp(_)) {
                     // Init then exits, which ends whatever the server has left behind.
                     sandbox.link.close();
                 }
@@ -205,4 +248,11 @@ impl Checkpoint {
             _ => {}
         }
     }
+}
+
+fn ask(launcher: &Link, request: &BuildSandbox) -> Result<(SandboxBuilt, Option<Link>), String> {
+    let answer = launcher.send(request).and_then(|()| launcher.receive_with());
+    let (built, mut descriptors) =
+        answer.map_err(|error| format!("the launcher did not answer: {error}"))?;
+    Ok((built, descriptors.pop().map(Link::from)))
 }

@@ -18,7 +18,7 @@ use rustix::net::{
 /// Above the 6 MiB that Linux allows for the arguments and environment of one exec.
 pub const MAX_FRAME_BYTES: usize = 8 << 20;
 /// Linux passes at most 253 descriptors in one message.
-pub const MAX_DESCRIPTORS: usize = 250;
+pub const MAX_DESCRIPTORS: usize = 253;
 
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
 

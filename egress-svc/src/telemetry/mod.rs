@@ -6,23 +6,30 @@ mod receiver;
 mod target;
 
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Once};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex, Once};
 use std::time::{Duration, Instant};
 
-use bulkhead_bus::Link;
 use bulkhead_bus::proto::{self, egress_setup};
+use bulkhead_bus::{Link, LinkError};
 use tokio::net::TcpListener;
 
-use crate::BoxError;
 use crate::gateway::Gateway;
+use crate::{BoxError, lock};
 use payload::{Payload, Signal};
 use target::Target;
 
 /// For all targets together, when the box stops.
 const DRAIN_TIME: Duration = Duration::from_secs(4);
 
+const REDIAL: Duration = Duration::from_millis(20);
+
 pub struct Telemetry {
-    decider: Link,
+    /// Made on first use, and again after it has ended.
+    decider: Mutex<Option<Arc<Link>>>,
+    socket: PathBuf,
     targets: Vec<Target>,
     box_id: String,
     run_id: String,
@@ -43,7 +50,7 @@ impl Telemetry {
     /// Must run on the gateway's runtime. The returned function waits for what is still to be exported.
     pub fn start(
         settings: Settings,
-        decider: Link,
+        socket: PathBuf,
         receivers: Vec<TcpListener>,
         gateway: &Arc<Gateway>,
     ) -> Result<impl FnOnce() + Send + use<>, BoxError> {
@@ -51,7 +58,8 @@ impl Telemetry {
         let mut files = files.into_iter();
         let targets = targets.into_iter().map(|target| Target::start(target, &mut files, gateway));
         let telemetry = Arc::new(Self {
-            decider,
+            decider: Mutex::default(),
+            socket,
             targets: targets.collect::<Result<_, _>>()?,
             box_id,
             run_id,
@@ -62,21 +70,46 @@ impl Telemetry {
             tokio::spawn(receiver::accept(Arc::clone(&telemetry), listener));
         }
 
-        let (reading, has_read_all) = std::sync::mpsc::channel::<()>();
+        let (reading, has_read_all) = mpsc::channel::<()>();
+        let (stop, stopping) = mpsc::channel::<()>();
         if !telemetry.targets.is_empty() {
             let telemetry = Arc::clone(&telemetry);
             std::thread::Builder::new().name("export".into()).spawn(move || {
-                while let Ok(proto::Telemetry { line }) = telemetry.decider.receive() {
-                    Payload::from_box(&line).inspect(|payload| telemetry.export(payload));
+                telemetry.read_from_decider();
+                while stopping.recv_timeout(REDIAL) == Err(RecvTimeoutError::Timeout) {
+                    telemetry.read_from_decider();
                 }
                 drop(reading);
             })?;
         }
         Ok(move || {
+            drop(stop);
             let deadline = Instant::now() + DRAIN_TIME;
             let _ = has_read_all.recv_timeout(DRAIN_TIME);
             telemetry.targets.iter().for_each(|target| target.drain(deadline));
         })
+    }
+
+    fn read_from_decider(&self) {
+        self.with_decider(|decider| {
+            loop {
+                let proto::Telemetry { line } = decider.receive()?;
+                Payload::from_box(&line).inspect(|payload| self.export(payload));
+            }
+        });
+    }
+
+    /// Says whether it worked.
+    fn with_decider(&self, talk: impl FnOnce(&Link) -> Result<(), LinkError>) -> bool {
+        let mut kept = lock(&self.decider);
+        if kept.is_none() {
+            *kept = UnixStream::connect(&self.socket).ok().map(|stream| Arc::new(stream.into()));
+        }
+        let Some(link) = kept.clone() else { return false };
+        drop(kept);
+        let failed = talk(&link).is_err();
+        lock(&self.decider).take_if(|kept| failed && Arc::ptr_eq(kept, &link));
+        !failed
     }
 
     fn export(&self, payload: &Payload) {
@@ -90,7 +123,8 @@ impl Telemetry {
         };
         self.export(&payload);
         if self.relays_to_log
-            && self.decider.send(&proto::Telemetry { line: payload.to_line() }).is_err()
+            && !self
+                .with_decider(|decider| decider.send(&proto::Telemetry { line: payload.to_line() }))
         {
             self.note_drop("not taken by the decider");
         }

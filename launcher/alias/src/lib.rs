@@ -55,7 +55,8 @@ pub fn main() -> ExitCode {
 
 fn stand_in(ticket: &str, standing: Standing) -> Result<Ended, ClientError> {
     let inherited = sys::adopt_inherited()?;
-    if inherited.len() > MAX_DESCRIPTORS - 3 {
+    // Room is left for the standard three, and for those that init keeps.
+    if inherited.len() > MAX_DESCRIPTORS - 6 {
         return Err(bulkhead_wire::LinkError::TooManyDescriptors.into());
     }
     let link = Link::from(UnixStream::connect(SOCKET_PATH).map_err(ClientError::Unreachable)?);

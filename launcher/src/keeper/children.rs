@@ -1,60 +1,43 @@
 //! The keeper's children: the services, and the init of each sandbox.
 
-use std::collections::HashSet;
-use std::fs::File;
-use std::io::Write;
+use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use bulkhead_sandbox::linux::{Enclosure, Launch, sys};
+use bulkhead_sandbox::linux::{Enclosure, View};
 use bulkhead_sandbox::{Occupant, Sandbox, Service};
-use bulkhead_wire::proto::{Setup, Started, Stop, Warning, setup};
-use bulkhead_wire::{Link, VERSION, text};
+use bulkhead_wire::proto::{Setup, Started, Stop, setup};
+use bulkhead_wire::{Link, VERSION};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Pid, WaitOptions, WaitStatus, wait};
+use rustix::process::{Pid, WaitOptions, wait};
 
 use super::Brief;
-use super::gateway::Gateway;
+use super::process::{Blueprint, signal};
+use super::supervised::{BEAT, Cause, Phase, Supervised};
+use super::workloads::Init;
 use crate::Result;
 use crate::plan::services;
 
-/// For a service to start. The decider may have a long history to read.
-const START_TIME: Duration = Duration::from_secs(60);
-/// For the rest of a message that has begun.
-pub(super) const MESSAGE_TIME: Duration = Duration::from_secs(10);
 /// For a killed process to be gone.
 const EXIT_TIME: Duration = Duration::from_secs(1);
-
-const MAX_WARNINGS: usize = 20;
 
 pub(super) struct Children<'a> {
     brief: &'a Brief<'a>,
     exits: SignalFd,
-    services: Vec<Running>,
-    removed: Vec<Service>,
-    pub inits: HashSet<Pid>,
-    /// For the operator, once the agent has left the terminal.
-    warnings: Vec<String>,
+    pub services: Vec<Supervised>,
+    pub inits: HashMap<Pid, Init>,
+    next_beat: Instant,
 }
 
-pub(super) enum Request {
-    Gateway,
-    Sandbox,
-    Secret,
-    Stop,
-}
-
-pub(super) struct Running {
-    service: Service,
-    pid: Pid,
-    pub control: Link,
-    /// Its standard error.
-    pub diagnostics: File,
-    ended: Option<WaitStatus>,
+/// A link of a serving service that can be read.
+#[derive(Clone, Copy)]
+pub(super) enum Event {
+    Control(Service),
+    Request(Service),
+    /// One of the caller's own sources, by its place.
+    Other(usize),
 }
 
 impl<'a> Children<'a> {
@@ -66,9 +49,8 @@ impl<'a> Children<'a> {
             brief,
             exits,
             services: Vec::new(),
-            removed: Vec::new(),
-            inits: HashSet::new(),
-            warnings: Vec::new(),
+            inits: HashMap::new(),
+            next_beat: Instant::now() + BEAT,
         })
     }
 
@@ -76,230 +58,200 @@ impl<'a> Children<'a> {
     pub fn spawn(
         &mut self,
         enclosure: &Enclosure,
-        sandbox: &Sandbox,
+        sandbox: Sandbox,
         setup: setup::Service,
-        descriptors: &[BorrowedFd<'_>],
+        view: Option<View>,
+        descriptors: Vec<std::os::fd::OwnedFd>,
     ) -> Result<()> {
         let Occupant::Service(service) = sandbox.occupant else {
             return Err("a workload's sandbox cannot hold a service".into());
         };
-        let mut options = File::options();
-        // A replacement adds to what the service before it wrote.
-        let is_first = !self.removed.contains(&service);
-        options
-            .write(true)
-            .create(true)
-            .truncate(is_first)
-            .mode(0o600)
-            .custom_flags(libc::O_APPEND);
-        let diagnostics = options.open(self.diagnostics_path(service))?;
-        let (control, far) = Link::pair()?;
-        control.set_send_timeout(Some(MESSAGE_TIME))?;
-        control.set_receive_timeout(Some(MESSAGE_TIME))?;
-
-        let program = services::program(service);
-        let argv = program.file_name().map(text::bytes).into_iter().collect();
-        let stdio = [far.as_fd(), diagnostics.as_fd(), diagnostics.as_fd()];
-        let pid = enclosure.spawn(
-            sandbox,
-            &Launch { program: &program, argv, stdio },
-            drop,
-            |error| {
-                let _ =
-                    far.send(&Started { refused: Some(error.to_string()), ..Started::default() });
-            },
-        )?;
-        drop(far);
         let setup = Setup {
             version: VERSION,
             trace_level: self.brief.host.trace_level.clone(),
             endpoint: services::endpoint(service),
+            restarts: 0,
+            notices: services::notices(service),
             service: Some(setup),
         };
-        let sent = control.send_with(&setup, descriptors);
-        self.services.push(Running { service, pid, control, diagnostics, ended: None });
-        match sent {
-            // `started` finds out why.
-            Ok(()) | Err(bulkhead_wire::LinkError::Closed) => Ok(()),
-            Err(error) => {
-                Err(format!("the {} service cannot be set up: {error}", service.name()).into())
-            }
-        }
-    }
-
-    pub fn get(&self, service: Service) -> Result<&Running> {
-        let found = self.services.iter().find(|running| running.service == service);
-        Ok(found.ok_or_else(|| format!("the {} service was never started", service.name()))?)
-    }
-
-    pub fn started(&mut self, service: Service, launcher: &Link) -> Result<Started> {
-        let deadline = Instant::now() + START_TIME;
-        let control = &self.get(service)?.control;
-        let started = match ready([control.as_fd(), launcher.as_fd()], Some(deadline)) {
-            [true, _] => control.receive::<Started>().map_err(|_| self.lost(service))?,
-            [false, true] => return Err("the start was interrupted".into()),
-            [false, false] => return Err(self.failure(service, "did not start in time").into()),
-        };
-        started.refused.clone().map_or(Ok(started), |reason| Err(reason.into()))
-    }
-
-    /// Fails when any service ends.
-    pub fn next_request(&mut self, launcher: &Link, gateway: &Gateway) -> Result<Request> {
-        loop {
-            self.reap()?;
-            self.read_warning()?;
-            let mcp = self.get(Service::Mcp)?.control.as_fd();
-            let shell = self.get(Service::Shell)?.control.as_fd();
-            let (decider, secrets) = (gateway.decider.as_fd(), gateway.secrets.as_fd());
-            match ready([self.exits.as_fd(), decider, launcher.as_fd(), shell, secrets, mcp], None)
-            {
-                [false, true, ..] => return Ok(Request::Gateway),
-                [false, _, true, ..] => return Ok(Request::Stop),
-                [false, .., true, _, _] => return Ok(Request::Sandbox),
-                [false, .., true, _] => return Ok(Request::Secret),
-                _ => {}
-            }
-        }
-    }
-
-    /// Says whether there was one.
-    fn read_warning(&mut self) -> Result<bool> {
-        let control = &self.get(Service::Mcp)?.control;
-        if ready([control.as_fd()], Some(Instant::now())) == [false] {
-            return Ok(false);
-        }
-        let Warning { text } = control.receive().map_err(|_| self.lost(Service::Mcp))?;
-        match self.warnings.len() {
-            ..MAX_WARNINGS => self.warnings.push(text),
-            MAX_WARNINGS => {
-                let logs = self.brief.config.box_dir.join(services::SERVER_LOGS);
-                self.warnings.push(format!("further warnings are in {}", logs.display()));
-            }
-            _ => {}
-        }
-        Ok(true)
-    }
-
-    pub fn last_warnings(&mut self) -> Vec<String> {
-        while self.warnings.len() <= MAX_WARNINGS && self.read_warning().unwrap_or(false) {}
-        self.warnings.iter().map(|warning| format!("bulkhead: warning: {warning}")).collect()
-    }
-
-    /// Kills a service, and returns once it is gone.
-    pub fn remove(&mut self, service: Service) -> Result<()> {
-        if self.status(service).is_none() {
-            signal(self.get(service)?.pid, libc::SIGKILL);
-        }
-        self.wait_until(MESSAGE_TIME, |children| children.status(service).is_some());
-        self.status(service).ok_or_else(|| self.failure(service, "could not be killed"))?;
-        let _ = writeln!(
-            &self.get(service)?.diagnostics,
-            "killed by the launcher, with whatever it had yet to do"
-        );
-        if !self.removed.contains(&service) {
-            self.removed.push(service);
-        }
-        self.services.retain(|running| running.service != service);
+        let diagnostics = self.brief.config.box_dir.join(format!("private/{}.log", service.name()));
+        let blueprint = Blueprint { service, sandbox, setup, view, descriptors };
+        self.services.push(Supervised::start(enclosure, blueprint, diagnostics)?);
         Ok(())
     }
 
-    /// Fails if a service has ended.
-    pub fn reap(&mut self) -> Result<()> {
-        self.collect();
-        match self.services.iter().find(|running| running.ended.is_some()) {
-            Some(running) => Err(self.lost(running.service).into()),
-            None => Ok(()),
-        }
+    pub fn get(&mut self, service: Service) -> Result<&mut Supervised> {
+        let found = self.services.iter_mut().find(|supervised| supervised.service() == service);
+        Ok(found.ok_or_else(|| format!("the {} service was never started", service.name()))?)
     }
 
-    /// Says how a service ended, once its link has closed.
-    pub fn lost(&mut self, service: Service) -> String {
-        self.wait_until(EXIT_TIME, |children| children.status(service).is_some());
-        let status = self.status(service);
-        let how = match (
-            status.and_then(WaitStatus::terminating_signal),
-            status.and_then(WaitStatus::exit_status),
-        ) {
-            (Some(signal), _) => format!("was killed by signal {signal}"),
-            (_, Some(code)) => format!("exited with status {code}"),
-            _ => "stopped answering".into(),
-        };
-        self.failure(service, &how)
+    /// Waits for a service's first start. One that fails then is not tried again.
+    pub fn started(&mut self, service: Service, launcher: &Link) -> Result<Started> {
+        let supervised = self.get(service)?;
+        if let Some(process) = supervised.live() {
+            match ready(&[process.control.as_fd(), launcher.as_fd()], supervised.next_moment())[..]
+            {
+                [false, true] => return Err("the start was interrupted".into()),
+                [false, false] => supervised.kill(Some(Cause::Hung("did not start in time"))),
+                _ => {}
+            }
+        }
+        if let Some(started) = supervised.read_started() {
+            return Ok(started);
+        }
+        self.wait_for_exit(service, EXIT_TIME);
+        Err(self.get(service)?.failure("").into())
+    }
+
+    /// Keeps the services running until something needs the caller. Fails for a crash loop.
+    pub fn next_events(
+        &mut self,
+        enclosure: &Enclosure,
+        others: &[BorrowedFd<'_>],
+        until: Option<Instant>,
+    ) -> Result<Vec<Event>> {
+        enum Source {
+            Exits,
+            Pulse(Service),
+            Started(Service),
+            Event(Event),
+        }
+        let mut sources = vec![(Source::Exits, self.exits.as_fd())];
+        sources.extend(
+            others.iter().enumerate().map(|(place, fd)| (Source::Event(Event::Other(place)), *fd)),
+        );
+        for (supervised, process) in self.services.iter().filter_map(|it| Some((it, it.live()?))) {
+            let service = supervised.service();
+            let control = if supervised.phase == Phase::Serving {
+                Source::Event(Event::Control(service))
+            } else {
+                Source::Started(service)
+            };
+            sources.extend([
+                (control, process.control.as_fd()),
+                (Source::Pulse(service), process.pulse.as_fd()),
+            ]);
+            sources.extend(
+                process
+                    .requests
+                    .iter()
+                    .map(|link| (Source::Event(Event::Request(service)), link.as_fd())),
+            );
+        }
+        let (sources, descriptors): (Vec<_>, Vec<_>) = sources.into_iter().unzip();
+        let moments = self.services.iter().filter_map(Supervised::next_moment);
+        let is_ready = ready(&descriptors, moments.chain(until).chain([self.next_beat]).min());
+
+        let mut events = Vec::new();
+        for (source, _) in sources.into_iter().zip(is_ready).filter(|(_, is_ready)| *is_ready) {
+            match source {
+                Source::Exits => self.collect(),
+                Source::Started(service) => drop(self.get(service)?.read_started()),
+                Source::Pulse(service) => {
+                    let supervised = self.get(service)?;
+                    if supervised.process.as_mut().is_some_and(|process| !process.read_pulse()) {
+                        supervised.read_started();
+                    }
+                }
+                Source::Event(event) => events.push(event),
+            }
+        }
+        // An event is about the process that was running, so none is replaced while one is in hand.
+        if events.is_empty() || self.next_beat <= Instant::now() {
+            let is_beat = self.next_beat <= Instant::now();
+            if is_beat {
+                self.next_beat = Instant::now() + BEAT;
+            }
+            for supervised in &mut self.services {
+                supervised.advance(enclosure, is_beat)?;
+            }
+            events.clear();
+        }
+        Ok(events)
     }
 
     pub fn end_workloads(&mut self, grace: Duration) {
-        self.inits.iter().for_each(|init| signal(*init, libc::SIGTERM));
+        self.inits.keys().for_each(|init| signal(*init, libc::SIGTERM));
         self.wait_until(grace, |children| children.inits.is_empty());
     }
 
+    /// The view goes first, so that killing its server frees whatever waits on it.
     pub fn kill_all_but(&mut self, is_spared: impl Fn(Service) -> bool) {
-        let checkpoints = self.services.iter().filter(|running| !is_spared(running.service));
-        let alive =
-            checkpoints.filter(|running| running.ended.is_none()).map(|running| running.pid);
-        self.inits.iter().copied().chain(alive).for_each(|pid| signal(pid, libc::SIGKILL));
-    }
-
-    /// Fails if the service may not have finished its work.
-    pub fn stop(&mut self, service: Service, stop: &Stop, grace: Duration) -> Result<()> {
-        // If it has ended already, its status says how.
-        let _ = self.get(service)?.control.send(stop);
-        self.wait_until(grace, |children| children.status(service).is_some());
-        if self.status(service).and_then(WaitStatus::exit_status) == Some(0) {
-            return Ok(());
+        self.inits.keys().for_each(|pid| signal(*pid, libc::SIGKILL));
+        for supervised in self.services.iter_mut().filter(|it| !is_spared(it.service())) {
+            supervised.blueprint.view = None;
+            supervised.kill(None);
+            supervised.phase = Phase::Dismissed;
         }
-        let control = &self.get(service)?.control;
-        let has_spoken = ready([control.as_fd()], Some(Instant::now())) == [true];
-        let reason = has_spoken.then(|| control.receive::<Started>().ok()?.refused).flatten();
-        Err(reason.unwrap_or_else(|| self.lost(service)).into())
     }
 
-    fn status(&self, service: Service) -> Option<WaitStatus> {
-        self.get(service).ok()?.ended
+    /// Fails if the service may not have finished its work. One that is down is started for that.
+    pub fn stop(
+        &mut self,
+        enclosure: &Enclosure,
+        service: Service,
+        stop: &Stop,
+        grace: Duration,
+    ) -> Result<()> {
+        self.collect();
+        if self.get(service)?.phase == Phase::Ending {
+            self.wait_for_exit(service, EXIT_TIME);
+        }
+        let supervised = self.get(service)?;
+        if matches!(supervised.phase, Phase::Down { .. }) && stop.failure.is_none() {
+            supervised.restart(enclosure);
+        }
+        if let Some(process) = supervised.live() {
+            process.signal(libc::SIGCONT);
+            // If it has ended meanwhile, its status says how.
+            let _ = process.control.send(stop);
+            supervised.phase = Phase::Dismissed;
+        }
+        self.wait_for_exit(service, grace);
+        let supervised = self.get(service)?;
+        if supervised.phase == Phase::Finished {
+            Ok(())
+        } else {
+            Err(supervised.failure("").into())
+        }
+    }
+
+    pub fn wait_for_exit(&mut self, service: Service, patience: Duration) -> bool {
+        self.wait_until(patience, |children| {
+            children.services.iter().all(|it| it.service() != service || it.process.is_none())
+        })
     }
 
     fn collect(&mut self) {
         while let Ok(Some(_)) = self.exits.read_signal() {}
-        while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
-            self.inits.remove(&pid);
-            let alive = self.services.iter_mut().filter(|running| running.ended.is_none());
-            alive
-                .filter(|running| running.pid == pid)
-                .for_each(|running| running.ended = Some(status));
+        let options = WaitOptions::NOHANG | WaitOptions::UNTRACED | WaitOptions::CONTINUED;
+        while let Ok(Some((pid, status))) = wait(options) {
+            if status.exited() || status.signaled() {
+                self.inits.remove(&pid);
+            }
+            let is_its = |it: &&mut Supervised| {
+                it.process.as_ref().is_some_and(|process| process.pid == pid)
+            };
+            self.services.iter_mut().filter(is_its).for_each(|supervised| supervised.note(status));
         }
     }
 
-    fn wait_until(&mut self, patience: Duration, done: impl Fn(&Self) -> bool) {
+    fn wait_until(&mut self, patience: Duration, done: impl Fn(&Self) -> bool) -> bool {
         let deadline = Instant::now() + patience;
         self.collect();
-        while !done(self) && ready([self.exits.as_fd()], Some(deadline)) == [true] {
+        while !done(self) && ready(&[self.exits.as_fd()], Some(deadline)) == [true] {
             self.collect();
         }
+        done(self)
     }
-
-    fn failure(&self, service: Service, what: &str) -> String {
-        let path = self.diagnostics_path(service);
-        format!(
-            "the {} service {what}, so the box has stopped\n  see: {}",
-            service.name(),
-            path.display()
-        )
-    }
-
-    fn diagnostics_path(&self, service: Service) -> PathBuf {
-        self.brief.config.box_dir.join(format!("private/{}.log", service.name()))
-    }
-}
-
-fn signal(pid: Pid, number: i32) {
-    // A child that has not been reaped can always be signalled.
-    let _ = sys::kill(pid.as_raw_nonzero().get(), number);
 }
 
 /// Which sources can be read. None can if the deadline has passed.
-fn ready<const N: usize>(sources: [BorrowedFd<'_>; N], deadline: Option<Instant>) -> [bool; N] {
-    let mut watched = sources.map(|source| PollFd::from_borrowed_fd(source, PollFlags::IN));
+pub(super) fn ready(sources: &[BorrowedFd<'_>], deadline: Option<Instant>) -> Vec<bool> {
+    let mut watched: Vec<_> =
+        sources.iter().map(|source| PollFd::from_borrowed_fd(*source, PollFlags::IN)).collect();
     let left = || Timespec::try_from(deadline?.saturating_duration_since(Instant::now())).ok();
     // Besides an interruption, it fails only for lack of memory. Nothing is then ready.
     let _ = rustix::io::retry_on_intr(|| poll(&mut watched, left().as_ref()));
-    watched.map(|source| !source.revents().is_empty())
+    watched.iter().map(|source| !source.revents().is_empty()).collect()
 }

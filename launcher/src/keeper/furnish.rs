@@ -1,12 +1,14 @@
 //! The files and folders that must exist before a sandbox is built.
 
 use std::collections::BTreeSet;
-use std::fs;
+use std::fs::{self, File};
 use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use bulkhead_wire::text;
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 
 use super::{Brief, RESOLVER_SETTINGS};
 use crate::plan::{BIN, CERTIFICATE, Plan, services};
@@ -76,4 +78,27 @@ fn remove(path: &Path) -> io::Result<()> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         other => other,
     }
+}
+
+/// Opens a target's file, which the gateway could not do from its sandbox.
+pub(super) fn open_target(path: &Path) -> Result<OwnedFd> {
+    let open = || -> std::io::Result<OwnedFd> {
+        path.parent().map(fs::create_dir_all).transpose()?;
+        let flags =
+            OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let file = File::from(openat2(
+            CWD,
+            path,
+            flags,
+            Mode::RUSR | Mode::WUSR,
+            ResolveFlags::NO_SYMLINKS,
+        )?);
+        if file.metadata()?.is_file() {
+            Ok(file.into())
+        } else {
+            Err(std::io::Error::other("it is not a regular file"))
+        }
+    };
+    Ok(open()
+        .map_err(|error| format!("cannot write the telemetry file {}: {error}", path.display()))?)
 }

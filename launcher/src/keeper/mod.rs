@@ -1,13 +1,16 @@
-//! The first process of a box's namespaces. It starts the services, builds sandboxes on request and
+//! The first process of a box's namespaces. It keeps the services running, builds sandboxes on request and
 //! stops the box. However it ends, the kernel then ends everything else in the box.
 //!
 //! Trusts the shell checkpoint only to name a configured caller.
 
+mod backoff;
 mod children;
 mod furnish;
-mod gateway;
+mod process;
 mod publish;
+mod requests;
 mod start;
+mod supervised;
 mod workloads;
 
 use std::fs::File;
@@ -20,14 +23,18 @@ use bulkhead_sandbox::{SandboxError, Service};
 use bulkhead_wire::Link;
 use bulkhead_wire::proto::{BoxStatus, Stop, egress_setup};
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
 use crate::Result;
 use crate::host::Host;
-use children::{Children, Request};
+use children::{Children, Event};
+use requests::Warnings;
 
 /// In the stage.
 pub(crate) const ALIAS_SOCKET: &str = "shell.sock";
 pub(crate) const OPERATOR_SOCKET: &str = "operator.sock";
 pub(crate) const RELOAD_SOCKET: &str = "reload.sock";
+pub(crate) const STATUS_SOCKET: &str = "status.sock";
 pub(crate) const RESOLVER_SETTINGS: &str = "resolv.conf";
 
 /// Between SIGTERM and SIGKILL for what is left of the workloads.
@@ -60,12 +67,13 @@ pub(crate) fn keep(
         let mut enclosure = enclosure?;
         detach()?;
         let mut children = Children::new(brief)?;
-        let failure = serve(&mut enclosure, brief, &mut box_dir, &mut children, launcher).err();
-        let report = children.last_warnings();
-        Ok(BoxStatus {
-            report,
-            failure: stop(brief, &mut children, failure.map(|error| error.to_string())),
-        })
+        let mut warnings = Warnings::default();
+        let served =
+            serve(&mut enclosure, brief, &mut box_dir, &mut children, &mut warnings, launcher);
+        let report = warnings.report(brief.config, &mut children);
+        let failure =
+            stop(&enclosure, brief, &mut children, served.err().map(|error| error.to_string()));
+        Ok(BoxStatus { report, failure })
     };
     let failed = |failure| BoxStatus { report: Vec::new(), failure: Some(failure) };
     let status = keep().unwrap_or_else(|error| failed(error.to_string()));
@@ -76,6 +84,9 @@ pub(crate) fn keep(
 /// Lets go of the operator's terminal and pipes, and of signal settings that children would inherit.
 fn detach() -> std::io::Result<()> {
     sys::reset_signals(1 << (libc::SIGPIPE - 1));
+    // The keeper and each init hold descriptors for every sandbox or job. A job gets its caller's limit.
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
     let null = File::options().read(true).write(true).open("/dev/null")?;
     rustix::stdio::dup2_stdin(&null)?;
     rustix::stdio::dup2_stdout(&null)?;
@@ -87,38 +98,50 @@ fn serve(
     brief: &Brief<'_>,
     box_dir: &mut BoxDir,
     children: &mut Children<'_>,
+    warnings: &mut Warnings,
     launcher: &Link,
 ) -> Result<()> {
-    let start::Running { plan, report, checkpoint, view, mut gateway } =
+    let start::Running { plan, report, checkpoint } =
         start::start(enclosure, brief, box_dir, children, launcher)?;
     let mut workloads = workloads::Workloads::new(enclosure, &plan, brief.with_agent)?;
+    let status = std::os::unix::net::UnixListener::bind(STATUS_SOCKET)?;
+    status.set_nonblocking(true)?;
     launcher.send_with(&BoxStatus { report, failure: None }, &[checkpoint.as_fd()])?;
     drop(checkpoint);
     loop {
-        match children.next_request(launcher, &gateway)? {
-            Request::Sandbox => workloads.serve_request(children)?,
-            Request::Gateway => gateway.replace(enclosure, children, launcher)?,
-            Request::Secret => gateway.serve_secret(brief.config, children)?,
-            Request::Stop => break,
+        for event in children.next_events(enclosure, &[launcher.as_fd(), status.as_fd()], None)? {
+            match event {
+                Event::Other(0) => {
+                    children.end_workloads(GRACE);
+                    return Ok(());
+                }
+                Event::Other(_) => requests::serve_status(&status, children),
+                Event::Request(Service::Decider) => requests::replace_gateway(children)?,
+                Event::Request(_) => requests::serve_secret(brief.config, children)?,
+                Event::Control(Service::Shell) => workloads.serve_request(children)?,
+                Event::Control(Service::Mcp) => drop(warnings.read(brief.config, children)),
+                // It has nothing more to say, unless it is failing.
+                Event::Control(service) => drop(children.get(service)?.read_started()),
+            }
         }
     }
-    children.end_workloads(GRACE);
-    drop(view);
-    Ok(())
 }
 
-/// The view has been dropped by now, so killing its server frees whatever waits on it.
-fn stop(brief: &Brief<'_>, children: &mut Children<'_>, failure: Option<String>) -> Option<String> {
-    let failure = failure.or_else(|| children.reap().err().map(|error| error.to_string()));
+fn stop(
+    enclosure: &Enclosure,
+    brief: &Brief<'_>,
+    children: &mut Children<'_>,
+    failure: Option<String>,
+) -> Option<String> {
     let exports = !brief.config.targets.is_empty();
     children.kill_all_but(|service| {
         service == Service::Decider || service == Service::Egress && exports
     });
     let stop = Stop { failure: failure.clone() };
-    let stopped = children.stop(Service::Decider, &stop, FLUSH_GRACE);
+    let stopped = children.stop(enclosure, Service::Decider, &stop, FLUSH_GRACE);
     if exports {
         // Export is best effort, and the gateway's own file says what it could not deliver.
-        drop(children.stop(Service::Egress, &stop, FLUSH_GRACE));
+        drop(children.stop(enclosure, Service::Egress, &stop, FLUSH_GRACE));
     }
     failure.or(stopped.err().map(|error| error.to_string()))
 }

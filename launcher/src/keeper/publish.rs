@@ -1,7 +1,6 @@
 //! `[network] publish`: ports of the host's loopback that lead into the box.
 
 use std::net::{Ipv4Addr, TcpListener};
-use std::os::fd::AsFd;
 
 use bulkhead_config::PublishedPort;
 use bulkhead_sandbox::linux::Enclosure;
@@ -30,8 +29,9 @@ pub(super) fn spawn(
     let setup = PublishSetup { ports: published.iter().map(|port| port.inside.into()).collect() };
     children.spawn(
         enclosure,
-        &services::publish(brief, enclosure.stage()),
+        services::publish(brief, enclosure.stage()),
         setup::Service::Publish(setup),
-        &listeners.iter().map(AsFd::as_fd).collect::<Vec<_>>(),
+        None,
+        listeners.into_iter().map(Into::into).collect(),
     )
 }

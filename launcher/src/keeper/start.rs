@@ -1,17 +1,18 @@
 //! Brings the services up. The decider goes first, since loading the policy takes longest, and the
 //! rest is prepared meanwhile.
 
-use std::os::fd::AsFd;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 
 use bulkhead_config::{BoxDir, BoxVariables};
 use bulkhead_sandbox::Service;
-use bulkhead_sandbox::linux::{Enclosure, Listeners, Ports, View};
+use bulkhead_sandbox::linux::{Enclosure, Listeners, Ports};
 use bulkhead_wire::proto::{EgressSetup, egress_setup, setup};
 use bulkhead_wire::{Link, text};
+use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::children::Children;
-use super::gateway::{self, Gateway};
+
 use super::{ALIAS_SOCKET, Brief, OPERATOR_SOCKET, RELOAD_SOCKET, furnish, publish};
 use crate::authority::Authority;
 use crate::plan::{self, Networks, Plan, System, services};
@@ -22,8 +23,6 @@ pub(super) struct Running<'a> {
     pub report: Vec<String>,
     /// The operator's connection to the shell checkpoint.
     pub checkpoint: UnixStream,
-    pub view: View,
-    pub gateway: Gateway,
 }
 
 pub(super) fn start<'a>(
@@ -36,28 +35,23 @@ pub(super) fn start<'a>(
     let stage = enclosure.stage().to_path_buf();
     let run_id = text::random_hex::<16>()?;
     furnish::stage(&stage)?;
-    // Sockets are bound relative to the stage, because a path has room for only 107 bytes.
-    let (reloads, (decider, deciders)) = (UnixListener::bind(RELOAD_SOCKET)?, Link::pair()?);
-    let [to_gateway, to_decider] = gateway::links()?;
     let setup = setup::Service::Decider(plan::decider_setup(brief, box_dir, &run_id));
-    let descriptors =
-        [reloads.as_fd(), deciders.as_fd(), to_gateway[0].as_fd(), to_gateway[1].as_fd()];
-    children.spawn(enclosure, &services::decider(brief, &stage), setup, &descriptors)?;
-
-    let scripts = UnixListener::bind(services::PYTHON_SOCKET)?;
-    let setup = setup::Service::Python(plan::python_setup());
-    children.spawn(enclosure, &services::python(brief, &stage), setup, &[scripts.as_fd()])?;
-    let (stdio, http) = (
-        UnixListener::bind(services::MCP_STDIO_SOCKET)?,
-        UnixListener::bind(services::MCP_HTTP_SOCKET)?,
-    );
-    let setup = setup::Service::Mcp(plan::mcp_setup(brief.config));
     children.spawn(
         enclosure,
-        &services::mcp(brief, &stage),
+        services::decider(brief, &stage),
         setup,
-        &[stdio.as_fd(), http.as_fd()],
+        None,
+        listen(&[RELOAD_SOCKET])?,
     )?;
+    let (setup, sockets) =
+        (setup::Service::Python(plan::python_setup()), listen(&[services::PYTHON_SOCKET])?);
+    children.spawn(enclosure, services::python(brief, &stage), setup, None, sockets)?;
+    let (setup, sockets) = (
+        setup::Service::Mcp(plan::mcp_setup(brief.config)),
+        listen(&[services::MCP_STDIO_SOCKET, services::MCP_HTTP_SOCKET])?,
+    );
+    children.spawn(enclosure, services::mcp(brief, &stage), setup, None, sockets)?;
+    let shells_sockets = listen(&[ALIAS_SOCKET, OPERATOR_SOCKET, services::NOTICE_SOCKET])?;
 
     let view = enclosure.mount_view()?;
     let usual = plan::usual_ports(brief.config);
@@ -90,22 +84,24 @@ pub(super) fn start<'a>(
         caller: caller.clone(),
         capture_listeners: listeners.capture.len() as u32,
     };
-    let ((notices, from_egress), (secrets, asks_for_secrets)) =
-        (Link::pair()?, gateway::secrets_link()?);
+    let setup = setup::Service::Egress(EgressSetup {
+        networks: networks.identities.iter().zip(&listeners).map(describe).collect(),
+        ..plan::egress_setup(brief, authority, box_dir.id(), &run_id)
+    });
+    let sockets = listeners
+        .iter()
+        .flat_map(Listeners::sockets)
+        .map(|socket| Ok(socket.try_clone_to_owned()?));
     let files = brief.config.targets.iter().filter_map(|target| target.file());
-    let gateway = Gateway {
-        sandbox: services::egress(brief, &stage, &system),
-        setup: EgressSetup {
-            networks: networks.identities.iter().zip(&listeners).map(describe).collect(),
-            ..plan::egress_setup(brief, authority, box_dir.id(), &run_id)
-        },
-        files: files.map(|path| gateway::open_target(path)).collect::<Result<_>>()?,
-        networks: listeners,
-        notices,
-        decider,
-        secrets,
-    };
-    gateway.spawn(enclosure, children, to_decider, asks_for_secrets)?;
+    let descriptors =
+        sockets.chain(files.map(|path| furnish::open_target(path))).collect::<Result<_>>()?;
+    children.spawn(
+        enclosure,
+        services::egress(brief, &stage, &system),
+        setup,
+        None,
+        descriptors,
+    )?;
 
     let variables = BoxVariables {
         proxy_port: ports.proxy,
@@ -119,16 +115,11 @@ pub(super) fn start<'a>(
     brief.config.check_links_under(&plan.governed)?;
     furnish::box_dir(brief, &plan, &roots)?;
 
-    let (files_notices, from_files) = Link::pair()?;
-    let (setup, device) = (setup::Service::Files(plan.files_setup()), view.serving_copy()?);
-    let descriptors = [device.as_fd(), files_notices.as_fd()];
-    children.spawn(enclosure, &services::files(&plan, &stage), setup, &descriptors)?;
-
-    let (aliases, operator) =
-        (UnixListener::bind(ALIAS_SOCKET)?, UnixListener::bind(OPERATOR_SOCKET)?);
-    let descriptors = [aliases.as_fd(), operator.as_fd(), from_files.as_fd(), from_egress.as_fd()];
+    let (setup, memory) =
+        (setup::Service::Files(plan.files_setup()), memfd_create("files", MemfdFlags::CLOEXEC)?);
+    children.spawn(enclosure, services::files(&plan, &stage), setup, Some(view), vec![memory])?;
     let setup = setup::Service::Shell(plan.shell_setup());
-    children.spawn(enclosure, &services::shell(brief, &stage), setup, &descriptors)?;
+    children.spawn(enclosure, services::shell(brief, &stage), setup, None, shells_sockets)?;
 
     for (checkpoint, _) in services::CHECKPOINTS {
         children.started(checkpoint, launcher)?;
@@ -137,5 +128,10 @@ pub(super) fn start<'a>(
         children.started(Service::Publish, launcher)?;
     }
     let report = report::compose(brief, box_dir, &policy, &plan);
-    Ok(Running { plan, report, checkpoint: UnixStream::connect(OPERATOR_SOCKET)?, view, gateway })
+    Ok(Running { plan, report, checkpoint: UnixStream::connect(OPERATOR_SOCKET)? })
+}
+
+/// Sockets are bound relative to the stage, because a path has room for only 107 bytes.
+fn listen(names: &[&str]) -> std::io::Result<Vec<OwnedFd>> {
+    names.iter().map(|name| Ok(UnixListener::bind(name)?.into())).collect()
 }

@@ -8,7 +8,8 @@ use bulkhead_alias::ALIAS_PATH;
 use bulkhead_sandbox::Service;
 use bulkhead_sandbox::linux::{Enclosure, Launch};
 use bulkhead_wire::proto::{BuildSandbox, FromInit, InitSetup, SandboxBuilt, from_init};
-use bulkhead_wire::{INIT_NAME, Link, text};
+use bulkhead_wire::{INIT_NAME, Link, LinkError, text};
+use rustix::process::Pid;
 
 use super::children::Children;
 use super::furnish;
@@ -24,6 +25,29 @@ pub(super) struct Workloads<'a> {
     agent_may_start: bool,
 }
 
+/// What the keeper holds of a sandbox, so that it can outlive the shell checkpoint.
+pub(super) struct Init {
+    caller: String,
+    id: u64,
+    /// The keeper's own link to it.
+    setup: Link,
+    /// A copy of the checkpoint's end, which keeps init from seeing that checkpoint die.
+    checkpoint: Link,
+    /// How often the shell checkpoint had been restarted when it got that.
+    restarts: u32,
+}
+
+impl Init {
+    fn relink(&mut self, restarts: u32) -> std::result::Result<(), LinkError> {
+        self.restarts = restarts;
+        let (checkpoint, link) = Link::pair()?;
+        let sent = self.setup.send_with(&InitSetup::default(), &[link.as_fd()]);
+        // An init that got no new link then exits.
+        std::mem::replace(&mut self.checkpoint, checkpoint).close();
+        sent
+    }
+}
+
 impl<'a> Workloads<'a> {
     pub fn new(enclosure: &'a Enclosure, plan: &'a Plan<'a>, with_agent: bool) -> Result<Self> {
         let mut reserved = plan.reserved(enclosure.stage());
@@ -36,20 +60,46 @@ impl<'a> Workloads<'a> {
     }
 
     pub fn serve_request(&mut self, children: &mut Children<'_>) -> Result<()> {
-        let Ok(request) = children.get(Service::Shell)?.control.receive::<BuildSandbox>() else {
-            return Err(children.lost(Service::Shell).into());
+        let shell = children.get(Service::Shell)?;
+        let Some(Ok(request)) =
+            shell.live().map(|process| process.control.receive::<BuildSandbox>())
+        else {
+            shell.kill(None);
+            return Ok(());
         };
-        let built = self.build(&request, children);
-        let control = &children.get(Service::Shell)?.control;
-        let sent = match built {
-            Ok(init) => control.send_with(&SandboxBuilt::default(), &[init.as_fd()]),
-            Err(error) => control.send(&SandboxBuilt { refused: Some(error.to_string()) }),
+        let restarts = shell.restarts();
+        let pid = match request.adopt {
+            true => {
+                let mut orphans =
+                    children.inits.iter_mut().filter(|(_, init)| init.restarts != restarts);
+                orphans
+                    .find_map(|(pid, init)| init.relink(restarts).ok().map(|()| *pid))
+                    .ok_or("none is left".into())
+            }
+            false => self.build(&request, children),
         };
-        sent.map_err(|_| children.lost(Service::Shell).into())
+        let Children { services, inits, .. } = children;
+        let (built, link) = match pid.and_then(|pid| Ok(inits.get(&pid).ok_or("it has ended")?)) {
+            Ok(init) => (
+                SandboxBuilt { refused: None, caller: init.caller.clone(), id: init.id },
+                Some(init.checkpoint.as_fd()),
+            ),
+            Err(error) => {
+                (SandboxBuilt { refused: Some(error.to_string()), ..SandboxBuilt::default() }, None)
+            }
+        };
+        for shell in services.iter_mut().filter(|it| it.service() == Service::Shell) {
+            if shell
+                .live()
+                .is_some_and(|process| process.control.send_with(&built, link.as_slice()).is_err())
+            {
+                shell.kill(None);
+            }
+        }
+        Ok(())
     }
 
-    /// Gives the link to the new sandbox's init.
-    fn build(&mut self, request: &BuildSandbox, children: &mut Children<'_>) -> Result<Link> {
+    fn build(&mut self, request: &BuildSandbox, children: &mut Children<'_>) -> Result<Pid> {
         let caller =
             self.plan.callers.get(&request.caller).ok_or("the config names no such caller")?;
         if children.inits.len() >= MAX_SANDBOXES {
@@ -103,7 +153,10 @@ impl<'a> Workloads<'a> {
         };
         let init =
             self.enclosure.spawn(&sandbox, &launch, confined, |error| fail(error.to_string()))?;
-        children.inits.insert(init);
-        Ok(checkpoint)
+        let (caller, restarts) = (request.caller.clone(), children.get(Service::Shell)?.restarts());
+        children
+            .inits
+            .insert(init, Init { caller, id: request.id, setup: setup_out, checkpoint, restarts });
+        Ok(init)
     }
 }

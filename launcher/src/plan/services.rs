@@ -17,10 +17,11 @@ pub(crate) const HISTORY_FOLDER: &str = "private/history";
 
 pub(crate) const SERVER_LOGS: &str = "private/mcp";
 
-/// In the stage and in `OWN`. Each socket is seen by the one service that may connect to it.
+/// In the stage and in `OWN`. A socket is seen only by the services that may connect to it.
 pub(crate) const PYTHON_SOCKET: &str = "python.sock";
 pub(crate) const MCP_STDIO_SOCKET: &str = "mcp-stdio.sock";
 pub(crate) const MCP_HTTP_SOCKET: &str = "mcp-http.sock";
+pub(crate) const NOTICE_SOCKET: &str = "notices.sock";
 pub(crate) const PRELUDE: &str = "python";
 
 pub(crate) const CHECKPOINTS: [(Service, Role); 5] = [
@@ -52,6 +53,15 @@ pub(crate) fn inside(name: &str) -> String {
 
 pub(super) fn show(sandbox: &mut Sandbox, stage: &Path, name: &str, access: Access) {
     sandbox.expose_as(&stage.join(name), inside(name).as_ref(), access);
+}
+
+/// Empty for a service that has no denial to print.
+pub(crate) fn notices(service: Service) -> String {
+    if matches!(service, Service::Egress | Service::Files) {
+        inside(NOTICE_SOCKET)
+    } else {
+        String::new()
+    }
 }
 
 pub(crate) fn endpoint(checkpoint: Service) -> String {
@@ -126,6 +136,9 @@ fn base(service: Service, network: Network, brief: &Brief<'_>, stage: &Path) -> 
     };
     if let Some((bus, access)) = bus {
         sandbox.expose_as(&stage.join(&bus), &Path::new(OWN).join(&bus), access);
+    }
+    if !notices(service).is_empty() {
+        show(&mut sandbox, stage, NOTICE_SOCKET, Access::Connect);
     }
     // These may lie inside a system folder.
     let config = brief.config;

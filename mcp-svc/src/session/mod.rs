@@ -126,7 +126,12 @@ impl Session {
     }
 
     pub fn is_idle(&self) -> bool {
-        lock(&self.open).calls.values().all(|call| call.method == "subscriptions/listen")
+        lock(&self.open).is_idle()
+    }
+
+    /// In either direction.
+    pub fn has_open_requests(&self) -> bool {
+        !lock(&self.open).is_empty()
     }
 
     /// For each call that has waited too long: the error for the client, and the notice for the server.

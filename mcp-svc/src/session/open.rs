@@ -71,6 +71,17 @@ impl Open {
         late
     }
 
+    pub fn is_empty(&self) -> bool {
+        let is_asked =
+            self.questions.iter().any(|(question, ..)| matches!(question, Question::Request(_)));
+        !is_asked && self.timed_out.is_empty() && self.is_idle()
+    }
+
+    /// No call awaits an answer. A subscription has none.
+    pub fn is_idle(&self) -> bool {
+        self.calls.values().all(|call| call.method == "subscriptions/listen")
+    }
+
     /// Whether an answer with this key comes too late.
     pub fn take_timed_out(&mut self, key: &Key) -> bool {
         let at = self.timed_out.iter().position(|known| known == key);

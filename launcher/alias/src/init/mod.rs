@@ -3,6 +3,7 @@
 //!
 //! It never waits for a traced process to act, as that process may be waiting for it.
 
+mod custody;
 mod exec;
 mod job;
 mod notice;
@@ -26,6 +27,7 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use custody::{Kept, Launcher};
 use job::Job;
 use tracer::Tracer;
 
@@ -34,15 +36,19 @@ const ADOPTION_TIME: Duration = Duration::from_secs(2);
 
 struct Init {
     link: Link,
+    launcher: Launcher,
     setup: InitSetup,
     rules: JobRules,
     jobs: HashMap<u64, Job>,
+    kept: HashMap<u64, Kept>,
     tracer: Tracer,
     left: notice::LeftDenials,
     /// Messages that arrived while an exit status was being recorded.
     postponed: VecDeque<(ToInit, Vec<OwnedFd>)>,
-    /// Exit once no process is left.
+    /// Exit once no process and no client is left.
     closing: bool,
+    /// The box is stopping, so no client is waited for.
+    terminated: bool,
 }
 
 pub fn main() -> ExitCode {
@@ -59,11 +65,22 @@ pub fn main() -> ExitCode {
 
 impl Init {
     fn new(link: Link) -> Result<Self, LinkError> {
-        // The launcher leaves the set-up on standard output, apart from the checkpoint's link.
-        let setup: InitSetup = Link::from(io::stdout().as_fd().try_clone_to_owned()?).receive()?;
+        let (launcher, setup) = Launcher::greet()?;
         let rules = JobRules::open(&setup).map_err(io::Error::other)?;
-        let (jobs, tracer, left, postponed) = Default::default();
-        Ok(Self { link, setup, rules, jobs, tracer, left, postponed, closing: false })
+        let (jobs, kept, tracer, left, postponed) = Default::default();
+        Ok(Self {
+            link,
+            launcher,
+            setup,
+            rules,
+            jobs,
+            kept,
+            tracer,
+            left,
+            postponed,
+            closing: false,
+            terminated: false,
+        })
     }
 
     fn run(mut self) -> Result<(), LinkError> {
@@ -83,25 +100,40 @@ impl Init {
             rustix::io::retry_on_intr(|| poll(&mut sources, timeout.as_ref()))?;
             let [message, signal] = sources.map(|source| !source.revents().is_empty());
             if message {
-                self.postponed.push_back(self.link.receive_with()?);
+                let received = self.receive()?;
+                self.postponed.extend(received);
             }
             while signal && let Ok(Some(info)) = signals.read_signal() {
                 // A sender outside this pid namespace, the launcher, shows as pid 0.
                 if info.ssi_signo == libc::SIGTERM as u32 && info.ssi_pid == 0 {
-                    self.closing = true;
+                    (self.closing, self.terminated) = (true, true);
                     let _ =
                         sys::kill(-1, libc::SIGTERM).and_then(|()| sys::kill(-1, libc::SIGCONT));
                 }
             }
             let progress = self.follow_processes()?;
-            if progress == tracer::Progress::NoneLeft && self.closing {
-                return Ok(());
-            }
+
             more_events = progress == tracer::Progress::More;
             while let Some((message, descriptors)) = self.postponed.pop_front() {
                 self.obey(message, descriptors)?;
             }
+            let is_awaited = !self.kept.is_empty() && !self.terminated;
+            if progress == tracer::Progress::NoneLeft
+                && self.closing
+                && self.jobs.is_empty()
+                && !is_awaited
+            {
+                return Ok(());
+            }
             self.tracer.kill_unclaimed(ADOPTION_TIME);
+        }
+    }
+
+    /// `None` if the checkpoint has been replaced instead.
+    fn receive(&mut self) -> Result<Option<(ToInit, Vec<OwnedFd>)>, LinkError> {
+        match self.link.receive_with() {
+            Err(LinkError::Closed) => self.turn_to_next_link().map(|()| None),
+            other => other.map(Some),
         }
     }
 
@@ -118,17 +150,25 @@ impl Init {
                 self.deliver(&notice);
                 self.send(from_init::Body::Noticed(Noticed { id: notice.id }))?;
             }
+            Some(to_init::Body::Release(job)) => drop(self.kept.remove(&job)),
             Some(to_init::Body::Recorded(_)) | None => {}
         }
         Ok(())
     }
 
-    fn start(&mut self, start: &StartJob, descriptors: Vec<OwnedFd>) -> Result<(), LinkError> {
+    fn start(&mut self, start: &StartJob, mut descriptors: Vec<OwnedFd>) -> Result<(), LinkError> {
+        let inherited =
+            start.inheritance.as_ref().map_or(0, |inheritance| inheritance.descriptors.len());
+        let to_keep = descriptors.split_off(inherited.min(descriptors.len()));
         self.closing |= self.setup.single_job;
         match Job::start(start, descriptors, &self.rules, self.setup.trace_descendants) {
             Ok((job, terminal)) => {
                 self.tracer.add(job.first(), start.job, start.lineage.unwrap_or_default());
                 self.jobs.insert(start.job, job);
+                if let Some(custody) = start.custody.clone() {
+                    self.kept
+                        .insert(start.job, Kept { custody, descriptors: to_keep, ended: None });
+                }
                 match terminal.is_empty() {
                     true => Ok(()),
                     false => self.report(start.job, Status::Terminal(true), &terminal),
@@ -140,9 +180,7 @@ impl Init {
                     Status::Failed(format!("cannot start the command: {error}")),
                     &[],
                 )?;
-                self.send(from_init::Body::JobGone(start.job))?;
-                // No child will wake the loop to notice that none is left.
-                if self.setup.single_job { Err(LinkError::Closed) } else { Ok(()) }
+                self.send(from_init::Body::JobGone(start.job))
             }
         }
     }
@@ -176,14 +214,19 @@ impl Init {
 
     fn report(&self, job: u64, status: Status, terminal: &[OwnedFd]) -> Result<(), LinkError> {
         let event = JobEvent { job, status: Some(JobStatus { status: Some(status) }) };
-        let descriptors: Vec<_> = terminal.iter().map(AsFd::as_fd).collect();
-        self.link.send_with(
-            &FromInit { body: Some(from_init::Body::Job(event)) },
-            descriptors.as_slice(),
-        )
+        self.send_with(from_init::Body::Job(event), terminal)
     }
 
     fn send(&self, body: from_init::Body) -> Result<(), LinkError> {
-        self.link.send(&FromInit { body: Some(body) })
+        self.send_with(body, &[])
+    }
+
+    fn send_with(&self, body: from_init::Body, descriptors: &[OwnedFd]) -> Result<(), LinkError> {
+        let descriptors: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
+        match self.link.send_with(&FromInit { body: Some(body) }, &descriptors) {
+            // The next read finds that out too, and what matters is then said again.
+            Err(LinkError::Closed) => Ok(()),
+            other => other,
+        }
     }
 }

@@ -7,7 +7,7 @@ use bulkhead_sandbox::linux::sys;
 use bulkhead_wire::LinkError;
 use bulkhead_wire::proto::job_status::Status;
 use bulkhead_wire::proto::{
-    ExecRuling, Lineage, ProcessEnded, ToInit, exec_ruling::Ruling, from_init, to_init,
+    ExecRuling, Lineage, ProcessEnded, exec_ruling::Ruling, from_init, to_init,
 };
 
 use super::ptrace::{self, Event, Stop};
@@ -56,6 +56,15 @@ impl Tracer {
 
     pub fn threads(&self) -> impl Iterator<Item = i32> {
         self.threads.keys().copied()
+    }
+
+    /// The processes that are stopped at an exec.
+    pub fn held(&self) -> Vec<i32> {
+        self.threads
+            .iter()
+            .filter(|(_, thread)| thread.held_at.is_some())
+            .map(|(pid, _)| *pid)
+            .collect()
     }
 
     pub fn has_unclaimed(&self) -> bool {
@@ -119,7 +128,7 @@ impl Init {
         Ok(())
     }
 
-    fn on_exec(&mut self, pid: i32) -> Result<(), LinkError> {
+    pub(super) fn on_exec(&mut self, pid: i32) -> Result<(), LinkError> {
         let Some(thread) = self.tracer.threads.get_mut(&pid) else { return Ok(()) };
         if std::mem::take(&mut thread.becoming_alias) {
             ptrace::resume(pid, 0);
@@ -199,6 +208,7 @@ impl Init {
                 Ended::Exited(status) => Status::Exited(status.into()),
                 Ended::Killed(signal) => Status::Killed(signal),
             };
+            self.kept.entry(job).and_modify(|kept| kept.ended = Some(status.clone()));
             self.report(job, status, &[])?;
         }
         self.forget(id)
@@ -206,11 +216,12 @@ impl Init {
 
     fn record(&mut self, ended: ProcessEnded) -> Result<(), LinkError> {
         let answer = Some(to_init::Body::Recorded(ended.pid));
-        self.send(from_init::Body::Ended(ended))?;
+        self.send(from_init::Body::Ended(ended.clone()))?;
         loop {
-            match self.link.receive_with::<ToInit>()? {
-                (message, _) if message.body == answer => return Ok(()),
-                other => self.postponed.push_back(other),
+            match self.receive()? {
+                Some((message, _)) if message.body == answer => return Ok(()),
+                Some(other) => self.postponed.push_back(other),
+                None => self.send(from_init::Body::Ended(ended.clone()))?,
             }
         }
     }

@@ -1,0 +1,66 @@
+//! What lets a sandbox outlive its shell checkpoint: the clients of its jobs, and the turn to a new link.
+
+use std::os::fd::{AsFd, OwnedFd};
+
+use bulkhead_wire::proto::job_status::Status;
+use bulkhead_wire::proto::{Custody, InitSetup, KeptJob, from_init};
+use bulkhead_wire::{Link, LinkError};
+
+use super::Init;
+
+/// Until the checkpoint releases it.
+pub(super) struct Kept {
+    pub custody: Custody,
+    pub descriptors: Vec<OwnedFd>,
+    pub ended: Option<Status>,
+}
+
+/// The launcher's side of init. It is apart from the checkpoint's link, on standard output.
+pub(super) struct Launcher {
+    link: Link,
+    /// A link that came before the set-up.
+    early: Option<Link>,
+}
+
+impl Launcher {
+    pub fn greet() -> Result<(Self, InitSetup), LinkError> {
+        let mut launcher =
+            Self { link: std::io::stdout().as_fd().try_clone_to_owned()?.into(), early: None };
+        loop {
+            let (setup, mut descriptors) = launcher.link.receive_with()?;
+            let Some(link) = descriptors.pop() else { return Ok((launcher, setup)) };
+            launcher.early = Some(link.into());
+        }
+    }
+
+    /// The launcher sends a new link before it ends the old one. So if none is waiting, the checkpoint
+    /// itself has ended the old one, and with it the sandbox.
+    fn next_link(&mut self) -> Result<Link, LinkError> {
+        if let Some(link) = self.early.take() {
+            return Ok(link);
+        }
+        if rustix::io::ioctl_fionread(&self.link)? == 0 {
+            return Err(LinkError::Closed);
+        }
+        let (_, mut descriptors) = self.link.receive_with::<InitSetup>()?;
+        descriptors.pop().map(Link::from).ok_or(LinkError::Closed)
+    }
+}
+
+impl Init {
+    /// Says again whatever the last checkpoint may have died without acting on.
+    pub(super) fn turn_to_next_link(&mut self) -> Result<(), LinkError> {
+        self.link = self.launcher.next_link()?;
+        // A job that has not come by now never will.
+        self.closing |= self.setup.single_job;
+        for (&job, Kept { custody, descriptors, ended }) in &self.kept {
+            let kept = KeptJob { job, custody: Some(custody.clone()) };
+            self.send_with(from_init::Body::Kept(kept), descriptors)?;
+            ended.iter().try_for_each(|status| self.report(job, status.clone(), &[]))?;
+            if !self.jobs.contains_key(&job) {
+                self.send(from_init::Body::JobGone(job))?;
+            }
+        }
+        self.tracer.held().into_iter().try_for_each(|pid| self.on_exec(pid))
+    }
+}

@@ -1,0 +1,109 @@
+//! One start of one service.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use bulkhead_sandbox::linux::{Enclosure, Launch, View, sys};
+use bulkhead_sandbox::{Sandbox, Service};
+use bulkhead_wire::proto::{Setup, Started};
+use bulkhead_wire::{Link, LinkError, text};
+use rustix::process::Pid;
+
+use crate::Result;
+use crate::plan::services;
+
+/// For a service to take a message, and for the rest of one that it has begun.
+const SEND_TIME: Duration = Duration::from_secs(5);
+const RECEIVE_TIME: Duration = Duration::from_secs(1);
+
+/// All that a service is started with. It is kept, so that a restart changes nothing for anyone else.
+pub(super) struct Blueprint {
+    pub service: Service,
+    pub sandbox: Sandbox,
+    pub setup: Setup,
+    /// For the files checkpoint, which gets a copy of its own as the first descriptor.
+    pub view: Option<View>,
+    pub descriptors: Vec<OwnedFd>,
+}
+
+pub(super) struct Process {
+    pub pid: Pid,
+    pub control: Link,
+    /// On which the decider and the gateway make their own requests.
+    pub requests: Option<Link>,
+    pub pulse: UnixStream,
+    /// Beats since its last answer.
+    pub unanswered: u32,
+    pub stopped_since: Option<Instant>,
+}
+
+impl Process {
+    /// Returns at once, so that services start side by side.
+    pub fn spawn(enclosure: &Enclosure, blueprint: &Blueprint, diagnostics: &File) -> Result<Self> {
+        let Blueprint { service, sandbox, setup, view, descriptors } = blueprint;
+        let (control, far) = bounded_link()?;
+        let program = services::program(*service);
+        let argv = program.file_name().map(text::bytes).into_iter().collect();
+        let stdio = [far.as_fd(), diagnostics.as_fd(), diagnostics.as_fd()];
+        let makes_requests = matches!(service, Service::Decider | Service::Egress);
+        let (requests, requester) = makes_requests.then(bounded_link).transpose()?.unzip();
+        let (pulse, echo) = UnixStream::pair()?;
+        pulse.set_nonblocking(true)?;
+        let device = view.as_ref().map(View::serving_copy).transpose()?;
+
+        // A service that cannot be told why it failed is reported by its exit.
+        let refuse = |error: bulkhead_sandbox::SandboxError| {
+            drop(far.send(&Started { refused: Some(error.to_string()), ..Started::default() }))
+        };
+        let pid =
+            enclosure.spawn(sandbox, &Launch { program: &program, argv, stdio }, drop, refuse)?;
+        drop(far);
+        let process = Self { pid, control, requests, pulse, unanswered: 0, stopped_since: None };
+        let first = requester.iter().map(AsFd::as_fd).chain(device.iter().map(AsFd::as_fd));
+        let all: Vec<_> =
+            first.chain(descriptors.iter().map(AsFd::as_fd)).chain([echo.as_fd()]).collect();
+        match process.control.send_with(setup, &all) {
+            Ok(()) | Err(LinkError::Closed) => {}
+            Err(LinkError::TimedOut) => process.signal(libc::SIGKILL),
+            Err(error) => {
+                process.signal(libc::SIGKILL);
+                return Err(
+                    format!("the {} service cannot be set up: {error}", service.name()).into()
+                );
+            }
+        }
+        Ok(process)
+    }
+
+    pub fn signal(&self, number: i32) {
+        signal(self.pid, number);
+    }
+
+    pub fn beat(&mut self) {
+        self.unanswered += 1;
+        // A beat that cannot be sent gets no answer.
+        let _ = self.pulse.write(b".");
+    }
+
+    /// False if the service has closed the socket.
+    pub fn read_pulse(&mut self) -> bool {
+        self.unanswered = 0;
+        !matches!(self.pulse.read(&mut [0; 64]), Ok(0))
+    }
+}
+
+pub(super) fn signal(pid: Pid, number: i32) {
+    // A child that has not been reaped can always be signalled.
+    let _ = sys::kill(pid.as_raw_nonzero().get(), number);
+}
+
+/// The keeper's end, which never waits long, and then the other.
+fn bounded_link() -> std::io::Result<(Link, Link)> {
+    let (near, far) = Link::pair()?;
+    near.set_send_timeout(Some(SEND_TIME))?;
+    near.set_receive_timeout(Some(RECEIVE_TIME))?;
+    Ok((near, far))
+}

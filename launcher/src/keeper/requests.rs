@@ -1,0 +1,130 @@
+//! What the services and the operator ask of a running keeper. A service that asks for nonsense is restarted.
+
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixListener;
+use std::time::{Duration, Instant};
+
+use bulkhead_config::Config;
+use bulkhead_sandbox::Service;
+use bulkhead_wire::Link;
+use bulkhead_wire::proto::services::{self, State};
+use bulkhead_wire::proto::{GatewayReplaced, ReadSecret, ReplaceGateway, Services, Warning};
+use rustix::process::{PidfdFlags, pidfd_open};
+
+use super::children::{Children, ready};
+use super::supervised::{Cause, Phase};
+use crate::Result;
+use crate::plan::services::SERVER_LOGS;
+
+const MAX_WARNINGS: usize = 20;
+/// For a killed gateway to be gone. The decider gives up after as long.
+const KILL_TIME: Duration = Duration::from_secs(10);
+
+/// From the MCP checkpoint, for the operator to read once the agent has left the terminal.
+#[derive(Default)]
+pub(super) struct Warnings(Vec<String>);
+
+pub(super) fn serve_secret(config: &Config, children: &mut Children<'_>) -> Result<()> {
+    let gateway = children.get(Service::Egress)?;
+    let Some(link) = gateway.live().and_then(|process| process.requests.as_ref()) else {
+        return Ok(());
+    };
+    if link
+        .receive()
+        .and_then(|ReadSecret { route }| link.send(&config.renewed_secret(&route)))
+        .is_err()
+    {
+        gateway.kill(None);
+    }
+    Ok(())
+}
+
+/// Every connection ends with the old one. Clients that connect meanwhile wait for the new one.
+pub(super) fn replace_gateway(children: &mut Children<'_>) -> Result<()> {
+    let on_link = |children: &mut Children<'_>, talk: fn(&Link) -> bool| -> Result<bool> {
+        let decider = children.get(Service::Decider)?;
+        let has_talked =
+            decider.live().and_then(|process| process.requests.as_ref()).is_some_and(talk);
+        if !has_talked {
+            decider.kill(None);
+        }
+        Ok(has_talked)
+    };
+    if on_link(children, |link| link.receive::<ReplaceGateway>().is_ok())? {
+        children
+            .get(Service::Egress)?
+            .kill(Some(Cause::Hung("did not close a forbidden connection in time")));
+        if !children.wait_for_exit(Service::Egress, KILL_TIME) {
+            return Err(children
+                .get(Service::Egress)?
+                .failure("could not be killed after it")
+                .into());
+        }
+        on_link(children, |link| link.send(&GatewayReplaced {}).is_ok())?;
+    }
+    Ok(())
+}
+
+pub(super) fn serve_status(listener: &UnixListener, children: &Children<'_>) {
+    let Ok((operator, _)) = listener.accept() else { return };
+    let (mut status, mut pidfds) = (Services::default(), Vec::new());
+    for supervised in &children.services {
+        let pidfd =
+            supervised.live().and_then(|process| pidfd_open(process.pid, PidfdFlags::empty()).ok());
+        let state = match supervised.phase {
+            _ if pidfd.is_none() => State::Down,
+            Phase::Serving => State::Serving,
+            _ => State::Starting,
+        };
+        pidfds.extend(pidfd);
+        status.services.push(services::Service {
+            name: supervised.service().name().into(),
+            state: state.into(),
+            restarts: supervised.restarts(),
+            last_failure: supervised.last_failure.clone(),
+        });
+    }
+    // It fits the socket's buffer, and an operator who has left needs no answer.
+    let _ = operator.set_nonblocking(true);
+    let _ = Link::from(operator)
+        .send_with(&status, &pidfds.iter().map(AsFd::as_fd).collect::<Vec<_>>());
+}
+
+impl Warnings {
+    /// Says whether there was one.
+    pub fn read(&mut self, config: &Config, children: &mut Children<'_>) -> bool {
+        let Ok(broker) = children.get(Service::Mcp) else { return false };
+        let control = broker
+            .live()
+            .filter(|_| broker.phase == Phase::Serving)
+            .map(|process| &process.control);
+        let Some(control) =
+            control.filter(|link| ready(&[link.as_fd()], Some(Instant::now())) == [true])
+        else {
+            return false;
+        };
+        let Ok(Warning { text }) = control.receive() else {
+            broker.kill(None);
+            return false;
+        };
+        match self.0.len() {
+            ..MAX_WARNINGS => self.0.push(text),
+            MAX_WARNINGS => self.0.push(format!(
+                "further warnings are in {}",
+                config.box_dir.join(SERVER_LOGS).display()
+            )),
+            _ => {}
+        }
+        true
+    }
+
+    pub fn report(mut self, config: &Config, children: &mut Children<'_>) -> Vec<String> {
+        while self.0.len() <= MAX_WARNINGS && self.read(config, children) {}
+        let restarts = children.services.iter().filter_map(|supervised| supervised.warning());
+        self.0
+            .into_iter()
+            .chain(restarts)
+            .map(|warning| format!("bulkhead: warning: {warning}"))
+            .collect()
+    }
+}

@@ -1,0 +1,58 @@
+//! `bulkhead status`.
+
+use std::io::Write;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use bulkhead_config::Operator;
+use bulkhead_wire::proto::Services;
+use bulkhead_wire::proto::services::State;
+use bulkhead_wire::text::printable;
+use serde_json::json;
+
+use crate::keeper::STATUS_SOCKET;
+use crate::{Result, run};
+
+const PATIENCE: Duration = Duration::from_secs(15);
+
+pub(crate) fn show(config: &Path, as_json: bool) -> Result<ExitCode> {
+    let box_dir = bulkhead_config::locate_box_dir(config, &Operator::from_environment()?)?;
+    let keeper = run::connect(&box_dir, STATUS_SOCKET)?;
+    let keeper = keeper.ok_or(
+        "this box is not running\n  fix: start it with `bulkhead run` or `bulkhead shell`",
+    )?;
+    keeper.set_receive_timeout(Some(PATIENCE))?;
+    let answer = keeper.receive_with::<Services>();
+    let (Services { services }, pidfds) =
+        answer.map_err(|error| format!("the box did not answer: {error}"))?;
+    let mut pids = pidfds.iter().map(pid_of);
+    let (mut table, mut objects) =
+        (format!("{:<9}{:<10}{:>8}{:>10}\n", "SERVICE", "STATE", "PID", "RESTARTS"), Vec::new());
+    for service in services {
+        let pid = if service.state() == State::Down { None } else { pids.next().flatten() };
+        let state = match service.state() {
+            State::Serving if pid.is_some() => "serving",
+            State::Starting if pid.is_some() => "starting",
+            _ => "down",
+        };
+        let (name, restarts, last_failure) = (service.name, service.restarts, service.last_failure);
+        let shown = pid.map_or("-".into(), |pid| pid.to_string());
+        let note = last_failure
+            .as_ref()
+            .map(|how| format!("  last it {}", printable(how)))
+            .unwrap_or_default();
+        table += &format!("{name:<9}{state:<10}{shown:>8}{restarts:>10}{note}\n");
+        objects.push(json!({ "name": name, "state": state, "pid": pid, "restarts": restarts, "last_failure": last_failure }));
+    }
+    let text = if as_json { format!("{}\n", json!({ "services": objects })) } else { table };
+    std::io::stdout().write_all(text.as_bytes())?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// As this process's own namespace numbers it. `None` once it has ended.
+fn pid_of(pidfd: &OwnedFd) -> Option<u32> {
+    let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", pidfd.as_raw_fd())).ok()?;
+    info.lines().find_map(|line| line.strip_prefix("Pid:"))?.trim().parse().ok()
+}
