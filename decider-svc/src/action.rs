@@ -1,9 +1,16 @@
-//! The built-in actions. The schema crate declares their fields.
+//! The built-in actions, whose fields the schema crate declares, and those of MCP tools.
+
+use std::fmt::{self, Display, Formatter};
+
+use cedar_policy_core::ast::EntityUID;
 
 /// The fields of an `http:request`'s output that a model's reply gives.
 pub const USAGE: [&str; 2] = ["input_tokens", "output_tokens"];
 /// The entity type of every built-in action.
 pub const ACTION_TYPE: &str = "Box::Action";
+pub const NAMESPACE: &str = "Box";
+/// The method of an `mcp:call` that also raises its tool's action.
+pub const TOOL_CALL: &str = "tools/call";
 /// The only principal, as entity type and id.
 pub const PRINCIPAL: (&str, &str) = ("Box::Agent", "self");
 /// The only resource, as entity type and id.
@@ -21,11 +28,21 @@ pub enum Action {
     HttpRequest,
     ShellExec,
     ShellSpawn,
+    PythonRun,
     McpCall,
+    /// The action of some [`Tool`]. It is not built in, and so not among [`Self::ALL`].
+    Tool,
+}
+
+/// An MCP tool, as in `github::Action::"create_issue"`.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Tool {
+    pub namespace: String,
+    pub name: String,
 }
 
 impl Action {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 11] = [
         Self::FsRead,
         Self::FsWrite,
         Self::FsDelete,
@@ -35,6 +52,7 @@ impl Action {
         Self::HttpRequest,
         Self::ShellExec,
         Self::ShellSpawn,
+        Self::PythonRun,
         Self::McpCall,
     ];
     pub const FILES: [Self; 4] = [Self::FsRead, Self::FsWrite, Self::FsDelete, Self::FsMove];
@@ -45,6 +63,20 @@ impl Action {
 
     pub fn named(name: &str) -> Option<Self> {
         Self::ALL.into_iter().find(|action| action.name() == name)
+    }
+
+    /// A tool may have the name of a built-in action, so the type decides.
+    pub fn of_event(action_type: &[String], name: &str) -> Option<Self> {
+        match action_type {
+            [namespace, kind] if kind == "Action" && namespace == NAMESPACE => Self::named(name),
+            [_, kind] if kind == "Action" => Some(Self::Tool),
+            _ => None,
+        }
+    }
+
+    pub fn of_entity(entity: &EntityUID) -> Option<Self> {
+        let is_built_in = namespace_of(entity)? == NAMESPACE;
+        if is_built_in { Self::named(entity.eid().as_ref()) } else { Some(Self::Tool) }
     }
 
     pub fn name(self) -> &'static str {
@@ -58,7 +90,9 @@ impl Action {
             Self::HttpRequest => "http:request",
             Self::ShellExec => "shell:exec",
             Self::ShellSpawn => "shell:spawn",
+            Self::PythonRun => "python:run",
             Self::McpCall => "mcp:call",
+            Self::Tool => "tool",
         }
     }
 
@@ -83,7 +117,42 @@ impl Action {
         self.operation_type().is_some()
     }
 
-    pub fn is_command(self) -> bool {
-        Self::COMMANDS.contains(&self)
+    /// It ends with an exit status, and has no `::error`.
+    pub fn is_process(self) -> bool {
+        Self::COMMANDS.contains(&self) || self == Self::PythonRun
     }
+}
+
+impl Tool {
+    pub fn new(namespace: &str, name: &str) -> Self {
+        Self { namespace: namespace.into(), name: name.into() }
+    }
+
+    pub fn of_event(action_type: &[String], name: &str) -> Option<Self> {
+        let is_tool = Action::of_event(action_type, name) == Some(Action::Tool);
+        action_type.first().filter(|_| is_tool).map(|namespace| Self::new(namespace, name))
+    }
+
+    pub fn of_entity(entity: &EntityUID) -> Option<Self> {
+        let namespace = namespace_of(entity).filter(|&namespace| namespace != NAMESPACE)?;
+        Some(Self::new(namespace, entity.eid().as_ref()))
+    }
+
+    pub fn action_type(&self) -> String {
+        format!("{}::Action", self.namespace)
+    }
+}
+
+/// As a policy writes it.
+impl Display for Tool {
+    fn fmt(&self, formatter: &mut Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}::\"{}\"", self.action_type(), self.name.escape_debug())
+    }
+}
+
+/// For an entity of the type `<namespace>::Action`.
+fn namespace_of(entity: &EntityUID) -> Option<&str> {
+    let mut namespaces = entity.entity_type().name().as_ref().namespace_components();
+    let only = namespaces.next().filter(|_| entity.is_action() && namespaces.next().is_none());
+    only.map(AsRef::as_ref)
 }

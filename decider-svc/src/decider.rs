@@ -5,22 +5,26 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, mpsc};
 
 use bulkhead_bus::proto::{Ask, Floor, Outcome, Recorded, Role, Verdict, Verdicts, reply, request};
 
-use crate::action::Action;
+use crate::action::{Action, Tool};
 use crate::connections::{Connections, Permit, Values};
 use crate::history::{History, Step, event};
 use crate::policy::Policy;
-use crate::request::{Exemption, MAX_ID_BYTES, Request, describe};
+use crate::request::{Exemption, MAX_ID_BYTES, Request, called_tool, describe};
 use crate::ruling::Ruling;
 use crate::session::{Seen, Session};
 use crate::telemetry::{Log, Record, Subject, clip};
+use crate::tools::{CATALOG_GATE, Gate, Tools};
 use crate::vocabulary::Vocabulary;
 use crate::{lock, roles};
 
-/// Locks are taken in this order: a session, the policy, history, the connections.
+/// Locks are taken in this order: a session, the tools, the policy, history, the connections.
 pub struct Decider {
     policy: RwLock<Policy>,
     vocabulary: Vocabulary,
     history: History,
+    /// Only the MCP role and a reload take this. So while a catalog is checked, no reload is waiting
+    /// for the policy and keeping other roles from it.
+    tools: Mutex<Tools>,
     connections: Arc<Connections>,
     log: Arc<Log>,
     /// `None` once the box has stopped.
@@ -35,11 +39,20 @@ struct Answer {
     ruling: Option<Ruling>,
 }
 
+/// What the policy made of an ask.
+struct Judgement {
+    ruling: Ruling,
+    values: Values,
+    /// Set if the ruling is that of the tool's own action.
+    tool: Option<Tool>,
+}
+
 /// One request's progress.
 struct Turn<'a> {
     decider: &'a Decider,
     policy: &'a Policy,
     role: Role,
+    tools: Option<&'a mut Tools>,
     session: &'a mut Session,
     step: Step<'a>,
     /// The reply rests on an earlier one, which may still be waiting for the disk.
@@ -51,6 +64,7 @@ impl Decider {
         policy: Policy,
         vocabulary: Vocabulary,
         history: History,
+        tools: Tools,
         log: Arc<Log>,
         roles: impl IntoIterator<Item = Role>,
     ) -> Self {
@@ -60,6 +74,7 @@ impl Decider {
             policy: policy.into(),
             vocabulary,
             history,
+            tools: tools.into(),
             connections: Connections::new().into(),
             log,
             sessions,
@@ -78,10 +93,12 @@ impl Decider {
         let Some(session) = session.as_mut().and_then(|session| session.as_mut()) else {
             return respond(reply::Body::Refused("the box has stopped".into()));
         };
+        let mut tools = (role == Role::Mcp).then(|| lock(&self.tools));
+        let tools = tools.as_deref_mut();
         let policy = self.policy();
         let step = self.history.step(&policy);
         let mut turn =
-            Turn { decider: self, policy: &policy, role, session, step, is_repeat: false };
+            Turn { decider: self, policy: &policy, role, tools, session, step, is_repeat: false };
         match body {
             request::Body::Decide(decide) => match turn.decide(&decide.asks) {
                 Ok(answers) => {
@@ -99,19 +116,30 @@ impl Decider {
                     Err(reason) => respond(reply::Body::Refused(reason)),
                 });
             }
+            request::Body::Catalog(catalog) => {
+                let taken = match turn.tools {
+                    Some(tools) => tools.take(catalog, &policy, &self.vocabulary, &self.log),
+                    None => Err("only the mcp checkpoint may send a catalog".into()),
+                };
+                respond(taken.map_or_else(reply::Body::Refused, reply::Body::Catalog));
+            }
         }
     }
 
-    /// Returns once the policy is in force, and the connections that it forbids are closed.
-    pub fn install(&self, new: Policy) -> Result<(), String> {
+    /// Returns once the policy is in force, and the connections that it forbids are closed. The
+    /// warnings are for its rules that do not fit a listed tool.
+    pub fn install(&self, new: Policy) -> Result<Vec<String>, String> {
+        let mut tools = lock(&self.tools);
+        let fit = tools.fit_to(&new, &self.vocabulary);
         let mut policy = self.policy.write().unwrap_or_else(PoisonError::into_inner);
         self.history.install(&new)?;
         *policy = new;
+        let warnings = tools.install(fit);
         self.log.push(self.connections.review(&policy, &mut self.history.step(&policy), None));
-        drop(policy);
+        drop((policy, tools));
         let (sender, result) = mpsc::channel();
         self.when_settled(move |settled| drop(sender.send(settled)));
-        result.recv().map_err(|_| "the box has stopped")?
+        result.recv().map_err(|_| "the box has stopped")?.map(|()| warnings)
     }
 
     /// The gateway is about to be killed. Its open requests get an indeterminate response.
@@ -207,21 +235,29 @@ impl Turn<'_> {
         }
     }
 
-    fn answer_afresh(&mut self, ask: &Ask, subject: Subject, is_last: bool) -> Answer {
-        let (ruling, lookup) = match self.admit(ask, &subject) {
-            Ok(request) => {
+    fn answer_afresh(&mut self, ask: &Ask, mut subject: Subject, is_last: bool) -> Answer {
+        let (ruling, tool, lookup) = match self.admit(ask, &subject) {
+            Ok((request, gate)) => {
                 let lookup = matches!(request.exemption, Exemption::OnTheWay(_));
-                let (ruling, values) = self.rule(ask, &request, is_last);
+                let Judgement { ruling, values, tool } = self.rule(ask, &request, gate, is_last);
                 if let Some(connection) = ask.connection.filter(|_| ruling.permits()) {
                     self.decider
                         .connections
                         .hold(connection, Permit { request, subject: subject.clone(), values });
                 }
-                (ruling, lookup)
+                (ruling, tool, lookup)
             }
-            Err(refusal) => (refusal, false),
+            Err(refusal) => (refusal, None, false),
         };
         let mut verdict = ruling.verdict(&ask.id, &subject.resource);
+        if let Some(tool) = tool {
+            verdict.tool_action = (!ruling.permits()).then(|| clip(&tool.to_string()));
+            verdict.uncatalogued =
+                matches!(&ruling, Ruling::Enforced { gate, .. } if gate == CATALOG_GATE);
+            if matches!(ruling, Ruling::Permitted(_) | Ruling::Forbidden(_)) {
+                subject.attribute_to(&tool);
+            }
+        }
         let open = self.session.find_open(&ask.id).map(|open| open.request());
         verdict.awaits_outcome = open.is_some();
         if let Some(request) = open.filter(|request| request.action == Action::HttpRequest) {
@@ -236,7 +272,7 @@ impl Turn<'_> {
     }
 
     /// Everything that can refuse an ask before the policy sees it and an event is recorded.
-    fn admit(&self, ask: &Ask, subject: &Subject) -> Result<Request, Ruling> {
+    fn admit(&self, ask: &Ask, subject: &Subject) -> Result<(Request, Option<Gate>), Ruling> {
         let Decider { history, log, vocabulary, connections, .. } = self.decider;
         history.health().and_then(|()| log.health()).map_err(Ruling::Fault)?;
         roles::check(self.role, subject.action, ask)
@@ -250,12 +286,56 @@ impl Turn<'_> {
             _ if ask.connection.is_some_and(|number| !connections.has_room_for(number)) => {
                 Err(Ruling::Fault("too many connections are open".into()))
             }
-            _ => Request::check(ask, subject.action, vocabulary).map_err(malformed),
+            _ => {
+                let request = Request::check(ask, subject.action, vocabulary).map_err(malformed)?;
+                let call = called_tool(ask, vocabulary).map_err(malformed)?;
+                let gate = call
+                    .zip(self.tools.as_ref())
+                    .and_then(|((call, tool), tools)| tools.gate(ask, call, tool, self.policy));
+                Ok((request, gate))
+            }
         }
     }
 
-    fn rule(&mut self, ask: &Ask, request: &Request, is_last: bool) -> (Ruling, Values) {
-        let Self { decider, policy, step, session, .. } = self;
+    /// A tool call's two actions are both judged before either's verdict is recorded. So neither
+    /// spends a budget that the other then finds spent, and a refusal spends none.
+    fn rule(
+        &mut self,
+        ask: &Ask,
+        request: &Request,
+        gate: Option<Gate>,
+        is_last: bool,
+    ) -> Judgement {
+        let (mut ruling, values) = self.judge(ask, request);
+        let (mut second, mut tool) = (None, None);
+        if let Some(gate) = gate.filter(|_| ruling.permits()) {
+            let own = match gate.request {
+                Ok(request) => self.judge(ask, second.insert(request)).0,
+                Err(refusal) => refusal,
+            };
+            if own != Ruling::NoMatch {
+                (ruling, tool) = (own, Some(gate.tool));
+            }
+        }
+        let floor = ask.floor.as_ref().filter(|_| ruling.permits());
+        for request in std::iter::once(request).chain(&second) {
+            if ruling.permits() && floor.is_none() {
+                self.allow(ask, request, is_last);
+            } else {
+                self.step.deny(request);
+                if floor.is_some() && request.floor_is_an_error() {
+                    self.step.fail(request);
+                }
+            }
+        }
+        match floor {
+            Some(floor) => Judgement { ruling: enforced(floor), values, tool: None },
+            None => Judgement { ruling, values, tool },
+        }
+    }
+
+    fn judge(&mut self, ask: &Ask, request: &Request) -> (Ruling, Values) {
+        let Self { decider, policy, step, .. } = self;
         step.begin(request);
         let mut values = Values::new();
         let mut ruling = policy.judge(request, |index| {
@@ -276,26 +356,17 @@ impl Turn<'_> {
                 ruling = Ruling::Exempt;
             }
         }
-        match &ask.floor {
-            _ if !ruling.permits() => step.deny(request),
-            Some(floor) => {
-                step.deny(request);
-                if request.floor_is_an_error() {
-                    step.fail(request);
-                }
-                ruling = enforced(floor);
-            }
-            None => {
-                // A name is checked before a socket is opened, and again for each later request.
-                // Only the socket spends a budget.
-                if !(request.action == Action::NetConnect && ask.intermediate) {
-                    step.allow(request, is_last);
-                }
-                let open = if ask.no_outcome { None } else { step.await_outcome(request) };
-                open.into_iter().for_each(|open| session.open(open));
-            }
-        }
         (ruling, values)
+    }
+
+    fn allow(&mut self, ask: &Ask, request: &Request, is_last: bool) {
+        // A name is checked before a socket is opened, and again for each later request. Only the
+        // socket spends a budget.
+        if !(request.action == Action::NetConnect && ask.intermediate) {
+            self.step.allow(request, is_last);
+        }
+        let open = if ask.no_outcome { None } else { self.step.await_outcome(request) };
+        open.into_iter().for_each(|open| self.session.open(open));
     }
 
     fn settle(&mut self, outcome: &Outcome) -> Result<(), String> {
@@ -307,8 +378,10 @@ impl Turn<'_> {
             }
             return Err("an outcome names no request that this role was permitted".into());
         };
-        let ending = event::ending(open.request(), outcome)?;
-        if let Some(open) = self.session.close(&outcome.id) {
+        // A bad outcome leaves the request open.
+        event::ending(open.request(), outcome)?;
+        for open in self.session.close(&outcome.id) {
+            let ending = event::ending(open.request(), outcome)?;
             self.step.settle(open, ending);
         }
         Ok(())

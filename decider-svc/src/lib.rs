@@ -20,6 +20,7 @@ mod session;
 mod telemetry;
 #[cfg(test)]
 mod tests;
+mod tools;
 mod vocabulary;
 
 use std::process::ExitCode;

@@ -78,7 +78,7 @@ impl Reloader<'_> {
                 )
             },
         ));
-        self.decider.install(policy)?;
+        warnings.extend(self.decider.install(policy)?);
         Ok(warnings)
     }
 }

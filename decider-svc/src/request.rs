@@ -5,10 +5,12 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use bulkhead_bus::proto::ask::Input;
-use bulkhead_bus::proto::{Ask, CommandInput, FileInput, FileOperation, HttpInput, McpInput};
+use bulkhead_bus::proto::{
+    Ask, CommandInput, FileInput, FileOperation, HttpInput, McpInput, PythonInput,
+};
 use dogwood_language::Value;
 
-use crate::action::Action;
+use crate::action::{Action, TOOL_CALL, Tool};
 use crate::home::Home;
 use crate::telemetry::{Details, Parent, Subject, clip, logged_args};
 use crate::vocabulary::Vocabulary;
@@ -16,15 +18,18 @@ use crate::vocabulary::Vocabulary;
 pub const MAX_ID_BYTES: usize = 128;
 /// For a caller, a host, a method and an MCP server.
 const MAX_NAME_BYTES: usize = 255;
-/// For a path, a program, a URL path and an MCP item. Only the bus bounds a command's arguments.
+/// For a path, a program, a URL path, Python code and an MCP item.
+/// Only the bus bounds a command's arguments.
 const MAX_TEXT_BYTES: usize = 128 << 10;
 
 #[derive(Debug, Clone)]
 pub struct Request {
     pub id: String,
     pub action: Action,
+    /// For [`Action::Tool`].
+    pub tool: Option<Tool>,
     /// `context.input`.
-    pub input: Vec<(&'static str, Value)>,
+    pub input: Vec<(Cow<'static, str>, Value)>,
     pub exemption: Exemption,
 }
 
@@ -47,6 +52,7 @@ impl Request {
         let mut request = Self {
             id: ask.id.clone(),
             action,
+            tool: None,
             input: Vec::with_capacity(9),
             exemption: if ask.needs_no_permit { Exemption::Always } else { Exemption::None },
         };
@@ -63,6 +69,7 @@ impl Request {
             Input::Http(http) => request.http(http, vocabulary)?,
             Input::Command(command) => request.command(command, &vocabulary.home)?,
             Input::Mcp(mcp) => request.mcp(mcp)?,
+            Input::Python(python) => request.python(python, &vocabulary.home)?,
         }
         Ok(request)
     }
@@ -86,6 +93,7 @@ impl Request {
             match value {
                 Value::String(text) => 128 + text.len(),
                 Value::Array(items) => items.iter().map(size).sum(),
+                Value::Object(fields) => 128 + fields.values().map(size).sum::<usize>(),
                 _ => 128,
             }
         }
@@ -97,7 +105,7 @@ impl Request {
         let (_, operation) = file_operation(file.operation()).ok_or("operation")?;
         let ty = self.action.operation_type().ok_or("operation")?;
         let path = vocabulary.home.spell(&file.path);
-        self.input.push(("labels", vocabulary.labels_of(&file.path)));
+        self.put("labels", vocabulary.labels_of(&file.path));
         match file.operation() {
             FileOperation::ReadMetadata | FileOperation::ChangeDir if file.folder => {
                 self.exemption = Exemption::OnTheWay(path.clone());
@@ -106,7 +114,7 @@ impl Request {
             _ => {}
         }
         self.set("path", path);
-        self.input.push(("operation", Value::Entity { ty: ty.into(), id: operation.into() }));
+        self.put("operation", Value::Entity { ty: ty.into(), id: operation.into() });
         Ok(())
     }
 
@@ -115,20 +123,20 @@ impl Request {
         require(is_name(host) && lowercase && !host.ends_with('.') && !host.contains('/'), "host")?;
         require((1..=65535).contains(&port), "port")?;
         self.set("host", host);
-        self.input.push(("port", Value::Int(port.into())));
+        self.put("port", Value::Int(port.into()));
         Ok(())
     }
 
     fn http(&mut self, http: &HttpInput, vocabulary: &Vocabulary) -> Checked<()> {
-        self.input.push(("fields", vocabulary.fields_of(&http.fields).ok_or("fields")?));
+        self.put("fields", vocabulary.fields_of(&http.fields).ok_or("fields")?);
         self.destination(&http.host, http.port)?;
         require(is_name(&http.method), "method")?;
         let rooted = http.path.starts_with('/') || http.path == "*";
         require(rooted && is_text(&http.path) && !http.path.contains('?'), "path")?;
         self.set("method", &http.method);
         self.set("path", &http.path);
-        self.input.push(("body_bytes", long(http.body_bytes)));
-        self.input.push(("intercepted", Value::Bool(http.intercepted)));
+        self.put("body_bytes", long(http.body_bytes));
+        self.put("intercepted", Value::Bool(http.intercepted));
         Ok(())
     }
 
@@ -153,10 +161,10 @@ impl Request {
         for (name, word) in ["arg1", "arg2"].into_iter().zip(args) {
             self.set(name, word);
         }
-        self.input.push(("arg_count", long(args.len() as u64)));
+        self.put("arg_count", long(args.len() as u64));
         // Sorted, so that two equal sets are equal in history too.
         let distinct: BTreeSet<_> = args.iter().cloned().collect();
-        self.input.push(("args", Value::Array(distinct.into_iter().map(Value::String).collect())));
+        self.put("args", Value::Array(distinct.into_iter().map(Value::String).collect()));
         if let Some(subcommand) = subcommand {
             require(is_text(subcommand), "subcommand")?;
             self.set("subcommand", subcommand);
@@ -169,7 +177,7 @@ impl Request {
             let resolved = credential_reads.iter().all(|path| is_resolved(path));
             require(resolved && program_path.is_some(), "credential_reads")?;
             let stores = credential_reads.iter().map(|path| Value::String(home.spell(path)));
-            self.input.push(("credential_reads", Value::Array(stores.collect())));
+            self.put("credential_reads", Value::Array(stores.collect()));
         }
         Ok(())
     }
@@ -188,8 +196,44 @@ impl Request {
         Ok(())
     }
 
+    fn python(&mut self, python: &PythonInput, home: &Home) -> Checked<()> {
+        self.exemption = Exemption::Always;
+        let (name, text) = match (&python.script, &python.module, &python.code) {
+            (None, None, None) => return Ok(()),
+            (Some(script), None, None) => {
+                require(is_resolved(script), "script")?;
+                ("script", home.spell(script))
+            }
+            (None, Some(module), None) => ("module", module.clone()),
+            (None, None, Some(code)) => ("code", code.clone()),
+            _ => return Err("input"),
+        };
+        require(is_text(&text), name)?;
+        self.set(name, text);
+        Ok(())
+    }
+
     fn set(&mut self, name: &'static str, text: impl Into<String>) {
-        self.input.push((name, Value::String(text.into())));
+        self.put(name, Value::String(text.into()));
+    }
+
+    fn put(&mut self, name: &'static str, value: Value) {
+        self.input.push((name.into(), value));
+    }
+}
+
+/// The tool that the ask calls, if it is a `tools/call`.
+pub fn called_tool<'a>(
+    ask: &'a Ask,
+    vocabulary: &Vocabulary,
+) -> Checked<Option<(&'a McpInput, Tool)>> {
+    match &ask.input {
+        Some(Input::Mcp(call)) if call.method == TOOL_CALL => {
+            let namespace = vocabulary.namespace(&call.server).ok_or("server")?;
+            let name = call.tool.as_ref().filter(|_| call.prompt.is_none() && call.uri.is_none());
+            Ok(Some((call, Tool::new(namespace, name.ok_or("tool")?))))
+        }
+        _ => Ok(None),
     }
 }
 
@@ -233,7 +277,17 @@ pub fn describe(ask: &Ask, home: &Home, is_public: impl Fn(&str) -> bool) -> Opt
         Input::Mcp(mcp) => {
             let item = [&mcp.tool, &mcp.prompt, &mcp.uri].into_iter().flatten().next();
             let resource = format!("{}/{}", mcp.server, item.unwrap_or(&mcp.method));
-            (Action::McpCall, resource, Details::None)
+            let request_id = mcp.request_id.as_deref().map(clip);
+            (Action::McpCall, resource, Details::Mcp { request_id, tool: None })
+        }
+        Input::Python(python) => {
+            let resource = match (&python.script, &python.module, &python.code) {
+                (Some(script), ..) => home.spell(script),
+                (_, Some(module), _) => format!("-m {module}"),
+                (.., Some(_)) => "-c".into(),
+                _ => "-".into(),
+            };
+            (Action::PythonRun, resource, Details::None)
         }
     };
     let parent = Parent::parse(&ask.traceparent);

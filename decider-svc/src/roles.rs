@@ -19,7 +19,7 @@ fn powers(role: Role) -> (&'static str, &'static [Action], &'static [Claim]) {
         Role::Files => ("files", &Action::FILES, &[Claim::Folder, Claim::Fresh]),
         Role::Egress => ("egress", &Action::NETWORK, &[Claim::Connection]),
         Role::Mcp => ("mcp", &[Action::McpCall], &[]),
-        Role::Python => ("python", &[], &[]),
+        Role::Python => ("python", &[Action::PythonRun], &[]),
         Role::Unspecified => ("unnamed", &[], &[]),
     }
 }

@@ -17,6 +17,7 @@ use crate::history::{History, Store, SystemClock};
 use crate::policy::{self, Policy};
 use crate::reload::Reloader;
 use crate::telemetry::{Export, Log, Record};
+use crate::tools::Tools;
 use crate::vocabulary::Vocabulary;
 
 pub fn run(launch: Launch) -> Result<(), ServiceError> {
@@ -92,7 +93,8 @@ fn start(setup: &DeciderSetup, log: &Arc<Log>) -> Result<Ready, ServiceError> {
     if !setup.home.starts_with('/') {
         return Err(format!("the home folder {:?} is not an absolute path", setup.home).into());
     }
-    let vocabulary = Vocabulary::new(&setup.home, &setup.labels, &setup.fields)?;
+    let vocabulary = Vocabulary::new(&setup.home, &setup.labels, &setup.fields)?
+        .with_servers(&setup.mcp_servers)?;
     // The box's start waits for this. The policy needs the processor and the rest mostly the disk.
     let (policy, store, endpoints) = std::thread::scope(|scope| {
         let opening = Builder::new().name("open".into()).spawn_scoped(scope, || {
@@ -112,7 +114,8 @@ fn start(setup: &DeciderSetup, log: &Arc<Log>) -> Result<Ready, ServiceError> {
     let file_forbids = policy.file_forbids(&vocabulary.home);
     let separate_callers = separate_callers(setup, &policy);
     let roles = setup.endpoints.iter().map(|endpoint| endpoint.role());
-    let decider = Decider::new(policy, vocabulary, history, Arc::clone(log), roles);
+    let tools = Tools::new(setup.history_folder.clone().into());
+    let decider = Decider::new(policy, vocabulary, history, tools, Arc::clone(log), roles);
     Ok((
         decider,
         endpoints,

@@ -17,7 +17,8 @@ pub struct Session {
     hasher: RandomState,
     verdicts: HashMap<String, (u64, Verdict)>,
     oldest_first: VecDeque<String>,
-    open: HashMap<String, OpenRequest>,
+    /// A tool call can have two: `mcp:call`, then the tool's own action.
+    open: HashMap<String, Vec<OpenRequest>>,
     open_bytes: usize,
 }
 
@@ -61,20 +62,20 @@ impl Session {
 
     pub fn open(&mut self, open: OpenRequest) {
         self.open_bytes += open.request().bytes();
-        self.open.insert(open.request().id.clone(), open);
+        self.open.entry(open.request().id.clone()).or_default().push(open);
     }
 
     pub fn find_open(&self, id: &str) -> Option<&OpenRequest> {
-        self.open.get(id)
+        self.open.get(id)?.first()
     }
 
-    pub fn close(&mut self, id: &str) -> Option<OpenRequest> {
-        let open = self.open.remove(id)?;
-        self.open_bytes -= open.request().bytes();
-        Some(open)
+    pub fn close(&mut self, id: &str) -> Vec<OpenRequest> {
+        let open = self.open.remove(id).unwrap_or_default();
+        self.open_bytes -= open.iter().map(|open| open.request().bytes()).sum::<usize>();
+        open
     }
 
     pub fn into_open(self) -> impl Iterator<Item = OpenRequest> {
-        self.open.into_values()
+        self.open.into_values().flatten()
     }
 }

@@ -1,4 +1,5 @@
-//! What the config adds to how a request is described: the home's spelling, labels and fields.
+//! What the config adds to how a request is described: the home's spelling, labels, fields and
+//! MCP servers.
 
 use std::collections::BTreeMap;
 
@@ -7,12 +8,15 @@ use bulkhead_bus::proto::http_input::Field;
 use dogwood_language::Value;
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 
+use crate::action::NAMESPACE;
 use crate::home::Home;
 
 pub struct Vocabulary {
     pub home: Home,
     labels: BTreeMap<String, GlobSet>,
     fields: Vec<String>,
+    /// Each MCP server, with its namespace.
+    servers: BTreeMap<String, String>,
 }
 
 impl Vocabulary {
@@ -30,7 +34,33 @@ impl Vocabulary {
         };
         let labels: Result<_, globset::Error> = labels.iter().map(compile).collect();
         let labels = labels.map_err(|error| format!("a label is not valid: {error}"))?;
-        Ok(Self { home: Home::new(home), labels, fields: fields.into() })
+        Ok(Self { home: Home::new(home), labels, fields: fields.into(), servers: BTreeMap::new() })
+    }
+
+    pub fn with_servers(mut self, servers: &[String]) -> Result<Self, String> {
+        for server in servers {
+            let namespace = bulkhead_schema::namespace(server);
+            if namespace == NAMESPACE || self.has_namespace(&namespace) {
+                return Err(format!(
+                    "the MCP server {server:?} would have the namespace {namespace} in the policy, \
+                     which is taken\n  fix: rename the server"
+                ));
+            }
+            self.servers.insert(server.clone(), namespace);
+        }
+        Ok(self)
+    }
+
+    pub fn namespace(&self, server: &str) -> Option<&str> {
+        self.servers.get(server).map(String::as_str)
+    }
+
+    pub fn namespaces(&self) -> impl Iterator<Item = &str> {
+        self.servers.values().map(String::as_str)
+    }
+
+    pub fn has_namespace(&self, namespace: &str) -> bool {
+        self.namespaces().any(|known| known == namespace)
     }
 
     pub fn action_schema(&self) -> String {

@@ -19,6 +19,7 @@ pub const CHAIN: &str = "bulkhead.log.chain";
 // Attributes of a decision.
 pub const PARENT_SPAN: &str = "strands.box.trace.parent_span_id";
 pub const REQUEST_ID: &str = "strands.box.request.id";
+pub const JSONRPC_ID: &str = "jsonrpc.request.id";
 pub const PRINCIPAL: &str = "strands.box.policy.principal";
 pub const ACTION: &str = "strands.box.policy.action";
 pub const RESOURCE: &str = "strands.box.policy.resource";
@@ -46,6 +47,7 @@ pub const CONTROL_OPERATION: &str = "strands.box.control.operation";
 pub const CONTROL_OUTCOME: &str = "strands.box.control.outcome";
 pub const CONTROL_SUBJECT: &str = "strands.box.control.subject";
 pub const CONTROL_REASON: &str = "strands.box.control.reason";
+pub const CONTROL_DETAIL: &str = "strands.box.control.detail";
 
 // Values of [`RULE`] when no rule of the policy decided.
 pub const DEFAULT_DENY: &str = "<default-deny>";

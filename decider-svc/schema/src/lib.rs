@@ -1,4 +1,14 @@
 //! The vocabulary that a policy is checked against: the actions, their fields and their events.
+//!
+//! Trusts nothing in a tool's definition, which comes from an MCP server.
+
+mod shape;
+mod stored;
+mod tools;
+
+pub use shape::{Field, Record, Shape};
+pub use stored::{Definitions, read_definitions, stored_tools, write_definitions};
+pub use tools::tool_actions;
 
 /// The event schema, `events.dwschema`.
 pub const EVENTS: &str = include_str!("events.dwschema");

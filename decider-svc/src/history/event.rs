@@ -12,7 +12,8 @@ use crate::request::{Request, long};
 
 /// The status of a command whose end nobody saw.
 const UNKNOWN_STATUS: i64 = -1;
-/// Marks an entity among stored records, as in Cedar's JSON.
+/// Marks an entity among stored records, as in Cedar's JSON. A tool's input has no entities,
+/// and may have this key.
 const ENTITY: &str = "__entity";
 
 pub fn request(request: &Request) -> Event {
@@ -59,7 +60,7 @@ fn response(request: &Request, result: &str, outcome: &Outcome) -> Event {
     if request.action.is_file() {
         let result = Value::Entity { ty: "Box::FsResponseResult".into(), id: result.into() };
         event = event.field("output", "result", result);
-    } else if request.action.is_command() {
+    } else if request.action.is_process() {
         let status = outcome.status.unwrap_or(UNKNOWN_STATUS);
         event = event.field("output", "status", Value::Int(status));
     } else if request.action == Action::HttpRequest {
@@ -80,8 +81,11 @@ fn response(request: &Request, result: &str, outcome: &Outcome) -> Event {
 }
 
 fn builder(request: &Request, kind: &str) -> EventBuilder {
-    blank(ACTION_TYPE, request.action.name(), kind, &request.id)
-        .logged_field("input", input(request))
+    let event = match &request.tool {
+        Some(tool) => blank(&tool.action_type(), &tool.name, kind, &request.id),
+        None => blank(ACTION_TYPE, request.action.name(), kind, &request.id),
+    };
+    event.logged_field("input", input(request))
 }
 
 fn blank(action_type: &str, action: &str, kind: &str, id: &str) -> EventBuilder {
@@ -129,9 +133,10 @@ pub fn encode(event: &Event) -> serde_json::Result<Vec<u8>> {
 pub fn decode(bytes: &[u8]) -> serde_json::Result<Event> {
     let stored: Stored = serde_json::from_slice(bytes)?;
     let mut event = blank(&stored.action_type, &stored.action, &stored.kind, &stored.id);
+    let has_entities = stored.action_type == ACTION_TYPE;
     for (group, fields) in [("input", stored.input), ("output", stored.output)] {
         if !fields.is_empty() {
-            event = event.logged_field(group, Value::Object(from_fields(fields)));
+            event = event.logged_field(group, Value::Object(from_fields(fields, has_entities)));
         }
     }
     Ok(event.timestamp(stored.time).build())
@@ -150,23 +155,25 @@ fn to_json(value: &Value) -> Json {
     }
 }
 
-fn from_json(json: Json) -> Value {
+fn from_json(json: Json, has_entities: bool) -> Value {
     match json {
         Json::Null => Value::Null,
         Json::Bool(flag) => Value::Bool(flag),
         Json::Number(number) => number.as_i64().map_or(Value::Null, Value::Int),
         Json::String(text) => Value::String(text),
-        Json::Array(items) => Value::Array(items.into_iter().map(from_json).collect()),
+        Json::Array(items) => {
+            Value::Array(items.into_iter().map(|item| from_json(item, has_entities)).collect())
+        }
         Json::Object(fields) => {
             let part = |name| Some(fields.get(ENTITY)?.get(name)?.as_str()?.to_string());
             match (part("type"), part("id")) {
-                (Some(ty), Some(id)) => Value::Entity { ty, id },
-                _ => Value::Object(from_fields(fields)),
+                (Some(ty), Some(id)) if has_entities => Value::Entity { ty, id },
+                _ => Value::Object(from_fields(fields, has_entities)),
             }
         }
     }
 }
 
-fn from_fields(fields: Map<String, Json>) -> BTreeMap<String, Value> {
-    fields.into_iter().map(|(key, value)| (key, from_json(value))).collect()
+fn from_fields(fields: Map<String, Json>, has_entities: bool) -> BTreeMap<String, Value> {
+    fields.into_iter().map(|(key, value)| (key, from_json(value, has_entities))).collect()
 }

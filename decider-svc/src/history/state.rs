@@ -164,8 +164,8 @@ impl State {
         for (index, (clause, monitor)) in self.clauses.iter().zip(&mut self.monitors).enumerate() {
             if may_see(index) && clause.needs(event) {
                 record(monitor, event);
-                let is_traffic =
-                    Action::NETWORK.iter().any(|action| action.name() == event.action());
+                let action = Action::of_event(event.namespace(), event.action());
+                let is_traffic = action.is_some_and(|action| Action::NETWORK.contains(&action));
                 *self.touched.entry(index).or_default() |= !is_traffic && clause.names(event);
                 reach = reach.max(Some(clause.reach()));
             }

@@ -120,7 +120,7 @@ impl<'a> Step<'a> {
     }
 
     fn is_watched(&self, request: &Request) -> bool {
-        self.clauses.iter().any(|clause| clause.watches(request.action))
+        self.clauses.iter().any(|clause| clause.watches(request))
     }
 
     fn needs(&self, event: &Event) -> bool {

@@ -33,6 +33,7 @@ pub fn check(
         checker.plain_comparisons(rule)?;
         checker.temporal_clauses(rule)?;
         checker.temporal_permit(rule)?;
+        checker.tool_permit(rule);
         checker.futility(rule);
     }
     Ok(checker.warnings)
@@ -69,7 +70,7 @@ fn raised_action(rule: &Rule) -> Result<(), Finding> {
 impl Checker<'_> {
     fn plain_comparisons(&mut self, rule: &Rule) -> Result<(), Finding> {
         let on_urls = rule.comparisons(Action::HttpRequest);
-        for action in Action::FILES.into_iter().chain(Action::COMMANDS) {
+        for action in Action::FILES.into_iter().chain(Action::COMMANDS).chain([Action::PythonRun]) {
             for comparison in rule.comparisons(action) {
                 self.comparison(rule, action, &comparison, on_urls.contains(&comparison))?;
             }
@@ -115,12 +116,15 @@ impl Checker<'_> {
         let Comparison { field, text, at, .. } = comparison;
         let compares = || format!("{} compares {field} with {text}", rule.name());
         match field.as_str() {
+            // An argument is spelled as the client sent it.
+            _ if action == Action::Tool => return Ok(()),
             "program" if text.pieces.iter().any(|piece| piece.contains('/')) => {
                 let text = format!("{}, but an installed program has its bare name", compares());
                 self.warn(Finding::new(text, *at, "compare program_path to name a file"));
                 return Ok(());
             }
             "path" if action.is_file() => {}
+            "script" if action == Action::PythonRun => {}
             "program_path" | "credential_reads" => {}
             _ => return Ok(()),
         }
@@ -169,7 +173,7 @@ impl Checker<'_> {
         }
         let (at, fix) = (Some(rule.span.start), "write the limit as a forbid");
         for other in self.rules.iter().filter(|other| other.permits && !other.is_temporal()) {
-            let mut shared = rule.actions.iter();
+            let mut shared = rule.actions.iter().filter(|&&action| action != Action::Tool);
             let Some(action) =
                 shared.find(|&&action| rule.reaches(action) && other.reaches(action))
             else {
@@ -187,6 +191,14 @@ impl Checker<'_> {
             self.warn(Finding::new(text, at, format!("if it should, {fix}")));
         }
         Ok(())
+    }
+
+    fn tool_permit(&mut self, rule: &Rule) {
+        if rule.permits && rule.actions == [Action::Tool] && !rule.unconditional {
+            let text =
+                format!("{} limits nothing, because a tool's action needs no permit", rule.name());
+            self.warn(Finding::new(text, Some(rule.span.start), "write the limit as a forbid"));
+        }
     }
 
     fn futility(&mut self, rule: &Rule) {

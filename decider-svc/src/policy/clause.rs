@@ -5,7 +5,8 @@
 //! any with `previous`, get every event.
 //!
 //! `::allowed` and `::denied` exist only for a clause that names one of them. So `previous` means what
-//! it does in Strands Box, whatever other rules are added.
+//! it does in Strands Box, whatever other rules are added. Likewise, a tool's events exist only for
+//! a clause that names that tool.
 
 use std::sync::Arc;
 
@@ -15,7 +16,8 @@ use dogwood_language::temporal_ast::{
 use dogwood_language::{Event, TemporalField, Value};
 use dogwood_local_engine::{TickRate, leaf_key};
 
-use crate::action::{Action, USAGE};
+use crate::action::{Action, Tool, USAGE};
+use crate::request::Request;
 
 pub struct Clause {
     field: TemporalField,
@@ -28,7 +30,10 @@ pub struct Clause {
 
 /// The part of a predicate that an event alone can fail.
 struct Filter {
-    action: String,
+    action_type: Vec<String>,
+    name: String,
+    action: Option<Action>,
+    tool: Option<Tool>,
     kind: String,
     literals: Vec<Field>,
     reads_usage: bool,
@@ -83,6 +88,15 @@ impl Clause {
         &self.field
     }
 
+    pub fn formula(&self) -> &Condition {
+        &self.field.condition.condition
+    }
+
+    /// Those that its predicates name.
+    pub fn tools(&self) -> impl Iterator<Item = &Tool> {
+        self.filters.iter().filter_map(|filter| filter.tool.as_ref())
+    }
+
     /// The same for two clauses that say the same, wherever they stand and however they are laid
     /// out. It is stored with history.
     pub fn key(&self) -> &Arc<str> {
@@ -98,13 +112,15 @@ impl Clause {
         self.needs_every_event
     }
 
-    /// Whether it may need any event of this action.
-    pub fn watches(&self, action: Action) -> bool {
-        self.needs_every_event || self.filters.iter().any(|filter| filter.action == action.name())
+    /// Whether it may need any event of this request.
+    pub fn watches(&self, request: &Request) -> bool {
+        let names =
+            |filter: &Filter| filter.action == Some(request.action) && filter.tool == request.tool;
+        (self.needs_every_event && request.tool.is_none()) || self.filters.iter().any(names)
     }
 
     pub fn needs(&self, event: &Event) -> bool {
-        self.needs_every_event && (!is_verdict(event.kind()) || self.names_verdicts())
+        self.needs_all_like(event) && (!is_verdict(event.kind()) || self.names_verdicts())
             || self.names(event)
     }
 
@@ -113,6 +129,13 @@ impl Clause {
         self.filters
             .iter()
             .any(|filter| filter.kind == event.kind() && filter.passes(event, |_| true))
+    }
+
+    /// Whether it needs the events of this one's action even if they are idle.
+    fn needs_all_like(&self, event: &Event) -> bool {
+        self.needs_every_event
+            && (Action::of_event(event.namespace(), event.action()) != Some(Action::Tool)
+                || self.filters.iter().any(|filter| filter.is_about(event)))
     }
 
     fn names_verdicts(&self) -> bool {
@@ -124,16 +147,15 @@ impl Clause {
         let is_about_others = |filter: &Filter| {
             filter.literals.iter().any(|(path, value)| *path == ["input", "host"] && value != host)
         };
-        let is_network =
-            |filter: &&Filter| Action::NETWORK.iter().any(|action| action.name() == filter.action);
+        let is_network = |filter: &&Filter| {
+            filter.action.is_some_and(|action| Action::NETWORK.contains(&action))
+        };
         self.needs_every_event || !self.filters.iter().filter(is_network).all(is_about_others)
     }
 
     /// Each predicate's action, kind of event and fixed fields.
     pub fn predicates(&self) -> impl Iterator<Item = (Option<Action>, &str, &[Field])> {
-        self.filters
-            .iter()
-            .map(|filter| (Action::named(&filter.action), &*filter.kind, &*filter.literals))
+        self.filters.iter().map(|filter| (filter.action, &*filter.kind, &*filter.literals))
     }
 
     /// Whether it may need the response or the error that follows this request.
@@ -141,7 +163,7 @@ impl Clause {
         let passes = |filter: &Filter| {
             matches!(&*filter.kind, "response" | "error") && filter.passes(request, is_restated)
         };
-        self.needs_every_event || self.filters.iter().any(passes)
+        self.needs_all_like(request) || self.filters.iter().any(passes)
     }
 
     /// Whether it may read the token counts of the response that follows this request.
@@ -155,7 +177,7 @@ impl Clause {
         let past = self.filters.iter().flat_map(|filter| {
             filter.literals.iter().filter_map(|(path, value)| match (path.as_slice(), value) {
                 ([group, field], Value::String(text)) if group == "input" => {
-                    Some((field.as_str(), text.as_str(), Action::named(&filter.action)))
+                    Some((field.as_str(), text.as_str(), filter.action))
                 }
                 _ => None,
             })
@@ -174,10 +196,13 @@ fn is_verdict(kind: &str) -> bool {
 }
 
 impl Filter {
+    fn is_about(&self, event: &Event) -> bool {
+        self.name == event.action() && self.action_type == event.namespace()
+    }
+
     fn passes(&self, event: &Event, applies: impl Fn(&[String]) -> bool) -> bool {
         let mut literals = self.literals.iter().filter(|(path, _)| applies(path));
-        self.action == event.action()
-            && literals.all(|(path, value)| event.field_path(path) == Some(value))
+        self.is_about(event) && literals.all(|(path, value)| event.field_path(path) == Some(value))
     }
 }
 
@@ -270,11 +295,19 @@ impl Survey {
             };
             literals.push((argument.field_path(), value));
         }
-        let (action, kind) = (predicate.action.clone(), predicate.kind.clone());
+        let Predicate { namespace, action: name, kind, .. } = &*predicate;
         let reads_usage = predicate.args.iter().any(|argument| {
             argument.field_path().last().is_some_and(|name| USAGE.contains(&name.as_str()))
         });
-        self.filters.push(Filter { action, kind, literals, reads_usage });
+        self.filters.push(Filter {
+            action_type: namespace.clone(),
+            name: name.clone(),
+            action: Action::of_event(namespace, name),
+            tool: Tool::of_event(namespace, name),
+            kind: kind.clone(),
+            literals,
+            reads_usage,
+        });
         Traits { when_idle: Some(false), ..Traits::TIMELESS }
     }
 

@@ -4,8 +4,9 @@ use bulkhead_bus::text::printable;
 
 /// How much of a long line is shown on each side of the caret, in characters.
 const CONTEXT: usize = 100;
+pub const INVALID: &str = "policy fails schema validation: ";
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Finding {
     text: String,
     /// A byte offset into the source.
@@ -16,6 +17,15 @@ pub struct Finding {
 impl Finding {
     pub fn new(text: impl Into<String>, at: Option<usize>, fix: impl Into<String>) -> Self {
         Self { text: text.into(), at, fix: fix.into() }
+    }
+
+    /// What is wrong, without the words that say which check found it.
+    pub fn cause(&self) -> &str {
+        self.text.strip_prefix(INVALID).unwrap_or(&self.text)
+    }
+
+    pub fn led_by(&self, consequence: &str) -> Self {
+        Self::new(format!("{consequence}: {}", self.cause()), self.at, &self.fix)
     }
 
     /// For a failure that no policy should be able to cause.

@@ -1,5 +1,5 @@
-//! What a condition must or may come to when only the action, and perhaps the beginning of the
-//! path, is known. Whatever is not understood here may come to either.
+//! What a condition must or may come to when only the action, and perhaps a part of the
+//! input, is known. Whatever is not understood here may come to either.
 
 use std::fmt::{self, Display, Formatter};
 
@@ -7,12 +7,22 @@ use cedar_policy_core::ast::{
     BinaryOp, Expr, ExprKind, Literal, Pattern, PatternElem, UnaryOp, Var,
 };
 
-use crate::action::Action;
+use crate::action::{Action, PRINCIPAL, RESOURCE, Tool};
 
 pub struct Facts<'a> {
     pub action: Action,
+    /// For [`Action::Tool`]: which one, if that is known.
+    pub tool: Option<&'a Tool>,
+    pub input: Input<'a>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Input<'a> {
+    Unknown,
     /// `input.path` is some text that begins like this.
-    pub path_begins: Option<&'a str>,
+    PathBegins(&'a str),
+    /// It has these fields of text, some `caller`, and nothing else.
+    Only(&'a [(&'a str, &'a str)]),
 }
 
 /// An input field compared with text.
@@ -31,9 +41,13 @@ pub struct Text {
     pub pieces: Vec<String>,
 }
 
-impl Facts<'_> {
+impl<'a> Facts<'a> {
     pub fn of(action: Action) -> Self {
-        Self { action, path_begins: None }
+        Self { action, tool: None, input: Input::Unknown }
+    }
+
+    pub fn of_tool(tool: &'a Tool) -> Self {
+        Self { tool: Some(tool), ..Self::of(Action::Tool) }
     }
 
     /// The condition's value, if the facts settle it.
@@ -52,20 +66,11 @@ impl Facts<'_> {
                     self.decide(then_expr).filter(|&value| self.decide(else_expr) == Some(value))
                 }
             },
-            ExprKind::HasAttr { expr, attr } if is_input(expr) => {
-                let of_files = Action::FILE_FIELDS.contains(&attr.as_str());
-                if self.action.is_file() {
-                    Some(of_files)
-                } else {
-                    (attr == "operation").then_some(false)
-                }
-            }
-            _ => self.decide_action(condition).or_else(|| {
-                let (beginning, ("path", texts)) = (self.path_begins?, compared(condition)?) else {
-                    return None;
-                };
-                any(texts.iter().map(|text| text.matches_all_beginning(beginning)))
-            }),
+            ExprKind::HasAttr { expr, attr } if is_input(expr) => self.has(attr),
+            _ => self
+                .decide_action(condition)
+                .or_else(|| decide_party(condition))
+                .or_else(|| self.decide_comparison(condition)),
         }
     }
 
@@ -117,6 +122,30 @@ impl Facts<'_> {
         }
     }
 
+    fn has(&self, field: &str) -> Option<bool> {
+        match self.input {
+            Input::Only(_) if field == "caller" => None,
+            Input::Only(fields) => Some(fields.iter().any(|(name, _)| *name == field)),
+            _ if self.action.is_file() => Some(Action::FILE_FIELDS.contains(&field)),
+            _ => (field == "operation" && self.action != Action::Tool).then_some(false),
+        }
+    }
+
+    fn decide_comparison(&self, condition: &Expr) -> Option<bool> {
+        match self.input {
+            Input::Unknown => None,
+            Input::PathBegins(beginning) => {
+                let ("path", texts) = compared(condition)? else { return None };
+                any(texts.iter().map(|text| text.matches_all_beginning(beginning)))
+            }
+            Input::Only(fields) => {
+                let (field, texts) = compared(condition)?;
+                let (_, value) = fields.iter().find(|(name, _)| *name == field)?;
+                Some(texts.iter().any(|text| text.matches(value)))
+            }
+        }
+    }
+
     fn decide_action(&self, condition: &Expr) -> Option<bool> {
         let ExprKind::BinaryApp {
             op: BinaryOp::Eq | BinaryOp::In | BinaryOp::Contains,
@@ -129,9 +158,12 @@ impl Facts<'_> {
         let is_action = |side: &Expr| matches!(side.expr_kind(), ExprKind::Var(Var::Action));
         let other = if is_action(arg1) { arg2 } else { is_action(arg2).then_some(arg1)? };
         any(members(other).iter().map(|member| match member.expr_kind() {
-            ExprKind::Lit(Literal::EntityUID(uid)) => {
-                Some(uid.eid().as_ref() == self.action.name())
-            }
+            ExprKind::Lit(Literal::EntityUID(entity)) => match Action::of_entity(entity) {
+                Some(Action::Tool) if self.action == Action::Tool => {
+                    Some(Tool::of_entity(entity).as_ref() == Some(self.tool?))
+                }
+                other => Some(other == Some(self.action)),
+            },
             _ => None,
         }))
     }
@@ -189,6 +221,24 @@ impl Display for Text {
             if self.is_pattern() { piece.replace('*', r"\*") } else { piece }
         };
         write!(formatter, "\"{}\"", self.pieces.iter().map(escape).collect::<Vec<_>>().join("*"))
+    }
+}
+
+/// Recognises a scope that names the only principal or the only resource, or its type.
+fn decide_party(condition: &Expr) -> Option<bool> {
+    let party = |side: &Expr| match side.expr_kind() {
+        ExprKind::Var(Var::Principal) => Some(PRINCIPAL),
+        ExprKind::Var(Var::Resource) => Some(RESOURCE),
+        _ => None,
+    };
+    match condition.expr_kind() {
+        ExprKind::Is { expr, entity_type } => Some(party(expr)?.0 == entity_type.to_string()),
+        ExprKind::BinaryApp { op: BinaryOp::Eq, arg1, arg2 } => {
+            let (ty, id) = party(arg1)?;
+            let ExprKind::Lit(Literal::EntityUID(entity)) = arg2.expr_kind() else { return None };
+            Some(entity.entity_type().to_string() == ty && entity.eid().as_ref() == id)
+        }
+        _ => None,
     }
 }
 

@@ -30,10 +30,9 @@ pub fn of_rule(rule: &Rule) -> Option<Futility> {
         let excludes = |(other, others): &(&str, Vec<Text>)| {
             *other == field && is_plain(others) && !others.iter().any(|text| texts.contains(text))
         };
-        if !matches!(field, "args" | "credential_reads")
-            && is_plain(&texts)
-            && required.iter().any(excludes)
-        {
+        let may_be_a_set =
+            matches!(field, "args" | "credential_reads") || rule.actions.contains(&Action::Tool);
+        if !may_be_a_set && is_plain(&texts) && required.iter().any(excludes) {
             return Some((
                 format!("it needs two values of {field} at once"),
                 "join them with `||`",
@@ -48,10 +47,13 @@ pub fn of_rule(rule: &Rule) -> Option<Futility> {
 
 /// For text that an input field is compared with, for one of these actions.
 pub fn of_text(field: &str, text: &Text, actions: &[Action]) -> Option<Futility> {
+    if actions == [Action::Tool] {
+        return None;
+    }
     let has =
         |test: fn(&char) -> bool| text.pieces.iter().any(|piece| piece.chars().any(|c| test(&c)));
     let first = text.beginning();
-    let is_a_place = matches!(field, "host" | "path" | "program_path");
+    let is_a_place = matches!(field, "host" | "path" | "program_path" | "script");
     let is_network = actions.iter().all(|action| Action::NETWORK.contains(action));
     let (why, fix) = match field {
         _ if is_a_place && !text.is_pattern() && first.contains('*') && first != "*" => {
@@ -63,7 +65,7 @@ pub fn of_text(field: &str, text: &Text, actions: &[Action]) -> Option<Futility>
         "path" if is_network && first.starts_with('~') => {
             ("a URL's path begins with `/`", "name a file action")
         }
-        "path" | "program_path"
+        "path" | "program_path" | "script"
             if text.pieces.iter().any(|piece| piece.contains("/../") || piece.contains("/./")) =>
         {
             ("a path has no `.` or `..` in it", "write the path that it leads to")
@@ -74,13 +76,16 @@ pub fn of_text(field: &str, text: &Text, actions: &[Action]) -> Option<Futility>
         "method" if !actions.contains(&Action::McpCall) && has(char::is_ascii_lowercase) => {
             ("an HTTP method is uppercase", "write it as \"POST\"")
         }
-        "path" | "program_path" if !first.is_empty() && !first.starts_with(['/', '~', '*']) => {
+        "path" | "program_path" | "script"
+            if !first.is_empty() && !first.starts_with(['/', '~', '*']) =>
+        {
             ("a path is never relative", "begin it with `/`, `~/` or, in a pattern, `*/`")
         }
         "cwd" if first.starts_with('~') => ("cwd is absolute", "spell out the home folder"),
-        "caller" if !text.is_pattern() && !crate::request::is_caller(first) => {
-            ("there is no such caller", "write \"agent\", \"shell\" or \"tool.<name>\"")
-        }
+        "caller" if !text.is_pattern() && !crate::request::is_caller(first) => (
+            "there is no such caller",
+            "write \"agent\", \"shell\", \"python\", \"tool.<name>\" or \"mcp.<name>\"",
+        ),
         _ => return None,
     };
     Some((format!("it compares {field} with {text}, but {why}"), fix))
@@ -89,7 +94,7 @@ pub fn of_text(field: &str, text: &Text, actions: &[Action]) -> Option<Futility>
 pub fn of_clause(clause: &Clause) -> Option<Futility> {
     clause.predicates().find_map(|(action, kind, literals)| {
         let action = action?;
-        if action.is_command() && kind == "error" {
+        if action.is_process() && kind == "error" {
             let why = format!("{} has no `::error` event", action.name());
             return Some((why, "match `::response` with its `output.status`, or `::denied`"));
         }

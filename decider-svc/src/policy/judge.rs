@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use cedar_policy_core::FromNormalizedStr;
 use cedar_policy_core::ast::{
     self, Context, Eid, EntityType, EntityUID, EntityUIDEntry, Literal, SlotEnv, ValueKind,
 };
@@ -16,7 +17,8 @@ use dogwood_language::Value;
 
 use super::finding::Finding;
 use super::rule::{Conjunct, Rule};
-use crate::action::{ACTION_TYPE, Action, PRINCIPAL, RESOURCE};
+use super::tools::ToolRules;
+use crate::action::{ACTION_TYPE, Action, PRINCIPAL, RESOURCE, Tool};
 use crate::request::Request;
 use crate::ruling::Ruling;
 
@@ -62,10 +64,14 @@ impl Judge {
     pub fn judge(
         &self,
         request: &Request,
+        tools: &ToolRules,
         mut holds: impl FnMut(usize) -> Result<bool, String>,
     ) -> Result<Ruling, String> {
-        let slice = self.slices.get(&request.action).ok_or("the action is unknown")?;
-        let fields = request.input.iter().map(|(name, value)| Ok((*name, slice.convert(value)?)));
+        let slice = match &request.tool {
+            Some(tool) => &Slice::of_tool(tool, tools)?,
+            None => self.slices.get(&request.action).ok_or("the action is unknown")?,
+        };
+        let fields = request.input.iter().map(|(name, value)| Ok((&**name, slice.convert(value)?)));
         let input = ast::Value::record(fields.collect::<Result<Vec<_>, String>>()?, None);
         let plain = self.evaluator(slice, &input, Vec::new());
         let mut is_met = |conjunct: &Conjunct| {
@@ -115,6 +121,13 @@ impl Judge {
 }
 
 impl Slice {
+    fn of_tool(tool: &Tool, tools: &ToolRules) -> Result<Self, String> {
+        let name = ast::Name::from_normalized_str(&tool.action_type());
+        let name = name.map_err(|error| error.to_string())?;
+        let rules = tools.of(tool).rules.clone();
+        Ok(Self { action: entry(name.into(), &tool.name), operation_type: None, rules })
+    }
+
     fn convert(&self, value: &Value) -> Result<ast::Value, String> {
         Ok(match (value, &self.operation_type) {
             (Value::Bool(flag), _) => (*flag).into(),

@@ -1,28 +1,37 @@
 //! Runs Dogwood's parser and validator, and words what they find.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use dogwood_language::{
     ActionConstraint, Error, LoweredPolicySet, ParsedPolicySet, PolicySchema, ServiceSchema,
-    Validator,
+    ValidationError, Validator,
 };
 use miette::Diagnostic;
 
-use super::finding::Finding;
+use super::finding::{Finding, INVALID};
 use super::rule::Rule;
-use crate::action::{ACTION_TYPE, Action};
+use crate::action::{ACTION_TYPE, Action, NAMESPACE, Tool};
+use crate::vocabulary::Vocabulary;
 
 const SCHEMA_FIX: &str = "use the actions, events, fields and types that docs/policy.md lists";
 const LABEL_FIX: &str =
     "use a label from `[labels]` in box.toml; a new one needs a restart of the box";
+const MIXED_FIX: &str = "a list holds the actions of one namespace, so write a rule for each";
 const SYNTAX: &str = "failed to parse policy source";
 const SYNTAX_FIX: &str = "a rule reads `permit (principal, action == Box::Action::\"fs:read\", \
                           resource) when { ... };`";
 
-pub fn lower(text: &str, actions: &str) -> Result<LoweredPolicySet, Finding> {
+/// Something that the validator has found.
+pub struct Mistake {
+    /// The number of the rule that it is in, if that is known.
+    pub rule: Option<usize>,
+    pub finding: Finding,
+}
+
+pub fn parse(text: &str, vocabulary: &Vocabulary) -> Result<ParsedPolicySet, Finding> {
     let service = ServiceSchema::builder().event_schema_str(bulkhead_schema::EVENTS).build();
     let service = service.map_err(Finding::internal)?;
-    let schema = PolicySchema::from_cedarschema_str(actions).map_err(Finding::internal)?;
     let parsed = ParsedPolicySet::parse(text, &service).map_err(|error| syntax(&error))?;
     for policy in parsed.policies() {
         if let Some(provider) = policy.provider_invocations().next() {
@@ -32,41 +41,100 @@ pub fn lower(text: &str, actions: &str) -> Result<LoweredPolicySet, Finding> {
                 "decide on the fields of context.input",
             ));
         }
-        let scope = policy.scope();
+    }
+    for (action_type, name) in scopes(&parsed) {
+        let is_known = match Tool::of_event(&action_type, &name) {
+            Some(tool) => vocabulary.has_namespace(&tool.namespace),
+            None => Action::of_event(&action_type, &name).is_some(),
+        };
+        if !is_known {
+            let written = format!("{}::\"{}\"", action_type.join("::"), name.escape_debug());
+            return Err(unknown_action(&written, &name, text, vocabulary));
+        }
+    }
+    Ok(parsed)
+}
+
+pub fn scoped_tools(parsed: &ParsedPolicySet) -> BTreeSet<Tool> {
+    scopes(parsed)
+        .iter()
+        .filter_map(|(action_type, name)| Tool::of_event(action_type, name))
+        .collect()
+}
+
+/// `actions` must declare every action that a scope names.
+pub fn lower(parsed: &ParsedPolicySet, actions: &str) -> Result<LoweredPolicySet, Finding> {
+    let schema = PolicySchema::from_cedarschema_str(actions).map_err(Finding::internal)?;
+    parsed.lower(&schema).map_err(|error| syntax(&error))
+}
+
+/// In the order of the file.
+pub fn validate(
+    lowered: &LoweredPolicySet,
+    rules: &[Arc<Rule>],
+    text: &str,
+    vocabulary: &Vocabulary,
+) -> Vec<Mistake> {
+    let result = Validator::new().validate(lowered);
+    let mut errors: Vec<_> = result.validation_errors().collect();
+    errors.sort_by_key(|error| offset(*error));
+    let mistake = |error: &ValidationError| {
+        let (message, at) = (error.to_string(), offset(error));
+        let help = error.help().map(|help| help.to_string()).unwrap_or_default();
+        let ((message_id, message), (help_id, help)) = (split_id(&message), split_id(&help));
+        let around = rules.iter().find(|rule| at.is_some_and(|at| rule.span.contains(&at)));
+        let rule = match message_id.or(help_id).and_then(|id| lowered.rule_ref(id)) {
+            Some(rule) => Some(rule.rule_index + 1),
+            None if matches!(error, ValidationError::Cedar { .. }) => {
+                around.map(|rule| rule.number)
+            }
+            // A place inside a macro's body can seem to lie in an unrelated rule.
+            None => around
+                .filter(|rule| rule.is_temporal() && !rule.named_tools.is_empty())
+                .map(|rule| rule.number),
+        };
+        Mistake { rule, finding: word(message, help, at, around, text, vocabulary) }
+    };
+    errors.into_iter().map(mistake).collect()
+}
+
+/// The type and the name of each action that a scope names.
+fn scopes(parsed: &ParsedPolicySet) -> Vec<(Vec<String>, String)> {
+    let mut named = Vec::new();
+    for scope in parsed.policies().map(|policy| policy.scope()) {
         let actions = match scope.action() {
             ActionConstraint::Any => &[],
             ActionConstraint::Eq(action) => std::slice::from_ref(action),
             ActionConstraint::In(actions) => actions.as_slice(),
         };
-        for action in actions {
-            let name = action.id().unescaped();
-            if action.type_name().to_string() != ACTION_TYPE || Action::named(name).is_none() {
-                return Err(unknown_action(&action.to_string(), name, text));
-            }
-        }
+        named.extend(actions.iter().map(|action| {
+            let action_type = action.type_name().to_string().split("::").map(Into::into).collect();
+            (action_type, action.id().unescaped().into())
+        }));
     }
-    parsed.lower(&schema).map_err(|error| syntax(&error))
+    named
 }
 
-pub fn validate(
-    lowered: &LoweredPolicySet,
-    rules: &[Arc<Rule>],
+/// Cedar names the rule by its position, at the start of a message or of its help.
+fn split_id(text: &str) -> (Option<&str>, &str) {
+    match text.strip_prefix("for policy `").and_then(|rest| rest.split_once('`')) {
+        Some((id, rest)) => (Some(id), rest.trim_start_matches([',', ':', ' '])),
+        None => (None, text),
+    }
+}
+
+fn word(
+    message: &str,
+    help: &str,
+    at: Option<usize>,
+    rule: Option<&Arc<Rule>>,
     text: &str,
-) -> Result<(), Finding> {
-    let result = Validator::new().validate(lowered);
-    let Some(error) = result.validation_errors().min_by_key(|error| offset(*error)) else {
-        return Ok(());
-    };
-    let at = offset(error);
-    let message = error.to_string();
-    // Cedar names the rule by its position.
-    let named = message.strip_prefix("for policy `").and_then(|rest| rest.split_once('`'));
-    let message = named.map_or(&*message, |(_, rest)| rest.trim_start_matches([',', ':', ' ']));
+    vocabulary: &Vocabulary,
+) -> Finding {
     if let Some(action) = message.strip_prefix("unrecognized action `") {
         let name = action.split('"').nth(1).unwrap_or_default();
-        return Err(unknown_action(action.trim_end_matches('`'), name, text));
+        return unknown_action(action.trim_end_matches('`'), name, text, vocabulary);
     }
-    let rule = rules.iter().find(|rule| at.is_some_and(|at| rule.span.contains(&at)));
     // For a wrong enum value, Cedar points at the whole rule.
     let entity = message.strip_prefix("entity `").and_then(|rest| rest.split('`').next());
     let written = rule.zip(entity).and_then(|(rule, entity)| {
@@ -76,11 +144,12 @@ pub fn validate(
     let place = rule.map(|rule| format!("in {}, ", rule.name())).unwrap_or_default();
     let (message, fix) = match message.split_once(" set by the event schema's `max_window`") {
         // The library's advice is to edit that schema, which a policy cannot do.
-        Some((cause, _)) => (cause, "use a window of at most 30d".into()),
-        None if message.contains("input.labels.") => (message, LABEL_FIX.into()),
-        None => (message, error.help().map_or_else(|| SCHEMA_FIX.into(), |help| help.to_string())),
+        Some((cause, _)) => (cause, "use a window of at most 30d"),
+        None if message.contains("input.labels.") => (message, LABEL_FIX),
+        None if message.ends_with("::Action are not compatible") => (message, MIXED_FIX),
+        None => (message, if help.is_empty() { SCHEMA_FIX } else { help }),
     };
-    Err(Finding::new(format!("policy fails schema validation: {place}{message}"), at, fix))
+    Finding::new(format!("{INVALID}{place}{message}"), at, fix)
 }
 
 fn syntax(error: &Error) -> Finding {
@@ -89,16 +158,30 @@ fn syntax(error: &Error) -> Finding {
     Finding::new(format!("{SYNTAX}: {message}"), offset(error), fix)
 }
 
-fn unknown_action(written: &str, name: &str, text: &str) -> Finding {
+pub fn unknown_action(written: &str, name: &str, text: &str, vocabulary: &Vocabulary) -> Finding {
     let raised = Action::ALL.into_iter().filter(|&action| action != Action::FsOther);
     let names: Vec<_> = raised.map(Action::name).collect();
     let distances = names.iter().map(|known| (strsim::damerau_levenshtein(name, known), known));
-    let fix = match distances.min() {
-        Some((0..=3, nearest)) => format!("write {ACTION_TYPE}::\"{nearest}\""),
+    let namespace = written.split_once("::Action::").map(|(namespace, _)| namespace);
+    let fix = match (distances.min(), namespace.filter(|&namespace| namespace != NAMESPACE)) {
+        (Some((1.., _)), Some(namespace)) => server_fix(namespace, name, vocabulary),
+        (Some((0..=3, nearest)), _) => format!("write {ACTION_TYPE}::\"{nearest}\""),
         _ => format!("the actions are {}", names.join(", ")),
     };
     let at = find(text, written).or_else(|| find(text, &format!("\"{name}\"")));
     Finding::new(format!("policy references unknown action: {written}"), at, fix)
+}
+
+fn server_fix(namespace: &str, name: &str, vocabulary: &Vocabulary) -> String {
+    let distance = |known| (strsim::damerau_levenshtein(namespace, known), known);
+    match vocabulary.namespaces().map(distance).min() {
+        Some((0..=3, nearest)) => format!("did you mean {}?", Tool::new(nearest, name)),
+        Some(_) => {
+            let known: Vec<_> = vocabulary.namespaces().collect();
+            format!("the namespaces of this box's MCP servers are {}", known.join(", "))
+        }
+        None => format!("declare the server in box.toml as `[mcp.{namespace}]`"),
+    }
 }
 
 fn offset(error: &dyn Diagnostic) -> Option<usize> {

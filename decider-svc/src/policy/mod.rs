@@ -3,17 +3,21 @@
 mod checks;
 mod clause;
 mod finding;
+mod fit;
 mod foresight;
 mod futility;
 mod judge;
 mod limits;
 mod lower;
+mod reads;
 mod rule;
+mod tools;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bulkhead_bus::proto::{FileForbid, NamedPath};
+use bulkhead_schema::Record;
 use dogwood_language::cedar::Schema;
 
 use crate::action::Action;
@@ -23,10 +27,13 @@ use crate::ruling::Ruling;
 use crate::vocabulary::Vocabulary;
 pub use clause::Clause;
 use finding::{Finding, Source};
-use foresight::{Comparison, Facts};
+pub use fit::Fit;
+use foresight::{Comparison, Facts, Input};
 use judge::Judge;
 pub use limits::STACK_BYTES;
+pub use reads::{Kind, Reads};
 use rule::Rule;
+use tools::ToolRules;
 
 pub struct Policy {
     rules: Vec<Arc<Rule>>,
@@ -34,6 +41,8 @@ pub struct Policy {
     clauses: Arc<[Clause]>,
     schema: Schema,
     judge: Judge,
+    tools: ToolRules,
+    path: String,
     text: String,
     reads_body_bytes: bool,
 }
@@ -46,7 +55,7 @@ impl Policy {
         vocabulary: &Vocabulary,
     ) -> Result<(Self, Vec<String>), String> {
         let source = Source { path, text: text.strip_prefix('\u{feff}').unwrap_or(text) };
-        match Self::build(source.text, vocabulary) {
+        match Self::build(&source, vocabulary) {
             Ok((policy, warnings)) => {
                 Ok((policy, warnings.iter().map(|warning| source.warning(warning)).collect()))
             }
@@ -54,19 +63,45 @@ impl Policy {
         }
     }
 
-    fn build(text: &str, vocabulary: &Vocabulary) -> Result<(Self, Vec<Finding>), Finding> {
+    fn build(
+        source: &Source<'_>,
+        vocabulary: &Vocabulary,
+    ) -> Result<(Self, Vec<Finding>), Finding> {
+        let text = source.text;
         limits::check(text)?;
-        let lowered = lower::lower(text, &vocabulary.action_schema())?;
+        let parsed = lower::parse(text, vocabulary)?;
+        let (scoped, no_arguments) = (lower::scoped_tools(&parsed), Record::default());
+        let inputs = scoped.iter().map(|tool| (tool, &no_arguments)).collect();
+        let lowered = lower::lower(&parsed, &fit::schema(vocabulary, &inputs))?;
         let (rules, clauses) = rule::collect(&lowered)?;
-        lower::validate(&lowered, &rules, text)?;
-        let warnings = checks::check(&rules, &clauses, text, &vocabulary.home)?;
+        let tools = ToolRules::new(&rules, &clauses);
+        if let Some(tool) =
+            tools.named.keys().find(|tool| !vocabulary.has_namespace(&tool.namespace))
+        {
+            return Err(lower::unknown_action(&tool.to_string(), &tool.name, text, vocabulary));
+        }
         let judge = Judge::new(&rules)?;
         let schema = lowered.cedar_schema().clone();
         // It only tells the gateway whether to wait for a size. A body that is not measured counts
         // as huge, so a wrong guess lets nothing pass.
         let reads_body_bytes = text.contains("body_bytes");
         let (clauses, text) = (clauses.into(), text.into());
-        Ok((Self { rules, clauses, schema, judge, text, reads_body_bytes }, warnings))
+        let path = source.path.into();
+        let policy = Self { rules, clauses, schema, judge, tools, path, text, reads_body_bytes };
+        let Self { rules, clauses, text, tools, .. } = &policy;
+        let mistake = if tools.named.is_empty() {
+            let mistakes = lower::validate(&lowered, rules, text, vocabulary);
+            mistakes.into_iter().next().map(|mistake| mistake.finding)
+        } else {
+            policy.certain_mistake(&parsed, vocabulary)?
+        };
+        mistake.map_or(Ok(()), Err)?;
+        let warnings = checks::check(rules, clauses, text, &vocabulary.home)?;
+        Ok((policy, warnings))
+    }
+
+    fn source(&self) -> Source<'_> {
+        Source { path: &self.path, text: &self.text }
     }
 
     /// `holds` tells whether one of [`Self::clauses`] holds. It is asked only when a rule's earlier
@@ -76,7 +111,7 @@ impl Policy {
         request: &Request,
         holds: impl FnMut(usize) -> Result<bool, String>,
     ) -> Ruling {
-        self.judge.judge(request, holds).unwrap_or_else(Ruling::Fault)
+        self.judge.judge(request, &self.tools, holds).unwrap_or_else(Ruling::Fault)
     }
 
     /// The indexes of the clauses that can matter for an action.
@@ -122,7 +157,8 @@ impl Policy {
     pub fn permits_below(&self, folder: &str, home: &Home) -> bool {
         home.beginnings_below(folder).iter().any(|beginning| {
             self.file_permits().any(|(rule, action)| {
-                Facts { action, path_begins: Some(beginning) }.decide(&rule.condition)
+                Facts { input: Input::PathBegins(beginning), ..Facts::of(action) }
+                    .decide(&rule.condition)
                     != Some(false)
             })
         })

@@ -1,5 +1,6 @@
 //! One rule, taken apart for checking and for evaluation.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -9,7 +10,7 @@ use dogwood_language::LoweredPolicySet;
 use super::clause::Clause;
 use super::finding::Finding;
 use super::foresight::{Comparison, Facts};
-use crate::action::Action;
+use crate::action::{Action, Tool};
 use crate::ruling::Label;
 
 pub struct Rule {
@@ -18,8 +19,14 @@ pub struct Rule {
     pub label: Arc<Label>,
     pub has_id: bool,
     pub permits: bool,
-    /// The actions in its scope.
+    /// The actions in its scope. An unscoped rule has [`Action::Tool`] if its condition names one.
     pub actions: Vec<Action>,
+    /// The tools in its scope, unless it is unscoped.
+    pub tool_scope: Option<BTreeSet<Tool>>,
+    /// The tools that its condition or its temporal predicates name.
+    pub singled_out: BTreeSet<Tool>,
+    /// Those, and the tools in its scope.
+    pub named_tools: BTreeSet<Tool>,
     /// Everything that must hold besides the action.
     pub condition: Expr,
     /// `condition` split at its outermost `&&`s, in order. None is a plain `true`.
@@ -51,27 +58,40 @@ pub fn collect(lowered: &LoweredPolicySet) -> Result<(Vec<Arc<Rule>>, Vec<Clause
     let rules = lowered.rules().map(|rule| {
         let policy = policies.get(&ast::PolicyID::from_string(&rule.cedar_policy_id));
         let policy = policy.ok_or_else(|| Finding::internal("a rule is lost"))?;
-        Ok(Arc::new(Rule::new(policy, rule.rule_index, &fields)))
+        Ok(Arc::new(Rule::new(policy, rule.rule_index, &fields, &clauses)))
     });
     Ok((rules.collect::<Result<_, _>>()?, clauses))
 }
 
 impl Rule {
-    fn new(policy: &ast::Policy, index: usize, fields: &[(String, usize)]) -> Self {
+    fn new(
+        policy: &ast::Policy,
+        index: usize,
+        fields: &[(String, usize)],
+        clauses: &[Clause],
+    ) -> Self {
         let annotation = |name: &str| {
             let found = policy.annotations().find(|(key, _)| key.as_ref() == name);
             found.map(|(_, value)| value.val.to_string()).filter(|text| !text.trim().is_empty())
         };
         let id = annotation("id");
-        let named = |uid: &Arc<ast::EntityUID>| Action::named(uid.eid().as_ref());
-        let mut actions: Vec<_> = match policy.action_constraint() {
-            ActionConstraint::Eq(uid) => named(uid).into_iter().collect(),
-            ActionConstraint::In(uids) => uids.iter().filter_map(named).collect(),
-            _ => Action::ALL.into(),
+        let body = policy.non_scope_constraints().cloned().unwrap_or_else(|| Expr::val(true));
+        let mut singled_out: BTreeSet<_> = body.subexpressions().filter_map(tool_of).collect();
+        let scope = match policy.action_constraint() {
+            ActionConstraint::Eq(entity) => Some(std::slice::from_ref(entity)),
+            ActionConstraint::In(entities) => Some(entities.as_slice()),
+            _ => None,
+        };
+        let mut actions: Vec<_> = match scope {
+            Some(scope) => scope.iter().filter_map(|entity| Action::of_entity(entity)).collect(),
+            None => {
+                Action::ALL.into_iter().chain(singled_out.first().map(|_| Action::Tool)).collect()
+            }
         };
         actions.sort();
         actions.dedup();
-        let body = policy.non_scope_constraints().cloned().unwrap_or_else(|| Expr::val(true));
+        let tool_scope: Option<BTreeSet<_>> =
+            scope.map(|scope| scope.iter().filter_map(|entity| Tool::of_entity(entity)).collect());
         let unconditional = is_true(&body);
         let scope = Expr::and(
             policy.principal_constraint().as_expr(),
@@ -80,6 +100,10 @@ impl Rule {
         let condition = Expr::and(scope, body);
         let mut conjuncts = Vec::new();
         split(&condition, fields, &mut conjuncts);
+        let indexes = conjuncts.iter().flat_map(|conjunct| &conjunct.clauses);
+        let own = indexes.filter_map(|(_, index)| clauses.get(*index));
+        singled_out.extend(own.flat_map(Clause::tools).cloned());
+        let named_tools = tool_scope.iter().flatten().chain(&singled_out).cloned().collect();
         Self {
             number: index + 1,
             has_id: id.is_some(),
@@ -89,6 +113,9 @@ impl Rule {
             }),
             permits: policy.effect() == Effect::Permit,
             actions,
+            tool_scope,
+            singled_out,
+            named_tools,
             condition,
             conjuncts,
             unconditional,
@@ -119,13 +146,20 @@ impl Rule {
         self.actions.contains(&action) && Facts::of(action).decide(&self.condition) != Some(false)
     }
 
-    /// Its comparisons of an input field with text that can matter for this action.
+    /// Its comparisons of an input field with text that can matter for this built-in action.
     pub fn comparisons(&self, action: Action) -> Vec<Comparison> {
         let mut found = Vec::new();
-        if self.actions.contains(&action) {
+        if action != Action::Tool && self.actions.contains(&action) {
             Facts::of(action).comparisons(&self.condition, true, &mut found);
         }
         found
+    }
+}
+
+fn tool_of(expression: &Expr) -> Option<Tool> {
+    match expression.expr_kind() {
+        ExprKind::Lit(Literal::EntityUID(entity)) => Tool::of_entity(entity),
+        _ => None,
     }
 }
 

@@ -85,21 +85,27 @@ impl Encoder {
                 put!(self.logs, r#""eventName":"{}","#, names::DECISION_EVENT);
                 parent = subject.parent;
                 let trace = parent.map_or_else(|| self.random.u128(1..), |parent| parent.trace);
-                (trace, ("policy", subject.action.name()), record.is_fault())
+                (trace, ("policy", subject.names().0), record.is_fault())
             }
-            Record::Control { operation, subject, refusal } => {
+            Record::Control { operation, subject, refusal, detail } => {
                 let outcome = if refusal.is_some() { "refused" } else { "ok" };
                 self.attributes.text(names::CONTROL_OPERATION, operation);
                 self.attributes.text(names::CONTROL_OUTCOME, outcome);
                 self.attributes.text(names::CONTROL_SUBJECT, subject);
                 self.attributes.optional(names::CONTROL_REASON, refusal.as_deref());
+                self.attributes.optional(names::CONTROL_DETAIL, detail.as_deref());
                 put!(self.logs, r#"{{"severityNumber":10,"severityText":"{outcome}","#);
                 (self.control_trace, ("control", *operation), refusal.is_some())
             }
         };
         let time = time.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos().to_string();
         put!(self.logs, r#""timeUnixNano":"{time}","observedTimeUnixNano":"{time}","#);
-        put!(self.spans, r#"{{"name":"{} {}","kind":1,"#, span_name.0, span_name.1);
+        self.spans.extend(br#"{"name":"#);
+        let _ = serde_json::to_writer(
+            &mut self.spans,
+            &format_args!("{} {}", span_name.0, span_name.1),
+        );
+        self.spans.extend(br#","kind":1,"#);
         put!(self.spans, r#""startTimeUnixNano":"{time}","endTimeUnixNano":"{time}","#);
         if failed {
             self.spans.extend(br#""status":{"code":2},"#);
@@ -142,11 +148,16 @@ impl Attributes {
             Ruling::Fault(_) => ("internal_fault", [].as_slice()),
             Ruling::Enforced { .. } => ("enforcement", [].as_slice()),
         };
-        if let Details::Network { id, .. } = &subject.details {
-            self.text(names::REQUEST_ID, id);
+        match &subject.details {
+            Details::Network { id, .. } => self.text(names::REQUEST_ID, id),
+            Details::Mcp { request_id, .. } => {
+                self.optional(names::JSONRPC_ID, request_id.as_deref())
+            }
+            _ => {}
         }
+        let (action, category) = subject.names();
         self.text(names::PRINCIPAL, "agent:self");
-        self.text(names::ACTION, subject.action.name());
+        self.text(names::ACTION, action);
         self.text(names::RESOURCE, &subject.resource);
         self.text(names::VERDICT, verdict);
         self.text(names::CAUSE, cause);
@@ -170,7 +181,7 @@ impl Attributes {
             }
         }
         self.optional(names::RULE, rules.first().map(|rule| rule.id.as_str()));
-        self.text(names::CATEGORY, subject.action.category());
+        self.text(names::CATEGORY, category);
         let description = rules.first().and_then(|rule| rule.description.as_deref());
         self.optional(names::DESCRIPTION, description.map(clip).as_deref());
         self.details(subject);
@@ -183,13 +194,13 @@ impl Attributes {
             Details::Command { subcommand, .. } => {
                 self.optional(names::SUBCOMMAND, subcommand.as_deref())
             }
-            Details::Network { .. } | Details::None => {}
+            Details::Network { .. } | Details::Mcp { .. } | Details::None => {}
         }
     }
 
     fn details(&mut self, Subject { resource, details, .. }: &Subject) {
         match details {
-            Details::None => {}
+            Details::None | Details::Mcp { .. } => {}
             Details::File { .. } => self.text(names::FILE_PATH, resource),
             Details::Network { host, port, method, .. } => {
                 self.text(names::SERVER_ADDRESS, host);

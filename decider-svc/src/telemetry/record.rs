@@ -1,6 +1,6 @@
 //! What the log says of a decision, and what it leaves out.
 
-use crate::action::Action;
+use crate::action::{Action, Tool};
 use crate::ruling::Ruling;
 
 const MAX_VALUE_BYTES: usize = 4096;
@@ -17,6 +17,7 @@ pub enum Record {
         operation: &'static str,
         subject: String,
         refusal: Option<String>,
+        detail: Option<String>,
     },
     /// A whole line, from the agent.
     Relayed(Vec<u8>),
@@ -60,14 +61,60 @@ impl Parent {
 #[derive(Clone)]
 pub enum Details {
     None,
-    File { operation: &'static str },
-    Network { id: String, host: String, port: u32, method: Option<String> },
-    Command { args: Vec<String>, subcommand: Option<String>, cwd: String },
+    File {
+        operation: &'static str,
+    },
+    Network {
+        id: String,
+        host: String,
+        port: u32,
+        method: Option<String>,
+    },
+    Command {
+        args: Vec<String>,
+        subcommand: Option<String>,
+        cwd: String,
+    },
+    /// `tool` is set if a rule of its action decided.
+    Mcp {
+        request_id: Option<String>,
+        tool: Option<Tool>,
+    },
+}
+
+impl Subject {
+    pub fn attribute_to(&mut self, decisive: &Tool) {
+        if let Details::Mcp { tool, .. } = &mut self.details {
+            *tool = Some(Tool::new(&decisive.namespace, &clip(&decisive.name)));
+        }
+    }
+
+    /// As logged: the action's name and its category.
+    pub(super) fn names(&self) -> (&str, &str) {
+        match &self.details {
+            Details::Mcp { tool: Some(tool), .. } => (&tool.name, &tool.namespace),
+            _ => (self.action.name(), self.action.category()),
+        }
+    }
 }
 
 impl Record {
     pub fn control(operation: &'static str, subject: &str, refusal: Option<&str>) -> Self {
-        Self::Control { operation, subject: clip(subject), refusal: refusal.map(clip) }
+        Self::Control {
+            operation,
+            subject: clip(subject),
+            refusal: refusal.map(clip),
+            detail: None,
+        }
+    }
+
+    pub fn detailed(operation: &'static str, subject: &str, detail: &str) -> Self {
+        Self::Control {
+            operation,
+            subject: clip(subject),
+            refusal: None,
+            detail: Some(clip(detail)),
+        }
     }
 
     pub(super) fn is_fault(&self) -> bool {

@@ -123,7 +123,7 @@ fn verdicts_and_rules_equal_the_stock_engines() {
         for step in 0..100 {
             match step {
                 40 => rig = rig.restart(&policy),
-                55 => rig.reload(&format!("// moved down\n{policy}")),
+                55 => drop(rig.reload(&format!("// moved down\n{policy}"))),
                 70 => rig = rig.crash(&policy),
                 _ => {}
             }

@@ -5,11 +5,13 @@ use std::sync::{Arc, Mutex, mpsc};
 use bulkhead_bus::proto::ask::Input;
 use bulkhead_bus::proto::*;
 use serde_json::Value as Json;
+use tempfile::TempDir;
 
 use crate::decider::Decider;
 use crate::history::{Clock, History, Store};
 use crate::policy::Policy;
 use crate::telemetry::Log;
+use crate::tools::Tools;
 use crate::vocabulary::Vocabulary;
 
 pub const HOME: &str = "/home/user";
@@ -94,6 +96,8 @@ pub struct Rig {
     pub decider: Arc<Decider>,
     pub disk: Arc<Disk>,
     pub clock: TestClock,
+    /// Holds the lists of tools.
+    pub folder: Arc<TempDir>,
     pub log: Arc<Log>,
     pub log_full: Arc<AtomicBool>,
     log_lines: Arc<Mutex<Vec<u8>>>,
@@ -101,22 +105,27 @@ pub struct Rig {
 
 impl Rig {
     pub fn new(policy: &str) -> Self {
-        Self::start(policy, Arc::default(), TestClock::default())
+        Self::start(
+            policy,
+            Arc::default(),
+            TestClock::default(),
+            tempfile::tempdir().unwrap().into(),
+        )
     }
 
     pub fn restart(self, policy: &str) -> Self {
         self.decider.stop().unwrap();
-        Self::start(policy, Arc::clone(&self.disk), self.clock.clone())
+        Self::start(policy, Arc::clone(&self.disk), self.clock.clone(), Arc::clone(&self.folder))
     }
 
     /// Starts again from what had been synced, as after a power cut.
     pub fn crash(self, policy: &str) -> Self {
         let image = self.disk.synced.lock().unwrap().clone();
         let disk = Disk { written: image.clone().into(), synced: image.into(), ..Disk::default() };
-        Self::start(policy, Arc::new(disk), self.clock.clone())
+        Self::start(policy, Arc::new(disk), self.clock.clone(), Arc::clone(&self.folder))
     }
 
-    fn start(policy: &str, disk: Arc<Disk>, clock: TestClock) -> Self {
+    fn start(policy: &str, disk: Arc<Disk>, clock: TestClock, folder: Arc<TempDir>) -> Self {
         let vocabulary = vocabulary();
         let (policy, _) =
             Policy::load("p.dw", policy, &vocabulary).unwrap_or_else(|text| panic!("{text}"));
@@ -130,12 +139,14 @@ impl Rig {
         });
         let log = Arc::new(log.unwrap());
         let roles = [Role::Shell, Role::Files, Role::Egress, Role::Python, Role::Mcp];
-        let decider = Decider::new(policy, vocabulary, history, Arc::clone(&log), roles);
-        Self { decider: decider.into(), disk, clock, log, log_full, log_lines }
+        let tools = Tools::new(folder.path().into());
+        let decider = Decider::new(policy, vocabulary, history, tools, Arc::clone(&log), roles);
+        Self { decider: decider.into(), disk, clock, folder, log, log_full, log_lines }
     }
 
-    pub fn reload(&self, policy: &str) {
-        self.decider.install(Policy::load("p.dw", policy, &vocabulary()).unwrap().0).unwrap();
+    /// Returns the warnings about tools.
+    pub fn reload(&self, policy: &str) -> Vec<String> {
+        self.decider.install(Policy::load("p.dw", policy, &vocabulary()).unwrap().0).unwrap()
     }
 
     /// Does not wait for the reply.
@@ -203,7 +214,8 @@ pub fn vocabulary() -> Vocabulary {
         name: "sensitive".into(),
         patterns: vec![format!("{HOME}/customers/**")],
     };
-    Vocabulary::new(HOME, &[label], &["amount".into()]).unwrap()
+    let servers = ["docs", "bank", "issue-tracker"].map(String::from);
+    Vocabulary::new(HOME, &[label], &["amount".into()]).unwrap().with_servers(&servers).unwrap()
 }
 
 pub fn verdicts(reply: &mpsc::Receiver<reply::Body>) -> Vec<Verdict> {
@@ -219,6 +231,7 @@ fn role_for(ask: &Ask) -> Role {
         Input::Connect(_) | Input::Http(_) => Role::Egress,
         Input::Command(_) => Role::Shell,
         Input::Mcp(_) => Role::Mcp,
+        Input::Python(_) => Role::Python,
     }
 }
 

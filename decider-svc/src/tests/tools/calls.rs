@@ -1,0 +1,176 @@
+use super::*;
+
+const ONE: &str = r#"{"amount": 1}"#;
+const BUDGET: &str = r#"when temporal {
+    sum_within(a, 1h, bank::Action::"pay"::allowed{ input.amount: a }) + context.input.amount > 100
+}"#;
+
+fn unscoped(tail: &str) -> String {
+    format!("@id(\"a\") forbid (principal, action, resource) {tail};\n")
+}
+
+#[test]
+fn a_call_has_one_verdict_and_one_record_without_its_arguments() {
+    let odd = "a\"\n}";
+    let rules = [
+        forbid_pay("cap", &when("input.amount > 100")),
+        format!("@id(\"odd\") permit (principal, action == bank::Action::{odd:?}, resource);"),
+        rule("forbid", "shut", "mcp:call", &when(r#"input.server == "docs""#)),
+    ];
+    let rig = Rig::new(&permit_all_but(&rules));
+    rig.list("bank", &[("pay", payment()), (odd, json!({}))]);
+    assert_eq!(rig.ask(pay(r#"{"amount": 1, "to": "hunter2"}"#)).tool_action, None);
+    let refused = rig.ask(pay(r#"{"amount": 101, "to": "hunter2"}"#));
+    assert_eq!(refused.denial, "policy denied this operation on 'bank/pay' [policy: cap].");
+    assert_eq!(refused.tool_action.unwrap(), r#"bank::Action::"pay""#);
+    assert!(!rig.permits(pay(r#"{"amount": "hunter2"}"#)));
+    assert!(rig.permits(call("bank", odd, "{}")));
+    assert_eq!(rig.ask(call("docs", "pay", "{}")).tool_action, None);
+    let logged: Vec<_> =
+        rig.logged().into_iter().map(|one| one.action + " " + &*one.rule).collect();
+    let expected = [
+        "mcp:call all",
+        "pay cap",
+        "mcp:call enforcement:mcp-refinement",
+        "a\"\n} odd",
+        "mcp:call shut",
+    ];
+    assert_eq!(logged, expected);
+    let text = Json::from(rig.log_lines()).to_string();
+    assert!(text.contains(r#"{"key":"jsonrpc.request.id","value":{"stringValue":"7"}}"#));
+    assert!(text.contains(r#"category","value":{"stringValue":"bank"}}"#));
+    assert!(!text.contains("hunter2"));
+}
+
+#[test]
+fn a_permit_on_a_tool_does_not_stand_in_for_one_on_the_call() {
+    let rig = Rig::new(r#"permit (principal, action == bank::Action::"pay", resource);"#);
+    assert_eq!(rig.list("bank", &[("pay", payment())]).hidden, ["pay"]);
+    rig.expect(&[(ONE, "[default-deny]")]);
+}
+
+#[test]
+fn a_sum_is_exact_under_parallel_calls_and_outlives_a_crash_and_a_reload() {
+    let rules = forbid_pay("budget", BUDGET);
+    let rig = bank(&rules, payment());
+    let permitted: usize = std::thread::scope(|scope| {
+        let racer = || (0..10).filter(|_| rig.permits(pay(r#"{"amount": 6.5}"#))).count();
+        let racers: Vec<_> = (0..8).map(|_| scope.spawn(racer)).collect();
+        racers.into_iter().map(|racer| racer.join().unwrap()).sum()
+    });
+    assert_eq!(permitted, 14);
+    let rig = rig.crash(&format!("{CALLS}{rules}"));
+    assert!(rig.ask(pay(ONE)).uncatalogued);
+    rig.list("bank", &[("pay", payment())]);
+    rig.expect(&[(r#"{"amount": 3}"#, "budget"), (ONE, "")]);
+    rig.reload(&format!("{rules}{CALLS}"));
+    rig.expect(&[(ONE, ""), (ONE, "budget")]);
+    rig.clock.pass(3601);
+    rig.expect(&[(ONE, "")]);
+}
+
+#[test]
+fn a_refused_call_spends_no_budget_and_an_unscoped_one_counts_a_call_once() {
+    let count = r#"count_within(1h, Box::Action::"mcp:call"::allowed{}) >= 2"#;
+    let rules = unscoped(&format!("when temporal {{ {count} }}")) + &*forbid_pay("budget", BUDGET);
+    bank(&rules, payment()).expect(&[
+        (r#"{"amount": 500}"#, "budget"),
+        (r#"{"amount": "x"}"#, "mcp-refinement"),
+        (ONE, ""),
+        (ONE, ""),
+        (ONE, "[policy: a]"),
+    ]);
+}
+
+#[test]
+fn each_event_of_a_tool_is_its_own_and_other_rules_see_it() {
+    for (kind, amount) in [("request", 500), ("denied", 500), ("allowed", 1), ("response", 1)] {
+        let seen =
+            |action: &str| format!("when temporal {{ formerly within 1h {action}::{kind}{{}} }}");
+        let policy = permit_all_but(&[
+            rule("forbid", "tool", "http:request", &seen(r#"bank::Action::"fs:read""#)),
+            rule("forbid", "file", "shell:spawn", &seen(r#"Box::Action::"fs:read""#)),
+            rule("forbid", "call", "fs:write", &seen(r#"Box::Action::"mcp:call""#)),
+            format!(
+                r#"forbid (principal, action == bank::Action::"fs:read", resource) {};"#,
+                when("input.amount > 100")
+            ),
+        ]);
+        let rig = Rig::new(&policy);
+        rig.list("bank", &[("fs:read", payment())]);
+        assert!(rig.permits(write("/a")));
+        let arguments = format!(r#"{{"amount": {amount}}}"#);
+        assert!(
+            rig.perform(call("docs", "fs:read", &arguments), ended(Ending::Completed)).permits()
+        );
+        assert!(rig.permits(post("a.test", "/", 0)), "{kind}");
+        rig.perform(call("bank", "fs:read", &arguments), ended(Ending::Completed));
+        let rig = rig.crash(&policy);
+        assert!(!rig.permits(post("a.test", "/", 0)), "{kind}");
+        assert!(rig.permits(spawn(&["git"])) && rig.permits(read("/a")), "{kind}");
+        assert!(!rig.permits(write("/a")), "{kind}");
+    }
+}
+
+#[test]
+fn a_tools_rule_sees_other_events_and_an_open_call_gets_its_response_after_a_crash() {
+    let tail = |event: &str| format!("when temporal {{ formerly within 1h {event}{{}} }}");
+    let policy = permit_all_but(&[
+        forbid_pay("after_write", &tail(r#"Box::Action::"fs:write"::allowed"#)),
+        rule("forbid", "after_pay", "fs:read", &tail(r#"bank::Action::"pay"::response"#)),
+    ]);
+    let rig = Rig::new(&policy);
+    rig.list("bank", &[("pay", payment())]);
+    assert!(rig.ask(pay(ONE)).awaits_outcome);
+    assert!(rig.permits(read("/a")) && rig.permits(write("/a")));
+    rig.expect(&[(ONE, "after_write")]);
+    assert!(!rig.crash(&policy).permits(read("/a")));
+}
+
+#[test]
+fn an_ordinary_unscoped_rule_does_not_break_calls() {
+    let listed = r#"action in [Box::Action::"fs:read", Box::Action::"mcp:call"]"#;
+    let previous = r#"previous within 1h Box::Action::"mcp:call"::request{}"#;
+    for tail in [
+        when(r#"input.caller == "python""#),
+        format!("unless {{ {listed} }}"),
+        format!("unless {{ {listed} || context.input has path }}"),
+        format!("when temporal {{ {previous} }}"),
+        when(r#"input has operation && input.operation == Box::FsReadOperation::"exec""#),
+        when(r#"input has path && input.path like "*/.env" && action == Box::Action::"fs:read""#),
+    ] {
+        for own in [String::new(), forbid_pay("cap", &when("input.amount > 100"))] {
+            let arguments = r#"{"amount": 1, "caller": "python", "operation": "add", "path": []}"#;
+            bank(&(unscoped(&tail) + &*own), payment()).expect(&[(arguments, "")]);
+        }
+    }
+}
+
+#[test]
+fn an_unscoped_forbid_reads_the_arguments_of_every_tool() {
+    let rule = unscoped(&when(r#"input has path && input.path like "*/.env""#));
+    let cases = [
+        (r#"{"amount": 1, "path": "/a"}"#, ""),
+        (r#"{"amount": 1, "path": "/.env"}"#, "[policy: a]"),
+        (r#"{"amount": 1, "path": ["/.env"]}"#, "mcp-refinement"),
+        (r#"{"amount": 1, "PATH": "/.env"}"#, "mcp-refinement"),
+    ];
+    Rig::new(&format!("{CALLS}{rule}")).expect(&cases);
+    bank(&(forbid_pay("cap", &when("input.amount > 100")) + &*rule), payment()).expect(&cases);
+    let rig = bank(&rule, payment());
+    rig.expect(&cases);
+    rig.expect(&[(r#"{"amount": "not read"}"#, "")]);
+    bank(&rule, object(json!({ "Path": { "type": "string" } }), &[]))
+        .expect(&[(r#"{"Path": "/.env"}"#, "")]);
+}
+
+#[test]
+fn an_unscoped_list_of_tools_stops_the_others() {
+    let rule = unscoped(
+        r#"unless { action in [Box::Action::"mcp:call"] || action == bank::Action::"pay" }"#,
+    );
+    let rig = bank(&rule, payment());
+    rig.expect(&[(ONE, "")]);
+    assert_eq!(rig.list("docs", &[("pay", payment())]).hidden, ["pay"]);
+    assert_eq!(rig.ask(call("docs", "pay", ONE)).cause(), Cause::Forbidden);
+}
