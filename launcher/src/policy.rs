@@ -9,6 +9,7 @@ use bulkhead_wire::proto::{ReloadPolicy, Started, decider_setup};
 use bulkhead_wire::{VERSION, text};
 
 use crate::keeper::RELOAD_SOCKET;
+use crate::plan::services::HISTORY_FOLDER;
 use crate::{Result, report, run};
 
 /// Far longer than the largest policy takes to load.
@@ -36,8 +37,18 @@ pub(crate) fn reload(config: &Path) -> Result<ExitCode> {
 }
 
 pub(crate) fn generate_schema(config: &Path, folder: &Path) -> Result<ExitCode> {
-    let [labels, fields] = bulkhead_config::read_names(config, &Operator::from_environment()?)?;
-    let actions = bulkhead_schema::actions(&labels, &fields);
+    let operator = Operator::from_environment()?;
+    let [labels, fields] = bulkhead_config::read_names(config, &operator)?;
+    let history = bulkhead_config::locate_box_dir(config, &operator)?.join(HISTORY_FOLDER);
+    let mut actions = bulkhead_schema::actions(&labels, &fields);
+    for server in bulkhead_config::read_server_names(config, &operator)? {
+        match bulkhead_schema::stored_tools(&history, &server)? {
+            Some(tools) => actions += &tools,
+            None => report::print(&[format!(
+                "bulkhead: warning: MCP server \"{server}\" has never listed its tools; run the box once with a client that asks"
+            )]),
+        }
+    }
     for (name, schema) in
         [("actions.cedarschema", actions.as_str()), ("events.dwschema", bulkhead_schema::EVENTS)]
     {
