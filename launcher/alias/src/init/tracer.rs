@@ -136,6 +136,10 @@ impl Init {
                     other => other?,
                 }
             }
+            // It has been killed meanwhile, which is no news to anyone.
+            Err(error) if matches!(error.raw_os_error(), Some(libc::ESRCH | libc::ENOENT)) => {
+                ptrace::exit_refused(pid)
+            }
             Err(error) => self
                 .refuse(pid, &format!("a program that cannot be inspected may not run: {error}")),
         }
