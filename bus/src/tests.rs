@@ -21,7 +21,7 @@ impl Decider {
     fn replying(reply: reply::Body) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let path = format!("{}/role", folder.path().display());
-        let endpoint = Endpoint::listen(&path).unwrap();
+        let endpoint = Endpoint::listen(&path, crate::Attendant::admit).unwrap();
         std::thread::spawn(move || {
             while let Ok((_, responder)) = endpoint.receive() {
                 responder.send(reply.clone());
@@ -130,7 +130,7 @@ fn an_absent_decider_denies_and_so_does_one_that_dies_before_it_replies() {
     let client = Client::new(&path).unwrap();
     assert_eq!(client.decide(vec![Ask::default()]).unwrap_err().cause, Cause::InternalFault);
 
-    let endpoint = Endpoint::listen(&path).unwrap();
+    let endpoint = Endpoint::listen(&path, crate::Attendant::admit).unwrap();
     let dying = std::thread::spawn(move || drop(endpoint.receive().unwrap()));
     assert_eq!(client.decide(vec![Ask::default()]).unwrap_err().cause, Cause::InternalFault);
     dying.join().unwrap();

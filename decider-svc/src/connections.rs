@@ -13,6 +13,7 @@ use crate::lock;
 use crate::policy::Policy;
 use crate::request::Request;
 use crate::ruling::Ruling;
+use crate::session::instance_of;
 use crate::telemetry::{Record, Subject};
 
 /// Well above the tunnels and requests that the gateway accepts.
@@ -107,8 +108,15 @@ impl Connections {
         lock(&self.open).remove(&number);
     }
 
-    pub fn release_all(&self) {
-        lock(&self.open).clear();
+    pub fn release_those_of(&self, instance: &str) {
+        let is_its = |permit: &Permit| instance_of(&permit.request.id) == instance;
+        lock(&self.open).retain(|_, permits| !permits.iter().any(is_its));
+    }
+
+    /// Replies that rest on history wait until this has been carried out.
+    pub fn order(&self, closing: Vec<Closing>) {
+        self.outstanding.fetch_add(1, SeqCst);
+        self.send(Job::Close(closing));
     }
 
     /// Orders each connection closed that has become forbidden, and returns the records
@@ -131,8 +139,7 @@ impl Connections {
             false
         });
         if !closing.is_empty() {
-            self.outstanding.fetch_add(1, SeqCst);
-            self.send(Job::Close(closing));
+            self.order(closing);
         }
         records
     }

@@ -7,11 +7,11 @@ use bulkhead_bus::proto::{Ask, Floor, Outcome, Recorded, Role, Verdict, Verdicts
 
 use crate::action::{Action, Tool};
 use crate::connections::{Connections, Permit, Values};
-use crate::history::{History, Step, event};
+use crate::history::{History, OpenRequest, Step, event};
 use crate::policy::Policy;
 use crate::request::{Exemption, MAX_ID_BYTES, Request, called_tool, describe};
 use crate::ruling::Ruling;
-use crate::session::{Seen, Session};
+use crate::session::{Seen, Session, instance_of};
 use crate::telemetry::{Log, Record, Subject, clip};
 use crate::tools::{CATALOG_GATE, Gate, Tools};
 use crate::vocabulary::Vocabulary;
@@ -142,19 +142,38 @@ impl Decider {
         result.recv().map_err(|_| "the box has stopped")?.map(|()| warnings)
     }
 
-    /// The gateway is about to be killed. Its open requests get an indeterminate response.
-    pub fn forget_gateway(&self) {
-        self.connections.release_all();
-        let session = self.sessions.get(&Role::Egress);
-        self.abandon(session.and_then(|session| lock(session).as_mut().map(std::mem::take)));
+    pub fn arrive(&self, role: Role, instance: &str) -> Result<(), String> {
+        let mut session = self.sessions.get(&role).map(lock);
+        let session =
+            session.as_mut().and_then(|session| session.as_mut()).ok_or("the box has stopped")?;
+        if session.present.insert(instance.into()) {
+            Ok(())
+        } else {
+            Err("an instance of that name is present".into())
+        }
+    }
+
+    /// A checkpoint has gone, and its connections with it. Its open requests get an indeterminate response.
+    pub fn depart(&self, role: Role, instance: &str) {
+        let mut session = self.sessions.get(&role).map(lock);
+        let Some(session) = session.as_mut().and_then(|session| session.as_mut()) else { return };
+        if role == Role::Egress {
+            self.connections.release_those_of(instance);
+        }
+        self.abandon(session.depart(instance));
         self.history.when_durable(drop);
+    }
+
+    /// Blocks while any decision would.
+    pub fn probe(&self) {
+        self.sessions.values().for_each(|session| drop(lock(session)));
     }
 
     /// Refuses all later requests, gives the open ones an indeterminate response, and returns when
     /// that is on disk.
     pub fn stop(&self) -> Result<(), String> {
         let sessions = self.sessions.values().filter_map(|session| lock(session).take());
-        self.abandon(sessions.collect::<Vec<_>>());
+        self.abandon(sessions.flat_map(Session::into_open).collect());
         self.history.close()
     }
 
@@ -175,8 +194,7 @@ impl Decider {
         self.policy.read().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn abandon(&self, sessions: impl IntoIterator<Item = Session>) {
-        let mut open: Vec<_> = sessions.into_iter().flat_map(Session::into_open).collect();
+    fn abandon(&self, mut open: Vec<OpenRequest>) {
         open.sort_by_key(|open| open.slot());
         let policy = self.policy();
         let mut step = self.history.step(&policy);
@@ -184,7 +202,9 @@ impl Decider {
             let response = event::indeterminate(open.request());
             step.settle(open, Some(response));
         }
-        step.conclude();
+        if let Some(touched) = step.conclude().filter(|touched| !touched.is_empty()) {
+            self.log.push(self.connections.review(&policy, &mut step, Some(&touched)));
+        }
     }
 
     /// Calls `then` once all that has been recorded is on disk, and what it forbids is closed.
@@ -280,6 +300,12 @@ impl Turn<'_> {
         match &ask.floor {
             Some(floor) if floor.gate.is_empty() => Err(malformed("floor")),
             Some(floor) if floor.before_policy => Err(enforced(floor)),
+            // Nobody could be told to close it.
+            _ if ask.connection.is_some()
+                && !self.session.present.contains(instance_of(&ask.id)) =>
+            {
+                Err(Ruling::Fault("its id names no instance that is present".into()))
+            }
             _ if !self.session.can_open() => {
                 Err(Ruling::Fault("too many permitted requests have not ended yet".into()))
             }

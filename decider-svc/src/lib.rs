@@ -5,11 +5,13 @@
 //! cannot be evaluated, stored or logged is denied.
 
 mod action;
+mod attendance;
 mod connections;
 mod decider;
-mod gateway;
+
 mod history;
 mod home;
+mod memory;
 mod policy;
 mod reload;
 mod request;

@@ -6,6 +6,7 @@ use bulkhead_bus::proto::{DeciderSetup, NamedPath, ReloadPolicy, Started};
 use bulkhead_bus::{DEADLINE, Link, LinkError, VERSION, text};
 
 use crate::decider::Decider;
+use crate::memory::Memory;
 use crate::policy::Policy;
 use crate::telemetry::{Log, Record};
 
@@ -13,6 +14,7 @@ pub struct Reloader<'a> {
     pub setup: &'a DeciderSetup,
     pub decider: &'a Decider,
     pub log: &'a Log,
+    pub memory: &'a Memory,
     /// What the box's view and networks were built from.
     pub at_start: &'a Started,
 }
@@ -78,6 +80,9 @@ impl Reloader<'_> {
                 )
             },
         ));
+        self.memory
+            .keep_policy(new)
+            .map_err(|error| format!("the policy cannot be kept: {error}"))?;
         warnings.extend(self.decider.install(policy)?);
         Ok(warnings)
     }

@@ -1,6 +1,6 @@
 //! What the decider remembers of one role: its latest verdicts, and the outcomes that it owes.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 
 use bulkhead_bus::proto::{Ask, Verdict};
@@ -20,6 +20,8 @@ pub struct Session {
     /// A tool call can have two: `mcp:call`, then the tool's own action.
     open: HashMap<String, Vec<OpenRequest>>,
     open_bytes: usize,
+    /// The instances of the role that are present.
+    pub present: HashSet<String>,
 }
 
 pub enum Seen {
@@ -75,7 +77,19 @@ impl Session {
         open
     }
 
+    /// Gives the requests that it has left open.
+    pub fn depart(&mut self, instance: &str) -> Vec<OpenRequest> {
+        self.present.remove(instance);
+        let ids: Vec<_> =
+            self.open.keys().filter(|id| instance_of(id) == instance).cloned().collect();
+        ids.iter().flat_map(|id| self.close(id)).collect()
+    }
+
     pub fn into_open(self) -> impl Iterator<Item = OpenRequest> {
         self.open.into_values().flatten()
     }
+}
+
+pub fn instance_of(id: &str) -> &str {
+    id.split('-').next().unwrap_or_default()
 }

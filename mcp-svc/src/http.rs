@@ -18,10 +18,13 @@ use crate::{Servers, limits, lock};
 
 const FORBIDDEN: u32 = 403;
 
+/// A server and an `Mcp-Session-Id`. All requests without one share a session.
+type Key = (String, Vec<u8>);
+
 pub struct Sessions {
     servers: Servers,
-    /// By server and `Mcp-Session-Id`. All requests without one share an entry.
-    known: Mutex<HashMap<(String, Vec<u8>), Arc<Session>>>,
+
+    known: Mutex<HashMap<Key, Arc<Session>>>,
     exchanges: AtomicU64,
 }
 

@@ -20,8 +20,12 @@ fn busy(site: &Site) -> (Running, Vec<i32>) {
     (running, started)
 }
 
-fn assert_nothing_is_left(site: &Site, started: &[i32]) {
+pub fn assert_all_gone(started: &[i32]) {
     eventually("every process is gone", || !started.iter().copied().any(is_alive));
+}
+
+fn assert_nothing_is_left(site: &Site, started: &[i32]) {
+    assert_all_gone(started);
     let mounts = std::fs::read_to_string("/proc/self/mountinfo").unwrap();
     assert!(!mounts.contains(site.home.to_str().unwrap().rsplit(' ').next().unwrap()));
     assert_eq!(
@@ -32,36 +36,16 @@ fn assert_nothing_is_left(site: &Site, started: &[i32]) {
 }
 
 #[test]
-fn the_death_of_any_service_stops_the_box_and_says_so() {
-    for name in ["files", "decider", "shell", "egress"] {
-        let site = Site::new();
-        let (running, started) = busy(&site);
-        signal(processes::service(running.pid(), name), Signal::KILL);
-        running
-            .wait()
-            .exits(125)
-            .says(&format!("bulkhead: error: the {name} service was killed by signal 9"));
-        assert_nothing_is_left(&site, &started);
-    }
-}
-
-#[test]
-fn a_call_that_files_had_taken_ends_when_it_is_killed() {
+fn a_crash_loop_stops_the_box_and_says_why() {
     let site = Site::new();
-    let (mut running, started) = busy(&site);
-    // With the decider stopped, the files service holds each call that it has read.
-    let decider = processes::service(running.pid(), "decider");
-    signal(decider, Signal::STOP);
-    running.send("echo asking; read -r <README.md\n");
-    running.expect("asking");
-    let agent = processes::find(running.pid(), &["/usr/bin/bash", "-c"]).unwrap();
-    eventually("a call is waiting", || {
-        processes::status(agent, "State").unwrap().starts_with(['S', 'D'])
+    let (running, started) = busy(&site);
+    let keeper = processes::keeper(running.pid());
+    eventually("the box stops", || {
+        let service = processes::find(running.pid(), &["bulkhead-files"]);
+        service.inspect(|pid| processes::signal_if_alive(*pid, Signal::KILL));
+        !is_alive(keeper)
     });
-    signal(processes::service(running.pid(), "files"), Signal::KILL);
-    eventually("the caller is gone", || !is_alive(agent));
-    signal(decider, Signal::CONT);
-    running.wait().exits(125);
+    running.wait().exits(125).says("bulkhead: error: the files service has failed 20 times in a row, and last it was killed by signal 9");
     assert_nothing_is_left(&site, &started);
 }
 
@@ -97,9 +81,14 @@ fn a_malformed_or_oversized_message_ends_only_its_connection() {
         "bus/files/bus.sock",
         "bus/shell/bus.sock",
         "bus/egress/bus.sock",
+        "bus/egress/presence.sock",
+        "notices.sock",
+        "python.sock",
+        "mcp-stdio.sock",
+        "mcp-http.sock",
     ];
     for socket in sockets {
-        for message in if socket.starts_with("bus") { &for_the_bus } else { &for_a_link } {
+        for message in if socket.ends_with("bus.sock") { &for_the_bus } else { &for_a_link } {
             let mut stream = UnixStream::connect(stage.join(socket)).unwrap();
             stream.set_read_timeout(Some(PATIENCE)).unwrap();
             stream.write_all(message).unwrap();

@@ -145,14 +145,16 @@ fn no_effect_is_missing_from_history_after_the_decider_is_killed() {
     for round in 0..kills {
         site.outside(&format!("mkdir -p {round}/{{a,b,c}}")).ok();
         let load = format!(
-            "for d in a b c; do (n=0; while : >{round}/$d/$((n++)); do :; done) & done; echo go; wait; sleep 600"
+            "for d in a b c; do (n=0; while : >{round}/$d/$((n++)); do [ -e /tmp/stop ] && break; done) & done; echo go; read -r; : >/tmp/stop; wait"
         );
         let mut running = Running::start(&mut site.command("run", &["--", &load]));
         running.expect("go");
         let decider = processes::service(running.pid(), "decider");
         std::thread::sleep(std::time::Duration::from_micros(random.u64(..80_000)));
         processes::signal(decider, Signal::KILL);
-        running.wait().exits(125);
+        // The next decider records more, in the same history.
+        eventually("it is back", || site.restarts("decider") == Some(1));
+        running.finish().ok();
         let check = format!(
             "shopt -s nullglob; n=0; for f in {round}/*/*; do : <$f || exit; ((++n)); done; echo $n"
         );

@@ -17,6 +17,7 @@ mod history;
 mod network;
 mod python;
 mod recipes;
+mod restarts;
 mod services;
 mod start;
 mod telemetry;

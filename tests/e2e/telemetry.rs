@@ -317,6 +317,7 @@ fn a_decision_reaches_the_file_with_no_further_activity_and_outlasts_a_crash() {
     running.ask("cat .env");
     eventually("the denial is in the file", || site.read(LOG).contains("no_env"));
     processes::signal(processes::service(running.pid(), "decider"), Signal::KILL);
+    processes::signal(processes::keeper(running.pid()), Signal::KILL);
     running.wait().exits(125);
     site.shell("true").ok();
     site.assert_logged(&["deny agent fs:read ~/project/.env no_env"]);

@@ -6,8 +6,8 @@ use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use bulkhead_bus::Link;
 use bulkhead_bus::proto::Telemetry;
+use bulkhead_bus::{Link, LinkError};
 
 use crate::lock;
 
@@ -33,6 +33,23 @@ struct Shared {
     queued_bytes: AtomicUsize,
 }
 
+impl Shared {
+    /// A line that finds the gateway gone waits for the next one.
+    fn send(&self, line: &Telemetry) {
+        loop {
+            let link = self.connected.wait_while(lock(&self.link), |link| link.is_none());
+            let Some(link) = link.ok().and_then(|link| link.clone()) else { return };
+            match link.send(line) {
+                Ok(()) => return,
+                Err(LinkError::Closed) => {
+                    drop(lock(&self.link).take_if(|kept| Arc::ptr_eq(kept, &link)))
+                }
+                Err(error) => return tracing::warn!(%error, "a line of the log was not exported"),
+            }
+        }
+    }
+}
+
 impl Export {
     pub fn start() -> std::io::Result<Self> {
         let (queue, items) = mpsc::channel();
@@ -42,11 +59,7 @@ impl Export {
             for item in items {
                 let Item::Line(line) = item else { continue };
                 sending.queued_bytes.fetch_sub(line.len(), Relaxed);
-                let link = sending.connected.wait_while(lock(&sending.link), |link| link.is_none());
-                let link = link.ok().and_then(|link| link.clone());
-                if let Some(Err(error)) = link.map(|link| link.send(&Telemetry { line })) {
-                    tracing::warn!(%error, "a line of the log was not exported");
-                }
+                sending.send(&Telemetry { line });
             }
         })?;
         Ok(Self { queue, shared })
@@ -54,7 +67,7 @@ impl Export {
 
     pub fn send_to(&self, link: Arc<Link>) {
         *lock(&self.shared.link) = Some(link);
-        self.shared.connected.notify_one();
+        self.shared.connected.notify_all();
     }
 
     pub fn offer(&self, lines: &[u8]) {
@@ -77,7 +90,15 @@ impl Export {
 
     pub fn drain(&self) {
         let (marker, reached) = mpsc::channel();
-        if lock(&self.shared.link).is_some() && self.queue.send(Item::Marker(marker)).is_ok() {
+        // A gateway that is there connects within this time.
+        const DIAL_TIME: Duration = Duration::from_millis(100);
+        let waited =
+            self.shared
+                .connected
+                .wait_timeout_while(lock(&self.shared.link), DIAL_TIME, |link| link.is_none());
+        if waited.is_ok_and(|(link, _)| link.is_some())
+            && self.queue.send(Item::Marker(marker)).is_ok()
+        {
             let _ = reached.recv_timeout(DRAIN_TIME);
         }
     }

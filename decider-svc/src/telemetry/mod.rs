@@ -52,17 +52,18 @@ struct Queue {
 }
 
 impl Log {
-    /// Writes `box_started` before it returns, so a box whose log is unwritable does not start.
+    /// Writes the control record `first` before it returns, so a box whose log is unwritable does not start.
     pub fn open(
         folder: &Path,
         box_id: &str,
         run_id: &str,
+        first: &'static str,
         export: Option<Export>,
     ) -> Result<Self, String> {
         let started = Writer::open(folder, Rotation::default()).and_then(|mut writer| {
             // The start does not wait for the disk: the next batch follows at once.
             let mut is_first = true;
-            Self::start(box_id, run_id, move |lines: &[u8]| {
+            Self::start(box_id, run_id, first, move |lines: &[u8]| {
                 writer.append(lines)?;
                 export.iter().for_each(|export| export.offer(lines));
                 // The lines are in the file, and must not be written again.
@@ -83,12 +84,11 @@ impl Log {
     pub fn start(
         box_id: &str,
         run_id: &str,
+        first: &'static str,
         mut append: impl FnMut(&[u8]) -> io::Result<()> + Send + 'static,
     ) -> io::Result<Self> {
         let mut encoder = Encoder::new(box_id, run_id)?;
-        append(
-            encoder.encode(&[(SystemTime::now(), Record::control("box_started", box_id, None))]),
-        )?;
+        append(encoder.encode(&[(SystemTime::now(), Record::control(first, box_id, None))]))?;
         let shared = Arc::new(Shared::default());
         let writing = Arc::clone(&shared);
         let writer = std::thread::Builder::new().name("log".into()).spawn(move || {

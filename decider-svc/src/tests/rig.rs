@@ -133,14 +133,16 @@ impl Rig {
         let history = History::open(store, &policy, Box::new(clock.clone())).unwrap();
         let (log_full, log_lines) = <(Arc<AtomicBool>, Arc<Mutex<Vec<u8>>>)>::default();
         let (full, written) = (Arc::clone(&log_full), Arc::clone(&log_lines));
-        let log = Log::start("box-1", "run-1", move |lines| match full.load(SeqCst) {
-            true => Err(io::ErrorKind::StorageFull.into()),
-            false => io::Write::write_all(&mut *written.lock().unwrap(), lines),
-        });
+        let log =
+            Log::start("box-1", "run-1", "box_started", move |lines| match full.load(SeqCst) {
+                true => Err(io::ErrorKind::StorageFull.into()),
+                false => io::Write::write_all(&mut *written.lock().unwrap(), lines),
+            });
         let log = Arc::new(log.unwrap());
         let roles = [Role::Shell, Role::Files, Role::Egress, Role::Python, Role::Mcp];
         let tools = Tools::new(folder.path().into());
         let decider = Decider::new(policy, vocabulary, history, tools, Arc::clone(&log), roles);
+        decider.arrive(Role::Egress, "ask").unwrap();
         Self { decider: decider.into(), disk, clock, folder, log, log_full, log_lines }
     }
 

@@ -30,8 +30,12 @@ fn run(folder: &Path, policy: &str, launcher: impl FnOnce(Link, Client)) -> Resu
     };
     let setup = Setup { service: Some(setup::Service::Decider(setup)), ..Setup::default() };
     let (near, far) = Link::pair().unwrap();
-    let mut descriptors = vec![UnixListener::bind(sockets.path().join("reload")).unwrap().into()];
-    descriptors.extend([(); 3].map(|()| UnixStream::pair().unwrap().0.into()));
+    let reloads = UnixListener::bind(sockets.path().join("reload")).unwrap();
+    let descriptors = vec![
+        UnixStream::pair().unwrap().0.into(),
+        reloads.into(),
+        tempfile::tempfile().unwrap().into(),
+    ];
     let launch = Launch { setup, descriptors, control: Arc::new(far) };
     let service = std::thread::spawn(move || crate::service::run(launch));
     launcher(near, client);

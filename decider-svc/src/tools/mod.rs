@@ -8,13 +8,15 @@ pub mod view;
 use std::collections::{BTreeMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use bulkhead_bus::proto::{Ask, Catalog, CatalogTaken, McpInput};
+use bulkhead_bus::proto::{Ask, Catalog, CatalogTaken, McpInput, catalog};
 use bulkhead_bus::text::printable;
 use bulkhead_schema::{Definitions, Record as Arguments};
 use dogwood_language::Value;
 
 use crate::action::{Action, Tool};
+use crate::memory::Memory;
 use crate::policy::{Fit, Policy};
 use crate::request::{Exemption, Request};
 use crate::ruling::Ruling;
@@ -41,6 +43,8 @@ pub struct Tools {
     hasher: RandomState,
     /// The digests of what has been reported in this run.
     reported: HashSet<u64>,
+    /// Gets each definition that is new in this run.
+    pub memory: Option<Arc<Memory>>,
 }
 
 struct Server {
@@ -64,6 +68,7 @@ impl Tools {
             fit: Fit::default(),
             hasher: RandomState::new(),
             reported: HashSet::new(),
+            memory: None,
         }
     }
 
@@ -82,6 +87,7 @@ impl Tools {
         self.check_room(namespace, &page).inspect_err(|refusal| {
             log.push(vec![Record::control("schema_installed", &name, Some(refusal))]);
         })?;
+        self.remember(&name, namespace, &page)?;
         let tool = |name: &str| Tool::new(namespace, name);
         let is_hidden = |listed: &&String| policy.always_refuses(&name, &tool(listed));
         let hidden = page.keys().filter(is_hidden).cloned().collect();
@@ -169,6 +175,25 @@ impl Tools {
 
     fn definition(&self, tool: &Tool) -> Option<&str> {
         Some(self.servers.get(&tool.namespace)?.listed.get(&tool.name)?)
+    }
+
+    fn remember(&self, server: &str, namespace: &str, page: &Definitions) -> Result<(), String> {
+        let known = self.servers.get(namespace).map(|server| &server.listed);
+        let news = page.iter().filter(|(name, definition)| {
+            known.and_then(|known| known.get(*name)) != Some(definition)
+        });
+        let tools: Vec<_> = news
+            .map(|(name, definition)| catalog::Tool {
+                name: name.clone(),
+                definition: definition.clone(),
+            })
+            .collect();
+        let Some(memory) = self.memory.as_ref().filter(|_| !tools.is_empty()) else {
+            return Ok(());
+        };
+        memory
+            .keep_catalog(Catalog { server: server.into(), tools })
+            .map_err(|error| format!("a catalog cannot be kept: {error}"))
     }
 
     fn check_room(&self, namespace: &str, page: &Definitions) -> Result<(), String> {

@@ -2,7 +2,6 @@
 
 use std::sync::{Arc, Barrier};
 
-use bulkhead_bus::Client;
 use bulkhead_bus::proto::Ending;
 
 use super::rig::*;
@@ -137,8 +136,9 @@ fn a_server_that_fails_verification_gets_no_request() {
 #[tokio::test]
 async fn without_a_decider_no_address_is_admitted() {
     let folder = tempfile::tempdir().unwrap();
-    let absent = Client::new(&format!("{}/egress", folder.path().display())).unwrap();
-    let client = Connections::start(unused_link().into(), 1).unwrap().admit("agent".into());
+    let connections =
+        Connections::start(&format!("{}/egress", folder.path().display()), 1).unwrap();
+    let (absent, client) = (connections.bus.clone(), connections.admit("agent".into()));
     let decider = Decider {
         bus: Bus::new(absent).into(),
         ticket: client.ticket().unwrap(),

@@ -141,17 +141,22 @@ impl Rig {
         adjust(&mut egress);
 
         let endpoint = format!("{}/egress", folder.path().display());
-        let outcomes = start_decider(Endpoint::listen(&endpoint).unwrap(), &seen);
+        let outcomes = start_decider(
+            Endpoint::listen(&endpoint, bulkhead_bus::Attendant::admit).unwrap(),
+            &seen,
+        );
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let port = listener.local_addr().unwrap().port();
         let (control, service_end) = Link::pair().unwrap();
         let service = Some(setup::Service::Egress(egress));
         let launch = Launch {
-            setup: Setup { endpoint, service, ..Setup::default() },
+            setup: Setup {
+                endpoint,
+                notices: start_shell(folder.path(), &seen),
+                service,
+                ..Setup::default()
+            },
             descriptors: vec![
-                start_shell(&seen).into(),
-                unused_link(),
-                unused_link(),
                 unused_link(),
                 listener.into(),
                 TcpListener::bind("127.0.0.1:0").unwrap().into(),
@@ -302,15 +307,16 @@ fn judge(ask: &Ask, seen: &mut Seen) -> Verdict {
     }
 }
 
-/// Stands in for the shell checkpoint, and returns the gateway's end of the link.
-fn start_shell(seen: &Arc<Mutex<Seen>>) -> std::os::unix::net::UnixStream {
-    let (ours, theirs) = std::os::unix::net::UnixStream::pair().unwrap();
-    let (link, seen) = (Link::from(std::os::fd::OwnedFd::from(ours)), Arc::clone(seen));
+/// Stands in for the shell checkpoint, and returns its socket.
+fn start_shell(folder: &std::path::Path, seen: &Arc<Mutex<Seen>>) -> String {
+    let (socket, seen) = (format!("{}/notices", folder.display()), Arc::clone(seen));
+    let listener = std::os::unix::net::UnixListener::bind(&socket).unwrap();
     thread::spawn(move || {
-        while let Ok(Notice { id, text, .. }) = link.receive() {
+        for link in listener.incoming().flatten().map(Link::from) {
+            let Notice { id, text, .. } = link.receive().unwrap();
             seen.lock().unwrap().notices.push(text);
             let _ = link.send(&Noticed { id });
         }
     });
-    theirs
+    socket
 }

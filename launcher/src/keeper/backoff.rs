@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 /// A life shorter than this counts against a service that was killed from outside, as by a lack of memory.
-const SHORT_IF_KILLED: Duration = Duration::from_millis(500);
+const SHORT_IF_KILLED: Duration = Duration::from_millis(200);
 /// One that crashed or hung has shown a fault of its own, so it takes longer to be forgiven, and counts for more.
 const SHORT_IF_FAULTY: Duration = Duration::from_secs(10);
 const STRIKES_IF_FAULTY: u32 = 4;
@@ -58,7 +58,7 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(9);
         let mut backoff = Backoff::default();
         for _ in 0..500 {
-            (0..random.usize(..4)).for_each(|_| drop(backoff.delay(Duration::ZERO, random.bool())));
+            (0..random.usize(..4)).for_each(|_| _ = backoff.delay(Duration::ZERO, random.bool()));
             assert_eq!(backoff.delay(SHORT_IF_FAULTY, random.bool()), Some(Duration::ZERO));
         }
     }

@@ -51,9 +51,7 @@ pub(super) fn replace_gateway(children: &mut Children<'_>) -> Result<()> {
         Ok(has_talked)
     };
     if on_link(children, |link| link.receive::<ReplaceGateway>().is_ok())? {
-        children
-            .get(Service::Egress)?
-            .kill(Some(Cause::Hung("did not close a forbidden connection in time")));
+        children.get(Service::Egress)?.kill(Some(Cause::Overdue));
         if !children.wait_for_exit(Service::Egress, KILL_TIME) {
             return Err(children
                 .get(Service::Egress)?

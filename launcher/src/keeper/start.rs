@@ -41,7 +41,7 @@ pub(super) fn start<'a>(
         services::decider(brief, &stage),
         setup,
         None,
-        listen(&[RELOAD_SOCKET])?,
+        listen(&[RELOAD_SOCKET])?.into_iter().chain([memory()?]).collect(),
     )?;
     let (setup, sockets) =
         (setup::Service::Python(plan::python_setup()), listen(&[services::PYTHON_SOCKET])?);
@@ -115,9 +115,14 @@ pub(super) fn start<'a>(
     brief.config.check_links_under(&plan.governed)?;
     furnish::box_dir(brief, &plan, &roots)?;
 
-    let (setup, memory) =
-        (setup::Service::Files(plan.files_setup()), memfd_create("files", MemfdFlags::CLOEXEC)?);
-    children.spawn(enclosure, services::files(&plan, &stage), setup, Some(view), vec![memory])?;
+    let setup = setup::Service::Files(plan.files_setup());
+    children.spawn(
+        enclosure,
+        services::files(&plan, &stage),
+        setup,
+        Some(view),
+        vec![memory()?],
+    )?;
     let setup = setup::Service::Shell(plan.shell_setup());
     children.spawn(enclosure, services::shell(brief, &stage), setup, None, shells_sockets)?;
 
@@ -134,4 +139,9 @@ pub(super) fn start<'a>(
 /// Sockets are bound relative to the stage, because a path has room for only 107 bytes.
 fn listen(names: &[&str]) -> std::io::Result<Vec<OwnedFd>> {
     names.iter().map(|name| Ok(UnixListener::bind(name)?.into())).collect()
+}
+
+/// For what a service must leave to its successor.
+fn memory() -> std::io::Result<OwnedFd> {
+    Ok(memfd_create("bulkhead", MemfdFlags::CLOEXEC)?)
 }

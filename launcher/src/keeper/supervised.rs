@@ -61,6 +61,8 @@ pub(super) enum Phase {
 
 pub(super) enum Cause {
     Hung(&'static str),
+    /// The gateway was given no time to show whether it had hung.
+    Overdue,
     /// Its own words, which may have several lines.
     Refused(String),
 }
@@ -147,6 +149,9 @@ impl Supervised {
         let (how, is_own_fault) =
             match (self.cause.take().or_else(said), status.terminating_signal()) {
                 (Some(Cause::Hung(how)), _) => (how.into(), !was_stopped),
+                (Some(Cause::Overdue), _) => {
+                    ("did not close a forbidden connection in time".into(), false)
+                }
                 (Some(Cause::Refused(reason)), _) => {
                     self.cause = Some(Cause::Refused(reason.clone()));
                     (format!("failed: {}", reason.lines().next().unwrap_or_default()), true)

@@ -171,6 +171,32 @@ impl Site {
         running
     }
 
+    /// From `bulkhead status`.
+    pub fn service(&self, name: &str) -> Value {
+        let status: Value =
+            serde_json::from_str(self.bulkhead("status", &["--json"]).ok()).unwrap();
+        status["services"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|service| service["name"] == name)
+            .unwrap()
+            .clone()
+    }
+
+    /// `None` while the service does not serve.
+    pub fn restarts(&self, name: &str) -> Option<u64> {
+        Some(self.service(name)).filter(|service| service["state"] == "serving")?["restarts"]
+            .as_u64()
+    }
+
+    /// Returns once another serves in its place.
+    pub fn restart(&self, name: &str, signal: rustix::process::Signal) {
+        let service = self.service(name);
+        processes::signal(service["pid"].as_i64().unwrap() as i32, signal);
+        eventually("the service is back", || self.restarts(name) > service["restarts"].as_u64());
+    }
+
     /// Each as `<verdict> <caller> <action> <resource> <rule>`.
     pub fn decisions(&self) -> Vec<String> {
         let log = self.bulkhead("log", &["--json"]);

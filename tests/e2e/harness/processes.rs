@@ -56,3 +56,7 @@ pub fn keeper(launcher: i32) -> i32 {
 pub fn signal(pid: i32, signal: Signal) {
     kill_process(Pid::from_raw(pid).unwrap(), signal).unwrap();
 }
+
+pub fn signal_if_alive(pid: i32, signal: Signal) {
+    let _ = kill_process(Pid::from_raw(pid).unwrap(), signal);
+}

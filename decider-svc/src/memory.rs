@@ -1,0 +1,114 @@
+//! What this run has been told that its set-up does not say: a reloaded policy, and the tools that servers have
+//! listed. The launcher keeps the file, so a decider that is restarted goes on where the last one was.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::Mutex;
+
+use bulkhead_bus::proto::{Catalog, catalog, decider_setup};
+use prost::Message;
+
+use crate::lock;
+
+/// A server whose definitions never settle must not fill the host's memory.
+const MAX_BYTES: u64 = 128 << 20;
+
+pub struct Memory {
+    file: File,
+    /// Where the next entry goes, and whether catalogs are still kept.
+    end: Mutex<(u64, bool)>,
+}
+
+#[derive(Default)]
+pub struct Recalled {
+    pub policy: Option<decider_setup::Policy>,
+    pub catalogs: Vec<Catalog>,
+}
+
+#[derive(Message)]
+struct Entry {
+    #[prost(message, optional, tag = "1")]
+    policy: Option<decider_setup::Policy>,
+    #[prost(message, optional, tag = "2")]
+    catalog: Option<Catalog>,
+    /// The catalogs so far are out of date, and no later one is kept.
+    #[prost(bool, tag = "3")]
+    forgets_catalogs: bool,
+}
+
+impl Memory {
+    pub fn open(file: File) -> io::Result<(Self, Recalled)> {
+        let mut bytes = vec![0; file.metadata()?.len() as usize];
+        file.read_exact_at(&mut bytes, 0)?;
+        let (mut rest, mut end) = (bytes.as_slice(), (0, true));
+        let (mut policy, mut servers) = (None, BTreeMap::<_, BTreeMap<_, _>>::new());
+        // The last entry may have been cut short, and was then never acted on.
+        while let Ok(entry) = Entry::decode_length_delimited(&mut rest) {
+            end = ((bytes.len() - rest.len()) as u64, end.1 && !entry.forgets_catalogs);
+            policy = entry.policy.or(policy);
+            if let Some(Catalog { server, tools }) = entry.catalog {
+                servers
+                    .entry(server)
+                    .or_default()
+                    .extend(tools.into_iter().map(|tool| (tool.name, tool.definition)));
+            }
+        }
+        file.set_len(end.0)?;
+        let catalog = |(server, tools): (String, BTreeMap<_, _>)| Catalog {
+            server,
+            tools: tools
+                .into_iter()
+                .map(|(name, definition)| catalog::Tool { name, definition })
+                .collect(),
+        };
+        let catalogs = servers.into_iter().filter(|_| end.1).map(catalog).collect();
+        Ok((Self { file, end: end.into() }, Recalled { policy, catalogs }))
+    }
+
+    /// Must come before the policy is in force.
+    pub fn keep_policy(&self, policy: &decider_setup::Policy) -> io::Result<()> {
+        self.append(Entry { policy: Some(policy.clone()), ..Entry::default() })
+    }
+
+    pub fn keep_catalog(&self, catalog: Catalog) -> io::Result<()> {
+        let end = *lock(&self.end);
+        match end {
+            (_, false) => Ok(()),
+            (MAX_BYTES.., _) => self.append(Entry { forgets_catalogs: true, ..Entry::default() }),
+            _ => self.append(Entry { catalog: Some(catalog), ..Entry::default() }),
+        }
+    }
+
+    fn append(&self, entry: Entry) -> io::Result<()> {
+        let (bytes, mut end) = (entry.encode_length_delimited_to_vec(), lock(&self.end));
+        self.file.write_all_at(&bytes, end.0).inspect_err(|_| drop(self.file.set_len(end.0)))?;
+        *end = (end.0 + bytes.len() as u64, end.1 && !entry.forgets_catalogs);
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_that_is_cut_anywhere_gives_the_last_whole_entry_and_takes_more() {
+        let policy = |text: &str| decider_setup::Policy { text: text.into(), ..Default::default() };
+        for cut in 0..=16 {
+            let file = tempfile::tempfile().unwrap();
+            let open = || Memory::open(file.try_clone().unwrap()).unwrap();
+            let (memory, _) = open();
+            ["ab", "cdef"].iter().for_each(|text| memory.keep_policy(&policy(text)).unwrap());
+            file.set_len(cut).unwrap();
+            let (memory, recalled) = open();
+            assert_eq!(
+                recalled.policy,
+                [(16, "cdef"), (7, "ab")].iter().find(|it| cut >= it.0).map(|it| policy(it.1))
+            );
+            memory.keep_policy(&policy("g")).unwrap();
+            assert_eq!(open().1.policy, Some(policy("g")));
+        }
+    }
+}
