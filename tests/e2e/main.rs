@@ -14,6 +14,7 @@ mod gateway;
 mod grants;
 mod harness;
 mod history;
+mod mcp;
 mod network;
 mod recipes;
 mod services;

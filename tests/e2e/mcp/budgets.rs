@@ -1,0 +1,121 @@
+//! Rules that count calls and sum their arguments are exact, however many calls come at once.
+
+use serde_json::{Value, json};
+
+use super::{Client, Servers, Transport, forbid_call, forbid_tool};
+
+fn sixty_an_hour() -> String {
+    forbid_call(
+        "rate",
+        r#"when { context.input.method == "tools/call" } when temporal {
+            bind(n, count_within(1h, Box::Action::"mcp:call"::allowed{ input.method: "tools/call" }), n >= 60) }"#,
+    )
+}
+
+/// Every client makes `each` calls before any reads a reply. Returns how many `rule` let through.
+fn burst(clients: &mut [Client], each: usize, tool: &str, arguments: &Value, rule: &str) -> usize {
+    for _ in 0..each {
+        for client in &mut *clients {
+            client.send_call(tool, arguments.clone());
+        }
+    }
+    let mut passed = 0;
+    for client in clients {
+        for _ in 0..each {
+            let reply = client.reply();
+            if reply.0.get("result").is_some() {
+                assert_eq!(&reply.json(), arguments);
+                passed += 1;
+            } else {
+                reply.assert_denied_by(rule);
+            }
+        }
+    }
+    passed
+}
+
+#[test]
+fn sixty_calls_an_hour_gives_exactly_sixty_and_outlasts_the_box() {
+    Transport::each(|transport| {
+        let servers = Servers::docs(transport);
+        servers.rules(&[&sixty_an_hour()]);
+        let running = servers.site.start();
+        let mut clients = [(); 3].map(|()| servers.joining("docs")).map(Client::ready);
+        assert_eq!(burst(&mut clients, 30, "echo", &json!({ "text": "tide" }), "rate"), 60);
+        for client in clients {
+            client.finish().ok();
+        }
+        running.finish().ok();
+
+        servers.connect("docs").call("echo", json!({ "text": "late" })).assert_denied_by("rate");
+        assert_eq!(servers.seen("docs", "tools/call").len(), 60);
+    });
+}
+
+#[test]
+fn one_count_covers_both_transports() {
+    let servers = Servers::new(&[("docs", Transport::Stdio, ""), ("wiki", Transport::Sse, "")]);
+    servers.rules(&[&sixty_an_hour()]);
+    let _running = servers.site.start();
+    let mut clients = ["docs", "wiki"].map(|name| servers.joining(name)).map(Client::ready);
+    // Neither could use up the allowance alone.
+    assert_eq!(burst(&mut clients, 50, "echo", &json!({ "text": "tide" }), "rate"), 60);
+    let seen = ["docs", "wiki"].map(|name| servers.seen(name, "tools/call").len());
+    assert_eq!(seen[0] + seen[1], 60);
+}
+
+#[test]
+fn a_sum_of_an_argument_is_never_overspent() {
+    let budget = forbid_tool(
+        "budget",
+        "pay",
+        r#"when temporal { bind(spent, sum_within(a, 24h, docs::Action::"pay"::allowed{ input.amount: a }),
+            spent + context.input.amount > 100) }"#,
+    );
+    Transport::each(|transport| {
+        let servers = Servers::docs(transport);
+        servers.rules(&[&budget]);
+        let mut clients = [servers.connect("docs")];
+        // Each counts as 7.
+        assert_eq!(burst(&mut clients, 25, "pay", &json!({ "amount": 6.5 }), "budget"), 14);
+        let [client] = clients;
+        client.finish().ok();
+
+        let mut client = servers.connect("docs");
+        client.call("pay", json!({ "amount": 3 })).assert_denied_by("budget");
+        client.passes("pay", json!({ "amount": 2 }));
+        client.call("pay", json!({ "amount": 0.01 })).assert_denied_by("budget");
+        let paid = [vec![json!(6.5); 14], vec![json!(2)]].concat();
+        assert_eq!(servers.arguments("pay", "amount"), json!(paid));
+    });
+}
+
+#[test]
+fn a_call_that_its_tools_rule_refuses_uses_none_of_the_allowance() {
+    let servers = Servers::docs(Transport::Stdio);
+    let cap = forbid_tool("cap", "pay", "when { context.input.amount > 100 }");
+    servers.rules(&[&sixty_an_hour(), &cap]);
+    let mut clients = [servers.connect("docs")];
+    assert_eq!(burst(&mut clients, 10, "pay", &json!({ "amount": 101 }), "cap"), 0);
+    assert_eq!(burst(&mut clients, 70, "pay", &json!({ "amount": 1 }), "rate"), 60);
+    assert_eq!(servers.arguments("pay", "amount"), json!(vec![1; 60]));
+}
+
+#[test]
+fn a_rule_can_wait_for_another_tools_response() {
+    let look_first = forbid_tool(
+        "look_first",
+        "wipe",
+        r#"unless temporal { formerly within 1h docs::Action::"find"::response{ input.shelf: "old" } }"#,
+    );
+    Transport::each(|transport| {
+        let servers = Servers::docs(transport);
+        servers.rules(&[&look_first]);
+        let mut client = servers.connect("docs");
+        client.passes("find", json!({ "shelf": "new" }));
+        client.call("wipe", json!({})).assert_denied_by("look_first");
+        assert!(!servers.frames("docs").contains("wipe"));
+        client.passes("find", json!({ "shelf": "old" }));
+        client.passes("wipe", json!({}));
+    });
+}
