@@ -16,6 +16,7 @@ mod harness;
 mod history;
 mod mcp;
 mod network;
+mod python;
 mod recipes;
 mod services;
 mod start;
