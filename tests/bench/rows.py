@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 
+from mcp_calls import CALLS, calls, catalog
+from mcp_server import TOOLS
 from measure import BenchError, Pair, Sample, require
 from site_under_test import Site
 from transfers import Transfer
@@ -147,4 +149,6 @@ ROWS = [
     transfer("chunked", "Chunked upload", "1.1", CHUNKED, "/count"),
     transfer("down2", "Download", "2", DOWN, "/files/big"),
     transfer("up2", "Upload", "2", f"{UP} {SENT}", "/files/empty"),
+    Row("mcp", f"{CALLS:,} MCP calls on stdio", "direct", 10, calls),
+    Row("catalog", f"MCP catalog of {TOOLS:,} tools", "direct", 10, catalog),
 ]

@@ -56,6 +56,7 @@ class Site:
         self.home = home
         self.mebibytes = mebibytes
         self.project = home / "project"
+        self.box_folder = home / "state"
         self.native_project = home / "native"
         self.environment = {"HOME": str(home), "PATH": "/usr/bin:/bin"}
         for folder in (self.project, self.native_project):
@@ -65,7 +66,7 @@ class Site:
 
     def configure(self, agent: Sequence[str], more: str = "") -> None:
         (self.home / "box.toml").write_text(
-            'name = "bench"\npolicy = "policy.dw"\n'
+            'name = "bench"\nbox_dir = "state"\npolicy = "policy.dw"\n'
             f'[agent]\nworkspace = "project"\ncommand = {json.dumps(agent)}\n{more}'
         )
 
