@@ -98,6 +98,8 @@ fn a_server_that_ignores_the_end_of_its_input_ends_with_its_client() {
         pair.servers.site.write("servers/docs/linger", "");
         let pids = pair.leave_a_child();
         if is_killed {
+            pair.docs.send_call("hang", json!({}));
+            eventually("a call is in flight", || pair.servers.frames("docs").contains("hang"));
             let alias = processes::find(pair.running.pid(), &["mcp-docs"]).unwrap();
             processes::signal(alias, Signal::KILL);
         } else {
