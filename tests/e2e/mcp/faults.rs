@@ -32,11 +32,17 @@ impl Pair {
         self.docs.sh("trap '' TERM HUP INT; setsid sleep 600 >/dev/null &");
         let daemon = || processes::find(self.running.pid(), &["sleep", "600"]);
         eventually("the daemon runs", || daemon().is_some());
-        let is_server = |pid: &i32| {
-            let line = fs::read(processes::file(*pid, "cmdline"));
-            line.is_ok_and(|line| line.ends_with(b"mock-server\0docs\0"))
+        [self.process("mock-server docs"), daemon().unwrap()]
+    }
+
+    /// The last process of the box whose command line ends with these words.
+    fn process(&self, words: &str) -> i32 {
+        let end = words.replace(' ', "\0") + "\0";
+        let matches = |pid: &i32| {
+            fs::read(processes::file(*pid, "cmdline"))
+                .is_ok_and(|line| line.ends_with(end.as_bytes()))
         };
-        [descendants(self.running.pid()).into_iter().find(is_server).unwrap(), daemon().unwrap()]
+        descendants(self.running.pid()).into_iter().rfind(matches).unwrap()
     }
 }
 
@@ -100,7 +106,7 @@ fn a_server_that_ignores_the_end_of_its_input_ends_with_its_client() {
         if is_killed {
             pair.docs.send_call("hang", json!({}));
             eventually("a call is in flight", || pair.servers.frames("docs").contains("hang"));
-            let alias = processes::find(pair.running.pid(), &["mcp-docs"]).unwrap();
+            let alias = pair.process("mcp-docs");
             processes::signal(alias, Signal::KILL);
         } else {
             pair.docs.finish();
@@ -162,20 +168,21 @@ fn a_flood_on_standard_error_neither_blocks_nor_fills_the_disk() {
 }
 
 #[test]
-fn a_line_that_is_no_message_does_not_reach_the_client() {
+fn a_line_that_is_no_message_passes_as_it_would_directly_and_fails_no_call() {
     let mut pair = Pair::start(Transport::Stdio, "");
-    for line in ["Server started!", "", "{\"jsonrpc\":", "[1, 2]", "42"] {
-        pair.docs.passes("print", json!({ "line": line }));
+    for line in ["Server started!", "", "{\"jsonrpc\":", "[1,2]", "42"] {
+        let id = pair.docs.send_call("print", json!({ "line": line }));
+        assert_eq!(pair.docs.process.expect("\n"), format!("{line}\n"));
+        assert_eq!(pair.docs.reply_to(id).json()["line"], line);
         pair.wiki.assert_works();
     }
     pair.docs.finish().ok();
-    assert!(pair.servers.log("docs").contains("Server started!"));
 }
 
 #[test]
 fn a_result_that_is_too_large_fails_its_call() {
     let mut pair = Pair::start(Transport::Stdio, "");
-    pair.docs.call("large", json!({ "bytes": 65 << 20 })).error(-32002);
+    pair.docs.call("large", json!({ "bytes": 128 << 20 })).error(-32002);
     pair.wiki.assert_works();
 }
 

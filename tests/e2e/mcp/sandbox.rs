@@ -54,8 +54,9 @@ fn a_servers_commands_and_requests_are_decided() {
     assert_eq!(client.sh("curl -s http://open.test/"), "ok");
     assert!(client.sh("curl -s http://closed.test/").contains("[default-deny]"));
     assert!(sink.received("closed.test").is_empty());
-    assert!(client.sh("rm tools.json 2>&1").contains("[policy: no_rm]"));
+    assert_eq!(client.sh("rm tools.json; echo $?"), "126\n");
     assert!(servers.site.has("servers/docs/tools.json"));
     client.finish().ok();
+    assert!(servers.log("docs").contains("[policy: no_rm]"));
     servers.site.assert_logged(&["deny mcp.docs shell:exec rm no_rm"]);
 }

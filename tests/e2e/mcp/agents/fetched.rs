@@ -62,9 +62,10 @@ fn site() -> (Site, Running) {
     certify(&site, "servers", &["packages.test"]);
     site.write("servers/serving.py", include_str!("../../../fixtures/servers/serving.py"))
         .write("servers/web.py", include_str!("../../../fixtures/servers/web.py"))
-        .write("servers/web.log", "");
+        .write("servers/packages.py", include_str!("../../../fixtures/mcp/packages.py"))
+        .write("servers/packages.log", "");
     let mut web =
-        Running::start(site.host("python3").current_dir(site.at("servers")).arg("web.py"));
+        Running::start(site.host("python3").current_dir(site.at("servers")).arg("packages.py"));
     let mut tables = format!(
         "[network]\nhosts = {{ 'packages.test' = '127.0.0.1:{}' }}\nca_files = ['servers/root.pem']\n",
         web.expect(" ").trim()
@@ -147,7 +148,7 @@ fn a_download_needs_a_permit() {
     for answer in ping_all(&site, &["mcp-ebb", "mcp-neap"]) {
         assert_eq!(answer["error"]["code"], -32002, "{answer}");
     }
-    assert_eq!(site.read("servers/web.log"), "");
+    assert_eq!(site.read("servers/packages.log"), "");
     let denied =
         |line: &String| line.starts_with("deny ") && line.contains("net:connect packages.test");
     assert!(site.decisions().iter().any(denied));

@@ -1,6 +1,7 @@
 //! The official Python client gets the same from a server in a box as it does with no box.
 
-use std::path::Path;
+use std::path::PathBuf;
+use std::process::Command;
 
 use serde_json::json;
 
@@ -9,7 +10,7 @@ use super::{
     python_packages, remote_tables, site,
 };
 use crate::harness::{Ran, Running, SECRET, Site, certify};
-use crate::mcp::Client;
+use crate::mcp::{CALLS, Client};
 
 /// A script that takes the client on a tour. `target` is a URL or a command.
 fn tour(site: &Site, name: &str, mode: &str, target: &str) -> String {
@@ -107,7 +108,7 @@ fn a_rule_on_a_real_servers_argument_reaches_the_official_client() {
     everything_on_stdio(&site);
     let rule = r#"@id("small_sums") forbid (principal, action == all::Action::"get-sum", resource)
         when { context.input.b < 0 };"#;
-    site.also(&[crate::mcp::CALLS, rule]);
+    site.also(&[CALLS, rule]);
     let ran = site.agent(&tour(&site, "everything", "auto", "mcp-all"));
     let refused = ran.ok().lines().find(|line| line.starts_with("get-sum ")).unwrap();
     assert!(refused.contains("-32001") && refused.contains("[policy: small_sums]"), "{refused}");
@@ -128,7 +129,7 @@ const MODES: [(&str, &[&str]); 2] = [
     ("legacy", &["protocol \"2025-11-25\""]),
 ];
 
-fn sdk_server(site: &Site) -> std::path::PathBuf {
+fn sdk_server(site: &Site) -> PathBuf {
     site.write("servers/sdk_server.py", include_str!("../../../fixtures/mcp/sdk_server.py"));
     site.at("servers/sdk_server.py")
 }
@@ -137,11 +138,13 @@ fn sdk_server(site: &Site) -> std::path::PathBuf {
 fn the_newest_protocol_on_stdio() {
     let site = site();
     let (server, packages) = (sdk_server(&site), python_packages());
-    let command = [Path::new("/usr/bin/python3"), &server];
+    // A table may not set `PYTHONPATH`, and `-c` puts the working folder on the path.
+    let run = "import runpy, sys; runpy.run_path(sys.argv.pop())";
+    let command = ["/usr/bin/python3", "-c", run, server.to_str().unwrap()];
     configure(
         &site,
         &format!(
-            "[mcp.tides]\ntype = 'stdio'\ncommand = {command:?}\nenv.PYTHONPATH = {packages:?}\n\
+            "[mcp.tides]\ntype = 'stdio'\ncommand = {command:?}\nworkspace = {packages:?}\n\
              filesystem.read = [{packages:?}, 'servers']\n"
         ),
     );
@@ -174,7 +177,7 @@ fn the_newest_protocol_over_https() {
 
 #[test]
 fn the_oldest_protocol() {
-    let converse = |command: &mut std::process::Command| {
+    let converse = |command: &mut Command| {
         let mut client = Client::start(command);
         let hello = client.initialize("2024-11-05");
         let sum = client.call("get-sum", json!({ "a": 1, "b": 2 }));
