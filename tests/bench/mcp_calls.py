@@ -48,7 +48,10 @@ class Client:
             self.send(id=self.last_id, method=method, params=params)
             reply = json.loads(self.process.stdout.readline())
         except (BrokenPipeError, ValueError) as error:
-            raise BenchError(f"the server did not answer `{method}`") from error
+            said = self.process.communicate()[1].decode(errors="replace")
+            raise BenchError(
+                f"the server did not answer `{method}`:\n{said}"
+            ) from error
         if "error" in reply:
             raise BenchError(f"`{method}` failed: {reply['error']['message']}")
         return reply["result"]
@@ -85,7 +88,12 @@ class Client:
 def connect(site: Site, command: Sequence[str]) -> Iterator[Client]:
     pipe = subprocess.PIPE
     with subprocess.Popen(
-        command, cwd=site.home, env=site.environment, stdin=pipe, stdout=pipe
+        command,
+        cwd=site.home,
+        env=site.environment,
+        stdin=pipe,
+        stdout=pipe,
+        stderr=pipe,
     ) as process:
         try:
             client = Client(process)
@@ -99,7 +107,7 @@ def connect(site: Site, command: Sequence[str]) -> Iterator[Client]:
             client.send(method="notifications/initialized")
             yield client
         finally:
-            with suppress(subprocess.TimeoutExpired):
+            with suppress(subprocess.TimeoutExpired, ValueError):
                 process.communicate(timeout=10)
             process.kill()
 

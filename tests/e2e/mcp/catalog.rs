@@ -14,7 +14,7 @@ fn cap() -> String {
 fn tools_that_are_always_forbidden_are_left_out_of_every_page() {
     let named =
         |tool| format!("when {{ context.input has tool && context.input.tool == {tool:?} }}");
-    // They take part of the first page, all of the second, and all of the last.
+    // With two to a page, they take part of the first page, all of the second, and all of the last.
     let rules = [
         forbid_tool("no_wipe", "wipe", ""),
         forbid_call("no_drop", &named("drop")),

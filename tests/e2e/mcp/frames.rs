@@ -101,12 +101,20 @@ fn ids_numbers_and_text_arrive_as_they_were_sent() {
 
 #[test]
 fn large_arguments_and_results_pass() {
+    // Puts its length in the place of each long run of `x`.
+    let measure = r#"python3 -c 'if True:
+        import re, sys
+        for line in sys.stdin:
+            print(re.sub("x{1000,}", lambda run: str(len(run[0])), line), end="", flush=True)'"#;
     Transport::each(|transport| {
         let servers = Servers::docs(transport);
-        let mut client = servers.connect("docs");
-        let arguments = json!({ "text": "x".repeat(5 * MEBIBYTE) });
-        assert!(client.call("echo", arguments.clone()).json() == arguments);
-        let bytes = 63 * MEBIBYTE;
-        assert!(client.call("large", json!({ "bytes": bytes })).text() == "x".repeat(bytes));
+        let script = format!("{} | {measure}", servers.connection("docs"));
+        let mut client = Client::start(&mut servers.site.command("run", &["--", &script])).ready();
+        let (sent, asked) = (5 * MEBIBYTE, 64 * MEBIBYTE);
+        assert_eq!(
+            client.call("echo", json!({ "text": "x".repeat(sent) })).json()["text"],
+            sent.to_string()
+        );
+        assert_eq!(client.call("large", json!({ "bytes": asked })).text(), asked.to_string());
     });
 }
