@@ -38,15 +38,16 @@ fn every_caller_starts_a_server_by_its_alias_or_by_its_command() {
 
 #[test]
 fn the_agent_starts_a_server_by_a_program_that_no_other_has() {
+    let hint = "start the server as `mcp-<name>`";
     let servers = Servers::docs(Transport::Stdio);
     let mut client = start(&servers, "agent", "mock-server --other words").ready();
     client.assert_works();
     client.finish().ok();
-    start(&servers, "shell", "mock-server --other words").finish();
+    start(&servers, "shell", "mock-server --other words").finish().exits(2).says(hint);
     assert_eq!(servers.starts("docs"), "docs\n");
 
     let servers = Servers::new(&[("docs", Transport::Stdio, ""), ("wiki", Transport::Stdio, "")]);
-    start(&servers, "agent", "mock-server --other words").finish();
+    start(&servers, "agent", "mock-server --other words").finish().exits(2).says(hint);
     assert_eq!(servers.starts("docs") + &servers.starts("wiki"), "");
 }
 
