@@ -3,19 +3,24 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{File, Metadata};
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, ResolveFlags, openat2, statat};
+use rustix::fs::{
+    AtFlags, CWD, FileType, Mode, OFlags, RawDir, ResolveFlags, SeekFrom, openat2, seek, statat,
+};
 use rustix::io::Errno;
 
 use crate::failure::Result;
 
 /// The coarsest timestamps in use. Two edits this close together may leave the same stamp.
 const TIMESTAMP_GRAIN: Duration = Duration::from_secs(2);
+/// About as much as the kernel asks for at a time.
+const LISTING_BYTES: usize = 4096;
 
 /// A file, held but not opened for reading or writing.
 pub(crate) struct Found {
@@ -43,6 +48,8 @@ pub(crate) struct Entry {
     pub name: OsString,
     pub kind: FileType,
     pub inode: u64,
+    /// The offset of the entry after it.
+    pub next: u64,
 }
 
 impl Found {
@@ -109,11 +116,22 @@ pub(crate) fn parent(path: &Path) -> Result<(OwnedFd, &OsStr)> {
     Ok((open(folder, OFlags::PATH | OFlags::DIRECTORY)?, name))
 }
 
-/// Everything in an open folder, `.` and `..` included.
-pub(crate) fn entries(folder: impl AsFd) -> Result<Vec<Entry>> {
-    let mut entries = Vec::new();
-    for entry in Dir::read_from(&folder)? {
-        let entry = entry?;
+/// Gives `visit` each entry of an open folder from `offset` on, `.` and `..` included, until it
+/// returns true. Offsets are the filesystem's own, so they hold for another open of the folder too.
+pub(crate) fn list(
+    folder: impl AsFd,
+    offset: u64,
+    mut visit: impl FnMut(Entry) -> bool,
+) -> Result<()> {
+    seek(&folder, SeekFrom::Start(offset))?;
+    let mut buffer = [MaybeUninit::uninit(); LISTING_BYTES];
+    let mut entries = RawDir::new(&folder, &mut buffer);
+    while let Some(entry) = entries.next() {
+        let entry = match entry {
+            // The folder has been deleted.
+            Err(Errno::NOENT) => break,
+            other => other?,
+        };
         let name = OsStr::from_bytes(entry.file_name().to_bytes());
         let kind = match entry.file_type() {
             FileType::Unknown => match statat(&folder, name, AtFlags::SYMLINK_NOFOLLOW) {
@@ -123,17 +141,29 @@ pub(crate) fn entries(folder: impl AsFd) -> Result<Vec<Entry>> {
             },
             kind => kind,
         };
-        entries.push(Entry { name: name.into(), kind, inode: entry.ino() });
+        let (inode, next) = (entry.ino(), entry.next_entry_cookie());
+        if visit(Entry { name: name.into(), kind, inode, next }) {
+            break;
+        }
     }
-    Ok(entries)
+    Ok(())
 }
 
 /// A folder, opened, and what lies in it.
 pub(crate) fn children(path: &Path) -> Result<(OwnedFd, Vec<Entry>)> {
     let folder = open(path, OFlags::RDONLY | OFlags::DIRECTORY)?;
-    let mut entries = entries(&folder)?;
-    entries.retain(|entry| entry.name != "." && entry.name != "..");
+    let mut entries = Vec::new();
+    list(&folder, 0, |entry| {
+        entries.extend((entry.name != "." && entry.name != "..").then_some(entry));
+        false
+    })?;
     Ok((folder, entries))
+}
+
+/// When a file was made, if its filesystem says.
+pub(crate) fn birth(metadata: &Metadata) -> Option<u64> {
+    let since = metadata.created().ok()?.duration_since(UNIX_EPOCH).ok()?;
+    since.as_nanos().try_into().ok().filter(|birth| *birth != 0)
 }
 
 /// Paths are built from canonical roots and single names, so with no link they stay in their root.

@@ -14,6 +14,7 @@ use fuser::*;
 use rustix::fs::{Access, FallocateFlags as Allocation, FileType as Kind};
 
 use crate::callers::{Callers, Thread, Who};
+use crate::connection;
 use crate::failure::{Failure, Result};
 use crate::handles::Handle;
 use crate::lock;
@@ -54,6 +55,15 @@ impl Server {
         }
     }
 
+    /// For a call that would give a wrong answer if it had been made already.
+    fn serve_once<T>(
+        &self,
+        request: &Request,
+        call: impl FnOnce(&Thread) -> Result<T>,
+    ) -> Result<T> {
+        refuse_repeat(request).and_then(|()| self.serve(request, call))
+    }
+
     /// Called with no lock held, because printing may itself write to the view.
     fn explain(&self, thread: &Thread, failure: &Failure) {
         let sentence: &str = match failure {
@@ -78,6 +88,14 @@ impl Server {
             false => Ok(handle.file.sync_all()?),
         };
         answer!(reply, self.handle(handle).and_then(sync), |()| reply.ok());
+    }
+}
+
+/// The error is the one that a kernel which cannot repeat requests gives.
+fn refuse_repeat(request: &Request) -> Result<()> {
+    match connection::is_repeated(request.request_id()) {
+        true => Err(rustix::io::Errno::CONNABORTED.into()),
+        false => Ok(()),
     }
 }
 
@@ -172,28 +190,28 @@ impl Filesystem for Server {
         &self, request: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, _: u32, _: Owner,
         reply: ReplyEntry,
     ) {
-        send_entry(reply, self.serve(request, |thread| self.view.make_special(thread, (parent.0, name), mode)));
+        send_entry(reply, self.serve_once(request, |thread| self.view.make_special(thread, (parent.0, name), mode)));
     }
 
     fn mkdir(&self, request: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, _: Owner, reply: ReplyEntry) {
-        send_entry(reply, self.serve(request, |thread| self.view.make_folder(thread, (parent.0, name), mode)));
+        send_entry(reply, self.serve_once(request, |thread| self.view.make_folder(thread, (parent.0, name), mode)));
     }
 
     fn symlink(&self, request: &Request, parent: INodeNo, name: &OsStr, target: &Path, _: Owner, reply: ReplyEntry) {
-        send_entry(reply, self.serve(request, |thread| self.view.make_symlink(thread, (parent.0, name), target)));
+        send_entry(reply, self.serve_once(request, |thread| self.view.make_symlink(thread, (parent.0, name), target)));
     }
 
     fn link(&self, request: &Request, node: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        send_entry(reply, self.serve(request, |thread| self.view.link(thread, node.0, (parent.0, name))));
+        send_entry(reply, self.serve_once(request, |thread| self.view.link(thread, node.0, (parent.0, name))));
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let result = self.serve(request, |thread| self.view.remove(thread, (parent.0, name), false));
+        let result = self.serve_once(request, |thread| self.view.remove(thread, (parent.0, name), false));
         answer!(reply, result, |()| reply.ok());
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let result = self.serve(request, |thread| self.view.remove(thread, (parent.0, name), true));
+        let result = self.serve_once(request, |thread| self.view.remove(thread, (parent.0, name), true));
         answer!(reply, result, |()| reply.ok());
     }
 
@@ -202,8 +220,11 @@ impl Filesystem for Server {
         flags: RenameFlags, _: Option<Owner>, reply: ReplyEmpty,
     ) {
         let flags = rustix::fs::RenameFlags::from_bits_retain(flags.bits());
+        if connection::is_repeated(request.request_id()) {
+            self.view.expire_names_soon([(parent.0, name), (new_parent.0, new_name)]);
+        }
         let rename = |thread: &Thread| self.view.rename(thread, (parent.0, name), (new_parent.0, new_name), flags);
-        answer!(reply, self.serve(request, rename), |()| reply.ok());
+        answer!(reply, self.serve_once(request, rename), |()| reply.ok());
     }
 
     fn open(&self, request: &Request, node: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
@@ -218,7 +239,7 @@ impl Filesystem for Server {
         &self, request: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, flags: i32, _: bool,
         _: Owner, reply: ReplyCreate,
     ) {
-        let result = self.serve(request, |thread| self.view.create(thread, (parent.0, name), mode, flags));
+        let result = self.serve_once(request, |thread| self.view.create(thread, (parent.0, name), mode, flags));
         answer!(reply, result, |(Attributes { attr, attr_time, name_time }, handle)| {
             let (handle, flags) = (FileHandle(handle), FopenFlags::empty());
             reply.created_with_ttls(&attr_time, &name_time, &attr, Generation(0), handle, flags)
@@ -234,11 +255,12 @@ impl Filesystem for Server {
     }
 
     fn write(
-        &self, _: &Request, node: INodeNo, handle: FileHandle, offset: u64, data: &[u8], how: WriteFlags,
+        &self, request: &Request, node: INodeNo, handle: FileHandle, offset: u64, data: &[u8], how: WriteFlags,
         flags: OpenFlags, _: Option<LockOwner>, reply: ReplyWrite,
     ) {
         let append = flags.0 & libc::O_APPEND != 0 && !how.contains(WriteFlags::FUSE_WRITE_CACHE);
-        let result = self.handle(handle).and_then(|handle| handle.write(offset, data, append));
+        let once = if append { refuse_repeat(request) } else { Ok(()) };
+        let result = once.and_then(|()| self.handle(handle)?.write(offset, data, append));
         answer!(reply, result, |written| {
             self.view.note_write(node.0, offset.saturating_add(written as u64));
             reply.written(written as u32)
@@ -258,7 +280,8 @@ impl Filesystem for Server {
         &self, request: &Request, _: INodeNo, handle: FileHandle, _: LockOwner, kind: i32, _: u32,
         wait: bool, reply: ReplyEmpty,
     ) {
-        answer!(reply, self.handle(handle), |handle| self.locks.take(request.request_id(), handle, kind, wait, reply));
+        let handle = self.view.prepare_to_lock(handle.0);
+        answer!(reply, handle, |handle| self.locks.take(request.request_id(), handle, kind, wait, reply));
     }
 
     fn fsync(&self, _: &Request, _: INodeNo, handle: FileHandle, data_only: bool, reply: ReplyEmpty) {
@@ -266,10 +289,10 @@ impl Filesystem for Server {
     }
 
     fn release(
-        &self, _: &Request, node: INodeNo, handle: FileHandle, _: OpenFlags, _: Option<LockOwner>, _: bool,
+        &self, _: &Request, _: INodeNo, handle: FileHandle, _: OpenFlags, _: Option<LockOwner>, _: bool,
         reply: ReplyEmpty,
     ) {
-        self.view.close(node.0, handle.0);
+        self.view.close(handle.0);
         reply.ok();
     }
 
@@ -289,8 +312,8 @@ impl Filesystem for Server {
         self.sync(handle, data_only, reply);
     }
 
-    fn releasedir(&self, _: &Request, node: INodeNo, handle: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
-        self.view.close(node.0, handle.0);
+    fn releasedir(&self, _: &Request, _: INodeNo, handle: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
+        self.view.close(handle.0);
         reply.ok();
     }
 }

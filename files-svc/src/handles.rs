@@ -6,30 +6,67 @@ use std::io::{ErrorKind, IoSlice};
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Mutex};
 
+use rustix::fs::OFlags;
 use rustix::io::{Errno, ReadWriteFlags, pwritev2};
 
-use crate::disk::Entry;
 use crate::failure::Result;
 use crate::fresh::Fresh;
+use crate::journal::{Opening, Record};
+use crate::lock;
 
 pub(crate) struct Handle {
-    pub file: File,
+    pub number: u64,
+    pub file: Arc<File>,
     /// The caller that was permitted to write, if it is open for that.
     pub writer: Option<Arc<str>>,
     pub fresh: Option<Arc<Fresh>>,
-    /// For a folder, what it held when it was last read from the start.
-    pub listing: Mutex<Vec<Entry>>,
+    /// For a folder, held while its position is in use.
+    pub position: Mutex<()>,
+    opening: Mutex<Opening>,
 }
 
 #[derive(Default)]
 pub(crate) struct Handles {
     open: HashMap<u64, Arc<Handle>>,
-    last_number: u64,
 }
 
 impl Handle {
-    pub fn new(file: File, writer: Option<Arc<str>>, fresh: Option<Arc<Fresh>>) -> Arc<Self> {
-        Arc::new(Self { file, writer, fresh, listing: Mutex::default() })
+    pub fn new(
+        number: u64,
+        file: File,
+        opening: Opening,
+        writer: Option<Arc<str>>,
+        fresh: Option<Arc<Fresh>>,
+    ) -> Arc<Self> {
+        let (file, opening) = (Arc::new(file), Mutex::new(opening));
+        Arc::new(Self { number, file, writer, fresh, position: Mutex::default(), opening })
+    }
+
+    pub fn opening(&self) -> Opening {
+        *lock(&self.opening)
+    }
+
+    pub fn record(&self) -> Record<'_> {
+        Record::Opened {
+            handle: self.number,
+            opening: self.opening(),
+            writer: self.writer.as_deref(),
+        }
+    }
+
+    /// Returns whether it had one.
+    pub fn forget_birth(&self) -> bool {
+        lock(&self.opening).birth.take().is_some()
+    }
+
+    /// Whether the owner of a file with this mode could open it as this handle has it.
+    pub fn is_allowed_by(&self, mode: u32) -> bool {
+        let needed = match OFlags::from_bits_retain(self.opening().access) {
+            OFlags::RDONLY => libc::S_IRUSR,
+            OFlags::WRONLY => libc::S_IWUSR,
+            _ => libc::S_IRUSR | libc::S_IWUSR,
+        };
+        mode & needed == needed
     }
 
     /// Stops short only at the end of the file, which is what the kernel takes a short read for.
@@ -60,14 +97,13 @@ impl Handle {
 }
 
 impl Handles {
-    pub fn add(&mut self, handle: Arc<Handle>) -> u64 {
-        self.last_number += 1;
-        self.open.insert(self.last_number, handle);
-        self.last_number
+    pub fn add(&mut self, handle: Arc<Handle>) {
+        self.open.insert(handle.number, handle);
     }
 
+    /// One that is unknown was lost in a restart.
     pub fn get(&self, number: u64) -> Result<Arc<Handle>> {
-        Ok(self.open.get(&number).cloned().ok_or(Errno::BADF)?)
+        Ok(self.open.get(&number).cloned().ok_or(Errno::STALE)?)
     }
 
     pub fn remove(&mut self, number: u64) -> Option<Arc<Handle>> {

@@ -5,8 +5,11 @@
 //!
 //! A call comes in through `fuse`. `view` turns it into steps and `gate` has them decided, after
 //! `reach` has applied the floors and the direct grants. Only then is `disk` changed or read.
+//!
+//! The process may be killed at any moment. The next one carries on from `journal` and `parking`.
 
 mod callers;
+mod connection;
 mod disk;
 mod failure;
 mod fresh;
@@ -14,8 +17,10 @@ mod fuse;
 mod gate;
 mod handles;
 mod hard_links;
+mod journal;
 mod locks;
 mod nodes;
+mod parking;
 mod reach;
 mod view;
 mod watcher;
@@ -27,7 +32,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use bulkhead_bus::proto::{Started, Stop, setup};
 use bulkhead_bus::service::{self, Launch, ServiceError};
 use bulkhead_bus::{Client, Notices};
-use fuser::{Config, Session, SessionACL};
+use fuser::Config;
 
 /// Enough that a slow disk or a held denial does not stop every other caller.
 const THREADS: usize = 6;
@@ -41,17 +46,22 @@ fn serve(launch: Launch) -> Result<(), ServiceError> {
     let Some(setup::Service::Files(setup)) = launch.setup.service else {
         return Err("the files checkpoint was given another service's set-up".into());
     };
-    let Ok([device, _memory]) = <[OwnedFd; 2]>::try_from(launch.descriptors) else {
-        return Err("the files checkpoint needs two descriptors: the device and its memory".into());
+    let Ok([device, memory, entrance, exit]) = <[OwnedFd; 4]>::try_from(launch.descriptors) else {
+        return Err(
+            "the files checkpoint needs the device, its memory and a pair of sockets".into()
+        );
     };
     // The kernel has applied the caller's umask to every mode that arrives here.
     rustix::process::umask(rustix::fs::Mode::empty());
-    let view = Arc::new(view::View::new(setup, Client::new(&launch.setup.endpoint)?)?);
+    let (bus, parking) =
+        (Client::new(&launch.setup.endpoint)?, parking::Parking::new(entrance, exit));
+    let view = Arc::new(view::View::new(setup, bus, memory.into(), parking)?);
     let server = fuse::Server::new(Arc::clone(&view), Notices::new(&launch.setup.notices));
     let mut config = Config::default();
     config.n_threads = Some(THREADS);
-    let session = Session::from_fd(server, device, SessionACL::All, config)?;
+    let session = connection::open(server, device, config, &*view)?;
     view.follow_outside_edits(session.notifier())?;
+    service::set_probe(move || view.probe());
 
     let control = Arc::clone(&launch.control);
     std::thread::Builder::new().name("session".into()).spawn(move || {

@@ -75,7 +75,9 @@ impl View {
         let mut nodes = lock(&self.nodes);
         let mut attributes = self.describe(&mut nodes, metadata)?;
         let (id, is_new) = nodes.enter(path, Identity::of(metadata));
-        if is_new && (metadata.is_dir() || self.roots.iter().any(|root| root == path)) {
+        nodes.set_veil(id, veil);
+        nodes.save()?;
+        if is_new && self.is_watched(path, Identity::of(metadata)) {
             self.watcher.watch(id, path);
         }
         // The kernel shows the id as the inode number until it has asked for the attributes.
@@ -84,14 +86,13 @@ impl View {
         }
         let node = nodes.get(id).ok_or(Errno::IO)?;
         (node.reported, node.known_size) = (Some(Stamp::of(metadata)), metadata.size());
-        if veil.is_some() {
+        if node.veil.is_some() {
             (attributes.attr_time, attributes.name_time) = (Duration::ZERO, Duration::ZERO);
             // A size of 0 would cut the file short for those who have it open.
             if node.handles.is_empty() {
                 (attributes.attr, node.reported) = (self.blank(attributes.attr.kind), None);
             }
         }
-        node.veil = veil;
         attributes.attr.ino = INodeNo(id);
         Ok(attributes)
     }
@@ -102,12 +103,12 @@ impl View {
             let attr = FileAttr { perm: 0o500, ..self.blank(FileType::Directory) };
             return Ok(Attributes { attr, attr_time: CACHE_TIME, name_time: CACHE_TIME });
         }
-        let (handle, veil) = match lock(&self.nodes).get(id) {
-            Some(node) => (node.handles.first().cloned(), node.veil.clone()),
+        let (file, veil) = match lock(&self.nodes).get(id) {
+            Some(node) => (node.file(), node.veil.clone()),
             None => return Err(Errno::STALE.into()),
         };
-        let metadata = match (handle, veil) {
-            (Some(handle), _) => handle.file.metadata()?,
+        let metadata = match (file, veil) {
+            (Some(file), _) => file.metadata()?,
             (None, Some(denial)) => return Err(Failure::Denied(denial)),
             (None, None) => {
                 let _paths = self.hold_paths();
@@ -154,6 +155,7 @@ impl View {
                 (None, _) => {}
             }
             if let Some(mode) = mode {
+                self.park(lock(&self.nodes).get(id), |handle| !handle.is_allowed_by(mode));
                 rustix::fs::chmod(found.handle_path(), safe_mode(mode, found.metadata.is_dir()))?;
             }
             if sets_times {

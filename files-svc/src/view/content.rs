@@ -1,7 +1,7 @@
 //! Opening files and folders, and reading links.
 
 use std::ffi::OsStr;
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use crate::disk::{self, Stamp};
 use crate::failure::Result;
 use crate::fresh::Fresh;
 use crate::gate::Step;
-use crate::handles::Handle;
+use crate::journal::Opening;
 use crate::lock;
 
 pub(crate) struct Opened {
@@ -73,11 +73,12 @@ impl View {
             let fresh = intent.changes().then(|| self.claim_fresh(thread, id)).flatten();
             Fresh::change(fresh.as_ref(), &found.file, || found.open(intent.real_flags()))
         })?;
-        if let Some(node) = lock(&self.nodes).get(id) {
-            node.had_other_names |= found.has_other_names();
+        if found.has_other_names() {
+            lock(&self.nodes).note_other_names(id);
         }
-        let keep_cache = self.check_cache(id, Stamp::of(&file.metadata()?));
-        Ok(Opened { handle: self.keep_open(thread, id, file, intent.writes()), keep_cache })
+        let metadata = file.metadata()?;
+        let keep_cache = self.check_cache(id, Stamp::of(&metadata));
+        Ok(Opened { handle: self.keep_open(thread, id, file, &metadata, intent)?, keep_cache })
     }
 
     pub fn create(
@@ -105,7 +106,7 @@ impl View {
         if let Some(node) = lock(&self.nodes).get(id) {
             node.fresh = Some(Fresh::new(thread, &metadata));
         }
-        Ok((attributes, self.keep_open(thread, id, file, intent.writes())))
+        Ok((attributes, self.keep_open(thread, id, file, &metadata, intent)?))
     }
 
     pub fn open_folder(&self, thread: &Thread, id: u64) -> Result<u64> {
@@ -114,7 +115,7 @@ impl View {
         let step = Step::new(Operation::Enumerate, &*path);
         let folder =
             self.gate.pass(thread, [step], || found.open(OFlags::RDONLY | OFlags::DIRECTORY))?;
-        Ok(self.keep_open(thread, id, folder, false))
+        self.keep_open(thread, id, folder, &found.metadata, Intent(OFlags::RDONLY))
     }
 
     /// Gives `add` each entry from `offset` on, with the offset of the next, until it returns true.
@@ -125,22 +126,12 @@ impl View {
         mut add: impl FnMut(&OsStr, FileType, u64, u64) -> bool,
     ) -> Result<()> {
         let handle = lock(&self.handles).get(handle)?;
-        let mut listing = lock(&handle.listing);
-        if offset == 0 || listing.is_empty() {
-            *listing = disk::entries(&handle.file)?;
-            let device = handle.file.metadata()?.dev();
-            let mut nodes = lock(&self.nodes);
-            listing
-                .iter_mut()
-                .for_each(|entry| entry.inode = nodes.inode_number(device, entry.inode));
-        }
-        let rest = listing.iter().zip(1..).skip(offset.try_into().unwrap_or(usize::MAX));
-        for (entry, next) in rest {
-            if add(&entry.name, entry.kind, entry.inode, next) {
-                break;
-            }
-        }
-        Ok(())
+        let device = handle.file.metadata()?.dev();
+        let filesystem = lock(&self.nodes).inode_number(device, 0);
+        let _position = lock(&handle.position);
+        disk::list(&handle.file, offset, |entry| {
+            add(&entry.name, entry.kind, entry.inode ^ filesystem, entry.next)
+        })
     }
 
     pub fn read_link(&self, thread: &Thread, id: u64) -> Result<Vec<u8>> {
@@ -151,19 +142,37 @@ impl View {
         })
     }
 
-    pub fn close(&self, id: u64, handle: u64) {
+    pub fn close(&self, handle: u64) {
         let Some(closed) = lock(&self.handles).remove(handle) else { return };
-        if let Some(node) = lock(&self.nodes).get(id) {
-            node.handles.retain(|open| !Arc::ptr_eq(open, &closed));
-        }
+        let mut nodes = lock(&self.nodes);
+        nodes.close(&closed);
+        nodes.try_to_save();
+        drop(nodes);
+        lock(&self.parking).remove(handle);
     }
 
-    fn keep_open(&self, thread: &Thread, id: u64, file: File, writes: bool) -> u64 {
-        let fresh = writes.then(|| self.claim_fresh(thread, id)).flatten();
-        let handle = Handle::new(file, writes.then(|| Arc::clone(&thread.origin.caller)), fresh);
-        if let Some(node) = lock(&self.nodes).get(id) {
-            node.handles.push(Arc::clone(&handle));
+    fn keep_open(
+        &self,
+        thread: &Thread,
+        id: u64,
+        file: File,
+        metadata: &Metadata,
+        intent: Intent,
+    ) -> Result<u64> {
+        let fresh = intent.writes().then(|| self.claim_fresh(thread, id)).flatten();
+        let writer = intent.writes().then(|| Arc::clone(&thread.origin.caller));
+        let (access, birth) = ((intent.0 & OFlags::RWMODE).bits(), disk::birth(metadata));
+        let mut nodes = lock(&self.nodes);
+        let opening = Opening { node: id, access, birth };
+        let handle = nodes.open(file, opening, writer, fresh).ok_or(Errno::STALE)?;
+        nodes.save().inspect_err(|_| nodes.close(&handle))?;
+        let is_named = nodes.get(id).is_some_and(|node| node.named);
+        if !is_named || birth.is_none() || !handle.is_allowed_by(metadata.mode()) {
+            lock(&self.parking).add([&handle]);
         }
-        lock(&self.handles).add(handle)
+        drop(nodes);
+        let number = handle.number;
+        lock(&self.handles).add(handle);
+        Ok(number)
     }
 }

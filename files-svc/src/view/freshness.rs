@@ -1,7 +1,9 @@
 //! Keeps what the kernel has cached in step with files that are changed outside the view.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::Metadata;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -10,7 +12,7 @@ use rustix::io::Errno;
 
 use super::View;
 use crate::callers::Thread;
-use crate::disk::{Found, Stamp};
+use crate::disk::{Found, Identity, Stamp};
 use crate::failure::Result;
 use crate::lock;
 use crate::nodes::Node;
@@ -20,7 +22,29 @@ impl View {
         self.notifier.get_or_init(|| notifier);
         let view = Arc::clone(self);
         let thread = std::thread::Builder::new().name("watcher".into());
-        thread.spawn(move || view.watcher.run(|node, name| view.compare(node, name))).map(drop)
+        let follow = move || {
+            view.watch_known_nodes();
+            view.watcher.run(|node, name| view.compare(node, name));
+        };
+        thread.spawn(follow).map(drop)
+    }
+
+    pub(super) fn is_watched(&self, path: &Path, identity: Identity) -> bool {
+        identity.format == libc::S_IFDIR
+            || self.roots.iter().any(|root| root.as_os_str() == path.as_os_str())
+    }
+
+    /// The watches of an earlier process ended with it.
+    fn watch_known_nodes(&self) {
+        let watched: Vec<_> = (lock(&self.nodes).named())
+            .filter(|(_, node)| self.is_watched(&node.path, node.identity))
+            .map(|(id, _)| id)
+            .collect();
+        for id in watched {
+            if let Some(node) = lock(&self.nodes).get(id).filter(|node| node.named) {
+                self.watcher.watch(id, &node.path);
+            }
+        }
     }
 
     /// `sendfile` and `splice` stop at the cached size even when it has expired. So an open of a file
@@ -84,17 +108,33 @@ impl View {
         let Some(((id, identity), path)) = known else { return };
         let found = Found::at(&path).ok().filter(|found| found.identity() == identity);
         drop(paths);
-        match (found, name.zip(self.notifier.get())) {
-            (Some(found), _) => self.note_change(id, Stamp::of(&found.metadata)),
-            (None, None) => self.expire_attributes(id),
-            (None, Some((name, notifier))) => {
+        let mode = found.as_ref().map_or(0, |found| found.metadata.mode());
+        self.park(lock(&self.nodes).get(id), |handle| !handle.is_allowed_by(mode));
+        match found {
+            Some(found) => self.note_change(id, Stamp::of(&found.metadata)),
+            None => {
                 self.expire_attributes(id);
-                // This waits for the folder's lock in the kernel, so no lock of ours may be held.
-                let parent = INodeNo(watched);
-                let _ = notifier
-                    .expire_entry(parent, &name)
-                    .or_else(|_| notifier.inval_entry(parent, &name));
+                name.inspect(|name| self.expire_name(watched, name));
             }
+        }
+    }
+
+    /// For a call that fails though it may have changed these names. Its caller has their folders locked.
+    pub fn expire_names_soon(self: &Arc<Self>, places: [(u64, &OsStr); 2]) {
+        let (view, places) =
+            (Arc::clone(self), places.map(|(parent, name)| (parent, name.to_owned())));
+        let expire =
+            move || places.iter().for_each(|(parent, name)| view.expire_name(*parent, name));
+        // They expire in time anyway.
+        let _ = std::thread::Builder::new().name("expiry".into()).spawn(expire);
+    }
+
+    /// This waits for the folder's lock in the kernel, so no lock of ours may be held.
+    fn expire_name(&self, parent: u64, name: &OsStr) {
+        if let Some(notifier) = self.notifier.get() {
+            let parent = INodeNo(parent);
+            let _ =
+                notifier.expire_entry(parent, name).or_else(|_| notifier.inval_entry(parent, name));
         }
     }
 }

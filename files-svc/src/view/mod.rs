@@ -4,9 +4,11 @@ mod attributes;
 mod content;
 mod freshness;
 mod names;
+mod recovery;
 mod rename;
 
 use std::ffi::OsStr;
+use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard};
@@ -26,6 +28,7 @@ use crate::handles::Handles;
 use crate::hard_links::HardLinks;
 use crate::lock;
 use crate::nodes::{Nodes, TOP};
+use crate::parking::Parking;
 use crate::reach::Reach;
 use crate::watcher::Watcher;
 
@@ -36,6 +39,8 @@ pub(crate) struct View {
     paths: RwLock<()>,
     nodes: Mutex<Nodes>,
     pub handles: Mutex<Handles>,
+    /// Added to only under `nodes`, so that a handle is never parked after it was closed.
+    parking: Mutex<Parking>,
     hard_links: Mutex<HardLinks>,
     watcher: Watcher,
     notifier: OnceLock<Notifier>,
@@ -44,16 +49,24 @@ pub(crate) struct View {
 }
 
 impl View {
-    pub fn new(setup: FilesSetup, bus: Client) -> std::io::Result<Self> {
+    /// Carries on from whatever an earlier process has left in `memory` and `parking`.
+    pub fn new(
+        setup: FilesSetup,
+        bus: Client,
+        memory: File,
+        mut parking: Parking,
+    ) -> std::io::Result<Self> {
         let roots: Vec<PathBuf> =
             setup.roots.iter().map(|root| text::path(&root.path).into()).collect();
         // Every open goes through this folder.
         std::fs::metadata("/proc/self/fd")?;
+        let (nodes, handles) = recovery::recover(memory, &mut parking)?;
         Ok(Self {
             gate: Gate { reach: Reach { callers: setup.callers, protected: setup.protected }, bus },
             paths: RwLock::default(),
-            nodes: Mutex::default(),
-            handles: Mutex::default(),
+            nodes: Mutex::new(nodes),
+            handles: Mutex::new(handles),
+            parking: Mutex::new(parking),
             hard_links: Mutex::new(HardLinks::new(roots.clone())),
             watcher: Watcher::new(),
             notifier: OnceLock::new(),
@@ -64,8 +77,13 @@ impl View {
 
     pub fn forget(&self, node: u64, lookups: u64) {
         let mut nodes = lock(&self.nodes);
-        if nodes.forget(node, lookups) {
-            self.watcher.unwatch(node);
+        let forgotten = nodes.forget(node, lookups).inspect(|_| self.watcher.unwatch(node));
+        nodes.save_in_time();
+        drop(nodes);
+        // These were opened for a reply that an earlier process never sent.
+        for handle in forgotten.iter().flat_map(|node| &node.handles) {
+            lock(&self.handles).remove(handle.number);
+            lock(&self.parking).remove(handle.number);
         }
     }
 
@@ -89,10 +107,10 @@ impl View {
 
     /// A node's path and its file. ESTALE makes the kernel look the path up again.
     fn find(&self, id: u64) -> Result<(Arc<Path>, Found)> {
-        let (path, named, identity, handle) = match lock(&self.nodes).get(id) {
+        let (path, named, identity, file) = match lock(&self.nodes).get(id) {
             Some(node) => {
-                let handle = node.handles.first().filter(|_| !node.had_other_names).cloned();
-                (Arc::clone(&node.path), node.named, node.identity, handle)
+                let file = node.file().filter(|_| !node.had_other_names);
+                (Arc::clone(&node.path), node.named, node.identity, file)
             }
             None => return Err(Errno::STALE.into()),
         };
@@ -102,9 +120,9 @@ impl View {
                 Err(failure) if !failure.is_absence() => return Err(failure),
                 _ => {}
             }
-        } else if let Some(handle) = handle {
+        } else if let Some(file) = file {
             // A deleted file goes by its last path. One that was moved from outside has a new one.
-            let found = Found::of(handle.file.try_clone()?)?;
+            let found = Found::of(file.try_clone()?)?;
             if found.metadata.nlink() == 0 {
                 return Ok((path, found));
             }

@@ -17,7 +17,6 @@ use crate::disk::{self, Found};
 use crate::failure::Result;
 use crate::fresh::Fresh;
 use crate::gate::Step;
-use crate::handles::Handle;
 use crate::lock;
 
 type Place<'a> = (u64, &'a OsStr);
@@ -84,15 +83,16 @@ impl View {
         self.gate.pass(thread, losing_a_name(&path, &found).chain([removal]), || {
             let (folder, name) = disk::parent(&path)?;
             let flags = if is_folder { AtFlags::REMOVEDIR } else { AtFlags::empty() };
-            Ok(rustix::fs::unlinkat(folder, name, flags)?)
-        })?;
-        let mut nodes = lock(&self.nodes);
-        // A pipe or a current folder is in use with no open that this service has seen.
-        if let Some((_, node)) = nodes.at(&path).filter(|_| !found.metadata.is_file()) {
-            node.handles.push(Handle::new(found.file, None, None));
-        }
-        nodes.unname(&path);
-        Ok(())
+            self.park_at(&path);
+            rustix::fs::unlinkat(folder, name, flags)?;
+            let mut nodes = lock(&self.nodes);
+            if let Some((_, node)) = nodes.at(&path).filter(|_| !found.metadata.is_file()) {
+                node.remains = Some(Arc::new(found.file));
+            }
+            nodes.unname(&path);
+            nodes.try_to_save();
+            Ok(())
+        })
     }
 
     pub(super) fn is_fresh(&self, thread: &Thread, path: &Path, found: &Found) -> bool {
@@ -110,6 +110,7 @@ impl View {
 
     /// What was deleted from outside may have had the same path and the same inode number.
     pub(super) fn enter_created(&self, path: &Path, metadata: &Metadata) -> Result<Attributes> {
+        self.park_at(path);
         lock(&self.nodes).unname(path);
         self.enter(path, metadata, None)
     }

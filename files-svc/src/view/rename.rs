@@ -16,7 +16,7 @@ use crate::disk::{self, Found};
 use crate::failure::Result;
 use crate::gate::Step;
 use crate::lock;
-use crate::nodes::moved;
+use crate::nodes::{Rename, moved};
 
 /// Entries in a renamed folder. Beyond it the answer is EXDEV, on which `mv` copies instead.
 const MAX_SUBTREE: usize = 200_000;
@@ -52,21 +52,44 @@ impl View {
         self.gate.pass(thread, steps, || {
             let ((from_folder, from_name), (to_folder, to_name)) =
                 (disk::parent(&from)?, disk::parent(&to)?);
-            Ok(rustix::fs::renameat_with(from_folder, from_name, to_folder, to_name, flags)?)
+            if !exchange {
+                self.park_at(&to);
+            }
+            let (from, to, source) = (from.clone(), to.clone(), source.identity());
+            self.with_nodes(Rename { from, to, exchange, source }, target.is_some(), || {
+                rustix::fs::renameat_with(from_folder, from_name, to_folder, to_name, flags)
+            })
         })?;
+        if !is_same_file && !exchange {
+            lock(&self.hard_links).renamed(&source, &from, &to);
+        }
+        Ok(())
+    }
+
+    /// Makes a rename on disk and then among the nodes. The journal is told first, so that the next
+    /// process can finish it.
+    fn with_nodes(
+        &self,
+        rename: Rename,
+        has_target: bool,
+        on_disk: impl FnOnce() -> rustix::io::Result<()>,
+    ) -> Result<()> {
+        let mut nodes = lock(&self.nodes);
+        nodes.begin_rename(rename.clone());
+        nodes.save().inspect_err(|_| nodes.end_rename(false))?;
+        drop(nodes);
+        let result = on_disk();
 
         let mut nodes = lock(&self.nodes);
         // Between two names of one file nothing moves on disk, though the kernel moves its node.
-        nodes.rename(&from, &to, exchange);
+        nodes.end_rename(result.is_ok());
+        nodes.try_to_save();
+        result?;
         // Otherwise a process could delete any file that it may write, by replacing it first.
-        for path in [&from, &to].into_iter().filter(|_| target.is_some()) {
+        for path in [&rename.from, &rename.to].into_iter().filter(|_| has_target) {
             if let Some((_, node)) = nodes.at(path) {
                 node.fresh = None;
             }
-        }
-        drop(nodes);
-        if !is_same_file && !exchange {
-            lock(&self.hard_links).renamed(&source, &from, &to);
         }
         Ok(())
     }

@@ -179,7 +179,7 @@ impl<'a> Children<'a> {
     pub fn kill_all_but(&mut self, is_spared: impl Fn(Service) -> bool) {
         self.inits.keys().for_each(|pid| signal(*pid, libc::SIGKILL));
         for supervised in self.services.iter_mut().filter(|it| !is_spared(it.service())) {
-            supervised.blueprint.view = None;
+            supervised.blueprint.give_up_view();
             supervised.kill(None);
             supervised.phase = Phase::Dismissed;
         }

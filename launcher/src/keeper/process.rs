@@ -10,6 +10,7 @@ use bulkhead_sandbox::linux::{Enclosure, Launch, View, sys};
 use bulkhead_sandbox::{Sandbox, Service};
 use bulkhead_wire::proto::{Setup, Started};
 use bulkhead_wire::{Link, LinkError, text};
+use rustix::net::{RecvFlags, Shutdown, recv, shutdown};
 use rustix::process::Pid;
 
 use crate::Result;
@@ -27,6 +28,17 @@ pub(super) struct Blueprint {
     /// For the files checkpoint, which gets a copy of its own as the first descriptor.
     pub view: Option<View>,
     pub descriptors: Vec<OwnedFd>,
+}
+
+impl Blueprint {
+    /// The files checkpoint leaves its device in the last descriptor. Callers whose requests it had taken
+    /// cannot be killed until that is let go, and one of them may be a builder with a copy of the socket.
+    pub fn give_up_view(&mut self) {
+        if let Some((_, exit)) = self.view.take().zip(self.descriptors.last()) {
+            let _ = shutdown(exit, Shutdown::Both);
+            while recv(exit, &mut [0], RecvFlags::DONTWAIT).is_ok_and(|(length, _)| length > 0) {}
+        }
+    }
 }
 
 pub(super) struct Process {

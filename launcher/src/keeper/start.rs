@@ -10,6 +10,7 @@ use bulkhead_sandbox::linux::{Enclosure, Listeners, Ports};
 use bulkhead_wire::proto::{EgressSetup, egress_setup, setup};
 use bulkhead_wire::{Link, text};
 use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 
 use super::children::Children;
 
@@ -117,7 +118,11 @@ pub(super) fn start<'a>(
 
     let (setup, memory) =
         (setup::Service::Files(plan.files_setup()), memfd_create("files", MemfdFlags::CLOEXEC)?);
-    children.spawn(enclosure, services::files(&plan, &stage), setup, Some(view), vec![memory])?;
+    // The service leaves descriptors in this pair of sockets for its successor.
+    let (entrance, exit) =
+        socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+    let kept = vec![memory, entrance, exit];
+    children.spawn(enclosure, services::files(&plan, &stage), setup, Some(view), kept)?;
     let setup = setup::Service::Shell(plan.shell_setup());
     children.spawn(enclosure, services::shell(brief, &stage), setup, None, shells_sockets)?;
 

@@ -1,0 +1,310 @@
+//! The files that the kernel knows, and the path that each one is decided by. Touches none of them.
+//!
+//! A node is one name of one file, so two hard links are two nodes. Its id is the inode number that
+//! callers see if that is free, because a reply to a lookup has only one field for both.
+//!
+//! Each change is noted in the journal. [`Nodes::save`] must precede a reply that depends on it.
+
+mod saving;
+#[cfg(test)]
+mod tests;
+
+use std::borrow::Borrow;
+use std::cmp::Ordering;
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::OsStr;
+use std::fs::File;
+use std::ops::Bound;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+pub(crate) use saving::SavedHandles;
+
+use crate::disk::{Identity, Stamp};
+use crate::fresh::Fresh;
+use crate::handles::Handle;
+use crate::journal::{Journal, Opening, Record};
+
+/// The view's top folder, which holds the roots.
+pub(crate) const TOP: u64 = 1;
+const FIRST_SPARE_ID: u64 = 1 << 62;
+/// Git keeps the low 32 bits of an inode number, so filesystems are told apart above those.
+const DEVICE_SHIFT: u32 = 48;
+
+pub(crate) struct Node {
+    /// Its last path, if it is no longer `named`.
+    pub path: Arc<Path>,
+    pub named: bool,
+    pub identity: Identity,
+    lookups: u64,
+    /// The last state that the kernel was told of, or told to ask about.
+    pub reported: Option<Stamp>,
+    /// The size that the kernel has at least, from what it was told and from the writes that it made.
+    pub known_size: u64,
+    /// The state that the kernel's cached pages are known to be of.
+    pub cached: Option<Stamp>,
+    pub fresh: Option<Arc<Fresh>>,
+    /// It had other names when it was opened. Once deleted, its own last path does not speak for it.
+    pub had_other_names: bool,
+    /// The denial of its last lookup. It then has a name but no attributes.
+    pub veil: Option<Arc<str>>,
+    pub handles: Vec<Arc<Handle>>,
+    /// Once deleted, a pipe or a current folder is in use with no open that this service has seen.
+    pub remains: Option<Arc<File>>,
+}
+
+pub(crate) struct Nodes {
+    by_id: HashMap<u64, Box<Node>>,
+    by_path: BTreeMap<Key, u64>,
+    devices: Vec<u64>,
+    spare_ids: u64,
+    last_handle: u64,
+    open_handles: usize,
+    greeting: Option<Vec<u8>>,
+    renaming: Option<Rename>,
+    journal: Journal,
+}
+
+/// A rename that may or may not have been made on disk.
+#[derive(Debug, Clone)]
+pub(crate) struct Rename {
+    pub from: PathBuf,
+    pub to: PathBuf,
+    pub exchange: bool,
+    pub source: Identity,
+}
+
+/// Paths here have one spelling, so they are ordered by bytes, which is far faster than by names.
+#[derive(Debug)]
+struct Key(Arc<Path>);
+
+impl Node {
+    fn new(path: Arc<Path>, identity: Identity, lookups: u64) -> Box<Self> {
+        Box::new(Self {
+            path,
+            named: true,
+            identity,
+            lookups,
+            reported: None,
+            known_size: 0,
+            cached: None,
+            fresh: None,
+            had_other_names: false,
+            veil: None,
+            handles: Vec::new(),
+            remains: None,
+        })
+    }
+
+    /// Its file, if that is held open.
+    pub fn file(&self) -> Option<Arc<File>> {
+        self.handles.first().map(|handle| &handle.file).or(self.remains.as_ref()).cloned()
+    }
+}
+
+impl Nodes {
+    pub fn get(&mut self, id: u64) -> Option<&mut Node> {
+        self.by_id.get_mut(&id).map(Box::as_mut)
+    }
+
+    pub fn at(&mut self, path: &Path) -> Option<(u64, &mut Node)> {
+        let id = *self.by_path.get(path.as_os_str())?;
+        Some((id, self.get(id)?))
+    }
+
+    pub fn named(&self) -> impl Iterator<Item = (u64, &Node)> {
+        self.by_id.iter().filter(|(_, node)| node.named).map(|(id, node)| (*id, &**node))
+    }
+
+    pub fn inode_number(&mut self, device: u64, inode: u64) -> u64 {
+        let index = self.devices.iter().position(|known| *known == device).unwrap_or_else(|| {
+            self.journal.note(Record::Device(device));
+            self.devices.push(device);
+            self.devices.len() - 1
+        });
+        inode ^ (index as u64) << DEVICE_SHIFT
+    }
+
+    /// Counts one lookup of what is now at `path`. Also says whether the node is new.
+    pub fn enter(&mut self, path: &Path, identity: Identity) -> (u64, bool) {
+        if let Some((id, node)) = self.at(path).filter(|(_, node)| node.identity == identity) {
+            node.lookups += 1;
+            let lookups = node.lookups;
+            self.journal.note(Record::Lookups { id, lookups });
+            return (id, false);
+        }
+        self.unname(path);
+        let mut id = self.inode_number(identity.device, identity.inode);
+        while id <= TOP || self.by_id.contains_key(&id) {
+            id = FIRST_SPARE_ID + self.spare_ids;
+            self.spare_ids += 1;
+            self.journal.note(self.counters());
+        }
+        let node = Node::new(path.into(), identity, 1);
+        self.by_path.insert(Key(Arc::clone(&node.path)), id);
+        self.by_id.insert(id, node);
+        self.journal.note(Record::Node { id, identity, lookups: 1, path });
+        (id, true)
+    }
+
+    /// Returns the node if the kernel now holds it no more.
+    pub fn forget(&mut self, id: u64, lookups: u64) -> Option<Box<Node>> {
+        let node = self.by_id.get_mut(&id)?;
+        node.lookups = node.lookups.saturating_sub(lookups);
+        self.journal.note(Record::Lookups { id, lookups: node.lookups });
+        if node.lookups > 0 {
+            return None;
+        }
+        let node = self.by_id.remove(&id)?;
+        if node.named {
+            self.by_path.remove(node.path.as_os_str());
+        }
+        self.open_handles -= node.handles.len();
+        node.handles.iter().for_each(|handle| self.note_closed(handle.number));
+        Some(node)
+    }
+
+    pub fn set_veil(&mut self, id: u64, veil: Option<Arc<str>>) {
+        if let Some(node) = self.by_id.get_mut(&id).filter(|node| node.veil != veil) {
+            self.journal.note(match &veil {
+                Some(denial) => Record::Veiled { id, denial },
+                None => Record::Unveiled { id },
+            });
+            node.veil = veil;
+        }
+    }
+
+    pub fn note_other_names(&mut self, id: u64) {
+        if let Some(node) = self.get(id).filter(|node| !node.had_other_names) {
+            node.had_other_names = true;
+            self.journal.note(Record::HadOtherNames { id });
+        }
+    }
+
+    /// What was at and below `path` is there no more. Returns those nodes.
+    pub fn unname(&mut self, path: &Path) -> Vec<u64> {
+        let inside = path.join("").into_os_string();
+        let after = self.by_path.range::<OsStr, _>((Bound::Included(&*inside), Bound::Unbounded));
+        let below =
+            after.take_while(|(at, _)| at.0.as_os_str().as_bytes().starts_with(inside.as_bytes()));
+        let mut ids: Vec<u64> = below.map(|(_, id)| *id).collect();
+        ids.extend(self.by_path.get(path.as_os_str()));
+        for &id in &ids {
+            if let Some(node) = self.by_id.get_mut(&id) {
+                node.named = false;
+                self.by_path.remove(node.path.as_os_str());
+                self.journal.note(Record::Unnamed { id });
+            }
+        }
+        ids
+    }
+
+    pub fn begin_rename(&mut self, rename: Rename) {
+        self.journal.note(rename.record());
+        self.renaming = Some(rename);
+    }
+
+    pub fn rename_under_way(&self) -> Option<&Rename> {
+        self.renaming.as_ref()
+    }
+
+    pub fn end_rename(&mut self, happened: bool) {
+        self.journal.note(Record::RenameEnded);
+        if let Some(Rename { from, to, exchange, .. }) = self.renaming.take().filter(|_| happened) {
+            self.rename(&from, &to, exchange);
+        }
+    }
+
+    /// Makes a handle, with a number that no other has had. `None` if the node is unknown.
+    pub fn open(
+        &mut self,
+        file: File,
+        opening: Opening,
+        writer: Option<Arc<str>>,
+        fresh: Option<Arc<Fresh>>,
+    ) -> Option<Arc<Handle>> {
+        let handle =
+            self.attach(Handle::new(self.last_handle + 1, file, opening, writer, fresh))?;
+        self.last_handle = handle.number;
+        self.journal.note(handle.record());
+        Some(handle)
+    }
+
+    /// For a handle that the journal already has.
+    pub fn attach(&mut self, handle: Arc<Handle>) -> Option<Arc<Handle>> {
+        self.get(handle.opening().node)?.handles.push(Arc::clone(&handle));
+        self.open_handles += 1;
+        Some(handle)
+    }
+
+    pub fn forbid_reopening(&mut self, handle: &Handle) {
+        if handle.forget_birth() {
+            self.journal.note(handle.record());
+        }
+    }
+
+    pub fn close(&mut self, handle: &Handle) {
+        if let Some(node) = self.by_id.get_mut(&handle.opening().node) {
+            self.open_handles -=
+                node.handles.extract_if(.., |open| open.number == handle.number).count();
+        }
+        self.note_closed(handle.number);
+    }
+
+    pub fn note_closed(&mut self, handle: u64) {
+        self.journal.note(Record::Closed { handle });
+    }
+
+    fn rename(&mut self, from: &Path, to: &Path, exchange: bool) {
+        let (moved, replaced) = (self.unname(from), self.unname(to));
+        self.name_again(&moved, from, to);
+        if exchange {
+            self.name_again(&replaced, to, from);
+        }
+    }
+
+    fn name_again(&mut self, ids: &[u64], from: &Path, to: &Path) {
+        for &id in ids {
+            if let Some(node) = self.by_id.get_mut(&id) {
+                (node.path, node.named) = (moved(&node.path, from, to).into(), true);
+                self.by_path.insert(Key(Arc::clone(&node.path)), id);
+                self.journal.note(Record::Named { id, path: &node.path });
+            }
+        }
+    }
+}
+
+impl Borrow<OsStr> for Key {
+    fn borrow(&self) -> &OsStr {
+        self.0.as_os_str()
+    }
+}
+
+impl Ord for Key {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.0.as_os_str().cmp(other.0.as_os_str())
+    }
+}
+
+impl PartialOrd for Key {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Key {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.as_os_str() == other.0.as_os_str()
+    }
+}
+
+impl Eq for Key {}
+
+/// Where `path` is once `from` has been renamed to `to`.
+pub(crate) fn moved(path: &Path, from: &Path, to: &Path) -> PathBuf {
+    match path.strip_prefix(from) {
+        Ok(rest) => to.components().chain(rest.components()).collect(),
+        Err(_) => path.into(),
+    }
+}
