@@ -23,3 +23,4 @@ mod telemetry;
 mod terminal;
 mod tools;
 mod view;
+mod view_restart;
