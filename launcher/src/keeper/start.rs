@@ -42,7 +42,7 @@ pub(super) fn start<'a>(
         services::decider(brief, &stage),
         setup,
         None,
-        listen(&[RELOAD_SOCKET])?,
+        listen(&[RELOAD_SOCKET])?.into_iter().chain([memory()?]).collect(),
     )?;
     let (setup, sockets) =
         (setup::Service::Python(plan::python_setup()), listen(&[services::PYTHON_SOCKET])?);
@@ -116,12 +116,11 @@ pub(super) fn start<'a>(
     brief.config.check_links_under(&plan.governed)?;
     furnish::box_dir(brief, &plan, &roots)?;
 
-    let (setup, memory) =
-        (setup::Service::Files(plan.files_setup()), memfd_create("files", MemfdFlags::CLOEXEC)?);
     // The service leaves descriptors in this pair of sockets for its successor.
     let (entrance, exit) =
         socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
-    let kept = vec![memory, entrance, exit];
+    let (setup, kept) =
+        (setup::Service::Files(plan.files_setup()), vec![memory()?, entrance, exit]);
     children.spawn(enclosure, services::files(&plan, &stage), setup, Some(view), kept)?;
     let setup = setup::Service::Shell(plan.shell_setup());
     children.spawn(enclosure, services::shell(brief, &stage), setup, None, shells_sockets)?;
@@ -139,4 +138,9 @@ pub(super) fn start<'a>(
 /// Sockets are bound relative to the stage, because a path has room for only 107 bytes.
 fn listen(names: &[&str]) -> std::io::Result<Vec<OwnedFd>> {
     names.iter().map(|name| Ok(UnixListener::bind(name)?.into())).collect()
+}
+
+/// For what a service must leave to its successor.
+fn memory() -> std::io::Result<OwnedFd> {
+    Ok(memfd_create("bulkhead", MemfdFlags::CLOEXEC)?)
 }
