@@ -220,8 +220,9 @@ impl Filesystem for Server {
         flags: RenameFlags, _: Option<Owner>, reply: ReplyEmpty,
     ) {
         let flags = rustix::fs::RenameFlags::from_bits_retain(flags.bits());
-        if connection::is_repeated(request.request_id()) {
-            self.view.expire_names_soon([(parent.0, name), (new_parent.0, new_name)]);
+        // On this error the kernel drops both names. Otherwise the old one would lead to the file for a while.
+        if connection::is_repeated(request.request_id()) && self.view.is_absent(parent.0, name) {
+            return reply.error(Errno::ENOENT);
         }
         let rename = |thread: &Thread| self.view.rename(thread, (parent.0, name), (new_parent.0, new_name), flags);
         answer!(reply, self.serve_once(request, rename), |()| reply.ok());

@@ -70,7 +70,9 @@ fn a_forbidden_file_stays_unread() {
     site.outside("ln .env alias").ok();
     let mut running = site.start();
     running.ask("stat .env alias; exec 3<README.md");
-    restart_with(&site, &running, || drop(site.outside("rm README.md && ln .env README.md").ok()));
+    restart_with(&site, &running, || {
+        site.outside("rm README.md && ln .env README.md").ok();
+    });
     assert!(running.ask("cat <&3").contains("Stale file handle"));
     for name in [".env", "alias", "README.md", "/proc/self/fd/3"] {
         let answer = running.ask(&format!("cat {name}"));
@@ -86,7 +88,7 @@ fn a_handle_never_passes_to_a_file_that_took_its_place() {
     running.ask("exec 3>>scratch.txt");
     // On many filesystems the new file gets the old one's inode number.
     restart_with(&site, &running, || {
-        drop(site.outside("rm scratch.txt; echo new >scratch.txt").ok())
+        site.outside("rm scratch.txt; echo new >scratch.txt").ok();
     });
     assert!(running.ask("exec 4>>other; echo stray >&3").contains("Stale file handle"));
     assert_eq!(running.ask("cat scratch.txt other"), "new\n[0]");
@@ -98,7 +100,9 @@ fn a_lock_is_held_throughout_and_ends_with_its_file() {
     let mut running = site.start();
     assert_eq!(running.ask("exec 3>lock; flock 3"), "[0]");
     for _ in 0..2 {
-        restart_with(&site, &running, || drop(site.outside("flock -n lock true").exits(1)));
+        restart_with(&site, &running, || {
+            site.outside("flock -n lock true").exits(1);
+        });
         site.outside("flock -n lock true").exits(1);
         assert_eq!(running.ask("echo held >&3 && flock -n lock true"), "[1]");
     }
@@ -205,17 +209,19 @@ def create(number):
     os.rename(f'{number}.new', f'{number}')
 def lock(number):
     with open('lock', 'ab') as file: fcntl.flock(file, fcntl.LOCK_EX)
+def remove(number):
+    with open('brief', 'wb'): os.unlink('brief')
 def move(number):
     names = ('a', 'b') if 'a' in os.listdir(f'/proc/self/fd/{top}') else ('b', 'a')
     os.rename(*names, src_dir_fd=top, dst_dir_fd=top)
 for number in itertools.count():
-    for step in [append] * 20 + [lock] * 5 + [create, move]:
+    for step in [append] * 20 + [lock] * 5 + [create, remove, move]:
         try: step(number)
         except OSError as error: print('failed', step.__name__, error)
         else: print(step.__name__, number)
     print('round')
     if select.select([sys.stdin], [], [], 0)[0]: break
-for step in [append, lock, create, move]: step(-1)";
+for step in [append, lock, create, remove, move]: step(-1)";
 
     let site = Site::new();
     let mut running = start_python(&site, WRITER);

@@ -182,14 +182,17 @@ impl Nodes {
         }
     }
 
-    /// What was at and below `path` is there no more. Returns those nodes.
-    pub fn unname(&mut self, path: &Path) -> Vec<u64> {
+    pub fn at_and_below(&self, path: &Path) -> Vec<u64> {
         let inside = path.join("").into_os_string();
         let after = self.by_path.range::<OsStr, _>((Bound::Included(&*inside), Bound::Unbounded));
         let below =
             after.take_while(|(at, _)| at.0.as_os_str().as_bytes().starts_with(inside.as_bytes()));
-        let mut ids: Vec<u64> = below.map(|(_, id)| *id).collect();
-        ids.extend(self.by_path.get(path.as_os_str()));
+        below.map(|(_, id)| id).chain(self.by_path.get(path.as_os_str())).copied().collect()
+    }
+
+    /// What was at and below `path` is there no more. Returns those nodes.
+    pub fn unname(&mut self, path: &Path) -> Vec<u64> {
+        let ids = self.at_and_below(path);
         for &id in &ids {
             if let Some(node) = self.by_id.get_mut(&id) {
                 node.named = false;

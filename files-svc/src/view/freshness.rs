@@ -1,6 +1,6 @@
 //! Keeps what the kernel has cached in step with files that are changed outside the view.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
@@ -112,29 +112,12 @@ impl View {
         self.park(lock(&self.nodes).get(id), |handle| !handle.is_allowed_by(mode));
         match found {
             Some(found) => self.note_change(id, Stamp::of(&found.metadata)),
+            // Their attributes now give ESTALE, on which the kernel looks the path up afresh. Expiring
+            // the name would wait, past SIGKILL, for a folder's lock whose holder waits for this service.
             None => {
-                self.expire_attributes(id);
-                name.inspect(|name| self.expire_name(watched, name));
+                let gone = lock(&self.nodes).at_and_below(&path);
+                gone.into_iter().for_each(|id| self.expire_attributes(id));
             }
-        }
-    }
-
-    /// For a call that fails though it may have changed these names. Its caller has their folders locked.
-    pub fn expire_names_soon(self: &Arc<Self>, places: [(u64, &OsStr); 2]) {
-        let (view, places) =
-            (Arc::clone(self), places.map(|(parent, name)| (parent, name.to_owned())));
-        let expire =
-            move || places.iter().for_each(|(parent, name)| view.expire_name(*parent, name));
-        // They expire in time anyway.
-        let _ = std::thread::Builder::new().name("expiry".into()).spawn(expire);
-    }
-
-    /// This waits for the folder's lock in the kernel, so no lock of ours may be held.
-    fn expire_name(&self, parent: u64, name: &OsStr) {
-        if let Some(notifier) = self.notifier.get() {
-            let parent = INodeNo(parent);
-            let _ =
-                notifier.expire_entry(parent, name).or_else(|_| notifier.inval_entry(parent, name));
         }
     }
 }

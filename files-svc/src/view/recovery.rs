@@ -3,6 +3,7 @@
 //! A handle comes back from the parking, or else by its node's path. Whatever is in doubt is dropped,
 //! and the kernel is answered ESTALE for it.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
@@ -82,6 +83,11 @@ impl View {
         nodes.forbid_reopening(&handle);
         nodes.save()?;
         Ok(handle)
+    }
+
+    pub fn is_absent(&self, parent: u64, name: &OsStr) -> bool {
+        let found = self.path_in(parent, name).and_then(|path| Found::at(&path));
+        found.is_err_and(|failure| failure.is_absence())
     }
 
     /// Returns unless a lock that every call needs is stuck.
