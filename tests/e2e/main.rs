@@ -25,3 +25,4 @@ mod telemetry;
 mod terminal;
 mod tools;
 mod view;
+mod view_restart;

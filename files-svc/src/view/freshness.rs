@@ -2,6 +2,8 @@
 
 use std::ffi::OsString;
 use std::fs::Metadata;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -10,7 +12,7 @@ use rustix::io::Errno;
 
 use super::View;
 use crate::callers::Thread;
-use crate::disk::{Found, Stamp};
+use crate::disk::{Found, Identity, Stamp};
 use crate::failure::Result;
 use crate::lock;
 use crate::nodes::Node;
@@ -20,7 +22,29 @@ impl View {
         self.notifier.get_or_init(|| notifier);
         let view = Arc::clone(self);
         let thread = std::thread::Builder::new().name("watcher".into());
-        thread.spawn(move || view.watcher.run(|node, name| view.compare(node, name))).map(drop)
+        let follow = move || {
+            view.watch_known_nodes();
+            view.watcher.run(|node, name| view.compare(node, name));
+        };
+        thread.spawn(follow).map(drop)
+    }
+
+    pub(super) fn is_watched(&self, path: &Path, identity: Identity) -> bool {
+        identity.format == libc::S_IFDIR
+            || self.roots.iter().any(|root| root.as_os_str() == path.as_os_str())
+    }
+
+    /// The watches of an earlier process ended with it.
+    fn watch_known_nodes(&self) {
+        let watched: Vec<_> = (lock(&self.nodes).named())
+            .filter(|(_, node)| self.is_watched(&node.path, node.identity))
+            .map(|(id, _)| id)
+            .collect();
+        for id in watched {
+            if let Some(node) = lock(&self.nodes).get(id).filter(|node| node.named) {
+                self.watcher.watch(id, &node.path);
+            }
+        }
     }
 
     /// `sendfile` and `splice` stop at the cached size even when it has expired. So an open of a file
@@ -84,16 +108,15 @@ impl View {
         let Some(((id, identity), path)) = known else { return };
         let found = Found::at(&path).ok().filter(|found| found.identity() == identity);
         drop(paths);
-        match (found, name.zip(self.notifier.get())) {
-            (Some(found), _) => self.note_change(id, Stamp::of(&found.metadata)),
-            (None, None) => self.expire_attributes(id),
-            (None, Some((name, notifier))) => {
-                self.expire_attributes(id);
-                // This waits for the folder's lock in the kernel, so no lock of ours may be held.
-                let parent = INodeNo(watched);
-                let _ = notifier
-                    .expire_entry(parent, &name)
-                    .or_else(|_| notifier.inval_entry(parent, &name));
+        let mode = found.as_ref().map_or(0, |found| found.metadata.mode());
+        self.park(lock(&self.nodes).get(id), |handle| !handle.is_allowed_by(mode));
+        match found {
+            Some(found) => self.note_change(id, Stamp::of(&found.metadata)),
+            // Their attributes now give ESTALE, on which the kernel looks the path up afresh. Expiring
+            // the name would wait, past SIGKILL, for a folder's lock whose holder waits for this service.
+            None => {
+                let gone = lock(&self.nodes).at_and_below(&path);
+                gone.into_iter().for_each(|id| self.expire_attributes(id));
             }
         }
     }
