@@ -17,6 +17,14 @@ pub(crate) struct Authority {
 
 impl Authority {
     pub fn generate(run_id: &str) -> Result<Self> {
+        let key = KeyPair::generate()?;
+        Ok(Self {
+            certificate_pem: Self::parameters(run_id)?.self_signed(&key)?.pem(),
+            key_pem: key.serialize_pem(),
+        })
+    }
+
+    pub fn parameters(run_id: &str) -> Result<CertificateParams> {
         let now =
             rcgen::date_time_ymd(1970, 1, 1) + SystemTime::now().duration_since(UNIX_EPOCH)?;
         let mut params = CertificateParams::default();
@@ -25,7 +33,6 @@ impl Authority {
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         (params.not_before, params.not_after) = (now - DAY, now + 365 * DAY);
-        let key = KeyPair::generate()?;
-        Ok(Self { certificate_pem: params.self_signed(&key)?.pem(), key_pem: key.serialize_pem() })
+        Ok(params)
     }
 }

@@ -14,6 +14,7 @@ mod report;
 mod run;
 mod status;
 mod trust;
+mod verify;
 
 use std::ffi::OsString;
 use std::io::Write;
@@ -82,6 +83,9 @@ enum Verb {
     /// Work with the box's policy
     #[command(subcommand)]
     Policy(PolicyVerb),
+    /// Work with replacements for the checkpoints
+    #[command(subcommand)]
+    Checkpoint(CheckpointVerb),
     /// Watch a scripted agent meet a policy; needs no key and no config
     Demo,
 }
@@ -102,6 +106,22 @@ enum PolicyVerb {
         /// Where actions.cedarschema and events.dwschema go
         #[arg(long, value_name = "DIR")]
         output_dir: PathBuf,
+    },
+}
+
+#[derive(Subcommand)]
+enum CheckpointVerb {
+    /// Test an implementation of a checkpoint against the contract, in a box made for that
+    Verify {
+        /// With neither --config nor a command, the box's own checkpoint is tested
+        #[arg(value_parser = bulkhead_config::ROLES, required_unless_present = "config")]
+        role: Option<String>,
+        /// Test what this box.toml names under [checkpoint]
+        #[arg(long, value_name = "FILE", conflicts_with = "command")]
+        config: Option<PathBuf>,
+        /// The implementation
+        #[arg(last = true)]
+        command: Vec<String>,
     },
 }
 
@@ -126,6 +146,9 @@ pub fn main() -> ExitCode {
             policy::generate_schema(&config, &output_dir)
         }
         Verb::Status { config, json } => status::show(&config, json),
+        Verb::Checkpoint(CheckpointVerb::Verify { role, config, command }) => {
+            verify::run(role.as_deref(), config.as_deref(), &command)
+        }
         Verb::Demo => demo::run(),
     };
     result.unwrap_or_else(|error| {

@@ -76,6 +76,10 @@ pub(crate) fn compose(
     }
     lines.extend(warnings.iter().map(|warning| format!("bulkhead: warning: {warning}")));
 
+    for (role, table) in &config.checkpoints {
+        let command = [&[lossy(&table.program.found)], table.args.as_slice()].concat().join(" ");
+        lines.push(format!("bulkhead: the {role} checkpoint is replaced by {command}"));
+    }
     for PublishedPort { host, inside } in &config.network.published {
         lines.push(format!("bulkhead: 127.0.0.1:{host} leads to the box's port {inside}"));
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use bulkhead_config::Operator;
 use bulkhead_wire::proto::Services;
-use bulkhead_wire::proto::services::State;
+use bulkhead_wire::proto::services::{Service, State};
 use bulkhead_wire::text::printable;
 use serde_json::json;
 
@@ -17,9 +17,9 @@ use crate::{Result, run};
 
 const PATIENCE: Duration = Duration::from_secs(15);
 
-pub(crate) fn show(config: &Path, as_json: bool) -> Result<ExitCode> {
-    let box_dir = bulkhead_config::locate_box_dir(config, &Operator::from_environment()?)?;
-    let keeper = run::connect(&box_dir, STATUS_SOCKET)?;
+/// Each service of the running box, with its pid unless it is down.
+pub(crate) fn services(box_dir: &Path) -> Result<Vec<(Service, Option<u32>)>> {
+    let keeper = run::connect(box_dir, STATUS_SOCKET)?;
     let keeper = keeper.ok_or(
         "this box is not running\n  fix: start it with `bulkhead run` or `bulkhead shell`",
     )?;
@@ -28,10 +28,18 @@ pub(crate) fn show(config: &Path, as_json: bool) -> Result<ExitCode> {
     let (Services { services }, pidfds) =
         answer.map_err(|error| format!("the box did not answer: {error}"))?;
     let mut pids = pidfds.iter().map(pid_of);
+    let with_pid = |service: Service| {
+        let pid = if service.state() == State::Down { None } else { pids.next().flatten() };
+        (service, pid)
+    };
+    Ok(services.into_iter().map(with_pid).collect())
+}
+
+pub(crate) fn show(config: &Path, as_json: bool) -> Result<ExitCode> {
+    let box_dir = bulkhead_config::locate_box_dir(config, &Operator::from_environment()?)?;
     let (mut table, mut objects) =
         (format!("{:<9}{:<10}{:>8}{:>10}\n", "SERVICE", "STATE", "PID", "RESTARTS"), Vec::new());
-    for service in services {
-        let pid = if service.state() == State::Down { None } else { pids.next().flatten() };
+    for (service, pid) in services(&box_dir)? {
         let state = match service.state() {
             State::Serving if pid.is_some() => "serving",
             State::Starting if pid.is_some() => "starting",

@@ -61,6 +61,26 @@ pub fn splice(whole: &str, part: &RawValue, new: &str) -> Option<String> {
     Some([whole.get(..start)?, new, whole.get(start + part.get().len()..)?].concat())
 }
 
+/// Python writes `Infinity` and `NaN`, and reads them, though they are not JSON. `None` if there is neither.
+pub fn with_finite_numbers(text: &str) -> Option<String> {
+    let (mut finite, mut rest, mut in_string) = (String::new(), text, false);
+    while let Some(at) = if in_string { rest.find(['"', '\\']) } else { rest.find(['"', 'I', 'N']) }
+    {
+        let (before, found) = rest.split_at(at);
+        let (length, new) = match found.as_bytes() {
+            [b'"', ..] => (1, "\""),
+            [b'\\', ..] => (2, found.get(..2)?),
+            _ if found.starts_with("Infinity") => ("Infinity".len(), "1e308"),
+            _ if found.starts_with("NaN") => ("NaN".len(), "null"),
+            _ => return None,
+        };
+        in_string ^= new == "\"";
+        finite.extend([before, new]);
+        rest = found.get(length..)?;
+    }
+    Some(finite + rest).filter(|finite| finite != text)
+}
+
 /// Fails unless it is JSON in which no object repeats a key.
 pub fn check(text: &str) -> serde_json::Result<()> {
     serde_json::from_str::<Unambiguous>(text).map(drop)
@@ -125,5 +145,20 @@ impl<'a> Visitor<'a> for Object<'a> {
             self.0.push(member);
         }
         Ok(self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pythons_numbers_are_replaced_outside_strings_only() {
+        let written = r#"{"a\"NaN\\":[-Infinity,NaN],"Infinity":1}"#;
+        assert_eq!(
+            with_finite_numbers(written).unwrap(),
+            r#"{"a\"NaN\\":[-1e308,null],"Infinity":1}"#
+        );
+        assert_eq!(["Now serving", "{}", "\"\\é"].map(with_finite_numbers), [None, None, None]);
     }
 }

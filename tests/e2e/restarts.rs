@@ -191,7 +191,8 @@ fn random_faults_under_a_mixed_load_break_no_guarantee() {
         Running::start(&mut site.command("run", &["--", &format!("{FUNCTIONS}{LOAD}")]));
     running.expect("working\n");
     let mut sent = 0;
-    while sent < faults {
+    let keeper = processes::keeper(running.pid());
+    while sent < faults && processes::is_alive(keeper) {
         std::thread::sleep(Duration::from_millis(random.u64(..250)));
         let (name, signal) = (
             SERVICES[random.usize(..SERVICES.len())],

@@ -6,6 +6,7 @@
 
 mod aws;
 mod box_dir;
+mod checkpoints;
 mod credentials;
 mod document;
 mod environment;
@@ -31,6 +32,7 @@ mod telemetry;
 mod tests;
 
 pub use box_dir::{BoxDir, BoxDirError, Change, running_pid};
+pub use checkpoints::ROLES;
 pub use credentials::Credential;
 pub use environment::BoxVariables;
 pub use error::ConfigError;

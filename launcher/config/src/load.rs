@@ -12,7 +12,7 @@ use crate::model::{Config, Operator, Process, Source, contained_callers};
 use crate::paths::{Anchors, Resolved, strictly_inside};
 use crate::process::{self, AGENT};
 use crate::source::read_text;
-use crate::{fields, labels, mcp, network, places, routes, telemetry};
+use crate::{checkpoints, fields, labels, mcp, network, places, routes, telemetry};
 
 const KEYS: &[&str] = &[
     "name",
@@ -28,8 +28,9 @@ const KEYS: &[&str] = &[
     "labels",
     "fields",
     "telemetry",
+    "checkpoint",
 ];
-const UNSUPPORTED: &[&str] = &["checkpoint", "limits", "score"];
+const UNSUPPORTED: &[&str] = &["limits", "score"];
 
 const MAX_NAME_BYTES: usize = 32;
 pub(crate) const MAX_LABEL_BYTES: usize = 64;
@@ -198,6 +199,7 @@ fn check(source: &Source, file: &Resolved, operator: &Operator) -> Result<Config
 
     let labels = labels::read(&top.table("labels")?, &workspace, &operator.home)?;
     let (targets, logs_agent_telemetry) = telemetry::read(&mut context, &top.table("telemetry")?)?;
+    let checkpoints = checkpoints::read(&mut context, &top.table("checkpoint")?, &workspace)?;
     let guarded = [file, &box_dir]
         .into_iter()
         .chain(&policy_file)
@@ -212,6 +214,7 @@ fn check(source: &Source, file: &Resolved, operator: &Operator) -> Result<Config
         workspace,
         tools,
         mcp,
+        checkpoints,
         roots,
         routes,
         labels,
@@ -271,7 +274,7 @@ fn check_engine(shell: &Table<'_>) -> Result<(), Problem> {
 }
 
 impl Config {
-    /// Repeats the check on links, once it is known which further roots the policy names.
+    /// Repeats the checks on links and on replacements, once it is known which further roots the policy names.
     pub fn check_links_under<'a>(
         &'a self,
         roots: impl IntoIterator<Item = &'a PathBuf>,
@@ -291,6 +294,7 @@ fn check_links<'a>(
     let granted = grants.filter(|grant| grant.writes()).map(|grant| &grant.path);
     let writable: Vec<_> =
         granted.chain(&config.roots).chain([&config.workspace]).chain(roots).collect();
+    checkpoints::check_apart(config, &writable)?;
     for Linked { subject, span, resolved } in &config.linked {
         for link in &resolved.links {
             let mut around =

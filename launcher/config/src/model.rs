@@ -30,6 +30,8 @@ pub struct Config {
     pub workspace: PathBuf,
     pub tools: BTreeMap<String, Process>,
     pub mcp: McpServers,
+    /// `[checkpoint.<role>]`, by role.
+    pub checkpoints: BTreeMap<String, Process>,
     /// `[files] roots`.
     pub roots: Vec<PathBuf>,
     pub routes: Vec<Route>,

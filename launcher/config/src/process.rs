@@ -70,8 +70,8 @@ pub(crate) fn tool(
     })
 }
 
-/// The keys that both kinds of table have, but for `workspace`.
-fn read(
+/// The keys that every kind of table has.
+pub(crate) fn read(
     context: &mut Context<'_>,
     label: &str,
     table: &Table<'_>,
@@ -160,7 +160,11 @@ fn env(context: &Context<'_>, table: &Table<'_>) -> Result<BTreeMap<String, Stri
             let cause = format!(
                 "`env` name \"{name}\" is set by the box itself, so a table cannot claim it"
             );
-            return Err(Problem::new(cause, "remove it").at(&entry.key.span));
+            let fix = match name.starts_with("PYTHON") {
+                true => format!("remove it, or start `command` with \"env\", \"{name}=...\""),
+                false => "remove it".into(),
+            };
+            return Err(Problem::new(cause, fix).at(&entry.key.span));
         }
         let text = entry.text()?;
         let value = match name {

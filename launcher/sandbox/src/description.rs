@@ -18,6 +18,9 @@ pub struct Sandbox {
     pub folders: BTreeSet<PathBuf>,
     /// Symbolic links and their targets, made unless an exposure holds them.
     pub links: BTreeMap<PathBuf, PathBuf>,
+    /// The service is not the box's own program, and may have a runtime such as Python. It also gets
+    /// the harmless devices, a scratch folder of its own and the calls that runtimes make.
+    pub has_a_runtime: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -103,6 +106,7 @@ impl Sandbox {
             hidden: BTreeSet::new(),
             folders: BTreeSet::new(),
             links: BTreeMap::new(),
+            has_a_runtime: false,
         }
     }
 

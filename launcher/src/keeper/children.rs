@@ -18,7 +18,7 @@ use super::process::{Blueprint, signal};
 use super::supervised::{BEAT, Cause, Phase, Supervised};
 use super::workloads::Init;
 use crate::Result;
-use crate::plan::services;
+use crate::plan::{Program, services};
 
 /// For a killed process to be gone.
 const EXIT_TIME: Duration = Duration::from_secs(1);
@@ -58,7 +58,7 @@ impl<'a> Children<'a> {
     pub fn spawn(
         &mut self,
         enclosure: &Enclosure,
-        sandbox: Sandbox,
+        mut sandbox: Sandbox,
         setup: setup::Service,
         view: Option<View>,
         descriptors: Vec<std::os::fd::OwnedFd>,
@@ -75,7 +75,8 @@ impl<'a> Children<'a> {
             service: Some(setup),
         };
         let diagnostics = self.brief.config.box_dir.join(format!("private/{}.log", service.name()));
-        let blueprint = Blueprint { service, sandbox, setup, view, descriptors };
+        let program = Program::install(self.brief, service, &mut sandbox);
+        let blueprint = Blueprint { service, sandbox, program, setup, view, descriptors };
         self.services.push(Supervised::start(enclosure, blueprint, diagnostics)?);
         Ok(())
     }

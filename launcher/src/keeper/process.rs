@@ -9,12 +9,12 @@ use std::time::{Duration, Instant};
 use bulkhead_sandbox::linux::{Enclosure, Launch, View, sys};
 use bulkhead_sandbox::{Sandbox, Service};
 use bulkhead_wire::proto::{Setup, Started};
-use bulkhead_wire::{Link, LinkError, text};
+use bulkhead_wire::{Link, LinkError};
 use rustix::net::{RecvFlags, Shutdown, recv, shutdown};
 use rustix::process::Pid;
 
 use crate::Result;
-use crate::plan::services;
+use crate::plan::Program;
 
 /// For a service to take a message, and for the rest of one that it has begun.
 const SEND_TIME: Duration = Duration::from_secs(5);
@@ -24,6 +24,7 @@ const RECEIVE_TIME: Duration = Duration::from_secs(1);
 pub(super) struct Blueprint {
     pub service: Service,
     pub sandbox: Sandbox,
+    pub program: Program,
     pub setup: Setup,
     /// For the files checkpoint, which gets a copy of its own as the first descriptor.
     pub view: Option<View>,
@@ -49,16 +50,16 @@ pub(super) struct Process {
     pub pulse: UnixStream,
     /// Beats since its last answer.
     pub unanswered: u32,
+    pub has_answered: bool,
     pub stopped_since: Option<Instant>,
 }
 
 impl Process {
     /// Returns at once, so that services start side by side.
     pub fn spawn(enclosure: &Enclosure, blueprint: &Blueprint, diagnostics: &File) -> Result<Self> {
-        let Blueprint { service, sandbox, setup, view, descriptors } = blueprint;
+        let Blueprint { service, sandbox, program, setup, view, descriptors } = blueprint;
         let (control, far) = bounded_link()?;
-        let program = services::program(*service);
-        let argv = program.file_name().map(text::bytes).into_iter().collect();
+
         let stdio = [far.as_fd(), diagnostics.as_fd(), diagnostics.as_fd()];
         let makes_requests = matches!(service, Service::Decider | Service::Egress);
         let (requests, requester) = makes_requests.then(bounded_link).transpose()?.unzip();
@@ -70,10 +71,27 @@ impl Process {
         let refuse = |error: bulkhead_sandbox::SandboxError| {
             drop(far.send(&Started { refused: Some(error.to_string()), ..Started::default() }))
         };
-        let pid =
-            enclosure.spawn(sandbox, &Launch { program: &program, argv, stdio }, drop, refuse)?;
+        let pid = enclosure.spawn(
+            sandbox,
+            &Launch {
+                program: &program.path,
+                argv: program.argv.clone(),
+                env: &program.env,
+                stdio,
+            },
+            drop,
+            refuse,
+        )?;
         drop(far);
-        let process = Self { pid, control, requests, pulse, unanswered: 0, stopped_since: None };
+        let process = Self {
+            pid,
+            control,
+            requests,
+            pulse,
+            unanswered: 0,
+            has_answered: false,
+            stopped_since: None,
+        };
         let first = requester.iter().map(AsFd::as_fd).chain(device.iter().map(AsFd::as_fd));
         let all: Vec<_> =
             first.chain(descriptors.iter().map(AsFd::as_fd)).chain([echo.as_fd()]).collect();
@@ -102,7 +120,7 @@ impl Process {
 
     /// False if the service has closed the socket.
     pub fn read_pulse(&mut self) -> bool {
-        self.unanswered = 0;
+        (self.unanswered, self.has_answered) = (0, true);
         !matches!(self.pulse.read(&mut [0; 64]), Ok(0))
     }
 }

@@ -80,6 +80,7 @@ pub(super) fn serve_status(listener: &UnixListener, children: &Children<'_>) {
             state: state.into(),
             restarts: supervised.restarts(),
             last_failure: supervised.last_failure.clone(),
+            has_answered: supervised.live().is_some_and(|process| process.has_answered),
         });
     }
     // It fits the socket's buffer, and an operator who has left needs no answer.

@@ -128,6 +128,7 @@ impl<'a> Workloads<'a> {
                 request.caller.clone().into(),
                 request.id.to_string().into(),
             ],
+            env: &[],
             stdio: [
                 link.as_fd(),
                 setup_in.as_fd(),

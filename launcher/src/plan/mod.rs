@@ -3,6 +3,7 @@
 mod access;
 mod aliases;
 mod networks;
+mod program;
 mod roots;
 mod runners;
 pub(crate) mod services;
@@ -18,6 +19,7 @@ use bulkhead_wire::proto::NamedPath;
 
 pub(crate) use access::{Caller, Kind, PYTHON};
 pub(crate) use networks::Networks;
+pub(crate) use program::Program;
 pub(crate) use setups::{decider_setup, egress_setup, mcp_setup, python_setup, usual_ports};
 pub(crate) use system::System;
 

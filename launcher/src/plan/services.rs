@@ -42,10 +42,6 @@ const NAMES_AND_ROOTS: &[&str] = &[
     "/usr/share/ca-certificates", "/usr/share/pki", "/var/lib/ca-certificates",
 ];
 
-pub(crate) fn program(service: Service) -> PathBuf {
-    Path::new(OWN).join(format!("bulkhead-{}", service.name()))
-}
-
 /// Where a sandbox finds something of the stage.
 pub(crate) fn inside(name: &str) -> String {
     format!("{OWN}/{name}")
@@ -128,7 +124,7 @@ pub(crate) fn files(plan: &Plan<'_>, stage: &Path) -> Sandbox {
 fn base(service: Service, network: Network, brief: &Brief<'_>, stage: &Path) -> Sandbox {
     let mut sandbox = Sandbox::new(Occupant::Service(service), network);
     LIBRARIES.iter().for_each(|path| sandbox.expose_resolved(Path::new(path)));
-    sandbox.expose_as(&brief.host.service(service), &program(service), Access::Read);
+
     let bus = match service {
         Service::Decider => Some((PathBuf::from(BUS), Access::Full)),
         Service::Publish => None,

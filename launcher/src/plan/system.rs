@@ -60,9 +60,13 @@ impl System {
         self.folders.iter().map(PathBuf::as_path).chain(FOLDERS.iter().map(Path::new))
     }
 
-    pub fn show_in(&self, sandbox: &mut Sandbox, stage: &Path) {
+    pub fn show_folders_in(&self, sandbox: &mut Sandbox) {
         FOLDERS.iter().for_each(|folder| sandbox.expose_resolved(Path::new(folder)));
         sandbox.hidden.extend(self.secrets.iter().cloned());
+    }
+
+    pub fn show_in(&self, sandbox: &mut Sandbox, stage: &Path) {
+        self.show_folders_in(sandbox);
         if sandbox.network == Network::Host {
             return sandbox.expose_resolved(Path::new(RESOLVER));
         }

@@ -277,7 +277,11 @@ impl Session {
     }
 
     fn deliver_one(&self, client: &Client, text: &str) -> Delivery {
-        let Some(message) = Object::parse(text) else { return Delivery::Unchanged };
+        let Some(message) = Object::parse(text) else {
+            let finite =
+                json::with_finite_numbers(text).filter(|finite| Object::parse(finite).is_some());
+            return finite.map_or(Delivery::Unchanged, |finite| self.deliver_one(client, &finite));
+        };
         let id = message.get("id").and_then(Id::parse);
         if let Some(method) = message.text("method") {
             self.note(&message, method, id);

@@ -37,6 +37,15 @@ pub(super) type Layout = BTreeMap<PathBuf, Step>;
 pub(super) fn lay_out(sandbox: &Sandbox, tmp: &Path) -> Layout {
     let mut layout = Layout::new();
     add_furniture(&mut layout, &sandbox.occupant, tmp);
+    if sandbox.has_a_runtime {
+        layout.extend(
+            DEVICES
+                .iter()
+                .filter(|path| **path != "/dev/tty")
+                .map(|path| (path.into(), Step::Device)),
+        );
+        layout.insert("/dev/shm".into(), Step::SharedMemory);
+    }
 
     let mut binds = BTreeMap::new();
     for exposure in &sandbox.exposures {

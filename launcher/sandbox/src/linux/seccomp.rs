@@ -9,7 +9,7 @@ use seccompiler::{
     SeccompRule, apply_filter, sock_filter,
 };
 
-use crate::{Occupant, Service};
+use crate::{Occupant, Sandbox, Service};
 
 type Rules = BTreeMap<c_long, Vec<SeccompRule>>;
 type Result<T> = std::result::Result<T, seccompiler::Error>;
@@ -70,6 +70,17 @@ const SERVES_THE_VIEW: &[c_long] = &[
     SYS_inotify_init1, SYS_inotify_add_watch, SYS_inotify_rm_watch,
 ];
 
+#[rustfmt::skip]
+const RUNTIMES: &[c_long] = &[
+    // Looking at the machine and at itself.
+    SYS_sysinfo, SYS_getppid, SYS_getpgid, SYS_getrusage, SYS_times, SYS_capget, SYS_getgroups, SYS_getcpu,
+    SYS_gettimeofday, SYS_clock_getres, SYS_sched_getparam, SYS_sched_getscheduler, SYS_getpriority,
+    SYS_chdir, SYS_fchdir, SYS_umask,
+    // Other ways to wait, to accept and to manage memory.
+    SYS_pselect6, SYS_epoll_pwait2, SYS_timerfd_create, SYS_timerfd_settime, SYS_rt_sigtimedwait,
+    SYS_rt_sigsuspend, SYS_accept, SYS_recvmmsg, SYS_membarrier, SYS_mincore, SYS_memfd_create,
+];
+
 /// Older spellings of calls above, which the C library still uses on x86-64.
 #[cfg(target_arch = "x86_64")]
 mod legacy {
@@ -88,22 +99,24 @@ mod legacy {
     ];
     pub const STORES_FILES: &[c_long] =
         &[SYS_mkdir, SYS_rmdir, SYS_unlink, SYS_rename, SYS_link, SYS_chmod];
+    pub const RUNTIMES: &[c_long] = &[SYS_select, SYS_epoll_create, SYS_time];
 }
 #[cfg(not(target_arch = "x86_64"))]
 mod legacy {
     pub const EVERY_SERVICE: &[libc::c_long] = &[];
     pub const STORES_FILES: &[libc::c_long] = &[];
+    pub const RUNTIMES: &[libc::c_long] = &[];
 }
 
-pub(super) fn restrict(occupant: &Occupant) -> Result<()> {
-    match occupant {
+pub(super) fn restrict(sandbox: &Sandbox) -> Result<()> {
+    match &sandbox.occupant {
         Occupant::Workload { .. } => {
             apply_filter(&absent_calls())?;
             install(workload_refusals()?, SeccompAction::Allow, SeccompAction::Errno(EPERM as u32))
         }
         // "Not implemented" makes a library fall back to an older call where it has one.
         Occupant::Service(service) => install(
-            service_calls(*service)?,
+            service_calls(*service, sandbox.has_a_runtime)?,
             SeccompAction::Errno(ENOSYS as u32),
             SeccompAction::Allow,
         ),
@@ -127,7 +140,7 @@ fn workload_refusals() -> Result<Rules> {
     Ok(rules)
 }
 
-fn service_calls(service: Service) -> Result<Rules> {
+fn service_calls(service: Service, has_a_runtime: bool) -> Result<Rules> {
     let mut rules = unconditional(&[EVERY_SERVICE, legacy::EVERY_SERVICE]);
     rules.extend(match service {
         // It listens on the bus.
@@ -147,6 +160,14 @@ fn service_calls(service: Service) -> Result<Rules> {
         Service::Mcp => unconditional(&[STORES_FILES, legacy::STORES_FILES, &[SYS_accept4]]),
         Service::Publish | Service::Python | Service::Shell => unconditional(&[&[SYS_accept4]]),
     });
+    if has_a_runtime {
+        rules.extend(unconditional(&[
+            RUNTIMES,
+            legacy::RUNTIMES,
+            STORES_FILES,
+            legacy::STORES_FILES,
+        ]));
+    }
     // Threads, but no processes.
     rules.insert(SYS_clone, vec![has_flag(CLONE_THREAD)?]);
     rules.insert(SYS_ioctl, any_of(1, &[FIONBIO as c_int, FIONREAD as c_int, FIOCLEX as c_int])?);

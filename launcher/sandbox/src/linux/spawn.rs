@@ -14,11 +14,13 @@ use rustix::thread::{self, CapabilitySet, CapabilitySets, LinkNameSpaceType};
 use super::{Enclosure, landlock, layout, root, seccomp, sys};
 use crate::{Network, Occupant, Sandbox, SandboxError, Service};
 
-/// The first program of a sandbox. Its environment is empty.
+/// The first program of a sandbox.
 pub struct Launch<'a> {
     /// As the sandbox sees it.
     pub program: &'a Path,
     pub argv: Vec<Vec<u8>>,
+    /// Its whole environment.
+    pub env: &'a [Vec<u8>],
     /// Standard input, output and error, the only descriptors that it gets.
     pub stdio: [BorrowedFd<'a>; 3],
 }
@@ -63,7 +65,7 @@ impl Enclosure {
         root::enter(&layout, self.stage())?;
         drop_privileges(&sandbox.occupant).map_err(SandboxError::DropPrivileges)?;
         let setup = landlock::restrict(sandbox, &layout, self.landlock)?;
-        seccomp::restrict(&sandbox.occupant)?;
+        seccomp::restrict(sandbox)?;
         Ok(setup)
     }
 
@@ -86,7 +88,7 @@ impl Launch<'_> {
     fn exec(&self) -> Result<Infallible, SandboxError> {
         sys::reset_signals(0);
         let descriptors: Vec<_> = (0..).zip(self.stdio).collect();
-        sys::exec(&text::bytes(self.program), &self.argv, &[], &descriptors, || ())
+        sys::exec(&text::bytes(self.program), &self.argv, self.env, &descriptors, || ())
             .map_err(|source| SandboxError::Exec { path: self.program.into(), source })
     }
 }

@@ -1,0 +1,61 @@
+//! What runs in a service's sandbox: the box's own program, or the one that `[checkpoint.<role>]` names.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use bulkhead_sandbox::{Access, Sandbox, Service, links_along};
+use bulkhead_wire::text::bytes;
+
+use super::{System, services};
+use crate::keeper::Brief;
+
+pub(crate) struct Program {
+    /// As the sandbox sees it.
+    pub path: PathBuf,
+    pub argv: Vec<Vec<u8>>,
+    pub env: Vec<Vec<u8>>,
+}
+
+impl Program {
+    /// Adds to the role's sandbox only what the program needs in order to run.
+    pub fn install(brief: &Brief<'_>, service: Service, sandbox: &mut Sandbox) -> Self {
+        let config = brief.config;
+        let Some(table) = config.checkpoints.get(service.name()) else {
+            let name = format!("bulkhead-{}", service.name());
+            let path = PathBuf::from(services::inside(&name));
+            sandbox.expose_as(&brief.host.service(service), &path, Access::Read);
+            return Self { path, argv: vec![name.into()], env: Vec::new() };
+        };
+        sandbox.has_a_runtime = true;
+        System::inspect().show_folders_in(sandbox);
+        for file in [&table.program].into_iter().chain(&table.interpreters) {
+            sandbox.expose_resolved(&file.found);
+        }
+        for grant in &table.grants {
+            sandbox
+                .links
+                .extend(grant.through_link.iter().flat_map(|written| links_along(written)));
+            sandbox.expose(&grant.path, Access::Read);
+        }
+        let sources = config.policy.iter().chain([&config.source]).map(|source| &source.path);
+        // The files checkpoint has its own floors for what lies in its roots.
+        let private = sources.chain(config.secret_files()).chain(&table.cut_out);
+        sandbox.hidden.extend(
+            private
+                .filter(|path| table.grants.iter().any(|grant| path.starts_with(&grant.path)))
+                .cloned(),
+        );
+
+        let path = brief.operator.path.as_deref().unwrap_or("/usr/bin:/bin");
+        let mut env = BTreeMap::from([("PATH", path), ("TMPDIR", "/dev/shm")]);
+        env.extend(table.env.iter().map(|(name, value)| (name.as_str(), value.as_str())));
+        Self {
+            path: table.program.path.clone(),
+            argv: [bytes(&table.program.found)]
+                .into_iter()
+                .chain(table.args.iter().map(bytes))
+                .collect(),
+            env: env.iter().map(|(name, value)| format!("{name}={value}").into()).collect(),
+        }
+    }
+}
