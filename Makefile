@@ -48,7 +48,8 @@ lint: target/linters
 	target/linters/bin/ruff format --check
 	target/linters/bin/mypy
 	target/linters/bin/shellcheck .ci/run scripts/prerequisites tests/as-user tests/agents/install tests/bench/*.sh \
-		tests/fixtures/clients/*.sh launcher/src/verify/*.sh
+		tests/fixtures/clients/*.sh launcher/src/verify/*.sh examples/python-gateway/generate \
+		examples/python-gateway/project/pay.sh
 
 target/linters: scripts/linters.txt
 	@scripts/prerequisites lint

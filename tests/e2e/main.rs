@@ -18,6 +18,7 @@ mod mcp;
 mod network;
 mod python;
 mod recipes;
+mod replacements;
 mod restarts;
 mod services;
 mod start;
