@@ -11,7 +11,7 @@ import h11
 from decider import Permits
 from peer import Peer
 from refusal import Refusal
-from target import Origin
+from urls import Origin
 
 LOOKUP_SECONDS = 30
 CONNECT_SECONDS = 10

@@ -16,8 +16,8 @@ from exchange import Exchange
 from headers import MARK, end_to_end, tokens, values, without
 from peer import Peer
 from refusal import Floor, Refusal
-from target import Origin, Target
 from tls import Tls
+from urls import Origin, Target
 
 MAX_CLIENTS = 256
 HEAD_SECONDS = 120

@@ -9,7 +9,7 @@ import floors
 import settings
 from credentials import Scrubber
 from refusal import Floor, Refusal
-from target import Target
+from urls import Target
 
 JSON = b"application/json"
 FORM = b"application/x-www-form-urlencoded"
