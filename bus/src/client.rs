@@ -10,7 +10,7 @@ use bulkhead_wire::proto::{
 use prost::Message;
 
 use crate::presence::{Line, Order, Presence};
-use crate::{BusError, MAX_MESSAGE_BYTES, VERSION};
+use crate::{BusError, MAX_MESSAGE_BYTES, MAX_STEPS, VERSION};
 
 /// Asks the decider. Calls block, and any number of threads may make them at once.
 pub struct Client {
@@ -110,13 +110,16 @@ impl Client {
 
     /// Returns once the outcomes are durable.
     pub fn report(&self, outcomes: Vec<Outcome>) -> Result<(), BusError> {
-        if outcomes.is_empty() {
-            return Ok(());
-        }
-        match call(&*self.presence.line()?, request::Body::Report(Report { outcomes }))? {
-            reply::Body::Recorded(_) => Ok(()),
-            _ => Err(BusError::Malformed),
-        }
+        let report = |outcomes: &[Outcome]| {
+            let report = request::Body::Report(Report { outcomes: outcomes.into() });
+            match call(&*self.presence.line()?, report)? {
+                reply::Body::Recorded(_) => Ok(()),
+                _ => Err(BusError::Malformed),
+            }
+        };
+        // One that is refused does not keep the rest from history.
+        let results: Vec<_> = outcomes.chunks(MAX_STEPS).map(report).collect();
+        results.into_iter().collect()
     }
 
     /// Returns once a process's exit status is in the history, as the response to each of these asks.

@@ -1,24 +1,29 @@
 //! The decider's side of the bus: one listening socket for one role.
 
+use std::collections::HashSet;
 use std::os::unix::net::UnixListener;
 use std::path::Path;
+use std::sync::{Arc, Mutex};
 
 use bulkhead_wire::proto::{
-    FromCheckpoint, Reply, Request, ToCheckpoint, from_checkpoint, reply, request, to_checkpoint,
+    FromCheckpoint, Reply, ToCheckpoint, from_checkpoint, reply, request, to_checkpoint,
 };
 use bulkhead_wire::{Link, LinkError};
 use nng::options::{Options, RecvMaxSize, SendTimeout};
-use nng::{Protocol, RawSocket, Socket};
+use nng::{PipeEvent, Protocol, RawSocket, Socket};
 use prost::Message;
 
-use crate::{BusError, DEADLINE, MAX_MESSAGE_BYTES, VERSION, presence, service};
+use crate::{Breach, BusError, DEADLINE, MAX_MESSAGE_BYTES, lock, presence, read_request, service};
 
 /// Instances of one role at once, such as a broker for each of a desktop client's servers.
-const MAX_INSTANCES: usize = 256;
+pub const MAX_INSTANCES: usize = 256;
+/// A client has one for each of its concurrent calls.
+pub(crate) const MAX_CONNECTIONS: usize = 1024;
 
 /// A raw REP socket, so that replies can be sent late, out of order and from any thread.
 pub struct Endpoint {
     socket: Socket,
+    note: Arc<dyn Fn(Breach) + Send + Sync>,
 }
 
 /// The way back to the sender of one request.
@@ -42,14 +47,15 @@ pub fn bind(path: &Path) -> std::io::Result<UnixListener> {
 }
 
 impl Attendant {
-    pub fn greet(link: Link) -> Result<Self, LinkError> {
+    /// `None` if it began with anything but `Hello`.
+    pub fn greet(link: Link) -> Result<Option<Self>, LinkError> {
         link.set_receive_timeout(Some(DEADLINE))?;
         let Some(from_checkpoint::Body::Hello(hello)) = link.receive::<FromCheckpoint>()?.body
         else {
-            return Err(LinkError::Closed);
+            return Ok(None);
         };
         link.set_receive_timeout(None)?;
-        Ok(Self { hello, link })
+        Ok(Some(Self { hello, link }))
     }
 
     pub fn send(&self, body: to_checkpoint::Body) -> Result<(), LinkError> {
@@ -71,42 +77,51 @@ impl Endpoint {
         path: &str,
         attend: impl Fn(Attendant) -> Result<(), LinkError> + Send + Sync + 'static,
     ) -> Result<Self, BusError> {
+        Self::noting(path, move |link| Attendant::greet(link)?.map_or(Ok(()), &attend), drop)
+    }
+
+    /// `attend` gets each link to `presence.sock` on a thread of its own, and `note` each breach that is refused here.
+    pub fn noting(
+        path: &str,
+        attend: impl Fn(Link) -> Result<(), LinkError> + Send + Sync + 'static,
+        note: impl Fn(Breach) + Send + Sync + 'static,
+    ) -> Result<Self, BusError> {
+        let note = Arc::new(note);
         let socket = RawSocket::new(Protocol::Rep0)?.socket;
         socket.set_opt::<RecvMaxSize>(MAX_MESSAGE_BYTES)?;
         socket.set_opt::<SendTimeout>(Some(DEADLINE))?;
+        let (pipes, on_bus, on_link) =
+            (Mutex::new(HashSet::new()), Arc::clone(&note), Arc::clone(&note));
+        socket.pipe_notify(move |pipe, event| match event {
+            PipeEvent::AddPre if lock(&pipes).len() >= MAX_CONNECTIONS => {
+                on_bus(Breach::TooMany(MAX_CONNECTIONS, "connections to the bus"));
+                pipe.close();
+            }
+            PipeEvent::AddPre => drop(lock(&pipes).insert(pipe)),
+            PipeEvent::RemovePost => drop(lock(&pipes).remove(&pipe)),
+            _ => {}
+        })?;
         socket.listen(&crate::url(path))?;
         let listener = bind(&presence::socket_beside(path))?;
         std::thread::Builder::new().name("presence".into()).spawn(move || {
-            service::accept(
-                &listener,
-                MAX_INSTANCES,
-                |_| (),
-                move |link| attend(Attendant::greet(link)?),
-            );
+            let turn_away = |_: &Link| on_link(Breach::TooMany(MAX_INSTANCES, "instances"));
+            service::accept(&listener, MAX_INSTANCES, turn_away, attend);
         })?;
-        Ok(Self { socket })
+        Ok(Self { socket, note })
     }
 
     /// Waits for a well-formed request. A malformed or oversized one ends its connection only.
     pub fn receive(&self) -> Result<(request::Body, Responder), BusError> {
         loop {
-            let mut message = self.socket.recv()?;
-            match Request::decode(message.as_slice()) {
-                Ok(Request { version: VERSION, body: Some(body) }) => {
-                    return Ok((body, Responder { socket: self.socket.clone(), message }));
+            let message = self.socket.recv()?;
+            let request = read_request(message.as_slice());
+            let mut responder = Responder { socket: self.socket.clone(), message };
+            match request.inspect_err(|breach| (self.note)(*breach)) {
+                Ok(body) => return Ok((body, responder)),
+                Err(Breach::Malformed) => {
+                    responder.message.pipe().into_iter().for_each(|pipe| pipe.close())
                 }
-                Ok(Request { version, .. }) if version != VERSION && version != 0 => {
-                    tracing::warn!(version, "refusing another contract version");
-                    let reason = format!("it speaks contract version {VERSION}, not {version}");
-                    Responder { socket: self.socket.clone(), message }
-                        .send(reply::Body::Refused(reason));
-                }
-                _ => {
-                    tracing::warn!("closing a connection after a malformed request");
-                    if let Some(pipe) = message.pipe() {
-                        pipe.close();
-                    }
-                }
+                Err(breach) => responder.send(reply::Body::Refused(breach.to_string())),
             }
         }
     }

@@ -3,6 +3,7 @@
 //! The decider's side trusts no checkpoint. A checkpoint's side trusts the decider's verdicts, and
 //! turns every failure to get one into a denial.
 
+mod breach;
 mod client;
 mod endpoint;
 mod notices;
@@ -14,14 +15,17 @@ mod tests;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+pub use breach::{Breach, read_request};
 pub use bulkhead_wire::{INIT_NAME, Link, LinkError, VERSION, proto, text};
 pub use client::{Client, Denial, Permit};
-pub use endpoint::{Attendant, Endpoint, Responder, bind};
+pub use endpoint::{Attendant, Endpoint, MAX_INSTANCES, Responder, bind};
 pub use notices::Notices;
 pub use presence::Order;
 
 /// The largest message on the bus. It holds the longest command line that Linux can start.
 pub const MAX_MESSAGE_BYTES: usize = 8 << 20;
+/// The most asks, or outcomes, in one message.
+pub const MAX_STEPS: usize = 4096;
 /// How long a checkpoint waits for the decider before it denies.
 pub const DEADLINE: Duration = Duration::from_secs(10);
 

@@ -10,10 +10,12 @@ use bulkhead_bus::proto::to_checkpoint::Body as Answer;
 use bulkhead_bus::proto::{
     CloseConnections, FromCheckpoint, GatewayReplaced, ReplaceGateway, Role,
 };
-use bulkhead_bus::{Attendant, Link, LinkError, VERSION};
+use bulkhead_bus::{Attendant, Breach, Link, LinkError, VERSION};
 
 use crate::decider::Decider;
 use crate::lock;
+use crate::service::deep_thread;
+use crate::telemetry::Offence;
 
 /// How long the gateway has to close a connection, while the call that forbade it waits.
 const PATIENCE: Duration = Duration::from_millis(250);
@@ -58,6 +60,10 @@ impl Attendance {
         Ok(attendance)
     }
 
+    pub fn decider(&self) -> &Decider {
+        &self.decider
+    }
+
     /// Returns once the checkpoint has gone.
     pub fn attend(&self, role: Role, attendant: Attendant) -> Result<(), LinkError> {
         attendant.link.set_send_timeout(Some(PATIENCE))?;
@@ -66,10 +72,16 @@ impl Attendance {
             && instance.bytes().all(|byte| byte.is_ascii_alphanumeric());
         let arrived = match version {
             VERSION if is_name => self.decider.arrive(role, &instance),
-            VERSION => {
-                Err(format!("an instance is named by 1 to {MAX_INSTANCE_BYTES} letters and digits"))
-            }
-            _ => Err(format!("it speaks contract version {VERSION}, not {version}")),
+            VERSION => Err(self.decider.refuse(
+                role,
+                Offence::Malformed,
+                format!("an instance is named by 1 to {MAX_INSTANCE_BYTES} letters and digits"),
+            )),
+            _ => Err(self.decider.refuse(
+                role,
+                Offence::Version,
+                Breach::Version(version).to_string(),
+            )),
         };
         if let Err(reason) = arrived {
             return attendant.send(Answer::Refused(reason));
@@ -89,7 +101,13 @@ impl Attendance {
         if role == Role::Egress {
             self.change(|gateways| drop(gateways.present.remove(&instance)));
         }
-        self.decider.depart(role, &instance);
+        // The responses that it is given can have open connections judged again.
+        let depart = || self.decider.depart(role, &instance);
+        std::thread::scope(|scope| {
+            if deep_thread("departure".into()).spawn_scoped(scope, depart).is_err() {
+                depart();
+            }
+        });
         ended
     }
 
@@ -105,7 +123,12 @@ impl Attendance {
                         .entry(attendant.hello.instance.clone())
                         .and_modify(|(_, owes)| *owes = false);
                 }),
-                _ => {}
+                (Some(_), _) => {
+                    let reason = "it sent a second Hello, or what only the gateway may".into();
+                    self.decider.refuse(role, Offence::Malformed, reason);
+                }
+                // A later release may have more to say.
+                (None, _) => {}
             }
         }
     }

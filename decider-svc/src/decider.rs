@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, mpsc};
+use std::time::Instant;
 
+use bulkhead_bus::proto::decider_status::Checkpoint;
 use bulkhead_bus::proto::{Ask, Floor, Outcome, Recorded, Role, Verdict, Verdicts, reply, request};
 
 use crate::action::{Action, Tool};
@@ -12,7 +14,8 @@ use crate::policy::Policy;
 use crate::request::{Exemption, MAX_ID_BYTES, Request, called_tool, describe};
 use crate::ruling::Ruling;
 use crate::session::{Seen, Session, instance_of};
-use crate::telemetry::{Log, Record, Subject, clip};
+use crate::share::Share;
+use crate::telemetry::{Log, Offence, Record, Subject, clip};
 use crate::tools::{CATALOG_GATE, Gate, Tools};
 use crate::vocabulary::Vocabulary;
 use crate::{lock, roles};
@@ -29,6 +32,7 @@ pub struct Decider {
     log: Arc<Log>,
     /// `None` once the box has stopped.
     sessions: BTreeMap<Role, Mutex<Option<Session>>>,
+    shares: BTreeMap<Role, Arc<Share>>,
 }
 
 /// The answer to one ask, before it is known to be durable.
@@ -68,7 +72,7 @@ impl Decider {
         log: Arc<Log>,
         roles: impl IntoIterator<Item = Role>,
     ) -> Self {
-        let sessions =
+        let sessions: BTreeMap<_, _> =
             roles.into_iter().map(|role| (role, Mutex::new(Some(Session::default())))).collect();
         Self {
             policy: policy.into(),
@@ -77,6 +81,7 @@ impl Decider {
             tools: tools.into(),
             connections: Connections::new().into(),
             log,
+            shares: sessions.keys().map(|role| (*role, Share::new().into())).collect(),
             sessions,
         }
     }
@@ -84,6 +89,38 @@ impl Decider {
     /// Calls `respond` once: at once, or from another thread when the disk has been synced. So a
     /// request that needs no history never waits behind one that does.
     pub fn serve(
+        &self,
+        role: Role,
+        body: request::Body,
+        respond: impl FnOnce(reply::Body) + Send + 'static,
+    ) {
+        let Some(share) = self.shares.get(&role).cloned() else {
+            return respond(reply::Body::Refused("this decider does not serve the role".into()));
+        };
+        // Here no lock is held, and the thread is the role's own.
+        let room = match body {
+            request::Body::Decide(_) => self.log.wait_for_room(role),
+            request::Body::Report(_) | request::Body::Catalog(_) => Ok(()),
+        };
+        match room.and_then(|()| share.admit(&body, Instant::now())) {
+            Ok(place) => self.take_turn(role, body, move |reply| {
+                if let reply::Body::Verdicts(Verdicts { verdicts }) = &reply {
+                    share.count(verdicts);
+                }
+                drop(place);
+                respond(reply);
+            }),
+            Err(reason) => respond(reply::Body::Refused(self.refuse(role, Offence::Flood, reason))),
+        }
+    }
+
+    /// Logs a breach of the contract, and gives the reason back.
+    pub fn refuse(&self, role: Role, offence: Offence, reason: String) -> String {
+        self.log.refusal(role, offence, &reason);
+        reason
+    }
+
+    fn take_turn(
         &self,
         role: Role,
         body: request::Body,
@@ -103,14 +140,17 @@ impl Decider {
             request::Body::Decide(decide) => match turn.decide(&decide.asks) {
                 Ok(answers) => {
                     let log = Arc::clone(&self.log);
-                    turn.finish(move |durable| respond(publish(answers, durable, &log)));
+                    turn.finish(move |durable| respond(publish(role, answers, durable, &log)));
                 }
-                Err(reason) => respond(reply::Body::Refused(reason)),
+                Err(reason) => {
+                    respond(reply::Body::Refused(self.refuse(role, Offence::Malformed, reason)))
+                }
             },
             request::Body::Report(report) => {
                 // One bad outcome does not keep the others from history.
                 let settled = report.outcomes.iter().map(|outcome| turn.settle(outcome));
                 let settled = settled.collect::<Vec<_>>().into_iter().collect::<Result<(), _>>();
+                let settled = settled.map_err(|reason| self.refuse(role, Offence::Outcome, reason));
                 turn.finish(move |durable| match durable.and(settled) {
                     Ok(()) => respond(reply::Body::Recorded(Recorded {})),
                     Err(reason) => respond(reply::Body::Refused(reason)),
@@ -119,7 +159,11 @@ impl Decider {
             request::Body::Catalog(catalog) => {
                 let taken = match turn.tools {
                     Some(tools) => tools.take(catalog, &policy, &self.vocabulary, &self.log),
-                    None => Err("only the mcp checkpoint may send a catalog".into()),
+                    None => Err(self.refuse(
+                        role,
+                        Offence::Role,
+                        "only the mcp checkpoint may send a catalog".into(),
+                    )),
                 };
                 respond(taken.map_or_else(reply::Body::Refused, reply::Body::Catalog));
             }
@@ -149,7 +193,7 @@ impl Decider {
         if session.present.insert(instance.into()) {
             Ok(())
         } else {
-            Err("an instance of that name is present".into())
+            Err(self.refuse(role, Offence::Malformed, "an instance of that name is present".into()))
         }
     }
 
@@ -160,8 +204,11 @@ impl Decider {
         if role == Role::Egress {
             self.connections.release_those_of(instance);
         }
-        self.abandon(session.depart(instance));
-        self.history.when_durable(drop);
+        let open = session.depart(instance);
+        if !open.is_empty() {
+            self.abandon(open);
+            self.history.when_durable(drop);
+        }
     }
 
     /// Blocks while any decision would.
@@ -185,7 +232,25 @@ impl Decider {
         &self.vocabulary
     }
 
-    #[cfg(test)]
+    pub fn checkpoints(&self) -> Vec<Checkpoint> {
+        let checkpoint = |((&role, session), share): ((&Role, &Mutex<_>), &Arc<Share>)| {
+            let session: &Option<Session> = &lock(session);
+            Checkpoint {
+                role: role.into(),
+                instances: session.as_ref().map_or(0, |session| session.present.len() as u32),
+                permits: share.permits(),
+                denials: share.denials(),
+                refusals: self.log.refusals(role),
+                open_requests: session.as_ref().map_or(0, Session::open_count) as u64,
+            }
+        };
+        self.sessions.iter().zip(self.shares.values()).map(checkpoint).collect()
+    }
+
+    pub fn policy_digest(&self) -> String {
+        self.policy().digest()
+    }
+
     pub fn history(&self) -> &History {
         &self.history
     }
@@ -248,10 +313,12 @@ impl Turn<'_> {
             Seen::Clash => malformed("id"),
             Seen::Never => return self.answer_afresh(ask, subject, is_last),
         };
+        let reason = "it gave one id to two asks";
+        let is_logged = self.decider.log.refusal(self.role, Offence::Malformed, reason);
         Answer {
             verdict: ruling.verdict(&ask.id, &subject.resource),
             subject,
-            ruling: Some(ruling),
+            ruling: is_logged.then_some(ruling),
         }
     }
 
@@ -287,7 +354,14 @@ impl Turn<'_> {
         }
         verdict.ignores_body_bytes = self.role == Role::Egress && !self.policy.reads_body_bytes();
         self.session.remember(ask, &verdict);
-        let quiet = (ask.intermediate && ruling.permits()) || (lookup && ruling == Ruling::Exempt);
+        let quiet = match &ruling {
+            // It is counted, but a flood of these must not rotate real decisions away.
+            Ruling::Enforced { gate, reason } if gate == roles::GATE => {
+                let reason = format!("'{}' {reason}", subject.resource);
+                !self.decider.log.refusal(self.role, Offence::Role, &reason)
+            }
+            _ => (ask.intermediate && ruling.permits()) || (lookup && ruling == Ruling::Exempt),
+        };
         Answer { verdict, subject, ruling: (!quiet).then_some(ruling) }
     }
 
@@ -296,7 +370,7 @@ impl Turn<'_> {
         let Decider { history, log, vocabulary, connections, .. } = self.decider;
         history.health().and_then(|()| log.health()).map_err(Ruling::Fault)?;
         roles::check(self.role, subject.action, ask)
-            .map_err(|reason| Ruling::Enforced { gate: "role".into(), reason })?;
+            .map_err(|reason| Ruling::Enforced { gate: roles::GATE.into(), reason })?;
         match &ask.floor {
             Some(floor) if floor.gate.is_empty() => Err(malformed("floor")),
             Some(floor) if floor.before_policy => Err(enforced(floor)),
@@ -431,8 +505,13 @@ impl Turn<'_> {
 
 /// Logs the answers and makes the reply. If they are not durable, or cannot be logged, the
 /// operation is denied at its first step instead.
-fn publish(mut answers: Vec<Answer>, durable: Result<(), String>, log: &Log) -> reply::Body {
-    if let Err(cause) = durable.and_then(|()| log.wait_for_room()) {
+fn publish(
+    role: Role,
+    mut answers: Vec<Answer>,
+    durable: Result<(), String>,
+    log: &Log,
+) -> reply::Body {
+    if let Err(cause) = durable.and_then(|()| log.health()) {
         answers.truncate(1);
         if let Some(first) = answers.first_mut() {
             let ruling = Ruling::Fault(cause);
@@ -446,7 +525,7 @@ fn publish(mut answers: Vec<Answer>, durable: Result<(), String>, log: &Log) -> 
         verdicts.push(verdict);
         records.extend(ruling.map(|ruling| Record::Decision { subject, ruling }));
     }
-    log.push(records);
+    log.push_for(role, records);
     reply::Body::Verdicts(Verdicts { verdicts })
 }
 

@@ -8,7 +8,8 @@ mod action;
 mod attendance;
 mod connections;
 mod decider;
-
+mod door;
+mod grpc;
 mod history;
 mod home;
 mod memory;
@@ -19,6 +20,7 @@ mod roles;
 mod ruling;
 mod service;
 mod session;
+mod share;
 mod telemetry;
 #[cfg(test)]
 mod tests;

@@ -4,6 +4,9 @@ use bulkhead_bus::proto::{Ask, Role, ask};
 
 use crate::action::Action;
 
+/// Names a refusal by this table in a denial and in the log.
+pub const GATE: &str = "role";
+
 /// A statement by a checkpoint that changes how a request is treated.
 #[derive(Clone, Copy, PartialEq)]
 enum Claim {
@@ -22,6 +25,10 @@ fn powers(role: Role) -> (&'static str, &'static [Action], &'static [Claim]) {
         Role::Python => ("python", &[Action::PythonRun], &[]),
         Role::Unspecified => ("unnamed", &[], &[]),
     }
+}
+
+pub fn name(role: Role) -> &'static str {
+    powers(role).0
 }
 
 /// The error completes the sentence "'<resource>' ...".

@@ -7,12 +7,13 @@ use std::sync::{Arc, OnceLock};
 use std::thread::{Builder, ScopedJoinHandle};
 use std::time::Duration;
 
-use bulkhead_bus::proto::{DeciderSetup, Role, Started, Stop, Telemetry, decider_setup, setup};
+use bulkhead_bus::proto::{DeciderSetup, Role, Started, Stop, decider_setup, setup};
 use bulkhead_bus::service::{self, Launch, ServiceError};
-use bulkhead_bus::{Endpoint, Link};
+use bulkhead_bus::{Breach, Endpoint, Link};
 
 use crate::attendance::Attendance;
 use crate::decider::Decider;
+use crate::door::{Door, MAX_GATEWAYS};
 use crate::history::{History, Store, SystemClock};
 use crate::memory::{Memory, Recalled};
 use crate::policy::{self, Policy};
@@ -57,6 +58,7 @@ pub fn run(launch: Launch) -> Result<(), ServiceError> {
         )?
     });
     let failure = served.as_ref().map_or_else(|error| Some(error.to_string()), Clone::clone);
+    run.log.settle_refusals();
     run.log.push(vec![Record::control("box_stopped", &setup.box_id, failure.as_deref())]);
     let closed = run.log.close();
     run.export.iter().for_each(Export::drain);
@@ -187,10 +189,13 @@ impl Run<'_> {
     fn listen(&self) -> Result<Vec<(Role, Endpoint)>, ServiceError> {
         let mut endpoints = Vec::new();
         for endpoint in &self.setup.endpoints {
-            let (role, attendance) = (endpoint.role(), Arc::clone(&self.attendance));
-            let listening = Endpoint::listen(&endpoint.path, move |checkpoint| {
-                attendance.wait().attend(role, checkpoint)
-            });
+            let role = endpoint.role();
+            let (attended, noted) = (self.door(role), self.door(role));
+            let listening = Endpoint::noting(
+                &endpoint.path,
+                move |link| attended.attend(link),
+                move |breach| noted.note(breach),
+            );
             endpoints.push((
                 role,
                 listening
@@ -200,24 +205,24 @@ impl Run<'_> {
                 self.exchange_telemetry(&bulkhead_bus::telemetry_socket(&endpoint.path))?;
             }
         }
+        crate::grpc::listen(self.setup, |role| self.door(role))?;
         Ok(endpoints)
     }
 
-    /// The gateway that connected last gets the log's lines.
+    fn door(&self, role: Role) -> Door {
+        let (log, attendance) = (Arc::clone(&self.log), Arc::clone(&self.attendance));
+        Door { role, log, export: self.export.clone(), attendance }
+    }
+
     fn exchange_telemetry(&self, socket: &Path) -> io::Result<()> {
-        const MAX_GATEWAYS: usize = 8;
-        let (listener, log, export) =
-            (bulkhead_bus::bind(socket)?, Arc::clone(&self.log), self.export.clone());
-        let exchange = move |gateway| {
-            let gateway = Arc::new(gateway);
-            export.iter().for_each(|export| export.send_to(Arc::clone(&gateway)));
-            loop {
-                log.relay(gateway.receive::<Telemetry>()?.line);
-            }
-        };
+        let (listener, door) = (bulkhead_bus::bind(socket)?, self.door(Role::Egress));
+        let noted = door.clone();
+        let turn_away =
+            move |_: &Link| noted.note(Breach::TooMany(MAX_GATEWAYS, "telemetry links"));
+        let exchange = move |gateway| door.exchange_telemetry(gateway);
         Builder::new()
             .name("telemetry".into())
-            .spawn(move || service::accept(&listener, MAX_GATEWAYS, |_| (), exchange))
+            .spawn(move || service::accept(&listener, MAX_GATEWAYS, turn_away, exchange))
             .map(drop)
     }
 }
@@ -235,7 +240,7 @@ pub fn policy_name(setup: &DeciderSetup) -> &str {
 }
 
 /// A thread that can load and evaluate any policy within the limits.
-fn deep_thread(name: String) -> Builder {
+pub fn deep_thread(name: String) -> Builder {
     Builder::new().name(name).stack_size(policy::STACK_BYTES)
 }
 

@@ -67,6 +67,10 @@ impl Session {
         self.open.entry(open.request().id.clone()).or_default().push(open);
     }
 
+    pub fn open_count(&self) -> usize {
+        self.open.len()
+    }
+
     pub fn find_open(&self, id: &str) -> Option<&OpenRequest> {
         self.open.get(id)?.first()
     }

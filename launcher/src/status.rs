@@ -13,6 +13,7 @@ use bulkhead_wire::text::printable;
 use serde_json::json;
 
 use crate::keeper::STATUS_SOCKET;
+use crate::plan::services::BUS;
 use crate::{Result, run};
 
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -46,7 +47,10 @@ pub(crate) fn show(config: &Path, as_json: bool) -> Result<ExitCode> {
         table += &format!("{name:<9}{state:<10}{shown:>8}{restarts:>10}{note}\n");
         objects.push(json!({ "name": name, "state": state, "pid": pid, "restarts": restarts, "last_failure": last_failure }));
     }
-    let text = if as_json { format!("{}\n", json!({ "services": objects })) } else { table };
+    let admin_socket = bulkhead_config::running_pid(&box_dir)?
+        .map(|keeper| format!("/proc/{keeper}/cwd/{}/admin.sock", BUS));
+    let status = json!({ "services": objects, "admin_socket": admin_socket });
+    let text = if as_json { format!("{status}\n") } else { table };
     std::io::stdout().write_all(text.as_bytes())?;
     Ok(ExitCode::SUCCESS)
 }

@@ -12,6 +12,7 @@ mod faults;
 mod forbidden_files;
 mod gateway;
 mod grants;
+mod grpc;
 mod harness;
 mod history;
 mod mcp;

@@ -20,6 +20,7 @@ use std::time::Duration;
 pub use chain::Mark;
 pub use decision::{Decision, Verdict};
 use reader::Reader;
+pub use reader::decisions_in;
 pub use verify::{Verified, verify};
 pub use writer::{Rotation, Writer};
 

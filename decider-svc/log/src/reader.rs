@@ -40,6 +40,13 @@ impl Iterator for Reader {
     }
 }
 
+/// The decisions in one line of the log, as far as it can be read.
+pub fn decisions_in(line: &[u8]) -> VecDeque<Decision> {
+    let mut decisions = VecDeque::new();
+    let _ = parse(line, &mut decisions);
+    decisions
+}
+
 fn parse(line: &[u8], decisions: &mut VecDeque<Decision>) -> Result<(), String> {
     // Spans repeat what the log records say.
     if line.starts_with(br#"{"resourceSpans":"#)

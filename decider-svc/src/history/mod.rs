@@ -11,7 +11,7 @@ mod state;
 mod step;
 mod store;
 
-use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::JoinHandle;
 
@@ -30,15 +30,16 @@ pub use step::Step;
 pub use store::FILE_NAME;
 pub use store::{Change, Store};
 
-/// With this many replies waiting for the disk, a role is not read until one has gone.
-const MAX_WAITING: usize = 1024;
+/// The most replies that one commit gathers.
+const MAX_GROUP: usize = 8192;
 
 type Waiter = Box<dyn FnOnce(Result<(), String>) + Send>;
 
 pub struct History {
     shared: Arc<Shared>,
-    /// `None` tells the committer to finish.
-    waiters: SyncSender<Option<Waiter>>,
+    /// `None` tells the committer to finish. Each role's share bounds what it can have waiting here, so
+    /// no role waits for a place.
+    waiters: Sender<Option<Waiter>>,
     committer: Mutex<Option<JoinHandle<()>>>,
 }
 
@@ -63,7 +64,7 @@ impl History {
         let state = Mutex::new(State::recover(&store, policy, clock)?);
         let shared = Arc::new(Shared { state, failure: OnceLock::new() });
         shared.commit(&store).map_err(|failure| format!("policy staging failed: {failure}"))?;
-        let (waiters, waiting) = mpsc::sync_channel(MAX_WAITING);
+        let (waiters, waiting) = mpsc::channel();
         let committing = Arc::clone(&shared);
         let committer = std::thread::Builder::new()
             .name("history".into())
@@ -118,7 +119,7 @@ impl Shared {
     /// A waiter is queued after its changes, so a commit that starts later covers them.
     fn commit_for(&self, waiting: &Receiver<Option<Waiter>>, store: &Store) {
         while let Ok(first) = waiting.recv() {
-            let rest = waiting.try_iter().take(MAX_WAITING);
+            let rest = waiting.try_iter().take(MAX_GROUP);
             let group: Vec<_> = std::iter::once(first).chain(rest).collect();
             let finish = group.iter().any(Option::is_none);
             let result = self.commit(store);

@@ -100,6 +100,12 @@ impl Policy {
         Ok((policy, warnings))
     }
 
+    /// The SHA-256 of its text, in hexadecimal.
+    pub fn digest(&self) -> String {
+        let digest = ring::digest::digest(&ring::digest::SHA256, self.text.as_bytes());
+        digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+    }
+
     fn source(&self) -> Source<'_> {
         Source { path: &self.path, text: &self.text }
     }

@@ -1,19 +1,27 @@
 //! The decision log. Records wait in a bounded queue, and a thread writes them in batches.
 
+mod conduct;
 mod export;
+mod feed;
 mod otlp;
 mod record;
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread::JoinHandle;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
+use bulkhead_bus::proto::Role;
 use bulkhead_log::{Rotation, Writer};
 
 use crate::lock;
+use conduct::Conduct;
+pub use conduct::Offence;
 pub use export::Export;
+use feed::Feed;
+pub use feed::{News, Watcher};
 use otlp::Encoder;
 pub use record::{Details, Parent, Record, Subject, clip, logged_args};
 
@@ -21,15 +29,16 @@ pub use record::{Details, Parent, Record, Subject, clip, logged_args};
 const BATCH_DELAY: Duration = Duration::from_millis(50);
 /// A queue this large is written without delay.
 const BATCH_BYTES: usize = 1 << 20;
-/// A queue this large holds decisions back.
+/// A role with this much in the queue has its decisions held back. No other role does.
 const MAX_QUEUE_BYTES: usize = 8 << 20;
 /// The agent's own telemetry gets one file's worth in a run, so it cannot rotate decisions away.
 const MAX_RELAYED_BYTES: usize = 64 << 20;
-/// How long a decision is held back before it is denied.
+/// How long a role is held back before its asks are refused.
 const PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Log {
     shared: Arc<Shared>,
+    conduct: Mutex<Conduct>,
     writer: Mutex<Option<JoinHandle<()>>>,
 }
 
@@ -38,12 +47,16 @@ struct Shared {
     queue: Mutex<Queue>,
     work: Condvar,
     room: Condvar,
+    feed: Feed,
 }
 
 #[derive(Default)]
 struct Queue {
     records: Vec<(SystemTime, Record)>,
     bytes: usize,
+    bytes_by_role: BTreeMap<Role, usize>,
+    /// The roles that have used up their share, and since when.
+    full_since: BTreeMap<Role, Instant>,
     /// In this run.
     relayed_bytes: usize,
     /// Why the file cannot be written, for as long as it cannot.
@@ -93,40 +106,78 @@ impl Log {
         let writing = Arc::clone(&shared);
         let writer = std::thread::Builder::new().name("log".into()).spawn(move || {
             while let Some(batch) = writing.next_batch() {
-                writing.write(encoder.encode(&batch), &mut append);
+                let lines = encoder.encode(&batch);
+                writing.write(lines, &mut append);
+                let is_decision = |(_, record): &&_| matches!(record, Record::Decision { .. });
+                writing.feed.offer(lines, batch.iter().filter(is_decision).count() as u64);
             }
         })?;
-        Ok(Self { shared, writer: Mutex::new(Some(writer)) })
+        Ok(Self { shared, conduct: Mutex::default(), writer: Mutex::new(Some(writer)) })
     }
 
     pub fn health(&self) -> Result<(), String> {
         lock(&self.shared.queue).health()
     }
 
-    /// Succeeds when the next [`push`](Self::push) will be written, as far as anyone can tell.
-    pub fn wait_for_room(&self) -> Result<(), String> {
-        let full = |queue: &mut Queue| queue.bytes >= MAX_QUEUE_BYTES && queue.failure.is_none();
-        let waited = self.shared.room.wait_timeout_while(lock(&self.shared.queue), PATIENCE, full);
-        let (queue, wait) = waited.unwrap_or_else(PoisonError::into_inner);
-        if wait.timed_out() {
-            return Err("the disk cannot keep up with the decision log".into());
+    /// Fails if the role's share of the queue stays full: at once, if it has been so for long.
+    pub fn wait_for_room(&self, role: Role) -> Result<(), String> {
+        let queue = lock(&self.shared.queue);
+        let Some(since) = queue.full_since.get(&role) else { return Ok(()) };
+        let left = PATIENCE.saturating_sub(since.elapsed());
+        let full =
+            |queue: &mut Queue| queue.full_since.contains_key(&role) && queue.failure.is_none();
+        let waited = self.shared.room.wait_timeout_while(queue, left, full);
+        if waited.unwrap_or_else(PoisonError::into_inner).1.timed_out() {
+            return Err("the disk cannot keep up with this role's part of the decision log".into());
         }
-        queue.health()
+        Ok(())
+    }
+
+    /// Counts a breach of the contract. Returns whether it is one of the few that get a record.
+    pub fn refusal(&self, role: Role, offence: Offence, reason: &str) -> bool {
+        // Held until the record is queued, so that the log's counts only rise.
+        let mut conduct = lock(&self.conduct);
+        let record = conduct.note(role, offence, reason, Instant::now());
+        record.map(|record| self.push(vec![record])).is_some()
+    }
+
+    pub fn refusals(&self, role: Role) -> u64 {
+        lock(&self.conduct).count(role)
+    }
+
+    /// Logs the counts that the last records fall short of.
+    pub fn settle_refusals(&self) {
+        self.push(lock(&self.conduct).settle());
+    }
+
+    pub fn watch(&self) -> Arc<Watcher> {
+        self.shared.feed.watch()
     }
 
     pub fn push(&self, records: Vec<Record>) {
+        self.push_for(Role::Unspecified, records);
+    }
+
+    /// Never waits. The records count against the role's share.
+    pub fn push_for(&self, role: Role, records: Vec<Record>) {
         if records.is_empty() {
             return;
         }
         let mut queue = lock(&self.shared.queue);
         let before = queue.bytes;
-        let now = SystemTime::now();
+        let mut own = queue.bytes_by_role.get(&role).copied().unwrap_or_default();
+        let (had_room, now) = (own < MAX_QUEUE_BYTES, SystemTime::now());
         for record in records {
             // A permit has waited for room. The refusals that a stuck log causes have no bound.
-            if before < MAX_QUEUE_BYTES || !record.is_fault() {
+            if had_room || !record.is_fault() {
+                own += record.bytes();
                 queue.bytes += record.bytes();
                 queue.records.push((now, record));
             }
+        }
+        queue.bytes_by_role.insert(role, own);
+        if had_room && own >= MAX_QUEUE_BYTES {
+            queue.full_since.insert(role, Instant::now());
         }
         if before == 0 || (before < BATCH_BYTES && queue.bytes >= BATCH_BYTES) {
             self.shared.work.notify_one();
@@ -138,7 +189,9 @@ impl Log {
         if !bulkhead_log::is_agents_line(&line)
             || serde_json::from_slice::<serde::de::IgnoredAny>(&line).is_err()
         {
-            return tracing::warn!("the gateway relayed a line that is not marked as the agent's");
+            let reason = "it relayed a line that is not marked as the agent's";
+            self.refusal(Role::Egress, Offence::Malformed, reason);
+            return;
         }
         let mut queue = lock(&self.shared.queue);
         if queue.bytes < MAX_QUEUE_BYTES / 4 && queue.relayed_bytes < MAX_RELAYED_BYTES {
@@ -177,6 +230,8 @@ impl Shared {
         let waited = self.work.wait_timeout_while(queue, BATCH_DELAY, small);
         let (mut queue, _) = waited.unwrap_or_else(PoisonError::into_inner);
         queue.bytes = 0;
+        queue.bytes_by_role.clear();
+        queue.full_since.clear();
         self.room.notify_all();
         let gave_up = queue.failure.is_some();
         (!queue.records.is_empty() && !gave_up).then(|| std::mem::take(&mut queue.records))

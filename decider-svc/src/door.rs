@@ -1,0 +1,67 @@
+//! What stands behind one role's sockets, whichever transport leads there.
+
+use std::sync::{Arc, OnceLock};
+
+use bulkhead_bus::proto::{Role, Telemetry};
+use bulkhead_bus::{Attendant, Breach, Link, LinkError};
+
+use crate::attendance::Attendance;
+use crate::decider::Decider;
+use crate::telemetry::{Export, Log, Offence};
+
+/// Links for `Telemetry`, on each transport.
+pub const MAX_GATEWAYS: usize = 8;
+
+#[derive(Clone)]
+pub struct Door {
+    pub role: Role,
+    pub log: Arc<Log>,
+    pub export: Option<Export>,
+    /// Set once the decider can decide. A checkpoint that comes sooner waits.
+    pub attendance: Arc<OnceLock<Arc<Attendance>>>,
+}
+
+impl Door {
+    pub fn decider(&self) -> &Decider {
+        self.attendance.wait().decider()
+    }
+
+    /// Returns once the checkpoint has gone.
+    pub fn attend(&self, link: Link) -> Result<(), LinkError> {
+        self.noting(Attendant::greet(link).and_then(|attendant| match attendant {
+            Some(attendant) => self.attendance.wait().attend(self.role, attendant),
+            None => {
+                self.log.refusal(self.role, Offence::Malformed, "it did not begin with Hello");
+                Ok(())
+            }
+        }))
+    }
+
+    /// The gateway that connected last gets the log's lines.
+    pub fn exchange_telemetry(&self, gateway: Link) -> Result<(), LinkError> {
+        let gateway = Arc::new(gateway);
+        self.export.iter().for_each(|export| export.send_to(Arc::clone(&gateway)));
+        loop {
+            match gateway.receive::<Telemetry>() {
+                Ok(Telemetry { line }) => self.log.relay(line),
+                Err(error) => {
+                    gateway.close();
+                    return self.noting(Err(error));
+                }
+            }
+        }
+    }
+
+    pub fn note(&self, breach: Breach) {
+        let offence = match breach {
+            Breach::Malformed | Breach::TooLarge => Offence::Malformed,
+            Breach::TooMany(..) | Breach::TooManySteps => Offence::Flood,
+            Breach::Version(_) => Offence::Version,
+        };
+        self.log.refusal(self.role, offence, &breach.to_string());
+    }
+
+    fn noting(&self, ended: Result<(), LinkError>) -> Result<(), LinkError> {
+        ended.inspect_err(|error| Breach::on_link(error).into_iter().for_each(|it| self.note(it)))
+    }
+}

@@ -1,0 +1,140 @@
+//! `service Admin`, for the operator. It only reads.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use bulkhead_bus::VERSION;
+use bulkhead_bus::proto::{
+    DeciderSetup, DeciderStatus, StatusRequest, WatchRequest, Watched, watched,
+};
+use bulkhead_log::Decision;
+use http::{Request, Response};
+use tokio::sync::Semaphore;
+use tonic::Status;
+use tonic::body::Body;
+
+use super::method::{self, Outbox, Replies, Requests};
+use super::server::Place;
+use crate::door::Door;
+use crate::telemetry::{News, Watcher};
+
+const MAX_WATCHERS: usize = 16;
+
+pub struct Admin {
+    pub door: Door,
+    /// The part that never changes.
+    identity: DeciderStatus,
+    started: Instant,
+    watchers: Arc<Semaphore>,
+}
+
+impl Admin {
+    pub fn new(setup: &DeciderSetup, door: Door, started: Instant) -> Self {
+        let identity = DeciderStatus {
+            box_id: setup.box_id.clone(),
+            run_id: setup.run_id.clone(),
+            version: VERSION,
+            policy_name: crate::service::policy_name(setup).into(),
+            ..DeciderStatus::default()
+        };
+        Self { door, identity, started, watchers: Semaphore::new(MAX_WATCHERS).into() }
+    }
+
+    pub async fn answer(
+        &self,
+        name: &str,
+        request: Request<Body>,
+        place: Place,
+    ) -> Option<Response<Body>> {
+        match name {
+            "Status" => Some(method::serve(request, |requests| self.status(requests, place)).await),
+            "Watch" => Some(method::serve(request, |requests| self.watch(requests)).await),
+            _ => None,
+        }
+    }
+
+    async fn status(&self, requests: Requests, place: Place) -> Result<Replies, Status> {
+        let StatusRequest {} = method::read(requests).await?;
+        let (door, identity, started) = (self.door.clone(), self.identity.clone(), self.started);
+        // It waits for each role's turn to end.
+        let status = tokio::task::spawn_blocking(move || {
+            let _until_it_is_known = place;
+            let decider = door.decider();
+            DeciderStatus {
+                policy_digest: decider.policy_digest(),
+                checkpoints: decider.checkpoints(),
+                uptime_ms: started.elapsed().as_millis() as u64,
+                history_failure: decider.history().health().err(),
+                log_failure: door.log.health().err(),
+                ..identity
+            }
+        });
+        Ok(method::reply(&status.await.map_err(|error| Status::internal(error.to_string()))?))
+    }
+
+    async fn watch(&self, requests: Requests) -> Result<Replies, Status> {
+        let WatchRequest {} = method::read(requests).await?;
+        let place = Arc::clone(&self.watchers).try_acquire_owned().map_err(|_| {
+            Status::resource_exhausted(format!("a box may have {MAX_WATCHERS} watchers at once"))
+        })?;
+        let watcher = self.door.log.watch();
+        Ok(method::stream(|outbox| async move {
+            let _until_it_has_gone = place;
+            follow(&watcher, &outbox).await
+        }))
+    }
+}
+
+async fn follow(watcher: &Watcher, outbox: &Outbox) -> Option<()> {
+    let send = async |body| method::send(outbox, &Watched { body: Some(body) }).await;
+    loop {
+        match watcher.next().await {
+            News::Missed(count) => send(watched::Body::Missed(count)).await?,
+            News::Lines(lines) => {
+                for line in lines.split_inclusive(|byte| *byte == b'\n') {
+                    for decision in bulkhead_log::decisions_in(line) {
+                        send(watched::Body::Decision(message(decision))).await?;
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn message(decision: Decision) -> watched::Decision {
+    // Taken apart in full, so that a field which the log gains cannot be forgotten here.
+    let Decision {
+        time,
+        verdict,
+        action,
+        resource,
+        rule,
+        caller,
+        cause,
+        run_id,
+        operation,
+        method,
+        args,
+        subcommand,
+        cwd,
+        description,
+        reason,
+    } = decision;
+    watched::Decision {
+        time: humantime::format_rfc3339_millis(time).to_string(),
+        verdict: verdict.to_string(),
+        action,
+        resource,
+        rule,
+        caller,
+        cause,
+        run_id,
+        operation,
+        method,
+        args,
+        subcommand,
+        cwd,
+        description,
+        reason,
+    }
+}

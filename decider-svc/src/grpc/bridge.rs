@@ -1,0 +1,64 @@
+//! Makes a link of a gRPC stream, so that the code which serves a link serves the stream too.
+
+use std::io;
+
+use bulkhead_bus::{Breach, Link, LinkError};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::sync::oneshot;
+use tonic::{Code, Status};
+
+use super::method::{self, Outbox, Replies, Requests};
+
+/// `serve` gets a thread of its own. Its link ends with the requests, and the replies end after it has returned.
+pub fn open(
+    requests: Requests,
+    serve: impl FnOnce(Link) -> Result<(), LinkError> + Send + 'static,
+) -> io::Result<Replies> {
+    let (near, far) = std::os::unix::net::UnixStream::pair()?;
+    near.set_nonblocking(true)?;
+    let (reading, writing) = UnixStream::from_std(near)?.into_split();
+    let (finish, finished) = oneshot::channel();
+    std::thread::Builder::new()
+        .name("connection".into())
+        .spawn(move || drop(finish.send(serve(far.into()))))?;
+    Ok(method::stream(|outbox| async move {
+        let inward = async {
+            drop(pass_in(requests, writing).await);
+            std::future::pending().await
+        };
+        tokio::select! {
+            () = inward => {}
+            _ = pass_out(reading, &outbox) => {}
+        }
+        let error = finished.await.ok()?.err()?;
+        let status = Status::invalid_argument(Breach::on_link(&error)?.to_string());
+        outbox.send(Err(status)).await.ok()
+    }))
+}
+
+async fn pass_in(mut requests: Requests, mut link: OwnedWriteHalf) -> io::Result<()> {
+    loop {
+        match requests.message().await {
+            Ok(Some(message)) => {
+                link.write_u32_le(message.len() as u32).await?;
+                link.write_all(&message).await?;
+            }
+            // The link refuses it from its length, as it would any frame that is too large.
+            Err(status) if status.code() == Code::OutOfRange => {
+                return link.write_u32_le(u32::MAX).await;
+            }
+            Ok(None) | Err(_) => return Ok(()),
+        }
+    }
+}
+
+async fn pass_out(mut link: OwnedReadHalf, outbox: &Outbox) -> Option<()> {
+    loop {
+        // The length is the decider's own.
+        let mut message = vec![0; link.read_u32_le().await.ok()? as usize];
+        link.read_exact(&mut message).await.ok()?;
+        outbox.send(Ok(message.into())).await.ok()?;
+    }
+}

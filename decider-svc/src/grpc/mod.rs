@@ -1,0 +1,79 @@
+//! The decider over gRPC: `Decider` beside each role's endpoint, and `Admin` above them.
+//!
+//! Until somebody connects, all of it is one thread that waits. A socket then gets a thread and a
+//! runtime of its own, so nothing that happens on one holds up another.
+
+mod admin;
+mod bridge;
+mod checkpoint;
+mod health;
+mod method;
+mod server;
+
+use std::fs::Permissions;
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixListener;
+use std::path::Path;
+use std::thread::Builder;
+use std::time::{Duration, Instant};
+
+use bulkhead_bus::proto::{DeciderSetup, Role, decider_setup};
+use bulkhead_bus::service::ServiceError;
+use rustix::event::{PollFd, PollFlags, poll};
+
+use crate::door::Door;
+use crate::roles;
+use admin::Admin;
+use checkpoint::Checkpoint;
+
+/// After running out of descriptors, threads or memory.
+const BACKOFF: Duration = Duration::from_millis(250);
+
+enum Service {
+    Admin(Admin),
+    Checkpoint(Checkpoint),
+}
+
+pub fn listen(setup: &DeciderSetup, door: impl Fn(Role) -> Door) -> Result<(), ServiceError> {
+    let mut sockets = Vec::new();
+    for endpoint in &setup.endpoints {
+        let listener = bind(&Path::new(&endpoint.path).with_file_name("grpc.sock"))?;
+        sockets.push((listener, Service::Checkpoint(Checkpoint::new(door(endpoint.role())))));
+    }
+    if let Some(folder) = setup.endpoints.first().and_then(folder_of_roles) {
+        let path = folder.join("admin.sock");
+        let admin = Admin::new(setup, door(Role::Unspecified), Instant::now());
+        sockets.push((bind(&path)?, Service::Admin(admin)));
+        std::fs::set_permissions(path, Permissions::from_mode(0o600))?;
+    }
+    Builder::new().name("grpc".into()).spawn(move || await_clients(sockets))?;
+    Ok(())
+}
+
+/// `None` unless the endpoint lies in a folder that is named for its role: the one above could be anybody's.
+fn folder_of_roles(endpoint: &decider_setup::Endpoint) -> Option<&Path> {
+    let own = Path::new(&endpoint.path).parent()?;
+    own.parent().filter(|_| own.ends_with(roles::name(endpoint.role())))
+}
+
+fn bind(path: &Path) -> Result<UnixListener, String> {
+    bulkhead_bus::bind(path)
+        .map_err(|error| format!("cannot listen on {}: {error}", path.display()))
+}
+
+fn await_clients(mut sockets: Vec<(UnixListener, Service)>) {
+    while !sockets.is_empty() {
+        let mut waits: Vec<_> =
+            sockets.iter().map(|(listener, _)| PollFd::new(listener, PollFlags::IN)).collect();
+        if poll(&mut waits, None).is_err() {
+            std::thread::sleep(BACKOFF);
+        }
+        if let Some(called) = waits.iter().position(|wait| !wait.revents().is_empty()) {
+            let (listener, service) = sockets.swap_remove(called);
+            let report = |error: io::Error| tracing::error!(%error, "a gRPC socket has failed");
+            let serve = move || server::run(listener, service).unwrap_or_else(report);
+            Builder::new().name("grpc".into()).spawn(serve).map_or_else(report, drop);
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! One role's share of the decider. Each role has its own, so none can use up another's.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use bulkhead_bus::proto::{Verdict, request};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::lock;
+
+/// Asks and outcomes. A second's worth may come at once.
+const STEPS_A_SECOND: u32 = 500_000;
+/// For the requests that have had no reply yet, as when they wait for the disk.
+const MAX_WAITING_BYTES: usize = 64 << 20;
+pub const MAX_WAITING_REQUESTS: usize = 1024;
+/// What a step is taken to need besides its own bytes.
+const STEP_BYTES: usize = 1024;
+
+pub struct Share {
+    waiting: Arc<Semaphore>,
+    /// When all that was admitted would have been served at the highest rate.
+    paid_until: Mutex<Instant>,
+    permits: AtomicU64,
+    denials: AtomicU64,
+}
+
+impl Share {
+    pub fn new() -> Self {
+        Self {
+            waiting: Semaphore::new(MAX_WAITING_BYTES).into(),
+            paid_until: Instant::now().into(),
+            permits: 0.into(),
+            denials: 0.into(),
+        }
+    }
+
+    /// Never waits. The request holds its place until its reply.
+    pub fn admit(
+        &self,
+        body: &request::Body,
+        now: Instant,
+    ) -> Result<OwnedSemaphorePermit, String> {
+        let steps = match body {
+            request::Body::Decide(decide) => decide.asks.len(),
+            request::Body::Report(report) => report.outcomes.len(),
+            request::Body::Catalog(_) => 1,
+        };
+        let bytes = body.encoded_len() + steps * STEP_BYTES;
+        let place = u32::try_from(bytes.max(MAX_WAITING_BYTES / MAX_WAITING_REQUESTS)).ok();
+        let place = place
+            .and_then(|bytes| Arc::clone(&self.waiting).try_acquire_many_owned(bytes).ok())
+            .ok_or("too many of this role's requests are waiting for a reply")?;
+        let second = Duration::from_secs(1);
+        let cost = second / STEPS_A_SECOND * u32::try_from(steps.max(1)).unwrap_or(u32::MAX);
+        let mut paid_until = lock(&self.paid_until);
+        let due = now.max(*paid_until) + cost;
+        if due > now + second {
+            return Err(format!("a role may send {STEPS_A_SECOND} asks and outcomes a second"));
+        }
+        *paid_until = due;
+        Ok(place)
+    }
+
+    pub fn count(&self, verdicts: &[Verdict]) {
+        let permits = verdicts.iter().filter(|verdict| verdict.permits()).count();
+        self.permits.fetch_add(permits as u64, Relaxed);
+        self.denials.fetch_add((verdicts.len() - permits) as u64, Relaxed);
+    }
+
+    pub fn permits(&self) -> u64 {
+        self.permits.load(Relaxed)
+    }
+
+    pub fn denials(&self) -> u64 {
+        self.denials.load(Relaxed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bulkhead_bus::proto::{Ask, Decide};
+
+    use super::*;
+
+    #[test]
+    fn the_rate_is_refused_beyond_its_limit_and_admitted_again_later() {
+        let (share, start) = (Share::new(), Instant::now());
+        let batch = request::Body::Decide(Decide { asks: vec![Ask::default(); 1000] });
+        let admitted = |now| (0..600).filter(|_| share.admit(&batch, now).is_ok()).count();
+        assert_eq!(admitted(start), 500);
+        assert_eq!(admitted(start + Duration::from_millis(100)), 50);
+        assert_eq!(admitted(start + Duration::from_secs(60)), 500);
+    }
+
+    #[test]
+    fn large_requests_use_up_the_places_sooner() {
+        let share = Share::new();
+        let ask = Ask { caller: "x".repeat(7 << 20), ..Ask::default() };
+        let large = request::Body::Decide(Decide { asks: vec![ask] });
+        let mut places: Vec<_> =
+            (0..20).map_while(|_| share.admit(&large, Instant::now()).ok()).collect();
+        assert_eq!(places.len(), 9);
+        places.pop();
+        assert!(share.admit(&large, Instant::now()).is_ok());
+    }
+}
