@@ -281,7 +281,7 @@ os._exit(0)
 fn a_replacement_has_its_roles_authority_and_no_more() {
     let (site, sink) = (site(), Sink::start());
     let calls = r#"permit (principal, action == Box::Action::"mcp:call", resource);"#;
-    let tables = format!("{BASH_AGENT}{CREDENTIAL}[mcp.any]\ncommand = ['cat']\n");
+    let tables = format!("{BASH_AGENT}{CREDENTIAL}[mcp.any]\ntype = 'stdio'\ncommand = ['cat']\n");
     site.write("probe.py", PROBE).config(&tables).also(&[&Mock::permit("api.test"), calls]);
     site.agent("true").ok();
     assert!(site.has("state/private/history"));
