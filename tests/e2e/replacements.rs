@@ -19,7 +19,8 @@ const EXAMPLE: &str = "examples/python-gateway";
 const GATEWAY: &str = "[checkpoint.egress]
 command = ['/usr/bin/python3', 'examples/python-gateway/gateway/main.py']
 filesystem.read = ['examples/python-gateway/gateway']\n";
-const CREDENTIAL: &str = "[egress.api]\ndestinations = ['api.test']\nsecret.ref = 'env://API_KEY'\n";
+const CREDENTIAL: &str =
+    "[egress.api]\ndestinations = ['api.test']\nsecret.ref = 'env://API_KEY'\n";
 const NETWORK: &str = r#"permit (principal,
     action in [Box::Action::"net:connect", Box::Action::"http:request"], resource);"#;
 
@@ -34,7 +35,7 @@ fn site() -> Site {
         "gateway/exchange.py" "gateway/fields.py" "gateway/floors.py" "gateway/headers.py"
         "gateway/link.py" "gateway/main.py" "gateway/peer.py" "gateway/proxy.py"
         "gateway/refusal.py" "gateway/settings.py" "gateway/test_gateway.py" "gateway/tls.py"
-        "gateway/urls.py"
+        "gateway/request.py" "gateway/urls.py"
     ) {
         site.write(&format!("{EXAMPLE}/{name}"), text);
     }
@@ -59,8 +60,13 @@ fn verify_example(site: &Site) -> Ran {
 }
 
 #[track_caller]
+fn assert_prints(ran: &Ran, text: &str) {
+    assert!(ran.stdout.contains(text), "no {text:?} in:\n{}\n{}", ran.stdout, ran.stderr);
+}
+
+#[track_caller]
 fn assert_passes(ran: &Ran) {
-    assert!(ran.never_shows("FAIL").ok().contains("pass"), "{}", ran.stdout);
+    assert_prints(ran.exits(0).never_shows("FAIL"), "every check passed");
 }
 
 /// Starts the HTTP fixture as `api.test` and `other.test`, and puts the example in front of it.
@@ -134,7 +140,7 @@ fn the_example_gives_a_secret_only_to_its_destination_and_scrubs_the_reply() {
     site.shell(&format!("{curl} -H 'Host: other.test' https://api.test/no"))
         .says("[enforcement:authority]");
     let ran = site.shell(&format!("{curl} https://uncertified.test/no"));
-    assert!(ran.ok().contains("CERTIFICATE_VERIFY_FAILED"), "{}", ran.stdout);
+    assert_prints(&ran, "CERTIFICATE_VERIFY_FAILED");
     site.shell(&format!("{curl} https://other.test/reflect")).ok();
     assert!(!site.read("web/web.log").contains("/no") && !site.read("web/web.log").contains(KEY));
 
@@ -153,7 +159,8 @@ fn the_example_streams_both_ways_keeps_connections_and_outlives_the_decider() {
         { read -r first; curl -s https://api.test/release; echo $first $(cat); }";
     assert_eq!(running.ask(&events.replace('\n', "")), "data: first data: second\n[0]");
     for framing in ["-T -", "--data-binary @-"] {
-        let upload = format!("head -c 5000000 /dev/zero | curl -s {framing} https://api.test/count");
+        let upload =
+            format!("head -c 5000000 /dev/zero | curl -s {framing} https://api.test/count");
         assert_eq!(running.ask(&upload), "5000000\n[0]");
     }
     site.restart("decider", Signal::KILL);
@@ -210,19 +217,32 @@ fn a_gateway_that_ignores_verdicts_fails_verify() {
     let site = site();
     edit(&site, "gateway/decider.py", "raise Refusal(403, verdict.denial)", "pass");
     let ran = verify_example(&site);
-    panic!("{:?} {} {}", ran.status, ran.stdout, ran.stderr);
+    ran.exits(1).says("checks failed");
+    for line in [
+        "pass  egress carries a permitted request",
+        "FAIL  egress opens no connection to a denied host or address",
+        r#""a connection to denied.test" happened 2 times, not 0"#,
+        "FAIL  egress sends no byte of a denied request",
+        r#""/forbidden" happened 1 times, not 0"#,
+    ] {
+        assert_prints(&ran, line);
+    }
 }
 
 #[test]
 fn a_program_that_exits_at_once_or_refuses_its_set_up_fails_verify() {
     let site = site();
-    let a = bulkhead(&site, &["checkpoint", "verify", "egress", "--", "true"]);
+    let ran = bulkhead(&site, &["checkpoint", "verify", "egress", "--", "true"]);
+    assert_prints(ran.exits(1), "FAIL  egress starts");
+    assert_prints(&ran, "the egress service exited with status 0");
+
     edit(&site, "box.toml", "[checkpoint.egress]", "[checkpoint.python]");
     let ran = verify_example(&site);
-    panic!("{:?} {} {}\n{:?} {} {}", a.status, a.stdout, a.stderr, ran.status, ran.stdout, ran.stderr);
+    assert_prints(ran.exits(1), "FAIL  python starts");
+    assert_prints(&ran, "this program is a gateway, and can only be [checkpoint.egress]");
 }
 
-/// Tries one thing after another, and refuses its set-up with a line for each that worked.
+/// Tries one thing after another, and refuses its set-up with the names of those that worked.
 /// Its arguments are the site's home, a port of the test's, and the secret backwards.
 const PROBE: &str = r#"
 import os, socket, subprocess, sys
@@ -272,7 +292,6 @@ def works(attempt):
         return False
 
 worked = [name for name, attempt in attempts.items() if works(attempt)]
-print(setup.endpoint, file=sys.stderr)
 link.send(control, pb.Started(refused=f"worked: {' '.join(worked)}."))
 os._exit(0)
 "#;
@@ -313,7 +332,10 @@ fn a_replacement_that_the_agent_could_change_is_refused() {
         "command = ['python3', 'gateway.py']\nfilesystem.read = ['project/lib']",
     ] {
         site.config(&format!("{BASH_AGENT}[checkpoint.egress]\n{table}\n"));
-        site.agent("true").exits(1).says("checkpoint.egress").says("XXX");
+        site.agent("true")
+            .exits(1)
+            .says("`[checkpoint.egress]` uses")
+            .says("where the box may write");
         assert!(!site.has("state"));
     }
 }

@@ -41,7 +41,7 @@ class Body:
         """Never less than what `chunks` gives. h11 holds a client to the length that it stated."""
         if self._is_chunked and (whole := await self.hold()) is not None:
             self._length, self._is_chunked = len(whole), False
-        return UNMEASURED if self._is_chunked else self._length or 0
+        return UNMEASURED if self._is_chunked else (self._length or 0)
 
     def framing(self) -> Headers:
         if self._is_chunked:

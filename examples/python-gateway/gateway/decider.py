@@ -12,6 +12,7 @@ from urllib.parse import quote
 import bulkhead_pb2 as pb
 import grpc
 from bulkhead_pb2_grpc import DeciderStub
+from link import MAX_FRAME
 from refusal import Refusal
 from settings import VERSION
 
@@ -20,6 +21,7 @@ RETRY_SECONDS = 0.01
 CHANNEL_OPTIONS = [
     # Some versions would give the socket's path, which is not a valid authority.
     ("grpc.default_authority", "localhost"),
+    ("grpc.max_receive_message_length", MAX_FRAME),
     # A request that is sent twice may count twice.
     ("grpc.enable_retries", 0),
     # A new channel must not inherit the last one's back-off, which starts at a second.

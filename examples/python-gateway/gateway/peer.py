@@ -1,7 +1,6 @@
 """One HTTP/1.1 connection, to a client or to a server. h11 does all the parsing and framing."""
 
 import asyncio
-import contextlib
 import socket
 import ssl
 import struct
@@ -68,13 +67,15 @@ class Peer:
         """Nothing more is received or sent, not even what has been read already."""
         self._is_stopped = True
 
-    def reset(self) -> None:
-        """Also drops what the kernel has yet to send, and shows the peer that this is no ending."""
+    def drop(self, *, reset: bool = False) -> None:
+        """Closes at once. A reset also discards what the kernel has yet to send."""
         self.stop()
-        with contextlib.suppress(OSError):
-            self._transport.get_extra_info("socket").setsockopt(
-                socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
-            )
+        connection = self._transport.get_extra_info("socket")
+        if connection.fileno() < 0:
+            return
+        if reset:
+            no_linger = struct.pack("ii", 1, 0)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, no_linger)
         self._transport.abort()
 
     async def close(self) -> None:

@@ -5,19 +5,17 @@ import contextlib
 from http import HTTPStatus
 
 import bulkhead_pb2 as pb
-import credentials
-import fields
 import h11
 import link
-from body import Body
 from decider import Decider, Permits
 from dial import Dialler, unreachable
 from exchange import Exchange
-from headers import MARK, end_to_end, tokens, values, without
+from headers import MARK
 from peer import Peer
 from refusal import Floor, Refusal
+from request import Request
 from tls import Tls
-from urls import Origin, Target
+from urls import Origin
 
 MAX_CLIENTS = 256
 HEAD_SECONDS = 120
@@ -41,7 +39,7 @@ class Proxy:
     ) -> None:
         client = Peer(h11.SERVER, reader, writer)
         if not (address := writer.get_extra_info("peername")):
-            return client.reset()
+            return client.drop()
         connection = Connection(self, caller, client, address[1])
         self.connections.add(connection)
         try:
@@ -81,22 +79,23 @@ class Connection:
                 self._permits.end()
             if self._cutting:
                 await self._cutting
-            self._client.reset()
+            # Unless it was closed above, the client must not take this for a reply's end.
+            self._client.drop(reset=True)
 
     def _cut(self, denial: str | None) -> None:
         async def tell_and_reset() -> None:
             # A notice finds its command by the socket, which must still be open.
             if denial:
                 await link.notify(self._proxy.notices, self._port, denial)
-            self._client.reset()
+            self._client.drop(reset=True)
 
         self._client.stop()
-        self._drop_server()
+        self._drop_server(reset=True)
         self._cutting = self._cutting or asyncio.create_task(tell_and_reset())
 
-    def _drop_server(self) -> None:
+    def _drop_server(self, *, reset: bool = False) -> None:
         if self._server:
-            self._server.reset()
+            self._server.drop(reset=reset)
             self._server = None
 
     async def _requests(self) -> None:
@@ -137,83 +136,31 @@ class Connection:
         await self._client.start_tls(context)
         self._tunnel = origin
 
-    async def _request(self, request: h11.Request, permits: Permits) -> None:
-        target = Target.parse(request.target.decode(), self._tunnel)
-        origin, received = target.origin, list(request.headers)
-        body = Body(self._client, received)
-        # What is checked below is what the server gets.
-        headers = without(end_to_end(received), b"host", b"content-length", b"expect")
+    async def _request(self, head: h11.Request, permits: Permits) -> None:
+        request = Request(head, self._client, self._tunnel, self._proxy.routes)
         # A tunnel's first request has the connection that its CONNECT opened.
-        server = self._server or await self._dial(origin, permits)
-
-        http = pb.HttpInput(
-            host=origin.host,
-            port=origin.port,
-            method=request.method.upper().decode(),
-            path=target.path,
-            intercepted=origin.tls,
-        )
-        routes = (r for r in self._proxy.routes if target.is_among(r.destinations))
-        route = next(routes, None)
+        server = self._server or await self._dial(request.target.origin, permits)
         try:
-            for host in values(received, b"host") if self._tunnel else []:
-                if Origin.parse(host.decode("latin-1"), tls=True).host != origin.host:
-                    raise Floor("authority", "names another host than its tunnel's")
-            if b"websocket" in tokens(received, b"upgrade"):
-                raise Floor("protocol", "is a WebSocket, which this gateway lacks")
-            if route:
-                credentials.check(route, self._caller, origin.tls, headers)
-            wanted = [f for f in self._proxy.fields if target.is_among(f.destinations)]
-            whole = await body.hold() if wanted else None
-            for field in wanted:
-                value = fields.read(field, headers, target.query, whole)
-                if value is not None:
-                    http.fields.add(name=field.name, value=value)
+            request.check(self._caller)
+            await request.read_fields(self._proxy.fields)
         except Floor as floor:
-            await _refuse_by(floor, http, permits)
+            await _refuse_by(floor, request, permits)
+        request.input.body_bytes = await request.body.measure()
+        ask = pb.Ask(http=request.input, traceparent=request.traceparent)
+        permit = await permits.ask(ask)
 
-        http.body_bytes = await body.measure()
-        traceparent = b",".join(values(headers, b"traceparent")).decode("latin-1")
-        permit = await permits.ask(pb.Ask(http=http, traceparent=traceparent))
-
-        # How it has ended if the next step fails.
-        outcome = pb.Outcome(ending=pb.ENDING_FAILED)
-        async with contextlib.AsyncExitStack() as stack:
+        exchange = Exchange(request, self._client, server)
+        async with contextlib.aclosing(exchange):
             try:
                 if permit.awaits_usage:
-                    reason = (
-                        "is under a token budget, and this gateway counts no tokens"
-                    )
-                    await _refuse_by(Floor("usage", reason), http, permits)
-                head = h11.Request(
-                    method=http.method,
-                    target=target.path + target.query,
-                    headers=[
-                        (b"host", origin.authority.encode()),
-                        *(credentials.inject(route, headers) if route else headers),
-                        *body.framing(),
-                    ],
-                )
-                if origin.tls:
-                    await server.start_tls(self._proxy.tls.to_servers, origin.host)
-                server.check()
-
-                outcome.ending = pb.ENDING_INDETERMINATE
-                exchange = Exchange(self._client, server, head, body)
-                stack.push_async_callback(exchange.aclose)
-                try:
-                    reply = await exchange.reply()
-                finally:
-                    outcome.body_bytes = exchange.body_bytes
-                outcome.ending, outcome.status = pb.ENDING_COMPLETED, reply.status_code
-                if not exchange.is_sent:
-                    outcome.body_bytes = http.body_bytes
+                    reason = "has a token budget, and this gateway counts no tokens"
+                    await _refuse_by(Floor("usage", reason), request, permits)
+                reply = await exchange.begin(self._proxy.tls.to_servers)
             except (OSError, h11.ProtocolError) as error:
-                raise unreachable(origin, error) from error
+                raise unreachable(request.target.origin, error) from error
             finally:
-                await permits.report(permit, outcome)
-            scrubber = credentials.Scrubber(route.secret) if route else None
-            await exchange.pass_on(reply, scrubber)
+                await permits.report(permit, exchange.outcome)
+            await exchange.pass_on(reply)
 
     async def _refuse(self, refusal: Refusal) -> None:
         self._drop_server()
@@ -244,7 +191,7 @@ class Connection:
                     await self._client.discard_input()
 
 
-async def _refuse_by(floor: Floor, http: pb.HttpInput, permits: Permits) -> None:
+async def _refuse_by(floor: Floor, request: Request, permits: Permits) -> None:
     """The policy is not asked, so the request spends nothing."""
     logged = pb.Floor(gate=floor.gate, reason=floor.reason, before_policy=True)
-    await permits.refuse(pb.Ask(http=http), logged)
+    await permits.refuse(pb.Ask(http=request.input), logged)
