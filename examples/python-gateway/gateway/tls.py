@@ -10,6 +10,7 @@ import bulkhead_pb2 as pb
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID
 
 
 class Tls:
@@ -64,7 +65,7 @@ class Tls:
             .not_valid_after(midnight + datetime.timedelta(days=7))
             .add_extension(x509.SubjectAlternativeName([name]), critical=False)
             .add_extension(
-                x509.ExtendedKeyUsage([x509.ExtendedKeyUsageOID.SERVER_AUTH]),
+                x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]),
                 critical=False,
             )
             .add_extension(
