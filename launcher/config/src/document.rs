@@ -168,6 +168,15 @@ impl<'a> Entry<'a> {
         })
     }
 
+    /// A string, or a number in decimal digits.
+    pub fn literal(&self) -> Option<String> {
+        match self.value.get_ref() {
+            DeValue::String(text) => Some(text.to_string()),
+            DeValue::Float(number) => Some(number.as_str().into()),
+            _ => self.number(0..=u64::MAX).ok().map(|number| number.to_string()),
+        }
+    }
+
     pub fn flag(&self) -> Result<bool, Problem> {
         let fix = "write `true` or `false`, without quotes";
         self.value.get_ref().as_bool().ok_or_else(|| self.wrong_type(self.value, "a boolean", fix))

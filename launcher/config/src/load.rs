@@ -12,7 +12,7 @@ use crate::model::{Config, Operator, Process, Source, contained_callers};
 use crate::paths::{Anchors, Resolved, strictly_inside};
 use crate::process::{self, AGENT};
 use crate::source::read_text;
-use crate::{fields, labels, mcp, network, places, routes, telemetry};
+use crate::{fields, labels, limits, mcp, network, places, routes, telemetry};
 
 const KEYS: &[&str] = &[
     "name",
@@ -28,8 +28,9 @@ const KEYS: &[&str] = &[
     "labels",
     "fields",
     "telemetry",
+    "limits",
 ];
-const UNSUPPORTED: &[&str] = &["checkpoint", "limits", "score"];
+const UNSUPPORTED: &[&str] = &["checkpoint", "score"];
 
 const MAX_NAME_BYTES: usize = 32;
 pub(crate) const MAX_LABEL_BYTES: usize = 64;
@@ -219,6 +220,7 @@ fn check(source: &Source, file: &Resolved, operator: &Operator) -> Result<Config
         targets,
         logs_agent_telemetry,
         network,
+        limits: limits::read(&top.table("limits")?)?,
         credential_stores: context.stores.paths(),
         guarded_links: guarded.flat_map(|guarded| guarded.links.clone()).collect(),
         linked: context.linked,

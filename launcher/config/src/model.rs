@@ -39,6 +39,7 @@ pub struct Config {
     /// What the agent exports goes into the box's own log.
     pub logs_agent_telemetry: bool,
     pub network: Network,
+    pub limits: crate::Limits,
     /// Every known credential store under the operator's home, present or not. A store that is a
     /// link appears as the path that it leads to.
     pub credential_stores: Vec<PathBuf>,

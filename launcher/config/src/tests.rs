@@ -4,6 +4,7 @@ mod box_dir;
 mod document;
 mod egress;
 mod grants;
+mod limits;
 mod mcp;
 mod network;
 mod paths;

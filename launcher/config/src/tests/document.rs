@@ -62,7 +62,7 @@ fn what_this_version_cannot_do_is_refused_by_name() {
     let site = Site::new();
     let route = "[egress.a]\ndestinations = ['a.test']\nsecret.ref";
     for (rest, name) in [
-        ("[limits]\nmemory = '1G'", "limits"),
+        ("[score.risk]", "score"),
         ("[shell]\nengine = 'portable'", "shell.engine = \"portable\""),
         (&format!("{route} = 'credsd://prod'"), "credsd://"),
     ] {
