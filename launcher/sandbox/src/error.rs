@@ -24,6 +24,8 @@ pub enum SandboxError {
         if *found == 0 { "none".into() } else { format!("ABI {found}") }
     )]
     LandlockMissing { found: u32, needed: u32 },
+    #[error("cannot apply the box's limits: {0}")]
+    Limit(io::Error),
     #[error("cannot mount {}: {source}", path.display())]
     Mount { path: PathBuf, source: io::Error },
     #[error("this host cannot confine a box: network namespaces are not available ({0})")]

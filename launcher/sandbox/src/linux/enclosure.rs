@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
 use rustix::process::{Pid, Signal, getegid, geteuid};
 
-use super::{LandlockAbi, Listeners, Ports, network, sys};
+use super::{LandlockAbi, Listeners, Ports, Restraints, network, sys};
 use crate::SandboxError;
 
 const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
@@ -21,6 +21,8 @@ pub struct Enclosure {
     pub(super) landlock: LandlockAbi,
     /// The workloads' network namespaces.
     pub(super) networks: Vec<OwnedFd>,
+    /// For the workloads. No service is under them.
+    pub restraints: Restraints,
 }
 
 /// The two returns of [`Enclosure::fork`].
@@ -81,7 +83,12 @@ impl Enclosure {
             Ok(rustix::fs::fchmod(empty, rustix::fs::Mode::empty())?)
         };
         furnish().map_err(SandboxError::mount(stage))?;
-        Ok(Self { stage: stage.into(), landlock, networks: Vec::new() })
+        Ok(Self {
+            stage: stage.into(),
+            landlock,
+            networks: Vec::new(),
+            restraints: Restraints::NONE,
+        })
     }
 
     pub fn stage(&self) -> &Path {
@@ -91,6 +98,13 @@ impl Enclosure {
     /// Where this process finds what the workloads of a network see as `/tmp`.
     pub fn tmp(&self, network: usize) -> PathBuf {
         self.stage.join(format!("tmp-{network}"))
+    }
+
+    /// Mounts a `/proc` that shows the box's processes under the pids that this process knows.
+    pub fn mount_proc(&self, place: &Path) -> Result<(), SandboxError> {
+        fs::create_dir(place)
+            .and_then(|()| Ok(mount("proc", place, "proc", INERT | MountFlags::NOEXEC, None)?))
+            .map_err(SandboxError::Proc)
     }
 
     /// Makes the next network for workloads, and the `/tmp` that goes with it.

@@ -5,10 +5,12 @@
 
 mod capture;
 mod enclosure;
+mod headcount;
 mod landlock;
 mod layout;
 mod netlink;
 mod network;
+mod restraints;
 mod root;
 mod seccomp;
 mod spawn;
@@ -16,5 +18,7 @@ pub mod sys;
 
 pub use self::landlock::{JobRules, LandlockAbi};
 pub use enclosure::{Enclosure, Side, View};
+pub use headcount::Headcount;
 pub use network::{Listeners, Ports};
+pub use restraints::Restraints;
 pub use spawn::Launch;

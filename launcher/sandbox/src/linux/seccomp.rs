@@ -110,6 +110,12 @@ pub(super) fn restrict(occupant: &Occupant) -> Result<()> {
     }
 }
 
+/// Keeps a workload on the cpus that it has now.
+pub(super) fn freeze_affinity() -> Result<()> {
+    let rules = unconditional(&[&[SYS_sched_setaffinity]]);
+    install(rules, SeccompAction::Allow, SeccompAction::Errno(EPERM as u32))
+}
+
 fn workload_refusals() -> Result<Rules> {
     let mut rules = unconditional(&[WORKLOAD_REFUSED]);
     // A new user namespace brings capabilities back, and every other kind needs those.

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use rustix::process::{Pid, Resource, getrlimit, setrlimit};
 use rustix::thread::{self, CapabilitySet, CapabilitySets, LinkNameSpaceType};
 
-use super::{Enclosure, landlock, layout, root, seccomp, sys};
+use super::{Enclosure, Restraints, landlock, layout, root, seccomp, sys};
 use crate::{Network, Occupant, Sandbox, SandboxError, Service};
 
 /// The first program of a sandbox. Its environment is empty.
@@ -38,10 +38,14 @@ impl Enclosure {
         if sandbox.occupant != Occupant::Service(Service::Files) {
             namespaces |= libc::CLONE_NEWPID;
         }
-        if let Some(child) = sys::fork_into(namespaces).map_err(SandboxError::Fork)? {
+        let restraints = match sandbox.occupant {
+            Occupant::Workload { .. } => &self.restraints,
+            _ => &Restraints::NONE,
+        };
+        if let Some(child) = restraints.fork_into(namespaces).map_err(SandboxError::Fork)? {
             return Ok(child);
         }
-        let Err(error) = self.confine(sandbox).and_then(|setup| {
+        let Err(error) = self.confine(sandbox, restraints).and_then(|setup| {
             confined(setup);
             launch.exec()
         });
@@ -49,7 +53,11 @@ impl Enclosure {
         sys::exit_now(125)
     }
 
-    fn confine(&self, sandbox: &Sandbox) -> Result<InitSetup, SandboxError> {
+    fn confine(
+        &self,
+        sandbox: &Sandbox,
+        restraints: &Restraints,
+    ) -> Result<InitSetup, SandboxError> {
         self.join(sandbox.network).map_err(SandboxError::Network)?;
         if let Occupant::Workload { .. } = sandbox.occupant {
             // When memory runs out, the kernel is to kill the agent's code before a service or one of
@@ -60,7 +68,9 @@ impl Enclosure {
         let layout = layout::lay_out(sandbox, &tmp);
         // Scaffolds must be open to their occupant whatever the operator's umask.
         rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+        restraints.before_root(&tmp)?;
         root::enter(&layout, self.stage())?;
+        restraints.after_root()?;
         drop_privileges(&sandbox.occupant).map_err(SandboxError::DropPrivileges)?;
         let setup = landlock::restrict(sandbox, &layout, self.landlock)?;
         seccomp::restrict(&sandbox.occupant)?;

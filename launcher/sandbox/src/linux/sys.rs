@@ -136,6 +136,13 @@ pub fn kill(target: i32, signal: i32) -> io::Result<()> {
     checked(unsafe { libc::kill(target, signal) }).map(drop)
 }
 
+/// Whether two processes have one address space, as after `vfork`. It waits for an exec in either.
+pub fn share_memory(one: i32, other: i32) -> bool {
+    const KCMP_VM: libc::c_int = 1;
+    // SAFETY: the call takes no pointer.
+    unsafe { libc::syscall(libc::SYS_kcmp, one, other, KCMP_VM, 0, 0) == 0 }
+}
+
 /// Makes each read of a terminal's master side start with a byte that says whether it is data.
 pub fn enter_packet_mode(master: BorrowedFd<'_>) -> io::Result<()> {
     let on: libc::c_int = 1;
