@@ -8,6 +8,7 @@ mod authority;
 mod demo;
 mod host;
 mod keeper;
+mod limits;
 mod plan;
 mod policy;
 mod report;

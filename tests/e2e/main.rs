@@ -14,6 +14,7 @@ mod gateway;
 mod grants;
 mod harness;
 mod history;
+mod limits;
 mod network;
 mod python;
 mod recipes;

@@ -6,6 +6,7 @@
 pub mod client;
 mod init;
 mod limits;
+mod shortage;
 
 use std::os::fd::{AsFd, RawFd};
 use std::os::unix::net::UnixStream;
@@ -16,6 +17,7 @@ use bulkhead_wire::proto::attach;
 use bulkhead_wire::{Link, MAX_DESCRIPTORS, text};
 
 use client::{ClientError, Ended, Standing};
+pub use shortage::{memory_kills, too_many_processes};
 
 /// Where a workload finds this binary.
 pub const ALIAS_PATH: &str = "/.bulkhead/alias";

@@ -1,0 +1,154 @@
+//! The keeper's part: puts the limits in force, and says when one of them must stop the box.
+
+use std::fs::{self, File};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use bulkhead_config::{Bytes, Limits};
+use bulkhead_sandbox::linux::{Enclosure, Headcount};
+use bulkhead_wire::proto::InitSetup;
+use humantime::format_duration;
+use rustix::process::Pid;
+
+use super::Means;
+use super::cgroup::Controller;
+use super::watchdog::Watchdog;
+use crate::Result;
+
+/// In the workloads' cgroup, or in the stage where the watchdog stands in for one.
+const MEMORY_EVENTS: &str = "memory.events";
+const BY_CGROUP: &str = "cgroup v2";
+
+#[derive(Default)]
+pub(crate) struct Warden {
+    limits: Limits,
+    /// Each limit, with its means.
+    enforced: Vec<String>,
+    memory_events: Option<PathBuf>,
+    watchdog: Option<Watchdog>,
+    deadline: Option<Instant>,
+}
+
+impl Warden {
+    /// To be called once the box has its networks, and before it has a workload.
+    pub fn start(means: &Means, enclosure: &mut Enclosure, networks: usize) -> Result<Self> {
+        let Limits { memory, processes, cpus, wall_time } = means.limits;
+        let mut warden = Self { limits: means.limits, ..Self::default() };
+        let cgroup = means.cgroup.as_ref().ok();
+        let proc = enclosure.stage().join("proc");
+        if memory.is_some() && !means.has(Controller::Memory)
+            || processes.is_some() && !means.has(Controller::Pids)
+        {
+            enclosure.mount_proc(&proc)?;
+        }
+
+        let entrance = cgroup.map(|cgroup| cgroup.entrance()).transpose();
+        enclosure.restraints.cgroup =
+            entrance.map_err(|error| format!("the box's cgroup cannot be opened: {error}"))?;
+        if let Some(memory) = memory {
+            enclosure.restraints.memory = Some(memory.0);
+            let (events, by) = match cgroup.filter(|cgroup| cgroup.has(Controller::Memory)) {
+                Some(cgroup) => (cgroup.file(MEMORY_EVENTS), BY_CGROUP),
+                None => (warden.start_watchdog(memory, &proc, enclosure, networks)?, "watchdog"),
+            };
+            warden.memory_events = Some(events);
+            warden.enforced.push(format!("memory {memory} ({by})"));
+        }
+        if let Some(processes) = processes {
+            let headcount = (!means.has(Controller::Pids)).then(|| count(means, processes, &proc));
+            enclosure.restraints.headcount = headcount.transpose()?;
+            let by = match enclosure.restraints.headcount {
+                None => BY_CGROUP,
+                Some(Headcount::Rlimit { .. }) => "RLIMIT_NPROC",
+                Some(Headcount::Pids { .. }) => "pid namespace",
+            };
+            warden.enforced.push(format!("processes {processes} ({by})"));
+        }
+        if let Some(cpus) = cpus {
+            enclosure.restraints.cpus = means.affinity;
+            let by = if means.affinity.is_some() { "affinity" } else { BY_CGROUP };
+            warden.enforced.push(format!("cpus {cpus} ({by})"));
+        }
+        if let Some(time) = wall_time {
+            warden.deadline = Some(Instant::now() + time);
+            warden.enforced.push(format!("wall_time {} (timer)", format_duration(time)));
+        }
+        Ok(warden)
+    }
+
+    /// Gives the file in which it counts its kills.
+    fn start_watchdog(
+        &mut self,
+        memory: Bytes,
+        proc: &Path,
+        enclosure: &Enclosure,
+        networks: usize,
+    ) -> Result<PathBuf> {
+        let events = enclosure.stage().join(MEMORY_EVENTS);
+        let tmps = (0..networks).map(|network| enclosure.tmp(network)).collect();
+        let started =
+            fs::write(&events, "").and_then(|()| Watchdog::start(memory.0, proc, tmps, &events));
+        self.watchdog =
+            Some(started.map_err(|error| format!("the memory watchdog cannot start: {error}"))?);
+        Ok(events)
+    }
+
+    /// For the start-up report.
+    pub fn report(&self) -> Option<String> {
+        let enforced = self.enforced.join(" · ");
+        (!enforced.is_empty()).then(|| format!("bulkhead: limits: {enforced}"))
+    }
+
+    /// For the operator, once the box has stopped.
+    pub fn last_warning(&self) -> Option<String> {
+        let kills =
+            bulkhead_alias::memory_kills(&self.memory_events()?).filter(|kills| *kills > 0)?;
+        let (memory, noun) =
+            (self.limits.memory?, if kills == 1 { "process" } else { "processes" });
+        Some(format!("bulkhead: warning: the memory limit of {memory} killed {kills} {noun}"))
+    }
+
+    /// What an init needs in order to explain the limits to the agent, with [`Self::memory_events`].
+    pub fn brief(&self, setup: InitSetup) -> InitSetup {
+        let memory_limit = self.limits.memory.map(|memory| memory.to_string());
+        InitSetup { memory_limit, process_limit: self.limits.processes, ..setup }
+    }
+
+    pub fn memory_events(&self) -> Option<File> {
+        File::open(self.memory_events.as_ref()?).ok()
+    }
+
+    /// The sandbox must not be used if this fails.
+    pub fn watch(&self, init: Pid) -> Result<()> {
+        let watched = self.watchdog.as_ref().map_or(Ok(()), |watchdog| watchdog.watch(init));
+        Ok(watched.map_err(|error| format!("the memory watchdog does not answer: {error}"))?)
+    }
+
+    /// The box must stop, with [`Self::ALARM`], once this can be read.
+    pub fn alarm(&self) -> Option<BorrowedFd<'_>> {
+        self.watchdog.as_ref().map(AsFd::as_fd)
+    }
+
+    pub const ALARM: &str = "the memory watchdog has ended, so the box has stopped";
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.deadline
+    }
+}
+
+pub(crate) fn out_of_time(time: Duration) -> String {
+    format!(
+        "the box has used its wall time of {}, so it has stopped\n  fix: raise `limits.wall_time`",
+        format_duration(time)
+    )
+}
+
+fn count(means: &Means, most: u32, proc: &Path) -> Result<Headcount> {
+    let subject = "`limits.processes` cannot be enforced";
+    let headcount = Headcount::new(most, proc).map_err(|error| format!("{subject}: {error}"))?;
+    Ok(headcount.ok_or_else(|| {
+        let subject = format!("{subject}: root, before Linux 6.14,");
+        means.refusal(&subject, Controller::Pids, "run as an ordinary user")
+    })?)
+}
