@@ -5,11 +5,13 @@
 //! cannot be evaluated, stored or logged is denied.
 
 mod action;
+mod attendance;
 mod connections;
 mod decider;
-mod gateway;
+
 mod history;
 mod home;
+mod memory;
 mod policy;
 mod reload;
 mod request;
@@ -20,6 +22,7 @@ mod session;
 mod telemetry;
 #[cfg(test)]
 mod tests;
+mod tools;
 mod vocabulary;
 
 use std::process::ExitCode;

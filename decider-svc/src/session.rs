@@ -1,6 +1,6 @@
 //! What the decider remembers of one role: its latest verdicts, and the outcomes that it owes.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 
 use bulkhead_bus::proto::{Ask, Verdict};
@@ -17,8 +17,11 @@ pub struct Session {
     hasher: RandomState,
     verdicts: HashMap<String, (u64, Verdict)>,
     oldest_first: VecDeque<String>,
-    open: HashMap<String, OpenRequest>,
+    /// A tool call can have two: `mcp:call`, then the tool's own action.
+    open: HashMap<String, Vec<OpenRequest>>,
     open_bytes: usize,
+    /// The instances of the role that are present.
+    pub present: HashSet<String>,
 }
 
 pub enum Seen {
@@ -61,20 +64,32 @@ impl Session {
 
     pub fn open(&mut self, open: OpenRequest) {
         self.open_bytes += open.request().bytes();
-        self.open.insert(open.request().id.clone(), open);
+        self.open.entry(open.request().id.clone()).or_default().push(open);
     }
 
     pub fn find_open(&self, id: &str) -> Option<&OpenRequest> {
-        self.open.get(id)
+        self.open.get(id)?.first()
     }
 
-    pub fn close(&mut self, id: &str) -> Option<OpenRequest> {
-        let open = self.open.remove(id)?;
-        self.open_bytes -= open.request().bytes();
-        Some(open)
+    pub fn close(&mut self, id: &str) -> Vec<OpenRequest> {
+        let open = self.open.remove(id).unwrap_or_default();
+        self.open_bytes -= open.iter().map(|open| open.request().bytes()).sum::<usize>();
+        open
+    }
+
+    /// Gives the requests that it has left open.
+    pub fn depart(&mut self, instance: &str) -> Vec<OpenRequest> {
+        self.present.remove(instance);
+        let ids: Vec<_> =
+            self.open.keys().filter(|id| instance_of(id) == instance).cloned().collect();
+        ids.iter().flat_map(|id| self.close(id)).collect()
     }
 
     pub fn into_open(self) -> impl Iterator<Item = OpenRequest> {
-        self.open.into_values()
+        self.open.into_values().flatten()
     }
+}
+
+pub fn instance_of(id: &str) -> &str {
+    id.split('-').next().unwrap_or_default()
 }

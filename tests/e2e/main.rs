@@ -18,6 +18,7 @@ mod limits;
 mod network;
 mod python;
 mod recipes;
+mod restarts;
 mod services;
 mod start;
 mod telemetry;
