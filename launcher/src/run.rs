@@ -18,6 +18,7 @@ use rustix::process::{Pid, WaitOptions, waitpid};
 
 use crate::host::Host;
 use crate::keeper::{self, Brief, OPERATOR_SOCKET};
+use crate::limits::{Means, OUT_OF_TIME};
 use crate::{BoxOptions, Result, report};
 
 /// A box whose launcher was killed takes a moment to stop.
@@ -78,6 +79,7 @@ fn start_and_run(
     options: &BoxOptions,
     command: Command,
 ) -> Result<ExitCode> {
+    let means = Means::choose(config.limits)?;
     let brief = Brief {
         config,
         operator,
@@ -85,13 +87,23 @@ fn start_and_run(
         target_secrets: config.read_target_secrets()?,
         upstream_proxy: config.read_upstream_proxy()?,
         host: Host::inspect()?,
+        means: &means,
         with_agent: matches!(command, Command::Agent(_)),
         verbose: options.verbose,
     };
     let (keeper, checkpoint) = Keeper::start(brief)?;
     let ended = run_job(checkpoint, command);
     // A failure of the box is the cause of whatever became of the job.
-    Ok(exit_code(keeper.stop().and_then(|()| ended.map_err(|error| error.to_string()))))
+    let ended = keeper.stop().and_then(|out_of_time| {
+        if out_of_time {
+            report::print_error(&means.out_of_time());
+            return Ok(Ended::Exited(OUT_OF_TIME));
+        }
+        ended.map_err(|error| error.to_string())
+    });
+    // The next step may end this process by a signal.
+    drop(means);
+    Ok(exit_code(ended))
 }
 
 fn run_job(checkpoint: Link, command: Command) -> std::result::Result<Ended, ClientError> {
@@ -135,14 +147,15 @@ impl Keeper {
         Ok((Self { pid, link, _box_dir: box_dir }, checkpoint.into()))
     }
 
-    /// Returns once nothing of the box is left.
-    fn stop(self) -> std::result::Result<(), String> {
+    /// Returns once nothing of the box is left. Says whether its wall time had ended.
+    fn stop(self) -> std::result::Result<bool, String> {
         // A keeper that has stopped by itself has left its reason on the link.
         let _ = self.link.send(&Stop::default());
         let status = self.link.receive::<BoxStatus>();
         reap(self.pid);
         status.iter().for_each(|status| report::print(&status.report));
-        status.map_or(Some(KEEPER_LOST.into()), |status| status.failure).map_or(Ok(()), Err)
+        let status = status.map_err(|_| KEEPER_LOST)?;
+        status.failure.map_or(Ok(status.out_of_time), Err)
     }
 }
 

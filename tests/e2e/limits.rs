@@ -114,8 +114,7 @@ fn memory_is_held_while_the_view_does_not_answer() {
     let events = processes::file(processes::keeper(running.pid()), "cwd/memory.events");
     eventually("a kill", || std::fs::read_to_string(&events).unwrap().contains("oom_kill"));
     // The keeper may have replaced it by now.
-    let _ =
-        rustix::process::kill_process(rustix::process::Pid::from_raw(files).unwrap(), Signal::CONT);
+    processes::signal_if_alive(files, Signal::CONT);
     running.finish().says("the memory limit of 256 MiB killed");
 }
 

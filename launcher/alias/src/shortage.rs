@@ -17,9 +17,8 @@ pub(crate) struct Shortages {
 }
 
 impl Shortages {
-    /// `descriptors` came with the set-up.
-    pub fn new(setup: &InitSetup, descriptors: Vec<OwnedFd>) -> Self {
-        let memory = setup.memory_limit.clone().zip(descriptors.into_iter().next().map(File::from));
+    pub fn new(setup: &InitSetup, memory_events: Option<OwnedFd>) -> Self {
+        let memory = setup.memory_limit.clone().zip(memory_events.map(File::from));
         let kills = memory.as_ref().and_then(|(_, events)| memory_kills(events));
         Self { memory, processes: setup.process_limit, explained_kills: kills.unwrap_or(0) }
     }

@@ -27,6 +27,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::Result;
 use crate::host::Host;
+use crate::limits::{Means, Warden};
 use children::{Children, Event};
 use requests::Warnings;
 
@@ -52,8 +53,14 @@ pub(crate) struct Brief<'a> {
     pub target_secrets: Vec<Option<String>>,
     pub upstream_proxy: egress_setup::Proxy,
     pub host: Host,
+    pub means: &'a Means,
     pub with_agent: bool,
     pub verbose: bool,
+}
+
+enum Ending {
+    Asked,
+    OutOfTime,
 }
 
 /// Returns once the box has stopped, and `launcher` has been told how.
@@ -68,14 +75,24 @@ pub(crate) fn keep(
         detach()?;
         let mut children = Children::new(brief)?;
         let mut warnings = Warnings::default();
-        let served =
-            serve(&mut enclosure, brief, &mut box_dir, &mut children, &mut warnings, launcher);
-        let report = warnings.report(brief.config, &mut children);
+        let mut warden = Warden::default();
+        let served = serve(
+            &mut enclosure,
+            brief,
+            &mut box_dir,
+            &mut children,
+            &mut warnings,
+            &mut warden,
+            launcher,
+        );
+        let mut report = warnings.report(brief.config, &mut children);
+        report.extend(warden.last_warning());
+        let out_of_time = matches!(served, Ok(Ending::OutOfTime));
         let failure =
             stop(&enclosure, brief, &mut children, served.err().map(|error| error.to_string()));
-        Ok(BoxStatus { report, failure })
+        Ok(BoxStatus { report, failure, out_of_time })
     };
-    let failed = |failure| BoxStatus { report: Vec::new(), failure: Some(failure) };
+    let failed = |failure| BoxStatus { failure: Some(failure), ..BoxStatus::default() };
     let status = keep().unwrap_or_else(|error| failed(error.to_string()));
     // The launcher may have been killed.
     let _ = launcher.send(&status);
@@ -99,23 +116,29 @@ fn serve(
     box_dir: &mut BoxDir,
     children: &mut Children<'_>,
     warnings: &mut Warnings,
+    warden: &mut Warden,
     launcher: &Link,
-) -> Result<()> {
-    let start::Running { plan, report, checkpoint } =
+) -> Result<Ending> {
+    let start::Running { plan, mut report, checkpoint } =
         start::start(enclosure, brief, box_dir, children, launcher)?;
-    let mut workloads = workloads::Workloads::new(enclosure, &plan, brief.with_agent)?;
+    *warden = Warden::start(brief.means, enclosure, plan.networks.identities.len())?;
+    report.extend(warden.report());
+    let mut workloads = workloads::Workloads::new(enclosure, &plan, warden, brief.with_agent)?;
     let status = std::os::unix::net::UnixListener::bind(STATUS_SOCKET)?;
     status.set_nonblocking(true)?;
-    launcher.send_with(&BoxStatus { report, failure: None }, &[checkpoint.as_fd()])?;
+    launcher.send_with(&BoxStatus { report, ..BoxStatus::default() }, &[checkpoint.as_fd()])?;
     drop(checkpoint);
-    loop {
-        for event in children.next_events(enclosure, &[launcher.as_fd(), status.as_fd()], None)? {
+    let others: Vec<_> =
+        [launcher.as_fd(), status.as_fd()].into_iter().chain(warden.alarm()).collect();
+    while !warden.is_out_of_time() {
+        for event in children.next_events(enclosure, &others, warden.deadline())? {
             match event {
                 Event::Other(0) => {
                     children.end_workloads(GRACE);
-                    return Ok(());
+                    return Ok(Ending::Asked);
                 }
-                Event::Other(_) => requests::serve_status(&status, children),
+                Event::Other(1) => requests::serve_status(&status, children),
+                Event::Other(_) => return Err(Warden::ALARM.into()),
                 Event::Request(Service::Decider) => requests::replace_gateway(children)?,
                 Event::Request(_) => requests::serve_secret(brief.config, children)?,
                 Event::Control(Service::Shell) => workloads.serve_request(children)?,
@@ -125,6 +148,8 @@ fn serve(
             }
         }
     }
+    children.end_workloads(GRACE);
+    Ok(Ending::OutOfTime)
 }
 
 fn stop(

@@ -14,6 +14,7 @@ use rustix::process::Pid;
 use super::children::Children;
 use super::furnish;
 use crate::Result;
+use crate::limits::Warden;
 use crate::plan::{Kind, PYTHON, Plan};
 
 const MAX_SANDBOXES: usize = 256;
@@ -21,6 +22,7 @@ const MAX_SANDBOXES: usize = 256;
 pub(super) struct Workloads<'a> {
     enclosure: &'a Enclosure,
     plan: &'a Plan<'a>,
+    warden: &'a Warden,
     reserved: BTreeSet<PathBuf>,
     agent_may_start: bool,
 }
@@ -49,14 +51,19 @@ impl Init {
 }
 
 impl<'a> Workloads<'a> {
-    pub fn new(enclosure: &'a Enclosure, plan: &'a Plan<'a>, with_agent: bool) -> Result<Self> {
+    pub fn new(
+        enclosure: &'a Enclosure,
+        plan: &'a Plan<'a>,
+        warden: &'a Warden,
+        with_agent: bool,
+    ) -> Result<Self> {
         let mut reserved = plan.reserved(enclosure.stage());
         for network in 0..plan.networks.identities.len() {
             furnish::tmp(&enclosure.tmp(network), plan, &reserved)?;
         }
         // Nothing is mounted through a link, so one needs no guard.
         reserved.retain(|path| !path.is_symlink());
-        Ok(Self { enclosure, plan, reserved, agent_may_start: with_agent })
+        Ok(Self { enclosure, plan, warden, reserved, agent_may_start: with_agent })
     }
 
     pub fn serve_request(&mut self, children: &mut Children<'_>) -> Result<()> {
@@ -143,16 +150,21 @@ impl<'a> Workloads<'a> {
             // The checkpoint reports a closed link too.
             let _ = link.send(&FromInit { body: Some(from_init::Body::Failed(reason)) });
         };
+        let events = self.warden.memory_events();
         let confined = |setup: InitSetup| {
-            if setup_out
-                .send(&InitSetup { trace_descendants, single_job, leaves_denials, ..setup })
-                .is_err()
-            {
+            let setup = InitSetup {
+                trace_descendants,
+                single_job,
+                leaves_denials,
+                ..self.warden.brief(setup)
+            };
+            if setup_out.send_with(&setup, events.as_ref().map(AsFd::as_fd).as_slice()).is_err() {
                 fail("it has too many grants".into());
             }
         };
         let init =
-            self.enclosure.spawn(&sandbox, &launch, confined, |error| fail(error.to_string()))?;
+            self.enclosure.spawn(&sandbox, &launch, confined, |error| fail(error.to_string()));
+        let init = self.warden.watch(init)?;
         let (caller, restarts) = (request.caller.clone(), children.get(Service::Shell)?.restarts());
         children
             .inits

@@ -12,7 +12,7 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::Result;
 use cgroup::{Cgroup, Controller};
-pub(crate) use warden::{Warden, out_of_time};
+pub(crate) use warden::Warden;
 
 /// The exit status when the wall time ends, as for `timeout`.
 pub(crate) const OUT_OF_TIME: u8 = 124;
@@ -36,6 +36,14 @@ impl Means {
             means.affinity = Some(means.choose_cpus(cpus)?);
         }
         Ok(means)
+    }
+
+    /// For the operator, when the wall time has ended.
+    pub fn out_of_time(&self) -> String {
+        let time = humantime::format_duration(self.limits.wall_time.unwrap_or_default());
+        format!(
+            "the box has used its wall time of {time}, so it has stopped\n  fix: raise `limits.wall_time`"
+        )
     }
 
     fn has(&self, controller: Controller) -> bool {

@@ -1,11 +1,13 @@
 //! The keeper's part: puts the limits in force, and says when one of them must stop the box.
 
 use std::fs::{self, File};
+use std::io::ErrorKind;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use bulkhead_config::{Bytes, Limits};
+use bulkhead_sandbox::SandboxError;
 use bulkhead_sandbox::linux::{Enclosure, Headcount};
 use bulkhead_wire::proto::InitSetup;
 use humantime::format_duration;
@@ -119,10 +121,19 @@ impl Warden {
         File::open(self.memory_events.as_ref()?).ok()
     }
 
-    /// The sandbox must not be used if this fails.
-    pub fn watch(&self, init: Pid) -> Result<()> {
+    /// Takes a new sandbox's init. If this fails, the sandbox must get no job, and then ends by itself.
+    pub fn watch(&self, spawned: std::result::Result<Pid, SandboxError>) -> Result<Pid> {
+        let init = match (spawned, self.limits.processes) {
+            (Err(SandboxError::Fork(error)), Some(limit))
+                if error.kind() == ErrorKind::WouldBlock =>
+            {
+                return Err(bulkhead_alias::too_many_processes(limit).into());
+            }
+            (spawned, _) => spawned?,
+        };
         let watched = self.watchdog.as_ref().map_or(Ok(()), |watchdog| watchdog.watch(init));
-        Ok(watched.map_err(|error| format!("the memory watchdog does not answer: {error}"))?)
+        watched.map_err(|error| format!("the memory watchdog does not answer: {error}"))?;
+        Ok(init)
     }
 
     /// The box must stop, with [`Self::ALARM`], once this can be read.
@@ -135,13 +146,10 @@ impl Warden {
     pub fn deadline(&self) -> Option<Instant> {
         self.deadline
     }
-}
 
-pub(crate) fn out_of_time(time: Duration) -> String {
-    format!(
-        "the box has used its wall time of {}, so it has stopped\n  fix: raise `limits.wall_time`",
-        format_duration(time)
-    )
+    pub fn is_out_of_time(&self) -> bool {
+        self.deadline.is_some_and(|deadline| deadline <= Instant::now())
+    }
 }
 
 fn count(means: &Means, most: u32, proc: &Path) -> Result<Headcount> {

@@ -23,13 +23,16 @@ pub(super) struct Launcher {
 }
 
 impl Launcher {
-    pub fn greet() -> Result<(Self, InitSetup), LinkError> {
+    /// Also gives the descriptor that comes with a memory limit.
+    pub fn greet() -> Result<(Self, InitSetup, Option<OwnedFd>), LinkError> {
         let mut launcher =
             Self { link: std::io::stdout().as_fd().try_clone_to_owned()?.into(), early: None };
         loop {
-            let (setup, mut descriptors) = launcher.link.receive_with()?;
-            let Some(link) = descriptors.pop() else { return Ok((launcher, setup)) };
-            launcher.early = Some(link.into());
+            let (setup, mut descriptors) = launcher.link.receive_with::<InitSetup>()?;
+            match descriptors.pop() {
+                Some(link) if setup.memory_limit.is_none() => launcher.early = Some(link.into()),
+                events => return Ok((launcher, setup, events)),
+            }
         }
     }
 

@@ -31,6 +31,8 @@ use custody::{Kept, Launcher};
 use job::Job;
 use tracer::Tracer;
 
+use crate::shortage::Shortages;
+
 /// How long a new thread may wait for its parent's report of it.
 const ADOPTION_TIME: Duration = Duration::from_secs(2);
 
@@ -39,6 +41,7 @@ struct Init {
     launcher: Launcher,
     setup: InitSetup,
     rules: JobRules,
+    shortages: Shortages,
     jobs: HashMap<u64, Job>,
     kept: HashMap<u64, Kept>,
     tracer: Tracer,
@@ -65,7 +68,8 @@ pub fn main() -> ExitCode {
 
 impl Init {
     fn new(link: Link) -> Result<Self, LinkError> {
-        let (launcher, setup) = Launcher::greet()?;
+        let (launcher, setup, memory_events) = Launcher::greet()?;
+        let shortages = Shortages::new(&setup, memory_events);
         let rules = JobRules::open(&setup).map_err(io::Error::other)?;
         let (jobs, kept, tracer, left, postponed) = Default::default();
         Ok(Self {
@@ -73,6 +77,7 @@ impl Init {
             launcher,
             setup,
             rules,
+            shortages,
             jobs,
             kept,
             tracer,
@@ -175,6 +180,7 @@ impl Init {
                 }
             }
             Err(error) => {
+                let error = self.shortages.explain_failed_start(&error);
                 self.report(
                     start.job,
                     Status::Failed(format!("cannot start the command: {error}")),

@@ -206,6 +206,9 @@ impl Init {
         if !awaited.is_empty() {
             self.record(ProcessEnded { pid: id, awaited, status: ended.status().into() })?;
         }
+        if let Some(reason) = self.shortages.explain_end(ended) {
+            self.tell(id, &reason);
+        }
         ptrace::reap(id);
         if self.jobs.get_mut(&job).is_some_and(|job| job.end_if_led_by(id)) {
             let status = match ended {
