@@ -1,4 +1,6 @@
 //! `[limits]`, by whichever means this host and this user have. Every workload stops by itself.
+//!
+//! Root without a cgroup needs Linux 6.14 for the tests of `processes`, which fail on an older one.
 
 use rustix::process::Signal;
 
@@ -19,7 +21,6 @@ fn without_cgroup(limits: &str) -> Site {
     site
 }
 
-/// Root on a kernel before 6.14 fails here, unless it has a cgroup.
 #[track_caller]
 fn made(running: &mut Running) -> usize {
     running.expect("made ");
@@ -104,17 +105,20 @@ fn memory_is_held_while_the_view_does_not_answer() {
              for _ in range(100): os.write(hoard, held[0])\n    \
              time.sleep(20); os._exit(0)\n\
          threading.Timer(0.1, libc.mprotect, [place, 4096, 0]).start()\n\
-         libc.mlock(place, 1 << 20)\n",
+         libc.mlock(place, 1 << 20); os.wait()\n",
     );
     let mut running = Running::start(&mut site.command("shell", &["-c", "python3 stall.py"]));
     running.expect("ready\n");
     let files = processes::service(running.pid(), "files");
+    // The keeper would replace it.
+    let keeper = processes::keeper(running.pid());
+    processes::signal(keeper, Signal::STOP);
     processes::signal(files, Signal::STOP);
     running.send("\n");
-    let events = processes::file(processes::keeper(running.pid()), "cwd/memory.events");
+    let events = processes::file(keeper, "cwd/memory.events");
     eventually("a kill", || std::fs::read_to_string(&events).unwrap().contains("oom_kill"));
-    // The keeper may have replaced it by now.
-    processes::signal_if_alive(files, Signal::CONT);
+    processes::signal(files, Signal::CONT);
+    processes::signal(keeper, Signal::CONT);
     running.finish().says("the memory limit of 256 MiB killed");
 }
 
