@@ -10,6 +10,7 @@ use bulkhead_sandbox::linux::{Enclosure, Listeners, Ports};
 use bulkhead_wire::proto::{EgressSetup, egress_setup, setup};
 use bulkhead_wire::{Link, text};
 use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 
 use super::children::Children;
 
@@ -115,14 +116,12 @@ pub(super) fn start<'a>(
     brief.config.check_links_under(&plan.governed)?;
     furnish::box_dir(brief, &plan, &roots)?;
 
-    let setup = setup::Service::Files(plan.files_setup());
-    children.spawn(
-        enclosure,
-        services::files(&plan, &stage),
-        setup,
-        Some(view),
-        vec![memory()?],
-    )?;
+    // The service leaves descriptors in this pair of sockets for its successor.
+    let (entrance, exit) =
+        socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+    let (setup, kept) =
+        (setup::Service::Files(plan.files_setup()), vec![memory()?, entrance, exit]);
+    children.spawn(enclosure, services::files(&plan, &stage), setup, Some(view), kept)?;
     let setup = setup::Service::Shell(plan.shell_setup());
     children.spawn(enclosure, services::shell(brief, &stage), setup, None, shells_sockets)?;
 
