@@ -12,7 +12,7 @@ use crate::model::{Config, Operator, Process, Source, contained_callers};
 use crate::paths::{Anchors, Resolved, strictly_inside};
 use crate::process::{self, AGENT};
 use crate::source::read_text;
-use crate::{checkpoints, fields, labels, mcp, network, places, routes, telemetry};
+use crate::{checkpoints, fields, labels, limits, mcp, network, places, routes, telemetry};
 
 const KEYS: &[&str] = &[
     "name",
@@ -29,8 +29,9 @@ const KEYS: &[&str] = &[
     "fields",
     "telemetry",
     "checkpoint",
+    "limits",
 ];
-const UNSUPPORTED: &[&str] = &["limits", "score"];
+const UNSUPPORTED: &[&str] = &["score"];
 
 const MAX_NAME_BYTES: usize = 32;
 pub(crate) const MAX_LABEL_BYTES: usize = 64;
@@ -222,6 +223,7 @@ fn check(source: &Source, file: &Resolved, operator: &Operator) -> Result<Config
         targets,
         logs_agent_telemetry,
         network,
+        limits: limits::read(&top.table("limits")?)?,
         credential_stores: context.stores.paths(),
         guarded_links: guarded.flat_map(|guarded| guarded.links.clone()).collect(),
         linked: context.linked,
