@@ -63,6 +63,20 @@ impl Rejection {
 }
 
 pub fn parse(bytes: &[u8]) -> Result<Frame<'_>, Rejection> {
+    if bytes.len() > limits::FRAME_BYTES {
+        /// Takes no memory for the other members.
+        #[derive(serde::Deserialize)]
+        struct Outline<'a> {
+            #[serde(borrow)]
+            id: &'a serde_json::value::RawValue,
+            #[serde(rename = "method")]
+            _method: serde::de::IgnoredAny,
+        }
+        let id = serde_json::from_slice::<Outline<'_>>(bytes)
+            .ok()
+            .and_then(|request| Id::parse(request.id));
+        return Err(Rejection { id, ..Rejection::too_large() });
+    }
     let text =
         std::str::from_utf8(bytes).map_err(|_| Rejection::new(NOT_JSON, "it is not UTF-8"))?;
     let top = Object::parse(text);
@@ -78,9 +92,7 @@ pub fn parse(bytes: &[u8]) -> Result<Frame<'_>, Rejection> {
 
 fn read<'a>(text: &'a str, top: Option<&Object<'a>>) -> Result<Frame<'a>, Rejection> {
     let invalid = |reason: &str| Rejection::new(INVALID_REQUEST, reason);
-    if text.len() > limits::FRAME_BYTES {
-        return Err(Rejection::too_large());
-    }
+
     json::check(text).map_err(|error| {
         Rejection::new(if error.is_data() { INVALID_REQUEST } else { NOT_JSON }, error.to_string())
     })?;

@@ -61,6 +61,31 @@ pub fn splice(whole: &str, part: &RawValue, new: &str) -> Option<String> {
     Some([whole.get(..start)?, new, whole.get(start + part.get().len()..)?].concat())
 }
 
+/// JavaScript writes half of a surrogate pair when it cuts a string, and parsers differ on what that means. This
+/// puts U+FFFD in the place of each. `None` if there is none.
+pub fn with_whole_characters(json: &[u8]) -> Option<Vec<u8>> {
+    let unit = |at: usize| {
+        let digits = json.get(at..at + 6)?.strip_prefix(b"\\u")?;
+        u16::from_str_radix(std::str::from_utf8(digits).ok()?, 16).ok()
+    };
+    let (mut mended, mut at) = (None, 0);
+    while let Some(offset) = json.get(at..).and_then(|rest| memchr::memchr(b'\\', rest)) {
+        at += offset;
+        at += match (unit(at), unit(at + 6)) {
+            (Some(0xd800..=0xdbff), Some(0xdc00..=0xdfff)) => 12,
+            (Some(0xd800..=0xdfff), _) => {
+                mended
+                    .get_or_insert_with(|| json.to_vec())
+                    .get_mut(at..at + 6)?
+                    .copy_from_slice(b"\\ufffd");
+                6
+            }
+            _ => 2,
+        };
+    }
+    mended
+}
+
 /// Python writes `Infinity` and `NaN`, and reads them, though they are not JSON. `None` if there is neither.
 pub fn with_finite_numbers(text: &str) -> Option<String> {
     let (mut finite, mut rest, mut in_string) = (String::new(), text, false);
@@ -151,6 +176,17 @@ impl<'a> Visitor<'a> for Object<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_half_a_pair_is_replaced() {
+        let mended =
+            with_whole_characters(br#""\ud83d\uDE00 \\ud83d \ud83d\ud83d\ude00 \ude00""#).unwrap();
+        assert_eq!(
+            serde_json::from_slice::<String>(&mended).unwrap(),
+            "😀 \\ud83d \u{fffd}😀 \u{fffd}"
+        );
+        assert_eq!(with_whole_characters(&mended), None);
+    }
 
     #[test]
     fn pythons_numbers_are_replaced_outside_strings_only() {

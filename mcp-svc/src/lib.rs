@@ -10,6 +10,7 @@ mod catalog;
 mod events;
 mod frame;
 mod http;
+mod inputs;
 mod json;
 mod limits;
 mod log;
@@ -37,6 +38,7 @@ struct Server {
     name: String,
     timeout: Duration,
     log: Log,
+    inputs: inputs::Inputs,
     bus: Arc<Client>,
     launcher: Arc<Link>,
 }
@@ -60,6 +62,7 @@ fn serve(launch: Launch) -> Result<(), ServiceError> {
         let server = Server {
             log: Log::new(Path::new(&setup.log_folder).join(format!("{}.log", server.name))),
             name: server.name,
+            inputs: inputs::Inputs::default(),
             timeout: Duration::from_millis(server.timeout_ms),
             bus: Arc::clone(&bus),
             launcher: Arc::clone(&launch.control),

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 /// A client's frame. Its arguments go to the decider, so it must fit a message on the bus.
 pub const FRAME_BYTES: usize = 6 << 20;
+/// A larger frame is not even held in order to find the id to refuse it under.
+pub const REFUSED_FRAME_BYTES: usize = 32 << 20;
 /// A server's message, which is held whole in order to find the call that it answers.
 pub const MESSAGE_BYTES: usize = 128 << 20;
 pub const ID_BYTES: usize = 1024;

@@ -7,8 +7,6 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, retry_on_intr};
 
-use crate::limits;
-
 /// What a line's buffer is trimmed to, and how much is read at once.
 const BUFFER_BYTES: usize = 64 << 10;
 
@@ -23,6 +21,7 @@ pub struct Interruptible<'a> {
 pub struct Lines<R> {
     source: BufReader<R>,
     line: Vec<u8>,
+    limit: usize,
 }
 
 pub enum Line<'a> {
@@ -51,8 +50,8 @@ impl Read for Interruptible<'_> {
 }
 
 impl<R: Read> Lines<R> {
-    pub fn new(source: R) -> Self {
-        Self { source: BufReader::with_capacity(BUFFER_BYTES, source), line: Vec::new() }
+    pub fn new(source: R, limit: usize) -> Self {
+        Self { source: BufReader::with_capacity(BUFFER_BYTES, source), line: Vec::new(), limit }
     }
 
     pub fn next(&mut self) -> Option<Line<'_>> {
@@ -62,7 +61,7 @@ impl<R: Read> Lines<R> {
         if is_cut {
             self.source.skip_until(b'\n').ok()?;
         }
-        let mut bounded = (&mut self.source).take(limits::MESSAGE_BYTES as u64 + 1);
+        let mut bounded = (&mut self.source).take(self.limit as u64 + 1);
         match bounded.read_until(b'\n', &mut self.line).ok()? {
             0 => None,
             _ if self.is_cut() => Some(Line::TooLong),
@@ -76,7 +75,7 @@ impl<R: Read> Lines<R> {
     }
 
     fn is_cut(&self) -> bool {
-        self.line.len() > limits::MESSAGE_BYTES && !self.line.ends_with(b"\n")
+        self.line.len() > self.limit && !self.line.ends_with(b"\n")
     }
 }
 

@@ -129,7 +129,8 @@ impl Connection<'_> {
     /// Frames are decided one at a time, so the server gets them in the order in which they were sent.
     fn carry_requests(&self, source: OwnedFd, stop: BorrowedFd<'_>) {
         let before_reading = &|| self.busy.hold(Hold::ClientsBytes);
-        let mut lines = Lines::new(Interruptible { source, stop, before_reading });
+        let mut lines =
+            Lines::new(Interruptible { source, stop, before_reading }, limits::REFUSED_FRAME_BYTES);
         while let Some(line) = self.next_line(&mut lines, Hold::ClientsBytes) {
             let passage = match line {
                 Line::TooLong => self.session.reject(&self.client, Rejection::too_large()),
@@ -171,7 +172,8 @@ impl Connection<'_> {
 
     fn carry_answers(&self, source: OwnedFd, stop: BorrowedFd<'_>) {
         let before_reading = &|| self.busy.hold(Hold::ServersBytes);
-        let mut lines = Lines::new(Interruptible { source, stop, before_reading });
+        let mut lines =
+            Lines::new(Interruptible { source, stop, before_reading }, limits::MESSAGE_BYTES);
         let cause = loop {
             match self.next_line(&mut lines, Hold::ServersBytes) {
                 None => break String::new(),

@@ -60,8 +60,8 @@ class _Explained:
 
 def _explain_denials() -> None:
     names = (
-        "chdir chmod link listdir lstat mkdir mkfifo open readlink remove rename"
-        " replace rmdir scandir stat symlink truncate unlink utime"
+        "chdir chmod chown lchown link listdir lstat mkdir mkfifo mknod open readlink"
+        " remove rename replace rmdir scandir stat symlink truncate unlink utime"
     )
     # shutil looks in these to choose its safer ways.
     abilities = os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks
@@ -89,7 +89,7 @@ def fetch(
 
 def _run_the_hosts_own() -> None:
     """This module hides the sitecustomize of the system or the project, so it runs that too."""
-    from _frozen_importlib import _load, _find_spec  # type: ignore[attr-defined]
+    from _frozen_importlib import _find_spec, _load  # type: ignore[attr-defined]
 
     here = os.path.dirname(__file__)
     path = sys.path[:]

@@ -17,26 +17,30 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use crate::job::Place;
 use crate::naming::Program;
 
-/// By its alias, by its declared command, or, for the agent itself, by a program that is its alone.
+/// By its alias, by its declared command, or, for the agent itself, by a program that is its alone. Several
+/// servers may have one command.
 pub(crate) fn find<'a>(
     setup: &'a ShellSetup,
     place: &Place,
     exec: &Exec,
     program: &Program<'_>,
-) -> Option<(&'a McpServer, &'a Tool)> {
-    let mut servers =
+) -> Vec<(&'a McpServer, &'a Tool)> {
+    let alias = exec
+        .located
+        .strip_prefix(setup.alias_folder.as_slice())
+        .and_then(|alias| alias.strip_prefix(b"/mcp-"));
+    let servers =
         setup.mcp_servers.iter().filter_map(|server| Some((server, server.process.as_ref()?)));
-    let alias = exec.located.strip_prefix(setup.alias_folder.as_slice());
-    if let Some(name) = alias.and_then(|alias| alias.strip_prefix(b"/mcp-"))
-        && let Some(found) = servers.clone().find(|(_, process)| process.name.as_bytes() == name)
+    if let Some(found) = servers.clone().find(|(_, process)| Some(process.name.as_bytes()) == alias)
     {
-        return Some(found);
+        return vec![found];
     }
-    servers.find(|(server, process)| {
+    let is_meant = |(server, process): &(&McpServer, &Tool)| {
         process.program == program.file
             && (process.fixed_args == program.args
                 || server.owns_its_program && *place == Place::Agent)
-    })
+    };
+    servers.filter(is_meant).collect()
 }
 
 /// One connection through the MCP checkpoint. This side holds its descriptors, and reads none.

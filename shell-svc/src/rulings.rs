@@ -51,10 +51,20 @@ impl Case<'_> {
         }
         // A tool's children stay with it, and so does the interpreter of a script.
         if !self.lineage.starting && !self.lineage.in_shebang && !self.place.keeps_its_children() {
-            if let Some((server, process)) =
-                mcp::find(&self.checkpoint.setup, self.place, self.exec, &self.program)
+            match mcp::find(&self.checkpoint.setup, self.place, self.exec, &self.program).as_slice()
             {
-                return self.hand_to_server(server, process);
+                [] => {}
+                [(server, process)] => return self.hand_to_server(server, process),
+                several => {
+                    let aliases: Vec<_> = several
+                        .iter()
+                        .map(|(_, process)| format!("mcp-{}", process.name))
+                        .collect();
+                    return self.hand_over(Err(format!(
+                        "several MCP servers have this command; run {}",
+                        aliases.join(" or ")
+                    )));
+                }
             }
             match tools::find(&self.checkpoint.setup, self.program.file, self.program.args) {
                 Match::Table(tool) => return self.hand_to_tool(tool),

@@ -287,6 +287,25 @@ fn a_read_in_python_closes_the_network_and_mcp_by_one_rule() {
 }
 
 #[test]
+fn a_script_takes_a_signal_without_its_children_and_has_a_pid_that_no_command_has() {
+    let site = Site::new();
+    site.write(
+        "project/serve.py",
+        r#"
+import os, signal, subprocess
+child = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+print(os.getpid(), flush=True)
+signal.sigwait([signal.SIGUSR1])
+child.communicate()
+print(child.returncode)
+"#,
+    );
+    let script = "exec 3< <(exec python3 serve.py); read -r pid <&3; ((pid > 10000)) && kill -USR1 $! && cat <&3";
+    assert_eq!(site.shell(script).ok(), "0\n");
+}
+
+#[test]
 fn a_runaway_script_harms_only_itself() {
     let site = Site::new();
     let mut running = site.start();

@@ -79,6 +79,7 @@ impl Process {
                 env: &program.env,
                 stdio,
             },
+            || (),
             drop,
             refuse,
         )?;

@@ -128,6 +128,7 @@ impl<'a> Workloads<'a> {
         }
 
         let ((checkpoint, link), (setup_out, setup_in)) = (Link::pair()?, Link::pair()?);
+        let diagnostics = children.get(Service::Shell)?.diagnostics.try_clone()?;
         let launch = Launch {
             program: Path::new(ALIAS_PATH),
             argv: vec![
@@ -136,11 +137,7 @@ impl<'a> Workloads<'a> {
                 request.id.to_string().into(),
             ],
             env: &[],
-            stdio: [
-                link.as_fd(),
-                setup_in.as_fd(),
-                children.get(Service::Shell)?.diagnostics.as_fd(),
-            ],
+            stdio: [link.as_fd(), setup_in.as_fd(), diagnostics.as_fd()],
         };
         let trace_descendants = table.is_none_or(|table| caller.kind != Kind::Tool || table.trace);
         let (single_job, leaves_denials) = (caller.kind != Kind::Shell, caller.name == PYTHON);
@@ -163,13 +160,31 @@ impl<'a> Workloads<'a> {
                 fail("it has too many grants".into());
             }
         };
-        let init =
-            self.enclosure.spawn(&sandbox, &launch, confined, |error| fail(error.to_string()));
+        let forked = || {
+            // The child is about to wait on the view, and only the loss of these could free it if the
+            // keeper were killed meanwhile.
+            children.services.clear();
+            if caller.name == PYTHON {
+                number_pids_apart();
+            }
+        };
+        let init = self
+            .enclosure
+            .spawn(&sandbox, &launch, forked, confined, |error| fail(error.to_string()));
         let init = self.warden.watch(init)?;
         let (caller, restarts) = (request.caller.clone(), children.get(Service::Shell)?.restarts());
         children
             .inits
             .insert(init, Init { caller, id: request.id, setup: setup_out, checkpoint, restarts });
         Ok(init)
+    }
+}
+
+/// A command line mixes the shell's processes with Python's, and a pid that one wrote down must not be
+/// taken for one of the other's. It is a courtesy, which a kernel may lack.
+fn number_pids_apart() {
+    let most = std::fs::read_to_string("/proc/sys/kernel/pid_max").ok();
+    if let Some(most) = most.and_then(|most| most.trim().parse::<u32>().ok()) {
+        let _ = std::fs::write("/proc/sys/kernel/ns_last_pid", (most / 2).to_string());
     }
 }

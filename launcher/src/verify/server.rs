@@ -51,6 +51,10 @@ pub(super) fn start(
 }
 
 /// A certificate for these names, and the root that a gateway must be told to trust.
+#[allow(
+    deprecated,
+    reason = "ring lacks post-quantum key exchange, which a test server does not need"
+)]
 pub(super) fn certify(names: &[&str]) -> Result<(Arc<ServerConfig>, String)> {
     let (root, key) = (Authority::generate("of verify's servers")?, KeyPair::generate()?);
     let issuer = Issuer::new(

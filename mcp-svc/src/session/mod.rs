@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use bulkhead_bus::Denial;
 use bulkhead_bus::proto::{Ask, Ending, Floor, McpInput, ask};
-use open::{Call, Open, Question};
+use open::{Call, Open};
 
 use crate::frame::{self, Frame, Kind, Rejection, Request};
 use crate::json::{self, Object};
@@ -66,6 +66,12 @@ impl Session {
     }
 
     pub fn admit<'a>(&self, client: &Client, bytes: &'a [u8]) -> Passage<'a> {
+        if let Some(mended) = json::with_whole_characters(bytes) {
+            return match self.admit(client, &mended) {
+                Passage::Forward(text, id) => Passage::Forward(text.into_owned().into(), id),
+                Passage::Refuse(refusal) => Passage::Refuse(refusal),
+            };
+        }
         let passage = frame::parse(bytes).and_then(|Frame { text, kind }| match kind {
             Kind::Request(request) => self.admit_request(client, text, *request),
             Kind::Reply(id) => self.admit_reply(client, text, &id),
@@ -101,18 +107,29 @@ impl Session {
     /// Records the outcome of the call that the message answers, before the client can see it.
     pub fn deliver(&self, client: &Client, bytes: &[u8]) -> Delivery {
         let text = String::from_utf8_lossy(bytes);
-        if !text.trim_start().starts_with('[') {
-            return self.deliver_one(client, &text);
-        }
-        // A batch, which protocol 2025-03-26 lets a server send.
-        let Some(batch) = json::array(&text) else { return Delivery::Unchanged };
+        let read = |text: &str| {
+            self.deliver_one(client, text).or_else(|| self.deliver_batch(client, text))
+        };
+        read(&text).or_else(|| read(&json::with_finite_numbers(&text)?)).unwrap_or_else(|| {
+            if text.trim_start().starts_with('{') {
+                self.server
+                    .log
+                    .note("it sent a message that is not JSON, which was passed on unread");
+            }
+            Delivery::Unchanged
+        })
+    }
+
+    /// Protocol 2025-03-26 lets a server send one.
+    fn deliver_batch(&self, client: &Client, text: &str) -> Option<Delivery> {
+        let batch = json::array(text)?;
         let each =
             batch.iter().filter_map(|message| match self.deliver_one(client, message.get()) {
-                Delivery::Unchanged => Some(message.get().to_owned()),
-                Delivery::Rewritten(text) => Some(text),
-                Delivery::Nothing => None,
+                Some(Delivery::Unchanged) | None => Some(message.get().to_owned()),
+                Some(Delivery::Rewritten(text)) => Some(text),
+                Some(Delivery::Nothing) => None,
             });
-        Delivery::Rewritten(format!("[{}]", each.collect::<Vec<_>>().join(",")))
+        Some(Delivery::Rewritten(format!("[{}]", each.collect::<Vec<_>>().join(","))))
     }
 
     /// No answer to this call will be seen.
@@ -178,7 +195,7 @@ impl Session {
             return Ok(Passage::Forward(text, id));
         }
 
-        let answered = lock(&self.open).methods_of(&answers);
+        let answered = self.server.inputs.methods_of(&answers);
         let inputs = answered.into_iter().map(|method| McpInput { method, ..McpInput::default() });
         let mut asks: Vec<_> = inputs.chain([input]).map(|input| self.ask(client, input)).collect();
         asks.iter_mut()
@@ -216,23 +233,23 @@ impl Session {
         text: Cow<'a, str>,
         id: &Id,
     ) -> Result<Passage<'a>, Rejection> {
-        let method = lock(&self.open).answer(id);
-        let method = method.ok_or_else(|| {
+        let methods = lock(&self.open).answer(id);
+        let methods = methods.ok_or_else(|| {
             Rejection::new(rpc::INVALID_REQUEST, "it answers nothing that the server has asked")
         })?;
-        if method == "ping" {
-            return Ok(Passage::Forward(text, None));
+        for method in methods {
+            let input = McpInput {
+                method: method.clone(),
+                request_id: Some(id.text()),
+                ..McpInput::default()
+            };
+            if let Err(denial) =
+                self.server.bus.decide(vec![Ask { no_outcome: true, ..self.ask(client, input) }])
+            {
+                let error = rpc::error(Some(id), rpc::DENIED, &self.word(&denial, &method).1);
+                return Ok(Passage::Forward(error.into(), None));
+            }
         }
-        let input =
-            McpInput { method: method.clone(), request_id: Some(id.text()), ..McpInput::default() };
-        let text = match self
-            .server
-            .bus
-            .decide(vec![Ask { no_outcome: true, ..self.ask(client, input) }])
-        {
-            Ok(_) => text,
-            Err(denial) => rpc::error(Some(id), rpc::DENIED, &self.word(&denial, &method).1).into(),
-        };
         Ok(Passage::Forward(text, None))
     }
 
@@ -276,15 +293,15 @@ impl Session {
         (rpc::DENIED, message)
     }
 
-    fn deliver_one(&self, client: &Client, text: &str) -> Delivery {
-        let Some(message) = Object::parse(text) else {
-            let finite =
-                json::with_finite_numbers(text).filter(|finite| Object::parse(finite).is_some());
-            return finite.map_or(Delivery::Unchanged, |finite| self.deliver_one(client, &finite));
-        };
+    /// `None` if it is no JSON object.
+    fn deliver_one(&self, client: &Client, text: &str) -> Option<Delivery> {
+        Object::parse(text).map(|message| self.deliver_message(client, text, &message))
+    }
+
+    fn deliver_message(&self, client: &Client, text: &str, message: &Object<'_>) -> Delivery {
         let id = message.get("id").and_then(Id::parse);
         if let Some(method) = message.text("method") {
-            self.note(&message, method, id);
+            self.note(message, method, id);
             return Delivery::Unchanged;
         }
         let Some(key) = id.map(|id| (client.number, id)) else { return Delivery::Unchanged };
@@ -294,17 +311,8 @@ impl Session {
             return Delivery::Nothing;
         }
         let call = open.calls.remove(&key);
-        for (key, request) in result
-            .object("inputRequests")
-            .members()
-            .filter(|(key, _)| key.len() <= limits::ID_BYTES)
-        {
-            let method = Object::parse(request.get()).and_then(|request| request.text("method"));
-            method
-                .into_iter()
-                .for_each(|method| open.ask(Question::Input(key.into()), shown(&method)));
-        }
         drop(open);
+        self.server.inputs.note(&result.object("inputRequests"));
         // Over HTTP an answer may come on a later stream, when its call is no longer known.
         let may_be_a_list = call.as_ref().is_none_or(|call| call.method == "tools/list");
         call.into_iter().for_each(|call| self.settle(call, Ending::Completed));
@@ -318,7 +326,7 @@ impl Session {
     fn note(&self, message: &Object<'_>, method: String, id: Option<Id>) {
         let param = |key| message.object("params").get(key).and_then(Id::parse);
         match (id, method.as_str()) {
-            (Some(id), _) => lock(&self.open).ask(Question::Request(id), shown(&method)),
+            (Some(id), _) => lock(&self.open).ask(id, shown(&method)),
             (None, "notifications/progress") => param("progressToken")
                 .iter()
                 .for_each(|token| lock(&self.open).note_progress(token)),

@@ -1,12 +1,14 @@
 //! The requests of one session that still await an answer, in each direction.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use bulkhead_bus::Permit;
 
 use crate::limits;
 use crate::rpc::Id;
+
+const MAX_METHODS: usize = 8;
 
 /// A client's request: its `Client::number`, and its id.
 pub type Key = (u64, Id);
@@ -20,11 +22,13 @@ pub struct Call {
     pub heard_of: Instant,
 }
 
-#[derive(PartialEq)]
-pub enum Question {
-    Request(Id),
-    /// A key of `inputRequests`, which the client answers by calling again.
-    Input(String),
+/// The server's open requests under one id. There are several if it reuses the id, or if clients without a
+/// session share it, and a reply could then be meant for any.
+struct Question {
+    methods: BTreeSet<String>,
+    unanswered: usize,
+    /// When the last that is not a ping was asked.
+    asked: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -32,8 +36,7 @@ pub struct Open {
     pub calls: HashMap<Key, Call>,
     /// Calls that the broker has answered in the server's place. A late answer is dropped.
     timed_out: VecDeque<Key>,
-    /// What the server has asked, oldest first, each with its method and when.
-    questions: VecDeque<(Question, String, Instant)>,
+    questions: HashMap<Id, Question>,
 }
 
 impl Open {
@@ -56,10 +59,7 @@ impl Open {
 
     /// A subscription has no end, and a call that was followed by a question may be waiting for a person.
     pub fn time_out(&mut self, timeout: Duration) -> Vec<(Key, Call)> {
-        let asked = self.questions.iter().rev().find(|(question, method, _)| {
-            matches!(question, Question::Request(_)) && method != "ping"
-        });
-        let asked = asked.map(|(.., when)| *when);
+        let asked = self.questions.values().filter_map(|question| question.asked).max();
         let late = self.calls.extract_if(|_, call| {
             if asked.is_some_and(|when| when >= call.heard_of) {
                 return false;
@@ -72,9 +72,7 @@ impl Open {
     }
 
     pub fn is_empty(&self) -> bool {
-        let is_asked =
-            self.questions.iter().any(|(question, ..)| matches!(question, Question::Request(_)));
-        !is_asked && self.timed_out.is_empty() && self.is_idle()
+        self.questions.is_empty() && self.timed_out.is_empty() && self.is_idle()
     }
 
     /// No call awaits an answer. A subscription has none.
@@ -88,36 +86,44 @@ impl Open {
         at.and_then(|at| self.timed_out.remove(at)).is_some()
     }
 
-    pub fn ask(&mut self, question: Question, method: String) {
-        // Several calls may use one key, so it stays known, and under each method that it has had.
-        self.questions.retain(|(known, its, _)| *known != question || *its != method);
-        push_bounded(&mut self.questions, (question, method, Instant::now()));
-    }
-
-    /// Ends a request of the server's, and gives its method.
-    pub fn answer(&mut self, id: &Id) -> Option<String> {
-        let at = self
-            .questions
-            .iter()
-            .position(|(known, ..)| matches!(known, Question::Request(its) if its == id))?;
-        let (_, method, asked) = self.questions.remove(at)?;
-        if method != "ping" {
-            let waiting = self.calls.values_mut().filter(|call| call.heard_of <= asked);
-            waiting.for_each(|call| call.heard_of = Instant::now());
+    /// If too many are open, the oldest can no longer be answered.
+    pub fn ask(&mut self, id: Id, method: String) {
+        if self.questions.len() >= limits::OPEN_REQUESTS {
+            let oldest = self
+                .questions
+                .iter()
+                .min_by_key(|(_, question)| question.asked)
+                .map(|(id, _)| id.clone());
+            oldest.inspect(|id| drop(self.questions.remove(id)));
         }
-        Some(method)
+        let question = self.questions.entry(id).or_insert(Question {
+            methods: BTreeSet::new(),
+            unanswered: 0,
+            asked: None,
+        });
+        question.unanswered += 1;
+        if method != "ping" {
+            question.asked = Some(Instant::now());
+            // A name that the decider refuses stands for any beyond the limit.
+            question.methods.insert(if question.methods.len() < MAX_METHODS {
+                method
+            } else {
+                String::new()
+            });
+        }
     }
 
-    /// The methods that these keys of `inputResponses` answer, each once.
-    pub fn methods_of(&self, keys: &[String]) -> Vec<String> {
-        let answered = self
-            .questions
-            .iter()
-            .filter(|(known, ..)| matches!(known, Question::Input(key) if keys.contains(key)));
-        let mut methods: Vec<_> = answered.map(|(_, method, _)| method.clone()).collect();
-        methods.sort();
-        methods.dedup();
-        methods
+    /// Ends a request of the server's, and gives each method that a reply must be decided under.
+    pub fn answer(&mut self, id: &Id) -> Option<BTreeSet<String>> {
+        let question = self.questions.get_mut(id)?;
+        let (methods, asked) = (question.methods.clone(), question.asked);
+        question.unanswered -= 1;
+        if question.unanswered == 0 {
+            self.questions.remove(id);
+        }
+        let waiting = self.calls.values_mut().filter(|call| Some(call.heard_of) <= asked);
+        waiting.for_each(|call| call.heard_of = Instant::now());
+        Some(methods)
     }
 }
 

@@ -91,7 +91,10 @@ impl Job {
 
     pub fn signal(&self, number: i32) {
         // Once the first process is reaped, its number may come to mean another group.
-        if self.running {
+        if self.running && matches!(number, libc::SIGUSR1 | libc::SIGUSR2 | libc::SIGALRM) {
+            // These tell one program something, and would kill its children.
+            let _ = sys::kill(self.first, number);
+        } else if self.running {
             // The first process may have left its group.
             let _ = sys::kill(-self.first, number).or_else(|_| sys::kill(self.first, number));
         }

@@ -26,12 +26,13 @@ pub struct Launch<'a> {
 }
 
 impl Enclosure {
-    /// Returns at once. In the child, `confined` runs just before the exec, and `failed` if a step
-    /// fails; the child then exits.
+    /// Returns at once. In the child, `forked` runs first and `confined` just before the exec. If a
+    /// step fails, `failed` runs and the child exits.
     pub fn spawn(
         &self,
         sandbox: &Sandbox,
         launch: &Launch<'_>,
+        forked: impl FnOnce(),
         confined: impl FnOnce(InitSetup),
         failed: impl FnOnce(SandboxError),
     ) -> Result<Pid, SandboxError> {
@@ -47,6 +48,7 @@ impl Enclosure {
         if let Some(child) = restraints.fork_into(namespaces).map_err(SandboxError::Fork)? {
             return Ok(child);
         }
+        forked();
         let Err(error) = self.confine(sandbox, restraints).and_then(|setup| {
             confined(setup);
             launch.exec()
