@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 from mcp_calls import CALLS, calls, catalog
 from mcp_server import TOOLS
 from measure import BenchError, Pair, Sample, require
+from recovery import CALLS as SERVICES
+from recovery import Recovery
 from site_under_test import Site
 from transfers import Transfer
 
@@ -151,4 +153,14 @@ ROWS = [
     transfer("up2", "Upload", "2", f"{UP} {SENT}", "/files/empty"),
     Row("mcp", f"{CALLS:,} MCP calls on stdio", "direct", 10, calls),
     Row("catalog", f"MCP catalog of {TOOLS:,} tools", "direct", 10, catalog),
+    *(
+        Row(
+            f"kill-{name}",
+            f"A call after SIGKILL of {name}",
+            "no kill",
+            15,
+            Recovery(name).set_up,
+        )
+        for name in SERVICES
+    ),
 ]

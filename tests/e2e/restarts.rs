@@ -106,10 +106,9 @@ fn a_restarted_decider_keeps_budgets_and_a_reloaded_policy() {
     site.also(&[]);
     site.restart("decider", Signal::KILL);
     assert_eq!(running.ask("touch two"), "[0]");
-    assert!(
-        running.ask("touch three").contains("budget_touch")
-            && running.ask("rm one").contains("no_deletes")
-    );
+    assert_eq!([running.ask("touch three"), running.ask("rm one 2>&-")], ["[126]", "[1]"]);
+    running.expect_error("budget_touch");
+    running.expect_error("no_deletes");
     assert!(site.has("project/one") && !site.has("project/three"));
 }
 
@@ -147,9 +146,9 @@ fn a_call_that_a_killed_broker_held_fails_at_once_with_an_indeterminate_response
     eventually("the server is gone", || {
         processes::find(running.pid(), &["bulkhead-init", "mcp.notes"]).is_none()
     });
-    assert!(
-        running.ask("rm scratch.txt").contains("after_slow") && site.has("project/scratch.txt")
-    );
+    running.ask("rm scratch.txt");
+    running.expect_error("after_slow");
+    assert!(site.has("project/scratch.txt"));
     connect(&mut running);
 }
 

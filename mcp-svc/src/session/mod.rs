@@ -13,7 +13,7 @@ use open::{Call, Open};
 use crate::frame::{self, Frame, Kind, Rejection, Request};
 use crate::json::{self, Object};
 use crate::rpc::{self, Id};
-use crate::{Server, catalog, limits, lock};
+use crate::{Server, catalog, lock};
 
 const UNDECIDED: [&str; 3] = ["ping", "server/discover", "subscriptions/listen"];
 /// Only these have a `::response` event.

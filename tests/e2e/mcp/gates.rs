@@ -218,3 +218,53 @@ fn a_secret_reaches_its_server_and_is_scrubbed_from_the_reply() {
         servers.site.outside(&format!("grep -rl {KEY} ../state")).exits(1);
     }
 }
+
+#[test]
+fn an_answer_cannot_pass_under_another_method_than_it_was_asked_for() {
+    let servers = Servers::docs(Transport::Stdio);
+    servers.rules(&[&forbid_call(
+        "no_sampling",
+        r#"when { context.input.method == "sampling/createMessage" }"#,
+    )]);
+    let mut client = servers.connect("docs");
+    let mut server_says = |message: serde_json::Value| {
+        let id = client.send_call("print", json!({ "line": message.to_string() }));
+        assert_eq!(client.message(), message);
+        client.reply_to(id);
+    };
+    let asks =
+        json!({ "a": { "method": "sampling/createMessage" }, "b": { "method": "roots/list" } });
+    server_says(json!({ "jsonrpc": "2.0", "id": "x", "result": { "inputRequests": asks } }));
+    for method in ["sampling/createMessage", "ping"] {
+        server_says(json!({ "jsonrpc": "2.0", "id": "same", "method": method }));
+    }
+    for _ in 0..2 {
+        client.write(json!({ "jsonrpc": "2.0", "id": "same", "result": { "text": "private" } }));
+    }
+    client.assert_works();
+
+    let mut other = servers.joining("docs");
+    let mut answer = |key: &str, text: &str| {
+        other.request(
+            "tools/call",
+            json!({ "name": "echo", "arguments": {}, "inputResponses": { key: text } }),
+        )
+    };
+    answer("b", "harbour").result();
+    answer("a", "private").assert_denied_by("no_sampling");
+    answer("unknown", "private").assert_denied_by("no_sampling");
+    assert!(
+        servers.frames("docs").contains("harbour") && !servers.frames("docs").contains("private")
+    );
+}
+
+#[test]
+fn a_list_with_pythons_infinity_is_still_filtered() {
+    let servers = Servers::docs(Transport::Stdio);
+    servers.rules(&[&forbid_tool("no_wipe", "wipe", "")]);
+    let mut client = servers.connect("docs");
+    client.tools();
+    let line = r#"{"jsonrpc":"2.0","id":"x","result":{"tools":[{"name":"wipe"},{"name":"a","maximum":Infinity}]}}"#;
+    client.send_call("print", json!({ "line": line }));
+    assert_eq!(client.message()["result"]["tools"], json!([{ "name": "a", "maximum": 1e308 }]));
+}

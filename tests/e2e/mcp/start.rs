@@ -96,3 +96,17 @@ fn a_pipeline_gets_its_replies_after_its_input_has_ended() {
     servers.site.shell("mcp-docs <ping.json >reply.json").ok();
     assert!(servers.site.read("project/reply.json").contains("\"result\""));
 }
+
+#[test]
+fn a_command_that_two_servers_have_starts_neither() {
+    let servers = Servers::docs(Transport::Stdio);
+    let config = servers.site.read("box.toml");
+    let table = config.split_once("[mcp.docs]").unwrap().1.split("\n[").next().unwrap();
+    servers.site.write("box.toml", &format!("{config}\n[mcp.twin]{table}"));
+    start(&servers, "shell", "mock-server docs")
+        .finish()
+        .exits(125)
+        .says("run mcp-docs or mcp-twin");
+    assert_eq!(servers.starts("docs"), "");
+    start(&servers, "shell", "mcp-twin").ready().assert_works();
+}

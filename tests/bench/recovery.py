@@ -1,0 +1,64 @@
+"""The time from SIGKILL of a service to the end of the next call that needs it."""
+
+import json
+import os
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from measure import BenchError, Pair, Sample
+from site_under_test import Site
+
+# A service that is killed sooner than this after its start is made to wait.
+REST_SECONDS = 0.3
+SERVER = '[mcp.echo]\ntype = "stdio"\ncommand = ["cat", "-u"]\n'
+MAY_START = 'permit (principal, action == Box::Action::"shell:spawn", resource);\n'
+PING = '{"jsonrpc":"2.0","method":"notifications/initialized"}'
+READ = "cat small-file"
+CALLS = {
+    "decider": READ,
+    "egress": "curl -s denied.test | grep -q default-deny && echo hello",
+    "files": READ,
+    "mcp": f"echo '{PING}' | mcp-echo | grep -q initialized && echo hello",
+    "python": "python3 -Sc 'print(\"hello\")'",
+    "shell": READ,
+}
+
+
+@dataclass(frozen=True)
+class Recovery:
+    service: str
+
+    @contextmanager
+    def set_up(self, site: Site) -> Iterator[Pair]:
+        (site.project / "small-file").write_text("hello\n")
+        with (site.home / "policy.dw").open("a") as policy:
+            policy.write(MAY_START)
+        with site.workers(SERVER) as (boxed, _):
+
+            def call(kill: bool) -> Sample:
+                time.sleep(REST_SECONDS)
+                pid = self._pid(site)
+                start = time.perf_counter()
+                if kill:
+                    os.kill(pid, signal.SIGKILL)
+                # A call that meets the death itself may fail.
+                for _ in range(3):
+                    sample = boxed.run(CALLS[self.service])
+                    if sample.status == 0:
+                        break
+                seconds = time.perf_counter() - start
+                if (self._pid(site) != pid) != kill:
+                    raise BenchError(f"{self.service} was not restarted as expected")
+                # A denial may be printed before the result.
+                output = sample.output.rstrip().rpartition("\n")[2]
+                return replace(sample, seconds=seconds, output=output)
+
+            boxed.run("true")
+            yield Pair(lambda: call(True), lambda: call(False), expected=["hello"])
+
+    def _pid(self, site: Site) -> int:
+        services = json.loads(site.must_run(site.verb("status", "--json")))["services"]
+        return int(next(it["pid"] for it in services if it["name"] == self.service))
