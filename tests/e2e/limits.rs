@@ -69,6 +69,22 @@ fn a_process_that_keeps_allocating_is_killed_and_the_box_goes_on() {
         assert_eq!(ran.ok(), "137\nTides\n", "{hoard}");
         ran.says(KILLED).says("bulkhead: warning: the memory limit of 256 MiB killed ");
     }
+    let ran = site.agent("python3 greedy.py heap 700; true");
+    assert_eq!(ran.stderr.matches(KILLED).count(), 1, "{}", ran.stderr);
+}
+
+#[test]
+fn the_limits_outlast_a_restart_of_the_services() {
+    let site = limited("memory = '256MiB'\nprocesses = 40");
+    let mut running = site.start();
+    for service in ["files", "shell", "decider"] {
+        site.restart(service, Signal::KILL);
+    }
+    assert_eq!(running.ask("cat README.md"), "Tides\n[0]");
+    assert!(running.ask("python3 greedy.py heap 700").ends_with("[137]"));
+    running.send("python3 greedy.py forks\n");
+    assert!((30..40).contains(&made(&mut running)));
+    running.finish().exits(0);
 }
 
 #[test]

@@ -32,6 +32,8 @@ struct Thread {
     held_at: Option<u64>,
     /// Init has rewritten it to run the alias, so its next exec needs no ruling.
     becoming_alias: bool,
+    /// It stands in for a command in another sandbox, and ends as that does.
+    is_alias: bool,
     awaited: Vec<String>,
 }
 
@@ -46,7 +48,14 @@ impl Tracer {
     pub fn add(&mut self, pid: i32, job: u64, lineage: Lineage) {
         self.threads.insert(
             pid,
-            Thread { job, lineage, held_at: None, becoming_alias: false, awaited: Vec::new() },
+            Thread {
+                job,
+                lineage,
+                held_at: None,
+                becoming_alias: false,
+                is_alias: false,
+                awaited: Vec::new(),
+            },
         );
     }
 
@@ -178,7 +187,7 @@ impl Init {
                 ptrace::resume(ruling.pid, 0);
             }
             Some(Ruling::HandOver(ticket)) => {
-                thread.becoming_alias = true;
+                (thread.becoming_alias, thread.is_alias) = (true, true);
                 ptrace::become_alias(
                     ruling.pid,
                     crate::ALIAS_PATH,
@@ -202,11 +211,12 @@ impl Init {
             ptrace::reap(id);
             return Ok(());
         };
-        let (job, awaited) = (thread.job, std::mem::take(&mut thread.awaited));
+        let (job, is_alias, awaited) =
+            (thread.job, thread.is_alias, std::mem::take(&mut thread.awaited));
         if !awaited.is_empty() {
             self.record(ProcessEnded { pid: id, awaited, status: ended.status().into() })?;
         }
-        if let Some(reason) = self.shortages.explain_end(ended) {
+        if let Some(reason) = self.shortages.explain_end(ended).filter(|_| !is_alias) {
             self.tell(id, &reason);
         }
         ptrace::reap(id);
