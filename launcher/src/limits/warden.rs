@@ -68,7 +68,7 @@ impl Warden {
             warden.enforced.push(format!("processes {processes} ({by})"));
         }
         if let Some(cpus) = cpus {
-            enclosure.restraints.cpus = means.affinity;
+            enclosure.restraints.cpus = means.affinity.map(Box::new);
             let by = if means.affinity.is_some() { "affinity" } else { BY_CGROUP };
             warden.enforced.push(format!("cpus {cpus} ({by})"));
         }

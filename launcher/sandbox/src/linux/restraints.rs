@@ -18,7 +18,7 @@ pub struct Restraints {
     /// The box's memory in bytes. Its temporary folders are too small to use it all, so that a
     /// full one fails a write and kills nothing.
     pub memory: Option<u64>,
-    pub cpus: Option<CpuSet>,
+    pub cpus: Option<Box<CpuSet>>,
     pub headcount: Option<Headcount>,
 }
 
