@@ -73,16 +73,18 @@ impl Presence {
     }
 
     pub fn line(&self) -> Result<Arc<Line>, BusError> {
-        let mut standing = lock(&self.standing);
+        // However long the decider has been gone, there is time for one more try.
+        let (mut standing, soonest) = (lock(&self.standing), Instant::now() + 2 * SLOW_RETRY);
         loop {
             let left = match &*standing {
                 Standing::Present(line) => return Ok(Arc::clone(line)),
                 Standing::Absent { refusal: Some(reason), .. } => {
                     return Err(BusError::Refused(reason.clone()));
                 }
-                Standing::Absent { since, .. } => {
-                    PATIENCE.checked_sub(since.elapsed()).ok_or(BusError::Absent)?
-                }
+                Standing::Absent { since, .. } => soonest
+                    .max(*since + PATIENCE)
+                    .checked_duration_since(Instant::now())
+                    .ok_or(BusError::Absent)?,
             };
             standing =
                 self.arrived.wait_timeout(standing, left).unwrap_or_else(PoisonError::into_inner).0;
