@@ -14,22 +14,25 @@ use rustix::thread::{self, CapabilitySet, CapabilitySets, LinkNameSpaceType};
 use super::{Enclosure, Restraints, landlock, layout, root, seccomp, sys};
 use crate::{Network, Occupant, Sandbox, SandboxError, Service};
 
-/// The first program of a sandbox. Its environment is empty.
+/// The first program of a sandbox.
 pub struct Launch<'a> {
     /// As the sandbox sees it.
     pub program: &'a Path,
     pub argv: Vec<Vec<u8>>,
+    /// Its whole environment.
+    pub env: &'a [Vec<u8>],
     /// Standard input, output and error, the only descriptors that it gets.
     pub stdio: [BorrowedFd<'a>; 3],
 }
 
 impl Enclosure {
-    /// Returns at once. In the child, `confined` runs just before the exec, and `failed` if a step
-    /// fails; the child then exits.
+    /// Returns at once. In the child, `forked` runs first and `confined` just before the exec. If a
+    /// step fails, `failed` runs and the child exits.
     pub fn spawn(
         &self,
         sandbox: &Sandbox,
         launch: &Launch<'_>,
+        forked: impl FnOnce(),
         confined: impl FnOnce(InitSetup),
         failed: impl FnOnce(SandboxError),
     ) -> Result<Pid, SandboxError> {
@@ -45,6 +48,7 @@ impl Enclosure {
         if let Some(child) = restraints.fork_into(namespaces).map_err(SandboxError::Fork)? {
             return Ok(child);
         }
+        forked();
         let Err(error) = self.confine(sandbox, restraints).and_then(|setup| {
             confined(setup);
             launch.exec()
@@ -73,7 +77,7 @@ impl Enclosure {
         restraints.after_root()?;
         drop_privileges(&sandbox.occupant).map_err(SandboxError::DropPrivileges)?;
         let setup = landlock::restrict(sandbox, &layout, self.landlock)?;
-        seccomp::restrict(&sandbox.occupant)?;
+        seccomp::restrict(sandbox)?;
         Ok(setup)
     }
 
@@ -96,7 +100,7 @@ impl Launch<'_> {
     fn exec(&self) -> Result<Infallible, SandboxError> {
         sys::reset_signals(0);
         let descriptors: Vec<_> = (0..).zip(self.stdio).collect();
-        sys::exec(&text::bytes(self.program), &self.argv, &[], &descriptors, || ())
+        sys::exec(&text::bytes(self.program), &self.argv, self.env, &descriptors, || ())
             .map_err(|source| SandboxError::Exec { path: self.program.into(), source })
     }
 }
