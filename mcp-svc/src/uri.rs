@@ -10,7 +10,11 @@ pub fn canonical(uri: &str) -> Result<String, &'static str> {
     if uri.contains(char::is_control) || uri.trim() != uri {
         return Err("its URI has a control character, or a space at one end");
     }
-    let uri = unescaped(uri)?;
+    let uri = unescaped(uri);
+    // What was decoded after a stray `%` has completed an escape.
+    if unescaped(&uri) != uri {
+        return Err("its URI has a broken escape");
+    }
     let is_scheme = |(scheme, _): &(&str, &str)| {
         scheme.starts_with(|first: char| first.is_ascii_alphabetic())
             && scheme.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+-.".contains(&byte))
@@ -61,10 +65,10 @@ pub fn escaped(uri: &str) -> String {
 }
 
 /// Decodes what needs no escape, and writes the other escapes in capitals.
-fn unescaped(uri: &str) -> Result<String, &'static str> {
-    let mut pieces = uri.split('%').peekable();
+fn unescaped(uri: &str) -> String {
+    let mut pieces = uri.split('%');
     let mut plain = String::from(pieces.next().unwrap_or_default());
-    while let Some(piece) = pieces.next() {
+    for piece in pieces {
         let escape = piece
             .split_at_checked(2)
             .filter(|(digits, _)| digits.bytes().all(|byte| byte.is_ascii_hexdigit()));
@@ -74,14 +78,11 @@ fn unescaped(uri: &str) -> Result<String, &'static str> {
                 plain += rest;
             }
             Some((byte, rest)) => plain += &format!("%{byte:02X}{rest}"),
-            // What is decoded after it could complete an escape.
-            None if piece.len() < 2 && pieces.peek().is_some() => {
-                return Err("its URI has a broken escape");
-            }
+
             None => plain += &format!("%{piece}"),
         }
     }
-    Ok(plain)
+    plain
 }
 
 fn without_dots(path: &str, merges_slashes: bool) -> String {

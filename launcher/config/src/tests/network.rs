@@ -83,12 +83,12 @@ fn an_aws_profile_gives_its_static_keys_from_either_file() {
     );
     let load =
         |profile: &str| site.load(&format!("{ROUTE}secret.ref = 'aws://{profile}'")).unwrap();
-    let secret = load("default").renewed_secret("a");
+    let secret = load("default").renewed_secret("egress.a");
     assert_eq!(
         (&*secret.aws_key_id, &*secret.text, secret.aws_session_token.as_deref()),
         ("A", "s/+=", Some("t=="))
     );
-    assert_eq!(load("b").renewed_secret("a").aws_key_id, "B");
+    assert_eq!(load("b").renewed_secret("egress.a").aws_key_id, "B");
     site.assert_refused(load("c").read_secrets(), "has `credential_process`");
     site.assert_refused(load("d").read_secrets(), "the AWS profile d has no keys");
 }
