@@ -75,7 +75,8 @@ fn other_files_the_bus_and_the_box_folder_are_not_there() {
             ls -d /run /home /root /mnt"#);
         let expected = "./state/bin/bash\n./state/bin/sh\n./state/bin/zsh\n./state/trust/cert.pem\n\
             /.bulkhead/alias\n/.bulkhead/shell.sock\n/.bulkhead/shell.sock\n";
-        assert_eq!(ran.stdout, expected);
+        // That link is made only on a host that has no `python`.
+        assert_eq!(ran.stdout.replace("./state/bin/python\n", ""), expected);
         run("cat /etc/shadow; env; cat /proc/*/environ /proc/*/cmdline")
             .never_shows(SECRET)
             .never_shows("root:");

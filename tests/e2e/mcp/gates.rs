@@ -261,9 +261,11 @@ fn an_answer_cannot_pass_under_another_method_than_it_was_asked_for() {
 #[test]
 fn a_list_with_pythons_infinity_is_still_filtered() {
     let servers = Servers::docs(Transport::Stdio);
-    servers.rules(&[&forbid_tool("no_wipe", "wipe", "")]);
+    servers.rules(&[&forbid_call(
+        "no_wipe",
+        r#"when { context.input has tool && context.input.tool == "wipe" }"#,
+    )]);
     let mut client = servers.connect("docs");
-    client.tools();
     let line = r#"{"jsonrpc":"2.0","id":"x","result":{"tools":[{"name":"wipe"},{"name":"a","maximum":Infinity}]}}"#;
     client.send_call("print", json!({ "line": line }));
     assert_eq!(client.message()["result"]["tools"], json!([{ "name": "a", "maximum": 1e308 }]));
