@@ -93,7 +93,7 @@ impl<'a> Children<'a> {
             match ready(&[process.control.as_fd(), launcher.as_fd()], supervised.next_moment())[..]
             {
                 [false, true] => return Err("the start was interrupted".into()),
-                [false, false] => supervised.kill(Some(Cause::Hung("did not start in time"))),
+                [false, false] => supervised.kill(Cause::Hung("did not start in time")),
                 _ => {}
             }
         }
@@ -181,7 +181,7 @@ impl<'a> Children<'a> {
         self.inits.keys().for_each(|pid| signal(*pid, libc::SIGKILL));
         for supervised in self.services.iter_mut().filter(|it| !is_spared(it.service())) {
             supervised.blueprint.give_up_view();
-            supervised.kill(None);
+            supervised.process.iter().for_each(|process| process.signal(libc::SIGKILL));
             supervised.phase = Phase::Dismissed;
         }
     }
@@ -195,7 +195,7 @@ impl<'a> Children<'a> {
         grace: Duration,
     ) -> Result<()> {
         self.collect();
-        if self.get(service)?.phase == Phase::Ending {
+        if matches!(self.get(service)?.phase, Phase::Leaving { .. } | Phase::Ending) {
             self.wait_for_exit(service, EXIT_TIME);
         }
         let supervised = self.get(service)?;

@@ -34,7 +34,7 @@ pub(super) fn serve_secret(config: &Config, children: &mut Children<'_>) -> Resu
         .and_then(|ReadSecret { route }| link.send(&config.renewed_secret(&route)))
         .is_err()
     {
-        gateway.kill(None);
+        gateway.let_go();
     }
     Ok(())
 }
@@ -46,12 +46,12 @@ pub(super) fn replace_gateway(children: &mut Children<'_>) -> Result<()> {
         let has_talked =
             decider.live().and_then(|process| process.requests.as_ref()).is_some_and(talk);
         if !has_talked {
-            decider.kill(None);
+            decider.let_go();
         }
         Ok(has_talked)
     };
     if on_link(children, |link| link.receive::<ReplaceGateway>().is_ok())? {
-        children.get(Service::Egress)?.kill(Some(Cause::Overdue));
+        children.get(Service::Egress)?.kill(Cause::Overdue);
         if !children.wait_for_exit(Service::Egress, KILL_TIME) {
             return Err(children
                 .get(Service::Egress)?
@@ -103,7 +103,7 @@ impl Warnings {
             return false;
         };
         let Ok(Warning { text }) = control.receive() else {
-            broker.kill(None);
+            broker.let_go();
             return false;
         };
         match self.0.len() {

@@ -24,6 +24,8 @@ pub(super) const BEAT: Duration = Duration::from_secs(1);
 /// How long a service may stay stopped by a signal.
 const STOP_TIME: Duration = Duration::from_millis(300);
 
+const LEAVING_TIME: Duration = Duration::from_millis(500);
+
 pub(super) struct Supervised {
     pub blueprint: Blueprint,
     /// Until it has been reaped.
@@ -46,7 +48,11 @@ pub(super) enum Phase {
         until: Instant,
     },
     Serving,
-    /// It has been killed, and is not listened to.
+    /// It is not listened to, and is killed if it stays.
+    Leaving {
+        until: Instant,
+    },
+    /// It has been killed.
     Ending,
     Down {
         until: Instant,
@@ -107,22 +113,27 @@ impl Supervised {
     /// Reads the message by which it says that it serves, or why it cannot.
     pub fn read_started(&mut self) -> Option<Started> {
         match (self.live()?.control.receive::<Started>(), self.phase) {
-            (Ok(Started { refused: Some(reason), .. }), _) => {
-                self.kill(Some(Cause::Refused(reason)))
-            }
+            (Ok(Started { refused: Some(reason), .. }), _) => self.kill(Cause::Refused(reason)),
             (Ok(started), Phase::Starting { .. }) => {
                 (self.phase, self.serving_since) = (Phase::Serving, Some(Instant::now()));
                 return Some(started);
             }
-            _ => self.kill(None),
+            _ => self.let_go(),
         }
         None
     }
 
-    pub fn kill(&mut self, cause: Option<Cause>) {
-        if let Some(process) = self.live() {
+    pub fn kill(&mut self, cause: Cause) {
+        if let Some(process) = self.process.as_ref().filter(|_| self.phase != Phase::Ending) {
             process.signal(libc::SIGKILL);
-            (self.phase, self.cause) = (Phase::Ending, cause);
+            (self.phase, self.cause) = (Phase::Ending, Some(cause));
+        }
+    }
+
+    /// One of its links has ended or broken. It is probably exiting, and its status will say why.
+    pub fn let_go(&mut self) {
+        if self.live().is_some() {
+            self.phase = Phase::Leaving { until: Instant::now() + LEAVING_TIME };
         }
     }
 
@@ -188,14 +199,17 @@ impl Supervised {
                     .into());
             }
             (Phase::Down { .. }, _) if is_due => self.restart(enclosure),
+            (Phase::Leaving { .. }, _) if is_due => {
+                self.kill(Cause::Hung("broke its link to the launcher"))
+            }
             (_, Some(process)) if is_due && process.stopped_since.is_some() => {
-                self.kill(Some(Cause::Hung("was stopped by a signal")))
+                self.kill(Cause::Hung("was stopped by a signal"))
             }
             (Phase::Starting { .. }, _) if is_due => {
-                self.kill(Some(Cause::Hung("did not start in time")))
+                self.kill(Cause::Hung("did not start in time"))
             }
             (Phase::Serving, Some(process)) if is_beat && process.unanswered >= MISSED_BEATS => {
-                self.kill(Some(Cause::Hung("stopped answering")))
+                self.kill(Cause::Hung("stopped answering"))
             }
             (Phase::Serving, Some(process)) if is_beat => process.beat(),
             _ => {}
@@ -206,7 +220,9 @@ impl Supervised {
     pub fn next_moment(&self) -> Option<Instant> {
         let stopped = self.live().and_then(|process| Some(process.stopped_since? + STOP_TIME));
         match self.phase {
-            Phase::Starting { until } | Phase::Down { until } => Some(stopped.unwrap_or(until)),
+            Phase::Starting { until } | Phase::Leaving { until } | Phase::Down { until } => {
+                Some(stopped.unwrap_or(until))
+            }
             Phase::GivenUp => Some(Instant::now()),
             _ => stopped,
         }

@@ -71,7 +71,7 @@ impl<'a> Workloads<'a> {
         let Some(Ok(request)) =
             shell.live().map(|process| process.control.receive::<BuildSandbox>())
         else {
-            shell.kill(None);
+            shell.let_go();
             return Ok(());
         };
         let restarts = shell.restarts();
@@ -100,7 +100,7 @@ impl<'a> Workloads<'a> {
                 .live()
                 .is_some_and(|process| process.control.send_with(&built, link.as_slice()).is_err())
             {
-                shell.kill(None);
+                shell.let_go();
             }
         }
         Ok(())

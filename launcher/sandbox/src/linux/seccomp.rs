@@ -78,7 +78,7 @@ const RUNTIMES: &[c_long] = &[
     SYS_chdir, SYS_fchdir, SYS_umask,
     // Other ways to wait, to accept and to manage memory.
     SYS_pselect6, SYS_epoll_pwait2, SYS_timerfd_create, SYS_timerfd_settime, SYS_rt_sigtimedwait,
-    SYS_rt_sigsuspend, SYS_accept, SYS_recvmmsg, SYS_membarrier, SYS_mincore, SYS_memfd_create,
+    SYS_rt_sigsuspend, SYS_listen, SYS_accept, SYS_recvmmsg, SYS_membarrier, SYS_mincore, SYS_memfd_create,
 ];
 
 /// Older spellings of calls above, which the C library still uses on x86-64.
