@@ -18,7 +18,7 @@ use crate::{Breach, BusError, DEADLINE, MAX_MESSAGE_BYTES, lock, presence, read_
 /// Instances of one role at once, such as a broker for each of a desktop client's servers.
 pub const MAX_INSTANCES: usize = 256;
 /// A client has one for each of its concurrent calls.
-pub(crate) const MAX_CONNECTIONS: usize = 1024;
+const MAX_CONNECTIONS: usize = 1024;
 
 /// A raw REP socket, so that replies can be sent late, out of order and from any thread.
 pub struct Endpoint {

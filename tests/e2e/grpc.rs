@@ -140,6 +140,14 @@ fn a_role_has_only_so_many_bytes_instances_connections_and_calls() {
 }
 
 #[test]
+fn a_role_that_crowds_the_bus_or_stalls_its_calls_is_refused_until_it_stops() {
+    let crowded = played(site(), "crowded_bus", "bus");
+    assert_refused(&crowded, &["python flood 1: a role may have 1024 connections to the bus"]);
+    let stalled = played(site(), "unread_calls", "grpc");
+    assert_refused(&stalled, &["python flood 1: a role may have 67108864 bytes"]);
+}
+
+#[test]
 fn a_flood_on_one_role_leaves_commands_and_files_working_and_few_records() {
     let site = site();
     let mut running = site.start();

@@ -98,7 +98,7 @@ impl Checkpoint {
             Ok(message) => message.ok_or(Breach::Malformed),
             Err(status) if status.code() == Code::OutOfRange => Err(Breach::TooLarge),
             Err(status) if status.code() == Code::ResourceExhausted => Err(TOO_MUCH_UNREAD),
-            Err(status) if status.code() == Code::Cancelled => return Err(status),
+            Err(status) if status.code() == Code::Aborted => return Err(status),
             Err(_) => Err(Breach::Malformed),
         };
         let (door, (respond, reply)) = (self.door.clone(), oneshot::channel());
@@ -146,7 +146,8 @@ impl hyper::body::Body for Metered {
     ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
         let frame = ready!(Pin::new(&mut self.body).poll_frame(context));
         Poll::Ready(frame.map(|frame| {
-            let frame = frame.map_err(|error| Status::cancelled(error.to_string()))?;
+            // tonic would pass `cancelled` off as a call without a message, which is a breach.
+            let frame = frame.map_err(|error| Status::aborted(error.to_string()))?;
             // HTTP/2 keeps a frame under 16 MiB.
             let bytes = frame.data_ref().map_or(0, Bytes::len) as u32;
             let more = Arc::clone(&self.unread).try_acquire_many_owned(bytes);

@@ -10,6 +10,7 @@ mod python;
 mod requests;
 mod rig;
 mod service;
+mod shares;
 mod store;
 mod tools;
 mod verdict_events;
