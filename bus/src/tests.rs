@@ -113,6 +113,23 @@ fn an_oversized_ask_is_denied_without_being_sent() {
 }
 
 #[test]
+fn steps_beyond_the_limit_are_refused_and_a_long_report_is_split() {
+    let read = |body| read_request(&Request { version: VERSION, body: Some(body) }.encode_to_vec());
+    let decide = |steps| request::Body::Decide(Decide { asks: vec![Ask::default(); steps] });
+    let outcomes = vec![Outcome::default(); MAX_STEPS + 1];
+    assert!(read(decide(MAX_STEPS)).is_ok());
+    assert_eq!(read(decide(MAX_STEPS + 1)), Err(Breach::TooManySteps));
+    let report = request::Body::Report(Report { outcomes: outcomes.clone() });
+    assert_eq!(read(report), Err(Breach::TooManySteps));
+    // Protobuf joins the asks of a field that is repeated.
+    let half = Request { version: VERSION, body: Some(decide(MAX_STEPS / 2 + 1)) };
+    assert_eq!(read_request(&half.encode_to_vec().repeat(2)), Err(Breach::TooManySteps));
+
+    let decider = Decider::replying(reply::Body::Recorded(Recorded {}));
+    Client::new(&decider.path).unwrap().report(outcomes).unwrap();
+}
+
+#[test]
 fn anything_but_a_permit_for_every_step_denies() {
     let deciders = [
         Decider::giving(&[]),
@@ -137,21 +154,4 @@ fn an_absent_decider_denies_and_so_does_one_that_dies_before_it_replies() {
     let dying = std::thread::spawn(move || drop(endpoint.receive().unwrap()));
     assert_eq!(client.decide(vec![Ask::default()]).unwrap_err().cause, Cause::InternalFault);
     dying.join().unwrap();
-}
-
-#[test]
-fn steps_beyond_the_limit_are_refused_and_a_long_report_is_split() {
-    let read = |body| read_request(&Request { version: VERSION, body: Some(body) }.encode_to_vec());
-    let decide = |steps| request::Body::Decide(Decide { asks: vec![Ask::default(); steps] });
-    let outcomes = vec![Outcome::default(); MAX_STEPS + 1];
-    assert!(read(decide(MAX_STEPS)).is_ok());
-    assert_eq!(read(decide(MAX_STEPS + 1)), Err(Breach::TooManySteps));
-    let report = request::Body::Report(Report { outcomes: outcomes.clone() });
-    assert_eq!(read(report), Err(Breach::TooManySteps));
-    // Protobuf joins the asks of a field that is repeated.
-    let half = Request { version: VERSION, body: Some(decide(MAX_STEPS / 2 + 1)) };
-    assert_eq!(read_request(&half.encode_to_vec().repeat(2)), Err(Breach::TooManySteps));
-
-    let decider = Decider::replying(reply::Body::Recorded(Recorded {}));
-    Client::new(&decider.path).unwrap().report(outcomes).unwrap();
 }
