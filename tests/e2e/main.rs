@@ -15,6 +15,7 @@ mod grants;
 mod grpc;
 mod harness;
 mod history;
+mod limits;
 mod mcp;
 mod network;
 mod python;

@@ -14,6 +14,7 @@ use rustix::process::Pid;
 use super::children::Children;
 use super::furnish;
 use crate::Result;
+use crate::limits::Warden;
 use crate::plan::{Kind, PYTHON, Plan};
 
 const MAX_SANDBOXES: usize = 256;
@@ -21,6 +22,7 @@ const MAX_SANDBOXES: usize = 256;
 pub(super) struct Workloads<'a> {
     enclosure: &'a Enclosure,
     plan: &'a Plan<'a>,
+    warden: &'a Warden,
     reserved: BTreeSet<PathBuf>,
     agent_may_start: bool,
 }
@@ -49,14 +51,19 @@ impl Init {
 }
 
 impl<'a> Workloads<'a> {
-    pub fn new(enclosure: &'a Enclosure, plan: &'a Plan<'a>, with_agent: bool) -> Result<Self> {
+    pub fn new(
+        enclosure: &'a Enclosure,
+        plan: &'a Plan<'a>,
+        warden: &'a Warden,
+        with_agent: bool,
+    ) -> Result<Self> {
         let mut reserved = plan.reserved(enclosure.stage());
         for network in 0..plan.networks.identities.len() {
             furnish::tmp(&enclosure.tmp(network), plan, &reserved)?;
         }
         // Nothing is mounted through a link, so one needs no guard.
         reserved.retain(|path| !path.is_symlink());
-        Ok(Self { enclosure, plan, reserved, agent_may_start: with_agent })
+        Ok(Self { enclosure, plan, warden, reserved, agent_may_start: with_agent })
     }
 
     pub fn serve_request(&mut self, children: &mut Children<'_>) -> Result<()> {
@@ -64,7 +71,7 @@ impl<'a> Workloads<'a> {
         let Some(Ok(request)) =
             shell.live().map(|process| process.control.receive::<BuildSandbox>())
         else {
-            shell.kill(None);
+            shell.let_go();
             return Ok(());
         };
         let restarts = shell.restarts();
@@ -93,7 +100,7 @@ impl<'a> Workloads<'a> {
                 .live()
                 .is_some_and(|process| process.control.send_with(&built, link.as_slice()).is_err())
             {
-                shell.kill(None);
+                shell.let_go();
             }
         }
         Ok(())
@@ -121,6 +128,7 @@ impl<'a> Workloads<'a> {
         }
 
         let ((checkpoint, link), (setup_out, setup_in)) = (Link::pair()?, Link::pair()?);
+        let diagnostics = children.get(Service::Shell)?.diagnostics.try_clone()?;
         let launch = Launch {
             program: Path::new(ALIAS_PATH),
             argv: vec![
@@ -129,11 +137,7 @@ impl<'a> Workloads<'a> {
                 request.id.to_string().into(),
             ],
             env: &[],
-            stdio: [
-                link.as_fd(),
-                setup_in.as_fd(),
-                children.get(Service::Shell)?.diagnostics.as_fd(),
-            ],
+            stdio: [link.as_fd(), setup_in.as_fd(), diagnostics.as_fd()],
         };
         let trace_descendants = table.is_none_or(|table| caller.kind != Kind::Tool || table.trace);
         let (single_job, leaves_denials) = (caller.kind != Kind::Shell, caller.name == PYTHON);
@@ -144,20 +148,43 @@ impl<'a> Workloads<'a> {
             // The checkpoint reports a closed link too.
             let _ = link.send(&FromInit { body: Some(from_init::Body::Failed(reason)) });
         };
+        let events = self.warden.memory_events();
         let confined = |setup: InitSetup| {
-            if setup_out
-                .send(&InitSetup { trace_descendants, single_job, leaves_denials, ..setup })
-                .is_err()
-            {
+            let setup = InitSetup {
+                trace_descendants,
+                single_job,
+                leaves_denials,
+                ..self.warden.brief(setup)
+            };
+            if setup_out.send_with(&setup, events.as_ref().map(AsFd::as_fd).as_slice()).is_err() {
                 fail("it has too many grants".into());
             }
         };
-        let init =
-            self.enclosure.spawn(&sandbox, &launch, confined, |error| fail(error.to_string()))?;
+        let forked = || {
+            // The child is about to wait on the view, and only the loss of these could free it if the
+            // keeper were killed meanwhile.
+            children.services.clear();
+            if caller.name == PYTHON {
+                number_pids_apart();
+            }
+        };
+        let init = self
+            .enclosure
+            .spawn(&sandbox, &launch, forked, confined, |error| fail(error.to_string()));
+        let init = self.warden.watch(init)?;
         let (caller, restarts) = (request.caller.clone(), children.get(Service::Shell)?.restarts());
         children
             .inits
             .insert(init, Init { caller, id: request.id, setup: setup_out, checkpoint, restarts });
         Ok(init)
+    }
+}
+
+/// A command line mixes the shell's processes with Python's, and a pid that one wrote down must not be
+/// taken for one of the other's. It is a courtesy, which a kernel may lack.
+fn number_pids_apart() {
+    let most = std::fs::read_to_string("/proc/sys/kernel/pid_max").ok();
+    if let Some(most) = most.and_then(|most| most.trim().parse::<u32>().ok()) {
+        let _ = std::fs::write("/proc/sys/kernel/ns_last_pid", (most / 2).to_string());
     }
 }
