@@ -4,7 +4,6 @@ import asyncio
 import functools
 import os
 import socket
-from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
 import bulkhead_pb2 as pb
@@ -12,8 +11,6 @@ import link
 import settings
 from decider import Decider
 from proxy import Proxy
-
-Handler = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None] | None]
 
 
 async def answer_pulse(pulse: socket.socket) -> None:
@@ -27,22 +24,6 @@ async def answer_pulse(pulse: socket.socket) -> None:
 async def await_stop(control: socket.socket) -> None:
     control.setblocking(False)
     await asyncio.get_running_loop().sock_recv(control, 1)
-
-
-async def accept(listener: socket.socket, handle: Handler) -> None:
-    """`asyncio.start_server` would call `listen`, which a checkpoint may not."""
-    loop = asyncio.get_running_loop()
-    listener.setblocking(False)
-    while True:
-        try:
-            client, _ = await loop.sock_accept(listener)
-            await loop.connect_accepted_socket(
-                lambda: asyncio.StreamReaderProtocol(asyncio.StreamReader(), handle),
-                client,
-            )
-        except OSError:
-            # Out of descriptors, or the client has gone already.
-            await asyncio.sleep(0.01)
 
 
 def hang_up(_reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -59,14 +40,15 @@ async def serve(
 
     # The first is the link for `ReadSecret`, which only renewed secrets need.
     sockets = (socket.socket(fileno=number) for number in descriptors[1:-1])
-    pulse = socket.socket(fileno=descriptors[-1])
-    duties = [decider.attend(), answer_pulse(pulse), await_stop(control)]
     for network in setup.egress.networks:
         listener, otlp, _dns = next(sockets), next(sockets), next(sockets)
-        duties.append(accept(listener, functools.partial(proxy.serve, network.caller)))
+        accept = functools.partial(proxy.serve, network.caller)
+        await asyncio.start_server(accept, sock=listener, backlog=socket.SOMAXCONN)
         for other in [otlp, *(next(sockets) for _ in range(network.capture_listeners))]:
-            duties.append(accept(other, hang_up))
+            await asyncio.start_server(hang_up, sock=other)
 
+    pulse = socket.socket(fileno=descriptors[-1])
+    duties = (decider.attend(), answer_pulse(pulse), await_stop(control))
     tasks = [asyncio.create_task(duty) for duty in duties]
     done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     done.pop().result()
