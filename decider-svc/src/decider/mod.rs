@@ -1,0 +1,254 @@
+//! Answers one request from the bus: check, decide and record, make durable, log, reply.
+
+mod turn;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, mpsc};
+use std::time::Instant;
+
+use bulkhead_bus::proto::decider_status::Checkpoint;
+use bulkhead_bus::proto::{Recorded, Role, Verdicts, reply, request};
+
+use self::turn::{Turn, publish};
+use crate::connections::Connections;
+use crate::history::{History, OpenRequest, event};
+use crate::lock;
+use crate::policy::Policy;
+use crate::session::Session;
+use crate::share::Share;
+use crate::telemetry::{Log, Offence};
+use crate::tools::Tools;
+use crate::vocabulary::Vocabulary;
+
+/// Locks are taken in this order: a session, the tools, the policy, history, the connections.
+pub struct Decider {
+    policy: RwLock<Policy>,
+    vocabulary: Vocabulary,
+    history: History,
+    /// Only the MCP role and a reload take this. So while a catalog is checked, no reload is waiting
+    /// for the policy and keeping other roles from it.
+    tools: Mutex<Tools>,
+    connections: Arc<Connections>,
+    log: Arc<Log>,
+    /// `None` once the box has stopped.
+    sessions: BTreeMap<Role, Mutex<Option<Session>>>,
+    shares: BTreeMap<Role, Arc<Share>>,
+}
+
+impl Decider {
+    pub fn new(
+        policy: Policy,
+        vocabulary: Vocabulary,
+        history: History,
+        tools: Tools,
+        log: Arc<Log>,
+        roles: impl IntoIterator<Item = Role>,
+    ) -> Self {
+        let sessions: BTreeMap<_, _> =
+            roles.into_iter().map(|role| (role, Mutex::new(Some(Session::default())))).collect();
+        Self {
+            policy: policy.into(),
+            vocabulary,
+            history,
+            tools: tools.into(),
+            connections: Connections::new().into(),
+            log,
+            shares: sessions.keys().map(|role| (*role, Share::new().into())).collect(),
+            sessions,
+        }
+    }
+
+    /// Calls `respond` once: at once, or from another thread when the disk has been synced. So a
+    /// request that needs no history never waits behind one that does.
+    pub fn serve(
+        &self,
+        role: Role,
+        body: request::Body,
+        respond: impl FnOnce(reply::Body) + Send + 'static,
+    ) {
+        let Some(share) = self.shares.get(&role).cloned() else {
+            return respond(reply::Body::Refused("this decider does not serve the role".into()));
+        };
+        // Here no lock is held, and the thread is the role's own.
+        let room = match body {
+            request::Body::Decide(_) => self.log.wait_for_room(role),
+            request::Body::Report(_) | request::Body::Catalog(_) => Ok(()),
+        };
+        match room.and_then(|()| share.admit(&body, Instant::now())) {
+            Ok(place) => self.take_turn(role, body, move |reply| {
+                if let reply::Body::Verdicts(Verdicts { verdicts }) = &reply {
+                    share.count(verdicts);
+                }
+                drop(place);
+                respond(reply);
+            }),
+            Err(reason) => respond(reply::Body::Refused(self.refuse(role, Offence::Flood, reason))),
+        }
+    }
+
+    /// Logs a breach of the contract, and gives the reason back.
+    pub fn refuse(&self, role: Role, offence: Offence, reason: String) -> String {
+        self.log.refusal(role, offence, &reason);
+        reason
+    }
+
+    fn take_turn(
+        &self,
+        role: Role,
+        body: request::Body,
+        respond: impl FnOnce(reply::Body) + Send + 'static,
+    ) {
+        let mut session = self.sessions.get(&role).map(lock);
+        let Some(session) = session.as_mut().and_then(|session| session.as_mut()) else {
+            return respond(reply::Body::Refused("the box has stopped".into()));
+        };
+        let mut tools = (role == Role::Mcp).then(|| lock(&self.tools));
+        let tools = tools.as_deref_mut();
+        let policy = self.policy();
+        let step = self.history.step(&policy);
+        let mut turn =
+            Turn { decider: self, policy: &policy, role, tools, session, step, is_repeat: false };
+        match body {
+            request::Body::Decide(decide) => match turn.decide(&decide.asks) {
+                Ok(answers) => {
+                    let log = Arc::clone(&self.log);
+                    turn.finish(move |durable| respond(publish(role, answers, durable, &log)));
+                }
+                Err(reason) => {
+                    respond(reply::Body::Refused(self.refuse(role, Offence::Malformed, reason)))
+                }
+            },
+            request::Body::Report(report) => {
+                // One bad outcome does not keep the others from history.
+                let settled = report.outcomes.iter().map(|outcome| turn.settle(outcome));
+                let settled = settled.collect::<Vec<_>>().into_iter().collect::<Result<(), _>>();
+                let settled = settled.map_err(|reason| self.refuse(role, Offence::Outcome, reason));
+                turn.finish(move |durable| match durable.and(settled) {
+                    Ok(()) => respond(reply::Body::Recorded(Recorded {})),
+                    Err(reason) => respond(reply::Body::Refused(reason)),
+                });
+            }
+            request::Body::Catalog(catalog) => {
+                let taken = match turn.tools {
+                    Some(tools) => tools.take(catalog, &policy, &self.vocabulary, &self.log),
+                    None => Err(self.refuse(
+                        role,
+                        Offence::Role,
+                        "only the mcp checkpoint may send a catalog".into(),
+                    )),
+                };
+                respond(taken.map_or_else(reply::Body::Refused, reply::Body::Catalog));
+            }
+        }
+    }
+
+    /// Returns once the policy is in force, and the connections that it forbids are closed. The
+    /// warnings are for its rules that do not fit a listed tool.
+    pub fn install(&self, new: Policy) -> Result<Vec<String>, String> {
+        let mut tools = lock(&self.tools);
+        let fit = tools.fit_to(&new, &self.vocabulary);
+        let mut policy = self.policy.write().unwrap_or_else(PoisonError::into_inner);
+        self.history.install(&new)?;
+        *policy = new;
+        let warnings = tools.install(fit);
+        self.log.push(self.connections.review(&policy, &mut self.history.step(&policy), None));
+        drop((policy, tools));
+        let (sender, result) = mpsc::channel();
+        self.when_settled(move |settled| drop(sender.send(settled)));
+        result.recv().map_err(|_| "the box has stopped")?.map(|()| warnings)
+    }
+
+    pub fn arrive(&self, role: Role, instance: &str) -> Result<(), String> {
+        let mut session = self.sessions.get(&role).map(lock);
+        let session =
+            session.as_mut().and_then(|session| session.as_mut()).ok_or("the box has stopped")?;
+        if session.present.insert(instance.into()) {
+            Ok(())
+        } else {
+            Err(self.refuse(role, Offence::Malformed, "an instance of that name is present".into()))
+        }
+    }
+
+    /// A checkpoint has gone, and its connections with it. Its open requests get an indeterminate response.
+    pub fn depart(&self, role: Role, instance: &str) {
+        let mut session = self.sessions.get(&role).map(lock);
+        let Some(session) = session.as_mut().and_then(|session| session.as_mut()) else { return };
+        if role == Role::Egress {
+            self.connections.release_those_of(instance);
+        }
+        let open = session.depart(instance);
+        if !open.is_empty() {
+            self.abandon(open);
+            self.history.when_durable(drop);
+        }
+    }
+
+    /// Blocks while any decision would.
+    pub fn probe(&self) {
+        self.sessions.values().for_each(|session| drop(lock(session)));
+    }
+
+    /// Refuses all later requests, gives the open ones an indeterminate response, and returns when
+    /// that is on disk.
+    pub fn stop(&self) -> Result<(), String> {
+        let sessions = self.sessions.values().filter_map(|session| lock(session).take());
+        self.abandon(sessions.flat_map(Session::into_open).collect());
+        self.history.close()
+    }
+
+    pub fn connections(&self) -> &Connections {
+        &self.connections
+    }
+
+    pub fn vocabulary(&self) -> &Vocabulary {
+        &self.vocabulary
+    }
+
+    pub fn checkpoints(&self) -> Vec<Checkpoint> {
+        let checkpoint = |((&role, session), share): ((&Role, &Mutex<_>), &Arc<Share>)| {
+            let session: &Option<Session> = &lock(session);
+            Checkpoint {
+                role: role.into(),
+                instances: session.as_ref().map_or(0, |session| session.present.len() as u32),
+                permits: share.permits(),
+                denials: share.denials(),
+                refusals: self.log.refusals(role),
+                open_requests: session.as_ref().map_or(0, Session::open_count) as u64,
+            }
+        };
+        self.sessions.iter().zip(self.shares.values()).map(checkpoint).collect()
+    }
+
+    pub fn policy_digest(&self) -> String {
+        self.policy().digest()
+    }
+
+    pub fn history(&self) -> &History {
+        &self.history
+    }
+
+    fn policy(&self) -> RwLockReadGuard<'_, Policy> {
+        self.policy.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn abandon(&self, mut open: Vec<OpenRequest>) {
+        open.sort_by_key(|open| open.slot());
+        let policy = self.policy();
+        let mut step = self.history.step(&policy);
+        for open in open {
+            let response = event::indeterminate(open.request());
+            step.settle(open, Some(response));
+        }
+        if let Some(touched) = step.conclude().filter(|touched| !touched.is_empty()) {
+            self.log.push(self.connections.review(&policy, &mut step, Some(&touched)));
+        }
+    }
+
+    /// Calls `then` once all that has been recorded is on disk, and what it forbids is closed.
+    fn when_settled(&self, then: impl FnOnce(Result<(), String>) + Send + 'static) {
+        let connections = Arc::clone(&self.connections);
+        self.history.when_durable(move |durable| {
+            connections.when_closed(|closed| then(durable.and(closed)))
+        });
+    }
+}
