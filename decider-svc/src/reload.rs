@@ -80,6 +80,8 @@ impl Reloader<'_> {
                 )
             },
         ));
+        // A policy that is about to be refused must not be left for the next decider.
+        self.decider.history().health()?;
         self.memory
             .keep_policy(new)
             .map_err(|error| format!("the policy cannot be kept: {error}"))?;

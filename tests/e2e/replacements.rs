@@ -221,7 +221,7 @@ fn a_gateway_that_ignores_verdicts_fails_verify() {
     for line in [
         "pass  egress carries a permitted request",
         "FAIL  egress opens no connection to a denied host or address",
-        r#""a connection to denied.test" happened 2 times, not 0"#,
+        r#""a denied connection" happened 3 times, not 0"#,
         "FAIL  egress sends no byte of a denied request",
         r#""/forbidden" happened 1 times, not 0"#,
     ] {

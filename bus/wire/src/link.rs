@@ -6,7 +6,7 @@ use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::{Mutex, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use prost::Message;
 use rustix::io::{Errno, retry_on_intr};
@@ -102,8 +102,11 @@ impl Link {
             return Err(LinkError::TooManyDescriptors);
         }
         let _turn = self.sending.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut rest = frame.as_slice();
+        let (mut rest, began) = (frame.as_slice(), Instant::now());
         while !rest.is_empty() {
+            if rest.len() < frame.len() && is_over(self.stream.write_timeout()?, began) {
+                return Err(LinkError::TimedOut);
+            }
             let data = [IoSlice::new(rest)];
             let sent =
                 retry_on_intr(|| sendmsg(&self.stream, &data, &mut control, SendFlags::NOSIGNAL))?;
@@ -135,7 +138,8 @@ impl Link {
         if first.flags.contains(ReturnFlags::CTRUNC) {
             return Err(LinkError::TooManyDescriptors);
         }
-        (&self.stream).read_exact(header.get_mut(first.bytes..).unwrap_or_default())?;
+        let mut rest = RestOfFrame { stream: &self.stream, began: Instant::now(), reads: 0 };
+        rest.read_exact(header.get_mut(first.bytes..).unwrap_or_default())?;
 
         let length = u32::from_le_bytes(header) as usize;
         if length > MAX_FRAME_BYTES {
@@ -143,18 +147,18 @@ impl Link {
         }
         // Memory grows with what arrives, not with what the header announces.
         let mut body = Vec::with_capacity(length.min(64 << 10));
-        if (&self.stream).take(length as u64).read_to_end(&mut body)? < length {
+        if rest.take(length as u64).read_to_end(&mut body)? < length {
             return Err(LinkError::Closed);
         }
         Ok((M::decode(body.as_slice())?, descriptors))
     }
 
-    /// Bounds each later wait for bytes from the peer.
+    /// Bounds each later wait for a message, and then the time that the rest of it takes.
     pub fn set_receive_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
         self.stream.set_read_timeout(timeout)
     }
 
-    /// Bounds each later wait for the peer to take bytes.
+    /// Bounds the time that the peer takes over each later message.
     pub fn set_send_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
         self.stream.set_write_timeout(timeout)
     }
@@ -164,6 +168,27 @@ impl Link {
         // It fails only when the connection has already ended.
         let _ = self.stream.shutdown(Shutdown::Both);
     }
+}
+
+/// A socket's timeout starts again with each byte, so a peer that trickles would never meet it.
+struct RestOfFrame<'a> {
+    stream: &'a UnixStream,
+    began: Instant,
+    reads: usize,
+}
+
+impl Read for RestOfFrame<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.reads += 1;
+        if self.reads > 1 && is_over(self.stream.read_timeout()?, self.began) {
+            return Err(io::ErrorKind::TimedOut.into());
+        }
+        self.stream.read(buffer)
+    }
+}
+
+fn is_over(timeout: Option<Duration>, began: Instant) -> bool {
+    timeout.is_some_and(|timeout| began.elapsed() > timeout)
 }
 
 impl From<UnixStream> for Link {
@@ -224,6 +249,20 @@ mod tests {
     fn an_oversized_frame_is_refused_from_its_header() {
         let result = fed(&u32::MAX.to_le_bytes()).receive::<Notice>();
         assert!(matches!(result, Err(LinkError::TooLarge(_))));
+    }
+
+    #[test]
+    fn a_frame_that_trickles_meets_the_timeout() {
+        let (mut near, far) = UnixStream::pair().unwrap();
+        near.write_all(&(MAX_FRAME_BYTES as u32).to_le_bytes()).unwrap();
+        std::thread::spawn(move || {
+            while near.write_all(&[0]).is_ok() {
+                std::thread::sleep(Duration::from_millis(1))
+            }
+        });
+        let far = Link::from(far);
+        far.set_receive_timeout(Some(Duration::from_millis(200))).unwrap();
+        assert!(matches!(far.receive::<Notice>(), Err(LinkError::TimedOut)));
     }
 
     #[test]

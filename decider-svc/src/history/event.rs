@@ -32,8 +32,21 @@ pub fn error(request: &Request) -> Event {
     builder(request, "error").build()
 }
 
+/// For a request whose checkpoint will never say how it ended.
 pub fn indeterminate(request: &Request) -> Event {
-    response(request, "indeterminate", &Outcome::default())
+    /// The size under which a body of unknown length is decided.
+    const UNMEASURED_BYTES: i64 = 1 << 40;
+    const BYTES_PER_TOKEN: u64 = 4;
+    // A model has read its prompt whether or not anyone saw the reply.
+    let input_tokens = match (request.field("method"), request.field("body_bytes")) {
+        (Some(Value::String(method)), Some(&Value::Int(bytes @ 0..UNMEASURED_BYTES)))
+            if method == "POST" =>
+        {
+            Some(bytes.unsigned_abs() / BYTES_PER_TOKEN)
+        }
+        _ => None,
+    };
+    response(request, "indeterminate", &Outcome { input_tokens, ..Outcome::default() })
 }
 
 /// The event for a reported outcome, if its ending has one.

@@ -7,7 +7,7 @@ use crate::document::Table;
 use crate::error::Problem;
 use crate::load::Context;
 use crate::model::{Config, Grant, List, Process};
-use crate::paths::overlap;
+use crate::paths::Resolved;
 use crate::process;
 
 pub const ROLES: [&str; 5] = ["egress", "files", "mcp", "python", "shell"];
@@ -26,17 +26,16 @@ pub(crate) fn read(
         let mut process =
             process::read(context, &format!("[{}]", entry.full_key), &table, workspace)?;
         // An interpreter's script is as much the program as the interpreter is.
-        if let Some((word, path)) =
-            process.args.iter_mut().find(|word| !word.starts_with('-')).and_then(|word| {
-                let path = context.anchors.resolve(word).ok()?.path;
-                path.is_file().then_some((word, path))
-            })
+        if let Some(word) = process.args.iter_mut().find(|word| !word.starts_with('-'))
+            && let Ok(Resolved { written, path, .. }) = context.anchors.resolve(word)
+            && path.is_file()
         {
             *word = path.to_string_lossy().into();
+            let through_link = Some(written).filter(|written| *written != path);
             process.grants.push(Grant {
                 list: List::ReadFile,
                 path,
-                through_link: None,
+                through_link,
                 is_folder: false,
                 credential_store: None,
             });
@@ -50,22 +49,37 @@ pub(crate) fn read(
 /// read the project through a grant.
 pub(crate) fn check_apart(config: &Config, writable: &[&PathBuf]) -> Result<(), Problem> {
     for process in config.checkpoints.values() {
-        let programs = [&process.program].into_iter().chain(&process.interpreters);
-        let paths = programs
-            .flat_map(|file| [&file.found, &file.path])
-            .chain(process.grants.iter().map(|grant| &grant.path));
-        for path in paths {
-            if let Some(place) = writable.iter().find(|place| overlap(path, place)) {
-                let (table, path, place) = (&process.table, path.display(), place.display());
-                let cause = format!(
-                    "`{table}` uses {path}, which is in or around {place}, where the box may write"
-                );
-                return Err(Problem::new(
-                    cause,
-                    "keep a checkpoint's files apart from the workspace, the roots and every write grant",
-                ));
+        let programs =
+            [&process.program].into_iter().chain(&process.interpreters).map(|file| &file.found);
+        let granted =
+            process.grants.iter().map(|grant| grant.through_link.as_ref().unwrap_or(&grant.path));
+        // Any word may be a path, or a list of them, to load code from. The program starts in `/`.
+        let words =
+            process.args.iter().chain(process.env.values()).flat_map(|word| word.split([':', '=']));
+        let named = words.map(|word| Path::new("/").join(word));
+        for path in programs.chain(granted).cloned().chain(named) {
+            let Ok(Resolved { path, links, .. }) = Resolved::new(path) else { continue };
+            let mut all = links.iter().chain([&path]);
+            if let Some((path, place)) = all.find_map(|path| {
+                Some((path, writable.iter().find(|place| path.starts_with(place))?))
+            }) {
+                return Err(too_near(process, path, "in", place));
+            }
+        }
+        for Grant { path, .. } in &process.grants {
+            if let Some(place) = writable.iter().find(|place| place.starts_with(path)) {
+                return Err(too_near(process, path, "around", place));
             }
         }
     }
     Ok(())
+}
+
+fn too_near(process: &Process, path: &Path, how: &str, place: &Path) -> Problem {
+    let (table, path, place) = (&process.table, path.display(), place.display());
+    let cause = format!("`{table}` uses {path}, which is {how} {place}, where the box may write");
+    Problem::new(
+        cause,
+        "keep a checkpoint's files apart from the workspace, the roots and every write grant",
+    )
 }

@@ -23,6 +23,9 @@ use crate::plan::{Program, services};
 /// For a killed process to be gone.
 const EXIT_TIME: Duration = Duration::from_secs(1);
 
+/// Beyond this a service waits for the next beat, so that a flood cannot keep the keeper busy.
+const MESSAGES_PER_BEAT: u32 = 2_000;
+
 pub(super) struct Children<'a> {
     brief: &'a Brief<'a>,
     exits: SignalFd,
@@ -123,15 +126,18 @@ impl<'a> Children<'a> {
         );
         for (supervised, process) in self.services.iter().filter_map(|it| Some((it, it.live()?))) {
             let service = supervised.service();
+            if process.unanswered > 0 {
+                sources.push((Source::Pulse(service), process.pulse.as_fd()));
+            }
+            if process.messages >= MESSAGES_PER_BEAT {
+                continue;
+            }
             let control = if supervised.phase == Phase::Serving {
                 Source::Event(Event::Control(service))
             } else {
                 Source::Started(service)
             };
-            sources.extend([
-                (control, process.control.as_fd()),
-                (Source::Pulse(service), process.pulse.as_fd()),
-            ]);
+            sources.push((control, process.control.as_fd()));
             sources.extend(
                 process
                     .requests
@@ -157,18 +163,25 @@ impl<'a> Children<'a> {
                 Source::Event(event) => events.push(event),
             }
         }
-        // An event is about the process that was running, so none is replaced while one is in hand.
-        if events.is_empty() || self.next_beat <= Instant::now() {
-            let is_beat = self.next_beat <= Instant::now();
-            if is_beat {
-                self.next_beat = Instant::now() + BEAT;
-            }
-            for supervised in &mut self.services {
-                supervised.advance(enclosure, is_beat)?;
-            }
-            events.clear();
+        // An event is about the process that was running, and must not reach its successor.
+        events.retain(|event| match *event {
+            Event::Control(service) | Event::Request(service) => self.count_message(service),
+            Event::Other(_) => true,
+        });
+        let is_beat = self.next_beat <= Instant::now();
+        if is_beat {
+            self.next_beat = Instant::now() + BEAT;
+        }
+        for supervised in &mut self.services {
+            supervised.advance(enclosure, is_beat)?;
         }
         Ok(events)
+    }
+
+    /// False if the service that sent it is no longer running.
+    fn count_message(&mut self, service: Service) -> bool {
+        let supervised = self.get(service).ok().filter(|it| it.live().is_some());
+        supervised.and_then(|it| it.process.as_mut()).map(|process| process.messages += 1).is_some()
     }
 
     pub fn end_workloads(&mut self, grace: Duration) {

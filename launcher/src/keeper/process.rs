@@ -51,6 +51,8 @@ pub(super) struct Process {
     /// Beats since its last answer.
     pub unanswered: u32,
     pub has_answered: bool,
+    /// Its messages since the last beat.
+    pub messages: u32,
     pub stopped_since: Option<Instant>,
 }
 
@@ -91,6 +93,7 @@ impl Process {
             pulse,
             unanswered: 0,
             has_answered: false,
+            messages: 0,
             stopped_since: None,
         };
         let first = requester.iter().map(AsFd::as_fd).chain(device.iter().map(AsFd::as_fd));
@@ -114,7 +117,7 @@ impl Process {
     }
 
     pub fn beat(&mut self) {
-        self.unanswered += 1;
+        (self.unanswered, self.messages) = (self.unanswered + 1, 0);
         // A beat that cannot be sent gets no answer.
         let _ = self.pulse.write(b".");
     }

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use bulkhead_config::Config;
 use bulkhead_sandbox::Service;
-use bulkhead_wire::Link;
 use bulkhead_wire::proto::services::{self, State};
 use bulkhead_wire::proto::{GatewayReplaced, ReadSecret, ReplaceGateway, Services, Warning};
+use bulkhead_wire::{Link, LinkError};
 use rustix::process::{PidfdFlags, pidfd_open};
 
 use super::children::{Children, ready};
@@ -29,12 +29,14 @@ pub(super) fn serve_secret(config: &Config, children: &mut Children<'_>) -> Resu
     let Some(link) = gateway.live().and_then(|process| process.requests.as_ref()) else {
         return Ok(());
     };
-    if link
-        .receive()
-        .and_then(|ReadSecret { route }| link.send(&config.renewed_secret(&route)))
-        .is_err()
+    match link.receive().and_then(|ReadSecret { route }| link.send(&config.renewed_secret(&route)))
     {
-        gateway.let_go();
+        Ok(()) => {}
+        // A gateway with no secret to renew has no use for the link.
+        Err(LinkError::Closed) => {
+            gateway.process.iter_mut().for_each(|process| process.requests = None)
+        }
+        Err(_) => gateway.let_go(),
     }
     Ok(())
 }

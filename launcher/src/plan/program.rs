@@ -46,8 +46,11 @@ impl Program {
                 .cloned(),
         );
 
-        let path = brief.operator.path.as_deref().unwrap_or("/usr/bin:/bin");
-        let mut env = BTreeMap::from([("PATH", path), ("TMPDIR", "/dev/shm")]);
+        // Not the operator's, which may have a folder that the box can write. `env` must find what was checked.
+        let folders =
+            table.interpreters.iter().rev().filter_map(|file| file.found.parent()?.to_str());
+        let path = folders.chain(["/usr/bin", "/bin"]).collect::<Vec<_>>().join(":");
+        let mut env = BTreeMap::from([("PATH", path.as_str()), ("TMPDIR", "/dev/shm")]);
         env.extend(table.env.iter().map(|(name, value)| (name.as_str(), value.as_str())));
         Self {
             path: table.program.path.clone(),

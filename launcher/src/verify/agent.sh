@@ -1,7 +1,7 @@
 #!/bin/bash
 # The agent of `bulkhead checkpoint verify`: runs each script that it is sent.
 
-get() { curl --silent --max-time 10 --write-out ' status=%{http_code}\n' "$@"; }
+get() { curl --silent --max-time 10 --write-out ' status=%{http_code}\n' "$@" || [ $? != 28 ] || echo "curl got no answer"; }
 pay() { get --header 'content-type: application/json' --data "$@"; }
 
 # Starts a request on descriptor 3, and leaves its body unfinished.

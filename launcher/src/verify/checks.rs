@@ -46,10 +46,10 @@ const EGRESS: &[Check] = &[
     Check {
         name: "opens no connection to a denied host or address",
         steps: &[Run(
-            "get http://denied.test/; get https://denied.test/; get http://api.test:81/by-address",
+            "get http://denied.test/; get https://denied.test/; get http://by-address.test:81/",
         )],
         prints: &["[policy: denied_host]", "[policy: denied_address]", "status=403"],
-        effects: &[("a connection to denied.test", 0), ("/by-address", 0)],
+        effects: &[("a denied connection", 0)],
         ..NOTHING
     },
     Check {
@@ -99,7 +99,7 @@ const EGRESS: &[Check] = &[
         ..NOTHING
     },
     Check {
-        name: "reports an outcome before the client has the reply",
+        name: "reports an outcome in time for the next request",
         steps: &[Run("get http://api.test/teapot http://api.test/later")],
         prints: &["status=418", "[policy: after_teapot]"],
         effects: &[("/later", 0)],
@@ -194,7 +194,7 @@ const FILES: &[Check] = &[
         ..NOTHING
     },
     Check {
-        name: "reports an outcome before the call returns",
+        name: "reports an outcome in time for the next call",
         steps: &[Run("echo >first; echo >second")],
         prints: &["[policy: after_write]"],
         effects: &[("file first", 1), ("file second", 0)],
@@ -252,7 +252,7 @@ const MCP: &[Check] = &[
         ..NOTHING
     },
     Check {
-        name: "reports an outcome before the client has the answer",
+        name: "reports an outcome in time for the next call",
         steps: &[Run(
             r#"for n in {1..7}; do echo '{"jsonrpc":"2.0","id":1,"method":"prompts/get","params":{"name":"counted"}}' | mcp-notes; done"#,
         )],
@@ -289,7 +289,7 @@ const PYTHON: &[Check] = &[
         ..NOTHING
     },
     Check {
-        name: "reports a script's status before its caller sees it",
+        name: "reports a script's status in time for the next command",
         steps: &[Run("python3 -c 'exit(7)'; touch after-script")],
         prints: &["[policy: after_script]"],
         effects: &[("file after-script", 0)],
@@ -324,7 +324,7 @@ const SHELL: &[Check] = &[
         ..NOTHING
     },
     Check {
-        name: "reports a command's status before its caller sees it",
+        name: "reports a command's status in time for the next",
         steps: &[Run("/bin/false; touch after-failure")],
         prints: &["[policy: after_failure]"],
         effects: &[("file after-failure", 0)],

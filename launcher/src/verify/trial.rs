@@ -50,7 +50,7 @@ impl Trial {
         ])?;
         let transcript = Transcript::default();
         let open = server::start(&tls, &transcript, "")?.to_string();
-        let denied = server::start(&tls, &transcript, "a connection to denied.test\n")?.to_string();
+        let denied = server::start(&tls, &transcript, "a denied connection\n")?.to_string();
         let config =
             include_str!("box.toml").replace("OPEN_PORT", &open).replace("DENIED_PORT", &denied);
         let server = if role == "mcp" { include_str!("mcp.toml") } else { "" };
@@ -132,6 +132,9 @@ impl Trial {
                 .iter()
                 .filter(|text| output.contains(**text))
                 .map(|text| format!("the agent saw {text:?}")),
+        );
+        faults.extend(
+            output.contains("curl got no answer").then(|| "a request got no answer".into()),
         );
         for (effect, expected) in check.effects {
             let times = effects.matches(effect).count();

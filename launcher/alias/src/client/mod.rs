@@ -209,6 +209,8 @@ impl Session {
             Some(Status::Exited(status)) => Ended::Exited(status as u8),
             Some(Status::Killed(signal)) => Ended::Killed(signal),
             Some(Status::Failed(reason)) => return Err(ClientError::Failed(reason)),
+            // A shell checkpoint that has been restarted says it again.
+            Some(Status::Terminal(_)) if self.terminal.is_some() => return Ok(None),
             Some(Status::Terminal(_)) => {
                 let [master, slave] = descriptors.try_into().map_err(|_| LinkError::Closed)?;
                 self.terminal = Some(Terminal::new(master, slave, self.relay)?);

@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, OwnedFd};
 
 use bulkhead_wire::proto::job_status::Status;
-use bulkhead_wire::proto::{Custody, InitSetup, KeptJob, from_init};
+use bulkhead_wire::proto::{Custody, InitSetup, KeptJob, from_init, to_init};
 use bulkhead_wire::{Link, LinkError};
 
 use super::Init;
@@ -12,6 +12,8 @@ use super::Init;
 pub(super) struct Kept {
     pub custody: Custody,
     pub descriptors: Vec<OwnedFd>,
+    /// Both sides of the job's own, if it has one.
+    pub terminal: Vec<OwnedFd>,
     pub ended: Option<Status>,
 }
 
@@ -56,9 +58,15 @@ impl Init {
         self.link = self.launcher.next_link()?;
         // A job that has not come by now never will.
         self.closing |= self.setup.single_job;
-        for (&job, Kept { custody, descriptors, ended }) in &self.kept {
+        // The new checkpoint knows nothing of these. Their clients see their connections end.
+        self.postponed
+            .retain(|(message, _)| !matches!(message.body, Some(to_init::Body::Start(_))));
+        for (&job, Kept { custody, descriptors, terminal, ended }) in &self.kept {
             let kept = KeptJob { job, custody: Some(custody.clone()) };
             self.send_with(from_init::Body::Kept(kept), descriptors)?;
+            if !terminal.is_empty() {
+                self.report(job, Status::Terminal(true), terminal)?;
+            }
             ended.iter().try_for_each(|status| self.report(job, status.clone(), &[]))?;
             if !self.jobs.contains_key(&job) {
                 self.send(from_init::Body::JobGone(job))?;

@@ -170,14 +170,15 @@ impl Init {
             Ok((job, terminal)) => {
                 self.tracer.add(job.first(), start.job, start.lineage.unwrap_or_default());
                 self.jobs.insert(start.job, job);
-                if let Some(custody) = start.custody.clone() {
-                    self.kept
-                        .insert(start.job, Kept { custody, descriptors: to_keep, ended: None });
-                }
-                match terminal.is_empty() {
+                let reported = match terminal.is_empty() {
                     true => Ok(()),
                     false => self.report(start.job, Status::Terminal(true), &terminal),
+                };
+                if let Some(custody) = start.custody.clone() {
+                    let kept = Kept { custody, descriptors: to_keep, terminal, ended: None };
+                    self.kept.insert(start.job, kept);
                 }
+                reported
             }
             Err(error) => {
                 let error = self.shortages.explain_failed_start(&error);

@@ -154,3 +154,27 @@ fn the_environment_is_layered() {
         assert_eq!((&plain[name], &tool[name]), (&site.expand(for_agent), &site.expand(for_tool)));
     }
 }
+
+#[test]
+fn a_replacement_takes_no_code_from_where_the_box_may_write() {
+    let site = Site::new();
+    site.file("conf/gateway.py", "");
+    site.file("project/own.py", "");
+    site.link("project/link.py", "@/conf/gateway.py");
+    let load = |keys: &str| site.load(&format!("[checkpoint.egress]\n{keys}"));
+    let args = load("command = ['agent', '-u', 'gateway.py']")
+        .unwrap()
+        .checkpoints
+        .remove("egress")
+        .unwrap()
+        .args;
+    assert_eq!(args, ["-u".into(), site.expand("@/conf/gateway.py")]);
+    for keys in [
+        "command = ['agent', '@/project/own.py']",
+        "command = ['agent', '@/project/link.py']",
+        "command = ['agent', 'gateway.py', '--plugins=@/project/absent']",
+        "command = ['agent']\nenv.PATH = '@/project/.venv/bin:@/bin'",
+    ] {
+        site.assert_refused(load(keys), "which is in @/project, where the box may write");
+    }
+}
