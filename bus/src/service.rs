@@ -28,20 +28,13 @@ pub struct Launch {
 /// Runs a service. An error from `serve` is passed to the launcher as the reason it cannot run.
 pub fn main(name: &str, serve: impl FnOnce(Launch) -> Result<(), ServiceError>) -> ExitCode {
     let Some(launch) = receive_launch() else {
-        eprintln!("{name}: this service is started by `bulkhead run`, from the same release");
+        eprintln!(
+            "{name}: this service is started by `bulkhead run`, from the same release\n  \
+             fix: to start it by hand, see `{name} --help`"
+        );
         return ExitCode::from(2);
     };
-    let level = launch.setup.trace_level.parse().unwrap_or(tracing::Level::WARN);
-    // Reporting a failed write would panic, and a full disk must be a denial and not a crash.
-    tracing_subscriber::fmt()
-        .log_internal_errors(false)
-        .with_max_level(level)
-        .with_writer(io::stderr)
-        .finish()
-        // A library's own events can quote a header, and so a secret.
-        .with(Targets::new().with_target("bulkhead", level))
-        .init();
-
+    start_tracing(&launch.setup.trace_level);
     let control = Arc::clone(&launch.control);
     match serve(launch) {
         Ok(()) => ExitCode::SUCCESS,
@@ -53,6 +46,20 @@ pub fn main(name: &str, serve: impl FnOnce(Launch) -> Result<(), ServiceError>) 
             ExitCode::FAILURE
         }
     }
+}
+
+/// Sends the service's own diagnostics to standard error.
+pub fn start_tracing(level: &str) {
+    let level = level.parse().unwrap_or(tracing::Level::WARN);
+    // Reporting a failed write would panic, and a full disk must be a denial and not a crash.
+    tracing_subscriber::fmt()
+        .log_internal_errors(false)
+        .with_max_level(level)
+        .with_writer(io::stderr)
+        .finish()
+        // A library's own events can quote a header, and so a secret.
+        .with(Targets::new().with_target("bulkhead", level))
+        .init();
 }
 
 /// Has `probe` run before each answer to the launcher's pulse. It should block if the service is stuck, and

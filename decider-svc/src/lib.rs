@@ -25,12 +25,9 @@ mod tests;
 mod tools;
 mod vocabulary;
 
-use std::process::ExitCode;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub fn main() -> ExitCode {
-    bulkhead_bus::service::main("bulkhead-decider", service::run)
-}
+pub use service::run as serve;
 
 /// A release build aborts on a panic, so no lock is ever left poisoned there.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

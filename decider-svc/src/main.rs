@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    bulkhead_decider::main()
+    bulkhead_alone::decider::main(bulkhead_decider::serve)
 }

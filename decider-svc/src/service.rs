@@ -75,8 +75,11 @@ impl Run<'_> {
         let memory = Arc::new(memory);
         let (decider, endpoints, started) = self.start(recalled, &memory)?;
         let decider = Arc::new(decider);
-        let attendance =
-            Attendance::start(Arc::clone(&decider), Some(launcher.into()), self.is_restarted)?;
+        let attendance = Attendance::start(
+            Arc::clone(&decider),
+            (!self.setup.alone).then(|| launcher.into()),
+            self.is_restarted,
+        )?;
         self.attendance.get_or_init(|| attendance);
         let (setup, reloaded, log, at_start) =
             (self.setup.clone(), Arc::clone(&decider), Arc::clone(&self.log), started.clone());
@@ -146,7 +149,8 @@ impl Run<'_> {
             file_forbids: policy.file_forbids(&vocabulary.home),
             separate_callers: separate_callers(setup, &policy),
         };
-        if let Some(reloaded) = &recalled.policy {
+        // One that is started by hand has just read the policy's file, which is newer.
+        if let Some(reloaded) = recalled.policy.as_ref().filter(|_| !setup.alone) {
             (policy, _) = self.load_policy(reloaded, &vocabulary)?;
         }
         let clock = SystemClock::ahead_by(Duration::from_secs(setup.clock_ahead_seconds));

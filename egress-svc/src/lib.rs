@@ -30,7 +30,6 @@ mod upstream;
 mod usage;
 
 use std::os::fd::OwnedFd;
-use std::process::ExitCode;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bulkhead_bus::proto::{EgressSetup, Started, Stop, setup};
@@ -55,11 +54,11 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 struct Descriptors(std::vec::IntoIter<OwnedFd>);
 
 /// Runs the gateway until the launcher closes its control link.
-pub fn main() -> ExitCode {
-    service::main("bulkhead-egress", |launch| serve(launch, Limits::default()))
+pub fn serve(launch: Launch) -> Result<(), ServiceError> {
+    serve_within(launch, Limits::default())
 }
 
-fn serve(launch: Launch, limits: Limits) -> Result<(), ServiceError> {
+fn serve_within(launch: Launch, limits: Limits) -> Result<(), ServiceError> {
     let Launch { setup, descriptors, control } = launch;
     let descriptors = Descriptors(descriptors.into_iter());
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;

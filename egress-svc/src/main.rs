@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    bulkhead_egress::main()
+    bulkhead_alone::egress::main(bulkhead_egress::serve)
 }

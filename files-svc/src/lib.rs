@@ -26,7 +26,6 @@ mod view;
 mod watcher;
 
 use std::os::fd::OwnedFd;
-use std::process::ExitCode;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bulkhead_bus::proto::{Started, Stop, setup};
@@ -38,11 +37,7 @@ use fuser::Config;
 const THREADS: usize = 6;
 
 /// Serves the view until the launcher closes its control link.
-pub fn main() -> ExitCode {
-    service::main("bulkhead-files", serve)
-}
-
-fn serve(launch: Launch) -> Result<(), ServiceError> {
+pub fn serve(launch: Launch) -> Result<(), ServiceError> {
     let Some(setup::Service::Files(setup)) = launch.setup.service else {
         return Err("the files checkpoint was given another service's set-up".into());
     };

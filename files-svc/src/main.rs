@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    bulkhead_files::main()
+    bulkhead_alone::files::main(bulkhead_files::serve)
 }

@@ -1,4 +1,4 @@
-//! The certificate authority of one run. Its key goes to the gateway, and never to a file.
+//! The certificate authority of one run. In a box its key goes to the gateway, and never to a file.
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -10,7 +10,7 @@ use crate::Result;
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
-pub(crate) struct Authority {
+pub struct Authority {
     pub certificate_pem: String,
     pub key_pem: String,
 }

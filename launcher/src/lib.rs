@@ -4,6 +4,7 @@
 //! that the operator started stays outside, on the terminal. Its child, the keeper, is the first
 //! process of the box's namespaces, and starts every service and sandbox.
 
+pub mod alone;
 mod authority;
 mod demo;
 mod host;

@@ -10,7 +10,7 @@ use crate::keeper::Brief;
 use crate::plan::{Plan, overlap};
 
 /// Each line is escaped, since paths and a policy's text end up here.
-pub(crate) fn print(lines: &[String]) {
+pub fn print(lines: &[String]) {
     let text: String = lines.iter().map(|line| printable(line) + "\n").collect();
     // There is nowhere left to say that standard error is closed.
     let _ = io::stderr().write_all(text.as_bytes());

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use bulkhead_alias::BOX_FAILED;
 use bulkhead_alias::client::{self, ClientError, Ended, Standing};
 use bulkhead_config::{BoxDir, BoxDirError, Config, Operator};
+use bulkhead_sandbox::Service;
 use bulkhead_sandbox::linux::{Enclosure, Side, sys};
 use bulkhead_wire::proto::attach::{Command, Words};
 use bulkhead_wire::proto::{BoxStatus, Stop};
@@ -19,7 +20,7 @@ use rustix::process::{Pid, WaitOptions, waitpid};
 use crate::host::Host;
 use crate::keeper::{self, Brief, OPERATOR_SOCKET};
 use crate::limits::{Means, OUT_OF_TIME};
-use crate::{BoxOptions, Result, report};
+use crate::{BoxOptions, Result, alone, report};
 
 /// A box whose launcher was killed takes a moment to stop.
 const BUSY_WAIT: Duration = Duration::from_millis(300);
@@ -62,6 +63,9 @@ pub(crate) fn shell(options: &BoxOptions, command: Option<&OsStr>) -> Result<Exi
 /// Connects to a socket of the box that is running in this folder, if one is.
 pub(crate) fn connect(box_dir: &Path, socket: &str) -> Result<Option<Link>> {
     let Some(keeper) = bulkhead_config::running_pid(box_dir)? else { return Ok(None) };
+    if alone::is_running(box_dir, Service::Decider) {
+        return alone::connect_to_decider(box_dir, socket).map(Some);
+    }
     // The socket lies in a tmpfs of the box's own, which is the keeper's working directory.
     let stream = UnixStream::connect(format!("/proc/{keeper}/cwd/{socket}"));
     Ok(Some(
@@ -164,7 +168,7 @@ fn reap(keeper: Pid) {
     let _ = rustix::io::retry_on_intr(|| waitpid(Some(keeper), WaitOptions::empty()));
 }
 
-fn open_box_dir(config: &Config) -> std::result::Result<BoxDir, BoxDirError> {
+pub fn open_box_dir(config: &Config) -> std::result::Result<BoxDir, BoxDirError> {
     let deadline = Instant::now() + BUSY_WAIT;
     loop {
         match BoxDir::open(config) {

@@ -7,22 +7,32 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use bulkhead_config::Operator;
+use bulkhead_wire::Link;
 use bulkhead_wire::proto::Services;
 use bulkhead_wire::proto::services::{Service, State};
 use bulkhead_wire::text::printable;
 use serde_json::json;
 
 use crate::keeper::STATUS_SOCKET;
-use crate::{Result, run};
+use crate::{Result, alone, run};
 
 const PATIENCE: Duration = Duration::from_secs(15);
 
 /// Each service of the running box, with its pid unless it is down.
 pub(crate) fn services(box_dir: &Path) -> Result<Vec<(Service, Option<u32>)>> {
-    let keeper = run::connect(box_dir, STATUS_SOCKET)?;
-    let keeper = keeper.ok_or(
-        "this box is not running\n  fix: start it with `bulkhead run` or `bulkhead shell`",
-    )?;
+    let mut sources = alone::connect_to_all(box_dir);
+    if !alone::is_running(box_dir, bulkhead_sandbox::Service::Decider) {
+        sources.extend(run::connect(box_dir, STATUS_SOCKET)?);
+    }
+    if sources.is_empty() {
+        let fix = "start it with `bulkhead run` or `bulkhead shell`";
+        return Err(format!("this box is not running\n  fix: {fix}").into());
+    }
+    Ok(sources.iter().map(ask).collect::<Result<Vec<_>>>()?.concat())
+}
+
+/// Asks a keeper, or a service that runs alone.
+fn ask(keeper: &Link) -> Result<Vec<(Service, Option<u32>)>> {
     keeper.set_receive_timeout(Some(PATIENCE))?;
     let answer = keeper.receive_with::<Services>();
     let (Services { services }, pidfds) =
@@ -51,7 +61,7 @@ pub(crate) fn show(config: &Path, as_json: bool) -> Result<ExitCode> {
             .as_ref()
             .map(|how| format!("  last it {}", printable(how)))
             .unwrap_or_default();
-        table += &format!("{name:<9}{state:<10}{shown:>8}{restarts:>10}{note}\n");
+        table += &format!("{name:<8} {state:<10}{shown:>8}{restarts:>10}{note}\n");
         objects.push(json!({ "name": name, "state": state, "pid": pid, "restarts": restarts, "last_failure": last_failure }));
     }
     let text = if as_json { format!("{}\n", json!({ "services": objects })) } else { table };

@@ -23,7 +23,6 @@ mod uri;
 use std::collections::HashMap;
 use std::os::unix::net::UnixListener;
 use std::path::Path;
-use std::process::ExitCode;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -45,11 +44,7 @@ struct Server {
 
 type Servers = HashMap<String, Arc<Server>>;
 
-pub fn main() -> ExitCode {
-    service::main("bulkhead-mcp", serve)
-}
-
-fn serve(launch: Launch) -> Result<(), ServiceError> {
+pub fn serve(launch: Launch) -> Result<(), ServiceError> {
     let Some(setup::Service::Mcp(setup)) = launch.setup.service else {
         return Err("the set-up is for another service".into());
     };

@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    bulkhead_mcp::main()
+    bulkhead_alone::mcp::main(bulkhead_mcp::serve)
 }

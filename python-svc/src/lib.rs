@@ -8,7 +8,6 @@ mod command_line;
 
 use std::os::unix::net::UnixListener;
 use std::path::Path;
-use std::process::ExitCode;
 
 use bulkhead_bus::proto::python_ruling::{Permitted, Ruling};
 use bulkhead_bus::proto::to_python::{Body, Run};
@@ -29,11 +28,7 @@ struct Checkpoint {
     prelude_path: String,
 }
 
-pub fn main() -> ExitCode {
-    service::main("bulkhead-python", serve)
-}
-
-fn serve(launch: Launch) -> Result<(), ServiceError> {
+pub fn serve(launch: Launch) -> Result<(), ServiceError> {
     let Some(setup::Service::Python(setup)) = launch.setup.service else {
         return Err("the set-up is for another service".into());
     };

@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    bulkhead_python::main()
+    bulkhead_alone::python::main(bulkhead_python::serve)
 }

@@ -18,7 +18,6 @@ mod tools;
 mod workers;
 
 use std::os::unix::net::UnixListener;
-use std::process::ExitCode;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bulkhead_bus::Client;
@@ -35,11 +34,7 @@ struct Checkpoint {
     workers: workers::Workers,
 }
 
-pub fn main() -> ExitCode {
-    service::main("bulkhead-shell", serve)
-}
-
-fn serve(launch: Launch) -> Result<(), ServiceError> {
+pub fn serve(launch: Launch) -> Result<(), ServiceError> {
     let Some(setup::Service::Shell(setup)) = launch.setup.service else {
         return Err("the set-up is for another service".into());
     };

@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    bulkhead_shell::main()
+    bulkhead_alone::shell::main(bulkhead_shell::serve)
 }

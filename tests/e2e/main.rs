@@ -3,6 +3,7 @@
 
 #[cfg(feature = "agents")]
 mod agents;
+mod alone;
 mod clients;
 mod commands;
 mod confinement;

@@ -158,7 +158,13 @@ impl Broker {
 }
 
 async fn ask(socket: &str, exchange: &McpExchange) -> io::Result<(UnixStream, McpPassage)> {
-    let mut stream = UnixStream::connect(socket).await?;
+    let mut stream = UnixStream::connect(socket).await.map_err(|error| match error.kind() {
+        // A launcher keeps the socket open, so this is a gateway that runs alone.
+        io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
+            io::Error::other("bulkhead-mcp is not running; start it with this gateway's config")
+        }
+        _ => error,
+    })?;
     send(&mut stream, exchange).await?;
     let length = stream.read_u32_le().await? as usize;
     if length > MAX_MESSAGE_BYTES {

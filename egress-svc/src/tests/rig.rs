@@ -164,7 +164,7 @@ impl Rig {
             ],
             control: Arc::new(service_end),
         };
-        thread::spawn(move || crate::serve(launch, limits).unwrap());
+        thread::spawn(move || crate::serve_within(launch, limits).unwrap());
         control.receive::<Started>().unwrap();
         let client = ours.trusted();
         Self {

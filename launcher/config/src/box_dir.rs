@@ -88,6 +88,12 @@ impl BoxDir {
         &self.record.id
     }
 
+    /// The id of the box in this folder, if that has been prepared. Takes no lock.
+    pub fn id_in(path: &Path) -> Option<String> {
+        let record = Record::read(&path.join(PRIVATE)).ok()??;
+        FOLDERS.iter().all(|name| path.join(name).is_dir()).then_some(record.id)
+    }
+
     pub fn change(&self) -> Change {
         self.change
     }

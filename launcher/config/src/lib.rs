@@ -38,5 +38,5 @@ pub use credentials::Credential;
 pub use environment::BoxVariables;
 pub use error::ConfigError;
 pub use limits::{Bytes, Cpus, Limits};
-pub use load::{load, locate_box_dir, read_names, read_policy, read_server_names};
+pub use load::{load, load_anywhere, locate_box_dir, read_names, read_policy, read_server_names};
 pub use model::*;

@@ -40,7 +40,15 @@ pub(crate) const MAX_LABEL_BYTES: usize = 64;
 /// nothing.
 pub fn load(path: &Path, operator: &Operator) -> Result<Config, ConfigError> {
     let (source, file) = read_config(path, operator)?;
-    check(&source, &file, operator).map_err(|problem| problem.in_file(path, &source.text))
+    check(&source, &file, operator, None).map_err(|problem| problem.in_file(path, &source.text))
+}
+
+/// As [`load`], for a service that runs alone: the current folder is never taken as the workspace.
+/// Unless `[agent]` names one, the workspace is a path that leads nowhere.
+pub fn load_anywhere(path: &Path, operator: &Operator) -> Result<Config, ConfigError> {
+    let (source, file) = read_config(path, operator)?;
+    check(&source, &file, operator, Some(Path::new("/nonexistent/workspace")))
+        .map_err(|problem| problem.in_file(path, &source.text))
 }
 
 /// The folder of the box that a config describes. The rest of the config need not be loadable, so
@@ -151,7 +159,12 @@ fn identify<'a>(
     Ok((name.value, box_dir))
 }
 
-fn check(source: &Source, file: &Resolved, operator: &Operator) -> Result<Config, Problem> {
+fn check(
+    source: &Source,
+    file: &Resolved,
+    operator: &Operator,
+    default_workspace: Option<&Path>,
+) -> Result<Config, Problem> {
     let document = document::parse(&source.text)?;
     let top = Table::top(&document);
     top.allow_only(KEYS, UNSUPPORTED)?;
@@ -171,9 +184,10 @@ fn check(source: &Source, file: &Resolved, operator: &Operator) -> Result<Config
     };
 
     process::check_agent_keys(&top.table("agent")?)?;
-    let workspace = match top.table("agent")?.text("workspace")? {
-        Some(text) => places::workspace(&mut context, AGENT, &text)?,
-        None => places::current_folder_as_workspace(&context)?,
+    let workspace = match (top.table("agent")?.text("workspace")?, default_workspace) {
+        (Some(text), _) => places::workspace(&mut context, AGENT, &text)?,
+        (None, Some(path)) => path.into(),
+        (None, None) => places::current_folder_as_workspace(&context)?,
     };
     let sources: Vec<_> = [source].into_iter().chain(&policy).map(|file| &*file.path).collect();
     let written = top.text("box_dir")?;

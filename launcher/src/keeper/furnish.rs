@@ -81,7 +81,7 @@ fn remove(path: &Path) -> io::Result<()> {
 }
 
 /// Opens a target's file, which the gateway could not do from its sandbox.
-pub(super) fn open_target(path: &Path) -> Result<OwnedFd> {
+pub(crate) fn open_target(path: &Path) -> Result<OwnedFd> {
     let open = || -> std::io::Result<OwnedFd> {
         path.parent().map(fs::create_dir_all).transpose()?;
         let flags =

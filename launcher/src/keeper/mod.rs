@@ -5,7 +5,7 @@
 
 mod backoff;
 mod children;
-mod furnish;
+pub(crate) mod furnish;
 mod process;
 mod publish;
 mod requests;

@@ -3,6 +3,7 @@
 mod access;
 mod aliases;
 mod networks;
+pub(crate) mod outfit;
 mod program;
 mod roots;
 mod runners;

@@ -4,12 +4,12 @@ use std::path::{Path, PathBuf};
 
 use bulkhead_config::Process;
 
-use super::{Caller, Plan, services};
+use super::{Caller, Plan};
 
 /// In the sandbox's own folder.
 pub(super) const CACHE: &str = "cache";
 /// In the box directory, with a folder for each server. The MCP checkpoint does not see it.
-const CACHES: &str = "private/mcp-cache";
+pub(super) const CACHES: &str = "private/mcp-cache";
 
 /// Each is a folder in the cache, unless the table sets it.
 const CACHE_VARIABLES: [(&str, &str); 5] = [
@@ -27,10 +27,10 @@ impl Plan<'_> {
     }
 }
 
-pub(super) fn cache_variables(server: &Process) -> impl Iterator<Item = Vec<u8>> {
+pub(super) fn cache_variables(server: &Process, cache: &str) -> impl Iterator<Item = Vec<u8>> {
     let is_set = |name: &str| server.env.keys().any(|own| own.eq_ignore_ascii_case(name));
     let unset = CACHE_VARIABLES.into_iter().filter(move |(name, _)| !is_set(name));
-    unset.map(|(name, folder)| format!("{name}={}/{folder}", services::inside(CACHE)).into())
+    unset.map(move |(name, folder)| format!("{name}={cache}/{folder}").into())
 }
 
 /// The rest of the runner's own installation.

@@ -44,6 +44,7 @@ pub(crate) fn decider_setup(brief: &Brief<'_>, box_dir: &BoxDir, run_id: &str) -
         callers: config.contained_callers(),
         holders: config.routes.iter().flat_map(|route| route.holders.clone()).collect(),
         mcp_servers: config.mcp.names().cloned().collect(),
+        alone: false,
         exports: !config.targets.is_empty(),
         clock_ahead_seconds: brief.host.clock_ahead.as_secs(),
     }
@@ -293,7 +294,7 @@ impl Plan<'_> {
 
     fn server(&self, name: &str, table: &Process) -> shell_setup::McpServer {
         let mut process = self.tool(name, table);
-        process.env.extend(runners::cache_variables(table));
+        process.env.extend(runners::cache_variables(table, &services::inside(runners::CACHE)));
         shell_setup::McpServer {
             process: Some(process),
             found: bytes(&table.program.found),

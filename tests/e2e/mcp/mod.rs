@@ -4,12 +4,12 @@
 mod agents;
 mod budgets;
 mod catalog;
-mod client;
+pub mod client;
 mod faults;
 mod frames;
 mod gates;
 mod sandbox;
-mod servers;
+pub mod servers;
 mod start;
 
 use client::Client;

@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 use bulkhead_wire::proto::{InitSetup, init_setup};
 use bulkhead_wire::text;
 use landlock::{
-    ABI, Access as _, AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, Ruleset,
-    RulesetAttr, RulesetCreated, RulesetCreatedAttr, Scope, make_bitflags,
+    ABI, Access as _, AccessFs, AccessNet, BitFlags, CompatLevel, Compatible, NetPort, PathBeneath,
+    Ruleset, RulesetAttr, RulesetCreated, RulesetCreatedAttr, Scope, make_bitflags,
 };
 use rustix::fs::{FileType, OFlags, fcntl_getfl, fstat};
 
@@ -25,10 +25,11 @@ const OLDEST: u32 = 2;
 /// The first ABI that can refuse a connection to a Unix socket by its path, and the newest in use.
 const NEWEST: u32 = 9;
 
-type Rights = BitFlags<AccessFs>;
-const READ: Rights = make_bitflags!(AccessFs::{ReadFile | ReadDir | Execute});
-const CHANGE_CONTENT: Rights = make_bitflags!(AccessFs::{WriteFile | Truncate | IoctlDev});
-const CHANGE_NAMES: Rights = make_bitflags!(AccessFs::{
+pub(super) type Rights = BitFlags<AccessFs>;
+pub(super) const READ: Rights = make_bitflags!(AccessFs::{ReadFile | ReadDir | Execute});
+pub(super) const CHANGE_CONTENT: Rights =
+    make_bitflags!(AccessFs::{WriteFile | Truncate | IoctlDev});
+pub(super) const CHANGE_NAMES: Rights = make_bitflags!(AccessFs::{
     RemoveDir | RemoveFile | MakeDir | MakeReg | MakeSock | MakeFifo | MakeSym | Refer
 });
 
@@ -54,13 +55,18 @@ impl LandlockAbi {
         self.0 >= NEWEST
     }
 
-    fn abi(self) -> ABI {
+    /// Whether TCP can be held to one port.
+    pub fn guards_ports(self) -> bool {
+        self.0 >= 4
+    }
+
+    pub(super) fn abi(self) -> ABI {
         ABI::from(self.0 as i32)
     }
 }
 
 /// One layer in the making.
-struct Layer {
+pub(super) struct Layer {
     ruleset: RulesetCreated,
     handled: Rights,
     abi: ABI,
@@ -68,6 +74,16 @@ struct Layer {
 
 impl Layer {
     fn new(abi: ABI, handled: Rights, scopes: BitFlags<Scope>) -> Result<Self, SandboxError> {
+        Self::with_port(abi, handled, scopes, None)
+    }
+
+    /// With a port, TCP can be connected to that port alone, and not bound.
+    pub(super) fn with_port(
+        abi: ABI,
+        handled: Rights,
+        scopes: BitFlags<Scope>,
+        port: Option<u16>,
+    ) -> Result<Self, SandboxError> {
         let handled = handled & AccessFs::from_all(abi);
         let mut ruleset = Ruleset::default()
             .set_compatibility(CompatLevel::HardRequirement)
@@ -75,10 +91,20 @@ impl Layer {
         if !scopes.is_empty() {
             ruleset = ruleset.scope(scopes)?;
         }
-        Ok(Self { ruleset: ruleset.create()?, handled, abi })
+        let ruleset = match port {
+            Some(port) => (ruleset.handle_access(AccessNet::BindTcp | AccessNet::ConnectTcp)?)
+                .create()?
+                .add_rule(NetPort::new(port, AccessNet::ConnectTcp))?,
+            None => ruleset.create()?,
+        };
+        Ok(Self { ruleset, handled, abi })
     }
 
-    fn allow(&mut self, target: BorrowedFd<'_>, rights: Rights) -> Result<(), SandboxError> {
+    pub(super) fn allow(
+        &mut self,
+        target: BorrowedFd<'_>,
+        rights: Rights,
+    ) -> Result<(), SandboxError> {
         let mut rights = rights & self.handled;
         if !is_folder(target).unwrap_or(false) {
             rights &= AccessFs::from_file(self.abi);
@@ -89,7 +115,7 @@ impl Layer {
         Ok(())
     }
 
-    fn apply(self) -> Result<(), SandboxError> {
+    pub(super) fn apply(self) -> Result<(), SandboxError> {
         self.ruleset.restrict_self()?;
         Ok(())
     }

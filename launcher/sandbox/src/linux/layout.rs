@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use crate::{Access, Occupant, Sandbox, Service};
 
-const DEVICES: [&str; 6] =
+pub(super) const DEVICES: [&str; 6] =
     ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
 const DEVICE_LINKS: [(&str, &str); 5] = [
     ("/dev/fd", "/proc/self/fd"),

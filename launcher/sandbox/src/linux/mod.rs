@@ -4,6 +4,7 @@
 //! sandbox as a child, so when that process ends the kernel ends them all.
 
 mod capture;
+mod confinement;
 mod enclosure;
 mod headcount;
 mod landlock;
@@ -17,6 +18,7 @@ mod spawn;
 pub mod sys;
 
 pub use self::landlock::{JobRules, LandlockAbi};
+pub use confinement::Confinement;
 pub use enclosure::{Enclosure, Side, View};
 pub use headcount::Headcount;
 pub use network::{Listeners, Ports};

@@ -129,6 +129,57 @@ pub(super) fn freeze_affinity() -> Result<()> {
     install(rules, SeccompAction::Allow, SeccompAction::Errno(EPERM as u32))
 }
 
+/// What a workload in the host's namespaces may open.
+pub(super) struct Sockets {
+    pub unix: bool,
+    pub tcp: bool,
+    /// UDP, and every other protocol of the internet.
+    pub other_protocols: bool,
+}
+
+/// For a workload that no namespace keeps from the host's sockets and IPC objects.
+pub(super) fn restrict_on_the_host(sockets: &Sockets) -> Result<()> {
+    #[rustfmt::skip]
+    const SHARED_WITH_THE_HOST: &[c_long] = &[
+        SYS_shmget, SYS_shmat, SYS_shmctl, SYS_semget, SYS_semop, SYS_semtimedop, SYS_semctl,
+        SYS_msgget, SYS_msgsnd, SYS_msgrcv, SYS_msgctl, SYS_mq_open, SYS_mq_unlink,
+    ];
+    let mut rules = unconditional(&[SHARED_WITH_THE_HOST]);
+    let mut refused = any_of(0, if sockets.unix { &[] } else { &[AF_UNIX] })?;
+    if !sockets.other_protocols {
+        for family in [AF_INET, AF_INET6] {
+            let of_family = |more: Vec<SeccompCondition>| -> Result<SeccompRule> {
+                let family = condition(0, SeccompCmpOp::Eq, family)?;
+                Ok(SeccompRule::new([vec![family], more].concat())?)
+            };
+            if !sockets.tcp {
+                refused.push(of_family(Vec::new())?);
+            }
+            // The number of every kind but a stream has one of these bits.
+            for bit in [2, 4, 8] {
+                refused.push(of_family(vec![condition(
+                    1,
+                    SeccompCmpOp::MaskedEq(bit),
+                    bit as c_int,
+                )?])?);
+            }
+            // Landlock knows no stream but TCP.
+            let other = [0, IPPROTO_TCP].map(|known| condition(2, SeccompCmpOp::Ne, known));
+            refused.push(of_family(other.into_iter().collect::<Result<_>>()?)?);
+        }
+        // Nor does it see a connection that sending makes, or a port that listening picks.
+        let fast_open = SeccompCmpOp::MaskedEq(MSG_FASTOPEN as u64);
+        for (call, flags) in [(SYS_sendto, 3), (SYS_sendmsg, 2), (SYS_sendmmsg, 3)] {
+            let opens = condition(flags, fast_open.clone(), MSG_FASTOPEN)?;
+            rules.insert(call, vec![SeccompRule::new(vec![opens])?]);
+        }
+        rules.extend(sockets.tcp.then(|| (SYS_listen, Vec::new())));
+    }
+    // An empty list would match every call.
+    rules.extend((!refused.is_empty()).then_some((SYS_socket, refused)));
+    install(rules, SeccompAction::Allow, SeccompAction::Errno(EACCES as u32))
+}
+
 fn workload_refusals() -> Result<Rules> {
     let mut rules = unconditional(&[WORKLOAD_REFUSED]);
     // A new user namespace brings capabilities back, and every other kind needs those.

@@ -16,12 +16,24 @@ fn checked(result: impl Into<libc::c_long>) -> io::Result<libc::c_long> {
     }
 }
 
-/// Forks into new namespaces (`CLONE_NEW*` flags). Gives `None` in the child.
-pub(crate) fn fork_into(namespaces: libc::c_int) -> io::Result<Option<Pid>> {
+pub(crate) fn check_single_thread() -> io::Result<()> {
     // The folder has two links of its own, and one for each thread.
     if std::fs::metadata("/proc/self/task")?.nlink() != 3 {
         return Err(io::Error::other("a process with several threads cannot build a sandbox"));
     }
+    Ok(())
+}
+
+/// Leaves this process with no variable, as one that the launcher has started is.
+pub(crate) fn clear_environment() -> io::Result<()> {
+    check_single_thread()?;
+    // SAFETY: there is no other thread to read the environment meanwhile.
+    checked(unsafe { libc::clearenv() }).map(drop)
+}
+
+/// Forks into new namespaces (`CLONE_NEW*` flags). Gives `None` in the child.
+pub(crate) fn fork_into(namespaces: libc::c_int) -> io::Result<Option<Pid>> {
+    check_single_thread()?;
     let flags = (namespaces | libc::SIGCHLD) as libc::c_ulong;
     // SAFETY: without CLONE_VM and with a null stack, the child gets its own copy of this memory,
     // as after fork. This is the only thread, so no lock in that copy is held.

@@ -1,0 +1,115 @@
+//! What a gateway keeps from one start to the next, so that a restart changes nothing for its clients.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::net::SocketAddr;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use bulkhead_config::{Config, Credential};
+use bulkhead_launcher::alone::Authority;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::Result;
+
+/// In the box directory. The key has a file of its own, which a broker never reads.
+const AUTHORITY: &str = "private/gateway/authority.json";
+const ENTRANCES: &str = "private/gateway/entrances.json";
+
+/// An authority lasts a year.
+const RENEWAL_AGE: Duration = Duration::from_secs(270 * 24 * 60 * 60);
+
+/// All that a client is told.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Entrances {
+    pub by_caller: BTreeMap<String, Entrance>,
+    /// By variable.
+    pub placeholders: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Entrance {
+    pub proxy: SocketAddr,
+    pub receiver: SocketAddr,
+}
+
+#[derive(Serialize, Deserialize)]
+struct KeptAuthority {
+    created: SystemTime,
+    certificate_pem: String,
+    key_pem: String,
+}
+
+impl Entrances {
+    /// Empty if no gateway has run alone in this box.
+    pub fn read(config: &Config) -> Result<Self> {
+        Ok(read(&config.box_dir.join(ENTRANCES))?.unwrap_or_default())
+    }
+
+    pub fn store(&self, config: &Config) -> Result<()> {
+        write(&config.box_dir.join(ENTRANCES), &serde_json::to_string(self)?)
+    }
+
+    /// Gives each credential the placeholder that its variable had before.
+    pub fn recall(&self, config: &Config, credentials: &mut [Credential]) {
+        for (route, credential) in config.routes.iter().zip(credentials) {
+            // Routes that share a variable have the prefix of the first.
+            let first = config.routes.iter().find(|other| other.variable == route.variable);
+            let prefix = &first.unwrap_or(route).phantom_prefix;
+            let kept = self.placeholders.get(&route.variable);
+            if let Some(kept) = kept.filter(|kept| kept.starts_with(prefix)) {
+                credential.placeholder.clone_from(kept);
+            }
+        }
+    }
+}
+
+/// The kept one, or a new one if that is nearing its end.
+pub(crate) fn authority(config: &Config, run_id: &str) -> Result<Authority> {
+    let path = config.box_dir.join(AUTHORITY);
+    let is_young = |kept: &KeptAuthority| kept.created.elapsed().unwrap_or_default() < RENEWAL_AGE;
+    let KeptAuthority { certificate_pem, key_pem, .. } = match read(&path)?.filter(is_young) {
+        Some(kept) => kept,
+        None => {
+            let Authority { certificate_pem, key_pem } = Authority::generate(run_id)?;
+            let new = KeptAuthority { created: SystemTime::now(), certificate_pem, key_pem };
+            write(&path, &serde_json::to_string(&new)?)?;
+            new
+        }
+    };
+    Ok(Authority { certificate_pem, key_pem })
+}
+
+fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    let place = path.display();
+    match fs::read(path) {
+        // The parser's own error could quote the key.
+        Ok(bytes) => Ok(Some(serde_json::from_slice(&bytes).map_err(|_| {
+            format!(
+                "{place} is damaged\n  fix: delete it, then restart the gateway and its clients"
+            )
+        })?)),
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(format!("cannot read {place}: {error}").into()),
+    }
+}
+
+/// Replaces the file in one step. One that would not change is left, since a server's rule holds on to it.
+pub(crate) fn write(path: &Path, text: &str) -> Result<()> {
+    let write = || -> io::Result<()> {
+        if fs::read(path).is_ok_and(|old| old == text.as_bytes()) {
+            return Ok(());
+        }
+        path.parent().map(fs::create_dir_all).transpose()?;
+        let staged = path.with_added_extension("new");
+        let mut file =
+            File::options().write(true).create(true).truncate(true).mode(0o600).open(&staged)?;
+        file.write_all(text.as_bytes())?;
+        file.sync_all()?;
+        fs::rename(staged, path)
+    };
+    Ok(write().map_err(|error| format!("cannot write {}: {error}", path.display()))?)
+}

@@ -1,0 +1,112 @@
+//! A process confines itself where it stands, with Landlock and seccomp and no namespace.
+//!
+//! With no mounts, nothing can be covered. A folder that holds something hidden can be listed, and
+//! its other entries are allowed one by one. So no name in that folder can be made or removed.
+
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use landlock::{Access as _, AccessFs, Scope};
+use rustix::process::{self, DumpableBehavior, Resource, Rlimit};
+use rustix::thread::{self, CapabilitySet, CapabilitySets};
+
+use super::landlock::{CHANGE_CONTENT, CHANGE_NAMES, Layer, READ, Rights};
+use super::root::open_exact;
+use super::seccomp::{self, Sockets};
+use super::{LandlockAbi, layout, sys};
+use crate::{Access, Network, Occupant, Sandbox, SandboxError};
+
+#[derive(Debug, Clone)]
+pub struct Confinement {
+    /// Each exposure stays at its source. One that is absent is skipped.
+    pub sandbox: Sandbox,
+    /// Trees that can only be listed.
+    pub listed: Vec<PathBuf>,
+    /// Trees that can only be written.
+    pub written: Vec<PathBuf>,
+    /// For a workload without the host's network: the one TCP port that it can connect to.
+    pub port: Option<u16>,
+}
+
+impl From<Sandbox> for Confinement {
+    fn from(sandbox: Sandbox) -> Self {
+        Self { sandbox, listed: Vec::new(), written: Vec::new(), port: None }
+    }
+}
+
+impl Confinement {
+    /// The process must have one thread. A second call puts it out of reach of those that made only one.
+    pub fn apply(&self, landlock: LandlockAbi) -> Result<(), SandboxError> {
+        sys::clear_environment().map_err(SandboxError::DropPrivileges)?;
+        let abi = landlock.abi();
+        let mut layer = Layer::with_port(abi, Rights::all(), Scope::from_all(abi), self.port)?;
+        for (path, rights) in self.rules() {
+            self.allow(&mut layer, path, rights)?;
+        }
+        drop_privileges(&self.sandbox.occupant).map_err(SandboxError::DropPrivileges)?;
+        layer.apply()?;
+        if let Occupant::Workload { .. } = self.sandbox.occupant {
+            let has_network = self.sandbox.network == Network::Host;
+            seccomp::restrict_on_the_host(&Sockets {
+                // Or it could speak to the decider, and to the desktop.
+                unix: landlock.guards_sockets(),
+                tcp: has_network || self.port.is_some(),
+                other_protocols: has_network,
+            })?;
+        }
+        Ok(seccomp::restrict(&self.sandbox)?)
+    }
+
+    fn rules(&self) -> Vec<(&Path, Rights)> {
+        let change = CHANGE_CONTENT | CHANGE_NAMES;
+        let rights = |access| match access {
+            Access::Read => READ,
+            Access::Connect => READ | AccessFs::ResolveUnix,
+            Access::Write => READ | change,
+            Access::Full => READ | change | AccessFs::ResolveUnix,
+        };
+        let exposures = self.sandbox.exposures.iter();
+        let mut rules: Vec<_> =
+            exposures.map(|exposure| (&*exposure.source, rights(exposure.access))).collect();
+        rules.extend(self.listed.iter().map(|path| (&**path, AccessFs::ReadDir.into())));
+        rules.extend(self.written.iter().map(|path| (&**path, change)));
+        if let Occupant::Workload { .. } = self.sandbox.occupant {
+            // Landlock keeps another process's memory, variables and descriptors closed.
+            rules.push((Path::new("/proc"), READ));
+            let devices = layout::DEVICES.into_iter().filter(|path| *path != "/dev/tty");
+            rules
+                .extend(devices.map(|path| (Path::new(path), CHANGE_CONTENT | AccessFs::ReadFile)));
+        }
+        rules
+    }
+
+    fn allow(&self, layer: &mut Layer, path: &Path, rights: Rights) -> Result<(), SandboxError> {
+        let hidden = &self.sandbox.hidden;
+        if hidden.contains(path) {
+            return Ok(());
+        }
+        // A link gets no rule, and what cannot be opened now stays closed.
+        let Ok(target) = open_exact(path) else { return Ok(()) };
+        if !hidden.iter().any(|inside| inside.starts_with(path)) {
+            return layer.allow(target.as_fd(), rights);
+        }
+        layer.allow(target.as_fd(), rights & AccessFs::ReadDir)?;
+        let mut entries = fs::read_dir(path).into_iter().flatten().flatten();
+        entries.try_for_each(|entry| self.allow(layer, &entry.path(), rights))
+    }
+}
+
+fn drop_privileges(occupant: &Occupant) -> io::Result<()> {
+    // Other programs of the same user then cannot trace it, or read its memory or its variables.
+    process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    if let Occupant::Service(_) = occupant {
+        let files = process::getrlimit(Resource::Nofile);
+        process::setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
+    }
+    let none = CapabilitySet::empty();
+    let sets = CapabilitySets { effective: none, permitted: none, inheritable: none };
+    thread::set_capabilities(None, sets)?;
+    // Not even uid 0 then gets a capability back at exec.
+    Ok(thread::set_no_new_privs(true)?)
+}

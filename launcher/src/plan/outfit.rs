@@ -1,0 +1,188 @@
+//! The set-ups and sandboxes of a box, for a service that is started by hand.
+//!
+//! Such a service has `<box_dir>/run` as its working directory, and names each socket from there.
+
+use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+
+use bulkhead_config::{BoxDir, Config, Credential, Limits, List, Operator, Process};
+use bulkhead_sandbox::linux::{Confinement, LandlockAbi};
+use bulkhead_sandbox::{Access, Network, Occupant, Sandbox, Service};
+use bulkhead_wire::proto::{DeciderSetup, EgressSetup, McpSetup};
+use bulkhead_wire::text::lossy;
+
+use super::{System, lies_in, runners, services, setups};
+use crate::alone::{Authority, RUN};
+use crate::host::Host;
+use crate::keeper::{Brief, RELOAD_SOCKET, furnish};
+use crate::limits::Means;
+use crate::{Result, trust};
+
+pub struct Outfit<'a> {
+    brief: Brief<'a>,
+    run: PathBuf,
+}
+
+/// What one service is told, and what it can reach.
+pub struct Part<Setup> {
+    pub setup: Setup,
+    pub sandbox: Sandbox,
+}
+
+/// A stdio MCP server.
+pub struct Server {
+    pub confinement: Confinement,
+    /// It may not exist yet.
+    pub cache: PathBuf,
+    pub cache_variables: BTreeMap<String, String>,
+}
+
+impl<'a> Outfit<'a> {
+    pub const RELOAD_SOCKET: &'static str = RELOAD_SOCKET;
+    pub const PRELUDE: &'static str = services::PRELUDE;
+    pub const PYTHON_SOCKET: &'static str = services::PYTHON_SOCKET;
+    pub const SERVER_LOGS: &'static str = services::SERVER_LOGS;
+
+    /// Reads no secret.
+    pub fn new(config: &'a Config, operator: &'a Operator) -> Result<Self> {
+        let brief = Brief {
+            config,
+            operator,
+            credentials: Vec::new(),
+            target_secrets: Vec::new(),
+            upstream_proxy: Default::default(),
+            host: Host::inspect()?,
+            // With no limit to enforce, it has nothing to undo.
+            means: Box::leak(Means::choose(Limits::default())?.into()),
+            with_agent: false,
+            verbose: false,
+        };
+        Ok(Self { brief, run: config.box_dir.join(RUN) })
+    }
+
+    pub fn landlock(&self) -> LandlockAbi {
+        self.brief.host.landlock
+    }
+
+    pub fn trace_level(&self) -> &str {
+        &self.brief.host.trace_level
+    }
+
+    /// Makes the folders that the sockets lie in. A Landlock rule holds on to a folder, so they are never removed.
+    pub fn make_folders(&self) -> std::io::Result<()> {
+        let bus =
+            services::CHECKPOINTS.map(|(service, _)| Path::new(services::BUS).join(service.name()));
+        bus.iter().try_for_each(|folder| std::fs::create_dir_all(self.run.join(folder)))
+    }
+
+    pub fn endpoint(checkpoint: Service) -> String {
+        from_run(&services::endpoint(checkpoint))
+    }
+
+    pub fn decider(&self, box_dir: &BoxDir, run_id: &str) -> Part<DeciderSetup> {
+        let mut setup = setups::decider_setup(&self.brief, box_dir, run_id);
+        setup.alone = true;
+        setup.endpoints.iter_mut().for_each(|endpoint| endpoint.path = from_run(&endpoint.path));
+        // The gateway tells every caller apart already, so no reload can need a restart for that.
+        setup.callers.clear();
+        Part { setup, sandbox: services::decider(&self.brief, &self.run) }
+    }
+
+    pub fn egress(
+        &mut self,
+        credentials: Vec<Credential>,
+        authority: Authority,
+        box_id: &str,
+        run_id: &str,
+    ) -> Result<Part<EgressSetup>> {
+        let brief = &mut self.brief;
+        brief.credentials = credentials;
+        brief.target_secrets = brief.config.read_target_secrets()?;
+        brief.upstream_proxy = brief.config.read_upstream_proxy()?;
+        Ok(Part {
+            setup: setups::egress_setup(brief, authority, box_id, run_id),
+            sandbox: services::egress(brief, &self.run, &System::inspect()),
+        })
+    }
+
+    /// The file of each telemetry target that has one.
+    pub fn open_targets(&self) -> Result<Vec<OwnedFd>> {
+        let files = self.brief.config.targets.iter().filter_map(|target| target.file());
+        files.map(|path| furnish::open_target(path)).collect()
+    }
+
+    /// All that a client of the gateway should trust, as PEM.
+    pub fn roots(&self, authority: &Authority) -> String {
+        trust::roots(&self.brief.config.network, &authority.certificate_pem)
+    }
+
+    pub fn mcp(&self) -> Part<McpSetup> {
+        let setup = setups::mcp_setup(self.brief.config);
+        Part { setup, sandbox: services::mcp(&self.brief, &self.run) }
+    }
+
+    pub fn python(&self) -> Sandbox {
+        services::python(&self.brief, &self.run)
+    }
+
+    pub fn server(&self, name: &str, table: &Process) -> Server {
+        let config = self.brief.config;
+        let occupant = Occupant::Workload { reserved: Default::default() };
+        let (system, mut sandbox) = (System::inspect(), Sandbox::new(occupant, Network::Host));
+        system.show_in(&mut sandbox, &self.run);
+        if table.contain_egress {
+            sandbox.network = Network::None;
+        }
+        let cache = config.box_dir.join(runners::CACHES).join(name);
+        sandbox.expose(&cache, Access::Full);
+        let programs = [&table.program].into_iter().chain(&table.interpreters);
+        let programs = programs.map(|file| file.path.clone());
+        for path in programs.chain(runners::companion(&table.program.path)) {
+            sandbox.expose(&path, Access::Read);
+        }
+
+        let mut confinement = Confinement::from(sandbox);
+        for grant in table.grants.iter().filter(|grant| !lies_in(&grant.path, &table.deny)) {
+            if grant.reads() {
+                confinement.sandbox.expose(&grant.path, Access::Read);
+            }
+            confinement.written.extend(grant.writes().then(|| grant.path.clone()));
+            confinement.listed.extend((grant.list == List::List).then(|| grant.path.clone()));
+        }
+        let floors = self.floors(table, &system, &confinement.written);
+        confinement.sandbox.hidden.extend(floors);
+
+        let variables = runners::cache_variables(table, &lossy(&cache)).collect::<Vec<_>>();
+        let split = |variable: &Vec<u8>| {
+            let (name, value) = str::from_utf8(variable).ok()?.split_once('=')?;
+            Some((name.into(), value.into()))
+        };
+        Server { confinement, cache, cache_variables: variables.iter().filter_map(split).collect() }
+    }
+
+    fn floors(&self, table: &Process, system: &System, written: &[PathBuf]) -> Vec<PathBuf> {
+        let Brief { config, operator, host, .. } = &self.brief;
+        let sources = config.policy.iter().chain([&config.source]).map(|source| &source.path);
+        let is_granted = |path: &Path| lies_in(path, table.grants.iter().map(|grant| &grant.path));
+        let private = (config.roots.iter().chain(&config.credential_stores))
+            .chain([&config.workspace, &operator.home])
+            .filter(|path| {
+                system.holds(path) && !system.folders.contains(path) && !is_granted(path)
+            });
+        let closed = sources
+            .chain(config.secret_files())
+            .chain(config.targets.iter().filter_map(|target| target.file()))
+            .chain([&config.box_dir])
+            .chain(&table.cut_out)
+            .chain(&table.deny)
+            .chain(private);
+        // The next start would trust whatever was written there.
+        let trusted = host.binaries().chain(config.guarded_links.iter().cloned());
+        closed.cloned().chain(trusted.filter(|path| lies_in(path, written))).collect()
+    }
+}
+
+fn from_run(inside: &str) -> String {
+    inside.strip_prefix(&services::inside("")).unwrap_or(inside).into()
+}
