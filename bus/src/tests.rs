@@ -130,8 +130,14 @@ fn an_absent_decider_denies_and_so_does_one_that_dies_before_it_replies() {
     let client = Client::new(&path).unwrap();
     assert_eq!(client.decide(vec![Ask::default()]).unwrap_err().cause, Cause::InternalFault);
 
-    let endpoint = Endpoint::listen(&path, crate::Attendant::admit).unwrap();
-    let dying = std::thread::spawn(move || drop(endpoint.receive().unwrap()));
-    assert_eq!(client.decide(vec![Ask::default()]).unwrap_err().cause, Cause::InternalFault);
-    dying.join().unwrap();
+    let (arrived, attendants) = std::sync::mpsc::channel();
+    let endpoint = Endpoint::listen(&path, move |attendant| {
+        attendant.send(bulkhead_wire::proto::to_checkpoint::Body::Welcome(true))?;
+        drop(arrived.send(attendant));
+        Ok(())
+    })
+    .unwrap();
+    std::thread::spawn(move || drop((endpoint.receive().unwrap(), attendants.recv())));
+    let denial = client.decide(vec![Ask::default()]).unwrap_err();
+    assert!(denial.text.contains("the decider stopped before it answered"), "{denial:?}");
 }

@@ -51,6 +51,8 @@ pub(crate) struct Origin {
 pub(crate) struct Callers {
     known: Mutex<HashMap<u32, Arc<Thread>>>,
     seen: AtomicU64,
+    /// Where there are no sandboxes, every process has this.
+    everyones: Option<Origin>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -61,6 +63,10 @@ struct Status {
 }
 
 impl Callers {
+    pub fn all_named(caller: &str) -> Self {
+        Self { everyones: Some(Origin { caller: caller.into(), sandbox: 0 }), ..Self::default() }
+    }
+
     /// The thread is waiting for this service's answer, so its id cannot change hands meanwhile.
     pub fn identify(&self, id: u32) -> Who {
         match self.cached(id) {
@@ -81,6 +87,8 @@ impl Callers {
         let (origin, process) = if status.leader != id {
             let Who::Workload(leader) = self.identify(status.leader) else { return None };
             (leader.origin.clone(), leader.process)
+        } else if let Some(origin) = &self.everyones {
+            (origin.clone(), number)
         } else if status.parent == KEEPER {
             // A builder is not remembered: it is about to become an init.
             let Some(origin) = init_origin(&folder) else { return Some(Who::Builder) };

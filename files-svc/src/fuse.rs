@@ -42,7 +42,8 @@ macro_rules! answer {
 
 impl Server {
     pub fn new(view: Arc<View>, notices: Arc<Notices>) -> Self {
-        Self { view, callers: Callers::default(), notices, locks: Locks::default() }
+        let callers = if view.is_alone { Callers::all_named("agent") } else { Callers::default() };
+        Self { view, callers, notices, locks: Locks::default() }
     }
 
     /// Runs a call for a workload, and refuses anyone else.

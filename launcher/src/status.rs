@@ -14,6 +14,7 @@ use bulkhead_wire::text::printable;
 use serde_json::json;
 
 use crate::keeper::STATUS_SOCKET;
+use crate::plan::services::BUS;
 use crate::{Result, alone, run};
 
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -64,7 +65,15 @@ pub(crate) fn show(config: &Path, as_json: bool) -> Result<ExitCode> {
         table += &format!("{name:<8} {state:<10}{shown:>8}{restarts:>10}{note}\n");
         objects.push(json!({ "name": name, "state": state, "pid": pid, "restarts": restarts, "last_failure": last_failure }));
     }
-    let text = if as_json { format!("{}\n", json!({ "services": objects })) } else { table };
+    let stage = match alone::is_running(&box_dir, bulkhead_sandbox::Service::Decider) {
+        true => Some(box_dir.join(alone::RUN).display().to_string()),
+        false => {
+            bulkhead_config::running_pid(&box_dir)?.map(|keeper| format!("/proc/{keeper}/cwd"))
+        }
+    };
+    let admin_socket = stage.map(|stage| format!("{stage}/{BUS}/admin.sock"));
+    let status = json!({ "services": objects, "admin_socket": admin_socket });
+    let text = if as_json { format!("{status}\n") } else { table };
     std::io::stdout().write_all(text.as_bytes())?;
     Ok(ExitCode::SUCCESS)
 }

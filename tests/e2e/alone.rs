@@ -12,7 +12,7 @@ use bulkhead_wire::proto::{PythonRuling, ToPython, to_python};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::harness::{BASH_AGENT, KEY, Mock, PATIENCE, Ran, Running, SECRET, Site};
+use crate::harness::{BASH_AGENT, KEY, Mock, NO_DELETES, PATIENCE, Ran, Running, SECRET, Site};
 use crate::harness::{binary, eventually, processes};
 use crate::mcp::client::Client;
 use crate::mcp::servers::{Servers, Transport};
@@ -33,7 +33,7 @@ fn example(first_line: &str) -> &'static str {
     blocks.find(|block| block.starts_with(first_line)).unwrap()
 }
 
-fn program(service: &str) -> PathBuf {
+pub fn program(service: &str) -> PathBuf {
     binary().with_file_name(format!("bulkhead-{service}"))
 }
 
@@ -52,7 +52,7 @@ fn started(command: &mut Command) -> Running {
 }
 
 #[track_caller]
-fn start(site: &Site, service: &str) -> Running {
+pub fn start(site: &Site, service: &str) -> Running {
     started(&mut command(site, service, &[]))
 }
 
@@ -128,9 +128,7 @@ fn each_service_has_its_own_help_and_version() {
         assert_eq!(run(&["--version"]).ok(), version);
         run(&[]).exits(2).says(&format!("bulkhead-{service} --help"));
     }
-    for service in ["files", "shell"] {
-        attempt(&site, service, &[]).exits(1).says("cannot run alone").says("bulkhead shell");
-    }
+    attempt(&site, "shell", &[]).exits(1).says("cannot run alone").says("bulkhead shell");
     assert!(!site.has("state"));
 }
 
@@ -186,6 +184,8 @@ fn the_manuals_broker_passes_one_tool_and_stops_another() {
         .map(|word| word.as_str().unwrap().replace("/home/me", site.home.to_str().unwrap()))
         .collect();
     let connect = || Client::start(site.host(program("mcp")).args(&args)).ready();
+    let status: Value = site.bulkhead("status", &["--json"]).ok().parse().unwrap();
+    UnixStream::connect(status["admin_socket"].as_str().unwrap()).unwrap();
     let mut clients = [connect(), connect(), connect()];
     assert_eq!(names_in_status(site), ["decider", "mcp.notes", "mcp.notes", "mcp.notes"]);
     for client in &mut clients {
@@ -545,6 +545,43 @@ fn no_process_is_left_however_a_broker_ends() {
     Running::start(site.host("sh").args(["-c", script]).arg(program("mcp")).arg(call))
         .finish()
         .ok();
+}
+
+#[test]
+fn the_view_is_mounted_at_a_folder_until_its_checkpoint_ends() {
+    let site = Site::new();
+    site.config(example("# box.toml: a view")).also(&[NO_DELETES]);
+    fs::create_dir(site.at("view")).unwrap();
+    let run = |script: &str| Running::start(site.host("sh").args(["-c", script])).finish();
+    let mount =
+        |point: &str| command(&site, "files", &["--mount", site.at(point).to_str().unwrap()]);
+    Running::start(&mut mount("project")).finish().exits(1).says("overlaps");
+    let view = site.at("view");
+    attempt(&site, "files", &["--mount", view.to_str().unwrap(), "/usr"]).exits(1).says("no root");
+
+    let decider = start(&site, "decider");
+    for signal in [Signal::TERM, Signal::KILL] {
+        let files = started(&mut mount("view"));
+        assert_confined(files.pid());
+        assert_eq!(names_in_status(&site), ["decider", "files"]);
+        let work = "cd view && mkdir -p src && echo low >src/tide && sed -i s/low/high/ src/tide && cat README.md && ls";
+        assert_eq!(run(work).ok(), "Tides\nREADME.md\nscratch.txt\nsrc\n");
+        assert_eq!(site.read("project/src/tide"), "high\n");
+        run("cat view/.env").exits(1).says("Permission denied").never_shows(SECRET);
+        run("rm -f view/scratch.txt").exits(1);
+        assert!(site.has("project/scratch.txt"));
+        site.write("project/outside", "seen\n");
+        assert_eq!(run("cat view/outside").ok(), "seen\n");
+        fs::remove_file(site.at("project/outside")).unwrap();
+        stop(files, signal);
+        assert_eq!(fs::read_dir(&view).unwrap().count(), 0);
+    }
+    site.assert_logged(&["deny agent fs:read ~/project/.env no_env"]);
+
+    let files = started(&mut mount("view"));
+    stop(decider, Signal::TERM).ok();
+    run("cat view/README.md").exits(1).says("Permission denied");
+    stop(files, Signal::TERM).exits(0).says(NO_DECIDER);
 }
 
 #[test]

@@ -148,6 +148,13 @@ impl Nodes {
         (id, true)
     }
 
+    /// Makes a real folder the view's top. It is not saved, as such a view ends with its process.
+    pub fn enter_top(&mut self, path: &Path, identity: Identity) {
+        let node = Node::new(path.into(), identity, 1);
+        self.by_path.insert(Key(Arc::clone(&node.path)), TOP);
+        self.by_id.insert(TOP, node);
+    }
+
     /// Returns the node if the kernel now holds it no more.
     pub fn forget(&mut self, id: u64, lookups: u64) -> Option<Box<Node>> {
         let node = self.by_id.get_mut(&id)?;

@@ -21,7 +21,7 @@ use rustix::io::Errno;
 pub(crate) use attributes::{Attributes, Changes};
 pub(crate) use content::Opened;
 
-use crate::disk::Found;
+use crate::disk::{Found, Identity};
 use crate::failure::Result;
 use crate::gate::{Gate, Step};
 use crate::handles::Handles;
@@ -34,6 +34,8 @@ use crate::watcher::Watcher;
 
 pub(crate) struct View {
     roots: Vec<PathBuf>,
+    /// It is mounted on the host, and its top folder is a real one.
+    pub is_alone: bool,
     gate: Gate,
     /// Held for writing by a rename, so that paths keep their meaning from a decision to its effect.
     paths: RwLock<()>,
@@ -60,8 +62,12 @@ impl View {
             setup.roots.iter().map(|root| text::path(&root.path).into()).collect();
         // Every open goes through this folder.
         std::fs::metadata("/proc/self/fd")?;
-        let (nodes, handles) = recovery::recover(memory, &mut parking)?;
+        let (mut nodes, handles) = recovery::recover(memory, &mut parking)?;
+        if let Some(top) = setup.top.as_deref().map(text::path) {
+            nodes.enter_top(top, Identity::of(&top.metadata()?));
+        }
         Ok(Self {
+            is_alone: setup.top.is_some(),
             gate: Gate { reach: Reach { callers: setup.callers, protected: setup.protected }, bus },
             paths: RwLock::default(),
             nodes: Mutex::new(nodes),
@@ -95,7 +101,7 @@ impl View {
         if Path::new(name).file_name() != Some(name) {
             return Err(Errno::INVAL.into());
         }
-        if parent == TOP {
+        if parent == TOP && !self.is_alone {
             let index = name.to_str().and_then(|name| name.parse::<usize>().ok());
             return Ok(index.and_then(|index| self.roots.get(index)).ok_or(Errno::NOENT)?.clone());
         }

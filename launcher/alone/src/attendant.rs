@@ -109,6 +109,10 @@ impl Attendant {
         if config.limits != Limits::default() {
             say(service, "warning: `[limits]` is for a box, and nothing enforces it here");
         }
+        if config.checkpoints.contains_key(service.name()) {
+            let table = format!("[checkpoint.{}]", service.name());
+            say(service, &format!("warning: `{table}` is for a box, and has no effect here"));
+        }
         for warning in config.warnings.iter().chain(&warnings) {
             say(service, &format!("warning: {warning}"));
         }

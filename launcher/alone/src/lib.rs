@@ -13,6 +13,7 @@ mod guardian;
 mod helper;
 mod keepsake;
 pub mod mcp;
+mod mount;
 mod place;
 pub mod python;
 mod roll;

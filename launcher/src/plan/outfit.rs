@@ -6,13 +6,13 @@ use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
-use bulkhead_config::{BoxDir, Config, Credential, Limits, List, Operator, Process};
+use bulkhead_config::{BoxDir, BoxVariables, Config, Credential, Limits, List, Operator, Process};
 use bulkhead_sandbox::linux::{Confinement, LandlockAbi};
 use bulkhead_sandbox::{Access, Network, Occupant, Sandbox, Service};
-use bulkhead_wire::proto::{DeciderSetup, EgressSetup, McpSetup};
+use bulkhead_wire::proto::{DeciderSetup, EgressSetup, FilesSetup, McpSetup};
 use bulkhead_wire::text::lossy;
 
-use super::{System, lies_in, runners, services, setups};
+use super::{Networks, Plan, System, lies_in, runners, services, setups};
 use crate::alone::{Authority, RUN};
 use crate::host::Host;
 use crate::keeper::{Brief, RELOAD_SOCKET, furnish};
@@ -120,6 +120,18 @@ impl<'a> Outfit<'a> {
     pub fn mcp(&self) -> Part<McpSetup> {
         let setup = setups::mcp_setup(self.brief.config);
         Part { setup, sandbox: services::mcp(&self.brief, &self.run) }
+    }
+
+    /// Paths that only the policy names are not among the roots.
+    pub fn files(&self) -> Result<Part<FilesSetup>> {
+        let variables = BoxVariables { proxy_port: 0, receiver_port: 0, placeholders: Vec::new() };
+        let networks = Networks::new(&self.brief.config.contained_callers(), &[])?;
+        let plan = Plan::new(&self.brief, System::inspect(), variables, networks, &[]);
+        let mut sandbox = services::files(&plan, &self.run);
+        // Without mounts, hiding one name would freeze its folder. The service's own floors refuse these.
+        sandbox.hidden.clear();
+        sandbox.expose(Path::new("/proc"), Access::Read);
+        Ok(Part { setup: plan.files_setup(), sandbox })
     }
 
     pub fn python(&self) -> Sandbox {

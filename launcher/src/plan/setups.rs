@@ -153,6 +153,7 @@ impl Plan<'_> {
                 .map(|(name, caller)| self.files_caller(name, caller))
                 .collect(),
             protected: self.protected(),
+            top: None,
         }
     }
 

@@ -68,6 +68,8 @@ const SERVES_THE_VIEW: &[c_long] = &[
     SYS_umask, SYS_pwritev, SYS_pwritev2,
     // Seeing edits made outside the box.
     SYS_inotify_init1, SYS_inotify_add_watch, SYS_inotify_rm_watch,
+    // Answering `bulkhead status` when it runs alone.
+    SYS_accept4,
 ];
 
 #[rustfmt::skip]
