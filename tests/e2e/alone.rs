@@ -66,7 +66,7 @@ fn stop(running: Running, signal: Signal) -> Ran {
     running.wait()
 }
 
-fn broker(site: &Site, name: &str) -> Client {
+pub fn broker(site: &Site, name: &str) -> Client {
     Client::start(&mut command(site, "mcp", &[name]))
 }
 

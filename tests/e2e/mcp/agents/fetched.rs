@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{node_grant, python_packages};
+use crate::alone;
 use crate::harness::{BASH_AGENT, Mock, PATH, Running, Site, certify, node_folder};
 use crate::mcp::{CALLS, Client};
 
@@ -138,6 +139,22 @@ fn two_npx_and_two_uvx_servers_run_at_once_and_each_keeps_a_cache() {
     );
     for answer in ping_all(&site, &["mcp-flow2", "mcp-spring2"]) {
         assert_eq!(answer["error"]["code"], -32002, "{answer}");
+    }
+}
+
+#[test]
+fn a_broker_that_runs_alone_fetches_through_the_gateway() {
+    let (site, _web) = site();
+    site.also(&[CALLS, &Mock::permit("packages.test")]);
+    let _running = ["decider", "egress"].map(|service| alone::start(&site, service));
+    for name in ["ebb", "neap"] {
+        let mut client = alone::broker(&site, name);
+        let answer = client.request("ping", json!({})).0;
+        let log = site.read(&format!("state/private/mcp/{name}.log"));
+        assert_eq!(answer["result"]["name"], name, "{log}");
+        client.finish().ok();
+        let fetched = format!("permit mcp.{name} http:request");
+        assert!(site.decisions().iter().any(|line| line.starts_with(&fetched)));
     }
 }
 
