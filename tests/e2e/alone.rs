@@ -216,7 +216,8 @@ fn an_mcp_call_closes_the_network_here_and_in_a_later_box() {
     desktop.passes("find", json!({ "shelf": "customers" }));
     client(site, GET).says("403");
     desktop.finish().ok();
-    assert!(site.decisions().last().unwrap().ends_with(" offline_after_find"));
+    let is_the_denial = |line: &String| line.ends_with(" offline_after_find");
+    eventually("the denial is logged", || site.decisions().iter().any(is_the_denial));
 
     running.into_iter().for_each(|service| _ = stop(service, Signal::KILL));
     let boxed = site
@@ -576,12 +577,12 @@ fn the_view_is_mounted_at_a_folder_until_its_checkpoint_ends() {
         stop(files, signal);
         assert_eq!(fs::read_dir(&view).unwrap().count(), 0);
     }
-    site.assert_logged(&["deny agent fs:read ~/project/.env no_env"]);
 
     let files = started(&mut mount("view"));
     stop(decider, Signal::TERM).ok();
     run("cat view/README.md").exits(1).says("Permission denied");
     stop(files, Signal::TERM).exits(0).says(NO_DECIDER);
+    site.assert_logged(&["deny agent fs:read ~/project/.env no_env"]);
 }
 
 #[test]

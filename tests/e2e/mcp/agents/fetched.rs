@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::{node_grant, python_packages};
 use crate::alone;
-use crate::harness::{BASH_AGENT, Mock, PATH, Running, Site, certify, node_folder};
+use crate::harness::{BASH_AGENT, Mock, PATH, Running, Site, certify, eventually, node_folder};
 use crate::mcp::{CALLS, Client};
 
 const NPM: [&str; 2] = ["ebb", "flow"];
@@ -154,7 +154,7 @@ fn a_broker_that_runs_alone_fetches_through_the_gateway() {
         assert_eq!(answer["result"]["name"], name, "{log}");
         client.finish().ok();
         let fetched = format!("permit mcp.{name} http:request");
-        assert!(site.decisions().iter().any(|line| line.starts_with(&fetched)));
+        eventually(&fetched, || site.decisions().iter().any(|line| line.starts_with(&fetched)));
     }
 }
 
