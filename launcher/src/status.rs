@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use bulkhead_config::Operator;
+use bulkhead_wire::Link;
 use bulkhead_wire::proto::Services;
 use bulkhead_wire::proto::services::{Service, State};
 use bulkhead_wire::text::printable;
@@ -14,16 +15,25 @@ use serde_json::json;
 
 use crate::keeper::STATUS_SOCKET;
 use crate::plan::services::BUS;
-use crate::{Result, run};
+use crate::{Result, alone, run};
 
 const PATIENCE: Duration = Duration::from_secs(15);
 
 /// Each service of the running box, with its pid unless it is down.
 pub(crate) fn services(box_dir: &Path) -> Result<Vec<(Service, Option<u32>)>> {
-    let keeper = run::connect(box_dir, STATUS_SOCKET)?;
-    let keeper = keeper.ok_or(
-        "this box is not running\n  fix: start it with `bulkhead run` or `bulkhead shell`",
-    )?;
+    let mut sources = alone::connect_to_all(box_dir);
+    if !alone::is_running(box_dir, bulkhead_sandbox::Service::Decider) {
+        sources.extend(run::connect(box_dir, STATUS_SOCKET)?);
+    }
+    if sources.is_empty() {
+        let fix = "start it with `bulkhead run` or `bulkhead shell`";
+        return Err(format!("this box is not running\n  fix: {fix}").into());
+    }
+    Ok(sources.iter().map(ask).collect::<Result<Vec<_>>>()?.concat())
+}
+
+/// Asks a keeper, or a service that runs alone.
+fn ask(keeper: &Link) -> Result<Vec<(Service, Option<u32>)>> {
     keeper.set_receive_timeout(Some(PATIENCE))?;
     let answer = keeper.receive_with::<Services>();
     let (Services { services }, pidfds) =
@@ -52,11 +62,16 @@ pub(crate) fn show(config: &Path, as_json: bool) -> Result<ExitCode> {
             .as_ref()
             .map(|how| format!("  last it {}", printable(how)))
             .unwrap_or_default();
-        table += &format!("{name:<9}{state:<10}{shown:>8}{restarts:>10}{note}\n");
+        table += &format!("{name:<8} {state:<10}{shown:>8}{restarts:>10}{note}\n");
         objects.push(json!({ "name": name, "state": state, "pid": pid, "restarts": restarts, "last_failure": last_failure }));
     }
-    let admin_socket = bulkhead_config::running_pid(&box_dir)?
-        .map(|keeper| format!("/proc/{keeper}/cwd/{}/admin.sock", BUS));
+    let stage = match alone::is_running(&box_dir, bulkhead_sandbox::Service::Decider) {
+        true => Some(box_dir.join(alone::RUN).display().to_string()),
+        false => {
+            bulkhead_config::running_pid(&box_dir)?.map(|keeper| format!("/proc/{keeper}/cwd"))
+        }
+    };
+    let admin_socket = stage.map(|stage| format!("{stage}/{BUS}/admin.sock"));
     let status = json!({ "services": objects, "admin_socket": admin_socket });
     let text = if as_json { format!("{status}\n") } else { table };
     std::io::stdout().write_all(text.as_bytes())?;

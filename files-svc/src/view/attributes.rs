@@ -99,7 +99,7 @@ impl View {
 
     /// These were decided at the lookup, or come with an open file.
     pub fn attributes(&self, id: u64) -> Result<Attributes> {
-        if id == TOP {
+        if id == TOP && !self.is_alone {
             let attr = FileAttr { perm: 0o500, ..self.blank(FileType::Directory) };
             return Ok(Attributes { attr, attr_time: CACHE_TIME, name_time: CACHE_TIME });
         }

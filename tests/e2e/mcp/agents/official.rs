@@ -9,6 +9,7 @@ use super::{
     HOST, assert_same, configure, everything_over_http, node, package, package_grants, port,
     python_packages, remote_tables, site,
 };
+use crate::alone;
 use crate::harness::{Ran, Running, SECRET, Site, certify};
 use crate::mcp::{CALLS, Client};
 
@@ -50,6 +51,15 @@ fn everything_on_stdio(site: &Site) -> String {
         &format!("[mcp.all]\ntype = 'stdio'\ncommand = {command:?}\nfilesystem.read = {read:?}\n"),
     );
     format!("{:?} {:?}", command[0], command[1])
+}
+
+#[test]
+fn server_everything_behind_a_broker_that_runs_alone() {
+    let site = site();
+    let direct = site.outside(&tour(&site, "everything", "auto", &everything_on_stdio(&site)));
+    let _decider = alone::start(&site, "decider");
+    let broker = format!("{:?} --config ../box.toml all", alone::program("mcp"));
+    compare(&direct, || site.outside(&tour(&site, "everything", "auto", &broker)), EVERYTHING);
 }
 
 #[test]
