@@ -363,6 +363,24 @@ fn a_lost_history_or_a_bad_policy_refuses_the_start() {
 }
 
 #[test]
+fn what_a_gateway_kept_is_left_alone_if_it_is_damaged_or_of_a_later_format() {
+    let (site, _mock) = model_site();
+    stop(start(&site, "egress"), Signal::TERM).exits(0);
+    for name in ["authority", "entrances"] {
+        let path = format!("state/private/gateway/{name}.json");
+        let kept = site.read(&path);
+        let later = kept.replace(r#""version":1"#, r#""version":2"#);
+        for (content, cause) in [(later.as_str(), "has format 2"), (&kept[1..], "is damaged")] {
+            site.write(&path, content);
+            attempt(&site, "egress", &[]).exits(1).says(&format!("{name}.json {cause}"));
+            assert_eq!(site.read(&path), content);
+        }
+        site.write(&path, &kept);
+    }
+    stop(start(&site, "egress"), Signal::TERM).exits(0);
+}
+
+#[test]
 fn the_gateway_refuses_a_start_that_is_probably_a_mistake() {
     let (mut site, _mock) = model_site();
     attempt(&site, "egress", &["--listen", "0.0.0.0:0"]).exits(1).says("--allow-remote-clients");

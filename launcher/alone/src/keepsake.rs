@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 
 use bulkhead_config::{Config, Credential};
 use bulkhead_launcher::alone::Authority;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
 use crate::Result;
@@ -18,6 +18,9 @@ use crate::Result;
 /// In the box directory. The key has a file of its own, which a broker never reads.
 const AUTHORITY: &str = "private/gateway/authority.json";
 const ENTRANCES: &str = "private/gateway/entrances.json";
+
+/// Of both files.
+const VERSION: u32 = 1;
 
 /// An authority lasts a year.
 const RENEWAL_AGE: Duration = Duration::from_secs(270 * 24 * 60 * 60);
@@ -43,6 +46,13 @@ struct KeptAuthority {
     key_pem: String,
 }
 
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    version: u32,
+    #[serde(flatten)]
+    content: T,
+}
+
 impl Entrances {
     /// Empty if no gateway has run alone in this box.
     pub fn read(config: &Config) -> Result<Self> {
@@ -50,7 +60,7 @@ impl Entrances {
     }
 
     pub fn store(&self, config: &Config) -> Result<()> {
-        write(&config.box_dir.join(ENTRANCES), &serde_json::to_string(self)?)
+        store(&config.box_dir.join(ENTRANCES), self)
     }
 
     /// Gives each credential the placeholder that its variable had before.
@@ -76,7 +86,7 @@ pub(crate) fn authority(config: &Config, run_id: &str) -> Result<Authority> {
         None => {
             let Authority { certificate_pem, key_pem } = Authority::generate(run_id)?;
             let new = KeptAuthority { created: SystemTime::now(), certificate_pem, key_pem };
-            write(&path, &serde_json::to_string(&new)?)?;
+            store(&path, &new)?;
             new
         }
     };
@@ -85,16 +95,29 @@ pub(crate) fn authority(config: &Config, run_id: &str) -> Result<Authority> {
 
 fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     let place = path.display();
-    match fs::read(path) {
-        // The parser's own error could quote the key.
-        Ok(bytes) => Ok(Some(serde_json::from_slice(&bytes).map_err(|_| {
-            format!(
-                "{place} is damaged\n  fix: delete it, then restart the gateway and its clients"
-            )
-        })?)),
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-        Err(error) => Err(format!("cannot read {place}: {error}").into()),
+    let bytes = match fs::read(path) {
+        Ok(bytes) => bytes,
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        Err(error) => return Err(format!("cannot read {place}: {error}").into()),
+    };
+    // The parser's own error could quote the key.
+    let damaged = |_| {
+        format!("{place} is damaged\n  fix: delete it, then restart the gateway and its clients")
+    };
+    let Versioned::<IgnoredAny> { version, .. } =
+        serde_json::from_slice(&bytes).map_err(damaged)?;
+    if version != VERSION {
+        return Err(format!(
+            "{place} has format {version}, and this release reads format {VERSION}\n  \
+             fix: use the release that wrote it, or a later one"
+        )
+        .into());
     }
+    Ok(Some(serde_json::from_slice::<Versioned<T>>(&bytes).map_err(damaged)?.content))
+}
+
+fn store(path: &Path, content: &impl Serialize) -> Result<()> {
+    write(path, &serde_json::to_string(&Versioned { version: VERSION, content })?)
 }
 
 /// Replaces the file in one step. One that would not change is left, since a server's rule holds on to it.
