@@ -1,0 +1,97 @@
+//! What each process gives up before it serves.
+
+use super::*;
+
+#[test]
+fn every_process_is_confined_or_does_not_start() {
+    let (servers, _mock) = both();
+    let site = &servers.site;
+    for (service, args) in
+        [("decider", &[][..]), ("egress", &[]), ("mcp", &["docs"]), ("python", &[])]
+    {
+        let mut command = command(site, service, args);
+        Running::start(command.env("BULKHEAD_LANDLOCK_ABI", "0"))
+            .finish()
+            .exits(1)
+            .says("Landlock");
+    }
+    let running = ["decider", "egress", "python"].map(|service| start(site, service));
+    let desktop = broker(site, "docs").ready();
+    for pid in running.iter().chain([&desktop.process]).map(Running::pid) {
+        [pid].into_iter().chain(processes::descendants(pid)).for_each(assert_confined);
+    }
+    // Only root can read the gateway's variables, which hold the key.
+    let variables = fs::read(processes::file(running[1].pid(), "environ"));
+    assert_eq!(variables.is_ok(), rustix::process::geteuid().is_root());
+}
+
+#[test]
+fn a_service_cannot_reach_a_file_outside_its_own_folders() {
+    let servers = servers(&[("docs", Transport::Stdio, "")]);
+    let site = &servers.site;
+    let decider = start(site, "decider");
+    // An operator has moved the server's log, and left a link.
+    site.write("moved.log", "");
+    std::os::unix::fs::symlink(site.at("moved.log"), site.at("state/private/mcp/docs.log"))
+        .unwrap();
+    let ran = Running::start(command(site, "mcp", &["docs"]).env("BULKHEAD_LOG", "debug")).finish();
+    ran.exits(0).says("a line was not logged").says("Permission denied");
+    assert_eq!(site.read("moved.log"), "");
+
+    stop(decider, Signal::TERM).ok();
+    for file in fs::read_dir(site.at("state/private/history")).unwrap().map(Result::unwrap) {
+        let moved = site.home.join(file.file_name());
+        fs::rename(file.path(), &moved).unwrap();
+        std::os::unix::fs::symlink(moved, file.path()).unwrap();
+    }
+    attempt(site, "decider", &[]).exits(1).says("Permission denied");
+}
+
+#[test]
+fn a_server_has_its_lists_its_variables_and_only_the_gateways_port() {
+    let (servers, mock) = both();
+    let site = &servers.site;
+    site.write("shelf/open", "open\n").write("shelf/shut", "shut\n");
+    edit_config(
+        site,
+        "read = ['servers/docs']",
+        "deny = ['shelf/shut'], read = ['servers/docs', 'shelf']",
+    );
+    edit_config(site, "type = 'stdio'", "type = 'stdio'\nenv = { TIDE = 'high' }");
+    let only_the_server = r#"permit (principal, action in [Box::Action::"net:connect", Box::Action::"http:request"], resource)
+        when { context.input.caller == "mcp.docs" };"#;
+    servers.rules(&[only_the_server]);
+    let _decider = start(site, "decider");
+    let direct =
+        format!("curl -sS --noproxy '*' http://127.0.0.1:{}/bytes/2 || echo closed", mock.port);
+    let old_kernel =
+        || Client::start(command(site, "mcp", &["docs"]).env("BULKHEAD_LANDLOCK_ABI", "2"));
+
+    assert_eq!(broker(site, "docs").ready().sh(&direct), "closed\n");
+    let _gateway = start(site, "egress");
+    assert_eq!(old_kernel().ready().sh(&direct), "closed\n");
+    let mut desktop = broker(site, "docs").ready();
+    assert_eq!(desktop.sh(&direct), "closed\n");
+    assert_eq!(desktop.sh(GET), "xx");
+    client(site, GET).says("403");
+
+    for mut desktop in [desktop, old_kernel().ready()] {
+        let closed = "project/.env box.toml shelf/shut state/private/gateway/authority.json";
+        assert_eq!(desktop.sh(&format!("cd; cat {closed} shelf/open; touch shelf/new")), "open\n");
+        assert!(!site.has("shelf/new"));
+        let variables = desktop.sh("env");
+        assert!(
+            variables.contains("TIDE=high")
+                && !variables.contains(KEY)
+                && !variables.contains(SECRET)
+        );
+        assert_eq!(
+            desktop.sh("echo kept >\"$(mktemp)\" && mkdir -p \"$npm_config_cache\" && echo yes"),
+            "yes\n"
+        );
+    }
+    assert!(site.has("state/private/mcp-cache/docs/npm"));
+
+    edit_config(site, "type = 'stdio'", "type = 'stdio'\nnetwork.contain_egress = false");
+    assert_eq!(broker(site, "docs").ready().sh(&direct), "xx");
+}

@@ -1,0 +1,176 @@
+//! Starts that are refused, restarts and ends.
+
+use super::*;
+
+#[test]
+fn a_budget_the_authority_and_the_placeholder_outlast_each_restart() {
+    let (servers, _mock) = both();
+    let site = &servers.site;
+    let budget = r#"@id("budget") forbid (principal, action == Box::Action::"http:request", resource)
+        when temporal { count_within(1h, Box::Action::"http:request"::allowed{}) >= 4 };
+        @id("calls") forbid (principal, action == docs::Action::"echo", resource)
+        when temporal { count_within(1h, docs::Action::"echo"::allowed{}) >= 3 };"#;
+    servers.rules(&[&Mock::permit("model.test"), budget]);
+    let (mut decider, mut gateway) = (start(site, "decider"), start(site, "egress"));
+    let told =
+        || ["client.env", "cert.pem"].map(|name| site.read(&format!("state/gateway/{name}")));
+    let (at_first, mut desktop) = (told(), broker(site, "docs").ready());
+
+    for signal in [Signal::KILL, Signal::TERM] {
+        stop(gateway, signal);
+        gateway = start(site, "egress");
+        assert_eq!(client(site, GET).ok(), "xx");
+        stop(decider, signal);
+        decider = start(site, "decider");
+        assert_eq!(client(site, GET).ok(), "xx");
+        // The client does not list the tools again.
+        desktop.assert_works();
+    }
+    assert_eq!(told(), at_first);
+    assert!(client(site, GET).stdout.contains("[policy: budget]"));
+
+    stop(desktop.process, Signal::KILL);
+    let mut desktop = broker(site, "docs").ready();
+    desktop.assert_works();
+    assert!(desktop.call("echo", json!({ "text": "" })).error(-32001).contains("[policy: calls]"));
+    assert_eq!(servers.seen("docs", "tools/call").len(), 3);
+}
+
+#[test]
+fn without_the_decider_nothing_passes_until_it_comes() {
+    let (servers, _mock) = both();
+    let site = &servers.site;
+    let mut gateway = Running::start(&mut command(site, "egress", &[]));
+    gateway.expect_error(NO_DECIDER);
+    gateway.expect_error("NOT confined");
+    let mut desktop = broker(site, "docs");
+    desktop.initialize("2025-11-25");
+    assert!(desktop.call("echo", json!({ "text": "" })).error(-32001).contains(NO_DECIDER));
+    assert!(client(site, "curl -sS http://model.test/early").ok().contains(NO_DECIDER));
+    assert!(servers.seen("docs", "tools/call").is_empty());
+    assert!(!site.has("mock/log") || Mock::requests(site).is_empty());
+    assert_eq!(names_in_status(site), ["egress", "mcp.docs"]);
+
+    let _decider = start(site, "decider");
+    eventually("the gateway is back", || client(site, GET).stdout == "xx");
+    eventually("the broker is back", || {
+        desktop.request("tools/list", json!({})).0.get("result").is_some()
+    });
+    desktop.assert_works();
+}
+
+#[test]
+fn the_operators_verbs_work_on_a_long_path_and_a_second_holder_is_refused() {
+    let (site, _mock) = model_site();
+    let long = "deep-".repeat(30);
+    edit_config(&site, "\"state\"", &format!("\"{long}\""));
+    edit_config(&site, "[network]", &format!("{BASH_AGENT}[network]"));
+    std::os::unix::fs::symlink(&long, site.at("state")).unwrap();
+    let (decider, gateway) = (start(&site, "decider"), start(&site, "egress"));
+    assert_eq!(site.service("decider")["pid"], decider.pid());
+    assert_eq!(site.service("egress")["pid"], gateway.pid());
+    attempt(&site, "decider", &[]).exits(1).says("in use by another decider");
+    attempt(&site, "egress", &[]).exits(1).says("another bulkhead-egress");
+    site.agent("true").exits(1).says("in use by another run");
+    site.shell("true").exits(1).says("runs alone");
+
+    assert_eq!(client(&site, GET).ok(), "xx");
+    let reload = || {
+        Running::start(site.host(binary()).args(["policy", "reload", "--config", "box.toml"]))
+            .finish()
+    };
+    site.policy(&["permit"]);
+    reload().exits(1).says("keeps its current policy");
+    site.policy(&[]);
+    reload().ok();
+    client(&site, GET).says("403");
+
+    // The file, and not the last reload, is what a new decider goes by.
+    stop(decider, Signal::TERM).ok();
+    site.policy(&[&Mock::permit("model.test")]);
+    let decider = start(&site, "decider");
+    assert_eq!(client(&site, GET).ok(), "xx");
+
+    [gateway, decider].into_iter().for_each(|service| _ = stop(service, Signal::TERM).ok());
+    site.bulkhead("status", &[]).exits(1).says("not running");
+    let boxed = site.start();
+    attempt(&site, "decider", &[]).exits(1).says("in use by another decider or run");
+    boxed.finish().ok();
+}
+
+#[test]
+fn a_lost_history_or_a_bad_policy_refuses_the_start() {
+    let site = Site::new();
+    site.policy(&["permit"]);
+    attempt(&site, "decider", &[]).exits(1).says("policy.dw");
+    site.also(&[]);
+    stop(start(&site, "decider"), Signal::KILL);
+    fs::remove_dir_all(site.at("state/private/history")).unwrap();
+    attempt(&site, "decider", &[]).exits(1).says("history");
+}
+
+#[test]
+fn what_a_gateway_kept_is_left_alone_if_it_is_damaged_or_of_a_later_format() {
+    let (site, _mock) = model_site();
+    stop(start(&site, "egress"), Signal::TERM).exits(0);
+    for name in ["authority", "entrances"] {
+        let path = format!("state/private/gateway/{name}.json");
+        let kept = site.read(&path);
+        let later = kept.replace(r#""version":1"#, r#""version":2"#);
+        for (content, cause) in [(later.as_str(), "has format 2"), (&kept[1..], "is damaged")] {
+            site.write(&path, content);
+            attempt(&site, "egress", &[]).exits(1).says(&format!("{name}.json {cause}"));
+            assert_eq!(site.read(&path), content);
+        }
+        site.write(&path, &kept);
+    }
+    stop(start(&site, "egress"), Signal::TERM).exits(0);
+}
+
+#[test]
+fn the_gateway_refuses_a_start_that_is_probably_a_mistake() {
+    let (mut site, _mock) = model_site();
+    attempt(&site, "egress", &["--listen", "0.0.0.0:0"]).exits(1).says("--allow-remote-clients");
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    attempt(&site, "egress", &["--listen", &taken.local_addr().unwrap().to_string()])
+        .exits(1)
+        .says("cannot listen");
+
+    stop(start(&site, "egress"), Signal::TERM).ok();
+    let again = format!("'{}' --config box.toml", program("egress").display());
+    client(&site, &again).exits(1).says("its own placeholder");
+    client(&site, &format!("MODEL_KEY=other {again}")).exits(1).says("is this gateway");
+    site.variables.clear();
+    attempt(&site, "egress", &[]).exits(1).says("MODEL_KEY is not set");
+}
+
+#[test]
+fn no_process_is_left_however_a_broker_ends() {
+    let servers = servers(&[("docs", Transport::Stdio, "")]);
+    let site = &servers.site;
+    site.write("servers/docs/linger", "");
+    let _decider = start(site, "decider");
+    for ending in ["input", "kill", "term", "crash"] {
+        let mut desktop = broker(site, "docs").ready();
+        desktop.sh("setsid sleep 600 >/dev/null 2>&1 &");
+        let family = processes::descendants(desktop.process.pid());
+        assert_eq!(family.len(), 3, "{ending}");
+        match ending {
+            "input" => drop(desktop.finish()),
+            "kill" => drop(stop(desktop.process, Signal::KILL)),
+            "term" => drop(stop(desktop.process, Signal::TERM).ok()),
+            _ => {
+                desktop.call("die", json!({})).error(-32002);
+                desktop.process.wait().exits(3).says("docs.log");
+            }
+        }
+        eventually(ending, || !family.iter().copied().any(processes::is_alive));
+    }
+
+    // A client that goes in the middle of a call. It never reads, and ends once the server has the call.
+    let call = r#"{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"hang"}}"#;
+    let script = r#"echo "$1" | "$0" --config box.toml docs | until grep -q hang servers/docs/seen; do sleep 0.05; done"#;
+    Running::start(site.host("sh").args(["-c", script]).arg(program("mcp")).arg(call))
+        .finish()
+        .ok();
+}

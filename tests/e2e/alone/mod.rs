@@ -1,0 +1,133 @@
+//! Services that are started by hand, with no launcher, as docs/alone.md describes.
+
+mod confinement;
+mod lifecycle;
+mod set_ups;
+
+use std::fs;
+use std::net::TcpListener;
+use std::os::unix::net::{UnixDatagram, UnixStream};
+use std::path::PathBuf;
+use std::process::Command;
+
+use bulkhead_wire::Link;
+use bulkhead_wire::proto::python_ruling::Ruling;
+use bulkhead_wire::proto::{PythonRuling, ToPython, to_python};
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::harness::{BASH_AGENT, KEY, Mock, NO_DELETES, PATIENCE, Ran, Running, SECRET, Site};
+use crate::harness::{binary, eventually, processes};
+use crate::mcp::client::Client;
+use crate::mcp::servers::{Servers, Transport};
+
+const MANUAL: &str = include_str!("../../../docs/alone.md");
+const UNITS: [(&str, &str); 3] = [
+    ("decider", include_str!("../../../deploy/systemd/bulkhead-decider@.service")),
+    ("egress", include_str!("../../../deploy/systemd/bulkhead-egress@.service")),
+    ("mcp", include_str!("../../../deploy/systemd/bulkhead-mcp@.service")),
+];
+const SERVICES: [&str; 6] = ["decider", "egress", "files", "mcp", "python", "shell"];
+const NO_DECIDER: &str = "the decider is not running";
+const GET: &str = "curl -sS -H \"x-api-key: $MODEL_KEY\" https://model.test/bytes/2";
+
+/// The block of the manual that starts with this comment.
+fn example(first_line: &str) -> &'static str {
+    let mut blocks = MANUAL.split("```").filter_map(|block| Some(block.split_once('\n')?.1));
+    blocks.find(|block| block.starts_with(first_line)).unwrap()
+}
+
+pub fn program(service: &str) -> PathBuf {
+    binary().with_file_name(format!("bulkhead-{service}"))
+}
+
+/// From `/`, where systemd starts a service.
+fn command(site: &Site, service: &str, args: &[&str]) -> Command {
+    let mut command = site.host(program(service));
+    command.current_dir("/").arg("--config").arg(site.at("box.toml")).args(args);
+    command
+}
+
+#[track_caller]
+fn started(command: &mut Command) -> Running {
+    let mut running = Running::start(command);
+    running.expect_error("NOT confined");
+    running
+}
+
+#[track_caller]
+pub fn start(site: &Site, service: &str) -> Running {
+    started(&mut command(site, service, &[]))
+}
+
+fn attempt(site: &Site, service: &str, args: &[&str]) -> Ran {
+    Running::start(&mut command(site, service, args)).finish()
+}
+
+#[track_caller]
+fn stop(running: Running, signal: Signal) -> Ran {
+    processes::signal(running.pid(), signal);
+    running.wait()
+}
+
+pub fn broker(site: &Site, name: &str) -> Client {
+    Client::start(&mut command(site, "mcp", &[name]))
+}
+
+/// A program on the host that has been given the gateway's variables, and not the key.
+fn client_command(site: &Site, script: &str) -> Command {
+    let mut command = site.host("sh");
+    command.env_remove("MODEL_KEY").arg("-c");
+    command.arg(format!("set -a; . ./state/gateway/client.env; set +a; {script}"));
+    command
+}
+
+fn client(site: &Site, script: &str) -> Ran {
+    Running::start(&mut client_command(site, script)).finish()
+}
+
+fn edit_config(site: &Site, old: &str, new: &str) {
+    let config = site.read("box.toml");
+    assert!(config.contains(old), "{config}");
+    site.write("box.toml", &config.replacen(old, new, 1));
+}
+
+fn model_site() -> (Site, Mock) {
+    let mut site = Site::new();
+    let mock = Mock::start(&mut site, &json!({ "steps": [] }));
+    site.config(&mock.tables()).policy(&[&Mock::permit("model.test")]);
+    (site, mock)
+}
+
+fn servers(declared: &[(&'static str, Transport, &str)]) -> Servers {
+    let servers = Servers::new(declared);
+    edit_config(&servers.site, BASH_AGENT, "");
+    servers
+}
+
+/// The stdio server `docs`, and the model.
+fn both() -> (Servers, Mock) {
+    let mut servers = servers(&[("docs", Transport::Stdio, "")]);
+    let mock = Mock::start(&mut servers.site, &json!({ "steps": [] }));
+    edit_config(&servers.site, "[network]\nhosts = {  }\nca_files = []\n", &mock.tables());
+    servers.rules(&[&Mock::permit("model.test")]);
+    (servers, mock)
+}
+
+fn names_in_status(site: &Site) -> Vec<String> {
+    let status: Value = site.bulkhead("status", &["--json"]).ok().parse().unwrap();
+    let services = status["services"].as_array().unwrap().iter();
+    services.map(|service| service["name"].as_str().unwrap().into()).collect()
+}
+
+#[track_caller]
+fn assert_confined(pid: i32) {
+    for thread in fs::read_dir(processes::file(pid, "task")).unwrap() {
+        let thread = thread.unwrap().file_name().to_str().unwrap().parse().unwrap();
+        let status = ["Seccomp", "NoNewPrivs", "CapPrm"].map(|key| processes::status(thread, key));
+        // A thread may have ended meanwhile.
+        if let [Some(seccomp), Some(privileges), Some(capabilities)] = status {
+            assert_eq!([seccomp, privileges, capabilities], ["2", "1", "0000000000000000"]);
+        }
+    }
+}
