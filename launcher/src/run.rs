@@ -49,15 +49,25 @@ pub(crate) fn agent(options: &BoxOptions, args: &[OsString]) -> Result<ExitCode>
 }
 
 pub(crate) fn shell(options: &BoxOptions, command: Option<&OsStr>) -> Result<ExitCode> {
-    let words = command.into_iter().flat_map(|command| [b"-c".to_vec(), text::bytes(command)]);
-    let command = Command::Shell(Words { words: words.collect() });
     let operator = Operator::from_environment()?;
     let box_dir = bulkhead_config::locate_box_dir(&options.config, &operator)?;
     let Some(checkpoint) = connect(&box_dir, OPERATOR_SOCKET)? else {
         let config = bulkhead_config::load(&options.config, &operator)?;
-        return start_and_run(&config, &operator, options, command);
+        return start_and_run(&config, &operator, options, bash(command));
     };
-    Ok(exit_code(run_job(checkpoint, command).map_err(|error| error.to_string())))
+    Ok(run_shell(checkpoint, command, || ()))
+}
+
+/// Runs bash through a shell checkpoint, and calls `afterwards` before it ends as that did.
+pub fn run_shell(checkpoint: Link, command: Option<&OsStr>, afterwards: impl FnOnce()) -> ExitCode {
+    let ended = run_job(checkpoint, bash(command));
+    afterwards();
+    exit_code(ended.map_err(|error| error.to_string()))
+}
+
+fn bash(command: Option<&OsStr>) -> Command {
+    let words = command.into_iter().flat_map(|command| [b"-c".to_vec(), text::bytes(command)]);
+    Command::Shell(Words { words: words.collect() })
 }
 
 /// Connects to a socket of the box that is running in this folder, if one is.

@@ -102,6 +102,7 @@ impl Case<'_> {
             self.is_the_agents_own(&self.exec.executable) && self.exec.argv.iter().any(starts_one)
         };
         naming::is_python(&self.exec.executable)
+            && !self.checkpoint.setup.alone
             && !self.place.keeps_its_children()
             && !self.is_the_agent_starting()
             && !is_worker()

@@ -17,6 +17,7 @@ use bulkhead_wire::proto::attach;
 use bulkhead_wire::{Link, MAX_DESCRIPTORS, text};
 
 use client::{ClientError, Ended, Standing};
+pub use init::main as trace_jobs;
 pub use shortage::{memory_kills, too_many_processes};
 
 /// Where a workload finds this binary.

@@ -5,8 +5,9 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::sync::Arc;
 use std::thread::{Builder, JoinHandle};
+use std::time::Duration;
 
-use bulkhead_bus::proto::{Setup, Started, Stop, Warning, setup};
+use bulkhead_bus::proto::{BuildSandbox, SandboxBuilt, Setup, Started, Stop, Warning, setup};
 use bulkhead_bus::service::{self, Launch, ServiceError};
 use bulkhead_bus::{Link, VERSION, text};
 use bulkhead_config::{Config, Limits};
@@ -21,6 +22,8 @@ use crate::{Result, Serve, roll, say};
 
 /// That of a main thread, on which the service runs in a box.
 const STACK_BYTES: usize = 8 << 20;
+/// Longer only if the client has died before it asked for its job.
+const FIRST_REQUEST_TIME: Duration = Duration::from_secs(10);
 
 /// All that a service is started with.
 pub(crate) struct Start {
@@ -147,6 +150,13 @@ impl Attendant {
                 None => {}
             }
         }
+    }
+
+    /// Answers the shell checkpoint's first request for a sandbox with this link to an init.
+    pub fn hand_over(&self, init: Link) -> Result<()> {
+        self.control.set_receive_timeout(Some(FIRST_REQUEST_TIME))?;
+        let BuildSandbox { caller, id, .. } = self.control.receive()?;
+        Ok(self.control.send_with(&SandboxBuilt { refused: None, caller, id }, &[init.as_fd()])?)
     }
 
     /// For a service that has something to flush. Any other is stopped by this process's exit.

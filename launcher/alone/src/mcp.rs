@@ -2,12 +2,10 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::ExitCode;
 
 use bulkhead_bus::proto::job_status::Status;
 use bulkhead_bus::proto::{JobStatus, McpConnection, Recorded, setup};
-use bulkhead_bus::{Link, text};
 use bulkhead_config::{Config, Operator};
 use bulkhead_launcher::alone::{Outfit, Part};
 use bulkhead_sandbox::Service;
@@ -58,7 +56,8 @@ fn serve_exchanges(config: &Config, operator: &Operator, serve: Serve) -> Result
     let outfit = Outfit::new(config, operator)?;
     place::enter(config, &outfit)?;
     let (signals, _lock) = (Signals::hold()?, place::lock(config, Service::Mcp)?);
-    let descriptors = vec![private_listener()?.0, place::listen(config, place::EXCHANGE_SOCKET)?];
+    let descriptors =
+        vec![place::private_listener()?.0, place::listen(config, place::EXCHANGE_SOCKET)?];
     let start = start(&outfit, Service::Mcp.name().into(), descriptors, serve);
     let lines = [
         format!(
@@ -86,9 +85,13 @@ fn broker(config: &Config, operator: &Operator, name: &str, serve: Serve) -> Res
     let signals = Signals::hold()?;
     let (guardian, [orders, to_server, from_server, errors]) = guardian::fork(&server)?;
 
-    let (connections, offer) = private_listener()?;
-    let start =
-        start(&outfit, format!("mcp.{name}"), vec![connections, private_listener()?.0], serve);
+    let (connections, offer) = place::private_listener()?;
+    let start = start(
+        &outfit,
+        format!("mcp.{name}"),
+        vec![connections, place::private_listener()?.0],
+        serve,
+    );
     let mut attendant = Attendant::start(config, &outfit, signals, start)?;
     let (input, output) = (io::stdin(), io::stdout());
     let busy = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
@@ -135,17 +138,6 @@ fn start(outfit: &Outfit<'_>, name: String, descriptors: Vec<OwnedFd>, serve: Se
     let Part { setup, sandbox } = outfit.mcp();
     let setup = setup::Service::Mcp(setup);
     Start { service: Service::Mcp, name, setup, descriptors, sandbox, serve }
-}
-
-/// A listener that has no name, with the one connection that it will ever get.
-fn private_listener() -> Result<(OwnedFd, Link)> {
-    let open = || -> io::Result<_> {
-        let name = format!("{}.sock", text::random_hex::<8>()?);
-        let (listener, connection) = (UnixListener::bind(&name)?, UnixStream::connect(&name));
-        std::fs::remove_file(&name)?;
-        Ok((listener.into(), connection?.into()))
-    };
-    Ok(open().map_err(|error| format!("cannot make a socket in the box directory: {error}"))?)
 }
 
 fn stdio_names(config: &Config) -> String {

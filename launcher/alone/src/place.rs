@@ -1,10 +1,13 @@
 //! The box directory, as a service that runs alone enters it.
 
 use std::fs::{self, File, TryLockError};
+use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use bulkhead_bus::{Link, text};
 use bulkhead_config::{BoxDir, BoxDirError, Config, Operator};
 use bulkhead_launcher::alone::{Outfit, RUN};
 use bulkhead_sandbox::Service;
@@ -55,6 +58,17 @@ pub(crate) fn listen(config: &Config, socket: &str) -> Result<OwnedFd> {
     let listener = bulkhead_bus::bind(Path::new(socket));
     let path = in_run(config, socket);
     Ok(listener.map_err(|error| format!("cannot listen on {}: {error}", path.display()))?.into())
+}
+
+/// A listener that has no name, with the one connection that it will ever get.
+pub(crate) fn private_listener() -> Result<(OwnedFd, Link)> {
+    let open = || -> io::Result<_> {
+        let name = format!("{}.sock", text::random_hex::<8>()?);
+        let (listener, connection) = (UnixListener::bind(&name)?, UnixStream::connect(&name));
+        std::fs::remove_file(&name)?;
+        Ok((listener.into(), connection?.into()))
+    };
+    Ok(open().map_err(|error| format!("cannot make a socket in the box directory: {error}"))?)
 }
 
 /// Keeps a second process from the same job, for as long as the result is held.

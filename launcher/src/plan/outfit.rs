@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use bulkhead_config::{BoxDir, BoxVariables, Config, Credential, Limits, List, Operator, Process};
 use bulkhead_sandbox::linux::{Confinement, LandlockAbi};
 use bulkhead_sandbox::{Access, Network, Occupant, Sandbox, Service};
-use bulkhead_wire::proto::{DeciderSetup, EgressSetup, FilesSetup, McpSetup};
+use bulkhead_wire::proto::{DeciderSetup, EgressSetup, FilesSetup, McpSetup, ShellSetup};
 use bulkhead_wire::text::lossy;
 
 use super::{Networks, Plan, System, lies_in, runners, services, setups};
@@ -124,14 +124,20 @@ impl<'a> Outfit<'a> {
 
     /// Paths that only the policy names are not among the roots.
     pub fn files(&self) -> Result<Part<FilesSetup>> {
-        let variables = BoxVariables { proxy_port: 0, receiver_port: 0, placeholders: Vec::new() };
-        let networks = Networks::new(&self.brief.config.contained_callers(), &[])?;
-        let plan = Plan::new(&self.brief, System::inspect(), variables, networks, &[]);
+        let plan = self.plan()?;
         let mut sandbox = services::files(&plan, &self.run);
         // Without mounts, hiding one name would freeze its folder. The service's own floors refuse these.
         sandbox.hidden.clear();
         sandbox.expose(Path::new("/proc"), Access::Read);
         Ok(Part { setup: plan.files_setup(), sandbox })
+    }
+
+    /// No table has a sandbox here, so its program is one like any other.
+    pub fn shell(&self) -> Result<Part<ShellSetup>> {
+        let (tools, mcp_servers) = Default::default();
+        let setup = ShellSetup { alone: true, tools, mcp_servers, ..self.plan()?.shell_setup() };
+        let sandbox = services::base(Service::Shell, Network::None, &self.brief, &self.run);
+        Ok(Part { setup, sandbox })
     }
 
     pub fn python(&self) -> Sandbox {
@@ -171,6 +177,12 @@ impl<'a> Outfit<'a> {
             Some((name.into(), value.into()))
         };
         Server { confinement, cache, cache_variables: variables.iter().filter_map(split).collect() }
+    }
+
+    fn plan(&self) -> Result<Plan<'_>> {
+        let variables = BoxVariables { proxy_port: 0, receiver_port: 0, placeholders: Vec::new() };
+        let networks = Networks::new(&self.brief.config.contained_callers(), &[])?;
+        Ok(Plan::new(&self.brief, System::inspect(), variables, networks, &[]))
     }
 
     fn floors(&self, table: &Process, system: &System, written: &[PathBuf]) -> Vec<PathBuf> {

@@ -121,7 +121,7 @@ pub(crate) fn files(plan: &Plan<'_>, stage: &Path) -> Sandbox {
     sandbox
 }
 
-fn base(service: Service, network: Network, brief: &Brief<'_>, stage: &Path) -> Sandbox {
+pub(super) fn base(service: Service, network: Network, brief: &Brief<'_>, stage: &Path) -> Sandbox {
     let mut sandbox = Sandbox::new(Occupant::Service(service), network);
     LIBRARIES.iter().for_each(|path| sandbox.expose_resolved(Path::new(path)));
 

@@ -193,6 +193,7 @@ impl Plan<'_> {
                 .iter()
                 .map(|(name, server)| self.server(name, &server.process))
                 .collect(),
+            alone: false,
             alias_folder: bytes(config.box_dir.join(BIN)),
             python_socket: services::inside(services::PYTHON_SOCKET),
             mcp_socket: services::inside(services::MCP_STDIO_SOCKET),

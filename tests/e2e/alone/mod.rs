@@ -3,6 +3,7 @@
 mod confinement;
 mod lifecycle;
 mod set_ups;
+mod shell;
 
 use std::fs;
 use std::net::TcpListener;

@@ -9,12 +9,11 @@ fn each_service_has_its_own_help_and_version() {
         let run = |args: &[&str]| Running::start(site.host(program(service)).args(args)).finish();
         let help = run(&["--help"]);
         assert!(help.ok().contains(&format!("Usage: bulkhead-{service} ")), "{}", help.stdout);
-        assert!(help.ok().contains("NOT confined") || help.ok().contains("cannot run alone"));
+        assert!(help.ok().contains("NOT confined"));
         let version = format!("bulkhead-{service} {}\n", env!("CARGO_PKG_VERSION"));
         assert_eq!(run(&["--version"]).ok(), version);
         run(&[]).exits(2).says(&format!("bulkhead-{service} --help"));
     }
-    attempt(&site, "shell", &[]).exits(1).says("cannot run alone").says("bulkhead shell");
     assert!(!site.has("state"));
 }
 

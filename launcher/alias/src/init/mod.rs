@@ -54,8 +54,10 @@ struct Init {
     terminated: bool,
 }
 
+/// Has its checkpoint's link as standard input, and as standard output the link that brings its set-up.
 pub fn main() -> ExitCode {
-    // When init ends, the kernel kills every process in its sandbox. So any failure fails closed.
+    // When init ends, the kernel kills every process that it traces, and all in its sandbox. So any
+    // failure fails closed.
     let Ok(link) = Link::from_stdin() else { return ExitCode::FAILURE };
     match Init::new(link).and_then(Init::run) {
         Ok(()) | Err(LinkError::Closed) => ExitCode::SUCCESS,
@@ -109,8 +111,12 @@ impl Init {
                 self.postponed.extend(received);
             }
             while signal && let Ok(Some(info)) = signals.read_signal() {
-                // A sender outside this pid namespace, the launcher, shows as pid 0.
-                if info.ssi_signo == libc::SIGTERM as u32 && info.ssi_pid == 0 {
+                // A sender outside this pid namespace, the launcher, shows as pid 0. Only for a
+                // namespace's first process does -1 mean no more than its sandbox.
+                if info.ssi_signo == libc::SIGTERM as u32
+                    && info.ssi_pid == 0
+                    && std::process::id() == 1
+                {
                     (self.closing, self.terminated) = (true, true);
                     let _ =
                         sys::kill(-1, libc::SIGTERM).and_then(|()| sys::kill(-1, libc::SIGCONT));

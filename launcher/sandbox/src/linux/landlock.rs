@@ -188,6 +188,12 @@ pub struct JobRules {
 }
 
 impl JobRules {
+    /// For jobs that may use every file. Their layer still keeps them from tracing what is outside it.
+    pub fn that_allow_all(landlock: LandlockAbi) -> InitSetup {
+        let all = init_setup::Rule { path: b"/".into(), read: true, write: true };
+        InitSetup { rules: vec![all], landlock_abi: landlock.0, ..InitSetup::default() }
+    }
+
     pub fn open(setup: &InitSetup) -> Result<Self, SandboxError> {
         let mut rules = Vec::new();
         for rule in &setup.rules {

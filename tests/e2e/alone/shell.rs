@@ -1,0 +1,89 @@
+//! The shell checkpoint around a command that has no sandbox.
+
+use super::*;
+
+fn site() -> Site {
+    let site = Site::new();
+    site.config("[tool.touch]\ncommand = ['touch', 'only-this']\n");
+    site.write("policy.dw", example("// policy.dw: commands"));
+    site
+}
+
+fn begin(site: &Site, script: &str) -> Running {
+    let mut command = command(site, "shell", &["-c", script]);
+    Running::start(command.current_dir(site.at("project")).env("TIDE", "high"))
+}
+
+fn run(site: &Site, script: &str) -> Ran {
+    begin(site, script).finish()
+}
+
+#[test]
+fn a_command_has_its_callers_folder_variables_input_and_status() {
+    let site = site();
+    let _decider = start(&site, "decider");
+    let script =
+        "cat README.md - | tr a-z A-Z; touch made; python3 -c 'print(6 * 7)'; echo $TIDE; exit 7";
+    let mut shell = site.host("sh");
+    shell.current_dir(site.at("project")).env("TIDE", "high");
+    shell.args(["-c", r#"echo typed | "$0" --config ../box.toml -c "$1""#]);
+    let ran = Running::start(shell.arg(program("shell")).arg(script)).finish();
+    ran.exits(7).says("NOT confined");
+    assert_eq!(ran.stdout, "TIDES\nTYPED\n42\nhigh\n");
+    assert!(site.has("project/made"));
+}
+
+#[test]
+fn a_forbidden_program_does_not_run_however_it_is_started() {
+    let site = site();
+    let decider = start(&site, "decider");
+    for script in ["rm scratch.txt", "env bash -c 'exec -a ls rm scratch.txt'"] {
+        run(&site, script).exits(126).says("[policy: no_rm]");
+    }
+    run(&site, "echo scratch.txt | xargs rm").says("[policy: no_rm]");
+    run(&site, r#"python3 -c 'import os; os.system("rm scratch.txt")'"#).says("[policy: no_rm]");
+    stop(decider, Signal::TERM).ok();
+    site.assert_logged(&["deny shell shell:exec rm no_rm"]);
+
+    run(&site, "mv scratch.txt moved").exits(126).says(NO_DECIDER);
+    assert!(site.has("project/scratch.txt"));
+}
+
+#[test]
+fn one_commands_status_counts_for_the_next() {
+    let site = site();
+    let _decider = start(&site, "decider");
+    site.write("project/Makefile", "test:\n\t@grep -q $(WORD) README.md\n");
+    let push = || run(&site, "git -C repo push");
+    run(&site, "git init -q repo").ok();
+    push().exits(126).says("[policy: tested]");
+    run(&site, "WORD=Storms make test").exits(2);
+    push().exits(126).says("[policy: tested]");
+    run(&site, "WORD=Tides make test").ok();
+    push().exits(128).says("No configured push destination");
+}
+
+#[test]
+fn nothing_is_left_whichever_process_ends() {
+    let site = site();
+    let _decider = start(&site, "decider");
+    for ending in ["command", "term", "client", "checkpoint", "tracer"] {
+        let mut shell = begin(&site, "setsid sleep 600 >/dev/null 2>&1 & echo $PPID.; read -r");
+        let tracer = shell.expect(".\n").trim_end_matches(".\n").parse().unwrap();
+        let checkpoint = site.service("shell")["pid"].as_i64().unwrap() as i32;
+        assert_confined(checkpoint);
+        let family = processes::descendants(shell.pid());
+        assert!(family.len() >= 4 && family.contains(&tracer), "{ending}: {family:?}");
+        match ending {
+            "command" => drop(shell.finish().exits(1)),
+            "term" => drop(stop(shell, Signal::TERM).exits(143)),
+            "client" => drop(stop(shell, Signal::KILL)),
+            _ => {
+                let victim = if ending == "tracer" { tracer } else { checkpoint };
+                processes::signal(victim, Signal::KILL);
+                shell.wait().exits(125);
+            }
+        }
+        eventually(ending, || !family.iter().copied().any(processes::is_alive));
+    }
+}
