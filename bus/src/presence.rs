@@ -57,6 +57,14 @@ pub(crate) fn socket_beside(endpoint: &str) -> PathBuf {
     Path::new(endpoint).with_file_name("presence.sock")
 }
 
+/// A call may meet the decider's death before the standing link has told of it.
+fn failure(error: nng::Error) -> BusError {
+    match error {
+        nng::Error::ConnectionReset | nng::Error::ConnectionRefused => BusError::Stopped,
+        other => other.into(),
+    }
+}
+
 impl Presence {
     pub fn start(
         endpoint: &str,
@@ -155,14 +163,14 @@ impl Line {
 
     pub fn call(&self, request: &[u8]) -> Result<nng::Message, BusError> {
         let idle = lock(&self.sockets).as_mut().ok_or(BusError::Stopped)?.idle.pop();
-        let socket = idle.map_or_else(|| self.dial(), Ok)?;
+        let socket = idle.map_or_else(|| self.dial(), Ok).map_err(failure)?;
         lock(&self.sockets).as_mut().ok_or(BusError::Stopped)?.busy.push(socket.clone());
         let reply = socket.send(request).map_err(|(_, error)| error).and_then(|()| socket.recv());
         match &mut *lock(&self.sockets) {
             Some(sockets) => {
                 sockets.busy.retain(|other| *other != socket);
                 sockets.idle.extend(reply.is_ok().then_some(socket));
-                Ok(reply?)
+                reply.map_err(failure)
             }
             None => reply.map_err(|_| BusError::Stopped),
         }
