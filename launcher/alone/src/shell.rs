@@ -10,7 +10,7 @@ use bulkhead_bus::proto::{InitSetup, ShellSetup, setup};
 use bulkhead_bus::{Link, text};
 use bulkhead_launcher::alone::{Outfit, Part, run_shell};
 use bulkhead_sandbox::Service;
-use bulkhead_sandbox::linux::JobRules;
+use bulkhead_sandbox::linux::{JobRules, keep_children_traced, sys};
 use clap::Parser;
 use rustix::event::PollFlags;
 use rustix::process::{self, WaitOptions};
@@ -87,9 +87,14 @@ fn fork_tracer(outfit: &Outfit<'_>) -> Result<Link> {
     let rules = JobRules::that_allow_all(outfit.landlock());
     launcher.send(&InitSetup { trace_descendants: true, ..rules })?;
     helper::fork(|checkpoint| {
-        let prepared = step_aside(&checkpoint, &greeting)
-            .and_then(|()| Ok(process::set_child_subreaper(Some(process::getpid()))?));
-        match prepared {
+        let prepare = || -> Result<()> {
+            step_aside(&checkpoint, &greeting)?;
+            // A tracer that ignores SIGCHLD, as this program's caller may, is told of no stop.
+            sys::reset_signals(1 << (libc::SIGPIPE - 1));
+            process::set_child_subreaper(Some(process::getpid()))?;
+            Ok(keep_children_traced()?)
+        };
+        match prepare() {
             Ok(()) => drop(bulkhead_alias::trace_jobs()),
             Err(error) => say(Service::Shell, &format!("error: cannot trace the command: {error}")),
         }

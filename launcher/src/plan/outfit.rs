@@ -10,7 +10,7 @@ use bulkhead_config::{BoxDir, BoxVariables, Config, Credential, Limits, List, Op
 use bulkhead_sandbox::linux::{Confinement, LandlockAbi};
 use bulkhead_sandbox::{Access, Network, Occupant, Sandbox, Service};
 use bulkhead_wire::proto::{DeciderSetup, EgressSetup, FilesSetup, McpSetup, ShellSetup};
-use bulkhead_wire::text::lossy;
+use bulkhead_wire::text::{lossy, path};
 
 use super::{Networks, Plan, System, lies_in, runners, services, setups};
 use crate::alone::{Authority, RUN};
@@ -96,13 +96,14 @@ impl<'a> Outfit<'a> {
         box_id: &str,
         run_id: &str,
     ) -> Result<Part<EgressSetup>> {
-        let brief = &mut self.brief;
+        let (brief, system) = (&mut self.brief, System::inspect());
+        system.check_secret_files(brief.config)?;
         brief.credentials = credentials;
         brief.target_secrets = brief.config.read_target_secrets()?;
         brief.upstream_proxy = brief.config.read_upstream_proxy()?;
         Ok(Part {
             setup: setups::egress_setup(brief, authority, box_id, run_id),
-            sandbox: services::egress(brief, &self.run, &System::inspect()),
+            sandbox: services::egress(brief, &self.run, &system),
         })
     }
 
@@ -135,7 +136,15 @@ impl<'a> Outfit<'a> {
     /// No table has a sandbox here, so its program is one like any other.
     pub fn shell(&self) -> Result<Part<ShellSetup>> {
         let (tools, mcp_servers) = Default::default();
-        let setup = ShellSetup { alone: true, tools, mcp_servers, ..self.plan()?.shell_setup() };
+        let mut setup =
+            ShellSetup { alone: true, tools, mcp_servers, ..self.plan()?.shell_setup() };
+        // The command can put a link in any folder of the user's, so its name there proves nothing.
+        let is_system = |folder: &[u8]| {
+            setup.system_folders.iter().any(|system| path(folder).starts_with(path(system)))
+        };
+        setup
+            .writable
+            .extend(setup.path_folders.iter().filter(|folder| !is_system(folder)).cloned());
         let sandbox = services::base(Service::Shell, Network::None, &self.brief, &self.run);
         Ok(Part { setup, sandbox })
     }

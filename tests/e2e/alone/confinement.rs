@@ -95,3 +95,37 @@ fn a_server_has_its_lists_its_variables_and_only_the_gateways_port() {
     edit_config(site, "type = 'stdio'", "type = 'stdio'\nnetwork.contain_egress = false");
     assert_eq!(broker(site, "docs").ready().sh(&direct), "xx");
 }
+
+#[test]
+fn a_server_reaches_no_socket_and_no_limit_of_the_users() {
+    let servers = servers(&[("docs", Transport::Stdio, "")]);
+    let site = &servers.site;
+    let decider = start(site, "decider");
+    let listener = UnixDatagram::bind(site.at("journal")).unwrap();
+    listener.set_nonblocking(true).unwrap();
+    let old_kernel =
+        Client::start(command(site, "mcp", &["docs"]).env("BULKHEAD_LANDLOCK_ABI", "6"));
+    for mut desktop in [broker(site, "docs").ready(), old_kernel.ready()] {
+        let mut python = |code: &str| {
+            desktop.sh(&format!("python3 -c 'from socket import *; from resource import *; {code}' 2>/dev/null; echo $?"))
+        };
+        assert_eq!(python("socketpair(); prlimit(0, RLIMIT_CORE, (0, 0))"), "0\n");
+        let send =
+            format!("socketpair(type=SOCK_DGRAM)[0].sendto(b\"x\", {:?})", site.at("journal"));
+        assert_eq!(python(&send), "1\n");
+        assert!(listener.recv(&mut [0]).is_err());
+        assert_eq!(python(&format!("prlimit({}, RLIMIT_NOFILE, (0, 0))", decider.pid())), "1\n");
+        desktop.assert_works();
+    }
+}
+
+#[test]
+fn a_tree_that_is_only_written_stays_writable_around_a_denied_path() {
+    let servers = servers(&[("docs", Transport::Stdio, "")]);
+    let site = &servers.site;
+    site.write("out/open/note", "").write("out/shut/note", "");
+    edit_config(site, "write = [", "deny = ['out/shut'], write = ['out', ");
+    let _decider = start(site, "decider");
+    broker(site, "docs").ready().sh("cd; echo low >out/open/note; echo low >out/shut/note");
+    assert_eq!([site.read("out/open/note"), site.read("out/shut/note")], ["low\n", ""]);
+}

@@ -142,6 +142,12 @@ fn the_gateway_refuses_a_start_that_is_probably_a_mistake() {
     client(&site, &format!("MODEL_KEY=other {again}")).exits(1).says("is this gateway");
     site.variables.clear();
     attempt(&site, "egress", &[]).exits(1).says("MODEL_KEY is not set");
+    edit_config(
+        &site,
+        "\"env://MODEL_KEY\"",
+        "\"file:///etc/hostname\"\nsecret.env = \"MODEL_KEY\"",
+    );
+    attempt(&site, "egress", &[]).exits(1).says("lies in a system folder");
 }
 
 #[test]

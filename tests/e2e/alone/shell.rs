@@ -87,3 +87,36 @@ fn nothing_is_left_whichever_process_ends() {
         eventually(ending, || !family.iter().copied().any(processes::is_alive));
     }
 }
+
+#[test]
+fn neither_an_untraced_child_nor_a_link_on_the_path_gets_round_a_rule() {
+    let site = site();
+    let _decider = start(&site, "decider");
+    let untraced = format!(
+        "import ctypes, os\nchild = ctypes.CDLL(None).syscall({}, {}, 0, 0, 0, 0)\n\
+         child or os.execvp('rm', ['rm', 'scratch.txt'])\nchild < 0 or os.wait()\nprint(child)",
+        libc::SYS_clone,
+        libc::CLONE_UNTRACED | libc::SIGCHLD
+    );
+    site.write("project/untraced.py", &untraced);
+    assert_eq!(run(&site, "python3 untraced.py").ok(), "-1\n");
+
+    site.write("own-bin/.keep", "");
+    let mut linked =
+        command(&site, "shell", &["-c", "ln -s /bin/rm own-bin/list; list project/scratch.txt"]);
+    let path = format!("{}:/usr/bin:/bin", site.at("own-bin").display());
+    Running::start(linked.current_dir(&site.home).env("PATH", path))
+        .finish()
+        .says("[policy: no_rm]");
+    assert!(site.has("project/scratch.txt"));
+}
+
+#[test]
+fn its_caller_may_ignore_its_children() {
+    let site = site();
+    let _decider = start(&site, "decider");
+    let mut caller = site.host("env");
+    caller.arg("--ignore-signal=CHLD").arg(program("shell"));
+    caller.args(["--config", "box.toml", "-c", "cat project/README.md"]);
+    assert_eq!(Running::start(&mut caller).finish().ok(), "Tides\n");
+}

@@ -91,10 +91,16 @@ impl Confinement {
         if !hidden.iter().any(|inside| inside.starts_with(path)) {
             return layer.allow(target.as_fd(), rights);
         }
-        layer.allow(target.as_fd(), rights & AccessFs::ReadDir)?;
+        // A second layer is built from the same listing, so a tree that is only written needs it too.
+        layer.allow(target.as_fd(), AccessFs::ReadDir.into())?;
         let mut entries = fs::read_dir(path).into_iter().flatten().flatten();
         entries.try_for_each(|entry| self.allow(layer, &entry.path(), rights))
     }
+}
+
+/// Keeps each descendant of this process from escaping a tracer that follows its parent.
+pub fn keep_children_traced() -> Result<(), SandboxError> {
+    Ok(seccomp::keep_children_traced()?)
 }
 
 fn drop_privileges(occupant: &Occupant) -> io::Result<()> {

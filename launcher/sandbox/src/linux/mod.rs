@@ -18,7 +18,7 @@ mod spawn;
 pub mod sys;
 
 pub use self::landlock::{JobRules, LandlockAbi};
-pub use confinement::Confinement;
+pub use confinement::{Confinement, keep_children_traced};
 pub use enclosure::{Enclosure, Side, View};
 pub use headcount::Headcount;
 pub use network::{Listeners, Ports};

@@ -131,6 +131,13 @@ pub(super) fn freeze_affinity() -> Result<()> {
     install(rules, SeccompAction::Allow, SeccompAction::Errno(EPERM as u32))
 }
 
+/// For a command that has a tracer and no sandbox: a child that is not traced could run programs undecided.
+pub(super) fn keep_children_traced() -> Result<()> {
+    apply_filter(&absent_calls())?;
+    let rules = Rules::from([(SYS_clone, vec![has_flag(CLONE_UNTRACED)?])]);
+    install(rules, SeccompAction::Allow, SeccompAction::Errno(EPERM as u32))
+}
+
 /// What a workload in the host's namespaces may open.
 pub(super) struct Sockets {
     pub unix: bool,
@@ -147,6 +154,14 @@ pub(super) fn restrict_on_the_host(sockets: &Sockets) -> Result<()> {
         SYS_msgget, SYS_msgsnd, SYS_msgrcv, SYS_msgctl, SYS_mq_open, SYS_mq_unlink,
     ];
     let mut rules = unconditional(&[SHARED_WITH_THE_HOST]);
+    // A limit set on another process of the user can end or cripple it.
+    rules.insert(SYS_prlimit64, vec![SeccompRule::new(vec![condition(0, SeccompCmpOp::Ne, 0)?])?]);
+    if !sockets.unix {
+        // One of a pair of datagram sockets can still send to any that has a name. The number of that
+        // kind, and of the raw kind that stands for it, has this bit.
+        let datagram = condition(1, SeccompCmpOp::MaskedEq(2), 2)?;
+        rules.insert(SYS_socketpair, vec![SeccompRule::new(vec![datagram])?]);
+    }
     let mut refused = any_of(0, if sockets.unix { &[] } else { &[AF_UNIX] })?;
     if !sockets.other_protocols {
         for family in [AF_INET, AF_INET6] {
