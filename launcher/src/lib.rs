@@ -8,6 +8,7 @@ pub mod alone;
 mod authority;
 mod demo;
 mod host;
+mod installation;
 mod keeper;
 mod limits;
 mod plan;
@@ -25,7 +26,7 @@ use std::process::ExitCode;
 
 use bulkhead_config::Operator;
 use bulkhead_log::{ShowOptions, Verified};
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -90,6 +91,8 @@ enum Verb {
     Checkpoint(CheckpointVerb),
     /// Watch a scripted agent meet a policy; needs no key and no config
     Demo,
+    #[command(flatten)]
+    Installation(installation::Verb),
 }
 
 #[derive(Subcommand)]
@@ -152,6 +155,7 @@ pub fn main() -> ExitCode {
             verify::run(role.as_deref(), config.as_deref(), &command)
         }
         Verb::Demo => demo::run(),
+        Verb::Installation(verb) => verb.run(Cli::command()),
     };
     result.unwrap_or_else(|error| {
         report::print_error(&error.to_string());

@@ -16,6 +16,7 @@ mod grants;
 mod grpc;
 mod harness;
 mod history;
+mod installation;
 mod limits;
 mod mcp;
 mod network;

@@ -1,0 +1,1 @@
+//! What surrounds a box: `doctor`, completions, the manual page and the release archive.
