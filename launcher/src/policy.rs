@@ -24,9 +24,10 @@ pub(crate) fn reload(config: &Path) -> Result<ExitCode> {
     let kept = |refusal: String| format!("{refusal}\nThe box keeps its current policy.");
     let policy =
         bulkhead_config::read_policy(config, &operator).map_err(|error| kept(error.to_string()))?;
+    let added = bulkhead_config::added_rules(&box_dir)?;
+    let policy = policy.map(|policy| for_decider(&policy, &added));
     decider.set_receive_timeout(Some(RELOAD_TIME))?;
-    let answer =
-        decider.send(&ReloadPolicy { version: VERSION, policy: policy.as_ref().map(for_decider) });
+    let answer = decider.send(&ReloadPolicy { version: VERSION, policy });
     let answer = answer.and_then(|()| decider.receive::<Started>());
     let Started { refused, warnings, .. } = answer
         .map_err(|error| format!("the box did not say whether it took the policy: {error}"))?;
@@ -60,10 +61,10 @@ pub(crate) fn generate_schema(config: &Path, folder: &Path) -> Result<ExitCode> 
     Ok(ExitCode::SUCCESS)
 }
 
-pub(crate) fn for_decider(policy: &Source) -> decider_setup::Policy {
+pub(crate) fn for_decider(policy: &Source, added_rules: &str) -> decider_setup::Policy {
     decider_setup::Policy {
         path: text::lossy(&policy.as_typed),
-        text: policy.text.clone(),
+        text: policy.text.clone() + added_rules,
         file: text::bytes(&policy.path),
     }
 }

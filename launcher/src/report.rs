@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 
 use bulkhead_config::{BoxDir, Change, Grant, Label, Process, PublishedPort};
+use bulkhead_preset::shown;
 use bulkhead_wire::proto::{FileForbid, Started};
 use bulkhead_wire::text::{lossy, printable};
 
@@ -29,15 +30,6 @@ pub(crate) fn compose(
     let config = brief.config;
     let tables: Vec<&Process> = config.tables().collect();
     let mut lines = Vec::new();
-    let change = match box_dir.change() {
-        Change::Created => Some("created"),
-        Change::Updated => Some("updated"),
-        Change::Unchanged => None,
-    };
-    let typed = config.source.as_typed.display();
-    lines.extend(
-        change.map(|change| format!("bulkhead: box {} {change} · config {typed}", box_dir.id())),
-    );
     for Process { table, grants, .. } in &tables {
         for grant in grants.iter().filter(|grant| grant.credential_store.is_some()) {
             lines.push(format!(
@@ -66,7 +58,7 @@ pub(crate) fn compose(
     }
     let landlock = brief.host.landlock;
     if !landlock.guards_sockets()
-        && tables.iter().flat_map(|table| &table.grants).any(|grant| grant.is_folder)
+        && tables.iter().flat_map(|table| &table.grants).any(Grant::may_hold_sockets)
     {
         warnings.push(format!(
             "Landlock ABI {} cannot refuse a connection to a Unix socket. Those in granted folders \
@@ -80,12 +72,7 @@ pub(crate) fn compose(
         let command = [&[lossy(&table.program.found)], table.args.as_slice()].concat().join(" ");
         lines.push(format!("bulkhead: the {role} checkpoint is replaced by {command}"));
     }
-    for PublishedPort { host, inside } in &config.network.published {
-        lines.push(format!("bulkhead: 127.0.0.1:{host} leads to the box's port {inside}"));
-    }
-    if brief.with_agent {
-        lines.push("bulkhead: starting workload · native engine".into());
-    }
+    lines.extend(headline(brief, box_dir));
     if brief.verbose {
         lines.push(format!(
             "bulkhead: Landlock ABI {} · the policy decides these paths:",
@@ -95,6 +82,45 @@ pub(crate) fn compose(
         lines.extend(tables.iter().flat_map(|table| describe(table, plan)));
     }
     lines
+}
+
+/// The one line of a quiet start.
+fn headline(brief: &Brief<'_>, box_dir: &BoxDir) -> Option<String> {
+    let (config, mut parts) = (brief.config, Vec::new());
+    let change = match box_dir.change() {
+        Change::Created => Some("created"),
+        Change::Updated => Some("updated"),
+        Change::Unchanged => None,
+    };
+    let typed = config.source.as_typed.display();
+    match brief.preset {
+        Some(_) if brief.is_one_command && !brief.verbose => {}
+        Some(preset) => {
+            parts.push(format!(
+                "box for {} · preset {}",
+                shown(&config.workspace, brief.operator),
+                preset.name
+            ));
+            let hosts: Vec<_> = preset.model_hosts.iter().map(ToString::to_string).collect();
+            parts.push(if hosts.is_empty() {
+                "no model".into()
+            } else {
+                format!("model at {}", hosts.join(", "))
+            });
+            parts.extend(brief.verbose.then(|| format!("config {typed}")));
+            parts.push("native engine".into());
+        }
+        None => {
+            parts.extend(
+                change.map(|change| format!("box {} {change} · config {typed}", box_dir.id())),
+            );
+            parts.extend(brief.with_agent.then(|| "starting workload · native engine".into()));
+        }
+    }
+    for PublishedPort { host, inside } in &config.network.published {
+        parts.push(format!("127.0.0.1:{host} leads to the box's port {inside}"));
+    }
+    (!parts.is_empty()).then(|| format!("bulkhead: {}", parts.join(" · ")))
 }
 
 /// A warning, if a direct grant passes by a `forbid` that could match a file in it.

@@ -10,6 +10,8 @@ use std::time::{Duration, Instant};
 use bulkhead_alias::BOX_FAILED;
 use bulkhead_alias::client::{self, ClientError, Ended, Standing};
 use bulkhead_config::{BoxDir, BoxDirError, Config, Operator};
+use bulkhead_log::Decision;
+use bulkhead_preset::{Job, Prepared, Project, shown};
 use bulkhead_sandbox::Service;
 use bulkhead_sandbox::linux::{Enclosure, Side, sys};
 use bulkhead_wire::proto::attach::{Command, Words};
@@ -17,10 +19,12 @@ use bulkhead_wire::proto::{BoxStatus, Stop};
 use bulkhead_wire::{Link, text};
 use rustix::process::{Pid, WaitOptions, waitpid};
 
+use crate::cli::BoxOptions;
 use crate::host::Host;
 use crate::keeper::{self, Brief, OPERATOR_SOCKET};
 use crate::limits::{Means, OUT_OF_TIME};
-use crate::{BoxOptions, Result, alone, report};
+use crate::summary::{self, Rules};
+use crate::{LOG_FOLDER, Result, alone, report};
 
 /// A box whose launcher was killed takes a moment to stop.
 const BUSY_WAIT: Duration = Duration::from_millis(300);
@@ -35,27 +39,53 @@ struct Keeper {
 
 pub(crate) fn agent(options: &BoxOptions, args: &[OsString]) -> Result<ExitCode> {
     let operator = Operator::from_environment()?;
-    let config = bulkhead_config::load(&options.config, &operator)?;
-    if config.agent.is_none() {
-        let path = options.config.display();
+    let job =
+        if options.which.config.is_some() { Job::Arguments(args) } else { Job::Command(args) };
+    let prepared = prepare(options, &operator, job)?;
+    if prepared.config.agent.is_none() {
+        let path = prepared.config.source.as_typed.display();
         return Err(format!(
             "{path} has no `[agent]` table, so there is nothing to run\n  \
              fix: add one with `command = [\"<program>\"]`, or use `bulkhead shell`"
         )
         .into());
     }
-    let words = Words { words: args.iter().map(text::bytes).collect() };
-    start_and_run(&config, &operator, options, Command::Agent(words))
+    if let Some(lack) = prepared.preset.as_ref().and_then(|preset| preset.lack.as_deref()) {
+        return Err(lack.into());
+    }
+    let words = Words { words: prepared.args.iter().map(text::bytes).collect() };
+    start_and_run(&prepared, &operator, options, Command::Agent(words))
 }
 
 pub(crate) fn shell(options: &BoxOptions, command: Option<&OsStr>) -> Result<ExitCode> {
     let operator = Operator::from_environment()?;
-    let box_dir = bulkhead_config::locate_box_dir(&options.config, &operator)?;
-    let Some(checkpoint) = connect(&box_dir, OPERATOR_SOCKET)? else {
-        let config = bulkhead_config::load(&options.config, &operator)?;
-        return start_and_run(&config, &operator, options, bash(command));
-    };
-    Ok(run_shell(checkpoint, command, || ()))
+    // A folder where no box has run has no config yet, and nothing to join.
+    let known = options.which.path().ok();
+    let box_dir =
+        known.map(|config| bulkhead_config::locate_box_dir(&config, &operator)).transpose()?;
+    match box_dir.map(|box_dir| connect(&box_dir, OPERATOR_SOCKET)).transpose()?.flatten() {
+        Some(_) if options.flags().are_given() => {
+            Err("this box is running, and keeps the hosts, ports and preset that it started with; join it without those flags".into())
+        }
+        Some(checkpoint) => Ok(run_shell(checkpoint, command, || ())),
+        None => start_and_run(&prepare(options, &operator, Job::Shell)?, &operator, options, bash(command)),
+    }
+}
+
+fn prepare(options: &BoxOptions, operator: &Operator, job: Job<'_>) -> Result<Prepared> {
+    if let Some(config) = &options.which.config {
+        return bulkhead_preset::prepare(config, operator, &options.flags(), job);
+    }
+    let project = Project::current(operator)?;
+    let mut prepared =
+        bulkhead_preset::prepare(&project.prepare()?, operator, &options.flags(), job)?;
+    prepared.config.warnings.extend(project.initialised_ancestor().map(|folder| {
+        format!(
+            "this folder has the default rules, and not those of {}; run there to use them",
+            shown(folder, operator)
+        )
+    }));
+    Ok(prepared)
 }
 
 /// Runs bash through a shell checkpoint, and calls `afterwards` before it ends as that did.
@@ -88,12 +118,13 @@ pub(crate) fn connect(box_dir: &Path, socket: &str) -> Result<Option<Link>> {
 }
 
 fn start_and_run(
-    config: &Config,
+    Prepared { config, preset, .. }: &Prepared,
     operator: &Operator,
     options: &BoxOptions,
     command: Command,
 ) -> Result<ExitCode> {
     let means = Means::choose(config.limits)?;
+    let is_one_command = matches!(&command, Command::Shell(words) if !words.words.is_empty());
     let brief = Brief {
         config,
         operator,
@@ -104,11 +135,19 @@ fn start_and_run(
         means: &means,
         with_agent: matches!(command, Command::Agent(_)),
         verbose: options.verbose,
+        preset: preset.as_ref(),
+        is_one_command,
     };
     let (keeper, checkpoint) = Keeper::start(brief)?;
+    let denials = bulkhead_log::denials_from_now(&config.box_dir.join(LOG_FOLDER));
     let ended = run_job(checkpoint, command);
+    let stopped = keeper.stop();
+    // Whoever runs one command under their own config has just seen each denial, and knows the rules.
+    if let Some(denials) = denials.ok().filter(|_| preset.is_some() || !is_one_command) {
+        summarise(denials, config, operator, options);
+    }
     // A failure of the box is the cause of whatever became of the job.
-    let ended = keeper.stop().and_then(|out_of_time| {
+    let ended = stopped.and_then(|out_of_time| {
         if out_of_time {
             report::print_error(&means.out_of_time());
             return Ok(Ended::Exited(OUT_OF_TIME));
@@ -118,6 +157,31 @@ fn start_and_run(
     // The next step may end this process by a signal.
     drop(means);
     Ok(exit_code(ended))
+}
+
+fn summarise(
+    denials: impl Iterator<Item = Decision>,
+    config: &Config,
+    operator: &Operator,
+    options: &BoxOptions,
+) {
+    let typed = &config.source.as_typed;
+    let policy = config
+        .policy
+        .as_ref()
+        .map_or_else(|| "a policy".into(), |policy| shown(&policy.path, operator));
+    let is_default = options.which.config.is_none() && typed.starts_with(&operator.state_home);
+    let is_this_folders =
+        options.which.config.is_none() && options.which.path().is_ok_and(|path| path == *typed);
+    let log = match is_this_folders {
+        true => "bulkhead log".into(),
+        false => format!("bulkhead log --config {}", shown(typed, operator)),
+    };
+    report::print(&summary::compose(
+        denials,
+        &if is_default { Rules::Default } else { Rules::In(&policy) },
+        &log,
+    ));
 }
 
 fn run_job(checkpoint: Link, command: Command) -> std::result::Result<Ended, ClientError> {
@@ -141,6 +205,9 @@ impl Keeper {
     /// Also gives a connection to the shell checkpoint.
     fn start(brief: Brief<'_>) -> Result<(Self, Link)> {
         let box_dir = open_box_dir(brief.config)?;
+        if let Some(preset) = brief.preset {
+            preset.furnish(brief.config, brief.config.placeholders(&brief.credentials))?;
+        }
         let (link, inside) = Link::pair()?;
         let pid = match Enclosure::fork(&brief.config.box_dir.join("run"), brief.host.landlock)? {
             Side::Outside(pid) => pid,

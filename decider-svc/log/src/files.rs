@@ -61,6 +61,22 @@ impl Lines {
         Ok(lines)
     }
 
+    /// Leaves out every line that has been written so far.
+    pub fn open_at_end(folder: &Path) -> io::Result<Self> {
+        let path = folder.join(FILE_NAME);
+        let mut file = File::open(&path)?;
+        file.seek(SeekFrom::End(0))?;
+        let mut lines = Self {
+            folder: folder.into(),
+            path: path.clone(),
+            number: 0,
+            file: None,
+            line: Vec::new(),
+        };
+        lines.enter((path, file));
+        Ok(lines)
+    }
+
     pub fn next(&mut self) -> Result<Option<&[u8]>, LogError> {
         match self.advance() {
             Ok(found) => Ok(found.then_some(self.line.as_slice())),

@@ -74,6 +74,18 @@ pub fn decisions(
     Reader::open(log_folder)
 }
 
+/// The denials that are logged from now on, as far as they can be read. A run has very many permits,
+/// so only a line that may hold a denial is parsed.
+pub fn denials_from_now(log_folder: &Path) -> io::Result<impl Iterator<Item = Decision> + use<>> {
+    let mut lines = files::Lines::open_at_end(log_folder)?;
+    let denial = memchr::memmem::Finder::new(br#""deny""#);
+    let next_line = move || {
+        let line = lines.next().ok()??;
+        Some(denial.find(line).map(|_| decisions_in(line)).unwrap_or_default())
+    };
+    Ok(std::iter::from_fn(next_line).flatten().filter(|decision| decision.verdict == Verdict::Deny))
+}
+
 /// Prints every readable decision, then fails if a line was damaged. Output that is closed early,
 /// as by `head`, is not a failure.
 pub fn show(

@@ -20,6 +20,7 @@ const FOLDERS: &[&str] =
     &["bin", "run", "trust", "private/history", "private/mcp", "private/telemetry"];
 const CONFIG_COPY: &str = "box.toml";
 const POLICY_COPY: &str = "policy.dw";
+const ADDED_RULES: &str = "added.dw";
 const OWNER_ONLY: u32 = 0o700;
 
 /// Holds the box's lock until it, and every forked copy of its descriptors, is dropped.
@@ -137,6 +138,8 @@ impl BoxDir {
             make_folder(path, name)?;
         }
         let change = keep_copies(&private, config)?;
+        let added = Some(config.added_rules.as_bytes()).filter(|rules| !rules.is_empty());
+        keep(&private.join(ADDED_RULES), added)?;
         Ok(Self { pid, _lock: lock, private, record, change })
     }
 }
@@ -211,14 +214,25 @@ fn keep_copies(private: &Path, config: &Config) -> io::Result<Change> {
     for (name, source) in
         [(POLICY_COPY, config.policy.as_ref()), (CONFIG_COPY, Some(&config.source))]
     {
-        let path = private.join(name);
-        let text = source.map(|source| source.text.as_bytes());
-        if if_present(fs::read(&path))?.as_deref() != text {
-            text.map_or_else(|| fs::remove_file(&path), |text| fs::write(&path, text))?;
+        if keep(&private.join(name), source.map(|source| source.text.as_bytes()))? {
             change = Change::Updated;
         }
     }
     Ok(if is_first { Change::Created } else { change })
+}
+
+/// Says whether the file had to be written or removed.
+fn keep(path: &Path, text: Option<&[u8]>) -> io::Result<bool> {
+    let differs = if_present(fs::read(path))?.as_deref() != text;
+    if differs {
+        text.map_or_else(|| fs::remove_file(path), |text| fs::write(path, text))?;
+    }
+    Ok(differs)
+}
+
+/// What the latest run added to its policy. A reload keeps these rules.
+pub fn added_rules(box_dir: &Path) -> io::Result<String> {
+    Ok(if_present(fs::read_to_string(box_dir.join(PRIVATE).join(ADDED_RULES)))?.unwrap_or_default())
 }
 
 fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {

@@ -37,6 +37,7 @@ pub(crate) fn read(
                 path,
                 through_link,
                 is_folder: false,
+                from_preset: false,
                 credential_store: None,
             });
         }

@@ -50,8 +50,22 @@ impl Problem {
         Self { quote_line: false, ..self }
     }
 
+    pub fn span(&self) -> Option<&Span> {
+        self.span.as_ref()
+    }
+
+    pub fn into_cause(self) -> String {
+        self.cause
+    }
+
+    /// For what has no line in a file, such as a flag.
+    pub fn in_one_line(self, origin: &str) -> ConfigError {
+        let fix = self.fix.map(|fix| format!("; {fix}")).unwrap_or_default();
+        ConfigError(printable(&format!("{origin}: {}{fix}", self.cause)))
+    }
+
     pub fn in_file(self, file: &Path, text: &str) -> ConfigError {
-        let place = match &self.span {
+        let place = match self.span.as_ref().filter(|span| span.start <= text.len()) {
             Some(span) => point_at(file, text, span, self.quote_line),
             None => vec![format!("  --> {}", file.display())],
         };

@@ -37,6 +37,11 @@ impl Grant {
         matches!(self.operation(), List::Read | List::Exec)
     }
 
+    /// Whether a service of the host's might listen in it. Installed software is like a system folder in that.
+    pub fn may_hold_sockets(&self) -> bool {
+        self.is_folder && !self.from_preset
+    }
+
     fn operation(&self) -> List {
         match self.list {
             List::ReadFile => List::Read,
@@ -58,7 +63,7 @@ pub(crate) fn read(
     let key = format!("`{label}` filesystem entry");
 
     let mut deny = Vec::new();
-    for (text, resolved) in entries(&context.anchors, &key, filesystem, DENY)? {
+    for (text, resolved) in entries(context, &key, filesystem, DENY)? {
         if resolved.through_link().is_some() {
             context.warn_of_link(&key, &text, &resolved);
         }
@@ -75,8 +80,9 @@ pub(crate) fn read(
 
     let mut grants: Vec<Grant> = Vec::new();
     let mut texts = Vec::new();
+    let mut offers = Vec::new();
     for list in LISTS {
-        for (text, resolved) in entries(&context.anchors, &key, filesystem, list.name())? {
+        for (text, resolved) in entries(context, &key, filesystem, list.name())? {
             if label != AGENT && matches!(list, List::Metadata | List::Exec) {
                 let cause = format!("`filesystem.{}` is for `[agent]` only", list.name());
                 return Err(places::refusing(&key, &text, Problem::new(cause, "use `read`")));
@@ -86,7 +92,13 @@ pub(crate) fn read(
                 context.warnings.push(warning);
                 continue;
             }
-            let grant = grant(context, list, &resolved)
+            let grant = grant(context, list, &text, &resolved);
+            if context.stack.is_offer(&text.span) {
+                let harmless = grant.ok().filter(|grant| grant.credential_store.is_none());
+                offers.extend(harmless.map(|grant| (grant, text, resolved)));
+                continue;
+            }
+            let grant = grant
                 .and_then(|grant| check_not_nested(&grant, &grants).map(|()| grant))
                 .map_err(|problem| places::refusing(&key, &text, problem))?;
             context.note_links(&key, &text, &resolved);
@@ -100,12 +112,27 @@ pub(crate) fn read(
         check_reach(context, grant, &deny, &cut_out)
             .map_err(|problem| places::refusing(&key, text, problem))?;
     }
+    // One that lies in another stays if it brings a link that a program will look for.
+    for (grant, text, resolved) in offers {
+        let is_covered = grant.through_link.is_none()
+            && grants.iter().any(|other| {
+                other.operation() == grant.operation() && grant.path.starts_with(&other.path)
+            });
+        let encloses_a_source = !self::cut_out(context, std::slice::from_ref(&grant)).is_empty();
+        if !is_covered
+            && !encloses_a_source
+            && check_reach(context, &grant, &deny, &cut_out).is_ok()
+        {
+            context.note_links(&key, &text, &resolved);
+            grants.push(grant);
+        }
+    }
     Ok(Lists { grants, deny, cut_out })
 }
 
 /// One list, resolved, with no path twice.
 fn entries<'a>(
-    anchors: &Anchors<'_>,
+    context: &Context<'_>,
     key: &str,
     filesystem: &Table<'a>,
     list: &str,
@@ -113,8 +140,10 @@ fn entries<'a>(
     let mut entries: Vec<(Text<'a>, Resolved)> = Vec::new();
     for text in filesystem.texts(list)? {
         let refuse = |problem| places::refusing(key, &text, problem);
-        let resolved = exact_path(anchors, list, text.value).map_err(refuse)?;
-        if entries.iter().any(|(_, earlier)| earlier.written == resolved.written) {
+        let resolved = exact_path(&context.anchors, list, text.value).map_err(refuse);
+        let Some(resolved) = context.unless_offered(&text.span, resolved)? else { continue };
+        let is_repeated = entries.iter().any(|(_, earlier)| earlier.written == resolved.written);
+        if is_repeated && !context.stack.is_offer(&text.span) {
             let cause =
                 format!("`filesystem.{list}` path {} is duplicated", resolved.written.display());
             return Err(refuse(Problem::new(cause, "remove one of the two")));
@@ -147,7 +176,12 @@ fn exact_path(anchors: &Anchors<'_>, list: &str, text: &str) -> Result<Resolved,
 }
 
 /// The checks of one entry by itself.
-fn grant(context: &Context<'_>, list: List, resolved: &Resolved) -> Result<Grant, Problem> {
+fn grant(
+    context: &Context<'_>,
+    list: List,
+    text: &Text<'_>,
+    resolved: &Resolved,
+) -> Result<Grant, Problem> {
     let path = &resolved.path;
     forbidden::check_system(resolved, Some(list))?;
     context.stores.check_not_enclosed_by(path)?;
@@ -164,6 +198,7 @@ fn grant(context: &Context<'_>, list: List, resolved: &Resolved) -> Result<Grant
         through_link: resolved.through_link().map(Path::to_owned),
         is_folder,
         credential_store: context.stores.holding(path).map(Path::to_owned),
+        from_preset: context.stack.layer_at(&text.span).is_some(),
     })
 }
 

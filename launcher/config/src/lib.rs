@@ -15,6 +15,7 @@ mod fields;
 mod forbidden;
 mod grants;
 mod labels;
+mod layer;
 mod limits;
 mod load;
 mod mcp;
@@ -32,11 +33,18 @@ mod telemetry;
 #[cfg(test)]
 mod tests;
 
-pub use box_dir::{BoxDir, BoxDirError, Change, running_pid};
+pub use box_dir::{BoxDir, BoxDirError, Change, added_rules, running_pid};
 pub use checkpoints::ROLES;
 pub use credentials::Credential;
 pub use environment::BoxVariables;
 pub use error::ConfigError;
+pub use layer::Layer;
 pub use limits::{Bytes, Cpus, Limits};
-pub use load::{load, load_anywhere, locate_box_dir, read_names, read_policy, read_server_names};
+pub use load::{
+    load, load_anywhere, load_with, locate_box_dir, read_names, read_policy, read_preset,
+    read_server_names,
+};
 pub use model::*;
+pub use paths::resolve;
+pub use places::{check_current_folder, folder_name};
+pub use program::search as find_on_path;

@@ -8,6 +8,7 @@ use bulkhead_wire::text::printable;
 use crate::document::{self, Table, Text, check_name, not_supported};
 use crate::error::{ConfigError, Problem, Span};
 use crate::forbidden::CredentialStores;
+use crate::layer::{Layer, Stack};
 use crate::model::{Config, Operator, Process, Source, contained_callers};
 use crate::paths::{Anchors, Resolved, strictly_inside};
 use crate::process::{self, AGENT};
@@ -18,6 +19,7 @@ const KEYS: &[&str] = &[
     "name",
     "box_dir",
     "policy",
+    "preset",
     "agent",
     "tool",
     "egress",
@@ -39,16 +41,64 @@ pub(crate) const MAX_LABEL_BYTES: usize = 64;
 /// Reads a config and the files that it names, and checks it against the real filesystem. Creates
 /// nothing.
 pub fn load(path: &Path, operator: &Operator) -> Result<Config, ConfigError> {
-    let (source, file) = read_config(path, operator)?;
-    check(&source, &file, operator, None).map_err(|problem| problem.in_file(path, &source.text))
+    load_with(path, operator, &[])
+}
+
+/// As [`load`], with what one run adds.
+pub fn load_with(
+    path: &Path,
+    operator: &Operator,
+    layers: &[Layer],
+) -> Result<Config, ConfigError> {
+    load_from(path, operator, layers, None)
 }
 
 /// As [`load`], for a service that runs alone: the current folder is never taken as the workspace.
 /// Unless `[agent]` names one, the workspace is a path that leads nowhere.
 pub fn load_anywhere(path: &Path, operator: &Operator) -> Result<Config, ConfigError> {
+    load_from(path, operator, &[], Some(Path::new("/nonexistent/workspace")))
+}
+
+fn load_from(
+    path: &Path,
+    operator: &Operator,
+    layers: &[Layer],
+    default_workspace: Option<&Path>,
+) -> Result<Config, ConfigError> {
     let (source, file) = read_config(path, operator)?;
-    check(&source, &file, operator, Some(Path::new("/nonexistent/workspace")))
-        .map_err(|problem| problem.in_file(path, &source.text))
+    let stack = Stack::new(&source.text, layers);
+    let config = check(&source, &stack, &file, operator, default_workspace);
+    let mut config = config.map_err(|problem| stack.locate(problem, path))?;
+    for layer in layers.iter().filter(|layer| !layer.rules.is_empty()) {
+        if config.policy.is_none() {
+            let problem = Problem::new(
+                "the config names no policy to add to",
+                "add `policy = \"policy.dw\"`",
+            );
+            return Err(problem.in_one_line(&layer.origin));
+        }
+        config.added_rules += &format!("\n{}", layer.rules);
+    }
+    Ok(config)
+}
+
+/// The value of `preset`, which must be one of `known`, and whether `[agent]` has a `command`.
+pub fn read_preset(
+    path: &Path,
+    operator: &Operator,
+    known: &[&str],
+) -> Result<(Option<String>, bool), ConfigError> {
+    read_part(path, operator, |top, _| {
+        let preset = top.text("preset")?;
+        if let Some(text) = preset.as_ref().filter(|text| !known.contains(&text.value)) {
+            let problem = Problem::new(
+                "no preset has that name",
+                format!("write one of {}", known.join(", ")),
+            );
+            return Err(places::refusing("`preset`", text, problem));
+        }
+        Ok((preset.map(|text| text.value.into()), top.table("agent")?.get("command").is_some()))
+    })
 }
 
 /// The folder of the box that a config describes. The rest of the config need not be loadable, so
@@ -96,6 +146,7 @@ fn read_part<T>(
 /// What the checks of the tables share.
 pub(crate) struct Context<'a> {
     pub operator: &'a Operator,
+    pub stack: &'a Stack<'a>,
     pub anchors: Anchors<'a>,
     pub box_dir: &'a Path,
     pub config: &'a Resolved,
@@ -127,11 +178,25 @@ impl Context<'_> {
         }
     }
 
+    /// An offer that is refused is left out. Anything else that is refused refuses the config.
+    pub fn unless_offered<T>(
+        &self,
+        span: &Span,
+        checked: Result<T, Problem>,
+    ) -> Result<Option<T>, Problem> {
+        match checked {
+            Err(_) if self.stack.is_offer(span) => Ok(None),
+            checked => checked.map(Some),
+        }
+    }
+
     /// Returns the words that name the entry.
     pub fn warn_of_link(&mut self, key: &str, text: &Text<'_>, resolved: &Resolved) -> String {
         let subject = format!("{key} \"{}\"", text.value);
         let target = resolved.path.display();
-        self.warnings.push(format!("{subject} leads through a symbolic link to {target}"));
+        if self.stack.layer_at(&text.span).is_none() {
+            self.warnings.push(format!("{subject} leads through a symbolic link to {target}"));
+        }
         subject
     }
 }
@@ -161,11 +226,12 @@ fn identify<'a>(
 
 fn check(
     source: &Source,
+    stack: &Stack<'_>,
     file: &Resolved,
     operator: &Operator,
     default_workspace: Option<&Path>,
 ) -> Result<Config, Problem> {
-    let document = document::parse(&source.text)?;
+    let document = stack.parse()?;
     let top = Table::top(&document);
     top.allow_only(KEYS, UNSUPPORTED)?;
     let (name, box_dir) = identify(&top, source, operator)?;
@@ -173,6 +239,7 @@ fn check(
     let (policy, policy_file) = policy(&top, &anchors)?.unzip();
     let mut context = Context {
         operator,
+        stack,
         anchors,
         box_dir: &box_dir.path,
         config: file,
@@ -203,9 +270,11 @@ fn check(
     let tools = tools(&mut context, &top.table("tool")?, &workspace)?;
     let files = top.table("files")?;
     files.allow_only(&["roots"], &[])?;
-    let roots = files.texts("roots")?;
-    let roots = roots.iter().map(|text| places::root(&mut context, text));
-    let roots = roots.collect::<Result<Vec<_>, _>>()?;
+    let mut roots = Vec::new();
+    for text in files.texts("roots")? {
+        let root = places::root(&mut context, &text);
+        roots.extend(context.unless_offered(&text.span, root)?);
+    }
     check_engine(&top.table("shell")?)?;
     let mcp = mcp::read(&mut context, &top.table("mcp")?, &workspace)?;
     let routes = routes::read(&mut context, &top, &mcp, &contained_callers(&tools, &mcp))?;
@@ -225,6 +294,7 @@ fn check(
         name: name.to_owned(),
         box_dir: box_dir.path.clone(),
         policy,
+        added_rules: String::new(),
         agent,
         workspace,
         tools,

@@ -16,6 +16,8 @@ pub struct Operator {
     pub path: Option<String>,
     /// Where a box that names no `box_dir` keeps its state.
     pub state_home: PathBuf,
+    /// Where the configs that `bulkhead init` writes are kept.
+    pub config_home: PathBuf,
 }
 
 #[derive(Debug, Clone)]
@@ -25,6 +27,8 @@ pub struct Config {
     /// It may not exist yet.
     pub box_dir: PathBuf,
     pub policy: Option<Source>,
+    /// What this run's layers add to the policy.
+    pub added_rules: String,
     pub agent: Option<Process>,
     /// The agent's workspace, or the current folder when no table names one.
     pub workspace: PathBuf,
@@ -122,6 +126,8 @@ pub struct Grant {
     /// The credential store that `path` is, or lies in, under its usual name in the home. That name
     /// may be a link, so it is for reports and `credential_reads`, not for comparing with `path`.
     pub credential_store: Option<PathBuf>,
+    /// A preset added it: installed software, or a folder that only the box uses.
+    pub from_preset: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

@@ -7,7 +7,7 @@ use crate::error::{ConfigError, Problem};
 use crate::model::Operator;
 
 impl Operator {
-    /// Reads `HOME`, `PATH`, `XDG_STATE_HOME` and the current folder.
+    /// Reads `HOME`, `PATH`, `XDG_CONFIG_HOME`, `XDG_STATE_HOME` and the current folder.
     pub fn from_environment() -> Result<Self, ConfigError> {
         let unknown_home = |cause: String| Problem::new(cause, "set HOME to your home directory");
         let home = env::home_dir()
@@ -24,10 +24,13 @@ impl Operator {
             Problem::new(format!("the current directory is gone: {error}"), "change to another")
         })?;
         // The XDG specification says to ignore a relative value.
-        let state =
-            env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|dir| dir.is_absolute());
-        let state_home = state.unwrap_or_else(|| home.join(".local/state")).join("bulkhead");
+        let own_folder = |variable: &str, usual: &str| {
+            let chosen = env::var_os(variable).map(PathBuf::from).filter(|dir| dir.is_absolute());
+            chosen.unwrap_or_else(|| home.join(usual)).join("bulkhead")
+        };
+        let state_home = own_folder("XDG_STATE_HOME", ".local/state");
+        let config_home = own_folder("XDG_CONFIG_HOME", ".config");
         let path = env::var_os("PATH").map(|path| path.to_string_lossy().into_owned());
-        Ok(Self { home, cwd, path, state_home })
+        Ok(Self { home, cwd, path, state_home, config_home })
     }
 }

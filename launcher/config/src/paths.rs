@@ -114,6 +114,11 @@ impl Resolved {
     }
 }
 
+/// Where an absolute path leads, or will once it exists.
+pub fn resolve(path: &Path) -> Option<PathBuf> {
+    Some(Resolved::new(path.into()).ok()?.path)
+}
+
 fn link_target(path: &Path) -> io::Result<Option<PathBuf>> {
     use ErrorKind::{InvalidInput, NotADirectory, NotFound};
     match fs::read_link(path) {

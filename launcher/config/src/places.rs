@@ -7,7 +7,7 @@ use ring::digest::{SHA256, digest};
 
 use crate::document::Text;
 use crate::error::Problem;
-use crate::forbidden;
+use crate::forbidden::{self, CredentialStores};
 use crate::load::Context;
 use crate::model::{Config, Operator};
 use crate::paths::{Anchors, Resolved, overlap};
@@ -21,11 +21,50 @@ pub(crate) fn box_dir(
     operator: &Operator,
 ) -> Result<Resolved, Problem> {
     let Some(text) = written else {
-        let hash = digest(&SHA256, config.as_os_str().as_bytes());
-        let key: String = hash.as_ref().iter().take(8).map(|byte| format!("{byte:02x}")).collect();
-        return Resolved::new(operator.state_home.join(format!("{name}-{key}")));
+        return Resolved::new(operator.state_home.join(folder_name(name, config)));
     };
     anchors.resolve(text.value).map_err(|problem| refusing("`box_dir`", text, problem))
+}
+
+/// A name that a person can recognise, and that no other `path` has.
+pub fn folder_name(name: &str, path: &Path) -> String {
+    let hash = digest(&SHA256, path.as_os_str().as_bytes());
+    let key: String = hash.as_ref().iter().take(8).map(|byte| format!("{byte:02x}")).collect();
+    format!("{name}-{key}")
+}
+
+/// Why the current folder cannot be a workspace, for a run that has no config to point at.
+pub fn check_current_folder(operator: &Operator, box_dir: &Path) -> Result<(), String> {
+    let check = || {
+        let (folder, box_dir) =
+            (Resolved::new(operator.cwd.clone())?, Resolved::new(box_dir.into())?);
+        let stores = CredentialStores::under(&operator.home);
+        check_workspace(
+            &Bounds { home: &operator.home, stores: &stores, box_dir: &box_dir.path },
+            &folder,
+        )?;
+        if box_dir.path.starts_with(&folder.path) {
+            return Err(Problem::plain(format!(
+                "{} holds Bulkhead's own state",
+                folder.path.display()
+            )));
+        }
+        Ok(())
+    };
+    check().map_err(Problem::into_cause)
+}
+
+/// What a governed folder must keep clear of.
+struct Bounds<'a> {
+    home: &'a Path,
+    stores: &'a CredentialStores,
+    box_dir: &'a Path,
+}
+
+impl Context<'_> {
+    fn bounds(&self) -> Bounds<'_> {
+        Bounds { home: &self.operator.home, stores: &self.stores, box_dir: self.box_dir }
+    }
 }
 
 /// The checks that need no look inside the folder.
@@ -69,7 +108,7 @@ pub(crate) fn workspace(
 ) -> Result<PathBuf, Problem> {
     let key = format!("`{table}` workspace");
     let resolved = (context.anchors.resolve(text.value))
-        .and_then(|resolved| check_workspace(context, &resolved).map(|()| resolved))
+        .and_then(|resolved| check_workspace(&context.bounds(), &resolved).map(|()| resolved))
         .map_err(|problem| refusing(&key, text, problem))?;
     context.note_links(&key, text, &resolved);
     Ok(resolved.path)
@@ -78,23 +117,23 @@ pub(crate) fn workspace(
 pub(crate) fn current_folder_as_workspace(context: &Context<'_>) -> Result<PathBuf, Problem> {
     let cwd = &context.operator.cwd;
     Resolved::new(cwd.clone())
-        .and_then(|resolved| check_workspace(context, &resolved).map(|()| resolved.path))
+        .and_then(|resolved| check_workspace(&context.bounds(), &resolved).map(|()| resolved.path))
         .map_err(|problem| problem.refusing("the current directory as the workspace"))
 }
 
-fn check_workspace(context: &Context<'_>, resolved: &Resolved) -> Result<(), Problem> {
+fn check_workspace(bounds: &Bounds<'_>, resolved: &Resolved) -> Result<(), Problem> {
     let path = &resolved.path;
     let refuse = |reason: &str| {
         let fix = "set `workspace` to a project's directory, or leave it out and run from there";
         Err(Problem::new(format!("{} {reason}", path.display()), fix))
     };
-    if *path == context.operator.home {
+    if path == bounds.home {
         return refuse("is your home directory");
     }
-    if context.operator.home.starts_with(path) {
+    if bounds.home.starts_with(path) {
         return refuse("contains your home directory");
     }
-    check_governed(context, resolved)?;
+    check_governed(bounds, resolved)?;
     if !resolved.metadata()?.is_dir() {
         return refuse("is not a directory");
     }
@@ -109,7 +148,7 @@ fn check_workspace(context: &Context<'_>, resolved: &Resolved) -> Result<(), Pro
 pub(crate) fn root(context: &mut Context<'_>, text: &Text<'_>) -> Result<PathBuf, Problem> {
     let key = "`[files] roots` entry";
     let check = |resolved: Resolved| {
-        check_governed(context, &resolved)?;
+        check_governed(&context.bounds(), &resolved)?;
         check_file_or_folder(&resolved)?;
         Ok(resolved)
     };
@@ -120,16 +159,16 @@ pub(crate) fn root(context: &mut Context<'_>, text: &Text<'_>) -> Result<PathBuf
 }
 
 /// A folder in which a floor would refuse everything is a mistake.
-fn check_governed(context: &Context<'_>, resolved: &Resolved) -> Result<(), Problem> {
+fn check_governed(bounds: &Bounds<'_>, resolved: &Resolved) -> Result<(), Problem> {
     forbidden::check_system(resolved, None)?;
     let path = resolved.path.display();
-    if let Some(store) = context.stores.holding(&resolved.path) {
+    if let Some(store) = bounds.stores.holding(&resolved.path) {
         let cause = format!("{path} is at or inside the credential store {}", store.display());
         return Err(Problem::new(cause, "name it in the `filesystem` table that needs it"));
     }
-    if resolved.path.starts_with(context.box_dir) {
+    if resolved.path.starts_with(bounds.box_dir) {
         let cause =
-            format!("{path} is at or inside the box directory {}", context.box_dir.display());
+            format!("{path} is at or inside the box directory {}", bounds.box_dir.display());
         return Err(Problem::new(cause, "keep `box_dir` apart from what the box works on"));
     }
     Ok(())

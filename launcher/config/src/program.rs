@@ -56,7 +56,7 @@ pub(crate) fn find(
 }
 
 /// A relative entry of PATH is skipped: it would find a program in the workspace.
-fn search(name: &str, search_path: &str) -> Option<PathBuf> {
+pub fn search(name: &str, search_path: &str) -> Option<PathBuf> {
     let folders = search_path.split(':').map(Path::new).filter(|folder| folder.is_absolute());
     folders.map(|folder| folder.join(name)).find(|file| is_executable(file))
 }

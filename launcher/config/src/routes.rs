@@ -55,7 +55,8 @@ pub(crate) fn read(
     let has_secret =
         |entry: &&Entry<'_>| entry.table().is_ok_and(|table| table.get("secret").is_some());
     for entry in egress.entries.iter().chain(servers.entries.iter().filter(has_secret)) {
-        let route = route(context, entry, &mut bound, mcp, callers)?;
+        let route = route(context, entry, &mut bound, mcp, callers);
+        let Some(route) = context.unless_offered(&entry.key.span, route)? else { continue };
         let warnings = &mut context.warnings;
         let first = routes.iter().find(|earlier| earlier.variable == route.variable);
         if let Some(first) = first.filter(|first| first.phantom_prefix != route.phantom_prefix) {

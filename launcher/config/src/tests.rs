@@ -31,6 +31,7 @@ impl Site {
         let folder = tempfile::tempdir().unwrap();
         let root = folder.path().canonicalize().unwrap();
         let operator = Operator {
+            config_home: "/nonexistent".into(),
             home: root.join("home"),
             cwd: root.join("project"),
             path: Some(root.join("bin").display().to_string()),

@@ -18,6 +18,7 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use bulkhead_config::{BoxDir, Config, Credential, Operator};
+use bulkhead_preset::Preset;
 use bulkhead_sandbox::linux::{Enclosure, sys};
 use bulkhead_sandbox::{SandboxError, Service};
 use bulkhead_wire::Link;
@@ -56,6 +57,9 @@ pub(crate) struct Brief<'a> {
     pub means: &'a Means,
     pub with_agent: bool,
     pub verbose: bool,
+    pub preset: Option<&'a Preset>,
+    /// `shell -c`, whose output a script may be reading.
+    pub is_one_command: bool,
 }
 
 enum Ending {

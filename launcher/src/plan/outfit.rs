@@ -57,6 +57,8 @@ impl<'a> Outfit<'a> {
             means: Box::leak(Means::choose(Limits::default())?.into()),
             with_agent: false,
             verbose: false,
+            preset: None,
+            is_one_command: false,
         };
         Ok(Self { brief, run: config.box_dir.join(RUN) })
     }

@@ -31,7 +31,10 @@ pub(crate) fn decider_setup(brief: &Brief<'_>, box_dir: &BoxDir, run_id: &str) -
     };
     DeciderSetup {
         endpoints: services::CHECKPOINTS.map(endpoint).into(),
-        policy: config.policy.as_ref().map(crate::policy::for_decider),
+        policy: config
+            .policy
+            .as_ref()
+            .map(|policy| crate::policy::for_decider(policy, &config.added_rules)),
         home: lossy(&brief.operator.home),
         box_id: box_dir.id().into(),
         run_id: run_id.into(),

@@ -27,8 +27,10 @@ impl Plan<'_> {
         let mut sandbox = self.outline(caller, stage);
         sandbox.occupant = Occupant::Workload { reserved: reserved.clone() };
         if !self.brief.host.landlock.guards_sockets() {
-            let mounted =
-                caller.grants.iter().filter(|grant| grant.is_folder && !caller.views(&grant.path));
+            let mounted = caller
+                .grants
+                .iter()
+                .filter(|grant| grant.may_hold_sockets() && !caller.views(&grant.path));
             sandbox.hidden.extend(mounted.flat_map(|grant| sockets_in(&grant.path)));
         }
         sandbox

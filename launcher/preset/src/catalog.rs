@@ -1,0 +1,199 @@
+//! The presets' data. `~` is the operator's home throughout.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::Result;
+
+pub(crate) struct Catalog {
+    pub agents: Vec<Agent>,
+    pub providers: Vec<Provider>,
+    pub tools: Tools,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Agent {
+    pub name: String,
+    /// Starts a sentence.
+    pub title: String,
+    /// The file names of the commands that it is for.
+    pub programs: Vec<String>,
+    /// For one that is a Python library, and has no program of its own.
+    pub python: Option<Library>,
+    /// How to get a missing program.
+    pub install: Option<String>,
+    /// Where its own installer puts it. A package manager's folders are found without this.
+    pub installed_in: Vec<String>,
+    /// They go before the operator's.
+    pub args: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    /// Variables of the operator's that it gets. None may hold a secret.
+    pub pass: Vec<String>,
+    /// Empty: all.
+    pub providers: Vec<String>,
+    pub ignores_url_variables: bool,
+    /// With no key, requests to AWS are signed with the operator's profile.
+    pub uses_aws_profile: bool,
+    pub needs_no_model: bool,
+    pub state: Option<State>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Library {
+    pub module: String,
+    pub package: String,
+}
+
+/// The folder of an agent's settings and sessions. The box has its own. File names are relative to it.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct State {
+    pub folder: String,
+    /// Moves it, for the operator and for the box.
+    pub variable: String,
+    /// Settings that the agent rewrites. Each is copied whenever the operator's has changed.
+    pub copy: Vec<String>,
+    /// Files and folders of the operator's that the box reads in place.
+    pub share: Vec<String>,
+    pub extract: Vec<Extract>,
+    pub seed: Vec<Seed>,
+    pub url: Option<UrlSetting>,
+    pub endpoints: Option<Endpoints>,
+    pub login: Option<Login>,
+}
+
+/// A JSON file of which only some values are copied.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Extract {
+    pub file: String,
+    /// Where the operator's is, if not in the folder.
+    pub otherwise: String,
+    pub keys: Vec<Vec<String>>,
+}
+
+/// Values that are set in a JSON file at every start.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Seed {
+    pub file: String,
+    pub json: Value,
+}
+
+/// A setting that moves a provider.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct UrlSetting {
+    pub provider: String,
+    pub file: String,
+    pub pointer: String,
+}
+
+/// A table of the operator's own providers, and the names of the fields in each.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Endpoints {
+    pub file: String,
+    pub table: String,
+    pub url: String,
+    pub key: String,
+    pub kind: String,
+    /// The key's header for each value of `kind`, where it is not `Authorization`.
+    pub headers: BTreeMap<String, String>,
+}
+
+/// The file that holds real tokens. It is used only if no key is set.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Login {
+    pub file: String,
+    /// The box renews the operator's own file. A copy's renewal can log the operator out.
+    pub shared: bool,
+    pub hosts: Vec<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Provider {
+    pub name: String,
+    pub url: String,
+    pub url_variable: Option<String>,
+    pub is_aws: bool,
+    pub pass: Vec<String>,
+    pub keys: Vec<Key>,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Key {
+    pub variable: String,
+    pub header: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Tools {
+    pub pass: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    pub own_path: Vec<String>,
+    pub toolchain: Vec<Toolchain>,
+    pub installation: Vec<Installation>,
+    pub mirror: Vec<Mirror>,
+    pub git: Git,
+}
+
+/// A folder that the box can read: the one that `variable` names, else `folder`.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Toolchain {
+    pub variable: Option<String>,
+    pub folder: Option<String>,
+}
+
+/// If the folder above a program's holds `landmark`, the box can read its `parts`.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Installation {
+    pub landmark: String,
+    pub parts: Vec<String>,
+}
+
+/// Where an operator names a registry in place of the public one. The box gets the first variable.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Mirror {
+    pub variables: Vec<String>,
+    pub files: Vec<String>,
+    pub key: String,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Git {
+    pub carry: Vec<String>,
+    pub set: BTreeMap<String, String>,
+    pub ignore: Vec<String>,
+}
+
+impl Catalog {
+    pub fn load() -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Agents {
+            agent: Vec<Agent>,
+        }
+        #[derive(Deserialize)]
+        struct Providers {
+            provider: Vec<Provider>,
+        }
+        Ok(Self {
+            agents: toml::from_str::<Agents>(include_str!("../data/agents.toml"))?.agent,
+            providers: toml::from_str::<Providers>(include_str!("../data/providers.toml"))?
+                .provider,
+            tools: toml::from_str(include_str!("../data/tools.toml"))?,
+        })
+    }
+}

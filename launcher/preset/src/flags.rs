@@ -1,0 +1,57 @@
+//! The flags that adjust one run, each as a layer over the config.
+
+use std::path::{Path, PathBuf};
+
+use bulkhead_config::{Layer, Operator};
+use bulkhead_wire::text::lossy;
+
+use crate::{Host, quoting, rules};
+
+#[derive(Debug, Default)]
+pub struct Flags {
+    pub preset: Option<String>,
+    pub allow_hosts: Vec<Host>,
+    /// Each name and its address.
+    pub map_hosts: Vec<(String, String)>,
+    pub ca_files: Vec<PathBuf>,
+    pub publish: Vec<String>,
+}
+
+impl Flags {
+    pub fn are_given(&self) -> bool {
+        self.preset.is_some() || !self.layers_from(Path::new("/")).is_empty()
+    }
+
+    pub(crate) fn layers(&self, operator: &Operator) -> Vec<Layer> {
+        self.layers_from(&operator.cwd)
+    }
+
+    fn layers_from(&self, cwd: &Path) -> Vec<Layer> {
+        let network = |flag: &str, setting: String| Layer {
+            origin: flag.into(),
+            tables: format!("network.{setting}"),
+            ..Layer::default()
+        };
+        let hosts = self.map_hosts.iter().map(|(name, address)| {
+            network(
+                "--map-host",
+                format!("hosts.{} = {}", quoting::toml(name), quoting::toml(address)),
+            )
+        });
+        let roots = self.ca_files.iter().map(|file| {
+            network("--ca-file", format!("ca_files = [{}]", quoting::toml(&lossy(cwd.join(file)))))
+        });
+        let ports = self
+            .publish
+            .iter()
+            .map(|port| network("--publish", format!("publish = [{}]", quoting::toml(port))));
+        let rules =
+            rules::permit("allow_host_flag", &self.allow_hosts.iter().cloned().collect(), "");
+        let permit = (!rules.is_empty()).then(|| Layer {
+            origin: "--allow-host".into(),
+            rules,
+            ..Layer::default()
+        });
+        hosts.chain(roots).chain(ports).chain(permit).collect()
+    }
+}

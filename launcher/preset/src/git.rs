@@ -1,0 +1,190 @@
+//! What git needs in a box: the repository's folders, which may lie outside the project, and the
+//! operator's name. And what it would run outside one.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use bulkhead_config::Config;
+use bulkhead_wire::text::lossy;
+
+use crate::catalog;
+use crate::ground::{Ground, read_text};
+use crate::offer::Offer;
+use crate::{quoting, shown};
+
+/// A pattern of the config that starts so also holds for a git folder that has another name or place.
+const ANY_GIT_FOLDER: &str = "**/.git";
+const IGNORE_FILE: &str = ".gitignore-bulkhead";
+
+struct Setting {
+    is_local: bool,
+    file: PathBuf,
+    key: String,
+    value: String,
+}
+
+/// Returns the files for the box's home, and the paths whose content git runs.
+pub(crate) fn offer(
+    offer: &mut Offer,
+    ground: &Ground<'_>,
+    config: &Config,
+    data: &catalog::Git,
+) -> (Vec<(String, String)>, Vec<PathBuf>) {
+    let settings = settings(ground);
+    let last = |key: &str| settings.iter().rfind(|setting| setting.key == key);
+    let mut run = Vec::new();
+    // A repository of the whole home is for dotfiles, and is not this project's.
+    let mut below_home =
+        ground.workspace.ancestors().take_while(|folder| !ground.operator.home.starts_with(folder));
+    if let Some(top) = below_home.find(|folder| folder.join(".git").exists()) {
+        match common_folder(top, last("core.worktree")) {
+            Some(folder) => {
+                add_repository(offer, ground, config, top, &folder);
+                run.push(folder.join("hooks"));
+            }
+            None => offer.warnings.push(format!(
+                "git will not work in the box: {} leads to a repository that does not name this folder as its own",
+                shown(&top.join(".git"), ground.operator)
+            )),
+        }
+        run.extend(last("core.hookspath").map(|setting| top.join(ground.path(&setting.value))));
+    }
+    for Setting { file, key, value, .. } in &settings {
+        let is_include =
+            key == "include.path" || key.starts_with("includeif.") && key.ends_with(".path");
+        run.extend(
+            [file.clone()]
+                .into_iter()
+                .chain(is_include.then(|| file.with_file_name(ground.path(value)))),
+        );
+    }
+
+    let usual = || {
+        crate::ground::variable("XDG_CONFIG_HOME")
+            .map_or_else(|| ground.path("~/.config"), PathBuf::from)
+            .join("git/ignore")
+    };
+    let own_ignore =
+        settings.iter().rfind(|setting| setting.key == "core.excludesfile" && !setting.is_local);
+    let own_ignore =
+        ground.read(&own_ignore.map_or_else(usual, |setting| ground.path(&setting.value)));
+    let ignore = format!("{}\n{}\n", data.ignore.join("\n"), own_ignore.unwrap_or_default());
+    (vec![(".gitconfig".into(), config_text(&settings, data)), (IGNORE_FILE.into(), ignore)], run)
+}
+
+fn add_repository(
+    offer: &mut Offer,
+    ground: &Ground<'_>,
+    config: &Config,
+    top: &Path,
+    folder: &Path,
+) {
+    // Git takes a file that it cannot see for deleted.
+    for (path, labels) in [(top, ["readable"].as_slice()), (folder, &["readable", "writable"])] {
+        if !path.starts_with(ground.workspace) && path.to_str().is_some() {
+            offer.roots.insert(path.into());
+            labels.iter().for_each(|label| offer.label(label, quoting::glob(path)));
+        }
+    }
+    if folder != ground.workspace.join(".git") {
+        let any = format!("{}/{ANY_GIT_FOLDER}", quoting::glob(ground.workspace));
+        for label in &config.labels {
+            for rest in label.patterns.iter().filter_map(|pattern| pattern.strip_prefix(&any)) {
+                offer.label(&label.name, format!("{}{rest}", quoting::glob(folder)));
+            }
+        }
+    }
+}
+
+/// The folder with the objects and the config. A `.git` that leads elsewhere is believed only if that
+/// place points back, since it may have come with a download.
+fn common_folder(top: &Path, worktree: Option<&Setting>) -> Option<PathBuf> {
+    let entry = top.join(".git");
+    if entry.symlink_metadata().ok()?.is_dir() {
+        return Some(entry);
+    }
+    let follow = |file: &Path, prefix: &str| {
+        let text = read_text(file)?;
+        file.with_file_name(text.strip_prefix(prefix)?.trim_end_matches(['\r', '\n']))
+            .canonicalize()
+            .ok()
+    };
+    let own = if entry.is_dir() { entry.canonicalize().ok()? } else { follow(&entry, "gitdir: ")? };
+    let named_here = worktree
+        .and_then(|setting| own.join(&setting.value).canonicalize().ok())
+        .is_some_and(|path| path == top);
+    if follow(&own.join("gitdir"), "").is_some_and(|back| back == entry) {
+        return own
+            .ancestors()
+            .nth(2)
+            .filter(|common| Some(*common) == follow(&own.join("commondir"), "").as_deref())
+            .map(Into::into);
+    }
+    (named_here || own.starts_with(top)).then_some(own)
+}
+
+/// As git itself reads them in the project, with its includes. This command runs nothing that they name.
+fn settings(ground: &Ground<'_>) -> Vec<Setting> {
+    let folders = std::env::split_paths(ground.operator.path.as_deref().unwrap_or("/usr/bin"));
+    let Some(git) = folders
+        .map(|folder| folder.join("git"))
+        .find(|git| git.is_file() && ground.trusted(git).is_some())
+    else {
+        return Vec::new();
+    };
+    // A wrapper script would find its helpers on PATH, which may lead into the project.
+    let path = format!("{}:/usr/bin:/bin", lossy(git.parent().unwrap_or(&git)));
+    let mut command = Command::new(git);
+    command.args(["--no-pager", "config", "--list", "--null", "--show-scope", "--show-origin"]);
+    let output =
+        command.env("PATH", path).current_dir(ground.workspace).stdin(Stdio::null()).output();
+    let text = String::from_utf8_lossy(&output.map(|output| output.stdout).unwrap_or_default())
+        .into_owned();
+    let fields: Vec<_> = text.split('\0').collect();
+    // Git prints a relative origin from the top of the worktree.
+    let top = ground
+        .workspace
+        .ancestors()
+        .find(|folder| folder.join(".git").exists())
+        .unwrap_or(ground.workspace);
+    let setting = |[scope, origin, entry]: &[&str; 3]| {
+        let (key, value) = entry.split_once('\n').unwrap_or((entry, "true"));
+        let is_local = !matches!(*scope, "system" | "global");
+        Some(Setting {
+            is_local,
+            file: top.join(origin.strip_prefix("file:")?),
+            key: key.into(),
+            value: value.into(),
+        })
+    };
+    fields.as_chunks().0.iter().filter_map(setting).collect()
+}
+
+fn config_text(settings: &[Setting], data: &catalog::Git) -> String {
+    let is_carried = |setting: &&Setting| {
+        let mut rests = data.carry.iter().filter_map(|carried| setting.key.strip_prefix(carried));
+        // A name may come from a file that the repository includes and the box cannot see.
+        rests.any(|rest| rest.is_empty() || rest.starts_with('.'))
+            && (!setting.is_local || setting.key.starts_with("user."))
+    };
+    let carried = settings
+        .iter()
+        .filter(is_carried)
+        .map(|setting| (setting.key.as_str(), setting.value.as_str()));
+    let ignore = format!("~/{IGNORE_FILE}");
+    let set = data
+        .set
+        .iter()
+        .map(|(key, value)| (key.as_str(), value.as_str()))
+        .chain([("core.excludesfile", ignore.as_str())]);
+    let line = |(key, value): (&str, &str)| {
+        let (section, name) = key.rsplit_once('.')?;
+        let section = section.split_once('.').map_or(section.into(), |(section, inner)| {
+            format!("{section} {}", quoting::git(inner))
+        });
+        Some(format!("[{section}]\n\t{name} = {}\n", quoting::git(value)))
+    };
+    let heading =
+        "# Each start of the box writes this file anew, from your own git config.\n".to_owned();
+    [heading].into_iter().chain(carried.chain(set).filter_map(line)).collect()
+}

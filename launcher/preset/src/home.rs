@@ -1,0 +1,65 @@
+//! The box's own home. Every cache and every dotfile that a tool writes lands there.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use crate::folder::Folder;
+use crate::state::Contents;
+use crate::{Result, quoting};
+
+const STAMPS: &str = "private/imported";
+const PROMPT: &str = "PS1='(bulkhead) \\W\\$ '\n";
+
+pub(crate) struct Home {
+    pub path: PathBuf,
+    /// Each is written at every start.
+    pub files: Vec<(String, String)>,
+    /// Each folder in this home, and the operator's that its Python should search too.
+    pub user_packages: Vec<(PathBuf, PathBuf)>,
+    pub agent: Option<AgentFolder>,
+}
+
+pub(crate) struct AgentFolder {
+    pub preset: String,
+    /// Its usual place in a home, which settings often spell out.
+    pub usual: PathBuf,
+    pub path: PathBuf,
+    pub contents: Contents,
+}
+
+impl Home {
+    /// `variables` are those that the agent will have.
+    pub fn furnish(&self, box_dir: &Path, variables: &BTreeMap<String, String>) -> Result<()> {
+        let failed = |folder: &Path, error: io::Error| {
+            format!(
+                "cannot prepare {}: {error}; remove that folder, and the box starts with a new one",
+                folder.display()
+            )
+        };
+        self.put(variables).map_err(|error| failed(&self.path, error))?;
+        let Some(agent) = &self.agent else { return Ok(()) };
+        let stamps = Folder::open(box_dir)?.enter(&Path::new(STAMPS).join(&agent.preset))?;
+        Ok(agent.contents.put(&stamps, variables).map_err(|error| failed(&agent.path, error))?)
+    }
+
+    fn put(&self, variables: &BTreeMap<String, String>) -> io::Result<()> {
+        let home = Folder::open(&self.path)?;
+        self.files.iter().try_for_each(|(name, text)| home.write(name, text))?;
+        let path = quoting::shell(variables.get("PATH").map_or("", String::as_str));
+        let profile = format!(
+            "# Each start of the box writes this file anew. /etc/profile may have replaced PATH.\n\
+             export PATH={path}\ncase $- in *i*) . ~/.bashrc ;; esac\n"
+        );
+        home.write(".profile", &profile)?;
+        if home.read(".bashrc").is_none() {
+            home.write(".bashrc", PROMPT)?;
+        }
+        for (inside, outside) in &self.user_packages {
+            home.enter(inside)?.write("bulkhead.pth", &format!("{}\n", outside.display()))?;
+        }
+        let Some(AgentFolder { usual, path, .. }) = &self.agent else { return Ok(()) };
+        let name = usual.file_name().unwrap_or_default().to_string_lossy();
+        home.enter(usual.parent().unwrap_or(usual))?.link(&name, path)
+    }
+}

@@ -1,0 +1,254 @@
+//! Makes a box from a command line: the folder's config, the preset for the command, and the flags.
+//!
+//! Runs with the operator's rights, before the box exists. Trusts the operator's variables and files,
+//! except wherever a box can write: nothing found there may widen the next run. Starts no thread.
+
+mod catalog;
+mod choice;
+mod flags;
+mod folder;
+mod git;
+mod ground;
+mod home;
+mod hooks;
+mod models;
+mod offer;
+mod project;
+mod quoting;
+mod rules;
+mod secrets;
+mod state;
+mod toolchains;
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+
+use bulkhead_config::{Config, Layer, Operator};
+use bulkhead_wire::text::{lossy, printable};
+use serde_json::json;
+
+use catalog::Catalog;
+use choice::Choice;
+pub use flags::Flags;
+use ground::Ground;
+pub use ground::shown;
+use home::{AgentFolder, Home};
+use offer::Offer;
+pub use project::Project;
+pub use rules::Host;
+use state::AgentState;
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+/// The values of `preset` and `--preset`.
+pub const PRESETS: [&str; 6] = ["auto", "claude", "codex", "pi", "strands", "general"];
+
+/// What a box is started for.
+#[derive(Clone, Copy)]
+pub enum Job<'a> {
+    /// These words follow the config's command, or are the command if it has none and names a preset.
+    Arguments(&'a [OsString]),
+    /// These words, if there are any, are the command.
+    Command(&'a [OsString]),
+    Shell,
+}
+
+/// A config that is ready to run.
+pub struct Prepared {
+    pub config: Config,
+    /// For the end of the agent's command.
+    pub args: Vec<OsString>,
+    pub preset: Option<Preset>,
+}
+
+/// What a preset has added.
+pub struct Preset {
+    pub name: String,
+    pub model_hosts: Vec<Host>,
+    /// Why the agent could not work, in one line.
+    pub lack: Option<String>,
+    /// As `box.toml` and `policy.dw` would say it.
+    layer: Layer,
+    home: Home,
+}
+
+impl Preset {
+    /// Ends a new config and its policy with what the preset adds to each, as a comment.
+    pub fn describe_in(&self, config: &Path, policy: &Path) -> Result<()> {
+        let heading = format!(
+            "When this file was written, the preset {} added this. It is found anew at each start.",
+            self.name
+        );
+        for (file, mark, added) in
+            [(config, "#", &self.layer.tables), (policy, "//", &self.layer.rules)]
+        {
+            let lines = [heading.as_str(), ""].into_iter().chain(added.lines());
+            let comment: String = lines
+                .map(|line| format!("{mark}   {}", printable(line)).trim_end().to_owned() + "\n")
+                .collect();
+            if !added.is_empty() {
+                project::replace(file, &format!("{}\n{comment}", std::fs::read_to_string(file)?))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Fills the box's home. The caller must hold the box's lock, so that no agent is using it.
+    pub fn furnish(&self, config: &Config, placeholders: Vec<(String, String)>) -> Result<()> {
+        let env = config.agent.iter().flat_map(|agent| agent.env.clone());
+        let mut variables: BTreeMap<_, _> = placeholders.into_iter().chain(env).collect();
+        let bin = config.box_dir.join("bin");
+        variables
+            .entry("PATH".into())
+            .and_modify(|path| *path = format!("{}:{path}", bin.display()));
+        self.home.furnish(&config.box_dir, &variables)
+    }
+}
+
+/// Creates only the box's own empty folders.
+pub fn prepare(path: &Path, operator: &Operator, flags: &Flags, job: Job<'_>) -> Result<Prepared> {
+    let (in_file, has_command) = bulkhead_config::read_preset(path, operator, &PRESETS)?;
+    let preset = flags.preset.clone().or(in_file);
+    let (program, args) = match job {
+        Job::Arguments(words) if has_command || preset.is_none() => (None, words),
+        Job::Arguments([]) | Job::Command([]) if !has_command => {
+            return Err(
+                "there is nothing to run; name a command, as in `bulkhead run -- claude`".into()
+            );
+        }
+        Job::Arguments(words) | Job::Command(words) => words
+            .split_first()
+            .map_or((None, words), |(first, rest)| (Some(find(first, operator)), rest)),
+        Job::Shell => {
+            ((preset.is_some() && !has_command).then(|| Ok("/bin/sh".into())), [].as_slice())
+        }
+    };
+    let mut layers = flags.layers(operator);
+    if let Some(program) = program.transpose()? {
+        layers.push(agent_layer(
+            &lossy(program.file_name().unwrap_or_default()),
+            json!({ "command": [program] }),
+        )?);
+    }
+    let config = bulkhead_config::load_with(path, operator, &layers)?;
+    let Some(name) = preset else {
+        return Ok(Prepared { config, args: args.to_vec(), preset: None });
+    };
+
+    // A shell is not the agent, and needs neither its log-in nor its settings.
+    let name = if matches!(job, Job::Shell) && flags.preset.is_none() { "general" } else { &name };
+    let (preset, own, warnings) = apply(name, &config, operator, args)?;
+    layers.extend([own, preset.layer.clone()]);
+    let mut config = bulkhead_config::load_with(path, operator, &layers)?;
+    config.warnings.extend(warnings);
+    Ok(Prepared { config, args: args.to_vec(), preset: Some(preset) })
+}
+
+/// As the operator's shell would.
+pub fn find(typed: &OsStr, operator: &Operator) -> Result<PathBuf> {
+    let name = typed.to_str().ok_or("the command's name is not UTF-8")?;
+    let found = match name.contains('/') {
+        true => Some(operator.cwd.join(name).components().collect::<PathBuf>())
+            .filter(|path| path.exists()),
+        false => {
+            bulkhead_config::find_on_path(name, operator.path.as_deref().unwrap_or("/usr/bin:/bin"))
+        }
+    };
+    let Some(found) = found else {
+        let agents = Catalog::load()?.agents;
+        let fix = match choice::by_program(&agents, name.as_ref())
+            .and_then(|agent| agent.install.as_ref())
+        {
+            Some(install) => format!("install it with `{install}`"),
+            None if name.contains(' ') => {
+                "give each word separately, or use `bulkhead shell -c`".into()
+            }
+            None => "install it, or give its path".into(),
+        };
+        let place = if name.contains('/') { "" } else { " on your PATH" };
+        return Err(format!("{name} is not found{place}; {fix}").into());
+    };
+    Ok(found)
+}
+
+fn agent_layer(origin: &str, agent: serde_json::Value) -> Result<Layer> {
+    Ok(Layer {
+        origin: origin.into(),
+        tables: toml::to_string(&json!({ "agent": agent }))?,
+        ..Layer::default()
+    })
+}
+
+/// Also gives the layer that the box cannot do without, and the warnings.
+fn apply(
+    name: &str,
+    config: &Config,
+    operator: &Operator,
+    args: &[OsString],
+) -> Result<(Preset, Layer, Vec<String>)> {
+    let Catalog { agents, providers, tools } = Catalog::load()?;
+    let process = config.agent.as_ref().ok_or("a preset needs an `[agent]` table")?;
+    let words = process.args.iter().map(PathBuf::from).chain(args.iter().map(PathBuf::from));
+    let command: Vec<_> = [process.program.found.clone()].into_iter().chain(words).collect();
+    let choice = choice::choose(&agents, name, &command, &config.workspace);
+    let Choice { agent, is_a_guess, script } = choice.ok_or("there is no preset")?;
+
+    let beside_box_dir = |name: &str| PathBuf::from(format!("{}-{name}", config.box_dir.display()));
+    let (ground, home, mut offer) =
+        (Ground::new(config, operator), beside_box_dir("home"), Offer::default());
+    let state = agent.state.as_ref().map(|data| AgentState {
+        data,
+        outside: data.outside(&ground),
+        inside: beside_box_dir(&agent.name),
+    });
+    let own_folders: Vec<_> =
+        [&home].into_iter().chain(state.iter().map(|state| &state.inside)).collect();
+    own_folders.iter().try_for_each(|folder| project::make_folder(folder))?;
+
+    let own_path = tools.own_path.iter().map(|folder| lossy(home.join(folder)));
+    let path = [operator.path.clone().unwrap_or_else(|| "/usr/bin:/bin".into())]
+        .into_iter()
+        .chain(own_path);
+    offer.env.extend([
+        ("HOME".into(), lossy(&home)),
+        ("PATH".into(), path.collect::<Vec<_>>().join(":")),
+    ]);
+    offer.env.extend(tools.env.clone().into_iter().chain(agent.env.clone()));
+    offer.pass(&[tools.pass.as_slice(), &agent.pass].concat());
+    toolchains::offer(&mut offer, &ground, &tools, agent, process);
+    script.inspect(|script| _ = offer.grant(&ground, script));
+    let models = models::offer(&mut offer, &ground, config, agent, state.as_ref(), &providers)?;
+    let (files, git_runs) = git::offer(&mut offer, &ground, config, &tools.git);
+    hooks::offer(&mut offer, &ground, config, &agents, git_runs);
+    let agent_folder = state.as_ref().map(|state| AgentFolder {
+        preset: agent.name.clone(),
+        usual: state.data.folder.trim_start_matches("~/").into(),
+        path: state.inside.clone(),
+        contents: state.offer(&mut offer, &ground, models.uses_login),
+    });
+    let user_packages = toolchains::user_packages(&mut offer, &ground);
+
+    let fixed = agent
+        .args
+        .iter()
+        .filter_map(|word| quoting::expand(word, |name| offer.env.get(name).cloned()));
+    let command: Vec<_> = [lossy(&process.program.found)]
+        .into_iter()
+        .chain(fixed)
+        .chain(process.args.clone())
+        .collect();
+    let origin = format!("the preset {}", agent.name);
+    let own = agent_layer(
+        &origin,
+        json!({ "command": command, "filesystem": { "read": own_folders, "write": own_folders } }),
+    )?;
+    let preset = Preset {
+        name: agent.name.clone(),
+        model_hosts: models.hosts.into_iter().collect(),
+        lack: models.lack.filter(|_| !is_a_guess),
+        layer: offer.layer(origin)?,
+        home: Home { path: home, files, user_packages, agent: agent_folder },
+    };
+    Ok((preset, own, offer.warnings))
+}

@@ -1,0 +1,68 @@
+//! What a preset adds to a config and its policy, as it is gathered.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use bulkhead_config::Layer;
+use serde_json::{Value, json};
+
+use crate::Result;
+use crate::ground::{Ground, variable};
+
+const ALWAYS_SHOWN: [&str; 5] = ["/bin", "/lib", "/lib64", "/sbin", "/usr"];
+
+#[derive(Default)]
+pub(crate) struct Offer {
+    pub env: BTreeMap<String, String>,
+    pub read: BTreeSet<PathBuf>,
+    pub write: BTreeSet<PathBuf>,
+    pub deny: BTreeSet<PathBuf>,
+    pub roots: BTreeSet<PathBuf>,
+    pub labels: BTreeMap<String, BTreeSet<String>>,
+    pub egress: BTreeMap<String, Value>,
+    pub hosts: BTreeMap<String, String>,
+    pub rules: String,
+    pub warnings: Vec<String>,
+}
+
+impl Offer {
+    /// Says whether the box may read it.
+    pub fn grant(&mut self, ground: &Ground<'_>, path: &Path) -> bool {
+        let may = ground.may_grant(path);
+        let is_shown_anyway = ALWAYS_SHOWN.iter().any(|folder| path.starts_with(folder))
+            && path.canonicalize().is_ok_and(|real| real.starts_with("/usr"));
+        self.read.extend((may && !is_shown_anyway).then(|| path.into()));
+        may
+    }
+
+    pub fn pass(&mut self, names: &[String]) {
+        self.env.extend(names.iter().filter_map(|name| Some((name.clone(), variable(name)?))));
+    }
+
+    pub fn label(&mut self, name: &str, pattern: String) {
+        self.labels.entry(name.into()).or_default().insert(pattern);
+    }
+
+    pub fn layer(&self, origin: String) -> Result<Layer> {
+        let mut tables = json!({
+            "agent": { "env": self.env, "filesystem": { "read": self.read, "write": self.write, "deny": self.deny } },
+            "files": { "roots": self.roots },
+            "labels": self.labels,
+            "egress": self.egress,
+            "network": { "hosts": self.hosts },
+        });
+        drop_empty(&mut tables);
+        Ok(Layer {
+            origin,
+            tables: toml::to_string_pretty(&tables)?,
+            rules: self.rules.clone(),
+            is_offer: true,
+        })
+    }
+}
+
+fn drop_empty(value: &mut Value) {
+    let Some(table) = value.as_object_mut() else { return };
+    table.values_mut().for_each(drop_empty);
+    table.retain(|_, value| *value != json!([]) && *value != json!({}));
+}

@@ -1,0 +1,161 @@
+//! The box of a folder. Its config is the one that `init` wrote, or else one that is made for each run.
+//! Both are kept outside the folder, where the box cannot write.
+
+use std::fs::{self, DirBuilder};
+use std::io::Write;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use bulkhead_config::Operator;
+use bulkhead_wire::text::lossy;
+
+use crate::{Result, quoting, shown};
+
+const CONFIG: &str = "box.toml";
+const POLICY: &str = "policy.dw";
+const CONFIG_TEMPLATE: &str = include_str!("../data/box.toml");
+const POLICY_TEXT: &str = include_str!("../data/policy.dw");
+const MADE_ANEW: &str = "Each run writes this file anew. `bulkhead init` gives you one to edit.";
+const MAX_NAME_CHARACTERS: usize = 32;
+
+pub struct Project<'a> {
+    operator: &'a Operator,
+    name: String,
+    state: PathBuf,
+}
+
+impl<'a> Project<'a> {
+    /// The box of the current folder.
+    pub fn current(operator: &'a Operator) -> Result<Self> {
+        let state = operator.state_home.join(place(&operator.cwd));
+        let project = Self { operator, name: name(&operator.cwd), state };
+        bulkhead_config::check_current_folder(operator, &project.state).map_err(|cause| {
+            format!("{cause}, so it cannot be the project; change to a project's folder")
+        })?;
+        Ok(project)
+    }
+
+    /// Where `init` writes its config.
+    pub fn own_config(&self) -> PathBuf {
+        own_config(self.operator, &self.operator.cwd)
+    }
+
+    /// A link that leads nowhere counts, so that a lost config does not give way to the default one.
+    pub fn is_initialised(&self) -> bool {
+        self.own_config().symlink_metadata().is_ok()
+    }
+
+    /// The config of the box that last ran here, or would run.
+    pub fn config(&self) -> Result<PathBuf> {
+        let path = if self.is_initialised() { self.own_config() } else { self.state.join(CONFIG) };
+        if path.symlink_metadata().is_err() {
+            let folder = shown(&self.operator.cwd, self.operator);
+            return Err(format!(
+                "no box has run in {folder}; change to a project's folder, or pass --config"
+            )
+            .into());
+        }
+        Ok(path)
+    }
+
+    /// The config for a new run. With the default one, a run that finds the box busy gets a further box.
+    pub fn prepare(&self) -> Result<PathBuf> {
+        if self.is_initialised() {
+            make_folder(&self.state)?;
+            return Ok(self.own_config());
+        }
+        let mut folder = self.state.clone();
+        let mut number = 1;
+        while bulkhead_config::running_pid(&folder.join("box"))?.is_some() {
+            number += 1;
+            folder = self.state.join(number.to_string());
+        }
+        make_folder(&folder)?;
+        let config = format!("# {MADE_ANEW}\n\n{}", self.config_text(&folder, &[])?);
+        replace(&folder.join(POLICY), &format!("// {MADE_ANEW}\n\n{POLICY_TEXT}"))?;
+        replace(&folder.join(CONFIG), &config)?;
+        Ok(folder.join(CONFIG))
+    }
+
+    /// A folder above this one whose rules a person might expect to apply here.
+    pub fn initialised_ancestor(&self) -> Option<&Path> {
+        let mut above = self.operator.cwd.ancestors().skip(1).filter(|_| !self.is_initialised());
+        above.find(|folder| own_config(self.operator, folder).exists())
+    }
+
+    /// Writes a config and, beside it, a policy. Replaces neither. Returns the policy's path.
+    pub fn initialise(&self, config: &Path, command: &[String]) -> Result<PathBuf> {
+        let policy = config.with_file_name(POLICY);
+        if let Some(found) =
+            [config, &policy].into_iter().find(|file| file.symlink_metadata().is_ok())
+        {
+            let found = shown(found, self.operator);
+            return Err(
+                format!("{found} is there already; edit it, or remove it to start again").into()
+            );
+        }
+        let heading = format!(
+            "# The box of {}. Each run reads this file and policy.dw.",
+            quoting::toml(&lossy(&self.operator.cwd)).replace('\n', " ")
+        );
+        let text = format!("{heading}\n\n{}", self.config_text(&self.state, command)?);
+        make_folder(&self.state)?;
+        config.parent().map(make_folder).transpose()?;
+        replace(&policy, POLICY_TEXT)?;
+        replace(config, &text)?;
+        Ok(policy)
+    }
+
+    fn config_text(&self, state: &Path, command: &[String]) -> Result<String> {
+        let words: Vec<_> = command.iter().map(|word| quoting::toml(word)).collect();
+        let text = quoting::expand(CONFIG_TEMPLATE, |name| {
+            Some(match name {
+                "NAME" => quoting::toml(&self.name),
+                "BOX_DIR" => quoting::toml(&shown(&state.join("box"), self.operator)),
+                "WORKSPACE" => quoting::toml(&shown(&self.operator.cwd, self.operator)),
+                _ if words.is_empty() => {
+                    "# What a bare `bulkhead run` starts.\n# command = [\"claude\"]".into()
+                }
+                _ => format!(
+                    "# What a bare `bulkhead run` starts.\ncommand = [{}]",
+                    words.join(", ")
+                ),
+            })
+        });
+        Ok(text.ok_or("the config's template is damaged")?)
+    }
+}
+
+fn own_config(operator: &Operator, folder: &Path) -> PathBuf {
+    operator.config_home.join(place(folder)).join(CONFIG)
+}
+
+fn place(folder: &Path) -> PathBuf {
+    Path::new("projects").join(bulkhead_config::folder_name(&name(folder), folder))
+}
+
+/// The folder's own, as far as a box can be called that.
+fn name(folder: &Path) -> String {
+    let own = lossy(folder.file_name().unwrap_or_default());
+    let plain = own.chars().map(|c| if c.is_ascii_alphanumeric() || c == '_' { c } else { '-' });
+    let name: String = plain.take(MAX_NAME_CHARACTERS).collect();
+    Some(name.trim_matches('-')).filter(|name| !name.is_empty()).unwrap_or("project").into()
+}
+
+pub(crate) fn make_folder(path: &Path) -> Result<()> {
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(path);
+    Ok(made.map_err(|error| format!("cannot create {}: {error}", path.display()))?)
+}
+
+/// In one step, since another run may be reading it.
+pub(crate) fn replace(path: &Path, text: &str) -> Result<()> {
+    let write = || -> std::io::Result<()> {
+        if fs::read(path).is_ok_and(|old| old == text.as_bytes()) {
+            return Ok(());
+        }
+        let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
+        file.write_all(text.as_bytes())?;
+        Ok(file.persist(path).map(drop)?)
+    };
+    Ok(write().map_err(|error| format!("cannot write {}: {error}", path.display()))?)
+}

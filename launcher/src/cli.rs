@@ -1,0 +1,176 @@
+//! The command line.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use bulkhead_config::Operator;
+use bulkhead_preset::{Flags, Host, PRESETS, Project};
+use clap::{Args, Parser, Subcommand, ValueHint};
+
+use crate::{Result, installation};
+
+const FIRST_STEPS: &str = "\
+In a project's folder, with no config:
+  bulkhead run -- claude    run an agent in a box; also codex, pi or any command
+  bulkhead shell            try the box's rules yourself
+  bulkhead demo             watch a scripted agent, with no key";
+
+/// A sandbox for AI agents: a policy decides every command, file and request
+#[derive(Parser)]
+#[command(name = "bulkhead", version, after_help = FIRST_STEPS)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    pub verb: Verb,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Verb {
+    /// Run an agent, or any command, in a box
+    Run {
+        #[command(flatten)]
+        options: BoxOptions,
+        /// The command. With --config, what is appended to the agent's command.
+        #[arg(trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
+        args: Vec<OsString>,
+    },
+    /// Run bash under the box's rules, in the running box or in a new one without its agent
+    Shell {
+        #[command(flatten)]
+        options: BoxOptions,
+        /// Run this, in place of an interactive shell
+        #[arg(short, value_name = "CMD", allow_hyphen_values = true)]
+        command: Option<OsString>,
+    },
+    /// Write a config and a policy to edit, which later runs in this folder use
+    Init {
+        /// Write the config here, with the policy beside it, for use with --config
+        #[arg(long, value_name = "FILE")]
+        config: Option<PathBuf>,
+        /// What a bare `bulkhead run` then starts
+        #[arg(trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
+        command: Vec<String>,
+    },
+    /// Print the box's decisions, oldest first
+    Log {
+        #[command(flatten)]
+        which: Which,
+        /// Print one JSON object for each decision
+        #[arg(long)]
+        json: bool,
+        /// Keep printing new decisions
+        #[arg(long)]
+        follow: bool,
+        /// Print no decisions, and check that no line was changed or removed
+        #[arg(long, conflicts_with_all = ["json", "follow"])]
+        verify: bool,
+    },
+    /// Show each service of the running box, with its pid and its restarts
+    Status {
+        #[command(flatten)]
+        which: Which,
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+    },
+    /// Work with the box's policy
+    #[command(subcommand)]
+    Policy(PolicyVerb),
+    /// Work with replacements for the checkpoints
+    #[command(subcommand)]
+    Checkpoint(CheckpointVerb),
+    /// Watch a scripted agent meet a policy; needs no key and no config
+    Demo,
+    #[command(flatten)]
+    Installation(installation::Verb),
+}
+
+#[derive(Subcommand)]
+pub(crate) enum PolicyVerb {
+    /// Put the edited policy in force in the running box
+    Reload {
+        #[command(flatten)]
+        which: Which,
+    },
+    /// Write the schemas that the policy is checked against, for editors and other tools
+    GenerateSchema {
+        #[command(flatten)]
+        which: Which,
+        /// Where actions.cedarschema and events.dwschema go
+        #[arg(long, value_name = "DIR")]
+        output_dir: PathBuf,
+    },
+}
+
+#[derive(Subcommand)]
+pub(crate) enum CheckpointVerb {
+    /// Test an implementation of a checkpoint against the contract, in a box made for that
+    Verify {
+        /// With neither --config nor a command, the box's own checkpoint is tested
+        #[arg(value_parser = bulkhead_config::ROLES, required_unless_present = "config")]
+        role: Option<String>,
+        /// Test what this box.toml names under [checkpoint]
+        #[arg(long, value_name = "FILE", conflicts_with = "command")]
+        config: Option<PathBuf>,
+        /// The implementation
+        #[arg(last = true)]
+        command: Vec<String>,
+    },
+}
+
+#[derive(Args)]
+pub(crate) struct Which {
+    /// The box's box.toml [default: the box of the current folder]
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub(crate) struct BoxOptions {
+    #[command(flatten)]
+    pub which: Which,
+    /// Print the full start-up report
+    #[arg(long)]
+    pub verbose: bool,
+    /// Use this preset, and not the one that the command suggests
+    #[arg(long, value_name = "NAME", value_parser = PRESETS)]
+    preset: Option<String>,
+    /// Permit every request to HOST, HOST:PORT or '*.DOMAIN' in this run
+    #[arg(long, value_name = "HOST", value_delimiter = ',', value_hint = ValueHint::Hostname)]
+    allow_host: Vec<Host>,
+    /// Dial this IP address, with an optional port, for a name. It permits nothing.
+    #[arg(long, value_name = "NAME=ADDR", value_parser = name_and_address)]
+    map_host: Vec<(String, String)>,
+    /// Trust the PEM roots in this file too, for servers outside the box
+    #[arg(long, value_name = "FILE")]
+    ca_file: Vec<PathBuf>,
+    /// Make the box's PORT reachable on the host's 127.0.0.1. HOST_PORT:PORT changes the number.
+    #[arg(long, value_name = "PORT", value_delimiter = ',')]
+    publish: Vec<String>,
+}
+
+impl Which {
+    /// The config of a box that has run.
+    pub fn path(&self) -> Result<PathBuf> {
+        match &self.config {
+            Some(path) => Ok(path.clone()),
+            None => Project::current(&Operator::from_environment()?)?.config(),
+        }
+    }
+}
+
+impl BoxOptions {
+    pub fn flags(&self) -> Flags {
+        Flags {
+            preset: self.preset.clone(),
+            allow_hosts: self.allow_host.clone(),
+            map_hosts: self.map_host.clone(),
+            ca_files: self.ca_file.clone(),
+            publish: self.publish.clone(),
+        }
+    }
+}
+
+fn name_and_address(text: &str) -> std::result::Result<(String, String), &'static str> {
+    let (name, address) = text.split_once('=').ok_or("write it as in api.test=127.0.0.1:8443")?;
+    Ok((name.into(), address.into()))
+}

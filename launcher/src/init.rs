@@ -1,0 +1,42 @@
+//! `bulkhead init`.
+
+use std::io::Write;
+use std::path::Path;
+use std::process::ExitCode;
+
+use bulkhead_config::Operator;
+use bulkhead_preset::{Flags, Job, Project, shown};
+use bulkhead_wire::text::{lossy, printable};
+
+use crate::Result;
+
+/// Without `config`, the files go where later runs in this folder look for them.
+pub(crate) fn run(config: Option<&Path>, command: &[String]) -> Result<ExitCode> {
+    let operator = Operator::from_environment()?;
+    let project = Project::current(&operator)?;
+    let mut command = command.to_vec();
+    if let Some(program) = command.first_mut() {
+        let found = bulkhead_preset::find(program.as_ref(), &operator)?;
+        // In the config, a relative path would start at the config.
+        if program.contains('/') {
+            *program = lossy(found);
+        }
+    }
+    let path = config.map_or_else(|| project.own_config(), |path| operator.cwd.join(path));
+    let policy = project.initialise(&path, &command)?;
+    let job = if command.is_empty() { Job::Shell } else { Job::Command(&[]) };
+    let prepared = bulkhead_preset::prepare(&path, &operator, &Flags::default(), job);
+    let preset = prepared.inspect_err(|_| _ = [&path, &policy].map(std::fs::remove_file))?.preset;
+    preset.map(|preset| preset.describe_in(&path, &policy)).transpose()?;
+
+    let usage = match config {
+        Some(_) => "Pass the config with --config.",
+        None => "`bulkhead run` and `bulkhead shell` in this folder now use them.",
+    };
+    let [path, policy] = [path, policy].map(|file| printable(&shown(&file, &operator)));
+    writeln!(
+        std::io::stdout(),
+        "Wrote the config and the policy of this folder's box:\n  {path}\n  {policy}\n{usage}"
+    )?;
+    Ok(ExitCode::SUCCESS)
+}

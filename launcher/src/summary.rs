@@ -1,0 +1,184 @@
+//! What a run refused, and how to allow it. Every text in it is an agent's.
+
+use std::collections::BTreeMap;
+
+use bulkhead_log::Decision;
+use bulkhead_preset::Host;
+
+const GROUPS_SHOWN: usize = 8;
+const SUBJECTS_SHOWN: usize = 3;
+/// Of the groups, and of the subjects in each. The rest are only counted.
+const KEPT: usize = 256;
+const SUBJECT_CHARACTERS: usize = 100;
+
+/// Where the rules are changed.
+pub(crate) enum Rules<'a> {
+    /// They are made anew for each run.
+    Default,
+    In(&'a str),
+}
+
+#[derive(Default)]
+struct Group {
+    count: u64,
+    subjects: BTreeMap<String, u64>,
+}
+
+/// Nothing if there were no denials. `log` is the command that prints them all.
+pub(crate) fn compose(
+    denials: impl Iterator<Item = Decision>,
+    rules: &Rules<'_>,
+    log: &str,
+) -> Vec<String> {
+    let (mut groups, mut total) = (BTreeMap::<_, Group>::new(), 0_u64);
+    for denial in denials {
+        total += 1;
+        let key = (cause(&denial), remedy(&denial, rules));
+        if groups.len() == KEPT && !groups.contains_key(&key) {
+            continue;
+        }
+        let (group, subject) = (groups.entry(key).or_default(), subject(&denial));
+        group.count += 1;
+        if group.subjects.len() < KEPT || group.subjects.contains_key(&subject) {
+            *group.subjects.entry(subject).or_default() += 1;
+        }
+    }
+    if total == 0 {
+        return Vec::new();
+    }
+    let mut groups: Vec<_> = groups.into_iter().collect();
+    groups.sort_by_key(|(_, group)| std::cmp::Reverse(group.count));
+    groups.truncate(GROUPS_SHOWN);
+
+    let noun = if total == 1 { "operation" } else { "operations" };
+    let mut lines = vec![format!("bulkhead: refused {total} {noun} (`{log}` has every decision)")];
+    for ((cause, remedy), group) in &groups {
+        let mut rest = group.count;
+        for (subject, count) in group.subjects.iter().take(SUBJECTS_SHOWN) {
+            rest -= count;
+            lines.push(if *count == 1 {
+                format!("  {subject}")
+            } else {
+                format!("  {subject} ({count} times)")
+            });
+        }
+        lines.extend((rest > 0).then(|| format!("  and {rest} more")));
+        lines.push(format!("    why: {cause}"));
+        lines.extend(remedy.iter().map(|remedy| format!("    to allow: {remedy}")));
+    }
+    let rest = total - groups.iter().map(|(_, group)| group.count).sum::<u64>();
+    lines.extend((rest > 0).then(|| format!("  and {rest} for other reasons")));
+    lines
+}
+
+fn subject(denial: &Decision) -> String {
+    let verb = match (denial.action.as_str(), &denial.method) {
+        (_, Some(method)) => method,
+        ("net:connect", _) => "connect to",
+        ("shell:exec" | "shell:spawn" | "python:run", _) => "run",
+        (action, _) => action.strip_prefix("fs:").unwrap_or("call"),
+    };
+    let whole = [verb, &denial.resource]
+        .into_iter()
+        .chain(denial.subcommand.as_deref())
+        .collect::<Vec<_>>()
+        .join(" ");
+    match whole.char_indices().nth(SUBJECT_CHARACTERS) {
+        Some((cut, _)) => format!("{}…", whole.split_at(cut).0),
+        None => whole,
+    }
+}
+
+fn cause(denial: &Decision) -> String {
+    let rule = &denial.rule;
+    match (denial.cause.as_str(), &denial.description, &denial.reason) {
+        ("no_match", ..) => "no rule permits it".into(),
+        ("forbidden", Some(description), _) => format!("the rule {rule}: {description}"),
+        ("forbidden", ..) | (.., None) => format!("the rule {rule}"),
+        (.., Some(reason)) => format!("{rule}: {reason}"),
+    }
+}
+
+/// `None` where no setting helps.
+fn remedy(denial: &Decision, rules: &Rules<'_>) -> Option<String> {
+    let edit = |change: String| match rules {
+        Rules::Default => format!("run `bulkhead init`, and {change} in the policy that it writes"),
+        Rules::In(policy) => format!("{change} in {policy}"),
+    };
+    let is_network = matches!(denial.action.as_str(), "net:connect" | "http:request");
+    // The operator may paste this, so it is offered only if it is a plain host.
+    let authority =
+        denial.resource.split('/').next().filter(|text| is_network && !text.contains(['*', '[']));
+    let host = authority.and_then(|text| text.parse::<Host>().ok());
+    match (denial.cause.as_str(), host) {
+        ("no_match", Some(host)) if host.port() == 22 => Some(format!(
+            "use HTTPS with --allow-host {}, or list it under `[network] tunnels` and permit it",
+            host.name()
+        )),
+        ("no_match", Some(host)) => Some(format!("--allow-host {host}")),
+        ("no_match", None) => Some(edit(format!("add a permit for {}", denial.action))),
+        ("forbidden", _) => Some(edit(format!("change {}", denial.rule))),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bulkhead_log::Verdict;
+
+    use super::*;
+
+    fn unmatched(action: &str, resource: String) -> Decision {
+        Decision {
+            time: std::time::UNIX_EPOCH,
+            verdict: Verdict::Deny,
+            action: action.into(),
+            resource,
+            rule: "<default-deny>".into(),
+            caller: "agent".into(),
+            cause: "no_match".into(),
+            run_id: String::new(),
+            operation: None,
+            method: None,
+            args: Vec::new(),
+            subcommand: None,
+            cwd: None,
+            description: None,
+            reason: None,
+        }
+    }
+
+    #[test]
+    fn any_flood_is_short_and_every_denial_is_counted() {
+        let mut random = fastrand::Rng::with_seed(5);
+        for _ in 0..20 {
+            let (total, kinds) = (random.u64(1..3000), random.u64(1..1000));
+            let denials = (0..total).map(|_| match (random.bool(), random.u64(..kinds)) {
+                (true, kind) => unmatched("net:connect", format!("host{kind}.test:443")),
+                (false, kind) => unmatched("fs:read", format!("/{kind}{}", "é".repeat(500))),
+            });
+            let lines = compose(denials, &Rules::Default, "log");
+            assert!(lines.len() <= 2 + GROUPS_SHOWN * (SUBJECTS_SHOWN + 3));
+            assert!(lines.iter().all(|line| line.chars().count() < 130), "{lines:#?}");
+            let count =
+                |line: &String| match (line.strip_prefix("  and "), line.strip_suffix(" times)")) {
+                    (Some(rest), _) => rest.split(' ').next().unwrap().parse().unwrap(),
+                    (_, Some(rest)) => rest.rsplit('(').next().unwrap().parse().unwrap(),
+                    _ => u64::from(!line.starts_with("    ")),
+                };
+            assert_eq!(lines[1..].iter().map(count).sum::<u64>(), total);
+        }
+    }
+
+    #[test]
+    fn only_a_plain_host_is_offered_for_pasting() {
+        let remedy = |resource: &str| {
+            remedy(&unmatched("http:request", resource.into()), &Rules::Default).unwrap()
+        };
+        assert_eq!(remedy("a.test:443/$(x)"), "--allow-host a.test");
+        assert_eq!(remedy("a.test:8080/"), "--allow-host a.test:8080");
+        for resource in ["a;x.test:443/", "*.test:443/"] {
+            assert!(remedy(resource).contains("add a permit for http:request"));
+        }
+    }
+}
