@@ -95,6 +95,7 @@ fn cause(denial: &Decision) -> String {
         ("no_match", ..) => "no rule permits it".into(),
         ("forbidden", Some(description), _) => format!("the rule {rule}: {description}"),
         ("forbidden", ..) | (.., None) => format!("the rule {rule}"),
+        ("enforcement", _, Some(reason)) => format!("it {reason} ({rule})"),
         (.., Some(reason)) => format!("{rule}: {reason}"),
     }
 }
@@ -111,9 +112,8 @@ fn remedy(denial: &Decision, rules: &Rules<'_>) -> Option<String> {
         denial.resource.split('/').next().filter(|text| is_network && !text.contains(['*', '[']));
     let host = authority.and_then(|text| text.parse::<Host>().ok());
     match (denial.cause.as_str(), host) {
-        ("no_match", Some(host)) if host.port() == 22 => Some(format!(
-            "use HTTPS with --allow-host {}, or list it under `[network] tunnels` and permit it",
-            host.name()
+        (_, Some(host)) if denial.rule == "enforcement:tunnel" => Some(format!(
+            "list {host} under `[network] tunnels` in the config; for git, use an https remote"
         )),
         ("no_match", Some(host)) => Some(format!("--allow-host {host}")),
         ("no_match", None) => Some(edit(format!("add a permit for {}", denial.action))),

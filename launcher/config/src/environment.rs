@@ -108,7 +108,11 @@ impl Config {
         if has_gateway {
             CERTIFICATE.iter().for_each(|name| set(name, &certificate));
             PROXY.iter().for_each(|name| set(name, &proxy));
-            PROXY_OPTIONS.iter().for_each(|(name, value)| set(name, value));
+            // Only a preset can have put one of these in the table.
+            let open = PROXY_OPTIONS
+                .iter()
+                .filter(|(name, _)| table.is_none_or(|env| !env.contains_key(*name)));
+            open.for_each(|(name, value)| set(name, value));
             variables.telemetry().for_each(|(name, value)| set(name, &value));
         }
         set("USER", "strands-box");

@@ -156,7 +156,7 @@ fn env(context: &Context<'_>, table: &Table<'_>) -> Result<BTreeMap<String, Stri
             let fix = "write a name without '=', spaces or control characters";
             return Err(Problem::new(cause, fix).at(&entry.key.span));
         }
-        if environment::is_reserved(name) {
+        if environment::is_reserved(name) && context.stack.layer_at(&entry.key.span).is_none() {
             let cause = format!(
                 "`env` name \"{name}\" is set by the box itself, so a table cannot claim it"
             );

@@ -29,6 +29,7 @@ pub(crate) struct Agent {
     pub installed_in: Vec<String>,
     /// They go before the operator's.
     pub args: Vec<String>,
+    pub unusable: Unusable,
     pub env: BTreeMap<String, String>,
     /// Variables of the operator's that it gets. None may hold a secret.
     pub pass: Vec<String>,
@@ -39,6 +40,14 @@ pub(crate) struct Agent {
     pub uses_aws_profile: bool,
     pub needs_no_model: bool,
     pub state: Option<State>,
+}
+
+/// Arguments that deserve a warning, alone or after `=`.
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Unusable {
+    pub words: Vec<String>,
+    pub why: String,
 }
 
 #[derive(Deserialize)]
@@ -152,6 +161,8 @@ pub(crate) struct Tools {
 pub(crate) struct Toolchain {
     pub variable: Option<String>,
     pub folder: Option<String>,
+    /// A folder in it where a version may be a link to another place.
+    pub versions: Option<String>,
 }
 
 /// If the folder above a program's holds `landmark`, the box can read its `parts`.

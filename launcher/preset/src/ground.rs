@@ -101,3 +101,7 @@ pub(crate) fn children(folder: &Path) -> Vec<PathBuf> {
     paths.sort();
     paths
 }
+
+pub(crate) fn links_in(folder: &Path) -> Vec<PathBuf> {
+    children(folder).into_iter().filter(|child| child.is_symlink()).collect()
+}

@@ -6,7 +6,7 @@ use bulkhead_config::Config;
 use globset::{GlobBuilder, GlobSetBuilder};
 
 use crate::catalog::Agent;
-use crate::ground::{Ground, children};
+use crate::ground::{Ground, children, links_in};
 use crate::offer::Offer;
 use crate::quoting;
 
@@ -45,9 +45,7 @@ pub(crate) fn offer(
 
 /// A single hook in a folder is often a link to a script in the project.
 fn protect(offer: &mut Offer, ground: &Ground<'_>, label: &str, paths: Vec<PathBuf>) {
-    let with_links = paths.into_iter().flat_map(|path| {
-        children(&path).into_iter().filter(|child| child.is_symlink()).chain([path])
-    });
+    let with_links = paths.into_iter().flat_map(|path| links_in(&path).into_iter().chain([path]));
     for path in with_links.map(|path| real(&path)) {
         if ground.is_writable(&path) && path != ground.workspace && path.to_str().is_some() {
             offer.label(label, quoting::glob(&path));

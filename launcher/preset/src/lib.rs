@@ -217,6 +217,13 @@ fn apply(
     offer.env.extend(tools.env.clone().into_iter().chain(agent.env.clone()));
     offer.pass(&[tools.pass.as_slice(), &agent.pass].concat());
     toolchains::offer(&mut offer, &ground, &tools, agent, process);
+    for word in command.iter().map(lossy) {
+        let is_unusable =
+            agent.unusable.words.iter().any(|bad| word.rsplit('=').next() == Some(bad));
+        offer
+            .warnings
+            .extend(is_unusable.then(|| format!("{word} {}; leave it out", agent.unusable.why)));
+    }
     script.inspect(|script| _ = offer.grant(&ground, script));
     let models = models::offer(&mut offer, &ground, config, agent, state.as_ref(), &providers)?;
     let (files, git_runs) = git::offer(&mut offer, &ground, config, &tools.git);

@@ -7,7 +7,7 @@ use bulkhead_config::Layer;
 use serde_json::{Value, json};
 
 use crate::Result;
-use crate::ground::{Ground, variable};
+use crate::ground::{Ground, links_in, variable};
 
 const ALWAYS_SHOWN: [&str; 5] = ["/bin", "/lib", "/lib64", "/sbin", "/usr"];
 
@@ -33,6 +33,13 @@ impl Offer {
             && path.canonicalize().is_ok_and(|real| real.starts_with("/usr"));
         self.read.extend((may && !is_shown_anyway).then(|| path.into()));
         may
+    }
+
+    /// A link in a granted folder leads nowhere unless its target is granted too.
+    pub fn grant_links_in(&mut self, ground: &Ground<'_>, folder: &Path) {
+        for link in links_in(folder) {
+            self.grant(ground, &link);
+        }
     }
 
     pub fn pass(&mut self, names: &[String]) {

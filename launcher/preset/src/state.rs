@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::catalog::{Extract, State};
 use crate::folder::Folder;
-use crate::ground::{Ground, children, variable};
+use crate::ground::{Ground, variable};
 use crate::offer::Offer;
 use crate::{quoting, secrets, shown};
 
@@ -87,9 +87,7 @@ impl AgentState<'_> {
                 continue;
             }
             // Dotfile managers link single skills and commands too.
-            for link in children(&path).iter().filter(|child| child.is_symlink()) {
-                offer.grant(ground, link);
-            }
+            offer.grant_links_in(ground, &path);
             contents.links.push((name.clone(), path));
         }
         if let Some(login) = &self.data.login {

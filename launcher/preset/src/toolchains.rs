@@ -29,6 +29,10 @@ pub(crate) fn offer(
         if offer.grant(ground, &folder) || ground.is_writable(&folder) {
             offer.env.extend(toolchain.variable.clone().zip(Some(lossy(&folder))));
         }
+        toolchain
+            .versions
+            .iter()
+            .for_each(|versions| offer.grant_links_in(ground, &folder.join(versions)));
     }
     for folder in &agent.installed_in {
         offer.grant(ground, &ground.path(folder));
