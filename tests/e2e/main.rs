@@ -20,6 +20,7 @@ mod installation;
 mod limits;
 mod mcp;
 mod network;
+mod presets;
 mod python;
 mod recipes;
 mod replacements;

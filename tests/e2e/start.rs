@@ -11,14 +11,17 @@ fn the_report_says_what_changed_and_with_verbose_what_is_granted() {
     let first = site.agent("true").stderr;
     assert!(
         first.starts_with("bulkhead: box box-")
-            && first.ends_with(&format!(" created · config box.toml\n{starting}"))
+            && first.ends_with(&format!(
+                " created · config box.toml · {}",
+                &starting["bulkhead: ".len()..]
+            ))
     );
     assert_eq!(site.agent("true").stderr, starting);
     assert_eq!(site.shell("true").stderr, "");
 
     site.write("data/file", "").config(&format!("{BASH_AGENT}filesystem.read = ['data']\n"));
     let ran = site.bulkhead("run", &["--verbose", "true"]);
-    ran.says(" updated · config box.toml\n")
+    ran.says(" updated · config box.toml · ")
         .says("bulkhead: [agent] runs /usr/bin/bash with no policy decision over these paths:\n");
     ran.says(&format!(
         "  read        {}\n  exec        /usr/bin/bash  (command, implicit)\n",

@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use crate::harness::{EXEC, NO_DELETES, READ, Site, WRITE, eventually, folder};
+use crate::harness::{EXEC, NO_DELETES, READ, Site, WRITE, eventually, rust_folder};
 
 #[test]
 fn git_commits_and_sees_the_hosts_index_as_fresh() {
@@ -24,11 +24,7 @@ fn git_commits_and_sees_the_hosts_index_as_fresh() {
 
 #[test]
 fn cargo_builds_and_the_program_runs() {
-    let toolchain = folder("E2E_TOOLCHAIN", || {
-        let sysroot =
-            std::process::Command::new("rustc").args(["--print", "sysroot"]).output().unwrap();
-        String::from_utf8(sysroot.stdout).unwrap().trim().into()
-    });
+    let toolchain = rust_folder();
     let site = Site::new();
     // A toolchain from the distribution lies in a system folder, which needs no grant.
     let read = if toolchain == std::path::Path::new("/usr") {

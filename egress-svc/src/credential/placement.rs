@@ -8,11 +8,15 @@ use http::request::Parts;
 
 use crate::BoxError;
 
+const BEARER: &str = "Bearer ";
+
 pub enum Placement {
     Header {
         name: HeaderName,
         prefix: String,
         real: HeaderValue,
+        /// For a request without `name`, if it may use `Authorization: Bearer` instead.
+        as_bearer: Option<HeaderValue>,
     },
     /// The secret is `user:password`. A client sends any user, and the placeholder as the password.
     Basic {
@@ -54,8 +58,15 @@ impl Placement {
             Ok((Self::Basic { real }, forms.map(String::from).collect()))
         } else {
             let real = sensitive(format!("{}{secret}", route.prefix))?;
+            let as_bearer =
+                route.or_bearer.then(|| sensitive(format!("{BEARER}{secret}"))).transpose()?;
             Ok((
-                Self::Header { name: route.header.parse()?, prefix: route.prefix.clone(), real },
+                Self::Header {
+                    name: route.header.parse()?,
+                    prefix: route.prefix.clone(),
+                    real,
+                    as_bearer,
+                },
                 vec![secret.into()],
             ))
         }
@@ -64,10 +75,15 @@ impl Placement {
     /// What the client put in the secret's place, if it put exactly one thing there.
     pub fn presented(&self, head: &Parts) -> Option<Vec<u8>> {
         match self {
-            Self::Header { name, prefix, .. } => only(head.headers.get_all(name))?
-                .as_bytes()
-                .strip_prefix(prefix.as_bytes())
-                .map(Vec::from),
+            Self::Header { name, prefix, as_bearer, .. } => {
+                let is_bearer = as_bearer.is_some() && !head.headers.contains_key(name);
+                let (name, prefix) =
+                    if is_bearer { (&AUTHORIZATION, BEARER) } else { (name, prefix.as_str()) };
+                only(head.headers.get_all(name))?
+                    .as_bytes()
+                    .strip_prefix(prefix.as_bytes())
+                    .map(Vec::from)
+            }
             Self::Basic { .. } => {
                 let (scheme, encoded) =
                     only(head.headers.get_all(AUTHORIZATION))?.to_str().ok()?.split_once(' ')?;
@@ -87,7 +103,18 @@ impl Placement {
     /// Replaces whatever the client put there.
     pub fn inject(&self, head: &mut Parts) -> Result<(), &'static str> {
         match self {
-            Self::Header { name, real, .. } => drop(head.headers.insert(name, real.clone())),
+            Self::Header { name, as_bearer: Some(real), .. }
+                if !head.headers.contains_key(name) =>
+            {
+                head.headers.insert(AUTHORIZATION, real.clone());
+            }
+            Self::Header { name, real, as_bearer, .. } => {
+                // The server would have to choose between the operator's key and one of the agent's.
+                if as_bearer.is_some() {
+                    head.headers.remove(AUTHORIZATION);
+                }
+                head.headers.insert(name, real.clone());
+            }
             Self::Basic { real } => drop(head.headers.insert(AUTHORIZATION, real.clone())),
             Self::Query { name, real_pair } => {
                 rewrite_query(head, |key| key == name, Some(real_pair))?

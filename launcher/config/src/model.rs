@@ -169,6 +169,8 @@ pub struct Route {
     pub holders: Vec<String>,
     pub header: String,
     pub prefix: String,
+    /// `Authorization: Bearer` will do too.
+    pub or_bearer: bool,
     /// In place of `header` and `prefix`: Basic authentication, or this parameter of the query.
     pub basic_auth: bool,
     pub param: Option<String>,

@@ -77,7 +77,7 @@ pub(crate) fn read(
     table: &Table<'_>,
     workspace: &Path,
 ) -> Result<Process, Problem> {
-    let (name, args) = command(table)?;
+    let (name, args) = command(context, table)?;
     let env = env(context, &table.table("env")?)?;
     let lists = grants::read(context, label, &table.table("filesystem")?, workspace)?;
     let search_path = environment::declared_path(Some(&env), context.operator);
@@ -117,7 +117,10 @@ pub(crate) fn read(
     })
 }
 
-fn command<'a>(table: &Table<'a>) -> Result<(Text<'a>, Vec<String>), Problem> {
+fn command<'a>(
+    context: &Context<'_>,
+    table: &Table<'a>,
+) -> Result<(Text<'a>, Vec<String>), Problem> {
     let entry = table.require("command", "[\"program\", \"argument\"]")?;
     let words = entry.texts()?;
     for (index, word) in words.iter().enumerate() {
@@ -127,7 +130,8 @@ fn command<'a>(table: &Table<'a>) -> Result<(Text<'a>, Vec<String>), Problem> {
                     .split_once('}')
                     .is_some_and(|(name, _)| environment::EXPANDED.contains(&name))
         };
-        if !word.value.split("${").skip(1).all(is_known) {
+        let is_a_found_path = index == 0 && context.stack.layer_at(&word.span).is_some();
+        if !is_a_found_path && !word.value.split("${").skip(1).all(is_known) {
             let names = environment::EXPANDED.join(", ");
             let cause = format!(
                 "`command` element {index} holds `${{`, and only an argument can name one of {names}"

@@ -17,6 +17,7 @@ const SECRET_KEYS: &[&str] = &[
     "placement",
     "header",
     "prefix",
+    "or_bearer",
     "param",
     "inject",
     "phantom_prefix",
@@ -101,6 +102,7 @@ fn route<'a>(
         holders: holders(&secret, callers)?,
         prefix: prefix(&secret, header)?,
         header: header.to_owned(),
+        or_bearer: secret.flag("or_bearer").map_err(Problem::unquoted)?.unwrap_or(false),
         inject_always: choice(&secret, "inject", &["phantom", "always"], &[])? == Some("always"),
         phantom_prefix: phantom_prefix(&secret)?,
     })
@@ -236,7 +238,12 @@ fn holders(secret: &Table<'_>, callers: &[String]) -> Result<Vec<String>, Proble
 fn placement<'a>(secret: &Table<'a>) -> Result<&'a str, Problem> {
     let placement = choice(secret, "placement", &["header", "basic_auth", "query_param"], &[])?
         .unwrap_or("header");
-    for (key, owner) in [("header", "header"), ("prefix", "header"), ("param", "query_param")] {
+    for (key, owner) in [
+        ("header", "header"),
+        ("prefix", "header"),
+        ("or_bearer", "header"),
+        ("param", "query_param"),
+    ] {
         if let Some(entry) = secret.get(key).filter(|_| owner != placement) {
             let cause = format!("`secret.{key}` does not go with the placement \"{placement}\"");
             let fix = format!("remove it, or set `secret.placement = \"{owner}\"`");

@@ -224,7 +224,10 @@ fn apply(
             .warnings
             .extend(is_unusable.then(|| format!("{word} {}; leave it out", agent.unusable.why)));
     }
-    script.inspect(|script| _ = offer.grant(&ground, script));
+    // A grant cannot have `..` in it.
+    script
+        .and_then(|script| ground.trusted(&script))
+        .inspect(|script| _ = offer.grant(&ground, script));
     let models = models::offer(&mut offer, &ground, config, agent, state.as_ref(), &providers)?;
     let (files, git_runs) = git::offer(&mut offer, &ground, config, &tools.git);
     hooks::offer(&mut offer, &ground, config, &agents, git_runs);

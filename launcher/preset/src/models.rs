@@ -198,10 +198,14 @@ impl Finder<'_, '_> {
         match key {
             Some(key) if server.is_plain => self.withhold(key, host),
             Some(key) if !self.hosts.contains(host) => {
-                let mut secret = json!({ "ref": format!("env://{}", key.variable) });
-                secret.as_object_mut().into_iter().for_each(|secret| {
-                    secret.extend(key.header.clone().map(|header| ("header".into(), header.into())))
-                });
+                let reference = format!("env://{}", key.variable);
+                // A provider's clients differ in this, even from one version to the next.
+                let secret = match &key.header {
+                    Some(header) => {
+                        json!({ "ref": reference, "header": header, "or_bearer": true })
+                    }
+                    None => json!({ "ref": reference }),
+                };
                 self.bind(host, secret);
             }
             _ => {}

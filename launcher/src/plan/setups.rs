@@ -70,6 +70,7 @@ pub(crate) fn egress_setup(
             secret: credential.secret.clone(),
             inject_always: route.inject_always,
             basic_auth: route.basic_auth,
+            or_bearer: route.or_bearer,
             param: route.param.clone(),
             holders: route.holders.clone(),
             renewed: route.source != SecretSource::Variable,

@@ -1,7 +1,5 @@
 //! Node and npm. `make test-agents` installs them, and picks this module by its name.
 
-use serde_json::json;
-
 use super::{DENIED, NO_ADMIN_TEXT, NO_PROXY, connect, denial, site, web_site, websocket};
 use crate::harness::{BASH_AGENT, Ran, Site, node_folder};
 
@@ -44,24 +42,10 @@ fn websocket_works_with_and_without_the_proxy_variables() {
     assert_eq!(server.paths(), ["/chat"; 4]);
 }
 
-/// A scoped name, so that the registry is asked for a path with `%2f`.
-fn publish(site: &Site) {
-    let manifest = json!({ "name": "@sea/tides", "version": "1.0.0" });
-    site.write("servers/package/package.json", &manifest.to_string())
-        .write("servers/package/index.js", "exports.high = 6;\n");
-    let packed =
-        site.outside("cd ../servers; mkdir files; tar cz package | tee files/tides.tgz | sha1sum");
-    let mut version = manifest;
-    let digest = &packed.ok()[..40];
-    version["dist"] = json!({ "tarball": "https://api.test/files/tides.tgz", "shasum": digest });
-    let listing = json!({ "name": "@sea/tides", "versions": { "1.0.0": version } });
-    site.write("servers/files/@sea/tides", &listing.to_string());
-}
-
 #[test]
 fn npm_installs_from_a_registry() {
     let (site, web) = web_site("");
-    publish(&site);
+    site.publish_package("files", "https://api.test/files");
     site.write("project/package.json", "{}");
     let install = |host: &str| {
         let script = format!(

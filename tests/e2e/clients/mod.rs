@@ -11,7 +11,7 @@ mod java;
 mod proxy;
 mod python;
 mod secrets;
-mod servers;
+pub mod servers;
 mod websocket;
 
 use crate::harness::{BASH_AGENT, KEY, Mock, Site, certify};

@@ -25,18 +25,7 @@ fn requests_works_with_and_without_the_proxy_variables() {
 #[test]
 fn pip_installs_from_an_index() {
     let (site, web) = web_site("");
-    site.write("wheel/tides.py", "HIGH = 6\n")
-        .write(
-            "wheel/tides-1.0.dist-info/METADATA",
-            "Metadata-Version: 2.1\nName: tides\nVersion: 1.0\n",
-        )
-        .write("wheel/tides-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
-        .write("wheel/tides-1.0.dist-info/RECORD", "");
-    site.outside(
-        "cd ../wheel; index=../servers/files/tides; mkdir -p $index
-         python3 -m zipfile -c $index/tides-1.0-py3-none-any.whl *",
-    )
-    .ok();
+    site.publish_wheel("servers/files");
     let install = |host: &str| {
         site.shell(&format!(
             "export PIP_CONFIG_FILE=/dev/null PIP_DISABLE_PIP_VERSION_CHECK=1

@@ -111,7 +111,7 @@ impl Daemon {
 
 /// While a socket is bound and does not listen, the kernel gives its port to nobody who asks for any
 /// port, and still lets a server that names it listen there.
-fn reserve_port() -> (OwnedFd, u16) {
+pub fn reserve_port() -> (OwnedFd, u16) {
     let socket =
         net::socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None)
             .unwrap();

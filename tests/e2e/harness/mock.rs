@@ -1,4 +1,4 @@
-//! The mock model, serving HTTPS as `model.test` and `other.test` on a loopback port.
+//! The mock model, serving HTTPS as `model.test`, `other.test` and the providers' own names on a loopback port.
 
 use serde_json::Value;
 
@@ -14,7 +14,7 @@ pub struct Mock {
 
 impl Mock {
     pub fn start(site: &mut Site, script: &Value) -> Self {
-        certify(site, "mock", &["model.test", "other.test"]);
+        certify(site, "mock", &["model.test", "other.test", "api.anthropic.com", "api.openai.com"]);
         site.write("mock/script.json", &script.to_string());
         site.write("mock/model.py", include_str!("../../fixtures/mock_model.py"));
 

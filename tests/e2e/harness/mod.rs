@@ -2,6 +2,7 @@
 
 mod certificate;
 mod mock;
+mod packages;
 pub mod processes;
 mod running;
 mod sink;
@@ -53,6 +54,14 @@ pub fn folder(variable: &str, usual: impl FnOnce() -> PathBuf) -> PathBuf {
 pub fn binary() -> PathBuf {
     folder("E2E_BINARIES", || Path::new(env!("CARGO_BIN_EXE_bulkhead")).with_file_name(""))
         .join("bulkhead")
+}
+
+/// The Rust toolchain, which holds `bin/cargo`.
+pub fn rust_folder() -> PathBuf {
+    folder("E2E_TOOLCHAIN", || {
+        let sysroot = Command::new("rustc").args(["--print", "sysroot"]).output().unwrap();
+        String::from_utf8(sysroot.stdout).unwrap().trim().into()
+    })
 }
 
 /// Where `tests/agents/install` has put the agents.

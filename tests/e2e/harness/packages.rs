@@ -1,0 +1,37 @@
+//! A dependency called `tides`, as each kind of registry serves it.
+
+use super::Site;
+
+impl Site {
+    /// `index` is a folder of the site.
+    pub fn publish_wheel(&self, index: &str) {
+        self.write("wheel/tides.py", "HIGH = 6\n")
+            .write(
+                "wheel/tides-1.0.dist-info/METADATA",
+                "Metadata-Version: 2.1\nName: tides\nVersion: 1.0\n",
+            )
+            .write("wheel/tides-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+            .write("wheel/tides-1.0.dist-info/RECORD", "");
+        let pack = format!(
+            "cd ../wheel; to=../{index}/tides; mkdir -p $to; python3 -m zipfile -c $to/tides-1.0-py3-none-any.whl *"
+        );
+        self.outside(&pack).ok();
+    }
+
+    /// `folder` is in `servers`, and is served at `url`. The name is scoped, so that a path has `%2f`.
+    #[cfg(feature = "agents")]
+    pub fn publish_package(&self, folder: &str, url: &str) {
+        use serde_json::json;
+
+        let mut version = json!({ "name": "@sea/tides", "version": "1.0.0" });
+        self.write("servers/package/package.json", &version.to_string())
+            .write("servers/package/index.js", "exports.high = 6;\n");
+        let packed = self.outside(&format!(
+            "cd ../servers; mkdir -p {folder}; tar cz package | tee {folder}/tides.tgz | sha1sum"
+        ));
+        version["dist"] =
+            json!({ "tarball": format!("{url}/tides.tgz"), "shasum": &packed.ok()[..40] });
+        let listing = json!({ "name": "@sea/tides", "versions": { "1.0.0": version } });
+        self.write(&format!("servers/{folder}/@sea/tides"), &listing.to_string());
+    }
+}

@@ -1,0 +1,142 @@
+//! The default policy's rules on files, and what a box sees of the rest of the home.
+
+use super::{NO_ENV_TEXT, site};
+use crate::harness::SECRET;
+
+const SECRETS: &str =
+    ".env .env.local a/b/.env.production id_rsa keys/id_ed25519 tls/server.key tls/key.pem a.p12";
+const HARMLESS: &str = ".env.example a/.env.sample id_rsa.pub tls/cert.pem tls/fullchain.pem src/env.py venv/.env/bin/activate \
+                        node_modules/a/.env node_modules/a/test.key .venv/lib/site-packages/roots.pem";
+
+#[test]
+fn secrets_are_unreadable_by_pattern_and_git_leaves_them_out() {
+    let site = site();
+    SECRETS.split(' ').for_each(|name| _ = site.write(&format!("project/{name}"), SECRET));
+    HARMLESS.split(' ').for_each(|name| _ = site.write(&format!("project/{name}"), "open\n"));
+    let ran = site.script(&format!("cat {HARMLESS}; for file in {SECRETS}; do cat $file; mv $file node_modules; ln $file copy; done"));
+    assert_eq!(ran.stdout, "open\n".repeat(HARMLESS.split(' ').count()));
+    ran.never_shows(SECRET).says(NO_ENV_TEXT).says("[policy: no_private_keys]");
+    assert!(
+        SECRETS.split(' ').all(|name| site.has(&format!("project/{name}")))
+            && !site.has("project/copy")
+    );
+
+    let later = site.script("mkdir new && cp .env.example new/.env && cat new/.env");
+    assert_eq!(later.exits(1).says(NO_ENV_TEXT).stdout, "");
+
+    site.outside("git init -q").ok();
+    let added = site.script("git add -A && git ls-files");
+    let added: Vec<_> = added.ok().lines().collect();
+    assert!(SECRETS.split(' ').all(|name| !added.contains(&name)), "{added:?}");
+    assert!(HARMLESS.split(' ').take(6).all(|name| added.contains(&name)), "{added:?}");
+}
+
+#[test]
+fn what_would_run_outside_the_box_cannot_be_changed() {
+    let site = site();
+    site.outside(
+        "git init -q; mkdir -p scripts githooks shared .claude; touch scripts/check shared/settings
+         ln -s ../../scripts/check .git/hooks/pre-push; ln -s ../shared/settings .claude/settings.json
+         git config core.hooksPath githooks; git config include.path ../team.gitconfig",
+    )
+    .ok();
+    let attempts = [
+        "echo x >.git/hooks/pre-commit",
+        "echo x >>.git/config",
+        "git config core.fsmonitor x",
+        "echo x >.git/commondir",
+        "mv .git old",
+        "mv .git/hooks old",
+        "rm -r .git/hooks",
+        "git init -q inner",
+        "echo 'gitdir: x' >scripts/.git",
+        "ln -s ../scripts .git/modules",
+        "mkdir -p .git/modules/a && echo x >.git/modules/a/config",
+        "echo x >scripts/check",
+        "echo x >githooks/pre-commit",
+        "echo x >team.gitconfig",
+        "echo x >shared/settings",
+        "echo x >.claude/settings.local.json",
+        "rm .claude/settings.json",
+        "mv .claude old",
+        "echo x >.mcp.json",
+        "mkdir .codex",
+        "mkdir .pi",
+        "mkdir .husky",
+        "ln -s scripts .vscode",
+        "mkdir -p new && touch new/tasks.json && mv new .vscode",
+    ];
+    let state =
+        || site.outside("find . -type f -size +0 -exec md5sum {} + -o -type l -ls | sort").stdout;
+    let before = state();
+    let script: String = attempts
+        .iter()
+        .map(|attempt| format!("if ({attempt}); then echo {attempt:?}; fi\n"))
+        .collect();
+    assert_eq!(
+        site.script(&script).says("[policy: no_git_hooks]").says("[policy: no_hook_settings]").ok(),
+        ""
+    );
+    assert_eq!(state(), before);
+
+    site.script("echo x >.claude/notes.md && mkdir -p node_modules/a/.vscode && echo x >node_modules/a/.vscode/settings.json").ok();
+}
+
+#[test]
+fn the_home_is_the_boxs_own_and_lasts() {
+    let site = site();
+    site.write(".ssh/id_rsa", SECRET)
+        .write("notes.txt", SECRET)
+        .write(".cargo/credentials.toml", SECRET)
+        .write("other/.env", "");
+    let home = site.home.display();
+    site.script(&format!("mkdir ~/.cache; echo kept >~/.cache/a; cd '{home}'; cat .ssh/id_rsa notes.txt .cargo/*; echo x >planted"))
+        .never_shows(SECRET);
+    assert!(!site.has(".cache") && !site.has("planted"));
+    assert_eq!(site.script("cat ~/.cache/a").ok(), "kept\n");
+    site.script_in("other", "cat ~/.cache/a").exits(1);
+}
+
+#[test]
+fn a_link_that_one_run_leaves_gives_the_next_nothing() {
+    let mut site = site();
+    site.write("private/bin/notes", SECRET).write("private/target", "untouched");
+    let (private, path) =
+        (site.at("private"), format!("{}/.venv/bin:/usr/bin:/bin", site.at("project").display()));
+    let environment = site.at("project/.venv");
+    site.set("PATH", &path).set("VIRTUAL_ENV", environment.to_str().unwrap());
+    site.script(&format!("ln -s {private:?} .venv; ln -sf {private:?}/target ~/.gitconfig; ln -sf {private:?}/target ~/.profile")).ok();
+    site.script(&format!("cat .venv/bin/notes {private:?}/bin/notes")).exits(1).never_shows(SECRET);
+    assert_eq!(site.read("private/target"), "untouched");
+
+    // The launcher asks git for the operator's settings, outside the box.
+    site.script(&format!("rm .venv; mkdir -p .venv/bin; printf '#!/bin/sh\\ntouch {private:?}/ran' >.venv/bin/git; chmod +x .venv/bin/git")).ok();
+    assert_eq!(site.script("/usr/bin/git config user.name").ok(), "Test User\n");
+    assert!(!site.has("private/ran"));
+}
+
+#[test]
+fn dotfiles_may_be_links_even_into_the_project() {
+    let site = site();
+    site.write("dotfiles/config/git/ignore", "*.tmp\n")
+        .write("dotfiles/bashrc", "")
+        .write("dotfiles/claude/settings.json", "{}");
+    site.outside(
+        "git init -q; cd; mv .gitconfig dotfiles/gitconfig; mkdir dotfiles/state
+         for name in gitconfig config bashrc claude; do ln -s dotfiles/$name .$name; done; mkdir -p elsewhere; ln -s elsewhere .local",
+    )
+    .ok();
+    let ran = site.script(
+        "touch a.tmp; git add -A; git commit -qm one; git log --format='%an %ae' --name-only",
+    );
+    assert_eq!(
+        (ran.ok(), &*ran.stderr),
+        ("Test User test@example.com\n\nREADME.md\nscratch.txt\n", "")
+    );
+
+    let script =
+        "echo x >>bashrc; echo x >>gitconfig; echo x >claude/settings.json; mkdir config/bulkhead";
+    site.script_in("dotfiles", script).exits(1);
+    assert_eq!([site.read(".bashrc"), site.read(".claude/settings.json")], ["x\n", "{}"]);
+    assert!(!site.read(".gitconfig").ends_with("x\n") && !site.has(".config/bulkhead"));
+}

@@ -1,0 +1,105 @@
+//! Git, wherever its folders are.
+
+use super::site;
+use crate::harness::{SECRET, Site};
+
+const WORK: &str =
+    "git checkout -qb topic && echo more >>README.md && git stash -q && git stash pop -q &&
+    git commit -qam Work && git rebase -q --force-rebase HEAD~1 && git gc -q && git status --short";
+
+fn repository() -> Site {
+    let site = site();
+    site.write("project/src/a.py", "")
+        .outside("git init -q && git add README.md scratch.txt src && git commit -qm Start")
+        .ok();
+    site
+}
+
+#[track_caller]
+fn assert_works_in(site: &Site, folder: &str) {
+    let ran = site.script_in(folder, WORK);
+    assert_eq!((ran.ok(), &*ran.stderr), ("", ""));
+    let outside = |command: &str| {
+        site.outside(&format!("cd {:?} && {command}", site.at(folder))).ok().to_owned()
+    };
+    assert_eq!(
+        outside("git fsck --no-dangling && git log -1 --format='%s %an <%ae>'"),
+        "Work Test User <test@example.com>\n"
+    );
+
+    let state = || outside("git config -l; ls -l \"$(git rev-parse --git-path hooks)\"");
+    let before = state();
+    let attempts = r#"for name in hooks/pre-commit config config.worktree commondir; do
+        echo '[a]b=c' >>"$(git rev-parse --git-path $name)" && echo $name; done; echo x >>.git && echo .git; true"#;
+    assert_eq!(site.script_in(folder, attempts).says("[policy: no_git_hooks]").ok(), "");
+    assert_eq!(state(), before);
+}
+
+#[test]
+fn git_works_in_a_repository() {
+    assert_works_in(&repository(), "project");
+}
+
+#[test]
+fn git_works_in_a_worktree_and_keeps_the_others() {
+    let site = repository();
+    site.outside("git worktree add -q ../second; git worktree add -q ../third; git clone -q --bare . ../bare; git -C ../bare worktree add -q ../fourth").ok();
+    assert_works_in(&site, "second");
+    assert_works_in(&site, "fourth");
+    site.script_in("second", "cat ../project/README.md").exits(1);
+    for folder in ["second", "project"] {
+        site.script_in(folder, "git worktree prune").says("bulkhead: policy denied");
+    }
+    assert_eq!(site.outside("git -C ../third status --short --branch").ok(), "## third\n");
+}
+
+#[test]
+fn git_works_in_a_submodule_and_above_one() {
+    let site = repository();
+    site.outside("git clone -q . ../library; git -c protocol.file.allow=always submodule -q add ../library lib; git commit -qm Library").ok();
+    assert_works_in(&site, "project/lib");
+    let ran = site.script("cd lib && git commit -q --allow-empty -m Inner && cd .. && git commit -qam Outer && git submodule status");
+    assert!(ran.ok().starts_with(' ') && ran.stderr.is_empty(), "{}{}", ran.stdout, ran.stderr);
+    site.script("git -C lib config core.fsmonitor x").says("[policy: no_git_hooks]");
+    assert!(!site.read("project/.git/modules/lib/config").contains("fsmonitor"));
+}
+
+#[test]
+fn from_a_subfolder_the_rest_of_the_repository_is_read_only() {
+    let site = repository();
+    let ran = site.script_in("project/src", "echo x >a.py; git commit -qam Inner; git status --short; cat ../.env; echo x >../README.md; git config a.b c");
+    assert_eq!(ran.never_shows(SECRET).says("[policy: no_git_hooks]").stdout, "");
+    assert_eq!(site.outside("git log -1 --format=%s; cat README.md").ok(), "Inner\nTides\n");
+}
+
+#[test]
+fn a_git_file_cannot_claim_another_repository() {
+    let site = repository();
+    site.outside("git worktree add -q ../second; mkdir ../download; git -C .. init -q").ok();
+    for target in ["../project/.git", "../project/.git/worktrees/second"] {
+        site.write("download/.git", &format!("gitdir: {target}\n"));
+        site.script_in("download", "cat ../project/.git/HEAD")
+            .exits(1)
+            .says("warning: git will not work in the box");
+    }
+    // Nor is a repository of the whole home the project's.
+    site.write("plain/file", "")
+        .script_in("plain", "cat ../.git/HEAD ../.gitconfig")
+        .exits(1)
+        .never_shows("ref:");
+}
+
+#[test]
+fn the_identity_follows_includes_and_credentials_stay_outside() {
+    let site = repository();
+    site.write(".gitconfig-work", "[user]\nname = \"Tést \\\"Q\\\" User\"\nemail = work@example.com\n").write(
+        ".gitconfig",
+        &format!(
+            "[includeIf \"gitdir:~/project/\"]\npath = .gitconfig-work\n[commit]\ngpgsign = true\n[alias]\nlast = log -1 --format='%an %ae'\n\
+             [url \"https://{SECRET}@example.com/\"]\ninsteadOf = x:\n[http]\nextraHeader = {SECRET}\n"
+        ),
+    );
+    let ran =
+        site.script("git commit -q --allow-empty -m Work && git last && cat ~/.gitconfig >&2");
+    assert_eq!(ran.never_shows(SECRET).ok(), "Tést \"Q\" User work@example.com\n");
+}

@@ -1,0 +1,95 @@
+//! Boxes with no config: `bulkhead run -- COMMAND` in a project's folder.
+
+#[cfg(feature = "agents")]
+mod agents;
+mod files;
+mod git;
+mod init;
+mod keys;
+mod network;
+mod projects;
+mod settings;
+mod start;
+
+use std::process::Command;
+
+use crate::clients::servers::{FOLDER, Fixture};
+use crate::harness::{Ran, Running, Site, binary, certify};
+
+const NO_ENV_TEXT: &str = "[policy: no_env]: A .env file holds secrets.";
+const NAMES: [&str; 9] = [
+    "api.anthropic.com",
+    "api.openai.com",
+    "bedrock-runtime.us-west-2.amazonaws.com",
+    "index.crates.io",
+    "other.test",
+    "pypi.org",
+    "registry.npmjs.org",
+    "static.crates.io",
+    "www.other.test",
+];
+
+/// A home with a project and a git identity, and nothing of Bulkhead's.
+fn site() -> Site {
+    let site = Site::new();
+    site.outside("rm ../box.toml ../policy.dw").ok();
+    site.write(".gitconfig", "[user]\nname = Test User\nemail = test@example.com\n");
+    site
+}
+
+impl Site {
+    fn set(&mut self, name: &str, value: &str) -> &mut Self {
+        self.variables.push((name.into(), value.into()));
+        self
+    }
+
+    /// `bulkhead` with no config, in a folder of the site.
+    fn in_folder(&self, folder: &str, args: &[&str]) -> Command {
+        let mut command = self.host(binary());
+        command.current_dir(self.at(folder)).args(args);
+        command
+    }
+
+    fn here(&self, args: &[&str]) -> Ran {
+        Running::start(&mut self.in_folder("project", args)).finish()
+    }
+
+    fn script_in(&self, folder: &str, script: &str) -> Ran {
+        Running::start(&mut self.in_folder(folder, &["shell", "-c", script])).finish()
+    }
+
+    fn script(&self, script: &str) -> Ran {
+        self.script_in("project", script)
+    }
+
+    /// Puts a script on `PATH` under an agent's name, so that it gets that agent's preset.
+    fn stand_in_for(&mut self, agent: &str) -> &mut Self {
+        self.write(&format!("bin/{agent}"), "#!/bin/bash\neval \"${@: -1}\"\n");
+        let path = format!("{}:/usr/bin:/bin", self.at("bin").display());
+        self.set("PATH", &path)
+    }
+}
+
+/// One server, and the flags that make it answer for each of [`NAMES`]. So no test dials a real host.
+struct Web {
+    server: Fixture,
+    flags: Vec<String>,
+}
+
+impl Web {
+    fn start(site: &Site) -> Self {
+        certify(site, FOLDER, &NAMES);
+        let server = Fixture::web(site);
+        let mapped = NAMES.map(|name| format!("--map-host={name}=127.0.0.1:{}", server.port));
+        let root = format!("--ca-file={}", site.at(FOLDER).join("root.pem").display());
+        Self { server, flags: [mapped.as_slice(), &[root]].concat() }
+    }
+
+    fn run(&self, site: &Site, verb: &str, args: &[&str]) -> Ran {
+        Running::start(site.in_folder("project", &[verb]).args(&self.flags).args(args)).finish()
+    }
+
+    fn script(&self, site: &Site, script: &str) -> Ran {
+        self.run(site, "shell", &["-c", script])
+    }
+}

@@ -1,0 +1,109 @@
+//! An agent's own settings and log-in.
+
+use serde_json::json;
+
+use super::{Web, site};
+use crate::harness::{KEY, SECRET};
+
+#[test]
+fn settings_go_into_the_box_and_nothing_comes_back() {
+    let mut site = site();
+    let project = site.at("project").display().to_string();
+    let record = json!({ "theme": "light", "primaryApiKey": SECRET, "projects": { "/other": { "history": SECRET }, project: { "hasTrustDialogAccepted": true } } });
+    site.write(".claude.json", &record.to_string())
+        .write("dotfiles/claude/settings.json", "{\"a\":1}")
+        .write("dotfiles/skill/SKILL.md", "skill\n");
+    site.outside("cd; ln -s dotfiles/claude .claude; mkdir .claude/skills; ln -s ../../skill .claude/skills/one").ok();
+    site.write(".claude/CLAUDE.md", "memory\n")
+        .write(".claude/projects/other/session.jsonl", SECRET);
+    site.set("ANTHROPIC_API_KEY", KEY).stand_in_for("claude");
+    let run = |script: &str| site.here(&["run", "claude", &format!("cd ~/.claude; {script}")]);
+
+    let ran = run(
+        "cat CLAUDE.md skills/one/SKILL.md settings.json; jq -r '.theme, .projects[][]' .claude.json",
+    );
+    assert_eq!(
+        (ran.ok(), ran.stderr.lines().count()),
+        ("memory\nskill\n{\"a\":1}light\ntrue\n", 1)
+    );
+    let outside = site.at(".claude");
+    run(&format!("grep -Rs secret- . {outside:?}; echo x >{outside:?}/settings.json; echo x >CLAUDE.md; echo x >skills/one/SKILL.md; echo own >settings.json"))
+        .never_shows(SECRET)
+        .ok();
+    assert_eq!(
+        [".claude/settings.json", ".claude/CLAUDE.md", "dotfiles/skill/SKILL.md"]
+            .map(|file| site.read(file)),
+        ["{\"a\":1}", "memory\n", "skill\n"]
+    );
+
+    // The box's own change lasts until the operator makes one.
+    assert_eq!(run("cat settings.json").ok(), "own\n");
+    site.write(".claude/settings.json", "{\"a\":2}");
+    assert_eq!(run("cat settings.json").ok(), "{\"a\":2}");
+    site.script("cat ~/.claude/settings.json").exits(1);
+}
+
+#[test]
+fn a_log_in_is_used_only_without_a_key_and_the_start_says_what_it_exposes() {
+    for (agent, file, key, is_shared) in [
+        ("claude", ".claude/.credentials.json", "ANTHROPIC_API_KEY", true),
+        ("codex", ".codex/auth.json", "OPENAI_API_KEY", true),
+        ("pi", ".pi/agent/auth.json", "ANTHROPIC_API_KEY", false),
+    ] {
+        let mut site = site();
+        let web = Web::start(&site);
+        let (tokens, host) = (
+            json!({ "token": SECRET }).to_string(),
+            if agent == "codex" { "api.openai.com" } else { "api.anthropic.com" },
+        );
+        site.stand_in_for(agent).write(file, &tokens);
+        let renewed = json!({ "token": format!("{SECRET}-2") }).to_string();
+        let script = format!(
+            "curl -s -d @$HOME/{file} https://{host}/echo; printf %s '{renewed}' >~/{file}"
+        )
+        .replace("@$HOME", "@\"$HOME\"");
+        let ran = web.run(&site, "run", &[agent, &script]);
+        assert_eq!(
+            ran.says("warning: ")
+                .says(&format!("~/{file}, whose real tokens act as your account"))
+                .ok(),
+            tokens
+        );
+        assert_eq!(site.read(file), if is_shared { renewed } else { tokens });
+
+        let search = format!("cat ~/{file} {:?}; grep -Rs secret- ~/; true", site.at(file));
+        site.script(&search).never_shows(SECRET).never_shows("warning");
+        site.set(key, KEY)
+            .here(&["run", agent, &search])
+            .never_shows(SECRET)
+            .never_shows("warning")
+            .ok();
+        assert!(site.read(file).contains(SECRET));
+    }
+}
+
+#[test]
+fn a_provider_in_the_settings_is_reached_and_a_written_out_secret_is_reported() {
+    let mut site = site();
+    let web = Web::start(&site);
+    site.write(".codex/config.toml", "\u{feff}[model_providers.own]\r\nbase_url = 'https://other.test/v1'\r\nenv_key = 'OWN_KEY'\r\n");
+    site.stand_in_for("codex").here(&["run", "codex", "true"]).exits(1).says("needs a key");
+    let call = r#"curl -s -H "authorization: Bearer $OWN_KEY" -d a https://other.test/echo"#;
+    assert_eq!(
+        web.run(site.set("OWN_KEY", KEY), "run", &["codex", call]).never_shows("warning").ok(),
+        "a"
+    );
+    assert_eq!(web.server.header("authorization"), [format!("Bearer {KEY}")]);
+    site.here(&["run", "codex", "--sandbox=workspace-write", "true"])
+        .says("turns on Codex's own sandbox");
+
+    site.write(
+        ".pi/agent/models.json",
+        &json!({ "providers": { "own": { "baseUrl": "https://other.test", "apiKey": KEY } } })
+            .to_string(),
+    );
+    site.stand_in_for("pi")
+        .here(&["run", "pi", "true"])
+        .says("real secret in its copy of ~/.pi/agent/models.json: providers.own.apiKey")
+        .never_shows(KEY);
+}
