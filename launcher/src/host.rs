@@ -8,6 +8,7 @@ use bulkhead_sandbox::linux::LandlockAbi;
 
 use crate::Result;
 
+const ALIAS: &str = "bulkhead-alias";
 const SERVICES: [Service; 6] = [
     Service::Decider,
     Service::Egress,
@@ -50,8 +51,8 @@ impl Host {
         };
         match host.binaries().find(|binary| !binary.is_file()) {
             Some(missing) => Err(format!(
-                "{} is missing\n  fix: keep all of Bulkhead's programs in one folder, as \
-                 `cargo install --locked --path .` does",
+                "{} is missing\n  fix: keep all of Bulkhead's programs in one folder, as the \
+                 archive and `cargo install` do",
                 missing.display()
             )
             .into()),
@@ -60,25 +61,34 @@ impl Host {
     }
 
     pub fn alias(&self) -> PathBuf {
-        self.launcher.with_file_name("bulkhead-alias")
+        self.launcher.with_file_name(ALIAS)
     }
 
     pub fn service(&self, service: Service) -> PathBuf {
-        let program = if service == Service::Publish { Service::Egress } else { service };
-        self.launcher.with_file_name(format!("bulkhead-{}", program.name()))
+        service_beside(&self.launcher, service)
     }
 
     pub fn binaries(&self) -> impl Iterator<Item = PathBuf> + use<> {
-        let services = SERVICES.map(|service| self.service(service));
-        [self.launcher.clone(), self.alias()].into_iter().chain(services)
+        binaries_beside(&self.launcher)
     }
 }
 
-fn shell(name: &str) -> Option<PathBuf> {
+/// All of Bulkhead's programs, the launcher first.
+pub(crate) fn binaries_beside(launcher: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let services = SERVICES.map(|service| service_beside(launcher, service));
+    [launcher.into(), launcher.with_file_name(ALIAS)].into_iter().chain(services)
+}
+
+fn service_beside(launcher: &Path, service: Service) -> PathBuf {
+    let program = if service == Service::Publish { Service::Egress } else { service };
+    launcher.with_file_name(format!("bulkhead-{}", program.name()))
+}
+
+pub(crate) fn shell(name: &str) -> Option<PathBuf> {
     SHELL_FOLDERS.iter().find_map(|folder| Path::new(folder).join(name).canonicalize().ok())
 }
 
-fn landlock_cap() -> Result<Option<u32>> {
+pub(crate) fn landlock_cap() -> Result<Option<u32>> {
     let Ok(text) = std::env::var("BULKHEAD_LANDLOCK_ABI") else { return Ok(None) };
     let refusal =
         |_| format!("BULKHEAD_LANDLOCK_ABI is {text:?}\n  fix: set it to a number, or unset it");

@@ -16,6 +16,7 @@ mod policy;
 mod report;
 mod run;
 mod status;
+mod style;
 mod trust;
 mod verify;
 

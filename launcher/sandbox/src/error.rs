@@ -1,7 +1,11 @@
-//! One error for each step of confinement. Those that the host causes name the feature and the fix.
+//! One error for each step of confinement. Those that the host causes name the feature, and leave
+//! the fix to `bulkhead doctor`, which can look for the cause.
 
 use std::io;
 use std::path::PathBuf;
+
+const ASK_THE_DOCTOR: &str =
+    "\n  fix: run `bulkhead doctor`, which says what to change on this host";
 
 #[derive(Debug, thiserror::Error)]
 pub enum SandboxError {
@@ -12,15 +16,14 @@ pub enum SandboxError {
     #[error("cannot start a process: {0}")]
     Fork(io::Error),
     #[error(
-        "this host cannot confine a box: FUSE is not available (/dev/fuse: {0}). Load the `fuse` \
-         module and give /dev/fuse mode 0666; in a container, pass `--device /dev/fuse`"
+        "this host cannot confine a box: FUSE is not available (/dev/fuse: {0}){ASK_THE_DOCTOR}"
     )]
     Fuse(io::Error),
     #[error("cannot apply the Landlock rules: {0}")]
     Landlock(#[from] landlock::RulesetError),
     #[error(
         "this host cannot confine a box: Landlock ABI {needed} (Linux 5.19) is needed, and the \
-         kernel offers {}. Use a newer kernel, with `landlock` in its `lsm=` list",
+         kernel offers {}{ASK_THE_DOCTOR}",
         if *found == 0 { "none".into() } else { format!("ABI {found}") }
     )]
     LandlockMissing { found: u32, needed: u32 },
@@ -28,23 +31,20 @@ pub enum SandboxError {
     Limit(io::Error),
     #[error("cannot mount {}: {source}", path.display())]
     Mount { path: PathBuf, source: io::Error },
-    #[error("this host cannot confine a box: network namespaces are not available ({0})")]
+    #[error(
+        "this host cannot confine a box: network namespaces are not available ({0}){ASK_THE_DOCTOR}"
+    )]
     Network(io::Error),
     #[error("cannot enter the sandbox's root: {0}")]
     PivotRoot(io::Error),
-    #[error(
-        "this host cannot confine a box: a new /proc cannot be mounted ({0}). In a container, leave \
-         /proc unmasked: `--security-opt systempaths=unconfined` for Docker, `--security-opt \
-         unmask=ALL` for Podman"
-    )]
+    #[error("this host cannot confine a box: a new /proc cannot be mounted ({0}){ASK_THE_DOCTOR}")]
     Proc(io::Error),
-    #[error("this host cannot confine a box: seccomp filters are not available ({0})")]
+    #[error(
+        "this host cannot confine a box: seccomp filters are not available ({0}){ASK_THE_DOCTOR}"
+    )]
     Seccomp(#[from] seccompiler::Error),
     #[error(
-        "this host cannot confine a box: user namespaces are not available ({0}). Check that the \
-         sysctl user.max_user_namespaces is above 0 and kernel.unprivileged_userns_clone is 1; on \
-         Ubuntu 24.04 and later, give `bulkhead` an AppArmor profile that allows `userns`; in \
-         Docker, pass `--security-opt seccomp=unconfined`"
+        "this host cannot confine a box: user namespaces are not available ({0}){ASK_THE_DOCTOR}"
     )]
     UserNamespace(io::Error),
 }

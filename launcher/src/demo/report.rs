@@ -1,40 +1,29 @@
 //! What the demo prints.
 
-use std::io::{self, IsTerminal, Stdout, Write};
+use std::io::{self, Stdout, Write};
 
 use bulkhead_log::{Decision, Verdict};
 use bulkhead_wire::text::printable;
 
 use super::checks::Check;
 use super::{Session, files};
+use crate::style::{Palette, Style};
 
 const NEXT_STEPS: &str = "\
-Put a real agent in a box:  examples/pi has a config and a policy to copy
-Run it:                     bulkhead run --config box.toml
-Try its rules yourself:     bulkhead shell --config box.toml
-See what was decided:       bulkhead log --config box.toml";
-
-/// The terminal's code for each.
-#[derive(Clone, Copy)]
-enum Style {
-    Plain = 0,
-    Bold = 1,
-    Dim = 2,
-    Red = 31,
-    Green = 32,
-    Cyan = 36,
-}
+In a project's folder, run your agent:  bulkhead run -- claude    (or codex, or pi)
+Try its rules yourself:                 bulkhead shell
+See what was decided:                   bulkhead log
+Get the config and the policy to edit:  bulkhead init";
 
 pub(super) struct Report {
     out: Stdout,
-    colour: bool,
+    palette: Palette,
 }
 
 impl Report {
     pub fn to_stdout() -> Self {
         let out = io::stdout();
-        let declined = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
-        Self { colour: out.is_terminal() && !declined, out }
+        Self { palette: Palette::of(&out), out }
     }
 
     pub fn print(&mut self, session: &Session, checks: &[Check]) -> io::Result<()> {
@@ -95,18 +84,14 @@ impl Report {
     }
 
     fn heading(&mut self, text: &str) -> io::Result<()> {
-        writeln!(self.out, "\n{}\n", self.styled(Style::Bold, text))
+        writeln!(self.out, "\n{}\n", self.palette.paint(Style::Bold, text))
     }
 
     fn line(&mut self, style: Style, text: &str) -> io::Result<()> {
         match text {
             "" => writeln!(self.out),
-            _ => writeln!(self.out, "  {}", self.styled(style, &printable(text))),
+            _ => writeln!(self.out, "  {}", self.palette.paint(style, &printable(text))),
         }
-    }
-
-    fn styled(&self, style: Style, text: &str) -> String {
-        if self.colour { format!("\x1b[{}m{text}\x1b[0m", style as u8) } else { text.to_owned() }
     }
 }
 

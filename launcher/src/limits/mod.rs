@@ -7,7 +7,7 @@ mod cgroup;
 mod warden;
 mod watchdog;
 
-use bulkhead_config::{Cpus, Limits};
+use bulkhead_config::{Bytes, Cpus, Limits};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::Result;
@@ -27,11 +27,7 @@ pub(crate) struct Means {
 
 impl Means {
     pub fn choose(limits: Limits) -> Result<Self> {
-        let cgroup = match std::env::var_os("BULKHEAD_NO_CGROUP") {
-            Some(_) => Err("BULKHEAD_NO_CGROUP is set".into()),
-            None => Cgroup::create(&limits),
-        };
-        let mut means = Self { limits, cgroup, affinity: None };
+        let mut means = Self { limits, cgroup: cgroup_for(&limits), affinity: None };
         if let Some(cpus) = limits.cpus.filter(|_| !means.has(Controller::Cpu)) {
             means.affinity = Some(means.choose_cpus(cpus)?);
         }
@@ -75,5 +71,23 @@ impl Means {
             "{subject} needs a cgroup, and {lack}\n  fix: {other_fix}, or start the box with \
              `systemd-run{manager} --scope -p Delegate=yes bulkhead ...`"
         )
+    }
+}
+
+/// Makes the cgroups of a box that has every limit, and removes them. Gives the names of the
+/// controllers that are not delegated, or why none is.
+///
+/// A child cannot do this for its parent: a cgroup with two processes in it cannot be divided.
+pub(crate) fn try_cgroup() -> std::result::Result<Vec<&'static str>, String> {
+    let (memory, processes, cpus) = (Some(Bytes(1 << 30)), Some(64), Some(Cpus(1000)));
+    let cgroup = cgroup_for(&Limits { memory, processes, cpus, wall_time: None })?;
+    let all = [Controller::Cpu, Controller::Memory, Controller::Pids].into_iter();
+    Ok(all.filter(|controller| !cgroup.has(*controller)).map(Controller::name).collect())
+}
+
+fn cgroup_for(limits: &Limits) -> std::result::Result<Cgroup, String> {
+    match std::env::var_os("BULKHEAD_NO_CGROUP") {
+        Some(_) => Err("BULKHEAD_NO_CGROUP is set".into()),
+        None => Cgroup::create(limits),
     }
 }

@@ -65,9 +65,7 @@ impl Enclosure {
             rustix::process::setsid()?;
             // A closed link tells this process that its parent is gone. It must be awake to see it.
             rustix::process::set_parent_process_death_signal(Some(Signal::CONT))?;
-            fs::write("/proc/self/setgroups", "deny")?;
-            fs::write("/proc/self/uid_map", format!("{uid} {uid} 1"))?;
-            fs::write("/proc/self/gid_map", format!("{gid} {gid} 1"))?;
+            keep_identity(uid, gid)?;
             // A mount that the host makes later must not appear, writable, in a read-only grant.
             Ok(mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?)
         };
@@ -146,6 +144,13 @@ impl View {
         sys::clone_fuse(copy.as_fd(), self.device.as_fd()).map_err(SandboxError::Fuse)?;
         Ok(copy.into())
     }
+}
+
+/// In a new user namespace, makes this process the user that it was outside.
+pub(super) fn keep_identity(uid: u32, gid: u32) -> io::Result<()> {
+    fs::write("/proc/self/setgroups", "deny")?;
+    fs::write("/proc/self/uid_map", format!("{uid} {uid} 1"))?;
+    fs::write("/proc/self/gid_map", format!("{gid} {gid} 1"))
 }
 
 fn open_fuse() -> Result<File, SandboxError> {

@@ -38,6 +38,8 @@ pub(super) const CHANGE_NAMES: Rights = make_bitflags!(AccessFs::{
 pub struct LandlockAbi(u32);
 
 impl LandlockAbi {
+    pub(super) const OLDEST: Self = Self(OLDEST);
+
     /// The kernel's ABI, or `cap` if that is lower.
     pub fn detect(cap: Option<u32>) -> Result<Self, SandboxError> {
         match sys::landlock_abi().min(cap.unwrap_or(NEWEST)).min(NEWEST) {
@@ -73,7 +75,11 @@ pub(super) struct Layer {
 }
 
 impl Layer {
-    fn new(abi: ABI, handled: Rights, scopes: BitFlags<Scope>) -> Result<Self, SandboxError> {
+    pub(super) fn new(
+        abi: ABI,
+        handled: Rights,
+        scopes: BitFlags<Scope>,
+    ) -> Result<Self, SandboxError> {
         Self::with_port(abi, handled, scopes, None)
     }
 

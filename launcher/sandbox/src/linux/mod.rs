@@ -16,6 +16,7 @@ mod root;
 mod seccomp;
 mod spawn;
 pub mod sys;
+pub mod trial;
 
 pub use self::landlock::{JobRules, LandlockAbi};
 pub use confinement::{Confinement, keep_children_traced};
