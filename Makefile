@@ -1,4 +1,4 @@
-.PHONY: bench build demo fuzz install lint test test-agents
+.PHONY: bench build demo dist fuzz install lint test test-agents
 
 E2E := cargo test --locked --workspace --features agents --test e2e
 # Root runs the end-to-end tests a second time, as an ordinary user.
@@ -14,6 +14,11 @@ build:
 install:
 	@scripts/prerequisites build
 	cargo install --locked --path .
+
+dist:
+	@scripts/prerequisites build dist
+	cargo build --locked --release
+	scripts/dist "$${CARGO_TARGET_DIR:-target}/release" target/dist
 
 test:
 	@scripts/prerequisites build test
@@ -36,8 +41,9 @@ fuzz:
 	@scripts/prerequisites build
 	cargo install --locked --root target/fuzz --version 0.13.2 cargo-fuzz
 	mkdir -p target/fuzz/corpus
-	cp Cargo.lock tests/fuzz
-	target/fuzz/bin/cargo-fuzz run --fuzz-dir tests/fuzz --target-dir target/fuzz --sanitizer none \
+	cp tests/fuzz/manifest.toml target/fuzz/Cargo.toml
+	cp Cargo.lock target/fuzz
+	target/fuzz/bin/cargo-fuzz run --fuzz-dir target/fuzz --target-dir target/fuzz --sanitizer none \
 		gateway target/fuzz/corpus -- -max_total_time=$(FUZZ_SECONDS) -max_len=600
 
 lint: target/linters
@@ -47,9 +53,9 @@ lint: target/linters
 	target/linters/bin/ruff check
 	target/linters/bin/ruff format --check
 	target/linters/bin/mypy
-	target/linters/bin/shellcheck .ci/run scripts/prerequisites tests/as-user tests/agents/install tests/bench/*.sh \
-		tests/fixtures/clients/*.sh launcher/src/verify/*.sh examples/python-gateway/generate \
-		examples/python-gateway/project/pay.sh
+	target/linters/bin/shellcheck .ci/run scripts/dist scripts/prerequisites tests/as-user tests/agents/install \
+		tests/bench/*.sh tests/fixtures/clients/*.sh launcher/src/verify/*.sh \
+		examples/python-gateway/generate examples/python-gateway/project/pay.sh
 
 target/linters: scripts/linters.txt
 	@scripts/prerequisites lint

@@ -1,1 +1,0 @@
-//! What surrounds a box: `doctor`, completions, the manual page and the release archive.

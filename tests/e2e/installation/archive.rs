@@ -1,0 +1,92 @@
+//! `scripts/dist`, and what a user gets from unpacking its archive.
+
+use super::{PROGRAMS, bash};
+use crate::harness::Site;
+
+const TRACKED: [&str; 5] =
+    ["LICENSE", "README.md", "deploy/docker.flags", "docs/install.md", "examples/demo/agent.sh"];
+
+/// A small checkout with the real script, since an ordinary user may not be able to read the real one.
+fn checkout() -> Site {
+    let site = Site::new();
+    site.write("source/scripts/dist", include_str!("../../../scripts/dist"));
+    for name in TRACKED {
+        site.write(
+            &format!("source/{name}"),
+            if name.ends_with(".sh") { "#!/bin/sh\n" } else { name },
+        );
+    }
+    let commit = "cd source; git init -q; git add .
+        GIT_COMMITTER_DATE='2026-01-02 03:04:05Z' git -c user.name=A -c user.email=a@a.test commit -qm A";
+    bash(&site, commit).ok();
+    site.write("source/examples/demo/state/secret", "left by a run");
+    // The programs are large with no optimisation, and the level of compression is not under test.
+    site.write("quick/gzip", "#!/bin/sh\nPATH=/usr/bin:/bin exec gzip --fast \"$@\"\n");
+    site
+}
+
+#[test]
+fn the_archive_installs_under_a_prefix_and_runs_through_a_link() {
+    let site = checkout();
+    let pack =
+        r#"PATH=$PWD/quick:$PATH sh source/scripts/dist "$(dirname "$(command -v bulkhead)")" out"#;
+    let packed = bash(&site, pack);
+    let (version, arch) = (env!("CARGO_PKG_VERSION"), std::env::consts::ARCH);
+    let name = format!("bulkhead-{version}-{arch}-linux.tar.gz");
+    let (path, needs) = packed.ok().split_once('\n').unwrap();
+    assert_eq!(path, site.at("out").join(&name).to_str().unwrap());
+    assert!(needs.contains("with glibc 2."), "{needs}");
+
+    let install = format!(
+        "rm -rf source; (cd out; sha256sum --quiet -c {name}.sha256)
+        mkdir -p .local/share links; chmod 0700 .local/share
+        tar xzf out/{name} -C ~/.local --strip-components=1
+        ln -s ~/.local/bin/bulkhead links
+        stat -c %a .local/share; cd .local; find . -type f -printf '%P\\n' | LC_ALL=C sort"
+    );
+    let mut expected = vec!["700".to_owned()];
+    expected.extend(PROGRAMS.map(|program| format!("bin/{program}")));
+    expected.extend(TRACKED.map(|name| format!("share/doc/bulkhead/{name}")));
+    let generated = [
+        "bash-completion/completions/bulkhead",
+        "doc/bulkhead/PLATFORM",
+        "fish/vendor_completions.d/bulkhead.fish",
+        "man/man1/bulkhead.1",
+        "zsh/site-functions/_bulkhead",
+    ];
+    expected.extend(generated.map(|name| format!("share/{name}")));
+    expected.sort();
+    assert_eq!(bash(&site, &install).ok().lines().collect::<Vec<_>>(), expected);
+
+    let linked = |command| bash(&site, &format!("PATH=~/links:/usr/bin:/bin; {command}"));
+    assert!(linked("bulkhead demo").ok().contains("✓ The key in .env never reached the agent."));
+    let folder = format!("all are in {}\n", site.at(".local/bin").display());
+    assert!(linked("bulkhead doctor").ok().contains(&folder));
+    assert!(
+        bash(&site, "PATH=~/.local/bin:/usr/bin:/bin man bulkhead").ok().contains("EXIT STATUS")
+    );
+}
+
+#[test]
+fn the_same_inputs_give_the_same_bytes_and_a_missing_program_gives_no_archive() {
+    let site = checkout();
+    // Only the launcher is run, so any small program will do for the others.
+    let others = PROGRAMS[1..].join(" ");
+    bash(&site, &format!("mkdir built; for name in {others}; do cp /bin/true built/$name; done"))
+        .ok();
+    bash(&site, "sh source/scripts/dist built out").exits(1).says("built/bulkhead is missing");
+    assert!(!site.has("out"));
+
+    let twice = r#"ln -s "$(command -v bulkhead)" built
+        PATH=$PWD/quick:$PATH
+        sh source/scripts/dist built one >/dev/null
+        touch -d 2001-01-01 built/bulkhead-* source/README.md; chmod -R go= source
+        (umask 077; TZ=Asia/Tokyo sh source/scripts/dist built two >/dev/null)
+        diff -r one two
+        tar --utc --full-time -tvzf one/*.tar.gz"#;
+    for line in bash(&site, twice).ok().lines() {
+        let runs = line.contains("/bin/") || line.ends_with(".sh");
+        let start = if runs { "-rwxr-xr-x 0/0 " } else { "-rw-r--r-- 0/0 " };
+        assert!(line.starts_with(start) && line.contains(" 2026-01-02 03:04:05 "), "{line}");
+    }
+}

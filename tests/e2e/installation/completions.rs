@@ -1,0 +1,47 @@
+//! `bulkhead completions`, in a real bash.
+
+use super::{bash, verbs};
+use crate::harness::{Running, Site, binary};
+
+/// What bash is offered for the last word of the line.
+fn offered(site: &Site, line: &str) -> Vec<String> {
+    let script = format!(
+        r#"set +e; . <(bulkhead completions bash)
+        COMP_WORDS=({line}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
+        _bulkhead bulkhead "${{COMP_WORDS[-1]}}" "${{COMP_WORDS[-2]}}"
+        printf '%s\n' "${{COMPREPLY[@]}}""#
+    );
+    bash(site, &script).ok().lines().map(String::from).collect()
+}
+
+#[test]
+fn every_verb_and_flag_is_offered() {
+    let site = Site::new();
+    for (verb, flags) in verbs(&site) {
+        let last = verb.rsplit(' ').next().unwrap();
+        let typed = format!("bulkhead {}", &verb[..verb.len() - 1]);
+        assert!(offered(&site, &typed).contains(&last.into()), "{verb}");
+        let offered = offered(&site, &format!("bulkhead {verb} --"));
+        assert!(flags.iter().all(|flag| offered.contains(flag)), "{verb}: {offered:?}");
+    }
+}
+
+#[test]
+fn tab_completes_a_verb_a_flag_and_a_file_on_a_terminal() {
+    let site = Site::new();
+    let load = format!(". <('{}' completions bash)", binary().display());
+    site.write("bashrc", &format!("{load}\nbulkhead() {{ echo \"ran: $*.\"; }}\nPS1='ready '\n"));
+    let mut terminal = site.host("script");
+    terminal.args(["-qec", "bash --rcfile bashrc -i", "/dev/null"]);
+    let mut running = Running::start(&mut terminal);
+    running.expect("ready ");
+    running.send("bulkhead pol\trel\t--con\tbox.t\t\n");
+    running.expect("ran: policy reload --config box.toml.");
+    running.send("exit\n");
+    running.wait().ok();
+}
+
+#[test]
+fn an_unknown_shell_is_wrong_usage() {
+    bash(&Site::new(), "bulkhead completions csh").exits(2).says("bash, elvish, fish");
+}

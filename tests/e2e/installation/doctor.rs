@@ -1,0 +1,168 @@
+//! `bulkhead doctor` on hosts that really lack something. Each lack is made in namespaces, or under a
+//! seccomp filter, of the test's own.
+
+use serde_json::Value;
+
+use super::{bash, unshared};
+use crate::harness::{Ran, Site, binary};
+
+/// `refuse CALL ERRNO COMMAND…` runs the command under a filter that fails one system call.
+const REFUSE: &str = r#"#!/usr/bin/python3
+import ctypes, os, struct, sys
+call, errno = map(int, sys.argv[1:3])
+steps = [(0x20, 0, 0, 0), (0x15, 0, 1, call), (6, 0, 0, 0x50000 | errno), (6, 0, 0, 0x7FFF0000)]
+code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+program = struct.pack("HP", len(steps), ctypes.addressof(code))
+assert ctypes.CDLL(None).prctl(22, 2, program, 0, 0) == 0
+os.execvp(sys.argv[3], sys.argv[3:])
+"#;
+
+fn failures(ran: &Ran) -> Vec<&str> {
+    let lines = ran.stdout.lines().filter_map(|line| line.strip_prefix("failure"));
+    lines.map(|line| line.split_whitespace().next().unwrap()).collect()
+}
+
+/// It blames that check alone, and no box starts.
+#[track_caller]
+fn assert_blames(ran: &Ran, check: &str, texts: &[&str]) {
+    assert_eq!(failures(ran.exits(1)), [check, "box"], "{}", ran.stdout);
+    for text in texts.iter().chain(&["This host cannot run a box.\n"]) {
+        assert!(ran.stdout.contains(text), "no {text:?} in:\n{}", ran.stdout);
+    }
+}
+
+fn after(sabotage: &str) -> Ran {
+    unshared(&Site::new(), &binary(), &format!("{sabotage}\nexec bulkhead doctor"))
+}
+
+#[test]
+fn a_good_host_passes_and_is_left_as_it_was() {
+    let site = Site::new();
+    let listing = || bash(&site, "mkdir -p tmp; find . | sort").stdout;
+    let before = listing();
+    let ran = bash(&site, "TMPDIR=$PWD/tmp bulkhead doctor");
+    assert!(ran.ok().ends_with("\nThis host can run a box.\n") && ran.stderr.is_empty());
+    assert_eq!(listing(), before);
+
+    let report: Value = serde_json::from_str(bash(&site, "bulkhead doctor --json").ok()).unwrap();
+    assert_eq!(report["can_start"], true);
+    let checks = report["checks"].as_array().unwrap();
+    let names: Vec<_> = checks.iter().map(|check| check["name"].as_str().unwrap()).collect();
+    assert_eq!(
+        names.join(" "),
+        "programs bash namespaces apparmor proc landlock seccomp ptrace fuse nftables cgroup box"
+    );
+    for (check, line) in checks.iter().zip(ran.stdout.lines()) {
+        assert!(check["status"] == "ok" || check["name"] == "cgroup", "{check}");
+        assert!(line.starts_with(check["status"].as_str().unwrap()), "{line}");
+    }
+}
+
+#[test]
+fn each_kind_of_namespace_is_named_with_its_sysctl() {
+    for (kind, name) in
+        [("user", "user"), ("mnt", "mount"), ("pid", "pid"), ("ipc", "IPC"), ("net", "network")]
+    {
+        let limit = format!("max_{kind}_namespaces");
+        let ran = after(&format!("echo 0 >/proc/sys/user/{limit}"));
+        let finding = format!("no {name} namespace: user.{limit} is 0\n");
+        assert_blames(&ran, "namespaces", &[&finding, &format!("sysctl -w user.{limit}=16384\n")]);
+    }
+}
+
+#[test]
+fn the_commands_for_a_sysctl_mend_the_host_when_pasted() {
+    let script = "mount -t tmpfs none /etc/sysctl.d
+        echo 0 >/proc/sys/user/max_user_namespaces
+        bulkhead doctor >before || sed -n 's/^    //p' before | sh -e >/dev/null
+        cat /etc/sysctl.d/*
+        bulkhead doctor | tail -n 1";
+    assert_eq!(
+        unshared(&Site::new(), &binary(), script).ok(),
+        "user.max_user_namespaces = 16384\nThis host can run a box.\n"
+    );
+}
+
+#[test]
+fn fuse_can_be_missing_closed_or_impossible_to_mount() {
+    let hidden = after("mount -t tmpfs none /dev; touch /dev/null");
+    assert_blames(&hidden, "fuse", &["/dev/fuse is missing\n", "modprobe fuse\n"]);
+
+    let script = "install -m 0400 /dev/null closed; mount --bind closed /dev/fuse
+        exec unshare --map-user 1000 --map-group 1000 bulkhead doctor";
+    let closed = unshared(&Site::new(), &binary(), script);
+    assert_blames(&closed, "fuse", &["has mode 0400\n", "sudo chmod 0666 /dev/fuse\n"]);
+
+    let other_device = after("mount --bind /dev/null /dev/fuse");
+    assert_blames(&other_device, "fuse", &["/dev/fuse opens, but cannot be mounted"]);
+}
+
+#[test]
+fn a_masked_proc_is_named_and_in_a_container_gets_the_shipped_flags() {
+    let mask = "mount -t tmpfs none /proc/sys";
+    assert_blames(&after(mask), "proc", &["/proc/sys is covered\n", "ProtectKernelTunables"]);
+
+    let script = format!(
+        "{mask}; touch /run/.containerenv
+        bulkhead doctor >report || sed -n 's/^    //p' report >commands
+        podman() {{ printf '%s\\n' \"$@\"; }}
+        . ./commands"
+    );
+    let flags = include_str!("../../../deploy/podman.flags").replace(' ', "\n");
+    let ran = unshared(&Site::new(), &binary(), &script);
+    assert_eq!(ran.ok(), format!("run\n-it\n--user\n0:0\n{flags}IMAGE\n"));
+}
+
+#[test]
+fn a_landlock_that_is_too_old_fails_and_the_oldest_that_will_do_passes() {
+    let ran = after("export BULKHEAD_LANDLOCK_ABI=1");
+    assert_blames(&ran, "landlock", &["ABI 2 is needed", "unset BULKHEAD_LANDLOCK_ABI\n"]);
+    assert!(after("export BULKHEAD_LANDLOCK_ABI=2").ok().contains("landlock    ABI 2\n"));
+}
+
+#[test]
+fn a_refused_system_call_is_found_by_making_it() {
+    let site = Site::new();
+    site.write("refuse", REFUSE);
+    for (call, errno, check) in [
+        (libc::SYS_ptrace, libc::EPERM, "ptrace"),
+        (libc::SYS_seccomp, libc::EINVAL, "seccomp"),
+        (libc::SYS_landlock_create_ruleset, libc::ENOSYS, "landlock"),
+        (libc::SYS_landlock_restrict_self, libc::EPERM, "landlock"),
+        (libc::SYS_mount, libc::EACCES, "namespaces"),
+    ] {
+        let ran = unshared(&site, &binary(), &format!("./refuse {call} {errno} bulkhead doctor"));
+        assert_blames(&ran, check, &["under a seccomp filter"]);
+    }
+}
+
+#[test]
+fn a_launcher_copied_away_from_its_programs_says_which_are_missing() {
+    let site = Site::new();
+    let ran = bash(&site, r#"cp "$(command -v bulkhead)"{,-alias,-mcp} .; ./bulkhead doctor"#);
+    let missing =
+        ": bulkhead-decider, bulkhead-egress, bulkhead-files, bulkhead-python, bulkhead-shell\n";
+    assert_blames(&ran, "programs", &[missing, "symbolic link"]);
+}
+
+#[test]
+fn what_a_box_can_do_without_is_only_a_warning() {
+    let ran = after("export BULKHEAD_NO_NFTABLES=1 BULKHEAD_NO_CGROUP=1");
+    for text in ["warning  nftables", "warning  cgroup", "unset BULKHEAD_NO_NFTABLES\n"] {
+        assert!(ran.ok().contains(text), "{}", ran.stdout);
+    }
+}
+
+#[test]
+fn a_failure_that_no_check_foresees_is_told_in_the_words_of_the_box() {
+    let ran = after("export BULKHEAD_LOG=loud");
+    assert_eq!(failures(ran.exits(1)), ["box"]);
+    assert!(ran.stdout.contains("To fix box:\n  set it to one of error, warn"), "{}", ran.stdout);
+    after("export TMPDIR=/nonexistent").exits(1).says("fix: set TMPDIR");
+}
+
+#[test]
+fn a_box_that_the_host_cannot_confine_points_to_the_doctor() {
+    let script = "echo 0 >/proc/sys/user/max_user_namespaces; bulkhead run --config box.toml true";
+    unshared(&Site::new(), &binary(), script).exits(1).says("\n  fix: run `bulkhead doctor`");
+}
