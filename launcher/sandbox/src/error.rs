@@ -47,6 +47,11 @@ pub enum SandboxError {
         "this host cannot confine a box: user namespaces are not available ({0}){ASK_THE_DOCTOR}"
     )]
     UserNamespace(io::Error),
+    #[error(
+        "this host cannot confine a box: commands cannot be traced (kernel.yama.ptrace_scope is \
+         {scope}){ASK_THE_DOCTOR}"
+    )]
+    Yama { scope: u8 },
 }
 
 impl SandboxError {

@@ -163,6 +163,23 @@ fn a_failure_that_no_check_foresees_is_told_in_the_words_of_the_box() {
 
 #[test]
 fn a_box_that_the_host_cannot_confine_points_to_the_doctor() {
-    let script = "echo 0 >/proc/sys/user/max_user_namespaces; bulkhead run --config box.toml true";
-    unshared(&Site::new(), &binary(), script).exits(1).says("\n  fix: run `bulkhead doctor`");
+    let yama = "cd /proc/sys; mount -t tmpfs none kernel; mkdir kernel/yama
+        echo 2 >kernel/yama/ptrace_scope; cd";
+    for (sabotage, cause) in [
+        ("echo 0 >/proc/sys/user/max_user_namespaces", "user namespaces are not available"),
+        (yama, "kernel.yama.ptrace_scope is 2"),
+    ] {
+        let script = format!("{sabotage}; bulkhead run --config box.toml true");
+        let ran = unshared(&Site::new(), &binary(), &script);
+        ran.exits(1).says(cause).says("\n  fix: run `bulkhead doctor`");
+    }
+}
+
+#[test]
+fn a_limit_of_an_outer_namespace_and_a_root_without_setfcap_are_told_apart() {
+    let outer =
+        after("echo 1 >/proc/sys/user/max_user_namespaces; exec unshare -r bulkhead doctor");
+    assert_blames(&outer, "namespaces", &["user.max_user_namespaces is used up further out"]);
+    let dropped = after("exec setpriv --bounding-set -setfcap bulkhead doctor");
+    assert_blames(&dropped, "namespaces", &["root needs CAP_SETFCAP", "as an ordinary user"]);
 }

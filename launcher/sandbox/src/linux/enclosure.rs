@@ -47,6 +47,18 @@ impl Enclosure {
     /// Forks. The child is the first process of new namespaces, in a session of its own, with a
     /// tmpfs over the empty folder `stage` as its working directory.
     pub fn fork(stage: &Path, landlock: LandlockAbi) -> Result<Side, SandboxError> {
+        // Or the box would start, and refuse each command with no word of why.
+        let yama = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+        match yama.trim().parse() {
+            Ok(scope @ 2..) => Err(SandboxError::Yama { scope }),
+            _ => Self::fork_namespaces(stage, landlock),
+        }
+    }
+
+    pub(super) fn fork_namespaces(
+        stage: &Path,
+        landlock: LandlockAbi,
+    ) -> Result<Side, SandboxError> {
         let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
         let namespaces = libc::CLONE_NEWUSER | libc::CLONE_NEWPID | libc::CLONE_NEWNS;
         Ok(match sys::fork_into(namespaces).map_err(SandboxError::UserNamespace)? {

@@ -1,7 +1,5 @@
 //! From what was tried and what the host says, to one check for each need and its fix.
 
-use std::io;
-
 use bulkhead_sandbox::linux::trial::{Namespace, Outcome};
 
 use super::facts::{APPARMOR_RESTRICTION, Facts, PTRACE_SCOPE, UNPRIVILEGED_CLONE};
@@ -132,13 +130,16 @@ fn clone_is_off(facts: &Facts) -> bool {
 /// Ubuntu's restriction lets the namespace be made, and takes away the capabilities in it. So it
 /// shows as a refusal of whichever step first needs one.
 fn apparmor_refuses(facts: &Facts, trials: &Trials) -> bool {
-    let is_refusal = |error: &io::Error| error.kind() == io::ErrorKind::PermissionDenied;
-    // A profile that is loaded already, and only names the process, is not the cause.
-    let has_a_profile =
+    let Err((_, error)) = &trials.namespaces else { return false };
+    // A profile that only names the process is the fix, so it is not the cause.
+    let is_exempt =
         facts.apparmor_label.as_deref().is_some_and(|label| label.ends_with(" (unconfined)"));
-    facts.apparmor_restricts()
-        && !has_a_profile
-        && trials.namespaces.as_ref().is_err_and(|(_, error)| is_refusal(error))
+    let is_restricted = facts.apparmor_restricts() && !is_exempt;
+    match error.raw_os_error() {
+        Some(libc::EPERM) => is_restricted,
+        Some(libc::EACCES) => is_restricted || facts.enforced_profile().is_some(),
+        _ => false,
+    }
 }
 
 fn apparmor_fix(facts: &Facts) -> Fix {
@@ -154,6 +155,9 @@ fn apparmor(facts: &Facts, trials: &Trials) -> Verdict {
     match facts.apparmor_restricts() {
         true if apparmor_refuses(facts, trials) => {
             failure(format!("{APPARMOR_RESTRICTION} is 1{label}"), apparmor_fix(facts))
+        }
+        false if apparmor_refuses(facts, trials) => {
+            failure(format!("a step was denied{label}"), apparmor_fix(facts))
         }
         true => ok(format!("it restricts user namespaces, and has not refused one{label}")),
         false if label.is_empty() => ok("not in use"),

@@ -122,6 +122,10 @@ fn apparmor_is_not_blamed_for_a_limit_or_once_its_profile_is_loaded() {
 fn a_profile_that_holds_the_terminal_is_named() {
     let host = Host::without(Namespace::User, libc::EACCES).restricted("snap.editor (enforce)");
     assert!(host.fix("namespaces").contains("`snap.editor`"));
+    let mut host = Host::without(Namespace::Mount, libc::EACCES);
+    host.facts.apparmor_label = Some("held (enforce)".into());
+    assert_eq!(host.check("apparmor").status, Status::Failure);
+    assert!(host.fix("apparmor").contains("`held`"));
 }
 
 #[test]
