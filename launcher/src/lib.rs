@@ -18,6 +18,7 @@ mod policy;
 mod report;
 mod run;
 mod status;
+mod style;
 mod summary;
 mod trust;
 mod verify;

@@ -47,6 +47,18 @@ impl Enclosure {
     /// Forks. The child is the first process of new namespaces, in a session of its own, with a
     /// tmpfs over the empty folder `stage` as its working directory.
     pub fn fork(stage: &Path, landlock: LandlockAbi) -> Result<Side, SandboxError> {
+        // Or the box would start, and refuse each command with no word of why.
+        let yama = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+        match yama.trim().parse() {
+            Ok(scope @ 2..) => Err(SandboxError::Yama { scope }),
+            _ => Self::fork_namespaces(stage, landlock),
+        }
+    }
+
+    pub(super) fn fork_namespaces(
+        stage: &Path,
+        landlock: LandlockAbi,
+    ) -> Result<Side, SandboxError> {
         let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
         let namespaces = libc::CLONE_NEWUSER | libc::CLONE_NEWPID | libc::CLONE_NEWNS;
         Ok(match sys::fork_into(namespaces).map_err(SandboxError::UserNamespace)? {
@@ -65,9 +77,7 @@ impl Enclosure {
             rustix::process::setsid()?;
             // A closed link tells this process that its parent is gone. It must be awake to see it.
             rustix::process::set_parent_process_death_signal(Some(Signal::CONT))?;
-            fs::write("/proc/self/setgroups", "deny")?;
-            fs::write("/proc/self/uid_map", format!("{uid} {uid} 1"))?;
-            fs::write("/proc/self/gid_map", format!("{gid} {gid} 1"))?;
+            keep_identity(uid, gid)?;
             // A mount that the host makes later must not appear, writable, in a read-only grant.
             Ok(mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?)
         };
@@ -146,6 +156,13 @@ impl View {
         sys::clone_fuse(copy.as_fd(), self.device.as_fd()).map_err(SandboxError::Fuse)?;
         Ok(copy.into())
     }
+}
+
+/// In a new user namespace, makes this process the user that it was outside.
+pub(super) fn keep_identity(uid: u32, gid: u32) -> io::Result<()> {
+    fs::write("/proc/self/setgroups", "deny")?;
+    fs::write("/proc/self/uid_map", format!("{uid} {uid} 1"))?;
+    fs::write("/proc/self/gid_map", format!("{gid} {gid} 1"))
 }
 
 fn open_fuse() -> Result<File, SandboxError> {
