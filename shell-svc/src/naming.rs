@@ -112,9 +112,21 @@ fn name<'a>(
     } else {
         name
     };
+    // Codex brings its own ripgrep, and puts it before the system's.
+    if base_name(file) == "rg" && !lies_in(file, &setup.writable) {
+        return Program { name: "rg".into(), file, args, standard: true };
+    }
     let standard =
         is_system(file) && [UTILITIES, SHELLS].iter().any(|names| names.contains(&name.as_str()));
     Program { name, file, args, standard }
+}
+
+/// Whether a script is one that an agent keeps in its own state to stand before a standard utility,
+/// as Claude Code does for `rm`.
+pub(crate) fn wraps_a_utility(setup: &ShellSetup, script: &[u8]) -> bool {
+    UTILITIES.contains(&base_name(script).as_str())
+        && lies_in(script, &setup.writable)
+        && !text::path(script).starts_with(text::path(&setup.workspace))
 }
 
 /// Whether a file is named as CPython is: `python`, `python3`, `python3.13` or `python3.13t`.
@@ -175,6 +187,8 @@ mod tests {
             ("git", "/usr/src/app/git", "/usr/src/app/git", "git", "./git", false),
             (".venv/bin/python", "/usr/src/app/.venv/bin/python", "/usr/bin/python3.12", "python", "python3", true),
             ("/usr/bin/python3.12-config", "/usr/bin/python3.12-config", "/usr/bin/python3.12-config", "x", "python3.12-config", false),
+            ("/home/u/kit/rg", "/home/u/kit/rg", "/home/u/kit/rg", "rg", "rg", true),
+            ("./rg", "/usr/src/app/rg", "/usr/src/app/rg", "rg", "./rg", false),
             ("/dev/fd/3", "", "/usr/bin/git", "ls", "git", false),
             ("/home/u/agent", "/home/u/agent", "/home/u/agent", "rg", "rg", true),
             ("/home/u/agent", "/home/u/agent", "/home/u/agent", "git", "/home/u/agent", false),

@@ -132,6 +132,14 @@ impl Case<'_> {
         self.lineage.under_spawn
             || self.is_the_agents_own(file)
             || self.agent().is_some_and(|agent| lies_in(file, &agent.exec))
+            || self.is_a_wrapper()
+    }
+
+    /// This gives nothing away: a shell could read the same file with `source`, and what the script
+    /// starts still needs its permits.
+    fn is_a_wrapper(&self) -> bool {
+        self.interpreter.as_ref().is_some_and(Program::is_shell)
+            && naming::wraps_a_utility(&self.checkpoint.setup, self.program.file)
     }
 
     fn hand_to_python(&self, under_spawn: bool, mut awaited: Vec<String>) -> Ruled {

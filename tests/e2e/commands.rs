@@ -1,6 +1,6 @@
 //! Real bash, with every exec decided.
 
-use crate::harness::{EXEC, READ, Running, SECRET, Site, WRITE, forbid_program};
+use crate::harness::{BASH_AGENT, EXEC, READ, Running, SECRET, Site, WRITE, forbid_program};
 
 #[test]
 fn statuses_and_signals_come_through() {
@@ -108,6 +108,25 @@ fn a_program_that_is_no_standard_utility_needs_a_spawn_permit() {
         "permit shell shell:spawn /usr/bin/make make",
         "permit shell shell:spawn /usr/bin/git <no-permit-needed>",
     ]);
+}
+
+#[test]
+fn an_agents_wrapper_of_a_utility_needs_no_permit_and_excuses_nothing() {
+    let site = Site::new();
+    site.config(&format!("{BASH_AGENT}filesystem = {{ read = ['own'], write = ['own'] }}\n"));
+    site.policy(&[READ, WRITE, EXEC]);
+    let wrapper = "#!/bin/sh\necho wrapped\n\"$@\"\n";
+    site.write("own/rm", wrapper).write("own/other", wrapper).write("project/rm", wrapper);
+    site.write("own/cat", "#!/usr/bin/perl\nprint 'wrapped';\n");
+
+    assert_eq!(site.shell("~/own/rm cat README.md").never_shows("denied").ok(), "wrapped\nTides\n");
+    site.shell("~/own/rm git --version").exits(126).says("git' [default-deny]");
+    for other in ["~/own/other", "~/own/cat", "./rm"] {
+        site.shell(other).exits(126).says("[default-deny]").never_shows("wrapped");
+    }
+    let no_spawns = r#"forbid (principal, action == Box::Action::"shell:spawn", resource);"#;
+    site.policy(&[READ, WRITE, EXEC, no_spawns]);
+    site.shell("~/own/rm").exits(126).never_shows("wrapped");
 }
 
 #[test]
