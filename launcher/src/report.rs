@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use bulkhead_config::{BoxDir, Change, Grant, Label, Process, PublishedPort};
+use bulkhead_config::{BoxDir, Change, Config, Grant, Label, Process, PublishedPort};
 use bulkhead_wire::proto::{FileForbid, Started};
 use bulkhead_wire::text::{lossy, printable};
 
@@ -54,7 +54,7 @@ pub(crate) fn compose(
             table
                 .grants
                 .iter()
-                .filter_map(|grant| bypass(table, grant, &policy.file_forbids, plan)),
+                .filter_map(|grant| bypass(config, table, grant, &policy.file_forbids, plan)),
         );
     }
     for label in &config.labels {
@@ -99,19 +99,23 @@ pub(crate) fn compose(
 
 /// A warning, if a direct grant passes by a `forbid` that could match a file in it.
 fn bypass(
+    config: &Config,
     table: &Process,
     grant: &Grant,
     forbids: &[FileForbid],
     plan: &Plan<'_>,
 ) -> Option<String> {
     let path = lossy(&grant.path);
+    // Strands Box needs the agent's state both granted and permitted, which makes it a root.
+    let is_state = table.grants.iter().any(|other| other.writes() && other.path == grant.path)
+        && !config.roots.iter().chain([&config.workspace]).any(|root| overlap(root, &grant.path));
     let could_match = |forbid: &&FileForbid| {
         let inside = |beginning: &String| {
             beginning.starts_with(&format!("{path}/")) || path.starts_with(beginning)
         };
         // A rule such as `*/.env` could match anywhere, but it was written for the governed files.
         let in_reach = match forbid.beginnings.as_slice() {
-            [] => plan.governed.iter().any(|root| overlap(root, &grant.path)),
+            [] => !is_state && plan.governed.iter().any(|root| overlap(root, &grant.path)),
             beginnings => beginnings.iter().any(inside),
         };
         in_reach && (forbid.reads && grant.reads() || forbid.writes && grant.writes())

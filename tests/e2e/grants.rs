@@ -100,3 +100,14 @@ fn an_absent_denied_path_cannot_be_filled_through_a_link_above_it() {
         assert_eq!(site.has("project/.editor/tasks.json"), filled);
     }
 }
+
+#[test]
+fn a_grant_that_passes_by_a_forbid_is_warned_of_unless_it_is_the_agents_state() {
+    let permit = READ.replace("project", "data");
+    let warning = "so no_env cannot stop it there";
+    let start = |lists: &str| site(lists).also(&[&permit]).agent("true");
+    start("read = ['data']").says(warning);
+    start("read = ['project']\nwrite = ['project']").says(warning);
+    start("read = ['data']\nwrite = ['data']\n[files]\nroots = ['data']").says(warning);
+    start("read = ['data']\nwrite = ['data']").never_shows(warning).ok();
+}
