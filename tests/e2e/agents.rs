@@ -1,5 +1,7 @@
 //! Unmodified agents against the mock model. `make test-agents` installs them and runs this.
 
+mod box_style;
+
 use serde_json::{Value, json};
 
 use crate::harness::{
