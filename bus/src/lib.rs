@@ -8,6 +8,7 @@ mod client;
 mod endpoint;
 mod notices;
 mod presence;
+pub mod programs;
 pub mod service;
 #[cfg(test)]
 mod tests;

@@ -1,33 +1,9 @@
 //! Names what an exec really ran, in the policy's words. `argv[0]` is the caller's to choose, so it
 //! is never believed, except of the agent's own binary.
 
+use bulkhead_bus::programs::{SHELLS, UTILITIES};
 use bulkhead_bus::proto::{Exec, ShellSetup};
 use bulkhead_bus::text;
-
-const SHELLS: &[&str] = &["bash", "dash", "sh", "zsh"];
-
-/// The programs that raise `shell:exec` when they lie in a system folder. docs/commands.md lists them.
-#[rustfmt::skip]
-const UTILITIES: &[&str] = &[
-    // coreutils
-    "[", "arch", "b2sum", "base32", "base64", "basename", "basenc", "cat", "chcon", "chgrp", "chmod",
-    "chown", "chroot", "cksum", "comm", "cp", "csplit", "cut", "date", "dd", "df", "dir", "dircolors",
-    "dirname", "du", "echo", "env", "expand", "expr", "factor", "false", "fmt", "fold", "groups",
-    "head", "hostid", "id", "install", "join", "link", "ln", "logname", "ls", "md5sum", "mkdir",
-    "mkfifo", "mknod", "mktemp", "mv", "nice", "nl", "nohup", "nproc", "numfmt", "od", "paste",
-    "pathchk", "pinky", "pr", "printenv", "printf", "ptx", "pwd", "readlink", "realpath", "rm",
-    "rmdir", "runcon", "seq", "sha1sum", "sha224sum", "sha256sum", "sha384sum", "sha512sum", "shred",
-    "shuf", "sleep", "sort", "split", "stat", "stdbuf", "stty", "sum", "sync", "tac", "tail", "tee",
-    "test", "timeout", "touch", "tr", "true", "truncate", "tsort", "tty", "uname", "unexpand", "uniq",
-    "unlink", "users", "vdir", "wc", "who", "whoami", "yes",
-    // findutils, diffutils and the text tools
-    "find", "xargs", "cmp", "diff", "diff3", "sdiff", "grep", "egrep", "fgrep", "sed", "awk", "gawk",
-    "mawk", "nawk", "patch", "rg", "jq", "ugrep", "bfs",
-    // archives and transfers
-    "tar", "gzip", "gunzip", "zcat", "curl",
-    // interpreters that Strands Box's shell has built in
-    "lua", "python", "python3",
-];
 
 /// One program that an exec runs.
 #[derive(Debug, Clone, PartialEq, Eq)]

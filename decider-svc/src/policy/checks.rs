@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use bulkhead_bus::programs::UTILITIES;
+
 use super::clause::Clause;
 use super::finding::Finding;
 use super::foresight::{Comparison, Text};
@@ -34,6 +36,7 @@ pub fn check(
         checker.temporal_clauses(rule)?;
         checker.temporal_permit(rule)?;
         checker.tool_permit(rule);
+        checker.spawn_of_a_utility(rule);
         checker.futility(rule);
     }
     Ok(checker.warnings)
@@ -198,6 +201,30 @@ impl Checker<'_> {
             let text =
                 format!("{} limits nothing, because a tool's action needs no permit", rule.name());
             self.warn(Finding::new(text, Some(rule.span.start), "write the limit as a forbid"));
+        }
+    }
+
+    /// Strands Box has fewer standard utilities, so a forbid that stopped `tar` there would pass it here.
+    fn spawn_of_a_utility(&mut self, rule: &Rule) {
+        if rule.permits || rule.actions.contains(&Action::ShellExec) {
+            return;
+        }
+        for Comparison { field, text, favours, at } in rule.comparisons(Action::ShellSpawn) {
+            let written = text.pieces.last().map_or("", String::as_str);
+            let name = match field.as_str() {
+                "program" if !text.is_pattern() => Some(written),
+                "program_path" => ["/usr/bin/", "/bin/", "/"]
+                    .iter()
+                    .find_map(|folder| written.strip_prefix(folder)),
+                _ => None,
+            };
+            if let Some(name) = name.filter(|name| favours && UTILITIES.contains(name)) {
+                let text = format!(
+                    "{} does not stop the system's {name}, which raises shell:exec unless it is a tool",
+                    rule.name()
+                );
+                self.warn(Finding::new(text, at, "name both actions, and compare program"));
+            }
         }
     }
 

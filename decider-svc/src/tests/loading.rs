@@ -112,6 +112,9 @@ fn a_doubtful_rule_loads_with_one_warning() {
             forbid("shell:spawn", r#"context.input.program == "/usr/bin/git""#),
             "compare program_path",
         ),
+        (forbid("shell:spawn", r#"context.input.program == "tar""#), "the system's tar"),
+        (forbid("shell:spawn", r#"context.input.program_path == "/bin/rm""#), "the system's rm"),
+        (forbid("shell:spawn", r#"context.input.program_path like "*/dd""#), "the system's dd"),
         (forbid("fs:read", r#"context.input.path like "*/home/user/a""#), "spelled with ~"),
         (forbid("fs:read", r#"context.input.path like "/home/*""#), "spelled with ~"),
         (narrow + rule("permit", "a", "fs:write", RECENT_READ).as_str(), "does not limit"),
@@ -217,6 +220,8 @@ fn a_sound_rule_loads_without_a_word() {
             r#"context.input.path == "/" || context.input.path like "/home/user2/*""#,
         ),
         forbid("shell:exec", r#"context.input.cwd == "/home/user/app""#),
+        forbid("shell:spawn", r#"context.input.program != "tar""#),
+        forbid("shell:spawn", r#"context.input.program_path == "~/app/install""#),
         anywhere(
             r#"context.input has method && context.input has path && context.input.path == "/home/user/""#,
         ),
