@@ -99,6 +99,13 @@ pub fn of_clause(clause: &Clause) -> Option<Futility> {
             return Some((why, "match `::response` with its `output.status`, or `::denied`"));
         }
         literals.iter().find_map(|(_, value)| match value {
+            // Strands Box records this for a write, so a budget from there would count nothing.
+            Value::Entity { id, .. } if action == Action::FsWrite && id == "descriptor_issued" => {
+                Some((
+                    "only an open for reading is `descriptor_issued`".into(),
+                    "match `completed`",
+                ))
+            }
             Value::Entity { ty, .. } => of_operation(ty, &[action]),
             _ => None,
         })

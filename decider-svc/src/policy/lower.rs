@@ -32,7 +32,8 @@ pub struct Mistake {
 pub fn parse(text: &str, vocabulary: &Vocabulary) -> Result<ParsedPolicySet, Finding> {
     let service = ServiceSchema::builder().event_schema_str(bulkhead_schema::EVENTS).build();
     let service = service.map_err(Finding::internal)?;
-    let parsed = ParsedPolicySet::parse(text, &service).map_err(|error| syntax(&error))?;
+    let parsed = ParsedPolicySet::parse(text, &service)
+        .map_err(|error| stray_text(&error, text).unwrap_or_else(|| syntax(&error)))?;
     for policy in parsed.policies() {
         if let Some(provider) = policy.provider_invocations().next() {
             return Err(Finding::new(
@@ -156,6 +157,27 @@ fn syntax(error: &Error) -> Finding {
     let message = error.to_string().split_whitespace().collect::<Vec<_>>().join(" ");
     let fix = error.help().map_or_else(|| SYNTAX_FIX.into(), |help| help.to_string());
     Finding::new(format!("{SYNTAX}: {message}"), offset(error), fix)
+}
+
+/// For what comes with text that was pasted, or written as in another language. Some of it cannot be
+/// seen, and the parser may blame the word before it.
+fn stray_text(error: &Error, text: &str) -> Option<Finding> {
+    let rest = text.get(offset(error)?..)?;
+    let rest = rest.trim_start_matches(|c: char| c.is_ascii_alphanumeric() || c == ' ');
+    let (what, fix) = match rest.chars().next()? {
+        _ if rest.starts_with("```") => ("a Markdown code fence", "remove the line"),
+        _ if rest.starts_with("/*") => ("`/*`", "begin each line of a comment with `//`"),
+        '#' => ("`#`", "begin a comment with `//`"),
+        '“' | '”' | '„' | '‘' | '’' => ("a curly quote", "write a straight `\"`"),
+        '\u{a0}' | '\u{202f}' => ("a no-break space", "type an ordinary space in its place"),
+        '\u{200b}' | '\u{feff}' | '\u{1b}' => ("an invisible character", "remove it"),
+        _ => return None,
+    };
+    Some(Finding::new(
+        format!("{SYNTAX}: {what} is not allowed here"),
+        Some(text.len() - rest.len()),
+        fix,
+    ))
 }
 
 pub fn unknown_action(written: &str, name: &str, text: &str, vocabulary: &Vocabulary) -> Finding {

@@ -48,6 +48,13 @@ fn each_mistake_is_refused_at_its_line() {
     let cases = [
         (forbid("fs:read", "context.input.path = 1"), syntax, ""),
         (format!("{ALLOW_ALL}\npermit (principal, action, resource)\n\n"), syntax, ""),
+        (forbid("fs:read", "context.input.path ==\u{a0}\"/a\""), syntax, "no-break space"),
+        ("\npermit\u{a0}(principal, action, resource);".into(), syntax, "no-break space"),
+        (forbid("fs:read", "context.input.path == “/a”"), syntax, "curly quote"),
+        (format!("\n# All of it\n{ALLOW_ALL}"), syntax, "comment with `//`"),
+        (format!("\n/* All of it */\n{ALLOW_ALL}"), syntax, "comment with `//`"),
+        (format!("\n```cedar\n{ALLOW_ALL}\n```"), syntax, "code fence"),
+        (format!("\n\u{feff}{ALLOW_ALL}"), syntax, "invisible"),
         (forbid("fs:read", "Risk::Score(context.input.path).high"), syntax, "provider"),
         (forbid_after(r#"formerly Box::Action::"fs:read"::request{}"#), syntax, ""),
         (forbid("fs:read", r#"action == Box::Action::"shell:run""#), unknown, "shell:run"),
@@ -146,6 +153,12 @@ fn a_doubtful_rule_loads_with_one_warning() {
                 r#"formerly within 1h Box::Action::"fs:read"::allowed{ input.path: "~/a/*" }"#,
             ),
             "a label",
+        ),
+        (
+            forbid_after(
+                r#"formerly within 1h Box::Action::"fs:write"::response{ output.result: Box::FsResponseResult::"descriptor_issued" }"#,
+            ),
+            "match `completed`",
         ),
         (forbid("net:connect", r#"context.input.host == "*.a.test""#), "only after `like`"),
         (forbid("net:connect", r#"context.input.host == "a.test:443""#), "has no port"),
