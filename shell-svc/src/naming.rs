@@ -1,33 +1,9 @@
 //! Names what an exec really ran, in the policy's words. `argv[0]` is the caller's to choose, so it
 //! is never believed, except of the agent's own binary.
 
+use bulkhead_bus::programs::{SHELLS, UTILITIES};
 use bulkhead_bus::proto::{Exec, ShellSetup};
 use bulkhead_bus::text;
-
-const SHELLS: &[&str] = &["bash", "dash", "sh", "zsh"];
-
-/// The programs that raise `shell:exec` when they lie in a system folder. docs/commands.md lists them.
-#[rustfmt::skip]
-const UTILITIES: &[&str] = &[
-    // coreutils
-    "[", "arch", "b2sum", "base32", "base64", "basename", "basenc", "cat", "chcon", "chgrp", "chmod",
-    "chown", "chroot", "cksum", "comm", "cp", "csplit", "cut", "date", "dd", "df", "dir", "dircolors",
-    "dirname", "du", "echo", "env", "expand", "expr", "factor", "false", "fmt", "fold", "groups",
-    "head", "hostid", "id", "install", "join", "link", "ln", "logname", "ls", "md5sum", "mkdir",
-    "mkfifo", "mknod", "mktemp", "mv", "nice", "nl", "nohup", "nproc", "numfmt", "od", "paste",
-    "pathchk", "pinky", "pr", "printenv", "printf", "ptx", "pwd", "readlink", "realpath", "rm",
-    "rmdir", "runcon", "seq", "sha1sum", "sha224sum", "sha256sum", "sha384sum", "sha512sum", "shred",
-    "shuf", "sleep", "sort", "split", "stat", "stdbuf", "stty", "sum", "sync", "tac", "tail", "tee",
-    "test", "timeout", "touch", "tr", "true", "truncate", "tsort", "tty", "uname", "unexpand", "uniq",
-    "unlink", "users", "vdir", "wc", "who", "whoami", "yes",
-    // findutils, diffutils and the text tools
-    "find", "xargs", "cmp", "diff", "diff3", "sdiff", "grep", "egrep", "fgrep", "sed", "awk", "gawk",
-    "mawk", "nawk", "patch", "rg", "jq", "ugrep", "bfs",
-    // archives and transfers
-    "tar", "gzip", "gunzip", "zcat", "curl",
-    // interpreters that Strands Box's shell has built in
-    "lua", "python", "python3",
-];
 
 /// One program that an exec runs.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -112,9 +88,21 @@ fn name<'a>(
     } else {
         name
     };
+    // Codex brings its own ripgrep, and puts it before the system's.
+    if base_name(file) == "rg" && !lies_in(file, &setup.writable) {
+        return Program { name: "rg".into(), file, args, standard: true };
+    }
     let standard =
         is_system(file) && [UTILITIES, SHELLS].iter().any(|names| names.contains(&name.as_str()));
     Program { name, file, args, standard }
+}
+
+/// Whether a script is one that an agent keeps in its own state to stand before a standard utility,
+/// as Claude Code does for `rm`.
+pub(crate) fn wraps_a_utility(setup: &ShellSetup, script: &[u8]) -> bool {
+    UTILITIES.contains(&base_name(script).as_str())
+        && lies_in(script, &setup.writable)
+        && !text::path(script).starts_with(text::path(&setup.workspace))
 }
 
 /// Whether a file is named as CPython is: `python`, `python3`, `python3.13` or `python3.13t`.
@@ -175,6 +163,8 @@ mod tests {
             ("git", "/usr/src/app/git", "/usr/src/app/git", "git", "./git", false),
             (".venv/bin/python", "/usr/src/app/.venv/bin/python", "/usr/bin/python3.12", "python", "python3", true),
             ("/usr/bin/python3.12-config", "/usr/bin/python3.12-config", "/usr/bin/python3.12-config", "x", "python3.12-config", false),
+            ("/home/u/kit/rg", "/home/u/kit/rg", "/home/u/kit/rg", "rg", "rg", true),
+            ("./rg", "/usr/src/app/rg", "/usr/src/app/rg", "rg", "./rg", false),
             ("/dev/fd/3", "", "/usr/bin/git", "ls", "git", false),
             ("/home/u/agent", "/home/u/agent", "/home/u/agent", "rg", "rg", true),
             ("/home/u/agent", "/home/u/agent", "/home/u/agent", "git", "/home/u/agent", false),
