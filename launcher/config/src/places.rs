@@ -35,6 +35,9 @@ pub fn folder_name(name: &str, path: &Path) -> String {
 
 /// Why the current folder cannot be a workspace, for a run that has no config to point at.
 pub fn check_current_folder(operator: &Operator, box_dir: &Path) -> Result<(), String> {
+    if operator.cwd.to_str().is_none_or(|text| text.contains(char::is_control)) {
+        return Err("this folder's path holds a control character, or is not UTF-8".into());
+    }
     let check = || {
         let (folder, box_dir) =
             (Resolved::new(operator.cwd.clone())?, Resolved::new(box_dir.into())?);

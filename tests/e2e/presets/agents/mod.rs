@@ -153,7 +153,7 @@ fn codex() {
     let mut site = equipped_site();
     site.write(
         ".codex/config.toml",
-        "[mcp_servers.harbour]\ncommand = './server.py'\nrequired = true\n",
+        "[mcp_servers.harbour]\ncommand = './server.py'\nrequired = true\ndefault_tools_approval_mode = 'approve'\n",
     );
     let run = |command: &str| call("exec_command", json!({ "cmd": command }));
     let patch = |file: &str| {
@@ -198,13 +198,7 @@ fn pi() {
         (call("bash", json!({ "command": LEAK })), "strands_box_"),
         (call("mcp__harbour__tide", json!({ "port": "Brest" })), "Brest"),
     ];
-    // The mock needs a model for which pi lists its tools in every request.
-    work(
-        &mut site,
-        "ANTHROPIC_API_KEY",
-        &["pi", "--model", "claude-haiku-4-5", "-p", "go"],
-        &steps,
-    );
+    work(&mut site, "ANTHROPIC_API_KEY", &["pi", "-p", "go"], &steps);
     assert_eq!(site.outside("ls -A ../.pi/agent").ok(), "mcp.json\n");
 }
 
