@@ -158,6 +158,7 @@ fn bypass(
 fn unseen_uses(table: &Process, label: &Label) -> Vec<String> {
     let covers = |grant: &&Grant| {
         (grant.reads() || grant.writes())
+            && !grant.from_preset
             && label.places.iter().any(|place| overlap(place, &grant.path))
     };
     let warning = |grant: &Grant| {

@@ -142,6 +142,9 @@ fn start_and_run(
     let denials = bulkhead_log::denials_from_now(&config.box_dir.join(LOG_FOLDER));
     let ended = run_job(checkpoint, command);
     let stopped = keeper.stop();
+    if let Some(Err(error)) = preset.as_ref().map(|preset| preset.put_away(config)) {
+        report::print(&[format!("bulkhead: warning: {error}")]);
+    }
     // Whoever runs one command under their own config has just seen each denial, and knows the rules.
     if let Some(denials) = denials.ok().filter(|_| preset.is_some() || !is_one_command) {
         summarise(denials, config, operator, options);

@@ -251,7 +251,7 @@ fn describe(ended: &Status) -> String {
             format!("it was killed by signal {signal}")
         }
         Status::Failed(reason) => reason.clone(),
-        Status::Terminal(_) => String::new(),
+        _ => String::new(),
     }
 }
 

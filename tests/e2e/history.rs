@@ -44,7 +44,6 @@ fn a_label_covers_files_made_later_and_a_grant_around_them_is_reported() {
     for (wrong, cause) in [
         ("a-b = ['x']", "a policy could not name it"),
         ("a = ['x[']", "unclosed"),
-        ("a = []", "has 0 patterns"),
         ("a = ['../x']", "has `..`"),
     ] {
         site.config(&format!("{BASH_AGENT}[labels]\n{wrong}\n"))

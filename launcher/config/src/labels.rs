@@ -38,9 +38,11 @@ pub(crate) fn read(
 ) -> Result<Vec<Label>, Problem> {
     let label = |(name, entry): (String, &Entry<'_>)| {
         let texts = entry.texts()?;
-        if !(1..=MAX_PATTERNS).contains(&texts.len()) {
+        if texts.len() > MAX_PATTERNS {
             let cause = format!("`{}` has {} patterns", entry.full_key, texts.len());
-            return Err(Problem::new(cause, format!("write 1 to {MAX_PATTERNS}")).at(&entry.span()));
+            return Err(
+                Problem::new(cause, format!("write at most {MAX_PATTERNS}")).at(&entry.span())
+            );
         }
         let key = format!("`{}` pattern", entry.full_key);
         let found = texts.iter().map(|text| {

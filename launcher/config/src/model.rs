@@ -101,6 +101,8 @@ pub struct Process {
     pub deny: Vec<PathBuf>,
     /// Folders of the config and the policy that lie strictly inside one of the grants.
     pub cut_out: Vec<PathBuf>,
+    /// Secrets that a preset has found in what it grants. They are covered as they are at the start.
+    pub masked: Vec<PathBuf>,
     /// A tool sees the governed view.
     pub view: bool,
     /// The programs that a tool starts are decided. Off for a debugger, which must trace them.

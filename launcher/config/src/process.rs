@@ -111,6 +111,7 @@ pub(crate) fn read(
         grants: lists.grants,
         deny: lists.deny,
         cut_out: lists.cut_out,
+        masked: Vec::new(),
         view: false,
         trace: true,
         contain_egress: true,

@@ -171,6 +171,9 @@ pub(crate) struct Toolchain {
 pub(crate) struct Installation {
     pub landmark: String,
     pub parts: Vec<String>,
+    /// A virtual environment in the project may link to it.
+    #[serde(default)]
+    pub is_a_base_python: bool,
 }
 
 /// Where an operator names a registry in place of the public one. The box gets the first variable.

@@ -12,6 +12,8 @@ pub(crate) struct Choice<'a> {
     pub agent: &'a Agent,
     /// The command may not be the agent at all, so it may run without a key.
     pub is_a_guess: bool,
+    /// The operator has asked for this preset. Otherwise a file that a box can write may have chosen it.
+    pub is_named: bool,
     /// The agent's own source, which may lie outside the project.
     pub script: Option<PathBuf>,
 }
@@ -28,7 +30,7 @@ pub(crate) fn choose<'a>(
     workspace: &Path,
 ) -> Option<Choice<'a>> {
     let program = command.first()?;
-    let sure = |agent| Choice { agent, is_a_guess: false, script: None };
+    let sure = |agent| Choice { agent, is_a_guess: false, is_named: false, script: None };
     let of_library = |agent: &'a Agent| {
         let library = agent.python.as_ref()?;
         let name = program
@@ -54,9 +56,11 @@ pub(crate) fn choose<'a>(
             .then(|| Choice { is_a_guess: true, ..sure(agent) })
     };
     match agents.iter().find(|agent| agent.name == named) {
-        Some(agent) => {
-            Some(Choice { is_a_guess: false, ..of_library(agent).unwrap_or(sure(agent)) })
-        }
+        Some(agent) => Some(Choice {
+            is_a_guess: false,
+            is_named: true,
+            ..of_library(agent).unwrap_or(sure(agent))
+        }),
         None => (by_program(agents, program).map(sure))
             .or_else(|| agents.iter().find_map(of_library))
             .or_else(|| agents.last().map(sure)),

@@ -1,6 +1,7 @@
 //! What git needs in a box: the repository's folders, which may lie outside the project, and the
 //! operator's name. And what it would run outside one.
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -8,12 +9,14 @@ use bulkhead_config::Config;
 use bulkhead_wire::text::lossy;
 
 use crate::catalog;
-use crate::ground::{Ground, read_text};
+use crate::ground::{Ground, children, read_text};
 use crate::offer::Offer;
-use crate::{quoting, shown};
+use crate::{hooks, quoting, shown};
 
-/// A pattern of the config that starts so also holds for a git folder that has another name or place.
-const ANY_GIT_FOLDER: &str = "**/.git";
+/// Each takes one of a label's patterns.
+const MAX_SUBMODULES: usize = 200;
+/// In a git folder, all that git changes as it works.
+const DATA: &str = "{[A-Z]*,gc.*,index*,info,lfs,logs,next-index-*,objects,packed-refs*,rebase-*,refs,reftable,rr-cache,sequencer,shallow*,sharedindex*}";
 const IGNORE_FILE: &str = ".gitignore-bulkhead";
 
 struct Setting {
@@ -30,34 +33,30 @@ pub(crate) fn offer(
     config: &Config,
     data: &catalog::Git,
 ) -> (Vec<(String, String)>, Vec<PathBuf>) {
-    let settings = settings(ground);
+    let settings = settings(ground, &[]);
     let last = |key: &str| settings.iter().rfind(|setting| setting.key == key);
     let mut run = Vec::new();
     // A repository of the whole home is for dotfiles, and is not this project's.
     let mut below_home =
         ground.workspace.ancestors().take_while(|folder| !ground.operator.home.starts_with(folder));
-    if let Some(top) = below_home.find(|folder| folder.join(".git").exists()) {
+    let top = below_home.find(|folder| folder.join(".git").exists());
+    if let Some(top) = top {
         match common_folder(top, last("core.worktree")) {
             Some(folder) => {
                 add_repository(offer, ground, config, top, &folder);
                 run.push(folder.join("hooks"));
+                for module in submodules(&folder).iter().filter(|module| module.to_str().is_some()) {
+                    offer.label("submodule_data", format!("{}/{DATA}", quoting::glob(module)));
+                    run.extend(run_by_submodule(ground, module));
+                }
             }
             None => offer.warnings.push(format!(
-                "git will not work in the box: {} leads to a repository that does not name this folder as its own",
+                "git will not work in the box: {} leads to a repository that does not name this folder as its own; if it is yours, set `core.worktree` there",
                 shown(&top.join(".git"), ground.operator)
             )),
         }
-        run.extend(last("core.hookspath").map(|setting| top.join(ground.path(&setting.value))));
     }
-    for Setting { file, key, value, .. } in &settings {
-        let is_include =
-            key == "include.path" || key.starts_with("includeif.") && key.ends_with(".path");
-        run.extend(
-            [file.clone()]
-                .into_iter()
-                .chain(is_include.then(|| file.with_file_name(ground.path(value)))),
-        );
-    }
+    run.extend(run_by(ground, &settings, top));
 
     let usual = || {
         crate::ground::variable("XDG_CONFIG_HOME")
@@ -87,13 +86,51 @@ fn add_repository(
         }
     }
     if folder != ground.workspace.join(".git") {
-        let any = format!("{}/{ANY_GIT_FOLDER}", quoting::glob(ground.workspace));
-        for label in &config.labels {
-            for rest in label.patterns.iter().filter_map(|pattern| pattern.strip_prefix(&any)) {
-                offer.label(&label.name, format!("{}{rest}", quoting::glob(folder)));
-            }
+        hooks::repeat_labels(offer, config, ".git", folder);
+    }
+}
+
+/// The git folders of submodules. A box cannot write a `config` there, so it has made none of them.
+fn submodules(folder: &Path) -> Vec<PathBuf> {
+    let (mut waiting, mut found) = (vec![folder.join("modules")], Vec::new());
+    while let Some(above) = waiting.pop().filter(|_| found.len() < MAX_SUBMODULES) {
+        for path in children(&above).into_iter().filter(|path| path.is_dir() && !path.is_symlink())
+        {
+            let is_one = path.join("config").is_file();
+            waiting.push(if is_one { path.join("modules") } else { path.clone() });
+            found.extend(is_one.then_some(path));
         }
     }
+    found.truncate(MAX_SUBMODULES);
+    found
+}
+
+/// What a submodule's own config makes git run.
+fn run_by_submodule(ground: &Ground<'_>, folder: &Path) -> Vec<PathBuf> {
+    let file = folder.join("config");
+    let text = read_text(&file).unwrap_or_default().to_ascii_lowercase();
+    if !text.contains("hookspath") && !text.contains("include") {
+        return vec![folder.join("hooks")];
+    }
+    let settings = settings(ground, &["--includes".as_ref(), "--file".as_ref(), file.as_os_str()]);
+    let worktree = settings.iter().rfind(|setting| setting.key == "core.worktree");
+    let top = worktree.and_then(|setting| folder.join(&setting.value).canonicalize().ok());
+    run_by(ground, &settings, top.as_deref()).chain([folder.join("hooks")]).collect()
+}
+
+/// The config files, and the folder of hooks that they name.
+fn run_by(
+    ground: &Ground<'_>,
+    settings: &[Setting],
+    top: Option<&Path>,
+) -> impl Iterator<Item = PathBuf> {
+    settings.iter().flat_map(move |Setting { file, key, value, .. }| {
+        let is_include =
+            key == "include.path" || key.starts_with("includeif.") && key.ends_with(".path");
+        let hooks = top.filter(|_| key == "core.hookspath").map(|top| top.join(ground.path(value)));
+        let included = is_include.then(|| file.with_file_name(ground.path(value)));
+        [file.clone()].into_iter().chain(included).chain(hooks)
+    })
 }
 
 /// The folder with the objects and the config. A `.git` that leads elsewhere is believed only if that
@@ -124,7 +161,7 @@ fn common_folder(top: &Path, worktree: Option<&Setting>) -> Option<PathBuf> {
 }
 
 /// As git itself reads them in the project, with its includes. This command runs nothing that they name.
-fn settings(ground: &Ground<'_>) -> Vec<Setting> {
+fn settings(ground: &Ground<'_>, options: &[&OsStr]) -> Vec<Setting> {
     let folders = std::env::split_paths(ground.operator.path.as_deref().unwrap_or("/usr/bin"));
     let Some(git) = folders
         .map(|folder| folder.join("git"))
@@ -135,7 +172,8 @@ fn settings(ground: &Ground<'_>) -> Vec<Setting> {
     // A wrapper script would find its helpers on PATH, which may lead into the project.
     let path = format!("{}:/usr/bin:/bin", lossy(git.parent().unwrap_or(&git)));
     let mut command = Command::new(git);
-    command.args(["--no-pager", "config", "--list", "--null", "--show-scope", "--show-origin"]);
+    command.args(["--no-pager", "-c", "safe.bareRepository=explicit", "config"]).args(options);
+    command.args(["--list", "--null", "--show-scope", "--show-origin"]);
     let output =
         command.env("PATH", path).current_dir(ground.workspace).stdin(Stdio::null()).output();
     let text = String::from_utf8_lossy(&output.map(|output| output.stdout).unwrap_or_default())

@@ -28,6 +28,12 @@ pub(crate) struct AgentFolder {
     pub contents: Contents,
 }
 
+impl AgentFolder {
+    fn stamps(&self, box_dir: &Path) -> io::Result<Folder> {
+        Folder::open(box_dir)?.enter(&Path::new(STAMPS).join(&self.preset))
+    }
+}
+
 impl Home {
     /// `variables` are those that the agent will have.
     pub fn furnish(&self, box_dir: &Path, variables: &BTreeMap<String, String>) -> Result<()> {
@@ -39,8 +45,14 @@ impl Home {
         };
         self.put(variables).map_err(|error| failed(&self.path, error))?;
         let Some(agent) = &self.agent else { return Ok(()) };
-        let stamps = Folder::open(box_dir)?.enter(&Path::new(STAMPS).join(&agent.preset))?;
+        self.put_away(box_dir)?;
+        let stamps = agent.stamps(box_dir)?;
         Ok(agent.contents.put(&stamps, variables).map_err(|error| failed(&agent.path, error))?)
+    }
+
+    pub fn put_away(&self, box_dir: &Path) -> Result<()> {
+        let Some(agent) = &self.agent else { return Ok(()) };
+        agent.contents.return_login(&agent.stamps(box_dir)?)
     }
 
     fn put(&self, variables: &BTreeMap<String, String>) -> io::Result<()> {

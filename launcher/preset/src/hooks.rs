@@ -1,8 +1,10 @@
-//! A label goes by a file's real path. This adds the places that hooks and settings are linked to.
+//! A label goes by a file's real path. This adds the places that hooks, settings and `.env` files are linked to.
 
 use std::path::{Path, PathBuf};
 
 use bulkhead_config::Config;
+use bulkhead_sandbox::links_along;
+use bulkhead_wire::text::lossy;
 use globset::{GlobBuilder, GlobSetBuilder};
 
 use crate::catalog::Agent;
@@ -12,6 +14,9 @@ use crate::quoting;
 
 const GIT: &str = "git_runs";
 const SETTINGS: &str = "hook_settings";
+const FOLDERS: &str = "hook_folders";
+const LINKED_ENV: &str = "linked_env";
+const HARMLESS: [&str; 4] = [".dist", ".example", ".sample", ".template"];
 
 pub(crate) fn offer(
     offer: &mut Offer,
@@ -38,6 +43,20 @@ pub(crate) fn offer(
         own.chain(labelled_near_the_top(ground.workspace, config)).collect(),
     );
 
+    for link in links_in(ground.workspace) {
+        let (name, target) = (lossy(link.file_name().unwrap_or_default()), real(&link));
+        if !ground.is_writable(&target) || target == ground.workspace || target.to_str().is_none() {
+            continue;
+        }
+        let is_env = name == ".env" || name.starts_with(".env.");
+        if is_env && target.is_file() && HARMLESS.iter().all(|ending| !name.ends_with(ending)) {
+            offer.label(LINKED_ENV, quoting::glob(&target));
+        } else if [".claude", ".cursor", ".gemini", ".vscode"].contains(&name.as_str()) {
+            repeat_labels(offer, config, &name, &target);
+            offer.label(FOLDERS, quoting::glob(&target));
+        }
+    }
+
     // The rules of this and of every other project.
     let configs = real(&ground.operator.config_home);
     offer.deny.extend(ground.is_writable(&configs).then_some(configs));
@@ -46,9 +65,37 @@ pub(crate) fn offer(
 /// A single hook in a folder is often a link to a script in the project.
 fn protect(offer: &mut Offer, ground: &Ground<'_>, label: &str, paths: Vec<PathBuf>) {
     let with_links = paths.into_iter().flat_map(|path| links_in(&path).into_iter().chain([path]));
-    for path in with_links.map(|path| real(&path)) {
-        if ground.is_writable(&path) && path != ground.workspace && path.to_str().is_some() {
-            offer.label(label, quoting::glob(&path));
+    let is_exposed = |path: &PathBuf| {
+        ground.is_writable(path) && path != ground.workspace && path.to_str().is_some()
+    };
+    for path in with_links {
+        let (links, real) = (links_along(&path).into_iter().map(|(link, _)| link), real(&path));
+        for place in links.chain([real]).filter(is_exposed) {
+            offer.label(label, itself(&place));
+            // A link in place of a folder on the way would lead to another hook.
+            let above =
+                place.ancestors().skip(1).find(|above| above.parent() == Some(ground.workspace));
+            above
+                .filter(|top| !top.ends_with(".git"))
+                .inspect(|top| offer.label(FOLDERS, itself(top)));
+        }
+    }
+}
+
+/// A label follows a link that comes before its first wildcard, and this must not.
+fn itself(path: &Path) -> String {
+    let [folder, name] = [path.parent(), path.file_name().map(Path::new)]
+        .map(|part| quoting::glob(part.unwrap_or(path)));
+    let name = name.replace(',', "[,]");
+    if path.is_symlink() { format!("{folder}/{{{name}}}") } else { quoting::glob(path) }
+}
+
+/// Repeats at `target` each pattern that starts `**/<name>`.
+pub(crate) fn repeat_labels(offer: &mut Offer, config: &Config, name: &str, target: &Path) {
+    let any = format!("{}/**/{name}", quoting::glob(&config.workspace));
+    for label in &config.labels {
+        for rest in label.patterns.iter().filter_map(|pattern| pattern.strip_prefix(&any)) {
+            offer.label(&label.name, format!("{}{rest}", quoting::glob(target)));
         }
     }
 }

@@ -71,6 +71,7 @@ pub struct Preset {
     /// As `box.toml` and `policy.dw` would say it.
     layer: Layer,
     home: Home,
+    masked: Vec<PathBuf>,
 }
 
 impl Preset {
@@ -103,6 +104,11 @@ impl Preset {
             .entry("PATH".into())
             .and_modify(|path| *path = format!("{}:{path}", bin.display()));
         self.home.furnish(&config.box_dir, &variables)
+    }
+
+    /// For when the box has stopped. Gives the operator a log-in that the agent has renewed.
+    pub fn put_away(&self, config: &Config) -> Result<()> {
+        self.home.put_away(&config.box_dir)
     }
 }
 
@@ -142,6 +148,7 @@ pub fn prepare(path: &Path, operator: &Operator, flags: &Flags, job: Job<'_>) ->
     layers.extend([own, preset.layer.clone()]);
     let mut config = bulkhead_config::load_with(path, operator, &layers)?;
     config.warnings.extend(warnings);
+    config.agent.iter_mut().for_each(|agent| agent.masked.clone_from(&preset.masked));
     Ok(Prepared { config, args: args.to_vec(), preset: Some(preset) })
 }
 
@@ -192,7 +199,7 @@ fn apply(
     let words = process.args.iter().map(PathBuf::from).chain(args.iter().map(PathBuf::from));
     let command: Vec<_> = [process.program.found.clone()].into_iter().chain(words).collect();
     let choice = choice::choose(&agents, name, &command, &config.workspace);
-    let Choice { agent, is_a_guess, script } = choice.ok_or("there is no preset")?;
+    let Choice { agent, is_a_guess, is_named, script } = choice.ok_or("there is no preset")?;
 
     let beside_box_dir = |name: &str| PathBuf::from(format!("{}-{name}", config.box_dir.display()));
     let (ground, home, mut offer) =
@@ -225,10 +232,10 @@ fn apply(
             .extend(is_unusable.then(|| format!("{word} {}; leave it out", agent.unusable.why)));
     }
     // A grant cannot have `..` in it.
-    script
-        .and_then(|script| ground.trusted(&script))
-        .inspect(|script| _ = offer.grant(&ground, script));
-    let models = models::offer(&mut offer, &ground, config, agent, state.as_ref(), &providers)?;
+    let script = script.and_then(|script| ground.trusted(&script));
+    let is_chosen = script.inspect(|script| _ = offer.grant(&ground, script)).is_some() || is_named;
+    let models =
+        models::offer(&mut offer, &ground, config, agent, state.as_ref(), &providers, is_chosen)?;
     let (files, git_runs) = git::offer(&mut offer, &ground, config, &tools.git);
     hooks::offer(&mut offer, &ground, config, &agents, git_runs);
     let agent_folder = state.as_ref().map(|state| AgentFolder {
@@ -257,6 +264,7 @@ fn apply(
         name: agent.name.clone(),
         model_hosts: models.hosts.into_iter().collect(),
         lack: models.lack.filter(|_| !is_a_guess),
+        masked: secrets::files_in(&offer.searched, &tools.git.ignore),
         layer: offer.layer(origin)?,
         home: Home { path: home, files, user_packages, agent: agent_folder },
     };

@@ -40,6 +40,7 @@ pub(crate) fn offer(
     agent: &Agent,
     state: Option<&AgentState<'_>>,
     all: &[Provider],
+    is_the_operators_choice: bool,
 ) -> Result<Models> {
     let is_its = |provider: &&Provider| {
         agent.providers.is_empty() || agent.providers.contains(&provider.name)
@@ -79,7 +80,7 @@ pub(crate) fn offer(
              act as your account.{renewal} With {advised} set, it would hold only a placeholder"
         ));
     }
-    if finder.hosts.is_empty() && agent.uses_aws_profile {
+    if finder.hosts.is_empty() && agent.uses_aws_profile && is_the_operators_choice {
         providers
             .iter()
             .filter(|provider| provider.is_aws)
@@ -96,7 +97,10 @@ pub(crate) fn offer(
             .filter(|_| state.is_some_and(|state| state.data.login.is_some()));
         let login =
             program.map(|program| format!(", or log in by running `{program}` outside the box"));
-        format!("{} needs a key: set {advised}{other}{}", agent.title, login.unwrap_or_default())
+        let profile = (agent.uses_aws_profile && !is_the_operators_choice)
+            .then(|| format!(", or pass `--preset {}` to use your AWS profile", agent.name));
+        let otherwise = login.or(profile).unwrap_or_default();
+        format!("{} needs a key: set {advised}{other} in your environment{otherwise}", agent.title)
     });
     Ok(Models { hosts, uses_login: login.is_some(), lack })
 }

@@ -17,6 +17,8 @@ pub(crate) struct Offer {
     pub read: BTreeSet<PathBuf>,
     pub write: BTreeSet<PathBuf>,
     pub deny: BTreeSet<PathBuf>,
+    /// Granted folders in which a person may keep a secret, each with the depth that is searched for one.
+    pub searched: BTreeMap<PathBuf, usize>,
     pub roots: BTreeSet<PathBuf>,
     pub labels: BTreeMap<String, BTreeSet<String>>,
     pub egress: BTreeMap<String, Value>,

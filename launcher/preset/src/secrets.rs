@@ -1,5 +1,9 @@
-//! Notices a secret that is written out in an agent's settings, and so would reach the box.
+//! Notices a secret that would reach the box: one in an agent's settings, or a file in a granted folder.
 
+use std::collections::{BTreeMap, VecDeque};
+use std::path::PathBuf;
+
+use globset::{Glob, GlobSet, GlobSetBuilder};
 use serde_json::Value;
 
 const ENDINGS: [&str; 6] = ["authorization", "key", "pass", "password", "secret", "token"];
@@ -10,13 +14,55 @@ const SHORTEST: usize = 16;
 pub(crate) fn keys_in(settings: &Value) -> Vec<String> {
     let mut found = Vec::new();
     for (key, value) in settings.as_object().into_iter().flatten() {
-        let is_named_so = ENDINGS.iter().any(|ending| key.to_ascii_lowercase().ends_with(ending));
-        match value.as_str() {
-            Some(text) if is_named_so && is_literal(text) => found.push(key.clone()),
+        match value {
+            Value::String(text) if is_named_so(key) && is_literal(text) => found.push(key.clone()),
+            Value::Array(words) if has_a_secret_option(words) => found.push(key.clone()),
             _ => found.extend(keys_in(value).iter().map(|inner| format!("{key}.{inner}"))),
         }
     }
     found
+}
+
+/// The files with these names, which are written as in `.gitignore`. Each folder is searched to its depth.
+pub(crate) fn files_in(folders: &BTreeMap<PathBuf, usize>, names: &[String]) -> Vec<PathBuf> {
+    const MAX_SEARCHED: usize = 200_000;
+    const PASSED_OVER: [&str; 4] = [".git", "node_modules", "site-packages", "target"];
+    let [secret, harmless] = [false, true].map(|negated| -> GlobSet {
+        let mut globs = GlobSetBuilder::new();
+        for name in names.iter().filter(|name| name.starts_with('!') == negated) {
+            Glob::new(name.trim_start_matches('!'))
+                .into_iter()
+                .for_each(|glob| _ = globs.add(glob));
+        }
+        globs.build().unwrap_or_default()
+    });
+    let real =
+        folders.iter().filter_map(|(folder, depth)| Some((folder.canonicalize().ok()?, *depth)));
+    let (mut waiting, mut found, mut left) = (VecDeque::from_iter(real), Vec::new(), MAX_SEARCHED);
+    while let Some((folder, depth)) = waiting.pop_front() {
+        for entry in folder.read_dir().into_iter().flatten().flatten().take(left) {
+            left -= 1;
+            let (name, kind) = (entry.file_name(), entry.file_type());
+            if kind.is_ok_and(|kind| kind.is_dir()) {
+                let is_searched = depth > 1 && !PASSED_OVER.iter().any(|passed| name == *passed);
+                waiting.extend(is_searched.then(|| (entry.path(), depth - 1)));
+            } else if secret.is_match(&name) && !harmless.is_match(&name) {
+                found.extend(entry.path().canonicalize().ok().filter(|real| real.is_file()));
+            }
+        }
+    }
+    found
+}
+
+fn is_named_so(key: &str) -> bool {
+    ENDINGS.iter().any(|ending| key.to_ascii_lowercase().ends_with(ending))
+}
+
+/// As in `--api-key VALUE` and `--api-key=VALUE`.
+fn has_a_secret_option(words: &[Value]) -> bool {
+    let words: Vec<_> =
+        words.iter().filter_map(Value::as_str).flat_map(|word| word.splitn(2, '=')).collect();
+    words.array_windows().any(|[name, value]| is_named_so(name) && is_literal(value))
 }
 
 fn is_literal(text: &str) -> bool {
@@ -43,7 +89,8 @@ mod tests {
             "env": { "GITHUB_TOKEN": "ghp_0123456789abcdef", "MODEL": "a-model-with-a-long-name" },
             "providers": { "a": { "apiKey": "$A_VERY_LONG_VARIABLE" }, "b": { "apiKey": "ollama" }, "c": { "env_key": "A_VERY_LONG_VARIABLE" } },
             "headers": { "Authorization": "Bearer ${A_VERY_LONG_VARIABLE}" },
+            "servers": { "a": { "args": ["--api-key=0123456789abcdef"] }, "b": { "args": ["--name", "0123456789abcdef"] } },
         });
-        assert_eq!(keys_in(&settings), ["env.GITHUB_TOKEN"]);
+        assert_eq!(keys_in(&settings), ["env.GITHUB_TOKEN", "servers.a.args"]);
     }
 }

@@ -11,9 +11,14 @@ use serde_json::{Value, json};
 
 use crate::catalog::{Extract, State};
 use crate::folder::Folder;
-use crate::ground::{Ground, variable};
+use crate::ground::{Ground, links_in, read_text, variable};
 use crate::offer::Offer;
-use crate::{quoting, secrets, shown};
+use crate::{project, quoting, secrets, shown};
+
+/// Among the stamps: the operator's log-in, as it was when a run was given it.
+const LENT: &str = "lent-login";
+/// A skill may have a `.env` of its own.
+const SHARED_DEPTH: usize = 4;
 
 pub(crate) struct AgentState<'a> {
     pub data: &'a State,
@@ -27,14 +32,24 @@ pub(crate) struct AgentState<'a> {
 #[derive(Default)]
 pub(crate) struct Contents {
     folder: PathBuf,
-    copies: Vec<(String, String)>,
-    extracts: Vec<(String, Value)>,
+    /// Each with the operator's text, if they have that file.
+    copies: Vec<(String, Option<String>)>,
+    extracts: Vec<Extracted>,
     links: Vec<(String, PathBuf)>,
     /// Names whose link to the operator's folder, from an earlier run, would lead nowhere.
     unlinked: Vec<String>,
     /// A log-in that this run does not use.
     withdrawn: Option<String>,
+    /// The name of a log-in that boxes share with the operator, and the operator's real file.
+    login: Option<(String, PathBuf)>,
     seeds: Vec<(String, Value)>,
+}
+
+/// One value of the operator's, for one place in a file of the box's.
+struct Extracted {
+    file: String,
+    keys: Vec<String>,
+    value: Option<Value>,
 }
 
 impl State {
@@ -72,13 +87,14 @@ impl AgentState<'_> {
         let mut contents = Contents { folder: self.inside.clone(), seeds, ..Contents::default() };
         for name in &self.data.copy {
             let path = self.outside.join(name);
-            contents.copies.extend(ground.read(&path).map(|text| (name.clone(), text)));
+            contents.copies.push((name.clone(), ground.read(&path)));
             warn_of_secrets(offer, ground, &path, &ground.settings(&path).unwrap_or_default());
         }
         for extract in &self.data.extract {
-            let (path, values) = self.extract(ground, extract);
+            let ((path, parts), mut values) = (self.extract(ground, extract), json!({}));
+            parts.iter().for_each(|part| part.apply(&mut values));
             warn_of_secrets(offer, ground, &path, &values);
-            contents.extracts.push((extract.file.clone(), values));
+            contents.extracts.extend(parts);
         }
         for name in &self.data.share {
             let path = self.outside.join(name);
@@ -88,41 +104,52 @@ impl AgentState<'_> {
             }
             // Dotfile managers link single skills and commands too.
             offer.grant_links_in(ground, &path);
+            let folders = links_in(&path).into_iter().chain([path.clone()]);
+            offer.searched.extend(folders.map(|folder| (folder, SHARED_DEPTH)));
             contents.links.push((name.clone(), path));
         }
         if let Some(login) = &self.data.login {
             let (name, path) = (login.file.clone(), self.outside.join(&login.file));
+            contents.login =
+                ground.trusted(&path).filter(|_| login.shared).map(|real| (name.clone(), real));
             match (uses_login, login.shared) {
                 (true, true) => {
                     offer.write.extend(offer.read.insert(path.clone()).then(|| path.clone()));
                     contents.links.push((name, path));
                 }
-                (true, false) => {
-                    contents.copies.extend(ground.read(&path).map(|text| (name, text)))
-                }
+                (true, false) => contents.copies.push((name, ground.read(&path))),
                 (false, _) => contents.withdrawn = Some(name),
             }
         }
         contents
     }
 
-    fn extract(&self, ground: &Ground<'_>, extract: &Extract) -> (PathBuf, Value) {
+    /// Also gives the operator's file.
+    fn extract(&self, ground: &Ground<'_>, extract: &Extract) -> (PathBuf, Vec<Extracted>) {
         let path = Some(self.outside.join(&extract.file)).filter(|path| path.exists());
         let path = path.unwrap_or_else(|| ground.path(&extract.otherwise));
-        let (whole, mut values) = (ground.settings(&path).unwrap_or_default(), json!({}));
-        for keys in &extract.keys {
-            let keys: Vec<_> = keys
-                .iter()
-                .filter_map(|key| quoting::expand(key, |_| Some(lossy(ground.workspace))))
-                .collect();
-            if let Some(value) = keys.iter().try_fold(&whole, |value, key| value.get(key)) {
-                merge(
-                    &mut values,
-                    keys.iter().rev().fold(value.clone(), |value, key| json!({ key: value })),
-                );
-            }
-        }
-        (path, values)
+        let whole = ground.settings(&path).unwrap_or_default();
+        let take = |keys: &Vec<String>| {
+            let expand = |key: &String| quoting::expand(key, |_| Some(lossy(ground.workspace)));
+            let keys: Vec<_> = keys.iter().filter_map(expand).collect();
+            let value = keys.iter().try_fold(&whole, |value, key| value.get(key)).cloned();
+            Extracted { file: extract.file.clone(), keys, value }
+        };
+        (path, extract.keys.iter().map(take).collect())
+    }
+}
+
+impl Extracted {
+    /// Puts the value in its place, or takes away what is there.
+    fn apply(&self, whole: &mut Value) {
+        let Some((last, above)) = self.keys.split_last() else { return };
+        merge(whole, above.iter().rev().fold(json!({}), |inner, key| json!({ key: inner })));
+        let parent = above.iter().try_fold(whole, |value, key| value.get_mut(key));
+        let Some(parent) = parent.and_then(Value::as_object_mut) else { return };
+        match &self.value {
+            Some(value) => parent.insert(last.clone(), value.clone()),
+            None => parent.remove(last),
+        };
     }
 }
 
@@ -140,34 +167,69 @@ impl Contents {
     /// `stamps` is out of the box's reach. It has a digest of what each file last took from the operator.
     pub fn put(&self, stamps: &Folder, variables: &BTreeMap<String, String>) -> io::Result<()> {
         let folder = Folder::open(&self.folder)?;
-        let import = |name: &str, text: &str, write: &dyn Fn() -> io::Result<()>| {
-            let stamp = format!("{:?}", digest(&SHA256, text.as_bytes()));
-            if stamps.read(name).as_ref() == Some(&stamp) && folder.read(name).is_some() {
-                return Ok(());
-            }
-            write().and_then(|()| stamps.write(name, &stamp))
-        };
-        let update = |name: &str, values: Value| {
+        // What the operator no longer has is taken away again, since it may have been a secret.
+        let import =
+            |stamp: &str, file: &str, text: Option<&str>, put: &dyn Fn() -> io::Result<()>| {
+                let wanted = text.map(stamp_of);
+                if stamps.read(stamp) == wanted && (text.is_none() || folder.read(file).is_some()) {
+                    return Ok(());
+                }
+                put()?;
+                wanted.map_or_else(|| stamps.remove(stamp), |wanted| stamps.write(stamp, &wanted))
+            };
+        let update = |name: &str, change: &dyn Fn(&mut Value)| {
             let mut whole = folder
                 .read(name)
                 .and_then(|text| serde_json::from_str(&text).ok())
                 .unwrap_or_default();
-            merge(&mut whole, values);
+            change(&mut whole);
             folder.write(name, &format!("{whole:#}\n"))
         };
         let dangling = self.unlinked.iter().filter(|name| folder.is_link(name));
         dangling.chain(&self.withdrawn).try_for_each(|name| folder.remove(name))?;
         self.links.iter().try_for_each(|(name, target)| folder.link(name, target))?;
-        for (name, text) in &self.copies {
-            import(name, text, &|| folder.write(name, text))?;
+        let lent = self.login.as_ref().filter(|_| self.withdrawn.is_none());
+        match lent.and_then(|(_, path)| read_text(path)) {
+            Some(text) => stamps.write(LENT, &stamp_of(&text))?,
+            None => stamps.remove(LENT)?,
         }
-        for (name, values) in &self.extracts {
-            import(name, &values.to_string(), &|| update(name, values.clone()))?;
+        for (name, text) in &self.copies {
+            let put = || {
+                text.as_ref().map_or_else(|| folder.remove(name), |text| folder.write(name, text))
+            };
+            import(name, name, text.as_deref(), &put)?;
+        }
+        for part in &self.extracts {
+            let (stamp, text) = (
+                stamp_of(&format!("{}{:?}", part.file, part.keys)),
+                part.value.as_ref().map(Value::to_string),
+            );
+            import(&stamp, &part.file, text.as_deref(), &|| {
+                update(&part.file, &|whole| part.apply(whole))
+            })?;
         }
         let mut seeds =
             self.seeds.iter().filter_map(|(name, values)| Some((name, expand(values, variables)?)));
-        seeds.try_for_each(|(name, values)| update(name, values))
+        seeds.try_for_each(|(name, values)| update(name, &|whole| merge(whole, values.clone())))
     }
+
+    /// An agent renews its log-in by putting a new file in the link's place. The old tokens may then be void.
+    pub fn return_login(&self, stamps: &Folder) -> crate::Result<()> {
+        let Some((name, path)) = &self.login else { return Ok(()) };
+        let Some(renewed) = Folder::open(&self.folder)?.read(name) else { return Ok(()) };
+        let is_as_lent =
+            read_text(path).is_some_and(|text| stamps.read(LENT) == Some(stamp_of(&text)));
+        if is_as_lent
+            && serde_json::from_str::<Value>(&renewed).is_ok_and(|value| value.is_object())
+        {
+            project::replace(path, &renewed)?;
+        }
+        Ok(())
+    }
+}
+
+fn stamp_of(text: &str) -> String {
+    digest(&SHA256, text.as_bytes()).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 fn merge(into: &mut Value, from: Value) {

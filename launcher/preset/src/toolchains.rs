@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use bulkhead_config::Process;
 use bulkhead_wire::text::lossy;
 
-use crate::catalog::{Agent, Mirror, Tools};
-use crate::ground::{Ground, children, variable};
+use crate::catalog::{Agent, Installation, Mirror, Tools};
+use crate::ground::{Ground, children, links_in, variable};
 use crate::offer::Offer;
 use crate::rules::{self, Server};
 
@@ -42,6 +42,7 @@ pub(crate) fn offer(
         std::env::split_paths(ground.operator.path.as_deref().unwrap_or_default()).collect();
     for folder in &on_path {
         if offer.grant(ground, folder) {
+            offer.searched.insert(folder.clone(), 1);
             installation(offer, ground, tools, folder);
             packages(offer, ground, folder);
         }
@@ -53,7 +54,6 @@ pub(crate) fn offer(
         }
     }
 
-    // The box may have made these links. They gain it no more than the parts of an installed runtime.
     let environments = ENVIRONMENTS.map(|name| ground.workspace.join(name).join("bin"));
     let pythons = on_path.iter().chain(&environments).map(|folder| folder.join("python3"));
     let nodes = on_path.iter().map(|folder| folder.join("node"));
@@ -63,10 +63,14 @@ pub(crate) fn offer(
         let hops = bulkhead_sandbox::links_along(&program)
             .into_iter()
             .filter_map(|(link, target)| Some(link.parent()?.join(target)));
+        // The box may have made the link, which must gain it no more than an installed Python.
+        let is_trusted = ground.trusted(&program).is_some();
+        let kinds = || tools.installation.iter().filter(|kind| is_trusted || kind.is_a_base_python);
         for file in hops.filter(|hop| hop.is_file()).chain(program.canonicalize()) {
-            file.parent().inspect(|folder| installation(offer, ground, tools, folder));
+            file.parent().inspect(|folder| installation_of(offer, ground, kinds(), folder));
         }
     }
+    on_path.iter().for_each(|folder| linked_programs(offer, ground, tools, folder));
     mirrors(offer, ground, &tools.mirror);
 }
 
@@ -85,15 +89,44 @@ pub(crate) fn user_packages(offer: &mut Offer, ground: &Ground<'_>) -> Vec<(Path
 
 /// The rest of the runtime whose programs are in `bin`.
 fn installation(offer: &mut Offer, ground: &Ground<'_>, tools: &Tools, bin: &Path) {
+    installation_of(offer, ground, tools.installation.iter(), bin);
+}
+
+fn installation_of<'k>(
+    offer: &mut Offer,
+    ground: &Ground<'_>,
+    kinds: impl Iterator<Item = &'k Installation>,
+    bin: &Path,
+) {
     let Some(top) = bin.parent().filter(|_| bin.ends_with("bin")) else { return };
     // What else these hold is personal.
     let is_personal = |part: &str| {
         top == ground.operator.home && !part.contains('/')
             || top.ends_with(".local") && part == "share"
     };
-    let found = tools.installation.iter().filter(|kind| top.join(&kind.landmark).exists());
+    let found = kinds.filter(|kind| top.join(&kind.landmark).exists());
     for part in found.flat_map(|kind| &kind.parts).filter(|part| !is_personal(part)) {
         offer.grant(ground, &top.join(part));
+    }
+}
+
+/// Installers and dotfile managers put a link on `PATH`, and the program elsewhere.
+fn linked_programs(offer: &mut Offer, ground: &Ground<'_>, tools: &Tools, folder: &Path) {
+    const MAX_LINKS: usize = 200;
+    if !offer.read.contains(folder) && folder != Path::new("/usr/local/bin") {
+        return;
+    }
+    let targets =
+        links_in(folder).into_iter().filter_map(|link| Some((ground.trusted(&link)?, link)));
+    let is_seen = |real: &Path| {
+        real.starts_with("/usr") || real.ancestors().any(|above| offer.read.contains(above))
+    };
+    let unseen: Vec<_> =
+        targets.filter(|(real, _)| real.is_file() && !is_seen(real)).take(MAX_LINKS).collect();
+    for (real, link) in unseen {
+        offer.grant(ground, &link);
+        packages(offer, ground, &real);
+        real.parent().inspect(|bin| installation(offer, ground, tools, bin));
     }
 }
 

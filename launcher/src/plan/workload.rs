@@ -149,6 +149,7 @@ impl Plan<'_> {
             .chain(config.secret_files())
             .chain([&config.box_dir])
             .chain(caller.cut_out())
+            .chain(caller.table.iter().flat_map(|table| &table.masked))
             .chain(caller.deny());
         sandbox.hidden.extend(floors.cloned());
 

@@ -6,7 +6,7 @@ use crate::harness::SECRET;
 const SECRETS: &str =
     ".env .env.local a/b/.env.production id_rsa keys/id_ed25519 tls/server.key tls/key.pem a.p12";
 const HARMLESS: &str = ".env.example a/.env.sample id_rsa.pub tls/cert.pem tls/fullchain.pem src/env.py venv/.env/bin/activate \
-                        node_modules/a/.env node_modules/a/test.key .venv/lib/site-packages/roots.pem";
+                        a/.env.local.example node_modules/a/.env node_modules/a/test.key .venv/lib/site-packages/roots.pem";
 
 #[test]
 fn secrets_are_unreadable_by_pattern_and_git_leaves_them_out() {
@@ -21,8 +21,10 @@ fn secrets_are_unreadable_by_pattern_and_git_leaves_them_out() {
             && !site.has("project/copy")
     );
 
-    let later = site.script("mkdir new && cp .env.example new/.env && cat new/.env");
+    let later = site.script("mkdir new && cp .env.example new/.env.test && cat new/.env.test");
     assert_eq!(later.exits(1).says(NO_ENV_TEXT).stdout, "");
+    site.script("cp .env.example .env || rm .env.local").exits(1).says("[policy: keep_env]");
+    assert_eq!([site.read("project/.env"), site.read("project/.env.local")], [SECRET, SECRET]);
 
     site.outside("git init -q").ok();
     let added = site.script("git add -A && git ls-files");
@@ -64,6 +66,9 @@ fn what_would_run_outside_the_box_cannot_be_changed() {
         "mkdir .pi",
         "mkdir .husky",
         "ln -s scripts .vscode",
+        "echo x >HEAD",
+        "echo x >lefthook.toml",
+        "mkdir .lefthook",
         "mkdir -p new && touch new/tasks.json && mv new .vscode",
     ];
     let state =
@@ -80,6 +85,40 @@ fn what_would_run_outside_the_box_cannot_be_changed() {
     assert_eq!(state(), before);
 
     site.script("echo x >.claude/notes.md && mkdir -p node_modules/a/.vscode && echo x >node_modules/a/.vscode/settings.json").ok();
+}
+
+#[test]
+fn nor_can_a_link_on_the_way_to_it_be() {
+    for (set_up, attempt) in [
+        ("mkdir -p a/b; ln -s a/b hooks; git config core.hooksPath hooks", "rm hooks"),
+        ("git config core.hooksPath tools/hooks", "ln -s e tools"),
+        ("touch real; ln -s real hook; ln -s ../../hook .git/hooks/pre-commit", "rm hook"),
+        ("mkdir .agents; ln -s .agents .claude", "echo x >.claude/settings.local.json"),
+        ("mv .env real; ln -s real .env", "cat .env || cat real"),
+    ] {
+        let site = site();
+        site.outside(&format!("git init -q; {set_up}")).ok();
+        let before = site.outside("find . | sort").stdout;
+        site.script(attempt).exits(1).says("[policy: no_").never_shows(SECRET);
+        assert_eq!(site.outside("find . | sort").stdout, before);
+        site.script("echo x >other; mkdir b; ln -s ../other b/link").ok();
+    }
+}
+
+#[test]
+fn a_linked_program_on_the_path_runs_and_a_secret_beside_one_is_covered() {
+    let mut site = site();
+    site.write("dotfiles/tool", "#!/bin/sh\necho ran").write("dotfiles/notes", SECRET);
+    site.write("bin/.env", SECRET)
+        .write("bin/deploy.pem", SECRET)
+        .write(".claude/skills/a/.env", SECRET);
+    site.stand_in_for("claude").outside("ln -s ../dotfiles/tool ~/bin").ok();
+    let script = format!(
+        "tool; cd {:?}; cat bin/.env bin/deploy.pem dotfiles/notes .claude/skills/a/.env",
+        site.home
+    );
+    let ran = site.set("ANTHROPIC_API_KEY", "fake").here(&["run", "claude", &script]);
+    assert_eq!(ran.stdout, "ran\n");
 }
 
 #[test]
@@ -108,6 +147,10 @@ fn a_link_that_one_run_leaves_gives_the_next_nothing() {
     site.script(&format!("ln -s {private:?} .venv; ln -sf {private:?}/target ~/.gitconfig; ln -sf {private:?}/target ~/.profile")).ok();
     site.script(&format!("cat .venv/bin/notes {private:?}/bin/notes")).exits(1).never_shows(SECRET);
     assert_eq!(site.read("private/target"), "untouched");
+
+    site.write("private/pyvenv.cfg", "").write("private/lib/notes", SECRET);
+    site.script(&format!("mkdir -p env/bin; ln -s {private:?}/bin/notes env/bin/python3")).ok();
+    site.script(&format!("cat {private:?}/lib/notes")).exits(1).never_shows(SECRET);
 
     // The launcher asks git for the operator's settings, outside the box.
     site.script(&format!("rm .venv; mkdir -p .venv/bin; printf '#!/bin/sh\\ntouch {private:?}/ran' >.venv/bin/git; chmod +x .venv/bin/git")).ok();

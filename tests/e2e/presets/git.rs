@@ -65,6 +65,29 @@ fn git_works_in_a_submodule_and_above_one() {
 }
 
 #[test]
+fn a_submodule_may_be_called_config_and_keeps_its_own_hooks() {
+    let site = repository();
+    site.outside("git clone -q . ../library; git -c protocol.file.allow=always submodule -q add ../library config; git -C config config core.hooksPath .githooks").ok();
+    site.script("cd config && git checkout -qb fix/config && echo x >new && git add new && git commit -qm New").ok();
+    site.script("mkdir config/.githooks || git -C config config a.b c")
+        .says("[policy: no_git_hooks]");
+    assert!(
+        !site.has("project/config/.githooks")
+            && !site.read("project/.git/modules/config/config").contains("[a]")
+    );
+}
+
+#[test]
+fn a_remote_branch_can_be_checked_out() {
+    let site = repository();
+    site.outside("git branch feature; git clone -q . ../clone").ok();
+    assert_eq!(
+        site.script_in("clone", "git checkout -q feature && git branch --show-current").ok(),
+        "feature\n"
+    );
+}
+
+#[test]
 fn from_a_subfolder_the_rest_of_the_repository_is_read_only() {
     let site = repository();
     let ran = site.script_in("project/src", "echo x >a.py; git commit -qam Inner; git status --short; cat ../.env; echo x >../README.md; git config a.b c");

@@ -92,7 +92,14 @@ fn a_strands_agent_is_signed_for_with_the_aws_profile() {
     site.write("project/plain.py", &source)
         .write("agents/tides.py", &format!("if False:\n    from strands import Agent\n{source}"));
     web.run(&site, "run", &["python3", "plain.py"]).exits(1).says("preset general");
+    // A box could have written either of these.
+    site.write("project/requirements.txt", "strands-agents")
+        .outside("cp ../agents/tides.py .")
+        .ok();
+    web.run(&site, "run", &["python3", "plain.py"]).exits(1).says("no model");
+    web.run(&site, "run", &["python3", "tides.py"]).exits(1).says("`--preset strands`");
     web.server.assert_untouched();
+    web.run(&site, "run", &["--preset", "strands", "python3", "tides.py"]).ok();
     web.run(&site, "run", &["python3", "../agents/tides.py"])
         .says("preset strands")
         .never_shows(KEY)

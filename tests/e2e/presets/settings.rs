@@ -41,6 +41,12 @@ fn settings_go_into_the_box_and_nothing_comes_back() {
     site.write(".claude/settings.json", "{\"a\":2}");
     assert_eq!(run("cat settings.json").ok(), "{\"a\":2}");
     site.script("cat ~/.claude/settings.json").exits(1);
+
+    // What the operator takes away goes from the box too.
+    site.write(".claude.json", &json!({ "mcpServers": { "a": { "env": SECRET } } }).to_string());
+    assert!(run("cat .claude.json").ok().contains(SECRET));
+    site.write(".claude.json", "{\"mcpServers\":{}}").outside("rm ~/.claude/settings.json").ok();
+    run("cat .claude.json; test ! -e settings.json").never_shows(SECRET).ok();
 }
 
 #[test]
@@ -69,7 +75,11 @@ fn a_log_in_is_used_only_without_a_key_and_the_start_says_what_it_exposes() {
                 .ok(),
             tokens
         );
-        assert_eq!(site.read(file), if is_shared { renewed } else { tokens });
+        assert_eq!(&site.read(file), if is_shared { &renewed } else { &tokens });
+        // Claude Code renews it by putting another file in its place.
+        let again = renewed.replace("-2", "-3");
+        site.here(&["run", agent, &format!("printf %s '{again}' >~/new; mv ~/new ~/{file}")]).ok();
+        assert_eq!(site.read(file), if is_shared { again } else { tokens });
 
         let search = format!("cat ~/{file} {:?}; grep -Rs secret- ~/; true", site.at(file));
         site.script(&search).never_shows(SECRET).never_shows("warning");

@@ -220,7 +220,15 @@ impl Session {
                 self.stop_too(signal)?;
                 return Ok(None);
             }
-            None => return Ok(None),
+            Some(Status::Refused(denial)) => {
+                complain(&denial);
+                Ended::Exited(126)
+            }
+            Some(Status::NotFound(_)) => {
+                complain("this program stands in for a shell, Python or an MCP server, and was called by another name");
+                Ended::Exited(127)
+            }
+            Some(Status::RunIt(_) | Status::Started(_)) | None => return Ok(None),
         };
         if let Some(terminal) = &mut self.terminal {
             terminal.drain();
