@@ -110,6 +110,7 @@ impl Request {
             FileOperation::ReadMetadata | FileOperation::ChangeDir if file.folder => {
                 self.exemption = Exemption::OnTheWay(path.clone());
             }
+            _ if file.respelled => self.exemption = Exemption::Always,
             FileOperation::Rename if file.fresh => self.exemption = Exemption::Always,
             _ => {}
         }

@@ -41,7 +41,7 @@ pub fn check(role: Role, action: Action, ask: &Ask) -> Result<(), String> {
         ));
     }
     let (folder, fresh) = match &ask.input {
-        Some(ask::Input::File(file)) => (file.folder, file.fresh),
+        Some(ask::Input::File(file)) => (file.folder, file.fresh || file.respelled),
         _ => (false, false),
     };
     let made = [

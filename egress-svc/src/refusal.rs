@@ -31,6 +31,8 @@ pub enum Refusal {
         limit: usize,
         of: &'static str,
     },
+    /// The client has not shown that it is in the box.
+    Stranger,
     /// A model's WebSocket, which would spend tokens with no decision between its calls.
     Unmetered,
     /// The server closed a kept-alive connection as a request went out. Over HTTP/1.1 the client's is
@@ -107,8 +109,8 @@ impl Refusal {
         match self {
             Self::Request(sentence) | Self::Enforced(_, sentence) => Some(sentence.clone()),
             Self::Mcp(refusal) => Some(refusal.sentence.clone()),
-            // The client recovers from this by itself.
-            Self::Unmetered => None,
+            // The client recovers from these by itself.
+            Self::Unmetered | Self::Stranger => None,
             _ => Some(self.status_and_body().1),
         }
     }
@@ -121,6 +123,12 @@ impl Refusal {
             response
                 .headers_mut()
                 .insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        }
+        if let Self::Stranger = self {
+            response.headers_mut().insert(
+                http::header::PROXY_AUTHENTICATE,
+                HeaderValue::from_static("Basic realm=\"bulkhead\""),
+            );
         }
         if status == StatusCode::FORBIDDEN {
             response.headers_mut().insert(MARKER, HeaderValue::from_static("refused"));
@@ -150,6 +158,10 @@ impl Refusal {
             Self::Busy { limit, of } => (
                 StatusCode::SERVICE_UNAVAILABLE,
                 format!("the gateway is at its limit of {limit} {of}; close some"),
+            ),
+            Self::Stranger => (
+                StatusCode::PROXY_AUTHENTICATION_REQUIRED,
+                "this proxy is a box's, and needs the password in its URL".into(),
             ),
             Self::Unmetered => (
                 StatusCode::UPGRADE_REQUIRED,

@@ -62,6 +62,12 @@ struct Status {
     inner_id: i32,
 }
 
+impl AsRef<str> for Thread {
+    fn as_ref(&self) -> &str {
+        &self.origin.caller
+    }
+}
+
 impl Callers {
     pub fn all_named(caller: &str) -> Self {
         Self { everyones: Some(Origin { caller: caller.into(), sandbox: 0 }), ..Self::default() }

@@ -1,4 +1,4 @@
-//! Why a call on the view did not succeed.
+//! Why a call did not succeed.
 
 use std::io;
 use std::sync::Arc;
@@ -35,6 +35,7 @@ impl From<io::Error> for Failure {
     }
 }
 
+#[cfg(target_os = "linux")]
 impl From<Failure> for fuser::Errno {
     fn from(failure: Failure) -> Self {
         match failure {

@@ -6,7 +6,6 @@ use bulkhead_bus::proto::{Ask, Ending, FileInput, FileOperation, Floor, Outcome,
 use bulkhead_bus::{Client, text};
 use rustix::io::Errno;
 
-use crate::callers::Thread;
 use crate::failure::{Failure, Result};
 use crate::reach::{Reach, Standing};
 
@@ -21,6 +20,8 @@ pub(crate) struct Step {
     pub folder: bool,
     /// The caller's own process has just created the file.
     pub fresh: bool,
+    /// It is another spelling of a step's path, for a volume that ignores case.
+    pub respelled: bool,
     /// A permit is not logged, because another step stands for the operation.
     pub quiet: bool,
     /// What a success is recorded as, if anything.
@@ -37,7 +38,16 @@ pub(crate) struct Gate {
 impl Step {
     pub fn new(operation: FileOperation, path: impl Into<PathBuf>) -> Self {
         let (path, ending) = (path.into(), Some(Ending::Completed));
-        Self { path, operation, folder: false, fresh: false, quiet: false, ending, refusal: None }
+        Self {
+            path,
+            operation,
+            folder: false,
+            fresh: false,
+            respelled: false,
+            quiet: false,
+            ending,
+            refusal: None,
+        }
     }
 
     pub fn quiet(operation: FileOperation, path: impl Into<PathBuf>) -> Self {
@@ -49,12 +59,12 @@ impl Gate {
     /// Runs `effect` only if every step is permitted.
     pub fn pass<T>(
         &self,
-        thread: &Thread,
+        caller: &(impl AsRef<str> + ?Sized),
         steps: impl IntoIterator<Item = Step>,
         effect: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
         let mut awaited = Vec::new();
-        let decided = self.decide(&thread.origin.caller, steps, &mut awaited);
+        let decided = self.decide(caller.as_ref(), steps, &mut awaited);
         let instead = decided.is_err().then_some(Ending::Withdrawn);
         let result = decided.and_then(|()| effect());
         if let Some(ending) = instead.or(result.is_err().then_some(Ending::Failed)) {
@@ -116,6 +126,7 @@ impl Gate {
             operation: step.operation.into(),
             folder: step.folder,
             fresh: step.fresh,
+            respelled: step.respelled,
         };
         let ask = Ask {
             caller: caller.into(),

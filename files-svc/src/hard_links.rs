@@ -1,15 +1,14 @@
 //! Finds every name that a file has in the roots, so that a rule on one holds for all.
 
 use std::collections::{BTreeSet, HashMap};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, FileType, statat};
+use rustix::fs::FileType;
 use rustix::io::Errno;
 
-use crate::disk::{self, Found, Identity};
+use crate::disk::{self, Facts, Identity};
 use crate::failure;
-use crate::nodes::moved;
+use crate::steps::moved;
 
 /// Entries that one search may look at.
 const MAX_SEARCHED: usize = 2_000_000;
@@ -50,14 +49,14 @@ impl HardLinks {
     }
 
     /// The names besides `path`. They are usually close by, so the search widens from there.
-    pub fn other_names(&mut self, path: &Path, found: &Found) -> Result<Vec<PathBuf>, Obstacle> {
+    pub fn other_names(&mut self, path: &Path, facts: Facts) -> Result<Vec<PathBuf>, Obstacle> {
         if self.files.len() > MAX_REMEMBERED {
             self.files.clear();
         }
-        let (identity, count) = (found.identity(), found.metadata.nlink());
+        let Facts { identity, names: count } = facts;
         let names = self.files.entry(identity).or_default();
-        names.paths.retain(|name| match Found::at(name) {
-            Ok(found) => found.identity() == identity,
+        names.paths.retain(|name| match disk::stat(name) {
+            Ok(stat) => Facts::of(&stat).identity == identity,
             Err(failure) => !failure.is_absence(),
         });
         names.paths.insert(path.into());
@@ -74,15 +73,15 @@ impl HardLinks {
     }
 
     /// Only saves a search: a name is checked before each use.
-    pub fn renamed(&mut self, found: &Found, from: &Path, to: &Path) {
+    pub fn renamed(&mut self, facts: Facts, from: &Path, to: &Path) {
         let rename = |names: &mut Names| {
             if names.paths.iter().any(|path| path.starts_with(from)) {
                 names.paths = names.paths.iter().map(|path| moved(path, from, to)).collect();
             }
         };
-        match found.metadata.is_dir() {
+        match facts.kind().is_dir() {
             true => self.files.values_mut().for_each(rename),
-            false => self.files.get_mut(&found.identity()).into_iter().for_each(rename),
+            false => self.files.get_mut(&facts.identity).into_iter().for_each(rename),
         }
     }
 
@@ -112,8 +111,8 @@ impl HardLinks {
     }
 
     fn walk(&mut self, tree: &Path, skipped: &Path, search: &mut Search) -> Result<(), Obstacle> {
-        if let Some(found) = Found::at(tree).ok().filter(Found::has_other_names) {
-            self.saw(tree.into(), found.identity(), found.metadata.nlink(), search);
+        if let Ok(stat) = disk::stat(tree) {
+            self.saw(|| tree.into(), Facts::of(&stat), search);
         }
         let mut folders = vec![tree.to_path_buf()];
         while let Some(path) = folders.pop() {
@@ -133,30 +132,28 @@ impl HardLinks {
     fn visit(&mut self, path: &Path, search: &mut Search) -> failure::Result<Vec<PathBuf>> {
         let (folder, entries) = disk::children(path)?;
         search.left = search.left.saturating_sub(entries.len());
-        for entry in entries.iter().filter(|entry| entry.kind == FileType::RegularFile) {
-            match statat(&folder, &entry.name, AtFlags::SYMLINK_NOFOLLOW) {
-                Ok(stat) if stat.st_nlink > 1 => {
-                    let (device, inode) = (stat.st_dev, stat.st_ino);
-                    let identity = Identity { device, inode, format: libc::S_IFREG };
-                    self.saw(path.join(&entry.name), identity, stat.st_nlink, search);
-                }
-                Ok(_) | Err(Errno::NOENT) => {}
+        for (name, _) in entries.iter().filter(|(_, kind)| *kind == FileType::RegularFile) {
+            match disk::stat_in(&folder, name) {
+                Ok(stat) => self.saw(|| path.join(name), Facts::of(&stat), search),
+                Err(Errno::NOENT) => {}
                 Err(errno) => return Err(errno.into()),
             }
         }
-        let folders = entries.iter().filter(|entry| entry.kind == FileType::Directory);
-        Ok(folders.map(|entry| path.join(&entry.name)).collect())
+        let folders = entries.iter().filter(|(_, kind)| kind.is_dir());
+        Ok(folders.map(|(name, _)| path.join(name)).collect())
     }
 
-    fn saw(&mut self, path: PathBuf, identity: Identity, count: u64, search: &mut Search) {
-        search.counts.insert(identity, count);
-        self.files.entry(identity).or_default().paths.insert(path);
+    fn saw(&mut self, path: impl FnOnce() -> PathBuf, facts: Facts, search: &mut Search) {
+        if facts.has_other_names() {
+            search.counts.insert(facts.identity, facts.names);
+            self.files.entry(facts.identity).or_default().paths.insert(path());
+        }
     }
 }
 
 /// Such a folder, a database's volume for one, was not closed by the box and cannot be opened by it.
 fn belongs_to_another_user(path: &Path) -> bool {
-    Found::at(path).is_ok_and(|found| found.metadata.uid() != rustix::process::geteuid().as_raw())
+    disk::stat(path).is_ok_and(|stat| stat.st_uid != rustix::process::geteuid().as_raw())
 }
 
 #[cfg(test)]
@@ -178,7 +175,8 @@ mod tests {
             fs::hard_link(&start, at(name)).unwrap();
         }
         let mut links = HardLinks::new(vec![at("one"), at("two")]);
-        let mut others = || links.other_names(&start, &Found::at(&start).unwrap()).unwrap();
+        let mut others =
+            || links.other_names(&start, Facts::of(&disk::stat(&start).unwrap())).unwrap();
         assert_eq!(others(), [at("one/b"), at("two/c")]);
         fs::rename(at("two/c"), at("two/.env")).unwrap();
         assert_eq!(others(), [at("one/b"), at("two/.env")]);

@@ -15,6 +15,7 @@ use bulkhead_wire::{Link, text};
 use crate::Result;
 pub use crate::authority::Authority;
 use crate::keeper::OPERATOR_SOCKET;
+#[cfg(target_os = "linux")]
 pub use crate::plan::outfit::{Outfit, Part, Server};
 pub use crate::report::print;
 pub use crate::run::{open_box_dir, run_shell};

@@ -7,7 +7,7 @@ use bulkhead_config::Operator;
 use bulkhead_preset::{Flags, Host, PRESETS, Project};
 use clap::{Args, Parser, Subcommand, ValueHint};
 
-use crate::{Result, installation};
+use crate::{Result, installation, profile};
 
 const FIRST_STEPS: &str = "\
 In a project's folder, with no config:
@@ -78,6 +78,8 @@ pub(crate) enum Verb {
     /// Work with replacements for the checkpoints
     #[command(subcommand)]
     Checkpoint(CheckpointVerb),
+    /// Print the Seatbelt profiles that the box would have on a Mac
+    Profile(profile::Options),
     /// Watch a scripted agent meet a policy; needs no key and no config
     Demo,
     #[command(flatten)]

@@ -3,12 +3,13 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use bulkhead_sandbox::Service;
-use bulkhead_sandbox::linux::LandlockAbi;
+use bulkhead_config::Engine;
+use bulkhead_sandbox::{Service, Walls};
 
 use crate::Result;
 
 const ALIAS: &str = "bulkhead-alias";
+const INTERPRETER: &str = "bulkhead-interpreter";
 const SERVICES: [Service; 6] = [
     Service::Decider,
     Service::Egress,
@@ -23,7 +24,8 @@ const SHELL_FOLDERS: [&str; 4] =
     ["/bin", "/usr/bin", "/usr/local/bin", "/run/current-system/sw/bin"];
 
 pub(crate) struct Host {
-    pub landlock: LandlockAbi,
+    pub walls: Walls,
+    pub engine: Engine,
     /// This program. The others lie beside it.
     launcher: PathBuf,
     /// Canonical.
@@ -37,10 +39,27 @@ pub(crate) struct Host {
 }
 
 impl Host {
-    pub fn inspect() -> Result<Self> {
+    pub fn inspect(engine: Engine) -> Result<Self> {
+        let host = Self::with(walls(engine)?, engine)?;
+        if engine == Engine::Native && host.walls.are_in_place() {
+            return Err("the native engine needs Linux and its namespaces\n  fix: set `shell.engine = \"portable\"`".into());
+        }
+        if engine == Engine::Portable && !host.interpreter().is_file() {
+            return Err(format!(
+                "the portable engine needs {}, which is missing\n  fix: build Bulkhead with its default feature `portable`",
+                host.interpreter().display()
+            )
+            .into());
+        }
+        Ok(host)
+    }
+
+    /// This machine, as if it had these walls.
+    pub fn with(walls: Walls, engine: Engine) -> Result<Self> {
         let host = Self {
-            landlock: LandlockAbi::detect(landlock_cap()?)?,
-            launcher: std::env::current_exe()?,
+            walls,
+            engine,
+            launcher: std::env::current_exe()?.canonicalize()?,
             bash: shell("bash")
                 .ok_or("bash is not installed\n  fix: install the `bash` package")?,
             zsh: shell("zsh"),
@@ -49,7 +68,7 @@ impl Host {
             clock_ahead: clock_ahead()?,
             use_nftables: std::env::var_os("BULKHEAD_NO_NFTABLES").is_none(),
         };
-        match host.binaries().find(|binary| !binary.is_file()) {
+        match binaries_beside(&host.launcher).find(|binary| !binary.is_file()) {
             Some(missing) => Err(format!(
                 "{} is missing\n  fix: keep all of Bulkhead's programs in one folder, as the \
                  archive and `cargo install` do",
@@ -64,16 +83,24 @@ impl Host {
         self.launcher.with_file_name(ALIAS)
     }
 
+    pub fn interpreter(&self) -> PathBuf {
+        self.launcher.with_file_name(INTERPRETER)
+    }
+
+    pub fn is_portable(&self) -> bool {
+        self.engine == Engine::Portable
+    }
+
     pub fn service(&self, service: Service) -> PathBuf {
         service_beside(&self.launcher, service)
     }
 
     pub fn binaries(&self) -> impl Iterator<Item = PathBuf> + use<> {
-        binaries_beside(&self.launcher)
+        binaries_beside(&self.launcher).chain([self.interpreter()])
     }
 }
 
-/// All of Bulkhead's programs, the launcher first.
+/// The programs that every box needs, the launcher first.
 pub(crate) fn binaries_beside(launcher: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     let services = SERVICES.map(|service| service_beside(launcher, service));
     [launcher.into(), launcher.with_file_name(ALIAS)].into_iter().chain(services)
@@ -88,6 +115,25 @@ pub(crate) fn shell(name: &str) -> Option<PathBuf> {
     SHELL_FOLDERS.iter().find_map(|folder| Path::new(folder).join(name).canonicalize().ok())
 }
 
+#[cfg(target_os = "linux")]
+fn walls(engine: Engine) -> Result<Walls> {
+    let landlock = bulkhead_sandbox::LandlockAbi::detect(landlock_cap()?)?;
+    if engine == Engine::Native {
+        bulkhead_sandbox::linux::Enclosure::check_tracing()?;
+    }
+    match std::env::var_os("BULKHEAD_NO_NAMESPACES") {
+        None => Ok(Walls::Namespaces(landlock)),
+        Some(_) if landlock.guards_sockets() => Ok(Walls::Landlock(landlock)),
+        Some(_) => Err("BULKHEAD_NO_NAMESPACES needs Landlock ABI 9\n  fix: unset it".into()),
+    }
+}
+
+#[cfg(target_os = "macos")]
+fn walls(_: Engine) -> Result<Walls> {
+    Ok(Walls::Seatbelt)
+}
+
+#[cfg(target_os = "linux")]
 pub(crate) fn landlock_cap() -> Result<Option<u32>> {
     let Ok(text) = std::env::var("BULKHEAD_LANDLOCK_ABI") else { return Ok(None) };
     let refusal =

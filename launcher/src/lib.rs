@@ -6,15 +6,18 @@
 
 pub mod alone;
 mod authority;
+mod brief;
 mod cli;
 mod demo;
 mod host;
 mod init;
 mod installation;
 mod keeper;
+#[cfg_attr(not(target_os = "linux"), path = "limits/absent.rs")]
 mod limits;
 mod plan;
 mod policy;
+mod profile;
 mod report;
 mod run;
 mod status;
@@ -22,6 +25,7 @@ mod style;
 mod summary;
 mod trust;
 mod verify;
+mod wall_time;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -60,6 +64,7 @@ fn perform(verb: Verb) -> Result<ExitCode> {
         Verb::Checkpoint(CheckpointVerb::Verify { role, config, command }) => {
             verify::run(role.as_deref(), config.as_deref(), &command)
         }
+        Verb::Profile(options) => profile::print(&options),
         Verb::Demo => demo::run(),
         Verb::Installation(verb) => verb.run(Cli::command()),
     }

@@ -4,10 +4,11 @@ use std::io::{self, Write};
 
 use bulkhead_config::{BoxDir, Change, Config, Grant, Label, Process, PublishedPort};
 use bulkhead_preset::shown;
+use bulkhead_sandbox::Walls;
 use bulkhead_wire::proto::{FileForbid, Started};
 use bulkhead_wire::text::{lossy, printable};
 
-use crate::keeper::Brief;
+use crate::brief::Brief;
 use crate::plan::{Plan, overlap};
 
 /// Each line is escaped, since paths and a policy's text end up here.
@@ -46,6 +47,8 @@ pub(crate) fn compose(
             table
                 .grants
                 .iter()
+                // A preset that grants the project says so itself, once.
+                .filter(|grant| !grant.from_preset || !brief.host.is_portable())
                 .filter_map(|grant| bypass(config, table, grant, &policy.file_forbids, plan)),
         );
     }
@@ -56,8 +59,12 @@ pub(crate) fn compose(
         let ahead = humantime::format_duration(brief.host.clock_ahead);
         warnings.push(format!("history's clock is {ahead} ahead, and will not go back"));
     }
-    let landlock = brief.host.landlock;
-    if !landlock.guards_sockets()
+    let walls = brief.host.walls;
+    if let Walls::Landlock(_) = walls {
+        warnings.push("BULKHEAD_NO_NAMESPACES is set, so this box is only a rehearsal: it can reach its gateway's ports on any host, and sees every path's metadata".into());
+    }
+    if let Some(landlock) = walls.landlock()
+        && !landlock.guards_sockets()
         && tables.iter().flat_map(|table| &table.grants).any(Grant::may_hold_sockets)
     {
         warnings.push(format!(
@@ -74,10 +81,10 @@ pub(crate) fn compose(
     }
     lines.extend(headline(brief, box_dir));
     if brief.verbose {
-        lines.push(format!(
-            "bulkhead: Landlock ABI {} · the policy decides these paths:",
-            landlock.number()
-        ));
+        let kernel = walls
+            .landlock()
+            .map_or("Seatbelt".into(), |abi| format!("Landlock ABI {}", abi.number()));
+        lines.push(format!("bulkhead: {kernel} · the policy decides these paths:"));
         lines.extend(plan.governed.iter().map(|root| format!("  {}", root.display())));
         lines.extend(tables.iter().flat_map(|table| describe(table, plan)));
     }
@@ -92,7 +99,8 @@ fn headline(brief: &Brief<'_>, box_dir: &BoxDir) -> Option<String> {
         Change::Updated => Some("updated"),
         Change::Unchanged => None,
     };
-    let typed = config.source.as_typed.display();
+    let (typed, engine) =
+        (config.source.as_typed.display(), format!("{} engine", brief.host.engine.name()));
     match brief.preset {
         Some(_) if brief.is_one_command && !brief.verbose => {}
         Some(preset) => {
@@ -108,13 +116,13 @@ fn headline(brief: &Brief<'_>, box_dir: &BoxDir) -> Option<String> {
                 format!("model at {}", hosts.join(", "))
             });
             parts.extend(brief.verbose.then(|| format!("config {typed}")));
-            parts.push("native engine".into());
+            parts.push(engine);
         }
         None => {
             parts.extend(
                 change.map(|change| format!("box {} {change} · config {typed}", box_dir.id())),
             );
-            parts.extend(brief.with_agent.then(|| "starting workload · native engine".into()));
+            parts.extend(brief.with_agent.then(|| format!("starting workload · {engine}")));
         }
     }
     for PublishedPort { host, inside } in &config.network.published {
@@ -195,7 +203,7 @@ fn describe(process: &Process, plan: &Plan<'_>) -> Vec<String> {
     );
     lines.push(format!("bulkhead: {table} runtime minimum, added by Core:"));
     lines.extend(plan.system.folders.iter().map(|folder| entry("read", folder, "")));
-    lines.push(entry("write", "/tmp".as_ref(), "  (the box's own)"));
+    lines.push(entry("write", plan.tmp().as_ref(), "  (the box's own)"));
     let environment = plan.environment(Some(process));
     let variable = |name: &str| environment.get(name).cloned().unwrap_or_default();
     lines.push(format!("bulkhead: {table} HOME={} PATH={}", variable("HOME"), variable("PATH")));

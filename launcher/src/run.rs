@@ -3,7 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::io::{self, IsTerminal};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
@@ -12,28 +12,33 @@ use bulkhead_alias::client::{self, ClientError, Ended, Standing};
 use bulkhead_config::{BoxDir, BoxDirError, Config, Operator};
 use bulkhead_log::Decision;
 use bulkhead_preset::{Job, Prepared, Project, shown};
-use bulkhead_sandbox::Service;
-use bulkhead_sandbox::linux::{Enclosure, Side, sys};
+use bulkhead_sandbox::{Enclosure, Service, Side, Stage, path_of, sys};
 use bulkhead_wire::proto::attach::{Command, Words};
 use bulkhead_wire::proto::{BoxStatus, Stop};
 use bulkhead_wire::{Link, text};
 use rustix::process::{Pid, WaitOptions, waitpid};
+use rustix::stdio;
 
+use crate::brief::Brief;
 use crate::cli::BoxOptions;
 use crate::host::Host;
-use crate::keeper::{self, Brief, OPERATOR_SOCKET};
-use crate::limits::{Means, OUT_OF_TIME};
+use crate::keeper::{self, OPERATOR_SOCKET};
+use crate::limits::Means;
 use crate::summary::{self, Rules};
-use crate::{LOG_FOLDER, Result, alone, report};
+use crate::{LOG_FOLDER, Result, alone, report, wall_time};
 
 /// A box whose launcher was killed takes a moment to stop.
 const BUSY_WAIT: Duration = Duration::from_millis(300);
 const BUSY_RETRY: Duration = Duration::from_millis(10);
+/// In the box directory: a link to the stage of a box that has no namespaces.
+const STAGE_LINK: &str = "private/stage";
 const KEEPER_LOST: &str = "the box was killed";
 
 struct Keeper {
     pid: Pid,
     link: Link,
+    /// Where the box has no namespaces. It is cleared while the box's lock is still held.
+    _stage: Option<Stage>,
     _box_dir: BoxDir,
 }
 
@@ -106,8 +111,7 @@ pub(crate) fn connect(box_dir: &Path, socket: &str) -> Result<Option<Link>> {
     if alone::is_running(box_dir, Service::Decider) {
         return alone::connect_to_decider(box_dir, socket).map(Some);
     }
-    // The socket lies in a tmpfs of the box's own, which is the keeper's working directory.
-    let stream = UnixStream::connect(format!("/proc/{keeper}/cwd/{socket}"));
+    let stream = UnixStream::connect(stage_of(box_dir, keeper).join(socket));
     Ok(Some(
         stream
             .map_err(|error| {
@@ -117,34 +121,44 @@ pub(crate) fn connect(box_dir: &Path, socket: &str) -> Result<Option<Link>> {
     ))
 }
 
+/// Where the operator finds the sockets of a running box.
+pub(crate) fn stage_of(box_dir: &Path, keeper: u32) -> PathBuf {
+    // Otherwise it is a tmpfs of the box's own, which is the keeper's working directory.
+    box_dir.join(STAGE_LINK).read_link().unwrap_or_else(|_| format!("/proc/{keeper}/cwd").into())
+}
+
 fn start_and_run(
     Prepared { config, preset, .. }: &Prepared,
     operator: &Operator,
     options: &BoxOptions,
     command: Command,
 ) -> Result<ExitCode> {
+    let host = Host::inspect(config.engine)?;
+    wall_time::check_no_other_is_needed(&config.limits, host.walls)?;
     let means = Means::choose(config.limits)?;
     let is_one_command = matches!(&command, Command::Shell(words) if !words.words.is_empty());
     let brief = Brief {
-        config,
-        operator,
         credentials: config.read_secrets()?,
         target_secrets: config.read_target_secrets()?,
         upstream_proxy: config.read_upstream_proxy()?,
-        host: Host::inspect()?,
-        means: &means,
+        streams: [stdio::stdin(), stdio::stdout(), stdio::stderr()]
+            .into_iter()
+            .filter_map(path_of)
+            .collect(),
         with_agent: matches!(command, Command::Agent(_)),
         verbose: options.verbose,
         preset: preset.as_ref(),
         is_one_command,
+        ..Brief::new(config, operator, host)
     };
-    let (keeper, checkpoint) = Keeper::start(brief)?;
+    let (keeper, checkpoint) = Keeper::start(brief, &means)?;
     let denials = bulkhead_log::denials_from_now(&config.box_dir.join(LOG_FOLDER));
     let ended = run_job(checkpoint, command);
     let stopped = keeper.stop();
-    if let Some(Err(error)) = preset.as_ref().map(|preset| preset.put_away(config)) {
-        report::print(&[format!("bulkhead: warning: {error}")]);
-    }
+    let warnings = preset.iter().flat_map(|preset| preset.put_away(config));
+    report::print(
+        &warnings.map(|warning| format!("bulkhead: warning: {warning}")).collect::<Vec<_>>(),
+    );
     // Whoever runs one command under their own config has just seen each denial, and knows the rules.
     if let Some(denials) = denials.ok().filter(|_| preset.is_some() || !is_one_command) {
         summarise(denials, config, operator, options);
@@ -152,13 +166,13 @@ fn start_and_run(
     // A failure of the box is the cause of whatever became of the job.
     let ended = stopped.and_then(|out_of_time| {
         if out_of_time {
-            report::print_error(&means.out_of_time());
-            return Ok(Ended::Exited(OUT_OF_TIME));
+            report::print_error(&wall_time::ended(&config.limits));
+            return Ok(Ended::Exited(wall_time::OUT_OF_TIME));
         }
         ended.map_err(|error| error.to_string())
     });
     // The next step may end this process by a signal.
-    drop(means);
+    means.release();
     Ok(exit_code(ended))
 }
 
@@ -206,17 +220,18 @@ fn exit_code(ended: std::result::Result<Ended, String>) -> ExitCode {
 
 impl Keeper {
     /// Also gives a connection to the shell checkpoint.
-    fn start(brief: Brief<'_>) -> Result<(Self, Link)> {
+    fn start(mut brief: Brief<'_>, means: &Means) -> Result<(Self, Link)> {
         let box_dir = open_box_dir(brief.config)?;
         if let Some(preset) = brief.preset {
             preset.furnish(brief.config, brief.config.placeholders(&brief.credentials))?;
         }
+        let stage = make_stage(&mut brief)?;
         let (link, inside) = Link::pair()?;
-        let pid = match Enclosure::fork(&brief.config.box_dir.join("run"), brief.host.landlock)? {
+        let pid = match Enclosure::fork(&brief.stage, brief.host.walls)? {
             Side::Outside(pid) => pid,
             Side::Inside(enclosure) => {
                 drop(link);
-                keeper::keep(enclosure, &brief, box_dir, &inside);
+                keeper::keep(enclosure, &brief, means, box_dir, &inside);
                 sys::exit_now(0)
             }
         };
@@ -228,7 +243,7 @@ impl Keeper {
             return Err(status.failure.unwrap_or_else(|| KEEPER_LOST.into()).into());
         };
         box_dir.publish_pid(pid.as_raw_nonzero().get().unsigned_abs())?;
-        Ok((Self { pid, link, _box_dir: box_dir }, checkpoint.into()))
+        Ok((Self { pid, link, _stage: stage, _box_dir: box_dir }, checkpoint.into()))
     }
 
     /// Returns once nothing of the box is left. Says whether its wall time had ended.
@@ -241,6 +256,22 @@ impl Keeper {
         let status = status.map_err(|_| KEEPER_LOST)?;
         status.failure.map_or(Ok(status.out_of_time), Err)
     }
+}
+
+/// First ends what is left of a run whose launcher and keeper were both killed.
+fn make_stage(brief: &mut Brief<'_>) -> Result<Option<Stage>> {
+    let link = brief.config.box_dir.join(STAGE_LINK);
+    if let Ok(old) = link.read_link() {
+        Stage::clear_abandoned(&old);
+        std::fs::remove_file(&link)?;
+    }
+    if !brief.host.walls.are_in_place() {
+        return Ok(None);
+    }
+    let stage = Stage::create()?;
+    brief.stage = stage.path().into();
+    std::os::unix::fs::symlink(stage.path(), link)?;
+    Ok(Some(stage))
 }
 
 fn reap(keeper: Pid) {

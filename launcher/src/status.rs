@@ -40,7 +40,8 @@ fn ask(keeper: &Link) -> Result<Vec<(Service, Option<u32>)>> {
         answer.map_err(|error| format!("the box did not answer: {error}"))?;
     let mut pids = pidfds.iter().map(pid_of);
     let with_pid = |service: Service| {
-        let pid = if service.state() == State::Down { None } else { pids.next().flatten() };
+        let is_down = service.state() == State::Down;
+        let pid = service.pid.or_else(|| if is_down { None } else { pids.next().flatten() });
         (service, pid)
     };
     Ok(services.into_iter().map(with_pid).collect())
@@ -66,12 +67,12 @@ pub(crate) fn show(config: &Path, as_json: bool) -> Result<ExitCode> {
         objects.push(json!({ "name": name, "state": state, "pid": pid, "restarts": restarts, "last_failure": last_failure }));
     }
     let stage = match alone::is_running(&box_dir, bulkhead_sandbox::Service::Decider) {
-        true => Some(box_dir.join(alone::RUN).display().to_string()),
+        true => Some(box_dir.join(alone::RUN)),
         false => {
-            bulkhead_config::running_pid(&box_dir)?.map(|keeper| format!("/proc/{keeper}/cwd"))
+            bulkhead_config::running_pid(&box_dir)?.map(|keeper| run::stage_of(&box_dir, keeper))
         }
     };
-    let admin_socket = stage.map(|stage| format!("{stage}/{BUS}/admin.sock"));
+    let admin_socket = stage.map(|stage| format!("{}/{BUS}/admin.sock", stage.display()));
     let status = json!({ "services": objects, "admin_socket": admin_socket });
     let text = if as_json { format!("{status}\n") } else { table };
     std::io::stdout().write_all(text.as_bytes())?;

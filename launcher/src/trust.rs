@@ -13,11 +13,13 @@ use rustls_pki_types::pem::PemObject;
 const BUNDLE: &str = "bundle.pem";
 const JAVA_STORE: &str = "cacerts";
 
-/// Debian's and Arch's, Fedora's, then SUSE's.
-const BUNDLES: [&str; 3] = [
+pub(crate) const MACOS_BUNDLE: &str = "/private/etc/ssl/cert.pem";
+/// Debian's and Arch's, Fedora's, SUSE's, then Apple's.
+const BUNDLES: [&str; 4] = [
     "/etc/ssl/certs/ca-certificates.crt",
     "/etc/pki/tls/certs/ca-bundle.crt",
     "/etc/ssl/ca-bundle.pem",
+    MACOS_BUNDLE,
 ];
 const JAVA_STORES: [&str; 3] = [
     "/etc/ssl/certs/java/cacerts",

@@ -10,7 +10,9 @@ use rustix::event::PollFlags;
 use crate::{lock, pipes};
 
 pub struct Busy {
-    eventfd: OwnedFd,
+    /// The two ends of a pipe, in which one byte is the mark.
+    reader: OwnedFd,
+    writer: OwnedFd,
     /// A bit for each `Hold`.
     holds: Mutex<u8>,
 }
@@ -25,9 +27,9 @@ pub enum Hold {
 
 impl Busy {
     /// `None` if an earlier process died with the mark set.
-    pub fn take_over(eventfd: OwnedFd) -> Option<Self> {
-        let is_set = pipes::is_ready(&eventfd, PollFlags::IN, Some(Duration::ZERO));
-        (!is_set).then(|| Self { eventfd, holds: Mutex::new(0) })
+    pub fn take_over(reader: OwnedFd, writer: OwnedFd) -> Option<Self> {
+        let is_set = pipes::is_ready(&reader, PollFlags::IN, Some(Duration::ZERO));
+        (!is_set).then(|| Self { reader, writer, holds: Mutex::new(0) })
     }
 
     pub fn hold(&self, hold: Hold) {
@@ -46,10 +48,10 @@ impl Busy {
         let mut holds = lock(&self.holds);
         let (before, after) = (*holds, change(*holds));
         *holds = after;
-        // Neither can fail on an eventfd that counts to one.
+        // Neither can fail or wait on a pipe that holds one byte at most.
         let _ = match (before, after) {
-            (0, 1..) => rustix::io::write(&self.eventfd, &1_u64.to_ne_bytes()),
-            (1.., 0) => rustix::io::read(&self.eventfd, &mut [0; 8]),
+            (0, 1..) => rustix::io::write(&self.writer, b"."),
+            (1.., 0) => rustix::io::read(&self.reader, &mut [0]),
             _ => Ok(0),
         };
     }

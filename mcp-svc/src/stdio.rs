@@ -49,7 +49,7 @@ impl Connections {
         offer.set_receive_timeout(Some(DEADLINE))?;
         let (McpConnection { server, caller, traceparent, id }, descriptors) =
             offer.receive_with()?;
-        let [shell, busy, wires @ ..]: [OwnedFd; 7] =
+        let [shell, busy, marker, wires @ ..]: [OwnedFd; 8] =
             descriptors.try_into().map_err(|_| LinkError::Closed)?;
         let server = self.servers.get(&server).ok_or(LinkError::Closed)?;
         offer.send(&Recorded {})?;
@@ -58,7 +58,7 @@ impl Connections {
             return Ok(());
         }
         let shell = Link::from(shell);
-        let ended = match Busy::take_over(busy) {
+        let ended = match Busy::take_over(busy, marker) {
             Some(busy) => {
                 carry(server, Client { caller, traceparent, number: 0 }, &shell, busy, wires)
             }

@@ -12,8 +12,7 @@ use bulkhead_bus::{Link, LinkError, VERSION, service};
 use crate::job::{self, COULD_NOT_START, Command, Job, Place};
 use crate::mcp::Broker;
 use crate::party::Party;
-use crate::tickets::Errand;
-use crate::{Checkpoint, python, tools};
+use crate::{Checkpoint, calls, python, tools};
 
 /// Commands running at once, for each door.
 const MAX_CLIENTS: usize = 512;
@@ -25,7 +24,17 @@ const SEND_PATIENCE: Duration = Duration::from_millis(250);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Door {
     Alias,
+    /// Under the portable engine, the shell's own sandbox.
+    Interpreter,
     Operator,
+}
+
+pub(crate) enum Admission {
+    Start(Box<Command>),
+    /// The interpreter runs it itself. These asks await its status.
+    RunIt(Vec<String>),
+    /// The client's only answer.
+    Closed(Status),
 }
 
 pub(crate) fn accept(checkpoint: &Arc<Checkpoint>, listener: &UnixListener, door: Door) {
@@ -46,12 +55,18 @@ fn serve(checkpoint: &Arc<Checkpoint>, client: &Arc<Link>, door: Door) -> Result
     let (request, mut descriptors) = client.receive_with::<Attach>()?;
     client.set_receive_timeout(None)?;
     let command = match admit(checkpoint, &request, &descriptors, door) {
-        Ok(command) => command,
-        Err(reason) => {
-            job::send(client, Status::Failed(reason), &[]);
+        Admission::Start(command) => *command,
+        Admission::RunIt(awaited) => {
+            return calls::attend_embedded(checkpoint, client, awaited, descriptors);
+        }
+        Admission::Closed(status) => {
+            job::send(client, status, &[]);
             return Ok(());
         }
     };
+    if door == Door::Interpreter {
+        job::send(client, Status::Started(true), &[]);
+    }
 
     let Command {
         place,
@@ -77,7 +92,13 @@ fn serve(checkpoint: &Arc<Checkpoint>, client: &Arc<Link>, door: Door) -> Result
     }
     let party = Party { client: Arc::clone(client), broker };
     let mut env = environment(&checkpoint.setup, &place, door, request.env, &cwd);
-    search_path.iter().for_each(|folder| python::search_first(&mut env, folder));
+    let cwd = match &checkpoint.setup.portable {
+        Some(portable) => calls::settle(&checkpoint.setup, portable, &place, &mut env, cwd),
+        None => {
+            search_path.iter().for_each(|folder| python::search_first(&mut env, folder));
+            cwd
+        }
+    };
     let mcp = party.broker.as_ref().map(|broker| broker.connection.clone());
     let start = StartJob {
         job: 0,
@@ -100,44 +121,60 @@ fn serve(checkpoint: &Arc<Checkpoint>, client: &Arc<Link>, door: Door) -> Result
     Ok(())
 }
 
-fn admit(checkpoint: &Checkpoint, request: &Attach, descriptors: &[OwnedFd], door: Door) -> Errand {
+fn admit(
+    checkpoint: &Checkpoint,
+    request: &Attach,
+    descriptors: &[OwnedFd],
+    door: Door,
+) -> Admission {
+    let failed = |reason: &str| Admission::Closed(Status::Failed(reason.into()));
     if request.version != VERSION {
-        return Err("the running box is of another release; stop it first".into());
+        return failed("the running box is of another release; stop it first");
     }
     let numbers = request.inheritance.as_ref().map(|inheritance| &inheritance.descriptors);
     if numbers.is_none_or(|numbers| {
         numbers.len() != descriptors.len() || numbers.iter().any(|number| *number < 0)
     }) {
-        return Err("the request's descriptors do not match their numbers".into());
+        return failed("the request's descriptors do not match their numbers");
     }
     let setup = &checkpoint.setup;
     let (place, program, argv) = match (&request.command, door) {
         (Some(attach::Command::Ticket(ticket)), Door::Alias) => {
-            return checkpoint
-                .tickets
-                .redeem(ticket)
-                .ok_or("the command's ticket is unknown or has expired")?;
+            return checkpoint.redeem(ticket);
+        }
+        (Some(attach::Command::Call(call)), Door::Alias | Door::Interpreter) => {
+            let place = if door == Door::Alias { Place::Agent } else { Place::Shell };
+            return checkpoint.rule_on_call(&place, call, &request.env);
         }
         (Some(attach::Command::Agent(args)), Door::Operator) => {
-            let agent = setup.agent.as_ref().ok_or("this box was started without its agent")?;
+            let Some(agent) = &setup.agent else {
+                return failed("this box was started without its agent");
+            };
             (Place::Agent, &agent.program, [agent.argv.as_slice(), &args.words].concat())
         }
         (Some(attach::Command::Shell(args)), Door::Operator) => {
             (Place::Shell, &setup.bash, [&[b"bash".to_vec()], args.words.as_slice()].concat())
         }
-        _ => return Err("this connection may not ask for that".into()),
+        _ => return failed("this connection may not ask for that"),
     };
-    Ok(Command {
-        place,
-        program: program.clone(),
-        submitted: job::Submitted::new(&argv),
-        argv,
-        cwd: setup.workspace.clone(),
-        under_spawn: false,
-        awaited: Vec::new(),
-        search_path: None,
-        client: None,
-    })
+    let command = Command::new(place, program.clone(), argv, setup.workspace.clone());
+    match (&setup.portable, &command.place) {
+        (Some(_), Place::Agent) => checkpoint.rule_on_agent(command),
+        _ => Admission::Start(command.into()),
+    }
+}
+
+impl Checkpoint {
+    pub(crate) fn redeem(&self, ticket: &str) -> Admission {
+        match self
+            .tickets
+            .redeem(ticket)
+            .unwrap_or(Err("the command's ticket is unknown or has expired".into()))
+        {
+            Ok(command) => Admission::Start(command.into()),
+            Err(reason) => Admission::Closed(Status::Failed(reason)),
+        }
+    }
 }
 
 fn environment(
@@ -155,7 +192,7 @@ fn environment(
             let mut tables = setup.mcp_servers.iter().filter_map(|server| server.process.as_ref());
             tools::environment(tables.find(|table| table.name == *server), &[], cwd)
         }
-        (_, Door::Alias) => sent,
+        (_, Door::Alias | Door::Interpreter) => sent,
         (_, Door::Operator) => tools::with_defaults(setup.env.clone(), sent),
     }
 }

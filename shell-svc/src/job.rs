@@ -27,12 +27,32 @@ pub(crate) struct Command {
     pub client: Option<String>,
 }
 
+impl Command {
+    /// One that its own words were submitted as, and that no ask awaits.
+    pub fn new(place: Place, program: Vec<u8>, argv: Vec<Vec<u8>>, cwd: Vec<u8>) -> Self {
+        let (submitted, awaited) = (Submitted::new(&argv), Vec::new());
+        Self {
+            place,
+            program,
+            argv,
+            cwd,
+            under_spawn: false,
+            submitted,
+            awaited,
+            search_path: None,
+            client: None,
+        }
+    }
+}
+
 /// The sandbox in which a job runs.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) enum Place {
     Agent,
     Shell,
     Python,
+    /// Under the portable engine: the agent's `exec` entries, with the agent's grants.
+    Programs,
     Tool(String),
     Mcp(String),
 }
@@ -43,6 +63,7 @@ impl Place {
             Self::Agent => "agent".into(),
             Self::Shell => "shell".into(),
             Self::Python => "python".into(),
+            Self::Programs => "programs".into(),
             Self::Tool(name) => format!("tool.{name}"),
             Self::Mcp(name) => format!("mcp.{name}"),
         }
@@ -52,7 +73,7 @@ impl Place {
         match caller.split_once('.') {
             Some(("tool", name)) => Some(Self::Tool(name.into())),
             Some(("mcp", name)) => Some(Self::Mcp(name.into())),
-            _ => [Self::Agent, Self::Shell, Self::Python]
+            _ => [Self::Agent, Self::Shell, Self::Python, Self::Programs]
                 .into_iter()
                 .find(|place| place.caller() == caller),
         }
@@ -60,7 +81,7 @@ impl Place {
 
     /// All of its jobs run in one sandbox.
     pub fn is_shared(&self) -> bool {
-        matches!(self, Self::Shell | Self::Python)
+        matches!(self, Self::Shell | Self::Python | Self::Programs)
     }
 
     /// Whatever is started there stays there.

@@ -1,8 +1,9 @@
-//! The shell checkpoint: runs commands in real bash, and asks the decider before each program.
+//! The shell checkpoint: runs commands in real bash or in the portable engine's interpreter, and asks the decider before each program.
 //!
 //! Trusts the launcher, and what a sandbox's init reports. Does not trust a client: an alias gets
 //! only the job that its ticket was issued for. Runs no agent code itself, and sees no project file.
 
+mod calls;
 mod clients;
 mod job;
 mod mcp;
@@ -38,9 +39,12 @@ pub fn serve(launch: Launch) -> Result<(), ServiceError> {
     let Some(setup::Service::Shell(setup)) = launch.setup.service else {
         return Err("the set-up is for another service".into());
     };
-    let listeners: [_; 3] =
-        launch.descriptors.try_into().map_err(|_| "the set-up needs three descriptors")?;
-    let [aliases, operator, notices] = listeners.map(UnixListener::from);
+    let mut listeners = launch.descriptors.into_iter().map(UnixListener::from);
+    let [Some(aliases), Some(operator), Some(notices), interpreters] =
+        std::array::from_fn(|_| listeners.next())
+    else {
+        return Err("the set-up needs three descriptors".into());
+    };
     let checkpoint = Arc::new(Checkpoint {
         setup,
         bus: Client::new(&launch.setup.endpoint)?,
@@ -55,8 +59,12 @@ pub fn serve(launch: Launch) -> Result<(), ServiceError> {
     let (probed, told) = (Arc::clone(&checkpoint), Arc::clone(&checkpoint));
     service::set_probe(move || drop(probed.sandboxes.all()));
     spawn("notices", move || notices::accept(told, &notices))?;
-    let inside = Arc::clone(&checkpoint);
-    spawn("aliases", move || clients::accept(&inside, &aliases, Door::Alias))?;
+    for (listener, door) in
+        interpreters.map(|it| (it, Door::Interpreter)).into_iter().chain([(aliases, Door::Alias)])
+    {
+        let checkpoint = Arc::clone(&checkpoint);
+        spawn("door", move || clients::accept(&checkpoint, &listener, door))?;
+    }
     clients::accept(&checkpoint, &operator, Door::Operator);
     Ok(())
 }

@@ -12,7 +12,7 @@ use bulkhead_bus::proto::{
     Exec, FromBroker, Inheritance, JobStatus, McpConnection, Recorded, Relay, ShellSetup,
 };
 use bulkhead_bus::{DEADLINE, Link, LinkError, text};
-use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
+use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::job::Place;
 use crate::naming::Program;
@@ -68,10 +68,11 @@ impl Broker {
         // The server's input is a socket, which can be ended while others still hold it.
         let ((link, far), (input, to_server)) = (Link::pair()?, UnixStream::pair()?);
         let ((from_server, output), (errors, error)) = (io::pipe()?, io::pipe()?);
-        let busy = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let (busy, marker) = io::pipe()?;
         let wires = vec![
             UnixStream::from(far).into(),
-            busy,
+            busy.into(),
+            marker.into(),
             clients(0)?,
             clients(1)?,
             to_server.into(),

@@ -119,7 +119,7 @@ pub(crate) fn lies_in(path: &[u8], trees: &[Vec<u8>]) -> bool {
     trees.iter().any(|tree| text::path(path).starts_with(text::path(tree)))
 }
 
-fn base_name(path: &[u8]) -> String {
+pub(crate) fn base_name(path: &[u8]) -> String {
     text::lossy(text::path(path).file_name().unwrap_or_default())
 }
 

@@ -34,6 +34,9 @@ fn route(checkpoint: &Checkpoint, sender: Link) -> Result<(), LinkError> {
         Some(Subject::Process(process)) => {
             checkpoint.sandboxes.get(process.sandbox).into_iter().collect()
         }
+        _ if checkpoint.setup.portable.is_some() => {
+            checkpoint.sandboxes.with_newest_job().into_iter().collect()
+        }
         // They share a network, so each looks for the connection among its own processes.
         Some(Subject::ClientPort(_)) => checkpoint.sandboxes.all(),
         None => Vec::new(),

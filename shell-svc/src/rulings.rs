@@ -17,18 +17,18 @@ use crate::{Checkpoint, mcp};
 const LOGGED_ARGS: usize = 64;
 
 /// One exec, with all that a ruling depends on.
-struct Case<'a> {
-    checkpoint: &'a Checkpoint,
-    place: &'a Place,
-    submitted: &'a Submitted,
-    exec: &'a Exec,
-    lineage: Lineage,
-    program: Program<'a>,
-    interpreter: Option<Program<'a>>,
+pub(crate) struct Case<'a> {
+    pub checkpoint: &'a Checkpoint,
+    pub place: &'a Place,
+    pub submitted: &'a Submitted,
+    pub exec: &'a Exec,
+    pub lineage: Lineage,
+    pub program: Program<'a>,
+    pub interpreter: Option<Program<'a>>,
 }
 
 /// A ruling and the asks that await the process's exit status, or the text of a refusal.
-type Ruled = Result<(Ruling, Vec<String>), String>;
+pub(crate) type Ruled = Result<(Ruling, Vec<String>), String>;
 
 impl Checkpoint {
     pub(crate) fn rule(&self, place: &Place, submitted: &Submitted, exec: &Exec) -> ExecRuling {
@@ -51,28 +51,11 @@ impl Case<'_> {
         }
         // A tool's children stay with it, and so does the interpreter of a script.
         if !self.lineage.starting && !self.lineage.in_shebang && !self.place.keeps_its_children() {
-            match mcp::find(&self.checkpoint.setup, self.place, self.exec, &self.program).as_slice()
-            {
-                [] => {}
-                [(server, process)] => return self.hand_to_server(server, process),
-                several => {
-                    let aliases: Vec<_> = several
-                        .iter()
-                        .map(|(_, process)| format!("mcp-{}", process.name))
-                        .collect();
-                    return self.hand_over(Err(format!(
-                        "several MCP servers have this command; run {}",
-                        aliases.join(" or ")
-                    )));
-                }
+            if let Some(ruled) = self.rule_by_table() {
+                return ruled;
             }
-            match tools::find(&self.checkpoint.setup, self.program.file, self.program.args) {
-                Match::Table(tool) => return self.hand_to_tool(tool),
-                Match::OtherArguments => return self.refuse_other_arguments(),
-                Match::NoTable if *self.place == Place::Agent && self.program.is_shell() => {
-                    return self.hand_to_shell();
-                }
-                Match::NoTable => {}
+            if *self.place == Place::Agent && self.program.is_shell() {
+                return self.hand_to_shell();
             }
         }
         let is_python = self.goes_to_python();
@@ -89,6 +72,25 @@ impl Case<'_> {
             true => self.hand_to_python(under_spawn, awaited(&permit)),
             false => Ok((self.run(under_spawn), awaited(&permit))),
         }
+    }
+
+    /// `None` if it is neither an MCP server nor a tool.
+    pub fn rule_by_table(&self) -> Option<Ruled> {
+        let setup = &self.checkpoint.setup;
+        Some(match mcp::find(setup, self.place, self.exec, &self.program).as_slice() {
+            [(server, process)] => self.hand_to_server(server, process),
+            [] => match tools::find(setup, self.program.file, self.program.args) {
+                Match::Table(tool) => self.hand_to_tool(tool),
+                Match::OtherArguments => Err(self.refuse(
+                    "runs in no tool: no `[tool.<name>] command` matches this program and its leading arguments",
+                )),
+                Match::NoTable => return None,
+            },
+            several => {
+                let aliases: Vec<_> = several.iter().map(|(_, process)| format!("mcp-{}", process.name)).collect();
+                self.hand_over(Err(format!("several MCP servers have this command; run {}", aliases.join(" or "))))
+            }
+        })
     }
 
     fn is_the_agent_starting(&self) -> bool {
@@ -142,7 +144,7 @@ impl Case<'_> {
             && naming::wraps_a_utility(&self.checkpoint.setup, self.program.file)
     }
 
-    fn hand_to_python(&self, under_spawn: bool, mut awaited: Vec<String>) -> Ruled {
+    pub fn hand_to_python(&self, under_spawn: bool, mut awaited: Vec<String>) -> Ruled {
         let run = Run {
             caller: self.place.caller(),
             args: self.exec.argv.get(1..).unwrap_or_default().into(),
@@ -204,21 +206,14 @@ impl Case<'_> {
     fn hand_to_shell(&self) -> Ruled {
         // Agents write bash, whatever `sh` is on this host.
         let is_sh = self.program.name == "sh";
-        self.hand_over(Ok(Command {
-            place: Place::Shell,
-            program: if is_sh {
-                self.checkpoint.setup.bash.clone()
-            } else {
-                self.program.file.into()
-            },
-            argv: self.exec.argv.clone(),
-            cwd: self.exec.cwd.clone(),
-            under_spawn: self.lineage.under_spawn,
-            submitted: Submitted::new(&self.exec.argv),
-            awaited: Vec::new(),
-            search_path: None,
-            client: None,
-        }))
+        let program = if is_sh { &self.checkpoint.setup.bash } else { self.program.file };
+        let command = Command::new(
+            Place::Shell,
+            program.into(),
+            self.exec.argv.clone(),
+            self.exec.cwd.clone(),
+        );
+        self.hand_over(Ok(Command { under_spawn: self.lineage.under_spawn, ..command }))
     }
 
     fn hand_to_tool(&self, tool: &Tool) -> Ruled {
@@ -246,8 +241,8 @@ impl Case<'_> {
         Ok((Ruling::HandOver(ticket), Vec::new()))
     }
 
-    fn refuse_other_arguments(&self) -> Ruled {
-        let reason = "runs in no tool: no `[tool.<name>] command` matches this program and its leading arguments";
+    /// For a spawn that has no sandbox to run in. Gives the sentence for the agent.
+    pub fn refuse(&self, reason: &str) -> String {
         let mut ask = self.ask(&self.program, Some(&Tool::default()), self.lineage.under_spawn);
         ask.floor = Some(Floor {
             gate: "shell-policy".into(),
@@ -255,16 +250,15 @@ impl Case<'_> {
             before_policy: false,
         });
         // The decider is asked so that the refusal is logged.
-        Err(self
-            .checkpoint
+        self.checkpoint
             .bus
             .decide(vec![ask])
             .err()
-            .map_or_else(|| reason.into(), |denial| denial.text))
+            .map_or_else(|| reason.into(), |denial| denial.text)
     }
 
     /// A script's interpreter comes with the script, unless a forbid stops it.
-    fn decide(&self, ask: Ask) -> Result<Permit, String> {
+    pub fn decide(&self, ask: Ask) -> Result<Permit, String> {
         let interpreter =
             self.interpreter.as_ref().map(|interpreter| self.ask(interpreter, None, true));
         self.checkpoint
@@ -274,7 +268,7 @@ impl Case<'_> {
     }
 
     /// A tool gains authority by its table, so it is a spawn even if it is a standard utility.
-    fn ask(&self, program: &Program<'_>, tool: Option<&Tool>, needs_no_permit: bool) -> Ask {
+    pub fn ask(&self, program: &Program<'_>, tool: Option<&Tool>, needs_no_permit: bool) -> Ask {
         let args: Vec<String> =
             program.args.iter().map(|word| text::lossy(text::path(word))).collect();
         let expanded = |(index, word): &(usize, &String)| {
@@ -309,6 +303,6 @@ impl Case<'_> {
     }
 }
 
-fn awaited(permit: &Permit) -> Vec<String> {
+pub(crate) fn awaited(permit: &Permit) -> Vec<String> {
     permit.awaited().map(String::from).collect()
 }

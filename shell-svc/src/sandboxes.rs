@@ -58,6 +58,16 @@ impl Sandboxes {
         lock(&self.running).values().cloned().collect()
     }
 
+    /// Where nothing is traced, that job is the likeliest to have made a request. A server's errors go to its log.
+    pub fn with_newest_job(&self) -> Option<Arc<Sandbox>> {
+        let newest =
+            |sandbox: &Arc<Sandbox>| lock(&sandbox.jobs).as_ref().ok()?.keys().max().copied();
+        self.all()
+            .into_iter()
+            .filter(|sandbox| !matches!(sandbox.place, Place::Mcp(_)))
+            .max_by_key(newest)
+    }
+
     pub fn next_number(&self) -> u64 {
         self.next_number.fetch_add(1, Ordering::Relaxed)
     }

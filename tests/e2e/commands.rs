@@ -138,7 +138,7 @@ fn a_denial_is_printed_once_with_its_rule_on_the_commands_own_stderr() {
         bulkhead: policy denied this operation on '~/project/.env' [policy: no_env]: The .env file holds secrets.\n\
         cat: .env: Permission denied\ncat: .env: Permission denied\n";
     assert_eq!(ran.ok(), expected);
-    assert!(!ran.stderr.contains("no_env"));
+    assert!(!ran.stderr.contains("[policy: no_env]"));
     site.agent("bash -c 'cat .env' 2>errors").exits(1);
     assert!(
         site.read("project/errors").contains("[policy: no_env]"),

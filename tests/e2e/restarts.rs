@@ -52,8 +52,8 @@ fn after_each_restart_the_next_call_on_every_route_works() {
     site.write("project/deep/file", "below\n");
     let mut running = site.start();
     connect(&mut running);
-    running.ask("cd deep; mkfifo /tmp/go; bash -c 'python3 -c \"open(\\\"/tmp/go\\\").read(); exit(7)\"' & job=$!");
-    eventually("the script waits", || processes::find(running.pid(), &["python3"]).is_some());
+    running.ask("cd deep; mkfifo /tmp/go; bash -c 'python3 -c \"open(\\\"waits\\\", \\\"w\\\"); open(\\\"/tmp/go\\\").read(); exit(7)\"' & job=$!");
+    eventually("the script waits", || site.has("project/deep/waits"));
 
     for (round, signal) in [(1, Signal::KILL), (2, Signal::STOP)] {
         for name in SERVICES {

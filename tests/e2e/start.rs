@@ -91,7 +91,7 @@ fn a_host_that_cannot_confine_is_refused_with_the_missing_feature() {
         ("export BULKHEAD_LANDLOCK_ABI=1", "Landlock ABI 2"),
         ("echo 0 >/proc/sys/user/max_user_namespaces", "user namespaces are not available"),
         ("echo 0 >/proc/sys/user/max_net_namespaces", "network namespaces are not available"),
-        ("mount -t tmpfs none /dev && touch /dev/null", "FUSE is not available"),
+        ("mount -t tmpfs none /dev && touch /dev/null && export BULKHEAD_ENGINE=native", "FUSE is not available"),
         ("mount -t tmpfs none /proc/sys", "a new /proc cannot be mounted"),
     ] {
         // Each lack is made in namespaces of the test's own.

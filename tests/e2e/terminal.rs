@@ -235,7 +235,7 @@ fn a_denial_is_not_drawn_into_a_full_screen_program() {
     let mut terminal =
         Terminal::open(site.write("project/script", "stty raw; cat .env; stty sane"));
     terminal.press(STARTS[0]).expect("Permission denied").expect(PROMPT);
-    assert!(!terminal.screen.text().contains("no_env"));
+    assert!(!terminal.screen.text().contains("[policy: no_env]"));
     site.assert_logged(&["deny agent fs:read ~/project/.env no_env"]);
 }
 

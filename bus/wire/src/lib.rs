@@ -3,9 +3,11 @@
 //! Trusts no peer: every frame is bounded before it is read. Starts no thread, so the launcher and
 //! the alias can use it and still fork.
 
+mod exact;
 mod link;
 pub mod text;
 
+pub use exact::open_exact;
 pub use link::{Link, LinkError, MAX_DESCRIPTORS, MAX_FRAME_BYTES};
 
 /// The generated message types.

@@ -22,6 +22,14 @@ pub const MAX_DESCRIPTORS: usize = 253;
 
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
 
+#[cfg(target_os = "linux")]
+const FLAGS: (SendFlags, RecvFlags) = (SendFlags::NOSIGNAL, RecvFlags::CMSG_CLOEXEC);
+/// Each of the box's programs ignores SIGPIPE, and closes what it holds before an exec.
+#[cfg(not(target_os = "linux"))]
+const FLAGS: (SendFlags, RecvFlags) = (SendFlags::empty(), RecvFlags::empty());
+const SEND_FLAGS: SendFlags = FLAGS.0;
+const RECEIVE_FLAGS: RecvFlags = FLAGS.1;
+
 #[derive(Debug, thiserror::Error)]
 pub enum LinkError {
     #[error("the other side closed the connection")]
@@ -108,8 +116,7 @@ impl Link {
                 return Err(LinkError::TimedOut);
             }
             let data = [IoSlice::new(rest)];
-            let sent =
-                retry_on_intr(|| sendmsg(&self.stream, &data, &mut control, SendFlags::NOSIGNAL))?;
+            let sent = retry_on_intr(|| sendmsg(&self.stream, &data, &mut control, SEND_FLAGS))?;
             control.clear();
             rest = rest.get(sent..).unwrap_or_default();
         }
@@ -127,7 +134,7 @@ impl Link {
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let first = retry_on_intr(|| {
             let data = &mut [IoSliceMut::new(&mut header)];
-            recvmsg(&self.stream, data, &mut control, RecvFlags::CMSG_CLOEXEC)
+            recvmsg(&self.stream, data, &mut control, RECEIVE_FLAGS)
         })?;
         let mut descriptors = Vec::new();
         for message in control.drain() {
@@ -155,12 +162,12 @@ impl Link {
 
     /// Bounds each later wait for a message, and then the time that the rest of it takes.
     pub fn set_receive_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
-        self.stream.set_read_timeout(timeout)
+        unless_ended(self.stream.set_read_timeout(timeout))
     }
 
     /// Bounds the time that the peer takes over each later message.
     pub fn set_send_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
-        self.stream.set_write_timeout(timeout)
+        unless_ended(self.stream.set_write_timeout(timeout))
     }
 
     /// Ends the connection, waking a thread that is blocked on it.
@@ -185,6 +192,13 @@ impl Read for RestOfFrame<'_> {
         }
         self.stream.read(buffer)
     }
+}
+
+/// macOS takes no option on a socket whose peer has gone. What the peer sent can still be read, and nothing waits.
+fn unless_ended(set: io::Result<()>) -> io::Result<()> {
+    set.or_else(|error| {
+        if Errno::from_io_error(&error) == Some(Errno::INVAL) { Ok(()) } else { Err(error) }
+    })
 }
 
 fn is_over(timeout: Option<Duration>, began: Instant) -> bool {

@@ -1,6 +1,5 @@
 //! From a new connection to a stream of HTTP with a known destination, or to a relayed tunnel.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -42,8 +41,10 @@ pub async fn to_proxy(peer: Arc<Peer>, stream: TcpStream) {
 
 pub async fn captured(peer: Arc<Peer>, stream: TcpStream) {
     // Without nftables nothing was rewritten.
-    let original = rustix::net::sockopt::ip_original_dst(&stream).map(SocketAddr::V4);
-    let Ok(dialled) = original.or_else(|_| stream.local_addr()) else { return };
+    let dialled = stream.local_addr();
+    #[cfg(target_os = "linux")]
+    let dialled = rustix::net::sockopt::ip_original_dst(&stream).map(Into::into).or(dialled);
+    let Ok(dialled) = dialled else { return };
     let name = peer.network.names.name_of(dialled.ip());
     let naming = if name.is_some() { Naming::Lookup } else { Naming::Address };
     let server =

@@ -8,8 +8,11 @@ mod session;
 use std::io::Write;
 use std::sync::Arc;
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use bulkhead_bus::proto::egress_setup;
 pub use certificates::{Authority, cryptography};
+use subtle::ConstantTimeEq;
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::sync::OwnedSemaphorePermit;
 
@@ -23,6 +26,8 @@ use crate::{BoxError, Descriptors};
 struct Network {
     caller: Arc<str>,
     names: dns::Names,
+    /// Empty unless the sockets are on the host's loopback, where any user's program can connect.
+    password: String,
 }
 
 /// One client's connection.
@@ -35,23 +40,30 @@ pub struct Peer {
     _place: OwnedSemaphorePermit,
 }
 
-/// Serves a network's sockets, but for the OTLP receiver's, which it returns.
+/// Serves a network's sockets, but for the OTLP receiver's, which it returns with the start of its paths.
 pub fn listen(
     gateway: &Arc<Gateway>,
     setup: egress_setup::Network,
     descriptors: &mut Descriptors,
-) -> Result<TcpListener, BoxError> {
-    let network = Arc::new(Network { caller: setup.caller.into(), names: dns::Names::new()? });
+) -> Result<(TcpListener, String), BoxError> {
+    let network = Arc::new(Network {
+        caller: setup.caller.into(),
+        names: dns::Names::new()?,
+        password: setup.password,
+    });
     let shared = || (Arc::clone(gateway), Arc::clone(&network));
     tokio::spawn(admit(shared(), descriptors.listener()?, entrance::to_proxy));
     let receiver = descriptors.listener()?;
+    if !network.password.is_empty() {
+        return Ok((receiver, format!("/{}", network.password)));
+    }
     let (socket, asked) =
         (UdpSocket::from_std(descriptors.nonblocking()?.into())?, Arc::clone(&network));
     tokio::spawn(async move { asked.names.serve(socket).await });
     for _ in 0..setup.capture_listeners {
         tokio::spawn(admit(shared(), descriptors.listener()?, entrance::captured));
     }
-    Ok(receiver)
+    Ok((receiver, String::new()))
 }
 
 async fn admit<F: Future<Output = ()> + Send + 'static>(
@@ -101,6 +113,23 @@ impl Peer {
                 () = &mut work => {}
             }
         });
+    }
+
+    /// Whether a request to the proxy comes from the box.
+    fn check_password(&self, head: &http::HeaderMap) -> Result<(), Refusal> {
+        let sent = || {
+            let (scheme, encoded) =
+                head.get(http::header::PROXY_AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+            let pair =
+                STANDARD.decode(encoded).ok().filter(|_| scheme.eq_ignore_ascii_case("basic"))?;
+            Some(pair.splitn(2, |byte| *byte == b':').nth(1)?.to_vec())
+        };
+        let wanted = self.network.password.as_bytes();
+        if wanted.is_empty() || sent().is_some_and(|sent| sent.ct_eq(wanted).into()) {
+            Ok(())
+        } else {
+            Err(Refusal::Stranger)
+        }
     }
 
     /// For one tunnel, or for one request, whose head may name the caller's trace.

@@ -114,6 +114,9 @@ impl Session {
     }
 
     async fn handle(&self, request: Request<Incoming>) -> Result<Response<ReplyBody>, Refusal> {
+        if matches!(self.scope, Scope::Proxy) {
+            self.peer.check_password(request.headers())?;
+        }
         let decider = self.peer.decider(Some(request.headers()))?;
         if request.method() == Method::CONNECT && matches!(self.scope, Scope::Proxy) {
             return entrance::open_tunnel(&self.peer, decider, request).await;

@@ -51,7 +51,7 @@ impl Telemetry {
     pub fn start(
         settings: Settings,
         socket: PathBuf,
-        receivers: Vec<TcpListener>,
+        receivers: Vec<(TcpListener, String)>,
         gateway: &Arc<Gateway>,
     ) -> Result<impl FnOnce() + Send + use<>, BoxError> {
         let Settings { targets, files, box_id, run_id, relays_to_log } = settings;

@@ -12,6 +12,7 @@ use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
+use subtle::ConstantTimeEq;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
@@ -25,13 +26,19 @@ const BODY_BYTES: usize = 1 << 20;
 /// For a request's head, and again for its body.
 const PATIENCE: Duration = Duration::from_secs(10);
 
-pub async fn accept(telemetry: Arc<Telemetry>, listener: TcpListener) {
+pub async fn accept(telemetry: Arc<Telemetry>, (listener, prefix): (TcpListener, String)) {
     let (places, relays) = (Arc::new(Semaphore::new(CONNECTIONS)), Threads::new(1));
     while let Ok(place) = Arc::clone(&places).acquire_owned().await {
         let (stream, _) = crate::accept(&listener).await;
         let (telemetry, relays) = (Arc::clone(&telemetry), relays.clone());
-        let service =
-            service_fn(move |request| answer(Arc::clone(&telemetry), relays.clone(), request));
+        let prefix = prefix.clone();
+        let service = service_fn(move |request: Request<Incoming>| {
+            let (start, rest) =
+                request.uri().path().split_at_checked(prefix.len()).unwrap_or_default();
+            let is_ours = bool::from(start.as_bytes().ct_eq(prefix.as_bytes()));
+            let signal = Signal::ALL.into_iter().find(|signal| is_ours && signal.path() == rest);
+            answer(Arc::clone(&telemetry), relays.clone(), signal, request)
+        });
         let mut builder = http1::Builder::new();
         builder
             .timer(TokioTimer::new())
@@ -46,11 +53,11 @@ pub async fn accept(telemetry: Arc<Telemetry>, listener: TcpListener) {
 async fn answer(
     telemetry: Arc<Telemetry>,
     relays: Threads,
+    signal: Option<Signal>,
     request: Request<Incoming>,
 ) -> Result<Response<Full<Bytes>>, Infallible> {
     let mut response = Response::new(Full::from("{}"));
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-    let signal = Signal::ALL.into_iter().find(|signal| signal.path() == request.uri().path());
     let Some(signal) = signal.filter(|_| request.method() == Method::POST) else {
         *response.status_mut() = StatusCode::NOT_FOUND;
         return Ok(response);

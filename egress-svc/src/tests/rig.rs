@@ -135,7 +135,7 @@ impl Rig {
             routes: vec![route()],
             hosts: vec![pin("api.test"), pin("other.test")],
             extra_roots_pem: vec![theirs.certificate_pem],
-            networks: vec![egress_setup::Network { caller: "agent".into(), capture_listeners: 0 }],
+            networks: vec![egress_setup::Network { caller: "agent".into(), ..Default::default() }],
             ..EgressSetup::default()
         };
         adjust(&mut egress);

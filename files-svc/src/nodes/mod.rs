@@ -21,10 +21,12 @@ use std::sync::Arc;
 
 pub(crate) use saving::SavedHandles;
 
-use crate::disk::{Identity, Stamp};
+use crate::disk::Identity;
+use crate::found::Stamp;
 use crate::fresh::Fresh;
 use crate::handles::Handle;
 use crate::journal::{Journal, Opening, Record};
+use crate::steps::moved;
 
 /// The view's top folder, which holds the roots.
 pub(crate) const TOP: u64 = 1;
@@ -310,11 +312,3 @@ impl PartialEq for Key {
 }
 
 impl Eq for Key {}
-
-/// Where `path` is once `from` has been renamed to `to`.
-pub(crate) fn moved(path: &Path, from: &Path, to: &Path) -> PathBuf {
-    match path.strip_prefix(from) {
-        Ok(rest) => to.components().chain(rest.components()).collect(),
-        Err(_) => path.into(),
-    }
-}

@@ -9,17 +9,18 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use bulkhead_bus::proto::FileOperation as Operation;
 use fuser::{FileAttr, FileType, INodeNo, TimeOrNow};
-use rustix::fs::{Access, AtFlags, CWD, Mode, OFlags, StatVfs, Timespec, Timestamps};
+use rustix::fs::{Access, AtFlags, CWD, OFlags, StatVfs, Timespec, Timestamps};
 use rustix::io::Errno;
 
 use super::View;
 use crate::callers::Thread;
-use crate::disk::{Found, Identity, Stamp};
+use crate::disk::{Identity, safe_mode};
 use crate::failure::{Failure, Result};
+use crate::found::{Found, Stamp};
 use crate::fresh::Fresh;
 use crate::gate::Step;
-use crate::lock;
 use crate::nodes::{Nodes, TOP};
+use crate::{lock, steps};
 
 /// How long the kernel may answer from a lookup, for every caller, without a new decision.
 const CACHE_TIME: Duration = Duration::from_secs(1);
@@ -54,7 +55,7 @@ impl View {
         let _paths = self.hold_paths();
         let path = self.path_in(parent, name)?;
         let Found { metadata, .. } = Found::at(&path)?;
-        let step = Step { folder: metadata.is_dir(), ..Step::new(Operation::ReadMetadata, &path) };
+        let step = steps::look_up(&path, metadata.is_dir());
         let veil = match thread.map_or(Ok(()), |thread| self.gate.pass(thread, [step], || Ok(()))) {
             Ok(()) => None,
             Err(Failure::Denied(denial)) if metadata.is_file() || metadata.is_symlink() => {
@@ -146,7 +147,7 @@ impl View {
         }
         steps.extend(mode.map(|_| Step::new(Operation::SetPermissions, &*path)));
         if !steps.is_empty() {
-            steps = self.on_every_name(&path, &found, steps);
+            steps = steps::on_every_name(&self.hard_links, &path, found.facts(), steps);
         }
         let apply = || {
             match (size, &writable) {
@@ -237,11 +238,6 @@ impl View {
             flags: 0,
         }
     }
-}
-
-/// A setuid program would lend the operator's rights to whoever runs it on the host.
-pub(super) fn safe_mode(mode: u32, is_folder: bool) -> Mode {
-    Mode::from_raw_mode(mode & if is_folder { 0o3777 } else { 0o1777 })
 }
 
 fn moment(time: Option<TimeOrNow>) -> Timespec {

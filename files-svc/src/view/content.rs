@@ -6,19 +6,19 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use bulkhead_bus::proto::{Ending, FileOperation as Operation};
+use bulkhead_bus::proto::FileOperation as Operation;
 use rustix::fs::{FileType, OFlags};
 use rustix::io::Errno;
 
-use super::attributes::safe_mode;
 use super::{Attributes, View};
 use crate::callers::Thread;
-use crate::disk::{self, Stamp};
+use crate::disk::{self, safe_mode};
 use crate::failure::Result;
+use crate::found::{self, Stamp};
 use crate::fresh::Fresh;
 use crate::gate::Step;
 use crate::journal::Opening;
-use crate::lock;
+use crate::{lock, steps};
 
 pub(crate) struct Opened {
     pub handle: u64,
@@ -48,12 +48,7 @@ impl Intent {
     }
 
     fn steps(self, path: &Path, creates: bool) -> Vec<Step> {
-        let ending = Some(Ending::DescriptorIssued);
-        let changes = creates || self.changes();
-        // An empty file that has just been made is not worth a line in the log as a read.
-        let read = Step { ending, quiet: creates, ..Step::new(Operation::ReadContent, path) };
-        let write = Step::new(Operation::WriteContent, path);
-        self.reads().then_some(read).into_iter().chain(changes.then_some(write)).collect()
+        steps::open(path, self.reads(), self.changes(), creates)
     }
 
     /// Appending is applied to each write, since the caller can switch it on and off.
@@ -68,12 +63,17 @@ impl View {
         let (path, found) = self.find(id)?;
         self.check_size(thread, id, &found.metadata)?;
         let intent = Intent::new(flags);
-        let steps = self.on_every_name(&path, &found, intent.steps(&path, false));
+        let steps = steps::on_every_name(
+            &self.hard_links,
+            &path,
+            found.facts(),
+            intent.steps(&path, false),
+        );
         let file = self.gate.pass(thread, steps, || {
             let fresh = intent.changes().then(|| self.claim_fresh(thread, id)).flatten();
             Fresh::change(fresh.as_ref(), &found.file, || found.open(intent.real_flags()))
         })?;
-        if found.has_other_names() {
+        if found.facts().has_other_names() {
             lock(&self.nodes).note_other_names(id);
         }
         let metadata = file.metadata()?;
@@ -129,7 +129,7 @@ impl View {
         let device = handle.file.metadata()?.dev();
         let filesystem = lock(&self.nodes).inode_number(device, 0);
         let _position = lock(&handle.position);
-        disk::list(&handle.file, offset, |entry| {
+        found::list(&handle.file, offset, |entry| {
             add(&entry.name, entry.kind, entry.inode ^ filesystem, entry.next)
         })
     }
@@ -161,7 +161,7 @@ impl View {
     ) -> Result<u64> {
         let fresh = intent.writes().then(|| self.claim_fresh(thread, id)).flatten();
         let writer = intent.writes().then(|| Arc::clone(&thread.origin.caller));
-        let (access, birth) = ((intent.0 & OFlags::RWMODE).bits(), disk::birth(metadata));
+        let (access, birth) = ((intent.0 & OFlags::RWMODE).bits(), found::birth(metadata));
         let mut nodes = lock(&self.nodes);
         let opening = Opening { node: id, access, birth };
         let handle = nodes.open(file, opening, writer, fresh).ok_or(Errno::STALE)?;

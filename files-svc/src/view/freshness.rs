@@ -12,8 +12,9 @@ use rustix::io::Errno;
 
 use super::View;
 use crate::callers::Thread;
-use crate::disk::{Found, Identity, Stamp};
+use crate::disk::Identity;
 use crate::failure::Result;
+use crate::found::{Found, Stamp};
 use crate::lock;
 use crate::nodes::Node;
 

@@ -21,9 +21,10 @@ use rustix::io::Errno;
 pub(crate) use attributes::{Attributes, Changes};
 pub(crate) use content::Opened;
 
-use crate::disk::{Found, Identity};
+use crate::disk::Identity;
 use crate::failure::Result;
-use crate::gate::{Gate, Step};
+use crate::found::Found;
+use crate::gate::Gate;
 use crate::handles::Handles;
 use crate::hard_links::HardLinks;
 use crate::lock;
@@ -134,31 +135,5 @@ impl View {
             }
         }
         Err(Errno::STALE.into())
-    }
-
-    /// The steps, and the same again for each other name of the file.
-    fn on_every_name(&self, path: &Path, found: &Found, mut steps: Vec<Step>) -> Vec<Step> {
-        if !found.has_other_names() {
-            return steps;
-        }
-        let names = lock(&self.hard_links).other_names(path, found);
-        match names {
-            Ok(names) => {
-                let again = names.iter().flat_map(|name| {
-                    steps.iter().map(|step| Step {
-                        path: name.clone(),
-                        quiet: true,
-                        ..step.clone()
-                    })
-                });
-                // These go first, so that a refused operation logs no permit.
-                again.chain(steps.iter().cloned()).collect()
-            }
-            Err(obstacle) => {
-                let reason = format!("has other hard links, and {obstacle}");
-                steps.iter_mut().for_each(|step| step.refusal = Some(reason.clone()));
-                steps
-            }
-        }
     }
 }

@@ -10,14 +10,14 @@ use bulkhead_bus::proto::FileOperation as Operation;
 use rustix::fs::{AtFlags, CWD, FileType};
 use rustix::io::Errno;
 
-use super::attributes::safe_mode;
 use super::{Attributes, View};
 use crate::callers::Thread;
-use crate::disk::{self, Found};
+use crate::disk::{self, safe_mode};
 use crate::failure::Result;
+use crate::found::Found;
 use crate::fresh::Fresh;
 use crate::gate::Step;
-use crate::lock;
+use crate::{lock, steps};
 
 type Place<'a> = (u64, &'a OsStr);
 
@@ -55,10 +55,7 @@ impl View {
         let _paths = self.hold_paths();
         let (old, found) = self.find(id)?;
         let new = self.path_in(parent, name)?;
-        let mut steps = self.on_every_name(&old, &found, read_and_write(&old).into());
-        let making =
-            if found.metadata.is_symlink() { Operation::Symlink } else { Operation::WriteContent };
-        steps.extend([Step::quiet(Operation::ReadContent, &new), Step::new(making, &new)]);
+        let steps = steps::hard_link(&self.hard_links, &old, found.facts(), &new);
         self.gate.pass(thread, steps, || {
             let (folder, name) = disk::parent(&new)?;
             Ok(rustix::fs::linkat(CWD, found.handle_path(), folder, name, AtFlags::SYMLINK_FOLLOW)?)
@@ -77,10 +74,9 @@ impl View {
         let _paths = self.hold_paths();
         let path = self.path_in(parent, name)?;
         let found = Found::at(&path)?;
-        let operation = if is_folder { Operation::RemoveDir } else { Operation::RemoveFile };
-        let removal =
-            Step { fresh: self.is_fresh(thread, &path, &found), ..Step::new(operation, &path) };
-        self.gate.pass(thread, losing_a_name(&path, &found).chain([removal]), || {
+        let steps =
+            steps::remove(&path, found.facts(), is_folder, self.is_fresh(thread, &path, &found));
+        self.gate.pass(thread, steps, || {
             let (folder, name) = disk::parent(&path)?;
             let flags = if is_folder { AtFlags::REMOVEDIR } else { AtFlags::empty() };
             self.park_at(&path);
@@ -130,14 +126,4 @@ impl View {
         })?;
         self.enter_created(&path, &Found::at(&path)?.metadata)
     }
-}
-
-/// Removing one name of a file would free its other names from the rules on this one.
-pub(super) fn losing_a_name(path: &Path, found: &Found) -> impl Iterator<Item = Step> + use<> {
-    let steps = found.has_other_names().then(|| read_and_write(path));
-    steps.into_iter().flatten()
-}
-
-fn read_and_write(path: &Path) -> [Step; 2] {
-    [Operation::ReadContent, Operation::WriteContent].map(|operation| Step::quiet(operation, path))
 }

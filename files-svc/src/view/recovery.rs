@@ -14,8 +14,8 @@ use rustix::fs::OFlags;
 
 use super::View;
 use crate::connection::Keeping;
-use crate::disk::{self, Found};
 use crate::failure::Result;
+use crate::found::{self, Found};
 use crate::handles::{Handle, Handles};
 use crate::journal::Opening;
 use crate::lock;
@@ -67,7 +67,7 @@ fn restore_handles(
 fn reopen(node: &Node, opening: Opening) -> Option<File> {
     let birth = opening.birth.filter(|_| node.named)?;
     let found = Found::at(&node.path).ok()?;
-    let is_same = found.identity() == node.identity && disk::birth(&found.metadata) == Some(birth);
+    let is_same = found.identity() == node.identity && found::birth(&found.metadata) == Some(birth);
     // Without NONBLOCK, a lease that the host has taken would hold up the whole view.
     let flags = OFlags::from_bits_retain(opening.access) | OFlags::NONBLOCK;
     is_same.then(|| found.open(flags).ok())?
@@ -171,7 +171,7 @@ mod tests {
         let (node, _) = nodes.enter(&path, found.identity());
         let mut reopens =
             |birth| reopen(nodes.get(node).unwrap(), Opening { node, access: 0, birth }).is_some();
-        let birth = disk::birth(&found.metadata);
+        let birth = found::birth(&found.metadata);
         assert_eq!(
             [reopens(birth), reopens(Some(1)), reopens(None)],
             [birth.is_some(), false, false]

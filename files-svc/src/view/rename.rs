@@ -1,25 +1,17 @@
 //! Renames. One changes the path that a file is decided by, so it must not escape any rule on that.
 
 use std::ffi::OsStr;
-use std::path::{Path, PathBuf};
 use std::sync::PoisonError;
 
-use bulkhead_bus::proto::FileOperation as Operation;
-use rustix::fs::{FileType, RenameFlags};
+use rustix::fs::RenameFlags;
 use rustix::io::Errno;
-use std::os::unix::fs::MetadataExt;
 
 use super::View;
-use super::names::losing_a_name;
 use crate::callers::Thread;
-use crate::disk::{self, Found};
 use crate::failure::Result;
-use crate::gate::Step;
-use crate::lock;
-use crate::nodes::{Rename, moved};
-
-/// Entries in a renamed folder. Beyond it the answer is EXDEV, on which `mv` copies instead.
-const MAX_SUBTREE: usize = 200_000;
+use crate::found::Found;
+use crate::nodes::Rename;
+use crate::{disk, lock, steps};
 
 impl View {
     pub fn rename(
@@ -34,20 +26,20 @@ impl View {
         }
         let _paths = self.paths.write().unwrap_or_else(PoisonError::into_inner);
         let (from, to) = (self.path_in(old.0, old.1)?, self.path_in(new.0, new.1)?);
-        let (source, target) = (Found::at(&from)?, Found::if_present(&to)?);
+        let (source, target) =
+            (Found::at(&from)?, Found::if_present(&to)?.as_ref().map(Found::facts));
         let exchange = flags.contains(RenameFlags::EXCHANGE);
-        let is_same_file =
-            target.as_ref().is_some_and(|target| target.identity() == source.identity());
+        let is_same_file = target.is_some_and(|target| target.identity == source.identity());
 
-        let steps = match &target {
+        let steps = match target {
             None if exchange => return Err(Errno::NOENT.into()),
             Some(_) if flags.contains(RenameFlags::NOREPLACE) => return Err(Errno::EXIST.into()),
             Some(target) if exchange => {
-                let there = steps(&from, &source, &to, Some(target))?;
-                [there, steps(&to, target, &from, Some(&source))?].concat()
+                let there = steps::rename(&from, source.facts(), &to, Some(target))?;
+                [there, steps::rename(&to, target, &from, Some(source.facts()))?].concat()
             }
-            _ if self.is_fresh(thread, &from, &source) => fresh_steps(&from, &to, target.as_ref()),
-            _ => steps(&from, &source, &to, target.as_ref())?,
+            _ if self.is_fresh(thread, &from, &source) => steps::save(&from, &to, target),
+            _ => steps::rename(&from, source.facts(), &to, target)?,
         };
         self.gate.pass(thread, steps, || {
             let ((from_folder, from_name), (to_folder, to_name)) =
@@ -61,7 +53,7 @@ impl View {
             })
         })?;
         if !is_same_file && !exchange {
-            lock(&self.hard_links).renamed(&source, &from, &to);
+            lock(&self.hard_links).renamed(source.facts(), &from, &to);
         }
         Ok(())
     }
@@ -93,54 +85,4 @@ impl View {
         }
         Ok(())
     }
-}
-
-/// The steps of Strands Box, then reading and writing all that moves.
-fn steps(from: &Path, source: &Found, to: &Path, target: Option<&Found>) -> Result<Vec<Step>> {
-    let mut steps = vec![
-        Step { ending: None, ..Step::quiet(Operation::Rename, from) },
-        Step::quiet(Operation::ReadContent, from),
-    ];
-    if let Some(target) = target {
-        let removal =
-            if target.metadata.is_dir() { Operation::RemoveDir } else { Operation::RemoveFile };
-        steps.extend(losing_a_name(to, target).chain([Step::quiet(removal, to)]));
-    }
-    for (path, kind) in subtree(from, FileType::from_raw_mode(source.metadata.mode()))? {
-        let writing = match kind {
-            FileType::Directory => Operation::CreateDir,
-            FileType::Symlink => Operation::Symlink,
-            _ => Operation::WriteContent,
-        };
-        steps.extend((path != from).then(|| Step::quiet(Operation::ReadContent, &path)));
-        steps.extend([Step::quiet(writing, &path), Step::quiet(writing, moved(&path, from, to))]);
-    }
-    steps.push(Step::new(Operation::Rename, to));
-    Ok(steps)
-}
-
-/// How an editor saves a file. It does no more than a write to the target would.
-fn fresh_steps(from: &Path, to: &Path, target: Option<&Found>) -> Vec<Step> {
-    let moving = |path: &Path| Step { fresh: true, ..Step::quiet(Operation::Rename, path) };
-    let mut steps = vec![Step { ending: None, ..moving(from) }, moving(to)];
-    steps.extend(target.into_iter().flat_map(|target| losing_a_name(to, target)));
-    steps.push(Step::new(Operation::WriteContent, to));
-    steps
-}
-
-/// `top` and everything below it. A folder that cannot be listed cannot be decided, so it fails.
-fn subtree(top: &Path, kind: FileType) -> Result<Vec<(PathBuf, FileType)>> {
-    let mut found = vec![(top.to_path_buf(), kind)];
-    let mut next = 0;
-    while let Some((path, kind)) = found.get(next).cloned() {
-        next += 1;
-        if kind == FileType::Directory {
-            let (_, entries) = disk::children(&path)?;
-            found.extend(entries.into_iter().map(|entry| (path.join(entry.name), entry.kind)));
-        }
-        if found.len() > MAX_SUBTREE {
-            return Err(Errno::XDEV.into());
-        }
-    }
-    Ok(found)
 }

@@ -10,10 +10,11 @@ mod shortage;
 
 use std::os::fd::{AsFd, RawFd};
 use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use bulkhead_sandbox::linux::sys;
-use bulkhead_wire::proto::attach;
+use bulkhead_sandbox::sys;
+use bulkhead_wire::proto::{Call, attach};
 use bulkhead_wire::{Link, MAX_DESCRIPTORS, text};
 
 use client::{ClientError, Ended, Standing};
@@ -24,6 +25,7 @@ pub use shortage::{memory_kills, too_many_processes};
 pub const ALIAS_PATH: &str = "/.bulkhead/alias";
 /// Where an alias finds the shell checkpoint.
 pub const SOCKET_PATH: &str = "/.bulkhead/shell.sock";
+pub const SOCKET_NAME: &str = "shell.sock";
 /// The exit status when the box itself fails after it has started.
 pub const BOX_FAILED: u8 = 125;
 
@@ -32,22 +34,35 @@ const TICKET_PREFIX: &str = "bulkhead-alias:";
 
 pub fn main() -> ExitCode {
     let name = text::lossy(std::env::args_os().next().unwrap_or_default());
-    if name == bulkhead_wire::INIT_NAME && std::process::id() == 1 {
+    if name == bulkhead_wire::INIT_NAME {
         return init::main();
     }
-    let Some(ticket) = name.strip_prefix(TICKET_PREFIX) else {
-        client::complain(match std::path::Path::new(SOCKET_PATH).exists() {
-            true => "this stands in for an MCP server's program; start the server as `mcp-<name>`",
-            false => "this program is started by a box; run `bulkhead --help`",
-        });
+    // Where the box has no root of its own, this program lies beside the socket.
+    let beside =
+        || Some(std::env::current_exe().ok()?.canonicalize().ok()?.with_file_name(SOCKET_NAME));
+    let mut sockets =
+        [PathBuf::from(SOCKET_PATH)].into_iter().chain(std::iter::once_with(beside).flatten());
+    let Some(socket) = sockets.find(|socket| socket.exists()) else {
+        client::complain("this program is started by a box; run `bulkhead --help`");
         return ExitCode::from(2);
     };
-    // The program's own name follows the ticket.
+    let args: Vec<_> = std::env::args_os().skip(1).map(text::bytes).collect();
     let is_option =
-        |word: String| word.starts_with("--") || word.starts_with('-') && !word.contains('c');
-    let standing =
-        Standing::Alias { bare: std::env::args_os().skip(2).map(text::lossy).all(is_option) };
-    match stand_in(ticket, standing) {
+        |word: &Vec<u8>| word.starts_with(b"--") || word.starts_with(b"-") && !word.contains(&b'c');
+    let ticket = name.strip_prefix(TICKET_PREFIX);
+    // The program's own name follows a ticket.
+    let standing = Standing::Alias { bare: args.iter().skip(ticket.iter().count()).all(is_option) };
+    let command = match ticket {
+        Some(ticket) => attach::Command::Ticket(ticket.into()),
+        None => attach::Command::Call(Call {
+            // A login shell's name starts so.
+            typed: name.trim_start_matches('-').into(),
+            args,
+            cwd: std::env::current_dir().map_or_else(|_| b"/ (deleted)".into(), text::bytes),
+            ..Call::default()
+        }),
+    };
+    match stand_in(&socket, command, standing) {
         Ok(ended) => client::exit_like(ended, standing),
         Err(error) => {
             client::complain(&error.to_string());
@@ -56,16 +71,19 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn stand_in(ticket: &str, standing: Standing) -> Result<Ended, ClientError> {
+fn stand_in(
+    socket: &Path,
+    command: attach::Command,
+    standing: Standing,
+) -> Result<Ended, ClientError> {
     let inherited = sys::adopt_inherited()?;
     // Room is left for the standard three, and for those that init keeps.
     if inherited.len() > MAX_DESCRIPTORS - 6 {
         return Err(bulkhead_wire::LinkError::TooManyDescriptors.into());
     }
-    let link = Link::from(UnixStream::connect(SOCKET_PATH).map_err(ClientError::Unreachable)?);
+    let link = Link::from(UnixStream::connect(socket).map_err(ClientError::Unreachable)?);
     let env = std::env::vars_os()
         .map(|(name, value)| [text::bytes(name), text::bytes(value)].join(&b'='));
-    let command = attach::Command::Ticket(ticket.into());
     let extra: Vec<(RawFd, _)> =
         inherited.iter().map(|(number, fd)| (*number, fd.as_fd())).collect();
     let session = client::attach(link, standing, command, env.collect(), &extra)?;

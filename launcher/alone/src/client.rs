@@ -21,6 +21,7 @@ impl Entrances {
             proxy_port: entrance.proxy.port(),
             receiver_port: entrance.receiver.port(),
             placeholders: self.placeholders.clone().into_iter().collect(),
+            ..BoxVariables::default()
         }
     }
 

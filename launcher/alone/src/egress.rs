@@ -70,7 +70,7 @@ fn run(options: &Options, serve: Serve) -> Result<ExitCode> {
         let last = kept.by_caller.get(&caller);
         let (entrance, sockets) = listen(proxy, last)?;
         descriptors.extend(sockets);
-        setup.networks.push(egress_setup::Network { caller: caller.clone(), capture_listeners: 0 });
+        setup.networks.push(egress_setup::Network { caller: caller.clone(), ..Default::default() });
         entrances.by_caller.insert(caller, entrance);
         Ok(entrance)
     };

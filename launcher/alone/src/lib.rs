@@ -4,59 +4,55 @@
 //! sockets: the process confines itself before it starts a thread or reads a peer's byte, and then
 //! runs the same code as in a box. Cannot confine the client, and says so.
 
+#[cfg(target_os = "linux")]
 mod attendant;
+#[cfg(target_os = "linux")]
 mod client;
+#[cfg(target_os = "linux")]
 pub mod decider;
+#[cfg(target_os = "linux")]
 pub mod egress;
+#[cfg(target_os = "linux")]
+mod entry;
+#[cfg(target_os = "linux")]
 pub mod files;
+#[cfg(target_os = "linux")]
 mod guardian;
+#[cfg(target_os = "linux")]
 mod helper;
+#[cfg(target_os = "linux")]
 mod keepsake;
+#[cfg(target_os = "linux")]
 pub mod mcp;
+#[cfg(target_os = "linux")]
 mod mount;
+#[cfg(target_os = "linux")]
 mod place;
+#[cfg(target_os = "linux")]
 pub mod python;
+#[cfg(target_os = "linux")]
 mod roll;
+#[cfg(target_os = "linux")]
 mod server;
+#[cfg(target_os = "linux")]
 pub mod shell;
 
-use std::path::PathBuf;
-use std::process::ExitCode;
-
-use bulkhead_bus::service::{self, Launch, ServiceError};
-use bulkhead_launcher::alone::print;
-use bulkhead_sandbox::Service;
-use clap::{Args, Parser};
+use bulkhead_bus::service::{Launch, ServiceError};
+#[cfg(target_os = "linux")]
+use entry::{BoxOptions, Result, main, say};
 
 /// A service's own code.
 pub type Serve = fn(Launch) -> std::result::Result<(), ServiceError>;
 
-type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
-
-#[derive(Args)]
-struct BoxOptions {
-    /// The box's box.toml
-    #[arg(long, value_name = "FILE")]
-    config: PathBuf,
+/// Only on Linux can a service confine itself. Elsewhere each is a launcher's.
+macro_rules! only_in_a_box {
+    ($($name:ident),*) => {$(
+        #[cfg(not(target_os = "linux"))]
+        pub mod $name {
+            pub fn main(serve: crate::Serve) -> std::process::ExitCode {
+                bulkhead_bus::service::main(concat!("bulkhead-", stringify!($name)), serve)
+            }
+        }
+    )*};
 }
-
-/// With no argument, the service is a launcher's.
-fn main<Options: Parser>(
-    service: Service,
-    serve: Serve,
-    by_hand: impl FnOnce(Options) -> Result<ExitCode>,
-) -> ExitCode {
-    if std::env::args_os().len() <= 1 {
-        return service::main(&format!("bulkhead-{}", service.name()), serve);
-    }
-    by_hand(Options::parse()).unwrap_or_else(|error| {
-        say(service, &format!("error: {error}"));
-        ExitCode::FAILURE
-    })
-}
-
-/// On standard error, since a broker's output is its client's.
-fn say(service: Service, text: &str) {
-    let text = format!("bulkhead-{}: {text}", service.name());
-    print(&text.lines().map(String::from).collect::<Vec<_>>());
-}
+only_in_a_box!(decider, egress, files, mcp, python, shell);

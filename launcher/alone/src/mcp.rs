@@ -10,7 +10,7 @@ use bulkhead_config::{Config, Operator};
 use bulkhead_launcher::alone::{Outfit, Part};
 use bulkhead_sandbox::Service;
 use clap::Parser;
-use rustix::event::{EventfdFlags, PollFlags, eventfd};
+use rustix::event::PollFlags;
 
 use crate::attendant::{Attendant, Signals, Start};
 use crate::client::CALLER;
@@ -94,12 +94,13 @@ fn broker(config: &Config, operator: &Operator, name: &str, serve: Serve) -> Res
     );
     let mut attendant = Attendant::start(config, &outfit, signals, start)?;
     let (input, output) = (io::stdin(), io::stdout());
-    let busy = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+    let (busy, marker) = io::pipe()?;
     let connection =
         McpConnection { server: name.into(), caller: CALLER.into(), ..McpConnection::default() };
     let wires = [
         orders.as_fd(),
         busy.as_fd(),
+        marker.as_fd(),
         input.as_fd(),
         output.as_fd(),
         to_server.as_fd(),

@@ -52,7 +52,7 @@ impl Server {
         let (variables, mut environment, network) = match entrance {
             Some(&entrance) if landlock.guards_ports() => {
                 let port = entrance.proxy.port();
-                confinement.port = Some(port);
+                confinement.sandbox.dials = vec![port];
                 confinement.sandbox.expose(&config.box_dir.join(client::CERTIFICATE), Access::Read);
                 let environment = entrances.environment(config, operator, Some(table), entrance);
                 let network = format!(
@@ -68,8 +68,7 @@ impl Server {
                     }
                     None => "has no network; to give it one, start bulkhead-egress first",
                 };
-                let variables =
-                    BoxVariables { proxy_port: 0, receiver_port: 0, placeholders: Vec::new() };
+                let variables = BoxVariables::default();
                 let direct = Process { contain_egress: false, ..table.clone() };
                 let environment = config.environment(Some(&direct), operator, &variables);
                 (variables, environment, network.into())

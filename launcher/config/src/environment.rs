@@ -41,11 +41,15 @@ const LOADER_HOOKS: &[&str] = &[
 const RESERVED_PREFIXES: &[&str] = &["DYLD_", "LD_", "OTEL_EXPORTER_OTLP_", "PYTHON"];
 
 /// The values that differ from run to run.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct BoxVariables {
     pub proxy_port: u16,
     /// Where the agent exports its own telemetry.
     pub receiver_port: u16,
+    /// Where those ports are on the host's loopback, what shows that a client is in the box. Otherwise empty.
+    pub password: String,
+    /// The box's temporary folder, where that cannot be `/tmp`.
+    pub tmp: Option<String>,
     /// Each route's variable and its placeholder.
     pub placeholders: Vec<(String, String)>,
 }
@@ -68,8 +72,20 @@ impl BoxVariables {
         process.args.iter().map(expand).collect()
     }
 
+    /// Those that lead to the gateway, which differ between networks that share a loopback.
+    pub fn of_the_network(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let user = if self.password.is_empty() {
+            String::new()
+        } else {
+            format!("box:{}@", self.password)
+        };
+        let proxy = format!("http://{user}127.0.0.1:{}", self.proxy_port);
+        PROXY.iter().map(move |name| (*name, proxy.clone())).chain(self.telemetry())
+    }
+
     fn telemetry(&self) -> impl Iterator<Item = (&'static str, String)> {
-        let base = format!("http://127.0.0.1:{}", self.receiver_port);
+        let base = format!("http://127.0.0.1:{}/{}", self.receiver_port, self.password);
+        let base = base.trim_end_matches('/').to_owned();
         EXPANDED.into_iter().zip([
             base.clone(),
             format!("{base}/v1/traces"),
@@ -88,7 +104,6 @@ impl Config {
     ) -> BTreeMap<String, String> {
         let table = process.map(|process| &process.env);
         let certificate = lossy(self.box_dir.join("trust/cert.pem"));
-        let proxy = format!("http://127.0.0.1:{}", variables.proxy_port);
         let workspace = process.and_then(|process| process.workspace.as_ref());
         let mut path = declared_path(table, operator).to_owned();
         if process.is_none_or(|process| process.table == AGENT) {
@@ -104,16 +119,16 @@ impl Config {
             CERTIFICATE_BY_DEFAULT.iter().for_each(|name| set(name, &certificate));
         }
         set("HOME", &lossy(&operator.home));
+        variables.tmp.iter().for_each(|tmp| set("TMPDIR", tmp));
         table.into_iter().flatten().for_each(|(name, value)| set(name, value));
         if has_gateway {
             CERTIFICATE.iter().for_each(|name| set(name, &certificate));
-            PROXY.iter().for_each(|name| set(name, &proxy));
             // Only a preset can have put one of these in the table.
             let open = PROXY_OPTIONS
                 .iter()
                 .filter(|(name, _)| table.is_none_or(|env| !env.contains_key(*name)));
             open.for_each(|(name, value)| set(name, value));
-            variables.telemetry().for_each(|(name, value)| set(name, &value));
+            variables.of_the_network().for_each(|(name, value)| set(name, &value));
         }
         set("USER", "strands-box");
         set("PWD", &lossy(workspace.unwrap_or(&self.workspace)));

@@ -21,6 +21,9 @@ const SYSTEM_FOLDERS: &[&str] = &[
 /// System folders that `read` may name whole.
 const LIBRARY_FOLDERS: &[&str] = &["/lib", "/lib64", "/usr/lib", "/usr/lib64"];
 
+/// System folders that `exec` may name whole.
+const PROGRAM_FOLDERS: &[&str] = &["/bin", "/sbin", "/usr", "/usr/bin", "/usr/sbin"];
+
 /// System folders that `metadata` may name. Every box has its own, so the entry adds nothing.
 const ALWAYS_PRESENT: &[&str] = &["/", "/etc", "/tmp", "/private/tmp", "/var"];
 
@@ -64,7 +67,8 @@ pub(crate) fn check_system(resolved: &Resolved, list: Option<List>) -> Result<()
     for path in [&resolved.written, &resolved.path] {
         check_outside_kernel_trees(path)?;
         let library = list == Some(List::Read) && is_one_of(path, LIBRARY_FOLDERS);
-        if is_one_of(path, SYSTEM_FOLDERS) && !library {
+        let programs = list == Some(List::Exec) && is_one_of(path, PROGRAM_FOLDERS);
+        if is_one_of(path, SYSTEM_FOLDERS) && !library && !programs {
             return Err(refuse(path, "it is a system directory", "name a path inside it"));
         }
         if let Some(secret) = SYSTEM_SECRETS.iter().find(|secret| overlap(path, Path::new(secret)))

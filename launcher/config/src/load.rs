@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 
 use bulkhead_wire::text::printable;
 
-use crate::document::{self, Table, Text, check_name, not_supported};
+use crate::document::{self, Table, Text, check_name};
 use crate::error::{ConfigError, Problem, Span};
 use crate::forbidden::CredentialStores;
 use crate::layer::{Layer, Stack};
-use crate::model::{Config, Operator, Process, Source, contained_callers};
+use crate::model::{Config, Engine, Operator, Process, Source, contained_callers};
 use crate::paths::{Anchors, Resolved, strictly_inside};
 use crate::process::{self, AGENT};
 use crate::source::read_text;
@@ -275,7 +275,8 @@ fn check(
         let root = places::root(&mut context, &text);
         roots.extend(context.unless_offered(&text.span, root)?);
     }
-    check_engine(&top.table("shell")?)?;
+    let shell = top.table("shell")?;
+    let engine = engine(&mut context, &shell)?;
     let mcp = mcp::read(&mut context, &top.table("mcp")?, &workspace)?;
     let routes = routes::read(&mut context, &top, &mcp, &contained_callers(&tools, &mcp))?;
     let fields = fields::read(&top.table("fields")?)?;
@@ -308,6 +309,8 @@ fn check(
         logs_agent_telemetry,
         network,
         limits: limits::read(&top.table("limits")?)?,
+        engine,
+        from_host: shell.texts("from_host")?.iter().map(|name| name.value.into()).collect(),
         credential_stores: context.stores.paths(),
         guarded_links: guarded.flat_map(|guarded| guarded.links.clone()).collect(),
         linked: context.linked,
@@ -347,16 +350,18 @@ fn tools(
     Ok(tools)
 }
 
-fn check_engine(shell: &Table<'_>) -> Result<(), Problem> {
-    shell.allow_only(&["engine"], &[])?;
-    let Some(engine) = shell.text("engine")? else { return Ok(()) };
-    let fix = "write \"native\", or remove the key";
-    let problem = match engine.value {
-        "native" => return Ok(()),
-        "portable" => not_supported("shell.engine = \"portable\"", fix),
-        other => Problem::new(format!("`shell.engine` \"{other}\" is not an engine"), fix),
+fn engine(context: &mut Context<'_>, shell: &Table<'_>) -> Result<Engine, Problem> {
+    shell.allow_only(&["engine", "from_host"], &[])?;
+    let Some(text) = shell.text("engine")? else {
+        context.warnings.extend(context.operator.fallback.iter().map(|cause| {
+            format!("{cause}, so this box has the portable engine, which decides less. `bulkhead doctor` has the fix")
+        }));
+        return Ok(context.operator.engine);
     };
-    Err(problem.at(&engine.span))
+    Engine::named(text.value).ok_or_else(|| {
+        let cause = format!("`shell.engine` \"{}\" is not an engine", text.value);
+        Problem::new(cause, "write \"native\" or \"portable\", or remove the key").at(&text.span)
+    })
 }
 
 impl Config {

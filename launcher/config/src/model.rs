@@ -18,6 +18,29 @@ pub struct Operator {
     pub state_home: PathBuf,
     /// Where the configs that `bulkhead init` writes are kept.
     pub config_home: PathBuf,
+    /// For a config that names none.
+    pub engine: Engine,
+    /// Why that is the portable one, on a host that would usually have the other.
+    pub fallback: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Engine {
+    Native,
+    Portable,
+}
+
+impl Engine {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Native => "native",
+            Self::Portable => "portable",
+        }
+    }
+
+    pub(crate) fn named(name: &str) -> Option<Self> {
+        [Self::Native, Self::Portable].into_iter().find(|engine| engine.name() == name)
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -46,6 +69,9 @@ pub struct Config {
     pub logs_agent_telemetry: bool,
     pub network: Network,
     pub limits: crate::Limits,
+    pub engine: Engine,
+    /// `[shell] from_host`: utilities that the portable engine leaves to the host's programs.
+    pub from_host: Vec<String>,
     /// Every known credential store under the operator's home, present or not. A store that is a
     /// link appears as the path that it leads to.
     pub credential_stores: Vec<PathBuf>,
@@ -103,6 +129,8 @@ pub struct Process {
     pub cut_out: Vec<PathBuf>,
     /// Secrets that a preset has found in what it grants. They are covered as they are at the start.
     pub masked: Vec<PathBuf>,
+    /// What a preset keeps from being changed in a folder that it grants.
+    pub frozen: Vec<PathBuf>,
     /// A tool sees the governed view.
     pub view: bool,
     /// The programs that a tool starts are decided. Off for a debugger, which must trace them.

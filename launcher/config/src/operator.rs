@@ -1,13 +1,14 @@
 //! What is read from the launcher's own environment.
 
 use std::env;
+use std::fs::File;
 use std::path::PathBuf;
 
 use crate::error::{ConfigError, Problem};
-use crate::model::Operator;
+use crate::model::{Engine, Operator};
 
 impl Operator {
-    /// Reads `HOME`, `PATH`, `XDG_CONFIG_HOME`, `XDG_STATE_HOME` and the current folder.
+    /// Reads `HOME`, `PATH`, `XDG_CONFIG_HOME`, `XDG_STATE_HOME`, `BULKHEAD_ENGINE` and the current folder.
     pub fn from_environment() -> Result<Self, ConfigError> {
         let unknown_home = |cause: String| Problem::new(cause, "set HOME to your home directory");
         let home = env::home_dir()
@@ -31,6 +32,28 @@ impl Operator {
         let state_home = own_folder("XDG_STATE_HOME", ".local/state");
         let config_home = own_folder("XDG_CONFIG_HOME", ".config");
         let path = env::var_os("PATH").map(|path| path.to_string_lossy().into_owned());
-        Ok(Self { home, cwd, path, state_home, config_home })
+        let (engine, fallback) = usual_engine()?;
+        Ok(Self { home, cwd, path, state_home, config_home, engine, fallback })
     }
+}
+
+fn usual_engine() -> Result<(Engine, Option<String>), Problem> {
+    if let Ok(name) = env::var("BULKHEAD_ENGINE") {
+        let unknown = || {
+            Problem::new(
+                format!("BULKHEAD_ENGINE is {name:?}"),
+                "set it to native or portable, or unset it",
+            )
+        };
+        return Ok((Engine::named(&name).ok_or_else(unknown)?, None));
+    }
+    if !cfg!(target_os = "linux") {
+        return Ok((Engine::Portable, None));
+    }
+    Ok(match File::options().read(true).write(true).open("/dev/fuse") {
+        Ok(_) => (Engine::Native, None),
+        Err(error) => {
+            (Engine::Portable, Some(format!("FUSE is not available (/dev/fuse: {error})")))
+        }
+    })
 }

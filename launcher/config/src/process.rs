@@ -112,6 +112,7 @@ pub(crate) fn read(
         deny: lists.deny,
         cut_out: lists.cut_out,
         masked: Vec::new(),
+        frozen: Vec::new(),
         view: false,
         trace: true,
         contain_egress: true,

@@ -32,6 +32,8 @@ impl Site {
         let root = folder.path().canonicalize().unwrap();
         let operator = Operator {
             config_home: "/nonexistent".into(),
+            engine: crate::Engine::Native,
+            fallback: None,
             home: root.join("home"),
             cwd: root.join("project"),
             path: Some(root.join("bin").display().to_string()),

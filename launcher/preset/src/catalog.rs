@@ -16,6 +16,9 @@ pub(crate) struct Catalog {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Agent {
+    /// More variables, under the portable engine.
+    #[serde(default)]
+    pub portable_env: BTreeMap<String, String>,
     pub name: String,
     /// Starts a sentence.
     pub title: String,

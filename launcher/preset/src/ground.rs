@@ -1,5 +1,6 @@
 //! Which paths of the host a preset may believe. An earlier run may have left anything where the box writes.
 
+use std::collections::VecDeque;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
@@ -11,6 +12,8 @@ use serde_json::Value;
 
 /// Claude Code's own record of its projects reaches several MiB.
 const MAX_FILE_BYTES: u64 = 64 << 20;
+/// Entries in one folder and all below it.
+pub(crate) const MAX_SEARCHED: usize = 500_000;
 
 pub(crate) struct Ground<'a> {
     pub operator: &'a Operator,
@@ -104,4 +107,24 @@ pub(crate) fn children(folder: &Path) -> Vec<PathBuf> {
 
 pub(crate) fn links_in(folder: &Path) -> Vec<PathBuf> {
     children(folder).into_iter().filter(|child| child.is_symlink()).collect()
+}
+
+/// Level by level, without following a link, and not into what only packages and builds fill.
+pub(crate) fn entries_below(top: PathBuf, depth: usize) -> Vec<PathBuf> {
+    const PASSED_OVER: [&str; 6] =
+        [".git/logs", ".git/objects", ".git/refs", "node_modules", "site-packages", "target"];
+    let (mut waiting, mut found) = (VecDeque::from([(top, depth)]), Vec::new());
+    while let Some((folder, depth)) = waiting.pop_front() {
+        for entry in
+            folder.read_dir().into_iter().flatten().flatten().take(MAX_SEARCHED - found.len())
+        {
+            let path = entry.path();
+            let is_searched = depth > 1 && !PASSED_OVER.iter().any(|passed| path.ends_with(passed));
+            if is_searched && entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                waiting.push_back((path.clone(), depth - 1));
+            }
+            found.push(path);
+        }
+    }
+    found
 }

@@ -5,15 +5,15 @@ use std::path::{Path, PathBuf};
 use bulkhead_config::Config;
 use bulkhead_sandbox::links_along;
 use bulkhead_wire::text::lossy;
-use globset::{GlobBuilder, GlobSetBuilder};
+use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 
 use crate::catalog::Agent;
 use crate::ground::{Ground, children, links_in};
 use crate::offer::Offer;
 use crate::quoting;
 
-const GIT: &str = "git_runs";
-const SETTINGS: &str = "hook_settings";
+pub(crate) const GIT: &str = "git_runs";
+pub(crate) const SETTINGS: &str = "hook_settings";
 const FOLDERS: &str = "hook_folders";
 const LINKED_ENV: &str = "linked_env";
 const HARMLESS: [&str; 4] = [".dist", ".example", ".sample", ".template"];
@@ -100,19 +100,20 @@ pub(crate) fn repeat_labels(offer: &mut Offer, config: &Config, name: &str, targ
     }
 }
 
-fn labelled_near_the_top(workspace: &Path, config: &Config) -> Vec<PathBuf> {
+pub(crate) fn globs_of(config: &Config, labels: &[&str]) -> GlobSet {
     let mut globs = GlobSetBuilder::new();
-    let patterns = config
-        .labels
-        .iter()
-        .filter(|label| label.name == SETTINGS)
-        .flat_map(|label| &label.patterns);
+    let named = config.labels.iter().filter(|label| labels.contains(&label.name.as_str()));
+    let patterns = named.flat_map(|label| &label.patterns);
     for glob in patterns
         .filter_map(|pattern| GlobBuilder::new(pattern).literal_separator(true).build().ok())
     {
         globs.add(glob);
     }
-    let globs = globs.build().unwrap_or_default();
+    globs.build().unwrap_or_default()
+}
+
+fn labelled_near_the_top(workspace: &Path, config: &Config) -> Vec<PathBuf> {
+    let globs = globs_of(config, &[SETTINGS]);
     let is_hidden = |path: &&PathBuf| {
         path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
     };

@@ -13,6 +13,7 @@ mod home;
 mod hooks;
 mod models;
 mod offer;
+mod portable;
 mod project;
 mod quoting;
 mod rules;
@@ -20,11 +21,11 @@ mod secrets;
 mod state;
 mod toolchains;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
-use bulkhead_config::{Config, Layer, Operator};
+use bulkhead_config::{Config, Engine, Layer, Operator};
 use bulkhead_wire::text::{lossy, printable};
 use serde_json::json;
 
@@ -43,6 +44,9 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 /// The values of `preset` and `--preset`.
 pub const PRESETS: [&str; 6] = ["auto", "claude", "codex", "pi", "strands", "general"];
+
+/// Of the hooks that a run has left behind.
+const MAX_NAMED: usize = 20;
 
 /// What a box is started for.
 #[derive(Clone, Copy)]
@@ -72,6 +76,8 @@ pub struct Preset {
     layer: Layer,
     home: Home,
     masked: Vec<PathBuf>,
+    /// Under the portable engine, the hooks and settings that were there at the start.
+    frozen: Option<BTreeSet<PathBuf>>,
 }
 
 impl Preset {
@@ -106,9 +112,19 @@ impl Preset {
         self.home.furnish(&config.box_dir, &variables)
     }
 
-    /// For when the box has stopped. Gives the operator a log-in that the agent has renewed.
-    pub fn put_away(&self, config: &Config) -> Result<()> {
-        self.home.put_away(&config.box_dir)
+    /// For when the box has stopped. Gives the operator a log-in that the agent has renewed, and returns warnings.
+    pub fn put_away(&self, config: &Config) -> Vec<String> {
+        let mut warnings = Vec::from_iter(
+            self.home.put_away(&config.box_dir).err().map(|error| error.to_string()),
+        );
+        if let Some(before) = &self.frozen {
+            let made =
+                portable::run_outside(config).0.into_iter().filter(|path| !before.contains(path));
+            warnings.extend(made.take(MAX_NAMED).map(|path| {
+                format!("{} has appeared during this run, and would be obeyed outside the box; read it first", path.display())
+            }));
+        }
+        warnings
     }
 }
 
@@ -144,11 +160,26 @@ pub fn prepare(path: &Path, operator: &Operator, flags: &Flags, job: Job<'_>) ->
 
     // A shell is not the agent, and needs neither its log-in nor its settings.
     let name = if matches!(job, Job::Shell) && flags.preset.is_none() { "general" } else { &name };
-    let (preset, own, warnings) = apply(name, &config, operator, args)?;
+    let (mut preset, own, warnings) = apply(name, &config, operator, args)?;
     layers.extend([own, preset.layer.clone()]);
     let mut config = bulkhead_config::load_with(path, operator, &layers)?;
     config.warnings.extend(warnings);
-    config.agent.iter_mut().for_each(|agent| agent.masked.clone_from(&preset.masked));
+    let mut frozen = Vec::new();
+    if config.engine == Engine::Portable {
+        let (found, warning) = portable::run_outside(&config);
+        config.warnings.extend(warning);
+        frozen.extend(found.iter().cloned().chain(portable::usual_places(&config)));
+        preset.frozen = Some(found);
+    }
+    if let Some(agent) = &mut config.agent {
+        // A grant of the file itself is the operator's word.
+        let is_named = |path: &&PathBuf| {
+            agent.grants.iter().any(|grant| grant.path == **path && !grant.from_preset)
+        };
+        let unnamed =
+            |paths: &[PathBuf]| paths.iter().filter(|path| !is_named(path)).cloned().collect();
+        (agent.masked, agent.frozen) = (unnamed(&preset.masked), unnamed(&frozen));
+    }
     Ok(Prepared { config, args: args.to_vec(), preset: Some(preset) })
 }
 
@@ -245,6 +276,9 @@ fn apply(
         contents: state.offer(&mut offer, &ground, models.uses_login),
     });
     let user_packages = toolchains::user_packages(&mut offer, &ground);
+    if config.engine == Engine::Portable {
+        portable::offer(&mut offer, config, agent, &own_folders);
+    }
 
     let fixed = agent
         .args
@@ -264,6 +298,7 @@ fn apply(
         name: agent.name.clone(),
         model_hosts: models.hosts.into_iter().collect(),
         lack: models.lack.filter(|_| !is_a_guess),
+        frozen: None,
         masked: secrets::files_in(&offer.searched, &tools.git.ignore),
         layer: offer.layer(origin)?,
         home: Home { path: home, files, user_packages, agent: agent_folder },

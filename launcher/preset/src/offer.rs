@@ -16,6 +16,8 @@ pub(crate) struct Offer {
     pub env: BTreeMap<String, String>,
     pub read: BTreeSet<PathBuf>,
     pub write: BTreeSet<PathBuf>,
+    pub exec: BTreeSet<PathBuf>,
+    pub from_host: Vec<&'static str>,
     pub deny: BTreeSet<PathBuf>,
     /// Granted folders in which a person may keep a secret, each with the depth that is searched for one.
     pub searched: BTreeMap<PathBuf, usize>,
@@ -54,8 +56,9 @@ impl Offer {
 
     pub fn layer(&self, origin: String) -> Result<Layer> {
         let mut tables = json!({
-            "agent": { "env": self.env, "filesystem": { "read": self.read, "write": self.write, "deny": self.deny } },
+            "agent": { "env": self.env, "filesystem": { "read": self.read, "write": self.write, "exec": self.exec, "deny": self.deny } },
             "files": { "roots": self.roots },
+            "shell": { "from_host": self.from_host },
             "labels": self.labels,
             "egress": self.egress,
             "network": { "hosts": self.hosts },

@@ -1,10 +1,12 @@
 //! Notices a secret that would reach the box: one in an agent's settings, or a file in a granted folder.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use globset::{Glob, GlobSet, GlobSetBuilder};
 use serde_json::Value;
+
+use crate::ground::entries_below;
 
 const ENDINGS: [&str; 6] = ["authorization", "key", "pass", "password", "secret", "token"];
 /// Shorter ones are dummies, such as `ollama`, or the names of keys on a keyboard.
@@ -25,8 +27,6 @@ pub(crate) fn keys_in(settings: &Value) -> Vec<String> {
 
 /// The files with these names, which are written as in `.gitignore`. Each folder is searched to its depth.
 pub(crate) fn files_in(folders: &BTreeMap<PathBuf, usize>, names: &[String]) -> Vec<PathBuf> {
-    const MAX_SEARCHED: usize = 200_000;
-    const PASSED_OVER: [&str; 4] = [".git", "node_modules", "site-packages", "target"];
     let [secret, harmless] = [false, true].map(|negated| -> GlobSet {
         let mut globs = GlobSetBuilder::new();
         for name in names.iter().filter(|name| name.starts_with('!') == negated) {
@@ -36,22 +36,13 @@ pub(crate) fn files_in(folders: &BTreeMap<PathBuf, usize>, names: &[String]) -> 
         }
         globs.build().unwrap_or_default()
     });
+    let is_secret = |path: &PathBuf| {
+        path.file_name().is_some_and(|name| secret.is_match(name) && !harmless.is_match(name))
+    };
     let real =
         folders.iter().filter_map(|(folder, depth)| Some((folder.canonicalize().ok()?, *depth)));
-    let (mut waiting, mut found, mut left) = (VecDeque::from_iter(real), Vec::new(), MAX_SEARCHED);
-    while let Some((folder, depth)) = waiting.pop_front() {
-        for entry in folder.read_dir().into_iter().flatten().flatten().take(left) {
-            left -= 1;
-            let (name, kind) = (entry.file_name(), entry.file_type());
-            if kind.is_ok_and(|kind| kind.is_dir()) {
-                let is_searched = depth > 1 && !PASSED_OVER.iter().any(|passed| name == *passed);
-                waiting.extend(is_searched.then(|| (entry.path(), depth - 1)));
-            } else if secret.is_match(&name) && !harmless.is_match(&name) {
-                found.extend(entry.path().canonicalize().ok().filter(|real| real.is_file()));
-            }
-        }
-    }
-    found
+    let found = real.flat_map(|(folder, depth)| entries_below(folder, depth)).filter(is_secret);
+    found.filter_map(|path| path.canonicalize().ok().filter(|real| real.is_file())).collect()
 }
 
 fn is_named_so(key: &str) -> bool {

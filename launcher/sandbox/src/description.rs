@@ -14,6 +14,13 @@ pub struct Sandbox {
     pub exposures: Vec<Exposure>,
     /// Cut out of whichever exposure holds them. An exposure further down is still seen.
     pub hidden: BTreeSet<PathBuf>,
+    /// Cannot be changed, though an exposure above them can.
+    pub frozen: BTreeSet<PathBuf>,
+    /// The only files and trees that can be run. Without a list, whatever can be read can.
+    pub programs: Option<BTreeSet<PathBuf>>,
+    /// Where it has no network of its own: the ports of the host's loopback that it can connect to, and listen on.
+    pub dials: Vec<u16>,
+    pub listens: Vec<u16>,
     /// Folders that can be entered. They are empty unless an exposure holds them.
     pub folders: BTreeSet<PathBuf>,
     /// Symbolic links and their targets, made unless an exposure holds them.
@@ -65,12 +72,18 @@ pub struct Exposure {
     pub access: Access,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Access {
+    /// Look a name up.
+    Metadata,
+    /// That, and list.
+    List,
     /// List, read and run.
     Read,
     /// Read, and connect to the sockets there.
     Connect,
+    /// Create, change and delete.
+    WriteOnly,
     /// Read, create, change and delete.
     Write,
     /// Write and connect: for trees that hold no socket of the host.
@@ -79,7 +92,20 @@ pub enum Access {
 
 impl Access {
     pub fn writes(self) -> bool {
-        matches!(self, Self::Write | Self::Full)
+        self >= Self::WriteOnly
+    }
+
+    pub fn reads(self) -> bool {
+        self.lists() && self != Self::List
+    }
+
+    pub fn lists(self) -> bool {
+        !matches!(self, Self::Metadata | Self::WriteOnly)
+    }
+
+    /// Whether it gives as much of a file as `other` does.
+    pub fn covers(self, other: Self) -> bool {
+        [Self::lists, Self::reads, Self::writes].iter().all(|gives| gives(self) || !gives(other))
     }
 }
 
@@ -104,6 +130,10 @@ impl Sandbox {
             network,
             exposures: Vec::new(),
             hidden: BTreeSet::new(),
+            frozen: BTreeSet::new(),
+            programs: None,
+            dials: Vec::new(),
+            listens: Vec::new(),
             folders: BTreeSet::new(),
             links: BTreeMap::new(),
             has_a_runtime: false,

@@ -19,6 +19,7 @@ pub enum SandboxError {
         "this host cannot confine a box: FUSE is not available (/dev/fuse: {0}){ASK_THE_DOCTOR}"
     )]
     Fuse(io::Error),
+    #[cfg(target_os = "linux")]
     #[error("cannot apply the Landlock rules: {0}")]
     Landlock(#[from] landlock::RulesetError),
     #[error(
@@ -29,6 +30,8 @@ pub enum SandboxError {
     LandlockMissing { found: u32, needed: u32 },
     #[error("cannot apply the box's limits: {0}")]
     Limit(io::Error),
+    #[error("cannot listen on the loopback: {0}")]
+    Listen(io::Error),
     #[error("cannot mount {}: {source}", path.display())]
     Mount { path: PathBuf, source: io::Error },
     #[error(
@@ -39,10 +42,17 @@ pub enum SandboxError {
     PivotRoot(io::Error),
     #[error("this host cannot confine a box: a new /proc cannot be mounted ({0}){ASK_THE_DOCTOR}")]
     Proc(io::Error),
+    #[error("cannot apply the Seatbelt profile: {0}{ASK_THE_DOCTOR}")]
+    Seatbelt(String),
+    #[cfg(target_os = "linux")]
     #[error(
         "this host cannot confine a box: seccomp filters are not available ({0}){ASK_THE_DOCTOR}"
     )]
     Seccomp(#[from] seccompiler::Error),
+    #[error("cannot prepare the box's temporary folder: {0}")]
+    Stage(io::Error),
+    #[error("{} cannot be named in a Seatbelt profile: {cause}", path.display())]
+    Unspeakable { path: PathBuf, cause: &'static str },
     #[error(
         "this host cannot confine a box: user namespaces are not available ({0}){ASK_THE_DOCTOR}"
     )]
@@ -54,6 +64,7 @@ pub enum SandboxError {
     Yama { scope: u8 },
 }
 
+#[cfg(target_os = "linux")]
 impl SandboxError {
     pub(crate) fn mount<E: Into<io::Error>>(path: impl Into<PathBuf>) -> impl FnOnce(E) -> Self {
         move |source| Self::Mount { path: path.into(), source: source.into() }

@@ -4,8 +4,26 @@
 //! filesystem that it names: an agent may be changing that while a sandbox is built.
 
 mod description;
+mod enclosure;
 mod error;
+mod in_place;
+mod launch;
+#[cfg(target_os = "linux")]
 pub mod linux;
+#[cfg(target_os = "macos")]
+mod macos;
+pub mod seatbelt;
+mod signals;
+pub mod sys;
 
 pub use description::{Access, Exposure, Network, Occupant, Sandbox, Service, links_along};
+pub use enclosure::{Enclosure, LandlockAbi, Listeners, Ports, Side, VIEW, Walls, tmp_in};
 pub use error::SandboxError;
+pub use in_place::{MEMBER, Stage};
+pub use launch::Launch;
+#[cfg(target_os = "linux")]
+use linux::in_place as os;
+#[cfg(target_os = "macos")]
+use macos as os;
+pub use os::{JobRules, path_of};
+pub use signals::Signals;

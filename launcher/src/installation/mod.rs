@@ -44,7 +44,7 @@ impl Verb {
 }
 
 /// A reader that has seen enough, as `head` has, is no error.
-fn print(bytes: &[u8]) -> io::Result<()> {
+pub(crate) fn print(bytes: &[u8]) -> io::Result<()> {
     match io::stdout().write_all(bytes) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         other => other,

@@ -4,17 +4,15 @@ use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
-use bulkhead_sandbox::linux::{Enclosure, View};
-use bulkhead_sandbox::{Occupant, Sandbox, Service};
+use bulkhead_sandbox::{Enclosure, Occupant, Sandbox, Service, Signals};
 use bulkhead_wire::proto::{Setup, Started, Stop, setup};
 use bulkhead_wire::{Link, VERSION};
-use nix::sys::signal::{SigSet, Signal};
-use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::signal::Signal;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, WaitOptions, wait};
 
 use super::Brief;
-use super::process::{Blueprint, signal};
+use super::process::{Blueprint, View, signal};
 use super::supervised::{BEAT, Cause, Phase, Supervised};
 use super::workloads::Init;
 use crate::Result;
@@ -28,7 +26,7 @@ const MESSAGES_PER_BEAT: u32 = 2_000;
 
 pub(super) struct Children<'a> {
     brief: &'a Brief<'a>,
-    exits: SignalFd,
+    exits: Signals,
     pub services: Vec<Supervised>,
     pub inits: HashMap<Pid, Init>,
     next_beat: Instant,
@@ -45,9 +43,7 @@ pub(super) enum Event {
 
 impl<'a> Children<'a> {
     pub fn new(brief: &'a Brief<'a>) -> Result<Self> {
-        let signals = SigSet::from(Signal::SIGCHLD);
-        signals.thread_block()?;
-        let exits = SignalFd::with_flags(&signals, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+        let exits = Signals::intercept(Signal::SIGCHLD.into())?;
         Ok(Self {
             brief,
             exits,
@@ -72,9 +68,9 @@ impl<'a> Children<'a> {
         let setup = Setup {
             version: VERSION,
             trace_level: self.brief.host.trace_level.clone(),
-            endpoint: services::endpoint(service),
+            endpoint: services::endpoint(self.brief, service),
             restarts: 0,
-            notices: services::notices(service),
+            notices: services::notices(self.brief, service),
             service: Some(setup),
         };
         let diagnostics = self.brief.config.box_dir.join(format!("private/{}.log", service.name()));
@@ -147,7 +143,8 @@ impl<'a> Children<'a> {
         }
         let (sources, descriptors): (Vec<_>, Vec<_>) = sources.into_iter().unzip();
         let moments = self.services.iter().filter_map(Supervised::next_moment);
-        let is_ready = ready(&descriptors, moments.chain(until).chain([self.next_beat]).min());
+        let deadline = moments.chain(until).chain([self.next_beat]).min();
+        let is_ready = self.exits.during(|| ready(&descriptors, deadline));
 
         let mut events = Vec::new();
         for (source, _) in sources.into_iter().zip(is_ready).filter(|(_, is_ready)| *is_ready) {
@@ -237,7 +234,7 @@ impl<'a> Children<'a> {
     }
 
     fn collect(&mut self) {
-        while let Ok(Some(_)) = self.exits.read_signal() {}
+        while self.exits.take().is_some() {}
         let options = WaitOptions::NOHANG | WaitOptions::UNTRACED | WaitOptions::CONTINUED;
         while let Ok(Some((pid, status))) = wait(options) {
             if status.exited() || status.signaled() {
@@ -253,7 +250,9 @@ impl<'a> Children<'a> {
     fn wait_until(&mut self, patience: Duration, done: impl Fn(&Self) -> bool) -> bool {
         let deadline = Instant::now() + patience;
         self.collect();
-        while !done(self) && ready(&[self.exits.as_fd()], Some(deadline)) == [true] {
+        while !done(self)
+            && self.exits.during(|| ready(&[self.exits.as_fd()], Some(deadline))) == [true]
+        {
             self.collect();
         }
         done(self)

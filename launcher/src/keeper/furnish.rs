@@ -8,13 +8,18 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use bulkhead_wire::text;
-use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
+use rustix::fs::{Mode, OFlags};
 
 use super::{Brief, RESOLVER_SETTINGS};
-use crate::plan::{BIN, CERTIFICATE, Plan, services};
+use crate::plan::{ALIAS, BIN, CERTIFICATE, Plan, services};
 use crate::{Result, trust};
 
-pub(super) fn stage(stage: &Path) -> io::Result<()> {
+pub(super) fn stage(brief: &Brief<'_>) -> io::Result<()> {
+    let stage = &brief.stage;
+    if brief.host.walls.are_in_place() {
+        // It finds its socket by where it lies, whatever becomes of the agent's variables.
+        fs::copy(brief.host.alias(), brief.inside(ALIAS))?;
+    }
     fs::create_dir(stage.join(services::PRELUDE))?;
     let folder = |(service, _): (bulkhead_sandbox::Service, _)| {
         stage.join(services::BUS).join(service.name())
@@ -86,13 +91,7 @@ pub(crate) fn open_target(path: &Path) -> Result<OwnedFd> {
         path.parent().map(fs::create_dir_all).transpose()?;
         let flags =
             OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        let file = File::from(openat2(
-            CWD,
-            path,
-            flags,
-            Mode::RUSR | Mode::WUSR,
-            ResolveFlags::NO_SYMLINKS,
-        )?);
+        let file = File::from(bulkhead_wire::open_exact(path, flags, Mode::RUSR | Mode::WUSR)?);
         if file.metadata()?.is_file() {
             Ok(file.into())
         } else {

@@ -1,5 +1,6 @@
 //! The first process of a box's namespaces. It keeps the services running, builds sandboxes on request and
-//! stops the box. However it ends, the kernel then ends everything else in the box.
+//! stops the box. However it ends, the kernel then ends everything else in the box. Where there are no namespaces,
+//! it and the launcher sweep instead.
 //!
 //! Trusts the shell checkpoint only to name a configured caller.
 
@@ -15,25 +16,21 @@ mod workloads;
 
 use std::fs::File;
 use std::os::fd::AsFd;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use bulkhead_config::{BoxDir, Config, Credential, Operator};
-use bulkhead_preset::Preset;
-use bulkhead_sandbox::linux::{Enclosure, sys};
-use bulkhead_sandbox::{SandboxError, Service};
+use bulkhead_config::BoxDir;
+use bulkhead_sandbox::{Enclosure, SandboxError, Service, Stage, sys};
 use bulkhead_wire::Link;
-use bulkhead_wire::proto::{BoxStatus, Stop, egress_setup};
+use bulkhead_wire::proto::{BoxStatus, Stop};
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-
-use crate::Result;
-use crate::host::Host;
+use crate::brief::Brief;
 use crate::limits::{Means, Warden};
+use crate::{Result, wall_time};
 use children::{Children, Event};
 use requests::Warnings;
 
 /// In the stage.
-pub(crate) const ALIAS_SOCKET: &str = "shell.sock";
+pub(crate) const ALIAS_SOCKET: &str = bulkhead_alias::SOCKET_NAME;
 pub(crate) const OPERATOR_SOCKET: &str = "operator.sock";
 pub(crate) const RELOAD_SOCKET: &str = "reload.sock";
 pub(crate) const STATUS_SOCKET: &str = "status.sock";
@@ -44,24 +41,6 @@ const GRACE: Duration = Duration::from_secs(1);
 /// For the decider to settle what is open and flush its log, and then for the gateway to export that.
 const FLUSH_GRACE: Duration = Duration::from_secs(10);
 
-/// All that was settled before the box's namespaces were made.
-pub(crate) struct Brief<'a> {
-    pub config: &'a Config,
-    pub operator: &'a Operator,
-    /// One for each of the config's routes.
-    pub credentials: Vec<Credential>,
-    /// One for each of the config's telemetry targets.
-    pub target_secrets: Vec<Option<String>>,
-    pub upstream_proxy: egress_setup::Proxy,
-    pub host: Host,
-    pub means: &'a Means,
-    pub with_agent: bool,
-    pub verbose: bool,
-    pub preset: Option<&'a Preset>,
-    /// `shell -c`, whose output a script may be reading.
-    pub is_one_command: bool,
-}
-
 enum Ending {
     Asked,
     OutOfTime,
@@ -71,6 +50,7 @@ enum Ending {
 pub(crate) fn keep(
     enclosure: std::result::Result<Enclosure, SandboxError>,
     brief: &Brief<'_>,
+    means: &Means,
     mut box_dir: BoxDir,
     launcher: &Link,
 ) {
@@ -82,7 +62,7 @@ pub(crate) fn keep(
         let mut warden = Warden::default();
         let served = serve(
             &mut enclosure,
-            brief,
+            (brief, means),
             &mut box_dir,
             &mut children,
             &mut warnings,
@@ -98,6 +78,9 @@ pub(crate) fn keep(
     };
     let failed = |failure| BoxStatus { failure: Some(failure), ..BoxStatus::default() };
     let status = keep().unwrap_or_else(|error| failed(error.to_string()));
+    if brief.host.walls.are_in_place() {
+        Stage::clear(&brief.stage);
+    }
     // The launcher may have been killed.
     let _ = launcher.send(&status);
 }
@@ -106,8 +89,7 @@ pub(crate) fn keep(
 fn detach() -> std::io::Result<()> {
     sys::reset_signals(1 << (libc::SIGPIPE - 1));
     // The keeper and each init hold descriptors for every sandbox or job. A job gets its caller's limit.
-    let files = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
+    sys::raise_file_limit()?;
     let null = File::options().read(true).write(true).open("/dev/null")?;
     rustix::stdio::dup2_stdin(&null)?;
     rustix::stdio::dup2_stdout(&null)?;
@@ -116,7 +98,7 @@ fn detach() -> std::io::Result<()> {
 
 fn serve(
     enclosure: &mut Enclosure,
-    brief: &Brief<'_>,
+    (brief, means): (&Brief<'_>, &Means),
     box_dir: &mut BoxDir,
     children: &mut Children<'_>,
     warnings: &mut Warnings,
@@ -125,8 +107,10 @@ fn serve(
 ) -> Result<Ending> {
     let start::Running { plan, mut report, checkpoint } =
         start::start(enclosure, brief, box_dir, children, launcher)?;
-    *warden = Warden::start(brief.means, enclosure, plan.networks.identities.len())?;
-    report.extend(warden.report());
+    *warden = Warden::start(means, enclosure, plan.networks.identities.len())?;
+    let limits = &brief.config.limits;
+    report.extend(wall_time::report(limits, &warden.enforced));
+    let deadline = limits.wall_time.map(|time| Instant::now() + time);
     let mut workloads = workloads::Workloads::new(enclosure, &plan, warden, brief.with_agent)?;
     let status = std::os::unix::net::UnixListener::bind(STATUS_SOCKET)?;
     status.set_nonblocking(true)?;
@@ -134,8 +118,8 @@ fn serve(
     drop(checkpoint);
     let others: Vec<_> =
         [launcher.as_fd(), status.as_fd()].into_iter().chain(warden.alarm()).collect();
-    while !warden.is_out_of_time() {
-        for event in children.next_events(enclosure, &others, warden.deadline())? {
+    while deadline.is_none_or(|deadline| Instant::now() < deadline) {
+        for event in children.next_events(enclosure, &others, deadline)? {
             match event {
                 Event::Other(0) => {
                     children.end_workloads(GRACE);

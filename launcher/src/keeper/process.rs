@@ -6,8 +6,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-use bulkhead_sandbox::linux::{Enclosure, Launch, View, sys};
-use bulkhead_sandbox::{Sandbox, Service};
+#[cfg(target_os = "linux")]
+pub(super) use bulkhead_sandbox::linux::View;
+use bulkhead_sandbox::{Enclosure, Launch, Sandbox, Service, sys};
 use bulkhead_wire::proto::{Setup, Started};
 use bulkhead_wire::{Link, LinkError};
 use rustix::net::{RecvFlags, Shutdown, recv, shutdown};
@@ -19,6 +20,9 @@ use crate::plan::Program;
 /// For a service to take a message, and for the rest of one that it has begun.
 const SEND_TIME: Duration = Duration::from_secs(5);
 const RECEIVE_TIME: Duration = Duration::from_secs(1);
+
+#[cfg(not(target_os = "linux"))]
+pub(super) enum View {}
 
 /// All that a service is started with. It is kept, so that a restart changes nothing for anyone else.
 pub(super) struct Blueprint {
@@ -67,7 +71,11 @@ impl Process {
         let (requests, requester) = makes_requests.then(bounded_link).transpose()?.unzip();
         let (pulse, echo) = UnixStream::pair()?;
         pulse.set_nonblocking(true)?;
-        let device = view.as_ref().map(View::serving_copy).transpose()?;
+        let device: Option<OwnedFd> = match view {
+            #[cfg(target_os = "linux")]
+            Some(view) => Some(view.serving_copy()?),
+            _ => None,
+        };
 
         // A service that cannot be told why it failed is reported by its exit.
         let refuse = |error: bulkhead_sandbox::SandboxError| {

@@ -3,13 +3,26 @@
 use std::net::{Ipv4Addr, TcpListener};
 
 use bulkhead_config::PublishedPort;
-use bulkhead_sandbox::linux::Enclosure;
+use bulkhead_sandbox::Enclosure;
 use bulkhead_wire::proto::{PublishSetup, setup};
 
 use super::Brief;
 use super::children::Children;
 use crate::Result;
 use crate::plan::services;
+
+/// A box that shares the host's loopback listens there itself.
+pub(super) fn needs_a_relay(brief: &Brief<'_>) -> Result<bool> {
+    let (published, is_in_place) =
+        (&brief.config.network.published, brief.host.walls.are_in_place());
+    match published.iter().find(|port| is_in_place && port.host != port.inside) {
+        Some(PublishedPort { host, inside }) => Err(format!(
+            "`[network] publish` cannot lead port {host} to {inside}, since this box shares the host's loopback\n  fix: publish {inside}"
+        )
+        .into()),
+        None => Ok(!is_in_place && !published.is_empty()),
+    }
+}
 
 pub(super) fn spawn(
     enclosure: &Enclosure,
@@ -29,7 +42,7 @@ pub(super) fn spawn(
     let setup = PublishSetup { ports: published.iter().map(|port| port.inside.into()).collect() };
     children.spawn(
         enclosure,
-        services::publish(brief, enclosure.stage()),
+        services::publish(brief),
         setup::Service::Publish(setup),
         None,
         listeners.into_iter().map(Into::into).collect(),

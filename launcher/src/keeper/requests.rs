@@ -1,6 +1,6 @@
 //! What the services and the operator ask of a running keeper. A service that asks for nonsense is restarted.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixListener;
 use std::time::{Duration, Instant};
 
@@ -9,7 +9,6 @@ use bulkhead_sandbox::Service;
 use bulkhead_wire::proto::services::{self, State};
 use bulkhead_wire::proto::{GatewayReplaced, ReadSecret, ReplaceGateway, Services, Warning};
 use bulkhead_wire::{Link, LinkError};
-use rustix::process::{PidfdFlags, pidfd_open};
 
 use super::children::{Children, ready};
 use super::supervised::{Cause, Phase};
@@ -69,10 +68,20 @@ pub(super) fn serve_status(listener: &UnixListener, children: &Children<'_>) {
     let Ok((operator, _)) = listener.accept() else { return };
     let (mut status, mut pidfds) = (Services::default(), Vec::new());
     for supervised in &children.services {
-        let pidfd =
-            supervised.live().and_then(|process| pidfd_open(process.pid, PidfdFlags::empty()).ok());
+        let pid = supervised.live().map(|process| process.pid);
+        // As the first process of a pid namespace, this one has other numbers for them than the host has.
+        let host_pid = pid
+            .filter(|_| std::process::id() != 1)
+            .map(|pid| pid.as_raw_nonzero().get().unsigned_abs());
+        let pidfd: Option<OwnedFd> = match pid.filter(|_| host_pid.is_none()) {
+            #[cfg(target_os = "linux")]
+            Some(pid) => {
+                rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty()).ok()
+            }
+            _ => None,
+        };
         let state = match supervised.phase {
-            _ if pidfd.is_none() => State::Down,
+            _ if pidfd.is_none() && host_pid.is_none() => State::Down,
             Phase::Serving => State::Serving,
             _ => State::Starting,
         };
@@ -80,6 +89,7 @@ pub(super) fn serve_status(listener: &UnixListener, children: &Children<'_>) {
         status.services.push(services::Service {
             name: supervised.service().name().into(),
             state: state.into(),
+            pid: host_pid,
             restarts: supervised.restarts(),
             last_failure: supervised.last_failure.clone(),
             has_answered: supervised.live().is_some_and(|process| process.has_answered),

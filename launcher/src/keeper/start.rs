@@ -5,15 +5,12 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 
 use bulkhead_config::{BoxDir, BoxVariables};
-use bulkhead_sandbox::Service;
-use bulkhead_sandbox::linux::{Enclosure, Listeners, Ports};
+use bulkhead_sandbox::{Enclosure, Listeners, Ports, Service};
 use bulkhead_wire::proto::{EgressSetup, egress_setup, setup};
 use bulkhead_wire::{Link, text};
-use rustix::fs::{MemfdFlags, memfd_create};
-use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 
 use super::children::Children;
-
+use super::process::View;
 use super::{ALIAS_SOCKET, Brief, OPERATOR_SOCKET, RELOAD_SOCKET, furnish, publish};
 use crate::authority::Authority;
 use crate::plan::{self, Networks, Plan, System, services};
@@ -33,43 +30,40 @@ pub(super) fn start<'a>(
     children: &mut Children<'_>,
     launcher: &Link,
 ) -> Result<Running<'a>> {
-    let stage = enclosure.stage().to_path_buf();
     let run_id = text::random_hex::<16>()?;
-    furnish::stage(&stage)?;
+    furnish::stage(brief)?;
     let setup = setup::Service::Decider(plan::decider_setup(brief, box_dir, &run_id));
-    children.spawn(
-        enclosure,
-        services::decider(brief, &stage),
-        setup,
-        None,
-        listen(&[RELOAD_SOCKET])?.into_iter().chain([memory()?]).collect(),
-    )?;
+    let kept = listen(&[RELOAD_SOCKET])?.into_iter().chain([memory()?]).collect();
+    children.spawn(enclosure, services::decider(brief), setup, None, kept)?;
     let (setup, sockets) =
-        (setup::Service::Python(plan::python_setup()), listen(&[services::PYTHON_SOCKET])?);
-    children.spawn(enclosure, services::python(brief, &stage), setup, None, sockets)?;
+        (setup::Service::Python(plan::python_setup(brief)), listen(&[services::PYTHON_SOCKET])?);
+    children.spawn(enclosure, services::python(brief), setup, None, sockets)?;
     let (setup, sockets) = (
         setup::Service::Mcp(plan::mcp_setup(brief.config)),
         listen(&[services::MCP_STDIO_SOCKET, services::MCP_HTTP_SOCKET])?,
     );
-    children.spawn(enclosure, services::mcp(brief, &stage), setup, None, sockets)?;
-    let shells_sockets = listen(&[ALIAS_SOCKET, OPERATOR_SOCKET, services::NOTICE_SOCKET])?;
+    children.spawn(enclosure, services::mcp(brief), setup, None, sockets)?;
+    let mut shells_sockets = listen(&[ALIAS_SOCKET, OPERATOR_SOCKET, services::NOTICE_SOCKET])?;
+    if brief.host.is_portable() {
+        shells_sockets.extend(listen(&[services::CALLS_SOCKET])?);
+    }
+    let (view, files_descriptors) = ways_to_files(enclosure, brief)?;
 
-    let view = enclosure.mount_view()?;
     let usual = plan::usual_ports(brief.config);
     let use_nftables = brief.host.use_nftables;
     let mut ports = Ports { proxy: 0, receiver: 0, use_nftables, usual: &usual };
     let first = enclosure.open_network(&ports)?;
-    // The same in every network, since a command inherits the variables that name them.
+    // The same in every namespace, since a command inherits the variables that name them.
     (ports.proxy, ports.receiver) =
         (first.proxy.local_addr()?.port(), first.receiver.local_addr()?.port());
     let shortfall = first.shortfall.clone();
     let authority = Authority::generate(&run_id)?;
     let roots = trust::roots(&brief.config.network, &authority.certificate_pem);
 
-    furnish::system_files(&stage, &roots)?;
-    let system = System::inspect();
+    furnish::system_files(&brief.stage, &roots)?;
+    let system = System::inspect(brief.host.walls);
     system.check_secret_files(brief.config)?;
-    let publishes = !brief.config.network.published.is_empty();
+    let publishes = publish::needs_a_relay(brief)?;
     if publishes {
         publish::spawn(enclosure, brief, children)?;
     }
@@ -81,12 +75,26 @@ pub(super) fn start<'a>(
     while listeners.len() < networks.identities.len() {
         listeners.push(enclosure.open_network(&ports)?);
     }
-    let describe = |(caller, listeners): (&String, &Listeners)| egress_setup::Network {
-        caller: caller.clone(),
-        capture_listeners: listeners.capture.len() as u32,
+    let mut variables = Vec::new();
+    for Listeners { proxy, receiver, .. } in &listeners {
+        let ports = [proxy.local_addr()?.port(), receiver.local_addr()?.port()];
+        variables.push(plan::variables(brief, variables.len(), ports)?);
+    }
+    let describe = |((caller, listeners), variables): ((&String, &Listeners), &BoxVariables)| {
+        egress_setup::Network {
+            caller: caller.clone(),
+            capture_listeners: listeners.capture.len() as u32,
+            password: variables.password.clone(),
+        }
     };
     let setup = setup::Service::Egress(EgressSetup {
-        networks: networks.identities.iter().zip(&listeners).map(describe).collect(),
+        networks: networks
+            .identities
+            .iter()
+            .zip(&listeners)
+            .zip(&variables)
+            .map(describe)
+            .collect(),
         ..plan::egress_setup(brief, authority, box_dir.id(), &run_id)
     });
     let sockets = listeners
@@ -96,19 +104,8 @@ pub(super) fn start<'a>(
     let files = brief.config.targets.iter().filter_map(|target| target.file());
     let descriptors =
         sockets.chain(files.map(|path| furnish::open_target(path))).collect::<Result<_>>()?;
-    children.spawn(
-        enclosure,
-        services::egress(brief, &stage, &system),
-        setup,
-        None,
-        descriptors,
-    )?;
+    children.spawn(enclosure, services::egress(brief, &system), setup, None, descriptors)?;
 
-    let variables = BoxVariables {
-        proxy_port: ports.proxy,
-        receiver_port: ports.receiver,
-        placeholders: brief.config.placeholders(&brief.credentials),
-    };
     let mut plan = Plan::new(brief, system, variables, networks, &policy.named_paths);
     plan.warnings.extend(shortfall.map(|cause| {
         format!("nftables is not available ({cause}), so a client that ignores the proxy variables reaches only the ports {usual:?}")
@@ -116,14 +113,10 @@ pub(super) fn start<'a>(
     brief.config.check_links_under(&plan.governed)?;
     furnish::box_dir(brief, &plan, &roots)?;
 
-    // The service leaves descriptors in this pair of sockets for its successor.
-    let (entrance, exit) =
-        socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
-    let (setup, kept) =
-        (setup::Service::Files(plan.files_setup()), vec![memory()?, entrance, exit]);
-    children.spawn(enclosure, services::files(&plan, &stage), setup, Some(view), kept)?;
+    let setup = setup::Service::Files(plan.files_setup());
+    children.spawn(enclosure, services::files(&plan), setup, view, files_descriptors)?;
     let setup = setup::Service::Shell(plan.shell_setup());
-    children.spawn(enclosure, services::shell(brief, &stage), setup, None, shells_sockets)?;
+    children.spawn(enclosure, services::shell(brief), setup, None, shells_sockets)?;
 
     for (checkpoint, _) in services::CHECKPOINTS {
         children.started(checkpoint, launcher)?;
@@ -140,7 +133,22 @@ fn listen(names: &[&str]) -> std::io::Result<Vec<OwnedFd>> {
     names.iter().map(|name| Ok(UnixListener::bind(name)?.into())).collect()
 }
 
-/// For what a service must leave to its successor.
+/// The view, if the engine has one, and the descriptors of the files checkpoint.
+fn ways_to_files(enclosure: &Enclosure, brief: &Brief<'_>) -> Result<(Option<View>, Vec<OwnedFd>)> {
+    match (enclosure, brief.host.is_portable()) {
+        #[cfg(target_os = "linux")]
+        (Enclosure::Namespaces(enclosure), false) => {
+            use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
+            // The service leaves descriptors in this pair of sockets for its successor.
+            let (entrance, exit) =
+                socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+            Ok((Some(enclosure.mount_view()?), vec![memory()?, entrance, exit]))
+        }
+        _ => Ok((None, listen(&services::FILES_SOCKETS.map(|(_, socket)| socket))?)),
+    }
+}
+
+/// A file with no name in the stage, for what a service must leave to its successor.
 fn memory() -> std::io::Result<OwnedFd> {
-    Ok(memfd_create("bulkhead", MemfdFlags::CLOEXEC)?)
+    Ok(tempfile::tempfile_in(".")?.into())
 }

@@ -6,8 +6,8 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
 
+use bulkhead_sandbox::Enclosure;
 use bulkhead_sandbox::Service;
-use bulkhead_sandbox::linux::Enclosure;
 use bulkhead_wire::proto::Started;
 use bulkhead_wire::text::printable;
 use rustix::process::WaitStatus;

@@ -4,9 +4,7 @@ use std::collections::BTreeSet;
 use std::os::fd::AsFd;
 use std::path::{Component, Path, PathBuf};
 
-use bulkhead_alias::ALIAS_PATH;
-use bulkhead_sandbox::Service;
-use bulkhead_sandbox::linux::{Enclosure, Launch};
+use bulkhead_sandbox::{Enclosure, Launch, Service, tmp_in};
 use bulkhead_wire::proto::{BuildSandbox, FromInit, InitSetup, SandboxBuilt, from_init};
 use bulkhead_wire::{INIT_NAME, Link, LinkError, text};
 use rustix::process::Pid;
@@ -15,7 +13,7 @@ use super::children::Children;
 use super::furnish;
 use crate::Result;
 use crate::limits::Warden;
-use crate::plan::{Kind, PYTHON, Plan};
+use crate::plan::{ALIAS, Kind, PYTHON, Plan};
 
 const MAX_SANDBOXES: usize = 256;
 
@@ -57,9 +55,11 @@ impl<'a> Workloads<'a> {
         warden: &'a Warden,
         with_agent: bool,
     ) -> Result<Self> {
-        let mut reserved = plan.reserved(enclosure.stage());
-        for network in 0..plan.networks.identities.len() {
-            furnish::tmp(&enclosure.tmp(network), plan, &reserved)?;
+        let mut reserved = plan.reserved();
+        for network in
+            (0..plan.networks.identities.len()).filter(|_| !plan.brief.host.walls.are_in_place())
+        {
+            furnish::tmp(&tmp_in(&plan.brief.stage, network), plan, &reserved)?;
         }
         // Nothing is mounted through a link, so one needs no guard.
         reserved.retain(|path| !path.is_symlink());
@@ -115,9 +115,9 @@ impl<'a> Workloads<'a> {
         if caller.kind == Kind::Agent && !std::mem::take(&mut self.agent_may_start) {
             return Err("the agent is started only once, by `bulkhead run`".into());
         }
-        let table = caller.table.filter(|_| caller.kind != Kind::Shell);
+        let table = caller.table.filter(|_| !caller.kind.is_shared());
         table.map(|table| table.recheck()).transpose()?;
-        let mut sandbox = self.plan.sandbox(caller, self.enclosure.stage(), &self.reserved);
+        let mut sandbox = self.plan.sandbox(caller, &self.reserved);
         // A tool can enter its caller's folder, even if it can see nothing there.
         let cwd = text::path(&request.cwd);
         if caller.kind == Kind::Tool
@@ -129,8 +129,9 @@ impl<'a> Workloads<'a> {
 
         let ((checkpoint, link), (setup_out, setup_in)) = (Link::pair()?, Link::pair()?);
         let diagnostics = children.get(Service::Shell)?.diagnostics.try_clone()?;
+        let alias = self.plan.brief.inside(ALIAS);
         let launch = Launch {
-            program: Path::new(ALIAS_PATH),
+            program: Path::new(&alias),
             argv: vec![
                 INIT_NAME.into(),
                 request.caller.clone().into(),
@@ -140,7 +141,7 @@ impl<'a> Workloads<'a> {
             stdio: [link.as_fd(), setup_in.as_fd(), diagnostics.as_fd()],
         };
         let trace_descendants = table.is_none_or(|table| caller.kind != Kind::Tool || table.trace);
-        let (single_job, leaves_denials) = (caller.kind != Kind::Shell, caller.name == PYTHON);
+        let (single_job, leaves_denials) = (!caller.kind.is_shared(), caller.name == PYTHON);
         // Nobody reads this link before the exec, so a set-up too large for it must fail and not wait.
         setup_out.set_send_timeout(Some(std::time::Duration::from_millis(1)))?;
         let fail = |reason: String| {
@@ -154,6 +155,7 @@ impl<'a> Workloads<'a> {
                 trace_descendants,
                 single_job,
                 leaves_denials,
+                untraced: self.plan.brief.host.is_portable(),
                 ..self.warden.brief(setup)
             };
             if setup_out.send_with(&setup, events.as_ref().map(AsFd::as_fd).as_slice()).is_err() {
@@ -164,7 +166,7 @@ impl<'a> Workloads<'a> {
             // The child is about to wait on the view, and only the loss of these could free it if the
             // keeper were killed meanwhile.
             children.services.clear();
-            if caller.name == PYTHON {
+            if caller.name == PYTHON && !self.plan.brief.host.is_portable() {
                 number_pids_apart();
             }
         };

@@ -14,9 +14,6 @@ use crate::Result;
 use cgroup::{Cgroup, Controller};
 pub(crate) use warden::Warden;
 
-/// The exit status when the wall time ends, as for `timeout`.
-pub(crate) const OUT_OF_TIME: u8 = 124;
-
 /// Must be dropped after the box has stopped.
 pub(crate) struct Means {
     limits: Limits,
@@ -34,13 +31,8 @@ impl Means {
         Ok(means)
     }
 
-    /// For the operator, when the wall time has ended.
-    pub fn out_of_time(&self) -> String {
-        let time = humantime::format_duration(self.limits.wall_time.unwrap_or_default());
-        format!(
-            "the box has used its wall time of {time}, so it has stopped\n  fix: raise `limits.wall_time`"
-        )
-    }
+    /// Removes the cgroup.
+    pub fn release(self) {}
 
     fn has(&self, controller: Controller) -> bool {
         self.cgroup.as_ref().is_ok_and(|cgroup| cgroup.has(controller))

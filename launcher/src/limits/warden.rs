@@ -4,13 +4,11 @@ use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
-use std::time::Instant;
 
 use bulkhead_config::{Bytes, Limits};
 use bulkhead_sandbox::SandboxError;
 use bulkhead_sandbox::linux::{Enclosure, Headcount};
 use bulkhead_wire::proto::InitSetup;
-use humantime::format_duration;
 use rustix::process::Pid;
 
 use super::Means;
@@ -26,16 +24,23 @@ const BY_CGROUP: &str = "cgroup v2";
 pub(crate) struct Warden {
     limits: Limits,
     /// Each limit, with its means.
-    enforced: Vec<String>,
+    pub enforced: Vec<String>,
     memory_events: Option<PathBuf>,
     watchdog: Option<Watchdog>,
-    deadline: Option<Instant>,
 }
 
 impl Warden {
     /// To be called once the box has its networks, and before it has a workload.
-    pub fn start(means: &Means, enclosure: &mut Enclosure, networks: usize) -> Result<Self> {
-        let Limits { memory, processes, cpus, wall_time } = means.limits;
+    pub fn start(
+        means: &Means,
+        enclosure: &mut bulkhead_sandbox::Enclosure,
+        networks: usize,
+    ) -> Result<Self> {
+        // Any other box has none of these limits.
+        let bulkhead_sandbox::Enclosure::Namespaces(enclosure) = enclosure else {
+            return Ok(Self::default());
+        };
+        let Limits { memory, processes, cpus, .. } = means.limits;
         let mut warden = Self { limits: means.limits, ..Self::default() };
         let cgroup = means.cgroup.as_ref().ok();
         let proc = enclosure.stage().join("proc");
@@ -72,10 +77,6 @@ impl Warden {
             let by = if means.affinity.is_some() { "affinity" } else { BY_CGROUP };
             warden.enforced.push(format!("cpus {cpus} ({by})"));
         }
-        if let Some(time) = wall_time {
-            warden.deadline = Some(Instant::now() + time);
-            warden.enforced.push(format!("wall_time {} (timer)", format_duration(time)));
-        }
         Ok(warden)
     }
 
@@ -94,12 +95,6 @@ impl Warden {
         self.watchdog =
             Some(started.map_err(|error| format!("the memory watchdog cannot start: {error}"))?);
         Ok(events)
-    }
-
-    /// For the start-up report.
-    pub fn report(&self) -> Option<String> {
-        let enforced = self.enforced.join(" · ");
-        (!enforced.is_empty()).then(|| format!("bulkhead: limits: {enforced}"))
     }
 
     /// For the operator, once the box has stopped.
@@ -142,14 +137,6 @@ impl Warden {
     }
 
     pub const ALARM: &str = "the memory watchdog has ended, so the box has stopped";
-
-    pub fn deadline(&self) -> Option<Instant> {
-        self.deadline
-    }
-
-    pub fn is_out_of_time(&self) -> bool {
-        self.deadline.is_some_and(|deadline| deadline <= Instant::now())
-    }
 }
 
 fn count(means: &Means, most: u32, proc: &Path) -> Result<Headcount> {

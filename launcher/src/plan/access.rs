@@ -7,11 +7,12 @@ use bulkhead_config::{Config, Executable, Grant, Process};
 use bulkhead_sandbox::Network;
 
 use super::{Networks, lies_in, outermost};
-use crate::keeper::Brief;
+use crate::brief::Brief;
 
 pub(super) const AGENT: &str = "agent";
 pub(super) const SHELL: &str = "shell";
 pub(crate) const PYTHON: &str = "python";
+const PROGRAMS: &str = "programs";
 
 pub(crate) struct Caller<'a> {
     pub name: String,
@@ -33,6 +34,20 @@ pub(crate) enum Kind {
     Shell,
     /// A tool or a stdio MCP server.
     Tool,
+    /// Under the portable engine, what the shell runs of the agent's `exec` entries. It has the agent's table.
+    Programs,
+}
+
+impl Kind {
+    /// All of its jobs run in one sandbox.
+    pub fn is_shared(self) -> bool {
+        matches!(self, Self::Shell | Self::Programs)
+    }
+
+    /// It can start nothing in another sandbox.
+    pub fn is_a_leaf(self) -> bool {
+        matches!(self, Self::Tool | Self::Programs)
+    }
 }
 
 pub(super) fn callers<'a>(
@@ -49,9 +64,16 @@ pub(super) fn callers<'a>(
         (PYTHON.into(), Kind::Shell, agent),
     ]
     .into_iter()
+    .chain(
+        agent
+            .filter(|_| brief.host.is_portable())
+            .map(|_| (PROGRAMS.into(), Kind::Programs, agent)),
+    )
     .chain(tools);
     let caller = |(name, kind, table): (String, _, _)| {
-        let network = networks.of(&name).map_or(Network::Host, Network::Box);
+        let network = networks
+            .of(if kind == Kind::Programs { SHELL } else { &name })
+            .map_or(Network::Host, Network::Box);
         (name.clone(), Caller::new(name, kind, network, table, governed, brief))
     };
     all.map(caller).collect()
@@ -66,11 +88,17 @@ impl<'a> Caller<'a> {
         governed: &BTreeSet<PathBuf>,
         brief: &Brief<'_>,
     ) -> Self {
-        let sees_view = kind != Kind::Tool || table.is_some_and(|tool| tool.view);
+        let sees_view = match brief.host.is_portable() {
+            true => kind == Kind::Shell,
+            false => kind != Kind::Tool || table.is_some_and(|tool| tool.view),
+        };
         let governed = if sees_view { governed.clone() } else { BTreeSet::new() };
         let mut grants: Vec<&Grant> = table.into_iter().flat_map(|table| &table.grants).collect();
         grants.retain(|grant| kind != Kind::Shell || !lies_in(&grant.path, &governed));
         let mut caller = Self { name, kind, network, table, grants, governed, viewed: Vec::new() };
+        if brief.host.is_portable() {
+            return caller;
+        }
         let inexpressible = caller.grants.iter().filter(|grant| !caller.fits_a_mount(grant, brief));
         let paths = inexpressible.map(|grant| grant.path.clone());
         caller.viewed = outermost(paths.chain(caller.governed.iter().cloned()));
@@ -94,6 +122,11 @@ impl<'a> Caller<'a> {
         let binaries = brief.host.binaries().filter(|_| grant.writes());
         let mut guarded = sources.chain(binaries).chain(self.deny().iter().cloned());
         readable && !guarded.any(|path| path.starts_with(&grant.path))
+    }
+
+    /// `None` if it has the host's.
+    pub fn network_number(&self) -> Option<usize> {
+        if let Network::Box(number) = self.network { Some(number) } else { None }
     }
 
     pub fn deny(&self) -> &'a [PathBuf] {
@@ -123,6 +156,6 @@ impl<'a> Caller<'a> {
 
     /// The tools and the servers that it can start.
     pub fn tools(&self, config: &'a Config) -> impl Iterator<Item = &'a Process> {
-        config.programs().map(|(_, table)| table).filter(|_| self.kind != Kind::Tool)
+        config.programs().map(|(_, table)| table).filter(|_| !self.kind.is_a_leaf())
     }
 }

@@ -3,11 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use bulkhead_alias::ALIAS_PATH;
 use bulkhead_config::Process;
 
 use super::access::SHELL;
-use super::{BIN, Plan, lies_in};
+use super::{ALIAS, BIN, Plan, lies_in};
 
 const PYTHONS: [&str; 2] = ["python", "python3"];
 const SHELLS: [&str; 3] = ["bash", "sh", "zsh"];
@@ -16,13 +15,19 @@ impl Plan<'_> {
     /// Each name and its target.
     pub fn aliases(&self) -> BTreeMap<String, PathBuf> {
         let (config, host) = (self.brief.config, &self.brief.host);
-        let mut aliases = BTreeMap::new();
+        let (mut aliases, alias) = (BTreeMap::new(), PathBuf::from(self.brief.inside(ALIAS)));
         let servers = config.mcp.stdio.values().map(|server| &server.process);
         for server in servers.filter(|server| self.owns_its_program(server)) {
             aliases.insert(server.name.clone(), server.program.found.clone());
         }
-        aliases
-            .extend(config.mcp.stdio.keys().map(|name| (format!("mcp-{name}"), ALIAS_PATH.into())));
+        aliases.extend(config.mcp.stdio.keys().map(|name| (format!("mcp-{name}"), alias.clone())));
+        if host.is_portable() {
+            let pythons =
+                PYTHONS.into_iter().filter(|name| config.from_host.iter().all(|host| host != name));
+            let names =
+                aliases.into_keys().chain(SHELLS.into_iter().chain(pythons).map(String::from));
+            return names.map(|name| (name, alias.clone())).collect();
+        }
         let zsh = host.zsh.as_ref().unwrap_or(&host.bash);
         aliases.extend(
             SHELLS

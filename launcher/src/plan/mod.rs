@@ -3,7 +3,9 @@
 mod access;
 mod aliases;
 mod networks;
+#[cfg(target_os = "linux")]
 pub(crate) mod outfit;
+mod portable;
 mod program;
 mod roots;
 mod runners;
@@ -16,7 +18,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use bulkhead_config::{BoxVariables, Process};
+use bulkhead_sandbox::tmp_in;
 use bulkhead_wire::proto::NamedPath;
+use bulkhead_wire::text;
 
 pub(crate) use access::{Caller, Kind, PYTHON};
 pub(crate) use networks::Networks;
@@ -24,15 +28,18 @@ pub(crate) use program::Program;
 pub(crate) use setups::{decider_setup, egress_setup, mcp_setup, python_setup, usual_ports};
 pub(crate) use system::System;
 
-use crate::keeper::Brief;
+use crate::brief::Brief;
 
 /// In the box directory. The box can read these two and nothing else there.
 pub(crate) const BIN: &str = "bin";
 pub(crate) const CERTIFICATE: &str = "trust/cert.pem";
+/// Among the box's own files in a sandbox.
+pub(crate) const ALIAS: &str = "alias";
 
 pub(crate) struct Plan<'a> {
-    brief: &'a Brief<'a>,
-    variables: BoxVariables,
+    pub brief: &'a Brief<'a>,
+    /// For each network.
+    variables: Vec<BoxVariables>,
     pub system: System,
     /// Where the policy decides. One may lie inside another.
     pub governed: BTreeSet<PathBuf>,
@@ -48,18 +55,19 @@ impl<'a> Plan<'a> {
     pub fn new(
         brief: &'a Brief<'a>,
         system: System,
-        variables: BoxVariables,
+        variables: Vec<BoxVariables>,
         networks: Networks,
         named: &[NamedPath],
     ) -> Self {
         let (governed, warnings) = roots::governed(brief.config, brief.operator, &system, named);
         let callers = access::callers(brief, &governed, &networks);
-        let served = outermost(callers.values().flat_map(|caller| caller.viewed.iter().cloned()));
+        let served =
+            outermost(callers.values().flat_map(|caller| &caller.viewed).chain(&governed).cloned());
         let mut plan =
             Self { brief, variables, system, governed, served, callers, networks, warnings };
         let replaceable: Vec<_> =
             brief.config.programs().filter_map(|(_, tool)| plan.replaceable(tool)).collect();
-        plan.warnings.extend(replaceable);
+        plan.warnings.extend([replaceable, plan.shortfalls()].concat());
         plan
     }
 
@@ -73,7 +81,26 @@ impl<'a> Plan<'a> {
     }
 
     pub fn environment(&self, process: Option<&Process>) -> BTreeMap<String, String> {
-        self.brief.config.environment(process, self.brief.operator, &self.variables)
+        self.brief.config.environment(process, self.brief.operator, &self.variables_for(process))
+    }
+
+    /// The first network's temporary folder, as a sandbox sees it.
+    pub fn tmp(&self) -> &str {
+        self.variables.first().and_then(|variables| variables.tmp.as_deref()).unwrap_or("/tmp")
+    }
+
+    /// `None` stands for the agent.
+    fn variables_for(&self, process: Option<&Process>) -> BoxVariables {
+        let is_its = |(_, table): &(String, &Process)| {
+            process.is_some_and(|process| process.table == table.table)
+        };
+        let caller = self.brief.config.programs().find(is_its).map(|(caller, _)| caller);
+        self.variables_in(self.networks.of(caller.as_deref().unwrap_or(access::AGENT)))
+    }
+
+    /// A tool with the host's network has the first one's temporary folder.
+    fn variables_in(&self, network: Option<usize>) -> BoxVariables {
+        self.variables.get(network.unwrap_or(0)).cloned().unwrap_or_default()
     }
 
     /// Whatever some caller might change.
@@ -81,6 +108,22 @@ impl<'a> Plan<'a> {
         let grants = self.callers.values().flat_map(|caller| &caller.grants);
         self.governed.iter().chain(grants.filter(|grant| grant.writes()).map(|grant| &grant.path))
     }
+}
+
+/// The ports are the proxy's and the receiver's.
+pub(crate) fn variables(
+    brief: &Brief<'_>,
+    network: usize,
+    [proxy_port, receiver_port]: [u16; 2],
+) -> std::io::Result<BoxVariables> {
+    let is_in_place = brief.host.walls.are_in_place();
+    Ok(BoxVariables {
+        proxy_port,
+        receiver_port,
+        password: if is_in_place { text::random_hex::<16>()? } else { String::new() },
+        tmp: is_in_place.then(|| text::lossy(tmp_in(&brief.stage, network))),
+        placeholders: brief.config.placeholders(&brief.credentials),
+    })
 }
 
 pub(crate) fn overlap(one: &Path, other: &Path) -> bool {

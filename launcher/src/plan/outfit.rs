@@ -6,22 +6,22 @@ use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
-use bulkhead_config::{BoxDir, BoxVariables, Config, Credential, Limits, List, Operator, Process};
+use bulkhead_config::{BoxDir, BoxVariables, Config, Credential, Engine, List, Operator, Process};
 use bulkhead_sandbox::linux::{Confinement, LandlockAbi};
-use bulkhead_sandbox::{Access, Network, Occupant, Sandbox, Service};
+use bulkhead_sandbox::{Access, Network, Occupant, Sandbox, Service, Walls};
 use bulkhead_wire::proto::{DeciderSetup, EgressSetup, FilesSetup, McpSetup, ShellSetup};
 use bulkhead_wire::text::{lossy, path};
 
 use super::{Networks, Plan, System, lies_in, runners, services, setups};
-use crate::alone::{Authority, RUN};
-use crate::host::Host;
-use crate::keeper::{Brief, RELOAD_SOCKET, furnish};
-use crate::limits::Means;
+use crate::alone::Authority;
+use crate::brief::{Brief, OWN};
+use crate::host::{Host, landlock_cap};
+use crate::keeper::{RELOAD_SOCKET, furnish};
 use crate::{Result, trust};
 
 pub struct Outfit<'a> {
     brief: Brief<'a>,
-    run: PathBuf,
+    landlock: LandlockAbi,
 }
 
 /// What one service is told, and what it can reach.
@@ -46,25 +46,14 @@ impl<'a> Outfit<'a> {
 
     /// Reads no secret.
     pub fn new(config: &'a Config, operator: &'a Operator) -> Result<Self> {
-        let brief = Brief {
-            config,
-            operator,
-            credentials: Vec::new(),
-            target_secrets: Vec::new(),
-            upstream_proxy: Default::default(),
-            host: Host::inspect()?,
-            // With no limit to enforce, it has nothing to undo.
-            means: Box::leak(Means::choose(Limits::default())?.into()),
-            with_agent: false,
-            verbose: false,
-            preset: None,
-            is_one_command: false,
-        };
-        Ok(Self { brief, run: config.box_dir.join(RUN) })
+        let landlock = LandlockAbi::detect(landlock_cap()?)?;
+        // The set-ups are a box's. Each path in the stage is then respelled from the working directory.
+        let host = Host::with(Walls::Namespaces(landlock), Engine::Native)?;
+        Ok(Self { brief: Brief::new(config, operator, host), landlock })
     }
 
     pub fn landlock(&self) -> LandlockAbi {
-        self.brief.host.landlock
+        self.landlock
     }
 
     pub fn trace_level(&self) -> &str {
@@ -75,11 +64,11 @@ impl<'a> Outfit<'a> {
     pub fn make_folders(&self) -> std::io::Result<()> {
         let bus =
             services::CHECKPOINTS.map(|(service, _)| Path::new(services::BUS).join(service.name()));
-        bus.iter().try_for_each(|folder| std::fs::create_dir_all(self.run.join(folder)))
+        bus.iter().try_for_each(|folder| std::fs::create_dir_all(self.brief.stage.join(folder)))
     }
 
     pub fn endpoint(checkpoint: Service) -> String {
-        from_run(&services::endpoint(checkpoint))
+        services::bus_socket(checkpoint)
     }
 
     pub fn decider(&self, box_dir: &BoxDir, run_id: &str) -> Part<DeciderSetup> {
@@ -88,7 +77,7 @@ impl<'a> Outfit<'a> {
         setup.endpoints.iter_mut().for_each(|endpoint| endpoint.path = from_run(&endpoint.path));
         // The gateway tells every caller apart already, so no reload can need a restart for that.
         setup.callers.clear();
-        Part { setup, sandbox: services::decider(&self.brief, &self.run) }
+        Part { setup, sandbox: services::decider(&self.brief) }
     }
 
     pub fn egress(
@@ -98,14 +87,14 @@ impl<'a> Outfit<'a> {
         box_id: &str,
         run_id: &str,
     ) -> Result<Part<EgressSetup>> {
-        let (brief, system) = (&mut self.brief, System::inspect());
+        let (system, brief) = (System::inspect(self.brief.host.walls), &mut self.brief);
         system.check_secret_files(brief.config)?;
         brief.credentials = credentials;
         brief.target_secrets = brief.config.read_target_secrets()?;
         brief.upstream_proxy = brief.config.read_upstream_proxy()?;
         Ok(Part {
             setup: setups::egress_setup(brief, authority, box_id, run_id),
-            sandbox: services::egress(brief, &self.run, &system),
+            sandbox: services::egress(brief, &system),
         })
     }
 
@@ -122,13 +111,13 @@ impl<'a> Outfit<'a> {
 
     pub fn mcp(&self) -> Part<McpSetup> {
         let setup = setups::mcp_setup(self.brief.config);
-        Part { setup, sandbox: services::mcp(&self.brief, &self.run) }
+        Part { setup, sandbox: services::mcp(&self.brief) }
     }
 
     /// Paths that only the policy names are not among the roots.
     pub fn files(&self) -> Result<Part<FilesSetup>> {
         let plan = self.plan()?;
-        let mut sandbox = services::files(&plan, &self.run);
+        let mut sandbox = services::files(&plan);
         // Without mounts, hiding one name would freeze its folder. The service's own floors refuse these.
         sandbox.hidden.clear();
         sandbox.expose(Path::new("/proc"), Access::Read);
@@ -147,19 +136,20 @@ impl<'a> Outfit<'a> {
         setup
             .writable
             .extend(setup.path_folders.iter().filter(|folder| !is_system(folder)).cloned());
-        let sandbox = services::base(Service::Shell, Network::None, &self.brief, &self.run);
+        let sandbox = services::base(Service::Shell, Network::None, &self.brief);
         Ok(Part { setup, sandbox })
     }
 
     pub fn python(&self) -> Sandbox {
-        services::python(&self.brief, &self.run)
+        services::python(&self.brief)
     }
 
     pub fn server(&self, name: &str, table: &Process) -> Server {
         let config = self.brief.config;
         let occupant = Occupant::Workload { reserved: Default::default() };
-        let (system, mut sandbox) = (System::inspect(), Sandbox::new(occupant, Network::Host));
-        system.show_in(&mut sandbox, &self.run);
+        let (system, mut sandbox) =
+            (System::inspect(self.brief.host.walls), Sandbox::new(occupant, Network::Host));
+        system.show_in(&mut sandbox, &self.brief.stage);
         if table.contain_egress {
             sandbox.network = Network::None;
         }
@@ -171,16 +161,19 @@ impl<'a> Outfit<'a> {
             sandbox.expose(&path, Access::Read);
         }
 
-        let mut confinement = Confinement::from(sandbox);
+        let mut written = Vec::new();
         for grant in table.grants.iter().filter(|grant| !lies_in(&grant.path, &table.deny)) {
             if grant.reads() {
-                confinement.sandbox.expose(&grant.path, Access::Read);
+                sandbox.expose(&grant.path, Access::Read);
+            } else if grant.writes() {
+                sandbox.expose(&grant.path, Access::WriteOnly);
+                written.push(grant.path.clone());
+            } else if grant.list == List::List {
+                sandbox.expose(&grant.path, Access::List);
             }
-            confinement.written.extend(grant.writes().then(|| grant.path.clone()));
-            confinement.listed.extend((grant.list == List::List).then(|| grant.path.clone()));
         }
-        let floors = self.floors(table, &system, &confinement.written);
-        confinement.sandbox.hidden.extend(floors);
+        sandbox.hidden.extend(self.floors(table, &system, &written));
+        let confinement = Confinement::from(sandbox);
 
         let variables = runners::cache_variables(table, &lossy(&cache)).collect::<Vec<_>>();
         let split = |variable: &Vec<u8>| {
@@ -191,9 +184,14 @@ impl<'a> Outfit<'a> {
     }
 
     fn plan(&self) -> Result<Plan<'_>> {
-        let variables = BoxVariables { proxy_port: 0, receiver_port: 0, placeholders: Vec::new() };
         let networks = Networks::new(&self.brief.config.contained_callers(), &[])?;
-        Ok(Plan::new(&self.brief, System::inspect(), variables, networks, &[]))
+        Ok(Plan::new(
+            &self.brief,
+            System::inspect(self.brief.host.walls),
+            vec![BoxVariables::default()],
+            networks,
+            &[],
+        ))
     }
 
     fn floors(&self, table: &Process, system: &System, written: &[PathBuf]) -> Vec<PathBuf> {
@@ -219,5 +217,5 @@ impl<'a> Outfit<'a> {
 }
 
 fn from_run(inside: &str) -> String {
-    inside.strip_prefix(&services::inside("")).unwrap_or(inside).into()
+    inside.strip_prefix(&format!("{OWN}/")).unwrap_or(inside).into()
 }

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use bulkhead_sandbox::{Access, Sandbox, Service, links_along};
+use bulkhead_sandbox::{Access, Sandbox, Service, Walls, links_along};
 use bulkhead_wire::text::bytes;
 
-use super::{System, services};
-use crate::keeper::Brief;
+use super::System;
+use crate::brief::Brief;
+use crate::trust::MACOS_BUNDLE;
 
 pub(crate) struct Program {
     /// As the sandbox sees it.
@@ -22,12 +23,14 @@ impl Program {
         let config = brief.config;
         let Some(table) = config.checkpoints.get(service.name()) else {
             let name = format!("bulkhead-{}", service.name());
-            let path = PathBuf::from(services::inside(&name));
-            sandbox.expose_as(&brief.host.service(service), &path, Access::Read);
-            return Self { path, argv: vec![name.into()], env: Vec::new() };
+            let path = brief.show_as(sandbox, &brief.host.service(service), &name, Access::Read);
+            // The keychain is out of its reach.
+            let roots = (brief.host.walls == Walls::Seatbelt)
+                .then(|| format!("SSL_CERT_FILE={MACOS_BUNDLE}").into());
+            return Self { path, argv: vec![name.into()], env: roots.into_iter().collect() };
         };
         sandbox.has_a_runtime = true;
-        System::inspect().show_folders_in(sandbox);
+        System::inspect(brief.host.walls).show_folders_in(sandbox);
         for file in [&table.program].into_iter().chain(&table.interpreters) {
             sandbox.expose_resolved(&file.found);
         }

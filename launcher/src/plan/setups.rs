@@ -14,7 +14,7 @@ use super::access::Kind;
 use super::{BIN, CERTIFICATE, Caller, Plan, overlap, runners, services};
 use crate::LOG_FOLDER;
 use crate::authority::Authority;
-use crate::keeper::Brief;
+use crate::brief::Brief;
 
 /// Under a utility's name these would still run any script, so the name must not be believed.
 const RUNTIMES: &[&str] = &["bun", "deno", "java", "node", "perl", "php", "python", "ruby"];
@@ -23,7 +23,7 @@ pub(crate) fn decider_setup(brief: &Brief<'_>, box_dir: &BoxDir, run_id: &str) -
     let config = brief.config;
     let endpoint = |(service, role): (_, bulkhead_wire::proto::Role)| decider_setup::Endpoint {
         role: role.into(),
-        path: services::endpoint(service),
+        path: services::endpoint(brief, service),
     };
     let label = |label: &Label| decider_setup::Label {
         name: label.name.clone(),
@@ -117,12 +117,12 @@ pub(crate) fn egress_setup(
         mcp_servers: (config.mcp.http.clone().into_iter())
             .map(|(name, destinations)| egress_setup::McpServer { name, destinations })
             .collect(),
-        mcp_socket: services::inside(services::MCP_HTTP_SOCKET),
+        mcp_socket: brief.inside(services::MCP_HTTP_SOCKET),
     }
 }
 
-pub(crate) fn python_setup() -> PythonSetup {
-    let prelude = services::inside(services::PRELUDE);
+pub(crate) fn python_setup(brief: &Brief<'_>) -> PythonSetup {
+    let prelude = brief.inside(services::PRELUDE);
     PythonSetup { prelude_folder: prelude.clone(), prelude_path: prelude }
 }
 
@@ -158,6 +158,11 @@ impl Plan<'_> {
                 .collect(),
             protected: self.protected(),
             top: None,
+            interpreters: services::FILES_SOCKETS
+                .iter()
+                .filter(|_| self.brief.host.is_portable())
+                .map(|(caller, _)| caller.to_string())
+                .collect(),
         }
     }
 
@@ -167,15 +172,13 @@ impl Plan<'_> {
         let on_path = on_path
             .filter(|folder| folder.is_absolute())
             .filter_map(|folder| folder.canonicalize().ok());
-        let scratch = ["/tmp", "/dev/shm"].map(PathBuf::from);
+        let scratch = [self.tmp(), "/dev/shm"].map(PathBuf::from);
         let agent = config.agent.as_ref();
         ShellSetup {
             agent: agent.filter(|_| *with_agent).map(|agent| shell_setup::Agent {
-                program: bytes(&agent.program.path),
-                // Python, for one, finds its virtual environment by the path that it was called by.
-                argv: [bytes(&agent.program.found)]
-                    .into_iter()
-                    .chain(self.variables.arguments(agent).iter().map(bytes))
+                program: bytes(&self.first_words(agent).0.path),
+                argv: (self.first_words(agent).1.into_iter())
+                    .chain(self.variables_for(Some(agent)).arguments(agent).iter().map(bytes))
                     .collect(),
                 interpreters: all(agent.interpreters.iter().map(|file| &file.path)),
                 exec: all(agent
@@ -190,7 +193,8 @@ impl Plan<'_> {
             system_folders: all(self.system.spellings()),
             path_folders: all(on_path.chain([config.box_dir.join(BIN)])),
             writable: all(self.writable().chain(&scratch)),
-            bash: bytes(&host.bash),
+            bash: bytes(if host.is_portable() { self.interpreter() } else { host.bash.clone() }),
+            portable: host.is_portable().then(|| self.portable_setup()),
             mcp_servers: config
                 .mcp
                 .stdio
@@ -199,8 +203,8 @@ impl Plan<'_> {
                 .collect(),
             alone: false,
             alias_folder: bytes(config.box_dir.join(BIN)),
-            python_socket: services::inside(services::PYTHON_SOCKET),
-            mcp_socket: services::inside(services::MCP_STDIO_SOCKET),
+            python_socket: self.brief.inside(services::PYTHON_SOCKET),
+            mcp_socket: self.brief.inside(services::MCP_STDIO_SOCKET),
             agent_binary: agent
                 .filter(|agent| self.is_own_binary(agent))
                 .map(|agent| bytes(&agent.program.path))
@@ -286,7 +290,8 @@ impl Plan<'_> {
         shell_setup::Tool {
             name: name.into(),
             program: bytes(&tool.program.path),
-            fixed_args: self.variables.arguments(tool).iter().map(bytes).collect(),
+            found: bytes(&tool.program.found),
+            fixed_args: self.variables_for(Some(tool)).arguments(tool).iter().map(bytes).collect(),
             env: self.variables_of(Some(tool)),
             credential_reads: stores.map(lossy).collect::<BTreeSet<_>>().into_iter().collect(),
             workspace: tool.workspace.as_ref().map(bytes),
@@ -300,7 +305,10 @@ impl Plan<'_> {
 
     fn server(&self, name: &str, table: &Process) -> shell_setup::McpServer {
         let mut process = self.tool(name, table);
-        process.env.extend(runners::cache_variables(table, &services::inside(runners::CACHE)));
+        let cache = self
+            .brief
+            .place_of(&self.brief.config.box_dir.join(runners::CACHES).join(name), runners::CACHE);
+        process.env.extend(runners::cache_variables(table, &lossy(cache)));
         shell_setup::McpServer {
             process: Some(process),
             found: bytes(&table.program.found),
@@ -315,7 +323,7 @@ impl Plan<'_> {
             .collect()
     }
 
-    fn is_own_binary(&self, agent: &Process) -> bool {
+    pub(super) fn is_own_binary(&self, agent: &Process) -> bool {
         let name = lossy(agent.program.path.file_name().unwrap_or_default());
         let stem =
             name.trim_end_matches(|character: char| character.is_ascii_digit() || character == '.');
@@ -323,6 +331,6 @@ impl Plan<'_> {
     }
 }
 
-fn all<P: AsRef<Path>>(paths: impl IntoIterator<Item = P>) -> Vec<Vec<u8>> {
+pub(super) fn all<P: AsRef<Path>>(paths: impl IntoIterator<Item = P>) -> Vec<Vec<u8>> {
     paths.into_iter().map(|path| bytes(path.as_ref())).collect()
 }

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use bulkhead_config::Config;
-use bulkhead_sandbox::{Access, Network, Sandbox, links_along};
+use bulkhead_sandbox::{Access, Network, Sandbox, Walls, links_along};
 
 use crate::keeper::RESOLVER_SETTINGS;
 use crate::{Result, trust};
@@ -19,7 +19,37 @@ const FOLDERS: &[&str] = &[
     "/sys/devices/system/cpu", "/usr",
 ];
 
+const LIBRARIES: &[&str] =
+    &["/etc/ld.so.cache", "/lib", "/lib64", "/nix/store", "/usr/lib", "/usr/lib64"];
+
+/// The resolver's settings, and the places that the system's roots are linked from.
+#[rustfmt::skip]
+const NAMES_AND_ROOTS: &[&str] = &[
+    "/etc", "/etc/hosts", "/etc/resolv.conf", "/usr/local/share/ca-certificates",
+    "/usr/share/ca-certificates", "/usr/share/pki", "/var/lib/ca-certificates",
+];
+
+/// These are canonical as they stand, so a Mac's profile is the same wherever it is made.
+#[rustfmt::skip]
+mod macos {
+    pub const LIBRARIES: &[&str] = &[
+        "/System/Cryptexes", "/System/Library", "/System/Volumes/Preboot/Cryptexes", "/private/var/db/dyld",
+        "/private/var/db/timezone", "/usr/lib", "/usr/share",
+    ];
+    /// Of Homebrew, not `var` or the rest of `etc`, where its databases and their passwords are.
+    pub const FOLDERS: &[&str] = &[
+        "/Applications/Xcode.app", "/Library/Apple", "/Library/Developer/CommandLineTools", "/Library/Frameworks",
+        "/Library/Java", "/bin", "/nix/store", "/opt/homebrew/Cellar", "/opt/homebrew/bin",
+        "/opt/homebrew/etc/ca-certificates", "/opt/homebrew/etc/openssl@3", "/opt/homebrew/include",
+        "/opt/homebrew/lib", "/opt/homebrew/opt", "/opt/homebrew/share", "/private/etc",
+        "/private/var/db/xcode_select_link", "/private/var/select", "/sbin", "/usr",
+    ];
+    pub const NAMES_AND_ROOTS: &[&str] = &["/private/etc", "/private/var/run/resolv.conf"];
+    pub const LINKS: [&str; 3] = ["etc", "tmp", "var"];
+}
+
 pub(crate) struct System {
+    walls: Walls,
     /// Canonical.
     pub folders: Vec<PathBuf>,
     /// What the operator can read in `/etc` and others cannot. For root, that is every host key.
@@ -29,12 +59,24 @@ pub(crate) struct System {
 }
 
 impl System {
-    pub fn inspect() -> Self {
+    pub fn inspect(walls: Walls) -> Self {
+        if walls == Walls::Seatbelt {
+            let folders = super::outermost(
+                [macos::FOLDERS, macos::LIBRARIES].concat().into_iter().map(Into::into),
+            );
+            return Self {
+                walls,
+                folders,
+                secrets: private_entries(Path::new("/private/etc")),
+                replaced: Vec::new(),
+            };
+        }
         let real = FOLDERS.iter().filter_map(|folder| Path::new(folder).canonicalize().ok());
         let mut replaced = trust::stores();
         // Without this file, the C library asks 127.0.0.1 in any case.
         replaced.extend(Path::new(RESOLVER).canonicalize().map(|path| (path, RESOLVER_SETTINGS)));
         Self {
+            walls,
             folders: super::outermost(real),
             secrets: private_entries(Path::new("/etc")),
             replaced,
@@ -61,13 +103,25 @@ impl System {
     }
 
     pub fn show_folders_in(&self, sandbox: &mut Sandbox) {
-        FOLDERS.iter().for_each(|folder| sandbox.expose_resolved(Path::new(folder)));
+        show(sandbox, self.walls, FOLDERS, &[macos::FOLDERS, macos::LIBRARIES].concat());
+        sandbox.hidden.extend(self.secrets.iter().cloned());
+    }
+
+    pub fn show_libraries_in(sandbox: &mut Sandbox, walls: Walls) {
+        show(sandbox, walls, LIBRARIES, macos::LIBRARIES);
+    }
+
+    pub fn show_names_and_roots_in(&self, sandbox: &mut Sandbox) {
+        show(sandbox, self.walls, NAMES_AND_ROOTS, macos::NAMES_AND_ROOTS);
         sandbox.hidden.extend(self.secrets.iter().cloned());
     }
 
     pub fn show_in(&self, sandbox: &mut Sandbox, stage: &Path) {
         self.show_folders_in(sandbox);
-        if sandbox.network == Network::Host {
+        if self.walls == Walls::Seatbelt {
+            return;
+        }
+        if sandbox.network == Network::Host || self.walls.are_in_place() {
             return sandbox.expose_resolved(Path::new(RESOLVER));
         }
         sandbox.links.extend(links_along(Path::new(RESOLVER)));
@@ -75,6 +129,16 @@ impl System {
             sandbox.expose_as(&stage.join(ours), path, Access::Read);
         }
     }
+}
+
+fn show(sandbox: &mut Sandbox, walls: Walls, on_linux: &[&str], on_macos: &[&str]) {
+    if walls != Walls::Seatbelt {
+        return on_linux.iter().for_each(|path| sandbox.expose_resolved(Path::new(path)));
+    }
+    on_macos.iter().for_each(|path| sandbox.expose(Path::new(path), Access::Read));
+    sandbox.links.extend(
+        macos::LINKS.map(|name| (Path::new("/").join(name), Path::new("private").join(name))),
+    );
 }
 
 fn private_entries(top: &Path) -> BTreeSet<PathBuf> {

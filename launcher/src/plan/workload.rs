@@ -5,28 +5,21 @@ use std::fs;
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
-use bulkhead_alias::{ALIAS_PATH, SOCKET_PATH};
 use bulkhead_config::Process;
-use bulkhead_sandbox::linux::Enclosure;
-use bulkhead_sandbox::{Access, Occupant, Sandbox, links_along};
+use bulkhead_sandbox::{Access, Occupant, Sandbox, VIEW, links_along};
 
 use super::access::{Kind, PYTHON};
-use super::{BIN, CERTIFICATE, Caller, Plan, runners, services};
+use super::{ALIAS, BIN, CERTIFICATE, Caller, Plan, runners, services};
 use crate::keeper::ALIAS_SOCKET;
 
 /// Entries looked at for sockets, in each granted folder, where Landlock cannot guard them.
 const MAX_SEARCHED: usize = 50_000;
 
 impl Plan<'_> {
-    pub fn sandbox(
-        &self,
-        caller: &Caller<'_>,
-        stage: &Path,
-        reserved: &BTreeSet<PathBuf>,
-    ) -> Sandbox {
-        let mut sandbox = self.outline(caller, stage);
+    pub fn sandbox(&self, caller: &Caller<'_>, reserved: &BTreeSet<PathBuf>) -> Sandbox {
+        let mut sandbox = self.outline(caller);
         sandbox.occupant = Occupant::Workload { reserved: reserved.clone() };
-        if !self.brief.host.landlock.guards_sockets() {
+        if self.brief.host.walls.landlock().is_some_and(|landlock| !landlock.guards_sockets()) {
             let mounted = caller
                 .grants
                 .iter()
@@ -37,10 +30,10 @@ impl Plan<'_> {
     }
 
     /// The children of `/tmp` under which some sandbox shows a part of the host.
-    pub fn reserved(&self, stage: &Path) -> BTreeSet<PathBuf> {
+    pub fn reserved(&self) -> BTreeSet<PathBuf> {
         let mut paths = Vec::new();
         for caller in self.callers.values() {
-            let sandbox = self.outline(caller, stage);
+            let sandbox = self.outline(caller);
             paths.extend(sandbox.exposures.into_iter().map(|exposure| exposure.path));
             paths.extend(sandbox.links.into_keys());
         }
@@ -64,30 +57,53 @@ impl Plan<'_> {
     pub(super) fn essentials(&self, caller: &Caller<'_>) -> Vec<PathBuf> {
         let box_dir = &self.brief.config.box_dir;
         let programs = caller.own_programs().map(|file| file.path.clone());
-        let bin = (caller.kind != Kind::Tool).then(|| box_dir.join(BIN));
+        let bin = (!caller.kind.is_a_leaf()).then(|| box_dir.join(BIN));
         let runner = caller.table.filter(|_| self.cache_of(caller).is_some());
         let companion = runner.and_then(|table| runners::companion(&table.program.path));
         programs.chain(bin).chain(companion).chain([box_dir.join(CERTIFICATE)]).collect()
     }
 
-    fn outline(&self, caller: &Caller<'_>, stage: &Path) -> Sandbox {
+    fn outline(&self, caller: &Caller<'_>) -> Sandbox {
         let mut sandbox =
             Sandbox::new(Occupant::Workload { reserved: BTreeSet::new() }, caller.network);
-        self.system.show_in(&mut sandbox, stage);
-        sandbox.links.insert("/var/tmp".into(), "/tmp".into());
+        let brief = self.brief;
+        self.system.show_in(&mut sandbox, &brief.stage);
         sandbox.folders.extend(self.expected_folders(caller));
-        sandbox.expose_as(&self.brief.host.alias(), Path::new(ALIAS_PATH), Access::Read);
-        if caller.kind != Kind::Tool {
-            sandbox.expose_as(&stage.join(ALIAS_SOCKET), Path::new(SOCKET_PATH), Access::Connect);
-        }
-        if caller.name == PYTHON {
-            services::show(&mut sandbox, stage, services::PRELUDE, Access::Read);
+        if brief.host.walls.are_in_place() {
+            self.furnish_in_place(caller, &mut sandbox);
+        } else {
+            sandbox.links.insert("/var/tmp".into(), "/tmp".into());
+            brief.show_as(&mut sandbox, &brief.host.alias(), ALIAS, Access::Read);
         }
         if let Some(cache) = self.cache_of(caller) {
-            sandbox.expose_as(&cache, services::inside(runners::CACHE).as_ref(), Access::Write);
+            brief.show_as(&mut sandbox, &cache, runners::CACHE, Access::Write);
+        }
+        for grant in &caller.grants {
+            sandbox
+                .links
+                .extend(grant.through_link.iter().flat_map(|written| links_along(written)));
+        }
+        for path in self.essentials(caller).iter().filter(|path| !caller.views(path)) {
+            sandbox.expose(path, Access::Read);
+        }
+        sandbox.links.extend(caller.own_programs().flat_map(|file| links_along(&file.found)));
+        match brief.host.is_portable() {
+            true => self.outline_portable(caller, &mut sandbox),
+            false => self.outline_native(caller, &mut sandbox),
+        }
+        self.hide(caller, &mut sandbox);
+        sandbox
+    }
+
+    fn outline_native(&self, caller: &Caller<'_>, sandbox: &mut Sandbox) {
+        if caller.kind != Kind::Tool {
+            self.brief.show(sandbox, ALIAS_SOCKET, Access::Connect);
+        }
+        if caller.name == PYTHON {
+            self.brief.show(sandbox, services::PRELUDE, Access::Read);
         }
         for (number, root) in self.served.iter().enumerate() {
-            let top = stage.join(Enclosure::VIEW).join(number.to_string());
+            let top = self.brief.stage.join(VIEW).join(number.to_string());
             for (path, rest) in
                 caller.viewed.iter().filter_map(|path| Some((path, path.strip_prefix(root).ok()?)))
             {
@@ -95,22 +111,10 @@ impl Plan<'_> {
                 sandbox.expose_as(&source, path, Access::Full);
             }
         }
-        for grant in &caller.grants {
-            sandbox
-                .links
-                .extend(grant.through_link.iter().flat_map(|written| links_along(written)));
-            if !caller.views(&grant.path) {
-                sandbox
-                    .expose(&grant.path, if grant.writes() { Access::Write } else { Access::Read });
-            }
+        for grant in caller.grants.iter().filter(|grant| !caller.views(&grant.path)) {
+            sandbox.expose(&grant.path, if grant.writes() { Access::Write } else { Access::Read });
         }
-        for path in self.essentials(caller).iter().filter(|path| !caller.views(path)) {
-            sandbox.expose(path, Access::Read);
-        }
-        sandbox.links.extend(caller.own_programs().flat_map(|file| links_along(&file.found)));
-        self.add_stand_ins(caller, &mut sandbox);
-        self.hide(caller, &mut sandbox);
-        sandbox
+        self.add_stand_ins(caller, sandbox);
     }
 
     /// An exec must succeed before it can be handed to a tool's sandbox. So the alias stands in for a

@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use bulkhead_sandbox::linux::sys;
+use bulkhead_sandbox::sys;
 use bulkhead_wire::proto::{
     Attach, Inheritance, JobStatus, Relay, Signal, attach, job_status::Status,
 };
@@ -117,7 +117,7 @@ pub fn attach(
     let inheritance = Inheritance {
         descriptors: numbers,
         relay: relay.into(),
-        umask: umask.bits(),
+        umask: umask.bits() as _,
         ignored_signals: signals.ignored(),
         limits: crate::limits::current(),
         niceness: rustix::process::getpriority_process(None).unwrap_or_default(),
@@ -140,7 +140,7 @@ impl Session {
         loop {
             let [status, signal, typed, output] = self.poll()?;
             if signal {
-                self.pass_signals_on()?;
+                self.pass_signals_on();
             }
             if let Some(terminal) = &mut self.terminal {
                 terminal.relay(typed, output);
@@ -160,7 +160,7 @@ impl Session {
             self.kill_at.map(|moment| moment.saturating_duration_since(Instant::now()));
         let mut sources = [
             Some((self.link.as_fd(), PollFlags::IN)),
-            Some((self.signals.as_fd(), PollFlags::IN)),
+            Some((self.signals.pending.as_fd(), PollFlags::IN)),
             None,
             None,
         ];
@@ -176,7 +176,7 @@ impl Session {
             .map(|(fd, flags)| PollFd::from_borrowed_fd(*fd, *flags))
             .collect();
         let timeout = timeout.and_then(|left| Timespec::try_from(left).ok());
-        match poll(&mut watched, timeout.as_ref()) {
+        match self.signals.pending.during(|| poll(&mut watched, timeout.as_ref())) {
             Ok(_) | Err(Errno::INTR) => {}
             Err(errno) => return Err(errno.into()),
         }
@@ -184,8 +184,8 @@ impl Session {
         Ok(sources.map(|source| source.is_some() && ready.next() == Some(true)))
     }
 
-    fn pass_signals_on(&mut self) -> io::Result<()> {
-        while let Some(number) = self.signals.next()? {
+    fn pass_signals_on(&mut self) {
+        while let Some((number, _)) = self.signals.pending.take() {
             match (&self.terminal, number) {
                 (Some(terminal), libc::SIGWINCH) => terminal.copy_size(),
                 _ => self.signal(number),
@@ -195,7 +195,6 @@ impl Session {
                 self.kill_at.get_or_insert(Instant::now() + GRACE);
             }
         }
-        Ok(())
     }
 
     fn signal(&self, number: i32) {
@@ -225,8 +224,10 @@ impl Session {
                 Ended::Exited(126)
             }
             Some(Status::NotFound(_)) => {
-                complain("this program stands in for a shell, Python or an MCP server, and was called by another name");
-                Ended::Exited(127)
+                complain(
+                    "this stands in for an MCP server's program, or for a shell; start the server as `mcp-<name>`",
+                );
+                Ended::Exited(2)
             }
             Some(Status::RunIt(_) | Status::Started(_)) | None => return Ok(None),
         };

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use bulkhead_sandbox::linux::sys;
+use bulkhead_sandbox::sys;
 use bulkhead_wire::proto::Relay;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, read, write};

@@ -72,6 +72,8 @@ impl Init {
                 self.send(from_init::Body::JobGone(job))?;
             }
         }
-        self.tracer.held().into_iter().try_for_each(|pid| self.on_exec(pid))
+        #[cfg(target_os = "linux")]
+        self.tracer.held().into_iter().try_for_each(|pid| self.on_exec(pid))?;
+        Ok(())
     }
 }

@@ -1,27 +1,31 @@
-//! Starts a job: one command, in its own process group and Landlock layer, traced from before its exec.
+//! Starts a job: one command, in its own process group and Landlock layer. One that is traced is so from before its exec.
 
 use std::convert::Infallible;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 
-use bulkhead_sandbox::linux::{JobRules, sys};
-use bulkhead_wire::proto::{Inheritance, Relay, StartJob};
+use bulkhead_sandbox::{JobRules, sys};
+use bulkhead_wire::proto::{Inheritance, InitSetup, Relay, StartJob};
 use bulkhead_wire::text;
 use nix::sys::signal::SigSet;
-use rustix::process::{self, Pid, WaitOptions};
+use rustix::fs::{Mode, OFlags};
+use rustix::process::{self, Pid};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, LocalModes, OptionalActions, OutputModes};
 
+use super::leaders;
 use super::notice::Denials;
-use super::ptrace;
 
 pub(super) struct Job {
     /// The first process, which leads the process group.
     first: i32,
     running: bool,
     /// How many traced threads belong to it.
+    #[cfg(target_os = "linux")]
     pub threads: usize,
+    /// For a job that is not traced: where its session's leader tells what becomes of it.
+    pub leader: Option<UnixStream>,
     pub denials: Denials,
 }
 
@@ -41,7 +45,7 @@ impl Job {
         start: &StartJob,
         descriptors: Vec<OwnedFd>,
         rules: &JobRules,
-        trace_descendants: bool,
+        setup: &InitSetup,
     ) -> io::Result<(Self, Vec<OwnedFd>)> {
         let inheritance = start.inheritance.as_ref().ok_or(io::ErrorKind::InvalidInput)?;
         let mut descriptors: Vec<_> =
@@ -55,8 +59,8 @@ impl Job {
         if sys::fork()?.is_none() {
             drop(gate);
             match &terminal {
-                Some([master, slave]) => birth.lead_session(master.as_fd(), slave.as_fd()),
-                None => birth.become_command(None),
+                None if !setup.untraced => birth.become_command(None),
+                terminal => birth.lead_session(terminal.as_ref(), setup.untraced),
             }
         }
         drop(birth);
@@ -64,11 +68,25 @@ impl Job {
         let mut pid = [0; 4];
         gate.read_exact(&mut pid)?;
         let first = i32::from_ne_bytes(pid);
-        ptrace::seize(first, trace_descendants)?;
+        if first <= 0 {
+            return Err(io::Error::other("it was killed as it started"));
+        }
+        #[cfg(target_os = "linux")]
+        if !setup.untraced {
+            super::ptrace::seize(first, setup.trace_descendants)?;
+        }
         // If it has been killed already, its exit is the next event.
         let _ = gate.write_all(b"!");
         let stderr = descriptors.into_iter().find(|(number, _)| *number == 2).map(|(_, fd)| fd);
-        let job = Self { first, running: true, threads: 1, denials: Denials::new(stderr) };
+        gate.set_nonblocking(true)?;
+        let job = Self {
+            first,
+            running: true,
+            #[cfg(target_os = "linux")]
+            threads: 1,
+            leader: setup.untraced.then_some(gate),
+            denials: Denials::new(stderr),
+        };
         Ok((job, terminal.into_iter().flatten().collect()))
     }
 
@@ -104,22 +122,30 @@ impl Job {
 impl Birth<'_> {
     /// Holds the terminal's session, as a shell would. The kernel discards Ctrl-Z for a process
     /// group with no parent in its session, so the command cannot be the leader itself.
-    fn lead_session(self, master: BorrowedFd<'_>, terminal: BorrowedFd<'_>) -> ! {
+    fn lead_session(self, sides: Option<&[OwnedFd; 2]>, reports: bool) -> ! {
+        let (master, terminal) =
+            sides.map(|[master, slave]| (master.as_fd(), slave.as_fd())).unzip();
         let led = SigSet::all().thread_block().map_err(io::Error::from).and_then(|()| {
             process::setsid()?;
-            process::ioctl_tiocsctty(terminal)?;
+            terminal.map(process::ioctl_tiocsctty).transpose()?;
             sys::fork()
         });
         match led {
-            Ok(None) => self.become_command(Some(terminal)),
-            Ok(Some(command)) => sys::finish_with_only(master, || {
-                let _ = process::waitpid(Some(command), WaitOptions::empty());
-                // A leader's exit hangs up the foreground group, and with it `sleep 9 &`. So would
-                // the closing of the master side, which is why that is held until now.
-                if termios::tcgetpgrp(master) == Ok(command) {
-                    let _ = termios::tcsetpgrp(master, process::getpid());
-                }
-            }),
+            Ok(None) => self.become_command(terminal),
+            Ok(Some(command)) => {
+                let init = reports.then_some(&self.gate);
+                let kept: Vec<_> = master.into_iter().chain(init.map(AsFd::as_fd)).collect();
+                sys::finish_with_only(&kept, || {
+                    leaders::follow(command, init);
+                    // A leader's exit hangs up the foreground group, and with it `sleep 9 &`. So would
+                    // the closing of the master side, which is why that is held until now.
+                    if let Some(master) =
+                        master.filter(|master| termios::tcgetpgrp(master) == Ok(command))
+                    {
+                        let _ = termios::tcsetpgrp(master, process::getpid());
+                    }
+                })
+            }
             Err(_) => sys::exit_now(crate::BOX_FAILED.into()),
         }
     }
@@ -157,7 +183,7 @@ impl Birth<'_> {
         self.rules
             .apply(self.descriptors.iter().map(|(_, fd)| fd.as_fd()))
             .map_err(io::Error::other)?;
-        process::umask(rustix::fs::Mode::from_bits_truncate(self.inheritance.umask));
+        process::umask(Mode::from_bits_truncate(self.inheritance.umask as _));
         sys::reset_signals(self.inheritance.ignored_signals);
         // Only a higher priority than the box's is refused.
         let _ = process::setpriority_process(None, self.inheritance.niceness);
@@ -187,10 +213,12 @@ fn replace_terminal(
     descriptors: &mut [(RawFd, OwnedFd)],
     relay: Relay,
 ) -> io::Result<[OwnedFd; 2]> {
-    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-    let master = pty::openpt(flags)?;
-    pty::unlockpt(&master)?;
-    let slave = pty::ioctl_tiocgptpeer(&master, flags)?;
+    let master = pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY)?;
+    pty::grantpt(&master).and_then(|()| pty::unlockpt(&master))?;
+    let name = pty::ptsname(&master, Vec::new())?;
+    let open_slave =
+        || rustix::fs::open(&name, OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty());
+    let slave = open_slave()?;
     let mut settings = termios::tcgetattr(&slave)?;
     for (_, descriptor) in descriptors.iter_mut().filter(|(number, _)| *number <= 2) {
         let Ok(size) = termios::tcgetwinsize(&descriptor) else { continue };
@@ -209,6 +237,5 @@ fn replace_terminal(
     }
     termios::tcsetattr(&slave, OptionalActions::Now, &settings)?;
     // Opened afresh, because the client makes it non-blocking and the job's must not be.
-    let spare = pty::ioctl_tiocgptpeer(&master, flags)?;
-    Ok([master, spare])
+    Ok([master, open_slave()?])
 }

@@ -1,14 +1,21 @@
 //! The first process of a workload's sandbox. It starts jobs for the shell checkpoint, traces
-//! everything that they start, and lets no program run its first instruction without a ruling.
+//! everything that they start, and lets no program run its first instruction without a ruling. Under the
+//! portable engine it only starts them.
 //!
 //! It never waits for a traced process to act, as that process may be waiting for it.
 
 mod custody;
+#[cfg(target_os = "linux")]
 mod exec;
 mod job;
+mod leaders;
 mod notice;
+#[cfg(target_os = "linux")]
 mod ptrace;
+#[cfg(target_os = "linux")]
 mod tracer;
+#[cfg(target_os = "linux")]
+mod whereabouts;
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
@@ -16,25 +23,28 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use bulkhead_sandbox::linux::{JobRules, sys};
+use bulkhead_sandbox::{JobRules, Signals, sys};
 use bulkhead_wire::proto::job_status::Status;
 use bulkhead_wire::proto::{
-    FromInit, InitSetup, JobEvent, JobStatus, Notice, Noticed, StartJob, ToInit, from_init,
-    notice::Subject, to_init,
+    FromInit, InitSetup, JobEvent, JobStatus, Noticed, StartJob, ToInit, from_init, to_init,
 };
 use bulkhead_wire::{Link, LinkError};
-use nix::sys::signal::{SigSet, Signal};
-use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::signal::Signal;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, getppid};
 
 use custody::{Kept, Launcher};
 use job::Job;
-use tracer::Tracer;
 
+use crate::client::Ended;
 use crate::shortage::Shortages;
 
-/// How long a new thread may wait for its parent's report of it.
-const ADOPTION_TIME: Duration = Duration::from_secs(2);
+#[derive(PartialEq, Eq)]
+enum Progress {
+    Idle,
+    More,
+    NoneLeft,
+}
 
 struct Init {
     link: Link,
@@ -44,8 +54,8 @@ struct Init {
     shortages: Shortages,
     jobs: HashMap<u64, Job>,
     kept: HashMap<u64, Kept>,
-    tracer: Tracer,
-    left: notice::LeftDenials,
+    #[cfg(target_os = "linux")]
+    tracer: tracer::Tracer,
     /// Messages that arrived while an exit status was being recorded.
     postponed: VecDeque<(ToInit, Vec<OwnedFd>)>,
     /// Exit once no process and no client is left.
@@ -59,7 +69,13 @@ pub fn main() -> ExitCode {
     // When init ends, the kernel kills every process that it traces, and all in its sandbox. So any
     // failure fails closed.
     let Ok(link) = Link::from_stdin() else { return ExitCode::FAILURE };
-    match Init::new(link).and_then(Init::run) {
+    let run = |mut init: Init| {
+        let ended = init.run();
+        // Where there is no namespace, the keeper ends the rest when the box stops.
+        init.jobs.values().for_each(|job| job.signal(libc::SIGKILL));
+        ended
+    };
+    match Init::new(link).and_then(run) {
         Ok(()) | Err(LinkError::Closed) => ExitCode::SUCCESS,
         Err(error) => {
             crate::client::complain(&format!("a sandbox's init failed: {error}"));
@@ -73,7 +89,7 @@ impl Init {
         let (launcher, setup, memory_events) = Launcher::greet()?;
         let shortages = Shortages::new(&setup, memory_events);
         let rules = JobRules::open(&setup).map_err(io::Error::other)?;
-        let (jobs, kept, tracer, left, postponed) = Default::default();
+        let (jobs, kept, postponed) = Default::default();
         Ok(Self {
             link,
             launcher,
@@ -82,61 +98,62 @@ impl Init {
             shortages,
             jobs,
             kept,
-            tracer,
-            left,
+            #[cfg(target_os = "linux")]
+            tracer: Default::default(),
             postponed,
             closing: false,
             terminated: false,
         })
     }
 
-    fn run(mut self) -> Result<(), LinkError> {
-        let set: SigSet = [Signal::SIGCHLD, Signal::SIGTERM].into_iter().collect();
-        set.thread_block().map_err(io::Error::from)?;
-        let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
-        let signals = SignalFd::with_flags(&set, flags).map_err(io::Error::from)?;
-        let mut more_events = false;
+    fn run(&mut self) -> Result<(), LinkError> {
+        let signals = Signals::intercept([Signal::SIGCHLD, Signal::SIGTERM].into_iter().collect())?;
+        let mut progress = Progress::Idle;
         loop {
-            let timeout = match more_events {
-                true => Some(Duration::ZERO),
-                false => self.tracer.has_unclaimed().then_some(ADOPTION_TIME),
-            };
+            let timeout = (progress == Progress::More).then_some(Duration::ZERO);
+            #[cfg(target_os = "linux")]
+            let timeout = timeout.or(self.tracer.patience());
             let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-            let mut sources =
-                [PollFd::new(&self.link, PollFlags::IN), PollFd::new(&signals, PollFlags::IN)];
-            rustix::io::retry_on_intr(|| poll(&mut sources, timeout.as_ref()))?;
-            let [message, signal] = sources.map(|source| !source.revents().is_empty());
-            if message {
+            let leaders = self.jobs.values().filter_map(|job| Some(job.leader.as_ref()?.as_fd()));
+            let sources = [self.link.as_fd(), signals.as_fd()].into_iter().chain(leaders);
+            let mut sources: Vec<_> =
+                sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+            signals
+                .during(|| rustix::io::retry_on_intr(|| poll(&mut sources, timeout.as_ref())))?;
+            if sources.first().is_some_and(|link| !link.revents().is_empty()) {
                 let received = self.receive()?;
                 self.postponed.extend(received);
             }
-            while signal && let Ok(Some(info)) = signals.read_signal() {
-                // A sender outside this pid namespace, the launcher, shows as pid 0. Only for a
-                // namespace's first process does -1 mean no more than its sandbox.
-                if info.ssi_signo == libc::SIGTERM as u32
-                    && info.ssi_pid == 0
-                    && std::process::id() == 1
-                {
-                    (self.closing, self.terminated) = (true, true);
-                    let _ =
-                        sys::kill(-1, libc::SIGTERM).and_then(|()| sys::kill(-1, libc::SIGCONT));
+            while let Some((number, sender)) = signals.take() {
+                // From outside a pid namespace, both are 0.
+                if number == libc::SIGTERM && sender == Pid::as_raw(getppid()) {
+                    self.terminate();
                 }
             }
-            let progress = self.follow_processes()?;
-
-            more_events = progress == tracer::Progress::More;
+            progress = match self.setup.untraced {
+                #[cfg(target_os = "linux")]
+                false => self.follow_processes()?,
+                _ => self.follow_leaders()?,
+            };
             while let Some((message, descriptors)) = self.postponed.pop_front() {
                 self.obey(message, descriptors)?;
             }
             let is_awaited = !self.kept.is_empty() && !self.terminated;
-            if progress == tracer::Progress::NoneLeft
-                && self.closing
-                && self.jobs.is_empty()
-                && !is_awaited
+            if progress == Progress::NoneLeft && self.closing && self.jobs.is_empty() && !is_awaited
             {
                 return Ok(());
             }
-            self.tracer.kill_unclaimed(ADOPTION_TIME);
+        }
+    }
+
+    fn terminate(&mut self) {
+        (self.closing, self.terminated) = (true, true);
+        for number in [libc::SIGTERM, libc::SIGCONT] {
+            // Only for a namespace's first process does -1 mean no more than its sandbox.
+            match std::process::id() {
+                1 => drop(sys::kill(-1, number)),
+                _ => self.jobs.values().for_each(|job| job.signal(number)),
+            }
         }
     }
 
@@ -156,13 +173,18 @@ impl Init {
                     job.signal(signal.number);
                 }
             }
+            #[cfg(target_os = "linux")]
             Some(to_init::Body::Ruling(ruling)) => self.carry_out(ruling),
             Some(to_init::Body::Notice(notice)) => {
-                self.deliver(&notice);
+                match self.setup.untraced {
+                    #[cfg(target_os = "linux")]
+                    false => self.deliver_to_thread(&notice),
+                    _ => self.deliver_to_newest(&notice.text),
+                }
                 self.send(from_init::Body::Noticed(Noticed { id: notice.id }))?;
             }
             Some(to_init::Body::Release(job)) => drop(self.kept.remove(&job)),
-            Some(to_init::Body::Recorded(_)) | None => {}
+            _ => {}
         }
         Ok(())
     }
@@ -172,9 +194,12 @@ impl Init {
             start.inheritance.as_ref().map_or(0, |inheritance| inheritance.descriptors.len());
         let to_keep = descriptors.split_off(inherited.min(descriptors.len()));
         self.closing |= self.setup.single_job;
-        match Job::start(start, descriptors, &self.rules, self.setup.trace_descendants) {
+        match Job::start(start, descriptors, &self.rules, &self.setup) {
             Ok((job, terminal)) => {
-                self.tracer.add(job.first(), start.job, start.lineage.unwrap_or_default());
+                #[cfg(target_os = "linux")]
+                if !self.setup.untraced {
+                    self.tracer.add(job.first(), start.job, start.lineage.unwrap_or_default());
+                }
                 self.jobs.insert(start.job, job);
                 let reported = match terminal.is_empty() {
                     true => Ok(()),
@@ -198,31 +223,13 @@ impl Init {
         }
     }
 
-    fn deliver(&mut self, notice: &Notice) {
-        let thread = match &notice.subject {
-            Some(Subject::Process(process)) => Some(process.thread),
-            Some(Subject::ClientPort(port)) => notice::owner_of_port(*port, self.tracer.threads()),
-            None => None,
+    fn report_end(&mut self, job: u64, ended: Ended) -> Result<(), LinkError> {
+        let status = match ended {
+            Ended::Exited(status) => Status::Exited(status.into()),
+            Ended::Killed(signal) => Status::Killed(signal),
         };
-        if let Some(Subject::Process(process)) =
-            notice.subject.filter(|_| self.setup.leaves_denials)
-        {
-            self.left.leave(process.thread, &notice.text);
-        }
-        if let Some(thread) = thread {
-            self.tell(thread, &notice.text);
-        }
-    }
-
-    /// Prints a denial for the job that a thread belongs to.
-    fn tell(&mut self, thread: i32, text: &str) {
-        // An untraced tool's children are unknown, but its sandbox has only the one job.
-        let only_job = self.jobs.keys().next().copied().filter(|_| !self.setup.trace_descendants);
-        if let Some(job) =
-            self.tracer.job_of(thread).or(only_job).and_then(|id| self.jobs.get_mut(&id))
-        {
-            job.denials.print(thread, text);
-        }
+        self.kept.entry(job).and_modify(|kept| kept.ended = Some(status.clone()));
+        self.report(job, status, &[])
     }
 
     fn report(&self, job: u64, status: Status, terminal: &[OwnedFd]) -> Result<(), LinkError> {

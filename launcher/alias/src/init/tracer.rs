@@ -11,11 +11,14 @@ use bulkhead_wire::proto::{
 };
 
 use super::ptrace::{self, Event, Stop};
-use super::{Init, exec};
+use super::whereabouts::LeftDenials;
+use super::{Init, Progress, exec};
 use crate::client::Ended;
 
 /// The checkpoint's messages are read after this many events, however busy the sandbox is.
 const EVENTS_PER_TURN: usize = 64;
+/// How long a new thread may wait for its parent's report of it.
+const ADOPTION_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(super) struct Tracer {
@@ -23,6 +26,7 @@ pub(super) struct Tracer {
     /// New threads that stopped before their parent reported them. They stay stopped until it does.
     unclaimed: HashMap<i32, Instant>,
     execs: u64,
+    pub left: LeftDenials,
 }
 
 struct Thread {
@@ -35,13 +39,6 @@ struct Thread {
     /// It stands in for a command in another sandbox, and ends as that does.
     is_alias: bool,
     awaited: Vec<String>,
-}
-
-#[derive(PartialEq, Eq)]
-pub(super) enum Progress {
-    Idle,
-    More,
-    NoneLeft,
 }
 
 impl Tracer {
@@ -76,13 +73,14 @@ impl Tracer {
             .collect()
     }
 
-    pub fn has_unclaimed(&self) -> bool {
-        !self.unclaimed.is_empty()
+    /// How long init may sleep.
+    pub fn patience(&self) -> Option<Duration> {
+        (!self.unclaimed.is_empty()).then_some(ADOPTION_TIME)
     }
 
     /// A parent that is killed in the middle of a fork never reports its child.
-    pub fn kill_unclaimed(&mut self, after: Duration) {
-        for (thread, _) in self.unclaimed.extract_if(|_, since| since.elapsed() >= after) {
+    fn kill_unclaimed(&mut self) {
+        for (thread, _) in self.unclaimed.extract_if(|_, since| since.elapsed() >= ADOPTION_TIME) {
             let _ = sys::kill(thread, libc::SIGKILL);
         }
     }
@@ -90,6 +88,12 @@ impl Tracer {
 
 impl Init {
     pub(super) fn follow_processes(&mut self) -> Result<Progress, LinkError> {
+        let progress = self.take_events();
+        self.tracer.kill_unclaimed();
+        progress
+    }
+
+    fn take_events(&mut self) -> Result<Progress, LinkError> {
         for _ in 0..EVENTS_PER_TURN {
             match ptrace::next_event() {
                 Event::Nothing => return Ok(Progress::Idle),
@@ -221,12 +225,7 @@ impl Init {
         }
         ptrace::reap(id);
         if self.jobs.get_mut(&job).is_some_and(|job| job.end_if_led_by(id)) {
-            let status = match ended {
-                Ended::Exited(status) => Status::Exited(status.into()),
-                Ended::Killed(signal) => Status::Killed(signal),
-            };
-            self.kept.entry(job).and_modify(|kept| kept.ended = Some(status.clone()));
-            self.report(job, status, &[])?;
+            self.report_end(job, ended)?;
         }
         self.forget(id)
     }
@@ -244,7 +243,7 @@ impl Init {
     }
 
     fn forget(&mut self, id: i32) -> Result<(), LinkError> {
-        self.left.clear(id);
+        self.tracer.left.clear(id);
         let Some(Thread { job: number, .. }) = self.tracer.threads.remove(&id) else {
             return Ok(());
         };

@@ -61,11 +61,9 @@ fn a_wrong_document_is_refused() {
 fn what_this_version_cannot_do_is_refused_by_name() {
     let site = Site::new();
     let route = "[egress.a]\ndestinations = ['a.test']\nsecret.ref";
-    for (rest, name) in [
-        ("[score.risk]", "score"),
-        ("[shell]\nengine = 'portable'", "shell.engine = \"portable\""),
-        (&format!("{route} = 'credsd://prod'"), "credsd://"),
-    ] {
+    for (rest, name) in
+        [("[score.risk]", "score"), (&format!("{route} = 'credsd://prod'"), "credsd://")]
+    {
         site.assert_refused(site.load(rest), &format!("`{name}` is not supported by this version"));
     }
 }

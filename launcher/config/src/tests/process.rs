@@ -138,7 +138,8 @@ fn the_environment_is_layered() {
     );
     let config = config.unwrap();
     let placeholders = vec![("KEY".into(), "placeholder".into())];
-    let variables = BoxVariables { receiver_port: 4318, proxy_port: 81, placeholders };
+    let variables =
+        BoxVariables { receiver_port: 4318, proxy_port: 81, placeholders, ..Default::default() };
     let plain = config.environment(None, &site.operator, &variables);
     let tool = config.environment(config.tools.get("t"), &site.operator, &variables);
     let certificate = "@/conf/state/trust/cert.pem";

@@ -4,34 +4,28 @@
 //! its other entries are allowed one by one. So no name in that folder can be made or removed.
 
 use std::os::fd::AsFd;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::{fs, io};
 
-use landlock::{Access as _, AccessFs, Scope};
-use rustix::process::{self, DumpableBehavior, Resource, Rlimit};
+use ::landlock::{Access as _, AccessFs, Scope};
+use rustix::process::{self, DumpableBehavior};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
-use super::landlock::{CHANGE_CONTENT, CHANGE_NAMES, Layer, READ, Rights};
+use super::landlock::{self, CHANGE_CONTENT, Layer, READ, Rights, rights_of};
 use super::root::open_exact;
 use super::seccomp::{self, Sockets};
 use super::{LandlockAbi, layout, sys};
-use crate::{Access, Network, Occupant, Sandbox, SandboxError};
+use crate::{Network, Occupant, Sandbox, SandboxError};
 
 #[derive(Debug, Clone)]
 pub struct Confinement {
     /// Each exposure stays at its source. One that is absent is skipped.
     pub sandbox: Sandbox,
-    /// Trees that can only be listed.
-    pub listed: Vec<PathBuf>,
-    /// Trees that can only be written.
-    pub written: Vec<PathBuf>,
-    /// For a workload without the host's network: the one TCP port that it can connect to.
-    pub port: Option<u16>,
 }
 
 impl From<Sandbox> for Confinement {
     fn from(sandbox: Sandbox) -> Self {
-        Self { sandbox, listed: Vec::new(), written: Vec::new(), port: None }
+        Self { sandbox }
     }
 }
 
@@ -40,10 +34,13 @@ impl Confinement {
     pub fn apply(&self, landlock: LandlockAbi) -> Result<(), SandboxError> {
         sys::clear_environment().map_err(SandboxError::DropPrivileges)?;
         let abi = landlock.abi();
-        let mut layer = Layer::with_port(abi, Rights::all(), Scope::from_all(abi), self.port)?;
+        let Sandbox { dials, listens, .. } = &self.sandbox;
+        let mut layer =
+            Layer::with_ports(abi, Rights::all(), Scope::from_all(abi), dials, listens)?;
         for (path, rights) in self.rules() {
-            self.allow(&mut layer, path, rights)?;
+            self.allow(&mut layer, path, landlock::unless_it_runs_a_list(&self.sandbox, rights))?;
         }
+        landlock::allow_programs(&mut layer, &self.sandbox)?;
         drop_privileges(&self.sandbox.occupant).map_err(SandboxError::DropPrivileges)?;
         layer.apply()?;
         if let Occupant::Workload { .. } = self.sandbox.occupant {
@@ -51,7 +48,8 @@ impl Confinement {
             seccomp::restrict_on_the_host(&Sockets {
                 // Or it could speak to the decider, and to the desktop.
                 unix: landlock.guards_sockets(),
-                tcp: has_network || self.port.is_some(),
+                tcp: has_network || !dials.is_empty(),
+                listens: !listens.is_empty(),
                 other_protocols: has_network,
             })?;
         }
@@ -59,18 +57,9 @@ impl Confinement {
     }
 
     fn rules(&self) -> Vec<(&Path, Rights)> {
-        let change = CHANGE_CONTENT | CHANGE_NAMES;
-        let rights = |access| match access {
-            Access::Read => READ,
-            Access::Connect => READ | AccessFs::ResolveUnix,
-            Access::Write => READ | change,
-            Access::Full => READ | change | AccessFs::ResolveUnix,
-        };
         let exposures = self.sandbox.exposures.iter();
         let mut rules: Vec<_> =
-            exposures.map(|exposure| (&*exposure.source, rights(exposure.access))).collect();
-        rules.extend(self.listed.iter().map(|path| (&**path, AccessFs::ReadDir.into())));
-        rules.extend(self.written.iter().map(|path| (&**path, change)));
+            exposures.map(|exposure| (&*exposure.source, rights_of(exposure.access))).collect();
         if let Occupant::Workload { .. } = self.sandbox.occupant {
             // Landlock keeps another process's memory, variables and descriptors closed.
             rules.push((Path::new("/proc"), READ));
@@ -88,7 +77,14 @@ impl Confinement {
         }
         // A link gets no rule, and what cannot be opened now stays closed.
         let Ok(target) = open_exact(path) else { return Ok(()) };
-        if !hidden.iter().any(|inside| inside.starts_with(path)) {
+        let frozen = &self.sandbox.frozen;
+        let rights = if frozen.contains(path) { rights & READ } else { rights };
+        let writes = rights.intersects(CHANGE_CONTENT);
+        if !hidden
+            .iter()
+            .chain(frozen.iter().filter(|_| writes))
+            .any(|inside| inside.starts_with(path))
+        {
             return layer.allow(target.as_fd(), rights);
         }
         // A second layer is built from the same listing, so a tree that is only written needs it too.
@@ -107,8 +103,7 @@ fn drop_privileges(occupant: &Occupant) -> io::Result<()> {
     // Other programs of the same user then cannot trace it, or read its memory or its variables.
     process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     if let Occupant::Service(_) = occupant {
-        let files = process::getrlimit(Resource::Nofile);
-        process::setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
+        sys::raise_file_limit()?;
     }
     let none = CapabilitySet::empty();
     let sets = CapabilitySets { effective: none, permitted: none, inheritable: none };

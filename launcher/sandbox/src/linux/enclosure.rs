@@ -6,10 +6,10 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
-use rustix::process::{Pid, Signal, getegid, geteuid};
+use rustix::process::{Signal, getegid, geteuid};
 
-use super::{LandlockAbi, Listeners, Ports, Restraints, network, sys};
-use crate::SandboxError;
+use super::{LandlockAbi, Listeners, Ports, Restraints, Side, network, sys};
+use crate::{SandboxError, VIEW};
 
 const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 
@@ -25,12 +25,6 @@ pub struct Enclosure {
     pub restraints: Restraints,
 }
 
-/// The two returns of [`Enclosure::fork`].
-pub enum Side {
-    Outside(Pid),
-    Inside(Result<Enclosure, SandboxError>),
-}
-
 /// The mounted governed view. Dropping it lets the connection end with its last server.
 #[derive(Debug)]
 pub struct View {
@@ -41,24 +35,10 @@ pub struct View {
 impl Enclosure {
     pub(super) const NEW_ROOT: &str = "root";
     pub(super) const EMPTY_FILE: &str = "empty";
-    /// The name in the stage under which the view is mounted.
-    pub const VIEW: &str = "view";
 
     /// Forks. The child is the first process of new namespaces, in a session of its own, with a
     /// tmpfs over the empty folder `stage` as its working directory.
-    pub fn fork(stage: &Path, landlock: LandlockAbi) -> Result<Side, SandboxError> {
-        // Or the box would start, and refuse each command with no word of why.
-        let yama = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
-        match yama.trim().parse() {
-            Ok(scope @ 2..) => Err(SandboxError::Yama { scope }),
-            _ => Self::fork_namespaces(stage, landlock),
-        }
-    }
-
-    pub(super) fn fork_namespaces(
-        stage: &Path,
-        landlock: LandlockAbi,
-    ) -> Result<Side, SandboxError> {
+    pub fn fork(stage: &Path, landlock: LandlockAbi) -> Result<Side<Self>, SandboxError> {
         let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
         let namespaces = libc::CLONE_NEWUSER | libc::CLONE_NEWPID | libc::CLONE_NEWNS;
         Ok(match sys::fork_into(namespaces).map_err(SandboxError::UserNamespace)? {
@@ -86,7 +66,7 @@ impl Enclosure {
         let furnish = || -> io::Result<()> {
             mount("tmpfs", stage, "tmpfs", INERT, c"mode=0700")?;
             std::env::set_current_dir(stage)?;
-            for folder in [Self::NEW_ROOT, Self::VIEW] {
+            for folder in [Self::NEW_ROOT, VIEW] {
                 fs::create_dir(folder)?;
             }
             let empty = File::create(Self::EMPTY_FILE)?;
@@ -101,13 +81,22 @@ impl Enclosure {
         })
     }
 
+    /// Without this, a box would start and then refuse each command with no word of why.
+    pub fn check_tracing() -> Result<(), SandboxError> {
+        let yama = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+        match yama.trim().parse() {
+            Ok(scope @ 2..) => Err(SandboxError::Yama { scope }),
+            _ => Ok(()),
+        }
+    }
+
     pub fn stage(&self) -> &Path {
         &self.stage
     }
 
     /// Where this process finds what the workloads of a network see as `/tmp`.
     pub fn tmp(&self, network: usize) -> PathBuf {
-        self.stage.join(format!("tmp-{network}"))
+        crate::tmp_in(&self.stage, network)
     }
 
     /// Mounts a `/proc` that shows the box's processes under the pids that this process knows.
@@ -138,14 +127,8 @@ impl Enclosure {
             getegid().as_raw()
         );
         let flags = nix::mount::MsFlags::MS_NOSUID | nix::mount::MsFlags::MS_NODEV;
-        nix::mount::mount(
-            Some("bulkhead"),
-            Self::VIEW,
-            Some("fuse"),
-            flags,
-            Some(options.as_str()),
-        )
-        .map_err(|errno| SandboxError::Fuse(errno.into()))?;
+        nix::mount::mount(Some("bulkhead"), VIEW, Some("fuse"), flags, Some(options.as_str()))
+            .map_err(|errno| SandboxError::Fuse(errno.into()))?;
         Ok(View { device })
     }
 }

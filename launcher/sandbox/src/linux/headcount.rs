@@ -134,7 +134,7 @@ fn found(
     let (answers, answer) = io::pipe()?;
     let Some(founder) = sys::fork_into(namespace)? else {
         let prepared = prepare().map(i32::from);
-        sys::finish_with_only(answer.as_fd(), || {
+        sys::finish_with_only(&[answer.as_fd()], || {
             if say(&answer, prepared).is_ok() {
                 loop {
                     nix::unistd::pause();

@@ -18,12 +18,11 @@ use rustix::fs::{FileType, OFlags, fcntl_getfl, fstat};
 use super::layout::{Layout, Step};
 use super::root::{is_folder, open_exact};
 use super::sys;
-use crate::{Access, Network, Occupant, Sandbox, SandboxError};
+use crate::{Access, LandlockAbi, Network, Occupant, Sandbox, SandboxError};
 
 /// The first ABI that lets a file be moved between folders.
 const OLDEST: u32 = 2;
-/// The first ABI that can refuse a connection to a Unix socket by its path, and the newest in use.
-const NEWEST: u32 = 9;
+const NEWEST: u32 = LandlockAbi::GUARDS_SOCKETS;
 
 pub(super) type Rights = BitFlags<AccessFs>;
 pub(super) const READ: Rights = make_bitflags!(AccessFs::{ReadFile | ReadDir | Execute});
@@ -32,10 +31,6 @@ pub(super) const CHANGE_CONTENT: Rights =
 pub(super) const CHANGE_NAMES: Rights = make_bitflags!(AccessFs::{
     RemoveDir | RemoveFile | MakeDir | MakeReg | MakeSock | MakeFifo | MakeSym | Refer
 });
-
-/// The Landlock ABI that a box uses.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct LandlockAbi(u32);
 
 impl LandlockAbi {
     pub(super) const OLDEST: Self = Self(OLDEST);
@@ -46,15 +41,6 @@ impl LandlockAbi {
             found if found < OLDEST => Err(SandboxError::LandlockMissing { found, needed: OLDEST }),
             found => Ok(Self(found)),
         }
-    }
-
-    pub fn number(self) -> u32 {
-        self.0
-    }
-
-    /// Whether a socket inside a grant is out of reach without being hidden.
-    pub fn guards_sockets(self) -> bool {
-        self.0 >= NEWEST
     }
 
     /// Whether TCP can be held to one port.
@@ -80,15 +66,16 @@ impl Layer {
         handled: Rights,
         scopes: BitFlags<Scope>,
     ) -> Result<Self, SandboxError> {
-        Self::with_port(abi, handled, scopes, None)
+        Self::with_ports(abi, handled, scopes, &[], &[])
     }
 
-    /// With a port, TCP can be connected to that port alone, and not bound.
-    pub(super) fn with_port(
+    /// If it `dials` any port, TCP is held to those and to the ones that it `listens` on.
+    pub(super) fn with_ports(
         abi: ABI,
         handled: Rights,
         scopes: BitFlags<Scope>,
-        port: Option<u16>,
+        dials: &[u16],
+        listens: &[u16],
     ) -> Result<Self, SandboxError> {
         let handled = handled & AccessFs::from_all(abi);
         let mut ruleset = Ruleset::default()
@@ -97,12 +84,15 @@ impl Layer {
         if !scopes.is_empty() {
             ruleset = ruleset.scope(scopes)?;
         }
-        let ruleset = match port {
-            Some(port) => (ruleset.handle_access(AccessNet::BindTcp | AccessNet::ConnectTcp)?)
-                .create()?
-                .add_rule(NetPort::new(port, AccessNet::ConnectTcp))?,
-            None => ruleset.create()?,
-        };
+        if dials.is_empty() {
+            return Ok(Self { ruleset: ruleset.create()?, handled, abi });
+        }
+        let both = AccessNet::BindTcp | AccessNet::ConnectTcp;
+        let mut ruleset = ruleset.handle_access(both)?.create()?;
+        let dials = dials.iter().map(|port| NetPort::new(*port, AccessNet::ConnectTcp));
+        for rule in dials.chain(listens.iter().map(|port| NetPort::new(*port, both))) {
+            ruleset = ruleset.add_rule(rule)?;
+        }
         Ok(Self { ruleset, handled, abi })
     }
 
@@ -149,37 +139,64 @@ pub(super) fn restrict(
     };
     let mut layer = Layer::new(abi, handled, scopes & Scope::from_all(abi))?;
     let mut setup = InitSetup { landlock_abi: landlock.0, ..InitSetup::default() };
-    let listable = (PathBuf::from("/"), AccessFs::ReadDir.into());
+    let keeps_names = sandbox.exposures.iter().any(|exposure| !exposure.access.lists());
+    let listable = (!keeps_names).then(|| (PathBuf::from("/"), AccessFs::ReadDir.into()));
     let rules = layout.iter().filter_map(|(path, step)| Some((path.clone(), rights(step)?)));
-    for (path, mut rights) in rules.chain([listable]) {
+    for (path, mut rights) in rules.chain(listable) {
         // A rule covers the mounts below it too, such as a grant under /tmp. Without this right, the
         // sandbox still reaches the sockets that it made itself.
         if layout.iter().any(|(below, step)| below.starts_with(&path) && shows_the_host(step)) {
             rights.remove(AccessFs::ResolveUnix);
         }
-        layer.allow(open(&path)?.as_fd(), rights)?;
+        layer.allow(open(&path)?.as_fd(), unless_it_runs_a_list(sandbox, rights))?;
         let (read, write) =
             (rights.contains(AccessFs::ReadFile), rights.contains(AccessFs::WriteFile));
         setup.rules.push(init_setup::Rule { path: text::bytes(path), read, write });
     }
+    allow_programs(&mut layer, sandbox)?;
     layer.apply()?;
     Ok(setup)
 }
 
+pub(super) fn unless_it_runs_a_list(sandbox: &Sandbox, rights: Rights) -> Rights {
+    if sandbox.programs.is_some() { rights & !AccessFs::Execute } else { rights }
+}
+
+pub(super) fn allow_programs(layer: &mut Layer, sandbox: &Sandbox) -> Result<(), SandboxError> {
+    // The kernel runs one for each program that is not static.
+    const LOADERS: [&str; 2] = ["/lib64/ld-linux-x86-64.so.2", "/lib/ld-musl-x86_64.so.1"];
+    let Some(programs) = &sandbox.programs else { return Ok(()) };
+    let loaders = LOADERS.iter().filter_map(|loader| Path::new(loader).canonicalize().ok());
+    let mut present =
+        programs.iter().cloned().chain(loaders).filter_map(|path| open_exact(&path).ok());
+    present.try_for_each(|program| layer.allow(program.as_fd(), AccessFs::Execute.into()))
+}
+
+pub(super) fn rights_of(access: Access) -> Rights {
+    let change = CHANGE_CONTENT | CHANGE_NAMES;
+    match access {
+        Access::Metadata => Rights::empty(),
+        Access::List => AccessFs::ReadDir.into(),
+        Access::Read => READ,
+        Access::Connect => READ | AccessFs::ResolveUnix,
+        Access::WriteOnly => change,
+        Access::Write => READ | change,
+        Access::Full => READ | change | AccessFs::ResolveUnix,
+    }
+}
+
 fn rights(step: &Step) -> Option<Rights> {
-    let write = READ | CHANGE_CONTENT | CHANGE_NAMES;
     Some(match step {
-        Step::Bind { access: Access::Read, .. } | Step::Proc => READ,
-        Step::Bind { access: Access::Connect, .. } => READ | AccessFs::ResolveUnix,
-        Step::Bind { access: Access::Write, .. } | Step::SharedMemory => write,
-        Step::Bind { access: Access::Full, .. } => write | AccessFs::ResolveUnix,
+        Step::Bind { access, .. } => rights_of(*access),
+        Step::Proc => READ,
+        Step::SharedMemory => rights_of(Access::Write),
         Step::Device | Step::Terminals => CHANGE_CONTENT | AccessFs::ReadFile,
         Step::Cover | Step::Folder | Step::Link(_) => return None,
     })
 }
 
 fn shows_the_host(step: &Step) -> bool {
-    matches!(step, Step::Bind { access: Access::Read | Access::Write, .. })
+    matches!(step, Step::Bind { access, .. } if !matches!(access, Access::Connect | Access::Full))
 }
 
 fn open(path: &Path) -> Result<OwnedFd, SandboxError> {

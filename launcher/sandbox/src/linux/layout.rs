@@ -50,23 +50,29 @@ pub(super) fn lay_out(sandbox: &Sandbox, tmp: &Path) -> Layout {
     let mut binds = BTreeMap::new();
     for exposure in &sandbox.exposures {
         let bind = binds.entry(exposure.path.as_path()).or_insert(exposure);
-        if exposure.access.writes() && !bind.access.writes() {
+        if exposure.access > bind.access {
             *bind = exposure;
         }
     }
     let mut paths: Vec<&Path> = binds.keys().copied().collect();
-    paths.extend(sandbox.hidden.iter().map(PathBuf::as_path));
+    paths.extend(sandbox.hidden.iter().chain(&sandbox.frozen).map(PathBuf::as_path));
     paths.sort();
     paths.dedup();
     for path in paths {
         let inherited = shown_from(&layout, path);
         let step = match (binds.get(path), inherited) {
-            (None, Some((source, _))) if source == path => Step::Cover,
+            (None, Some((source, _))) if source == path && sandbox.hidden.contains(path) => {
+                Step::Cover
+            }
+            (None, Some((source, access))) if source == path && access.writes() => Step::Bind {
+                source,
+                access: if access.reads() { Access::Read } else { Access::Metadata },
+            },
             (None, _) => continue,
             (Some(bind), _) if bind.source == path && sandbox.hidden.contains(path) => Step::Cover,
             // Rights add up, so a grant inside one that gives as much needs no mount.
             (Some(bind), Some((source, access)))
-                if source == bind.source && (access.writes() || !bind.access.writes()) =>
+                if source == bind.source && access.covers(bind.access) =>
             {
                 continue;
             }

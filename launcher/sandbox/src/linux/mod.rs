@@ -7,6 +7,7 @@ mod capture;
 mod confinement;
 mod enclosure;
 mod headcount;
+pub(crate) mod in_place;
 mod landlock;
 mod layout;
 mod netlink;
@@ -18,10 +19,11 @@ mod spawn;
 pub mod sys;
 pub mod trial;
 
-pub use self::landlock::{JobRules, LandlockAbi};
+pub use self::landlock::JobRules;
 pub use confinement::{Confinement, keep_children_traced};
-pub use enclosure::{Enclosure, Side, View};
+pub use enclosure::{Enclosure, View};
 pub use headcount::Headcount;
-pub use network::{Listeners, Ports};
 pub use restraints::Restraints;
-pub use spawn::Launch;
+
+pub use crate::LandlockAbi;
+use crate::{Launch, Listeners, Ports, Side};

@@ -3,41 +3,14 @@
 use std::fs::File;
 use std::io;
 use std::net::{Ipv4Addr, TcpListener, UdpSocket};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 
 use bulkhead_wire::Link;
 use bulkhead_wire::proto::Started;
 use rustix::net::{AddressFamily, SocketType, socket};
 use rustix::process::{WaitOptions, waitpid};
 
-use super::{capture, sys};
-
-/// Where a new network listens.
-pub struct Ports<'a> {
-    /// 0 takes any free port.
-    pub proxy: u16,
-    pub receiver: u16,
-    /// Capture every port, if the kernel can.
-    pub use_nftables: bool,
-    /// The ports that are captured otherwise.
-    pub usual: &'a [u16],
-}
-
-pub struct Listeners {
-    pub proxy: TcpListener,
-    pub receiver: TcpListener,
-    pub dns: OwnedFd,
-    pub capture: Vec<OwnedFd>,
-    /// Why only the usual ports are captured.
-    pub shortfall: Option<String>,
-}
-
-impl Listeners {
-    pub fn sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        let fixed = [self.proxy.as_fd(), self.receiver.as_fd(), self.dns.as_fd()];
-        fixed.into_iter().chain(self.capture.iter().map(AsFd::as_fd))
-    }
-}
+use super::{Listeners, Ports, capture, sys};
 
 /// Also gives the namespace.
 pub(super) fn open(ports: &Ports<'_>) -> io::Result<(OwnedFd, Listeners)> {
@@ -59,7 +32,7 @@ pub(super) fn open(ports: &Ports<'_>) -> io::Result<(OwnedFd, Listeners)> {
         .try_into()
         .map_err(|_| io::Error::other(started.refused.unwrap_or_default()))?;
     let (proxy, receiver, shortfall) = (proxy.into(), receiver.into(), started.warnings.pop());
-    Ok((namespace, Listeners { proxy, receiver, dns, capture, shortfall }))
+    Ok((namespace, Listeners { proxy, receiver, dns: Some(dns), capture, shortfall }))
 }
 
 fn furnish(ports: &Ports<'_>, link: &Link) -> io::Result<()> {

@@ -142,6 +142,7 @@ pub(super) fn keep_children_traced() -> Result<()> {
 pub(super) struct Sockets {
     pub unix: bool,
     pub tcp: bool,
+    pub listens: bool,
     /// UDP, and every other protocol of the internet.
     pub other_protocols: bool,
 }
@@ -190,7 +191,7 @@ pub(super) fn restrict_on_the_host(sockets: &Sockets) -> Result<()> {
             let opens = condition(flags, fast_open.clone(), MSG_FASTOPEN)?;
             rules.insert(call, vec![SeccompRule::new(vec![opens])?]);
         }
-        rules.extend(sockets.tcp.then(|| (SYS_listen, Vec::new())));
+        rules.extend((sockets.tcp && !sockets.listens).then(|| (SYS_listen, Vec::new())));
     }
     // An empty list would match every call.
     rules.extend((!refused.is_empty()).then_some((SYS_socket, refused)));

@@ -1,29 +1,15 @@
 //! Starts a program in a new sandbox. Confinement reads top to bottom in [`Enclosure::confine`].
 
-use std::convert::Infallible;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::path::Path;
+use std::os::fd::AsFd;
 
 use bulkhead_wire::proto::InitSetup;
-use bulkhead_wire::text;
 use rustix::io::Errno;
-use rustix::process::{Pid, Resource, getrlimit, setrlimit};
+use rustix::process::Pid;
 use rustix::thread::{self, CapabilitySet, CapabilitySets, LinkNameSpaceType};
 
-use super::{Enclosure, Restraints, landlock, layout, root, seccomp, sys};
+use super::{Enclosure, Launch, Restraints, landlock, layout, root, seccomp};
 use crate::{Network, Occupant, Sandbox, SandboxError, Service};
-
-/// The first program of a sandbox.
-pub struct Launch<'a> {
-    /// As the sandbox sees it.
-    pub program: &'a Path,
-    pub argv: Vec<Vec<u8>>,
-    /// Its whole environment.
-    pub env: &'a [Vec<u8>],
-    /// Standard input, output and error, the only descriptors that it gets.
-    pub stdio: [BorrowedFd<'a>; 3],
-}
 
 impl Enclosure {
     /// Returns at once. In the child, `forked` runs first and `confined` just before the exec. If a
@@ -49,12 +35,7 @@ impl Enclosure {
             return Ok(child);
         }
         forked();
-        let Err(error) = self.confine(sandbox, restraints).and_then(|setup| {
-            confined(setup);
-            launch.exec()
-        });
-        failed(error);
-        sys::exit_now(125)
+        launch.exec_if(self.confine(sandbox, restraints).map(confined), failed)
     }
 
     fn confine(
@@ -96,24 +77,8 @@ impl Enclosure {
     }
 }
 
-impl Launch<'_> {
-    fn exec(&self) -> Result<Infallible, SandboxError> {
-        sys::reset_signals(0);
-        let descriptors: Vec<_> = (0..).zip(self.stdio).collect();
-        sys::exec(&text::bytes(self.program), &self.argv, self.env, &descriptors, || ())
-            .map_err(|source| SandboxError::Exec { path: self.program.into(), source })
-    }
-}
-
 fn drop_privileges(occupant: &Occupant) -> io::Result<()> {
-    rustix::process::setsid()?;
-    if let Occupant::Service(_) = occupant {
-        // A core file would put secrets and file contents on disk.
-        setrlimit(Resource::Core, rustix::process::Rlimit { current: Some(0), maximum: Some(0) })?;
-        let mut files = getrlimit(Resource::Nofile);
-        files.current = files.maximum;
-        setrlimit(Resource::Nofile, files)?;
-    }
+    crate::launch::detach(occupant)?;
     // With an empty bounding set, not even uid 0 gets a capability back at exec.
     for bit in 0..u64::BITS {
         match thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit))

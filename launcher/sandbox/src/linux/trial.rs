@@ -108,7 +108,7 @@ fn network(enclosure: &mut Enclosure, use_nftables: bool) -> io::Result<Listener
 fn enclosed(stage: &Path, work: impl FnOnce(&mut Enclosure) -> Outcome) -> Outcome {
     let (reader, writer) = io::pipe()?;
     // No sandbox is built in it, so the ABI is never used.
-    match Enclosure::fork_namespaces(stage, LandlockAbi::OLDEST).map_err(cause)? {
+    match Enclosure::fork(stage, LandlockAbi::OLDEST).map_err(cause)? {
         Side::Inside(enclosure) => {
             answer(writer, enclosure.map_err(cause).and_then(|mut inside| work(&mut inside)))
         }

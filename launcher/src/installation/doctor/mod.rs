@@ -1,30 +1,30 @@
 //! `bulkhead doctor`: tries what a box needs, and says how to get what this host lacks.
-//!
-//! [`facts`] and [`trials`] look at the host. [`diagnosis`] turns what they found into checks and
-//! touches nothing, so that it can be tested for hosts that are not at hand.
 
-mod apparmor;
-mod diagnosis;
-mod facts;
-mod fixes;
+mod check;
+#[cfg(target_os = "linux")]
+mod linux;
 mod report;
-#[cfg(test)]
-mod tests;
 mod trial_box;
-mod trials;
 
 use std::process::ExitCode;
 
 use crate::Result;
 use crate::style::Palette;
-use facts::Facts;
-use trials::Trials;
 
 pub(super) fn run(json: bool) -> Result<ExitCode> {
-    let facts = Facts::gather()?;
-    let trials = Trials::run(&facts)?;
-    let checks = diagnosis::diagnose(&facts, &trials);
-    let can_start = trials.whole_box.is_ok();
+    let folder =
+        tempfile::Builder::new().prefix("bulkhead-doctor-").tempdir().map_err(|error| {
+            format!(
+                "cannot make a temporary folder: {error}\n  fix: set TMPDIR to a folder of yours"
+            )
+        })?;
+    let empty = folder.path().canonicalize()?;
+    #[cfg(target_os = "linux")]
+    let checks = linux::checks(&empty)?;
+    // A Mac has no setting that a box depends on.
+    #[cfg(not(target_os = "linux"))]
+    let checks = [check::Check::of_the_box(&trial_box::run(&empty), false)];
+    let can_start = checks.last().is_some_and(|last| last.status == check::Status::Ok);
     let text = match json {
         true => report::json(&checks, can_start),
         false => report::text(&checks, can_start, Palette::of(&std::io::stdout())),

@@ -3,8 +3,7 @@
 use bulkhead_wire::text::printable;
 use serde_json::json;
 
-use super::diagnosis::{Check, Status};
-use super::fixes::Fix;
+use super::check::{Check, Fix, Status};
 use crate::style::{Palette, Style};
 
 const ADVICE_COLUMNS: usize = 78;

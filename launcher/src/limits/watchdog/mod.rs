@@ -55,7 +55,7 @@ impl Watchdog {
         let (near, far) = UnixStream::pair()?;
         near.set_nonblocking(true)?;
         if sys::fork()?.is_none() {
-            sys::finish_with_only(far.as_fd(), || {
+            sys::finish_with_only(&[far.as_fd()], || {
                 drop(Watch::new(limit, proc, tmps, events).and_then(|watch| watch.run(&far)));
             });
         }

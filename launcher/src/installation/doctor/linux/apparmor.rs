@@ -3,7 +3,7 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-const SHIPPED: &str = include_str!("../../../../deploy/apparmor/bulkhead");
+const SHIPPED: &str = include_str!("../../../../../deploy/apparmor/bulkhead");
 const SHIPPED_NAME: &str = "bulkhead";
 const SHIPPED_ATTACHMENT: &str = "/usr/{,local/}bin/bulkhead";
 const SHIPPED_PATHS: [&str; 2] = ["/usr/bin/bulkhead", "/usr/local/bin/bulkhead"];

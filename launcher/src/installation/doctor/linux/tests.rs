@@ -4,11 +4,12 @@ use std::io;
 
 use bulkhead_sandbox::linux::trial::Namespace;
 
-use super::diagnosis::{Check, Status, diagnose};
+use super::diagnosis::diagnose;
 use super::facts::{APPARMOR_RESTRICTION, Engine, Facts, PTRACE_SCOPE, UNPRIVILEGED_CLONE};
 use super::trials::{Landlock, Trials};
+use super::{Check, Status};
 
-const DOCKER_FLAGS: &str = include_str!("../../../../deploy/docker.flags");
+const DOCKER_FLAGS: &str = include_str!("../../../../../deploy/docker.flags");
 
 struct Host {
     facts: Facts,

@@ -1,6 +1,7 @@
 //! What happened when each thing that a box needs was tried.
 
 use std::fs::File;
+use std::path::Path;
 
 use bulkhead_sandbox::SandboxError;
 use bulkhead_sandbox::linux::LandlockAbi;
@@ -8,7 +9,7 @@ use bulkhead_sandbox::linux::trial::{self, Namespace, Outcome};
 
 use super::facts::Facts;
 use super::trial_box;
-use crate::{Result, limits};
+use crate::limits;
 
 /// Each trial needs those before it to have worked.
 pub(super) const NAMESPACES: [Namespace; 5] =
@@ -39,19 +40,13 @@ pub(super) struct Trials {
 }
 
 impl Trials {
-    pub fn run(facts: &Facts) -> Result<Self> {
-        let folder = tempfile::Builder::new().prefix("bulkhead-doctor-").tempdir();
-        let folder = folder.map_err(|error| {
-            format!(
-                "cannot make a temporary folder: {error}\n  fix: set TMPDIR to a folder of yours"
-            )
-        })?;
-        let stage = &folder.path().canonicalize()?;
+    /// `stage` is an empty folder.
+    pub fn run(facts: &Facts, stage: &Path) -> Self {
         let namespaces = NAMESPACES
             .into_iter()
             .try_for_each(|kind| trial::namespace(kind, stage).map_err(|error| (kind, error)));
         let encloses = matches!(namespaces, Ok(()) | Err((Namespace::Ipc | Namespace::Network, _)));
-        Ok(Self {
+        Self {
             proc: encloses.then(|| trial::proc(stage)),
             landlock: landlock(facts.landlock_cap),
             seccomp: trial::seccomp(),
@@ -60,9 +55,9 @@ impl Trials {
             fuse_mount: encloses.then(|| trial::fuse(stage)),
             nftables: namespaces.is_ok().then(|| trial::nftables(stage)),
             cgroup: limits::try_cgroup(),
-            whole_box: trial_box::run(facts, stage).map_err(|error| error.to_string()),
+            whole_box: trial_box::run(stage),
             namespaces,
-        })
+        }
     }
 }
 

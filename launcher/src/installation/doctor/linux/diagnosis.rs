@@ -3,29 +3,11 @@
 use bulkhead_sandbox::linux::trial::{Namespace, Outcome};
 
 use super::facts::{APPARMOR_RESTRICTION, Facts, PTRACE_SCOPE, UNPRIVILEGED_CLONE};
-use super::fixes::{self, Fix};
 use super::trials::{Landlock, Trials, limit_on};
+use super::{Check, Fix, Status, fixes};
 
 /// Of each kind, for one user. A box takes a few for each sandbox in it.
 const ENOUGH_NAMESPACES: u64 = 16384;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Status {
-    Ok,
-    /// A box can start, with less.
-    Warning,
-    Failure,
-    /// It cannot be tried until a failure is mended.
-    Skipped,
-}
-
-#[derive(Debug)]
-pub(super) struct Check {
-    pub name: &'static str,
-    pub status: Status,
-    pub finding: String,
-    pub fix: Option<Fix>,
-}
 
 type Verdict = (Status, String, Option<Fix>);
 
@@ -40,12 +22,12 @@ pub(super) fn diagnose(facts: &Facts, trials: &Trials) -> Vec<Check> {
         check("landlock", landlock(facts, &trials.landlock)),
         check("seccomp", seccomp(facts, &trials.seccomp)),
         check("ptrace", ptrace(facts, &trials.ptrace)),
-        check("fuse", fuse(facts, trials)),
+        check("fuse", unless_the_box_fell_back(fuse(facts, trials), trials)),
         check("nftables", nftables(facts, trials.nftables.as_ref())),
         check("cgroup", cgroup(facts, trials)),
     ];
     let explained = checks.iter().any(|check| check.status == Status::Failure);
-    checks.push(check("box", whole_box(trials, explained)));
+    checks.push(Check::of_the_box(&trials.whole_box, explained));
     checks
 }
 
@@ -212,6 +194,13 @@ fn ptrace(facts: &Facts, outcome: &Outcome) -> Verdict {
     failure(format!("a process cannot trace its child: {cause}"), fix)
 }
 
+fn unless_the_box_fell_back((status, finding, fix): Verdict, trials: &Trials) -> Verdict {
+    match trials.fuse_device.is_err() && trials.whole_box.is_ok() {
+        true => (Status::Warning, format!("{finding}, so boxes get the portable engine"), fix),
+        false => (status, finding, fix),
+    }
+}
+
 fn fuse(facts: &Facts, trials: &Trials) -> Verdict {
     let Err(error) = &trials.fuse_device else {
         return match &trials.fuse_mount {
@@ -264,14 +253,4 @@ fn cgroup(facts: &Facts, trials: &Trials) -> Verdict {
         Err(why) if facts.no_cgroup => warning(why, fixes::unset("BULKHEAD_NO_CGROUP")),
         Err(why) => warning(format!("limits get no cgroup: {why}"), fixes::cgroup(facts)),
     }
-}
-
-fn whole_box(trials: &Trials, explained: bool) -> Verdict {
-    let Err(output) = &trials.whole_box else {
-        return ok("it ran a command, read one file and was refused another");
-    };
-    let (first, rest) = output.split_once('\n').unwrap_or((output, ""));
-    let advice = rest.trim().trim_start_matches("fix: ");
-    let fix = (!explained && !advice.is_empty()).then(|| Fix::new(advice, &[]));
-    (Status::Failure, first.into(), fix)
 }

@@ -1,25 +1,13 @@
 //! What to do about each lack, in commands that fit this host.
 
+use super::Fix;
 use super::apparmor::Profile;
 use super::facts::{Engine, Facts};
 
-const DOCKER_FLAGS: &str = include_str!("../../../../deploy/docker.flags");
-const PODMAN_FLAGS: &str = include_str!("../../../../deploy/podman.flags");
+const DOCKER_FLAGS: &str = include_str!("../../../../../deploy/docker.flags");
+const PODMAN_FLAGS: &str = include_str!("../../../../../deploy/podman.flags");
 /// Files are applied in the order of their names, and the last setting holds.
 const SYSCTL_FILE: &str = "/etc/sysctl.d/zz-bulkhead.conf";
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub(super) struct Fix {
-    pub advice: String,
-    /// To be pasted into a shell. One may have several lines.
-    pub commands: Vec<String>,
-}
-
-impl Fix {
-    pub fn new(advice: impl Into<String>, commands: &[&str]) -> Self {
-        Self { advice: advice.into(), commands: commands.iter().map(|it| (*it).into()).collect() }
-    }
-}
 
 /// A change to the kernel's settings, which a container cannot make. `sudo ` marks what needs root.
 fn on_the_host(facts: &Facts, advice: &str, commands: &[&str]) -> Fix {

@@ -1,0 +1,157 @@
+//! The portable engine's way in: an interpreter sends each call, and this makes it.
+//!
+//! No descriptor leaves this process, since whoever held one could change its file's mode undecided.
+
+mod content;
+mod names;
+mod spelling;
+mod walk;
+
+use std::collections::HashMap;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixListener;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::time::Instant;
+
+use bulkhead_bus::proto::file_call::Call;
+use bulkhead_bus::proto::file_reply::{self, Reply};
+use bulkhead_bus::proto::{FileCall, FileReply, FilesGreeting, FilesSetup};
+use bulkhead_bus::service::{self, ServiceError};
+use bulkhead_bus::{Client, Link, LinkError, text};
+use rustix::io::Errno;
+
+use crate::disk::Identity;
+use crate::failure::{self, Failure};
+use crate::gate::{Gate, Step};
+use crate::hard_links::HardLinks;
+use crate::reach::Reach;
+
+/// For each caller. As many commands can run at once.
+const MAX_CONNECTIONS: usize = 512;
+
+struct Roots {
+    paths: Vec<PathBuf>,
+    gate: Gate,
+    /// Held for writing by whatever changes a name's meaning, so that paths keep theirs from a decision to its effect.
+    names: RwLock<()>,
+    hard_links: Mutex<HardLinks>,
+}
+
+/// One interpreter's connection.
+struct Session<'a> {
+    roots: &'a Roots,
+    caller: &'a str,
+    handles: HashMap<u64, content::Handle>,
+    last_handle: u64,
+    /// The files that it has created, each as it left it.
+    fresh: HashMap<Identity, content::Content>,
+    /// When each folder's lookup was last permitted.
+    passed: HashMap<PathBuf, Instant>,
+    spellings: spelling::Spellings,
+}
+
+/// Why a call was not made.
+enum Halt {
+    Failed(Failure),
+    Link(file_reply::Link),
+}
+
+type Answer = Result<Option<Reply>, Halt>;
+
+impl<E: Into<Failure>> From<E> for Halt {
+    fn from(failure: E) -> Self {
+        Self::Failed(failure.into())
+    }
+}
+
+pub(crate) fn start(
+    setup: FilesSetup,
+    bus: Client,
+    listeners: Vec<OwnedFd>,
+) -> Result<(), ServiceError> {
+    let paths: Vec<PathBuf> =
+        setup.roots.iter().map(|root| text::path(&root.path).into()).collect();
+    let roots = Arc::new(Roots {
+        gate: Gate { reach: Reach { callers: setup.callers, protected: setup.protected }, bus },
+        names: RwLock::default(),
+        hard_links: Mutex::new(HardLinks::new(paths.clone())),
+        paths,
+    });
+    for (caller, listener) in setup.interpreters.into_iter().zip(listeners) {
+        let roots = Arc::clone(&roots);
+        let serve = move |link: Link| roots.serve(&caller, &link);
+        let accept =
+            move || service::accept(&UnixListener::from(listener), MAX_CONNECTIONS, |_| (), serve);
+        std::thread::Builder::new().name("calls".into()).spawn(accept)?;
+    }
+    Ok(())
+}
+
+impl Roots {
+    fn serve(&self, caller: &str, link: &Link) -> Result<(), LinkError> {
+        link.send(&FilesGreeting { roots: self.paths.iter().map(text::bytes).collect() })?;
+        let (handles, last_handle, fresh, passed, spellings) = Default::default();
+        let mut session =
+            Session { roots: self, caller, handles, last_handle, fresh, passed, spellings };
+        loop {
+            let call = link.receive::<FileCall>()?.call;
+            let reply = match call.map_or(Err(Errno::NOSYS.into()), |call| session.make(call)) {
+                Ok(reply) => reply,
+                Err(Halt::Link(link)) => Some(Reply::Link(link)),
+                Err(Halt::Failed(Failure::Os(errno))) => Some(Reply::Errno(errno.raw_os_error())),
+                Err(Halt::Failed(Failure::Denied(denial))) => {
+                    Some(Reply::Denied(denial.as_ref().into()))
+                }
+                Err(Halt::Failed(Failure::Unrecorded(sentence))) => Some(Reply::Denied(sentence)),
+            };
+            link.send(&FileReply { reply })?;
+        }
+    }
+}
+
+impl Session<'_> {
+    fn make(&mut self, call: Call) -> Answer {
+        let names = &self.roots.names;
+        let changes_a_name = matches!(
+            call,
+            Call::RemoveFile(_)
+                | Call::RemoveFolder(_)
+                | Call::Rename(_)
+                | Call::Symlink(_)
+                | Call::HardLink(_)
+        );
+        let _alone = changes_a_name.then(|| names.write().unwrap_or_else(PoisonError::into_inner));
+        let _shared =
+            (!changes_a_name).then(|| names.read().unwrap_or_else(PoisonError::into_inner));
+        match call {
+            Call::Stat(stat) => self.stat(&stat.path, stat.follow),
+            Call::Open(open) => self.open(&open),
+            Call::Read(handle) => self.read(handle),
+            Call::Write(write) => self.write(write.handle, &write.data),
+            Call::Close(handle) => Ok(self.handles.remove(&handle).and(None)),
+            Call::List(path) => self.list(&path),
+            Call::ReadLink(path) => self.read_link(&path),
+            Call::MakeFolder(folder) => self.make_folder(&folder.path, folder.mode),
+            Call::RemoveFile(path) => self.remove(&path, false),
+            Call::RemoveFolder(path) => self.remove(&path, true),
+            Call::Rename(pair) => self.rename(&pair.from, &pair.to),
+            Call::Symlink(pair) => self.symlink(&pair.from, &pair.to),
+            Call::HardLink(pair) => self.hard_link(&pair.from, &pair.to),
+            Call::SetMode(change) => self.set_mode(&change.path, change.mode),
+            Call::SetTime(change) => self.set_time(&change),
+            Call::Enter(path) => self.enter(&path),
+        }
+    }
+
+    /// Runs `effect` only if every step is permitted.
+    fn pass<T>(
+        &self,
+        steps: impl IntoIterator<Item = Step>,
+        effect: impl FnOnce() -> failure::Result<T>,
+    ) -> failure::Result<T> {
+        let steps =
+            steps.into_iter().flat_map(|step| self.spellings.with_others(step, &self.roots.paths));
+        self.roots.gate.pass(self.caller, steps, effect)
+    }
+}

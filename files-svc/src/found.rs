@@ -1,0 +1,141 @@
+//! A real file as the view holds it. One that was decided on is then used through its descriptor, so a
+//! swap in between changes nothing.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::{File, Metadata};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, RawDir, SeekFrom, seek, statat};
+use rustix::io::Errno;
+
+use crate::disk::{Facts, Identity, open};
+use crate::failure::Result;
+
+/// The coarsest timestamps in use. Two edits this close together may leave the same stamp.
+const TIMESTAMP_GRAIN: Duration = Duration::from_secs(2);
+/// About as much as the kernel asks for at a time.
+const LISTING_BYTES: usize = 4096;
+
+/// A file, held but not opened for reading or writing.
+pub(crate) struct Found {
+    pub file: File,
+    pub metadata: Metadata,
+}
+
+/// Changes whenever a file's content or attributes do.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Stamp {
+    size: u64,
+    modified: (i64, i64),
+    changed: (i64, i64),
+}
+
+pub(crate) struct Entry {
+    pub name: OsString,
+    pub kind: FileType,
+    pub inode: u64,
+    /// The offset of the entry after it.
+    pub next: u64,
+}
+
+impl Found {
+    /// A link in the last place is itself what is found.
+    pub fn at(path: &Path) -> Result<Self> {
+        Self::of(open(path, OFlags::PATH | OFlags::NOFOLLOW)?.into())
+    }
+
+    pub fn if_present(path: &Path) -> Result<Option<Self>> {
+        match Self::at(path) {
+            Err(crate::failure::Failure::Os(Errno::NOENT)) => Ok(None),
+            other => other.map(Some),
+        }
+    }
+
+    pub fn of(file: File) -> Result<Self> {
+        Ok(Self { metadata: file.metadata()?, file })
+    }
+
+    pub fn identity(&self) -> Identity {
+        Identity::of(&self.metadata)
+    }
+
+    /// A path that leads to this very file, for the calls that take no descriptor of its kind.
+    pub fn handle_path(&self) -> PathBuf {
+        format!("/proc/self/fd/{}", self.file.as_raw_fd()).into()
+    }
+
+    pub fn open(&self, flags: OFlags) -> Result<File> {
+        Ok(rustix::fs::open(self.handle_path(), flags | OFlags::CLOEXEC, Mode::empty())?.into())
+    }
+
+    pub fn facts(&self) -> Facts {
+        Facts { identity: self.identity(), names: self.metadata.nlink() }
+    }
+}
+
+impl Identity {
+    pub fn of(metadata: &Metadata) -> Self {
+        let format = metadata.mode() & libc::S_IFMT;
+        Self { device: metadata.dev(), inode: metadata.ino(), format }
+    }
+}
+
+impl Stamp {
+    pub fn of(metadata: &Metadata) -> Self {
+        Self {
+            size: metadata.size(),
+            modified: (metadata.mtime(), metadata.mtime_nsec()),
+            changed: (metadata.ctime(), metadata.ctime_nsec()),
+        }
+    }
+
+    /// Whether the next edit is sure to give another stamp.
+    pub fn is_settled(self) -> bool {
+        let changed = UNIX_EPOCH + Duration::from_secs(self.changed.0.try_into().unwrap_or(0));
+        SystemTime::now().duration_since(changed).is_ok_and(|age| age > TIMESTAMP_GRAIN)
+    }
+}
+
+/// Gives `visit` each entry of an open folder from `offset` on, `.` and `..` included, until it
+/// returns true. Offsets are the filesystem's own, so they hold for another open of the folder too.
+pub(crate) fn list(
+    folder: impl AsFd,
+    offset: u64,
+    mut visit: impl FnMut(Entry) -> bool,
+) -> Result<()> {
+    seek(&folder, SeekFrom::Start(offset))?;
+    let mut buffer = [MaybeUninit::uninit(); LISTING_BYTES];
+    let mut entries = RawDir::new(&folder, &mut buffer);
+    while let Some(entry) = entries.next() {
+        let entry = match entry {
+            // The folder has been deleted.
+            Err(Errno::NOENT) => break,
+            other => other?,
+        };
+        let name = OsStr::from_bytes(entry.file_name().to_bytes());
+        let kind = match entry.file_type() {
+            FileType::Unknown => match statat(&folder, name, AtFlags::SYMLINK_NOFOLLOW) {
+                Ok(stat) => FileType::from_raw_mode(stat.st_mode),
+                Err(Errno::NOENT) => continue,
+                Err(errno) => return Err(errno.into()),
+            },
+            kind => kind,
+        };
+        let (inode, next) = (entry.ino(), entry.next_entry_cookie());
+        if visit(Entry { name: name.into(), kind, inode, next }) {
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// When a file was made, if its filesystem says.
+pub(crate) fn birth(metadata: &Metadata) -> Option<u64> {
+    let since = metadata.created().ok()?.duration_since(UNIX_EPOCH).ok()?;
+    since.as_nanos().try_into().ok().filter(|birth| *birth != 0)
+}

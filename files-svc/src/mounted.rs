@@ -1,0 +1,47 @@
+//! Serves the view.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use bulkhead_bus::proto::FilesSetup;
+use bulkhead_bus::service::{self, ServiceError};
+use bulkhead_bus::{Client, Link, Notices};
+use fuser::Config;
+
+use crate::{connection, fuse, parking, view};
+
+/// Enough that a slow disk or a held denial does not stop every other caller.
+const THREADS: usize = 6;
+
+pub(crate) fn start(
+    setup: FilesSetup,
+    bus: Client,
+    notices: Arc<Notices>,
+    descriptors: Vec<OwnedFd>,
+    control: Arc<Link>,
+) -> Result<(), ServiceError> {
+    let Ok([device, memory, entrance, exit]) = <[OwnedFd; 4]>::try_from(descriptors) else {
+        return Err(
+            "the files checkpoint needs the device, its memory and a pair of sockets".into()
+        );
+    };
+    let view = Arc::new(view::View::new(
+        setup,
+        bus,
+        memory.into(),
+        parking::Parking::new(entrance, exit),
+    )?);
+    let server = fuse::Server::new(Arc::clone(&view), notices);
+    let mut config = Config::default();
+    config.n_threads = Some(THREADS);
+    let session = connection::open(server, device, config, &*view)?;
+    view.follow_outside_edits(session.notifier())?;
+    service::set_probe(move || view.probe());
+    std::thread::Builder::new().name("session".into()).spawn(move || {
+        if let Err(error) = session.run() {
+            tracing::error!(%error, "the view is no longer served");
+        }
+        control.close();
+    })?;
+    Ok(())
+}

@@ -1,0 +1,99 @@
+//! Finds the traced thread that a denial is for, and the places where it can be told.
+
+use std::collections::HashSet;
+use std::fs;
+use std::os::fd::OwnedFd;
+
+use bulkhead_wire::proto::Notice;
+use bulkhead_wire::proto::notice::Subject;
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+
+use super::Init;
+
+impl Init {
+    pub(super) fn deliver_to_thread(&mut self, notice: &Notice) {
+        let thread = match &notice.subject {
+            Some(Subject::Process(process)) => Some(process.thread),
+            Some(Subject::ClientPort(port)) => owner_of_port(*port, self.tracer.threads()),
+            None => None,
+        };
+        if let Some(Subject::Process(process)) =
+            notice.subject.filter(|_| self.setup.leaves_denials)
+        {
+            self.tracer.left.leave(process.thread, &notice.text);
+        }
+        if let Some(thread) = thread {
+            self.tell(thread, &notice.text);
+        }
+    }
+
+    /// Prints a denial for the job that a thread belongs to.
+    pub(super) fn tell(&mut self, thread: i32, text: &str) {
+        // An untraced tool's children are unknown, but its sandbox has only the one job.
+        let only_job = self.jobs.keys().next().copied().filter(|_| !self.setup.trace_descendants);
+        if let Some(job) =
+            self.tracer.job_of(thread).or(only_job).and_then(|id| self.jobs.get_mut(&id))
+        {
+            job.denials.print(thread, text, stderr_of);
+        }
+    }
+}
+
+/// Denials that a thread can read back. Each is the target of a link, which appears whole or not at all.
+#[derive(Default)]
+pub(super) struct LeftDenials(HashSet<i32>);
+
+impl LeftDenials {
+    /// It is a courtesy: the call is refused whether or not this works.
+    pub fn leave(&mut self, thread: i32, denial: &str) {
+        const LONGEST_TARGET: usize = 4095;
+        self.clear(thread);
+        self.0.insert(thread);
+        let target = denial.get(..denial.floor_char_boundary(LONGEST_TARGET)).unwrap_or_default();
+        let _ = std::os::unix::fs::symlink(target, Self::path(thread));
+    }
+
+    pub fn clear(&mut self, thread: i32) {
+        if self.0.remove(&thread) {
+            let _ = fs::remove_file(Self::path(thread));
+        }
+    }
+
+    /// Python's prelude looks here.
+    fn path(thread: i32) -> String {
+        format!("/dev/shm/.bulkhead-denial-{thread}")
+    }
+}
+
+fn stderr_of(thread: Pid) -> Option<OwnedFd> {
+    let status = fs::read_to_string(format!("/proc/{}/status", thread.as_raw_nonzero())).ok()?;
+    let process: i32 =
+        status.lines().find_map(|line| line.strip_prefix("Tgid:"))?.trim().parse().ok()?;
+    let process = pidfd_open(Pid::from_raw(process)?, PidfdFlags::empty()).ok()?;
+    pidfd_getfd(process, 2, PidfdGetfdFlags::empty()).ok()
+}
+
+/// Which of these threads holds the TCP connection with this local port.
+fn owner_of_port(port: u32, mut threads: impl Iterator<Item = i32>) -> Option<i32> {
+    let tables = ["/proc/net/tcp", "/proc/net/tcp6"]
+        .map(|table| fs::read_to_string(table).unwrap_or_default());
+    let inode = tables.iter().find_map(|table| socket_inode(table, port))?;
+    let socket = format!("socket:[{inode}]");
+    threads.find(|thread| {
+        let descriptors =
+            fs::read_dir(format!("/proc/{thread}/fd")).into_iter().flatten().flatten();
+        descriptors
+            .filter_map(|entry| entry.path().read_link().ok())
+            .any(|target| target.as_os_str() == &*socket)
+    })
+}
+
+fn socket_inode(table: &str, port: u32) -> Option<&str> {
+    let suffix = format!(":{port:04X}");
+    table.lines().find_map(|line| {
+        let mut columns = line.split_whitespace();
+        let (local, inode) = (columns.nth(1)?, columns.nth(7)?);
+        // A closed connection that lingers has no inode.
+        (local.ends_with(&suffix) && inode != "0").then_some(inode)
+    })
+}

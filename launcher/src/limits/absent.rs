@@ -1,0 +1,54 @@
+//! What stands for this folder on macOS, where a config with one of these limits is refused.
+
+use std::fs::File;
+use std::os::fd::BorrowedFd;
+
+use bulkhead_config::Limits;
+use bulkhead_sandbox::{Enclosure, SandboxError};
+use bulkhead_wire::proto::InitSetup;
+use rustix::process::Pid;
+
+use crate::Result;
+
+pub(crate) struct Means(());
+
+#[derive(Default)]
+pub(crate) struct Warden {
+    pub enforced: Vec<String>,
+}
+
+impl Means {
+    pub fn choose(_: Limits) -> Result<Self> {
+        Ok(Self(()))
+    }
+
+    pub fn release(self) {}
+}
+
+impl Warden {
+    pub const ALARM: &str = "";
+
+    pub fn start(_: &Means, _: &mut Enclosure, _networks: usize) -> Result<Self> {
+        Ok(Self::default())
+    }
+
+    pub fn last_warning(&self) -> Option<String> {
+        None
+    }
+
+    pub fn brief(&self, setup: InitSetup) -> InitSetup {
+        setup
+    }
+
+    pub fn memory_events(&self) -> Option<File> {
+        None
+    }
+
+    pub fn watch(&self, spawned: std::result::Result<Pid, SandboxError>) -> Result<Pid> {
+        Ok(spawned?)
+    }
+
+    pub fn alarm(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+}

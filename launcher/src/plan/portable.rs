@@ -1,0 +1,228 @@
+//! What the portable engine changes in the sandboxes. There is no view, so the kernel alone holds each grant.
+
+use std::path::{Path, PathBuf};
+
+use bulkhead_config::{Executable, Grant, List, Process};
+use bulkhead_sandbox::{Access, MEMBER, Sandbox, Walls};
+use bulkhead_wire::proto::{Portable, portable};
+use bulkhead_wire::text::bytes;
+
+use super::access::{AGENT, Kind, SHELL};
+use super::setups::all;
+use super::{ALIAS, Caller, Plan, services};
+use crate::host;
+use crate::keeper::ALIAS_SOCKET;
+
+const INTERPRETER: &str = "interpreter";
+
+impl Plan<'_> {
+    pub(super) fn outline_portable(&self, caller: &Caller<'_>, sandbox: &mut Sandbox) {
+        let brief = self.brief;
+        for grant in &caller.grants {
+            match self.access(caller, grant) {
+                Some(access) => sandbox.expose(&grant.path, access),
+                None => sandbox.hidden.extend([grant.path.clone()]),
+            }
+        }
+        // The next run would trust whatever was written there.
+        let trusted = brief.host.binaries().filter(|path| path.exists() && caller.is_granted(path));
+        // A mount needs a file to lie on.
+        let can_be_held = |path: &PathBuf| {
+            brief.host.walls == Walls::Seatbelt
+                || path.canonicalize().is_ok_and(|real| real == *path)
+        };
+        let frozen = caller
+            .table
+            .iter()
+            .filter(|_| caller.kind != Kind::Shell)
+            .flat_map(|table| table.frozen.clone());
+        sandbox.frozen.extend(trusted.chain(frozen.filter(can_be_held)));
+        sandbox
+            .hidden
+            .extend(brief.config.targets.iter().filter_map(|target| target.file()).cloned());
+        match caller.kind {
+            Kind::Agent => self.lead_to_the_checkpoint(caller, sandbox),
+            Kind::Shell => {
+                brief.show_as(sandbox, &brief.host.interpreter(), INTERPRETER, Access::Read);
+                sockets_of(caller)
+                    .for_each(|(_, socket)| brief.show(sandbox, socket, Access::Connect));
+                sandbox.hidden.extend(caller.governed.iter().cloned());
+            }
+            Kind::Tool | Kind::Programs => {}
+        }
+    }
+
+    /// What a root of its own would have given a workload.
+    pub(super) fn furnish_in_place(&self, caller: &Caller<'_>, sandbox: &mut Sandbox) {
+        let (brief, config, network) = (self.brief, self.brief.config, caller.network_number());
+        let variables = self.variables_in(network);
+        [ALIAS, MEMBER].iter().for_each(|name| brief.show(sandbox, name, Access::Read));
+        variables.tmp.iter().for_each(|tmp| sandbox.expose(Path::new(tmp), Access::Full));
+        if network.is_some() {
+            sandbox.dials = vec![variables.proxy_port, variables.receiver_port];
+        }
+        if network == Some(0) {
+            sandbox.listens = config.network.published.iter().map(|port| port.inside).collect();
+        }
+        brief.streams.iter().for_each(|file| sandbox.expose(file, Access::Metadata));
+        if brief.host.walls == Walls::Seatbelt {
+            // Tools look for their settings in each folder above, and many stop at any error but absence.
+            match caller.kind.is_a_leaf() {
+                true => sandbox.expose(&brief.operator.home, Access::Metadata),
+                false => sandbox.hidden.extend([brief.operator.home.clone()]),
+            }
+            sandbox.hidden.extend(
+                config.credential_stores.iter().filter(|store| !caller.is_granted(store)).cloned(),
+            );
+        }
+    }
+
+    /// The agent itself runs only its own program, its `exec` entries and the alias.
+    fn lead_to_the_checkpoint(&self, agent: &Caller<'_>, sandbox: &mut Sandbox) {
+        let brief = self.brief;
+        brief.show(sandbox, ALIAS_SOCKET, Access::Connect);
+        let own: Vec<_> = agent.own_programs().map(|file| file.path.clone()).collect();
+        let mut programs = vec![PathBuf::from(brief.inside(ALIAS))];
+        if !brief.host.walls.are_in_place() {
+            for shell in ["bash", "sh", "zsh"]
+                .into_iter()
+                .filter_map(host::shell)
+                .filter(|shell| !own.contains(shell))
+            {
+                sandbox.expose_as(&brief.host.alias(), &shell, Access::Read);
+                programs.push(shell);
+            }
+        }
+        sandbox.programs =
+            Some(programs.into_iter().chain(own).chain(exec_entries(agent).cloned()).collect());
+    }
+
+    /// All that the caller's grants give at this one's path. `None` if the kernel would give more.
+    fn access(&self, caller: &Caller<'_>, grant: &Grant) -> Option<Access> {
+        let any = |gives: fn(&Grant) -> bool| {
+            caller.grants.iter().any(|other| grant.path.starts_with(&other.path) && gives(other))
+        };
+        let access = match (any(Grant::reads), any(Grant::writes)) {
+            (true, true) => Access::Write,
+            (true, false) => Access::Read,
+            (false, true) => Access::WriteOnly,
+            _ if any(|grant| grant.list == List::List) => Access::List,
+            _ => Access::Metadata,
+        };
+        // A Landlock rule holds for every mount below it, and the box can read these folders.
+        let has_a_root = !self.brief.host.walls.are_in_place();
+        let is_in_the_open =
+            has_a_root && grant.path.starts_with("/tmp") || self.system.holds(&grant.path);
+        (access.reads() || !is_in_the_open).then_some(access)
+    }
+
+    /// A warning for each thing in the config that this engine cannot give.
+    pub(super) fn shortfalls(&self) -> Vec<String> {
+        let tables = self
+            .callers
+            .values()
+            .filter(|caller| self.brief.host.is_portable() && !caller.kind.is_shared());
+        let mut warnings = Vec::new();
+        for (caller, Process { table, view, deny, .. }) in
+            tables.filter_map(|caller| Some((caller, caller.table?)))
+        {
+            warnings.extend(view.then(|| format!("{table} has `view`, which the portable engine lacks, so it sees only its own lists")));
+            for grant in caller.grants.iter().filter(|grant| self.access(caller, grant).is_none()) {
+                let (list, path) = (grant.list.name(), grant.path.display());
+                warnings.push(format!(
+                    "{table} `{list}` does not grant {path}: in /tmp or a system folder, the portable engine could not withhold its content"
+                ));
+            }
+            // A cover needs a file to lie on.
+            let is_open = |path: &&PathBuf| {
+                self.brief.host.walls != Walls::Seatbelt
+                    && caller.is_granted(path)
+                    && !path.exists()
+            };
+            for path in deny.iter().filter(is_open) {
+                warnings.push(format!("{table} `deny` cannot keep {} from being made under the portable engine; create it first", path.display()));
+            }
+        }
+        warnings
+    }
+
+    /// As a sandbox sees it.
+    pub(super) fn interpreter(&self) -> PathBuf {
+        self.brief.place_of(&self.brief.host.interpreter(), INTERPRETER)
+    }
+
+    pub(super) fn portable_setup(&self) -> Portable {
+        let fixed = |caller: &Caller<'_>| {
+            let variables = self.variables_in(caller.network_number());
+            let sockets =
+                sockets_of(caller).map(|(name, socket)| (name, self.brief.inside(socket)));
+            // The client's own lead to another network, which is closed to this caller.
+            let own =
+                variables.of_the_network().chain(variables.tmp.clone().map(|tmp| ("TMPDIR", tmp)));
+            let own = own.filter(|_| {
+                self.networks.identities.len() > 1 && self.brief.host.walls.are_in_place()
+            });
+            let env =
+                sockets.chain(own).map(|(name, value)| format!("{name}={value}").into()).collect();
+            portable::Variables { caller: caller.name.clone(), env }
+        };
+        let agent = self.callers.get(AGENT);
+        Portable {
+            exec: all(agent.into_iter().flat_map(exec_entries)),
+            deny: all(agent.into_iter().flat_map(Caller::deny)),
+            from_host: self.brief.config.from_host.clone(),
+            fixed: self
+                .callers
+                .values()
+                .filter(|caller| caller.kind.is_shared())
+                .map(fixed)
+                .collect(),
+        }
+    }
+
+    /// The program to start for the agent, and its words up to the config's own arguments.
+    pub(super) fn first_words<'p>(&self, agent: &'p Process) -> (&'p Executable, Vec<Vec<u8>>) {
+        // Python, for one, finds its virtual environment by the path that it was called by.
+        let script = bytes(&agent.program.found);
+        // `#!/usr/bin/env python3` would find the alias.
+        let past_env = || {
+            let [_, .., real] = agent.interpreters.as_slice() else { return None };
+            let name = real
+                .found
+                .file_name()?
+                .to_str()
+                .filter(|name| self.aliases().contains_key(*name))?;
+            let text = std::fs::read(&agent.program.path).ok()?;
+            let line = text.split(|byte| *byte == b'\n').next()?.split(u8::is_ascii_whitespace);
+            let options = line
+                .skip_while(|word| *word != name.as_bytes())
+                .skip(1)
+                .filter(|word| !word.is_empty());
+            Some((
+                real,
+                [bytes(&real.found)]
+                    .into_iter()
+                    .chain(options.map(Vec::from))
+                    .chain([script.clone()])
+                    .collect(),
+            ))
+        };
+        self.brief
+            .host
+            .is_portable()
+            .then(past_env)
+            .flatten()
+            .unwrap_or_else(|| (&agent.program, vec![script.clone()]))
+    }
+}
+
+fn exec_entries<'c>(agent: &'c Caller<'_>) -> impl Iterator<Item = &'c PathBuf> {
+    agent.grants.iter().filter(|grant| grant.list == List::Exec).map(|grant| &grant.path)
+}
+
+/// The interpreter's sockets, each after the variable that names it.
+fn sockets_of(caller: &Caller<'_>) -> impl Iterator<Item = (&'static str, &'static str)> {
+    let files = services::FILES_SOCKETS.into_iter().find(|(name, _)| *name == caller.name);
+    let shell = (caller.name == SHELL).then_some(("BULKHEAD_SHELL_SOCKET", services::CALLS_SOCKET));
+    files.map(|(_, socket)| ("BULKHEAD_FILES_SOCKET", socket)).into_iter().chain(shell)
+}

@@ -1,0 +1,248 @@
+//! The portable engine's commands. Nothing traces them: an alias or the interpreter asks for each by name.
+//!
+//! The interpreter's word on where a program lies is not checked. But what is decided is what is then
+//! started, and only ever in the sandbox that the config gives that file.
+
+use std::os::fd::OwnedFd;
+
+use bulkhead_bus::programs::{SHELLS, UTILITIES};
+use bulkhead_bus::proto::exec_ruling::Ruling;
+use bulkhead_bus::proto::job_status::Status;
+use bulkhead_bus::proto::{Call, Exec, Lineage, Portable, ProcessEnded, Recorded, ShellSetup};
+use bulkhead_bus::{Link, LinkError, text};
+
+use crate::clients::Admission;
+use crate::job::{self, Command, Place, Submitted};
+use crate::naming::{self, Program, base_name, lies_in};
+use crate::rulings::{Case, Ruled, awaited};
+use crate::{Checkpoint, tools};
+
+const PYTHON: &str = "python3";
+const NO_SANDBOX: &str = "has no sandbox to run in: under the portable engine, a program of the host needs a \
+                          `[tool.<name>]` table or an entry in `agent.filesystem.exec`";
+
+impl Checkpoint {
+    pub(crate) fn rule_on_call(&self, place: &Place, call: &Call, env: &[Vec<u8>]) -> Admission {
+        let Some(portable) = &self.setup.portable else {
+            return Admission::Closed(Status::NotFound(true));
+        };
+        let submitted = match place {
+            Place::Shell => {
+                Submitted { text: call.submitted.as_str().into(), ..Submitted::default() }
+            }
+            _ => Submitted::new(&call.args),
+        };
+        let (submitted, exec) = (submitted.in_trace_of(env), as_exec(&self.setup, place, call));
+        let program = naming::programs(&self.setup, &exec).0;
+        let lineage = Lineage::default();
+        let case = Case {
+            checkpoint: self,
+            place,
+            submitted: &submitted,
+            exec: &exec,
+            lineage,
+            program,
+            interpreter: None,
+        };
+        let name = base_name(&call.typed);
+        let ruled = match (case.rule_by_table(), place) {
+            (Some(ruled), _) => self.admit(ruled),
+            (None, Place::Shell) => case.rule_for_interpreter(portable, call, name),
+            (None, _) if SHELLS.contains(&name.as_str()) => {
+                let command = Command::new(
+                    Place::Shell,
+                    self.setup.bash.clone(),
+                    exec.argv.clone(),
+                    exec.cwd.clone(),
+                );
+                Ok(Admission::Start(command.into()))
+            }
+            // Like its shell, the agent's Python stands for a checkpoint.
+            (None, _) if naming::is_python(&call.typed) => case.embedded(name, true),
+            (None, _) => Ok(Admission::Closed(Status::NotFound(true))),
+        };
+        ruled.unwrap_or_else(|denial| Admission::Closed(Status::Refused(denial)))
+    }
+
+    /// The agent's own command needs no permit, but a forbid stops it.
+    pub(crate) fn rule_on_agent(&self, command: Command) -> Admission {
+        let Command { place, program: file, argv, cwd, submitted, .. } = &command;
+        let found = argv.first().cloned().unwrap_or_default();
+        let exec = Exec {
+            typed: found.clone(),
+            located: found,
+            executable: file.clone(),
+            argv: argv.clone(),
+            cwd: cwd.clone(),
+            ..Exec::default()
+        };
+        let (program, lineage) = (naming::programs(&self.setup, &exec).0, Lineage::default());
+        let case = Case {
+            checkpoint: self,
+            place,
+            submitted,
+            exec: &exec,
+            lineage,
+            program,
+            interpreter: None,
+        };
+        match case.decide(case.ask(&case.program, None, true)) {
+            Ok(permit) => Admission::Start(Command { awaited: awaited(&permit), ..command }.into()),
+            Err(denial) => Admission::Closed(Status::Refused(denial)),
+        }
+    }
+
+    fn admit(&self, ruled: Ruled) -> Result<Admission, String> {
+        match ruled? {
+            (Ruling::HandOver(ticket), _) => Ok(self.redeem(&ticket)),
+            _ => Err("the command has no sandbox to run in".into()),
+        }
+    }
+}
+
+impl Case<'_> {
+    /// The error is the sentence for the agent.
+    fn rule_for_interpreter(
+        &self,
+        portable: &Portable,
+        call: &Call,
+        name: String,
+    ) -> Result<Admission, String> {
+        let file = self.program.file;
+        let is_plain = text::path(file).is_absolute()
+            && !file.split(|byte| *byte == b'/').any(|name| name == b"..");
+        let may_run = is_plain && lies_in(file, &portable.exec) && !lies_in(file, &portable.deny);
+        if call.embedded && !(may_run && portable.from_host.contains(&name)) {
+            return self.embedded(name, false);
+        }
+        if file.is_empty() {
+            return Ok(Admission::Closed(Status::NotFound(true)));
+        }
+        // A script that has no sandbox of its own is interpreted, as `bash FILE` would be.
+        let is_own_script = !may_run
+            && (SHELLS.contains(&call.script_for.as_str())
+                || naming::is_python(call.script_for.as_bytes()));
+        if !is_own_script && !may_run {
+            return Err(self.refuse(NO_SANDBOX));
+        }
+        let words = [std::slice::from_ref(&call.typed), &call.args].concat();
+        let runner =
+            Program { name: call.script_for.clone(), file: &[], args: &words, standard: true };
+        let case = Case {
+            program: self.program.clone(),
+            interpreter: is_own_script.then_some(runner),
+            ..*self
+        };
+        let awaited = awaited(&case.decide(case.ask(&case.program, None, false))?);
+        if !is_own_script {
+            // A virtual environment's Python, for one, goes by the path that it was called by.
+            let argv = [std::slice::from_ref(&self.exec.located), &call.args].concat();
+            let command = Command::new(Place::Programs, file.into(), argv, call.cwd.clone());
+            return Ok(Admission::Start(
+                Command { submitted: self.submitted.clone(), awaited, ..command }.into(),
+            ));
+        }
+        match naming::is_python(call.script_for.as_bytes()) {
+            true => self.start_python(
+                &[std::slice::from_ref(&self.exec.located), &call.args].concat(),
+                awaited,
+            ),
+            false => Ok(Admission::RunIt(awaited)),
+        }
+    }
+
+    /// It raises the action that the host's program of that name would under the native engine.
+    fn embedded(&self, name: String, needs_no_permit: bool) -> Result<Admission, String> {
+        let (is_python, args) = (naming::is_python(name.as_bytes()), self.program.args);
+        let standard = [UTILITIES, SHELLS].iter().any(|names| names.contains(&name.as_str()));
+        let usual = format!("/usr/bin/{name}");
+        let program = Program { name, file: usual.as_bytes(), args, standard };
+        let awaited = awaited(&self.decide(self.ask(&program, None, needs_no_permit))?);
+        if is_python { self.start_python(args, awaited) } else { Ok(Admission::RunIt(awaited)) }
+    }
+
+    fn start_python(&self, args: &[Vec<u8>], awaited: Vec<String>) -> Result<Admission, String> {
+        let (executable, argv) =
+            (self.checkpoint.setup.bash.clone(), [&[PYTHON.into()], args].concat());
+        let exec = Exec { executable, argv, cwd: self.exec.cwd.clone(), ..Exec::default() };
+        let case = Case { exec: &exec, program: self.program.clone(), interpreter: None, ..*self };
+        self.checkpoint.admit(case.hand_to_python(false, awaited))
+    }
+}
+
+/// What a tracer would have reported. A table's program is known by its name too, since its caller may not see it.
+fn as_exec(setup: &ShellSetup, place: &Place, call: &Call) -> Exec {
+    let name = base_name(&call.typed);
+    let is_bare = !call.typed.contains(&b'/');
+    let servers =
+        setup.mcp_servers.iter().filter(|server| *place == Place::Shell || server.owns_its_program);
+    let servers = servers.filter_map(|server| server.process.as_ref());
+    let mut tables = setup.tools.iter().filter(|_| *place == Place::Shell).chain(servers);
+    let is_unseen = call.file.is_empty()
+        || text::path(&call.located).starts_with(text::path(&setup.alias_folder));
+    let table = tables.find(|table| match is_bare || *place == Place::Agent {
+        true => is_unseen && base_name(&table.found) == name,
+        false => is_unseen && [&table.found, &table.program].contains(&&call.typed),
+    });
+    let (located, executable) = match table {
+        _ if name.starts_with("mcp-") && is_unseen => {
+            (text::bytes(text::path(&setup.alias_folder).join(&name)), Vec::new())
+        }
+        Some(table) => (table.found.clone(), table.program.clone()),
+        None if is_unseen || *place == Place::Agent => Default::default(),
+        None => (call.located.clone(), call.file.clone()),
+    };
+    let argv = [std::slice::from_ref(&call.typed), &call.args].concat();
+    Exec {
+        typed: call.typed.clone(),
+        located,
+        executable,
+        argv,
+        cwd: call.cwd.clone(),
+        ..Exec::default()
+    }
+}
+
+/// Lets the interpreter run a command, and records how that ended.
+pub(crate) fn attend_embedded(
+    checkpoint: &Checkpoint,
+    interpreter: &Link,
+    awaited: Vec<String>,
+    unused: Vec<OwnedFd>,
+) -> Result<(), LinkError> {
+    drop(unused);
+    job::send(interpreter, Status::RunIt(!awaited.is_empty()), &[]);
+    if awaited.is_empty() {
+        return Ok(());
+    }
+    let ended = interpreter.receive::<ProcessEnded>();
+    checkpoint.record(awaited, ended.map_or(128 + libc::SIGKILL, |ended| ended.status));
+    interpreter.send(&Recorded {})
+}
+
+/// Gives a job the variables of its sandbox. Returns the folder that its process starts in.
+pub(crate) fn settle(
+    setup: &ShellSetup,
+    portable: &Portable,
+    place: &Place,
+    env: &mut Vec<Vec<u8>>,
+    cwd: Vec<u8>,
+) -> Vec<u8> {
+    let fixed = portable.fixed.iter().filter(|fixed| fixed.caller == place.caller());
+    let mut first: Vec<_> = fixed.flat_map(|fixed| fixed.env.clone()).collect();
+    let is_interpreter = matches!(place, Place::Shell | Place::Python);
+    if is_interpreter {
+        first.push([b"BULKHEAD_CWD=", cwd.as_slice()].concat());
+    } else if *place == Place::Programs {
+        // Its children are the host's programs, and it cannot reach an alias.
+        let path = env.iter().find_map(|entry| entry.strip_prefix(b"PATH=")).unwrap_or_default();
+        let folders: Vec<_> = path
+            .split(|byte| *byte == b':')
+            .filter(|folder| *folder != setup.alias_folder)
+            .collect();
+        first.push([b"PATH=", folders.join(&b':').as_slice()].concat());
+    }
+    *env = tools::with_defaults(first, std::mem::take(env));
+    // The interpreter cannot enter a governed folder.
+    if is_interpreter { b"/".into() } else { cwd }
+}
