@@ -8,7 +8,6 @@ mod client;
 mod endpoint;
 mod notices;
 mod presence;
-pub mod programs;
 pub mod service;
 #[cfg(test)]
 mod tests;
@@ -17,7 +16,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 pub use breach::{Breach, read_request};
-pub use bulkhead_wire::{INIT_NAME, Link, LinkError, VERSION, proto, text};
+pub use bulkhead_wire::{INIT_NAME, Link, LinkError, VERSION, programs, proto, text};
 pub use client::{Client, Denial, Permit};
 pub use endpoint::{Attendant, Endpoint, MAX_INSTANCES, Responder, bind};
 pub use notices::Notices;

@@ -4,6 +4,7 @@
 //! the alias can use it and still fork.
 
 mod link;
+pub mod programs;
 pub mod text;
 
 pub use link::{Link, LinkError, MAX_DESCRIPTORS, MAX_FRAME_BYTES};

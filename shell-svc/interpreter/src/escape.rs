@@ -1,0 +1,106 @@
+//! Any bytes as text, and back without loss.
+//!
+//! bashkit keeps words, variables and most utilities' data in `String`s. So a byte that is not
+//! UTF-8 crosses it as one of the last 128 private code points, and so does each byte of such a
+//! code point if the data really holds one.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::PathBuf;
+
+const BASE: u32 = 0x10_FF00;
+
+pub fn encode(bytes: &[u8]) -> String {
+    let escaped = |byte: &u8| char::from_u32(BASE + u32::from(*byte));
+    let mut text = String::with_capacity(bytes.len());
+    for chunk in bytes.utf8_chunks() {
+        if chunk.valid().as_bytes().contains(&0xF4) {
+            for character in chunk.valid().chars() {
+                match u32::from(character) >= BASE + 0x80 {
+                    true => text.extend(character.to_string().as_bytes().iter().flat_map(escaped)),
+                    false => text.push(character),
+                }
+            }
+        } else {
+            text.push_str(chunk.valid());
+        }
+        text.extend(chunk.invalid().iter().flat_map(escaped));
+    }
+    text
+}
+
+pub fn decode(text: impl AsRef<[u8]>) -> Vec<u8> {
+    let mut rest = text.as_ref();
+    if !rest.contains(&0xF4) {
+        return rest.to_vec();
+    }
+    let mut bytes = Vec::with_capacity(rest.len());
+    loop {
+        rest = match rest {
+            [0xF4, 0x8F, high @ (0xBE | 0xBF), low @ 0x80..=0xBF, rest @ ..] => {
+                bytes.push(0x80 | ((high & 1) << 6) | (low & 0x3F));
+                rest
+            }
+            [byte, rest @ ..] => {
+                bytes.push(*byte);
+                rest
+            }
+            [] => return bytes,
+        }
+    }
+}
+
+pub fn word(word: impl AsRef<OsStr>) -> String {
+    encode(word.as_ref().as_bytes())
+}
+
+pub fn path(text: impl AsRef<OsStr>) -> PathBuf {
+    OsString::from_vec(decode(text.as_ref().as_bytes())).into()
+}
+
+/// Cuts a stream so that no piece ends inside a character.
+#[derive(Default)]
+pub struct Whole {
+    held: Vec<u8>,
+}
+
+impl Whole {
+    /// An empty `chunk` is the end of the stream.
+    pub fn next(&mut self, chunk: &[u8]) -> Vec<u8> {
+        let mut piece = std::mem::take(&mut self.held);
+        piece.extend_from_slice(chunk);
+        if !chunk.is_empty() {
+            let begins_a_character = |start: &usize| {
+                let tail = std::str::from_utf8(piece.get(*start..).unwrap_or_default());
+                tail.is_err_and(|error| error.valid_up_to() == 0 && error.error_len().is_none())
+            };
+            let mut starts = piece.len().saturating_sub(3)..piece.len();
+            if let Some(start) = starts.find(begins_a_character) {
+                self.held = piece.split_off(start);
+            }
+        }
+        piece
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_bytes_come_back_however_the_stream_is_cut() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let alphabet = [b'a', 0, 0x80, 0x8F, 0xA9, 0xBE, 0xBF, 0xC3, 0xE2, 0xF4, 0xF4, 0xFF];
+        for _ in 0..20_000 {
+            let bytes: Vec<u8> = (0..12).map(|_| random.choice(alphabet).unwrap()).collect();
+            let mut through = |data: &[u8], change: fn(&[u8]) -> Vec<u8>| {
+                let mut whole = Whole::default();
+                let chunks = data.chunks(random.usize(1..6)).chain([&[][..]]);
+                chunks.flat_map(|chunk| change(&whole.next(chunk))).collect::<Vec<u8>>()
+            };
+            let text = through(&bytes, |piece| encode(piece).into_bytes());
+            assert_eq!(text, encode(&bytes).as_bytes());
+            assert_eq!(through(&text, |piece| decode(piece)), bytes);
+        }
+    }
+}

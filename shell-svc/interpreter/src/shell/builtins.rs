@@ -1,0 +1,111 @@
+//! Builtins that the interpreter puts into scripts. A script gains nothing by calling one.
+
+use std::sync::{Arc, Weak};
+
+use bashkit::{
+    Builtin, BuiltinContext, Command, CommandContext, CommandStatus, Error, ExecResult, Result,
+    async_trait,
+};
+
+use super::bridge::{External, Naming, OwnPipe};
+use super::{Shell, lines};
+use crate::escape::{self, Whole};
+use crate::job::CHUNK;
+
+pub const BEGIN: &str = "bulkhead-begin";
+pub const END: &str = "bulkhead-end";
+/// Does nothing, but bashkit first buffers the stage's pipe for it.
+pub const DRAIN: &str = "bulkhead-drain";
+pub const OWN: &str = "bulkhead-own";
+pub const FEED: &str = "bulkhead-feed";
+pub const NAMED: &str = "bulkhead-named";
+
+pub fn register(shell: &Arc<Shell>) {
+    let (registry, weak) = (&shell.names.registry, || Arc::downgrade(shell));
+    registry.insert(BEGIN, Arc::new(Plain(weak(), begin)));
+    registry.insert(END, Arc::new(Plain(weak(), end)));
+    registry.insert(DRAIN, Arc::new(Plain(weak(), |_, _| 0)));
+    registry.insert(OWN, Arc::new(OwnPipe(weak())));
+    registry.insert(NAMED, Arc::new(External { shell: weak(), naming: Naming::Given }));
+    registry.insert_command(FEED, Feed(weak()));
+    lines::register(shell);
+}
+
+pub fn found(shell: &Weak<Shell>) -> Box<dyn Builtin> {
+    Box::new(External { shell: shell.clone(), naming: Naming::Found })
+}
+
+/// A builtin that prints nothing and never waits.
+pub struct Plain(pub Weak<Shell>, pub fn(&Shell, BuiltinContext<'_>) -> i32);
+
+#[async_trait]
+impl Builtin for Plain {
+    async fn execute(&self, context: BuiltinContext<'_>) -> Result<ExecResult> {
+        let shell = self.0.upgrade().ok_or(Error::Cancelled)?;
+        Ok(ExecResult::with_code(String::new(), self.1(&shell, context)))
+    }
+}
+
+/// Puts the truth in the place of what bashkit invents.
+fn begin(shell: &Shell, context: BuiltinContext<'_>) -> i32 {
+    use rustix::process::{geteuid, getppid, getuid};
+    if let Some(Ok(budget)) = context.execution_budget().map(|it| it.try_with(Clone::clone)) {
+        let _ = shell.names.budget.set(budget);
+    }
+    let (system, processor) = (rustix::system::uname(), std::env::consts::ARCH);
+    let kind = match std::env::consts::OS {
+        "macos" => format!("darwin{}", system.release().to_string_lossy()),
+        other => format!("{other}-gnu"),
+    };
+    for (name, value) in [
+        ("UID", getuid().as_raw().to_string()),
+        ("EUID", geteuid().as_raw().to_string()),
+        ("PPID", getppid().map_or(0, |parent| parent.as_raw_pid()).to_string()),
+        ("HOSTNAME", escape::encode(system.nodename().to_bytes())),
+        ("HOSTTYPE", processor.to_owned()),
+        ("MACHTYPE", format!("{processor}-unknown-{kind}")),
+        ("OSTYPE", kind),
+        ("_UMASK", format!("{:04o}", shell.job.umask)),
+    ] {
+        if name == "_UMASK" || !context.env.contains_key(name) {
+            context.variables.insert(name.into(), value);
+        }
+    }
+    for name in ["HOME", "USER"].into_iter().filter(|name| !context.env.contains_key(*name)) {
+        context.variables.remove(name);
+    }
+    0
+}
+
+fn end(shell: &Shell, context: BuiltinContext<'_>) -> i32 {
+    // A subshell may have copied the trap.
+    if context.args.get(1).is_some_and(|level| level == "0") {
+        shell.ended.send_replace(context.args.first().and_then(|status| status.parse().ok()));
+    }
+    0
+}
+
+/// Gives the job's standard input to a utility that can stream it.
+struct Feed(Weak<Shell>);
+
+#[async_trait]
+impl Command for Feed {
+    async fn execute(&self, context: CommandContext<'_>) -> Result<CommandStatus> {
+        let shell = self.0.upgrade().ok_or(Error::Cancelled)?;
+        let mut whole = Whole::default();
+        loop {
+            let job = shell.job.clone();
+            let read = tokio::task::spawn_blocking(move || {
+                let mut chunk = vec![0; CHUNK];
+                let length = job.read(&mut chunk)?;
+                chunk.truncate(length);
+                std::io::Result::Ok(chunk)
+            });
+            let chunk = read.await.map_err(|_| Error::Cancelled)??;
+            context.stdout.write_all(&shell.contents.inward(whole.next(&chunk))).await?;
+            if chunk.is_empty() {
+                return Ok(CommandStatus::success());
+            }
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! Leads each command's name to [`crate::command`].
+//!
+//! bashkit has no one place where a name is looked up, so there are four ways here:
+//!
+//! - Each word of a script's text is registered as a name beforehand. Only these can stream input.
+//! - A computed name that bashkit finds no file for comes to the resolver.
+//! - When bashkit reads a file in order to run it, it is given a `#!` line that names [`FOUND`].
+//! - `bash` and `sh` are its own, so they are given a script that calls [`NAMED`].
+//!
+//! bashkit is left no utility, and cannot start a program. So a name that slipped by could at worst
+//! be read as a script, as `source` would read it.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+
+use bashkit::hooks::ToolEvent;
+use bashkit::{Builtin, BuiltinRegistry, CommandResolver, ExecutionBudget, Metadata};
+use bulkhead_wire::proto::file_reply::Attributes;
+
+use super::bridge::{External, Naming};
+use super::builtins::NAMED;
+use super::{Shell, scan, wrapped};
+use crate::job::lock;
+use crate::view::Overlay;
+use crate::{escape, utilities};
+
+pub const FOUND: &str = "bulkhead-found";
+/// With a name after it, this path runs bashkit's own builtin, whatever has that name here.
+pub const BUNDLED: &str = "/dev/bulkhead/";
+
+#[rustfmt::skip]
+const BUILTINS: &[&str] = &[
+    ".", ":", "[", "alias", "bg", "bind", "break", "builtin", "caller", "cd", "command", "compgen",
+    "complete", "compopt", "continue", "declare", "dirs", "disown", "echo", "enable", "eval", "exec",
+    "exit", "export", "false", "fc", "fg", "getopts", "hash", "history", "jobs", "kill", "let",
+    "local", "mapfile", "popd", "printf", "pushd", "pwd", "read", "readarray", "readonly", "return",
+    "set", "shift", "shopt", "source", "test", "times", "trap", "true", "type", "typeset", "ulimit",
+    "umask", "unalias", "unset", "wait",
+];
+
+pub fn is_builtin(name: &str) -> bool {
+    BUILTINS.contains(&name)
+}
+
+pub struct Names {
+    shell: Weak<Shell>,
+    pub registry: BuiltinRegistry,
+    pub budget: OnceLock<ExecutionBudget>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// The executable file that was looked at last, and what bashkit had leased at the time.
+    executable: Option<(PathBuf, String)>,
+    /// A script is about to be read by `source`.
+    is_sourcing: bool,
+    /// Taken out of the registry while `type` runs, which would call them builtins.
+    hidden: Vec<String>,
+}
+
+impl Names {
+    pub fn new(shell: Weak<Shell>, registry: BuiltinRegistry) -> Self {
+        let names = Self { shell, registry, budget: OnceLock::new(), state: Mutex::default() };
+        utilities::names().for_each(|name| names.register(name));
+        names
+    }
+
+    fn register(&self, name: &str) {
+        if !is_builtin(name) && !name.starts_with(BUNDLED) && self.registry.lookup(name).is_none() {
+            self.registry.insert(name, self.external(name));
+        }
+    }
+
+    fn external(&self, name: &str) -> Arc<dyn Builtin> {
+        Arc::new(External { shell: self.shell.clone(), naming: Naming::Own(name.to_owned()) })
+    }
+
+    /// Readies text that is about to be run.
+    pub fn prepare(&self, text: &str) -> String {
+        scan::words(text).for_each(|word| self.register(word));
+        scan::mark_pipes(text)
+    }
+
+    /// Called before each builtin.
+    pub fn before(&self, mut event: ToolEvent) -> ToolEvent {
+        let is_sourcing = matches!(event.name.as_str(), "source" | ".");
+        let fresh = State { is_sourcing, ..State::default() };
+        let hidden = std::mem::replace(&mut *lock(&self.state), fresh).hidden;
+        hidden.iter().for_each(|name| self.register(name));
+
+        let mut operands = event.args.iter().filter(|word| !word.starts_with('-'));
+        let mut options = event.args.iter().take_while(|word| word.starts_with('-'));
+        match event.name.as_str() {
+            "eval" => event.args = vec![self.prepare(&event.args.join(" "))],
+            "bash" | "sh" => {
+                let call = ["-c", &format!("SHLVL=$((SHLVL-1)) {NAMED} \"$0\" \"$@\""), &event.name];
+                event.args.splice(..0, call.map(str::to_owned));
+            }
+            "type" | "hash" => self.hide(operands),
+            "command" if options.any(|word| word.contains(['v', 'V'])) => self.hide(operands),
+            "command" => operands.next().into_iter().for_each(|name| self.register(name)),
+            "builtin" => self.hide(operands.take(1)),
+            "exec" => operands.take(2).for_each(|name| self.register(name)),
+            "umask" if !event.args.is_empty() => {
+                self.shell.upgrade().inspect(wrapped::follow_umask);
+            }
+            _ => {}
+        }
+        event
+    }
+
+    fn hide<'a>(&self, names: impl Iterator<Item = &'a String>) {
+        for name in names.filter(|name| !is_builtin(name) && !utilities::is_embedded(name)) {
+            lock(&self.state).hidden.extend(self.registry.remove(name).map(|_| name.clone()));
+        }
+    }
+
+    /// A redirection leases a file's size between its `stat` and its read, and running the file
+    /// does not. Nothing else tells the two apart, and only `Debug` shows the lease.
+    fn leased(&self) -> String {
+        let shown = format!("{:?}", self.budget.get());
+        shown.split(", ").find(|field| field.starts_with("live_bytes")).unwrap_or_default().into()
+    }
+}
+
+impl CommandResolver for Names {
+    fn resolve(&self, name: &str) -> Option<Arc<dyn Builtin>> {
+        Some(self.external(name))
+    }
+}
+
+pub struct Dispatch(pub Arc<Names>);
+
+impl Overlay for Dispatch {
+    fn stat(&self, path: &Path) -> Option<Metadata> {
+        lock(&self.0.state).executable = None;
+        path.starts_with(BUNDLED).then(|| Metadata { mode: 0o555, ..Metadata::default() })
+    }
+
+    fn saw(&self, path: &Path, found: &Attributes) {
+        // An empty file leases nothing, and running it does nothing.
+        if found.mode & 0o111 != 0 && found.size > 0 && !crate::files::is_folder(found) {
+            lock(&self.0.state).executable = Some((path.to_owned(), self.0.leased()));
+        }
+    }
+
+    fn read(&self, path: &Path) -> Option<io::Result<Vec<u8>>> {
+        if let Ok(name) = path.strip_prefix(BUNDLED) {
+            return Some(Ok(format!("#!/bin/sh\n# bashkit builtin: {}\n", name.display()).into()));
+        }
+        let mut state = lock(&self.0.state);
+        if state.executable.take().is_some_and(|seen| seen == (path.to_owned(), self.0.leased())) {
+            return Some(Ok(format!("#!/{FOUND}\n").into()));
+        }
+        if !state.is_sourcing || crate::view::stream(path).is_some() {
+            return None;
+        }
+        let read = self.0.shell.upgrade()?.job.files().read(&escape::path(path));
+        // `source` tries each folder of `PATH`.
+        state.is_sourcing = read.is_err();
+        Some(read.map(|bytes| self.0.prepare(&escape::encode(&bytes)).into()))
+    }
+}

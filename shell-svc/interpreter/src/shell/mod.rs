@@ -1,0 +1,255 @@
+//! bashkit's interpreter, with only bash's own builtins. Any other name leads to [`crate::command`].
+
+mod arguments;
+mod bridge;
+mod builtins;
+mod dispatch;
+mod lines;
+mod scan;
+mod wrapped;
+
+use std::fs::File;
+use std::io;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use bashkit::hooks::HookAction;
+use bashkit::{
+    Bash, BashBuilder, BuiltinRegistry, ExecOptions, ExecutionLimits, MemoryLimits, SessionLimits,
+};
+use tokio::sync::watch;
+
+use self::arguments::{Invocation, Source};
+use self::bridge::OwnedPipes;
+use self::builtins::{BEGIN, END, FEED};
+use self::dispatch::{BUNDLED, Dispatch, Names};
+use crate::escape::{self, Whole};
+use crate::job::{BROKEN_PIPE, FAILED, Job, NOT_FOUND, REFUSED, unsupported, write_all};
+use crate::notice;
+use crate::view::{Contents, View};
+
+const VERSION: &str = "bash 5.2, as bashkit 0.20.2 interprets it in Bulkhead's portable engine\n";
+const SUBMITTED_BYTES: usize = 64 << 10;
+/// How long a script's background jobs have after its end.
+const LINGER: Duration = Duration::from_secs(2);
+/// bashkit adds to its limits, so none is the largest number.
+pub const NO_LIMIT: usize = usize::MAX / 4;
+pub const FOREVER: Duration = Duration::from_secs(365 * 24 * 3600);
+
+pub fn run(job: &Job, name: &str, args: &[String]) -> i32 {
+    match Invocation::parse(name, args) {
+        Ok(invocation) => invoke(job, invocation),
+        Err(what) => Err(unsupported(&what)),
+    }
+    .unwrap_or_else(|error| job.failure(name, &error))
+}
+
+fn invoke(job: &Job, invocation: Invocation) -> io::Result<i32> {
+    let Invocation { source, name, args, settings, is_interactive, only_checks } = invocation;
+    let text = match source {
+        Source::Version => return job.print(VERSION).map(|()| 0),
+        Source::Command(text) => {
+            let start = text.get(..text.floor_char_boundary(SUBMITTED_BYTES)).unwrap_or_default();
+            job.process.submitted.get_or_init(|| start.to_owned());
+            text
+        }
+        Source::File(file) => match script(job, &file) {
+            Ok(text) => text,
+            Err(error) => {
+                job.complain(&format!("bash: {file}: {}", notice::reason(&error)));
+                return Ok(if error.kind() == io::ErrorKind::NotFound { NOT_FOUND } else { REFUSED });
+            }
+        },
+        Source::Input if only_checks => script(job, "/dev/stdin")?,
+        Source::Input => lines::script(is_interactive || rustix::termios::isatty(&*job.stdin)),
+    };
+    if only_checks {
+        let checked = bashkit::parser::Parser::new(&text).parse();
+        return Ok(checked.inspect_err(|error| job.complain(&format!("{name}: {error}"))).map_or(2, |_| 0));
+    }
+    let mut job = job.clone();
+    let level = job.variable("SHLVL").and_then(|level| level.parse::<u16>().ok()).unwrap_or(0);
+    job.env.insert("SHLVL".into(), level.saturating_add(1).to_string());
+    let (shell, bash) = Shell::new(&job, Contents::Escaped, None);
+    let text = shell.names.prepare(&text);
+    // On the first line, so that line numbers stay the script's.
+    let text = format!("{BEGIN}; trap '{{ {END} $? $BASH_SUBSHELL; }} 2>/dev/null' EXIT; {settings}{text}");
+    shell.execute(bash, &text, ExecOptions::new().arg0(name).positional(args))
+}
+
+fn script(job: &Job, file: &str) -> io::Result<String> {
+    let bytes = match crate::view::stream(file.as_ref()) {
+        Some(0) => crate::files::read_whole(job.input())?,
+        _ => job.files().read(&job.path(file))?,
+    };
+    if bytes.iter().take(80).take_while(|byte| **byte != b'\n').any(|byte| *byte == 0) {
+        return Err(io::Error::other("cannot execute binary file"));
+    }
+    Ok(escape::encode(&bytes))
+}
+
+/// How one of bashkit's utilities gets its standard input.
+pub enum Feed {
+    Nothing,
+    Whole(Vec<u8>),
+    Stream,
+}
+
+/// Runs bashkit's utility `name`, which has been permitted. Whatever that runs is asked about.
+pub fn run_bundled(
+    job: &Job,
+    name: &str,
+    args: &[String],
+    contents: Contents,
+    feed: Feed,
+) -> io::Result<i32> {
+    let (shell, bash) = Shell::new(job, contents, Some(name));
+    let mut options = ExecOptions::new().positional(args);
+    // bashkit streams from a utility only if it is called by its name. These run no commands.
+    let mut text = match name {
+        "cat" | "grep" | "seq" | "tr" => {
+            shell.names.registry.remove(name);
+            format!("{name} \"$@\"")
+        }
+        _ => format!("{BUNDLED}{name} \"$@\""),
+    };
+    match feed {
+        Feed::Nothing => {}
+        Feed::Whole(bytes) => options = options.stdin(contents.inward(bytes)),
+        Feed::Stream => text = format!("{FEED} | {text}"),
+    }
+    shell.execute(bash, &format!("{BEGIN}; {text}"), options)
+}
+
+/// bashkit with nothing simulated, and no limit that a real shell lacks but on nesting.
+pub fn builder(job: &Job, view: Arc<View>) -> BashBuilder {
+    let limits = ExecutionLimits {
+        max_work_units: NO_LIMIT as u64,
+        max_aggregate_input_bytes: NO_LIMIT as u64,
+        max_live_intermediate_bytes: 8 << 30,
+        max_commands: NO_LIMIT,
+        max_loop_iterations: NO_LIMIT,
+        max_total_loop_iterations: NO_LIMIT,
+        timeout: FOREVER,
+        parser_timeout: FOREVER,
+        max_input_bytes: NO_LIMIT,
+        max_parser_operations: NO_LIMIT,
+        max_stdout_bytes: NO_LIMIT,
+        max_stderr_bytes: NO_LIMIT,
+        max_word_split_fields: NO_LIMIT,
+        max_word_split_bytes: NO_LIMIT,
+        max_background_jobs: 512,
+        ..ExecutionLimits::default()
+    };
+    let builder = Bash::builder()
+        .fs(view)
+        .rootfs(false)
+        .follow_symlinks(false)
+        .cwd(escape::word(&job.cwd))
+        .limits(limits)
+        .session_limits(SessionLimits::unlimited())
+        .memory_limits(MemoryLimits::unlimited());
+    let inherited = job.env.iter().filter(|(name, _)| !matches!(name.as_str(), "IFS" | "PWD"));
+    inherited.fold(builder, |builder, (name, value)| builder.env(name, value))
+}
+
+/// Blocks on `work`. It is never made to yield unasked, since [`bridge`] counts on the order in
+/// which a pipeline's stages first run.
+pub fn block_on<T>(work: impl Future<Output = T>) -> io::Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(tokio::task::unconstrained(work));
+    runtime.shutdown_background();
+    Ok(result)
+}
+
+struct Shell {
+    job: Job,
+    contents: Contents,
+    view: Arc<View>,
+    names: Arc<Names>,
+    pipes: Mutex<OwnedPipes>,
+    /// The script's status, once only background jobs are left.
+    ended: watch::Sender<Option<i32>>,
+}
+
+impl Shell {
+    fn new(job: &Job, contents: Contents, utility: Option<&str>) -> (Arc<Self>, Bash) {
+        let registry = BuiltinRegistry::new();
+        let mut built = None;
+        let shell = Arc::new_cyclic(|shell: &Weak<Self>| {
+            let names = Arc::new(Names::new(shell.clone(), registry.clone()));
+            let view = Arc::new(View::new(job, contents, Box::new(Dispatch(names.clone()))));
+            let (hooked, utility) = (names.clone(), utility.map(str::to_owned));
+            let bash = builder(job, view.clone())
+                .builtin_filter(move |name| {
+                    dispatch::is_builtin(name) || utility.as_deref() == Some(name)
+                })
+                .builtin(dispatch::FOUND, builtins::found(shell))
+                .builtin_registry(registry.clone())
+                .command_resolver(names.clone())
+                .before_tool(Box::new(move |event| HookAction::Continue(hooked.before(event))));
+            let terminals = [&job.stdin, &job.stdout, &job.stderr].map(rustix::termios::isatty);
+            let bash = (0..).zip(terminals).fold(bash, |bash, (number, is)| bash.tty(number, is));
+            let bash = built.insert(bash.build());
+            let job = Job { stop: job.stop.child_with(bash.cancellation_token()), ..job.clone() };
+            let (pipes, ended) = (Mutex::default(), watch::Sender::new(None));
+            Self { job, contents, view, names, pipes, ended }
+        });
+        builtins::register(&shell);
+        wrapped::register(&shell);
+        (shell, built.unwrap_or_default())
+    }
+
+    fn execute(&self, mut bash: Bash, text: &str, options: ExecOptions) -> io::Result<i32> {
+        let (mut stdout, mut stderr) = (self.sink(&self.job.stdout), self.sink(&self.job.stderr));
+        let ran = block_on(async {
+            let script = bash
+                .execute(text)
+                .options(options)
+                .stdout_fn(|chunk| std::future::ready(stdout(&chunk).map_err(Into::into)))
+                // A script goes on though no one reads its errors.
+                .stderr_fn(|chunk| std::future::ready(stderr(&chunk).or(Ok(()))));
+            tokio::select! {
+                ran = script.into_future() => ran.map(|result| result.exit_code),
+                status = self.outlived() => Ok(status),
+            }
+        })?;
+        let _ = (stdout(&[]), stderr(&[]));
+        let signal = self.job.stop.signal();
+        self.job.stop.send(rustix::process::Signal::TERM.as_raw());
+        Ok(match (ran, signal) {
+            (_, Some(signal)) => 128 + signal,
+            (Ok(status), _) => status & 0xFF,
+            (Err(bashkit::Error::Io(error)), _) if error.kind() == io::ErrorKind::BrokenPipe => {
+                BROKEN_PIPE
+            }
+            (Err(error @ bashkit::Error::ResourceLimit(_)), _) => {
+                notice::say(&format!("the portable engine's shell has stopped: {error}"));
+                FAILED
+            }
+            (Err(error), _) => {
+                self.job.complain(&format!("bash: {error}"));
+                2
+            }
+        })
+    }
+
+    fn sink<'a>(&'a self, stream: &'a File) -> impl FnMut(&[u8]) -> io::Result<()> + Send + 'a {
+        let mut whole = Whole::default();
+        move |chunk| match self.contents {
+            Contents::Bytes => write_all(stream, chunk),
+            Contents::Escaped => write_all(stream, &escape::decode(whole.next(chunk))),
+        }
+    }
+
+    /// A background job is a part of this process, which its caller is waiting for.
+    async fn outlived(&self) -> i32 {
+        let status = self.ended.subscribe().wait_for(Option::is_some).await.ok().and_then(|it| *it);
+        tokio::time::sleep(LINGER).await;
+        notice::say(
+            "a background job was stopped, as none outlives its shell under the portable engine. \
+             Use it, or `wait` for it, in the command that starts it.",
+        );
+        status.unwrap_or(FAILED)
+    }
+}

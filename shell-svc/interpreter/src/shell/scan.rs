@@ -1,0 +1,269 @@
+//! Marks who owns each pipe in a script's text.
+//!
+//! bashkit gives a stage's pipe to the first command that could stream from it, and never takes it
+//! back, so `ls | while read f; do date; done` would stop after one line. A compound stage is
+//! therefore made to begin by turning its pipe into a real one, which its commands then share. And
+//! a substitution in a simple stage's words begins by having the pipe buffered for the stage.
+//!
+//! Only insertions are made, none with a line break.
+
+use super::builtins::{DRAIN, OWN};
+
+/// Deeper than bashkit parses.
+const MAX_NESTING: usize = 200;
+
+pub fn mark_pipes(text: &str) -> String {
+    if !text.contains('|') {
+        return text.to_owned();
+    }
+    let mut scanner = Scanner { rest: text, marked: String::new(), here: Vec::new(), nesting: 0 };
+    scanner.code(None);
+    scanner.marked + scanner.rest
+}
+
+/// Every word that could name a command, and many that do not.
+pub fn words(text: &str) -> impl Iterator<Item = &str> {
+    let words = text.split(|c: char| c.is_whitespace() || ";|&()<>`'\"\\".contains(c));
+    words.filter(|word| !word.is_empty() && word.len() < 256 && !word.contains(['$', '=']))
+}
+
+struct Scanner<'a> {
+    rest: &'a str,
+    marked: String,
+    /// The end of each here-document that begins on the next line, and whether tabs may precede it.
+    here: Vec<(String, bool)>,
+    nesting: usize,
+}
+
+impl Scanner<'_> {
+    fn copy(&mut self, bytes: usize) {
+        let (taken, rest) = self.rest.split_at_checked(bytes).unwrap_or((self.rest, ""));
+        self.marked.push_str(taken);
+        self.rest = rest;
+    }
+
+    fn take(&mut self, prefix: &str) -> bool {
+        let is_next = self.rest.starts_with(prefix);
+        if is_next {
+            self.copy(prefix.len());
+        }
+        is_next
+    }
+
+    fn next(&mut self) -> Option<char> {
+        let next = self.rest.chars().next()?;
+        self.copy(next.len_utf8());
+        Some(next)
+    }
+
+    fn until(&mut self, is_end: impl Fn(char) -> bool) {
+        self.copy(self.rest.find(is_end).unwrap_or(self.rest.len()));
+    }
+
+    fn keyword(&mut self, keyword: &str) -> bool {
+        let after = self.rest.strip_prefix(keyword);
+        after.is_some_and(|after| after.starts_with(char::is_whitespace)) && self.take(keyword)
+    }
+
+    fn insert(&mut self, builtin: &str) {
+        // The redirection keeps it out of `set -x`.
+        self.marked.push_str(&format!(" {{ {builtin}; }} 2>/dev/null;"));
+    }
+
+    fn code(&mut self, end: Option<char>) {
+        let (mut open, mut cases) = (0usize, 0usize);
+        // Whether the stage reads a pipe, and whether its first word is still to come.
+        let (mut is_piped, mut is_first) = (false, false);
+        let (mut begins_word, mut in_test, mut awaits_do) = (true, false, false);
+        while let Some(next) = self.rest.chars().next() {
+            if Some(next) == end && (next == '`' || open + cases == 0) {
+                return self.copy(1);
+            }
+            if is_first && !next.is_whitespace() && next != '#' && !self.rest.starts_with("\\\n") {
+                is_first = false;
+                let is_subshell = !self.rest.starts_with("((") && self.take("(");
+                if is_subshell || ["while", "until", "if", "{"].iter().any(|it| self.keyword(it)) {
+                    self.insert(OWN);
+                    open += usize::from(is_subshell);
+                    (is_piped, begins_word) = (false, true);
+                } else if self.keyword("for") || self.keyword("select") {
+                    awaits_do = true;
+                } else if self.keyword("case") {
+                    self.until(|c| !c.is_whitespace());
+                    self.marked.push_str(&format!("$({DRAIN})"));
+                    cases += 1;
+                }
+                continue;
+            }
+            if begins_word {
+                if next == '#' {
+                    self.until(|c| c == '\n');
+                    continue;
+                } else if awaits_do && self.keyword("do") {
+                    self.insert(DRAIN);
+                    awaits_do = false;
+                    continue;
+                }
+                let word = self.rest.split(|c: char| c.is_whitespace() || ";)&|".contains(c)).next();
+                let before = self.marked.trim_end_matches([' ', '\t']);
+                let begins_command = before.is_empty()
+                    || before.ends_with([';', '\n', '(', '{', '&', '|', ')'])
+                    || ["do", "then", "else"].iter().any(|keyword| before.ends_with(keyword));
+                match word.unwrap_or_default() {
+                    "[[" => in_test = true,
+                    "]]" => in_test = false,
+                    "case" if begins_command => cases += 1,
+                    "esac" if begins_command => cases = cases.saturating_sub(1),
+                    _ => {}
+                }
+            }
+            let began_word = std::mem::replace(&mut begins_word, true);
+            if ["<<<", ">|", ">&", "<&", "&>"].iter().any(|operator| self.take(operator)) {
+                continue;
+            } else if self.take("<<") {
+                self.here_end();
+            } else if self.take("<(") || self.take(">(") {
+                self.substitution(')', is_piped);
+            } else if self.rest.starts_with("((") || (next == '(' && !began_word && !in_test) {
+                // Arithmetic, an array, an extended glob, or the `()` of a function.
+                self.copy(1);
+                self.balanced('(', ')', is_piped);
+            } else if self.take("||") || self.take(";") || self.take("&") {
+                is_piped = false;
+            } else if self.take("|&") || self.take("|") {
+                (is_piped, is_first) = (!in_test, !in_test);
+            } else if self.take("\n") {
+                is_piped &= is_first;
+                self.here_documents();
+            } else if self.take("(") {
+                open += 1;
+            } else if self.take(")") {
+                open = open.saturating_sub(1);
+            } else {
+                begins_word = next.is_whitespace() || self.rest.starts_with("\\\n");
+                self.part(false, is_piped);
+            }
+        }
+    }
+
+    /// One character of a word, or one quotation or expansion.
+    fn part(&mut self, is_quoted: bool, is_piped: bool) {
+        if self.nesting >= MAX_NESTING {
+            return self.copy(self.rest.len());
+        }
+        self.nesting += 1;
+        if self.take("\\") {
+            self.next();
+        } else if self.rest.starts_with("$((") {
+            self.copy(2);
+            self.balanced('(', ')', is_piped);
+        } else if self.take("$(") {
+            self.substitution(')', is_piped);
+        } else if self.take("`") {
+            self.substitution('`', is_piped);
+        } else if self.take("${") {
+            while !self.rest.is_empty() && !self.take("}") {
+                self.part(is_quoted, is_piped);
+            }
+        } else if self.take("\"") {
+            while !self.rest.is_empty() && !self.take("\"") {
+                self.part(true, is_piped);
+            }
+        } else if !is_quoted && self.take("$'") {
+            while let Some(next) = self.next().filter(|next| *next != '\'') {
+                if next == '\\' {
+                    self.next();
+                }
+            }
+        } else if !is_quoted && self.take("'") {
+            self.until(|c| c == '\'');
+            self.next();
+        } else {
+            self.next();
+        }
+        self.nesting -= 1;
+    }
+
+    fn substitution(&mut self, end: char, is_piped: bool) {
+        if self.nesting >= MAX_NESTING {
+            return self.copy(self.rest.len());
+        }
+        // `$(<file)` runs no command, and is special only as it stands.
+        if is_piped && !self.rest.trim_start().starts_with('<') {
+            self.insert(DRAIN);
+        }
+        self.nesting += 1;
+        self.code(Some(end));
+        self.nesting -= 1;
+    }
+
+    fn balanced(&mut self, opening: char, closing: char, is_piped: bool) {
+        let mut open = 1usize;
+        while let Some(next) = self.rest.chars().next().filter(|_| open > 0) {
+            if next == '#' && self.marked.ends_with(char::is_whitespace) {
+                self.until(|c| c == '\n');
+            }
+            open = open + usize::from(next == opening) - usize::from(next == closing);
+            self.part(false, is_piped);
+        }
+    }
+
+    fn here_end(&mut self) {
+        let strips = self.take("-");
+        self.until(|c| c != ' ' && c != '\t');
+        let start = self.marked.len();
+        while self.rest.starts_with(|c: char| !c.is_whitespace() && !";|&()<>".contains(c)) {
+            self.part(false, false);
+        }
+        let end = self.marked.get(start..).unwrap_or_default().replace(['\'', '"', '\\'], "");
+        self.here.push((end, strips));
+    }
+
+    fn here_documents(&mut self) {
+        for (end, strips) in std::mem::take(&mut self.here) {
+            while !self.rest.is_empty() {
+                let line = self.rest.split('\n').next().unwrap_or_default();
+                let is_end = end == if strips { line.trim_start_matches('\t') } else { line };
+                self.copy(line.len());
+                self.take("\n");
+                if is_end {
+                    break;
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn data_and_patterns_are_left_alone() {
+        for text in [
+            "echo 'a | while b' \"c | { d\" $'e\\' | if f' # g | (h)",
+            "cat <<'E' <<-F\n\tE\na | while b\nE\n\tc | (d)\n\tF\n",
+            "[[ a =~ ^(b|(c))$ ]]; ((d|(e))); echo $((f|(g))) @(h|(i)) ${j//|(/k}",
+            "case $a in b|if) c || (d) ;; esac; e >| f",
+            "a=(b # it's\n c); echo 'd | (e)'",
+        ] {
+            assert_eq!(mark_pipes(text), text);
+        }
+    }
+
+    #[test]
+    fn any_text_is_kept_whole() {
+        let mut random = fastrand::Rng::with_seed(5);
+        let pieces = "| ( ) $( ${ } ` ' \" \\ << \n é while for do case { # [[ $(( <(".split(' ');
+        let pieces: Vec<&str> = pieces.chain([" "; 6]).collect();
+        for _ in 0..20_000 {
+            let text: String = (0..16).map(|_| *random.choice(&pieces).unwrap()).collect();
+            let mut marked = mark_pipes(&text).replace(&format!("$({DRAIN})"), "");
+            for builtin in [OWN, DRAIN] {
+                marked = marked.replace(&format!(" {{ {builtin}; }} 2>/dev/null;"), "");
+            }
+            assert_eq!(marked, text);
+        }
+        assert_eq!(mark_pipes(&"|\"$(<(".repeat(100_000)).lines().count(), 1);
+    }
+}

@@ -1,0 +1,145 @@
+//! Utilities that run a command, or deal in what a command is started with.
+
+use std::io;
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use rustix::process::Signal;
+
+use super::{Options, is_embedded};
+use crate::command;
+use crate::files::is_folder;
+use crate::job::{self, FAILED, Job, TICK, unsupported};
+
+const TIMED_OUT: i32 = 124;
+
+fn launch(job: &Job, words: &[String]) -> io::Result<i32> {
+    let (typed, args) = words.split_first().ok_or_else(|| io::Error::other("missing operand"))?;
+    Ok(command::run(job, None, typed, args))
+}
+
+pub fn env(job: &Job, args: &[String]) -> io::Result<i32> {
+    let longs = ["--chdir:C", "--ignore-environment:i", "--null:0", "--unset:u"];
+    let parsed = Options::leading(args, "Cu", &longs)?.only("0Ciu")?;
+    let mut job = job.clone();
+    let mut words = parsed.operands.iter().peekable();
+    if words.next_if(|word| *word == "-").is_some() || parsed.has("i") {
+        job.env.clear();
+    }
+    for (_, name) in parsed.options.iter().filter(|(option, _)| option == "u") {
+        job.env.remove(name);
+    }
+    while let Some((name, value)) = words.peek().and_then(|word| word.split_once('=')) {
+        job.env.insert(name.into(), value.into());
+        words.next();
+    }
+    if let Some(folder) = parsed.value("C") {
+        job.cwd = job.path(folder);
+        if !is_folder(&job.files().stat(&job.cwd, true)?) {
+            return Err(rustix::io::Errno::NOTDIR.into());
+        }
+        job.files().enter(&job.cwd)?;
+    }
+    let words: Vec<String> = words.cloned().collect();
+    if !words.is_empty() {
+        return launch(&job, &words);
+    }
+    let end = if parsed.has("0") { '\0' } else { '\n' };
+    job.env.iter().try_for_each(|(name, value)| job.print(&format!("{name}={value}{end}")))?;
+    Ok(0)
+}
+
+pub fn printenv(job: &Job, args: &[String]) -> io::Result<i32> {
+    let names = Options::parse(args, "", &[])?.only("")?.operands;
+    if names.is_empty() {
+        return env(job, &[]);
+    }
+    for value in names.iter().filter_map(|name| job.env.get(name)) {
+        job.print(&format!("{value}\n"))?;
+    }
+    Ok(i32::from(names.iter().any(|name| !job.env.contains_key(name))))
+}
+
+/// No job outlives its shell, and the shell says so when it stops one.
+pub fn nohup(job: &Job, args: &[String]) -> io::Result<i32> {
+    launch(job, &Options::leading(args, "", &[])?.only("")?.operands)
+}
+
+pub fn which(job: &Job, args: &[String]) -> io::Result<i32> {
+    let parsed = Options::parse(args, "", &[])?.only("as")?;
+    let mut status = 0;
+    for name in &parsed.operands {
+        let found = command::search(job, job.variable("PATH"), name);
+        let mut found: Vec<_> = found.take(if parsed.has("a") { usize::MAX } else { 1 }).collect();
+        let is_program = || job.files().stat(&job.path(name), true).is_ok_and(|it| it.mode & 0o111 != 0);
+        if found.is_empty() && (is_embedded(name) || (name.contains('/') && is_program())) {
+            found.push(name.clone());
+        }
+        status |= i32::from(found.is_empty());
+        for path in found.iter().filter(|_| !parsed.has("s")) {
+            job.print(&format!("{path}\n"))?;
+        }
+    }
+    Ok(status)
+}
+
+fn interval(text: &str) -> io::Result<Duration> {
+    let units = [('s', 1.0), ('m', 60.0), ('h', 3600.0), ('d', 86400.0)];
+    let suffixed = units.iter().find_map(|(suffix, unit)| Some((text.strip_suffix(*suffix)?, *unit)));
+    let (number, unit) = suffixed.unwrap_or((text, 1.0));
+    match number.parse::<f64>() {
+        Ok(number) if number >= 0.0 => {
+            Ok(Duration::try_from_secs_f64(number * unit).unwrap_or(Duration::MAX))
+        }
+        _ => Err(io::Error::other(format!("invalid time interval '{text}'"))),
+    }
+}
+
+pub fn sleep(job: &Job, args: &[String]) -> io::Result<i32> {
+    args.first().ok_or_else(|| io::Error::other("missing operand"))?;
+    let (began, mut total) = (Instant::now(), Duration::ZERO);
+    for word in args {
+        total = total.saturating_add(interval(word)?);
+    }
+    while let Some(left) = total.checked_sub(began.elapsed()) {
+        job.stop.check()?;
+        std::thread::sleep(left.min(TICK));
+    }
+    Ok(0)
+}
+
+pub fn timeout(job: &Job, args: &[String]) -> io::Result<i32> {
+    let parsed = Options::leading(args, "ks", &["--kill-after:k", "--signal:s"])?;
+    let parsed = parsed.only("ks --foreground --preserve-status")?;
+    let name = parsed.value("s").unwrap_or("TERM");
+    let signals = [
+        ("HUP", Signal::HUP),
+        ("INT", Signal::INT),
+        ("KILL", Signal::KILL),
+        ("QUIT", Signal::QUIT),
+        ("TERM", Signal::TERM),
+    ];
+    let is_named = |(known, signal): &&(&str, Signal)| {
+        *known == name.trim_start_matches("SIG") || name.parse() == Ok(signal.as_raw())
+    };
+    let (_, signal) = signals.iter().find(is_named).ok_or_else(|| unsupported(name))?;
+    let grace = parsed.value("k").map(interval).transpose()?;
+    let (limit, words) =
+        parsed.operands.split_first().ok_or_else(|| io::Error::other("missing operand"))?;
+    let limit = Some(interval(limit)?).filter(|limit| !limit.is_zero());
+
+    let (stop, words) = (job.stop.child(), words.to_vec());
+    let timed = Job { stop: stop.clone(), ..job.clone() };
+    let (report, ended) = mpsc::channel();
+    job::thread(move || report.send(launch(&timed, &words)))?;
+    if let Ok(status) = ended.recv_timeout(limit.unwrap_or(Duration::MAX)) {
+        return status;
+    }
+    stop.send(signal.as_raw());
+    let status = ended.recv_timeout(grace.unwrap_or(Duration::MAX)).or_else(|_| {
+        stop.send(Signal::KILL.as_raw());
+        ended.recv()
+    });
+    let is_kept = parsed.has("--preserve-status") || stop.signal() == Some(Signal::KILL.as_raw());
+    if is_kept { status.unwrap_or(Ok(FAILED)) } else { Ok(TIMED_OUT) }
+}

@@ -1,0 +1,98 @@
+//! A utility's command line, as `getopt_long` reads it.
+
+use std::io;
+
+use crate::job::unsupported;
+
+#[derive(Default)]
+pub struct Options {
+    /// A letter, or a long name with its dashes, and its value.
+    pub options: Vec<(String, String)>,
+    pub operands: Vec<String>,
+}
+
+impl Options {
+    /// `valued` has the letters that take a value. Each of `longs` is `--name`, then `=` if it takes
+    /// a value, or `:` and the letter that it stands for.
+    pub fn parse(args: &[String], valued: &str, longs: &[&str]) -> io::Result<Self> {
+        Self::read(args, valued, longs, false)
+    }
+
+    /// For a utility that runs a command, whose options end at its first operand.
+    pub fn leading(args: &[String], valued: &str, longs: &[&str]) -> io::Result<Self> {
+        Self::read(args, valued, longs, true)
+    }
+
+    fn read(args: &[String], valued: &str, longs: &[&str], stops: bool) -> io::Result<Self> {
+        let mut parsed = Self::default();
+        let mut words = args.iter().cloned();
+        let missing = |name: &str| io::Error::other(format!("option '{name}' requires an argument"));
+        while let Some(word) = words.next() {
+            if word == "--" {
+                break;
+            } else if word.starts_with("--") {
+                let (name, given) = word.split_once('=').unzip();
+                let name = name.unwrap_or(&word);
+                let mut tails = longs.iter().filter_map(|long| long.strip_prefix(name));
+                let tail = tails.find(|tail| tail.starts_with(['=', ':'])).unwrap_or_default();
+                let letter = tail.strip_prefix(':');
+                let value = match given {
+                    None if tail == "=" || letter.is_some_and(|it| valued.contains(it)) => {
+                        words.next().ok_or_else(|| missing(name))?
+                    }
+                    given => given.unwrap_or_default().to_owned(),
+                };
+                parsed.options.push((letter.unwrap_or(name).to_owned(), value));
+            } else if let Some(letters) = word.strip_prefix('-').filter(|rest| !rest.is_empty()) {
+                let mut letters = letters.chars();
+                while let Some(letter) = letters.next() {
+                    let value = match (valued.contains(letter), letters.as_str()) {
+                        (false, _) => String::new(),
+                        (true, "") => words.next().ok_or_else(|| missing(&word))?,
+                        (true, _) => letters.by_ref().collect(),
+                    };
+                    parsed.options.push((letter.into(), value));
+                }
+            } else {
+                parsed.operands.push(word);
+                if stops {
+                    break;
+                }
+            }
+        }
+        parsed.operands.extend(words);
+        Ok(parsed)
+    }
+
+    /// Refuses any option but these letters and long names, which spaces part.
+    pub fn only(self, known: &str) -> io::Result<Self> {
+        let other = self.options.iter().find(|(name, _)| !is_among(name, known));
+        other.map(|(name, _)| refusal(name)).map_or(Ok(self), Err)
+    }
+
+    pub fn without(self, refused: &str) -> io::Result<Self> {
+        let other = self.options.iter().find(|(name, _)| is_among(name, refused));
+        other.map(|(name, _)| refusal(name)).map_or(Ok(self), Err)
+    }
+
+    pub fn has(&self, any: &str) -> bool {
+        self.last(any).is_some()
+    }
+
+    pub fn last(&self, any: &str) -> Option<(&str, &str)> {
+        let found = self.options.iter().rfind(|(name, _)| is_among(name, any));
+        found.map(|(name, value)| (name.as_str(), value.as_str()))
+    }
+
+    pub fn value(&self, any: &str) -> Option<&str> {
+        self.last(any).map(|(_, value)| value)
+    }
+}
+
+fn is_among(name: &str, list: &str) -> bool {
+    list.split(' ').any(|item| item == name || (!item.starts_with("--") && item.contains(name)))
+}
+
+fn refusal(name: &str) -> io::Error {
+    unsupported(&format!("the option {}{name}", if name.starts_with("--") { "" } else { "-" }))
+}

@@ -1,0 +1,254 @@
+//! The files as bashkit sees them.
+
+use std::collections::HashMap;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use bashkit::{DirEntry, FileSystem, FileSystemExt, FileType, Metadata, Result, async_trait};
+use bulkhead_wire::proto::file_call::Purpose;
+use bulkhead_wire::proto::file_reply::Attributes;
+use rustix::fs::FileType as Kind;
+
+use crate::files::{Caller, Opened, is_folder, kind, read_whole};
+use crate::job::{Job, lock, write_all};
+use crate::{escape, notice};
+
+/// Well below what a connection may hold, since each shell and utility has a view.
+const HELD_FILES: usize = 8;
+/// Files that bashkit's utilities and CPython look for unasked.
+const SOUGHT: &[&str] = &[".git", ".gitignore", ".ignore", ".rgignore", "__pycache__"];
+
+/// What a file's contents are to their reader. Names are always escaped.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Contents {
+    Bytes,
+    Escaped,
+}
+
+impl Contents {
+    pub fn inward(self, bytes: Vec<u8>) -> Vec<u8> {
+        match self {
+            Self::Bytes => bytes,
+            Self::Escaped => escape::encode(&bytes).into_bytes(),
+        }
+    }
+
+    pub fn outward(self, bytes: &[u8]) -> Vec<u8> {
+        match self {
+            Self::Bytes => bytes.to_vec(),
+            Self::Escaped => escape::decode(bytes),
+        }
+    }
+}
+
+/// Answers for paths that are no files.
+pub trait Overlay: Send + Sync {
+    fn stat(&self, path: &Path) -> Option<Metadata>;
+
+    fn read(&self, path: &Path) -> Option<io::Result<Vec<u8>>>;
+
+    /// Told of each real file whose attributes have been read.
+    fn saw(&self, _path: &Path, _found: &Attributes) {}
+}
+
+pub struct View {
+    job: Job,
+    contents: Contents,
+    overlay: Box<dyn Overlay>,
+    umask: AtomicU32,
+    /// bashkit appends a chunk at a time, and each open is a decision.
+    held: Mutex<HashMap<PathBuf, Opened>>,
+}
+
+impl View {
+    pub fn new(job: &Job, contents: Contents, overlay: Box<dyn Overlay>) -> Self {
+        let umask = AtomicU32::new(job.umask);
+        Self { job: job.clone(), contents, overlay, umask, held: Mutex::default() }
+    }
+
+    pub fn set_umask(&self, umask: u32) {
+        self.umask.store(umask, Ordering::Relaxed);
+    }
+
+    /// Called when a name may have come to mean another file.
+    pub fn release(&self) {
+        lock(&self.held).clear();
+    }
+
+    fn files(&self, path: &Path) -> Caller<'_> {
+        let files = self.job.process.files.caller(self.umask.load(Ordering::Relaxed));
+        let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
+        match SOUGHT.contains(&name) || name.starts_with(".bashkit-") {
+            true => files.quietly(),
+            false => files,
+        }
+    }
+
+    fn inspect(&self, path: &Path, follow: bool) -> Result<Metadata> {
+        if let Some(found) = self.overlay.stat(path) {
+            return Ok(found);
+        }
+        if stream(path).is_some() {
+            return Ok(Metadata::default());
+        }
+        let searched = self.job.variable("PATH").unwrap_or_default();
+        let files = match searched.split(':').any(|folder| path.parent() == Some(folder.as_ref())) {
+            true => self.files(path).quietly(),
+            false => self.files(path),
+        };
+        let found = plainly(files.stat(&escape::path(path), follow))?;
+        if follow {
+            self.overlay.saw(path, &found);
+        }
+        Ok(metadata(&found))
+    }
+
+    fn put(&self, path: &Path, content: &[u8], purpose: Purpose) -> io::Result<()> {
+        let bytes = self.contents.outward(content);
+        match stream(path) {
+            Some(1) => return write_all(&self.job.stdout, &bytes),
+            Some(2) => return write_all(&self.job.stderr, &bytes),
+            _ => {}
+        }
+        let mut held = lock(&self.held);
+        // An empty append is a redirection's open, which is decided anew.
+        let goes_on = purpose == Purpose::Append && !bytes.is_empty();
+        let mut file = match held.remove(path).filter(|file| goes_on && !file.is_stale()) {
+            Some(file) => file,
+            None => self.files(path).open(&escape::path(path), purpose, 0o666)?,
+        };
+        file.write_all(&bytes)?;
+        // A file that was written whole is done, and may be run next.
+        if purpose == Purpose::Append || bytes.is_empty() {
+            if held.len() >= HELD_FILES {
+                held.clear();
+            }
+            held.insert(path.to_owned(), file);
+        }
+        Ok(())
+    }
+}
+
+/// The standard stream that a path names.
+pub fn stream(path: &Path) -> Option<u8> {
+    match path.to_str()? {
+        "/dev/stdin" | "/dev/fd/0" => Some(0),
+        "/dev/stdout" | "/dev/fd/1" => Some(1),
+        "/dev/stderr" | "/dev/fd/2" => Some(2),
+        _ => None,
+    }
+}
+
+fn metadata(found: &Attributes) -> Metadata {
+    let seconds = Duration::from_secs(found.modified_seconds.unsigned_abs());
+    let modified = match found.modified_seconds < 0 {
+        true => UNIX_EPOCH.checked_sub(seconds),
+        false => UNIX_EPOCH.checked_add(seconds),
+    };
+    let fraction = Duration::from_nanos(found.modified_nanoseconds.into());
+    let modified = modified.and_then(|time| time.checked_add(fraction)).unwrap_or(UNIX_EPOCH);
+    let file_type = match kind(found) {
+        Kind::RegularFile => FileType::File,
+        Kind::Directory => FileType::Directory,
+        Kind::Symlink => FileType::Symlink,
+        _ => FileType::Fifo,
+    };
+    Metadata { file_type, size: found.size, mode: found.mode & 0o7777, modified, created: modified }
+}
+
+/// bashkit prints an error's text as it is.
+fn plainly<T>(result: io::Result<T>) -> Result<T> {
+    result.map_err(|error| io::Error::new(error.kind(), notice::reason(&error)).into())
+}
+
+impl FileSystemExt for View {}
+
+#[async_trait]
+impl FileSystem for View {
+    async fn read_file(&self, path: &Path) -> Result<Vec<u8>> {
+        if let Some(answer) = self.overlay.read(path) {
+            return plainly(answer);
+        }
+        let bytes = match stream(path) {
+            Some(0) => read_whole(self.job.input()),
+            _ => self.files(path).read(&escape::path(path)),
+        };
+        Ok(self.contents.inward(plainly(bytes)?))
+    }
+
+    async fn write_file(&self, path: &Path, content: &[u8]) -> Result<()> {
+        plainly(self.put(path, content, Purpose::Replace))
+    }
+
+    async fn append_file(&self, path: &Path, content: &[u8]) -> Result<()> {
+        plainly(self.put(path, content, Purpose::Append))
+    }
+
+    async fn mkdir(&self, path: &Path, recursive: bool) -> Result<()> {
+        plainly(match recursive {
+            true => self.files(path).make_folders(&escape::path(path)),
+            false => self.files(path).make_folder(&escape::path(path), 0o777),
+        })
+    }
+
+    async fn remove(&self, path: &Path, recursive: bool) -> Result<()> {
+        self.release();
+        let (files, path) = (self.files(path), escape::path(path));
+        plainly(match recursive {
+            true => files.remove_tree(&path),
+            false if is_folder(&plainly(files.stat(&path, false))?) => files.remove_folder(&path),
+            false => files.remove_file(&path),
+        })
+    }
+
+    async fn stat(&self, path: &Path) -> Result<Metadata> {
+        self.inspect(path, true)
+    }
+
+    async fn lstat(&self, path: &Path) -> Result<Metadata> {
+        self.inspect(path, false)
+    }
+
+    async fn read_dir(&self, path: &Path) -> Result<Vec<DirEntry>> {
+        let entries = plainly(self.files(path).list(&escape::path(path)))?;
+        let entry = |(name, found)| DirEntry { name: escape::word(name), metadata: metadata(&found) };
+        Ok(entries.into_iter().map(entry).collect())
+    }
+
+    async fn exists(&self, path: &Path) -> Result<bool> {
+        Ok(self.inspect(path, true).is_ok())
+    }
+
+    async fn rename(&self, from: &Path, to: &Path) -> Result<()> {
+        self.release();
+        plainly(self.files(to).rename(&escape::path(from), &escape::path(to)))
+    }
+
+    async fn copy(&self, from: &Path, to: &Path) -> Result<()> {
+        let (files, from, to) = (self.files(to), escape::path(from), escape::path(to));
+        plainly(files.stat(&from, true).and_then(|found| files.copy_file(&from, &to, found.mode)))
+    }
+
+    async fn symlink(&self, target: &Path, link: &Path) -> Result<()> {
+        plainly(self.files(link).symlink(&escape::path(target), &escape::path(link)))
+    }
+
+    async fn read_link(&self, path: &Path) -> Result<PathBuf> {
+        Ok(escape::word(plainly(self.files(path).read_link(&escape::path(path)))?).into())
+    }
+
+    async fn chmod(&self, path: &Path, mode: u32) -> Result<()> {
+        plainly(self.files(path).set_mode(&escape::path(path), mode))
+    }
+
+    async fn set_modified_time(&self, path: &Path, time: SystemTime) -> Result<()> {
+        let (seconds, nanoseconds) = match time.duration_since(UNIX_EPOCH) {
+            Ok(since) => (since.as_secs() as i64, since.subsec_nanos()),
+            Err(before) => (0i64.saturating_sub_unsigned(before.duration().as_secs()), 0),
+        };
+        plainly(self.files(path).set_time(&escape::path(path), seconds, nanoseconds))
+    }
+}

@@ -1,0 +1,91 @@
+//! A project, its checkpoints, and the interpreter or GNU bash in it.
+
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+
+use crate::checkpoints::{Checkpoints, PROGRAM, ROOT};
+
+const LISTING: &str =
+    r"find . -printf '%p %y %m %l\n' | sort; find . -type f -print0 | sort -z | xargs -0 cksum";
+
+pub struct Site {
+    top: tempfile::TempDir,
+    checkpoints: Arc<Checkpoints>,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Ran {
+    pub status: i32,
+    /// With each byte that is not UTF-8 spelled out.
+    pub stdout: String,
+    pub stderr: String,
+}
+
+pub fn run(command: &mut Command) -> Ran {
+    let output = command.output().unwrap();
+    let text = |bytes: &[u8]| {
+        let chunks = bytes.utf8_chunks();
+        chunks.map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii())).collect()
+    };
+    let status = output.status.code().unwrap_or(-1);
+    Ran { status, stdout: text(&output.stdout), stderr: text(&output.stderr) }
+}
+
+impl Site {
+    pub fn new() -> Self {
+        let top = tempfile::tempdir().unwrap();
+        std::fs::create_dir(top.path().join("project")).unwrap();
+        std::fs::create_dir(top.path().join("tmp")).unwrap();
+        let site = Self { checkpoints: Checkpoints::start(top.path()), top };
+        assert_eq!(site.bash(include_str!("../../../../tests/fixtures/shell-tree.sh")).status, 0);
+        site
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.top.path().join(name)
+    }
+
+    fn command(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        command.env_clear().stdin(Stdio::null()).env("TMPDIR", self.path("tmp"));
+        command.envs([("PATH", "/usr/bin:/bin"), ("LC_ALL", "C.UTF-8"), ("HOME", "/nonexistent")]);
+        command
+    }
+
+    pub fn interpreter(&self, name: &str) -> Command {
+        let mut command = self.command(PROGRAM);
+        command.arg0(name).current_dir(self.path("tmp")).env("BULKHEAD_CWD", ROOT);
+        command.env("BULKHEAD_FILES_SOCKET", self.path("files"));
+        command.env("BULKHEAD_SHELL_SOCKET", self.path("shell"));
+        command
+    }
+
+    pub fn shell(&self, script: &str) -> Ran {
+        run(self.interpreter("bash").args(["-c", script]))
+    }
+
+    pub fn bash(&self, script: &str) -> Ran {
+        run(self.command("bash").current_dir(self.path("project")).args(["-c", script]))
+    }
+
+    /// What the checkpoints have been asked since the last call.
+    pub fn log(&self) -> Vec<String> {
+        self.checkpoints.log.lock().unwrap().split_off(0)
+    }
+}
+
+/// How `script` differs from GNU bash in its output, its status or the files that it leaves.
+pub fn difference(script: &str) -> Option<String> {
+    let [ours, theirs] = [Site::shell, Site::bash].map(|run| {
+        let site = Site::new();
+        (run(&site, script), site.bash(LISTING).stdout)
+    });
+    let files = |one: &str, other: &str| -> Vec<String> {
+        one.lines().filter(|line| !other.lines().any(|it| it == *line)).map(Into::into).collect()
+    };
+    let (more, fewer) = (files(&ours.1, &theirs.1), files(&theirs.1, &ours.1));
+    let is_same = (ours.0.status, &ours.0.stdout, &ours.1) == (theirs.0.status, &theirs.0.stdout, &theirs.1);
+    (!is_same).then(|| format!("{script}\n  ours {:?} {more:?}\n  bash {:?} {fewer:?}", ours.0, theirs.0))
+}
