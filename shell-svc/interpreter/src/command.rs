@@ -1,7 +1,7 @@
 //! The one way to run a command that is no shell builtin: find it, ask, and obey.
 
 use std::io::{self, Read};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -15,6 +15,7 @@ use bulkhead_wire::proto::{
 use bulkhead_wire::{Link, LinkError, VERSION, text};
 use rustix::event::PollFlags;
 use rustix::fs::FileType;
+use tempfile::NamedTempFile;
 
 use crate::files::{is_folder, kind};
 use crate::job::{FAILED, Job, NOT_FOUND, REFUSED, TICK, base_name, is_ready};
@@ -25,7 +26,7 @@ const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 /// Each level is a thread.
 const MAX_DEPTH: usize = 64;
 /// What a signalled program gets before its connection is closed, which kills it.
-const GRACE: Duration = Duration::from_secs(5);
+pub const GRACE: Duration = Duration::from_secs(5);
 
 /// `searched` is the shell's `PATH`, which need not be exported.
 pub fn run(job: &Job, searched: Option<&str>, typed: &str, args: &[String]) -> i32 {
@@ -142,15 +143,20 @@ fn ask(job: &Job, program: &Program, args: &[String]) -> Result<i32, LinkError> 
         embedded: program.embedded,
         script_for: program.script_for.first().cloned().unwrap_or_default(),
     };
+    let substitutions: Vec<OwnedFd> =
+        job.substitutions.values().map(|copy| piped(copy)).collect::<io::Result<_>>()?;
+    let streams = [&job.stdin, &job.stdout, &job.stderr].map(|stream| stream.as_fd());
+    let attached: Vec<_> = streams.into_iter().chain(substitutions.iter().map(AsFd::as_fd)).collect();
+    let descriptors = (0..3).chain(job.substitutions.keys().copied()).collect();
     let inheritance =
-        Inheritance { descriptors: vec![0, 1, 2], umask: job.umask, ..Inheritance::default() };
+        Inheritance { descriptors, umask: job.umask, ..Inheritance::default() };
     let attach = Attach {
         version: VERSION,
         inheritance: Some(inheritance),
         env: job.env.iter().map(|(name, value)| escape::decode(format!("{name}={value}"))).collect(),
         command: Some(attach::Command::Call(call)),
     };
-    match link.send_with(&attach, &[job.stdin.as_fd(), job.stdout.as_fd(), job.stderr.as_fd()]) {
+    match link.send_with(&attach, &attached) {
         Err(LinkError::TooLarge(_)) => {
             job.complain(&format!("bash: {}: Argument list too long", program.typed));
             return Ok(REFUSED);
@@ -207,6 +213,17 @@ fn ask(job: &Job, program: &Program, args: &[String]) -> Result<i32, LinkError> 
             None => return Err(io::Error::other("its answer is empty").into()),
         });
     }
+}
+
+/// Another sandbox can open a pipe through `/dev/fd`, but perhaps not a file of this one's.
+fn piped(substitution: &NamedTempFile) -> io::Result<OwnedFd> {
+    let mut file = substitution.reopen()?;
+    if file.metadata()?.len() == 0 {
+        return Ok(file.into());
+    }
+    let (reader, mut writer) = io::pipe()?;
+    std::thread::Builder::new().spawn(move || io::copy(&mut file, &mut writer))?;
+    Ok(reader.into())
 }
 
 fn run_here(job: &Job, program: &Program, args: &[String]) -> i32 {

@@ -15,6 +15,7 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
+use tempfile::NamedTempFile;
 
 use crate::files::{Caller, Files};
 use crate::{escape, notice};
@@ -46,12 +47,14 @@ pub struct Job {
     pub stdin: Arc<File>,
     pub stdout: Arc<File>,
     pub stderr: Arc<File>,
+    /// What `/dev/fd/N` holds.
+    pub substitutions: BTreeMap<i32, Arc<NamedTempFile>>,
     pub stop: Stop,
 }
 
 impl Job {
     pub fn files(&self) -> Caller<'_> {
-        self.process.files.caller(self.umask)
+        Caller::new(self)
     }
 
     pub fn path(&self, word: &str) -> PathBuf {

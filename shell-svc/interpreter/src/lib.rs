@@ -74,6 +74,7 @@ fn first_job() -> io::Result<Job> {
         stdin: own(io::stdin().as_fd())?,
         stdout: own(io::stdout().as_fd())?,
         stderr: own(io::stderr().as_fd())?,
+        substitutions: BTreeMap::new(),
         stop: Stop::default(),
     })
 }

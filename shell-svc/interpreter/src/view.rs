@@ -51,7 +51,7 @@ pub trait Overlay: Send + Sync {
     fn read(&self, path: &Path) -> Option<io::Result<Vec<u8>>>;
 
     /// Told of each real file whose attributes have been read.
-    fn saw(&self, _path: &Path, _found: &Attributes) {}
+    fn saw(&self, _found: &Attributes) {}
 }
 
 pub struct View {
@@ -79,7 +79,7 @@ impl View {
     }
 
     fn files(&self, path: &Path) -> Caller<'_> {
-        let files = self.job.process.files.caller(self.umask.load(Ordering::Relaxed));
+        let files = self.job.files().with_umask(self.umask.load(Ordering::Relaxed));
         let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
         match SOUGHT.contains(&name) || name.starts_with(".bashkit-") {
             true => files.quietly(),
@@ -87,7 +87,8 @@ impl View {
         }
     }
 
-    fn inspect(&self, path: &Path, follow: bool) -> Result<Metadata> {
+    /// bashkit follows a last link itself, and needs to be shown one.
+    fn inspect(&self, path: &Path) -> Result<Metadata> {
         if let Some(found) = self.overlay.stat(path) {
             return Ok(found);
         }
@@ -95,14 +96,15 @@ impl View {
             return Ok(Metadata::default());
         }
         let searched = self.job.variable("PATH").unwrap_or_default();
-        let files = match searched.split(':').any(|folder| path.parent() == Some(folder.as_ref())) {
+        let is_sought = |folder: &str| {
+            path.parent() == Some(folder.as_ref()) || Path::new(folder).starts_with(path)
+        };
+        let files = match searched.split(':').any(is_sought) {
             true => self.files(path).quietly(),
             false => self.files(path),
         };
-        let found = plainly(files.stat(&escape::path(path), follow))?;
-        if follow {
-            self.overlay.saw(path, &found);
-        }
+        let found = plainly(files.stat(&escape::path(path), false))?;
+        self.overlay.saw(&found);
         Ok(metadata(&found))
     }
 
@@ -205,11 +207,7 @@ impl FileSystem for View {
     }
 
     async fn stat(&self, path: &Path) -> Result<Metadata> {
-        self.inspect(path, true)
-    }
-
-    async fn lstat(&self, path: &Path) -> Result<Metadata> {
-        self.inspect(path, false)
+        self.inspect(path)
     }
 
     async fn read_dir(&self, path: &Path) -> Result<Vec<DirEntry>> {
@@ -219,7 +217,7 @@ impl FileSystem for View {
     }
 
     async fn exists(&self, path: &Path) -> Result<bool> {
-        Ok(self.inspect(path, true).is_ok())
+        Ok(self.inspect(path).is_ok())
     }
 
     async fn rename(&self, from: &Path, to: &Path) -> Result<()> {

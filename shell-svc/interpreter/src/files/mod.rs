@@ -19,7 +19,7 @@ use rustix::io::Errno;
 
 use self::remote::{Connection, Denied, Handle, unexpected};
 use self::resolve::{Ground, Walk};
-use crate::job::{lock, unsupported};
+use crate::job::{Job, lock, unsupported};
 use crate::notice;
 
 /// The most that is held in memory for a utility that takes its input whole.
@@ -37,10 +37,6 @@ pub struct Files {
 impl Files {
     pub fn new(socket: Option<PathBuf>) -> Self {
         Self { socket, connection: Mutex::default(), last_denial: Mutex::default() }
-    }
-
-    pub fn caller(&self, umask: u32) -> Caller<'_> {
-        Caller { files: self, umask, is_probe: false }
     }
 
     pub fn take_denial(&self) -> String {
@@ -77,6 +73,11 @@ pub fn kind(attributes: &Attributes) -> FileType {
 
 pub fn is_folder(attributes: &Attributes) -> bool {
     kind(attributes) == FileType::Directory
+}
+
+/// The number in a path such as `/dev/fd/63`.
+pub fn substitution(path: &Path) -> Option<i32> {
+    path.to_str()?.strip_prefix("/dev/fd/")?.parse().ok().filter(|number| *number > 2)
 }
 
 pub fn read_whole(source: impl Read) -> io::Result<Vec<u8>> {
@@ -140,12 +141,20 @@ enum Routed<const N: usize> {
 /// Each path is absolute.
 #[derive(Clone, Copy)]
 pub struct Caller<'a> {
-    files: &'a Files,
+    job: &'a Job,
     umask: u32,
     is_probe: bool,
 }
 
-impl Caller<'_> {
+impl<'a> Caller<'a> {
+    pub fn new(job: &'a Job) -> Self {
+        Self { job, umask: job.umask, is_probe: false }
+    }
+
+    pub fn with_umask(self, umask: u32) -> Self {
+        Self { umask, ..self }
+    }
+
     /// For a call that the script did not ask for, whose denial would only confuse.
     pub fn quietly(self) -> Self {
         Self { is_probe: true, ..self }
@@ -157,8 +166,14 @@ impl Caller<'_> {
         follow: bool,
         call: impl Fn([Vec<u8>; N]) -> Call,
     ) -> io::Result<Routed<N>> {
-        let connection = self.files.connection()?;
-        let (mut paths, mut walk) = (paths.map(Path::to_owned), Walk::default());
+        // A thread cannot be killed, but one that has been stopped can be kept from the files.
+        self.job.stop.check()?;
+        let connection = self.job.process.files.connection()?;
+        let substituted = |path: &Path| {
+            let copy = substitution(path).and_then(|number| self.job.substitutions.get(&number));
+            copy.map_or(path, |copy| copy.path()).to_owned()
+        };
+        let (mut paths, mut walk) = (paths.map(substituted), Walk::default());
         let routed = (|| loop {
             for path in &mut paths {
                 *path = walk.plain(&*connection, path, follow)?;
@@ -182,7 +197,7 @@ impl Caller<'_> {
         })();
         let inner = routed.as_ref().err().and_then(io::Error::get_ref);
         if let Some(Denied(sentence)) = inner.and_then(|inner| inner.downcast_ref()) {
-            sentence.clone_into(&mut lock(&self.files.last_denial));
+            sentence.clone_into(&mut lock(&self.job.process.files.last_denial));
             if !self.is_probe {
                 notice::say(sentence);
             }

@@ -70,6 +70,7 @@ impl Gateway {
         let text = self.0.files().read(&escape::path(file))?;
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(CertificateDer::pem_slice_iter(&text).flatten());
+        #[allow(deprecated, reason = "the gateway has no post-quantum key exchange either")]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
         let config = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
         Ok(Arc::new(config.map_err(io::Error::other)?.with_root_certificates(roots).with_no_client_auth()))

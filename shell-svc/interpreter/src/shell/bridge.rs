@@ -2,17 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::pin::pin;
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker};
 
 use bashkit::{
     Builtin, BuiltinContext, BuiltinRegistry, Command, CommandContext, CommandInput, CommandOutput,
-    CommandStatus, Error, ExecResult, ExecutionPlan, Result, async_trait,
+    CommandStatus, ControlFlow, Error, ExecResult, ExecutionPlan, Result, async_trait,
 };
 use rustix::process::Signal;
+use tempfile::NamedTempFile;
 use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe::{Receiver, Sender};
 use tokio::sync::{oneshot, watch};
@@ -20,6 +22,7 @@ use tokio::task::JoinHandle;
 
 use super::Shell;
 use crate::escape::{self, Whole};
+use crate::files::{read_whole, substitution};
 use crate::job::{self, CHUNK, FAILED, Job, Stop, lock};
 
 /// Names the pipe of the compound stage that a command is in. As a variable it ends with the
@@ -80,29 +83,38 @@ impl Builtin for OwnPipe {
         if context.stdin.is_some() {
             return Ok(ExecResult::default());
         }
-        let key = {
+        // In a loop's condition this runs on each turn, in the same subshell.
+        let level = format!("{}:", context.args.concat());
+        let held = context.variables.get(PIPE_VARIABLE).filter(|key| key.starts_with(&level)).cloned();
+        let is_repeat = held.is_some();
+        let key = held.unwrap_or_else(|| {
             let mut pipes = lock(&shell.pipes);
             // The stage's end is not seen, but a spent pipe reads as a missing one does.
             let is_spent = |pipe: &File| rustix::io::ioctl_fionread(pipe) == Ok(0);
             pipes.open.retain(|_, (pipe, filler)| !filler.is_finished() || !is_spent(pipe));
             pipes.made += 1;
-            pipes.made.to_string()
-        };
+            format!("{level}{}", pipes.made)
+        });
         context.variables.insert(PIPE_VARIABLE.into(), key.clone());
-        with_streams(context, Owning { shell, key }).await
+        with_streams(context, Owning { shell, key, is_repeat }).await
     }
 }
 
 struct Owning {
     shell: Arc<Shell>,
     key: String,
+    is_repeat: bool,
 }
 
 #[async_trait]
 impl Command for Owning {
     async fn execute(&self, context: CommandContext<'_>) -> Result<CommandStatus> {
+        let first = first_chunk(&context.stdin)?;
+        if first.is_none() && self.is_repeat {
+            return Ok(CommandStatus::success());
+        }
         let (pipe, sender) = input_pipe()?;
-        let filler = tokio::spawn(fill(sender, Vec::new(), context.stdin));
+        let filler = tokio::spawn(fill(sender, first.unwrap_or_default(), context.stdin));
         lock(&self.shell.pipes).open.insert(self.key.clone(), (pipe, filler));
         Ok(CommandStatus::success())
     }
@@ -112,6 +124,8 @@ pub enum Naming {
     Own(String),
     /// The first argument is the name.
     Given,
+    /// The same, and the shell ends with the command.
+    Last,
     /// The first argument is the file that bashkit found.
     Found,
 }
@@ -160,16 +174,47 @@ impl Builtin for External {
             stdin: shell.inherited_input(&context)?,
             stdout: shell.job.stdout.clone(),
             stderr: shell.job.stderr.clone(),
+            substitutions: shell.job.substitutions.clone(),
             stop: shell.job.stop.child(),
         };
         if context.stdin.is_some() {
             job.stdin = nothing()?;
         }
+        let empty = substitute(&context, &mut job).await?;
         let running = Running { job, searched, typed: typed.to_owned(), args: args.to_vec() };
+        let files = context.fs.clone();
         let result = with_streams(context, running).await;
         shell.view.release();
-        result
+        let mut result = result?;
+        for (path, copy) in empty {
+            let written = escape::encode(&read_whole(copy.reopen()?)?);
+            if !written.is_empty() {
+                files.write_file(&path, written.as_bytes()).await?;
+            }
+        }
+        if matches!(self.naming, Naming::Last) {
+            result.control_flow = ControlFlow::Exit(result.exit_code);
+        }
+        Ok(result)
     }
+}
+
+/// bashkit keeps a process substitution in its own memory, so each that an argument names is copied
+/// to a temporary file. Gives those that were empty, which may be for writing.
+async fn substitute(
+    context: &BuiltinContext<'_>,
+    job: &mut Job,
+) -> Result<Vec<(PathBuf, Arc<NamedTempFile>)>> {
+    let mut empty = Vec::new();
+    for named in context.args.iter().filter_map(|word| word.get(word.rfind("/dev/fd/")?..)) {
+        let Some(number) = substitution(named.as_ref()) else { continue };
+        let Ok(text) = context.fs.read_file(named.as_ref()).await else { continue };
+        let copy = Arc::new(NamedTempFile::new()?);
+        copy.reopen()?.write_all(&escape::decode(&text))?;
+        empty.extend(text.is_empty().then(|| (named.into(), copy.clone())));
+        job.substitutions.insert(number, copy);
+    }
+    Ok(empty)
 }
 
 struct Running {
@@ -192,14 +237,8 @@ impl Drop for StopOnDrop {
 impl Command for Running {
     async fn execute(&self, context: CommandContext<'_>) -> Result<CommandStatus> {
         let mut job = self.job.clone();
-        // bashkit runs a pipe's reader before its writer, so an input that has ended already is
-        // no pipe at all.
-        let first = pin!(context.stdin.read_chunk()).poll(&mut Context::from_waker(Waker::noop()));
         let mut input = None;
-        if let Some(first) = match first {
-            Poll::Ready(chunk) => chunk?,
-            Poll::Pending => Some(Vec::new()),
-        } {
+        if let Some(first) = first_chunk(&context.stdin)? {
             let (pipe, sender) = input_pipe()?;
             job.stdin = pipe;
             input = Some(fill(sender, first, context.stdin.clone()));
@@ -240,6 +279,15 @@ impl Command for Running {
             carried => carried?,
         }
         Ok(CommandStatus::with_code(status))
+    }
+}
+
+/// Gives nothing if there is no input. bashkit runs a pipe's reader before its writer, so an input
+/// that has ended already is no pipe at all.
+fn first_chunk(input: &CommandInput) -> Result<Option<Vec<u8>>> {
+    match pin!(input.read_chunk()).poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(chunk) => chunk,
+        Poll::Pending => Ok(Some(Vec::new())),
     }
 }
 

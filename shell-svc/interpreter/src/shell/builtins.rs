@@ -17,6 +17,7 @@ pub const END: &str = "bulkhead-end";
 /// Does nothing, but bashkit first buffers the stage's pipe for it.
 pub const DRAIN: &str = "bulkhead-drain";
 pub const OWN: &str = "bulkhead-own";
+pub const EXEC: &str = "bulkhead-exec";
 pub const FEED: &str = "bulkhead-feed";
 pub const NAMED: &str = "bulkhead-named";
 
@@ -27,6 +28,7 @@ pub fn register(shell: &Arc<Shell>) {
     registry.insert(DRAIN, Arc::new(Plain(weak(), |_, _| 0)));
     registry.insert(OWN, Arc::new(OwnPipe(weak())));
     registry.insert(NAMED, Arc::new(External { shell: weak(), naming: Naming::Given }));
+    registry.insert(EXEC, Arc::new(External { shell: weak(), naming: Naming::Last }));
     registry.insert_command(FEED, Feed(weak()));
     lines::register(shell);
 }

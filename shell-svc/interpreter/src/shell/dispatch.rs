@@ -11,16 +11,18 @@
 //! be read as a script, as `source` would read it.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use bashkit::hooks::ToolEvent;
 use bashkit::{Builtin, BuiltinRegistry, CommandResolver, ExecutionBudget, Metadata};
 use bulkhead_wire::proto::file_reply::Attributes;
+use rustix::fs::FileType;
 
 use super::bridge::{External, Naming};
 use super::builtins::NAMED;
 use super::{Shell, scan, wrapped};
+use crate::files::kind;
 use crate::job::lock;
 use crate::view::Overlay;
 use crate::{escape, utilities};
@@ -52,8 +54,8 @@ pub struct Names {
 
 #[derive(Default)]
 struct State {
-    /// The executable file that was looked at last, and what bashkit had leased at the time.
-    executable: Option<(PathBuf, String)>,
+    /// If the file that was looked at last is executable, what bashkit had leased at the time.
+    executable: Option<String>,
     /// A script is about to be read by `source`.
     is_sourcing: bool,
     /// Taken out of the registry while `type` runs, which would call them builtins.
@@ -80,7 +82,10 @@ impl Names {
     /// Readies text that is about to be run.
     pub fn prepare(&self, text: &str) -> String {
         scan::words(text).for_each(|word| self.register(word));
-        scan::mark_pipes(text)
+        if text.contains(">&2") {
+            self.shell.upgrade().inspect(wrapped::wrap_printers);
+        }
+        scan::mark(text)
     }
 
     /// Called before each builtin.
@@ -98,13 +103,21 @@ impl Names {
                 let call = ["-c", &format!("SHLVL=$((SHLVL-1)) {NAMED} \"$0\" \"$@\""), &event.name];
                 event.args.splice(..0, call.map(str::to_owned));
             }
+            "printf" => {
+                let format = if event.args.first().is_some_and(|it| it == "-v") { 2 } else { 0 };
+                let format = event.args.iter_mut().skip(format).find(|word| *word != "--");
+                format.into_iter().for_each(|word| *word = scan::spell_bytes(word, ""));
+            }
+            "echo" if options.any(|word| word.contains('e')) => {
+                event.args.iter_mut().for_each(|word| *word = scan::spell_bytes(word, "0"));
+            }
             "type" | "hash" => self.hide(operands),
             "command" if options.any(|word| word.contains(['v', 'V'])) => self.hide(operands),
             "command" => operands.next().into_iter().for_each(|name| self.register(name)),
             "builtin" => self.hide(operands.take(1)),
             "exec" => operands.take(2).for_each(|name| self.register(name)),
             "umask" if !event.args.is_empty() => {
-                self.shell.upgrade().inspect(wrapped::follow_umask);
+                self.shell.upgrade().inspect(wrapped::wrap_printers);
             }
             _ => {}
         }
@@ -139,10 +152,10 @@ impl Overlay for Dispatch {
         path.starts_with(BUNDLED).then(|| Metadata { mode: 0o555, ..Metadata::default() })
     }
 
-    fn saw(&self, path: &Path, found: &Attributes) {
+    fn saw(&self, found: &Attributes) {
         // An empty file leases nothing, and running it does nothing.
-        if found.mode & 0o111 != 0 && found.size > 0 && !crate::files::is_folder(found) {
-            lock(&self.0.state).executable = Some((path.to_owned(), self.0.leased()));
+        if found.mode & 0o111 != 0 && found.size > 0 && kind(found) == FileType::RegularFile {
+            lock(&self.0.state).executable = Some(self.0.leased());
         }
     }
 
@@ -151,7 +164,7 @@ impl Overlay for Dispatch {
             return Some(Ok(format!("#!/bin/sh\n# bashkit builtin: {}\n", name.display()).into()));
         }
         let mut state = lock(&self.0.state);
-        if state.executable.take().is_some_and(|seen| seen == (path.to_owned(), self.0.leased())) {
+        if state.executable.take().is_some_and(|seen| seen == self.0.leased()) {
             return Some(Ok(format!("#!/{FOUND}\n").into()));
         }
         if !state.is_sourcing || crate::view::stream(path).is_some() {

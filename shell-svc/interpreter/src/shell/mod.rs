@@ -29,6 +29,8 @@ use crate::notice;
 use crate::view::{Contents, View};
 
 const VERSION: &str = "bash 5.2, as bashkit 0.20.2 interprets it in Bulkhead's portable engine\n";
+/// How bashkit's utilities say that they have met a limit, with the status 0.
+const CUT: &str = "output truncated";
 const SUBMITTED_BYTES: usize = 64 << 10;
 /// How long a script's background jobs have after its end.
 const LINGER: Duration = Duration::from_secs(2);
@@ -107,7 +109,7 @@ pub fn run_bundled(
     let mut options = ExecOptions::new().positional(args);
     // bashkit streams from a utility only if it is called by its name. These run no commands.
     let mut text = match name {
-        "cat" | "grep" | "seq" | "tr" => {
+        "cat" | "grep" | "tr" => {
             shell.names.registry.remove(name);
             format!("{name} \"$@\"")
         }
@@ -144,7 +146,6 @@ pub fn builder(job: &Job, view: Arc<View>) -> BashBuilder {
     let builder = Bash::builder()
         .fs(view)
         .rootfs(false)
-        .follow_symlinks(false)
         .cwd(escape::word(&job.cwd))
         .limits(limits)
         .session_limits(SessionLimits::unlimited())
@@ -162,9 +163,20 @@ pub fn block_on<T>(work: impl Future<Output = T>) -> io::Result<T> {
     Ok(result)
 }
 
+/// `set -x` would show a [`wrapped`] builtin twice.
+fn without_own_traces(chunk: Vec<u8>) -> Vec<u8> {
+    let is_own = |line: &&[u8]| {
+        let command = line.iter().position(|byte| *byte != b'+').and_then(|at| line.get(at + 1..));
+        line.starts_with(b"+") && command.is_some_and(|it| it.starts_with(BUNDLED.as_bytes()))
+    };
+    let lines = chunk.split_inclusive(|byte| *byte == b'\n');
+    lines.filter(|line| !is_own(line)).collect::<Vec<_>>().concat()
+}
+
 struct Shell {
     job: Job,
     contents: Contents,
+    is_utility: bool,
     view: Arc<View>,
     names: Arc<Names>,
     pipes: Mutex<OwnedPipes>,
@@ -175,7 +187,7 @@ struct Shell {
 impl Shell {
     fn new(job: &Job, contents: Contents, utility: Option<&str>) -> (Arc<Self>, Bash) {
         let registry = BuiltinRegistry::new();
-        let mut built = None;
+        let (mut built, is_utility) = (None, utility.is_some());
         let shell = Arc::new_cyclic(|shell: &Weak<Self>| {
             let names = Arc::new(Names::new(shell.clone(), registry.clone()));
             let view = Arc::new(View::new(job, contents, Box::new(Dispatch(names.clone()))));
@@ -193,7 +205,7 @@ impl Shell {
             let bash = built.insert(bash.build());
             let job = Job { stop: job.stop.child_with(bash.cancellation_token()), ..job.clone() };
             let (pipes, ended) = (Mutex::default(), watch::Sender::new(None));
-            Self { job, contents, view, names, pipes, ended }
+            Self { job, contents, is_utility, view, names, pipes, ended }
         });
         builtins::register(&shell);
         wrapped::register(&shell);
@@ -202,13 +214,17 @@ impl Shell {
 
     fn execute(&self, mut bash: Bash, text: &str, options: ExecOptions) -> io::Result<i32> {
         let (mut stdout, mut stderr) = (self.sink(&self.job.stdout), self.sink(&self.job.stderr));
+        let mut is_cut = false;
         let ran = block_on(async {
             let script = bash
                 .execute(text)
                 .options(options)
                 .stdout_fn(|chunk| std::future::ready(stdout(&chunk).map_err(Into::into)))
                 // A script goes on though no one reads its errors.
-                .stderr_fn(|chunk| std::future::ready(stderr(&chunk).or(Ok(()))));
+                .stderr_fn(|chunk| {
+                    is_cut |= self.is_utility && String::from_utf8_lossy(&chunk).contains(CUT);
+                    std::future::ready(stderr(&without_own_traces(chunk)).or(Ok(())))
+                });
             tokio::select! {
                 ran = script.into_future() => ran.map(|result| result.exit_code),
                 status = self.outlived() => Ok(status),
@@ -219,6 +235,10 @@ impl Shell {
         self.job.stop.send(rustix::process::Signal::TERM.as_raw());
         Ok(match (ran, signal) {
             (_, Some(signal)) => 128 + signal,
+            (Ok(_), _) if is_cut => {
+                notice::say("a utility's output was cut short by a limit of the portable engine");
+                FAILED
+            }
             (Ok(status), _) => status & 0xFF,
             (Err(bashkit::Error::Io(error)), _) if error.kind() == io::ErrorKind::BrokenPipe => {
                 BROKEN_PIPE

@@ -5,20 +5,43 @@
 //! therefore made to begin by turning its pipe into a real one, which its commands then share. And
 //! a substitution in a simple stage's words begins by having the pipe buffered for the stage.
 //!
-//! Only insertions are made, none with a line break.
+//! Two smaller repairs ride along: bashkit's `exec` would only return from a function, and its
+//! `$'\xe9'` would be a character. No line break is added or removed.
 
-use super::builtins::{DRAIN, OWN};
+use super::builtins::{DRAIN, EXEC, OWN};
+use crate::escape;
 
 /// Deeper than bashkit parses.
 const MAX_NESTING: usize = 200;
 
-pub fn mark_pipes(text: &str) -> String {
-    if !text.contains('|') {
-        return text.to_owned();
-    }
+pub fn mark(text: &str) -> String {
     let mut scanner = Scanner { rest: text, marked: String::new(), here: Vec::new(), nesting: 0 };
     scanner.code(None);
     scanner.marked + scanner.rest
+}
+
+/// Puts escaped text in the place of each `\xHH` or `\NNN` above ASCII. `zero` precedes octal digits.
+pub fn spell_bytes(text: &str, zero: &str) -> String {
+    let byte = |digits: Option<&str>, radix| {
+        let digits = digits.filter(|digits| digits.bytes().all(|digit| digit.is_ascii_hexdigit()))?;
+        u8::from_str_radix(digits, radix).ok().filter(|byte| !byte.is_ascii())
+    };
+    let (mut bytes, mut rest) = (Vec::new(), text);
+    while let Some((before, after)) = rest.split_once('\\') {
+        bytes.extend(escape::decode(before));
+        let hex = byte(after.strip_prefix('x').and_then(|digits| digits.get(..2)), 16);
+        let octal = byte(after.strip_prefix(zero).and_then(|digits| digits.get(..3)), 8);
+        let (spelled, length) = match (hex, octal) {
+            (Some(byte), _) => (vec![byte], 3),
+            (_, Some(byte)) => (vec![byte], 3 + zero.len()),
+            _ if after.starts_with('\\') => (b"\\\\".to_vec(), 1),
+            _ => (b"\\".to_vec(), 0),
+        };
+        bytes.extend(spelled);
+        rest = after.get(length..).unwrap_or_default();
+    }
+    bytes.extend(escape::decode(rest));
+    escape::encode(&bytes)
 }
 
 /// Every word that could name a command, and many that do not.
@@ -70,6 +93,11 @@ impl Scanner<'_> {
         self.marked.push_str(&format!(" {{ {builtin}; }} 2>/dev/null;"));
     }
 
+    fn execs_a_program(&self) -> bool {
+        let operand = self.rest.strip_prefix("exec ").unwrap_or_default().trim_start_matches(' ');
+        operand.starts_with(|c: char| c.is_alphabetic() || "\"$'./~".contains(c))
+    }
+
     fn code(&mut self, end: Option<char>) {
         let (mut open, mut cases) = (0usize, 0usize);
         // Whether the stage reads a pipe, and whether its first word is still to come.
@@ -83,7 +111,7 @@ impl Scanner<'_> {
                 is_first = false;
                 let is_subshell = !self.rest.starts_with("((") && self.take("(");
                 if is_subshell || ["while", "until", "if", "{"].iter().any(|it| self.keyword(it)) {
-                    self.insert(OWN);
+                    self.insert(&format!("{OWN} $BASH_SUBSHELL"));
                     open += usize::from(is_subshell);
                     (is_piped, begins_word) = (false, true);
                 } else if self.keyword("for") || self.keyword("select") {
@@ -107,9 +135,13 @@ impl Scanner<'_> {
                 let word = self.rest.split(|c: char| c.is_whitespace() || ";)&|".contains(c)).next();
                 let before = self.marked.trim_end_matches([' ', '\t']);
                 let begins_command = before.is_empty()
-                    || before.ends_with([';', '\n', '(', '{', '&', '|', ')'])
-                    || ["do", "then", "else"].iter().any(|keyword| before.ends_with(keyword));
+                    || before.ends_with([';', '\n', '(', '{', '&', '|'])
+                    || (before.ends_with(')') && cases > 0)
+                    || matches!(before.rsplit([' ', '\t', '\n', ';']).next(), Some("do" | "then" | "else"));
                 match word.unwrap_or_default() {
+                    "exec" if begins_command && !in_test && self.execs_a_program() => {
+                        self.marked.push_str(EXEC.trim_end_matches("exec"));
+                    }
                     "[[" => in_test = true,
                     "]]" => in_test = false,
                     "case" if begins_command => cases += 1,
@@ -170,11 +202,14 @@ impl Scanner<'_> {
                 self.part(true, is_piped);
             }
         } else if !is_quoted && self.take("$'") {
+            let start = self.marked.len();
             while let Some(next) = self.next().filter(|next| *next != '\'') {
                 if next == '\\' {
                     self.next();
                 }
             }
+            let quoted = self.marked.split_off(start);
+            self.marked.push_str(&spell_bytes(&quoted, ""));
         } else if !is_quoted && self.take("'") {
             self.until(|c| c == '\'');
             self.next();
@@ -247,7 +282,7 @@ mod tests {
             "case $a in b|if) c || (d) ;; esac; e >| f",
             "a=(b # it's\n c); echo 'd | (e)'",
         ] {
-            assert_eq!(mark_pipes(text), text);
+            assert_eq!(mark(text), text);
         }
     }
 
@@ -258,12 +293,12 @@ mod tests {
         let pieces: Vec<&str> = pieces.chain([" "; 6]).collect();
         for _ in 0..20_000 {
             let text: String = (0..16).map(|_| *random.choice(&pieces).unwrap()).collect();
-            let mut marked = mark_pipes(&text).replace(&format!("$({DRAIN})"), "");
-            for builtin in [OWN, DRAIN] {
+            let mut marked = mark(&text).replace(&format!("$({DRAIN})"), "");
+            for builtin in [&format!("{OWN} $BASH_SUBSHELL"), DRAIN] {
                 marked = marked.replace(&format!(" {{ {builtin}; }} 2>/dev/null;"), "");
             }
             assert_eq!(marked, text);
         }
-        assert_eq!(mark_pipes(&"|\"$(<(".repeat(100_000)).lines().count(), 1);
+        assert_eq!(mark(&"|\"$(<(".repeat(100_000)).lines().count(), 1);
     }
 }

@@ -17,9 +17,9 @@ pub fn register(shell: &Arc<Shell>) {
     wrap(shell, &["cd", "mapfile", "pushd", "read", "readarray"]);
 }
 
-/// The view must know the umask of the subshell that redirects. Finding it out slows each of
-/// these, so it begins when a script first sets one.
-pub fn follow_umask(shell: &Arc<Shell>) {
+/// Tells the view the umask of the subshell that redirects, and lets earlier output out first, since
+/// bashkit queues the two streams apart. It slows each of these, so only a script that needs it pays.
+pub fn wrap_printers(shell: &Arc<Shell>) {
     wrap(shell, &[":", "echo", "printf", "true"]);
 }
 
@@ -50,6 +50,7 @@ impl Builtin for Wrapped {
                     None => return Ok(None),
                 }
             }
+            "echo" | "printf" => tokio::task::yield_now().await,
             _ => {}
         }
         let name = format!("{BUNDLED}{}", self.name);

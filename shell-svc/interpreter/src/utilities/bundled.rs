@@ -27,7 +27,7 @@ use Reads::{AfterProgram, Always, Never, WithoutFiles};
 #[rustfmt::skip]
 const TABLE: &[(&str, Contents, Reads, &str, &str)] = &[
     ("[ basename dirname echo expr false printf pwd test true", Escaped, Never, "", ""),
-    ("chmod find readlink realpath rmdir seq tree unlink", Escaped, Never, "", ""),
+    ("chmod find rmdir tree unlink", Escaped, Never, "", ""),
     ("du", Escaped, Never, "Bdt", ""),
     ("touch", Bytes, Never, "drt", "ah"),
     ("truncate", Bytes, Never, "rs", ""),
@@ -39,9 +39,8 @@ const TABLE: &[(&str, Contents, Reads, &str, &str)] = &[
     ("jq", Escaped, AfterProgram(""), "L", ""),
     ("tr", Escaped, Always, "", ""),
     ("xargs", Escaped, Always, "EILPadns", "p --interactive"),
-    ("patch", Escaped, Always, "BDFVYdioprz", ""),
     ("bc", Escaped, Always, "", ""),
-    ("comm diff join", Escaped, Never, "", ""),
+    ("comm join", Escaped, Never, "", ""),
     ("cmp", Bytes, Never, "in", ""),
     ("column", Escaped, WithoutFiles, "Ncos", ""),
     ("cut", Escaped, WithoutFiles, "bcdf", ""),
@@ -140,7 +139,6 @@ fn reads_input(job: &Job, name: &str, reads: Reads, parsed: &Options) -> bool {
         ("grep", _) if parsed.has("Rr --recursive") => false,
         ("jq", _) if parsed.has("n --null-input") && !program.contains("input") => false,
         ("jq", _) if parsed.has("--args --jsonargs") => true,
-        ("patch", _) => parsed.operands.len() < 2 && !parsed.has("i --input"),
         ("rg", _) => files.len() == 0 && !parsed.has("--files --type-list") && is_searchable(job),
         ("shuf", _) if parsed.has("ei --echo --input-range") => false,
         ("xargs", _) => !parsed.options.first().is_some_and(|(name, _)| name == "a"),

@@ -206,7 +206,7 @@ pub fn mkdir(job: &Job, args: &[String]) -> io::Result<i32> {
                 return Ok(());
             }
         }
-        let files = job.process.files.caller(if mode.is_some() { 0 } else { job.umask });
+        let files = job.files().with_umask(if mode.is_some() { 0 } else { job.umask });
         files.make_folder(&path, mode.unwrap_or(0o777) & 0o7777)?;
         tell(job, &parsed, format!("mkdir: created directory '{word}'"))
     })

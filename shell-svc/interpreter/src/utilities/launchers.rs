@@ -9,7 +9,7 @@ use rustix::process::Signal;
 use super::{Options, is_embedded};
 use crate::command;
 use crate::files::is_folder;
-use crate::job::{self, FAILED, Job, TICK, unsupported};
+use crate::job::{self, Job, TICK, unsupported};
 
 const TIMED_OUT: i32 = 124;
 
@@ -136,10 +136,14 @@ pub fn timeout(job: &Job, args: &[String]) -> io::Result<i32> {
         return status;
     }
     stop.send(signal.as_raw());
-    let status = ended.recv_timeout(grace.unwrap_or(Duration::MAX)).or_else(|_| {
+    let status = ended.recv_timeout(grace.unwrap_or(command::GRACE)).or_else(|_| {
         stop.send(Signal::KILL.as_raw());
-        ended.recv()
+        // A utility in an endless loop is left behind, where it can reach nothing.
+        ended.recv_timeout(Duration::from_secs(1))
     });
-    let is_kept = parsed.has("--preserve-status") || stop.signal() == Some(Signal::KILL.as_raw());
-    if is_kept { status.unwrap_or(Ok(FAILED)) } else { Ok(TIMED_OUT) }
+    let is_killed = *signal == Signal::KILL || (grace.is_some() && stop.signal() != Some(signal.as_raw()));
+    match is_killed || parsed.has("--preserve-status") {
+        true => status.unwrap_or(Ok(128 + Signal::KILL.as_raw())),
+        false => Ok(TIMED_OUT),
+    }
 }

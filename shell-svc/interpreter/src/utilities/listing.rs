@@ -146,6 +146,10 @@ fn print(job: &Job, parsed: &Options, rows: &[Row]) -> io::Result<()> {
     job.print(&text)
 }
 
+pub fn full_time(found: &Attributes) -> String {
+    time(found).format(FULL_TIME).to_string()
+}
+
 fn time(found: &Attributes) -> DateTime<Local> {
     let time = DateTime::from_timestamp(found.modified_seconds, found.modified_nanoseconds);
     // Far from the ends of its range, so that no arithmetic on it overflows.
@@ -217,7 +221,7 @@ pub fn stat(job: &Job, args: &[String]) -> io::Result<i32> {
                 Some('f') => format!("{:x}", found.mode),
                 Some('n') => word.into(),
                 Some('s') => found.size.to_string(),
-                Some('y') => time(&found).format(FULL_TIME).to_string(),
+                Some('y') => full_time(&found),
                 Some(other) => return Err(unsupported(&format!("the field %{other}"))),
             };
         }

@@ -6,10 +6,13 @@
 mod bundled;
 mod copying;
 mod curl;
+mod diff;
 mod host;
 mod launchers;
 mod listing;
 mod options;
+mod patch;
+mod paths;
 mod streams;
 
 use std::io;
@@ -26,6 +29,7 @@ const OWN: &[(&str, Utility)] = &[
     ("cat", streams::cat),
     ("cp", copying::cp),
     ("curl", curl::curl),
+    ("diff", diff::diff),
     ("env", launchers::env),
     ("head", streams::head),
     ("link", copying::ln),
@@ -35,8 +39,12 @@ const OWN: &[(&str, Utility)] = &[
     ("mktemp", copying::mktemp),
     ("mv", copying::mv),
     ("nohup", launchers::nohup),
+    ("patch", patch::patch),
     ("printenv", launchers::printenv),
+    ("readlink", paths::readlink),
+    ("realpath", paths::realpath),
     ("rm", copying::rm),
+    ("seq", streams::seq),
     ("sleep", launchers::sleep),
     ("stat", listing::stat),
     ("tee", streams::tee),

@@ -130,6 +130,26 @@ pub fn tee(job: &Job, args: &[String]) -> io::Result<i32> {
     Ok(status)
 }
 
+/// bashkit's stops at 100,000 lines, so it is left only the fractions and the formats.
+pub fn seq(job: &Job, args: &[String]) -> io::Result<i32> {
+    let numbers: Result<Vec<i64>, _> = args.iter().map(|word| word.parse()).collect();
+    let (first, step, last) = match numbers.as_deref() {
+        Ok(&[last]) => (1, 1, last),
+        Ok(&[first, last]) => (first, 1, last),
+        Ok(&[first, step, last]) if step != 0 => (first, step, last),
+        _ => return run_bundled(job, "seq", args, Contents::Escaped, Feed::Nothing),
+    };
+    let all = std::iter::successors(Some(first), |number| number.checked_add(step));
+    let mut text = String::new();
+    for number in all.take_while(|number| if step > 0 { *number <= last } else { *number >= last }) {
+        text += &format!("{number}\n");
+        if text.len() > CHUNK {
+            job.print(&std::mem::take(&mut text))?;
+        }
+    }
+    job.print(&text).map(|()| 0)
+}
+
 pub fn yes(job: &Job, args: &[String]) -> io::Result<i32> {
     let line = if args.is_empty() { "y\n".into() } else { args.join(" ") + "\n" };
     let lines = escape::decode(line.repeat(1 + 4096 / line.len()));

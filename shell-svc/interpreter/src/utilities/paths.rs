@@ -1,0 +1,68 @@
+//! `realpath` and `readlink`. bashkit's take `..` out before they follow a link, if they follow it.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use super::{Options, each};
+use crate::escape;
+use crate::job::Job;
+
+const MAX_STEPS: usize = 256;
+
+/// As many as `missing` of the last components need not exist.
+fn canonical(job: &Job, path: &Path, missing: usize, steps: usize) -> io::Result<PathBuf> {
+    match (job.files().find(path, true), path.parent(), path.components().next_back()) {
+        (Err(error), Some(parent), Some(last))
+            if error.kind() == io::ErrorKind::NotFound && missing > 0 && steps < MAX_STEPS =>
+        {
+            let parent = canonical(job, parent, missing - 1, steps + 1)?;
+            let path = bashkit::normalize_path(&parent.join(last));
+            match job.files().quietly().read_link(&path) {
+                Ok(target) => canonical(job, &parent.join(target), missing, steps + 1),
+                Err(_) => Ok(path),
+            }
+        }
+        (found, ..) => Ok(found?.0),
+    }
+}
+
+fn resolve(job: &Job, parsed: &Options, word: &str) -> io::Result<PathBuf> {
+    match parsed.last("em") {
+        _ if parsed.has("s") => Ok(bashkit::normalize_path(&job.path(word))),
+        Some(("e", _)) => canonical(job, &job.path(word), 0, 0),
+        Some(_) => canonical(job, &job.path(word), usize::MAX, 0),
+        None => canonical(job, &job.path(word), 1, 0),
+    }
+}
+
+pub fn realpath(job: &Job, args: &[String]) -> io::Result<i32> {
+    let parsed = Options::parse(args, "", &["--relative-to="])?.only("ems --relative-to")?;
+    parsed.operands.first().ok_or_else(|| io::Error::other("missing operand"))?;
+    let base = parsed.value("--relative-to").map(|base| resolve(job, &parsed, base)).transpose()?;
+    each(job, "realpath:", &parsed.operands, |word| {
+        let mut path = resolve(job, &parsed, word)?;
+        if let Some(base) = &base {
+            let shared = base.iter().zip(&path).take_while(|(one, other)| one == other).count();
+            let up = base.iter().skip(shared).map(|_| "..".as_ref());
+            path = up.chain(path.iter().skip(shared)).collect();
+        }
+        let shown = escape::word(path);
+        job.print(&format!("{}\n", if shown.is_empty() { "." } else { &shown }))
+    })
+}
+
+pub fn readlink(job: &Job, args: &[String]) -> io::Result<i32> {
+    let parsed = Options::parse(args, "", &["--canonicalize:f"])?.only("efmn")?;
+    let mut status = i32::from(parsed.operands.is_empty());
+    for word in &parsed.operands {
+        let found = match parsed.has("efm") {
+            true => resolve(job, &parsed, word),
+            false => job.files().read_link(&job.path(word)),
+        };
+        match found.map(escape::word) {
+            Ok(path) => job.print(&(path + if parsed.has("n") { "" } else { "\n" }))?,
+            Err(_) => status = 1,
+        }
+    }
+    Ok(status)
+}
