@@ -146,14 +146,18 @@ fn ask(job: &Job, program: &Program, args: &[String]) -> Result<i32, LinkError> 
     let substitutions: Vec<OwnedFd> =
         job.substitutions.values().map(|copy| piped(copy)).collect::<io::Result<_>>()?;
     let streams = [&job.stdin, &job.stdout, &job.stderr].map(|stream| stream.as_fd());
-    let attached: Vec<_> = streams.into_iter().chain(substitutions.iter().map(AsFd::as_fd)).collect();
+    let attached: Vec<_> =
+        streams.into_iter().chain(substitutions.iter().map(AsFd::as_fd)).collect();
     let descriptors = (0..3).chain(job.substitutions.keys().copied()).collect();
-    let inheritance =
-        Inheritance { descriptors, umask: job.umask, ..Inheritance::default() };
+    let inheritance = Inheritance { descriptors, umask: job.umask, ..Inheritance::default() };
     let attach = Attach {
         version: VERSION,
         inheritance: Some(inheritance),
-        env: job.env.iter().map(|(name, value)| escape::decode(format!("{name}={value}"))).collect(),
+        env: job
+            .env
+            .iter()
+            .map(|(name, value)| escape::decode(format!("{name}={value}")))
+            .collect(),
         command: Some(attach::Command::Call(call)),
     };
     match link.send_with(&attach, &attached) {

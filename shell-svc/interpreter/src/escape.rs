@@ -1,7 +1,7 @@
 //! Any bytes as text, and back without loss.
 //!
 //! bashkit keeps words, variables and most utilities' data in `String`s. So a byte that is not
-//! UTF-8 crosses it as one of the last 128 private code points, and so does each byte of such a
+//! UTF-8 crosses it as one of the last 256 private code points, and so does each byte of such a
 //! code point if the data really holds one.
 
 use std::ffi::{OsStr, OsString};
@@ -16,7 +16,7 @@ pub fn encode(bytes: &[u8]) -> String {
     for chunk in bytes.utf8_chunks() {
         if chunk.valid().as_bytes().contains(&0xF4) {
             for character in chunk.valid().chars() {
-                match u32::from(character) >= BASE + 0x80 {
+                match u32::from(character) >= BASE {
                     true => text.extend(character.to_string().as_bytes().iter().flat_map(escaped)),
                     false => text.push(character),
                 }
@@ -29,6 +29,13 @@ pub fn encode(bytes: &[u8]) -> String {
     text
 }
 
+/// For a utility that must count bytes, or that would drop a carriage return.
+pub fn encode_each(bytes: &[u8]) -> String {
+    let plain = |byte: &u8| byte.is_ascii() && *byte != b'\r';
+    let code = |byte: &u8| u32::from(*byte) + if plain(byte) { 0 } else { BASE };
+    bytes.iter().map(code).filter_map(char::from_u32).collect()
+}
+
 pub fn decode(text: impl AsRef<[u8]>) -> Vec<u8> {
     let mut rest = text.as_ref();
     if !rest.contains(&0xF4) {
@@ -37,8 +44,8 @@ pub fn decode(text: impl AsRef<[u8]>) -> Vec<u8> {
     let mut bytes = Vec::with_capacity(rest.len());
     loop {
         rest = match rest {
-            [0xF4, 0x8F, high @ (0xBE | 0xBF), low @ 0x80..=0xBF, rest @ ..] => {
-                bytes.push(0x80 | ((high & 1) << 6) | (low & 0x3F));
+            [0xF4, 0x8F, high @ 0xBC..=0xBF, low @ 0x80..=0xBF, rest @ ..] => {
+                bytes.push((high << 6) | (low & 0x3F));
                 rest
             }
             [byte, rest @ ..] => {
@@ -90,7 +97,7 @@ mod tests {
     #[test]
     fn any_bytes_come_back_however_the_stream_is_cut() {
         let mut random = fastrand::Rng::with_seed(1);
-        let alphabet = [b'a', 0, 0x80, 0x8F, 0xA9, 0xBE, 0xBF, 0xC3, 0xE2, 0xF4, 0xF4, 0xFF];
+        let alphabet = [b'a', 0, 0x80, 0x8F, 0xA9, 0xBC, 0xBF, 0xC3, 0xE2, 0xF4, 0xF4, 0xFF];
         for _ in 0..20_000 {
             let bytes: Vec<u8> = (0..12).map(|_| random.choice(alphabet).unwrap()).collect();
             let mut through = |data: &[u8], change: fn(&[u8]) -> Vec<u8>| {

@@ -109,14 +109,28 @@ impl Job {
         }
     }
 
-    pub fn input(&self) -> Input<'_> {
-        Input(self)
+    pub fn input(&self) -> impl Read {
+        Standard(self)
+    }
+
+    pub fn output(&self) -> impl Write {
+        Standard(self)
     }
 }
 
-pub struct Input<'a>(&'a Job);
+struct Standard<'a>(&'a Job);
 
-impl Read for Input<'_> {
+impl Write for Standard<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write(bytes).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Read for Standard<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.0.read(buffer)
     }

@@ -26,6 +26,8 @@ const SOUGHT: &[&str] = &[".git", ".gitignore", ".ignore", ".rgignore", "__pycac
 pub enum Contents {
     Bytes,
     Escaped,
+    /// With [`escape::encode_each`].
+    EachByte,
 }
 
 impl Contents {
@@ -33,13 +35,14 @@ impl Contents {
         match self {
             Self::Bytes => bytes,
             Self::Escaped => escape::encode(&bytes).into_bytes(),
+            Self::EachByte => escape::encode_each(&bytes).into_bytes(),
         }
     }
 
     pub fn outward(self, bytes: &[u8]) -> Vec<u8> {
         match self {
             Self::Bytes => bytes.to_vec(),
-            Self::Escaped => escape::decode(bytes),
+            _ => escape::decode(bytes),
         }
     }
 }
@@ -134,12 +137,13 @@ impl View {
     }
 }
 
-/// The standard stream that a path names.
+/// The standard stream that a path names. Python's prelude has names of its own, which bashkit does
+/// not buffer.
 pub fn stream(path: &Path) -> Option<u8> {
     match path.to_str()? {
         "/dev/stdin" | "/dev/fd/0" => Some(0),
-        "/dev/stdout" | "/dev/fd/1" => Some(1),
-        "/dev/stderr" | "/dev/fd/2" => Some(2),
+        "/dev/stdout" | "/dev/fd/1" | "/dev/bulkhead/1" => Some(1),
+        "/dev/stderr" | "/dev/fd/2" | "/dev/bulkhead/2" => Some(2),
         _ => None,
     }
 }
@@ -212,7 +216,8 @@ impl FileSystem for View {
 
     async fn read_dir(&self, path: &Path) -> Result<Vec<DirEntry>> {
         let entries = plainly(self.files(path).list(&escape::path(path)))?;
-        let entry = |(name, found)| DirEntry { name: escape::word(name), metadata: metadata(&found) };
+        let entry =
+            |(name, found)| DirEntry { name: escape::word(name), metadata: metadata(&found) };
         Ok(entries.into_iter().map(entry).collect())
     }
 

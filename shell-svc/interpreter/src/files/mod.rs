@@ -308,7 +308,9 @@ impl<'a> Caller<'a> {
 
     pub fn read_link(self, path: &Path) -> io::Result<PathBuf> {
         match self.route([path], false, |[path]| Call::ReadLink(path))? {
-            Routed::Own(ground, [path]) if ground.is_above_a_root(&path) => Err(Errno::INVAL.into()),
+            Routed::Own(ground, [path]) if ground.is_above_a_root(&path) => {
+                Err(Errno::INVAL.into())
+            }
             Routed::Own(_, [path]) => path.read_link(),
             Routed::Answered(_, _, Some(Reply::Data(target))) => Ok(text::path(&target).into()),
             Routed::Answered(..) => Err(unexpected()),

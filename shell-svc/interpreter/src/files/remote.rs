@@ -39,10 +39,11 @@ impl Connection {
     pub fn call(&self, call: Call) -> io::Result<Option<Reply>> {
         let link = lock(&self.link);
         let sent = link.send(&FileCall { call: Some(call) });
-        let answer: FileReply = sent.and_then(|()| link.receive()).map_err(|error: LinkError| {
-            link.close();
-            lost(error)
-        })?;
+        let answer: FileReply =
+            sent.and_then(|()| link.receive()).map_err(|error: LinkError| {
+                link.close();
+                lost(error)
+            })?;
         match answer.reply {
             Some(Reply::Errno(errno)) => Err(io::Error::from_raw_os_error(errno)),
             Some(Reply::Denied(sentence)) => {

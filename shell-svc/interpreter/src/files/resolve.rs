@@ -33,7 +33,12 @@ pub struct Walk {
 impl Walk {
     /// Takes out `.`, `..` and each link outside the roots. A link in a root stays unless `..`
     /// follows it: the checkpoint reports it, so the usual call costs one message.
-    pub fn plain(&mut self, ground: &impl Ground, path: &Path, follow: bool) -> io::Result<PathBuf> {
+    pub fn plain(
+        &mut self,
+        ground: &impl Ground,
+        path: &Path,
+        follow: bool,
+    ) -> io::Result<PathBuf> {
         if !path.is_absolute() {
             return Err(Errno::NOENT.into());
         }

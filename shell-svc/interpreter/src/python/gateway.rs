@@ -40,18 +40,22 @@ impl Gateway {
         });
         let proxy = self.variable(&format!("{}_proxy", url.scheme())).filter(|_| !is_direct);
         let proxy = proxy.map(Url::parse).transpose().map_err(io::Error::other)?;
-        let mut stream = TcpStream::connect(&*proxy.as_ref().unwrap_or(&url).socket_addrs(|| None)?)?;
+        let mut stream =
+            TcpStream::connect(&*proxy.as_ref().unwrap_or(&url).socket_addrs(|| None)?)?;
         stream.set_read_timeout(Some(request.timeout))?;
         stream.set_write_timeout(Some(request.timeout))?;
         let path = &url[Position::BeforePath..Position::AfterQuery];
         let authority = &url[Position::BeforeHost..Position::AfterPort];
         if url.scheme() != "https" {
-            let target = proxy.as_ref().map_or(path.to_owned(), |_| format!("http://{authority}{path}"));
+            let target =
+                proxy.as_ref().map_or(path.to_owned(), |_| format!("http://{authority}{path}"));
             return send(stream, request, authority, &target);
         }
         if proxy.is_some() {
             let server = format!("{host}:{}", url.port().unwrap_or(443));
-            stream.write_all(format!("CONNECT {server} HTTP/1.1\r\nHost: {server}\r\n\r\n").as_bytes())?;
+            stream.write_all(
+                format!("CONNECT {server} HTTP/1.1\r\nHost: {server}\r\n\r\n").as_bytes(),
+            )?;
             // The server says nothing before the client does, so nothing of its is read ahead.
             let mut reader = BufReader::new(&stream);
             let answer = head(&mut reader)?;
@@ -72,15 +76,21 @@ impl Gateway {
         roots.add_parsable_certificates(CertificateDer::pem_slice_iter(&text).flatten());
         #[allow(deprecated, reason = "the gateway has no post-quantum key exchange either")]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let config = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
-        Ok(Arc::new(config.map_err(io::Error::other)?.with_root_certificates(roots).with_no_client_auth()))
+        let config =
+            ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+        Ok(Arc::new(
+            config.map_err(io::Error::other)?.with_root_certificates(roots).with_no_client_auth(),
+        ))
     }
 }
 
 #[async_trait]
 impl HttpTransport for Gateway {
     /// It may block: the guest has one thread, which is waiting for this.
-    async fn execute(&self, request: HttpTransportRequest) -> Result<HttpResponse, HttpTransportError> {
+    async fn execute(
+        &self,
+        request: HttpTransportRequest,
+    ) -> Result<HttpResponse, HttpTransportError> {
         self.exchange(&request).map_err(|error| match error.kind() {
             io::ErrorKind::TimedOut | io::ErrorKind::WouldBlock => HttpTransportError::Timeout,
             _ => HttpTransportError::Transport(error.to_string()),
@@ -162,7 +172,8 @@ fn with_body(answer: HttpResponse, reader: impl BufRead, most: usize) -> io::Res
         (None, Some(length)) => exactly(&mut reader, length.parse().ok()).map(|_| true),
         (None, None) => Ok(false),
     })();
-    let read = read.and_then(|is_framed| if is_framed { Ok(0) } else { reader.read_to_end(&mut body) });
+    let read =
+        read.and_then(|is_framed| if is_framed { Ok(0) } else { reader.read_to_end(&mut body) });
     if reader.limit() == 0 {
         return Err(io::Error::other(format!("the reply is over the limit of {most} bytes")));
     }

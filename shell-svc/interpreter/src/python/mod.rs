@@ -6,7 +6,7 @@
 mod gateway;
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bashkit::{CPythonLimits, ExecOptions, HttpLimits, Metadata, NetworkAllowlist};
@@ -43,8 +43,8 @@ fn execute(job: &Job, args: &[String]) -> io::Result<i32> {
         .build();
     let terminals = [&job.stdin, &job.stdout, &job.stderr].map(rustix::termios::isatty);
     let terminals = terminals.map(|is| if is { "1" } else { "0" }).concat();
-    let start = "exec(compile(__import__('sys').argv.pop(1), '<bulkhead>', 'exec'), {})".into();
-    let words = ["-c".to_owned(), start, PRELUDE.to_owned(), terminals];
+    let start = "exec(compile(open('/dev/bulkhead/prelude').read(), '<bulkhead>', 'exec'), {})";
+    let words = ["-c".to_owned(), start.to_owned(), terminals];
     let options = ExecOptions::new().positional([&words, args].concat());
     let result = shell::block_on(bash.exec_with_options("python3 \"$@\"", options))?;
     let result = result.map_err(io::Error::other)?;
@@ -53,7 +53,13 @@ fn execute(job: &Job, args: &[String]) -> io::Result<i32> {
     Ok(result.exit_code)
 }
 
-/// What the prelude asks for by reading a path.
+fn from_hex(digits: &str) -> PathBuf {
+    let byte = |pair| u8::from_str_radix(std::str::from_utf8(pair).ok()?, 16).ok();
+    bulkhead_wire::text::path(&digits.as_bytes().chunks(2).filter_map(byte).collect::<Vec<_>>())
+        .into()
+}
+
+/// What the prelude asks for by reading `/dev/bulkhead/CHANNEL[/NUMBER/PATH]`. WASI has no modes.
 struct Channels(Job);
 
 impl Overlay for Channels {
@@ -62,7 +68,15 @@ impl Overlay for Channels {
     }
 
     fn read(&self, path: &Path) -> Option<io::Result<Vec<u8>>> {
-        Some(match path.to_str()?.strip_prefix("/dev/bulkhead/")? {
+        let mut words = path.to_str()?.strip_prefix("/dev/bulkhead/")?.split('/');
+        let (files, channel) = (self.0.files(), words.next()?);
+        let mode = words.next().and_then(|mode| mode.parse().ok()).unwrap_or(0);
+        let path = from_hex(&words.collect::<String>());
+        Some(match channel {
+            "prelude" => Ok(PRELUDE.into()),
+            "stat" => files.stat(&path, mode == 1).map(|found| found.mode.to_string().into()),
+            "chmod" => files.set_mode(&path, mode).map(|()| Vec::new()),
+            "umask" => Ok(self.0.umask.to_string().into()),
             "input" => {
                 let mut chunk = vec![0; CHUNK];
                 self.0.read(&mut chunk).map(|length| chunk.into_iter().take(length).collect())

@@ -8,12 +8,16 @@ import errno
 import io
 import os
 import sys
+import weakref
 
 import _bashkit
 import _bashkit_boot as boot
 
 raw_open, raw_read, raw_write, raw_close = os.open, os.read, os.write, os.close
+raw_stat, raw_mkdir, raw_rename, raw_access = os.stat, os.mkdir, os.replace, os.access
+raw_scandir = os.scandir
 plain_open = io.open
+writing = weakref.WeakSet()
 terminals = sys.argv.pop(1)
 STREAMS = {"/dev/stdin": 0, "/dev/stdout": 1, "/dev/stderr": 2}
 
@@ -21,6 +25,102 @@ STREAMS = {"/dev/stdin": 0, "/dev/stdout": 1, "/dev/stderr": 2}
 def ask(channel):
     with plain_open("/dev/bulkhead/" + channel, "rb", 0) as answer:
         return answer.read()
+
+
+def about(channel, number, path):
+    path = os.path.join(os.getcwdb(), os.fsencode(path))
+    try:
+        return ask(f"{channel}/{number}/{path.hex('/', 64)}")
+    except OSError as error:
+        error.filename = os.fsdecode(path)
+        raise
+
+
+def stat(path, *, dir_fd=None, follow_symlinks=True):
+    found = raw_stat(path, dir_fd=dir_fd, follow_symlinks=follow_symlinks)
+    if dir_fd is not None or isinstance(path, int):
+        return found
+    try:
+        mode = int(about("stat", int(follow_symlinks), path))
+    except OSError:
+        return found
+    return os.stat_result((mode, *found[1:]), found.__reduce__()[1][1])
+
+
+def lstat(path, *, dir_fd=None):
+    return stat(path, dir_fd=dir_fd, follow_symlinks=False)
+
+
+class Entry:
+    """An os.DirEntry whose stat() has the mode."""
+
+    def __init__(self, entry):
+        self.entry = entry
+
+    def __getattr__(self, name):
+        return getattr(self.entry, name)
+
+    def __fspath__(self):
+        return self.entry.path
+
+    def __repr__(self):
+        return repr(self.entry)
+
+    def stat(self, *, follow_symlinks=True):
+        return stat(self.entry.path, follow_symlinks=follow_symlinks)
+
+
+class Entries(map):
+    def __enter__(self):
+        return self
+
+    def close(self, *_):
+        pass
+
+    __exit__ = close
+
+
+def scandir(path="."):
+    with raw_scandir(path) as entries:
+        return Entries(lambda entry: entry if isinstance(path, int) else Entry(entry), [*entries])
+
+
+def access(path, mode, **options):
+    return raw_access(path, mode, **options) and stat(path).st_mode >> 6 & mode == mode
+
+
+def chmod(path, mode, *, follow_symlinks=True):
+    about("chmod", mode, path)
+
+
+def restrict(path, mode, usual, dir_fd):
+    if mode != usual and mode != 0o777 and dir_fd is None:
+        chmod(path, mode & ~int(ask("umask")))
+
+
+def open_descriptor(path, flags, mode=0o777, *, dir_fd=None):
+    is_new = flags & os.O_CREAT and mode != 0o777 and not raw_access(path, os.F_OK)
+    descriptor = raw_open(path, flags, mode, dir_fd=dir_fd)
+    if is_new:
+        restrict(path, mode, 0o666, dir_fd)
+    return descriptor
+
+
+def mkdir(path, mode=0o777, *, dir_fd=None):
+    raw_mkdir(path, mode, dir_fd=dir_fd)
+    restrict(path, mode, 0o777, dir_fd)
+
+
+def settle():
+    """Hands over what has been flushed, which the host would hold until the file is closed."""
+    for file in [*writing]:
+        if not file.closed:
+            os.fsync(file.fileno())
+
+
+def rename(*args, **options):
+    settle()
+    raw_rename(*args, **options)
 
 
 class Stream(io.RawIOBase):
@@ -63,7 +163,7 @@ def write(number, data):
     if number not in (1, 2):
         return raw_write(number, data)
     # The host is given a file's bytes when the file is closed.
-    file = raw_open(f"/dev/fd/{number}", os.O_WRONLY | os.O_TRUNC)
+    file = raw_open(f"/dev/bulkhead/{number}", os.O_WRONLY | os.O_TRUNC)
     length = raw_write(file, data)
     try:
         raw_close(file)
@@ -99,7 +199,12 @@ def open(file, mode="r", *args, **options):
     number = STREAMS.get(file) if isinstance(file, str) else file
     if isinstance(number, int) and number in (0, 1, 2):
         return stream(number, mode, eager=True)
+    is_read = not {*mode} & {*"wax+"}
+    if is_read:
+        settle()
     opened = plain_open(file, mode, *args, **options)
+    if not is_read:
+        writing.add(opened)
     if "w" in mode:
         # Or a refusal would come only with close(), whose errors few scripts see.
         try:
@@ -181,10 +286,15 @@ unbuffered = "u" in letters or bool(os.environ.get("PYTHONUNBUFFERED"))
 sys.stdin = sys.__stdin__ = stream(0)
 sys.stdout = sys.__stdout__ = stream(1, eager=unbuffered)
 sys.stderr = sys.__stderr__ = stream(2)
-os.read, os.write = read, write
+os.read, os.write, os.open, os.mkdir = read, write, open_descriptor, mkdir
+os.stat, os.lstat, os.access, os.chmod = stat, lstat, access, chmod
+os.rename = os.replace = rename
+os.scandir = scandir
+# It would do nothing.
+vars(os).pop("fchmod", None)
 builtins.open = io.open = explained(open)
 builtins.fetch = fetch
-for name in "listdir lstat mkdir open remove rename replace rmdir scandir stat symlink unlink".split():
+for name in "chmod listdir lstat mkdir open remove rename replace rmdir scandir stat symlink unlink".split():
     setattr(os, name, explained(getattr(os, name)))
 del sys.path[0]
 if "E" not in letters and "I" not in letters:

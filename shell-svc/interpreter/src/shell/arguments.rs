@@ -81,7 +81,9 @@ fn named_setting(sign: &str, letter: char, option: &str) -> Result<String, Strin
     let is_plain = option.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'_');
     match (letter, sign) {
         ('o', _) if SET_NAMES.contains(&option) => Ok(format!("set {sign}o {option}; ")),
-        ('O', "-") if is_plain && !option.is_empty() => Ok(format!("shopt -s {option} || exit 2; ")),
+        ('O', "-") if is_plain && !option.is_empty() => {
+            Ok(format!("shopt -s {option} || exit 2; "))
+        }
         ('O', _) if is_plain && !option.is_empty() => Ok(format!("shopt -u {option} || exit 2; ")),
         _ => Err(format!("the option {sign}{letter} {option}")),
     }

@@ -48,7 +48,8 @@ impl Shell {
 
     /// Also tells the view, which makes the files of redirections.
     pub fn umask(&self, context: &BuiltinContext<'_>) -> u32 {
-        let set = context.variables.get("_UMASK").and_then(|mask| u32::from_str_radix(mask, 8).ok());
+        let set =
+            context.variables.get("_UMASK").and_then(|mask| u32::from_str_radix(mask, 8).ok());
         let umask = set.unwrap_or(self.job.umask);
         self.view.set_umask(umask);
         umask
@@ -85,7 +86,8 @@ impl Builtin for OwnPipe {
         }
         // In a loop's condition this runs on each turn, in the same subshell.
         let level = format!("{}:", context.args.concat());
-        let held = context.variables.get(PIPE_VARIABLE).filter(|key| key.starts_with(&level)).cloned();
+        let held =
+            context.variables.get(PIPE_VARIABLE).filter(|key| key.starts_with(&level)).cloned();
         let is_repeat = held.is_some();
         let key = held.unwrap_or_else(|| {
             let mut pipes = lock(&shell.pipes);
@@ -249,7 +251,8 @@ impl Command for Running {
 
         let _stop = StopOnDrop(job.stop.clone());
         let (report, status) = oneshot::channel();
-        let (searched, typed, args) = (self.searched.clone(), self.typed.clone(), self.args.clone());
+        let (searched, typed, args) =
+            (self.searched.clone(), self.typed.clone(), self.args.clone());
         job::thread(move || {
             let status = crate::command::run(&job, searched.as_deref(), &typed, &args);
             drop(job);
@@ -263,7 +266,8 @@ impl Command for Running {
                 }
                 std::future::pending().await
             };
-            let status = tokio::select! { biased; status = status => status, never = filled => never };
+            let status =
+                tokio::select! { biased; status = status => status, never = filled => never };
             end.send_replace(true);
             status.unwrap_or(FAILED)
         };

@@ -3,8 +3,8 @@
 use std::sync::{Arc, Weak};
 
 use bashkit::{
-    Builtin, BuiltinContext, Command, CommandContext, CommandStatus, Error, ExecResult, Result,
-    async_trait,
+    Builtin, BuiltinContext, Command, CommandContext, CommandStatus, Error, ExecResult,
+    ExecutionPlan, Result, SubCommand, async_trait,
 };
 
 use super::bridge::{External, Naming, OwnPipe};
@@ -18,6 +18,9 @@ pub const END: &str = "bulkhead-end";
 pub const DRAIN: &str = "bulkhead-drain";
 pub const OWN: &str = "bulkhead-own";
 pub const EXEC: &str = "bulkhead-exec";
+pub const EXPORT: &str = "bulkhead-export";
+/// With a function's name in hexadecimal after it, this variable carries it to a nested shell.
+pub const FUNCTION_VARIABLE: &str = "BASH_FUNC_";
 pub const FEED: &str = "bulkhead-feed";
 pub const NAMED: &str = "bulkhead-named";
 
@@ -29,6 +32,7 @@ pub fn register(shell: &Arc<Shell>) {
     registry.insert(OWN, Arc::new(OwnPipe(weak())));
     registry.insert(NAMED, Arc::new(External { shell: weak(), naming: Naming::Given }));
     registry.insert(EXEC, Arc::new(External { shell: weak(), naming: Naming::Last }));
+    registry.insert(EXPORT, Arc::new(Export));
     registry.insert_command(FEED, Feed(weak()));
     lines::register(shell);
 }
@@ -85,6 +89,33 @@ fn end(shell: &Shell, context: BuiltinContext<'_>) -> i32 {
         shell.ended.send_replace(context.args.first().and_then(|status| status.parse().ok()));
     }
     0
+}
+
+/// `export -f`. bashkit's reaches only its own nested shells.
+struct Export;
+
+#[async_trait]
+impl Builtin for Export {
+    async fn execution_plan(&self, context: &BuiltinContext<'_>) -> Result<Option<ExecutionPlan>> {
+        let export = |name: &String| {
+            let hex: String = name.bytes().map(|byte| format!("{byte:02x}")).collect();
+            let (variable, name) = (FUNCTION_VARIABLE.to_owned() + &hex, name.replace('\'', ""));
+            let text = format!("{variable}=$(declare -f '{name}') && export {variable}");
+            SubCommand {
+                name: "eval".into(),
+                args: vec![text],
+                stdin: None,
+                assignments: Vec::new(),
+            }
+        };
+        Ok(Some(ExecutionPlan::Batch {
+            commands: context.args.iter().skip(1).map(export).collect(),
+        }))
+    }
+
+    async fn execute(&self, _: BuiltinContext<'_>) -> Result<ExecResult> {
+        Ok(ExecResult::default())
+    }
 }
 
 /// Gives the job's standard input to a utility that can stream it.

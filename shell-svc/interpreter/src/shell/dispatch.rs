@@ -10,6 +10,7 @@
 //! bashkit is left no utility, and cannot start a program. So a name that slipped by could at worst
 //! be read as a script, as `source` would read it.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::path::Path;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
@@ -23,9 +24,9 @@ use super::bridge::{External, Naming};
 use super::builtins::NAMED;
 use super::{Shell, scan, wrapped};
 use crate::files::kind;
-use crate::job::lock;
+use crate::job::{lock, unsupported};
 use crate::view::Overlay;
-use crate::{escape, utilities};
+use crate::{escape, notice, utilities};
 
 pub const FOUND: &str = "bulkhead-found";
 /// With a name after it, this path runs bashkit's own builtin, whatever has that name here.
@@ -49,6 +50,8 @@ pub struct Names {
     shell: Weak<Shell>,
     pub registry: BuiltinRegistry,
     pub budget: OnceLock<ExecutionBudget>,
+    /// Never registered, or bashkit would keep a stage's pipe from the function.
+    functions: Mutex<BTreeSet<String>>,
     state: Mutex<State>,
 }
 
@@ -64,13 +67,17 @@ struct State {
 
 impl Names {
     pub fn new(shell: Weak<Shell>, registry: BuiltinRegistry) -> Self {
-        let names = Self { shell, registry, budget: OnceLock::new(), state: Mutex::default() };
+        let functions = Mutex::new(["bash".into(), "sh".into()].into());
+        let names =
+            Self { shell, registry, budget: OnceLock::new(), functions, state: Mutex::default() };
         utilities::names().for_each(|name| names.register(name));
         names
     }
 
     fn register(&self, name: &str) {
-        if !is_builtin(name) && !name.starts_with(BUNDLED) && self.registry.lookup(name).is_none() {
+        let is_taken =
+            is_builtin(name) || name.starts_with(BUNDLED) || lock(&self.functions).contains(name);
+        if !is_taken && self.registry.lookup(name).is_none() {
             self.registry.insert(name, self.external(name));
         }
     }
@@ -85,7 +92,13 @@ impl Names {
         if text.contains(">&2") {
             self.shell.upgrade().inspect(wrapped::wrap_printers);
         }
-        scan::mark(text)
+        let mut functions = lock(&self.functions);
+        let marked = scan::mark(text, &mut functions);
+        functions
+            .iter()
+            .filter(|name| !is_builtin(name))
+            .for_each(|name| drop(self.registry.remove(name)));
+        marked
     }
 
     /// Called before each builtin.
@@ -100,7 +113,8 @@ impl Names {
         match event.name.as_str() {
             "eval" => event.args = vec![self.prepare(&event.args.join(" "))],
             "bash" | "sh" => {
-                let call = ["-c", &format!("SHLVL=$((SHLVL-1)) {NAMED} \"$0\" \"$@\""), &event.name];
+                let call =
+                    ["-c", &format!("SHLVL=$((SHLVL-1)) {NAMED} \"$0\" \"$@\""), &event.name];
                 event.args.splice(..0, call.map(str::to_owned));
             }
             "printf" => {
@@ -113,9 +127,16 @@ impl Names {
             }
             "type" | "hash" => self.hide(operands),
             "command" if options.any(|word| word.contains(['v', 'V'])) => self.hide(operands),
-            "command" => operands.next().into_iter().for_each(|name| self.register(name)),
+            "command" => {
+                let at = event.args.iter().position(|word| !word.starts_with('-'));
+                if let Some(at) =
+                    at.filter(|_| operands.next().is_some_and(|name| !is_builtin(name)))
+                {
+                    event.args.insert(at, NAMED.into());
+                }
+            }
             "builtin" => self.hide(operands.take(1)),
-            "exec" => operands.take(2).for_each(|name| self.register(name)),
+            "exec" if operands.next().is_some() => event.args = executed(&event.args),
             "umask" if !event.args.is_empty() => {
                 self.shell.upgrade().inspect(wrapped::wrap_printers);
             }
@@ -136,6 +157,33 @@ impl Names {
         let shown = format!("{:?}", self.budget.get());
         shown.split(", ").find(|field| field.starts_with("live_bytes")).unwrap_or_default().into()
     }
+}
+
+/// The arguments for bashkit's `exec`, which would drop its options.
+fn executed(args: &[String]) -> Vec<String> {
+    let words: Vec<&str> = args.iter().map(String::as_str).collect();
+    let mut words = match &words[..] {
+        // Claude Code's binary is each of these when it is run under the name.
+        ["-a", "rg", _, rest @ ..] => [&["rg"], rest].concat(),
+        ["-a", "ugrep", _, rest @ ..] => {
+            let is_shared = |word: &&str| !matches!(*word, "-G" | "--hidden" | "--ignore-files");
+            ["grep"].into_iter().chain(rest.iter().copied().filter(is_shared)).collect()
+        }
+        ["-a", "bfs", _, rest @ ..] => {
+            let rest = rest.strip_prefix(&["-S", "dfs"]).unwrap_or(rest);
+            [&["find"], rest.strip_prefix(&["-regextype", "findutils-default"]).unwrap_or(rest)]
+                .concat()
+        }
+        ["-c", rest @ ..] => [&["env", "-i"], rest].concat(),
+        ["--", rest @ ..] => rest.to_vec(),
+        [option, ..] if option.starts_with('-') => {
+            notice::say(&format!("exec: {}", unsupported(&format!("the option {option}"))));
+            return vec!["false".into()];
+        }
+        rest => rest.to_vec(),
+    };
+    words.insert(0, NAMED);
+    words.into_iter().map(str::to_owned).collect()
 }
 
 impl CommandResolver for Names {

@@ -83,7 +83,8 @@ fn command(job: &Job, prompts: bool) -> io::Result<(String, bool)> {
         if line.is_empty() {
             return Ok((text, false));
         }
-        let is_continued = line.iter().rev().skip(1).take_while(|it| **it == b'\\').count() % 2 == 1;
+        let is_continued =
+            line.iter().rev().skip(1).take_while(|it| **it == b'\\').count() % 2 == 1;
         let has_more = || is_ready(&*job.stdin, PollFlags::IN, Duration::ZERO);
         if is_continued || (text.len() > SHORT_BYTES && has_more()) {
             continue;

@@ -6,6 +6,7 @@ mod builtins;
 mod dispatch;
 mod lines;
 mod scan;
+
 mod wrapped;
 
 use std::fs::File;
@@ -21,7 +22,7 @@ use tokio::sync::watch;
 
 use self::arguments::{Invocation, Source};
 use self::bridge::OwnedPipes;
-use self::builtins::{BEGIN, END, FEED};
+use self::builtins::{BEGIN, END, FEED, FUNCTION_VARIABLE};
 use self::dispatch::{BUNDLED, Dispatch, Names};
 use crate::escape::{self, Whole};
 use crate::job::{BROKEN_PIPE, FAILED, Job, NOT_FOUND, REFUSED, unsupported, write_all};
@@ -29,8 +30,8 @@ use crate::notice;
 use crate::view::{Contents, View};
 
 const VERSION: &str = "bash 5.2, as bashkit 0.20.2 interprets it in Bulkhead's portable engine\n";
-/// How bashkit's utilities say that they have met a limit, with the status 0.
-const CUT: &str = "output truncated";
+/// How bashkit's utilities say that they have met a limit, which `2>/dev/null` must not hide.
+const CUT: [&str; 2] = ["output truncated", "limit exceeded"];
 const SUBMITTED_BYTES: usize = 64 << 10;
 /// How long a script's background jobs have after its end.
 const LINGER: Duration = Duration::from_secs(2);
@@ -59,7 +60,11 @@ fn invoke(job: &Job, invocation: Invocation) -> io::Result<i32> {
             Ok(text) => text,
             Err(error) => {
                 job.complain(&format!("bash: {file}: {}", notice::reason(&error)));
-                return Ok(if error.kind() == io::ErrorKind::NotFound { NOT_FOUND } else { REFUSED });
+                return Ok(if error.kind() == io::ErrorKind::NotFound {
+                    NOT_FOUND
+                } else {
+                    REFUSED
+                });
             }
         },
         Source::Input if only_checks => script(job, "/dev/stdin")?,
@@ -67,15 +72,25 @@ fn invoke(job: &Job, invocation: Invocation) -> io::Result<i32> {
     };
     if only_checks {
         let checked = bashkit::parser::Parser::new(&text).parse();
-        return Ok(checked.inspect_err(|error| job.complain(&format!("{name}: {error}"))).map_or(2, |_| 0));
+        return Ok(checked
+            .inspect_err(|error| job.complain(&format!("{name}: {error}")))
+            .map_or(2, |_| 0));
     }
     let mut job = job.clone();
     let level = job.variable("SHLVL").and_then(|level| level.parse::<u16>().ok()).unwrap_or(0);
     job.env.insert("SHLVL".into(), level.saturating_add(1).to_string());
     let (shell, bash) = Shell::new(&job, Contents::Escaped, None);
     let text = shell.names.prepare(&text);
+    let is_function = |name: &&String| {
+        name.starts_with(FUNCTION_VARIABLE)
+            && name.bytes().all(|it| it == b'_' || it.is_ascii_alphanumeric())
+    };
+    let functions: String =
+        job.env.keys().filter(is_function).map(|name| format!("eval \"${name}\"; ")).collect();
     // On the first line, so that line numbers stay the script's.
-    let text = format!("{BEGIN}; trap '{{ {END} $? $BASH_SUBSHELL; }} 2>/dev/null' EXIT; {settings}{text}");
+    let text = format!(
+        "{BEGIN}; trap '{{ {END} $? $BASH_SUBSHELL; }} 2>/dev/null' EXIT; {functions}{settings}{text}"
+    );
     shell.execute(bash, &text, ExecOptions::new().arg0(name).positional(args))
 }
 
@@ -109,7 +124,7 @@ pub fn run_bundled(
     let mut options = ExecOptions::new().positional(args);
     // bashkit streams from a utility only if it is called by its name. These run no commands.
     let mut text = match name {
-        "cat" | "grep" | "tr" => {
+        "cat" | "grep" => {
             shell.names.registry.remove(name);
             format!("{name} \"$@\"")
         }
@@ -222,7 +237,8 @@ impl Shell {
                 .stdout_fn(|chunk| std::future::ready(stdout(&chunk).map_err(Into::into)))
                 // A script goes on though no one reads its errors.
                 .stderr_fn(|chunk| {
-                    is_cut |= self.is_utility && String::from_utf8_lossy(&chunk).contains(CUT);
+                    let text = String::from_utf8_lossy(&chunk);
+                    is_cut |= self.is_utility && CUT.iter().any(|words| text.contains(words));
                     std::future::ready(stderr(&without_own_traces(chunk)).or(Ok(())))
                 });
             tokio::select! {
@@ -258,7 +274,7 @@ impl Shell {
         let mut whole = Whole::default();
         move |chunk| match self.contents {
             Contents::Bytes => write_all(stream, chunk),
-            Contents::Escaped => write_all(stream, &escape::decode(whole.next(chunk))),
+            _ => write_all(stream, &escape::decode(whole.next(chunk))),
         }
     }
 

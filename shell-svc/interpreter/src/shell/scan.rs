@@ -5,17 +5,22 @@
 //! therefore made to begin by turning its pipe into a real one, which its commands then share. And
 //! a substitution in a simple stage's words begins by having the pipe buffered for the stage.
 //!
-//! Two smaller repairs ride along: bashkit's `exec` would only return from a function, and its
-//! `$'\xe9'` would be a character. No line break is added or removed.
+//! Smaller repairs ride along: bashkit's `exec` would only return from a function, its `export -f`
+//! would reach no nested shell, its `bash` would not stream, and its `$'\xe9'` would be a character.
+//! No line break is added or removed.
 
-use super::builtins::{DRAIN, EXEC, OWN};
+use std::collections::BTreeSet;
+
+use super::builtins::{DRAIN, EXEC, EXPORT, NAMED, OWN};
 use crate::escape;
 
 /// Deeper than bashkit parses.
 const MAX_NESTING: usize = 200;
 
-pub fn mark(text: &str) -> String {
-    let mut scanner = Scanner { rest: text, marked: String::new(), here: Vec::new(), nesting: 0 };
+/// Adds the names of the functions that `text` defines to `functions`.
+pub fn mark(text: &str, functions: &mut BTreeSet<String>) -> String {
+    let mut scanner =
+        Scanner { rest: text, marked: String::new(), here: Vec::new(), nesting: 0, functions };
     scanner.code(None);
     scanner.marked + scanner.rest
 }
@@ -23,7 +28,8 @@ pub fn mark(text: &str) -> String {
 /// Puts escaped text in the place of each `\xHH` or `\NNN` above ASCII. `zero` precedes octal digits.
 pub fn spell_bytes(text: &str, zero: &str) -> String {
     let byte = |digits: Option<&str>, radix| {
-        let digits = digits.filter(|digits| digits.bytes().all(|digit| digit.is_ascii_hexdigit()))?;
+        let digits =
+            digits.filter(|digits| digits.bytes().all(|digit| digit.is_ascii_hexdigit()))?;
         u8::from_str_radix(digits, radix).ok().filter(|byte| !byte.is_ascii())
     };
     let (mut bytes, mut rest) = (Vec::new(), text);
@@ -56,9 +62,10 @@ struct Scanner<'a> {
     /// The end of each here-document that begins on the next line, and whether tabs may precede it.
     here: Vec<(String, bool)>,
     nesting: usize,
+    functions: &'a mut BTreeSet<String>,
 }
 
-impl Scanner<'_> {
+impl<'a> Scanner<'a> {
     fn copy(&mut self, bytes: usize) {
         let (taken, rest) = self.rest.split_at_checked(bytes).unwrap_or((self.rest, ""));
         self.marked.push_str(taken);
@@ -98,6 +105,13 @@ impl Scanner<'_> {
         operand.starts_with(|c: char| c.is_alphabetic() || "\"$'./~".contains(c))
     }
 
+    fn word(&self) -> &'a str {
+        self.rest
+            .split(|c: char| c.is_whitespace() || ";()&|".contains(c))
+            .next()
+            .unwrap_or_default()
+    }
+
     fn code(&mut self, end: Option<char>) {
         let (mut open, mut cases) = (0usize, 0usize);
         // Whether the stage reads a pipe, and whether its first word is still to come.
@@ -120,6 +134,10 @@ impl Scanner<'_> {
                     self.until(|c| !c.is_whitespace());
                     self.marked.push_str(&format!("$({DRAIN})"));
                     cases += 1;
+                } else if matches!(self.word(), name @ ("cat" | "grep" | "tr") if self.functions.contains(name))
+                {
+                    // bashkit would keep the pipe for its own utility of this name.
+                    self.marked.push_str(&format!("$({DRAIN})"));
                 }
                 continue;
             }
@@ -132,15 +150,29 @@ impl Scanner<'_> {
                     awaits_do = false;
                     continue;
                 }
-                let word = self.rest.split(|c: char| c.is_whitespace() || ";)&|".contains(c)).next();
+                let word = self.word();
+                let after = self.rest.get(word.len()..).unwrap_or_default().trim_start_matches(' ');
+                let is_defined = after.starts_with("()") || self.marked.ends_with("function ");
+                self.functions.extend(is_defined.then(|| word.to_owned()));
                 let before = self.marked.trim_end_matches([' ', '\t']);
                 let begins_command = before.is_empty()
                     || before.ends_with([';', '\n', '(', '{', '&', '|'])
                     || (before.ends_with(')') && cases > 0)
-                    || matches!(before.rsplit([' ', '\t', '\n', ';']).next(), Some("do" | "then" | "else"));
-                match word.unwrap_or_default() {
+                    || matches!(
+                        before.rsplit([' ', '\t', '\n', ';']).next(),
+                        Some("do" | "then" | "else")
+                    );
+                match word {
                     "exec" if begins_command && !in_test && self.execs_a_program() => {
                         self.marked.push_str(EXEC.trim_end_matches("exec"));
+                    }
+                    "export"
+                        if begins_command && !in_test && self.rest.starts_with("export -f ") =>
+                    {
+                        self.marked.push_str(EXPORT.trim_end_matches("export"));
+                    }
+                    "bash" | "sh" if begins_command && !in_test && cases == 0 && !is_defined => {
+                        self.marked.push_str(&format!("{NAMED} "));
                     }
                     "[[" => in_test = true,
                     "]]" => in_test = false,
@@ -272,6 +304,10 @@ impl Scanner<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn mark(text: &str) -> String {
+        super::mark(text, &mut BTreeSet::new())
+    }
 
     #[test]
     fn data_and_patterns_are_left_alone() {

@@ -25,7 +25,10 @@ pub fn wrap_printers(shell: &Arc<Shell>) {
 
 fn wrap(shell: &Arc<Shell>, names: &[&'static str]) {
     for name in names {
-        shell.names.registry.insert(*name, Arc::new(Wrapped { shell: Arc::downgrade(shell), name }));
+        shell
+            .names
+            .registry
+            .insert(*name, Arc::new(Wrapped { shell: Arc::downgrade(shell), name }));
     }
 }
 
@@ -54,7 +57,8 @@ impl Builtin for Wrapped {
             _ => {}
         }
         let name = format!("{BUNDLED}{}", self.name);
-        let command = SubCommand { name, args: context.args.to_vec(), stdin, assignments: Vec::new() };
+        let command =
+            SubCommand { name, args: context.args.to_vec(), stdin, assignments: Vec::new() };
         Ok(Some(ExecutionPlan::Batch { commands: vec![command] }))
     }
 
@@ -99,7 +103,13 @@ pub struct Record {
 
 impl Default for Record {
     fn default() -> Self {
-        Self { end: Some(b'\n'), characters: None, is_raw: false, seconds: None, is_elsewhere: false }
+        Self {
+            end: Some(b'\n'),
+            characters: None,
+            is_raw: false,
+            seconds: None,
+            is_elsewhere: false,
+        }
     }
 }
 

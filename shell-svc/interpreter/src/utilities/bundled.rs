@@ -6,28 +6,28 @@ use std::io;
 use rustix::fs::FileType;
 
 use super::Options;
+use crate::escape;
 use crate::files::read_whole;
 use crate::job::{Job, unsupported};
 use crate::shell::{Feed, run_bundled};
-use crate::view::Contents::{self, Bytes, Escaped};
+use crate::view::Contents::{self, Bytes, EachByte, Escaped};
 use crate::view::stream;
 
 /// When standard input is read, besides when an operand names it.
 #[derive(Clone, Copy)]
 enum Reads {
     Never,
-    Always,
     WithoutFiles,
     /// The first operand is a program or a pattern, unless one of these options gives that.
     AfterProgram(&'static str),
 }
-use Reads::{AfterProgram, Always, Never, WithoutFiles};
+use Reads::{AfterProgram, Never, WithoutFiles};
 
 /// Names, then the letters that take a value, then the options to refuse.
 #[rustfmt::skip]
 const TABLE: &[(&str, Contents, Reads, &str, &str)] = &[
     ("[ basename dirname echo expr false printf pwd test true", Escaped, Never, "", ""),
-    ("chmod find rmdir tree unlink", Escaped, Never, "", ""),
+    ("find rmdir tree unlink", Escaped, Never, "", ""),
     ("du", Escaped, Never, "Bdt", ""),
     ("touch", Bytes, Never, "drt", "ah"),
     ("truncate", Bytes, Never, "rs", ""),
@@ -37,19 +37,17 @@ const TABLE: &[(&str, Contents, Reads, &str, &str)] = &[
     ("rg", Escaped, AfterProgram("ef --files"), "ABCEMTdefgjmrt", "--pre"),
     ("sed", Escaped, AfterProgram("ef"), "efl", ""),
     ("jq", Escaped, AfterProgram(""), "L", ""),
-    ("tr", Escaped, Always, "", ""),
-    ("xargs", Escaped, Always, "EILPadns", "p --interactive"),
-    ("bc", Escaped, Always, "", ""),
-    ("comm join", Escaped, Never, "", ""),
+    ("comm join", EachByte, Never, "", ""),
     ("cmp", Bytes, Never, "in", ""),
     ("column", Escaped, WithoutFiles, "Ncos", ""),
     ("cut", Escaped, WithoutFiles, "bcdf", ""),
     ("expand unexpand", Escaped, WithoutFiles, "t", ""),
     ("fmt fold", Escaped, WithoutFiles, "gpw", ""),
-    ("nl", Escaped, WithoutFiles, "bdfhilnsvw", ""),
+    ("nl", EachByte, WithoutFiles, "bdfhilnsvw", ""),
     ("numfmt", Escaped, WithoutFiles, "d", ""),
     ("paste", Escaped, WithoutFiles, "d", ""),
-    ("factor rev tsort", Escaped, WithoutFiles, "", ""),
+    ("tsort", EachByte, WithoutFiles, "", ""),
+    ("factor rev", Escaped, WithoutFiles, "", ""),
     ("shuf", Escaped, WithoutFiles, "ino", ""),
     ("sort", Escaped, WithoutFiles, "STkot", ""),
     ("tac", Escaped, WithoutFiles, "s", ""),
@@ -61,11 +59,10 @@ const TABLE: &[(&str, Contents, Reads, &str, &str)] = &[
     ("base32 base64 basenc", Bytes, WithoutFiles, "w", ""),
     ("od", Bytes, WithoutFiles, "ANSjt", ""),
     ("hexdump", Bytes, WithoutFiles, "efns", ""),
-    ("xxd", Bytes, WithoutFiles, "cglos", ""),
+    ("xxd", Bytes, WithoutFiles, "cglos", "r"),
     ("strings", Bytes, WithoutFiles, "nt", ""),
-    ("split", Bytes, WithoutFiles, "Cablnt", ""),
-    ("gunzip gzip zcat", Bytes, WithoutFiles, "S", ""),
-    ("dd tar", Bytes, Never, "", ""),
+    ("split", EachByte, WithoutFiles, "Cablnt", "Cbn --bytes --number"),
+    ("dd", Bytes, Never, "", ""),
 ];
 
 /// The long options whose value may be the next word. Only `jq`'s can be mistaken for a file often.
@@ -88,17 +85,44 @@ pub fn run(job: &Job, name: &str, args: &[String]) -> io::Result<i32> {
     match name {
         "egrep" => return run(job, "grep", &with("-E")),
         "fgrep" => return run(job, "grep", &with("-F")),
-        "zcat" => return run(job, "gunzip", &with("-c")),
+        "find" => args.iter().try_for_each(|word| without_inventions(word, args))?,
         _ => {}
     }
     let parsed = Options::parse(&without_variables(name, args), valued, LONGS).unwrap_or_default();
     let parsed = parsed.without(refused)?;
     let feed = match (reads_input(job, name, reads, &parsed), name) {
         (false, _) => Feed::Nothing,
-        (true, "grep" | "tr") => Feed::Stream,
+        (true, "grep") => Feed::Stream,
         (true, _) => Feed::Whole(read_whole(job.input())?),
     };
-    run_bundled(job, name, args, contents, feed)
+    let contents = match name {
+        "cut" if parsed.has("b --bytes") => EachByte,
+        _ => contents,
+    };
+    let as_data = |word: &String| match contents {
+        EachByte => escape::encode_each(&escape::decode(word)),
+        _ => word.clone(),
+    };
+    run_bundled(job, name, &args.iter().map(as_data).collect::<Vec<_>>(), contents, feed)
+}
+
+/// bashkit's `find` makes up owners, inodes, blocks and all times but that of modification.
+fn without_inventions(word: &str, args: &[String]) -> io::Result<()> {
+    #[rustfmt::skip]
+    let invented = [
+        "-amin", "-anewer", "-atime", "-cmin", "-cnewer", "-ctime", "-fls", "-gid", "-group", "-inum",
+        "-ls", "-nogroup", "-nouser", "-samefile", "-uid", "-user",
+    ];
+    let is_format = args.windows(2).any(|pair| pair == ["-printf", word]);
+    let mut fields = word.split("%%").flat_map(|part| part.split('%').skip(1));
+    let is_invented = |field: &str| {
+        let field = field.trim_start_matches(|c: char| c.is_ascii_digit() || "-+#. ".contains(c));
+        field.starts_with(|letter| "ABCDFGSUabcgiknu".contains(letter))
+    };
+    match invented.contains(&word) || (is_format && fields.any(is_invented)) {
+        true => Err(unsupported(&format!("`{word}`"))),
+        false => Ok(()),
+    }
 }
 
 fn without_variables(name: &str, args: &[String]) -> Vec<String> {
@@ -116,7 +140,7 @@ fn reads_input(job: &Job, name: &str, reads: Reads, parsed: &Options) -> bool {
     let is_input = |word: &String| word == "-" || stream(word.as_ref()) == Some(0);
     let values = parsed.options.iter().filter(|(name, _)| name == "f").map(|(_, value)| value);
     let is_named = parsed.operands.iter().chain(values).any(is_input);
-    let (first, mut files) = (parsed.operands.first(), parsed.operands.iter());
+    let mut files = parsed.operands.iter();
     let program = match reads {
         AfterProgram(options) if !parsed.has(options) => files.next().map_or("", String::as_str),
         _ => "",
@@ -127,11 +151,6 @@ fn reads_input(job: &Job, name: &str, reads: Reads, parsed: &Options) -> bool {
     match (name, reads) {
         ("[" | "basename" | "dirname" | "echo" | "expr" | "printf" | "test", _) => false,
         ("dd", _) => !files.any(|word| word.starts_with("if=") && word != "if=/dev/stdin"),
-        ("tar", _) => {
-            let keys = first.filter(|_| parsed.options.is_empty()).map_or("", String::as_str);
-            let has = |key| parsed.has(key) || keys.contains(key);
-            !has("c") && !has("--create") && (is_named || !has("f"))
-        }
         _ if is_named => true,
         ("awk" | "gawk" | "mawk" | "nawk", _) => {
             files.all(|word| word.contains('=')) && !only_begins(program)
@@ -141,9 +160,7 @@ fn reads_input(job: &Job, name: &str, reads: Reads, parsed: &Options) -> bool {
         ("jq", _) if parsed.has("--args --jsonargs") => true,
         ("rg", _) => files.len() == 0 && !parsed.has("--files --type-list") && is_searchable(job),
         ("shuf", _) if parsed.has("ei --echo --input-range") => false,
-        ("xargs", _) => !parsed.options.first().is_some_and(|(name, _)| name == "a"),
         (_, Never) => false,
-        (_, Always) => true,
         (_, WithoutFiles | AfterProgram(_)) => files.len() == 0,
     }
 }

@@ -47,7 +47,10 @@ fn pairs(
     }
     each(job, doing, sources, |source| match is_into {
         true => work(source, &inside(target, base_name(source.trim_end_matches('/')))),
-        false if target.ends_with('/') && !probe(job, source, true).is_some_and(|it| is_folder(&it)) => {
+        false
+            if target.ends_with('/')
+                && !probe(job, source, true).is_some_and(|it| is_folder(&it)) =>
+        {
             Err(Errno::NOTDIR.into())
         }
         false => work(source, target),
@@ -86,12 +89,15 @@ fn copy(job: &Job, parsed: &Options, from: &str, to: &str) -> io::Result<i32> {
     }
     let (old, mut status) = (old.map(|(_, old)| old), 0);
     match kind(&found) {
-        FileType::Directory if !parsed.has("Rar") => return Err(io::Error::other("-r not specified")),
+        FileType::Directory if !parsed.has("Rar") => {
+            return Err(io::Error::other("-r not specified"));
+        }
         FileType::Directory => {
             if files.find(target.parent().unwrap_or(&target), true)?.0.starts_with(&source) {
                 return Err(io::Error::other("a directory cannot be copied into itself"));
             }
-            let names: Vec<_> = files.list(&source)?.into_iter().map(|it| escape::word(it.0)).collect();
+            let names: Vec<_> =
+                files.list(&source)?.into_iter().map(|it| escape::word(it.0)).collect();
             if !old.is_some_and(|old| is_folder(&old)) {
                 files.make_folder(&target, found.mode & 0o777 | 0o700)?;
                 tell(job, parsed, format!("'{from}' -> '{to}'"))?;
@@ -142,7 +148,9 @@ pub fn ln(job: &Job, args: &[String]) -> io::Result<i32> {
     }
     pairs(job, "ln: failed to link to", &parsed, !parsed.has("n"), |from, to| {
         let (files, link) = (job.files(), job.path(to));
-        if parsed.has("f") && let Ok((old, _)) = files.quietly().find(&link, false) {
+        if parsed.has("f")
+            && let Ok((old, _)) = files.quietly().find(&link, false)
+        {
             let source = files.quietly().find(&job.path(from), false);
             if source.as_ref().is_ok_and(|(source, _)| *source == old) {
                 return Err(io::Error::other(format!("it and '{to}' are the same file")));
@@ -170,7 +178,9 @@ fn remove(job: &Job, parsed: &Options, words: &[String]) -> io::Result<i32> {
     let failed = each(job, "rm: cannot remove", words, |word| {
         let path = job.path(word);
         let found = match files.stat(&path, false) {
-            Err(error) if parsed.has("f") && error.kind() == io::ErrorKind::NotFound => return Ok(()),
+            Err(error) if parsed.has("f") && error.kind() == io::ErrorKind::NotFound => {
+                return Ok(());
+            }
             found => found?,
         };
         if !is_folder(&found) {
@@ -195,7 +205,8 @@ fn remove(job: &Job, parsed: &Options, words: &[String]) -> io::Result<i32> {
 }
 
 pub fn mkdir(job: &Job, args: &[String]) -> io::Result<i32> {
-    let parsed = Options::parse(args, "m", &[LONGS, &["--mode:m", "--parents:p"]].concat())?.only("mpv")?;
+    let parsed =
+        Options::parse(args, "m", &[LONGS, &["--mode:m", "--parents:p"]].concat())?.only("mpv")?;
     let mode = parsed.value("m").map(|mode| u32::from_str_radix(mode, 8)).transpose();
     let mode = mode.map_err(|_| unsupported("a mode that is not octal"))?;
     each(job, "mkdir: cannot create directory", operands(&parsed)?, |word| {

@@ -36,15 +36,17 @@ fn value_of(option: &str) -> Value {
     match option {
         "-T" | "--upload-file" | "--cacert" | "-E" | "--cert" | "--key" | "--netrc-file"
         | "--etag-compare" | "--proxy-cacert" | "--crlfile" => Value::Read,
-        "-o" | "--output" | "-D" | "--dump-header" | "-c" | "--cookie-jar" | "--stderr" | "--trace"
-        | "--trace-ascii" | "--etag-save" | "--libcurl" => Value::Written,
-        "-d" | "--data" | "--data-ascii" | "--data-binary" | "--json" | "-H" | "--header" | "-w"
-        | "--write-out" | "--proxy-header" => Value::AtFile,
+        "-o" | "--output" | "-D" | "--dump-header" | "-c" | "--cookie-jar" | "--stderr"
+        | "--trace" | "--trace-ascii" | "--etag-save" | "--libcurl" => Value::Written,
+        "-d" | "--data" | "--data-ascii" | "--data-binary" | "--json" | "-H" | "--header"
+        | "-w" | "--write-out" | "--proxy-header" => Value::AtFile,
         "-F" | "--form" | "--data-urlencode" | "--url-query" => Value::Field,
         "-b" | "--cookie" => Value::Cookies,
-        "-K" | "--config" | "-C" | "--continue-at" | "-z" | "--time-cond" | "-R" | "--remote-time"
-        | "--output-dir" | "--capath" | "--alt-svc" | "--hsts" | "--no-clobber" | "--skip-existing"
-        | "--variable" | "--xattr" | "--create-file-mode" => Value::Refused,
+        "-K" | "--config" | "-C" | "--continue-at" | "-z" | "--time-cond" | "-R"
+        | "--remote-time" | "--output-dir" | "--capath" | "--alt-svc" | "--hsts"
+        | "--no-clobber" | "--skip-existing" | "--variable" | "--xattr" | "--create-file-mode" => {
+            Value::Refused
+        }
         _ => Value::Other,
     }
 }
@@ -96,8 +98,12 @@ impl Staging<'_> {
                     None => value.into(),
                 }
             }
-            Value::Written if value.contains('#') => return Err(unsupported("`#` in a file's name")),
-            Value::Written if !matches!(value, "-" | "/dev/null") && stream(value.as_ref()).is_none() => {
+            Value::Written if value.contains('#') => {
+                return Err(unsupported("`#` in a file's name"));
+            }
+            Value::Written
+                if !matches!(value, "-" | "/dev/null") && stream(value.as_ref()).is_none() =>
+            {
                 let place = self.place(value)?;
                 self.written.push((place.clone(), value.into()));
                 escape::word(place)
@@ -120,10 +126,13 @@ impl Staging<'_> {
             }
             let kind = value_of(&option);
             let is_text = matches!(&*option, "--data-raw" | "--form-string" | "--user-agent");
-            if kind == Value::Refused || option.get(..5).is_some_and(|it| it.eq_ignore_ascii_case("file:")) {
+            if kind == Value::Refused
+                || option.get(..5).is_some_and(|it| it.eq_ignore_ascii_case("file:"))
+            {
                 return Err(unsupported(&option));
             }
-            let has_value = kind != Value::Other || is_text || (option.len() == 2 && word.starts_with('-'));
+            let has_value =
+                kind != Value::Other || is_text || (option.len() == 2 && word.starts_with('-'));
             let has_value = has_value && option != "--";
             let value = match attached {
                 "" if has_value => words.next().map(String::as_str),

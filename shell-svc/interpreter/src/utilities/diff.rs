@@ -26,7 +26,8 @@ pub fn diff(job: &Job, args: &[String]) -> io::Result<i32> {
         job.complain("diff: two operands are needed");
         return Ok(TROUBLE);
     };
-    let context = parsed.value("Uu").map(|lines| if lines.is_empty() { Ok(3) } else { lines.parse() });
+    let context =
+        parsed.value("Uu").map(|lines| if lines.is_empty() { Ok(3) } else { lines.parse() });
     let context = context.transpose().map_err(|_| unsupported("this length of context"))?;
     let given = args.iter().filter(|word| !parsed.operands.contains(word));
     let title = given.fold("diff".to_owned(), |title, word| format!("{title} {word}"));
@@ -54,8 +55,14 @@ impl Run<'_> {
     /// With `-N`, what is missing is empty.
     fn or_absent<T: Default>(&self, word: &str, got: io::Result<T>) -> Option<T> {
         match got {
-            Err(error) if error.kind() == io::ErrorKind::NotFound && self.parsed.has("N") => Some(T::default()),
-            got => got.inspect_err(|it| self.job.complain(&format!("diff: {word}: {}", notice::reason(it)))).ok(),
+            Err(error) if error.kind() == io::ErrorKind::NotFound && self.parsed.has("N") => {
+                Some(T::default())
+            }
+            got => got
+                .inspect_err(|it| {
+                    self.job.complain(&format!("diff: {word}: {}", notice::reason(it)))
+                })
+                .ok(),
         }
     }
 
@@ -63,8 +70,10 @@ impl Run<'_> {
         self.job.stop.check()?;
         match [old, new].map(|word| self.is_folder(word)) {
             [Some(one), Some(other)] if one != other => {
-                let [one, other] = [one, other].map(|is| if is { "directory" } else { "regular file" });
-                self.job.print(&format!("File {old} is a {one} while file {new} is a {other}\n"))?;
+                let [one, other] =
+                    [one, other].map(|is| if is { "directory" } else { "regular file" });
+                self.job
+                    .print(&format!("File {old} is a {one} while file {new} is a {other}\n"))?;
                 Ok(1)
             }
             kinds if !kinds.contains(&Some(true)) => self.files(old, new, is_inner),
@@ -81,15 +90,12 @@ impl Run<'_> {
             Some(entries.into_iter().map(|it| escape::word(it.0)).collect::<BTreeSet<_>>())
         };
         let [Some(olds), Some(news)] = [old, new].map(names) else { return Ok(TROUBLE) };
-        let mut excluded = globset::GlobSet::builder();
-        for (_, pattern) in self.parsed.options.iter().filter(|(option, _)| option == "x") {
-            excluded.add(globset::Glob::new(pattern).map_err(io::Error::other)?);
-        }
-        let (excluded, mut status) = (excluded.build().map_err(io::Error::other)?, 0);
+        let (excluded, mut status) = (self.parsed.globs("x")?, 0);
         for name in olds.union(&news).filter(|name| !excluded.is_match(name)) {
             status = status.max(match (olds.contains(name), news.contains(name)) {
                 (is_old, is_new) if is_old != is_new && !self.parsed.has("N") => {
-                    self.job.print(&format!("Only in {}: {name}\n", if is_old { old } else { new }))?;
+                    self.job
+                        .print(&format!("Only in {}: {name}\n", if is_old { old } else { new }))?;
                     1
                 }
                 _ => self.pair(&inside(old, name), &inside(new, name), true)?,
@@ -110,7 +116,8 @@ impl Run<'_> {
             true => vec![&bytes[..]],
             false => bytes.split_inclusive(|byte| *byte == b'\n').collect(),
         });
-        let keys = [&olds, &news].map(|lines| lines.iter().map(|it| self.key(it)).collect::<Vec<_>>());
+        let keys =
+            [&olds, &news].map(|lines| lines.iter().map(|it| self.key(it)).collect::<Vec<_>>());
         let [old_keys, new_keys] = &keys;
         if old_keys == new_keys {
             if parsed.has("s") {
@@ -121,14 +128,16 @@ impl Run<'_> {
             let what = if parsed.has("q") { "Files" } else { "Binary files" };
             return job.print(&format!("{what} {old} and {new} differ\n")).map(|()| 1);
         }
-        let mut text = if is_inner { format!("{} {old} {new}\n", self.title) } else { String::new() };
+        let mut text =
+            if is_inner { format!("{} {old} {new}\n", self.title) } else { String::new() };
         let changes = renumbered(capture_diff_slices(Algorithm::Myers, old_keys, new_keys));
         match self.context {
             None => changes.iter().for_each(|change| normal(&mut text, change, &olds, &news)),
             Some(context) => {
                 let mut labels = parsed.options.iter().filter(|(option, _)| option == "L");
                 for (mark, word) in [("---", old), ("+++", new)] {
-                    let found = job.files().quietly().stat(&job.path(word), true).unwrap_or_default();
+                    let found =
+                        job.files().quietly().stat(&job.path(word), true).unwrap_or_default();
                     let dated = format!("{word}\t{}", listing::full_time(&found));
                     text += &format!("{mark} {}\n", labels.next().map_or(&dated, |(_, it)| it));
                 }
@@ -161,7 +170,8 @@ impl Run<'_> {
 fn renumbered(changes: Vec<DiffOp>) -> Vec<DiffOp> {
     let (mut old_end, mut new_end) = (0, 0);
     let place = |change: DiffOp| {
-        let (tag, old_len, new_len) = (change.tag(), change.old_range().len(), change.new_range().len());
+        let (tag, old_len, new_len) =
+            (change.tag(), change.old_range().len(), change.new_range().len());
         let (old_index, new_index) = (old_end, new_end);
         (old_end, new_end) = (old_end + old_len, new_end + new_len);
         match tag {

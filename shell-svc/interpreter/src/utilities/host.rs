@@ -12,10 +12,10 @@ use crate::command::SYSTEM_FOLDERS;
 use crate::escape;
 use crate::job::{FAILED, Job, NOT_FOUND, TICK, unsupported};
 
-/// These only report on the machine.
+/// These only report on the machine, or like `bc` only calculate. bashkit's invent or round.
 #[rustfmt::skip]
 pub const REPORTERS: &[&str] = &[
-    "arch", "date", "df", "groups", "hostid", "id", "logname", "nproc", "sync", "tty", "uname", "users",
+    "arch", "bc", "date", "df", "groups", "hostid", "id", "logname", "nproc", "sync", "tty", "uname", "users",
     "who", "whoami",
 ];
 
@@ -26,7 +26,9 @@ pub fn report(job: &Job, name: &str, args: &[String]) -> io::Result<i32> {
         // On macOS it would run a program.
         "arch" if !args.is_empty() => return Err(unsupported("an argument")),
         // BSD's takes a format after `-f`, and a time after `-r`.
-        "date" if parsed.value("fr").is_some_and(is_file) => return Err(unsupported("naming a file")),
+        "date" if parsed.value("fr").is_some_and(is_file) => {
+            return Err(unsupported("naming a file"));
+        }
         // It would answer for the wrong folder.
         "df" if parsed.operands.iter().any(|word| !word.starts_with('/') && is_file(word)) => {
             return Err(unsupported("naming a file by a relative path"));

@@ -71,7 +71,8 @@ pub fn which(job: &Job, args: &[String]) -> io::Result<i32> {
     for name in &parsed.operands {
         let found = command::search(job, job.variable("PATH"), name);
         let mut found: Vec<_> = found.take(if parsed.has("a") { usize::MAX } else { 1 }).collect();
-        let is_program = || job.files().stat(&job.path(name), true).is_ok_and(|it| it.mode & 0o111 != 0);
+        let is_program =
+            || job.files().stat(&job.path(name), true).is_ok_and(|it| it.mode & 0o111 != 0);
         if found.is_empty() && (is_embedded(name) || (name.contains('/') && is_program())) {
             found.push(name.clone());
         }
@@ -85,7 +86,8 @@ pub fn which(job: &Job, args: &[String]) -> io::Result<i32> {
 
 fn interval(text: &str) -> io::Result<Duration> {
     let units = [('s', 1.0), ('m', 60.0), ('h', 3600.0), ('d', 86400.0)];
-    let suffixed = units.iter().find_map(|(suffix, unit)| Some((text.strip_suffix(*suffix)?, *unit)));
+    let suffixed =
+        units.iter().find_map(|(suffix, unit)| Some((text.strip_suffix(*suffix)?, *unit)));
     let (number, unit) = suffixed.unwrap_or((text, 1.0));
     match number.parse::<f64>() {
         Ok(number) if number >= 0.0 => {
@@ -141,7 +143,8 @@ pub fn timeout(job: &Job, args: &[String]) -> io::Result<i32> {
         // A utility in an endless loop is left behind, where it can reach nothing.
         ended.recv_timeout(Duration::from_secs(1))
     });
-    let is_killed = *signal == Signal::KILL || (grace.is_some() && stop.signal() != Some(signal.as_raw()));
+    let is_killed =
+        *signal == Signal::KILL || (grace.is_some() && stop.signal() != Some(signal.as_raw()));
     match is_killed || parsed.has("--preserve-status") {
         true => status.unwrap_or(Ok(128 + Signal::KILL.as_raw())),
         false => Ok(TIMED_OUT),

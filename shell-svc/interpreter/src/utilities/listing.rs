@@ -56,8 +56,10 @@ pub fn ls(job: &Job, args: &[String]) -> io::Result<i32> {
                 job.print("total ?\n")?;
             }
             print(job, &parsed, &rows)?;
-            let below = rows.into_iter().rev().filter(|row| parsed.has("R") && is_folder(&row.found));
-            waiting.extend(below.filter(|row| !matches!(&*row.name, "." | "..")).map(|row| row.word));
+            let below =
+                rows.into_iter().rev().filter(|row| parsed.has("R") && is_folder(&row.found));
+            waiting
+                .extend(below.filter(|row| !matches!(&*row.name, "." | "..")).map(|row| row.word));
             Ok(())
         })?;
     }

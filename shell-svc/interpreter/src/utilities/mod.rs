@@ -3,7 +3,9 @@
 //! Most are bashkit's. One is written here where bashkit's would invent an answer, ignore options
 //! that agents use, or need all of an endless input.
 
+mod archives;
 mod bundled;
+mod chmod;
 mod copying;
 mod curl;
 mod diff;
@@ -14,6 +16,8 @@ mod options;
 mod patch;
 mod paths;
 mod streams;
+mod tr;
+mod xargs;
 
 use std::io;
 
@@ -27,10 +31,13 @@ type Utility = fn(&Job, &[String]) -> io::Result<i32>;
 
 const OWN: &[(&str, Utility)] = &[
     ("cat", streams::cat),
+    ("chmod", chmod::chmod),
     ("cp", copying::cp),
     ("curl", curl::curl),
     ("diff", diff::diff),
     ("env", launchers::env),
+    ("gunzip", archives::gunzip),
+    ("gzip", archives::gzip),
     ("head", streams::head),
     ("link", copying::ln),
     ("ln", copying::ln),
@@ -47,10 +54,14 @@ const OWN: &[(&str, Utility)] = &[
     ("seq", streams::seq),
     ("sleep", launchers::sleep),
     ("stat", listing::stat),
+    ("tar", archives::tar),
     ("tee", streams::tee),
     ("timeout", launchers::timeout),
+    ("tr", tr::tr),
     ("which", launchers::which),
+    ("xargs", xargs::xargs),
     ("yes", streams::yes),
+    ("zcat", archives::zcat),
 ];
 
 /// The checkpoint starts these itself, in Python's sandbox.

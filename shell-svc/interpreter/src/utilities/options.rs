@@ -2,6 +2,8 @@
 
 use std::io;
 
+use globset::{Glob, GlobSet};
+
 use crate::job::unsupported;
 
 #[derive(Default)]
@@ -26,7 +28,8 @@ impl Options {
     fn read(args: &[String], valued: &str, longs: &[&str], stops: bool) -> io::Result<Self> {
         let mut parsed = Self::default();
         let mut words = args.iter().cloned();
-        let missing = |name: &str| io::Error::other(format!("option '{name}' requires an argument"));
+        let missing =
+            |name: &str| io::Error::other(format!("option '{name}' requires an argument"));
         while let Some(word) = words.next() {
             if word == "--" {
                 break;
@@ -73,6 +76,15 @@ impl Options {
     pub fn without(self, refused: &str) -> io::Result<Self> {
         let other = self.options.iter().find(|(name, _)| is_among(name, refused));
         other.map(|(name, _)| refusal(name)).map_or(Ok(self), Err)
+    }
+
+    /// The patterns that each use of `option` gives.
+    pub fn globs(&self, option: &str) -> io::Result<GlobSet> {
+        let mut set = GlobSet::builder();
+        for (_, pattern) in self.options.iter().filter(|(name, _)| name == option) {
+            set.add(Glob::new(pattern).map_err(io::Error::other)?);
+        }
+        set.build().map_err(io::Error::other)
     }
 
     pub fn has(&self, any: &str) -> bool {

@@ -86,7 +86,9 @@ fn parse(text: &str) -> io::Result<Vec<Change>> {
         hunks.first().ok_or_else(malformed)?;
         changes.push(Change { names, hunks });
     }
-    changes.first().ok_or_else(|| io::Error::other("**** no unified diff was found in the input"))?;
+    changes
+        .first()
+        .ok_or_else(|| io::Error::other("**** no unified diff was found in the input"))?;
     Ok(changes)
 }
 
@@ -94,30 +96,40 @@ fn apply(job: &Job, parsed: &Options, change: &Change) -> io::Result<i32> {
     let files = job.files();
     let [is_new, is_removed] = change.names.each_ref().map(|name| name == "/dev/null");
     let strip = parsed.value("p").map(str::parse::<u8>).transpose().map_err(io::Error::other)?;
-    let names = change.names.iter().filter(|name| *name != "/dev/null").filter_map(|name| match strip {
-        None => Some(base_name(name)),
-        Some(count) => name.splitn(usize::from(count) + 1, '/').nth(count.into()),
-    });
-    let names: Vec<_> = names.filter(|name| !name.starts_with('/') && !name.split('/').any(|it| it == "..")).collect();
+    let names =
+        change.names.iter().filter(|name| *name != "/dev/null").filter_map(|name| match strip {
+            None => Some(base_name(name)),
+            Some(count) => name.splitn(usize::from(count) + 1, '/').nth(count.into()),
+        });
+    let names: Vec<_> = names
+        .filter(|name| !name.starts_with('/') && !name.split('/').any(|it| it == ".."))
+        .collect();
     let exists = |name: &&str| files.quietly().stat(&job.path(name), true).is_ok();
     let name = parsed.operands.first().map(String::as_str).or(names.iter().copied().find(exists));
-    let name = name.or(names.last().copied()).ok_or_else(|| io::Error::other("no file to patch"))?;
+    let name =
+        name.or(names.last().copied()).ok_or_else(|| io::Error::other("no file to patch"))?;
     let (path, is_there) = (job.path(name), exists(&name));
     if !is_there && change.hunks.iter().any(|hunk| !hunk.lines[0].is_empty()) {
         return job.print(&format!("can't find file to patch: {name}\n")).map(|()| 1);
     }
     let tell = |line: String| if parsed.has("s") { Ok(()) } else { job.print(&line) };
-    tell(format!("{} file {name}\n", if parsed.has("--dry-run") { "checking" } else { "patching" }))?;
+    tell(format!(
+        "{} file {name}\n",
+        if parsed.has("--dry-run") { "checking" } else { "patching" }
+    ))?;
     let old = if is_there { escape::encode(&files.read(&path)?) } else { String::new() };
     let old: Vec<&str> = old.split_inclusive('\n').collect();
     let (mut new, mut done, mut offset) = (String::new(), 0, 0);
     for (number, Hunk { starts: [start, _], lines: [before, after] }) in (1..).zip(&change.hunks) {
-        let fits = |at: &usize| old.get(*at..at + before.len()).is_some_and(|lines| lines == before);
+        let fits =
+            |at: &usize| old.get(*at..at + before.len()).is_some_and(|lines| lines == before);
         let expected = start.saturating_add_signed(offset);
         let found = (done..=old.len()).filter(fits).min_by_key(|at| at.abs_diff(expected));
         let Some(at) = found.filter(|_| !is_new || old.is_empty()) else {
             let line = start.saturating_add(1);
-            return job.print(&format!("Hunk #{number} FAILED at {line}. {name} is unchanged.\n")).map(|()| 1);
+            return job
+                .print(&format!("Hunk #{number} FAILED at {line}. {name} is unchanged.\n"))
+                .map(|()| 1);
         };
         new.extend(old.get(done..at).unwrap_or_default().iter().copied());
         offset = (at as isize).wrapping_sub_unsigned(*start);

@@ -11,24 +11,27 @@ use crate::shell::{Feed, run_bundled};
 use crate::view::{Contents, stream};
 use crate::{escape, notice};
 
-fn is_input(word: &str) -> bool {
+pub fn is_input(word: &str) -> bool {
     word == "-" || stream(word.as_ref()) == Some(0)
 }
 
-fn source<'a>(job: &'a Job, word: &str) -> io::Result<Box<dyn Read + 'a>> {
+pub fn source<'a>(job: &'a Job, word: &str) -> io::Result<Box<dyn Read + 'a>> {
     Ok(match is_input(word) {
         true => Box::new(job.input()),
         false => Box::new(job.files().open(&job.path(word), Purpose::Read, 0)?),
     })
 }
 
-fn or_input(mut operands: Vec<String>) -> Vec<String> {
+pub fn or_input(mut operands: Vec<String>) -> Vec<String> {
     operands.extend(operands.is_empty().then(|| "-".into()));
     operands
 }
 
 /// Until the source ends, or `take` wants no more.
-fn chunks(mut from: impl Read, mut take: impl FnMut(&[u8]) -> io::Result<bool>) -> io::Result<()> {
+pub fn chunks(
+    mut from: impl Read,
+    mut take: impl FnMut(&[u8]) -> io::Result<bool>,
+) -> io::Result<()> {
     let mut buffer = vec![0; CHUNK];
     loop {
         let length = from.read(&mut buffer)?;
@@ -42,7 +45,8 @@ pub fn cat(job: &Job, args: &[String]) -> io::Result<i32> {
     let parsed = Options::parse(args, "", &[])?;
     let (is_plain, operands) = (parsed.options.is_empty(), or_input(parsed.operands));
     if !is_plain {
-        let feed = if operands.iter().any(|it| is_input(it)) { Feed::Stream } else { Feed::Nothing };
+        let feed =
+            if operands.iter().any(|it| is_input(it)) { Feed::Stream } else { Feed::Nothing };
         return run_bundled(job, "cat", args, Contents::Bytes, feed);
     }
     each(job, "cat:", &operands, |word| {
@@ -78,7 +82,8 @@ pub fn head(job: &Job, args: &[String]) -> io::Result<i32> {
         let is_end = |byte: &u8| unit == "c" || *byte == b'\n';
         if from_end {
             let all = read_whole(from)?;
-            let dropped: usize = all.split_inclusive(is_end).rev().take(count).map(<[_]>::len).sum();
+            let dropped: usize =
+                all.split_inclusive(is_end).rev().take(count).map(<[_]>::len).sum();
             return job.write(all.get(..all.len() - dropped).unwrap_or_default());
         }
         let mut left = count;
@@ -141,7 +146,8 @@ pub fn seq(job: &Job, args: &[String]) -> io::Result<i32> {
     };
     let all = std::iter::successors(Some(first), |number| number.checked_add(step));
     let mut text = String::new();
-    for number in all.take_while(|number| if step > 0 { *number <= last } else { *number >= last }) {
+    for number in all.take_while(|number| if step > 0 { *number <= last } else { *number >= last })
+    {
         text += &format!("{number}\n");
         if text.len() > CHUNK {
             job.print(&std::mem::take(&mut text))?;

@@ -2,7 +2,7 @@
 //!
 //! The project is shown at [`ROOT`], where nothing really is, so no direct call can reach it.
 //! Whatever is named `secret` may not be opened, listed or removed, and a command with the argument
-//! `forbidden` is refused.
+//! `forbidden` is refused. A look at `restart` ends the connection.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -66,6 +66,9 @@ impl Checkpoints {
         let _ = link.send(&FilesGreeting { roots: vec![ROOT.into()] });
         let mut handles = HashMap::new();
         while let Ok(FileCall { call: Some(call) }) = link.receive() {
+            if matches!(&call, Call::Stat(it) if it.path.ends_with(b"/restart")) {
+                return drop(link.send(&FileReply { reply: Some(Reply::Errno(2)) }));
+            }
             let reply = self.obstacle(&call).or_else(|| {
                 let made = self.make(call, &mut handles);
                 made.unwrap_or_else(|error| Some(Reply::Errno(error.raw_os_error().unwrap())))
@@ -112,7 +115,9 @@ impl Checkpoints {
         };
         let fresh = handles.keys().max().map_or(0, |last| last + 1);
         let reply = match call {
-            Call::Stat(it) => Reply::Attributes(attributes(self.real(&it.path).symlink_metadata()?)),
+            Call::Stat(it) => {
+                Reply::Attributes(attributes(self.real(&it.path).symlink_metadata()?))
+            }
             Call::Open(it) => {
                 self.note(format!("open {:?} {}", it.purpose(), text::lossy(text::path(&it.path))));
                 let mut options = OpenOptions::new();
@@ -158,7 +163,9 @@ impl Checkpoints {
             Call::RemoveFolder(path) => fs::remove_dir(self.real(&path)),
             Call::Rename(it) => fs::rename(self.real(&it.from), self.real(&it.to)),
             Call::HardLink(it) => fs::hard_link(self.real(&it.from), self.real(&it.to)),
-            Call::Symlink(it) => std::os::unix::fs::symlink(text::path(&it.from), self.real(&it.to)),
+            Call::Symlink(it) => {
+                std::os::unix::fs::symlink(text::path(&it.from), self.real(&it.to))
+            }
             Call::SetMode(it) => {
                 fs::set_permissions(self.real(&it.path), fs::Permissions::from_mode(it.mode))
             }
@@ -169,7 +176,7 @@ impl Checkpoints {
     }
 
     fn shell(&self, link: Link) {
-        let Ok((attach, descriptors)) = link.receive_with::<Attach>() else { return };
+        let Ok((attach, mut descriptors)) = link.receive_with::<Attach>() else { return };
         let Some(attach::Command::Call(call)) = attach.command else { panic!("not a call") };
         let words = [&call.typed].into_iter().chain(&call.args);
         let line = words.map(|word| String::from_utf8_lossy(word)).collect::<Vec<_>>().join(" ");
@@ -189,7 +196,8 @@ impl Checkpoints {
         } else if !is_python && call.file.is_empty() {
             return answer(Status::NotFound(true));
         }
-        let mut command = Command::new(if is_python { PROGRAM.into() } else { self.real(&call.file) });
+        let mut command =
+            Command::new(if is_python { PROGRAM.into() } else { self.real(&call.file) });
         command.arg0(text::path(&call.typed)).env_clear();
         command.args(call.args.iter().map(|word| text::path(word)));
         for entry in &attach.env {
@@ -202,6 +210,7 @@ impl Checkpoints {
         } else {
             command.current_dir(self.real(&call.cwd));
         }
+        descriptors.truncate(3);
         let [stdin, stdout, stderr] = descriptors.try_into().unwrap();
         let mut child = command.stdin(stdin).stdout(stdout).stderr(stderr).spawn().unwrap();
         drop(command);
@@ -215,6 +224,8 @@ impl Checkpoints {
             }
         }
         let status = child.wait().unwrap();
-        answer(status.code().map_or_else(|| Status::Killed(status.signal().unwrap()), Status::Exited));
+        answer(
+            status.code().map_or_else(|| Status::Killed(status.signal().unwrap()), Status::Exited),
+        );
     }
 }

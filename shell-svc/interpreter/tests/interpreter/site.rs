@@ -86,6 +86,8 @@ pub fn difference(script: &str) -> Option<String> {
         one.lines().filter(|line| !other.lines().any(|it| it == *line)).map(Into::into).collect()
     };
     let (more, fewer) = (files(&ours.1, &theirs.1), files(&theirs.1, &ours.1));
-    let is_same = (ours.0.status, &ours.0.stdout, &ours.1) == (theirs.0.status, &theirs.0.stdout, &theirs.1);
-    (!is_same).then(|| format!("{script}\n  ours {:?} {more:?}\n  bash {:?} {fewer:?}", ours.0, theirs.0))
+    let is_same =
+        (ours.0.status, &ours.0.stdout, &ours.1) == (theirs.0.status, &theirs.0.stdout, &theirs.1);
+    (!is_same)
+        .then(|| format!("{script}\n  ours {:?} {more:?}\n  bash {:?} {fewer:?}", ours.0, theirs.0))
 }

@@ -1,0 +1,155 @@
+//! What the checkpoints are asked, and what comes of their answers.
+
+use crate::checkpoints::ROOT;
+use crate::site::{Site, run};
+
+#[test]
+fn a_refused_command_has_no_effect_however_it_is_reached() {
+    let site = Site::new();
+    let forms = [
+        "X",
+        "echo $(X) `X`",
+        "eval 'X'",
+        "echo 'X' > s; source s",
+        "trap 'X' EXIT",
+        "echo | xargs X",
+        "find README.md -exec X \\;",
+        "awk 'BEGIN { system(\"X\") }'",
+        "env timeout 5 nohup X",
+        "command X",
+        "(exec X)",
+        "exec -c X",
+        "/bin/X",
+        "true | X | true",
+        "X & wait",
+        "coproc X; wait",
+        "cat <(X)",
+        "bash -c 'X'",
+        "echo 'X' | sh",
+        "c=$(echo 'X' | rev); $(echo $c | rev)",
+        "c=$(echo 'X' | rev); { /usr/bin/$(echo $c | rev); } & wait",
+        "f() { X; }; f",
+        "printf '#!/bin/sh\\nX' > s; chmod +x s; ./s",
+    ];
+    for form in forms {
+        let ran =
+            site.shell(&format!("exec 2>/dev/null; {}", form.replace('X', "touch forbidden")));
+        assert_eq!(ran.stderr, "bulkhead: policy denied the command\n", "{form}");
+        assert!(site.log().contains(&"ask touch forbidden".into()), "{form}");
+        assert!(!site.path("project/forbidden").exists(), "{form}");
+    }
+    assert_eq!(site.shell("touch forbidden").status, 126);
+}
+
+#[test]
+fn a_script_or_a_shell_is_asked_about_though_its_name_is_computed() {
+    let site = Site::new();
+    let script =
+        "d=scr; ${d}ipts/build.sh forbidden; PATH=scripts:$PATH; b=bu; ${b}ild.sh forbidden
+        s=s; ${s}h -c 'echo ran' forbidden; command ${d}ipts/build.sh forbidden";
+    assert_eq!(site.shell(script).stdout, "");
+    assert_eq!(site.log().iter().filter(|line| line.starts_with("ask")).count(), 4);
+}
+
+#[test]
+fn builtins_raise_nothing_and_a_status_is_recorded_before_the_script_goes_on() {
+    let site = Site::new();
+    site.shell(
+        "cd src; echo; printf x; test -d .; read x; type ls; grep -q nothing app.py; sleep 0",
+    );
+    let mut log = site.log();
+    log.retain(|line| !line.starts_with("open"));
+    let grep = "grep -q nothing app.py";
+    assert_eq!(
+        log,
+        [&format!("ask {grep}"), &format!("ended 1 {grep}"), "ask sleep 0", "ended 0 sleep 0"]
+    );
+}
+
+#[test]
+fn nothing_runs_without_the_checkpoint_and_a_restart_is_survived() {
+    let site = Site::new();
+    let mut command = site.interpreter("bash");
+    let ran =
+        run(command.env("BULKHEAD_SHELL_SOCKET", site.path("none")).args(["-c", "rm README.md"]));
+    assert_eq!(ran.status, 125);
+    assert!(site.path("project/README.md").exists());
+    let ran = site.shell(
+        "echo a >> f; test -e restart; read -t .1 < /dev/null; sleep .1; echo b >> f; cat f",
+    );
+    assert_eq!((ran.stdout.as_str(), ran.stderr.as_str()), ("a\nb\n", ""));
+}
+
+#[test]
+fn a_denial_is_said_once_even_if_errors_are_hidden() {
+    let site = Site::new();
+    site.bash("echo key > secret; ln -s ../secret src/alias; mkdir -p d/secret; touch d/a d/z");
+    for command in [
+        "cat secret",
+        "grep key src/alias",
+        "read x < secret",
+        "echo > secret",
+        "source secret",
+        "cd d/secret",
+        "rm -rf d",
+        "ln -sf $PWD/secret $TMPDIR/l; sort $TMPDIR/l",
+        "python3 -c 'open(\"secret\", \"w\")'",
+    ] {
+        let ran = site.shell(&format!("{{ {command}; }} 2>/dev/null"));
+        assert_eq!(ran.stderr, "bulkhead: policy denied the secret\n", "{command}");
+        assert!(ran.status != 0 && ran.stdout.is_empty(), "{command}");
+    }
+    assert_eq!(site.bash("cat secret; ls d").stdout, "key\nsecret\n");
+    let ran = site.shell("cat secret secret");
+    assert_eq!(ran.stderr.matches("bulkhead:").count(), 1);
+    assert!(ran.stderr.ends_with("cat: secret: Permission denied\n"));
+    let ran = run(site.interpreter("python3").args(["-c", "open('secret')"]));
+    assert!(
+        ran.stderr.ends_with("PermissionError: [Errno 2] policy denied the secret: 'secret'\n"),
+        "{ran:?}"
+    );
+}
+
+#[test]
+fn a_long_output_is_one_open() {
+    let site = Site::new();
+    site.shell("seq 50000 > a; for i in 1 2 3; do echo $i >> b; done");
+    let mut log = site.log();
+    log.retain(|line| line.starts_with("open"));
+    assert_eq!(log, [format!("open Replace {ROOT}/a"), format!("open Append {ROOT}/b")]);
+}
+
+#[test]
+fn the_folders_above_a_root_exist_and_the_sockets_are_hidden() {
+    let ran =
+        Site::new().shell("cd ..; pwd; ls; ls / | grep bulkhead-test; (set; env) | grep BULKHEAD_");
+    assert_eq!(
+        (ran.stdout.as_str(), ran.stderr.as_str()),
+        ("/bulkhead-test\nproject\nbulkhead-test\n", "")
+    );
+}
+
+#[test]
+fn what_cannot_be_done_is_said_even_if_errors_are_hidden() {
+    let site = Site::new();
+    for command in [
+        "stat -c %U README.md",
+        "find . -user root",
+        "tail -f README.md",
+        "wc -c < /dev/zero",
+        "sort /dev/urandom",
+        "seq -s, 200000",
+        "bash --rcfile x",
+        "curl -K config",
+        "f() { f; }; f",
+    ] {
+        let ran = site.shell(&format!("{{ {command}; }} 2>/dev/null"));
+        assert!(
+            ran.status != 0 && ran.stderr.contains("portable engine"),
+            "{command}: {}",
+            ran.stderr
+        );
+    }
+    let ran = site.shell("sleep 600 & exit 3");
+    assert!(ran.status == 3 && ran.stderr.contains("a background job was stopped"), "{ran:?}");
+}

@@ -1,0 +1,94 @@
+//! The interpreter beside GNU bash and GNU's utilities.
+
+use std::io::{BufRead, BufReader, Write};
+use std::process::Stdio;
+
+use crate::site::{Site, difference};
+
+fn assert_alike<'a>(scripts: impl IntoIterator<Item = &'a str>) {
+    // Elsewhere the host's bash and utilities are not GNU's.
+    if cfg!(target_os = "linux") {
+        let differences: Vec<String> = scripts.into_iter().filter_map(difference).collect();
+        assert!(differences.is_empty(), "{}", differences.join("\n"));
+    }
+}
+
+#[test]
+fn the_corpus_matches() {
+    let corpus = include_str!("../../../../tests/fixtures/shell-commands.json");
+    let corpus: Vec<serde_json::Value> = serde_json::from_str(corpus).unwrap();
+    assert_alike(corpus.iter().map(|case| case["command"].as_str().unwrap()));
+}
+
+#[test]
+fn bytes_survive() {
+    assert_alike([
+        r#"x=$(cat data/latin1.txt); echo "$x"; while read -r l; do echo "$l"; done < data/latin1.txt"#,
+        r#"x=$(printf '\xe9\303\251'); echo "$x" $'\xff' "$(echo -e '\xe9')" > o; perl -e 'print @ARGV' $x"#,
+        r"touch $(head -c4 data/latin1.txt); ls caf*; find . -name 'caf*'; cp caf* src",
+        r"printf '\xf4\x8f\xbf\xa9\xe9\r\nb\xff' > f; for c in sort uniq tac nl 'tee o' 'cut -b1-5' \
+            'cut -f1' 'awk 1' 'sed p' 'grep -a ^' 'tail -n2' 'cat -n' 'paste -' 'tr b c' 'fold -w99' \
+            expand base32 sha1sum cksum 'od -c' 'dd status=none' 'split -l 1'; do $c < f; done
+            install -m 644 f g; truncate -s 6 g",
+        "head -c 200000 /dev/urandom > $TMPDIR/r; cat $TMPDIR/r | gzip | gunzip | cat > r; cmp r $TMPDIR/r; rm r",
+    ]);
+}
+
+#[test]
+fn a_pipe_reaches_each_command_that_shares_it() {
+    assert_alike([
+        r#"walk() { ls $1 | while read n; do echo $1/$n; uname; [ -d $1/$n ] && walk $1/$n; done; }; walk src"#,
+        r#"ls data | grep "$(basename /x/csv)"; cat data/a.txt | { read a; sort -r; }"#,
+        "seq 3 | for i in 1 2; do read x; uname; echo $x; done; seq 3 | (cat; cat)",
+        r#"f() { head -1; }; grep() { command grep -n "$@"; }; seq 5 | grep . | f; seq 2 | bash -c cat"#,
+        "yes | perl -ne 'print; exit'; perl -e 'print qq(y\\n) while 1' | head -1; echo ${PIPESTATUS[@]}",
+        "yes | python3 -c 'while True: print(input())' 2>/dev/null | head -1",
+        "cat <(echo a); comm <(seq 2) <(seq 3); echo b | tee >(cat > o); sleep .1",
+        "source /dev/null && shopt -u extglob 2>/dev/null || true && eval 'ls src | while read f; \
+            do uname; done; rg -l TODO | sort; cd src' < /dev/null && pwd -P >| $TMPDIR/d; ls",
+    ]);
+}
+
+#[test]
+fn what_is_written_here_matches() {
+    assert_alike([
+        "cp -r src/. o; cp -a src p; mv p $TMPDIR; mv $TMPDIR/p q; ln README.md h; echo x >> h; \
+            cp -n h Cargo.toml; rm -r src; mkdir -m 700 -p a/b; ls -F; stat -c %Y q/app.py",
+        "chmod -R go-r src; chmod -x scripts/*; chmod a+X,g=u data/*; umask 077; chmod +x link.md; echo > n",
+        "tar czf $TMPDIR/t src scripts link.md; tar xf $TMPDIR/t -C empty; gzip scripts/*; gunzip scripts/*",
+        "cp -r src s; sed -i '1d;$d' s/main.rs; printf 'a\\r\\nb' > s/n; diff -ruN src s > $TMPDIR/p; \
+            grep -v '^[-+][-+][-+]' $TMPDIR/p; patch -d src -p1 < $TMPDIR/p; diff data/[ab].txt",
+        "realpath --relative-to=. link.md srclink/../docs nope; readlink README.md",
+        r#"echo nope docs | xargs -n1 ls; echo $?; echo "'a b' c" | xargs -I{} echo [{}]; seq 4 | xargs -L2"#,
+        r"tr -cd '\12\40-\176' < README.md; echo 'a  b-C' | tr -s ' [:upper:]' '_[:lower:]'",
+        "timeout .2 perl -e 'sleep 9'; echo $?; timeout .2 sh -c 'while :; do :; done'; echo $?",
+        "command -v perl cd nope; type -t perl cd ls; which perl nope; f() { exec uname; }; f; echo no",
+        "f() { echo $SHLVL; }; export -f f; echo x | xargs bash -c 'f > /dev/null && echo ran'",
+        r"printf 'read x\nhi\nif :\nthen cat <<E\n$x\nE\nfi\nfalse\necho $?\nset -e\nfalse && :\nexit 4\n' | bash",
+        r#"python3 -c 'import os, shutil; shutil.copytree("scripts", "s"); os.chmod("link.md", 0o600)'"#,
+    ]);
+}
+
+#[test]
+fn streams_are_live_and_input_is_not_awaited() {
+    let site = Site::new();
+    let script = "ls docs; read a; echo $a; cat | grep . | { read b; echo $b; }";
+    let python = "print('guide.md', flush=True)\nwhile True: print(input(), flush=True)";
+    for (name, args, lines) in [
+        ("bash", &["-c", script][..], ["1", "2"]),
+        ("python3", &["-c", python], ["1", "2"]),
+        ("bash", &["-c", "ls docs; exec sh"], ["echo 1", "echo 2"]),
+    ] {
+        let mut command = site.interpreter(name);
+        let mut child =
+            command.args(args).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let mut output = BufReader::new(child.stdout.take().unwrap()).lines().map(Result::unwrap);
+        assert_eq!(output.next().unwrap(), "guide.md");
+        for line in lines {
+            writeln!(child.stdin.as_ref().unwrap(), "{line}").unwrap();
+            assert_eq!(output.next().unwrap(), line.trim_start_matches("echo "));
+        }
+        child.kill().unwrap();
+        child.wait().unwrap();
+    }
+}
