@@ -19,6 +19,7 @@ use tempfile::NamedTempFile;
 
 use crate::files::{is_folder, kind};
 use crate::job::{FAILED, Job, NOT_FOUND, REFUSED, TICK, base_name, is_ready};
+use crate::notice::{RELAY_DESCRIPTOR, RELAY_VARIABLE, Relay};
 use crate::{escape, notice, shell, utilities};
 
 pub const SYSTEM_FOLDERS: &[&str] = &["/usr/bin", "/bin", "/usr/sbin", "/sbin"];
@@ -143,21 +144,24 @@ fn ask(job: &Job, program: &Program, args: &[String]) -> Result<i32, LinkError> 
         embedded: program.embedded,
         script_for: program.script_for.first().cloned().unwrap_or_default(),
     };
-    let substitutions: Vec<OwnedFd> =
-        job.substitutions.values().map(|copy| piped(copy)).collect::<io::Result<_>>()?;
-    let streams = [&job.stdin, &job.stdout, &job.stderr].map(|stream| stream.as_fd());
-    let attached: Vec<_> =
-        streams.into_iter().chain(substitutions.iter().map(AsFd::as_fd)).collect();
-    let descriptors = (0..3).chain(job.substitutions.keys().copied()).collect();
-    let inheritance = Inheritance { descriptors, umask: job.umask, ..Inheritance::default() };
+    let mut env: Vec<_> =
+        job.env.iter().map(|(name, value)| escape::decode(format!("{name}={value}"))).collect();
+    let others = job.substitutions.iter().map(|(number, copy)| Ok((*number, piped(copy)?)));
+    let mut others = others.collect::<io::Result<Vec<_>>>()?;
+    let mut relay = None;
+    if base_name(&program.typed).starts_with("python") || call.script_for.starts_with("python") {
+        let (reader, writer) = Relay::new()?;
+        relay = Some(reader);
+        others.push((RELAY_DESCRIPTOR, writer));
+        env.push(format!("{RELAY_VARIABLE}=/dev/fd/{RELAY_DESCRIPTOR}").into());
+    }
+    let streams = (0..).zip([&job.stdin, &job.stdout, &job.stderr].map(|stream| stream.as_fd()));
+    let (descriptors, attached): (_, Vec<_>) =
+        streams.chain(others.iter().map(|(number, other)| (*number, other.as_fd()))).unzip();
     let attach = Attach {
         version: VERSION,
-        inheritance: Some(inheritance),
-        env: job
-            .env
-            .iter()
-            .map(|(name, value)| escape::decode(format!("{name}={value}")))
-            .collect(),
+        inheritance: Some(Inheritance { descriptors, umask: job.umask, ..Inheritance::default() }),
+        env,
         command: Some(attach::Command::Call(call)),
     };
     match link.send_with(&attach, &attached) {
@@ -167,10 +171,21 @@ fn ask(job: &Job, program: &Program, args: &[String]) -> Result<i32, LinkError> 
         }
         sent => sent?,
     }
+    obey(job, program, args, &link, relay)
+}
+
+fn obey(
+    job: &Job,
+    program: &Program,
+    args: &[String],
+    link: &Link,
+    mut relay: Option<Relay>,
+) -> Result<i32, LinkError> {
     let mut signalled: Option<(i32, Instant)> = None;
     let mut has_started = false;
     loop {
-        while !is_ready(&link, PollFlags::IN, TICK) {
+        while !is_ready(link, PollFlags::IN, TICK) {
+            relay.iter_mut().for_each(Relay::pass_on);
             match (job.stop.signal(), signalled) {
                 (None, _) => {}
                 (Some(number), _) if !has_started => return Ok(128 + number),

@@ -60,6 +60,7 @@ fn first_job() -> io::Result<Job> {
     let mut hidden = |name: &str| env.remove(name).map(|value| escape::path(&value));
     let files = Files::new(hidden("BULKHEAD_FILES_SOCKET"));
     let shell_socket = hidden("BULKHEAD_SHELL_SOCKET");
+    hidden(notice::RELAY_VARIABLE).inspect(|path| notice::relay_to(path));
     let cwd = hidden("BULKHEAD_CWD").filter(|cwd| cwd.is_absolute());
     let own = |descriptor: BorrowedFd<'_>| {
         descriptor.try_clone_to_owned().map(|owned| Arc::new(File::from(owned)))

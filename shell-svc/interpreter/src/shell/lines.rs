@@ -58,14 +58,13 @@ impl Builtin for Next {
         let (text, is_valid) = read.await.map_err(|_| Error::Cancelled)??;
         let status = i32::from(text.is_empty());
         // `eval` itself must succeed, or `set -e` would end a script at `false && true`.
-        let after = match is_valid {
-            true => format!("\n{{ {SAVE} $?; }} 2>/dev/null"),
-            false => String::new(),
+        let (restore, save) =
+            (format!("{{ {RESTORE} && :; }} 2>/dev/null"), format!("{{ {SAVE} $?; }} 2>/dev/null"));
+        let text = match (is_valid, text.replace('\'', "'\\''")) {
+            (true, _) => format!("{restore}; {text}\n{save}"),
+            (false, quoted) if prompts => format!("{restore}; eval '{quoted}'; {save}"),
+            (false, quoted) => format!("{restore}; eval '{quoted}'; exit"),
         };
-        let mut text = format!("{{ {RESTORE} && :; }} 2>/dev/null; {text}{after}");
-        if !is_valid && !prompts && status == 0 {
-            text = format!("eval '{}'; exit", text.replace('\'', "'\\''"));
-        }
         context.variables.insert(TEXT.into(), text);
         Ok(ExecResult::with_code(String::new(), status))
     }

@@ -25,6 +25,7 @@ use self::bridge::OwnedPipes;
 use self::builtins::{BEGIN, END, FEED, FUNCTION_VARIABLE};
 use self::dispatch::{BUNDLED, Dispatch, Names};
 use crate::escape::{self, Whole};
+use crate::files::substitution;
 use crate::job::{BROKEN_PIPE, FAILED, Job, NOT_FOUND, REFUSED, unsupported, write_all};
 use crate::notice;
 use crate::view::{Contents, View};
@@ -88,10 +89,12 @@ fn invoke(job: &Job, invocation: Invocation) -> io::Result<i32> {
     let functions: String =
         job.env.keys().filter(is_function).map(|name| format!("eval \"${name}\"; ")).collect();
     // On the first line, so that line numbers stay the script's.
-    let text = format!(
-        "{BEGIN}; trap '{{ {END} $? $BASH_SUBSHELL; }} 2>/dev/null' EXIT; {functions}{settings}{text}"
-    );
+    let text = format!("{}{functions}{settings}{text}", prologue());
     shell.execute(bash, &text, ExecOptions::new().arg0(name).positional(args))
+}
+
+fn prologue() -> String {
+    format!("{BEGIN}; trap '{{ {END} $? $BASH_SUBSHELL; }} 2>/dev/null' EXIT; ")
 }
 
 fn script(job: &Job, file: &str) -> io::Result<String> {
@@ -121,6 +124,12 @@ pub fn run_bundled(
     feed: Feed,
 ) -> io::Result<i32> {
     let (shell, bash) = Shell::new(job, contents, Some(name));
+    // bashkit answers for `/dev/fd` itself.
+    let args = args.iter().map(|word| {
+        let (before, named) = word.split_at(word.rfind("/dev/fd/").unwrap_or(0));
+        let copy = substitution(named.as_ref()).and_then(|number| job.substitutions.get(&number));
+        copy.map_or(word.clone(), |copy| before.to_owned() + &escape::word(copy.path()))
+    });
     let mut options = ExecOptions::new().positional(args);
     // bashkit streams from a utility only if it is called by its name. These run no commands.
     let mut text = match name {
@@ -178,8 +187,11 @@ pub fn block_on<T>(work: impl Future<Output = T>) -> io::Result<T> {
     Ok(result)
 }
 
-/// `set -x` would show a [`wrapped`] builtin twice.
-fn without_own_traces(chunk: Vec<u8>) -> Vec<u8> {
+/// `set -x` would show a [`wrapped`] builtin twice, and a syntax error would quote the prologue.
+fn without_own_traces(mut chunk: Vec<u8>) -> Vec<u8> {
+    if let Some(text) = std::str::from_utf8(&chunk).ok().filter(|text| text.contains(BEGIN)) {
+        chunk = text.replace(&prologue(), "").into();
+    }
     let is_own = |line: &&[u8]| {
         let command = line.iter().position(|byte| *byte != b'+').and_then(|at| line.get(at + 1..));
         line.starts_with(b"+") && command.is_some_and(|it| it.starts_with(BUNDLED.as_bytes()))

@@ -56,11 +56,18 @@ pub fn words(text: &str) -> impl Iterator<Item = &str> {
     words.filter(|word| !word.is_empty() && word.len() < 256 && !word.contains(['$', '=']))
 }
 
+struct Here {
+    end: String,
+    /// Tabs may precede the end.
+    strips: bool,
+    expands: bool,
+}
+
 struct Scanner<'a> {
     rest: &'a str,
     marked: String,
-    /// The end of each here-document that begins on the next line, and whether tabs may precede it.
-    here: Vec<(String, bool)>,
+    /// The here-documents that begin on the next line.
+    here: Vec<Here>,
     nesting: usize,
     functions: &'a mut BTreeSet<String>,
 }
@@ -282,21 +289,27 @@ impl<'a> Scanner<'a> {
         while self.rest.starts_with(|c: char| !c.is_whitespace() && !";|&()<>".contains(c)) {
             self.part(false, false);
         }
-        let end = self.marked.get(start..).unwrap_or_default().replace(['\'', '"', '\\'], "");
-        self.here.push((end, strips));
+        let typed = self.marked.get(start..).unwrap_or_default();
+        let end = typed.replace(['\'', '"', '\\'], "");
+        self.here.push(Here { expands: end == typed, end, strips });
     }
 
     fn here_documents(&mut self) {
-        for (end, strips) in std::mem::take(&mut self.here) {
-            while !self.rest.is_empty() {
-                let line = self.rest.split('\n').next().unwrap_or_default();
-                let is_end = end == if strips { line.trim_start_matches('\t') } else { line };
-                self.copy(line.len());
-                self.take("\n");
-                if is_end {
-                    break;
-                }
+        for Here { end, strips, expands } in std::mem::take(&mut self.here) {
+            let is_end = |line: &&str| {
+                end == if strips { line.trim_start_matches('\t') } else { line }
+                    .trim_end_matches('\n')
+            };
+            let lines = self.rest.split_inclusive('\n').take_while(|line| !is_end(line));
+            let (body, rest) = self.rest.split_at(lines.map(str::len).sum());
+            self.rest = body;
+            while expands && !self.rest.is_empty() {
+                self.part(true, false);
             }
+            self.copy(self.rest.len());
+            self.rest = rest;
+            self.until(|c| c == '\n');
+            self.take("\n");
         }
     }
 }

@@ -8,6 +8,7 @@ use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Read, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::os::unix::net::UnixListener;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -210,7 +211,12 @@ impl Checkpoints {
         } else {
             command.current_dir(self.real(&call.cwd));
         }
-        descriptors.truncate(3);
+        // Safe code cannot give a child a fourth descriptor, so it is shown this process's.
+        let others = descriptors.split_off(3);
+        if let Some(relay) = others.last().filter(|_| is_python) {
+            let path = format!("/proc/{}/fd/{}", std::process::id(), relay.as_raw_fd());
+            command.env("BULKHEAD_NOTICES", path);
+        }
         let [stdin, stdout, stderr] = descriptors.try_into().unwrap();
         let mut child = command.stdin(stdin).stdout(stdout).stderr(stderr).spawn().unwrap();
         drop(command);

@@ -7,33 +7,33 @@ use crate::site::{Site, run};
 fn a_refused_command_has_no_effect_however_it_is_reached() {
     let site = Site::new();
     let forms = [
-        "X",
-        "echo $(X) `X`",
-        "eval 'X'",
-        "echo 'X' > s; source s",
-        "trap 'X' EXIT",
-        "echo | xargs X",
-        "find README.md -exec X \\;",
-        "awk 'BEGIN { system(\"X\") }'",
-        "env timeout 5 nohup X",
-        "command X",
-        "(exec X)",
-        "exec -c X",
-        "/bin/X",
-        "true | X | true",
-        "X & wait",
-        "coproc X; wait",
-        "cat <(X)",
-        "bash -c 'X'",
-        "echo 'X' | sh",
-        "c=$(echo 'X' | rev); $(echo $c | rev)",
-        "c=$(echo 'X' | rev); { /usr/bin/$(echo $c | rev); } & wait",
-        "f() { X; }; f",
-        "printf '#!/bin/sh\\nX' > s; chmod +x s; ./s",
+        "@",
+        "echo $(@) `@`",
+        "eval '@'",
+        "echo '@' > s; source s",
+        "trap '@' EXIT",
+        "echo | xargs @",
+        "find README.md -exec @ \\;",
+        "awk 'BEGIN { system(\"@\") }'",
+        "env timeout 5 nohup @",
+        "command @",
+        "(exec @)",
+        "exec -c @",
+        "/bin/@",
+        "true | @ | true",
+        "@ & wait",
+        "coproc @; wait",
+        "cat <(@)",
+        "bash -c '@'",
+        "echo '@' | sh",
+        "c=$(echo '@' | rev); $(echo $c | rev)",
+        "c=$(echo '@' | rev); { /usr/bin/$(echo $c | rev); } & wait",
+        "f() { @; }; f",
+        "printf '#!/bin/sh\\n@' > s; chmod +x s; ./s",
     ];
     for form in forms {
         let ran =
-            site.shell(&format!("exec 2>/dev/null; {}", form.replace('X', "touch forbidden")));
+            site.shell(&format!("exec 2>/dev/null; {}", form.replace('@', "touch forbidden")));
         assert_eq!(ran.stderr, "bulkhead: policy denied the command\n", "{form}");
         assert!(site.log().contains(&"ask touch forbidden".into()), "{form}");
         assert!(!site.path("project/forbidden").exists(), "{form}");
@@ -95,6 +95,10 @@ fn a_denial_is_said_once_even_if_errors_are_hidden() {
         "ln -sf $PWD/secret $TMPDIR/l; sort $TMPDIR/l",
         "python3 -c 'open(\"secret\", \"w\")'",
     ] {
+        // The stand-in needs `/proc` to carry Python's notices.
+        if command.starts_with("python") && !cfg!(target_os = "linux") {
+            continue;
+        }
         let ran = site.shell(&format!("{{ {command}; }} 2>/dev/null"));
         assert_eq!(ran.stderr, "bulkhead: policy denied the secret\n", "{command}");
         assert!(ran.status != 0 && ran.stdout.is_empty(), "{command}");

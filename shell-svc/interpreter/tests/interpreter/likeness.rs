@@ -42,7 +42,7 @@ fn a_pipe_reaches_each_command_that_shares_it() {
         "seq 3 | for i in 1 2; do read x; uname; echo $x; done; seq 3 | (cat; cat)",
         r#"f() { head -1; }; grep() { command grep -n "$@"; }; seq 5 | grep . | f; seq 2 | bash -c cat"#,
         "yes | perl -ne 'print; exit'; perl -e 'print qq(y\\n) while 1' | head -1; echo ${PIPESTATUS[@]}",
-        "yes | python3 -c 'while True: print(input())' 2>/dev/null | head -1",
+        "yes | python3 -c 'for line in open(0): print(line)' 2>/dev/null | head -1",
         "cat <(echo a); comm <(seq 2) <(seq 3); echo b | tee >(cat > o); sleep .1",
         "source /dev/null && shopt -u extglob 2>/dev/null || true && eval 'ls src | while read f; \
             do uname; done; rg -l TODO | sort; cd src' < /dev/null && pwd -P >| $TMPDIR/d; ls",

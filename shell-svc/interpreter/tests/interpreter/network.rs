@@ -25,6 +25,7 @@ fn behind_gateway(site: &Site, script: &str) -> Ran {
     let identity = rcgen::generate_simple_self_signed(["echo.test".into()]).unwrap();
     std::fs::write(site.path("ca.pem"), identity.cert.pem()).unwrap();
     let key = PrivateKeyDer::try_from(identity.signing_key.serialize_der()).unwrap();
+    #[allow(deprecated, reason = "there is one provider")]
     let config = ServerConfig::builder().with_no_client_auth();
     let config = Arc::new(config.with_single_cert(vec![identity.cert.der().clone()], key).unwrap());
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
