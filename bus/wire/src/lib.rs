@@ -5,6 +5,7 @@
 
 mod exact;
 mod link;
+pub mod programs;
 pub mod text;
 
 pub use exact::open_exact;

@@ -1,0 +1,314 @@
+"""Gives bashkit's CPython live streams, fetch() and the text of denials, and runs its command line.
+
+It is compiled on each start, so it is kept short.
+"""
+
+import builtins
+import errno
+import io
+import os
+import sys
+import weakref
+
+import _bashkit
+import _bashkit_boot as boot
+
+raw_open, raw_read, raw_write, raw_close = os.open, os.read, os.write, os.close
+raw_stat, raw_mkdir, raw_rename, raw_access = os.stat, os.mkdir, os.replace, os.access
+raw_scandir = os.scandir
+plain_open = io.open
+writing = weakref.WeakSet()
+terminals = sys.argv.pop(1)
+STREAMS = {"/dev/stdin": 0, "/dev/stdout": 1, "/dev/stderr": 2}
+
+
+def ask(channel):
+    with plain_open("/dev/bulkhead/" + channel, "rb", 0) as answer:
+        return answer.read()
+
+
+def about(channel, number, path):
+    path = os.path.join(os.getcwdb(), os.fsencode(path))
+    try:
+        return ask(f"{channel}/{number}/{path.hex('/', 64)}")
+    except OSError as error:
+        error.filename = os.fsdecode(path)
+        raise
+
+
+def stat(path, *, dir_fd=None, follow_symlinks=True):
+    found = raw_stat(path, dir_fd=dir_fd, follow_symlinks=follow_symlinks)
+    if dir_fd is not None or isinstance(path, int):
+        return found
+    try:
+        mode = int(about("stat", int(follow_symlinks), path))
+    except OSError:
+        return found
+    return os.stat_result((mode, *found[1:]), found.__reduce__()[1][1])
+
+
+def lstat(path, *, dir_fd=None):
+    return stat(path, dir_fd=dir_fd, follow_symlinks=False)
+
+
+class Entry:
+    """An os.DirEntry whose stat() has the mode."""
+
+    def __init__(self, entry):
+        self.entry = entry
+
+    def __getattr__(self, name):
+        return getattr(self.entry, name)
+
+    def __fspath__(self):
+        return self.entry.path
+
+    def __repr__(self):
+        return repr(self.entry)
+
+    def stat(self, *, follow_symlinks=True):
+        return stat(self.entry.path, follow_symlinks=follow_symlinks)
+
+
+class Entries(map):
+    def __enter__(self):
+        return self
+
+    def close(self, *_):
+        pass
+
+    __exit__ = close
+
+
+def scandir(path="."):
+    with raw_scandir(path) as entries:
+        return Entries(lambda entry: entry if isinstance(path, int) else Entry(entry), [*entries])
+
+
+def access(path, mode, **options):
+    return raw_access(path, mode, **options) and stat(path).st_mode >> 6 & mode == mode
+
+
+def chmod(path, mode, *, follow_symlinks=True):
+    about("chmod", mode, path)
+
+
+def restrict(path, mode, usual, dir_fd):
+    if mode != usual and mode != 0o777 and dir_fd is None:
+        chmod(path, mode & ~int(ask("umask")))
+
+
+def open_descriptor(path, flags, mode=0o777, *, dir_fd=None):
+    is_new = flags & os.O_CREAT and mode != 0o777 and not raw_access(path, os.F_OK)
+    descriptor = raw_open(path, flags, mode, dir_fd=dir_fd)
+    if is_new:
+        restrict(path, mode, 0o666, dir_fd)
+    return descriptor
+
+
+def mkdir(path, mode=0o777, *, dir_fd=None):
+    raw_mkdir(path, mode, dir_fd=dir_fd)
+    restrict(path, mode, 0o777, dir_fd)
+
+
+def settle():
+    """Hands over what has been flushed, which the host would hold until the file is closed."""
+    for file in [*writing]:
+        if not file.closed:
+            os.fsync(file.fileno())
+
+
+def rename(*args, **options):
+    settle()
+    raw_rename(*args, **options)
+
+
+class Stream(io.RawIOBase):
+    unread = b""
+
+    def __init__(self, number):
+        self.number = number
+        self.name = ("<stdin>", "<stdout>", "<stderr>")[number]
+
+    def fileno(self):
+        return self.number
+
+    def isatty(self):
+        return terminals[self.number] == "1"
+
+    def readable(self):
+        return self.number == 0
+
+    def writable(self):
+        return self.number != 0
+
+    def readinto(self, buffer):
+        data = read(0, len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def write(self, data):
+        return write(self.number, data)
+
+
+def read(number, length):
+    if number != 0:
+        return raw_read(number, length)
+    data = Stream.unread or ask("input")
+    Stream.unread = data[length:]
+    return data[:length]
+
+
+def write(number, data):
+    if number not in (1, 2):
+        return raw_write(number, data)
+    # The host is given a file's bytes when the file is closed.
+    file = raw_open(f"/dev/bulkhead/{number}", os.O_WRONLY | os.O_TRUNC)
+    length = raw_write(file, data)
+    try:
+        raw_close(file)
+    except OSError:
+        raise BrokenPipeError(errno.EPIPE, "Broken pipe") from None
+    return length
+
+
+def stream(number, mode="", eager=False):
+    raw = Stream(number)
+    binary = io.BufferedWriter(raw) if number else io.BufferedReader(raw)
+    if "b" in mode:
+        return binary
+    errors = "backslashreplace" if number == 2 else "surrogateescape"
+    eager = eager or number == 2 or raw.isatty()
+    return io.TextIOWrapper(binary, "utf-8", errors, "\n", line_buffering=eager)
+
+
+def explained(function):
+    def call(*args, **options):
+        try:
+            return function(*args, **options)
+        except PermissionError as error:
+            error.strerror = ask("denial").decode() or error.strerror
+            error.__traceback__ = None
+            raise
+
+    # An instance, so that a class which keeps it does not bind it as a method.
+    return type(function.__name__, (), {"__call__": staticmethod(call)})()
+
+
+def open(file, mode="r", *args, **options):
+    number = STREAMS.get(file) if isinstance(file, str) else file
+    if isinstance(number, int) and number in (0, 1, 2):
+        return stream(number, mode, eager=True)
+    is_read = not {*mode} & {*"wax+"}
+    if is_read:
+        settle()
+    opened = plain_open(file, mode, *args, **options)
+    if not is_read:
+        writing.add(opened)
+    if "w" in mode:
+        # Or a refusal would come only with close(), whose errors few scripts see.
+        try:
+            os.fsync(opened.fileno())
+        except OSError as error:
+            error.filename = file
+            raise
+    return opened
+
+
+def fetch(url, method="GET", headers=None, body=None):
+    """One request through the gateway, whose refusal is an answer too."""
+    import ipaddress
+    from urllib.parse import quote, urlsplit
+
+    if not isinstance(url, str) or not isinstance(method, str):
+        raise TypeError("fetch() takes its url and its method as str")
+    headers = {} if headers is None else headers
+    if not isinstance(headers, dict) or not all(
+        isinstance(text, str) for pair in headers.items() for text in pair
+    ):
+        raise TypeError("fetch() takes its headers as a dict of str")
+    if body is not None and not isinstance(body, (str, bytes)):
+        raise TypeError("fetch() takes its body as str or bytes")
+    parts = urlsplit(url)
+    host = parts.hostname or ""
+    try:
+        address = ipaddress.ip_address(host)
+        is_local = address.is_loopback or address.is_link_local or address.is_unspecified
+    except ValueError:
+        is_local = host.rstrip(".").rpartition(".")[2] == "localhost"
+    if parts.scheme not in ("http", "https") or not host or is_local:
+        raise OSError(f"access denied: {host or url}")
+    payload = body.encode() if isinstance(body, str) else body
+    url = quote(url, "%/:?@!$&'()*+,;=[]#")
+    status, pairs, content = _bashkit.http(method.upper(), url, [*headers.items()], payload, 300.0)
+    joined = {}
+    for name, value in pairs:
+        name = name.lower()
+        between = "\n" if name == "set-cookie" else ", "
+        joined[name] = joined[name] + between + value if name in joined else value
+    charset = joined.get("content-type", "").partition("charset=")[2].split(";")[0].strip('"')
+    try:
+        text = content.decode(charset or "utf-8", "replace")
+    except LookupError:
+        text = content.decode("utf-8", "replace")
+    return {"status": status, "headers": joined, "body": text}
+
+
+def refuse(what):
+    write(2, f"bulkhead: python3: {what} is not supported by the portable engine\n".encode())
+    raise SystemExit(2)
+
+
+def without_own_frames(traceback):
+    frames = []
+    while traceback:
+        if traceback.tb_frame.f_code.co_filename not in OWN_FILES:
+            frames.append(traceback)
+        traceback = traceback.tb_next
+    for frame in reversed(frames):
+        frame.tb_next, traceback = traceback, frame
+    return traceback
+
+
+OWN_FILES = ("<bulkhead>", "<frozen runpy>", boot.main.__code__.co_filename)
+args = sys.argv[1:]
+try:
+    mode, value, rest, flags = boot._parse(args)
+except boot._UsageError as error:
+    refuse(str(error))
+given = args[: len(args) - len(rest) - (mode != "stdin" or value == "-")]
+letters = "".join(word.split("c")[0].split("m")[0] for word in given if word[:1] == "-" and word[1:2] not in "-WX")
+for letter in "iO":
+    if letter in letters:
+        refuse(f"the option -{letter}")
+
+unbuffered = "u" in letters or bool(os.environ.get("PYTHONUNBUFFERED"))
+sys.stdin = sys.__stdin__ = stream(0)
+sys.stdout = sys.__stdout__ = stream(1, eager=unbuffered)
+sys.stderr = sys.__stderr__ = stream(2)
+os.read, os.write, os.open, os.mkdir = read, write, open_descriptor, mkdir
+os.stat, os.lstat, os.access, os.chmod = stat, lstat, access, chmod
+os.rename = os.replace = rename
+os.scandir = scandir
+# It would do nothing.
+vars(os).pop("fchmod", None)
+builtins.open = io.open = explained(open)
+builtins.fetch = fetch
+for name in "chmod listdir lstat mkdir open remove rename replace rmdir scandir stat symlink unlink".split():
+    setattr(os, name, explained(getattr(os, name)))
+del sys.path[0]
+if "E" not in letters and "I" not in letters:
+    sys.path[:0] = [os.path.abspath(it) for it in os.environ.get("PYTHONPATH", "").split(":") if it]
+
+try:
+    if mode == "stdin" and terminals[0] == "1":
+        refuse("the interactive prompt")
+    status = boot._execute(mode, value, rest, flags)
+except SystemExit:
+    raise
+except BaseException as error:
+    boot._flush()
+    error.__traceback__ = without_own_frames(error.__traceback__)
+    sys.excepthook(type(error), error, error.__traceback__)
+    status = 130 if isinstance(error, KeyboardInterrupt) else 1
+raise SystemExit(status)

@@ -1,0 +1,350 @@
+//! Joins a command's real pipes to bashkit's streams, and escapes what crosses.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::pin::pin;
+use std::sync::{Arc, Weak};
+use std::task::{Context, Poll, Waker};
+
+use bashkit::{
+    Builtin, BuiltinContext, BuiltinRegistry, Command, CommandContext, CommandInput, CommandOutput,
+    CommandStatus, ControlFlow, Error, ExecResult, ExecutionPlan, Result, async_trait,
+};
+use rustix::process::Signal;
+use tempfile::NamedTempFile;
+use tokio::io::AsyncWriteExt;
+use tokio::net::unix::pipe::{Receiver, Sender};
+use tokio::sync::{oneshot, watch};
+use tokio::task::JoinHandle;
+
+use super::Shell;
+use crate::escape::{self, Whole};
+use crate::files::{read_whole, substitution};
+use crate::job::{self, CHUNK, FAILED, Job, Stop, lock};
+
+/// Names the pipe of the compound stage that a command is in. As a variable it ends with the
+/// stage's subshell, and bashkit hides a name that begins so.
+const PIPE_VARIABLE: &str = "_ULIMIT_bulkhead_pipe";
+/// More than a pipe holds. What a finished command's descendants go on writing is not awaited.
+const LEFT_IN_PIPE: usize = 1 << 20;
+
+#[derive(Default)]
+pub struct OwnedPipes {
+    made: u64,
+    open: BTreeMap<String, (Arc<File>, JoinHandle<()>)>,
+}
+
+impl Shell {
+    /// Standard input, for a command to which bashkit gives none.
+    pub fn inherited_input(&self, context: &BuiltinContext<'_>) -> io::Result<Arc<File>> {
+        let Some(key) = context.variables.get(PIPE_VARIABLE) else {
+            return Ok(self.job.stdin.clone());
+        };
+        lock(&self.pipes).open.get(key).map_or_else(nothing, |(pipe, _)| Ok(pipe.clone()))
+    }
+
+    /// Also tells the view, which makes the files of redirections.
+    pub fn umask(&self, context: &BuiltinContext<'_>) -> u32 {
+        let set =
+            context.variables.get("_UMASK").and_then(|mask| u32::from_str_radix(mask, 8).ok());
+        let umask = set.unwrap_or(self.job.umask);
+        self.view.set_umask(umask);
+        umask
+    }
+}
+
+fn nothing() -> io::Result<Arc<File>> {
+    File::open("/dev/null").map(Arc::new)
+}
+
+/// Only a [`Command`] is given streams, and only a [`Builtin`] the shell's variables.
+async fn with_streams(
+    context: BuiltinContext<'_>,
+    command: impl Command + 'static,
+) -> Result<ExecResult> {
+    let registry = BuiltinRegistry::new();
+    registry.insert_command("bash", command);
+    registry.lookup("bash").ok_or(Error::Cancelled)?.execute(context).await
+}
+
+/// Makes a compound stage's pipe a real one, for its commands to share.
+pub struct OwnPipe(pub Weak<Shell>);
+
+#[async_trait]
+impl Builtin for OwnPipe {
+    fn streams_io(&self) -> bool {
+        true
+    }
+
+    async fn execute(&self, context: BuiltinContext<'_>) -> Result<ExecResult> {
+        let shell = self.0.upgrade().ok_or(Error::Cancelled)?;
+        if context.stdin.is_some() {
+            return Ok(ExecResult::default());
+        }
+        // In a loop's condition this runs on each turn, in the same subshell.
+        let level = format!("{}:", context.args.concat());
+        let held =
+            context.variables.get(PIPE_VARIABLE).filter(|key| key.starts_with(&level)).cloned();
+        let is_repeat = held.is_some();
+        let key = held.unwrap_or_else(|| {
+            let mut pipes = lock(&shell.pipes);
+            // The stage's end is not seen, but a spent pipe reads as a missing one does.
+            let is_spent = |pipe: &File| rustix::io::ioctl_fionread(pipe) == Ok(0);
+            pipes.open.retain(|_, (pipe, filler)| !filler.is_finished() || !is_spent(pipe));
+            pipes.made += 1;
+            format!("{level}{}", pipes.made)
+        });
+        context.variables.insert(PIPE_VARIABLE.into(), key.clone());
+        with_streams(context, Owning { shell, key, is_repeat }).await
+    }
+}
+
+struct Owning {
+    shell: Arc<Shell>,
+    key: String,
+    is_repeat: bool,
+}
+
+#[async_trait]
+impl Command for Owning {
+    async fn execute(&self, context: CommandContext<'_>) -> Result<CommandStatus> {
+        let first = first_chunk(&context.stdin)?;
+        if first.is_none() && self.is_repeat {
+            return Ok(CommandStatus::success());
+        }
+        let (pipe, sender) = input_pipe()?;
+        let filler = tokio::spawn(fill(sender, first.unwrap_or_default(), context.stdin));
+        lock(&self.shell.pipes).open.insert(self.key.clone(), (pipe, filler));
+        Ok(CommandStatus::success())
+    }
+}
+
+pub enum Naming {
+    Own(String),
+    /// The first argument is the name.
+    Given,
+    /// The same, and the shell ends with the command.
+    Last,
+    /// The first argument is the file that bashkit found.
+    Found,
+}
+
+/// A command that is no builtin.
+pub struct External {
+    pub shell: Weak<Shell>,
+    pub naming: Naming,
+}
+
+#[async_trait]
+impl Builtin for External {
+    fn streams_io(&self) -> bool {
+        true
+    }
+
+    /// This is the last call before the redirections are opened.
+    async fn execution_plan(&self, context: &BuiltinContext<'_>) -> Result<Option<ExecutionPlan>> {
+        let shell = self.shell.upgrade().ok_or(Error::Cancelled)?;
+        shell.umask(context);
+        shell.view.release();
+        Ok(None)
+    }
+
+    async fn execute(&self, context: BuiltinContext<'_>) -> Result<ExecResult> {
+        let shell = self.shell.upgrade().ok_or(Error::Cancelled)?;
+        let searched = context.variables.get("PATH").or(context.env.get("PATH")).cloned();
+        let (typed, args) = match (&self.naming, context.args.split_first()) {
+            (Naming::Own(name), _) => (name.as_str(), context.args),
+            (Naming::Found, Some((file, args))) => {
+                let (folder, name) = file.rsplit_once('/').unwrap_or_default();
+                let mut folders = searched.iter().flat_map(|searched| searched.split(':'));
+                let first = crate::command::search(&shell.job, searched.as_deref(), name).next();
+                let is_searched = folders.any(|it| it == folder) && first.as_ref() == Some(file);
+                (if is_searched { name } else { file.as_str() }, args)
+            }
+            (_, Some((name, args))) => (name.as_str(), args),
+            (_, None) => return Ok(ExecResult::default()),
+        };
+        let mut job = Job {
+            process: shell.job.process.clone(),
+            env: context.env.iter().map(|(name, value)| (name.clone(), value.clone())).collect(),
+            cwd: escape::path(&*context.cwd),
+            umask: shell.umask(&context),
+            depth: shell.job.depth,
+            stdin: shell.inherited_input(&context)?,
+            stdout: shell.job.stdout.clone(),
+            stderr: shell.job.stderr.clone(),
+            substitutions: shell.job.substitutions.clone(),
+            stop: shell.job.stop.child(),
+        };
+        if context.stdin.is_some() {
+            job.stdin = nothing()?;
+        }
+        let empty = substitute(&context, &mut job).await?;
+        let running = Running { job, searched, typed: typed.to_owned(), args: args.to_vec() };
+        let files = context.fs.clone();
+        let result = with_streams(context, running).await;
+        shell.view.release();
+        let mut result = result?;
+        for (path, copy) in empty {
+            let written = escape::encode(&read_whole(copy.reopen()?)?);
+            if !written.is_empty() {
+                files.write_file(&path, written.as_bytes()).await?;
+            }
+        }
+        if matches!(self.naming, Naming::Last) {
+            result.control_flow = ControlFlow::Exit(result.exit_code);
+        }
+        Ok(result)
+    }
+}
+
+/// bashkit keeps a process substitution in its own memory, so each that an argument names is copied
+/// to a temporary file. Gives those that were empty, which may be for writing.
+async fn substitute(
+    context: &BuiltinContext<'_>,
+    job: &mut Job,
+) -> Result<Vec<(PathBuf, Arc<NamedTempFile>)>> {
+    let mut empty = Vec::new();
+    for named in context.args.iter().filter_map(|word| word.get(word.rfind("/dev/fd/")?..)) {
+        let Some(number) = substitution(named.as_ref()) else { continue };
+        let Ok(text) = context.fs.read_file(named.as_ref()).await else { continue };
+        let copy = Arc::new(NamedTempFile::new()?);
+        copy.reopen()?.write_all(&escape::decode(&text))?;
+        empty.extend(text.is_empty().then(|| (named.into(), copy.clone())));
+        job.substitutions.insert(number, copy);
+    }
+    Ok(empty)
+}
+
+struct Running {
+    job: Job,
+    searched: Option<String>,
+    typed: String,
+    args: Vec<String>,
+}
+
+/// bashkit ends a killed job by dropping it.
+pub struct StopOnDrop(pub Stop);
+
+impl Drop for StopOnDrop {
+    fn drop(&mut self) {
+        self.0.send(Signal::TERM.as_raw());
+    }
+}
+
+#[async_trait]
+impl Command for Running {
+    async fn execute(&self, context: CommandContext<'_>) -> Result<CommandStatus> {
+        let mut job = self.job.clone();
+        let mut input = None;
+        if let Some(first) = first_chunk(&context.stdin)? {
+            let (pipe, sender) = input_pipe()?;
+            job.stdin = pipe;
+            input = Some(fill(sender, first, context.stdin.clone()));
+        }
+        let (stdout, stderr);
+        (job.stdout, stdout) = output_pipe()?;
+        (job.stderr, stderr) = output_pipe()?;
+
+        let _stop = StopOnDrop(job.stop.clone());
+        let (report, status) = oneshot::channel();
+        let (searched, typed, args) =
+            (self.searched.clone(), self.typed.clone(), self.args.clone());
+        job::thread(move || {
+            let status = crate::command::run(&job, searched.as_deref(), &typed, &args);
+            drop(job);
+            report.send(status)
+        })?;
+        let (end, ended) = watch::channel(false);
+        let status = async {
+            let filled = async {
+                if let Some(input) = input {
+                    input.await;
+                }
+                std::future::pending().await
+            };
+            let status =
+                tokio::select! { biased; status = status => status, never = filled => never };
+            end.send_replace(true);
+            status.unwrap_or(FAILED)
+        };
+        let (status, out, err) = tokio::join!(
+            biased;
+            status,
+            empty(stdout, &context.stdout, ended.clone()),
+            empty(stderr, &context.stderr, ended),
+        );
+        match out.and(err) {
+            // The command met the same error, and its status is its own answer to it.
+            Err(Error::Io(error)) if error.kind() == io::ErrorKind::BrokenPipe => {}
+            carried => carried?,
+        }
+        Ok(CommandStatus::with_code(status))
+    }
+}
+
+/// Gives nothing if there is no input. bashkit runs a pipe's reader before its writer, so an input
+/// that has ended already is no pipe at all.
+fn first_chunk(input: &CommandInput) -> Result<Option<Vec<u8>>> {
+    match pin!(input.read_chunk()).poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(chunk) => chunk,
+        Poll::Pending => Ok(Some(Vec::new())),
+    }
+}
+
+fn input_pipe() -> io::Result<(Arc<File>, Sender)> {
+    let (reader, writer) = io::pipe()?;
+    Ok((Arc::new(OwnedFd::from(reader).into()), Sender::from_owned_fd(writer.into())?))
+}
+
+fn output_pipe() -> io::Result<(Arc<File>, Receiver)> {
+    let (reader, writer) = io::pipe()?;
+    Ok((Arc::new(OwnedFd::from(writer).into()), Receiver::from_owned_fd(reader.into())?))
+}
+
+async fn fill(mut pipe: Sender, first: Vec<u8>, input: CommandInput) {
+    let mut whole = Whole::default();
+    let mut piece = whole.next(&first);
+    while pipe.write_all(&escape::decode(piece)).await.is_ok() {
+        match input.read_chunk().await {
+            Ok(Some(chunk)) => piece = whole.next(&chunk),
+            _ => {
+                let _ = pipe.write_all(&whole.next(&[])).await;
+                return;
+            }
+        }
+    }
+}
+
+async fn empty(pipe: Receiver, to: &CommandOutput, mut ended: watch::Receiver<bool>) -> Result<()> {
+    let (mut whole, mut buffer, mut left) = (Whole::default(), vec![0; CHUNK], LEFT_IN_PIPE);
+    loop {
+        let has_ended = *ended.borrow();
+        // Once it has ended, the kernel is asked: tokio may not have heard of the last bytes.
+        let read = match has_ended {
+            true => rustix::io::read(&pipe, &mut buffer).unwrap_or(0),
+            false => match pipe.try_read(&mut buffer) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    tokio::select! { _ = pipe.readable() => {}, _ = ended.changed() => {} }
+                    continue;
+                }
+                read => read?,
+            },
+        };
+        let text = escape::encode(&whole.next(buffer.get(..read).unwrap_or_default()));
+        let mut rest = text.as_str();
+        while !rest.is_empty() {
+            // bashkit would cut a longer write to a file, perhaps inside an escape.
+            let (piece, after) = rest.split_at(rest.floor_char_boundary(4096));
+            to.write_all(piece.as_bytes()).await?;
+            rest = after;
+        }
+        left = left.saturating_sub(if has_ended { read } else { 0 });
+        if read == 0 || left == 0 {
+            return Ok(());
+        }
+    }
+}

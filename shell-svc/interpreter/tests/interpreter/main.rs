@@ -1,0 +1,8 @@
+//! The real program, against stand-ins for its checkpoints.
+#![cfg(test)]
+
+mod checkpoints;
+mod decisions;
+mod likeness;
+mod network;
+mod site;
