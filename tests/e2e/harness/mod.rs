@@ -1,5 +1,6 @@
 //! A throwaway home with a project, a config and a policy, and ways to run a box in it.
 
+mod adapted;
 mod certificate;
 mod mock;
 mod packages;
@@ -12,6 +13,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+pub use adapted::is_portable;
 pub use certificate::certify;
 pub use mock::{KEY, Mock};
 pub use running::{Collector, PATIENCE, Ran, Running, eventually};
@@ -44,6 +46,8 @@ pub struct Site {
     _folder: tempfile::TempDir,
     pub home: PathBuf,
     pub variables: Vec<(String, String)>,
+    /// A test that was written for the native engine is running under the other.
+    is_adapted: bool,
 }
 
 /// A folder of the machine that `tests/as-user` may have moved to where an ordinary user can read it.
@@ -90,10 +94,24 @@ pub fn forbid_program(program: &str) -> String {
 impl Site {
     /// Everything in the project is permitted, but for reading `.env`.
     pub fn new() -> Self {
+        match is_portable() {
+            true => Self::with(Path::new("/var/tmp"), Some("portable"), true),
+            false => Self::with(&std::env::temp_dir(), None, false),
+        }
+    }
+
+    /// For a test of that engine itself. It is not in `/tmp`, where some grants cannot be had.
+    pub fn portable() -> Self {
+        Self::with(Path::new("/var/tmp"), Some("portable"), false)
+    }
+
+    fn with(parent: &Path, engine: Option<&str>, is_adapted: bool) -> Self {
         // The space and the accent are here so that every test has them.
-        let folder = tempfile::Builder::new().prefix("bulkhead é-").tempdir().unwrap();
+        let folder = tempfile::Builder::new().prefix("bulkhead é-").tempdir_in(parent).unwrap();
         let home = folder.path().canonicalize().unwrap();
-        let site = Self { _folder: folder, home, variables: Vec::new() };
+        let variables =
+            engine.map(|engine| ("BULKHEAD_ENGINE".into(), engine.into())).into_iter().collect();
+        let site = Self { _folder: folder, home, variables, is_adapted };
         site.write("project/README.md", "Tides\n");
         site.write("project/.env", &format!("KEY={SECRET}\n"));
         site.write("project/scratch.txt", "scratch\n");
@@ -102,6 +120,7 @@ impl Site {
     }
 
     pub fn config(&self, tables: &str) -> &Self {
+        let tables = if self.is_adapted { adapted::tables(tables) } else { tables.into() };
         self.write(
             "box.toml",
             &format!("name = \"test\"\nbox_dir = \"state\"\npolicy = \"policy.dw\"\n{tables}"),
@@ -168,7 +187,10 @@ impl Site {
     }
 
     pub fn agent(&self, script: &str) -> Ran {
-        self.bulkhead("run", &["--", script])
+        match self.is_adapted && self.read("box.toml").contains(r#"["bash", "-c"]"#) {
+            true => self.bulkhead("run", &["--", adapted::HAND_OVER, script]),
+            false => self.bulkhead("run", &["--", script]),
+        }
     }
 
     /// Starts a box whose agent runs each line that it is sent.
@@ -222,7 +244,9 @@ impl Site {
     pub fn assert_logged(&self, expected: &[&str]) {
         let decisions = self.decisions();
         for line in expected {
-            assert!(decisions.iter().any(|logged| logged == line), "no `{line}` in {decisions:#?}");
+            let by_the_shell = self.is_adapted.then(|| line.replacen(" agent ", " shell ", 1));
+            let is_it = |logged: &String| logged == line || Some(logged) == by_the_shell.as_ref();
+            assert!(decisions.iter().any(is_it), "no `{line}` in {decisions:#?}");
         }
     }
 }

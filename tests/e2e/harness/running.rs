@@ -138,7 +138,7 @@ impl Running {
         let (stdout, stderr) = (self.stdout.text(), self.stderr.text());
         let status = status.unwrap_or_else(|| panic!("it never ended:\n{stdout}\n{stderr}")).code();
         let bytes = self.stdout.bytes.lock().unwrap().clone();
-        Ran { status, bytes, stdout, stderr }
+        Ran { status, bytes, stdout, stderr: super::adapted::stderr(stderr) }
     }
 }
 

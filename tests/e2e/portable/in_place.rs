@@ -1,0 +1,135 @@
+//! A box with no namespaces: its ports and its processes are the host's.
+
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::path::Path;
+
+use rustix::process::{Pid, Signal, test_kill_process};
+use serde_json::json;
+
+use super::{configure, site};
+use crate::harness::{KEY, Mock, Running, eventually, processes};
+
+#[test]
+fn only_the_box_can_use_its_ports_and_it_can_use_no_other() {
+    let mut site = site(true, "", "");
+    let mock = Mock::start(&mut site, &json!({ "steps": [] }));
+    configure(&site, "", &format!("{}secret.holders = ['shell']", mock.tables()));
+    let other = TcpListener::bind("127.0.0.1:0").unwrap();
+    let mut running =
+        site.also(&[&Mock::permit("model.test"), &Mock::permit("other.test")]).start();
+    let port_of =
+        |answer: String| answer.lines().next().unwrap().rsplit(':').next().unwrap().to_owned();
+    let [own, shells] =
+        ["echo $HTTP_PROXY", "bash -c 'echo $HTTP_PROXY'"].map(|line| port_of(running.ask(line)));
+
+    let send = |port: &str, request: &str| {
+        let (mut stream, mut status) =
+            (TcpStream::connect(format!("127.0.0.1:{port}")).unwrap(), [0; 12]);
+        write!(stream, "{request}\r\nhost: other.test\r\ncontent-length: 0\r\n\r\n").unwrap();
+        stream.read_exact(&mut status).unwrap();
+        String::from_utf8_lossy(&status).into_owned()
+    };
+    assert_eq!(send(&own, "CONNECT other.test:443 HTTP/1.1"), "HTTP/1.1 407");
+    assert_eq!(
+        send(&own, "GET http://other.test/ HTTP/1.1\r\nproxy-authorization: Basic Ym94Og=="),
+        "HTTP/1.1 407"
+    );
+    assert!(Mock::requests(&site).is_empty());
+    let receiver = port_of(running.ask("echo $OTEL_EXPORTER_OTLP_ENDPOINT"));
+    let (port, password) = receiver.split_once('/').unwrap();
+    assert_eq!(send(port, "POST /v1/traces HTTP/1.1"), "HTTP/1.1 404");
+    assert_eq!(send(port, &format!("POST /{password}/v1/traces HTTP/1.1")), "HTTP/1.1 200");
+
+    for (port, status) in
+        [(own, "[0]"), (shells, "[1]"), (other.local_addr().unwrap().port().to_string(), "[1]")]
+    {
+        assert!(
+            running.ask(&format!("(: <>/dev/tcp/127.0.0.1/{port})")).ends_with(status),
+            "{port}"
+        );
+    }
+    let call = r#"bash -c 'curl -so /dev/null -w "%{http_code}" -H "x-api-key: $MODEL_KEY" -d {} https://model.test/messages'"#;
+    assert_eq!(running.ask(call), "200[0]");
+    assert_eq!(Mock::requests(&site)[0]["auth"]["x-api-key"], KEY);
+    assert_eq!(site.shell("cat README.md").ok(), "Tides\n", "a shell can join");
+}
+
+#[test]
+fn nothing_outlives_it_however_it_ends() {
+    let is_alive = |pid| {
+        test_kill_process(Pid::from_raw(pid).unwrap()).is_ok()
+            && processes::status(pid, "State").is_none_or(|state| !state.starts_with('Z'))
+    };
+    for victim in ["nobody", "launcher", "keeper"] {
+        let site = site(true, "exec = ['/usr', '/bin']", "");
+        let mut running = site.start();
+        let daemon =
+            "(set -m; (trap '' HUP TERM; exec sleep 600) >/dev/null 2>&1 & echo $!; echo $TMPDIR)";
+        let answer = running.ask(daemon);
+        let (daemon, tmp) = answer.trim_end_matches("\n[0]").split_once('\n').unwrap();
+        let mut pids = ["decider", "egress", "files", "shell"]
+            .map(|name| site.service(name)["pid"].as_i64().unwrap() as i32)
+            .to_vec();
+        pids.push(daemon.parse().unwrap());
+        assert!(pids.iter().all(|pid| is_alive(*pid)) && Path::new(tmp).is_dir());
+        match victim {
+            "launcher" => processes::signal(running.pid(), Signal::KILL),
+            "keeper" => processes::signal(
+                site.read("state/private/pid").trim().parse().unwrap(),
+                Signal::KILL,
+            ),
+            _ => running.send("exit\n"),
+        }
+        running.wait();
+        eventually("all of it is gone", || {
+            !pids.iter().any(|pid| is_alive(*pid)) && !Path::new(tmp).parent().unwrap().exists()
+        });
+    }
+}
+
+#[test]
+fn a_published_port_is_the_only_one_that_it_can_listen_on() {
+    let ports = [(); 2]
+        .map(|()| TcpListener::bind("127.0.0.1:0").unwrap())
+        .map(|listener| listener.local_addr().unwrap().port());
+    let site = site(
+        true,
+        "exec = ['/usr']",
+        &format!("[shell]\nfrom_host = ['python3']\n[network]\npublish = [{}]", ports[0]),
+    );
+    let serve = |port| {
+        format!(
+            "python3 -uc 'import socket; s = socket.create_server((\"127.0.0.1\", {port})); print(\"up\"); s.accept()[0].send(b\"hi\")'"
+        )
+    };
+    site.shell(&serve(ports[1])).exits(1).says("PermissionError");
+    let mut running = Running::start(&mut site.command("shell", &["-c", &serve(ports[0])]));
+    running.expect("up");
+    assert_eq!(
+        std::io::read_to_string(TcpStream::connect(("127.0.0.1", ports[0])).unwrap()).unwrap(),
+        "hi"
+    );
+    running.finish().ok();
+}
+
+#[test]
+fn what_needs_namespaces_is_refused() {
+    for (tables, cause) in [
+        ("[limits]\nmemory = '1GiB'", "`limits.memory` cannot be enforced"),
+        ("[network]\npublish = ['8080:80']", "cannot lead port 8080 to 80"),
+        ("[shell]\nengine = 'native'", "the native engine needs Linux and its namespaces"),
+    ] {
+        let site = site(true, "", tables);
+        site.shell("touch ran").exits(1).says(cause);
+        assert!(!site.has("project/ran"));
+    }
+}
+
+#[test]
+fn the_doctor_and_the_demo_pass() {
+    let site = site(true, "", "");
+    for verb in ["doctor", "demo"] {
+        Running::start(site.host(crate::harness::binary()).arg(verb)).finish().ok();
+    }
+}
