@@ -82,7 +82,9 @@ class Entries(map):
 
 def scandir(path="."):
     with raw_scandir(path) as entries:
-        return Entries(lambda entry: entry if isinstance(path, int) else Entry(entry), [*entries])
+        return Entries(
+            lambda entry: entry if isinstance(path, int) else Entry(entry), [*entries]
+        )
 
 
 def access(path, mode, **options):
@@ -233,20 +235,26 @@ def fetch(url, method="GET", headers=None, body=None):
     host = parts.hostname or ""
     try:
         address = ipaddress.ip_address(host)
-        is_local = address.is_loopback or address.is_link_local or address.is_unspecified
+        is_local = (
+            address.is_loopback or address.is_link_local or address.is_unspecified
+        )
     except ValueError:
         is_local = host.rstrip(".").rpartition(".")[2] == "localhost"
     if parts.scheme not in ("http", "https") or not host or is_local:
         raise OSError(f"access denied: {host or url}")
     payload = body.encode() if isinstance(body, str) else body
     url = quote(url, "%/:?@!$&'()*+,;=[]#")
-    status, pairs, content = _bashkit.http(method.upper(), url, [*headers.items()], payload, 300.0)
+    status, pairs, content = _bashkit.http(
+        method.upper(), url, [*headers.items()], payload, 300.0
+    )
     joined = {}
     for name, value in pairs:
         name = name.lower()
         between = "\n" if name == "set-cookie" else ", "
         joined[name] = joined[name] + between + value if name in joined else value
-    charset = joined.get("content-type", "").partition("charset=")[2].split(";")[0].strip('"')
+    charset = (
+        joined.get("content-type", "").partition("charset=")[2].split(";")[0].strip('"')
+    )
     try:
         text = content.decode(charset or "utf-8", "replace")
     except LookupError:
@@ -255,7 +263,10 @@ def fetch(url, method="GET", headers=None, body=None):
 
 
 def refuse(what):
-    write(2, f"bulkhead: python3: {what} is not supported by the portable engine\n".encode())
+    write(
+        2,
+        f"bulkhead: python3: {what} is not supported by the portable engine\n".encode(),
+    )
     raise SystemExit(2)
 
 
@@ -277,7 +288,11 @@ try:
 except boot._UsageError as error:
     refuse(str(error))
 given = args[: len(args) - len(rest) - (mode != "stdin" or value == "-")]
-letters = "".join(word.split("c")[0].split("m")[0] for word in given if word[:1] == "-" and word[1:2] not in "-WX")
+letters = "".join(
+    word.split("c")[0].split("m")[0]
+    for word in given
+    if word[:1] == "-" and word[1:2] not in "-WX"
+)
 for letter in "iO":
     if letter in letters:
         refuse(f"the option -{letter}")
@@ -294,11 +309,27 @@ os.scandir = scandir
 vars(os).pop("fchmod", None)
 builtins.open = io.open = explained(open)
 builtins.fetch = fetch
-for name in "chmod listdir lstat mkdir open remove rename replace rmdir scandir stat symlink unlink".split():
+for name in [
+    "chmod",
+    "listdir",
+    "lstat",
+    "mkdir",
+    "open",
+    "remove",
+    "rename",
+    "replace",
+    "rmdir",
+    "scandir",
+    "stat",
+    "symlink",
+    "unlink",
+]:
     setattr(os, name, explained(getattr(os, name)))
 del sys.path[0]
 if "E" not in letters and "I" not in letters:
-    sys.path[:0] = [os.path.abspath(it) for it in os.environ.get("PYTHONPATH", "").split(":") if it]
+    sys.path[:0] = [
+        os.path.abspath(it) for it in os.environ.get("PYTHONPATH", "").split(":") if it
+    ]
 
 try:
     if mode == "stdin" and terminals[0] == "1":
@@ -306,7 +337,7 @@ try:
     status = boot._execute(mode, value, rest, flags)
 except SystemExit:
     raise
-except BaseException as error:
+except BaseException as error:  # noqa: BLE001
     boot._flush()
     error.__traceback__ = without_own_frames(error.__traceback__)
     sys.excepthook(type(error), error, error.__traceback__)

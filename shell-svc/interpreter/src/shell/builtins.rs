@@ -10,7 +10,7 @@ use bashkit::{
 use super::bridge::{External, Naming, OwnPipe};
 use super::{Shell, lines};
 use crate::escape::{self, Whole};
-use crate::job::CHUNK;
+use crate::job::{CHUNK, unsupported};
 
 pub const BEGIN: &str = "bulkhead-begin";
 pub const END: &str = "bulkhead-end";
@@ -33,6 +33,8 @@ pub fn register(shell: &Arc<Shell>) {
     registry.insert(NAMED, Arc::new(External { shell: weak(), naming: Naming::Given }));
     registry.insert(EXEC, Arc::new(External { shell: weak(), naming: Naming::Last }));
     registry.insert(EXPORT, Arc::new(Export));
+    registry.insert("times", Arc::new(Plain(weak(), |shell, _| refuse(shell, "times"))));
+    registry.insert("ulimit", Arc::new(Plain(weak(), |shell, _| refuse(shell, "ulimit"))));
     registry.insert_command(FEED, Feed(weak()));
     lines::register(shell);
 }
@@ -50,6 +52,11 @@ impl Builtin for Plain {
         let shell = self.0.upgrade().ok_or(Error::Cancelled)?;
         Ok(ExecResult::with_code(String::new(), self.1(&shell, context)))
     }
+}
+
+/// For a builtin that bashkit only acts out.
+fn refuse(shell: &Shell, name: &str) -> i32 {
+    shell.job.failure(name, &unsupported("this builtin"))
 }
 
 /// Puts the truth in the place of what bashkit invents.

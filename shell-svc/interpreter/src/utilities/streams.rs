@@ -3,13 +3,17 @@
 use std::io::{self, Read, Write};
 
 use bulkhead_wire::proto::file_call::Purpose;
+use rustix::fs::FileType;
 
 use super::{Options, each};
-use crate::files::read_whole;
-use crate::job::{CHUNK, Job, write_all};
+use crate::files::{kind, read_whole};
+use crate::job::{CHUNK, Job, unsupported, write_all};
 use crate::shell::{Feed, run_bundled};
 use crate::view::{Contents, stream};
 use crate::{escape, notice};
+
+/// bashkit gathers all of a pipe before it calls a function, and all that `$(…)` prints.
+const ENDLESS_BYTES: usize = 64 << 20;
 
 pub fn is_input(word: &str) -> bool {
     word == "-" || stream(word.as_ref()) == Some(0)
@@ -54,7 +58,12 @@ pub fn cat(job: &Job, args: &[String]) -> io::Result<i32> {
         let found = job.files().quietly().stat(&job.path(word), true).ok();
         let size = found.map(|found| found.size).filter(|size| *size > 0 && !is_input(word));
         let from = source(job, word)?.take(size.unwrap_or(u64::MAX));
-        chunks(from, |chunk| job.write(chunk).map(|()| true))
+        let is_device = found.is_some_and(|found| kind(&found) == FileType::CharacterDevice);
+        let mut left = if is_device && !is_input(word) { ENDLESS_BYTES } else { usize::MAX };
+        chunks(from, |chunk| {
+            left = left.checked_sub(chunk.len()).ok_or_else(too_long)?;
+            job.write(chunk).map(|()| true)
+        })
     })
 }
 
@@ -159,7 +168,12 @@ pub fn seq(job: &Job, args: &[String]) -> io::Result<i32> {
 pub fn yes(job: &Job, args: &[String]) -> io::Result<i32> {
     let line = if args.is_empty() { "y\n".into() } else { args.join(" ") + "\n" };
     let lines = escape::decode(line.repeat(1 + 4096 / line.len()));
-    loop {
+    for _ in 0..ENDLESS_BYTES / lines.len() {
         job.write(&lines)?;
     }
+    Err(too_long())
+}
+
+fn too_long() -> io::Error {
+    unsupported("taking over 64 MiB from an endless source")
 }

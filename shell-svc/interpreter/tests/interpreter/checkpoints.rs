@@ -2,7 +2,7 @@
 //!
 //! The project is shown at [`ROOT`], where nothing really is, so no direct call can reach it.
 //! Whatever is named `secret` may not be opened, listed or removed, and a command with the argument
-//! `forbidden` is refused. A look at `restart` ends the connection.
+//! `forbidden` is refused, unless it only passes that on. A look at `restart` ends the connection.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -184,7 +184,9 @@ impl Checkpoints {
         self.note(format!("ask {line}"));
         let answer = |status| drop(link.send(&JobStatus { status: Some(status) }));
         let is_python = call.typed.starts_with(b"python");
-        if call.args.iter().any(|word| word == b"forbidden") {
+        let launchers = ["env", "find", "nohup", "timeout", "xargs"];
+        let launches = launchers.iter().any(|name| name.as_bytes() == call.typed);
+        if !launches && call.args.iter().any(|word| word == b"forbidden") {
             return answer(Status::Refused("policy denied the command".into()));
         } else if !is_python && (call.embedded || call.script_for.ends_with("sh")) {
             drop(descriptors);

@@ -145,6 +145,7 @@ fn what_cannot_be_done_is_said_even_if_errors_are_hidden() {
         "seq -s, 200000",
         "bash --rcfile x",
         "curl -K config",
+        "ulimit -n 64",
         "f() { f; }; f",
     ] {
         let ran = site.shell(&format!("{{ {command}; }} 2>/dev/null"));
