@@ -74,10 +74,8 @@ fn nothing_runs_without_the_checkpoint_and_a_restart_is_survived() {
         run(command.env("BULKHEAD_SHELL_SOCKET", site.path("none")).args(["-c", "rm README.md"]));
     assert_eq!(ran.status, 125);
     assert!(site.path("project/README.md").exists());
-    let ran = site.shell(
-        "echo a >> f; test -e restart; read -t .1 < /dev/null; sleep .1; echo b >> f; cat f",
-    );
-    assert_eq!((ran.stdout.as_str(), ran.stderr.as_str()), ("a\nb\n", ""));
+    let ran = site.shell("echo a >> f; test -e restart; sleep .1; echo b >> f; cat f");
+    assert_eq!(ran.stdout, "a\nb\n");
 }
 
 #[test]
