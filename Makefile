@@ -1,6 +1,7 @@
 .PHONY: bench build demo dist fuzz install lint test test-agents
 
 E2E := cargo test --locked --workspace --features agents --test e2e
+LINUX := $(filter Linux,$(shell uname))
 # Root runs the end-to-end tests a second time, as an ordinary user.
 AS_USER := $(if $(filter 0,$(shell id -u)),--config 'target."cfg(unix)".runner="$(CURDIR)/tests/as-user"')
 
@@ -20,16 +21,23 @@ dist:
 	cargo build --locked --release
 	scripts/dist "$${CARGO_TARGET_DIR:-target}/release" target/dist
 
+# The end-to-end tests that $(1) picks, under each engine that the host has.
+define suite
+$(if $(LINUX),$(E2E) -- $(1))
+$(if $(AS_USER),$(E2E) $(AS_USER) -- $(1))
+E2E_ENGINE=portable $(E2E) $(AS_USER) -- $(1) $$(tests/skipped)
+endef
+
 test:
 	@scripts/prerequisites build test
-	cargo test --locked --workspace --features agents -- --skip agents::
-	$(if $(AS_USER),$(E2E) $(AS_USER) -- --skip agents::)
+	cargo test --locked --workspace --features agents --lib
+	cargo test --locked --workspace --features agents --test interpreter
+	$(call suite,--skip agents::)
 
 test-agents:
 	@scripts/prerequisites build test
 	tests/agents/install
-	$(E2E) agents::
-	$(if $(AS_USER),$(E2E) $(AS_USER) agents::)
+	$(call suite,agents::)
 
 bench:
 	@scripts/prerequisites build bench
@@ -46,15 +54,17 @@ fuzz:
 	target/fuzz/bin/cargo-fuzz run --fuzz-dir target/fuzz --target-dir target/fuzz --sanitizer none \
 		gateway target/fuzz/corpus -- -max_total_time=$(FUZZ_SECONDS) -max_len=600
 
-lint: target/linters
+lint: target/linters target/actionlint
 	@scripts/prerequisites build
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --features agents -- -D warnings
+	scripts/check-macos
+	PATH="$$PATH:target/actionlint/bin:target/linters/bin" actionlint
 	target/linters/bin/ruff check
 	target/linters/bin/ruff format --check
 	target/linters/bin/mypy
-	target/linters/bin/shellcheck .ci/run scripts/dist scripts/prerequisites tests/as-user tests/agents/install \
-		tests/bench/*.sh tests/fixtures/clients/*.sh launcher/src/verify/*.sh \
+	target/linters/bin/shellcheck .ci/run scripts/check-macos scripts/dist scripts/prerequisites tests/as-user tests/agents/install \
+		tests/skipped tests/bench/*.sh tests/fixtures/clients/*.sh launcher/src/verify/*.sh \
 		examples/python-gateway/generate examples/python-gateway/project/pay.sh
 
 target/linters: scripts/linters.txt
@@ -62,3 +72,7 @@ target/linters: scripts/linters.txt
 	python3 -m venv $@
 	$@/bin/pip install --quiet --requirement $<
 	@touch $@
+
+target/actionlint:
+	command -v actionlint || micromamba create --quiet --yes --prefix "$(CURDIR)/$@" --channel conda-forge actionlint
+	@mkdir -p $@

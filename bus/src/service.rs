@@ -116,6 +116,13 @@ fn receive_launch() -> Option<Launch> {
     let control = Link::from_stdin().ok()?;
     let (setup, mut descriptors) = control.receive_with::<Setup>().ok()?;
     let pulse = descriptors.pop()?.into();
-    std::thread::Builder::new().name("pulse".into()).spawn(|| answer_pulse(pulse)).ok()?;
+    std::thread::Builder::new()
+        .name("pulse".into())
+        .spawn(|| {
+            drop(answer_pulse(pulse));
+            // The launcher has been killed. Where no namespace ends with it, nothing else would end this.
+            std::process::exit(1)
+        })
+        .ok()?;
     (setup.version == VERSION).then(|| Launch { setup, descriptors, control: Arc::new(control) })
 }

@@ -119,36 +119,29 @@ impl Case<'_> {
             return Ok(Admission::Closed(Status::NotFound(true)));
         }
         // A script that has no sandbox of its own is interpreted, as `bash FILE` would be.
-        let is_own_script = !may_run
-            && (SHELLS.contains(&call.script_for.as_str())
-                || naming::is_python(call.script_for.as_bytes()));
-        if !is_own_script && !may_run {
+        let is_pythons = naming::is_python(call.script_for.as_bytes());
+        let is_script = is_pythons || SHELLS.contains(&call.script_for.as_str());
+        if !is_script && !may_run {
             return Err(self.refuse(NO_SANDBOX));
         }
-        let words = [std::slice::from_ref(&call.typed), &call.args].concat();
+        // A virtual environment's Python, for one, goes by the path that it was called by.
+        let argv = [std::slice::from_ref(&self.exec.located), &call.args].concat();
         let runner =
-            Program { name: call.script_for.clone(), file: &[], args: &words, standard: true };
+            Program { name: call.script_for.clone(), file: &[], args: &argv, standard: true };
         let case = Case {
             program: self.program.clone(),
-            interpreter: is_own_script.then_some(runner),
+            interpreter: is_script.then_some(runner),
             ..*self
         };
-        let awaited = awaited(&case.decide(case.ask(&case.program, None, false))?);
-        if !is_own_script {
-            // A virtual environment's Python, for one, goes by the path that it was called by.
-            let argv = [std::slice::from_ref(&self.exec.located), &call.args].concat();
-            let command = Command::new(Place::Programs, file.into(), argv, call.cwd.clone());
-            return Ok(Admission::Start(
-                Command { submitted: self.submitted.clone(), awaited, ..command }.into(),
-            ));
+        let mut awaited = awaited(&case.decide(case.ask(&case.program, None, false))?);
+        if is_pythons || naming::is_python(file) {
+            self.ask_python(if is_pythons { &argv } else { &call.args }, &mut awaited)?;
         }
-        match naming::is_python(call.script_for.as_bytes()) {
-            true => self.start_python(
-                &[std::slice::from_ref(&self.exec.located), &call.args].concat(),
-                awaited,
-            ),
-            false => Ok(Admission::RunIt(awaited)),
-        }
+        Ok(match (may_run, is_pythons) {
+            (true, _) => self.start(Place::Programs, file, argv, awaited),
+            (_, true) => self.start_python(&argv, awaited),
+            _ => Admission::RunIt(awaited),
+        })
     }
 
     /// It raises the action that the host's program of that name would under the native engine.
@@ -157,16 +150,32 @@ impl Case<'_> {
         let standard = [UTILITIES, SHELLS].iter().any(|names| names.contains(&name.as_str()));
         let usual = format!("/usr/bin/{name}");
         let program = Program { name, file: usual.as_bytes(), args, standard };
-        let awaited = awaited(&self.decide(self.ask(&program, None, needs_no_permit))?);
-        if is_python { self.start_python(args, awaited) } else { Ok(Admission::RunIt(awaited)) }
+        let mut awaited = awaited(&self.decide(self.ask(&program, None, needs_no_permit))?);
+        if !is_python {
+            return Ok(Admission::RunIt(awaited));
+        }
+        self.ask_python(args, &mut awaited)?;
+        Ok(self.start_python(args, awaited))
     }
 
-    fn start_python(&self, args: &[Vec<u8>], awaited: Vec<String>) -> Result<Admission, String> {
-        let (executable, argv) =
-            (self.checkpoint.setup.bash.clone(), [&[PYTHON.into()], args].concat());
-        let exec = Exec { executable, argv, cwd: self.exec.cwd.clone(), ..Exec::default() };
-        let case = Case { exec: &exec, program: self.program.clone(), interpreter: None, ..*self };
-        self.checkpoint.admit(case.hand_to_python(false, awaited))
+    fn start_python(&self, args: &[Vec<u8>], awaited: Vec<String>) -> Admission {
+        self.start(
+            Place::Python,
+            &self.checkpoint.setup.bash,
+            [&[PYTHON.into()], args].concat(),
+            awaited,
+        )
+    }
+
+    fn start(
+        &self,
+        place: Place,
+        program: &[u8],
+        argv: Vec<Vec<u8>>,
+        awaited: Vec<String>,
+    ) -> Admission {
+        let command = Command::new(place, program.into(), argv, self.exec.cwd.clone());
+        Admission::Start(Command { submitted: self.submitted.clone(), awaited, ..command }.into())
     }
 }
 

@@ -144,17 +144,28 @@ impl Case<'_> {
             && naming::wraps_a_utility(&self.checkpoint.setup, self.program.file)
     }
 
-    pub fn hand_to_python(&self, under_spawn: bool, mut awaited: Vec<String>) -> Ruled {
+    /// Adds the Python checkpoint's asks to those that await the status. Gives what goes first in `PYTHONPATH`.
+    pub fn ask_python(
+        &self,
+        args: &[Vec<u8>],
+        awaited: &mut Vec<String>,
+    ) -> Result<String, String> {
         let run = Run {
             caller: self.place.caller(),
-            args: self.exec.argv.get(1..).unwrap_or_default().into(),
+            args: args.into(),
             cwd: self.exec.cwd.clone(),
             traceparent: self.submitted.traceparent.clone(),
         };
         let permitted = self.checkpoint.rule_on_python(run).inspect_err(|_| {
-            self.checkpoint.record(std::mem::take(&mut awaited), COULD_NOT_START);
+            self.checkpoint.record(std::mem::take(awaited), COULD_NOT_START);
         })?;
         awaited.extend(permitted.awaited);
+        Ok(permitted.search_path)
+    }
+
+    fn hand_to_python(&self, under_spawn: bool, mut awaited: Vec<String>) -> Ruled {
+        let search_path =
+            self.ask_python(self.exec.argv.get(1..).unwrap_or_default(), &mut awaited)?;
         let submitted = match self.place {
             Place::Python => return Ok((self.run(under_spawn), awaited)),
             Place::Agent => Submitted::new(&self.exec.argv),
@@ -169,7 +180,7 @@ impl Case<'_> {
             under_spawn,
             submitted,
             awaited,
-            search_path: Some(permitted.search_path).filter(|folder| !folder.is_empty()),
+            search_path: Some(search_path).filter(|folder| !folder.is_empty()),
             client: None,
         }))
     }

@@ -9,10 +9,26 @@ const LISTING: &str =
 
 #[test]
 fn every_command_matches_bash_in_output_status_and_files() {
+    let differences = differences(&Site::new());
+    assert!(differences.is_empty(), "{}", differences.join("\n"));
+}
+
+/// The box has no grant, so nothing here is done by a program of the host that sees the project.
+#[test]
+fn the_portable_engine_differs_in_one() {
+    let differences = differences(&Site::portable());
+    // With no locale, the real `tree` draws in ASCII.
+    assert!(
+        differences.len() == 1 && differences[0].starts_with("\"tree\""),
+        "{}",
+        differences.join("\n")
+    );
+}
+
+fn differences(site: &Site) -> Vec<String> {
     let corpus: Vec<Value> =
         serde_json::from_str(include_str!("../fixtures/shell-commands.json")).unwrap();
     assert_eq!(corpus.len(), 61);
-    let site = Site::new();
     site.policy(&[READ, WRITE, EXEC, SPAWN])
         .write("tree.sh", include_str!("../fixtures/shell-tree.sh"));
     site.outside("mkdir ../tree && cd ../tree && bash ../tree.sh && command -v bc column jq rg tree >/dev/null").ok();
@@ -31,7 +47,7 @@ fn every_command_matches_bash_in_output_status_and_files() {
                 true => site.agent(command),
                 false => site.outside(&format!("exec </dev/null; {command}")),
             };
-            let stderr = ran.stderr.replace("bulkhead: starting workload · native engine\n", "");
+            let stderr = ran.stderr.split_inclusive('\n').skip(in_box.into()).collect::<String>();
             (ran.status, ran.stdout, ran.bytes, stderr, site.outside(LISTING).stdout)
         });
         // A program that this machine lacks would fail the same way twice.
@@ -40,5 +56,5 @@ fn every_command_matches_bash_in_output_status_and_files() {
             differences.push(format!("{}:\n  bash {plain:?}\n  box  {boxed:?}", case["name"]));
         }
     }
-    assert!(differences.is_empty(), "{}", differences.join("\n"));
+    differences
 }

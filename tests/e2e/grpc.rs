@@ -200,7 +200,7 @@ fn a_watcher_sees_what_the_log_prints() {
     let mut watcher = play(&site, "watch", "grpc");
     watcher.expect("watching\n");
     running.ask("bash -c 'cat README.md .env; sort -r'");
-    let watched = watcher.expect("no_sort") + &watcher.expect("\n");
+    let watched = watcher.expect("no_sort") + watcher.expect("\n").as_str();
     running.finish().ok();
     let parse = |text: &str| -> Vec<Value> {
         text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()

@@ -1,11 +1,15 @@
 //! Whole boxes, through the real binaries and real clients. `make test` runs them as the current
 //! user and, for root, again as an ordinary one.
 
+// Parts of the harness serve only the tests that need Linux.
+#![cfg_attr(not(target_os = "linux"), allow(dead_code, unused_imports))]
+
 #[cfg(feature = "agents")]
 mod agents;
 mod alone;
 mod clients;
 mod commands;
+#[cfg(target_os = "linux")]
 mod confinement;
 mod corpus;
 mod credentials;
@@ -30,6 +34,7 @@ mod restarts;
 mod services;
 mod start;
 mod telemetry;
+#[cfg(target_os = "linux")]
 mod terminal;
 mod tools;
 mod view;

@@ -141,7 +141,7 @@ for outcome in concurrent.futures.ThreadPoolExecutor(4).map(attempt, [
     );
     let ran = site.shell("python3 try.py");
     let (denials, other) = ran.never_shows(SECRET).ok().trim_end().rsplit_once('\n').unwrap();
-    assert_eq!(format!("{denials}\n"), read.repeat(3) + &delete.repeat(2));
+    assert_eq!(format!("{denials}\n"), read.repeat(3) + delete.repeat(2).as_str());
     assert!(!other.contains("policy"), "{other}");
     assert!(site.has("project/scratch.txt"));
 }

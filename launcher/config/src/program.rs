@@ -4,7 +4,7 @@ use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Access, Mode};
+use rustix::fs::Access;
 
 use crate::error::Problem;
 use crate::forbidden;
@@ -82,7 +82,7 @@ pub(crate) fn check_runnable(path: &Path) -> Result<(), Problem> {
         let fix = "name a program, or make this one executable with `chmod +x`";
         return Err(Problem::new(format!("{shown} is not an executable regular file"), fix));
     }
-    let set_id = |mode| Mode::from_raw_mode(mode).intersects(Mode::SUID | Mode::SGID);
+    let set_id = |mode: u32| mode & 0o6000 != 0;
     if path.metadata().is_ok_and(|metadata| set_id(metadata.mode())) {
         let fix = "name a program that needs no privilege; a box gives none";
         return Err(Problem::new(format!("{shown} is a setuid or setgid program"), fix));

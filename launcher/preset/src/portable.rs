@@ -60,7 +60,12 @@ pub(crate) fn run_outside(config: &Config) -> (BTreeSet<PathBuf>, Option<String>
                 root.display()
             ));
         }
-        let is_data = |path: &Path| path.ancestors().any(|above| data.is_match(above));
+        // A submodule's own folder may be called `config` too.
+        let is_a_git_folder =
+            |path: &Path| path.join("HEAD").is_file() && path.join("config").is_file();
+        let is_data = |path: &Path| {
+            is_a_git_folder(path) || path.ancestors().any(|above| data.is_match(above))
+        };
         let is_one = |path: &PathBuf| {
             runs.is_match(path) && !is_data(path)
                 || path.ends_with(".git") && path.is_file()

@@ -9,7 +9,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
 use bulkhead_config::Operator;
-use bulkhead_sandbox::linux::sys;
+use bulkhead_sandbox::sys;
 use bulkhead_wire::proto::services::{Service, State};
 
 use super::checks::{Check, SECRET, Step};

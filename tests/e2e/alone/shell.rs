@@ -88,6 +88,7 @@ fn nothing_is_left_whichever_process_ends() {
     }
 }
 
+#[cfg(target_os = "linux")]
 #[test]
 fn neither_an_untraced_child_nor_a_link_on_the_path_gets_round_a_rule() {
     let site = site();

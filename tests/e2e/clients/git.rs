@@ -95,7 +95,7 @@ fn the_example_gives_the_login_to_git_alone_and_a_push_needs_the_tests() {
     let network = format!("[network]{}", site.read("box.toml").split_once("[network]").unwrap().1);
     site.write(
         "box.toml",
-        &(here(include_str!("../../../examples/git-credential/box.toml")) + &network),
+        &(here(include_str!("../../../examples/git-credential/box.toml")) + network.as_str()),
     );
     site.policy(&[&here(include_str!("../../../examples/git-credential/policy.dw"))]);
     site.write("project/Makefile", "test:\n\t@true\n");

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddrV4, TcpStream};
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+use rustix::net::{self, AddressFamily, SocketType};
 use serde_json::Value;
 
 use crate::harness::{Running, Site, eventually};
@@ -112,9 +112,8 @@ impl Daemon {
 /// While a socket is bound and does not listen, the kernel gives its port to nobody who asks for any
 /// port, and still lets a server that names it listen there.
 pub fn reserve_port() -> (OwnedFd, u16) {
-    let socket =
-        net::socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None)
-            .unwrap();
+    let socket = net::socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
+    rustix::io::fcntl_setfd(&socket, rustix::io::FdFlags::CLOEXEC).unwrap();
     net::sockopt::set_socket_reuseaddr(&socket, true).unwrap();
     net::bind(&socket, &SocketAddrV4::new(Ipv4Addr::LOCALHOST, 0)).unwrap();
     let port = SocketAddrV4::try_from(net::getsockname(&socket).unwrap()).unwrap().port();

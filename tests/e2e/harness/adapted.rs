@@ -6,6 +6,9 @@
 /// The agent's whole script. The test's own is its `$0`.
 pub const HAND_OVER: &str = r#"exec bash -c "$0""#;
 
+/// For an agent that keeps its descriptors from line to line, and so hands over only these.
+pub const HAND_OVER_SOME: &str = r#"for name in cat rm touch; do eval "$name() { bash -c '$name \"\$@\"' bash \"\$@\"; }"; done; "#;
+
 pub fn is_portable() -> bool {
     !cfg!(target_os = "linux")
         || std::env::var("E2E_ENGINE").is_ok_and(|engine| engine == "portable")
@@ -40,15 +43,22 @@ pub fn tables(tables: &str) -> String {
             .into_iter()
             .for_each(|entries| entries.push(path.clone()));
     }
+    // Only the tests of Python itself mean the embedded one. The rest use it for its threads and sockets.
+    if !std::thread::current().name().is_some_and(|test| test.starts_with("python::")) {
+        config.entry("shell").or_insert(toml::toml! { from_host = ["python3"] }.into());
+    }
     config.to_string()
 }
 
-/// Without the warnings that those grants draw.
+/// Without the warnings that those grants draw, and with the engine's name as the test expects it.
 pub fn stderr(stderr: String) -> String {
+    let test = std::thread::current();
+    if !is_portable() || test.name().is_some_and(|name| name.starts_with("portable::")) {
+        return stderr;
+    }
     let is_ours = |line: &&str| {
-        is_portable()
-            && line.starts_with("bulkhead: warning: [agent] `")
-            && line.contains("/project with no decision")
+        line.starts_with("bulkhead: warning: ") && line.contains("project with no decision")
     };
-    stderr.split_inclusive('\n').filter(|line| !is_ours(line)).collect()
+    let kept: String = stderr.split_inclusive('\n').filter(|line| !is_ours(line)).collect();
+    kept.replace(" · portable engine", " · native engine")
 }

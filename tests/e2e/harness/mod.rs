@@ -197,7 +197,8 @@ impl Site {
     pub fn start(&self) -> Running {
         let serve =
             r#"while IFS= read -r line; do eval "$line" 2>&1 </dev/null; echo "[$?]"; done"#;
-        let mut running = Running::start(&mut self.command("run", &["--", serve]));
+        let serve = [if self.is_adapted { adapted::HAND_OVER_SOME } else { "" }, serve].concat();
+        let mut running = Running::start(&mut self.command("run", &["--", &serve]));
         running.ask("true");
         running
     }

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::process::Command;
 
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -15,18 +16,42 @@ pub fn status(pid: i32, key: &str) -> Option<String> {
     text.lines().find_map(|line| Some(line.strip_prefix(key)?.strip_prefix(':')?.trim().to_owned()))
 }
 
+/// For a host with no `/proc`.
+fn ps(options: &[&str]) -> String {
+    String::from_utf8_lossy(&Command::new("/bin/ps").args(options).output().unwrap().stdout).into()
+}
+
 pub fn is_alive(pid: i32) -> bool {
-    status(pid, "State").is_some_and(|state| !state.starts_with('Z'))
+    let state = match cfg!(target_os = "linux") {
+        true => status(pid, "State").unwrap_or_default(),
+        false => ps(&["-o", "stat=", "-p", &pid.to_string()]),
+    };
+    !state.is_empty() && !state.starts_with('Z')
+}
+
+fn parents() -> Vec<(i32, i32)> {
+    if !cfg!(target_os = "linux") {
+        let table = ps(&["-A", "-o", "pid=", "-o", "ppid="]);
+        let numbers: Vec<i32> = table.split_whitespace().map(|word| word.parse().unwrap()).collect();
+        return numbers.chunks(2).map(|pair| (pair[0], pair[1])).collect();
+    }
+    let entries = fs::read_dir("/proc").unwrap().flatten();
+    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    pids.filter_map(|pid| Some((pid, status(pid, "PPid")?.parse().ok()?))).collect()
+}
+
+fn starts_with(pid: i32, words: &[&str]) -> bool {
+    if !cfg!(target_os = "linux") {
+        let line = ps(&["-ww", "-o", "args=", "-p", &pid.to_string()]).replace('\n', " ");
+        return line.starts_with(&(words.join(" ") + " "));
+    }
+    let start = words.join("\0") + "\0";
+    fs::read(file(pid, "cmdline")).is_ok_and(|line| line.starts_with(start.as_bytes()))
 }
 
 /// Parents come before their children.
 pub fn descendants(top: i32) -> Vec<i32> {
-    let pids = fs::read_dir("/proc")
-        .unwrap()
-        .flatten()
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    let parents: Vec<(i32, i32)> =
-        pids.filter_map(|pid| Some((pid, status(pid, "PPid")?.parse().ok()?))).collect();
+    let parents = parents();
     let mut found = vec![top];
     let mut next = 0;
     while let Some(&parent) = found.get(next) {
@@ -38,11 +63,7 @@ pub fn descendants(top: i32) -> Vec<i32> {
 
 /// The descendant whose command line starts with these words.
 pub fn find(top: i32, words: &[&str]) -> Option<i32> {
-    let start = words.join("\0") + "\0";
-    let matches = |pid: &i32| {
-        fs::read(file(*pid, "cmdline")).is_ok_and(|line| line.starts_with(start.as_bytes()))
-    };
-    descendants(top).into_iter().find(matches)
+    descendants(top).into_iter().find(|pid| starts_with(*pid, words))
 }
 
 pub fn service(launcher: i32, name: &str) -> i32 {

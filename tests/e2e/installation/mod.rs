@@ -1,9 +1,11 @@
 //! What surrounds a box: `doctor`, completions, the manual page, colour and the release archive.
 
+#[cfg(target_os = "linux")]
 mod apparmor;
 mod archive;
 mod colour;
 mod completions;
+#[cfg(target_os = "linux")]
 mod doctor;
 mod manual;
 
@@ -11,12 +13,13 @@ use std::path::Path;
 
 use crate::harness::{Ran, Running, Site, binary};
 
-const PROGRAMS: [&str; 8] = [
+const PROGRAMS: [&str; 9] = [
     "bulkhead",
     "bulkhead-alias",
     "bulkhead-decider",
     "bulkhead-egress",
     "bulkhead-files",
+    "bulkhead-interpreter",
     "bulkhead-mcp",
     "bulkhead-python",
     "bulkhead-shell",

@@ -31,8 +31,8 @@ fn every_caller_starts_a_server_by_its_alias_or_by_its_command() {
         }
     }
     assert_eq!(
-        servers.starts("docs") + &servers.starts("wiki"),
-        "docs\n".repeat(3) + &"wiki\n".repeat(3)
+        servers.starts("docs") + servers.starts("wiki").as_str(),
+        "docs\n".repeat(3) + "wiki\n".repeat(3).as_str()
     );
 }
 
@@ -48,7 +48,7 @@ fn the_agent_starts_a_server_by_a_program_that_no_other_has() {
 
     let servers = Servers::new(&[("docs", Transport::Stdio, ""), ("wiki", Transport::Stdio, "")]);
     start(&servers, "agent", "mock-server --other words").finish().exits(2).says(hint);
-    assert_eq!(servers.starts("docs") + &servers.starts("wiki"), "");
+    assert_eq!(servers.starts("docs") + servers.starts("wiki").as_str(), "");
 }
 
 #[test]

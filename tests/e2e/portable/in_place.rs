@@ -62,7 +62,11 @@ fn nothing_outlives_it_however_it_ends() {
             && processes::status(pid, "State").is_none_or(|state| !state.starts_with('Z'))
     };
     for victim in ["nobody", "launcher", "keeper"] {
-        let site = site(true, "exec = ['/usr', '/bin']", "");
+        let site = site(
+            true,
+            if cfg!(target_os = "linux") { "exec = ['/usr']" } else { "exec = ['/bin']" },
+            "",
+        );
         let mut running = site.start();
         let daemon =
             "(set -m; (trap '' HUP TERM; exec sleep 600) >/dev/null 2>&1 & echo $!; echo $TMPDIR)";

@@ -81,6 +81,20 @@ fn a_rule_on_a_file_holds_however_the_shell_or_python_reaches_it() {
             "deny python fs:read ~/project/.env no_env",
         ]);
 
+        let no_writes = r#"@id("no_writes") forbid (principal, action == Box::Action::"fs:write", resource)
+            when { context.input.path like "*/README.md" };"#;
+        for script in [
+            "echo x >README.md",
+            "ln -sf deep README.md",
+            "cp scratch.txt README.md",
+            "mv README.md a",
+            "chmod 0 README.md",
+            "sed -i d README.md",
+        ] {
+            site.also(&[no_writes]).shell(script).says("[policy: no_writes]");
+            assert_eq!(site.read("project/README.md"), "Tides\n", "{script}");
+        }
+
         let ran = site.also(&[NO_DELETES]).shell("sed -i s/Tides/Waves/ README.md; rm scratch.txt");
         ran.exits(1).says("[policy: no_deletes]: Ask before deleting.");
         assert_eq!(
@@ -123,6 +137,26 @@ fn a_command_is_decided_however_it_is_reached() {
 }
 
 #[test]
+fn a_forbid_on_python_run_stops_the_embedded_python_and_the_hosts() {
+    let forbid = r#"@id("no_wipe") forbid (principal, action == Box::Action::"python:run", resource)
+        when { context.input has script && context.input.script like "*/wipe.py" };"#;
+    for (lists, tables) in
+        [("", ""), ("exec = ['/usr', 'project']", "[shell]\nfrom_host = ['python3']")]
+    {
+        for site in both(lists, tables) {
+            let script = "#!/usr/bin/env python3\nprint('ran')\n";
+            site.also(&[forbid]).write("project/wipe.py", script).write("project/fine.py", script);
+            assert_eq!(
+                site.shell("python3 wipe.py; ./wipe.py; python3 fine.py; ./fine.py")
+                    .says("[policy: no_wipe]")
+                    .ok(),
+                "ran\nran\n"
+            );
+        }
+    }
+}
+
+#[test]
 fn a_program_of_the_host_needs_a_sandbox_and_is_streamed() {
     for site in both("", "") {
         site.shell("git init -q new")
@@ -156,7 +190,7 @@ fn a_push_needs_tests_that_passed() {
     for site in both(
         "",
         &format!(
-            "[tool.git]\ncommand = ['git']\n{lists}\n[tool.make]\ncommand = ['make']\n{lists}"
+            "[tool.git]\ncommand = ['git']\n{lists}\n[tool.make]\ncommand = ['make']\n{lists}\n[labels]\ngit = ['.git']"
         ),
     ) {
         site.policy(&[
@@ -214,7 +248,7 @@ fn a_sensitive_read_closes_the_network() {
                 .iter()
                 .map(|request| (request["path"].clone(), request["size"].clone()))
                 .collect();
-            assert_eq!(paths, [(json!("/before"), json!(6))]);
+            assert_eq!(paths, [(json!("/before"), json!(5))]);
         }
     }
 }

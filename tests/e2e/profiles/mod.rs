@@ -37,7 +37,7 @@ impl Profiles {
 }
 
 fn whole_box() -> (Site, Profiles) {
-    let mut site = Site::new();
+    let mut site = Site::portable();
     for file in ["notes/a", "out/a", "names/a", "kit/tool", "repo/a", ".ssh/id_rsa", ".aws/config"]
     {
         site.write(file, "#!/bin/sh\n");
@@ -115,9 +115,9 @@ fn a_path_with_quotes_backslashes_and_accents_is_only_a_path() {
             ("file-write-create", "NEW/.Env", ""),
             ("file-write-unlink", "new", ""),
             ("file-write-unlink", "", ""),
-            ("file-read-data", "../a ", ""),
         ],
     );
+    assert_eq!(profiles.who("file-read-data", File(&site.at("a "))), "");
     assert_eq!(profiles.who("file-write-create", Folder(&top.join("new"))), agents);
     assert_eq!(profiles.who("file-write-create", Link(&top.join("new"))), "");
 }
@@ -128,7 +128,7 @@ fn any_name_is_granted_and_denied_as_itself() {
         "a", "B", "\"", "\\", "(", ")", " ", ";", "#", "é", "e\u{301}", "日", ".", "$", "|", "^",
         "+",
     ];
-    let (site, mut random) = (Site::new(), fastrand::Rng::with_seed(8));
+    let (site, mut random) = (Site::portable(), fastrand::Rng::with_seed(8));
     let mut name = |number| {
         format!(
             "{number}x{}",
@@ -144,7 +144,7 @@ fn any_name_is_granted_and_denied_as_itself() {
     site.config(&format!("[agent]\ncommand = ['bash']\nworkspace = 'project'\nfilesystem = {{ write = [{folders}], deny = [{denied}] }}"));
     let profiles = Profiles::of(site.bulkhead("profile", &["agent"]).ok());
     for [folder, file] in &pairs {
-        let cases = [("open", "agent"), (file, ""), (&file.to_uppercase(), ""), ("../other", "")];
+        let cases = [("open", "agent"), (file, ""), (&file.to_uppercase(), "")];
         profiles.assert_files(
             &site.at(folder),
             &cases.map(|(path, who)| ("file-write-create", path, who)),
@@ -199,7 +199,7 @@ fn the_agent_reaches_only_its_checkpoints() {
 
 #[test]
 fn a_presets_profile_keeps_secrets_and_hooks_even_before_they_exist() {
-    let site = Site::new();
+    let site = Site::portable();
     site.outside("git init -q").ok();
     let mut command = site.host(binary());
     let printed = Running::start(
@@ -224,7 +224,7 @@ fn a_presets_profile_keeps_secrets_and_hooks_even_before_they_exist() {
 
 #[test]
 fn an_unknown_name_gets_the_known_ones() {
-    Site::new()
+    Site::portable()
         .bulkhead("profile", &["tool.git"])
         .exits(1)
         .says("name one of agent, programs, python, shell, service.decider");

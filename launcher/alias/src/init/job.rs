@@ -94,10 +94,12 @@ impl Job {
         self.first
     }
 
+    #[cfg(target_os = "linux")]
     pub fn is_led_by(&self, pid: i32) -> bool {
         self.running && self.first == pid
     }
 
+    #[cfg(target_os = "linux")]
     pub fn end_if_led_by(&mut self, pid: i32) -> bool {
         let ends = self.is_led_by(pid);
         if ends {

@@ -35,6 +35,7 @@ impl Denials {
 
     /// The caller may be waiting for this pipe to close. A background process that is refused
     /// later is told on its own standard error.
+    #[cfg(target_os = "linux")]
     pub fn release_stderr(&mut self) {
         self.stderr = None;
     }

@@ -53,7 +53,11 @@ pub fn spell_bytes(text: &str, zero: &str) -> String {
 /// Every word that could name a command, and many that do not.
 pub fn words(text: &str) -> impl Iterator<Item = &str> {
     let words = text.split(|c: char| c.is_whitespace() || ";|&()<>`'\"\\".contains(c));
-    words.filter(|word| !word.is_empty() && word.len() < 256 && !word.contains(['$', '=']))
+    let quoted_paths =
+        text.split(['\'', '"']).filter(|part| part.contains('/') && !part.contains('\n'));
+    words
+        .chain(quoted_paths)
+        .filter(|word| !word.is_empty() && word.len() < 256 && !word.contains(['$', '=']))
 }
 
 struct Here {

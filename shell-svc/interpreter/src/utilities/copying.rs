@@ -148,20 +148,25 @@ pub fn ln(job: &Job, args: &[String]) -> io::Result<i32> {
     }
     pairs(job, "ln: failed to link to", &parsed, !parsed.has("n"), |from, to| {
         let (files, link) = (job.files(), job.path(to));
+        let make = |link: &std::path::Path| match parsed.has("s") {
+            true => files.symlink(&escape::path(from), link),
+            false => files.hard_link(&job.path(from), link),
+        };
         if parsed.has("f")
             && let Ok((old, _)) = files.quietly().find(&link, false)
         {
-            let source = files.quietly().find(&job.path(from), false);
-            if source.as_ref().is_ok_and(|(source, _)| *source == old) {
+            if files.quietly().find(&job.path(from), false).is_ok_and(|(source, _)| source == old) {
                 return Err(io::Error::other(format!("it and '{to}' are the same file")));
-            } else if !parsed.has("s") {
-                source?;
             }
-            files.remove_file(&link)?;
-        }
-        match parsed.has("s") {
-            true => files.symlink(&escape::path(from), &link)?,
-            false => files.hard_link(&job.path(from), &link)?,
+            // If either step is refused, the old file stays.
+            let beside =
+                link.with_file_name(format!(".ln-{}", bulkhead_wire::text::random_hex::<6>()?));
+            make(&beside)?;
+            files
+                .rename(&beside, &link)
+                .inspect_err(|_| drop(files.quietly().remove_file(&beside)))?;
+        } else {
+            make(&link)?;
         }
         tell(job, &parsed, format!("'{to}' {}> '{from}'", if parsed.has("s") { '-' } else { '=' }))
     })

@@ -39,7 +39,7 @@ impl Site {
         std::fs::create_dir(top.path().join("project")).unwrap();
         std::fs::create_dir(top.path().join("tmp")).unwrap();
         let site = Self { checkpoints: Checkpoints::start(top.path()), top };
-        assert_eq!(site.bash(include_str!("../../../../tests/fixtures/shell-tree.sh")).status, 0);
+        assert_eq!(site.bash(include_str!("../../tests/fixtures/shell-tree.sh")).status, 0);
         site
     }
 

@@ -15,7 +15,7 @@ fn assert_alike<'a>(scripts: impl IntoIterator<Item = &'a str>) {
 
 #[test]
 fn the_corpus_matches() {
-    let corpus = include_str!("../../../../tests/fixtures/shell-commands.json");
+    let corpus = include_str!("../../tests/fixtures/shell-commands.json");
     let corpus: Vec<serde_json::Value> = serde_json::from_str(corpus).unwrap();
     assert_alike(corpus.iter().map(|case| case["command"].as_str().unwrap()));
 }

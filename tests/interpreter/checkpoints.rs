@@ -26,7 +26,7 @@ use bulkhead_wire::proto::{
 use bulkhead_wire::{Link, text};
 
 pub const ROOT: &str = "/bulkhead-test/project";
-pub const PROGRAM: &str = env!("CARGO_BIN_EXE_interpreter-under-test");
+pub const PROGRAM: &str = env!("CARGO_BIN_EXE_bulkhead-interpreter");
 
 pub struct Checkpoints {
     pub top: PathBuf,
