@@ -44,6 +44,7 @@ impl Checkpoint {
             program,
             interpreter: None,
         };
+        tracing::debug!(caller = place.caller(), program = ?case.program.name, "ruling on an exec");
         let name = base_name(&call.typed);
         let ruled = match (case.rule_by_table(), place) {
             (Some(ruled), _) => self.admit(ruled),

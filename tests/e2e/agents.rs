@@ -5,7 +5,8 @@ mod box_style;
 use serde_json::{Value, json};
 
 use crate::harness::{
-    EXEC, KEY, Mock, NO_DELETES, NO_ENV, READ, SECRET, Site, WRITE, agents_folder, node_folder,
+    EXEC, KEY, Mock, NO_DELETES, NO_ENV, READ, SECRET, Site, WRITE, agents_folder, is_portable,
+    node_folder,
 };
 
 #[test]
@@ -31,6 +32,9 @@ fn pi_does_its_work_and_meets_the_rules() {
             "strands_box_",
         ),
     ];
+    // Under the portable engine, pi's own file tools are not decided.
+    let is_decided = |(step, _): &(Value, _)| step["name"] == "bash" || !is_portable();
+    let steps: Vec<_> = steps.into_iter().filter(is_decided).collect();
     let script: Vec<&Value> = steps.iter().map(|(step, _)| step).collect();
     let mut site = Site::new();
     let mock = Mock::start(&mut site, &json!({ "steps": script, "final": "ALL DONE" }));
@@ -74,7 +78,6 @@ fn pi_does_its_work_and_meets_the_rules() {
         assert!(!result.contains(SECRET) && !result.contains(KEY), "{step} gave {result}");
     }
     assert_eq!(site.read("project/NOTES.md"), "notes\ncounted\n");
-    assert_eq!(site.read("project/src/tides.py"), "high = 2\nlow = 0\n");
     assert_eq!(site.read("project/.env"), format!("KEY={SECRET}\n"));
     assert!(site.has("project/scratch.txt"));
     site.assert_logged(&[
@@ -82,6 +85,12 @@ fn pi_does_its_work_and_meets_the_rules() {
         "permit shell fs:write ~/project/NOTES.md project_write",
         "deny shell fs:read ~/project/.env no_env",
         "deny shell fs:delete ~/project/scratch.txt no_deletes",
+    ]);
+    if is_portable() {
+        return;
+    }
+    assert_eq!(site.read("project/src/tides.py"), "high = 2\nlow = 0\n");
+    site.assert_logged(&[
         "permit agent fs:read ~/project/src/tides.py project_read",
         "permit agent fs:write ~/project/src/tides.py project_write",
         "deny agent fs:read ~/project/.env no_env",

@@ -50,7 +50,7 @@ fn a_label_covers_files_made_later_and_a_grant_around_them_is_reported() {
             .shell("true")
             .exits(1)
             .says(cause)
-            .says("--> box.toml:8:");
+            .says(&format!("--> box.toml:{}:", site.read("box.toml").lines().count()));
     }
 }
 

@@ -67,7 +67,11 @@ fn a_process_that_keeps_allocating_is_killed_and_the_box_goes_on() {
     for hoard in ["heap 700", "memfd 700", "shared 700", "headless 700", "family"] {
         let ran = site.agent(&format!("python3 greedy.py {hoard}; echo $?; cat README.md"));
         assert_eq!(ran.ok(), "137\nTides\n", "{hoard}");
-        ran.says(KILLED).says("bulkhead: warning: the memory limit of 256 MiB killed ");
+        ran.says("bulkhead: warning: the memory limit of 256 MiB killed ");
+        // Only a tracer sees how a command's child has ended.
+        if hoard != "family" || !crate::harness::is_portable() {
+            ran.says(KILLED);
+        }
     }
     let ran = site.agent("python3 greedy.py heap 700; true");
     assert_eq!(ran.stderr.matches(KILLED).count(), 1, "{}", ran.stderr);

@@ -1,9 +1,9 @@
 //! Volumes that take `.ENV` for `.env`, or one form of an accent for the other, as a Mac's usually do.
 //!
-//! A file is decided by the name that the volume has for it. A change is also decided in lower and in upper
-//! case, since a program outside the box would find a new file under either.
+//! A file is decided by the name that the volume has for it. A change is also decided as `name.md`,
+//! `NAME.MD`, `NAME.md` and `Name.md`, since a program outside the box would find a new file under any of them.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
@@ -96,13 +96,14 @@ fn choose<'a>(
 
 fn other_spellings(root: &Path, path: &Path) -> Vec<PathBuf> {
     let low = root.join(lower(path.strip_prefix(root).unwrap_or(path).as_os_str()));
-    let high = path
-        .file_name()
-        .filter(|_| path != root)
-        .map(|name| low.with_file_name(name.to_string_lossy().to_uppercase()));
-    let mut others: Vec<_> = [low].into_iter().chain(high).filter(|other| other != path).collect();
-    others.dedup();
-    others
+    let name = path.file_name().filter(|_| path != root).map(lower).unwrap_or_default();
+    let capitals = [name.len(), name.find('.').unwrap_or(0), usize::from(!name.is_empty())];
+    let raised = capitals.into_iter().filter(|count| *count > 0).filter_map(|count| {
+        let (start, rest) = name.split_at_checked(count)?;
+        Some(low.with_file_name([&start.to_uppercase(), rest].concat()))
+    });
+    let others: BTreeSet<_> = raised.chain([low.clone()]).filter(|other| other != path).collect();
+    others.into_iter().collect()
 }
 
 /// By way of upper case, which takes the long s for an s, as the volume does.
@@ -138,8 +139,14 @@ mod tests {
                 .map(|step| (step.path.to_str().unwrap().to_owned(), step.respelled))
                 .collect()
         };
-        let typed = "/P/.V\u{17f}code/Head";
-        let expected = [("/P/.vscode/head", true), ("/P/.vscode/HEAD", true), (typed, false)];
+        let typed = "/P/.V\u{17f}code/reAd.me";
+        let expected = [
+            ("/P/.vscode/READ.ME", true),
+            ("/P/.vscode/READ.me", true),
+            ("/P/.vscode/Read.me", true),
+            ("/P/.vscode/read.me", true),
+            (typed, false),
+        ];
         assert_eq!(
             decided(true, Operation::WriteContent, typed),
             expected.map(|(path, is_other)| (path.to_owned(), is_other))

@@ -159,17 +159,18 @@ fn exact_path(anchors: &Anchors<'_>, list: &str, text: &str) -> Result<Resolved,
         let cause = format!("{subject} must be exact and contain no pattern or control character");
         Problem::new(cause, "name the directory, or match the pattern with a rule of the policy")
     };
-    if text.contains(['*', '?']) || text.contains(char::is_control) {
+    if text.contains(char::is_control) {
         return Err(not_exact());
     }
     let written = anchors.absolute(text)?;
     if written.components().any(|step| step == Component::ParentDir) {
         return Err(Problem::plain(format!("{subject} carries `..`; name the path it means")));
     }
-    // Real projects have folders such as `[id]`, so brackets are a pattern only in an absent name.
+    // Real projects have folders such as `[id]`, so these are a pattern only in an absent name.
+    const WILDCARDS: [char; 4] = ['*', '?', '[', '{'];
     let absent = written.ancestors().take_while(|path| !path.exists());
     let mut absent_names = absent.filter_map(Path::file_name).map(|name| name.to_string_lossy());
-    if text.contains(['[', '{']) && absent_names.any(|name| name.contains(['[', '{'])) {
+    if text.contains(WILDCARDS) && absent_names.any(|name| name.contains(WILDCARDS)) {
         return Err(not_exact());
     }
     Resolved::new(written)

@@ -107,6 +107,7 @@ pub(super) fn start<'a>(
     children.spawn(enclosure, services::egress(brief, &system), setup, None, descriptors)?;
 
     let mut plan = Plan::new(brief, system, variables, networks, &policy.named_paths);
+    plan.check_covers()?;
     plan.warnings.extend(shortfall.map(|cause| {
         format!("nftables is not available ({cause}), so a client that ignores the proxy variables reaches only the ports {usual:?}")
     }));

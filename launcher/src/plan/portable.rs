@@ -10,6 +10,7 @@ use bulkhead_wire::text::bytes;
 use super::access::{AGENT, Kind, SHELL};
 use super::setups::all;
 use super::{ALIAS, Caller, Plan, services};
+use crate::brief::Brief;
 use crate::host;
 use crate::keeper::ALIAS_SOCKET;
 
@@ -144,6 +145,26 @@ impl Plan<'_> {
             }
         }
         warnings
+    }
+
+    /// A mount hides a secret's file, and is lost when that file is renewed.
+    pub(crate) fn check_covers(&self) -> crate::Result<()> {
+        let Brief { host, config, .. } = self.brief;
+        let secrets =
+            config.secret_files().filter(|_| host.is_portable() && host.walls != Walls::Seatbelt);
+        for secret in secrets {
+            let mut grants = config.tables().flat_map(|table| &table.grants);
+            if let Some(grant) = grants.find(|grant| secret.starts_with(&grant.path)) {
+                return Err(format!(
+                    "the secret file {} lies in the grant {}, where the portable engine could not hide a renewed one\n  \
+                     fix: move it to a folder that no table is granted",
+                    secret.display(),
+                    grant.path.display()
+                )
+                .into());
+            }
+        }
+        Ok(())
     }
 
     /// As a sandbox sees it.

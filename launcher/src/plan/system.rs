@@ -40,7 +40,8 @@ mod macos {
     pub const FOLDERS: &[&str] = &[
         "/Applications/Xcode.app", "/Library/Apple", "/Library/Developer/CommandLineTools", "/Library/Frameworks",
         "/Library/Java", "/bin", "/nix/store", "/opt/homebrew/Cellar", "/opt/homebrew/bin",
-        "/opt/homebrew/etc/ca-certificates", "/opt/homebrew/etc/openssl@3", "/opt/homebrew/include",
+        "/opt/homebrew/etc/ca-certificates", "/opt/homebrew/etc/gitconfig", "/opt/homebrew/etc/openssl@3",
+        "/opt/homebrew/include",
         "/opt/homebrew/lib", "/opt/homebrew/opt", "/opt/homebrew/share", "/private/etc",
         "/private/var/db/xcode_select_link", "/private/var/select", "/sbin", "/usr",
     ];

@@ -7,10 +7,10 @@ use crate::harness::{BASH_AGENT, Ran, Site, node_folder};
 fn with_node(site: &Site, script: &str) -> Ran {
     let (node, config) = (node_folder(), site.read("box.toml"));
     // A Node from the distribution lies in a system folder, which needs no grant.
-    if !node.starts_with("/usr") && !config.contains("filesystem") {
+    if !node.starts_with("/usr") && !config.contains(&format!("{node:?}")) {
         let granted =
             format!("{BASH_AGENT}filesystem = {{ read = [{node:?}], exec = [{node:?}] }}\n");
-        site.write("box.toml", &config.replace(BASH_AGENT, &granted));
+        site.reconfigure(|tables| tables.replace(BASH_AGENT, &granted));
     }
     site.write("project/fetch.mjs", include_str!("../../fixtures/clients/fetch.mjs"));
     site.agent(&format!("PATH='{}/bin':$PATH; {script}", node.display()))

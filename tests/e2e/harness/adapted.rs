@@ -14,40 +14,53 @@ pub fn is_portable() -> bool {
         || std::env::var("E2E_ENGINE").is_ok_and(|engine| engine == "portable")
 }
 
-pub fn tables(tables: &str) -> String {
-    let Ok(mut config) = tables.parse::<toml::Table>() else { return tables.into() };
-    let Some(agent) = config.get_mut("agent").and_then(|agent| agent.as_table_mut()) else {
-        return tables.into();
+pub fn tables(text: &str) -> String {
+    const PROJECT: &str = "workspace = \"project\"\n";
+    const LISTS: &str =
+        "filesystem = { exec = ['/usr', 'project'], read = ['project'], write = ['project'] }\n";
+    let Ok(mut config) = text.parse::<toml::Table>() else { return text.into() };
+    let shell = match config.contains_key("shell") {
+        true => String::new(),
+        false => format!("shell.from_host = {:?}\n", from_host()),
     };
-    let Some(project) =
-        agent.get("workspace").filter(|folder| folder.as_str() == Some("project")).cloned()
-    else {
-        return tables.into();
+    let agent = config.get_mut("agent").and_then(|agent| agent.as_table_mut());
+    let is_in_project = |agent: &toml::Table| {
+        agent.contains_key("command") && agent.get("workspace") == Some(&"project".into())
     };
+    let Some(agent) = agent.filter(|agent| is_in_project(agent)) else { return text.into() };
+    // The text is kept where it can be, since some tests go on to edit it.
+    if !agent.contains_key("filesystem") && text.contains(PROJECT) {
+        return shell + text.replacen(PROJECT, &[PROJECT, LISTS].concat(), 1).as_str();
+    }
     let lists = agent.entry("filesystem").or_insert(toml::Table::new().into());
-    for (list, path) in [
-        ("exec", "/usr".into()),
-        ("exec", project.clone()),
-        ("read", project.clone()),
-        ("write", project),
-    ] {
+    let read = lists.get("read").and_then(|read| read.as_array()).cloned().unwrap_or_default();
+    let runtimes =
+        read.iter().filter_map(|path| path.as_str()).filter(|path| path.starts_with('/'));
+    let usual = [("exec", "/usr"), ("exec", "project"), ("read", "project"), ("write", "project")];
+    for (list, path) in usual.into_iter().chain(runtimes.map(|path| ("exec", path))) {
         let entries = lists
             .as_table_mut()
             .map(|lists| lists.entry(list).or_insert(toml::Value::Array(Vec::new())));
+        let is_inside =
+            |entry: &toml::Value| entry.as_str().is_some_and(|entry| entry.starts_with(path));
         let entries = entries.and_then(|entries| entries.as_array_mut());
-        let is_inside = |entry: &toml::Value| {
-            entry.as_str().zip(path.as_str()).is_some_and(|(entry, path)| entry.starts_with(path))
-        };
         entries
             .filter(|entries| !entries.iter().any(is_inside))
             .into_iter()
-            .for_each(|entries| entries.push(path.clone()));
+            .for_each(|entries| entries.push(path.into()));
     }
-    // Only the tests of Python itself mean the embedded one. The rest use it for its threads and sockets.
-    if !std::thread::current().name().is_some_and(|test| test.starts_with("python::")) {
-        config.entry("shell").or_insert(toml::toml! { from_host = ["python3"] }.into());
+    shell + config.to_string().as_str()
+}
+
+fn from_host() -> &'static [&'static str] {
+    let test = std::thread::current();
+    match test.name().and_then(|name| name.split("::").next()) {
+        // Only these mean the embedded Python. The rest use one for its threads and sockets.
+        Some("python") => &[],
+        // These look for the process.
+        Some("terminal") => &["python3", "sleep"],
+        _ => &["python3"],
     }
-    config.to_string()
 }
 
 /// Without the warnings that those grants draw, and with the engine's name as the test expects it.
@@ -57,7 +70,9 @@ pub fn stderr(stderr: String) -> String {
         return stderr;
     }
     let is_ours = |line: &&str| {
-        line.starts_with("bulkhead: warning: ") && line.contains("project with no decision")
+        line.starts_with("bulkhead: warning: ")
+            && !line.contains("[tool.")
+            && line.contains("project with no decision")
     };
     let kept: String = stderr.split_inclusive('\n').filter(|line| !is_ours(line)).collect();
     kept.replace(" · portable engine", " · native engine")

@@ -48,6 +48,7 @@ pub struct Site {
     pub variables: Vec<(String, String)>,
     /// A test that was written for the native engine is running under the other.
     is_adapted: bool,
+    tables: std::sync::Mutex<String>,
 }
 
 /// A folder of the machine that `tests/as-user` may have moved to where an ordinary user can read it.
@@ -96,11 +97,16 @@ impl Site {
     pub fn new() -> Self {
         match is_portable() {
             true => Self::with(Path::new("/var/tmp"), Some("portable"), true),
-            false => Self::with(&std::env::temp_dir(), None, false),
+            false => Self::native(),
         }
     }
 
-    /// For a test of that engine itself. It is not in `/tmp`, where some grants cannot be had.
+    /// For a test that chooses no engine.
+    pub fn native() -> Self {
+        Self::with(&std::env::temp_dir(), None, false)
+    }
+
+    /// For a test of the portable engine itself. It is not in `/tmp`, where some grants cannot be had.
     pub fn portable() -> Self {
         Self::with(Path::new("/var/tmp"), Some("portable"), false)
     }
@@ -111,7 +117,8 @@ impl Site {
         let home = folder.path().canonicalize().unwrap();
         let variables =
             engine.map(|engine| ("BULKHEAD_ENGINE".into(), engine.into())).into_iter().collect();
-        let site = Self { _folder: folder, home, variables, is_adapted };
+        let site =
+            Self { _folder: folder, home, variables, is_adapted, tables: Default::default() };
         site.write("project/README.md", "Tides\n");
         site.write("project/.env", &format!("KEY={SECRET}\n"));
         site.write("project/scratch.txt", "scratch\n");
@@ -120,11 +127,18 @@ impl Site {
     }
 
     pub fn config(&self, tables: &str) -> &Self {
+        *self.tables.lock().unwrap() = tables.into();
         let tables = if self.is_adapted { adapted::tables(tables) } else { tables.into() };
         self.write(
             "box.toml",
             &format!("name = \"test\"\nbox_dir = \"state\"\npolicy = \"policy.dw\"\n{tables}"),
         )
+    }
+
+    /// Changes what `config` was last given.
+    pub fn reconfigure(&self, change: impl FnOnce(&str) -> String) -> &Self {
+        let tables = change(&self.tables.lock().unwrap());
+        self.config(&tables)
     }
 
     pub fn policy(&self, rules: &[&str]) -> &Self {

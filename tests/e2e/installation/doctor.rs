@@ -32,12 +32,12 @@ fn assert_blames(ran: &Ran, check: &str, texts: &[&str]) {
 }
 
 fn after(sabotage: &str) -> Ran {
-    unshared(&Site::new(), &binary(), &format!("{sabotage}\nexec bulkhead doctor"))
+    unshared(&Site::native(), &binary(), &format!("{sabotage}\nexec bulkhead doctor"))
 }
 
 #[test]
 fn a_good_host_passes_and_is_left_as_it_was() {
-    let site = Site::new();
+    let site = Site::native();
     let listing = || bash(&site, "mkdir -p tmp; find . | sort").stdout;
     let before = listing();
     let ran = bash(&site, "TMPDIR=$PWD/tmp bulkhead doctor");
@@ -78,7 +78,7 @@ fn the_commands_for_a_sysctl_mend_the_host_when_pasted() {
         cat /etc/sysctl.d/*
         bulkhead doctor | tail -n 1";
     assert_eq!(
-        unshared(&Site::new(), &binary(), script).ok(),
+        unshared(&Site::native(), &binary(), script).ok(),
         "user.max_user_namespaces = 16384\nThis host can run a box.\n"
     );
 }
@@ -90,7 +90,7 @@ fn fuse_can_be_missing_closed_or_impossible_to_mount() {
 
     let script = "install -m 0400 /dev/null closed; mount --bind closed /dev/fuse
         exec unshare --map-user 1000 --map-group 1000 bulkhead doctor";
-    let closed = unshared(&Site::new(), &binary(), script);
+    let closed = unshared(&Site::native(), &binary(), script);
     assert_blames(&closed, "fuse", &["has mode 0400\n", "sudo chmod 0666 /dev/fuse\n"]);
 
     let other_device = after("mount --bind /dev/null /dev/fuse");
@@ -109,7 +109,7 @@ fn a_masked_proc_is_named_and_in_a_container_gets_the_shipped_flags() {
         . ./commands"
     );
     let flags = include_str!("../../../deploy/podman.flags").replace(' ', "\n");
-    let ran = unshared(&Site::new(), &binary(), &script);
+    let ran = unshared(&Site::native(), &binary(), &script);
     assert_eq!(ran.ok(), format!("run\n-it\n--user\n0:0\n{flags}IMAGE\n"));
 }
 
@@ -122,7 +122,7 @@ fn a_landlock_that_is_too_old_fails_and_the_oldest_that_will_do_passes() {
 
 #[test]
 fn a_refused_system_call_is_found_by_making_it() {
-    let site = Site::new();
+    let site = Site::native();
     site.write("refuse", REFUSE);
     for (call, errno, check) in [
         (libc::SYS_ptrace, libc::EPERM, "ptrace"),
@@ -138,7 +138,7 @@ fn a_refused_system_call_is_found_by_making_it() {
 
 #[test]
 fn a_launcher_copied_away_from_its_programs_says_which_are_missing() {
-    let site = Site::new();
+    let site = Site::native();
     let ran = bash(&site, r#"cp "$(command -v bulkhead)"{,-alias,-mcp} .; ./bulkhead doctor"#);
     let missing =
         ": bulkhead-decider, bulkhead-egress, bulkhead-files, bulkhead-python, bulkhead-shell\n";
@@ -170,7 +170,7 @@ fn a_box_that_the_host_cannot_confine_points_to_the_doctor() {
         (yama, "kernel.yama.ptrace_scope is 2"),
     ] {
         let script = format!("{sabotage}; bulkhead run --config box.toml true");
-        let ran = unshared(&Site::new(), &binary(), &script);
+        let ran = unshared(&Site::native(), &binary(), &script);
         ran.exits(1).says(cause).says("\n  fix: run `bulkhead doctor`");
     }
 }

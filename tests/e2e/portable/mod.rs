@@ -1,6 +1,7 @@
 //! What only the portable engine does. Each test runs in namespaces, and again as a Mac would run it.
 
 mod in_place;
+mod skips;
 
 use serde_json::json;
 
@@ -254,6 +255,39 @@ fn a_sensitive_read_closes_the_network() {
 }
 
 #[test]
+fn racing_writes_get_exactly_the_budget() {
+    for site in both("", "") {
+        site.policy(&[
+            READ,
+            WRITE,
+            EXEC,
+            include_str!("../../../examples/recipes/write-budget.dw"),
+        ]);
+        site.agent("for n in {1..100}; do bash -c \"echo >made$n\" & done; wait")
+            .says("[policy: write_budget]");
+        assert_eq!(site.outside("ls made* | wc -l").ok().trim(), "60");
+    }
+}
+
+#[test]
+fn after_each_restart_the_next_call_works_and_the_rules_hold() {
+    for site in both("", "") {
+        let mut running = site.start();
+        for name in ["decider", "egress", "files", "mcp", "python", "shell"] {
+            site.restart(name, rustix::process::Signal::KILL);
+            assert_eq!(running.ask("bash -c 'cat README.md'"), "Tides\n[0]", "after {name}");
+            let answer =
+                running.ask(r#"python3 -c 'print(open("README.md").read(), open(".env").read())'"#);
+            assert!(
+                answer.contains(NO_ENV_TEXT) && !answer.contains(SECRET),
+                "after {name}: {answer}"
+            );
+        }
+        running.finish().ok();
+    }
+}
+
+#[test]
 fn a_preset_grants_the_project_and_keeps_its_secrets_and_hooks() {
     let site = Site::portable();
     site.write(".gitconfig", "[user]\nname = A\nemail = a@example.com\n")
@@ -277,6 +311,17 @@ fn a_preset_grants_the_project_and_keeps_its_secrets_and_hooks() {
         ran.stderr.contains(".mcp.json has appeared during this run"),
         cfg!(target_os = "linux")
     );
+}
+
+#[test]
+fn a_preset_grants_a_project_whose_name_looks_like_a_pattern() {
+    let (site, folder) = (Site::portable(), "a \"b\" [c] {d,e} \\ * ${NAME}");
+    site.write(&format!("{folder}/run"), "#!/bin/sh\necho made >out; cat out .env")
+        .write(&format!("{folder}/.env"), SECRET);
+    let ran =
+        Running::start(site.host(binary()).current_dir(site.at(folder)).args(["run", "./run"]))
+            .finish();
+    assert_eq!(ran.never_shows(SECRET).stdout, "made\n", "{}", ran.stderr);
 }
 
 #[cfg(target_os = "linux")]
@@ -320,4 +365,11 @@ fn what_the_engine_cannot_give_is_withheld_with_a_warning() {
         .says("could not withhold its content")
         .says("has `view`")
         .says("out/absent from being made");
+
+    let credential =
+        "[egress.a]\ndestinations = ['a.test']\nsecret = { ref = 'file://names/a', env = 'KEY' }";
+    configure(&site, "read = ['names']", credential);
+    site.agent("echo ran").exits(1).says("could not hide a renewed one").never_shows("ran\n");
+    configure(&site, "read = ['notes']", credential);
+    assert_eq!(site.agent("echo ran").ok(), "ran\n");
 }

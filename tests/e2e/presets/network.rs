@@ -76,9 +76,7 @@ fn a_dev_server_is_reachable_only_when_published() {
         site.in_folder("project", &["run", "--publish", &port.to_string()]).args(server),
     );
     open.expect("Serving");
-    open.expect_error(&format!(
-        "native engine · 127.0.0.1:{port} leads to the box's port {port}\n"
-    ));
+    open.expect_error(&format!(" engine · 127.0.0.1:{port} leads to the box's port {port}\n"));
     let mut stream = TcpStream::connect(("127.0.0.1", port)).unwrap();
     let mut reply = String::new();
     stream

@@ -46,6 +46,10 @@ pub(super) fn shares_group() -> bool {
 }
 
 fn controlling_terminal() -> io::Result<OwnedFd> {
+    // There `poll` refuses a descriptor that was opened by that name.
+    if cfg!(target_os = "macos") {
+        return screen().ok_or(Errno::NOTTY)?.try_clone_to_owned();
+    }
     Ok(File::options().read(true).write(true).open("/dev/tty")?.into())
 }
 

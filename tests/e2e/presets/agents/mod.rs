@@ -129,6 +129,31 @@ fn claude_code() {
     assert!(!site.has(".claude") && !site.has(".claude.json"));
 }
 
+/// It puts shell functions of its own in the place of these.
+#[test]
+fn claude_code_searches_from_its_shell() {
+    let mut site = equipped_site();
+    let bash = |command: &str, expected| (call("Bash", json!({ "command": command })), expected);
+    let steps = [
+        bash("grep -rn 'high =' --include='*.py' . | head -1", "tides.py:1:high = 1"),
+        bash("find . -name 'tides.*' -type f", "./tides.py"),
+        bash("rg -n 'high =' tides.py", "1:high = 1"),
+        bash("cd .git && ls HEAD", "HEAD"),
+        bash("pwd", "/project/.git"),
+    ];
+    let (_mock, flags) = mock(site.set("ANTHROPIC_API_KEY", KEY), &steps);
+    Running::start(site.in_folder("project", &["run"]).args(flags).arg("--").args(CLAUDE))
+        .finish()
+        .ok();
+    let requests = Mock::requests(&site);
+    let results = requests.iter().filter_map(|request| request["tool_results"].as_array());
+    let results = results.max_by_key(|all| all.len()).unwrap();
+    assert_eq!(results.len(), steps.len());
+    for ((step, expected), result) in steps.iter().zip(results.iter().map(Value::to_string)) {
+        assert!(result.contains(expected), "{step} gave {result}");
+    }
+}
+
 #[test]
 fn claude_code_with_a_server_that_the_config_declares() {
     let mut site = equipped_site();
