@@ -50,9 +50,10 @@ pub fn read_request(bytes: &[u8]) -> Result<request::Body, Breach> {
 fn count_steps(request: &[u8]) -> Option<usize> {
     const DECIDE: u32 = 2;
     const REPORT: u32 = 3;
+    const FORESEE: u32 = 5;
     let mut steps = 0;
     visit_nested(request, |field, body| match field {
-        DECIDE | REPORT => visit_nested(body, |_, _| {
+        DECIDE | REPORT | FORESEE => visit_nested(body, |_, _| {
             steps += 1;
             Some(())
         }),

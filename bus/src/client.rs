@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
 
 use bulkhead_wire::proto::{
     Ask, Catalog, CatalogTaken, Cause, Decide, Ending, Outcome, Reply, Report, Request, Verdict,
@@ -10,7 +11,7 @@ use bulkhead_wire::proto::{
 use prost::Message;
 
 use crate::presence::{Line, Order, Presence};
-use crate::{BusError, MAX_MESSAGE_BYTES, MAX_STEPS, VERSION};
+use crate::{BusError, Lease, MAX_MESSAGE_BYTES, MAX_STEPS, VERSION};
 
 /// Asks the decider. Calls block, and any number of threads may make them at once.
 pub struct Client {
@@ -101,6 +102,19 @@ impl Client {
         }
     }
 
+    /// Which of these asks may be made without waiting for a verdict. It is `None` whenever something is amiss, and
+    /// they are then decided as usual.
+    pub fn foresee(&self, asks: Vec<Ask>) -> Option<(Lease, Vec<bool>)> {
+        let (line, asked_at) = (self.presence.line_now()?, Instant::now());
+        let lanes = line.lanes.as_ref()?;
+        match call(&line, request::Body::Foresee(Decide { asks })).ok()? {
+            reply::Body::Leases(leases) => {
+                Some((lanes.lease(leases.term, asked_at)?, leases.granted))
+            }
+            _ => None,
+        }
+    }
+
     /// Reports one ending for every step. Makes no round trip when no history rule awaits it.
     pub fn settle(&self, permit: Permit, ending: Ending) -> Result<(), BusError> {
         let outcome =
@@ -146,12 +160,16 @@ impl Client {
 }
 
 fn call(line: &Line, body: request::Body) -> Result<reply::Body, BusError> {
-    let request = Request { version: VERSION, body: Some(body) }.encode_to_vec();
+    let request = Request { version: VERSION, body: Some(body) };
     // nng counts its own routing header against the receiver's limit.
-    if request.len() > MAX_MESSAGE_BYTES - 64 {
+    if request.encoded_len() > MAX_MESSAGE_BYTES - 64 {
         return Err(BusError::TooLarge);
     }
-    match Reply::decode(line.call(&request)?.as_slice()).ok().and_then(|reply| reply.body) {
+    let reply = match &line.lanes {
+        Some(lanes) => lanes.call(&request)?,
+        None => Reply::decode(line.call(&request.encode_to_vec())?.as_slice()).unwrap_or_default(),
+    };
+    match reply.body {
         Some(reply::Body::Refused(reason)) => Err(BusError::Refused(reason)),
         Some(body) => Ok(body),
         None => Err(BusError::Malformed),

@@ -6,6 +6,7 @@
 mod breach;
 mod client;
 mod endpoint;
+mod lane;
 mod notices;
 mod presence;
 pub mod service;
@@ -19,6 +20,7 @@ pub use breach::{Breach, read_request};
 pub use bulkhead_wire::{INIT_NAME, Link, LinkError, VERSION, open_exact, programs, proto, text};
 pub use client::{Client, Denial, Permit};
 pub use endpoint::{Attendant, Endpoint, MAX_INSTANCES, Responder, bind};
+pub use lane::{LEASE_TIME, Lease, MAX_USE_BYTES, lane_socket, ledger_socket, spin_until_readable};
 pub use notices::Notices;
 pub use presence::Order;
 

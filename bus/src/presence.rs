@@ -12,6 +12,7 @@ use nng::options::protocol::reqrep::ResendTime;
 use nng::options::{Options, ReconnectMinTime, RecvMaxSize, RecvTimeout, SendTimeout};
 use nng::{Protocol, Socket};
 
+use crate::lane::Lanes;
 use crate::{BusError, DEADLINE, MAX_MESSAGE_BYTES, VERSION, lock};
 
 /// A call waits for a decider that has been gone for less than this, as one that is being restarted has.
@@ -41,6 +42,7 @@ enum Standing {
 pub(crate) struct Line {
     pub instance: String,
     pub link: Link,
+    pub lanes: Option<Lanes>,
     url: String,
     /// `None` once that decider has gone.
     sockets: Mutex<Option<Sockets>>,
@@ -145,7 +147,8 @@ impl Presence {
         match greet().map_err(|_| BusError::Absent)? {
             (Some(to_checkpoint::Body::Welcome(_)), link, instance) => {
                 let sockets = Some(Sockets::default()).into();
-                Ok(Arc::new(Line { instance, link, url: crate::url(&self.endpoint), sockets }))
+                let (lanes, url) = (Lanes::open(&self.endpoint), crate::url(&self.endpoint));
+                Ok(Arc::new(Line { instance, link, lanes, url, sockets }))
             }
             (Some(to_checkpoint::Body::Refused(reason)), ..) => Err(BusError::Refused(reason)),
             _ => Err(BusError::Malformed),
@@ -188,6 +191,7 @@ impl Line {
     /// Fails the calls that are waiting for an answer.
     fn end(&self) {
         self.link.close();
+        self.lanes.iter().for_each(Lanes::end_leases);
         let sockets = lock(&self.sockets).take();
         sockets.iter().flat_map(|sockets| &sockets.busy).for_each(Socket::close);
     }

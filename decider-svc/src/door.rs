@@ -1,9 +1,9 @@
 //! What stands behind one role's sockets, whichever transport leads there.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, mpsc};
 
-use bulkhead_bus::proto::{Role, Telemetry};
-use bulkhead_bus::{Attendant, Breach, Link, LinkError};
+use bulkhead_bus::proto::{Reply, Role, Telemetry, reply};
+use bulkhead_bus::{Attendant, Breach, Link, LinkError, read_request};
 
 use crate::attendance::Attendance;
 use crate::decider::Decider;
@@ -11,6 +11,9 @@ use crate::telemetry::{Export, Log, Offence};
 
 /// Links for `Telemetry`, on each transport.
 pub const MAX_GATEWAYS: usize = 8;
+/// The files checkpoint has one for each of its concurrent calls.
+pub const MAX_LANES: usize = 1024;
+pub const MAX_LEDGERS: usize = 8;
 
 #[derive(Clone)]
 pub struct Door {
@@ -35,6 +38,27 @@ impl Door {
                 Ok(())
             }
         }))
+    }
+
+    /// Serves one request after another. A peer that does not take its reply holds up only this thread.
+    pub fn serve_lane(&self, lane: Link) -> Result<(), LinkError> {
+        let (sender, replies) = mpsc::channel();
+        loop {
+            let (frame, _) = match lane.receive_frame() {
+                Ok(received) => received,
+                Err(error) => return self.noting(Err(error)),
+            };
+            let body = match read_request(&frame).inspect_err(|breach| self.note(*breach)) {
+                Ok(request) => {
+                    let sender = sender.clone();
+                    self.decider().serve(self.role, request, move |reply| drop(sender.send(reply)));
+                    replies.recv().ok()
+                }
+                Err(Breach::Malformed) => return Ok(()),
+                Err(breach) => Some(reply::Body::Refused(breach.to_string())),
+            };
+            lane.send(&Reply { body })?;
+        }
     }
 
     /// The gateway that connected last gets the log's lines.

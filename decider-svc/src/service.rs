@@ -9,11 +9,11 @@ use std::time::Duration;
 
 use bulkhead_bus::proto::{DeciderSetup, Role, Started, Stop, decider_setup, setup};
 use bulkhead_bus::service::{self, Launch, ServiceError};
-use bulkhead_bus::{Breach, Endpoint, Link};
+use bulkhead_bus::{Breach, Endpoint, Link, LinkError};
 
 use crate::attendance::Attendance;
 use crate::decider::Decider;
-use crate::door::{Door, MAX_GATEWAYS};
+use crate::door::{Door, MAX_GATEWAYS, MAX_LANES, MAX_LEDGERS};
 use crate::history::{History, Store, SystemClock};
 use crate::memory::{Memory, Recalled};
 use crate::policy::{self, Policy};
@@ -194,6 +194,23 @@ impl Run<'_> {
         let mut endpoints = Vec::new();
         for endpoint in &self.setup.endpoints {
             let role = endpoint.role();
+            // A checkpoint looks for these when it is welcomed.
+            if role == Role::Files {
+                let lanes = (MAX_LANES, "lanes");
+                self.accept(
+                    role,
+                    &bulkhead_bus::lane_socket(&endpoint.path),
+                    lanes,
+                    Door::serve_lane,
+                )?;
+                let keep = |door: &Door, link| door.decider().keep_ledger(link);
+                self.accept(
+                    role,
+                    &bulkhead_bus::ledger_socket(&endpoint.path),
+                    (MAX_LEDGERS, "ledgers"),
+                    keep,
+                )?;
+            }
             let (attended, noted) = (self.door(role), self.door(role));
             let listening = Endpoint::noting(
                 &endpoint.path,
@@ -206,7 +223,13 @@ impl Run<'_> {
                     .map_err(|error| format!("cannot listen on {}: {error}", endpoint.path))?,
             ));
             if role == Role::Egress {
-                self.exchange_telemetry(&bulkhead_bus::telemetry_socket(&endpoint.path))?;
+                let socket = bulkhead_bus::telemetry_socket(&endpoint.path);
+                self.accept(
+                    role,
+                    &socket,
+                    (MAX_GATEWAYS, "telemetry links"),
+                    Door::exchange_telemetry,
+                )?;
             }
         }
         crate::grpc::listen(self.setup, |role| self.door(role))?;
@@ -218,15 +241,26 @@ impl Run<'_> {
         Door { role, log, export: self.export.clone(), attendance }
     }
 
-    fn exchange_telemetry(&self, socket: &Path) -> io::Result<()> {
-        let (listener, door) = (bulkhead_bus::bind(socket)?, self.door(Role::Egress));
-        let noted = door.clone();
-        let turn_away =
-            move |_: &Link| noted.note(Breach::TooMany(MAX_GATEWAYS, "telemetry links"));
-        let exchange = move |gateway| door.exchange_telemetry(gateway);
+    /// Serves each link to `socket` on a thread that can evaluate the policy.
+    fn accept(
+        &self,
+        role: Role,
+        socket: &Path,
+        (limit, name): (usize, &'static str),
+        serve: fn(&Door, Link) -> Result<(), LinkError>,
+    ) -> io::Result<()> {
+        let (listener, door, noted) =
+            (bulkhead_bus::bind(socket)?, self.door(role), self.door(role));
+        let turn_away = move |_: &Link| noted.note(Breach::TooMany(limit, name));
+        let serve = move |link| {
+            std::thread::scope(|scope| {
+                let served = deep_thread(name.into()).spawn_scoped(scope, || serve(&door, link))?;
+                served.join().unwrap_or(Ok(()))
+            })
+        };
         Builder::new()
-            .name("telemetry".into())
-            .spawn(move || service::accept(&listener, MAX_GATEWAYS, turn_away, exchange))
+            .name(name.into())
+            .spawn(move || service::accept(&listener, limit, turn_away, serve))
             .map(drop)
     }
 }

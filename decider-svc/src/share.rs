@@ -42,7 +42,7 @@ impl Share {
         now: Instant,
     ) -> Result<OwnedSemaphorePermit, String> {
         let steps = match body {
-            request::Body::Decide(decide) => decide.asks.len(),
+            request::Body::Decide(decide) | request::Body::Foresee(decide) => decide.asks.len(),
             request::Body::Report(report) => report.outcomes.len(),
             request::Body::Catalog(_) => 1,
         };
@@ -66,6 +66,10 @@ impl Share {
         let permits = verdicts.iter().filter(|verdict| verdict.permits()).count();
         self.permits.fetch_add(permits as u64, Relaxed);
         self.denials.fetch_add((verdicts.len() - permits) as u64, Relaxed);
+    }
+
+    pub fn count_uses(&self, uses: usize) {
+        self.permits.fetch_add(uses as u64, Relaxed);
     }
 
     pub fn permits(&self) -> u64 {

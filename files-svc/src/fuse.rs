@@ -15,6 +15,7 @@ use rustix::fs::{Access, FallocateFlags as Allocation, FileType as Kind};
 
 use crate::callers::{Callers, Thread, Who};
 use crate::connection;
+use crate::crew::Crew;
 use crate::failure::{Failure, Result};
 use crate::handles::Handle;
 use crate::lock;
@@ -28,6 +29,7 @@ pub(crate) struct Server {
     callers: Callers,
     notices: Arc<Notices>,
     locks: Locks,
+    crew: Crew,
 }
 
 /// Sends a result: an error as such, and a value through the given expression.
@@ -41,9 +43,9 @@ macro_rules! answer {
 }
 
 impl Server {
-    pub fn new(view: Arc<View>, notices: Arc<Notices>) -> Self {
+    pub fn new(view: Arc<View>, notices: Arc<Notices>, crew: Crew) -> Self {
         let callers = if view.is_alone { Callers::all_named("agent") } else { Callers::default() };
-        Self { view, callers, notices, locks: Locks::default() }
+        Self { view, callers, notices, locks: Locks::default(), crew }
     }
 
     /// Runs a call for a workload, and refuses anyone else.
@@ -140,6 +142,7 @@ impl Filesystem for Server {
     }
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let _shift = self.crew.begin();
         send_entry(reply, match self.callers.identify(request.pid()) {
             Who::Builder => self.view.look_up(None, parent.0, name),
             Who::Workload(thread) => (self.view.look_up(Some(&thread), parent.0, name))
@@ -148,11 +151,13 @@ impl Filesystem for Server {
         });
     }
 
+    /// Several may come in one request, so this takes no shift. It waits for nothing.
     fn forget(&self, _: &Request, node: INodeNo, lookups: u64) {
         self.view.forget(node.0, lookups);
     }
 
     fn getattr(&self, request: &Request, node: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        let _shift = self.crew.begin();
         send_attributes(reply, match self.view.attributes(node.0) {
             Err(denial @ Failure::Denied(_)) => self.serve(request, |_| Err(denial)),
             other => other,
@@ -165,17 +170,20 @@ impl Filesystem for Server {
         _: Option<SystemTime>, handle: Option<FileHandle>, _: Option<SystemTime>, _: Option<SystemTime>,
         _: Option<SystemTime>, _: Option<BsdFileFlags>, _: bool, reply: ReplyAttr,
     ) {
+        let _shift = self.crew.begin();
         let changes = Changes { mode, uid, gid, size, accessed, modified, handle: handle.map(|open| open.0) };
         send_attributes(reply, self.serve(request, |thread| self.view.change(thread, node.0, &changes)));
     }
 
     fn access(&self, request: &Request, node: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
+        let _shift = self.crew.begin();
         let access = Access::from_bits_truncate(mask.bits() as _);
         let result = self.serve(request, |thread| self.view.test_access(thread, node.0, access));
         answer!(reply, result, |()| reply.ok());
     }
 
     fn statfs(&self, _: &Request, node: INodeNo, reply: ReplyStatfs) {
+        let _shift = self.crew.begin();
         answer!(reply, self.view.capacity(node.0), |disk| reply.statfs(
             disk.f_blocks, disk.f_bfree, disk.f_bavail, disk.f_files, disk.f_ffree,
             disk.f_bsize as u32, disk.f_namemax as u32, disk.f_frsize as u32,
@@ -183,6 +191,7 @@ impl Filesystem for Server {
     }
 
     fn readlink(&self, request: &Request, node: INodeNo, reply: ReplyData) {
+        let _shift = self.crew.begin();
         let result = self.serve(request, |thread| self.view.read_link(thread, node.0));
         answer!(reply, result, |target| reply.data(&target));
     }
@@ -191,27 +200,33 @@ impl Filesystem for Server {
         &self, request: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, _: u32, _: Owner,
         reply: ReplyEntry,
     ) {
+        let _shift = self.crew.begin();
         send_entry(reply, self.serve_once(request, |thread| self.view.make_special(thread, (parent.0, name), mode)));
     }
 
     fn mkdir(&self, request: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, _: Owner, reply: ReplyEntry) {
+        let _shift = self.crew.begin();
         send_entry(reply, self.serve_once(request, |thread| self.view.make_folder(thread, (parent.0, name), mode)));
     }
 
     fn symlink(&self, request: &Request, parent: INodeNo, name: &OsStr, target: &Path, _: Owner, reply: ReplyEntry) {
+        let _shift = self.crew.begin();
         send_entry(reply, self.serve_once(request, |thread| self.view.make_symlink(thread, (parent.0, name), target)));
     }
 
     fn link(&self, request: &Request, node: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let _shift = self.crew.begin();
         send_entry(reply, self.serve_once(request, |thread| self.view.link(thread, node.0, (parent.0, name))));
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let _shift = self.crew.begin();
         let result = self.serve_once(request, |thread| self.view.remove(thread, (parent.0, name), false));
         answer!(reply, result, |()| reply.ok());
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let _shift = self.crew.begin();
         let result = self.serve_once(request, |thread| self.view.remove(thread, (parent.0, name), true));
         answer!(reply, result, |()| reply.ok());
     }
@@ -220,6 +235,7 @@ impl Filesystem for Server {
         &self, request: &Request, parent: INodeNo, name: &OsStr, new_parent: INodeNo, new_name: &OsStr,
         flags: RenameFlags, _: Option<Owner>, reply: ReplyEmpty,
     ) {
+        let _shift = self.crew.begin();
         let flags = rustix::fs::RenameFlags::from_bits_retain(flags.bits());
         // On this error the kernel drops both names. Otherwise the old one would lead to the file for a while.
         if connection::is_repeated(request.request_id()) && self.view.is_absent(parent.0, name) {
@@ -230,6 +246,7 @@ impl Filesystem for Server {
     }
 
     fn open(&self, request: &Request, node: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
+        let _shift = self.crew.begin();
         let result = self.serve(request, |thread| self.view.open(thread, node.0, flags.0));
         answer!(reply, result, |Opened { handle, keep_cache }| {
             let flags = if keep_cache { FopenFlags::FOPEN_KEEP_CACHE } else { FopenFlags::empty() };
@@ -241,6 +258,7 @@ impl Filesystem for Server {
         &self, request: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, flags: i32, _: bool,
         _: Owner, reply: ReplyCreate,
     ) {
+        let _shift = self.crew.begin();
         let result = self.serve_once(request, |thread| self.view.create(thread, (parent.0, name), mode, flags));
         answer!(reply, result, |(Attributes { attr, attr_time, name_time }, handle)| {
             let (handle, flags) = (FileHandle(handle), FopenFlags::empty());
@@ -252,6 +270,7 @@ impl Filesystem for Server {
         &self, _: &Request, _: INodeNo, handle: FileHandle, offset: u64, size: u32, _: OpenFlags,
         _: Option<LockOwner>, reply: ReplyData,
     ) {
+        let _shift = self.crew.begin();
         let result = self.handle(handle).and_then(|handle| handle.read(offset, size));
         answer!(reply, result, |data| reply.data(&data));
     }
@@ -260,6 +279,7 @@ impl Filesystem for Server {
         &self, request: &Request, node: INodeNo, handle: FileHandle, offset: u64, data: &[u8], how: WriteFlags,
         flags: OpenFlags, _: Option<LockOwner>, reply: ReplyWrite,
     ) {
+        let _shift = self.crew.begin();
         let append = flags.0 & libc::O_APPEND != 0 && !how.contains(WriteFlags::FUSE_WRITE_CACHE);
         let once = if append { refuse_repeat(request) } else { Ok(()) };
         let result = once.and_then(|()| self.handle(handle)?.write(offset, data, append));
@@ -273,6 +293,7 @@ impl Filesystem for Server {
         &self, _: &Request, _: INodeNo, handle: FileHandle, offset: u64, length: u64, mode: i32,
         reply: ReplyEmpty,
     ) {
+        let _shift = self.crew.begin();
         let mode = Allocation::from_bits_retain(mode as _);
         let allocate = |handle: Arc<Handle>| handle.change(|file| rustix::fs::fallocate(file, mode, offset, length));
         answer!(reply, self.handle(handle).and_then(allocate), |()| reply.ok());
@@ -282,11 +303,13 @@ impl Filesystem for Server {
         &self, request: &Request, _: INodeNo, handle: FileHandle, _: LockOwner, kind: i32, _: u32,
         wait: bool, reply: ReplyEmpty,
     ) {
+        let _shift = self.crew.begin();
         let handle = self.view.prepare_to_lock(handle.0);
         answer!(reply, handle, |handle| self.locks.take(request.request_id(), handle, kind, wait, reply));
     }
 
     fn fsync(&self, _: &Request, _: INodeNo, handle: FileHandle, data_only: bool, reply: ReplyEmpty) {
+        let _shift = self.crew.begin();
         self.sync(handle, data_only, reply);
     }
 
@@ -294,16 +317,19 @@ impl Filesystem for Server {
         &self, _: &Request, _: INodeNo, handle: FileHandle, _: OpenFlags, _: Option<LockOwner>, _: bool,
         reply: ReplyEmpty,
     ) {
+        let _shift = self.crew.begin();
         self.view.close(handle.0);
         reply.ok();
     }
 
     fn opendir(&self, request: &Request, node: INodeNo, _: OpenFlags, reply: ReplyOpen) {
+        let _shift = self.crew.begin();
         let result = self.serve(request, |thread| self.view.open_folder(thread, node.0));
         answer!(reply, result, |handle| reply.opened(FileHandle(handle), FopenFlags::empty()));
     }
 
     fn readdir(&self, _: &Request, _: INodeNo, handle: FileHandle, offset: u64, mut reply: ReplyDirectory) {
+        let _shift = self.crew.begin();
         let result = self.view.list(handle.0, offset, |name, kind, inode, next| {
             reply.add(INodeNo(inode), next, file_type(kind), name)
         });
@@ -311,10 +337,12 @@ impl Filesystem for Server {
     }
 
     fn fsyncdir(&self, _: &Request, _: INodeNo, handle: FileHandle, data_only: bool, reply: ReplyEmpty) {
+        let _shift = self.crew.begin();
         self.sync(handle, data_only, reply);
     }
 
     fn releasedir(&self, _: &Request, _: INodeNo, handle: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
+        let _shift = self.crew.begin();
         self.view.close(handle.0);
         reply.ok();
     }

@@ -7,6 +7,7 @@ use bulkhead_bus::{Client, text};
 use rustix::io::Errno;
 
 use crate::failure::{Failure, Result};
+use crate::leases::Leases;
 use crate::reach::{Reach, Standing};
 
 /// Steps in one message. With the longest paths they still fit the bus.
@@ -33,6 +34,8 @@ pub(crate) struct Step {
 pub(crate) struct Gate {
     pub reach: Reach,
     pub bus: Client,
+    /// Only Linux lets the decider read what is left in a ledger that it has shut.
+    pub leases: Option<Leases>,
 }
 
 impl Step {
@@ -91,7 +94,10 @@ impl Gate {
         let mut questions = steps.into_iter().filter_map(|step| self.question(caller, step));
         loop {
             let (asks, endings): (Vec<_>, Vec<_>) = questions.by_ref().take(BATCH).unzip();
-            if asks.is_empty() {
+            let is_leased =
+                |ask| self.leases.as_ref().is_some_and(|leases| leases.admit(&self.bus, ask));
+            // A lone ask is the last, as a batch is full otherwise.
+            if asks.is_empty() || matches!(asks.as_slice(), [ask] if is_leased(ask)) {
                 return Ok(());
             }
             let floored = asks.iter().any(|ask| ask.floor.is_some());

@@ -14,6 +14,8 @@ mod callers;
 mod calls;
 #[cfg(target_os = "linux")]
 mod connection;
+#[cfg(target_os = "linux")]
+mod crew;
 mod disk;
 mod failure;
 #[cfg(target_os = "linux")]
@@ -28,6 +30,7 @@ mod handles;
 mod hard_links;
 #[cfg(target_os = "linux")]
 mod journal;
+mod leases;
 #[cfg(target_os = "linux")]
 mod locks;
 #[cfg(target_os = "linux")]

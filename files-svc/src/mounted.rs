@@ -8,6 +8,7 @@ use bulkhead_bus::service::{self, ServiceError};
 use bulkhead_bus::{Client, Link, Notices};
 use fuser::Config;
 
+use crate::crew::Crew;
 use crate::{connection, fuse, parking, view};
 
 /// Enough that a slow disk or a held denial does not stop every other caller.
@@ -31,7 +32,8 @@ pub(crate) fn start(
         memory.into(),
         parking::Parking::new(entrance, exit),
     )?);
-    let server = fuse::Server::new(Arc::clone(&view), notices);
+    let crew = Crew::new(device.try_clone()?, THREADS);
+    let server = fuse::Server::new(Arc::clone(&view), notices, crew);
     let mut config = Config::default();
     config.n_threads = Some(THREADS);
     let session = connection::open(server, device, config, &*view)?;

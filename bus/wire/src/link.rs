@@ -99,7 +99,7 @@ impl Link {
         }
         let mut frame = Vec::with_capacity(4 + length);
         frame.extend((length as u32).to_le_bytes());
-        frame.extend(message.encode_to_vec());
+        message.encode_raw(&mut frame);
 
         let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
         let mut control = SendAncillaryBuffer::new(&mut space);
@@ -129,6 +129,11 @@ impl Link {
     }
 
     pub fn receive_with<M: Message + Default>(&self) -> Result<(M, Vec<OwnedFd>), LinkError> {
+        let (body, descriptors) = self.receive_frame()?;
+        Ok((M::decode(body.as_slice())?, descriptors))
+    }
+
+    pub fn receive_frame(&self) -> Result<(Vec<u8>, Vec<OwnedFd>), LinkError> {
         let mut header = [0; 4];
         let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
         let mut control = RecvAncillaryBuffer::new(&mut space);
@@ -157,7 +162,7 @@ impl Link {
         if rest.take(length as u64).read_to_end(&mut body)? < length {
             return Err(LinkError::Closed);
         }
-        Ok((M::decode(body.as_slice())?, descriptors))
+        Ok((body, descriptors))
     }
 
     /// Bounds each later wait for a message, and then the time that the rest of it takes.

@@ -1,14 +1,17 @@
 //! Answers one request from the bus: check, decide and record, make durable, log, reply.
 
+mod leases;
 mod turn;
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, mpsc};
 use std::time::Instant;
 
 use bulkhead_bus::proto::decider_status::Checkpoint;
 use bulkhead_bus::proto::{Recorded, Role, Verdicts, reply, request};
 
+use self::leases::Ledgers;
 use self::turn::{Turn, publish};
 use crate::connections::Connections;
 use crate::history::{History, OpenRequest, event};
@@ -20,7 +23,7 @@ use crate::telemetry::{Log, Offence};
 use crate::tools::Tools;
 use crate::vocabulary::Vocabulary;
 
-/// Locks are taken in this order: a session, the tools, the policy, history, the connections.
+/// Locks are taken in this order: a session, the tools, the ledgers, the policy, history, the connections.
 pub struct Decider {
     policy: RwLock<Policy>,
     vocabulary: Vocabulary,
@@ -29,6 +32,8 @@ pub struct Decider {
     /// for the policy and keeping other roles from it.
     tools: Mutex<Tools>,
     connections: Arc<Connections>,
+    ledgers: Ledgers,
+    has_stopped: AtomicBool,
     log: Arc<Log>,
     /// `None` once the box has stopped.
     sessions: BTreeMap<Role, Mutex<Option<Session>>>,
@@ -52,6 +57,8 @@ impl Decider {
             history,
             tools: tools.into(),
             connections: Connections::new().into(),
+            ledgers: Ledgers::default(),
+            has_stopped: false.into(),
             log,
             shares: sessions.keys().map(|role| (*role, Share::new().into())).collect(),
             sessions,
@@ -71,8 +78,10 @@ impl Decider {
         };
         // Here no lock is held, and the thread is the role's own.
         let room = match body {
-            request::Body::Decide(_) => self.log.wait_for_room(role),
-            request::Body::Report(_) | request::Body::Catalog(_) => Ok(()),
+            request::Body::Decide(_) => self.log.wait_for_room(role).inspect(|()| self.log_uses()),
+            request::Body::Report(_) | request::Body::Catalog(_) | request::Body::Foresee(_) => {
+                Ok(())
+            }
         };
         match room.and_then(|()| share.admit(&body, Instant::now())) {
             Ok(place) => self.take_turn(role, body, move |reply| {
@@ -98,6 +107,9 @@ impl Decider {
         body: request::Body,
         respond: impl FnOnce(reply::Body) + Send + 'static,
     ) {
+        if let request::Body::Foresee(foresee) = &body {
+            return respond(reply::Body::Leases(self.foresee(role, &foresee.asks)));
+        }
         let mut session = self.sessions.get(&role).map(lock);
         let Some(session) = session.as_mut().and_then(|session| session.as_mut()) else {
             return respond(reply::Body::Refused("the box has stopped".into()));
@@ -128,6 +140,7 @@ impl Decider {
                     Err(reason) => respond(reply::Body::Refused(reason)),
                 });
             }
+            request::Body::Foresee(_) => {}
             request::Body::Catalog(catalog) => {
                 let taken = match turn.tools {
                     Some(tools) => tools.take(catalog, &policy, &self.vocabulary, &self.log),
@@ -147,12 +160,14 @@ impl Decider {
     pub fn install(&self, new: Policy) -> Result<Vec<String>, String> {
         let mut tools = lock(&self.tools);
         let fit = tools.fit_to(&new, &self.vocabulary);
+        let ledgers = self.end_leases();
         let mut policy = self.policy.write().unwrap_or_else(PoisonError::into_inner);
         self.history.install(&new)?;
         *policy = new;
+        self.begin_term();
         let warnings = tools.install(fit);
         self.log.push(self.connections.review(&policy, &mut self.history.step(&policy), None));
-        drop((policy, tools));
+        drop((policy, ledgers, tools));
         let (sender, result) = mpsc::channel();
         self.when_settled(move |settled| drop(sender.send(settled)));
         result.recv().map_err(|_| "the box has stopped")?.map(|()| warnings)
@@ -191,6 +206,8 @@ impl Decider {
     /// Refuses all later requests, gives the open ones an indeterminate response, and returns when
     /// that is on disk.
     pub fn stop(&self) -> Result<(), String> {
+        self.has_stopped.store(true, Ordering::SeqCst);
+        drop(self.end_leases());
         let sessions = self.sessions.values().filter_map(|session| lock(session).take());
         self.abandon(sessions.flat_map(Session::into_open).collect());
         self.history.close()

@@ -201,24 +201,12 @@ impl Turn<'_> {
         let Self { decider, policy, step, .. } = self;
         step.begin(request);
         let mut values = Values::new();
-        let mut ruling = policy.judge(request, |index| {
+        let ruling = policy.rule(request, &decider.vocabulary.home, |index| {
             let value = step.holds(request, index)?;
             let kept = policy.clauses().get(index).filter(|_| ask.connection.is_some());
             values.extend(kept.map(|clause| (Arc::clone(clause.key()), value)));
             Ok(value)
         });
-        if ruling == Ruling::NoMatch {
-            let exempt = match &request.exemption {
-                Exemption::None => false,
-                Exemption::Always => true,
-                Exemption::OnTheWay(folder) => {
-                    policy.permits_below(folder, &decider.vocabulary.home)
-                }
-            };
-            if exempt {
-                ruling = Ruling::Exempt;
-            }
-        }
         (ruling, values)
     }
 

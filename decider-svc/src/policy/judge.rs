@@ -71,17 +71,25 @@ impl Judge {
             Some(tool) => &Slice::of_tool(tool, tools)?,
             None => self.slices.get(&request.action).ok_or("the action is unknown")?,
         };
-        let fields = request.input.iter().map(|(name, value)| Ok((&**name, slice.convert(value)?)));
-        let input = ast::Value::record(fields.collect::<Result<Vec<_>, String>>()?, None);
-        let plain = self.evaluator(slice, &input, Vec::new());
+        let convert = || {
+            let fields =
+                request.input.iter().map(|(name, value)| Ok((&**name, slice.convert(value)?)));
+            Ok::<_, String>(ast::Value::record(fields.collect::<Result<Vec<_>, String>>()?, None))
+        };
+        let mut input = request.tool.as_ref().map(|_| convert()).transpose()?;
         let mut is_met = |conjunct: &Conjunct| {
-            if conjunct.clauses.is_empty() {
-                return evaluate(&plain, conjunct);
+            let shortcut = conjunct.shortcut.as_ref().filter(|_| request.tool.is_none());
+            if let Some(is_met) = shortcut.and_then(|shortcut| shortcut.test(request)) {
+                return Ok(is_met);
             }
+            let input = match &input {
+                Some(input) => input,
+                None => input.insert(convert()?),
+            };
             let clauses = conjunct.clauses.iter();
             let verdicts = clauses.map(|(field, clause)| Ok((field.as_str(), holds(*clause)?)));
             let verdicts = verdicts.collect::<Result<_, String>>()?;
-            evaluate(&self.evaluator(slice, &input, verdicts), conjunct)
+            evaluate(&self.evaluator(slice, input, verdicts), conjunct)
         };
 
         let (mut permits, mut forbids) = (Vec::new(), Vec::new());

@@ -11,6 +11,7 @@ mod limits;
 mod lower;
 mod reads;
 mod rule;
+mod shortcut;
 mod tools;
 
 use std::collections::BTreeSet;
@@ -22,7 +23,7 @@ use dogwood_language::cedar::Schema;
 
 use crate::action::Action;
 use crate::home::Home;
-use crate::request::Request;
+use crate::request::{Exemption, Request};
 use crate::ruling::Ruling;
 use crate::vocabulary::Vocabulary;
 pub use clause::Clause;
@@ -120,6 +121,22 @@ impl Policy {
         self.judge.judge(request, &self.tools, holds).unwrap_or_else(Ruling::Fault)
     }
 
+    /// Like [`Self::judge`], but a request that needs no permit passes when no rule matches.
+    pub fn rule(
+        &self,
+        request: &Request,
+        home: &Home,
+        holds: impl FnMut(usize) -> Result<bool, String>,
+    ) -> Ruling {
+        match (self.judge(request, holds), &request.exemption) {
+            (Ruling::NoMatch, Exemption::Always) => Ruling::Exempt,
+            (Ruling::NoMatch, Exemption::OnTheWay(folder)) if self.permits_below(folder, home) => {
+                Ruling::Exempt
+            }
+            (ruling, _) => ruling,
+        }
+    }
+
     /// The indexes of the clauses that can matter for an action.
     pub fn clauses_for(&self, action: Action) -> impl Iterator<Item = usize> {
         self.rules
@@ -199,6 +216,15 @@ impl Policy {
             })
         };
         self.rules.iter().filter(|rule| !rule.permits).filter_map(describe).collect()
+    }
+
+    /// Whether each condition has one.
+    #[cfg(test)]
+    pub fn shortcuts(&self) -> impl Iterator<Item = bool> {
+        self.rules
+            .iter()
+            .flat_map(|rule| &rule.conjuncts)
+            .map(|conjunct| conjunct.shortcut.is_some())
     }
 
     fn file_permits(&self) -> impl Iterator<Item = (&Rule, Action)> {

@@ -10,6 +10,7 @@ use dogwood_language::LoweredPolicySet;
 use super::clause::Clause;
 use super::finding::Finding;
 use super::foresight::{Comparison, Facts};
+use super::shortcut::Shortcut;
 use crate::action::{Action, Tool};
 use crate::ruling::Label;
 
@@ -38,6 +39,7 @@ pub struct Rule {
 
 pub struct Conjunct {
     pub expression: Expr,
+    pub shortcut: Option<Shortcut>,
     /// Dogwood replaces each temporal clause with a field of the context. These are the fields
     /// read here, each with the index of its clause.
     pub clauses: Vec<(String, usize)>,
@@ -181,6 +183,10 @@ fn split(expression: &Expr, fields: &[(String, usize)], conjuncts: &mut Vec<Conj
             _ => None,
         };
         let clauses = expression.subexpressions().filter_map(clause).collect();
-        conjuncts.push(Conjunct { expression: expression.clone(), clauses });
+        conjuncts.push(Conjunct {
+            expression: expression.clone(),
+            shortcut: Shortcut::of(expression),
+            clauses,
+        });
     }
 }

@@ -119,6 +119,10 @@ impl Log {
         lock(&self.shared.queue).health()
     }
 
+    pub fn has_room(&self, role: Role) -> bool {
+        !lock(&self.shared.queue).full_since.contains_key(&role)
+    }
+
     /// Fails if the role's share of the queue stays full: at once, if it has been so for long.
     pub fn wait_for_room(&self, role: Role) -> Result<(), String> {
         let queue = lock(&self.shared.queue);

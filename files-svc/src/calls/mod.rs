@@ -73,7 +73,11 @@ pub(crate) fn start(
     let paths: Vec<PathBuf> =
         setup.roots.iter().map(|root| text::path(&root.path).into()).collect();
     let roots = Arc::new(Roots {
-        gate: Gate { reach: Reach { callers: setup.callers, protected: setup.protected }, bus },
+        gate: Gate {
+            reach: Reach { callers: setup.callers, protected: setup.protected },
+            bus,
+            leases: cfg!(target_os = "linux").then(Default::default),
+        },
         names: RwLock::default(),
         hard_links: Mutex::new(HardLinks::new(paths.clone())),
         paths,

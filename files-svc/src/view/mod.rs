@@ -69,7 +69,11 @@ impl View {
         }
         Ok(Self {
             is_alone: setup.top.is_some(),
-            gate: Gate { reach: Reach { callers: setup.callers, protected: setup.protected }, bus },
+            gate: Gate {
+                reach: Reach { callers: setup.callers, protected: setup.protected },
+                bus,
+                leases: Some(Default::default()),
+            },
             paths: RwLock::default(),
             nodes: Mutex::new(nodes),
             handles: Mutex::new(handles),

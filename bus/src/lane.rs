@@ -1,0 +1,136 @@
+//! The files checkpoint's quicker ways to the decider, for a caller that waits at every file.
+//!
+//! A lane carries the bus's own messages with none of its threads in between. A ledger takes the uses of
+//! leases, which wait for no answer at all.
+
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use bulkhead_wire::proto::{Ask, Leases, Reply, Request};
+use bulkhead_wire::{Link, LinkError};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use crate::{BusError, DEADLINE, lock};
+
+pub const LEASE_TIME: Duration = Duration::from_secs(1);
+/// The most that one use may take in a ledger. The kernel queues this much whole or not at all.
+pub const MAX_USE_BYTES: usize = 8 << 10;
+/// Most replies come within this, and sleeping and waking would take as long again.
+const SPIN_TIME: Duration = Duration::from_micros(100);
+
+/// To one run of the decider.
+pub(crate) struct Lanes {
+    endpoint: String,
+    /// A lane has one request in flight, so each concurrent call takes its own.
+    idle: Mutex<Vec<Link>>,
+    ledger: Mutex<Option<Arc<Ledger>>>,
+}
+
+struct Ledger {
+    link: Link,
+    term: u64,
+    has_ended: AtomicBool,
+}
+
+/// For the asks that one call to [`Client::foresee`](crate::Client::foresee) was granted.
+#[derive(Clone)]
+pub struct Lease {
+    ledger: Arc<Ledger>,
+    until: Instant,
+}
+
+pub fn lane_socket(endpoint: &str) -> PathBuf {
+    Path::new(endpoint).with_file_name("lane.sock")
+}
+
+pub fn ledger_socket(endpoint: &str) -> PathBuf {
+    Path::new(endpoint).with_file_name("ledger.sock")
+}
+
+/// Returns once there is something to read, or `time` has passed, without going to sleep.
+pub fn spin_until_readable(source: impl AsFd, time: Duration) -> bool {
+    let began = Instant::now();
+    loop {
+        if poll(&mut [PollFd::new(&source, PollFlags::IN)], Some(&Timespec::default())) != Ok(0) {
+            return true;
+        } else if began.elapsed() >= time {
+            return false;
+        }
+        // Whoever is awaited may need this very processor.
+        std::thread::yield_now();
+    }
+}
+
+impl Lanes {
+    /// `None` if the decider offers this role none.
+    pub fn open(endpoint: &str) -> Option<Self> {
+        let first = connect(&lane_socket(endpoint)).ok()?;
+        Some(Self { endpoint: endpoint.into(), idle: vec![first].into(), ledger: None.into() })
+    }
+
+    pub fn call(&self, request: &Request) -> Result<Reply, BusError> {
+        let call = || {
+            let idle = lock(&self.idle).pop();
+            let lane = idle.map_or_else(|| connect(&lane_socket(&self.endpoint)), Ok)?;
+            lane.send(request)?;
+            spin_until_readable(&lane, SPIN_TIME);
+            let reply = lane.receive()?;
+            lock(&self.idle).push(lane);
+            Ok(reply)
+        };
+        call().map_err(|error| match error {
+            LinkError::Malformed(_) => BusError::Malformed,
+            LinkError::TimedOut => nng::Error::TimedOut.into(),
+            _ => BusError::Stopped,
+        })
+    }
+
+    /// `None` if the term is over already.
+    pub fn lease(&self, term: u64, asked_at: Instant) -> Option<Lease> {
+        let mut kept = lock(&self.ledger);
+        if kept.as_ref().is_none_or(|ledger| ledger.term < term || ledger.has_ended.load(Relaxed)) {
+            let link = connect(&ledger_socket(&self.endpoint)).ok()?;
+            let Leases { term, .. } = link.receive().ok()?;
+            link.set_send_timeout(Some(LEASE_TIME)).ok()?;
+            *kept = Some(Arc::new(Ledger { link, term, has_ended: false.into() }));
+        }
+        let ledger = kept.clone().filter(|ledger| ledger.term == term)?;
+        Some(Lease { ledger, until: asked_at + LEASE_TIME })
+    }
+
+    pub fn end_leases(&self) {
+        lock(&self.ledger).take().inspect(|ledger| ledger.end());
+    }
+}
+
+impl Ledger {
+    fn end(&self) {
+        self.has_ended.store(true, Relaxed);
+        self.link.close();
+    }
+}
+
+impl Lease {
+    pub fn has_ended(&self) -> bool {
+        Instant::now() >= self.until || self.ledger.has_ended.load(Relaxed)
+    }
+
+    /// Whether the effect may go ahead. If so, the decider has the use, whatever becomes of this process.
+    #[must_use]
+    pub fn admits(&self, ask: &Ask) -> bool {
+        !self.has_ended()
+            && prost::Message::encoded_len(ask) <= MAX_USE_BYTES
+            && self.ledger.link.send(ask).inspect_err(|_| self.ledger.end()).is_ok()
+    }
+}
+
+fn connect(socket: &Path) -> Result<Link, LinkError> {
+    let link = Link::from(UnixStream::connect(socket)?);
+    link.set_send_timeout(Some(DEADLINE))?;
+    link.set_receive_timeout(Some(DEADLINE))?;
+    Ok(link)
+}

@@ -1,0 +1,183 @@
+//! Permits that are given ahead of time, and the ledgers in which their uses arrive to be logged.
+//!
+//! Nothing is kept of a lease. A use is judged again when it is read, by the policy that gave the lease, since
+//! every ledger is shut and emptied before the policy changes. A shut ledger takes no more, and so a checkpoint
+//! learns that its leases have ended without being told or waited for.
+
+use std::io::{ErrorKind, Read};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::time::Duration;
+
+use bulkhead_bus::proto::{Ask, Leases, Role};
+use bulkhead_bus::{Link, LinkError, MAX_USE_BYTES};
+use prost::Message;
+use rustix::event::{PollFd, PollFlags, poll};
+
+use super::Decider;
+use crate::history::event;
+use crate::policy::Policy;
+use crate::request::{Exemption, Request, describe};
+use crate::ruling::Ruling;
+use crate::telemetry::{Offence, Record, Subject};
+use crate::{lock, roles};
+
+/// The only one that is given leases.
+const ROLE: Role = Role::Files;
+/// Uses gather for this long, so that a checkpoint does not wake this process for each.
+const GATHERING: Duration = Duration::from_millis(2);
+/// More than a socket holds, unless its buffer has been raised. So a flood delays no other role for long.
+const MAX_READ_BYTES: u64 = 256 << 10;
+
+#[derive(Default)]
+pub(super) struct Ledgers {
+    open: Mutex<Vec<Ledger>>,
+    /// Spares the lock to a box that has never had one.
+    has_had_one: AtomicBool,
+    /// Changed only while both `open` and the policy are locked.
+    term: AtomicU64,
+}
+
+struct Ledger {
+    stream: UnixStream,
+    /// The beginning of a frame.
+    unread: Vec<u8>,
+}
+
+impl Decider {
+    pub(super) fn foresee(&self, role: Role, asks: &[Ask]) -> Leases {
+        let (policy, is_open) = (self.policy(), role == ROLE && self.health().is_ok());
+        let granted =
+            asks.iter().map(|ask| is_open && self.standing_permit(&policy, ask).is_some());
+        Leases { term: self.ledgers.term.load(SeqCst), granted: granted.collect() }
+    }
+
+    /// Returns once the ledger has been shut.
+    pub fn keep_ledger(&self, link: Link) -> Result<(), LinkError> {
+        let mut open = lock(&self.ledgers.open);
+        self.ledgers.has_had_one.store(true, SeqCst);
+        if self.has_stopped.load(SeqCst) {
+            return Ok(());
+        }
+        link.send(&Leases { term: self.ledgers.term.load(SeqCst), granted: Vec::new() })?;
+        let stream = UnixStream::from(link);
+        stream.set_nonblocking(true)?;
+        open.push(Ledger { stream: stream.try_clone()?, unread: Vec::new() });
+        drop(open);
+        loop {
+            let mut source = [PollFd::new(&stream, PollFlags::IN)];
+            rustix::io::retry_on_intr(|| poll(&mut source, None))?;
+            let is_over = source
+                .iter()
+                .any(|source| source.revents().intersects(PollFlags::HUP | PollFlags::ERR));
+            if is_over || self.log.wait_for_room(ROLE).and_then(|()| self.health()).is_err() {
+                drop(stream.shutdown(Shutdown::Both));
+                self.read_ledgers(&mut lock(&self.ledgers.open));
+                return Ok(());
+            }
+            self.read_ledgers(&mut lock(&self.ledgers.open));
+            std::thread::sleep(GATHERING);
+        }
+    }
+
+    /// So that the log has each use before any decision that was asked for after it.
+    pub(super) fn log_uses(&self) {
+        if self.ledgers.has_had_one.load(SeqCst) && self.log.has_room(ROLE) {
+            self.read_ledgers(&mut lock(&self.ledgers.open));
+        }
+    }
+
+    /// No ledger is opened until the guard is dropped.
+    pub(super) fn end_leases(&self) -> impl Sized + '_ {
+        let mut open = lock(&self.ledgers.open);
+        // What has been sent can still be read.
+        open.iter().for_each(|ledger| drop(ledger.stream.shutdown(Shutdown::Both)));
+        while !open.is_empty() {
+            self.read_ledgers(&mut open);
+        }
+        open
+    }
+
+    /// Call it while the guard of [`Self::end_leases`] and the policy's are held.
+    pub(super) fn begin_term(&self) {
+        self.ledgers.term.fetch_add(1, SeqCst);
+    }
+
+    fn health(&self) -> Result<(), String> {
+        self.history.health().and_then(|()| self.log.health())
+    }
+
+    fn read_ledgers(&self, open: &mut Vec<Ledger>) {
+        open.retain_mut(|Ledger { stream, unread }| {
+            let read = stream.take(MAX_READ_BYTES).read_to_end(unread);
+            let goes_on = read.map_or_else(
+                |error| error.kind() == ErrorKind::WouldBlock,
+                |count| count as u64 == MAX_READ_BYTES,
+            );
+            match self.log_frames(unread) {
+                Some(taken) if goes_on => {
+                    unread.drain(..taken);
+                    return true;
+                }
+                Some(_) => {}
+                None => drop(self.log.refusal(
+                    ROLE,
+                    Offence::Malformed,
+                    "its ledger holds what no lease covers",
+                )),
+            }
+            drop(stream.shutdown(Shutdown::Both));
+            false
+        });
+    }
+
+    /// How many bytes were whole frames. `None` at one that is wrong, after those before it have been logged.
+    fn log_frames(&self, bytes: &[u8]) -> Option<usize> {
+        let (policy, mut rest) = (self.policy(), bytes);
+        let (mut records, mut uses) = (Vec::new(), 0);
+        let mut read = || {
+            while let Some((length, after)) = rest.split_first_chunk() {
+                let length =
+                    Some(u32::from_le_bytes(*length) as usize).filter(|it| *it <= MAX_USE_BYTES)?;
+                let Some((frame, after)) = after.split_at_checked(length) else { break };
+                let ask = Ask::decode(frame).ok()?;
+                let (subject, request, ruling) = self.standing_permit(&policy, &ask)?;
+                let is_on_the_way =
+                    ruling == Ruling::Exempt && matches!(request.exemption, Exemption::OnTheWay(_));
+                records.extend(
+                    (!ask.intermediate && !is_on_the_way)
+                        .then_some(Record::Decision { subject, ruling }),
+                );
+                (rest, uses) = (after, uses + 1);
+            }
+            Some(bytes.len() - rest.len())
+        };
+        let taken = read();
+        self.shares.get(&ROLE).inspect(|share| share.count_uses(uses));
+        self.log.push_for(ROLE, records);
+        taken
+    }
+
+    /// The permit, if no past event has a part in it, and no event of this request could have one in another verdict.
+    fn standing_permit(&self, policy: &Policy, ask: &Ask) -> Option<(Subject, Request, Ruling)> {
+        let subject =
+            describe(ask, &self.vocabulary.home, |_| false).filter(|_| ask.floor.is_none())?;
+        roles::check(ROLE, subject.action, ask).ok()?;
+        let request = Request::check(ask, subject.action, &self.vocabulary).ok()?;
+        let mut watchers =
+            policy.clauses().iter().filter(|clause| clause.watches(&request)).peekable();
+        if watchers.peek().is_some() {
+            let (asked, allowed) = (event::request(&request), event::allowed(&request));
+            if watchers.any(|clause| {
+                clause.needs(&asked) || clause.needs(&allowed) || clause.needs_outcome(&asked)
+            }) {
+                return None;
+            }
+        }
+        // The error is a fault, which permits nothing.
+        let ruling = policy.rule(&request, &self.vocabulary.home, |_| Err(String::new()));
+        ruling.permits().then_some((subject, request, ruling))
+    }
+}

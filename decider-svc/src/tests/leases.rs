@@ -1,0 +1,136 @@
+//! A lease may change no verdict and lose no line of the log.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use bulkhead_bus::Link;
+use bulkhead_bus::proto::{Ask, Decide, Ending, FileOperation, Leases, Role, reply, request};
+use fastrand::Rng;
+
+use super::rig::*;
+
+fn foresee(rig: &Rig, role: Role, asks: Vec<Ask>) -> Leases {
+    match rig.send(role, request::Body::Foresee(Decide { asks })).recv().unwrap() {
+        reply::Body::Leases(leases) => leases,
+        other => panic!("{other:?}"),
+    }
+}
+
+fn is_leased(rig: &Rig, ask: &Ask) -> bool {
+    foresee(rig, Role::Files, vec![ask.clone()]).granted == [true]
+}
+
+/// With its term.
+fn ledger(rig: &Rig) -> (Link, u64) {
+    let ((near, far), decider) = (Link::pair().unwrap(), Arc::clone(&rig.decider));
+    std::thread::spawn(move || decider.keep_ledger(far));
+    let Leases { term, .. } = near.receive().unwrap();
+    (near, term)
+}
+
+fn lines(rig: &Rig) -> Vec<String> {
+    rig.decider.stop().unwrap();
+    let line = |it: bulkhead_log::Decision| {
+        format!("{} {} {} {:?} {}", it.verdict, it.action, it.resource, it.operation, it.rule)
+    };
+    rig.logged().into_iter().map(line).collect()
+}
+
+#[test]
+fn a_box_that_uses_its_leases_gets_the_verdicts_and_the_log_of_one_that_asks() {
+    let past = [
+        r#"formerly within 5s Box::Action::"fs:read"::request{ input.path: "/a" }"#,
+        r#"formerly within 5s Box::Action::"fs:read"::allowed{ input.labels.sensitive: true }"#,
+        r#"formerly within 3s Box::Action::"fs:read"::response{ input.path: "/b", input.operation: Box::FsReadOperation::"read_metadata" }"#,
+        r#"formerly within 3s Box::Action::"fs:read"::error{ input.path: "/c" }"#,
+        r#"formerly within 3s Box::Action::"fs:read"::denied{}"#,
+        r#"formerly within 2s Box::Action::"fs:write"::request{ input.path: context.input.path }"#,
+        r#"previous within 9s Box::Action::"fs:write"::response{}"#,
+        r#"bind(n, count_within(4s, Box::Action::"fs:read"::allowed{}), n >= 2)"#,
+    ];
+    let (mut leased, mut asked, mut denied) = (0, 0, 0);
+    for seed in 0..30 {
+        let mut random = Rng::with_seed(seed);
+        let rules = [0, 1].map(|number| {
+            let action = ["fs:read", "fs:write"][random.usize(..2)];
+            let guard = ["", r#"when { context.input.path == "/b" }"#][random.usize(..2)];
+            let tail = format!("{guard} when temporal {{ {} }}", past[random.usize(..past.len())]);
+            rule("forbid", &format!("r{number}"), action, &tail)
+        });
+        let [asking, leasing] = [(); 2].map(|()| Rig::new(&permit_all_but(&rules)));
+        let (uses, _) = ledger(&leasing);
+        let operations =
+            [FileOperation::ReadContent, FileOperation::ReadMetadata, FileOperation::WriteContent];
+        let asks: Vec<_> = (["/a", "/b", "/c", "/d", "~/customers/e"].iter())
+            .flat_map(|path| operations.map(|operation| file(operation, path)))
+            .collect();
+        // Once, at the start: nothing that happens later may matter to a lease.
+        let granted = foresee(&leasing, Role::Files, asks.clone()).granted;
+        for step in 0..60 {
+            let (pause, which) = (random.i64(0..2), random.usize(..asks.len()));
+            [&asking, &leasing].iter().for_each(|rig| rig.clock.pass(pause));
+            let ask = Ask { id: format!("ask-{step}"), ..asks[which].clone() };
+            let outcome = ended([Ending::Completed, Ending::Failed][random.usize(..2)]);
+            let expected = asking.perform(ask.clone(), outcome.clone());
+            if granted[which] {
+                assert!(expected.permits(), "seed {seed}, step {step}");
+                uses.send(&ask).unwrap();
+                leased += 1;
+            } else {
+                assert_eq!(leasing.perform(ask, outcome), expected, "seed {seed}, step {step}");
+                *if expected.permits() { &mut asked } else { &mut denied } += 1;
+            }
+        }
+        assert_eq!(lines(&leasing), lines(&asking), "seed {seed}");
+    }
+    assert!(leased > 200 && asked > 200 && denied > 100, "{leased} {asked} {denied}");
+}
+
+#[test]
+fn a_reload_ends_every_lease_and_logs_the_uses_that_came_before() {
+    let rig = Rig::new(ALLOW_ALL);
+    let ((uses, term), ask) = (ledger(&rig), read("/a"));
+    assert_eq!(foresee(&rig, Role::Files, vec![ask.clone()]), Leases { term, granted: vec![true] });
+    uses.send(&ask).unwrap();
+    rig.reload(&permit_all_but(&[rule("forbid", "no", "fs:read", "")]));
+    assert!(uses.send(&ask).is_err() && !is_leased(&rig, &ask));
+    assert!(ledger(&rig).1 > term);
+    assert_eq!(lines(&rig), [r#"permit fs:read /a Some("read_content") all"#]);
+}
+
+#[test]
+fn only_the_files_checkpoint_gets_one_and_only_for_a_plain_permit() {
+    let rig = Rig::new(&permit_all_but(&[rule("forbid", "no", "fs:write", "")]));
+    let asks = vec![
+        read("/a"),
+        write("/a"),
+        spawn(&["make"]),
+        Ask { floor: floor(false), ..read("/a") },
+        read("/a/../b"),
+    ];
+    assert_eq!(
+        foresee(&rig, Role::Files, asks.clone()).granted,
+        [true, false, false, false, false]
+    );
+    assert_eq!(foresee(&rig, Role::Shell, asks).granted, [false; 5]);
+    assert!(lines(&rig).is_empty());
+}
+
+#[test]
+fn a_use_that_no_lease_covers_shuts_the_ledger_and_is_never_logged_as_a_permit() {
+    let rig = Rig::new(&permit_all_but(&[rule("forbid", "no", "fs:write", "")]));
+    let (uses, _) = ledger(&rig);
+    uses.send(&write("/a")).unwrap();
+    assert!(uses.receive::<Leases>().is_err() && uses.send(&read("/a")).is_err());
+    assert_eq!(rig.log.refusals(Role::Files), 1);
+    assert!(lines(&rig).is_empty());
+}
+
+#[test]
+fn a_log_that_cannot_be_written_ends_the_leases() {
+    let rig = Rig::new(ALLOW_ALL);
+    let ((uses, _), ask) = (ledger(&rig), read("/a"));
+    rig.log_full.store(true, SeqCst);
+    while uses.send(&ask).is_ok() {}
+    assert!(rig.log.health().is_err() && !is_leased(&rig, &ask));
+}

@@ -1,0 +1,135 @@
+//! Has a whole folder's lookups or reads permitted ahead, once a caller seems to be going through it.
+//!
+//! The floors and the grants come first, as for any step. A lease only stands in for the decider's verdict.
+
+use std::collections::{HashMap, HashSet};
+use std::path::Path;
+use std::sync::Mutex;
+use std::time::Instant;
+
+use bulkhead_bus::proto::{Ask, FileInput, FileOperation, ask};
+use bulkhead_bus::{Client, LEASE_TIME, Lease, MAX_STEPS, text};
+use rustix::fs::FileType;
+
+use crate::{disk, lock};
+
+/// About this many files are foreseen in the time of one verdict. So leases that go unused cost a caller no
+/// more than it has spent in that folder already.
+const FILES_FOR_A_VERDICT: usize = 32;
+/// A larger folder has its files decided one by one.
+const MAX_FILES: usize = 16 * MAX_STEPS;
+/// What is over is dropped when there are this many, and all is if that makes no room.
+const MAX_FOLDERS: usize = 512;
+
+#[derive(Default)]
+pub(crate) struct Leases(Mutex<HashMap<Key, Folder>>);
+
+/// The caller, the operation and the folder.
+type Key = (String, i32, String);
+
+struct Folder {
+    since: Instant,
+    verdicts: usize,
+    /// The count of verdicts at which it is looked at again.
+    next_look: usize,
+    /// Each with the names that it covers.
+    leases: Vec<(Lease, HashSet<String>)>,
+}
+
+impl Leases {
+    /// Whether the step may go ahead with no verdict. If so, it will be logged.
+    pub fn admit(&self, bus: &Client, ask: &Ask) -> bool {
+        let Some((key, name)) = key_of(ask) else { return false };
+        let mut folders = lock(&self.0);
+        if folders.len() >= MAX_FOLDERS {
+            folders.retain(|_, folder| !folder.is_over());
+            if folders.len() >= MAX_FOLDERS * 3 / 4 {
+                folders.clear();
+            }
+        }
+        let folder = match folders.get_mut(&key).filter(|folder| !folder.is_over()) {
+            Some(folder) => folder,
+            None => folders.entry(key.clone()).insert_entry(Folder::new()).into_mut(),
+        };
+        if let Some(lease) = folder.lease_of(name) {
+            drop(folders);
+            return lease.admits(ask);
+        }
+        folder.verdicts += 1;
+        let verdicts = folder.verdicts;
+        if verdicts != folder.next_look {
+            return false;
+        }
+        drop(folders);
+
+        let names = files_in(Path::new(&key.2));
+        let next_look = names.len().div_ceil(FILES_FOR_A_VERDICT);
+        let is_worthwhile = next_look <= verdicts && names.len() <= MAX_FILES;
+        let leases = if is_worthwhile { foresee(bus, ask, &key.2, &names) } else { Vec::new() };
+        let lease = lock(&self.0).get_mut(&key).and_then(|folder| {
+            (folder.next_look, folder.leases) = (next_look, leases);
+            folder.lease_of(name)
+        });
+        lease.is_some_and(|lease| lease.admits(ask))
+    }
+}
+
+impl Folder {
+    fn new() -> Self {
+        Self { since: Instant::now(), verdicts: 0, next_look: 2, leases: Vec::new() }
+    }
+
+    fn is_over(&self) -> bool {
+        self.leases
+            .first()
+            .map_or_else(|| self.since.elapsed() > LEASE_TIME, |(lease, _)| lease.has_ended())
+    }
+
+    fn lease_of(&self, name: &str) -> Option<Lease> {
+        self.leases.iter().find(|(_, names)| names.contains(name)).map(|(lease, _)| lease.clone())
+    }
+}
+
+/// Only for a plain lookup or read of a file.
+fn key_of(ask: &Ask) -> Option<(Key, &str)> {
+    let Some(ask::Input::File(file)) = &ask.input else { return None };
+    let reads =
+        matches!(file.operation(), FileOperation::ReadContent | FileOperation::ReadMetadata);
+    let is_plain = ask.floor.is_none()
+        && !(ask.intermediate || ask.no_outcome || file.folder || file.fresh || file.respelled);
+    let (folder, name) = file.path.rsplit_once('/').filter(|_| reads && is_plain)?;
+    Some(((ask.caller.clone(), file.operation, folder.into()), name))
+}
+
+fn files_in(folder: &Path) -> Vec<String> {
+    let entries = disk::children(folder).map(|(_, entries)| entries).unwrap_or_default();
+    entries
+        .into_iter()
+        .filter(|(_, kind)| *kind != FileType::Directory)
+        .map(|(name, _)| text::lossy(name))
+        .collect()
+}
+
+/// Asks the same as `model` of each name.
+fn foresee(
+    bus: &Client,
+    model: &Ask,
+    folder: &str,
+    names: &[String],
+) -> Vec<(Lease, HashSet<String>)> {
+    let Some(ask::Input::File(file)) = &model.input else { return Vec::new() };
+    let ask = |name: &String| {
+        let file = FileInput {
+            path: format!("{folder}/{name}"),
+            operation: file.operation,
+            ..FileInput::default()
+        };
+        Ask { caller: model.caller.clone(), input: Some(ask::Input::File(file)), ..Ask::default() }
+    };
+    let lease = |names: &[String]| -> Option<(Lease, HashSet<String>)> {
+        let (lease, granted) = bus.foresee(names.iter().map(ask).collect())?;
+        let granted = names.iter().zip(granted).filter(|(_, is_granted)| *is_granted);
+        Some((lease, granted.map(|(name, _)| name.clone()).collect()))
+    };
+    names.chunks(MAX_STEPS).map_while(lease).collect()
+}
