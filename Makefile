@@ -41,6 +41,7 @@ test-agents:
 
 bench:
 	@scripts/prerequisites build bench
+	tests/bench/peers/install
 	cargo build --locked --release
 	python3 tests/bench/bench.py --bin target/release
 
@@ -64,7 +65,7 @@ lint: target/linters target/actionlint
 	target/linters/bin/ruff format --check
 	target/linters/bin/mypy
 	target/linters/bin/shellcheck .ci/run scripts/check-macos scripts/dist scripts/prerequisites tests/as-user tests/agents/install \
-		tests/skipped tests/bench/*.sh tests/fixtures/clients/*.sh launcher/src/verify/*.sh \
+		tests/skipped tests/bench/*.sh tests/bench/peers/install tests/fixtures/clients/*.sh launcher/src/verify/*.sh \
 		examples/python-gateway/generate examples/python-gateway/project/pay.sh
 
 target/linters: scripts/linters.txt
