@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from mcp_server import TOOLS
-from measure import BenchError, Pair, Sample, Timing, deadline
+from measure import BenchError, Pair, Sample, deadline
 from site_under_test import HERE, Site
 
 CALLS = 1000
@@ -115,24 +115,19 @@ def connect(site: Site, command: Sequence[str]) -> Iterator[Client]:
 def prepare(site: Site) -> tuple[list[str], list[str]]:
     """The commands that lead to the server: in a box, and with none."""
     server = shutil.copy(HERE / "mcp_server.py", site.home)
-    with (site.home / "policy.dw").open("a") as policy:
-        policy.write(RULES)
+    site.add_rules(RULES)
     site.configure(["bash", "-c", "mcp-bench"], TABLE)
     return site.verb("run"), [str(server)]
 
 
 @contextmanager
 def calls(site: Site) -> Iterator[Pair]:
-    def remark(ours: Timing, theirs: Timing) -> str:
-        added = (ours.median - theirs.median) / CALLS
-        return f"the broker adds {added * 1000:.2f} ms to a call."
-
     brokered, direct = prepare(site)
     with connect(site, brokered) as boxed, connect(site, direct) as native:
         boxed.load_catalog()
         native.load_catalog()
         expected = [str(number) for number in range(CALLS)]
-        yield Pair(boxed.call_many, native.call_many, expected, 1, remark)
+        yield Pair(boxed.call_many, native.call_many, expected, warm_up_runs=1)
         boxed.check_the_rule()
 
 

@@ -1,7 +1,6 @@
 """Times two ways of doing one job, and checks that both did it."""
 
 import shlex
-import shutil
 import signal
 import statistics
 import subprocess
@@ -24,59 +23,80 @@ class BenchError(Exception):
 class Sample:
     """One run. `output` is standard output and standard error together."""
 
-    seconds: float
+    # Seconds, or mebibytes in a row that measures memory.
+    amount: float
     status: int
     output: str
+
+    def checked(self, who: str, expected: Sequence[str]) -> float:
+        """The amount, if the run succeeded and printed these lines, in any order."""
+        if self.status != 0 or sorted(self.output.splitlines()) != sorted(expected):
+            raise BenchError(
+                f"{who} gave a wrong result, with status {self.status}:\n"
+                f"{self.output[:2000]}"
+            )
+        return self.amount
+
+
+Side = Callable[[], Sample]
+
+
+@dataclass(frozen=True)
+class Spread:
+    lower_quartile: float
+    median: float
+    upper_quartile: float
+
+    @staticmethod
+    def of(samples: list[float]) -> "Spread":
+        if len(samples) == 1:
+            return Spread(*samples * 3)
+        return Spread(*statistics.quantiles(samples, n=4, method="inclusive"))
 
 
 @dataclass(frozen=True)
 class Pair:
     """One job, done with Bulkhead and with its peer. Both must print the `expected` lines."""
 
-    ours: Callable[[], Sample]
-    theirs: Callable[[], Sample]
+    ours: Side
+    theirs: Side
     expected: Sequence[str]
     warm_up_runs: int = WARM_UP_RUNS
-    # A line under the table, made from the two timings while the box still runs.
-    remark: Callable[["Timing", "Timing"], str] | None = None
+    # A line under the table, made from the two figures while the box still runs.
+    remark: Callable[[Spread, Spread], str] | None = None
+    # Seconds of rest before each run of either side.
+    pause: float = 0
+    # A third way to do the job. Each round, its amount is taken from those of the other two.
+    baseline: Side | None = None
+    # For a peer whose job is of another size.
+    expected_of_theirs: Sequence[str] | None = None
 
 
 @dataclass(frozen=True)
-class Timing:
-    """In seconds."""
-
-    lower_quartile: float
-    median: float
-    upper_quartile: float
-
-    @staticmethod
-    def of(samples: list[float]) -> "Timing":
-        if len(samples) == 1:
-            return Timing(*samples * 3)
-        return Timing(*statistics.quantiles(samples, n=4, method="inclusive"))
-
-    def __str__(self) -> str:
-        low, high = self.lower_quartile * 1000, self.upper_quartile * 1000
-        return f"{self.median * 1000:.1f} ({low:.1f} to {high:.1f})"
+class Result:
+    ours: Spread
+    theirs: Spread
+    remark: str | None = None
 
 
-def compare(pair: Pair, runs: int) -> tuple[Timing, Timing]:
+def compare(pair: Pair, runs: int) -> Result:
     """The sides take turns, and swap places each round, so that a busy moment costs both."""
     ours: list[float] = []
     theirs: list[float] = []
-    sides = [("Bulkhead", pair.ours, ours), ("the peer", pair.theirs, theirs)]
-    expected = sorted(pair.expected)
+    sides = [
+        ("Bulkhead", pair.ours, pair.expected, ours),
+        ("the peer", pair.theirs, pair.expected_of_theirs or pair.expected, theirs),
+    ]
     for _ in range(pair.warm_up_runs + runs):
-        for name, run, times in sides:
-            sample = run()
-            if sample.status != 0 or sorted(sample.output.splitlines()) != expected:
-                raise BenchError(
-                    f"{name} gave a wrong result, with status {sample.status}:\n"
-                    f"{sample.output[:2000]}"
-                )
-            times.append(sample.seconds)
+        base = 0.0
+        if pair.baseline:
+            base = pair.baseline().checked("the baseline", pair.expected)
+        for name, run, expected, amounts in sides:
+            time.sleep(pair.pause)
+            amounts.append(run().checked(name, expected) - base)
         sides.reverse()
-    return Timing.of(ours[pair.warm_up_runs :]), Timing.of(theirs[pair.warm_up_runs :])
+    first, second = (Spread.of(side[pair.warm_up_runs :]) for side in (ours, theirs))
+    return Result(first, second, pair.remark(first, second) if pair.remark else None)
 
 
 @contextmanager
@@ -108,10 +128,3 @@ def timed(command: Sequence[str], folder: Path, environment: dict[str, str]) -> 
         )
         seconds = time.perf_counter() - start
     return Sample(seconds, done.returncode, done.stdout.decode(errors="replace"))
-
-
-def require(program: str, package: str) -> str:
-    found = shutil.which(program)
-    if found is None:
-        raise BenchError(f"{program} is missing; install the package `{package}`")
-    return found

@@ -1,6 +1,5 @@
 """The time from SIGKILL of a service to the end of the next call that needs it."""
 
-import json
 import os
 import signal
 import time
@@ -34,13 +33,12 @@ class Recovery:
     @contextmanager
     def set_up(self, site: Site) -> Iterator[Pair]:
         (site.project / "small-file").write_text("hello\n")
-        with (site.home / "policy.dw").open("a") as policy:
-            policy.write(MAY_START)
+        site.add_rules(MAY_START)
         with site.workers(SERVER) as (boxed, _):
 
             def call(kill: bool) -> Sample:
                 time.sleep(REST_SECONDS)
-                pid = self._pid(site)
+                pid = site.services()[self.service]
                 start = time.perf_counter()
                 if kill:
                     os.kill(pid, signal.SIGKILL)
@@ -50,15 +48,13 @@ class Recovery:
                     if sample.status == 0:
                         break
                 seconds = time.perf_counter() - start
-                if (self._pid(site) != pid) != kill:
+                if (site.services()[self.service] != pid) != kill:
                     raise BenchError(f"{self.service} was not restarted as expected")
                 # A denial may be printed before the result.
                 output = sample.output.rstrip().rpartition("\n")[2]
-                return replace(sample, seconds=seconds, output=output)
+                return replace(sample, amount=seconds, output=output)
 
             boxed.run("true")
-            yield Pair(lambda: call(True), lambda: call(False), expected=["hello"])
-
-    def _pid(self, site: Site) -> int:
-        services = json.loads(site.must_run(site.verb("status", "--json")))["services"]
-        return int(next(it["pid"] for it in services if it["name"] == self.service))
+            yield Pair(
+                lambda: call(True), lambda: call(False), ["hello"], warm_up_runs=1
+            )

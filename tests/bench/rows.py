@@ -1,24 +1,31 @@
-"""What is measured. To add a row, write its set-up and list it in `ROWS`."""
+"""What is measured. To add a row, write its set-up and list it here."""
 
-import os
-import random
-import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 
-from mcp_calls import CALLS, calls, catalog
+import growth
+import mcp_calls
+import memory
+import programs
+import recovery
+from cargo_build import clean_build
+from commands import SMALL, small_command
+from goals import A_THIRD, AHEAD, Goal, adds_at_most, at_most, share_of_speed
+from latency import added_latency
 from mcp_server import TOOLS
-from measure import BenchError, Pair, Sample, require
-from recovery import CALLS as SERVICES
-from recovery import Recovery
-from site_under_test import Site
+from measure import Pair, Result
+from site_under_test import Site, Sizes
+from starts import Start
 from transfers import Transfer
+from trees import PAUSE_SECONDS, beside_native, git_status, recursive_grep, unpack
 
-FILES = 5000
-FILES_PER_FOLDER = 50
-# Git rereads a file that is as new as its index, so the tree is dated well before.
-LONG_AGO = 1_600_000_000
+DOWN = "-o /dev/null -w '%{size_download}'"
+UP = "-T ../files/big"
+CHUNKED = "-T - <../files/big"
+# nghttpd does not say how much it has read.
+SENT = "-w '%{size_upload}'"
+HTTPS_TOOLS = (programs.curl, programs.openssl)
 
 
 @dataclass(frozen=True)
@@ -26,141 +33,166 @@ class Row:
     key: str
     title: str
     peer: str
+    goal: Goal | None
     runs: int
-    set_up: Callable[[Site], AbstractContextManager[Pair]]
+    # It yields two sides to compare, or figures that it has taken itself.
+    set_up: Callable[[Site], AbstractContextManager[Pair | Result]]
+    # From `programs`. They are looked for before any row is measured.
+    needs: Sequence[Callable[[], object]] = ()
+    is_memory: bool = False
 
 
-@contextmanager
-def box_start(site: Site) -> Iterator[Pair]:
-    bubblewrap = [
-        require("bwrap", "bubblewrap"),
-        "--unshare-all",
-        "--ro-bind",
-        "/",
-        "/",
+def all_rows(sizes: Sizes) -> list[Row]:
+    return [
+        *command_rows(),
+        *file_rows(sizes),
+        *network_rows(),
+        *mcp_rows(),
+        *memory_rows(sizes),
+        *growth_rows(sizes),
+        *recovery_rows(),
     ]
-    bubblewrap += ["--dev", "/dev", "--proc", "/proc", "true"]
-    site.configure(["true"])
-    site.must_run(site.verb("run"))
-
-    def start_box() -> Sample:
-        sample = site.run(site.verb("run"))
-        # The start-up report is no part of the result.
-        return replace(sample, output="") if sample.status == 0 else sample
-
-    yield Pair(start_box, lambda: site.run(bubblewrap), expected=[])
 
 
-@contextmanager
-def small_command(site: Site) -> Iterator[Pair]:
-    (site.project / "small-file").write_text("hello\n")
-    with in_a_running_box(site, "cat small-file", ["hello"]) as pair:
-        yield pair
-
-
-@contextmanager
-def git_status(site: Site) -> Iterator[Pair]:
-    git = [
-        require("git", "git"),
-        "-c",
-        "user.name=Bench",
-        "-c",
-        "user.email=bench@example.com",
-    ]
-    names = write_tree(site)
-    for words in (
-        ["init"],
-        ["add", "."],
-        ["-c", "gc.auto=0", "commit", "-m", "Add files"],
+def command_rows() -> Iterator[Row]:
+    for key, name, peer, goal, runs in (
+        ("start", "bubblewrap", programs.bubblewrap, at_most(5), 50),
+        ("start-codex", "`codex sandbox`", programs.codex, AHEAD, 20),
+        ("start-srt", "`srt`", programs.srt, AHEAD, 7),
     ):
-        site.must_run([*git, *words], site.project)
-    (site.project / names[0]).write_text("edited\n")
-    (site.project / "new.txt").write_text("new\n")
-    expected = [f" M {names[0]}", "?? new.txt"]
-    with in_a_running_box(site, "git status --porcelain", expected) as pair:
-        yield pair
-
-
-@contextmanager
-def recursive_grep(site: Site) -> Iterator[Pair]:
-    names = write_tree(site)
-    marked = names[::500]
-    for name in marked:
-        with (site.project / name).open("a") as file:
-            file.write("NEEDLE\n")
-    with in_a_running_box(
-        site, "grep -r NEEDLE src", [f"{name}:NEEDLE" for name in marked]
-    ) as pair:
-        yield pair
-    unlogged = {f"~/project/{name}" for name in names} - site.files_read()
-    if unlogged:
-        raise BenchError(f"the log shows no decision for {len(unlogged)} of the files")
-
-
-@contextmanager
-def in_a_running_box(
-    site: Site, command: str, expected: Sequence[str]
-) -> Iterator[Pair]:
-    """`bash -c command` from the agent, beside the same on a copy of the project."""
-    shutil.copytree(site.project, site.native_project, dirs_exist_ok=True)
-    with site.workers() as (boxed, native):
-        yield Pair(lambda: boxed.run(command), lambda: native.run(command), expected)
-        (site.project / "late").mkdir()
-        (site.project / "late/.env").write_text("KEY=secret\n")
-        refusal = boxed.run("cat late/.env").output
-        if "[policy: no_env]" not in refusal or "KEY=" in refusal:
-            raise BenchError(
-                f"the measured box does not enforce its policy:\n{refusal}"
-            )
-
-
-def write_tree(site: Site) -> list[str]:
-    """The same text files every time, of 2 KB on average. Returns their relative paths."""
-    generator = random.Random(1)
-    names = [
-        f"src/{number // FILES_PER_FOLDER:03}/{number:04}.txt"
-        for number in range(FILES)
-    ]
-    for name in names:
-        path = site.project / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        lines = range(generator.randint(1, 64))
-        path.write_text("".join(f"{generator.randbytes(31).hex()}\n" for _ in lines))
-        os.utime(path, (LONG_AGO, LONG_AGO))
-    return names
-
-
-def transfer(key: str, title: str, version: str, options: str, path: str) -> Row:
-    set_up = Transfer(version, options, path).set_up
-    return Row(key, f"{title}, HTTP/{version}", "direct", 3, set_up)
-
-
-DOWN = "-o /dev/null -w '%{size_download}'"
-UP = "-T ../files/big"
-CHUNKED = "-T - <../files/big"
-# nghttpd does not say how much it has read.
-SENT = "-w '%{size_upload}'"
-
-ROWS = [
-    Row("start", "Start to exit of `true`", "bubblewrap", 50, box_start),
-    Row("command", "`bash -c 'cat small-file'`", "plain bash", 300, small_command),
-    Row("git", f"`git status`, {FILES:,} files", "native", 30, git_status),
-    Row("grep", f"`grep -r`, {FILES:,} files", "native", 15, recursive_grep),
-    transfer("down", "Download", "1.1", DOWN, "/files/big"),
-    transfer("up", "Upload", "1.1", UP, "/count"),
-    transfer("chunked", "Chunked upload", "1.1", CHUNKED, "/count"),
-    transfer("down2", "Download", "2", DOWN, "/files/big"),
-    transfer("up2", "Upload", "2", f"{UP} {SENT}", "/files/empty"),
-    Row("mcp", f"{CALLS:,} MCP calls on stdio", "direct", 10, calls),
-    Row("catalog", f"MCP catalog of {TOOLS:,} tools", "direct", 10, catalog),
-    *(
-        Row(
-            f"kill-{name}",
-            f"A call after SIGKILL of {name}",
-            "no kill",
-            15,
-            Recovery(name).set_up,
+        yield Row(
+            key, "Start to exit of `true`", name, goal, runs, Start(peer).set_up, [peer]
         )
-        for name in SERVICES
-    ),
-]
+    yield Row(
+        "command", f"`bash -c '{SMALL}'`", "plain bash", at_most(3), 300, small_command
+    )
+
+
+def file_rows(sizes: Sizes) -> Iterator[Row]:
+    files = f"{sizes.files:,} files"
+    for key, command, prepare, goal, runs, needs in (
+        ("git", "git status", git_status, at_most(2), 30, [programs.git]),
+        ("grep", "grep -r", recursive_grep, at_most(5), 15, []),
+    ):
+        title = f"`{command}`, {files}"
+        yield Row(key, title, "native", goal, runs, beside_native(prepare), needs)
+        title += f", after a {PAUSE_SECONDS} s pause"
+        paused = beside_native(prepare, PAUSE_SECONDS)
+        yield Row(f"{key}-paused", title, "native", goal, 5, paused, needs)
+    yield Row(
+        "unpack", f"Unpacking {files}", "native", at_most(5), 5, unpack, [programs.tar]
+    )
+    needs_rust = [programs.rust_folder]
+    yield Row(
+        "cargo",
+        "A clean `cargo build`",
+        "native",
+        at_most(1.1),
+        3,
+        clean_build,
+        needs_rust,
+    )
+
+
+def network_rows() -> Iterator[Row]:
+    title = "Latency added to a keep-alive HTTPS request"
+    needs = [*HTTPS_TOOLS, programs.mitmdump]
+    yield Row("latency", title, "mitmproxy", A_THIRD, 5, added_latency, needs)
+    for key, title, transfer in (
+        ("down", "Download", Transfer("1.1", DOWN, "/files/big")),
+        ("up", "Upload", Transfer("1.1", UP, "/count")),
+        ("chunked", "Chunked upload", Transfer("1.1", CHUNKED, "/count")),
+        ("down2", "Download", Transfer("2", DOWN, "/files/big")),
+        ("up2", "Upload", Transfer("2", f"{UP} {SENT}", "/files/empty")),
+    ):
+        title += f", HTTP/{transfer.version}"
+        needs = [*HTTPS_TOOLS, *([programs.nghttpd] if transfer.version == "2" else [])]
+        yield Row(key, title, "direct", share_of_speed(0.6), 3, transfer.set_up, needs)
+
+
+def mcp_rows() -> Iterator[Row]:
+    title = f"{mcp_calls.CALLS:,} MCP calls on stdio"
+    yield Row(
+        "mcp", title, "direct", adds_at_most(0.5, mcp_calls.CALLS), 10, mcp_calls.calls
+    )
+    yield Row(
+        "catalog",
+        f"MCP catalog of {TOOLS:,} tools",
+        "direct",
+        None,
+        10,
+        mcp_calls.catalog,
+    )
+
+
+def memory_rows(sizes: Sizes) -> Iterator[Row]:
+    title = "Idle memory (PSS)"
+    yield Row(
+        "memory",
+        title,
+        "`srt`",
+        at_most(0.5),
+        3,
+        memory.idle,
+        [programs.srt],
+        is_memory=True,
+    )
+    title, peer = (
+        f"Memory (PSS) after {sizes.opens:,} opens",
+        f"after {sizes.opens // 10:,}",
+    )
+    yield Row(
+        "grow-memory",
+        title,
+        peer,
+        at_most(1.1),
+        1,
+        memory.after_many_opens,
+        is_memory=True,
+    )
+
+
+def growth_rows(sizes: Sizes) -> Iterator[Row]:
+    goal = at_most(growth.FACTOR)
+    grep, git = growth.more_files(recursive_grep), growth.more_files(git_status)
+    for key, job, count, things, runs, set_up in (
+        ("grep", "`grep -r`", sizes.files, "files", 2, grep),
+        ("git", "`git status`", sizes.files, "files", 3, git),
+        (
+            "rules-start",
+            "Start to exit of `true`",
+            growth.RULES,
+            "rules",
+            15,
+            growth.more_rules_at_start,
+        ),
+        (
+            "rules-command",
+            f"`{SMALL}`",
+            growth.RULES,
+            "rules",
+            100,
+            growth.more_rules_for_a_command,
+        ),
+        (
+            "commands",
+            f"`{SMALL}`",
+            growth.COMMANDS,
+            "at once",
+            10,
+            growth.more_commands,
+        ),
+    ):
+        title = f"{job}, {growth.FACTOR * count:,} {things}"
+        needs = [programs.git] if set_up is git else []
+        yield Row(
+            f"grow-{key}", title, f"{count:,} {things}", goal, runs, set_up, needs
+        )
+
+
+def recovery_rows() -> Iterator[Row]:
+    for name in recovery.CALLS:
+        title = f"A call after SIGKILL of {name}"
+        yield Row(
+            f"kill-{name}", title, "no kill", None, 7, recovery.Recovery(name).set_up
+        )

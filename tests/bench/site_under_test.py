@@ -4,13 +4,22 @@ import json
 import os
 import shutil
 import subprocess
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from measure import BenchError, Sample, deadline, timed
 
 HERE = Path(__file__).resolve().parent
+
+
+@dataclass(frozen=True)
+class Sizes:
+    mebibytes: int
+    files: int
+    opens: int
 
 
 class Worker:
@@ -19,12 +28,13 @@ class Worker:
     def __init__(self, process: subprocess.Popen[bytes]) -> None:
         self.process = process
 
-    def run(self, command: str) -> Sample:
+    def run(self, command: str, copies: int = 1) -> Sample:
+        """The copies are started together, and timed until the last has ended."""
         requests, replies = self.process.stdin, self.process.stdout
         assert requests is not None and replies is not None
         with deadline(command):
             try:
-                os.write(requests.fileno(), f"{command}\n".encode())
+                os.write(requests.fileno(), f"{copies} {command}\n".encode())
                 microseconds, status, length = map(int, replies.readline().split())
             except (BrokenPipeError, ValueError) as error:
                 raise BenchError(
@@ -33,36 +43,38 @@ class Worker:
             output = replies.read(length).decode(errors="replace")
         return Sample(microseconds / 1e6, status, output)
 
-    def peak_mebibytes(self, service: str) -> float:
-        """The most memory that a service of this worker's box has had resident (`VmHWM`)."""
-        statuses = {}
-        for folder in Path("/proc").glob("[0-9]*"):
-            with suppress(OSError):
-                lines = (folder / "status").read_text().splitlines()
-                statuses[int(folder.name)] = dict(line.split(":", 1) for line in lines)
-        family = [self.process.pid]
-        for pid in family:
-            if Path(f"/proc/{pid}/cmdline").read_text().split("\0")[0] == service:
-                return int(statuses[pid]["VmHWM"].split()[0]) / 1024
-            family += [
-                child for child, its in statuses.items() if int(its["PPid"]) == pid
-            ]
-        raise BenchError(f"the box has no {service}")
+    def check_refusal(self, project: Path, name: str, rule: str) -> None:
+        """A file that is made only now must be refused by this rule."""
+        (project / name).parent.mkdir(exist_ok=True)
+        (project / name).write_text("KEY=secret\n")
+        refusal = self.run(f"cat {name}").output
+        if f"[policy: {rule}]" not in refusal or "KEY=" in refusal:
+            raise BenchError(
+                f"the measured box does not enforce its policy:\n{refusal}"
+            )
 
 
 class Site:
-    def __init__(self, bulkhead: Path, home: Path, mebibytes: int) -> None:
+    def __init__(self, bulkhead: Path, home: Path, sizes: Sizes) -> None:
         self.bulkhead = bulkhead
         self.home = home
-        self.mebibytes = mebibytes
+        self.sizes = sizes
         self.project = home / "project"
         self.box_folder = home / "state"
         self.native_project = home / "native"
         self.environment = {"HOME": str(home), "PATH": "/usr/bin:/bin"}
         for folder in (self.project, self.native_project):
-            folder.mkdir()
+            folder.mkdir(parents=True)
         for name in ("policy.dw", "worker.sh"):
             shutil.copy(HERE / name, home)
+
+    def another(self, name: str) -> "Site":
+        """For a row that compares two boxes."""
+        return Site(self.bulkhead, self.home / name, self.sizes)
+
+    def add_rules(self, rules: str) -> None:
+        with (self.home / "policy.dw").open("a") as policy:
+            policy.write(rules)
 
     def configure(self, agent: Sequence[str], more: str = "") -> None:
         (self.home / "box.toml").write_text(
@@ -90,38 +102,55 @@ class Site:
             )
         return sample.output
 
+    def services(self) -> dict[str, int]:
+        """The process of each service that the running box has started."""
+        services = json.loads(self.must_run(self.verb("status", "--json")))["services"]
+        return {it["name"]: it["pid"] for it in services if it.get("pid")}
+
+    @contextmanager
+    def box(self, more: str = "") -> Iterator[Worker]:
+        """A worker as the agent of a running box. `more` ends the config."""
+        self.configure(["./worker.sh"], more)
+        with self.talking_to(self.verb("run"), self.home) as process:
+            boxed = Worker(process)
+            yield boxed
+            boxed.check_refusal(self.project, "late/.env", "no_env")
+
     @contextmanager
     def workers(self, more: str = "") -> Iterator[tuple[Worker, Worker]]:
-        """One worker as the agent of a running box, and one outside. `more` ends the config."""
-        self.configure(["./worker.sh"], more)
+        """One worker in a box, and one outside, in the twin of the project."""
+        shutil.copytree(self.project, self.native_project, dirs_exist_ok=True)
+        outside = [str(self.home / "worker.sh")]
         with (
-            self._worker(self.verb("run"), self.home) as boxed,
-            self._worker([str(self.home / "worker.sh")], self.native_project) as native,
+            self.box(more) as boxed,
+            self.talking_to(outside, self.native_project) as native,
         ):
-            yield boxed, native
-
-    def files_read(self) -> set[str]:
-        """The files whose reading the box's log shows as permitted."""
-        decisions = map(
-            json.loads, self.must_run(self.verb("log", "--json")).splitlines()
-        )
-        return {
-            decision["resource"]
-            for decision in decisions
-            if decision["verdict"] == "permit"
-            and decision.get("operation") == "read_content"
-        }
+            yield boxed, Worker(native)
 
     @contextmanager
-    def _worker(self, command: Sequence[str], folder: Path) -> Iterator[Worker]:
+    def talking_to(
+        self, command: Sequence[str], folder: Path
+    ) -> Iterator[subprocess.Popen[bytes]]:
+        """A program that ends when its input does."""
         pipe = subprocess.PIPE
-        with subprocess.Popen(
-            command, cwd=folder, env=self.environment, stdin=pipe, stdout=pipe
-        ) as process:
+        with (
+            tempfile.TemporaryFile() as errors,
+            subprocess.Popen(
+                command,
+                cwd=folder,
+                env=self.environment,
+                stdin=pipe,
+                stdout=pipe,
+                stderr=errors,
+            ) as process,
+        ):
             try:
-                yield Worker(process)
+                yield process
+            except BenchError as error:
+                errors.seek(0)
+                said = errors.read().decode(errors="replace")[-2000:]
+                raise BenchError(f"{error}\n{said}".rstrip()) from error
             finally:
-                # The end of its input ends the worker, and with it the box.
                 with suppress(subprocess.TimeoutExpired):
                     process.communicate(timeout=10)
                 process.kill()

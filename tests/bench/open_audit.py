@@ -1,0 +1,82 @@
+"""Checks that a box's log holds a permit for every open that its commands made."""
+
+import json
+import subprocess
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+from measure import BenchError, Sample, deadline
+from site_under_test import Site, Worker
+
+# The log keeps about 400,000 decisions, and an open may come with a lookup. So it is read in
+# stretches of at most this many opens.
+STRETCH = 150_000
+# Longer than a record can take to reach the log.
+SETTLE_SECONDS = 1.2
+
+
+class OpenAudit:
+    """A stretch of the log begins with the open of a file that is named for it."""
+
+    def __init__(self, site: Site, boxed: Worker, names: Sequence[str]) -> None:
+        self.site = site
+        self.boxed = boxed
+        self.paths = [f"~/project/{name}" for name in names]
+        self.stretches = 0
+        self._begin_stretch()
+
+    def run(self, command: str, passes: int = 1) -> Sample:
+        """Runs a command that opens each of the files `passes` times."""
+        if self.passes and (self.passes + passes) * len(self.paths) > STRETCH:
+            self.check()
+            self._begin_stretch()
+        self.passes += passes
+        return self.boxed.run(command)
+
+    def check(self) -> None:
+        time.sleep(SETTLE_SECONDS)
+        permits = self._permits()
+        wrong = [path for path in self.paths if permits[path] != self.passes]
+        if wrong:
+            raise BenchError(
+                f"the log's permits differ from the opens for {len(wrong)} files: "
+                f"{wrong[0]} was opened {self.passes} times, and has {permits[wrong[0]]}"
+            )
+
+    def _begin_stretch(self) -> None:
+        self.stretches += 1
+        self.passes = 0
+        self.marker = f"stretch-{self.stretches}"
+        (self.site.project / self.marker).touch()
+        self.boxed.run(f"cat {self.marker}").checked("Bulkhead", [])
+        time.sleep(SETTLE_SECONDS)
+
+    def _permits(self) -> Counter[str]:
+        """How often the reading of each file was permitted in this stretch."""
+        permits: Counter[str] | None = None
+        command = self.site.verb("log", "--json")
+        with (
+            deadline("bulkhead log"),
+            subprocess.Popen(
+                command, env=self.site.environment, stdout=subprocess.PIPE
+            ) as log,
+        ):
+            assert log.stdout is not None
+            for decision in (
+                json.loads(it) for it in log.stdout if b"read_content" in it
+            ):
+                if (decision["verdict"], decision.get("operation")) != (
+                    "permit",
+                    "read_content",
+                ):
+                    continue
+                if permits is not None:
+                    permits[decision["resource"]] += 1
+                elif decision["resource"] == f"~/project/{self.marker}":
+                    permits = Counter()
+        if log.returncode != 0:
+            raise BenchError(f"`bulkhead log` exited with {log.returncode}")
+        if permits is None:
+            raise BenchError("the log has lost the start of the runs; lower --files")
+        return permits

@@ -1,0 +1,143 @@
+"""Searching, comparing and unpacking a tree of small files."""
+
+import itertools
+import os
+import random
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import programs
+from measure import WARM_UP_RUNS, BenchError, Pair, Sample
+from open_audit import OpenAudit
+from site_under_test import Site, Worker
+
+FILES_PER_FOLDER = 50
+# Git rereads a file that is as new as its index, so the tree is dated well before.
+LONG_AGO = 1_600_000_000
+# The kernel keeps a lookup for 1 s, so after this none is left.
+PAUSE_SECONDS = 1.5
+
+
+def write_tree(project: Path, files: int) -> list[str]:
+    """The same text files every time, of 2 KB on average. Returns their relative paths."""
+    generator = random.Random(1)
+    names = [
+        f"src/{number // FILES_PER_FOLDER:03}/{number:04}.txt"
+        for number in range(files)
+    ]
+    for name in names:
+        path = project / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lines = range(generator.randint(1, 64))
+        path.write_text("".join(f"{generator.randbytes(31).hex()}\n" for _ in lines))
+        os.utime(path, (LONG_AGO, LONG_AGO))
+    return names
+
+
+@dataclass(frozen=True)
+class Job:
+    """A command for a tree that has been written."""
+
+    command: str
+    expected: list[str]
+    # The files that it opens, once each.
+    opens: list[str]
+
+    @contextmanager
+    def audited(self, site: Site, boxed: Worker) -> Iterator[Callable[[], Sample]]:
+        if not self.opens:
+            yield lambda: boxed.run(self.command)
+            return
+        audit = OpenAudit(site, boxed, self.opens)
+        yield lambda: audit.run(self.command)
+        audit.check()
+
+
+Prepare = Callable[[Site, int], Job]
+
+
+def git_status(site: Site, files: int) -> Job:
+    git = [
+        programs.git(),
+        "-c",
+        "user.name=Bench",
+        "-c",
+        "user.email=bench@example.com",
+    ]
+    names = write_tree(site.project, files)
+    for words in ("init", "add .", "-c gc.auto=0 commit -qm Files"):
+        site.must_run([*git, *words.split()], site.project)
+    (site.project / names[0]).write_text("edited\n")
+    (site.project / "new.txt").write_text("new\n")
+    return Job("git status --porcelain", [f" M {names[0]}", "?? new.txt"], opens=[])
+
+
+def recursive_grep(site: Site, files: int) -> Job:
+    names = write_tree(site.project, files)
+    marked = names[::500]
+    for name in marked:
+        with (site.project / name).open("a") as file:
+            file.write("NEEDLE\n")
+    return Job("grep -r NEEDLE src", [f"{name}:NEEDLE" for name in marked], names)
+
+
+def beside_native(
+    prepare: Prepare, pause: float = 0
+) -> Callable[[Site], AbstractContextManager[Pair]]:
+    @contextmanager
+    def set_up(site: Site) -> Iterator[Pair]:
+        job = prepare(site, site.sizes.files)
+        with site.workers() as (boxed, native), job.audited(site, boxed) as ours:
+            yield Pair(
+                ours,
+                lambda: native.run(job.command),
+                job.expected,
+                warm_up_runs=1 if pause else WARM_UP_RUNS,
+                pause=pause,
+            )
+
+    return set_up
+
+
+def contents(folder: Path) -> dict[Path, tuple[bytes, int, float]]:
+    found = {}
+    for path in folder.rglob("*"):
+        if path.is_file():
+            about = path.stat()
+            found[path.relative_to(folder)] = (
+                path.read_bytes(),
+                about.st_mode,
+                about.st_mtime,
+            )
+    return found
+
+
+@contextmanager
+def unpack(site: Site) -> Iterator[Pair]:
+    source = site.home / "source"
+    write_tree(source, site.sizes.files)
+    site.must_run(
+        [programs.tar(), "-cf", str(site.project / "tree.tar"), "src"], source
+    )
+    packed = contents(source)
+    numbers = itertools.count()
+
+    # Nothing is removed before the row ends, so no run pays for an earlier one's removal.
+    def into_a_new_folder(worker: Worker, project: Path) -> Sample:
+        folder = project / f"unpacked-{next(numbers)}"
+        folder.mkdir()
+        # Only root's tar would set owners.
+        sample = worker.run(f"tar -xpf tree.tar --no-same-owner -C {folder.name}")
+        if sample.status == 0 and contents(folder) != packed:
+            raise BenchError(f"{folder} does not hold what was packed")
+        return sample
+
+    with site.workers() as (boxed, native):
+        yield Pair(
+            lambda: into_a_new_folder(boxed, site.project),
+            lambda: into_a_new_folder(native, site.native_project),
+            expected=[],
+            warm_up_runs=1,
+        )
