@@ -1,5 +1,6 @@
 """Checks that a box's log holds a permit for every open that its commands made."""
 
+import itertools
 import json
 import subprocess
 import time
@@ -14,6 +15,7 @@ from site_under_test import Site, Worker
 STRETCH = 150_000
 # Longer than a record can take to reach the log.
 SETTLE_SECONDS = 1.2
+STRETCH_NUMBERS = itertools.count()
 
 
 class OpenAudit:
@@ -23,7 +25,6 @@ class OpenAudit:
         self.site = site
         self.boxed = boxed
         self.paths = [f"~/project/{name}" for name in names]
-        self.stretches = 0
         self._begin_stretch()
 
     def run(self, command: str, passes: int = 1) -> Sample:
@@ -45,9 +46,8 @@ class OpenAudit:
             )
 
     def _begin_stretch(self) -> None:
-        self.stretches += 1
         self.passes = 0
-        self.marker = f"stretch-{self.stretches}"
+        self.marker = f"stretch-{next(STRETCH_NUMBERS)}"
         (self.site.project / self.marker).touch()
         self.boxed.run(f"cat {self.marker}").checked("Bulkhead", [])
         time.sleep(SETTLE_SECONDS)
