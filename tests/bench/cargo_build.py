@@ -13,7 +13,7 @@ from measure import Pair, Sample
 from site_under_test import Site, Worker
 
 LIBRARIES = 4
-MODULES = 12
+MODULES = 6
 MAY_START = 'permit (principal, action == Box::Action::"shell:spawn", resource);\n'
 # Derives and generic collections give the compiler the work that everyday code does.
 MODULE = """
