@@ -3,7 +3,6 @@
 //! A lane carries the bus's own messages with none of its threads in between. A ledger takes the uses of
 //! leases, which wait for no answer at all.
 
-use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -12,9 +11,8 @@ use std::time::{Duration, Instant};
 
 use bulkhead_wire::proto::{Ask, Leases, Reply, Request};
 use bulkhead_wire::{Link, LinkError};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::{BusError, DEADLINE, lock};
+use crate::{BusError, DEADLINE, Spinner, lock};
 
 pub const LEASE_TIME: Duration = Duration::from_secs(1);
 /// The most that one use may take in a ledger. The kernel queues this much whole or not at all.
@@ -28,6 +26,7 @@ pub(crate) struct Lanes {
     /// A lane has one request in flight, so each concurrent call takes its own.
     idle: Mutex<Vec<Link>>,
     ledger: Mutex<Option<Arc<Ledger>>>,
+    spinner: Spinner,
 }
 
 struct Ledger {
@@ -51,25 +50,11 @@ pub fn ledger_socket(endpoint: &str) -> PathBuf {
     Path::new(endpoint).with_file_name("ledger.sock")
 }
 
-/// Returns once there is something to read, or `time` has passed, without going to sleep.
-pub fn spin_until_readable(source: impl AsFd, time: Duration) -> bool {
-    let began = Instant::now();
-    loop {
-        if poll(&mut [PollFd::new(&source, PollFlags::IN)], Some(&Timespec::default())) != Ok(0) {
-            return true;
-        } else if began.elapsed() >= time {
-            return false;
-        }
-        // Whoever is awaited may need this very processor.
-        std::thread::yield_now();
-    }
-}
-
 impl Lanes {
     /// `None` if the decider offers this role none.
     pub fn open(endpoint: &str) -> Option<Self> {
         let first = connect(&lane_socket(endpoint)).ok()?;
-        Some(Self { endpoint: endpoint.into(), idle: vec![first].into(), ledger: None.into() })
+        Some(Self { endpoint: endpoint.into(), idle: vec![first].into(), ledger: None.into(), spinner: Spinner::default() })
     }
 
     pub fn call(&self, request: &Request) -> Result<Reply, BusError> {
@@ -77,7 +62,7 @@ impl Lanes {
             let idle = lock(&self.idle).pop();
             let lane = idle.map_or_else(|| connect(&lane_socket(&self.endpoint)), Ok)?;
             lane.send(request)?;
-            spin_until_readable(&lane, SPIN_TIME);
+            self.spinner.wait_for(&lane, SPIN_TIME);
             let reply = lane.receive()?;
             lock(&self.idle).push(lane);
             Ok(reply)

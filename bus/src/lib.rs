@@ -10,6 +10,7 @@ mod lane;
 mod notices;
 mod presence;
 pub mod service;
+mod spinner;
 #[cfg(test)]
 mod tests;
 
@@ -20,9 +21,10 @@ pub use breach::{Breach, read_request};
 pub use bulkhead_wire::{INIT_NAME, Link, LinkError, VERSION, open_exact, programs, proto, text};
 pub use client::{Client, Denial, Permit};
 pub use endpoint::{Attendant, Endpoint, MAX_INSTANCES, Responder, bind};
-pub use lane::{LEASE_TIME, Lease, MAX_USE_BYTES, lane_socket, ledger_socket, spin_until_readable};
+pub use lane::{LEASE_TIME, Lease, MAX_USE_BYTES, lane_socket, ledger_socket};
 pub use notices::Notices;
 pub use presence::Order;
+pub use spinner::{Spinner, is_readable};
 
 /// The largest message on the bus. It holds the longest command line that Linux can start.
 pub const MAX_MESSAGE_BYTES: usize = 8 << 20;

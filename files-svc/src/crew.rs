@@ -6,16 +6,14 @@
 
 use std::os::fd::OwnedFd;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use bulkhead_bus::spin_until_readable;
+use bulkhead_bus::{Spinner, is_readable};
 
 use crate::lock;
 
 /// How long a thread stays awake after an answer.
 const SPIN_TIME: Duration = Duration::from_micros(120);
-/// It does so only until this many spins in a row have been in vain, or a request has again come that soon.
-const MAX_VAIN_SPINS: u32 = 3;
 /// How long a request can wait behind a slow one, before another thread takes it.
 const RELIEF_TIME: Duration = Duration::from_millis(1);
 /// How often an idle crew looks whether the view has been unmounted.
@@ -23,6 +21,7 @@ const IDLE_TIME: Duration = Duration::from_secs(1);
 
 pub(crate) struct Crew {
     device: OwnedFd,
+    spinner: Spinner,
     state: Mutex<State>,
     /// For the one thread that stands by, and for the rest.
     call: Condvar,
@@ -36,8 +35,6 @@ struct State {
     has_standby: bool,
     standby_sleeps: bool,
     is_dismissed: bool,
-    last_answer: Instant,
-    vain_spins: u32,
 }
 
 /// One request's time in a handler. Dropping it may park the thread, so the reply must have been sent.
@@ -51,19 +48,14 @@ impl Crew {
             has_standby: false,
             standby_sleeps: false,
             is_dismissed: false,
-            last_answer: Instant::now(),
-            vain_spins: 0,
         };
-        Self { device, state: state.into(), call: Condvar::new(), rest: Condvar::new() }
+        Self { device, spinner: Spinner::default(), state: state.into(), call: Condvar::new(), rest: Condvar::new() }
     }
 
     pub fn begin(&self) -> Shift<'_> {
         let mut state = lock(&self.state);
         state.readers = state.readers.saturating_sub(1);
         state.requests += 1;
-        if state.last_answer.elapsed() < SPIN_TIME {
-            state.vain_spins = 0;
-        }
         if std::mem::take(&mut state.standby_sleeps) {
             self.call.notify_one();
         }
@@ -79,7 +71,7 @@ impl Crew {
         while !state.is_dismissed {
             let is_still = seen.replace(state.requests) == Some(state.requests);
             let has_backlog =
-                state.readers == 0 && spin_until_readable(&self.device, Duration::ZERO);
+                state.readers == 0 && is_readable(&self.device);
             if state.readers == 0 && is_still || has_backlog && was_unattended {
                 break;
             }
@@ -110,17 +102,12 @@ impl Drop for Shift<'_> {
     fn drop(&mut self) {
         let Self(crew) = self;
         let mut state = lock(&crew.state);
-        state.last_answer = Instant::now();
         let is_spare = state.readers > 0;
         if is_spare {
             state = crew.stand_down(state);
         }
         state.readers += 1;
-        let spins = !is_spare && state.vain_spins < MAX_VAIN_SPINS;
-        state.vain_spins += u32::from(spins);
         drop(state);
-        if spins {
-            spin_until_readable(&crew.device, SPIN_TIME);
-        }
+        crew.spinner.wait_for(&crew.device, SPIN_TIME);
     }
 }
