@@ -88,6 +88,7 @@ pub fn run(job: &Job, name: &str, args: &[String]) -> io::Result<i32> {
         "find" => args.iter().try_for_each(|word| without_inventions(word, args))?,
         _ => {}
     }
+    let args = &if name == "sed" { super::sed::arguments(job, args)? } else { args.to_vec() };
     let parsed = Options::parse(&without_variables(name, args), valued, LONGS).unwrap_or_default();
     let parsed = parsed.without(refused)?;
     let feed = match (reads_input(job, name, reads, &parsed), name) {

@@ -15,6 +15,7 @@ mod listing;
 mod options;
 mod patch;
 mod paths;
+mod sed;
 mod streams;
 mod tr;
 mod xargs;
