@@ -213,8 +213,24 @@ impl<'a> Caller<'a> {
         own: impl FnOnce([PathBuf; N]) -> io::Result<()>,
     ) -> io::Result<()> {
         match self.route(paths, follow, call)? {
-            Routed::Own(_, paths) => own(paths),
+            Routed::Own(_, paths) => own(paths.clone())
+                .inspect_err(|error| paths.iter().for_each(|it| self.advise(it, error))),
             Routed::Answered(..) => Ok(()),
+        }
+    }
+
+    /// Without namespaces, the host's temporary folders are in sight but closed.
+    fn advise(self, path: &Path, error: &io::Error) {
+        let Some(own) = self.job.variable("TMPDIR") else { return };
+        let shared = ["/tmp", "/var/tmp", "/private/tmp", "/private/var/tmp"];
+        if error.kind() == io::ErrorKind::PermissionDenied
+            && !self.is_probe
+            && !path.starts_with(own)
+            && let Some(folder) = shared.iter().find(|folder| path.starts_with(folder))
+        {
+            notice::say(&format!(
+                "{folder} is closed to this box. Its temporary folder is $TMPDIR."
+            ));
         }
     }
 
@@ -253,7 +269,8 @@ impl<'a> Caller<'a> {
                 .append(purpose == Purpose::Append)
                 .create(purpose != Purpose::Read)
                 .mode(mode)
-                .open(path)
+                .open(&path)
+                .inspect_err(|error| self.advise(&path, error))
                 .map(Opened::Own),
             Routed::Answered(connection, _, reply) => {
                 Handle::new(connection, reply).map(Opened::Governed)
