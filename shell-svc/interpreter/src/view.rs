@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bashkit::{DirEntry, FileSystem, FileSystemExt, FileType, Metadata, Result, async_trait};
@@ -20,6 +20,10 @@ use crate::{escape, notice};
 const HELD_FILES: usize = 8;
 /// Files that bashkit's utilities and CPython look for unasked.
 const SOUGHT: &[&str] = &[".git", ".gitignore", ".ignore", ".rgignore", "__pycache__"];
+/// With an absolute path after it, this names a file that a redirection has opened already.
+pub const OPENED: &str = "/dev/bulkhead/opened";
+/// A command that opens this first has both of its outputs lead to one place.
+pub const JOINED: &str = "/dev/bulkhead/joined";
 
 /// What a file's contents are to their reader. Names are always escaped.
 #[derive(Clone, Copy, PartialEq)]
@@ -53,6 +57,13 @@ pub trait Overlay: Send + Sync {
 
     fn read(&self, path: &Path) -> Option<io::Result<Vec<u8>>>;
 
+    fn write(&self, _path: &Path, _content: &[u8]) -> Option<io::Result<()>> {
+        None
+    }
+
+    /// Told of each rename, and of each removal, which has no `_to`.
+    fn moved(&self, _from: &Path, _to: Option<&Path>) {}
+
     /// Told of each real file whose attributes have been read.
     fn saw(&self, _found: &Attributes) {}
 }
@@ -64,12 +75,29 @@ pub struct View {
     umask: AtomicU32,
     /// bashkit appends a chunk at a time, and each open is a decision.
     held: Mutex<HashMap<PathBuf, Opened>>,
+    /// Set for a program that looks for files unasked, to those that its arguments name.
+    named: OnceLock<Vec<PathBuf>>,
+    is_joined: AtomicBool,
 }
 
 impl View {
     pub fn new(job: &Job, contents: Contents, overlay: Box<dyn Overlay>) -> Self {
         let umask = AtomicU32::new(job.umask);
-        Self { job: job.clone(), contents, overlay, umask, held: Mutex::default() }
+        let (held, named, is_joined) = Default::default();
+        Self { job: job.clone(), contents, overlay, umask, held, named, is_joined }
+    }
+
+    /// Keeps quiet about the denial of a file that is sought unasked, unless `args` name it.
+    pub fn seeks_all_but(&self, args: &[String]) {
+        let cwd = PathBuf::from(escape::word(&self.job.cwd));
+        let words =
+            args.iter().flat_map(|word| [word.as_str()].into_iter().chain(word.split('=').nth(1)));
+        self.named.get_or_init(|| words.map(|it| bashkit::normalize_path(&cwd.join(it))).collect());
+    }
+
+    /// Whether [`JOINED`] has been opened since the last call.
+    pub fn take_joined(&self) -> bool {
+        self.is_joined.swap(false, Ordering::Relaxed)
     }
 
     pub fn set_umask(&self, umask: u32) {
@@ -84,7 +112,10 @@ impl View {
     fn files(&self, path: &Path) -> Caller<'_> {
         let files = self.job.files().with_umask(self.umask.load(Ordering::Relaxed));
         let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
-        match SOUGHT.contains(&name) || name.starts_with(".bashkit-") {
+        let is_unnamed = |named: &Vec<_>| !named.contains(&bashkit::normalize_path(path));
+        match (SOUGHT.contains(&name) && self.named.get().is_some_and(is_unnamed))
+            || name.starts_with(".bashkit-")
+        {
             true => files.quietly(),
             false => files,
         }
@@ -112,7 +143,19 @@ impl View {
     }
 
     fn put(&self, path: &Path, content: &[u8], purpose: Purpose) -> io::Result<()> {
+        if let Some(answer) = self.overlay.write(path, content) {
+            return answer;
+        }
         let bytes = self.contents.outward(content);
+        if path == Path::new(JOINED) {
+            self.is_joined.store(true, Ordering::Relaxed);
+            return write_all(&self.job.stderr, &bytes);
+        }
+        let path = match path.strip_prefix(OPENED) {
+            Ok(_) if bytes.is_empty() => return Ok(()),
+            Ok(rest) => &Path::new("/").join(rest),
+            Err(_) => path,
+        };
         match stream(path) {
             Some(1) => return write_all(&self.job.stdout, &bytes),
             Some(2) => return write_all(&self.job.stderr, &bytes),
@@ -207,7 +250,9 @@ impl FileSystem for View {
             true => files.remove_tree(&path),
             false if is_folder(&plainly(files.stat(&path, false))?) => files.remove_folder(&path),
             false => files.remove_file(&path),
-        })
+        })?;
+        self.overlay.moved(&path, None);
+        Ok(())
     }
 
     async fn stat(&self, path: &Path) -> Result<Metadata> {
@@ -227,7 +272,10 @@ impl FileSystem for View {
 
     async fn rename(&self, from: &Path, to: &Path) -> Result<()> {
         self.release();
-        plainly(self.files(to).rename(&escape::path(from), &escape::path(to)))
+        let (files, from, to) = (self.files(to), escape::path(from), escape::path(to));
+        plainly(files.rename(&from, &to))?;
+        self.overlay.moved(&from, Some(&to));
+        Ok(())
     }
 
     async fn copy(&self, from: &Path, to: &Path) -> Result<()> {

@@ -1,6 +1,6 @@
 //! Joins a command's real pipes to bashkit's streams, and escapes what crosses.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
@@ -27,14 +27,42 @@ use crate::job::{self, CHUNK, FAILED, Job, Stop, lock};
 
 /// Names the pipe of the compound stage that a command is in. As a variable it ends with the
 /// stage's subshell, and bashkit hides a name that begins so.
-const PIPE_VARIABLE: &str = "_ULIMIT_bulkhead_pipe";
+pub const PIPE_VARIABLE: &str = "_ULIMIT_bulkhead_pipe";
 /// More than a pipe holds. What a finished command's descendants go on writing is not awaited.
 const LEFT_IN_PIPE: usize = 1 << 20;
+const RETIRED_INPUTS: usize = 64;
 
 #[derive(Default)]
 pub struct OwnedPipes {
     made: u64,
-    open: BTreeMap<String, (Arc<File>, JoinHandle<()>)>,
+    /// Each with the task that fills it, unless it is a file.
+    open: BTreeMap<String, (Arc<File>, Option<JoinHandle<()>>)>,
+    /// The files whose commands have ended, oldest first.
+    retired: VecDeque<String>,
+}
+
+impl OwnedPipes {
+    pub fn fresh_key(&mut self) -> String {
+        // A stage's end is not seen, but a spent pipe reads as a missing one does.
+        let is_spent = |pipe: &File| rustix::io::ioctl_fionread(pipe) == Ok(0);
+        self.open.retain(|_, (pipe, filler)| {
+            !filler.as_ref().is_some_and(JoinHandle::is_finished) || !is_spent(pipe)
+        });
+        self.made += 1;
+        self.made.to_string()
+    }
+
+    pub fn insert(&mut self, key: &str, input: Arc<File>, filler: Option<JoinHandle<()>>) {
+        self.open.insert(key.to_owned(), (input, filler));
+    }
+
+    /// It is kept a while, for a background job that its command has started.
+    pub fn retire(&mut self, key: &str) {
+        self.retired.push_back(key.to_owned());
+        if self.retired.len() > RETIRED_INPUTS {
+            self.retired.pop_front().map(|oldest| self.open.remove(&oldest));
+        }
+    }
 }
 
 impl Shell {
@@ -43,6 +71,10 @@ impl Shell {
         let Some(key) = context.variables.get(PIPE_VARIABLE) else {
             return Ok(self.job.stdin.clone());
         };
+        self.input(key)
+    }
+
+    pub fn input(&self, key: &str) -> io::Result<Arc<File>> {
         lock(&self.pipes).open.get(key).map_or_else(nothing, |(pipe, _)| Ok(pipe.clone()))
     }
 
@@ -84,40 +116,24 @@ impl Builtin for OwnPipe {
         if context.stdin.is_some() {
             return Ok(ExecResult::default());
         }
-        // In a loop's condition this runs on each turn, in the same subshell.
-        let level = format!("{}:", context.args.concat());
-        let held =
-            context.variables.get(PIPE_VARIABLE).filter(|key| key.starts_with(&level)).cloned();
-        let is_repeat = held.is_some();
-        let key = held.unwrap_or_else(|| {
-            let mut pipes = lock(&shell.pipes);
-            // The stage's end is not seen, but a spent pipe reads as a missing one does.
-            let is_spent = |pipe: &File| rustix::io::ioctl_fionread(pipe) == Ok(0);
-            pipes.open.retain(|_, (pipe, filler)| !filler.is_finished() || !is_spent(pipe));
-            pipes.made += 1;
-            format!("{level}{}", pipes.made)
-        });
+        let key = lock(&shell.pipes).fresh_key();
         context.variables.insert(PIPE_VARIABLE.into(), key.clone());
-        with_streams(context, Owning { shell, key, is_repeat }).await
+        with_streams(context, Owning { shell, key }).await
     }
 }
 
 struct Owning {
     shell: Arc<Shell>,
     key: String,
-    is_repeat: bool,
 }
 
 #[async_trait]
 impl Command for Owning {
     async fn execute(&self, context: CommandContext<'_>) -> Result<CommandStatus> {
         let first = first_chunk(&context.stdin)?;
-        if first.is_none() && self.is_repeat {
-            return Ok(CommandStatus::success());
-        }
         let (pipe, sender) = input_pipe()?;
         let filler = tokio::spawn(fill(sender, first.unwrap_or_default(), context.stdin));
-        lock(&self.shell.pipes).open.insert(self.key.clone(), (pipe, filler));
+        lock(&self.shell.pipes).insert(&self.key, pipe, Some(filler));
         Ok(CommandStatus::success())
     }
 }
@@ -149,11 +165,13 @@ impl Builtin for External {
         let shell = self.shell.upgrade().ok_or(Error::Cancelled)?;
         shell.umask(context);
         shell.view.release();
+        shell.view.take_joined();
         Ok(None)
     }
 
     async fn execute(&self, context: BuiltinContext<'_>) -> Result<ExecResult> {
         let shell = self.shell.upgrade().ok_or(Error::Cancelled)?;
+        let is_joined = shell.view.take_joined();
         let searched = context.variables.get("PATH").or(context.env.get("PATH")).cloned();
         let (typed, args) = match (&self.naming, context.args.split_first()) {
             (Naming::Own(name), _) => (name.as_str(), context.args),
@@ -183,7 +201,8 @@ impl Builtin for External {
             job.stdin = nothing()?;
         }
         let empty = substitute(&context, &mut job).await?;
-        let running = Running { job, searched, typed: typed.to_owned(), args: args.to_vec() };
+        let running =
+            Running { job, searched, typed: typed.to_owned(), args: args.to_vec(), is_joined };
         let files = context.fs.clone();
         let result = with_streams(context, running).await;
         shell.view.release();
@@ -224,6 +243,8 @@ struct Running {
     searched: Option<String>,
     typed: String,
     args: Vec<String>,
+    /// Both outputs lead to one place, so one pipe keeps their order.
+    is_joined: bool,
 }
 
 /// bashkit ends a killed job by dropping it.
@@ -248,6 +269,9 @@ impl Command for Running {
         let (stdout, stderr);
         (job.stdout, stdout) = output_pipe()?;
         (job.stderr, stderr) = output_pipe()?;
+        if self.is_joined {
+            job.stderr = job.stdout.clone();
+        }
 
         let _stop = StopOnDrop(job.stop.clone());
         let (report, status) = oneshot::channel();

@@ -3,21 +3,23 @@
 use std::sync::{Arc, Weak};
 
 use bashkit::{
-    Builtin, BuiltinContext, Command, CommandContext, CommandStatus, Error, ExecResult,
-    ExecutionPlan, Result, SubCommand, async_trait,
+    Builtin, BuiltinContext, Command, CommandContext, CommandStatus, ControlFlow, Error,
+    ExecResult, ExecutionPlan, Result, SubCommand, async_trait,
 };
 
 use super::bridge::{External, Naming, OwnPipe};
+use super::listing::{TYPED, Typed};
 use super::{Shell, lines};
 use crate::escape::{self, Whole};
 use crate::job::{CHUNK, unsupported};
 
 pub const BEGIN: &str = "bulkhead-begin";
-pub const END: &str = "bulkhead-end";
 /// Does nothing, but bashkit first buffers the stage's pipe for it.
 pub const DRAIN: &str = "bulkhead-drain";
 pub const OWN: &str = "bulkhead-own";
 pub const EXEC: &str = "bulkhead-exec";
+/// Ends the shell, which cannot do what its argument says.
+pub const REFUSE: &str = "bulkhead-refuse";
 pub const EXPORT: &str = "bulkhead-export";
 /// With a function's name in hexadecimal after it, this variable carries it to a nested shell.
 pub const FUNCTION_VARIABLE: &str = "BASH_FUNC_";
@@ -27,7 +29,7 @@ pub const NAMED: &str = "bulkhead-named";
 pub fn register(shell: &Arc<Shell>) {
     let (registry, weak) = (&shell.names.registry, || Arc::downgrade(shell));
     registry.insert(BEGIN, Arc::new(Plain(weak(), begin)));
-    registry.insert(END, Arc::new(Plain(weak(), end)));
+    registry.insert(REFUSE, Arc::new(Refuse(weak())));
     registry.insert(DRAIN, Arc::new(Plain(weak(), |_, _| 0)));
     registry.insert(OWN, Arc::new(OwnPipe(weak())));
     registry.insert(NAMED, Arc::new(External { shell: weak(), naming: Naming::Given }));
@@ -36,6 +38,7 @@ pub fn register(shell: &Arc<Shell>) {
     registry.insert("times", Arc::new(Plain(weak(), |shell, _| refuse(shell, "times"))));
     registry.insert("ulimit", Arc::new(Plain(weak(), |shell, _| refuse(shell, "ulimit"))));
     registry.insert_command(FEED, Feed(weak()));
+    registry.insert(TYPED, Arc::new(Typed(weak())));
     lines::register(shell);
 }
 
@@ -90,12 +93,16 @@ fn begin(shell: &Shell, context: BuiltinContext<'_>) -> i32 {
     0
 }
 
-fn end(shell: &Shell, context: BuiltinContext<'_>) -> i32 {
-    // A subshell may have copied the trap.
-    if context.args.get(1).is_some_and(|level| level == "0") {
-        shell.ended.send_replace(context.args.first().and_then(|status| status.parse().ok()));
+struct Refuse(Weak<Shell>);
+
+#[async_trait]
+impl Builtin for Refuse {
+    async fn execute(&self, context: BuiltinContext<'_>) -> Result<ExecResult> {
+        let shell = self.0.upgrade().ok_or(Error::Cancelled)?;
+        let status = shell.job.failure("bash", &unsupported(&context.args.concat()));
+        let control_flow = ControlFlow::Exit(status);
+        Ok(ExecResult { control_flow, ..ExecResult::with_code(String::new(), status) })
     }
-    0
 }
 
 /// `export -f`. bashkit's reaches only its own nested shells.

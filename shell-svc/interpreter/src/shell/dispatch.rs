@@ -10,7 +10,6 @@
 //! bashkit is left no utility, and cannot start a program. So a name that slipped by could at worst
 //! be read as a script, as `source` would read it.
 
-use std::collections::BTreeSet;
 use std::io;
 use std::path::Path;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
@@ -22,8 +21,11 @@ use rustix::fs::FileType;
 
 use super::bridge::{External, Naming};
 use super::builtins::NAMED;
-use super::{Shell, scan, wrapped};
-use crate::files::kind;
+use super::listing::Bodies;
+use super::mark::Known;
+use super::redirect::HELD_INPUT;
+use super::{Shell, scan, traps, wrapped};
+use crate::files::{kind, read_whole};
 use crate::job::{lock, unsupported};
 use crate::view::Overlay;
 use crate::{escape, notice, utilities};
@@ -50,8 +52,8 @@ pub struct Names {
     shell: Weak<Shell>,
     pub registry: BuiltinRegistry,
     pub budget: OnceLock<ExecutionBudget>,
-    /// Never registered, or bashkit would keep a stage's pipe from the function.
-    functions: Mutex<BTreeSet<String>>,
+    /// Its functions are never registered, or bashkit would keep a stage's pipe from the function.
+    known: Mutex<Known>,
     state: Mutex<State>,
 }
 
@@ -67,16 +69,18 @@ struct State {
 
 impl Names {
     pub fn new(shell: Weak<Shell>, registry: BuiltinRegistry) -> Self {
-        let functions = Mutex::new(["bash".into(), "sh".into()].into());
+        let known = Mutex::default();
         let names =
-            Self { shell, registry, budget: OnceLock::new(), functions, state: Mutex::default() };
+            Self { shell, registry, budget: OnceLock::new(), known, state: Mutex::default() };
         utilities::names().for_each(|name| names.register(name));
         names
     }
 
     fn register(&self, name: &str) {
-        let is_taken =
-            is_builtin(name) || name.starts_with(BUNDLED) || lock(&self.functions).contains(name);
+        let is_taken = is_builtin(name)
+            || name.starts_with(BUNDLED)
+            || matches!(name, "bash" | "sh")
+            || lock(&self.known).functions.contains(name);
         if !is_taken && self.registry.lookup(name).is_none() {
             self.registry.insert(name, self.external(name));
         }
@@ -92,13 +96,18 @@ impl Names {
         if text.contains(">&2") {
             self.shell.upgrade().inspect(wrapped::wrap_printers);
         }
-        let mut functions = lock(&self.functions);
-        let marked = scan::mark(text, &mut functions);
-        functions
+        let mut known = lock(&self.known);
+        let marked = scan::mark(text, &mut known);
+        known
+            .functions
             .iter()
             .filter(|name| !is_builtin(name))
             .for_each(|name| drop(self.registry.remove(name)));
         marked
+    }
+
+    pub fn bodies(&self) -> Bodies {
+        lock(&self.known).bodies.clone()
     }
 
     /// Called before each builtin.
@@ -125,6 +134,7 @@ impl Names {
             "echo" if options.any(|word| word.contains('e')) => {
                 event.args.iter_mut().for_each(|word| *word = scan::spell_bytes(word, "0"));
             }
+            "exit" => drop(self.shell.upgrade().inspect(|it| traps::exiting(it, &event.args))),
             "type" | "hash" => self.hide(operands),
             "command" if options.any(|word| word.contains(['v', 'V'])) => self.hide(operands),
             "command" => {
@@ -208,6 +218,10 @@ impl Overlay for Dispatch {
     }
 
     fn read(&self, path: &Path) -> Option<io::Result<Vec<u8>>> {
+        if let Some(key) = path.to_str().and_then(|path| path.strip_prefix(HELD_INPUT)) {
+            let held = self.0.shell.upgrade()?.input(key).and_then(|it| read_whole(&*it));
+            return Some(held.map(|bytes| escape::encode(&bytes).into()));
+        }
         if let Ok(name) = path.strip_prefix(BUNDLED) {
             return Some(Ok(format!("#!/bin/sh\n# bashkit builtin: {}\n", name.display()).into()));
         }

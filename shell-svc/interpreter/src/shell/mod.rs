@@ -4,9 +4,14 @@ mod arguments;
 mod bridge;
 mod builtins;
 mod dispatch;
+mod grammar;
 mod lines;
+mod listing;
+mod mark;
+mod redirect;
 mod scan;
-
+mod syntax;
+mod traps;
 mod wrapped;
 
 use std::fs::File;
@@ -22,7 +27,7 @@ use tokio::sync::watch;
 
 use self::arguments::{Invocation, Source};
 use self::bridge::OwnedPipes;
-use self::builtins::{BEGIN, END, FEED, FUNCTION_VARIABLE};
+use self::builtins::{BEGIN, FEED, FUNCTION_VARIABLE};
 use self::dispatch::{BUNDLED, Dispatch, Names};
 use crate::escape::{self, Whole};
 use crate::files::substitution;
@@ -94,7 +99,7 @@ fn invoke(job: &Job, invocation: Invocation) -> io::Result<i32> {
 }
 
 fn prologue() -> String {
-    format!("{BEGIN}; trap '{{ {END} $? $BASH_SUBSHELL; }} 2>/dev/null' EXIT; ")
+    format!("{BEGIN}; {}; ", traps::INSTALL)
 }
 
 fn script(job: &Job, file: &str) -> io::Result<String> {
@@ -124,6 +129,7 @@ pub fn run_bundled(
     feed: Feed,
 ) -> io::Result<i32> {
     let (shell, bash) = Shell::new(job, contents, Some(name));
+    shell.view.seeks_all_but(args);
     // bashkit answers for `/dev/fd` itself.
     let args = args.iter().map(|word| {
         let (before, named) = word.split_at(word.rfind("/dev/fd/").unwrap_or(0));
@@ -207,6 +213,8 @@ struct Shell {
     view: Arc<View>,
     names: Arc<Names>,
     pipes: Mutex<OwnedPipes>,
+    /// The script's status, once its `EXIT` trap has begun.
+    ending: Mutex<Option<i32>>,
     /// The script's status, once only background jobs are left.
     ended: watch::Sender<Option<i32>>,
 }
@@ -232,9 +240,11 @@ impl Shell {
             let bash = built.insert(bash.build());
             let job = Job { stop: job.stop.child_with(bash.cancellation_token()), ..job.clone() };
             let (pipes, ended) = (Mutex::default(), watch::Sender::new(None));
-            Self { job, contents, is_utility, view, names, pipes, ended }
+            Self { job, contents, is_utility, view, names, pipes, ending: Mutex::default(), ended }
         });
         builtins::register(&shell);
+        redirect::register(&shell);
+        traps::register(&shell);
         wrapped::register(&shell);
         (shell, built.unwrap_or_default())
     }

@@ -1,28 +1,34 @@
-//! Marks who owns each pipe in a script's text.
+//! Reads a script's words. [`super::grammar`] finds its commands, and [`super::mark`] rewrites them.
 //!
-//! bashkit gives a stage's pipe to the first command that could stream from it, and never takes it
-//! back, so `ls | while read f; do date; done` would stop after one line. A compound stage is
-//! therefore made to begin by turning its pipe into a real one, which its commands then share. And
-//! a substitution in a simple stage's words begins by having the pipe buffered for the stage.
-//!
-//! Smaller repairs ride along: bashkit's `exec` would only return from a function, its `export -f`
-//! would reach no nested shell, its `bash` would not stream, and its `$'\xe9'` would be a character.
-//! No line break is added or removed.
+//! Two repairs are made within words. A substitution in a simple stage's words begins by having the
+//! pipe buffered for the stage, or it would take the pipe. And bashkit's `$'\xe9'` would be a
+//! character.
 
-use std::collections::BTreeSet;
-
-use super::builtins::{DRAIN, EXEC, EXPORT, NAMED, OWN};
+use super::builtins::DRAIN;
+use super::mark::{self, Known};
 use crate::escape;
 
 /// Deeper than bashkit parses.
-const MAX_NESTING: usize = 200;
+pub const MAX_NESTING: usize = 200;
 
-/// Adds the names of the functions that `text` defines to `functions`.
-pub fn mark(text: &str, functions: &mut BTreeSet<String>) -> String {
-    let mut scanner =
-        Scanner { rest: text, marked: String::new(), here: Vec::new(), nesting: 0, functions };
-    scanner.code(None);
-    scanner.marked + scanner.rest
+/// Adds to `known` what `text` shows.
+pub fn mark(text: &str, known: &mut Known) -> String {
+    let pass = |known: &mut Known| {
+        let (marked, here) = (String::new(), Vec::new());
+        let mut scanner = Scanner { rest: text, marked, here, nesting: 0, known };
+        scanner.code(false);
+        scanner.marked
+    };
+    let facts = |known: &Known| (known.functions.len(), known.needs_replay, known.moves_output);
+    let before = facts(known);
+    let marked = pass(known);
+    // A substitution may call a function that is defined further on.
+    let marked = if before == facts(known) { marked } else { pass(known) };
+    mark::keep_output(known) + &marked
+}
+
+pub fn ends_word(next: char) -> bool {
+    " \t\n;|&()<>".contains(next)
 }
 
 /// Puts escaped text in the place of each `\xHH` or `\NNN` above ASCII. `zero` precedes octal digits.
@@ -67,23 +73,23 @@ struct Here {
     expands: bool,
 }
 
-struct Scanner<'a> {
-    rest: &'a str,
+pub struct Scanner<'a> {
+    pub rest: &'a str,
     marked: String,
     /// The here-documents that begin on the next line.
     here: Vec<Here>,
-    nesting: usize,
-    functions: &'a mut BTreeSet<String>,
+    pub nesting: usize,
+    pub known: &'a mut Known,
 }
 
 impl<'a> Scanner<'a> {
-    fn copy(&mut self, bytes: usize) {
+    pub fn copy(&mut self, bytes: usize) {
         let (taken, rest) = self.rest.split_at_checked(bytes).unwrap_or((self.rest, ""));
         self.marked.push_str(taken);
         self.rest = rest;
     }
 
-    fn take(&mut self, prefix: &str) -> bool {
+    pub fn take(&mut self, prefix: &str) -> bool {
         let is_next = self.rest.starts_with(prefix);
         if is_next {
             self.copy(prefix.len());
@@ -91,7 +97,7 @@ impl<'a> Scanner<'a> {
         is_next
     }
 
-    fn next(&mut self) -> Option<char> {
+    pub fn next(&mut self) -> Option<char> {
         let next = self.rest.chars().next()?;
         self.copy(next.len_utf8());
         Some(next)
@@ -101,124 +107,67 @@ impl<'a> Scanner<'a> {
         self.copy(self.rest.find(is_end).unwrap_or(self.rest.len()));
     }
 
-    fn keyword(&mut self, keyword: &str) -> bool {
-        let after = self.rest.strip_prefix(keyword);
-        after.is_some_and(|after| after.starts_with(char::is_whitespace)) && self.take(keyword)
+    /// What `scan` has taken, which is then the caller's to place.
+    pub fn captured(&mut self, scan: impl FnOnce(&mut Self)) -> String {
+        let start = self.marked.len();
+        scan(self);
+        self.marked.split_off(start)
     }
 
-    fn insert(&mut self, builtin: &str) {
-        // The redirection keeps it out of `set -x`.
-        self.marked.push_str(&format!(" {{ {builtin}; }} 2>/dev/null;"));
+    /// The next word, if it is as plain as a keyword or a name is.
+    pub fn token(&self) -> &'a str {
+        let token = self.rest.split(ends_word).next().unwrap_or_default();
+        let is_continued = self.rest.get(token.len()..).is_some_and(|it| it.starts_with('\n'));
+        token.strip_suffix('\\').filter(|_| is_continued).unwrap_or(token)
     }
 
-    fn execs_a_program(&self) -> bool {
-        let operand = self.rest.strip_prefix("exec ").unwrap_or_default().trim_start_matches(' ');
-        operand.starts_with(|c: char| c.is_alphabetic() || "\"$'./~".contains(c))
+    pub fn blanks(&mut self) {
+        while self.take(" ") || self.take("\t") || self.take("\\\n") {}
     }
 
-    fn word(&self) -> &'a str {
-        self.rest
-            .split(|c: char| c.is_whitespace() || ";()&|".contains(c))
-            .next()
-            .unwrap_or_default()
-    }
-
-    fn code(&mut self, end: Option<char>) {
-        let (mut open, mut cases) = (0usize, 0usize);
-        // Whether the stage reads a pipe, and whether its first word is still to come.
-        let (mut is_piped, mut is_first) = (false, false);
-        let (mut begins_word, mut in_test, mut awaits_do) = (true, false, false);
-        while let Some(next) = self.rest.chars().next() {
-            if Some(next) == end && (next == '`' || open + cases == 0) {
-                return self.copy(1);
+    /// Blanks, comments, line breaks and the here-documents after them.
+    pub fn lines(&mut self) {
+        loop {
+            self.blanks();
+            if self.rest.starts_with('#') {
+                self.until(|c| c == '\n');
             }
-            if is_first && !next.is_whitespace() && next != '#' && !self.rest.starts_with("\\\n") {
-                is_first = false;
-                let is_subshell = !self.rest.starts_with("((") && self.take("(");
-                if is_subshell || ["while", "until", "if", "{"].iter().any(|it| self.keyword(it)) {
-                    self.insert(&format!("{OWN} $BASH_SUBSHELL"));
-                    open += usize::from(is_subshell);
-                    (is_piped, begins_word) = (false, true);
-                } else if self.keyword("for") || self.keyword("select") {
-                    awaits_do = true;
-                } else if self.keyword("case") {
-                    self.until(|c| !c.is_whitespace());
-                    self.marked.push_str(&format!("$({DRAIN})"));
-                    cases += 1;
-                } else if matches!(self.word(), name @ ("cat" | "grep" | "tr") if self.functions.contains(name))
-                {
-                    // bashkit would keep the pipe for its own utility of this name.
-                    self.marked.push_str(&format!("$({DRAIN})"));
-                }
-                continue;
+            if !self.take("\n") {
+                return;
             }
-            if begins_word {
-                if next == '#' {
-                    self.until(|c| c == '\n');
-                    continue;
-                } else if awaits_do && self.keyword("do") {
-                    self.insert(DRAIN);
-                    awaits_do = false;
-                    continue;
-                }
-                let word = self.word();
-                let after = self.rest.get(word.len()..).unwrap_or_default().trim_start_matches(' ');
-                let is_defined = after.starts_with("()") || self.marked.ends_with("function ");
-                self.functions.extend(is_defined.then(|| word.to_owned()));
-                let before = self.marked.trim_end_matches([' ', '\t']);
-                let begins_command = before.is_empty()
-                    || before.ends_with([';', '\n', '(', '{', '&', '|'])
-                    || (before.ends_with(')') && cases > 0)
-                    || matches!(
-                        before.rsplit([' ', '\t', '\n', ';']).next(),
-                        Some("do" | "then" | "else")
-                    );
-                match word {
-                    "exec" if begins_command && !in_test && self.execs_a_program() => {
-                        self.marked.push_str(EXEC.trim_end_matches("exec"));
-                    }
-                    "export"
-                        if begins_command && !in_test && self.rest.starts_with("export -f ") =>
-                    {
-                        self.marked.push_str(EXPORT.trim_end_matches("export"));
-                    }
-                    "bash" | "sh" if begins_command && !in_test && cases == 0 && !is_defined => {
-                        self.marked.push_str(&format!("{NAMED} "));
-                    }
-                    "[[" => in_test = true,
-                    "]]" => in_test = false,
-                    "case" if begins_command => cases += 1,
-                    "esac" if begins_command => cases = cases.saturating_sub(1),
-                    _ => {}
-                }
-            }
-            let began_word = std::mem::replace(&mut begins_word, true);
-            if ["<<<", ">|", ">&", "<&", "&>"].iter().any(|operator| self.take(operator)) {
-                continue;
-            } else if self.take("<<") {
-                self.here_end();
-            } else if self.take("<(") || self.take(">(") {
+            self.here_documents();
+        }
+    }
+
+    pub fn begins_word(&self) -> bool {
+        self.rest.starts_with(|next| !ends_word(next) && next != '#')
+            || ["<(", ">("].iter().any(|opening| self.rest.starts_with(opening))
+    }
+
+    pub fn word(&mut self, is_piped: bool) {
+        let length = self.rest.len();
+        loop {
+            if self.take("<(") || self.take(">(") {
                 self.substitution(')', is_piped);
-            } else if self.rest.starts_with("((") || (next == '(' && !began_word && !in_test) {
-                // Arithmetic, an array, an extended glob, or the `()` of a function.
-                self.copy(1);
+            } else if self.rest.len() < length && self.take("(") {
+                // An array or an extended glob.
                 self.balanced('(', ')', is_piped);
-            } else if self.take("||") || self.take(";") || self.take("&") {
-                is_piped = false;
-            } else if self.take("|&") || self.take("|") {
-                (is_piped, is_first) = (!in_test, !in_test);
-            } else if self.take("\n") {
-                is_piped &= is_first;
-                self.here_documents();
-            } else if self.take("(") {
-                open += 1;
-            } else if self.take(")") {
-                open = open.saturating_sub(1);
+            } else if self.rest.is_empty() || self.rest.starts_with(ends_word) {
+                return;
             } else {
-                begins_word = next.is_whitespace() || self.rest.starts_with("\\\n");
                 self.part(false, is_piped);
             }
         }
+    }
+
+    pub fn brackets(&mut self) {
+        self.take("(");
+        self.balanced('(', ')', false);
+    }
+
+    fn code(&mut self, is_bracketed: bool) {
+        let parts = self.script(is_bracketed);
+        self.marked += &mark::write(&parts, self.known);
     }
 
     /// One character of a word, or one quotation or expansion.
@@ -267,11 +216,29 @@ impl<'a> Scanner<'a> {
             return self.copy(self.rest.len());
         }
         // `$(<file)` runs no command, and is special only as it stands.
-        if is_piped && !self.rest.trim_start().starts_with('<') {
-            self.insert(DRAIN);
+        let runs = !self.rest.trim_start().starts_with('<');
+        if runs && !self.marked.ends_with(">(") {
+            self.marked += &mark::regain_output(self.known);
+        }
+        if is_piped && runs {
+            self.marked += &format!(" {};", mark::quietly(DRAIN));
         }
         self.nesting += 1;
-        self.code(Some(end));
+        if end == ')' {
+            self.code(true);
+        } else {
+            let mut is_escaped = false;
+            let length = self.rest.find(|next| {
+                let is_end = next == end && !is_escaped;
+                is_escaped = next == '\\' && !is_escaped;
+                is_end
+            });
+            let (inside, rest) = self.rest.split_at(length.unwrap_or(self.rest.len()));
+            self.rest = inside;
+            self.code(false);
+            self.rest = rest;
+        }
+        self.next();
         self.nesting -= 1;
     }
 
@@ -286,14 +253,7 @@ impl<'a> Scanner<'a> {
         }
     }
 
-    fn here_end(&mut self) {
-        let strips = self.take("-");
-        self.until(|c| c != ' ' && c != '\t');
-        let start = self.marked.len();
-        while self.rest.starts_with(|c: char| !c.is_whitespace() && !";|&()<>".contains(c)) {
-            self.part(false, false);
-        }
-        let typed = self.marked.get(start..).unwrap_or_default();
+    pub fn expect_document(&mut self, typed: &str, strips: bool) {
         let end = typed.replace(['\'', '"', '\\'], "");
         self.here.push(Here { expands: end == typed, end, strips });
     }
@@ -323,7 +283,7 @@ mod tests {
     use super::*;
 
     fn mark(text: &str) -> String {
-        super::mark(text, &mut BTreeSet::new())
+        super::mark(text, &mut Known::default())
     }
 
     #[test]
@@ -340,17 +300,41 @@ mod tests {
     }
 
     #[test]
-    fn any_text_is_kept_whole() {
+    fn an_argument_is_never_taken_for_a_command() {
+        let mut random = fastrand::Rng::with_seed(7);
+        let words =
+            "do then else sh bash exec export -f case in esac if fi done { } ! time [[ ]] x";
+        let words: Vec<&str> = words.split(' ').collect();
+        let frames = [
+            "echo@",
+            "a=b c@ > o",
+            "for s in@; do :; done",
+            "if ! case sh in a|sh) b@;; (bash) ;; esac; then c@; fi",
+            "a=(@ ) b \"$(c@)\" `d@` | e@",
+        ];
+        for _ in 0..5_000 {
+            let mut word = |_| {
+                let gap = random.choice([" ", "\t", " \\\n", " \\\n  "]).unwrap();
+                format!("{gap}{}", random.choice(&words).unwrap())
+            };
+            let arguments: String = (0..6).map(&mut word).collect();
+            let text = random.choice(frames).unwrap().replace('@', &arguments);
+            assert_eq!(mark(&text), text);
+        }
+    }
+
+    #[test]
+    fn any_text_keeps_its_lines_and_its_words() {
         let mut random = fastrand::Rng::with_seed(5);
-        let pieces = "| ( ) $( ${ } ` ' \" \\ << \n é while for do case { # [[ $(( <(".split(' ');
-        let pieces: Vec<&str> = pieces.chain([" "; 6]).collect();
+        let pieces = "| ( ) $( ${ } ` ' \" \\ << \n é while for do done case in esac { # [[ $(( <( \
+            ; ;; & < > &> function coproc";
+        let pieces: Vec<&str> = pieces.split(' ').chain([" "; 12]).collect();
         for _ in 0..20_000 {
             let text: String = (0..16).map(|_| *random.choice(&pieces).unwrap()).collect();
-            let mut marked = mark(&text).replace(&format!("$({DRAIN})"), "");
-            for builtin in [&format!("{OWN} $BASH_SUBSHELL"), DRAIN] {
-                marked = marked.replace(&format!(" {{ {builtin}; }} 2>/dev/null;"), "");
+            let marked = mark(&text);
+            for kept in ['é', '\n', '`', '#'] {
+                assert_eq!(marked.matches(kept).count(), text.matches(kept).count(), "{text:?}");
             }
-            assert_eq!(marked, text);
         }
         assert_eq!(mark(&"|\"$(<(".repeat(100_000)).lines().count(), 1);
     }

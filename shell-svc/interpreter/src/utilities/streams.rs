@@ -1,6 +1,6 @@
 //! Utilities that copy bytes as they come, from a source that may never end.
 
-use std::io::{self, Read, Write};
+use std::io::{self, Read, Seek, Write};
 
 use bulkhead_wire::proto::file_call::Purpose;
 use rustix::fs::FileType;
@@ -100,6 +100,10 @@ pub fn head(job: &Job, args: &[String]) -> io::Result<i32> {
             let pieces = chunk.split_inclusive(is_end).take(left);
             let kept = chunk.get(..pieces.map(<[_]>::len).sum()).unwrap_or_default();
             left -= kept.iter().filter(|byte| is_end(byte)).count();
+            if is_input(word) && kept.len() < chunk.len() {
+                // The rest of a file is the next command's. A pipe cannot take it back.
+                let _ = (&*job.stdin).seek_relative(kept.len() as i64 - chunk.len() as i64);
+            }
             job.write(kept).map(|()| left > 0)
         })
     })

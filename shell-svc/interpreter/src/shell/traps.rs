@@ -1,0 +1,88 @@
+//! The shell learns from its `EXIT` trap that only background jobs are left, so a script's own
+//! handler is put inside the shell's.
+
+use std::sync::Arc;
+
+use bashkit::{
+    Builtin, BuiltinContext, ExecResult, ExecutionPlan, Result, SubCommand, async_trait,
+};
+
+use super::Shell;
+use super::builtins::Plain;
+use super::dispatch::BUNDLED;
+use crate::job::lock;
+
+const OPENING: &str = "{ bulkhead-ending $? $BASH_SUBSHELL && :; } 2>/dev/null; ";
+const CLOSING: &str = "\n{ bulkhead-end $BASH_SUBSHELL; } 2>/dev/null";
+
+/// The command that a script begins with.
+pub const INSTALL: &str = "trap - EXIT";
+
+pub fn register(shell: &Arc<Shell>) {
+    let (registry, weak) = (&shell.names.registry, || Arc::downgrade(shell));
+    registry.insert("bulkhead-ending", Arc::new(Plain(weak(), ending)));
+    registry.insert("bulkhead-end", Arc::new(Plain(weak(), end)));
+    registry.insert("trap", Arc::new(Trap));
+}
+
+fn ending(shell: &Shell, context: BuiltinContext<'_>) -> i32 {
+    let status = context.args.first().and_then(|status| status.parse().ok());
+    // A subshell may have copied the trap.
+    if context.args.get(1).is_some_and(|level| level == "0") {
+        *lock(&shell.ending) = status;
+    }
+    status.unwrap_or(0)
+}
+
+fn end(shell: &Shell, context: BuiltinContext<'_>) -> i32 {
+    if context.args == ["0"] {
+        shell.ended.send_replace(*lock(&shell.ending));
+    }
+    0
+}
+
+/// An `exit` in the handler skips the handler's closing.
+pub fn exiting(shell: &Shell, args: &[String]) {
+    if let Some(status) = *lock(&shell.ending) {
+        shell.ended.send_replace(args.first().and_then(|it| it.parse().ok()).or(Some(status)));
+    }
+}
+
+/// What `trap -p` has listed, with only what the script has set.
+pub fn without_own(listed: &str) -> String {
+    let bare = format!("trap -- '{OPENING}{CLOSING}' EXIT\n");
+    listed.replace(&bare, "").replace(OPENING, "").replace(CLOSING, "")
+}
+
+struct Trap;
+
+#[async_trait]
+impl Builtin for Trap {
+    async fn execution_plan(&self, context: &BuiltinContext<'_>) -> Result<Option<ExecutionPlan>> {
+        let trap = |args: Vec<String>| SubCommand {
+            name: format!("{BUNDLED}trap"),
+            args,
+            stdin: None,
+            assignments: Vec::new(),
+        };
+        let is_exit = |word: &String| word == "0" || word.eq_ignore_ascii_case("exit");
+        let words = context.args.strip_prefix(&["--".to_owned()]).unwrap_or(context.args);
+        let handler = match words {
+            [only] if is_exit(only) => Some(String::new()),
+            [handler, signals @ ..] if signals.iter().any(is_exit) => match handler.as_str() {
+                "-" => Some(String::new()),
+                option if option.starts_with('-') => None,
+                text => Some(text.to_owned()),
+            },
+            _ => None,
+        };
+        let own = handler.map(|it| trap(vec![format!("{OPENING}{it}{CLOSING}"), "EXIT".into()]));
+        let mut commands = vec![trap(context.args.to_vec())];
+        commands.extend(own);
+        Ok(Some(ExecutionPlan::Batch { commands }))
+    }
+
+    async fn execute(&self, _: BuiltinContext<'_>) -> Result<ExecResult> {
+        Ok(ExecResult::default())
+    }
+}
