@@ -4,15 +4,17 @@
 //! streams to paths that the view answers for, and then runs the command line.
 
 mod gateway;
+mod written;
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use bashkit::{CPythonLimits, ExecOptions, HttpLimits, Metadata, NetworkAllowlist};
 
 use self::gateway::Gateway;
-use crate::job::{CHUNK, Job, write_all};
+use self::written::Written;
+use crate::job::{CHUNK, Job, lock, write_all};
 use crate::shell::{self, FOREVER, NO_LIMIT};
 use crate::view::{Contents, Overlay, View};
 use crate::{escape, notice};
@@ -26,7 +28,9 @@ pub fn run(job: &Job, args: &[String]) -> i32 {
 }
 
 fn execute(job: &Job, args: &[String]) -> io::Result<i32> {
-    let view = Arc::new(View::new(job, Contents::Bytes, Box::new(Channels(job.clone()))));
+    let channels = Channels(job.clone(), Mutex::default());
+    let view = Arc::new(View::new(job, Contents::Bytes, Box::new(channels)));
+    view.seeks_all_but(args);
     let limits = CPythonLimits::default()
         .max_duration(FOREVER)
         .max_memory(MEMORY_BYTES)
@@ -60,22 +64,53 @@ fn from_hex(digits: &str) -> PathBuf {
 }
 
 /// What the prelude asks for by reading `/dev/bulkhead/CHANNEL[/NUMBER/PATH]`. WASI has no modes.
-struct Channels(Job);
+struct Channels(Job, Mutex<Written>);
+
+/// The channel, its number, and the rest.
+fn request(path: &Path) -> Option<(&str, u32, String)> {
+    let mut words = path.to_str()?.strip_prefix("/dev/bulkhead/")?.split('/');
+    let channel = words.next()?;
+    let number = words.next().and_then(|number| number.parse().ok()).unwrap_or(0);
+    Some((channel, number, words.collect()))
+}
 
 impl Overlay for Channels {
     fn stat(&self, path: &Path) -> Option<Metadata> {
         path.starts_with("/dev/bulkhead").then(Metadata::default)
     }
 
+    fn write(&self, path: &Path, content: &[u8]) -> Option<io::Result<()>> {
+        let (files, mut written) = (self.0.files(), lock(&self.1));
+        match request(path)? {
+            ("file", number, _) => Some(written.settle(files, number, content)),
+            ("add", number, at) => Some(written.add(files, number, at.parse().ok()?, content)),
+            _ => None,
+        }
+    }
+
+    fn moved(&self, from: &Path, to: Option<&Path>) {
+        lock(&self.1).moved(self.0.files(), from, to);
+    }
+
     fn read(&self, path: &Path) -> Option<io::Result<Vec<u8>>> {
-        let mut words = path.to_str()?.strip_prefix("/dev/bulkhead/")?.split('/');
-        let (files, channel) = (self.0.files(), words.next()?);
-        let mode = words.next().and_then(|mode| mode.parse().ok()).unwrap_or(0);
-        let path = from_hex(&words.collect::<String>());
+        let (channel, number, rest) = request(path)?;
+        let (files, path, mut written) = (self.0.files(), from_hex(&rest), lock(&self.1));
         Some(match channel {
             "prelude" => Ok(PRELUDE.into()),
-            "stat" => files.stat(&path, mode == 1).map(|found| found.mode.to_string().into()),
-            "chmod" => files.set_mode(&path, mode).map(|()| Vec::new()),
+            "stat" => files.stat(&path, number == 1).map(|found| found.mode.to_string().into()),
+            "chmod" => files.set_mode(&path, number).map(|()| Vec::new()),
+            "open" => written.open(files, &path, number).map(|it| it.to_string().into()),
+            "file" => written.start(number),
+            "path" => written.path(number).map(bulkhead_wire::text::bytes),
+            "cut" => written.cut(files, number, rest.parse().ok()?).map(|()| Vec::new()),
+            "close" => {
+                written.close(number);
+                Ok(Vec::new())
+            }
+            // bashkit answers for `/dev/fd` itself.
+            "fd" => {
+                std::fs::File::open(format!("/dev/fd/{number}")).and_then(crate::files::read_whole)
+            }
             "umask" => Ok(self.0.umask.to_string().into()),
             "input" => {
                 let mut chunk = vec![0; CHUNK];

@@ -3,6 +3,7 @@
 It is compiled on each start, so it is kept short.
 """
 
+import atexit
 import builtins
 import errno
 import io
@@ -15,9 +16,14 @@ import _bashkit_boot as boot
 
 raw_open, raw_read, raw_write, raw_close = os.open, os.read, os.write, os.close
 raw_stat, raw_mkdir, raw_rename, raw_access = os.stat, os.mkdir, os.replace, os.access
-raw_scandir = os.scandir
+raw_scandir, raw_fstat, raw_truncate = os.scandir, os.fstat, os.ftruncate
 plain_open = io.open
 writing = weakref.WeakSet()
+# For each descriptor that writes: the number of its stand-in, and whether it only appends.
+stand_ins: dict[int, tuple[int, bool]] = {}
+# The name that each other descriptor was last opened by.
+names: dict[int, bytes] = {}
+unsettled: set[int] = set()
 terminals = sys.argv.pop(1)
 STREAMS = {"/dev/stdin": 0, "/dev/stdout": 1, "/dev/stderr": 2}
 
@@ -37,14 +43,38 @@ def about(channel, number, path):
 
 
 def stat(path, *, dir_fd=None, follow_symlinks=True):
+    if isinstance(path, int):
+        return fstat(path)
     found = raw_stat(path, dir_fd=dir_fd, follow_symlinks=follow_symlinks)
-    if dir_fd is not None or isinstance(path, int):
+    if dir_fd is not None:
         return found
     try:
         mode = int(about("stat", int(follow_symlinks), path))
     except OSError:
         return found
     return os.stat_result((mode, *found[1:]), found.__reduce__()[1][1])
+
+
+def name_of(number):
+    if number in stand_ins:
+        return ask(f"path/{stand_ins[number][0]}")
+    # An inode number here is a hash of the name.
+    if number in names and raw_stat(names[number]).st_ino == raw_fstat(number).st_ino:
+        return names[number]
+    raise OSError(errno.ENOTSUP, "the portable engine does not know this file's name")
+
+
+def fstat(number):
+    found = raw_fstat(number)
+    try:
+        named = stat(name_of(number))
+    except OSError:
+        # No caller may copy a mode of 0 to another file.
+        named = (found.st_mode | 0o600, *found[1:])
+    else:
+        if number in stand_ins and stand_ins[number][1]:
+            return named
+    return os.stat_result((*named[:3], *found[3:]), found.__reduce__()[1][1])
 
 
 def lstat(path, *, dir_fd=None):
@@ -92,32 +122,159 @@ def access(path, mode, **options):
 
 
 def chmod(path, mode, *, follow_symlinks=True):
-    about("chmod", mode, path)
-
-
-def restrict(path, mode, usual, dir_fd):
-    if mode != usual and mode != 0o777 and dir_fd is None:
-        chmod(path, mode & ~int(ask("umask")))
+    about("chmod", mode, name_of(path) if isinstance(path, int) else path)
 
 
 def open_descriptor(path, flags, mode=0o777, *, dir_fd=None):
-    is_new = flags & os.O_CREAT and mode != 0o777 and not raw_access(path, os.F_OK)
-    descriptor = raw_open(path, flags, mode, dir_fd=dir_fd)
-    if is_new:
-        restrict(path, mode, 0o666, dir_fd)
-    return descriptor
+    # WASI's O_RDONLY is not 0.
+    flags |= 0 if flags & os.O_RDWR else os.O_RDONLY
+    name = os.path.join(os.getcwdb(), os.fsencode(path))
+    if name[:8] == b"/dev/fd/" and name[8:].isdigit() and int(name[8:]) > 2:
+        if not flags & os.O_WRONLY:
+            return raw_open(b"/dev/bulkhead/" + name[5:], flags)
+    if dir_fd is not None or name.startswith((b"/dev/std", b"/dev/fd/", b"/dev/null")):
+        return raw_open(path, flags, mode, dir_fd=dir_fd)
+    if not flags & (os.O_WRONLY | os.O_CREAT):
+        number = raw_open(path, flags)
+        forget(number)
+        names[number] = name
+        return number
+    if not flags & os.O_CREAT or not os.fspath(path):
+        raw_stat(path)
+    elif flags & os.O_EXCL and os.path.lexists(path):
+        raise FileExistsError(errno.EEXIST, "File exists", path)
+    appends = bool(flags & os.O_APPEND)
+    only_appends = appends and not flags & os.O_RDONLY
+    how = bool(flags & os.O_TRUNC) | appends << 1 | (not only_appends) << 2
+    if flags & os.O_EXCL:
+        how |= 1
+    try:
+        stand_in = int(about("open", how << 12 | mode & 0o7777, path))
+    except OSError as error:
+        error.filename = os.fspath(path)
+        raise
+    kept = flags & (os.O_RDWR | os.O_APPEND)
+    number = raw_open(f"/dev/bulkhead/file/{stand_in}", kept)
+    # Something else may have closed this descriptor's last file.
+    forget(number)
+    stand_ins[number] = stand_in, only_appends
+    return number
+
+
+def send(channel, data):
+    # The host is given a file's bytes when the file is closed.
+    file = raw_open("/dev/bulkhead/" + channel, os.O_WRONLY | os.O_TRUNC)
+    length = raw_write(file, data)
+    raw_close(file)
+    return length
+
+
+def write_through(number, data):
+    size = raw_fstat(number).st_size
+    length = raw_write(number, data)
+    end = os.lseek(number, 0, os.SEEK_CUR)
+    send(f"add/{stand_ins[number][0]}/{end - length}", data)
+    # Any other write costs the whole file, so a large one waits.
+    if end - length != size:
+        unsettled.add(number)
+        if size < 1 << 16:
+            settle()
+    return length
+
+
+def truncate(number, length):
+    if number in stand_ins and stand_ins[number][1]:
+        ask(f"cut/{stand_ins[number][0]}/{length}")
+    else:
+        raw_truncate(number, length)
+        os.fsync(number)
+
+
+def forget(number):
+    if number in stand_ins:
+        ask(f"close/{stand_ins.pop(number)[0]}")
+
+
+def close(number):
+    try:
+        raw_close(number)
+    finally:
+        forget(number)
+
+
+class File(io.FileIO):
+    """A file whose writes reach the host as they are made."""
+
+    owned = None
+
+    def write(self, data):
+        if self.writable() and self.fileno() in stand_ins:
+            return write_through(self.fileno(), data)
+        return super().write(data)
+
+    def tell(self):
+        if stand_ins.get(self.fileno(), (0, False))[1]:
+            return fstat(self.fileno()).st_size
+        return super().tell()
+
+    def seek(self, *args):
+        super().seek(*args)
+        return self.tell()
+
+    def truncate(self, size=None):
+        size = self.tell() if size is None else size
+        truncate(self.fileno(), size)
+        return size
+
+    def close(self):
+        number, self.owned = self.owned, None
+        try:
+            super().close()
+        finally:
+            forget(number)
+
+
+def open_file(file, mode, buffering, encoding, errors, newline, closefd, opener):
+    """io.open() for a mode that writes."""
+    is_binary = "b" in mode
+    if is_binary and ("t" in mode or (encoding, errors, newline) != (None,) * 3):
+        raise ValueError("binary mode takes no encoding, errors or newline")
+    if buffering == 0 and not is_binary:
+        raise ValueError("can't have unbuffered text I/O")
+    file = file if isinstance(file, int) else os.fspath(file)
+    opener = opener or (lambda path, flags: open_descriptor(path, flags, 0o666))
+    opened = raw = File(file, mode.replace("t", ""), closefd, opener)
+    raw.owned = raw.fileno() if closefd else None
+    if buffering:
+        kind = io.BufferedRandom if "+" in mode else io.BufferedWriter
+        opened = kind(raw, buffering if buffering > 1 else io.DEFAULT_BUFFER_SIZE)
+    if not is_binary:
+        opened = io.TextIOWrapper(opened, encoding, errors, newline, buffering == 1)
+        opened.mode = mode
+    writing.add(opened)
+    return opened
 
 
 def mkdir(path, mode=0o777, *, dir_fd=None):
     raw_mkdir(path, mode, dir_fd=dir_fd)
-    restrict(path, mode, 0o777, dir_fd)
+    if mode != 0o777 and dir_fd is None:
+        chmod(path, mode & ~int(ask("umask")))
 
 
 def settle():
-    """Hands over what has been flushed, which the host would hold until the file is closed."""
+    """Hands over the changes in the middle of large files."""
+    for number in [*stand_ins]:
+        if number in unsettled:
+            unsettled.discard(number)
+            os.fsync(number)
+
+
+def finish():
     for file in [*writing]:
-        if not file.closed:
-            os.fsync(file.fileno())
+        try:
+            file.flush()
+        except ValueError:
+            pass  # It is closed or detached.
 
 
 def rename(*args, **options):
@@ -163,15 +320,11 @@ def read(number, length):
 
 def write(number, data):
     if number not in (1, 2):
-        return raw_write(number, data)
-    # The host is given a file's bytes when the file is closed.
-    file = raw_open(f"/dev/bulkhead/{number}", os.O_WRONLY | os.O_TRUNC)
-    length = raw_write(file, data)
+        return (write_through if number in stand_ins else raw_write)(number, data)
     try:
-        raw_close(file)
+        return send(str(number), data)
     except OSError:
         raise BrokenPipeError(errno.EPIPE, "Broken pipe") from None
-    return length
 
 
 def stream(number, mode="", eager=False):
@@ -197,24 +350,24 @@ def explained(function):
     return type(function.__name__, (), {"__call__": staticmethod(call)})()
 
 
-def open(file, mode="r", *args, **options):
+def open(
+    file,
+    mode="r",
+    buffering=-1,
+    encoding=None,
+    errors=None,
+    newline=None,
+    closefd=True,
+    opener=None,
+):
     number = STREAMS.get(file) if isinstance(file, str) else file
     if isinstance(number, int) and number in (0, 1, 2):
         return stream(number, mode, eager=True)
-    is_read = not {*mode} & {*"wax+"}
-    if is_read:
-        settle()
-    opened = plain_open(file, mode, *args, **options)
-    if not is_read:
-        writing.add(opened)
-    if "w" in mode:
-        # Or a refusal would come only with close(), whose errors few scripts see.
-        try:
-            os.fsync(opened.fileno())
-        except OSError as error:
-            error.filename = file
-            raise
-    return opened
+    options = mode, buffering, encoding, errors, newline, closefd
+    if {*mode} & {*"wax+"}:
+        return open_file(file, *options, opener)
+    settle()
+    return plain_open(file, *options, opener or open_descriptor)
 
 
 def fetch(url, method="GET", headers=None, body=None):
@@ -305,8 +458,8 @@ os.read, os.write, os.open, os.mkdir = read, write, open_descriptor, mkdir
 os.stat, os.lstat, os.access, os.chmod = stat, lstat, access, chmod
 os.rename = os.replace = rename
 os.scandir = scandir
-# It would do nothing.
-vars(os).pop("fchmod", None)
+os.close, os.fstat, os.ftruncate, os.fchmod = close, fstat, truncate, chmod
+atexit.register(finish)
 builtins.open = io.open = explained(open)
 builtins.fetch = fetch
 for name in [
