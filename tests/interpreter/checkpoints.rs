@@ -1,8 +1,9 @@
 //! Stand-ins for the files and shell checkpoints.
 //!
 //! The project is shown at [`ROOT`], where nothing really is, so no direct call can reach it.
-//! Whatever is named `secret` may not be opened, listed or removed, and a command with the argument
-//! `forbidden` is refused, unless it only passes that on. A look at `restart` ends the connection.
+//! Nothing in or named `secret` may be opened, listed or removed, `ro` may only be read and `wo` only
+//! written. A command with the argument `forbidden` is refused, unless it only passes that on. A look
+//! at `restart` ends the connection.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -102,7 +103,14 @@ impl Checkpoints {
             if let Some((target, path)) = link.last() {
                 return Some(Reply::Link(file_reply::Link { path, target: text::bytes(target) }));
             }
-            let is_denied = path.ends_with("secret") && !matches!(call, Call::Stat(_));
+            let is_secret = path.iter().any(|name| name == "secret");
+            let is_denied = match call {
+                Call::Stat(_) => false,
+                Call::Open(it) if it.purpose() == Purpose::Read => {
+                    is_secret || path.ends_with("wo")
+                }
+                _ => is_secret || path.ends_with("ro"),
+            };
             is_denied.then(|| Reply::Denied("policy denied the secret".into()))
         })
     }

@@ -156,3 +156,31 @@ fn what_cannot_be_done_is_said_even_if_errors_are_hidden() {
     let ran = site.shell("sleep 600 & exit 3");
     assert!(ran.status == 3 && ran.stderr.contains("a background job was stopped"), "{ran:?}");
 }
+
+#[test]
+fn a_file_that_is_often_sought_is_explained_when_it_is_named() {
+    let site = Site::new();
+    site.bash("mkdir secret; echo key > secret/.gitignore");
+    for command in ["sed -n p", "rg key", "read x <"] {
+        let ran = site.shell(&format!("{command} secret/.gitignore 2>/dev/null"));
+        assert!(
+            ran.stderr.starts_with("bulkhead: policy denied the secret\n"),
+            "{command}: {ran:?}"
+        );
+        assert_eq!(ran.stdout, "");
+    }
+}
+
+#[test]
+fn a_background_job_is_stopped_whatever_the_exit_trap() {
+    let site = Site::new();
+    for (trap, status, said) in [
+        ("trap 'echo bye $?' EXIT INT", 1, "bye 1\n"),
+        ("trap 'echo bye; exit 4' 0", 4, "bye\n"),
+        ("trap - EXIT", 1, ""),
+    ] {
+        let ran = site.shell(&format!("{trap}; sleep 30 & false"));
+        assert_eq!((ran.status, ran.stdout.as_str()), (status, said), "{trap}");
+        assert!(ran.stderr.contains("a background job was stopped"), "{ran:?}");
+    }
+}

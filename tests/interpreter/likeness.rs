@@ -5,7 +5,7 @@ use std::process::Stdio;
 
 use crate::site::{Site, difference};
 
-fn assert_alike<'a>(scripts: impl IntoIterator<Item = &'a str>) {
+pub fn assert_alike<'a>(scripts: impl IntoIterator<Item = &'a str>) {
     // Elsewhere the host's bash and utilities are not GNU's.
     if cfg!(target_os = "linux") {
         let differences: Vec<String> = scripts.into_iter().filter_map(difference).collect();
@@ -91,4 +91,40 @@ fn streams_are_live_and_input_is_not_awaited() {
         child.kill().unwrap();
         child.wait().unwrap();
     }
+}
+
+#[test]
+fn sed_reads_the_escapes_in_added_text() {
+    assert_alike([
+        r"sed -i '1i import os\nimport sys' src/app.py; sed -i '$a\\tindented' README.md",
+        r"seq 3 | sed '/2/a\    x = 1\n    y = 2'; seq 2 | sed -ne '1{c a\tb\\n\q\x41\o101\xe9' -e '};p'",
+        r"seq 2 | sed -e '1a\' -e '\ta' -e 's/[/a]\n/i\n/;y/2/a/;\,a,!b a' -e 's,a,\ta,;:a'",
+        r"printf '1i a\\tb\n$a\\\n  c\\\nd\n' > s; seq 2 | sed -E -f s; seq 2 | sed --expression='1c x\n' -s -",
+        r"seq 2 > f; sed -i.bak -n -- '1p' f; sed '$a\' f; sed -z 's/\n/,/' f",
+    ]);
+}
+
+#[test]
+fn sed_takes_an_empty_suffix_as_on_bsd() {
+    let ran =
+        Site::new().shell("echo hi > f; sed -i '' s/hi/ho/ f; sed -Ei '' -e 's/o+/a/' f; cat f*");
+    assert_eq!((ran.stdout.as_str(), ran.stderr.as_str()), ("ha\n", ""));
+}
+
+#[test]
+fn an_argument_stays_an_argument() {
+    assert_alike([
+        "mkdir -p \\\n sh \\\n bash; for s in \\\n bash sh; do echo $s; done; printf '%s\\n' \\\n exec foo",
+        "echo Please do sh stuff > o; if ! case sh in a|sh) true;; esac; then :; fi; echo { sh }",
+        "case a in a) X=1 sh -c 'echo $X';; esac; a=(\n sh\n bash\n); echo ${a[@]}",
+    ]);
+}
+
+#[test]
+fn functions_and_traps_are_listed_as_they_were_typed() {
+    assert_alike([
+        "trap -p; trap 'echo a' EXIT; trap; trap -p EXIT > o; type nope 2>/dev/null; echo $?",
+        "f() { seq 2 | while read a; do sh -c uname; done > o; }; declare -f > s; type f | grep -c bulk
+            grep -c bulk s; unset -f f; . ./s; f; rm s; declare -f g; echo $?",
+    ]);
 }

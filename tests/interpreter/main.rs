@@ -5,4 +5,6 @@ mod checkpoints;
 mod decisions;
 mod likeness;
 mod network;
+mod python;
+mod redirections;
 mod site;

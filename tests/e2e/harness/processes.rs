@@ -32,7 +32,8 @@ pub fn is_alive(pid: i32) -> bool {
 fn parents() -> Vec<(i32, i32)> {
     if !cfg!(target_os = "linux") {
         let table = ps(&["-A", "-o", "pid=", "-o", "ppid="]);
-        let numbers: Vec<i32> = table.split_whitespace().map(|word| word.parse().unwrap()).collect();
+        let numbers: Vec<i32> =
+            table.split_whitespace().map(|word| word.parse().unwrap()).collect();
         return numbers.chunks(2).map(|pair| (pair[0], pair[1])).collect();
     }
     let entries = fs::read_dir("/proc").unwrap().flatten();
