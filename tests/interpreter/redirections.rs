@@ -77,9 +77,11 @@ fn joined_outputs_keep_their_order() {
 }
 
 #[test]
-fn a_process_as_the_target_of_exec_is_refused() {
+fn a_process_that_would_get_no_output_is_refused() {
     let site = Site::new();
-    let ran = site.shell("exec > >(tee log) 2>&1; touch ran");
-    assert!(ran.status == 2 && ran.stderr.contains("portable engine"), "{ran:?}");
-    assert!(!site.path("project/ran").exists());
+    for script in ["exec > >(tee log) 2>&1; touch ran", "{ touch ran; } > >(cat)"] {
+        let ran = site.shell(script);
+        assert!(ran.status == 2 && ran.stderr.contains("portable engine"), "{ran:?}");
+        assert!(!site.path("project/ran").exists());
+    }
 }

@@ -129,9 +129,9 @@ def open_descriptor(path, flags, mode=0o777, *, dir_fd=None):
     # WASI's O_RDONLY is not 0.
     flags |= 0 if flags & os.O_RDWR else os.O_RDONLY
     name = os.path.join(os.getcwdb(), os.fsencode(path))
-    if name[:8] == b"/dev/fd/" and name[8:].isdigit() and int(name[8:]) > 2:
-        if not flags & os.O_WRONLY:
-            return raw_open(b"/dev/bulkhead/" + name[5:], flags)
+    is_passed = name[:8] == b"/dev/fd/" and name[8:].isdigit() and int(name[8:]) > 2
+    if is_passed and not flags & os.O_WRONLY:
+        return raw_open(b"/dev/bulkhead/" + name[5:], flags)
     if dir_fd is not None or name.startswith((b"/dev/std", b"/dev/fd/", b"/dev/null")):
         return raw_open(path, flags, mode, dir_fd=dir_fd)
     if not flags & (os.O_WRONLY | os.O_CREAT):

@@ -246,6 +246,11 @@ impl Writer<'_> {
 
     /// A compound command, or a call of a function.
     fn enclosing(&self, command: &Command, mut around: Around) -> String {
+        if command.name().is_none() && command.redirects().any(Redirect::is_process) {
+            let text = self.parts(&command.parts, &around, Redirect::text);
+            let what = "a process substitution as the target of a compound command";
+            return format!("{{ {REFUSE} '{what}'; {text}; }}");
+        }
         let site = fresh_site();
         let shares_input = self.shares_input(command);
         let (mut steps, mut variables) = (Vec::new(), format!("{site}=$? {site}_in= {site}_was="));
