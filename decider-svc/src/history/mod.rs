@@ -6,7 +6,9 @@
 
 mod clock;
 pub mod event;
+mod library;
 mod monitor;
+mod running;
 mod state;
 mod step;
 mod store;

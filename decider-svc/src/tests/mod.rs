@@ -9,6 +9,7 @@ mod log;
 mod python;
 mod requests;
 mod rig;
+mod running;
 mod service;
 mod shares;
 mod store;
