@@ -9,6 +9,8 @@ mod attendance;
 mod connections;
 mod decider;
 mod door;
+#[doc(hidden)]
+pub mod embedded;
 mod grpc;
 mod history;
 mod home;

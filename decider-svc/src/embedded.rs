@@ -1,0 +1,63 @@
+//! A decider inside the calling process, with its real history and log, for the benchmark.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bulkhead_bus::proto::{Ask, DeciderSetup, Role, reply, request};
+use bulkhead_bus::service::ServiceError;
+use dogwood_language::Event;
+
+use crate::decider::Decider;
+use crate::history::{History, Store, SystemClock, event};
+use crate::policy::Policy;
+use crate::request::{Request, describe};
+use crate::telemetry::Log;
+use crate::tools::Tools;
+use crate::vocabulary::Vocabulary;
+
+pub struct Embedded {
+    decider: Decider,
+    log: Arc<Log>,
+}
+
+impl Embedded {
+    pub fn open(setup: &DeciderSetup) -> Result<Self, ServiceError> {
+        let vocabulary = Vocabulary::new(&setup.home, &setup.labels, &setup.fields)?;
+        let file = setup.policy.clone().unwrap_or_default();
+        let (policy, _) = Policy::load(&file.path, &file.text, &vocabulary)?;
+        let store = Store::open(Path::new(&setup.history_folder), setup.has_history)?;
+        let clock = SystemClock::ahead_by(Duration::ZERO);
+        let history = History::open(store, &policy, Box::new(clock))?;
+        let folder = Path::new(&setup.log_folder);
+        let log = Arc::new(Log::open(folder, &setup.box_id, &setup.run_id, "box_started", None)?);
+        let tools = Tools::new(setup.history_folder.clone().into());
+        let roles = setup.endpoints.iter().map(|endpoint| endpoint.role());
+        let decider = Decider::new(policy, vocabulary, history, tools, Arc::clone(&log), roles);
+        Ok(Self { decider, log })
+    }
+
+    pub fn serve(
+        &self,
+        role: Role,
+        body: request::Body,
+        respond: impl FnOnce(reply::Body) + Send + 'static,
+    ) {
+        self.decider.serve(role, body, respond);
+    }
+
+    /// With [`Self::request_event`], what another engine needs to decide the same ask.
+    pub fn action_schema(&self) -> String {
+        self.decider.vocabulary().action_schema()
+    }
+
+    pub fn request_event(&self, ask: &Ask) -> Option<Event> {
+        let vocabulary = self.decider.vocabulary();
+        let action = describe(ask, &vocabulary.home, |_| false)?.action;
+        Request::check(ask, action, vocabulary).ok().map(|request| event::request(&request))
+    }
+
+    pub fn close(self) -> Result<(), String> {
+        self.decider.stop().and(self.log.close())
+    }
+}

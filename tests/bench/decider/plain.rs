@@ -1,0 +1,88 @@
+//! Decisions that need no history, under a policy whose other actions have temporal rules.
+
+use std::time::{Duration, Instant};
+
+use bulkhead_bus::proto::{Ask, FileOperation};
+use dogwood_local_engine::{DurableError, DurableTemporalEngine, Outcome};
+use serde_json::{Value as Json, json};
+
+use crate::Result;
+use crate::site::{self, Site};
+use crate::timing::compare;
+
+const TWENTY_RULES: &str = include_str!("twenty.dw");
+/// As in the engine's README.
+const SNAPSHOT_INTERVAL: u64 = 1000;
+
+pub fn beside_stock() -> Result<Json> {
+    let (policy, events) = (policy(1), Some(bulkhead_schema::EVENTS));
+    let site = Site::new(&policy)?;
+    let mut stock =
+        DurableTemporalEngine::open(site.folder.path().join("stock.redb"), SNAPSHOT_INTERVAL)
+            .map_err(explain)?;
+    stock.install(&policy, &site.decider.action_schema(), events, None).map_err(explain)?;
+    let submit = |number| {
+        let (ask, permits) = nth_read(number);
+        let event = site.decider.request_event(&ask).ok_or("an ask has no event")?.into_builder();
+        let start = Instant::now();
+        let (outcome, time) = (stock.submit(event).map_err(explain)?.outcome, start.elapsed());
+        match outcome {
+            Outcome::Decision(verdict) if verdict.allowed() == permits => Ok(time),
+            other => Err(format!("the stock engine gave {other:?}").into()),
+        }
+    };
+    let pair = compare(10, 500, |number| decide(&site, number), submit)?;
+    site.close()?;
+    Ok(pair.row("One history-free decision, 20 rules", "the stock durable Dogwood engine"))
+}
+
+pub fn more_rules() -> Result<Json> {
+    let (large, small) = (Site::new(&policy(10))?, Site::new(&policy(1))?);
+    let pair = compare(20, 500, |number| decide(&large, number), |number| decide(&small, number))?;
+    large.close().and(small.close())?;
+    Ok(pair.row("One history-free decision, 200 rules", "20 rules"))
+}
+
+pub fn flat() -> Result<Json> {
+    let site = Site::new(&policy(1))?;
+    let after = |mut numbers: std::ops::Range<usize>| {
+        numbers.try_for_each(|number| decide(&site, number).map(drop))?;
+        resident_mebibytes()
+    };
+    let (early, late) = (after(0..100_000)?, after(100_000..1_000_000)?);
+    site.close()?;
+    let remark = format!(
+        "RSS is {early:.1} MiB after 100,000 logged history-free decisions, and {late:.1} MiB \
+         after 1,000,000"
+    );
+    Ok(json!({ "remark": remark }))
+}
+
+/// Each further copy has its own ids, folders, hosts and clauses, so no two rules are the same.
+fn policy(copies: usize) -> String {
+    let suffix = |copy| if copy == 0 { String::new() } else { format!("{copy}") };
+    (0..copies).map(|copy| TWENTY_RULES.replace('#', &suffix(copy))).collect()
+}
+
+/// With whether it is permitted.
+fn nth_read(number: usize) -> (Ask, bool) {
+    match number % 100 {
+        99 => (site::file(FileOperation::ReadContent, ".env"), false),
+        _ => (site::read(number), true),
+    }
+}
+
+fn decide(site: &Site, number: usize) -> Result<Duration> {
+    let (ask, permits) = nth_read(number);
+    site.decide(vec![ask], permits)
+}
+
+fn explain(error: DurableError) -> String {
+    format!("the stock engine failed: {error:?}")
+}
+
+fn resident_mebibytes() -> Result<f64> {
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB"));
+    Ok(line.ok_or("the process's status has no VmRSS")?.trim().parse::<f64>()? / 1024.0)
+}
