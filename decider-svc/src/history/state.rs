@@ -61,7 +61,12 @@ impl State {
         let firsts: Vec<_> = clauses.iter().map(|clause| stored.get(&**clause.key())).collect();
         let known = |index: usize| firsts.get(index).copied().flatten();
 
-        store.replay(|key @ (expiry, number), event| {
+        // An expired event is not read: its time is behind the clock, and its number is free again.
+        let start = state.timeline.now();
+        if store.has_expired(start)? {
+            state.pending.push(Change::ForgetExpired);
+        }
+        store.replay_at(start, |key @ (expiry, number), event| {
             state.next = state.next.max(number + 1);
             state.timeline.not_before(event.timestamp());
             let sees = |index| known(index).is_some_and(|&first| first <= number);

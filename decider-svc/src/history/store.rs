@@ -35,6 +35,8 @@ type Failure = Box<dyn std::error::Error + Send + Sync>;
 pub enum Change {
     Append(Key, Event),
     Forget(Key),
+    /// Prunes every event that has expired, however many there are.
+    ForgetExpired,
     Open(u64, Event),
     Close(u64),
     Clauses(BTreeMap<String, u64>),
@@ -117,11 +119,22 @@ impl Store {
         })
     }
 
-    /// Visits the events in the order in which they happened.
-    pub fn replay(&self, mut visit: impl FnMut(Key, Event)) -> Result<(), StoreError> {
+    #[cfg(test)]
+    pub fn replay(&self, visit: impl FnMut(Key, Event)) -> Result<(), StoreError> {
+        self.replay_at(i64::MIN, visit)
+    }
+
+    pub fn has_expired(&self, now: i64) -> Result<bool, StoreError> {
+        self.read(|transaction| {
+            Ok(transaction.open_table(EVENTS)?.first()?.is_some_and(|(key, _)| key.value().0 < now))
+        })
+    }
+
+    /// Visits the events that have not expired by `now`, in the order in which they happened.
+    pub fn replay_at(&self, now: i64, mut visit: impl FnMut(Key, Event)) -> Result<(), StoreError> {
         self.read(|transaction| {
             let events = transaction.open_table(EVENTS)?;
-            let keys = events.iter()?.map(|row| row.map(|(key, _)| key.value()));
+            let keys = events.range((now, 0)..)?.map(|row| row.map(|(key, _)| key.value()));
             let mut keys = keys.collect::<Result<Vec<_>, _>>()?;
             keys.sort_by_key(|&(_, number)| number);
             for key in keys {
@@ -149,12 +162,14 @@ impl Store {
         {
             let mut events = transaction.open_table(EVENTS)?;
             let mut open = transaction.open_table(OPEN)?;
+            let mut most_pruned = PRUNE_STEP + changes.len();
             for change in changes {
                 match change {
                     Change::Append(key, event) => {
                         drop(events.insert(key, &*event::encode(event)?)?)
                     }
                     Change::Forget(key) => drop(events.remove(key)?),
+                    Change::ForgetExpired => most_pruned = usize::MAX,
                     Change::Open(slot, event) => drop(open.insert(slot, &*event::encode(event)?)?),
                     Change::Close(slot) => drop(open.remove(slot)?),
                     Change::Clauses(clauses) => {
@@ -167,7 +182,7 @@ impl Store {
                 }
             }
             let expired = events.extract_from_if(..(now, 0), |_, _| true)?;
-            expired.take(PRUNE_STEP + changes.len()).try_for_each(|row| row.map(drop))?;
+            expired.take(most_pruned).try_for_each(|row| row.map(drop))?;
         }
         Ok(transaction.commit()?)
     }

@@ -244,3 +244,21 @@ fn judged_requests_do_not_pile_up_in_a_clause_nor_displace_its_events() {
     // An event takes 17 bytes or more, and there have been 1,281.
     assert!(rig.decider.history().state_bytes() < 300 * 20);
 }
+
+#[test]
+fn a_start_deletes_every_expired_event_and_keeps_one_at_the_windows_edge() {
+    let policy = budget(2000, "1h");
+    let rig = Rig::new(&policy);
+    let spend = |rig: &Rig, writes| {
+        let verdicts = rig.decide(Role::Files, (0..writes).map(|_| write("/a")).collect());
+        verdicts.iter().filter(|verdict| verdict.permits()).count()
+    };
+    assert_eq!(spend(&rig, 1000), 1000);
+    rig.clock.pass(1);
+    assert_eq!(spend(&rig, 1), 1);
+    rig.clock.pass(3600);
+    let rig = rig.restart(&policy);
+    // With the date set back, any event that was still stored would count again.
+    rig.clock.step_date(-3600);
+    assert_eq!(spend(&rig.crash(&policy), 2000), 1999);
+}
