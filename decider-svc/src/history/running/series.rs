@@ -94,7 +94,14 @@ impl Series {
 
     pub fn expire(&mut self, now: i64) {
         let window = self.window;
-        while let Some(mark) = self.marks.pop_front_if(|it| now.saturating_sub(it.time) > window) {
+        let has_expired = |mark: &Mark| now.saturating_sub(mark.time) > window;
+        // After a long pause there is nothing to subtract from.
+        if self.marks.back().is_some_and(has_expired) {
+            self.marks.clear();
+            self.groups.clear();
+            self.rows.clear();
+        }
+        while let Some(mark) = self.marks.pop_front_if(|mark| has_expired(mark)) {
             self.subtract(&mark);
         }
         // The memory of a burst is given back. Half of the room stays free, so this is rare.
