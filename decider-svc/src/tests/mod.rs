@@ -10,6 +10,7 @@ mod log;
 mod python;
 mod requests;
 mod rig;
+mod running;
 mod service;
 mod shares;
 mod shortcuts;
