@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 /// The most waits that are left out after a vain one.
-const MAX_SKIPPED: u32 = 127;
+const MAX_SKIPPED: u32 = 31;
 
 #[derive(Default)]
 pub struct Spinner {

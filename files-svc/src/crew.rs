@@ -13,9 +13,9 @@ use bulkhead_bus::{Spinner, is_readable};
 use crate::lock;
 
 /// How long a thread stays awake after an answer.
-const SPIN_TIME: Duration = Duration::from_micros(120);
+const SPIN_TIME: Duration = Duration::from_micros(250);
 /// How long a request can wait behind a slow one, before another thread takes it.
-const RELIEF_TIME: Duration = Duration::from_millis(1);
+const RELIEF_TIME: Duration = Duration::from_millis(2);
 /// How often an idle crew looks whether the view has been unmounted.
 const IDLE_TIME: Duration = Duration::from_secs(1);
 

@@ -4,14 +4,16 @@
 use std::ffi::{OsStr, OsString};
 use std::fs::{File, Metadata};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, RawDir, SeekFrom, seek, statat};
 use rustix::io::Errno;
+use rustix::path::DecInt;
 
 use crate::disk::{Facts, Identity, open};
 use crate::failure::Result;
@@ -70,7 +72,10 @@ impl Found {
     }
 
     pub fn open(&self, flags: OFlags) -> Result<File> {
-        Ok(rustix::fs::open(self.handle_path(), flags | OFlags::CLOEXEC, Mode::empty())?.into())
+        static DESCRIPTORS: LazyLock<rustix::io::Result<OwnedFd>> =
+            LazyLock::new(|| rustix::fs::open("/proc/self/fd", OFlags::PATH | OFlags::CLOEXEC, Mode::empty()));
+        let folder = DESCRIPTORS.as_ref().map_err(|errno| *errno)?;
+        Ok(rustix::fs::openat(folder, DecInt::from_fd(&self.file), flags | OFlags::CLOEXEC, Mode::empty())?.into())
     }
 
     pub fn facts(&self) -> Facts {

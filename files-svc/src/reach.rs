@@ -33,10 +33,10 @@ impl Reach {
             passes_through && caller.grants.iter().any(|grant| is_above(path, &grant.path));
 
         for Protected { path: protected, reason, read_only, unless_granted } in &self.protected {
-            let readable = lies_in(path, read_only) || passes_through && leads_to(path, read_only);
-            let excepted = only_reads(operation) && readable
+            let readable = || lies_in(path, read_only) || passes_through && leads_to(path, read_only);
+            let excepted = || only_reads(operation) && readable()
                 || *unless_granted && (granted || leads_to_a_grant);
-            if path.starts_with(text::path(protected)) && !excepted {
+            if is_within(bytes(path), protected) && !excepted() {
                 return refused(reason, ask_policy);
             }
             let displaces =
@@ -77,7 +77,7 @@ fn covers(grant: &Grant, path: &Path, operation: Operation) -> bool {
         | Operation::RemoveDir
         | Operation::Rename => grant.write && path != top,
     };
-    allowed && path.starts_with(top) && !lies_in(path, &grant.except)
+    allowed && is_within(bytes(path), &grant.path) && !lies_in(path, &grant.except)
 }
 
 fn only_reads(operation: Operation) -> bool {
@@ -91,15 +91,26 @@ fn refused(reason: &str, ask_policy: bool) -> Standing {
 }
 
 fn lies_in(path: &Path, trees: &[Vec<u8>]) -> bool {
-    trees.iter().any(|tree| path.starts_with(text::path(tree)))
+    trees.iter().any(|tree| is_within(bytes(path), tree))
 }
 
 fn is_above(path: &Path, place: &[u8]) -> bool {
-    text::path(place).starts_with(path) && text::path(place) != path
+    is_within(place, bytes(path)) && !is_within(bytes(path), place)
 }
 
 fn leads_to(path: &Path, places: &[Vec<u8>]) -> bool {
-    places.iter().any(|place| text::path(place).starts_with(path))
+    places.iter().any(|place| is_within(place, bytes(path)))
+}
+
+/// `Path::starts_with`, which is slow. Most paths that fail it end in another name, and are told by their bytes.
+fn is_within(path: &[u8], tree: &[u8]) -> bool {
+    let last_name = tree.rsplit(|byte| *byte == b'/').find(|name| !matches!(name, [] | [b'.']));
+    last_name.is_none_or(|name| path.split(|byte| *byte == b'/').any(|own| own == name))
+        && text::path(path).starts_with(text::path(tree))
+}
+
+fn bytes(path: &Path) -> &[u8] {
+    path.as_os_str().as_encoded_bytes()
 }
 
 #[cfg(test)]

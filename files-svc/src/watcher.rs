@@ -10,6 +10,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 use std::sync::Mutex;
+use std::time::Duration;
 
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 
@@ -17,6 +18,8 @@ use crate::lock;
 
 /// The host's allowance of watches is shared with the operator's editor.
 const MAX_WATCHES: usize = 8192;
+/// The view's own writes are heard too, several for each file. After one batch, the next gathers for this long.
+const GATHERING: Duration = Duration::from_millis(5);
 
 pub(crate) struct Watcher {
     /// Absent when the operator has no inotify instance left.
@@ -78,6 +81,7 @@ impl Watcher {
             }
             if reader.is_buffer_empty() {
                 std::mem::take(&mut batch).into_iter().for_each(|(node, name)| changed(node, name));
+                std::thread::sleep(GATHERING);
             }
         }
     }

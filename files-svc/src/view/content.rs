@@ -146,7 +146,8 @@ impl View {
         let Some(closed) = lock(&self.handles).remove(handle) else { return };
         let mut nodes = lock(&self.nodes);
         nodes.close(&closed);
-        nodes.try_to_save();
+        // A successor that has not heard of it only holds one more file open. For a writer that could be noticed.
+        if closed.writer.is_some() { nodes.try_to_save() } else { nodes.save_in_time() }
         drop(nodes);
         lock(&self.parking).remove(handle);
     }
