@@ -42,8 +42,9 @@ test-agents:
 bench:
 	@scripts/prerequisites build bench
 	tests/bench/peers/install
-	cargo build --locked --release
-	python3 tests/bench/bench.py --bin target/release
+	cargo build --locked --release --bins --example decider-bench
+	target/release/examples/decider-bench >target/decider-rows.jsonl
+	python3 tests/bench/bench.py --bin target/release --decider-rows target/decider-rows.jsonl
 
 FUZZ_SECONDS ?= 300
 fuzz:

@@ -54,7 +54,12 @@ impl Lanes {
     /// `None` if the decider offers this role none.
     pub fn open(endpoint: &str) -> Option<Self> {
         let first = connect(&lane_socket(endpoint)).ok()?;
-        Some(Self { endpoint: endpoint.into(), idle: vec![first].into(), ledger: None.into(), spinner: Spinner::default() })
+        Some(Self {
+            endpoint: endpoint.into(),
+            idle: vec![first].into(),
+            ledger: None.into(),
+            spinner: Spinner::default(),
+        })
     }
 
     pub fn call(&self, request: &Request) -> Result<Reply, BusError> {

@@ -22,7 +22,9 @@ pub struct Spinner {
 impl Spinner {
     /// Returns once there is something to read, or `time` has passed, or at once.
     pub fn wait_for(&self, source: impl AsFd, time: Duration) {
-        if self.to_skip.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok() || is_readable(&source) {
+        if self.to_skip.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok()
+            || is_readable(&source)
+        {
             return;
         }
         let (began, penalty) = (Instant::now(), self.penalty.load(Relaxed));

@@ -6,6 +6,7 @@
 //! `client` answers connections, `exchange` decides and carries each request, and `upstream` reaches
 //! the servers.
 
+mod batching;
 mod client;
 mod connections;
 mod credential;

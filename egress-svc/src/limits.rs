@@ -7,7 +7,9 @@ pub const HEAD_BYTES: usize = 64 << 10;
 pub const HEADERS: usize = 256;
 /// What one direction of one connection, or of one HTTP/2 stream, buffers before it stops reading.
 pub const BUFFER_BYTES: usize = 128 << 10;
-/// The same, for a tunnel that is relayed unread.
+/// What is read from a socket in one call, or written to one by HTTP/2.
+pub const SOCKET_BYTES: usize = 64 << 10;
+/// Like `BUFFER_BYTES`, for a tunnel that is relayed unread.
 pub const RELAY_BYTES: usize = 64 << 10;
 /// How much of a WebSocket frame is held in order to scrub it in one piece.
 pub const FRAME_BYTES: usize = 1 << 20;
@@ -20,7 +22,7 @@ pub struct Window {
     pub connection: u32,
 }
 /// Streams that wait for a server cannot use up the connection's share between them.
-pub const CLIENT_WINDOW: Window = Window { stream: 128 << 10, connection: STREAMS << 17 };
+pub const CLIENT_WINDOW: Window = Window { stream: 512 << 10, connection: STREAMS << 19 };
 /// The same holds here, but a distant server needs more to keep its line full.
 pub const SERVER_WINDOW: Window = Window { stream: 1 << 20, connection: STREAMS << 20 };
 

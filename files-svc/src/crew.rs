@@ -49,7 +49,13 @@ impl Crew {
             standby_sleeps: false,
             is_dismissed: false,
         };
-        Self { device, spinner: Spinner::default(), state: state.into(), call: Condvar::new(), rest: Condvar::new() }
+        Self {
+            device,
+            spinner: Spinner::default(),
+            state: state.into(),
+            call: Condvar::new(),
+            rest: Condvar::new(),
+        }
     }
 
     pub fn begin(&self) -> Shift<'_> {
@@ -70,8 +76,7 @@ impl Crew {
         let (mut seen, mut was_unattended) = (None, false);
         while !state.is_dismissed {
             let is_still = seen.replace(state.requests) == Some(state.requests);
-            let has_backlog =
-                state.readers == 0 && is_readable(&self.device);
+            let has_backlog = state.readers == 0 && is_readable(&self.device);
             if state.readers == 0 && is_still || has_backlog && was_unattended {
                 break;
             }

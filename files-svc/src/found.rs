@@ -72,10 +72,17 @@ impl Found {
     }
 
     pub fn open(&self, flags: OFlags) -> Result<File> {
-        static DESCRIPTORS: LazyLock<rustix::io::Result<OwnedFd>> =
-            LazyLock::new(|| rustix::fs::open("/proc/self/fd", OFlags::PATH | OFlags::CLOEXEC, Mode::empty()));
+        static DESCRIPTORS: LazyLock<rustix::io::Result<OwnedFd>> = LazyLock::new(|| {
+            rustix::fs::open("/proc/self/fd", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
+        });
         let folder = DESCRIPTORS.as_ref().map_err(|errno| *errno)?;
-        Ok(rustix::fs::openat(folder, DecInt::from_fd(&self.file), flags | OFlags::CLOEXEC, Mode::empty())?.into())
+        Ok(rustix::fs::openat(
+            folder,
+            DecInt::from_fd(&self.file),
+            flags | OFlags::CLOEXEC,
+            Mode::empty(),
+        )?
+        .into())
     }
 
     pub fn facts(&self) -> Facts {

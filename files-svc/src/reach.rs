@@ -33,9 +33,12 @@ impl Reach {
             passes_through && caller.grants.iter().any(|grant| is_above(path, &grant.path));
 
         for Protected { path: protected, reason, read_only, unless_granted } in &self.protected {
-            let readable = || lies_in(path, read_only) || passes_through && leads_to(path, read_only);
-            let excepted = || only_reads(operation) && readable()
-                || *unless_granted && (granted || leads_to_a_grant);
+            let readable =
+                || lies_in(path, read_only) || passes_through && leads_to(path, read_only);
+            let excepted = || {
+                only_reads(operation) && readable()
+                    || *unless_granted && (granted || leads_to_a_grant)
+            };
             if is_within(bytes(path), protected) && !excepted() {
                 return refused(reason, ask_policy);
             }

@@ -21,6 +21,7 @@ mod grpc;
 mod harness;
 mod history;
 mod installation;
+mod leases;
 mod limits;
 mod mcp;
 mod network;

@@ -21,6 +21,16 @@ fn the_corpus_matches() {
 }
 
 #[test]
+fn each_test_of_a_file_is_made_in_double_brackets_too() {
+    assert_alike([
+        r#"touch f 'a b' x; chmod +x x; ln -s f l; for n in f 'a b' x l src none; do for o in L h p S b u x r e; do
+            eval "[[ -$o \$n ]]"; echo -n $?; done; echo; done"#,
+        r#"a=-rn; [[ -L "./${a%%/*}" || -e "./${a%%/*}" ]]; echo $?; [[ ! -L none && ( -h none || -x src ) ]]; echo $?"#,
+        r#"set -e; a=-L; [[ $a == -L && -L == $a ]] && echo same; [[ -o errexit ]] && echo on; [[ -o noglob ]] || echo off"#,
+    ]);
+}
+
+#[test]
 fn bytes_survive() {
     assert_alike([
         r#"x=$(cat data/latin1.txt); echo "$x"; while read -r l; do echo "$l"; done < data/latin1.txt"#,

@@ -131,7 +131,7 @@ async fn greet(
     server: &Server,
     naming: Naming,
 ) -> Result<(Box<dyn Stream>, Version, Scope), BoxError> {
-    let mut stream = BufReader::new(stream);
+    let mut stream = BufReader::with_capacity(crate::limits::SOCKET_BYTES, stream);
     // In many other protocols the server speaks first, and its client would wait for ever.
     let limits = &peer.gateway.limits;
     let patience = if matches!(server.port, 80 | 443) { limits.idle } else { limits.silence };

@@ -11,6 +11,7 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 
 use super::{Peer, entrance};
+use crate::batching::Batching;
 use crate::refusal::Refusal;
 use crate::target::Scope;
 use crate::upstream::Upstreams;
@@ -70,7 +71,7 @@ impl Session {
                 .initial_connection_window_size(limits::CLIENT_WINDOW.connection)
                 .max_send_buf_size(limits::BUFFER_BYTES)
                 .auto_date_header(false)
-                .serve_connection(TokioIo::new(stream), service)
+                .serve_connection(TokioIo::new(Batching::new(stream)), service)
         );
         let limits = &peer.gateway.limits;
         // Counted from here, before the first request: a tunnel holds a ticket of its own.

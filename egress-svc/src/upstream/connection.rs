@@ -14,6 +14,7 @@ use tokio::time::timeout;
 
 use super::proxy::Proxy;
 use super::{Dialled, Trust, Way};
+use crate::batching::Batching;
 use crate::connections::Leash;
 use crate::exchange::Upload;
 use crate::scrub::Scrubber;
@@ -234,7 +235,7 @@ async fn start_http2(stream: Box<dyn Stream>) -> hyper::Result<Sender> {
         .initial_stream_window_size(limits::SERVER_WINDOW.stream)
         .initial_connection_window_size(limits::SERVER_WINDOW.connection)
         .max_send_buf_size(limits::BUFFER_BYTES)
-        .handshake(TokioIo::new(stream))
+        .handshake(TokioIo::new(Batching::new(stream)))
         .await?;
     tokio::spawn(connection);
     Ok(Sender::Http2(sender))

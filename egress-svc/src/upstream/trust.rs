@@ -5,6 +5,7 @@ use std::sync::Arc;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::{ClientConfig, RootCertStore};
+use tokio::io::BufReader;
 use tokio::sync::OnceCell;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
@@ -36,10 +37,12 @@ impl Trust {
         host: &str,
         stream: S,
         offers_http2: bool,
-    ) -> Result<TlsStream<S>, BoxError> {
+    ) -> Result<TlsStream<BufReader<S>>, BoxError> {
         let connector = self.connector.get_or_try_init(|| self.load()).await?;
         let protocols = offers_http2.then_some("h2").into_iter().chain(["http/1.1"]);
         let connector = connector.with_alpn(protocols.map(Vec::from).collect());
+        // By itself, TLS reads one record at a time.
+        let stream = BufReader::with_capacity(crate::limits::SOCKET_BYTES, stream);
         Ok(connector.connect(ServerName::try_from(host.to_owned())?, stream).await?)
     }
 

@@ -147,7 +147,11 @@ impl View {
         let mut nodes = lock(&self.nodes);
         nodes.close(&closed);
         // A successor that has not heard of it only holds one more file open. For a writer that could be noticed.
-        if closed.writer.is_some() { nodes.try_to_save() } else { nodes.save_in_time() }
+        if closed.writer.is_some() {
+            nodes.try_to_save()
+        } else {
+            nodes.save_in_time()
+        }
         drop(nodes);
         lock(&self.parking).remove(handle);
     }

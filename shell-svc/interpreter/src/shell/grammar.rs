@@ -4,6 +4,12 @@
 use super::scan::{MAX_NESTING, Scanner, ends_word};
 use super::syntax::{Command, Kind, Part, Redirect};
 
+/// bashkit's `[[` takes these for true, of any word or of any file. Its `test` knows them, or says that it does not.
+const LEFT_TO_TEST: &[&str] = &[
+    "-G", "-L", "-N", "-O", "-R", "-S", "-b", "-c", "-g", "-h", "-k", "-o", "-p", "-r", "-u", "-w",
+    "-x",
+];
+
 /// The longest first.
 const OPERATORS: &[&str] =
     &["<<<", "<<-", "&>>", "<<", "<&", "<>", ">>", ">&", ">|", "&>", "<", ">"];
@@ -150,13 +156,37 @@ impl Scanner<'_> {
     }
 
     fn test(&mut self) {
+        let mut begins_a_test = true;
         while !self.rest.is_empty() && self.token() != "]]" {
-            match self.rest.starts_with(ends_word) {
-                true => drop(self.next()),
-                false => self.word(false),
+            if self.take("\\\n") {
+            } else if self.rest.starts_with(ends_word) {
+                begins_a_test |= self.rest.starts_with("&&") || self.rest.starts_with("||");
+                self.next();
+            } else if begins_a_test && LEFT_TO_TEST.contains(&self.token()) {
+                begins_a_test = false;
+                self.unary_test();
+            } else {
+                begins_a_test &= matches!(self.token(), "[[" | "!");
+                self.word(false);
             }
         }
         self.take("]]");
+    }
+
+    fn unary_test(&mut self) {
+        let operator = self.captured(|it| it.copy(2));
+        let gap = self.captured(Self::blanks);
+        let is_unary = !matches!(self.token(), "" | "]]" | "=" | "==" | "!=" | "=~");
+        let operand = self.captured(|it| {
+            if is_unary {
+                it.word(false)
+            }
+        });
+        self.put(&match is_unary {
+            // An assignment expands its word as `[[` does.
+            true => format!(r#"-n{gap}"$(__bulkhead={operand}; builtin test {operator} "$__bulkhead" && builtin echo y)""#),
+            false => operator + gap.as_str(),
+        });
     }
 
     fn loop_head(&mut self) {

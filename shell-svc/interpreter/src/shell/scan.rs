@@ -89,6 +89,10 @@ impl<'a> Scanner<'a> {
         self.rest = rest;
     }
 
+    pub fn put(&mut self, text: &str) {
+        self.marked.push_str(text);
+    }
+
     pub fn take(&mut self, prefix: &str) -> bool {
         let is_next = self.rest.starts_with(prefix);
         if is_next {

@@ -1,0 +1,89 @@
+//! A caller that goes through a folder is given its permits ahead. Nothing else about them may change.
+
+use rustix::process::Signal;
+
+use crate::harness::{Running, SECRET, Site, processes};
+
+const FILES: usize = 40;
+/// Reads every file again and again, and says when it has begun and when it is first refused.
+const READER: &str = r#"bash -c 'cat data/* >/dev/null; echo reading; while cat data/* >/dev/null 2>&1; do :; done; echo refused'"#;
+const NO_DATA: &str = r#"@id("no_data") forbid (principal, action == Box::Action::"fs:read", resource)
+    when { context.input.path like "*/data/*" };"#;
+
+fn site() -> Site {
+    let site = Site::new();
+    for number in 0..FILES {
+        site.write(&format!("project/data/{number}"), "open\n");
+    }
+    site
+}
+
+fn reads(site: &Site, path: &str) -> usize {
+    let log = site.bulkhead("log", &[]);
+    let is_one = |line: &&str| {
+        line.contains(" permit ") && line.contains(path) && line.contains("(read_content)")
+    };
+    log.ok().lines().filter(is_one).count()
+}
+
+#[test]
+fn every_open_is_logged_and_a_forbidden_neighbour_is_refused() {
+    let site = site();
+    site.write("project/data/.env", SECRET);
+    let ran = site.shell("for n in 1 2 3; do cat data/* data/.env; done; date >/dev/null");
+    assert_eq!(ran.says("[policy: no_env]").ok(), "open\n".repeat(3 * FILES));
+    assert_eq!(reads(&site, "project/data/"), 3 * FILES);
+    assert!(site.decisions().last().unwrap().contains("date"));
+}
+
+#[test]
+fn a_budget_on_reads_stays_exact() {
+    let site = site();
+    site.also(&[r#"@id("reads") forbid (principal, action == Box::Action::"fs:read", resource)
+        when { context.input.operation == Box::FsReadOperation::"read_content" }
+        when temporal { count_within(1h, Box::Action::"fs:read"::allowed{ input.operation: Box::FsReadOperation::"read_content" }) >= 25 };"#]);
+    assert_eq!(site.shell("cat data/*").says("[policy: reads]").stdout, "open\n".repeat(25));
+}
+
+#[test]
+fn one_labelled_file_among_many_still_enters_history() {
+    let site = site();
+    site.config(&format!("{}[labels]\nsensitive = ['data/39']", crate::harness::BASH_AGENT));
+    site.also(&[r#"@id("tainted") forbid (principal, action == Box::Action::"fs:write", resource)
+        when temporal { formerly within 1h Box::Action::"fs:read"::allowed{
+            input.labels.sensitive: true, input.operation: Box::FsReadOperation::"read_content" } };"#]);
+    site.shell("cat data/{0..38}; echo >before; cat data/39; echo >after")
+        .says("[policy: tainted]");
+    assert!(site.has("project/before") && !site.has("project/after"));
+}
+
+#[test]
+fn once_a_reload_has_returned_no_read_passes_by_the_old_policy() {
+    let site = site();
+    let mut running = site.start();
+    for _ in 0..3 {
+        let reload = |rules: &[&str]| {
+            let mut command = site.also(rules).host(crate::harness::binary());
+            Running::start(command.args(["policy", "reload", "--config", "box.toml"]))
+                .finish()
+                .ok();
+        };
+        reload(&[]);
+        running.send(format!("{READER}; bash -c 'cat data/* 2>&-' 2>&- | wc -l\n"));
+        running.expect("reading\n");
+        reload(&[NO_DATA]);
+        assert_eq!(site.shell("cat data/*").stdout, "");
+        running.expect("refused\n");
+        assert_eq!(running.expect("]\n"), "0\n[0]\n");
+    }
+}
+
+#[test]
+fn no_logged_use_is_lost_with_the_files_checkpoint() {
+    let site = site();
+    let mut running = site.start();
+    running.ask("cat data/* data/*");
+    processes::signal(processes::service(running.pid(), "files"), Signal::KILL);
+    running.finish().ok();
+    assert_eq!(reads(&site, "project/data/"), 2 * FILES);
+}
