@@ -2,7 +2,8 @@
 
 E2E := cargo test --locked --workspace --features agents --test e2e
 LINUX := $(filter Linux,$(shell uname))
-# Root runs the end-to-end tests a second time, as an ordinary user.
+# Root runs the end-to-end tests as an ordinary user, and then again as itself those in which its rights could matter.
+AS_ROOT := alone::confinement:: confinement:: faults:: forbidden_files:: grants:: limits:: portable:: services:: start:: view::
 AS_USER := $(if $(filter 0,$(shell id -u)),--config 'target."cfg(unix)".runner="$(CURDIR)/tests/as-user"')
 
 demo: build
@@ -23,8 +24,7 @@ dist:
 
 # The end-to-end tests that $(1) picks, under each engine that the host has.
 define suite
-$(if $(LINUX),$(E2E) -- $(1))
-$(if $(AS_USER),$(E2E) $(AS_USER) -- $(1))
+$(if $(LINUX),$(E2E) $(AS_USER) -- $(1))
 E2E_ENGINE=portable $(E2E) $(AS_USER) -- $(1) $$(tests/skipped)
 endef
 
@@ -33,6 +33,7 @@ test:
 	cargo test --locked --workspace --features agents --lib
 	cargo test --locked --workspace --features agents --test interpreter
 	$(call suite,--skip agents::)
+	$(if $(AS_USER),$(E2E) -- --skip agents:: $(AS_ROOT))
 
 test-agents:
 	@scripts/prerequisites build test

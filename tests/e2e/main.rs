@@ -1,5 +1,5 @@
-//! Whole boxes, through the real binaries and real clients. `make test` runs them as the current
-//! user and, for root, again as an ordinary one.
+//! Whole boxes, through the real binaries and real clients. `make test` runs them as an ordinary
+//! user and, for root, some again as itself.
 
 // Parts of the harness serve only the tests that need Linux.
 #![cfg_attr(not(target_os = "linux"), allow(dead_code, unused_imports))]

@@ -16,15 +16,15 @@ fn text(random: &mut Rng, pieces: &[&str]) -> String {
 }
 
 fn condition(random: &mut Rng, is_file: bool, depth: usize) -> String {
-    let pattern = text(random, &["*", "*", "a", "ab", "é", r"\*", "/"]);
+    let pattern = text(random, &["*", "*", "a", "ab", "é", r"\*", "b"]);
     match (depth, random.usize(..4), is_file) {
         (1.., 0, _) => format!("!({})", condition(random, is_file, depth - 1)),
         (1.., choice, _) => {
             let [left, right] = [(); 2].map(|()| condition(random, is_file, depth - 1));
             format!("({left}) {} ({right})", if choice == 1 { "&&" } else { "||" })
         }
-        (_, 0 | 1, true) => format!(r#"context.input.path like "{pattern}*""#),
-        (_, 2, true) => format!(r#"context.input.path like "/x{pattern}""#),
+        (_, 0 | 1, true) => format!(r#"context.input.path like "*{pattern}""#),
+        (_, 2, true) => format!(r#"context.input.path like "/x{pattern}b""#),
         (_, 0, false) => {
             format!(r#"context.input has arg1 && context.input.arg1 like "{pattern}""#)
         }

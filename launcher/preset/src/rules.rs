@@ -26,7 +26,7 @@ impl FromStr for Host {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        if text.contains('/') || text == "*" {
+        if text.contains('/') || text == "*" || text.starts_with("*.[") {
             return Err("write a host, such as github.com, github.com:443 or '*.github.com'".into());
         }
         let below = text.strip_prefix("*.");

@@ -256,7 +256,7 @@ fn a_sensitive_read_closes_the_network() {
 
 #[test]
 fn racing_writes_get_exactly_the_budget() {
-    for site in both("", "") {
+    for site in both("", "[labels]\ngit = ['.git']") {
         site.policy(&[
             READ,
             WRITE,
