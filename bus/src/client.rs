@@ -165,8 +165,8 @@ fn call(line: &Line, body: request::Body) -> Result<reply::Body, BusError> {
     if request.encoded_len() > MAX_MESSAGE_BYTES - 64 {
         return Err(BusError::TooLarge);
     }
-    let reply = match &line.lanes {
-        Some(lanes) => lanes.call(&request)?,
+    let reply = match line.lanes.as_ref().and_then(|lanes| lanes.call(&request)) {
+        Some(reply) => reply?,
         None => Reply::decode(line.call(&request.encode_to_vec())?.as_slice()).unwrap_or_default(),
     };
     match reply.body {

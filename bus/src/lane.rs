@@ -14,7 +14,12 @@ use bulkhead_wire::{Link, LinkError};
 
 use crate::{BusError, DEADLINE, Spinner, lock};
 
-pub const LEASE_TIME: Duration = Duration::from_secs(1);
+/// With `SEND_TIME`, the second that a lease may last.
+pub const LEASE_TIME: Duration = Duration::from_millis(900);
+/// How long a use waits for room in a ledger.
+const SEND_TIME: Duration = Duration::from_millis(90);
+/// Further concurrent calls take the bus.
+const MAX_LANES: usize = 8;
 /// The most that one use may take in a ledger. The kernel queues this much whole or not at all.
 pub const MAX_USE_BYTES: usize = 8 << 10;
 /// Most replies come within this, and sleeping and waking would take as long again.
@@ -23,8 +28,8 @@ const SPIN_TIME: Duration = Duration::from_micros(100);
 /// To one run of the decider.
 pub(crate) struct Lanes {
     endpoint: String,
-    /// A lane has one request in flight, so each concurrent call takes its own.
-    idle: Mutex<Vec<Link>>,
+    /// A lane has one request in flight, so each concurrent call takes its own. It is connected at its first use.
+    idle: Mutex<Vec<Option<Link>>>,
     ledger: Mutex<Option<Arc<Ledger>>>,
     spinner: Spinner,
 }
@@ -54,38 +59,42 @@ impl Lanes {
     /// `None` if the decider offers this role none.
     pub fn open(endpoint: &str) -> Option<Self> {
         let first = connect(&lane_socket(endpoint)).ok()?;
+        let idle: Vec<_> = (1..MAX_LANES).map(|_| None).chain([Some(first)]).collect();
         Some(Self {
             endpoint: endpoint.into(),
-            idle: vec![first].into(),
+            idle: idle.into(),
             ledger: None.into(),
             spinner: Spinner::default(),
         })
     }
 
-    pub fn call(&self, request: &Request) -> Result<Reply, BusError> {
+    /// `None` if every lane is taken.
+    pub fn call(&self, request: &Request) -> Option<Result<Reply, BusError>> {
+        let idle = lock(&self.idle).pop()?;
         let call = || {
-            let idle = lock(&self.idle).pop();
             let lane = idle.map_or_else(|| connect(&lane_socket(&self.endpoint)), Ok)?;
             lane.send(request)?;
             self.spinner.wait_for(&lane, SPIN_TIME);
-            let reply = lane.receive()?;
-            lock(&self.idle).push(lane);
-            Ok(reply)
+            Ok((lane.receive()?, lane))
         };
-        call().map_err(|error| match error {
-            LinkError::Malformed(_) => BusError::Malformed,
-            LinkError::TimedOut => nng::Error::TimedOut.into(),
-            _ => BusError::Stopped,
-        })
+        let (reply, lane) = match call() {
+            Ok((reply, lane)) => (Ok(reply), Some(lane)),
+            Err(LinkError::Malformed(_)) => (Err(BusError::Malformed), None),
+            Err(LinkError::TimedOut) => (Err(nng::Error::TimedOut.into()), None),
+            Err(_) => (Err(BusError::Stopped), None),
+        };
+        lock(&self.idle).push(lane);
+        Some(reply)
     }
 
     /// `None` if the term is over already.
     pub fn lease(&self, term: u64, asked_at: Instant) -> Option<Lease> {
         let mut kept = lock(&self.ledger);
-        if kept.as_ref().is_none_or(|ledger| ledger.term < term || ledger.has_ended.load(Relaxed)) {
+        if kept.as_ref().is_none_or(|ledger| ledger.term != term || ledger.has_ended.load(Relaxed))
+        {
             let link = connect(&ledger_socket(&self.endpoint)).ok()?;
             let Leases { term, .. } = link.receive().ok()?;
-            link.set_send_timeout(Some(LEASE_TIME)).ok()?;
+            link.set_send_timeout(Some(SEND_TIME)).ok()?;
             *kept = Some(Arc::new(Ledger { link, term, has_ended: false.into() }));
         }
         let ledger = kept.clone().filter(|ledger| ledger.term == term)?;
@@ -115,6 +124,8 @@ impl Lease {
         !self.has_ended()
             && prost::Message::encoded_len(ask) <= MAX_USE_BYTES
             && self.ledger.link.send(ask).inspect_err(|_| self.ledger.end()).is_ok()
+            // It may have waited behind other threads.
+            && Instant::now() < self.until + SEND_TIME
     }
 }
 

@@ -11,8 +11,8 @@ use crate::telemetry::{Export, Log, Offence};
 
 /// Links for `Telemetry`, on each transport.
 pub const MAX_GATEWAYS: usize = 8;
-/// The files checkpoint has one for each of its concurrent calls.
-pub const MAX_LANES: usize = 1024;
+/// Enough for several files checkpoints, as when they run alone.
+pub const MAX_LANES: usize = 64;
 pub const MAX_LEDGERS: usize = 8;
 
 #[derive(Clone)]

@@ -76,16 +76,18 @@ impl Crew {
         let (mut seen, mut was_unattended) = (None, false);
         while !state.is_dismissed {
             let is_still = seen.replace(state.requests) == Some(state.requests);
-            let has_backlog = state.readers == 0 && is_readable(&self.device);
+            // A request that stays there means that the reader has ended, though it is still counted.
+            let has_backlog = (state.readers == 0 || is_still) && is_readable(&self.device);
             if state.readers == 0 && is_still || has_backlog && was_unattended {
                 break;
             }
             was_unattended = has_backlog;
+            let is_still = is_still && !has_backlog;
             state.standby_sleeps = is_still;
             let time = if is_still { IDLE_TIME } else { RELIEF_TIME };
             state = self.call.wait_timeout(state, time).unwrap_or_else(PoisonError::into_inner).0;
             // The readers have left without a word if the view is gone.
-            state.is_dismissed = state.standby_sleeps && self.is_unmounted();
+            state.is_dismissed = self.is_unmounted();
         }
         state.has_standby = false;
         if state.is_dismissed {

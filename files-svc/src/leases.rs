@@ -8,8 +8,8 @@ use std::sync::Mutex;
 use std::time::Instant;
 
 use bulkhead_bus::proto::{Ask, FileInput, FileOperation, ask};
-use bulkhead_bus::{Client, LEASE_TIME, Lease, MAX_STEPS, text};
-use rustix::fs::FileType;
+use bulkhead_bus::{Client, LEASE_TIME, Lease, MAX_STEPS};
+use rustix::fs::{Dir, FileType, OFlags};
 
 use crate::{disk, lock};
 
@@ -62,10 +62,9 @@ impl Leases {
         }
         drop(folders);
 
-        let names = files_in(Path::new(&key.2));
-        let next_look = names.len().div_ceil(FILES_FOR_A_VERDICT);
-        let is_worthwhile = next_look <= verdicts && names.len() <= MAX_FILES;
-        let leases = if is_worthwhile { foresee(bus, ask, &key.2, &names) } else { Vec::new() };
+        let names = files_in(Path::new(&key.2), MAX_FILES.min(verdicts * FILES_FOR_A_VERDICT));
+        let next_look = if names.is_some() { 0 } else { 2 * verdicts };
+        let leases = names.map(|names| foresee(bus, ask, &key.2, &names)).unwrap_or_default();
         let lease = lock(&self.0).get_mut(&key).and_then(|folder| {
             (folder.next_look, folder.leases) = (next_look, leases);
             folder.lease_of(name)
@@ -101,13 +100,14 @@ fn key_of(ask: &Ask) -> Option<(Key, &str)> {
     Some(((ask.caller.clone(), file.operation, folder.into()), name))
 }
 
-fn files_in(folder: &Path) -> Vec<String> {
-    let entries = disk::children(folder).map(|(_, entries)| entries).unwrap_or_default();
-    entries
-        .into_iter()
-        .filter(|(_, kind)| *kind != FileType::Directory)
-        .map(|(name, _)| text::lossy(name))
-        .collect()
+/// `None` if the folder has more entries than `most`.
+fn files_in(folder: &Path, most: usize) -> Option<Vec<String>> {
+    const DOTS: usize = 2;
+    let listing = Dir::new(disk::open(folder, OFlags::RDONLY | OFlags::DIRECTORY).ok()?).ok()?;
+    let entries: Vec<_> = listing.map_while(Result::ok).take(most + DOTS + 1).collect();
+    let files = entries.iter().filter(|entry| entry.file_type() != FileType::Directory);
+    (entries.len() <= most + DOTS)
+        .then(|| files.map(|entry| entry.file_name().to_string_lossy().into()).collect())
 }
 
 /// Asks the same as `model` of each name.

@@ -9,12 +9,12 @@ use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bulkhead_bus::proto::{Ask, Leases, Role};
 use bulkhead_bus::{Link, LinkError, MAX_USE_BYTES};
 use prost::Message;
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::Decider;
 use crate::history::event;
@@ -31,7 +31,11 @@ const GATHERING: Duration = Duration::from_millis(2);
 /// More than a socket holds, unless its buffer has been raised. So a flood delays no other role for long.
 const MAX_READ_BYTES: u64 = 256 << 10;
 
-#[derive(Default)]
+/// A log that cannot be written ends the leases within this.
+const HEALTH_CHECK: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
+/// A ledger is shut after this long without a use, so that an idle box makes no checks.
+const IDLE_TIME: Duration = Duration::from_secs(5);
+
 pub(super) struct Ledgers {
     open: Mutex<Vec<Ledger>>,
     /// Spares the lock to a box that has never had one.
@@ -46,16 +50,31 @@ struct Ledger {
     unread: Vec<u8>,
 }
 
+impl Default for Ledgers {
+    /// A lease from an earlier run of the decider must not fit this run's ledgers.
+    fn default() -> Self {
+        Self {
+            open: Mutex::default(),
+            has_had_one: false.into(),
+            term: fastrand::u64(..1 << 62).into(),
+        }
+    }
+}
+
 impl Decider {
-    pub(super) fn foresee(&self, role: Role, asks: &[Ask]) -> Leases {
-        let (policy, is_open) = (self.policy(), role == ROLE && self.health().is_ok());
-        let granted =
-            asks.iter().map(|ask| is_open && self.standing_permit(&policy, ask).is_some());
+    pub(super) fn foresee(&self, policy: &Policy, role: Role, asks: &[Ask]) -> Leases {
+        let is_open = role == ROLE && self.health().is_ok();
+        let granted = asks.iter().map(|ask| is_open && self.standing_permit(policy, ask).is_some());
         Leases { term: self.ledgers.term.load(SeqCst), granted: granted.collect() }
     }
 
     /// Returns once the ledger has been shut.
     pub fn keep_ledger(&self, link: Link) -> Result<(), LinkError> {
+        // What a shut ledger holds is logged whatever the room, so no more may follow without it.
+        let is_well = || self.log.wait_for_room(ROLE).and_then(|()| self.health()).is_ok();
+        if !is_well() {
+            return Ok(());
+        }
         let mut open = lock(&self.ledgers.open);
         self.ledgers.has_had_one.store(true, SeqCst);
         if self.has_stopped.load(SeqCst) {
@@ -66,20 +85,23 @@ impl Decider {
         stream.set_nonblocking(true)?;
         open.push(Ledger { stream: stream.try_clone()?, unread: Vec::new() });
         drop(open);
-        loop {
+        let mut last_use = Instant::now();
+        while last_use.elapsed() < IDLE_TIME && is_well() {
             let mut source = [PollFd::new(&stream, PollFlags::IN)];
-            rustix::io::retry_on_intr(|| poll(&mut source, None))?;
-            let is_over = source
-                .iter()
-                .any(|source| source.revents().intersects(PollFlags::HUP | PollFlags::ERR));
-            if is_over || self.log.wait_for_room(ROLE).and_then(|()| self.health()).is_err() {
-                drop(stream.shutdown(Shutdown::Both));
-                self.read_ledgers(&mut lock(&self.ledgers.open));
-                return Ok(());
+            let _ = poll(&mut source, Some(&HEALTH_CHECK));
+            match source.map(|source| source.revents()) {
+                [PollFlags::IN] => {
+                    self.read_ledgers(&mut lock(&self.ledgers.open));
+                    last_use = Instant::now();
+                    std::thread::sleep(GATHERING);
+                }
+                [events] if events.is_empty() => {}
+                _ => break,
             }
-            self.read_ledgers(&mut lock(&self.ledgers.open));
-            std::thread::sleep(GATHERING);
         }
+        drop(stream.shutdown(Shutdown::Both));
+        self.read_ledgers(&mut lock(&self.ledgers.open));
+        Ok(())
     }
 
     /// So that the log has each use before any decision that was asked for after it.
@@ -136,36 +158,34 @@ impl Decider {
     /// How many bytes were whole frames. `None` at one that is wrong, after those before it have been logged.
     fn log_frames(&self, bytes: &[u8]) -> Option<usize> {
         let (policy, mut rest) = (self.policy(), bytes);
-        let (mut records, mut uses) = (Vec::new(), 0);
+        let mut records = Vec::new();
         let mut read = || {
             while let Some((length, after)) = rest.split_first_chunk() {
                 let length =
                     Some(u32::from_le_bytes(*length) as usize).filter(|it| *it <= MAX_USE_BYTES)?;
                 let Some((frame, after)) = after.split_at_checked(length) else { break };
                 let ask = Ask::decode(frame).ok()?;
-                let (subject, request, ruling) = self.standing_permit(&policy, &ask)?;
-                let is_on_the_way =
-                    ruling == Ruling::Exempt && matches!(request.exemption, Exemption::OnTheWay(_));
-                records.extend(
-                    (!ask.intermediate && !is_on_the_way)
-                        .then_some(Record::Decision { subject, ruling }),
-                );
-                (rest, uses) = (after, uses + 1);
+                let (subject, ruling) = self.standing_permit(&policy, &ask)?;
+                records.push(Record::Decision { subject, ruling });
+                rest = after;
             }
             Some(bytes.len() - rest.len())
         };
         let taken = read();
-        self.shares.get(&ROLE).inspect(|share| share.count_uses(uses));
+        self.shares.get(&ROLE).inspect(|share| share.count_uses(records.len()));
         self.log.push_for(ROLE, records);
         taken
     }
 
     /// The permit, if no past event has a part in it, and no event of this request could have one in another verdict.
-    fn standing_permit(&self, policy: &Policy, ask: &Ask) -> Option<(Subject, Request, Ruling)> {
-        let subject =
-            describe(ask, &self.vocabulary.home, |_| false).filter(|_| ask.floor.is_none())?;
+    fn standing_permit(&self, policy: &Policy, ask: &Ask) -> Option<(Subject, Ruling)> {
+        let subject = describe(ask, &self.vocabulary.home, |_| false)
+            .filter(|_| ask.floor.is_none() && !ask.intermediate)?;
         roles::check(ROLE, subject.action, ask).ok()?;
-        let request = Request::check(ask, subject.action, &self.vocabulary).ok()?;
+        // Each use then has a record, and so counts against the role's share of the log.
+        let request = Request::check(ask, subject.action, &self.vocabulary)
+            .ok()
+            .filter(|request| request.exemption == Exemption::None)?;
         let mut watchers =
             policy.clauses().iter().filter(|clause| clause.watches(&request)).peekable();
         if watchers.peek().is_some() {
@@ -177,7 +197,7 @@ impl Decider {
             }
         }
         // The error is a fault, which permits nothing.
-        let ruling = policy.rule(&request, &self.vocabulary.home, |_| Err(String::new()));
-        ruling.permits().then_some((subject, request, ruling))
+        let ruling = policy.judge(&request, |_| Err(String::new()));
+        ruling.permits().then_some((subject, ruling))
     }
 }

@@ -107,9 +107,6 @@ impl Decider {
         body: request::Body,
         respond: impl FnOnce(reply::Body) + Send + 'static,
     ) {
-        if let request::Body::Foresee(foresee) = &body {
-            return respond(reply::Body::Leases(self.foresee(role, &foresee.asks)));
-        }
         let mut session = self.sessions.get(&role).map(lock);
         let Some(session) = session.as_mut().and_then(|session| session.as_mut()) else {
             return respond(reply::Body::Refused("the box has stopped".into()));
@@ -140,7 +137,9 @@ impl Decider {
                     Err(reason) => respond(reply::Body::Refused(reason)),
                 });
             }
-            request::Body::Foresee(_) => {}
+            request::Body::Foresee(foresee) => {
+                respond(reply::Body::Leases(self.foresee(&policy, role, &foresee.asks)))
+            }
             request::Body::Catalog(catalog) => {
                 let taken = match turn.tools {
                     Some(tools) => tools.take(catalog, &policy, &self.vocabulary, &self.log),

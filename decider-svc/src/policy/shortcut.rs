@@ -12,8 +12,8 @@ use crate::request::Request;
 pub enum Shortcut {
     Fixed(bool),
     Not(Box<Self>),
-    And(Box<[Self; 2]>),
-    Or(Box<[Self; 2]>),
+    And(Box<(Self, Self)>),
+    Or(Box<(Self, Self)>),
     IsAction(Action),
     Flag(Field),
     Has(Field, String),
@@ -28,7 +28,7 @@ pub struct Field(Vec<String>);
 
 impl Shortcut {
     pub fn of(expression: &Expr) -> Option<Self> {
-        let both = |left, right| Some(Box::new([Self::of(left)?, Self::of(right)?]));
+        let both = |left, right| Some(Box::new((Self::of(left)?, Self::of(right)?)));
         Some(match expression.expr_kind() {
             ExprKind::Lit(Literal::Bool(fixed)) => Self::Fixed(*fixed),
             ExprKind::UnaryApp { op: UnaryOp::Not, arg } => Self::Not(Self::of(arg)?.into()),
@@ -73,8 +73,8 @@ impl Shortcut {
         Some(match self {
             Self::Fixed(fixed) => *fixed,
             Self::Not(inner) => !inner.test(request)?,
-            Self::And(sides) => sides[0].test(request)? && sides[1].test(request)?,
-            Self::Or(sides) => sides[0].test(request)? || sides[1].test(request)?,
+            Self::And(sides) => sides.0.test(request)? && sides.1.test(request)?,
+            Self::Or(sides) => sides.0.test(request)? || sides.1.test(request)?,
             Self::IsAction(action) => request.action == *action,
             Self::Has(Field(names), name) if names.is_empty() => request.field(name).is_some(),
             Self::IsOneOf(field, values) => values.contains(field.read(request)?),
