@@ -26,7 +26,7 @@ fn each_test_of_a_file_is_made_in_double_brackets_too() {
         r#"touch f 'a b' x; chmod +x x; ln -s f l; for n in f 'a b' x l src none; do for o in L h p S b u x r e; do
             eval "[[ -$o \$n ]]"; echo -n $?; done; echo; done"#,
         r#"a=-rn; [[ -L "./${a%%/*}" || -e "./${a%%/*}" ]]; echo $?; [[ ! -L none && ( -h none || -x src ) ]]; echo $?"#,
-        r#"set -e; a=-L; [[ $a == -L ]] && echo same; [[ -o errexit ]] && echo on; [[ -o noglob ]] || echo off"#,
+        r#"set -f; a=-L; [[ $a == -L ]] && echo same; [[ -o noglob ]] && echo on; [[ -o nounset ]] || echo off"#,
     ]);
 }
 

@@ -47,7 +47,11 @@ fn starts_with(pid: i32, words: &[&str]) -> bool {
         return line.starts_with(&(words.join(" ") + " "));
     }
     let start = words.join("\0") + "\0";
-    fs::read(file(pid, "cmdline")).is_ok_and(|line| line.starts_with(start.as_bytes()))
+    fs::read(file(pid, "cmdline")).is_ok_and(|line| {
+        // The portable engine starts a program by its path.
+        line.strip_prefix(b"/usr/bin/").unwrap_or(&line).starts_with(start.as_bytes())
+            || line.starts_with(start.as_bytes())
+    })
 }
 
 /// Parents come before their children.

@@ -176,7 +176,17 @@ fn executed(args: &[String]) -> Vec<String> {
         // Claude Code's binary is each of these when it is run under the name.
         ["-a", "rg", _, rest @ ..] => [&["rg"], rest].concat(),
         ["-a", "ugrep", _, rest @ ..] => {
-            let is_shared = |word: &&str| !matches!(*word, "-G" | "--hidden" | "--ignore-files");
+            let is_shared = |word: &&str| {
+                !matches!(
+                    *word,
+                    "-G" | "-J1"
+                        | "-Y"
+                        | "--directories=read"
+                        | "--encoding=UTF-8"
+                        | "--hidden"
+                        | "--ignore-files"
+                )
+            };
             ["grep"].into_iter().chain(rest.iter().copied().filter(is_shared)).collect()
         }
         ["-a", "bfs", _, rest @ ..] => {
