@@ -15,8 +15,10 @@ use crate::{BusError, Lease, MAX_MESSAGE_BYTES, MAX_STEPS, VERSION};
 
 /// Asks the decider. Calls block, and any number of threads may make them at once.
 pub struct Client {
-    presence: Arc<Presence>,
+    pub(crate) presence: Arc<Presence>,
     next_ask: AtomicU64,
+    /// Each request that awaits approval holds a copy.
+    pub(crate) waiters: Arc<()>,
 }
 
 /// Proof that every step of an operation was permitted.
@@ -36,6 +38,7 @@ pub struct Denial {
     pub tool_action: Option<String>,
     /// The policy needs the tool's definition, and no list has given it.
     pub uncatalogued: bool,
+    pub(crate) hold: Option<String>,
 }
 
 impl Permit {
@@ -59,7 +62,8 @@ impl Client {
 
     /// For a checkpoint whose asks name connections. `obey` runs on a thread of its own.
     pub fn obeying(endpoint: &str, obey: impl Fn(Order) + Send + 'static) -> std::io::Result<Self> {
-        Ok(Self { presence: Presence::start(endpoint, obey)?, next_ask: AtomicU64::new(0) })
+        let presence = Presence::start(endpoint, obey)?;
+        Ok(Self { presence, next_ask: AtomicU64::new(0), waiters: Arc::default() })
     }
 
     /// The connection has ended, and no ask that names it is still waiting for its verdict.
@@ -72,13 +76,23 @@ impl Client {
 
     /// Decides the steps of one operation in one round trip, and fills in their ids.
     pub fn decide(&self, mut asks: Vec<Ask>) -> Result<Permit, Denial> {
+        self.decide_keeping(&mut asks)
+    }
+
+    /// Leaves the asks for a second decision.
+    pub(crate) fn decide_keeping(&self, asks: &mut Vec<Ask>) -> Result<Permit, Denial> {
         let line = self.presence.line().map_err(|error| fault(&error))?;
-        for ask in &mut asks {
+        for ask in asks.iter_mut() {
             let number = self.next_ask.fetch_add(1, Ordering::Relaxed);
             ask.id = format!("{}-{number}", line.instance);
         }
         let steps = asks.len();
-        let verdicts = match call(&line, request::Body::Decide(Decide { asks })) {
+        let request = versioned(request::Body::Decide(Decide { asks: std::mem::take(asks) }));
+        let reply = send(&line, &request);
+        if let Some(request::Body::Decide(decide)) = request.body {
+            *asks = decide.asks;
+        }
+        let verdicts = match reply {
             Ok(reply::Body::Verdicts(reply)) => reply.verdicts,
             Ok(_) => return Err(fault(&BusError::Malformed)),
             Err(error) => return Err(fault(&error)),
@@ -89,6 +103,7 @@ impl Client {
             cause: verdict.cause(),
             tool_action: verdict.tool_action.clone(),
             uncatalogued: verdict.uncatalogued,
+            hold: verdict.hold.clone(),
         });
         let permit = Permit { verdicts };
         match denial {
@@ -159,13 +174,20 @@ impl Client {
     }
 }
 
-fn call(line: &Line, body: request::Body) -> Result<reply::Body, BusError> {
-    let request = Request { version: VERSION, body: Some(body) };
+pub(crate) fn call(line: &Line, body: request::Body) -> Result<reply::Body, BusError> {
+    send(line, &versioned(body))
+}
+
+fn versioned(body: request::Body) -> Request {
+    Request { version: VERSION, body: Some(body) }
+}
+
+fn send(line: &Line, request: &Request) -> Result<reply::Body, BusError> {
     // nng counts its own routing header against the receiver's limit.
     if request.encoded_len() > MAX_MESSAGE_BYTES - 64 {
         return Err(BusError::TooLarge);
     }
-    let reply = match line.lanes.as_ref().and_then(|lanes| lanes.call(&request)) {
+    let reply = match line.lanes.as_ref().and_then(|lanes| lanes.call(request)) {
         Some(reply) => reply?,
         None => Reply::decode(line.call(&request.encode_to_vec())?.as_slice()).unwrap_or_default(),
     };
@@ -176,7 +198,7 @@ fn call(line: &Line, body: request::Body) -> Result<reply::Body, BusError> {
     }
 }
 
-fn fault(error: &BusError) -> Denial {
+pub(crate) fn fault(error: &BusError) -> Denial {
     tracing::error!(%error, "denying without a verdict");
     Denial {
         text: format!(
@@ -185,5 +207,6 @@ fn fault(error: &BusError) -> Denial {
         cause: Cause::InternalFault,
         tool_action: None,
         uncatalogued: false,
+        hold: None,
     }
 }

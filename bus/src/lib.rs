@@ -6,6 +6,7 @@
 mod breach;
 mod client;
 mod endpoint;
+mod hold;
 mod lane;
 mod notices;
 mod presence;
@@ -18,9 +19,13 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 pub use breach::{Breach, read_request};
-pub use bulkhead_wire::{INIT_NAME, Link, LinkError, VERSION, open_exact, programs, proto, text};
+pub use bulkhead_wire::{
+    APPROVALS_SOCKET, INIT_NAME, Link, LinkError, VERSION, open_exact, programs, proto, subcommand,
+    text,
+};
 pub use client::{Client, Denial, Permit};
 pub use endpoint::{Attendant, Endpoint, MAX_INSTANCES, Responder, bind};
+pub use hold::{Decided, Held};
 pub use lane::{LEASE_TIME, Lease, MAX_USE_BYTES, lane_socket, ledger_socket};
 pub use notices::Notices;
 pub use presence::Order;

@@ -12,7 +12,7 @@ use crate::history::{Step, Touched};
 use crate::lock;
 use crate::policy::Policy;
 use crate::request::Request;
-use crate::ruling::Ruling;
+use crate::ruling::{Label, Ruling};
 use crate::session::instance_of;
 use crate::telemetry::{Record, Subject};
 
@@ -32,6 +32,8 @@ pub struct Permit {
     pub subject: Subject,
     /// By its key, the value of each clause that was consulted.
     pub values: Values,
+    /// An `@ask` rule among these has had its approval.
+    pub waived: Vec<Arc<Label>>,
 }
 
 pub type Values = HashMap<Arc<str>, bool>;
@@ -47,7 +49,7 @@ impl Permit {
         step: &mut Step<'_>,
         touched: Option<&Touched>,
     ) -> Option<Ruling> {
-        let Self { request, values, .. } = self;
+        let Self { request, values, waived, .. } = self;
         let host = request.field("host")?;
         let is_live = |index: usize| {
             touched.and_then(|touched| touched.get(&index)) == Some(&true)
@@ -68,7 +70,11 @@ impl Permit {
                     .inspect(|value| _ = values.insert(Arc::clone(key), *value)),
             }
         });
-        (!ruling.permits()).then_some(ruling)
+        let is_settled = |rule: &Arc<Label>| {
+            rule.wait().is_none() || waived.iter().any(|it| it.wait().is_some() && it.id == rule.id)
+        };
+        let is_approved = ruling.may_pass() && ruling.rules().iter().all(is_settled);
+        (!ruling.permits() && !is_approved).then_some(ruling)
     }
 }
 

@@ -29,8 +29,7 @@ impl Embedded {
         let store = Store::open(Path::new(&setup.history_folder), setup.has_history)?;
         let clock = SystemClock::ahead_by(Duration::ZERO);
         let history = History::open(store, &policy, Box::new(clock))?;
-        let folder = Path::new(&setup.log_folder);
-        let log = Arc::new(Log::open(folder, &setup.box_id, &setup.run_id, "box_started", None)?);
+        let log = Arc::new(Log::open(setup, "box_started", None)?);
         let tools = Tools::new(setup.history_folder.clone().into());
         let roles = setup.endpoints.iter().map(|endpoint| endpoint.role());
         let decider = Decider::new(policy, vocabulary, history, tools, Arc::clone(&log), roles);

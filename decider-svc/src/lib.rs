@@ -5,6 +5,7 @@
 //! cannot be evaluated, stored or logged is denied.
 
 mod action;
+mod approvals;
 mod attendance;
 mod connections;
 mod decider;
@@ -12,8 +13,10 @@ mod door;
 #[doc(hidden)]
 pub mod embedded;
 mod grpc;
+mod hearing;
 mod history;
 mod home;
+mod journal;
 mod memory;
 mod policy;
 mod reload;
@@ -23,15 +26,18 @@ mod ruling;
 mod service;
 mod session;
 mod share;
+mod study;
 mod telemetry;
 #[cfg(test)]
 mod tests;
 mod tools;
 mod vocabulary;
+mod words;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use service::run as serve;
+pub use study::run as study;
 
 /// A release build aborts on a panic, so no lock is ever left poisoned there.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -1,3 +1,6 @@
 fn main() -> std::process::ExitCode {
-    bulkhead_alone::decider::main(bulkhead_decider::serve)
+    match bulkhead_verbs::Verb::of_this_process() {
+        Some(verb) => bulkhead_decider::study(verb, bulkhead_launcher::describe_box),
+        None => bulkhead_alone::decider::main(bulkhead_decider::serve),
+    }
 }

@@ -6,6 +6,7 @@ use bulkhead_bus::proto::{DeciderSetup, NamedPath, ReloadPolicy, Started};
 use bulkhead_bus::{DEADLINE, Link, LinkError, VERSION, text};
 
 use crate::decider::Decider;
+use crate::journal::Setting;
 use crate::memory::Memory;
 use crate::policy::Policy;
 use crate::telemetry::{Log, Record};
@@ -58,6 +59,8 @@ impl Reloader<'_> {
         )?;
         let vocabulary = self.decider.vocabulary();
         let (policy, mut warnings) = Policy::load(&new.path, &new.text, vocabulary)?;
+        let policy = policy.for_run(self.setup.shadow);
+        warnings.extend(policy.shadow_notice());
         let separate = crate::service::separate_callers(self.setup, &policy);
         if let Some(caller) =
             separate.iter().find(|new| !self.at_start.separate_callers.contains(new))
@@ -85,7 +88,7 @@ impl Reloader<'_> {
         self.memory
             .keep_policy(new)
             .map_err(|error| format!("the policy cannot be kept: {error}"))?;
-        warnings.extend(self.decider.install(policy)?);
+        warnings.extend(self.decider.install(policy, Setting::new(self.setup, new))?);
         Ok(warnings)
     }
 }

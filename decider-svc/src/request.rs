@@ -300,7 +300,7 @@ pub fn long(count: u64) -> Value {
     Value::Int(count.try_into().unwrap_or(i64::MAX))
 }
 
-fn file_operation(operation: FileOperation) -> Option<(Action, &'static str)> {
+pub fn file_operation(operation: FileOperation) -> Option<(Action, &'static str)> {
     Some(match operation {
         FileOperation::Unspecified => return None,
         FileOperation::ReadContent => (Action::FsRead, "read_content"),
@@ -328,7 +328,7 @@ fn authority(host: &str, port: u32) -> String {
 }
 
 /// Quotes a word only if a shell would otherwise read it differently.
-fn quote(word: &str) -> Cow<'_, str> {
+pub fn quote(word: &str) -> Cow<'_, str> {
     let plain = |character: char| character.is_alphanumeric() || "%+,-./:=@^_".contains(character);
     if !word.is_empty() && word.chars().all(plain) {
         word.into()

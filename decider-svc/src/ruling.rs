@@ -1,6 +1,7 @@
 //! What was decided and why, and the sentence that tells the agent.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bulkhead_bus::proto::{Cause, Verdict};
 use bulkhead_bus::text::printable;
@@ -14,6 +15,23 @@ const CUT: &str = "...";
 pub struct Label {
     pub id: String,
     pub description: Option<String>,
+    pub mode: Mode,
+}
+
+/// What a `forbid` does when it matches.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Mode {
+    Enforce,
+    Shadow,
+    /// The request waits this long for the operator.
+    Ask(Duration),
+}
+
+/// The rules that a request has matched.
+#[derive(Default)]
+pub struct Matches {
+    pub permits: Vec<Arc<Label>>,
+    pub forbids: Vec<Arc<Label>>,
 }
 
 /// Rules are listed in the order of the policy file.
@@ -30,31 +48,153 @@ pub enum Ruling {
         gate: String,
         reason: String,
     },
+    /// Only `@ask` rules refuse it. Any `@shadow` rules follow those.
+    Held {
+        rules: Vec<Arc<Label>>,
+        is_exempt: bool,
+        state: Hold,
+    },
+    /// It passes in spite of these rules or, if there are none, of having no permit.
+    Waived {
+        rules: Vec<Arc<Label>>,
+        is_exempt: bool,
+        by: Waiver,
+    },
+}
+
+/// What has become of the question to the operator. An id names it.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Hold {
+    /// It was not put, or has had no approval.
+    Unapproved,
+    Waiting(String),
+    /// The request is refused, and an approval admits its retry.
+    Retry(String),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Waiver {
+    Approval,
+    Shadow,
+}
+
+impl Label {
+    pub fn wait(&self) -> Option<Duration> {
+        match self.mode {
+            Mode::Ask(wait) => Some(wait),
+            Mode::Enforce | Mode::Shadow => None,
+        }
+    }
+}
+
+impl Matches {
+    /// `needs_no_permit` is asked only if no permit has matched.
+    pub fn ruling(self, is_shadow_run: bool, needs_no_permit: impl FnOnce() -> bool) -> Ruling {
+        let Self { permits, forbids } = self;
+        let is_exempt = permits.is_empty() && needs_no_permit();
+        let (enforced, mut lenient): (Vec<_>, Vec<_>) =
+            forbids.into_iter().partition(|rule| rule.mode == Mode::Enforce);
+        lenient.sort_by_key(|rule| rule.mode == Mode::Shadow);
+        let shadowed = |rules| Ruling::Waived { rules, is_exempt, by: Waiver::Shadow };
+        match lenient.first().map(|rule| rule.mode) {
+            _ if !enforced.is_empty() && is_shadow_run => shadowed(enforced),
+            _ if !enforced.is_empty() => Ruling::Forbidden(enforced),
+            _ if permits.is_empty() && !is_exempt && is_shadow_run => shadowed(Vec::new()),
+            _ if permits.is_empty() && !is_exempt => Ruling::NoMatch,
+            Some(Mode::Ask(_)) if !is_shadow_run => {
+                Ruling::Held { rules: lenient, is_exempt, state: Hold::Unapproved }
+            }
+            Some(_) => shadowed(lenient),
+            None if is_exempt => Ruling::Exempt,
+            None => Ruling::Permitted(permits),
+        }
+    }
 }
 
 impl Ruling {
     pub fn permits(&self) -> bool {
-        matches!(self, Self::Permitted(_) | Self::Exempt)
+        matches!(self, Self::Permitted(_) | Self::Exempt | Self::Waived { .. })
+    }
+
+    /// Whether it permits, or would with an approval.
+    pub fn may_pass(&self) -> bool {
+        self.permits() || matches!(self, Self::Held { .. })
+    }
+
+    /// The rules that decided.
+    pub fn rules(&self) -> &[Arc<Label>] {
+        match self {
+            Self::Permitted(rules)
+            | Self::Forbidden(rules)
+            | Self::Held { rules, .. }
+            | Self::Waived { rules, .. } => rules,
+            Self::Exempt | Self::NoMatch | Self::Fault(_) | Self::Enforced { .. } => &[],
+        }
+    }
+
+    /// The higher it is, the more it stands in the way.
+    pub fn severity(&self) -> u8 {
+        match self {
+            Self::Exempt => 0,
+            Self::Permitted(_) => 1,
+            Self::Waived { .. } => 2,
+            Self::Held { .. } => 3,
+            Self::Forbidden(_) | Self::NoMatch | Self::Fault(_) | Self::Enforced { .. } => 4,
+        }
+    }
+
+    /// As the log names it.
+    pub fn cause(&self) -> &'static str {
+        match self {
+            Self::Permitted(_) | Self::Exempt => "permitted",
+            Self::Forbidden(_) | Self::Held { state: Hold::Unapproved | Hold::Retry(_), .. } => {
+                "forbidden"
+            }
+            Self::Held { state: Hold::Waiting(_), .. } => "held",
+            Self::NoMatch => "no_match",
+            Self::Fault(_) => "internal_fault",
+            Self::Enforced { .. } => "enforcement",
+            Self::Waived { by: Waiver::Approval, .. } => "approved",
+            Self::Waived { by: Waiver::Shadow, .. } => "shadowed",
+        }
     }
 
     pub fn verdict(&self, id: &str, resource: &str) -> Verdict {
         let cause = match self {
-            Self::Permitted(_) => Cause::Permitted,
-            Self::Exempt => Cause::Exempt,
-            Self::Forbidden(_) => Cause::Forbidden,
+            Self::Permitted(_) | Self::Waived { is_exempt: false, .. } => Cause::Permitted,
+            Self::Exempt | Self::Waived { is_exempt: true, .. } => Cause::Exempt,
+            Self::Forbidden(_) | Self::Held { .. } => Cause::Forbidden,
             Self::NoMatch => Cause::NoMatch,
             Self::Fault(_) => Cause::InternalFault,
             Self::Enforced { .. } => Cause::Enforcement,
         };
         let denial = self.denial(resource).unwrap_or_default();
-        Verdict { id: id.into(), cause: cause.into(), denial, ..Verdict::default() }
+        let hold = match self {
+            Self::Held { state: Hold::Waiting(question), .. } => Some(question.clone()),
+            _ => None,
+        };
+        Verdict { id: id.into(), cause: cause.into(), denial, hold, ..Verdict::default() }
     }
 
     fn denial(&self, resource: &str) -> Option<String> {
         let suffix = match self {
-            Self::Permitted(_) | Self::Exempt => return None,
-            Self::Forbidden(rules) => {
-                sentence(rules.iter().map(|rule| cite(rule)).collect::<Vec<_>>().join("; "))
+            Self::Permitted(_) | Self::Exempt | Self::Waived { .. } => return None,
+            Self::Forbidden(rules) => cite_all(rules),
+            Self::Held { rules, state, .. } => {
+                let rules = cite_all(rules);
+                match state {
+                    Hold::Unapproved => format!("{rules} It was not approved."),
+                    Hold::Retry(id) => format!(
+                        "{rules} Try again once the operator has run `bulkhead approve {id}` outside the box."
+                    ),
+                    Hold::Waiting(id) => {
+                        let text = format!(
+                            "this operation on '{}' waits for the operator to run `bulkhead approve {id}` outside the box {rules}",
+                            quoted(resource)
+                        );
+                        return Some(cut(text, MAX_DENIAL_BYTES));
+                    }
+                }
             }
             Self::NoMatch => "[default-deny]: No permit policy matched this request.".into(),
             Self::Fault(cause) => {
@@ -72,6 +212,11 @@ impl Ruling {
         };
         Some(cut(text, MAX_DENIAL_BYTES))
     }
+}
+
+fn cite_all(rules: &[Arc<Label>]) -> String {
+    let refusing = rules.iter().filter(|rule| rule.mode != Mode::Shadow);
+    sentence(refusing.map(|rule| cite(rule)).collect::<Vec<_>>().join("; "))
 }
 
 fn cite(rule: &Label) -> String {
@@ -108,7 +253,11 @@ mod tests {
 
     fn forbidden(rules: &[(&str, Option<&str>)]) -> Ruling {
         let label = |(id, description): &(&str, Option<&str>)| {
-            Arc::new(Label { id: id.to_string(), description: description.map(Into::into) })
+            Arc::new(Label {
+                id: id.to_string(),
+                description: description.map(Into::into),
+                mode: Mode::Enforce,
+            })
         };
         Ruling::Forbidden(rules.iter().map(label).collect())
     }

@@ -1,7 +1,9 @@
 //! The decider's life: start from the launcher's set-up, serve each role, stop cleanly.
 
+use std::fs::Permissions;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::thread::{Builder, ScopedJoinHandle};
@@ -15,12 +17,15 @@ use crate::attendance::Attendance;
 use crate::decider::Decider;
 use crate::door::{Door, MAX_GATEWAYS, MAX_LANES, MAX_LEDGERS};
 use crate::history::{History, Store, SystemClock};
+use crate::journal::{Entry, Setting};
 use crate::memory::{Memory, Recalled};
 use crate::policy::{self, Policy};
 use crate::reload::Reloader;
 use crate::telemetry::{Export, Log, Record};
 use crate::tools::Tools;
 use crate::vocabulary::Vocabulary;
+
+const MAX_OPERATORS: usize = 16;
 
 /// One start of the decider.
 struct Run<'a> {
@@ -43,13 +48,7 @@ pub fn run(launch: Launch) -> Result<(), ServiceError> {
     let (export, is_restarted) =
         (setup.exports.then(Export::start).transpose()?, launch.setup.restarts > 0);
     let first = if is_restarted { "box_resumed" } else { "box_started" };
-    let log = Log::open(
-        Path::new(&setup.log_folder),
-        &setup.box_id,
-        &setup.run_id,
-        first,
-        export.clone(),
-    )?;
+    let log = Log::open(setup, first, export.clone())?;
     let run = Run { setup, is_restarted, log: log.into(), export, attendance: Arc::default() };
     let served = std::thread::scope(|scope| {
         join(
@@ -142,7 +141,8 @@ impl Run<'_> {
             let policy = self.load_policy(&setup.policy.clone().unwrap_or_default(), &vocabulary);
             join(opening).map(|(store, endpoints)| (policy, store, endpoints))
         })?;
-        let ((mut policy, warnings), store, endpoints) = (policy?, store?, endpoints?);
+        let ((mut policy, mut warnings), store, endpoints) = (policy?, store?, endpoints?);
+        warnings.extend(policy.shadow_notice());
         // The box was built for the policy that it started with, whichever is in force now.
         let started = Started {
             refused: None,
@@ -152,12 +152,18 @@ impl Run<'_> {
             separate_callers: separate_callers(setup, &policy),
         };
         // One that is started by hand has just read the policy's file, which is newer.
-        if let Some(reloaded) = recalled.policy.as_ref().filter(|_| !setup.alone) {
+        let reloaded = recalled.policy.as_ref().filter(|_| !setup.alone);
+        if let Some(reloaded) = reloaded {
             (policy, _) = self.load_policy(reloaded, &vocabulary)?;
         }
         let clock = SystemClock::ahead_by(Duration::from_secs(setup.clock_ahead_seconds));
         let history = History::open(store, &policy, Box::new(clock))?;
+        let in_force = reloaded.or(setup.policy.as_ref()).cloned().unwrap_or_default();
+        log.push(Vec::from_iter(
+            setup.shadow.then(|| Record::control("shadow_started", &setup.box_id, None)),
+        ));
         log.push(vec![
+            Record::Journal(Entry::Setting(Setting::new(setup, &in_force).into())),
             Record::control("policy_installed", policy_name(setup), None),
             Record::control("discovery_complete", &setup.box_id, None),
         ]);
@@ -180,14 +186,17 @@ impl Run<'_> {
         file: &decider_setup::Policy,
         vocabulary: &Vocabulary,
     ) -> Result<(Policy, Vec<String>), ServiceError> {
-        Policy::load(&file.path, &file.text, vocabulary).map_err(|refusal| {
-            self.log.push(vec![Record::control(
-                "policy_refused",
-                policy_name(self.setup),
-                Some(&refusal),
-            )]);
-            refusal.into()
-        })
+        let loaded = Policy::load(&file.path, &file.text, vocabulary);
+        loaded.map(|(policy, warnings)| (policy.for_run(self.setup.shadow), warnings)).map_err(
+            |refusal| {
+                self.log.push(vec![Record::control(
+                    "policy_refused",
+                    policy_name(self.setup),
+                    Some(&refusal),
+                )]);
+                refusal.into()
+            },
+        )
     }
 
     fn listen(&self) -> Result<Vec<(Role, Endpoint)>, ServiceError> {
@@ -231,6 +240,13 @@ impl Run<'_> {
                     Door::exchange_telemetry,
                 )?;
             }
+        }
+        if let Some(folder) = self.setup.endpoints.first().and_then(crate::grpc::folder_of_roles) {
+            let socket = folder.join(bulkhead_bus::APPROVALS_SOCKET);
+            let answer =
+                |door: &Door, link| crate::approvals::serve(door.decider().approvals(), &link);
+            self.accept(Role::Unspecified, &socket, (MAX_OPERATORS, "approvals"), answer)?;
+            std::fs::set_permissions(socket, Permissions::from_mode(0o600))?;
         }
         crate::grpc::listen(self.setup, |role| self.door(role))?;
         Ok(endpoints)

@@ -44,7 +44,7 @@ impl Share {
         let steps = match body {
             request::Body::Decide(decide) | request::Body::Foresee(decide) => decide.asks.len(),
             request::Body::Report(report) => report.outcomes.len(),
-            request::Body::Catalog(_) => 1,
+            request::Body::Catalog(_) | request::Body::Waiting(_) => 1,
         };
         let bytes = body.encoded_len() + steps * STEP_BYTES;
         let place = u32::try_from(bytes.max(MAX_WAITING_BYTES / MAX_WAITING_REQUESTS)).ok();

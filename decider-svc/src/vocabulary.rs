@@ -55,6 +55,10 @@ impl Vocabulary {
         self.servers.get(server).map(String::as_str)
     }
 
+    pub fn servers(&self) -> impl Iterator<Item = &str> {
+        self.servers.keys().map(String::as_str)
+    }
+
     pub fn namespaces(&self) -> impl Iterator<Item = &str> {
         self.servers.values().map(String::as_str)
     }

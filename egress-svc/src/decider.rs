@@ -4,8 +4,8 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use bulkhead_bus::Client;
-use bulkhead_bus::proto::{Ask, Ending, Floor, Outcome, ask};
+use bulkhead_bus::proto::{Ask, Ending, Floor, Outcome, ask, notice};
+use bulkhead_bus::{Client, Decided, Held, Notices};
 use tokio::runtime::Handle;
 
 use crate::connections::Ticket;
@@ -28,6 +28,8 @@ pub struct Decider {
     /// Held by every call in progress, so that its end is told only after its verdicts.
     pub ticket: Arc<Ticket>,
     pub traceparent: String,
+    /// Where to say that a request awaits approval, and the client's port.
+    pub notices: Option<(Arc<Notices>, u16)>,
 }
 
 /// A permit whose outcome is still owed.
@@ -69,15 +71,40 @@ impl Decider {
             (ask.connection, ask.traceparent) =
                 (Some(self.ticket.number), self.traceparent.clone());
         }
+        let mut decided = self.take_step(move |client| client.decide_or_hold(asks)).await?;
+        loop {
+            match decided {
+                Ok(permitted) => return Ok(permitted),
+                // No thread is held meanwhile, and a client that hangs up withdraws its question.
+                Err(held) => {
+                    tokio::time::sleep(Held::PAUSE).await;
+                    decided = self.take_step(move |client| client.follow(held)).await?;
+                }
+            }
+        }
+    }
+
+    async fn take_step(
+        &self,
+        step: impl FnOnce(&Client) -> Decided + Send + 'static,
+    ) -> Result<Result<Permitted, Held>, String> {
         let (decider, runtime) = (self.clone(), Handle::current());
         let decided = self.bus.threads.run(move || {
-            let permit = decider.bus.client.decide(asks).map_err(|denial| denial.text)?;
+            let permit = match step(&decider.bus.client) {
+                Decided::Final(verdict) => verdict.map_err(|denial| denial.text)?,
+                Decided::Held(held) => {
+                    if let Some((news, (notices, port))) = held.news().zip(decider.notices) {
+                        notices.tell(notice::Subject::ClientPort(port.into()), news);
+                    }
+                    return Ok(Err(held));
+                }
+            };
             let verdicts = permit.verdicts();
             decider
                 .bus
                 .ignores_body_bytes
                 .store(verdicts.iter().all(|it| it.ignores_body_bytes), Relaxed);
-            Ok(Permitted {
+            Ok(Ok(Permitted {
                 awaited: permit.awaited().map(String::from).collect(),
                 awaits_usage: verdicts.iter().any(|verdict| verdict.awaits_usage),
                 decider,
@@ -86,7 +113,7 @@ impl Decider {
                 usage: Usage::default(),
                 begun: false,
                 meter: None,
-            })
+            }))
         });
         decided.await.map_err(|error| format!("the decider could not be asked: {error}"))?
     }

@@ -35,7 +35,7 @@ pub struct Gateway {
     /// One permit for each byte of request bodies that may be held.
     pub held_bytes: Arc<Semaphore>,
     tunnels: Vec<Destination>,
-    notices: Arc<Notices>,
+    pub notices: Arc<Notices>,
     notice_threads: Threads,
 }
 

@@ -17,7 +17,7 @@ pub use crate::authority::Authority;
 use crate::keeper::OPERATOR_SOCKET;
 #[cfg(target_os = "linux")]
 pub use crate::plan::outfit::{Outfit, Part, Server};
-pub use crate::report::print;
+pub use crate::report::{SHADOW_RUN, print};
 pub use crate::run::{open_box_dir, run_shell};
 
 /// In the box directory.

@@ -29,6 +29,7 @@ pub(crate) struct Brief<'a> {
     pub streams: Vec<PathBuf>,
     pub with_agent: bool,
     pub verbose: bool,
+    pub shadow: bool,
     pub preset: Option<&'a Preset>,
     /// `shell -c`, whose output a script may be reading.
     pub is_one_command: bool,
@@ -38,7 +39,7 @@ impl<'a> Brief<'a> {
     /// With no secret and no agent.
     pub fn new(config: &'a Config, operator: &'a Operator, host: Host) -> Self {
         let (credentials, target_secrets, upstream_proxy, streams) = Default::default();
-        let (with_agent, verbose, preset, is_one_command) = Default::default();
+        let (with_agent, verbose, shadow, preset, is_one_command) = Default::default();
         let stage = config.box_dir.join(RUN);
         Self {
             config,
@@ -51,6 +52,7 @@ impl<'a> Brief<'a> {
             streams,
             with_agent,
             verbose,
+            shadow,
             preset,
             is_one_command,
         }

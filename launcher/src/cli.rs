@@ -7,7 +7,7 @@ use bulkhead_config::Operator;
 use bulkhead_preset::{Flags, Host, PRESETS, Project};
 use clap::{Args, Parser, Subcommand, ValueHint};
 
-use crate::{Result, installation, profile};
+use crate::{Result, approve, installation, profile};
 
 const FIRST_STEPS: &str = "\
 In a project's folder, with no config:
@@ -72,6 +72,8 @@ pub(crate) enum Verb {
         #[arg(long)]
         json: bool,
     },
+    /// Answer the requests that an @ask rule has held in the running box
+    Approve(approve::Options),
     /// Work with the box's policy
     #[command(subcommand)]
     Policy(PolicyVerb),
@@ -88,6 +90,8 @@ pub(crate) enum Verb {
 
 #[derive(Subcommand)]
 pub(crate) enum PolicyVerb {
+    #[command(flatten)]
+    Study(bulkhead_verbs::Verb),
     /// Put the edited policy in force in the running box
     Reload {
         #[command(flatten)]
@@ -133,6 +137,9 @@ pub(crate) struct BoxOptions {
     /// Print the full start-up report
     #[arg(long)]
     pub verbose: bool,
+    /// Let pass what the policy would refuse, and log it. Floors still hold.
+    #[arg(long)]
+    pub shadow: bool,
     /// Use this preset, and not the one that the command suggests
     #[arg(long, value_name = "NAME", value_parser = PRESETS)]
     preset: Option<String>,

@@ -106,7 +106,7 @@ pub(crate) fn binaries_beside(launcher: &Path) -> impl Iterator<Item = PathBuf> 
     [launcher.into(), launcher.with_file_name(ALIAS)].into_iter().chain(services)
 }
 
-fn service_beside(launcher: &Path, service: Service) -> PathBuf {
+pub(crate) fn service_beside(launcher: &Path, service: Service) -> PathBuf {
     let program = if service == Service::Publish { Service::Egress } else { service };
     launcher.with_file_name(format!("bulkhead-{}", program.name()))
 }

@@ -5,6 +5,7 @@
 //! process of the box's namespaces, and starts every service and sandbox.
 
 pub mod alone;
+mod approve;
 mod authority;
 mod brief;
 mod cli;
@@ -21,6 +22,7 @@ mod profile;
 mod report;
 mod run;
 mod status;
+mod study;
 mod style;
 mod summary;
 mod trust;
@@ -36,6 +38,7 @@ use bulkhead_log::{ShowOptions, Verified};
 use clap::{CommandFactory, Parser};
 
 use cli::{CheckpointVerb, Cli, PolicyVerb, Verb};
+pub use study::describe as describe_box;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -56,6 +59,8 @@ fn perform(verb: Verb) -> Result<ExitCode> {
         Verb::Init { config, command } => init::run(config.as_deref(), &command),
         Verb::Log { which, verify: true, .. } => verify_log(&which.path()?),
         Verb::Log { which, json, follow, .. } => log(&which.path()?, &ShowOptions { json, follow }),
+        Verb::Approve(options) => approve::run(&options),
+        Verb::Policy(PolicyVerb::Study(_)) => study::hand_over(),
         Verb::Policy(PolicyVerb::Reload { which }) => policy::reload(&which.path()?),
         Verb::Policy(PolicyVerb::GenerateSchema { which, output_dir }) => {
             policy::generate_schema(&which.path()?, &output_dir)

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use bulkhead_config::{Operator, Source};
+use bulkhead_config::{Label, Operator, Source};
 use bulkhead_wire::proto::{ReloadPolicy, Started, decider_setup};
 use bulkhead_wire::{VERSION, text};
 
@@ -61,10 +61,15 @@ pub(crate) fn generate_schema(config: &Path, folder: &Path) -> Result<ExitCode> 
     Ok(ExitCode::SUCCESS)
 }
 
+pub(crate) fn label_for_decider(label: &Label) -> decider_setup::Label {
+    decider_setup::Label { name: label.name.clone(), patterns: label.patterns.clone() }
+}
+
 pub(crate) fn for_decider(policy: &Source, added_rules: &str) -> decider_setup::Policy {
     decider_setup::Policy {
         path: text::lossy(&policy.as_typed),
         text: policy.text.clone() + added_rules,
         file: text::bytes(&policy.path),
+        added: added_rules.into(),
     }
 }

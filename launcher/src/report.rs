@@ -1,8 +1,10 @@
 //! The start-up report, and how the launcher's words reach the terminal.
 
+use std::collections::BTreeSet;
 use std::io::{self, Write};
+use std::path::PathBuf;
 
-use bulkhead_config::{BoxDir, Change, Config, Grant, Label, Process, PublishedPort};
+use bulkhead_config::{BoxDir, Change, Config, Engine, Grant, Label, Process, PublishedPort};
 use bulkhead_preset::shown;
 use bulkhead_sandbox::Walls;
 use bulkhead_wire::proto::{FileForbid, Started};
@@ -10,6 +12,8 @@ use bulkhead_wire::text::{lossy, printable};
 
 use crate::brief::Brief;
 use crate::plan::{Plan, overlap};
+
+pub const SHADOW_RUN: &str = "SHADOW MODE: THE POLICY STOPS NOTHING. What it would refuse is logged and passes, and only the floors hold.";
 
 /// Each line is escaped, since paths and a policy's text end up here.
 pub fn print(lines: &[String]) {
@@ -42,19 +46,7 @@ pub(crate) fn compose(
     }
 
     let mut warnings = [config.warnings.as_slice(), &policy.warnings, &plan.warnings].concat();
-    for table in &tables {
-        warnings.extend(
-            table
-                .grants
-                .iter()
-                // A preset that grants the project says so itself, once.
-                .filter(|grant| !grant.from_preset || !brief.host.is_portable())
-                .filter_map(|grant| bypass(config, table, grant, &policy.file_forbids, plan)),
-        );
-    }
-    for label in &config.labels {
-        warnings.extend(tables.iter().flat_map(|table| unseen_uses(table, label)));
-    }
+    warnings.extend(bypasses(config, &policy.file_forbids, &plan.governed));
     if !brief.host.clock_ahead.is_zero() {
         let ahead = humantime::format_duration(brief.host.clock_ahead);
         warnings.push(format!("history's clock is {ahead} ahead, and will not go back"));
@@ -80,6 +72,7 @@ pub(crate) fn compose(
         lines.push(format!("bulkhead: the {role} checkpoint is replaced by {command}"));
     }
     lines.extend(headline(brief, box_dir));
+    lines.extend(brief.shadow.then(|| format!("bulkhead: {SHADOW_RUN}")));
     if brief.verbose {
         let kernel = walls
             .landlock()
@@ -131,13 +124,34 @@ fn headline(brief: &Brief<'_>, box_dir: &BoxDir) -> Option<String> {
     (!parts.is_empty()).then(|| format!("bulkhead: {}", parts.join(" · ")))
 }
 
+/// A warning for each direct grant that passes by a `forbid` or a label.
+pub(crate) fn bypasses(
+    config: &Config,
+    forbids: &[FileForbid],
+    governed: &BTreeSet<PathBuf>,
+) -> Vec<String> {
+    let mut warnings = Vec::new();
+    for table in config.tables() {
+        // A preset that grants the project says so itself, once.
+        let grants = table
+            .grants
+            .iter()
+            .filter(|grant| !grant.from_preset || config.engine != Engine::Portable);
+        warnings.extend(grants.filter_map(|grant| bypass(config, table, grant, forbids, governed)));
+    }
+    for label in &config.labels {
+        warnings.extend(config.tables().flat_map(|table| unseen_uses(table, label)));
+    }
+    warnings
+}
+
 /// A warning, if a direct grant passes by a `forbid` that could match a file in it.
 fn bypass(
     config: &Config,
     table: &Process,
     grant: &Grant,
     forbids: &[FileForbid],
-    plan: &Plan<'_>,
+    governed: &BTreeSet<PathBuf>,
 ) -> Option<String> {
     let path = lossy(&grant.path);
     // Strands Box needs the agent's state both granted and permitted, which makes it a root.
@@ -149,7 +163,7 @@ fn bypass(
         };
         // A rule such as `*/.env` could match anywhere, but it was written for the governed files.
         let in_reach = match forbid.beginnings.as_slice() {
-            [] => !is_state && plan.governed.iter().any(|root| overlap(root, &grant.path)),
+            [] => !is_state && governed.iter().any(|root| overlap(root, &grant.path)),
             beginnings => beginnings.iter().any(inside),
         };
         in_reach && (forbid.reads && grant.reads() || forbid.writes && grant.writes())

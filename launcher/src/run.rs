@@ -72,6 +72,9 @@ pub(crate) fn shell(options: &BoxOptions, command: Option<&OsStr>) -> Result<Exi
         Some(_) if options.flags().are_given() => {
             Err("this box is running, and keeps the hosts, ports and preset that it started with; join it without those flags".into())
         }
+        Some(_) if options.shadow => {
+            Err("this box is running, and --shadow is for a whole run; stop the box, or join it without the flag".into())
+        }
         Some(checkpoint) => Ok(run_shell(checkpoint, command, || ())),
         None => start_and_run(&prepare(options, &operator, Job::Shell)?, &operator, options, bash(command)),
     }
@@ -147,6 +150,7 @@ fn start_and_run(
             .collect(),
         with_agent: matches!(command, Command::Agent(_)),
         verbose: options.verbose,
+        shadow: options.shadow,
         preset: preset.as_ref(),
         is_one_command,
         ..Brief::new(config, operator, host)
@@ -160,7 +164,9 @@ fn start_and_run(
         &warnings.map(|warning| format!("bulkhead: warning: {warning}")).collect::<Vec<_>>(),
     );
     // Whoever runs one command under their own config has just seen each denial, and knows the rules.
-    if let Some(denials) = denials.ok().filter(|_| preset.is_some() || !is_one_command) {
+    if let Some(denials) =
+        denials.ok().filter(|_| preset.is_some() || options.shadow || !is_one_command)
+    {
         summarise(denials, config, operator, options);
     }
     // A failure of the box is the cause of whatever became of the job.
@@ -190,15 +196,17 @@ fn summarise(
     let is_default = options.which.config.is_none() && typed.starts_with(&operator.state_home);
     let is_this_folders =
         options.which.config.is_none() && options.which.path().is_ok_and(|path| path == *typed);
-    let log = match is_this_folders {
-        true => "bulkhead log".into(),
-        false => format!("bulkhead log --config {}", shown(typed, operator)),
+    let which = match is_this_folders {
+        true => String::new(),
+        false => format!(" --config {}", shown(typed, operator)),
     };
-    report::print(&summary::compose(
-        denials,
-        &if is_default { Rules::Default } else { Rules::In(&policy) },
-        &log,
-    ));
+    let rules = if is_default { Rules::Default } else { Rules::In(&policy) };
+    report::print(&summary::compose(denials, &rules, &which));
+    if options.shadow {
+        report::print(&[format!(
+            "bulkhead: `bulkhead policy learn{which}` prints a policy for what this run did"
+        )]);
+    }
 }
 
 fn run_job(checkpoint: Link, command: Command) -> std::result::Result<Ended, ClientError> {

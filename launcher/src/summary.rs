@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use bulkhead_log::Decision;
+use bulkhead_log::names::DEFAULT_DENY;
 use bulkhead_preset::Host;
 
 const GROUPS_SHOWN: usize = 8;
@@ -24,51 +25,77 @@ struct Group {
     subjects: BTreeMap<String, u64>,
 }
 
-/// Nothing if there were no denials. `log` is the command that prints them all.
+#[derive(Default)]
+struct Tally {
+    total: u64,
+    /// By cause and remedy.
+    groups: BTreeMap<(String, Option<String>), Group>,
+}
+
+/// Nothing if there were no denials. `which` is what a verb needs in order to find this box.
 pub(crate) fn compose(
     denials: impl Iterator<Item = Decision>,
     rules: &Rules<'_>,
-    log: &str,
+    which: &str,
 ) -> Vec<String> {
-    let (mut groups, mut total) = (BTreeMap::<_, Group>::new(), 0_u64);
-    for denial in denials {
-        total += 1;
-        let key = (cause(&denial), remedy(&denial, rules));
-        if groups.len() == KEPT && !groups.contains_key(&key) {
-            continue;
+    let (mut refused, mut shadowed) = <(Tally, Tally)>::default();
+    for mut denial in denials {
+        if denial.cause == "shadowed" {
+            denial.cause =
+                if denial.rule == DEFAULT_DENY { "no_match" } else { "forbidden" }.into();
+            shadowed.add(&denial, None);
+        } else {
+            refused.add(&denial, remedy(&denial, rules));
         }
-        let (group, subject) = (groups.entry(key).or_default(), subject(&denial));
+    }
+    [shadowed.lines("SHADOW: would have refused", which), refused.lines("refused", which)].concat()
+}
+
+impl Tally {
+    fn add(&mut self, denial: &Decision, remedy: Option<String>) {
+        self.total += 1;
+        let key = (cause(denial), remedy);
+        if self.groups.len() == KEPT && !self.groups.contains_key(&key) {
+            return;
+        }
+        let (group, subject) = (self.groups.entry(key).or_default(), subject(denial));
         group.count += 1;
         if group.subjects.len() < KEPT || group.subjects.contains_key(&subject) {
             *group.subjects.entry(subject).or_default() += 1;
         }
     }
-    if total == 0 {
-        return Vec::new();
-    }
-    let mut groups: Vec<_> = groups.into_iter().collect();
-    groups.sort_by_key(|(_, group)| std::cmp::Reverse(group.count));
-    groups.truncate(GROUPS_SHOWN);
 
-    let noun = if total == 1 { "operation" } else { "operations" };
-    let mut lines = vec![format!("bulkhead: refused {total} {noun} (`{log}` has every decision)")];
-    for ((cause, remedy), group) in &groups {
-        let mut rest = group.count;
-        for (subject, count) in group.subjects.iter().take(SUBJECTS_SHOWN) {
-            rest -= count;
-            lines.push(if *count == 1 {
-                format!("  {subject}")
-            } else {
-                format!("  {subject} ({count} times)")
-            });
+    fn lines(self, verb: &str, which: &str) -> Vec<String> {
+        let Self { total, groups } = self;
+        if total == 0 {
+            return Vec::new();
         }
-        lines.extend((rest > 0).then(|| format!("  and {rest} more")));
-        lines.push(format!("    why: {cause}"));
-        lines.extend(remedy.iter().map(|remedy| format!("    to allow: {remedy}")));
+        let mut groups: Vec<_> = groups.into_iter().collect();
+        groups.sort_by_key(|(_, group)| std::cmp::Reverse(group.count));
+        groups.truncate(GROUPS_SHOWN);
+
+        let noun = if total == 1 { "operation" } else { "operations" };
+        let mut lines = vec![format!(
+            "bulkhead: {verb} {total} {noun} (`bulkhead log{which}` has every decision)"
+        )];
+        for ((cause, remedy), group) in &groups {
+            let mut rest = group.count;
+            for (subject, count) in group.subjects.iter().take(SUBJECTS_SHOWN) {
+                rest -= count;
+                lines.push(if *count == 1 {
+                    format!("  {subject}")
+                } else {
+                    format!("  {subject} ({count} times)")
+                });
+            }
+            lines.extend((rest > 0).then(|| format!("  and {rest} more")));
+            lines.push(format!("    why: {cause}"));
+            lines.extend(remedy.iter().map(|remedy| format!("    to allow: {remedy}")));
+        }
+        let rest = total - groups.iter().map(|(_, group)| group.count).sum::<u64>();
+        lines.extend((rest > 0).then(|| format!("  and {rest} for other reasons")));
+        lines
     }
-    let rest = total - groups.iter().map(|(_, group)| group.count).sum::<u64>();
-    lines.extend((rest > 0).then(|| format!("  and {rest} for other reasons")));
-    lines
 }
 
 fn subject(denial: &Decision) -> String {
@@ -117,6 +144,9 @@ fn remedy(denial: &Decision, rules: &Rules<'_>) -> Option<String> {
         )),
         ("no_match", Some(host)) => Some(format!("--allow-host {host}")),
         ("no_match", None) => Some(edit(format!("add a permit for {}", denial.action))),
+        ("forbidden", _) if denial.reason.as_ref().is_some_and(|it| it.contains("approv")) => {
+            Some("run `bulkhead approve` in another terminal while the box runs".into())
+        }
         ("forbidden", _) => Some(edit(format!("change {}", denial.rule))),
         _ => None,
     }
@@ -157,7 +187,7 @@ mod tests {
                 (true, kind) => unmatched("net:connect", format!("host{kind}.test:443")),
                 (false, kind) => unmatched("fs:read", format!("/{kind}{}", "é".repeat(500))),
             });
-            let lines = compose(denials, &Rules::Default, "log");
+            let lines = compose(denials, &Rules::Default, "");
             assert!(lines.len() <= 2 + GROUPS_SHOWN * (SUBJECTS_SHOWN + 3));
             assert!(lines.iter().all(|line| line.chars().count() < 130), "{lines:#?}");
             let count =

@@ -51,8 +51,14 @@ impl Sessions {
             Err(rejection) => session.reject(&client, rejection),
         };
         let answer = |passage| gateway.send(&McpPassage { passage: Some(passage) });
+        let is_wanted = || answer(mcp_passage::Passage::Waiting(true)).is_ok();
+        let passage = match passage {
+            Passage::Hold(frame) => session.wait_for(&client, *frame, is_wanted),
+            other => other,
+        };
         let (frame, call) = match passage {
             Passage::Forward(frame, call) => (frame, call),
+            Passage::Hold(_) => return Err(LinkError::Closed),
             Passage::Refuse(Refusal { message, frame, .. }) => {
                 let refusal = mcp_passage::Refusal {
                     status: FORBIDDEN,

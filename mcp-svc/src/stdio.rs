@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::Builder;
 use std::time::{Duration, Instant};
@@ -17,7 +18,7 @@ use rustix::event::PollFlags;
 use crate::busy::{Busy, Hold};
 use crate::frame::Rejection;
 use crate::pipes::{self, Interruptible, Line, Lines};
-use crate::session::{Client, Delivery, Passage, Session, Transport};
+use crate::session::{Client, Delivery, HeldFrame, Passage, Session, Transport};
 use crate::{Server, Servers, limits, lock};
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
@@ -126,8 +127,28 @@ fn carry(
 }
 
 impl Connection<'_> {
-    /// Frames are decided one at a time, so the server gets them in the order in which they were sent.
     fn carry_requests(&self, source: OwnedFd, stop: BorrowedFd<'_>) {
+        let has_ended = AtomicBool::new(false);
+        std::thread::scope(|scope| {
+            self.read_requests(source, stop, |frame| {
+                let is_wanted = || !has_ended.load(Relaxed);
+                let wait = move || self.pass(self.session.wait_for(&self.client, frame, is_wanted));
+                if let Err(error) = Builder::new().spawn_scoped(scope, wait) {
+                    self.broken.get_or_init(|| format!("a call could not be held: {error}"));
+                }
+            });
+            has_ended.store(true, Relaxed);
+        });
+        if let Some(socket) = lock(&self.to_server).take() {
+            // It fails only if the server has gone.
+            let _ = rustix::net::shutdown(socket, rustix::net::Shutdown::Write);
+        }
+        self.busy.release(Hold::ClientsBytes, || self.session.has_open_requests());
+    }
+
+    /// Frames are decided one at a time, so the server gets them in the order in which they were sent. Only one that
+    /// awaits approval is overtaken.
+    fn read_requests(&self, source: OwnedFd, stop: BorrowedFd<'_>, hold: impl Fn(HeldFrame)) {
         let before_reading = &|| self.busy.hold(Hold::ClientsBytes);
         let mut lines =
             Lines::new(Interruptible { source, stop, before_reading }, limits::REFUSED_FRAME_BYTES);
@@ -142,21 +163,25 @@ impl Connection<'_> {
                 }
             };
             match passage {
-                Passage::Forward(frame, _) => {
-                    self.tell_server(lock(&self.to_server).as_ref(), &on_one_line(&frame))
-                }
-                Passage::Refuse(refusal) if refusal.is_unasked => {}
-                Passage::Refuse(refusal) => self.tell_client(refusal.frame.as_bytes()),
+                Passage::Hold(frame) => hold(*frame),
+                decided => self.pass(decided),
             }
             if self.broken.get().is_some() {
                 break;
             }
         }
-        if let Some(socket) = lock(&self.to_server).take() {
-            // It fails only if the server has gone.
-            let _ = rustix::net::shutdown(socket, rustix::net::Shutdown::Write);
+    }
+
+    fn pass(&self, passage: Passage<'_>) {
+        match passage {
+            Passage::Forward(frame, _) => {
+                self.tell_server(lock(&self.to_server).as_ref(), &on_one_line(&frame))
+            }
+            Passage::Refuse(refusal) if !refusal.is_unasked => {
+                self.tell_client(refusal.frame.as_bytes())
+            }
+            Passage::Refuse(_) | Passage::Hold(_) => {}
         }
-        self.busy.release(Hold::ClientsBytes, || self.session.has_open_requests());
     }
 
     fn next_line<'l>(

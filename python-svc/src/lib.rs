@@ -58,7 +58,9 @@ impl Checkpoint {
     fn answer(&self, shell: &Link) -> Result<(), LinkError> {
         shell.set_receive_timeout(Some(DEADLINE))?;
         match shell.receive::<ToPython>()?.body {
-            Some(Body::Run(run)) => shell.send(&PythonRuling { ruling: Some(self.rule(run)) }),
+            Some(Body::Run(run)) => {
+                shell.send(&PythonRuling { ruling: Some(self.rule(run, shell)) })
+            }
             Some(Body::Ended(ended)) => {
                 self.bus.report_status(ended.awaited, ended.status);
                 shell.send(&Recorded {})
@@ -67,9 +69,14 @@ impl Checkpoint {
         }
     }
 
-    fn rule(&self, Run { caller, args, cwd, traceparent }: Run) -> Ruling {
+    fn rule(&self, Run { caller, args, cwd, traceparent }: Run, shell: &Link) -> Ruling {
         let input = Some(ask::Input::Python(command_line::what_runs(&args, &cwd)));
-        match self.bus.decide(vec![Ask { caller, traceparent, input, ..Ask::default() }]) {
+        let asks = vec![Ask { caller, traceparent, input, ..Ask::default() }];
+        let is_wanted = |news: Option<&str>| {
+            let ruling = Some(Ruling::Waiting(news.unwrap_or_default().into()));
+            shell.send(&PythonRuling { ruling }).is_ok()
+        };
+        match self.bus.wait(self.bus.decide_or_hold(asks), is_wanted) {
             Ok(permit) => Ruling::Permitted(Permitted {
                 awaited: permit.awaited().map(String::from).collect(),
                 search_path: self.prelude_path.clone(),

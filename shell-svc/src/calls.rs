@@ -15,6 +15,7 @@ use crate::clients::Admission;
 use crate::job::{self, Command, Place, Submitted};
 use crate::naming::{self, Program, base_name, lies_in};
 use crate::rulings::{Case, Ruled, awaited};
+use crate::waiting::Waiting;
 use crate::{Checkpoint, tools};
 
 const PYTHON: &str = "python3";
@@ -22,7 +23,13 @@ const NO_SANDBOX: &str = "has no sandbox to run in: under the portable engine, a
                           `[tool.<name>]` table or an entry in `agent.filesystem.exec`";
 
 impl Checkpoint {
-    pub(crate) fn rule_on_call(&self, place: &Place, call: &Call, env: &[Vec<u8>]) -> Admission {
+    pub(crate) fn rule_on_call(
+        &self,
+        place: &Place,
+        call: &Call,
+        env: &[Vec<u8>],
+        waiting: Waiting<'_>,
+    ) -> Admission {
         let Some(portable) = &self.setup.portable else {
             return Admission::Closed(Status::NotFound(true));
         };
@@ -43,6 +50,7 @@ impl Checkpoint {
             lineage,
             program,
             interpreter: None,
+            waiting,
         };
         tracing::debug!(caller = place.caller(), program = ?case.program.name, "ruling on an exec");
         let name = base_name(&call.typed);
@@ -66,7 +74,7 @@ impl Checkpoint {
     }
 
     /// The agent's own command needs no permit, but a forbid stops it.
-    pub(crate) fn rule_on_agent(&self, command: Command) -> Admission {
+    pub(crate) fn rule_on_agent(&self, command: Command, waiting: Waiting<'_>) -> Admission {
         let Command { place, program: file, argv, cwd, submitted, .. } = &command;
         let found = argv.first().cloned().unwrap_or_default();
         let exec = Exec {
@@ -86,6 +94,7 @@ impl Checkpoint {
             lineage,
             program,
             interpreter: None,
+            waiting,
         };
         match case.decide(case.ask(&case.program, None, true)) {
             Ok(permit) => Admission::Start(Command { awaited: awaited(&permit), ..command }.into()),

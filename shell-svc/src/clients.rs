@@ -12,6 +12,7 @@ use bulkhead_bus::{Link, LinkError, VERSION, service};
 use crate::job::{self, COULD_NOT_START, Command, Job, Place};
 use crate::mcp::Broker;
 use crate::party::Party;
+use crate::waiting::Waiting;
 use crate::{Checkpoint, calls, python, tools};
 
 /// Commands running at once, for each door.
@@ -54,7 +55,8 @@ fn serve(checkpoint: &Arc<Checkpoint>, client: &Arc<Link>, door: Door) -> Result
     client.set_receive_timeout(Some(PATIENCE))?;
     let (request, mut descriptors) = client.receive_with::<Attach>()?;
     client.set_receive_timeout(None)?;
-    let command = match admit(checkpoint, &request, &descriptors, door) {
+    let waiting = |news: Option<&str>| checkpoint.still_wants(client, news);
+    let command = match admit(checkpoint, &request, &descriptors, door, &waiting) {
         Admission::Start(command) => *command,
         Admission::RunIt(awaited) => {
             return calls::attend_embedded(checkpoint, client, awaited, descriptors);
@@ -126,6 +128,7 @@ fn admit(
     request: &Attach,
     descriptors: &[OwnedFd],
     door: Door,
+    waiting: Waiting<'_>,
 ) -> Admission {
     let failed = |reason: &str| Admission::Closed(Status::Failed(reason.into()));
     if request.version != VERSION {
@@ -144,7 +147,7 @@ fn admit(
         }
         (Some(attach::Command::Call(call)), Door::Alias | Door::Interpreter) => {
             let place = if door == Door::Alias { Place::Agent } else { Place::Shell };
-            return checkpoint.rule_on_call(&place, call, &request.env);
+            return checkpoint.rule_on_call(&place, call, &request.env, waiting);
         }
         (Some(attach::Command::Agent(args)), Door::Operator) => {
             let Some(agent) = &setup.agent else {
@@ -159,7 +162,7 @@ fn admit(
     };
     let command = Command::new(place, program.clone(), argv, setup.workspace.clone());
     match (&setup.portable, &command.place) {
-        (Some(_), Place::Agent) => checkpoint.rule_on_agent(command),
+        (Some(_), Place::Agent) => checkpoint.rule_on_agent(command, waiting),
         _ => Admission::Start(command.into()),
     }
 }

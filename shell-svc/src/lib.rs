@@ -13,9 +13,9 @@ mod party;
 mod python;
 mod rulings;
 mod sandboxes;
-mod subcommand;
 mod tickets;
 mod tools;
+mod waiting;
 mod workers;
 
 use std::os::unix::net::UnixListener;

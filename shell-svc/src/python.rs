@@ -8,6 +8,7 @@ use bulkhead_bus::proto::{ProcessEnded, PythonRuling, Recorded, ToPython};
 use bulkhead_bus::{DEADLINE, Link, LinkError};
 
 use crate::Checkpoint;
+use crate::waiting::Waiting;
 
 /// Marks that checkpoint's asks among those that await a process's status.
 const MARK: &str = "python/";
@@ -15,15 +16,26 @@ const SEARCH_PATH: &[u8] = b"PYTHONPATH=";
 
 impl Checkpoint {
     /// The error is the sentence for the agent.
-    pub(crate) fn rule_on_python(&self, run: Run) -> Result<Permitted, String> {
-        let answer =
-            self.tell_python(Body::Run(run)).and_then(|link| link.receive::<PythonRuling>());
-        match answer.map(|answer| answer.ruling) {
+    pub(crate) fn rule_on_python(
+        &self,
+        run: Run,
+        waiting: Waiting<'_>,
+    ) -> Result<Permitted, String> {
+        let answer = self.tell_python(Body::Run(run)).and_then(|link| {
+            loop {
+                match link.receive::<PythonRuling>()?.ruling {
+                    Some(Ruling::Waiting(news))
+                        if waiting(Some(&*news).filter(|news| !news.is_empty())) => {}
+                    ruling => return Ok(ruling),
+                }
+            }
+        });
+        match answer {
             Ok(Some(Ruling::Permitted(mut permitted))) => {
                 permitted.awaited.iter_mut().for_each(|id| id.insert_str(0, MARK));
                 Ok(permitted)
             }
-            Ok(Some(Ruling::Refused(denial))) => Err(denial),
+            Ok(Some(Ruling::Refused(denial) | Ruling::Waiting(denial))) => Err(denial),
             Ok(None) => Err("the Python checkpoint gave no ruling".into()),
             Err(error) => Err(format!("the Python checkpoint did not answer: {error}")),
         }

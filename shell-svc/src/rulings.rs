@@ -4,13 +4,13 @@ use bulkhead_bus::proto::exec_ruling::Ruling;
 use bulkhead_bus::proto::shell_setup::{Agent, McpServer, Tool};
 use bulkhead_bus::proto::to_python::Run;
 use bulkhead_bus::proto::{Ask, Cause, CommandInput, Exec, ExecRuling, Floor, Lineage, ask};
-use bulkhead_bus::{Permit, text};
+use bulkhead_bus::{Permit, subcommand, text};
 
 use crate::job::{COULD_NOT_START, Command, Place, Submitted};
 use crate::naming::{self, Program, lies_in};
-use crate::subcommand;
 use crate::tickets::Errand;
 use crate::tools::{self, Match};
+use crate::waiting::Waiting;
 use crate::{Checkpoint, mcp};
 
 /// The log holds no argument after this many.
@@ -25,17 +25,33 @@ pub(crate) struct Case<'a> {
     pub lineage: Lineage,
     pub program: Program<'a>,
     pub interpreter: Option<Program<'a>>,
+    pub waiting: Waiting<'a>,
 }
 
 /// A ruling and the asks that await the process's exit status, or the text of a refusal.
 pub(crate) type Ruled = Result<(Ruling, Vec<String>), String>;
 
 impl Checkpoint {
-    pub(crate) fn rule(&self, place: &Place, submitted: &Submitted, exec: &Exec) -> ExecRuling {
+    pub(crate) fn rule(
+        &self,
+        place: &Place,
+        submitted: &Submitted,
+        exec: &Exec,
+        waiting: Waiting<'_>,
+    ) -> ExecRuling {
         let (program, interpreter) = naming::programs(&self.setup, exec);
         tracing::debug!(caller = place.caller(), program = ?program.name, "ruling on an exec");
         let lineage = exec.lineage.unwrap_or_default();
-        let case = Case { checkpoint: self, place, submitted, exec, lineage, program, interpreter };
+        let case = Case {
+            checkpoint: self,
+            place,
+            submitted,
+            exec,
+            lineage,
+            program,
+            interpreter,
+            waiting,
+        };
         let (ruling, awaited) =
             case.rule().unwrap_or_else(|refusal| (Ruling::Refuse(refusal), Vec::new()));
         ExecRuling { pid: exec.pid, serial: exec.serial, awaited, ruling: Some(ruling) }
@@ -156,7 +172,7 @@ impl Case<'_> {
             cwd: self.exec.cwd.clone(),
             traceparent: self.submitted.traceparent.clone(),
         };
-        let permitted = self.checkpoint.rule_on_python(run).inspect_err(|_| {
+        let permitted = self.checkpoint.rule_on_python(run, self.waiting).inspect_err(|_| {
             self.checkpoint.record(std::mem::take(awaited), COULD_NOT_START);
         })?;
         awaited.extend(permitted.awaited);
@@ -198,7 +214,7 @@ impl Case<'_> {
         let ask =
             Case { submitted: &submitted, program: program.clone(), interpreter: None, ..*self }
                 .ask(&program, Some(process), self.lineage.under_spawn);
-        let command = self.checkpoint.bus.decide(vec![ask]).map(|permit| Command {
+        let command = self.decide_all(vec![ask]).map(|permit| Command {
             place: Place::Mcp(process.name.clone()),
             program: process.program.clone(),
             argv,
@@ -209,9 +225,11 @@ impl Case<'_> {
             search_path: None,
             client: Some(self.place.caller()),
         });
-        self.hand_over(command.map_err(|denial| {
-            format!("MCP server \"{}\" may not start: {}", process.name, denial.text)
-        }))
+        self.hand_over(
+            command.map_err(|denial| {
+                format!("MCP server \"{}\" may not start: {denial}", process.name)
+            }),
+        )
     }
 
     fn hand_to_shell(&self) -> Ruled {
@@ -272,10 +290,12 @@ impl Case<'_> {
     pub fn decide(&self, ask: Ask) -> Result<Permit, String> {
         let interpreter =
             self.interpreter.as_ref().map(|interpreter| self.ask(interpreter, None, true));
-        self.checkpoint
-            .bus
-            .decide(std::iter::once(ask).chain(interpreter).collect())
-            .map_err(|denial| denial.text)
+        self.decide_all(std::iter::once(ask).chain(interpreter).collect())
+    }
+
+    fn decide_all(&self, asks: Vec<Ask>) -> Result<Permit, String> {
+        let bus = &self.checkpoint.bus;
+        bus.wait(bus.decide_or_hold(asks), self.waiting).map_err(|denial| denial.text)
     }
 
     /// A tool gains authority by its table, so it is a spawn even if it is a standard utility.

@@ -1,6 +1,6 @@
 //! The running sandboxes, each reached through one link to its init.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
@@ -32,6 +32,8 @@ pub(crate) struct Sandbox {
     jobs: Mutex<Result<HashMap<u64, Arc<Job>>, String>>,
     /// Notices that init has yet to print.
     pub receipts: Mutex<HashMap<u64, Arc<Receipt>>>,
+    /// The serials of the execs that await a ruling.
+    pub unruled: Mutex<HashSet<u64>>,
 }
 
 /// A job that init was asked to start.
@@ -175,8 +177,8 @@ impl Checkpoint {
     ) -> Result<Arc<Sandbox>, String> {
         link.set_send_timeout(Some(2 * DEADLINE)).map_err(|error| error.to_string())?;
         let jobs = Mutex::new(Ok(HashMap::new()));
-        let sandbox =
-            Arc::new(Sandbox { place: place.clone(), link, jobs, receipts: Mutex::default() });
+        let (receipts, unruled) = Default::default();
+        let sandbox = Arc::new(Sandbox { place: place.clone(), link, jobs, receipts, unruled });
         lock(&self.sandboxes.running).insert(id, Arc::clone(&sandbox));
         let (checkpoint, watched) = (Arc::clone(self), Arc::clone(&sandbox));
         if let Err(error) = crate::spawn("sandbox", move || checkpoint.watch(id, &watched)) {
@@ -195,13 +197,16 @@ impl Checkpoint {
                 Some(from_init::Body::Exec(exec)) => {
                     let submitted =
                         sandbox.job(exec.job).map(|job| job.submitted.clone()).unwrap_or_default();
+                    lock(&sandbox.unruled).insert(exec.serial);
                     self.workers.run(move || {
-                        answer_to.send(to_init::Body::Ruling(checkpoint.rule(
-                            &answer_to.place,
-                            &submitted,
-                            &exec,
-                        )));
+                        let waiting = |news: Option<&str>| answer_to.still_wants(&exec, news);
+                        let ruling = checkpoint.rule(&answer_to.place, &submitted, &exec, &waiting);
+                        lock(&answer_to.unruled).remove(&exec.serial);
+                        answer_to.send(to_init::Body::Ruling(ruling));
                     });
+                }
+                Some(from_init::Body::Withdrawn(serial)) => {
+                    _ = lock(&sandbox.unruled).remove(&serial)
                 }
                 Some(from_init::Body::Ended(ended)) => self.workers.run(move || {
                     checkpoint.record(ended.awaited, ended.status);
@@ -222,6 +227,7 @@ impl Checkpoint {
         sandbox.link.close();
         lock(&self.sandboxes.running).remove(&id);
         lock(&sandbox.receipts).clear();
+        lock(&sandbox.unruled).clear();
         let jobs = std::mem::replace(&mut *lock(&sandbox.jobs), Err(reason.clone()));
         for job in jobs.unwrap_or_default().into_values() {
             job.finish(self, Status::Failed(reason.clone()));

@@ -7,6 +7,7 @@
 #[cfg(feature = "agents")]
 mod agents;
 mod alone;
+mod authoring;
 mod clients;
 mod commands;
 #[cfg(target_os = "linux")]

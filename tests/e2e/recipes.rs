@@ -12,7 +12,7 @@ macro_rules! recipe {
 
 const MODEL: &str = "api.anthropic.com";
 
-fn site(recipe: &str, tables: &str) -> Site {
+pub fn site(recipe: &str, tables: &str) -> Site {
     let site = Site::new();
     let labels = recipe!("box.toml").split_once("[labels]").unwrap().1;
     site.config(&format!("{BASH_AGENT}{tables}[labels]{labels}"))
@@ -22,7 +22,7 @@ fn site(recipe: &str, tables: &str) -> Site {
 }
 
 /// The project has a commit, and a remote beside it that the box can write.
-fn repository(recipe: &str) -> Site {
+pub fn repository(recipe: &str) -> Site {
     let site = site(recipe, "filesystem = { read = ['remote'], write = ['remote'] }\n");
     site.write("project/Makefile", "test:\n\t@grep -q Tides README.md\nrelease:\n\t@git push -q\n");
     site.outside(
@@ -46,6 +46,8 @@ fn the_recipes_box_starts_as_its_first_lines_say() {
         recipe!("spending-cap.dw"),
         recipe!("token-budget.dw"),
         recipe!("protected-git-hooks.dw"),
+        recipe!("ask-before-push.dw"),
+        recipe!("read-only-api.dw"),
     ];
     site.write("box.toml", recipe!("box.toml")).policy(&all);
     assert_eq!(site.shell("cat README.md").never_shows("warning").ok(), "Tides\n");

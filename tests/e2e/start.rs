@@ -50,7 +50,7 @@ fn a_wrong_config_or_policy_is_refused_with_its_place_and_fix() {
 
     site.config(BASH_AGENT)
         .policy(&[EXEC, r#"permit (principal, action == Box::Action::"fs:raed", resource);"#]);
-    site.agent(WRITES).exits(1).says("policy.dw:2:30").says(r#"fix: write Box::Action::"fs:read""#);
+    site.agent(WRITES).exits(1).says("policy.dw:2:30").says("fix: did you mean `fs:read`?");
     assert!(!site.has("project/ran"));
     site.also(&[]).agent(WRITES).ok();
     assert!(site.has("project/ran"));

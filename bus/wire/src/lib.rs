@@ -6,6 +6,7 @@
 mod exact;
 mod link;
 pub mod programs;
+pub mod subcommand;
 pub mod text;
 
 pub use exact::open_exact;
@@ -36,8 +37,15 @@ pub mod proto {
     }
 }
 
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
 /// The contract version that this build speaks.
 pub const VERSION: u32 = 1;
+
+/// The name of the socket that takes `Answer`, in the folder above the roles' folders.
+pub const APPROVALS_SOCKET: &str = "approvals.sock";
 
 /// `argv[0]` of a sandbox's init. The caller's name and the sandbox's number follow, and the files
 /// checkpoint reads both from `/proc`: nothing inside a sandbox can write its init's memory.

@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 use std::time::SystemTime;
 
-use bulkhead_wire::text::printable;
+use bulkhead_wire::text::{printable, printable_json};
 use serde::{Serialize, Serializer};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -57,26 +57,14 @@ pub struct Decision {
     /// The `@description` of `rule`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub description: Option<String>,
-    /// For a denial.
+    /// For a denial, and for a permit that needed an approval or shadow mode.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
 }
 
 impl Decision {
-    /// One line. JSON itself lets through some characters that a terminal acts on.
     pub(crate) fn to_json(&self) -> String {
-        let json = serde_json::to_string(self).unwrap_or_default();
-        let mut line = String::with_capacity(json.len());
-        for character in json.chars() {
-            let plain = matches!(character, ' '..='~')
-                || !printable(character.encode_utf8(&mut [0; 4])).starts_with('\\');
-            if plain {
-                line.push(character);
-            } else {
-                line.push_str(&format!("\\u{:04x}", u32::from(character)));
-            }
-        }
-        line
+        printable_json(&serde_json::to_string(self).unwrap_or_default())
     }
 
     /// What was asked for, such as `GET example.com:443/` or `/usr/bin/git push`.
@@ -106,7 +94,9 @@ impl Display for Decision {
             format!("{time}  {verdict:<6}  {caller:<6}  {action:<12}  {subject}  [{rule}]");
         let explanation = match self.cause.as_str() {
             "forbidden" => self.description.as_ref(),
-            "enforcement" | "internal_fault" => self.reason.as_ref(),
+            "enforcement" | "internal_fault" | "held" | "approved" | "shadowed" => {
+                self.reason.as_ref()
+            }
             _ => None,
         };
         if let Some(explanation) = explanation {

@@ -74,16 +74,25 @@ pub fn decisions(
     Reader::open(log_folder)
 }
 
-/// The denials that are logged from now on, as far as they can be read. A run has very many permits,
-/// so only a line that may hold a denial is parsed.
+/// The denials that are logged from now on, and those that shadow mode lets pass, as far as they can be read. A run
+/// has very many permits, so only a line that may hold one is parsed.
 pub fn denials_from_now(log_folder: &Path) -> io::Result<impl Iterator<Item = Decision> + use<>> {
     let mut lines = files::Lines::open_at_end(log_folder)?;
-    let denial = memchr::memmem::Finder::new(br#""deny""#);
+    let signs = [r#""deny""#, r#""shadowed""#].map(memchr::memmem::Finder::new);
     let next_line = move || {
         let line = lines.next().ok()??;
-        Some(denial.find(line).map(|_| decisions_in(line)).unwrap_or_default())
+        Some(
+            signs
+                .iter()
+                .find_map(|sign| sign.find(line))
+                .map(|_| decisions_in(line))
+                .unwrap_or_default(),
+        )
     };
-    Ok(std::iter::from_fn(next_line).flatten().filter(|decision| decision.verdict == Verdict::Deny))
+    // One that is held is decided again.
+    let counts =
+        |it: &Decision| it.cause == "shadowed" || it.verdict == Verdict::Deny && it.cause != "held";
+    Ok(std::iter::from_fn(next_line).flatten().filter(counts))
 }
 
 /// Prints every readable decision, then fails if a line was damaged. Output that is closed early,

@@ -17,7 +17,7 @@ use prost::Message;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::Decider;
-use crate::history::event;
+use crate::journal::{Entry, Heard};
 use crate::policy::Policy;
 use crate::request::{Exemption, Request, describe};
 use crate::ruling::Ruling;
@@ -166,13 +166,14 @@ impl Decider {
                 let Some((frame, after)) = after.split_at_checked(length) else { break };
                 let ask = Ask::decode(frame).ok()?;
                 let (subject, ruling) = self.standing_permit(&policy, &ask)?;
+                records.push(Record::Journal(Entry::Turn(vec![Heard::new(ask, &ruling, false)])));
                 records.push(Record::Decision { subject, ruling });
                 rest = after;
             }
             Some(bytes.len() - rest.len())
         };
         let taken = read();
-        self.shares.get(&ROLE).inspect(|share| share.count_uses(records.len()));
+        self.shares.get(&ROLE).inspect(|share| share.count_uses(records.len() / 2));
         self.log.push_for(ROLE, records);
         taken
     }
@@ -186,18 +187,11 @@ impl Decider {
         let request = Request::check(ask, subject.action, &self.vocabulary)
             .ok()
             .filter(|request| request.exemption == Exemption::None)?;
-        let mut watchers =
-            policy.clauses().iter().filter(|clause| clause.watches(&request)).peekable();
-        if watchers.peek().is_some() {
-            let (asked, allowed) = (event::request(&request), event::allowed(&request));
-            if watchers.any(|clause| {
-                clause.needs(&asked) || clause.needs(&allowed) || clause.needs_outcome(&asked)
-            }) {
-                return None;
-            }
+        if policy.remembers(&request) {
+            return None;
         }
         // The error is a fault, which permits nothing.
         let ruling = policy.judge(&request, |_| Err(String::new()));
-        ruling.permits().then_some((subject, ruling))
+        matches!(ruling, Ruling::Permitted(_)).then_some((subject, ruling))
     }
 }

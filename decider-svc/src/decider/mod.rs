@@ -13,17 +13,20 @@ use bulkhead_bus::proto::{Recorded, Role, Verdicts, reply, request};
 
 use self::leases::Ledgers;
 use self::turn::{Turn, publish};
+use crate::approvals::Approvals;
 use crate::connections::Connections;
 use crate::history::{History, OpenRequest, event};
+use crate::journal::{Entry, Setting};
 use crate::lock;
 use crate::policy::Policy;
 use crate::session::Session;
 use crate::share::Share;
-use crate::telemetry::{Log, Offence};
+use crate::telemetry::{Log, Offence, Record};
 use crate::tools::Tools;
 use crate::vocabulary::Vocabulary;
 
-/// Locks are taken in this order: a session, the tools, the ledgers, the policy, history, the connections.
+/// Locks are taken in this order: a session, the tools, the ledgers, the policy, history, then the
+/// connections or the approvals.
 pub struct Decider {
     policy: RwLock<Policy>,
     vocabulary: Vocabulary,
@@ -32,6 +35,7 @@ pub struct Decider {
     /// for the policy and keeping other roles from it.
     tools: Mutex<Tools>,
     connections: Arc<Connections>,
+    approvals: Approvals,
     ledgers: Ledgers,
     has_stopped: AtomicBool,
     log: Arc<Log>,
@@ -57,6 +61,7 @@ impl Decider {
             history,
             tools: tools.into(),
             connections: Connections::new().into(),
+            approvals: Approvals::new(Arc::clone(&log)),
             ledgers: Ledgers::default(),
             has_stopped: false.into(),
             log,
@@ -79,9 +84,11 @@ impl Decider {
         // Here no lock is held, and the thread is the role's own.
         let room = match body {
             request::Body::Decide(_) => self.log.wait_for_room(role).inspect(|()| self.log_uses()),
-            request::Body::Report(_) | request::Body::Catalog(_) | request::Body::Foresee(_) => {
-                Ok(())
+            // Each adds to the journal, which only in a shadow run is not bounded by the open requests.
+            request::Body::Report(_) if self.policy().is_shadow_run() => {
+                self.log.wait_for_room(role)
             }
+            _ => Ok(()),
         };
         match room.and_then(|()| share.admit(&body, Instant::now())) {
             Ok(place) => self.take_turn(role, body, move |reply| {
@@ -115,8 +122,18 @@ impl Decider {
         let tools = tools.as_deref_mut();
         let policy = self.policy();
         let step = self.history.step(&policy);
-        let mut turn =
-            Turn { decider: self, policy: &policy, role, tools, session, step, is_repeat: false };
+        let (is_repeat, heard, outcomes) = Default::default();
+        let mut turn = Turn {
+            decider: self,
+            policy: &policy,
+            role,
+            tools,
+            session,
+            step,
+            is_repeat,
+            heard,
+            outcomes,
+        };
         match body {
             request::Body::Decide(decide) => match turn.decide(&decide.asks) {
                 Ok(answers) => {
@@ -137,6 +154,9 @@ impl Decider {
                     Err(reason) => respond(reply::Body::Refused(reason)),
                 });
             }
+            request::Body::Waiting(id) => {
+                respond(reply::Body::Hold(self.approvals.poll(role, &id).into()))
+            }
             request::Body::Foresee(foresee) => {
                 respond(reply::Body::Leases(self.foresee(&policy, role, &foresee.asks)))
             }
@@ -156,13 +176,15 @@ impl Decider {
 
     /// Returns once the policy is in force, and the connections that it forbids are closed. The
     /// warnings are for its rules that do not fit a listed tool.
-    pub fn install(&self, new: Policy) -> Result<Vec<String>, String> {
+    pub fn install(&self, new: Policy, setting: Setting) -> Result<Vec<String>, String> {
         let mut tools = lock(&self.tools);
         let fit = tools.fit_to(&new, &self.vocabulary);
         let ledgers = self.end_leases();
         let mut policy = self.policy.write().unwrap_or_else(PoisonError::into_inner);
         self.history.install(&new)?;
         *policy = new;
+        self.log.push(vec![Record::Journal(Entry::Setting(setting.into()))]);
+        self.approvals.start_over();
         self.begin_term();
         let warnings = tools.install(fit);
         self.log.push(self.connections.review(&policy, &mut self.history.step(&policy), None));
@@ -216,6 +238,10 @@ impl Decider {
         &self.connections
     }
 
+    pub fn approvals(&self) -> &Approvals {
+        &self.approvals
+    }
+
     pub fn vocabulary(&self) -> &Vocabulary {
         &self.vocabulary
     }
@@ -251,10 +277,13 @@ impl Decider {
         open.sort_by_key(|open| open.slot());
         let policy = self.policy();
         let mut step = self.history.step(&policy);
+        let mut entries = Vec::new();
         for open in open {
+            entries.push(Record::Journal(Entry::Abandoned(open.request().id.clone())));
             let response = event::indeterminate(open.request());
             step.settle(open, Some(response));
         }
+        self.log.push(entries);
         if let Some(touched) = step.conclude().filter(|touched| !touched.is_empty()) {
             self.log.push(self.connections.review(&policy, &mut step, Some(&touched)));
         }

@@ -1,17 +1,17 @@
 //! One request's turn: each ask is checked, decided and recorded in a single step of history.
 
-use std::sync::Arc;
-
-use bulkhead_bus::proto::{Ask, Floor, Outcome, Role, Verdict, Verdicts, reply};
+use bulkhead_bus::proto::{Ask, Outcome, Role, Verdict, Verdicts, reply};
 
 use super::Decider;
 use crate::action::{Action, Tool};
 use crate::connections::{Permit, Values};
+use crate::hearing::{Fate, Hearing, enforced};
 use crate::history::{Step, event};
+use crate::journal::{self, Entry, Heard};
 use crate::policy::Policy;
 use crate::request::{Exemption, MAX_ID_BYTES, Request, called_tool, describe};
 use crate::roles;
-use crate::ruling::Ruling;
+use crate::ruling::{Ruling, Waiver};
 use crate::session::{Seen, Session, instance_of};
 use crate::telemetry::{Log, Offence, Record, Subject, clip};
 use crate::tools::{CATALOG_GATE, Gate, Tools};
@@ -30,6 +30,8 @@ struct Judgement {
     values: Values,
     /// Set if the ruling is that of the tool's own action.
     tool: Option<Tool>,
+    /// The ask, as the journal may keep it.
+    kept: Ask,
 }
 
 /// One request's progress.
@@ -42,6 +44,9 @@ pub(super) struct Turn<'a> {
     pub step: Step<'a>,
     /// The reply rests on an earlier one, which may still be waiting for the disk.
     pub is_repeat: bool,
+    /// For the journal.
+    pub heard: Vec<Heard>,
+    pub outcomes: Vec<Outcome>,
 }
 
 impl Turn<'_> {
@@ -61,8 +66,11 @@ impl Turn<'_> {
             answers.push(answer);
             if denied {
                 self.step.withdraw();
-                break;
+                return Ok(answers);
             }
+        }
+        if !self.is_repeat {
+            self.decider.approvals.spend(asks);
         }
         Ok(answers)
     }
@@ -86,30 +94,39 @@ impl Turn<'_> {
     }
 
     fn answer_afresh(&mut self, ask: &Ask, mut subject: Subject, is_last: bool) -> Answer {
-        let (ruling, tool, lookup) = match self.admit(ask, &subject) {
+        let (ruling, tool, lookup, kept) = match self.admit(ask, &subject) {
             Ok((request, gate)) => {
                 let lookup = matches!(request.exemption, Exemption::OnTheWay(_));
-                let Judgement { ruling, values, tool } = self.rule(ask, &request, gate, is_last);
+                let Judgement { ruling, values, tool, kept } =
+                    self.rule(ask, &subject, &request, gate, is_last);
                 if let Some(connection) = ask.connection.filter(|_| ruling.permits()) {
+                    let (subject, waived) = (subject.clone(), ruling.rules().to_vec());
                     self.decider
                         .connections
-                        .hold(connection, Permit { request, subject: subject.clone(), values });
+                        .hold(connection, Permit { request, subject, values, waived });
                 }
-                (ruling, tool, lookup)
+                (ruling, tool, lookup, Some(kept))
             }
-            Err(refusal) => (refusal, None, false),
+            Err(refusal) => {
+                let is_floor = ask.floor.as_ref().is_some_and(|floor| enforced(floor) == refusal);
+                (refusal, None, false, is_floor.then(|| journal::bare(ask, self.policy)))
+            }
         };
         let mut verdict = ruling.verdict(&ask.id, &subject.resource);
         if let Some(tool) = tool {
             verdict.tool_action = (!ruling.permits()).then(|| clip(&tool.to_string()));
             verdict.uncatalogued =
                 matches!(&ruling, Ruling::Enforced { gate, .. } if gate == CATALOG_GATE);
-            if matches!(ruling, Ruling::Permitted(_) | Ruling::Forbidden(_)) {
+            if !ruling.rules().is_empty() {
                 subject.attribute_to(&tool);
             }
         }
         let open = self.session.find_open(&ask.id).map(|open| open.request());
-        verdict.awaits_outcome = open.is_some();
+        // A rule that is written later may be about how these have ended.
+        let is_studied = self.policy.is_shadow_run() && ruling.permits() && !ask.no_outcome;
+        let is_http = subject.action == Action::HttpRequest;
+        verdict.awaits_outcome =
+            open.is_some() || is_studied && (is_http || subject.action.is_process());
         if let Some(request) = open.filter(|request| request.action == Action::HttpRequest) {
             let request = event::request(request);
             verdict.awaits_usage =
@@ -117,6 +134,7 @@ impl Turn<'_> {
         }
         verdict.ignores_body_bytes = self.role == Role::Egress && !self.policy.reads_body_bytes();
         self.session.remember(ask, &verdict);
+        self.heard.extend(kept.map(|ask| Heard::new(ask, &ruling, verdict.awaits_outcome)));
         let quiet = match &ruling {
             // It is counted, but a flood of these must not rotate real decisions away.
             Ruling::Enforced { gate, reason } if gate == roles::GATE => {
@@ -160,68 +178,38 @@ impl Turn<'_> {
         }
     }
 
-    /// A tool call's two actions are both judged before either's verdict is recorded. So neither
-    /// spends a budget that the other then finds spent, and a refusal spends none.
     fn rule(
         &mut self,
         ask: &Ask,
+        subject: &Subject,
         request: &Request,
         gate: Option<Gate>,
         is_last: bool,
     ) -> Judgement {
-        let (mut ruling, values) = self.judge(ask, request);
-        let (mut second, mut tool) = (None, None);
-        if let Some(gate) = gate.filter(|_| ruling.permits()) {
-            let own = match gate.request {
-                Ok(request) => self.judge(ask, second.insert(request)).0,
-                Err(refusal) => refusal,
+        let Decider { vocabulary, approvals, .. } = self.decider;
+        let mut hearing =
+            Hearing::open(self.policy, &vocabulary.home, &mut self.step, ask, request, gate);
+        if let Ruling::Held { rules, is_exempt, .. } = hearing.ruling {
+            hearing.ruling = match approvals.consider(self.role, ask, subject, &rules) {
+                None => Ruling::Waived { rules, is_exempt, by: Waiver::Approval },
+                Some(state) => Ruling::Held { rules, is_exempt, state },
             };
-            if own != Ruling::NoMatch {
-                (ruling, tool) = (own, Some(gate.tool));
-            }
         }
-        let floor = ask.floor.as_ref().filter(|_| ruling.permits());
-        for request in std::iter::once(request).chain(&second) {
-            if ruling.permits() && floor.is_none() {
-                self.allow(ask, request, is_last);
-            } else {
-                self.step.deny(request);
-                if floor.is_some() && request.floor_is_an_error() {
-                    self.step.fail(request);
-                }
-            }
-        }
-        match floor {
-            Some(floor) => Judgement { ruling: enforced(floor), values, tool: None },
-            None => Judgement { ruling, values, tool },
-        }
-    }
-
-    fn judge(&mut self, ask: &Ask, request: &Request) -> (Ruling, Values) {
-        let Self { decider, policy, step, .. } = self;
-        step.begin(request);
-        let mut values = Values::new();
-        let ruling = policy.rule(request, &decider.vocabulary.home, |index| {
-            let value = step.holds(request, index)?;
-            let kept = policy.clauses().get(index).filter(|_| ask.connection.is_some());
-            values.extend(kept.map(|clause| (Arc::clone(clause.key()), value)));
-            Ok(value)
-        });
-        (ruling, values)
-    }
-
-    fn allow(&mut self, ask: &Ask, request: &Request, is_last: bool) {
-        // A name is checked before a socket is opened, and again for each later request. Only the
-        // socket spends a budget.
-        if !(request.action == Action::NetConnect && ask.intermediate) {
-            self.step.allow(request, is_last);
-        }
-        let open = if ask.no_outcome { None } else { self.step.await_outcome(request) };
+        let open = hearing.record(&mut self.step, Fate::of(&hearing.ruling), is_last);
         open.into_iter().for_each(|open| self.session.open(open));
+        let kept = journal::discreet(ask, &hearing, self.policy);
+        let Hearing { ruling, values, tool, .. } = hearing;
+        Judgement { ruling, values, tool, kept }
     }
 
     pub fn settle(&mut self, outcome: &Outcome) -> Result<(), String> {
         let Some(open) = self.session.find_open(&outcome.id) else {
+            // A long command outlasts the memory of its verdict.
+            if self.policy.is_shadow_run() && outcome.id.len() <= MAX_ID_BYTES {
+                self.outcomes.push(outcome.clone());
+                self.is_repeat = true;
+                return Ok(());
+            }
             // It is a repeat, or no rule can match it.
             if self.session.recently_permitted(&outcome.id) {
                 self.is_repeat = true;
@@ -231,6 +219,7 @@ impl Turn<'_> {
         };
         // A bad outcome leaves the request open.
         event::ending(open.request(), outcome)?;
+        self.outcomes.push(outcome.clone());
         for open in self.session.close(&outcome.id) {
             let ending = event::ending(open.request(), outcome)?;
             self.step.settle(open, ending);
@@ -244,6 +233,10 @@ impl Turn<'_> {
             let Decider { connections, log, .. } = self.decider;
             log.push(connections.review(self.policy, &mut self.step, Some(touched)));
         }
+        // While history's lock is held, so that the journal has its order.
+        let turn = (!self.heard.is_empty()).then_some(Entry::Turn(self.heard));
+        let entries = self.outcomes.into_iter().map(Entry::Outcome).chain(turn);
+        self.decider.log.push_for(self.role, entries.map(Record::Journal).collect());
         // No wait holds history's lock.
         drop(self.step);
         if touched.is_some() || self.is_repeat {
@@ -278,10 +271,6 @@ pub(super) fn publish(
     }
     log.push_for(role, records);
     reply::Body::Verdicts(Verdicts { verdicts })
-}
-
-fn enforced(floor: &Floor) -> Ruling {
-    Ruling::Enforced { gate: clip(&floor.gate), reason: clip(&floor.reason) }
 }
 
 fn malformed(field: &str) -> Ruling {

@@ -52,7 +52,7 @@ pub fn listen(setup: &DeciderSetup, door: impl Fn(Role) -> Door) -> Result<(), S
 }
 
 /// `None` unless the endpoint lies in a folder that is named for its role: the one above could be anybody's.
-fn folder_of_roles(endpoint: &decider_setup::Endpoint) -> Option<&Path> {
+pub fn folder_of_roles(endpoint: &decider_setup::Endpoint) -> Option<&Path> {
     let own = Path::new(&endpoint.path).parent()?;
     own.parent().filter(|_| own.ends_with(roles::name(endpoint.role())))
 }

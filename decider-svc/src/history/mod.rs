@@ -8,6 +8,7 @@ mod clock;
 pub mod event;
 mod library;
 mod monitor;
+mod rehearsal;
 mod running;
 mod state;
 mod step;
@@ -25,6 +26,8 @@ use crate::request::Request;
 pub use clock::{Clock, SystemClock};
 #[cfg(test)]
 pub use monitor::Monitor;
+pub use rehearsal::Rehearsal;
+pub use running::Evidence;
 use state::State;
 pub use state::Touched;
 pub use step::Step;

@@ -4,7 +4,7 @@ use dogwood_language::Event;
 use dogwood_language::cedar::Schema;
 
 use super::library::Library;
-use super::running::Running;
+use super::running::{Evidence, Running};
 use crate::policy::Clause;
 
 /// Events must come in the order of their times.
@@ -70,6 +70,22 @@ impl Monitor {
         let verdict = self.verdict(clause, event);
         self.withdraw();
         verdict
+    }
+
+    /// `past` is what it has recorded, oldest first.
+    pub fn evidence(&mut self, clause: &Clause, request: &Event, past: &[&Event]) -> Vec<Evidence> {
+        match self {
+            Self::Running(running) => running.evidence(request, past),
+            Self::Library(_) => {
+                let is_seen = |event: &&&Event| {
+                    request.timestamp().saturating_sub(event.timestamp()) <= clause.reach()
+                        && clause.names(event)
+                };
+                vec![Evidence::Sees(
+                    past.iter().filter(is_seen).map(|event| (*event).clone()).collect(),
+                )]
+            }
+        }
     }
 
     #[cfg(test)]

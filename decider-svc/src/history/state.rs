@@ -37,26 +37,31 @@ pub struct State {
 }
 
 impl State {
+    pub fn blank(policy: &Policy, clock: Box<dyn Clock>) -> Result<Self, String> {
+        let clauses = Arc::clone(policy.clauses());
+        let monitors = clauses.iter().map(|clause| Monitor::new(clause, policy.schema()));
+        Ok(Self {
+            monitors: monitors.collect::<Result<_, _>>()?,
+            clauses,
+            timeline: Timeline::new(clock),
+            next: 0,
+            pending: Vec::new(),
+            committing: false,
+            firsts: BTreeMap::new(),
+            provisional: Vec::new(),
+            touched: Touched::new(),
+        })
+    }
+
     /// Rebuilds the monitors. What the store must learn is left in `pending`.
     pub fn recover(
         store: &Store,
         policy: &Policy,
         clock: Box<dyn Clock>,
     ) -> Result<Self, ServiceError> {
-        let clauses = Arc::clone(policy.clauses());
-        let monitors = clauses.iter().map(|clause| Monitor::new(clause, policy.schema()));
-        let stored = store.clauses()?;
-        let mut state = Self {
-            clauses: Arc::clone(&clauses),
-            monitors: monitors.collect::<Result<_, _>>()?,
-            timeline: Timeline::new(clock),
-            next: stored.values().copied().max().unwrap_or_default(),
-            pending: Vec::new(),
-            committing: false,
-            firsts: stored.clone(),
-            provisional: Vec::new(),
-            touched: Touched::new(),
-        };
+        let (clauses, stored) = (policy.clauses(), store.clauses()?);
+        let next = stored.values().copied().max().unwrap_or_default();
+        let mut state = Self { next, firsts: stored.clone(), ..Self::blank(policy, clock)? };
         // A new clause has no first event, and so sees nothing of the past.
         let firsts: Vec<_> = clauses.iter().map(|clause| stored.get(&**clause.key())).collect();
         let known = |index: usize| firsts.get(index).copied().flatten();
@@ -137,6 +142,11 @@ impl State {
             self.pending.retain(|change| !is_withdrawn(change));
             self.monitors.iter_mut().for_each(Monitor::withdraw);
         }
+    }
+
+    /// The number of the first event that a clause may see.
+    pub fn first_seen_by(&self, clause: &Clause) -> u64 {
+        self.firsts.get(&**clause.key()).copied().unwrap_or_default()
     }
 
     pub fn take_number(&mut self) -> u64 {

@@ -6,7 +6,7 @@ use dogwood_language::Event;
 
 use super::monitor::Monitor;
 use super::state::State;
-use super::{Change, OpenRequest, Shared, Touched, event};
+use super::{Change, Evidence, OpenRequest, Shared, Touched, event};
 use crate::lock;
 use crate::policy::Clause;
 use crate::request::Request;
@@ -36,6 +36,26 @@ impl<'a> Step<'a> {
     /// Whether it would hold if the request were made now. Records nothing.
     pub fn would_hold(&mut self, request: &Request, index: usize) -> Result<bool, String> {
         self.consult(request, index, Monitor::trial)
+    }
+
+    /// Why the clause has its value for the request that has just begun, and the time now. `past` has each event
+    /// that was recorded in earlier steps, with its number.
+    pub fn evidence(
+        &mut self,
+        request: &Request,
+        index: usize,
+        past: &[(u64, Event)],
+    ) -> (Vec<Evidence>, i64) {
+        let clause = self.clauses.get(index);
+        let (state, now) = self.enter();
+        let Some(clause) = clause else { return (Vec::new(), now) };
+        let first = state.first_seen_by(clause);
+        let seen = past.iter().filter(|(number, event)| *number >= first && clause.needs(event));
+        let seen: Vec<_> = seen.map(|(_, event)| event).collect();
+        let asked = event::at(event::request(request), now);
+        let found =
+            state.monitors.get_mut(index).map(|monitor| monitor.evidence(clause, &asked, &seen));
+        (found.unwrap_or_default(), now)
     }
 
     /// Records `::allowed`. Until the operation's last step, a later denial can take it back.

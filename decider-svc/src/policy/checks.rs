@@ -8,8 +8,8 @@ use bulkhead_bus::programs::UTILITIES;
 use super::clause::Clause;
 use super::finding::Finding;
 use super::foresight::{Comparison, Text};
-use super::futility;
 use super::rule::Rule;
+use super::{annotations, futility};
 use crate::action::Action;
 use crate::home::Home;
 
@@ -32,6 +32,7 @@ pub fn check(
     let mut checker = Checker { rules, clauses, source, home, warnings: Vec::new() };
     for rule in rules {
         raised_action(rule)?;
+        checker.warnings.extend(annotations::check(rule, source)?);
         checker.plain_comparisons(rule)?;
         checker.temporal_clauses(rule)?;
         checker.temporal_permit(rule)?;
@@ -85,8 +86,7 @@ impl Checker<'_> {
         for clause in rule.clauses().filter_map(|index| self.clauses.get(index)) {
             for (field, text, past_action) in clause.texts() {
                 let text = Text::literal(text);
-                let written = self.source.get(rule.span.clone()).unwrap_or_default();
-                let at = Some(rule.span.start + written.find(&text.to_string()).unwrap_or(0));
+                let at = rule.find(self.source, &text.to_string());
                 let comparison = Comparison { field: field.into(), text, favours: true, at };
                 let actions =
                     past_action.map_or_else(|| rule.actions.clone(), |action| vec![action]);

@@ -29,14 +29,19 @@ pub struct Clause {
 }
 
 /// The part of a predicate that an event alone can fail.
-struct Filter {
+pub struct Filter {
     action_type: Vec<String>,
     name: String,
-    action: Option<Action>,
+    pub action: Option<Action>,
     tool: Option<Tool>,
-    kind: String,
-    literals: Vec<Field>,
+    pub kind: String,
+    pub literals: Vec<Field>,
     reads_usage: bool,
+    pub reads_output: bool,
+    /// Its events are counted or summed.
+    pub is_totalled: bool,
+    /// It stands under an odd number of `!`.
+    pub is_negated: bool,
 }
 
 /// A path such as `input.host`, and its value.
@@ -63,6 +68,8 @@ struct Survey {
     timepoints: Vec<String>,
     /// Variables whose value is looked at.
     read: Vec<String>,
+    is_totalled: bool,
+    is_negated: bool,
 }
 
 impl Clause {
@@ -153,9 +160,8 @@ impl Clause {
         self.needs_every_event || !self.filters.iter().filter(is_network).all(is_about_others)
     }
 
-    /// Each predicate's action, kind of event and fixed fields.
-    pub fn predicates(&self) -> impl Iterator<Item = (Option<Action>, &str, &[Field])> {
-        self.filters.iter().map(|filter| (filter.action, &*filter.kind, &*filter.literals))
+    pub fn predicates(&self) -> &[Filter] {
+        &self.filters
     }
 
     /// Whether it may need the response or the error that follows this request.
@@ -240,7 +246,9 @@ impl Survey {
                 self.condition(left).beside(self.condition(right), Some(true))
             }
             ConditionKind::Not { inner } => {
+                self.is_negated ^= true;
                 let inner = self.condition(inner);
+                self.is_negated ^= true;
                 Traits { when_idle: inner.when_idle.map(|value| !value), ..inner }
             }
             // An idle event must not be a witness.
@@ -307,6 +315,12 @@ impl Survey {
             kind: kind.clone(),
             literals,
             reads_usage,
+            reads_output: predicate
+                .args
+                .iter()
+                .any(|it| it.field_path().first().is_some_and(|group| group == "output")),
+            is_totalled: self.is_totalled,
+            is_negated: self.is_negated,
         });
         Traits { when_idle: Some(false), ..Traits::TIMELESS }
     }
@@ -322,18 +336,25 @@ impl Survey {
             Term::Agg(aggregate) => match &mut aggregate.kind {
                 AggExprKind::Count { for_vars, body } => {
                     self.binders(for_vars);
-                    self.condition(body)
+                    self.totalled(body)
                 }
                 AggExprKind::Sum { bound_var, for_vars, body } => {
                     let summed = self.slot(bound_var);
                     self.read.push(summed);
                     self.binders(for_vars);
-                    self.condition(body)
+                    self.totalled(body)
                 }
                 AggExprKind::Call(_) => Traits { ignores_idle: false, ..Traits::TIMELESS },
             },
             _ => Traits::TIMELESS,
         }
+    }
+
+    fn totalled(&mut self, body: &mut Condition) -> Traits {
+        let outer = std::mem::replace(&mut self.is_totalled, true);
+        let traits = self.condition(body);
+        self.is_totalled = outer;
+        traits
     }
 
     fn binders(&mut self, binders: &mut [TypedBinder]) {

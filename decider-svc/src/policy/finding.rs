@@ -8,10 +8,10 @@ pub const INVALID: &str = "policy fails schema validation: ";
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Finding {
-    text: String,
+    pub text: String,
     /// A byte offset into the source.
-    at: Option<usize>,
-    fix: String,
+    pub at: Option<usize>,
+    pub fix: String,
 }
 
 impl Finding {
@@ -48,8 +48,13 @@ struct Place<'a> {
 
 impl Source<'_> {
     pub fn refusal(&self, finding: &Finding) -> String {
-        let mut lines = vec![format!("policy file {} will not load: {}", self.path, finding.text)];
-        if let Some(place) = self.place(finding) {
+        self.report(&format!("policy file {} will not load", self.path), finding)
+    }
+
+    /// Several lines, of which the first begins with `heading`.
+    pub fn report(&self, heading: &str, finding: &Finding) -> String {
+        let mut lines = vec![format!("{heading}: {}", finding.text)];
+        if let Some(place) = self.place(finding.at) {
             let skipped = place.before.chars().count().saturating_sub(CONTEXT);
             let before = shown(place.before.chars().skip(skipped));
             let after = shown(place.after.chars().take(CONTEXT));
@@ -63,17 +68,23 @@ impl Source<'_> {
     }
 
     pub fn warning(&self, finding: &Finding) -> String {
-        let position = self.place(finding).map_or(self.path.into(), |place| self.position(&place));
+        let position =
+            self.place(finding.at).map_or(self.path.into(), |place| self.position(&place));
         printable(&format!("{position}: {}; {}", finding.text, finding.fix))
+    }
+
+    /// Each counted from 1.
+    pub fn line_and_column(&self, at: Option<usize>) -> Option<(usize, usize)> {
+        self.place(at).map(|place| (place.line, place.before.chars().count() + 1))
     }
 
     fn position(&self, place: &Place<'_>) -> String {
         format!("{}:{}:{}", self.path, place.line, place.before.chars().count() + 1)
     }
 
-    fn place(&self, finding: &Finding) -> Option<Place<'_>> {
+    fn place(&self, at: Option<usize>) -> Option<Place<'_>> {
         // Something that is missing at the end is shown after the last word.
-        let at = finding.at?.min(self.text.trim_end().len());
+        let at = at?.min(self.text.trim_end().len());
         let (head, tail) = self.text.split_at_checked(self.text.floor_char_boundary(at))?;
         Some(Place {
             line: head.matches('\n').count() + 1,

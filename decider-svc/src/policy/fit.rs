@@ -22,6 +22,8 @@ pub struct Fit {
     /// For each listed tool that rules name. An error completes the sentence "'<resource>' ...".
     pub views: BTreeMap<Tool, Result<View, String>>,
     pub warnings: Vec<String>,
+    /// The same, with their places.
+    pub findings: Vec<Finding>,
 }
 
 type Inputs<'a> = BTreeMap<&'a Tool, &'a Record>;
@@ -80,6 +82,7 @@ impl Policy {
             fit.views.insert(tool.clone(), Err(cause));
             let finding = misfit.led_by(&format!("every call of {tool} is denied"));
             fit.warnings.push(self.source().warning(&finding));
+            fit.findings.push(finding);
         }
         fit
     }

@@ -3,6 +3,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
+use bulkhead_bus::text::printable;
 use cedar_policy_core::ast::{
     BinaryOp, Expr, ExprKind, Literal, Pattern, PatternElem, UnaryOp, Var,
 };
@@ -21,6 +22,9 @@ pub enum Input<'a> {
     Unknown,
     /// `input.path` is some text that begins like this.
     PathBegins(&'a str),
+    PathIs(&'a str),
+    /// It has no `ip` yet, and perhaps this `host`.
+    Unresolved(Option<&'a str>),
     /// It has these fields of text, some `caller`, and nothing else.
     Only(&'a [(&'a str, &'a str)]),
 }
@@ -126,6 +130,7 @@ impl<'a> Facts<'a> {
         match self.input {
             Input::Only(_) if field == "caller" => None,
             Input::Only(fields) => Some(fields.iter().any(|(name, _)| *name == field)),
+            Input::Unresolved(_) if field == "ip" => Some(false),
             _ if self.action.is_file() => Some(Action::FILE_FIELDS.contains(&field)),
             _ => (field == "operation" && self.action != Action::Tool).then_some(false),
         }
@@ -133,7 +138,13 @@ impl<'a> Facts<'a> {
 
     fn decide_comparison(&self, condition: &Expr) -> Option<bool> {
         match self.input {
-            Input::Unknown => None,
+            Input::Unknown | Input::Unresolved(None) => None,
+            Input::PathIs(path) => Facts { input: Input::Only(&[("path", path)]), ..*self }
+                .decide_comparison(condition),
+            Input::Unresolved(Some(host)) => {
+                Facts { input: Input::Only(&[("host", host)]), ..*self }
+                    .decide_comparison(condition)
+            }
             Input::PathBegins(beginning) => {
                 let ("path", texts) = compared(condition)? else { return None };
                 any(texts.iter().map(|text| text.matches_all_beginning(beginning)))
@@ -217,7 +228,7 @@ impl Text {
 impl Display for Text {
     fn fmt(&self, formatter: &mut Formatter<'_>) -> fmt::Result {
         let escape = |piece: &String| {
-            let piece = piece.replace('\\', r"\\").replace('"', "\\\"");
+            let piece = printable(&piece.replace('\\', r"\\").replace('"', "\\\""));
             if self.is_pattern() { piece.replace('*', r"\*") } else { piece }
         };
         write!(formatter, "\"{}\"", self.pieces.iter().map(escape).collect::<Vec<_>>().join("*"))

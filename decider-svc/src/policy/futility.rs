@@ -3,7 +3,7 @@
 use cedar_policy_core::ast::{BinaryOp, Expr, ExprKind, Literal, Var};
 use dogwood_language::Value;
 
-use super::clause::Clause;
+use super::clause::{Clause, Filter};
 use super::foresight::{Text, compared};
 use super::rule::Rule;
 use crate::action::Action;
@@ -92,8 +92,8 @@ pub fn of_text(field: &str, text: &Text, actions: &[Action]) -> Option<Futility>
 }
 
 pub fn of_clause(clause: &Clause) -> Option<Futility> {
-    clause.predicates().find_map(|(action, kind, literals)| {
-        let action = action?;
+    clause.predicates().iter().find_map(|Filter { action, kind, literals, .. }| {
+        let action = (*action)?;
         if action.is_process() && kind == "error" {
             let why = format!("{} has no `::error` event", action.name());
             return Some((why, "match `::response` with its `output.status`, or `::denied`"));

@@ -20,7 +20,7 @@ use super::rule::{Conjunct, Rule};
 use super::tools::ToolRules;
 use crate::action::{ACTION_TYPE, Action, PRINCIPAL, RESOURCE, Tool};
 use crate::request::Request;
-use crate::ruling::Ruling;
+use crate::ruling::{Matches, Mode};
 
 pub struct Judge {
     slices: BTreeMap<Action, Slice>,
@@ -61,12 +61,36 @@ impl Judge {
         })
     }
 
-    pub fn judge(
+    pub fn matches(
+        &self,
+        request: &Request,
+        tools: &ToolRules,
+        holds: impl FnMut(usize) -> Result<bool, String>,
+    ) -> Result<Matches, String> {
+        let mut matches = Matches::default();
+        self.examine(request, tools, holds, |rule, unmet| {
+            match unmet {
+                Ok(Some(_)) => {}
+                // A rule that is only being tried out must stop nothing, even if it is broken.
+                Err(error) if rule.label.mode != Mode::Shadow => {
+                    return Err(format!("{} failed: {error}", rule.name()));
+                }
+                _ if rule.permits => matches.permits.push(Arc::clone(&rule.label)),
+                _ => matches.forbids.push(Arc::clone(&rule.label)),
+            }
+            Ok(())
+        })?;
+        Ok(matches)
+    }
+
+    /// Gives `note` each of the action's rules, with the index of its first conjunct that is not met.
+    pub fn examine(
         &self,
         request: &Request,
         tools: &ToolRules,
         mut holds: impl FnMut(usize) -> Result<bool, String>,
-    ) -> Result<Ruling, String> {
+        mut note: impl FnMut(&Arc<Rule>, Result<Option<usize>, String>) -> Result<(), String>,
+    ) -> Result<(), String> {
         let slice = match &request.tool {
             Some(tool) => &Slice::of_tool(tool, tools)?,
             None => self.slices.get(&request.action).ok_or("the action is unknown")?,
@@ -92,21 +116,10 @@ impl Judge {
             evaluate(&self.evaluator(slice, input, verdicts), conjunct)
         };
 
-        let (mut permits, mut forbids) = (Vec::new(), Vec::new());
-        'rules: for rule in &slice.rules {
-            for conjunct in &rule.conjuncts {
-                if !is_met(conjunct).map_err(|error| format!("{} failed: {error}", rule.name()))? {
-                    continue 'rules;
-                }
-            }
-            if rule.permits { &mut permits } else { &mut forbids }.push(Arc::clone(&rule.label));
-        }
-        Ok(if !forbids.is_empty() {
-            Ruling::Forbidden(forbids)
-        } else if !permits.is_empty() {
-            Ruling::Permitted(permits)
-        } else {
-            Ruling::NoMatch
+        slice.rules.iter().try_for_each(|rule| {
+            let mut values = rule.conjuncts.iter().map(&mut is_met).enumerate();
+            let unmet = values.find(|(_, value)| *value != Ok(true));
+            note(rule, unmet.map(|(index, value)| value.map(|_| index)).transpose())
         })
     }
 

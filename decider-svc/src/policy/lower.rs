@@ -11,6 +11,7 @@ use miette::Diagnostic;
 
 use super::finding::{Finding, INVALID};
 use super::rule::Rule;
+use super::slips;
 use crate::action::{ACTION_TYPE, Action, NAMESPACE, Tool};
 use crate::vocabulary::Vocabulary;
 
@@ -32,8 +33,10 @@ pub struct Mistake {
 pub fn parse(text: &str, vocabulary: &Vocabulary) -> Result<ParsedPolicySet, Finding> {
     let service = ServiceSchema::builder().event_schema_str(bulkhead_schema::EVENTS).build();
     let service = service.map_err(Finding::internal)?;
-    let parsed = ParsedPolicySet::parse(text, &service)
-        .map_err(|error| stray_text(&error, text).unwrap_or_else(|| syntax(&error)))?;
+    let parsed = ParsedPolicySet::parse(text, &service).map_err(|error| {
+        let found = stray_text(&error, text).unwrap_or_else(|| syntax(&error));
+        slips::explain(found, text)
+    })?;
     for policy in parsed.policies() {
         if let Some(provider) = policy.provider_invocations().next() {
             return Err(Finding::new(
@@ -150,7 +153,7 @@ fn word(
         None if message.ends_with("::Action are not compatible") => (message, MIXED_FIX),
         None => (message, if help.is_empty() { SCHEMA_FIX } else { help }),
     };
-    Finding::new(format!("{INVALID}{place}{message}"), at, fix)
+    slips::explain(Finding::new(format!("{INVALID}{place}{message}"), at, fix), text)
 }
 
 fn syntax(error: &Error) -> Finding {
@@ -187,8 +190,14 @@ pub fn unknown_action(written: &str, name: &str, text: &str, vocabulary: &Vocabu
     let namespace = written.split_once("::Action::").map(|(namespace, _)| namespace);
     let fix = match (distances.min(), namespace.filter(|&namespace| namespace != NAMESPACE)) {
         (Some((1.., _)), Some(namespace)) => server_fix(namespace, name, vocabulary),
-        (Some((0..=3, nearest)), _) => format!("write {ACTION_TYPE}::\"{nearest}\""),
-        _ => format!("the actions are {}", names.join(", ")),
+        (Some((0, nearest)), _) => format!("write {ACTION_TYPE}::\"{nearest}\""),
+        (Some((distance, nearest)), _) => {
+            match slips::action_meant(name).or((distance <= 3).then_some(nearest)) {
+                Some(meant) => format!("did you mean `{meant}`? Write {ACTION_TYPE}::\"{meant}\""),
+                None => format!("the actions are {}", names.join(", ")),
+            }
+        }
+        (None, _) => String::new(),
     };
     let at = find(text, written).or_else(|| find(text, &format!("\"{name}\"")));
     Finding::new(format!("policy references unknown action: {written}"), at, fix)

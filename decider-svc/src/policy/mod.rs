@@ -1,5 +1,7 @@
 //! A loaded policy: Dogwood rules lowered to Cedar, checked, and sliced by action.
 
+mod advice;
+mod annotations;
 mod checks;
 mod clause;
 mod finding;
@@ -10,31 +12,40 @@ mod judge;
 mod limits;
 mod lower;
 mod reads;
+mod review;
 mod rule;
 mod shortcut;
+mod slips;
 mod tools;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bulkhead_bus::proto::{FileForbid, NamedPath};
+use bulkhead_bus::text::printable;
 use bulkhead_schema::Record;
 use dogwood_language::cedar::Schema;
 
 use crate::action::Action;
+use crate::history::event;
 use crate::home::Home;
 use crate::request::{Exemption, Request};
-use crate::ruling::Ruling;
+use crate::ruling::{Mode, Ruling};
 use crate::vocabulary::Vocabulary;
 pub use clause::Clause;
-use finding::{Finding, Source};
+pub use finding::{Finding, Source};
 pub use fit::Fit;
+pub use foresight::Text;
 use foresight::{Comparison, Facts, Input};
 use judge::Judge;
 pub use limits::STACK_BYTES;
 pub use reads::{Kind, Reads};
-use rule::Rule;
+pub use review::{Review, review, statements};
+pub use rule::Rule;
 use tools::ToolRules;
+
+/// The index of a rule's first conjunct that is not met, or why one has no value.
+pub type Unmet = Result<Option<usize>, String>;
 
 pub struct Policy {
     rules: Vec<Arc<Rule>>,
@@ -46,6 +57,7 @@ pub struct Policy {
     path: String,
     text: String,
     reads_body_bytes: bool,
+    is_shadow_run: bool,
 }
 
 impl Policy {
@@ -88,7 +100,17 @@ impl Policy {
         let reads_body_bytes = text.contains("body_bytes");
         let (clauses, text) = (clauses.into(), text.into());
         let path = source.path.into();
-        let policy = Self { rules, clauses, schema, judge, tools, path, text, reads_body_bytes };
+        let policy = Self {
+            rules,
+            clauses,
+            schema,
+            judge,
+            tools,
+            path,
+            text,
+            reads_body_bytes,
+            is_shadow_run: false,
+        };
         let Self { rules, clauses, text, tools, .. } = &policy;
         let mistake = if tools.named.is_empty() {
             let mistakes = lower::validate(&lowered, rules, text, vocabulary);
@@ -101,13 +123,34 @@ impl Policy {
         Ok((policy, warnings))
     }
 
+    /// In a shadow run, what the rules would refuse passes.
+    pub fn for_run(self, is_shadow_run: bool) -> Self {
+        Self { is_shadow_run, ..self }
+    }
+
+    pub fn is_shadow_run(&self) -> bool {
+        self.is_shadow_run
+    }
+
+    /// For the operator, who may take these for rules that hold.
+    pub fn shadow_notice(&self) -> Option<String> {
+        let shadowed = self.rules.iter().filter(|rule| rule.label.mode == Mode::Shadow);
+        let ids: Vec<_> = shadowed.map(|rule| printable(&rule.label.id)).collect();
+        (!ids.is_empty() && !self.is_shadow_run)
+            .then(|| format!("SHADOW: these rules are logged and stop nothing: {}", ids.join(", ")))
+    }
+
+    pub fn rules(&self) -> &[Arc<Rule>] {
+        &self.rules
+    }
+
     /// The SHA-256 of its text, in hexadecimal.
     pub fn digest(&self) -> String {
         let digest = ring::digest::digest(&ring::digest::SHA256, self.text.as_bytes());
         digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
     }
 
-    fn source(&self) -> Source<'_> {
+    pub fn source(&self) -> Source<'_> {
         Source { path: &self.path, text: &self.text }
     }
 
@@ -118,7 +161,7 @@ impl Policy {
         request: &Request,
         holds: impl FnMut(usize) -> Result<bool, String>,
     ) -> Ruling {
-        self.judge.judge(request, &self.tools, holds).unwrap_or_else(Ruling::Fault)
+        self.weigh(request, holds, || false)
     }
 
     /// Like [`Self::judge`], but a request that needs no permit passes when no rule matches.
@@ -128,12 +171,53 @@ impl Policy {
         home: &Home,
         holds: impl FnMut(usize) -> Result<bool, String>,
     ) -> Ruling {
-        match (self.judge(request, holds), &request.exemption) {
-            (Ruling::NoMatch, Exemption::Always) => Ruling::Exempt,
-            (Ruling::NoMatch, Exemption::OnTheWay(folder)) if self.permits_below(folder, home) => {
-                Ruling::Exempt
-            }
-            (ruling, _) => ruling,
+        self.weigh(request, holds, || self.exempts(request, home))
+    }
+
+    /// Whether the request needs no permit.
+    pub fn exempts(&self, request: &Request, home: &Home) -> bool {
+        match &request.exemption {
+            Exemption::None => false,
+            Exemption::Always => true,
+            Exemption::OnTheWay(folder) => self.permits_below(folder, home),
+        }
+    }
+
+    fn weigh(
+        &self,
+        request: &Request,
+        holds: impl FnMut(usize) -> Result<bool, String>,
+        needs_no_permit: impl FnOnce() -> bool,
+    ) -> Ruling {
+        match self.judge.matches(request, &self.tools, holds) {
+            Ok(matches) => matches.ruling(self.is_shadow_run, needs_no_permit),
+            Err(cause) => Ruling::Fault(cause),
+        }
+    }
+
+    /// Each rule of the request's action, with where it stops applying.
+    pub fn examine(
+        &self,
+        request: &Request,
+        holds: impl FnMut(usize) -> Result<bool, String>,
+    ) -> Vec<(Arc<Rule>, Unmet)> {
+        let mut found = Vec::new();
+        // Only a request that no action declares fails, and that has no rules.
+        let _ = self.judge.examine(request, &self.tools, holds, |rule, unmet| {
+            found.push((Arc::clone(rule), unmet));
+            Ok(())
+        });
+        found
+    }
+
+    /// Whether history would keep some event of this request, if it were permitted.
+    pub fn remembers(&self, request: &Request) -> bool {
+        let mut watchers = self.clauses.iter().filter(|clause| clause.watches(request)).peekable();
+        watchers.peek().is_some() && {
+            let (asked, allowed) = (event::request(request), event::allowed(request));
+            watchers.any(|clause| {
+                clause.needs(&asked) || clause.needs(&allowed) || clause.needs_outcome(&asked)
+            })
         }
     }
 
@@ -215,7 +299,8 @@ impl Policy {
                 beginnings: absolute.into_iter().collect(),
             })
         };
-        self.rules.iter().filter(|rule| !rule.permits).filter_map(describe).collect()
+        let refuses = |rule: &&Arc<Rule>| !rule.permits && rule.label.mode != Mode::Shadow;
+        self.rules.iter().filter(refuses).filter_map(describe).collect()
     }
 
     /// Whether each condition has one.

@@ -7,18 +7,21 @@ use std::sync::Arc;
 use cedar_policy_core::ast::{self, ActionConstraint, Effect, Expr, ExprKind, Literal, Var};
 use dogwood_language::LoweredPolicySet;
 
+use super::annotations;
 use super::clause::Clause;
 use super::finding::Finding;
 use super::foresight::{Comparison, Facts};
 use super::shortcut::Shortcut;
 use crate::action::{Action, Tool};
-use crate::ruling::Label;
+use crate::ruling::{Label, Mode};
 
 pub struct Rule {
     /// Counted from 1.
     pub number: usize,
     pub label: Arc<Label>,
     pub has_id: bool,
+    /// Each name and its value, which may be empty.
+    pub annotations: Vec<(String, String)>,
     pub permits: bool,
     /// The actions in its scope. An unscoped rule has [`Action::Tool`] if its condition names one.
     pub actions: Vec<Action>,
@@ -106,13 +109,20 @@ impl Rule {
         let own = indexes.filter_map(|(_, index)| clauses.get(*index));
         singled_out.extend(own.flat_map(Clause::tools).cloned());
         let named_tools = tool_scope.iter().flatten().chain(&singled_out).cloned().collect();
+        let annotations: Vec<_> = policy
+            .annotations()
+            .map(|(key, value)| (key.to_string(), value.val.to_string()))
+            .collect();
         Self {
             number: index + 1,
             has_id: id.is_some(),
             label: Arc::new(Label {
                 id: id.unwrap_or_else(|| format!("policy_{index}")),
                 description: annotation("description"),
+                // A mistake here refuses the policy a little later.
+                mode: annotations::mode(&annotations).unwrap_or(Mode::Enforce),
             }),
+            annotations,
             permits: policy.effect() == Effect::Permit,
             actions,
             tool_scope,
@@ -134,9 +144,20 @@ impl Rule {
         format!("the {effect} rule with no @id (rule {})", self.number)
     }
 
+    /// Where this text first stands in the rule, or else where the rule begins.
+    pub fn find(&self, source: &str, text: &str) -> Option<usize> {
+        let written = source.get(self.span.clone())?;
+        Some(self.span.start + written.find(text).unwrap_or(0))
+    }
+
     /// The indexes of its temporal clauses.
     pub fn clauses(&self) -> impl Iterator<Item = usize> {
         self.conjuncts.iter().flat_map(|conjunct| &conjunct.clauses).map(|(_, index)| *index)
+    }
+
+    /// Whether a match refuses the request, with no appeal.
+    pub fn is_enforced_forbid(&self) -> bool {
+        !self.permits && self.label.mode == Mode::Enforce
     }
 
     pub fn is_temporal(&self) -> bool {

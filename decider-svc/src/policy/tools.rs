@@ -71,21 +71,24 @@ impl Policy {
         first.is_some_and(|(tool, _)| tool.namespace == namespace)
     }
 
-    /// What rules read of a tool that none of them names, unless no rule judges such a tool.
-    pub fn reads_of_other_tools(&self) -> Option<&Reads> {
-        let Concern { rules, reads } = &self.tools.others;
-        (!rules.is_empty()).then_some(reads)
+    /// What rules read of a tool, unless the policy has nothing to do with it.
+    pub fn reads_of(&self, tool: &Tool) -> Option<&Reads> {
+        let Concern { rules, reads } = self.tools.of(tool);
+        (!rules.is_empty() || self.names_tool(tool)).then_some(reads)
     }
 
     /// True only if every call is refused, whatever its arguments, its caller and history.
     ///
     /// A condition that the facts settle can still fail to evaluate, which refuses the call too.
     pub fn always_refuses(&self, server: &str, tool: &Tool) -> bool {
+        if self.is_shadow_run {
+            return false;
+        }
         let fields = [("server", server), ("method", TOOL_CALL), ("tool", &tool.name)];
         let call = Facts { input: Input::Only(&fields), ..Facts::of(Action::McpCall) };
         let on_calls = || self.rules.iter().filter(|rule| rule.actions.contains(&Action::McpCall));
         let forbids = |rule: &Rule, facts: &Facts<'_>| {
-            !rule.permits && facts.decide(&rule.condition) == Some(true)
+            rule.is_enforced_forbid() && facts.decide(&rule.condition) == Some(true)
         };
         !on_calls().any(|rule| rule.permits && call.decide(&rule.condition) != Some(false))
             || on_calls().any(|rule| forbids(rule, &call))

@@ -13,9 +13,10 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant, SystemTime};
 
-use bulkhead_bus::proto::Role;
+use bulkhead_bus::proto::{DeciderSetup, Role};
 use bulkhead_log::{Rotation, Writer};
 
+use crate::journal::Journal;
 use crate::lock;
 use conduct::Conduct;
 pub use conduct::Offence;
@@ -23,7 +24,7 @@ pub use export::Export;
 use feed::Feed;
 pub use feed::{News, Watcher};
 use otlp::Encoder;
-pub use record::{Details, Parent, Record, Subject, clip, logged_args};
+pub use record::{Details, MAX_ARGS, Parent, REDACTED, Record, Subject, clip, logged_args, redact};
 
 /// How long a record waits for company, and how long a failed write waits to be tried again.
 const BATCH_DELAY: Duration = Duration::from_millis(50);
@@ -67,16 +68,16 @@ struct Queue {
 impl Log {
     /// Writes the control record `first` before it returns, so a box whose log is unwritable does not start.
     pub fn open(
-        folder: &Path,
-        box_id: &str,
-        run_id: &str,
+        setup: &DeciderSetup,
         first: &'static str,
         export: Option<Export>,
     ) -> Result<Self, String> {
+        let folder = Path::new(&setup.log_folder);
+        let journal = Some(Journal::new(Path::new(&setup.history_folder)));
         let started = Writer::open(folder, Rotation::default()).and_then(|mut writer| {
             // The start does not wait for the disk: the next batch follows at once.
             let mut is_first = true;
-            Self::start(box_id, run_id, first, move |lines: &[u8]| {
+            Self::start(&setup.box_id, &setup.run_id, first, journal, move |lines: &[u8]| {
                 writer.append(lines)?;
                 export.iter().for_each(|export| export.offer(lines));
                 // The lines are in the file, and must not be written again.
@@ -98,6 +99,7 @@ impl Log {
         box_id: &str,
         run_id: &str,
         first: &'static str,
+        mut journal: Option<Journal>,
         mut append: impl FnMut(&[u8]) -> io::Result<()> + Send + 'static,
     ) -> io::Result<Self> {
         let mut encoder = Encoder::new(box_id, run_id)?;
@@ -105,7 +107,19 @@ impl Log {
         let shared = Arc::new(Shared::default());
         let writing = Arc::clone(&shared);
         let writer = std::thread::Builder::new().name("log".into()).spawn(move || {
-            while let Some(batch) = writing.next_batch() {
+            while let Some(records) = writing.next_batch() {
+                let (mut batch, mut entries) = (Vec::with_capacity(records.len()), Vec::new());
+                for (time, record) in records {
+                    match record {
+                        Record::Journal(entry) => entries.push((time, entry)),
+                        record => batch.push((time, record)),
+                    }
+                }
+                // First, so that whoever has seen a decision in the log can have it explained.
+                journal.iter_mut().for_each(|journal| journal.append(&entries));
+                if batch.is_empty() {
+                    continue;
+                }
                 let lines = encoder.encode(&batch);
                 writing.write(lines, &mut append);
                 let is_decision = |(_, record): &&_| matches!(record, Record::Decision { .. });

@@ -9,7 +9,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use bulkhead_log::names;
 
 use super::record::{Details, Parent, Record, Subject, clip};
-use crate::ruling::Ruling;
+use crate::ruling::{Hold, Ruling, Waiver};
 
 /// A line ends with the record that takes it past this size.
 const LINE_BYTES: usize = 256 << 10;
@@ -78,6 +78,7 @@ impl Encoder {
         let mut parent = None;
         let (trace, span_name, failed) = match record {
             Record::Relayed(line) => return self.lines.extend(line),
+            Record::Journal(_) => return,
             Record::Decision { subject, ruling } => {
                 let (number, text) = if ruling.permits() { (9, "permit") } else { (13, "deny") };
                 self.attributes.decision(subject, ruling, text);
@@ -140,14 +141,7 @@ impl Encoder {
 
 impl Attributes {
     fn decision(&mut self, subject: &Subject, ruling: &Ruling, verdict: &str) {
-        let (cause, rules) = match ruling {
-            Ruling::Permitted(rules) => ("permitted", rules.as_slice()),
-            Ruling::Exempt => ("permitted", [].as_slice()),
-            Ruling::Forbidden(rules) => ("forbidden", rules.as_slice()),
-            Ruling::NoMatch => ("no_match", [].as_slice()),
-            Ruling::Fault(_) => ("internal_fault", [].as_slice()),
-            Ruling::Enforced { .. } => ("enforcement", [].as_slice()),
-        };
+        let (cause, rules) = (ruling.cause(), ruling.rules());
         match &subject.details {
             Details::Network { id, .. } => self.text(names::REQUEST_ID, id),
             Details::Mcp { request_id, .. } => {
@@ -165,6 +159,19 @@ impl Attributes {
             Ruling::Permitted(_) => {}
             Ruling::Exempt => self.text(names::RULE, names::NO_PERMIT_NEEDED),
             Ruling::Forbidden(_) => self.text(names::REASON, "a forbid rule matched"),
+            Ruling::Held { state: Hold::Unapproved, .. } => {
+                self.text(names::REASON, "it was not approved")
+            }
+            Ruling::Held { state: Hold::Waiting(id) | Hold::Retry(id), .. } => {
+                self.text(names::REASON, &format!("it awaits the approval {id}"))
+            }
+            Ruling::Waived { by: Waiver::Approval, .. } => {
+                self.text(names::REASON, "the operator approved it")
+            }
+            Ruling::Waived { by: Waiver::Shadow, .. } => {
+                self.text(names::REASON, "it would have been refused");
+                self.optional(names::RULE, rules.is_empty().then_some(names::DEFAULT_DENY));
+            }
             Ruling::NoMatch => {
                 self.text(names::REASON, "no permit matched");
                 self.text(names::RULE, names::DEFAULT_DENY);
@@ -258,7 +265,7 @@ fn scope(record: &Record) -> Option<&'static str> {
     match record {
         Record::Decision { .. } => Some(names::POLICY_SCOPE),
         Record::Control { .. } => Some(names::CONTROL_SCOPE),
-        Record::Relayed(_) => None,
+        Record::Relayed(_) | Record::Journal(_) => None,
     }
 }
 

@@ -1,12 +1,13 @@
 //! What the log says of a decision, and what it leaves out.
 
 use crate::action::{Action, Tool};
+use crate::journal::Entry;
 use crate::ruling::Ruling;
 
 const MAX_VALUE_BYTES: usize = 4096;
-const MAX_ARGS: usize = 64;
+pub const MAX_ARGS: usize = 64;
 const MAX_OPTION_NAME_BYTES: usize = 32;
-const REDACTED: &str = "<redacted>";
+pub const REDACTED: &str = "<redacted>";
 
 pub enum Record {
     Decision {
@@ -21,6 +22,8 @@ pub enum Record {
     },
     /// A whole line, from the agent.
     Relayed(Vec<u8>),
+    /// It shares the queue, and goes to a file of its own.
+    Journal(Entry),
 }
 
 /// What was asked for. Every text in it has been through [`clip`].
@@ -127,6 +130,7 @@ impl Record {
             Self::Decision { subject, .. } => subject,
             Self::Control { .. } => return 1024,
             Self::Relayed(line) => return line.len(),
+            Self::Journal(entry) => return entry.bytes(),
         };
         let args = match &subject.details {
             Details::Command { args, .. } => args.iter().map(String::len).sum(),
@@ -156,7 +160,7 @@ pub fn logged_args(args: &[String], expanded: &[u32]) -> Vec<String> {
 }
 
 /// Keeps only what has the shape of an option's name.
-fn redact(word: &str) -> String {
+pub fn redact(word: &str) -> String {
     let is_long_option = |option: &str| {
         option.strip_prefix("--").is_some_and(|name| {
             name.len() <= MAX_OPTION_NAME_BYTES

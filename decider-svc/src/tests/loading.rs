@@ -31,7 +31,7 @@ fn a_refusal_shows_cause_place_line_and_fix_through_a_bom_and_crlf() {
         r#"  --> p.dw:3:12"#,
         r#" 3 |     action == Box::Action::"fs:raed", resource);"#,
         r#"   |               ^"#,
-        r#"  fix: write Box::Action::"fs:read""#,
+        r#"  fix: did you mean `fs:read`? Write Box::Action::"fs:read""#,
     ];
     assert_eq!(refusal(text), expected.join("\n"));
     assert!(load(&text.replace("raed", "read")).is_ok());

@@ -133,11 +133,12 @@ impl Rig {
         let history = History::open(store, &policy, Box::new(clock.clone())).unwrap();
         let (log_full, log_lines) = <(Arc<AtomicBool>, Arc<Mutex<Vec<u8>>>)>::default();
         let (full, written) = (Arc::clone(&log_full), Arc::clone(&log_lines));
-        let log =
-            Log::start("box-1", "run-1", "box_started", move |lines| match full.load(SeqCst) {
+        let log = Log::start("box-1", "run-1", "box_started", None, move |lines| {
+            match full.load(SeqCst) {
                 true => Err(io::ErrorKind::StorageFull.into()),
                 false => io::Write::write_all(&mut *written.lock().unwrap(), lines),
-            });
+            }
+        });
         let log = Arc::new(log.unwrap());
         let roles = [Role::Shell, Role::Files, Role::Egress, Role::Python, Role::Mcp];
         let tools = Tools::new(folder.path().into());
@@ -148,7 +149,9 @@ impl Rig {
 
     /// Returns the warnings about tools.
     pub fn reload(&self, policy: &str) -> Vec<String> {
-        self.decider.install(Policy::load("p.dw", policy, &vocabulary()).unwrap().0).unwrap()
+        self.decider
+            .install(Policy::load("p.dw", policy, &vocabulary()).unwrap().0, Default::default())
+            .unwrap()
     }
 
     /// Does not wait for the reply.

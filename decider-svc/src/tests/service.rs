@@ -20,7 +20,7 @@ fn run(folder: &Path, policy: &str, launcher: impl FnOnce(Link, Client)) -> Resu
         policy: Some(decider_setup::Policy {
             path: "/a/p.dw".into(),
             text: policy.into(),
-            file: Vec::new(),
+            ..Default::default()
         }),
         home: HOME.into(),
         box_id: "box-1".into(),

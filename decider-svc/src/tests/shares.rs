@@ -34,7 +34,7 @@ fn a_role_that_has_filled_its_share_of_the_log_is_refused_and_no_other_is() {
     let stall = Arc::new(Mutex::new(()));
     let disk = Arc::clone(&stall);
     let (began, writes) = std::sync::mpsc::channel();
-    let log = Log::start("box-1", "run-1", "box_started", move |_| {
+    let log = Log::start("box-1", "run-1", "box_started", None, move |_| {
         began.send(()).unwrap();
         drop(disk.lock());
         Ok(())

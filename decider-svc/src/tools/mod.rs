@@ -7,7 +7,7 @@ pub mod view;
 
 use std::collections::{BTreeMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bulkhead_bus::proto::{Ask, Catalog, CatalogTaken, McpInput, catalog};
@@ -166,9 +166,7 @@ impl Tools {
                 None => Err(Ruling::Fault("its tool has not been checked".into())),
             }
         } else {
-            let reads = policy.reads_of_other_tools()?;
-            let declared = definition.map_or_else(Arguments::unknown, Arguments::of_tool);
-            request(ask, call, &tool, &View::lenient(declared, reads))
+            return Gate::lenient(ask, call, tool, definition, policy);
         };
         Some(Gate { tool, request })
     }
@@ -215,6 +213,39 @@ impl Tools {
     }
 }
 
+/// By namespace, the tools that the servers last listed, as far as they can be read.
+pub fn stored(history_folder: &Path, vocabulary: &Vocabulary) -> BTreeMap<String, Definitions> {
+    let read = |server| {
+        let definitions = bulkhead_schema::read_definitions(history_folder, server).ok()??;
+        Some((vocabulary.namespace(server)?.into(), definitions))
+    };
+    vocabulary.servers().filter_map(read).collect()
+}
+
+/// Checks a policy against the definitions that were last listed.
+pub fn stored_fit(history_folder: &Path, policy: &Policy, vocabulary: &Vocabulary) -> Fit {
+    let stored = stored(history_folder, vocabulary);
+    let declared = |tool: &Tool| {
+        Some((tool.clone(), Arguments::of_tool(stored.get(&tool.namespace)?.get(&tool.name)?)))
+    };
+    policy.fit(&policy.named_tools().filter_map(declared).collect(), vocabulary)
+}
+
+impl Gate {
+    /// For a call that is only imagined or recalled, and so may lack arguments that no rule reads.
+    pub fn lenient(
+        ask: &Ask,
+        call: &McpInput,
+        tool: Tool,
+        definition: Option<&str>,
+        policy: &Policy,
+    ) -> Option<Self> {
+        let declared = definition.map_or_else(Arguments::unknown, Arguments::of_tool);
+        let request = request(ask, call, &tool, &View::lenient(declared, policy.reads_of(&tool)?));
+        Some(Self { tool, request })
+    }
+}
+
 fn request(ask: &Ask, call: &McpInput, tool: &Tool, view: &View) -> Result<Request, Ruling> {
     let mut input = arguments::convert(view, call.arguments.as_deref().unwrap_or("{}"))
         .map_err(|reason| refusal("mcp-refinement", &reason))?;
@@ -226,7 +257,7 @@ fn request(ask: &Ask, call: &McpInput, tool: &Tool, view: &View) -> Result<Reque
         action: Action::Tool,
         tool: Some(tool.clone()),
         input: input.into_iter().map(|(name, value)| (name.into(), value)).collect(),
-        exemption: Exemption::None,
+        exemption: Exemption::Always,
     })
 }
 

@@ -140,6 +140,7 @@ impl Peer {
             bus: Arc::clone(&self.gateway.bus),
             ticket: self.client.ticket().ok_or(Refusal::Busy { limit, of: "open requests" })?,
             traceparent: traceparent.unwrap_or_default().into(),
+            notices: Some((Arc::clone(&self.gateway.notices), self.port)),
         })
     }
 

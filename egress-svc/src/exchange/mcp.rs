@@ -86,15 +86,19 @@ impl Exchange<'_> {
         upload: &mut Upload,
         credential: Option<&mut Credential>,
     ) -> Result<(), Refusal> {
-        let asked = timeout(2 * DEADLINE, ask(&self.gateway.mcp.socket, &exchange)).await;
         let lost = |cause: &dyn std::fmt::Display| {
             Refusal::Unreachable(format!("the MCP checkpoint did not answer: {cause}"))
         };
-        let (stream, McpPassage { passage }) =
-            asked.map_err(|error| lost(&error))?.map_err(|error| lost(&error))?;
-        let forward = match passage.ok_or_else(|| lost(&"its message is empty"))? {
-            Passage::Forward(forward) => forward,
-            Passage::Refusal(refusal) => return Err(Refusal::Mcp(refusal)),
+        let asked = timeout(DEADLINE, ask(&self.gateway.mcp.socket, &exchange)).await;
+        let mut stream = asked.map_err(|error| lost(&error))?.map_err(|error| lost(&error))?;
+        let forward = loop {
+            let told = timeout(2 * DEADLINE, receive(&mut stream)).await;
+            let told = told.map_err(|error| lost(&error))?.map_err(|error| lost(&error))?;
+            match told.passage.ok_or_else(|| lost(&"its message is empty"))? {
+                Passage::Forward(forward) => break forward,
+                Passage::Refusal(refusal) => return Err(Refusal::Mcp(refusal)),
+                Passage::Waiting(_) => {}
+            }
         };
         if let Some(body) = forward.body {
             if let Some(Credential::Signed(signer)) = credential
@@ -157,7 +161,7 @@ impl Broker {
     }
 }
 
-async fn ask(socket: &str, exchange: &McpExchange) -> io::Result<(UnixStream, McpPassage)> {
+async fn ask(socket: &str, exchange: &McpExchange) -> io::Result<UnixStream> {
     let mut stream = UnixStream::connect(socket).await.map_err(|error| match error.kind() {
         // A launcher keeps the socket open, so this is a gateway that runs alone.
         io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
@@ -166,13 +170,17 @@ async fn ask(socket: &str, exchange: &McpExchange) -> io::Result<(UnixStream, Mc
         _ => error,
     })?;
     send(&mut stream, exchange).await?;
+    Ok(stream)
+}
+
+async fn receive(stream: &mut UnixStream) -> io::Result<McpPassage> {
     let length = stream.read_u32_le().await? as usize;
     if length > MAX_MESSAGE_BYTES {
         return Err(io::ErrorKind::InvalidData.into());
     }
     let mut message = vec![0; length];
     stream.read_exact(&mut message).await?;
-    Ok((stream, McpPassage::decode(message.as_slice())?))
+    Ok(McpPassage::decode(message.as_slice())?)
 }
 
 /// As a link frames it.

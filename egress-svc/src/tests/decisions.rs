@@ -143,6 +143,7 @@ async fn without_a_decider_no_address_is_admitted() {
         bus: Bus::new(absent).into(),
         ticket: client.ticket().unwrap(),
         traceparent: String::new(),
+        notices: None,
     };
     let server = Server { host: "api.test".into(), port: 443 };
     let admitted = admit(&decider, &server, Some([127, 0, 0, 1].into()), true).await;

@@ -260,7 +260,9 @@ fn start_decider(endpoint: Endpoint, seen: &Arc<Mutex<Seen>>) -> Receiver<Outcom
                     let verdicts = decide.asks.iter().map(|ask| judge(ask, &mut seen)).collect();
                     reply::Body::Verdicts(Verdicts { verdicts })
                 }
-                request::Body::Catalog(_) | request::Body::Foresee(_) => {
+                request::Body::Catalog(_)
+                | request::Body::Foresee(_)
+                | request::Body::Waiting(_) => {
                     panic!("the gateway sent {body:?}")
                 }
                 request::Body::Report(_) if seen.refuses_outcomes => {

@@ -20,29 +20,33 @@ const MEMORY: &str = "decider.memory";
 /// Bulkhead's decider: gives every verdict, and keeps the box's history and log
 ///
 /// Started by hand, it holds the box directory and answers the checkpoints that are started with the
-/// same config, such as bulkhead-egress and bulkhead-mcp. `bulkhead log`, `bulkhead status` and
-/// `bulkhead policy reload` work with it. It confines itself. The checkpoints' clients are NOT
+/// same config, such as bulkhead-egress and bulkhead-mcp. `bulkhead log`, `status`, `approve` and
+/// `policy` work with it. It confines itself. The checkpoints' clients are NOT
 /// confined, and can go round them.
 #[derive(Parser)]
 #[command(name = "bulkhead-decider", version)]
 struct Options {
     #[command(flatten)]
     of_box: BoxOptions,
+    /// Let pass what the policy would refuse, and log it. Floors still hold.
+    #[arg(long)]
+    shadow: bool,
 }
 
 pub fn main(serve: Serve) -> ExitCode {
-    crate::main(Service::Decider, serve, |options: Options| run(&options.of_box, serve))
+    crate::main(Service::Decider, serve, |options: Options| run(&options, serve))
 }
 
-fn run(options: &BoxOptions, serve: Serve) -> Result<ExitCode> {
-    let (config, operator) = place::load(options)?;
+fn run(options: &Options, serve: Serve) -> Result<ExitCode> {
+    let (config, operator) = place::load(&options.of_box)?;
     let outfit = Outfit::new(&config, &operator)?;
     place::enter(&config, &outfit)?;
     let mut box_dir = open(&config)?;
     let signals = Signals::hold()?;
     let marker = (!box_dir.has_history()).then(|| fork_marker(&mut box_dir)).transpose()?;
 
-    let Part { setup, sandbox } = outfit.decider(&box_dir, &text::random_hex::<16>()?);
+    let Part { mut setup, sandbox } = outfit.decider(&box_dir, &text::random_hex::<16>()?);
+    setup.shadow = options.shadow;
     let descriptors = vec![
         UnixStream::pair()?.0.into(),
         place::listen(&config, Outfit::RELOAD_SOCKET)?,
@@ -58,10 +62,11 @@ fn run(options: &BoxOptions, serve: Serve) -> Result<ExitCode> {
     box_dir.publish_pid(std::process::id())?;
 
     let sockets = place::in_run(&config, "");
-    let lines = [
+    let mut lines = vec![
         format!("box {} · listening in {}", box_dir.id(), sockets.display()),
         "the checkpoints' clients are NOT confined: they can go round the checkpoints, and one that runs as this user can change the policy and the history".into(),
     ];
+    lines.extend(options.shadow.then(|| alone::SHADOW_RUN.into()));
     attendant.attend(&lines, &[])?;
     attendant.stop().map(|()| ExitCode::SUCCESS)
 }

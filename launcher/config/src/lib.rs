@@ -28,6 +28,7 @@ mod process;
 mod program;
 mod proxy;
 mod routes;
+mod sketch;
 mod source;
 mod telemetry;
 #[cfg(test)]
@@ -48,3 +49,4 @@ pub use model::*;
 pub use paths::resolve;
 pub use places::{check_current_folder, folder_name};
 pub use program::search as find_on_path;
+pub use sketch::{Sketch, sketch};

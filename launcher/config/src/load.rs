@@ -129,7 +129,7 @@ pub fn read_server_names(path: &Path, operator: &Operator) -> Result<Vec<String>
     read_part(path, operator, |top, _| mcp::names(&top.table("mcp")?))
 }
 
-fn read_part<T>(
+pub(crate) fn read_part<T>(
     path: &Path,
     operator: &Operator,
     read: impl FnOnce(&Table<'_>, &Source) -> Result<T, Problem>,
@@ -207,7 +207,7 @@ fn read_config(path: &Path, operator: &Operator) -> Result<(Source, Resolved), P
     Ok((Source { as_typed: path.to_owned(), path: file.path.clone(), text }, file))
 }
 
-fn anchors<'a>(source: &'a Source, operator: &'a Operator) -> Anchors<'a> {
+pub(crate) fn anchors<'a>(source: &'a Source, operator: &'a Operator) -> Anchors<'a> {
     Anchors { config_folder: source.path.parent().unwrap_or(&source.path), home: &operator.home }
 }
 

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
+use bulkhead_config::{Config, Limits};
 use bulkhead_sandbox::{Enclosure, Occupant, Sandbox, Service, Signals};
 use bulkhead_wire::proto::{Setup, Started, Stop, setup};
 use bulkhead_wire::{Link, VERSION};
@@ -12,7 +13,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, WaitOptions, wait};
 
 use super::Brief;
-use super::process::{Blueprint, View, signal};
+use super::process::{Blueprint, Process, View, signal};
 use super::supervised::{BEAT, Cause, Phase, Supervised};
 use super::workloads::Init;
 use crate::Result;
@@ -20,6 +21,9 @@ use crate::plan::{Program, services};
 
 /// For a killed process to be gone.
 const EXIT_TIME: Duration = Duration::from_secs(1);
+
+/// For deferred services to start, while the operator waits for their status.
+const WAKING_TIME: Duration = Duration::from_secs(2);
 
 /// Beyond this a service waits for the next beat, so that a flood cannot keep the keeper busy.
 const MESSAGES_PER_BEAT: u32 = 2_000;
@@ -53,7 +57,7 @@ impl<'a> Children<'a> {
         })
     }
 
-    /// Returns at once, so that services start side by side.
+    /// Returns at once, so that services start side by side. One that can wait starts when it is first needed.
     pub fn spawn(
         &mut self,
         enclosure: &Enclosure,
@@ -65,6 +69,7 @@ impl<'a> Children<'a> {
         let Occupant::Service(service) = sandbox.occupant else {
             return Err("a workload's sandbox cannot hold a service".into());
         };
+        let can_wait = can_wait(self.brief.config, service, &setup);
         let setup = Setup {
             version: VERSION,
             trace_level: self.brief.host.trace_level.clone(),
@@ -76,8 +81,26 @@ impl<'a> Children<'a> {
         let diagnostics = self.brief.config.box_dir.join(format!("private/{}.log", service.name()));
         let program = Program::install(self.brief, service, &mut sandbox);
         let blueprint = Blueprint { service, sandbox, program, setup, view, descriptors };
-        self.services.push(Supervised::start(enclosure, blueprint, diagnostics)?);
+        let mut supervised = Supervised::deferred(blueprint, diagnostics)?;
+        if !can_wait {
+            supervised.start(enclosure)?;
+        }
+        self.services.push(supervised);
         Ok(())
+    }
+
+    /// Returns once every service has had its first start, whatever came of it.
+    pub fn wake_all(&mut self, enclosure: &Enclosure) {
+        self.services.iter_mut().for_each(|supervised| supervised.wake(enclosure));
+        let deadline = Instant::now() + WAKING_TIME;
+        let is_new =
+            |it: &&mut Supervised| it.restarts() == 0 && matches!(it.phase, Phase::Starting { .. });
+        for supervised in self.services.iter_mut().filter(is_new) {
+            let has_spoken = |process: &Process| ready(&[process.control.as_fd()], Some(deadline));
+            if supervised.live().is_some_and(|process| has_spoken(process) == [true]) {
+                supervised.read_started();
+            }
+        }
     }
 
     pub fn get(&mut self, service: Service) -> Result<&mut Supervised> {
@@ -114,6 +137,7 @@ impl<'a> Children<'a> {
             Exits,
             Pulse(Service),
             Started(Service),
+            Client(Service),
             Event(Event),
         }
         let mut sources = vec![(Source::Exits, self.exits.as_fd())];
@@ -141,6 +165,10 @@ impl<'a> Children<'a> {
                     .map(|link| (Source::Event(Event::Request(service)), link.as_fd())),
             );
         }
+        for supervised in self.services.iter().filter(|it| it.is_deferred()) {
+            let listeners = supervised.blueprint.descriptors.iter();
+            sources.extend(listeners.map(|it| (Source::Client(supervised.service()), it.as_fd())));
+        }
         let (sources, descriptors): (Vec<_>, Vec<_>) = sources.into_iter().unzip();
         let moments = self.services.iter().filter_map(Supervised::next_moment);
         let deadline = moments.chain(until).chain([self.next_beat]).min();
@@ -150,6 +178,7 @@ impl<'a> Children<'a> {
         for (source, _) in sources.into_iter().zip(is_ready).filter(|(_, is_ready)| *is_ready) {
             match source {
                 Source::Exits => self.collect(),
+                Source::Client(service) => self.get(service)?.wake(enclosure),
                 Source::Started(service) => drop(self.get(service)?.read_started()),
                 Source::Pulse(service) => {
                     let supervised = self.get(service)?;
@@ -257,6 +286,25 @@ impl<'a> Children<'a> {
         }
         done(self)
     }
+}
+
+/// Whether the box can start without it: it is the box's own, nothing in its set-up could be refused, and no limit
+/// could leave it without room.
+fn can_wait(config: &Config, service: Service, setup: &setup::Service) -> bool {
+    let is_plain = match setup {
+        setup::Service::Python(_) | setup::Service::Mcp(_) => true,
+        setup::Service::Egress(egress) => {
+            egress.routes.is_empty()
+                && egress.hosts.is_empty()
+                && egress.extra_roots_pem.is_empty()
+                && egress.targets.is_empty()
+                && egress.proxy.iter().all(|proxy| proxy.http.is_empty() && proxy.https.is_empty())
+        }
+        _ => false,
+    };
+    is_plain
+        && !config.checkpoints.contains_key(service.name())
+        && config.limits == Limits::default()
 }
 
 /// Which sources can be read. None can if the deadline has passed.

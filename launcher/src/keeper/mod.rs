@@ -125,7 +125,10 @@ fn serve(
                     children.end_workloads(GRACE);
                     return Ok(Ending::Asked);
                 }
-                Event::Other(1) => requests::serve_status(&status, children),
+                Event::Other(1) => {
+                    children.wake_all(enclosure);
+                    requests::serve_status(&status, children)
+                }
                 Event::Other(_) => return Err(Warden::ALARM.into()),
                 Event::Request(Service::Decider) => requests::replace_gateway(children)?,
                 Event::Request(_) => requests::serve_secret(brief.config, children)?,

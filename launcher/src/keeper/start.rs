@@ -120,7 +120,9 @@ pub(super) fn start<'a>(
     children.spawn(enclosure, services::shell(brief), setup, None, shells_sockets)?;
 
     for (checkpoint, _) in services::CHECKPOINTS {
-        children.started(checkpoint, launcher)?;
+        if !children.get(checkpoint)?.is_deferred() {
+            children.started(checkpoint, launcher)?;
+        }
     }
     if publishes {
         children.started(Service::Publish, launcher)?;

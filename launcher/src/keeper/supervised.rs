@@ -24,6 +24,9 @@ pub(super) const BEAT: Duration = Duration::from_secs(1);
 /// How long a service may stay stopped by a signal.
 const STOP_TIME: Duration = Duration::from_millis(300);
 
+/// By then the agent is under way, and a short command is over.
+const DEFERRAL: Duration = Duration::from_millis(250);
+
 const LEAVING_TIME: Duration = Duration::from_millis(500);
 
 pub(super) struct Supervised {
@@ -44,6 +47,10 @@ pub(super) struct Supervised {
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Phase {
+    /// It has yet to be started. A client of one of its listeners ends the wait.
+    Deferred {
+        until: Instant,
+    },
     Starting {
         until: Instant,
     },
@@ -74,17 +81,13 @@ pub(super) enum Cause {
 }
 
 impl Supervised {
-    pub fn start(
-        enclosure: &Enclosure,
-        blueprint: Blueprint,
-        diagnostics_path: PathBuf,
-    ) -> Result<Self> {
+    pub fn deferred(blueprint: Blueprint, diagnostics_path: PathBuf) -> Result<Self> {
         let mut options = File::options();
         options.write(true).create(true).truncate(true).mode(0o600).custom_flags(libc::O_APPEND);
         let diagnostics = options.open(&diagnostics_path)?;
         Ok(Self {
-            process: Some(Process::spawn(enclosure, &blueprint, &diagnostics)?),
-            phase: Phase::Starting { until: Instant::now() + START_TIME },
+            process: None,
+            phase: Phase::Deferred { until: Instant::now() + DEFERRAL },
             blueprint,
             last_failure: None,
             diagnostics,
@@ -93,6 +96,23 @@ impl Supervised {
             cause: None,
             backoff: Backoff::default(),
         })
+    }
+
+    pub fn start(&mut self, enclosure: &Enclosure) -> Result<()> {
+        self.process = Some(Process::spawn(enclosure, &self.blueprint, &self.diagnostics)?);
+        self.phase = Phase::Starting { until: Instant::now() + START_TIME };
+        Ok(())
+    }
+
+    pub fn is_deferred(&self) -> bool {
+        matches!(self.phase, Phase::Deferred { .. })
+    }
+
+    /// Starts it if it is deferred.
+    pub fn wake(&mut self, enclosure: &Enclosure) {
+        if self.is_deferred() {
+            self.try_to_start(enclosure);
+        }
     }
 
     pub fn service(&self) -> Service {
@@ -198,6 +218,7 @@ impl Supervised {
                     .failure(&format!("has failed {times} times in a row, and last it"))
                     .into());
             }
+            (Phase::Deferred { .. }, _) if is_due => self.wake(enclosure),
             (Phase::Down { .. }, _) if is_due => self.restart(enclosure),
             (Phase::Leaving { .. }, _) if is_due => {
                 self.kill(Cause::Hung("broke its link to the launcher"))
@@ -223,6 +244,7 @@ impl Supervised {
             Phase::Starting { until } | Phase::Leaving { until } | Phase::Down { until } => {
                 Some(stopped.unwrap_or(until))
             }
+            Phase::Deferred { until } => Some(until),
             Phase::GivenUp => Some(Instant::now()),
             _ => stopped,
         }
@@ -231,12 +253,12 @@ impl Supervised {
     pub fn restart(&mut self, enclosure: &Enclosure) {
         self.blueprint.setup.restarts += 1;
         self.cause = None;
-        match Process::spawn(enclosure, &self.blueprint, &self.diagnostics) {
-            Ok(process) => {
-                (self.process, self.phase) =
-                    (Some(process), Phase::Starting { until: Instant::now() + START_TIME })
-            }
-            Err(error) => self.fail(format!("could not be started: {error}"), true),
+        self.try_to_start(enclosure);
+    }
+
+    fn try_to_start(&mut self, enclosure: &Enclosure) {
+        if let Err(error) = self.start(enclosure) {
+            self.fail(format!("could not be started: {error}"), true);
         }
     }
 

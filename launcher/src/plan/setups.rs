@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use bulkhead_config::{BoxDir, Config, Field, Grant, Label, List, Process, SecretSource};
+use bulkhead_config::{BoxDir, Config, Field, Grant, List, Process, SecretSource};
 use bulkhead_wire::proto::{
     DeciderSetup, EgressSetup, FilesSetup, McpSetup, PythonSetup, ShellSetup, decider_setup,
     egress_setup, files_setup, mcp_setup, shell_setup,
@@ -25,10 +25,6 @@ pub(crate) fn decider_setup(brief: &Brief<'_>, box_dir: &BoxDir, run_id: &str) -
         role: role.into(),
         path: services::endpoint(brief, service),
     };
-    let label = |label: &Label| decider_setup::Label {
-        name: label.name.clone(),
-        patterns: label.patterns.clone(),
-    };
     DeciderSetup {
         endpoints: services::CHECKPOINTS.map(endpoint).into(),
         policy: config
@@ -41,13 +37,14 @@ pub(crate) fn decider_setup(brief: &Brief<'_>, box_dir: &BoxDir, run_id: &str) -
         history_folder: lossy(config.box_dir.join(services::HISTORY_FOLDER)),
         log_folder: lossy(config.box_dir.join(LOG_FOLDER)),
         has_history: box_dir.has_history(),
-        labels: config.labels.iter().map(label).collect(),
+        labels: config.labels.iter().map(crate::policy::label_for_decider).collect(),
         roots: config.roots.iter().chain([&config.workspace]).map(lossy).collect(),
         fields: config.fields.iter().map(|field| field.name.clone()).collect(),
         callers: config.contained_callers(),
         holders: config.routes.iter().flat_map(|route| route.holders.clone()).collect(),
         mcp_servers: config.mcp.names().cloned().collect(),
         alone: false,
+        shadow: brief.shadow,
         exports: !config.targets.is_empty(),
         clock_ahead_seconds: brief.host.clock_ahead.as_secs(),
     }

@@ -6,8 +6,8 @@ use std::borrow::Cow;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use bulkhead_bus::Denial;
 use bulkhead_bus::proto::{Ask, Ending, Floor, McpInput, ask};
+use bulkhead_bus::{Decided, Denial, Held, Permit};
 use open::{Call, Open};
 
 use crate::frame::{self, Frame, Kind, Rejection, Request};
@@ -43,13 +43,22 @@ pub enum Passage<'a> {
     /// With the id of a call that is now open.
     Forward(Cow<'a, str>, Option<Id>),
     Refuse(Refusal),
+    /// It awaits approval. See [`Session::wait_for`].
+    Hold(Box<HeldFrame>),
+}
+
+pub struct HeldFrame {
+    text: String,
+    id: Option<Id>,
+    method: String,
+    held: Held,
 }
 
 pub struct Refusal {
     pub message: String,
     /// The JSON-RPC error.
     pub frame: String,
-    /// It is for a notification, to which JSON-RPC allows no answer.
+    /// It is for a notification or a cancelled call, to which there is no answer.
     pub is_unasked: bool,
 }
 
@@ -70,6 +79,7 @@ impl Session {
             return match self.admit(client, &mended) {
                 Passage::Forward(text, id) => Passage::Forward(text.into_owned().into(), id),
                 Passage::Refuse(refusal) => Passage::Refuse(refusal),
+                Passage::Hold(frame) => Passage::Hold(frame),
             };
         }
         let passage = frame::parse(bytes).and_then(|Frame { text, kind }| match kind {
@@ -176,7 +186,7 @@ impl Session {
         let Request { id, input, traceparent, progress_token, cancels, answers } = request;
         let method = input.method.clone();
         let key = id.clone().map(|id| (client.number, id));
-        if let Some(key) = key.clone() {
+        if let Some(key) = key {
             let call = Call {
                 method: method.clone(),
                 permit: None,
@@ -200,30 +210,60 @@ impl Session {
         let mut asks: Vec<_> = inputs.chain([input]).map(|input| self.ask(client, input)).collect();
         asks.iter_mut()
             .for_each(|ask| traceparent.iter().for_each(|own| ask.traceparent.clone_from(own)));
-        let decided = self.server.bus.decide(asks);
+        Ok(match self.server.bus.decide_or_hold(asks) {
+            Decided::Final(verdict) => self.conclude(client, text, id, method, verdict),
+            Decided::Held(held) => {
+                Passage::Hold(HeldFrame { text: text.into_owned(), id, method, held }.into())
+            }
+        })
+    }
+
+    /// Waits for the operator's answer, unless the client cancels or `is_wanted` says no. Gives no further `Hold`.
+    pub fn wait_for(
+        &self,
+        client: &Client,
+        HeldFrame { text, id, method, held }: HeldFrame,
+        mut is_wanted: impl FnMut() -> bool,
+    ) -> Passage<'static> {
+        let key = id.clone().map(|id| (client.number, id));
+        // The server's time to answer has not begun.
+        let is_open = || key.as_ref().is_none_or(|key| lock(&self.open).keep_alive(key));
+        let verdict = self.server.bus.wait(Decided::Held(held), |_| is_open() && is_wanted());
+        self.conclude(client, text.into(), id, method, verdict)
+    }
+
+    fn conclude<'a>(
+        &self,
+        client: &Client,
+        text: Cow<'a, str>,
+        id: Option<Id>,
+        method: String,
+        verdict: Result<Permit, Denial>,
+    ) -> Passage<'a> {
+        let key = id.clone().map(|id| (client.number, id));
         let mut open = lock(&self.open);
-        match (decided, key.as_ref().and_then(|key| open.calls.get_mut(key))) {
+        match (verdict, key.as_ref().and_then(|key| open.calls.get_mut(key))) {
             (Ok(permit), Some(call)) => call.permit = Some(permit),
             (Ok(permit), None) => {
                 drop(open);
-                self.settle(
-                    Call {
-                        method,
-                        permit: Some(permit),
-                        progress_token: None,
-                        heard_of: Instant::now(),
-                    },
-                    Ending::Indeterminate,
-                );
+                let (permit, heard_of) = (Some(permit), Instant::now());
+                let call = Call { method, permit, progress_token: None, heard_of };
+                // A call that has been cancelled meanwhile, or has timed out, stays away from the server.
+                if id.is_some() {
+                    self.settle(call, Ending::Withdrawn);
+                    let (message, frame) = Default::default();
+                    return Passage::Refuse(Refusal { message, frame, is_unasked: true });
+                }
+                self.settle(call, Ending::Indeterminate);
             }
             (Err(denial), _) => {
-                key.iter().for_each(|key| drop(open.calls.remove(key)));
+                let is_unasked = key.is_none_or(|key| open.calls.remove(&key).is_none());
                 let (code, message) = self.word(&denial, &method);
                 let frame = rpc::error(id.as_ref(), code, &message);
-                return Ok(Passage::Refuse(Refusal { message, frame, is_unasked: id.is_none() }));
+                return Passage::Refuse(Refusal { message, frame, is_unasked });
             }
         }
-        Ok(Passage::Forward(text, id))
+        Passage::Forward(text, id)
     }
 
     /// The server is waiting, so it gets an error in place of a reply that is denied.

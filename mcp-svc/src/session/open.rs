@@ -51,6 +51,11 @@ impl Open {
         Ok(())
     }
 
+    /// False if the call is no longer open.
+    pub fn keep_alive(&mut self, key: &Key) -> bool {
+        self.calls.get_mut(key).map(|call| call.heard_of = Instant::now()).is_some()
+    }
+
     pub fn note_progress(&mut self, token: &Id) {
         let calls =
             self.calls.values_mut().filter(|call| call.progress_token.as_ref() == Some(token));

@@ -72,7 +72,10 @@ pub fn find(top: i32, words: &[&str]) -> Option<i32> {
 }
 
 pub fn service(launcher: i32, name: &str) -> i32 {
-    find(launcher, &[&format!("bulkhead-{name}")]).unwrap()
+    // One that the box can start without may come a moment later.
+    let found = || find(launcher, &[&format!("bulkhead-{name}")]);
+    super::eventually("the service runs", || found().is_some());
+    found().unwrap()
 }
 
 pub fn keeper(launcher: i32) -> i32 {

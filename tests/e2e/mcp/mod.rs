@@ -2,6 +2,7 @@
 
 #[cfg(feature = "agents")]
 mod agents;
+mod approvals;
 mod budgets;
 mod catalog;
 pub mod client;

@@ -60,6 +60,23 @@ fn a_rust_project_through_rustup() {
     let output = work_and_commit(&site, &web, "cargo add tides; cargo run; cargo test");
     assert!(output.starts_with("6\n") && output.contains("1 passed"), "{output}");
     assert!(web.server.paths().contains(&"/crates/tides/1.0.0/download".into()));
+
+    // The same work teaches a policy that keeps the default one's forbids.
+    let again = "rm -r target ~/.cargo/registry; cargo test; git commit -q --allow-empty -m More";
+    site.here(&["init"]).ok();
+    web.run(&site, "shell", &["--shadow", "-c", again]).ok();
+    let learned = site.here(&["policy", "learn"]);
+    assert!(
+        learned.ok().matches("\n@id(").count() < 25 && learned.stdout.contains("no_env"),
+        "{}",
+        learned.stdout
+    );
+    let file =
+        site.outside("ls ~/.config/bulkhead/*/*/policy.dw ~/.config/bulkhead/*/policy.dw").stdout;
+    std::fs::write(file.trim(), &learned.stdout).unwrap();
+    web.script(&site, again).never_shows("denied").ok();
+    web.script(&site, "curl -s https://pypi.org/other").says("[default-deny]");
+    assert!(!web.server.paths().contains(&"/other".into()));
 }
 
 #[test]

@@ -69,10 +69,10 @@ pub struct Pattern {
     pub amount: Option<usize>,
 }
 
-struct Evaluation<'a> {
-    event: &'a Event,
-    series: &'a [Series],
-    stack: Vec<Cow<'a, Value>>,
+pub struct Evaluation<'a> {
+    pub event: &'a Event,
+    pub series: &'a [Series],
+    pub stack: Vec<Cow<'a, Value>>,
 }
 
 impl Formula {
@@ -102,7 +102,7 @@ impl Pattern {
 }
 
 impl<'a> Evaluation<'a> {
-    fn holds(&mut self, formula: &'a Formula) -> bool {
+    pub fn holds(&mut self, formula: &'a Formula) -> bool {
         match formula {
             Formula::And(left, right) => self.holds(left) && self.holds(right),
             Formula::Not(inner) => {
@@ -147,7 +147,7 @@ impl<'a> Evaluation<'a> {
     }
 
     /// `None` if it needs a field that is absent, or does arithmetic on what is not a number.
-    fn value(&self, operand: &'a Operand) -> Option<Cow<'a, Value>> {
+    pub fn value(&self, operand: &'a Operand) -> Option<Cow<'a, Value>> {
         let number = match operand {
             Operand::Literal(value) => return Some(Cow::Borrowed(value)),
             Operand::Context(path) => {
@@ -171,8 +171,12 @@ impl<'a> Evaluation<'a> {
 
     /// No event matches a request that lacks a part of the key.
     fn group(&self, lookup: &'a Lookup) -> Option<&'a Group> {
+        self.series.get(lookup.series)?.group(&self.key(lookup)?)
+    }
+
+    pub fn key(&self, lookup: &'a Lookup) -> Option<Key> {
         let key = lookup.key.iter().map(|operand| self.value(operand).map(Cow::into_owned));
-        self.series.get(lookup.series)?.group(&key.collect::<Option<Vec<_>>>()?.into())
+        Some(key.collect::<Option<Vec<_>>>()?.into())
     }
 }
 

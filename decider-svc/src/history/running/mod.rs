@@ -6,6 +6,7 @@
 //! `input.path: context.input.path`, is the key under which a match is filed and later looked up.
 
 mod compile;
+mod evidence;
 mod formula;
 mod key;
 mod series;
@@ -13,6 +14,7 @@ mod series;
 use dogwood_language::Event;
 
 use crate::policy::Clause;
+pub use evidence::Evidence;
 use formula::{Formula, Pattern};
 use series::Series;
 

@@ -53,6 +53,10 @@ impl Series {
         Self { window, keeps_only_latest, marks, groups, rows, journal }
     }
 
+    pub fn window(&self) -> i64 {
+        self.window
+    }
+
     pub fn group(&self, key: &Key) -> Option<&Group> {
         self.groups.get(key)
     }

@@ -125,6 +125,19 @@ fn parse_line(start: &[u8]) -> Option<Vec<Vec<u8>>> {
     Some(line.splitn(2, is_blank).filter_map(trimmed).collect())
 }
 
+/// Whether one of the usual signals is pending that the process, which has no handler yet, would die of.
+pub(super) fn has_been_told_to_end(pid: i32) -> bool {
+    const ENDING: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
+    let status = std::fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
+    let status = String::from_utf8_lossy(&status);
+    let mask = |name: &str| {
+        let value = status.lines().find_map(|line| line.strip_prefix(name));
+        value.and_then(|value| u64::from_str_radix(value.trim(), 16).ok()).unwrap_or_default()
+    };
+    let pending = (mask("SigPnd:") | mask("ShdPnd:")) & !mask("SigBlk:") & !mask("SigIgn:");
+    ENDING.iter().any(|signal| pending & 1 << (signal - 1) != 0)
+}
+
 #[cfg(test)]
 mod tests {
     use std::os::unix::fs::PermissionsExt;

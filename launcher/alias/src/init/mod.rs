@@ -183,6 +183,8 @@ impl Init {
                 }
                 self.send(from_init::Body::Noticed(Noticed { id: notice.id }))?;
             }
+            #[cfg(target_os = "linux")]
+            Some(to_init::Body::Waiting(exec)) => self.check_on(exec.pid, exec.serial)?,
             Some(to_init::Body::Release(job)) => drop(self.kept.remove(&job)),
             _ => {}
         }

@@ -203,6 +203,19 @@ impl Init {
         }
     }
 
+    /// For an exec that awaits approval. A stopped process takes no signal, so Ctrl-C would not end the wait.
+    pub(super) fn check_on(&mut self, pid: i32, serial: u64) -> Result<(), LinkError> {
+        match self.tracer.threads.get_mut(&pid).filter(|thread| thread.held_at == Some(serial)) {
+            Some(_) if !exec::has_been_told_to_end(pid) => return Ok(()),
+            Some(thread) => {
+                thread.held_at = None;
+                ptrace::exit_refused(pid);
+            }
+            None => {}
+        }
+        self.send(from_init::Body::Withdrawn(serial))
+    }
+
     fn refuse(&mut self, pid: i32, text: &str) {
         self.tell(pid, text);
         ptrace::exit_refused(pid);

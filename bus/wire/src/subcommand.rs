@@ -47,7 +47,7 @@ fn options_with_values(program: &str) -> &'static [&'static str] {
 }
 
 /// `argv0` is as the caller gave it.
-pub(crate) fn find<'a>(program: &str, argv0: &'a str, args: &'a [String]) -> Option<&'a str> {
+pub fn find<'a>(program: &str, argv0: &'a str, args: &'a [String]) -> Option<&'a str> {
     // Git is also installed as `git-push` and so on, and goes by the name that it is called by.
     let is_git = program == "git" || program.starts_with("git-");
     if let Some(word) =
@@ -84,6 +84,11 @@ pub(crate) fn find<'a>(program: &str, argv0: &'a str, args: &'a [String]) -> Opt
         }
     }
     None
+}
+
+/// Whether its subcommand is known to say what it does.
+pub fn is_known_for(program: &str) -> bool {
+    !options_with_values(program).is_empty()
 }
 
 fn takes_a_value(word: &str, options: &[&str], may_abbreviate: bool) -> bool {

@@ -1,0 +1,131 @@
+//! One ask before the policy and history. The running decider and the tools for authors share this, and so agree.
+
+use std::sync::Arc;
+
+use bulkhead_bus::proto::{Ask, Floor};
+use serde::{Deserialize, Serialize};
+
+use crate::action::{Action, Tool};
+use crate::connections::Values;
+use crate::history::{OpenRequest, Step};
+use crate::home::Home;
+use crate::policy::Policy;
+use crate::request::Request;
+use crate::ruling::{Hold, Ruling};
+use crate::telemetry::clip;
+use crate::tools::Gate;
+
+/// An ask that has been judged, and whose verdict has yet to be recorded.
+pub struct Hearing<'a> {
+    ask: &'a Ask,
+    pub request: &'a Request,
+    /// The request for a tool's own action.
+    pub second: Option<Request>,
+    pub ruling: Ruling,
+    /// Set if the ruling is that of the tool's own action.
+    pub tool: Option<Tool>,
+    pub values: Values,
+    /// The policy would have let it pass.
+    is_floored: bool,
+}
+
+/// What becomes of a request.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Fate {
+    Allowed,
+    Denied,
+    /// It will be decided again.
+    Waiting,
+}
+
+impl Fate {
+    pub fn of(ruling: &Ruling) -> Self {
+        match ruling {
+            Ruling::Held { state: Hold::Waiting(_), .. } => Self::Waiting,
+            _ if ruling.permits() => Self::Allowed,
+            _ => Self::Denied,
+        }
+    }
+}
+
+impl<'a> Hearing<'a> {
+    /// A tool call's two actions are both judged before either's verdict is recorded. So neither
+    /// spends a budget that the other then finds spent, and a refusal spends none.
+    pub fn open(
+        policy: &Policy,
+        home: &Home,
+        step: &mut Step<'_>,
+        ask: &'a Ask,
+        request: &'a Request,
+        gate: Option<Gate>,
+    ) -> Self {
+        let mut values = Values::new();
+        let mut judge = |request: &Request| {
+            step.begin(request);
+            policy.rule(request, home, |index| {
+                let value = step.holds(request, index)?;
+                let kept = policy.clauses().get(index).filter(|_| ask.connection.is_some());
+                values.extend(kept.map(|clause| (Arc::clone(clause.key()), value)));
+                Ok(value)
+            })
+        };
+        let (mut ruling, mut second, mut tool) = (judge(request), None, None);
+        if let Some(gate) = gate.filter(|_| ruling.may_pass()) {
+            let mut own = match gate.request {
+                Ok(request) => judge(second.insert(request)),
+                Err(refusal) => refusal,
+            };
+            if let (Ruling::Held { rules: earlier, .. }, Ruling::Held { rules, .. }) =
+                (&ruling, &mut own)
+            {
+                let others: Vec<_> =
+                    earlier.iter().filter(|rule| !rules.contains(rule)).cloned().collect();
+                rules.extend(others);
+            }
+            if own != Ruling::Exempt && own.severity() >= ruling.severity() {
+                (ruling, tool) = (own, Some(gate.tool));
+            }
+        }
+        let floor = ask.floor.as_ref().filter(|_| ruling.may_pass());
+        if let Some(floor) = floor {
+            (ruling, tool) = (enforced(floor), None);
+        }
+        Self { ask, request, second, ruling, tool, values, is_floored: floor.is_some() }
+    }
+
+    pub fn requests(&self) -> impl Iterator<Item = &Request> {
+        std::iter::once(self.request).chain(&self.second)
+    }
+
+    /// Gives the requests whose outcome a clause can match.
+    pub fn record(&self, step: &mut Step<'_>, fate: Fate, is_last: bool) -> Vec<OpenRequest> {
+        let mut open = Vec::new();
+        for request in self.requests() {
+            match fate {
+                Fate::Allowed => {
+                    // A name is checked before a socket is opened, and again for each later request. Only the
+                    // socket spends a budget.
+                    if !(request.action == Action::NetConnect && self.ask.intermediate) {
+                        step.allow(request, is_last);
+                    }
+                    if !self.ask.no_outcome {
+                        open.extend(step.await_outcome(request));
+                    }
+                }
+                Fate::Denied => {
+                    step.deny(request);
+                    if self.is_floored && request.floor_is_an_error() {
+                        step.fail(request);
+                    }
+                }
+                Fate::Waiting => {}
+            }
+        }
+        open
+    }
+}
+
+pub fn enforced(floor: &Floor) -> Ruling {
+    Ruling::Enforced { gate: clip(&floor.gate), reason: clip(&floor.reason) }
+}

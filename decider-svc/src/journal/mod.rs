@@ -1,0 +1,186 @@
+//! What the policy was asked, in history's order, so that `policy explain`, `replay` and `learn` can ask again.
+//!
+//! No verdict rests on it. So it is written after the fact, is never synced, and a failure to write it stops nothing.
+
+mod files;
+
+use std::sync::Arc;
+
+use bulkhead_bus::proto::ask::Input;
+use bulkhead_bus::proto::{Ask, CommandInput, DeciderSetup, Outcome, decider_setup};
+use bulkhead_bus::subcommand;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use crate::hearing::{Fate, Hearing};
+use crate::policy::Policy;
+use crate::ruling::{Label, Ruling};
+use crate::telemetry::{MAX_ARGS, REDACTED, redact};
+pub use files::{Journal, exists, read};
+
+pub const VERSION: u32 = 1;
+const MAX_SUBCOMMAND_BYTES: usize = 20;
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Entry {
+    /// Begins each file and each start of the decider, and follows each reload.
+    Setting(Arc<Setting>),
+    /// The steps of one operation, up to the first that did not pass.
+    Turn(Vec<Heard>),
+    Outcome(Outcome),
+    /// The id of a request whose checkpoint will never say how it ended.
+    Abandoned(String),
+}
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Setting {
+    pub version: u32,
+    pub run_id: String,
+    pub shadow: bool,
+    pub policy_path: String,
+    /// It ends with `added`.
+    pub policy: String,
+    pub added: String,
+    pub home: String,
+    pub roots: Vec<String>,
+    pub labels: Vec<(String, Vec<String>)>,
+    pub fields: Vec<String>,
+    pub servers: Vec<String>,
+    pub clock_ahead_seconds: u64,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Heard {
+    pub ask: Ask,
+    pub fate: Fate,
+    /// As in the log.
+    pub cause: std::borrow::Cow<'static, str>,
+    /// The first rule that stood in its way.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rule: Option<String>,
+    /// Its outcome was asked for.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub awaited: bool,
+}
+
+impl Setting {
+    pub fn new(setup: &DeciderSetup, policy: &decider_setup::Policy) -> Self {
+        Self {
+            version: VERSION,
+            run_id: setup.run_id.clone(),
+            shadow: setup.shadow,
+            policy_path: policy.path.clone(),
+            policy: policy.text.clone(),
+            added: policy.added.clone(),
+            home: setup.home.clone(),
+            roots: setup.roots.clone(),
+            labels: setup
+                .labels
+                .iter()
+                .map(|label| (label.name.clone(), label.patterns.clone()))
+                .collect(),
+            fields: setup.fields.clone(),
+            servers: setup.mcp_servers.clone(),
+            clock_ahead_seconds: setup.clock_ahead_seconds,
+        }
+    }
+}
+
+impl Heard {
+    pub fn new(ask: Ask, ruling: &Ruling, awaited: bool) -> Self {
+        let first: Option<&Arc<Label>> =
+            ruling.rules().first().filter(|_| !matches!(ruling, Ruling::Permitted(_)));
+        let rule = first.map(|rule| rule.id.clone());
+        Self { ask, fate: Fate::of(ruling), cause: ruling.cause().into(), rule, awaited }
+    }
+}
+
+impl Entry {
+    /// Roughly its size in memory.
+    pub fn bytes(&self) -> usize {
+        match self {
+            Self::Turn(steps) => {
+                steps.iter().map(|step| 256 + prost::Message::encoded_len(&step.ask)).sum()
+            }
+            Self::Setting(_) | Self::Outcome(_) | Self::Abandoned(_) => 256,
+        }
+    }
+}
+
+/// The ask without the secrets that neither the log nor history would hold, but for the arguments that rules read.
+pub fn discreet(ask: &Ask, hearing: &Hearing<'_>, policy: &Policy) -> Ask {
+    match &ask.input {
+        Some(Input::Command(_) | Input::Python(_)) if policy.remembers(hearing.request) => {
+            ask.clone()
+        }
+        Some(Input::Mcp(call)) => {
+            let mut call = call.clone();
+            call.arguments = call.arguments.zip(hearing.second.as_ref()).and_then(|(all, read)| {
+                let mut all: std::collections::BTreeMap<String, &RawValue> =
+                    serde_json::from_str(&all).ok()?;
+                all.retain(|name, _| read.field(name).is_some());
+                serde_json::to_string(&all).ok()
+            });
+            Ask { input: Some(Input::Mcp(call)), ..without_input(ask) }
+        }
+        _ => bare(ask, policy),
+    }
+}
+
+/// The ask with no more than the log would hold.
+pub fn bare(ask: &Ask, policy: &Policy) -> Ask {
+    let mut ask = ask.clone();
+    match &mut ask.input {
+        Some(Input::Command(command)) => hide_expanded(command, policy),
+        Some(Input::Python(python)) => {
+            python.code.iter_mut().for_each(|code| *code = REDACTED.into())
+        }
+        Some(Input::Mcp(call)) => call.arguments = None,
+        _ => {}
+    }
+    ask
+}
+
+fn without_input(ask: &Ask) -> Ask {
+    let Ask { needs_no_permit, intermediate, no_outcome, connection, patience, .. } = *ask;
+    let (id, caller, floor) = (ask.id.clone(), ask.caller.clone(), ask.floor.clone());
+    Ask {
+        id,
+        caller,
+        floor,
+        needs_no_permit,
+        intermediate,
+        no_outcome,
+        connection,
+        patience,
+        ..Ask::default()
+    }
+}
+
+fn hide_expanded(command: &mut CommandInput, policy: &Policy) {
+    let CommandInput { program, args, expanded_args, subcommand, .. } = command;
+    // `policy learn` needs these, and a word of this shape in this place is hardly a secret.
+    let is_a_verb = |word: &String| {
+        policy.is_shadow_run()
+            && subcommand::is_known_for(program)
+            && word.len() <= MAX_SUBCOMMAND_BYTES
+            && word.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'-')
+    };
+    let verb = subcommand.clone().filter(is_a_verb);
+    // The checkpoint does not say where later ones came from.
+    args.truncate(MAX_ARGS);
+    expanded_args.retain(|index| (*index as usize) < MAX_ARGS);
+    let has_expanded = !expanded_args.is_empty();
+    for (index, word) in (0..).zip(args.iter_mut()) {
+        if expanded_args.contains(&index) && verb.as_ref() != Some(word) && !policy.spells_out(word)
+        {
+            *word = redact(word);
+        }
+    }
+    let is_hidden =
+        |word: &&mut String| has_expanded && !args.contains(word) && !policy.spells_out(word);
+    if let Some(word) = subcommand.as_mut().filter(is_hidden) {
+        *word = REDACTED.into();
+    }
+}

@@ -1,0 +1,213 @@
+//! Which rules matched a request, and what history showed them.
+
+use dogwood_language::{Event, Value};
+
+use crate::history::Evidence;
+use crate::policy::Rule;
+use crate::request::Request;
+use crate::ruling::{Mode, Ruling};
+use crate::study::simulator::Judged;
+use crate::study::{counted, moment, span};
+use crate::telemetry::clip;
+use crate::words::FILE_VERBS;
+
+const EVENTS_SHOWN: usize = 3;
+const PERMITS_SHOWN: usize = 5;
+const CONDITION_CHARACTERS: usize = 140;
+
+/// A rule's file and line, unless a run has added it.
+type Place<'a> = &'a dyn Fn(&Rule) -> Option<(String, usize)>;
+
+/// Writes events, which are dated only if they really happened.
+#[derive(Clone, Copy)]
+struct Chronicler {
+    now: i64,
+    has_dates: bool,
+}
+
+pub fn reasons(judged: &mut Judged<'_, '_>, place: Place<'_>, has_dates: bool) -> Vec<String> {
+    let mut lines = Vec::new();
+    if let Ruling::Enforced { gate, reason } = judged.ruling {
+        lines.extend([
+            String::new(),
+            format!(
+                "'{}' {reason}. This is the floor {gate}, which no rule lifts.",
+                judged.subject.resource
+            ),
+        ]);
+    }
+    for request in judged.hearing.into_iter().flat_map(|hearing| hearing.requests()) {
+        lines.extend(of_request(judged, request, place, has_dates));
+    }
+    lines
+}
+
+fn of_request(
+    judged: &mut Judged<'_, '_>,
+    request: &Request,
+    place: Place<'_>,
+    has_dates: bool,
+) -> Vec<String> {
+    let Judged { policy, step, past, ruling, .. } = judged;
+    let examined = policy.examine(request, |index| step.holds(request, index));
+    let (mut lines, mut permits_shown) = (Vec::new(), 0);
+    for (rule, unmet) in examined {
+        let reached =
+            unmet.as_ref().ok().copied().flatten().map_or(rule.conjuncts.len(), |index| index + 1);
+        let clauses: Vec<_> =
+            rule.conjuncts.iter().take(reached).flat_map(|conjunct| &conjunct.clauses).collect();
+        let state = match &unmet {
+            Ok(None) => "matches".into(),
+            Err(error) => format!("fails to evaluate: {error}"),
+            Ok(Some(_)) if !clauses.is_empty() => "does not match".into(),
+            Ok(Some(index))
+                if rule.permits && **ruling == Ruling::NoMatch && permits_shown < PERMITS_SHOWN =>
+            {
+                permits_shown += 1;
+                format!(
+                    "does not match{}",
+                    condition(&rule, *index, policy.source().text).unwrap_or_default()
+                )
+            }
+            Ok(Some(_)) => continue,
+        };
+        let effect = match rule.label.mode {
+            _ if rule.permits => "permit",
+            Mode::Enforce => "forbid",
+            Mode::Shadow => "@shadow forbid",
+            Mode::Ask(_) => "@ask forbid",
+        };
+        let place = place(&rule)
+            .map_or("added for the run".into(), |(file, line)| format!("{file}:{line}"));
+        lines.extend([String::new(), format!("{effect} {} ({place}) {state}", rule.label.id)]);
+        lines.extend(rule.label.description.iter().map(|text| format!("  {text}")));
+        for (_, index) in clauses {
+            let (evidence, now) = step.evidence(request, *index, past);
+            let chronicler = Chronicler { now, has_dates };
+            lines.extend(
+                evidence
+                    .iter()
+                    .flat_map(|it| chronicler.evidence(it))
+                    .map(|line| format!("  {line}")),
+            );
+        }
+    }
+    lines
+}
+
+/// The part of the rule that is not met, as it is written.
+fn condition(rule: &Rule, index: usize, source: &str) -> Option<String> {
+    let place = rule.conjuncts.get(index)?.expression.source_loc()?;
+    let written =
+        source.get(place.start()..place.end()).filter(|_| rule.span.contains(&place.start()))?;
+    let written = written.split_whitespace().collect::<Vec<_>>().join(" ");
+    let is_long = written.chars().count() > CONDITION_CHARACTERS;
+    Some(format!(
+        " at `{}{}`",
+        written.chars().take(CONDITION_CHARACTERS).collect::<String>(),
+        if is_long { "…" } else { "" }
+    ))
+}
+
+impl Chronicler {
+    fn evidence(self, evidence: &Evidence) -> Vec<String> {
+        let (heading, events) = match evidence {
+            Evidence::Found { event, window } => {
+                let left = span(event.timestamp().saturating_add(*window).saturating_sub(self.now));
+                (
+                    format!("it found this, which stays in its window for another {left}:"),
+                    std::slice::from_ref(event),
+                )
+            }
+            Evidence::Missing { wanted, window } => {
+                (format!("the last {} had no {wanted}", span(*window)), [].as_slice())
+            }
+            Evidence::Broken(events) => ("but since then:".into(), events.as_slice()),
+            Evidence::Total { is_sum, value, window, events } => {
+                let total = if *is_sum {
+                    format!("the sum over {} is {value}", counted(events.len(), "event"))
+                } else {
+                    format!("the count is {value}")
+                };
+                let next = events.first().map(|oldest| {
+                    format!(
+                        "; the oldest leaves the window in {}",
+                        span(oldest.timestamp().saturating_add(*window).saturating_sub(self.now))
+                    )
+                });
+                (
+                    format!("in the last {}, {total}{}", span(*window), next.unwrap_or_default()),
+                    events.as_slice(),
+                )
+            }
+            Evidence::Budget { used, limit, asked } => {
+                let asked = if *asked == 0 {
+                    String::new()
+                } else {
+                    format!("; this request asks for {asked}")
+                };
+                (
+                    format!(
+                        "budget: {used} of {limit} used, {} left{asked}",
+                        limit.saturating_sub(*used).max(0)
+                    ),
+                    [].as_slice(),
+                )
+            }
+            Evidence::Sees(events) => (
+                format!("its window has {} that it names", counted(events.len(), "event")),
+                events.as_slice(),
+            ),
+        };
+        let hidden = events.len().saturating_sub(EVENTS_SHOWN);
+        let earlier = (hidden > 0).then(|| format!("  {hidden} earlier, and then"));
+        [heading]
+            .into_iter()
+            .chain(earlier)
+            .chain(events.iter().skip(hidden).map(|event| self.event(event)))
+            .collect()
+    }
+
+    fn event(self, event: &Event) -> String {
+        let field =
+            |group: &str, name: &str| match event.field_path(&[group.into(), name.into()])? {
+                Value::String(text) | Value::Entity { id: text, .. } => Some(text.clone()),
+                Value::Int(number) => Some(number.to_string()),
+                _ => None,
+            };
+        let input = |name| field("input", name);
+        let verb = input("operation").and_then(|name| {
+            let is_it = |(_, operation): &&(&str, _)| {
+                crate::request::file_operation(*operation).is_some_and(|(_, own)| own == name)
+            };
+            FILE_VERBS.iter().find(is_it).map(|(verb, _)| verb.to_string())
+        });
+        let server = input("host")
+            .zip(input("port"))
+            .map(|(host, port)| format!("{host}:{port}{}", input("path").unwrap_or_default()));
+        let parts = match (verb, server, input("command")) {
+            (Some(verb), ..) => [Some(verb), input("path"), None],
+            (_, Some(server), _) => {
+                [input("method").or(Some("connect".into())), Some(server), None]
+            }
+            (.., Some(command)) => [Some("run".into()), Some(command), None],
+            _ => [
+                Some(event.action().into()),
+                input("server").or(input("script")).or(input("module")),
+                input("tool"),
+            ],
+        };
+        let words = clip(&parts.into_iter().flatten().collect::<Vec<_>>().join(" "));
+        let status = field("output", "status")
+            .map(|status| format!(", status {status}"))
+            .unwrap_or_default();
+        let caller = input("caller").map(|caller| format!(", by {caller}")).unwrap_or_default();
+        let date =
+            if self.has_dates { format!("{}, ", moment(event.timestamp())) } else { String::new() };
+        format!(
+            "  {date}{} before: {words} ({}{status}{caller})",
+            span(self.now.saturating_sub(event.timestamp())),
+            event.kind()
+        )
+    }
+}

@@ -1,0 +1,273 @@
+//! `bulkhead policy learn`.
+//!
+//! The run is played against the policy without its plain permits. Whatever then lacks only a permit is needed, and so
+//! nothing that a forbid refuses is learned. The result is played again before it is printed.
+
+mod files;
+mod others;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use bulkhead_verbs::{Describe, Learn};
+
+use super::recording::{Player, own_fate};
+use super::simulator::{Judged, Verdict, deciders};
+use super::{Draft, Outcome, counted, remark, say};
+use crate::action::{ACTION_TYPE, Action};
+use crate::hearing::Fate;
+use crate::journal::{self, Entry, Heard};
+use crate::policy::{Text, statements};
+use crate::request::{Exemption, Request};
+use crate::ruling::Ruling;
+
+/// The runs to learn from, and the governed roots that they had.
+#[derive(Default)]
+struct Runs {
+    ids: BTreeSet<String>,
+    roots: BTreeSet<String>,
+}
+
+#[derive(Default)]
+struct Needs {
+    files: files::Needs,
+    others: others::Needs,
+}
+
+/// A rule to be written.
+struct Permit {
+    name: String,
+    description: String,
+    actions: Vec<Action>,
+    /// Each is one `when`, which holds if any of its alternatives does.
+    conditions: Vec<Vec<String>>,
+}
+
+pub fn run(options: &Learn, describe: Describe) -> Outcome {
+    let mut draft = Draft::open(&options.subject, describe, true)?;
+    let vocabulary = draft.vocabulary()?;
+    let runs = Runs::find(&draft.described.history_folder, options.all_runs)?;
+    let kept = if options.missing { draft.text.clone() } else { without_plain_permits(&draft)? };
+    draft.text.clone_from(&kept);
+    let taken: Vec<_> =
+        draft.load("", &vocabulary)?.rules().iter().map(|rule| rule.label.id.clone()).collect();
+    let roots: Vec<_> = runs.roots.iter().map(|root| vocabulary.home.spell(root)).collect();
+
+    let (mut needs, mut permits, mut learned) = (Needs::default(), Vec::new(), String::new());
+    // A folder on the way to a permitted path needs no permit, so those wait until the rest is known.
+    for takes_folders in [false, true] {
+        runs.play(&draft, |judged, heard| {
+            let lacking = judged
+                .hearing
+                .map(|hearing| hearing.request)
+                .filter(|request| lacks_only_a_permit(&judged, request));
+            if let Some(request) = lacking
+                .filter(|it| takes_folders || !matches!(it.exemption, Exemption::OnTheWay(_)))
+            {
+                needs.add(request, &roots);
+            }
+            heard.fate
+        })?;
+        permits = needs
+            .files
+            .permits(&vocabulary.home)
+            .into_iter()
+            .chain(needs.others.permits())
+            .collect();
+        learned = permits
+            .iter()
+            .map(|permit: &Permit| permit.written(&taken))
+            .collect::<Vec<_>>()
+            .join("\n");
+        draft.text = format!("{learned}\n{kept}");
+    }
+
+    let mut refused = BTreeMap::<String, (usize, String)>::new();
+    runs.play(&draft, |judged, heard| {
+        if Verdict::of(judged.ruling) == Verdict::Deny {
+            refused
+                .entry(deciders(judged.ruling).join(", "))
+                .or_insert_with(|| (0, judged.words()))
+                .0 += 1;
+        }
+        own_fate(&judged, heard)
+    })?;
+    learned.lines().for_each(say);
+    if !options.missing && !kept.trim().is_empty() {
+        // This is the operator's own text, tabs and all.
+        let _ = std::io::Write::write_all(
+            &mut std::io::stdout(),
+            format!("\n{}\n", kept.trim()).as_bytes(),
+        );
+    }
+    let kept = if options.missing {
+        String::new()
+    } else {
+        format!(", and kept {}", counted(taken.len(), "rule"))
+    };
+    remark(&format!(
+        "bulkhead: learned {} from {}{kept}. Read it before you use it.",
+        counted(permits.len(), "permit"),
+        counted(runs.ids.len(), "shadow run")
+    ));
+    for (rules, (count, first)) in refused {
+        remark(&format!(
+            "bulkhead: {rules} would still refuse {}, such as: {first}",
+            counted(count, "operation")
+        ));
+    }
+    Ok(true)
+}
+
+/// A permit that has a limit in history must not be widened by one that has none.
+fn lacks_only_a_permit(judged: &Judged<'_, '_>, request: &Request) -> bool {
+    let is_capped = |value: bool| {
+        judged
+            .policy
+            .examine(request, |_| Ok(value))
+            .iter()
+            .any(|(rule, unmet)| rule.permits && *unmet == Ok(None))
+    };
+    *judged.ruling == Ruling::NoMatch
+        && judged.ask.floor.is_none()
+        && !is_capped(true)
+        && !is_capped(false)
+}
+
+/// A rule goes with the comments that stand directly above it.
+fn without_plain_permits(draft: &Draft) -> Result<String, String> {
+    let (policy, mut text) = (draft.load("", &draft.vocabulary()?)?, draft.text.clone());
+    let is_plain_permit = |span: &std::ops::Range<usize>| {
+        policy
+            .rules()
+            .iter()
+            .any(|rule| rule.permits && !rule.is_temporal() && span.contains(&rule.span.start))
+    };
+    for span in statements(&draft.text).into_iter().filter(is_plain_permit).rev() {
+        let (before, after) =
+            (text.get(..span.start).unwrap_or_default(), text.get(span.end..).unwrap_or_default());
+        let above = before.trim_end_matches([' ', '\t']);
+        let comments = above
+            .split_inclusive('\n')
+            .rev()
+            .take_while(|line| line.trim_start().starts_with("//"));
+        let start = above.len() - comments.map(str::len).sum::<usize>();
+        text.replace_range(start..text.len() - after.trim_start().len(), "");
+    }
+    Ok(text)
+}
+
+impl Runs {
+    fn find(folder: &Path, takes_all: bool) -> Result<Self, String> {
+        let mut runs = Self::default();
+        journal::read(folder, |_, entry| {
+            if let Entry::Setting(setting) = entry
+                && setting.shadow
+            {
+                if !takes_all {
+                    runs = Self::default();
+                }
+                runs.ids.insert(setting.run_id.clone());
+                runs.roots.extend(setting.roots.iter().cloned());
+            }
+            Ok(true)
+        })?;
+        match runs.ids.is_empty() {
+            true => Err("this box has recorded no shadow run\n  fix: do the work once under `bulkhead run --shadow`".into()),
+            false => Ok(runs),
+        }
+    }
+
+    /// Other runs only make history.
+    fn play(
+        &self,
+        draft: &Draft,
+        mut steer: impl FnMut(Judged<'_, '_>, &Heard) -> Fate,
+    ) -> Result<(), String> {
+        let folder = &draft.described.history_folder;
+        let mut player = Player::new(folder, Some(draft));
+        journal::read(folder, |time, entry| {
+            match self.ids.contains(&player.setting.run_id) {
+                true => player.play(time, &entry, &mut steer)?,
+                false => player.relive(time, &entry)?,
+            }
+            Ok(true)
+        })
+    }
+}
+
+impl Needs {
+    fn add(&mut self, request: &Request, roots: &[String]) {
+        if request.action.is_file() {
+            self.files.add(request, roots)
+        } else {
+            self.others.add(request)
+        }
+    }
+}
+
+impl Permit {
+    fn new(name: &str, description: &str, actions: &[Action], alternatives: Vec<String>) -> Self {
+        Self {
+            name: name.into(),
+            description: description.into(),
+            actions: actions.into(),
+            conditions: vec![alternatives],
+        }
+    }
+
+    fn written(&self, taken: &[String]) -> String {
+        let name: String =
+            self.name.chars().map(|it| if it.is_ascii_alphanumeric() { it } else { '_' }).collect();
+        let ids = (1..).map(|number| {
+            if number == 1 { format!("learned_{name}") } else { format!("learned_{name}_{number}") }
+        });
+        let id = ids.take(taken.len() + 1).find(|id| !taken.contains(id)).unwrap_or_default();
+        let actions: Vec<_> = self
+            .actions
+            .iter()
+            .map(|action| format!("{ACTION_TYPE}::\"{}\"", action.name()))
+            .collect();
+        let scope = match actions.as_slice() {
+            [one] => format!("== {one}"),
+            several => format!("in [{}]", several.join(", ")),
+        };
+        let when = |alternatives: &Vec<String>| match alternatives.as_slice() {
+            [one] if !one.contains('\n') => format!("\nwhen {{ {one} }}"),
+            several => format!("\nwhen {{\n  {}\n}}", several.join(" ||\n  ")),
+        };
+        let conditions: String = self.conditions.iter().map(when).collect();
+        format!(
+            "@id(\"{id}\")\n@description({})\npermit (principal, action {scope}, resource){conditions};\n",
+            Text::literal(&self.description)
+        )
+    }
+}
+
+/// A condition that the field has one of these values.
+fn one_of<'a>(field: &str, values: impl IntoIterator<Item = &'a String>) -> String {
+    const WIDTH: usize = 90;
+    let values: Vec<_> = values.into_iter().map(|value| Text::literal(value).to_string()).collect();
+    if let [one] = values.as_slice() {
+        return format!("context.input.{field} == {one}");
+    }
+    let mut rows = vec![Vec::new()];
+    for value in values {
+        match rows.last_mut() {
+            Some(row) if row.is_empty() || row.join(", ").len() + value.len() < WIDTH => {
+                row.push(value)
+            }
+            _ => rows.push(vec![value]),
+        }
+    }
+    let rows: Vec<_> = rows.iter().map(|row| row.join(", ")).collect();
+    format!("[{}].contains(context.input.{field})", rows.join(",\n   "))
+}
+
+fn text_of<'a>(request: &'a Request, field: &str) -> Option<&'a String> {
+    match request.field(field)? {
+        dogwood_language::Value::String(text)
+        | dogwood_language::Value::Entity { id: text, .. } => Some(text),
+        _ => None,
+    }
+}

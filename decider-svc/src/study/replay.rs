@@ -1,0 +1,108 @@
+//! `bulkhead policy replay`.
+//!
+//! Both policies are run on the journal, and their verdicts compared. So what the journal leaves out of a request shows
+//! as no change.
+
+use std::collections::BTreeMap;
+
+use bulkhead_bus::text::printable_json;
+use bulkhead_verbs::{Describe, Replay};
+use serde_json::json;
+
+use super::recording::{Player, own_fate};
+use super::simulator::{Verdict, deciders};
+use super::{Draft, Outcome, counted, moment, remark, say};
+use crate::journal::{self, Entry};
+
+const REQUESTS_SHOWN: usize = 5;
+/// In each group. The rest are only counted.
+const REQUESTS_KEPT: usize = 1000;
+
+#[derive(Default)]
+struct Group {
+    count: usize,
+    /// Each with its count and its last time.
+    requests: BTreeMap<String, (usize, i64)>,
+}
+
+pub fn run(Replay { subject, json }: &Replay, describe: Describe) -> Outcome {
+    let draft = Draft::open(subject, describe, true)?;
+    let folder = &draft.described.history_folder;
+    let (mut old, mut new) = (Player::new(folder, None), Player::new(folder, Some(&draft)));
+    let (mut groups, mut operations) = (BTreeMap::<_, Group>::new(), 0);
+    journal::read(folder, |time, entry| {
+        operations += usize::from(matches!(entry, Entry::Turn(_)));
+        let mut before = Vec::new();
+        old.play(time, &entry, |judged, heard| {
+            before.push(judged.ruling.clone());
+            own_fate(&judged, heard)
+        })?;
+        let mut has_changed = false;
+        new.play(time, &entry, |judged, heard| {
+            let was = before.get(judged.index).filter(|was| Verdict::of(was) != Verdict::of(judged.ruling));
+            if let Some(was) = was.filter(|_| !std::mem::replace(&mut has_changed, true)) {
+                let [was, now] = [was, judged.ruling].map(|ruling| (Verdict::of(ruling), deciders(ruling)));
+                if *json {
+                    let subject = judged.subject;
+                    let change = json!({
+                        "time": moment(time), "caller": subject.caller, "action": subject.action.name(),
+                        "resource": subject.resource, "request": judged.words(),
+                        "was": was.0.name(), "was_rules": was.1, "now": now.0.name(), "now_rules": now.1,
+                    });
+                    say(printable_json(&change.to_string()));
+                }
+                groups.entry((was, now)).or_default().add(judged.words(), time);
+            }
+            own_fate(&judged, heard)
+        })?;
+        Ok(true)
+    })?;
+    if new.unknown_statuses > old.unknown_statuses {
+        remark(&format!(
+            "bulkhead: warning: the policy reads how {} ended, which was not recorded, so they count as having no status. \
+             A run with --shadow records every status.",
+            counted(new.unknown_statuses, "request"),
+        ));
+    }
+    if !json {
+        for (((was, was_rules), (now, now_rules)), group) in &groups {
+            let (was, now) = (was.name(), now.name());
+            say(format!(
+                "{was} ({}) becomes {now} ({}): {}",
+                was_rules.join(", "),
+                now_rules.join(", "),
+                counted(group.count, "operation")
+            ));
+            group.print();
+        }
+        let changed: usize = groups.values().map(|group| group.count).sum();
+        say(format!(
+            "{} would change {changed} of {}",
+            draft.path,
+            counted(operations, "recorded verdict")
+        ));
+    }
+    Ok(true)
+}
+
+impl Group {
+    fn add(&mut self, request: String, time: i64) {
+        self.count += 1;
+        if self.requests.len() < REQUESTS_KEPT || self.requests.contains_key(&request) {
+            let (count, last) = self.requests.entry(request).or_default();
+            (*count, *last) = (*count + 1, time);
+        }
+    }
+
+    fn print(&self) {
+        let mut rest = self.count;
+        for (request, (count, last)) in self.requests.iter().take(REQUESTS_SHOWN) {
+            rest -= count;
+            let times = if *count == 1 { String::new() } else { format!(" ({count} times)") };
+            say(format!("  {}  {request}{times}", moment(*last)));
+        }
+        if rest > 0 {
+            say(format!("  and {rest} more, which --json lists"));
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! The format of a file of scenarios. Each line is split into words as a shell would.
+
+use std::time::Duration;
+
+use super::phrase::suggest;
+use super::simulator::Verdict;
+
+const MAX_TIMES: u32 = 1_000_000;
+const LONGEST_WAIT: Duration = Duration::from_secs(366 * 24 * 60 * 60);
+
+#[derive(Default)]
+pub struct File {
+    pub config: Option<String>,
+    pub policies: Vec<String>,
+    pub scenarios: Vec<Scenario>,
+}
+
+pub struct Scenario {
+    pub name: String,
+    /// Each with the number of its line.
+    pub steps: Vec<(usize, Step)>,
+}
+
+pub enum Step {
+    Wait(Duration),
+    Request { times: u32, words: Vec<String>, verdict: Verdict, rules: Vec<String> },
+}
+
+/// An error has the number of its line.
+pub fn parse(text: &str) -> Result<File, (usize, String)> {
+    let (mut file, mut begun_at) = (File::default(), 1);
+    let is_hollow = |file: &File| {
+        file.scenarios
+            .last()
+            .is_none_or(|last| last.steps.iter().all(|(_, step)| matches!(step, Step::Wait(_))))
+    };
+    let hollow = |line| {
+        (line, "there is no request to test; write `scenario NAME`, and then a line such as `read .env => deny`".into())
+    };
+    for (number, line) in (1..).zip(text.lines()) {
+        // A name is prose, and may have an apostrophe.
+        let (first, rest) =
+            line.trim().split_once(char::is_whitespace).unwrap_or((line.trim(), ""));
+        if first.trim_end_matches(':') == "scenario" {
+            if !file.scenarios.is_empty() && is_hollow(&file) {
+                return Err(hollow(begun_at));
+            }
+            begun_at = number;
+            file.scenarios.push(Scenario { name: rest.trim().into(), steps: Vec::new() });
+            continue;
+        }
+        let words = shlex::split(line).ok_or((number, "a quote is not closed".into()))?;
+        let Some((first, rest)) = words.split_first() else { continue };
+        match (first.as_str(), rest, file.scenarios.last_mut()) {
+            ("config", [path], None) if file.config.is_none() => file.config = Some(path.clone()),
+            ("policy", [_, ..], None) => file.policies.extend_from_slice(rest),
+            ("config" | "policy", ..) => {
+                return Err((
+                    number,
+                    "write one `config FILE`, and `policy FILE…`, before the first scenario".into(),
+                ));
+            }
+            (.., Some(scenario)) => {
+                scenario.steps.push((number, step(&words).map_err(|cause| (number, cause))?))
+            }
+            (.., None) => {
+                return Err((
+                    number,
+                    "this is outside any scenario; write `scenario NAME` above it".into(),
+                ));
+            }
+        }
+    }
+    if is_hollow(&file) { Err(hollow(begun_at)) } else { Ok(file) }
+}
+
+fn step(words: &[String]) -> Result<Step, String> {
+    let (times, words) = match words {
+        [wait, time @ ..] if wait == "wait" => {
+            let time = humantime::parse_duration(&time.join(" "))
+                .ok()
+                .filter(|time| *time <= LONGEST_WAIT);
+            return time
+                .map(Step::Wait)
+                .ok_or("`wait` takes a time of up to a year, such as 16m".into());
+        }
+        [count, times, rest @ ..] if times == "times" => {
+            let count = count.parse().ok().filter(|count| (1..=MAX_TIMES).contains(count));
+            (count.ok_or(format!("write a number from 1 to {MAX_TIMES} before `times`"))?, rest)
+        }
+        _ => (1, words),
+    };
+    let Some(arrow) = words.iter().rposition(|word| word == "=>") else {
+        // Otherwise these would be a command's arguments, and the step would expect a permit.
+        let is_verdict =
+            |word: &str| Verdict::ALL.iter().any(|verdict| word.ends_with(verdict.name()));
+        let is_arrow =
+            |word: &String| word.contains("=>") && (is_verdict(word) || word.ends_with("=>"));
+        let has_other_arrow = words.windows(2).any(|pair| matches!(pair, [arrow, word] if ["->", "=", ">", "→", "⇒"].contains(&arrow.as_str()) && is_verdict(word)));
+        if has_other_arrow || words.iter().any(is_arrow) {
+            return Err("write `=>`, with a space on each side, before the verdict".into());
+        }
+        return Ok(Step::Request {
+            times,
+            words: words.into(),
+            verdict: Verdict::Permit,
+            rules: Vec::new(),
+        });
+    };
+    let (words, expected) = words.split_at(arrow);
+    let (name, rules) =
+        expected.get(1..).and_then(<[String]>::split_first).ok_or("a verdict must follow `=>`")?;
+    let verdict = Verdict::ALL.into_iter().find(|verdict| verdict.name() == name);
+    let verdict = verdict.ok_or_else(|| {
+        format!("`{name}` is no verdict; {}", suggest(name, &Verdict::ALL.map(Verdict::name)))
+    })?;
+    Ok(Step::Request { times, words: words.into(), verdict, rules: rules.into() })
+}

@@ -1,0 +1,228 @@
+//! Decides as a box would, with no sandbox, no disk and a clock that is set by hand.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
+
+use bulkhead_bus::proto::{Ask, Outcome};
+use bulkhead_schema::Definitions;
+use dogwood_language::Event;
+
+use crate::hearing::{Fate, Hearing, enforced};
+use crate::history::{OpenRequest, Rehearsal, Step, event};
+use crate::policy::Policy;
+use crate::request::{Request, called_tool, describe};
+use crate::ruling::{Ruling, Waiver};
+use crate::telemetry::Subject;
+use crate::tools::{self, Gate};
+use crate::vocabulary::Vocabulary;
+use crate::words;
+
+pub struct Simulator {
+    pub policy: Policy,
+    pub vocabulary: Vocabulary,
+    /// What history has recorded, if that is wanted, and has not expired.
+    pub past: Option<Vec<(u64, Event)>>,
+    history: Rehearsal,
+    catalogs: BTreeMap<String, Definitions>,
+    open: HashMap<String, Vec<OpenRequest>>,
+}
+
+/// One step of an operation, judged and not yet recorded.
+pub struct Judged<'a, 'b> {
+    pub index: usize,
+    pub ask: &'a Ask,
+    pub subject: &'a Subject,
+    pub ruling: &'a Ruling,
+    /// `None` if it was refused before the policy was asked.
+    pub hearing: Option<&'a Hearing<'a>>,
+    pub step: &'a mut Step<'b>,
+    pub policy: &'a Policy,
+    pub vocabulary: &'a Vocabulary,
+    pub past: &'a [(u64, Event)],
+}
+
+impl Simulator {
+    pub fn new(
+        policy: Policy,
+        vocabulary: Vocabulary,
+        history_folder: &Path,
+    ) -> Result<Self, String> {
+        let (history, catalogs) =
+            (Rehearsal::new(&policy)?, tools::stored(history_folder, &vocabulary));
+        Ok(Self { policy, vocabulary, past: None, history, catalogs, open: HashMap::new() })
+    }
+
+    /// As in a reload, an unchanged clause keeps its past.
+    pub fn install(&mut self, policy: Policy, vocabulary: Vocabulary) -> Result<(), String> {
+        self.history.install(&policy)?;
+        (self.policy, self.vocabulary) = (policy, vocabulary);
+        Ok(())
+    }
+
+    pub fn forget(&mut self) -> Result<(), String> {
+        self.open.clear();
+        self.history = Rehearsal::new(&self.policy)?;
+        Ok(())
+    }
+
+    /// Both are in nanoseconds.
+    pub fn set_time(&self, time: i64, ahead: i64) {
+        self.history.set_time(time, ahead);
+    }
+
+    /// Decides the steps in order, until `steer` gives one a fate other than passing. Returns whether all passed.
+    pub fn operation<'a>(
+        &mut self,
+        asks: impl ExactSizeIterator<Item = &'a Ask>,
+        mut steer: impl FnMut(Judged<'_, '_>) -> Fate,
+    ) -> bool {
+        let Self { policy, vocabulary, history, catalogs, .. } = &*self;
+        let (mut step, count, mut opened) = (history.step(policy), asks.len(), Vec::new());
+        let past = self.past.as_deref().unwrap_or_default();
+        let passes = asks.enumerate().all(|(index, ask)| {
+            let Some(subject) = describe(ask, &vocabulary.home, |_| true) else { return false };
+            let mut steer = |ruling, hearing, step: &mut _| {
+                steer(Judged {
+                    index,
+                    ask,
+                    subject: &subject,
+                    ruling,
+                    hearing,
+                    step,
+                    policy,
+                    vocabulary,
+                    past,
+                })
+            };
+            let checked = Request::check(ask, subject.action, vocabulary)
+                .and_then(|request| Ok((request, called_tool(ask, vocabulary)?)))
+                .map_err(|field| Ruling::Fault(format!("its {field} is not valid")));
+            let floor = ask.floor.as_ref().filter(|floor| floor.before_policy);
+            let admitted = floor.map_or(checked, |floor| Err(enforced(floor)));
+            let (request, call) = match &admitted {
+                Ok(admitted) => admitted,
+                Err(refusal) => return steer(refusal, None, &mut step) == Fate::Allowed,
+            };
+            let gate = call.as_ref().and_then(|(call, tool)| {
+                let definition =
+                    catalogs.get(&tool.namespace).and_then(|listed| listed.get(&tool.name));
+                Gate::lenient(ask, call, tool.clone(), definition.map(String::as_str), policy)
+            });
+            let hearing = Hearing::open(policy, &vocabulary.home, &mut step, ask, request, gate);
+            let fate = steer(&hearing.ruling, Some(&hearing), &mut step);
+            opened.extend(hearing.record(&mut step, fate, index + 1 == count));
+            fate == Fate::Allowed
+        });
+        if !passes {
+            step.withdraw();
+            opened.drain(..).for_each(|open| step.settle(open, None));
+        }
+        step.conclude();
+        drop(step);
+        opened
+            .into_iter()
+            .for_each(|open| self.open.entry(open.request().id.clone()).or_default().push(open));
+        self.gather();
+        passes
+    }
+
+    /// Whether a clause can match how this request ends.
+    pub fn awaits(&self, id: &str) -> bool {
+        self.open.contains_key(id)
+    }
+
+    pub fn settle(&mut self, outcome: &Outcome) {
+        self.close(&outcome.id, |request| event::ending(request, outcome).ok().flatten());
+    }
+
+    pub fn abandon(&mut self, id: &str) {
+        self.close(id, |request| Some(event::indeterminate(request)));
+    }
+
+    pub fn abandon_all(&mut self) {
+        let mut ids: Vec<_> = self
+            .open
+            .iter()
+            .map(|(id, open)| (open.first().map(OpenRequest::slot), id.clone()))
+            .collect();
+        ids.sort();
+        ids.iter().for_each(|(_, id)| self.abandon(id));
+    }
+
+    fn close(&mut self, id: &str, ending: impl Fn(&Request) -> Option<Event>) {
+        let mut step = self.history.step(&self.policy);
+        for open in self.open.remove(id).unwrap_or_default() {
+            let ending = ending(open.request());
+            step.settle(open, ending);
+        }
+        step.conclude();
+        drop(step);
+        self.gather();
+    }
+
+    fn gather(&mut self) {
+        let events = self.history.take_events();
+        let Some(past) = &mut self.past else { return };
+        let had_room = past.capacity() - past.len();
+        let before = past.len();
+        past.extend(events);
+        // Pruned whenever the list has grown, so that it costs little for each event.
+        if past.len() - before > had_room {
+            let reach =
+                self.policy.clauses().iter().map(|clause| clause.reach()).max().unwrap_or_default();
+            let oldest =
+                past.last().map_or(0, |(_, event)| event.timestamp().saturating_sub(reach));
+            past.retain(|(_, event)| event.timestamp() >= oldest);
+        }
+    }
+}
+
+impl Judged<'_, '_> {
+    pub fn words(&self) -> String {
+        words::of(self.ask, self.subject)
+    }
+}
+
+/// What a scenario can expect, and what `replay` compares.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Verdict {
+    Permit,
+    Shadow,
+    Ask,
+    Deny,
+}
+
+impl Verdict {
+    pub const ALL: [Self; 4] = [Self::Permit, Self::Shadow, Self::Ask, Self::Deny];
+
+    pub fn of(ruling: &Ruling) -> Self {
+        match ruling {
+            Ruling::Permitted(_) | Ruling::Exempt => Self::Permit,
+            Ruling::Waived { by: Waiver::Shadow, .. } => Self::Shadow,
+            Ruling::Waived { by: Waiver::Approval, .. } | Ruling::Held { .. } => Self::Ask,
+            Ruling::Forbidden(_) | Ruling::NoMatch | Ruling::Fault(_) | Ruling::Enforced { .. } => {
+                Self::Deny
+            }
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Permit => "permit",
+            Self::Shadow => "shadow",
+            Self::Ask => "ask",
+            Self::Deny => "deny",
+        }
+    }
+}
+
+/// The ids of the rules that decided, or the name of what decided in their place.
+pub fn deciders(ruling: &Ruling) -> Vec<String> {
+    match ruling {
+        Ruling::NoMatch => vec!["default-deny".into()],
+        Ruling::Exempt => vec!["no-permit-needed".into()],
+        Ruling::Fault(cause) => vec![format!("an error: {cause}")],
+        Ruling::Enforced { gate, .. } => vec![format!("enforcement:{gate}")],
+        _ => ruling.rules().iter().map(|rule| rule.id.clone()).collect(),
+    }
+}

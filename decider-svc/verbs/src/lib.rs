@@ -1,0 +1,132 @@
+//! The verbs of `bulkhead policy` that evaluate rules. The launcher lists them, and hands each to the decider's
+//! program, so that it need not hold a policy engine itself.
+//!
+//! Trusts the operator, who typed them.
+
+use std::path::{Path, PathBuf};
+
+use bulkhead_wire::proto::{FileForbid, decider_setup};
+use clap::{Args, Parser, Subcommand};
+
+#[derive(Subcommand)]
+pub enum Verb {
+    /// Find the mistakes in the policy, and what it may not do as meant
+    Check(Check),
+    /// Run scenarios against the policy, with no sandbox
+    Test(Test),
+    /// Say why a request was refused, or what would become of one
+    Explain(Explain),
+    /// List the recorded verdicts that the edited policy would change
+    Replay(Replay),
+    /// Print a small policy that permits what a run with --shadow did
+    Learn(Learn),
+}
+
+#[derive(Args)]
+pub struct Subject {
+    /// The box's box.toml [default: the box of the current folder]
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Use this policy, in place of the one that the config names
+    #[arg(long, value_name = "FILE")]
+    pub policy: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Check {
+    #[command(flatten)]
+    pub subject: Subject,
+    /// The same as --policy
+    #[arg(conflicts_with = "policy")]
+    pub file: Option<PathBuf>,
+    /// Print one JSON object
+    #[arg(long)]
+    pub json: bool,
+    /// Fail on a warning too
+    #[arg(long)]
+    pub strict: bool,
+}
+
+#[derive(Args)]
+pub struct Test {
+    #[command(flatten)]
+    pub subject: Subject,
+    /// Files of scenarios, or folders to search for *.scenarios [default: the config's folder]
+    pub paths: Vec<PathBuf>,
+    /// Fail if a rule decides no step
+    #[arg(long)]
+    pub strict: bool,
+}
+
+#[derive(Args)]
+pub struct Explain {
+    #[command(flatten)]
+    pub subject: Subject,
+    /// Take the last decision that has this text in its request or its rule, denial or not
+    #[arg(long, value_name = "TEXT")]
+    pub find: Option<String>,
+    /// Take the last decision up to this time, as `bulkhead log` prints it
+    #[arg(long, value_name = "TIME")]
+    pub at: Option<String>,
+    /// A request to imagine, such as `run git push` or `GET example.com` [default: the last denial]
+    #[arg(trailing_var_arg = true, conflicts_with_all = ["find", "at"])]
+    pub request: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct Replay {
+    #[command(flatten)]
+    pub subject: Subject,
+    /// Print one JSON object for each verdict that changes
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Learn {
+    #[command(flatten)]
+    pub subject: Subject,
+    /// Print only the permits that the policy lacks
+    #[arg(long)]
+    pub missing: bool,
+    /// Learn from every recorded shadow run, and not only the last
+    #[arg(long)]
+    pub all_runs: bool,
+}
+
+/// What these verbs need of a config.
+#[derive(Default)]
+pub struct Described {
+    /// `None` where there is no config, and so nothing but the home and the current folder.
+    pub config: Option<PathBuf>,
+    pub policy: Option<decider_setup::Policy>,
+    pub home: String,
+    pub workspace: PathBuf,
+    pub labels: Vec<decider_setup::Label>,
+    pub fields: Vec<String>,
+    pub servers: Vec<String>,
+    pub history_folder: PathBuf,
+    /// Gives a warning for each direct grant that passes by one of these rules, or by a label.
+    pub bypasses: Option<Bypasses>,
+}
+
+pub type Bypasses = Box<dyn Fn(&[FileForbid]) -> Vec<String>>;
+
+/// Describes this config or else the current folder's box. With `true`, a folder need not have one.
+pub type Describe = fn(Option<&Path>, bool) -> Result<Described, String>;
+
+#[derive(Parser)]
+#[command(name = "bulkhead policy")]
+struct CommandLine {
+    #[command(subcommand)]
+    verb: Verb,
+}
+
+impl Verb {
+    /// For a process whose first argument is `policy`.
+    pub fn of_this_process() -> Option<Self> {
+        let mut words = std::env::args_os().skip(1).peekable();
+        words.peek().filter(|first| *first == "policy")?;
+        Some(CommandLine::parse_from(words).verb)
+    }
+}

@@ -1,0 +1,35 @@
+//! The part of a config that a policy is written against. It can be read where the box could not start, as in CI.
+
+use std::path::{Path, PathBuf};
+
+use crate::error::ConfigError;
+use crate::load::{anchors, read_part};
+use crate::model::{Label, Operator};
+use crate::places::refusing;
+use crate::{labels, mcp};
+
+pub struct Sketch {
+    /// It need not exist.
+    pub workspace: PathBuf,
+    pub labels: Vec<Label>,
+    pub fields: Vec<String>,
+    pub servers: Vec<String>,
+}
+
+pub fn sketch(path: &Path, operator: &Operator) -> Result<Sketch, ConfigError> {
+    read_part(path, operator, |top, source| {
+        let workspace = match top.table("agent")?.text("workspace")? {
+            Some(text) => {
+                let resolved = anchors(source, operator).resolve(text.value);
+                resolved.map_err(|problem| refusing("`[agent]` workspace", &text, problem))?.path
+            }
+            None => operator.cwd.clone(),
+        };
+        Ok(Sketch {
+            labels: labels::read(&top.table("labels")?, &workspace, &operator.home)?,
+            fields: labels::names(&top.table("fields")?, "field")?,
+            servers: mcp::names(&top.table("mcp")?)?,
+            workspace,
+        })
+    })
+}

@@ -1,0 +1,198 @@
+//! `bulkhead approve`. Every text in a question but a rule's is an agent's.
+
+use std::collections::BTreeSet;
+use std::io::{self, IsTerminal, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use bulkhead_config::Operator;
+use bulkhead_wire::proto::questions::Question;
+use bulkhead_wire::proto::{Answer, Questions};
+use bulkhead_wire::text::{printable, printable_json};
+use bulkhead_wire::{APPROVALS_SOCKET, VERSION};
+use clap::Args;
+use rustix::termios::{QueueSelector, tcflush};
+use serde_json::json;
+
+use crate::cli::Which;
+use crate::plan::services::BUS;
+use crate::{Result, report, run};
+
+const PATIENCE: Duration = Duration::from_secs(15);
+const FOLLOW_INTERVAL: Duration = Duration::from_millis(200);
+const PROMPT: &str = "Approve? y = once, a time such as 15m = these rules and this resource, n = deny, Enter = skip: ";
+
+#[derive(Args)]
+pub(crate) struct Options {
+    #[command(flatten)]
+    which: Which,
+    /// Answer this request. Without one, each is shown and an answer is read.
+    id: Option<String>,
+    /// Approve its rules and its resource for this long, such as 15m, and not only once
+    #[arg(long = "for", value_name = "TIME", value_parser = time, requires = "id")]
+    time: Option<Duration>,
+    /// Refuse it now
+    #[arg(long, requires = "id", conflicts_with = "time")]
+    deny: bool,
+    /// Show the requests, and answer none
+    #[arg(long, conflicts_with = "id")]
+    list: bool,
+    /// The same, with one JSON object for each
+    #[arg(long, conflicts_with = "id")]
+    json: bool,
+    /// Keep waiting for further requests, until the box stops
+    #[arg(long, conflicts_with = "id")]
+    follow: bool,
+}
+
+/// The decider of the running box.
+struct Desk {
+    box_dir: PathBuf,
+}
+
+pub(crate) fn run(options: &Options) -> Result<ExitCode> {
+    let operator = Operator::from_environment()?;
+    let desk =
+        Desk { box_dir: bulkhead_config::locate_box_dir(&options.which.path()?, &operator)? };
+    let mut questions = desk.send(Answer::default())?;
+    if let Some(id) = &options.id {
+        // An empty id would only ask for the list.
+        let question = questions.iter().find(|it| it.id == *id).ok_or_else(|| {
+            format!("no request {id:?} is waiting\n  fix: `bulkhead approve --list` shows those that are")
+        })?;
+        desk.answer(question, !options.deny, options.time)?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    if questions.is_empty() && !options.json {
+        report::print(&[format!(
+            "bulkhead: no request is waiting{}",
+            if options.follow { " yet" } else { "" }
+        )]);
+    }
+    let mut seen = BTreeSet::new();
+    loop {
+        seen.retain(|id| questions.iter().any(|it| it.id == *id));
+        match questions.iter().find(|it| !seen.contains(&it.id)) {
+            Some(question) => {
+                seen.insert(question.id.clone());
+                writeln!(
+                    io::stdout(),
+                    "{}",
+                    if options.json { as_json(question) } else { shown(question) }
+                )?;
+                if !options.list && !options.json && !prompt(&desk, question)? {
+                    return Ok(ExitCode::SUCCESS);
+                }
+            }
+            None if options.follow => std::thread::sleep(FOLLOW_INTERVAL),
+            None => return Ok(ExitCode::SUCCESS),
+        }
+        questions = match desk.send(Answer::default()) {
+            Ok(questions) => questions,
+            Err(_) if bulkhead_config::running_pid(&desk.box_dir)?.is_none() => {
+                return Ok(ExitCode::SUCCESS);
+            }
+            // The decider is being restarted.
+            Err(_) => Vec::new(),
+        };
+    }
+}
+
+impl Desk {
+    fn send(&self, answer: Answer) -> Result<Vec<Question>> {
+        let decider = run::connect(&self.box_dir, &format!("{BUS}/{APPROVALS_SOCKET}"))?
+            .ok_or("this box is not running, so no request is waiting")?;
+        decider.set_receive_timeout(Some(PATIENCE))?;
+        let reply =
+            decider.send(&Answer { version: VERSION, ..answer }).and_then(|()| decider.receive());
+        let Questions { questions, refused } =
+            reply.map_err(|error| format!("the box did not answer: {error}"))?;
+        refused.map_or(Ok(questions), |refusal| Err(refusal.into()))
+    }
+
+    fn answer(&self, question: &Question, approves: bool, time: Option<Duration>) -> Result<()> {
+        let for_seconds = time.unwrap_or_default().as_secs();
+        self.send(Answer { id: question.id.clone(), approves, for_seconds, ..Answer::default() })?;
+        let Question { request, resource, rules, .. } = question;
+        let rules: Vec<_> = rules.iter().map(|rule| rule.id.as_str()).collect();
+        let said = match time.map(humantime::format_duration) {
+            _ if !approves => format!("denied: {request}"),
+            Some(time) => format!(
+                "approved for {time}: whatever {} would hold on {resource}",
+                rules.join(", ")
+            ),
+            None if question.is_waiting => format!("approved once: {request}"),
+            None => format!("approved once, for when it is tried again: {request}"),
+        };
+        report::print(&[format!("bulkhead: {said}")]);
+        Ok(())
+    }
+}
+
+/// Returns false at the end of the input.
+fn prompt(desk: &Desk, question: &Question) -> Result<bool> {
+    // What was typed before this question was shown is no answer to it.
+    if io::stdin().is_terminal() {
+        tcflush(io::stdin(), QueueSelector::IFlush)?;
+    }
+    loop {
+        write!(io::stdout(), "{PROMPT}").and_then(|()| io::stdout().flush())?;
+        let mut line = String::new();
+        if io::stdin().read_line(&mut line)? == 0 {
+            writeln!(io::stdout())?;
+            return Ok(false);
+        }
+        let answered = match line.trim().to_lowercase().as_str() {
+            "" => Ok(()),
+            "y" | "yes" => desk.answer(question, true, None),
+            "n" | "no" => desk.answer(question, false, None),
+            other => match time(other) {
+                Ok(time) => desk.answer(question, true, Some(time)),
+                Err(_) => continue,
+            },
+        };
+        answered.unwrap_or_else(|error| report::print_error(&error.to_string()));
+        return Ok(true);
+    }
+}
+
+fn shown(
+    Question { id, caller, request, rules, is_waiting, seconds_left, .. }: &Question,
+) -> String {
+    let left = humantime::format_duration(Duration::from_secs(*seconds_left));
+    let state = match is_waiting {
+        true => format!("it waits another {left}"),
+        false => format!("it was refused, and an approval within {left} admits its retry"),
+    };
+    let rules = rules.iter().map(|rule| match &rule.description {
+        Some(description) => format!("      rule {}: {description}", rule.id),
+        None => format!("      rule {}", rule.id),
+    });
+    let lines = [format!("{id}  {request}")]
+        .into_iter()
+        .chain(rules)
+        .chain([format!("      from {caller}; {state}")]);
+    lines.map(|line| printable(&line)).collect::<Vec<_>>().join("\n")
+}
+
+fn as_json(
+    Question { id, caller, action, resource, request, rules, is_waiting, seconds_left }: &Question,
+) -> String {
+    let rules: Vec<_> = rules
+        .iter()
+        .map(|rule| json!({ "id": rule.id, "description": rule.description }))
+        .collect();
+    let object = json!({
+        "id": id, "caller": caller, "action": action, "resource": resource, "request": request, "rules": rules,
+        "waiting": is_waiting, "seconds_left": seconds_left,
+    });
+    printable_json(&object.to_string())
+}
+
+fn time(text: &str) -> std::result::Result<Duration, &'static str> {
+    let time = humantime::parse_duration(text)
+        .ok()
+        .filter(|time| (1..=24 * 60 * 60).contains(&time.as_secs()));
+    time.ok_or("write a time from 1s to 24h, such as 15m")
+}

@@ -1,0 +1,74 @@
+//! The verbs of `bulkhead policy` that the decider's program carries out, and what it is told of a config.
+
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, ExitCode};
+
+use bulkhead_config::{Operator, Sketch};
+use bulkhead_preset::{Flags, Job, Project};
+use bulkhead_sandbox::Service;
+use bulkhead_verbs::{Bypasses, Described};
+use bulkhead_wire::text::lossy;
+
+use crate::plan::services::HISTORY_FOLDER;
+use crate::policy::{for_decider, label_for_decider};
+use crate::{Result, host, report};
+
+/// Returns only if that program cannot be run.
+pub(crate) fn hand_over() -> Result<ExitCode> {
+    let program = host::service_beside(&std::env::current_exe()?.canonicalize()?, Service::Decider);
+    let error = Command::new(&program).args(std::env::args_os().skip(1)).exec();
+    let fix = "keep all of Bulkhead's programs in one folder";
+    Err(format!("cannot run {}: {error}\n  fix: {fix}", program.display()).into())
+}
+
+/// With `may_lack`, a folder that has no box is described as having no labels, fields or servers.
+pub fn describe(config: Option<&Path>, may_lack: bool) -> std::result::Result<Described, String> {
+    let describe = || -> Result<Described> {
+        let operator = Operator::from_environment()?;
+        let own = || Project::current(&operator)?.config();
+        match config.map_or_else(own, |path| Ok(path.into())) {
+            Ok(config) => of_config(&config, &operator),
+            Err(_) if may_lack => Ok(Described {
+                home: lossy(&operator.home),
+                workspace: operator.cwd,
+                ..Described::default()
+            }),
+            Err(error) => Err(error),
+        }
+    };
+    describe().map_err(|error| error.to_string())
+}
+
+fn of_config(path: &Path, operator: &Operator) -> Result<Described> {
+    let Sketch { workspace, labels, fields, servers } = bulkhead_config::sketch(path, operator)?;
+    // A preset adds patterns and rules. A box that could not start here is described without them.
+    let whole = bulkhead_preset::prepare(path, operator, &Flags::default(), Job::Shell)
+        .ok()
+        .map(|it| it.config);
+    let added = whole.as_ref().map_or("", |config| &config.added_rules);
+    Ok(Described {
+        config: Some(path.into()),
+        policy: bulkhead_config::read_policy(path, operator)?.map(|mut policy| {
+            // As the operator can open it from here.
+            policy.as_typed =
+                policy.path.strip_prefix(&operator.cwd).unwrap_or(&policy.path).into();
+            for_decider(&policy, added)
+        }),
+        home: lossy(&operator.home),
+        workspace,
+        labels: whole
+            .as_ref()
+            .map_or(&labels, |config| &config.labels)
+            .iter()
+            .map(label_for_decider)
+            .collect(),
+        fields,
+        servers,
+        history_folder: bulkhead_config::locate_box_dir(path, operator)?.join(HISTORY_FOLDER),
+        bypasses: whole.map(|config| -> Bypasses {
+            let governed = config.roots.iter().chain([&config.workspace]).cloned().collect();
+            Box::new(move |forbids| report::bypasses(&config, forbids, &governed))
+        }),
+    })
+}

@@ -1,0 +1,38 @@
+//! A command that awaits approval: it is told so, and its question is withdrawn once nobody waits for the answer.
+
+use std::os::fd::AsFd;
+
+use bulkhead_bus::Link;
+use bulkhead_bus::proto::notice::{Process, Subject};
+use bulkhead_bus::proto::{Exec, ExecRuling, Notice, to_init};
+
+use crate::sandboxes::Sandbox;
+use crate::{Checkpoint, lock};
+
+/// Gets a sentence for the agent now and then, and says whether the command is still wanted.
+pub(crate) type Waiting<'a> = &'a dyn Fn(Option<&str>) -> bool;
+
+impl Sandbox {
+    /// For a process that is stopped at an exec, which only its init can see.
+    pub fn still_wants(&self, exec: &Exec, news: Option<&str>) -> bool {
+        let subject = Subject::Process(Process { sandbox: 0, thread: exec.pid });
+        news.inspect(|text| self.print(text, Some(subject)));
+        let Exec { pid, serial, .. } = *exec;
+        self.send(to_init::Body::Waiting(ExecRuling { pid, serial, ..ExecRuling::default() }));
+        lock(&self.unruled).contains(&serial)
+    }
+
+    fn print(&self, text: &str, subject: Option<Subject>) {
+        self.send(to_init::Body::Notice(Notice { id: 0, text: text.into(), subject }));
+    }
+}
+
+impl Checkpoint {
+    /// For a call under the portable engine. All that its client can send meanwhile is a signal, or its end.
+    pub(crate) fn still_wants(&self, client: &Link, news: Option<&str>) -> bool {
+        if let Some((text, sandbox)) = news.zip(self.sandboxes.with_newest_job()) {
+            sandbox.print(text, None);
+        }
+        !bulkhead_bus::is_readable(client.as_fd())
+    }
+}

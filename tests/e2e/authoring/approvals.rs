@@ -1,0 +1,169 @@
+use rustix::process::Signal;
+
+use super::{AWKWARD, example};
+use crate::harness::{BASH_AGENT, NO_DELETES, Running, SECRET, Sink, Site, eventually, processes};
+use crate::recipes::repository;
+
+const WAITS: &str = "waits for the operator to run `bulkhead approve ";
+const ASK_TOUCH: &str = r#"@id("ask") @description("Ask first.") @ask
+    forbid (principal, action == Box::Action::"shell:exec", resource) when { context.input.program == "touch" };"#;
+
+fn start(site: &Site, script: &str) -> Running {
+    let mut running =
+        Running::start(&mut site.command("shell", &["-c", &format!("echo up; {script}")]));
+    running.expect("up\n");
+    running
+}
+
+#[test]
+fn a_push_is_held_and_goes_through_once_when_approved_and_is_refused_when_unanswered() {
+    let site = repository(example("ask-before-push"));
+    let arrived = || site.outside("git -C ../remote log -1 --format=%s main").stdout;
+    let push =
+        |name: &str| format!("git commit -q --allow-empty -m {name}; git push -q; echo \"[$?]\"");
+    let mut running =
+        start(&site, &format!("{}; {}; read; {}", push("one"), push("two"), push("three")));
+    running.expect_error(WAITS);
+    assert_eq!(site.shell("cat README.md").ok(), "Tides\n");
+    assert_eq!(arrived(), "first\n");
+    let question = site.answer(&[]);
+    assert!(
+        question["request"].as_str().unwrap().starts_with("run git push -q with cwd=")
+            && question["waiting"] == true
+    );
+    running.expect("[0]");
+
+    running.expect_error(WAITS);
+    site.answer(&["--deny"]);
+    running.expect("[126]");
+
+    site.write("policy.dw", &site.read("policy.dw").replace("\"5m\"", "\"1s\""))
+        .study("reload", &[])
+        .ok();
+    running.send("\n");
+    running
+        .finish()
+        .prints("[126]")
+        .says("[policy: ask_before_push]: A person approves each push. It was not approved.");
+    assert_eq!(arrived(), "one\n");
+    assert_eq!(site.logged_as("approved"), ["permit /usr/bin/git ask_before_push"]);
+    assert_eq!((site.logged_as("held").len(), site.logged_as("forbidden").len()), (3, 2));
+}
+
+#[test]
+fn an_approval_for_a_time_covers_its_rule_and_resource_until_a_reload() {
+    let site = Site::new();
+    site.also(&[
+        &ASK_TOUCH.replace("== \"touch\"", "like \"touch\" || context.input.program == \"mkdir\"")
+    ]);
+    let mut running = start(&site, "touch a; touch b; mkdir c; echo done; read; touch d");
+    running.expect_error(WAITS);
+    site.answer(&["--for", "1h"]);
+    running.expect_error(WAITS);
+    assert_eq!(site.answer(&["--deny"])["resource"], "mkdir");
+    running.expect("done");
+    site.study("reload", &[]).ok();
+    running.send("\n");
+    site.answer(&["--deny"]);
+    running.finish().exits(126);
+    assert_eq!(
+        ["a", "b", "c", "d"].map(|name| site.has(&format!("project/{name}"))),
+        [true, true, false, false]
+    );
+}
+
+#[test]
+fn a_file_is_refused_at_once_and_an_approval_admits_one_retry() {
+    let site = Site::new();
+    let ask = r#"@id("ask") @ask forbid (principal, action == Box::Action::"fs:read", resource) when { context.input.path like "*/secret" };"#;
+    site.also(&[ask, "@ask", NO_DELETES]).write("project/secret", SECRET);
+    let running = start(&site, "read");
+    site.shell("cat secret; cat secret")
+        .never_shows(SECRET)
+        .says("Try again once the operator has run `bulkhead approve ");
+    assert_eq!(site.answer(&[])["request"], "read ~/project/secret");
+    assert_eq!(site.shell("cat secret; cat secret").exits(1).stdout, SECRET);
+    site.answer(&["--deny"]);
+
+    site.shell("rm scratch.txt").exits(1);
+    site.answer(&[]);
+    site.shell("rm README.md; rm scratch.txt").ok();
+    assert!(site.has("project/README.md") && !site.has("project/scratch.txt"));
+    running.finish();
+}
+
+#[test]
+fn a_request_waits_at_the_gateway_and_one_approval_covers_its_connection_and_itself() {
+    let (site, sink) = (Site::new(), Sink::start());
+    let network = r#"(principal, action in [Box::Action::"net:connect", Box::Action::"http:request"], resource)"#;
+    site.config(&format!("{BASH_AGENT}{}", sink.hosts(&["ask.test", "free.test"])));
+    site.also(&[&format!(r#"permit {network}; @id("ask") @ask forbid {network} when {{ context.input.host == "ask.test" }};"#)]);
+    let mut running = start(&site, "curl -s ask.test/one ask.test/two");
+    running.expect_error(WAITS);
+    assert_eq!(site.shell("curl -s free.test").ok(), "ok");
+    assert!(sink.received("ask.test").is_empty());
+    assert_eq!(site.answer(&[])["request"], "connect ask.test:80");
+    eventually("the first has arrived", || !sink.received("/one").is_empty());
+    site.answer(&["--deny"]);
+    running.finish().says("It was not approved.");
+    assert!(sink.received("/two").is_empty());
+}
+
+#[test]
+fn no_approval_lifts_another_forbid_and_a_request_is_decided_again() {
+    let site = Site::new();
+    let closed = r#"@id("closed") forbid (principal, action == Box::Action::"shell:exec", resource)
+        when { context.input.program == "touch" }
+        when temporal { formerly within 1h Box::Action::"fs:read"::allowed{ input.path: "~/project/scratch.txt" } };"#;
+    site.also(&[ASK_TOUCH, closed]);
+    let mut running = start(&site, "touch a; touch b");
+    running.expect_error(WAITS);
+    site.shell("cat scratch.txt").ok();
+    site.answer(&[]);
+    running.finish().says("[policy: closed]").exits(126);
+    assert!(!site.has("project/a") && site.logged_as("held").len() == 1);
+}
+
+#[test]
+fn the_prompt_shows_an_agents_words_as_text_and_nothing_in_the_box_can_answer() {
+    let site = Site::new();
+    site.also(&[ASK_TOUCH]);
+    let mut running = start(&site, &format!("touch a --date='{AWKWARD}'; touch b"));
+    running.expect_error(WAITS);
+    let status: serde_json::Value =
+        serde_json::from_str(site.bulkhead("status", &["--json"]).ok()).unwrap();
+    let socket = status["admin_socket"].as_str().unwrap().replace("admin", "approvals");
+    let look = format!(
+        "for s in '{socket}' /.bulkhead/bus/approvals.sock ../state/run/bus/approvals.sock; do test -e \"$s\" && echo seen; done; true"
+    );
+    assert_eq!((site.outside(&look).ok(), site.shell(&look).ok()), ("seen\n", ""));
+    site.bulkhead("approve", &["zzzz"]).exits(1).says("no request \"zzzz\" is waiting");
+
+    let mut operator = Running::start(&mut site.command("approve", &["--follow"]));
+    let shown = operator.expect("Approve?");
+    assert!(shown.contains("rule ask: Ask first.") && shown.lines().count() == 4, "{shown}");
+    operator.send("n\n");
+    operator.expect("run touch b");
+    operator.send("y\n");
+    running.finish().ok();
+    operator.wait().is_plain_text().ok();
+    assert!(!site.has("project/a") && site.has("project/b"));
+}
+
+#[test]
+fn a_question_goes_with_its_caller_and_a_restarted_decider_refuses_what_waits() {
+    let site = Site::new();
+    site.also(&[ASK_TOUCH]);
+    let mut running = start(&site, "read; touch b");
+    let mut joined = start(&site, "touch a");
+    joined.expect_error(WAITS);
+    processes::signal(joined.pid(), Signal::TERM);
+    joined.finish();
+    eventually("the question is withdrawn", || site.questions().is_empty());
+
+    running.send("\n");
+    running.expect_error(WAITS);
+    processes::signal(site.service("decider")["pid"].as_i64().unwrap() as i32, Signal::KILL);
+    running.finish().exits(126);
+    assert!(!site.has("project/a") && !site.has("project/b"));
+}

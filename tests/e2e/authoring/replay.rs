@@ -1,0 +1,51 @@
+use serde_json::Value;
+
+use super::example;
+use crate::harness::{NO_DELETES, Site};
+use crate::recipes::repository;
+
+#[test]
+fn it_lists_the_verdicts_that_would_change_and_no_others() {
+    let site = Site::new();
+    site.shell("cat README.md .env; rm scratch.txt").ok();
+    site.shell("echo >a; echo >b; echo >c").ok();
+    site.study("replay", &[]).prints("policy.dw would change 0 of ").ok();
+
+    let two = r#"@id("two") forbid (principal, action == Box::Action::"fs:write", resource)
+        when temporal { count_within(1h, Box::Action::"fs:write"::allowed{ input.path: "~/project/a" }) >= 1 }
+        when { context.input.path == "~/project/c" };"#;
+    let edited = site.read("policy.dw").replace("*/.env", "*/.secret");
+    site.write("new.dw", &[&edited, NO_DELETES, two].concat());
+    let ran = site.study("replay", &["--policy", "new.dw"]);
+    ran.prints("deny (no_env) becomes permit (project_read): 1 operation\n")
+        .prints("  read ~/project/.env\n");
+    let changes = site.study("replay", &["--policy", "new.dw", "--json"]);
+    let change = |line: &str| {
+        let it: Value = serde_json::from_str(line).unwrap();
+        [&it["request"], &it["was"], &it["now"], &it["now_rules"][0]]
+            .map(|text| text.as_str().unwrap())
+            .join(" ")
+    };
+    let mut changes: Vec<_> = changes.ok().lines().map(change).collect();
+    changes.dedup();
+    assert_eq!(
+        changes,
+        [
+            "read ~/project/.env deny permit project_read",
+            "delete ~/project/scratch.txt permit deny no_deletes",
+            "write ~/project/c permit deny two",
+        ]
+    );
+}
+
+#[test]
+fn a_new_rule_on_a_status_is_exact_after_a_shadow_run_and_warns_after_another() {
+    const WORK: &str = "git push -q; make test; git push -q; git add .; git push -q";
+    let site = repository("");
+    site.write("new.dw", &(site.read("policy.dw") + example("tests-before-push")));
+    site.shadow(WORK).ok();
+    let ran = site.study("replay", &["--policy", "new.dw"]);
+    ran.prints("becomes deny (push_needs_tests): 2 operations").never_shows("warning");
+    site.shell(WORK).ok();
+    site.study("replay", &["--policy", "new.dw"]).says("which was not recorded").ok();
+}

@@ -1,0 +1,116 @@
+use crate::harness::{BASH_AGENT, Ran, Running, Site, binary};
+
+fn test(site: &Site, scenarios: &str) -> Ran {
+    site.write("a.scenarios", scenarios).study("test", &[])
+}
+
+macro_rules! examples {
+    ($($folder:literal: $($name:literal),*;)*) => {
+        [$($((concat!($folder, "/", $name), include_str!(concat!("../../../examples/", $folder, "/", $name)))),*),*]
+    };
+}
+
+#[test]
+fn every_recipe_passes_its_scenarios_and_its_check_and_is_in_the_manual() {
+    let files = examples! {
+        "git-credential": "box.toml", "policy.dw", "policy.scenarios";
+        "recipes": "box.toml", "base.dw", "base.scenarios",
+            "ask-before-push.dw", "ask-before-push.scenarios",
+            "offline-after-sensitive.dw", "offline-after-sensitive.scenarios",
+            "protected-git-hooks.dw", "protected-git-hooks.scenarios",
+            "read-only-api.dw", "read-only-api.scenarios",
+            "spending-cap.dw", "spending-cap.scenarios",
+            "tests-before-push.dw", "tests-before-push.scenarios",
+            "token-budget.dw", "token-budget.scenarios",
+            "write-budget.dw", "write-budget.scenarios";
+    };
+    let site = Site::native();
+    site.outside("rm -r ../project").ok();
+    let policy =
+        |args: &[&str]| Running::start(site.host(binary()).arg("policy").args(args)).finish();
+    for (path, text) in files {
+        site.write(&format!("examples/{path}"), text);
+    }
+    policy(&["test", "--strict", "examples"]).prints(" 0 failed; 18 of 18 rules reached").ok();
+    for (path, text) in files.into_iter().filter(|(path, _)| path.ends_with(".dw")) {
+        let config = format!("examples/{}/box.toml", path.split('/').next().unwrap());
+        site.write("examples/recipes/policy.dw", "");
+        policy(&["check", "--strict", "--config", &config, &format!("examples/{path}")]).ok();
+        let is_shown =
+            include_str!("../../../docs/recipes.md").contains(&text[text.find("@id").unwrap()..]);
+        assert!(is_shown || !path.starts_with("recipes/"), "docs/recipes.md differs from {path}");
+    }
+}
+
+#[test]
+fn a_failure_names_its_line_and_its_reason_and_a_rule_that_decided_nothing_is_reported() {
+    let site = Site::native();
+    let ran = test(
+        &site,
+        "\u{feff}scenario the agent's files\r\n  read 'a b é'\r\n  read .env # no\r\nscenario other\r\n  run ls => permit shell_commands\r\n",
+    );
+    ran.exits(1).prints("FAILED a.scenarios:3: the agent's files\n  read .env\n  expected: permit\n  got:      deny no_env\n");
+    ran.prints("forbid no_env (policy.dw:").prints("no scenario reached programs (policy.dw:7)\n");
+    ran.prints("1 scenario passed, 1 failed; 3 of 5 rules reached");
+
+    test(&site, "scenario a\nread .env => deny no_env").ok();
+    site.study("test", &["--strict"]).exits(1);
+    test(&site, "scenario a\nread .env => deny project_read").exits(1).prints("FAILED");
+}
+
+#[test]
+fn every_kind_of_request_reaches_its_rules_and_no_history_passes_between_scenarios() {
+    let site = Site::native();
+    site.config(&format!("{BASH_AGENT}[mcp.bank]\ntype = 'stdio'\ncommand = ['absent']\n")).also(&[r#"
+        @id("calls") permit (principal, action == Box::Action::"mcp:call", resource);
+        @id("sum") forbid (principal, action == bank::Action::"pay", resource)
+        when temporal { sum_within(a, 1h, bank::Action::"pay"::allowed{ input.amount: a }) + context.input.amount > 10 };
+        @id("no_pip") @shadow forbid (principal, action == Box::Action::"python:run", resource)
+        when { context.input has module && context.input.module == "pip" };
+        @id("agent") forbid (principal, action == Box::Action::"fs:delete", resource) when { context.input.caller == "agent" };"#]);
+    let scenario = r#"scenario all
+        2 times call bank pay '{"amount": 5}'
+        call bank pay '{"amount": 1}' => deny sum
+        mcp bank resources/read file:///a => permit calls
+        python -m pip install a => shadow no_pip
+        python a.py => permit no-permit-needed
+        delete a with caller=agent => deny agent
+        run echo with love
+        move .env b => deny no_env
+        read ../elsewhere => deny default-deny
+    "#;
+    test(&site, &scenario.repeat(2)).prints("2 scenarios passed").ok();
+}
+
+#[test]
+fn a_damaged_file_names_its_line_and_the_fix() {
+    let site = Site::native();
+    for (line, fix) in [
+        ("raed a", "did you mean `read`?"),
+        ("read a b", "takes one path"),
+        ("read 'a", "a quote is not closed"),
+        ("read a => denny", "did you mean `deny`?"),
+        ("read a =>", "a verdict must follow"),
+        ("run ls -> deny", "write `=>`"),
+        ("run ls =>deny", "write `=>`"),
+        ("read a => deny no_evn", "did you mean `no_env`?"),
+        ("run ls with staus=1", "did you mean `status`?"),
+        ("run ls with status=ok", "a whole number"),
+        ("read a with status=1", "means nothing for `read`"),
+        ("wait a while", "such as 16m"),
+        ("0 times read a", "a number from 1"),
+        ("GET ftp://a", "not a host or a URL"),
+        ("POST a.test with fields.amount=1", "no `[fields.amount]`"),
+        ("call bank pay", "no `[mcp.bank]`"),
+        ("policy other.dw", "before the first scenario"),
+        ("scenario empty", "no request to test"),
+    ] {
+        test(&site, &format!("scenario a\nread a\n{line}\n"))
+            .exits(1)
+            .says("a.scenarios:3: ")
+            .says(fix);
+    }
+    test(&site, "read a").exits(1).says("a.scenarios:1: this is outside any scenario");
+    std::fs::write(site.at("a.scenarios"), b"scenario a\nread \xff\n").unwrap();
+    site.study("test", &[]).exits(1).says("a.scenarios:2: this line is not UTF-8");
+}

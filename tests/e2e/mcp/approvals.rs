@@ -1,0 +1,30 @@
+//! A call that an `@ask` rule holds.
+
+use serde_json::json;
+
+use super::{Servers, Transport, forbid_tool};
+
+#[test]
+fn a_held_call_keeps_no_other_waiting_and_reaches_the_server_only_when_approved() {
+    Transport::each(|transport| {
+        let servers = Servers::docs(transport);
+        servers
+            .rules(&["@ask", &forbid_tool("large", "pay", "when { context.input.amount > 100 }")]);
+        let mut client = servers.connect("docs");
+        for (amount, flags) in [(101, ["--deny"].as_slice()), (102, &[])] {
+            let id = client.send_call("pay", json!({ "amount": amount }));
+            client.passes("echo", json!({ "text": "meanwhile" }));
+            let question = servers.site.answer(flags);
+            assert!(question["request"].as_str().unwrap().contains(&amount.to_string()));
+            let reply = client.reply_to(id);
+            if flags.is_empty() {
+                assert_eq!(reply.json()["amount"], amount)
+            } else {
+                reply.assert_denied_by("large")
+            }
+        }
+        assert_eq!(servers.arguments("pay", "amount"), json!([102]));
+        client.finish().ok();
+        servers.site.study("explain", &["--find", "101"]).prints("verdict: ask (large)");
+    });
+}
