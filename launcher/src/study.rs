@@ -46,15 +46,16 @@ fn of_config(path: &Path, operator: &Operator) -> Result<Described> {
     let whole = bulkhead_preset::prepare(path, operator, &Flags::default(), Job::Shell)
         .ok()
         .map(|it| it.config);
-    let added = whole.as_ref().map_or("", |config| &config.added_rules);
+    let policy = bulkhead_config::read_policy(path, operator).transpose().map(|policy| {
+        let mut policy = policy.map_err(|error| error.to_string())?;
+        // As the operator can open it from here.
+        policy.as_typed = policy.path.strip_prefix(&operator.cwd).unwrap_or(&policy.path).into();
+        Ok(for_decider(&policy, ""))
+    });
     Ok(Described {
         config: Some(path.into()),
-        policy: bulkhead_config::read_policy(path, operator)?.map(|mut policy| {
-            // As the operator can open it from here.
-            policy.as_typed =
-                policy.path.strip_prefix(&operator.cwd).unwrap_or(&policy.path).into();
-            for_decider(&policy, added)
-        }),
+        policy,
+        added: whole.as_ref().map(|config| config.added_rules.clone()).unwrap_or_default(),
         home: lossy(&operator.home),
         workspace,
         labels: whole

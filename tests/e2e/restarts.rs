@@ -91,6 +91,18 @@ fn after_each_restart_the_next_call_on_every_route_works() {
 }
 
 #[test]
+fn a_service_that_nobody_has_called_starts_by_itself_and_that_is_no_restart() {
+    let site = site_with_a_server("");
+    let mut running = site.start();
+    for name in ["egress", "mcp", "python"] {
+        processes::service(running.pid(), name);
+    }
+    assert!(SERVICES.iter().all(|name| site.restarts(name) == Some(0)));
+    assert_eq!(running.ask("python3 -c 'print(1)'"), "1\n[0]");
+    running.finish().never_shows("warning").ok();
+}
+
+#[test]
 fn a_restarted_decider_keeps_budgets_and_a_reloaded_policy() {
     let site = Site::new();
     let touches = budget("shell:exec", "program", "touch", 2);

@@ -85,7 +85,8 @@ impl Policy {
         let parsed = lower::parse(text, vocabulary)?;
         let (scoped, no_arguments) = (lower::scoped_tools(&parsed), Record::default());
         let inputs = scoped.iter().map(|tool| (tool, &no_arguments)).collect();
-        let lowered = lower::lower(&parsed, &fit::schema(vocabulary, &inputs))?;
+        let lowered = lower::lower(&parsed, &fit::schema(vocabulary, &inputs))
+            .map_err(|found| slips::explain(found, source.text))?;
         let (rules, clauses) = rule::collect(&lowered)?;
         let tools = ToolRules::new(&rules, &clauses);
         if let Some(tool) =

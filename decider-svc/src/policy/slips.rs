@@ -58,9 +58,11 @@ fn of_shape(rule: &str, at: usize, message: &str) -> Option<(usize, &'static str
     let (before, after) = rule.split_at_checked(at.min(rule.len()))?;
     let count = |character| rule.matches(character).count();
     let is_syntax = message.starts_with("failed to parse");
-    let begins_a_rule =
-        ["@", "permit", "forbid"].iter().any(|start| after.trim_start().starts_with(start));
-    let end = before.trim_end();
+    // The parser takes the next rule's first word for a kind of condition, and stops after it.
+    let effect = ["permit", "forbid"].iter().find_map(|word| before.trim_end().strip_suffix(word));
+    let begins_a_rule = effect.is_some()
+        || ["@", "permit", "forbid"].iter().any(|start| after.trim_start().starts_with(start));
+    let end = effect.unwrap_or(before).trim_end();
     let field = |(at, _): (usize, &str)| {
         Some(at).filter(|at| {
             rule.get(*at..).is_some_and(|rest| {

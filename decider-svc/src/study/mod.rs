@@ -67,13 +67,10 @@ impl Draft {
     }
 
     fn of(described: Described, file: Option<&Path>) -> Result<Self, String> {
-        let own = described.policy.clone();
-        let added = own.as_ref().map(|own| own.added.clone()).unwrap_or_default();
+        let (own, added) = (described.policy.clone(), described.added.clone());
         let (path, text) = match (file, own) {
             (Some(file), _) => (lossy(file), read_text(file)?),
-            (None, Some(own)) => {
-                (own.path, own.text.strip_suffix(&added).unwrap_or(&own.text).into())
-            }
+            (None, Some(own)) => own.map(|own| (own.path, own.text))?,
             (None, None) => {
                 return Err("the config names no policy\n  fix: add `policy = \"policy.dw\"`, or pass --policy".into());
             }

@@ -116,3 +116,95 @@ fn step(words: &[String]) -> Result<Step, String> {
     })?;
     Ok(Step::Request { times, words: words.into(), verdict, rules: rules.into() })
 }
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+    use crate::request::{describe, quote};
+    use crate::study::phrase::Scene;
+    use crate::vocabulary::Vocabulary;
+    use crate::words;
+
+    const WORDS: [&str; 24] = [
+        "read",
+        "move",
+        "run",
+        "python",
+        "-c",
+        "GET",
+        "connect",
+        "a.test:8/é",
+        "with",
+        "status=1",
+        "cwd=..",
+        "=>",
+        "deny",
+        "2",
+        "times",
+        "wait",
+        "1h",
+        "scenario",
+        "'",
+        "#",
+        "~/a b",
+        "..",
+        "\\",
+        "\n",
+    ];
+
+    fn words(random: &mut fastrand::Rng) -> Vec<&'static str> {
+        (0..random.usize(1..6)).map(|_| random.choice(WORDS).unwrap()).collect()
+    }
+
+    #[test]
+    fn quoted_words_are_read_back_with_their_count_and_verdict() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..500 {
+            let written: Vec<_> =
+                ["run"].into_iter().chain(words(&mut random)).filter(|it| *it != "\n").collect();
+            let (count, expected) = (random.u32(1..99), random.choice(Verdict::ALL).unwrap());
+            let quoted: Vec<_> = written.iter().map(|word| quote(word)).collect();
+            let text = format!(
+                "scenario a\r\n{count} times {} => {} r # why",
+                quoted.join(" "),
+                expected.name()
+            );
+            let file = parse(&text).unwrap();
+            let [(2, Step::Request { times, words, verdict, rules })] =
+                &file.scenarios[0].steps[..]
+            else {
+                panic!("{text}")
+            };
+            assert!(
+                *times == count && *words == written && *verdict == expected && *rules == ["r"],
+                "{text}"
+            );
+        }
+    }
+
+    #[test]
+    fn any_line_is_refused_by_its_number_or_gives_requests_that_can_be_put_in_words() {
+        let (mut random, mut read) = (fastrand::Rng::with_seed(2), 0);
+        let vocabulary = Vocabulary::new("/home/a", &[], &[]).unwrap();
+        let scene =
+            Scene { vocabulary: &vocabulary, workspace: Path::new("/home/a/p"), is_real: false };
+        for _ in 0..5000 {
+            let text = format!("scenario a\n{}", words(&mut random).join(" "));
+            let file = parse(&text).unwrap_or_else(|(line, _)| {
+                assert!((1..=text.lines().count()).contains(&line), "{text}");
+                File::default()
+            });
+            for (_, step) in file.scenarios.iter().flat_map(|scenario| &scenario.steps) {
+                let Step::Request { words, .. } = step else { continue };
+                for ask in scene.read(words).iter().flat_map(|it| it.turns.iter().flatten()) {
+                    let subject = describe(ask, &vocabulary.home, |_| true).unwrap();
+                    assert!(!words::of(ask, &subject).is_empty(), "{text}");
+                    read += 1;
+                }
+            }
+        }
+        assert!(read > 300, "{read}");
+    }
+}

@@ -9,6 +9,7 @@ mod loading;
 mod log;
 mod python;
 mod requests;
+mod review;
 mod rig;
 mod running;
 mod service;

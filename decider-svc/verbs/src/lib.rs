@@ -99,7 +99,10 @@ pub struct Learn {
 pub struct Described {
     /// `None` where there is no config, and so nothing but the home and the current folder.
     pub config: Option<PathBuf>,
-    pub policy: Option<decider_setup::Policy>,
+    /// One that cannot be read matters only to a verb that is given no other.
+    pub policy: Option<Result<decider_setup::Policy, String>>,
+    /// The rules that the preset adds to any policy.
+    pub added: String,
     pub home: String,
     pub workspace: PathBuf,
     pub labels: Vec<decider_setup::Label>,

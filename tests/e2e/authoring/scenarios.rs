@@ -34,7 +34,6 @@ fn every_recipe_passes_its_scenarios_and_its_check_and_is_in_the_manual() {
     policy(&["test", "--strict", "examples"]).prints(" 0 failed; 18 of 18 rules reached").ok();
     for (path, text) in files.into_iter().filter(|(path, _)| path.ends_with(".dw")) {
         let config = format!("examples/{}/box.toml", path.split('/').next().unwrap());
-        site.write("examples/recipes/policy.dw", "");
         policy(&["check", "--strict", "--config", &config, &format!("examples/{path}")]).ok();
         let is_shown =
             include_str!("../../../docs/recipes.md").contains(&text[text.find("@id").unwrap()..]);
@@ -113,4 +112,45 @@ fn a_damaged_file_names_its_line_and_the_fix() {
     test(&site, "read a").exits(1).says("a.scenarios:1: this is outside any scenario");
     std::fs::write(site.at("a.scenarios"), b"scenario a\nread \xff\n").unwrap();
     site.study("test", &[]).exits(1).says("a.scenarios:2: this line is not UTF-8");
+}
+
+#[test]
+fn a_scenario_has_the_verdicts_of_a_real_box_on_seeded_work() {
+    let site = Site::new();
+    site.also(&[r#"
+        forbid (principal, action == Box::Action::"fs:write", resource) when { context.input.path == "~/project/a" }
+        when temporal { count_within(1h, Box::Action::"fs:write"::allowed{ input.path: "~/project/a" }) >= 6 };
+        forbid (principal, action == Box::Action::"fs:write", resource) when { context.input.path == "~/project/b" }
+        unless temporal {
+          !Box::Action::"fs:read"::allowed{ input.path: "~/project/a", input.operation: Box::FsReadOperation::"read_content" }
+          since within 1h Box::Action::"shell:exec"::response{ input.program: "ls", output.status: 0 } };
+        forbid (principal, action == Box::Action::"shell:exec", resource) when { context.input.program == "ls" }
+        when temporal { count_within(1h, Box::Action::"fs:write"::denied{ input.path: "~/project/b" }) > 9 };"#]);
+    site.write("project/a", "").write("project/b", "");
+    let steps = [
+        ("true >>a", "write a"),
+        ("true >>b", "write b"),
+        ("true <a", "read a"),
+        ("ls /dev/null", "run ls /dev/null"),
+    ];
+    let mut random = fastrand::Rng::with_seed(10);
+    let work: Vec<_> = (0..120).map(|_| random.choice(steps).unwrap()).collect();
+    let script: String = work
+        .iter()
+        .map(|(line, _)| format!("if ({line}) >/dev/null; then echo permit; else echo deny; fi\n"))
+        .collect();
+    let ran = site.shell(&script);
+    let lines: Vec<_> = work
+        .iter()
+        .zip(ran.ok().lines())
+        .map(|((_, step), verdict)| format!("{step} => {verdict}"))
+        .collect();
+    assert_eq!(lines.len(), work.len());
+    for step in ["write a", "write b", "run ls /dev/null"] {
+        assert!(
+            ["permit", "deny"].iter().all(|it| lines.contains(&format!("{step} => {it}"))),
+            "{lines:#?}"
+        );
+    }
+    test(&site, &format!("scenario real\n{}", lines.join("\n"))).prints("1 scenario passed").ok();
 }

@@ -116,7 +116,7 @@ impl Chronicler {
                 let left = span(event.timestamp().saturating_add(*window).saturating_sub(self.now));
                 (
                     format!("it found this, which stays in its window for another {left}:"),
-                    std::slice::from_ref(event),
+                    std::slice::from_ref(&**event),
                 )
             }
             Evidence::Missing { wanted, window } => {

@@ -66,9 +66,8 @@ impl Needs {
         permits.extend(self.network());
         let call =
             |(server, (methods, tools)): (&String, &(BTreeSet<String>, BTreeSet<String>))| {
-                let tools = (!tools.is_empty()).then(|| {
-                    format!(" &&\n    (!(context.input has tool) || {})", one_of("tool", tools))
-                });
+                let tools = (!tools.is_empty())
+                    .then(|| format!(" &&\n    {}", absent_or_one_of("tool", tools)));
                 format!(
                     "{} && {}{}",
                     one_of("server", [server]),
@@ -96,9 +95,7 @@ impl Needs {
             let verbs: Vec<_> = words.iter().flatten().collect();
             let verbs = match (words.contains(&None), verbs.is_empty()) {
                 (_, true) => "!(context.input has subcommand)".into(),
-                (true, _) => {
-                    format!("(!(context.input has subcommand) || {})", one_of("subcommand", verbs))
-                }
+                (true, _) => absent_or_one_of("subcommand", verbs),
                 (false, _) => {
                     format!("context.input has subcommand &&\n    {}", one_of("subcommand", verbs))
                 }
@@ -178,6 +175,10 @@ impl Needs {
         }
         permits
     }
+}
+
+fn absent_or_one_of<'a>(field: &str, values: impl IntoIterator<Item = &'a String>) -> String {
+    format!("(if context.input has {field} then {} else true)", one_of(field, values))
 }
 
 fn together(
