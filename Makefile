@@ -43,8 +43,9 @@ test-agents:
 bench:
 	@scripts/prerequisites build bench
 	tests/bench/peers/install
-	cargo build --locked --release --bins --example decider-bench
+	cargo build --locked --release --bins --example decider-bench --example scan-bench
 	target/release/examples/decider-bench >target/decider-rows.jsonl
+	target/release/examples/scan-bench "$${CARGO_HOME:-$$HOME/.cargo}/registry/src" >>target/decider-rows.jsonl
 	python3 tests/bench/bench.py --bin target/release --decider-rows target/decider-rows.jsonl
 
 FUZZ_SECONDS ?= 300

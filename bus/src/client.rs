@@ -38,6 +38,9 @@ pub struct Denial {
     pub tool_action: Option<String>,
     /// The policy needs the tool's definition, and no list has given it.
     pub uncatalogued: bool,
+    /// Nothing has been decided. See [`Verdict::wants_findings`].
+    pub wants_findings: bool,
+    pub wants_content: bool,
     pub(crate) hold: Option<String>,
 }
 
@@ -103,6 +106,8 @@ impl Client {
             cause: verdict.cause(),
             tool_action: verdict.tool_action.clone(),
             uncatalogued: verdict.uncatalogued,
+            wants_findings: verdict.wants_findings,
+            wants_content: verdict.wants_content,
             hold: verdict.hold.clone(),
         });
         let permit = Permit { verdicts };
@@ -207,6 +212,8 @@ pub(crate) fn fault(error: &BusError) -> Denial {
         cause: Cause::InternalFault,
         tool_action: None,
         uncatalogued: false,
+        wants_findings: false,
+        wants_content: false,
         hold: None,
     }
 }

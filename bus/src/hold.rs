@@ -1,4 +1,4 @@
-//! Waiting for the operator to approve a request. The checkpoint does the waiting, so a request whose caller has gone
+//! Waiting for the operator to approve a request, or for a model to score it. The checkpoint does the waiting, so a request whose caller has gone
 //! simply stops being asked about, and the decider holds no reply back.
 
 use std::sync::Arc;
@@ -30,9 +30,9 @@ impl Held {
     /// Between two calls of [`Client::follow`].
     pub const PAUSE: Duration = Duration::from_millis(100);
 
-    /// The sentence for the agent, until it has been followed once.
+    /// The sentence for the agent, until it has been followed once. A wait for a model has none.
     pub fn news(&self) -> Option<&str> {
-        self.is_new.then_some(&self.denial.text)
+        Some(self.denial.text.as_str()).filter(|text| self.is_new && !text.is_empty())
     }
 }
 

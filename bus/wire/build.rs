@@ -1,16 +1,27 @@
 /// The decider's journal stores these as JSON, so their fields keep their names.
-const STORED: [&str; 8] = [
+const STORED: [&str; 10] = [
     "CommandInput",
     "ConnectInput",
     "FileInput",
+    "Findings",
     "Floor",
     "HttpInput",
     "McpInput",
     "Outcome",
     "PythonInput",
+    "Score",
 ];
-const STORED_OF_AN_ASK: [&str; 6] =
-    ["needs_no_permit", "intermediate", "no_outcome", "floor", "connection", "patience"];
+const STORED_OF_AN_ASK: [&str; 8] = [
+    "needs_no_permit",
+    "intermediate",
+    "no_outcome",
+    "floor",
+    "connection",
+    "patience",
+    "findings",
+    "scores",
+];
+const LEFT_OUT_OF_AN_ASK: [&str; 3] = ["traceparent", "inspects", "content"];
 const SERDE: &str = "#[derive(serde::Serialize, serde::Deserialize)]";
 const OPTIONAL: &str = r#"#[serde(default, skip_serializing_if = "crate::is_default")]"#;
 
@@ -24,10 +35,12 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     for field in STORED_OF_AN_ASK {
         config.field_attribute(format!(".bulkhead.v1.Ask.{field}"), OPTIONAL);
     }
+    for field in LEFT_OUT_OF_AN_ASK {
+        config.field_attribute(format!(".bulkhead.v1.Ask.{field}"), "#[serde(skip)]");
+    }
     config
         .type_attribute(".bulkhead.v1.Ask", SERDE)
         .enum_attribute(".bulkhead.v1.Ask.input", r#"#[serde(rename_all = "lowercase")]"#)
-        .field_attribute(".bulkhead.v1.Ask.traceparent", "#[serde(skip)]")
         // These hold secrets, so they get no derived `Debug`.
         .skip_debug([".bulkhead.v1.EgressSetup"])
         .compile_fds(descriptors)?;

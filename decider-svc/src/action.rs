@@ -58,6 +58,11 @@ impl Action {
     pub const FILES: [Self; 4] = [Self::FsRead, Self::FsWrite, Self::FsDelete, Self::FsMove];
     pub const COMMANDS: [Self; 2] = [Self::ShellExec, Self::ShellSpawn];
     pub const NETWORK: [Self; 2] = [Self::NetConnect, Self::HttpRequest];
+    /// Those that have `input.findings`.
+    pub const SCANNED: [Self; 2] = [Self::HttpRequest, Self::McpCall];
+    /// Those that have `input.scores`.
+    pub const SCORED: [Self; 5] =
+        [Self::HttpRequest, Self::ShellExec, Self::ShellSpawn, Self::PythonRun, Self::McpCall];
     /// Every input field of a file action. None is optional.
     pub const FILE_FIELDS: [&str; 4] = ["caller", "labels", "operation", "path"];
 

@@ -71,7 +71,10 @@ impl<'a> Hearing<'a> {
             })
         };
         let (mut ruling, mut second, mut tool) = (judge(request), None, None);
-        if let Some(gate) = gate.filter(|_| ruling.may_pass()) {
+        // No model is asked about a call that the tool's own action refuses, and that refusal is the one to give.
+        let is_unasked = request.unscored.iter().any(|score| score.failure.is_empty());
+        let is_refused = |gate: &Gate| is_unasked && gate.is_certain_refusal(policy);
+        if let Some(gate) = gate.filter(|gate| ruling.may_pass() || is_refused(gate)) {
             let mut own = match gate.request {
                 Ok(request) => judge(second.insert(request)),
                 Err(refusal) => refusal,

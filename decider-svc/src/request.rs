@@ -1,13 +1,14 @@
 //! Turns a checkpoint's ask into checked input for the policy, spelled as a policy sees it.
 
 use std::borrow::Cow;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use bulkhead_bus::proto::ask::Input;
 use bulkhead_bus::proto::{
-    Ask, CommandInput, FileInput, FileOperation, HttpInput, McpInput, PythonInput,
+    Ask, CommandInput, FileInput, FileOperation, HttpInput, McpInput, PythonInput, Score,
 };
+use bulkhead_findings::Kind;
 use dogwood_language::Value;
 
 use crate::action::{Action, TOOL_CALL, Tool};
@@ -31,6 +32,8 @@ pub struct Request {
     /// `context.input`.
     pub input: Vec<(Cow<'static, str>, Value)>,
     pub exemption: Exemption,
+    /// The scores that its action has and `input` lacks. One without a failure has not been asked for.
+    pub unscored: Vec<Score>,
 }
 
 /// What lets a request pass when no rule matches it.
@@ -53,8 +56,9 @@ impl Request {
             id: ask.id.clone(),
             action,
             tool: None,
-            input: Vec::with_capacity(9),
+            input: Vec::with_capacity(11),
             exemption: if ask.needs_no_permit { Exemption::Always } else { Exemption::None },
+            unscored: Vec::new(),
         };
         request.set("caller", &ask.caller);
         match ask.input.as_ref().ok_or("input")? {
@@ -70,6 +74,12 @@ impl Request {
             Input::Command(command) => request.command(command, &vocabulary.home)?,
             Input::Mcp(mcp) => request.mcp(mcp)?,
             Input::Python(python) => request.python(python, &vocabulary.home)?,
+        }
+        if Action::SCANNED.contains(&action) {
+            request.findings(ask)?;
+        }
+        if Action::SCORED.contains(&action) {
+            request.scores(ask, vocabulary);
         }
         Ok(request)
     }
@@ -214,6 +224,36 @@ impl Request {
         Ok(())
     }
 
+    fn findings(&mut self, ask: &Ask) -> Checked<()> {
+        let names = ask.findings.iter().flat_map(|findings| &findings.kinds);
+        require(names.clone().count() <= Kind::ALL.len(), "findings")?;
+        let kinds: BTreeSet<_> =
+            names.map(|name| Kind::named(name)).collect::<Option<_>>().ok_or("findings")?;
+        self.put(
+            "findings",
+            Value::Array(kinds.iter().map(|kind| Value::String(kind.name().into())).collect()),
+        );
+        Ok(())
+    }
+
+    /// No model is asked about what a floor refuses, or about an MCP message that calls no tool.
+    fn scores(&mut self, ask: &Ask, vocabulary: &Vocabulary) {
+        let is_scored = ask.floor.is_none()
+            && !matches!(&ask.input, Some(Input::Mcp(call)) if call.method != TOOL_CALL);
+        let mut values = BTreeMap::new();
+        for name in vocabulary.scores_of(self.action).map(|score| &score.name).filter(|_| is_scored)
+        {
+            match ask.scores.iter().find(|score| score.name == *name) {
+                Some(Score { value: Some(value), .. }) => {
+                    _ = values.insert(name.clone(), Value::Int((*value).into()))
+                }
+                Some(failed) => self.unscored.push(failed.clone()),
+                None => self.unscored.push(Score { name: name.clone(), ..Score::default() }),
+            }
+        }
+        self.put("scores", Value::Object(values));
+    }
+
     fn set(&mut self, name: &'static str, text: impl Into<String>) {
         self.put(name, Value::String(text.into()));
     }
@@ -292,7 +332,14 @@ pub fn describe(ask: &Ask, home: &Home, is_public: impl Fn(&str) -> bool) -> Opt
         }
     };
     let parent = Parent::parse(&ask.traceparent);
-    Some(Subject { action, resource: clip(&resource), caller: clip(&ask.caller), details, parent })
+    Some(Subject {
+        action,
+        resource: clip(&resource),
+        caller: clip(&ask.caller),
+        details,
+        parent,
+        signals: None,
+    })
 }
 
 /// A count as a policy's `Long`. One too large for it still exceeds every budget.

@@ -11,7 +11,7 @@ const MAX_DENIAL_BYTES: usize = 4096;
 const CUT: &str = "...";
 
 /// How a rule is named in denials and in the log.
-#[derive(Debug, PartialEq)]
+#[derive(Debug)]
 pub struct Label {
     pub id: String,
     pub description: Option<String>,
@@ -28,7 +28,7 @@ pub enum Mode {
 }
 
 /// The rules that a request has matched.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Matches {
     pub permits: Vec<Arc<Label>>,
     pub forbids: Vec<Arc<Label>>,
@@ -78,7 +78,23 @@ pub enum Waiver {
     Shadow,
 }
 
+/// The description is left out, since it may say why a score is missing.
+impl PartialEq for Label {
+    fn eq(&self, other: &Self) -> bool {
+        self.id == other.id && self.mode == other.mode
+    }
+}
+
 impl Label {
+    /// The rule as it is cited when it counts as matched for want of a score.
+    pub fn with_doubt(&self, doubt: &str) -> Self {
+        let description = match &self.description {
+            Some(description) => format!("{} {doubt}", sentence(description.clone())),
+            None => doubt.into(),
+        };
+        Self { id: self.id.clone(), description: Some(description), mode: self.mode }
+    }
+
     pub fn wait(&self) -> Option<Duration> {
         match self.mode {
             Mode::Ask(wait) => Some(wait),

@@ -21,6 +21,7 @@ use crate::journal::{Entry, Setting};
 use crate::memory::{Memory, Recalled};
 use crate::policy::{self, Policy};
 use crate::reload::Reloader;
+use crate::scorer::Scorer;
 use crate::telemetry::{Export, Log, Record};
 use crate::tools::Tools;
 use crate::vocabulary::Vocabulary;
@@ -126,6 +127,7 @@ impl Run<'_> {
             return Err(format!("the home folder {:?} is not an absolute path", setup.home).into());
         }
         let vocabulary = Vocabulary::new(&setup.home, &setup.labels, &setup.fields)?
+            .with_scores(&setup.scores)
             .with_servers(&setup.mcp_servers)?;
         // The box's start waits for this. The policy needs the processor and the rest mostly the disk.
         let (policy, store, endpoints) = std::thread::scope(|scope| {
@@ -174,11 +176,12 @@ impl Run<'_> {
         }
         tools.memory = Some(Arc::clone(memory));
         let roles = setup.endpoints.iter().map(|endpoint| endpoint.role());
-        Ok((
-            Decider::new(policy, vocabulary, history, tools, Arc::clone(log), roles),
-            endpoints,
-            started,
-        ))
+        let sockets = setup.endpoints.first().and_then(crate::grpc::folder_of_roles);
+        let scorer = Scorer::new(
+            sockets.map(|folder| folder.join(bulkhead_bus::SCORE_SOCKET)).unwrap_or_default(),
+        );
+        let decider = Decider::new(policy, vocabulary, history, tools, Arc::clone(log), roles);
+        Ok((decider.for_content(scorer, setup.placeholders.clone()), endpoints, started))
     }
 
     fn load_policy(

@@ -65,7 +65,9 @@ impl Share {
     pub fn count(&self, verdicts: &[Verdict]) {
         let permits = verdicts.iter().filter(|verdict| verdict.permits()).count();
         self.permits.fetch_add(permits as u64, Relaxed);
-        self.denials.fetch_add((verdicts.len() - permits) as u64, Relaxed);
+        // One without a sentence only says what the decider needs first.
+        let denials = verdicts.iter().filter(|verdict| !verdict.denial.is_empty()).count();
+        self.denials.fetch_add(denials as u64, Relaxed);
     }
 
     pub fn count_uses(&self, uses: usize) {

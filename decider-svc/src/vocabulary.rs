@@ -1,20 +1,21 @@
-//! What the config adds to how a request is described: the home's spelling, labels, fields and
+//! What the config adds to how a request is described: the home's spelling, labels, fields, scores and
 //! MCP servers.
 
 use std::collections::BTreeMap;
 
-use bulkhead_bus::proto::decider_setup::Label;
+use bulkhead_bus::proto::decider_setup::{Label, Score};
 use bulkhead_bus::proto::http_input::Field;
 use dogwood_language::Value;
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 
-use crate::action::NAMESPACE;
+use crate::action::{Action, NAMESPACE};
 use crate::home::Home;
 
 pub struct Vocabulary {
     pub home: Home,
     labels: BTreeMap<String, GlobSet>,
     fields: Vec<String>,
+    scores: Vec<Score>,
     /// Each MCP server, with its namespace.
     servers: BTreeMap<String, String>,
 }
@@ -34,7 +35,13 @@ impl Vocabulary {
         };
         let labels: Result<_, globset::Error> = labels.iter().map(compile).collect();
         let labels = labels.map_err(|error| format!("a label is not valid: {error}"))?;
-        Ok(Self { home: Home::new(home), labels, fields: fields.into(), servers: BTreeMap::new() })
+        Ok(Self {
+            home: Home::new(home),
+            labels,
+            fields: fields.into(),
+            scores: Vec::new(),
+            servers: BTreeMap::new(),
+        })
     }
 
     pub fn with_servers(mut self, servers: &[String]) -> Result<Self, String> {
@@ -49,6 +56,21 @@ impl Vocabulary {
             self.servers.insert(server.clone(), namespace);
         }
         Ok(self)
+    }
+
+    pub fn with_scores(self, scores: &[Score]) -> Self {
+        Self { scores: scores.into(), ..self }
+    }
+
+    pub fn scores(&self) -> &[Score] {
+        &self.scores
+    }
+
+    /// Those that a model may be asked for about this action.
+    pub fn scores_of(&self, action: Action) -> impl Iterator<Item = &Score> {
+        self.scores
+            .iter()
+            .filter(move |score| score.actions.iter().any(|name| name == action.name()))
     }
 
     pub fn namespace(&self, server: &str) -> Option<&str> {
@@ -68,7 +90,12 @@ impl Vocabulary {
     }
 
     pub fn action_schema(&self) -> String {
-        bulkhead_schema::actions(&self.labels.keys().cloned().collect::<Vec<_>>(), &self.fields)
+        let scores: Vec<_> = self.scores.iter().map(|score| score.name.clone()).collect();
+        bulkhead_schema::actions(
+            &self.labels.keys().cloned().collect::<Vec<_>>(),
+            &self.fields,
+            &scores,
+        )
     }
 
     /// `input.fields`, unless one is unknown or repeated.

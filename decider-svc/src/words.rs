@@ -1,7 +1,7 @@
 //! A request in words, as a scenario would write it. The text is an agent's, and is not yet fit for a terminal.
 
 use bulkhead_bus::proto::ask::Input;
-use bulkhead_bus::proto::{Ask, FileOperation};
+use bulkhead_bus::proto::{Ask, CommandInput, Content, FileOperation, HttpInput, McpInput};
 
 use crate::action::TOOL_CALL;
 use crate::request::quote;
@@ -38,11 +38,7 @@ pub fn of(ask: &Ask, Subject { resource, .. }: &Subject) -> String {
             let with = if details.is_empty() { "" } else { " with" };
             format!("{} {}{with}{details}", http.method, quote(resource))
         }
-        Some(Input::Command(command)) => {
-            let words =
-                std::iter::once(&command.program).chain(&command.args).map(|word| quote(word));
-            format!("run {}", words.collect::<Vec<_>>().join(" "))
-        }
+        Some(Input::Command(command)) => format!("run {}", command_line(command)),
         Some(Input::Mcp(call)) => {
             let verb = if call.method == TOOL_CALL { "call" } else { "mcp" };
             let method = (call.method != TOOL_CALL).then_some(&call.method);
@@ -84,8 +80,49 @@ pub fn for_approval(ask: &Ask, subject: &Subject) -> String {
             let place = format!("cwd={}{}", quote(&command.cwd), program.unwrap_or_default());
             format!("{} with {}", of(ask, subject), clip(&place))
         }
+        Some(Input::Http(_)) => match ask.content.as_ref().filter(|it| !it.query.is_empty()) {
+            Some(content) => {
+                format!("{}, and the query {}", of(ask, subject), clip(&quote(&content.query)))
+            }
+            None => of(ask, subject),
+        },
         _ => of(ask, subject),
     }
+}
+
+/// What a decision model is shown, whole, or why it cannot be.
+pub fn for_model(ask: &Ask) -> Result<String, &'static str> {
+    Ok(match &ask.input {
+        Some(Input::Command(command)) => command_line(command),
+        Some(Input::Python(python)) => match (&python.code, &python.module, &python.script) {
+            (Some(code), ..) => code.clone(),
+            (_, Some(module), _) => format!("python -m {}", quote(module)),
+            (.., Some(script)) => format!("python {}", quote(script)),
+            _ => "python".into(),
+        },
+        Some(Input::Http(HttpInput { method, host, port, path, .. })) => {
+            let Content { query, body } =
+                ask.content.as_ref().ok_or("the gateway did not give the request's content")?;
+            let body = body.as_ref().ok_or("the body is not plain text of at most 64 KiB")?;
+            let (mark, gap) = (
+                if query.is_empty() { "" } else { "?" },
+                if body.is_empty() { "" } else { "\n\n" },
+            );
+            format!("{method} {host}:{port}{path}{mark}{query}{gap}{body}")
+        }
+        Some(Input::Mcp(McpInput { server, tool: Some(tool), arguments, .. })) => {
+            format!("{server}/{tool} {}", arguments.as_deref().unwrap_or("{}"))
+        }
+        _ => return Err("a model is not asked about this action"),
+    })
+}
+
+fn command_line(command: &CommandInput) -> String {
+    std::iter::once(&command.program)
+        .chain(&command.args)
+        .map(|word| quote(word))
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 fn path(spelled: &str) -> String {

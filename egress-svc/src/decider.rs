@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use bulkhead_bus::proto::{Ask, Ending, Floor, Outcome, ask, notice};
-use bulkhead_bus::{Client, Decided, Held, Notices};
+use bulkhead_bus::{Client, Decided, Denial, Held, Notices};
 use tokio::runtime::Handle;
 
 use crate::connections::Ticket;
@@ -65,7 +65,15 @@ impl Bus {
 
 impl Decider {
     /// The error is the sentence for the agent.
-    pub async fn decide(&self, mut asks: Vec<Ask>) -> Result<Permitted, String> {
+    pub async fn decide(&self, asks: Vec<Ask>) -> Result<Permitted, String> {
+        self.try_to_decide(asks).await?.map_err(|denial| denial.text)
+    }
+
+    /// For asks of which the decider may want more. The outer error is a failure to ask.
+    pub async fn try_to_decide(
+        &self,
+        mut asks: Vec<Ask>,
+    ) -> Result<Result<Permitted, Denial>, String> {
         for ask in &mut asks {
             ask.caller = self.ticket.client.caller.to_string();
             (ask.connection, ask.traceparent) =
@@ -74,7 +82,7 @@ impl Decider {
         let mut decided = self.take_step(move |client| client.decide_or_hold(asks)).await?;
         loop {
             match decided {
-                Ok(permitted) => return Ok(permitted),
+                Ok(verdict) => return Ok(verdict),
                 // No thread is held meanwhile, and a client that hangs up withdraws its question.
                 Err(held) => {
                     tokio::time::sleep(Held::PAUSE).await;
@@ -87,16 +95,17 @@ impl Decider {
     async fn take_step(
         &self,
         step: impl FnOnce(&Client) -> Decided + Send + 'static,
-    ) -> Result<Result<Permitted, Held>, String> {
+    ) -> Result<Result<Result<Permitted, Denial>, Held>, String> {
         let (decider, runtime) = (self.clone(), Handle::current());
         let decided = self.bus.threads.run(move || {
             let permit = match step(&decider.bus.client) {
-                Decided::Final(verdict) => verdict.map_err(|denial| denial.text)?,
+                Decided::Final(Ok(permit)) => permit,
+                Decided::Final(Err(denial)) => return Ok(Err(denial)),
                 Decided::Held(held) => {
                     if let Some((news, (notices, port))) = held.news().zip(decider.notices) {
                         notices.tell(notice::Subject::ClientPort(port.into()), news);
                     }
-                    return Ok(Err(held));
+                    return Err(held);
                 }
             };
             let verdicts = permit.verdicts();
@@ -115,7 +124,7 @@ impl Decider {
                 meter: None,
             }))
         });
-        decided.await.map_err(|error| format!("the decider could not be asked: {error}"))?
+        decided.await.map_err(|error| format!("the decider could not be asked: {error}"))
     }
 
     /// Logs a refusal that no permit lifts, and returns its sentence.

@@ -28,6 +28,8 @@ pub struct Gateway {
     pub pool: Arc<Pool>,
     pub fields: Vec<Field>,
     pub mcp: McpServers,
+    pub placeholders: Arc<[String]>,
+    pub scan_threads: Threads,
     pub trust: Trust,
     pub limits: Limits,
     /// One permit for each client's connection that may be open.
@@ -51,6 +53,8 @@ impl Gateway {
         Ok(Self {
             authority: Authority::new(&setup.ca_certificate_pem, &setup.ca_key_pem)
                 .map_err(|error| format!("the box's certificate authority is unusable: {error}"))?,
+            placeholders: setup.routes.iter().map(|route| route.placeholder.clone()).collect(),
+            scan_threads: Threads::new(limits::SCAN_THREADS),
             credentials: Credentials::new(setup.routes, launcher)?,
             dialer: Dialer::new(&setup.hosts, &setup.proxy.unwrap_or_default(), limits.sockets)?,
             pool: Arc::default(),

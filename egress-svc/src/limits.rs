@@ -72,6 +72,8 @@ pub const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);
 
 pub const DECIDER_THREADS: usize = 32;
 pub const LOOKUP_THREADS: usize = 16;
+/// Each may hold a body unpacked.
+pub const SCAN_THREADS: usize = 2;
 pub const NOTICE_THREADS: usize = 16;
 
 /// The bounds that a test cannot reach without lowering them.

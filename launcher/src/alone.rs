@@ -19,6 +19,7 @@ use crate::keeper::OPERATOR_SOCKET;
 pub use crate::plan::outfit::{Outfit, Part, Server};
 pub use crate::report::{SHADOW_RUN, print};
 pub use crate::run::{open_box_dir, run_shell};
+pub use crate::scores::Dialer;
 
 /// In the box directory.
 pub const RUN: &str = "run";

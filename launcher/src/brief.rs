@@ -25,6 +25,7 @@ pub(crate) struct Brief<'a> {
     /// One for each of the config's telemetry targets.
     pub target_secrets: Vec<Option<String>>,
     pub upstream_proxy: egress_setup::Proxy,
+    pub dialer: crate::scores::Dialer,
     /// The files that the operator has redirected the agent's streams to, where a sandbox must name them.
     pub streams: Vec<PathBuf>,
     pub with_agent: bool,
@@ -38,7 +39,7 @@ pub(crate) struct Brief<'a> {
 impl<'a> Brief<'a> {
     /// With no secret and no agent.
     pub fn new(config: &'a Config, operator: &'a Operator, host: Host) -> Self {
-        let (credentials, target_secrets, upstream_proxy, streams) = Default::default();
+        let (credentials, target_secrets, upstream_proxy, dialer, streams) = Default::default();
         let (with_agent, verbose, shadow, preset, is_one_command) = Default::default();
         let stage = config.box_dir.join(RUN);
         Self {
@@ -49,6 +50,7 @@ impl<'a> Brief<'a> {
             credentials,
             target_secrets,
             upstream_proxy,
+            dialer,
             streams,
             with_agent,
             verbose,

@@ -74,6 +74,8 @@ pub(crate) enum Verb {
     },
     /// Answer the requests that an @ask rule has held in the running box
     Approve(approve::Options),
+    /// Put a question to a decision model, to try it out for a [score] table
+    Ask(bulkhead_verbs::Ask),
     /// Work with the box's policy
     #[command(subcommand)]
     Policy(PolicyVerb),

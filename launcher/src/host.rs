@@ -10,12 +10,13 @@ use crate::Result;
 
 const ALIAS: &str = "bulkhead-alias";
 const INTERPRETER: &str = "bulkhead-interpreter";
-const SERVICES: [Service; 6] = [
+const SERVICES: [Service; 7] = [
     Service::Decider,
     Service::Egress,
     Service::Files,
     Service::Mcp,
     Service::Python,
+    Service::Score,
     Service::Shell,
 ];
 const TRACE_LEVELS: [&str; 5] = ["error", "warn", "info", "debug", "trace"];
@@ -109,6 +110,15 @@ pub(crate) fn binaries_beside(launcher: &Path) -> impl Iterator<Item = PathBuf> 
 pub(crate) fn service_beside(launcher: &Path, service: Service) -> PathBuf {
     let program = if service == Service::Publish { Service::Egress } else { service };
     launcher.with_file_name(format!("bulkhead-{}", program.name()))
+}
+
+/// Has a service's program carry out this command line. Returns only if that cannot be run.
+pub(crate) fn hand_over(service: Service) -> Result<std::process::ExitCode> {
+    use std::os::unix::process::CommandExt;
+    let program = service_beside(&std::env::current_exe()?.canonicalize()?, service);
+    let error = std::process::Command::new(&program).args(std::env::args_os().skip(1)).exec();
+    let fix = "keep all of Bulkhead's programs in one folder";
+    Err(format!("cannot run {}: {error}\n  fix: {fix}", program.display()).into())
 }
 
 pub(crate) fn shell(name: &str) -> Option<PathBuf> {

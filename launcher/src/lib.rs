@@ -21,6 +21,7 @@ mod policy;
 mod profile;
 mod report;
 mod run;
+mod scores;
 mod status;
 mod study;
 mod style;
@@ -35,9 +36,11 @@ use std::process::ExitCode;
 
 use bulkhead_config::Operator;
 use bulkhead_log::{ShowOptions, Verified};
+use bulkhead_sandbox::Service;
 use clap::{CommandFactory, Parser};
 
 use cli::{CheckpointVerb, Cli, PolicyVerb, Verb};
+pub use scores::find_model;
 pub use study::describe as describe_box;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -60,7 +63,8 @@ fn perform(verb: Verb) -> Result<ExitCode> {
         Verb::Log { which, verify: true, .. } => verify_log(&which.path()?),
         Verb::Log { which, json, follow, .. } => log(&which.path()?, &ShowOptions { json, follow }),
         Verb::Approve(options) => approve::run(&options),
-        Verb::Policy(PolicyVerb::Study(_)) => study::hand_over(),
+        Verb::Policy(PolicyVerb::Study(_)) => host::hand_over(Service::Decider),
+        Verb::Ask(_) => host::hand_over(Service::Score),
         Verb::Policy(PolicyVerb::Reload { which }) => policy::reload(&which.path()?),
         Verb::Policy(PolicyVerb::GenerateSchema { which, output_dir }) => {
             policy::generate_schema(&which.path()?, &output_dir)

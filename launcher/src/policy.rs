@@ -39,9 +39,9 @@ pub(crate) fn reload(config: &Path) -> Result<ExitCode> {
 
 pub(crate) fn generate_schema(config: &Path, folder: &Path) -> Result<ExitCode> {
     let operator = Operator::from_environment()?;
-    let [labels, fields] = bulkhead_config::read_names(config, &operator)?;
+    let [labels, fields, scores] = bulkhead_config::read_names(config, &operator)?;
     let history = bulkhead_config::locate_box_dir(config, &operator)?.join(HISTORY_FOLDER);
-    let mut actions = bulkhead_schema::actions(&labels, &fields);
+    let mut actions = bulkhead_schema::actions(&labels, &fields, &scores);
     for server in bulkhead_config::read_server_names(config, &operator)? {
         match bulkhead_schema::stored_tools(&history, &server)? {
             Some(tools) => actions += &tools,

@@ -61,14 +61,16 @@ pub(crate) fn print(options: &Options) -> Result<ExitCode> {
         .map(|caller| (caller.name.clone(), plan.sandbox(caller, &BTreeSet::new())))
         .collect();
     let (files, egress) = (services::files(&plan), services::egress(&brief, &plan.system));
-    for mut sandbox in [
+    let score = (!config.scores.is_empty()).then(|| services::score(&brief, &plan.system));
+    let usual = [
         services::decider(&brief),
         egress,
         files,
         services::mcp(&brief),
         services::python(&brief),
         services::shell(&brief),
-    ] {
+    ];
+    for mut sandbox in usual.into_iter().chain(score) {
         if let Occupant::Service(service) = sandbox.occupant {
             Program::install(&brief, service, &mut sandbox);
             sandboxes.push((format!("service.{}", service.name()), sandbox));

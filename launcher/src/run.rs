@@ -144,6 +144,7 @@ fn start_and_run(
         credentials: config.read_secrets()?,
         target_secrets: config.read_target_secrets()?,
         upstream_proxy: config.read_upstream_proxy()?,
+        dialer: crate::scores::Dialer::new(config),
         streams: [stdio::stdin(), stdio::stdout(), stdio::stderr()]
             .into_iter()
             .filter_map(path_of)

@@ -1,26 +1,15 @@
-//! The verbs of `bulkhead policy` that the decider's program carries out, and what it is told of a config.
+//! What the decider's program is told of a config, for the verbs of `bulkhead policy` that it carries out.
 
-use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Command, ExitCode};
 
 use bulkhead_config::{Operator, Sketch};
 use bulkhead_preset::{Flags, Job, Project};
-use bulkhead_sandbox::Service;
 use bulkhead_verbs::{Bypasses, Described};
 use bulkhead_wire::text::lossy;
 
 use crate::plan::services::HISTORY_FOLDER;
 use crate::policy::{for_decider, label_for_decider};
-use crate::{Result, host, report};
-
-/// Returns only if that program cannot be run.
-pub(crate) fn hand_over() -> Result<ExitCode> {
-    let program = host::service_beside(&std::env::current_exe()?.canonicalize()?, Service::Decider);
-    let error = Command::new(&program).args(std::env::args_os().skip(1)).exec();
-    let fix = "keep all of Bulkhead's programs in one folder";
-    Err(format!("cannot run {}: {error}\n  fix: {fix}", program.display()).into())
-}
+use crate::{Result, report};
 
 /// With `may_lack`, a folder that has no box is described as having no labels, fields or servers.
 pub fn describe(config: Option<&Path>, may_lack: bool) -> std::result::Result<Described, String> {
@@ -41,7 +30,8 @@ pub fn describe(config: Option<&Path>, may_lack: bool) -> std::result::Result<De
 }
 
 fn of_config(path: &Path, operator: &Operator) -> Result<Described> {
-    let Sketch { workspace, labels, fields, servers } = bulkhead_config::sketch(path, operator)?;
+    let Sketch { workspace, labels, fields, scores, servers } =
+        bulkhead_config::sketch(path, operator)?;
     // A preset adds patterns and rules. A box that could not start here is described without them.
     let whole = bulkhead_preset::prepare(path, operator, &Flags::default(), Job::Shell)
         .ok()
@@ -65,6 +55,7 @@ fn of_config(path: &Path, operator: &Operator) -> Result<Described> {
             .map(label_for_decider)
             .collect(),
         fields,
+        scores: scores.iter().map(crate::scores::for_decider).collect(),
         servers,
         history_folder: bulkhead_config::locate_box_dir(path, operator)?.join(HISTORY_FOLDER),
         bypasses: whole.map(|config| -> Bypasses {

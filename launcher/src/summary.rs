@@ -175,6 +175,9 @@ mod tests {
             cwd: None,
             description: None,
             reason: None,
+            findings: Vec::new(),
+            scores: Default::default(),
+            score_failures: Default::default(),
         }
     }
 

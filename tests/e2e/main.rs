@@ -12,6 +12,7 @@ mod clients;
 mod commands;
 #[cfg(target_os = "linux")]
 mod confinement;
+mod content;
 mod corpus;
 mod credentials;
 mod faults;

@@ -48,6 +48,7 @@ fn the_recipes_box_starts_as_its_first_lines_say() {
         recipe!("protected-git-hooks.dw"),
         recipe!("ask-before-push.dw"),
         recipe!("read-only-api.dw"),
+        recipe!("no-secrets-out.dw"),
     ];
     site.write("box.toml", recipe!("box.toml")).policy(&all);
     assert_eq!(site.shell("cat README.md").never_shows("warning").ok(), "Tides\n");

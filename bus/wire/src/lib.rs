@@ -46,6 +46,12 @@ pub const VERSION: u32 = 1;
 
 /// The name of the socket that takes `Answer`, in the folder above the roles' folders.
 pub const APPROVALS_SOCKET: &str = "approvals.sock";
+/// The name of the socket that takes `ScoreQuestion`, in the same folder.
+pub const SCORE_SOCKET: &str = "score.sock";
+/// No decision model's window holds a longer text.
+pub const MAX_SCORED_BYTES: usize = 64 << 10;
+/// How many of a decision model's addresses are tried.
+pub const MAX_SCORE_ADDRESSES: u32 = 8;
 
 /// `argv[0]` of a sandbox's init. The caller's name and the sandbox's number follow, and the files
 /// checkpoint reads both from `/proc`: nothing inside a sandbox can write its init's memory.

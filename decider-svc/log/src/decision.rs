@@ -1,5 +1,6 @@
 //! One logged decision, and its two printed forms.
 
+use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
 use std::time::SystemTime;
 
@@ -60,6 +61,14 @@ pub struct Decision {
     /// For a denial, and for a permit that needed an approval or shadow mode.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
+    /// Their kinds, if a rule needed them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub findings: Vec<String>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub scores: BTreeMap<String, u32>,
+    /// By its name, why a score that was needed is missing.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub score_failures: BTreeMap<String, String>,
 }
 
 impl Decision {
@@ -80,6 +89,12 @@ impl Decision {
         }
         if let Some(operation) = &self.operation {
             subject.push_str(&format!(" ({operation})"));
+        }
+        let scores = self.scores.iter().map(|(name, value)| format!("{name} {value}"));
+        let failures = self.score_failures.keys().map(|name| format!("{name} unknown"));
+        let signals: Vec<_> = self.findings.iter().cloned().chain(scores).chain(failures).collect();
+        if !signals.is_empty() {
+            subject.push_str(&format!(" ({})", signals.join(", ")));
         }
         subject
     }

@@ -41,6 +41,10 @@ pub const DETERMINING_IDS: &str = "strands.box.policy.determining.ids";
 pub const CALLER: &str = "bulkhead.caller";
 pub const SUBCOMMAND: &str = "bulkhead.process.subcommand";
 pub const FILE_OPERATION: &str = "bulkhead.file.operation";
+pub const FINDINGS: &str = "bulkhead.findings";
+/// A score's name follows each of these two.
+pub const SCORE: &str = "bulkhead.score.";
+pub const SCORE_FAILURE: &str = "bulkhead.score_failure.";
 
 // Attributes of a control record.
 pub const CONTROL_OPERATION: &str = "strands.box.control.operation";

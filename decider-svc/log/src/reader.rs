@@ -1,6 +1,6 @@
 //! Reads decisions from the log, one line in memory at a time.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::path::Path;
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -112,6 +112,7 @@ struct Attribute {
 #[serde(default, rename_all = "camelCase")]
 struct Value {
     string_value: Option<String>,
+    int_value: serde_json::Value,
     array_value: Array,
 }
 
@@ -130,6 +131,7 @@ impl Record {
             _ => return Err("a verdict is neither permit nor deny".into()),
         };
         let words = self.take(names::COMMAND_ARGS).unwrap_or_default().array_value.values;
+        let findings = self.take(names::FINDINGS).unwrap_or_default().array_value.values;
         Ok(Decision {
             time: UNIX_EPOCH + Duration::from_nanos(nanoseconds),
             verdict,
@@ -146,7 +148,18 @@ impl Record {
             cwd: self.text(names::WORKING_DIRECTORY),
             description: self.text(names::DESCRIPTION),
             reason: self.text(names::REASON),
+            findings: findings.into_iter().filter_map(|kind| kind.string_value).collect(),
+            scores: self.named(names::SCORE, |value| value.int_value.as_str()?.parse().ok()),
+            score_failures: self.named(names::SCORE_FAILURE, |value| value.string_value.clone()),
         })
+    }
+
+    /// By what follows `prefix` in their keys.
+    fn named<T>(&self, prefix: &str, read: impl Fn(&Value) -> Option<T>) -> BTreeMap<String, T> {
+        let entry = |Attribute { key, value }: &Attribute| {
+            Some((key.strip_prefix(prefix)?.into(), read(value)?))
+        };
+        self.attributes.iter().filter_map(entry).collect()
     }
 
     fn required(&mut self, key: &str) -> Result<String, String> {

@@ -13,17 +13,20 @@ pub use tools::tool_actions;
 /// The event schema, `events.dwschema`.
 pub const EVENTS: &str = include_str!("events.dwschema");
 
-/// The action schema, `actions.cedarschema`, for a box with these labels and fields. Each must be one
+/// The action schema, `actions.cedarschema`, for a box with these labels, fields and scores. Each must be one
 /// that [`is_name`] accepts.
-pub fn actions(labels: &[String], fields: &[String]) -> String {
+pub fn actions(labels: &[String], fields: &[String], scores: &[String]) -> String {
     let labels: String = labels.iter().map(|label| format!(" {label}: Bool,")).collect();
-    let fields: String = fields.iter().map(|field| format!(" {field}?: Long,")).collect();
+    let numbers =
+        |names: &[String]| names.iter().map(|name| format!(" {name}?: Long,")).collect::<String>();
+    let (fields, scores) = (numbers(fields), numbers(scores));
     include_str!("actions.cedarschema")
         .replace("Labels = {}", &format!("Labels = {{{labels} }}"))
         .replace("Fields = {}", &format!("Fields = {{{fields} }}"))
+        .replace("Scores = {}", &format!("Scores = {{{scores} }}"))
 }
 
-/// Whether a policy could write it after `input.labels.` or `input.fields.`.
+/// Whether a policy could write it after `input.labels.`, `input.fields.` or `input.scores.`.
 pub fn is_name(name: &str) -> bool {
     const KEYWORDS: [&str; 10] =
         ["__cedar", "else", "false", "has", "if", "in", "is", "like", "then", "true"];

@@ -294,7 +294,14 @@ impl Approvals {
                     http.fields.iter().map(|field| (&field.name, field.value)).collect();
                 let url = ("url", &http.host, http.port, &http.path);
                 (
-                    hash.hash_one((url, &ask.caller, &http.method, http.body_bytes, fields)),
+                    hash.hash_one((
+                        url,
+                        &ask.caller,
+                        &http.method,
+                        http.body_bytes,
+                        fields,
+                        &ask.content,
+                    )),
                     hash.hash_one(url),
                 )
             }

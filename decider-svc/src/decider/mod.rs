@@ -1,5 +1,6 @@
 //! Answers one request from the bus: check, decide and record, make durable, log, reply.
 
+mod inquiry;
 mod leases;
 mod turn;
 
@@ -19,6 +20,7 @@ use crate::history::{History, OpenRequest, event};
 use crate::journal::{Entry, Setting};
 use crate::lock;
 use crate::policy::Policy;
+use crate::scorer::Scorer;
 use crate::session::Session;
 use crate::share::Share;
 use crate::telemetry::{Log, Offence, Record};
@@ -36,6 +38,9 @@ pub struct Decider {
     tools: Mutex<Tools>,
     connections: Arc<Connections>,
     approvals: Approvals,
+    scorer: Scorer,
+    /// What the box holds in the place of its secrets.
+    placeholders: Vec<String>,
     ledgers: Ledgers,
     has_stopped: AtomicBool,
     log: Arc<Log>,
@@ -62,12 +67,18 @@ impl Decider {
             tools: tools.into(),
             connections: Connections::new().into(),
             approvals: Approvals::new(Arc::clone(&log)),
+            scorer: Scorer::default(),
+            placeholders: Vec::new(),
             ledgers: Ledgers::default(),
             has_stopped: false.into(),
             log,
             shares: sessions.keys().map(|role| (*role, Share::new().into())).collect(),
             sessions,
         }
+    }
+
+    pub fn for_content(self, scorer: Scorer, placeholders: Vec<String>) -> Self {
+        Self { scorer, placeholders, ..self }
     }
 
     /// Calls `respond` once: at once, or from another thread when the disk has been synced. So a
@@ -155,7 +166,8 @@ impl Decider {
                 });
             }
             request::Body::Waiting(id) => {
-                respond(reply::Body::Hold(self.approvals.poll(role, &id).into()))
+                let state = self.scorer.poll(&id).unwrap_or_else(|| self.approvals.poll(role, &id));
+                respond(reply::Body::Hold(state.into()))
             }
             request::Body::Foresee(foresee) => {
                 respond(reply::Body::Leases(self.foresee(&policy, role, &foresee.asks)))

@@ -10,11 +10,11 @@ use crate::history::{Step, event};
 use crate::journal::{self, Entry, Heard};
 use crate::policy::Policy;
 use crate::request::{Exemption, MAX_ID_BYTES, Request, called_tool, describe};
-use crate::roles;
 use crate::ruling::{Ruling, Waiver};
 use crate::session::{Seen, Session, instance_of};
-use crate::telemetry::{Log, Offence, Record, Subject, clip};
+use crate::telemetry::{Log, Offence, Record, Signals, Subject, clip};
 use crate::tools::{CATALOG_GATE, Gate, Tools};
+use crate::{masking, roles};
 
 /// The answer to one ask, before it is known to be durable.
 pub(super) struct Answer {
@@ -51,17 +51,29 @@ pub(super) struct Turn<'a> {
 
 impl Turn<'_> {
     pub fn decide(&mut self, asks: &[Ask]) -> Result<Vec<Answer>, String> {
-        let subject = |ask: &Ask| match describe(ask, &self.decider.vocabulary.home, |word| {
-            self.policy.spells_out(word)
-        }) {
+        let subject = |ask: &Ask| match self.describe(ask) {
             Some(subject) if (1..=MAX_ID_BYTES).contains(&ask.id.len()) => Ok(subject),
             Some(_) => Err(format!("an ask needs an id of 1 to {MAX_ID_BYTES} bytes")),
             None => Err("an ask selects no action".to_string()),
         };
         let subjects = asks.iter().map(subject).collect::<Result<Vec<_>, _>>()?;
-        let mut answers = Vec::with_capacity(asks.len());
+        let mut completed = Vec::with_capacity(asks.len());
         for (ask, subject) in asks.iter().zip(subjects) {
-            let answer = self.answer(ask, subject, answers.len() + 1 == asks.len());
+            match self.complete(ask, &subject) {
+                Ok(whole) => completed.push((ask, whole, subject)),
+                Err(verdict) => {
+                    let id = asks.first().map(|first| first.id.clone()).unwrap_or_default();
+                    return Ok(vec![Answer {
+                        verdict: Verdict { id, ..verdict },
+                        subject,
+                        ruling: None,
+                    }]);
+                }
+            }
+        }
+        let mut answers = Vec::with_capacity(asks.len());
+        for (ask, whole, subject) in completed {
+            let answer = self.answer(ask, &whole, subject, answers.len() + 1 == asks.len());
             let denied = !answer.verdict.permits();
             answers.push(answer);
             if denied {
@@ -75,14 +87,28 @@ impl Turn<'_> {
         Ok(answers)
     }
 
-    fn answer(&mut self, ask: &Ask, subject: Subject, is_last: bool) -> Answer {
+    fn describe(&self, ask: &Ask) -> Option<Subject> {
+        let mut subject =
+            describe(ask, &self.decider.vocabulary.home, |word| self.policy.spells_out(word))?;
+        if self.policy.reads_findings() {
+            masking::subject(&mut subject);
+        }
+        Some(subject)
+    }
+
+    /// `whole` is the ask with what the decider has found out.
+    fn answer(&mut self, ask: &Ask, whole: &Ask, subject: Subject, is_last: bool) -> Answer {
         let ruling = match self.session.seen(ask) {
             Seen::Before(verdict) => {
                 self.is_repeat = true;
                 return Answer { verdict, subject, ruling: None };
             }
             Seen::Clash => malformed("id"),
-            Seen::Never => return self.answer_afresh(ask, subject, is_last),
+            Seen::Never => {
+                let answer = self.answer_afresh(whole, subject, is_last);
+                self.session.remember(ask, &answer.verdict);
+                return answer;
+            }
         };
         let reason = "it gave one id to two asks";
         let is_logged = self.decider.log.refusal(self.role, Offence::Malformed, reason);
@@ -94,8 +120,12 @@ impl Turn<'_> {
     }
 
     fn answer_afresh(&mut self, ask: &Ask, mut subject: Subject, is_last: bool) -> Answer {
-        let (ruling, tool, lookup, kept) = match self.admit(ask, &subject) {
+        let (ruling, tool, lookup, mut kept) = match self.admit(ask, &subject) {
             Ok((request, gate)) => {
+                let findings = ask.findings.as_ref().map(|it| it.kinds.clone()).unwrap_or_default();
+                let has_signals = !findings.is_empty() || !ask.scores.is_empty();
+                subject.signals =
+                    has_signals.then(|| Signals { findings, scores: ask.scores.clone() }.into());
                 let lookup = matches!(request.exemption, Exemption::OnTheWay(_));
                 let Judgement { ruling, values, tool, kept } =
                     self.rule(ask, &subject, &request, gate, is_last);
@@ -133,7 +163,7 @@ impl Turn<'_> {
                 self.policy.clauses().iter().any(|clause| clause.needs_usage(&request));
         }
         verdict.ignores_body_bytes = self.role == Role::Egress && !self.policy.reads_body_bytes();
-        self.session.remember(ask, &verdict);
+        kept.iter_mut().filter(|_| self.policy.reads_findings()).for_each(masking::ask);
         self.heard.extend(kept.map(|ask| Heard::new(ask, &ruling, verdict.awaits_outcome)));
         let quiet = match &ruling {
             // It is counted, but a flood of these must not rotate real decisions away.
@@ -147,7 +177,7 @@ impl Turn<'_> {
     }
 
     /// Everything that can refuse an ask before the policy sees it and an event is recorded.
-    fn admit(&self, ask: &Ask, subject: &Subject) -> Result<(Request, Option<Gate>), Ruling> {
+    pub fn admit(&self, ask: &Ask, subject: &Subject) -> Result<(Request, Option<Gate>), Ruling> {
         let Decider { history, log, vocabulary, connections, .. } = self.decider;
         history.health().and_then(|()| log.health()).map_err(Ruling::Fault)?;
         roles::check(self.role, subject.action, ask)

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use bulkhead_bus::VERSION;
 use bulkhead_bus::proto::{
-    DeciderSetup, DeciderStatus, StatusRequest, WatchRequest, Watched, watched,
+    DeciderSetup, DeciderStatus, Score, StatusRequest, WatchRequest, Watched, watched,
 };
 use bulkhead_log::Decision;
 use http::{Request, Response};
@@ -119,7 +119,17 @@ fn message(decision: Decision) -> watched::Decision {
         cwd,
         description,
         reason,
+        findings,
+        scores,
+        score_failures,
     } = decision;
+    let scores = scores.into_iter().map(|(name, value)| Score {
+        name,
+        value: Some(value),
+        failure: String::new(),
+    });
+    let failures =
+        score_failures.into_iter().map(|(name, failure)| Score { name, value: None, failure });
     watched::Decision {
         time: humantime::format_rfc3339_millis(time).to_string(),
         verdict: verdict.to_string(),
@@ -136,5 +146,7 @@ fn message(decision: Decision) -> watched::Decision {
         cwd,
         description,
         reason,
+        findings,
+        scores: scores.chain(failures).collect(),
     }
 }

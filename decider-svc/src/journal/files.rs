@@ -140,7 +140,7 @@ pub fn read(
                     "line {number} of the journal {place} {cause}\n  fix: remove that line or that file; no verdict rests on it"
                 )
             };
-            let (time, entry) = serde_json::from_slice(&line)
+            let (time, entry) = serde_json::from_slice(line.trim_ascii_end())
                 .map_err(|error| damaged(&format!("is damaged at column {}", error.column())))?;
             match &entry {
                 Entry::Setting(setting) if setting.version != VERSION => {

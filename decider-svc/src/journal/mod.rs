@@ -14,12 +14,13 @@ use serde_json::value::RawValue;
 
 use crate::hearing::{Fate, Hearing};
 use crate::policy::Policy;
-use crate::ruling::{Label, Ruling};
+use crate::ruling::Ruling;
 use crate::telemetry::{MAX_ARGS, REDACTED, redact};
 pub use files::{Journal, exists, read};
 
 pub const VERSION: u32 = 1;
 const MAX_SUBCOMMAND_BYTES: usize = 20;
+const MAX_SUBCOMMAND_DIGITS: usize = 2;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -46,6 +47,9 @@ pub struct Setting {
     pub roots: Vec<String>,
     pub labels: Vec<(String, Vec<String>)>,
     pub fields: Vec<String>,
+    /// Each with its actions.
+    #[serde(default)]
+    pub scores: Vec<(String, Vec<String>)>,
     pub servers: Vec<String>,
     pub clock_ahead_seconds: u64,
 }
@@ -56,7 +60,7 @@ pub struct Heard {
     pub fate: Fate,
     /// As in the log.
     pub cause: std::borrow::Cow<'static, str>,
-    /// The first rule that stood in its way.
+    /// The first rule that decided.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rule: Option<String>,
     /// Its outcome was asked for.
@@ -81,6 +85,11 @@ impl Setting {
                 .map(|label| (label.name.clone(), label.patterns.clone()))
                 .collect(),
             fields: setup.fields.clone(),
+            scores: setup
+                .scores
+                .iter()
+                .map(|score| (score.name.clone(), score.actions.clone()))
+                .collect(),
             servers: setup.mcp_servers.clone(),
             clock_ahead_seconds: setup.clock_ahead_seconds,
         }
@@ -89,9 +98,7 @@ impl Setting {
 
 impl Heard {
     pub fn new(ask: Ask, ruling: &Ruling, awaited: bool) -> Self {
-        let first: Option<&Arc<Label>> =
-            ruling.rules().first().filter(|_| !matches!(ruling, Ruling::Permitted(_)));
-        let rule = first.map(|rule| rule.id.clone());
+        let rule = ruling.rules().first().map(|rule| rule.id.clone());
         Self { ask, fate: Fate::of(ruling), cause: ruling.cause().into(), rule, awaited }
     }
 }
@@ -154,6 +161,8 @@ fn without_input(ask: &Ask) -> Ask {
         no_outcome,
         connection,
         patience,
+        findings: ask.findings.clone(),
+        scores: ask.scores.clone(),
         ..Ask::default()
     }
 }
@@ -165,7 +174,9 @@ fn hide_expanded(command: &mut CommandInput, policy: &Policy) {
         policy.is_shadow_run()
             && subcommand::is_known_for(program)
             && word.len() <= MAX_SUBCOMMAND_BYTES
-            && word.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'-')
+            && word.starts_with(|first: char| first.is_ascii_lowercase())
+            && word.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'-' | b'_' | b'0'..=b'9'))
+            && word.bytes().filter(u8::is_ascii_digit).count() <= MAX_SUBCOMMAND_DIGITS
     };
     let verb = subcommand.clone().filter(is_a_verb);
     // The checkpoint does not say where later ones came from.

@@ -9,9 +9,10 @@ use super::clause::Clause;
 use super::finding::Finding;
 use super::foresight::{Comparison, Text};
 use super::rule::Rule;
-use super::{annotations, futility};
+use super::{annotations, futility, signals};
 use crate::action::Action;
 use crate::home::Home;
+use crate::vocabulary::Vocabulary;
 
 struct Checker<'a> {
     rules: &'a [Arc<Rule>],
@@ -26,13 +27,15 @@ pub fn check(
     rules: &[Arc<Rule>],
     clauses: &[Clause],
     source: &str,
-    home: &Home,
+    vocabulary: &Vocabulary,
 ) -> Result<Vec<Finding>, Finding> {
+    let home = &vocabulary.home;
     unique_ids(rules)?;
     let mut checker = Checker { rules, clauses, source, home, warnings: Vec::new() };
     for rule in rules {
         raised_action(rule)?;
         checker.warnings.extend(annotations::check(rule, source)?);
+        checker.warnings.extend(signals::check(rule, clauses, source, vocabulary)?);
         checker.plain_comparisons(rule)?;
         checker.temporal_clauses(rule)?;
         checker.temporal_permit(rule)?;

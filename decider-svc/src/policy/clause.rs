@@ -26,6 +26,14 @@ pub struct Clause {
     filters: Vec<Filter>,
     needs_every_event: bool,
     context_texts: Vec<(String, String)>,
+    fields: Vec<(String, Whose)>,
+}
+
+/// Of an input field that is read.
+#[derive(PartialEq)]
+enum Whose {
+    Request,
+    BuiltInEvent,
 }
 
 /// The part of a predicate that an event alone can fail.
@@ -64,6 +72,7 @@ struct Traits {
 struct Survey {
     filters: Vec<Filter>,
     context_texts: Vec<(String, String)>,
+    fields: Vec<(String, Whose)>,
     generated_names: Vec<String>,
     timepoints: Vec<String>,
     /// Variables whose value is looked at.
@@ -88,6 +97,7 @@ impl Clause {
             filters: survey.filters,
             needs_every_event: !traits.ignores_idle || reads_timepoints,
             context_texts: survey.context_texts,
+            fields: survey.fields,
         }
     }
 
@@ -158,6 +168,13 @@ impl Clause {
             filter.action.is_some_and(|action| Action::NETWORK.contains(&action))
         };
         self.needs_every_event || !self.filters.iter().filter(is_network).all(is_about_others)
+    }
+
+    /// Whether it reads this input field of a built-in action's event or, with `of_request`, of the present request.
+    pub fn reads(&self, field: &str, of_request: bool) -> bool {
+        self.fields
+            .iter()
+            .any(|(name, whose)| name == field && (of_request || *whose == Whose::BuiltInEvent))
     }
 
     pub fn predicates(&self) -> &[Filter] {
@@ -294,6 +311,9 @@ impl Survey {
         let mut literals = Vec::new();
         for argument in &mut predicate.args {
             self.term(&mut argument.value);
+            if Tool::of_event(&predicate.namespace, &predicate.action).is_none() {
+                self.note_field(&argument.field_path(), Whose::BuiltInEvent);
+            }
             let value = match &argument.value {
                 Term::Bool(flag) => Value::Bool(*flag),
                 Term::Integer(number) => Value::Int(*number),
@@ -332,6 +352,10 @@ impl Survey {
                 self.read.push(name.clone());
                 Traits::TIMELESS
             }
+            Term::ContextField(path) => {
+                self.note_field(path, Whose::Request);
+                Traits::TIMELESS
+            }
             Term::Arith { left, right, .. } => self.term(left).beside(self.term(right), None),
             Term::Agg(aggregate) => match &mut aggregate.kind {
                 AggExprKind::Count { for_vars, body } => {
@@ -347,6 +371,14 @@ impl Survey {
                 AggExprKind::Call(_) => Traits { ignores_idle: false, ..Traits::TIMELESS },
             },
             _ => Traits::TIMELESS,
+        }
+    }
+
+    fn note_field(&mut self, path: &[String], whose: Whose) {
+        if let [group, field, ..] = path
+            && group == "input"
+        {
+            self.fields.push((field.clone(), whose));
         }
     }
 

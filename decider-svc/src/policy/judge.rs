@@ -4,11 +4,14 @@
 //! Here the first error ends the evaluation, and the request is denied.
 
 use std::collections::BTreeMap;
+use std::fmt::{self, Display, Formatter};
 use std::sync::Arc;
 
+use bulkhead_bus::proto::Score;
 use cedar_policy_core::FromNormalizedStr;
 use cedar_policy_core::ast::{
-    self, Context, Eid, EntityType, EntityUID, EntityUIDEntry, Literal, SlotEnv, ValueKind,
+    self, Context, Eid, EntityType, EntityUID, EntityUIDEntry, Expr, ExprKind, Literal, SlotEnv,
+    UnaryOp, ValueKind,
 };
 use cedar_policy_core::entities::Entities;
 use cedar_policy_core::evaluator::Evaluator;
@@ -17,10 +20,22 @@ use dogwood_language::Value;
 
 use super::finding::Finding;
 use super::rule::{Conjunct, Rule};
+use super::signals::Signals;
 use super::tools::ToolRules;
 use crate::action::{ACTION_TYPE, Action, PRINCIPAL, RESOURCE, Tool};
 use crate::request::Request;
-use crate::ruling::{Matches, Mode};
+use crate::ruling::{Label, Matches, Mode};
+
+/// The index of a rule's first conjunct that is not met, or why the rule has no value.
+pub type Unmet = Result<Option<usize>, Doubt>;
+/// A forbid, and the missing scores that it turns on.
+pub type Undecided = (Arc<Label>, Vec<Score>);
+
+#[derive(Debug, PartialEq)]
+pub enum Doubt {
+    Error(String),
+    Unscored(Vec<Score>),
+}
 
 pub struct Judge {
     slices: BTreeMap<Action, Slice>,
@@ -61,16 +76,20 @@ impl Judge {
         })
     }
 
+    /// Also gives the forbids that would match with some value of a missing score, each with those scores.
     pub fn matches(
         &self,
         request: &Request,
         tools: &ToolRules,
         holds: impl FnMut(usize) -> Result<bool, String>,
-    ) -> Result<Matches, String> {
-        let mut matches = Matches::default();
+    ) -> Result<(Matches, Vec<Undecided>), String> {
+        let (mut matches, mut undecided) = (Matches::default(), Vec::new());
         self.examine(request, tools, holds, |rule, unmet| {
             match unmet {
                 Ok(Some(_)) => {}
+                Err(Doubt::Unscored(scores)) if !rule.permits => {
+                    undecided.push((Arc::clone(&rule.label), scores))
+                }
                 // A rule that is only being tried out must stop nothing, even if it is broken.
                 Err(error) if rule.label.mode != Mode::Shadow => {
                     return Err(format!("{} failed: {error}", rule.name()));
@@ -80,7 +99,7 @@ impl Judge {
             }
             Ok(())
         })?;
-        Ok(matches)
+        Ok((matches, undecided))
     }
 
     /// Gives `note` each of the action's rules, with the index of its first conjunct that is not met.
@@ -89,38 +108,75 @@ impl Judge {
         request: &Request,
         tools: &ToolRules,
         mut holds: impl FnMut(usize) -> Result<bool, String>,
-        mut note: impl FnMut(&Arc<Rule>, Result<Option<usize>, String>) -> Result<(), String>,
+        mut note: impl FnMut(&Arc<Rule>, Unmet) -> Result<(), String>,
     ) -> Result<(), String> {
         let slice = match &request.tool {
             Some(tool) => &Slice::of_tool(tool, tools)?,
             None => self.slices.get(&request.action).ok_or("the action is unknown")?,
         };
-        let convert = || {
-            let fields =
-                request.input.iter().map(|(name, value)| Ok((&**name, slice.convert(value)?)));
-            Ok::<_, String>(ast::Value::record(fields.collect::<Result<Vec<_>, String>>()?, None))
+        let mut input = request.tool.as_ref().map(|_| slice.input(request)).transpose()?;
+        let lacks_a_score = |signals: &Signals| {
+            request.unscored.iter().any(|score| signals.reads_score(&score.name))
         };
-        let mut input = request.tool.as_ref().map(|_| convert()).transpose()?;
-        let mut is_met = |conjunct: &Conjunct| {
-            let shortcut = conjunct.shortcut.as_ref().filter(|_| request.tool.is_none());
+        // `None` if a missing score would settle it.
+        let mut is_met = |conjunct: &Conjunct| -> Result<Option<bool>, String> {
+            let is_whole = !lacks_a_score(&conjunct.signals);
+            let shortcut =
+                conjunct.shortcut.as_ref().filter(|_| request.tool.is_none() && is_whole);
             if let Some(is_met) = shortcut.and_then(|shortcut| shortcut.test(request)) {
-                return Ok(is_met);
+                return Ok(Some(is_met));
             }
             let input = match &input {
                 Some(input) => input,
-                None => input.insert(convert()?),
+                None => input.insert(slice.input(request)?),
             };
             let clauses = conjunct.clauses.iter();
             let verdicts = clauses.map(|(field, clause)| Ok((field.as_str(), holds(*clause)?)));
-            let verdicts = verdicts.collect::<Result<_, String>>()?;
-            evaluate(&self.evaluator(slice, input, verdicts), conjunct)
+            let evaluator = self.evaluator(slice, input, verdicts.collect::<Result<_, String>>()?);
+            match is_whole {
+                true => evaluate(&evaluator, &conjunct.expression).map(Some),
+                false => Ok(estimate(&evaluator, &conjunct.expression, &lacks_a_score)),
+            }
         };
+        let mut find_unmet = |rule: &Rule| {
+            let mut is_settled = true;
+            for (index, conjunct) in rule.conjuncts.iter().enumerate() {
+                match is_met(conjunct) {
+                    Ok(Some(true)) => {}
+                    Ok(Some(false)) => return Ok(Some(index)),
+                    Err(error) if is_settled => return Err(Doubt::Error(error)),
+                    // With the score, this one might not have been reached.
+                    Ok(None) | Err(_) => is_settled = false,
+                }
+            }
+            let is_read = |score: &&Score| {
+                rule.conjuncts.iter().any(|it| it.signals.reads_score(&score.name))
+            };
+            if is_settled {
+                Ok(None)
+            } else {
+                Err(Doubt::Unscored(request.unscored.iter().filter(is_read).cloned().collect()))
+            }
+        };
+        slice.rules.iter().try_for_each(|rule| note(rule, find_unmet(rule)))
+    }
 
-        slice.rules.iter().try_for_each(|rule| {
-            let mut values = rule.conjuncts.iter().map(&mut is_met).enumerate();
-            let unmet = values.find(|(_, value)| *value != Ok(true));
-            note(rule, unmet.map(|(index, value)| value.map(|_| index)).transpose())
-        })
+    /// Whether one of the rules that `is_wanted` picks could match this built-in request, with some history, some
+    /// findings and some scores.
+    pub fn could_match(&self, request: &Request, is_wanted: impl Fn(&Rule) -> bool) -> bool {
+        let Some(slice) = self.slices.get(&request.action) else { return false };
+        let mut rules = slice.rules.iter().filter(|rule| is_wanted(rule)).peekable();
+        rules.peek().is_some()
+            && slice.input(request).map_or(true, |input| {
+                // A temporal clause then has no value.
+                let evaluator = self.evaluator(slice, &input, Vec::new());
+                let is_unknown = |signals: &Signals| signals.findings || signals.reads_scores();
+                rules.any(|rule| {
+                    rule.conjuncts
+                        .iter()
+                        .all(|it| estimate(&evaluator, &it.expression, &is_unknown) != Some(false))
+                })
+            })
     }
 
     fn evaluator(
@@ -149,6 +205,11 @@ impl Slice {
         Ok(Self { action: entry(name.into(), &tool.name), operation_type: None, rules })
     }
 
+    fn input(&self, request: &Request) -> Result<ast::Value, String> {
+        let fields = request.input.iter().map(|(name, value)| Ok((&**name, self.convert(value)?)));
+        Ok(ast::Value::record(fields.collect::<Result<Vec<_>, String>>()?, None))
+    }
+
     fn convert(&self, value: &Value) -> Result<ast::Value, String> {
         Ok(match (value, &self.operation_type) {
             (Value::Bool(flag), _) => (*flag).into(),
@@ -169,8 +230,52 @@ impl Slice {
     }
 }
 
-fn evaluate(evaluator: &Evaluator<'_>, conjunct: &Conjunct) -> Result<bool, String> {
-    let value = evaluator.interpret(&conjunct.expression, &SlotEnv::new());
+impl Display for Doubt {
+    fn fmt(&self, formatter: &mut Formatter<'_>) -> fmt::Result {
+        let missing = |Score { name, failure, .. }: &Score| {
+            format!(
+                "There is no score for {name}: {}",
+                if failure.is_empty() { "no model was asked" } else { failure }
+            )
+        };
+        match self {
+            Self::Error(error) => formatter.write_str(error),
+            Self::Unscored(scores) => {
+                formatter.write_str(&scores.iter().map(missing).collect::<Vec<_>>().join(". "))
+            }
+        }
+    }
+}
+
+/// The value that a condition has whatever its unknown parts turn out to be. A part that fails is unknown too.
+fn estimate(
+    evaluator: &Evaluator<'_>,
+    condition: &Expr,
+    is_unknown: &impl Fn(&Signals) -> bool,
+) -> Option<bool> {
+    let part = |part: &Expr| estimate(evaluator, part, is_unknown);
+    match condition.expr_kind() {
+        ExprKind::UnaryApp { op: UnaryOp::Not, arg } => part(arg).map(|value| !value),
+        ExprKind::And { left, right } | ExprKind::Or { left, right } => {
+            let settling = Some(matches!(condition.expr_kind(), ExprKind::Or { .. }));
+            let left = part(left);
+            if left == settling {
+                left
+            } else {
+                Some(part(right)?).filter(|right| left.is_some() || Some(*right) == settling)
+            }
+        }
+        ExprKind::If { test_expr, then_expr, else_expr } => match part(test_expr) {
+            Some(test) => part(if test { then_expr } else { else_expr }),
+            None => part(then_expr).filter(|value| part(else_expr) == Some(*value)),
+        },
+        _ if is_unknown(&Signals::of(condition)) => None,
+        _ => evaluate(evaluator, condition).ok(),
+    }
+}
+
+fn evaluate(evaluator: &Evaluator<'_>, condition: &Expr) -> Result<bool, String> {
+    let value = evaluator.interpret(condition, &SlotEnv::new());
     match value.map_err(|error| error.to_string())?.value_kind() {
         ValueKind::Lit(Literal::Bool(met)) => Ok(*met),
         _ => Err("a condition is neither true nor false".into()),

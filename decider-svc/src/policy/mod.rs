@@ -15,6 +15,7 @@ mod reads;
 mod review;
 mod rule;
 mod shortcut;
+mod signals;
 mod slips;
 mod tools;
 
@@ -38,14 +39,12 @@ pub use fit::Fit;
 pub use foresight::Text;
 use foresight::{Comparison, Facts, Input};
 use judge::Judge;
+pub use judge::{Doubt, Unmet};
 pub use limits::STACK_BYTES;
 pub use reads::{Kind, Reads};
 pub use review::{Review, review, statements};
 pub use rule::Rule;
 use tools::ToolRules;
-
-/// The index of a rule's first conjunct that is not met, or why one has no value.
-pub type Unmet = Result<Option<usize>, String>;
 
 pub struct Policy {
     rules: Vec<Arc<Rule>>,
@@ -57,6 +56,9 @@ pub struct Policy {
     path: String,
     text: String,
     reads_body_bytes: bool,
+    reads_findings: bool,
+    /// The actions for which a verdict may need more than the ask has.
+    inspected: BTreeSet<Action>,
     is_shadow_run: bool,
 }
 
@@ -99,6 +101,17 @@ impl Policy {
         // It only tells the gateway whether to wait for a size. A body that is not measured counts
         // as huge, so a wrong guess lets nothing pass.
         let reads_body_bytes = text.contains("body_bytes");
+        let inspects = |rule: &Rule, action: Action| {
+            let is_shown = action == Action::HttpRequest && rule.label.wait().is_some();
+            rule.actions.contains(&action)
+                && (rule.reads_findings() || rule.reads_scores() || is_shown)
+        };
+        let inspected = Action::SCORED
+            .into_iter()
+            .filter(|action| rules.iter().any(|rule| inspects(rule, *action)))
+            .collect();
+        let reads_findings =
+            rules.iter().any(|rule| rule.reads_findings() && rule.actions != [Action::Tool]);
         let (clauses, text) = (clauses.into(), text.into());
         let path = source.path.into();
         let policy = Self {
@@ -110,6 +123,8 @@ impl Policy {
             path,
             text,
             reads_body_bytes,
+            reads_findings,
+            inspected,
             is_shadow_run: false,
         };
         let Self { rules, clauses, text, tools, .. } = &policy;
@@ -120,7 +135,7 @@ impl Policy {
             policy.certain_mistake(&parsed, vocabulary)?
         };
         mistake.map_or(Ok(()), Err)?;
-        let warnings = checks::check(rules, clauses, text, &vocabulary.home)?;
+        let warnings = checks::check(rules, clauses, text, vocabulary)?;
         Ok((policy, warnings))
     }
 
@@ -188,12 +203,62 @@ impl Policy {
         &self,
         request: &Request,
         holds: impl FnMut(usize) -> Result<bool, String>,
-        needs_no_permit: impl FnOnce() -> bool,
+        needs_no_permit: impl Fn() -> bool,
     ) -> Ruling {
-        match self.judge.matches(request, &self.tools, holds) {
-            Ok(matches) => matches.ruling(self.is_shadow_run, needs_no_permit),
-            Err(cause) => Ruling::Fault(cause),
+        let (mut matches, undecided) = match self.judge.matches(request, &self.tools, holds) {
+            Ok(found) => found,
+            Err(cause) => return Ruling::Fault(cause),
+        };
+        // A forbid that lacks its score counts as matched. It is not blamed for what is refused without it.
+        if !undecided.is_empty()
+            && matches.clone().ruling(self.is_shadow_run, &needs_no_permit).may_pass()
+        {
+            let doubted = undecided
+                .into_iter()
+                .map(|(rule, scores)| rule.with_doubt(&Doubt::Unscored(scores).to_string()));
+            matches.forbids.extend(doubted.map(Arc::new));
         }
+        matches.ruling(self.is_shadow_run, needs_no_permit)
+    }
+
+    /// The scores that have not been asked for and could change the ruling.
+    pub fn wanted_scores(
+        &self,
+        request: &Request,
+        home: &Home,
+        holds: impl FnMut(usize) -> Result<bool, String>,
+    ) -> BTreeSet<String> {
+        let Some(Ok((matches, undecided))) =
+            (!request.unscored.is_empty()).then(|| self.judge.matches(request, &self.tools, holds))
+        else {
+            return BTreeSet::new();
+        };
+        let may_pass =
+            matches.ruling(self.is_shadow_run, || self.exempts(request, home)).may_pass();
+        let scores = undecided.into_iter().flat_map(|(_, scores)| scores);
+        scores
+            .filter(|score| may_pass && score.failure.is_empty())
+            .map(|score| score.name)
+            .collect()
+    }
+
+    /// Whether one of the rules that `is_wanted` picks could match, with some history, findings and scores.
+    pub fn could_match(&self, request: &Request, is_wanted: impl Fn(&Rule) -> bool) -> bool {
+        self.judge.could_match(request, is_wanted)
+    }
+
+    /// History is left out of this, since an open request is judged again when history changes.
+    pub fn needs_findings(&self, request: &Request) -> bool {
+        Action::SCANNED.contains(&request.action) && self.could_match(request, Rule::reads_findings)
+    }
+
+    pub fn reads_findings(&self) -> bool {
+        self.reads_findings
+    }
+
+    /// Whether a verdict on this action may need more than its ask has.
+    pub fn inspects(&self, action: Action) -> bool {
+        self.inspected.contains(&action)
     }
 
     /// Each rule of the request's action, with where it stops applying.

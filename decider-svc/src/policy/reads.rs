@@ -214,7 +214,7 @@ impl<'a> Pass<'a> {
 }
 
 /// For `context.input.a.b`, `a` and `b`.
-fn input_path(expression: &Expr) -> Option<Vec<&str>> {
+pub fn input_path(expression: &Expr) -> Option<Vec<&str>> {
     let ExprKind::GetAttr { expr, attr } = expression.expr_kind() else { return None };
     if matches!(expr.expr_kind(), ExprKind::Var(Var::Context)) {
         return (attr == "input").then(Vec::new);

@@ -12,6 +12,7 @@ use super::clause::Clause;
 use super::finding::Finding;
 use super::foresight::{Comparison, Facts};
 use super::shortcut::Shortcut;
+use super::signals::Signals;
 use crate::action::{Action, Tool};
 use crate::ruling::{Label, Mode};
 
@@ -43,6 +44,7 @@ pub struct Rule {
 pub struct Conjunct {
     pub expression: Expr,
     pub shortcut: Option<Shortcut>,
+    pub signals: Signals,
     /// Dogwood replaces each temporal clause with a field of the context. These are the fields
     /// read here, each with the index of its clause.
     pub clauses: Vec<(String, usize)>,
@@ -160,6 +162,14 @@ impl Rule {
         !self.permits && self.label.mode == Mode::Enforce
     }
 
+    pub fn reads_findings(&self) -> bool {
+        self.conjuncts.iter().any(|conjunct| conjunct.signals.findings)
+    }
+
+    pub fn reads_scores(&self) -> bool {
+        self.conjuncts.iter().any(|conjunct| conjunct.signals.reads_scores())
+    }
+
     pub fn is_temporal(&self) -> bool {
         self.clauses().next().is_some()
     }
@@ -207,6 +217,7 @@ fn split(expression: &Expr, fields: &[(String, usize)], conjuncts: &mut Vec<Conj
         conjuncts.push(Conjunct {
             expression: expression.clone(),
             shortcut: Shortcut::of(expression),
+            signals: Signals::of(expression),
             clauses,
         });
     }

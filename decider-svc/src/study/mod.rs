@@ -79,8 +79,8 @@ impl Draft {
     }
 
     fn vocabulary(&self) -> Result<Vocabulary, String> {
-        let Described { home, labels, fields, servers, .. } = &self.described;
-        Vocabulary::new(home, labels, fields)?.with_servers(servers)
+        let Described { home, labels, fields, scores, servers, .. } = &self.described;
+        Vocabulary::new(home, labels, fields)?.with_scores(scores).with_servers(servers)
     }
 
     fn load(&self, added: &str, vocabulary: &Vocabulary) -> Result<Policy, String> {

@@ -6,11 +6,12 @@ use std::path::{Component, Path, PathBuf};
 use bulkhead_bus::programs::{SHELLS, UTILITIES};
 use bulkhead_bus::proto::ask::Input;
 use bulkhead_bus::proto::{
-    Ask, CommandInput, ConnectInput, Ending, FileInput, FileOperation, HttpInput, McpInput,
-    Outcome, PythonInput, http_input,
+    Ask, CommandInput, ConnectInput, Ending, FileInput, FileOperation, Findings, HttpInput,
+    McpInput, Outcome, PythonInput, Score, http_input,
 };
 use bulkhead_bus::subcommand;
 use bulkhead_bus::text::lossy;
+use bulkhead_findings::{Kind, Scan};
 use url::{Host, Url};
 
 use super::recording::success;
@@ -20,12 +21,13 @@ use crate::vocabulary::Vocabulary;
 use crate::words::FILE_VERBS;
 
 const OTHER_VERBS: [&str; 5] = ["run", "python", "connect", "call", "mcp"];
-const DETAILS: [&str; 10] = [
+const DETAILS: [&str; 11] = [
     "approved",
     "body_bytes",
     "caller",
     "cwd",
     "failed",
+    "findings",
     "input_tokens",
     "ip",
     "output_tokens",
@@ -57,6 +59,9 @@ struct Details(BTreeMap<String, String>);
 impl Scene<'_> {
     pub fn read(&self, words: &[String]) -> Result<Operation, String> {
         let (words, mut details) = Details::split(words);
+        if let Some([_, name]) = words.windows(2).find(|pair| matches!(pair, [with, name] if with == "with" && DETAILS.contains(&name.split('=').next().unwrap_or_default()))) {
+            return Err(format!("each word after `with` is NAME=VALUE, with no spaces; look at `{name}` and what follows it"));
+        }
         let (verb, rest) = words.split_first().ok_or("there is no request before `with`")?;
         let mut outcome = Outcome::default();
         let mut turns = match (verb.as_str(), rest) {
@@ -101,6 +106,9 @@ impl Scene<'_> {
         for (number, ask) in turns.iter_mut().flatten().enumerate() {
             (ask.id, ask.caller) = (format!("imagined-{number}"), caller.clone());
         }
+        if let Some(last) = turns.last_mut().and_then(|turn| turn.last_mut()) {
+            self.add_signals(last, rest, &mut details)?;
+        }
         let is_approved = details.flag("approved")?;
         match details.0.keys().next() {
             Some(name) if DETAILS.contains(&name.as_str()) => {
@@ -111,6 +119,42 @@ impl Scene<'_> {
             }
             None => Ok(Operation { turns, outcome, is_approved }),
         }
+    }
+
+    /// The findings are those in its words, unless they are given.
+    fn add_signals(
+        &self,
+        ask: &mut Ask,
+        words: &[String],
+        details: &mut Details,
+    ) -> Result<(), String> {
+        if matches!(ask.input, Some(Input::Http(_) | Input::Mcp(_))) {
+            let mut scan = Scan::new(&[]);
+            words.iter().for_each(|word| scan.text(word.as_bytes()));
+            let kinds = match details.0.remove("findings") {
+                Some(given) => {
+                    given.split(',').filter(|kind| !kind.is_empty()).map(String::from).collect()
+                }
+                None => scan.names(),
+            };
+            if let Some(kind) = kinds.iter().find(|kind| Kind::named(kind).is_none()) {
+                return Err(format!(
+                    "`{kind}` is no finding; {}",
+                    suggest(kind, &Kind::ALL.map(Kind::name))
+                ));
+            }
+            ask.findings = Some(Findings { kinds });
+        }
+        for name in details.names_in("scores") {
+            let value = details.number(&format!("scores.{name}"))?;
+            if self.vocabulary.scores().iter().all(|score| score.name != name) {
+                return Err(format!("the config has no `[score.{name}]`"));
+            } else if value > Some(100) {
+                return Err(format!("`scores.{name}` is from 0 to 100"));
+            }
+            ask.scores.push(Score { name, value, failure: String::new() });
+        }
+        Ok(())
     }
 
     fn file(&self, operation: FileOperation, path: &str) -> Ask {
@@ -204,14 +248,8 @@ impl Scene<'_> {
         url: &Url,
         details: &mut Details,
     ) -> Result<Vec<Vec<Ask>>, String> {
-        let names: Vec<_> = details
-            .0
-            .keys()
-            .filter_map(|name| name.strip_prefix("fields."))
-            .map(String::from)
-            .collect();
         let mut fields = Vec::new();
-        for name in names {
+        for name in details.names_in("fields") {
             let value = details.number(&format!("fields.{name}"))?.unwrap_or_default();
             let field = http_input::Field { name, value };
             if self.vocabulary.fields_of(std::slice::from_ref(&field)).is_none() {
@@ -307,6 +345,15 @@ impl Details {
             (!pairs.is_empty()).then_some((before, Self(pairs)))
         });
         split.unwrap_or((words, Self(BTreeMap::new())))
+    }
+
+    /// Of those that are written `group.name`.
+    fn names_in(&self, group: &str) -> Vec<String> {
+        self.0
+            .keys()
+            .filter_map(|key| key.strip_prefix(group)?.strip_prefix('.'))
+            .map(String::from)
+            .collect()
     }
 
     fn number<T: std::str::FromStr>(&mut self, name: &str) -> Result<Option<T>, String> {

@@ -120,7 +120,10 @@ impl<'a> Player<'a> {
                     patterns,
                 };
                 let labels: Vec<_> = setting.labels.iter().cloned().map(label).collect();
+                let score = |(name, actions)| decider_setup::Score { name, actions, timeout_ms: 0 };
+                let scores: Vec<_> = setting.scores.iter().cloned().map(score).collect();
                 let vocabulary = Vocabulary::new(&setting.home, &labels, &setting.fields)?
+                    .with_scores(&scores)
                     .with_servers(&setting.servers)?;
                 (Policy::load(&setting.policy_path, &setting.policy, &vocabulary)?.0, vocabulary)
             }

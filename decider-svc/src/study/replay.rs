@@ -12,6 +12,7 @@ use serde_json::json;
 use super::recording::{Player, own_fate};
 use super::simulator::{Verdict, deciders};
 use super::{Draft, Outcome, counted, moment, remark, say};
+use crate::hearing::Fate;
 use crate::journal::{self, Entry};
 
 const REQUESTS_SHOWN: usize = 5;
@@ -30,15 +31,22 @@ pub fn run(Replay { subject, json }: &Replay, describe: Describe) -> Outcome {
     let folder = &draft.described.history_folder;
     let (mut old, mut new) = (Player::new(folder, None), Player::new(folder, Some(&draft)));
     let (mut groups, mut operations) = (BTreeMap::<_, Group>::new(), 0);
+    let mut unsignalled = 0;
     journal::read(folder, |time, entry| {
+        // A request that was held is decided again when its wait ends, and is still one request.
+        if matches!(&entry, Entry::Turn(steps) if steps.iter().any(|heard| heard.fate == Fate::Waiting))
+        {
+            return Ok(true);
+        }
         operations += usize::from(matches!(entry, Entry::Turn(_)));
         let mut before = Vec::new();
         old.play(time, &entry, |judged, heard| {
             before.push(judged.ruling.clone());
-            own_fate(&judged, heard)
+            heard.fate
         })?;
         let mut has_changed = false;
-        new.play(time, &entry, |judged, heard| {
+        new.play(time, &entry, |mut judged, heard| {
+            unsignalled += usize::from(judged.lacks_a_signal());
             let was = before.get(judged.index).filter(|was| Verdict::of(was) != Verdict::of(judged.ruling));
             if let Some(was) = was.filter(|_| !std::mem::replace(&mut has_changed, true)) {
                 let [was, now] = [was, judged.ruling].map(|ruling| (Verdict::of(ruling), deciders(ruling)));
@@ -53,7 +61,8 @@ pub fn run(Replay { subject, json }: &Replay, describe: Describe) -> Outcome {
                 }
                 groups.entry((was, now)).or_default().add(judged.words(), time);
             }
-            own_fate(&judged, heard)
+            // With the same verdict the same has happened, in shadow mode too.
+            if was.is_some() { own_fate(&judged, heard) } else { heard.fate }
         })?;
         Ok(true)
     })?;
@@ -62,6 +71,13 @@ pub fn run(Replay { subject, json }: &Replay, describe: Describe) -> Outcome {
             "bulkhead: warning: the policy reads how {} ended, which was not recorded, so they count as having no status. \
              A run with --shadow records every status.",
             counted(new.unknown_statuses, "request"),
+        ));
+    }
+    if unsignalled > 0 {
+        remark(&format!(
+            "bulkhead: warning: the policy reads findings or scores that were not recorded for {}. They count as having \
+             no finding, and a missing score refuses. A run with the rule under @shadow records them.",
+            counted(unsignalled, "request"),
         ));
     }
     if !json {

@@ -38,6 +38,12 @@ pub fn parse(text: &str) -> Result<File, (usize, String)> {
         (line, "there is no request to test; write `scenario NAME`, and then a line such as `read .env => deny`".into())
     };
     for (number, line) in (1..).zip(text.lines()) {
+        if line.trim_end().contains('\r') {
+            return Err((
+                number,
+                "its lines end in a carriage return alone; save the file with LF or CRLF".into(),
+            ));
+        }
         // A name is prose, and may have an apostrophe.
         let (first, rest) =
             line.trim().split_once(char::is_whitespace).unwrap_or((line.trim(), ""));
@@ -96,9 +102,14 @@ fn step(words: &[String]) -> Result<Step, String> {
             |word: &str| Verdict::ALL.iter().any(|verdict| word.ends_with(verdict.name()));
         let is_arrow =
             |word: &String| word.contains("=>") && (is_verdict(word) || word.ends_with("=>"));
-        let has_other_arrow = words.windows(2).any(|pair| matches!(pair, [arrow, word] if ["->", "=", ">", "→", "⇒"].contains(&arrow.as_str()) && is_verdict(word)));
-        if has_other_arrow || words.iter().any(is_arrow) {
+        if words.iter().any(is_arrow) {
             return Err("write `=>`, with a space on each side, before the verdict".into());
+        } else if let Some(word) =
+            words.iter().find(|word| Verdict::ALL.iter().any(|it| it.name() == *word))
+        {
+            return Err(format!(
+                "write `=>`, with a space on each side, before the verdict; if `{word}` is an argument, end the line with `=> permit`"
+            ));
         }
         return Ok(Step::Request {
             times,

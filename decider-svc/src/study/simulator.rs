@@ -181,6 +181,25 @@ impl Judged<'_, '_> {
     pub fn words(&self) -> String {
         words::of(self.ask, self.subject)
     }
+
+    /// Whether a running box would have worked out a finding or a score that the ask lacks.
+    pub fn lacks_a_signal(&mut self) -> bool {
+        let Self { ask, hearing, policy, vocabulary, step, .. } = self;
+        hearing
+            .filter(|hearing| {
+                policy.inspects(hearing.request.action)
+                    && hearing.tool.is_none()
+                    && ask.floor.is_none()
+            })
+            .is_some_and(|Hearing { request, .. }| {
+                ask.findings.is_none() && policy.needs_findings(request)
+                    || !policy
+                        .wanted_scores(request, &vocabulary.home, |index| {
+                            step.holds(request, index)
+                        })
+                        .is_empty()
+            })
+    }
 }
 
 /// What a scenario can expect, and what `replay` compares.

@@ -84,8 +84,11 @@ pub fn run(options: &Test, describe: Describe) -> Outcome {
     Ok(failed == 0 && (unreached.is_empty() || !options.strict))
 }
 
-/// A path that is named is taken whatever it is called.
+/// A path that is named is taken whatever it is. Below it, links to folders are not followed, and only files are read.
 fn find(path: &Path, depth: usize, files: &mut Vec<PathBuf>) {
+    if depth > 0 && !path.is_file() && !path.symlink_metadata().is_ok_and(|it| it.is_dir()) {
+        return;
+    }
     match Path::new(".").join(path).read_dir() {
         Ok(entries) if depth < MAX_DEPTH => {
             let mut names: Vec<_> = entries.flatten().map(|entry| entry.file_name()).collect();

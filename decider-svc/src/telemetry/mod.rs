@@ -24,7 +24,9 @@ pub use export::Export;
 use feed::Feed;
 pub use feed::{News, Watcher};
 use otlp::Encoder;
-pub use record::{Details, MAX_ARGS, Parent, REDACTED, Record, Subject, clip, logged_args, redact};
+pub use record::{
+    Details, MAX_ARGS, Parent, REDACTED, Record, Signals, Subject, clip, logged_args, redact,
+};
 
 /// How long a record waits for company, and how long a failed write waits to be tried again.
 const BATCH_DELAY: Duration = Duration::from_millis(50);

@@ -8,7 +8,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use bulkhead_log::names;
 
-use super::record::{Details, Parent, Record, Subject, clip};
+use super::record::{Details, Parent, Record, Signals, Subject, clip};
 use crate::ruling::{Hold, Ruling, Waiver};
 
 /// A line ends with the record that takes it past this size.
@@ -203,6 +203,21 @@ impl Attributes {
             }
             Details::Network { .. } | Details::Mcp { .. } | Details::None => {}
         }
+        subject.signals.iter().for_each(|signals| self.signals(signals));
+    }
+
+    fn signals(&mut self, Signals { findings, scores }: &Signals) {
+        if !findings.is_empty() {
+            self.texts(names::FINDINGS, findings.iter());
+        }
+        for score in scores {
+            match score.value {
+                Some(value) => self.number(&format!("{}{}", names::SCORE, score.name), value),
+                None => {
+                    self.text(&format!("{}{}", names::SCORE_FAILURE, score.name), &score.failure)
+                }
+            }
+        }
     }
 
     fn details(&mut self, Subject { resource, details, .. }: &Subject) {
@@ -211,8 +226,7 @@ impl Attributes {
             Details::File { .. } => self.text(names::FILE_PATH, resource),
             Details::Network { host, port, method, .. } => {
                 self.text(names::SERVER_ADDRESS, host);
-                self.key(names::SERVER_PORT);
-                put!(self.0, r#"{{"intValue":"{port}"}}}},"#);
+                self.number(names::SERVER_PORT, *port);
                 self.optional(names::HTTP_METHOD, method.as_deref());
             }
             Details::Command { args, cwd, .. } => {
@@ -235,6 +249,11 @@ impl Attributes {
         self.0.extend(b"},");
     }
 
+    fn number(&mut self, key: &str, number: u32) {
+        self.key(key);
+        put!(self.0, r#"{{"intValue":"{number}"}}}},"#);
+    }
+
     fn texts<'a>(&mut self, key: &str, texts: impl Iterator<Item = &'a String>) {
         self.key(key);
         self.0.extend(br#"{"arrayValue":{"values":["#);
@@ -247,7 +266,7 @@ impl Attributes {
         self.0.extend(b"]}}},");
     }
 
-    /// A key is one of [`names`], which need no escaping.
+    /// A key is one of [`names`], perhaps with a score's name, and so needs no escaping.
     fn key(&mut self, key: &str) {
         for part in [r#"{"key":""#, key, r#"","value":"#] {
             self.0.extend(part.as_bytes());

@@ -1,5 +1,7 @@
 //! What the log says of a decision, and what it leaves out.
 
+use bulkhead_bus::proto::Score;
+
 use crate::action::{Action, Tool};
 use crate::journal::Entry;
 use crate::ruling::Ruling;
@@ -34,6 +36,14 @@ pub struct Subject {
     pub caller: String,
     pub details: Details,
     pub parent: Option<Parent>,
+    pub signals: Option<Box<Signals>>,
+}
+
+/// What was learned of a request's content.
+#[derive(Clone)]
+pub struct Signals {
+    pub findings: Vec<String>,
+    pub scores: Vec<Score>,
 }
 
 /// The caller's span.

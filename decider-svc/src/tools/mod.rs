@@ -244,6 +244,13 @@ impl Gate {
         let request = request(ask, call, &tool, &View::lenient(declared, policy.reads_of(&tool)?));
         Some(Self { tool, request })
     }
+
+    /// Whether it refuses the call whatever has happened.
+    pub fn is_certain_refusal(&self, policy: &Policy) -> bool {
+        let is_forbidden =
+            |own| matches!(policy.judge(own, |_| Err(String::new())), Ruling::Forbidden(_));
+        self.request.as_ref().map_or(true, is_forbidden)
+    }
 }
 
 fn request(ask: &Ask, call: &McpInput, tool: &Tool, view: &View) -> Result<Request, Ruling> {
@@ -258,6 +265,7 @@ fn request(ask: &Ask, call: &McpInput, tool: &Tool, view: &View) -> Result<Reque
         tool: Some(tool.clone()),
         input: input.into_iter().map(|(name, value)| (name.into(), value)).collect(),
         exemption: Exemption::Always,
+        unscored: Vec::new(),
     })
 }
 

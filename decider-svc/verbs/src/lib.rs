@@ -1,10 +1,13 @@
-//! The verbs of `bulkhead policy` that evaluate rules. The launcher lists them, and hands each to the decider's
-//! program, so that it need not hold a policy engine itself.
+//! The verbs of `bulkhead policy` that evaluate rules, and `bulkhead ask`. The launcher lists them, and hands each to a
+//! service's program, so that it need hold neither a policy engine nor an HTTP client itself.
 //!
 //! Trusts the operator, who typed them.
 
+mod ask;
+
 use std::path::{Path, PathBuf};
 
+pub use ask::{Ask, FindModel, FoundModel};
 use bulkhead_wire::proto::{FileForbid, decider_setup};
 use clap::{Args, Parser, Subcommand};
 
@@ -107,6 +110,7 @@ pub struct Described {
     pub workspace: PathBuf,
     pub labels: Vec<decider_setup::Label>,
     pub fields: Vec<String>,
+    pub scores: Vec<decider_setup::Score>,
     pub servers: Vec<String>,
     pub history_folder: PathBuf,
     /// Gives a warning for each direct grant that passes by one of these rules, or by a label.

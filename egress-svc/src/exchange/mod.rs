@@ -1,5 +1,6 @@
 //! One request and its reply: normalise, decide, send, record, scrub.
 
+mod inspect;
 mod mcp;
 mod normalise;
 mod reply;
@@ -9,7 +10,7 @@ pub mod websocket;
 use std::sync::Arc;
 
 use bulkhead_bus::proto::ask::Input;
-use bulkhead_bus::proto::{Ending, Floor, HttpInput};
+use bulkhead_bus::proto::{Ask, Ending, Floor, HttpInput};
 use http::header::{ACCEPT_ENCODING, EXPECT};
 use http::request::Parts;
 use http::{HeaderValue, Method, Request, Response, StatusCode, Version};
@@ -86,7 +87,7 @@ pub async fn forward(
     let mut credential = exchange.credential(&head, &mut upload).await?;
     exchange.read_fields(&head, &mut upload).await?;
     let frame = exchange.read_frame(&head, &mut upload).await?;
-    let mut permitted = exchange.decide(&mut upload).await?;
+    let mut permitted = exchange.decide(&head, &mut upload).await?;
     if let Some(frame) = frame {
         exchange.pass_broker(frame, &mut head, &mut upload, credential.as_mut()).await?;
     }
@@ -149,7 +150,7 @@ impl Exchange<'_> {
         Ok(())
     }
 
-    async fn decide(&mut self, upload: &mut Upload) -> Result<Permitted, Refusal> {
+    async fn decide(&mut self, head: &Parts, upload: &mut Upload) -> Result<Permitted, Refusal> {
         let (pause, limit) = match self.decider.reads_body_bytes() {
             true => (self.gateway.limits.body_pause, limits::HELD_BYTES),
             false => (limits::GLANCE, limits::GLANCE_BYTES),
@@ -159,10 +160,19 @@ impl Exchange<'_> {
             Some(_) => limits::UNMEASURED_BYTES,
             None => upload.measure(pause, limit).await.map_err(Refusal::malformed)?,
         };
-        self.decider
-            .decide(vec![ask(Input::Http(self.input.clone()))])
-            .await
-            .map_err(Refusal::Request)
+        let mut ask = Ask { inspects: true, ..ask(Input::Http(self.input.clone())) };
+        loop {
+            match self.decider.try_to_decide(vec![ask.clone()]).await.map_err(Refusal::Request)? {
+                Ok(permitted) => return Ok(permitted),
+                Err(denial) if denial.wants_findings && ask.findings.is_none() => {
+                    ask.findings = Some(self.findings(head, upload).await?)
+                }
+                Err(denial) if denial.wants_content && ask.content.is_none() => {
+                    ask.content = Some(self.content(head, upload).await?)
+                }
+                Err(denial) => return Err(Refusal::Request(denial.text)),
+            }
+        }
     }
 
     /// Adds the secret, and asks for a reply that the gateway can read if it has to.

@@ -33,6 +33,8 @@ pub mod python;
 #[cfg(target_os = "linux")]
 mod roll;
 #[cfg(target_os = "linux")]
+pub mod score;
+#[cfg(target_os = "linux")]
 mod server;
 #[cfg(target_os = "linux")]
 pub mod shell;
@@ -55,4 +57,4 @@ macro_rules! only_in_a_box {
         }
     )*};
 }
-only_in_a_box!(decider, egress, files, mcp, python, shell);
+only_in_a_box!(decider, egress, files, mcp, python, score, shell);

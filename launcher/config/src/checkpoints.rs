@@ -17,12 +17,12 @@ pub(crate) fn read(
     checkpoint: &Table<'_>,
     workspace: &Path,
 ) -> Result<BTreeMap<String, Process>, Problem> {
-    checkpoint.allow_only(&ROLES, &[])?;
+    checkpoint.allow_only(&ROLES)?;
     let mut replacements = BTreeMap::new();
     for entry in &checkpoint.entries {
         let table = entry.table()?;
-        table.allow_only(&["command", "env", "filesystem"], &[])?;
-        table.table("filesystem")?.allow_only(&["read", "read_file"], &[])?;
+        table.allow_only(&["command", "env", "filesystem"])?;
+        table.table("filesystem")?.allow_only(&["read", "read_file"])?;
         let mut process =
             process::read(context, &format!("[{}]", entry.full_key), &table, workspace)?;
         // An interpreter's script is as much the program as the interpreter is.

@@ -64,15 +64,12 @@ impl<'a> Table<'a> {
         Self { full_key, span, entries }
     }
 
-    /// Refuses every key that is not `known`. An `unsupported` one is refused as such.
-    pub fn allow_only(&self, known: &[&str], unsupported: &[&str]) -> Result<(), Problem> {
+    /// Refuses every key that is not `known`.
+    pub fn allow_only(&self, known: &[&str]) -> Result<(), Problem> {
         let Some(entry) = self.entries.iter().find(|entry| !known.contains(&entry.key.value))
         else {
             return Ok(());
         };
-        if unsupported.contains(&entry.key.value) {
-            return Err(not_supported(&entry.full_key, "remove it").at(&entry.key.span));
-        }
         let typed = entry.key.value.to_lowercase();
         let scored = known.iter().map(|key| (strsim::jaro_winkler(&typed, key), key));
         let fix = match scored.max_by(|one, other| one.0.total_cmp(&other.0)) {

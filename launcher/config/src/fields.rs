@@ -20,7 +20,7 @@ pub(crate) fn read(fields: &Table<'_>) -> Result<Vec<Field>, Problem> {
 
 fn field(name: String, entry: &Entry<'_>) -> Result<Field, Problem> {
     let table = entry.table()?;
-    table.allow_only(&["destinations", "json", "form", "scale"], &[])?;
+    table.allow_only(&["destinations", "json", "form", "scale"])?;
     let destinations = table.require("destinations", "[\"pay.example.com\"]")?.texts()?;
     for text in &destinations {
         let refuse = |error: String| {

@@ -59,7 +59,7 @@ pub(crate) fn read(
     workspace: &Path,
 ) -> Result<Lists, Problem> {
     let keys: Vec<_> = LISTS.iter().map(|list| list.name()).chain([DENY]).collect();
-    filesystem.allow_only(&keys, &[])?;
+    filesystem.allow_only(&keys)?;
     let key = format!("`{label}` filesystem entry");
 
     let mut deny = Vec::new();

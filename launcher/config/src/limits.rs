@@ -32,7 +32,7 @@ pub struct Bytes(pub u64);
 pub struct Cpus(pub u64);
 
 pub(crate) fn read(table: &Table<'_>) -> Result<Limits, Problem> {
-    table.allow_only(&["memory", "processes", "cpus", "wall_time"], &[])?;
+    table.allow_only(&["memory", "processes", "cpus", "wall_time"])?;
     let count = |text: &str| text.parse().ok();
     let cpus = |text: &str| scaled(text, 1000).map(Cpus);
     Ok(Limits {

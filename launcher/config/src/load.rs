@@ -13,7 +13,7 @@ use crate::model::{Config, Engine, Operator, Process, Source, contained_callers}
 use crate::paths::{Anchors, Resolved, strictly_inside};
 use crate::process::{self, AGENT};
 use crate::source::read_text;
-use crate::{checkpoints, fields, labels, limits, mcp, network, places, routes, telemetry};
+use crate::{checkpoints, fields, labels, limits, mcp, network, places, routes, scores, telemetry};
 
 const KEYS: &[&str] = &[
     "name",
@@ -29,11 +29,11 @@ const KEYS: &[&str] = &[
     "network",
     "labels",
     "fields",
+    "score",
     "telemetry",
     "checkpoint",
     "limits",
 ];
-const UNSUPPORTED: &[&str] = &["score"];
 
 const MAX_NAME_BYTES: usize = 32;
 pub(crate) const MAX_LABEL_BYTES: usize = 64;
@@ -114,12 +114,13 @@ pub fn read_policy(path: &Path, operator: &Operator) -> Result<Option<Source>, C
     })
 }
 
-/// The names of the labels and of the fields. The rest of the config need not be loadable.
-pub fn read_names(path: &Path, operator: &Operator) -> Result<[Vec<String>; 2], ConfigError> {
+/// The names of the labels, the fields and the scores. The rest of the config need not be loadable.
+pub fn read_names(path: &Path, operator: &Operator) -> Result<[Vec<String>; 3], ConfigError> {
     read_part(path, operator, |top, _| {
         Ok([
             labels::names(&top.table("labels")?, "label")?,
             labels::names(&top.table("fields")?, "field")?,
+            labels::names(&top.table("score")?, "score")?,
         ])
     })
 }
@@ -138,7 +139,7 @@ pub(crate) fn read_part<T>(
     let read = || {
         let document = document::parse(&source.text)?;
         let top = Table::top(&document);
-        top.allow_only(KEYS, UNSUPPORTED).and_then(|()| read(&top, &source))
+        top.allow_only(KEYS).and_then(|()| read(&top, &source))
     };
     read().map_err(|problem| problem.in_file(path, &source.text))
 }
@@ -233,7 +234,7 @@ fn check(
 ) -> Result<Config, Problem> {
     let document = stack.parse()?;
     let top = Table::top(&document);
-    top.allow_only(KEYS, UNSUPPORTED)?;
+    top.allow_only(KEYS)?;
     let (name, box_dir) = identify(&top, source, operator)?;
     let anchors = anchors(source, operator);
     let (policy, policy_file) = policy(&top, &anchors)?.unzip();
@@ -269,7 +270,7 @@ fn check(
     let agent = agent.transpose()?;
     let tools = tools(&mut context, &top.table("tool")?, &workspace)?;
     let files = top.table("files")?;
-    files.allow_only(&["roots"], &[])?;
+    files.allow_only(&["roots"])?;
     let mut roots = Vec::new();
     for text in files.texts("roots")? {
         let root = places::root(&mut context, &text);
@@ -305,6 +306,7 @@ fn check(
         routes,
         labels,
         fields,
+        scores: scores::read(&top.table("score")?)?,
         targets,
         logs_agent_telemetry,
         network,
@@ -351,7 +353,7 @@ fn tools(
 }
 
 fn engine(context: &mut Context<'_>, shell: &Table<'_>) -> Result<Engine, Problem> {
-    shell.allow_only(&["engine", "from_host"], &[])?;
+    shell.allow_only(&["engine", "from_host"])?;
     let Some(text) = shell.text("engine")? else {
         context.warnings.extend(context.operator.fallback.iter().map(|cause| {
             format!("{cause}, so this box has the portable engine, which decides less. `bulkhead doctor` has the fix")

@@ -53,7 +53,7 @@ pub(crate) fn names(mcp: &Table<'_>) -> Result<Vec<String>, Problem> {
 
 fn http(entry: &Entry<'_>, earlier: &McpServers) -> Result<Vec<String>, Problem> {
     let table = entry.table()?;
-    table.allow_only(&["type", "destinations", "secret"], &[]).map_err(Problem::unquoted)?;
+    table.allow_only(&["type", "destinations", "secret"]).map_err(Problem::unquoted)?;
     routes::destinations(&entry.full_key, &table, &mut Vec::new(), earlier)
 }
 

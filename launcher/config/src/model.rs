@@ -64,6 +64,7 @@ pub struct Config {
     pub routes: Vec<Route>,
     pub labels: Vec<Label>,
     pub fields: Vec<Field>,
+    pub scores: Vec<crate::Score>,
     pub targets: Vec<Target>,
     /// What the agent exports goes into the box's own log.
     pub logs_agent_telemetry: bool,

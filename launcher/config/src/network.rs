@@ -24,7 +24,7 @@ pub(crate) fn read(
     fields: &[Field],
     mcp: &McpServers,
 ) -> Result<Network, Problem> {
-    network.allow_only(&["hosts", "ca_files", "tunnels", "publish", "upstream_proxy"], &[])?;
+    network.allow_only(&["hosts", "ca_files", "tunnels", "publish", "upstream_proxy"])?;
     let mut hosts = Vec::new();
     for entry in &network.table("hosts")?.entries {
         hosts.push(mapping(entry, &hosts)?);

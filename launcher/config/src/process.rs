@@ -28,7 +28,7 @@ pub(crate) fn check_agent_keys(table: &Table<'_>) -> Result<(), Problem> {
             format!("`{}` is refused on `[agent]`: it is for tools and MCP servers", key.key.value);
         return Err(Problem::new(cause, "remove it").at(&key.key.span));
     }
-    table.allow_only(AGENT_KEYS, &[])
+    table.allow_only(AGENT_KEYS)
 }
 
 /// `workspace` is the box's, already checked.
@@ -51,9 +51,9 @@ pub(crate) fn tool(
 ) -> Result<Process, Problem> {
     let label = format!("[{}]", entry.full_key);
     let table = entry.table()?;
-    table.allow_only(&[TOOL_KEYS, further_keys].concat(), &[])?;
+    table.allow_only(&[TOOL_KEYS, further_keys].concat())?;
     let network = table.table("network")?;
-    network.allow_only(&["contain_egress"], &[])?;
+    network.allow_only(&["contain_egress"])?;
     let contain_egress = network.flag("contain_egress")?.unwrap_or(true);
     if !contain_egress {
         context.warnings.push(format!(

@@ -41,7 +41,7 @@ pub(crate) fn read(network: &Table<'_>) -> Result<Setting, Problem> {
     }
     let (url, except) = if entry.is_table() {
         let table = entry.table()?;
-        table.allow_only(&["url", "except"], &[])?;
+        table.allow_only(&["url", "except"])?;
         (table.text("url")?, table.texts("except")?)
     } else {
         (Some(entry.text()?), Vec::new())

@@ -48,9 +48,7 @@ pub(crate) fn read(
     for entry in &egress.entries {
         check_name("egress label", &entry.key, MAX_LABEL_BYTES)?;
         let table = entry.table()?;
-        table
-            .allow_only(&["destinations", "protocol", "secret"], &[])
-            .map_err(Problem::unquoted)?;
+        table.allow_only(&["destinations", "protocol", "secret"]).map_err(Problem::unquoted)?;
         table.require("secret", "{ ref = \"env://NAME\" }")?;
     }
     let has_secret =
@@ -148,7 +146,7 @@ fn source(
 ) -> Result<(SecretSource, String), Problem> {
     // A misspelt `ref` is reported as such, and a scheme that is not supported before its own keys.
     if secret.get("ref").is_none() {
-        secret.allow_only(SECRET_KEYS, &[])?;
+        secret.allow_only(SECRET_KEYS)?;
     }
     let reference = secret.require("ref", "\"env://NAME\"")?.text()?;
     let at_reference = |problem: Problem| problem.at(&reference.span);
@@ -170,7 +168,7 @@ fn source(
             (SecretSource::Variable, name.into())
         }
     };
-    secret.allow_only(SECRET_KEYS, &[])?;
+    secret.allow_only(SECRET_KEYS)?;
     Ok(found)
 }
 

@@ -6,13 +6,14 @@ use crate::error::ConfigError;
 use crate::load::{anchors, read_part};
 use crate::model::{Label, Operator};
 use crate::places::refusing;
-use crate::{labels, mcp};
+use crate::{Score, labels, mcp, scores};
 
 pub struct Sketch {
     /// It need not exist.
     pub workspace: PathBuf,
     pub labels: Vec<Label>,
     pub fields: Vec<String>,
+    pub scores: Vec<Score>,
     pub servers: Vec<String>,
 }
 
@@ -28,6 +29,7 @@ pub fn sketch(path: &Path, operator: &Operator) -> Result<Sketch, ConfigError> {
         Ok(Sketch {
             labels: labels::read(&top.table("labels")?, &workspace, &operator.home)?,
             fields: labels::names(&top.table("fields")?, "field")?,
+            scores: scores::read(&top.table("score")?)?,
             servers: mcp::names(&top.table("mcp")?)?,
             workspace,
         })

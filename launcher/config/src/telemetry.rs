@@ -38,9 +38,7 @@ pub(crate) fn read(
 fn target(context: &mut Context<'_>, entry: &Entry<'_>) -> Result<Target, Problem> {
     check_name("telemetry label", &entry.key, MAX_LABEL_BYTES)?;
     let table = entry.table()?;
-    table
-        .allow_only(&["kind", "destination", "include", "secret"], &[])
-        .map_err(Problem::unquoted)?;
+    table.allow_only(&["kind", "destination", "include", "secret"]).map_err(Problem::unquoted)?;
     let secret = secret(&table).map_err(Problem::unquoted)?;
     table.require("kind", "\"file\"")?;
     let is_file = routes::choice(&table, "kind", &["file", "otlp"], &[])? == Some("file");
@@ -75,7 +73,7 @@ fn target(context: &mut Context<'_>, entry: &Entry<'_>) -> Result<Target, Proble
 fn secret(target: &Table<'_>) -> Result<Option<TargetSecret>, Problem> {
     let Some(entry) = target.get("secret") else { return Ok(None) };
     let secret = entry.table()?;
-    secret.allow_only(&["ref", "header"], &[])?;
+    secret.allow_only(&["ref", "header"])?;
     let reference = secret.require("ref", "\"env://NAME\"")?.text()?;
     let variable =
         routes::variable(&reference).map_err(|problem| problem.at(&reference.span))?.into();

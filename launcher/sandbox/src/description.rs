@@ -51,6 +51,8 @@ pub enum Service {
     /// Relays published ports. It is the gateway's program, with none of its powers.
     Publish,
     Python,
+    /// Asks decision models, on sockets that it is handed.
+    Score,
     Shell,
 }
 
@@ -118,6 +120,7 @@ impl Service {
             Self::Mcp => "mcp",
             Self::Publish => "publish",
             Self::Python => "python",
+            Self::Score => "score",
             Self::Shell => "shell",
         }
     }

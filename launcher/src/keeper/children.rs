@@ -292,7 +292,7 @@ impl<'a> Children<'a> {
 /// could leave it without room.
 fn can_wait(config: &Config, service: Service, setup: &setup::Service) -> bool {
     let is_plain = match setup {
-        setup::Service::Python(_) | setup::Service::Mcp(_) => true,
+        setup::Service::Python(_) | setup::Service::Mcp(_) | setup::Service::Score(_) => true,
         setup::Service::Egress(egress) => {
             egress.routes.is_empty()
                 && egress.hosts.is_empty()

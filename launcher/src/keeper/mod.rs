@@ -131,6 +131,7 @@ fn serve(
                 }
                 Event::Other(_) => return Err(Warden::ALARM.into()),
                 Event::Request(Service::Decider) => requests::replace_gateway(children)?,
+                Event::Request(Service::Score) => requests::serve_dial(&brief.dialer, children)?,
                 Event::Request(_) => requests::serve_secret(brief.config, children)?,
                 Event::Control(Service::Shell) => workloads.serve_request(children)?,
                 Event::Control(Service::Mcp) => drop(warnings.read(brief.config, children)),

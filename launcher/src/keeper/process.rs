@@ -49,7 +49,7 @@ impl Blueprint {
 pub(super) struct Process {
     pub pid: Pid,
     pub control: Link,
-    /// On which the decider and the gateway make their own requests.
+    /// On which the decider, the gateway and the score service make their own requests.
     pub requests: Option<Link>,
     pub pulse: UnixStream,
     /// Beats since its last answer.
@@ -67,7 +67,7 @@ impl Process {
         let (control, far) = bounded_link()?;
 
         let stdio = [far.as_fd(), diagnostics.as_fd(), diagnostics.as_fd()];
-        let makes_requests = matches!(service, Service::Decider | Service::Egress);
+        let makes_requests = matches!(service, Service::Decider | Service::Egress | Service::Score);
         let (requests, requester) = makes_requests.then(bounded_link).transpose()?.unzip();
         let (pulse, echo) = UnixStream::pair()?;
         pulse.set_nonblocking(true)?;

@@ -14,6 +14,7 @@ use super::children::{Children, ready};
 use super::supervised::{Cause, Phase};
 use crate::Result;
 use crate::plan::services::SERVER_LOGS;
+use crate::scores::Dialer;
 
 const MAX_WARNINGS: usize = 20;
 /// For a killed gateway to be gone. The decider gives up after as long.
@@ -36,6 +37,15 @@ pub(super) fn serve_secret(config: &Config, children: &mut Children<'_>) -> Resu
             gateway.process.iter_mut().for_each(|process| process.requests = None)
         }
         Err(_) => gateway.let_go(),
+    }
+    Ok(())
+}
+
+pub(super) fn serve_dial(dialer: &Dialer, children: &mut Children<'_>) -> Result<()> {
+    let service = children.get(Service::Score)?;
+    let link = service.live().and_then(|process| process.requests.as_ref());
+    if link.is_some_and(|link| dialer.answer(link).is_err()) {
+        service.let_go();
     }
     Ok(())
 }

@@ -14,7 +14,7 @@ use super::process::View;
 use super::{ALIAS_SOCKET, Brief, OPERATOR_SOCKET, RELOAD_SOCKET, furnish, publish};
 use crate::authority::Authority;
 use crate::plan::{self, Networks, Plan, System, services};
-use crate::{Result, report, trust};
+use crate::{Result, report, scores, trust};
 
 pub(super) struct Running<'a> {
     pub plan: Plan<'a>,
@@ -63,6 +63,13 @@ pub(super) fn start<'a>(
     furnish::system_files(&brief.stage, &roots)?;
     let system = System::inspect(brief.host.walls);
     system.check_secret_files(brief.config)?;
+    if !brief.config.scores.is_empty() {
+        let (setup, socket) = (
+            setup::Service::Score(scores::setup(brief.config)),
+            listen(&[&services::score_socket()])?,
+        );
+        children.spawn(enclosure, services::score(brief, &system), setup, None, socket)?;
+    }
     let publishes = publish::needs_a_relay(brief)?;
     if publishes {
         publish::spawn(enclosure, brief, children)?;

@@ -140,6 +140,12 @@ impl<'a> Outfit<'a> {
         Ok(Part { setup, sandbox })
     }
 
+    /// With the socket that it listens on.
+    pub fn score(&self) -> (Part<bulkhead_wire::proto::ScoreSetup>, String) {
+        let sandbox = services::score(&self.brief, &System::inspect(self.brief.host.walls));
+        (Part { setup: crate::scores::setup(self.brief.config), sandbox }, services::score_socket())
+    }
+
     pub fn python(&self) -> Sandbox {
         services::python(&self.brief)
     }

@@ -72,6 +72,18 @@ pub(crate) fn publish(brief: &Brief<'_>) -> Sandbox {
     base(Service::Publish, Network::Box(0), brief)
 }
 
+/// It needs the system's roots, and no network: it is handed its sockets.
+pub(crate) fn score(brief: &Brief<'_>, system: &System) -> Sandbox {
+    let mut sandbox = base(Service::Score, Network::None, brief);
+    system.show_names_and_roots_in(&mut sandbox);
+    sandbox
+}
+
+/// In the stage, where only the decider sees it.
+pub(crate) fn score_socket() -> String {
+    format!("{BUS}/{}", bulkhead_wire::SCORE_SOCKET)
+}
+
 pub(crate) fn shell(brief: &Brief<'_>) -> Sandbox {
     let mut sandbox = base(Service::Shell, Network::None, brief);
     for socket in [PYTHON_SOCKET, MCP_STDIO_SOCKET] {
@@ -117,7 +129,7 @@ pub(super) fn base(service: Service, network: Network, brief: &Brief<'_>) -> San
 
     let bus = match service {
         Service::Decider => Some((BUS.into(), Access::Full)),
-        Service::Publish => None,
+        Service::Publish | Service::Score => None,
         checkpoint => Some((format!("{BUS}/{}", checkpoint.name()), Access::Connect)),
     };
     if let Some((bus, access)) = bus {

@@ -40,6 +40,8 @@ pub(crate) fn decider_setup(brief: &Brief<'_>, box_dir: &BoxDir, run_id: &str) -
         labels: config.labels.iter().map(crate::policy::label_for_decider).collect(),
         roots: config.roots.iter().chain([&config.workspace]).map(lossy).collect(),
         fields: config.fields.iter().map(|field| field.name.clone()).collect(),
+        scores: config.scores.iter().map(crate::scores::for_decider).collect(),
+        placeholders: brief.credentials.iter().map(|it| it.placeholder.clone()).collect(),
         callers: config.contained_callers(),
         holders: config.routes.iter().flat_map(|route| route.holders.clone()).collect(),
         mcp_servers: config.mcp.names().cloned().collect(),

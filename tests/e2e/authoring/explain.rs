@@ -1,5 +1,5 @@
 use super::{awkward_name, example};
-use crate::harness::{EXEC, NO_ENV, READ, SECRET, Sink, Site};
+use crate::harness::{EXEC, NO_ENV, READ, SECRET, Sink, Site, forbid_program};
 use crate::recipes::{repository, site};
 
 #[test]
@@ -82,6 +82,14 @@ fn the_rule_that_it_offers_allows_that_request_and_no_other() {
         .prints(SECRET)
         .never_shows("other")
         .exits(1);
+    site.study("explain", &["--find", "project_re"]).prints("verdict: permit (project_read)");
+
+    let no_rm = forbid_program("rm");
+    site.also(&[&no_rm]).shell("rm scratch.txt").exits(126);
+    let amended = format!("{}{};", no_rm.trim_end().trim_end_matches(';'), offered(&site));
+    site.also(&[&amended]).shell("rm scratch.txt; rm README.md; rm READ*").exits(126);
+    assert!(!site.has("project/scratch.txt") && site.has("project/README.md"));
+    site.study("explain", &[]).prints("verdict: deny").never_shows("unless");
 }
 
 #[test]

@@ -99,3 +99,25 @@ fn missing_prints_only_what_the_policy_lacks_from_the_last_run_or_from_all() {
     let all = site.study("learn", &["--missing", "--all-runs"]);
     assert_eq!(site.policy(&[READ, EXEC, all.ok()]).shell("curl -s a.test b.test").ok(), "okok");
 }
+
+#[test]
+fn neither_a_removed_file_nor_a_hidden_subcommand_nor_a_limit_gives_more_than_was_used() {
+    let site = Site::new();
+    let narrow = r#"@id("narrow") permit (principal, action == Box::Action::"fs:read", resource)
+        when { context.input.path like "~/project/logs/*" }
+        when temporal { formerly within 1h Box::Action::"shell:exec"::allowed{} }
+        unless temporal { formerly within 1h Box::Action::"fs:delete"::allowed{} };"#;
+    site.policy(&[narrow])
+        .write("project/customers/list", SECRET)
+        .write("project/customReport", "")
+        .write("project/logs/a", "");
+    site.write("project/verb", "Zq81Xk")
+        .shadow("cat customReport; rm customReport; cat logs/a; git version; git \"$(cat verb)\"");
+    let learned = site.study("learn", &[]);
+    learned
+        .says("so narrow limits nothing that a learned permit also covers")
+        .says("would still refuse");
+    assert_eq!(learned.ok().matches("project/logs/").count(), 1, "{}", learned.stdout);
+    let ran = site.policy(&[learned.ok()]).shell("cat customers/list; git version; git init");
+    ran.never_shows(SECRET).prints("git version").exits(126);
+}

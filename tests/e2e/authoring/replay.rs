@@ -1,7 +1,7 @@
 use serde_json::Value;
 
 use super::example;
-use crate::harness::{NO_DELETES, Site};
+use crate::harness::{NO_DELETES, Running, Site};
 use crate::recipes::repository;
 
 #[test]
@@ -48,4 +48,33 @@ fn a_new_rule_on_a_status_is_exact_after_a_shadow_run_and_warns_after_another() 
     ran.prints("becomes deny (push_needs_tests): 2 operations").never_shows("warning");
     site.shell(WORK).ok();
     site.study("replay", &["--policy", "new.dw"]).says("which was not recorded").ok();
+}
+
+#[test]
+fn a_held_request_is_one_request_and_a_shadow_run_keeps_its_effects() {
+    let site = Site::new();
+    let touch = |head: &str, more: &str| {
+        format!(
+            r#"{head} forbid (principal, action == Box::Action::"shell:exec", resource) when {{ context.input.program == "touch" }} {more};"#
+        )
+    };
+    let once = touch(
+        "@id(\"once\")",
+        r#"when temporal { count_within(1h, Box::Action::"shell:exec"::allowed{ input.program: "touch" }) >= 1 }"#,
+    );
+    site.write("new.dw", &(site.read("policy.dw") + &once)).also(&[&touch("@ask", "")]);
+    let running = Running::start(&mut site.command("shell", &["-c", "touch a"]));
+    site.answer(&[]);
+    running.finish().ok();
+    site.study("replay", &["--policy", "new.dw"]).prints("would change 1 of").never_shows("deny");
+
+    let after_env = touch(
+        "@id(\"after_env\")",
+        r#"when temporal { formerly within 1h Box::Action::"fs:read"::allowed{ input.path: "~/project/.env" } }"#,
+    );
+    let site = Site::new();
+    site.write("new.dw", &site.read("policy.dw")).also(&[&after_env]).shadow("cat .env").ok();
+    site.shell("touch a").exits(126);
+    site.study("replay", &[]).prints("would change 0 of");
+    site.study("replay", &["--policy", "new.dw"]).prints("deny (after_env) becomes permit");
 }

@@ -16,6 +16,7 @@ fn every_recipe_passes_its_scenarios_and_its_check_and_is_in_the_manual() {
         "git-credential": "box.toml", "policy.dw", "policy.scenarios";
         "recipes": "box.toml", "base.dw", "base.scenarios",
             "ask-before-push.dw", "ask-before-push.scenarios",
+            "no-secrets-out.dw", "no-secrets-out.scenarios",
             "offline-after-sensitive.dw", "offline-after-sensitive.scenarios",
             "protected-git-hooks.dw", "protected-git-hooks.scenarios",
             "read-only-api.dw", "read-only-api.scenarios",
@@ -31,7 +32,7 @@ fn every_recipe_passes_its_scenarios_and_its_check_and_is_in_the_manual() {
     for (path, text) in files {
         site.write(&format!("examples/{path}"), text);
     }
-    policy(&["test", "--strict", "examples"]).prints(" 0 failed; 18 of 18 rules reached").ok();
+    policy(&["test", "--strict", "examples"]).prints(" 0 failed; 19 of 19 rules reached").ok();
     for (path, text) in files.into_iter().filter(|(path, _)| path.ends_with(".dw")) {
         let config = format!("examples/{}/box.toml", path.split('/').next().unwrap());
         policy(&["check", "--strict", "--config", &config, &format!("examples/{path}")]).ok();
@@ -92,6 +93,10 @@ fn a_damaged_file_names_its_line_and_the_fix() {
         ("read a =>", "a verdict must follow"),
         ("run ls -> deny", "write `=>`"),
         ("run ls =>deny", "write `=>`"),
+        ("run ls deny no_env", "write `=>`"),
+        ("run make with status 2", "NAME=VALUE"),
+        ("read a\rread b", "carriage return"),
+        ("GET a.test with findings=card_numer", "did you mean `card_number`?"),
         ("read a => deny no_evn", "did you mean `no_env`?"),
         ("run ls with staus=1", "did you mean `status`?"),
         ("run ls with status=ok", "a whole number"),
@@ -153,4 +158,11 @@ fn a_scenario_has_the_verdicts_of_a_real_box_on_seeded_work() {
         );
     }
     test(&site, &format!("scenario real\n{}", lines.join("\n"))).prints("1 scenario passed").ok();
+}
+
+#[test]
+fn the_search_for_files_passes_over_a_pipe_and_a_link_to_a_folder() {
+    let site = Site::new();
+    site.outside("mkfifo pipe.scenarios && ln -s .. up").ok();
+    test(&site, "scenario a\nread README.md").prints("1 scenario passed").ok();
 }

@@ -20,13 +20,19 @@ pub struct Sink {
 
 impl Sink {
     pub fn start() -> Self {
+        Self::answering(|_| (200, "ok".into()))
+    }
+
+    /// `answer` gives the status and the body, and may take its time.
+    pub fn answering(answer: impl Fn(&Received) -> (u16, String) + Send + Sync + 'static) -> Self {
+        let answer = Arc::new(answer);
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let sink = Self { port: listener.local_addr().unwrap().port(), received: Arc::default() };
         let received = Arc::clone(&sink.received);
         std::thread::spawn(move || {
             for stream in listener.incoming().flatten() {
-                let received = Arc::clone(&received);
-                std::thread::spawn(move || converse(BufReader::new(stream), &received));
+                let (received, answer) = (Arc::clone(&received), Arc::clone(&answer));
+                std::thread::spawn(move || converse(BufReader::new(stream), &received, &*answer));
             }
         });
         sink
@@ -51,7 +57,11 @@ impl Sink {
     }
 }
 
-fn converse(mut stream: BufReader<TcpStream>, received: &Mutex<Vec<Received>>) -> Option<()> {
+fn converse(
+    mut stream: BufReader<TcpStream>,
+    received: &Mutex<Vec<Received>>,
+    answer: &dyn Fn(&Received) -> (u16, String),
+) -> Option<()> {
     loop {
         let mut head = String::new();
         while !head.ends_with("\r\n\r\n") {
@@ -72,6 +82,9 @@ fn converse(mut stream: BufReader<TcpStream>, received: &Mutex<Vec<Received>>) -
             request.was_cut = length == 0;
             left -= (length > 0).then_some(length)?;
         }
-        stream.get_mut().write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok").ok()?;
+        let request = received.lock().unwrap()[index].clone();
+        let (status, body) = answer(&request);
+        let reply = format!("HTTP/1.1 {status} OK\r\ncontent-length: {}\r\n\r\n{body}", body.len());
+        stream.get_mut().write_all(reply.as_bytes()).ok()?;
     }
 }

@@ -143,8 +143,7 @@ fn a_refused_system_call_is_found_by_making_it() {
 fn a_launcher_copied_away_from_its_programs_says_which_are_missing() {
     let site = Site::native();
     let ran = bash(&site, r#"cp "$(command -v bulkhead)"{,-alias,-mcp} .; ./bulkhead doctor"#);
-    let missing =
-        ": bulkhead-decider, bulkhead-egress, bulkhead-files, bulkhead-python, bulkhead-shell\n";
+    let missing = ": bulkhead-decider, bulkhead-egress, bulkhead-files, bulkhead-python, bulkhead-score, bulkhead-shell\n";
     assert_blames(&ran, "programs", &[missing, "symbolic link"]);
 }
 

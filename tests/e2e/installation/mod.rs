@@ -13,7 +13,7 @@ use std::path::Path;
 
 use crate::harness::{Ran, Running, Site, binary};
 
-const PROGRAMS: [&str; 9] = [
+const PROGRAMS: [&str; 10] = [
     "bulkhead",
     "bulkhead-alias",
     "bulkhead-decider",
@@ -22,6 +22,7 @@ const PROGRAMS: [&str; 9] = [
     "bulkhead-interpreter",
     "bulkhead-mcp",
     "bulkhead-python",
+    "bulkhead-score",
     "bulkhead-shell",
 ];
 

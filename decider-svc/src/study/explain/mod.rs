@@ -70,7 +70,7 @@ fn choose(folder: &Path, Explain { find, at, .. }: &Explain) -> Result<(u64, usi
             Some(text) => {
                 let subject = request::describe(&heard.ask, &home, |_| true);
                 subject.is_some_and(|subject| words::of(&heard.ask, &subject).contains(text))
-                    || heard.rule.as_ref() == Some(text)
+                    || heard.rule.as_ref().is_some_and(|rule| rule.contains(text))
             }
             None => heard.fate != Fate::Allowed || heard.cause == "shadowed",
         };
@@ -175,6 +175,14 @@ fn print(judged: &mut Judged<'_, '_>, own_bytes: usize) {
         Verdict::of(judged.ruling).name(),
         deciders(judged.ruling).join(", ")
     ));
+    let findings =
+        judged.ask.findings.iter().flat_map(|it| &it.kinds).map(|kind| format!("finding: {kind}"));
+    let scores = judged
+        .ask
+        .scores
+        .iter()
+        .filter_map(|it| Some(format!("score: {} is {}", it.name, it.value?)));
+    findings.chain(scores).for_each(say);
     let source = judged.policy.source();
     let place = |rule: &Rule| {
         let (line, _) =

@@ -3,7 +3,7 @@
 use dogwood_language::{Event, Value};
 
 use crate::history::Evidence;
-use crate::policy::Rule;
+use crate::policy::{Doubt, Rule};
 use crate::request::Request;
 use crate::ruling::{Mode, Ruling};
 use crate::study::simulator::Judged;
@@ -58,6 +58,7 @@ fn of_request(
             rule.conjuncts.iter().take(reached).flat_map(|conjunct| &conjunct.clauses).collect();
         let state = match &unmet {
             Ok(None) => "matches".into(),
+            Err(doubt @ Doubt::Unscored(_)) => format!("counts as matched. {doubt}"),
             Err(error) => format!("fails to evaluate: {error}"),
             Ok(Some(_)) if !clauses.is_empty() => "does not match".into(),
             Ok(Some(index))

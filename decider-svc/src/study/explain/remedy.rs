@@ -40,9 +40,10 @@ pub fn find(judged: &mut Judged<'_, '_>) -> Vec<String> {
             !matched.iter().any(|rule| rule.permits) && !policy.exempts(request, &vocabulary.home);
         let refusing =
             matched.iter().filter(|rule| !rule.permits && rule.label.mode != Mode::Shadow);
-        exceptions.extend(
-            refusing.map(|rule| (rule.span.start, rule.label.id.clone(), exception(rule, request))),
-        );
+        for rule in refusing {
+            let Some(exception) = exception(rule, request) else { return Vec::new() };
+            exceptions.push((rule.span.start, rule.label.id.clone(), exception));
+        }
     }
     exceptions.sort();
     let spans = statements(&text);
@@ -92,7 +93,15 @@ fn permit(request: &Request) -> [String; 2] {
     ]
 }
 
-fn exception(rule: &Rule, request: &Request) -> String {
+/// `None` if the journal has too little of the request to tell it from the others that the rule is meant to stop.
+fn exception(rule: &Rule, request: &Request) -> Option<String> {
+    let condition = match request.field("command").filter(|_| request.tool.is_none()) {
+        Some(Value::String(line)) => format!("context.input.command == {}", Text::literal(line)),
+        _ => condition(request),
+    };
+    if condition == "true" || condition.contains(REDACTED) || rule.reads_findings() {
+        return None;
+    }
     let is_alike = |action: &Action| match request.action {
         Action::NetConnect => Action::NETWORK.contains(action),
         Action::ShellExec | Action::ShellSpawn => Action::COMMANDS.contains(action),
@@ -104,7 +113,7 @@ fn exception(rule: &Rule, request: &Request) -> String {
     } else {
         format!("action == {action} && ")
     };
-    format!("unless {{ {guard}{} }}", condition(request))
+    Some(format!("unless {{ {guard}{condition} }}"))
 }
 
 fn written(action: Action) -> String {

@@ -4,6 +4,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
+use bulkhead_bus::text::lossy;
+
 use super::{Permit, one_of, text_of};
 use crate::action::Action;
 use crate::home::Home;
@@ -77,8 +79,10 @@ impl Needs {
                 Use::Look if !places.files.is_empty() || !places.folders.is_empty() => {
                     vec![tree(root)]
                 }
-                Use::List => self.unread(root, places).conditions(root, home),
-                _ => places.conditions(root, home),
+                Use::List => {
+                    self.unread(root, places).conditions(root, home, &self.of(Use::Write, root))
+                }
+                _ => places.conditions(root, home, &self.of(Use::Write, root)),
             });
             let places: Vec<_> = places.collect();
             let (name, description, actions, operations): (_, _, &[Action], &[&str]) = match used {
@@ -113,25 +117,43 @@ impl Needs {
 
     /// Without the folders that can be read, and so listed.
     fn unread(&self, root: &str, places: &Places) -> Places {
-        let read =
-            self.0.get(&Use::Read).and_then(|roots| roots.get(root)).cloned().unwrap_or_default();
-        Places { folders: &places.folders - &read.folders, ..places.clone() }
+        Places { folders: &places.folders - &self.of(Use::Read, root).folders, ..places.clone() }
+    }
+
+    fn of(&self, used: Use, root: &str) -> Places {
+        self.0.get(&used).and_then(|roots| roots.get(root)).cloned().unwrap_or_default()
     }
 }
 
 impl Places {
-    fn conditions(&self, root: &str, home: &Home) -> Vec<String> {
+    fn has(&self, name: &str) -> bool {
+        self.files.contains(name) || self.folders.contains(name)
+    }
+
+    fn conditions(&self, root: &str, home: &Home, written: &Self) -> Vec<String> {
         if self.folders.len() > MAX_FOLDERS {
             return vec![tree(root)];
         }
         let path = |name: &str| format!("{root}/{name}");
-        let is_gone = |name: &str| {
-            home.expand(&path(name))
-                .is_some_and(|path| Path::new(&path).symlink_metadata().is_err())
+        let entries = home.expand(root).and_then(|root| Path::new(&root).read_dir().ok());
+        let present: Vec<_> =
+            entries.into_iter().flatten().flatten().map(|entry| lossy(entry.file_name())).collect();
+        // The run made it and removed it, and its pattern takes in nothing else that is there.
+        let stem = |name: &String| {
+            let is_own = |stem: &&str| {
+                present
+                    .iter()
+                    .all(|other| !other.starts_with(stem) || self.has(other) || written.has(other))
+            };
+            stem_of(name)
+                .filter(|_| written.has(name) && !present.contains(name))
+                .filter(is_own)
+                .map(path)
         };
-        let stem = |name: &String| stem_of(name).filter(|_| is_gone(name)).map(path);
-        let stems: BTreeSet<_> = self.files.iter().chain(&self.folders).filter_map(stem).collect();
-        let lasting = |names: &BTreeSet<String>| -> Vec<String> {
+        let folder_stems: BTreeSet<_> = self.folders.iter().filter_map(stem).collect();
+        let file_stems =
+            &self.files.iter().filter_map(stem).collect::<BTreeSet<_>>() - &folder_stems;
+        let lasting = |names: &BTreeSet<String>, stems: &BTreeSet<String>| -> Vec<String> {
             names
                 .iter()
                 .map(|name| path(name))
@@ -139,21 +161,23 @@ impl Places {
                 .collect()
         };
         let mut conditions: Vec<_> =
-            lasting(&self.folders).iter().map(|folder| tree(folder)).collect();
-        let mut exact = lasting(&(&self.files - &self.folders));
+            lasting(&self.folders, &folder_stems).iter().map(|folder| tree(folder)).collect();
+        let mut exact = lasting(&(&self.files - &self.folders), &(&file_stems | &folder_stems));
         if exact.len() > MAX_FILES {
             exact.clear();
-            conditions.push(format!(
-                "{} && !({})",
-                like(&[&path(""), ""]),
-                like(&[&path(""), "/", ""])
-            ));
+            conditions.push(files_beginning(&path("")));
         }
         exact.extend(self.has_root.then(|| root.into()));
         conditions.extend((!exact.is_empty()).then(|| one_of("path", &exact)));
-        conditions.extend(stems.iter().map(|stem| like(&[stem, ""])));
+        conditions.extend(file_stems.iter().map(|stem| files_beginning(stem)));
+        conditions.extend(folder_stems.iter().map(|stem| like(&[stem, ""])));
         conditions
     }
+}
+
+/// With nothing below them.
+fn files_beginning(stem: &str) -> String {
+    format!("{} && !({})", like(&[stem, ""]), like(&[stem, "/", ""]))
 }
 
 fn tree(folder: &str) -> String {

@@ -49,8 +49,8 @@ pub fn run(options: &Learn, describe: Describe) -> Outcome {
     let runs = Runs::find(&draft.described.history_folder, options.all_runs)?;
     let kept = if options.missing { draft.text.clone() } else { without_plain_permits(&draft)? };
     draft.text.clone_from(&kept);
-    let taken: Vec<_> =
-        draft.load("", &vocabulary)?.rules().iter().map(|rule| rule.label.id.clone()).collect();
+    let before = draft.load("", &vocabulary)?;
+    let taken: Vec<_> = before.rules().iter().map(|rule| rule.label.id.clone()).collect();
     let roots: Vec<_> = runs.roots.iter().map(|root| vocabulary.home.spell(root)).collect();
 
     let (mut needs, mut permits, mut learned) = (Needs::default(), Vec::new(), String::new());
@@ -110,6 +110,18 @@ pub fn run(options: &Learn, describe: Describe) -> Outcome {
         counted(permits.len(), "permit"),
         counted(runs.ids.len(), "shadow run")
     ));
+    for rule in before
+        .rules()
+        .iter()
+        .filter(|rule| rule.permits && (rule.is_temporal() || rule.reads_findings()))
+    {
+        if permits.iter().flat_map(|permit| &permit.actions).any(|action| rule.reaches(*action)) {
+            remark(&format!(
+                "bulkhead: warning: permits add up, so {} limits nothing that a learned permit also covers. Write the limit as a forbid.",
+                rule.label.id
+            ));
+        }
+    }
     for (rules, (count, first)) in refused {
         remark(&format!(
             "bulkhead: {rules} would still refuse {}, such as: {first}",
@@ -119,29 +131,23 @@ pub fn run(options: &Learn, describe: Describe) -> Outcome {
     Ok(true)
 }
 
-/// A permit that has a limit in history must not be widened by one that has none.
+/// A permit that has a limit in history or in findings must not be widened by one that has none.
 fn lacks_only_a_permit(judged: &Judged<'_, '_>, request: &Request) -> bool {
-    let is_capped = |value: bool| {
-        judged
-            .policy
-            .examine(request, |_| Ok(value))
-            .iter()
-            .any(|(rule, unmet)| rule.permits && *unmet == Ok(None))
-    };
     *judged.ruling == Ruling::NoMatch
         && judged.ask.floor.is_none()
-        && !is_capped(true)
-        && !is_capped(false)
+        && !judged.policy.could_match(request, |rule| rule.permits)
 }
 
 /// A rule goes with the comments that stand directly above it.
 fn without_plain_permits(draft: &Draft) -> Result<String, String> {
     let (policy, mut text) = (draft.load("", &draft.vocabulary()?)?, draft.text.clone());
     let is_plain_permit = |span: &std::ops::Range<usize>| {
-        policy
-            .rules()
-            .iter()
-            .any(|rule| rule.permits && !rule.is_temporal() && span.contains(&rule.span.start))
+        policy.rules().iter().any(|rule| {
+            rule.permits
+                && !rule.is_temporal()
+                && !rule.reads_findings()
+                && span.contains(&rule.span.start)
+        })
     };
     for span in statements(&draft.text).into_iter().filter(is_plain_permit).rev() {
         let (before, after) =

@@ -35,6 +35,10 @@ impl Needs {
             (_, Some(program), ..) if program.contains('/') => {
                 self.program_paths.extend(text("program_path"))
             }
+            // Which of its commands it was is not known, and the last check reports it.
+            (_, Some(program), ..)
+                if subcommand::is_known_for(&program)
+                    && text("subcommand").is_some_and(|it| it == REDACTED) => {}
             (_, Some(program), ..) => {
                 _ = self.programs.entry(program).or_default().insert(text("subcommand"))
             }
@@ -87,9 +91,7 @@ impl Needs {
 
     fn commands(&self) -> Vec<Permit> {
         // Of any other program, the first word is as likely a file's name.
-        let has_verbs = |(program, words): &(&String, &BTreeSet<Option<String>>)| {
-            subcommand::is_known_for(program) && words.iter().flatten().all(|word| word != REDACTED)
-        };
+        let has_verbs = |(program, _): &(&String, _)| subcommand::is_known_for(program);
         let (with_verbs, plain): (Vec<_>, Vec<_>) = self.programs.iter().partition(has_verbs);
         let condition = |(program, words): &(&String, &BTreeSet<Option<String>>)| {
             let verbs: Vec<_> = words.iter().flatten().collect();

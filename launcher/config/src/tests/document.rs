@@ -61,11 +61,8 @@ fn a_wrong_document_is_refused() {
 fn what_this_version_cannot_do_is_refused_by_name() {
     let site = Site::new();
     let route = "[egress.a]\ndestinations = ['a.test']\nsecret.ref";
-    for (rest, name) in
-        [("[score.risk]", "score"), (&format!("{route} = 'credsd://prod'"), "credsd://")]
-    {
-        site.assert_refused(site.load(rest), &format!("`{name}` is not supported by this version"));
-    }
+    let loaded = site.load(&format!("{route} = 'credsd://prod'"));
+    site.assert_refused(loaded, "`credsd://` is not supported by this version");
 }
 
 #[test]

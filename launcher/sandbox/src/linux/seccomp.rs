@@ -234,7 +234,17 @@ fn service_calls(service: Service, has_a_runtime: bool) -> Result<Rules> {
         // It rotates its servers' logs.
         Service::Mcp => unconditional(&[STORES_FILES, legacy::STORES_FILES, &[SYS_accept4]]),
         Service::Publish | Service::Python | Service::Shell => unconditional(&[&[SYS_accept4]]),
+        // Roots lie in a folder.
+        Service::Score => unconditional(&[&[SYS_accept4, SYS_getdents64]]),
     });
+    if service == Service::Score {
+        // The sockets that it is handed are the host's. Either of these could point one elsewhere.
+        rules.remove(&SYS_connect);
+        for (call, flags) in [(SYS_sendto, 3), (SYS_sendmsg, 2)] {
+            let does_not_open = condition(flags, SeccompCmpOp::MaskedEq(MSG_FASTOPEN as u64), 0)?;
+            rules.insert(call, vec![SeccompRule::new(vec![does_not_open])?]);
+        }
+    }
     if has_a_runtime {
         rules.extend(unconditional(&[
             RUNTIMES,

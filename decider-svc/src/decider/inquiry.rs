@@ -1,0 +1,89 @@
+//! Completes an ask with the findings and scores that its verdict can turn on, before anything of it is recorded.
+
+use std::borrow::Cow;
+
+use bulkhead_bus::proto::ask::Input;
+use bulkhead_bus::proto::{Ask, Cause, Findings, Patience, Verdict};
+use bulkhead_findings::Scan;
+
+use super::turn::Turn;
+use crate::action::Action;
+use crate::request::Request;
+use crate::scorer::failure;
+use crate::session::Seen;
+use crate::telemetry::Subject;
+use crate::words;
+
+impl Turn<'_> {
+    /// The error tells the checkpoint what to do before it asks again.
+    pub(super) fn complete<'a>(
+        &mut self,
+        original: &'a Ask,
+        subject: &Subject,
+    ) -> Result<Cow<'a, Ask>, Verdict> {
+        let (mut ask, is_http) = (Cow::Borrowed(original), subject.action == Action::HttpRequest);
+        if !ask.scores.is_empty() || ask.findings.is_some() && !is_http {
+            let ask = ask.to_mut();
+            (ask.scores, ask.findings) = (Vec::new(), ask.findings.take().filter(|_| is_http));
+        }
+        let is_open = self.policy.inspects(subject.action)
+            && ask.floor.is_none()
+            && matches!(self.session.seen(original), Seen::Never);
+        let Some(Ok((mut request, gate))) = is_open.then(|| self.admit(&ask, subject)) else {
+            return Ok(ask);
+        };
+        let (vocabulary, can_tell_more) = (&self.decider.vocabulary, is_http && ask.inspects);
+
+        if ask.findings.is_none() && self.policy.needs_findings(&request) {
+            if can_tell_more {
+                return Err(Verdict { wants_findings: true, ..undecided() });
+            }
+            ask.to_mut().findings = Some(findings(&ask, &self.decider.placeholders));
+            request = Request::check(&ask, subject.action, vocabulary).unwrap_or(request);
+        }
+
+        let step = &mut self.step;
+        let names = self
+            .policy
+            .wanted_scores(&request, &vocabulary.home, |index| step.would_hold(&request, index));
+        let wanted: Vec<_> =
+            vocabulary.scores().iter().filter(|score| names.contains(&score.name)).collect();
+        // The operator sees the query too, and approves no other.
+        let is_shown = || self.policy.could_match(&request, |rule| rule.label.wait().is_some());
+        if can_tell_more && ask.content.is_none() && (!wanted.is_empty() || is_shown()) {
+            return Err(Verdict { wants_content: true, ..undecided() });
+        } else if wanted.is_empty() || gate.is_some_and(|gate| gate.is_certain_refusal(self.policy))
+        {
+            return Ok(ask);
+        }
+        let fail = |cause: &str| wanted.iter().map(|score| failure(&score.name, cause)).collect();
+        ask.to_mut().scores = match words::for_model(&ask)
+            .map(|text| self.decider.scorer.look_up(&wanted, &text))
+        {
+            Ok(Ok(scores)) => scores,
+            Ok(Err(id)) if ask.patience() == Patience::Waits => {
+                return Err(Verdict { hold: Some(id), ..undecided() });
+            }
+            Ok(Err(_)) => fail("the request could not wait for the model, and may be tried again"),
+            Err(cause) => fail(cause),
+        };
+        Ok(ask)
+    }
+}
+
+/// A checkpoint that does not understand it has been refused.
+fn undecided() -> Verdict {
+    Verdict { cause: Cause::Forbidden.into(), ..Verdict::default() }
+}
+
+/// For an MCP message, which the ask has whole, and for the request of a gateway that does not look.
+fn findings(ask: &Ask, placeholders: &[String]) -> Findings {
+    let mut scan = Scan::new(placeholders);
+    match &ask.input {
+        Some(Input::Mcp(call)) => {
+            call.arguments.iter().chain(&call.uri).for_each(|text| scan.text(text.as_bytes()))
+        }
+        _ => scan.skip(),
+    }
+    Findings { kinds: scan.names() }
+}

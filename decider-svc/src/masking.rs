@@ -1,0 +1,52 @@
+//! Under a policy that reads findings, what would be one is kept out of the log and the journal, wherever it stands.
+
+use std::collections::BTreeMap;
+
+use bulkhead_bus::proto::Ask;
+use bulkhead_bus::proto::ask::Input;
+use serde_json::value::{RawValue, to_raw_value};
+
+use crate::telemetry::{Details, Subject};
+
+pub fn subject(subject: &mut Subject) {
+    match &mut subject.details {
+        Details::File { .. } => return,
+        Details::Command { args, subcommand, .. } => {
+            args.iter_mut().chain(subcommand).for_each(mask)
+        }
+        Details::Network { .. } | Details::Mcp { .. } | Details::None => {}
+    }
+    mask(&mut subject.resource);
+}
+
+pub fn ask(ask: &mut Ask) {
+    match &mut ask.input {
+        Some(Input::Http(http)) => mask(&mut http.path),
+        Some(Input::Command(command)) => {
+            command.args.iter_mut().chain(&mut command.subcommand).for_each(mask)
+        }
+        Some(Input::Python(python)) => python.code.iter_mut().for_each(mask),
+        Some(Input::Mcp(call)) => {
+            call.uri.iter_mut().for_each(mask);
+            call.arguments = call.arguments.as_deref().and_then(arguments);
+        }
+        Some(Input::File(_) | Input::Connect(_)) | None => {}
+    }
+}
+
+/// Each by itself, so that a replay still has the others.
+fn arguments(json: &str) -> Option<String> {
+    let mut all: BTreeMap<String, Box<RawValue>> = serde_json::from_str(json).ok()?;
+    for value in all.values_mut() {
+        if let Some(masked) = bulkhead_findings::mask(value.get()) {
+            *value = to_raw_value(&masked).ok()?;
+        }
+    }
+    serde_json::to_string(&all).ok()
+}
+
+fn mask(text: &mut String) {
+    if let Some(masked) = bulkhead_findings::mask(text) {
+        *text = masked;
+    }
+}

@@ -1,0 +1,169 @@
+//! The scores that models have given, and the questions that are on their way through the score service.
+//!
+//! Nothing here waits for a model. Each question has a thread, and its checkpoint asks after it as after an approval.
+
+use std::collections::{HashMap, VecDeque};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use bulkhead_bus::proto::{HoldState, Score, ScoreQuestion, decider_setup};
+use bulkhead_bus::{Link, LinkError, MAX_SCORED_BYTES};
+use ring::digest::{Context, SHA256};
+
+use crate::lock;
+use crate::telemetry::clip;
+
+const MAX_REMEMBERED: usize = 16_384;
+const MAX_QUESTIONS: usize = 64;
+/// From when its checkpoint last asked after it, so that the request that waited is decided on it.
+const FAILURE_TIME: Duration = Duration::from_secs(5);
+/// The score service keeps the time limit. This is for its own start, or its silence.
+const SLACK: Duration = Duration::from_secs(5);
+/// No approval's id begins so.
+const HOLD_PREFIX: &str = "score-";
+
+/// The beginning of a digest of a score's name and a text.
+type Key = u128;
+
+#[derive(Default)]
+pub struct Scorer {
+    socket: PathBuf,
+    book: Arc<Mutex<Book>>,
+}
+
+#[derive(Default)]
+struct Book {
+    states: HashMap<Key, State>,
+    oldest_first: VecDeque<Key>,
+    questions: usize,
+}
+
+enum State {
+    Asked,
+    Known(u32),
+    Failed { cause: String, until: Instant },
+}
+
+impl Scorer {
+    pub fn new(socket: PathBuf) -> Self {
+        Self { socket, book: Arc::default() }
+    }
+
+    /// Each of the scores, or the id of a hold that ends when all have come.
+    pub fn look_up(
+        &self,
+        wanted: &[&decider_setup::Score],
+        text: &str,
+    ) -> Result<Vec<Score>, String> {
+        let keys: Vec<_> = wanted.iter().map(|score| key(&score.name, text)).collect();
+        let found: Vec<_> =
+            wanted.iter().zip(&keys).map(|(score, key)| self.find(score, *key, text)).collect();
+        let id = || keys.iter().map(|key| format!("{key:x}")).collect::<Vec<_>>().join("-");
+        found.into_iter().collect::<Option<_>>().ok_or_else(|| format!("{HOLD_PREFIX}{}", id()))
+    }
+
+    /// `None` for an id that is not of a wait for a model.
+    pub fn poll(&self, id: &str) -> Option<HoldState> {
+        let keys = id
+            .strip_prefix(HOLD_PREFIX)?
+            .split('-')
+            .map_while(|key| Key::from_str_radix(key, 16).ok());
+        let (mut book, mut state) = (lock(&self.book), HoldState::Released);
+        for key in keys {
+            match book.states.get_mut(&key) {
+                Some(State::Asked) => state = HoldState::Waiting,
+                Some(State::Failed { until, .. }) => *until = Instant::now() + FAILURE_TIME,
+                Some(State::Known(_)) | None => {}
+            }
+        }
+        Some(state)
+    }
+
+    /// `None` while the model has the question.
+    fn find(&self, score: &decider_setup::Score, key: Key, text: &str) -> Option<Score> {
+        let mut book = lock(&self.book);
+        let cause = match book.states.get(&key) {
+            Some(State::Asked) => return None,
+            Some(&State::Known(value)) => {
+                return Some(Score {
+                    name: score.name.clone(),
+                    value: Some(value),
+                    failure: String::new(),
+                });
+            }
+            Some(State::Failed { cause, until }) if Instant::now() < *until => cause.clone(),
+            _ if text.len() > MAX_SCORED_BYTES => format!(
+                "the text is over {MAX_SCORED_BYTES} bytes, and so beyond the model's window"
+            ),
+            _ if book.questions >= MAX_QUESTIONS => {
+                format!("{MAX_QUESTIONS} questions are waiting for a model")
+            }
+            _ => {
+                let error = self.begin(score, key, text).err();
+                if error.is_none() {
+                    book.questions += 1;
+                    book.note(key, State::Asked);
+                }
+                format!("no thread could ask the model: {}", error?)
+            }
+        };
+        Some(failure(&score.name, cause))
+    }
+
+    /// The caller holds the book, so the answer is noted after the question.
+    fn begin(&self, score: &decider_setup::Score, key: Key, text: &str) -> std::io::Result<()> {
+        let (socket, book) = (self.socket.clone(), Arc::clone(&self.book));
+        let (question, time) = (
+            ScoreQuestion { score: score.name.clone(), text: text.into() },
+            Duration::from_millis(score.timeout_ms) + SLACK,
+        );
+        let ask = move || -> Result<Score, LinkError> {
+            let service = Link::from(UnixStream::connect(socket)?);
+            service.set_send_timeout(Some(time))?;
+            service.set_receive_timeout(Some(time))?;
+            service.send(&question)?;
+            service.receive()
+        };
+        let answer = move || {
+            let failed = |cause| State::Failed { cause, until: Instant::now() + FAILURE_TIME };
+            let state = match ask() {
+                Ok(Score { value: Some(value @ 0..=100), .. }) => State::Known(value),
+                Ok(Score { value: None, failure, .. }) if !failure.is_empty() => {
+                    failed(bulkhead_findings::mask(&failure).unwrap_or(clip(&failure)))
+                }
+                Ok(_) => failed("the score service's answer is malformed".into()),
+                Err(error) => failed(format!("the score service did not answer: {error}")),
+            };
+            let mut book = lock(&book);
+            book.questions -= 1;
+            book.note(key, state);
+        };
+        std::thread::Builder::new().name("score".into()).spawn(answer).map(drop)
+    }
+}
+
+impl Book {
+    fn note(&mut self, key: Key, state: State) {
+        if self.states.insert(key, state).is_none() {
+            self.oldest_first.push_back(key);
+        }
+        if self.oldest_first.len() > MAX_REMEMBERED
+            && let Some(oldest) = self.oldest_first.pop_front()
+        {
+            self.states.remove(&oldest);
+        }
+    }
+}
+
+pub fn failure(name: &str, cause: impl Into<String>) -> Score {
+    Score { name: name.into(), value: None, failure: cause.into() }
+}
+
+/// A harmless text must not lend its score to another, so this is no ordinary hash.
+fn key(name: &str, text: &str) -> Key {
+    let mut digest = Context::new(&SHA256);
+    [name, "\0", text].iter().for_each(|part| digest.update(part.as_bytes()));
+    digest.finish().as_ref().first_chunk().copied().map_or(0, Key::from_be_bytes)
+}

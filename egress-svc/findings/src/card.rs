@@ -1,0 +1,89 @@
+//! A payment card's number: one that stands alone, in one piece or in the groups that cards print, with the beginning and
+//! the length of a known issuer's and a right check digit.
+
+use std::ops::RangeInclusive;
+
+/// A form has `+` for a space.
+const SEPARATORS: &[u8] = b" -+";
+const LAYOUTS: [&[usize]; 7] =
+    [&[16], &[15], &[14], &[4, 4, 4, 4], &[4, 6, 5], &[4, 6, 4], &[4, 4, 4, 4, 3]];
+
+/// The first four digits, and the lengths. Numbers of 13 or 19 digits in one piece are left out: they are rare on cards,
+/// and common as times and ids.
+const ISSUERS: [(RangeInclusive<u32>, &[usize]); 12] = [
+    (2221..=2720, &[16]),     // Mastercard
+    (3000..=3059, &[14]),     // Diners Club
+    (3400..=3499, &[15]),     // American Express
+    (3528..=3589, &[16, 19]), // JCB
+    (3600..=3699, &[14]),     // Diners Club
+    (3700..=3799, &[15]),     // American Express
+    (3800..=3999, &[14]),     // Diners Club
+    (4000..=4999, &[16, 19]), // Visa
+    (5100..=5599, &[16]),     // Mastercard
+    (6011..=6011, &[16, 19]), // Discover
+    (6200..=6299, &[16, 19]), // UnionPay
+    (6440..=6599, &[16, 19]), // Discover
+];
+
+pub fn is_in(text: &[u8]) -> bool {
+    let mut at = 0;
+    while let Some(offset) =
+        text.get(at..).and_then(|rest| rest.iter().position(u8::is_ascii_digit))
+    {
+        let (before, rest) = text.split_at(at + offset);
+        let length = digits(rest.iter());
+        let layouts = LAYOUTS.iter().filter(|layout| layout.first() == Some(&length));
+        if layouts.into_iter().any(|layout| is_card(before, rest, layout).is_some()) {
+            return true;
+        }
+        at += offset + length;
+    }
+    false
+}
+
+fn is_card(before: &[u8], mut rest: &[u8], layout: &[usize]) -> Option<()> {
+    let (mut number, mut separator) = (Vec::with_capacity(19), None);
+    for (index, length) in layout.iter().enumerate() {
+        if index > 0 {
+            let next = *rest.split_off_first().filter(|it| SEPARATORS.contains(it))?;
+            (*separator.get_or_insert(next) == next).then_some(())?;
+        }
+        (digits(rest.iter()) == *length).then_some(())?;
+        number.extend(rest.split_off(..*length)?.iter().map(|digit| u32::from(digit - b'0')));
+    }
+    let stands_alone = ends(before.iter().rev(), separator) && ends(rest.iter(), separator);
+    (stands_alone && has_issuer(&number) && has_check_digit(&number)).then_some(())
+}
+
+/// Whether the number ends where these bytes, which lead away from it, begin. It is then no part of a word, a
+/// fraction, a UUID or a row of numbers.
+fn ends<'a>(mut beyond: impl Iterator<Item = &'a u8>, separator: Option<u8>) -> bool {
+    match beyond.next().copied() {
+        Some(byte) if byte.is_ascii_alphanumeric() || byte == b'_' => false,
+        Some(b'.') => digits(beyond) == 0,
+        Some(b'-') if separator == Some(b'-') => {
+            beyond.take_while(|byte| byte.is_ascii_hexdigit()).take(4).count() < 4
+        }
+        // An expiry date or a security code may follow.
+        byte => byte.is_none() || byte != separator || digits(beyond.take(4)) < 4,
+    }
+}
+
+fn digits<'a>(bytes: impl Iterator<Item = &'a u8>) -> usize {
+    bytes.take_while(|byte| byte.is_ascii_digit()).count()
+}
+
+fn has_issuer(number: &[u32]) -> bool {
+    let beginning = number.iter().take(4).fold(0, |sum, digit| sum * 10 + digit);
+    ISSUERS
+        .iter()
+        .any(|(range, lengths)| range.contains(&beginning) && lengths.contains(&number.len()))
+}
+
+/// Luhn's formula.
+fn has_check_digit(number: &[u32]) -> bool {
+    let weighed = |(place, digit): (usize, &u32)| {
+        if place % 2 == 0 { *digit } else { digit * 2 % 10 + digit / 5 }
+    };
+    number.iter().rev().enumerate().map(weighed).sum::<u32>() % 10 == 0
+}

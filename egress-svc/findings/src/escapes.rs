@@ -1,0 +1,75 @@
+//! Undoes JSON's escapes, URL encoding and UTF-16, as far as the patterns need: all of those are ASCII.
+
+use std::borrow::Cow;
+
+/// Any number of layers of one kind come off in one round. This bounds how often the kinds alternate.
+const MAX_ROUNDS: usize = 6;
+
+/// Also says whether no layer is left.
+pub fn undo(text: &[u8]) -> (Cow<'_, [u8]>, bool) {
+    let mut text = match text {
+        [0xff, 0xfe, ..]
+        | [0xfe, 0xff, ..]
+        | [1..=255, 0, 1..=255, 0, ..]
+        | [0, 1..=255, 0, 1..=255, ..] => {
+            Cow::Owned(text.iter().copied().filter(|byte| *byte != 0).collect())
+        }
+        _ => Cow::Borrowed(text),
+    };
+    for _ in 0..MAX_ROUNDS {
+        match round(&text) {
+            Some(plainer) => text = plainer.into(),
+            None => return (text, true),
+        }
+    }
+    let is_whole = round(&text).is_none();
+    (text, is_whole)
+}
+
+/// `None` if it has no escape.
+fn round(text: &[u8]) -> Option<Vec<u8>> {
+    let (mut plain, mut copied, mut at) = (Vec::new(), 0, 0);
+    while let Some(offset) = memchr::memchr2(b'\\', b'%', text.get(at..)?) {
+        let start = at + offset;
+        let (length, byte) = escape(text.get(start..)?);
+        at = start + length;
+        if let Some(byte) = byte {
+            plain.reserve(text.len() - copied);
+            plain.extend(text.get(copied..start)?);
+            plain.push(byte);
+            copied = at;
+        }
+    }
+    (copied > 0).then(|| {
+        plain.extend(text.get(copied..).unwrap_or_default());
+        plain
+    })
+}
+
+/// The length of what begins here, which is at least 1, and the byte that it stands for if it is an escape.
+fn escape(text: &[u8]) -> (usize, Option<u8>) {
+    if let [b'%', rest @ ..] = text {
+        let percents = rest.as_chunks().0.iter().take_while(|pair| *pair == b"25").count() * 2;
+        return match rest.get(percents..percents + 2).and_then(hex) {
+            Some(byte) => (percents + 3, Some(byte)),
+            None => (percents + 1, (percents > 0).then_some(b'%')),
+        };
+    }
+    let slashes = text.iter().take_while(|byte| **byte == b'\\').count().max(1);
+    match text.get(slashes..).unwrap_or_default() {
+        [b'b' | b'f' | b'n' | b'r' | b't', ..] => (slashes + 1, Some(b'\n')),
+        [byte @ (b'"' | b'/'), ..] => (slashes + 1, Some(*byte)),
+        [b'u', a, b, c, d, ..] => match (hex(&[*a, *b]), hex(&[*c, *d])) {
+            (Some(0), Some(low @ ..0x80)) => (slashes + 5, Some(low)),
+            // A space that does not break, among others.
+            (Some(_), Some(_)) => (slashes + 5, Some(b' ')),
+            _ => (slashes, None),
+        },
+        _ => (slashes, None),
+    }
+}
+
+fn hex(pair: &[u8]) -> Option<u8> {
+    let digit = |byte: &u8| char::from(*byte).to_digit(16);
+    u8::try_from(digit(pair.first()?)? * 16 + digit(pair.get(1)?)?).ok()
+}

@@ -1,0 +1,122 @@
+//! Finds card numbers, private keys and API tokens in what a box sends.
+//!
+//! Trusts nothing that it reads, and takes time and memory in proportion to it. It gives kinds, never values. It catches
+//! accidents: an agent that means to hide a value can encode it in a way that this does not undo.
+
+mod card;
+mod escapes;
+mod packing;
+mod secrets;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeSet;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+
+/// A larger body is not read.
+pub const MAX_BODY_BYTES: usize = 16 << 20;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    ApiToken,
+    CardNumber,
+    PrivateKey,
+    /// Some of it could not be read, so it may hold any of the others.
+    Unscannable,
+}
+
+/// What has been found so far in the parts of one request.
+pub struct Scan<'a> {
+    placeholders: &'a [String],
+    kinds: BTreeSet<Kind>,
+}
+
+impl Kind {
+    pub const ALL: [Self; 4] =
+        [Self::ApiToken, Self::CardNumber, Self::PrivateKey, Self::Unscannable];
+
+    /// As a policy writes it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::ApiToken => "api_token",
+            Self::CardNumber => "card_number",
+            Self::PrivateKey => "private_key",
+            Self::Unscannable => "unscannable",
+        }
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|kind| kind.name() == name)
+    }
+}
+
+impl<'a> Scan<'a> {
+    /// A placeholder may be made to look like a token, and is none.
+    pub fn new(placeholders: &'a [String]) -> Self {
+        Self { placeholders, kinds: BTreeSet::new() }
+    }
+
+    pub fn text(&mut self, text: &[u8]) {
+        let (plain, is_whole) = escapes::undo(text);
+        let found = [
+            (Kind::ApiToken, secrets::has_token(&plain, self.placeholders)),
+            (Kind::CardNumber, card::is_in(&plain)),
+            (Kind::PrivateKey, secrets::has_private_key(&plain)),
+            (Kind::Unscannable, !is_whole),
+        ];
+        self.kinds
+            .extend(found.into_iter().filter(|(_, is_found)| *is_found).map(|(kind, _)| kind));
+    }
+
+    /// The value of a header.
+    pub fn header(&mut self, value: &[u8]) {
+        self.text(value);
+        let basic =
+            value.split_at_checked(6).filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"basic "));
+        if let Some(Ok(pair)) = basic.map(|(_, coded)| BASE64_STANDARD.decode(coded.trim_ascii())) {
+            self.text(&pair);
+        }
+    }
+
+    /// `codings` are the values of its `Content-Encoding`, joined by commas.
+    pub fn body(&mut self, body: &[u8], codings: &str) {
+        if body.len() > MAX_BODY_BYTES
+            || !packing::unpack(body, codings, &mut |part| self.text(part))
+        {
+            self.skip();
+        }
+    }
+
+    /// For a part that cannot be had.
+    pub fn skip(&mut self) {
+        self.kinds.insert(Kind::Unscannable);
+    }
+
+    pub fn kinds(&self) -> impl Iterator<Item = Kind> {
+        self.kinds.iter().copied()
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.kinds().map(|kind| kind.name().into()).collect()
+    }
+}
+
+/// For a log: the text with a kind's name in the place of each part between slashes that has a finding, or of the whole.
+/// `None` if it has none.
+pub fn mask(text: &str) -> Option<String> {
+    let stand_in = |text: &str| {
+        let mut scan = Scan::new(&[]);
+        scan.text(text.as_bytes());
+        scan.kinds.first().map(|kind| format!("<{}>", kind.name()))
+    };
+    let whole = stand_in(text)?;
+    // A key has slashes of its own, and only its first part would be found.
+    if secrets::has_private_key(&escapes::undo(text.as_bytes()).0) {
+        return Some(format!("<{}>", Kind::PrivateKey.name()));
+    }
+    let parts: Vec<_> =
+        text.split('/').map(|part| stand_in(part).unwrap_or_else(|| part.into())).collect();
+    Some(parts.join("/")).filter(|masked| stand_in(masked).is_none()).or(Some(whole))
+}

@@ -1,0 +1,75 @@
+//! Opens a compressed body, and the compressed files of a form.
+
+use std::io::Read;
+
+use flate2::bufread::{GzDecoder, ZlibDecoder};
+use memchr::memmem;
+
+/// For all that one body holds together.
+const MAX_UNPACKED_BYTES: u64 = 64 << 20;
+const MAX_DEPTH: usize = 3;
+/// What each archive is charged besides its contents, so that a million empty ones are refused too.
+const ARCHIVE_BYTES: u64 = 32 << 10;
+const GZIP: &[u8] = b"\x1f\x8b\x08";
+/// How the formats that are not opened begin: zip, zstd, xz, bzip2, 7z and git's packs.
+const CLOSED: [&[u8]; 6] = [
+    b"PK\x03\x04",
+    b"\x28\xb5\x2f\xfd",
+    b"\xfd7zXZ\0",
+    b"BZh91AY",
+    b"7z\xbc\xaf\x27\x1c",
+    b"PACK\0\0\0",
+];
+/// What a part of a form follows, and what the pack of a git push does.
+const PART_STARTS: [&[u8]; 2] = [b"\r\n\r\n", b"0000PACK\0"];
+
+struct Unpacking<'a> {
+    read: &'a mut dyn FnMut(&[u8]),
+    room: u64,
+}
+
+/// Gives `read` the body and all that is packed in it. Says whether nothing stayed closed.
+pub fn unpack(body: &[u8], codings: &str, read: &mut dyn FnMut(&[u8])) -> bool {
+    let mut unpacking = Unpacking { read, room: MAX_UNPACKED_BYTES };
+    let codings = codings.to_ascii_lowercase();
+    let codings: Vec<_> =
+        codings.split(',').map(str::trim).filter(|it| !matches!(*it, "" | "identity")).collect();
+    match codings.as_slice() {
+        _ if body.is_empty() => true,
+        ["deflate"] => unpacking.inflate(ZlibDecoder::new(body), 0),
+        // It is known by its first bytes, and whatever has none is read as it is.
+        known => unpacking.open(body, 0) & known.iter().all(|it| matches!(*it, "gzip" | "x-gzip")),
+    }
+}
+
+impl Unpacking<'_> {
+    fn open(&mut self, bytes: &[u8], depth: usize) -> bool {
+        (self.read)(bytes);
+        let [part, pack] = PART_STARTS;
+        let starts = memmem::find_iter(bytes, part).map(|at| at + part.len());
+        let mut is_whole = memmem::find(bytes, pack).is_none();
+        for mut rest in [0].into_iter().chain(starts).filter_map(|at| bytes.get(at..)) {
+            is_whole &= !CLOSED.iter().any(|magic| rest.starts_with(magic));
+            // One file may be several, end to end.
+            while rest.starts_with(GZIP) {
+                if !self.inflate(GzDecoder::new(&mut rest), depth) {
+                    return false;
+                }
+            }
+        }
+        is_whole
+    }
+
+    /// What came before a failure is still read.
+    fn inflate(&mut self, decoder: impl Read, depth: usize) -> bool {
+        self.room = self.room.saturating_sub(ARCHIVE_BYTES);
+        if depth >= MAX_DEPTH || self.room == 0 {
+            return false;
+        }
+        let mut contents = Vec::new();
+        let has_ended = decoder.take(self.room).read_to_end(&mut contents).is_ok();
+        self.room -= contents.len() as u64;
+        let fits = self.room > 0;
+        self.open(&contents, depth + 1) && has_ended && fits
+    }
+}

@@ -1,0 +1,80 @@
+//! Private keys, and the API tokens whose issuers give them a shape of their own.
+
+use std::sync::LazyLock;
+
+use memchr::memmem;
+use regex::bytes::{Regex, RegexBuilder};
+
+const TOKENS: [&str; 17] = [
+    r"sk-ant-[a-z]+\d\d-[\w-]{80,}",              // Anthropic
+    r"A[KS]IA[A-Z2-7]{16}",                       // AWS, the id of an access key
+    r"ABSK[A-Za-z0-9+/]{100,}",                   // AWS Bedrock
+    r"do[opr]_v1_[0-9a-f]{64}",                   // DigitalOcean
+    r"gh[opsur]_[A-Za-z0-9]{36,}",                // GitHub
+    r"github_pat_\w{82}",                         // GitHub, fine-grained
+    r"glpat-[\w-]{20,}",                          // GitLab
+    r"AIza[\w-]{35}",                             // Google
+    r"hf_[A-Za-z]{34}",                           // Hugging Face
+    r"npm_[A-Za-z0-9]{36}",                       // npm
+    r"sk-(?:admin|proj|svcacct)-[\w-]{40,}",      // OpenAI
+    r"sk-[A-Za-z0-9]{20}T3BlbkFJ[A-Za-z0-9]{20}", // OpenAI, older
+    r"sk-or-v1-[0-9a-f]{64}",                     // OpenRouter
+    r"pypi-AgE[\w-]{50,}",                        // PyPI
+    r"SG\.[\w-]{22}\.[\w-]{43}",                  // SendGrid
+    r"xox[abeprs]-\d+-[\w-]{20,}",                // Slack
+    r"[rs]k_(?:live|test)_[A-Za-z0-9]{24,}",      // Stripe
+];
+/// The line before a key's own bytes, in PEM, OpenPGP and PuTTY's format, and the beginning of an age key.
+const KEY_HEADS: &str = r"-----BEGIN[ +](?:[A-Z0-9]{1,12}[ +]){0,3}PRIVATE[ +]KEY(?:[ +]BLOCK)?-----|Private-Lines:[ +]\d|AGE-SECRET-KEY-1";
+/// Room for the headers of an encrypted key.
+const KEY_REACH: usize = 400;
+const KEY_RUN: usize = 40;
+/// Among the last 16 characters. With fewer, it is a blank such as `ghp_xxxx…`.
+const LEAST_VARIETY: usize = 6;
+
+static TOKEN: LazyLock<Option<Regex>> = LazyLock::new(|| compile(&TOKENS.join("|")));
+static KEY_HEAD: LazyLock<Option<Regex>> = LazyLock::new(|| compile(KEY_HEADS));
+
+/// If the pattern did not compile, everything has one.
+pub fn has_token(text: &[u8], placeholders: &[String]) -> bool {
+    let is_token = |found: regex::bytes::Match<'_>| {
+        let (token, after) = (found.as_bytes(), text.get(found.end()..).unwrap_or_default());
+        let before = found.start().checked_sub(1).and_then(|at| text.get(at));
+        let is_placeholder = |it: &String| {
+            !it.is_empty()
+                && (token.starts_with(it.as_bytes())
+                    || memmem::find(it.as_bytes(), token).is_some())
+        };
+        !before.into_iter().chain(after.first()).any(u8::is_ascii_alphanumeric)
+            && is_varied(token)
+            && !token.ends_with(b"EXAMPLE")
+            && !is_a_signatures_scope(after)
+            && !placeholders.iter().any(is_placeholder)
+    };
+    TOKEN.as_ref().is_none_or(|pattern| pattern.find_iter(text).any(is_token))
+}
+
+/// Code that only names the first line has none.
+pub fn has_private_key(text: &[u8]) -> bool {
+    let has_bytes = |head: regex::bytes::Match<'_>| {
+        let near = text.get(head.end()..text.len().min(head.end() + KEY_REACH)).unwrap_or_default();
+        let inside = memmem::find(near, b"-----").and_then(|end| near.get(..end)).unwrap_or(near);
+        let mut runs = inside.split(|byte| !byte.is_ascii_alphanumeric() && !b"+/".contains(byte));
+        runs.any(|run| run.len() >= KEY_RUN && run.iter().any(u8::is_ascii_digit))
+    };
+    KEY_HEAD.as_ref().is_none_or(|pattern| pattern.find_iter(text).any(has_bytes))
+}
+
+fn is_varied(token: &[u8]) -> bool {
+    let last: std::collections::BTreeSet<_> = token.iter().rev().take(16).collect();
+    last.len() >= LEAST_VARIETY
+}
+
+/// Every signed request and presigned URL of AWS has a key's id before `/<date>/`, and no secret.
+fn is_a_signatures_scope(after: &[u8]) -> bool {
+    matches!(after.get(..10), Some([b'/', date @ .., b'/']) if date.iter().all(u8::is_ascii_digit))
+}
+
+fn compile(pattern: &str) -> Option<Regex> {
+    RegexBuilder::new(pattern).unicode(false).build().ok()
+}

@@ -1,0 +1,66 @@
+//! What a request holds, for a rule that needs it. All of it is read before any secret is added.
+
+use std::sync::Arc;
+
+use bulkhead_bus::MAX_SCORED_BYTES;
+use bulkhead_bus::proto::{Content, Findings};
+use bulkhead_findings::{MAX_BODY_BYTES, Scan};
+use http::header::CONTENT_ENCODING;
+use http::request::Parts;
+
+use super::{Exchange, Upload};
+use crate::refusal::Refusal;
+
+impl Exchange<'_> {
+    pub(super) async fn findings(
+        &self,
+        head: &Parts,
+        upload: &mut Upload,
+    ) -> Result<Findings, Refusal> {
+        let body = self.whole(upload, MAX_BODY_BYTES).await?;
+        let (url, headers) = (head.uri.to_string(), head.headers.clone());
+        let (codings, placeholders) = (codings(head), Arc::clone(&self.gateway.placeholders));
+        let scanned = self.gateway.scan_threads.run(move || {
+            let mut scan = Scan::new(&placeholders);
+            scan.text(url.as_bytes());
+            headers.values().for_each(|value| scan.header(value.as_bytes()));
+            // gRPC compresses each message by itself.
+            if headers.get_all("grpc-encoding").iter().any(|coding| coding != "identity") {
+                scan.skip();
+            }
+            match body {
+                Some(body) => scan.body(&body, &codings),
+                None => scan.skip(),
+            }
+            Findings { kinds: scan.names() }
+        });
+        scanned
+            .await
+            .map_err(|error| Refusal::Request(format!("the request could not be scanned: {error}")))
+    }
+
+    pub(super) async fn content(
+        &self,
+        head: &Parts,
+        upload: &mut Upload,
+    ) -> Result<Content, Refusal> {
+        let body = self.whole(upload, MAX_SCORED_BYTES).await?;
+        let body = body.filter(|_| matches!(codings(head).as_str(), "" | "identity"));
+        let query = head.uri.query().unwrap_or_default().into();
+        Ok(Content { query, body: body.and_then(|body| String::from_utf8(body).ok()) })
+    }
+
+    /// What a WebSocket will carry is not known.
+    async fn whole(&self, upload: &mut Upload, limit: usize) -> Result<Option<Vec<u8>>, Refusal> {
+        let body = upload
+            .read_whole(self.gateway.limits.body_pause, limit)
+            .await
+            .map_err(Refusal::malformed)?;
+        Ok(body.filter(|body| body.len() <= limit && self.upgrade.is_none()).map(Vec::from))
+    }
+}
+
+fn codings(head: &Parts) -> String {
+    let values = head.headers.get_all(CONTENT_ENCODING).iter();
+    values.map(|value| String::from_utf8_lossy(value.as_bytes())).collect::<Vec<_>>().join(",")
+}

@@ -1,0 +1,136 @@
+//! The messages of `POST /v1/systemone`.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+const NAME: &str = "question";
+const MAX_DETAIL_CHARACTERS: usize = 200;
+
+/// With neither levels nor choices, its answer is yes or no.
+pub struct Question {
+    pub text: String,
+    /// From low to high.
+    pub levels: Vec<String>,
+    /// Each may have a description.
+    pub choices: Vec<(String, Option<String>)>,
+}
+
+pub struct Answer {
+    /// The likeliest of `probabilities`.
+    pub answer: String,
+    pub confidence: f64,
+    /// From 0 to 100. A choice has none.
+    pub score: Option<u32>,
+    /// In the question's order.
+    pub probabilities: Vec<(String, f64)>,
+    /// 0 if the server does not say.
+    pub input_tokens: u64,
+}
+
+#[derive(Deserialize)]
+struct Reply {
+    answers: BTreeMap<String, Given>,
+    #[serde(default)]
+    usage: Usage,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Usage {
+    input_tokens: u64,
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "type", rename_all = "lowercase")]
+enum Given {
+    Noul { noul: f64 },
+    Choice { choice: String, probabilities: BTreeMap<String, f64>, confidence: f64 },
+    Score { score: f64, probabilities: BTreeMap<String, f64>, confidence: f64 },
+}
+
+impl Question {
+    /// The agent's text is the state, and no part of the question.
+    pub fn about(&self, state: &str) -> Vec<u8> {
+        let choices: Map<_, _> =
+            self.choices.iter().map(|(name, about)| (name.clone(), json!(about))).collect();
+        let question = match (self.levels.is_empty(), choices.is_empty()) {
+            (false, _) => {
+                json!({ "type": "score", "instructions": self.text, "criteria": self.levels })
+            }
+            (_, false) => {
+                json!({ "type": "choice", "instructions": self.text, "criteria": choices })
+            }
+            _ => json!({ "type": "noul", "instructions": self.text }),
+        };
+        json!({ "state": state, "questions": { NAME: question } }).to_string().into()
+    }
+
+    /// An error repeats nothing of the reply, which may quote the text.
+    pub fn read(&self, reply: &[u8]) -> Result<Answer, String> {
+        let malformed = |cause: &str| format!("its answer is malformed: {cause}");
+        let mut reply: Reply =
+            serde_json::from_slice(reply).map_err(|_| malformed("it is not the API's JSON"))?;
+        let given = reply.answers.remove(NAME).ok_or_else(|| malformed("it lacks the question"))?;
+        let answer = self.check(given).ok_or_else(|| malformed("it does not fit the question"))?;
+        Ok(Answer { input_tokens: reply.usage.input_tokens, ..answer })
+    }
+
+    fn check(&self, given: Given) -> Option<Answer> {
+        // A server's sums are rounded.
+        let share =
+            |number: f64| (-0.001..=1.001).contains(&number).then(|| number.clamp(0.0, 1.0));
+        let percent = |number: f64| share(number).map(|share| (share * 100.0).round() as u32);
+        let (score, chosen, confidence, probabilities): (_, _, _, Vec<(String, f64)>) = match given
+        {
+            Given::Noul { noul } if self.levels.is_empty() && self.choices.is_empty() => {
+                let yes = share(noul)?;
+                (
+                    Some(percent(yes)?),
+                    None,
+                    (2.0 * yes - 1.0).abs(),
+                    vec![("yes".into(), yes), ("no".into(), 1.0 - yes)],
+                )
+            }
+            Given::Score { score, probabilities, confidence } if !self.levels.is_empty() => {
+                let level = |(index, name): (usize, &String)| {
+                    Some((name.clone(), share(*probabilities.get(&index.to_string())?)?))
+                };
+                let levels = self.levels.iter().enumerate().map(level).collect::<Option<_>>()?;
+                (Some(percent(score / (self.levels.len() - 1) as f64)?), None, confidence, levels)
+            }
+            Given::Choice { choice, probabilities, confidence }
+                if self.choices.iter().any(|(name, _)| *name == choice) =>
+            {
+                let option = |(name, _): &(String, _)| {
+                    Some((name.clone(), share(*probabilities.get(name)?)?))
+                };
+                (
+                    None,
+                    Some(choice),
+                    confidence,
+                    self.choices.iter().map(option).collect::<Option<_>>()?,
+                )
+            }
+            _ => return None,
+        };
+        let likeliest =
+            probabilities.iter().max_by(|one, other| one.1.total_cmp(&other.1))?.0.clone();
+        let (answer, confidence) = (chosen.unwrap_or(likeliest), share(confidence)?);
+        Some(Answer { answer, confidence, score, probabilities, input_tokens: 0 })
+    }
+}
+
+/// The reason in a refusal. A list of details also has the request's own values, which are left out.
+pub fn detail(reply: &[u8]) -> Option<String> {
+    let reply: Value = serde_json::from_slice(reply).ok()?;
+    let detail = reply.get("detail")?;
+    let text = detail.as_str().or_else(|| detail.pointer("/0/msg")?.as_str())?;
+    Some(text.chars().take(MAX_DETAIL_CHARACTERS).collect())
+}
+
+/// In tokens, from the reply to `GET /health`.
+pub fn window(reply: &[u8]) -> Option<u64> {
+    serde_json::from_slice::<Value>(reply).ok()?.get("max_length")?.as_u64()
+}

@@ -1,0 +1,81 @@
+//! Puts the decider's questions to the servers of decision models.
+//!
+//! Trusts the launcher's set-up. Trusts neither the text, which is an agent's, nor a server's answer. It has no network
+//! and cannot connect: the launcher hands it each socket, already on its way to a configured endpoint.
+
+mod api;
+mod model;
+mod verb;
+
+use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixListener;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use bulkhead_bus::proto::{Dial, Dialled, Score, ScoreQuestion, Started, Stop, setup};
+use bulkhead_bus::service::{self, Launch, ServiceError};
+use bulkhead_bus::{Link, LinkError};
+
+use crate::api::Question;
+use crate::model::{Model, Roots};
+pub use verb::run as ask;
+
+/// Above what the decider asks at once.
+const MAX_QUESTIONS: usize = 128;
+
+struct Scorer {
+    /// By the score's name.
+    models: BTreeMap<String, (Model, Question)>,
+    /// Held from a question to its answer.
+    launcher: Mutex<Link>,
+}
+
+/// Runs until the launcher closes its control link.
+pub fn serve(Launch { setup, descriptors, control }: Launch) -> Result<(), ServiceError> {
+    let Some(setup::Service::Score(setup)) = setup.service else {
+        return Err("the score service was given another service's set-up".into());
+    };
+    let [launcher, listener]: [OwnedFd; 2] =
+        descriptors.try_into().map_err(|_| "the score service needs two descriptors")?;
+    let (roots, mut models) = (Arc::new(Roots::new(setup.extra_roots_pem)), BTreeMap::new());
+    for score in &setup.scores {
+        let question = Question {
+            text: score.question.clone(),
+            levels: score.levels.clone(),
+            choices: Vec::new(),
+        };
+        models.insert(score.name.clone(), (Model::new(score, Arc::clone(&roots))?, question));
+    }
+    let (scorer, listener) =
+        (Scorer { models, launcher: Link::from(launcher).into() }, UnixListener::from(listener));
+    std::thread::Builder::new().name("accept".into()).spawn(move || {
+        service::accept(&listener, MAX_QUESTIONS, |_| (), move |link| scorer.answer(&link))
+    })?;
+    control.send(&Started::default())?;
+    drop(control.receive::<Stop>());
+    Ok(())
+}
+
+impl Scorer {
+    fn answer(&self, decider: &Link) -> Result<(), LinkError> {
+        let ScoreQuestion { score: name, text } = decider.receive()?;
+        let asked = self.models.get(&name).ok_or_else(|| "the config has no such score".to_owned());
+        let answer = asked.and_then(|(model, question)| {
+            model.ask(question, &text, &|attempt| self.dial(&name, attempt))
+        });
+        decider.send(&match answer {
+            Ok(answer) => Score { name, value: answer.score, failure: String::new() },
+            Err(failure) => Score { name, value: None, failure },
+        })
+    }
+
+    fn dial(&self, score: &str, attempt: u32) -> Result<Option<OwnedFd>, String> {
+        let launcher = self.launcher.lock().unwrap_or_else(PoisonError::into_inner);
+        let dialled = launcher
+            .send(&Dial { score: score.into(), attempt })
+            .and_then(|()| launcher.receive_with());
+        let (Dialled { refused }, mut sockets) =
+            dialled.map_err(|error| format!("the launcher gave no socket: {error}"))?;
+        refused.map_or(Ok(sockets.pop()), Err)
+    }
+}

@@ -1,0 +1,83 @@
+//! `bulkhead ask`, which runs as the operator.
+
+use std::io::{self, IsTerminal, Read, Write};
+use std::process::ExitCode;
+
+use bulkhead_bus::MAX_SCORED_BYTES;
+use bulkhead_bus::text::{printable, printable_json};
+use bulkhead_verbs::{Ask, FindModel};
+use serde_json::{Map, json};
+
+use crate::api::{Answer, Question};
+use crate::model::{Model, Roots};
+
+pub fn run(options: &Ask, find: FindModel) -> ExitCode {
+    let (lines, mut output, status): (_, Box<dyn Write>, _) = match ask(options, find) {
+        Ok(answer) if options.json => (as_json(&answer), Box::new(io::stdout()), ExitCode::SUCCESS),
+        Ok(answer) => (shown(&answer), Box::new(io::stdout()), ExitCode::SUCCESS),
+        Err(error) => {
+            (format!("bulkhead: error: {error}"), Box::new(io::stderr()), ExitCode::FAILURE)
+        }
+    };
+    // Output that is closed early, as by `head`, is no failure.
+    let _ = lines.lines().try_for_each(|line| writeln!(output, "{}", printable(line)));
+    status
+}
+
+fn ask(options: &Ask, find: FindModel) -> Result<Answer, String> {
+    let found = find(options)?;
+    let choice = |text: &String| match text.split_once('=') {
+        Some((name, about)) => (name.into(), Some(about.into())),
+        None => (text.clone(), None),
+    };
+    let choices: Vec<_> = options.choice.iter().map(choice).collect();
+    let levels = if options.level.is_empty() && choices.is_empty() {
+        &found.score.levels
+    } else {
+        &options.level
+    };
+    if levels.len() == 1 || choices.len() == 1 {
+        return Err(
+            "there is only one answer to pick from\n  fix: give --level or --choice at least twice"
+                .into(),
+        );
+    }
+    let question = Question { text: found.score.question.clone(), levels: levels.clone(), choices };
+    let model = Model::new(&found.score, Roots::new(found.extra_roots_pem).into())?;
+    model.ask(&question, &text(options)?, &*found.dial).map_err(|failure| printable(&failure))
+}
+
+fn text(options: &Ask) -> Result<String, String> {
+    let mut bytes = options.text.join(" ").into_bytes();
+    if options.text.is_empty() && io::stdin().is_terminal() {
+        return Err(
+            "there is no text to ask about\n  fix: write it last, or send it to standard input"
+                .into(),
+        );
+    } else if options.text.is_empty() {
+        let read = io::stdin().take(MAX_SCORED_BYTES as u64 + 1).read_to_end(&mut bytes);
+        read.map_err(|error| format!("cannot read standard input: {error}"))?;
+    }
+    if bytes.len() > MAX_SCORED_BYTES {
+        return Err(format!(
+            "the text is over {MAX_SCORED_BYTES} bytes\n  fix: ask about a part of it"
+        ));
+    }
+    let text =
+        String::from_utf8(bytes).map_err(|_| "the text is not UTF-8\n  fix: save it as UTF-8")?;
+    Ok(text.trim_start_matches('\u{feff}').trim_end().into())
+}
+
+fn shown(Answer { answer, confidence, score, probabilities, .. }: &Answer) -> String {
+    let score = score.map(|score| format!(", score {score}")).unwrap_or_default();
+    let rows: String =
+        probabilities.iter().map(|(name, share)| format!("\n  {share:.2}  {name}")).collect();
+    format!("{answer} (confidence {confidence:.2}{score}){rows}")
+}
+
+fn as_json(Answer { answer, confidence, score, probabilities, .. }: &Answer) -> String {
+    let probabilities: Map<_, _> =
+        probabilities.iter().map(|(name, share)| (name.clone(), json!(share))).collect();
+    let object = json!({ "answer": answer, "confidence": confidence, "score": score, "probabilities": probabilities });
+    printable_json(&object.to_string())
+}
