@@ -49,16 +49,16 @@ fn ask(options: &Ask, find: FindModel) -> Result<Answer, String> {
 
 fn text(options: &Ask) -> Result<String, String> {
     let mut bytes = options.text.join(" ").into_bytes();
-    if options.text.is_empty() && io::stdin().is_terminal() {
+    if options.text.is_empty() && !io::stdin().is_terminal() {
+        let read = io::stdin().take(MAX_SCORED_BYTES as u64 + 1).read_to_end(&mut bytes);
+        read.map_err(|error| format!("cannot read standard input: {error}"))?;
+    }
+    if bytes.trim_ascii().is_empty() {
         return Err(
             "there is no text to ask about\n  fix: write it last, or send it to standard input"
                 .into(),
         );
-    } else if options.text.is_empty() {
-        let read = io::stdin().take(MAX_SCORED_BYTES as u64 + 1).read_to_end(&mut bytes);
-        read.map_err(|error| format!("cannot read standard input: {error}"))?;
-    }
-    if bytes.len() > MAX_SCORED_BYTES {
+    } else if bytes.len() > MAX_SCORED_BYTES {
         return Err(format!(
             "the text is over {MAX_SCORED_BYTES} bytes\n  fix: ask about a part of it"
         ));

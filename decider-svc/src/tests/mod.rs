@@ -12,6 +12,7 @@ mod requests;
 mod review;
 mod rig;
 mod running;
+mod scores;
 mod service;
 mod shares;
 mod shortcuts;

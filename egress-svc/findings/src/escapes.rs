@@ -36,6 +36,7 @@ fn round(text: &[u8]) -> Option<Vec<u8>> {
         if let Some(byte) = byte {
             plain.reserve(text.len() - copied);
             plain.extend(text.get(copied..start)?);
+            plain.extend(std::iter::repeat_n(b'\\', inner_slashes(text.get(start..at)?)));
             plain.push(byte);
             copied = at;
         }
@@ -66,6 +67,16 @@ fn escape(text: &[u8]) -> (usize, Option<u8>) {
             _ => (slashes, None),
         },
         _ => (slashes, None),
+    }
+}
+
+/// The backslashes before a `\u` escape that belong to the layer below, in which its character may complete an escape.
+fn inner_slashes(escape: &[u8]) -> usize {
+    match escape {
+        [slashes @ .., b'u', _, _, _, _] => {
+            slashes.len().unbounded_shr(slashes.len().trailing_zeros() + 1)
+        }
+        _ => 0,
     }
 }
 

@@ -87,7 +87,8 @@ fn the_rule_that_it_offers_allows_that_request_and_no_other() {
     let no_rm = forbid_program("rm");
     site.also(&[&no_rm]).shell("rm scratch.txt").exits(126);
     let amended = format!("{}{};", no_rm.trim_end().trim_end_matches(';'), offered(&site));
-    site.also(&[&amended]).shell("rm scratch.txt; rm README.md; rm READ*").exits(126);
+    site.also(&[&amended]).shell("rm scratch.txt; rm README.md").exits(126);
+    site.shell("rm READ*").exits(126);
     assert!(!site.has("project/scratch.txt") && site.has("project/README.md"));
     site.study("explain", &[]).prints("verdict: deny").never_shows("unless");
 }

@@ -297,14 +297,16 @@ fn the_score_service_has_no_network_and_no_project() {
 #[cfg(target_os = "linux")]
 #[test]
 fn services_that_run_alone_refuse_until_the_score_service_does() {
-    use crate::alone::{broker, start};
+    use crate::alone::{broker, program, start};
     let (model, servers) = (Model::start(), Servers::docs(Transport::Stdio));
     servers.site.reconfigure(|tables| format!("{tables}\n{}", score_table(model.server.port, "")));
     servers.rules(&[ANY_HARM]);
     let _decider = start(&servers.site, "decider");
     let mut client = broker(&servers.site, "docs").ready();
     client.call("echo", json!({ "text": "early" })).error(-32001);
-    let _score = start(&servers.site, "score");
+    let mut score =
+        Running::start(servers.site.host(program("score")).args(["--config", "box.toml"]));
+    score.expect_error("listening");
     client.passes("echo", json!({ "text": "plain" }));
     client.call("echo", json!({ "text": "README" })).assert_denied_by("any_harm");
     assert_eq!(servers.arguments("echo", "text"), json!(["plain"]));

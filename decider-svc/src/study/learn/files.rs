@@ -17,6 +17,8 @@ const MAX_FILES: usize = 12;
 const MAX_FOLDERS: usize = 40;
 /// What `mkstemp` and its like put at the end of a name.
 const RANDOM_CHARACTERS: usize = 6;
+/// Others put a number of at least this length anywhere in it.
+const HEX_CHARACTERS: usize = 12;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Use {
@@ -203,7 +205,13 @@ fn stem_of(name: &str) -> Option<&str> {
     let is_mixed =
         kinds.iter().filter(|is_kind| end.bytes().any(|byte| is_kind(&byte))).count() > 1;
     let without_number = name.trim_end_matches(|it: char| it.is_ascii_digit());
+    let is_long_hex = |part: &&str| {
+        part.len() >= HEX_CHARACTERS && part.bytes().all(|byte| byte.is_ascii_hexdigit())
+    };
+    let before_hex =
+        name.split(['.', '-', '_']).find(is_long_hex).and_then(|part| name.split_once(part));
     match name.strip_prefix("tmp") {
+        _ if before_hex.is_some() => before_hex.map(|(stem, _)| stem),
         // Python's are longer, and may have an extension.
         Some(rest) if rest.len() > RANDOM_CHARACTERS => Some("tmp"),
         _ if without_number.len() < name.len() && without_number.ends_with(['.', '-', '_']) => {
@@ -225,6 +233,7 @@ mod tests {
             ("targetq7Zk0a", "target"),
             ("tmpab_12xyz.txt", "tmp"),
             ("out.tmp.41", "out.tmp."),
+            (".sed-9aadbfd3cc1f3e8a.tmp", ".sed-"),
         ] {
             assert_eq!(stem_of(name), Some(stem));
         }
