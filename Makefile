@@ -47,6 +47,7 @@ bench:
 	target/release/examples/decider-bench >target/decider-rows.jsonl
 	target/release/examples/scan-bench "$${CARGO_HOME:-$$HOME/.cargo}/registry/src" >>target/decider-rows.jsonl
 	python3 tests/bench/bench.py --bin target/release --decider-rows target/decider-rows.jsonl
+	python3 tests/bench/fleet.py --bin target/release
 
 FUZZ_SECONDS ?= 300
 fuzz:
@@ -58,12 +59,14 @@ fuzz:
 	target/fuzz/bin/cargo-fuzz run --fuzz-dir target/fuzz --target-dir target/fuzz --sanitizer none \
 		gateway target/fuzz/corpus -- -max_total_time=$(FUZZ_SECONDS) -max_len=600
 
-lint: target/linters target/actionlint
+lint: target/linters target/page-linters target/actionlint
 	@scripts/prerequisites build
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets --features agents -- -D warnings
 	scripts/check-macos
 	PATH="$$PATH:target/actionlint/bin:target/linters/bin" actionlint
+	target/page-linters/node_modules/.bin/tsc --project deploy/console
+	cd deploy/console && ../../target/page-linters/node_modules/.bin/biome ci --error-on-warnings
 	target/linters/bin/ruff check
 	target/linters/bin/ruff format --check
 	target/linters/bin/mypy
@@ -76,6 +79,10 @@ target/linters: scripts/linters.txt
 	python3 -m venv $@
 	$@/bin/pip install --quiet --requirement $<
 	@touch $@
+
+target/page-linters:
+	@scripts/prerequisites lint
+	npm install --prefix $@ --ignore-scripts --no-audit --no-fund --loglevel=error @biomejs/biome@2.6.11 typescript@7.1.2
 
 target/actionlint:
 	command -v actionlint || micromamba create --quiet --yes --prefix "$(CURDIR)/$@" --channel conda-forge actionlint

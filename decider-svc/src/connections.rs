@@ -34,6 +34,7 @@ pub struct Permit {
     pub values: Values,
     /// An `@ask` rule among these has had its approval.
     pub waived: Vec<Arc<Label>>,
+    pub is_scanned: bool,
 }
 
 pub type Values = HashMap<Arc<str>, bool>;
@@ -49,7 +50,10 @@ impl Permit {
         step: &mut Step<'_>,
         touched: Option<&Touched>,
     ) -> Option<Ruling> {
-        let Self { request, values, waived, .. } = self;
+        let Self { request, values, waived, is_scanned, .. } = self;
+        if touched.is_none() && !*is_scanned && policy.needs_findings(request) {
+            request.mark_unscannable();
+        }
         let host = request.field("host")?;
         let is_live = |index: usize| {
             touched.and_then(|touched| touched.get(&index)) == Some(&true)

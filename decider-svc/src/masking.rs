@@ -1,4 +1,5 @@
-//! Under a policy that reads findings, what would be one is kept out of the log and the journal, wherever it stands.
+//! Under a policy that reads findings, what would be one is kept out of the log and the journal. A file's path is not
+//! looked at, since there are very many.
 
 use std::collections::BTreeMap;
 
@@ -14,14 +15,16 @@ pub fn subject(subject: &mut Subject) {
         Details::Command { args, subcommand, .. } => {
             args.iter_mut().chain(subcommand).for_each(mask)
         }
-        Details::Network { .. } | Details::Mcp { .. } | Details::None => {}
+        Details::Network { host, .. } => mask(host),
+        Details::Mcp { .. } | Details::None => {}
     }
     mask(&mut subject.resource);
 }
 
 pub fn ask(ask: &mut Ask) {
     match &mut ask.input {
-        Some(Input::Http(http)) => mask(&mut http.path),
+        Some(Input::Http(http)) => [&mut http.host, &mut http.path].into_iter().for_each(mask),
+        Some(Input::Connect(connect)) => mask(&mut connect.host),
         Some(Input::Command(command)) => {
             command.args.iter_mut().chain(&mut command.subcommand).for_each(mask)
         }
@@ -30,7 +33,7 @@ pub fn ask(ask: &mut Ask) {
             call.uri.iter_mut().for_each(mask);
             call.arguments = call.arguments.as_deref().and_then(arguments);
         }
-        Some(Input::File(_) | Input::Connect(_)) | None => {}
+        Some(Input::File(_)) | None => {}
     }
 }
 

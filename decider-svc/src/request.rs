@@ -93,6 +93,13 @@ impl Request {
         }
     }
 
+    /// For one that is already under way, and that no rule needed scanned when it began.
+    pub fn mark_unscannable(&mut self) {
+        for (_, value) in self.input.iter_mut().filter(|(name, _)| name == "findings") {
+            *value = Value::Array(vec![Value::String(Kind::Unscannable.name().into())]);
+        }
+    }
+
     pub fn field(&self, name: &str) -> Option<&Value> {
         self.input.iter().find(|(field, _)| *field == name).map(|(_, value)| value)
     }

@@ -64,6 +64,17 @@ impl Scorer {
         found.into_iter().collect::<Option<_>>().ok_or_else(|| format!("{HOLD_PREFIX}{}", id()))
     }
 
+    /// What was last known, for a request whose wait for an approval is over.
+    pub fn recall(&self, name: &str, text: &str) -> Score {
+        match lock(&self.book).states.get(&key(name, text)) {
+            Some(&State::Known(value)) => {
+                Score { name: name.into(), value: Some(value), failure: String::new() }
+            }
+            Some(State::Failed { cause, .. }) => failure(name, cause),
+            Some(State::Asked) | None => failure(name, "the model has not answered"),
+        }
+    }
+
     /// `None` for an id that is not of a wait for a model.
     pub fn poll(&self, id: &str) -> Option<HoldState> {
         let keys = id

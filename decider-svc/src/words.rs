@@ -98,7 +98,7 @@ pub fn for_model(ask: &Ask) -> Result<String, &'static str> {
             (Some(code), ..) => code.clone(),
             (_, Some(module), _) => format!("python -m {}", quote(module)),
             (.., Some(script)) => format!("python {}", quote(script)),
-            _ => "python".into(),
+            _ => return Err("the code comes from standard input, which the model cannot be shown"),
         },
         Some(Input::Http(HttpInput { method, host, port, path, .. })) => {
             let Content { query, body } =

@@ -79,6 +79,11 @@ pub(crate) enum Verb {
     /// Work with the box's policy
     #[command(subcommand)]
     Policy(PolicyVerb),
+    /// Run many tasks, each in a fresh box, here or on workers
+    #[command(subcommand)]
+    Fleet(bulkhead_verbs::Fleet),
+    /// Serve a web page with the box's decisions, budgets and approvals, the fleet and a playground
+    Console(bulkhead_verbs::Console),
     /// Work with replacements for the checkpoints
     #[command(subcommand)]
     Checkpoint(CheckpointVerb),

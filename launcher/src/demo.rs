@@ -11,6 +11,7 @@ use std::process::{Command, ExitCode, ExitStatus, Stdio};
 
 use bulkhead_log::Decision;
 
+pub use files::lay_out;
 use report::Report;
 
 /// Far more than the scripted agent prints.

@@ -112,10 +112,11 @@ pub(crate) fn service_beside(launcher: &Path, service: Service) -> PathBuf {
     launcher.with_file_name(format!("bulkhead-{}", program.name()))
 }
 
-/// Has a service's program carry out this command line. Returns only if that cannot be run.
-pub(crate) fn hand_over(service: Service) -> Result<std::process::ExitCode> {
+/// Has the program `bulkhead-<name>` carry out this command line. Returns only if that cannot be run.
+pub(crate) fn hand_over(name: &str) -> Result<std::process::ExitCode> {
     use std::os::unix::process::CommandExt;
-    let program = service_beside(&std::env::current_exe()?.canonicalize()?, service);
+    let program =
+        std::env::current_exe()?.canonicalize()?.with_file_name(format!("bulkhead-{name}"));
     let error = std::process::Command::new(&program).args(std::env::args_os().skip(1)).exec();
     let fix = "keep all of Bulkhead's programs in one folder";
     Err(format!("cannot run {}: {error}\n  fix: {fix}", program.display()).into())

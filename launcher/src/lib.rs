@@ -40,13 +40,15 @@ use bulkhead_sandbox::Service;
 use clap::{CommandFactory, Parser};
 
 use cli::{CheckpointVerb, Cli, PolicyVerb, Verb};
+pub use demo::lay_out as lay_out_demo;
+pub use report::print_error;
 pub use scores::find_model;
 pub use study::describe as describe_box;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 /// In the box directory.
-const LOG_FOLDER: &str = "private/telemetry";
+pub const LOG_FOLDER: &str = "private/telemetry";
 
 pub fn main() -> ExitCode {
     perform(Cli::parse().verb).unwrap_or_else(|error| {
@@ -63,8 +65,10 @@ fn perform(verb: Verb) -> Result<ExitCode> {
         Verb::Log { which, verify: true, .. } => verify_log(&which.path()?),
         Verb::Log { which, json, follow, .. } => log(&which.path()?, &ShowOptions { json, follow }),
         Verb::Approve(options) => approve::run(&options),
-        Verb::Policy(PolicyVerb::Study(_)) => host::hand_over(Service::Decider),
-        Verb::Ask(_) => host::hand_over(Service::Score),
+        Verb::Policy(PolicyVerb::Study(_)) => host::hand_over(Service::Decider.name()),
+        Verb::Ask(_) => host::hand_over(Service::Score.name()),
+        Verb::Fleet(_) => host::hand_over("fleet"),
+        Verb::Console(_) => host::hand_over("console"),
         Verb::Policy(PolicyVerb::Reload { which }) => policy::reload(&which.path()?),
         Verb::Policy(PolicyVerb::GenerateSchema { which, output_dir }) => {
             policy::generate_schema(&which.path()?, &output_dir)

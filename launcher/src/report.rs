@@ -22,7 +22,7 @@ pub fn print(lines: &[String]) {
     let _ = io::stderr().write_all(text.as_bytes());
 }
 
-pub(crate) fn print_error(message: &str) {
+pub fn print_error(message: &str) {
     print(&format!("bulkhead: error: {message}").lines().map(String::from).collect::<Vec<_>>());
 }
 

@@ -91,7 +91,9 @@ impl Model {
         if status != StatusCode::OK {
             let detail =
                 api::detail(&reply).map(|detail| format!(": {detail}")).unwrap_or_default();
-            return Err(format!("it replied {}{detail}", status.as_u16()).into());
+            return Err(
+                format!("it replied {} to POST /v1/systemone{detail}", status.as_u16()).into()
+            );
         }
         let answer = question.read(&reply)?;
         // A server may cut a text to its window without a word, and what matters may have stood at the end.

@@ -1,5 +1,6 @@
 //! `bulkhead ask`, which runs as the operator.
 
+use std::collections::BTreeSet;
 use std::io::{self, IsTerminal, Read, Write};
 use std::process::ExitCode;
 
@@ -10,6 +11,9 @@ use serde_json::{Map, json};
 
 use crate::api::{Answer, Question};
 use crate::model::{Model, Roots};
+
+const FLAGS: [&str; 7] =
+    ["--choice", "--config", "--endpoint", "--json", "--level", "--question", "--score"];
 
 pub fn run(options: &Ask, find: FindModel) -> ExitCode {
     let (lines, mut output, status): (_, Box<dyn Write>, _) = match ask(options, find) {
@@ -25,6 +29,19 @@ pub fn run(options: &Ask, find: FindModel) -> ExitCode {
 }
 
 fn ask(options: &Ask, find: FindModel) -> Result<Answer, String> {
+    let is_own_flag = |word: &&String| FLAGS.contains(&word.split('=').next().unwrap_or_default());
+    if let Some(flag) = options
+        .text
+        .iter()
+        .find(is_own_flag)
+        .filter(|_| std::env::args_os().all(|word| word != "--"))
+    {
+        return Err(format!(
+            "{flag} comes after the text has begun\n  fix: put it first or, if it is part of the text, put `--` before the text"
+        ));
+    } else if options.question.as_ref().is_some_and(|question| question.trim().is_empty()) {
+        return Err("the question is empty\n  fix: write it after -q".into());
+    }
     let found = find(options)?;
     let choice = |text: &String| match text.split_once('=') {
         Some((name, about)) => (name.into(), Some(about.into())),
@@ -36,7 +53,7 @@ fn ask(options: &Ask, find: FindModel) -> Result<Answer, String> {
     } else {
         &options.level
     };
-    if levels.len() == 1 || choices.len() == 1 {
+    if levels.len() == 1 || BTreeSet::from_iter(choices.iter().map(|(name, _)| name)).len() == 1 {
         return Err(
             "there is only one answer to pick from\n  fix: give --level or --choice at least twice"
                 .into(),

@@ -16,6 +16,7 @@ mod content;
 mod corpus;
 mod credentials;
 mod faults;
+mod fleet;
 mod forbidden_files;
 mod gateway;
 mod grants;

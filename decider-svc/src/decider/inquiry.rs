@@ -57,15 +57,19 @@ impl Turn<'_> {
             return Ok(ask);
         }
         let fail = |cause: &str| wanted.iter().map(|score| failure(&score.name, cause)).collect();
-        ask.to_mut().scores = match words::for_model(&ask)
-            .map(|text| self.decider.scorer.look_up(&wanted, &text))
-        {
-            Ok(Ok(scores)) => scores,
-            Ok(Err(id)) if ask.patience() == Patience::Waits => {
-                return Err(Verdict { hold: Some(id), ..undecided() });
+        let scorer = &self.decider.scorer;
+        ask.to_mut().scores = match (words::for_model(&ask), ask.patience()) {
+            (Err(cause), _) => fail(cause),
+            (Ok(text), Patience::Spent) => {
+                wanted.iter().map(|score| scorer.recall(&score.name, &text)).collect()
             }
-            Ok(Err(_)) => fail("the request could not wait for the model, and may be tried again"),
-            Err(cause) => fail(cause),
+            (Ok(text), patience) => match scorer.look_up(&wanted, &text) {
+                Ok(scores) => scores,
+                Err(id) if patience == Patience::Waits => {
+                    return Err(Verdict { hold: Some(id), ..undecided() });
+                }
+                Err(_) => fail("the request could not wait for the model, and may be tried again"),
+            },
         };
         Ok(ask)
     }

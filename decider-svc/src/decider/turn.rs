@@ -131,9 +131,16 @@ impl Turn<'_> {
                     self.rule(ask, &subject, &request, gate, is_last);
                 if let Some(connection) = ask.connection.filter(|_| ruling.permits()) {
                     let (subject, waived) = (subject.clone(), ruling.rules().to_vec());
-                    self.decider
-                        .connections
-                        .hold(connection, Permit { request, subject, values, waived });
+                    self.decider.connections.hold(
+                        connection,
+                        Permit {
+                            request,
+                            subject,
+                            values,
+                            waived,
+                            is_scanned: ask.findings.is_some(),
+                        },
+                    );
                 }
                 (ruling, tool, lookup, Some(kept))
             }

@@ -165,7 +165,19 @@ fn syntax(error: &Error) -> Finding {
 /// For what comes with text that was pasted, or written as in another language. Some of it cannot be
 /// seen, and the parser may blame the word before it.
 fn stray_text(error: &Error, text: &str) -> Option<Finding> {
-    let rest = text.get(offset(error)?..)?;
+    let (before, rest) = text.split_at_checked(offset(error)?)?;
+    let is_digit = |character: char| character.is_ascii_digit();
+    if before.strip_suffix('.').is_some_and(|whole| whole.ends_with(is_digit))
+        && rest.starts_with(is_digit)
+    {
+        let fix =
+            "write a whole number: a score is from 0 to 100, and `[fields]` has `scale` for cents";
+        return Some(Finding::new(
+            format!("{SYNTAX}: a fraction is not allowed here"),
+            Some(before.len() - 1),
+            fix,
+        ));
+    }
     let rest = rest.trim_start_matches(|c: char| c.is_ascii_alphanumeric() || c == ' ');
     let (what, fix) = match rest.chars().next()? {
         _ if rest.starts_with("```") => ("a Markdown code fence", "remove the line"),

@@ -108,6 +108,10 @@ pub fn check(
         ));
     }
     let mut warnings = Vec::new();
+    if signals.findings && !Action::SCANNED.iter().any(|action| rule.actions.contains(action)) {
+        let text = format!("{name} reads findings, which its actions never have");
+        warnings.push(found(text, FINDINGS, "name http:request or mcp:call"));
+    }
     for score in &signals.scores {
         let is_asked = |action: &Action| vocabulary.scores_of(*action).any(|it| it.name == *score);
         if vocabulary.scores().iter().all(|it| it.name != *score) {

@@ -3,6 +3,7 @@
 //! What they read from the journal is an agent's text. Each line is escaped as it is printed, and each string that goes
 //! into a rule is written by [`crate::policy::Text`].
 
+mod budgets;
 mod check;
 mod explain;
 mod learn;
@@ -16,7 +17,7 @@ mod suite;
 use std::io::{Read, Write};
 use std::path::Path;
 use std::process::ExitCode;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bulkhead_bus::text::{lossy, printable};
 use bulkhead_verbs::{Describe, Described, Subject, Verb};
@@ -46,6 +47,7 @@ pub fn run(verb: Verb, describe: Describe) -> ExitCode {
         Verb::Explain(options) => explain::run(&options, describe),
         Verb::Replay(options) => replay::run(&options, describe),
         Verb::Learn(options) => learn::run(&options, describe),
+        Verb::Budgets(options) => budgets::run(&options, describe),
     };
     let thread = deep_thread("study".into()).spawn(perform).map_err(|error| error.to_string());
     match thread.and_then(|thread| thread.join().unwrap_or(Err("an internal error".into()))) {
@@ -120,6 +122,10 @@ fn remark(line: &str) {
 fn moment(time: i64) -> String {
     let time = UNIX_EPOCH + Duration::from_nanos(time.max(0).unsigned_abs());
     humantime::format_rfc3339_seconds(time).to_string()
+}
+
+fn nanoseconds(time: SystemTime) -> i64 {
+    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos().try_into().unwrap_or(i64::MAX)
 }
 
 /// In whole seconds.

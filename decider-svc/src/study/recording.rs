@@ -2,14 +2,15 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use bulkhead_bus::proto::ask::Input;
 use bulkhead_bus::proto::{Ask, Ending, FileOperation, Outcome, decider_setup};
 
-use super::Draft;
 use super::simulator::{Judged, Simulator};
+use super::{Draft, nanoseconds};
 use crate::hearing::Fate;
-use crate::journal::{Entry, Heard, Setting};
+use crate::journal::{self, Entry, Heard, Setting};
 use crate::policy::Policy;
 use crate::vocabulary::Vocabulary;
 
@@ -138,6 +139,32 @@ impl<'a> Player<'a> {
             }
         }
     }
+}
+
+/// The draft's policy after all that the box has done. `note` sees each recorded step.
+pub fn up_to_now(draft: &Draft, mut note: impl FnMut(&Heard)) -> Result<Simulator, String> {
+    let (folder, vocabulary) = (&draft.described.history_folder, draft.vocabulary()?);
+    let mut player = Player::new(folder, None);
+    player.keeps_past = true;
+    if journal::exists(folder) {
+        journal::read(folder, |time, entry| {
+            if let Entry::Turn(steps) = &entry {
+                steps.iter().for_each(&mut note);
+            }
+            player.relive(time, &entry).map(|()| true)
+        })?;
+    }
+    // The last run's has its flags and its agent's model.
+    let policy = draft.load(
+        if player.simulator.is_some() { &player.setting.added } else { &draft.added },
+        &vocabulary,
+    )?;
+    let simulator = match player.simulator {
+        Some(mut simulator) => simulator.install(policy, vocabulary).map(|()| simulator)?,
+        None => Simulator::new(policy, vocabulary, folder)?,
+    };
+    simulator.set_time(nanoseconds(SystemTime::now()), 0);
+    Ok(simulator)
 }
 
 /// What the policy under study makes of a step. If it asks, the answer is what became of the step.

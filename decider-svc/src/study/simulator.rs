@@ -8,7 +8,7 @@ use bulkhead_schema::Definitions;
 use dogwood_language::Event;
 
 use crate::hearing::{Fate, Hearing, enforced};
-use crate::history::{OpenRequest, Rehearsal, Step, event};
+use crate::history::{Evidence, OpenRequest, Rehearsal, Step, event};
 use crate::policy::Policy;
 use crate::request::{Request, called_tool, describe};
 use crate::ruling::{Ruling, Waiver};
@@ -124,6 +124,14 @@ impl Simulator {
             .for_each(|open| self.open.entry(open.request().id.clone()).or_default().push(open));
         self.gather();
         passes
+    }
+
+    /// How a clause stands for this request. Nothing is recorded.
+    pub fn evidence(&self, request: &Request, clause: usize) -> Vec<Evidence> {
+        self.history
+            .step(&self.policy)
+            .evidence(request, clause, self.past.as_deref().unwrap_or_default())
+            .0
     }
 
     /// Whether a clause can match how this request ends.

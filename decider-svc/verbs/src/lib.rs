@@ -1,15 +1,17 @@
-//! The verbs of `bulkhead policy` that evaluate rules, and `bulkhead ask`. The launcher lists them, and hands each to a
-//! service's program, so that it need hold neither a policy engine nor an HTTP client itself.
+//! The verbs that the launcher lists and hands to another of Bulkhead's programs, so that it need hold no policy engine
+//! and no network client or server itself.
 //!
 //! Trusts the operator, who typed them.
 
 mod ask;
+mod fleet;
 
 use std::path::{Path, PathBuf};
 
 pub use ask::{Ask, FindModel, FoundModel};
 use bulkhead_wire::proto::{FileForbid, decider_setup};
 use clap::{Args, Parser, Subcommand};
+pub use fleet::{Boxes, Console, Fleet, FleetRun, FleetStatus, FleetWorker, Nats};
 
 #[derive(Subcommand)]
 pub enum Verb {
@@ -23,6 +25,8 @@ pub enum Verb {
     Replay(Replay),
     /// Print a small policy that permits what a run with --shadow did
     Learn(Learn),
+    /// Show how much of each budget has been used
+    Budgets(Budgets),
 }
 
 #[derive(Args)]
@@ -71,6 +75,9 @@ pub struct Explain {
     /// Take the last decision up to this time, as `bulkhead log` prints it
     #[arg(long, value_name = "TIME")]
     pub at: Option<String>,
+    /// Take this decision, which is one line of `bulkhead log --json`
+    #[arg(long, value_name = "JSON", conflicts_with_all = ["find", "at", "request"])]
+    pub decision: Option<String>,
     /// A request to imagine, such as `run git push` or `GET example.com` [default: the last denial]
     #[arg(trailing_var_arg = true, conflicts_with_all = ["find", "at"])]
     pub request: Vec<String>,
@@ -95,6 +102,15 @@ pub struct Learn {
     /// Learn from every recorded shadow run, and not only the last
     #[arg(long)]
     pub all_runs: bool,
+}
+
+#[derive(Args)]
+pub struct Budgets {
+    #[command(flatten)]
+    pub subject: Subject,
+    /// Print one JSON object for each
+    #[arg(long)]
+    pub json: bool,
 }
 
 /// What these verbs need of a config.

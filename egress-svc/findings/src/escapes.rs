@@ -1,9 +1,16 @@
-//! Undoes JSON's escapes, URL encoding and UTF-16, as far as the patterns need: all of those are ASCII.
+//! Undoes JSON's escapes, URL encoding, UTF-16 and a terminal's colours, as far as the patterns need: all of those are ASCII.
 
 use std::borrow::Cow;
+use std::sync::LazyLock;
+
+use regex::bytes::{Captures, Regex};
 
 /// Any number of layers of one kind come off in one round. This bounds how often the kinds alternate.
 const MAX_ROUNDS: usize = 6;
+
+/// A terminal's control sequence, or a space that does not break.
+static UNSEEN: LazyLock<Option<Regex>> =
+    LazyLock::new(|| crate::secrets::compile(r"\x1b\[[0-9;]{0,32}[A-Za-z]|(\xc2\xa0)"));
 
 /// Also says whether no layer is left.
 pub fn undo(text: &[u8]) -> (Cow<'_, [u8]>, bool) {
@@ -16,14 +23,13 @@ pub fn undo(text: &[u8]) -> (Cow<'_, [u8]>, bool) {
         }
         _ => Cow::Borrowed(text),
     };
-    for _ in 0..MAX_ROUNDS {
-        match round(&text) {
-            Some(plainer) => text = plainer.into(),
-            None => return (text, true),
-        }
+    let is_whole =
+        (0..=MAX_ROUNDS).any(|_| round(&text).map(|plainer| text = plainer.into()).is_none());
+    let as_shown = |found: &Captures<'_>| if found.get(1).is_some() { " " } else { "" };
+    match UNSEEN.as_ref().map(|unseen| unseen.replace_all(&text, as_shown)) {
+        Some(Cow::Owned(shown)) => (shown.into(), is_whole),
+        _ => (text, is_whole),
     }
-    let is_whole = round(&text).is_none();
-    (text, is_whole)
 }
 
 /// `None` if it has no escape.

@@ -60,11 +60,21 @@ impl<'a> Scan<'a> {
 
     pub fn text(&mut self, text: &[u8]) {
         let (plain, is_whole) = escapes::undo(text);
+        self.read(&plain);
+        // What looks like an escape may be none, as in `like '%4242…'`.
+        if plain.len() != text.len() {
+            self.read(text);
+        }
+        if !is_whole {
+            self.skip();
+        }
+    }
+
+    fn read(&mut self, text: &[u8]) {
         let found = [
-            (Kind::ApiToken, secrets::has_token(&plain, self.placeholders)),
-            (Kind::CardNumber, card::is_in(&plain)),
-            (Kind::PrivateKey, secrets::has_private_key(&plain)),
-            (Kind::Unscannable, !is_whole),
+            (Kind::ApiToken, secrets::has_token(text, self.placeholders)),
+            (Kind::CardNumber, card::is_in(text)),
+            (Kind::PrivateKey, secrets::has_private_key(text)),
         ];
         self.kinds
             .extend(found.into_iter().filter(|(_, is_found)| *is_found).map(|(kind, _)| kind));

@@ -5,21 +5,16 @@ use std::io::Read;
 use flate2::bufread::{GzDecoder, ZlibDecoder};
 use memchr::memmem;
 
-/// For all that one body holds together.
+/// For all that one body holds together, packed and unpacked.
 const MAX_UNPACKED_BYTES: u64 = 64 << 20;
 const MAX_DEPTH: usize = 3;
 /// What each archive is charged besides its contents, so that a million empty ones are refused too.
 const ARCHIVE_BYTES: u64 = 32 << 10;
+const TAR_BLOCK: usize = 512;
 const GZIP: &[u8] = b"\x1f\x8b\x08";
-/// How the formats that are not opened begin: zip, zstd, xz, bzip2, 7z and git's packs.
-const CLOSED: [&[u8]; 6] = [
-    b"PK\x03\x04",
-    b"\x28\xb5\x2f\xfd",
-    b"\xfd7zXZ\0",
-    b"BZh91AY",
-    b"7z\xbc\xaf\x27\x1c",
-    b"PACK\0\0\0",
-];
+/// How the formats that are not opened begin: zip, zstd, xz, 7z and git's packs.
+const CLOSED: [&[u8]; 5] =
+    [b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ\0", b"7z\xbc\xaf\x27\x1c", b"PACK\0\0\0"];
 /// What a part of a form follows, and what the pack of a git push does.
 const PART_STARTS: [&[u8]; 2] = [b"\r\n\r\n", b"0000PACK\0"];
 
@@ -37,8 +32,10 @@ pub fn unpack(body: &[u8], codings: &str, read: &mut dyn FnMut(&[u8])) -> bool {
     match codings.as_slice() {
         _ if body.is_empty() => true,
         ["deflate"] => unpacking.inflate(ZlibDecoder::new(body), 0),
-        // It is known by its first bytes, and whatever has none is read as it is.
-        known => unpacking.open(body, 0) & known.iter().all(|it| matches!(*it, "gzip" | "x-gzip")),
+        known => {
+            unpacking.open(body, 0)
+                & known.iter().all(|it| matches!(*it, "gzip" | "x-gzip") && body.starts_with(GZIP))
+        }
     }
 }
 
@@ -46,15 +43,27 @@ impl Unpacking<'_> {
     fn open(&mut self, bytes: &[u8], depth: usize) -> bool {
         (self.read)(bytes);
         let [part, pack] = PART_STARTS;
-        let starts = memmem::find_iter(bytes, part).map(|at| at + part.len());
-        let mut is_whole = memmem::find(bytes, pack).is_none();
-        for mut rest in [0].into_iter().chain(starts).filter_map(|at| bytes.get(at..)) {
-            is_whole &= !CLOSED.iter().any(|magic| rest.starts_with(magic));
+        let parts = memmem::find_iter(bytes, part).map(|at| at + part.len());
+        let members = if bytes.get(257..262) == Some(b"ustar") { bytes.len() } else { 0 };
+        let starts = [0].into_iter().chain(parts).chain((TAR_BLOCK..members).step_by(TAR_BLOCK));
+        let (mut is_whole, mut has_utf16) = (memmem::find(bytes, pack).is_none(), false);
+        for mut rest in starts.filter_map(|at| bytes.get(at..)) {
+            let is_bzip2 = matches!(rest, [b'B', b'Z', b'h', b'1'..=b'9', b'1', b'A', b'Y', ..]);
+            is_whole &= !is_bzip2 && !CLOSED.iter().any(|magic| rest.starts_with(magic));
+            // This reads all later ones too.
+            if matches!(rest, [0xff, 0xfe, ..] | [0xfe, 0xff, ..])
+                && !std::mem::replace(&mut has_utf16, true)
+            {
+                (self.read)(rest);
+            }
             // One file may be several, end to end.
             while rest.starts_with(GZIP) {
+                let before = rest.len();
                 if !self.inflate(GzDecoder::new(&mut rest), depth) {
                     return false;
                 }
+                // Many headers can lead into one long stream that unpacks to nothing.
+                self.room = self.room.saturating_sub((before - rest.len()) as u64);
             }
         }
         is_whole

@@ -75,6 +75,6 @@ fn is_a_signatures_scope(after: &[u8]) -> bool {
     matches!(after.get(..10), Some([b'/', date @ .., b'/']) if date.iter().all(u8::is_ascii_digit))
 }
 
-fn compile(pattern: &str) -> Option<Regex> {
+pub fn compile(pattern: &str) -> Option<Regex> {
     RegexBuilder::new(pattern).unicode(false).build().ok()
 }

@@ -207,3 +207,43 @@ fn a_masked_text_has_no_finding_whatever_stands_around_it() {
         assert_eq!(mask(&text).and_then(|masked| mask(&masked)), None, "{text}");
     }
 }
+
+#[test]
+fn a_value_is_found_after_what_only_looks_like_an_escape_and_among_colours() {
+    let (card, token) = (CARDS[0], format!("npm_{}", random(36)));
+    for text in [
+        format!("like '%{card}%'"),
+        format!("\x1b[32m{card}\x1b[m"),
+        CARDS[7].replace(' ', "\u{a0}"),
+    ] {
+        assert_eq!(in_body(&text, ""), "card_number", "{text}");
+    }
+    for text in [format!(r"C:\keys\{token}"), format!(r"\u001b[01;31m\u001b[K{token}")] {
+        assert_eq!(in_body(&text, ""), "api_token", "{text}");
+    }
+}
+
+#[test]
+fn the_files_of_a_form_and_of_a_tar_are_looked_at_and_empty_streams_are_charged() {
+    let utf16: Vec<_> =
+        format!("\u{feff}{}", CARDS[0]).encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_eq!(in_body([b"--a\r\n\r\n".as_slice(), &utf16].concat(), ""), "card_number");
+    let tar = |member: &[u8]| gzip([&[0; 257][..], b"ustar", &[0; 250], member].concat());
+    assert_eq!(in_body(tar(&gzip(CARDS[0])), ""), "card_number");
+    assert_eq!(in_body(tar(b"BZh11AY&SY"), ""), "unscannable");
+    assert_eq!(in_body("plain", "gzip"), "unscannable");
+
+    // Each header's extra field spans the later headers, so that all of them lead into one stream.
+    let headers = |count: u16| {
+        let header = |later: u16| {
+            [b"\r\n\r\n\x1f\x8b\x08\x04\0\0\0\0\0\0".as_slice(), &(16 * later).to_le_bytes()]
+                .concat()
+        };
+        let stream = [&b"\0\0\0\xff\xff".repeat(20_000)[..], b"\x01\0\0\xff\xff", &[0; 8]].concat();
+        (0..count).rev().flat_map(header).chain(stream).collect::<Vec<_>>()
+    };
+    assert_eq!(
+        (in_body(headers(2), "").as_str(), in_body(headers(600), "").as_str()),
+        ("", "unscannable")
+    );
+}

@@ -18,6 +18,12 @@ impl Exchange<'_> {
         upload: &mut Upload,
     ) -> Result<Findings, Refusal> {
         let body = self.whole(upload, MAX_BODY_BYTES).await?;
+        let (is_whole, body) = (
+            body.is_some(),
+            body.unwrap_or_else(|| {
+                upload.beginning().iter().take(MAX_BODY_BYTES).copied().collect()
+            }),
+        );
         let (url, headers) = (head.uri.to_string(), head.headers.clone());
         let (codings, placeholders) = (codings(head), Arc::clone(&self.gateway.placeholders));
         let scanned = self.gateway.scan_threads.run(move || {
@@ -25,13 +31,12 @@ impl Exchange<'_> {
             scan.text(url.as_bytes());
             headers.values().for_each(|value| scan.header(value.as_bytes()));
             // gRPC compresses each message by itself.
-            if headers.get_all("grpc-encoding").iter().any(|coding| coding != "identity") {
+            if !is_whole
+                || headers.get_all("grpc-encoding").iter().any(|coding| coding != "identity")
+            {
                 scan.skip();
             }
-            match body {
-                Some(body) => scan.body(&body, &codings),
-                None => scan.skip(),
-            }
+            scan.body(&body, &codings);
             Findings { kinds: scan.names() }
         });
         scanned

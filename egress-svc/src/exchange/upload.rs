@@ -143,6 +143,11 @@ impl Upload {
         Ok(Some(&self.held))
     }
 
+    /// What has been read of it so far.
+    pub fn beginning(&self) -> &[u8] {
+        &self.held
+    }
+
     /// For a body that has been read whole.
     pub fn replace(&mut self, body: Vec<u8>) {
         self.declared = self.declared.map(|_| body.len() as u64);

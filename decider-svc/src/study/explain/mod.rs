@@ -4,21 +4,48 @@ mod reasons;
 mod remedy;
 
 use std::path::Path;
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use bulkhead_verbs::{Describe, Explain};
+use serde::Deserialize;
 
 use super::phrase::Scene;
-use super::recording::Player;
-use super::simulator::{Judged, Simulator, Verdict, deciders};
-use super::{Draft, Outcome, moment, say};
+use super::recording::{Player, up_to_now};
+use super::simulator::{Judged, Verdict, deciders};
+use super::{Draft, Outcome, moment, nanoseconds, say};
 use crate::hearing::Fate;
 use crate::home::Home;
 use crate::journal::{self, Entry, Heard};
 use crate::policy::Rule;
 use crate::ruling::Ruling;
+use crate::telemetry::Details;
 use crate::{request, words};
 pub use reasons::reasons;
+
+/// What tells a line of the log from its neighbours. The journal has each decision a little before the log does.
+#[derive(Deserialize)]
+struct Logged {
+    time: String,
+    resource: String,
+    caller: String,
+    cause: String,
+    operation: Option<String>,
+    method: Option<String>,
+}
+
+impl Logged {
+    fn is(&self, heard: &Heard, home: &Home) -> bool {
+        let subject = (heard.cause == self.cause && heard.ask.caller == self.caller)
+            .then(|| request::describe(&heard.ask, home, |_| true));
+        subject.flatten().is_some_and(|subject| {
+            subject.resource == self.resource
+                && match &subject.details {
+                    Details::File { operation } => self.operation.as_deref() == Some(operation),
+                    Details::Network { method, .. } => self.method == *method,
+                    _ => self.operation.is_none(),
+                }
+        })
+    }
+}
 
 pub fn run(options: &Explain, describe: Describe) -> Outcome {
     if options.request.is_empty() {
@@ -61,18 +88,30 @@ fn recorded(folder: &Path, draft: Option<&Draft>, options: &Explain) -> Result<(
 }
 
 /// The number of its entry, from 1, and the index of its step.
-fn choose(folder: &Path, Explain { find, at, .. }: &Explain) -> Result<(u64, usize), String> {
-    let until = at.as_deref().map(end_of).transpose()?.unwrap_or(i64::MAX);
+fn choose(
+    folder: &Path,
+    Explain { find, at, decision, .. }: &Explain,
+) -> Result<(u64, usize), String> {
+    let logged = decision.as_deref().map(serde_json::from_str::<Logged>).transpose();
+    let logged = logged
+        .map_err(|error| format!("--decision is not a line of `bulkhead log --json`: {error}"))?;
+    let until = at
+        .as_deref()
+        .or(logged.as_ref().map(|it| &*it.time))
+        .map(end_of)
+        .transpose()?
+        .unwrap_or(i64::MAX);
     let (mut home, mut number, mut chosen) = (Home::new("/"), 0, None);
     journal::read(folder, |time, entry| {
         number += 1;
-        let is_wanted = |heard: &Heard| match find {
-            Some(text) => {
+        let is_wanted = |heard: &Heard| match (find, &logged) {
+            (_, Some(logged)) => logged.is(heard, &home),
+            (Some(text), _) => {
                 let subject = request::describe(&heard.ask, &home, |_| true);
                 subject.is_some_and(|subject| words::of(&heard.ask, &subject).contains(text))
                     || heard.rule.as_ref().is_some_and(|rule| rule.contains(text))
             }
-            None => heard.fate != Fate::Allowed || heard.cause == "shadowed",
+            _ => heard.fate != Fate::Allowed || heard.cause == "shadowed",
         };
         match &entry {
             Entry::Setting(setting) => home = Home::new(&setting.home),
@@ -85,6 +124,7 @@ fn choose(folder: &Path, Explain { find, at, .. }: &Explain) -> Result<(u64, usi
     })?;
     chosen.ok_or_else(|| match find {
         Some(text) => format!("no recorded decision has {text:?}\n  fix: take some words from `bulkhead log`"),
+        None if logged.is_some() => "the journal does not have that decision: it is too old, or it closed an open connection".into(),
         None => "no denial is recorded\n  fix: choose a permit with --find, or name a request, as in `bulkhead policy explain run git push`".into(),
     })
 }
@@ -118,7 +158,7 @@ fn remark_on(heard: &Heard, ruling: &Ruling, is_another_policy: bool) -> Option<
 
 /// Under the policy as it stands in its file, after all that the box has done.
 fn imagined(draft: &Draft, words: &[String]) -> Result<(), String> {
-    let (folder, vocabulary) = (&draft.described.history_folder, draft.vocabulary()?);
+    let vocabulary = draft.vocabulary()?;
     let words = match words {
         [one] => shlex::split(one).ok_or("a quote is not closed")?,
         several => several.into(),
@@ -126,21 +166,7 @@ fn imagined(draft: &Draft, words: &[String]) -> Result<(), String> {
     let operation =
         Scene { vocabulary: &vocabulary, workspace: &draft.described.workspace, is_real: true }
             .read(&words)?;
-    let mut player = Player::new(folder, None);
-    player.keeps_past = true;
-    if journal::exists(folder) {
-        journal::read(folder, |time, entry| player.relive(time, &entry).map(|()| true))?;
-    }
-    // The last run's has its flags and its agent's model.
-    let policy = draft.load(
-        if player.simulator.is_some() { &player.setting.added } else { &draft.added },
-        &vocabulary,
-    )?;
-    let mut simulator = match player.simulator {
-        Some(mut simulator) => simulator.install(policy, vocabulary).map(|()| simulator)?,
-        None => Simulator::new(policy, vocabulary, folder)?,
-    };
-    simulator.set_time(nanoseconds(SystemTime::now()), 0);
+    let mut simulator = up_to_now(draft, |_| ())?;
     let mut steps_left: usize = operation.turns.iter().map(Vec::len).sum();
     let mut has_spoken = false;
     for turn in &operation.turns {
@@ -190,8 +216,4 @@ fn print(judged: &mut Judged<'_, '_>, own_bytes: usize) {
         Some((source.path.to_owned(), line))
     };
     reasons(judged, &place, true).into_iter().chain(remedy::find(judged)).for_each(say);
-}
-
-fn nanoseconds(time: SystemTime) -> i64 {
-    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos().try_into().unwrap_or(i64::MAX)
 }

@@ -1,0 +1,117 @@
+"""One running box, held open by a shell that waits for its input to end."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+_STOP_SECONDS = 15
+
+
+class BoxError(RuntimeError):
+    """The box did not start, or is no longer running."""
+
+
+class Box:
+    def __init__(self, config: Path | None, is_template: bool, program: str) -> None:
+        self._config, self._is_template, self._program = config, is_template, program
+        self.folder = Path.cwd()
+        self.environment = dict(os.environ)
+        self._arguments: list[str] = []
+        self._holder: subprocess.Popen[bytes] | None = None
+        self._cleanup = ExitStack()
+
+    def start(self) -> str:
+        """Gives the workspace."""
+        if self._holder is not None:
+            raise BoxError("the sandbox has been started already")
+        program = shutil.which(self._program)
+        if program is None:
+            raise BoxError(
+                f"{self._program} is not on PATH; install Bulkhead, or pass program="
+            )
+        with ExitStack() as cleanup:
+            config = (
+                self._copy(self._config, cleanup)
+                if self._config and self._is_template
+                else self._config
+            )
+            self._arguments = [
+                os.path.abspath(program),
+                "shell",
+                *(["--config", str(config)] if config else []),
+            ]
+            errors = cleanup.enter_context(tempfile.TemporaryFile())
+            # The box ends with this pipe, and so with this process, however that ends.
+            holder = subprocess.Popen(
+                [*self._arguments, "-c", "pwd; read -r _; true"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                cwd=self.folder,
+                env=self.environment,
+                start_new_session=True,
+            )
+            cleanup.callback(_stop, holder)
+            workspace = holder.stdout.readline() if holder.stdout else b""
+            if not workspace:
+                holder.wait()
+                errors.seek(0)
+                raise BoxError(errors.read().decode(errors="replace").strip())
+            self._holder, self._cleanup = holder, cleanup.pop_all()
+            return os.fsdecode(workspace.removesuffix(b"\n"))
+
+    def command(self, script: str) -> list[str]:
+        """Were the box not running, this would quietly start another run of it."""
+        if self._holder is None:
+            raise BoxError("the sandbox has not been started; use it in a `with` block")
+        if self._holder.poll() is not None:
+            raise BoxError(
+                f"the box has stopped, with the status {self._holder.returncode}"
+            )
+        return [*self._arguments, "-c", script]
+
+    def close(self) -> None:
+        self._holder = None
+        self._cleanup.close()
+
+    def _copy(self, config: Path, cleanup: ExitStack) -> Path:
+        """The copy is the box's home, so a policy can name its project as `~/project`."""
+        self.folder = Path(
+            cleanup.enter_context(
+                tempfile.TemporaryDirectory(prefix="bulkhead-sandbox-")
+            )
+        ).resolve()
+
+        def box_directories(folder: str, names: list[str]) -> list[str]:
+            return [
+                name for name in names if Path(folder, name, "private/history").is_dir()
+            ]
+
+        try:
+            shutil.copytree(
+                config.parent,
+                self.folder,
+                symlinks=True,
+                ignore=box_directories,
+                dirs_exist_ok=True,
+            )
+        except OSError as error:
+            raise BoxError(
+                f"cannot copy the template {config.parent}: {error}"
+            ) from error
+        self.folder.chmod(0o700)
+        self.environment["HOME"] = str(self.folder)
+        for name in ("XDG_STATE_HOME", "XDG_CONFIG_HOME"):
+            self.environment.pop(name, None)
+        return self.folder / config.name
+
+
+def _stop(holder: subprocess.Popen[bytes]) -> None:
+    try:
+        holder.communicate(timeout=_STOP_SECONDS)
+    except subprocess.TimeoutExpired:
+        holder.kill()
+        holder.wait()

@@ -1,0 +1,117 @@
+"""One command in the box: its output as it comes, its time limit and its end."""
+
+import asyncio
+import threading
+import time
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+
+from ._box import Box
+
+STDOUT, STDERR = 1, 2
+_GLANCE_SECONDS = 0.05
+# Between SIGTERM and SIGKILL.
+_GRACE_SECONDS = 2
+# With more pieces of output unread, the command waits.
+_BACKLOG = 16
+
+
+class Interrupted(Exception):
+    """The time is over, or the signal is set."""
+
+
+class _Listener(asyncio.SubprocessProtocol):
+    def __init__(self) -> None:
+        self.pieces: list[tuple[int, bytes]] = []
+        self.news = asyncio.Event()
+        self.exited = asyncio.Event()
+        self.is_closed = False
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        self.pieces.append((fd, data))
+        self.news.set()
+        if len(self.pieces) >= _BACKLOG:
+            for pipe in self.pipes():
+                pipe.pause_reading()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = transport
+
+    def process_exited(self) -> None:
+        self.exited.set()
+        self.news.set()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.is_closed = True
+        self.news.set()
+
+    def pipes(self) -> list[asyncio.ReadTransport]:
+        if not isinstance(self.transport, asyncio.SubprocessTransport):
+            return []
+        pipes = map(self.transport.get_pipe_transport, (STDOUT, STDERR))
+        return [pipe for pipe in pipes if isinstance(pipe, asyncio.ReadTransport)]
+
+    async def take(self) -> list[tuple[int, bytes]]:
+        """Waits only a moment."""
+        await _glance(self.news, _GLANCE_SECONDS)
+        self.news.clear()
+        pieces, self.pieces = self.pieces, []
+        for pipe in self.pipes():
+            pipe.resume_reading()
+        return pieces
+
+
+async def _glance(event: asyncio.Event, seconds: float) -> bool:
+    with suppress(asyncio.TimeoutError):
+        await asyncio.wait_for(event.wait(), seconds)
+    return event.is_set()
+
+
+async def run(
+    box: Box,
+    script: str,
+    stdin: bytes,
+    timeout: float | None,
+    cancel: threading.Event | None,
+) -> AsyncGenerator[tuple[int, bytes] | int, None]:
+    """Yields each piece of output with its stream, and last the status. However this ends, the command does too."""
+    deadline = None if timeout is None else time.monotonic() + timeout
+
+    def check() -> None:
+        if (cancel is not None and cancel.is_set()) or (
+            deadline is not None and time.monotonic() >= deadline
+        ):
+            raise Interrupted
+
+    check()
+    transport, listener = await asyncio.get_running_loop().subprocess_exec(
+        _Listener,
+        *box.command(script),
+        cwd=box.folder,
+        env=box.environment,
+        start_new_session=True,
+    )
+    try:
+        pipe = transport.get_pipe_transport(0)
+        if isinstance(pipe, asyncio.WriteTransport):
+            pipe.write(stdin)
+            pipe.write_eof()
+        # A background job may hold the pipes open, so after the exit they are read only a few times more.
+        reads_left = 4
+        while reads_left and not (listener.is_closed and not listener.pieces):
+            if listener.exited.is_set():
+                reads_left -= 1
+            else:
+                check()
+            for piece in await listener.take():
+                yield piece
+        status = transport.get_returncode() or 0
+        yield status if status >= 0 else 128 - status
+    finally:
+        try:
+            if not listener.exited.is_set():
+                with suppress(ProcessLookupError):
+                    transport.terminate()
+                await _glance(listener.exited, _GRACE_SECONDS)
+        finally:
+            transport.close()

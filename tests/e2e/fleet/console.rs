@@ -1,0 +1,94 @@
+use serde_json::{Value, json};
+
+use super::FIVE_STEPS;
+use crate::harness::{NO_DELETES, Running, Site, eventually};
+
+/// Also gives the address that it has printed.
+fn start(site: &Site) -> (Running, String) {
+    let mut console = Running::start(&mut site.command("console", &[]));
+    let address = console.expect("\n").trim().to_owned();
+    (console, address)
+}
+
+#[test]
+fn nothing_is_shown_or_approved_without_the_token_or_for_another_host_or_origin() {
+    let site = Site::new();
+    site.also(&[r#"@ask forbid (principal, action == Box::Action::"shell:exec", resource) when { context.input.program == "touch" };"#]);
+    let (_console, address) = start(&site);
+    let (base, token) = address.split_once("/?token=").unwrap();
+    let running = Running::start(&mut site.command("shell", &["-c", "touch made"]));
+    eventually("a question is put", || !site.questions().is_empty());
+    let approval = json!({ "id": site.questions()[0]["id"], "answer": "once" });
+    let status = |flags: &str| {
+        site.outside(&format!("curl -s -o /dev/null -w '%{{http_code}}' {flags}")).stdout
+    };
+    let (approve, bearer) = (
+        format!("-d '{approval}' {base}/api/approval"),
+        format!("-H 'authorization: Bearer {token}'"),
+    );
+    for (flags, expected) in [
+        (format!("{base}/"), "401"),
+        (format!("{base}/?token={}", &token[1..]), "401"),
+        (format!("{base}/api/decisions?token={token}"), "401"),
+        (approve.clone(), "401"),
+        (format!("-H 'host: elsewhere.test' {address}"), "403"),
+        (format!("{bearer} -H 'host: 127.0.0.1.elsewhere.test' {approve}"), "403"),
+        (format!("{bearer} -H 'origin: http://127.0.0.1:1' {approve}"), "403"),
+        (format!("{bearer} -H 'origin: null' {approve}"), "403"),
+        (format!("{bearer} -X GET {approve}"), "404"),
+        (address.clone(), "200"),
+    ] {
+        assert_eq!(status(&flags), expected, "{flags}");
+    }
+    assert!(site.questions().len() == 1 && !site.has("project/made"));
+    assert_eq!(status(&format!("{bearer} -H 'origin: {base}' {approve}")), "200");
+    running.finish().ok();
+    assert!(site.has("project/made"));
+}
+
+/// `E2E_SCREENSHOTS` names a folder for pictures of each view.
+#[test]
+fn in_chromium_the_page_filters_explains_approves_and_plays_from_the_keyboard() {
+    let site = super::site();
+    let rules = [
+        include_str!("../../../examples/recipes/write-budget.dw"),
+        r#"@id("ask_first") @description("A person decides on the release notes.") @ask("10m")
+           forbid (principal, action == Box::Action::"shell:exec", resource) when { context.input.program == "tee" };"#,
+        NO_DELETES,
+    ];
+    site.reconfigure(|tables| format!("{tables}[labels]\ngit = ['.git/**']\n")).also(&rules);
+    site.tasks([json!({ "steps": FIVE_STEPS })]).start_tasks(&[]).finish().ok();
+    site.shell("cat '<img src=x onerror=alert(1)>\u{202e}'; for n in $(seq 42); do echo >note-$n.md; done; cat note-*.md note-*.md .env").exits(1);
+    let (_console, address) = start(&site);
+    let script = "cat README.md .env; rm scratch.txt; echo Tides | tee RELEASE.md; read -r _; true";
+    let running = Running::start(&mut site.command("shell", &["-c", script]));
+
+    site.write("browse.py", include_str!("../../fixtures/clients/use_console.py"));
+    let mut browser = site.host("python3");
+    browser
+        .args(["browse.py", &address])
+        .args(std::env::var_os("E2E_SCREENSHOTS"))
+        .env_remove("TMPDIR");
+    let seen: Value = serde_json::from_str(Running::start(&mut browser).finish().ok()).unwrap();
+    let says = |key: &str, text: &str| {
+        assert!(seen[key].as_str().unwrap().contains(text), "no {text:?} in {key} of {seen:#}")
+    };
+    says("question", "run tee RELEASE.md");
+    says("budgets", "42 of 60 in 1h");
+    says("by-rule", "no_env\n2");
+    says("services", "decider");
+    says("explanation", "forbid no_env (policy.dw:");
+    says("older", "Paused");
+    says("markup", r"cat '<img src=x onerror=alert(1)>\u{202e}'");
+    says("policy", "did you mean `fs:read`");
+    says("jobs", "1 of 1");
+    says("outcome", "2 denied");
+    says("outputs", "<b>given</b>");
+    says("played", "no_deletes");
+    assert_eq!(
+        (&seen["denials"], &seen["elements"], &seen["errors"]),
+        (&json!(["no_deletes", "no_env", "no_env"]), &json!(0), &json!([]))
+    );
+    running.finish().ok();
+    assert_eq!(site.read("project/RELEASE.md"), "Tides\n");
+}

@@ -1,0 +1,145 @@
+use rustix::process::Signal;
+use serde_json::json;
+
+use super::{FIVE_STEPS, TEMPLATE, assert_five_steps, column, results, site};
+use crate::harness::{SECRET, eventually, processes};
+
+#[test]
+fn each_task_gets_a_fresh_box_of_the_demo_and_nothing_is_left() {
+    let site = site();
+    let fresh = json!({ "steps": ["list", "run:echo x >>made; cat made", "read:new/it's é"], "files": { "new/it's é": "given\n" } });
+    site.tasks([json!({ "id": "five", "steps": FIVE_STEPS }), fresh.clone(), fresh]);
+    let ran = site.start_tasks(&["--jobs", "1"]).finish();
+    let all = results(ran.says("3 of 3 done").exits(0));
+    assert_eq!(column(&all, "task_id"), json!(["five", "line-2", "line-3"]));
+    assert_five_steps(&all[0]);
+    for result in &all[1..] {
+        let outputs = column(result["steps"].as_array().unwrap(), "output");
+        assert!(
+            !outputs[0].as_str().unwrap().contains("made")
+                && outputs[1] == "x\n"
+                && outputs[2] == "given\n",
+            "{result}"
+        );
+    }
+    assert_eq!(site.outside("ls ../tmp").ok(), "");
+    assert_eq!(site.fleet_status(&[])["jobs"][0]["state"], "finished");
+    site.start_tasks(&[]).finish().never_shows("resuming").ok();
+}
+
+#[test]
+fn a_bad_line_gets_an_error_with_its_number_and_no_file_leaves_the_project() {
+    let site = site();
+    site.write("outside/kept", SECRET).outside("ln -s \"$HOME/outside\" ../template/project/out; ln -s \"$HOME/outside/kept\" ../template/project/link").ok();
+    let writing =
+        |name: &str| json!({ "steps": ["read:link"], "files": { name: "changed" } }).to_string();
+    let lines = [
+        ("{\"id\": \"a\", \"steps\": [\"list\"]}".into(), ""),
+        ("{\"id\": \"a\", \"steps\": [\"list\"]}".into(), "line 1 has the same id"),
+        ("{\"steps\": [".into(), "at column 11"),
+        ("[]".into(), "not a JSON object"),
+        ("{\"step\": []}".into(), "unknown field `step`"),
+        ("{\"steps\": [\"list\", \"cat x\"]}".into(), "step 2 is not"),
+        (writing("../policy.dw"), "without `..`"),
+        (writing(site.at("outside/kept").to_str().unwrap()), "without `..`"),
+        (writing("out/kept"), "a link or a file stands where it needs a folder"),
+        (writing("link"), ""),
+    ];
+    let text: String = lines.iter().map(|(line, _)| format!("{line}\r\n")).collect();
+    let ran =
+        site.write("tasks.jsonl", &format!("\u{feff}{text}\r\n")).start_tasks(&TEMPLATE).finish();
+    let all = results(ran.exits(1));
+    assert_eq!(all.len(), lines.len());
+    for (number, (result, (_, cause))) in (1..).zip(all.iter().zip(lines)) {
+        let error = result["error"].as_str().unwrap_or_default();
+        let is_right = if cause.is_empty() {
+            result["exit_code"] == 0
+        } else {
+            error.starts_with(&format!("line {number}: ")) && error.contains(cause)
+        };
+        assert!(is_right, "{result}");
+    }
+    assert!(all[9]["steps"][0]["output"] == "changed" && site.read("outside/kept") == SECRET);
+}
+
+#[test]
+fn a_prompt_goes_to_the_templates_agent_and_a_template_that_cannot_work_runs_nothing() {
+    let site = site();
+    site.tasks([json!({ "prompt": "bash -c 'cat README.md; cat .env'; exit 3", "files": { ".env": SECRET } })]);
+    let [result] =
+        results(site.start_tasks(&TEMPLATE).finish().never_shows(SECRET).prints("Tides").exits(0))
+            .try_into()
+            .unwrap();
+    assert!(result["exit_code"] == 3 && result["denied"] == 1, "{result}");
+    site.start_tasks(&[]).finish().prints("a prompt needs an agent").exits(1);
+
+    let config = site.read("template/box.toml");
+    site.write("template/box.toml", &config.replace("\"project\"", "\"../project\""));
+    assert_eq!(
+        site.start_tasks(&TEMPLATE).finish().says("so tasks would share it").exits(1).stdout,
+        ""
+    );
+    site.write("template/box.toml", &config).write("template/policy.dw", "permit (");
+    assert_eq!(
+        site.start_tasks(&TEMPLATE).finish().says("policy.dw will not load").exits(1).stdout,
+        ""
+    );
+}
+
+#[test]
+fn a_task_is_cut_off_in_time_and_in_output_and_cannot_keep_its_folder() {
+    let site = site();
+    let loud =
+        json!({ "steps": vec!["run:cat big"; 20], "files": { "big": "\u{1b}".repeat(100_000) } });
+    site.tasks([loud, json!({ "steps": ["run:mkdir -p a/b && chmod 0 a"] })]);
+    let ran = site.start_tasks(&TEMPLATE).finish();
+    let all = results(ran.never_shows("\u{1b}").exits(0));
+    assert!(
+        ran.stdout.len() < 1 << 20
+            && all[0]["steps"][19]["truncated"] == true
+            && all[1]["steps"][0]["status"] == 0
+    );
+
+    site.tasks([json!({ "steps": ["run:echo before; sleep 600", "list"] })]);
+    let [result] =
+        results(site.start_tasks(&["--timeout", "5s"]).finish().exits(1)).try_into().unwrap();
+    assert!(
+        result["exit_code"] == 124
+            && column(result["steps"].as_array().unwrap(), "output") == json!(["before\n"]),
+        "{result}"
+    );
+    assert_eq!(site.outside("ls ../tmp").ok(), "");
+}
+
+#[test]
+fn an_interrupted_run_leaves_no_box_and_resumes_where_it_was() {
+    for signal in [Signal::INT, Signal::KILL] {
+        let site = site();
+        let prompt = site.gated_task("")["steps"][0].as_str().unwrap().replace("run:", "");
+        let prompt = json!({ "id": "c", "prompt": format!("bash -c \"{prompt}\"") });
+        site.tasks([
+            json!({ "id": "a", "steps": ["run:echo $RANDOM$RANDOM"] }),
+            site.gated_task("b"),
+            prompt,
+        ]);
+        let mut running = site.start_tasks(&TEMPLATE);
+        let first = running.expect("\n");
+        eventually("two wait", || site.waiting_tasks() == 2);
+        assert_eq!(site.fleet_status(&[])["jobs"][0]["state"], "running");
+        let boxes = processes::descendants(running.pid());
+        processes::signal(running.pid(), signal);
+        running.wait();
+        eventually("the boxes are gone", || boxes.iter().all(|pid| !processes::is_alive(*pid)));
+        assert_eq!(site.fleet_status(&[])["jobs"][0]["state"], "interrupted");
+
+        site.outside("printf '{\"version\":1,\"ta' >>\"$(echo ../.local/state/bulkhead/fleet/*/results.jsonl)\"").ok();
+        site.open_gate();
+        let ran = site.start_tasks(&TEMPLATE).finish();
+        assert!(ran.says("with 1 of 3 done").ok().starts_with(&first));
+        assert_eq!(column(&results(&ran), "task_id"), json!(["a", "b", "c"]));
+        assert_eq!(
+            site.outside("ls ../tmp; cat ../.local/state/bulkhead/fleet/*/results.jsonl").ok(),
+            ran.stdout
+        );
+    }
+}
