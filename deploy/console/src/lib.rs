@@ -33,7 +33,7 @@ const HEAD_TIME: Duration = Duration::from_secs(10);
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);
 
 pub fn main() -> ExitCode {
-    bulkhead_fleet::block_on(serve(Console::parse_from(std::env::args_os().skip(1))))
+    bulkhead_fleet::block_on(serve(Console::parse_from(bulkhead_fleet::command_line("console"))))
 }
 
 async fn serve(options: Console) -> Result<ExitCode> {

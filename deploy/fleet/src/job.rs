@@ -210,10 +210,7 @@ pub fn list() -> Result<Vec<Record>> {
 }
 
 fn root() -> Result<PathBuf> {
-    Ok(Operator::from_environment()
-        .map_err(|error| error.to_string())?
-        .state_home
-        .join("bulkhead/fleet"))
+    Ok(Operator::from_environment().map_err(|error| error.to_string())?.state_home.join("fleet"))
 }
 
 fn print(result: &str) -> Result<()> {

@@ -15,6 +15,7 @@ mod task;
 mod template;
 mod worker;
 
+use std::ffi::OsString;
 use std::io::Write;
 use std::process::ExitCode;
 
@@ -35,7 +36,7 @@ pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + S
 const VERSION: u32 = 1;
 
 pub fn main() -> ExitCode {
-    let verb = Fleet::parse_from(std::env::args_os().skip(1));
+    let verb = Fleet::parse_from(command_line("fleet"));
     block_on(async {
         match verb {
             Fleet::Run(options) => run::run(&options).await,
@@ -44,6 +45,14 @@ pub fn main() -> ExitCode {
             Fleet::Leash { parent, args } => child::leash(parent, &args),
         }
     })
+}
+
+/// `bulkhead` passes its whole command line on, with the verb that named this program.
+pub fn command_line(verb: &str) -> impl Iterator<Item = OsString> {
+    std::env::args_os()
+        .enumerate()
+        .filter(move |(place, word)| *place != 1 || word != verb)
+        .map(|(_, word)| word)
 }
 
 /// Prints any error.

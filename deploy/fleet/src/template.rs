@@ -163,7 +163,8 @@ impl Template {
 }
 
 fn at_home(operator: &Operator, home: &Path) -> Operator {
-    let (state_home, config_home) = (home.join(".local/state"), home.join(".config"));
+    let (state_home, config_home) =
+        (home.join(".local/state/bulkhead"), home.join(".config/bulkhead"));
     Operator { home: home.into(), cwd: home.into(), state_home, config_home, ..operator.clone() }
 }
 
