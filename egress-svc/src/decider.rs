@@ -86,7 +86,7 @@ impl Decider {
                 // No thread is held meanwhile, and a client that hangs up withdraws its question.
                 Err(held) => {
                     tokio::time::sleep(Held::PAUSE).await;
-                    decided = self.take_step(move |client| client.follow(held)).await?;
+                    decided = self.take_step(move |client| client.follow(*held)).await?;
                 }
             }
         }
@@ -95,7 +95,7 @@ impl Decider {
     async fn take_step(
         &self,
         step: impl FnOnce(&Client) -> Decided + Send + 'static,
-    ) -> Result<Result<Result<Permitted, Denial>, Held>, String> {
+    ) -> Result<Result<Result<Permitted, Denial>, Box<Held>>, String> {
         let (decider, runtime) = (self.clone(), Handle::current());
         let decided = self.bus.threads.run(move || {
             let permit = match step(&decider.bus.client) {
@@ -105,7 +105,7 @@ impl Decider {
                     if let Some((news, (notices, port))) = held.news().zip(decider.notices) {
                         notices.tell(notice::Subject::ClientPort(port.into()), news);
                     }
-                    return Err(held);
+                    return Err(held.into());
                 }
             };
             let verdicts = permit.verdicts();

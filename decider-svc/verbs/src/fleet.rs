@@ -15,6 +15,9 @@ pub enum Fleet {
     Worker(FleetWorker),
     /// Show the jobs of this machine and, with --nats, the queue and its workers
     Status(FleetStatus),
+    /// Fail unless the workspace and the box directory of CONFIG are below its folder
+    #[command(hide = true)]
+    CheckCopy { config: PathBuf },
     /// Become `bulkhead ARGS`, which is killed when the process PARENT ends
     #[command(hide = true)]
     Leash {

@@ -1,7 +1,7 @@
 //! What the page asks for, once it has been let in. These routes are the page's own, and no contract.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bulkhead_fleet::{Queue, Result, Runner, Task};
@@ -19,12 +19,12 @@ const MAX_RESULT_BYTES: usize = 16 << 20;
 pub type Query = BTreeMap<String, String>;
 
 pub struct Api {
-    /// Why there is none, in a folder that has no box.
-    watched: std::result::Result<Watched, String>,
+    /// Empty while the folder has no box.
+    watched: OnceCell<Watched>,
     queue: Option<Queue>,
     template: Option<PathBuf>,
     runner: OnceCell<Arc<Runner>>,
-    plays: Semaphore,
+    plays: Arc<Semaphore>,
 }
 
 #[derive(Deserialize)]
@@ -36,17 +36,14 @@ struct Approval {
 
 impl Api {
     pub fn new(Console { config, template, .. }: &Console, queue: Option<Queue>) -> Result<Self> {
-        let watched = match Watched::open(config.as_deref()) {
-            Err(error) if config.is_some() => return Err(error.to_string().into()),
-            watched => watched.map_err(|error| error.to_string()),
-        };
+        let watched = config.as_deref().map(|config| watch(Some(config))).transpose()?;
         let runner = template.as_ref().map(|path| runner(Some(path.clone()))).transpose()?;
         Ok(Self {
-            watched,
+            watched: OnceCell::new_with(watched),
             queue,
             template: template.clone(),
             runner: OnceCell::new_with(runner),
-            plays: Semaphore::new(PLAYED_AT_ONCE),
+            plays: Semaphore::new(PLAYED_AT_ONCE).into(),
         })
     }
 
@@ -57,17 +54,20 @@ impl Api {
         query: &Query,
         body: &[u8],
     ) -> Result<Option<String>> {
-        let watched = || self.watched.as_ref().map_err(String::clone);
+        let watched = || self.watched.get_or_try_init(|| async { watch(None) });
         let answer = match (method, path) {
-            ("GET", "/api/decisions") => watched()?.decisions.page(query),
-            ("GET", "/api/overview") => watched()?.overview().await,
+            ("GET", "/api/decisions") => watched().await?.decisions.page(query),
+            ("GET", "/api/overview") => watched().await?.overview().await,
             ("GET", "/api/explanation") => {
-                watched()?
+                watched()
+                    .await?
                     .explain(query.get("number").ok_or("it names no decision")?.parse()?)
                     .await?
             }
-            ("GET", "/api/budgets") => watched()?.objects(&["policy", "budgets"]).await?.into(),
-            ("GET", "/api/policy") => watched()?.policy().await?,
+            ("GET", "/api/budgets") => {
+                watched().await?.objects(&["policy", "budgets"]).await?.into()
+            }
+            ("GET", "/api/policy") => watched().await?.policy().await?,
             ("GET", "/api/fleet") => {
                 serde_json::to_value(bulkhead_fleet::status(self.queue.as_ref()).await?)?
             }
@@ -77,7 +77,7 @@ impl Api {
             }
             ("POST", "/api/approval") => {
                 let Approval { id, answer } = serde_json::from_slice(body)?;
-                watched()?.approve(&id, &answer).await.map(|()| Value::Null)?
+                watched().await?.approve(&id, &answer).await.map(|()| Value::Null)?
             }
             ("POST", "/api/playground") => return self.play(body).await.map(Some),
             _ => return Ok(None),
@@ -90,12 +90,15 @@ impl Api {
     }
 
     async fn play(&self, task: &[u8]) -> Result<String> {
-        let _place = self
-            .plays
-            .try_acquire()
+        let place = Arc::clone(&self.plays)
+            .try_acquire_owned()
             .map_err(|_| "two boxes are running in the playground; wait for one")?;
         let outcome = match Task::read(1, task) {
-            Ok(task) => Arc::clone(self.runner().await?).run(task).await,
+            Ok(task) => {
+                // The box runs on if the page goes away, so it must keep its place too.
+                let run = Arc::clone(self.runner().await?).run(task);
+                tokio::spawn(async move { (run.await, place).0 }).await?
+            }
             Err(refusal) => *refusal,
         };
         Ok(outcome.into_line(MAX_RESULT_BYTES))
@@ -106,6 +109,10 @@ impl Api {
             .get_or_try_init(|| async { tokio::task::spawn_blocking(|| runner(None)).await? })
             .await
     }
+}
+
+fn watch(config: Option<&Path>) -> Result<Watched> {
+    Watched::open(config).map_err(|error| error.to_string().into())
 }
 
 fn runner(config: Option<PathBuf>) -> Result<Arc<Runner>> {

@@ -40,6 +40,8 @@ pub struct Record {
 
 pub struct Job {
     pub record: Record,
+    /// The ids of the interrupted jobs that a fresh one replaces.
+    pub abandoned: Vec<String>,
     folder: PathBuf,
     results: File,
     lines_done: BTreeSet<usize>,
@@ -51,7 +53,7 @@ pub struct Job {
 impl Job {
     /// Resumes an interrupted job with the same digest, and prints its results again, unless it is to be `fresh`.
     pub fn open(wanted: Record, fresh: bool) -> Result<Self> {
-        let (root, known) = (root()?, list()?);
+        let (root, known, mut abandoned) = (root()?, list()?, Vec::new());
         for finished in known.iter().filter(|job| job.done == job.total).skip(FINISHED_JOBS_KEPT) {
             drop(fs::remove_dir_all(root.join(&finished.id)));
         }
@@ -59,7 +61,10 @@ impl Job {
             known.into_iter().filter(|job| job.digest == wanted.digest && job.done < job.total)
         {
             match Self::hold(&root, record)? {
-                Some(old) if fresh => fs::remove_dir_all(&old.folder)?,
+                Some(old) if fresh => {
+                    fs::remove_dir_all(&old.folder)?;
+                    abandoned.push(old.record.id);
+                }
                 Some(old) => return old.resume(),
                 None => {}
             }
@@ -72,7 +77,7 @@ impl Job {
         })?;
         let job = Self::hold(&root, record)?.ok_or("another run has taken the job's folder")?;
         job.save()?;
-        Ok(job)
+        Ok(Self { abandoned, ..job })
     }
 
     pub fn has(&self, line: usize) -> bool {
@@ -131,6 +136,7 @@ impl Job {
         let (record, now) = (Record { done: 0, errors: 0, denied: 0, ..record }, Instant::now());
         Ok(is_held.then(|| Self {
             record,
+            abandoned: Vec::new(),
             folder,
             results,
             lines_done: BTreeSet::new(),

@@ -42,6 +42,9 @@ pub fn main() -> ExitCode {
             Fleet::Run(options) => run::run(&options).await,
             Fleet::Worker(options) => worker::work(&options).await,
             Fleet::Status(options) => status::show(&options).await,
+            Fleet::CheckCopy { config } => {
+                template::Template::check_copy(&config).map(|()| ExitCode::SUCCESS)
+            }
             Fleet::Leash { parent, args } => child::leash(parent, &args),
         }
     })

@@ -65,14 +65,19 @@ impl Queue {
 
     pub(crate) async fn open(nats: &Nats) -> Result<Self> {
         let queue = Self::connect(nats).await?;
-        let usual = if queue.client.server_info().cluster.is_some() { 3 } else { 1 };
+        queue.create(nats).await.map(|()| queue)
+    }
+
+    /// Leaves a stream that exists as it is.
+    pub(crate) async fn create(&self, nats: &Nats) -> Result<()> {
+        let usual = if self.client.server_info().cluster.is_some() { 3 } else { 1 };
         for (kind, retention, max_age) in [
             ("task", RetentionPolicy::WorkQueue, Duration::ZERO),
             ("result", RetentionPolicy::Limits, RESULTS_KEPT),
         ] {
             let config = Config {
-                name: format!("{}_{kind}s", queue.name),
-                subjects: vec![format!("{}.{kind}.>", queue.name)],
+                name: format!("{}_{kind}s", self.name),
+                subjects: vec![format!("{}.{kind}.>", self.name)],
                 retention,
                 max_age,
                 duplicate_window: DUPLICATE_WINDOW,
@@ -80,11 +85,11 @@ impl Queue {
                 ..Config::default()
             };
             persist("set up the queue", async || {
-                Ok(queue.context.get_or_create_stream(config.clone()).await?)
+                Ok(self.context.get_or_create_stream(config.clone()).await?)
             })
             .await?;
         }
-        Ok(queue)
+        Ok(())
     }
 
     /// The most that a message may hold.
@@ -128,6 +133,22 @@ impl Queue {
         Some(self.tasks.get_info().await.ok()?.state.messages)
     }
 
+    /// False too if the server does not say.
+    pub(crate) async fn has_none_of(&self, job: &str) -> bool {
+        let first = self.tasks.get_first_raw_message_by_subject(self.tasks_of(job), 1).await;
+        matches!(found(first), Ok(None))
+    }
+
+    /// Those in flight run to their end.
+    pub(crate) async fn withdraw(&self, job: &str) -> Result<()> {
+        let purge = async || Ok(self.tasks.purge().filter(self.tasks_of(job)).await?);
+        persist("withdraw the old job's tasks", purge).await.map(drop)
+    }
+
+    fn tasks_of(&self, job: &str) -> String {
+        format!("{}.task.{job}.*", self.name)
+    }
+
     pub(crate) async fn consumer(&self, lease: Duration) -> Result<PullConsumer> {
         // A worker counts the deliveries itself, so that the last one still gives a result.
         let config = pull::Config {
@@ -153,9 +174,11 @@ impl Queue {
         .is_some())
     }
 
-    pub(crate) async fn finish(&self, task_subject: &str, result: &str) -> Result<()> {
+    /// `place` is the task's in its stream. One that is sent again, since its result was lost, has another.
+    pub(crate) async fn finish(&self, task_subject: &str, place: u64, result: &str) -> Result<()> {
         let subject = result_subject(task_subject);
-        self.publish("store a result", &subject, &subject, result.as_bytes()).await
+        self.publish("store a result", &subject, &format!("{subject}.{place}"), result.as_bytes())
+            .await
     }
 
     /// Those that answer a roll call.

@@ -20,6 +20,7 @@ use crate::task::{self, Task};
 use crate::{Interrupts, Result, VERSION, digest, remark};
 
 const MAX_FILE_BYTES: u64 = 1 << 30;
+const MAX_LINES: usize = 1_000_000;
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// With no result for this long, the queue is looked at.
@@ -47,15 +48,14 @@ pub async fn run(FleetRun { tasks: path, boxes, nats, fresh }: &FleetRun) -> Res
         ..Record::default()
     };
     drop(text);
-    let (mut interrupts, mut job, mut tasks) =
-        (Interrupts::catch()?, Job::open(wanted, *fresh)?, Vec::new());
+    let (mut job, mut tasks) = (Job::open(wanted, *fresh)?, Vec::new());
     for line in lines {
         match line {
             Ok(task) => tasks.extend((!job.has(task.line)).then_some(task)),
             Err(refusal) => job.add(&refusal.into_line(MAX_RESULT_BYTES))?,
         }
     }
-    let job = RefCell::new(job);
+    let (job, mut interrupts) = (RefCell::new(job), Interrupts::catch()?);
     let work = async {
         match &pool {
             Pool::Local(runner) => run_here(runner, tasks, &job).await,
@@ -92,7 +92,10 @@ async fn run_here(runner: &Arc<Runner>, tasks: Vec<Task>, job: &RefCell<Job>) ->
 
 async fn run_on_workers(queue: &Queue, tasks: Vec<Task>, job: &RefCell<Job>) -> Result<()> {
     let Record { id, is_queued, .. } = job.borrow().record.clone();
-    let mut waiting = HashMap::new();
+    let (abandoned, mut waiting) = (job.borrow().abandoned.clone(), HashMap::new());
+    for old in &abandoned {
+        queue.withdraw(old).await?;
+    }
     for task in tasks {
         match queue.objection_to(&task) {
             Some(cause) => job
@@ -121,8 +124,10 @@ async fn run_on_workers(queue: &Queue, tasks: Vec<Task>, job: &RefCell<Job>) -> 
                 waiting.len()
             ));
             submit(queue, &id, &bulkhead_wire::text::random_hex::<4>()?, &waiting).await?;
+            // A stream that was made anew counts from the start.
+            next = 1;
         } else if last_news.elapsed() >= LULL {
-            (last_news, was_empty) = (Instant::now(), queue.length().await == Some(0));
+            (last_news, was_empty) = (Instant::now(), queue.has_none_of(&id).await);
             if !has_warned && queue.workers().await.is_empty() {
                 has_warned = true;
                 remark(
@@ -174,6 +179,8 @@ fn read(path: &Path) -> Result<Vec<u8>> {
         > MAX_FILE_BYTES
     {
         Err(format!("{shown} is larger than 1 GiB\n  fix: split it").into())
+    } else if text.split_inclusive(|byte| *byte == b'\n').nth(MAX_LINES).is_some() {
+        Err(format!("{shown} has over a million lines\n  fix: split it").into())
     } else if text.starts_with(b"\xff\xfe") || text.starts_with(b"\xfe\xff") {
         Err(format!("{shown} is UTF-16\n  fix: save it as UTF-8").into())
     } else {

@@ -53,6 +53,9 @@ impl Runner {
                 Template::read(&demo.0.join("box.toml"))?
             }
         };
+        let copy = scratch.new_home()?;
+        template.lay_out(&copy.0)?;
+        Template::check_copy(&copy.0.join(&template.config))?;
         let runner = Self {
             template,
             has_agent: config.is_some(),
@@ -65,9 +68,14 @@ impl Runner {
                 usize::from,
             ),
         };
+        runner.try_a_box().map(|()| runner.into())
+    }
+
+    /// Fails if not even a task with no steps can run here.
+    pub(crate) fn try_a_box(&self) -> Result<()> {
         let trial = Task::read(0, br#"{"steps": []}"#)
-            .map_or_else(|refusal| *refusal, |task| runner.perform(&task, USUAL_TIMEOUT));
-        trial.error.map_or(Ok(runner.into()), |error| Err(error.into()))
+            .map_or_else(|refusal| *refusal, |task| self.perform(&task, USUAL_TIMEOUT));
+        trial.error.map_or(Ok(()), |error| Err(error.into()))
     }
 
     pub fn policy_text(&self) -> &str {
@@ -143,7 +151,17 @@ impl Attempt<'_> {
         } else {
             prompt.into()
         });
-        self.step("prompt", prompt, command)
+        let status = self.step("prompt", prompt, command)?;
+        // An agent may end with these statuses too. Bulkhead's own come with a line, unless that has been cut off.
+        let cause = self.outcome.steps.last().and_then(|step| {
+            let line = step.output.rsplit_once("bulkhead: error: ").map(|(_, cause)| cause);
+            line.or(step.truncated.then_some("it ended early"))
+        });
+        match (status, cause) {
+            (BOX_FAILED, Some(cause)) => Err(self.box_failure(cause)),
+            (OUT_OF_TIME, Some(cause)) => Err(Failure(OUT_OF_TIME, cause.trim().into())),
+            _ => Ok(status),
+        }
     }
 
     /// Each step joins a box that a waiting shell holds open. That ends with its input, and so with this process.

@@ -12,8 +12,7 @@ use crate::{Result, digest};
 
 const MAX_BYTES: u64 = 512 << 20;
 const MAX_ENTRIES: usize = 100_000;
-const FIX: &str =
-    "give the template a folder of its own, with its project inside, as examples/demo has";
+const FIX: &str = "give the template a folder of its own, with its project inside and named by a relative path, as examples/demo has";
 
 /// Each path is relative to the folder, which is also the box's home.
 pub struct Template {
@@ -34,6 +33,17 @@ enum Entry {
 
 impl Template {
     pub fn read(path: &Path) -> Result<Self> {
+        let mut template = Self::locate(path)?;
+        template.take_in(&template.operator.home.clone())?;
+        Ok(template)
+    }
+
+    /// Only a copy shows that an absolute path or link leads back to the original.
+    pub fn check_copy(config: &Path) -> Result<()> {
+        Self::locate(config).map(drop)
+    }
+
+    fn locate(path: &Path) -> Result<Self> {
         let path = path
             .canonicalize()
             .map_err(|error| format!("cannot read the template {}: {error}", path.display()))?;
@@ -46,8 +56,8 @@ impl Template {
             let relative = place.strip_prefix(home).ok().filter(|it| *it != Path::new(""));
             relative.map(Path::to_owned).ok_or_else(|| {
                 format!(
-                    "the template's {what} is not below {}, so tasks would share it\n  fix: {FIX}",
-                    home.display()
+                    "the template's {what}, {}, is not below each task's copy of its folder, so tasks would share it\n  fix: {FIX}",
+                    place.display()
                 )
             })
         };
@@ -59,16 +69,14 @@ impl Template {
                 format!("the template's policy is inside its workspace\n  fix: {FIX}").into()
             );
         }
-        let mut template = Self {
+        Ok(Self {
             config: inside("config", &path)?,
             workspace: inside("`[agent]` workspace", &config.workspace)?,
             box_dir: inside("box_dir", &config.box_dir)?,
             policy_text: config.policy.map(|policy| policy.text).unwrap_or_default(),
             operator,
             entries: Vec::new(),
-        };
-        template.take_in(home)?;
-        Ok(template)
+        })
     }
 
     /// Changes whenever a box would start out differently.

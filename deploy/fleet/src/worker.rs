@@ -1,6 +1,7 @@
 //! `bulkhead fleet worker`.
 
 use std::cell::Cell;
+use std::convert::Infallible;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,13 +13,15 @@ use futures_util::StreamExt;
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 
-use crate::outcome::{BOX_FAILED, MAX_RESULT_BYTES, Outcome};
+use crate::outcome::{BOX_FAILED, MAX_RESULT_BYTES, OUT_OF_TIME, Outcome};
 use crate::queue::{Queue, task_in};
 use crate::runner::Runner;
 use crate::{Interrupts, Result, VERSION, remark};
 
 /// How long one request for a task waits, and so how soon an idle worker stops.
 const PULL_TIME: Duration = Duration::from_secs(1);
+/// Between two looks of an idle worker at whether the queue still exists.
+const MEND_INTERVAL: Duration = Duration::from_secs(5);
 const TICK: Duration = Duration::from_millis(100);
 
 /// A worker's answer to a roll call.
@@ -44,6 +47,7 @@ struct Worker<'a> {
     in_flight: Cell<usize>,
     done: Cell<usize>,
     is_draining: Cell<bool>,
+    is_unfit: Cell<bool>,
 }
 
 pub async fn work(options: &FleetWorker) -> Result<ExitCode> {
@@ -51,7 +55,7 @@ pub async fn work(options: &FleetWorker) -> Result<ExitCode> {
     let (consumer, started) = (queue.consumer(options.lease).await?, Instant::now());
     let name =
         format!("{}-{}", rustix::system::uname().nodename().to_string_lossy(), std::process::id());
-    let (in_flight, done, is_draining) = Default::default();
+    let (in_flight, done, is_draining, is_unfit) = Default::default();
     let worker = Worker {
         options,
         name,
@@ -63,11 +67,13 @@ pub async fn work(options: &FleetWorker) -> Result<ExitCode> {
         in_flight,
         done,
         is_draining,
+        is_unfit,
     };
     let ended = tokio::select! {
         biased;
         aborted = worker.supervise() => aborted,
-        _ = join_all((0..worker.runner.jobs).map(|_| worker.take_tasks())) => Ok(0),
+        _ = join_all((0..worker.runner.jobs).map(|_| worker.take_tasks())) => Ok(worker.is_unfit.get().into()),
+        never = worker.mend_queue() => match never {},
     };
     worker.runner.cancel();
     remark(&format!("worker {} has stopped; tasks done: {}", worker.name, worker.done.get()));
@@ -98,6 +104,23 @@ impl Worker<'_> {
                 } else if self.in_flight.get() == 0 && is_over(self.options.idle_exit, self.last_busy.get()) {
                     self.drain("it has been idle")
                 },
+            }
+        }
+    }
+
+    /// A server that has lost its store answers a pull as an empty queue does: not at all.
+    async fn mend_queue(&self) -> Infallible {
+        loop {
+            tokio::time::sleep(MEND_INTERVAL).await;
+            if self.in_flight.get() > 0 {
+                continue;
+            }
+            let mended = async {
+                self.queue.create(&self.options.nats).await?;
+                self.queue.consumer(self.options.lease).await
+            };
+            if let Err(error) = mended.await {
+                remark(&format!("warning: {error}"));
             }
         }
     }
@@ -156,13 +179,20 @@ impl Worker<'_> {
                     Outcome::new(task.id(), task.line)
                         .failed(BOX_FAILED, &format!("no worker finished it; attempts: {attempts}"))
                 }
-                Ok(task) => Arc::clone(&self.runner).run(task).await,
+                Ok(task) => {
+                    let outcome = Arc::clone(&self.runner).run(task).await;
+                    if outcome.error.is_some() && outcome.exit_code != OUT_OF_TIME {
+                        self.check_fitness(message).await?;
+                    }
+                    outcome
+                }
                 Err(refusal) => *refusal,
             };
             outcome.worker = Some(self.name.clone());
             self.queue
                 .finish(
                     &message.subject,
+                    message.info()?.stream_sequence,
                     &outcome.into_line(MAX_RESULT_BYTES.min(self.queue.room())),
                 )
                 .await?;
@@ -171,6 +201,18 @@ impl Worker<'_> {
         // If this is lost, the next worker finds the result.
         let _ = tokio::time::timeout(PULL_TIME, message.double_ack()).await;
         Ok(())
+    }
+
+    /// A worker with a full disk fails each task at once, and so would take most of the queue.
+    async fn check_fitness(&self, message: &Message) -> Result<()> {
+        let runner = Arc::clone(&self.runner);
+        let tried = tokio::task::spawn_blocking(move || runner.try_a_box()).await?;
+        if tried.is_err() {
+            self.is_unfit.set(true);
+            self.drain("no box starts here");
+            let _ = message.ack_with(AckKind::Nak(Some(PULL_TIME))).await;
+        }
+        tried
     }
 
     fn report(&self) -> Report {

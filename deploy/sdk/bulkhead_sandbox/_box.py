@@ -1,12 +1,15 @@
 """One running box, held open by a shell that waits for its input to end."""
 
 import os
+import selectors
 import shutil
 import subprocess
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
+from typing import IO
 
+_START_SECONDS = 120
 _STOP_SECONDS = 15
 
 
@@ -34,7 +37,7 @@ class Box:
             )
         with ExitStack() as cleanup:
             config = (
-                self._copy(self._config, cleanup)
+                self._copy(self._config, program, cleanup)
                 if self._config and self._is_template
                 else self._config
             )
@@ -55,13 +58,17 @@ class Box:
                 start_new_session=True,
             )
             cleanup.callback(_stop, holder)
-            workspace = holder.stdout.readline() if holder.stdout else b""
+            workspace = _first_line(holder.stdout) if holder.stdout else b""
             if not workspace:
                 holder.wait()
                 errors.seek(0)
                 raise BoxError(errors.read().decode(errors="replace").strip())
             self._holder, self._cleanup = holder, cleanup.pop_all()
             return os.fsdecode(workspace.removesuffix(b"\n"))
+
+    @property
+    def is_running(self) -> bool:
+        return self._holder is not None and self._holder.poll() is None
 
     def command(self, script: str) -> list[str]:
         """Were the box not running, this would quietly start another run of it."""
@@ -77,7 +84,7 @@ class Box:
         self._holder = None
         self._cleanup.close()
 
-    def _copy(self, config: Path, cleanup: ExitStack) -> Path:
+    def _copy(self, config: Path, program: str, cleanup: ExitStack) -> Path:
         """The copy is the box's home, so a policy can name its project as `~/project`."""
         self.folder = Path(
             cleanup.enter_context(
@@ -106,7 +113,25 @@ class Box:
         self.environment["HOME"] = str(self.folder)
         for name in ("XDG_STATE_HOME", "XDG_CONFIG_HOME"):
             self.environment.pop(name, None)
-        return self.folder / config.name
+        copy = self.folder / config.name
+        checked = subprocess.run(
+            [program, "fleet", "check-copy", copy],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            env=self.environment,
+            check=False,
+        )
+        if checked.returncode:
+            raise BoxError(checked.stderr.decode(errors="replace").strip())
+        return copy
+
+
+def _first_line(stream: IO[bytes]) -> bytes:
+    with selectors.DefaultSelector() as selector:
+        selector.register(stream, selectors.EVENT_READ)
+        if not selector.select(_START_SECONDS):
+            raise BoxError(f"the box did not start within {_START_SECONDS} s")
+    return stream.readline()
 
 
 def _stop(holder: subprocess.Popen[bytes]) -> None:

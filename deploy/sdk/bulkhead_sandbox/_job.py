@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import AsyncGenerator
 from contextlib import suppress
+from typing import cast
 
 from ._box import Box
 
@@ -35,7 +36,8 @@ class _Listener(asyncio.SubprocessProtocol):
                 pipe.pause_reading()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = transport
+        # uvloop's transports do not derive from asyncio's, so `isinstance` would deny them.
+        self.transport = cast(asyncio.SubprocessTransport, transport)
 
     def process_exited(self) -> None:
         self.exited.set()
@@ -46,10 +48,12 @@ class _Listener(asyncio.SubprocessProtocol):
         self.news.set()
 
     def pipes(self) -> list[asyncio.ReadTransport]:
-        if not isinstance(self.transport, asyncio.SubprocessTransport):
-            return []
         pipes = map(self.transport.get_pipe_transport, (STDOUT, STDERR))
-        return [pipe for pipe in pipes if isinstance(pipe, asyncio.ReadTransport)]
+        return [
+            cast(asyncio.ReadTransport, pipe)
+            for pipe in pipes
+            if pipe and not pipe.is_closing()
+        ]
 
     async def take(self) -> list[tuple[int, bytes]]:
         """Waits only a moment."""
@@ -92,8 +96,8 @@ async def run(
         start_new_session=True,
     )
     try:
-        pipe = transport.get_pipe_transport(0)
-        if isinstance(pipe, asyncio.WriteTransport):
+        pipe = cast(asyncio.WriteTransport, transport.get_pipe_transport(0))
+        if not pipe.is_closing():
             pipe.write(stdin)
             pipe.write_eof()
         # A background job may hold the pipes open, so after the exit they are read only a few times more.

@@ -7,7 +7,7 @@ import os
 import shlex
 import threading
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -29,7 +29,7 @@ from strands.vended_tools.file_editor import make_file_editor
 from strands.vended_tools.shell import make_shell
 
 from . import _job
-from ._box import Box
+from ._box import Box, BoxError
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -84,6 +84,10 @@ class BulkheadSandbox(Sandbox):
         """Where commands start, and relative paths."""
         return self._workspace
 
+    @property
+    def is_running(self) -> bool:
+        return self._box.is_running
+
     def __enter__(self) -> "Self":
         self.start()
         return self
@@ -92,7 +96,15 @@ class BulkheadSandbox(Sandbox):
         self.close()
 
     async def __aenter__(self) -> "Self":
-        await asyncio.to_thread(self.start)
+        starting = asyncio.ensure_future(asyncio.to_thread(self.start))
+        try:
+            await asyncio.shield(starting)
+        except asyncio.CancelledError:
+            # The thread goes on, and no `__aexit__` will follow.
+            with suppress(BoxError):
+                await starting
+                await asyncio.to_thread(self.close)
+            raise
         return self
 
     async def __aexit__(self, *_: object) -> None:

@@ -7,6 +7,7 @@ It has no log-in of its own: whoever reaches its port spends your model's tokens
 
 import argparse
 import asyncio
+import logging
 import os
 import threading
 import time
@@ -82,6 +83,10 @@ class Service:
     async def answer(self, conversation: Conversation, prompt: str) -> JSONResponse:
         if conversation.agent is None:
             conversation.agent = await asyncio.to_thread(self.begin, conversation)
+        elif not conversation.sandbox.is_running:
+            raise BoxError(
+                "this conversation's box has stopped; send the prompt again to start over"
+            )
         out_of_time = threading.Event()
         timer = asyncio.get_running_loop().call_later(
             self.options.seconds, out_of_time.set
@@ -126,7 +131,12 @@ class Service:
                     and time.monotonic() - it.last_used > self.options.idle_seconds
                 ):
                     self.conversations.pop(session, None)
-                    await asyncio.to_thread(it.sandbox.close)
+                    try:
+                        await asyncio.to_thread(it.sandbox.close)
+                    except OSError:
+                        logging.getLogger(__name__).exception(
+                            "cannot remove a conversation's box"
+                        )
 
     @asynccontextmanager
     async def lifespan(self, _: Starlette) -> AsyncIterator[None]:

@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 
 use super::FIVE_STEPS;
-use crate::harness::{NO_DELETES, Running, Site, eventually};
+use crate::harness::{NO_DELETES, Running, Site, binary, eventually};
 
 /// Also gives the address that it has printed.
 fn start(site: &Site) -> (Running, String) {
@@ -44,6 +44,21 @@ fn nothing_is_shown_or_approved_without_the_token_or_for_another_host_or_origin(
     assert_eq!(status(&format!("{bearer} -H 'origin: {base}' {approve}")), "200");
     running.finish().ok();
     assert!(site.has("project/made"));
+}
+
+#[test]
+fn a_console_that_starts_before_the_folders_first_run_shows_that_run() {
+    let site = Site::new();
+    let in_project = |args: &[&str]| {
+        Running::start(site.host(binary()).current_dir(site.at("project")).args(args))
+    };
+    let mut console = in_project(&["console"]);
+    let address = console.expect("\n").trim().to_owned();
+    let (base, token) = address.split_once("/?token=").unwrap();
+    let ask = format!("curl -s -H 'authorization: Bearer {token}' {base}/api/decisions");
+    site.outside(&ask).prints("no box has run");
+    in_project(&["shell", "-c", "cat README.md"]).finish().ok();
+    eventually("it is shown", || site.outside(&ask).stdout.contains("README.md"));
 }
 
 /// `E2E_SCREENSHOTS` names a folder for pictures of each view.

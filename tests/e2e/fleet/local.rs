@@ -74,11 +74,18 @@ fn a_prompt_goes_to_the_templates_agent_and_a_template_that_cannot_work_runs_not
     site.start_tasks(&[]).finish().prints("a prompt needs an agent").exits(1);
 
     let config = site.read("template/box.toml");
-    site.write("template/box.toml", &config.replace("\"project\"", "\"../project\""));
-    assert_eq!(
-        site.start_tasks(&TEMPLATE).finish().says("so tasks would share it").exits(1).stdout,
-        ""
-    );
+    let original = site.at("template").display().to_string();
+    site.outside(&format!("ln -s '{original}/project' ../template/link")).ok();
+    let workspaces = ["../project", "link", &format!("{original}/project")]
+        .map(|path| config.replace("\"project\"", &format!("'{path}'")));
+    for shared in workspaces.into_iter().chain([format!("box_dir = '{original}/state'\n{config}")])
+    {
+        let ran = site.write("template/box.toml", &shared).start_tasks(&TEMPLATE).finish();
+        assert_eq!(ran.says("so tasks would share it").exits(1).stdout, "", "{shared}");
+    }
+    site.write("template/box.toml", &format!("{config}[limits]\nwall_time = '3s'\n"));
+    let ran = site.tasks([json!({ "prompt": "sleep 600" })]).start_tasks(&TEMPLATE).finish();
+    assert!(results(ran.exits(1))[0]["exit_code"] == 124, "{}", ran.stdout);
     site.write("template/box.toml", &config).write("template/policy.dw", "permit (");
     assert_eq!(
         site.start_tasks(&TEMPLATE).finish().says("policy.dw will not load").exits(1).stdout,

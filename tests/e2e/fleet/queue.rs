@@ -179,6 +179,33 @@ fn tasks_that_the_queue_has_lost_are_sent_again() {
 }
 
 #[test]
+fn a_worker_makes_a_deleted_queue_again_and_gives_its_task_back_when_no_box_starts() {
+    let site = site();
+    let nats = Nats::start(&site, 1, "");
+    let unfit = nats.worker(&site, &[]);
+    site.outside("rm -r ../tmp/bulkhead-fleet-*").ok();
+    assert_eq!(nats.api(0, "STREAM.DELETE.bulkhead_tasks")["success"], true);
+    let running = site.tasks([json!({ "steps": FIVE_STEPS })]).start_tasks(&nats.flags());
+    unfit.wait().says("no box starts here").says("tasks done: 0").exits(1);
+    let _worker = nats.worker(&site, &[]);
+    assert_five_steps(&results(running.finish().exits(0))[0]);
+}
+
+#[test]
+fn a_fresh_run_withdraws_the_tasks_of_the_one_that_it_replaces() {
+    let site = site();
+    let nats = Nats::start(&site, 1, "");
+    let state = || nats.api(0, "STREAM.INFO.bulkhead_tasks")["state"].clone();
+    let old = site.tasks([json!({ "steps": [] })]).start_tasks(&nats.flags());
+    eventually("it is queued", || state()["messages"] == 1);
+    processes::signal(old.pid(), Signal::INT);
+    old.wait().exits(130);
+    let _fresh = site.start_tasks(&["--fresh", "--nats", &nats.url]);
+    eventually("it is queued again", || state()["last_seq"] == 2);
+    assert_eq!(state()["messages"], 1);
+}
+
+#[test]
 fn a_server_with_tls_and_a_password_takes_only_those_who_have_both() {
     let mut site = site();
     certify(&site, "tls", &["127.0.0.1"]);
