@@ -28,6 +28,7 @@ const TOKENS: [&str; 17] = [
 const KEY_HEADS: &str = r"-----BEGIN[ +](?:[A-Z0-9]{1,12}[ +]){0,3}PRIVATE[ +]KEY(?:[ +]BLOCK)?-----|Private-Lines:[ +]\d|AGE-SECRET-KEY-1";
 /// Room for the headers of an encrypted key.
 const KEY_REACH: usize = 400;
+const SCOPE_REACH: usize = 32;
 const KEY_RUN: usize = 40;
 /// Among the last 16 characters. With fewer, it is a blank such as `ghp_xxxx…`.
 const LEAST_VARIETY: usize = 6;
@@ -72,6 +73,8 @@ fn is_varied(token: &[u8]) -> bool {
 
 /// Every signed request and presigned URL of AWS has a key's id before `/<date>/`, and no secret.
 fn is_a_signatures_scope(after: &[u8]) -> bool {
+    // The text is also read with its escapes, and a URL has `%2F`.
+    let (after, _) = crate::escapes::undo(after.get(..SCOPE_REACH).unwrap_or(after));
     matches!(after.get(..10), Some([b'/', date @ .., b'/']) if date.iter().all(u8::is_ascii_digit))
 }
 
