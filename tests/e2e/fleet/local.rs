@@ -84,7 +84,8 @@ fn a_prompt_goes_to_the_templates_agent_and_a_template_that_cannot_work_runs_not
         assert_eq!(ran.says("so tasks would share it").exits(1).stdout, "", "{shared}");
     }
     site.write("template/box.toml", &format!("{config}[limits]\nwall_time = '3s'\n"));
-    let ran = site.tasks([json!({ "prompt": "bash -c 'sleep 600'" })]).start_tasks(&TEMPLATE).finish();
+    let ran =
+        site.tasks([json!({ "prompt": "bash -c 'sleep 600'" })]).start_tasks(&TEMPLATE).finish();
     assert!(results(ran.exits(1))[0]["exit_code"] == 124, "{}", ran.stdout);
     site.write("template/box.toml", &config).write("template/policy.dw", "permit (");
     assert_eq!(
