@@ -25,7 +25,7 @@ pub(super) const BEAT: Duration = Duration::from_secs(1);
 const STOP_TIME: Duration = Duration::from_millis(300);
 
 /// By then the agent is under way, and a short command is over.
-const DEFERRAL: Duration = Duration::from_millis(250);
+const DEFERRAL: Duration = Duration::from_secs(1);
 
 const LEAVING_TIME: Duration = Duration::from_millis(500);
 
