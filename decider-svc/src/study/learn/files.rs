@@ -147,7 +147,7 @@ impl Places {
                     .iter()
                     .all(|other| !other.starts_with(stem) || self.has(other) || written.has(other))
             };
-            stem_of(name)
+            stem_of(name, written)
                 .filter(|_| written.has(name) && !present.contains(name))
                 .filter(is_own)
                 .map(path)
@@ -199,11 +199,13 @@ fn like(pieces: &[&str]) -> String {
 }
 
 /// For a name that looks made up for one use, the part that the next such name will share.
-fn stem_of(name: &str) -> Option<&str> {
+fn stem_of<'a>(name: &'a str, written: &Places) -> Option<&'a str> {
     let (stem, end) = name.split_at_checked(name.len().checked_sub(RANDOM_CHARACTERS)?)?;
     let kinds = [u8::is_ascii_lowercase, u8::is_ascii_uppercase, u8::is_ascii_digit];
     let is_mixed =
         kinds.iter().filter(|is_kind| end.bytes().any(|byte| is_kind(&byte))).count() > 1;
+    // One random ending in a hundred has a single kind. Cargo puts it after the name that the folder will have.
+    let is_expected = stem == "sed" || written.has(stem);
     let without_number = name.trim_end_matches(|it: char| it.is_ascii_digit());
     let is_long_hex = |part: &&str| {
         part.len() >= HEX_CHARACTERS && part.bytes().all(|byte| byte.is_ascii_hexdigit())
@@ -217,7 +219,8 @@ fn stem_of(name: &str) -> Option<&str> {
         _ if without_number.len() < name.len() && without_number.ends_with(['.', '-', '_']) => {
             Some(without_number)
         }
-        _ => (is_mixed && end.bytes().all(|byte| byte.is_ascii_alphanumeric())).then_some(stem),
+        _ => ((is_mixed || is_expected) && end.bytes().all(|byte| byte.is_ascii_alphanumeric()))
+            .then_some(stem),
     }
     .filter(|stem| stem.len() >= 2)
 }
@@ -228,19 +231,22 @@ mod tests {
 
     #[test]
     fn only_a_name_that_looks_random_has_a_stem() {
+        let written = Places { folders: ["target".into()].into(), ..Places::default() };
         for (name, stem) in [
+            ("targetqzkabc", "target"),
+            ("sedQZKABC", "sed"),
             ("sedAb12Cd", "sed"),
             ("targetq7Zk0a", "target"),
             ("tmpab_12xyz.txt", "tmp"),
             ("out.tmp.41", "out.tmp."),
             (".sed-9aadbfd3cc1f3e8a.tmp", ".sed-"),
         ] {
-            assert_eq!(stem_of(name), Some(stem));
+            assert_eq!(stem_of(name, &written), Some(stem));
         }
         for name in
             ["results", "Makefile", "CHANGELOG", "test01.o", "a1B2c3", "xa1B2c3", "tmp", "ééééa"]
         {
-            assert_eq!(stem_of(name), None, "{name}");
+            assert_eq!(stem_of(name, &written), None, "{name}");
         }
     }
 }
