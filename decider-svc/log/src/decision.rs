@@ -72,6 +72,11 @@ pub struct Decision {
 }
 
 impl Decision {
+    /// A denial that stands. One that is held is decided again.
+    pub fn is_refusal(&self) -> bool {
+        self.verdict == Verdict::Deny && self.cause != "held"
+    }
+
     pub(crate) fn to_json(&self) -> String {
         printable_json(&serde_json::to_string(self).unwrap_or_default())
     }

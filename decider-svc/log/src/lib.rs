@@ -90,8 +90,7 @@ pub fn denials_from_now(log_folder: &Path) -> io::Result<impl Iterator<Item = De
         )
     };
     // One that is held is decided again.
-    let counts =
-        |it: &Decision| it.cause == "shadowed" || it.verdict == Verdict::Deny && it.cause != "held";
+    let counts = |it: &Decision| it.cause == "shadowed" || it.is_refusal();
     Ok(std::iter::from_fn(next_line).flatten().filter(counts))
 }
 

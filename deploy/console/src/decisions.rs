@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use bulkhead_log::{Decision, Verdict};
+use bulkhead_log::Decision;
 use serde_json::{Value, json};
 
 use crate::api::Query;
@@ -82,13 +82,7 @@ impl Decisions {
             [0_u64; BARS as usize],
             BTreeMap::<&str, u64>::new(),
         );
-        // One that is held is decided again.
-        for decision in kept
-            .rows
-            .iter()
-            .map(|row| &row.decision)
-            .filter(|it| it.verdict == Verdict::Deny && it.cause != "held")
-        {
+        for decision in kept.rows.iter().map(|row| &row.decision).filter(|it| it.is_refusal()) {
             *by_rule.entry(&decision.rule).or_default() += 1;
             let bar = (seconds(decision.time).saturating_sub(start) / width).min(BARS - 1);
             bars.get_mut(bar as usize).into_iter().for_each(|count| *count += 1);

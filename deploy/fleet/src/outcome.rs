@@ -67,8 +67,7 @@ impl Outcome {
     /// Beyond the limit, a denial takes the place of the latest permit.
     pub(crate) fn add(&mut self, decision: Decision) {
         let is_denial = decision.verdict == Verdict::Deny;
-        // One that is held is decided again.
-        self.denied += usize::from(is_denial && decision.cause != "held");
+        self.denied += usize::from(decision.is_refusal());
         if self.decisions.len() < MAX_DECISIONS || is_denial && self.drop_a_permit() {
             self.decisions.push(decision);
         } else {
