@@ -188,21 +188,20 @@ impl Dialer {
     }
 
     async fn connect(&self, way: Way, place: OwnedSemaphorePermit) -> io::Result<Dialled> {
-        let Some(proxy) = way.proxy.as_ref().map(|proxy| &proxy.origin.server) else {
+        let Some(proxy) = &way.proxy else {
             let socket =
                 timeout(limits::CONNECT, Socket::connect(way.address.as_slice(), place)).await??;
             return Ok(Dialled { socket, way });
         };
         let connect = async {
-            let mut addresses = self.pinned(proxy);
+            let mut addresses = self.pinned(&proxy.origin.server);
             if addresses.is_empty() {
-                addresses = self.look_up(proxy, limits::LOOKUP).await?;
+                addresses = self.look_up(&proxy.origin.server, limits::LOOKUP).await?;
             }
             timeout(limits::CONNECT, Socket::connect(&addresses, place)).await?
         };
-        let blame =
-            |error: io::Error| io::Error::other(format!("the upstream proxy {proxy}: {error}"));
-        Ok(Dialled { socket: connect.await.map_err(blame)?, way })
+        let socket = connect.await.map_err(|error| io::Error::other(proxy.blame(error)))?;
+        Ok(Dialled { socket, way })
     }
 }
 

@@ -1,5 +1,7 @@
 //! The operator's own proxy. No type here implements `Debug` or `Display`.
 
+use std::fmt::Display;
+
 use bulkhead_bus::proto::egress_setup;
 use bytes::Bytes;
 use http::header::{HOST, PROXY_AUTHORIZATION};
@@ -47,10 +49,11 @@ impl Proxy {
         socket: impl Stream + 'static,
         trust: &Trust,
     ) -> Result<Box<dyn Stream>, BoxError> {
-        Ok(match self.origin.tls {
-            true => Box::new(trust.secure(&self.origin.server.host, socket, false).await?),
-            false => Box::new(socket),
-        })
+        if !self.origin.tls {
+            return Ok(Box::new(socket));
+        }
+        let secured = trust.secure(&self.origin.server.host, socket, false).await;
+        Ok(Box::new(secured.map_err(|error| self.blame(error))?))
     }
 
     pub async fn tunnel(
@@ -65,7 +68,8 @@ impl Proxy {
         let (mut sender, connection) =
             builder.title_case_headers(true).handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection.with_upgrades());
-        let response = sender.send_request(Request::from_parts(head, body)).await?;
+        let response = sender.send_request(Request::from_parts(head, body)).await;
+        let response = response.map_err(|error| self.blame(error))?;
         if !response.status().is_success() {
             return Err(self.refusal(response.status()));
         }
@@ -80,6 +84,11 @@ impl Proxy {
     pub fn scrubber(&self) -> Option<Scrubber> {
         let encoded = self.authorization.as_ref()?.to_str().ok()?.strip_prefix("Basic ")?;
         Some(Scrubber::new([encoded.trim_end_matches('=')]).keeping_length())
+    }
+
+    /// Without the proxy's name, its failure would read as the destination's.
+    pub fn blame(&self, error: impl Display) -> BoxError {
+        format!("the upstream proxy {}: {error}", self.origin.server).into()
     }
 
     pub fn refusal(&self, status: StatusCode) -> BoxError {

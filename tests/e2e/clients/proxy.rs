@@ -1,8 +1,8 @@
 //! A chain through tinyproxy, which wants a password.
 
-use super::servers::{Daemon, Fixture};
+use super::servers::{Daemon, FOLDER, Fixture};
 use super::{DENIED, NO_ADMIN_TEXT, NO_PROXY, connect, denial, site};
-use crate::harness::Site;
+use crate::harness::{Site, certify};
 
 pub const PASSWORD: &str = "proxy-password-7e02";
 
@@ -89,6 +89,31 @@ fn a_wrong_password_is_a_502_that_names_the_proxy() {
     }
     assert_eq!(chain.asked().len(), 2);
     chain.web.assert_untouched();
+}
+
+#[test]
+fn a_proxy_on_https_gets_the_password_only_if_its_certificate_is_for_it() {
+    for (name, is_its_own) in [("127.0.0.1", true), ("elsewhere.test", false)] {
+        let site = site();
+        certify(&site, FOLDER, &["api.test", name]);
+        let chain = Chain { web: Fixture::web(&site), proxy: tinyproxy(&site), site };
+        let front = Fixture::tls_front(&chain.site, chain.proxy.port);
+        let proxy = format!("127.0.0.1:{}", front.port);
+        chain.configure(&format!("upstream_proxy = 'https://tester:{PASSWORD}@{proxy}'"));
+        if is_its_own {
+            assert!(chain.is_proxied("https://api.test") && chain.is_proxied("http://api.test"));
+        } else {
+            let ran = chain.site.shell("curl -si https://api.test/echo 2>&1");
+            ran.prints(" 502 ").prints(&proxy).prints("certificate").never_shows(PASSWORD);
+            assert_eq!(chain.asked(), [""; 0]);
+            chain.web.assert_untouched();
+        }
+        chain.configure(&format!("upstream_proxy = 'http://{proxy}'"));
+        chain
+            .site
+            .shell("curl -s https://api.test/echo")
+            .prints(&format!("upstream proxy {proxy}"));
+    }
 }
 
 #[test]

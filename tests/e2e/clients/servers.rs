@@ -35,6 +35,12 @@ impl Fixture {
         Self::start(site, "web", include_str!("../../fixtures/servers/web.py"), &[])
     }
 
+    /// Speaks TLS for the plain server on that port.
+    pub fn tls_front(site: &Site, port: u16) -> Self {
+        let source = include_str!("../../fixtures/servers/tls_front.py");
+        Self::start(site, "tls_front", source, &[&port.to_string()])
+    }
+
     pub fn start(site: &Site, name: &str, source: &str, args: &[&str]) -> Self {
         site.write(
             &format!("{FOLDER}/serving.py"),
