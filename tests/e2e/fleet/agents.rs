@@ -7,7 +7,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::harness::{
-    KEY, Mock, NO_DELETES, Running, SECRET, Site, agents_folder, binary, processes,
+    KEY, Mock, NO_DELETES, Running, SECRET, Site, agents_folder, binary, eventually, processes,
 };
 
 const QUIET_AFTER_README: &str = r#"@id("quiet") @description("Nothing is written after the README was read.")
@@ -155,6 +155,14 @@ fn the_agentcore_example_has_a_box_for_each_conversation_and_keeps_its_limits() 
             invoke("one", "[").prints("error");
             site.outside(&format!("curl -s 127.0.0.1:{port}/ping"))
                 .prints(r#"{"status":"Healthy"}"#);
+        } else if reason == "limit_tool_calls" {
+            let launcher = processes::descendants(server.pid())[0];
+            processes::signal(launcher, Signal::KILL);
+            eventually("the box is dead", || !processes::is_alive(launcher));
+            invoke("one", r#"{"prompt": "go on"}"#).prints("box has stopped");
+            assert_eq!(counts(), "");
+            invoke("one", r#"{"prompt": "go"}"#).prints(reason);
+            assert_eq!(counts(), "1\n");
         }
         processes::signal(server.pid(), Signal::TERM);
         server.wait();

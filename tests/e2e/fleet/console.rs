@@ -1,11 +1,12 @@
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::FIVE_STEPS;
-use crate::harness::{NO_DELETES, Running, Site, binary, eventually};
+use crate::harness::{NO_DELETES, Running, Site, binary, eventually, processes};
 
 /// Also gives the address that it has printed.
-fn start(site: &Site) -> (Running, String) {
-    let mut console = Running::start(&mut site.command("console", &[]));
+fn start(site: &Site, flags: &[&str]) -> (Running, String) {
+    let mut console = Running::start(&mut site.command("console", flags));
     let address = console.expect("\n").trim().to_owned();
     (console, address)
 }
@@ -14,7 +15,7 @@ fn start(site: &Site) -> (Running, String) {
 fn nothing_is_shown_or_approved_without_the_token_or_for_another_host_or_origin() {
     let site = Site::new();
     site.also(&[r#"@ask forbid (principal, action == Box::Action::"shell:exec", resource) when { context.input.program == "touch" };"#]);
-    let (_console, address) = start(&site);
+    let (_console, address) = start(&site, &[]);
     let (base, token) = address.split_once("/?token=").unwrap();
     let running = Running::start(&mut site.command("shell", &["-c", "touch made"]));
     eventually("a question is put", || !site.questions().is_empty());
@@ -61,6 +62,29 @@ fn a_console_that_starts_before_the_folders_first_run_shows_that_run() {
     eventually("it is shown", || site.outside(&ask).stdout.contains("README.md"));
 }
 
+#[test]
+fn the_playground_runs_two_boxes_at_once_though_their_pages_have_gone() {
+    let site = super::site();
+    let (_console, address) = start(&site, &["--template", "template/box.toml"]);
+    let (base, token) = address.split_once("/?token=").unwrap();
+    let play = || {
+        let mut curl = site.host("curl");
+        curl.args(["-s", "-H", &format!("authorization: Bearer {token}"), "-d"]);
+        Running::start(
+            curl.args([site.gated_task("a").to_string(), format!("{base}/api/playground")]),
+        )
+    };
+    let (kept, closed) = (play(), play());
+    eventually("two wait", || site.waiting_tasks() == 2);
+    processes::signal(closed.pid(), Signal::KILL);
+    closed.wait();
+    play().finish().prints("two boxes are running in the playground");
+    assert_eq!(site.waiting_tasks(), 2);
+    site.open_gate();
+    kept.finish().prints(r#""output":"through"#);
+    play().finish().prints(r#""output":"through"#);
+}
+
 /// `E2E_SCREENSHOTS` names a folder for pictures of each view.
 #[test]
 fn in_chromium_the_page_filters_explains_approves_and_plays_from_the_keyboard() {
@@ -74,7 +98,7 @@ fn in_chromium_the_page_filters_explains_approves_and_plays_from_the_keyboard() 
     site.reconfigure(|tables| format!("{tables}[labels]\ngit = ['.git/**']\n")).also(&rules);
     site.tasks([json!({ "steps": FIVE_STEPS })]).start_tasks(&[]).finish().ok();
     site.shell("cat '<img src=x onerror=alert(1)>\u{202e}'; for n in $(seq 42); do echo >note-$n.md; done; cat note-*.md note-*.md .env").exits(1);
-    let (_console, address) = start(&site);
+    let (_console, address) = start(&site, &[]);
     let script = "cat README.md .env; rm scratch.txt; echo Tides | tee RELEASE.md; read -r _; true";
     let running = Running::start(&mut site.command("shell", &["-c", script]));
 

@@ -63,6 +63,17 @@ fn a_bad_line_gets_an_error_with_its_number_and_no_file_leaves_the_project() {
 }
 
 #[test]
+fn a_file_of_over_a_million_lines_runs_nothing() {
+    let site = site();
+    let run = |lines: usize| {
+        let text = format!("{{\"steps\": []}}{}", "\n".repeat(lines));
+        site.write("tasks.jsonl", &text).start_tasks(&[]).finish()
+    };
+    assert_eq!(run(1_000_001).says("tasks.jsonl has over a million lines").exits(1).stdout, "");
+    assert_eq!(results(run(1_000_000).exits(0)).len(), 1);
+}
+
+#[test]
 fn a_prompt_goes_to_the_templates_agent_and_a_template_that_cannot_work_runs_nothing() {
     let site = site();
     site.tasks([json!({ "prompt": "bash -c 'cat README.md; cat .env'; exit 3", "files": { ".env": SECRET } })]);

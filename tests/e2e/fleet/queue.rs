@@ -242,3 +242,30 @@ fn a_server_with_tls_and_a_password_takes_only_those_who_have_both() {
     let _worker = nats.worker(&site, &[&["--nats-ca", "tls/root.pem"], &client]);
     assert_five_steps(&results(running.finish().exits(0))[0]);
 }
+
+#[test]
+fn each_credentials_file_opens_the_queue_of_its_own_account() {
+    let site = site();
+    site.write("accounts.py", include_str!("../../fixtures/servers/nats_accounts.py"));
+    let settings = site.outside("cd .. && python3 accounts.py tenant neighbour");
+    let nats = Nats::start(&site, 1, settings.ok());
+    let flags = |file| ["--nats", &nats.url, "--nats-creds", file];
+    site.tasks([json!({ "steps": FIVE_STEPS })]);
+    for (file, cause) in [
+        ("stranger.creds", "cannot connect to"),
+        ("accounts.py", "accounts.py is no NATS credentials file"),
+        ("missing.creds", "cannot read missing.creds"),
+    ] {
+        site.start_tasks(&flags(file)).finish().says(cause).exits(1);
+    }
+
+    let neighbour = nats.worker(&site, &[&["--nats-creds", "neighbour.creds"]]);
+    let mut running = site.start_tasks(&flags("tenant.creds"));
+    running.expect_error("no worker has answered yet");
+    let queued = |file| site.fleet_status(&flags(file))["queued"].clone();
+    assert_eq!([queued("tenant.creds"), queued("neighbour.creds")], [1, 0]);
+    let _worker = nats.worker(&site, &[&["--nats-creds", "tenant.creds"]]);
+    assert_five_steps(&results(running.finish().exits(0))[0]);
+    processes::signal(neighbour.pid(), Signal::TERM);
+    neighbour.wait().says("tasks done: 0").ok();
+}
