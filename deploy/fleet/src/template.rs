@@ -49,7 +49,7 @@ impl Template {
             .map_err(|error| format!("cannot read the template {}: {error}", path.display()))?;
         let home = path.parent().ok_or("the template is not a file")?;
         let operator =
-            at_home(&Operator::from_environment().map_err(|error| error.to_string())?, home);
+            Operator::from_environment().map_err(|error| error.to_string())?.at_home(home);
         let prepared = bulkhead_preset::prepare(&path, &operator, &Flags::default(), Job::Shell);
         let config = prepared.map_err(|error| error.to_string())?.config;
         let inside = |what: &str, place: &Path| {
@@ -94,10 +94,8 @@ impl Template {
 
     /// A config that names no box directory gets one that is named for its path.
     pub fn log_folder(&self, home: &Path) -> Result<PathBuf> {
-        let box_dir = bulkhead_config::locate_box_dir(
-            &home.join(&self.config),
-            &at_home(&self.operator, home),
-        );
+        let box_dir =
+            bulkhead_config::locate_box_dir(&home.join(&self.config), &self.operator.at_home(home));
         Ok(box_dir.map_err(|error| error.to_string())?.join(bulkhead_launcher::LOG_FOLDER))
     }
 
@@ -168,12 +166,6 @@ impl Template {
         }
         Ok(())
     }
-}
-
-fn at_home(operator: &Operator, home: &Path) -> Operator {
-    let (state_home, config_home) =
-        (home.join(".local/state/bulkhead"), home.join(".config/bulkhead"));
-    Operator { home: home.into(), cwd: home.into(), state_home, config_home, ..operator.clone() }
 }
 
 fn create(path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {

@@ -2,10 +2,14 @@
 
 use std::env;
 use std::fs::File;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::error::{ConfigError, Problem};
 use crate::model::{Engine, Operator};
+
+const USUAL_STATE: &str = ".local/state";
+const USUAL_CONFIG: &str = ".config";
+const OWN_FOLDER: &str = "bulkhead";
 
 impl Operator {
     /// Reads `HOME`, `PATH`, `XDG_CONFIG_HOME`, `XDG_STATE_HOME`, `BULKHEAD_ENGINE` and the current folder.
@@ -27,13 +31,24 @@ impl Operator {
         // The XDG specification says to ignore a relative value.
         let own_folder = |variable: &str, usual: &str| {
             let chosen = env::var_os(variable).map(PathBuf::from).filter(|dir| dir.is_absolute());
-            chosen.unwrap_or_else(|| home.join(usual)).join("bulkhead")
+            chosen.unwrap_or_else(|| home.join(usual)).join(OWN_FOLDER)
         };
-        let state_home = own_folder("XDG_STATE_HOME", ".local/state");
-        let config_home = own_folder("XDG_CONFIG_HOME", ".config");
+        let state_home = own_folder("XDG_STATE_HOME", USUAL_STATE);
+        let config_home = own_folder("XDG_CONFIG_HOME", USUAL_CONFIG);
         let path = env::var_os("PATH").map(|path| path.to_string_lossy().into_owned());
         let (engine, fallback) = usual_engine()?;
         Ok(Self { home, cwd, path, state_home, config_home, engine, fallback })
+    }
+
+    /// What a launcher would read that ran in `home`, with that as its `HOME` and no XDG variable.
+    pub fn at_home(&self, home: &Path) -> Self {
+        Self {
+            home: home.into(),
+            cwd: home.into(),
+            state_home: home.join(USUAL_STATE).join(OWN_FOLDER),
+            config_home: home.join(USUAL_CONFIG).join(OWN_FOLDER),
+            ..self.clone()
+        }
     }
 }
 
