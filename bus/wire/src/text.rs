@@ -53,11 +53,17 @@ fn is_unprintable(character: char) -> bool {
     character.is_control() || reorders
 }
 
+/// Two lowercase digits for each byte.
+pub fn hex(bytes: impl AsRef<[u8]>) -> String {
+    let digits = bytes.as_ref().iter().flat_map(|byte| [byte >> 4, byte & 0xf]);
+    digits.filter_map(|digit| char::from_digit(digit.into(), 16)).collect()
+}
+
 /// `N` random bytes from the operating system, in lowercase hexadecimal.
 pub fn random_hex<const N: usize>() -> std::io::Result<String> {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes).map_err(|error| std::io::Error::other(error.to_string()))?;
-    Ok(bytes.iter().map(|byte| format!("{byte:02x}")).collect())
+    Ok(hex(bytes))
 }
 
 #[cfg(test)]
@@ -67,5 +73,11 @@ mod tests {
     #[test]
     fn printable_escapes_controls_and_keeps_accents() {
         assert_eq!(printable("café\n\x1b[2J\u{202e}"), "café\\n\\u{1b}[2J\\u{202e}");
+    }
+
+    #[test]
+    fn hex_spells_every_byte_with_two_digits() {
+        let all: Vec<u8> = (0..=255).collect();
+        assert_eq!(hex(&all), all.iter().map(|byte| format!("{byte:02x}")).collect::<String>());
     }
 }

@@ -64,10 +64,7 @@ impl Mark {
         [format!("{number}:{}:", self.hash).as_bytes(), before, after]
             .iter()
             .for_each(|part| context.update(part));
-        Self {
-            number,
-            hash: context.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect(),
-        }
+        Self { number, hash: bulkhead_wire::text::hex(context.finish()) }
     }
 }
 

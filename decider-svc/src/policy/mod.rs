@@ -162,8 +162,7 @@ impl Policy {
 
     /// The SHA-256 of its text, in hexadecimal.
     pub fn digest(&self) -> String {
-        let digest = ring::digest::digest(&ring::digest::SHA256, self.text.as_bytes());
-        digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+        bulkhead_bus::text::hex(ring::digest::digest(&ring::digest::SHA256, self.text.as_bytes()))
     }
 
     pub fn source(&self) -> Source<'_> {

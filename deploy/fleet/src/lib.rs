@@ -88,6 +88,7 @@ fn remark(text: &str) {
 
 /// 128 bits of a SHA-256, in hexadecimal.
 fn digest(bytes: &[u8]) -> String {
-    let digest = ring::digest::digest(&ring::digest::SHA256, bytes);
-    digest.as_ref().iter().take(16).map(|byte| format!("{byte:02x}")).collect()
+    let mut digits = bulkhead_wire::text::hex(ring::digest::digest(&ring::digest::SHA256, bytes));
+    digits.truncate(32);
+    digits
 }

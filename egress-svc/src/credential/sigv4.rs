@@ -92,9 +92,7 @@ impl Signer {
     pub fn take_body(&mut self, head: &Parts, body: Option<&[u8]>) -> Result<(), Gate> {
         self.payload = match (stated_payload(head), body) {
             (Some(word), _) if UNSIGNED.contains(&word) => word.into(),
-            (_, Some(body)) => {
-                digest(&SHA256, body).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
-            }
+            (_, Some(body)) => bulkhead_bus::text::hex(digest(&SHA256, body)),
             (Some(hash), None) => hash.into(),
             (None, None) if self.scope.is_s3() => UNSIGNED[0].into(),
             (None, None) => {

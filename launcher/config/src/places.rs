@@ -28,9 +28,8 @@ pub(crate) fn box_dir(
 
 /// A name that a person can recognise, and that no other `path` has.
 pub fn folder_name(name: &str, path: &Path) -> String {
-    let hash = digest(&SHA256, path.as_os_str().as_bytes());
-    let key: String = hash.as_ref().iter().take(8).map(|byte| format!("{byte:02x}")).collect();
-    format!("{name}-{key}")
+    let key = bulkhead_wire::text::hex(digest(&SHA256, path.as_os_str().as_bytes()));
+    format!("{name}-{key:.16}")
 }
 
 /// Why the current folder cannot be a workspace, for a run that has no config to point at.

@@ -229,7 +229,7 @@ impl Contents {
 }
 
 fn stamp_of(text: &str) -> String {
-    digest(&SHA256, text.as_bytes()).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+    bulkhead_wire::text::hex(digest(&SHA256, text.as_bytes()))
 }
 
 fn merge(into: &mut Value, from: Value) {

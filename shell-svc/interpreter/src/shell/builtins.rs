@@ -112,7 +112,7 @@ struct Export;
 impl Builtin for Export {
     async fn execution_plan(&self, context: &BuiltinContext<'_>) -> Result<Option<ExecutionPlan>> {
         let export = |name: &String| {
-            let hex: String = name.bytes().map(|byte| format!("{byte:02x}")).collect();
+            let hex = bulkhead_wire::text::hex(name);
             let (variable, name) = (FUNCTION_VARIABLE.to_owned() + &hex, name.replace('\'', ""));
             let text = format!("{variable}=$(declare -f '{name}') && export {variable}");
             SubCommand {
