@@ -1,5 +1,6 @@
 //! The log's chain, its targets and the agent's own telemetry, read with the OTLP types.
 
+use bulkhead_wire::text::hex;
 use opentelemetry_proto::tonic::collector::logs::v1::ExportLogsServiceRequest as Logs;
 use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequest as Metrics;
 use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest as Spans;
@@ -10,7 +11,8 @@ use prost::Message;
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::harness::{BASH_AGENT, KEY, Mock, SECRET, Sink, Site, eventually, processes};
+use crate::clients::servers::{FOLDER, Fixture};
+use crate::harness::{BASH_AGENT, KEY, Mock, SECRET, Sink, Site, certify, eventually, processes};
 
 const LOG: &str = "state/private/telemetry/records.jsonl";
 const TRACE: &str = "0af7651916cd43dd8448eb211c80319c";
@@ -87,10 +89,6 @@ fn text<'a>(attributes: &'a [KeyValue], key: &str) -> Option<&'a str> {
     }
 }
 
-fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
 #[test]
 fn every_target_gets_what_it_includes_by_the_time_the_box_has_stopped() {
     let (mut site, sink) = (Site::new(), Sink::start());
@@ -125,6 +123,28 @@ fn every_target_gets_what_it_includes_by_the_time_the_box_has_stopped() {
     assert!(
         denied.len() >= 2 && denials.records() == denied && denials.spans().len() == denied.len()
     );
+}
+
+#[test]
+fn a_collector_on_https_gets_the_key_and_the_records_only_if_it_is_trusted() {
+    let (mut site, sink) = (Site::new(), Sink::start());
+    site.variables.push(("COLLECTOR_KEY".into(), KEY.into()));
+    certify(&site, FOLDER, &["collector.test"]);
+    let front = Fixture::tls_front(&site, sink.port);
+    let run = |roots: &str| {
+        site.config(&format!(
+            "{BASH_AGENT}[network]\nhosts = {{ 'collector.test' = '127.0.0.1:{}' }}\nca_files = [{roots}]\n\
+             [telemetry.a]\nkind = 'otlp'\ndestination = 'https://collector.test'\nsecret.ref = 'env://COLLECTOR_KEY'\n",
+            front.port
+        ));
+        site.shell("cat .env").exits(1);
+    };
+    run("");
+    assert!(sink.received("").is_empty());
+    assert!(site.read("state/private/egress.log").contains("certificate"));
+    run(&format!("'{FOLDER}/root.pem'"));
+    assert!(Export::posted(&sink, "").records().iter().any(|it| it.severity_text == "deny"));
+    assert_eq!(sink.received(&format!("bearer {KEY}")).len(), sink.received("").len());
 }
 
 #[test]

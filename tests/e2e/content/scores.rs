@@ -5,7 +5,8 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::{NETWORK, NO_HARM, score_table};
-use crate::harness::{BASH_AGENT, Running, Sink, Site, eventually};
+use crate::clients::servers::{FOLDER, Fixture};
+use crate::harness::{BASH_AGENT, Running, Sink, Site, certify, eventually};
 use crate::mcp::servers::{Servers, Transport};
 
 const ANY_HARM: &str = r#"@id("any_harm") @description("Not so.") forbid (principal,
@@ -85,6 +86,24 @@ fn a_score_stops_a_command_and_is_asked_once_and_only_where_it_matters() {
         .never_shows("warning");
     site.study("explain", &[]).prints("verdict: deny (no_harm)\nscore: harm is 87");
     assert_eq!(model.texts().len(), 2);
+}
+
+#[test]
+fn a_server_on_https_is_asked_only_if_it_is_trusted() {
+    let (model, site) = (Model::start(), Site::new());
+    certify(&site, FOLDER, &["model.test"]);
+    let front = Fixture::tls_front(&site, model.server.port);
+    let table = score_table(front.port, "").replace("http://127.0.0.1", "https://model.test");
+    let run = |roots: &str| {
+        let network = format!("hosts = {{ 'model.test' = '127.0.0.1:{}' }}", front.port);
+        site.config(&format!("{BASH_AGENT}{table}[network]\n{network}\nca_files = [{roots}]\n"))
+            .also(&[NO_HARM])
+            .shell("rm scratch.txt; rm README.md")
+    };
+    run("").says("There is no score for harm").says("certificate");
+    assert!(site.has("project/scratch.txt") && model.server.received("").is_empty());
+    run(&format!("'{FOLDER}/root.pem'")).says("[policy: no_harm]").never_shows("no score");
+    assert!(site.has("project/README.md") && !site.has("project/scratch.txt"));
 }
 
 #[test]
