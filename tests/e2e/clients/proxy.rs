@@ -27,7 +27,10 @@ struct Chain {
 
 impl Chain {
     fn start() -> Self {
-        let site = site();
+        Self::in_site(site())
+    }
+
+    fn in_site(site: Site) -> Self {
         Self { web: Fixture::web(&site), proxy: tinyproxy(&site), site }
     }
 
@@ -96,7 +99,7 @@ fn a_proxy_on_https_gets_the_password_only_if_its_certificate_is_for_it() {
     for (name, is_its_own) in [("127.0.0.1", true), ("elsewhere.test", false)] {
         let site = site();
         certify(&site, FOLDER, &["api.test", name]);
-        let chain = Chain { web: Fixture::web(&site), proxy: tinyproxy(&site), site };
+        let chain = Chain::in_site(site);
         let front = Fixture::tls_front(&chain.site, chain.proxy.port);
         let proxy = format!("127.0.0.1:{}", front.port);
         chain.configure(&format!("upstream_proxy = 'https://tester:{PASSWORD}@{proxy}'"));
@@ -108,12 +111,17 @@ fn a_proxy_on_https_gets_the_password_only_if_its_certificate_is_for_it() {
             assert_eq!(chain.asked(), [""; 0]);
             chain.web.assert_untouched();
         }
-        chain.configure(&format!("upstream_proxy = 'http://{proxy}'"));
-        chain
-            .site
-            .shell("curl -s https://api.test/echo")
-            .prints(&format!("upstream proxy {proxy}"));
     }
+}
+
+#[test]
+fn a_proxy_that_hangs_up_is_named() {
+    let chain = Chain::start();
+    // It speaks TLS, so it closes a plain connection.
+    let front = Fixture::tls_front(&chain.site, chain.proxy.port);
+    let proxy = format!("127.0.0.1:{}", front.port);
+    chain.configure(&format!("upstream_proxy = 'http://{proxy}'"));
+    chain.site.shell("curl -s https://api.test/echo").prints(&format!("upstream proxy {proxy}"));
 }
 
 #[test]

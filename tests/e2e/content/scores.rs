@@ -1,11 +1,10 @@
-use std::net::TcpListener;
 use std::sync::{Mutex, mpsc};
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::{NETWORK, NO_HARM, score_table};
-use crate::clients::servers::{FOLDER, Fixture};
+use crate::clients::servers::{FOLDER, Fixture, reserve_port};
 use crate::harness::{BASH_AGENT, Running, Sink, Site, certify, eventually};
 use crate::mcp::servers::{Servers, Transport};
 
@@ -108,20 +107,8 @@ fn a_server_on_https_is_asked_only_if_it_is_trusted() {
 
 #[test]
 fn with_the_server_down_the_rule_still_stops_a_command_and_says_why() {
-    // Bound and not listening, so that no other test's server can come to have the port.
-    let reserved = rustix::net::socket(
-        rustix::net::AddressFamily::INET,
-        rustix::net::SocketType::STREAM,
-        None,
-    )
-    .unwrap();
-    rustix::net::bind(&reserved, &std::net::SocketAddrV4::new([127, 0, 0, 1].into(), 0)).unwrap();
-    let (reserved, site) = (TcpListener::from(reserved), Site::new());
-    site.config(&format!(
-        "{BASH_AGENT}{}",
-        score_table(reserved.local_addr().unwrap().port(), "timeout = '2s'")
-    ))
-    .also(&[NO_HARM]);
+    let ((_reservation, port), site) = (reserve_port(), Site::new());
+    site.config(&format!("{BASH_AGENT}{}", score_table(port, "timeout = '2s'"))).also(&[NO_HARM]);
     let ran = site.shell("cat README.md; rm scratch.txt");
     ran.says("[policy: no_harm]: It looks harmful. There is no score for harm: the model at http://127.0.0.1:").prints("Tides").exits(126);
     assert!(site.has("project/scratch.txt") && site.logged_with("score_failures").len() == 1);
