@@ -37,8 +37,8 @@ fn secrets_are_unreadable_by_pattern_and_git_leaves_them_out() {
 fn what_would_run_outside_the_box_cannot_be_changed() {
     let site = site();
     site.outside(
-        "git init -q; mkdir -p scripts githooks shared .claude; touch scripts/check shared/settings
-         ln -s ../../scripts/check .git/hooks/pre-push; ln -s ../shared/settings .claude/settings.json
+        "git init -q; mkdir -p scripts githooks common .claude; touch scripts/check common/settings
+         ln -s ../../scripts/check .git/hooks/pre-push; ln -s ../common/settings .claude/settings.json
          git config core.hooksPath githooks; git config include.path ../team.gitconfig",
     )
     .ok();
@@ -57,7 +57,7 @@ fn what_would_run_outside_the_box_cannot_be_changed() {
         "echo x >scripts/check",
         "echo x >githooks/pre-commit",
         "echo x >team.gitconfig",
-        "echo x >shared/settings",
+        "echo x >common/settings",
         "echo x >.claude/settings.local.json",
         "rm .claude/settings.json",
         "mv .claude old",
