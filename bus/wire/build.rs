@@ -1,5 +1,5 @@
 /// The decider's journal stores these as JSON, so their fields keep their names.
-const STORED: [&str; 10] = [
+const STORED: [&str; 11] = [
     "CommandInput",
     "ConnectInput",
     "FileInput",
@@ -10,8 +10,9 @@ const STORED: [&str; 10] = [
     "Outcome",
     "PythonInput",
     "Score",
+    "TokenEstimate",
 ];
-const STORED_OF_AN_ASK: [&str; 8] = [
+const STORED_OF_AN_ASK: [&str; 9] = [
     "needs_no_permit",
     "intermediate",
     "no_outcome",
@@ -20,8 +21,9 @@ const STORED_OF_AN_ASK: [&str; 8] = [
     "patience",
     "findings",
     "scores",
+    "estimate",
 ];
-const LEFT_OUT_OF_AN_ASK: [&str; 3] = ["traceparent", "inspects", "content"];
+const LEFT_OUT_OF_AN_ASK: [&str; 4] = ["traceparent", "inspects", "content", "estimates"];
 const SERDE: &str = "#[derive(serde::Serialize, serde::Deserialize)]";
 const OPTIONAL: &str = r#"#[serde(default, skip_serializing_if = "crate::is_default")]"#;
 

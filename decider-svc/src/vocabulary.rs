@@ -122,8 +122,12 @@ mod tests {
     fn a_label_covers_what_its_patterns_match_and_all_below() {
         let patterns =
             ["/w/**/.env*", "/w/customers/**", "/w/*.key", "/w/vault"].map(String::from).into();
-        let vocabulary =
-            Vocabulary::new("/h", &[Label { name: "a".into(), patterns }], &[]).unwrap();
+        let vocabulary = Vocabulary::new(
+            "/h",
+            &[Label { name: "a".into(), patterns, git_objects: Vec::new() }],
+            &[],
+        )
+        .unwrap();
         let labelled = |path| {
             vocabulary.labels_of(path) == Value::Object([("a".into(), Value::Bool(true))].into())
         };

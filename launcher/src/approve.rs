@@ -177,7 +177,7 @@ fn shown(
 }
 
 fn as_json(
-    Question { id, caller, action, resource, request, rules, is_waiting, seconds_left }: &Question,
+    Question { id, caller, action, resource, request, rules, is_waiting, seconds_left, .. }: &Question,
 ) -> String {
     let rules: Vec<_> = rules
         .iter()

@@ -27,7 +27,7 @@ pub(crate) fn reload(config: &Path) -> Result<ExitCode> {
     let added = bulkhead_config::added_rules(&box_dir)?;
     let policy = policy.map(|policy| for_decider(&policy, &added));
     decider.set_receive_timeout(Some(RELOAD_TIME))?;
-    let answer = decider.send(&ReloadPolicy { version: VERSION, policy });
+    let answer = decider.send(&ReloadPolicy { version: VERSION, policy, ..Default::default() });
     let answer = answer.and_then(|()| decider.receive::<Started>());
     let Started { refused, warnings, .. } = answer
         .map_err(|error| format!("the box did not say whether it took the policy: {error}"))?;
@@ -62,7 +62,11 @@ pub(crate) fn generate_schema(config: &Path, folder: &Path) -> Result<ExitCode> 
 }
 
 pub(crate) fn label_for_decider(label: &Label) -> decider_setup::Label {
-    decider_setup::Label { name: label.name.clone(), patterns: label.patterns.clone() }
+    decider_setup::Label {
+        name: label.name.clone(),
+        patterns: label.patterns.clone(),
+        git_objects: Vec::new(),
+    }
 }
 
 pub(crate) fn for_decider(policy: &Source, added_rules: &str) -> decider_setup::Policy {

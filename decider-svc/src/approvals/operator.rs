@@ -13,7 +13,7 @@ const LONGEST_APPROVAL: Duration = Duration::from_secs(24 * 60 * 60);
 pub fn serve(approvals: &Approvals, operator: &Link) -> Result<(), LinkError> {
     operator.set_receive_timeout(Some(DEADLINE))?;
     operator.set_send_timeout(Some(DEADLINE))?;
-    let Answer { version, id, approves, for_seconds } = operator.receive()?;
+    let Answer { version, id, approves, for_seconds, .. } = operator.receive()?;
     let time = Some(Duration::from_secs(for_seconds)).filter(|time| !time.is_zero());
     let refused = match time {
         _ if version != VERSION => Some("the running box is of another release".into()),
@@ -23,6 +23,7 @@ pub fn serve(approvals: &Approvals, operator: &Link) -> Result<(), LinkError> {
     };
     let (book, now) = approvals.open();
     let describe = |it: &Question| questions::Question {
+        wider_scope: String::new(),
         id: it.id.clone(),
         caller: it.subject.caller.clone(),
         action: it.subject.action.name().into(),

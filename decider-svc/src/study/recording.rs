@@ -117,6 +117,7 @@ impl<'a> Player<'a> {
             }
             None => {
                 let label = |(name, patterns): (String, Vec<String>)| decider_setup::Label {
+                    git_objects: Vec::new(),
                     name,
                     patterns,
                 };

@@ -216,6 +216,7 @@ impl Drop for Rig {
 /// `~/customers` is labelled `sensitive`.
 pub fn vocabulary() -> Vocabulary {
     let label = decider_setup::Label {
+        git_objects: Vec::new(),
         name: "sensitive".into(),
         patterns: vec![format!("{HOME}/customers/**")],
     };

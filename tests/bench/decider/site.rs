@@ -32,6 +32,7 @@ impl Site {
         let path = folder.path().to_string_lossy();
         let endpoint = |role: Role| decider_setup::Endpoint { role: role.into(), path: "".into() };
         let label = |name: &str, pattern: &str| decider_setup::Label {
+            git_objects: Vec::new(),
             name: name.into(),
             patterns: vec![format!("{HOME}/project/{pattern}")],
         };
