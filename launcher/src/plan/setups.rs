@@ -45,6 +45,7 @@ pub(crate) fn decider_setup(brief: &Brief<'_>, box_dir: &BoxDir, run_id: &str) -
         callers: config.contained_callers(),
         holders: config.routes.iter().flat_map(|route| route.holders.clone()).collect(),
         mcp_servers: config.mcp.names().cloned().collect(),
+        boot_id: String::new(),
         alone: false,
         shadow: brief.shadow,
         exports: !config.targets.is_empty(),
