@@ -67,7 +67,7 @@ impl Checkpoints {
     fn files(&self, link: Link) {
         let _ = link.send(&FilesGreeting { roots: vec![ROOT.into()] });
         let mut handles = HashMap::new();
-        while let Ok(FileCall { call: Some(call) }) = link.receive() {
+        while let Ok(FileCall { call: Some(call), .. }) = link.receive() {
             if matches!(&call, Call::Stat(it) if it.path.ends_with(b"/restart")) {
                 return drop(link.send(&FileReply { reply: Some(Reply::Errno(2)) }));
             }
@@ -93,7 +93,7 @@ impl Checkpoints {
             }
             Call::Rename(pair) | Call::HardLink(pair) => (vec![&pair.from, &pair.to], false),
             Call::Symlink(pair) => (vec![&pair.to], false),
-            Call::Read(_) | Call::Write(_) | Call::Close(_) => return None,
+            Call::Read(_) | Call::Write(_) | Call::Close(_) | Call::Lock(_) => return None,
         };
         paths.into_iter().map(|path| text::path(path)).find_map(|path| {
             assert!(path.starts_with(ROOT) && path.iter().all(|name| name != ".."), "{path:?}");
@@ -124,6 +124,7 @@ impl Checkpoints {
         };
         let fresh = handles.keys().max().map_or(0, |last| last + 1);
         let reply = match call {
+            Call::Lock(_) => return Ok(None),
             Call::Stat(it) => {
                 Reply::Attributes(attributes(self.real(&it.path).symlink_metadata()?))
             }

@@ -144,6 +144,7 @@ impl Session<'_> {
             Call::HardLink(pair) => self.hard_link(&pair.from, &pair.to),
             Call::SetMode(change) => self.set_mode(&change.path, change.mode),
             Call::SetTime(change) => self.set_time(&change),
+            Call::Lock(_) => Err(rustix::io::Errno::NOSYS.into()),
             Call::Enter(path) => self.enter(&path),
         }
     }

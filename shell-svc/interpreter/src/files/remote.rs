@@ -38,7 +38,7 @@ impl Connection {
 
     pub fn call(&self, call: Call) -> io::Result<Option<Reply>> {
         let link = lock(&self.link);
-        let sent = link.send(&FileCall { call: Some(call) });
+        let sent = link.send(&FileCall { call: Some(call), command: 0 });
         let answer: FileReply =
             sent.and_then(|()| link.receive()).map_err(|error: LinkError| {
                 link.close();
