@@ -37,6 +37,8 @@ mod replacements;
 mod restarts;
 mod services;
 mod start;
+#[cfg(target_os = "linux")]
+mod stored;
 mod telemetry;
 #[cfg(target_os = "linux")]
 mod terminal;

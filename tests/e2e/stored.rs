@@ -1,0 +1,147 @@
+//! What an earlier release left on disk still opens, and still holds.
+//!
+//! `tests/fixtures/stored/make` made each archive, and says what is in it. A project is known by its
+//! path, so each command runs in a mount namespace where the unpacked home is `/home/user` again.
+
+use serde_json::Value;
+
+use crate::harness::{Ran, Running, Sink, Site, binary};
+
+const BOX: &[u8] = include_bytes!("../fixtures/stored/d5ade96/box.tar.gz");
+const PROJECTS: &[u8] = include_bytes!("../fixtures/stored/d5ade96/projects.tar.gz");
+const FLEET: &[u8] = include_bytes!("../fixtures/stored/d5ade96/fleet.tar.gz");
+
+/// The programs are shown at a new place too, since they may lie under `/home`.
+const ENTER: &str = r#"mount --bind "$0" bin && mount --rbind . /home && cd "/home/user/$1" && shift &&
+    HOME=/home/user PATH=/home/user/bin:$PATH exec /home/bin/bulkhead "$@""#;
+
+struct Stored {
+    site: Site,
+}
+
+impl Stored {
+    fn unpack(archive: &[u8]) -> Self {
+        let site = Site::new();
+        std::fs::write(site.at("home.tar.gz"), archive).unwrap();
+        site.outside("cd; mkdir bin user; tar -xpzf home.tar.gz --no-same-owner -C user").ok();
+        Self { site }
+    }
+
+    /// Runs `bulkhead` in a folder of the stored home.
+    fn run(&self, folder: &str, args: &[&str]) -> Ran {
+        let mut command = self.site.host("unshare");
+        command.args(["--map-root-user", "--mount", "sh", "-c", ENTER]);
+        Running::start(command.arg(binary().with_file_name("")).arg(folder).args(args)).finish()
+    }
+
+    fn with_config(&self, args: &[&str]) -> Ran {
+        self.run("", &[args, &["--config", "box.toml"]].concat())
+    }
+
+    fn shell(&self, script: &str) -> Ran {
+        self.with_config(&["shell", "-c", script])
+    }
+}
+
+#[track_caller]
+fn assert_prints(ran: &Ran, texts: &[&str]) {
+    for text in texts {
+        assert!(ran.ok().contains(text), "no {text:?} in:\n{}", ran.stdout);
+    }
+}
+
+#[test]
+fn a_boxs_log_journal_and_tool_catalog_can_be_read_before_and_after_a_new_run() {
+    let stored = Stored::unpack(BOX);
+    for _ in 0..2 {
+        assert_prints(&stored.with_config(&["log", "--verify"]), &["lines 1 to "]);
+        assert_prints(&stored.with_config(&["log"]), &["[two_touches]", "[daily_spend]"]);
+        assert_prints(
+            &stored.with_config(&["policy", "explain", "--find", "offline"]),
+            &["verdict: deny (offline)", "customers/list.csv"],
+        );
+        assert_prints(
+            &stored.with_config(&["policy", "budgets"]),
+            &["two_touches: 2 of 2 ", "daily_spend: 90 of 100 ", "daily_tokens: 1200 of 1000 "],
+        );
+        assert_prints(&stored.with_config(&["policy", "replay"]), &["would change 0 of "]);
+        stored.with_config(&["policy", "generate-schema", "--output-dir", "schema"]).ok();
+        assert!(stored.site.read("user/schema/actions.cedarschema").contains("\"pay\""));
+        stored.shell("true").ok();
+    }
+}
+
+#[test]
+fn a_boxs_history_still_binds() {
+    let (stored, sink) = (Stored::unpack(BOX), Sink::start());
+    let hosts = ["model", "other", "free"]
+        .map(|name| format!("--map-host={name}.test=127.0.0.1:{}", sink.port));
+    let script = "touch three; rm scratch.txt; for name in model other free; do curl -sd x $name.test/$name; done";
+    // The second run reads what the first has made of the old files.
+    for run in 1..=2 {
+        let ran = stored.with_config(&["shell", &hosts[0], &hosts[1], &hosts[2], "-c", script]);
+        for rule in ["two_touches", "after_slow", "daily_tokens", "offline"] {
+            ran.says(&format!("[policy: {rule}]"));
+        }
+        assert_eq!([sink.received("/free").len(), sink.received("").len()], [run, run]);
+    }
+    assert!(!stored.site.has("user/project/three") && stored.site.has("user/project/scratch.txt"));
+}
+
+#[test]
+fn a_boxs_budget_has_just_what_was_left_and_a_changed_tool_is_noticed() {
+    let stored = Stored::unpack(BOX);
+    let tools = stored.site.read("user/shop/tools");
+    stored.site.write("user/shop/tools", &tools.replace("Pays.", "Pays twice."));
+    let ran =
+        stored.shell(r#"for amount in 11 10 1; do bash call.sh pay "{\"amount\":$amount}"; done"#);
+    let refused: Vec<_> =
+        ran.ok().lines().map(|line| line.contains("[policy: daily_spend]")).collect();
+    assert_eq!(refused, [true, false, true], "{}", ran.stdout);
+    assert_eq!(stored.site.read("user/shop/seen").matches("tools/call").count(), 1);
+    ran.says("description");
+}
+
+#[test]
+fn a_default_project_keeps_its_log_sessions_caches_and_log_in() {
+    let stored = Stored::unpack(PROJECTS);
+    let login = stored.site.read("user/.claude/.credentials.json");
+    assert_prints(&stored.run("project", &["policy", "explain"]), &["verdict: deny (no_env)"]);
+    let script = "cat ~/.claude/projects/one.jsonl ~/.cache/package ~/.claude/.credentials.json";
+    assert_eq!(
+        stored.run("project", &["run", "claude", script]).ok(),
+        format!("session\ncached\n{login}")
+    );
+    assert_eq!(stored.site.read("user/.claude/.credentials.json"), login);
+    assert_prints(&stored.run("project", &["log"]), &["~/project/NOTES.md", "[no_env]"]);
+    assert_prints(&stored.run("project", &["log", "--verify"]), &["lines 1 to "]);
+}
+
+#[test]
+fn a_project_after_init_keeps_its_rules_and_its_history() {
+    let stored = Stored::unpack(PROJECTS);
+    let ran = stored.run("tides", &["shell", "-c", "touch two; cat README.md"]);
+    assert_eq!(ran.says("[policy: one_touch]").ok(), "Tides\n");
+    assert!(!stored.site.has("user/tides/two"));
+    assert_prints(&stored.run("tides", &["policy", "budgets"]), &["one_touch: 1 of 1 "]);
+}
+
+#[test]
+fn a_fleet_job_is_listed_and_resumes_where_it_stopped() {
+    let stored = Stored::unpack(FLEET);
+    let states = || -> Vec<Value> {
+        let status: Value = stored.run("", &["fleet", "status", "--json"]).ok().parse().unwrap();
+        status["jobs"].as_array().unwrap().iter().map(|job| job["state"].clone()).collect()
+    };
+    assert_eq!(states(), ["interrupted", "finished"]);
+
+    // Each task prints this word, so the first would show it if it ran again.
+    stored.site.write("user/gate/word", "after\n");
+    let ran =
+        stored.run("", &["fleet", "run", "interrupted.jsonl", "--config", "template/box.toml"]);
+    let results =
+        ran.says("with 1 of 2 done").ok().lines().map(|line| line.parse::<Value>().unwrap());
+    let outputs: Vec<_> = results.map(|result| result["steps"][0]["output"].clone()).collect();
+    assert_eq!(outputs, ["before\n", "after\n"]);
+    assert_eq!(states(), ["finished", "finished"]);
+}
