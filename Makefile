@@ -1,4 +1,5 @@
-.PHONY: bench build demo dist fuzz install lint test test-agents
+.PHONY: bench build demo dist fuzz install lint test test-agents test-agents-native test-agents-portable \
+	test-interpreter test-native test-portable test-root test-unit
 
 E2E := cargo test --locked --workspace --features agents --test e2e
 LINUX := $(filter Linux,$(shell uname))
@@ -22,23 +23,37 @@ dist:
 	cargo build --locked --release
 	scripts/dist "$${CARGO_TARGET_DIR:-target}/release" target/dist
 
-# The end-to-end tests that $(1) picks, under each engine that the host has.
-define suite
-$(if $(LINUX),$(E2E) $(AS_USER) -- $(1))
-E2E_ENGINE=portable $(E2E) $(AS_USER) -- $(1) $$(tests/skipped)
-endef
+ENGINES := $(if $(LINUX),native) portable
 
 test:
 	@scripts/prerequisites build test
-	cargo test --locked --workspace --features agents --lib
+	@tests/stages test-unit test-interpreter $(ENGINES:%=test-%) $(if $(AS_USER),test-root)
+
+test-unit:
+	cargo test --locked --workspace --features agents --lib --no-fail-fast
+
+test-interpreter:
 	cargo test --locked --workspace --features agents --test interpreter
-	$(call suite,--skip agents::)
-	$(if $(AS_USER),$(E2E) -- --skip agents:: $(AS_ROOT))
+
+test-native:
+	E2E_ENGINE=native $(E2E) $(AS_USER) -- --skip agents::
+
+test-portable:
+	E2E_ENGINE=portable $(E2E) $(AS_USER) -- --skip agents:: $$(tests/skipped)
+
+test-root:
+	E2E_ENGINE=native $(E2E) -- --skip agents:: $(AS_ROOT)
 
 test-agents:
 	@scripts/prerequisites build test
 	tests/agents/install
-	$(call suite,agents::)
+	@tests/stages $(ENGINES:%=test-agents-%)
+
+test-agents-native:
+	E2E_ENGINE=native $(E2E) $(AS_USER) -- agents::
+
+test-agents-portable:
+	E2E_ENGINE=portable $(E2E) $(AS_USER) -- agents:: $$(tests/skipped)
 
 bench:
 	@scripts/prerequisites build bench
@@ -71,7 +86,7 @@ lint: target/linters target/page-linters target/actionlint
 	target/linters/bin/ruff format --check
 	target/linters/bin/mypy
 	target/linters/bin/shellcheck .ci/run scripts/check-macos scripts/dist scripts/prerequisites tests/as-user tests/agents/install \
-		tests/skipped tests/bench/*.sh tests/bench/peers/install tests/fixtures/clients/*.sh launcher/src/verify/*.sh \
+		tests/skipped tests/stages tests/fixtures/stored/make tests/bench/*.sh tests/bench/peers/install tests/fixtures/clients/*.sh launcher/src/verify/*.sh \
 		examples/python-gateway/generate examples/python-gateway/project/pay.sh
 
 target/linters: scripts/linters.txt

@@ -1,10 +1,8 @@
 //! `[limits]`, by whichever means this host and this user have. Every workload stops by itself.
-//!
-//! Root without a cgroup needs Linux 6.14 for the tests of `processes`, which fail on an older one.
 
 use rustix::process::Signal;
 
-use crate::harness::{BASH_AGENT, Running, Site, eventually, processes};
+use crate::harness::{BASH_AGENT, Running, Site, eventually, kernel, processes};
 
 const KILLED: &str = "bulkhead: the box went over its memory limit of 256 MiB";
 
@@ -21,6 +19,11 @@ fn without_cgroup(limits: &str) -> Site {
     site
 }
 
+/// For root, a limit on processes may take a pid namespace with a `pid_max` of its own.
+fn can_limit_processes(part: &str) -> bool {
+    !rustix::process::geteuid().is_root() || kernel::has_linux(6, 14, &format!("{part}, as root"))
+}
+
 #[track_caller]
 fn made(running: &mut Running) -> usize {
     running.expect("made ");
@@ -33,7 +36,9 @@ fn the_report_names_each_limit_and_its_means() {
     site.shell("true").exits(0).says(
         "bulkhead: limits: memory 1.5 GB (watchdog) · cpus 1 (affinity) · wall_time 30m (timer)\n",
     );
-    limited("processes = 64").shell("true").exits(0).says("bulkhead: limits: processes 64 (");
+    if can_limit_processes("the limit on processes") {
+        limited("processes = 64").shell("true").exits(0).says("bulkhead: limits: processes 64 (");
+    }
 }
 
 #[test]
@@ -79,15 +84,19 @@ fn a_process_that_keeps_allocating_is_killed_and_the_box_goes_on() {
 
 #[test]
 fn the_limits_outlast_a_restart_of_the_services() {
-    let site = limited("memory = '256MiB'\nprocesses = 40");
+    let counts = can_limit_processes("the limit on processes");
+    let site =
+        limited(if counts { "memory = '256MiB'\nprocesses = 40" } else { "memory = '256MiB'" });
     let mut running = site.start();
     for service in ["files", "shell", "decider"] {
         site.restart(service, Signal::KILL);
     }
     assert_eq!(running.ask("cat README.md"), "Tides\n[0]");
     assert!(running.ask("python3 greedy.py heap 700").ends_with("[137]"));
-    running.send("python3 greedy.py forks\n");
-    assert!((30..40).contains(&made(&mut running)));
+    if counts {
+        running.send("python3 greedy.py forks\n");
+        assert!((30..40).contains(&made(&mut running)));
+    }
     running.finish().exits(0);
 }
 
@@ -155,6 +164,9 @@ fn the_box_stops_if_its_watchdog_dies() {
 
 #[test]
 fn processes_that_have_ended_do_not_count() {
+    if !can_limit_processes("all of it") {
+        return;
+    }
     let script =
         "for i in $(seq 400); do (:) || exit; done; for i in $(seq 20); do python3 -c ''; done";
     limited("processes = 12").shell(script).exits(0).never_shows("Resource");
@@ -162,6 +174,9 @@ fn processes_that_have_ended_do_not_count() {
 
 #[test]
 fn forks_threads_and_zombies_are_refused_at_the_limit() {
+    if !can_limit_processes("all of it") {
+        return;
+    }
     let site = limited("processes = 40");
     for kind in ["forks", "zombies", "threads"] {
         let script = format!("python3 greedy.py {kind}");
@@ -174,6 +189,9 @@ fn forks_threads_and_zombies_are_refused_at_the_limit() {
 
 #[test]
 fn a_full_box_refuses_commands_and_its_checkpoints_go_on() {
+    if !can_limit_processes("all of it") {
+        return;
+    }
     let site = limited("processes = 40");
     let script = "python3 greedy.py forks <&0 & until [ -e go ]; do :; done; \
                   read -r word <README.md; echo $word >copy; wait";
@@ -188,6 +206,9 @@ fn a_full_box_refuses_commands_and_its_checkpoints_go_on() {
 
 #[test]
 fn a_box_full_of_forking_processes_stops_cleanly() {
+    if !can_limit_processes("all of it") {
+        return;
+    }
     let site = limited("processes = 40\nmemory = '256MiB'");
     // At most 255 processes, if nothing holds it.
     let script = "trap '' TERM; grow() { if (($1)); then grow $(($1 - 1)) & grow $(($1 - 1)) & fi; \

@@ -6,7 +6,7 @@ use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::harness::processes::{self, signal};
-use crate::harness::{Running, SECRET, Site, eventually};
+use crate::harness::{Running, SECRET, Site, eventually, kernel};
 
 /// Its process and how often it has been restarted, once it serves.
 fn serving(site: &Site) -> Option<(i32, u64)> {
@@ -215,7 +215,7 @@ def move(number):
     names = ('a', 'b') if 'a' in os.listdir(f'/proc/self/fd/{top}') else ('b', 'a')
     os.rename(*names, src_dir_fd=top, dst_dir_fd=top)
 for number in itertools.count():
-    for step in [append] * 20 + [lock] * 5 + [create, remove, move]:
+    for step in [append] * 20 + [lock] * LOCKS + [create, remove, move]:
         try: step(number)
         except OSError as error: print('failed', step.__name__, error)
         else: print(step.__name__, number)
@@ -224,7 +224,10 @@ for number in itertools.count():
 for step in [append, lock, create, remove, move]: step(-1)";
 
     let site = Site::new();
-    let mut running = start_python(&site, WRITER);
+    // An older kernel cannot repeat the close of a locked file, and the lock then stays.
+    let locks =
+        if kernel::has_linux(6, 9, "locks that are taken during the kills") { 5 } else { 0 };
+    let mut running = start_python(&site, &format!("LOCKS = {locks}\n{WRITER}"));
     let mut random = fastrand::Rng::with_seed(6);
     running.expect("round");
     for _ in 0..12 {

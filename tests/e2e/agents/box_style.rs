@@ -112,9 +112,7 @@ impl Agent<'_> {
 
         let ran = site.bulkhead("run", &[&["--"], self.args].concat());
         assert_eq!(ran.never_shows(KEY).never_shows(SECRET).ok().trim(), "ALL DONE");
-        // An older kernel earns one warning, whatever the config.
-        let mut warnings = ran.stderr.lines().filter(|line| line.starts_with("bulkhead: warning"));
-        assert!(warnings.all(|line| line.contains("Landlock ABI")), "{}", ran.stderr);
+        ran.never_shows("bulkhead: warning");
 
         let requests = Mock::requests(site);
         let last = requests.iter().rfind(|request| request["tools"][0].is_string()).unwrap();

@@ -1,6 +1,7 @@
 //! What each process gives up before it serves.
 
 use super::*;
+use crate::harness::kernel::has_landlock;
 
 #[test]
 fn every_process_is_confined_or_does_not_start() {
@@ -72,7 +73,9 @@ fn a_server_has_its_lists_its_variables_and_only_the_gateways_port() {
     assert_eq!(old_kernel().ready().sh(&direct), "closed\n");
     let mut desktop = broker(site, "docs").ready();
     assert_eq!(desktop.sh(&direct), "closed\n");
-    assert_eq!(desktop.sh(GET), "xx");
+    if has_landlock(4, "the request through the gateway") {
+        assert_eq!(desktop.sh(GET), "xx");
+    }
     client(site, GET).says("403");
 
     for mut desktop in [desktop, old_kernel().ready()] {

@@ -2,6 +2,8 @@
 
 mod adapted;
 mod certificate;
+mod engine;
+pub mod kernel;
 mod mock;
 mod packages;
 pub mod processes;
@@ -46,6 +48,8 @@ pub struct Site {
     _folder: tempfile::TempDir,
     pub home: PathBuf,
     pub variables: Vec<(String, String)>,
+    /// For `BULKHEAD_ENGINE`. It is apart from `variables`, so that no test can lose it.
+    engine: Option<&'static str>,
     /// A test that was written for the native engine is running under the other.
     is_adapted: bool,
     tables: std::sync::Mutex<String>,
@@ -92,6 +96,14 @@ pub fn forbid_program(program: &str) -> String {
     )
 }
 
+impl Drop for Site {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.assert_engine_of_every_box();
+        }
+    }
+}
+
 impl Site {
     /// Everything in the project is permitted, but for reading `.env`.
     pub fn new() -> Self {
@@ -111,14 +123,18 @@ impl Site {
         Self::with(Path::new("/var/tmp"), Some("portable"), false)
     }
 
-    fn with(parent: &Path, engine: Option<&str>, is_adapted: bool) -> Self {
+    fn with(parent: &Path, engine: Option<&'static str>, is_adapted: bool) -> Self {
         // The space and the accent are here so that every test has them.
         let folder = tempfile::Builder::new().prefix("bulkhead é-").tempdir_in(parent).unwrap();
         let home = folder.path().canonicalize().unwrap();
-        let variables =
-            engine.map(|engine| ("BULKHEAD_ENGINE".into(), engine.into())).into_iter().collect();
-        let site =
-            Self { _folder: folder, home, variables, is_adapted, tables: Default::default() };
+        let site = Self {
+            _folder: folder,
+            home,
+            variables: Vec::new(),
+            engine,
+            is_adapted,
+            tables: Default::default(),
+        };
         site.write("project/README.md", "Tides\n");
         site.write("project/.env", &format!("KEY={SECRET}\n"));
         site.write("project/scratch.txt", "scratch\n");
@@ -175,7 +191,10 @@ impl Site {
     /// A program on the host, with this site as its home and no other variable of the test's.
     pub fn host(&self, program: impl AsRef<Path>) -> Command {
         let mut command = Command::new(program.as_ref());
-        command.env_clear().env("HOME", &self.home).env("PATH", PATH).envs(self.variables.clone());
+        command.env_clear().env("HOME", &self.home).env("PATH", PATH);
+        command.envs(self.engine.map(|engine| ("BULKHEAD_ENGINE", engine)));
+        command.envs(kernel::landlock_cap().map(|abi| ("BULKHEAD_LANDLOCK_ABI", abi.to_string())));
+        command.envs(self.variables.clone());
         command.current_dir(&self.home);
         command
     }
@@ -193,7 +212,9 @@ impl Site {
     }
 
     pub fn bulkhead(&self, verb: &str, args: &[&str]) -> Ran {
-        Running::start(&mut self.command(verb, args)).finish()
+        let ran = Running::start(&mut self.command(verb, args)).finish();
+        self.assert_engine(&self.at("state"));
+        ran
     }
 
     pub fn shell(&self, script: &str) -> Ran {

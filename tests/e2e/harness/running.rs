@@ -138,7 +138,8 @@ impl Running {
         let (stdout, stderr) = (self.stdout.text(), self.stderr.text());
         let status = status.unwrap_or_else(|| panic!("it never ended:\n{stdout}\n{stderr}")).code();
         let bytes = self.stdout.bytes.lock().unwrap().clone();
-        Ran { status, bytes, stdout, stderr: super::adapted::stderr(stderr) }
+        let stderr = super::kernel::without_socket_warning(super::adapted::stderr(stderr));
+        Ran { status, bytes, stdout, stderr }
     }
 }
 

@@ -8,10 +8,14 @@ use rustix::process::{Pid, Signal, test_kill_process};
 use serde_json::json;
 
 use super::{configure, site};
+use crate::harness::kernel::{SOCKETS_ABI, has_landlock};
 use crate::harness::{KEY, Mock, Running, eventually, processes};
 
 #[test]
 fn only_the_box_can_use_its_ports_and_it_can_use_no_other() {
+    if !has_landlock(SOCKETS_ABI, "all of it") {
+        return;
+    }
     let mut site = site(true, "", "");
     let mock = Mock::start(&mut site, &json!({ "steps": [] }));
     configure(&site, "", &format!("{}secret.holders = ['shell']", mock.tables()));
@@ -57,6 +61,9 @@ fn only_the_box_can_use_its_ports_and_it_can_use_no_other() {
 
 #[test]
 fn nothing_outlives_it_however_it_ends() {
+    if !has_landlock(SOCKETS_ABI, "all of it") {
+        return;
+    }
     let is_alive = |pid| {
         test_kill_process(Pid::from_raw(pid).unwrap()).is_ok()
             && processes::status(pid, "State").is_none_or(|state| !state.starts_with('Z'))
@@ -94,6 +101,9 @@ fn nothing_outlives_it_however_it_ends() {
 
 #[test]
 fn a_published_port_is_the_only_one_that_it_can_listen_on() {
+    if !has_landlock(SOCKETS_ABI, "all of it") {
+        return;
+    }
     let ports = [(); 2]
         .map(|()| TcpListener::bind("127.0.0.1:0").unwrap())
         .map(|listener| listener.local_addr().unwrap().port());
@@ -119,6 +129,9 @@ fn a_published_port_is_the_only_one_that_it_can_listen_on() {
 
 #[test]
 fn what_needs_namespaces_is_refused() {
+    if !has_landlock(SOCKETS_ABI, "all of it") {
+        return;
+    }
     for (tables, cause) in [
         ("[limits]\nmemory = '1GiB'", "`limits.memory` cannot be enforced"),
         ("[network]\npublish = ['8080:80']", "cannot lead port 8080 to 80"),
@@ -132,6 +145,9 @@ fn what_needs_namespaces_is_refused() {
 
 #[test]
 fn the_doctor_and_the_demo_pass() {
+    if !has_landlock(SOCKETS_ABI, "all of it") {
+        return;
+    }
     let site = site(true, "", "");
     for verb in ["doctor", "demo"] {
         Running::start(site.host(crate::harness::binary()).arg(verb)).finish().ok();

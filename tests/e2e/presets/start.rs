@@ -1,7 +1,7 @@
 //! What a newcomer sees: one line, clear refusals, and a summary.
 
 use super::site;
-use crate::harness::{Ran, Running};
+use crate::harness::{Ran, Running, kernel};
 
 #[track_caller]
 fn assert_one_line(ran: &Ran, text: &str) {
@@ -14,8 +14,8 @@ fn a_start_is_one_line_and_adds_nothing_to_the_project() {
     let mut site = site();
     let before = site.outside("find . -ls").stdout;
     // On an older kernel too.
-    for abi in ["99", "2"] {
-        let ran = site.set("BULKHEAD_LANDLOCK_ABI", abi).here(&[
+    for abi in [kernel::landlock_abi(), 2] {
+        let ran = site.set("BULKHEAD_LANDLOCK_ABI", &abi.to_string()).here(&[
             "run",
             "--",
             "sh",
