@@ -5,15 +5,17 @@ use std::net::TcpListener;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
 
-use crate::harness::{BASH_AGENT, SECRET, Site, processes};
+use crate::harness::{
+    BASH_AGENT, Running, SECRET, Site, eventually, is_portable, kernel, processes,
+};
 
 /// Runs a check for the agent's sandbox and the shell's, under each ABI.
 fn everywhere(check: impl Fn(&Site, &dyn Fn(&str) -> crate::harness::Ran)) {
-    for abi in ["2", "99"] {
+    for abi in [2, kernel::landlock_abi()] {
         for run in [Site::agent, Site::shell] {
             let mut site = Site::new();
             site.variables = vec![
-                ("BULKHEAD_LANDLOCK_ABI".into(), abi.into()),
+                ("BULKHEAD_LANDLOCK_ABI".into(), abi.to_string()),
                 ("OPERATORS".into(), SECRET.into()),
             ];
             check(&site, &|script| run(&site, script));
@@ -73,8 +75,15 @@ fn other_files_the_bus_and_the_box_folder_are_not_there() {
         let ran = run(r#"cd ~; find . /.bulkhead -path ./project -prune -o ! -type d -print | sort
             find / -regex "/\(proc\|usr\|etc\|sys\|lib.*\)" -prune -o -print | while read -r path; do [ -S "$path" ] && echo "$path"; done
             ls -d /run /home /root /mnt"#);
-        let expected = "./state/bin/bash\n./state/bin/sh\n./state/bin/zsh\n./state/trust/cert.pem\n\
-            /.bulkhead/alias\n/.bulkhead/shell.sock\n/.bulkhead/shell.sock\n";
+        // The last is the one socket that the second search finds. The embedded shell sees none as a socket.
+        let ours = if is_portable() {
+            "/.bulkhead/calls.sock\n/.bulkhead/files-shell.sock\n/.bulkhead/interpreter\n"
+        } else {
+            "/.bulkhead/shell.sock\n/.bulkhead/shell.sock\n"
+        };
+        let expected = format!(
+            "./state/bin/bash\n./state/bin/sh\n./state/bin/zsh\n./state/trust/cert.pem\n/.bulkhead/alias\n{ours}"
+        );
         // That link is made only on a host that has no `python`.
         assert_eq!(ran.stdout.replace("./state/bin/python\n", ""), expected);
         run("cat /etc/shadow; env; cat /proc/*/environ /proc/*/cmdline")
@@ -106,7 +115,8 @@ fn nothing_outside_the_project_can_be_changed() {
 #[test]
 fn no_other_process_can_be_seen_or_entered() {
     everywhere(|_, run| {
-        assert_eq!(run("cd /proc; cat [0-9]*/comm; true").ok(), "alias\nbash\n");
+        let expected = if is_portable() { "alias\nalias\ninterpreter\n" } else { "alias\nbash\n" };
+        assert_eq!(run("cd /proc; cat [0-9]*/comm; true").ok(), expected);
         let ran = run("for entry in mem fd/0 environ root/etc/passwd; do (exec 3</proc/1/$entry) 2>/dev/null && echo $entry; done
             (exec 3</proc/self/mem) && echo own; kill -KILL 1; kill -STOP 1; cat README.md");
         assert_eq!(ran.ok(), "own\nTides\n");
@@ -116,9 +126,15 @@ fn no_other_process_can_be_seen_or_entered() {
 #[test]
 fn no_privilege_is_held_or_can_be_gained() {
     everywhere(|_, run| {
-        let ran = run(
-            "grep -E '^(Cap|NoNewPrivs|Seccomp:)' /proc/self/status | cut -f2 | sort -u; ls /proc/self/fd",
-        );
+        // An embedded `ls` would list the interpreter's own descriptors.
+        let list = if is_portable() {
+            "python3 -c 'import os, sys; os.execvp(\"ls\", sys.argv)'"
+        } else {
+            "ls"
+        };
+        let ran = run(&format!(
+            "grep -E '^(Cap|NoNewPrivs|Seccomp:)' /proc/self/status | cut -f2 | sort -u; {list} /proc/self/fd",
+        ));
         assert_eq!(ran.ok(), "0000000000000000\n1\n2\n0\n1\n2\n3\n");
         run("unshare --user true").exits(1).says("Operation not permitted");
         let type_into_terminal =
@@ -135,4 +151,53 @@ fn the_view_refuses_a_caller_from_outside_the_box() {
     let through_the_agent = processes::file(agent, "cwd/README.md");
     assert!(processes::file(agent, "root/etc/passwd").exists());
     assert_eq!(std::fs::read(through_the_agent).unwrap_err().kind(), ErrorKind::PermissionDenied);
+}
+
+#[test]
+fn a_landlock_that_cannot_guard_sockets_is_warned_of_where_a_folder_is_granted() {
+    let site = Site::new();
+    site.write("data/file", "").config(&format!("{BASH_AGENT}filesystem.read = ['data']\n"));
+    let start = |abi: u32| {
+        let mut command = site.command("shell", &["-c", "true"]);
+        Running::start(command.env("BULKHEAD_LANDLOCK_ABI", abi.to_string()))
+    };
+    let mut oldest = start(2);
+    oldest.expect_error("warning: Landlock ABI 2 cannot refuse a connection to a Unix socket");
+    oldest.finish().ok();
+    if kernel::has_landlock(kernel::SOCKETS_ABI, "the start with no warning") {
+        start(kernel::SOCKETS_ABI).finish().never_shows("Landlock").ok();
+    }
+}
+
+/// Stands in for the files service, which sees the keeper as process 1. It tries each call on itself
+/// and on the keeper, and then waits. Signal 0 only asks whether one could be sent.
+const REACHES_FOR_THE_KEEPER: &str = r#"
+import ctypes, os, struct, sys, time
+libc, pipe = ctypes.CDLL(None), os.pipe()[0]
+def calls(pid): return [
+    libc.prlimit(pid, 12, struct.pack("QQ", 7, 7), None),
+    libc.tgkill(pid, pid, 0),
+]
+owners = [libc.fcntl(pipe, 8, 1), libc.fcntl(pipe, 15, struct.pack("ii", 1, 1))]
+print(calls(os.getpid()), calls(1), owners, file=sys.stderr, flush=True)
+time.sleep(60)
+"#;
+
+#[test]
+fn a_service_can_limit_and_signal_only_itself() {
+    let mut site = Site::new();
+    // From ABI 6 on, Landlock would stop the signal too.
+    site.variables.push(("BULKHEAD_LANDLOCK_ABI".into(), "2".into()));
+    site.write("probe/files.py", REACHES_FOR_THE_KEEPER).config(&format!(
+        "{BASH_AGENT}[checkpoint.files]\ncommand = ['/usr/bin/python3', 'probe/files.py']\nfilesystem.read = ['probe']\n"
+    ));
+    let running = Running::start(&mut site.command("shell", &["-c", "true"]));
+    let log = "state/private/files.log";
+    eventually("it has tried", || site.has(log) && site.read(log).ends_with('\n'));
+    assert_eq!(site.read(log), "[0, 0] [-1, -1] [-1, -1]\n");
+    let queue_limit = |pid| {
+        let limits = std::fs::read_to_string(processes::file(pid, "limits")).unwrap();
+        limits.lines().find(|line| line.contains("msgqueue")).unwrap().to_owned()
+    };
+    assert_eq!(queue_limit(processes::keeper(running.pid())), queue_limit(running.pid()));
 }

@@ -40,14 +40,14 @@ const EVERY_SERVICE: &[c_long] = &[
     SYS_brk, SYS_mmap, SYS_mremap, SYS_munmap, SYS_mprotect, SYS_madvise,
     // Threads, signals and time.
     SYS_futex, SYS_set_robust_list, SYS_set_tid_address, SYS_rseq, SYS_sched_yield,
-    SYS_sched_getaffinity, SYS_prctl, SYS_prlimit64, SYS_getpid, SYS_gettid, SYS_tgkill,
+    SYS_sched_getaffinity, SYS_prctl, SYS_getpid, SYS_gettid,
     SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_sigaltstack, SYS_restart_syscall,
     SYS_clock_gettime, SYS_clock_nanosleep, SYS_nanosleep, SYS_exit, SYS_exit_group,
     // Identity and randomness.
     SYS_getuid, SYS_geteuid, SYS_getgid, SYS_getegid, SYS_uname, SYS_getrandom,
     // Descriptors that it already holds.
     SYS_read, SYS_readv, SYS_pread64, SYS_write, SYS_writev, SYS_lseek, SYS_close, SYS_dup,
-    SYS_dup3, SYS_fcntl, SYS_pipe2, SYS_eventfd2, SYS_ppoll, SYS_epoll_create1, SYS_epoll_ctl,
+    SYS_dup3, SYS_pipe2, SYS_eventfd2, SYS_ppoll, SYS_epoll_create1, SYS_epoll_ctl,
     SYS_epoll_pwait,
     // The bus and links.
     SYS_socketpair, SYS_connect, SYS_sendmsg, SYS_sendto, SYS_recvmsg, SYS_recvfrom, SYS_shutdown,
@@ -253,6 +253,7 @@ fn service_calls(service: Service, has_a_runtime: bool) -> Result<Rules> {
             legacy::STORES_FILES,
         ]));
     }
+    rules.extend(calls_on_itself()?);
     // Threads, but no processes.
     rules.insert(SYS_clone, vec![has_flag(CLONE_THREAD)?]);
     rules.insert(SYS_ioctl, any_of(1, &[FIONBIO as c_int, FIONREAD as c_int, FIOCLEX as c_int])?);
@@ -263,6 +264,24 @@ fn service_calls(service: Service, has_a_runtime: bool) -> Result<Rules> {
     };
     rules.insert(SYS_socket, any_of(0, families)?);
     Ok(rules)
+}
+
+/// The calls that could act on another process. The files service shares its pids with the whole box,
+/// and a service without namespaces shares them with the host. A call that only reads a process's
+/// scheduling, group or capabilities is not narrowed, since runtimes make those for each thread.
+fn calls_on_itself() -> Result<Rules> {
+    /// The libc crate lacks this number.
+    const F_SETOWN_EX: c_int = 15;
+    // A service starts no process, and an exec keeps the pid.
+    let own = rustix::process::getpid().as_raw_nonzero().get();
+    // The owner of a descriptor is sent a signal of the caller's choice.
+    let sets_no_owner =
+        [F_SETOWN, F_SETOWN_EX].map(|command| condition(1, SeccompCmpOp::Ne, command));
+    Ok(Rules::from([
+        (SYS_prlimit64, any_of(0, &[0, own])?),
+        (SYS_tgkill, any_of(0, &[own])?),
+        (SYS_fcntl, vec![SeccompRule::new(sets_no_owner.into_iter().collect::<Result<_>>()?)?]),
+    ]))
 }
 
 /// Answers "not implemented" to `clone3`, whose flags a filter cannot read, so that callers fall back
