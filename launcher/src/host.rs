@@ -131,6 +131,7 @@ fn walls(engine: Engine) -> Result<Walls> {
     let landlock = bulkhead_sandbox::LandlockAbi::detect(landlock_cap()?)?;
     if engine == Engine::Native {
         bulkhead_sandbox::linux::Enclosure::check_tracing()?;
+        bulkhead_sandbox::linux::Enclosure::check_fuse()?;
     }
     match std::env::var_os("BULKHEAD_NO_NAMESPACES") {
         None => Ok(Walls::Namespaces(landlock)),
@@ -152,7 +153,7 @@ pub(crate) fn landlock_cap() -> Result<Option<u32>> {
     Ok(Some(text.parse().map_err(refusal)?))
 }
 
-fn clock_ahead() -> Result<Duration> {
+pub(crate) fn clock_ahead() -> Result<Duration> {
     const LONGEST: Duration = Duration::from_secs(366 * 24 * 60 * 60);
     let Ok(text) = std::env::var("BULKHEAD_CLOCK_AHEAD") else { return Ok(Duration::ZERO) };
     let ahead = humantime::parse_duration(&text).ok().filter(|ahead| *ahead <= LONGEST);

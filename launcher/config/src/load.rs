@@ -277,7 +277,7 @@ fn check(
         roots.extend(context.unless_offered(&text.span, root)?);
     }
     let shell = top.table("shell")?;
-    let engine = engine(&mut context, &shell)?;
+    let engine = engine(&shell, operator)?;
     let mcp = mcp::read(&mut context, &top.table("mcp")?, &workspace)?;
     let routes = routes::read(&mut context, &top, &mcp, &contained_callers(&tools, &mcp))?;
     let fields = fields::read(&top.table("fields")?)?;
@@ -352,14 +352,9 @@ fn tools(
     Ok(tools)
 }
 
-fn engine(context: &mut Context<'_>, shell: &Table<'_>) -> Result<Engine, Problem> {
+pub(crate) fn engine(shell: &Table<'_>, operator: &Operator) -> Result<Engine, Problem> {
     shell.allow_only(&["engine", "from_host"])?;
-    let Some(text) = shell.text("engine")? else {
-        context.warnings.extend(context.operator.fallback.iter().map(|cause| {
-            format!("{cause}, so this box has the portable engine, which decides less. `bulkhead doctor` has the fix")
-        }));
-        return Ok(context.operator.engine);
-    };
+    let Some(text) = shell.text("engine")? else { return Ok(operator.engine) };
     Engine::named(text.value).ok_or_else(|| {
         let cause = format!("`shell.engine` \"{}\" is not an engine", text.value);
         Problem::new(cause, "write \"native\" or \"portable\", or remove the key").at(&text.span)

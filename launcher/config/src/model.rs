@@ -20,8 +20,6 @@ pub struct Operator {
     pub config_home: PathBuf,
     /// For a config that names none.
     pub engine: Engine,
-    /// Why that is the portable one, on a host that would usually have the other.
-    pub fallback: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -1,7 +1,6 @@
 //! What is read from the launcher's own environment.
 
 use std::env;
-use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use crate::error::{ConfigError, Problem};
@@ -36,8 +35,7 @@ impl Operator {
         let state_home = own_folder("XDG_STATE_HOME", USUAL_STATE);
         let config_home = own_folder("XDG_CONFIG_HOME", USUAL_CONFIG);
         let path = env::var_os("PATH").map(|path| path.to_string_lossy().into_owned());
-        let (engine, fallback) = usual_engine()?;
-        Ok(Self { home, cwd, path, state_home, config_home, engine, fallback })
+        Ok(Self { home, cwd, path, state_home, config_home, engine: usual_engine()? })
     }
 
     /// What a launcher would read that ran in `home`, with that as its `HOME` and no XDG variable.
@@ -52,23 +50,15 @@ impl Operator {
     }
 }
 
-fn usual_engine() -> Result<(Engine, Option<String>), Problem> {
-    if let Ok(name) = env::var("BULKHEAD_ENGINE") {
-        let unknown = || {
-            Problem::new(
-                format!("BULKHEAD_ENGINE is {name:?}"),
-                "set it to native or portable, or unset it",
-            )
-        };
-        return Ok((Engine::named(&name).ok_or_else(unknown)?, None));
-    }
-    if !cfg!(target_os = "linux") {
-        return Ok((Engine::Portable, None));
-    }
-    Ok(match File::options().read(true).write(true).open("/dev/fuse") {
-        Ok(_) => (Engine::Native, None),
-        Err(error) => {
-            (Engine::Portable, Some(format!("FUSE is not available (/dev/fuse: {error})")))
-        }
+/// On Linux the portable engine is never a fallback, since a user's own rules bind less under it.
+fn usual_engine() -> Result<Engine, Problem> {
+    let Ok(name) = env::var("BULKHEAD_ENGINE") else {
+        return Ok(if cfg!(target_os = "linux") { Engine::Native } else { Engine::Portable });
+    };
+    Engine::named(&name).ok_or_else(|| {
+        Problem::new(
+            format!("BULKHEAD_ENGINE is {name:?}"),
+            "set it to native or portable, or unset it",
+        )
     })
 }

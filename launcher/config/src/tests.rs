@@ -33,7 +33,6 @@ impl Site {
         let operator = Operator {
             config_home: "/nonexistent".into(),
             engine: crate::Engine::Native,
-            fallback: None,
             home: root.join("home"),
             cwd: root.join("project"),
             path: Some(root.join("bin").display().to_string()),

@@ -16,7 +16,9 @@ pub enum SandboxError {
     #[error("cannot start a process: {0}")]
     Fork(io::Error),
     #[error(
-        "this host cannot confine a box: FUSE is not available (/dev/fuse: {0}){ASK_THE_DOCTOR}"
+        "this host cannot confine a box: FUSE is not available (/dev/fuse: {0}){ASK_THE_DOCTOR}\n  \
+         or: choose the portable engine with BULKHEAD_ENGINE=portable, or with `shell.engine` in the config. \
+         Its rules on files and programs bind only its shell, and not the agent itself."
     )]
     Fuse(io::Error),
     #[cfg(target_os = "linux")]

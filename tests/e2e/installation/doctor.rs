@@ -91,10 +91,10 @@ fn fuse_can_be_missing_closed_or_impossible_to_mount() {
     let script = "install -m 0400 /dev/null closed; mount --bind closed /dev/fuse
         exec unshare --map-user 1000 --map-group 1000 bulkhead doctor";
     let closed = unshared(&Site::native(), &binary(), script);
-    for text in ["has mode 0400, so boxes get the portable engine\n", "sudo chmod 0666 /dev/fuse\n"]
-    {
-        assert!(closed.ok().contains(text), "{}", closed.stdout);
-    }
+    let texts = ["has mode 0400\n", "sudo chmod 0666 /dev/fuse\n", "BULKHEAD_ENGINE=portable"];
+    assert_blames(&closed, "fuse", &texts);
+    let chosen = unshared(&Site::portable(), &binary(), script);
+    assert!(chosen.ok().contains("warning  fuse "), "{}", chosen.stdout);
 
     let other_device = after("mount --bind /dev/null /dev/fuse");
     assert_blames(&other_device, "fuse", &["/dev/fuse opens, but cannot be mounted"]);

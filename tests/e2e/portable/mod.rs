@@ -5,6 +5,7 @@ mod skips;
 
 use serde_json::json;
 
+use crate::harness::kernel::{SOCKETS_ABI, has_landlock};
 use crate::harness::{
     EXEC, KEY, Mock, NO_DELETES, NO_ENV, READ, Running, SECRET, Site, WRITE, binary, forbid_program,
 };
@@ -25,9 +26,11 @@ fn configure(site: &Site, lists: &str, tables: &str) {
 }
 
 fn both(lists: &str, tables: &str) -> impl Iterator<Item = Site> {
-    [true, false]
+    let in_place = has_landlock(SOCKETS_ABI, "without namespaces").then_some(true);
+    let in_namespaces = cfg!(target_os = "linux").then_some(false);
+    in_place
         .into_iter()
-        .take(if cfg!(target_os = "linux") { 2 } else { 1 })
+        .chain(in_namespaces)
         .map(move |is_in_place| site(is_in_place, lists, tables))
 }
 
@@ -326,26 +329,35 @@ fn a_preset_grants_a_project_whose_name_looks_like_a_pattern() {
 
 #[cfg(target_os = "linux")]
 #[test]
-fn without_fuse_a_box_falls_back_and_says_so() {
-    let mut site = Site::portable();
-    site.variables.clear();
-    let script = r#"mount --bind /dev/null /dev/fuse; mount -o remount,bind,nodev /dev/fuse; exec "$0" shell --config box.toml -c 'cat README.md .env'"#;
-    let run = || {
-        Running::start(
-            site.host("unshare")
-                .args(["--map-root-user", "--mount", "bash", "-c", script])
-                .arg(binary()),
-        )
-        .finish()
+fn without_fuse_a_box_is_refused_unless_the_portable_engine_is_chosen() {
+    let without_fuse = |site: &Site, args: &[&str]| {
+        let script = r#"mount --bind /dev/null /dev/fuse; mount -o remount,bind,nodev /dev/fuse; exec "$0" "$@""#;
+        let mut command = site.host("unshare");
+        command.args(["--map-root-user", "--mount", "bash", "-c", script]).arg(binary()).args(args);
+        Running::start(command.current_dir(site.at("project"))).finish()
     };
-    let ran = run();
-    ran.exits(1)
-        .says("warning: FUSE is not available")
-        .says("so this box has the portable engine")
-        .says(NO_ENV_TEXT);
-    assert_eq!(ran.stdout, "Tides\n");
-    configure(&site, "", "[shell]\nengine = 'native'");
-    assert_eq!(run().exits(1).says("cannot confine a box: FUSE is not available").stdout, "");
+    let with_config = ["shell", "--config", "../box.toml", "-c", "touch ran; cat README.md .env"];
+    let fleet = ["fleet", "run", "../tasks.jsonl"];
+    let (unchosen, chosen) = (Site::native(), Site::portable());
+    for site in [&unchosen, &chosen] {
+        site.write("tasks.jsonl", r#"{"steps": ["run:echo through"]}"#);
+    }
+
+    for args in [&with_config[..], &["run", "touch", "ran"], &["demo"], &fleet] {
+        without_fuse(&unchosen, args)
+            .exits(1)
+            .says("FUSE is not available")
+            .says("bulkhead doctor")
+            .says("BULKHEAD_ENGINE=portable");
+    }
+    assert!(!unchosen.has("project/ran") && !unchosen.has("state"));
+
+    assert!(without_fuse(&chosen, &fleet).ok().contains("through"));
+    configure(&unchosen, "", "[shell]\nengine = 'portable'");
+    for site in [&unchosen, &chosen] {
+        assert_eq!(without_fuse(site, &with_config).says(NO_ENV_TEXT).stdout, "Tides\n");
+        assert!(site.has("project/ran"));
+    }
 }
 
 #[cfg(target_os = "linux")]

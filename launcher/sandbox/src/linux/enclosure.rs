@@ -90,6 +90,11 @@ impl Enclosure {
         }
     }
 
+    /// So that a box is refused before anything of it is created.
+    pub fn check_fuse() -> Result<(), SandboxError> {
+        open_fuse().map(drop)
+    }
+
     pub fn stage(&self) -> &Path {
         &self.stage
     }

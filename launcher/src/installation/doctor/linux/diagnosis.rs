@@ -22,7 +22,7 @@ pub(super) fn diagnose(facts: &Facts, trials: &Trials) -> Vec<Check> {
         check("landlock", landlock(facts, &trials.landlock)),
         check("seccomp", seccomp(facts, &trials.seccomp)),
         check("ptrace", ptrace(facts, &trials.ptrace)),
-        check("fuse", unless_the_box_fell_back(fuse(facts, trials), trials)),
+        check("fuse", unless_portable(fuse(facts, trials), trials)),
         check("nftables", nftables(facts, trials.nftables.as_ref())),
         check("cgroup", cgroup(facts, trials)),
     ];
@@ -194,11 +194,19 @@ fn ptrace(facts: &Facts, outcome: &Outcome) -> Verdict {
     failure(format!("a process cannot trace its child: {cause}"), fix)
 }
 
-fn unless_the_box_fell_back((status, finding, fix): Verdict, trials: &Trials) -> Verdict {
-    match trials.fuse_device.is_err() && trials.whole_box.is_ok() {
-        true => (Status::Warning, format!("{finding}, so boxes get the portable engine"), fix),
-        false => (status, finding, fix),
+/// A box that has worked without FUSE had the portable engine, which the operator must have chosen.
+fn unless_portable((status, finding, mut fix): Verdict, trials: &Trials) -> Verdict {
+    if status == Status::Failure && trials.whole_box.is_ok() {
+        return (Status::Warning, format!("{finding}, so only the portable engine can run"), fix);
     }
+    // Without namespaces no engine runs.
+    if let Some(fix) = &mut fix
+        && trials.namespaces.is_ok()
+    {
+        fix.advice += "\nIf you cannot, BULKHEAD_ENGINE=portable chooses an engine that needs no FUSE. \
+            Its rules on files and programs bind only its shell, and not the agent itself.";
+    }
+    (status, finding, fix)
 }
 
 fn fuse(facts: &Facts, trials: &Trials) -> Verdict {
