@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use bulkhead_config::{BoxDir, Change, Config, Engine, Grant, Label, Process, PublishedPort};
 use bulkhead_preset::shown;
@@ -47,6 +47,7 @@ pub(crate) fn compose(
 
     let mut warnings = [config.warnings.as_slice(), &policy.warnings, &plan.warnings].concat();
     warnings.extend(bypasses(config, &policy.file_forbids, &plan.governed));
+    warnings.extend(policy.file_forbids.iter().flat_map(|forbid| undecided_places(forbid, plan)));
     if !brief.host.clock_ahead.is_zero() {
         let ahead = humantime::format_duration(brief.host.clock_ahead);
         warnings.push(format!("history's clock is {ahead} ahead, and will not go back"));
@@ -124,6 +125,31 @@ fn headline(brief: &Brief<'_>, box_dir: &BoxDir) -> Option<String> {
     (!parts.is_empty()).then(|| format!("bulkhead: {}", parts.join(" · ")))
 }
 
+/// A warning for each path of a `forbid` that the box can use with no decision: in a system folder,
+/// or in its own `/tmp`.
+fn undecided_places(forbid: &FileForbid, plan: &Plan<'_>) -> Vec<String> {
+    let denied = plan.brief.config.agent.iter().flat_map(|agent| &agent.deny);
+    // The home may lie under /tmp, and the box has none of it that it was not given.
+    let closed: Vec<_> =
+        denied.chain(&plan.system.secrets).chain([&plan.brief.operator.home]).collect();
+    let warning = |path: &Path| {
+        if plan.governed.iter().any(|root| overlap(root, path))
+            || closed.iter().any(|place| path.starts_with(place))
+        {
+            return None;
+        }
+        let cause = if forbid.reads && plan.system.holds(path) {
+            "system folders are read with no decision. To close it, put it in `agent.filesystem.deny`"
+        } else if path.starts_with("/tmp") && !plan.brief.host.walls.are_in_place() {
+            "the box has a /tmp of its own, where nothing is decided"
+        } else {
+            return None;
+        };
+        Some(format!("{} stops nothing in {}: {cause}", forbid.rule, path.display()))
+    };
+    forbid.beginnings.iter().filter_map(|beginning| warning(Path::new(beginning))).collect()
+}
+
 /// A warning for each direct grant that passes by a `forbid` or a label.
 pub(crate) fn bypasses(
     config: &Config,
@@ -195,9 +221,8 @@ fn unseen_uses(table: &Process, label: &Label) -> Vec<String> {
 
 fn describe(process: &Process, plan: &Plan<'_>) -> Vec<String> {
     let (table, program) = (&process.table, process.program.path.display());
-    let entry = |list: &str, path: &std::path::Path, note: &str| {
-        format!("  {list:12}{}{note}", path.display())
-    };
+    let entry =
+        |list: &str, path: &Path, note: &str| format!("  {list:12}{}{note}", path.display());
     let mut lines =
         vec![format!("bulkhead: {table} runs {program} with no policy decision over these paths:")];
     for grant in &process.grants {

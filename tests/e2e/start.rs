@@ -164,3 +164,51 @@ fn the_demo_needs_no_key_and_leaves_nothing() {
     }
     assert_eq!(site.at("tmp").read_dir().unwrap().count(), 0);
 }
+
+/// Takes a lease on a file, so that whoever opens it next waits in the kernel. Says when one does.
+#[cfg(target_os = "linux")]
+const HOLD_FILE: &str = "import fcntl, signal, sys
+signal.signal(signal.SIGIO, lambda *_: print('wanted', flush=True))
+file = open(sys.argv[1])
+fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+print('held', flush=True)
+sys.stdin.read()";
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_launcher_that_is_killed_while_the_decider_loads_leaves_nothing() {
+    use crate::harness::processes;
+    let site = Site::new();
+    site.shell("true").ok();
+    let history = "state/private/history/history.redb";
+    let mut holder = Running::start(site.host("python3").args(["-c", HOLD_FILE, history]));
+    holder.expect("held\n");
+    let starting = Running::start(&mut site.command("shell", &["-c", WRITES]));
+    holder.expect("wanted\n");
+    let started = processes::descendants(starting.pid());
+    processes::signal(starting.pid(), rustix::process::Signal::KILL);
+
+    // This waits for a box that is still starting, and then says so.
+    site.bulkhead("status", &[]).exits(1).says("this box is not running");
+    crate::faults::assert_all_gone(&started);
+    holder.finish().ok();
+    assert!(!site.has("project/ran"));
+    assert_eq!(site.shell("cat README.md").ok(), "Tides\n");
+    site.bulkhead("log", &["--verify"]).ok();
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_forbid_on_a_path_that_is_never_decided_is_reported_with_what_closes_it() {
+    let site = Site::new();
+    site.also(&[
+        r#"@id("no_system") forbid (principal, action == Box::Action::"fs:read", resource)
+        when { context.input.path == "/etc/group" || context.input.path like "/tmp/out/*" };"#,
+    ]);
+    let read = "read -r line </etc/group";
+    site.shell(read)
+        .says("no_system stops nothing in /etc/group")
+        .says("stops nothing in /tmp/out");
+    site.config(&format!("{BASH_AGENT}filesystem.deny = ['/etc/group']\n"));
+    site.shell(read).exits(1).never_shows("stops nothing in /etc/group");
+}

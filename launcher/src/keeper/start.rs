@@ -6,11 +6,12 @@ use std::os::unix::net::{UnixListener, UnixStream};
 
 use bulkhead_config::{BoxDir, BoxVariables};
 use bulkhead_sandbox::{Enclosure, Listeners, Ports, Service};
-use bulkhead_wire::proto::{EgressSetup, egress_setup, setup};
+use bulkhead_wire::proto::{EgressSetup, Started, egress_setup, setup};
 use bulkhead_wire::{Link, text};
 
 use super::children::Children;
 use super::process::View;
+use super::supervised::Cause;
 use super::{ALIAS_SOCKET, Brief, OPERATOR_SOCKET, RELOAD_SOCKET, furnish, publish};
 use crate::authority::Authority;
 use crate::plan::{self, Networks, Plan, System, services};
@@ -75,7 +76,7 @@ pub(super) fn start<'a>(
         publish::spawn(enclosure, brief, children)?;
     }
 
-    let policy = children.started(Service::Decider, launcher)?;
+    let policy = wait_for_policy(children, launcher)?;
     box_dir.mark_history()?;
     let networks = Networks::new(&brief.config.contained_callers(), &policy.separate_callers)?;
     let mut listeners = vec![first];
@@ -136,6 +137,16 @@ pub(super) fn start<'a>(
     }
     let report = report::compose(brief, box_dir, &policy, &plan);
     Ok(Running { plan, report, checkpoint: UnixStream::connect(OPERATOR_SOCKET)? })
+}
+
+/// A decider that is still loading hears no request to stop, and has decided nothing. So it is killed
+/// if the launcher goes meanwhile.
+fn wait_for_policy(children: &mut Children<'_>, launcher: &Link) -> Result<Started> {
+    let started = children.started(Service::Decider, launcher);
+    if started.is_err() {
+        children.get(Service::Decider)?.kill(Cause::Hung("was interrupted in its start"));
+    }
+    started
 }
 
 /// Sockets are bound relative to the stage, because a path has room for only 107 bytes.
