@@ -13,9 +13,11 @@ mod demo;
 mod host;
 mod init;
 mod installation;
+mod join;
 mod keeper;
 #[cfg_attr(not(target_os = "linux"), path = "limits/absent.rs")]
 mod limits;
+mod login;
 mod plan;
 mod policy;
 mod profile;
@@ -69,7 +71,11 @@ fn perform(verb: Verb) -> Result<ExitCode> {
         Verb::Ask(_) => host::hand_over(Service::Score.name()),
         Verb::Fleet(_) => host::hand_over("fleet"),
         Verb::Console(_) => host::hand_over("console"),
-        Verb::Policy(PolicyVerb::Reload { which }) => policy::reload(&which.path()?),
+        Verb::Policy(PolicyVerb::Reload { which }) => {
+            let config = which.path()?;
+            let status = policy::reload(&config)?;
+            join::record_reload(&config).map(|()| status)
+        }
         Verb::Policy(PolicyVerb::GenerateSchema { which, output_dir }) => {
             policy::generate_schema(&which.path()?, &output_dir)
         }

@@ -25,7 +25,7 @@ use crate::host::Host;
 use crate::keeper::{self, OPERATOR_SOCKET};
 use crate::limits::Means;
 use crate::summary::{self, Rules};
-use crate::{LOG_FOLDER, Result, alone, report, wall_time};
+use crate::{LOG_FOLDER, Result, alone, join, login, report, wall_time};
 
 /// A box whose launcher was killed takes a moment to stop.
 const BUSY_WAIT: Duration = Duration::from_millis(300);
@@ -69,14 +69,16 @@ pub(crate) fn shell(options: &BoxOptions, command: Option<&OsStr>) -> Result<Exi
     let box_dir =
         known.map(|config| bulkhead_config::locate_box_dir(&config, &operator)).transpose()?;
     match box_dir.map(|box_dir| connect(&box_dir, OPERATOR_SOCKET)).transpose()?.flatten() {
-        Some(_) if options.flags().are_given() => {
-            Err("this box is running, and keeps the hosts, ports and preset that it started with; join it without those flags".into())
+        Some(checkpoint) => {
+            join::check(options, &operator)?;
+            Ok(run_shell(checkpoint, command, || ()))
         }
-        Some(_) if options.shadow => {
-            Err("this box is running, and --shadow is for a whole run; stop the box, or join it without the flag".into())
-        }
-        Some(checkpoint) => Ok(run_shell(checkpoint, command, || ())),
-        None => start_and_run(&prepare(options, &operator, Job::Shell)?, &operator, options, bash(command)),
+        None => start_and_run(
+            &prepare(options, &operator, Job::Shell)?,
+            &operator,
+            options,
+            bash(command),
+        ),
     }
 }
 
@@ -158,7 +160,7 @@ fn start_and_run(
     };
     let (keeper, checkpoint) = Keeper::start(brief, &means)?;
     let denials = bulkhead_log::denials_from_now(&config.box_dir.join(LOG_FOLDER));
-    let ended = run_job(checkpoint, command);
+    let ended = login::exchange_during(preset.as_ref(), config, || run_job(checkpoint, command));
     let stopped = keeper.stop();
     let warnings = preset.iter().flat_map(|preset| preset.put_away(config));
     report::print(
@@ -231,6 +233,7 @@ impl Keeper {
     /// Also gives a connection to the shell checkpoint.
     fn start(mut brief: Brief<'_>, means: &Means) -> Result<(Self, Link)> {
         let box_dir = open_box_dir(brief.config)?;
+        join::record_run(&brief)?;
         if let Some(preset) = brief.preset {
             preset.furnish(brief.config, brief.config.placeholders(&brief.credentials))?;
         }

@@ -24,6 +24,7 @@ mod grpc;
 mod harness;
 mod history;
 mod installation;
+mod joining;
 mod leases;
 mod limits;
 mod mcp;

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags};
 
-use crate::model::Config;
+use crate::model::{Config, Source};
 use pid::PidFile;
 pub use pid::running_pid;
 use record::Record;
@@ -228,6 +228,25 @@ fn keep(path: &Path, text: Option<&[u8]>) -> io::Result<bool> {
         text.map_or_else(|| fs::remove_file(path), |text| fs::write(path, text))?;
     }
     Ok(differs)
+}
+
+/// Those of these files whose text the running box has neither started with nor been given by a reload.
+pub fn edited_since_start<'a>(
+    box_dir: &Path,
+    config: &'a Source,
+    policy: Option<&'a Source>,
+) -> Vec<&'a Source> {
+    let sources =
+        [(CONFIG_COPY, config)].into_iter().chain(policy.map(|policy| (POLICY_COPY, policy)));
+    let is_edited = |(name, source): &(&str, &Source)| {
+        fs::read(box_dir.join(PRIVATE).join(name)).is_ok_and(|copy| copy != source.text.as_bytes())
+    };
+    sources.filter(is_edited).map(|(_, source)| source).collect()
+}
+
+/// For when the running box has taken this policy.
+pub fn note_reload(box_dir: &Path, policy: &Source) -> io::Result<()> {
+    keep(&box_dir.join(PRIVATE).join(POLICY_COPY), Some(policy.text.as_bytes())).map(drop)
 }
 
 /// What the latest run added to its policy. A reload keeps these rules.

@@ -23,6 +23,7 @@ mod model;
 mod network;
 mod operator;
 mod paths;
+mod placement;
 mod places;
 mod process;
 mod program;
@@ -35,7 +36,9 @@ mod telemetry;
 #[cfg(test)]
 mod tests;
 
-pub use box_dir::{BoxDir, BoxDirError, Change, added_rules, running_pid};
+pub use box_dir::{
+    BoxDir, BoxDirError, Change, added_rules, edited_since_start, note_reload, running_pid,
+};
 pub use checkpoints::ROLES;
 pub use credentials::Credential;
 pub use environment::BoxVariables;
@@ -48,6 +51,7 @@ pub use load::{
 };
 pub use model::*;
 pub use paths::resolve;
+pub use placement::{Placement, read_placement};
 pub use places::{check_current_folder, folder_name};
 pub use program::search as find_on_path;
 pub use scores::{Endpoint, Score};

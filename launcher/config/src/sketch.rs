@@ -2,9 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::error::ConfigError;
+use crate::document::Table;
+use crate::error::{ConfigError, Problem};
 use crate::load::{anchors, read_part};
-use crate::model::{Label, Operator};
+use crate::model::{Label, Operator, Source};
 use crate::places::refusing;
 use crate::{Score, labels, mcp, scores};
 
@@ -19,13 +20,7 @@ pub struct Sketch {
 
 pub fn sketch(path: &Path, operator: &Operator) -> Result<Sketch, ConfigError> {
     read_part(path, operator, |top, source| {
-        let workspace = match top.table("agent")?.text("workspace")? {
-            Some(text) => {
-                let resolved = anchors(source, operator).resolve(text.value);
-                resolved.map_err(|problem| refusing("`[agent]` workspace", &text, problem))?.path
-            }
-            None => operator.cwd.clone(),
-        };
+        let workspace = workspace(top, source, operator)?;
         Ok(Sketch {
             labels: labels::read(&top.table("labels")?, &workspace, &operator.home)?,
             fields: labels::names(&top.table("fields")?, "field")?,
@@ -34,4 +29,16 @@ pub fn sketch(path: &Path, operator: &Operator) -> Result<Sketch, ConfigError> {
             workspace,
         })
     })
+}
+
+pub(crate) fn workspace(
+    top: &Table<'_>,
+    source: &Source,
+    operator: &Operator,
+) -> Result<PathBuf, Problem> {
+    let Some(text) = top.table("agent")?.text("workspace")? else {
+        return Ok(operator.cwd.clone());
+    };
+    let resolved = anchors(source, operator).resolve(text.value);
+    Ok(resolved.map_err(|problem| refusing("`[agent]` workspace", &text, problem))?.path)
 }

@@ -119,12 +119,17 @@ pub(crate) struct Endpoints {
 }
 
 /// The file that holds real tokens. It is used only if no key is set.
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Login {
     pub file: String,
-    /// The box renews the operator's own file. A copy's renewal can log the operator out.
-    pub shared: bool,
+    /// JSON pointers to its tokens. A renewal must keep each one that was there.
+    pub tokens: Vec<String>,
+    /// A JSON pointer to the time that a renewal moves on: milliseconds since 1970, or a date.
+    pub time: String,
+    /// The pointers are into each top-level entry, and nothing else is taken from the box.
+    #[serde(default)]
+    pub by_provider: bool,
     pub hosts: Vec<String>,
 }
 

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use rustix::fs::{AtFlags, Mode, OFlags, mkdirat, openat, symlinkat, unlinkat};
+use rustix::fs::{AtFlags, Mode, OFlags, mkdirat, openat, renameat, symlinkat, unlinkat};
 use rustix::io::Errno;
 
 use crate::ground::read_file;
@@ -35,15 +35,18 @@ impl Folder {
         read_file(openat(&self.0, name, flags, Mode::empty()).ok()?.into())
     }
 
-    /// Always a new file, since the old one may have another name elsewhere.
+    /// Always a new file, since the old one may have another name elsewhere. It takes the name in one
+    /// step, since a running agent may be reading it.
     pub fn write(&self, name: &str, text: &str) -> io::Result<()> {
         if self.read(name).is_some_and(|old| old == text) {
             return Ok(());
         }
-        self.remove(name)?;
+        let staged = format!("{name}.bulkhead-new");
+        self.remove(&staged)?;
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        File::from(openat(&self.0, name, flags, Mode::RUSR | Mode::WUSR)?)
-            .write_all(text.as_bytes())
+        File::from(openat(&self.0, &staged, flags, Mode::RUSR | Mode::WUSR)?)
+            .write_all(text.as_bytes())?;
+        Ok(renameat(&self.0, &staged, &self.0, name)?)
     }
 
     /// A folder that the box has made under this name stays, with what is in it.

@@ -45,14 +45,15 @@ impl Home {
         };
         self.put(variables).map_err(|error| failed(&self.path, error))?;
         let Some(agent) = &self.agent else { return Ok(()) };
-        self.put_away(box_dir)?;
+        // A run that was killed may have left a renewal.
+        self.exchange_login(box_dir)?;
         let stamps = agent.stamps(box_dir)?;
         Ok(agent.contents.put(&stamps, variables).map_err(|error| failed(&agent.path, error))?)
     }
 
-    pub fn put_away(&self, box_dir: &Path) -> Result<()> {
-        let Some(agent) = &self.agent else { return Ok(()) };
-        agent.contents.return_login(&agent.stamps(box_dir)?)
+    pub fn exchange_login(&self, box_dir: &Path) -> Result<Option<String>> {
+        let Some(agent) = &self.agent else { return Ok(None) };
+        agent.contents.exchange_login(&agent.stamps(box_dir)?)
     }
 
     fn put(&self, variables: &BTreeMap<String, String>) -> io::Result<()> {

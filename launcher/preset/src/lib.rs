@@ -11,6 +11,7 @@ mod git;
 mod ground;
 mod home;
 mod hooks;
+mod login;
 mod models;
 mod offer;
 mod portable;
@@ -112,10 +113,19 @@ impl Preset {
         self.home.furnish(&config.box_dir, &variables)
     }
 
+    pub fn lends_login(&self) -> bool {
+        self.home.agent.as_ref().is_some_and(|agent| agent.contents.lends_login())
+    }
+
+    /// Passes a renewed log-in on, to the box or from it. Gives a warning if the box's was refused.
+    pub fn exchange_login(&self, config: &Config) -> Result<Option<String>> {
+        self.home.exchange_login(&config.box_dir)
+    }
+
     /// For when the box has stopped. Gives the operator a log-in that the agent has renewed, and returns warnings.
     pub fn put_away(&self, config: &Config) -> Vec<String> {
         let mut warnings = Vec::from_iter(
-            self.home.put_away(&config.box_dir).err().map(|error| error.to_string()),
+            self.exchange_login(config).unwrap_or_else(|error| Some(error.to_string())),
         );
         if let Some(before) = &self.frozen {
             let made =

@@ -72,12 +72,9 @@ pub(crate) fn offer(
             .chain(named.map(|provider| provider.url.clone()));
         finder.hosts.extend(urls.filter_map(|url| Some(Server::of(&url)?.host)));
         let (title, path) = (&agent.title, shown(path, ground.operator));
-        let reach = if login.shared { "can read and change" } else { "gets a copy of" };
-        let renewal =
-            if login.shared { "" } else { " A renewal in the box may log you out outside it." };
         finder.offer.warnings.push(format!(
-            "{title} uses your log-in, so the box, with every command in it, {reach} {path}, whose real tokens \
-             act as your account.{renewal} With {advised} set, it would hold only a placeholder"
+            "{title} uses your log-in, so the box, with every command in it, can read and renew {path}, whose real tokens \
+             act as your account. With {advised} set, it would hold only a placeholder"
         ));
     }
     if finder.hosts.is_empty() && agent.uses_aws_profile && is_the_operators_choice {

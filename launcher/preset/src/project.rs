@@ -147,7 +147,7 @@ pub(crate) fn make_folder(path: &Path) -> Result<()> {
     Ok(made.map_err(|error| format!("cannot create {}: {error}", path.display()))?)
 }
 
-/// In one step, since another run may be reading it.
+/// In one step, since another run may be reading it. A power cut leaves the old text or the new.
 pub(crate) fn replace(path: &Path, text: &str) -> Result<()> {
     let write = || -> std::io::Result<()> {
         if fs::read(path).is_ok_and(|old| old == text.as_bytes()) {
@@ -155,6 +155,7 @@ pub(crate) fn replace(path: &Path, text: &str) -> Result<()> {
         }
         let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
         file.write_all(text.as_bytes())?;
+        file.as_file().sync_data()?;
         Ok(file.persist(path).map(drop)?)
     };
     Ok(write().map_err(|error| format!("cannot write {}: {error}", path.display()))?)

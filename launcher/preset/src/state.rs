@@ -12,11 +12,10 @@ use serde_json::{Value, json};
 use crate::catalog::{Extract, State};
 use crate::folder::Folder;
 use crate::ground::{Ground, links_in, read_text, variable};
+use crate::login::LentLogin;
 use crate::offer::Offer;
-use crate::{project, quoting, secrets, shown};
+use crate::{quoting, secrets, shown};
 
-/// Among the stamps: the operator's log-in, as it was when a run was given it.
-const LENT: &str = "lent-login";
 /// A skill may have a `.env` of its own.
 const SHARED_DEPTH: usize = 4;
 
@@ -40,8 +39,8 @@ pub(crate) struct Contents {
     unlinked: Vec<String>,
     /// A log-in that this run does not use.
     withdrawn: Option<String>,
-    /// The name of a log-in that boxes share with the operator, and the operator's real file.
-    login: Option<(String, PathBuf)>,
+    /// Also for a run that does not use it, since a killed one may have left a renewal.
+    login: Option<LentLogin>,
     seeds: Vec<(String, Value)>,
 }
 
@@ -109,17 +108,9 @@ impl AgentState<'_> {
             contents.links.push((name.clone(), path));
         }
         if let Some(login) = &self.data.login {
-            let (name, path) = (login.file.clone(), self.outside.join(&login.file));
-            contents.login =
-                ground.trusted(&path).filter(|_| login.shared).map(|real| (name.clone(), real));
-            match (uses_login, login.shared) {
-                (true, true) => {
-                    offer.write.extend(offer.read.insert(path.clone()).then(|| path.clone()));
-                    contents.links.push((name, path));
-                }
-                (true, false) => contents.copies.push((name, ground.read(&path))),
-                (false, _) => contents.withdrawn = Some(name),
-            }
+            let path = ground.trusted(&self.outside.join(&login.file));
+            contents.login = path.map(|path| LentLogin { shape: login.clone(), path });
+            contents.withdrawn = (!uses_login).then(|| login.file.clone());
         }
         contents
     }
@@ -188,10 +179,10 @@ impl Contents {
         let dangling = self.unlinked.iter().filter(|name| folder.is_link(name));
         dangling.chain(&self.withdrawn).try_for_each(|name| folder.remove(name))?;
         self.links.iter().try_for_each(|(name, target)| folder.link(name, target))?;
-        let lent = self.login.as_ref().filter(|_| self.withdrawn.is_none());
-        match lent.and_then(|(_, path)| read_text(path)) {
-            Some(text) => stamps.write(LENT, &stamp_of(&text))?,
-            None => stamps.remove(LENT)?,
+        if let Some(name) = &self.withdrawn {
+            stamps.remove(name)?;
+        } else if let Some(login) = &self.login {
+            login.lend(&folder, stamps, &read_text(&login.path).unwrap_or_default())?;
         }
         for (name, text) in &self.copies {
             let put = || {
@@ -213,22 +204,24 @@ impl Contents {
         seeds.try_for_each(|(name, values)| update(name, &|whole| merge(whole, values.clone())))
     }
 
-    /// An agent renews its log-in by putting a new file in the link's place. The old tokens may then be void.
-    pub fn return_login(&self, stamps: &Folder) -> crate::Result<()> {
-        let Some((name, path)) = &self.login else { return Ok(()) };
-        let Some(renewed) = Folder::open(&self.folder)?.read(name) else { return Ok(()) };
-        let is_as_lent =
-            read_text(path).is_some_and(|text| stamps.read(LENT) == Some(stamp_of(&text)));
-        if is_as_lent
-            && serde_json::from_str::<Value>(&renewed).is_ok_and(|value| value.is_object())
-        {
-            project::replace(path, &renewed)?;
-        }
-        Ok(())
+    pub fn lends_login(&self) -> bool {
+        self.login.is_some() && self.withdrawn.is_none()
+    }
+
+    /// Gives a warning if the box has changed its copy, and the operator's was kept.
+    pub fn exchange_login(&self, stamps: &Folder) -> crate::Result<Option<String>> {
+        let Some(login) = &self.login else { return Ok(None) };
+        let is_refused = login.exchange(&Folder::open(&self.folder)?, stamps)?;
+        Ok(is_refused.then(|| {
+            format!(
+                "the box changed its copy of {}, and that was no complete renewal, so yours is kept. If the agent asks you to log in, do so outside the box",
+                login.path.display()
+            )
+        }))
     }
 }
 
-fn stamp_of(text: &str) -> String {
+pub(crate) fn stamp_of(text: &str) -> String {
     bulkhead_wire::text::hex(digest(&SHA256, text.as_bytes()))
 }
 

@@ -6,6 +6,7 @@ mod files;
 mod git;
 mod init;
 mod keys;
+mod logins;
 mod network;
 mod projects;
 mod settings;

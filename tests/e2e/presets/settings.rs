@@ -51,10 +51,10 @@ fn settings_go_into_the_box_and_nothing_comes_back() {
 
 #[test]
 fn a_log_in_is_used_only_without_a_key_and_the_start_says_what_it_exposes() {
-    for (agent, file, key, is_shared) in [
-        ("claude", ".claude/.credentials.json", "ANTHROPIC_API_KEY", true),
-        ("codex", ".codex/auth.json", "OPENAI_API_KEY", true),
-        ("pi", ".pi/agent/auth.json", "ANTHROPIC_API_KEY", false),
+    for (agent, file, key) in [
+        ("claude", ".claude/.credentials.json", "ANTHROPIC_API_KEY"),
+        ("codex", ".codex/auth.json", "OPENAI_API_KEY"),
+        ("pi", ".pi/agent/auth.json", "ANTHROPIC_API_KEY"),
     ] {
         let mut site = site();
         let web = Web::start(&site);
@@ -63,11 +63,7 @@ fn a_log_in_is_used_only_without_a_key_and_the_start_says_what_it_exposes() {
             if agent == "codex" { "api.openai.com" } else { "api.anthropic.com" },
         );
         site.stand_in_for(agent).write(file, &tokens);
-        let renewed = json!({ "token": format!("{SECRET}-2") }).to_string();
-        let script = format!(
-            "curl -s -d @$HOME/{file} https://{host}/echo; printf %s '{renewed}' >~/{file}"
-        )
-        .replace("@$HOME", "@\"$HOME\"");
+        let script = format!("curl -s -d @\"$HOME\"/{file} https://{host}/echo");
         let ran = web.run(&site, "run", &[agent, &script]);
         assert_eq!(
             ran.says("warning: ")
@@ -75,11 +71,6 @@ fn a_log_in_is_used_only_without_a_key_and_the_start_says_what_it_exposes() {
                 .ok(),
             tokens
         );
-        assert_eq!(&site.read(file), if is_shared { &renewed } else { &tokens });
-        // Claude Code renews it by putting another file in its place.
-        let again = renewed.replace("-2", "-3");
-        site.here(&["run", agent, &format!("printf %s '{again}' >~/new; mv ~/new ~/{file}")]).ok();
-        assert_eq!(site.read(file), if is_shared { again } else { tokens });
 
         let search = format!("cat ~/{file} {:?}; grep -Rs secret- ~/; true", site.at(file));
         site.script(&search).never_shows(SECRET).never_shows("warning");

@@ -1,0 +1,160 @@
+//! A log-in that is renewed, or damaged, in a box. The files have the shapes that the real agents write.
+
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use super::site;
+use crate::harness::{Running, Site, eventually, processes};
+
+const AGENTS: [Agent; 3] = [
+    Agent { name: "claude", file: ".claude/.credentials.json" },
+    Agent { name: "codex", file: ".codex/auth.json" },
+    Agent { name: "pi", file: ".pi/agent/auth.json" },
+];
+const KEPT: &str = "so yours is kept";
+
+struct Agent {
+    name: &'static str,
+    file: &'static str,
+}
+
+impl Agent {
+    fn login_with(&self, access: &str, refresh: &str, day: u32) -> Value {
+        match self.name {
+            "claude" => {
+                json!({ "claudeAiOauth": { "accessToken": access, "refreshToken": refresh, "expiresAt": day } })
+            }
+            "codex" => json!({
+                "OPENAI_API_KEY": null,
+                "tokens": { "access_token": access, "refresh_token": refresh },
+                "last_refresh": format!("2026-01-{day:02}T10:00:00.123456789Z"),
+            }),
+            _ => {
+                json!({ "anthropic": { "type": "oauth", "access": access, "refresh": refresh, "expires": day } })
+            }
+        }
+    }
+
+    fn login(&self, day: u32) -> Value {
+        self.login_with(&format!("access-{day}"), &format!("refresh-{day}"), day)
+    }
+
+    fn logged_in(&self) -> Site {
+        let mut site = site();
+        site.stand_in_for(self.name).write(self.file, &self.login(2).to_string());
+        site.write("other/README.md", "");
+        site
+    }
+
+    fn outside(&self, site: &Site) -> Value {
+        site.read(self.file).parse().unwrap_or_default()
+    }
+
+    /// As Codex and pi write it.
+    fn in_place(&self, text: impl std::fmt::Display) -> String {
+        format!("printf %s '{text}' >~/{}", self.file)
+    }
+
+    /// As Claude Code writes it.
+    fn by_rename(&self, text: impl std::fmt::Display) -> String {
+        format!("printf %s '{text}' >~/{0}.new; mv ~/{0}.new ~/{0}", self.file)
+    }
+
+    /// Starts a box that runs `script` once it is sent a line.
+    fn waiting(&self, site: &Site, folder: &str, script: &str) -> Running {
+        let script = format!("echo up; read -r; {script}");
+        let mut running = Running::start(&mut site.in_folder(folder, &["run", self.name, &script]));
+        running.expect("up\n");
+        running
+    }
+}
+
+#[test]
+fn a_renewal_comes_back_and_a_blank_half_written_or_older_file_does_not() {
+    for agent in AGENTS {
+        let site = agent.logged_in();
+        let half = &agent.login(3).to_string()[..40];
+        for script in [
+            agent.by_rename(agent.login_with("", "", 3)),
+            agent.by_rename(agent.login_with("access", "", 3)),
+            agent.by_rename(agent.login(1)),
+            agent.in_place(half),
+            agent.in_place("{}"),
+        ] {
+            // Each run starts with the good one again.
+            let ran = site.here(&["run", agent.name, &format!("cat ~/{}; {script}", agent.file)]);
+            assert_eq!(agent.outside(&site), agent.login(2), "{script}");
+            assert_eq!(ran.says(KEPT).ok(), agent.login(2).to_string());
+        }
+        for (day, script) in
+            [(3, agent.in_place(agent.login(3))), (4, agent.by_rename(agent.login(4)))]
+        {
+            site.here(&["run", agent.name, &script]).never_shows(KEPT).ok();
+            assert_eq!(agent.outside(&site), agent.login(day), "{script}");
+        }
+    }
+}
+
+#[test]
+fn a_renewal_outlasts_another_runs_failure_to_renew_whichever_ends_first() {
+    for agent in AGENTS {
+        for order in [[0, 1], [1, 0]] {
+            let site = agent.logged_in();
+            let mut runs = [
+                Some(agent.waiting(
+                    &site,
+                    "project",
+                    &agent.by_rename(agent.login_with("", "", 1)),
+                )),
+                Some(agent.waiting(&site, "other", &agent.by_rename(agent.login(3)))),
+            ];
+            for index in order {
+                runs[index].take().unwrap().finish().ok();
+            }
+            assert_eq!(agent.outside(&site), agent.login(3), "{} {order:?}", agent.name);
+        }
+    }
+}
+
+#[test]
+fn a_renewal_reaches_the_host_and_another_box_while_both_run() {
+    let agent = &AGENTS[0];
+    let site = agent.logged_in();
+    let wait = format!("until grep -q refresh-3 ~/{}; do sleep 0.05; done", agent.file);
+    let other = agent.waiting(&site, "other", &wait);
+    let mut renewing =
+        agent.waiting(&site, "project", &(agent.by_rename(agent.login(3)) + "; read -r"));
+    renewing.send("\n");
+    eventually("the host has it", || agent.outside(&site) == agent.login(3));
+    other.finish().never_shows(KEPT).ok();
+    // The launcher has a second thread now, which must not take the agent's signals.
+    processes::signal(renewing.pid(), Signal::TERM);
+    renewing.wait().exits(143);
+}
+
+#[test]
+fn a_log_out_or_another_account_outside_is_not_undone() {
+    let agent = &AGENTS[0];
+    let site = agent.logged_in();
+    let running = agent.waiting(&site, "project", "true");
+    site.write(agent.file, &agent.login(1).to_string());
+    running.finish().ok();
+    assert_eq!(agent.outside(&site), agent.login(1));
+
+    let running = agent.waiting(&site, "project", &agent.by_rename(agent.login(3)));
+    std::fs::remove_file(site.at(agent.file)).unwrap();
+    running.finish().ok();
+    assert!(!site.has(agent.file));
+}
+
+#[test]
+fn only_tokens_come_back_to_pi_whose_keys_can_be_commands() {
+    let agent = &AGENTS[2];
+    let site = agent.logged_in();
+    let command = json!({ "type": "api_key", "key": "!true" });
+    let mut changed = agent.login(3);
+    changed["openai"] = command.clone();
+    changed["anthropic"].as_object_mut().unwrap().extend(command.as_object().unwrap().clone());
+    site.here(&["run", "pi", &agent.in_place(changed)]).ok();
+    assert_eq!(agent.outside(&site), agent.login(3));
+}
