@@ -189,6 +189,7 @@ fn signing(input: &[u8], chunk: usize) {
         let Ok((mut head, ())) = request.body(()).map(Request::into_parts) else { return };
         if canonical_path(head.uri.path()).is_ok()
             && let Ok(signer) = Signer::new(Default::default(), host, &head)
+            && signer.spell_path(&mut head).is_ok()
             && signer.sign(&mut head, std::time::SystemTime::now()).is_ok()
         {
             assert!(head.headers.contains_key("authorization"));

@@ -5,7 +5,7 @@ use std::fmt::Display;
 
 use bulkhead_bus::proto::{Floor, mcp_passage};
 use bulkhead_bus::text::printable;
-use http::header::{CONTENT_TYPE, HeaderValue};
+use http::header::{CONTENT_TYPE, HeaderValue, LOCATION};
 use http::{Response, StatusCode};
 use http_body_util::{BodyExt, Full};
 
@@ -26,6 +26,8 @@ pub enum Refusal {
     /// By the MCP checkpoint, in JSON-RPC's form.
     Mcp(mcp_passage::Refusal),
     Malformed(String),
+    /// A read of a path with a dot segment. This is the URL without it.
+    SeeOther(String),
     Unreachable(String),
     Busy {
         limit: usize,
@@ -110,7 +112,7 @@ impl Refusal {
             Self::Request(sentence) | Self::Enforced(_, sentence) => Some(sentence.clone()),
             Self::Mcp(refusal) => Some(refusal.sentence.clone()),
             // The client recovers from these by itself.
-            Self::Unmetered | Self::Stranger => None,
+            Self::SeeOther(_) | Self::Unmetered | Self::Stranger => None,
             _ => Some(self.status_and_body().1),
         }
     }
@@ -123,6 +125,11 @@ impl Refusal {
             response
                 .headers_mut()
                 .insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        }
+        if let Self::SeeOther(url) = &self
+            && let Ok(url) = url.try_into()
+        {
+            response.headers_mut().insert(LOCATION, url);
         }
         if let Self::Stranger = self {
             response.headers_mut().insert(
@@ -152,6 +159,10 @@ impl Refusal {
                 )
             }
             Self::Malformed(cause) => (StatusCode::BAD_REQUEST, cause.clone()),
+            Self::SeeOther(_) => (
+                StatusCode::SEE_OTHER,
+                "the gateway sends no path with a `.` or `..` segment; ask for it without".into(),
+            ),
             Self::Unreachable(cause) | Self::Stale(cause) => {
                 (StatusCode::BAD_GATEWAY, cause.clone())
             }

@@ -8,5 +8,5 @@ mod path;
 mod pattern;
 
 pub use host::{HostError, canonical_host, split_authority};
-pub use path::{PathError, canonical_path};
+pub use path::{PathError, canonical_path, has_dot_segment};
 pub use pattern::{Destination, DestinationError};

@@ -34,6 +34,14 @@ pub fn canonical_path(text: &str) -> Result<String, PathError> {
     Ok(format!("/{}", kept.join("/")))
 }
 
+/// Whether [`canonical_path`] removes a `.` or a `..`, however it is escaped.
+///
+/// That is the one step that can change what a path names. A web server resolves these segments, but to
+/// an object store they are part of the key.
+pub fn has_dot_segment(text: &str) -> bool {
+    canonical_escapes(text).is_ok_and(|path| path.split('/').any(|it| matches!(it, "." | "..")))
+}
+
 fn canonical_escapes(text: &str) -> Result<String, PathError> {
     let mut spelled = String::with_capacity(text.len());
     let mut bytes = text.bytes();
@@ -93,8 +101,19 @@ mod tests {
         }
     }
 
+    /// As an object store reads a key.
+    fn decoded(path: &str) -> Vec<u8> {
+        let mut pieces = path.split('%');
+        let mut key = pieces.next().unwrap().as_bytes().to_vec();
+        for piece in pieces {
+            key.push(u8::from_str_radix(&piece[..2], 16).unwrap());
+            key.extend(piece[2..].bytes());
+        }
+        key
+    }
+
     #[test]
-    fn a_canonical_path_is_stable_and_has_no_dot_segment() {
+    fn a_canonical_path_is_stable_and_names_the_same_key_unless_it_had_a_dot_segment() {
         let pieces = ["/", "/", ".", "..", "%2e", "%2F", "%", "%25", "2", "e", ";", "\\", "é", "?"];
         let mut random = fastrand::Rng::with_seed(2);
         let mut accepted = 0;
@@ -105,6 +124,8 @@ mod tests {
                 assert_eq!(canonical_path(&path).as_ref(), Ok(&path), "{tail}");
                 assert!(path.split('/').all(|segment| segment != "." && segment != ".."), "{tail}");
                 assert!(path.is_ascii() && !path.contains('?'), "{tail}");
+                let is_same_key = decoded(&path) == decoded(&format!("/{tail}"));
+                assert_eq!(is_same_key, !has_dot_segment(&tail), "{tail}");
                 accepted += 1;
             }
         }

@@ -104,6 +104,28 @@ impl Signer {
         Ok(())
     }
 
+    /// S3 checks the signature against its own spelling of the key, which escapes more than a URL must.
+    /// This comes before the decision, so that a rule sees the path that is sent.
+    pub fn spell_path(&self, head: &mut Parts) -> Result<(), BoxError> {
+        if !self.scope.is_s3() {
+            return Ok(());
+        }
+        if head.uri.path().contains('+') {
+            return Err(
+                "S3 reads a `+` in a key as a space, and other stores do not; write %2B or %20"
+                    .into(),
+            );
+        }
+        let between_escapes =
+            |part: &str| part.split('%').map(percent_encoded).collect::<Vec<_>>().join("%");
+        let path = head.uri.path().split('/').map(between_escapes).collect::<Vec<_>>().join("/");
+        head.uri = match head.uri.query() {
+            Some(query) => format!("{path}?{query}").try_into()?,
+            None => path.try_into()?,
+        };
+        Ok(())
+    }
+
     pub fn sign(&self, head: &mut Parts, now: SystemTime) -> Result<(), BoxError> {
         let stated_hash = head.headers.contains_key(CONTENT_HASH);
         for name in OF_THE_OLD_SIGNATURE.into_iter().chain([AUTHORIZATION.as_str()]) {
@@ -117,16 +139,6 @@ impl Signer {
 
         let mut settings = SigningSettings::default();
         if self.scope.is_s3() {
-            // S3 checks the signature against its own spelling of the key, which escapes more than a URL must.
-            let between_escapes =
-                |part: &str| part.split('%').map(percent_encoded).collect::<Vec<_>>().join("%");
-            let path =
-                head.uri.path().split('/').map(between_escapes).collect::<Vec<_>>().join("/");
-            head.uri = head
-                .uri
-                .query()
-                .map_or(path.clone(), |query| format!("{path}?{query}"))
-                .try_into()?;
             settings.percent_encoding_mode = PercentEncodingMode::Single;
             settings.uri_path_normalization_mode = UriPathNormalizationMode::Disabled;
         }

@@ -11,6 +11,7 @@ use std::sync::Arc;
 
 use bulkhead_bus::proto::ask::Input;
 use bulkhead_bus::proto::{Ask, Ending, Floor, HttpInput};
+use bulkhead_destination::has_dot_segment;
 use http::header::{ACCEPT_ENCODING, EXPECT};
 use http::request::Parts;
 use http::{HeaderValue, Method, Request, Response, StatusCode, Version};
@@ -66,6 +67,7 @@ pub async fn forward(
         upgrades: upgrade.is_some(),
         is_replayable: head.method.is_safe() && upload.is_end_stream(),
     };
+    let had_dot_segment = has_dot_segment(head.uri.path());
     normalise::request(&mut head, &origin, upload.declared()).map_err(Refusal::malformed)?;
     let input = HttpInput {
         host: origin.server.host.clone(),
@@ -85,7 +87,14 @@ pub async fn forward(
         return Err(exchange.enforce(Gate::Authority).await);
     }
     let mut credential = exchange.credential(&head, &mut upload).await?;
+    if had_dot_segment {
+        return Err(exchange.refuse_dot_segment(&head, credential.as_ref()).await);
+    }
     exchange.read_fields(&head, &mut upload).await?;
+    if let Some(Credential::Signed(signer)) = &credential {
+        signer.spell_path(&mut head).map_err(Refusal::malformed)?;
+        exchange.input.path = head.uri.path().into();
+    }
     let frame = exchange.read_frame(&head, &mut upload).await?;
     let mut permitted = exchange.decide(&head, &mut upload).await?;
     if let Some(frame) = frame {
@@ -101,6 +110,28 @@ impl Exchange<'_> {
     async fn enforce(&self, gate: Gate) -> Refusal {
         let input = Input::Http(self.input.clone());
         Refusal::Enforced(gate, self.decider.enforce(input, gate.floor()).await)
+    }
+
+    /// The gateway cannot tell whether the server would resolve the segment. If it sent the path as
+    /// written, a web server could serve one that was not decided. If it sent the resolved path, an
+    /// object store would read or overwrite another key.
+    ///
+    /// A read is redirected, which web clients follow and a store's clients do not. A presigned URL is
+    /// fetched by a web client, and it would be signed afresh for the other key, so it is refused.
+    async fn refuse_dot_segment(&self, head: &Parts, credential: Option<&Credential>) -> Refusal {
+        let is_read = matches!(head.method, Method::GET | Method::HEAD);
+        if is_read && !matches!(credential, Some(Credential::Signed(_))) {
+            let scheme = if self.origin.tls { "https" } else { "http" };
+            return Refusal::SeeOther(format!(
+                "{scheme}://{}{}",
+                self.origin.authority(),
+                head.uri
+            ));
+        }
+        let reason = "was asked for with a `.` or `..` segment, which a server may take for part of a \
+                      name; use a path or key without one";
+        let floor = Floor { gate: "path".into(), reason: reason.into(), before_policy: false };
+        Refusal::Request(self.decider.enforce(Input::Http(self.input.clone()), floor).await)
     }
 
     async fn credential(

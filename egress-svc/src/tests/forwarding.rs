@@ -14,13 +14,26 @@ fn the_server_gets_the_request_that_was_decided() {
         "X-Private: 1",
         "X-Kept: 1",
     ];
-    assert_eq!(rig.proxy().request("get http://API.test/a/../%62?c=%2e", &headers).body, "ok");
+    assert_eq!(rig.proxy().request("get http://API.test/%62?c=%2e", &headers).body, "ok");
     let request = rig.received();
     assert!(request.head.starts_with("GET /b?c=%2e HTTP/1.1\r\n"), "{}", request.head);
     let mut lines: Vec<_> = request.head.trim().lines().skip(1).collect();
     lines.sort_unstable();
     assert_eq!(lines, ["Host: api.test", "X-Kept: 1"]);
     assert_eq!(rig.seen().asks[2], "plain GET api.test:80/b 0");
+}
+
+#[test]
+fn a_path_with_a_dot_segment_is_never_sent() {
+    let rig = Rig::new();
+    for (path, resolved) in [("/a/../b?c=/..", "/b?c=/.."), ("/%2e//other.test", "//other.test")] {
+        let reply = rig.https().request(&format!("GET {path}"), &[HOST]);
+        let location = format!("https://api.test{resolved}");
+        assert_eq!((reply.status(), reply.header("location")), (303, Some(&*location)));
+        let reply = rig.https().request(&format!("DELETE {path}"), &[HOST]);
+        assert!(reply.refusal().unwrap().ends_with("!path"), "{}", reply.body);
+    }
+    assert!(rig.seen().heads.is_empty());
 }
 
 #[test]

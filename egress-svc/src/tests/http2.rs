@@ -47,7 +47,7 @@ async fn each_stream_is_decided_and_reaches_an_older_server_in_its_own_form() {
     let (sender, _) = connect(&rig).await;
     let cookies = [("cookie", "a=1"), ("cookie", "b=2")];
     let (open, closed, grpc) = tokio::join!(
-        send(&sender, "https://api.test/x/../open", &cookies),
+        send(&sender, "https://api.test/%6fpen", &cookies),
         send(&sender, "https://api.test/closed", &[]),
         send(&sender, "https://api.test/closed", &[("content-type", "application/grpc+proto")]),
     );

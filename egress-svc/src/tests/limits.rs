@@ -57,7 +57,7 @@ fn a_tunnel_that_carries_neither_tls_nor_http_is_closed() {
 #[test]
 fn a_mangled_request_reaches_the_server_only_as_it_was_decided() {
     let rig = Rig::new();
-    let sound = b"POST http://api.test/a/%62/../c HTTP/1.1\r\nContent-Length: 2\r\nA: b\r\n\r\nhi";
+    let sound = b"POST http://api.test/a/%62/.d/c HTTP/1.1\r\nContent-Length: 2\r\nA: b\r\n\r\nhi";
     let mut random = fastrand::Rng::with_seed(5);
     for _ in 0..300 {
         let mut bytes = sound.to_vec();

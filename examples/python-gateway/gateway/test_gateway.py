@@ -38,13 +38,17 @@ class Floors(unittest.TestCase):
 
 class Targets(unittest.TestCase):
     def test_a_url_has_one_spelling(self) -> None:
-        target = Target.parse("HTTP://API.Test.:80/a/%2e%2E/%62%2f//c/.?q=%2e", None)
+        target = Target.parse("HTTP://API.Test.:80/%62%2f//c/?q=%2e", None)
         self.assertEqual(target.origin.authority, "api.test")
         self.assertEqual((target.path, target.query), ("/b%2F//c/", "?q=%2e"))
 
     def test_an_ambiguous_url_is_refused(self) -> None:
         for rest in ("a@b/", "a:0/", "a..b/", "[::1%1]/", "a/%2", "a/b#c", "a/b\\c"):
             self.assertRaises(Refusal, Target.parse, f"http://{rest}", None)
+
+    def test_a_dot_segment_is_refused(self) -> None:
+        for path in ("/a/../b", "/a/%2e%2E/b", "/./b", "/b/."):
+            self.assertRaises(Refusal, Target.parse, f"http://a.test{path}", None)
 
     def test_destinations(self) -> None:
         for destination, inside, outside in [
@@ -53,7 +57,7 @@ class Targets(unittest.TestCase):
             ("*.a.test", "c.b.a.test", "ba.test"),
             ("*.a.test", "b.a.test", "a.test"),
             ("a.test/v1", "a.test/v1/x", "a.test/v10"),
-            ("a.test/v1", "a.test/v1", "a.test/v1/../x"),
+            ("a.test/v1", "a.test/v1", "a.test/x/v1"),
             ("a.test/*/pay", "a.test/x/y/pay", "a.test/x/repay"),
         ]:
             for url, expected in [(inside, True), (outside, False)]:

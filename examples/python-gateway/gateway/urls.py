@@ -90,13 +90,8 @@ def normalise(path: str) -> str:
     # Some servers read a backslash as a slash.
     if re.search(r"%(?![0-9A-Fa-f]{2})|\\", path):
         raise Refusal(400, "the path has a backslash or a malformed escape")
-    segments = re.sub("%(..)", unescape, path).split("/")[1:]
-    kept: list[str] = []
-    for segment in segments:
-        if segment == "..":
-            del kept[-1:]
-        elif segment != ".":
-            kept.append(segment)
-    if segments[-1:] in (["."], [".."]):
-        kept.append("")
-    return "/" + "/".join(kept)
+    path = re.sub("%(..)", unescape, path)
+    # A web server resolves these, but to an object store they are part of the key.
+    if {".", ".."} & set(path.split("/")):
+        raise Refusal(400, "the path has a `.` or `..` segment; write it without")
+    return path or "/"

@@ -8,6 +8,7 @@ mod events;
 mod git;
 mod grpc;
 mod java;
+mod object_keys;
 mod proxy;
 mod python;
 mod secrets;
