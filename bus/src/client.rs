@@ -17,7 +17,7 @@ use crate::{BusError, Lease, MAX_MESSAGE_BYTES, MAX_STEPS, VERSION};
 pub struct Client {
     pub(crate) presence: Arc<Presence>,
     next_ask: AtomicU64,
-    /// Each request that awaits approval holds a copy.
+    /// Each request that waits holds a copy.
     pub(crate) waiters: Arc<()>,
 }
 
@@ -41,6 +41,7 @@ pub struct Denial {
     /// Nothing has been decided. See [`Verdict::wants_findings`].
     pub wants_findings: bool,
     pub wants_content: bool,
+    pub wants_estimate: bool,
     pub(crate) hold: Option<String>,
 }
 
@@ -108,6 +109,7 @@ impl Client {
             uncatalogued: verdict.uncatalogued,
             wants_findings: verdict.wants_findings,
             wants_content: verdict.wants_content,
+            wants_estimate: verdict.wants_estimate,
             hold: verdict.hold.clone(),
         });
         let permit = Permit { verdicts };
@@ -214,6 +216,7 @@ pub(crate) fn fault(error: &BusError) -> Denial {
         uncatalogued: false,
         wants_findings: false,
         wants_content: false,
+        wants_estimate: false,
         hold: None,
     }
 }

@@ -1,5 +1,6 @@
-//! Waiting for the operator to approve a request, or for a model to score it. The checkpoint does the waiting, so a request whose caller has gone
-//! simply stops being asked about, and the decider holds no reply back.
+//! Waiting for the operator to approve a request, for a model to score it, or for other model calls to
+//! release their share of a token budget. The checkpoint does the waiting, so a request whose caller has
+//! gone simply stops being asked about, and the decider holds no reply back.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,24 +12,31 @@ use crate::{BusError, Client, Denial, Permit};
 
 /// Each may hold one of the checkpoint's threads. A further request is refused at once, and can be retried.
 const MAX_WAITERS: usize = 32;
+const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
+/// The decider withdraws a question that nobody has asked after for 3 s.
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 pub enum Decided {
     Final(Result<Permit, Denial>),
     Held(Held),
 }
 
-/// An operation that awaits approval. Dropping this withdraws the question.
+/// An operation that waits. Dropping this withdraws the question.
 pub struct Held {
     asks: Vec<Ask>,
     id: String,
     denial: Denial,
     is_new: bool,
-    _place: Arc<()>,
+    place: Arc<()>,
 }
 
 impl Held {
-    /// Between two calls of [`Client::follow`].
-    pub const PAUSE: Duration = Duration::from_millis(100);
+    /// How long to wait before [`Client::follow`]. It grows with the number of waiters, so that a crowd
+    /// of them does not keep the decider from other requests.
+    pub fn pause(&self) -> Duration {
+        let crowds = (Arc::strong_count(&self.place) - 1).div_ceil(MAX_WAITERS);
+        SHORTEST_PAUSE.mul_f32(crowds as f32).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)
+    }
 
     /// The sentence for the agent, until it has been followed once. A wait for a model has none.
     pub fn news(&self) -> Option<&str> {
@@ -43,19 +51,27 @@ impl Client {
         self.decide_with(asks, if has_room { Patience::Waits } else { Patience::None })
     }
 
-    /// Asks once what has become of it, and has it decided again if the wait is over.
-    pub fn follow(&self, held: Held) -> Decided {
+    /// The same for a caller whose waits hold no thread. Any number of them may wait.
+    pub fn decide_or_hold_without_thread(&self, asks: Vec<Ask>) -> Decided {
+        self.decide_with(asks, Patience::Waits)
+    }
+
+    /// Asks once what has become of it. If the wait is over, `update` may bring the asks up to date,
+    /// and they are decided again.
+    pub fn follow(&self, mut held: Held, update: impl FnOnce(&mut [Ask])) -> Decided {
         let waiting = request::Body::Waiting(held.id.clone());
         let state = match self.presence.line().and_then(|line| call(&line, waiting)) {
             Ok(reply::Body::Hold(state)) => HoldState::try_from(state).unwrap_or_default(),
             Ok(_) => return Decided::Final(Err(fault(&BusError::Malformed))),
             Err(error) => return Decided::Final(Err(fault(&error))),
         };
-        match state {
-            HoldState::Waiting => Decided::Held(Held { is_new: false, ..held }),
-            HoldState::Released => self.decide_with(held.asks, Patience::Waits),
-            HoldState::Refused => self.decide_with(held.asks, Patience::Spent),
-        }
+        let patience = match state {
+            HoldState::Waiting => return Decided::Held(Held { is_new: false, ..held }),
+            HoldState::Released => Patience::Waits,
+            HoldState::Refused => Patience::Spent,
+        };
+        update(&mut held.asks);
+        self.decide_with(held.asks, patience)
     }
 
     /// Blocks while the operation is held and `is_wanted` says so. That gets [`Held::news`].
@@ -69,8 +85,8 @@ impl Client {
                 Decided::Final(verdict) => return verdict,
                 Decided::Held(held) if !is_wanted(held.news()) => return Err(held.denial),
                 Decided::Held(held) => {
-                    std::thread::sleep(Held::PAUSE);
-                    decided = self.follow(held);
+                    std::thread::sleep(held.pause());
+                    decided = self.follow(held, |_| ());
                 }
             }
         }
@@ -81,8 +97,8 @@ impl Client {
         match self.decide_keeping(&mut asks) {
             Err(mut denial) => match denial.hold.take() {
                 Some(id) => {
-                    let _place = Arc::clone(&self.waiters);
-                    Decided::Held(Held { asks, id, denial, is_new: true, _place })
+                    let place = Arc::clone(&self.waiters);
+                    Decided::Held(Held { asks, id, denial, is_new: true, place })
                 }
                 None => Decided::Final(Err(denial)),
             },

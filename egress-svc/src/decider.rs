@@ -12,11 +12,12 @@ use crate::connections::Ticket;
 use crate::exchange::Meter;
 use crate::limits;
 use crate::threads::Threads;
-use crate::usage::Usage;
+use crate::usage::{Call, Reply};
 
 pub struct Bus {
     client: Arc<Client>,
     threads: Threads,
+    waiting_threads: Threads,
     /// As of the latest permit.
     ignores_body_bytes: AtomicBool,
 }
@@ -44,7 +45,9 @@ pub struct Permitted {
     /// A history rule reads the token counts of the reply.
     pub awaits_usage: bool,
     pub status: Option<u16>,
-    pub usage: Usage,
+    /// The model call whose tokens the outcome has, and what is known of its reply.
+    pub call: Option<Call>,
+    pub reply: Reply,
     begun: bool,
     meter: Option<Meter>,
 }
@@ -53,11 +56,16 @@ pub fn ask(input: ask::Input) -> Ask {
     Ask { input: Some(input), ..Ask::default() }
 }
 
+fn estimate(asks: &mut [Ask], call: Option<&Call>) {
+    asks.iter_mut().for_each(|ask| ask.estimate = call.map(Call::bounds));
+}
+
 impl Bus {
     pub fn new(client: Arc<Client>) -> Self {
         Self {
             client,
             threads: Threads::new(limits::DECIDER_THREADS),
+            waiting_threads: Threads::new(limits::WAITING_THREADS),
             ignores_body_bytes: false.into(),
         }
     }
@@ -66,27 +74,36 @@ impl Bus {
 impl Decider {
     /// The error is the sentence for the agent.
     pub async fn decide(&self, asks: Vec<Ask>) -> Result<Permitted, String> {
-        self.try_to_decide(asks).await?.map_err(|denial| denial.text)
+        self.try_to_decide(asks, None).await?.map_err(|denial| denial.text)
     }
 
     /// For asks of which the decider may want more. The outer error is a failure to ask.
+    ///
+    /// Each time that the asks are decided, they carry the current bounds of `call`.
     pub async fn try_to_decide(
         &self,
         mut asks: Vec<Ask>,
+        call: Option<&Call>,
     ) -> Result<Result<Permitted, Denial>, String> {
         for ask in &mut asks {
             ask.caller = self.ticket.client.caller.to_string();
             (ask.connection, ask.traceparent) =
                 (Some(self.ticket.number), self.traceparent.clone());
         }
-        let mut decided = self.take_step(move |client| client.decide_or_hold(asks)).await?;
+        estimate(&mut asks, call);
+        let decide = move |client: &Client| client.decide_or_hold_without_thread(asks);
+        let mut decided = self.take_step(&self.bus.threads, decide).await?;
         loop {
             match decided {
                 Ok(verdict) => return Ok(verdict),
                 // No thread is held meanwhile, and a client that hangs up withdraws its question.
                 Err(held) => {
-                    tokio::time::sleep(Held::PAUSE).await;
-                    decided = self.take_step(move |client| client.follow(*held)).await?;
+                    tokio::time::sleep(held.pause()).await;
+                    let call = call.cloned();
+                    let follow = move |client: &Client| {
+                        client.follow(*held, |asks| estimate(asks, call.as_ref()))
+                    };
+                    decided = self.take_step(&self.bus.waiting_threads, follow).await?;
                 }
             }
         }
@@ -94,10 +111,11 @@ impl Decider {
 
     async fn take_step(
         &self,
+        threads: &Threads,
         step: impl FnOnce(&Client) -> Decided + Send + 'static,
     ) -> Result<Result<Result<Permitted, Denial>, Box<Held>>, String> {
         let (decider, runtime) = (self.clone(), Handle::current());
-        let decided = self.bus.threads.run(move || {
+        let decided = threads.run(move || {
             let permit = match step(&decider.bus.client) {
                 Decided::Final(Ok(permit)) => permit,
                 Decided::Final(Err(denial)) => return Ok(Err(denial)),
@@ -119,7 +137,8 @@ impl Decider {
                 decider,
                 runtime,
                 status: None,
-                usage: Usage::default(),
+                call: None,
+                reply: Reply::default(),
                 begun: false,
                 meter: None,
             }))
@@ -160,6 +179,10 @@ impl Permitted {
         self.meter = meter;
     }
 
+    pub fn reads_usage(&self) -> bool {
+        matches!(self.reply, Reply::Reading(_))
+    }
+
     /// Returns once the outcome is durable.
     pub async fn finish(mut self, ending: Ending) -> io::Result<()> {
         match self.report(ending) {
@@ -173,13 +196,16 @@ impl Permitted {
         if !self.is_awaited() {
             return None;
         }
+        let body_bytes = self.meter.as_ref().map(Meter::close);
+        let settle = |call: &Call| call.settle(&self.reply, body_bytes.unwrap_or_default());
+        let usage = self.call.as_ref().map(settle);
         let outcome = Outcome {
             id: String::new(),
             ending: ending.into(),
             status: self.status.map(i64::from),
-            body_bytes: self.meter.as_ref().map(Meter::close),
-            input_tokens: self.usage.input_tokens,
-            output_tokens: self.usage.output_tokens,
+            body_bytes,
+            input_tokens: usage.map(|usage| usage.input_tokens),
+            output_tokens: usage.map(|usage| usage.output_tokens),
         };
         let outcomes = self.awaited.drain(..).map(|id| Outcome { id, ..outcome.clone() }).collect();
         Some(self.runtime.spawn(self.decider.clone().report(outcomes)))

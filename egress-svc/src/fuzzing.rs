@@ -16,7 +16,7 @@ use crate::exchange::websocket::Frames;
 use crate::fields::Field;
 use crate::framing::{Framing, Kind};
 use crate::scrub::Scrubber;
-use crate::usage::Reader;
+use crate::usage::{Estimate, Reader};
 
 const SECRET: &str = "k/y+9";
 
@@ -24,7 +24,7 @@ const SECRET: &str = "k/y+9";
 type Check = fn(&[u8], usize);
 
 /// Each with samples that it accepts.
-const TARGETS: [(Check, &[&[u8]]); 9] = [
+const TARGETS: [(Check, &[&[u8]]); 10] = [
     (destinations, &[b"*.API.test:8443/v1/../%41/*/x", b"/a/./%2e%2E/b;c", b"[::ffff:1.2.3.4]:80"]),
     (fields, &[br#"{"a":{"b":"12.50"},"c":[1,{"a":2}]}"#, b"x=1&a=12.5&y=%41"]),
     (dns, &[b"\0\x07\x01\0\0\x01\0\0\0\0\0\0\x03api\x04test\0\0\x01\0\x01"]),
@@ -36,6 +36,14 @@ const TARGETS: [(Check, &[&[u8]]); 9] = [
         &[
             b"data: {\"message\":{\"usage\":{\"input_tokens\":3}}}\r\n\r\ndata: {\"delta\":\"hi\"}\n\ndata: [DONE]\n\n",
             br#"{"choices":[],"usage":{"prompt_tokens":1,"completion_tokens":2}}"#,
+            br#"[{"candidates":[{"finishReason":"STOP"}]},{"usageMetadata":{"promptTokenCount":1}}]"#,
+        ],
+    ),
+    (
+        estimate,
+        &[
+            br#"{"max_tokens":9e9,"n":"3","prompt":["a","b"],"tools":[{"type":"c"}]}"#,
+            b"\x28\xb5\x2f\xfd\x20\x07\x39\0\0{\"n\":2}",
         ],
     ),
     (signing, &[b"/a%2Fb/(c)?x=1,2&X-Amz-Date=3&e=%20+"]),
@@ -154,14 +162,20 @@ fn scrubbing(input: &[u8], chunk: usize) {
 }
 
 fn usage(input: &[u8], chunk: usize) {
-    for media in ["application/json", "text/event-stream", "application/vnd.amazon.eventstream"] {
-        let headers = HeaderMap::from_iter([(http::header::CONTENT_TYPE, media.parse().unwrap())]);
-        let read = |chunk: usize| {
-            let mut reader = Reader::new(&headers, 40).unwrap();
-            input.chunks(chunk).for_each(|bytes| _ = reader.read(bytes));
-            reader.usage()
-        };
-        assert_eq!(read(chunk), read(usize::MAX));
+    let read = |chunk: usize| {
+        let mut reader = Reader::new(&HeaderMap::new());
+        input.chunks(chunk).for_each(|bytes| _ = reader.read(bytes));
+        reader.counts()
+    };
+    assert_eq!(read(chunk), read(usize::MAX));
+}
+
+/// No request is free, and none is expected to spend more than its bounds.
+fn estimate(body: &[u8], _: usize) {
+    for codings in ["", "gzip", "zstd"] {
+        let estimate = Estimate::of_body("/", codings, body);
+        assert!((1..=estimate.max_input_tokens).contains(&estimate.input_tokens));
+        assert!((1..=estimate.max_output_tokens).contains(&estimate.unseen_output_tokens));
     }
 }
 

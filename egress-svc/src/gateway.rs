@@ -18,6 +18,7 @@ use crate::limits::{self, Limits};
 use crate::target::Server;
 use crate::threads::Threads;
 use crate::upstream::{Dialer, Pool, Trust};
+use crate::usage::Overruns;
 
 pub struct Gateway {
     pub authority: Authority,
@@ -28,6 +29,7 @@ pub struct Gateway {
     pub pool: Arc<Pool>,
     pub fields: Vec<Field>,
     pub mcp: McpServers,
+    pub overruns: Arc<Overruns>,
     pub placeholders: Arc<[String]>,
     pub scan_threads: Threads,
     pub trust: Trust,
@@ -58,6 +60,7 @@ impl Gateway {
             credentials: Credentials::new(setup.routes, launcher)?,
             dialer: Dialer::new(&setup.hosts, &setup.proxy.unwrap_or_default(), limits.sockets)?,
             pool: Arc::default(),
+            overruns: Arc::default(),
             mcp: McpServers::new(&setup.mcp_servers, setup.mcp_socket)?,
             fields: setup.fields.into_iter().map(Field::new).collect::<Result<_, _>>()?,
             bus: Arc::new(Bus::new(Arc::clone(&connections.bus))),

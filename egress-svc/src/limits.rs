@@ -28,6 +28,8 @@ pub const SERVER_WINDOW: Window = Window { stream: 1 << 20, connection: STREAMS 
 
 /// How much of one body is held in order to measure it, or to read its usage.
 pub const HELD_BYTES: usize = 8 << 20;
+/// How far a model call's body is uncompressed in order to estimate its tokens.
+pub const UNCOMPRESSED_BYTES: u64 = 32 << 20;
 /// How much of one body is held in order to sign it. Bedrock takes 25 MB.
 pub const SIGNED_BYTES: usize = 32 << 20;
 /// How much of one body is held for the MCP checkpoint.
@@ -50,6 +52,8 @@ pub const DRAIN: Duration = Duration::from_secs(10);
 /// How long a model's reply is still read for its usage after the client has hung up.
 pub const USAGE_GRACE: Duration = Duration::from_secs(1);
 
+/// The hosts whose token counts are remembered. A further one is always treated as new.
+pub const MODEL_HOSTS: usize = 1024;
 pub const CACHED_CERTIFICATES: usize = 256;
 /// The names that have a stand-in address, in each network.
 pub const NAMES: u32 = 16_384;
@@ -71,6 +75,8 @@ pub const PUBLISHED_CONNECTIONS: usize = 512;
 pub const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);
 
 pub const DECIDER_THREADS: usize = 32;
+/// These ask after the requests that wait, which so cannot hold up the decisions of others.
+pub const WAITING_THREADS: usize = 8;
 pub const LOOKUP_THREADS: usize = 16;
 /// Each may hold a body unpacked.
 pub const SCAN_THREADS: usize = 2;

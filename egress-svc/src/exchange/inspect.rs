@@ -56,7 +56,11 @@ impl Exchange<'_> {
     }
 
     /// What a WebSocket will carry is not known.
-    async fn whole(&self, upload: &mut Upload, limit: usize) -> Result<Option<Vec<u8>>, Refusal> {
+    pub(super) async fn whole(
+        &self,
+        upload: &mut Upload,
+        limit: usize,
+    ) -> Result<Option<Vec<u8>>, Refusal> {
         let body = upload
             .read_whole(self.gateway.limits.body_pause, limit)
             .await
@@ -65,7 +69,7 @@ impl Exchange<'_> {
     }
 }
 
-fn codings(head: &Parts) -> String {
+pub(super) fn codings(head: &Parts) -> String {
     let values = head.headers.get_all(CONTENT_ENCODING).iter();
     values.map(|value| String::from_utf8_lossy(value.as_bytes())).collect::<Vec<_>>().join(",")
 }

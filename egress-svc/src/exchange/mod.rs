@@ -4,6 +4,7 @@ mod inspect;
 mod mcp;
 mod normalise;
 mod reply;
+mod tokens;
 mod upload;
 pub mod websocket;
 
@@ -96,11 +97,11 @@ pub async fn forward(
         exchange.input.path = head.uri.path().into();
     }
     let frame = exchange.read_frame(&head, &mut upload).await?;
-    let mut permitted = exchange.decide(&head, &mut upload).await?;
+    let permitted = exchange.decide(&head, &mut upload).await?;
     if let Some(frame) = frame {
         exchange.pass_broker(frame, &mut head, &mut upload, credential.as_mut()).await?;
     }
-    exchange.prepare(&mut head, &mut permitted, credential)?;
+    exchange.prepare(&mut head, &permitted, credential)?;
     let (permitted, response) =
         exchange.send(permitted, upstreams, &way, wish, head, upload).await?;
     exchange.reply(permitted, response).await
@@ -191,26 +192,38 @@ impl Exchange<'_> {
             Some(_) => limits::UNMEASURED_BYTES,
             None => upload.measure(pause, limit).await.map_err(Refusal::malformed)?,
         };
-        let mut ask = Ask { inspects: true, ..ask(Input::Http(self.input.clone())) };
-        loop {
-            match self.decider.try_to_decide(vec![ask.clone()]).await.map_err(Refusal::Request)? {
-                Ok(permitted) => return Ok(permitted),
+        let is_post = head.method == Method::POST;
+        let mut ask =
+            Ask { inspects: true, estimates: is_post, ..ask(Input::Http(self.input.clone())) };
+        let mut call = None;
+        let mut permitted = loop {
+            let decided = self.decider.try_to_decide(vec![ask.clone()], call.as_ref()).await;
+            match decided.map_err(Refusal::Request)? {
+                Ok(permitted) => break permitted,
                 Err(denial) if denial.wants_findings && ask.findings.is_none() => {
                     ask.findings = Some(self.findings(head, upload).await?)
                 }
                 Err(denial) if denial.wants_content && ask.content.is_none() => {
                     ask.content = Some(self.content(head, upload).await?)
                 }
+                Err(denial) if denial.wants_estimate && call.is_none() => {
+                    call = Some(self.model_call(head, upload).await?)
+                }
                 Err(denial) => return Err(Refusal::Request(denial.text)),
             }
+        };
+        if call.is_none() && is_post && permitted.awaits_usage {
+            call = Some(self.model_call(head, upload).await?);
         }
+        permitted.call = call;
+        Ok(permitted)
     }
 
     /// Adds the secret, and asks for a reply that the gateway can read if it has to.
     fn prepare(
         &mut self,
         head: &mut Parts,
-        permitted: &mut Permitted,
+        permitted: &Permitted,
         credential: Option<Credential>,
     ) -> Result<(), Refusal> {
         if permitted.awaits_usage
@@ -219,8 +232,7 @@ impl Exchange<'_> {
         {
             return Err(Refusal::Unmetered);
         }
-        permitted.awaits_usage &= head.method == Method::POST;
-        if credential.is_some() || permitted.awaits_usage || self.broker.is_some() {
+        if credential.is_some() || permitted.call.is_some() || self.broker.is_some() {
             head.headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         }
         if self.upgrade.is_some() {

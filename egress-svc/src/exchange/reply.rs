@@ -37,16 +37,20 @@ impl Exchange<'_> {
     ) -> Result<Response<ReplyBody>, Refusal> {
         let (mut head, body) = response.into_parts();
         permitted.status = Some(head.status.as_u16());
-        let reads_usage = permitted.awaits_usage && head.status.is_success();
-        let reader =
-            reads_usage.then(|| usage::Reader::new(&head.headers, self.meter.sent())).flatten();
+        if permitted.call.is_some() {
+            permitted.reply = usage::Reply::new(head.status, &head.headers);
+        }
+        let reads_usage = permitted.reads_usage();
         let sockets = self.upgrade.take().zip(head.extensions.remove::<OnUpgrade>());
         let sockets = sockets.filter(|_| headers::lists(&head.headers, &UPGRADE, "websocket"));
-        if let Err(refusal) = self.check(&head, &body, sockets.is_some(), reader.is_some()).await {
+        if let Err(refusal) = self.check(&head, &body, sockets.is_some(), reads_usage).await {
+            if reads_usage {
+                permitted.reply = usage::Reply::Unseen;
+            }
             permitted.finish(Ending::Completed).await.map_err(Refusal::unrecorded)?;
             return Err(refusal);
         }
-        let later = self.record(permitted, sockets.is_some(), reader.is_some()).await?;
+        let later = self.record(permitted, sockets.is_some(), reads_usage).await?;
 
         head.version = Version::HTTP_11;
         headers::strip_hop_by_hop(&mut head.headers);
@@ -63,7 +67,7 @@ impl Exchange<'_> {
                     tracing::debug!(%error, "a WebSocket ended");
                 }
                 // A failure is logged where it happens.
-                drop(finish(later, None).await);
+                drop(finish(later).await);
                 drop(self.decider);
             });
             return Ok(Response::from_parts(head, ReplyBody::default()));
@@ -71,9 +75,9 @@ impl Exchange<'_> {
 
         let is_empty = body.is_end_stream();
         let mut body = match later {
-            Some(permitted) if !is_empty => Piped::start(body, permitted, reader).boxed_unsync(),
+            Some(permitted) if !is_empty => Piped::start(body, permitted).boxed_unsync(),
             later => {
-                finish(later, reader.as_ref()).await.map_err(Refusal::unrecorded)?;
+                finish(later).await.map_err(Refusal::unrecorded)?;
                 body.map_err(Into::into).boxed_unsync()
             }
         };
@@ -150,22 +154,18 @@ impl Exchange<'_> {
         if reads_usage {
             return Ok(Some(permitted));
         }
-        finish(Some(permitted), None).await.map(|()| None).map_err(Refusal::unrecorded)
+        finish(Some(permitted)).await.map(|()| None).map_err(Refusal::unrecorded)
     }
 }
 
-async fn finish(
-    permitted: Option<Permitted>,
-    reader: Option<&usage::Reader>,
-) -> std::io::Result<()> {
-    let Some(mut permitted) = permitted else { return Ok(()) };
-    permitted.usage = reader.map(usage::Reader::usage).unwrap_or_default();
+async fn finish(permitted: Option<Permitted>) -> std::io::Result<()> {
+    let Some(permitted) = permitted else { return Ok(()) };
     permitted.finish(Ending::Completed).await
 }
 
 impl Piped {
     /// The piece that ends the reply is held back until the outcome is durable.
-    fn start(mut body: Incoming, permitted: Permitted, mut reader: Option<usage::Reader>) -> Self {
+    fn start(mut body: Incoming, permitted: Permitted) -> Self {
         let (client, pieces) = mpsc::channel(1);
         tokio::spawn(async move {
             let mut owed = Some(permitted);
@@ -176,9 +176,9 @@ impl Piped {
                 };
                 let chunk = piece.as_ref().and_then(|piece| piece.as_ref().ok()?.data_ref());
                 let says_done =
-                    |chunk: &Bytes| reader.as_mut().is_some_and(|reader| reader.read(chunk));
+                    |chunk: &Bytes| owed.as_mut().is_some_and(|owed| owed.reply.read(chunk));
                 if (chunk.is_none_or(says_done) || body.is_end_stream())
-                    && let Err(error) = finish(owed.take(), reader.as_ref()).await
+                    && let Err(error) = finish(owed.take()).await
                 {
                     return drop(client.send(Err(error.into())).await);
                 }
@@ -189,17 +189,17 @@ impl Piped {
                 }
             }
             // Hanging up just before the counts must not make a reply free.
-            if let Some(reader) = reader.as_mut().filter(|_| owed.is_some()) {
+            if let Some(owed) = owed.as_mut().filter(|owed| owed.reads_usage()) {
                 let rest = async {
                     while let Some(Ok(frame)) = body.frame().await
-                        && !frame.data_ref().is_some_and(|chunk| reader.read(chunk))
+                        && !frame.data_ref().is_some_and(|chunk| owed.reply.read(chunk))
                     {
                     }
                 };
                 let _ = timeout(limits::USAGE_GRACE, rest).await;
             }
             // A failure is logged where it happens.
-            drop(finish(owed, reader.as_ref()).await);
+            drop(finish(owed).await);
         });
         Self(pieces)
     }

@@ -3,6 +3,7 @@
 
 mod credentials;
 mod decisions;
+mod estimates;
 mod forwarding;
 mod http2;
 mod limits;

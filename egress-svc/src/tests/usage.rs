@@ -6,10 +6,10 @@ use aws_smithy_eventstream::frame::write_message_to;
 use aws_smithy_types::event_stream;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use http::HeaderMap;
+use http::{HeaderMap, StatusCode};
 
 use super::rig::*;
-use crate::usage::Reader;
+use crate::usage::{Call, Estimate, Reply};
 
 const EVENTS: &str =
     "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n";
@@ -19,6 +19,8 @@ const TEXT: &str =
 const COUNT: &str =
     r#"{"type":"message_delta","delta":{"stop_reason":"end_turn"},"usage":{"output_tokens":9}}"#;
 const STOP: &str = r#"{"type":"message_stop"}"#;
+const GEMINI_TEXT: &str = r#"{"candidates":[{"content":{"parts":[{"text":"sixteen bytes..."}]}}],"usageMetadata":{"promptTokenCount":6,"totalTokenCount":6}}"#;
+const GEMINI_END: &str = r#"{"candidates":[{"finishReason":"STOP"}],"usageMetadata":{"promptTokenCount":6,"cachedContentTokenCount":4,"toolUsePromptTokenCount":1,"candidatesTokenCount":2,"thoughtsTokenCount":7}}"#;
 
 fn events(documents: &[&str]) -> String {
     documents.iter().map(|document| format!("event: any\r\ndata: {document}\r\n\r\n")).collect()
@@ -33,14 +35,16 @@ fn aws_events(documents: &[&str]) -> Vec<u8> {
 }
 
 /// For a request of 40 bytes. Also says whether the reply announced its end.
-fn read(headers: &[(&'static str, &str)], body: &[u8]) -> (Option<u64>, Option<u64>, bool) {
+fn read(headers: &[(&'static str, &str)], body: &[u8]) -> (u64, u64, bool) {
     let headers: HeaderMap = headers
         .iter()
         .map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()))
         .collect();
-    let mut reader = Reader::new(&headers, 40).unwrap();
-    let is_complete = body.chunks(3).fold(false, |_, chunk| reader.read(chunk));
-    (reader.usage().input_tokens, reader.usage().output_tokens, is_complete)
+    let mut reply = Reply::new(StatusCode::OK, &headers);
+    let is_complete = body.chunks(3).fold(false, |_, chunk| reply.read(chunk));
+    let call = Call::new("api.test", "/", Estimate::of_body("/", "", &[b' '; 40]), Arc::default());
+    let usage = call.settle(&reply, 40);
+    (usage.input_tokens, usage.output_tokens, is_complete)
 }
 
 #[test]
@@ -50,15 +54,21 @@ fn each_provider_is_read_whole_and_streamed() {
         r#"{"usage":{"input_tokens":3,"cache_creation_input_tokens":4,"output_tokens":9}}"#,
         r#"{"choices":[{}],"usage":{"prompt_tokens":7,"completion_tokens":9,"prompt_tokens_details":{"cached_tokens":4}}}"#,
         r#"{"output":{"message":{"usage":{"inputTokens":99}}},"usage":{"inputTokens":7,"outputTokens":9}}"#,
+        r#"{"usage":{"prompt_tokens":7,"completion_tokens":2,"total_tokens":16}}"#,
+        r#"{"usage":{"input_tokens":1,"output_tokens":1,"iterations":[{"input_tokens":2,"cache_read_input_tokens":4,"output_tokens":8},{"input_tokens":1,"output_tokens":1}]}}"#,
+        GEMINI_END,
+        &format!("\u{feff} [{GEMINI_TEXT},\r\n{GEMINI_END}]"),
+        &format!(r#"{{"response":{GEMINI_END}}}"#),
+        "{\"message\":{\"content\":\"Hi\"}}\n{\"prompt_eval_count\":7,\"eval_count\":9}\n",
     ] {
-        assert_eq!(read(&json, document.as_bytes()), (Some(7), Some(9), false), "{document}");
+        assert_eq!(read(&json, document.as_bytes()), (7, 9, false), "{document}");
     }
     let invoked =
         [("x-amzn-bedrock-input-token-count", "7"), ("x-amzn-bedrock-output-token-count", "9")];
-    assert_eq!(read(&invoked, b"any"), (Some(7), Some(9), false));
-    for document in [r#"{"message":"none"}"#, "[1, 2]", r#"{"usage":{"input_tokens":-5}}"#, "{"] {
-        assert_eq!(read(&json, document.as_bytes()), (None, None, false), "{document}");
-    }
+    assert_eq!(read(&invoked, b"any"), (7, 9, false));
+    let embedding = br#"{"data":[0.25,0.5],"usage":{"prompt_tokens":7,"total_tokens":7}}"#;
+    assert_eq!(read(&json, embedding), (7, 0, false));
+    assert_eq!(read(&[], events(&[GEMINI_TEXT, GEMINI_END]).as_bytes()), (7, 9, false));
 
     for stream in [
         &[START, TEXT, COUNT, STOP][..],
@@ -74,7 +84,7 @@ fn each_provider_is_read_whole_and_streamed() {
     ] {
         assert_eq!(
             read(&[("content-type", "text/event-stream")], events(stream).as_bytes()),
-            (Some(7), Some(9), true)
+            (7, 9, true)
         );
     }
     let metrics = r#"{"type":"message_stop","amazon-bedrock-invocationMetrics":{"inputTokenCount":7,"outputTokenCount":9}}"#;
@@ -85,16 +95,35 @@ fn each_provider_is_read_whole_and_streamed() {
         [r#"{"delta":{"text":"Hi"}}"#, r#"{"usage":{"inputTokens":7,"outputTokens":9}}"#],
     ] {
         let headers = [("content-type", "application/vnd.amazon.eventstream")];
-        assert_eq!(read(&headers, &aws_events(&stream)), (Some(7), Some(9), true));
+        assert_eq!(read(&headers, &aws_events(&stream)), (7, 9, true));
     }
 }
 
 #[test]
 fn a_stream_without_its_counts_is_estimated() {
     let headers = [("content-type", "text/event-stream")];
-    assert_eq!(read(&headers, events(&[START, TEXT, TEXT]).as_bytes()), (Some(7), Some(8), false));
+    assert_eq!(read(&headers, events(&[START, TEXT, TEXT]).as_bytes()), (7, 8, false));
     let chat = [r#"{"choices":[{"delta":{"role":"assistant","content":"Hello"}}]}"#, "[DONE]"];
-    assert_eq!(read(&headers, events(&chat).as_bytes()), (Some(10), Some(2), true));
+    assert_eq!(read(&headers, events(&chat).as_bytes()), (10, 2, true));
+}
+
+#[test]
+fn a_reply_that_is_cut_or_of_an_unknown_shape_is_estimated() {
+    for (body, input, output) in [
+        ("", 10, 1),
+        ("twelve bytes", 10, 3),
+        (r#"{"answer":"yes"}"#, 10, 4),
+        (r#"{"usage":{"input_tokens":-5}}"#, 10, 8),
+        (r#"{"content":"cut here"#, 10, 5),
+        (
+            r#"{"choices":[{"text":"Hello"}],"usage":{"prompt_tokens":0,"completion_tokens":0}}"#,
+            10,
+            2,
+        ),
+        (&format!(r#"[{GEMINI_TEXT},{GEMINI_TEXT},{{"cand"#), 6, 8),
+    ] {
+        assert_eq!(read(&[], body.as_bytes()), (input, output, false), "{body}");
+    }
 }
 
 /// Its server stops between the text and the counts until the test lets it go on.

@@ -1,26 +1,48 @@
-//! Reads the token counts out of a model's reply while it streams.
+//! Counts the tokens of a model call: estimated from its request, and read from its reply while that streams.
 
+mod call;
+mod codings;
+mod estimate;
+mod overruns;
 mod tally;
 
 use aws_smithy_eventstream::frame::read_message_from;
+pub use call::{Call, Reply};
+pub use estimate::Estimate;
 use http::HeaderMap;
+pub use overruns::Overruns;
+use serde_json::value::RawValue;
 use tally::Tally;
 
 use crate::framing::{Framing, Kind};
-use crate::{headers, limits};
+use crate::limits;
 
+/// What is recorded for a call.
 #[derive(Debug, Default, Clone, Copy, PartialEq)]
 pub struct Usage {
     /// With those read from a cache or written to one.
-    pub input_tokens: Option<u64>,
-    pub output_tokens: Option<u64>,
+    pub input_tokens: u64,
+    /// With those that the model thought.
+    pub output_tokens: u64,
+}
+
+/// What a reply has said so far.
+#[derive(Debug, Default, Clone, Copy, PartialEq)]
+pub struct Counts {
+    pub input: Option<u64>,
+    /// Only the final count.
+    pub output: Option<u64>,
+    /// A running count, or an estimate from what has arrived.
+    pub output_so_far: u64,
 }
 
 pub struct Reader {
-    format: Format,
-    /// The JSON document or the message in progress.
+    /// Servers leave `Content-Type` out or get it wrong, so the reply's first byte decides.
+    format: Option<Format>,
+    /// The JSON or the message in progress.
     held: Held,
     tally: Tally,
+    bytes: u64,
 }
 
 enum Format {
@@ -35,35 +57,49 @@ struct Held {
     overflowed: bool,
 }
 
-/// OpenAI's two APIs that make many calls over one WebSocket.
+/// The APIs of OpenAI and Gemini that make many calls over one WebSocket.
 pub fn is_a_models_socket(path: &str) -> bool {
     let mut segments = path.split(['/', ';']);
-    segments.any(|segment| {
-        ["responses", "realtime"].iter().any(|api| segment.eq_ignore_ascii_case(api))
-    })
+    path.contains("BidiGenerate")
+        || segments.any(|segment| {
+            ["responses", "realtime"].iter().any(|api| segment.eq_ignore_ascii_case(api))
+        })
+}
+
+/// English text has about four bytes to a token.
+fn tokens_in(bytes: u64) -> u64 {
+    bytes.div_ceil(4)
+}
+
+impl Format {
+    fn starting_with(byte: u8) -> Self {
+        match byte {
+            b'{' | b'[' => Self::Json,
+            // A message starts with its length, in four bytes.
+            0 => Self::AwsEvents(Framing::new(Kind::AwsEvents)),
+            _ => Self::ServerSentEvents { line: Held::default(), after_return: false },
+        }
+    }
 }
 
 impl Reader {
-    /// `None` for a reply that cannot hold any counts.
-    pub fn new(headers: &HeaderMap, request_bytes: u64) -> Option<Self> {
-        let mut tally = Tally::new(request_bytes);
-        let in_headers = tally.read_headers(headers);
-        let format = match headers::media_type(headers).as_str() {
-            "text/event-stream" => {
-                Format::ServerSentEvents { line: Held::default(), after_return: false }
-            }
-            "application/vnd.amazon.eventstream" => {
-                Format::AwsEvents(Framing::new(Kind::AwsEvents))
-            }
-            media if media.ends_with("json") || in_headers => Format::Json,
-            _ => return None,
-        };
-        Some(Self { format, held: Held::default(), tally })
+    pub fn new(headers: &HeaderMap) -> Self {
+        let mut tally = Tally::default();
+        tally.read_headers(headers);
+        Self { format: None, held: Held::default(), tally, bytes: 0 }
     }
 
     /// Whether this chunk holds the event that tells a client that the reply is complete.
     pub fn read(&mut self, mut chunk: &[u8]) -> bool {
-        let Self { format, held, tally } = self;
+        let Self { format, held, tally, bytes } = self;
+        *bytes += chunk.len() as u64;
+        if format.is_none() {
+            let is_padding =
+                |byte: &u8| byte.is_ascii_whitespace() || "\u{feff}".as_bytes().contains(byte);
+            chunk = without_leading(chunk, is_padding);
+            *format = chunk.first().copied().map(Format::starting_with);
+        }
+        let Some(format) = format else { return false };
         match format {
             Format::Json => held.add(chunk),
             Format::ServerSentEvents { line, after_return } => {
@@ -90,25 +126,35 @@ impl Reader {
         tally.is_complete()
     }
 
-    pub fn usage(&self) -> Usage {
+    pub fn counts(&self) -> Counts {
         let mut tally = self.tally.clone();
-        if let Format::Json = self.format {
-            tally.read(&self.held.bytes);
+        if let Some(Format::Json) = self.format {
+            read_documents(&self.held.bytes, &mut tally);
         }
-        if self.held.overflowed {
-            tally.missed_something();
-        }
-        tally.usage()
+        tally.counts(self.bytes)
     }
+}
+
+/// Reads one document, one on each line, or an array of them as Gemini streams it. Any of these may be cut.
+fn read_documents(mut json: &[u8], tally: &mut Tally) {
+    loop {
+        json = without_leading(json, |byte| byte.is_ascii_whitespace() || b"[,".contains(byte));
+        let mut documents = serde_json::Deserializer::from_slice(json).into_iter::<&RawValue>();
+        let Some(Ok(document)) = documents.next() else { return };
+        tally.read(document.get().as_bytes());
+        json = json.get(documents.byte_offset()..).unwrap_or_default();
+    }
+}
+
+fn without_leading(bytes: &[u8], is_skipped: impl Fn(&u8) -> bool) -> &[u8] {
+    let skipped = bytes.iter().take_while(|byte| is_skipped(byte)).count();
+    bytes.get(skipped..).unwrap_or_default()
 }
 
 fn read_line(line: Held, event: &mut Held, tally: &mut Tally) {
     event.overflowed |= line.overflowed;
     match line.bytes.as_slice() {
-        [b'\n' | b'\r'] => match std::mem::take(event) {
-            Held { overflowed: true, .. } => tally.missed_something(),
-            Held { bytes, .. } => tally.read(bytes.trim_ascii()),
-        },
+        [b'\n' | b'\r'] => tally.read(std::mem::take(event).bytes.trim_ascii()),
         text => event.add(text.strip_prefix(b"data:").unwrap_or_default()),
     }
 }

@@ -1,4 +1,4 @@
-//! What the documents and events of Anthropic, OpenAI and Bedrock say of tokens.
+//! What the documents and events of Anthropic, OpenAI, Gemini, Bedrock and Ollama say of tokens.
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -7,32 +7,45 @@ use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::Usage;
+use super::{Counts, tokens_in};
 
-/// For a reply that gives no counts. English text has about this many bytes to a token.
-const BYTES_PER_TOKEN: u64 = 4;
-
-/// Each dialect has one name in each list. OpenAI's input count has the cached tokens in it already.
-const INPUT: [&str; 4] = ["input_tokens", "prompt_tokens", "inputTokens", "inputTokenCount"];
-const OUTPUT: [&str; 4] =
-    ["output_tokens", "completion_tokens", "outputTokens", "outputTokenCount"];
-const CACHE_READ: [&str; 3] =
-    ["cache_read_input_tokens", "cacheReadInputTokens", "cacheReadInputTokenCount"];
-const CACHE_WRITE: [&str; 3] =
-    ["cache_creation_input_tokens", "cacheWriteInputTokens", "cacheWriteInputTokenCount"];
+/// Each dialect has at most one name in each list, and the lists of one side are added up. The input
+/// counts of OpenAI and Gemini have the cached tokens in them already.
+const INPUT: [&[&str]; 4] = [
+    &["input_tokens", "prompt_tokens", "inputTokens", "inputTokenCount", "promptTokenCount"],
+    &["cache_read_input_tokens", "cacheReadInputTokens", "cacheReadInputTokenCount"],
+    &["cache_creation_input_tokens", "cacheWriteInputTokens", "cacheWriteInputTokenCount"],
+    &["toolUsePromptTokenCount"],
+];
+#[rustfmt::skip]
+const OUTPUT: [&[&str]; 2] = [
+    &["output_tokens", "completion_tokens", "outputTokens", "outputTokenCount", "candidatesTokenCount"],
+    &["thoughtsTokenCount"],
+];
+const TOTAL: [&[&str]; 1] = [&["total_tokens", "totalTokens", "totalTokenCount"]];
 const LAST_EVENTS: [&str; 4] =
     ["message_stop", "response.completed", "response.failed", "response.incomplete"];
+/// The strings beside a model's text that it did not write.
+const NOT_TEXT: [&str; 6] =
+    ["finishReason", "finish_reason", "role", "stop_reason", "thoughtSignature", "type"];
 
 #[derive(Clone, Default)]
 pub struct Tally {
-    request_bytes: u64,
     /// The highest that any event gave, since a stream's counts are running totals.
-    reported: Usage,
+    reported: Reported,
     /// The output count is the last word, and not that of a stream's first event.
     is_final: bool,
-    /// From the text that was streamed, if it was a model's.
-    estimated_output: Option<u64>,
+    /// Gemini has counts in every event, and they are final only from the one with a `finishReason`.
+    has_finished: bool,
+    /// The tokens of the text that has arrived, if the reply has a shape that is known.
+    text_tokens: Option<u64>,
     is_complete: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Reported {
+    input: Option<u64>,
+    output: Option<u64>,
 }
 
 /// Only these places are read, so nothing that the model wrote can pass for a count.
@@ -41,60 +54,51 @@ struct Document<'a> {
     #[serde(borrow, rename = "type")]
     kind: Option<&'a RawValue>,
     usage: Option<&'a RawValue>,
+    #[serde(rename = "usageMetadata")]
+    usage_metadata: Option<&'a RawValue>,
     #[serde(rename = "amazon-bedrock-invocationMetrics")]
     metrics: Option<&'a RawValue>,
+    prompt_eval_count: Option<&'a RawValue>,
+    eval_count: Option<&'a RawValue>,
     message: Option<&'a RawValue>,
     response: Option<&'a RawValue>,
     delta: Option<&'a RawValue>,
     choices: Option<&'a RawValue>,
+    candidates: Option<&'a RawValue>,
     /// Bedrock wraps a model's own event in this.
     bytes: Option<&'a RawValue>,
 }
 
 impl Tally {
-    pub fn new(request_bytes: u64) -> Self {
-        Self { request_bytes, ..Self::default() }
-    }
-
-    /// Whether Bedrock has put counts there.
-    pub fn read_headers(&mut self, headers: &HeaderMap) -> bool {
+    /// Bedrock puts counts there.
+    pub fn read_headers(&mut self, headers: &HeaderMap) {
         let count = |name: &str| {
             headers.get(format!("x-amzn-bedrock-{name}-token-count"))?.to_str().ok()?.parse().ok()
         };
-        self.add(
-            [count("input"), count("cache-read-input"), count("cache-write-input")],
-            count("output"),
-            true,
-        );
-        self.reported != Usage::default()
+        let input = sum(["input", "cache-read-input", "cache-write-input"].map(count));
+        self.add(Reported { input, output: count("output") }, true);
     }
 
     pub fn read(&mut self, json: &[u8]) {
         self.is_complete |= json == b"[DONE]";
         let Some(document) = Document::parse(json) else { return };
+        self.read_document(&document);
         let inner =
             |raw: Option<&RawValue>| Document::parse(raw?.get().as_bytes())?.usage.map(value);
-        for (counts, is_final) in [
-            (inner(document.message), false),
-            (inner(document.response), true),
-            (document.usage.map(value), true),
-            (document.metrics.map(value), true),
-        ] {
-            let count =
-                |names: &[&str]| names.iter().find_map(|name| counts.as_ref()?.get(name)?.as_u64());
-            self.add(
-                [count(&INPUT), count(&CACHE_READ), count(&CACHE_WRITE)],
-                count(&OUTPUT),
-                is_final,
-            );
+        if let Some(usage) = inner(document.message) {
+            self.add(Reported::read(&usage), false);
         }
-        if let Some(text) = document.delta.or(document.choices) {
-            let tokens = text_bytes(&value(text)).div_ceil(BYTES_PER_TOKEN);
-            self.estimated_output =
-                Some(self.estimated_output.unwrap_or_default().saturating_add(tokens));
+        if let Some(response) =
+            document.response.and_then(|it| Document::parse(it.get().as_bytes()))
+        {
+            self.read_document(&response);
         }
-        let kind = document.kind.map(value);
-        self.is_complete |= kind.is_some_and(|kind| LAST_EVENTS.iter().any(|last| kind == *last));
+        let kind = document.kind.map(value).unwrap_or_default();
+        // This event repeats the request's instructions, which are not the model's text.
+        if kind == "response.created" {
+            self.text_tokens.get_or_insert(0);
+        }
+        self.is_complete |= LAST_EVENTS.iter().any(|last| kind == *last);
     }
 
     pub fn read_aws_event(&mut self, json: &[u8]) {
@@ -107,31 +111,70 @@ impl Tally {
         self.is_complete |= document.usage.is_some();
     }
 
-    /// Something was too large to read, and may have held the counts.
-    pub fn missed_something(&mut self) {
-        self.estimated_output.get_or_insert(0);
-    }
-
     pub fn is_complete(&self) -> bool {
         self.is_complete
     }
 
-    /// A model's reply that ends without its counts is estimated, or leaving them out would be free.
-    pub fn usage(&self) -> Usage {
-        let Usage { input_tokens, output_tokens } = self.reported;
-        let estimated_input =
-            self.estimated_output.map(|_| self.request_bytes.div_ceil(BYTES_PER_TOKEN));
-        Usage {
-            input_tokens: input_tokens.or(estimated_input),
-            output_tokens: output_tokens.max(self.estimated_output.filter(|_| !self.is_final)),
+    /// Some servers fill in zeros where they do not count, so a zero beside a prompt or text is no count.
+    pub fn counts(&self, reply_bytes: u64) -> Counts {
+        let input = self.reported.input.filter(|count| *count > 0);
+        // A reply that counts its input and has no text is an embedding, whose numbers are not tokens.
+        let unknown_text = if input.is_some() { 0 } else { tokens_in(reply_bytes) };
+        let text_tokens = self.text_tokens.unwrap_or(unknown_text);
+        let is_credible = |count: &u64| self.is_final && (*count > 0 || text_tokens == 0);
+        Counts {
+            input,
+            output: self.reported.output.filter(is_credible),
+            output_so_far: self.reported.output.unwrap_or_default().max(text_tokens),
         }
     }
 
-    fn add(&mut self, inputs: [Option<u64>; 3], output: Option<u64>, is_final: bool) {
-        let Usage { input_tokens, output_tokens } = &mut self.reported;
-        *input_tokens = inputs.into_iter().flatten().reduce(u64::saturating_add).max(*input_tokens);
-        *output_tokens = output.max(*output_tokens);
+    fn read_document(&mut self, document: &Document<'_>) {
+        if let Some(text) = document.delta.or(document.choices).or(document.candidates).map(value) {
+            let tokens = self.text_tokens.get_or_insert(0);
+            *tokens = tokens.saturating_add(tokens_in(text_bytes(&text)));
+            let mut candidates = text.as_array().into_iter().flatten();
+            self.has_finished |= candidates.any(|it| it.get("finishReason").is_some());
+        }
+        for (usage, is_final) in [
+            (document.usage, true),
+            (document.metrics, true),
+            (document.usage_metadata, self.has_finished),
+        ] {
+            if let Some(usage) = usage {
+                self.add(Reported::read(&value(usage)), is_final);
+            }
+        }
+        let count = |raw: Option<&RawValue>| value(raw?).as_u64();
+        let (input, output) = (count(document.prompt_eval_count), count(document.eval_count));
+        self.add(Reported { input, output }, true);
+    }
+
+    fn add(&mut self, Reported { input, output }: Reported, is_final: bool) {
+        self.reported.input = self.reported.input.max(input);
+        self.reported.output = self.reported.output.max(output);
         self.is_final |= is_final && output.is_some();
+    }
+}
+
+impl Reported {
+    fn read(usage: &Value) -> Self {
+        // Anthropic lists each pass of the model there, and leaves some of them out of the outer counts.
+        let iterations = usage.get("iterations").and_then(Value::as_array);
+        let count = |lists: &[&[&str]]| {
+            let in_one = |usage: &Value| {
+                sum(lists.iter().map(|names| names.iter().find_map(|it| usage.get(it)?.as_u64())))
+            };
+            in_one(usage).max(sum(iterations.into_iter().flatten().map(in_one)))
+        };
+        let (input, output) = (count(&INPUT), count(&OUTPUT));
+        // Some servers count what the model thought only in the total.
+        let rest =
+            |side: Option<u64>| Some(count(&TOTAL)?.saturating_sub(side.unwrap_or_default()));
+        match input {
+            Some(_) => Self { input, output: output.max(rest(input)) },
+            None => Self { input: rest(output), output },
+        }
     }
 }
 
@@ -145,6 +188,11 @@ impl<'a> Document<'a> {
     }
 }
 
+/// `None` if there is no count at all.
+fn sum(counts: impl IntoIterator<Item = Option<u64>>) -> Option<u64> {
+    counts.into_iter().flatten().reduce(u64::saturating_add)
+}
+
 fn value(raw: &RawValue) -> Value {
     serde_json::from_str(raw.get()).unwrap_or_default()
 }
@@ -154,8 +202,7 @@ fn text_bytes(value: &Value) -> u64 {
         Value::String(text) => text.len() as u64,
         Value::Array(items) => items.iter().map(text_bytes).sum(),
         Value::Object(fields) => {
-            let is_text =
-                |key: &str| !matches!(key, "type" | "role" | "finish_reason" | "stop_reason");
+            let is_text = |key: &str| !NOT_TEXT.contains(&key);
             fields.iter().filter(|(key, _)| is_text(key)).map(|(_, value)| text_bytes(value)).sum()
         }
         _ => 0,

@@ -13,6 +13,7 @@ mod proxy;
 mod python;
 mod secrets;
 pub mod servers;
+mod tokens;
 mod websocket;
 
 use crate::harness::{BASH_AGENT, KEY, Mock, Site, certify};

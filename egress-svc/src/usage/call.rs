@@ -1,0 +1,98 @@
+//! Settles what one model call has spent, from its reply where that says and from its request otherwise.
+
+use std::sync::Arc;
+
+use bulkhead_bus::proto::TokenEstimate;
+use http::{HeaderMap, StatusCode};
+
+use super::estimate::{Estimate, LONGEST_OUTPUT};
+use super::{Counts, Overruns, Reader, Usage, tokens_in};
+
+/// The ends of the paths at which providers count a prompt's tokens and run no model.
+const COUNTING_PATHS: [&str; 4] =
+    ["/messages/count_tokens", "/responses/input_tokens", "/count-tokens", ":countTokens"];
+/// Claude Code posts its own telemetry to the model's host.
+const TELEMETRY_PATH: &str = "/api/event_logging/";
+
+/// A POST whose tokens a rule counts.
+#[derive(Clone)]
+pub struct Call {
+    host: String,
+    estimate: Estimate,
+    /// Its path is one at which a provider runs no model.
+    is_free: bool,
+    overruns: Arc<Overruns>,
+}
+
+/// What is known of a call's reply.
+#[derive(Default)]
+pub enum Reply {
+    /// None has come, or it cannot be read.
+    #[default]
+    Unseen,
+    /// The server has said that it did not run the model.
+    Refused,
+    /// The server failed, perhaps after the model had read the prompt.
+    Failed,
+    Reading(Box<Reader>),
+}
+
+impl Reply {
+    pub fn new(status: StatusCode, headers: &HeaderMap) -> Self {
+        const OVERLOADED: u16 = 529;
+        match status.as_u16() {
+            200..300 => Self::Reading(Reader::new(headers).into()),
+            300..500 | 503 | OVERLOADED => Self::Refused,
+            _ => Self::Failed,
+        }
+    }
+
+    /// Whether this chunk holds the event that tells a client that the reply is complete.
+    pub fn read(&mut self, chunk: &[u8]) -> bool {
+        match self {
+            Self::Reading(reader) => reader.read(chunk),
+            _ => false,
+        }
+    }
+}
+
+impl Call {
+    pub fn new(host: &str, path: &str, estimate: Estimate, overruns: Arc<Overruns>) -> Self {
+        let is_free = path.starts_with(TELEMETRY_PATH)
+            || COUNTING_PATHS.iter().any(|end| path.ends_with(end));
+        Self { host: host.into(), estimate, is_free, overruns }
+    }
+
+    /// What a budget is to hold for it. This changes as other calls to the host end.
+    pub fn bounds(&self) -> TokenEstimate {
+        self.overruns.raise(&self.host, &self.estimate)
+    }
+
+    /// `sent_bytes` counts for a streamed body, of which the estimate saw only the start.
+    pub fn settle(&self, reply: &Reply, sent_bytes: u64) -> Usage {
+        let estimate = &self.estimate;
+        let counts = match reply {
+            Reply::Refused => return Usage::default(),
+            Reply::Failed => Counts::default(),
+            Reply::Reading(reader) => reader.counts(),
+            Reply::Unseen => {
+                Counts { output_so_far: estimate.unseen_output_tokens, ..Counts::default() }
+            }
+        };
+        if self.is_free && counts.input.is_none() && counts.output.is_none() {
+            return Usage::default();
+        }
+        let mut guessed_output = counts.output_so_far.max(1);
+        if estimate.is_deferred {
+            guessed_output = guessed_output.max(estimate.unseen_output_tokens);
+        }
+        // A picture or a recording has far more bytes than any reply has tokens.
+        guessed_output = guessed_output.min(estimate.max_output_tokens.max(LONGEST_OUTPUT));
+        let output_tokens = counts.output.unwrap_or(guessed_output);
+        if let Some(input_tokens) = counts.input {
+            self.overruns.note(&self.host, estimate, input_tokens, output_tokens);
+        }
+        let guessed_input = estimate.input_tokens.max(tokens_in(sent_bytes));
+        Usage { input_tokens: counts.input.unwrap_or(guessed_input), output_tokens }
+    }
+}
