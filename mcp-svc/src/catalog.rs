@@ -23,6 +23,7 @@ pub fn review(server: &Server, message: &str, tools: &RawValue) -> Option<String
         while let Some((name, definition)) = named.next_if(|_| bytes < limits::CATALOG_BATCH_BYTES)
         {
             bytes += name.len() + definition.len();
+            server.parameter_headers.note(&name, definition);
             tools.push(Tool { name, definition: definition.into() });
         }
         match server.bus.catalog(Catalog { server: server.name.clone(), tools }) {

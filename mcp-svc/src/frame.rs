@@ -3,16 +3,29 @@
 use std::borrow::Cow;
 
 use bulkhead_bus::proto::McpInput;
+use serde_json::value::RawValue;
 
 use crate::json::{self, Object};
-use crate::rpc::{INVALID_PARAMS, INVALID_REQUEST, Id, NOT_JSON};
+use crate::rpc::{Codes, INVALID_PARAMS, INVALID_REQUEST, Id, NOT_JSON};
 use crate::{limits, uri};
 
 const KEYS: &[&str] = &["jsonrpc", "id", "method", "params", "result", "error"];
 const PARAMS: &[&str] = &["name", "uri", "arguments", "inputResponses"];
 const TOOL_CALL: &str = "tools/call";
-/// Each names the tool, the prompt or the resource that it is for.
-const ITEM_METHODS: &[&str] = &[TOOL_CALL, "prompts/get", "resources/read", "resources/subscribe"];
+const PROMPT_GET: &str = "prompts/get";
+const COMPLETE: &str = "completion/complete";
+const LISTEN: &str = "subscriptions/listen";
+pub const SUBSCRIBE: &str = "resources/subscribe";
+/// Each names the tools, prompts or resources that it is for.
+const ITEM_METHODS: &[&str] = &[
+    TOOL_CALL,
+    PROMPT_GET,
+    COMPLETE,
+    LISTEN,
+    SUBSCRIBE,
+    "resources/read",
+    "resources/unsubscribe",
+];
 
 #[derive(Debug)]
 pub struct Frame<'a> {
@@ -34,6 +47,9 @@ pub struct Request {
     pub id: Option<Id>,
     /// All but the server's name.
     pub input: McpInput,
+    /// The resources of a `subscriptions/listen`, as a rule sees them.
+    pub subscribed_uris: Vec<String>,
+    pub codes: &'static Codes,
     pub traceparent: Option<String>,
     pub progress_token: Option<Id>,
     /// The request that it cancels.
@@ -68,7 +84,7 @@ pub fn parse(bytes: &[u8]) -> Result<Frame<'_>, Rejection> {
         #[derive(serde::Deserialize)]
         struct Outline<'a> {
             #[serde(borrow)]
-            id: &'a serde_json::value::RawValue,
+            id: &'a RawValue,
             #[serde(rename = "method")]
             _method: serde::de::IgnoredAny,
         }
@@ -98,9 +114,8 @@ fn read<'a>(text: &'a str, top: Option<&Object<'a>>) -> Result<Frame<'a>, Reject
     })?;
     let top = top.ok_or_else(|| invalid("it is a batch, or is not an object"))?;
     let params = top.object("params");
-    if let Some(key) = top.misspelt(KEYS).or_else(|| params.misspelt(PARAMS)) {
-        return Err(invalid(&format!("a key is another spelling of `{key}`")));
-    }
+    require_spelling(top, KEYS)?;
+    require_spelling(&params, PARAMS)?;
     if top.text("jsonrpc").as_deref() != Some("2.0") {
         return Err(invalid("its `jsonrpc` is not \"2.0\""));
     }
@@ -125,6 +140,8 @@ fn read<'a>(text: &'a str, top: Option<&Object<'a>>) -> Result<Frame<'a>, Reject
     let mut request = Request {
         input: McpInput { request_id: id.as_ref().map(Id::text), method, ..McpInput::default() },
         id,
+        subscribed_uris: Vec::new(),
+        codes: Codes::for_version(protocol_version(&params).as_deref()),
         traceparent: meta.text("traceparent"),
         progress_token: meta.get("progressToken").and_then(Id::parse),
         cancels: None,
@@ -133,46 +150,130 @@ fn read<'a>(text: &'a str, top: Option<&Object<'a>>) -> Result<Frame<'a>, Reject
     if request.input.method == "notifications/cancelled" {
         request.cancels = params.get("requestId").and_then(Id::parse);
     }
-    let rewritten = name_item(text, &params, &mut request.input)
-        .map_err(|reason| Rejection::new(INVALID_PARAMS, reason))?;
+    // Some servers also take parameters by position.
+    if request.input.method == LISTEN
+        && top.get("params").is_some_and(|raw| raw.get().starts_with('['))
+    {
+        return Err(bad_params("its params are not an object"));
+    }
+    let rewritten = name_items(text, &params, &mut request)?;
     Ok(Frame {
         text: rewritten.map_or(text.into(), Cow::from),
         kind: Kind::Request(request.into()),
     })
 }
 
-/// Gives the frame anew if the server must get another spelling of the item.
-fn name_item(
+/// From 2026-07-28 on, each request says which version it speaks.
+pub fn protocol_version(params: &Object<'_>) -> Option<String> {
+    params.object("_meta").text("io.modelcontextprotocol/protocolVersion")
+}
+
+/// Gives the frame anew if the server must get another spelling of an item.
+fn name_items(
     text: &str,
     params: &Object<'_>,
-    input: &mut McpInput,
-) -> Result<Option<String>, &'static str> {
+    request: &mut Request,
+) -> Result<Option<String>, Rejection> {
+    let input = &mut request.input;
+    let name =
+        |object: &Object<'_>, missing| object.text("name").ok_or_else(|| bad_params(missing));
     match input.method.as_str() {
         TOOL_CALL => {
-            input.tool = Some(params.text("name").ok_or("it names no tool")?);
+            input.tool = Some(name(params, "it names no tool")?);
             let arguments =
                 params.get("arguments").map(|raw| raw.get()).filter(|raw| *raw != "null");
             if arguments.is_some_and(|raw| !raw.starts_with('{')) {
-                return Err("its arguments are not an object");
+                return Err(bad_params("its arguments are not an object"));
             }
             input.arguments = arguments.map(String::from);
+            Ok(None)
         }
-        "prompts/get" => input.prompt = Some(params.text("name").ok_or("it names no prompt")?),
-        method if ITEM_METHODS.contains(&method) => {
-            let (raw, written) =
-                params.get("uri").zip(params.text("uri")).ok_or("it names no resource")?;
-            let canonical = uri::canonical(&written)?;
-            input.uri = Some(uri::escaped(&canonical));
-            if canonical != written {
-                let quoted = serde_json::Value::from(canonical).to_string();
-                return json::splice(text, raw, &quoted)
-                    .map(Some)
-                    .ok_or("its URI cannot be replaced");
+        PROMPT_GET => {
+            input.prompt = Some(name(params, "it names no prompt")?);
+            Ok(None)
+        }
+        COMPLETE => {
+            require_spelling(params, &["ref"])?;
+            let reference = params.object("ref");
+            require_spelling(&reference, &["name", "type", "uri"])?;
+            match reference.text("type").as_deref() {
+                Some("ref/prompt") => {
+                    input.prompt = Some(name(&reference, "it names no prompt")?);
+                    Ok(None)
+                }
+                Some("ref/resource") => {
+                    // A server looks a template up by its text, of which only a part is a URI.
+                    let is_template = reference.text("uri").is_some_and(|uri| uri.contains('{'));
+                    let rewritten = name_resource(text, reference.get("uri"), input)?;
+                    Ok(if is_template { None } else { rewritten })
+                }
+                _ => Err(bad_params("it names no prompt or resource")),
             }
         }
-        _ => {}
+        LISTEN => name_subscriptions(text, params, &mut request.subscribed_uris),
+        // An extension's method may be about a resource too.
+        method if ITEM_METHODS.contains(&method) || params.text("uri").is_some() => {
+            name_resource(text, params.get("uri"), input)
+        }
+        _ => Ok(None),
     }
-    Ok(None)
+}
+
+fn name_resource(
+    text: &str,
+    raw: Option<&RawValue>,
+    input: &mut McpInput,
+) -> Result<Option<String>, Rejection> {
+    let (raw, written) = raw
+        .and_then(|raw| Some((raw, serde_json::from_str::<String>(raw.get()).ok()?)))
+        .ok_or_else(|| bad_params("it names no resource"))?;
+    let canonical = uri::canonical(&written).map_err(bad_params)?;
+    input.uri = Some(uri::escaped(&canonical));
+    (canonical != written).then(|| replace(text, raw, canonical.into())).transpose()
+}
+
+fn name_subscriptions(
+    text: &str,
+    params: &Object<'_>,
+    uris: &mut Vec<String>,
+) -> Result<Option<String>, Rejection> {
+    let is_given = |raw: &&RawValue| raw.get() != "null";
+    require_spelling(params, &["notifications"])?;
+    let Some(filter) = params.get("notifications").filter(is_given) else { return Ok(None) };
+    let filter = Object::parse(filter.get())
+        .ok_or_else(|| bad_params("its `notifications` is not an object"))?;
+    require_spelling(&filter, &["resourceSubscriptions"])?;
+    let Some(raw) = filter.get("resourceSubscriptions").filter(is_given) else { return Ok(None) };
+    let written: Vec<String> = serde_json::from_str(raw.get())
+        .map_err(|_| bad_params("its `resourceSubscriptions` is not a list of URIs"))?;
+    let limit = limits::SUBSCRIBED_RESOURCES;
+    if written.len() > limit {
+        return Err(bad_params(&format!(
+            "it names over {limit} resources; listen to fewer at once"
+        )));
+    }
+    let canonical = written.iter().map(|uri| uri::canonical(uri).map_err(bad_params));
+    let canonical = canonical.collect::<Result<Vec<_>, _>>()?;
+    uris.extend(canonical.iter().map(|uri| uri::escaped(uri)));
+    (canonical != written).then(|| replace(text, raw, canonical.into())).transpose()
+}
+
+fn replace(text: &str, old: &RawValue, new: serde_json::Value) -> Result<String, Rejection> {
+    json::splice(text, old, &new.to_string())
+        .ok_or_else(|| bad_params("its URI cannot be replaced"))
+}
+
+fn require_spelling(object: &Object<'_>, keys: &[&'static str]) -> Result<(), Rejection> {
+    match object.misspelt(keys) {
+        Some(key) => {
+            Err(Rejection::new(INVALID_REQUEST, format!("a key is another spelling of `{key}`")))
+        }
+        None => Ok(()),
+    }
+}
+
+fn bad_params(reason: &str) -> Rejection {
+    Rejection::new(INVALID_PARAMS, reason)
 }
 
 #[cfg(test)]
@@ -203,6 +304,15 @@ mod tests {
             (r#""method":"tools/call","params":{"name":"a","arguments":"{}"}"#, INVALID_PARAMS),
             (r#""method":"tools/call","params":["a"]"#, INVALID_PARAMS),
             (r#""method":"resources/read","params":{"uri":"file:///a\t"}"#, INVALID_PARAMS),
+            (r#""method":"a","params":{"input_responses":{}}"#, INVALID_REQUEST),
+            (r#""method":"Subscriptions/Listen""#, INVALID_REQUEST),
+            (r#""method":"subscriptions/listen","params":{"Notifications":{}}"#, INVALID_REQUEST),
+            (
+                r#""method":"subscriptions/listen","params":{"notifications":[["a:b"]]}"#,
+                INVALID_PARAMS,
+            ),
+            (r#""method":"subscriptions/listen","params":[{}]"#, INVALID_PARAMS),
+            (r#""method":"completion/complete","params":{"ref":{"name":"a"}}"#, INVALID_PARAMS),
             (&deep, NOT_JSON),
             (&large, INVALID_REQUEST),
         ] {

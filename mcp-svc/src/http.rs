@@ -12,10 +12,11 @@ use bulkhead_bus::{DEADLINE, Link, LinkError};
 
 use crate::events::Events;
 use crate::frame::Rejection;
-use crate::rpc::INVALID_REQUEST;
+use crate::rpc::{HEADER_MISMATCH, INVALID_REQUEST};
 use crate::session::{Client, Delivery, Passage, Refusal, Session, Transport};
-use crate::{Servers, limits, lock};
+use crate::{Server, Servers, limits, lock};
 
+const BAD_REQUEST: u32 = 400;
 const FORBIDDEN: u32 = 403;
 
 /// A server and an `Mcp-Session-Id`. All requests without one share a session.
@@ -38,14 +39,19 @@ impl Sessions {
         let exchange: McpExchange = gateway.receive()?;
         gateway.set_receive_timeout(None)?;
         let id = values(&exchange, "mcp-session-id").next().unwrap_or_default();
-        let session = self.session(&exchange.server, id).ok_or(LinkError::Closed)?;
+        let server = self.servers.get(&exchange.server).ok_or(LinkError::Closed)?;
+        let session = self.session(server, id);
         let client = Client {
             caller: exchange.caller.clone(),
             traceparent: exchange.traceparent.clone(),
             // With no session, each request may be another client's.
             number: if id.is_empty() { self.exchanges.fetch_add(1, Ordering::Relaxed) } else { 0 },
         };
-        let passage = match body(&exchange) {
+        let checked = body(&exchange).and_then(|body| {
+            server.parameter_headers.check(&exchange.headers, body)?;
+            Ok(body)
+        });
+        let passage = match checked {
             Ok([]) => Passage::Forward("".into(), None),
             Ok(frame) => session.admit(&client, frame),
             Err(rejection) => session.reject(&client, rejection),
@@ -59,9 +65,9 @@ impl Sessions {
         let (frame, call) = match passage {
             Passage::Forward(frame, call) => (frame, call),
             Passage::Hold(_) => return Err(LinkError::Closed),
-            Passage::Refuse(Refusal { message, frame, .. }) => {
+            Passage::Refuse(Refusal { code, message, frame, .. }) => {
                 let refusal = mcp_passage::Refusal {
-                    status: FORBIDDEN,
+                    status: if code == HEADER_MISMATCH { BAD_REQUEST } else { FORBIDDEN },
                     body: frame.into(),
                     sentence: message,
                 };
@@ -87,15 +93,14 @@ impl Sessions {
         carried
     }
 
-    fn session(&self, server: &str, id: &[u8]) -> Option<Arc<Session>> {
-        let server = self.servers.get(server)?;
+    fn session(&self, server: &Arc<Server>, id: &[u8]) -> Arc<Session> {
         let mut known = lock(&self.known);
         let key = (server.name.clone(), id.into());
         if known.len() >= limits::SESSIONS && !known.contains_key(&key) {
             known.retain(|_, session| Arc::strong_count(session) > 1);
         }
         let new = || Arc::new(Session::new(Arc::clone(server), Transport::Http));
-        Some(Arc::clone(known.entry(key).or_insert_with(new)))
+        Arc::clone(known.entry(key).or_insert_with(new))
     }
 }
 

@@ -46,8 +46,10 @@ impl<'a> Object<'a> {
 }
 
 /// The word that a lenient reader would take this other one for. Go's folds case, and C's stops at a NUL.
+/// Pydantic also takes a field by its name in Python, which has underscores between its words.
 pub fn resembled(word: &str, words: &[&'static str]) -> Option<&'static str> {
     let folded = word.split('\0').next().unwrap_or_default().to_uppercase().to_lowercase();
+    let folded = if folded.starts_with('_') { folded } else { folded.replace('_', "") };
     words.iter().copied().find(|known| *known != word && known.eq_ignore_ascii_case(&folded))
 }
 

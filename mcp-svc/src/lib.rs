@@ -9,6 +9,7 @@ mod busy;
 mod catalog;
 mod events;
 mod frame;
+mod headers;
 mod http;
 mod inputs;
 mod json;
@@ -38,6 +39,7 @@ struct Server {
     timeout: Duration,
     log: Log,
     inputs: inputs::Inputs,
+    parameter_headers: headers::ParameterHeaders,
     bus: Arc<Client>,
     launcher: Arc<Link>,
 }
@@ -58,6 +60,7 @@ pub fn serve(launch: Launch) -> Result<(), ServiceError> {
             log: Log::new(Path::new(&setup.log_folder).join(format!("{}.log", server.name))),
             name: server.name,
             inputs: inputs::Inputs::default(),
+            parameter_headers: headers::ParameterHeaders::default(),
             timeout: Duration::from_millis(server.timeout_ms),
             bus: Arc::clone(&bus),
             launcher: Arc::clone(&launch.control),

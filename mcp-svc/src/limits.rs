@@ -11,6 +11,12 @@ pub const MESSAGE_BYTES: usize = 128 << 20;
 pub const ID_BYTES: usize = 1024;
 /// In one session: the client's requests that await an answer, and likewise the server's.
 pub const OPEN_REQUESTS: usize = 4096;
+/// The resources of one `subscriptions/listen`, which are decided in one message on the bus.
+pub const SUBSCRIBED_RESOURCES: usize = 1024;
+/// For one server, the tools whose `x-mcp-header` marks are remembered.
+pub const TOOLS_WITH_HEADERS: usize = 4096;
+/// How deep in a call's arguments the value of a header without such a mark is looked for.
+pub const HEADER_ARGUMENT_DEPTH: usize = 8;
 /// Tool definitions in one message on the bus.
 pub const CATALOG_BATCH_BYTES: usize = 4 << 20;
 

@@ -8,10 +8,28 @@ use crate::limits;
 pub const NOT_JSON: i32 = -32700;
 pub const INVALID_REQUEST: i32 = -32600;
 pub const INVALID_PARAMS: i32 = -32602;
-// These three are Strands Box's.
-pub const DENIED: i32 = -32001;
-pub const SERVER_FAILED: i32 = -32002;
-pub const UNCATALOGUED: i32 = -32003;
+pub const HEADER_MISMATCH: i32 = -32020;
+
+/// The codes of the errors that neither JSON-RPC nor MCP defines.
+#[derive(Debug)]
+pub struct Codes {
+    pub denied: i32,
+    pub server_failed: i32,
+    pub uncatalogued: i32,
+}
+
+impl Codes {
+    /// These are Strands Box's.
+    pub const LEGACY: &Self = &Self { denied: -32001, server_failed: -32002, uncatalogued: -32003 };
+    /// From 2026-07-28 on, the protocol forbids -32002, and wants other codes of an implementation's
+    /// own to lie outside the range that JSON-RPC reserves.
+    const CURRENT: &Self = &Self { denied: -31001, server_failed: -31002, uncatalogued: -31003 };
+
+    /// For a request that names this version of the protocol. Versions are dates, so they sort as text.
+    pub fn for_version(version: Option<&str>) -> &'static Self {
+        if version >= Some("2026-07-28") { Self::CURRENT } else { Self::LEGACY }
+    }
+}
 
 /// A string or a number. Spellings that a peer may echo as one another are equal.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]

@@ -47,6 +47,13 @@ pub fn canonical(uri: &str) -> Result<String, &'static str> {
             host = "//".into();
         }
     }
+    // In a scheme such as `s3`, `a/../b` and `b` are two resources. Some servers still resolve it.
+    let has_dots = path.starts_with('/') && path.split('/').any(|it| matches!(it, "." | ".."));
+    if has_dots && !SPECIAL.contains(&scheme.as_str()) {
+        return Err(
+            "its URI has a `.` or `..` segment, which a server may take for part of a name",
+        );
+    }
     let path = without_dots(path, is_file);
     if host.is_empty() && path.starts_with("//") {
         return Err("its URI's path would be read as a host");
@@ -113,7 +120,7 @@ mod tests {
             ("FILE://LocalHost/a/./b/..//%63?x=/../y", "file:///a/c?x=/../y"),
             ("file:/a/%2E%2e/../b/", "file:///b/"),
             ("https://Example.COM", "https://example.com"),
-            ("demo://Notes/a//b/../%c3%a9 100%", "demo://Notes/a//%C3%A9 100%"),
+            ("demo://Notes/a//%c3%a9 100%", "demo://Notes/a//%C3%A9 100%"),
             ("urn:isbn:0451450523", "urn:isbn:0451450523"),
             ("notes", "notes"),
         ] {
@@ -123,6 +130,7 @@ mod tests {
             "file:///a\\..\\b",
             "file:///a/..%2fb",
             "file:a",
+            "s3://bucket/a/%2e./b",
             "https:a.test",
             " a:b",
             "a:/.\t./b",

@@ -1,7 +1,9 @@
-//! Shows each request for an MCP server, and its reply, to the MCP checkpoint. The gateway reads neither.
+//! Shows each request for an MCP server, and its reply, to the MCP checkpoint. The gateway judges neither.
 
 use std::io;
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use bulkhead_bus::proto::mcp_exchange::Header;
 use bulkhead_bus::proto::mcp_passage::Passage;
 use bulkhead_bus::proto::{McpExchange, McpPassage, McpReply, egress_setup};
@@ -23,6 +25,8 @@ use super::{Exchange, Upload};
 use crate::credential::Credential;
 use crate::refusal::Refusal;
 use crate::{BoxError, ReplyBody, limits};
+
+const NAME_HEADER: &str = "mcp-name";
 
 pub struct McpServers {
     socket: String,
@@ -109,6 +113,7 @@ impl Exchange<'_> {
             if let Some(length) = head.headers.get_mut(CONTENT_LENGTH) {
                 *length = body.len().into();
             }
+            repeat_uri(head, &body);
             upload.replace(body);
         }
         self.broker = Some(Broker(stream));
@@ -158,6 +163,33 @@ impl Broker {
             }
         });
         Piped(pieces)
+    }
+}
+
+/// The checkpoint has checked that `Mcp-Name` repeats the frame's URI, and may then have respelled that.
+fn repeat_uri(head: &mut Parts, frame: &[u8]) {
+    #[derive(serde::Deserialize)]
+    struct Frame {
+        method: String,
+        params: Params,
+    }
+    #[derive(serde::Deserialize)]
+    struct Params {
+        uri: String,
+    }
+    if !head.headers.contains_key(NAME_HEADER) {
+        return;
+    }
+    let Ok(Frame { method, params: Params { uri } }) = serde_json::from_slice(frame) else {
+        return;
+    };
+    if matches!(method.as_str(), "tools/call" | "prompts/get") || method.starts_with("tasks/") {
+        return;
+    }
+    let is_plain = uri.is_ascii() && !uri.starts_with("=?base64?");
+    let value = if is_plain { uri } else { format!("=?base64?{}?=", STANDARD.encode(uri)) };
+    if let Ok(value) = value.try_into() {
+        head.headers.insert(NAME_HEADER, value);
     }
 }
 

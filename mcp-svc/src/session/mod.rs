@@ -12,9 +12,10 @@ use open::{Call, Open};
 
 use crate::frame::{self, Frame, Kind, Rejection, Request};
 use crate::json::{self, Object};
-use crate::rpc::{self, Id};
+use crate::rpc::{self, Codes, Id};
 use crate::{Server, catalog, lock};
 
+/// A `subscriptions/listen` is decided only for the resources that it names.
 const UNDECIDED: [&str; 3] = ["ping", "server/discover", "subscriptions/listen"];
 /// Only these have a `::response` event.
 const WITH_OUTCOME: [&str; 3] = ["prompts/get", "resources/read", "tools/call"];
@@ -51,10 +52,13 @@ pub struct HeldFrame {
     text: String,
     id: Option<Id>,
     method: String,
+    codes: &'static Codes,
     held: Held,
 }
 
+#[derive(Default)]
 pub struct Refusal {
+    pub code: i32,
     pub message: String,
     /// The JSON-RPC error.
     pub frame: String,
@@ -109,6 +113,7 @@ impl Session {
         let message = format!("MCP frame refused: {reason}");
         Passage::Refuse(Refusal {
             frame: rpc::error(id.as_ref(), code, &message),
+            code,
             message,
             is_unasked: false,
         })
@@ -183,12 +188,22 @@ impl Session {
         text: Cow<'a, str>,
         request: Request,
     ) -> Result<Passage<'a>, Rejection> {
-        let Request { id, input, traceparent, progress_token, cancels, answers } = request;
+        let Request {
+            id,
+            input,
+            subscribed_uris,
+            codes,
+            traceparent,
+            progress_token,
+            cancels,
+            answers,
+        } = request;
         let method = input.method.clone();
         let key = id.clone().map(|id| (client.number, id));
         if let Some(key) = key {
             let call = Call {
                 method: method.clone(),
+                codes,
                 permit: None,
                 progress_token,
                 heard_of: Instant::now(),
@@ -200,20 +215,28 @@ impl Session {
                 reason,
             })?;
         }
-        if !self.is_decided(&method, id.is_some()) {
+        // Each resource is decided as the request that this one has replaced, so one rule covers both.
+        let subscribe =
+            |uri| McpInput { method: frame::SUBSCRIBE.into(), uri: Some(uri), ..input.clone() };
+        let mut own_inputs: Vec<_> = subscribed_uris.into_iter().map(subscribe).collect();
+        if self.is_decided(&method, id.is_some()) {
+            own_inputs.push(input);
+        }
+        if own_inputs.is_empty() {
             cancels.into_iter().for_each(|id| self.abandon(client, id));
             return Ok(Passage::Forward(text, id));
         }
 
         let answered = self.server.inputs.methods_of(&answers);
         let inputs = answered.into_iter().map(|method| McpInput { method, ..McpInput::default() });
-        let mut asks: Vec<_> = inputs.chain([input]).map(|input| self.ask(client, input)).collect();
+        let mut asks: Vec<_> =
+            inputs.chain(own_inputs).map(|input| self.ask(client, input)).collect();
         asks.iter_mut()
             .for_each(|ask| traceparent.iter().for_each(|own| ask.traceparent.clone_from(own)));
         Ok(match self.server.bus.decide_or_hold(asks) {
-            Decided::Final(verdict) => self.conclude(client, text, id, method, verdict),
+            Decided::Final(verdict) => self.conclude(client, text, id, method, codes, verdict),
             Decided::Held(held) => {
-                Passage::Hold(HeldFrame { text: text.into_owned(), id, method, held }.into())
+                Passage::Hold(HeldFrame { text: text.into_owned(), id, method, codes, held }.into())
             }
         })
     }
@@ -222,14 +245,14 @@ impl Session {
     pub fn wait_for(
         &self,
         client: &Client,
-        HeldFrame { text, id, method, held }: HeldFrame,
+        HeldFrame { text, id, method, codes, held }: HeldFrame,
         mut is_wanted: impl FnMut() -> bool,
     ) -> Passage<'static> {
         let key = id.clone().map(|id| (client.number, id));
         // The server's time to answer has not begun.
         let is_open = || key.as_ref().is_none_or(|key| lock(&self.open).keep_alive(key));
         let verdict = self.server.bus.wait(Decided::Held(held), |_| is_open() && is_wanted());
-        self.conclude(client, text.into(), id, method, verdict)
+        self.conclude(client, text.into(), id, method, codes, verdict)
     }
 
     fn conclude<'a>(
@@ -238,6 +261,7 @@ impl Session {
         text: Cow<'a, str>,
         id: Option<Id>,
         method: String,
+        codes: &'static Codes,
         verdict: Result<Permit, Denial>,
     ) -> Passage<'a> {
         let key = id.clone().map(|id| (client.number, id));
@@ -247,20 +271,20 @@ impl Session {
             (Ok(permit), None) => {
                 drop(open);
                 let (permit, heard_of) = (Some(permit), Instant::now());
-                let call = Call { method, permit, progress_token: None, heard_of };
+                let call = Call { method, codes, permit, progress_token: None, heard_of };
                 // A call that has been cancelled meanwhile, or has timed out, stays away from the server.
                 if id.is_some() {
                     self.settle(call, Ending::Withdrawn);
-                    let (message, frame) = Default::default();
-                    return Passage::Refuse(Refusal { message, frame, is_unasked: true });
+                    return Passage::Refuse(Refusal { is_unasked: true, ..Refusal::default() });
                 }
                 self.settle(call, Ending::Indeterminate);
             }
             (Err(denial), _) => {
                 let is_unasked = key.is_none_or(|key| open.calls.remove(&key).is_none());
-                let (code, message) = self.word(&denial, &method);
+                let code = if denial.uncatalogued { codes.uncatalogued } else { codes.denied };
+                let message = self.word(&denial, &method);
                 let frame = rpc::error(id.as_ref(), code, &message);
-                return Passage::Refuse(Refusal { message, frame, is_unasked });
+                return Passage::Refuse(Refusal { code, message, frame, is_unasked });
             }
         }
         Passage::Forward(text, id)
@@ -286,7 +310,9 @@ impl Session {
             if let Err(denial) =
                 self.server.bus.decide(vec![Ask { no_outcome: true, ..self.ask(client, input) }])
             {
-                let error = rpc::error(Some(id), rpc::DENIED, &self.word(&denial, &method).1);
+                // A server sends requests of its own only before 2026-07-28.
+                let error =
+                    rpc::error(Some(id), Codes::LEGACY.denied, &self.word(&denial, &method));
                 return Ok(Passage::Forward(error.into(), None));
             }
         }
@@ -314,23 +340,19 @@ impl Session {
         &self,
         Denial { text, tool_action, uncatalogued, .. }: &Denial,
         method: &str,
-    ) -> (i32, String) {
+    ) -> String {
         if *uncatalogued {
-            return (
-                rpc::UNCATALOGUED,
-                format!("the tool is not in the accepted MCP catalog: {text}"),
-            );
+            return format!("the tool is not in the accepted MCP catalog: {text}");
         }
         let method = shown(method);
-        let message = match (self.transport, tool_action) {
+        match (self.transport, tool_action) {
             (Transport::Stdio, _) => format!("{text} ({method})"),
             (Transport::Http, Some(action)) => format!("per-tool gate ({action}): {text}"),
             (Transport::Http, None) => format!(
                 "mcp:call gate (server \"{}\" method \"{method}\"): {text}",
                 self.server.name
             ),
-        };
-        (rpc::DENIED, message)
+        }
     }
 
     /// `None` if it is no JSON object.
@@ -384,8 +406,9 @@ impl Session {
             shown(&call.method)
         );
         self.server.log.note(&message);
+        let error = rpc::error(Some(id), call.codes.server_failed, &message);
         self.settle(call, Ending::Indeterminate);
-        rpc::error(Some(id), rpc::SERVER_FAILED, &message)
+        error
     }
 
     fn settle(&self, call: Call, ending: Ending) {

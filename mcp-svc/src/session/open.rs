@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use bulkhead_bus::Permit;
 
 use crate::limits;
-use crate::rpc::Id;
+use crate::rpc::{Codes, Id};
 
 const MAX_METHODS: usize = 8;
 
@@ -15,6 +15,7 @@ pub type Key = (u64, Id);
 
 pub struct Call {
     pub method: String,
+    pub codes: &'static Codes,
     /// Absent until it is decided, and if it needs no decision.
     pub permit: Option<Permit>,
     pub progress_token: Option<Id>,

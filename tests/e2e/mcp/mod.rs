@@ -6,12 +6,15 @@ mod approvals;
 mod budgets;
 mod catalog;
 pub mod client;
+mod codes;
 mod faults;
 mod frames;
 mod gates;
+mod headers;
 mod sandbox;
 pub mod servers;
 mod start;
+mod subscriptions;
 
 use client::Client;
 use servers::{Servers, Transport};
