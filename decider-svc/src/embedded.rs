@@ -12,7 +12,7 @@ use crate::decider::Decider;
 use crate::history::{History, Store, SystemClock, event};
 use crate::policy::Policy;
 use crate::request::{Request, describe};
-use crate::telemetry::Log;
+use crate::telemetry::{Log, Record};
 use crate::tools::Tools;
 use crate::vocabulary::Vocabulary;
 
@@ -27,9 +27,10 @@ impl Embedded {
         let file = setup.policy.clone().unwrap_or_default();
         let (policy, _) = Policy::load(&file.path, &file.text, &vocabulary)?;
         let store = Store::open(Path::new(&setup.history_folder), setup.has_history)?;
-        let clock = SystemClock::ahead_by(Duration::ZERO);
-        let history = History::open(store, &policy, Box::new(clock))?;
-        let log = Arc::new(Log::open(setup, "box_started", None)?);
+        let clock = SystemClock::new(Duration::ZERO, &setup.boot_id);
+        let (history, _) = History::open(store, &policy, Box::new(clock))?;
+        let log =
+            Arc::new(Log::open(setup, Record::control("box_started", &setup.box_id, None), None)?);
         let tools = Tools::new(setup.history_folder.clone().into());
         let roles = setup.endpoints.iter().map(|endpoint| endpoint.role());
         let decider = Decider::new(policy, vocabulary, history, tools, Arc::clone(&log), roles);

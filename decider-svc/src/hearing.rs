@@ -10,7 +10,7 @@ use crate::connections::Values;
 use crate::history::{OpenRequest, Step};
 use crate::home::Home;
 use crate::policy::Policy;
-use crate::request::Request;
+use crate::request::{Exemption, Request};
 use crate::ruling::{Hold, Ruling};
 use crate::telemetry::clip;
 use crate::tools::Gate;
@@ -62,6 +62,9 @@ impl<'a> Hearing<'a> {
     ) -> Self {
         let mut values = Values::new();
         let mut judge = |request: &Request| {
+            if request.exemption == Exemption::FreshDelete {
+                return Ruling::Exempt;
+            }
             step.begin(request);
             policy.rule(request, home, |index| {
                 let value = step.holds(request, index)?;
@@ -104,7 +107,7 @@ impl<'a> Hearing<'a> {
     /// Gives the requests whose outcome a clause can match.
     pub fn record(&self, step: &mut Step<'_>, fate: Fate, is_last: bool) -> Vec<OpenRequest> {
         let mut open = Vec::new();
-        for request in self.requests() {
+        for request in self.requests().filter(|it| it.exemption != Exemption::FreshDelete) {
             match fate {
                 Fate::Allowed => {
                     // A name is checked before a socket is opened, and again for each later request. Only the

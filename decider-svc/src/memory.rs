@@ -1,4 +1,4 @@
-//! What this run has been told that its set-up does not say: a reloaded policy, and the tools that servers have
+//! What this run has been told that its set-up does not say: a reloaded policy, labelled git objects, and the tools that servers have
 //! listed. The launcher keeps the file, so a decider that is restarted goes on where the last one was.
 
 use std::collections::BTreeMap;
@@ -24,6 +24,7 @@ pub struct Memory {
 #[derive(Default)]
 pub struct Recalled {
     pub policy: Option<decider_setup::Policy>,
+    pub labels: Option<Vec<decider_setup::Label>>,
     pub catalogs: Vec<Catalog>,
 }
 
@@ -36,6 +37,9 @@ struct Entry {
     /// The catalogs so far are out of date, and no later one is kept.
     #[prost(bool, tag = "3")]
     forgets_catalogs: bool,
+    /// With `policy`.
+    #[prost(message, repeated, tag = "4")]
+    labels: Vec<decider_setup::Label>,
 }
 
 impl Memory {
@@ -44,10 +48,14 @@ impl Memory {
         file.read_exact_at(&mut bytes, 0)?;
         let (mut rest, mut end) = (bytes.as_slice(), (0, true));
         let (mut policy, mut servers) = (None, BTreeMap::<_, BTreeMap<_, _>>::new());
+        let mut labels = None;
         // The last entry may have been cut short, and was then never acted on.
         while let Ok(entry) = Entry::decode_length_delimited(&mut rest) {
             end = ((bytes.len() - rest.len()) as u64, end.1 && !entry.forgets_catalogs);
-            policy = entry.policy.or(policy);
+            if entry.policy.is_some() {
+                policy = entry.policy;
+                labels = Some(entry.labels);
+            }
             if let Some(Catalog { server, tools }) = entry.catalog {
                 servers
                     .entry(server)
@@ -64,12 +72,20 @@ impl Memory {
                 .collect(),
         };
         let catalogs = servers.into_iter().filter(|_| end.1).map(catalog).collect();
-        Ok((Self { file, end: end.into() }, Recalled { policy, catalogs }))
+        Ok((Self { file, end: end.into() }, Recalled { policy, labels, catalogs }))
     }
 
     /// Must come before the policy is in force.
-    pub fn keep_policy(&self, policy: &decider_setup::Policy) -> io::Result<()> {
-        self.append(Entry { policy: Some(policy.clone()), ..Entry::default() })
+    pub fn keep_policy(
+        &self,
+        policy: &decider_setup::Policy,
+        labels: &[decider_setup::Label],
+    ) -> io::Result<()> {
+        self.append(Entry {
+            policy: Some(policy.clone()),
+            labels: labels.into(),
+            ..Entry::default()
+        })
     }
 
     pub fn keep_catalog(&self, catalog: Catalog) -> io::Result<()> {
@@ -100,14 +116,14 @@ mod tests {
             let file = tempfile::tempfile().unwrap();
             let open = || Memory::open(file.try_clone().unwrap()).unwrap();
             let (memory, _) = open();
-            ["ab", "cdef"].iter().for_each(|text| memory.keep_policy(&policy(text)).unwrap());
+            ["ab", "cdef"].iter().for_each(|text| memory.keep_policy(&policy(text), &[]).unwrap());
             file.set_len(cut).unwrap();
             let (memory, recalled) = open();
             assert_eq!(
                 recalled.policy,
                 [(16, "cdef"), (7, "ab")].iter().find(|it| cut >= it.0).map(|it| policy(it.1))
             );
-            memory.keep_policy(&policy("g")).unwrap();
+            memory.keep_policy(&policy("g"), &[]).unwrap();
             assert_eq!(open().1.policy, Some(policy("g")));
         }
     }

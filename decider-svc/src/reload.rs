@@ -1,8 +1,8 @@
-//! `bulkhead policy reload`, which arrives on a socket that only the operator can reach.
+//! `bulkhead policy reload` and `reset`, and news of labelled content in git, which arrive on a socket that only the operator can reach.
 
 use std::os::unix::net::UnixListener;
 
-use bulkhead_bus::proto::{DeciderSetup, NamedPath, ReloadPolicy, Started};
+use bulkhead_bus::proto::{DeciderSetup, NamedPath, ReloadPolicy, Started, decider_setup};
 use bulkhead_bus::{DEADLINE, Link, LinkError, VERSION, text};
 
 use crate::decider::Decider;
@@ -18,10 +18,18 @@ pub struct Reloader<'a> {
     pub memory: &'a Memory,
     /// What the box's view and networks were built from.
     pub at_start: &'a Started,
+    pub in_force: InForce,
+}
+
+/// What the policy in force was loaded from.
+pub struct InForce {
+    pub policy: decider_setup::Policy,
+    /// Only their `git_objects` can differ from the set-up's.
+    pub labels: Vec<decider_setup::Label>,
 }
 
 impl Reloader<'_> {
-    pub fn serve(&self, listener: &UnixListener) {
+    pub fn serve(&mut self, listener: &UnixListener) {
         for stream in listener.incoming().flatten() {
             if let Err(error) = self.answer(&stream.into()) {
                 tracing::warn!(%error, "closing the operator's connection");
@@ -29,37 +37,73 @@ impl Reloader<'_> {
         }
     }
 
-    fn answer(&self, operator: &Link) -> Result<(), LinkError> {
+    fn answer(&mut self, operator: &Link) -> Result<(), LinkError> {
         operator.set_receive_timeout(Some(DEADLINE))?;
         operator.set_send_timeout(Some(DEADLINE))?;
-        let reloaded = self.reload(&operator.receive()?);
-        let name = crate::service::policy_name(self.setup);
-        self.log.push(vec![match &reloaded {
-            Ok(_) => Record::control("policy_installed", name, None),
-            Err(refusal) => Record::control("policy_refused", name, Some(refusal)),
-        }]);
-        operator.send(&match reloaded {
+        operator.send(&match self.carry_out(operator.receive()?) {
             Ok(warnings) => Started { warnings, ..Started::default() },
             Err(refusal) => Started { refused: Some(refusal), ..Started::default() },
         })
     }
 
     /// Returns the warnings.
-    fn reload(&self, request: &ReloadPolicy) -> Result<Vec<String>, String> {
+    fn carry_out(&mut self, request: ReloadPolicy) -> Result<Vec<String>, String> {
         if request.version != VERSION {
             return Err("the running box is of another release".into());
         }
+        if let Some(rule) = &request.reset_rule {
+            return self.decider.reset(rule).map(|()| Vec::new());
+        }
+        let labels = self.with_git_objects_of(&request.labels);
+        let is_only_labels = request.policy.is_none() && !request.labels.is_empty();
+        if is_only_labels && labels == self.in_force.labels {
+            return Ok(Vec::new());
+        }
+        let policy =
+            if is_only_labels { Some(self.in_force.policy.clone()) } else { request.policy };
+        let reloaded = self.reload(policy.as_ref(), &labels);
+        let name = crate::service::policy_name(self.setup);
+        self.log.push(vec![match &reloaded {
+            Ok(_) => Record::control("policy_installed", name, None),
+            Err(refusal) => Record::control("policy_refused", name, Some(refusal)),
+        }]);
+        let (notices, warnings) = reloaded?;
+        self.in_force = InForce { policy: policy.unwrap_or_default(), labels };
+        Ok(if is_only_labels { notices } else { [warnings, notices].concat() })
+    }
+
+    /// The labels in force, with the repositories that are new. None is taken away while the box runs.
+    fn with_git_objects_of(&self, news: &[decider_setup::Label]) -> Vec<decider_setup::Label> {
+        let mut labels = self.in_force.labels.clone();
+        for label in &mut labels {
+            let own = news.iter().filter(|new| new.name == label.name);
+            for objects in own.flat_map(|new| &new.git_objects) {
+                if label.git_objects.iter().all(|known| known.git_folder != objects.git_folder) {
+                    label.git_objects.push(objects.clone());
+                }
+            }
+        }
+        labels
+    }
+
+    /// Returns the notices about git's objects, and the other warnings.
+    fn reload(
+        &self,
+        new: Option<&decider_setup::Policy>,
+        labels: &[decider_setup::Label],
+    ) -> Result<(Vec<String>, Vec<String>), String> {
         // The floors guard only the file that the box started with.
-        let is_guarded = |new: &&bulkhead_bus::proto::decider_setup::Policy| {
+        let is_guarded = |new: &&decider_setup::Policy| {
             self.setup.policy.as_ref().is_some_and(|old| old.file == new.file)
         };
-        let new = request.policy.as_ref().filter(is_guarded).ok_or(
+        let new = new.filter(is_guarded).ok_or(
             "the config does not name the policy file that the box started with\n  \
              fix: edit that file, or restart the box",
         )?;
         let vocabulary = self.decider.vocabulary();
         let (policy, mut warnings) = Policy::load(&new.path, &new.text, vocabulary)?;
-        let policy = policy.for_run(self.setup.shadow);
+        let policy = policy.for_run(self.setup.shadow).with_git_objects(labels, vocabulary);
+        let notices = policy.all_git_notices().map(|it| policy.source().warning(&it)).collect();
         warnings.extend(policy.shadow_notice());
         let separate = crate::service::separate_callers(self.setup, &policy);
         if let Some(caller) =
@@ -86,9 +130,9 @@ impl Reloader<'_> {
         // A policy that is about to be refused must not be left for the next decider.
         self.decider.history().health()?;
         self.memory
-            .keep_policy(new)
+            .keep_policy(new, labels)
             .map_err(|error| format!("the policy cannot be kept: {error}"))?;
-        warnings.extend(self.decider.install(policy, Setting::new(self.setup, new))?);
-        Ok(warnings)
+        warnings.extend(self.decider.install(policy, Setting::new(self.setup, new, labels))?);
+        Ok((notices, warnings))
     }
 }

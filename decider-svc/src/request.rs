@@ -7,6 +7,7 @@ use std::net::IpAddr;
 use bulkhead_bus::proto::ask::Input;
 use bulkhead_bus::proto::{
     Ask, CommandInput, FileInput, FileOperation, HttpInput, McpInput, PythonInput, Score,
+    TokenEstimate,
 };
 use bulkhead_findings::Kind;
 use dogwood_language::Value;
@@ -34,6 +35,10 @@ pub struct Request {
     pub exemption: Exemption,
     /// The scores that its action has and `input` lacks. One without a failure has not been asked for.
     pub unscored: Vec<Score>,
+    /// For a model call whose tokens a rule counts.
+    pub estimate: Option<TokenEstimate>,
+    /// The labels that its events have, beyond those of its path.
+    pub history_labels: Vec<String>,
 }
 
 /// What lets a request pass when no rule matches it.
@@ -43,6 +48,8 @@ pub enum Exemption {
     Always,
     /// A permit could match something below this spelled folder.
     OnTheWay(String),
+    /// A program removes a file that it has just made. No rule applies, and history does not count it.
+    FreshDelete,
 }
 
 /// Names the field that is wrong.
@@ -59,6 +66,8 @@ impl Request {
             input: Vec::with_capacity(11),
             exemption: if ask.needs_no_permit { Exemption::Always } else { Exemption::None },
             unscored: Vec::new(),
+            estimate: ask.estimate.filter(|_| action == Action::HttpRequest),
+            history_labels: Vec::new(),
         };
         request.set("caller", &ask.caller);
         match ask.input.as_ref().ok_or("input")? {
@@ -129,6 +138,7 @@ impl Request {
             }
             _ if file.respelled => self.exemption = Exemption::Always,
             FileOperation::Rename if file.fresh => self.exemption = Exemption::Always,
+            FileOperation::RemoveFile if file.fresh => self.exemption = Exemption::FreshDelete,
             _ => {}
         }
         self.set("path", path);

@@ -20,7 +20,7 @@ use crate::history::{History, Store, SystemClock};
 use crate::journal::{Entry, Setting};
 use crate::memory::{Memory, Recalled};
 use crate::policy::{self, Policy};
-use crate::reload::Reloader;
+use crate::reload::{InForce, Reloader};
 use crate::scorer::Scorer;
 use crate::telemetry::{Export, Log, Record};
 use crate::tools::Tools;
@@ -38,7 +38,7 @@ struct Run<'a> {
     attendance: Arc<OnceLock<Arc<Attendance>>>,
 }
 
-type Ready = (Decider, Vec<(Role, Endpoint)>, Started);
+type Ready = (Decider, Vec<(Role, Endpoint)>, Started, InForce);
 
 pub fn run(launch: Launch) -> Result<(), ServiceError> {
     let Some(setup::Service::Decider(setup)) = &launch.setup.service else {
@@ -49,7 +49,7 @@ pub fn run(launch: Launch) -> Result<(), ServiceError> {
     let (export, is_restarted) =
         (setup.exports.then(Export::start).transpose()?, launch.setup.restarts > 0);
     let first = if is_restarted { "box_resumed" } else { "box_started" };
-    let log = Log::open(setup, first, export.clone())?;
+    let log = Log::open(setup, Record::control(first, &setup.box_id, None), export.clone())?;
     let run = Run { setup, is_restarted, log: log.into(), export, attendance: Arc::default() };
     let served = std::thread::scope(|scope| {
         join(
@@ -75,7 +75,7 @@ impl Run<'_> {
     ) -> Result<Option<String>, ServiceError> {
         let (memory, recalled) = Memory::open(memory.into())?;
         let memory = Arc::new(memory);
-        let (decider, endpoints, started) = self.start(recalled, &memory)?;
+        let (decider, endpoints, started, in_force) = self.start(recalled, &memory)?;
         let decider = Arc::new(decider);
         let attendance = Attendance::start(
             Arc::clone(&decider),
@@ -92,6 +92,7 @@ impl Run<'_> {
                 log: &log,
                 memory: &memory,
                 at_start: &at_start,
+                in_force,
             }
             .serve(&reloads.into());
         })?;
@@ -146,7 +147,7 @@ impl Run<'_> {
         let ((mut policy, mut warnings), store, endpoints) = (policy?, store?, endpoints?);
         warnings.extend(policy.shadow_notice());
         // The box was built for the policy that it started with, whichever is in force now.
-        let started = Started {
+        let mut started = Started {
             refused: None,
             warnings,
             named_paths: policy.named_paths(&vocabulary.home),
@@ -158,14 +159,26 @@ impl Run<'_> {
         if let Some(reloaded) = reloaded {
             (policy, _) = self.load_policy(reloaded, &vocabulary)?;
         }
-        let clock = SystemClock::ahead_by(Duration::from_secs(setup.clock_ahead_seconds));
-        let history = History::open(store, &policy, Box::new(clock))?;
-        let in_force = reloaded.or(setup.policy.as_ref()).cloned().unwrap_or_default();
+        let in_force = InForce {
+            policy: reloaded.or(setup.policy.as_ref()).cloned().unwrap_or_default(),
+            labels: recalled
+                .labels
+                .filter(|_| !setup.alone)
+                .unwrap_or_else(|| setup.labels.clone()),
+        };
+        let policy = policy.with_git_objects(&in_force.labels, &vocabulary);
+        let ahead = Duration::from_secs(setup.clock_ahead_seconds);
+        let clock = SystemClock::new(ahead, &setup.boot_id);
+        let (history, gaps) = History::open(store, &policy, Box::new(clock))?;
+        started.warnings.extend(policy.gap_warnings(&gaps));
+        started.warnings.extend(policy.all_git_notices().map(|it| policy.source().warning(&it)));
         log.push(Vec::from_iter(
             setup.shadow.then(|| Record::control("shadow_started", &setup.box_id, None)),
         ));
         log.push(vec![
-            Record::Journal(Entry::Setting(Setting::new(setup, &in_force).into())),
+            Record::Journal(Entry::Setting(
+                Setting::new(setup, &in_force.policy, &in_force.labels).into(),
+            )),
             Record::control("policy_installed", policy_name(setup), None),
             Record::control("discovery_complete", &setup.box_id, None),
         ]);
@@ -181,7 +194,7 @@ impl Run<'_> {
             sockets.map(|folder| folder.join(bulkhead_bus::SCORE_SOCKET)).unwrap_or_default(),
         );
         let decider = Decider::new(policy, vocabulary, history, tools, Arc::clone(log), roles);
-        Ok((decider.for_content(scorer, setup.placeholders.clone()), endpoints, started))
+        Ok((decider.for_content(scorer, setup.placeholders.clone()), endpoints, started, in_force))
     }
 
     fn load_policy(

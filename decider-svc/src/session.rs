@@ -6,6 +6,7 @@ use std::hash::{BuildHasher, RandomState};
 use bulkhead_bus::proto::{Ask, Verdict};
 
 use crate::history::OpenRequest;
+use crate::request::Request;
 
 /// A repeated id is recognised among this many of a role's latest asks.
 pub const REMEMBERED_ASKS: usize = 4096;
@@ -65,6 +66,10 @@ impl Session {
     pub fn open(&mut self, open: OpenRequest) {
         self.open_bytes += open.request().bytes();
         self.open.entry(open.request().id.clone()).or_default().push(open);
+    }
+
+    pub fn open_requests(&self) -> impl Iterator<Item = &Request> {
+        self.open.values().flatten().map(OpenRequest::request)
     }
 
     pub fn open_count(&self) -> usize {

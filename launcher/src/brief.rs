@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use bulkhead_config::{Config, Credential, Operator};
 use bulkhead_preset::Preset;
 use bulkhead_sandbox::{Access, Sandbox};
-use bulkhead_wire::proto::egress_setup;
+use bulkhead_wire::proto::{decider_setup, egress_setup};
 use bulkhead_wire::text::lossy;
 
 use crate::alone::RUN;
@@ -24,6 +24,8 @@ pub(crate) struct Brief<'a> {
     pub credentials: Vec<Credential>,
     /// One for each of the config's telemetry targets.
     pub target_secrets: Vec<Option<String>>,
+    /// The config's, with the repositories that hold them once those have been searched.
+    pub labels: Vec<decider_setup::Label>,
     pub upstream_proxy: egress_setup::Proxy,
     pub dialer: crate::scores::Dialer,
     /// The files that the operator has redirected the agent's streams to, where a sandbox must name them.
@@ -49,6 +51,7 @@ impl<'a> Brief<'a> {
             stage,
             credentials,
             target_secrets,
+            labels: config.labels.iter().map(crate::policy::label_for_decider).collect(),
             upstream_proxy,
             dialer,
             streams,

@@ -36,6 +36,7 @@ pub(crate) struct Host {
     pub trace_level: String,
     /// For trying out a rule with a window.
     pub clock_ahead: Duration,
+    pub boot_id: String,
     pub use_nftables: bool,
 }
 
@@ -67,6 +68,7 @@ impl Host {
             python: shell("python3"),
             trace_level: trace_level()?,
             clock_ahead: clock_ahead()?,
+            boot_id: boot_id(),
             use_nftables: std::env::var_os("BULKHEAD_NO_NFTABLES").is_none(),
         };
         match binaries_beside(&host.launcher).find(|binary| !binary.is_file()) {
@@ -151,6 +153,11 @@ pub(crate) fn landlock_cap() -> Result<Option<u32>> {
     let refusal =
         |_| format!("BULKHEAD_LANDLOCK_ABI is {text:?}\n  fix: set it to a number, or unset it");
     Ok(Some(text.parse().map_err(refusal)?))
+}
+
+/// Tells this boot from any other. Only Linux is asked.
+pub(crate) fn boot_id() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into()
 }
 
 pub(crate) fn clock_ahead() -> Result<Duration> {

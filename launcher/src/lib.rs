@@ -9,6 +9,7 @@ mod approve;
 mod authority;
 mod brief;
 mod cli;
+mod commit_watch;
 mod demo;
 mod host;
 mod init;
@@ -17,7 +18,7 @@ mod join;
 mod keeper;
 #[cfg_attr(not(target_os = "linux"), path = "limits/absent.rs")]
 mod limits;
-mod login;
+mod periodic;
 mod plan;
 mod policy;
 mod profile;
@@ -67,6 +68,9 @@ fn perform(verb: Verb) -> Result<ExitCode> {
         Verb::Log { which, verify: true, .. } => verify_log(&which.path()?),
         Verb::Log { which, json, follow, .. } => log(&which.path()?, &ShowOptions { json, follow }),
         Verb::Approve(options) => approve::run(&options),
+        Verb::Policy(PolicyVerb::Study(bulkhead_verbs::Verb::Reset(options))) => {
+            policy::reset(options)
+        }
         Verb::Policy(PolicyVerb::Study(_)) => host::hand_over(Service::Decider.name()),
         Verb::Ask(_) => host::hand_over(Service::Score.name()),
         Verb::Fleet(_) => host::hand_over("fleet"),

@@ -4,13 +4,17 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use bulkhead_config::{Label, Operator, Source};
+use bulkhead_config::{Config, Label, Operator, Source};
+use bulkhead_preset::{CommittedLabels, Flags, Job};
+use bulkhead_sandbox::Service;
+use bulkhead_verbs::Reset;
 use bulkhead_wire::proto::{ReloadPolicy, Started, decider_setup};
-use bulkhead_wire::{VERSION, text};
+use bulkhead_wire::{Link, VERSION, text};
 
+use crate::cli::Which;
 use crate::keeper::RELOAD_SOCKET;
 use crate::plan::services::HISTORY_FOLDER;
-use crate::{Result, report, run};
+use crate::{Result, host, report, run};
 
 /// Far longer than the largest policy takes to load.
 const RELOAD_TIME: Duration = Duration::from_secs(120);
@@ -25,16 +29,48 @@ pub(crate) fn reload(config: &Path) -> Result<ExitCode> {
     let policy =
         bulkhead_config::read_policy(config, &operator).map_err(|error| kept(error.to_string()))?;
     let added = bulkhead_config::added_rules(&box_dir)?;
-    let policy = policy.map(|policy| for_decider(&policy, &added));
-    decider.set_receive_timeout(Some(RELOAD_TIME))?;
-    let answer = decider.send(&ReloadPolicy { version: VERSION, policy, ..Default::default() });
-    let answer = answer.and_then(|()| decider.receive::<Started>());
-    let Started { refused, warnings, .. } = answer
-        .map_err(|error| format!("the box did not say whether it took the policy: {error}"))?;
+    // A config that no longer loads does not stop a reload. The running box looks for commits by itself too.
+    let whole = bulkhead_preset::prepare(config, &operator, &Flags::default(), Job::Shell).ok();
+    let labels =
+        whole.filter(|_| policy.is_some()).map(|it| search_git(&it.config, &operator).labels());
+    let request = ReloadPolicy {
+        policy: policy.map(|policy| for_decider(&policy, &added)),
+        labels: labels.unwrap_or_default(),
+        ..ReloadPolicy::default()
+    };
+    let Started { refused, warnings, .. } = send(&decider, request)?;
     refused.map_or(Ok(()), |refusal| Err(kept(refusal)))?;
     let warnings = warnings.iter().map(|warning| format!("bulkhead: warning: {warning}"));
     report::print(&warnings.chain(["bulkhead: policy reloaded".into()]).collect::<Vec<_>>());
     Ok(ExitCode::SUCCESS)
+}
+
+pub(crate) fn reset(Reset { config, rule }: Reset) -> Result<ExitCode> {
+    let config = Which { config }.path()?;
+    let box_dir = bulkhead_config::locate_box_dir(&config, &Operator::from_environment()?)?;
+    let Some(decider) = run::connect(&box_dir, RELOAD_SOCKET)? else {
+        return host::hand_over(Service::Decider.name());
+    };
+    let request = ReloadPolicy { reset_rule: Some(rule.clone()), ..ReloadPolicy::default() };
+    send(&decider, request)?.refused.map_or(Ok(()), Err)?;
+    report::print(&[format!("bulkhead: rule {rule} was reset")]);
+    Ok(ExitCode::SUCCESS)
+}
+
+pub(crate) fn send(decider: &Link, request: ReloadPolicy) -> Result<Started> {
+    decider.set_receive_timeout(Some(RELOAD_TIME))?;
+    let sent = decider.send(&ReloadPolicy { version: VERSION, ..request });
+    let answer = sent.and_then(|()| decider.receive());
+    Ok(answer
+        .map_err(|error| format!("the box did not say whether it took the change: {error}"))?)
+}
+
+/// Looks for the labels that the config's policy may watch in the box's repositories.
+pub(crate) fn search_git(config: &Config, operator: &Operator) -> CommittedLabels {
+    let mut committed = CommittedLabels::new(config, operator);
+    committed.discover(config.policy.as_ref().map_or("", |policy| &policy.text));
+    committed.search();
+    committed
 }
 
 pub(crate) fn generate_schema(config: &Path, folder: &Path) -> Result<ExitCode> {

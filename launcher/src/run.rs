@@ -21,11 +21,12 @@ use rustix::stdio;
 
 use crate::brief::Brief;
 use crate::cli::BoxOptions;
+use crate::commit_watch::CommitWatch;
 use crate::host::Host;
 use crate::keeper::{self, OPERATOR_SOCKET};
 use crate::limits::Means;
 use crate::summary::{self, Rules};
-use crate::{LOG_FOLDER, Result, alone, join, login, report, wall_time};
+use crate::{LOG_FOLDER, Result, alone, join, periodic, report, wall_time};
 
 /// A box whose launcher was killed takes a moment to stop.
 const BUSY_WAIT: Duration = Duration::from_millis(300);
@@ -142,7 +143,9 @@ fn start_and_run(
     wall_time::check_no_other_is_needed(&config.limits, host.walls)?;
     let means = Means::choose(config.limits)?;
     let is_one_command = matches!(&command, Command::Shell(words) if !words.words.is_empty());
+    let committed = crate::policy::search_git(config, operator);
     let brief = Brief {
+        labels: committed.labels(),
         credentials: config.read_secrets()?,
         target_secrets: config.read_target_secrets()?,
         upstream_proxy: config.read_upstream_proxy()?,
@@ -160,9 +163,18 @@ fn start_and_run(
     };
     let (keeper, checkpoint) = Keeper::start(brief, &means)?;
     let denials = bulkhead_log::denials_from_now(&config.box_dir.join(LOG_FOLDER));
-    let ended = login::exchange_during(preset.as_ref(), config, || run_job(checkpoint, command));
+    // A renewal voids the old tokens, so another run needs it before this box stops. The exchange at the box's
+    // end reports a failure that lasts.
+    let lender = preset.as_ref().filter(|preset| preset.lends_login());
+    let exchange_login = lender.map(|preset| || drop(preset.exchange_login(config)));
+    let mut commits = CommitWatch::new(config, committed);
+    let watch_commits = commits.as_mut().map(|commits| || commits.look());
+    let ended = periodic::during(exchange_login, || {
+        periodic::during(watch_commits, || run_job(checkpoint, command))
+    });
     let stopped = keeper.stop();
-    let warnings = preset.iter().flat_map(|preset| preset.put_away(config));
+    let warnings = commits.into_iter().flat_map(|commits| commits.warnings);
+    let warnings = warnings.chain(preset.iter().flat_map(|it| it.put_away(config)));
     report::print(
         &warnings.map(|warning| format!("bulkhead: warning: {warning}")).collect::<Vec<_>>(),
     );

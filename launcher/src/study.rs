@@ -1,15 +1,16 @@
 //! What the decider's program is told of a config, for the verbs of `bulkhead policy` that it carries out.
 
+use std::cell::RefCell;
 use std::path::Path;
 
-use bulkhead_config::{Operator, Sketch};
-use bulkhead_preset::{Flags, Job, Project};
-use bulkhead_verbs::{Bypasses, Described};
+use bulkhead_config::{BoxDir, Operator, Sketch};
+use bulkhead_preset::{CommittedLabels, Flags, Job, Project};
+use bulkhead_verbs::{Bypasses, Described, Lock, SearchGit};
 use bulkhead_wire::text::lossy;
 
 use crate::plan::services::HISTORY_FOLDER;
 use crate::policy::{for_decider, label_for_decider};
-use crate::{Result, report};
+use crate::{LOG_FOLDER, Result, host, report};
 
 /// With `may_lack`, a folder that has no box is described as having no labels, fields or servers.
 pub fn describe(config: Option<&Path>, may_lack: bool) -> std::result::Result<Described, String> {
@@ -42,6 +43,7 @@ fn of_config(path: &Path, operator: &Operator) -> Result<Described> {
         policy.as_typed = policy.path.strip_prefix(&operator.cwd).unwrap_or(&policy.path).into();
         Ok(for_decider(&policy, ""))
     });
+    let box_dir = bulkhead_config::locate_box_dir(path, operator)?;
     Ok(Described {
         config: Some(path.into()),
         policy,
@@ -57,7 +59,25 @@ fn of_config(path: &Path, operator: &Operator) -> Result<Described> {
         fields,
         scores: scores.iter().map(crate::scores::for_decider).collect(),
         servers,
-        history_folder: bulkhead_config::locate_box_dir(path, operator)?.join(HISTORY_FOLDER),
+        history_folder: box_dir.join(HISTORY_FOLDER),
+        log_folder: box_dir.join(LOG_FOLDER),
+        boot_id: host::boot_id(),
+        is_running: bulkhead_config::running_pid(&box_dir).is_ok_and(|pid| pid.is_some()),
+        lock: BoxDir::id_in(&box_dir).map(|id| -> Lock {
+            Box::new(move || {
+                let lock = BoxDir::lock_only(&box_dir).map_err(|error| error.to_string())?;
+                Ok((lock, id.clone()))
+            })
+        }),
+        search_git: whole.as_ref().map(|config| -> SearchGit {
+            let committed = RefCell::new(CommittedLabels::new(config, operator));
+            Box::new(move |policy| {
+                let mut committed = committed.borrow_mut();
+                committed.discover(policy);
+                committed.search();
+                committed.labels()
+            })
+        }),
         bypasses: whole.map(|config| -> Bypasses {
             let governed = config.roots.iter().chain([&config.workspace]).cloned().collect();
             Box::new(move |forbids| report::bypasses(&config, forbids, &governed))

@@ -1,5 +1,7 @@
 //! The policy's vocabulary, and history through reloads, crashes and a full disk.
 
+mod past;
+
 use rustix::process::Signal;
 
 use crate::harness::{

@@ -76,7 +76,7 @@ impl Turn<'_> {
 }
 
 /// A checkpoint that does not understand it has been refused.
-fn undecided() -> Verdict {
+pub(super) fn undecided() -> Verdict {
     Verdict { cause: Cause::Forbidden.into(), ..Verdict::default() }
 }
 

@@ -184,9 +184,10 @@ impl Decider {
             .filter(|_| ask.floor.is_none() && !ask.intermediate)?;
         roles::check(ROLE, subject.action, ask).ok()?;
         // Each use then has a record, and so counts against the role's share of the log.
-        let request = Request::check(ask, subject.action, &self.vocabulary)
+        let mut request = Request::check(ask, subject.action, &self.vocabulary)
             .ok()
             .filter(|request| request.exemption == Exemption::None)?;
+        policy.label_git_objects(&mut request);
         if policy.remembers(&request) {
             return None;
         }

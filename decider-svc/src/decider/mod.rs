@@ -2,6 +2,7 @@
 
 mod inquiry;
 mod leases;
+mod reservations;
 mod turn;
 
 use std::collections::BTreeMap;
@@ -10,7 +11,7 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, mpsc};
 use std::time::Instant;
 
 use bulkhead_bus::proto::decider_status::Checkpoint;
-use bulkhead_bus::proto::{Recorded, Role, Verdicts, reply, request};
+use bulkhead_bus::proto::{HoldState, Recorded, Role, Verdicts, reply, request};
 
 use self::leases::Ledgers;
 use self::turn::{Turn, publish};
@@ -165,6 +166,9 @@ impl Decider {
                     Err(reason) => respond(reply::Body::Refused(reason)),
                 });
             }
+            request::Body::Waiting(id) if id == reservations::HOLD => {
+                respond(reply::Body::Hold(HoldState::Released.into()))
+            }
             request::Body::Waiting(id) => {
                 let state = self.scorer.poll(&id).unwrap_or_else(|| self.approvals.poll(role, &id));
                 respond(reply::Body::Hold(state.into()))
@@ -187,23 +191,39 @@ impl Decider {
     }
 
     /// Returns once the policy is in force, and the connections that it forbids are closed. The
-    /// warnings are for its rules that do not fit a listed tool.
+    /// warnings are for its rules that do not fit a listed tool, or that need events which were not kept.
     pub fn install(&self, new: Policy, setting: Setting) -> Result<Vec<String>, String> {
         let mut tools = lock(&self.tools);
         let fit = tools.fit_to(&new, &self.vocabulary);
         let ledgers = self.end_leases();
         let mut policy = self.policy.write().unwrap_or_else(PoisonError::into_inner);
-        self.history.install(&new)?;
+        let gaps = self.history.install(&new)?;
         *policy = new;
         self.log.push(vec![Record::Journal(Entry::Setting(setting.into()))]);
         self.approvals.start_over();
         self.begin_term();
-        let warnings = tools.install(fit);
+        let mut warnings = tools.install(fit);
+        warnings.extend(policy.gap_warnings(&gaps));
         self.log.push(self.connections.review(&policy, &mut self.history.step(&policy), None));
         drop((policy, ledgers, tools));
+        self.wait_until_settled().map(|()| warnings)
+    }
+
+    /// Makes a sticky rule forget the events that it has seen, and returns when that is on disk.
+    pub fn reset(&self, rule: &str) -> Result<(), String> {
+        self.policy().check_sticky(rule)?;
+        // The record comes first, so that no reset goes unlogged.
+        self.log.write_now(Record::control("rule_reset", rule, None))?;
+        let policy = self.policy.write().unwrap_or_else(PoisonError::into_inner);
+        self.history.reset(&policy, rule)?;
+        drop(policy);
+        self.wait_until_settled()
+    }
+
+    fn wait_until_settled(&self) -> Result<(), String> {
         let (sender, result) = mpsc::channel();
         self.when_settled(move |settled| drop(sender.send(settled)));
-        result.recv().map_err(|_| "the box has stopped")?.map(|()| warnings)
+        result.recv().map_err(|_| "the box has stopped")?
     }
 
     pub fn arrive(&self, role: Role, instance: &str) -> Result<(), String> {

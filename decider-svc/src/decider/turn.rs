@@ -59,7 +59,8 @@ impl Turn<'_> {
         let subjects = asks.iter().map(subject).collect::<Result<Vec<_>, _>>()?;
         let mut completed = Vec::with_capacity(asks.len());
         for (ask, subject) in asks.iter().zip(subjects) {
-            match self.complete(ask, &subject) {
+            let whole = self.complete(ask, &subject);
+            match whole.and_then(|whole| self.reserve(ask, whole, &subject)) {
                 Ok(whole) => completed.push((ask, whole, subject)),
                 Err(verdict) => {
                     let id = asks.first().map(|first| first.id.clone()).unwrap_or_default();
@@ -205,7 +206,9 @@ impl Turn<'_> {
                 Err(Ruling::Fault("too many connections are open".into()))
             }
             _ => {
-                let request = Request::check(ask, subject.action, vocabulary).map_err(malformed)?;
+                let mut request =
+                    Request::check(ask, subject.action, vocabulary).map_err(malformed)?;
+                self.policy.label_git_objects(&mut request);
                 let call = called_tool(ask, vocabulary).map_err(malformed)?;
                 let gate = call
                     .zip(self.tools.as_ref())

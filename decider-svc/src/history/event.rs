@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use bulkhead_bus::proto::{Ending, Outcome};
 use dogwood_language::{Event, EventBuilder, Value};
+use ring::digest::{Digest, SHA256};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json, json};
 
@@ -34,19 +35,18 @@ pub fn error(request: &Request) -> Event {
 
 /// For a request whose checkpoint will never say how it ended.
 pub fn indeterminate(request: &Request) -> Event {
-    /// The size under which a body of unknown length is decided.
-    const UNMEASURED_BYTES: i64 = 1 << 40;
-    const BYTES_PER_TOKEN: u64 = 4;
-    // A model has read its prompt whether or not anyone saw the reply.
-    let input_tokens = match (request.field("method"), request.field("body_bytes")) {
-        (Some(Value::String(method)), Some(&Value::Int(bytes @ 0..UNMEASURED_BYTES)))
-            if method == "POST" =>
-        {
-            Some(bytes.unsigned_abs() / BYTES_PER_TOKEN)
-        }
-        _ => None,
+    response(request, "indeterminate", &Outcome::default())
+}
+
+/// For a model call that is under way: the response that it would have if it spent all that it may.
+pub fn upper_bound(request: &Request) -> Option<Event> {
+    let estimate = request.estimate?;
+    let outcome = Outcome {
+        input_tokens: Some(estimate.max_input_tokens),
+        output_tokens: Some(estimate.max_output_tokens),
+        ..Outcome::default()
     };
-    response(request, "indeterminate", &Outcome { input_tokens, ..Outcome::default() })
+    Some(response(request, "completed", &outcome))
 }
 
 /// The event for a reported outcome, if its ending has one.
@@ -80,7 +80,11 @@ fn response(request: &Request, result: &str, outcome: &Outcome) -> Event {
         if let Some(status) = outcome.status {
             event = event.field("output", "status", Value::Int(status));
         }
-        let usage = [outcome.input_tokens, outcome.output_tokens];
+        // A model has read its prompt whether or not anyone saw the reply, unless its server refused the call.
+        let estimate = request.estimate.filter(|_| outcome.status.is_none_or(|it| it < 400));
+        let input_tokens = outcome.input_tokens.or(estimate.map(|it| it.input_tokens));
+        // A sum over both counts skips an event that lacks either.
+        let usage = [input_tokens, outcome.output_tokens.or(estimate.map(|_| 0))];
         for (name, count) in USAGE.into_iter().zip(usage) {
             if let Some(count) = count {
                 event = event.field("output", name, long(count));
@@ -110,7 +114,18 @@ fn blank(action_type: &str, action: &str, kind: &str, id: &str) -> EventBuilder 
 
 fn input(request: &Request) -> Value {
     let fields = request.input.iter().map(|(name, value)| (name.to_string(), value.clone()));
-    Value::Object(fields.collect())
+    let mut fields: BTreeMap<_, _> = fields.collect();
+    if let Some(Value::Object(labels)) = fields.get_mut("labels") {
+        labels.extend(request.history_labels.iter().map(|name| (name.clone(), Value::Bool(true))));
+    }
+    Value::Object(fields)
+}
+
+pub fn request_id(event: &Event) -> &str {
+    match event.field_path(&["requestId".into()]) {
+        Some(Value::String(id)) => id,
+        _ => "",
+    }
 }
 
 /// The form on disk. It names no field of any action, so new fields need no new version.
@@ -126,21 +141,27 @@ struct Stored {
 }
 
 pub fn encode(event: &Event) -> serde_json::Result<Vec<u8>> {
+    serde_json::to_vec(&stored(event))
+}
+
+/// The same for two events that differ only in their time and their request's id.
+pub fn digest(event: &Event) -> serde_json::Result<Digest> {
+    let text = serde_json::to_vec(&Stored { time: 0, id: String::new(), ..stored(event) })?;
+    Ok(ring::digest::digest(&SHA256, &text))
+}
+
+fn stored(event: &Event) -> Stored {
     let group =
         |name| event.fields(name).map(|(key, value)| (key.into(), to_json(value))).collect();
-    let id = match event.field_path(&["requestId".into()]) {
-        Some(Value::String(id)) => id.clone(),
-        _ => String::new(),
-    };
-    serde_json::to_vec(&Stored {
+    Stored {
         time: event.timestamp(),
         action_type: event.namespace().join("::"),
         action: event.action().into(),
         kind: event.kind().into(),
-        id,
+        id: request_id(event).into(),
         input: group("input"),
         output: group("output"),
-    })
+    }
 }
 
 pub fn decode(bytes: &[u8]) -> serde_json::Result<Event> {
@@ -155,7 +176,7 @@ pub fn decode(bytes: &[u8]) -> serde_json::Result<Event> {
     Ok(event.timestamp(stored.time).build())
 }
 
-fn to_json(value: &Value) -> Json {
+pub fn to_json(value: &Value) -> Json {
     match value {
         // No action has a field of either type.
         Value::Null | Value::Decimal(_) => Json::Null,

@@ -5,6 +5,7 @@
 //! request that no clause needs or judges takes no lock at all.
 
 mod clock;
+mod coverage;
 pub mod event;
 mod library;
 mod monitor;
@@ -24,6 +25,7 @@ use crate::lock;
 use crate::policy::Policy;
 use crate::request::Request;
 pub use clock::{Clock, SystemClock};
+pub use coverage::Gap;
 #[cfg(test)]
 pub use monitor::Monitor;
 pub use rehearsal::Rehearsal;
@@ -32,16 +34,19 @@ use state::State;
 pub use state::Touched;
 pub use step::Step;
 #[cfg(test)]
-pub use store::FILE_NAME;
+pub use store::{Batch, FILE_NAME, SPARE_EVENTS};
 pub use store::{Change, Store};
 
 /// The most replies that one commit gathers.
 const MAX_GROUP: usize = 8192;
+const CLOSED: &str = "history is closed";
 
 type Waiter = Box<dyn FnOnce(Result<(), String>) + Send>;
 
 pub struct History {
     shared: Arc<Shared>,
+    /// `None` once it is closed.
+    store: Mutex<Option<Arc<Store>>>,
     /// `None` tells the committer to finish. Each role's share bounds what it can have waiting here, so
     /// no role waits for a place.
     waiters: Sender<Option<Waiter>>,
@@ -61,21 +66,40 @@ pub struct OpenRequest {
 }
 
 impl History {
+    /// Also gives the new clauses that need events which were not kept.
     pub fn open(
         store: Store,
         policy: &Policy,
         clock: Box<dyn Clock>,
-    ) -> Result<Self, ServiceError> {
-        let state = Mutex::new(State::recover(&store, policy, clock)?);
-        let shared = Arc::new(Shared { state, failure: OnceLock::new() });
+    ) -> Result<(Self, Vec<Gap>), ServiceError> {
+        let mut state = State::new(store.saved()?, clock);
+        let gaps = state.install(policy, &store)?;
+        state.abandon(store.left_open()?);
+        // A clock that is ahead of the date is stored at once, or the next start could not tell how far.
+        let clock = state.timeline.read();
+        if clock.is_ahead_of_the_date() || store.has_events_to_prune(&state.windows, clock.time)? {
+            state.pending.push(Change::Prune);
+        }
+        let shared = Arc::new(Shared { state: Mutex::new(state), failure: OnceLock::new() });
         shared.commit(&store).map_err(|failure| format!("policy staging failed: {failure}"))?;
+        let store = Arc::new(store);
         let (waiters, waiting) = mpsc::channel();
-        let committing = Arc::clone(&shared);
-        let committer = std::thread::Builder::new()
-            .name("history".into())
-            .spawn(move || committing.commit_for(&waiting, &store))?;
+        let committer = std::thread::Builder::new().name("history".into()).spawn({
+            let shared = Arc::clone(&shared);
+            let store = Arc::clone(&store);
+            move || shared.commit_for(&waiting, &store)
+        })?;
         let committer = Mutex::new(Some(committer));
-        Ok(Self { shared, waiters, committer })
+        Ok((Self { shared, store: Mutex::new(Some(store)), waiters, committer }, gaps))
+    }
+
+    /// Resets a sticky rule in a store that no decider has open.
+    pub fn reset_stopped(store: &Store, rule: &str, clock: Box<dyn Clock>) -> Result<(), String> {
+        let mut state = State::new(store.saved().map_err(|error| error.to_string())?, clock);
+        let mut batch = state.take_batch();
+        batch.windows = None;
+        batch.changes.push(Change::Reset(rule.into(), batch.clock.time));
+        store.commit(&batch).map_err(|error| format!("history cannot be written: {error}"))
     }
 
     pub fn health(&self) -> Result<(), String> {
@@ -88,8 +112,23 @@ impl History {
     }
 
     /// No step may be under way. After a failure, nothing has changed.
-    pub fn install(&self, policy: &Policy) -> Result<(), String> {
-        self.health().and_then(|()| lock(&self.shared.state).install(policy))
+    pub fn install(&self, policy: &Policy) -> Result<Vec<Gap>, String> {
+        let store = self.flush()?;
+        lock(&self.shared.state).install(policy, &*store)
+    }
+
+    /// Makes a sticky rule of the policy in force forget its events. No step may be under way.
+    pub fn reset(&self, policy: &Policy, rule: &str) -> Result<(), String> {
+        let store = self.flush()?;
+        lock(&self.shared.state).reset(policy, rule, &*store)
+    }
+
+    /// Gives the store once it has everything that was recorded.
+    fn flush(&self) -> Result<Arc<Store>, String> {
+        let (sender, result) = mpsc::channel();
+        self.when_durable(move |durable| drop(sender.send(durable)));
+        result.recv().map_err(|_| CLOSED)??;
+        Ok(lock(&self.store).clone().ok_or(CLOSED)?)
     }
 
     /// Calls `then` once everything recorded so far is on disk, or is known not to get there.
@@ -100,12 +139,13 @@ impl History {
         if durable {
             then(self.health());
         } else if let Err(mpsc::SendError(Some(then))) = self.waiters.send(Some(Box::new(then))) {
-            then(Err("history is closed".into()));
+            then(Err(CLOSED.into()));
         }
     }
 
     /// Commits what is pending, and closes the store.
     pub fn close(&self) -> Result<(), String> {
+        lock(&self.store).take();
         if let Some(committer) = lock(&self.committer).take() {
             let finished = self.waiters.send(None).is_ok() && committer.join().is_ok();
             if !finished {
@@ -137,13 +177,13 @@ impl Shared {
 
     fn commit(&self, store: &Store) -> Result<(), String> {
         let mut state = lock(&self.state);
-        let (changes, now) = (std::mem::take(&mut state.pending), state.timeline.now());
-        if changes.is_empty() || self.failure.get().is_some() {
+        let batch = state.take_batch();
+        if batch.changes.is_empty() || self.failure.get().is_some() {
             return self.health();
         }
         state.committing = true;
         drop(state);
-        if let Err(error) = store.commit(&changes, now) {
+        if let Err(error) = store.commit(&batch) {
             tracing::error!(%error, "denying every request from now on: history was not stored");
             self.failure.get_or_init(|| format!("history cannot be written: {error}"));
         }

@@ -62,7 +62,7 @@ impl Monitor {
         }
     }
 
-    /// Like [`Self::verdict`], for an event that has not happened. Nothing may be provisional.
+    /// Like [`Self::verdict`], for an event that has not happened. It withdraws all that is provisional.
     pub fn trial(&mut self, clause: &Clause, event: &Event) -> Result<bool, String> {
         if clause.needs(event) {
             self.record_provisionally(event);

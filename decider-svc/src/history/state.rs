@@ -1,15 +1,15 @@
 //! History in memory: a monitor for each clause, and the changes that the disk has yet to get.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use bulkhead_bus::service::ServiceError;
 use dogwood_language::Event;
 
 use super::clock::{Clock, Timeline};
+use super::coverage::{Coverage, Gap};
 use super::event;
 use super::monitor::Monitor;
-use super::store::{Change, Store};
+use super::store::{Batch, Change, Saved, StoreError, Windows};
 use crate::action::Action;
 use crate::policy::{Clause, Policy};
 
@@ -17,6 +17,22 @@ use crate::policy::{Clause, Policy};
 pub type Touched = BTreeMap<usize, bool>;
 
 type Recording = fn(&mut Monitor, &Event);
+
+/// The events from which a monitor is rebuilt.
+pub trait Past {
+    /// Visits, oldest first, at least the pinned events and those that are inside their stream's window.
+    fn replay(
+        &self,
+        windows: &Windows,
+        now: i64,
+        visit: &mut dyn FnMut(u64, Event),
+    ) -> Result<(), StoreError>;
+
+    /// The time of the last event that was deleted from a stream.
+    fn pruned_until(&self, _stream: &str) -> i64 {
+        i64::MIN
+    }
+}
 
 pub struct State {
     clauses: Arc<[Clause]>,
@@ -28,8 +44,12 @@ pub struct State {
     pub pending: Vec<Change>,
     /// Changes have been taken from `pending`, and are not durable yet.
     pub committing: bool,
-    /// Each clause's key, and the number of the first event that it may see.
-    firsts: BTreeMap<String, u64>,
+    /// `None` until a new box has its first policy.
+    coverage: Option<Coverage>,
+    /// How far back the clauses look in each stream.
+    pub windows: Arc<Windows>,
+    /// By a sticky rule's id, the time of its last reset.
+    resets: HashMap<String, i64>,
     /// The numbers of the events that may still be withdrawn.
     provisional: Vec<u64>,
     /// By the current step.
@@ -37,96 +57,115 @@ pub struct State {
 }
 
 impl State {
-    pub fn blank(policy: &Policy, clock: Box<dyn Clock>) -> Result<Self, String> {
-        let clauses = Arc::clone(policy.clauses());
-        let monitors = clauses.iter().map(|clause| Monitor::new(clause, policy.schema()));
-        Ok(Self {
-            monitors: monitors.collect::<Result<_, _>>()?,
-            clauses,
-            timeline: Timeline::new(clock),
-            next: 0,
+    /// It has no clause until [`Self::install`].
+    pub fn new(saved: Saved, clock: Box<dyn Clock>) -> Self {
+        let mut timeline = Timeline::new(clock);
+        if let Some(last) = &saved.clock {
+            timeline.resume(last);
+        }
+        Self {
+            clauses: Arc::default(),
+            monitors: Vec::new(),
+            timeline,
+            next: saved.next,
             pending: Vec::new(),
             committing: false,
-            firsts: BTreeMap::new(),
+            coverage: saved.coverage,
+            windows: Arc::default(),
+            // They are oldest first, so each rule's last one stays.
+            resets: saved.resets.into_iter().map(|(time, rule)| (rule, time)).collect(),
             provisional: Vec::new(),
             touched: Touched::new(),
-        })
+        }
     }
 
-    /// Rebuilds the monitors. What the store must learn is left in `pending`.
-    pub fn recover(
-        store: &Store,
-        policy: &Policy,
-        clock: Box<dyn Clock>,
-    ) -> Result<Self, ServiceError> {
-        let (clauses, stored) = (policy.clauses(), store.clauses()?);
-        let next = stored.values().copied().max().unwrap_or_default();
-        let mut state = Self { next, firsts: stored.clone(), ..Self::blank(policy, clock)? };
-        // A new clause has no first event, and so sees nothing of the past.
-        let firsts: Vec<_> = clauses.iter().map(|clause| stored.get(&**clause.key())).collect();
-        let known = |index: usize| firsts.get(index).copied().flatten();
+    /// A clause that the old policy had keeps its monitor, and any other is given the past. That must have every
+    /// event that was recorded, so nothing may be pending. After a failure, nothing has changed.
+    pub fn install(&mut self, policy: &Policy, past: &dyn Past) -> Result<Vec<Gap>, String> {
+        let clauses = policy.clauses();
+        let places: HashMap<_, _> =
+            self.clauses.iter().enumerate().map(|(index, clause)| (clause.key(), index)).collect();
+        let places: Vec<_> = clauses.iter().map(|new| places.get(new.key()).copied()).collect();
+        let added = clauses.iter().zip(&places).filter(|(_, place)| place.is_none());
+        let added: Vec<_> = added.map(|(clause, _)| clause).collect();
+        let mut rebuilt = self.rebuild(policy, &added, past)?.into_iter();
 
-        // An expired event is not read: its time is behind the clock, and its number is free again.
-        let start = state.timeline.now();
-        if store.has_expired(start)? {
-            state.pending.push(Change::ForgetExpired);
-        }
-        store.replay_at(start, |key @ (expiry, number), event| {
-            state.next = state.next.max(number + 1);
-            state.timeline.not_before(event.timestamp());
-            let sees = |index| known(index).is_some_and(|&first| first <= number);
-            if expiry < state.timeline.now() || state.feed(&event, sees, Monitor::record).is_none()
-            {
-                state.pending.push(Change::Forget(key));
-            }
-        })?;
-        for (slot, response) in store.left_open()? {
-            let response = event::at(response, state.timeline.now());
-            state.record_for(&response, |index| known(index).is_some(), Monitor::record);
-            state.pending.push(Change::Close(slot));
-        }
-        state.note_clauses();
-        state.touched.clear();
-        Ok(state)
+        let mut old: Vec<_> = self.monitors.drain(..).map(Some).collect();
+        let monitors = places.into_iter().filter_map(|place| match place {
+            Some(index) => old.get_mut(index)?.take(),
+            None => rebuilt.next(),
+        });
+        self.monitors = monitors.collect();
+        self.clauses = Arc::clone(clauses);
+        self.windows = windows(clauses.iter(), Clause::window).into();
+        Ok(self.note_coverage(past))
     }
 
-    /// A clause that the old policy had keeps its monitor, and any other starts empty.
-    pub fn install(&mut self, policy: &Policy) -> Result<(), String> {
-        let fresh = policy.clauses().iter().map(|clause| Monitor::new(clause, policy.schema()));
-        let mut monitors: Vec<_> = fresh.collect::<Result<_, _>>()?;
-        for (old, monitor) in self.clauses.iter().zip(self.monitors.drain(..)) {
-            let mut places = policy.clauses().iter().zip(&mut monitors);
-            if let Some((_, place)) = places.find(|(new, _)| new.key() == old.key()) {
-                *place = monitor;
-            }
-        }
-        (self.clauses, self.monitors) = (Arc::clone(policy.clauses()), monitors);
-        self.note_clauses();
+    /// The rule's sticky events no longer count. Nothing may be pending.
+    pub fn reset(&mut self, policy: &Policy, rule: &str, past: &dyn Past) -> Result<(), String> {
+        let now = self.timeline.now();
+        self.reset_at(policy, rule, now, past)?;
+        self.pending.push(Change::Reset(rule.into(), now));
         Ok(())
     }
 
-    fn note_clauses(&mut self) {
-        let first = |clause: &Clause| {
-            (
-                clause.key().to_string(),
-                self.firsts.get(&**clause.key()).copied().unwrap_or(self.next),
-            )
-        };
-        let current: BTreeMap<_, _> = self.clauses.iter().map(first).collect();
-        if current != self.firsts {
-            self.pending.push(Change::Clauses(current.clone()));
-            self.firsts = current;
+    pub fn reset_at(
+        &mut self,
+        policy: &Policy,
+        rule: &str,
+        time: i64,
+        past: &dyn Past,
+    ) -> Result<(), String> {
+        self.resets.insert(rule.into(), time);
+        self.replace(policy, |clause| clause.sticky_rule() == Some(rule), past)
+    }
+
+    /// Rebuilds the monitors of the chosen clauses of the policy in force.
+    pub fn replace(
+        &mut self,
+        policy: &Policy,
+        is_chosen: impl Fn(&Clause) -> bool,
+        past: &dyn Past,
+    ) -> Result<(), String> {
+        let chosen: Vec<_> = policy.clauses().iter().filter(|clause| is_chosen(clause)).collect();
+        let rebuilt = self.rebuild(policy, &chosen, past)?;
+        let places = self.clauses.iter().zip(&mut self.monitors).filter(|(it, _)| is_chosen(it));
+        for ((_, place), monitor) in places.zip(rebuilt) {
+            *place = monitor;
         }
+        Ok(())
+    }
+
+    /// Gives the requests that the last run left open their indeterminate response.
+    pub fn abandon(&mut self, left_open: Vec<(u64, Event)>) {
+        for (slot, response) in left_open {
+            let response = event::at(response, self.timeline.now());
+            self.record(&response);
+            self.pending.push(Change::Close(slot));
+        }
+        self.touched.clear();
+    }
+
+    /// How far back each stream must be read for these clauses. A sticky clause that has been in force has its
+    /// older events pinned.
+    pub fn windows_to_read<'a>(&self, clauses: impl Iterator<Item = &'a Clause>) -> Windows {
+        windows(clauses, |it| if self.has_been_in_force(it) { it.window() } else { it.reach() })
+    }
+
+    /// Whether a past event is part of this clause's history.
+    pub fn sees(&self, clause: &Clause, event: &Event) -> bool {
+        let reset = clause.pinning_rule(event).and_then(|rule| self.resets.get(rule));
+        clause.needs(event) && reset.is_none_or(|&reset| event.timestamp() > reset)
     }
 
     /// The event's time must have come from `timeline` since the lock was taken.
     pub fn record(&mut self, event: &Event) {
-        self.record_for(event, |_| true, Monitor::record);
+        self.record_with(event, Monitor::record);
     }
 
     /// [`Self::confirm`] or [`Self::withdraw`] must follow before the lock is let go.
     pub fn record_provisionally(&mut self, event: &Event) {
-        let number = self.record_for(event, |_| true, Monitor::record_provisionally);
+        let number = self.record_with(event, Monitor::record_provisionally);
         self.provisional.extend(number);
     }
 
@@ -138,15 +177,14 @@ impl State {
     pub fn withdraw(&mut self) {
         let numbers = std::mem::take(&mut self.provisional);
         if !numbers.is_empty() {
-            let is_withdrawn = |change: &Change| matches!(change, Change::Append((_, number), _) if numbers.binary_search(number).is_ok());
-            self.pending.retain(|change| !is_withdrawn(change));
+            self.pending.retain(|change| match change {
+                Change::Append(number, _) | Change::Pin(_, number, _) => {
+                    numbers.binary_search(number).is_err()
+                }
+                _ => true,
+            });
             self.monitors.iter_mut().for_each(Monitor::withdraw);
         }
-    }
-
-    /// The number of the first event that a clause may see.
-    pub fn first_seen_by(&self, clause: &Clause) -> u64 {
-        self.firsts.get(&**clause.key()).copied().unwrap_or_default()
     }
 
     pub fn take_number(&mut self) -> u64 {
@@ -154,37 +192,102 @@ impl State {
         self.next - 1
     }
 
-    /// Returns the event's number, if it is to be stored.
-    fn record_for(
-        &mut self,
-        event: &Event,
-        may_see: impl Fn(usize) -> bool,
-        record: Recording,
-    ) -> Option<u64> {
-        let reach = self.feed(event, may_see, record)?;
-        let number = self.take_number();
-        self.pending
-            .push(Change::Append((event.timestamp().saturating_add(reach), number), event.clone()));
-        Some(number)
+    pub fn take_batch(&mut self) -> Batch {
+        Batch {
+            changes: std::mem::take(&mut self.pending),
+            next: self.next,
+            clock: self.timeline.read(),
+            windows: Some(Arc::clone(&self.windows)),
+        }
     }
 
-    /// Gives the event to each clause that needs it, and returns the longest reach among them.
-    fn feed(
+    fn rebuild(
         &mut self,
-        event: &Event,
-        may_see: impl Fn(usize) -> bool,
-        record: Recording,
-    ) -> Option<i64> {
-        let mut reach = None;
+        policy: &Policy,
+        clauses: &[&Clause],
+        past: &dyn Past,
+    ) -> Result<Vec<Monitor>, String> {
+        if clauses.is_empty() {
+            return Ok(Vec::new());
+        }
+        let monitors = clauses.iter().map(|clause| Monitor::new(clause, policy.schema()));
+        let mut monitors = monitors.collect::<Result<Vec<_>, _>>()?;
+        let mut pins = Vec::new();
+        let now = self.timeline.now();
+        let mut feed = |number, event: Event| {
+            let age = now.saturating_sub(event.timestamp());
+            for (clause, monitor) in clauses.iter().zip(&mut monitors) {
+                if age > clause.reach() || !self.sees(clause, &event) {
+                    continue;
+                }
+                monitor.record(&event);
+                if let Some(rule) = clause.pinning_rule(&event)
+                    && !self.has_been_in_force(clause)
+                {
+                    pins.push(Change::Pin(rule.into(), number, event.clone()));
+                }
+            }
+        };
+        past.replay(&self.windows_to_read(clauses.iter().copied()), now, &mut feed)
+            .map_err(|error| error.to_string())?;
+        self.pending.extend(pins);
+        Ok(monitors)
+    }
+
+    fn has_been_in_force(&self, clause: &Clause) -> bool {
+        self.coverage.as_ref().is_some_and(|coverage| coverage.has(clause))
+    }
+
+    fn note_coverage(&mut self, past: &dyn Past) -> Vec<Gap> {
+        let now = self.timeline.now();
+        let (coverage, gaps) = match &self.coverage {
+            Some(old) => old.followed_by(&self.clauses, now, |stream| past.pruned_until(stream)),
+            None => (Coverage::complete(&self.clauses), Vec::new()),
+        };
+        // A store without a coverage reads as having an empty one, which spares most boxes a sync at their start.
+        if coverage != self.coverage.take().unwrap_or_default() {
+            self.pending.push(Change::Coverage(coverage.clone()));
+        }
+        self.coverage = Some(coverage);
+        gaps
+    }
+
+    /// Gives the event to each clause that needs it. Returns its number, if there is such a clause.
+    fn record_with(&mut self, event: &Event, record: Recording) -> Option<u64> {
+        let number = self.next;
+        let mut is_needed = false;
         for (index, (clause, monitor)) in self.clauses.iter().zip(&mut self.monitors).enumerate() {
-            if may_see(index) && clause.needs(event) {
-                record(monitor, event);
-                let action = Action::of_event(event.namespace(), event.action());
-                let is_traffic = action.is_some_and(|action| Action::NETWORK.contains(&action));
-                *self.touched.entry(index).or_default() |= !is_traffic && clause.names(event);
-                reach = reach.max(Some(clause.reach()));
+            if !clause.needs(event) {
+                continue;
+            }
+            is_needed = true;
+            record(monitor, event);
+            let action = Action::of_event(event.namespace(), event.action());
+            let is_traffic = action.is_some_and(|action| Action::NETWORK.contains(&action));
+            *self.touched.entry(index).or_default() |= !is_traffic && clause.names(event);
+            if let Some(rule) = clause.pinning_rule(event) {
+                self.pending.push(Change::Pin(rule.into(), number, event.clone()));
             }
         }
-        reach
+        if !is_needed {
+            return None;
+        }
+        self.pending.push(Change::Append(number, event.clone()));
+        Some(self.take_number())
     }
+}
+
+/// For each stream that some clause needs, the longest of those clauses' lengths.
+fn windows<'a>(
+    clauses: impl Iterator<Item = &'a Clause>,
+    length: impl Fn(&Clause) -> i64,
+) -> Windows {
+    let mut windows = Windows::new();
+    for clause in clauses {
+        for selector in clause.selectors() {
+            let window = windows.entry(selector.stream.clone()).or_default();
+            *window = length(clause).max(*window);
+        }
+    }
+    windows
 }

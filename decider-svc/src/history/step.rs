@@ -38,6 +38,21 @@ impl<'a> Step<'a> {
         self.consult(request, index, Monitor::trial)
     }
 
+    /// Like [`Self::would_hold`], if these responses to model calls had come first.
+    pub fn would_hold_after(
+        &mut self,
+        responses: &[Event],
+        request: &Request,
+        index: usize,
+    ) -> Result<bool, String> {
+        self.consult(request, index, |monitor, clause, asked| {
+            for response in responses.iter().filter(|it| clause.reads_usage() && clause.needs(it)) {
+                monitor.record_provisionally(&event::at(response.clone(), asked.timestamp()));
+            }
+            monitor.trial(clause, asked)
+        })
+    }
+
     /// Why the clause has its value for the request that has just begun, and the time now. `past` has each event
     /// that was recorded in earlier steps, with its number.
     pub fn evidence(
@@ -49,8 +64,7 @@ impl<'a> Step<'a> {
         let clause = self.clauses.get(index);
         let (state, now) = self.enter();
         let Some(clause) = clause else { return (Vec::new(), now) };
-        let first = state.first_seen_by(clause);
-        let seen = past.iter().filter(|(number, event)| *number >= first && clause.needs(event));
+        let seen = past.iter().filter(|(_, event)| state.sees(clause, event));
         let seen: Vec<_> = seen.map(|(_, event)| event).collect();
         let asked = event::at(event::request(request), now);
         let found =
@@ -130,7 +144,7 @@ impl<'a> Step<'a> {
         &mut self,
         request: &Request,
         index: usize,
-        ask: fn(&mut Monitor, &Clause, &Event) -> Result<bool, String>,
+        ask: impl FnOnce(&mut Monitor, &Clause, &Event) -> Result<bool, String>,
     ) -> Result<bool, String> {
         let clause = self.clauses.get(index);
         let (state, now) = self.enter();

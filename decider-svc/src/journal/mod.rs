@@ -7,6 +7,7 @@ mod files;
 use std::sync::Arc;
 
 use bulkhead_bus::proto::ask::Input;
+use bulkhead_bus::proto::decider_setup::{GitObjects, Label};
 use bulkhead_bus::proto::{Ask, CommandInput, DeciderSetup, Outcome, decider_setup};
 use bulkhead_bus::subcommand;
 use serde::{Deserialize, Serialize};
@@ -46,6 +47,9 @@ pub struct Setting {
     pub home: String,
     pub roots: Vec<String>,
     pub labels: Vec<(String, Vec<String>)>,
+    /// Each with its label, its git folder and its reason.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub git_objects: Vec<(String, String, String)>,
     pub fields: Vec<String>,
     /// Each with its actions.
     #[serde(default)]
@@ -69,7 +73,11 @@ pub struct Heard {
 }
 
 impl Setting {
-    pub fn new(setup: &DeciderSetup, policy: &decider_setup::Policy) -> Self {
+    pub fn new(setup: &DeciderSetup, policy: &decider_setup::Policy, labels: &[Label]) -> Self {
+        let git_objects = labels.iter().flat_map(|label| {
+            let each = label.git_objects.iter();
+            each.map(|it| (label.name.clone(), it.git_folder.clone(), it.reason.clone()))
+        });
         Self {
             version: VERSION,
             run_id: setup.run_id.clone(),
@@ -84,6 +92,7 @@ impl Setting {
                 .iter()
                 .map(|label| (label.name.clone(), label.patterns.clone()))
                 .collect(),
+            git_objects: git_objects.collect(),
             fields: setup.fields.clone(),
             scores: setup
                 .scores
@@ -93,6 +102,19 @@ impl Setting {
             servers: setup.mcp_servers.clone(),
             clock_ahead_seconds: setup.clock_ahead_seconds,
         }
+    }
+
+    pub fn labels(&self) -> Vec<Label> {
+        let label = |(name, patterns): &(String, Vec<String>)| {
+            let own = self.git_objects.iter().filter(|(label, ..)| label == name).cloned();
+            let git_objects = own.map(|(_, git_folder, reason)| GitObjects { git_folder, reason });
+            Label {
+                name: name.clone(),
+                patterns: patterns.clone(),
+                git_objects: git_objects.collect(),
+            }
+        };
+        self.labels.iter().map(label).collect()
     }
 }
 

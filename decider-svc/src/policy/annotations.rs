@@ -1,12 +1,13 @@
-//! `@shadow` and `@ask`, and annotations that look like a slip of the hand.
+//! `@shadow`, `@ask` and `@sticky`, and annotations that look like a slip of the hand.
 
 use std::time::Duration;
 
+use super::clause::Clause;
 use super::finding::Finding;
 use super::rule::Rule;
 use crate::ruling::Mode;
 
-const KNOWN: [&str; 4] = ["ask", "description", "id", "shadow"];
+const KNOWN: [&str; 5] = ["ask", "description", "id", "shadow", "sticky"];
 const USUAL_WAIT: Duration = Duration::from_secs(2 * 60);
 const LONGEST_WAIT: Duration = Duration::from_secs(60 * 60);
 
@@ -34,8 +35,34 @@ pub fn mode(annotations: &[(String, String)]) -> Result<Mode, Mistake> {
     }
 }
 
+/// What keeps a `@sticky` from holding as its author expects.
+fn sticky_mistake(rule: &Rule, clauses: &[Clause]) -> Option<Mistake> {
+    let (_, value) = rule.annotations.iter().find(|(key, _)| key == "sticky")?;
+    let own: Vec<_> = rule.clauses().filter_map(|index| clauses.get(index)).collect();
+    let (cause, fix) = if !value.is_empty() {
+        ("has a value", "write a bare `@sticky`, or remove it")
+    } else if rule.permits {
+        ("is on a permit", "keep the permit plain, and add a forbid that has it")
+    } else if !rule.has_id {
+        ("needs an `@id`", "add one, by which `bulkhead policy reset` can name the rule")
+    } else if own.iter().any(|clause| clause.has_unfit_formerly()) {
+        (
+            "meets a `formerly` that is not about one event's own fields",
+            "give `formerly` an event, with no look back inside it and no `requestId`",
+        )
+    } else if own.iter().all(|clause| clause.sticky_rule().is_none()) {
+        (
+            "has no `formerly` that makes the rule match",
+            "write `when temporal { formerly within … }`; counts, sums and `since` keep their windows",
+        )
+    } else {
+        return None;
+    };
+    Some(("sticky", cause, fix))
+}
+
 /// Returns the warnings.
-pub fn check(rule: &Rule, source: &str) -> Result<Vec<Finding>, Finding> {
+pub fn check(rule: &Rule, clauses: &[Clause], source: &str) -> Result<Vec<Finding>, Finding> {
     let at = |name: &str| rule.find(source, &format!("@{name}"));
     let refuse = |(name, cause, fix): Mistake| {
         let text = format!("policy misuses an annotation: in {}, `@{name}` {cause}", rule.name());
@@ -47,6 +74,9 @@ pub fn check(rule: &Rule, source: &str) -> Result<Vec<Finding>, Finding> {
         Mode::Shadow if rule.permits => return Err(refuse(on_a_permit("shadow"))),
         Mode::Ask(_) if rule.permits => return Err(refuse(on_a_permit("ask"))),
         _ => {}
+    }
+    if let Some(mistake) = sticky_mistake(rule, clauses) {
+        return Err(refuse(mistake));
     }
     let near_miss = |(name, _): &(String, String)| {
         let lowercase = name.to_lowercase();

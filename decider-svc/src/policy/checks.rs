@@ -34,7 +34,7 @@ pub fn check(
     let mut checker = Checker { rules, clauses, source, home, warnings: Vec::new() };
     for rule in rules {
         raised_action(rule)?;
-        checker.warnings.extend(annotations::check(rule, source)?);
+        checker.warnings.extend(annotations::check(rule, clauses, source)?);
         checker.warnings.extend(signals::check(rule, clauses, source, vocabulary)?);
         checker.plain_comparisons(rule)?;
         checker.temporal_clauses(rule)?;

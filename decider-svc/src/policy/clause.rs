@@ -8,25 +8,45 @@
 //! it does in Strands Box, whatever other rules are added. Likewise, a tool's events exist only for
 //! a clause that names that tool.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use dogwood_language::temporal_ast::{
-    AggExprKind, BinderSlot, Condition, ConditionKind, Predicate, Term, TypedBinder, WithinSpec,
+    AggExprKind, BinderSlot, Condition, ConditionKind, Interval, Predicate, Term, TimeUnit,
+    TypedBinder, WithinSpec,
 };
 use dogwood_language::{Event, TemporalField, Value};
 use dogwood_local_engine::{TickRate, leaf_key};
 
-use crate::action::{Action, Tool, USAGE};
+use super::selector::{Selector, stream};
+use crate::action::{ACTION_TYPE, Action, Tool, USAGE};
+use crate::history::event::to_json;
 use crate::request::Request;
+
+const KINDS: [&str; 5] = ["request", "response", "error", "allowed", "denied"];
+/// The window of a sticky `formerly`. A century still fits a time in nanoseconds.
+const FOR_EVER: Interval = Interval { amount: 36_500, unit: TimeUnit::Days };
+pub const STICKY_WINDOW: i64 = FOR_EVER.amount * 24 * 60 * 60 * 1_000_000_000;
 
 pub struct Clause {
     field: TemporalField,
     key: Arc<str>,
-    reach: i64,
+    window: i64,
     filters: Vec<Filter>,
+    selectors: Vec<Selector>,
+    /// The id of its rule, if one of its `formerly`s is sticky.
+    sticky_rule: Option<String>,
+    has_unfit_formerly: bool,
     needs_every_event: bool,
     context_texts: Vec<(String, String)>,
     fields: Vec<(String, Whose)>,
+}
+
+/// Says that a clause stands in a `@sticky` forbid.
+pub struct Sticky {
+    pub rule: String,
+    /// The rule matches when the clause fails, as with `unless temporal`.
+    pub is_negated: bool,
 }
 
 /// Of an input field that is read.
@@ -44,6 +64,11 @@ pub struct Filter {
     tool: Option<Tool>,
     pub kind: String,
     pub literals: Vec<Field>,
+    /// See [`Selector::details`].
+    details: BTreeSet<String>,
+    reads_id: bool,
+    /// Its events never age out.
+    is_sticky: bool,
     reads_usage: bool,
     pub reads_output: bool,
     /// Its events are counted or summed.
@@ -79,26 +104,56 @@ struct Survey {
     read: Vec<String>,
     is_totalled: bool,
     is_negated: bool,
+    /// It is inside a look back.
+    is_past: bool,
+    /// The value of `is_negated` at which a `formerly` is sticky. Elsewhere a longer window would loosen the rule.
+    sticks_when_negated: Option<bool>,
+    has_unfit_formerly: bool,
 }
 
 impl Clause {
-    pub fn new(field: &TemporalField) -> Self {
+    pub fn new(field: &TemporalField, sticky: Option<&Sticky>) -> Self {
         let mut field = field.clone();
         // Each clause has an engine to itself, which reads its position from this name.
         field.id = "policy_0__temporal_0".into();
-        let mut survey = Survey::default();
+        let sticks_when_negated = sticky.map(|sticky| sticky.is_negated);
+        let mut survey = Survey { sticks_when_negated, ..Survey::default() };
         let traits = survey.condition(&mut field.condition.condition);
         // Taking events out renumbers the others.
         let reads_timepoints = survey.timepoints.iter().any(|name| survey.read.contains(name));
-        Self {
-            key: leaf_key(&field).into(),
+        let has_sticky_events = survey.filters.iter().any(|filter| filter.is_sticky);
+        let sticky_rule = sticky.filter(|_| has_sticky_events).map(|sticky| sticky.rule.clone());
+        let mut key = leaf_key(&field);
+        // Each sticky rule is reset by itself, so no two share a clause.
+        key.extend(sticky_rule.iter().map(|rule| format!(" sticky {rule}")));
+        let mut clause = Self {
+            key: key.into(),
             field,
-            reach: traits.reach,
+            window: traits.reach,
             filters: survey.filters,
+            selectors: Vec::new(),
+            sticky_rule,
+            has_unfit_formerly: survey.has_unfit_formerly,
             needs_every_event: !traits.ignores_idle || reads_timepoints,
             context_texts: survey.context_texts,
             fields: survey.fields,
+        };
+        clause.selectors = clause.find_selectors().into_iter().collect();
+        clause
+    }
+
+    fn find_selectors(&self) -> BTreeSet<Selector> {
+        let mut selectors: BTreeSet<_> = self.filters.iter().map(Filter::selector).collect();
+        if self.needs_every_event {
+            let built_in = Action::ALL.map(|action| (ACTION_TYPE.to_owned(), action.name()));
+            let tools = self.tools().map(|tool| (tool.action_type(), tool.name.as_str()));
+            for (action_type, action) in built_in.into_iter().chain(tools) {
+                let kinds = KINDS.iter().filter(|kind| !is_verdict(kind) || self.names_verdicts());
+                selectors
+                    .extend(kinds.map(|kind| Selector::whole(stream(&action_type, action, kind))));
+            }
         }
+        selectors
     }
 
     pub fn field(&self) -> &TemporalField {
@@ -122,7 +177,39 @@ impl Clause {
 
     /// How long an event can matter, in nanoseconds.
     pub fn reach(&self) -> i64 {
-        self.reach
+        if self.sticky_rule.is_some() { STICKY_WINDOW } else { self.window }
+    }
+
+    /// Its reach as it is written, which leaves `@sticky` out.
+    pub fn window(&self) -> i64 {
+        self.window
+    }
+
+    /// Together they select every event that it needs.
+    pub fn selectors(&self) -> &[Selector] {
+        &self.selectors
+    }
+
+    pub fn sticky_rule(&self) -> Option<&str> {
+        self.sticky_rule.as_deref()
+    }
+
+    /// The id of its rule, if that must keep this event until it is reset.
+    pub fn pinning_rule(&self, event: &Event) -> Option<&str> {
+        let rule = self.sticky_rule()?;
+        self.filters
+            .iter()
+            .any(|filter| filter.is_sticky && filter.could_match(event))
+            .then_some(rule)
+    }
+
+    /// Whether a sticky `formerly` needs more than the latest of several like events, which is all that is pinned.
+    pub fn has_unfit_formerly(&self) -> bool {
+        self.has_unfit_formerly
+    }
+
+    pub fn reads_usage(&self) -> bool {
+        self.filters.iter().any(|filter| filter.reads_usage)
     }
 
     pub fn needs_every_event(&self) -> bool {
@@ -143,9 +230,7 @@ impl Clause {
 
     /// Whether the event could match one of its predicates.
     pub fn names(&self, event: &Event) -> bool {
-        self.filters
-            .iter()
-            .any(|filter| filter.kind == event.kind() && filter.passes(event, |_| true))
+        self.filters.iter().any(|filter| filter.could_match(event))
     }
 
     /// Whether it needs the events of this one's action even if they are idle.
@@ -219,6 +304,19 @@ fn is_verdict(kind: &str) -> bool {
 }
 
 impl Filter {
+    fn selector(&self) -> Selector {
+        let literal = |(path, value): &Field| (path.join("."), to_json(value).to_string());
+        Selector {
+            stream: stream(&self.action_type.join("::"), &self.name, &self.kind),
+            literals: self.literals.iter().map(literal).collect(),
+            details: self.details.clone(),
+        }
+    }
+
+    fn could_match(&self, event: &Event) -> bool {
+        self.kind == event.kind() && self.passes(event, |_| true)
+    }
+
     fn is_about(&self, event: &Event) -> bool {
         self.name == event.action() && self.action_type == event.namespace()
     }
@@ -270,18 +368,28 @@ impl Survey {
             }
             // An idle event must not be a witness.
             ConditionKind::Formerly { within, body } => {
-                let body = self.condition(body);
-                body.looking_back(within, body.when_idle == Some(false))
+                let first_filter = self.filters.len();
+                let body = self.past(body);
+                let traits = body.looking_back(within, body.when_idle == Some(false));
+                let is_outermost = !self.is_past && !self.is_totalled;
+                if is_outermost && self.sticks_when_negated == Some(self.is_negated) {
+                    *within = WithinSpec::Concrete(FOR_EVER);
+                    self.has_unfit_formerly |= body.reach > 0 || body.when_idle != Some(false);
+                    for filter in self.filters.iter_mut().skip(first_filter) {
+                        filter.is_sticky = filter.is_negated == self.is_negated;
+                        self.has_unfit_formerly |= filter.reads_id;
+                    }
+                }
+                traits
             }
             // An idle event must neither begin the stretch nor break it.
             ConditionKind::Since { left, within, right } => {
-                let (left, right) = (self.condition(left), self.condition(right));
+                let left = self.past(left);
+                let right = self.past(right);
                 let harmless = left.when_idle == Some(true) && right.when_idle == Some(false);
                 left.beside(right, None).looking_back(within, harmless)
             }
-            ConditionKind::Previous { within, body } => {
-                self.condition(body).looking_back(within, false)
-            }
+            ConditionKind::Previous { within, body } => self.past(body).looking_back(within, false),
             ConditionKind::Exists { var, body } => {
                 self.binders(std::slice::from_mut(var));
                 self.condition(body)
@@ -327,11 +435,23 @@ impl Survey {
         let reads_usage = predicate.args.iter().any(|argument| {
             argument.field_path().last().is_some_and(|name| USAGE.contains(&name.as_str()))
         });
+        let tool = Tool::of_event(namespace, name);
+        let paths: Vec<_> = predicate.args.iter().map(|argument| argument.field_path()).collect();
+        let is_nested = |path: &&Vec<String>| path.len() > 2;
+        let mut details: BTreeSet<_> = paths
+            .iter()
+            .filter(|path| tool.is_some() || is_nested(path))
+            .map(|path| path.join("."))
+            .collect();
+        details.extend(reads_usage.then(|| "usage".into()));
         self.filters.push(Filter {
             action_type: namespace.clone(),
             name: name.clone(),
             action: Action::of_event(namespace, name),
-            tool: Tool::of_event(namespace, name),
+            tool,
+            details,
+            reads_id: paths.iter().any(|path| *path == ["requestId"]),
+            is_sticky: false,
             kind: kind.clone(),
             literals,
             reads_usage,
@@ -380,6 +500,13 @@ impl Survey {
         {
             self.fields.push((field.clone(), whose));
         }
+    }
+
+    fn past(&mut self, body: &mut Condition) -> Traits {
+        let outer = std::mem::replace(&mut self.is_past, true);
+        let traits = self.condition(body);
+        self.is_past = outer;
+        traits
     }
 
     fn totalled(&mut self, body: &mut Condition) -> Traits {

@@ -8,12 +8,16 @@ mod finding;
 mod fit;
 mod foresight;
 mod futility;
+mod git_objects;
 mod judge;
 mod limits;
 mod lower;
+mod past;
+mod polarity;
 mod reads;
 mod review;
 mod rule;
+mod selector;
 mod shortcut;
 mod signals;
 mod slips;
@@ -33,7 +37,7 @@ use crate::home::Home;
 use crate::request::{Exemption, Request};
 use crate::ruling::{Mode, Ruling};
 use crate::vocabulary::Vocabulary;
-pub use clause::Clause;
+pub use clause::{Clause, STICKY_WINDOW};
 pub use finding::{Finding, Source};
 pub use fit::Fit;
 pub use foresight::Text;
@@ -44,6 +48,7 @@ pub use limits::STACK_BYTES;
 pub use reads::{Kind, Reads};
 pub use review::{Review, review, statements};
 pub use rule::Rule;
+pub use selector::{Selector, stream_of};
 use tools::ToolRules;
 
 pub struct Policy {
@@ -60,6 +65,7 @@ pub struct Policy {
     /// The actions for which a verdict may need more than the ask has.
     inspected: BTreeSet<Action>,
     is_shadow_run: bool,
+    extensions: Vec<git_objects::Extension>,
 }
 
 impl Policy {
@@ -126,6 +132,7 @@ impl Policy {
             reads_findings,
             inspected,
             is_shadow_run: false,
+            extensions: Vec::new(),
         };
         let Self { rules, clauses, text, tools, .. } = &policy;
         let mistake = if tools.named.is_empty() {
@@ -193,7 +200,7 @@ impl Policy {
     pub fn exempts(&self, request: &Request, home: &Home) -> bool {
         match &request.exemption {
             Exemption::None => false,
-            Exemption::Always => true,
+            Exemption::Always | Exemption::FreshDelete => true,
             Exemption::OnTheWay(folder) => self.permits_below(folder, home),
         }
     }

@@ -1,19 +1,21 @@
 //! One rule, taken apart for checking and for evaluation.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 
-use cedar_policy_core::ast::{self, ActionConstraint, Effect, Expr, ExprKind, Literal, Var};
+use cedar_policy_core::ast::{self, ActionConstraint, Effect, Expr, ExprKind, Literal};
 use dogwood_language::LoweredPolicySet;
 
 use super::annotations;
-use super::clause::Clause;
+use super::clause::{Clause, Sticky};
 use super::finding::Finding;
 use super::foresight::{Comparison, Facts};
+use super::polarity::{self, Polarity};
 use super::shortcut::Shortcut;
 use super::signals::Signals;
 use crate::action::{Action, Tool};
+use crate::request::quote;
 use crate::ruling::{Label, Mode};
 
 pub struct Rule {
@@ -53,21 +55,54 @@ pub struct Conjunct {
 pub fn collect(lowered: &LoweredPolicySet) -> Result<(Vec<Arc<Rule>>, Vec<Clause>), Finding> {
     let mut clauses: Vec<Clause> = Vec::new();
     let mut fields = Vec::new();
+    let policies: &ast::PolicySet = lowered.as_cedar().as_ref();
+    let sticky: HashMap<_, _> = policies.policies().flat_map(sticky_clauses).collect();
     for field in lowered.temporal_fields() {
-        let clause = Clause::new(field);
+        let clause = Clause::new(field, sticky.get(&field.id));
         let known = clauses.iter().position(|known| known.key() == clause.key());
         fields.push((field.id.clone(), known.unwrap_or(clauses.len())));
         if known.is_none() {
             clauses.push(clause);
         }
     }
-    let policies: &ast::PolicySet = lowered.as_cedar().as_ref();
     let rules = lowered.rules().map(|rule| {
         let policy = policies.get(&ast::PolicyID::from_string(&rule.cedar_policy_id));
         let policy = policy.ok_or_else(|| Finding::internal("a rule is lost"))?;
         Ok(Arc::new(Rule::new(policy, rule.rule_index, &fields, &clauses)))
     });
     Ok((rules.collect::<Result<_, _>>()?, clauses))
+}
+
+/// The clauses of a `@sticky` rule, by their fields of the context.
+fn sticky_clauses(policy: &ast::Policy) -> Vec<(String, Sticky)> {
+    let Some(rule) = sticky_id(policy) else { return Vec::new() };
+    let polarities = policy.non_scope_constraints().map(polarity::of_clauses).unwrap_or_default();
+    let sticky = |(field, polarity)| {
+        (field, Sticky { rule: rule.clone(), is_negated: polarity == Polarity::Negative })
+    };
+    polarities
+        .into_iter()
+        .filter(|(_, polarity)| *polarity != Polarity::Mixed)
+        .map(sticky)
+        .collect()
+}
+
+fn sticky_id(policy: &ast::Policy) -> Option<String> {
+    policy.annotations().find(|(key, _)| key.as_ref() == "sticky")?;
+    annotation(policy, "id")
+}
+
+fn annotation(policy: &ast::Policy, name: &str) -> Option<String> {
+    let found = policy.annotations().find(|(key, _)| key.as_ref() == name);
+    found.map(|(_, value)| value.val.to_string()).filter(|text| !text.trim().is_empty())
+}
+
+/// A sticky rule's also says how it is lifted.
+fn description(policy: &ast::Policy) -> Option<String> {
+    let written = annotation(policy, "description");
+    let Some(id) = sticky_id(policy) else { return written };
+    let lifting = format!("This holds until a person runs `bulkhead policy reset {}`.", quote(&id));
+    Some(written.map_or_else(|| lifting.clone(), |written| format!("{written} {lifting}")))
 }
 
 impl Rule {
@@ -77,11 +112,7 @@ impl Rule {
         fields: &[(String, usize)],
         clauses: &[Clause],
     ) -> Self {
-        let annotation = |name: &str| {
-            let found = policy.annotations().find(|(key, _)| key.as_ref() == name);
-            found.map(|(_, value)| value.val.to_string()).filter(|text| !text.trim().is_empty())
-        };
-        let id = annotation("id");
+        let id = annotation(policy, "id");
         let body = policy.non_scope_constraints().cloned().unwrap_or_else(|| Expr::val(true));
         let mut singled_out: BTreeSet<_> = body.subexpressions().filter_map(tool_of).collect();
         let scope = match policy.action_constraint() {
@@ -120,7 +151,7 @@ impl Rule {
             has_id: id.is_some(),
             label: Arc::new(Label {
                 id: id.unwrap_or_else(|| format!("policy_{index}")),
-                description: annotation("description"),
+                description: description(policy),
                 // A mistake here refuses the policy a little later.
                 mode: annotations::mode(&annotations).unwrap_or(Mode::Enforce),
             }),
@@ -205,13 +236,9 @@ fn split(expression: &Expr, fields: &[(String, usize)], conjuncts: &mut Vec<Conj
         split(left, fields, conjuncts);
         split(right, fields, conjuncts);
     } else if !is_true(expression) {
-        let clause = |part: &Expr| match part.expr_kind() {
-            ExprKind::GetAttr { expr, attr }
-                if *expr.expr_kind() == ExprKind::Var(Var::Context) =>
-            {
-                fields.iter().find(|(field, _)| field == attr.as_str()).cloned()
-            }
-            _ => None,
+        let clause = |part: &Expr| {
+            let read = polarity::context_field(part)?;
+            fields.iter().find(|(field, _)| field == read).cloned()
         };
         let clauses = expression.subexpressions().filter_map(clause).collect();
         conjuncts.push(Conjunct {

@@ -81,5 +81,7 @@ fn blank(rule: &Rule) -> Request {
         input: Vec::new(),
         exemption: Exemption::None,
         unscored: Vec::new(),
+        estimate: None,
+        history_labels: Vec::new(),
     }
 }

@@ -17,10 +17,13 @@ pub fn run(Check { subject, file, json, strict }: Check, describe: Describe) -> 
     let (vocabulary, source) =
         (draft.vocabulary()?, Source { path: &draft.path, text: &draft.text });
     let Review { policy, errors, mut warnings } = review(&source, &vocabulary);
+    let policy = policy.map(|policy| draft.with_git_objects(policy, &vocabulary));
     warnings.extend(policy.iter().flat_map(|policy| beside_the_box(policy, &draft, &vocabulary)));
 
-    let findings =
-        errors.iter().map(|it| ("error", it)).chain(warnings.iter().map(|it| ("warning", it)));
+    let notes: Vec<_> = policy.iter().flat_map(Policy::all_git_notices).collect();
+    let findings = [("error", &errors), ("warning", &warnings), ("note", &notes)]
+        .into_iter()
+        .flat_map(|(severity, findings)| findings.iter().map(move |finding| (severity, finding)));
     if json {
         let object = |(severity, finding): (&str, &Finding)| {
             let (line, column) = source.line_and_column(finding.at).unzip();

@@ -1,4 +1,4 @@
-//! The tools for a policy's author. They run as the operator, outside any box, and change nothing.
+//! The tools for a policy's author. They run as the operator, outside any box. Only `reset` changes anything.
 //!
 //! What they read from the journal is an agent's text. Each line is escaped as it is printed, and each string that goes
 //! into a rule is written by [`crate::policy::Text`].
@@ -10,6 +10,7 @@ mod learn;
 mod phrase;
 mod recording;
 mod replay;
+mod reset;
 mod scenario;
 mod simulator;
 mod suite;
@@ -48,6 +49,7 @@ pub fn run(verb: Verb, describe: Describe) -> ExitCode {
         Verb::Replay(options) => replay::run(&options, describe),
         Verb::Learn(options) => learn::run(&options, describe),
         Verb::Budgets(options) => budgets::run(&options, describe),
+        Verb::Reset(options) => reset::run(&options, describe),
     };
     let thread = deep_thread("study".into()).spawn(perform).map_err(|error| error.to_string());
     match thread.and_then(|thread| thread.join().unwrap_or(Err("an internal error".into()))) {
@@ -87,6 +89,12 @@ impl Draft {
 
     fn load(&self, added: &str, vocabulary: &Vocabulary) -> Result<Policy, String> {
         Ok(Policy::load(&self.path, &format!("{}{added}", self.text), vocabulary)?.0)
+    }
+
+    /// As a box that started now would have it.
+    fn with_git_objects(&self, policy: Policy, vocabulary: &Vocabulary) -> Policy {
+        let Some(search) = &self.described.search_git else { return policy };
+        policy.with_git_objects(&search(&self.text), vocabulary)
     }
 }
 

@@ -1,15 +1,17 @@
-//! Plays the journal to a simulator.
+//! Gives a simulator what a box has done: step by step from the journal, or all at once from its history.
 
+use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::Duration;
 
 use bulkhead_bus::proto::ask::Input;
 use bulkhead_bus::proto::{Ask, Ending, FileOperation, Outcome, decider_setup};
 
+use super::Draft;
 use super::simulator::{Judged, Simulator};
-use super::{Draft, nanoseconds};
 use crate::hearing::Fate;
+use crate::history::{Rehearsal, Store, SystemClock};
 use crate::journal::{self, Entry, Heard, Setting};
 use crate::policy::Policy;
 use crate::vocabulary::Vocabulary;
@@ -20,7 +22,10 @@ pub struct Player<'a> {
     /// `None` to use each policy that was in force.
     draft: Option<&'a Draft>,
     folder: PathBuf,
-    pub keeps_past: bool,
+    /// The box's history, if it has one.
+    store: Option<Store>,
+    /// The resets that have yet to be played, each with its time.
+    resets: VecDeque<(i64, String)>,
     /// `None` before the first entry.
     pub simulator: Option<Simulator>,
     pub setting: Arc<Setting>,
@@ -29,15 +34,41 @@ pub struct Player<'a> {
 }
 
 impl<'a> Player<'a> {
-    pub fn new(folder: &Path, draft: Option<&'a Draft>) -> Self {
-        Self {
+    pub fn new(folder: &Path, draft: Option<&'a Draft>) -> Result<Self, String> {
+        let store = Store::snapshot(folder).map_err(|error| error.to_string())?;
+        let saved =
+            store.as_ref().map(Store::saved).transpose().map_err(|error| error.to_string())?;
+        Ok(Self {
             draft,
             folder: folder.into(),
-            keeps_past: false,
+            store,
+            resets: saved.unwrap_or_default().resets.into(),
             simulator: None,
             setting: Arc::default(),
             unknown_statuses: 0,
+        })
+    }
+
+    /// Before an entry is played, adds the events that history has and the journal has lost to a crash or to its size.
+    pub fn catch_up(&mut self, time: i64, entry: &Entry) -> Result<(), String> {
+        self.advance(time)?;
+        let (Some(simulator), Some(store), Entry::Turn(steps)) =
+            (&mut self.simulator, &self.store, entry)
+        else {
+            return Ok(());
+        };
+        let own: Vec<_> = steps.iter().map(|heard| heard.ask.id.as_str()).collect();
+        simulator.complete_from(store, &own)
+    }
+
+    fn advance(&mut self, time: i64) -> Result<(), String> {
+        let Some(simulator) = &self.simulator else { return Ok(()) };
+        let ahead = i64::try_from(self.setting.clock_ahead_seconds).unwrap_or_default();
+        simulator.set_time(time, ahead.saturating_mul(SECOND));
+        while let Some((at, rule)) = self.resets.pop_front_if(|(at, _)| *at <= simulator.now()) {
+            simulator.reset(&rule, at)?;
         }
+        Ok(())
     }
 
     /// `steer` gets each step beside what was recorded of it.
@@ -50,11 +81,8 @@ impl<'a> Player<'a> {
         if let Entry::Setting(setting) = entry {
             self.enter(setting)?;
         }
+        self.advance(time)?;
         let Some(simulator) = &mut self.simulator else { return Ok(()) };
-        let ahead = i64::try_from(self.setting.clock_ahead_seconds)
-            .unwrap_or_default()
-            .saturating_mul(SECOND);
-        simulator.set_time(time, ahead);
         match entry {
             Entry::Setting(_) => {}
             Entry::Outcome(outcome) => simulator.settle(outcome),
@@ -110,18 +138,13 @@ impl<'a> Player<'a> {
                 return Ok(());
             }
         }
+        let labels = setting.labels();
         let (policy, vocabulary) = match self.draft {
             Some(draft) => {
                 let vocabulary = draft.vocabulary()?;
                 (draft.load(&setting.added, &vocabulary)?, vocabulary)
             }
             None => {
-                let label = |(name, patterns): (String, Vec<String>)| decider_setup::Label {
-                    git_objects: Vec::new(),
-                    name,
-                    patterns,
-                };
-                let labels: Vec<_> = setting.labels.iter().cloned().map(label).collect();
                 let score = |(name, actions)| decider_setup::Score { name, actions, timeout_ms: 0 };
                 let scores: Vec<_> = setting.scores.iter().cloned().map(score).collect();
                 let vocabulary = Vocabulary::new(&setting.home, &labels, &setting.fields)?
@@ -130,42 +153,40 @@ impl<'a> Player<'a> {
                 (Policy::load(&setting.policy_path, &setting.policy, &vocabulary)?.0, vocabulary)
             }
         };
+        let policy = policy.with_git_objects(&labels, &vocabulary);
         match &mut self.simulator {
-            Some(simulator) => simulator.install(policy, vocabulary),
-            None => {
-                let simulator =
-                    self.simulator.insert(Simulator::new(policy, vocabulary, &self.folder)?);
-                simulator.past = self.keeps_past.then(Vec::new);
-                Ok(())
-            }
+            Some(simulator) => simulator.install(policy, vocabulary)?,
+            None => self.simulator = Some(Simulator::new(policy, vocabulary, &self.folder)?),
         }
+        Ok(())
     }
 }
 
-/// The draft's policy after all that the box has done. `note` sees each recorded step.
+/// The draft's policy after all that the box has done. The events come from the history that verdicts rest on, and
+/// not from the journal, which a crash can cut short. `note` sees each step that the journal has.
 pub fn up_to_now(draft: &Draft, mut note: impl FnMut(&Heard)) -> Result<Simulator, String> {
-    let (folder, vocabulary) = (&draft.described.history_folder, draft.vocabulary()?);
-    let mut player = Player::new(folder, None);
-    player.keeps_past = true;
+    let described = &draft.described;
+    let folder = &described.history_folder;
+    // The last run's rules have its flags and its agent's model.
+    let mut added = draft.added.clone();
     if journal::exists(folder) {
-        journal::read(folder, |time, entry| {
-            if let Entry::Turn(steps) = &entry {
-                steps.iter().for_each(&mut note);
+        journal::read(folder, |_, entry| {
+            match &entry {
+                Entry::Setting(setting) => added.clone_from(&setting.added),
+                Entry::Turn(steps) => steps.iter().for_each(&mut note),
+                Entry::Outcome(_) | Entry::Abandoned(_) => {}
             }
-            player.relive(time, &entry).map(|()| true)
+            Ok(true)
         })?;
     }
-    // The last run's has its flags and its agent's model.
-    let policy = draft.load(
-        if player.simulator.is_some() { &player.setting.added } else { &draft.added },
-        &vocabulary,
-    )?;
-    let simulator = match player.simulator {
-        Some(mut simulator) => simulator.install(policy, vocabulary).map(|()| simulator)?,
-        None => Simulator::new(policy, vocabulary, folder)?,
+    let vocabulary = draft.vocabulary()?;
+    let policy = draft.with_git_objects(draft.load(&added, &vocabulary)?, &vocabulary);
+    let Some(store) = Store::snapshot(folder).map_err(|error| error.to_string())? else {
+        return Simulator::new(policy, vocabulary, folder);
     };
-    simulator.set_time(nanoseconds(SystemTime::now()), 0);
-    Ok(simulator)
+    let clock = SystemClock::new(Duration::ZERO, &described.boot_id);
+    let history = Rehearsal::resume(&store, &policy, Box::new(clock), described.is_running)?;
+    Ok(Simulator::with_history(policy, vocabulary, folder, history))
 }
 
 /// What the policy under study makes of a step. If it asks, the answer is what became of the step.

@@ -29,7 +29,8 @@ struct Group {
 pub fn run(Replay { subject, json }: &Replay, describe: Describe) -> Outcome {
     let draft = Draft::open(subject, describe, true)?;
     let folder = &draft.described.history_folder;
-    let (mut old, mut new) = (Player::new(folder, None), Player::new(folder, Some(&draft)));
+    let mut old = Player::new(folder, None)?;
+    let mut new = Player::new(folder, Some(&draft))?;
     let (mut groups, mut operations) = (BTreeMap::<_, Group>::new(), 0);
     let mut unsignalled = 0;
     journal::read(folder, |time, entry| {

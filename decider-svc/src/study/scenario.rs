@@ -23,16 +23,23 @@ pub struct Scenario {
 
 pub enum Step {
     Wait(Duration),
-    Request { times: u32, words: Vec<String>, verdict: Verdict, rules: Vec<String> },
+    /// A sticky rule's id.
+    Reset(String),
+    Request {
+        times: u32,
+        words: Vec<String>,
+        verdict: Verdict,
+        rules: Vec<String>,
+    },
 }
 
 /// An error has the number of its line.
 pub fn parse(text: &str) -> Result<File, (usize, String)> {
     let (mut file, mut begun_at) = (File::default(), 1);
     let is_hollow = |file: &File| {
-        file.scenarios
-            .last()
-            .is_none_or(|last| last.steps.iter().all(|(_, step)| matches!(step, Step::Wait(_))))
+        file.scenarios.last().is_none_or(|last| {
+            last.steps.iter().all(|(_, step)| !matches!(step, Step::Request { .. }))
+        })
     };
     let hollow = |line| {
         (line, "there is no request to test; write `scenario NAME`, and then a line such as `read .env => deny`".into())
@@ -90,6 +97,8 @@ fn step(words: &[String]) -> Result<Step, String> {
                 .map(Step::Wait)
                 .ok_or("`wait` takes a time of up to a year, such as 16m".into());
         }
+        [reset, rule] if reset == "reset" => return Ok(Step::Reset(rule.clone())),
+        [reset, ..] if reset == "reset" => return Err("`reset` takes the id of one rule".into()),
         [count, times, rest @ ..] if times == "times" => {
             let count = count.parse().ok().filter(|count| (1..=MAX_TIMES).contains(count));
             (count.ok_or(format!("write a number from 1 to {MAX_TIMES} before `times`"))?, rest)

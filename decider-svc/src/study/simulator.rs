@@ -8,7 +8,7 @@ use bulkhead_schema::Definitions;
 use dogwood_language::Event;
 
 use crate::hearing::{Fate, Hearing, enforced};
-use crate::history::{Evidence, OpenRequest, Rehearsal, Step, event};
+use crate::history::{Evidence, OpenRequest, Rehearsal, Step, Store, event};
 use crate::policy::Policy;
 use crate::request::{Request, called_tool, describe};
 use crate::ruling::{Ruling, Waiver};
@@ -20,8 +20,6 @@ use crate::words;
 pub struct Simulator {
     pub policy: Policy,
     pub vocabulary: Vocabulary,
-    /// What history has recorded, if that is wanted, and has not expired.
-    pub past: Option<Vec<(u64, Event)>>,
     history: Rehearsal,
     catalogs: BTreeMap<String, Definitions>,
     open: HashMap<String, Vec<OpenRequest>>,
@@ -47,12 +45,21 @@ impl Simulator {
         vocabulary: Vocabulary,
         history_folder: &Path,
     ) -> Result<Self, String> {
-        let (history, catalogs) =
-            (Rehearsal::new(&policy)?, tools::stored(history_folder, &vocabulary));
-        Ok(Self { policy, vocabulary, past: None, history, catalogs, open: HashMap::new() })
+        let history = Rehearsal::new(&policy)?;
+        Ok(Self::with_history(policy, vocabulary, history_folder, history))
     }
 
-    /// As in a reload, an unchanged clause keeps its past.
+    pub fn with_history(
+        policy: Policy,
+        vocabulary: Vocabulary,
+        history_folder: &Path,
+        history: Rehearsal,
+    ) -> Self {
+        let catalogs = tools::stored(history_folder, &vocabulary);
+        Self { policy, vocabulary, history, catalogs, open: HashMap::new() }
+    }
+
+    /// As in a reload, its clauses see the events so far.
     pub fn install(&mut self, policy: Policy, vocabulary: Vocabulary) -> Result<(), String> {
         self.history.install(&policy)?;
         (self.policy, self.vocabulary) = (policy, vocabulary);
@@ -63,6 +70,21 @@ impl Simulator {
         self.open.clear();
         self.history = Rehearsal::new(&self.policy)?;
         Ok(())
+    }
+
+    /// History's time, in nanoseconds.
+    pub fn now(&self) -> i64 {
+        self.history.now()
+    }
+
+    /// The sticky rule forgets its events up to this time.
+    pub fn reset(&self, rule: &str, time: i64) -> Result<(), String> {
+        self.history.reset(&self.policy, rule, time)
+    }
+
+    /// Takes the events that it lacks from a box's history, except those of the given requests.
+    pub fn complete_from(&mut self, store: &Store, except: &[&str]) -> Result<(), String> {
+        self.history.complete_from(store, &self.policy, except)
     }
 
     /// Both are in nanoseconds.
@@ -78,7 +100,7 @@ impl Simulator {
     ) -> bool {
         let Self { policy, vocabulary, history, catalogs, .. } = &*self;
         let (mut step, count, mut opened) = (history.step(policy), asks.len(), Vec::new());
-        let past = self.past.as_deref().unwrap_or_default();
+        let past = history.past();
         let passes = asks.enumerate().all(|(index, ask)| {
             let Some(subject) = describe(ask, &vocabulary.home, |_| true) else { return false };
             let mut steer = |ruling, hearing, step: &mut _| {
@@ -95,7 +117,10 @@ impl Simulator {
                 })
             };
             let checked = Request::check(ask, subject.action, vocabulary)
-                .and_then(|request| Ok((request, called_tool(ask, vocabulary)?)))
+                .and_then(|mut request| {
+                    policy.label_git_objects(&mut request);
+                    Ok((request, called_tool(ask, vocabulary)?))
+                })
                 .map_err(|field| Ruling::Fault(format!("its {field} is not valid")));
             let floor = ask.floor.as_ref().filter(|floor| floor.before_policy);
             let admitted = floor.map_or(checked, |floor| Err(enforced(floor)));
@@ -122,16 +147,13 @@ impl Simulator {
         opened
             .into_iter()
             .for_each(|open| self.open.entry(open.request().id.clone()).or_default().push(open));
-        self.gather();
+        self.history.gather(&self.policy);
         passes
     }
 
     /// How a clause stands for this request. Nothing is recorded.
     pub fn evidence(&self, request: &Request, clause: usize) -> Vec<Evidence> {
-        self.history
-            .step(&self.policy)
-            .evidence(request, clause, self.past.as_deref().unwrap_or_default())
-            .0
+        self.history.step(&self.policy).evidence(request, clause, self.history.past()).0
     }
 
     /// Whether a clause can match how this request ends.
@@ -165,23 +187,7 @@ impl Simulator {
         }
         step.conclude();
         drop(step);
-        self.gather();
-    }
-
-    fn gather(&mut self) {
-        let events = self.history.take_events();
-        let Some(past) = &mut self.past else { return };
-        let had_room = past.capacity() - past.len();
-        let before = past.len();
-        past.extend(events);
-        // Pruned whenever the list has grown, so that it costs little for each event.
-        if past.len() - before > had_room {
-            let reach =
-                self.policy.clauses().iter().map(|clause| clause.reach()).max().unwrap_or_default();
-            let oldest =
-                past.last().map_or(0, |(_, event)| event.timestamp().saturating_sub(reach));
-            past.retain(|(_, event)| event.timestamp() >= oldest);
-        }
+        self.history.gather(&self.policy);
     }
 }
 

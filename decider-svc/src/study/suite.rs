@@ -162,12 +162,18 @@ impl Bench {
         coverage: &mut Coverage,
     ) -> Result<Option<Failure>, (usize, String)> {
         self.simulator.forget().map_err(|cause| (1, cause))?;
-        (self.simulator.past, self.time) = (Some(Vec::new()), 0);
+        self.time = 0;
         for (line, step) in &scenario.steps {
             let (times, words, verdict, rules) = match step {
                 Step::Request { times, words, verdict, rules } => (*times, words, *verdict, rules),
                 Step::Wait(time) => {
                     self.time = self.time.saturating_add(time.as_nanos() as i64);
+                    continue;
+                }
+                Step::Reset(rule) => {
+                    let reset = self.simulator.policy.check_sticky(rule);
+                    let reset = reset.and_then(|()| self.simulator.reset(rule, self.time));
+                    reset.map_err(|cause| (*line, cause.replace("\n  fix:", ";")))?;
                     continue;
                 }
             };

@@ -9,7 +9,7 @@ mod record;
 use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, PoisonError, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -39,6 +39,9 @@ const MAX_RELAYED_BYTES: usize = 64 << 20;
 /// How long a role is held back before its asks are refused.
 const PATIENCE: Duration = Duration::from_secs(2);
 
+/// Records, and who waits for them.
+type Batch = (Vec<(SystemTime, Record)>, Vec<mpsc::Sender<()>>);
+
 pub struct Log {
     shared: Arc<Shared>,
     conduct: Mutex<Conduct>,
@@ -65,13 +68,15 @@ struct Queue {
     /// Why the file cannot be written, for as long as it cannot.
     failure: Option<String>,
     closing: bool,
+    /// Each is told when the records that are queued now have been written.
+    receipts: Vec<mpsc::Sender<()>>,
 }
 
 impl Log {
     /// Writes the control record `first` before it returns, so a box whose log is unwritable does not start.
     pub fn open(
         setup: &DeciderSetup,
-        first: &'static str,
+        first: Record,
         export: Option<Export>,
     ) -> Result<Self, String> {
         let folder = Path::new(&setup.log_folder);
@@ -100,16 +105,16 @@ impl Log {
     pub fn start(
         box_id: &str,
         run_id: &str,
-        first: &'static str,
+        first: Record,
         mut journal: Option<Journal>,
         mut append: impl FnMut(&[u8]) -> io::Result<()> + Send + 'static,
     ) -> io::Result<Self> {
         let mut encoder = Encoder::new(box_id, run_id)?;
-        append(encoder.encode(&[(SystemTime::now(), Record::control(first, box_id, None))]))?;
+        append(encoder.encode(&[(SystemTime::now(), first)]))?;
         let shared = Arc::new(Shared::default());
         let writing = Arc::clone(&shared);
         let writer = std::thread::Builder::new().name("log".into()).spawn(move || {
-            while let Some(records) = writing.next_batch() {
+            while let Some((records, receipts)) = writing.next_batch() {
                 let (mut batch, mut entries) = (Vec::with_capacity(records.len()), Vec::new());
                 for (time, record) in records {
                     match record {
@@ -124,6 +129,7 @@ impl Log {
                 }
                 let lines = encoder.encode(&batch);
                 writing.write(lines, &mut append);
+                receipts.iter().for_each(|receipt| _ = receipt.send(()));
                 let is_decision = |(_, record): &&_| matches!(record, Record::Decision { .. });
                 writing.feed.offer(lines, batch.iter().filter(is_decision).count() as u64);
             }
@@ -176,6 +182,20 @@ impl Log {
 
     pub fn push(&self, records: Vec<Record>) {
         self.push_for(Role::Unspecified, records);
+    }
+
+    /// Returns once the record is on disk.
+    pub fn write_now(&self, record: Record) -> Result<(), String> {
+        let (receipt, written) = mpsc::channel();
+        let mut queue = lock(&self.shared.queue);
+        queue.bytes += record.bytes();
+        queue.records.push((SystemTime::now(), record));
+        queue.receipts.push(receipt);
+        drop(queue);
+        self.shared.work.notify_one();
+        let written = written.recv_timeout(bulkhead_bus::DEADLINE);
+        self.health()?;
+        written.map_err(|_| "the decision log was not written in time".into())
     }
 
     /// Never waits. The records count against the role's share.
@@ -242,7 +262,7 @@ impl Queue {
 }
 
 impl Shared {
-    fn next_batch(&self) -> Option<Vec<(SystemTime, Record)>> {
+    fn next_batch(&self) -> Option<Batch> {
         let idle = |queue: &mut Queue| queue.records.is_empty() && !queue.closing;
         let queue = self.work.wait_while(lock(&self.queue), idle);
         let queue = queue.unwrap_or_else(PoisonError::into_inner);
@@ -254,7 +274,8 @@ impl Shared {
         queue.full_since.clear();
         self.room.notify_all();
         let gave_up = queue.failure.is_some();
-        (!queue.records.is_empty() && !gave_up).then(|| std::mem::take(&mut queue.records))
+        (!queue.records.is_empty() && !gave_up)
+            .then(|| (std::mem::take(&mut queue.records), std::mem::take(&mut queue.receipts)))
     }
 
     /// Tries until the lines are written or the log is closed: a full disk can empty again.

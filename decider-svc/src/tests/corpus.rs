@@ -25,7 +25,7 @@ impl TemporalEngine for Ours {
         _: &[EventSignature],
     ) -> Result<(), Error> {
         for leaf in leaves {
-            let clause = Clause::new(leaf);
+            let clause = Clause::new(leaf, None);
             let monitor = Monitor::new(&clause, schema).unwrap();
             self.clauses.push((leaf.id.clone(), clause, monitor));
         }

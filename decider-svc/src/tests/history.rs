@@ -185,24 +185,6 @@ fn an_open_request_becomes_indeterminate_at_a_stop_or_a_crash() {
 }
 
 #[test]
-fn an_unchanged_clause_keeps_its_past_and_any_other_starts_empty() {
-    let rig = Rig::new(&budget(1, "1h"));
-    assert!(rig.permits(write("/a")));
-    let moved = format!("// moved\n{}{}", rule("forbid", "new", "fs:move", ""), budget(1, "60m"));
-    let rig = rig.restart(&moved.replace("\"budget\"", "\"renamed\""));
-    assert!(!rig.permits(write("/a")));
-
-    let both =
-        budget(1, "1h") + budget(2, "1h").replace(ALLOW_ALL, "").replace("budget", "more").as_str();
-    let rig = rig.restart(&both).restart(&both);
-    let cites_more = || rig.ask(write("/a")).denial.contains("[policy: more]");
-    assert_eq!([cites_more(), cites_more(), cites_more()], [false, false, true]);
-
-    let rig = rig.restart(ALLOW_ALL).restart(&budget(1, "1h"));
-    assert!(rig.permits(write("/a")));
-}
-
-#[test]
 fn windows_close_on_time_while_the_date_is_behind() {
     for restart in [false, true] {
         let mut rig = Rig::new(&tests_before_push());
@@ -243,22 +225,4 @@ fn judged_requests_do_not_pile_up_in_a_clause_nor_displace_its_events() {
     }
     // An event takes 17 bytes or more, and there have been 1,281.
     assert!(rig.decider.history().state_bytes() < 300 * 20);
-}
-
-#[test]
-fn a_start_deletes_every_expired_event_and_keeps_one_at_the_windows_edge() {
-    let policy = budget(2000, "1h");
-    let rig = Rig::new(&policy);
-    let spend = |rig: &Rig, writes| {
-        let verdicts = rig.decide(Role::Files, (0..writes).map(|_| write("/a")).collect());
-        verdicts.iter().filter(|verdict| verdict.permits()).count()
-    };
-    assert_eq!(spend(&rig, 1000), 1000);
-    rig.clock.pass(1);
-    assert_eq!(spend(&rig, 1), 1);
-    rig.clock.pass(3600);
-    let rig = rig.restart(&policy);
-    // With the date set back, any event that was still stored would count again.
-    rig.clock.step_date(-3600);
-    assert_eq!(spend(&rig.crash(&policy), 2000), 1999);
 }

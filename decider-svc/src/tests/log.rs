@@ -155,11 +155,17 @@ fn a_torn_line_is_dropped_and_a_symlink_is_refused() {
     std::fs::write(&path, format!("{{}}\n{{\"torn{}", "x".repeat(9000))).unwrap();
     let log_folder = folder.path().to_str().unwrap().into();
     let setup = bulkhead_bus::proto::DeciderSetup { log_folder, ..Default::default() };
-    Log::open(&setup, "box_started", None).unwrap().close().unwrap();
+    Log::open(&setup, crate::telemetry::Record::control("box_started", "", None), None)
+        .unwrap()
+        .close()
+        .unwrap();
     assert!(std::fs::read_to_string(&path).unwrap().starts_with("{}\n{\"resourceLogs\""));
 
     std::fs::remove_file(&path).unwrap();
     std::os::unix::fs::symlink(&target, &path).unwrap();
-    assert!(Log::open(&setup, "box_started", None).is_err());
+    assert!(
+        Log::open(&setup, crate::telemetry::Record::control("box_started", "", None), None)
+            .is_err()
+    );
     assert!(!target.exists());
 }

@@ -10,7 +10,7 @@ use tempfile::TempDir;
 use crate::decider::Decider;
 use crate::history::{Clock, History, Store};
 use crate::policy::Policy;
-use crate::telemetry::Log;
+use crate::telemetry::{Log, Record};
 use crate::tools::Tools;
 use crate::vocabulary::Vocabulary;
 
@@ -70,6 +70,8 @@ impl redb::StorageBackend for Backend {
 pub struct TestClock {
     steady: Arc<AtomicI64>,
     date_offset: Arc<AtomicI64>,
+    /// Empty at first, as on a host that does not tell its boots apart.
+    pub boot_id: &'static str,
 }
 
 impl TestClock {
@@ -90,6 +92,10 @@ impl Clock for TestClock {
     fn steady(&self) -> i64 {
         self.steady.load(SeqCst)
     }
+
+    fn boot_id(&self) -> &str {
+        self.boot_id
+    }
 }
 
 pub struct Rig {
@@ -101,6 +107,8 @@ pub struct Rig {
     pub log: Arc<Log>,
     pub log_full: Arc<AtomicBool>,
     log_lines: Arc<Mutex<Vec<u8>>>,
+    /// About events that were not kept, from its start.
+    pub warnings: Vec<String>,
 }
 
 impl Rig {
@@ -130,21 +138,26 @@ impl Rig {
         let (policy, _) =
             Policy::load("p.dw", policy, &vocabulary).unwrap_or_else(|text| panic!("{text}"));
         let store = Store::on(Backend(Arc::clone(&disk)));
-        let history = History::open(store, &policy, Box::new(clock.clone())).unwrap();
+        let (history, gaps) = History::open(store, &policy, Box::new(clock.clone())).unwrap();
         let (log_full, log_lines) = <(Arc<AtomicBool>, Arc<Mutex<Vec<u8>>>)>::default();
         let (full, written) = (Arc::clone(&log_full), Arc::clone(&log_lines));
-        let log = Log::start("box-1", "run-1", "box_started", None, move |lines| {
-            match full.load(SeqCst) {
+        let log = Log::start(
+            "box-1",
+            "run-1",
+            Record::control("box_started", "box-1", None),
+            None,
+            move |lines| match full.load(SeqCst) {
                 true => Err(io::ErrorKind::StorageFull.into()),
                 false => io::Write::write_all(&mut *written.lock().unwrap(), lines),
-            }
-        });
+            },
+        );
         let log = Arc::new(log.unwrap());
         let roles = [Role::Shell, Role::Files, Role::Egress, Role::Python, Role::Mcp];
         let tools = Tools::new(folder.path().into());
+        let warnings = policy.gap_warnings(&gaps);
         let decider = Decider::new(policy, vocabulary, history, tools, Arc::clone(&log), roles);
         decider.arrive(Role::Egress, "ask").unwrap();
-        Self { decider: decider.into(), disk, clock, folder, log, log_full, log_lines }
+        Self { decider: decider.into(), disk, clock, folder, log, log_full, log_lines, warnings }
     }
 
     /// Returns the warnings about tools.

@@ -34,11 +34,17 @@ fn a_role_that_has_filled_its_share_of_the_log_is_refused_and_no_other_is() {
     let stall = Arc::new(Mutex::new(()));
     let disk = Arc::clone(&stall);
     let (began, writes) = std::sync::mpsc::channel();
-    let log = Log::start("box-1", "run-1", "box_started", None, move |_| {
-        began.send(()).unwrap();
-        drop(disk.lock());
-        Ok(())
-    })
+    let log = Log::start(
+        "box-1",
+        "run-1",
+        crate::telemetry::Record::control("box_started", "box-1", None),
+        None,
+        move |_| {
+            began.send(()).unwrap();
+            drop(disk.lock());
+            Ok(())
+        },
+    )
     .unwrap();
     let subject = crate::request::describe(&read("/a"), &vocabulary().home, |_| false).unwrap();
     let record = |_| Record::Decision { subject: subject.clone(), ruling: Ruling::NoMatch };

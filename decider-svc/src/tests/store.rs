@@ -1,10 +1,11 @@
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use bulkhead_bus::proto::Ask;
 use dogwood_language::Event;
 
 use super::rig::*;
-use crate::history::{Change, FILE_NAME, Store, event};
+use crate::history::{Batch, Change, FILE_NAME, SPARE_EVENTS, Store, event};
 use crate::home::Home;
 use crate::policy::Policy;
 use crate::request::{Request, describe};
@@ -17,17 +18,28 @@ fn response(ask: &Ask) -> Event {
     event::at(event::indeterminate(&request), 7)
 }
 
+fn batch(changes: Vec<Change>, time: i64, window: i64) -> Batch {
+    let mut batch = Batch { changes, next: 0, clock: Default::default(), windows: None };
+    batch.clock.time = time;
+    batch.windows = Some(reads(window).into());
+    batch
+}
+
+fn reads(window: i64) -> BTreeMap<String, i64> {
+    [("Box::Action response fs:read".into(), window)].into()
+}
+
+/// Each event's time is its number.
 fn filled(folder: &Path, count: u64) -> Store {
     let store = Store::open(folder, false).unwrap();
-    let append = |number| Change::Append((100 - number as i64, number), response(&read("/a")));
-    store.commit(&(0..count).map(append).collect::<Vec<_>>(), 0).unwrap();
+    let event = response(&read("/a"));
+    let append = |number| Change::Append(number, event::at(event.clone(), number as i64));
+    store.commit(&batch((0..count).map(append).collect(), 0, 0)).unwrap();
     store
 }
 
 fn contents(store: &Store) -> Vec<(u64, Event)> {
-    let mut events = Vec::new();
-    store.replay(|(_, number), event| events.push((number, event))).unwrap();
-    events
+    store.events(&reads(i64::MAX), 0).unwrap()
 }
 
 /// A change to either breaks the histories that exist: it needs a new store version.
@@ -52,12 +64,29 @@ fn stored_events_and_clause_keys_keep_their_form() {
 }
 
 #[test]
-fn expired_events_are_pruned_and_the_rest_replay_in_order() {
+fn an_event_is_pruned_only_outside_its_window_and_beyond_the_spare_ones() {
+    const MONTH: i64 = 30 * 24 * 3600 * 1_000_000_000;
     let folder = tempfile::tempdir().unwrap();
+    let store = filled(folder.path(), SPARE_EVENTS + 5);
+    let oldest_after = |time, window| {
+        store.commit(&batch(vec![Change::Prune], time, window)).unwrap();
+        let events = contents(&store);
+        assert!(events.is_sorted_by_key(|(number, _)| *number));
+        events[0].0
+    };
+    assert_eq!(oldest_after(20_000, 20_000 - 2), 2);
+    assert_eq!(oldest_after(20_000, 0), 5);
+    assert_eq!(oldest_after(MONTH + 9_990, 0), 9_990);
+}
+
+#[test]
+fn a_snapshot_has_the_last_commit_of_a_store_that_is_open_and_changes_nothing() {
+    let folder = tempfile::tempdir().unwrap();
+    assert!(Store::snapshot(folder.path()).unwrap().is_none());
     let store = filled(folder.path(), 10);
-    store.commit(&[], 97).unwrap();
-    let numbers: Vec<_> = contents(&store).into_iter().map(|(number, _)| number).collect();
-    assert_eq!(numbers, [0, 1, 2, 3]);
+    let before = std::fs::read(folder.path().join(FILE_NAME)).unwrap();
+    assert_eq!(contents(&Store::snapshot(folder.path()).unwrap().unwrap()), contents(&store));
+    assert!(std::fs::read(folder.path().join(FILE_NAME)).unwrap() == before);
 }
 
 #[test]
@@ -78,10 +107,10 @@ fn another_format_is_refused() {
     let database = redb::Database::open(folder.path().join(FILE_NAME)).unwrap();
     let transaction = database.begin_write().unwrap();
     let meta = redb::TableDefinition::<&str, u64>::new("meta");
-    transaction.open_table(meta).unwrap().insert("version", 2).unwrap();
+    transaction.open_table(meta).unwrap().insert("version", 3).unwrap();
     transaction.commit().unwrap();
     drop(database);
-    assert!(Store::open(folder.path(), true).err().unwrap().to_string().contains("has format 2"));
+    assert!(Store::open(folder.path(), true).err().unwrap().to_string().contains("has format 3"));
 }
 
 #[test]

@@ -71,7 +71,7 @@ fn denials_can_be_counted() {
 }
 
 #[test]
-fn a_reload_keeps_an_unchanged_clause_and_starts_any_other_empty_on_disk_too() {
+fn a_reload_keeps_a_clauses_past_even_if_the_clause_was_away_meanwhile() {
     let rig = Rig::new(&permit_all_but(&[budget(5)]));
     assert!(rig.permits(write("/locked")) && rig.permits(write("/a")));
     let edited = permit_all_but(&["// a comment\n".into(), locked(), budget(5)]);
@@ -82,6 +82,6 @@ fn a_reload_keeps_an_unchanged_clause_and_starts_any_other_empty_on_disk_too() {
 
     rig.reload(&permit_all_but(&[]));
     rig.reload(&edited);
-    assert!(rig.permits(write("/a")));
-    assert_eq!(left(&rig.crash(&edited)), 4);
+    assert!(!rig.permits(write("/a")));
+    assert_eq!(left(&rig.crash(&edited)), 0);
 }

@@ -266,6 +266,8 @@ fn request(ask: &Ask, call: &McpInput, tool: &Tool, view: &View) -> Result<Reque
         input: input.into_iter().map(|(name, value)| (name.into(), value)).collect(),
         exemption: Exemption::Always,
         unscored: Vec::new(),
+        estimate: None,
+        history_labels: Vec::new(),
     })
 }
 

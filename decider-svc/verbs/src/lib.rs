@@ -6,6 +6,7 @@
 mod ask;
 mod fleet;
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
 pub use ask::{Ask, FindModel, FoundModel};
@@ -27,6 +28,8 @@ pub enum Verb {
     Learn(Learn),
     /// Show how much of each budget has been used
     Budgets(Budgets),
+    /// Make a @sticky rule forget the events that it has seen
+    Reset(Reset),
 }
 
 #[derive(Args)]
@@ -113,6 +116,15 @@ pub struct Budgets {
     pub json: bool,
 }
 
+#[derive(Args)]
+pub struct Reset {
+    /// The box's box.toml [default: the box of the current folder]
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// The rule's @id
+    pub rule: String,
+}
+
 /// What these verbs need of a config.
 #[derive(Default)]
 pub struct Described {
@@ -129,9 +141,21 @@ pub struct Described {
     pub scores: Vec<decider_setup::Score>,
     pub servers: Vec<String>,
     pub history_folder: PathBuf,
+    pub log_folder: PathBuf,
+    pub boot_id: String,
+    pub is_running: bool,
+    /// `None` if the box has never run.
+    pub lock: Option<Lock>,
+    pub search_git: Option<SearchGit>,
     /// Gives a warning for each direct grant that passes by one of these rules, or by a label.
     pub bypasses: Option<Bypasses>,
 }
+
+/// Keeps the box from starting while the file is open, and gives the box's id.
+pub type Lock = Box<dyn Fn() -> Result<(File, String), String>>;
+
+/// Gives the labels, with the `git_objects` of those that a policy with this text may watch.
+pub type SearchGit = Box<dyn Fn(&str) -> Vec<decider_setup::Label>>;
 
 pub type Bypasses = Box<dyn Fn(&[FileForbid]) -> Vec<String>>;
 

@@ -63,6 +63,17 @@ enum Failure {
     Io(io::Error),
 }
 
+impl Failure {
+    fn at(self, path: &Path) -> BoxDirError {
+        let path = path.into();
+        match self {
+            Self::Busy => BoxDirError::Busy { path },
+            Self::Refused(reason, fix) => BoxDirError::Refused { path, reason, fix },
+            Self::Io(cause) => BoxDirError::Io { path, cause },
+        }
+    }
+}
+
 impl From<io::Error> for Failure {
     fn from(cause: io::Error) -> Self {
         Self::Io(cause)
@@ -74,14 +85,7 @@ impl BoxDir {
     ///
     /// Each step can be repeated, so a crash at any point leaves a folder that opens next time.
     pub fn open(config: &Config) -> Result<Self, BoxDirError> {
-        Self::prepare(config).map_err(|failure| {
-            let path = config.box_dir.clone();
-            match failure {
-                Failure::Busy => BoxDirError::Busy { path },
-                Failure::Refused(reason, fix) => BoxDirError::Refused { path, reason, fix },
-                Failure::Io(cause) => BoxDirError::Io { path, cause },
-            }
-        })
+        Self::prepare(config).map_err(|failure| failure.at(&config.box_dir))
     }
 
     /// `box-` and 16 hexadecimal digits, fixed at the first run.
@@ -93,6 +97,11 @@ impl BoxDir {
     pub fn id_in(path: &Path) -> Option<String> {
         let record = Record::read(&path.join(PRIVATE)).ok()??;
         FOLDERS.iter().all(|name| path.join(name).is_dir()).then_some(record.id)
+    }
+
+    /// Takes the lock of a prepared folder, and changes nothing in it.
+    pub fn lock_only(path: &Path) -> Result<File, BoxDirError> {
+        lock(path).map_err(|failure| failure.at(path))
     }
 
     pub fn change(&self) -> Change {

@@ -160,15 +160,17 @@ fn common_folder(top: &Path, worktree: Option<&Setting>) -> Option<PathBuf> {
     (named_here || own.starts_with(top)).then_some(own)
 }
 
-/// As git itself reads them in the project, with its includes. This command runs nothing that they name.
-fn settings(ground: &Ground<'_>, options: &[&OsStr]) -> Vec<Setting> {
+/// The operator's git, unless a box could have put it there.
+pub(crate) fn program(ground: &Ground<'_>) -> Option<PathBuf> {
     let folders = std::env::split_paths(ground.operator.path.as_deref().unwrap_or("/usr/bin"));
-    let Some(git) = folders
+    folders
         .map(|folder| folder.join("git"))
         .find(|git| git.is_file() && ground.trusted(git).is_some())
-    else {
-        return Vec::new();
-    };
+}
+
+/// As git itself reads them in the project, with its includes. This command runs nothing that they name.
+fn settings(ground: &Ground<'_>, options: &[&OsStr]) -> Vec<Setting> {
+    let Some(git) = program(ground) else { return Vec::new() };
     // A wrapper script would find its helpers on PATH, which may lead into the project.
     let path = format!("{}:/usr/bin:/bin", lossy(git.parent().unwrap_or(&git)));
     let mut command = Command::new(git);

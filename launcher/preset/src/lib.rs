@@ -5,6 +5,7 @@
 
 mod catalog;
 mod choice;
+mod committed;
 mod flags;
 mod folder;
 mod git;
@@ -32,6 +33,7 @@ use serde_json::json;
 
 use catalog::Catalog;
 use choice::Choice;
+pub use committed::CommittedLabels;
 pub use flags::Flags;
 use ground::Ground;
 pub use ground::shown;

@@ -74,6 +74,7 @@ impl<'a> Outfit<'a> {
     pub fn decider(&self, box_dir: &BoxDir, run_id: &str) -> Part<DeciderSetup> {
         let mut setup = setups::decider_setup(&self.brief, box_dir, run_id);
         setup.alone = true;
+        setup.labels = crate::policy::search_git(self.brief.config, self.brief.operator).labels();
         setup.endpoints.iter_mut().for_each(|endpoint| endpoint.path = from_run(&endpoint.path));
         // The gateway tells every caller apart already, so no reload can need a restart for that.
         setup.callers.clear();

@@ -17,7 +17,7 @@ fn it_names_the_read_that_closed_the_network_also_in_a_later_run() {
         .never_shows("The journal lacks");
     site.study("explain", &["--find", "GET other.test"])
         .prints("verdict: permit (network)")
-        .prints("the last 24h had no fs:read::allowed");
+        .prints("since its last reset there was no fs:read::allowed");
     site.study("explain", &["GET", "third.test"])
         .prints("verdict: deny")
         .prints("customers/2026/list.csv");

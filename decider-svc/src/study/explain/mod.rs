@@ -67,14 +67,15 @@ pub fn run(options: &Explain, describe: Describe) -> Outcome {
 /// Under the policy of its time, unless there is a draft.
 fn recorded(folder: &Path, draft: Option<&Draft>, options: &Explain) -> Result<(), String> {
     let (wanted, index) = choose(folder, options)?;
-    let (mut player, mut number) = (Player::new(folder, draft), 0);
-    player.keeps_past = true;
+    let mut player = Player::new(folder, draft)?;
+    let mut number = 0;
     journal::read(folder, |time, entry| {
         number += 1;
         if number < wanted {
             return player.relive(time, &entry).map(|()| true);
         }
         let own_bytes = own_bytes(draft, &player);
+        player.catch_up(time, &entry)?;
         player.play(time, &entry, |mut judged, heard| {
             if judged.index == index {
                 say(format!("{}  {}  {}", moment(time), judged.subject.caller, judged.words()));

@@ -3,7 +3,7 @@
 use dogwood_language::{Event, Value};
 
 use crate::history::Evidence;
-use crate::policy::{Doubt, Rule};
+use crate::policy::{Doubt, Rule, STICKY_WINDOW};
 use crate::request::Request;
 use crate::ruling::{Mode, Ruling};
 use crate::study::simulator::Judged;
@@ -92,6 +92,10 @@ fn of_request(
                     .map(|line| format!("  {line}")),
             );
         }
+        let notices = policy.git_notices(&rule);
+        lines.extend(
+            notices.iter().map(|notice| format!("  note: {}; {}", notice.text, notice.fix)),
+        );
     }
     lines
 }
@@ -113,6 +117,13 @@ fn condition(rule: &Rule, index: usize, source: &str) -> Option<String> {
 impl Chronicler {
     fn evidence(self, evidence: &Evidence) -> Vec<String> {
         let (heading, events) = match evidence {
+            Evidence::Found { event, window: STICKY_WINDOW } => (
+                "it found this, which counts until the rule is reset:".into(),
+                std::slice::from_ref(&**event),
+            ),
+            Evidence::Missing { wanted, window: STICKY_WINDOW } => {
+                (format!("since its last reset there was no {wanted}"), [].as_slice())
+            }
             Evidence::Found { event, window } => {
                 let left = span(event.timestamp().saturating_add(*window).saturating_sub(self.now));
                 (

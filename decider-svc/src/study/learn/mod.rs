@@ -191,7 +191,7 @@ impl Runs {
         mut steer: impl FnMut(Judged<'_, '_>, &Heard) -> Fate,
     ) -> Result<(), String> {
         let folder = &draft.described.history_folder;
-        let mut player = Player::new(folder, Some(draft));
+        let mut player = Player::new(folder, Some(draft))?;
         journal::read(folder, |time, entry| {
             match self.ids.contains(&player.setting.run_id) {
                 true => player.play(time, &entry, &mut steer)?,

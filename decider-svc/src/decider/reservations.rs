@@ -1,0 +1,90 @@
+//! Keeps model calls that run at once within a token budget.
+//!
+//! A call's tokens are known only when it ends. Until then it holds its upper bound. A call that would be refused if
+//! all those bounds were reached waits, and is decided again as the others end. So a budget is passed by one call at
+//! most, and no call is refused for tokens that were never spent.
+
+use std::borrow::Cow;
+
+use bulkhead_bus::proto::ask::Input;
+use bulkhead_bus::proto::{Ask, Floor, HttpInput, Patience, TokenEstimate, Verdict};
+
+use super::inquiry::undecided;
+use super::turn::Turn;
+use crate::history::event;
+use crate::session::Seen;
+use crate::telemetry::Subject;
+
+/// The name of every such wait. Nothing is kept for one: it is released whenever it is asked about.
+pub const HOLD: &str = "token-budget";
+
+/// The size under which a body of unknown length is decided.
+const UNMEASURED_BYTES: u64 = 1 << 40;
+const BYTES_PER_TOKEN: u64 = 4;
+/// For a gateway that gives no estimate: a prompt of unknown length, the largest prompt and the longest reply.
+const USUAL_INPUT_TOKENS: u64 = 4096;
+const MAX_INPUT_TOKENS: u64 = 1 << 20;
+const MAX_OUTPUT_TOKENS: u64 = 128 << 10;
+
+impl Turn<'_> {
+    /// Gives a model call its estimate. The error tells the gateway what to do before it asks again.
+    pub(super) fn reserve<'a>(
+        &mut self,
+        original: &Ask,
+        mut ask: Cow<'a, Ask>,
+        subject: &Subject,
+    ) -> Result<Cow<'a, Ask>, Verdict> {
+        let Some(Input::Http(http)) = &original.input else { return Ok(ask) };
+        let clauses = self.policy.clauses();
+        if http.method != "POST"
+            || ask.no_outcome
+            || ask.floor.is_some()
+            || !clauses.iter().any(|clause| clause.reads_usage())
+            || !matches!(self.session.seen(original), Seen::Never)
+        {
+            return Ok(ask);
+        }
+        let Ok((request, _)) = self.admit(&ask, subject) else { return Ok(ask) };
+        let asked = event::request(&request);
+        if !clauses.iter().any(|clause| clause.needs_usage(&asked)) {
+            return Ok(ask);
+        }
+        if ask.estimate.is_none() {
+            if ask.estimates {
+                return Err(Verdict { wants_estimate: true, ..undecided() });
+            }
+            ask.to_mut().estimate = Some(estimate_from_size(http));
+        }
+
+        let held: Vec<_> = self.session.open_requests().filter_map(event::upper_bound).collect();
+        if held.is_empty() {
+            return Ok(ask);
+        }
+        let mut judge = |held| {
+            let holds = |index| self.step.would_hold_after(held, &request, index);
+            self.policy.rule(&request, &self.decider.vocabulary.home, holds)
+        };
+        let as_it_is = judge(&[]);
+        let at_worst = judge(&held);
+        if !as_it_is.may_pass() || at_worst.permits() || at_worst == as_it_is {
+            return Ok(ask);
+        }
+        if ask.patience() == Patience::Waits {
+            return Err(Verdict { hold: Some(HOLD.into()), ..undecided() });
+        }
+        let reason = "could not wait for the model calls that hold the rest of a token budget, \
+                      and may be tried again when one has ended";
+        ask.to_mut().floor =
+            Some(Floor { gate: HOLD.into(), reason: reason.into(), before_policy: true });
+        Ok(ask)
+    }
+}
+
+fn estimate_from_size(http: &HttpInput) -> TokenEstimate {
+    let bytes = Some(http.body_bytes).filter(|bytes| *bytes < UNMEASURED_BYTES);
+    TokenEstimate {
+        input_tokens: bytes.map_or(USUAL_INPUT_TOKENS, |bytes| (bytes / BYTES_PER_TOKEN).max(1)),
+        max_input_tokens: bytes.unwrap_or(MAX_INPUT_TOKENS),
+        max_output_tokens: MAX_OUTPUT_TOKENS,
+    }
+}

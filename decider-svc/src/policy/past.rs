@@ -1,0 +1,47 @@
+//! What the operator is told about a policy's view of the past.
+
+use std::time::Duration;
+
+use bulkhead_bus::text::printable;
+
+use super::Policy;
+use super::finding::Finding;
+use crate::history::Gap;
+
+impl Policy {
+    /// One for each rule that has a clause with a gap.
+    pub fn gap_warnings(&self, gaps: &[Gap]) -> Vec<String> {
+        let warning = |rule: &super::Rule| {
+            let own = gaps.iter().filter(|gap| rule.clauses().any(|index| index == gap.clause));
+            let age = Duration::from_nanos(own.map(|gap| gap.age).min()?.max(0).unsigned_abs());
+            let since = match age.as_secs() {
+                0 => "from now on".into(),
+                seconds => {
+                    format!(
+                        "for the last {}",
+                        humantime::format_duration(Duration::from_secs(seconds))
+                    )
+                }
+            };
+            let text = format!("{} needs earlier events that history did not keep", rule.name());
+            let effect = format!("it sees all that it looks for only {since}");
+            Some(self.source().warning(&Finding::new(text, Some(rule.span.start), effect)))
+        };
+        self.rules.iter().filter_map(|rule| warning(rule)).collect()
+    }
+
+    /// Fails unless a `@sticky` rule has this id.
+    pub fn check_sticky(&self, id: &str) -> Result<(), String> {
+        let mut sticky: Vec<_> = self.clauses.iter().filter_map(|it| it.sticky_rule()).collect();
+        if sticky.contains(&id) {
+            return Ok(());
+        }
+        sticky.dedup();
+        let fix = if sticky.is_empty() {
+            "only a forbid with `@sticky` can be reset, and this policy has none".into()
+        } else {
+            format!("name one of {}", printable(&sticky.join(", ")))
+        };
+        Err(format!("the policy has no `@sticky` rule with the id {id:?}\n  fix: {fix}"))
+    }
+}

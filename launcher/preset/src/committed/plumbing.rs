@@ -1,0 +1,181 @@
+//! Reads a repository with git's plumbing commands.
+//!
+//! Git runs with the operator's rights on a repository that a box may have written. So it gets no variable of the
+//! operator's, and every setting by which these commands could start a program or reach a remote is overridden.
+
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Seek, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use crate::ground::read_text;
+
+const TIMEOUT: Duration = Duration::from_secs(120);
+const POLL_INTERVAL: Duration = Duration::from_millis(1);
+const OVERRIDES: [&str; 3] =
+    ["core.fsmonitor=false", "core.hooksPath=/dev/null", "protocol.allow=never"];
+const VARIABLES: [(&str, &str); 7] = [
+    ("PATH", "/usr/bin:/bin"),
+    ("GIT_ALLOW_PROTOCOL", "none"),
+    ("GIT_CONFIG_NOSYSTEM", "1"),
+    ("GIT_GRAFT_FILE", "/dev/null"),
+    ("GIT_NO_LAZY_FETCH", "1"),
+    ("GIT_NO_REPLACE_OBJECTS", "1"),
+    ("GIT_OPTIONAL_LOCKS", "0"),
+];
+
+#[derive(Debug, thiserror::Error)]
+pub enum GitError {
+    #[error("git is not on PATH")]
+    NotInstalled,
+    #[error("`git {0}` failed")]
+    Failed(&'static str),
+    #[error("`git {0}` took over two minutes")]
+    TimedOut(&'static str),
+    #[error("git could not be run: {0}")]
+    Io(#[from] io::Error),
+}
+
+#[derive(Clone)]
+pub struct Repository {
+    /// Of the work tree.
+    pub top: PathBuf,
+    /// The work tree's own git folder.
+    own: PathBuf,
+    /// The one with the objects.
+    pub common: PathBuf,
+}
+
+impl Repository {
+    /// `None` if its `.git` leads to no folder of objects.
+    pub fn at(top: &Path) -> Option<Self> {
+        let entry = top.join(".git");
+        let own = match read_text(&entry) {
+            Some(link) => top.join(link.strip_prefix("gitdir: ")?.trim_end()),
+            None => entry,
+        };
+        let common = own.join(read_text(&own.join("commondir")).unwrap_or_default().trim_end());
+        let common = common.canonicalize().ok().filter(|it| it.join("objects").is_dir())?;
+        Some(Self { top: top.into(), own, common })
+    }
+
+    /// Git changes one of these when it stages, commits, stashes or fetches.
+    pub fn signs_of_change(&self) -> [PathBuf; 6] {
+        [
+            self.own.join("index"),
+            self.own.join("logs/HEAD"),
+            self.own.join("FETCH_HEAD"),
+            self.common.join("objects/pack"),
+            self.common.join("refs"),
+            self.common.join("refs/heads"),
+        ]
+    }
+
+    /// The commits that a ref or a reflog names.
+    pub fn tips(&self, git: &Path) -> Result<BTreeSet<String>, GitError> {
+        let options = ["--no-walk", "--all", "--reflog"];
+        let output = self.run(git, "rev-list", &options, input([""; 0])?)?;
+        Ok(BufReader::new(output).lines().collect::<Result<_, _>>()?)
+    }
+
+    /// Gives each blob of the index, with its path.
+    pub fn staged(&self, git: &Path, note: &mut impl FnMut(&str, &Path)) -> Result<(), GitError> {
+        let output = self.run(git, "ls-files", &["--stage", "-z"], input([""; 0])?)?;
+        for entry in BufReader::new(output).split(0) {
+            // Each is `<mode> <blob> <stage>`, a tab and the path.
+            let entry = entry?;
+            let mut parts = entry.splitn(2, |byte| *byte == b'\t');
+            if let (Some(head), Some(path)) = (parts.next(), parts.next()) {
+                note(word(head, 1), Path::new(OsStr::from_bytes(path)));
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives each blob that a commit up to `tips`, and after `searched`, has put at some path.
+    pub fn committed(
+        &self,
+        git: &Path,
+        tips: &BTreeSet<String>,
+        searched: &BTreeSet<String>,
+        note: &mut impl FnMut(&str, &Path),
+    ) -> Result<(), GitError> {
+        let range = tips.iter().cloned().chain(searched.iter().map(|tip| format!("^{tip}")));
+        let commits = self.run(git, "rev-list", &["--ignore-missing", "--stdin"], input(range)?)?;
+        let options = ["--stdin", "--root", "-m", "-r", "-z", "--no-commit-id", "--no-renames"];
+        let mut fields = BufReader::new(self.run(git, "diff-tree", &options, commits)?).split(0);
+        // Each is `:<old mode> <new mode> <old blob> <new blob> <status>`, and then the path.
+        while let (Some(head), Some(path)) = (fields.next(), fields.next()) {
+            let head = head?;
+            if word(&head, 4) != "D" {
+                note(word(&head, 3), Path::new(OsStr::from_bytes(&path?)));
+            }
+        }
+        Ok(())
+    }
+
+    /// Those of the blobs that the repository has.
+    pub fn existing<'a>(
+        &self,
+        git: &Path,
+        blobs: impl ExactSizeIterator<Item = &'a String>,
+    ) -> Result<Vec<String>, GitError> {
+        if blobs.len() == 0 {
+            return Ok(Vec::new());
+        }
+        let options = ["--batch-check=%(objectname) %(objecttype)", "--buffer"];
+        let output = self.run(git, "cat-file", &options, input(blobs)?)?;
+        let lines = BufReader::new(output).lines().collect::<Result<Vec<_>, _>>()?;
+        Ok(lines.iter().filter_map(|line| line.strip_suffix(" blob")).map(Into::into).collect())
+    }
+
+    /// Input and output are files, so that neither side waits for the other.
+    fn run(
+        &self,
+        git: &Path,
+        verb: &'static str,
+        options: &[&str],
+        input: File,
+    ) -> Result<File, GitError> {
+        let mut output = tempfile::tempfile()?;
+        let mut command = Command::new(git);
+        command.env_clear().envs(VARIABLES).current_dir(&self.top);
+        command.args(OVERRIDES.iter().flat_map(|setting| ["-c", setting]));
+        command.arg("--git-dir").arg(&self.own).arg("--work-tree").arg(&self.top);
+        command.args(["--no-pager", verb]).args(options);
+        command.stdin(input).stdout(output.try_clone()?).stderr(std::process::Stdio::null());
+        let mut child = command.spawn()?;
+        let deadline = Instant::now() + TIMEOUT;
+        loop {
+            match child.try_wait()? {
+                Some(status) if status.success() => break,
+                Some(_) => return Err(GitError::Failed(verb)),
+                None if Instant::now() < deadline => std::thread::sleep(POLL_INTERVAL),
+                None => {
+                    child.kill()?;
+                    child.wait()?;
+                    return Err(GitError::TimedOut(verb));
+                }
+            }
+        }
+        output.rewind()?;
+        Ok(output)
+    }
+}
+
+fn input(lines: impl IntoIterator<Item = impl AsRef<str>>) -> io::Result<File> {
+    let text: String = lines.into_iter().map(|line| format!("{}\n", line.as_ref())).collect();
+    let mut file = tempfile::tempfile()?;
+    file.write_all(text.as_bytes())?;
+    file.rewind()?;
+    Ok(file)
+}
+
+fn word(head: &[u8], index: usize) -> &str {
+    let word = head.split(|byte| *byte == b' ').nth(index).unwrap_or_default();
+    str::from_utf8(word).unwrap_or_default()
+}
