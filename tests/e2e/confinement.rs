@@ -6,7 +6,7 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
 
 use crate::harness::{
-    BASH_AGENT, Running, SECRET, Site, eventually, is_portable, kernel, processes,
+    BASH_AGENT, Running, SECRET, Site, binary, eventually, is_portable, kernel, processes,
 };
 
 /// Runs a check for the agent's sandbox and the shell's, under each ABI.
@@ -200,4 +200,20 @@ fn a_service_can_limit_and_signal_only_itself() {
         limits.lines().find(|line| line.contains("msgqueue")).unwrap().to_owned()
     };
     assert_eq!(queue_limit(processes::keeper(running.pid())), queue_limit(running.pid()));
+}
+
+#[test]
+fn a_private_file_that_the_host_puts_in_etc_during_the_run_stays_unread() {
+    let site = Site::new();
+    // This `/etc` exists only in namespaces of the test's own, where the test is root.
+    let script = r#"mkdir -p etc/ssl; cp /etc/{passwd,group,ld.so.cache} etc; cp -r /etc/ssl/certs etc/ssl
+        echo open >etc/public; (umask 077; echo old >etc/key); mount --bind etc /etc
+        mkfifo gate; exec 3<>gate
+        "$0" shell --config box.toml -c 'touch ready; read -r; cat /etc/public /etc/key /etc/added' <gate &
+        until [ -e project/ready ]; do sleep 0.01; done
+        umask 077; echo "$1" >etc/new; mv etc/new etc/key; echo "$1" >etc/added
+        echo >&3; wait"#;
+    let mut command = site.host("unshare");
+    command.args(["--map-root-user", "--mount", "bash", "-c", script]).arg(binary()).arg(SECRET);
+    assert_eq!(Running::start(&mut command).finish().never_shows(SECRET).ok(), "open\n");
 }

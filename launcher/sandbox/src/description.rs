@@ -14,6 +14,8 @@ pub struct Sandbox {
     pub exposures: Vec<Exposure>,
     /// Cut out of whichever exposure holds them. An exposure further down is still seen.
     pub hidden: BTreeSet<PathBuf>,
+    /// For a folder that is shown read-only, a copy to mount in its place.
+    pub snapshots: BTreeMap<PathBuf, PathBuf>,
     /// Cannot be changed, though an exposure above them can.
     pub frozen: BTreeSet<PathBuf>,
     /// The only files and trees that can be run. Without a list, whatever can be read can.
@@ -133,6 +135,7 @@ impl Sandbox {
             network,
             exposures: Vec::new(),
             hidden: BTreeSet::new(),
+            snapshots: BTreeMap::new(),
             frozen: BTreeSet::new(),
             programs: None,
             dials: Vec::new(),

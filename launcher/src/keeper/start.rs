@@ -62,7 +62,8 @@ pub(super) fn start<'a>(
     let roots = trust::roots(&brief.config.network, &authority.certificate_pem);
 
     furnish::system_files(&brief.stage, &roots)?;
-    let system = System::inspect(brief.host.walls);
+    let mut system = System::inspect(brief.host.walls);
+    system.take_snapshot(&brief.stage)?;
     system.check_secret_files(brief.config)?;
     if !brief.config.scores.is_empty() {
         let (setup, socket) = (

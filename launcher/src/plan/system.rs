@@ -1,8 +1,9 @@
 //! The host's own folders, which every workload can read without a decision.
 
 use std::collections::BTreeSet;
-use std::fs;
-use std::os::unix::fs::MetadataExt;
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use bulkhead_config::Config;
@@ -12,6 +13,8 @@ use crate::keeper::RESOLVER_SETTINGS;
 use crate::{Result, trust};
 
 const RESOLVER: &str = "/etc/resolv.conf";
+/// In the stage.
+const SNAPSHOT: &str = "etc";
 
 #[rustfmt::skip]
 const FOLDERS: &[&str] = &[
@@ -57,6 +60,8 @@ pub(crate) struct System {
     pub secrets: BTreeSet<PathBuf>,
     /// Canonical files of the host, each with the one in the stage that leads a client to the gateway.
     replaced: Vec<(PathBuf, &'static str)>,
+    /// The public part of `/etc`, if workloads get a copy of it.
+    snapshot: Option<PathBuf>,
 }
 
 impl System {
@@ -70,6 +75,7 @@ impl System {
                 folders,
                 secrets: private_entries(Path::new("/private/etc")),
                 replaced: Vec::new(),
+                snapshot: None,
             };
         }
         let real = FOLDERS.iter().filter_map(|folder| Path::new(folder).canonicalize().ok());
@@ -81,7 +87,20 @@ impl System {
             folders: super::outermost(real),
             secrets: private_entries(Path::new("/etc")),
             replaced,
+            snapshot: None,
         }
+    }
+
+    /// A mount that hides a file is lost when the host replaces that file, and a new one has none. So where the
+    /// operator can read private files in `/etc`, as root can, workloads get a copy of the rest.
+    pub fn take_snapshot(&mut self, stage: &Path) -> Result<()> {
+        let reads_private_files = !self.secrets.is_empty() || rustix::process::geteuid().is_root();
+        if reads_private_files && !self.walls.are_in_place() {
+            let copy = self.snapshot.insert(stage.join(SNAPSHOT));
+            copy_public(Path::new("/etc"), copy)
+                .map_err(|error| format!("cannot copy /etc for the box: {error}"))?;
+        }
+        Ok(())
     }
 
     pub fn holds(&self, path: &Path) -> bool {
@@ -119,6 +138,7 @@ impl System {
 
     pub fn show_in(&self, sandbox: &mut Sandbox, stage: &Path) {
         self.show_folders_in(sandbox);
+        sandbox.snapshots.extend(self.snapshot.clone().map(|copy| ("/etc".into(), copy)));
         if self.walls == Walls::Seatbelt {
             return;
         }
@@ -161,10 +181,40 @@ fn private_entries(top: &Path) -> BTreeSet<PathBuf> {
     private
 }
 
+/// What others cannot read is left empty. Only a failure to write the copy is an error.
+fn copy_public(folder: &Path, copy: &Path) -> io::Result<()> {
+    let is_public = |found: &fs::Metadata| found.mode() & 0o004 != 0;
+    fs::create_dir(copy)?;
+    if !folder.metadata().is_ok_and(|found| is_public(&found)) {
+        return Ok(());
+    }
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let Ok(kind) = entry.file_type() else { continue };
+        let path = entry.path();
+        let target = copy.join(entry.file_name());
+        if kind.is_dir() {
+            copy_public(&path, &target)?;
+        } else if kind.is_symlink() {
+            path.read_link().into_iter().try_for_each(|link| symlink(link, &target))?;
+        } else if kind.is_file() {
+            let mut written = File::create_new(target)?;
+            let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
+            let Ok(mut file) = File::options().read(true).custom_flags(flags).open(path) else {
+                continue;
+            };
+            // The mode is that of the open file, since the host may be replacing it.
+            let found = file.metadata()?;
+            if is_public(&found) && found.is_file() {
+                io::copy(&mut file, &mut written)?;
+                written.set_permissions(fs::Permissions::from_mode(found.mode() & 0o755))?;
+            }
+        }
+    }
+    Ok(())
+}
+
 #[cfg(test)]
 mod tests {
-    use std::os::unix::fs::PermissionsExt;
-
     use super::*;
 
     #[test]

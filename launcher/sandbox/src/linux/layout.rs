@@ -82,6 +82,15 @@ pub(super) fn lay_out(sandbox: &Sandbox, tmp: &Path) -> Layout {
         layout.insert(path.into(), step);
     }
 
+    for (path, copy) in &sandbox.snapshots {
+        if let Some(Step::Bind { source, access }) = layout.get_mut(path)
+            && source == path
+            && !access.writes()
+        {
+            source.clone_from(copy);
+        }
+    }
+
     let links = sandbox.links.iter().map(|(path, target)| (path, Step::Link(target.clone())));
     for (path, step) in links.chain(sandbox.folders.iter().map(|path| (path, Step::Folder))) {
         let vacant = path.parent().is_some() && !layout.keys().any(|other| other.starts_with(path));
