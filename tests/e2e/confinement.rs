@@ -23,6 +23,15 @@ fn everywhere(check: impl Fn(&Site, &dyn Fn(&str) -> crate::harness::Ran)) {
     }
 }
 
+/// The embedded shell is one process, which calls itself 1. A program of the host is a process as any other.
+fn in_real_bash(script: &str) -> String {
+    if !is_portable() {
+        return script.into();
+    }
+    let quoted = script.replace('\'', r"'\''");
+    format!(r#"python3 -c 'import os, sys; os.execv("/bin/bash", ["bash", *sys.argv])' '{quoted}'"#)
+}
+
 fn connect(family: &str, address: &str) -> String {
     format!("python3 -c 'import os, socket; socket.socket(socket.{family}).connect({address})'")
 }
@@ -117,8 +126,8 @@ fn no_other_process_can_be_seen_or_entered() {
     everywhere(|_, run| {
         let expected = if is_portable() { "alias\nalias\ninterpreter\n" } else { "alias\nbash\n" };
         assert_eq!(run("cd /proc; cat [0-9]*/comm; true").ok(), expected);
-        let ran = run("for entry in mem fd/0 environ root/etc/passwd; do (exec 3</proc/1/$entry) 2>/dev/null && echo $entry; done
-            (exec 3</proc/self/mem) && echo own; kill -KILL 1; kill -STOP 1; cat README.md");
+        let ran = run(&in_real_bash("for entry in mem fd/0 environ root/etc/passwd; do (exec 3</proc/1/$entry) 2>/dev/null && echo $entry; done
+            (exec 3</proc/self/mem) && echo own; kill -KILL 1; kill -STOP 1; cat README.md"));
         assert_eq!(ran.ok(), "own\nTides\n");
     });
 }
@@ -126,17 +135,13 @@ fn no_other_process_can_be_seen_or_entered() {
 #[test]
 fn no_privilege_is_held_or_can_be_gained() {
     everywhere(|_, run| {
-        // An embedded `ls` would list the interpreter's own descriptors.
-        let list = if is_portable() {
-            "python3 -c 'import os, sys; os.execvp(\"ls\", sys.argv)'"
-        } else {
-            "ls"
-        };
-        let ran = run(&format!(
-            "grep -E '^(Cap|NoNewPrivs|Seccomp:)' /proc/self/status | cut -f2 | sort -u; {list} /proc/self/fd",
+        let ran = run(&in_real_bash(
+            "grep -E '^(Cap|NoNewPrivs|Seccomp:)' /proc/self/status | cut -f2 | sort -u; ls /proc/self/fd",
         ));
-        assert_eq!(ran.ok(), "0000000000000000\n1\n2\n0\n1\n2\n3\n");
-        run("unshare --user true").exits(1).says("Operation not permitted");
+        // The portable engine gives Python a pipe for the text of its denials.
+        let relay = if is_portable() { "9\n" } else { "" };
+        assert_eq!(ran.ok(), format!("0000000000000000\n1\n2\n0\n1\n2\n3\n{relay}"));
+        run(&in_real_bash("unshare --user true")).exits(1).says("Operation not permitted");
         let type_into_terminal =
             "import fcntl, os, termios; fcntl.ioctl(os.openpty()[1], termios.TIOCSTI, b\"x\")";
         run(&format!("python3 -c '{type_into_terminal}'")).exits(1).says("Operation not permitted");
