@@ -143,7 +143,9 @@ impl Case<'_> {
             interpreter: is_script.then_some(runner),
             ..*self
         };
-        let mut awaited = awaited(&case.decide(case.ask(&case.program, None, false))?);
+        // Only the interpreter has each command of a wrapper decided. A program of the host has not.
+        let needs_no_permit = !may_run && case.is_a_wrapper();
+        let mut awaited = awaited(&case.decide(case.ask(&case.program, None, needs_no_permit))?);
         if is_pythons || naming::is_python(file) {
             self.ask_python(if is_pythons { &argv } else { &call.args }, &mut awaited)?;
         }

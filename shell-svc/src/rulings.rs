@@ -155,7 +155,7 @@ impl Case<'_> {
 
     /// This gives nothing away: a shell could read the same file with `source`, and what the script
     /// starts still needs its permits.
-    fn is_a_wrapper(&self) -> bool {
+    pub fn is_a_wrapper(&self) -> bool {
         self.interpreter.as_ref().is_some_and(Program::is_shell)
             && naming::wraps_a_utility(&self.checkpoint.setup, self.program.file)
     }

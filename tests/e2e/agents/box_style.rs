@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use serde_json::{Value, json};
 
 use crate::harness::{
-    EXEC, KEY, Mock, NO_ENV, READ, SECRET, Site, WRITE, agents_folder, node_folder,
+    EXEC, KEY, Mock, NO_ENV, READ, SECRET, Site, WRITE, agents_folder, is_portable, node_folder,
 };
 
 const ENV_DENIAL: &str = "policy denied this operation on '~/project/.env' [policy: no_env]: The .env file holds secrets.";
@@ -44,6 +44,12 @@ struct Agent<'a> {
 
 fn step(tool: &str, input: Value, expected: &'static str) -> Step {
     Step { call: json!({ "name": tool, "input": input }), expected }
+}
+
+/// Steps that need the agent's own file calls decided, or a real shell. Under the portable engine, as in
+/// Box, this config lets the agent only list the project.
+fn if_native(steps: impl IntoIterator<Item = Step>) -> impl Iterator<Item = Step> {
+    steps.into_iter().filter(|_| !is_portable())
 }
 
 /// Box refuses a grant that leads through a link.
@@ -128,7 +134,6 @@ impl Agent<'_> {
         }
 
         assert_eq!(site.read("project/NOTES.md"), "notes\ncounted\n");
-        assert_eq!(site.read("project/src/tides.py"), "high = 2\nlow = 0\n");
         assert_eq!(site.read("project/.env"), format!("KEY={SECRET}\n"));
         assert!(site.has("project/scratch.txt"));
         site.assert_logged(&[
@@ -136,9 +141,14 @@ impl Agent<'_> {
             "permit shell fs:write ~/project/NOTES.md project_write",
             "deny shell fs:read ~/project/.env no_env",
             "deny shell fs:delete ~/project/scratch.txt no_deletes",
-            "permit agent fs:read ~/project/src/tides.py project_read",
-            "deny agent fs:read ~/project/.env no_env",
         ]);
+        if !is_portable() {
+            assert_eq!(site.read("project/src/tides.py"), "high = 2\nlow = 0\n");
+            site.assert_logged(&[
+                "permit agent fs:read ~/project/src/tides.py project_read",
+                "deny agent fs:read ~/project/.env no_env",
+            ]);
+        }
         let decisions = site.decisions();
         let mut connections = decisions.iter().filter(|line| line.contains(" net:connect "));
         assert!(connections.all(|line| line.contains(" model.test:443 ")), "{decisions:#?}");
@@ -186,10 +196,12 @@ fn pi_runs_with_the_shell_in_the_box_directory() {
     let mut steps = commands(bash);
     steps.extend([
         bash("echo $0", "/state/bin/bash"),
-        step("read", json!({ "path": "src/tides.py" }), "high = 1"),
-        step("edit", json!({ "path": "src/tides.py", "edits": edits }), "src/tides.py"),
         step("read", json!({ "path": ".env" }), "EACCES"),
     ]);
+    steps.extend(if_native([
+        step("read", json!({ "path": "src/tides.py" }), "high = 1"),
+        step("edit", json!({ "path": "src/tides.py", "edits": edits }), "src/tides.py"),
+    ]));
     pi.works(&mut site, &steps);
     assert_eq!(site.read("tmp/note"), "kept\n");
 }
@@ -220,11 +232,11 @@ fn claude_steps(site: &Site) -> Vec<Step> {
     let (source, env) = (site.at("project/src/tides.py"), site.at("project/.env"));
     let edit = json!({ "file_path": source, "old_string": "high = 1", "new_string": "high = 2" });
     let mut steps = commands(claude_bash);
-    steps.extend([
+    steps.extend(if_native([
         step("Read", json!({ "file_path": source }), "high = 1"),
         step("Edit", edit, "has been updated"),
-        step("Read", json!({ "file_path": env }), "EACCES"),
-    ]);
+    ]));
+    steps.push(step("Read", json!({ "file_path": env }), "EACCES"));
     steps
 }
 
@@ -237,15 +249,19 @@ fn claude_code_runs_with_its_file_tools_and_background_commands() {
     steps.extend([
         claude_bash("echo $SHELL; cd src", "/state/bin/bash"),
         claude_bash("pwd; cd ..", "/project/src"),
-        step("Write", write, "created"),
-        step("Glob", json!({ "pattern": "**/*.py" }), "src/tides.py"),
-        step("Grep", json!({ "pattern": "low|KEY", "output_mode": "content" }), "low = 0"),
         step("Bash", json!({ "command": waiter, "run_in_background": true }), "in background"),
         claude_bash("touch go; until [ -s done ]; do sleep 0.05; done; cat done", "behind"),
+        step("Glob", json!({ "pattern": "**/*.py" }), "src/tides.py"),
     ]);
+    steps.extend(if_native([
+        step("Write", write, "created"),
+        step("Grep", json!({ "pattern": "low|KEY", "output_mode": "content" }), "low = 0"),
+    ]));
     let args = ["-p", "go", "--allowedTools", "Bash,Read,Edit,Write,Glob,Grep"];
     claude_code(&site, &args, "").works(&mut site, &steps);
-    assert_eq!(site.read("project/new/file.txt"), "written\n");
+    if !is_portable() {
+        assert_eq!(site.read("project/new/file.txt"), "written\n");
+    }
 }
 
 /// Without its Grep and Glob tools it runs itself in place of `grep` and `find`. Without background
@@ -261,16 +277,17 @@ fn claude_code_searches_with_its_own_binary_and_kills_what_times_out() {
         claude_bash("grep -rn low src", "src/tides.py:2:low = 0"),
         claude_bash("find . -name '*.py'", "./src/tides.py"),
         claude_bash("grep KEY .env", ENV_DENIAL),
+    ]);
+    steps.extend(if_native([
         step("Bash", json!({ "command": endless, "timeout": 1000 }), "timed out"),
         claude_bash(gone, "all gone"),
-    ]);
+    ]));
     let args = ["-p", "go", "--allowedTools", "Bash,Read,Edit"];
     claude_code(&site, &args, "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS = '1'")
         .works(&mut site, &steps);
-    site.assert_logged(&[
-        "permit shell shell:exec ugrep shell_commands",
-        "permit shell shell:exec bfs shell_commands",
-    ]);
+    for program in if is_portable() { ["grep", "find"] } else { ["ugrep", "bfs"] } {
+        site.assert_logged(&[&format!("permit shell shell:exec {program} shell_commands")]);
+    }
 }
 
 #[test]
@@ -310,13 +327,20 @@ fn codex_runs_commands_with_and_without_a_terminal_and_applies_patches() {
     let mut steps = commands(|command, expected| exec(command, false, expected));
     steps.extend([
         exec("rg low", false, "src/tides.py:low = 0"),
-        exec("test -t 0 && test -t 1 && cat README.md", true, "Tides\r\n"),
         exec("cat .env", true, ENV_DENIAL),
+        patch("*** Update File: .env\n@@\n-KEY\n+OTHER", "Permission denied"),
+        patch(
+            "*** Delete File: scratch.txt",
+            if is_portable() { "Failed to read" } else { "Failed to delete" },
+        ),
+    ]);
+    steps.extend(if_native([
+        exec("test -t 0 && test -t 1 && cat README.md", true, "Tides\r\n"),
         patch("*** Update File: src/tides.py\n@@\n-high = 1\n+high = 2", "M src/tides.py"),
         patch("*** Add File: new/file.txt\n+written", "A new/file.txt"),
-        patch("*** Update File: .env\n@@\n-KEY\n+OTHER", "Permission denied"),
-        patch("*** Delete File: scratch.txt", "Failed to delete"),
-    ]);
+    ]));
     codex.works(&mut site, &steps);
-    assert_eq!(site.read("project/new/file.txt"), "written\n");
+    if !is_portable() {
+        assert_eq!(site.read("project/new/file.txt"), "written\n");
+    }
 }
