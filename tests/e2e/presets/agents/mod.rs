@@ -1,5 +1,6 @@
 //! Unmodified agents with no config. `make test-agents` installs them, and picks this module by its name.
 
+mod login;
 mod node;
 mod terminal;
 
