@@ -8,8 +8,8 @@ use std::sync::Mutex;
 use std::time::Instant;
 
 use bulkhead_bus::proto::{Ask, FileInput, FileOperation, ask};
-use bulkhead_bus::{Client, LEASE_TIME, Lease, MAX_STEPS};
-use rustix::fs::{Dir, FileType, OFlags};
+use bulkhead_bus::{Client, LEASE_TIME, Lease, MAX_STEPS, text};
+use rustix::fs::{Dir, DirEntry, FileType, OFlags};
 
 use crate::{disk, lock};
 
@@ -106,8 +106,8 @@ fn files_in(folder: &Path, most: usize) -> Option<Vec<String>> {
     let listing = Dir::new(disk::open(folder, OFlags::RDONLY | OFlags::DIRECTORY).ok()?).ok()?;
     let entries: Vec<_> = listing.map_while(Result::ok).take(most + DOTS + 1).collect();
     let files = entries.iter().filter(|entry| entry.file_type() != FileType::Directory);
-    (entries.len() <= most + DOTS)
-        .then(|| files.map(|entry| entry.file_name().to_string_lossy().into()).collect())
+    let spelled = |entry: &DirEntry| text::lossy(text::path(entry.file_name().to_bytes()));
+    (entries.len() <= most + DOTS).then(|| files.map(spelled).collect())
 }
 
 /// Asks the same as `model` of each name.

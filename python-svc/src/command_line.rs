@@ -1,14 +1,15 @@
 //! Reads a command line as CPython does, to find the script, the module or the code that it runs.
 
-use std::path::{Component, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use bulkhead_bus::proto::PythonInput;
 use bulkhead_bus::text;
 
 /// `args` are without `argv[0]`.
 pub fn what_runs(args: &[Vec<u8>], cwd: &[u8]) -> PythonInput {
-    let mut words = args.iter().map(|word| text::lossy(text::path(word)));
-    while let Some(word) = words.next() {
+    let mut words = args.iter().map(|word| text::path(word));
+    while let Some(typed) = words.next() {
+        let word = text::lossy(typed);
         let letters = match word.as_str() {
             "--" => return script(words.next(), cwd),
             "--check-hash-based-pycs" => {
@@ -18,11 +19,11 @@ pub fn what_runs(args: &[Vec<u8>], cwd: &[u8]) -> PythonInput {
             long if long.starts_with("--") => continue,
             _ => word.strip_prefix('-').filter(|letters| !letters.is_empty()),
         };
-        let Some(letters) = letters else { return script(Some(word), cwd) };
+        let Some(letters) = letters else { return script(Some(typed), cwd) };
         // These four take the rest of the word, or else the next one.
         let Some(at) = letters.find(['c', 'm', 'W', 'X']) else { continue };
         let (option, rest) = letters.split_at(at + 1);
-        let value = if rest.is_empty() { words.next() } else { Some(rest.into()) };
+        let value = if rest.is_empty() { words.next().map(text::lossy) } else { Some(rest.into()) };
         match option.as_bytes().last() {
             Some(b'c') => return PythonInput { code: value, ..PythonInput::default() },
             Some(b'm') => return PythonInput { module: value, ..PythonInput::default() },
@@ -32,8 +33,8 @@ pub fn what_runs(args: &[Vec<u8>], cwd: &[u8]) -> PythonInput {
     PythonInput::default()
 }
 
-fn script(word: Option<String>, cwd: &[u8]) -> PythonInput {
-    let plain = |word: String| {
+fn script(word: Option<&Path>, cwd: &[u8]) -> PythonInput {
+    let plain = |word: &Path| {
         let mut plain = PathBuf::from("/");
         for component in text::path(cwd).join(word).components() {
             match component {
@@ -44,7 +45,10 @@ fn script(word: Option<String>, cwd: &[u8]) -> PythonInput {
         }
         text::lossy(plain)
     };
-    PythonInput { script: word.filter(|word| word != "-").map(plain), ..PythonInput::default() }
+    PythonInput {
+        script: word.filter(|word| word.as_os_str() != "-").map(plain),
+        ..PythonInput::default()
+    }
 }
 
 #[cfg(test)]

@@ -4,6 +4,9 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+/// Marks a byte that is not UTF-8.
+const ESCAPE: &str = "\u{fffd}";
+
 /// Views a `bytes` field as a path.
 pub fn path(bytes: &[u8]) -> &Path {
     Path::new(OsStr::from_bytes(bytes))
@@ -14,9 +17,32 @@ pub fn bytes(text: impl AsRef<OsStr>) -> Vec<u8> {
     text.as_ref().as_bytes().to_vec()
 }
 
-/// Spells a path or a word for a `string` field. Bytes that are not UTF-8 become U+FFFD.
+/// Spells a path or a word for a `string` field. No two get the same spelling, so a rule on one says nothing about
+/// another.
+///
+/// A byte that is not UTF-8 becomes U+FFFD, `%` and its two hexadecimal digits. UTF-8 stays as it is, unless it reads
+/// as such an escape itself. The bytes of its U+FFFD are then escaped too.
 pub fn lossy(text: impl AsRef<OsStr>) -> String {
-    text.as_ref().to_string_lossy().into_owned()
+    let bytes = text.as_ref().as_bytes();
+    let escaped = |byte: &u8| format!("{ESCAPE}%{byte:02X}");
+    let mut spelled = String::with_capacity(bytes.len());
+    for chunk in bytes.utf8_chunks() {
+        let mut pieces = chunk.valid().split(ESCAPE);
+        spelled.extend(pieces.next());
+        for piece in pieces {
+            if matches!(
+                piece.as_bytes(),
+                [b'%', b'8' | b'9' | b'A'..=b'F', b'0'..=b'9' | b'A'..=b'F', ..]
+            ) {
+                spelled.extend(ESCAPE.as_bytes().iter().map(escaped));
+            } else {
+                spelled.push_str(ESCAPE);
+            }
+            spelled.push_str(piece);
+        }
+        spelled.extend(chunk.invalid().iter().map(escaped));
+    }
+    spelled
 }
 
 /// Escapes whatever a terminal would act on: control characters and changes of text direction.
@@ -73,6 +99,43 @@ mod tests {
     #[test]
     fn printable_escapes_controls_and_keeps_accents() {
         assert_eq!(printable("café\n\x1b[2J\u{202e}"), "café\\n\\u{1b}[2J\\u{202e}");
+    }
+
+    #[test]
+    fn only_what_is_not_utf8_or_reads_as_an_escape_is_respelled() {
+        for same in ["/a b/café", "50%E9", "caf\u{fffd}", "\u{fffd}%", "\u{fffd}%20"] {
+            assert_eq!(lossy(same), same);
+        }
+        assert_eq!(lossy(path(b"caf\xe9/.env")), "caf\u{fffd}%E9/.env");
+        assert_eq!(lossy("\u{fffd}%E9"), "\u{fffd}%EF\u{fffd}%BF\u{fffd}%BD%E9");
+    }
+
+    #[test]
+    fn no_two_names_share_a_spelling() {
+        let pieces: [&[u8]; 10] = [
+            ESCAPE.as_bytes(),
+            b"\xef",
+            b"\xbf",
+            b"\xbd",
+            b"%",
+            b"%EF",
+            b"%BF",
+            b"%BD",
+            b"E",
+            b"F",
+        ];
+        let mut random = fastrand::Rng::with_seed(16);
+        let mut names = std::collections::HashMap::new();
+        for _ in 0..20_000 {
+            let mut name = Vec::new();
+            for _ in 0..random.usize(..7) {
+                name.extend(pieces[random.usize(..pieces.len())]);
+            }
+            // A name's own spelling is the likeliest one to clash with it.
+            for name in [lossy(path(&name)).into_bytes(), name] {
+                assert_eq!(*names.entry(lossy(path(&name))).or_insert(name.clone()), name);
+            }
+        }
     }
 
     #[test]
