@@ -1,5 +1,7 @@
 //! Real bash, with every exec decided.
 
+mod ending;
+
 use crate::harness::{BASH_AGENT, EXEC, READ, Running, SECRET, Site, WRITE, forbid_program};
 
 #[test]

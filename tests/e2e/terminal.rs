@@ -79,6 +79,14 @@ const STARTS: [&str; 2] = [
 ];
 
 #[test]
+fn what_a_helper_writes_after_the_jobs_end_is_shown() {
+    let site = Site::native();
+    let script = "exec > >(cat >/tmp/all; echo last $(tail -n 1 /tmp/all)); seq 5000";
+    let mut terminal = Terminal::open(site.write("project/script", script));
+    terminal.press(STARTS[0]).expect("last 5000\r\n").expect(PROMPT);
+}
+
+#[test]
 fn a_job_has_a_terminal_with_its_size_and_hears_of_a_new_one() {
     for start in STARTS {
         let site = Site::new();

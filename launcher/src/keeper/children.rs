@@ -22,6 +22,9 @@ use crate::plan::{Program, services};
 /// For a killed process to be gone.
 const EXIT_TIME: Duration = Duration::from_secs(1);
 
+/// How soon a files service that dies is replaced while the workloads end.
+const VIEW_CHECK_INTERVAL: Duration = Duration::from_millis(50);
+
 /// For deferred services to start, while the operator waits for their status.
 const WAKING_TIME: Duration = Duration::from_secs(2);
 
@@ -194,10 +197,7 @@ impl<'a> Children<'a> {
             Event::Control(service) | Event::Request(service) => self.count_message(service),
             Event::Other(_) => true,
         });
-        let is_beat = self.next_beat <= Instant::now();
-        if is_beat {
-            self.next_beat = Instant::now() + BEAT;
-        }
+        let is_beat = self.take_beat();
         for supervised in &mut self.services {
             supervised.advance(enclosure, is_beat)?;
         }
@@ -210,9 +210,51 @@ impl<'a> Children<'a> {
         supervised.and_then(|it| it.process.as_mut()).map(|process| process.messages += 1).is_some()
     }
 
-    pub fn end_workloads(&mut self, grace: Duration) {
-        self.inits.keys().for_each(|init| signal(*init, libc::SIGTERM));
-        self.wait_until(grace, |children| children.inits.is_empty());
+    /// Of the services and the inits.
+    pub fn pids(&self) -> impl Iterator<Item = i32> {
+        let services = self.services.iter().filter_map(|it| Some(it.process.as_ref()?.pid));
+        services.chain(self.inits.keys().copied()).map(|pid| pid.as_raw_nonzero().get())
+    }
+
+    /// Signals every init, and says whether all have ended in time. The view is served meanwhile, because a process
+    /// writes its shared mappings back as it exits.
+    pub fn end_workloads(&mut self, enclosure: &Enclosure, number: i32, grace: Duration) -> bool {
+        self.inits.keys().for_each(|init| signal(*init, number));
+        let deadline = Instant::now() + grace;
+        while !self.wait_until(VIEW_CHECK_INTERVAL, |children| children.inits.is_empty()) {
+            if self.supervise_files(enclosure).is_err() || deadline <= Instant::now() {
+                return false;
+            }
+        }
+        true
+    }
+
+    /// What `next_events` does for every service, for this one alone and without waiting.
+    fn supervise_files(&mut self, enclosure: &Enclosure) -> Result<()> {
+        let is_beat = self.take_beat();
+        let files = self.get(Service::Files)?;
+        let can_read = |source: BorrowedFd<'_>| ready(&[source], Some(Instant::now())) == [true];
+        if files.live().is_some_and(|process| can_read(process.control.as_fd())) {
+            files.read_started();
+        }
+        if let Some(process) = files.process.as_mut().filter(|it| can_read(it.pulse.as_fd())) {
+            process.read_pulse();
+        }
+        files.advance(enclosure, is_beat)
+    }
+
+    fn take_beat(&mut self) -> bool {
+        let is_beat = self.next_beat <= Instant::now();
+        if is_beat {
+            self.next_beat = Instant::now() + BEAT;
+        }
+        is_beat
+    }
+
+    /// Tells a service that is serving to stop, and does not wait for that.
+    pub fn dismiss(&mut self, service: Service, stop: &Stop) -> bool {
+        let serving = self.get(service).ok().filter(|it| it.phase == Phase::Serving);
+        serving.map(|supervised| supervised.dismiss(stop)).is_some()
     }
 
     /// The view goes first, so that killing its server frees whatever waits on it.
@@ -241,12 +283,7 @@ impl<'a> Children<'a> {
         if matches!(supervised.phase, Phase::Down { .. }) && stop.failure.is_none() {
             supervised.restart(enclosure);
         }
-        if let Some(process) = supervised.live() {
-            process.signal(libc::SIGCONT);
-            // If it has ended meanwhile, its status says how.
-            let _ = process.control.send(stop);
-            supervised.phase = Phase::Dismissed;
-        }
+        supervised.dismiss(stop);
         self.wait_for_exit(service, grace);
         let supervised = self.get(service)?;
         if supervised.phase == Phase::Finished {

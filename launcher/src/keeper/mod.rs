@@ -5,7 +5,9 @@
 //! Trusts the shell checkpoint only to name a configured caller.
 
 mod backoff;
+mod census;
 mod children;
+mod finishing;
 pub(crate) mod furnish;
 mod process;
 mod publish;
@@ -26,7 +28,9 @@ use bulkhead_wire::proto::{BoxStatus, Stop};
 use crate::brief::Brief;
 use crate::limits::{Means, Warden};
 use crate::{Result, wall_time};
+use census::Census;
 use children::{Children, Event};
+use finishing::Finishing;
 use requests::Warnings;
 
 /// In the stage.
@@ -38,11 +42,17 @@ pub(crate) const RESOLVER_SETTINGS: &str = "resolv.conf";
 
 /// Between SIGTERM and SIGKILL for what is left of the workloads.
 const GRACE: Duration = Duration::from_secs(1);
+/// For killed workloads to write their mappings back and be gone, and then for the files service to take the last of that.
+const WRITE_BACK_TIME: Duration = Duration::from_secs(10);
 /// For the decider to settle what is open and flush its log, and then for the gateway to export that.
 const FLUSH_GRACE: Duration = Duration::from_secs(10);
 
+const WRITE_BACK_FAILED: &str = "bulkhead: warning: some processes had not ended when the files service \
+    stopped, so what they wrote through a shared mapping may be lost";
+
 enum Ending {
-    Asked,
+    /// With what there is to say about the processes that the job left behind.
+    Asked(Vec<String>),
     OutOfTime,
 }
 
@@ -56,6 +66,7 @@ pub(crate) fn keep(
 ) {
     let keep = || -> Result<BoxStatus> {
         let mut enclosure = enclosure?;
+        let operators_input = rustix::fs::fstat(rustix::stdio::stdin()).ok().map(|it| it.st_ino);
         detach()?;
         let mut children = Children::new(brief)?;
         let mut warnings = Warnings::default();
@@ -67,10 +78,16 @@ pub(crate) fn keep(
             &mut children,
             &mut warnings,
             &mut warden,
-            launcher,
+            (launcher, operators_input),
         );
         let mut report = warnings.report(brief.config, &mut children);
         report.extend(warden.last_warning());
+        if let Ok(Ending::Asked(leftovers)) = &served {
+            report.extend(leftovers.iter().map(|warning| format!("bulkhead: warning: {warning}")));
+        }
+        if !children.end_workloads(&enclosure, libc::SIGKILL, WRITE_BACK_TIME) {
+            report.push(WRITE_BACK_FAILED.into());
+        }
         let out_of_time = matches!(served, Ok(Ending::OutOfTime));
         let failure =
             stop(&enclosure, brief, &mut children, served.err().map(|error| error.to_string()));
@@ -103,7 +120,7 @@ fn serve(
     children: &mut Children<'_>,
     warnings: &mut Warnings,
     warden: &mut Warden,
-    launcher: &Link,
+    (launcher, operators_input): (&Link, Option<u64>),
 ) -> Result<Ending> {
     let start::Running { plan, mut report, checkpoint } =
         start::start(enclosure, brief, box_dir, children, launcher)?;
@@ -118,12 +135,23 @@ fn serve(
     drop(checkpoint);
     let others: Vec<_> =
         [launcher.as_fd(), status.as_fd()].into_iter().chain(warden.alarm()).collect();
-    while deadline.is_none_or(|deadline| Instant::now() < deadline) {
-        for event in children.next_events(enclosure, &others, deadline)? {
+    // A helper that is finishing still needs every service, and perhaps a new sandbox.
+    let mut finishing: Option<Finishing> = None;
+    let mut is_asked = false;
+    'serving: while deadline.is_none_or(|deadline| Instant::now() < deadline) {
+        if finishing.as_mut().is_some_and(|finishing| finishing.is_over(children)) {
+            break;
+        }
+        let until = finishing.iter().map(Finishing::next_look).chain(deadline).min();
+        for event in children.next_events(enclosure, &others, until)? {
             match event {
                 Event::Other(0) => {
-                    children.end_workloads(GRACE);
-                    return Ok(Ending::Asked);
+                    // A launcher that was killed sends nothing, and then nothing is waited for.
+                    let has_job_ended = !is_asked && launcher.receive::<Stop>().is_ok();
+                    is_asked = true;
+                    let census = has_job_ended.then(|| Census::open(enclosure, operators_input));
+                    let Some(census) = census.flatten() else { break 'serving };
+                    finishing = Some(Finishing::begin(census));
                 }
                 Event::Other(1) => {
                     children.wake_all(enclosure);
@@ -140,8 +168,11 @@ fn serve(
             }
         }
     }
-    children.end_workloads(GRACE);
-    Ok(Ending::OutOfTime)
+    children.end_workloads(enclosure, libc::SIGTERM, GRACE);
+    if !is_asked {
+        return Ok(Ending::OutOfTime);
+    }
+    Ok(Ending::Asked(finishing.map(|finishing| finishing.warnings(children)).unwrap_or_default()))
 }
 
 fn stop(
@@ -151,14 +182,22 @@ fn stop(
     failure: Option<String>,
 ) -> Option<String> {
     let exports = !brief.config.targets.is_empty();
-    children.kill_all_but(|service| {
-        service == Service::Decider || service == Service::Egress && exports
-    });
     let stop = Stop { failure: failure.clone() };
+    let is_writing_back = children.dismiss(Service::Files, &stop);
+    children.kill_all_but(|service| match service {
+        Service::Decider => true,
+        Service::Egress => exports,
+        Service::Files => is_writing_back,
+        _ => false,
+    });
     let stopped = children.stop(enclosure, Service::Decider, &stop, FLUSH_GRACE);
     if exports {
         // Export is best effort, and the gateway's own file says what it could not deliver.
         drop(children.stop(enclosure, Service::Egress, &stop, FLUSH_GRACE));
+    }
+    if is_writing_back {
+        children.wait_for_exit(Service::Files, WRITE_BACK_TIME);
+        children.kill_all_but(|service| service != Service::Files);
     }
     failure.or(stopped.err().map(|error| error.to_string()))
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use bulkhead_sandbox::Enclosure;
 use bulkhead_sandbox::Service;
-use bulkhead_wire::proto::Started;
+use bulkhead_wire::proto::{Started, Stop};
 use bulkhead_wire::text::printable;
 use rustix::process::WaitStatus;
 
@@ -150,6 +150,15 @@ impl Supervised {
         }
     }
 
+    pub fn dismiss(&mut self, stop: &Stop) {
+        if let Some(process) = self.live() {
+            process.signal(libc::SIGCONT);
+            // If it has ended meanwhile, its status says how.
+            let _ = process.control.send(stop);
+            self.phase = Phase::Dismissed;
+        }
+    }
+
     /// One of its links has ended or broken. It is probably exiting, and its status will say why.
     pub fn let_go(&mut self) {
         if self.live().is_some() {
@@ -200,9 +209,7 @@ impl Supervised {
             return;
         }
         if self.phase != Phase::Dismissed {
-            let time = humantime::format_rfc3339_millis(SystemTime::now());
-            // The box goes on even if its disk is full.
-            let _ = writeln!(self.diagnostics, "{time} launcher: the service {}", printable(&how));
+            self.write_down(&how);
         }
         self.fail(how, is_own_fault);
     }
@@ -233,6 +240,17 @@ impl Supervised {
                 self.kill(Cause::Hung("stopped answering"))
             }
             (Phase::Serving, Some(process)) if is_beat => process.beat(),
+            // Killed while it had the kernel drop a file's pages, it cannot exit until a successor serves the view.
+            (Phase::Ending, Some(process)) if is_beat && self.blueprint.view.is_some() => {
+                process.unanswered += 1;
+                if process.unanswered > MISSED_BEATS + 1 {
+                    self.process = None;
+                    self.cause = None;
+                    let how = "was killed, and could not exit";
+                    self.write_down(how);
+                    self.fail(how.into(), false);
+                }
+            }
             _ => {}
         }
         Ok(())
@@ -281,6 +299,12 @@ impl Supervised {
         };
         let (name, path) = (self.service().name(), self.diagnostics_path.display());
         Some(format!("the {name} service was restarted {times}; see {path}"))
+    }
+
+    fn write_down(&mut self, how: &str) {
+        let time = humantime::format_rfc3339_millis(SystemTime::now());
+        // The box goes on even if its disk is full.
+        let _ = writeln!(self.diagnostics, "{time} launcher: the service {}", printable(how));
     }
 
     fn fail(&mut self, how: String, is_own_fault: bool) {

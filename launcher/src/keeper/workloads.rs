@@ -38,6 +38,10 @@ pub(super) struct Init {
 }
 
 impl Init {
+    pub fn holds_a_server(&self) -> bool {
+        self.caller.starts_with("mcp.")
+    }
+
     fn relink(&mut self, restarts: u32) -> std::result::Result<(), LinkError> {
         self.restarts = restarts;
         let (checkpoint, link) = Link::pair()?;

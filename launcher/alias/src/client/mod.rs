@@ -149,6 +149,13 @@ impl Session {
                 self.signal(libc::SIGKILL);
             }
             if status && let Some(ended) = self.take_status()? {
+                if let Some(terminal) =
+                    self.terminal.take_if(|_| self.standing == Standing::Operator)
+                {
+                    // The job's init holds the terminal open for as long as this link is.
+                    self.link.close();
+                    terminal.show_last_output();
+                }
                 return Ok(ended);
             }
         }

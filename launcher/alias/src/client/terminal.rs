@@ -3,10 +3,11 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
 
 use bulkhead_sandbox::sys;
 use bulkhead_wire::proto::Relay;
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, read, write};
 use rustix::process::{getpgrp, getpid};
 use rustix::stdio::{stderr, stdin, stdout};
@@ -19,6 +20,9 @@ use super::Standing;
 const CHUNK: usize = 16 << 10;
 /// More than a terminal buffers, so that only a background job still writing is cut short.
 const DRAIN_CHUNKS: usize = 64;
+/// After a job's end, its terminal is shown until it pauses for this long, and at most for that long.
+const LAST_OUTPUT_PAUSE: Duration = Duration::from_millis(200);
+const LAST_OUTPUT_TIME: Duration = Duration::from_secs(2);
 const INTERRUPT: u8 = 0x03;
 const END_OF_INPUT: u8 = 0x04;
 /// What a program turns off to read a password or single keys.
@@ -60,7 +64,8 @@ fn screen() -> Option<BorrowedFd<'static>> {
 
 pub(super) struct Terminal {
     master: OwnedFd,
-    slave: OwnedFd,
+    /// Let go once the job has ended.
+    slave: Option<OwnedFd>,
     screen: OwnedFd,
     keyboard: OwnedFd,
     relay: Relay,
@@ -99,7 +104,7 @@ impl Terminal {
         let (saved, typed, interrupted) = Default::default();
         Ok(Self {
             master,
-            slave,
+            slave: Some(slave),
             screen,
             keyboard,
             relay,
@@ -129,7 +134,8 @@ impl Terminal {
     /// Whether keys are still left to others.
     pub fn awaits_a_reader(&mut self) -> bool {
         // An empty read fails only while another is blocked on the same terminal.
-        if self.keys == Keys::Unclaimed && read(&self.slave, &mut [0; 0]) == Err(Errno::AGAIN) {
+        let is_read = |slave: &OwnedFd| read(slave, &mut [0; 0]) == Err(Errno::AGAIN);
+        if self.keys == Keys::Unclaimed && self.slave.as_ref().is_some_and(is_read) {
             self.claim_keys();
         }
         self.keys == Keys::Unclaimed
@@ -178,6 +184,19 @@ impl Terminal {
             if !self.show_output() {
                 break;
             }
+        }
+    }
+
+    /// Shows what the job's helpers still write, as `tee` does after `exec > >(tee log)`. Returns at once if there is none.
+    pub fn show_last_output(mut self) {
+        self.slave = None;
+        let deadline = Instant::now() + LAST_OUTPUT_TIME;
+        let pause = Timespec::try_from(LAST_OUTPUT_PAUSE).ok();
+        while self.has_output
+            && Instant::now() < deadline
+            && poll(&mut [PollFd::new(&self.master, PollFlags::IN)], pause.as_ref()) == Ok(1)
+        {
+            self.show_output();
         }
     }
 
