@@ -48,6 +48,20 @@ fn content(stat: &Stat) -> Content {
     (size, modified_seconds, modified_nanoseconds)
 }
 
+#[cfg(target_os = "linux")]
+fn lock_whole(file: &File, is_shared: bool) -> rustix::io::Result<()> {
+    use crate::lock_table::{LockKind, Range};
+    let kind = if is_shared { LockKind::Shared } else { LockKind::Exclusive };
+    crate::real_locks::set(file, kind, Range::WHOLE)
+}
+
+/// This lock is the whole process's, so it holds against the host but not between connections.
+#[cfg(not(target_os = "linux"))]
+fn lock_whole(file: &File, is_shared: bool) -> rustix::io::Result<()> {
+    use fs::FlockOperation::{NonBlockingLockExclusive, NonBlockingLockShared};
+    fs::fcntl_lock(file, if is_shared { NonBlockingLockShared } else { NonBlockingLockExclusive })
+}
+
 impl Session<'_> {
     pub(super) fn stat(&mut self, path: &[u8], follow: bool) -> Answer {
         let spot = self.find(path, follow)?;
@@ -140,6 +154,15 @@ impl Session<'_> {
         Ok(None)
     }
 
+    pub(super) fn lock(&mut self, handle: u64) -> Answer {
+        let Some(Handle::File(file)) = self.handles.get(&handle) else {
+            return Err(Errno::BADF.into());
+        };
+        let is_shared = fs::fcntl_getfl(file)? & OFlags::RWMODE == OFlags::RDONLY;
+        lock_whole(file, is_shared)?;
+        Ok(None)
+    }
+
     pub(super) fn set_mode(&mut self, path: &[u8], mode: u32) -> Answer {
         let spot = self.find(path, true)?;
         let mode = safe_mode(mode, spot.facts()?.kind().is_dir());
@@ -168,18 +191,17 @@ impl Session<'_> {
             Ok(fs::utimensat(spot.folder(), &spot.name, &times, AtFlags::SYMLINK_NOFOLLOW)?)
         })?;
         if self.is_fresh(&spot) {
-            self.fresh.insert(
-                spot.facts()?.identity,
-                content(&disk::stat_in(spot.folder(), &spot.name)?),
-            );
+            let changed = content(&disk::stat_in(spot.folder(), &spot.name)?);
+            self.fresh.insert(spot.facts()?.identity, (self.command, changed));
         }
         Ok(None)
     }
 
-    /// It holds nothing but what this connection has put there.
+    /// The present command has made it, and it holds nothing but what this connection has put there.
     pub(super) fn is_fresh(&self, spot: &Spot) -> bool {
-        spot.stat
-            .is_some_and(|stat| self.fresh.get(&Facts::of(&stat).identity) == Some(&content(&stat)))
+        spot.stat.is_some_and(|stat| {
+            self.fresh.get(&Facts::of(&stat).identity) == Some(&(self.command, content(&stat)))
+        })
     }
 
     fn create(&mut self, spot: &Spot, flags: OFlags, mode: u32) -> Result<File> {
@@ -190,7 +212,7 @@ impl Session<'_> {
         if self.fresh.len() >= MAX_FRESH {
             self.fresh.clear();
         }
-        self.fresh.insert(Facts::of(&stat).identity, content(&stat));
+        self.fresh.insert(Facts::of(&stat).identity, (self.command, content(&stat)));
         Ok(file.into())
     }
 
@@ -202,11 +224,11 @@ impl Session<'_> {
     ) -> Result<()> {
         let before = fs::fstat(file)?;
         let identity = Facts::of(&before).identity;
-        let was_fresh = self.fresh.remove(&identity) == Some(content(&before));
+        let fresh = self.fresh.remove(&identity).filter(|(_, left)| *left == content(&before));
         let changed = change(file);
-        self.fresh.extend(
-            fs::fstat(file).ok().filter(|_| was_fresh).map(|after| (identity, content(&after))),
-        );
+        if let Some(((maker, _), after)) = fresh.zip(fs::fstat(file).ok()) {
+            self.fresh.insert(identity, (maker, content(&after)));
+        }
         Ok(changed?)
     }
 

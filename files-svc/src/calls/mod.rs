@@ -44,8 +44,10 @@ struct Session<'a> {
     caller: &'a str,
     handles: HashMap<u64, content::Handle>,
     last_handle: u64,
-    /// The files that it has created, each as it left it.
-    fresh: HashMap<Identity, content::Content>,
+    /// The command that the present call is made for.
+    command: u64,
+    /// The files that it has created, each with the command that did, and as it left it.
+    fresh: HashMap<Identity, (u64, content::Content)>,
     /// When each folder's lookup was last permitted.
     passed: HashMap<PathBuf, Instant>,
     spellings: spelling::Spellings,
@@ -96,10 +98,19 @@ impl Roots {
     fn serve(&self, caller: &str, link: &Link) -> Result<(), LinkError> {
         link.send(&FilesGreeting { roots: self.paths.iter().map(text::bytes).collect() })?;
         let (handles, last_handle, fresh, passed, spellings) = Default::default();
-        let mut session =
-            Session { roots: self, caller, handles, last_handle, fresh, passed, spellings };
+        let mut session = Session {
+            roots: self,
+            caller,
+            handles,
+            last_handle,
+            command: 0,
+            fresh,
+            passed,
+            spellings,
+        };
         loop {
-            let call = link.receive::<FileCall>()?.call;
+            let FileCall { call, command } = link.receive()?;
+            session.command = command;
             let reply = match call.map_or(Err(Errno::NOSYS.into()), |call| session.make(call)) {
                 Ok(reply) => reply,
                 Err(Halt::Link(link)) => Some(Reply::Link(link)),
@@ -133,6 +144,7 @@ impl Session<'_> {
             Call::Open(open) => self.open(&open),
             Call::Read(handle) => self.read(handle),
             Call::Write(write) => self.write(write.handle, &write.data),
+            Call::Lock(handle) => self.lock(handle),
             Call::Close(handle) => Ok(self.handles.remove(&handle).and(None)),
             Call::List(path) => self.list(&path),
             Call::ReadLink(path) => self.read_link(&path),
@@ -144,7 +156,6 @@ impl Session<'_> {
             Call::HardLink(pair) => self.hard_link(&pair.from, &pair.to),
             Call::SetMode(change) => self.set_mode(&change.path, change.mode),
             Call::SetTime(change) => self.set_time(&change),
-            Call::Lock(_) => Err(rustix::io::Errno::NOSYS.into()),
             Call::Enter(path) => self.enter(&path),
         }
     }

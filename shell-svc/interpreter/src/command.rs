@@ -4,6 +4,7 @@ use std::io::{self, Read};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use bulkhead_wire::programs::SHELLS;
@@ -29,13 +30,17 @@ const MAX_DEPTH: usize = 64;
 /// What a signalled program gets before its connection is closed, which kills it.
 pub const GRACE: Duration = Duration::from_secs(5);
 
+/// The outermost shell is 0.
+static NEXT_COMMAND: AtomicU64 = AtomicU64::new(1);
+
 /// `searched` is the shell's `PATH`, which need not be exported.
 pub fn run(job: &Job, searched: Option<&str>, typed: &str, args: &[String]) -> i32 {
     if job.depth >= MAX_DEPTH {
         notice::say(&format!("{typed}: commands are nested more than {MAX_DEPTH} deep"));
         return FAILED;
     }
-    let mut job = Job { depth: job.depth + 1, ..job.clone() };
+    let command = NEXT_COMMAND.fetch_add(1, Ordering::Relaxed);
+    let mut job = Job { depth: job.depth + 1, command, ..job.clone() };
     if let Ok((cwd, _)) = job.files().quietly().find(&job.cwd, true) {
         job.cwd = cwd;
     }

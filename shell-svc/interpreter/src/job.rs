@@ -44,6 +44,8 @@ pub struct Job {
     pub umask: u32,
     /// How many commands this one runs inside.
     pub depth: usize,
+    /// What a pid and an exec would tell the files checkpoint: which command makes a call.
+    pub command: u64,
     pub stdin: Arc<File>,
     pub stdout: Arc<File>,
     pub stderr: Arc<File>,

@@ -72,6 +72,7 @@ fn first_job() -> io::Result<Job> {
         // From here on each mode is masked by its job's umask, which a script may loosen.
         umask: umask(Mode::empty()).bits() as _,
         depth: 0,
+        command: 0,
         stdin: own(io::stdin().as_fd())?,
         stdout: own(io::stdout().as_fd())?,
         stderr: own(io::stderr().as_fd())?,

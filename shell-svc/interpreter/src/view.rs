@@ -61,6 +61,20 @@ pub trait Overlay: Send + Sync {
         None
     }
 
+    /// Given each real file that has been read, and gives what its reader gets.
+    fn loaded(&self, _path: &Path, content: Vec<u8>) -> io::Result<Vec<u8>> {
+        Ok(content)
+    }
+
+    /// Asked before a real folder is made.
+    fn making_folder(&self, _path: &Path) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn remove(&self, _path: &Path) -> Option<io::Result<()>> {
+        None
+    }
+
     /// Told of each rename, and of each removal, which has no `_to`.
     fn moved(&self, _from: &Path, _to: Option<&Path>) {}
 
@@ -223,7 +237,10 @@ impl FileSystem for View {
         }
         let bytes = match stream(path) {
             Some(0) => read_whole(self.job.input()),
-            _ => self.files(path).read(&escape::path(path)),
+            _ => self
+                .files(path)
+                .read(&escape::path(path))
+                .and_then(|it| self.overlay.loaded(path, it)),
         };
         Ok(self.contents.inward(plainly(bytes)?))
     }
@@ -237,6 +254,7 @@ impl FileSystem for View {
     }
 
     async fn mkdir(&self, path: &Path, recursive: bool) -> Result<()> {
+        plainly(self.overlay.making_folder(path))?;
         plainly(match recursive {
             true => self.files(path).make_folders(&escape::path(path)),
             false => self.files(path).make_folder(&escape::path(path), 0o777),
@@ -244,6 +262,9 @@ impl FileSystem for View {
     }
 
     async fn remove(&self, path: &Path, recursive: bool) -> Result<()> {
+        if let Some(answer) = self.overlay.remove(path) {
+            return plainly(answer);
+        }
         self.release();
         let (files, path) = (self.files(path), escape::path(path));
         plainly(match recursive {

@@ -14,7 +14,9 @@ use std::sync::{Arc, Mutex};
 use bulkhead_wire::proto::file_call::{Call, Open, Pair, Purpose, SetTime, Stat, WithMode};
 use bulkhead_wire::proto::file_reply::{Attributes, Reply};
 use bulkhead_wire::text;
-use rustix::fs::{AtFlags, CWD, FileType, Timespec, Timestamps, utimensat};
+use rustix::fs::{
+    AtFlags, CWD, FileType, FlockOperation, Timespec, Timestamps, fcntl_lock, utimensat,
+};
 use rustix::io::Errno;
 
 use self::remote::{Connection, Denied, Handle, unexpected};
@@ -27,7 +29,7 @@ const WHOLE_BYTES: u64 = 1 << 30;
 const BARE_FOLDER: Attributes =
     Attributes { mode: 0o040_555, size: 0, modified_seconds: 0, modified_nanoseconds: 0 };
 
-/// One connection serves the process, since it may replace a file by renaming one that it made.
+/// One connection serves the process. Each call names its command.
 pub struct Files {
     socket: Option<PathBuf>,
     connection: Mutex<Option<Arc<Connection>>>,
@@ -103,6 +105,18 @@ pub enum Opened {
 }
 
 impl Opened {
+    /// Locks the whole file until it is closed, as `fcntl` does and for what it was opened for. Does not wait.
+    pub fn lock(&self, purpose: Purpose) -> io::Result<()> {
+        let operation = match purpose {
+            Purpose::Read => FlockOperation::NonBlockingLockShared,
+            _ => FlockOperation::NonBlockingLockExclusive,
+        };
+        match self {
+            Self::Own(file) => Ok(fcntl_lock(file, operation)?),
+            Self::Governed(handle) => handle.lock(),
+        }
+    }
+
     /// Whether the checkpoint that opened it has gone.
     pub fn is_stale(&self) -> bool {
         matches!(self, Self::Governed(handle) if handle.connection.is_broken())
@@ -184,7 +198,7 @@ impl<'a> Caller<'a> {
             } else if governed < N {
                 return Err(io::Error::from(Errno::XDEV));
             }
-            match connection.call(call(paths.each_ref().map(text::bytes)))? {
+            match connection.call_for(self.job.command, call(paths.each_ref().map(text::bytes)))? {
                 Some(Reply::Link(found)) => {
                     let link = text::path(&found.path);
                     let holders = paths.iter_mut().filter(|path| path.starts_with(link));

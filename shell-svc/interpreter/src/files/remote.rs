@@ -36,9 +36,14 @@ impl Connection {
         is_ready(&*lock(&self.link), PollFlags::IN, Duration::ZERO)
     }
 
+    /// For a call that neither makes a file nor depends on who did.
     pub fn call(&self, call: Call) -> io::Result<Option<Reply>> {
+        self.call_for(0, call)
+    }
+
+    pub fn call_for(&self, command: u64, call: Call) -> io::Result<Option<Reply>> {
         let link = lock(&self.link);
-        let sent = link.send(&FileCall { call: Some(call), command: 0 });
+        let sent = link.send(&FileCall { call: Some(call), command });
         let answer: FileReply =
             sent.and_then(|()| link.receive()).map_err(|error: LinkError| {
                 link.close();
@@ -86,6 +91,10 @@ impl Handle {
     pub fn new(connection: Arc<Connection>, reply: Option<Reply>) -> io::Result<Self> {
         let Some(Reply::Handle(number)) = reply else { return Err(unexpected()) };
         Ok(Self { connection, number, unread: io::Cursor::default() })
+    }
+
+    pub fn lock(&self) -> io::Result<()> {
+        self.connection.call(Call::Lock(self.number)).map(drop)
     }
 
     pub fn entries(&self) -> io::Result<Vec<Entry>> {

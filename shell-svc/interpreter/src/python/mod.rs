@@ -3,6 +3,7 @@
 //! bashkit gives it all of its input first and takes its output last. So a prelude moves its
 //! streams to paths that the view answers for, and then runs the command line.
 
+mod databases;
 mod gateway;
 mod written;
 
@@ -12,6 +13,7 @@ use std::sync::{Arc, Mutex};
 
 use bashkit::{CPythonLimits, ExecOptions, HttpLimits, Metadata, NetworkAllowlist};
 
+use self::databases::Databases;
 use self::gateway::Gateway;
 use self::written::Written;
 use crate::job::{CHUNK, Job, lock, write_all};
@@ -28,7 +30,7 @@ pub fn run(job: &Job, args: &[String]) -> i32 {
 }
 
 fn execute(job: &Job, args: &[String]) -> io::Result<i32> {
-    let channels = Channels(job.clone(), Mutex::default());
+    let channels = Channels(job.clone(), Mutex::default(), Mutex::default());
     let view = Arc::new(View::new(job, Contents::Bytes, Box::new(channels)));
     view.seeks_all_but(args);
     let limits = CPythonLimits::default()
@@ -64,7 +66,14 @@ fn from_hex(digits: &str) -> PathBuf {
 }
 
 /// What the prelude asks for by reading `/dev/bulkhead/CHANNEL[/NUMBER/PATH]`. WASI has no modes.
-struct Channels(Job, Mutex<Written>);
+struct Channels(Job, Mutex<Written>, Mutex<Databases>);
+
+impl Channels {
+    /// SQLite holds its journal in memory, and finds an empty one under that name.
+    fn is_journal(&self, path: &Path) -> bool {
+        lock(&self.2).is_journal(&escape::path(path))
+    }
+}
 
 /// The channel, its number, and the rest.
 fn request(path: &Path) -> Option<(&str, u32, String)> {
@@ -76,23 +85,42 @@ fn request(path: &Path) -> Option<(&str, u32, String)> {
 
 impl Overlay for Channels {
     fn stat(&self, path: &Path) -> Option<Metadata> {
-        path.starts_with("/dev/bulkhead").then(Metadata::default)
+        (path.starts_with("/dev/bulkhead") || self.is_journal(path)).then(Metadata::default)
     }
 
     fn write(&self, path: &Path, content: &[u8]) -> Option<io::Result<()>> {
         let (files, mut written) = (self.0.files(), lock(&self.1));
-        match request(path)? {
+        let Some(request) = request(path) else {
+            return lock(&self.2).write(files, &escape::path(path), content);
+        };
+        match request {
             ("file", number, _) => Some(written.settle(files, number, content)),
             ("add", number, at) => Some(written.add(files, number, at.parse().ok()?, content)),
             _ => None,
         }
     }
 
+    fn loaded(&self, path: &Path, content: Vec<u8>) -> io::Result<Vec<u8>> {
+        lock(&self.2).load(self.0.files(), &escape::path(path), content)
+    }
+
+    fn making_folder(&self, path: &Path) -> io::Result<()> {
+        lock(&self.2).begin(&escape::path(path))
+    }
+
+    fn remove(&self, path: &Path) -> Option<io::Result<()>> {
+        self.is_journal(path).then_some(Ok(()))
+    }
+
     fn moved(&self, from: &Path, to: Option<&Path>) {
+        lock(&self.2).end(from);
         lock(&self.1).moved(self.0.files(), from, to);
     }
 
     fn read(&self, path: &Path) -> Option<io::Result<Vec<u8>>> {
+        if self.is_journal(path) {
+            return Some(Ok(Vec::new()));
+        }
         let (channel, number, rest) = request(path)?;
         let (files, path, mut written) = (self.0.files(), from_hex(&rest), lock(&self.1));
         Some(match channel {

@@ -191,6 +191,7 @@ impl Builtin for External {
             cwd: escape::path(&*context.cwd),
             umask: shell.umask(&context),
             depth: shell.job.depth,
+            command: shell.job.command,
             stdin: shell.inherited_input(&context)?,
             stdout: shell.job.stdout.clone(),
             stderr: shell.job.stderr.clone(),
