@@ -35,11 +35,18 @@ pub(crate) struct Thread {
     pub origin: Origin,
     /// Names its process, and is never reused.
     pub process: u64,
+    /// The id of its process's first thread.
+    leader: u32,
     /// Its id inside its sandbox.
     pub inner_id: i32,
     /// It was answered with ESTALE, and has not opened a file since.
     pub is_retrying: AtomicBool,
 }
+
+/// Tells the programs apart that one process runs in turn, by their name and the size of their code. Nothing else
+/// that an exec changes is shown to this service.
+#[derive(PartialEq)]
+pub(crate) struct Program(Vec<String>);
 
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Origin {
@@ -106,6 +113,7 @@ impl Callers {
             folder,
             origin,
             process,
+            leader: status.leader,
             inner_id: status.inner_id,
             is_retrying: false.into(),
         });
@@ -150,6 +158,14 @@ impl Callers {
 }
 
 impl Thread {
+    /// What its process is running now.
+    pub fn program(&self) -> Option<Program> {
+        let status = read(&self.folder, &format!("task/{}/status", self.leader))?;
+        let is_of_the_program =
+            |line: &&str| line.starts_with("Name:") || line.starts_with("VmExe:");
+        Some(Program(status.split('\n').filter(is_of_the_program).map(String::from).collect()))
+    }
+
     fn is_alive(&self) -> bool {
         accessat(&self.folder, "status", Access::EXISTS, AtFlags::empty()).is_ok()
     }

@@ -1,4 +1,4 @@
-//! A file that a process has just created, which it may delete or rename as if it were only writing.
+//! A file that a program has just created, which it may delete or rename as if it were only writing.
 //!
 //! That is safe while the file holds nothing but what its creator's caller put there. An agent could
 //! otherwise make an empty `.env`, wait for the operator to fill it, and rename it to read it.
@@ -7,7 +7,7 @@ use std::fs::{File, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, Mutex};
 
-use crate::callers::Thread;
+use crate::callers::{Program, Thread};
 use crate::lock;
 
 /// A size and a time of last change.
@@ -15,6 +15,8 @@ type Content = (u64, i64, i64);
 
 pub(crate) struct Fresh {
     process: u64,
+    /// A shell becomes its last command, which must not inherit the files that the shell has made.
+    program: Option<Program>,
     caller: Arc<str>,
     /// As the caller's last change left it. `None` once anyone else has changed it.
     content: Mutex<Option<Content>>,
@@ -23,11 +25,19 @@ pub(crate) struct Fresh {
 impl Fresh {
     pub fn new(creator: &Thread, metadata: &Metadata) -> Arc<Self> {
         let (process, caller) = (creator.process, Arc::clone(&creator.origin.caller));
-        Arc::new(Self { process, caller, content: Mutex::new(Some(content(metadata))) })
+        Arc::new(Self {
+            process,
+            program: creator.program(),
+            caller,
+            content: Mutex::new(Some(content(metadata))),
+        })
     }
 
     pub fn holds_for(&self, thread: &Thread, metadata: &Metadata) -> bool {
-        self.process == thread.process && *lock(&self.content) == Some(content(metadata))
+        self.process == thread.process
+            && *lock(&self.content) == Some(content(metadata))
+            && self.program.is_some()
+            && self.program == thread.program()
     }
 
     /// For a thread that is about to change the file. Another caller ends its freshness.

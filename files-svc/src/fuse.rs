@@ -19,7 +19,8 @@ use crate::crew::Crew;
 use crate::failure::{Failure, Result};
 use crate::handles::Handle;
 use crate::lock;
-use crate::locks::Locks;
+use crate::lock_table::{Lock, LockKind, Range};
+use crate::locks::{Locks, Wanted};
 use crate::view::{Attributes, Changes, Opened, View};
 
 const MAX_WRITE_BYTES: u32 = 1 << 20;
@@ -43,9 +44,10 @@ macro_rules! answer {
 }
 
 impl Server {
-    pub fn new(view: Arc<View>, notices: Arc<Notices>, crew: Crew) -> Self {
+    pub fn new(view: Arc<View>, notices: Arc<Notices>, crew: Crew) -> std::io::Result<Self> {
         let callers = if view.is_alone { Callers::all_named("agent") } else { Callers::default() };
-        Self { view, callers, notices, locks: Locks::default(), crew }
+        let locks = Locks::start(Arc::clone(&view))?;
+        Ok(Self { view, callers, notices, locks, crew })
     }
 
     /// Runs a call for a workload, and refuses anyone else.
@@ -102,6 +104,10 @@ fn refuse_repeat(request: &Request) -> Result<()> {
     }
 }
 
+fn requested_lock(handle: FileHandle, owner: LockOwner, range: Range, kind: i32, pid: u32) -> Lock {
+    Lock { owner: owner.0, handle: handle.0, pid, range, kind: LockKind::from_raw(kind) }
+}
+
 fn send_entry(reply: ReplyEntry, result: Result<Attributes>) {
     answer!(reply, result, |Attributes { attr, attr_time, name_time }| {
         reply.entry_with_ttls(&attr_time, &name_time, &attr, Generation(0))
@@ -127,9 +133,9 @@ fn file_type(kind: Kind) -> FileType {
 #[rustfmt::skip]
 impl Filesystem for Server {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> std::io::Result<()> {
-        // Truncation is part of the open's decision; a new time drops cached pages; `flock` comes here.
+        // Truncation is part of the open's decision; a new time drops cached pages; locks come here.
         let needed = InitFlags::FUSE_ATOMIC_O_TRUNC | InitFlags::FUSE_AUTO_INVAL_DATA
-            | InitFlags::FUSE_FLOCK_LOCKS | InitFlags::FUSE_PARALLEL_DIROPS;
+            | InitFlags::FUSE_FLOCK_LOCKS | InitFlags::FUSE_POSIX_LOCKS | InitFlags::FUSE_PARALLEL_DIROPS;
         let lacking = |what: String| std::io::Error::other(format!("this kernel's FUSE lacks {what}"));
         config.add_capabilities(needed).map_err(|missing| lacking(format!("{missing:?}")))?;
         config.set_max_write(MAX_WRITE_BYTES).map_err(|_| lacking("large writes".into()))?;
@@ -248,8 +254,10 @@ impl Filesystem for Server {
     fn open(&self, request: &Request, node: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
         let _shift = self.crew.begin();
         let result = self.serve(request, |thread| self.view.open(thread, node.0, flags.0));
-        answer!(reply, result, |Opened { handle, keep_cache }| {
-            let flags = if keep_cache { FopenFlags::FOPEN_KEEP_CACHE } else { FopenFlags::empty() };
+        answer!(reply, result, |Opened { handle, keep_cache, needs_flush }| {
+            let mut flags = FopenFlags::empty();
+            flags.set(FopenFlags::FOPEN_KEEP_CACHE, keep_cache);
+            flags.set(FopenFlags::FOPEN_NOFLUSH, !needs_flush);
             reply.opened(FileHandle(handle), flags)
         });
     }
@@ -305,7 +313,35 @@ impl Filesystem for Server {
     ) {
         let _shift = self.crew.begin();
         let handle = self.view.prepare_to_lock(handle.0);
-        answer!(reply, handle, |handle| self.locks.take(request.request_id(), handle, kind, wait, reply));
+        let wanted = handle.map(|handle| Wanted::Flock(handle, LockKind::from_raw(kind)));
+        answer!(reply, wanted, |wanted| self.locks.take(request.request_id(), wanted, wait, reply));
+    }
+
+    fn setlk(
+        &self, request: &Request, _: INodeNo, handle: FileHandle, owner: LockOwner, start: u64, end: u64,
+        kind: i32, pid: u32, wait: bool, reply: ReplyEmpty,
+    ) {
+        let _shift = self.crew.begin();
+        let lock = requested_lock(handle, owner, Range { start, end }, kind, pid);
+        self.locks.take(request.request_id(), Wanted::Fcntl(lock), wait, reply);
+    }
+
+    fn getlk(
+        &self, _: &Request, _: INodeNo, handle: FileHandle, owner: LockOwner, start: u64, end: u64,
+        kind: i32, pid: u32, reply: ReplyLock,
+    ) {
+        let _shift = self.crew.begin();
+        let wanted = requested_lock(handle, owner, Range { start, end }, kind, pid);
+        answer!(reply, self.view.test_lock(wanted), |blocker| {
+            let Lock { range, kind, pid, .. } = blocker.unwrap_or(Lock { kind: LockKind::Unlock, ..wanted });
+            reply.locked(range.start, range.end, kind.as_raw(), pid)
+        });
+    }
+
+    fn flush(&self, _: &Request, node: INodeNo, handle: FileHandle, owner: LockOwner, reply: ReplyEmpty) {
+        let _shift = self.crew.begin();
+        self.view.flush(node.0, handle.0, owner.0);
+        reply.ok();
     }
 
     fn fsync(&self, _: &Request, _: INodeNo, handle: FileHandle, data_only: bool, reply: ReplyEmpty) {
@@ -314,11 +350,11 @@ impl Filesystem for Server {
     }
 
     fn release(
-        &self, _: &Request, _: INodeNo, handle: FileHandle, _: OpenFlags, _: Option<LockOwner>, _: bool,
+        &self, _: &Request, node: INodeNo, handle: FileHandle, _: OpenFlags, _: Option<LockOwner>, _: bool,
         reply: ReplyEmpty,
     ) {
         let _shift = self.crew.begin();
-        self.view.close(handle.0);
+        self.view.release(node.0, handle.0);
         reply.ok();
     }
 

@@ -19,7 +19,7 @@ pub(crate) struct Step {
     pub path: PathBuf,
     pub operation: FileOperation,
     pub folder: bool,
-    /// The caller's own process has just created the file.
+    /// The calling program has just created the file.
     pub fresh: bool,
     /// It is another spelling of a step's path, for a volume that ignores case.
     pub respelled: bool,
@@ -124,14 +124,13 @@ impl Gate {
             (Some(reason), _) => Some(Floor { gate: "limit".into(), reason, before_policy: true }),
             (_, Standing::Refused(floor)) => Some(floor),
             (_, Standing::Granted) => return None,
-            _ if step.fresh && step.operation == FileOperation::RemoveFile => return None,
             (_, Standing::Governed) => None,
         };
         let input = FileInput {
             path: text::lossy(&step.path),
             operation: step.operation.into(),
             folder: step.folder,
-            fresh: step.fresh,
+            fresh: step.fresh && floor.is_none(),
             respelled: step.respelled,
         };
         let ask = Ask {

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{ErrorKind, IoSlice};
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 use rustix::fs::OFlags;
@@ -22,6 +23,8 @@ pub(crate) struct Handle {
     pub fresh: Option<Arc<Fresh>>,
     /// For a folder, held while its position is in use.
     pub position: Mutex<()>,
+    /// One of its descriptors has been closed.
+    pub was_flushed: AtomicBool,
     opening: Mutex<Opening>,
 }
 
@@ -39,7 +42,15 @@ impl Handle {
         fresh: Option<Arc<Fresh>>,
     ) -> Arc<Self> {
         let (file, opening) = (Arc::new(file), Mutex::new(opening));
-        Arc::new(Self { number, file, writer, fresh, position: Mutex::default(), opening })
+        Arc::new(Self {
+            number,
+            file,
+            writer,
+            fresh,
+            position: Mutex::default(),
+            was_flushed: false.into(),
+            opening,
+        })
     }
 
     pub fn opening(&self) -> Opening {
@@ -52,6 +63,10 @@ impl Handle {
             opening: self.opening(),
             writer: self.writer.as_deref(),
         }
+    }
+
+    pub fn can_write(&self) -> bool {
+        self.opening().access != OFlags::RDONLY.bits()
     }
 
     /// Returns whether it had one.
@@ -104,6 +119,10 @@ impl Handles {
     /// One that is unknown was lost in a restart.
     pub fn get(&self, number: u64) -> Result<Arc<Handle>> {
         Ok(self.open.get(&number).cloned().ok_or(Errno::STALE)?)
+    }
+
+    pub fn has_a_writer(&self) -> bool {
+        self.open.values().any(|handle| handle.writer.is_some())
     }
 
     pub fn remove(&mut self, number: u64) -> Option<Arc<Handle>> {

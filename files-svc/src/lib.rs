@@ -32,6 +32,8 @@ mod hard_links;
 mod journal;
 mod leases;
 #[cfg(target_os = "linux")]
+mod lock_table;
+#[cfg(target_os = "linux")]
 mod locks;
 #[cfg(target_os = "linux")]
 mod mounted;
@@ -40,6 +42,8 @@ mod nodes;
 #[cfg(target_os = "linux")]
 mod parking;
 mod reach;
+#[cfg(target_os = "linux")]
+mod real_locks;
 mod steps;
 #[cfg(target_os = "linux")]
 mod view;
@@ -60,17 +64,22 @@ pub fn serve(launch: Launch) -> Result<(), ServiceError> {
     // The caller's umask has been applied to every mode that arrives here.
     rustix::process::umask(rustix::fs::Mode::empty());
     let bus = Client::new(&launch.setup.endpoint)?;
-    match setup.interpreters.is_empty() {
-        #[cfg(target_os = "linux")]
-        true => {
-            let notices = bulkhead_bus::Notices::new(&launch.setup.notices);
-            mounted::start(setup, bus, notices, launch.descriptors, launch.control.clone())?
+    // Says whether it was asked to stop. Otherwise the launcher or the view is gone.
+    let wait = || -> Result<bool, ServiceError> {
+        launch.control.send(&Started::default())?;
+        Ok(launch.control.receive::<Stop>().is_ok())
+    };
+    #[cfg(target_os = "linux")]
+    if setup.interpreters.is_empty() {
+        let notices = bulkhead_bus::Notices::new(&launch.setup.notices);
+        let view = mounted::start(setup, bus, notices, launch.descriptors, launch.control.clone())?;
+        if wait()? && !view.is_alone {
+            view.wait_for_writers();
         }
-        _ => calls::start(setup, bus, launch.descriptors)?,
+        return Ok(());
     }
-    launch.control.send(&Started::default())?;
-    drop(launch.control.receive::<Stop>());
-    Ok(())
+    calls::start(setup, bus, launch.descriptors)?;
+    wait().map(drop)
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -20,7 +20,7 @@ pub(crate) fn start(
     notices: Arc<Notices>,
     descriptors: Vec<OwnedFd>,
     control: Arc<Link>,
-) -> Result<(), ServiceError> {
+) -> Result<Arc<view::View>, ServiceError> {
     let Ok([device, memory, entrance, exit]) = <[OwnedFd; 4]>::try_from(descriptors) else {
         return Err(
             "the files checkpoint needs the device, its memory and a pair of sockets".into()
@@ -33,17 +33,18 @@ pub(crate) fn start(
         parking::Parking::new(entrance, exit),
     )?);
     let crew = Crew::new(device.try_clone()?, THREADS);
-    let server = fuse::Server::new(Arc::clone(&view), notices, crew);
+    let server = fuse::Server::new(Arc::clone(&view), notices, crew)?;
     let mut config = Config::default();
     config.n_threads = Some(THREADS);
     let session = connection::open(server, device, config, &*view)?;
     view.follow_outside_edits(session.notifier())?;
-    service::set_probe(move || view.probe());
+    let probed = Arc::clone(&view);
+    service::set_probe(move || probed.probe());
     std::thread::Builder::new().name("session".into()).spawn(move || {
         if let Err(error) = session.run() {
             tracing::error!(%error, "the view is no longer served");
         }
         control.close();
     })?;
-    Ok(())
+    Ok(view)
 }

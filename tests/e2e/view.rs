@@ -1,5 +1,8 @@
 //! The governed view behaves as a filesystem should, whoever else uses the files.
 
+mod databases;
+mod locks;
+
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
@@ -219,6 +222,55 @@ fn editors_work_under_a_no_deletes_rule_and_gain_nothing_by_it() {
         r#"@id("no_moves") forbid (principal, action == Box::Action::"fs:move", resource);"#;
     site.also(&[no_moves]).shell("sed -i s/Waves/Sand/ README.md").says("[policy: no_moves]");
     assert_eq!(site.read("project/README.md"), "Waves\n");
+}
+
+#[test]
+fn a_file_is_fresh_only_for_the_program_that_made_it() {
+    let site = Site::new();
+    site.policy(&[READ, WRITE, EXEC, NO_DELETES]);
+    // Bash becomes its last command, with no fork.
+    for script in ["echo x >a; rm a", "echo x >b; exec mv b scratch.txt", "touch c; rm c"] {
+        site.shell(script).exits(1).says("[policy: no_deletes]");
+    }
+    assert_eq!(site.outside("ls a b c; cat scratch.txt").ok(), "a\nb\nc\nscratch\n");
+    site.shell("sed -i s/Tides/Waves/ README.md").ok();
+    assert_eq!(site.read("project/README.md"), "Waves\n");
+}
+
+#[test]
+fn a_fresh_delete_is_logged_and_spends_no_budget() {
+    let site = Site::new();
+    site.reconfigure(|tables| format!("shell.from_host = []\n{tables}"));
+    site.also(&[
+        r#"@id("one_delete") forbid (principal, action == Box::Action::"fs:delete", resource)
+        when temporal { formerly within 1h Box::Action::"fs:delete"::response{ input.path: _ } };"#,
+    ]);
+    site.shell(r#"python3 -c 'import os; open("mine", "w").close(); os.remove("mine")'"#).ok();
+    site.assert_logged(&["permit python fs:delete ~/project/mine <no-permit-needed>"]);
+    site.shell("rm scratch.txt").ok();
+    site.shell("rm README.md").exits(1).says("[policy: one_delete]");
+    assert_eq!(site.outside("ls").ok(), "README.md\n");
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn names_that_are_not_utf8_each_have_their_own_policy_path() {
+    let site = Site::new();
+    site.outside(
+        r"mkdir odd; for name in $'\xe8' $'\xe9' $'\xef\xbf\xbd'; do echo text >odd/$name; done",
+    )
+    .ok();
+    let only = |name: &str| {
+        format!(
+            r#"forbid (principal, action == Box::Action::"fs:read", resource)
+            when {{ context.input.operation == Box::FsReadOperation::"read_content" }}
+            unless {{ context.input.path == "~/project/odd/{name}" }};"#
+        )
+    };
+    for name in ["\u{fffd}", "\u{fffd}%E9"] {
+        let ran = site.also(&[&only(name)]).shell("cat odd/*");
+        assert_eq!(ran.says("odd/\u{fffd}%E8'").exits(1).stdout, "text\n");
+    }
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use crate::disk::Identity;
+use crate::lock_table::{Lock, LockKind, Range};
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Record<'a> {
@@ -62,6 +63,16 @@ pub(crate) enum Record<'a> {
     Closed {
         handle: u64,
     },
+    /// The parked descriptor that holds a file's `fcntl` locks.
+    Carrier {
+        file: Identity,
+        number: u64,
+    },
+    /// A request to take or to release one was granted.
+    Locked {
+        file: Identity,
+        lock: Lock,
+    },
 }
 
 /// What it takes to open a handle's file again.
@@ -106,6 +117,11 @@ impl<'a> Record<'a> {
                 out.bytes(writer.unwrap_or_default().as_bytes())
             }
             Self::Closed { handle } => out.byte(14).word(handle),
+            Self::Carrier { file, number } => out.byte(15).identity(file).word(number),
+            Self::Locked { file, lock: Lock { owner, handle, pid, range, kind } } => {
+                out.byte(16).identity(file).word(owner).word(handle).half(pid);
+                out.word(range.start).word(range.end).byte(kind.as_raw() as u8)
+            }
         };
     }
 
@@ -146,6 +162,17 @@ impl<'a> Record<'a> {
                 writer: Some(next.text()?).filter(|caller| !caller.is_empty()),
             },
             14 => Self::Closed { handle: next.word()? },
+            15 => Self::Carrier { file: next.identity()?, number: next.word()? },
+            16 => Self::Locked {
+                file: next.identity()?,
+                lock: Lock {
+                    owner: next.word()?,
+                    handle: next.word()?,
+                    pid: next.half()?,
+                    range: Range { start: next.word()?, end: next.word()? },
+                    kind: LockKind::from_raw(next.byte()?.into()),
+                },
+            },
             _ => return None,
         })
     }

@@ -26,6 +26,7 @@ use crate::found::Stamp;
 use crate::fresh::Fresh;
 use crate::handles::Handle;
 use crate::journal::{Journal, Opening, Record};
+use crate::lock_table::{Lock, LockTable};
 use crate::steps::moved;
 
 /// The view's top folder, which holds the roots.
@@ -65,8 +66,12 @@ pub(crate) struct Nodes {
     open_handles: usize,
     greeting: Option<Vec<u8>>,
     renaming: Option<Rename>,
+    locks: LockTables,
     journal: Journal,
 }
+
+/// By file and not by node, since a lock holds under all of a file's names.
+pub(crate) type LockTables = HashMap<Identity, LockTable>;
 
 /// A rename that may or may not have been made on disk.
 #[derive(Debug, Clone)]
@@ -268,6 +273,30 @@ impl Nodes {
         self.journal.note(Record::Closed { handle });
     }
 
+    /// For a descriptor that belongs to no node. The journal must be told of it, as `set_carrier` does.
+    pub fn next_handle_number(&mut self) -> u64 {
+        self.last_handle += 1;
+        self.last_handle
+    }
+
+    pub fn lock_tables(&self) -> &LockTables {
+        &self.locks
+    }
+
+    pub fn locks_on(&self, file: Identity) -> Option<&LockTable> {
+        self.locks.get(&file)
+    }
+
+    pub fn set_carrier(&mut self, file: Identity, number: u64) {
+        self.locks.entry(file).or_default().carrier = number;
+        self.journal.note(Record::Carrier { file, number });
+    }
+
+    pub fn apply_lock(&mut self, file: Identity, lock: Lock) {
+        apply_lock(&mut self.locks, file, lock);
+        self.journal.note(Record::Locked { file, lock });
+    }
+
     fn rename(&mut self, from: &Path, to: &Path, exchange: bool) {
         let (moved, replaced) = (self.unname(from), self.unname(to));
         self.name_again(&moved, from, to);
@@ -284,6 +313,15 @@ impl Nodes {
                 self.journal.note(Record::Named { id, path: &node.path });
             }
         }
+    }
+}
+
+/// A table ends with its last lock.
+fn apply_lock(tables: &mut LockTables, file: Identity, lock: Lock) {
+    let table = tables.entry(file).or_default();
+    table.apply(lock);
+    if table.held().is_empty() {
+        tables.remove(&file);
     }
 }
 

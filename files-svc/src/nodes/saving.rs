@@ -5,7 +5,7 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{Key, Node, Nodes, Rename};
+use super::{Key, LockTables, Node, Nodes, Rename, apply_lock};
 use crate::journal::{Frame, Journal, Memory, Opening, Record};
 
 /// The journal may have this many records, and two for each node and handle, before it is compacted.
@@ -27,6 +27,7 @@ struct Replay {
     last_handle: u64,
     greeting: Option<Vec<u8>>,
     renaming: Option<Rename>,
+    locks: LockTables,
 }
 
 impl Nodes {
@@ -34,8 +35,17 @@ impl Nodes {
     pub fn restore(memory: Box<dyn Memory>) -> io::Result<(Self, SavedHandles)> {
         let mut replay = Replay::default();
         let journal = Journal::open(memory, |record| replay.apply(record))?;
-        let Replay { by_id, names, handles, devices, spare_ids, last_handle, greeting, renaming } =
-            replay;
+        let Replay {
+            by_id,
+            names,
+            handles,
+            devices,
+            spare_ids,
+            last_handle,
+            greeting,
+            renaming,
+            locks,
+        } = replay;
         // Only the list holds a name that its node has since lost.
         let by_path = names.into_iter().filter(|(key, _)| Arc::strong_count(&key.0) > 1).collect();
         let nodes = Self {
@@ -47,6 +57,7 @@ impl Nodes {
             open_handles: 0,
             greeting,
             renaming,
+            locks,
             journal,
         };
         Ok((nodes, handles))
@@ -111,6 +122,13 @@ impl Nodes {
             marks.into_iter().flatten().for_each(|record| snapshot.add_detail(record));
             node.handles.iter().for_each(|handle| snapshot.push(handle.record()));
         }
+        for (&file, table) in &self.locks {
+            snapshot.add_detail(Record::Carrier { file, number: table.carrier });
+            table
+                .held()
+                .iter()
+                .for_each(|&lock| snapshot.add_detail(Record::Locked { file, lock }));
+        }
         self.journal.replace(snapshot)
     }
 }
@@ -159,6 +177,11 @@ impl Replay {
                 self.handles.insert(handle, (opening, writer.map(Arc::from)));
             }
             Record::Closed { handle } => drop(self.handles.remove(&handle)),
+            Record::Carrier { file, number } => {
+                self.last_handle = self.last_handle.max(number);
+                self.locks.entry(file).or_default().carrier = number;
+            }
+            Record::Locked { file, lock } => apply_lock(&mut self.locks, file, lock),
         }
     }
 

@@ -5,6 +5,7 @@ use std::fs::{File, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bulkhead_bus::proto::FileOperation as Operation;
 use rustix::fs::{FileType, OFlags};
@@ -20,10 +21,16 @@ use crate::gate::Step;
 use crate::journal::Opening;
 use crate::{lock, steps};
 
+/// A handle whose close was lost in a restart would be waited for without end.
+const LAST_WRITES_TIME: Duration = Duration::from_secs(3);
+
 pub(crate) struct Opened {
     pub handle: u64,
     /// The pages that the kernel holds are still those of the real file.
     pub keep_cache: bool,
+    /// Each close must be reported as it is made, because it can end a process's locks. Plain reading is spared that
+    /// round trip. A shared lock that is then taken still ends with the file's last descriptor.
+    pub needs_flush: bool,
 }
 
 /// What an open asks for.
@@ -78,7 +85,9 @@ impl View {
         }
         let metadata = file.metadata()?;
         let keep_cache = self.check_cache(id, Stamp::of(&metadata));
-        Ok(Opened { handle: self.keep_open(thread, id, file, &metadata, intent)?, keep_cache })
+        let needs_flush = intent.writes() || self.has_locks(found.identity());
+        let handle = self.keep_open(thread, id, file, &metadata, intent)?;
+        Ok(Opened { handle, keep_cache, needs_flush })
     }
 
     pub fn create(
@@ -103,8 +112,9 @@ impl View {
         let metadata = file.metadata()?;
         let attributes = self.enter_created(&path, &metadata)?;
         let id = attributes.attr.ino.0;
+        let fresh = Fresh::new(thread, &metadata);
         if let Some(node) = lock(&self.nodes).get(id) {
-            node.fresh = Some(Fresh::new(thread, &metadata));
+            node.fresh = Some(fresh);
         }
         Ok((attributes, self.keep_open(thread, id, file, &metadata, intent)?))
     }
@@ -154,6 +164,14 @@ impl View {
         }
         drop(nodes);
         lock(&self.parking).remove(handle);
+    }
+
+    /// For the box's end. Some kernels write a mapping back after its process is gone, and close the file only then.
+    pub fn wait_for_writers(&self) {
+        let deadline = Instant::now() + LAST_WRITES_TIME;
+        while lock(&self.handles).has_a_writer() && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(1));
+        }
     }
 
     fn keep_open(

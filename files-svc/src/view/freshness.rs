@@ -95,6 +95,17 @@ impl View {
         }
     }
 
+    /// Has the kernel write back what was changed through a mapping, and forget the file's pages and attributes.
+    ///
+    /// This waits for the file's reads and writes, which the service's other threads must answer. So it is never called
+    /// by one of those, or with a lock held.
+    pub fn drop_pages(&self, id: u64) {
+        if let Some(notifier) = self.notifier.get() {
+            // It fails only for a node that the kernel has dropped.
+            let _ = notifier.inval_inode(INodeNo(id), 0, 0);
+        }
+    }
+
     fn compare(&self, watched: u64, name: Option<OsString>) {
         let paths = self.hold_paths();
         let known = {

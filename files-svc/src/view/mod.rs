@@ -3,6 +3,7 @@
 mod attributes;
 mod content;
 mod freshness;
+mod locking;
 mod names;
 mod recovery;
 mod rename;
@@ -44,6 +45,8 @@ pub(crate) struct View {
     pub handles: Mutex<Handles>,
     /// Added to only under `nodes`, so that a handle is never parked after it was closed.
     parking: Mutex<Parking>,
+    /// Taken before `nodes`, and held from a change of the real locks until their table has it too.
+    carriers: Mutex<locking::Carriers>,
     hard_links: Mutex<HardLinks>,
     watcher: Watcher,
     notifier: OnceLock<Notifier>,
@@ -63,7 +66,7 @@ impl View {
             setup.roots.iter().map(|root| text::path(&root.path).into()).collect();
         // Every open goes through this folder.
         std::fs::metadata("/proc/self/fd")?;
-        let (mut nodes, handles) = recovery::recover(memory, &mut parking)?;
+        let (mut nodes, handles, carriers) = recovery::recover(memory, &mut parking)?;
         if let Some(top) = setup.top.as_deref().map(text::path) {
             nodes.enter_top(top, Identity::of(&top.metadata()?));
         }
@@ -78,6 +81,7 @@ impl View {
             nodes: Mutex::new(nodes),
             handles: Mutex::new(handles),
             parking: Mutex::new(parking),
+            carriers: Mutex::new(carriers),
             hard_links: Mutex::new(HardLinks::new(roots.clone())),
             watcher: Watcher::new(),
             notifier: OnceLock::new(),

@@ -92,10 +92,11 @@ impl View {
     }
 
     pub(super) fn is_fresh(&self, thread: &Thread, path: &Path, found: &Found) -> bool {
-        lock(&self.nodes).at(path).is_some_and(|(_, node)| {
-            node.identity == found.identity()
-                && node.fresh.as_ref().is_some_and(|fresh| fresh.holds_for(thread, &found.metadata))
-        })
+        let fresh = match lock(&self.nodes).at(path) {
+            Some((_, node)) if node.identity == found.identity() => node.fresh.clone(),
+            _ => None,
+        };
+        fresh.is_some_and(|fresh| fresh.holds_for(thread, &found.metadata))
     }
 
     /// For a thread that is about to change a node's file.

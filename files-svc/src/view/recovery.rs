@@ -3,6 +3,7 @@
 //! A handle comes back from the parking, or else by its node's path. Whatever is in doubt is dropped,
 //! and the kernel is answered ESTALE for it.
 
+use std::collections::{HashMap, HashSet};
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
@@ -13,21 +14,59 @@ use std::sync::Arc;
 use rustix::fs::OFlags;
 
 use super::View;
+use super::locking::Carriers;
 use crate::connection::Keeping;
 use crate::failure::Result;
 use crate::found::{self, Found};
 use crate::handles::{Handle, Handles};
 use crate::journal::Opening;
 use crate::lock;
+use crate::lock_table::{Lock, LockKind};
 use crate::nodes::{Node, Nodes, Rename, SavedHandles};
 use crate::parking::{DEVICE, Parking};
 
-pub(super) fn recover(memory: File, parking: &mut Parking) -> io::Result<(Nodes, Handles)> {
-    let (mut nodes, saved) = Nodes::restore(Box::new(memory))?;
+pub(super) fn recover(
+    memory: File,
+    parking: &mut Parking,
+) -> io::Result<(Nodes, Handles, Carriers)> {
+    let (mut nodes, mut saved) = Nodes::restore(Box::new(memory))?;
     finish_rename(&mut nodes);
-    let handles = restore_handles(&mut nodes, saved, parking)?;
+    let mut parked = parking.contents()?;
+    let (carriers, unlocked) = restore_carriers(&mut nodes, &mut parked, parking)?;
+    // A program that has lost its lock must not go on using the file.
+    for number in unlocked {
+        saved.remove(&number);
+        nodes.note_closed(number);
+    }
+    let handles = restore_handles(&mut nodes, saved, parked, parking);
     nodes.save()?;
-    Ok((nodes, handles))
+    Ok((nodes, handles, carriers))
+}
+
+/// Also gives the handles whose locks are lost, because there was no room to park their carrier.
+fn restore_carriers(
+    nodes: &mut Nodes,
+    parked: &mut HashMap<u64, OwnedFd>,
+    parking: &mut Parking,
+) -> io::Result<(Carriers, HashSet<u64>)> {
+    let mut carriers = Carriers::new();
+    let mut unlocked = HashSet::new();
+    for (file, table) in nodes.lock_tables().clone() {
+        if let Some(descriptor) = parked.remove(&table.carrier) {
+            let access = (rustix::fs::fcntl_getfl(&descriptor)? & OFlags::RWMODE).bits();
+            // A carrier belongs to the file under all of its names, and so to no node.
+            let opening = Opening { node: 0, access, birth: None };
+            let carrier = Handle::new(table.carrier, descriptor.into(), opening, None, None);
+            parking.add([&carrier]);
+            carriers.insert(file, carrier);
+            continue;
+        }
+        for held in table.held() {
+            unlocked.insert(held.handle);
+            nodes.apply_lock(file, Lock { kind: LockKind::Unlock, ..*held });
+        }
+    }
+    Ok((carriers, unlocked))
 }
 
 /// The disk says whether it was made.
@@ -45,9 +84,10 @@ fn finish_rename(nodes: &mut Nodes) {
 fn restore_handles(
     nodes: &mut Nodes,
     saved: SavedHandles,
+    mut parked: HashMap<u64, OwnedFd>,
     parking: &mut Parking,
-) -> io::Result<Handles> {
-    let (mut parked, mut handles) = (parking.contents()?, Handles::default());
+) -> Handles {
+    let mut handles = Handles::default();
     for (number, (opening, writer)) in saved {
         let kept = parked.remove(&number).map(File::from);
         let was_parked = kept.is_some();
@@ -60,7 +100,7 @@ fn restore_handles(
             None => nodes.note_closed(number),
         }
     }
-    Ok(handles)
+    handles
 }
 
 /// The open was decided for this very file, so it is not decided again.
