@@ -107,8 +107,7 @@ fn serve(checkpoint: &Arc<Checkpoint>, client: &Arc<Link>, door: Door) -> Result
         program,
         argv,
         env,
-        // Not the workspace: a command meant for a deleted folder must not act on other files.
-        cwd: if cwd.ends_with(b" (deleted)") { vec![cwd, b"/".into()] } else { vec![cwd] },
+        cwd: vec![cwd],
         inheritance: Some(inheritance),
         lineage: Some(Lineage { under_spawn, starting: true, ..Lineage::default() }),
         custody: Some(Custody { traceparent, awaited: awaited.clone(), mcp }),

@@ -229,5 +229,7 @@ fn the_agents_bash_inherits_limits_and_survives_a_deleted_folder() {
     let site = Site::new();
     let script = "ulimit -n 20 -t 700; nice -n 5 bash -c 'ulimit -n; ulimit -Ht; nice'";
     assert_eq!(site.agent(script).ok(), site.outside(script).ok());
-    assert_eq!(site.agent("mkdir /tmp/d; cd /tmp/d; rmdir /tmp/d; bash -c pwd").ok(), "/\n");
+    let script = "mkdir d; cd d; rmdir ../d; bash -c 'echo *; cd ~/project && ls'
+        python3 -c 'import os; print(os.listdir())'";
+    assert_eq!(site.agent(script).ok(), "*\nREADME.md\nscratch.txt\n[]\n");
 }

@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
 
 use bulkhead_sandbox::{JobRules, sys};
 use bulkhead_wire::proto::{Inheritance, InitSetup, Relay, StartJob};
@@ -191,7 +192,7 @@ impl Birth<'_> {
         let _ = process::setpriority_process(None, self.inheritance.niceness);
         let mut entered = Ok(());
         for folder in self.start.cwd.iter().map(|folder| text::path(folder)) {
-            entered = std::env::set_current_dir(folder).map_err(|error| {
+            entered = enter(folder).map_err(|error| {
                 io::Error::other(format!("{} cannot be entered: {error}", folder.display()))
             });
             if entered.is_ok() {
@@ -208,6 +209,20 @@ impl Birth<'_> {
         let limit = || crate::limits::apply(&self.inheritance.limits);
         sys::exec(&self.start.program, &self.start.argv, &self.start.env, &descriptors, limit)
     }
+}
+
+/// The kernel marks the path of a folder that has been deleted. The command then starts in another deleted one, as
+/// deep, where relative paths find nothing. Anywhere else, `rm -r *` would remove what its caller never meant.
+fn enter(folder: &Path) -> io::Result<()> {
+    let entered = std::env::set_current_dir(folder);
+    if entered.is_ok() || !text::bytes(folder).ends_with(b" (deleted)") {
+        return entered;
+    }
+    let top = PathBuf::from(format!("/dev/shm/.bulkhead-{}", text::random_hex::<8>()?));
+    let inner: PathBuf = top.iter().chain(folder.iter().map(|_| "gone".as_ref())).collect();
+    std::fs::create_dir_all(&inner)?;
+    std::env::set_current_dir(&inner)?;
+    std::fs::remove_dir_all(top)
 }
 
 /// Opens a terminal like the client's and puts it in that one's place. Returns its two sides.
