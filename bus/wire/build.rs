@@ -24,6 +24,8 @@ const STORED_OF_AN_ASK: [&str; 9] = [
     "estimate",
 ];
 const LEFT_OUT_OF_AN_ASK: [&str; 4] = ["traceparent", "inspects", "content", "estimates"];
+/// These hold a credential, a key or an environment, so neither they nor the messages inside them derive `Debug`.
+const SECRET: [&str; 6] = ["Attach", "EgressSetup", "Portable", "Secret", "ShellSetup", "StartJob"];
 const SERDE: &str = "#[derive(serde::Serialize, serde::Deserialize)]";
 const OPTIONAL: &str = r#"#[serde(default, skip_serializing_if = "crate::is_default")]"#;
 
@@ -43,8 +45,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     config
         .type_attribute(".bulkhead.v1.Ask", SERDE)
         .enum_attribute(".bulkhead.v1.Ask.input", r#"#[serde(rename_all = "lowercase")]"#)
-        // These hold secrets, so they get no derived `Debug`.
-        .skip_debug([".bulkhead.v1.EgressSetup"])
+        .skip_debug(SECRET.map(|name| format!(".bulkhead.v1.{name}")))
         .compile_fds(descriptors)?;
     Ok(())
 }

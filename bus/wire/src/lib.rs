@@ -3,6 +3,7 @@
 //! Trusts no peer: every frame is bounded before it is read. Starts no thread, so the launcher and
 //! the alias can use it and still fork.
 
+pub mod address;
 mod exact;
 mod link;
 pub mod programs;
@@ -30,11 +31,18 @@ pub mod proto {
         }
     }
 
-    impl std::fmt::Debug for EgressSetup {
-        fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-            formatter.debug_struct("EgressSetup").finish_non_exhaustive()
-        }
+    /// Shows only the name of each message that `build.rs` lists as secret.
+    macro_rules! opaque_debug {
+        ($($message:ty),*) => {$(
+            impl std::fmt::Debug for $message {
+                fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                    formatter.debug_struct(stringify!($message)).finish_non_exhaustive()
+                }
+            }
+        )*};
     }
+    opaque_debug!(Attach, EgressSetup, Portable, Secret, ShellSetup, StartJob);
+    opaque_debug!(shell_setup::McpServer, shell_setup::Tool);
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
@@ -56,3 +64,34 @@ pub const MAX_SCORE_ADDRESSES: u32 = 8;
 /// `argv[0]` of a sandbox's init. The caller's name and the sandbox's number follow, and the files
 /// checkpoint reads both from `/proc`: nothing inside a sandbox can write its init's memory.
 pub const INIT_NAME: &str = "bulkhead-init";
+
+#[cfg(test)]
+mod tests {
+    use super::proto::*;
+
+    #[test]
+    fn no_message_shows_its_secret() {
+        let text = || String::from("hunter2");
+        let env = || vec![text().into_bytes()];
+        let set_up =
+            |service| format!("{:?}", Setup { service: Some(service), ..Setup::default() });
+        let job = to_init::Body::Start(StartJob { env: env(), ..StartJob::default() });
+        let fixed = vec![portable::Variables { caller: "agent".into(), env: env() }];
+        let shown = [
+            format!("{:?}", Secret { text: text(), ..Secret::default() }),
+            format!("{:?}", Attach { env: env(), ..Attach::default() }),
+            format!("{:?}", ToInit { body: Some(job) }),
+            format!("{:?}", Portable { fixed, ..Portable::default() }),
+            format!("{:?}", shell_setup::Tool { env: env(), ..Default::default() }),
+            set_up(setup::Service::Shell(ShellSetup { env: env(), ..ShellSetup::default() })),
+            set_up(setup::Service::Egress(EgressSetup {
+                ca_key_pem: text(),
+                ..Default::default()
+            })),
+        ];
+        for line in shown {
+            // Bytes are shown as numbers.
+            assert!(!line.contains("hunter2") && !line.contains("104, 117"), "{line}");
+        }
+    }
+}

@@ -40,8 +40,8 @@ const LOADER_HOOKS: &[&str] = &[
 
 const RESERVED_PREFIXES: &[&str] = &["DYLD_", "LD_", "OTEL_EXPORTER_OTLP_", "PYTHON"];
 
-/// The values that differ from run to run.
-#[derive(Debug, Clone, Default)]
+/// The values that differ from run to run. It holds a password, and so has no `Debug`.
+#[derive(Clone, Default)]
 pub struct BoxVariables {
     pub proxy_port: u16,
     /// Where the agent exports its own telemetry.
