@@ -35,6 +35,8 @@ pub fn main(name: &str, serve: impl FnOnce(Launch) -> Result<(), ServiceError>) 
         return ExitCode::from(2);
     };
     start_tracing(&launch.setup.trace_level);
+    // A release build aborts on a panic. In any other, the service would go on without the thread or the task.
+    std::panic::set_hook(Box::new(|panic| fail(panic)));
     let control = Arc::clone(&launch.control);
     match serve(launch) {
         Ok(()) => ExitCode::SUCCESS,
@@ -46,6 +48,13 @@ pub fn main(name: &str, serve: impl FnOnce(Launch) -> Result<(), ServiceError>) 
             ExitCode::FAILURE
         }
     }
+}
+
+/// Ends the process from a thread that the service cannot do without, so that the service is started again.
+/// Were the thread only to return, the pulse would still be answered and nobody would notice.
+pub fn fail(cause: impl std::fmt::Display) -> ! {
+    tracing::error!(%cause, "a thread has failed, so the service is stopping");
+    std::process::exit(1)
 }
 
 /// Sends the service's own diagnostics to standard error.

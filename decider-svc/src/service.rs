@@ -104,10 +104,7 @@ impl Run<'_> {
                         Ok((body, responder)) => {
                             decider.serve(role, body, |reply| responder.send(reply))
                         }
-                        // Its checkpoint gets no more verdicts, and so denies.
-                        Err(error) => {
-                            return tracing::error!(%error, ?role, "an endpoint has failed");
-                        }
+                        Err(error) => service::fail(format!("the bus of {role:?}: {error}")),
                     }
                 }
             })?;

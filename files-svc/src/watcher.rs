@@ -74,7 +74,12 @@ impl Watcher {
         let mut buffer = vec![MaybeUninit::uninit(); 64 << 10];
         let mut reader = inotify::Reader::new(inotify, &mut buffer);
         let mut batch = BTreeSet::new();
-        while let Ok(event) = reader.next() {
+        loop {
+            let event = match reader.next() {
+                Ok(event) => event,
+                Err(rustix::io::Errno::INTR) => continue,
+                Err(error) => bulkhead_bus::service::fail(format!("the watch for edits: {error}")),
+            };
             if let Some(node) = lock(&self.watches).node_of.get(&event.wd()) {
                 let name = event.file_name().map(|name| OsString::from_vec(name.to_bytes().into()));
                 batch.extend([(*node, name), (*node, None)]);

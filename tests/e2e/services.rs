@@ -86,3 +86,23 @@ fn each_service_holds_only_its_own() {
     running.finish().ok();
     site.outside(&format!("grep -rlE '{KEY}|PRIVATE KEY' ../state")).exits(1);
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_service_whose_thread_fails_is_started_again() {
+    use rustix::process::{Pid, Resource, Rlimit, prlimit};
+
+    let site = Site::new();
+    let mut running = site.start();
+    let status: serde_json::Value =
+        serde_json::from_str(site.bulkhead("status", &["--json"]).ok()).unwrap();
+    // The admin socket's thread starts with its first client, and fails if it can open no descriptor.
+    let decider = Pid::from_raw(site.service("decider")["pid"].as_i64().unwrap() as i32);
+    prlimit(decider, Resource::Nofile, Rlimit { current: Some(8), maximum: Some(8) }).unwrap();
+    let _client =
+        std::os::unix::net::UnixStream::connect(status["admin_socket"].as_str().unwrap()).unwrap();
+    crate::harness::eventually("the decider is restarted", || site.restarts("decider") == Some(1));
+    assert!(site.read("state/private/decider.log").contains("a thread has failed"));
+    assert_eq!(running.ask("bash -c 'cat README.md'"), "Tides\n[0]");
+    running.finish().ok();
+}

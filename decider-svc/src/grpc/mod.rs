@@ -19,7 +19,7 @@ use std::thread::Builder;
 use std::time::{Duration, Instant};
 
 use bulkhead_bus::proto::{DeciderSetup, Role, decider_setup};
-use bulkhead_bus::service::ServiceError;
+use bulkhead_bus::service::{self, ServiceError};
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::door::Door;
@@ -71,9 +71,9 @@ fn await_clients(mut sockets: Vec<(UnixListener, Service)>) {
         }
         if let Some(called) = waits.iter().position(|wait| !wait.revents().is_empty()) {
             let (listener, service) = sockets.swap_remove(called);
-            let report = |error: io::Error| tracing::error!(%error, "a gRPC socket has failed");
-            let serve = move || server::run(listener, service).unwrap_or_else(report);
-            Builder::new().name("grpc".into()).spawn(serve).map_or_else(report, drop);
+            let fail = |error: io::Error| service::fail(format!("a gRPC socket: {error}"));
+            let serve = move || server::run(listener, service).unwrap_or_else(fail);
+            Builder::new().name("grpc".into()).spawn(serve).map_or_else(fail, drop);
         }
     }
 }
