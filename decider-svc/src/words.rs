@@ -1,7 +1,9 @@
 //! A request in words, as a scenario would write it. The text is an agent's, and is not yet fit for a terminal.
 
 use bulkhead_bus::proto::ask::Input;
-use bulkhead_bus::proto::{Ask, CommandInput, Content, FileOperation, HttpInput, McpInput};
+use bulkhead_bus::proto::{
+    Ask, CommandInput, Content, FileOperation, HttpInput, McpInput, PythonInput,
+};
 
 use crate::action::TOOL_CALL;
 use crate::request::quote;
@@ -86,6 +88,11 @@ pub fn for_approval(ask: &Ask, subject: &Subject) -> String {
             }
             None => of(ask, subject),
         },
+        // The decider is not told a script's arguments, or what comes on standard input.
+        Some(Input::Python(python)) if *python == PythonInput::default() => {
+            format!("{}, with any code on its standard input", of(ask, subject))
+        }
+        Some(Input::Python(_)) => format!("{}, with any arguments", of(ask, subject)),
         _ => of(ask, subject),
     }
 }
@@ -125,7 +132,7 @@ fn command_line(command: &CommandInput) -> String {
         .join(" ")
 }
 
-fn path(spelled: &str) -> String {
+pub fn path(spelled: &str) -> String {
     match spelled.strip_prefix("~/") {
         Some(rest) => format!("~/{}", quote(rest)),
         None if spelled == "~" => spelled.into(),

@@ -12,6 +12,7 @@ use bulkhead_wire::proto::{Answer, Questions};
 use bulkhead_wire::text::{printable, printable_json};
 use bulkhead_wire::{APPROVALS_SOCKET, VERSION};
 use clap::Args;
+use humantime::format_duration;
 use rustix::termios::{QueueSelector, tcflush};
 use serde_json::json;
 
@@ -21,7 +22,7 @@ use crate::{Result, report, run};
 
 const PATIENCE: Duration = Duration::from_secs(15);
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(200);
-const PROMPT: &str = "Approve? y = once, a time such as 15m = these rules and this resource, n = deny, Enter = skip: ";
+const PROMPT: &str = "Approve? y = once, 15m = this request for that long, wider 15m = the wider scope, n = deny, Enter = skip: ";
 
 #[derive(Args)]
 pub(crate) struct Options {
@@ -29,11 +30,14 @@ pub(crate) struct Options {
     which: Which,
     /// Answer this request. Without one, each is shown and an answer is read.
     id: Option<String>,
-    /// Approve its rules and its resource for this long, such as 15m, and not only once
+    /// Approve that same request for this long, such as 15m, and not only once
     #[arg(long = "for", value_name = "TIME", value_parser = time, requires = "id")]
     time: Option<Duration>,
+    /// With --for, approve all of its wider scope, such as the program with any arguments
+    #[arg(long, requires = "time")]
+    wider: bool,
     /// Refuse it now
-    #[arg(long, requires = "id", conflicts_with = "time")]
+    #[arg(long, requires = "id", conflicts_with_all = ["time", "wider"])]
     deny: bool,
     /// Show the requests, and answer none
     #[arg(long, conflicts_with = "id")]
@@ -44,6 +48,14 @@ pub(crate) struct Options {
     /// Keep waiting for further requests, until the box stops
     #[arg(long, conflicts_with = "id")]
     follow: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Choice {
+    Deny,
+    Once,
+    Timed(Duration),
+    Wider(Duration),
 }
 
 /// The decider of the running box.
@@ -61,7 +73,13 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
         let question = questions.iter().find(|it| it.id == *id).ok_or_else(|| {
             format!("no request {id:?} is waiting\n  fix: `bulkhead approve --list` shows those that are")
         })?;
-        desk.answer(question, !options.deny, options.time)?;
+        let choice = match options.time {
+            Some(time) if options.wider => Choice::Wider(time),
+            Some(time) => Choice::Timed(time),
+            None if options.deny => Choice::Deny,
+            None => Choice::Once,
+        };
+        desk.answer(question, choice)?;
         return Ok(ExitCode::SUCCESS);
     }
     if questions.is_empty() && !options.json {
@@ -111,19 +129,25 @@ impl Desk {
         refused.map_or(Ok(questions), |refusal| Err(refusal.into()))
     }
 
-    fn answer(&self, question: &Question, approves: bool, time: Option<Duration>) -> Result<()> {
-        let for_seconds = time.unwrap_or_default().as_secs();
-        self.send(Answer { id: question.id.clone(), approves, for_seconds, ..Answer::default() })?;
-        let Question { request, resource, rules, .. } = question;
-        let rules: Vec<_> = rules.iter().map(|rule| rule.id.as_str()).collect();
-        let said = match time.map(humantime::format_duration) {
-            _ if !approves => format!("denied: {request}"),
-            Some(time) => format!(
-                "approved for {time}: whatever {} would hold on {resource}",
-                rules.join(", ")
-            ),
-            None if question.is_waiting => format!("approved once: {request}"),
-            None => format!("approved once, for when it is tried again: {request}"),
+    fn answer(&self, question: &Question, choice: Choice) -> Result<()> {
+        let for_seconds = match choice {
+            Choice::Timed(time) | Choice::Wider(time) => time.as_secs(),
+            Choice::Deny | Choice::Once => 0,
+        };
+        self.send(Answer {
+            id: question.id.clone(),
+            approves: !matches!(choice, Choice::Deny),
+            for_seconds,
+            wider: matches!(choice, Choice::Wider(_)),
+            ..Answer::default()
+        })?;
+        let Question { request, wider_scope, .. } = question;
+        let said = match choice {
+            Choice::Deny => format!("denied: {request}"),
+            Choice::Once if question.is_waiting => format!("approved once: {request}"),
+            Choice::Once => format!("approved once, for when it is tried again: {request}"),
+            Choice::Timed(time) => format!("approved for {}: {request}", format_duration(time)),
+            Choice::Wider(time) => format!("approved for {}: {wider_scope}", format_duration(time)),
         };
         report::print(&[format!("bulkhead: {said}")]);
         Ok(())
@@ -143,24 +167,27 @@ fn prompt(desk: &Desk, question: &Question) -> Result<bool> {
             writeln!(io::stdout())?;
             return Ok(false);
         }
-        let answered = match line.trim().to_lowercase().as_str() {
-            "" => Ok(()),
-            "y" | "yes" => desk.answer(question, true, None),
-            "n" | "no" => desk.answer(question, false, None),
-            other => match time(other) {
-                Ok(time) => desk.answer(question, true, Some(time)),
-                Err(_) => continue,
+        let line = line.trim().to_lowercase();
+        let choice = match line.as_str() {
+            "" => return Ok(true),
+            "y" | "yes" => Ok(Choice::Once),
+            "n" | "no" => Ok(Choice::Deny),
+            other => match other.strip_prefix("wider ") {
+                Some(rest) => time(rest.trim()).map(Choice::Wider),
+                None => time(other).map(Choice::Timed),
             },
         };
+        let Ok(choice) = choice else { continue };
+        let answered = desk.answer(question, choice);
         answered.unwrap_or_else(|error| report::print_error(&error.to_string()));
         return Ok(true);
     }
 }
 
 fn shown(
-    Question { id, caller, request, rules, is_waiting, seconds_left, .. }: &Question,
+    Question { id, caller, request, rules, is_waiting, seconds_left, wider_scope, .. }: &Question,
 ) -> String {
-    let left = humantime::format_duration(Duration::from_secs(*seconds_left));
+    let left = format_duration(Duration::from_secs(*seconds_left));
     let state = match is_waiting {
         true => format!("it waits another {left}"),
         false => format!("it was refused, and an approval within {left} admits its retry"),
@@ -169,23 +196,32 @@ fn shown(
         Some(description) => format!("      rule {}: {description}", rule.id),
         None => format!("      rule {}", rule.id),
     });
-    let lines = [format!("{id}  {request}")]
-        .into_iter()
-        .chain(rules)
-        .chain([format!("      from {caller}; {state}")]);
+    let lines = [format!("{id}  {request}")].into_iter().chain(rules).chain([
+        format!("      from {caller}; {state}"),
+        format!("      wider scope: {wider_scope}"),
+    ]);
     lines.map(|line| printable(&line)).collect::<Vec<_>>().join("\n")
 }
 
-fn as_json(
-    Question { id, caller, action, resource, request, rules, is_waiting, seconds_left, .. }: &Question,
-) -> String {
+fn as_json(question: &Question) -> String {
+    let Question {
+        id,
+        caller,
+        action,
+        resource,
+        request,
+        rules,
+        is_waiting,
+        seconds_left,
+        wider_scope,
+    } = question;
     let rules: Vec<_> = rules
         .iter()
         .map(|rule| json!({ "id": rule.id, "description": rule.description }))
         .collect();
     let object = json!({
         "id": id, "caller": caller, "action": action, "resource": resource, "request": request, "rules": rules,
-        "waiting": is_waiting, "seconds_left": seconds_left,
+        "waiting": is_waiting, "seconds_left": seconds_left, "wider_scope": wider_scope,
     });
     printable_json(&object.to_string())
 }

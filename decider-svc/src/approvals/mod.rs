@@ -3,21 +3,22 @@
 //! All of it is in memory, so a restart of the decider refuses whatever waits and forgets every approval.
 
 mod operator;
+mod scope;
 
-use std::hash::{BuildHasher, RandomState};
+use std::hash::RandomState;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use bulkhead_bus::proto::ask::Input;
-use bulkhead_bus::proto::{Ask, FileOperation, HoldState, McpInput, Patience, Role};
+use bulkhead_bus::proto::{Ask, FileOperation, HoldState, Patience, Role};
 
 use crate::lock;
-use crate::request::file_operation;
 use crate::ruling::{Hold, Label};
 use crate::telemetry::{Log, Record, Subject};
 use crate::words;
 pub use operator::serve;
+use scope::Keys;
 
 /// For each role. A further question takes the place of the oldest whose request is not waiting.
 const MAX_QUESTIONS: usize = 64;
@@ -53,6 +54,7 @@ struct Question {
     keys: Keys,
     subject: Subject,
     words: String,
+    wider_scope: String,
     rules: Vec<Arc<Label>>,
     until: Instant,
     /// When its checkpoint last asked after it. `None` if the request has been refused.
@@ -60,11 +62,15 @@ struct Question {
     state: HoldState,
 }
 
-/// Digests of what an approval covers.
-#[derive(Clone, Copy)]
-struct Keys {
-    request: u64,
-    resource: u64,
+/// What the operator says to a question.
+#[derive(Clone, Copy, PartialEq)]
+enum Choice {
+    Deny,
+    Once,
+    /// The request that was shown, as often as it is made.
+    Timed(Duration),
+    /// Any request on its resource.
+    Wider(Duration),
 }
 
 /// An approval of one request.
@@ -76,9 +82,10 @@ struct Single {
     dialled: Option<Option<u64>>,
 }
 
-/// An approval of one rule and resource.
+/// An approval of one rule for a time.
 struct Lasting {
-    resource: u64,
+    /// One of the question's [`Keys`].
+    key: u64,
     rule: Arc<Label>,
     until: Instant,
 }
@@ -96,18 +103,13 @@ impl Approvals {
         subject: &Subject,
         rules: &[Arc<Label>],
     ) -> Option<Hold> {
-        let Some(keys) = self.keys(ask) else { return Some(Hold::Unapproved) };
+        let Some(keys) = Keys::of(ask, &self.hasher) else { return Some(Hold::Unapproved) };
         let (mut book, now) = self.open();
-        let server = self.server_of(ask);
         let is_approved = |rule: &Arc<Label>| {
             let single = |it: &Single| {
-                (it.request == keys.request || Some(it.request) == server)
-                    && it.admits(ask)
-                    && it.rules.contains(rule)
+                keys.once().contains(&Some(it.request)) && it.admits(ask) && it.rules.contains(rule)
             };
-            let lasting = |it: &Lasting| {
-                (it.resource == keys.resource || Some(it.resource) == server) && it.rule == *rule
-            };
+            let lasting = |it: &Lasting| it.covers(&keys, rule);
             book.single.iter().any(single) || book.lasting.iter().any(lasting)
         };
         let asking = rules.iter().filter(|rule| rule.wait().is_some());
@@ -137,18 +139,17 @@ impl Approvals {
         let id = book.new_id();
         self.log
             .push_for(role, vec![Record::detailed("approval_requested", &subject.resource, &id)]);
-        let (subject, words, until, state) =
-            (subject.clone(), words::for_approval(ask, subject), now + wait, HoldState::Waiting);
         book.questions.push(Question {
             id: id.clone(),
             role,
             keys,
-            subject,
-            words,
+            subject: subject.clone(),
+            words: words::for_approval(ask, subject),
+            wider_scope: scope::wider(ask, subject),
             rules,
-            until,
+            until: now + wait,
             polled,
-            state,
+            state: HoldState::Waiting,
         });
         Some(if polled.is_some() { Hold::Waiting(id) } else { Hold::Retry(id) })
     }
@@ -160,8 +161,8 @@ impl Approvals {
         }
         let (mut book, now) = self.open();
         for ask in asks {
-            let Some(Keys { request, .. }) = self.keys(ask) else { continue };
-            let keys = [Some(request), self.server_of(ask)];
+            let Some(keys) = Keys::of(ask, &self.hasher) else { continue };
+            let keys = keys.once();
             let is_its = |it: &Single| keys.contains(&Some(it.request)) && it.admits(ask);
             match (&ask.input, book.single.iter().position(is_its)) {
                 // These only prepare for what was approved.
@@ -213,8 +214,7 @@ impl Approvals {
         }
     }
 
-    /// With no `time`, an approval admits one request.
-    fn answer(&self, id: &str, approves: bool, time: Option<Duration>) -> Result<(), String> {
+    fn answer(&self, id: &str, choice: Choice) -> Result<(), String> {
         let (mut book, now) = self.open();
         let Book { questions, single, lasting } = &mut *book;
         let question =
@@ -222,30 +222,33 @@ impl Approvals {
         let question = question.ok_or(
             "no request with that id is waiting: it may have been answered, or have given up",
         )?;
-        question.state = if approves { HoldState::Released } else { HoldState::Refused };
-        let Question { keys: Keys { request, resource }, polled, .. } = *question;
-        let extent = match time.filter(|_| approves) {
-            Some(time) => {
-                let approve = |rule: &Arc<Label>| Lasting {
-                    resource,
-                    rule: Arc::clone(rule),
-                    until: now + time,
-                };
-                lasting.extend(question.rules.iter().map(approve));
-                format!("for {}", humantime::format_duration(time))
+        question.state =
+            if choice == Choice::Deny { HoldState::Refused } else { HoldState::Released };
+        let keys = question.keys;
+        // A connection's question stands for the request that it is made for, which therefore passes once.
+        let is_for_connection = keys.connection == Some(keys.request);
+        if choice == Choice::Once || (is_for_connection && matches!(choice, Choice::Timed(_))) {
+            single.push(Single {
+                request: keys.request,
+                rules: question.rules.clone(),
+                until: now + if question.polled.is_some() { RESUME_TIME } else { RETRY_TIME },
+                dialled: None,
+            });
+            self.has_single.store(true, SeqCst);
+        }
+        let mut approve = |key, time| {
+            let until = now + time;
+            let rules = question.rules.iter().cloned();
+            lasting.extend(rules.map(|rule| Lasting { key, rule, until }));
+            format!("for {}", humantime::format_duration(time))
+        };
+        let extent = match choice {
+            Choice::Deny => "denied".into(),
+            Choice::Once => "once".into(),
+            Choice::Timed(time) => approve(keys.request, time),
+            Choice::Wider(time) => {
+                format!("{}, wider: {}", approve(keys.resource, time), question.wider_scope)
             }
-            None if approves => {
-                let until = now + if polled.is_some() { RESUME_TIME } else { RETRY_TIME };
-                single.push(Single {
-                    request,
-                    rules: question.rules.clone(),
-                    until,
-                    dialled: None,
-                });
-                self.has_single.store(true, SeqCst);
-                "once".into()
-            }
-            None => "denied".into(),
         };
         self.log.push(vec![Record::detailed(
             "approval_answered",
@@ -254,9 +257,7 @@ impl Approvals {
         )]);
         // Whatever else a lasting approval covers goes ahead too.
         let is_covered = |it: &Question| {
-            it.rules.iter().all(|rule| {
-                lasting.iter().any(|own| own.resource == it.keys.resource && own.rule == *rule)
-            })
+            it.rules.iter().all(|rule| lasting.iter().any(|own| own.covers(&it.keys, rule)))
         };
         for other in
             questions.iter_mut().filter(|it| it.state == HoldState::Waiting && is_covered(it))
@@ -279,67 +280,11 @@ impl Approvals {
         book.lasting.retain(|it| now < it.until);
         (book, now)
     }
+}
 
-    /// The first leaves out only what differs between a request and its retry.
-    fn keys(&self, ask: &Ask) -> Option<Keys> {
-        let hash = &self.hasher;
-        let (request, resource) = match ask.input.as_ref()? {
-            Input::File(file) => {
-                let (action, _) = file_operation(file.operation())?;
-                (hash.hash_one((action.name(), &file.path)), hash.hash_one(("file", &file.path)))
-            }
-            Input::Connect(_) => (self.server_of(ask)?, self.server_of(ask)?),
-            Input::Http(http) => {
-                let fields: Vec<_> =
-                    http.fields.iter().map(|field| (&field.name, field.value)).collect();
-                let url = ("url", &http.host, http.port, &http.path);
-                (
-                    hash.hash_one((
-                        url,
-                        &ask.caller,
-                        &http.method,
-                        http.body_bytes,
-                        fields,
-                        &ask.content,
-                    )),
-                    hash.hash_one(url),
-                )
-            }
-            Input::Command(it) => {
-                let program = ("program", it.program_path.as_ref().unwrap_or(&it.program));
-                (
-                    hash.hash_one((program, &ask.caller, &it.program, &it.args, &it.cwd)),
-                    hash.hash_one(program),
-                )
-            }
-            Input::Mcp(McpInput {
-                server,
-                method,
-                tool,
-                prompt,
-                uri,
-                arguments,
-                request_id: _,
-            }) => {
-                let item = ("mcp", server, method, tool, prompt, uri);
-                (hash.hash_one((item, &ask.caller, arguments)), hash.hash_one(item))
-            }
-            Input::Python(it) => {
-                let source = ("python", &it.script, &it.module, it.code.is_some());
-                (hash.hash_one((source, &ask.caller, &it.code)), hash.hash_one(source))
-            }
-        };
-        Some(Keys { request, resource })
-    }
-
-    /// The approval of a connection covers the request that it was made for.
-    fn server_of(&self, ask: &Ask) -> Option<u64> {
-        let (host, port) = match ask.input.as_ref()? {
-            Input::Connect(connect) => (&connect.host, connect.port),
-            Input::Http(http) => (&http.host, http.port),
-            _ => return None,
-        };
-        Some(self.hasher.hash_one(("server", host, port)))
+impl Lasting {
+    fn covers(&self, keys: &Keys, rule: &Arc<Label>) -> bool {
+        keys.lasting().contains(&Some(self.key)) && self.rule == *rule
     }
 }
 

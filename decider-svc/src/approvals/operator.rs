@@ -5,7 +5,7 @@ use std::time::Duration;
 use bulkhead_bus::proto::{Answer, HoldState, Questions, questions};
 use bulkhead_bus::{DEADLINE, Link, LinkError, VERSION};
 
-use super::{Approvals, Question};
+use super::{Approvals, Choice, Question};
 use crate::telemetry::clip;
 
 const LONGEST_APPROVAL: Duration = Duration::from_secs(24 * 60 * 60);
@@ -13,17 +13,17 @@ const LONGEST_APPROVAL: Duration = Duration::from_secs(24 * 60 * 60);
 pub fn serve(approvals: &Approvals, operator: &Link) -> Result<(), LinkError> {
     operator.set_receive_timeout(Some(DEADLINE))?;
     operator.set_send_timeout(Some(DEADLINE))?;
-    let Answer { version, id, approves, for_seconds, .. } = operator.receive()?;
-    let time = Some(Duration::from_secs(for_seconds)).filter(|time| !time.is_zero());
-    let refused = match time {
-        _ if version != VERSION => Some("the running box is of another release".into()),
-        Some(time) if time > LONGEST_APPROVAL => Some("an approval lasts at most 24h".into()),
-        _ if id.is_empty() => None,
-        _ => approvals.answer(&id, approves, time).err(),
+    let answer: Answer = operator.receive()?;
+    let refused = if answer.version != VERSION {
+        Some("the running box is of another release".into())
+    } else if answer.id.is_empty() {
+        None
+    } else {
+        choice(&answer).and_then(|choice| approvals.answer(&answer.id, choice)).err()
     };
     let (book, now) = approvals.open();
     let describe = |it: &Question| questions::Question {
-        wider_scope: String::new(),
+        wider_scope: it.wider_scope.clone(),
         id: it.id.clone(),
         caller: it.subject.caller.clone(),
         action: it.subject.action.name().into(),
@@ -42,4 +42,16 @@ pub fn serve(approvals: &Approvals, operator: &Link) -> Result<(), LinkError> {
         book.questions.iter().filter(|it| it.state == HoldState::Waiting).map(describe).collect();
     drop(book);
     operator.send(&Questions { questions, refused })
+}
+
+fn choice(answer: &Answer) -> Result<Choice, String> {
+    let time = Duration::from_secs(answer.for_seconds);
+    match answer {
+        Answer { approves: false, .. } => Ok(Choice::Deny),
+        _ if time > LONGEST_APPROVAL => Err("an approval lasts at most 24h".into()),
+        Answer { wider: true, for_seconds: 0, .. } => Err("a wider approval needs a time".into()),
+        Answer { wider: true, .. } => Ok(Choice::Wider(time)),
+        Answer { for_seconds: 0, .. } => Ok(Choice::Once),
+        _ => Ok(Choice::Timed(time)),
+    }
 }

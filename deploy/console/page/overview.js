@@ -8,7 +8,7 @@ import { filterByRule } from "./decisions.js";
  * @property {string} id
  * @property {string} caller
  * @property {string} request
- * @property {string} resource
+ * @property {string} wider_scope
  * @property {boolean} waiting
  * @property {{ id: string, description: string | null }[]} rules
  */
@@ -23,17 +23,15 @@ const cards = new Map();
 let settling = 0;
 
 /** @param {Question} question */
-function card({ id, caller, request, resource, waiting, rules }) {
+function card({ id, caller, request, wider_scope, waiting, rules }) {
   /** @param {string} answer */
-  const send = (answer) => async () => {
+  const send = (answer, wider = false) => async () => {
     if (part("approvals").ariaBusy === "true") return;
-    setTrouble("approval", await ask("approval", { id, answer }).catch(messageOf));
+    setTrouble("approval", await ask("approval", { id, answer, wider }).catch(messageOf));
     refresh();
   };
   const why = rules.map((rule) => [rule.id, rule.description].filter(Boolean).join(": ")).join(" ");
   const state = waiting ? "waits for you" : "was refused, and may try again";
-  const lasting = button("", send("15m"), "Approve for 15 minutes");
-  lasting.title = printable(`Whatever these rules would hold on ${resource}`);
   return make(
     "article",
     "card",
@@ -42,9 +40,11 @@ function card({ id, caller, request, resource, waiting, rules }) {
       "",
       make("pre", "", request.replaceAll("\n", "\\n")),
       make("span", "dim", `The ${caller} ${state}. ${why}`),
+      make("div", "dim", `Wider scope: ${wider_scope.replaceAll("\n", "\\n")}`),
     ),
     button("primary", send("once"), "Approve once"),
-    lasting,
+    button("", send("15m"), "This request for 15 minutes"),
+    button("", send("15m", true), "Wider scope for 15 minutes"),
     button("bad", send("deny"), "Deny"),
   );
 }

@@ -32,6 +32,9 @@ struct Approval {
     id: String,
     /// `once`, `deny` or a time.
     answer: String,
+    /// With a time: for all of the question's wider scope.
+    #[serde(default)]
+    wider: bool,
 }
 
 impl Api {
@@ -76,8 +79,8 @@ impl Api {
                 json!({ "name": name, "policy": self.runner().await?.policy_text() })
             }
             ("POST", "/api/approval") => {
-                let Approval { id, answer } = serde_json::from_slice(body)?;
-                watched().await?.approve(&id, &answer).await.map(|()| Value::Null)?
+                let Approval { id, answer, wider } = serde_json::from_slice(body)?;
+                watched().await?.approve(&id, &answer, wider).await.map(|()| Value::Null)?
             }
             ("POST", "/api/playground") => return self.play(body).await.map(Some),
             _ => return Ok(None),

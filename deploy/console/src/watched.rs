@@ -65,13 +65,14 @@ impl Watched {
         )
     }
 
-    pub async fn approve(&self, id: &str, answer: &str) -> Result<()> {
+    pub async fn approve(&self, id: &str, answer: &str, wider: bool) -> Result<()> {
         let flag = match answer {
             "once" => None,
             "deny" => Some("--deny".into()),
             time => Some(format!("--for={time}")),
         };
-        let args: Vec<_> = flag.as_deref().into_iter().chain(["--", id]).collect();
+        let flags = flag.as_deref().into_iter().chain(wider.then_some("--wider"));
+        let args: Vec<_> = flags.chain(["--", id]).collect();
         printed(self.ask(&["approve"], &args).await?).map(drop)
     }
 

@@ -51,14 +51,15 @@ fn a_push_is_held_and_goes_through_once_when_approved_and_is_refused_when_unansw
 }
 
 #[test]
-fn an_approval_for_a_time_covers_its_rule_and_resource_until_a_reload() {
+fn a_wider_approval_covers_its_rule_and_resource_until_a_reload() {
     let site = Site::new();
     site.also(&[
         &ASK_TOUCH.replace("== \"touch\"", "like \"touch\" || context.input.program == \"mkdir\"")
     ]);
     let mut running = start(&site, "touch a; touch b; mkdir c; echo done; read; touch d");
     running.expect_error(WAITS);
-    site.answer(&["--for", "1h"]);
+    let scope = "touch with any arguments, in any folder, from any caller";
+    assert_eq!(site.answer(&["--for", "1h", "--wider"])["wider_scope"], scope);
     running.expect_error(WAITS);
     assert_eq!(site.answer(&["--deny"])["resource"], "mkdir");
     running.expect("done");
@@ -70,6 +71,8 @@ fn an_approval_for_a_time_covers_its_rule_and_resource_until_a_reload() {
         ["a", "b", "c", "d"].map(|name| site.has(&format!("project/{name}"))),
         [true, true, false, false]
     );
+    let log = site.read("state/private/telemetry/records.jsonl");
+    assert!(log.contains(&format!("for 1h, wider: {scope}")));
 }
 
 #[test]
@@ -128,7 +131,8 @@ fn no_approval_lifts_another_forbid_and_a_request_is_decided_again() {
 fn the_prompt_shows_an_agents_words_as_text_and_nothing_in_the_box_can_answer() {
     let site = Site::new();
     site.also(&[ASK_TOUCH]);
-    let mut running = start(&site, &format!("touch a --date='{AWKWARD}'; touch b"));
+    let mut running =
+        start(&site, &format!("touch a --date='{AWKWARD}'; touch b; touch c; touch d"));
     running.expect_error(WAITS);
     let status: serde_json::Value =
         serde_json::from_str(site.bulkhead("status", &["--json"]).ok()).unwrap();
@@ -141,13 +145,15 @@ fn the_prompt_shows_an_agents_words_as_text_and_nothing_in_the_box_can_answer() 
 
     let mut operator = Running::start(&mut site.command("approve", &["--follow"]));
     let shown = operator.expect("Approve?");
-    assert!(shown.contains("rule ask: Ask first.") && shown.lines().count() == 4, "{shown}");
+    assert!(shown.contains("rule ask: Ask first.") && shown.lines().count() == 5, "{shown}");
     operator.send("n\n");
     operator.expect("run touch b");
     operator.send("y\n");
+    operator.expect("run touch c");
+    operator.send("wider 1m\n");
     running.finish().ok();
     operator.wait().is_plain_text().ok();
-    assert!(!site.has("project/a") && site.has("project/b"));
+    assert!(!site.has("project/a") && site.has("project/b") && site.has("project/d"));
 }
 
 #[test]
@@ -166,4 +172,62 @@ fn a_question_goes_with_its_caller_and_a_restarted_decider_refuses_what_waits() 
     processes::signal(site.service("decider")["pid"].as_i64().unwrap() as i32, Signal::KILL);
     running.finish().exits(126);
     assert!(!site.has("project/a") && !site.has("project/b"));
+}
+
+#[test]
+fn a_timed_approval_of_a_push_admits_that_push_and_no_other() {
+    let site = repository(example("ask-before-push"));
+    site.outside("git branch x && git push -q origin main:release").ok();
+    let mut running = start(
+        &site,
+        "git push -q origin x && git push -q origin x && echo twice; git push --force origin :release",
+    );
+    site.answer(&["--for", "15m"]);
+    running.expect("twice");
+    let question = site.answer(&["--deny"]);
+    assert!(question["request"].as_str().unwrap().contains("--force origin :release"));
+    running.finish().exits(126);
+    site.outside("git -C ../remote rev-parse release x").ok();
+}
+
+#[test]
+fn a_timed_approval_of_a_file_or_of_code_admits_only_what_was_shown() {
+    let site = Site::new();
+    site.also(&[r#"@ask forbid (principal, action in [Box::Action::"fs:write", Box::Action::"fs:delete"], resource)
+        when { context.input.path == "~/project/scratch.txt" };
+        @ask forbid (principal, action == Box::Action::"python:run", resource);"#]);
+    let running = start(&site, "read");
+    site.shell("echo a > scratch.txt").exits(1);
+    site.answer(&["--for", "15m"]);
+    site.shell("echo a > scratch.txt; echo b >> scratch.txt; rm scratch.txt").exits(1);
+    assert_eq!(site.answer(&["--deny"])["request"], "delete ~/project/scratch.txt");
+    assert_eq!(site.read("project/scratch.txt"), "a\nb\n");
+
+    let mut scripts =
+        start(&site, "for n in 1 1; do python3 -c \"print($n)\"; done; python3 -c 'print(6 * 7)'");
+    site.answer(&["--for", "15m"]);
+    scripts.expect("1\n1\n");
+    site.answer(&["--deny"]);
+    assert!(!scripts.finish().says("It was not approved.").stdout.contains("42"));
+    running.finish();
+}
+
+#[test]
+fn a_timed_approval_of_a_connection_or_a_request_admits_no_other_request() {
+    let (site, sink) = (Site::new(), Sink::start());
+    let network = r#"(principal, action in [Box::Action::"net:connect", Box::Action::"http:request"], resource)"#;
+    site.config(&format!("{BASH_AGENT}{}", sink.hosts(&["ask.test"])));
+    site.also(&[&format!("permit {network}; @ask forbid {network};")]);
+    let mut running = start(
+        &site,
+        "curl -s ask.test/first; curl -s ask.test/item; curl -s ask.test/item; echo twice
+         curl -s -X DELETE ask.test/item; curl -s 'ask.test/item?all'",
+    );
+    assert_eq!(site.answer(&["--for", "15m"])["request"], "connect ask.test:80");
+    assert_eq!(site.answer(&["--for", "15m"])["request"], "GET ask.test:80/item");
+    running.expect("twice");
+    assert_eq!(site.answer(&["--deny"])["request"], "DELETE ask.test:80/item");
+    site.answer(&["--deny"]);
+    running.finish();
+    assert_eq!([sink.received("/first").len(), sink.received("/item").len()], [1, 2]);
 }

@@ -17,9 +17,9 @@ fn nothing_is_shown_or_approved_without_the_token_or_for_another_host_or_origin(
     site.also(&[r#"@ask forbid (principal, action == Box::Action::"shell:exec", resource) when { context.input.program == "touch" };"#]);
     let (_console, address) = start(&site, &[]);
     let (base, token) = address.split_once("/?token=").unwrap();
-    let running = Running::start(&mut site.command("shell", &["-c", "touch made"]));
+    let running = Running::start(&mut site.command("shell", &["-c", "touch made; touch more"]));
     eventually("a question is put", || !site.questions().is_empty());
-    let approval = json!({ "id": site.questions()[0]["id"], "answer": "once" });
+    let approval = json!({ "id": site.questions()[0]["id"], "answer": "15m", "wider": true });
     let status = |flags: &str| {
         site.outside(&format!("curl -s -o /dev/null -w '%{{http_code}}' {flags}")).stdout
     };
@@ -44,7 +44,7 @@ fn nothing_is_shown_or_approved_without_the_token_or_for_another_host_or_origin(
     assert!(site.questions().len() == 1 && !site.has("project/made"));
     assert_eq!(status(&format!("{bearer} -H 'origin: {base}' {approve}")), "200");
     running.finish().ok();
-    assert!(site.has("project/made"));
+    assert!(site.has("project/made") && site.has("project/more"));
 }
 
 #[test]

@@ -28,3 +28,18 @@ fn a_held_call_keeps_no_other_waiting_and_reaches_the_server_only_when_approved(
         servers.site.study("explain", &["--find", "101"]).prints("verdict: ask (large)");
     });
 }
+
+#[test]
+fn a_timed_approval_covers_a_call_with_the_same_arguments() {
+    let servers = Servers::docs(Transport::Stdio);
+    servers.rules(&["@ask", &forbid_tool("ask", "pay", "")]);
+    let mut client = servers.connect("docs");
+    let id = client.send_call("pay", json!({ "amount": 1 }));
+    servers.site.answer(&["--for", "15m"]);
+    client.reply_to(id).result();
+    client.passes("pay", json!({ "amount": 1 }));
+    let id = client.send_call("pay", json!({ "amount": 1000 }));
+    servers.site.answer(&["--deny"]);
+    client.reply_to(id).assert_denied_by("ask");
+    assert_eq!(servers.arguments("pay", "amount"), json!([1, 1]));
+}

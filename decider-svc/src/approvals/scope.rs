@@ -1,0 +1,105 @@
+//! What an approval covers: the request that was shown or, as a separate choice, any request on its resource.
+
+use std::hash::{BuildHasher, RandomState};
+
+use bulkhead_bus::proto::ask::Input;
+use bulkhead_bus::proto::{Ask, McpInput};
+
+use crate::request::file_operation;
+use crate::telemetry::Subject;
+use crate::words;
+
+/// Digests of one ask. An approval is kept under one of them, and no two kinds have the same input.
+#[derive(Clone, Copy)]
+pub struct Keys {
+    /// Leaves out only what differs between a request and its retry.
+    pub request: u64,
+    /// The same for all that [`wider`] describes.
+    pub resource: u64,
+    /// On the network: the `request` of the connection that it needs.
+    pub connection: Option<u64>,
+    /// On the network: the `resource` of that connection.
+    server: Option<u64>,
+}
+
+impl Keys {
+    pub fn of(ask: &Ask, hash: &RandomState) -> Option<Self> {
+        let input = ask.input.as_ref()?;
+        let server = match input {
+            Input::Connect(connect) => Some(hash.hash_one(("server", &connect.host, connect.port))),
+            Input::Http(http) => Some(hash.hash_one(("server", &http.host, http.port))),
+            _ => None,
+        };
+        let no_details = 0;
+        let (resource, details) = match input {
+            Input::File(file) => {
+                let (action, _) = file_operation(file.operation())?;
+                (hash.hash_one(("file", &file.path)), hash.hash_one(action.name()))
+            }
+            Input::Connect(_) => (server?, no_details),
+            Input::Http(http) => {
+                let fields: Vec<_> =
+                    http.fields.iter().map(|field| (&field.name, field.value)).collect();
+                (
+                    hash.hash_one(("url", server, &http.path)),
+                    hash.hash_one((&http.method, http.body_bytes, fields, &ask.content)),
+                )
+            }
+            Input::Command(it) => (
+                hash.hash_one(("program", it.program_path.as_ref().unwrap_or(&it.program))),
+                hash.hash_one((&it.program, &it.args, &it.cwd)),
+            ),
+            Input::Mcp(McpInput {
+                server,
+                method,
+                tool,
+                prompt,
+                uri,
+                arguments,
+                request_id: _,
+            }) => (
+                hash.hash_one(("mcp", server, method, tool, prompt, uri)),
+                hash.hash_one(arguments),
+            ),
+            Input::Python(it) => (
+                hash.hash_one(("python", &it.script, &it.module, it.code.is_some())),
+                hash.hash_one(&it.code),
+            ),
+        };
+        let request = |resource: u64, details: u64| {
+            hash.hash_one(("request", resource, &ask.caller, details))
+        };
+        Some(Self {
+            request: request(resource, details),
+            resource,
+            connection: server.map(|server| request(server, no_details)),
+            server,
+        })
+    }
+
+    /// Those under which a single approval admits it. That of a connection admits one request on it.
+    pub fn once(&self) -> [Option<u64>; 2] {
+        [Some(self.request), self.connection]
+    }
+
+    /// Those under which an approval for a time admits it. That of a connection admits the requests on it, which
+    /// were not shown, only if it is a wider one.
+    pub fn lasting(&self) -> [Option<u64>; 3] {
+        [Some(self.request), Some(self.resource), self.server]
+    }
+}
+
+/// What a wider approval admits, in words. It goes into the log, so it has only the resource of the request.
+pub fn wider(ask: &Ask, subject: &Subject) -> String {
+    let resource = words::path(&subject.resource);
+    let requests = match &ask.input {
+        Some(Input::File(_)) => format!("any read, write, move or delete of {resource}"),
+        Some(Input::Connect(_)) => format!("any connection or request to {resource}"),
+        Some(Input::Http(_)) => format!("{resource} with any method, query and body"),
+        Some(Input::Command(_)) => format!("{resource} with any arguments, in any folder"),
+        Some(Input::Python(python)) if python.code.is_some() => "python -c with any code".into(),
+        Some(Input::Python(_)) => format!("python {} with any arguments", subject.resource),
+        Some(Input::Mcp(_)) | None => format!("{resource} with any arguments"),
+    };
+    format!("{requests}, from any caller")
+}
