@@ -21,7 +21,7 @@ use std::time::Duration;
 pub use breach::{Breach, read_request};
 pub use bulkhead_wire::{
     APPROVALS_SOCKET, INIT_NAME, Link, LinkError, MAX_SCORE_ADDRESSES, MAX_SCORED_BYTES,
-    SCORE_SOCKET, VERSION, open_exact, programs, proto, subcommand, text,
+    SCORE_SOCKET, VERSION, address, open_exact, programs, proto, subcommand, text,
 };
 pub use client::{Client, Denial, Permit};
 pub use endpoint::{Attendant, Endpoint, MAX_INSTANCES, Responder, bind};

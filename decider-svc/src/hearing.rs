@@ -27,6 +27,8 @@ pub struct Hearing<'a> {
     pub values: Values,
     /// The policy would have let it pass.
     is_floored: bool,
+    /// One of its requests without the amounts that were refused, which is how history keeps it.
+    stripped: Option<Request>,
 }
 
 /// What becomes of a request.
@@ -61,17 +63,24 @@ impl<'a> Hearing<'a> {
         gate: Option<Gate>,
     ) -> Self {
         let mut values = Values::new();
+        let mut stripped = None;
         let mut judge = |request: &Request| {
             if request.exemption == Exemption::FreshDelete {
                 return Ruling::Exempt;
             }
-            step.begin(request);
-            policy.rule(request, home, |index| {
-                let value = step.holds(request, index)?;
+            let refusal = policy.amount_refusal(request);
+            let recorded = refusal.as_ref().map_or(request, |refusal| &refusal.recorded);
+            step.begin(recorded);
+            let ruling = policy.rule(request, home, |index| {
+                let value = step.holds(recorded, index)?;
                 let kept = policy.clauses().get(index).filter(|_| ask.connection.is_some());
                 values.extend(kept.map(|clause| (Arc::clone(clause.key()), value)));
                 Ok(value)
-            })
+            });
+            let Some(refusal) = refusal else { return ruling };
+            stripped = Some(refusal.recorded);
+            // As with a floor, a denial by the policy is the one to give.
+            if ruling.may_pass() { refusal.ruling } else { ruling }
         };
         let (mut ruling, mut second, mut tool) = (judge(request), None, None);
         // No model is asked about a call that the tool's own action refuses, and that refusal is the one to give.
@@ -97,7 +106,7 @@ impl<'a> Hearing<'a> {
         if let Some(floor) = floor {
             (ruling, tool) = (enforced(floor), None);
         }
-        Self { ask, request, second, ruling, tool, values, is_floored: floor.is_some() }
+        Self { ask, request, second, ruling, tool, values, is_floored: floor.is_some(), stripped }
     }
 
     pub fn requests(&self) -> impl Iterator<Item = &Request> {
@@ -120,7 +129,8 @@ impl<'a> Hearing<'a> {
                     }
                 }
                 Fate::Denied => {
-                    step.deny(request);
+                    let stripped = self.stripped.as_ref().filter(|it| it.action == request.action);
+                    step.deny(stripped.unwrap_or(request));
                     if self.is_floored && request.floor_is_an_error() {
                         step.fail(request);
                     }

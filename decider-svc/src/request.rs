@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use bulkhead_bus::address::embedded_v4;
 use bulkhead_bus::proto::ask::Input;
 use bulkhead_bus::proto::{
     Ask, CommandInput, FileInput, FileOperation, HttpInput, McpInput, PythonInput, Score,
@@ -75,8 +76,7 @@ impl Request {
             Input::Connect(connect) => {
                 request.destination(&connect.host, connect.port)?;
                 if let Some(ip) = &connect.ip {
-                    let ip: IpAddr = ip.parse().map_err(|_| "ip")?;
-                    request.set("ip", ip.to_canonical().to_string());
+                    request.address(ip.parse().map_err(|_| "ip")?);
                 }
             }
             Input::Http(http) => request.http(http, vocabulary)?,
@@ -153,6 +153,19 @@ impl Request {
         self.set("host", host);
         self.put("port", Value::Int(port.into()));
         Ok(())
+    }
+
+    fn address(&mut self, address: IpAddr) {
+        self.set("ip", address.to_canonical().to_string());
+        match address {
+            IpAddr::V4(v4) => self.set("ip4", v4.to_string()),
+            IpAddr::V6(v6) => {
+                if let Some(v4) = embedded_v4(v6) {
+                    self.set("ip4", v4.to_string());
+                }
+                self.set("ip6", v6.to_string());
+            }
+        }
     }
 
     fn http(&mut self, http: &HttpInput, vocabulary: &Vocabulary) -> Checked<()> {

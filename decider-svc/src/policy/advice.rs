@@ -239,11 +239,11 @@ impl Adviser<'_> {
                 })
         };
         if rule.reaches(Action::NetConnect) && !could_connect(None) {
-            let cause = "needs `ip`, which a connection lacks when its name is decided, so none gets as far";
+            let cause = "needs an address, which a connection lacks when its name is decided, so none gets as far";
             return self.say(
                 "has ip",
                 cause,
-                "permit the host, and put the condition on `ip` in a forbid",
+                "permit the host, and put the condition on the address in a forbid",
             );
         }
         let hosts = rule

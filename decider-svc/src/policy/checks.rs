@@ -1,6 +1,6 @@
 //! Finds rules that are valid Dogwood but cannot do what their author meant.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use bulkhead_bus::programs::UTILITIES;
@@ -15,7 +15,8 @@ use crate::home::Home;
 use crate::vocabulary::Vocabulary;
 
 struct Checker<'a> {
-    rules: &'a [Arc<Rule>],
+    /// For each action, a permit without history that reaches it: an unconditional one, if there is any.
+    plain_permits: BTreeMap<Action, &'a Rule>,
     clauses: &'a [Clause],
     source: &'a str,
     home: &'a Home,
@@ -31,7 +32,13 @@ pub fn check(
 ) -> Result<Vec<Finding>, Finding> {
     let home = &vocabulary.home;
     unique_ids(rules)?;
-    let mut checker = Checker { rules, clauses, source, home, warnings: Vec::new() };
+    let mut checker = Checker {
+        plain_permits: plain_permits(rules),
+        clauses,
+        source,
+        home,
+        warnings: Vec::new(),
+    };
     for rule in rules {
         raised_action(rule)?;
         checker.warnings.extend(annotations::check(rule, clauses, source)?);
@@ -43,7 +50,22 @@ pub fn check(
         checker.spawn_of_a_utility(rule);
         checker.futility(rule);
     }
+    let mut seen = HashSet::new();
+    checker.warnings.retain(|warning| seen.insert(warning.clone()));
     Ok(checker.warnings)
+}
+
+fn plain_permits(rules: &[Arc<Rule>]) -> BTreeMap<Action, &Rule> {
+    let plain = || rules.iter().filter(|rule| rule.permits && !rule.is_temporal());
+    let widest = |action| {
+        let mut reaching = plain().filter(|rule| rule.reaches(action));
+        let rule = reaching.clone().find(|rule| rule.unconditional).or_else(|| reaching.next())?;
+        Some((action, &**rule))
+    };
+    if !rules.iter().any(|rule| rule.permits && rule.is_temporal()) {
+        return BTreeMap::new();
+    }
+    Action::ALL.into_iter().filter_map(widest).collect()
 }
 
 fn unique_ids(rules: &[Arc<Rule>]) -> Result<(), Finding> {
@@ -76,7 +98,7 @@ fn raised_action(rule: &Rule) -> Result<(), Finding> {
 
 impl Checker<'_> {
     fn plain_comparisons(&mut self, rule: &Rule) -> Result<(), Finding> {
-        let on_urls = rule.comparisons(Action::HttpRequest);
+        let on_urls: HashSet<_> = rule.comparisons(Action::HttpRequest).into_iter().collect();
         for action in Action::FILES.into_iter().chain(Action::COMMANDS).chain([Action::PythonRun]) {
             for comparison in rule.comparisons(action) {
                 self.comparison(rule, action, &comparison, on_urls.contains(&comparison))?;
@@ -178,13 +200,12 @@ impl Checker<'_> {
             return Ok(());
         }
         let (at, fix) = (Some(rule.span.start), "write the limit as a forbid");
-        for other in self.rules.iter().filter(|other| other.permits && !other.is_temporal()) {
-            let mut shared = rule.actions.iter().filter(|&&action| action != Action::Tool);
-            let Some(action) =
-                shared.find(|&&action| rule.reaches(action) && other.reaches(action))
-            else {
+        let mut named = HashSet::new();
+        for &action in rule.actions.iter().filter(|&&action| rule.reaches(action)) {
+            let Some(&other) = self.plain_permits.get(&action) else { continue };
+            if !named.insert(other.number) {
                 continue;
-            };
+            }
             let (name, other_name, action) = (rule.name(), other.name(), action.name());
             if other.unconditional {
                 let text = format!(
@@ -252,8 +273,6 @@ impl Checker<'_> {
     }
 
     fn warn(&mut self, warning: Finding) {
-        if !self.warnings.contains(&warning) {
-            self.warnings.push(warning);
-        }
+        self.warnings.push(warning);
     }
 }

@@ -294,6 +294,16 @@ impl Clause {
     }
 }
 
+pub fn literal(term: &Term) -> Option<Value> {
+    Some(match term {
+        Term::Bool(flag) => Value::Bool(*flag),
+        Term::Integer(number) => Value::Int(*number),
+        Term::String(text) => Value::String(text.clone()),
+        Term::Entity { ty, id } => Value::Entity { ty: ty.clone(), id: id.clone() },
+        _ => return None,
+    })
+}
+
 /// A response restates the input, except that it counts the bytes really delivered.
 fn is_restated(path: &[String]) -> bool {
     matches!(path, [group, name, ..] if group == "input" && name != "body_bytes")
@@ -422,13 +432,7 @@ impl Survey {
             if Tool::of_event(&predicate.namespace, &predicate.action).is_none() {
                 self.note_field(&argument.field_path(), Whose::BuiltInEvent);
             }
-            let value = match &argument.value {
-                Term::Bool(flag) => Value::Bool(*flag),
-                Term::Integer(number) => Value::Int(*number),
-                Term::String(text) => Value::String(text.clone()),
-                Term::Entity { ty, id } => Value::Entity { ty: ty.clone(), id: id.clone() },
-                _ => continue,
-            };
+            let Some(value) = literal(&argument.value) else { continue };
             literals.push((argument.field_path(), value));
         }
         let Predicate { namespace, action: name, kind, .. } = &*predicate;

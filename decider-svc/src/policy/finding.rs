@@ -6,7 +6,7 @@ use bulkhead_bus::text::printable;
 const CONTEXT: usize = 100;
 pub const INVALID: &str = "policy fails schema validation: ";
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Finding {
     pub text: String,
     /// A byte offset into the source.

@@ -21,6 +21,8 @@ use crate::vocabulary::Vocabulary;
 pub struct Fit {
     /// For each listed tool that rules name. An error completes the sentence "'<resource>' ...".
     pub views: BTreeMap<Tool, Result<View, String>>,
+    /// The rules without an action that fit no tool, each with such an error.
+    pub unscoped: Vec<(Arc<Rule>, String)>,
     pub warnings: Vec<String>,
     /// The same, with their places.
     pub findings: Vec<Finding>,
@@ -77,14 +79,18 @@ impl Policy {
                 fit.views.insert(tool.clone(), Ok(view));
                 continue;
             };
-            let cause =
-                format!("cannot be called, because the policy does not fit it: {}", misfit.cause());
+            let cause = self.note_misfit(&mut fit, misfit, &tool.to_string());
             fit.views.insert(tool.clone(), Err(cause));
-            let finding = misfit.led_by(&format!("every call of {tool} is denied"));
-            fit.warnings.push(self.source().warning(&finding));
-            fit.findings.push(finding);
         }
         fit
+    }
+
+    /// Adds the warning, and returns the error for a call.
+    pub(super) fn note_misfit(&self, fit: &mut Fit, misfit: &Finding, tool: &str) -> String {
+        let finding = misfit.led_by(&format!("every call of {tool} is denied"));
+        fit.warnings.push(self.source().warning(&finding));
+        fit.findings.push(finding);
+        format!("cannot be called, because the policy does not fit it: {}", misfit.cause())
     }
 
     /// What the validator finds, each with a tool that it is due to.
@@ -156,9 +162,7 @@ impl Policy {
         let mut found = Vec::new();
         for rule in &self.rules {
             let is_for_tools = !Action::ALL.into_iter().any(|action| rule.reaches(action));
-            let judged = |tool: &&Tool| {
-                is_for_tools && self.tools.of(tool).rules.iter().any(|own| Arc::ptr_eq(own, rule))
-            };
+            let judged = |tool: &&Tool| is_for_tools && self.judges(rule, tool);
             let judged: Vec<_> = rule.named_tools.iter().filter(judged).collect();
             // In a rule on several tools, it is enough that one of them has the argument.
             let has_none = |path: &Vec<&str>| {
@@ -213,7 +217,7 @@ fn paths(reads: &Reads) -> Vec<Vec<&str>> {
     all
 }
 
-fn lacks(declared: &Record, path: &[&str]) -> bool {
+pub fn lacks(declared: &Record, path: &[&str]) -> bool {
     fn is_missing(record: &Record, path: &[&str]) -> bool {
         let Some((name, below)) = path.split_first() else { return false };
         match record.fields.get(*name).map(|field| &field.shape) {

@@ -23,14 +23,14 @@ pub enum Input<'a> {
     /// `input.path` is some text that begins like this.
     PathBegins(&'a str),
     PathIs(&'a str),
-    /// It has no `ip` yet, and perhaps this `host`.
+    /// It has no address yet, and perhaps this `host`.
     Unresolved(Option<&'a str>),
     /// It has these fields of text, some `caller`, and nothing else.
     Only(&'a [(&'a str, &'a str)]),
 }
 
 /// An input field compared with text.
-#[derive(Debug, PartialEq)]
+#[derive(Debug, PartialEq, Eq, Hash)]
 pub struct Comparison {
     pub field: String,
     pub text: Text,
@@ -40,7 +40,7 @@ pub struct Comparison {
 }
 
 /// A string or a pattern: the literal pieces between its wildcards. There is at least one.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Text {
     pub pieces: Vec<String>,
 }
@@ -85,9 +85,10 @@ impl<'a> Facts<'a> {
         }
         match condition.expr_kind() {
             ExprKind::UnaryApp { op: UnaryOp::Not, arg } => self.comparisons(arg, !favours, found),
-            ExprKind::And { left, right } | ExprKind::Or { left, right } => {
-                self.comparisons(left, favours, found);
-                self.comparisons(right, favours, found);
+            ExprKind::And { .. } | ExprKind::Or { .. } => {
+                chain(condition)
+                    .into_iter()
+                    .for_each(|part| self.comparisons(part, favours, found));
             }
             ExprKind::If { test_expr, then_expr, else_expr } => {
                 let test = self.decide(test_expr);
@@ -114,9 +115,10 @@ impl<'a> Facts<'a> {
             return Some(Vec::new());
         }
         match condition.expr_kind() {
-            ExprKind::And { left, right } => self.bounds(left).or_else(|| self.bounds(right)),
-            ExprKind::Or { left, right } => {
-                Some([self.bounds(left)?, self.bounds(right)?].concat())
+            ExprKind::And { .. } => chain(condition).into_iter().find_map(|part| self.bounds(part)),
+            ExprKind::Or { .. } => {
+                let each = chain(condition).into_iter().map(|part| self.bounds(part));
+                Some(each.collect::<Option<Vec<_>>>()?.concat())
             }
             _ => {
                 let ("path", texts) = compared(condition)? else { return None };
@@ -130,7 +132,7 @@ impl<'a> Facts<'a> {
         match self.input {
             Input::Only(_) if field == "caller" => None,
             Input::Only(fields) => Some(fields.iter().any(|(name, _)| *name == field)),
-            Input::Unresolved(_) if field == "ip" => Some(false),
+            Input::Unresolved(_) if matches!(field, "ip" | "ip4" | "ip6") => Some(false),
             _ if self.action.is_file() => Some(Action::FILE_FIELDS.contains(&field)),
             _ => (field == "operation" && self.action != Action::Tool).then_some(false),
         }
@@ -251,6 +253,23 @@ fn decide_party(condition: &Expr) -> Option<bool> {
         }
         _ => None,
     }
+}
+
+/// The operands of `a && b && …` or of `a || b || …`, in order. To decide each link of the chain in
+/// turn would take time in the square of its length.
+fn chain(condition: &Expr) -> Vec<&Expr> {
+    let mut parts = Vec::new();
+    let mut rest = condition;
+    while let (ExprKind::And { .. }, ExprKind::And { left, right })
+    | (ExprKind::Or { .. }, ExprKind::Or { left, right }) =
+        (condition.expr_kind(), rest.expr_kind())
+    {
+        parts.push(&**right);
+        rest = left;
+    }
+    parts.push(rest);
+    parts.reverse();
+    parts
 }
 
 /// `||` over values that may be unknown.

@@ -1,5 +1,7 @@
 //! Finds rules that load but can never match, and says why.
 
+use std::net::IpAddr;
+
 use cedar_policy_core::ast::{BinaryOp, Expr, ExprKind, Literal, Var};
 use dogwood_language::Value;
 
@@ -81,6 +83,10 @@ pub fn of_text(field: &str, text: &Text, actions: &[Action]) -> Option<Futility>
         {
             ("a path is never relative", "begin it with `/`, `~/` or, in a pattern, `*/`")
         }
+        "ip" | "ip4" | "ip6" if !could_be_address(field, text) => (
+            "no such address is spelled like that",
+            "write ip4 as \"10.0.0.1\" and ip6 as \"2001:db8::1\", and a range with `like`",
+        ),
         "cwd" if first.starts_with('~') => ("cwd is absolute", "spell out the home folder"),
         "caller" if !text.is_pattern() && !crate::request::is_caller(first) => (
             "there is no such caller",
@@ -89,6 +95,23 @@ pub fn of_text(field: &str, text: &Text, actions: &[Action]) -> Option<Futility>
         _ => return None,
     };
     Some((format!("it compares {field} with {text}, but {why}"), fix))
+}
+
+fn could_be_address(field: &str, text: &Text) -> bool {
+    if text.is_pattern() {
+        let is_allowed = |character: char| match character {
+            '0'..='9' | '.' => true,
+            'a'..='f' | ':' => field != "ip4",
+            _ => false,
+        };
+        return text.pieces.iter().all(|piece| piece.chars().all(is_allowed));
+    }
+    let spelled = match (field, text.beginning().parse::<IpAddr>()) {
+        ("ip", Ok(address)) => address.to_canonical(),
+        ("ip4", Ok(address @ IpAddr::V4(_))) | ("ip6", Ok(address @ IpAddr::V6(_))) => address,
+        _ => return false,
+    };
+    spelled.to_string() == text.beginning()
 }
 
 pub fn of_clause(clause: &Clause) -> Option<Futility> {

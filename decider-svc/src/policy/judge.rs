@@ -3,6 +3,7 @@
 //! Cedar's own authorizer skips a rule that errors, which would turn a broken `forbid` into a pass.
 //! Here the first error ends the evaluation, and the request is denied.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
 use std::sync::Arc;
@@ -45,6 +46,7 @@ pub struct Judge {
     entities: Entities,
 }
 
+#[derive(Clone)]
 struct Slice {
     action: EntityUIDEntry,
     /// The type of the one entity that an input can hold.
@@ -110,10 +112,7 @@ impl Judge {
         mut holds: impl FnMut(usize) -> Result<bool, String>,
         mut note: impl FnMut(&Arc<Rule>, Unmet) -> Result<(), String>,
     ) -> Result<(), String> {
-        let slice = match &request.tool {
-            Some(tool) => &Slice::of_tool(tool, tools)?,
-            None => self.slices.get(&request.action).ok_or("the action is unknown")?,
-        };
+        let slice = &self.slice(request, tools)?;
         let mut input = request.tool.as_ref().map(|_| slice.input(request)).transpose()?;
         let lacks_a_score = |signals: &Signals| {
             request.unscored.iter().any(|score| signals.reads_score(&score.name))
@@ -161,10 +160,15 @@ impl Judge {
         slice.rules.iter().try_for_each(|rule| note(rule, find_unmet(rule)))
     }
 
-    /// Whether one of the rules that `is_wanted` picks could match this built-in request, with some history, some
+    /// Whether one of the rules that `is_wanted` picks could match this request, with some history, some
     /// findings and some scores.
-    pub fn could_match(&self, request: &Request, is_wanted: impl Fn(&Rule) -> bool) -> bool {
-        let Some(slice) = self.slices.get(&request.action) else { return false };
+    pub fn could_match(
+        &self,
+        request: &Request,
+        tools: &ToolRules,
+        is_wanted: impl Fn(&Rule) -> bool,
+    ) -> bool {
+        let Ok(slice) = &self.slice(request, tools) else { return false };
         let mut rules = slice.rules.iter().filter(|rule| is_wanted(rule)).peekable();
         rules.peek().is_some()
             && slice.input(request).map_or(true, |input| {
@@ -177,6 +181,13 @@ impl Judge {
                         .all(|it| estimate(&evaluator, &it.expression, &is_unknown) != Some(false))
                 })
             })
+    }
+
+    fn slice(&self, request: &Request, tools: &ToolRules) -> Result<Cow<'_, Slice>, String> {
+        Ok(match &request.tool {
+            Some(tool) => Cow::Owned(Slice::of_tool(tool, tools)?),
+            None => Cow::Borrowed(self.slices.get(&request.action).ok_or("the action is unknown")?),
+        })
     }
 
     fn evaluator(

@@ -16,7 +16,7 @@ use crate::action::{ACTION_TYPE, Action, NAMESPACE, Tool};
 use crate::vocabulary::Vocabulary;
 
 const SCHEMA_FIX: &str = "use the actions, events, fields and types that docs/policy.md lists";
-const LABEL_FIX: &str =
+pub const LABEL_FIX: &str =
     "use a label from `[labels]` in box.toml; a new one needs a restart of the box";
 const MIXED_FIX: &str = "a list holds the actions of one namespace, so write a rule for each";
 const SYNTAX: &str = "failed to parse policy source";
@@ -82,6 +82,7 @@ pub fn validate(
     let result = Validator::new().validate(lowered);
     let mut errors: Vec<_> = result.validation_errors().collect();
     errors.sort_by_key(|error| offset(*error));
+    let explain = slips::explainer(text);
     let mistake = |error: &ValidationError| {
         let (message, at) = (error.to_string(), offset(error));
         let help = error.help().map(|help| help.to_string()).unwrap_or_default();
@@ -97,7 +98,7 @@ pub fn validate(
                 .filter(|rule| rule.is_temporal() && !rule.named_tools.is_empty())
                 .map(|rule| rule.number),
         };
-        Mistake { rule, finding: word(message, help, at, around, text, vocabulary) }
+        Mistake { rule, finding: explain(word(message, help, at, around, text, vocabulary)) }
     };
     errors.into_iter().map(mistake).collect()
 }
@@ -153,7 +154,7 @@ fn word(
         None if message.ends_with("::Action are not compatible") => (message, MIXED_FIX),
         None => (message, if help.is_empty() { SCHEMA_FIX } else { help }),
     };
-    slips::explain(Finding::new(format!("{INVALID}{place}{message}"), at, fix), text)
+    Finding::new(format!("{INVALID}{place}{message}"), at, fix)
 }
 
 fn syntax(error: &Error) -> Finding {

@@ -1,6 +1,7 @@
 //! A loaded policy: Dogwood rules lowered to Cedar, checked, and sliced by action.
 
 mod advice;
+mod amounts;
 mod annotations;
 mod checks;
 mod clause;
@@ -14,6 +15,7 @@ mod limits;
 mod lower;
 mod past;
 mod polarity;
+mod presence;
 mod reads;
 mod review;
 mod rule;
@@ -58,6 +60,7 @@ pub struct Policy {
     schema: Schema,
     judge: Judge,
     tools: ToolRules,
+    caps: Vec<amounts::Cap>,
     path: String,
     text: String,
     reads_body_bytes: bool,
@@ -103,6 +106,7 @@ impl Policy {
             return Err(lower::unknown_action(&tool.to_string(), &tool.name, text, vocabulary));
         }
         let judge = Judge::new(&rules)?;
+        let caps = amounts::caps(&rules, &clauses);
         let schema = lowered.cedar_schema().clone();
         // It only tells the gateway whether to wait for a size. A body that is not measured counts
         // as huge, so a wrong guess lets nothing pass.
@@ -126,6 +130,7 @@ impl Policy {
             schema,
             judge,
             tools,
+            caps,
             path,
             text,
             reads_body_bytes,
@@ -142,7 +147,8 @@ impl Policy {
             policy.certain_mistake(&parsed, vocabulary)?
         };
         mistake.map_or(Ok(()), Err)?;
-        let warnings = checks::check(rules, clauses, text, vocabulary)?;
+        let mut warnings = checks::check(rules, clauses, text, vocabulary)?;
+        warnings.extend(policy.check_presence(vocabulary)?);
         Ok((policy, warnings))
     }
 
@@ -250,7 +256,7 @@ impl Policy {
 
     /// Whether one of the rules that `is_wanted` picks could match, with some history, findings and scores.
     pub fn could_match(&self, request: &Request, is_wanted: impl Fn(&Rule) -> bool) -> bool {
-        self.judge.could_match(request, is_wanted)
+        self.judge.could_match(request, &self.tools, is_wanted)
     }
 
     /// History is left out of this, since an open request is judged again when history changes.

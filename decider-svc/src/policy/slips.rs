@@ -1,5 +1,7 @@
 //! Habits from other languages. The parser and the validator see that something is wrong, and these say what was meant.
 
+use std::ops::Range;
+
 use super::finding::Finding;
 use super::review::statements;
 
@@ -31,10 +33,20 @@ const SLIPS: [(&[&str], &str); 13] = [
 
 /// Gives the finding a better place and fix, if its rule has a known slip.
 pub fn explain(finding: Finding, source: &str) -> Finding {
-    let Some(at) = finding.at else { return finding };
+    explainer(source)(finding)
+}
+
+/// The same for many findings, with one pass over the source.
+pub fn explainer(source: &str) -> impl Fn(Finding) -> Finding {
     let masked = mask(source);
     let spans = statements(source);
-    let Some(span) = spans.iter().find(|span| at < span.end).or(spans.last()) else {
+    move |finding| explain_in(finding, &masked, &spans)
+}
+
+fn explain_in(finding: Finding, masked: &str, spans: &[Range<usize>]) -> Finding {
+    let Some(at) = finding.at else { return finding };
+    let Some(span) = spans.get(spans.partition_point(|span| span.end <= at)).or(spans.last())
+    else {
         return finding;
     };
     let rule = masked.get(span.clone()).unwrap_or_default();

@@ -21,7 +21,7 @@ use crate::vocabulary::Vocabulary;
 use crate::words::FILE_VERBS;
 
 const OTHER_VERBS: [&str; 5] = ["run", "python", "connect", "call", "mcp"];
-const DETAILS: [&str; 11] = [
+const DETAILS: [&str; 13] = [
     "approved",
     "body_bytes",
     "caller",
@@ -30,6 +30,8 @@ const DETAILS: [&str; 11] = [
     "findings",
     "input_tokens",
     "ip",
+    "ip4",
+    "ip6",
     "output_tokens",
     "program_path",
     "status",
@@ -234,7 +236,8 @@ impl Scene<'_> {
     fn connection(&self, url: &Url, details: &mut Details) -> Vec<Vec<Ask>> {
         let (host, port) = server(url);
         let own = host.parse::<std::net::IpAddr>().ok().map(|ip| ip.to_string());
-        let ip = details.0.remove("ip").or(own).unwrap_or_else(|| SOME_ADDRESS.into());
+        let given = ["ip", "ip4", "ip6"].into_iter().find_map(|name| details.0.remove(name));
+        let ip = given.or(own).unwrap_or_else(|| SOME_ADDRESS.into());
         let connect = |ip| ask(Input::Connect(ConnectInput { host: host.clone(), port, ip }));
         vec![
             vec![Ask { intermediate: true, no_outcome: true, ..connect(None) }],

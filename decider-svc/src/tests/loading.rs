@@ -134,7 +134,11 @@ fn a_doubtful_rule_loads_with_one_warning() {
             forbid("shell:exec", "context has output && context.output.status == 0"),
             "never match: `context.output` is empty",
         ),
-        (forbid("net:connect", "context.input has operation"), "exclude every action"),
+        (forbid("fs:read", "!(context.input has operation)"), "exclude every action"),
+        (
+            "forbid (principal, action, resource) when { context.input has pth };".into(),
+            "only a tool could have; did you mean `path`?",
+        ),
         (
             forbid("shell:exec", r#"context.input.program == "a" && context.input.program == "b""#),
             "two values of program",
@@ -281,7 +285,8 @@ fn the_listed_file_fields_are_the_schemas() {
 
 #[test]
 fn a_rule_at_the_limits_is_evaluated_and_one_beyond_them_is_refused() {
-    let chain = |links| forbid("fs:read", &format!("{}true", r#"context has a || "#.repeat(links)));
+    let chain =
+        |links| forbid("fs:read", &format!("{}true", r#"context has input || "#.repeat(links)));
     let nested =
         |depth| forbid("fs:read", &format!("{}true{}", "(".repeat(depth), ")".repeat(depth)));
     let deep = std::thread::Builder::new().stack_size(STACK_BYTES).spawn(move || {
@@ -316,5 +321,73 @@ fn a_mangled_policy_loads_or_is_refused_in_printable_text() {
             assert!(text.starts_with("policy file p.dw will not load: "), "{text}");
             assert!(!text.contains(['\x1b', '\r']), "{text}");
         }
+    }
+}
+
+#[test]
+fn an_address_that_no_connection_has_gets_a_warning() {
+    let warnings = |field: &str, test: &str| {
+        let condition = format!("context.input has {field} && context.input.{field} {test}");
+        load(&forbid("net:connect", &condition)).unwrap().1.len()
+    };
+    for (field, sound, futile) in [
+        ("ip", r#"== "::1""#, r#"== "::ffff:10.0.0.1""#),
+        ("ip4", r#"== "10.0.0.1""#, r#"== "10.0.0.0/8""#),
+        ("ip4", r#"like "10.*""#, r#"like "fe80:*""#),
+        ("ip6", r#"== "2001:db8::1""#, r#"== "2001:db8:0:0:0:0:0:1""#),
+        ("ip6", r#"like "fe8*""#, r#"like "FE8*""#),
+    ] {
+        assert_eq!((warnings(field, sound), warnings(field, futile)), (0, 1), "{field} {futile}");
+    }
+}
+
+#[test]
+fn a_macro_counts_as_often_as_it_repeats_an_argument() {
+    let read = r#"Box::Action::"fs:read"::allowed{}"#;
+    let sum = format!(
+        "sum n for (n: Long), (t: Timepoint). where formerly within 1h ({read} && tp(t) && n == 1)"
+    );
+    let policy = |uses: usize| {
+        let body = vec!["?b"; uses].join(" && ");
+        let wide = [read; 50].join(" && ");
+        let call = format!("both({sum} && 1 > 0, formerly within 1h ({wide}))");
+        // A macro may be defined after its use.
+        format!("{}def temporal both(?a, ?b) {{ {body} && ?a > 0 }};", forbid_after(&call))
+    };
+    load(&policy(15)).unwrap_or_else(|refusal| panic!("{refusal}"));
+    assert!(refusal(&policy(25)).contains("operators, with its macros expanded"));
+}
+
+#[test]
+fn any_heap_of_brackets_and_macros_is_measured_without_a_panic() {
+    let pieces = [
+        "(",
+        ")",
+        "{",
+        "}",
+        "[",
+        "]",
+        ";",
+        ",",
+        ".",
+        "\"",
+        "//",
+        "\n",
+        "\\",
+        "é",
+        " has ",
+        " is ",
+        "?x",
+        "d(",
+        "bind(",
+        " where ",
+        "temporal {",
+        "def cedar d(?x) { ?x && d(?x) };",
+    ];
+    let mut random = fastrand::Rng::with_seed(2);
+    for _ in 0..200 {
+        let text: String =
+            (0..random.usize(..80)).map(|_| random.choice(pieces).unwrap()).collect();
+        assert!(refusal(&format!("permit {text}")).starts_with("policy file p.dw will not load: "));
     }
 }

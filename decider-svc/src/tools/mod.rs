@@ -131,7 +131,7 @@ impl Tools {
         }
         log.push(records);
         notes.extend(server.archive.save(&self.folder, &name, &server.listed).err());
-        if concerns_rules {
+        if concerns_rules || policy.tests_any_tool() {
             self.fit = self.fit_to(policy, vocabulary);
             notes.extend(self.fit.warnings.iter().cloned());
         }
@@ -143,7 +143,10 @@ impl Tools {
     pub fn fit_to(&self, policy: &Policy, vocabulary: &Vocabulary) -> Fit {
         let declared =
             |tool: &Tool| Some((tool.clone(), Arguments::of_tool(self.definition(tool)?)));
-        policy.fit(&policy.named_tools().filter_map(declared).collect(), vocabulary)
+        let mut fit = policy.fit(&policy.named_tools().filter_map(declared).collect(), vocabulary);
+        let listed = |namespace: &str| Some(&self.servers.get(namespace)?.listed);
+        policy.fit_unscoped(&mut fit, listed, vocabulary);
+        fit
     }
 
     /// For a policy that has just come into force. Returns all of its warnings.
@@ -157,8 +160,11 @@ impl Tools {
     /// `None` if the policy has nothing to say of this tool.
     pub fn gate(&self, ask: &Ask, call: &McpInput, tool: Tool, policy: &Policy) -> Option<Gate> {
         let definition = self.definition(&tool);
+        let misfit = self.fit.unscoped.iter().find(|(rule, _)| policy.judges(rule, &tool));
         let request = if definition.is_none() && policy.names_server(&tool.namespace) {
             Err(refusal(CATALOG_GATE, "is not among the tools that its server has listed"))
+        } else if let Some((_, cause)) = misfit {
+            Err(refusal("mcp-schema", cause))
         } else if policy.names_tool(&tool) {
             match self.fit.views.get(&tool) {
                 Some(Ok(view)) => request(ask, call, &tool, view),
@@ -228,7 +234,9 @@ pub fn stored_fit(history_folder: &Path, policy: &Policy, vocabulary: &Vocabular
     let declared = |tool: &Tool| {
         Some((tool.clone(), Arguments::of_tool(stored.get(&tool.namespace)?.get(&tool.name)?)))
     };
-    policy.fit(&policy.named_tools().filter_map(declared).collect(), vocabulary)
+    let mut fit = policy.fit(&policy.named_tools().filter_map(declared).collect(), vocabulary);
+    policy.fit_unscoped(&mut fit, |namespace| stored.get(namespace), vocabulary);
+    fit
 }
 
 impl Gate {

@@ -25,11 +25,13 @@ let settling = 0;
 /** @param {Question} question */
 function card({ id, caller, request, wider_scope, waiting, rules }) {
   /** @param {string} answer */
-  const send = (answer, wider = false) => async () => {
-    if (part("approvals").ariaBusy === "true") return;
-    setTrouble("approval", await ask("approval", { id, answer, wider }).catch(messageOf));
-    refresh();
-  };
+  const send =
+    (answer, wider = false) =>
+    async () => {
+      if (part("approvals").ariaBusy === "true") return;
+      setTrouble("approval", await ask("approval", { id, answer, wider }).catch(messageOf));
+      refresh();
+    };
   const why = rules.map((rule) => [rule.id, rule.description].filter(Boolean).join(": ")).join(" ");
   const state = waiting ? "waits for you" : "was refused, and may try again";
   return make(

@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+use bulkhead_bus::address::embedded_v4;
 use bulkhead_bus::proto::Floor;
 
 /// Metadata services outside the link-local ranges: Alibaba's, Azure's and Oracle's.
@@ -41,7 +42,7 @@ fn classify(address: IpAddr) -> Option<Class> {
         IpAddr::V6(v6) if v6.is_loopback() => Some(Class::Loopback),
         IpAddr::V6(v6) if v6.is_unicast_link_local() => Some(Class::LinkLocal),
         IpAddr::V6(v6) if is_metadata_v6(v6) => Some(Class::Metadata),
-        IpAddr::V6(v6) => classify(embedded_v4(v6)?.into()),
+        IpAddr::V6(v6) => classify(reached_v4(v6)?.into()),
     }
 }
 
@@ -55,20 +56,16 @@ fn is_metadata_v6(address: Ipv6Addr) -> bool {
     )
 }
 
-/// The IPv4 address that packets for an IPv6 address can end up at.
-fn embedded_v4(address: Ipv6Addr) -> Option<Ipv4Addr> {
-    let (high, low) = match address.segments() {
-        // Compatible (`::` is one), mapped and translated.
-        [0, 0, 0, 0, 0, 0 | 0xffff, high, low] | [0, 0, 0, 0, 0xffff, 0, high, low] => (high, low),
-        // NAT64, with the well-known or the local prefix.
-        [0x64, 0xff9b, 0 | 1, _, _, _, high, low] => (high, low),
-        // 6to4.
-        [0x2002, high, low, ..] => (high, low),
-        // Teredo.
-        [0x2001, 0, .., high, low] => (!high, !low),
-        _ => return None,
-    };
-    Some(Ipv4Addr::from_bits(u32::from(high) << 16 | u32::from(low)))
+/// The IPv4 address that packets for an IPv6 address may end up at.
+fn reached_v4(address: Ipv6Addr) -> Option<Ipv4Addr> {
+    match address.segments() {
+        // `::`, and NAT64 with a prefix that the local network has chosen.
+        [0, 0, 0, 0, 0, 0, 0, 0] | [0x64, 0xff9b, 0 | 1, ..] => {
+            let [.., a, b, c, d] = address.octets();
+            Some(Ipv4Addr::new(a, b, c, d))
+        }
+        _ => embedded_v4(address),
+    }
 }
 
 #[cfg(test)]

@@ -195,3 +195,95 @@ fn the_default_policy_is_clean_and_a_file_needs_no_box() {
     bulkhead("init").ok();
     bulkhead("policy check --strict").prints("0 warnings").ok();
 }
+
+#[test]
+fn has_of_a_field_that_cannot_be_there_is_an_error() {
+    let on = |action, condition: &str| rule("forbid", action, &format!("when {{ {condition} }}"));
+    let anywhere = "forbid (principal, action, resource)\nunless { context.input has hots };";
+    let in_macro = format!("def cedar odd() {{ context.input has pth }};\n{}", on_path("odd()"));
+    assert_finds(
+        "error",
+        &[
+            (
+                on(
+                    "shell:spawn",
+                    r#"context.input has subcomand && context.input.subcomand == "push""#,
+                ),
+                "subcomand &&",
+                "did you mean `subcommand`",
+            ),
+            (
+                on("http:request", "context.input has ip4"),
+                "ip4",
+                "name an action that has it: net:connect",
+            ),
+            (
+                on("net:connect", r#"context.input has "address""#),
+                "address",
+                "host, ip, ip4, ip6, port",
+            ),
+            (
+                on("http:request", "context.input.fields has amount"),
+                "amount",
+                "add `[fields.amount]`",
+            ),
+            (
+                on("http:request", "context has input.fields.amount"),
+                "amount",
+                "add `[fields.amount]`",
+            ),
+            (on("http:request", "context.input has scores.harm"), "harm", "add `[score.harm]`"),
+            (on_path("context.input.labels has sensitve"), "sensitve", "did you mean `sensitive`"),
+            (on_path("context.input has labels.secret"), "secret", "`[labels]`"),
+            (on_path("if context has path then true else false"), "path", "in `context.input`"),
+            (on_path("resource has path"), "path", "in `context.input`"),
+            (anywhere.into(), "hots", "did you mean `host`"),
+            (in_macro, "pth", "did you mean `path`"),
+        ],
+    );
+}
+
+#[test]
+fn a_shape_that_would_take_long_to_load_is_refused_and_a_modest_one_loads() {
+    let nest = |depth: usize, around: &dyn Fn(usize, String) -> String, inmost: &str| {
+        (0..depth).fold(inmost.to_owned(), |inner, level| around(level, inner))
+    };
+    let count = r#"count_within(1h, Box::Action::"fs:read"::allowed{})"#;
+    let binds = |depth| {
+        after("when", &nest(depth, &|n, inner| format!("bind(n{n}, {count}, {inner})"), "n0 > 1"))
+    };
+    let doubled = |depth| {
+        let calls =
+            nest(depth, &|_, inner| format!("twice({inner})"), r#"context.input.path == "/a""#);
+        format!("def cedar twice(?x) {{ ?x && ?x }};\n{}", on_path(&calls))
+    };
+    let tests = |depth| {
+        on_path(&nest(
+            depth,
+            &|_, inner| format!("(if {inner} then context else context) has input.path"),
+            "true",
+        ))
+    };
+    let chain = |links| on_path(&format!("true{}", " == true".repeat(links)));
+    let tools = |count| {
+        let forbid =
+            |n| format!("forbid (principal, action == bank::Action::\"t{n}\", resource);\n");
+        (0..count).map(forbid).collect::<String>()
+    };
+    let site = Site::native();
+    site.config(&format!("{BASH_AGENT}[mcp.bank]\ntype = 'stdio'\ncommand = ['cat']\n"));
+    for (modest, excessive, why) in [
+        (binds(8), binds(12), "nest too deeply"),
+        (doubled(6), doubled(12), "with its macros expanded"),
+        (tests(4), tests(12), "more than 2000 operators"),
+        (chain(100), chain(2100), "more than 2000 operators"),
+        (tools(40), tools(900), "it names 900 tools"),
+    ] {
+        site.policy(&[&modest]).study("check", &[]).ok();
+        site.policy(&[&excessive])
+            .study("check", &[])
+            .exits(1)
+            .prints("policy is too large")
+            .prints(why);
+    }
+}

@@ -1,4 +1,4 @@
-use crate::harness::{BASH_AGENT, Ran, Running, Site, binary};
+use crate::harness::{BASH_AGENT, Ran, Running, Sink, Site, binary};
 
 fn test(site: &Site, scenarios: &str) -> Ran {
     site.write("a.scenarios", scenarios).study("test", &[])
@@ -165,4 +165,36 @@ fn the_search_for_files_passes_over_a_pipe_and_a_link_to_a_folder() {
     let site = Site::new();
     site.outside("mkfifo pipe.scenarios && ln -s .. up").ok();
     test(&site, "scenario a\nread README.md").prints("1 scenario passed").ok();
+}
+
+#[test]
+fn ip4_and_ip6_reach_rules_and_history_in_each_form_of_an_address() {
+    let (site, sink) = (Site::new(), Sink::start());
+    site.config(&format!("{BASH_AGENT}{}", sink.hosts(&["a.test"]))).also(&[r#"
+        permit (principal, action in [Box::Action::"net:connect", Box::Action::"http:request"], resource);
+        @id("four") forbid (principal, action == Box::Action::"net:connect", resource)
+        when { context.input has ip4 && (context.input.ip4 like "192.0.2.*" || context.input.ip4 like "0.*") };
+        @id("six") forbid (principal, action == Box::Action::"net:connect", resource)
+        when { context.input has ip6 && context.input.ip6 == "2001:db8::a" };
+        @id("once") forbid (principal, action == Box::Action::"net:connect", resource)
+        when { context.input has ip && !(context.input has ip6) }
+        when temporal { formerly within 1h Box::Action::"net:connect"::allowed{ input.ip4: "127.0.0.1" } };"#]);
+    let scenario = "scenario addresses
+        connect a.test with ip4=192.0.2.1 => deny four
+        connect a.test with ip=::ffff:192.0.2.1 => deny four
+        connect a.test with ip=::192.0.2.1 => deny four
+        connect a.test with ip=::ffff:0:c000:201 => deny four
+        connect a.test with ip=64:ff9b::c000:201 => deny four
+        connect a.test with ip=2002:c000:201::1 => deny four
+        connect a.test with ip=2001:0:1:2:3:4:3fff:fdfe => deny four
+        connect a.test with ip6=2001:DB8:0:0:0:0:0:A => deny six
+        connect a.test with ip=2001:db8::c000:201
+        connect a.test with ip=::1
+        connect a.test with ip=::
+        connect a.test with ip=198.51.100.1";
+    site.shell("curl -s a.test/one; curl -s a.test/two").prints("[policy: once]");
+    assert_eq!([sink.received("/one").len(), sink.received("/two").len()], [1, 0]);
+    test(&site, scenario).prints("1 scenario passed").ok();
+    site.study("explain", &["connect", "a.test", "with", "ip4=192.0.2.1"])
+        .prints("verdict: deny (four");
 }

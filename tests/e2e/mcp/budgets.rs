@@ -2,7 +2,9 @@
 
 use serde_json::{Value, json};
 
+use super::servers::tool;
 use super::{Client, Servers, Transport, forbid_call, forbid_tool};
+use crate::harness::{BASH_AGENT, Sink, Site};
 
 fn sixty_an_hour() -> String {
     forbid_call(
@@ -118,4 +120,53 @@ fn a_rule_can_wait_for_another_tools_response() {
         client.passes("find", json!({ "shelf": "old" }));
         client.passes("wipe", json!({}));
     });
+}
+
+#[test]
+fn no_negative_absent_or_huge_amount_gets_round_a_sum() {
+    let servers = Servers::docs(Transport::Stdio);
+    let amount = json!({ "amount": { "type": ["number", "string", "null"] } });
+    servers.list("docs", &[tool("pay", amount, &[])]);
+    servers.rules(&[&forbid_tool(
+        "budget",
+        "pay",
+        r#"when temporal { sum_within(a, 24h, docs::Action::"pay"::allowed{ input.amount: a }) + context.input.amount > 100 }"#,
+    )]);
+    let mut client = servers.connect("docs");
+    client.passes("pay", json!({ "amount": 100 }));
+    for (arguments, why) in [
+        (json!({ "amount": -100 }), "its `amount` is negative"),
+        (json!({ "amount": -0.01 }), "its `amount` is negative"),
+        (json!({ "amount": "-100" }), "its `amount` is negative"),
+        (json!({ "amount": -1e30 }), "its `amount` is too large"),
+        (json!({ "amount": null }), "its `amount` is missing"),
+        (json!({}), "its `amount` is missing"),
+    ] {
+        let reply = client.call("pay", arguments).0.to_string();
+        assert!(reply.contains("[enforcement:amount]") && reply.contains(why), "{reply}");
+        client.call("pay", json!({ "amount": 1 })).assert_denied_by("budget");
+    }
+    client.passes("pay", json!({ "amount": 0 }));
+    assert_eq!(servers.arguments("pay", "amount"), json!([100, 0]));
+}
+
+#[test]
+fn no_negative_or_absent_field_gets_round_a_sum_of_requests() {
+    let (site, sink) = (Site::new(), Sink::start());
+    let field = "[fields.amount]\ndestinations = ['pay.test']\nform = 'amount'\n";
+    site.config(&format!("{BASH_AGENT}{field}{}", sink.hosts(&["pay.test", "other.test"])));
+    site.also(&[r#"
+        permit (principal, action in [Box::Action::"net:connect", Box::Action::"http:request"], resource);
+        @id("cap") forbid (principal, action == Box::Action::"http:request", resource) when temporal {
+          sum_within(a, 1h, Box::Action::"http:request"::allowed{ input.host: "pay.test", input.fields.amount: a })
+            + context.input.fields.amount > 100 };"#]);
+    site.shell(
+        "for body in amount=100 amount=-100 amount=1 price=gold; do curl -s -d $body pay.test/charge; done
+         curl -s pay.test/balance; curl -s -d text=hello other.test/chat",
+    )
+    .prints("its `fields.amount` is negative")
+    .prints("[policy: cap]")
+    .prints("its `fields.amount` is missing");
+    let arrived = ["/charge", "/balance", "/chat"].map(|path| sink.received(path).len());
+    assert_eq!(arrived, [1, 1, 1]);
 }

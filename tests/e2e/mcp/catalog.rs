@@ -142,3 +142,19 @@ fn the_generated_schema_has_the_tools_of_an_earlier_run() {
     assert!(parts.iter().all(|part| schema.contains(part)), "{schema}");
     assert_eq!(servers.starts("docs"), "docs\n");
 }
+
+#[test]
+fn a_rule_without_an_action_that_tests_for_no_tools_argument_stops_the_calls() {
+    let servers = Servers::docs(Transport::Stdio);
+    let rule = "forbid (principal, action, resource) when { context.input has amout && context.input.amout > 100 };";
+    servers.rules(&[rule]);
+    let mut client = servers.connect("docs");
+    let reply = client.call("pay", json!({ "amount": 500 })).0.to_string();
+    assert!(reply.contains("[enforcement:mcp-schema]") && reply.contains("amout"), "{reply}");
+    client.finish().says("did you mean `amount`?");
+    servers.site.study("check", &["--strict"]).exits(1).prints("did you mean `amount`?");
+
+    servers.rules(&[&rule.replace("amout", "amount")]);
+    servers.connect("docs").passes("pay", json!({ "amount": 5 }));
+    assert_eq!(servers.arguments("pay", "amount"), json!([5]));
+}

@@ -174,3 +174,18 @@ fn an_unscoped_list_of_tools_stops_the_others() {
     assert_eq!(rig.list("docs", &[("pay", payment())]).hidden, ["pay"]);
     assert_eq!(rig.ask(call("docs", "pay", ONE)).cause(), Cause::Forbidden);
 }
+
+#[test]
+fn a_rule_that_speaks_of_negative_or_absent_amounts_decides_them_itself() {
+    let optional = || object(json!({ "amount": { "type": "number" } }), &[]);
+    let guarded = forbid_pay("a", &format!("{} {BUDGET}", when("input has amount")));
+    bank(&guarded, optional()).expect(&[("{}", ""), (r#"{"amount": -1}"#, "is negative")]);
+    let positive = forbid_pay("a", &BUDGET.replace("a })", "a } && a > 0)"));
+    bank(&positive, optional()).expect(&[
+        (r#"{"amount": 100}"#, ""),
+        (r#"{"amount": -100}"#, ""),
+        (ONE, "[policy: a]"),
+    ]);
+    let shadowed = format!("@shadow {}", forbid_pay("a", BUDGET));
+    bank(&shadowed, optional()).expect(&[("{}", ""), (r#"{"amount": -1}"#, "")]);
+}

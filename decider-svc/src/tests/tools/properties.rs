@@ -4,6 +4,7 @@ use dogwood_language::cedar::Schema;
 use fastrand::Rng;
 
 use super::*;
+use crate::policy::Policy;
 
 const KEYS: [&str; 10] =
     ["a", "A", "in", "", "__entity", "__cedar", "a.b", "\"};\n\\", "é\0'", "caller"];
@@ -145,7 +146,7 @@ fn no_call_gets_through_to_a_hidden_tool() {
     let earlier = r#" unless temporal { formerly within 1h Box::Action::"mcp:call"::denied{} }"#;
     let tools = ["pay", "lend", "mcp:call"].map(|name| (name, json!({})));
     let (mut hidden, mut reached) = (0, 0);
-    for seed in 0..60 {
+    for seed in 0..90 {
         let mut random = Rng::with_seed(seed);
         let policy = ["permit", "permit", "forbid", "forbid"].map(|effect| {
             let (scope, tail) =
@@ -153,6 +154,11 @@ fn no_call_gets_through_to_a_hidden_tool() {
             let history = if effect == "forbid" && random.u8(..4) == 0 { earlier } else { "" };
             format!("{effect} (principal, action{scope}, resource) {tail}{history};\n")
         });
+        // Only a rule that judges tools may test for `amount`.
+        if let Err(refusal) = Policy::load("p.dw", &policy.concat(), &vocabulary()) {
+            assert!(refusal.contains("tests for `context.input.amount`"), "{refusal}");
+            continue;
+        }
         let rig = Rig::new(&policy.concat());
         for server in ["bank", "docs"] {
             let taken = rig.list(server, &tools);
@@ -199,5 +205,42 @@ fn each_way_of_always_refusing_hides_a_tool() {
     for (policy, hides) in cases {
         let taken = Rig::new(&policy).list("bank", &[("pay", payment()), ("lend", payment())]);
         assert_eq!(taken.hidden, ["pay"][..hides.into()], "{policy}");
+    }
+}
+
+#[test]
+fn no_amounts_take_what_has_been_paid_past_a_cap() {
+    let amounts = [
+        "0", "-0.0", "0.4", "7", "30", "-0.001", "-50", "1e30", "-1e30", "null", r#""20""#,
+        r#""-20""#,
+    ];
+    let sum = |kind| {
+        format!(r#"sum_within(a, 1h, bank::Action::"pay"::{kind}{{ input.order.amount: a }})"#)
+    };
+    let scaled = r#"sum_within(a, 1h, exists (b: Long). (bank::Action::"pay"::allowed{ input.order.amount: b } && a == b * 2))"#;
+    let own = "context.input.order.amount";
+    let caps = [
+        format!("when temporal {{ {} + {own} > 100 }}", sum("allowed")),
+        format!("unless temporal {{ {own} <= 100 - {} }}", sum("allowed")),
+        format!("when temporal {{ {} > 100 }}", sum("request")),
+        format!("when temporal {{ {scaled} + {own} * 2 > 200 }}"),
+    ];
+    let order = object(json!({ "amount": { "type": ["number", "string", "null"] } }), &[]);
+    let mut random = Rng::with_seed(1);
+    for cap in caps.iter().cycle().take(12) {
+        let rig = bank(&forbid_pay("cap", cap), object(json!({ "order": order }), &[]));
+        assert!(
+            rig.permits(pay(r#"{"order": {"amount": 1}}"#)) && !rig.permits(pay("{}")),
+            "{cap}"
+        );
+        let mut paid = 1.0;
+        for _ in 0..80 {
+            let amount = pick(&mut random, &amounts);
+            if rig.permits(pay(&format!(r#"{{"order": {{"amount": {amount}}}}}"#))) {
+                let amount: f64 = amount.trim_matches('"').parse().expect(cap);
+                paid += amount;
+                assert!(amount >= 0.0 && paid <= 100.0, "{cap}: {amount} makes {paid}");
+            }
+        }
     }
 }
