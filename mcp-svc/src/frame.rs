@@ -38,7 +38,10 @@ pub struct Frame<'a> {
 pub enum Kind {
     Request(Box<Request>),
     /// To a request of the server's.
-    Reply(Id),
+    Reply {
+        id: Id,
+        result: Option<String>,
+    },
 }
 
 #[derive(Debug)]
@@ -56,6 +59,8 @@ pub struct Request {
     pub cancels: Option<Id>,
     /// The keys of the server's `inputRequests` that it answers.
     pub answers: Vec<String>,
+    /// Its `inputResponses`, which hold those answers.
+    pub responses: Option<String>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -128,7 +133,8 @@ fn read<'a>(text: &'a str, top: Option<&Object<'a>>) -> Result<Frame<'a>, Reject
             top.text("method").ok_or_else(|| invalid("its method is not a string"))?
         }
         ([false, true, false] | [false, false, true], Some(id)) => {
-            return Ok(Frame { text: text.into(), kind: Kind::Reply(id.clone()) });
+            let kind = Kind::Reply { id: id.clone(), result: object_text(top, "result") };
+            return Ok(Frame { text: text.into(), kind });
         }
         _ => return Err(invalid("it is not one request, notification or reply")),
     };
@@ -145,6 +151,7 @@ fn read<'a>(text: &'a str, top: Option<&Object<'a>>) -> Result<Frame<'a>, Reject
         traceparent: meta.text("traceparent"),
         progress_token: meta.get("progressToken").and_then(Id::parse),
         cancels: None,
+        responses: object_text(&params, "inputResponses"),
         answers: params.object("inputResponses").members().map(|(key, _)| key.into()).collect(),
     };
     if request.input.method == "notifications/cancelled" {
@@ -180,20 +187,19 @@ fn name_items(
     match input.method.as_str() {
         TOOL_CALL => {
             input.tool = Some(name(params, "it names no tool")?);
-            let arguments =
-                params.get("arguments").map(|raw| raw.get()).filter(|raw| *raw != "null");
-            if arguments.is_some_and(|raw| !raw.starts_with('{')) {
-                return Err(bad_params("its arguments are not an object"));
-            }
-            input.arguments = arguments.map(String::from);
+            input.arguments = arguments(params)?;
             Ok(None)
         }
         PROMPT_GET => {
             input.prompt = Some(name(params, "it names no prompt")?);
+            input.arguments = arguments(params)?;
             Ok(None)
         }
         COMPLETE => {
-            require_spelling(params, &["ref"])?;
+            require_spelling(params, &["argument", "context", "ref"])?;
+            let [argument, context] =
+                ["argument", "context"].map(|key| params.get(key).map_or("null", RawValue::get));
+            input.arguments = Some(format!(r#"{{"argument":{argument},"context":{context}}}"#));
             let reference = params.object("ref");
             require_spelling(&reference, &["name", "type", "uri"])?;
             match reference.text("type").as_deref() {
@@ -217,6 +223,19 @@ fn name_items(
         }
         _ => Ok(None),
     }
+}
+
+fn arguments(params: &Object<'_>) -> Result<Option<String>, Rejection> {
+    match params.get("arguments").map(RawValue::get) {
+        None | Some("null") => Ok(None),
+        Some(object) if object.starts_with('{') => Ok(Some(object.into())),
+        Some(_) => Err(bad_params("its arguments are not an object")),
+    }
+}
+
+/// The JSON of a member that is an object.
+fn object_text(parent: &Object<'_>, key: &str) -> Option<String> {
+    parent.get(key).map(RawValue::get).filter(|text| text.starts_with('{')).map(String::from)
 }
 
 fn name_resource(

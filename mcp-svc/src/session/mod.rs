@@ -88,7 +88,7 @@ impl Session {
         }
         let passage = frame::parse(bytes).and_then(|Frame { text, kind }| match kind {
             Kind::Request(request) => self.admit_request(client, text, *request),
-            Kind::Reply(id) => self.admit_reply(client, text, &id),
+            Kind::Reply { id, result } => self.admit_reply(client, text, &id, result),
         });
         passage.unwrap_or_else(|rejection| self.reject(client, rejection))
     }
@@ -197,6 +197,7 @@ impl Session {
             progress_token,
             cancels,
             answers,
+            responses,
         } = request;
         let method = input.method.clone();
         let key = id.clone().map(|id| (client.number, id));
@@ -228,7 +229,11 @@ impl Session {
         }
 
         let answered = self.server.inputs.methods_of(&answers);
-        let inputs = answered.into_iter().map(|method| McpInput { method, ..McpInput::default() });
+        let inputs = answered.into_iter().map(|method| McpInput {
+            method,
+            arguments: responses.clone(),
+            ..McpInput::default()
+        });
         let mut asks: Vec<_> =
             inputs.chain(own_inputs).map(|input| self.ask(client, input)).collect();
         asks.iter_mut()
@@ -296,6 +301,7 @@ impl Session {
         client: &Client,
         text: Cow<'a, str>,
         id: &Id,
+        result: Option<String>,
     ) -> Result<Passage<'a>, Rejection> {
         let methods = lock(&self.open).answer(id);
         let methods = methods.ok_or_else(|| {
@@ -304,6 +310,7 @@ impl Session {
         for method in methods {
             let input = McpInput {
                 method: method.clone(),
+                arguments: result.clone(),
                 request_id: Some(id.text()),
                 ..McpInput::default()
             };

@@ -100,6 +100,32 @@ fn a_card_in_an_mcp_argument_is_refused_or_under_shadow_logged() {
 }
 
 #[test]
+fn the_recipe_keeps_a_card_out_of_a_prompt_a_completion_and_an_answer() {
+    let servers = Servers::docs(Transport::Stdio);
+    servers.rules(&[NO_SECRETS]);
+    let mut client = servers.connect("docs");
+    for (text, passes) in [(format!("use {CARD}"), false), ("plain".into(), true)] {
+        let prompt = json!({ "type": "ref/prompt", "name": "greet" });
+        for (method, params) in [
+            ("prompts/get", json!({ "name": "greet", "arguments": { "a": text } })),
+            ("completion/complete", json!({ "ref": prompt, "argument": { "value": text } })),
+            ("tools/call", json!({ "name": "echo", "inputResponses": { "a": { "text": text } } })),
+        ] {
+            let reply = client.request(method, params);
+            assert_eq!(reply.0.get("result").is_some(), passes, "{reply:?}");
+        }
+        let call = client.send_call("ask", json!({ "method": "sampling/createMessage" }));
+        let question = client.message();
+        client.write(json!({ "jsonrpc": "2.0", "id": question["id"], "result": { "text": text } }));
+        let answer = client.reply_to(call).json();
+        assert_eq!(answer.get("result").is_some(), passes, "{answer}");
+    }
+    client.finish().ok();
+    assert_card_is_stored_nowhere(&servers.site);
+    assert!(!servers.frames("docs").contains(CARD));
+}
+
+#[test]
 fn the_recipe_refuses_a_real_key_a_token_and_what_cannot_be_read() {
     let (site, sink) = shop();
     site.also(&[NETWORK, NO_SECRETS])
