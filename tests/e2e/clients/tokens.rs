@@ -75,3 +75,25 @@ fn a_call_without_counts_is_estimated_from_its_uncompressed_request() {
         ("silent:gzip", (1000, 50)),
     ]);
 }
+
+#[test]
+fn twenty_calls_at_once_pass_the_cap_by_one_call_at_most() {
+    let (site, model) = model_site(2_000_000);
+    let ran = site.shell("python3 client.py together 20 1500000");
+    assert_eq!(ran.ok(), "{\"200\": 2, \"403\": 18}\n");
+    assert_eq!(calls_that_arrived(&model), 2);
+}
+
+#[test]
+fn calls_at_once_spend_all_of_a_cap_that_each_could_fill() {
+    let (site, model) = model_site(10_000);
+    let ran = site.shell("python3 client.py together 20 995");
+    assert_eq!(ran.ok(), "{\"200\": 10, \"403\": 10}\n");
+    assert_eq!(calls_that_arrived(&model), 10);
+}
+
+#[test]
+fn a_hundred_small_calls_at_once_all_succeed() {
+    let (site, _model) = model_site(2_000_000);
+    assert_eq!(site.shell("python3 client.py together 100 10").ok(), "{\"200\": 100}\n");
+}
