@@ -61,7 +61,7 @@ impl Reloader<'_> {
         }
         let policy =
             if is_only_labels { Some(self.in_force.policy.clone()) } else { request.policy };
-        let reloaded = self.reload(policy.as_ref(), &labels);
+        let reloaded = self.reload(policy.as_ref(), &labels, !is_only_labels);
         let name = crate::service::policy_name(self.setup);
         self.log.push(vec![match &reloaded {
             Ok(_) => Record::control("policy_installed", name, None),
@@ -91,6 +91,7 @@ impl Reloader<'_> {
         &self,
         new: Option<&decider_setup::Policy>,
         labels: &[decider_setup::Label],
+        is_reload: bool,
     ) -> Result<(Vec<String>, Vec<String>), String> {
         // The floors guard only the file that the box started with.
         let is_guarded = |new: &&decider_setup::Policy| {
@@ -132,7 +133,11 @@ impl Reloader<'_> {
         self.memory
             .keep_policy(new, labels)
             .map_err(|error| format!("the policy cannot be kept: {error}"))?;
-        warnings.extend(self.decider.install(policy, Setting::new(self.setup, new, labels))?);
+        warnings.extend(self.decider.install(
+            policy,
+            Setting::new(self.setup, new, labels),
+            is_reload,
+        )?);
         Ok((notices, warnings))
     }
 }

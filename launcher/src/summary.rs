@@ -147,9 +147,18 @@ fn remedy(denial: &Decision, rules: &Rules<'_>) -> Option<String> {
         ("forbidden", _) if denial.reason.as_ref().is_some_and(|it| it.contains("approv")) => {
             Some("run `bulkhead approve` in another terminal while the box runs".into())
         }
-        ("forbidden", _) => Some(edit(format!("change {}", denial.rule))),
+        ("forbidden", _) => {
+            let reset = denial.description.as_deref().and_then(reset_command);
+            Some(reset.unwrap_or_else(|| edit(format!("change {}", denial.rule))))
+        }
         _ => None,
     }
+}
+
+/// The decider ends a sticky rule's description with this.
+fn reset_command(description: &str) -> Option<String> {
+    let (_, rule) = description.strip_suffix("`.")?.rsplit_once("`bulkhead policy reset ")?;
+    Some(format!("once the data is gone, run `bulkhead policy reset {rule}`"))
 }
 
 #[cfg(test)]

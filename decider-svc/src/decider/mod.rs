@@ -192,7 +192,12 @@ impl Decider {
 
     /// Returns once the policy is in force, and the connections that it forbids are closed. The
     /// warnings are for its rules that do not fit a listed tool, or that need events which were not kept.
-    pub fn install(&self, new: Policy, setting: Setting) -> Result<Vec<String>, String> {
+    pub fn install(
+        &self,
+        new: Policy,
+        setting: Setting,
+        is_reload: bool,
+    ) -> Result<Vec<String>, String> {
         let mut tools = lock(&self.tools);
         let fit = tools.fit_to(&new, &self.vocabulary);
         let ledgers = self.end_leases();
@@ -200,7 +205,10 @@ impl Decider {
         let gaps = self.history.install(&new)?;
         *policy = new;
         self.log.push(vec![Record::Journal(Entry::Setting(setting.into()))]);
-        self.approvals.start_over();
+        // Otherwise the rules are the same, and only a label has been extended.
+        if is_reload {
+            self.approvals.start_over();
+        }
         self.begin_term();
         let mut warnings = tools.install(fit);
         warnings.extend(policy.gap_warnings(&gaps));

@@ -85,8 +85,10 @@ impl Timeline {
         self.not_before(last.time);
         if !last.boot_id.is_empty() && last.boot_id == self.clock.boot_id() {
             self.lead = self.lead.max(last.time.saturating_sub(last.steady));
+            return;
         }
-        // A date that has caught up with history was wrong before, so its step is not time that has passed.
+        // After a reboot only the date can tell. One that has caught up with history was wrong before, so its step is
+        // not time that has passed.
         let now = self.read();
         if now.is_ahead_of_the_date() {
             self.not_before(last.time.saturating_add(now.wall.saturating_sub(last.wall)));

@@ -35,7 +35,9 @@ pub fn error(request: &Request) -> Event {
 
 /// For a request whose checkpoint will never say how it ended.
 pub fn indeterminate(request: &Request) -> Event {
-    response(request, "indeterminate", &Outcome::default())
+    // A model that was never told to stop may have written all that it could.
+    let output_tokens = request.estimate.map(|estimate| estimate.max_output_tokens);
+    response(request, "indeterminate", &Outcome { output_tokens, ..Outcome::default() })
 }
 
 /// For a model call that is under way: the response that it would have if it spent all that it may.

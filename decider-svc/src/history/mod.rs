@@ -94,11 +94,16 @@ impl History {
     }
 
     /// Resets a sticky rule in a store that no decider has open.
-    pub fn reset_stopped(store: &Store, rule: &str, clock: Box<dyn Clock>) -> Result<(), String> {
+    pub fn reset_stopped(
+        store: &Store,
+        policy: &Policy,
+        rule: &str,
+        clock: Box<dyn Clock>,
+    ) -> Result<(), String> {
         let mut state = State::new(store.saved().map_err(|error| error.to_string())?, clock);
         let mut batch = state.take_batch();
         batch.windows = None;
-        batch.changes.push(Change::Reset(rule.into(), batch.clock.time));
+        batch.changes.push(Change::reset(policy, rule, batch.clock.time));
         store.commit(&batch).map_err(|error| format!("history cannot be written: {error}"))
     }
 

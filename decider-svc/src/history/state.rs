@@ -105,7 +105,7 @@ impl State {
     pub fn reset(&mut self, policy: &Policy, rule: &str, past: &dyn Past) -> Result<(), String> {
         let now = self.timeline.now();
         self.reset_at(policy, rule, now, past)?;
-        self.pending.push(Change::Reset(rule.into(), now));
+        self.pending.push(Change::reset(policy, rule, now));
         Ok(())
     }
 

@@ -4,6 +4,8 @@
 //! repository's objects is recorded with the label. Only events get it: the conditions of permits and forbids still
 //! see the path's own labels, so the extension permits nothing.
 
+use std::collections::BTreeMap;
+
 use bulkhead_bus::proto::decider_setup::Label;
 use dogwood_language::Value;
 
@@ -20,11 +22,15 @@ use crate::vocabulary::Vocabulary;
 const STORES: [&str; 2] = ["objects", "lfs"];
 const READ_CONTENT: &str = "read_content";
 
+type Labels = BTreeMap<String, Value>;
+
 pub struct Extension {
     label: String,
     /// Spelled as a policy sees it.
     git_folder: String,
     reason: String,
+    /// The config already gives them the label `git`, by which a rule can leave them out.
+    has_git_label: bool,
     /// The numbers of the rules that watch it.
     rules: Vec<usize>,
 }
@@ -33,8 +39,8 @@ impl Policy {
     pub fn with_git_objects(mut self, labels: &[Label], vocabulary: &Vocabulary) -> Self {
         for label in labels {
             for objects in &label.git_objects {
-                let own_labels =
-                    vocabulary.labels_of(&format!("{}/objects/pack", objects.git_folder));
+                let pack = format!("{}/objects/pack", objects.git_folder);
+                let Value::Object(own_labels) = vocabulary.labels_of(&pack) else { continue };
                 let rules =
                     self.rules.iter().filter(|it| self.watches(it, &label.name, &own_labels));
                 let rules: Vec<_> = rules.map(|rule| rule.number).collect();
@@ -43,6 +49,7 @@ impl Policy {
                         label: label.name.clone(),
                         git_folder: vocabulary.home.spell(&objects.git_folder),
                         reason: objects.reason.clone(),
+                        has_git_label: own_labels.get("git") == Some(&Value::Bool(true)),
                         rules,
                     });
                 }
@@ -62,14 +69,18 @@ impl Policy {
 
     /// What the operator is told of each label that extends to git's objects for this rule.
     pub fn git_notices(&self, rule: &Rule) -> Vec<Finding> {
-        let notice = |Extension { label, git_folder, reason, .. }: &Extension| {
+        let notice = |Extension { label, git_folder, reason, has_git_label, .. }: &Extension| {
             let text = format!(
                 "for {}, reading git's objects in {git_folder} counts as reading a file labelled {label}, because \
                  {reason}. Most git commands read them",
                 rule.name()
             );
-            let fix = "to narrow this, keep those files out of the repository and its history; or, to let git read \
-                       them unseen, add `git = [\"**/.git/**\"]` to `[labels]` and `input.labels.git: false` to the event";
+            let label =
+                if *has_git_label { "" } else { ", and `git = [\"**/.git\"]` to `[labels]`" };
+            let fix = format!(
+                "to narrow this, keep those files out of the repository and prune its objects; or, to let git read \
+                 them unseen, add `input.labels.git: false` to the event{label}"
+            );
             Finding::new(text, Some(rule.span.start), fix)
         };
         self.extensions.iter().filter(|it| it.rules.contains(&rule.number)).map(notice).collect()
@@ -80,7 +91,7 @@ impl Policy {
     }
 
     /// Whether a read with this label, of a path that also has `own_labels`, can make the rule refuse more.
-    fn watches(&self, rule: &Rule, label: &str, own_labels: &Value) -> bool {
+    fn watches(&self, rule: &Rule, label: &str, own_labels: &Labels) -> bool {
         let polarities = polarity::of_clauses(&rule.condition);
         rule.conjuncts.iter().flat_map(|conjunct| &conjunct.clauses).any(|(field, index)| {
             let tightens = |filter: &&Filter| match polarities.get(field) {
@@ -103,8 +114,7 @@ impl Extension {
 }
 
 /// Whether the predicate asks for this label, and would match a read of git's objects if they had it.
-fn matches_objects(filter: &Filter, label: &str, own_labels: &Value) -> bool {
-    let Value::Object(own_labels) = own_labels else { return false };
+fn matches_objects(filter: &Filter, label: &str, own_labels: &Labels) -> bool {
     let mut asks_for_it = false;
     let fits = filter.literals.iter().all(|(path, value)| {
         match path.iter().map(String::as_str).collect::<Vec<_>>().as_slice() {

@@ -23,20 +23,27 @@ impl Policy {
                     )
                 }
             };
-            let text = format!("{} needs earlier events that history did not keep", rule.name());
-            let effect = format!("it sees all that it looks for only {since}");
+            let text =
+                format!("{} needs earlier events that history may not have kept", rule.name());
+            let effect = format!("it is sure to see them only {since}");
             Some(self.source().warning(&Finding::new(text, Some(rule.span.start), effect)))
         };
         self.rules.iter().filter_map(|rule| warning(rule)).collect()
     }
 
+    pub fn sticky_rules(&self) -> Vec<String> {
+        let rules = self.clauses.iter().filter_map(|clause| clause.sticky_rule());
+        let mut rules: Vec<_> = rules.map(String::from).collect();
+        rules.dedup();
+        rules
+    }
+
     /// Fails unless a `@sticky` rule has this id.
     pub fn check_sticky(&self, id: &str) -> Result<(), String> {
-        let mut sticky: Vec<_> = self.clauses.iter().filter_map(|it| it.sticky_rule()).collect();
-        if sticky.contains(&id) {
+        let sticky = self.sticky_rules();
+        if sticky.iter().any(|rule| rule == id) {
             return Ok(());
         }
-        sticky.dedup();
         let fix = if sticky.is_empty() {
             "only a forbid with `@sticky` can be reset, and this policy has none".into()
         } else {

@@ -12,7 +12,8 @@ use crate::telemetry::{Log, Record};
 
 pub fn run(options: &Reset, describe: Describe) -> Outcome {
     let draft = Draft::of(describe(options.config.as_deref(), false)?, None)?;
-    draft.load(&draft.added, &draft.vocabulary()?)?.check_sticky(&options.rule)?;
+    let policy = draft.load(&draft.added, &draft.vocabulary()?)?;
+    policy.check_sticky(&options.rule)?;
     let described = &draft.described;
     let lock =
         described.lock.as_ref().ok_or("this box has not run, so there is nothing to reset")?;
@@ -28,7 +29,7 @@ pub fn run(options: &Reset, describe: Describe) -> Outcome {
     // The record comes first, so that no reset goes unlogged.
     Log::open(&setup, Record::control("rule_reset", &options.rule, None), None)?.close()?;
     let clock = SystemClock::new(Duration::ZERO, &described.boot_id);
-    History::reset_stopped(&store, &options.rule, Box::new(clock))?;
+    History::reset_stopped(&store, &policy, &options.rule, Box::new(clock))?;
     remark(&format!("bulkhead: rule {} was reset", printable(&options.rule)));
     Ok(true)
 }

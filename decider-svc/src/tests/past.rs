@@ -127,9 +127,10 @@ fn a_sticky_rule_outlasts_its_window_edits_and_its_own_absence_until_it_is_reset
         assert!(is_online(&rig));
         let (rig, _) = change(rig, way, &(sticky("renamed", "3h") + ALLOW_ALL));
         assert!(is_online(&rig));
-        rig.clock.pass(1);
+        let (rig, _) = change(rig, way, &policy);
+        assert!(is_online(&rig), "the pins of its earlier name are gone too");
         assert!(rig.permits(read("~/customers/a")));
-        assert!(!is_online(&rig.crash(&(sticky("renamed", "3h") + ALLOW_ALL))));
+        assert!(!is_online(&rig.crash(&policy)));
     }
 }
 
@@ -212,5 +213,18 @@ fn a_date_that_was_behind_refills_no_budget_when_it_is_corrected() {
     rig.clock.step_date(-DAY);
     let rig = rig.restart(&policy);
     rig.clock.step_date(DAY);
+    assert_eq!(left(&rig.restart(&policy)), 0);
+}
+
+#[test]
+fn within_one_boot_no_step_of_the_date_counts_while_history_is_ahead_of_it() {
+    let policy = budget(1, "1h", "");
+    let mut rig = Rig::new(&policy);
+    rig.clock.boot_id = "one boot";
+    let rig = rig.restart(&policy);
+    assert_eq!(left(&rig), 1);
+    rig.clock.step_date(-10 * DAY);
+    let rig = rig.restart(&policy);
+    rig.clock.step_date(9 * DAY);
     assert_eq!(left(&rig.restart(&policy)), 0);
 }

@@ -74,3 +74,12 @@ fn a_call_with_no_count_spends_its_estimate_unless_its_server_refused_it() {
     assert!(rig.perform(post("api.anthropic.com", "/", 4 * 600_000), status(200)).permits());
     assert!(rig.ask(call(1)).denial.contains("daily_tokens"));
 }
+
+#[test]
+fn a_call_that_a_crash_cuts_off_spends_its_output_limit() {
+    let policy = format!("{RECIPE}{ALLOW_ALL}");
+    let rig = Rig::new(&policy);
+    let estimate = TokenEstimate { input_tokens: 1, max_input_tokens: 1, max_output_tokens: CAP };
+    assert!(rig.permits(Ask { estimate: Some(estimate), ..call(0) }));
+    assert!(rig.crash(&policy).ask(call(1)).denial.contains("daily_tokens"));
+}

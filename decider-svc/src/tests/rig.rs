@@ -163,7 +163,11 @@ impl Rig {
     /// Returns the warnings about tools.
     pub fn reload(&self, policy: &str) -> Vec<String> {
         self.decider
-            .install(Policy::load("p.dw", policy, &vocabulary()).unwrap().0, Default::default())
+            .install(
+                Policy::load("p.dw", policy, &vocabulary()).unwrap().0,
+                Default::default(),
+                true,
+            )
             .unwrap()
     }
 

@@ -91,7 +91,7 @@ fn add_repository(
 }
 
 /// The git folders of submodules. A box cannot write a `config` there, so it has made none of them.
-fn submodules(folder: &Path) -> Vec<PathBuf> {
+pub(crate) fn submodules(folder: &Path) -> Vec<PathBuf> {
     let (mut waiting, mut found) = (vec![folder.join("modules")], Vec::new());
     while let Some(above) = waiting.pop().filter(|_| found.len() < MAX_SUBMODULES) {
         for path in children(&above).into_iter().filter(|path| path.is_dir() && !path.is_symlink())

@@ -22,6 +22,7 @@ use super::coverage::Coverage;
 use super::event;
 use super::state::Past;
 use crate::lock;
+use crate::policy::Policy;
 #[cfg(test)]
 pub use file::FILE_NAME;
 #[cfg(test)]
@@ -54,13 +55,23 @@ pub enum Change {
     Append(u64, Event),
     /// A sticky rule's id, and an event with its number.
     Pin(String, u64, Event),
-    /// A sticky rule's id, and the time.
-    Reset(String, i64),
+    Reset {
+        rule: String,
+        time: i64,
+        /// The sticky rules in force. The pins of any other are left from a rename or a removal.
+        in_force: Vec<String>,
+    },
     /// Prunes every event that is due, however many there are.
     Prune,
     Open(u64, Event),
     Close(u64),
     Coverage(Coverage),
+}
+
+impl Change {
+    pub fn reset(policy: &Policy, rule: &str, time: i64) -> Self {
+        Self::Reset { rule: rule.into(), time, in_force: policy.sticky_rules() }
+    }
 }
 
 /// What one commit writes.

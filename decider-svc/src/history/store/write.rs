@@ -1,5 +1,7 @@
 //! Commits changes, and prunes the events that no edit of the policy is likely to want.
 
+use std::collections::HashSet;
+
 use dogwood_language::Event;
 use redb::{ReadableTable, Table};
 
@@ -62,8 +64,14 @@ impl Store {
                             (*number, &*event::encode(event)?),
                         )?;
                     }
-                    Change::Reset(rule, time) => {
-                        pins.retain(|(owner, _), _| owner != rule)?;
+                    Change::Reset { rule, time, in_force } => {
+                        let own = pins.extract_if(|(owner, _), _| owner == rule)?;
+                        let digests = own.map(|row| row.map(|(key, _)| key.value().1.to_vec()));
+                        let digests = digests.collect::<Result<HashSet<_>, _>>()?;
+                        // The same events go from under the rule's earlier names too.
+                        pins.retain(|(owner, digest), _| {
+                            in_force.iter().any(|it| it == owner) || !digests.contains(digest)
+                        })?;
                         transaction.open_table(RESETS)?.insert((*time, &**rule), ())?;
                     }
                     Change::Prune => most_pruned = usize::MAX,

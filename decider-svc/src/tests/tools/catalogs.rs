@@ -99,7 +99,7 @@ fn a_rule_that_does_not_fit_denies_its_own_tool_until_a_reload() {
         assert_eq!(rig.reload(&format!("{CALLS}{sound}")), [""; 0]);
         rig.expect(&[(ONE, "")]);
         let mut reloaded = rig.reload(&broken);
-        reloaded.retain(|warning| !warning.contains("that history did not keep"));
+        reloaded.retain(|warning| !warning.contains("may not have kept"));
         assert_eq!(reloaded, warnings);
         rig.expect(&[(ONE, "mcp-schema")]);
     }

@@ -26,38 +26,47 @@ const MAX_DEPTH: usize = 4;
 /// For each label and repository. One that still exists is enough.
 const MAX_BLOBS: usize = 1000;
 
+/// So many of the labelled files on disk, of so many bytes together, are looked for among the objects by their content.
+const MAX_HASHED_FILES: usize = 1000;
+const MAX_HASHED_BYTES: u64 = 16 << 20;
+
 /// Searches a box's repositories, and searches them again when they have changed.
 pub struct CommittedLabels {
     git: Option<PathBuf>,
     labels: Vec<Label>,
     roots: Vec<PathBuf>,
     record: PathBuf,
-    /// By a label's name and the top of a work tree.
+    /// By a label's name and a repository's own git folder.
     searches: BTreeMap<(String, PathBuf), Search>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
 struct Record {
     version: u32,
-    searches: Vec<Search>,
+    searches: Vec<Progress>,
 }
 
 /// One label's search of one repository.
-#[derive(Clone, Default, Serialize, Deserialize)]
 struct Search {
-    top: String,
+    repository: Repository,
+    progress: Progress,
+    /// Where the label's files lie on disk. They are hashed in the first search only.
+    folders: Vec<PathBuf>,
+    /// Of the files that git changes when it takes in content, as they were before the last search.
+    stamps: Vec<Option<(u64, i64, i64)>>,
+    found: Option<GitObjects>,
+}
+
+/// What outlasts a run.
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Progress {
+    git_folder: String,
     patterns: Vec<String>,
-    /// These commits and their ancestors have been searched.
+    /// These commits and their ancestors have been searched, down to those in `shallow`.
     tips: BTreeSet<String>,
+    shallow: String,
     /// Each labelled blob's id, with a path that it has had.
     blobs: BTreeMap<String, String>,
-    #[serde(skip)]
-    repository: Option<Repository>,
-    /// Of the files that git changes when it takes in content, as they were before the last search.
-    #[serde(skip)]
-    stamps: Option<Vec<Option<(u64, i64, i64)>>>,
-    #[serde(skip)]
-    found: Option<GitObjects>,
 }
 
 impl CommittedLabels {
@@ -77,9 +86,16 @@ impl CommittedLabels {
         let policy: String = policy.split_whitespace().collect();
         let is_named = |label: &&Label| policy.contains(&format!("labels.{}:true", label.name));
         for label in self.labels.iter().filter(is_named) {
-            for top in work_trees(label, &self.roots) {
-                let key = (label.name.clone(), top.clone());
-                self.searches.entry(key).or_insert_with(|| recall(&self.record, label, &top));
+            let folders = visible_places(label, &self.roots);
+            for repository in repositories(label, &folders) {
+                let key = (label.name.clone(), repository.own.clone());
+                self.searches.entry(key).or_insert_with(|| Search {
+                    progress: recall(&self.record, label, &repository),
+                    repository,
+                    folders: folders.clone(),
+                    stamps: Vec::new(),
+                    found: None,
+                });
             }
         }
     }
@@ -87,9 +103,9 @@ impl CommittedLabels {
     /// Searches the repositories that have changed. Says whether it has found a label in a further one.
     pub fn search(&mut self) -> bool {
         let mut has_news = false;
-        for ((_, top), search) in &mut self.searches {
+        for search in self.searches.values_mut() {
             if search.found.is_none() {
-                search.update(self.git.as_deref(), top);
+                search.update(self.git.as_deref());
                 has_news |= search.found.is_some();
             }
         }
@@ -115,87 +131,123 @@ impl CommittedLabels {
         if self.searches.is_empty() {
             return Ok(());
         }
-        let mut searches: Vec<_> = self.searches.values().cloned().collect();
+        let mut searches: Vec<_> = self.searches.values().map(|it| it.progress.clone()).collect();
         // Another policy may watch these again.
         let mut earlier = read_record(&self.record).searches;
-        earlier.retain(|old| !searches.iter().any(|new| new.is_of(&old.top, &old.patterns)));
+        earlier.retain(|old| !searches.iter().any(|new| new.is_like(old)));
         searches.extend(earlier);
         let text = serde_json::to_string(&Record { version: VERSION, searches })?;
         crate::project::replace(&self.record, &text)
     }
 }
 
-impl Search {
-    fn is_of(&self, top: &str, patterns: &[String]) -> bool {
-        self.top == top && self.patterns == patterns
-    }
-
-    /// A repository that cannot be searched counts as holding the label.
-    fn update(&mut self, git: Option<&Path>, top: &Path) {
-        let Some(repository) = self.repository.clone().or_else(|| Repository::at(top)) else {
-            return;
-        };
-        self.repository = Some(repository.clone());
-        let stamp = |path: PathBuf| {
-            path.metadata().ok().map(|found| (found.ino(), found.ctime(), found.ctime_nsec()))
-        };
-        let stamps = Some(repository.signs_of_change().map(stamp).to_vec());
-        if std::mem::replace(&mut self.stamps, stamps) == self.stamps {
-            return;
-        }
-        let searched =
-            git.ok_or(GitError::NotInstalled).and_then(|git| self.find(git, &repository));
-        let reason = match searched {
-            Ok(None) => return,
-            Ok(Some(path)) => format!("{path:?} is committed or staged there"),
-            Err(error) => format!("it could not be searched for such files ({error})"),
-        };
-        self.found = Some(GitObjects { git_folder: lossy(&repository.common), reason });
-    }
-
-    /// The path of some labelled file whose content the repository holds.
-    fn find(&mut self, git: &Path, repository: &Repository) -> Result<Option<String>, GitError> {
-        let globs = globs(&self.patterns);
-        let tips = repository.tips(git)?;
-        let mut note = |blob: &str, path: &Path| {
-            let absolute = repository.top.join(path);
-            if absolute.ancestors().any(|path| globs.is_match(path)) {
-                self.blobs.entry(blob.into()).or_insert_with(|| lossy(path));
-            }
-        };
-        repository.staged(git, &mut note)?;
-        if !tips.is_subset(&self.tips) {
-            repository.committed(git, &tips, &self.tips, &mut note)?;
-        }
-        self.tips = tips;
-        let existing = repository.existing(git, self.blobs.keys())?;
-        if self.blobs.len() > MAX_BLOBS {
-            let kept: BTreeSet<_> = existing.iter().take(MAX_BLOBS).collect();
-            self.blobs.retain(|blob, _| kept.contains(blob));
-        }
-        Ok(existing.iter().filter_map(|blob| self.blobs.get(blob)).min().cloned())
+impl Progress {
+    fn is_like(&self, other: &Self) -> bool {
+        self.git_folder == other.git_folder && self.patterns == other.patterns
     }
 }
 
-/// The tops of the work trees around the label's places, and of those within them that the box can see.
-fn work_trees(label: &Label, roots: &[PathBuf]) -> BTreeSet<PathBuf> {
-    let mut starts = BTreeSet::new();
-    let mut tops = BTreeSet::new();
+impl Search {
+    /// A repository that cannot be searched counts as holding the label.
+    fn update(&mut self, git: Option<&Path>) {
+        let stamp = |path: &PathBuf| {
+            path.metadata().ok().map(|found| (found.ino(), found.ctime(), found.ctime_nsec()))
+        };
+        let stamps = self.repository.signs_of_change().iter().map(stamp).collect();
+        if std::mem::replace(&mut self.stamps, stamps) == self.stamps {
+            return;
+        }
+        let reason = match git.ok_or(GitError::NotInstalled).and_then(|git| self.find(git)) {
+            Ok(None) => return,
+            Ok(Some(path)) => format!("they hold a copy of {path:?}"),
+            Err(error) => format!("they could not be searched for such files ({error})"),
+        };
+        self.found = Some(GitObjects { git_folder: lossy(&self.repository.common), reason });
+    }
+
+    /// The path of some labelled file whose content the repository holds.
+    fn find(&mut self, git: &Path) -> Result<Option<String>, GitError> {
+        let Self { repository, progress, folders, .. } = self;
+        let globs = globs(&progress.patterns);
+        let is_labelled = |path: &Path| path.ancestors().any(|path| globs.is_match(path));
+        let shallow = repository.shallow();
+        if std::mem::replace(&mut progress.shallow, shallow) != progress.shallow {
+            progress.tips.clear();
+        }
+        let tips = repository.tips(git)?;
+        let mut note = |blob: &str, path: &Path| {
+            if is_labelled(&repository.top.join(path)) {
+                progress.blobs.entry(blob.into()).or_insert_with(|| lossy(path));
+            }
+        };
+        repository.staged(git, &mut note)?;
+        if !tips.is_subset(&progress.tips) {
+            repository.committed(git, &tips, &progress.tips, &mut note)?;
+        }
+        // A file that was staged and then reset is among the objects under no name.
+        let on_disk = labelled_files(std::mem::take(folders), is_labelled);
+        let on_disk: Vec<_> = on_disk.iter().map(String::as_str).collect();
+        if !on_disk.is_empty() {
+            for (blob, path) in repository.hash(git, &on_disk)?.iter().zip(on_disk) {
+                note(blob, Path::new(path).strip_prefix(&repository.top).unwrap_or(path.as_ref()));
+            }
+        }
+        progress.tips = tips;
+        let existing = repository.existing(git, progress.blobs.keys())?;
+        if progress.blobs.len() > MAX_BLOBS {
+            let kept: BTreeSet<_> = existing.iter().take(MAX_BLOBS).collect();
+            progress.blobs.retain(|blob, _| kept.contains(blob));
+        }
+        Ok(existing.iter().filter_map(|blob| progress.blobs.get(blob)).min().cloned())
+    }
+}
+
+/// The parts of the label's places that the box can see.
+fn visible_places(label: &Label, roots: &[PathBuf]) -> Vec<PathBuf> {
+    let mut visible = BTreeSet::new();
     for place in &label.places {
-        tops.extend(place.ancestors().filter(|it| it.join(".git").exists()).map(PathBuf::from));
         for root in roots {
             if place.starts_with(root) {
-                starts.insert(place);
+                visible.insert(place.clone());
             } else if root.starts_with(place) {
-                starts.insert(root);
-                tops.extend(root.ancestors().filter(|it| it.join(".git").exists()).map(Into::into));
+                visible.insert(root.clone());
             }
         }
     }
-    let below = starts.into_iter().flat_map(|start| entries_below(start.clone(), MAX_DEPTH + 1));
+    visible.into_iter().collect()
+}
+
+/// Those around the label's places, those within the visible ones, and then their submodules.
+fn repositories(label: &Label, visible: &[PathBuf]) -> Vec<Repository> {
+    let around = label.places.iter().chain(visible).flat_map(|place| place.ancestors());
+    let mut tops: BTreeSet<_> = around.map(PathBuf::from).collect();
+    let below = visible.iter().flat_map(|place| entries_below(place.clone(), MAX_DEPTH + 1));
     let entries = below.filter(|entry| entry.ends_with(".git"));
     tops.extend(entries.filter_map(|entry| entry.parent().map(PathBuf::from)));
-    tops
+    let found: Vec<_> = tops.iter().filter_map(|top| Repository::at(top)).collect();
+    let overlaps = |submodule: &Repository| {
+        let top = &submodule.top;
+        label.places.iter().any(|place| place.starts_with(top) || top.starts_with(place))
+    };
+    let submodules: Vec<_> =
+        found.iter().flat_map(Repository::submodules).filter(overlaps).collect();
+    [found, submodules].concat()
+}
+
+/// The readable ones, up to the limits on hashing.
+fn labelled_files(folders: Vec<PathBuf>, is_labelled: impl Fn(&Path) -> bool) -> Vec<String> {
+    let mut room = MAX_HASHED_BYTES;
+    let mut fits = |path: &PathBuf| {
+        let size = path.symlink_metadata().ok().filter(|found| found.is_file())?.len();
+        rustix::fs::access(path, rustix::fs::Access::READ_OK).ok()?;
+        room = room.checked_sub(size)?;
+        // Git reads one path from each line.
+        path.to_str().filter(|text| !text.contains(['\n', '\r'])).map(String::from)
+    };
+    let entries =
+        folders.into_iter().flat_map(|it| [vec![it.clone()], entries_below(it, MAX_DEPTH)]);
+    let labelled = entries.flatten().filter(|path| is_labelled(path));
+    labelled.filter_map(|path| fits(&path)).take(MAX_HASHED_FILES).collect()
 }
 
 /// A pattern also covers all that is below what it matches, so a path is tested with its ancestors.
@@ -211,10 +263,10 @@ fn globs(patterns: &[String]) -> GlobSet {
     set.build().unwrap_or_default()
 }
 
-fn recall(record: &Path, label: &Label, top: &Path) -> Search {
-    let top = lossy(top);
-    let known = read_record(record).searches.into_iter().find(|it| it.is_of(&top, &label.patterns));
-    known.unwrap_or_else(|| Search { top, patterns: label.patterns.clone(), ..Search::default() })
+fn recall(record: &Path, label: &Label, repository: &Repository) -> Progress {
+    let git_folder = lossy(&repository.own);
+    let blank = Progress { git_folder, patterns: label.patterns.clone(), ..Progress::default() };
+    read_record(record).searches.into_iter().find(|known| known.is_like(&blank)).unwrap_or(blank)
 }
 
 /// Without a record that can be read, every commit is searched again.

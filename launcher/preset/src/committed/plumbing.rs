@@ -12,10 +12,13 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use crate::ground::read_text;
+use bulkhead_wire::text::lossy;
+
+use crate::ground::{children, read_text};
 
 const TIMEOUT: Duration = Duration::from_secs(120);
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
+const MAX_SIGNS: usize = 10_000;
 const OVERRIDES: [&str; 3] =
     ["core.fsmonitor=false", "core.hooksPath=/dev/null", "protocol.allow=never"];
 const VARIABLES: [(&str, &str); 7] = [
@@ -42,10 +45,10 @@ pub enum GitError {
 
 #[derive(Clone)]
 pub struct Repository {
-    /// Of the work tree.
+    /// Of the work tree, which need not exist.
     pub top: PathBuf,
     /// The work tree's own git folder.
-    own: PathBuf,
+    pub own: PathBuf,
     /// The one with the objects.
     pub common: PathBuf,
 }
@@ -58,21 +61,50 @@ impl Repository {
             Some(link) => top.join(link.strip_prefix("gitdir: ")?.trim_end()),
             None => entry,
         };
+        let own = own.canonicalize().ok()?;
         let common = own.join(read_text(&own.join("commondir")).unwrap_or_default().trim_end());
         let common = common.canonicalize().ok().filter(|it| it.join("objects").is_dir())?;
         Some(Self { top: top.into(), own, common })
     }
 
-    /// Git changes one of these when it stages, commits, stashes or fetches.
-    pub fn signs_of_change(&self) -> [PathBuf; 6] {
-        [
-            self.own.join("index"),
-            self.own.join("logs/HEAD"),
-            self.own.join("FETCH_HEAD"),
-            self.common.join("objects/pack"),
-            self.common.join("refs"),
-            self.common.join("refs/heads"),
-        ]
+    /// They keep their objects here even when they are not checked out. A submodule is named for its path.
+    pub fn submodules(&self) -> Vec<Self> {
+        let submodule = |folder: PathBuf| {
+            let name = lossy(folder.strip_prefix(self.common.join("modules")).ok()?);
+            let top = self.top.join(name.replace("/modules/", "/"));
+            Some(Self { top, own: folder.clone(), common: folder })
+        };
+        crate::git::submodules(&self.common).into_iter().filter_map(submodule).collect()
+    }
+
+    /// Git changes one of these when it stages, commits, stashes, fetches or is pushed to.
+    pub fn signs_of_change(&self) -> Vec<PathBuf> {
+        let mut signs = Vec::new();
+        for own in children(&self.common.join("worktrees")).iter().chain([&self.common, &self.own])
+        {
+            signs.extend(["HEAD", "index", "logs/HEAD"].map(|name| own.join(name)));
+        }
+        signs.extend(["objects/pack", "packed-refs", "reftable"].map(|it| self.common.join(it)));
+        let mut folders = vec![self.common.join("refs")];
+        while let Some(folder) = folders.pop().filter(|_| signs.len() < MAX_SIGNS) {
+            let entries = folder.read_dir().into_iter().flatten().flatten();
+            let below = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+            folders.extend(below.map(|entry| entry.path()));
+            signs.push(folder);
+        }
+        signs
+    }
+
+    /// The commits whose parents a shallow clone lacks.
+    pub fn shallow(&self) -> String {
+        read_text(&self.common.join("shallow")).unwrap_or_default()
+    }
+
+    /// The id that each file's content would have as a blob.
+    pub fn hash(&self, git: &Path, files: &[&str]) -> Result<Vec<String>, GitError> {
+        let options = ["--no-filters", "--stdin-paths"];
+        let output = self.run(git, "hash-object", &options, input(files)?)?;
+        Ok(BufReader::new(output).lines().collect::<Result<_, _>>()?)
     }
 
     /// The commits that a ref or a reflog names.
@@ -118,7 +150,7 @@ impl Repository {
         Ok(())
     }
 
-    /// Those of the blobs that the repository has.
+    /// Those of the blobs that the repository has. An empty one, such as a `.gitkeep`, holds no data and is left out.
     pub fn existing<'a>(
         &self,
         git: &Path,
@@ -127,10 +159,11 @@ impl Repository {
         if blobs.len() == 0 {
             return Ok(Vec::new());
         }
-        let options = ["--batch-check=%(objectname) %(objecttype)", "--buffer"];
+        let options = ["--batch-check=%(objectname) %(objecttype) %(objectsize)", "--buffer"];
         let output = self.run(git, "cat-file", &options, input(blobs)?)?;
         let lines = BufReader::new(output).lines().collect::<Result<Vec<_>, _>>()?;
-        Ok(lines.iter().filter_map(|line| line.strip_suffix(" blob")).map(Into::into).collect())
+        let found = lines.iter().filter_map(|line| line.split_once(" blob "));
+        Ok(found.filter(|(_, size)| *size != "0").map(|(blob, _)| blob.into()).collect())
     }
 
     /// Input and output are files, so that neither side waits for the other.
@@ -143,9 +176,10 @@ impl Repository {
     ) -> Result<File, GitError> {
         let mut output = tempfile::tempfile()?;
         let mut command = Command::new(git);
-        command.env_clear().envs(VARIABLES).current_dir(&self.top);
+        command.env_clear().envs(VARIABLES).current_dir(&self.own);
         command.args(OVERRIDES.iter().flat_map(|setting| ["-c", setting]));
-        command.arg("--git-dir").arg(&self.own).arg("--work-tree").arg(&self.top);
+        // None of these commands reads the work tree, so the git folder stands in for it.
+        command.arg("--git-dir").arg(&self.own).arg("--work-tree").arg(&self.own);
         command.args(["--no-pager", verb]).args(options);
         command.stdin(input).stdout(output.try_clone()?).stderr(std::process::Stdio::null());
         let mut child = command.spawn()?;
