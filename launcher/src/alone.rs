@@ -15,6 +15,7 @@ use bulkhead_wire::{Link, text};
 use crate::Result;
 pub use crate::authority::Authority;
 use crate::keeper::OPERATOR_SOCKET;
+pub use crate::keeper::await_helpers;
 #[cfg(target_os = "linux")]
 pub use crate::plan::outfit::{Outfit, Part, Server};
 pub use crate::report::{SHADOW_RUN, print};

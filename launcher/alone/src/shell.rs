@@ -8,7 +8,7 @@ use std::process::ExitCode;
 
 use bulkhead_bus::proto::{InitSetup, ShellSetup, setup};
 use bulkhead_bus::{Link, text};
-use bulkhead_launcher::alone::{Outfit, Part, run_shell};
+use bulkhead_launcher::alone::{Outfit, Part, await_helpers, run_shell};
 use bulkhead_sandbox::Service;
 use bulkhead_sandbox::linux::{JobRules, keep_children_traced, sys};
 use clap::Parser;
@@ -74,6 +74,9 @@ fn run(options: &Options, serve: Serve) -> Result<ExitCode> {
     say(service, "the command is NOT confined: only the programs that it starts are decided");
     let client = client.ok_or("the connection to the checkpoint was lost")?;
     Ok(run_shell(client, options.command.as_deref(), || {
+        if let Some(warning) = await_helpers() {
+            say(service, &format!("warning: {warning}"));
+        }
         // The checkpoint ends with this link, the tracer with the checkpoint, and all that is left
         // of the command with the tracer.
         drop(checkpoint);

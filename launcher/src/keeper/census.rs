@@ -20,6 +20,36 @@ pub(super) struct Census {
     operators_input: Option<u64>,
 }
 
+/// The processes of Bulkhead's own, among and below which the leftovers are looked for.
+pub(super) trait Family {
+    fn members(&self) -> Vec<i32>;
+    /// The members whose descendants are waited for.
+    fn tracers(&self) -> Vec<i32>;
+}
+
+impl Family for Children<'_> {
+    fn members(&self) -> Vec<i32> {
+        self.pids().collect()
+    }
+
+    /// MCP servers are left out. They work only for a client, which has gone.
+    fn tracers(&self) -> Vec<i32> {
+        let inits = self.inits.iter().filter(|(_, init)| !init.holds_a_server());
+        inits.map(|(pid, _)| pid.as_raw_nonzero().get()).collect()
+    }
+}
+
+/// The children of a shell checkpoint that was started by hand.
+impl Family for Vec<i32> {
+    fn members(&self) -> Vec<i32> {
+        self.clone()
+    }
+
+    fn tracers(&self) -> Vec<i32> {
+        self.clone()
+    }
+}
+
 pub(super) struct Leftover {
     pub pid: i32,
     /// Its own choice, so any text.
@@ -57,9 +87,14 @@ impl Census {
         proc.map(|proc| Self { proc, operators_input })
     }
 
-    /// MCP servers are left out. They work only for a client, which has gone.
-    pub fn count(&self, children: &Children<'_>) -> Count {
-        let own: Vec<_> = children.pids().collect();
+    /// For processes that are in no box.
+    pub fn of_host() -> Self {
+        let operators_input = rustix::fs::fstat(rustix::stdio::stdin()).ok().map(|it| it.st_ino);
+        Self { proc: "/proc".into(), operators_input }
+    }
+
+    pub fn count(&self, family: &impl Family) -> Count {
+        let own = family.members();
         let entries = fs::read_dir(&self.proc).into_iter().flatten().flatten();
         let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse::<i32>().ok());
         let mut count = Count::default();
@@ -70,8 +105,7 @@ impl Census {
                 None => count.is_unsettled = true,
             }
         }
-        let inits = children.inits.iter().filter(|(_, init)| !init.holds_a_server());
-        let mut parents: Vec<_> = inits.map(|(pid, _)| pid.as_raw_nonzero().get()).collect();
+        let mut parents = family.tracers();
         while let Some(parent) = parents.pop() {
             for (pid, status) in by_parent.remove(&parent).unwrap_or_default() {
                 parents.push(pid);

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use bulkhead_wire::text::printable;
 
-use super::census::{Census, Leftover};
+use super::census::{Census, Family, Leftover};
 use super::children::Children;
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(4);
@@ -50,12 +50,12 @@ impl Finishing {
     }
 
     /// Whether there is nothing more to wait for.
-    pub fn is_over(&mut self, children: &Children<'_>) -> bool {
+    pub fn is_over(&mut self, family: &impl Family) -> bool {
         let now = Instant::now();
         if now < self.next_look {
             return false;
         }
-        let count = self.census.count(children);
+        let count = self.census.count(family);
         if count.leftovers.is_empty() && !count.is_unsettled {
             return true;
         }
@@ -65,7 +65,7 @@ impl Finishing {
         // A process sleeps while a service or its init works for it.
         if count.is_unsettled
             || busy.count() > 0
-            || children.pids().any(|pid| self.census.is_busy(pid))
+            || family.members().into_iter().any(|pid| self.census.is_busy(pid))
         {
             self.last_busy = now;
         }
@@ -88,14 +88,7 @@ impl Finishing {
 
     /// For the operator, once SIGTERM has had its time.
     pub fn warnings(&self, children: &Children<'_>) -> Vec<String> {
-        let mut warnings = Vec::new();
-        if !self.unfinished.is_empty() {
-            warnings.push(format!(
-                "the box ended before these had finished, so their output may be cut short: {}. \
-                 Use `wait` to let them finish.",
-                list(self.unfinished.iter())
-            ));
-        }
+        let mut warnings = Vec::from_iter(self.cut_short());
         let left = if children.inits.is_empty() {
             Vec::new()
         } else {
@@ -110,6 +103,27 @@ impl Finishing {
         }
         warnings
     }
+
+    fn cut_short(&self) -> Option<String> {
+        (!self.unfinished.is_empty()).then(|| {
+            format!(
+                "the box ended before these had finished, so their output may be cut short: {}. \
+                 Use `wait` to let them finish.",
+                list(self.unfinished.iter())
+            )
+        })
+    }
+}
+
+/// Waits in the same way for what is left below this process's children, and returns the warning.
+pub fn await_helpers() -> Option<String> {
+    let listed = std::fs::read_to_string("/proc/thread-self/children").unwrap_or_default();
+    let own: Vec<i32> = listed.split_whitespace().filter_map(|pid| pid.parse().ok()).collect();
+    let mut finishing = Finishing::begin(Census::of_host());
+    while !finishing.is_over(&own) {
+        std::thread::sleep(finishing.next_look().saturating_duration_since(Instant::now()));
+    }
+    finishing.cut_short()
 }
 
 /// Without the stand-ins, whose commands are named themselves.

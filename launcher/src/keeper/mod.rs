@@ -31,6 +31,7 @@ use crate::{Result, wall_time};
 use census::Census;
 use children::{Children, Event};
 use finishing::Finishing;
+pub use finishing::await_helpers;
 use requests::Warnings;
 
 /// In the stage.

@@ -121,3 +121,11 @@ fn its_caller_may_ignore_its_children() {
     caller.args(["--config", "box.toml", "-c", "cat project/README.md"]);
     assert_eq!(Running::start(&mut caller).finish().ok(), "Tides\n");
 }
+
+#[test]
+fn a_helper_gets_to_finish() {
+    let site = site();
+    let _decider = start(&site, "decider");
+    run(&site, "seq 3 | tee >(sleep 0.3; cat > copy) >/dev/null").ok();
+    assert_eq!(site.read("project/copy"), "1\n2\n3\n");
+}
