@@ -151,8 +151,16 @@ fn ctrl_z_stops_the_job_and_fg_continues_it() {
         let reader = terminal.press(start).expect("ready").wait_for(&["head"]);
         terminal.wait_for(&["tr"]);
         terminal.press("\x1a").expect("Stopped").expect(PROMPT);
+        // A stand-in stops a moment after its command, and `fg` must not overtake that.
+        let mut stopping = processes::descendants(terminal.shell.id() as i32);
+        stopping.retain(|pid| {
+            std::fs::read(processes::file(*pid, "cmdline"))
+                .is_ok_and(|line| line.starts_with(b"bulkhead-alias"))
+        });
+        stopping.push(reader);
         eventually("the job is stopped", || {
-            processes::status(reader, "State").unwrap().starts_with(['t', 'T'])
+            let state = |pid: &i32| processes::status(*pid, "State").unwrap();
+            stopping.iter().all(|pid| state(pid).starts_with(['t', 'T']))
         });
         terminal.press("fg\n");
         eventually("the job goes on", || {
