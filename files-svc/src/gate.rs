@@ -9,6 +9,7 @@ use rustix::io::Errno;
 use crate::failure::{Failure, Result};
 use crate::leases::Leases;
 use crate::reach::{Reach, Standing};
+use crate::spelling::Spellings;
 
 /// Steps in one message. With the longest paths they still fit the bus.
 const BATCH: usize = 512;
@@ -36,6 +37,7 @@ pub(crate) struct Gate {
     pub bus: Client,
     /// Only Linux lets the decider read what is left in a ledger that it has shut.
     pub leases: Option<Leases>,
+    pub spellings: Spellings,
 }
 
 impl Step {
@@ -67,9 +69,18 @@ impl Gate {
         effect: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
         let mut awaited = Vec::new();
+        let mut removes = false;
+        let steps = steps.into_iter().flat_map(|step| {
+            removes |=
+                matches!(step.operation, FileOperation::RemoveFile | FileOperation::RemoveDir);
+            self.spellings.with_others(step)
+        });
         let decided = self.decide(caller.as_ref(), steps, &mut awaited);
         let instead = decided.is_err().then_some(Ending::Withdrawn);
-        let result = decided.and_then(|()| effect());
+        let result = decided.and_then(|()| {
+            let _trials = removes.then(|| self.spellings.folders.hold_trials());
+            effect()
+        });
         if let Some(ending) = instead.or(result.is_err().then_some(Ending::Failed)) {
             awaited.iter_mut().for_each(|outcome| outcome.set_ending(ending));
         }
@@ -122,7 +133,9 @@ impl Gate {
     fn question(&self, caller: &str, step: Step) -> Option<(Ask, Ending)> {
         let floor = match (step.refusal, self.reach.standing(caller, &step.path, step.operation)) {
             (Some(reason), _) => Some(Floor { gate: "limit".into(), reason, before_policy: true }),
-            (_, Standing::Refused(floor)) => Some(floor),
+            // Another spelling needs no grant, as it needs no permit.
+            (_, Standing::Outside(_)) if step.respelled => return None,
+            (_, Standing::Refused(floor) | Standing::Outside(floor)) => Some(floor),
             (_, Standing::Granted) => return None,
             (_, Standing::Governed) => None,
         };

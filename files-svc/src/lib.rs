@@ -44,6 +44,7 @@ mod parking;
 mod reach;
 #[cfg(target_os = "linux")]
 mod real_locks;
+mod spelling;
 mod steps;
 #[cfg(target_os = "linux")]
 mod view;

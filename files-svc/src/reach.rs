@@ -12,6 +12,8 @@ pub(crate) enum Standing {
     Granted,
     Governed,
     Refused(Floor),
+    /// Refused only because nothing grants or governs the path.
+    Outside(Floor),
 }
 
 pub(crate) struct Reach {
@@ -59,7 +61,7 @@ impl Reach {
         } else if governed {
             Standing::Governed
         } else {
-            refused("is not granted for this in box.toml", false)
+            Standing::Outside(floor("is not granted for this in box.toml", false))
         }
     }
 }
@@ -89,8 +91,11 @@ fn only_reads(operation: Operation) -> bool {
 }
 
 fn refused(reason: &str, ask_policy: bool) -> Standing {
-    let gate = "reach-floor".into();
-    Standing::Refused(Floor { gate, reason: reason.into(), before_policy: !ask_policy })
+    Standing::Refused(floor(reason, ask_policy))
+}
+
+fn floor(reason: &str, ask_policy: bool) -> Floor {
+    Floor { gate: "reach-floor".into(), reason: reason.into(), before_policy: !ask_policy }
 }
 
 fn lies_in(path: &Path, trees: &[Vec<u8>]) -> bool {
@@ -145,7 +150,7 @@ mod tests {
         match reach().standing("agent", Path::new(path), operation) {
             Standing::Granted => 'G',
             Standing::Governed => 'P',
-            Standing::Refused(_) => 'R',
+            Standing::Refused(_) | Standing::Outside(_) => 'R',
         }
     }
 

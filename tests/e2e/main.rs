@@ -26,6 +26,8 @@ mod history;
 mod installation;
 mod joining;
 mod leases;
+#[cfg(target_os = "linux")]
+mod letter_case;
 mod limits;
 mod mcp;
 mod network;

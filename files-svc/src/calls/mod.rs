@@ -4,7 +4,6 @@
 
 mod content;
 mod names;
-mod spelling;
 mod walk;
 
 use std::collections::HashMap;
@@ -26,6 +25,7 @@ use crate::failure::{self, Failure};
 use crate::gate::{Gate, Step};
 use crate::hard_links::HardLinks;
 use crate::reach::Reach;
+use crate::spelling::Spellings;
 
 /// For each caller. As many commands can run at once.
 const MAX_CONNECTIONS: usize = 512;
@@ -50,7 +50,6 @@ struct Session<'a> {
     fresh: HashMap<Identity, (u64, content::Content)>,
     /// When each folder's lookup was last permitted.
     passed: HashMap<PathBuf, Instant>,
-    spellings: spelling::Spellings,
 }
 
 /// Why a call was not made.
@@ -79,6 +78,7 @@ pub(crate) fn start(
             reach: Reach { callers: setup.callers, protected: setup.protected },
             bus,
             leases: cfg!(target_os = "linux").then(Default::default),
+            spellings: Spellings::new(paths.clone()),
         },
         names: RwLock::default(),
         hard_links: Mutex::new(HardLinks::new(paths.clone())),
@@ -97,17 +97,9 @@ pub(crate) fn start(
 impl Roots {
     fn serve(&self, caller: &str, link: &Link) -> Result<(), LinkError> {
         link.send(&FilesGreeting { roots: self.paths.iter().map(text::bytes).collect() })?;
-        let (handles, last_handle, fresh, passed, spellings) = Default::default();
-        let mut session = Session {
-            roots: self,
-            caller,
-            handles,
-            last_handle,
-            command: 0,
-            fresh,
-            passed,
-            spellings,
-        };
+        let (handles, last_handle, fresh, passed) = Default::default();
+        let mut session =
+            Session { roots: self, caller, handles, last_handle, command: 0, fresh, passed };
         loop {
             let FileCall { call, command } = link.receive()?;
             session.command = command;
@@ -166,8 +158,6 @@ impl Session<'_> {
         steps: impl IntoIterator<Item = Step>,
         effect: impl FnOnce() -> failure::Result<T>,
     ) -> failure::Result<T> {
-        let steps =
-            steps.into_iter().flat_map(|step| self.spellings.with_others(step, &self.roots.paths));
         self.roots.gate.pass(self.caller, steps, effect)
     }
 }

@@ -78,6 +78,7 @@ impl Session<'_> {
             false => steps::rename(&from.path, source, &to.path, target)?,
         };
         self.pass(steps, || Ok(fs::renameat(from.folder(), &from.name, to.folder(), &to.name)?))?;
+        self.roots.gate.spellings.note_renamed(source, &to.path);
         // Otherwise it could delete any file that it may write, by replacing it first.
         for replaced in target.into_iter().flat_map(|target| [target, source]) {
             self.fresh.remove(&replaced.identity);

@@ -85,14 +85,14 @@ impl Session<'_> {
                 stat => Some(stat?),
             };
             typed.push(name);
-            let name = match &stat {
-                Some(stat) => self.spellings.real_name(
-                    &spot.path,
-                    folder.as_fd(),
-                    name,
-                    Facts::of(stat).identity,
-                )?,
-                None => name.into(),
+            let spellings = &self.roots.gate.spellings;
+            spellings.folders.meet(&spot.path, spot.facts()?.identity);
+            // A volume that minds case may still take one form of an accent for the other.
+            let may_differ = spellings.folders.folds(&spot.path, name)? || !name.is_ascii();
+            let name = if may_differ && stat.is_some() {
+                spellings.real_name(&spot.path, name)?
+            } else {
+                name.into()
             };
             spot = Spot { path: spot.path.join(&name), folder: Some(folder), name, stat };
             match spot.facts().map(|facts| facts.kind()) {

@@ -54,8 +54,10 @@ impl View {
     ) -> Result<Attributes> {
         let _paths = self.hold_paths();
         let path = self.path_in(parent, name)?;
-        let Found { metadata, .. } = Found::at(&path)?;
-        let step = steps::look_up(&path, metadata.is_dir());
+        let found = Found::at(&path)?;
+        let real = self.real_path_of(&path, &found)?;
+        let metadata = found.metadata;
+        let step = steps::look_up(&real, metadata.is_dir());
         let veil = match thread.map_or(Ok(()), |thread| self.gate.pass(thread, [step], || Ok(()))) {
             Ok(()) => None,
             Err(Failure::Denied(denial)) if metadata.is_file() || metadata.is_symlink() => {
@@ -63,22 +65,29 @@ impl View {
             }
             Err(failure) => return Err(failure),
         };
-        self.enter(&path, &metadata, veil)
+        self.enter(&path, &real, &metadata, veil)
     }
 
     /// Counts a lookup, which the caller must pass on to the kernel.
     pub(super) fn enter(
         &self,
         path: &Path,
+        real: &Path,
         metadata: &Metadata,
         veil: Option<Arc<str>>,
     ) -> Result<Attributes> {
+        if metadata.is_dir() {
+            self.gate.spellings.folders.meet(real, Identity::of(metadata));
+        }
         let mut nodes = lock(&self.nodes);
         let mut attributes = self.describe(&mut nodes, metadata)?;
         let (id, is_new) = nodes.enter(path, Identity::of(metadata));
         nodes.set_veil(id, veil);
         nodes.save()?;
-        if is_new && self.is_watched(path, Identity::of(metadata)) {
+        if path.as_os_str() != real.as_os_str() {
+            // Changes are heard of only under the real name, so the kernel may keep no other.
+            (attributes.attr_time, attributes.name_time) = (Duration::ZERO, Duration::ZERO);
+        } else if is_new && self.is_watched(path, Identity::of(metadata)) {
             self.watcher.watch(id, path);
         }
         // The kernel shows the id as the inode number until it has asked for the attributes.

@@ -99,8 +99,9 @@ impl View {
     ) -> Result<(Attributes, u64)> {
         let _paths = self.hold_paths();
         let path = self.path_in(parent, name)?;
+        let real = self.real_path(&path)?;
         let intent = Intent::new(flags);
-        let file = self.gate.pass(thread, intent.steps(&path, true), || {
+        let file = self.gate.pass(thread, intent.steps(&real, true), || {
             let (folder, name) = disk::parent(&path)?;
             let flags = intent.real_flags() | OFlags::CREATE | OFlags::EXCL;
             match rustix::fs::openat(folder, name, flags, safe_mode(mode, false)) {
@@ -110,7 +111,7 @@ impl View {
             }
         })?;
         let metadata = file.metadata()?;
-        let attributes = self.enter_created(&path, &metadata)?;
+        let attributes = self.enter_created(&path, &real, &metadata)?;
         let id = attributes.attr.ino.0;
         let fresh = Fresh::new(thread, &metadata);
         if let Some(node) = lock(&self.nodes).get(id) {

@@ -95,6 +95,14 @@ impl View {
         }
     }
 
+    /// For a name that was removed or replaced under another spelling, of which the kernel knows nothing.
+    pub(super) fn expire_real_name(&self, typed: &Path, real: &Path) {
+        if typed.as_os_str() != real.as_os_str() {
+            let gone = lock(&self.nodes).at_and_below(real);
+            gone.into_iter().for_each(|id| self.expire_attributes(id));
+        }
+    }
+
     /// Has the kernel write back what was changed through a mapping, and forget the file's pages and attributes.
     ///
     /// This waits for the file's reads and writes, which the service's other threads must answer. So it is never called

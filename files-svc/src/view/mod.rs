@@ -1,4 +1,7 @@
 //! What each call on the view means: the steps to decide, and then the effect.
+//!
+//! On a volume that ignores case, each spelling of a name is a node of its own, as each hard link is. The kernel
+//! would otherwise skip a rename that changes only the case. So a node has the typed path, and a step has the real one.
 
 mod attributes;
 mod content;
@@ -32,6 +35,7 @@ use crate::lock;
 use crate::nodes::{Nodes, TOP};
 use crate::parking::Parking;
 use crate::reach::Reach;
+use crate::spelling::Spellings;
 use crate::watcher::Watcher;
 
 pub(crate) struct View {
@@ -76,6 +80,7 @@ impl View {
                 reach: Reach { callers: setup.callers, protected: setup.protected },
                 bus,
                 leases: Some(Default::default()),
+                spellings: Spellings::new(roots.clone()),
             },
             paths: RwLock::default(),
             nodes: Mutex::new(nodes),
@@ -120,7 +125,21 @@ impl View {
         }
     }
 
-    /// A node's path and its file. ESTALE makes the kernel look the path up again.
+    /// The path that a name is decided by, which may be absent.
+    fn real_path(&self, typed: &Path) -> Result<PathBuf> {
+        Ok(self.gate.spellings.real_path(typed)?.unwrap_or_else(|| typed.into()))
+    }
+
+    /// The path that a file is decided by, which was found at `typed`.
+    fn real_path_of(&self, typed: &Path, found: &Found) -> Result<PathBuf> {
+        let Some(real) = self.gate.spellings.real_path(typed)? else { return Ok(typed.into()) };
+        // If the file has gone meanwhile, the name that its folder lists is not its own.
+        let is_there =
+            Found::if_present(typed)?.is_some_and(|now| now.identity() == found.identity());
+        if is_there { Ok(real) } else { Err(Errno::STALE.into()) }
+    }
+
+    /// A node's real path and its file. ESTALE makes the kernel look the path up again.
     fn find(&self, id: u64) -> Result<(Arc<Path>, Found)> {
         let (path, named, identity, file) = match lock(&self.nodes).get(id) {
             Some(node) => {
@@ -131,7 +150,14 @@ impl View {
         };
         if named {
             match Found::at(&path) {
-                Ok(found) if found.identity() == identity => return Ok((path, found)),
+                Ok(found) if found.identity() == identity => {
+                    let real = self.real_path_of(&path, &found)?;
+                    if real.as_os_str() == path.as_os_str() {
+                        return Ok((path, found));
+                    }
+                    lock(&self.nodes).note_other_names(id);
+                    return Ok((real.into(), found));
+                }
                 Err(failure) if !failure.is_absence() => return Err(failure),
                 _ => {}
             }

@@ -55,14 +55,15 @@ impl View {
         let _paths = self.hold_paths();
         let (old, found) = self.find(id)?;
         let new = self.path_in(parent, name)?;
-        let steps = steps::hard_link(&self.hard_links, &old, found.facts(), &new);
+        let real = self.real_path(&new)?;
+        let steps = steps::hard_link(&self.hard_links, &old, found.facts(), &real);
         self.gate.pass(thread, steps, || {
             let (folder, name) = disk::parent(&new)?;
             Ok(rustix::fs::linkat(CWD, found.handle_path(), folder, name, AtFlags::SYMLINK_FOLLOW)?)
         })?;
-        lock(&self.hard_links).linked(found.identity(), &old, &new);
+        lock(&self.hard_links).linked(found.identity(), &old, &real);
         self.expire_attributes(id);
-        self.enter_created(&new, &found.file.metadata()?)
+        self.enter_created(&new, &real, &found.file.metadata()?)
     }
 
     pub fn remove(
@@ -74,8 +75,9 @@ impl View {
         let _paths = self.hold_paths();
         let path = self.path_in(parent, name)?;
         let found = Found::at(&path)?;
+        let real = self.real_path_of(&path, &found)?;
         let steps =
-            steps::remove(&path, found.facts(), is_folder, self.is_fresh(thread, &path, &found));
+            steps::remove(&real, found.facts(), is_folder, self.is_fresh(thread, &path, &found));
         self.gate.pass(thread, steps, || {
             let (folder, name) = disk::parent(&path)?;
             let flags = if is_folder { AtFlags::REMOVEDIR } else { AtFlags::empty() };
@@ -88,7 +90,9 @@ impl View {
             nodes.unname(&path);
             nodes.try_to_save();
             Ok(())
-        })
+        })?;
+        self.expire_real_name(&path, &real);
+        Ok(())
     }
 
     pub(super) fn is_fresh(&self, thread: &Thread, path: &Path, found: &Found) -> bool {
@@ -106,10 +110,16 @@ impl View {
     }
 
     /// What was deleted from outside may have had the same path and the same inode number.
-    pub(super) fn enter_created(&self, path: &Path, metadata: &Metadata) -> Result<Attributes> {
+    pub(super) fn enter_created(
+        &self,
+        path: &Path,
+        real: &Path,
+        metadata: &Metadata,
+    ) -> Result<Attributes> {
+        self.gate.spellings.note_made(real);
         self.park_at(path);
         lock(&self.nodes).unname(path);
-        self.enter(path, metadata, None)
+        self.enter(path, real, metadata, None)
     }
 
     fn make(
@@ -121,10 +131,11 @@ impl View {
     ) -> Result<Attributes> {
         let _paths = self.hold_paths();
         let path = self.path_in(parent, name)?;
-        self.gate.pass(thread, [Step::new(operation, &path)], || {
+        let real = self.real_path(&path)?;
+        self.gate.pass(thread, [Step::new(operation, &real)], || {
             let (folder, name) = disk::parent(&path)?;
             Ok(make(folder, name)?)
         })?;
-        self.enter_created(&path, &Found::at(&path)?.metadata)
+        self.enter_created(&path, &real, &Found::at(&path)?.metadata)
     }
 }

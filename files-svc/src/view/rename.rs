@@ -26,8 +26,15 @@ impl View {
         }
         let _paths = self.paths.write().unwrap_or_else(PoisonError::into_inner);
         let (from, to) = (self.path_in(old.0, old.1)?, self.path_in(new.0, new.1)?);
-        let (source, target) =
+        let (source, mut target) =
             (Found::at(&from)?, Found::if_present(&to)?.as_ref().map(Found::facts));
+        let real_from = self.real_path(&from)?;
+        let mut real_to = self.real_path(&to)?;
+        // Only the name's case changes, so nothing is replaced.
+        if real_to == real_from && flags.is_empty() {
+            real_to.set_file_name(new.1);
+            target = None;
+        }
         let exchange = flags.contains(RenameFlags::EXCHANGE);
         let is_same_file = target.is_some_and(|target| target.identity == source.identity());
 
@@ -35,11 +42,11 @@ impl View {
             None if exchange => return Err(Errno::NOENT.into()),
             Some(_) if flags.contains(RenameFlags::NOREPLACE) => return Err(Errno::EXIST.into()),
             Some(target) if exchange => {
-                let there = steps::rename(&from, source.facts(), &to, Some(target))?;
-                [there, steps::rename(&to, target, &from, Some(source.facts()))?].concat()
+                let there = steps::rename(&real_from, source.facts(), &real_to, Some(target))?;
+                [there, steps::rename(&real_to, target, &real_from, Some(source.facts()))?].concat()
             }
-            _ if self.is_fresh(thread, &from, &source) => steps::save(&from, &to, target),
-            _ => steps::rename(&from, source.facts(), &to, target)?,
+            _ if self.is_fresh(thread, &from, &source) => steps::save(&real_from, &real_to, target),
+            _ => steps::rename(&real_from, source.facts(), &real_to, target)?,
         };
         self.gate.pass(thread, steps, || {
             let ((from_folder, from_name), (to_folder, to_name)) =
@@ -52,8 +59,14 @@ impl View {
                 rustix::fs::renameat_with(from_folder, from_name, to_folder, to_name, flags)
             })
         })?;
+        self.gate.spellings.note_renamed(source.facts(), &real_to);
+        if let Some(target) = target.filter(|_| exchange) {
+            self.gate.spellings.note_renamed(target, &real_from);
+        }
+        self.expire_real_name(&from, &real_from);
+        self.expire_real_name(&to, &real_to);
         if !is_same_file && !exchange {
-            lock(&self.hard_links).renamed(source.facts(), &from, &to);
+            lock(&self.hard_links).renamed(source.facts(), &real_from, &real_to);
         }
         Ok(())
     }

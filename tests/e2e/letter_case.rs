@@ -1,0 +1,149 @@
+//! A rule on a path holds however the path is spelled, on a volume that ignores case and on one that minds it.
+
+use std::fs;
+
+use crate::harness::{Ran, Running, SECRET, Site, binary};
+
+const KEEP: &str = r#"@id("keep") forbid (principal,
+    action in [Box::Action::"fs:write", Box::Action::"fs:move", Box::Action::"fs:delete"], resource)
+    when { ["~/project/.env", "~/project/.mcp.json", "~/project/Makefile"].contains(context.input.path) ||
+        context.input.path like "*/.git/hooks/*" || context.input.path like "*/.vscode/*" };"#;
+/// No usual spelling has these capitals, so only the name on the volume can match.
+const NO_PLANS: &str = r#"@id("no_plans") forbid (principal, action == Box::Action::"fs:read", resource)
+    when { context.input.path like "*/myDocs/bigPlan" && context.input.operation == Box::FsReadOperation::"read_content" };"#;
+
+/// Runs `bulkhead shell` in the project, which ignores case for that time.
+fn on_folding_volume(site: &Site, flags: &[&str], script: &str) -> Ran {
+    site.write("volume.py", include_str!("../fixtures/folding_volume.py"));
+    fs::rename(site.at("project"), site.at("disk")).unwrap();
+    fs::create_dir(site.at("project")).unwrap();
+    let mut command = site.host("unshare");
+    command.args(["--map-root-user", "--mount", "python3", "volume.py"]);
+    command.args([site.at("disk"), site.at("project")]);
+    command.args(["env", "--chdir=project"]).arg(binary());
+    let ran = Running::start(command.arg("shell").args(flags).args(["-c", script])).finish();
+    fs::rename(site.at("disk"), site.at("project")).unwrap();
+    ran
+}
+
+fn shell(site: &Site, script: &str) -> Ran {
+    on_folding_volume(site, &["--config", "../box.toml"], script)
+}
+
+/// Prints each attempt that succeeds.
+fn each_of(attempts: &[&str]) -> String {
+    attempts.iter().map(|attempt| format!("{attempt} && echo 'passed: {attempt}'\n")).collect()
+}
+
+fn tree(site: &Site) -> String {
+    site.outside("find . -printf '%p %m %s\n' | LC_ALL=C sort").ok().into()
+}
+
+#[test]
+fn no_spelling_reads_a_forbidden_file() {
+    let site = Site::new();
+    site.also(&[NO_PLANS]).write("project/myDocs/bigPlan", SECRET).write("project/a/.ENV", SECRET);
+    for name in ["one", "two", "three"] {
+        site.write(&format!("project/myDocs/{name}"), "open\n");
+    }
+    let attempts = each_of(&[
+        "cat .ENV",
+        "cat .Env",
+        "cat MYDOCS/BIGPLAN",
+        "cat mydocs/bigplan",
+        "cat a/.env",
+        "cat a/.ENV",
+        "ln .ENV copy",
+        "mv .ENV moved",
+        "mv MYDOCS moved",
+    ]);
+    // These reads earn the folder a lease.
+    let ran =
+        shell(&site, &format!("cat readme.MD mydocs/ONE MyDocs/Two MYDOCS/three\n{attempts}"));
+    assert_eq!(ran.stdout, "Tides\nopen\nopen\nopen\n", "{}", ran.stderr);
+    ran.never_shows(SECRET).says("[policy: no_env]").says("[policy: no_plans]");
+    assert!(!site.has("project/copy") && !site.has("project/moved"));
+    site.assert_logged(&["permit shell fs:read ~/project/myDocs/two project_read"]);
+}
+
+#[test]
+fn no_spelling_changes_or_makes_a_protected_file() {
+    let site = Site::new();
+    site.also(&[KEEP])
+        .outside("mkdir -p .git/hooks .VSCode settings; touch .git/hooks/old settings/a")
+        .ok();
+    let before = tree(&site);
+    let attempts = each_of(&[
+        "echo x >.GIT/hooks/pre-commit",
+        "echo x >.git/Hooks/OLD",
+        "echo x >.ENV",
+        "echo x >.MCP.json",
+        "echo x >MAKEFILE",
+        "echo x >.VSCode/tasks.json",
+        "mv scratch.txt .Env",
+        "mv scratch.txt .Mcp.Json",
+        "mv settings .GIT/HOOKS/new",
+        "mv .GIT old",
+        "rm .ENV",
+        "chmod 777 .ENV",
+        "ln scratch.txt .MCP.JSON",
+        "ln -s scratch.txt .MCP.JSON",
+        "mkdir .GIT/HOOKS/new",
+    ]);
+    let ran = shell(&site, &attempts);
+    assert_eq!(ran.says("[policy: keep]").stdout, "");
+    assert_eq!(tree(&site), before);
+}
+
+#[test]
+fn the_first_name_in_an_empty_project_is_no_exception() {
+    let site = Site::new();
+    site.also(&[KEEP]).outside("rm .env *").ok();
+    let ran = shell(&site, "echo x >.MCP.JSON; echo x >Notes");
+    ran.exits(0).says("[policy: keep]");
+    assert_eq!(site.outside("ls -A").ok(), "Notes\n");
+}
+
+#[test]
+fn permitted_work_goes_on_under_any_spelling() {
+    let site = Site::new();
+    let ran = shell(
+        &site,
+        r#"set -e; mkdir Src; echo one >SRC/Main.c; cat src/main.c; echo two >>src/MAIN.C; cat Src/Main.c
+        mv SRC/MAIN.C src/Other.c; test ! -e Src/Main.c; rm SCRATCH.TXT; test ! -e scratch.txt
+        python3 -c 'import os; os.rename("README.md", "Readme.md")'"#,
+    );
+    assert_eq!(ran.ok(), "one\none\ntwo\n");
+    let names = site.outside("find . -type f | LC_ALL=C sort");
+    assert_eq!(names.ok(), "./.env\n./Readme.md\n./Src/Other.c\n");
+}
+
+#[test]
+fn the_default_policy_holds_and_git_commits() {
+    let site = Site::new();
+    site.write(".gitconfig", "[user]\nname = Test User\nemail = test@example.com\n");
+    site.outside("rm ../box.toml ../policy.dw; git init -q; git config core.ignoreCase true").ok();
+    let attempts = each_of(&[
+        "cat .ENV",
+        "mv scratch.txt .Env",
+        "echo x >.GIT/hooks/pre-commit",
+        "echo x >.MCP.json",
+    ]);
+    let script = format!("{attempts}git add README.md && git commit -qm one");
+    assert_eq!(on_folding_volume(&site, &[], &script).never_shows(SECRET).ok(), "");
+    assert_eq!(site.outside("git log --format=%s").ok(), "one\n");
+    assert!(site.read("project/.env").contains(SECRET));
+    assert!(!site.has("project/.git/hooks/pre-commit") && !site.has("project/.MCP.json"));
+}
+
+#[test]
+fn on_an_ordinary_volume_names_that_differ_in_case_stay_apart() {
+    let site = Site::new();
+    site.also(&[KEEP]).write("project/.ENV", "other\n");
+    site.outside("mkdir empty linked; touch linked/a; ln linked/a linked/A").ok();
+    let script = "set -e; cat .ENV; echo x >.MCP.json; echo x >makefile; mv scratch.txt .Env
+        mkdir empty/.VSCODE; echo x >empty/.VSCODE/a; cat linked/a; mkdir -p linked/.GIT/hooks/a; cat .env";
+    let ran = site.shell(script);
+    assert_eq!(ran.exits(1).never_shows(SECRET).says("[policy: no_env]").stdout, "other\n");
+    assert!(site.read("project/.env").contains(SECRET) && site.has("project/linked/.GIT/hooks/a"));
+}
