@@ -8,10 +8,10 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use cedar_policy_core::ast::{ExprKind, UnaryOp};
-use dogwood_language::Value;
 use dogwood_language::temporal_ast::{
     AggExprKind, CmpOp, Condition, ConditionKind, Predicate, Term,
 };
+use dogwood_language::{Event, Value};
 
 use super::Policy;
 use super::clause::{Clause, literal};
@@ -70,6 +70,24 @@ pub fn caps(rules: &[Arc<Rule>], clauses: &[Clause]) -> Vec<Cap> {
     caps
 }
 
+/// The amounts that a clause adds up with no regard for their sign.
+pub struct UnsignedAmounts(Vec<(Option<Tool>, Vec<String>)>);
+
+impl UnsignedAmounts {
+    pub fn of(formula: &Condition) -> Self {
+        let in_event = |Summand { tool, path, .. }| (tool, [vec!["input".into()], path].concat());
+        Self(sums(formula).flatten().filter(|it| !it.is_signed).map(in_event).collect())
+    }
+
+    /// The gate lets no such event happen under this clause. But a shadow run, or an earlier policy, may have.
+    pub fn are_lowered_by(&self, event: &Event) -> bool {
+        self.0.iter().any(|(tool, path)| {
+            matches!(event.field_path(path), Some(Value::Int(..0)))
+                && *tool == Tool::of_event(event.namespace(), event.action())
+        })
+    }
+}
+
 impl Policy {
     /// Set if the request may not pass even where the rules let it.
     pub fn amount_refusal(&self, request: &Request) -> Option<AmountRefusal> {
@@ -94,8 +112,12 @@ impl Policy {
             self.caps.iter().find_map(|cap| {
                 let path = cap.absent(request)?;
                 // A rule that tests for the field with `has` does not get this far.
-                self.judge
-                    .could_match(request, &self.tools, |rule| rule.number == cap.rule.number)
+                let reaches_it = self
+                    .judge
+                    .could_match(request, &self.tools, |rule| rule.number == cap.rule.number);
+                // A rule on `mcp:call` cannot see a tool's arguments, and so cannot test for one.
+                let is_on_calls = request.tool.is_some() && cap.rule.actions == [Action::McpCall];
+                (reaches_it || is_on_calls)
                     .then(|| cap.refuse(request, path, "is missing, and is needed for"))
             })
         })
@@ -104,19 +126,11 @@ impl Policy {
 
 impl Cap {
     fn new(rule: &Arc<Rule>, clause: &Clause, is_unless: bool) -> Option<Self> {
-        let mut sums = Vec::new();
-        let mut compared = BTreeSet::new();
-        for term in parts(clause.formula()).into_iter().flat_map(terms) {
-            match term {
-                Term::ContextField(path) => compared.extend(in_input(path)),
-                Term::Agg(aggregate) => {
-                    if let AggExprKind::Sum { bound_var, body, .. } = &aggregate.kind {
-                        sums.push(summands(bound_var.name(), body));
-                    }
-                }
-                _ => {}
-            }
-        }
+        let sums: Vec<_> = sums(clause.formula()).collect();
+        let compared = parts(clause.formula()).into_iter().flat_map(terms).filter_map(|term| {
+            let Term::ContextField(path) = term else { return None };
+            in_input(path)
+        });
         if sums.is_empty() {
             return None;
         }
@@ -126,7 +140,7 @@ impl Cap {
         Some(Self {
             rule: Arc::clone(rule),
             summands: sums.into_iter().flatten().collect(),
-            compared,
+            compared: compared.collect(),
             hosts: in_rule.chain(in_clause.map(|(_, host, _)| Text::literal(host))).collect(),
             is_open_if_false: rule.permits == is_unless,
         })
@@ -174,6 +188,15 @@ impl Summand {
         self.tool == request.tool
             && self.literals.iter().all(|(path, wanted)| value(request, path) == Some(wanted))
     }
+}
+
+/// What each `sum` in the formula adds up.
+fn sums(formula: &Condition) -> impl Iterator<Item = Vec<Summand>> {
+    parts(formula).into_iter().flat_map(terms).filter_map(|term| {
+        let Term::Agg(aggregate) = term else { return None };
+        let AggExprKind::Sum { bound_var, body, .. } = &aggregate.kind else { return None };
+        Some(summands(bound_var.name(), body))
+    })
 }
 
 /// The fields that give `variable` its value in the body of a sum.

@@ -49,6 +49,7 @@ pub fn check(
         checker.tool_permit(rule);
         checker.spawn_of_a_utility(rule);
         checker.futility(rule);
+        checker.unescaped_object_key(rule);
     }
     let mut seen = HashSet::new();
     checker.warnings.retain(|warning| seen.insert(warning.clone()));
@@ -192,6 +193,29 @@ impl Checker<'_> {
             *first = spelled;
         }
         Some((why?, fixed))
+    }
+
+    /// The gateway spells the key of a request that it signs for S3 as the SDKs do, whichever client sent it.
+    fn unescaped_object_key(&mut self, rule: &Rule) {
+        let comparisons = rule.comparisons(Action::HttpRequest);
+        let hosts: Vec<_> = comparisons.iter().filter(|it| it.field == "host").collect();
+        let names_s3 = |text: &str| text.contains("s3.") || text.contains(".s3-");
+        let is_escaped_there = |character| "!$&'()+,:;=@".contains(character);
+        let key = comparisons.iter().find(|it| {
+            it.field == "path"
+                && it.text.pieces.iter().any(|piece| piece.contains(is_escaped_there))
+        });
+        let Some(Comparison { text, at, .. }) = key else { return };
+        if hosts.iter().any(|host| host.text.pieces.iter().any(|piece| names_s3(piece)))
+            || hosts.is_empty() && names_s3(self.source)
+        {
+            let text = format!(
+                "{} compares path with {text}, which no request that is signed for S3 has",
+                rule.name()
+            );
+            let fix = "escape all but letters, digits and `-_.~/`, as in `year%3D2026`";
+            self.warn(Finding::new(text, *at, fix));
+        }
     }
 
     /// Permits add up, so a temporal permit cannot limit what another permit lets through.

@@ -18,6 +18,7 @@ use dogwood_language::temporal_ast::{
 use dogwood_language::{Event, TemporalField, Value};
 use dogwood_local_engine::{TickRate, leaf_key};
 
+use super::amounts::UnsignedAmounts;
 use super::selector::{Selector, stream};
 use crate::action::{ACTION_TYPE, Action, Tool, USAGE};
 use crate::history::event::to_json;
@@ -34,6 +35,7 @@ pub struct Clause {
     window: i64,
     filters: Vec<Filter>,
     selectors: Vec<Selector>,
+    unsigned_amounts: UnsignedAmounts,
     /// The id of its rule, if one of its `formerly`s is sticky.
     sticky_rule: Option<String>,
     has_unfit_formerly: bool,
@@ -128,6 +130,7 @@ impl Clause {
         key.extend(sticky_rule.iter().map(|rule| format!(" sticky {rule}")));
         let mut clause = Self {
             key: key.into(),
+            unsigned_amounts: UnsignedAmounts::of(&field.condition.condition),
             field,
             window: traits.reach,
             filters: survey.filters,
@@ -224,8 +227,10 @@ impl Clause {
     }
 
     pub fn needs(&self, event: &Event) -> bool {
-        self.needs_all_like(event) && (!is_verdict(event.kind()) || self.names_verdicts())
-            || self.names(event)
+        let is_needed = self.needs_all_like(event)
+            && (!is_verdict(event.kind()) || self.names_verdicts())
+            || self.names(event);
+        is_needed && !self.unsigned_amounts.are_lowered_by(event)
     }
 
     /// Whether the event could match one of its predicates.

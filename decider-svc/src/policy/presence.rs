@@ -53,7 +53,11 @@ impl Policy {
                         unknown.fix(&inputs),
                     ));
                 }
-                if let Some(meant) = nearest(unknown.name(), &unknown.known, 1) {
+                // `hostname` for `host` is as likely a slip as a wrong letter.
+                let begins_it = |known: &&str| known.len() > 2 && unknown.name().starts_with(known);
+                let meant = nearest(unknown.name(), &unknown.known, 1)
+                    .or_else(|| unknown.known.iter().copied().find(begins_it));
+                if let Some(meant) = meant {
                     let text =
                         format!("{} tests for `{name}`, which only a tool could have", rule.name());
                     let fix = format!("did you mean `{meant}`?");

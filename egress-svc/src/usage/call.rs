@@ -88,11 +88,36 @@ impl Call {
         }
         // A picture or a recording has far more bytes than any reply has tokens.
         guessed_output = guessed_output.min(estimate.max_output_tokens.max(LONGEST_OUTPUT));
-        let output_tokens = counts.output.unwrap_or(guessed_output);
+        let output_tokens =
+            counts.output.unwrap_or(if estimate.is_embedding { 0 } else { guessed_output });
         if let Some(input_tokens) = counts.input {
             self.overruns.note(&self.host, estimate, input_tokens, output_tokens);
         }
         let guessed_input = estimate.input_tokens.max(tokens_in(sent_bytes));
         Usage { input_tokens: counts.input.unwrap_or(guessed_input), output_tokens }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn spent(path: &str, request: &str, reply: &Reply) -> Usage {
+        let estimate = Estimate::of_body(path, "", request.as_bytes());
+        Call::new("a.test", path, estimate, Arc::default()).settle(reply, 0)
+    }
+
+    #[test]
+    fn an_embedding_spends_its_input_and_no_output() {
+        let mut reply = Reply::new(StatusCode::OK, &HeaderMap::new());
+        reply.read(br#"{"embeddings":[{"values":[0.25,0.5]},{"values":[0.25,0.5]}]}"#);
+        let usage = spent("/models/a:batchEmbedContents", r#"{"requests":[{},{}] }"#, &reply);
+        assert_eq!(usage, Usage { input_tokens: 6, output_tokens: 0 });
+    }
+
+    #[test]
+    fn only_a_call_that_streams_stops_when_its_client_hangs_up() {
+        let output = |path| spent(path, r#"{"max_tokens":500}"#, &Reply::Unseen).output_tokens;
+        assert_eq!([output("/model/a/converse-stream"), output("/upstream/chat")], [1, 500]);
     }
 }

@@ -38,8 +38,16 @@ const OTHER_CONTENT: [&str; 14] = [
     "imageurl", "inputfileid", "previousinteractionid", "previousresponseid", "uri", "url",
 ];
 /// At the top of a request, each of these has the provider add content of its own.
-const SERVER_FEATURES: [&str; 5] =
-    ["container", "conversation", "mcpservers", "promptvariables", "websearchoptions"];
+#[rustfmt::skip]
+const SERVER_FEATURES: [&str; 8] = [
+    "assistantid", "container", "conversation", "mcpservers", "plugins", "promptvariables",
+    "searchparameters", "websearchoptions",
+];
+/// The ends of the paths at which Bedrock and Gemini always stream.
+const STREAMING_PATHS: [&str; 2] = ["-stream", ":streamGenerateContent"];
+/// The ends of the paths at which a model turns text into numbers, and writes nothing.
+const EMBEDDING_PATHS: [&str; 4] =
+    [":batchEmbedContents", ":embedContent", "/embeddings", "/embed"];
 /// Gemini and Bedrock name a tool that runs on their side by a key, and the others by a `type`.
 #[rustfmt::skip]
 const SERVER_TOOLS: [&str; 9] = [
@@ -57,6 +65,7 @@ pub struct Estimate {
     pub max_output_tokens: u64,
     /// The model goes on after the reply, as in a batch or a background job.
     pub is_deferred: bool,
+    pub is_embedding: bool,
 }
 
 /// What a request's JSON says about its cost.
@@ -116,13 +125,16 @@ impl Estimate {
             max_input_tokens = max_input_tokens.max(CONTEXT_WINDOW * prompts);
         }
         // A model stops when its stream is closed. Otherwise it writes the whole reply, seen or not.
-        let is_streamed = settings.is_streamed || path.contains("stream");
+        let is_streamed =
+            settings.is_streamed || STREAMING_PATHS.iter().any(|end| path.ends_with(end));
         let stops = is_streamed && !settings.is_deferred;
+        let is_embedding = EMBEDDING_PATHS.iter().any(|end| path.ends_with(end));
         Self {
+            is_embedding,
             input_tokens: tokens_in(bytes).clamp(1, MAX_COUNT),
             unseen_output_tokens: if stops { 1 } else { output_with(USUAL_OUTPUT) },
             max_input_tokens: max_input_tokens.min(MAX_COUNT),
-            max_output_tokens: output_with(LONGEST_OUTPUT),
+            max_output_tokens: if is_embedding { 0 } else { output_with(LONGEST_OUTPUT) },
             is_deferred: settings.is_deferred,
         }
     }
@@ -176,6 +188,8 @@ impl Settings {
                 self.prompts += 1;
                 self.is_deferred = true;
             }
+            // OpenRouter then searches the web.
+            ("model", Value::Text(model)) => self.has_other_content |= model.ends_with(":online"),
             ("prompt", Value::Text(_)) => self.prompts += 1,
             _ if OUTPUT_LIMITS.contains(&name) => {
                 // Some servers read 0 or -1 as no limit.

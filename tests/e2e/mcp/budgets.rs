@@ -170,3 +170,40 @@ fn no_negative_or_absent_field_gets_round_a_sum_of_requests() {
     let arrived = ["/charge", "/balance", "/chat"].map(|path| sink.received(path).len());
     assert_eq!(arrived, [1, 1, 1]);
 }
+
+#[test]
+fn a_refund_that_an_earlier_policy_let_through_does_not_lower_a_later_sum() {
+    let servers = Servers::docs(Transport::Stdio);
+    servers.list("docs", &[tool("pay", json!({ "amount": { "type": "integer" } }), &[])]);
+    let paid = r#"docs::Action::"pay"::allowed{ input.amount: a }"#;
+    let signed = format!("when temporal {{ sum_within(a, 24h, {paid} && a > 0) > 100000 }}");
+    servers.rules(&[&forbid_tool("budget", "pay", &signed)]);
+    let mut client = servers.connect("docs");
+    client.passes("pay", json!({ "amount": 90 }));
+    client.passes("pay", json!({ "amount": -10000 }));
+    client.finish();
+
+    // This one is on `mcp:call`, where it cannot test for the argument.
+    servers.rules(&[&format!(
+        r#"@id("budget") forbid (principal, action == Box::Action::"mcp:call", resource)
+        when {{ context.input has tool }} when temporal {{ sum_within(a, 24h, {paid}) >= 100 }};"#
+    )]);
+    let mut client = servers.connect("docs");
+    assert!(client.call("pay", json!({})).0.to_string().contains("its `amount` is missing"));
+    client.passes("pay", json!({ "amount": 10 }));
+    client.call("pay", json!({ "amount": 1 })).assert_denied_by("budget");
+    assert_eq!(servers.arguments("pay", "amount"), json!([90, -10000, 10]));
+}
+
+#[test]
+fn a_name_that_may_be_a_slip_and_an_unescaped_object_key_are_warned_of() {
+    let servers = Servers::docs(Transport::Stdio);
+    let on_s3 = r#"forbid (principal, action == Box::Action::"http:request", resource)
+        when { context.input.host like "*.s3.amazonaws.com" && context.input.path like "/year=2025/*" };"#;
+    let by_name = r#"forbid (principal, action, resource) when { context.input has hostname && context.input.hostname == "a" };"#;
+    servers.rules(&[on_s3, by_name]);
+    let checked = servers.site.study("check", &["--strict"]);
+    checked.exits(1).prints("did you mean `host`?").prints("as in `year%3D2026`");
+    servers.rules(&[&on_s3.replace("r=2", "r%3D2"), &by_name.replace("hostname", "host")]);
+    servers.site.study("check", &[]).never_shows("did you mean").never_shows("year%3D2026").ok();
+}
