@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bulkhead_bus::proto::{Ask, Floor};
+use bulkhead_bus::proto::{Ask, Floor, ask};
 use serde::{Deserialize, Serialize};
 
 use crate::action::{Action, Tool};
@@ -118,6 +118,7 @@ impl<'a> Hearing<'a> {
         let mut open = Vec::new();
         for request in self.requests().filter(|it| it.exemption != Exemption::FreshDelete) {
             match fate {
+                Fate::Allowed if is_respelled(self.ask) => {}
                 Fate::Allowed => {
                     // A name is checked before a socket is opened, and again for each later request. Only the
                     // socket spends a budget.
@@ -140,6 +141,22 @@ impl<'a> Hearing<'a> {
         }
         open
     }
+}
+
+/// Another spelling of a path can be forbidden, but it is no further operation, and so has no `::allowed`.
+pub fn is_respelled(ask: &Ask) -> bool {
+    matches!(&ask.input, Some(ask::Input::File(file)) if file.respelled)
+}
+
+/// The ask that a person is asked about. For another spelling it is the later one with the path itself, so that one
+/// approval serves for all.
+pub fn to_approve<'a>(ask: &'a Ask, later: &'a [Ask]) -> &'a Ask {
+    let gist = |ask: &Ask| match &ask.input {
+        Some(ask::Input::File(file)) => Some((file.operation, file.path.to_lowercase())),
+        _ => None,
+    };
+    let real = later.iter().take_while(|_| is_respelled(ask)).find(|it| !is_respelled(it));
+    real.filter(|real| real.caller == ask.caller && gist(real) == gist(ask)).unwrap_or(ask)
 }
 
 pub fn enforced(floor: &Floor) -> Ruling {

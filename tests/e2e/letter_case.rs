@@ -14,6 +14,10 @@ const NO_PLANS: &str = r#"@id("no_plans") forbid (principal, action == Box::Acti
 
 /// Runs `bulkhead shell` in the project, which ignores case for that time.
 fn on_folding_volume(site: &Site, flags: &[&str], script: &str) -> Ran {
+    finish(site, start(site, flags, script))
+}
+
+fn start(site: &Site, flags: &[&str], script: &str) -> Running {
     site.write("volume.py", include_str!("../fixtures/folding_volume.py"));
     fs::rename(site.at("project"), site.at("disk")).unwrap();
     fs::create_dir(site.at("project")).unwrap();
@@ -21,7 +25,11 @@ fn on_folding_volume(site: &Site, flags: &[&str], script: &str) -> Ran {
     command.args(["--map-root-user", "--mount", "python3", "volume.py"]);
     command.args([site.at("disk"), site.at("project")]);
     command.args(["env", "--chdir=project"]).arg(binary());
-    let ran = Running::start(command.arg("shell").args(flags).args(["-c", script])).finish();
+    Running::start(command.arg("shell").args(flags).args(["-c", script]))
+}
+
+fn finish(site: &Site, running: Running) -> Ran {
+    let ran = running.finish();
     fs::rename(site.at("disk"), site.at("project")).unwrap();
     ran
 }
@@ -116,6 +124,35 @@ fn permitted_work_goes_on_under_any_spelling() {
     assert_eq!(ran.ok(), "one\none\ntwo\n");
     let names = site.outside("find . -type f | LC_ALL=C sort");
     assert_eq!(names.ok(), "./.env\n./Readme.md\n./Src/Other.c\n");
+}
+
+#[test]
+fn other_spellings_spend_no_budget() {
+    for event in ["allowed{}) >= 3", "request{}) > 3"] {
+        let site = Site::new();
+        site.also(&[&format!(
+            r#"@id("budget") forbid (principal, action == Box::Action::"fs:write", resource)
+            when temporal {{ count_within(1h, Box::Action::"fs:write"::{event} }};"#
+        )]);
+        shell(&site, "for n in 1 2 3 4; do echo x >note$n.md; done").says("[policy: budget]");
+        assert_eq!(site.outside("echo note*").ok(), "note1.md note2.md note3.md\n");
+    }
+}
+
+#[test]
+fn one_approval_serves_for_every_spelling() {
+    let site = Site::new();
+    site.also(&[
+        r#"@id("ask") @ask forbid (principal, action == Box::Action::"fs:delete", resource);"#,
+    ]);
+    let script = "rm SCRATCH.txt; echo refused; read; rm SCRATCH.txt";
+    let mut running = start(&site, &["--config", "../box.toml"], script);
+    running.expect("refused");
+    assert!(site.has("disk/scratch.txt"));
+    assert_eq!(site.answer(&[])["resource"], "~/project/scratch.txt");
+    running.send("\n");
+    finish(&site, running).ok();
+    assert!(!site.has("project/scratch.txt"));
 }
 
 #[test]

@@ -5,7 +5,7 @@ use bulkhead_bus::proto::{Ask, Outcome, Role, Verdict, Verdicts, reply};
 use super::Decider;
 use crate::action::{Action, Tool};
 use crate::connections::{Permit, Values};
-use crate::hearing::{Fate, Hearing, enforced};
+use crate::hearing::{Fate, Hearing, enforced, is_respelled, to_approve};
 use crate::history::{Step, event};
 use crate::journal::{self, Entry, Heard};
 use crate::policy::Policy;
@@ -74,7 +74,8 @@ impl Turn<'_> {
         }
         let mut answers = Vec::with_capacity(asks.len());
         for (ask, whole, subject) in completed {
-            let answer = self.answer(ask, &whole, subject, answers.len() + 1 == asks.len());
+            let later = asks.get(answers.len() + 1..).unwrap_or_default();
+            let answer = self.answer(ask, &whole, subject, later);
             let denied = !answer.verdict.permits();
             answers.push(answer);
             if denied {
@@ -97,8 +98,8 @@ impl Turn<'_> {
         Some(subject)
     }
 
-    /// `whole` is the ask with what the decider has found out.
-    fn answer(&mut self, ask: &Ask, whole: &Ask, subject: Subject, is_last: bool) -> Answer {
+    /// `whole` is the ask with what the decider has found out. `later` are the operation's further steps.
+    fn answer(&mut self, ask: &Ask, whole: &Ask, subject: Subject, later: &[Ask]) -> Answer {
         let ruling = match self.session.seen(ask) {
             Seen::Before(verdict) => {
                 self.is_repeat = true;
@@ -106,7 +107,7 @@ impl Turn<'_> {
             }
             Seen::Clash => malformed("id"),
             Seen::Never => {
-                let answer = self.answer_afresh(whole, subject, is_last);
+                let answer = self.answer_afresh(whole, subject, later);
                 self.session.remember(ask, &answer.verdict);
                 return answer;
             }
@@ -120,7 +121,7 @@ impl Turn<'_> {
         }
     }
 
-    fn answer_afresh(&mut self, ask: &Ask, mut subject: Subject, is_last: bool) -> Answer {
+    fn answer_afresh(&mut self, ask: &Ask, mut subject: Subject, later: &[Ask]) -> Answer {
         let (ruling, tool, lookup, mut kept) = match self.admit(ask, &subject) {
             Ok((request, gate)) => {
                 let findings = ask.findings.as_ref().map(|it| it.kinds.clone()).unwrap_or_default();
@@ -129,7 +130,7 @@ impl Turn<'_> {
                     has_signals.then(|| Signals { findings, scores: ask.scores.clone() }.into());
                 let lookup = matches!(request.exemption, Exemption::OnTheWay(_));
                 let Judgement { ruling, values, tool, kept } =
-                    self.rule(ask, &subject, &request, gate, is_last);
+                    self.rule(ask, &subject, &request, gate, later);
                 if let Some(connection) = ask.connection.filter(|_| ruling.permits()) {
                     let (subject, waived) = (subject.clone(), ruling.rules().to_vec());
                     self.decider.connections.hold(
@@ -224,18 +225,21 @@ impl Turn<'_> {
         subject: &Subject,
         request: &Request,
         gate: Option<Gate>,
-        is_last: bool,
+        later: &[Ask],
     ) -> Judgement {
         let Decider { vocabulary, approvals, .. } = self.decider;
         let mut hearing =
             Hearing::open(self.policy, &vocabulary.home, &mut self.step, ask, request, gate);
         if let Ruling::Held { rules, is_exempt, .. } = hearing.ruling {
-            hearing.ruling = match approvals.consider(self.role, ask, subject, &rules) {
+            let asked = to_approve(ask, later);
+            let real_subject = is_respelled(ask).then(|| self.describe(asked)).flatten();
+            let subject = real_subject.as_ref().unwrap_or(subject);
+            hearing.ruling = match approvals.consider(self.role, asked, subject, &rules) {
                 None => Ruling::Waived { rules, is_exempt, by: Waiver::Approval },
                 Some(state) => Ruling::Held { rules, is_exempt, state },
             };
         }
-        let open = hearing.record(&mut self.step, Fate::of(&hearing.ruling), is_last);
+        let open = hearing.record(&mut self.step, Fate::of(&hearing.ruling), later.is_empty());
         open.into_iter().for_each(|open| self.session.open(open));
         let kept = journal::discreet(ask, &hearing, self.policy);
         let Hearing { ruling, values, tool, .. } = hearing;

@@ -191,7 +191,7 @@ fn a_refund_that_an_earlier_policy_let_through_does_not_lower_a_later_sum() {
     let mut client = servers.connect("docs");
     assert!(client.call("pay", json!({})).0.to_string().contains("its `amount` is missing"));
     client.passes("pay", json!({ "amount": 10 }));
-    client.call("pay", json!({ "amount": 1 })).assert_denied_by("budget");
+    assert!(client.call("pay", json!({ "amount": 1 })).0.to_string().contains("[policy: budget]"));
     assert_eq!(servers.arguments("pay", "amount"), json!([90, -10000, 10]));
 }
 
