@@ -80,8 +80,8 @@ lint: target/linters target/page-linters target/actionlint
 	cargo clippy --locked --workspace --all-targets --features agents -- -D warnings
 	scripts/check-macos
 	PATH="$$PATH:target/actionlint/bin:target/linters/bin" actionlint
-	target/page-linters/node_modules/.bin/tsc --project deploy/console
-	cd deploy/console && ../../target/page-linters/node_modules/.bin/biome ci --error-on-warnings
+	target/page-linters/node_modules/.bin/tsc --project tools/console
+	cd tools/console && ../../target/page-linters/node_modules/.bin/biome ci --error-on-warnings
 	target/linters/bin/ruff check
 	target/linters/bin/ruff format --check
 	target/linters/bin/mypy

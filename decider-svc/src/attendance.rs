@@ -4,13 +4,13 @@ use std::collections::HashMap;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
-use bulkhead_bus::proto::close_connections::Closing;
-use bulkhead_bus::proto::from_checkpoint::Body as News;
-use bulkhead_bus::proto::to_checkpoint::Body as Answer;
-use bulkhead_bus::proto::{
+use bulkhead_checkpoint::proto::close_connections::Closing;
+use bulkhead_checkpoint::proto::from_checkpoint::Body as News;
+use bulkhead_checkpoint::proto::to_checkpoint::Body as Answer;
+use bulkhead_checkpoint::proto::{
     CloseConnections, FromCheckpoint, GatewayReplaced, ReplaceGateway, Role,
 };
-use bulkhead_bus::{Attendant, Breach, Link, LinkError, VERSION};
+use bulkhead_checkpoint::{Channel, ChannelError, PeerSession, ProtocolViolation, VERSION};
 
 use crate::decider::Decider;
 use crate::lock;
@@ -24,7 +24,7 @@ const MAX_INSTANCE_BYTES: usize = 64;
 pub struct Attendance {
     decider: Arc<Decider>,
     /// Absent when the decider runs alone, and so cannot have a gateway killed.
-    launcher: Option<Link>,
+    launcher: Option<Channel>,
     gateways: Mutex<Gateways>,
     changed: Condvar,
 }
@@ -32,7 +32,7 @@ pub struct Attendance {
 #[derive(Default)]
 struct Gateways {
     /// By instance, each with whether it owes an answer.
-    present: HashMap<String, (Arc<Attendant>, bool)>,
+    present: HashMap<String, (Arc<PeerSession>, bool)>,
     /// A gateway may still hold connections that the last decider watched. It closes them before it comes here.
     is_one_unheard_of: bool,
 }
@@ -41,7 +41,7 @@ impl Attendance {
     /// Returns once its thread runs.
     pub fn start(
         decider: Arc<Decider>,
-        launcher: Option<Link>,
+        launcher: Option<Channel>,
         is_restarted: bool,
     ) -> std::io::Result<Arc<Self>> {
         let gateways = Gateways { is_one_unheard_of: is_restarted, ..Gateways::default() }.into();
@@ -65,7 +65,7 @@ impl Attendance {
     }
 
     /// Returns once the checkpoint has gone.
-    pub fn attend(&self, role: Role, attendant: Attendant) -> Result<(), LinkError> {
+    pub fn attend(&self, role: Role, attendant: PeerSession) -> Result<(), ChannelError> {
         attendant.link.set_send_timeout(Some(PATIENCE))?;
         let (version, instance) = (attendant.hello.version, attendant.hello.instance.clone());
         let is_name = (1..=MAX_INSTANCE_BYTES).contains(&instance.len())
@@ -80,7 +80,7 @@ impl Attendance {
             _ => Err(self.decider.refuse(
                 role,
                 Offence::Version,
-                Breach::Version(version).to_string(),
+                ProtocolViolation::Version(version).to_string(),
             )),
         };
         if let Err(reason) = arrived {
@@ -111,7 +111,7 @@ impl Attendance {
         ended
     }
 
-    fn follow(&self, role: Role, attendant: &Attendant) -> Result<(), LinkError> {
+    fn follow(&self, role: Role, attendant: &PeerSession) -> Result<(), ChannelError> {
         loop {
             match (attendant.link.receive::<FromCheckpoint>()?.body, role) {
                 (Some(News::Ended(number)), Role::Egress) => {
@@ -138,7 +138,7 @@ impl Attendance {
         self.changed.notify_all();
     }
 
-    fn close(&self, closing: Vec<Closing>) -> Result<(), LinkError> {
+    fn close(&self, closing: Vec<Closing>) -> Result<(), ChannelError> {
         let mut gateways = lock(&self.gateways);
         for (gateway, owes) in gateways.present.values_mut().filter(|_| !closing.is_empty()) {
             *owes = true;

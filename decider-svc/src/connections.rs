@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
 
-use bulkhead_bus::proto::close_connections::Closing;
+use bulkhead_checkpoint::proto::close_connections::Closing;
 
 use crate::action::Action;
 use crate::history::{Step, Touched};

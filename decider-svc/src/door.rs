@@ -2,8 +2,8 @@
 
 use std::sync::{Arc, OnceLock, mpsc};
 
-use bulkhead_bus::proto::{Reply, Role, Telemetry, reply};
-use bulkhead_bus::{Attendant, Breach, Link, LinkError, read_request};
+use bulkhead_checkpoint::proto::{Reply, Role, Telemetry, reply};
+use bulkhead_checkpoint::{Channel, ChannelError, PeerSession, ProtocolViolation, read_request};
 
 use crate::attendance::Attendance;
 use crate::decider::Decider;
@@ -30,8 +30,8 @@ impl Door {
     }
 
     /// Returns once the checkpoint has gone.
-    pub fn attend(&self, link: Link) -> Result<(), LinkError> {
-        self.noting(Attendant::greet(link).and_then(|attendant| match attendant {
+    pub fn attend(&self, link: Channel) -> Result<(), ChannelError> {
+        self.noting(PeerSession::greet(link).and_then(|attendant| match attendant {
             Some(attendant) => self.attendance.wait().attend(self.role, attendant),
             None => {
                 self.log.refusal(self.role, Offence::Malformed, "it did not begin with Hello");
@@ -41,7 +41,7 @@ impl Door {
     }
 
     /// Serves one request after another. A peer that does not take its reply holds up only this thread.
-    pub fn serve_lane(&self, lane: Link) -> Result<(), LinkError> {
+    pub fn serve_lane(&self, lane: Channel) -> Result<(), ChannelError> {
         let (sender, replies) = mpsc::channel();
         loop {
             let (frame, _) = match lane.receive_frame() {
@@ -54,7 +54,7 @@ impl Door {
                     self.decider().serve(self.role, request, move |reply| drop(sender.send(reply)));
                     replies.recv().ok()
                 }
-                Err(Breach::Malformed) => return Ok(()),
+                Err(ProtocolViolation::Malformed) => return Ok(()),
                 Err(breach) => Some(reply::Body::Refused(breach.to_string())),
             };
             lane.send(&Reply { body })?;
@@ -62,7 +62,7 @@ impl Door {
     }
 
     /// The gateway that connected last gets the log's lines.
-    pub fn exchange_telemetry(&self, gateway: Link) -> Result<(), LinkError> {
+    pub fn exchange_telemetry(&self, gateway: Channel) -> Result<(), ChannelError> {
         let gateway = Arc::new(gateway);
         self.export.iter().for_each(|export| export.send_to(Arc::clone(&gateway)));
         loop {
@@ -76,16 +76,18 @@ impl Door {
         }
     }
 
-    pub fn note(&self, breach: Breach) {
+    pub fn note(&self, breach: ProtocolViolation) {
         let offence = match breach {
-            Breach::Malformed | Breach::TooLarge => Offence::Malformed,
-            Breach::TooMany(..) | Breach::TooManySteps => Offence::Flood,
-            Breach::Version(_) => Offence::Version,
+            ProtocolViolation::Malformed | ProtocolViolation::TooLarge => Offence::Malformed,
+            ProtocolViolation::TooMany(..) | ProtocolViolation::TooManySteps => Offence::Flood,
+            ProtocolViolation::Version(_) => Offence::Version,
         };
         self.log.refusal(self.role, offence, &breach.to_string());
     }
 
-    fn noting(&self, ended: Result<(), LinkError>) -> Result<(), LinkError> {
-        ended.inspect_err(|error| Breach::on_link(error).into_iter().for_each(|it| self.note(it)))
+    fn noting(&self, ended: Result<(), ChannelError>) -> Result<(), ChannelError> {
+        ended.inspect_err(|error| {
+            ProtocolViolation::on_link(error).into_iter().for_each(|it| self.note(it))
+        })
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bulkhead_bus::proto::{Ask, Floor, ask};
+use bulkhead_checkpoint::proto::{Ask, Floor, ask};
 use serde::{Deserialize, Serialize};
 
 use crate::action::{Action, Tool};

@@ -3,8 +3,8 @@
 
 use std::collections::BTreeMap;
 
-use bulkhead_bus::proto::Ask;
-use bulkhead_bus::proto::ask::Input;
+use bulkhead_checkpoint::proto::Ask;
+use bulkhead_checkpoint::proto::ask::Input;
 use serde_json::value::{RawValue, to_raw_value};
 
 use crate::telemetry::{Details, Subject};
@@ -41,7 +41,7 @@ pub fn ask(ask: &mut Ask) {
 fn arguments(json: &str) -> Option<String> {
     let mut all: BTreeMap<String, Box<RawValue>> = serde_json::from_str(json).ok()?;
     for value in all.values_mut() {
-        if let Some(masked) = bulkhead_findings::mask(value.get()) {
+        if let Some(masked) = bulkhead_scanner::mask(value.get()) {
             *value = to_raw_value(&masked).ok()?;
         }
     }
@@ -49,7 +49,7 @@ fn arguments(json: &str) -> Option<String> {
 }
 
 fn mask(text: &mut String) {
-    if let Some(masked) = bulkhead_findings::mask(text) {
+    if let Some(masked) = bulkhead_scanner::mask(text) {
         *text = masked;
     }
 }

@@ -2,8 +2,8 @@
 
 use std::os::unix::net::UnixListener;
 
-use bulkhead_bus::proto::{DeciderSetup, NamedPath, ReloadPolicy, Started, decider_setup};
-use bulkhead_bus::{DEADLINE, Link, LinkError, VERSION, text};
+use bulkhead_checkpoint::proto::{DeciderSetup, NamedPath, ReloadPolicy, Started, decider_setup};
+use bulkhead_checkpoint::{Channel, ChannelError, DEADLINE, VERSION, text};
 
 use crate::decider::Decider;
 use crate::journal::Setting;
@@ -37,7 +37,7 @@ impl Reloader<'_> {
         }
     }
 
-    fn answer(&mut self, operator: &Link) -> Result<(), LinkError> {
+    fn answer(&mut self, operator: &Channel) -> Result<(), ChannelError> {
         operator.set_receive_timeout(Some(DEADLINE))?;
         operator.set_send_timeout(Some(DEADLINE))?;
         operator.send(&match self.carry_out(operator.receive()?) {

@@ -4,13 +4,13 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use bulkhead_bus::address::embedded_v4;
-use bulkhead_bus::proto::ask::Input;
-use bulkhead_bus::proto::{
+use bulkhead_checkpoint::address::embedded_v4;
+use bulkhead_checkpoint::proto::ask::Input;
+use bulkhead_checkpoint::proto::{
     Ask, CommandInput, FileInput, FileOperation, HttpInput, McpInput, PythonInput, Score,
     TokenEstimate,
 };
-use bulkhead_findings::Kind;
+use bulkhead_scanner::Kind;
 use dogwood_language::Value;
 
 use crate::action::{Action, TOOL_CALL, Tool};

@@ -1,6 +1,6 @@
 //! Which checkpoint may ask what. Anything that this table does not grant is refused.
 
-use bulkhead_bus::proto::{Ask, Role, ask};
+use bulkhead_checkpoint::proto::{Ask, Role, ask};
 
 use crate::action::Action;
 

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bulkhead_bus::proto::{Cause, Verdict};
-use bulkhead_bus::text::printable;
+use bulkhead_checkpoint::proto::{Cause, Verdict};
+use bulkhead_checkpoint::text::printable;
 
 const MAX_RESOURCE_BYTES: usize = 1024;
 const MAX_DENIAL_BYTES: usize = 4096;

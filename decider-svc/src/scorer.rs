@@ -8,8 +8,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use bulkhead_bus::proto::{HoldState, Score, ScoreQuestion, decider_setup};
-use bulkhead_bus::{Link, LinkError, MAX_SCORED_BYTES};
+use bulkhead_checkpoint::proto::{HoldState, Score, ScoreQuestion, decider_setup};
+use bulkhead_checkpoint::{Channel, ChannelError, MAX_SCORED_BYTES};
 use ring::digest::{Context, SHA256};
 
 use crate::lock;
@@ -130,8 +130,8 @@ impl Scorer {
             ScoreQuestion { score: score.name.clone(), text: text.into() },
             Duration::from_millis(score.timeout_ms) + SLACK,
         );
-        let ask = move || -> Result<Score, LinkError> {
-            let service = Link::from(UnixStream::connect(socket)?);
+        let ask = move || -> Result<Score, ChannelError> {
+            let service = Channel::from(UnixStream::connect(socket)?);
             service.set_send_timeout(Some(time))?;
             service.set_receive_timeout(Some(time))?;
             service.send(&question)?;
@@ -142,7 +142,7 @@ impl Scorer {
             let state = match ask() {
                 Ok(Score { value: Some(value @ 0..=100), .. }) => State::Known(value),
                 Ok(Score { value: None, failure, .. }) if !failure.is_empty() => {
-                    failed(bulkhead_findings::mask(&failure).unwrap_or(clip(&failure)))
+                    failed(bulkhead_scanner::mask(&failure).unwrap_or(clip(&failure)))
                 }
                 Ok(_) => failed("the score service's answer is malformed".into()),
                 Err(error) => failed(format!("the score service did not answer: {error}")),

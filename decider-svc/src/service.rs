@@ -9,9 +9,9 @@ use std::sync::{Arc, OnceLock};
 use std::thread::{Builder, ScopedJoinHandle};
 use std::time::Duration;
 
-use bulkhead_bus::proto::{DeciderSetup, Role, Started, Stop, decider_setup, setup};
-use bulkhead_bus::service::{self, Launch, ServiceError};
-use bulkhead_bus::{Breach, Endpoint, Link, LinkError};
+use bulkhead_checkpoint::proto::{DeciderSetup, Role, Started, Stop, decider_setup, setup};
+use bulkhead_checkpoint::service::{self, Launch, ServiceError};
+use bulkhead_checkpoint::{Channel, ChannelError, Endpoint, ProtocolViolation};
 
 use crate::attendance::Attendance;
 use crate::decider::Decider;
@@ -71,7 +71,7 @@ impl Run<'_> {
     fn serve(
         &self,
         [launcher, reloads, memory]: [OwnedFd; 3],
-        control: &Link,
+        control: &Channel,
     ) -> Result<Option<String>, ServiceError> {
         let (memory, recalled) = Memory::open(memory.into())?;
         let memory = Arc::new(memory);
@@ -188,7 +188,9 @@ impl Run<'_> {
         let roles = setup.endpoints.iter().map(|endpoint| endpoint.role());
         let sockets = setup.endpoints.first().and_then(crate::grpc::folder_of_roles);
         let scorer = Scorer::new(
-            sockets.map(|folder| folder.join(bulkhead_bus::SCORE_SOCKET)).unwrap_or_default(),
+            sockets
+                .map(|folder| folder.join(bulkhead_checkpoint::SCORE_SOCKET))
+                .unwrap_or_default(),
         );
         let decider = Decider::new(policy, vocabulary, history, tools, Arc::clone(log), roles);
         Ok((decider.for_content(scorer, setup.placeholders.clone()), endpoints, started, in_force))
@@ -221,20 +223,20 @@ impl Run<'_> {
                 let lanes = (MAX_LANES, "lanes");
                 self.accept(
                     role,
-                    &bulkhead_bus::lane_socket(&endpoint.path),
+                    &bulkhead_checkpoint::lane_socket(&endpoint.path),
                     lanes,
                     Door::serve_lane,
                 )?;
                 let keep = |door: &Door, link| door.decider().keep_ledger(link);
                 self.accept(
                     role,
-                    &bulkhead_bus::ledger_socket(&endpoint.path),
+                    &bulkhead_checkpoint::ledger_socket(&endpoint.path),
                     (MAX_LEDGERS, "ledgers"),
                     keep,
                 )?;
             }
             let (attended, noted) = (self.door(role), self.door(role));
-            let listening = Endpoint::noting(
+            let listening = Endpoint::on_violation(
                 &endpoint.path,
                 move |link| attended.attend(link),
                 move |breach| noted.note(breach),
@@ -245,7 +247,7 @@ impl Run<'_> {
                     .map_err(|error| format!("cannot listen on {}: {error}", endpoint.path))?,
             ));
             if role == Role::Egress {
-                let socket = bulkhead_bus::telemetry_socket(&endpoint.path);
+                let socket = bulkhead_checkpoint::telemetry_socket(&endpoint.path);
                 self.accept(
                     role,
                     &socket,
@@ -255,7 +257,7 @@ impl Run<'_> {
             }
         }
         if let Some(folder) = self.setup.endpoints.first().and_then(crate::grpc::folder_of_roles) {
-            let socket = folder.join(bulkhead_bus::APPROVALS_SOCKET);
+            let socket = folder.join(bulkhead_checkpoint::APPROVALS_SOCKET);
             let answer =
                 |door: &Door, link| crate::approvals::serve(door.decider().approvals(), &link);
             self.accept(Role::Unspecified, &socket, (MAX_OPERATORS, "approvals"), answer)?;
@@ -276,11 +278,11 @@ impl Run<'_> {
         role: Role,
         socket: &Path,
         (limit, name): (usize, &'static str),
-        serve: fn(&Door, Link) -> Result<(), LinkError>,
+        serve: fn(&Door, Channel) -> Result<(), ChannelError>,
     ) -> io::Result<()> {
         let (listener, door, noted) =
-            (bulkhead_bus::bind(socket)?, self.door(role), self.door(role));
-        let turn_away = move |_: &Link| noted.note(Breach::TooMany(limit, name));
+            (bulkhead_checkpoint::bind(socket)?, self.door(role), self.door(role));
+        let turn_away = move |_: &Channel| noted.note(ProtocolViolation::TooMany(limit, name));
         let serve = move |link| {
             std::thread::scope(|scope| {
                 let served = deep_thread(name.into()).spawn_scoped(scope, || serve(&door, link))?;

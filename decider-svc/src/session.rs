@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 
-use bulkhead_bus::proto::{Ask, Verdict};
+use bulkhead_checkpoint::proto::{Ask, Verdict};
 
 use crate::history::OpenRequest;
 use crate::request::Request;

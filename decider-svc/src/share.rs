@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use bulkhead_bus::proto::{Verdict, request};
+use bulkhead_checkpoint::proto::{Verdict, request};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::lock;
@@ -85,7 +85,7 @@ impl Share {
 
 #[cfg(test)]
 mod tests {
-    use bulkhead_bus::proto::{Ask, Decide};
+    use bulkhead_checkpoint::proto::{Ask, Decide};
 
     use super::*;
 

@@ -3,8 +3,8 @@
 
 use std::collections::BTreeMap;
 
-use bulkhead_bus::proto::decider_setup::{Label, Score};
-use bulkhead_bus::proto::http_input::Field;
+use bulkhead_checkpoint::proto::decider_setup::{Label, Score};
+use bulkhead_checkpoint::proto::http_input::Field;
 use dogwood_language::Value;
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 
@@ -46,7 +46,7 @@ impl Vocabulary {
 
     pub fn with_servers(mut self, servers: &[String]) -> Result<Self, String> {
         for server in servers {
-            let namespace = bulkhead_schema::namespace(server);
+            let namespace = bulkhead_policy_schema::namespace(server);
             if namespace == NAMESPACE || self.has_namespace(&namespace) {
                 return Err(format!(
                     "the MCP server {server:?} would have the namespace {namespace} in the policy, \
@@ -91,7 +91,7 @@ impl Vocabulary {
 
     pub fn action_schema(&self) -> String {
         let scores: Vec<_> = self.scores.iter().map(|score| score.name.clone()).collect();
-        bulkhead_schema::actions(
+        bulkhead_policy_schema::actions(
             &self.labels.keys().cloned().collect::<Vec<_>>(),
             &self.fields,
             &scores,

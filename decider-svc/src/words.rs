@@ -1,7 +1,7 @@
 //! A request in words, as a scenario would write it. The text is an agent's, and is not yet fit for a terminal.
 
-use bulkhead_bus::proto::ask::Input;
-use bulkhead_bus::proto::{
+use bulkhead_checkpoint::proto::ask::Input;
+use bulkhead_checkpoint::proto::{
     Ask, CommandInput, Content, FileOperation, HttpInput, McpInput, PythonInput,
 };
 

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use bulkhead_bus::Order;
+use bulkhead_checkpoint::Order;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
@@ -19,7 +19,7 @@ use crate::lock;
 type Open = Mutex<HashMap<u64, Weak<Client>>>;
 
 pub struct Connections {
-    pub bus: Arc<bulkhead_bus::Client>,
+    pub bus: Arc<bulkhead_checkpoint::Client>,
     open: Arc<Open>,
     most_tickets: usize,
     next_number: AtomicU64,
@@ -49,12 +49,13 @@ pub type Leash = Weak<OwnedFd>;
 impl Connections {
     pub fn start(endpoint: &str, most_tickets: usize) -> io::Result<Arc<Self>> {
         // A gateway that replaces another must not reuse its numbers.
-        let first = u64::from_str_radix(&bulkhead_bus::text::random_hex::<7>()?, 16)
+        let first = u64::from_str_radix(&bulkhead_checkpoint::text::random_hex::<7>()?, 16)
             .map_err(io::Error::other)?;
         let open = Arc::<Open>::default();
-        let obeying = Arc::clone(&open);
+        let on_revoke = Arc::clone(&open);
         let bus =
-            bulkhead_bus::Client::obeying(endpoint, move |order| obey(&obeying, order))?.into();
+            bulkhead_checkpoint::Client::on_revoke(endpoint, move |order| obey(&on_revoke, order))?
+                .into();
         Ok(Arc::new(Self { bus, open, most_tickets, next_number: (first + 1).into() }))
     }
 

@@ -4,8 +4,8 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use bulkhead_bus::proto::{Ask, Ending, Floor, Outcome, ask, notice};
-use bulkhead_bus::{Client, Decided, Denial, Held, Notices};
+use bulkhead_checkpoint::proto::{Ask, Ending, Floor, Outcome, ask, notice};
+use bulkhead_checkpoint::{Client, Decided, Denial, Held, Notices};
 use tokio::runtime::Handle;
 
 use crate::connections::Ticket;

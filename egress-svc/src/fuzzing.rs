@@ -5,8 +5,8 @@
 
 use std::sync::LazyLock;
 
-use bulkhead_bus::proto::egress_setup;
-use bulkhead_destination::{Destination, canonical_host, canonical_path, split_authority};
+use bulkhead_canonical::{Destination, canonical_host, canonical_path, split_authority};
+use bulkhead_checkpoint::proto::egress_setup;
 use http::{HeaderMap, Request};
 use memchr::memmem;
 

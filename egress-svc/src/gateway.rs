@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use bulkhead_bus::proto::{EgressSetup, notice};
-use bulkhead_bus::{Link, Notices};
-use bulkhead_destination::Destination;
+use bulkhead_canonical::Destination;
+use bulkhead_checkpoint::proto::{EgressSetup, notice};
+use bulkhead_checkpoint::{Channel, Notices};
 use tokio::sync::Semaphore;
 
 use crate::BoxError;
@@ -49,7 +49,7 @@ impl Gateway {
         setup: EgressSetup,
         notices: Arc<Notices>,
         connections: Arc<Connections>,
-        launcher: Link,
+        launcher: Channel,
         limits: Limits,
     ) -> Result<Self, BoxError> {
         Ok(Self {

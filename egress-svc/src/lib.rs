@@ -33,9 +33,9 @@ mod usage;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use bulkhead_bus::proto::{EgressSetup, Started, Stop, setup};
-use bulkhead_bus::service::{self, Launch, ServiceError};
-use bulkhead_bus::{Link, Notices};
+use bulkhead_checkpoint::proto::{EgressSetup, Started, Stop, setup};
+use bulkhead_checkpoint::service::{self, Launch, ServiceError};
+use bulkhead_checkpoint::{Channel, Notices};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 
@@ -107,11 +107,11 @@ fn start(
     let receivers = receivers.collect::<Result<_, _>>()?;
     let settings =
         Settings { targets, files: descriptors.0.collect(), box_id, run_id, relays_to_log };
-    Telemetry::start(settings, bulkhead_bus::telemetry_socket(endpoint), receivers, &gateway)
+    Telemetry::start(settings, bulkhead_checkpoint::telemetry_socket(endpoint), receivers, &gateway)
 }
 
 impl Descriptors {
-    fn link(&mut self) -> Result<Link, BoxError> {
+    fn link(&mut self) -> Result<Channel, BoxError> {
         Ok(self.next()?.into())
     }
 

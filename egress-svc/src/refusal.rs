@@ -3,8 +3,8 @@
 use std::error::Error;
 use std::fmt::Display;
 
-use bulkhead_bus::proto::{Floor, mcp_passage};
-use bulkhead_bus::text::printable;
+use bulkhead_checkpoint::proto::{Floor, mcp_passage};
+use bulkhead_checkpoint::text::printable;
 use http::header::{CONTENT_TYPE, HeaderValue, LOCATION};
 use http::{Response, StatusCode};
 use http_body_util::{BodyExt, Full};

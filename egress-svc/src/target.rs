@@ -3,7 +3,7 @@
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
-use bulkhead_destination::split_authority;
+use bulkhead_canonical::split_authority;
 use http::header::HOST;
 use http::request::Parts;
 use http::{Uri, Version};

@@ -10,7 +10,7 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
-use bulkhead_bus::INIT_NAME;
+use bulkhead_checkpoint::INIT_NAME;
 use rustix::fs::{Access, AtFlags, Mode, OFlags, accessat, open, openat};
 
 use crate::lock;

@@ -8,7 +8,7 @@ use std::os::fd::OwnedFd;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use bulkhead_bus::{Spinner, is_readable};
+use bulkhead_checkpoint::{Spinner, is_readable};
 
 use crate::lock;
 

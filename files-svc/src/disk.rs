@@ -92,7 +92,7 @@ pub(crate) fn safe_mode(mode: u32, is_folder: bool) -> Mode {
 
 /// Paths are built from canonical roots and single names, so with no link they stay in their root.
 pub(crate) fn open(path: &Path, flags: OFlags) -> Result<OwnedFd> {
-    match bulkhead_bus::open_exact(path, flags | OFlags::CLOEXEC, Mode::empty()) {
+    match bulkhead_checkpoint::open_exact(path, flags | OFlags::CLOEXEC, Mode::empty()) {
         // A folder on the way was replaced from outside. The kernel then looks the path up afresh.
         Err(Errno::LOOP | Errno::NOTDIR) => Err(Errno::STALE.into()),
         other => Ok(other?),

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::SystemTime;
 
-use bulkhead_bus::Notices;
-use bulkhead_bus::proto::notice;
+use bulkhead_checkpoint::Notices;
+use bulkhead_checkpoint::proto::notice;
 use fuser::*;
 use rustix::fs::{Access, FallocateFlags as Allocation, FileType as Kind};
 

@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use bulkhead_bus::proto::{Ask, Ending, FileInput, FileOperation, Floor, Outcome, ask};
-use bulkhead_bus::{Client, text};
+use bulkhead_checkpoint::proto::{Ask, Ending, FileInput, FileOperation, Floor, Outcome, ask};
+use bulkhead_checkpoint::{Client, text};
 use rustix::io::Errno;
 
 use crate::failure::{Failure, Result};
@@ -140,7 +140,7 @@ impl Gate {
             (_, Standing::Governed) => None,
         };
         let input = FileInput {
-            path: text::lossy(&step.path),
+            path: text::as_text(&step.path),
             operation: step.operation.into(),
             folder: step.folder,
             fresh: step.fresh && floor.is_none(),

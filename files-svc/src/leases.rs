@@ -7,8 +7,8 @@ use std::path::Path;
 use std::sync::Mutex;
 use std::time::Instant;
 
-use bulkhead_bus::proto::{Ask, FileInput, FileOperation, ask};
-use bulkhead_bus::{Client, LEASE_TIME, Lease, MAX_STEPS, text};
+use bulkhead_checkpoint::proto::{Ask, FileInput, FileOperation, ask};
+use bulkhead_checkpoint::{Client, LEASE_TIME, Lease, MAX_STEPS, text};
 use rustix::fs::{Dir, DirEntry, FileType, OFlags};
 
 use crate::{disk, lock};
@@ -106,7 +106,7 @@ fn files_in(folder: &Path, most: usize) -> Option<Vec<String>> {
     let listing = Dir::new(disk::open(folder, OFlags::RDONLY | OFlags::DIRECTORY).ok()?).ok()?;
     let entries: Vec<_> = listing.map_while(Result::ok).take(most + DOTS + 1).collect();
     let files = entries.iter().filter(|entry| entry.file_type() != FileType::Directory);
-    let spelled = |entry: &DirEntry| text::lossy(text::path(entry.file_name().to_bytes()));
+    let spelled = |entry: &DirEntry| text::as_text(text::path(entry.file_name().to_bytes()));
     (entries.len() <= most + DOTS).then(|| files.map(spelled).collect())
 }
 

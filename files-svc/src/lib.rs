@@ -53,9 +53,9 @@ mod watcher;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use bulkhead_bus::Client;
-use bulkhead_bus::proto::{Started, Stop, setup};
-use bulkhead_bus::service::{Launch, ServiceError};
+use bulkhead_checkpoint::Client;
+use bulkhead_checkpoint::proto::{Started, Stop, setup};
+use bulkhead_checkpoint::service::{Launch, ServiceError};
 
 /// Serves until the launcher closes its control link.
 pub fn serve(launch: Launch) -> Result<(), ServiceError> {
@@ -72,7 +72,7 @@ pub fn serve(launch: Launch) -> Result<(), ServiceError> {
     };
     #[cfg(target_os = "linux")]
     if setup.interpreters.is_empty() {
-        let notices = bulkhead_bus::Notices::new(&launch.setup.notices);
+        let notices = bulkhead_checkpoint::Notices::new(&launch.setup.notices);
         let view = mounted::start(setup, bus, notices, launch.descriptors, launch.control.clone())?;
         if wait()? && !view.is_alone {
             view.wait_for_writers();

@@ -3,9 +3,9 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use bulkhead_bus::proto::FilesSetup;
-use bulkhead_bus::service::{self, ServiceError};
-use bulkhead_bus::{Client, Link, Notices};
+use bulkhead_checkpoint::proto::FilesSetup;
+use bulkhead_checkpoint::service::{self, ServiceError};
+use bulkhead_checkpoint::{Channel, Client, Notices};
 use fuser::Config;
 
 use crate::crew::Crew;
@@ -19,7 +19,7 @@ pub(crate) fn start(
     bus: Client,
     notices: Arc<Notices>,
     descriptors: Vec<OwnedFd>,
-    control: Arc<Link>,
+    control: Arc<Channel>,
 ) -> Result<Arc<view::View>, ServiceError> {
     let Ok([device, memory, entrance, exit]) = <[OwnedFd; 4]>::try_from(descriptors) else {
         return Err(

@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use bulkhead_bus::proto::files_setup::{Caller, Grant, Protected};
-use bulkhead_bus::proto::{FileOperation as Operation, Floor};
-use bulkhead_bus::text;
+use bulkhead_checkpoint::proto::files_setup::{Caller, Grant, Protected};
+use bulkhead_checkpoint::proto::{FileOperation as Operation, Floor};
+use bulkhead_checkpoint::text;
 
 #[derive(Debug, PartialEq)]
 pub(crate) enum Standing {

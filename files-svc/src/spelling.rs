@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use bulkhead_bus::proto::FileOperation as Operation;
+use bulkhead_checkpoint::proto::FileOperation as Operation;
 use rustix::io::Errno;
 
 use crate::disk::{self, Facts};

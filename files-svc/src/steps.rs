@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use bulkhead_bus::proto::{Ending, FileOperation as Operation};
+use bulkhead_checkpoint::proto::{Ending, FileOperation as Operation};
 use rustix::fs::FileType;
 use rustix::io::Errno;
 

@@ -78,7 +78,9 @@ impl Watcher {
             let event = match reader.next() {
                 Ok(event) => event,
                 Err(rustix::io::Errno::INTR) => continue,
-                Err(error) => bulkhead_bus::service::fail(format!("the watch for edits: {error}")),
+                Err(error) => {
+                    bulkhead_checkpoint::service::fail(format!("the watch for edits: {error}"))
+                }
             };
             if let Some(node) = lock(&self.watches).node_of.get(&event.wd()) {
                 let name = event.file_name().map(|name| OsString::from_vec(name.to_bytes().into()));

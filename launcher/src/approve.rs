@@ -6,11 +6,11 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use bulkhead_config::Operator;
-use bulkhead_wire::proto::questions::Question;
-use bulkhead_wire::proto::{Answer, Questions};
-use bulkhead_wire::text::{printable, printable_json};
-use bulkhead_wire::{APPROVALS_SOCKET, VERSION};
+use bulkhead_config::HostEnv;
+use bulkhead_proto::text::{printable, printable_json};
+use bulkhead_proto::v1::questions::Question;
+use bulkhead_proto::v1::{Answer, Questions};
+use bulkhead_proto::{APPROVALS_SOCKET, VERSION};
 use clap::Args;
 use humantime::format_duration;
 use rustix::termios::{QueueSelector, tcflush};
@@ -64,7 +64,7 @@ struct Desk {
 }
 
 pub(crate) fn run(options: &Options) -> Result<ExitCode> {
-    let operator = Operator::from_environment()?;
+    let operator = HostEnv::from_environment()?;
     let desk =
         Desk { box_dir: bulkhead_config::locate_box_dir(&options.which.path()?, &operator)? };
     let mut questions = desk.send(Answer::default())?;

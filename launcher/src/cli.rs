@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use bulkhead_config::Operator;
+use bulkhead_config::HostEnv;
 use bulkhead_preset::{Flags, Host, PRESETS, Project};
 use clap::{Args, Parser, Subcommand, ValueHint};
 
@@ -75,15 +75,15 @@ pub(crate) enum Verb {
     /// Answer the requests that an @ask rule has held in the running box
     Approve(approve::Options),
     /// Put a question to a decision model, to try it out for a [score] table
-    Ask(bulkhead_verbs::Ask),
+    Ask(bulkhead_cli_args::Ask),
     /// Work with the box's policy
     #[command(subcommand)]
     Policy(PolicyVerb),
     /// Run many tasks, each in a fresh box, here or on workers
     #[command(subcommand)]
-    Fleet(bulkhead_verbs::Fleet),
+    Fleet(bulkhead_cli_args::Fleet),
     /// Serve a web page with the box's decisions, budgets and approvals, the fleet and a playground
-    Console(bulkhead_verbs::Console),
+    Console(bulkhead_cli_args::Console),
     /// Work with replacements for the checkpoints
     #[command(subcommand)]
     Checkpoint(CheckpointVerb),
@@ -98,7 +98,7 @@ pub(crate) enum Verb {
 #[derive(Subcommand)]
 pub(crate) enum PolicyVerb {
     #[command(flatten)]
-    Study(bulkhead_verbs::Verb),
+    Study(bulkhead_cli_args::Verb),
     /// Put the edited policy in force in the running box
     Reload {
         #[command(flatten)]
@@ -169,7 +169,7 @@ impl Which {
     pub fn path(&self) -> Result<PathBuf> {
         match &self.config {
             Some(path) => Ok(path.clone()),
-            None => Project::current(&Operator::from_environment()?)?.config(),
+            None => Project::current(&HostEnv::from_environment()?)?.config(),
         }
     }
 }

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use bulkhead_config::Config;
 use bulkhead_preset::CommittedLabels;
-use bulkhead_wire::proto::ReloadPolicy;
+use bulkhead_proto::v1::ReloadPolicy;
 
-use crate::keeper::RELOAD_SOCKET;
+use crate::supervisor::RELOAD_SOCKET;
 use crate::{Result, policy, run};
 
 /// How often it looks for new repositories, and for an edit of the policy that watches another label.

@@ -9,7 +9,7 @@ use std::io::{self, ErrorKind, Read};
 use std::path::Path;
 use std::process::{Command, ExitCode, ExitStatus, Stdio};
 
-use bulkhead_log::Decision;
+use bulkhead_audit_log::Decision;
 
 pub use files::lay_out;
 use report::Report;
@@ -33,7 +33,7 @@ pub(crate) fn run() -> Result<ExitCode, Box<dyn Error>> {
     if !status.success() {
         return Err(format!("the demo's box failed ({status}):\n{}", transcript.trim_end()).into());
     }
-    let decisions = bulkhead_log::decisions(&home.join(files::LOG_FOLDER))?;
+    let decisions = bulkhead_audit_log::decisions(&home.join(files::LOG_FOLDER))?;
     let session = Session { transcript, decisions: decisions.collect::<Result<_, _>>()? };
     let checks = checks::verify(&session, &home.join(files::PROJECT));
     folder.close()?;

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bulkhead_config::Engine;
-use bulkhead_sandbox::{Service, Walls};
+use bulkhead_sandbox::{Backend, Service};
 
 use crate::Result;
 
@@ -25,7 +25,7 @@ const SHELL_FOLDERS: [&str; 4] =
     ["/bin", "/usr/bin", "/usr/local/bin", "/run/current-system/sw/bin"];
 
 pub(crate) struct Host {
-    pub walls: Walls,
+    pub backend: Backend,
     pub engine: Engine,
     /// This program. The others lie beside it.
     launcher: PathBuf,
@@ -42,8 +42,8 @@ pub(crate) struct Host {
 
 impl Host {
     pub fn inspect(engine: Engine) -> Result<Self> {
-        let host = Self::with(walls(engine)?, engine)?;
-        if engine == Engine::Native && host.walls.are_in_place() {
+        let host = Self::with(backend(engine)?, engine)?;
+        if engine == Engine::Native && host.backend.are_in_place() {
             return Err("the native engine needs Linux and its namespaces\n  fix: set `shell.engine = \"portable\"`".into());
         }
         if engine == Engine::Portable && !host.interpreter().is_file() {
@@ -57,9 +57,9 @@ impl Host {
     }
 
     /// This machine, as if it had these walls.
-    pub fn with(walls: Walls, engine: Engine) -> Result<Self> {
+    pub fn with(backend: Backend, engine: Engine) -> Result<Self> {
         let host = Self {
-            walls,
+            backend,
             engine,
             launcher: std::env::current_exe()?.canonicalize()?,
             bash: shell("bash")
@@ -129,22 +129,22 @@ pub(crate) fn shell(name: &str) -> Option<PathBuf> {
 }
 
 #[cfg(target_os = "linux")]
-fn walls(engine: Engine) -> Result<Walls> {
+fn backend(engine: Engine) -> Result<Backend> {
     let landlock = bulkhead_sandbox::LandlockAbi::detect(landlock_cap()?)?;
     if engine == Engine::Native {
         bulkhead_sandbox::linux::Enclosure::check_tracing()?;
         bulkhead_sandbox::linux::Enclosure::check_fuse()?;
     }
     match std::env::var_os("BULKHEAD_NO_NAMESPACES") {
-        None => Ok(Walls::Namespaces(landlock)),
-        Some(_) if landlock.guards_sockets() => Ok(Walls::Landlock(landlock)),
+        None => Ok(Backend::Namespaces(landlock)),
+        Some(_) if landlock.guards_sockets() => Ok(Backend::Landlock(landlock)),
         Some(_) => Err("BULKHEAD_NO_NAMESPACES needs Landlock ABI 9\n  fix: unset it".into()),
     }
 }
 
 #[cfg(target_os = "macos")]
-fn walls(_: Engine) -> Result<Walls> {
-    Ok(Walls::Seatbelt)
+fn backend(_: Engine) -> Result<Backend> {
+    Ok(Backend::Seatbelt)
 }
 
 #[cfg(target_os = "linux")]

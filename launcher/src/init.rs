@@ -4,22 +4,22 @@ use std::io::Write;
 use std::path::Path;
 use std::process::ExitCode;
 
-use bulkhead_config::Operator;
+use bulkhead_config::HostEnv;
 use bulkhead_preset::{Flags, Job, Project, shown};
-use bulkhead_wire::text::{lossy, printable};
+use bulkhead_proto::text::{as_text, printable};
 
 use crate::Result;
 
 /// Without `config`, the files go where later runs in this folder look for them.
 pub(crate) fn run(config: Option<&Path>, command: &[String]) -> Result<ExitCode> {
-    let operator = Operator::from_environment()?;
+    let operator = HostEnv::from_environment()?;
     let project = Project::current(&operator)?;
     let mut command = command.to_vec();
     if let Some(program) = command.first_mut() {
         let found = bulkhead_preset::find(program.as_ref(), &operator)?;
         // In the config, a relative path would start at the config.
         if program.contains('/') {
-            *program = lossy(found);
+            *program = as_text(found);
         }
     }
     let path = config.map_or_else(|| project.own_config(), |path| operator.cwd.join(path));

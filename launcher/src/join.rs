@@ -5,13 +5,13 @@ use std::path::Path;
 use std::time::Duration;
 use std::{fs, io};
 
-use bulkhead_config::Operator;
+use bulkhead_config::HostEnv;
 use bulkhead_preset::shown;
-use bulkhead_wire::text::lossy;
+use bulkhead_proto::text::as_text;
 use serde::{Deserialize, Serialize};
 
-use crate::brief::Brief;
 use crate::cli::BoxOptions;
+use crate::context::LaunchContext;
 use crate::{Result, host, report};
 
 /// In the box directory.
@@ -61,14 +61,14 @@ enum JoinError {
 }
 
 /// The caller holds the box's lock, and has not yet published its pid. So nobody reads half of this.
-pub(crate) fn record_run(brief: &Brief<'_>) -> io::Result<()> {
-    let config = brief.config;
+pub(crate) fn record_run(context: &LaunchContext<'_>) -> io::Result<()> {
+    let config = context.config;
     let record = RunRecord {
-        config: lossy(&config.source.path),
-        workspace: lossy(&config.workspace),
+        config: as_text(&config.source.path),
+        workspace: as_text(&config.workspace),
         engine: config.engine.name().into(),
-        shadow: brief.shadow,
-        clock_ahead: brief.host.clock_ahead,
+        shadow: context.shadow,
+        clock_ahead: context.host.clock_ahead,
     };
     let path = config.box_dir.join(RUN_RECORD);
     let text = serde_json::to_vec(&record)?;
@@ -80,7 +80,7 @@ pub(crate) fn record_run(brief: &Brief<'_>) -> io::Result<()> {
 }
 
 /// Refuses a shell that would not get what it asks for, and tells it what else it could not know.
-pub(crate) fn check(options: &BoxOptions, operator: &Operator) -> Result<()> {
+pub(crate) fn check(options: &BoxOptions, operator: &HostEnv) -> Result<()> {
     if options.flags().are_given() {
         return Err(JoinError::Flags.into());
     }
@@ -92,7 +92,7 @@ pub(crate) fn check(options: &BoxOptions, operator: &Operator) -> Result<()> {
     let wanted = bulkhead_config::read_placement(&path, operator)?;
     let running = read_record(&box_dir).ok_or(JoinError::Unrecorded)?;
     let show = |path: &dyn AsRef<Path>| shown(path.as_ref(), operator);
-    if running.config != lossy(&wanted.config.path) {
+    if running.config != as_text(&wanted.config.path) {
         return Err(JoinError::Config {
             box_dir: show(&box_dir),
             running: show(&running.config),
@@ -100,7 +100,7 @@ pub(crate) fn check(options: &BoxOptions, operator: &Operator) -> Result<()> {
         }
         .into());
     }
-    if running.workspace != lossy(&wanted.workspace) {
+    if running.workspace != as_text(&wanted.workspace) {
         return Err(JoinError::Workspace {
             running: show(&running.workspace),
             wanted: show(&wanted.workspace),
@@ -146,7 +146,7 @@ pub(crate) fn check(options: &BoxOptions, operator: &Operator) -> Result<()> {
 
 /// Keeps a later shell from being told that the reloaded policy is not in force.
 pub(crate) fn record_reload(config: &Path) -> Result<()> {
-    let operator = Operator::from_environment()?;
+    let operator = HostEnv::from_environment()?;
     let Some(policy) = bulkhead_config::read_policy(config, &operator)? else { return Ok(()) };
     Ok(bulkhead_config::note_reload(&bulkhead_config::locate_box_dir(config, &operator)?, &policy)?)
 }

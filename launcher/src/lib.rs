@@ -7,15 +7,14 @@
 pub mod alone;
 mod approve;
 mod authority;
-mod brief;
 mod cli;
 mod commit_watch;
+mod context;
 mod demo;
 mod host;
 mod init;
 mod installation;
 mod join;
-mod keeper;
 #[cfg_attr(not(target_os = "linux"), path = "limits/absent.rs")]
 mod limits;
 mod periodic;
@@ -29,6 +28,7 @@ mod status;
 mod study;
 mod style;
 mod summary;
+mod supervisor;
 mod trust;
 mod verify;
 mod wall_time;
@@ -37,8 +37,8 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use bulkhead_config::Operator;
-use bulkhead_log::{ShowOptions, Verified};
+use bulkhead_audit_log::{ShowOptions, Verified};
+use bulkhead_config::HostEnv;
 use bulkhead_sandbox::Service;
 use clap::{CommandFactory, Parser};
 
@@ -68,7 +68,7 @@ fn perform(verb: Verb) -> Result<ExitCode> {
         Verb::Log { which, verify: true, .. } => verify_log(&which.path()?),
         Verb::Log { which, json, follow, .. } => log(&which.path()?, &ShowOptions { json, follow }),
         Verb::Approve(options) => approve::run(&options),
-        Verb::Policy(PolicyVerb::Study(bulkhead_verbs::Verb::Reset(options))) => {
+        Verb::Policy(PolicyVerb::Study(bulkhead_cli_args::Verb::Reset(options))) => {
             policy::reset(options)
         }
         Verb::Policy(PolicyVerb::Study(_)) => host::hand_over(Service::Decider.name()),
@@ -94,12 +94,12 @@ fn perform(verb: Verb) -> Result<ExitCode> {
 }
 
 fn log(config: &Path, options: &ShowOptions) -> Result<ExitCode> {
-    bulkhead_log::show(&log_folder(config)?, options, &mut std::io::stdout().lock())?;
+    bulkhead_audit_log::show(&log_folder(config)?, options, &mut std::io::stdout().lock())?;
     Ok(ExitCode::SUCCESS)
 }
 
 fn verify_log(config: &Path) -> Result<ExitCode> {
-    let Verified { first, last } = bulkhead_log::verify(&log_folder(config)?)?;
+    let Verified { first, last } = bulkhead_audit_log::verify(&log_folder(config)?)?;
     writeln!(
         std::io::stdout(),
         "lines {first} to {} are as written; the last has the hash {}",
@@ -110,5 +110,5 @@ fn verify_log(config: &Path) -> Result<ExitCode> {
 }
 
 fn log_folder(config: &Path) -> Result<PathBuf> {
-    Ok(bulkhead_config::locate_box_dir(config, &Operator::from_environment()?)?.join(LOG_FOLDER))
+    Ok(bulkhead_config::locate_box_dir(config, &HostEnv::from_environment()?)?.join(LOG_FOLDER))
 }

@@ -4,23 +4,23 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use bulkhead_config::{Config, Label, Operator, Source};
+use bulkhead_cli_args::Reset;
+use bulkhead_config::{Config, HostEnv, Label, Source};
 use bulkhead_preset::{CommittedLabels, Flags, Job};
+use bulkhead_proto::v1::{ReloadPolicy, Started, decider_setup};
+use bulkhead_proto::{Channel, VERSION, text};
 use bulkhead_sandbox::Service;
-use bulkhead_verbs::Reset;
-use bulkhead_wire::proto::{ReloadPolicy, Started, decider_setup};
-use bulkhead_wire::{Link, VERSION, text};
 
 use crate::cli::Which;
-use crate::keeper::RELOAD_SOCKET;
 use crate::plan::services::HISTORY_FOLDER;
+use crate::supervisor::RELOAD_SOCKET;
 use crate::{Result, host, report, run};
 
 /// Far longer than the largest policy takes to load.
 const RELOAD_TIME: Duration = Duration::from_secs(120);
 
 pub(crate) fn reload(config: &Path) -> Result<ExitCode> {
-    let operator = Operator::from_environment()?;
+    let operator = HostEnv::from_environment()?;
     let box_dir = bulkhead_config::locate_box_dir(config, &operator)?;
     let decider = run::connect(&box_dir, RELOAD_SOCKET)?.ok_or(
         "this box is not running\n  fix: none is needed, as `bulkhead run` reads the policy at each start",
@@ -47,7 +47,7 @@ pub(crate) fn reload(config: &Path) -> Result<ExitCode> {
 
 pub(crate) fn reset(Reset { config, rule }: Reset) -> Result<ExitCode> {
     let config = Which { config }.path()?;
-    let box_dir = bulkhead_config::locate_box_dir(&config, &Operator::from_environment()?)?;
+    let box_dir = bulkhead_config::locate_box_dir(&config, &HostEnv::from_environment()?)?;
     let Some(decider) = run::connect(&box_dir, RELOAD_SOCKET)? else {
         return host::hand_over(Service::Decider.name());
     };
@@ -57,7 +57,7 @@ pub(crate) fn reset(Reset { config, rule }: Reset) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-pub(crate) fn send(decider: &Link, request: ReloadPolicy) -> Result<Started> {
+pub(crate) fn send(decider: &Channel, request: ReloadPolicy) -> Result<Started> {
     decider.set_receive_timeout(Some(RELOAD_TIME))?;
     let sent = decider.send(&ReloadPolicy { version: VERSION, ..request });
     let answer = sent.and_then(|()| decider.receive());
@@ -66,7 +66,7 @@ pub(crate) fn send(decider: &Link, request: ReloadPolicy) -> Result<Started> {
 }
 
 /// Looks for the labels that the config's policy may watch in the box's repositories.
-pub(crate) fn search_git(config: &Config, operator: &Operator) -> CommittedLabels {
+pub(crate) fn search_git(config: &Config, operator: &HostEnv) -> CommittedLabels {
     let mut committed = CommittedLabels::new(config, operator);
     committed.discover(config.policy.as_ref().map_or("", |policy| &policy.text));
     committed.search();
@@ -74,21 +74,22 @@ pub(crate) fn search_git(config: &Config, operator: &Operator) -> CommittedLabel
 }
 
 pub(crate) fn generate_schema(config: &Path, folder: &Path) -> Result<ExitCode> {
-    let operator = Operator::from_environment()?;
+    let operator = HostEnv::from_environment()?;
     let [labels, fields, scores] = bulkhead_config::read_names(config, &operator)?;
     let history = bulkhead_config::locate_box_dir(config, &operator)?.join(HISTORY_FOLDER);
-    let mut actions = bulkhead_schema::actions(&labels, &fields, &scores);
+    let mut actions = bulkhead_policy_schema::actions(&labels, &fields, &scores);
     for server in bulkhead_config::read_server_names(config, &operator)? {
-        match bulkhead_schema::stored_tools(&history, &server)? {
+        match bulkhead_policy_schema::stored_tools(&history, &server)? {
             Some(tools) => actions += &tools,
             None => report::print(&[format!(
                 "bulkhead: warning: MCP server \"{server}\" has never listed its tools; run the box once with a client that asks"
             )]),
         }
     }
-    for (name, schema) in
-        [("actions.cedarschema", actions.as_str()), ("events.dwschema", bulkhead_schema::EVENTS)]
-    {
+    for (name, schema) in [
+        ("actions.cedarschema", actions.as_str()),
+        ("events.dwschema", bulkhead_policy_schema::EVENTS),
+    ] {
         let path = folder.join(name);
         let written = std::fs::create_dir_all(folder).and_then(|()| std::fs::write(&path, schema));
         written.map_err(|error| format!("cannot write {}: {error}", path.display()))?;
@@ -107,7 +108,7 @@ pub(crate) fn label_for_decider(label: &Label) -> decider_setup::Label {
 
 pub(crate) fn for_decider(policy: &Source, added_rules: &str) -> decider_setup::Policy {
     decider_setup::Policy {
-        path: text::lossy(&policy.as_typed),
+        path: text::as_text(&policy.as_typed),
         text: policy.text.clone() + added_rules,
         file: text::bytes(&policy.path),
         added: added_rules.into(),

@@ -5,12 +5,12 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use bulkhead_config::{Engine, Operator};
+use bulkhead_config::{Engine, HostEnv};
 use bulkhead_preset::{Flags, Job, Project};
-use bulkhead_sandbox::{Occupant, Walls, seatbelt};
+use bulkhead_sandbox::{Backend, SandboxKind, seatbelt};
 use clap::{Args, ValueHint};
 
-use crate::brief::Brief;
+use crate::context::LaunchContext;
 use crate::host::Host;
 use crate::plan::{self, Networks, Plan, Program, System, services};
 use crate::{Result, installation};
@@ -35,7 +35,7 @@ pub(crate) struct Options {
 }
 
 pub(crate) fn print(options: &Options) -> Result<ExitCode> {
-    let operator = Operator { engine: Engine::Portable, ..Operator::from_environment()? };
+    let operator = HostEnv { engine: Engine::Portable, ..HostEnv::from_environment()? };
     let path = options.config.clone().map_or_else(|| Project::current(&operator)?.prepare(), Ok)?;
     let job = match (&options.config, options.command.as_slice()) {
         (_, []) => Job::Shell,
@@ -43,36 +43,37 @@ pub(crate) fn print(options: &Options) -> Result<ExitCode> {
         (None, words) => Job::Command(words),
     };
     let config = bulkhead_preset::prepare(&path, &operator, &Flags::default(), job)?.config;
-    let brief = Brief {
+    let context = LaunchContext {
         stage: STAGE.into(),
-        ..Brief::new(&config, &operator, Host::with(Walls::Seatbelt, Engine::Portable)?)
+        ..LaunchContext::new(&config, &operator, Host::with(Backend::Seatbelt, Engine::Portable)?)
     };
     // The policy is not loaded, so the roots and the callers that only it names are left out.
     let holders: Vec<_> = config.routes.iter().flat_map(|route| route.holders.clone()).collect();
     let networks = Networks::new(&config.contained_callers(), &holders)?;
     let ports = (FIRST_PORT..).step_by(2).zip(0..networks.identities.len());
-    let variables = ports.map(|(port, network)| plan::variables(&brief, network, [port, port + 1]));
+    let variables =
+        ports.map(|(port, network)| plan::variables(&context, network, [port, port + 1]));
     let variables = variables.collect::<std::io::Result<_>>()?;
-    let plan = Plan::new(&brief, System::inspect(Walls::Seatbelt), variables, networks, &[]);
+    let plan = Plan::new(&context, System::inspect(Backend::Seatbelt), variables, networks, &[]);
 
     let mut sandboxes: Vec<_> = plan
         .callers
         .values()
         .map(|caller| (caller.name.clone(), plan.sandbox(caller, &BTreeSet::new())))
         .collect();
-    let (files, egress) = (services::files(&plan), services::egress(&brief, &plan.system));
-    let score = (!config.scores.is_empty()).then(|| services::score(&brief, &plan.system));
+    let (files, egress) = (services::files(&plan), services::egress(&context, &plan.system));
+    let score = (!config.scores.is_empty()).then(|| services::score(&context, &plan.system));
     let usual = [
-        services::decider(&brief),
+        services::decider(&context),
         egress,
         files,
-        services::mcp(&brief),
-        services::python(&brief),
-        services::shell(&brief),
+        services::mcp(&context),
+        services::python(&context),
+        services::shell(&context),
     ];
     for mut sandbox in usual.into_iter().chain(score) {
-        if let Occupant::Service(service) = sandbox.occupant {
-            Program::install(&brief, service, &mut sandbox);
+        if let SandboxKind::Service(service) = sandbox.occupant {
+            Program::install(&context, service, &mut sandbox);
             sandboxes.push((format!("service.{}", service.name()), sandbox));
         }
     }

@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 
 use bulkhead_config::{BoxDir, Change, Config, Engine, Grant, Label, Process, PublishedPort};
 use bulkhead_preset::shown;
-use bulkhead_sandbox::Walls;
-use bulkhead_wire::proto::{FileForbid, Started};
-use bulkhead_wire::text::{lossy, printable};
+use bulkhead_proto::text::{as_text, printable};
+use bulkhead_proto::v1::{FileForbid, Started};
+use bulkhead_sandbox::Backend;
 
-use crate::brief::Brief;
+use crate::context::LaunchContext;
 use crate::plan::{Plan, overlap};
 
 pub const SHADOW_RUN: &str = "SHADOW MODE: THE POLICY STOPS NOTHING. What it would refuse is logged and passes, and only the floors hold.";
@@ -27,12 +27,12 @@ pub fn print_error(message: &str) {
 }
 
 pub(crate) fn compose(
-    brief: &Brief<'_>,
+    context: &LaunchContext<'_>,
     box_dir: &BoxDir,
     policy: &Started,
     plan: &Plan<'_>,
 ) -> Vec<String> {
-    let config = brief.config;
+    let config = context.config;
     let tables: Vec<&Process> = config.tables().collect();
     let mut lines = Vec::new();
     for Process { table, grants, .. } in &tables {
@@ -48,15 +48,15 @@ pub(crate) fn compose(
     let mut warnings = [config.warnings.as_slice(), &policy.warnings, &plan.warnings].concat();
     warnings.extend(bypasses(config, &policy.file_forbids, &plan.governed));
     warnings.extend(policy.file_forbids.iter().flat_map(|forbid| undecided_places(forbid, plan)));
-    if !brief.host.clock_ahead.is_zero() {
-        let ahead = humantime::format_duration(brief.host.clock_ahead);
+    if !context.host.clock_ahead.is_zero() {
+        let ahead = humantime::format_duration(context.host.clock_ahead);
         warnings.push(format!("history's clock is {ahead} ahead, and will not go back"));
     }
-    let walls = brief.host.walls;
-    if let Walls::Landlock(_) = walls {
+    let backend = context.host.backend;
+    if let Backend::Landlock(_) = backend {
         warnings.push("BULKHEAD_NO_NAMESPACES is set, so this box is only a rehearsal: it can reach its gateway's ports on any host, and sees every path's metadata".into());
     }
-    if let Some(landlock) = walls.landlock()
+    if let Some(landlock) = backend.landlock()
         && !landlock.guards_sockets()
         && tables.iter().flat_map(|table| &table.grants).any(Grant::may_hold_sockets)
     {
@@ -69,13 +69,13 @@ pub(crate) fn compose(
     lines.extend(warnings.iter().map(|warning| format!("bulkhead: warning: {warning}")));
 
     for (role, table) in &config.checkpoints {
-        let command = [&[lossy(&table.program.found)], table.args.as_slice()].concat().join(" ");
+        let command = [&[as_text(&table.program.found)], table.args.as_slice()].concat().join(" ");
         lines.push(format!("bulkhead: the {role} checkpoint is replaced by {command}"));
     }
-    lines.extend(headline(brief, box_dir));
-    lines.extend(brief.shadow.then(|| format!("bulkhead: {SHADOW_RUN}")));
-    if brief.verbose {
-        let kernel = walls
+    lines.extend(headline(context, box_dir));
+    lines.extend(context.shadow.then(|| format!("bulkhead: {SHADOW_RUN}")));
+    if context.verbose {
+        let kernel = backend
             .landlock()
             .map_or("Seatbelt".into(), |abi| format!("Landlock ABI {}", abi.number()));
         lines.push(format!("bulkhead: {kernel} · the policy decides these paths:"));
@@ -86,21 +86,21 @@ pub(crate) fn compose(
 }
 
 /// The one line of a quiet start.
-fn headline(brief: &Brief<'_>, box_dir: &BoxDir) -> Option<String> {
-    let (config, mut parts) = (brief.config, Vec::new());
+fn headline(context: &LaunchContext<'_>, box_dir: &BoxDir) -> Option<String> {
+    let (config, mut parts) = (context.config, Vec::new());
     let change = match box_dir.change() {
         Change::Created => Some("created"),
         Change::Updated => Some("updated"),
         Change::Unchanged => None,
     };
     let (typed, engine) =
-        (config.source.as_typed.display(), format!("{} engine", brief.host.engine.name()));
-    match brief.preset {
-        Some(_) if brief.is_one_command && !brief.verbose => {}
+        (config.source.as_typed.display(), format!("{} engine", context.host.engine.name()));
+    match context.preset {
+        Some(_) if context.is_one_command && !context.verbose => {}
         Some(preset) => {
             parts.push(format!(
                 "box for {} · preset {}",
-                shown(&config.workspace, brief.operator),
+                shown(&config.workspace, context.operator),
                 preset.name
             ));
             let hosts: Vec<_> = preset.model_hosts.iter().map(ToString::to_string).collect();
@@ -109,14 +109,14 @@ fn headline(brief: &Brief<'_>, box_dir: &BoxDir) -> Option<String> {
             } else {
                 format!("model at {}", hosts.join(", "))
             });
-            parts.extend(brief.verbose.then(|| format!("config {typed}")));
+            parts.extend(context.verbose.then(|| format!("config {typed}")));
             parts.push(engine);
         }
         None => {
             parts.extend(
                 change.map(|change| format!("box {} {change} · config {typed}", box_dir.id())),
             );
-            parts.extend(brief.with_agent.then(|| format!("starting workload · {engine}")));
+            parts.extend(context.with_agent.then(|| format!("starting workload · {engine}")));
         }
     }
     for PublishedPort { host, inside } in &config.network.published {
@@ -128,10 +128,10 @@ fn headline(brief: &Brief<'_>, box_dir: &BoxDir) -> Option<String> {
 /// A warning for each path of a `forbid` that the box can use with no decision: in a system folder,
 /// or in its own `/tmp`.
 fn undecided_places(forbid: &FileForbid, plan: &Plan<'_>) -> Vec<String> {
-    let denied = plan.brief.config.agent.iter().flat_map(|agent| &agent.deny);
+    let denied = plan.context.config.agent.iter().flat_map(|agent| &agent.deny);
     // The home may lie under /tmp, and the box has none of it that it was not given.
     let closed: Vec<_> =
-        denied.chain(&plan.system.secrets).chain([&plan.brief.operator.home]).collect();
+        denied.chain(&plan.system.secrets).chain([&plan.context.operator.home]).collect();
     let warning = |path: &Path| {
         if plan.governed.iter().any(|root| overlap(root, path))
             || closed.iter().any(|place| path.starts_with(place))
@@ -140,7 +140,7 @@ fn undecided_places(forbid: &FileForbid, plan: &Plan<'_>) -> Vec<String> {
         }
         let cause = if forbid.reads && plan.system.holds(path) {
             "system folders are read with no decision. To close it, put it in `agent.filesystem.deny`"
-        } else if path.starts_with("/tmp") && !plan.brief.host.walls.are_in_place() {
+        } else if path.starts_with("/tmp") && !plan.context.host.backend.are_in_place() {
             "the box has a /tmp of its own, where nothing is decided"
         } else {
             return None;
@@ -179,7 +179,7 @@ fn bypass(
     forbids: &[FileForbid],
     governed: &BTreeSet<PathBuf>,
 ) -> Option<String> {
-    let path = lossy(&grant.path);
+    let path = as_text(&grant.path);
     // Strands Box needs the agent's state both granted and permitted, which makes it a root.
     let is_state = table.grants.iter().any(|other| other.writes() && other.path == grant.path)
         && !config.roots.iter().chain([&config.workspace]).any(|root| overlap(root, &grant.path));

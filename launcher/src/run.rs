@@ -9,23 +9,23 @@ use std::time::{Duration, Instant};
 
 use bulkhead_alias::BOX_FAILED;
 use bulkhead_alias::client::{self, ClientError, Ended, Standing};
-use bulkhead_config::{BoxDir, BoxDirError, Config, Operator};
-use bulkhead_log::Decision;
+use bulkhead_audit_log::Decision;
+use bulkhead_config::{BoxDir, BoxDirError, Config, HostEnv};
 use bulkhead_preset::{Job, Prepared, Project, shown};
+use bulkhead_proto::v1::attach::{Command, Words};
+use bulkhead_proto::v1::{BoxStatus, Stop};
+use bulkhead_proto::{Channel, text};
 use bulkhead_sandbox::{Enclosure, Service, Side, Stage, path_of, sys};
-use bulkhead_wire::proto::attach::{Command, Words};
-use bulkhead_wire::proto::{BoxStatus, Stop};
-use bulkhead_wire::{Link, text};
 use rustix::process::{Pid, WaitOptions, waitpid};
 use rustix::stdio;
 
-use crate::brief::Brief;
 use crate::cli::BoxOptions;
 use crate::commit_watch::CommitWatch;
+use crate::context::LaunchContext;
 use crate::host::Host;
-use crate::keeper::{self, OPERATOR_SOCKET};
 use crate::limits::Means;
 use crate::summary::{self, Rules};
+use crate::supervisor::{self, OPERATOR_SOCKET};
 use crate::{LOG_FOLDER, Result, alone, join, periodic, report, wall_time};
 
 /// A box whose launcher was killed takes a moment to stop.
@@ -35,16 +35,16 @@ const BUSY_RETRY: Duration = Duration::from_millis(10);
 const STAGE_LINK: &str = "private/stage";
 const KEEPER_LOST: &str = "the box was killed";
 
-struct Keeper {
+struct Supervisor {
     pid: Pid,
-    link: Link,
+    link: Channel,
     /// Where the box has no namespaces. It is cleared while the box's lock is still held.
     _stage: Option<Stage>,
     _box_dir: BoxDir,
 }
 
 pub(crate) fn agent(options: &BoxOptions, args: &[OsString]) -> Result<ExitCode> {
-    let operator = Operator::from_environment()?;
+    let operator = HostEnv::from_environment()?;
     let job =
         if options.which.config.is_some() { Job::Arguments(args) } else { Job::Command(args) };
     let prepared = prepare(options, &operator, job)?;
@@ -64,7 +64,7 @@ pub(crate) fn agent(options: &BoxOptions, args: &[OsString]) -> Result<ExitCode>
 }
 
 pub(crate) fn shell(options: &BoxOptions, command: Option<&OsStr>) -> Result<ExitCode> {
-    let operator = Operator::from_environment()?;
+    let operator = HostEnv::from_environment()?;
     // A folder where no box has run has no config yet, and nothing to join.
     let known = options.which.path().ok();
     let box_dir =
@@ -83,7 +83,7 @@ pub(crate) fn shell(options: &BoxOptions, command: Option<&OsStr>) -> Result<Exi
     }
 }
 
-fn prepare(options: &BoxOptions, operator: &Operator, job: Job<'_>) -> Result<Prepared> {
+fn prepare(options: &BoxOptions, operator: &HostEnv, job: Job<'_>) -> Result<Prepared> {
     if let Some(config) = &options.which.config {
         return bulkhead_preset::prepare(config, operator, &options.flags(), job);
     }
@@ -100,7 +100,11 @@ fn prepare(options: &BoxOptions, operator: &Operator, job: Job<'_>) -> Result<Pr
 }
 
 /// Runs bash through a shell checkpoint, and calls `afterwards` before it ends as that did.
-pub fn run_shell(checkpoint: Link, command: Option<&OsStr>, afterwards: impl FnOnce()) -> ExitCode {
+pub fn run_shell(
+    checkpoint: Channel,
+    command: Option<&OsStr>,
+    afterwards: impl FnOnce(),
+) -> ExitCode {
     let ended = run_job(checkpoint, bash(command));
     afterwards();
     exit_code(ended.map_err(|error| error.to_string()))
@@ -112,12 +116,12 @@ fn bash(command: Option<&OsStr>) -> Command {
 }
 
 /// Connects to a socket of the box that is running in this folder, if one is.
-pub(crate) fn connect(box_dir: &Path, socket: &str) -> Result<Option<Link>> {
-    let Some(keeper) = bulkhead_config::running_pid(box_dir)? else { return Ok(None) };
+pub(crate) fn connect(box_dir: &Path, socket: &str) -> Result<Option<Channel>> {
+    let Some(supervisor) = bulkhead_config::running_pid(box_dir)? else { return Ok(None) };
     if alone::is_running(box_dir, Service::Decider) {
         return alone::connect_to_decider(box_dir, socket).map(Some);
     }
-    let stream = UnixStream::connect(stage_of(box_dir, keeper).join(socket));
+    let stream = UnixStream::connect(stage_of(box_dir, supervisor).join(socket));
     Ok(Some(
         stream
             .map_err(|error| {
@@ -128,23 +132,26 @@ pub(crate) fn connect(box_dir: &Path, socket: &str) -> Result<Option<Link>> {
 }
 
 /// Where the operator finds the sockets of a running box.
-pub(crate) fn stage_of(box_dir: &Path, keeper: u32) -> PathBuf {
+pub(crate) fn stage_of(box_dir: &Path, supervisor: u32) -> PathBuf {
     // Otherwise it is a tmpfs of the box's own, which is the keeper's working directory.
-    box_dir.join(STAGE_LINK).read_link().unwrap_or_else(|_| format!("/proc/{keeper}/cwd").into())
+    box_dir
+        .join(STAGE_LINK)
+        .read_link()
+        .unwrap_or_else(|_| format!("/proc/{supervisor}/cwd").into())
 }
 
 fn start_and_run(
     Prepared { config, preset, .. }: &Prepared,
-    operator: &Operator,
+    operator: &HostEnv,
     options: &BoxOptions,
     command: Command,
 ) -> Result<ExitCode> {
     let host = Host::inspect(config.engine)?;
-    wall_time::check_no_other_is_needed(&config.limits, host.walls)?;
+    wall_time::check_no_other_is_needed(&config.limits, host.backend)?;
     let means = Means::choose(config.limits)?;
     let is_one_command = matches!(&command, Command::Shell(words) if !words.words.is_empty());
     let committed = crate::policy::search_git(config, operator);
-    let brief = Brief {
+    let context = LaunchContext {
         labels: committed.labels(),
         credentials: config.read_secrets()?,
         target_secrets: config.read_target_secrets()?,
@@ -159,10 +166,10 @@ fn start_and_run(
         shadow: options.shadow,
         preset: preset.as_ref(),
         is_one_command,
-        ..Brief::new(config, operator, host)
+        ..LaunchContext::new(config, operator, host)
     };
-    let (keeper, checkpoint) = Keeper::start(brief, &means)?;
-    let denials = bulkhead_log::denials_from_now(&config.box_dir.join(LOG_FOLDER));
+    let (supervisor, checkpoint) = Supervisor::start(context, &means)?;
+    let denials = bulkhead_audit_log::denials_from_now(&config.box_dir.join(LOG_FOLDER));
     // A renewal voids the old tokens, so another run needs it before this box stops. The exchange at the box's
     // end reports a failure that lasts.
     let lender = preset.as_ref().filter(|preset| preset.lends_login());
@@ -172,7 +179,7 @@ fn start_and_run(
     let ended = periodic::during(exchange_login, || {
         periodic::during(watch_commits, || run_job(checkpoint, command))
     });
-    let stopped = keeper.stop();
+    let stopped = supervisor.stop();
     let warnings = commits.into_iter().flat_map(|commits| commits.warnings);
     let warnings = warnings.chain(preset.iter().flat_map(|it| it.put_away(config)));
     report::print(
@@ -200,7 +207,7 @@ fn start_and_run(
 fn summarise(
     denials: impl Iterator<Item = Decision>,
     config: &Config,
-    operator: &Operator,
+    operator: &HostEnv,
     options: &BoxOptions,
 ) {
     let typed = &config.source.as_typed;
@@ -224,7 +231,7 @@ fn summarise(
     }
 }
 
-fn run_job(checkpoint: Link, command: Command) -> std::result::Result<Ended, ClientError> {
+fn run_job(checkpoint: Channel, command: Command) -> std::result::Result<Ended, ClientError> {
     let on_a_terminal = io::stdin().is_terminal() || io::stdout().is_terminal();
     let defaults = ["TERM", "COLORTERM"].into_iter().filter(|_| on_a_terminal).filter_map(|name| {
         Some([name.as_bytes(), b"=", &text::bytes(std::env::var_os(name)?)].concat())
@@ -241,21 +248,21 @@ fn exit_code(ended: std::result::Result<Ended, String>) -> ExitCode {
     client::exit_like(ended, Standing::Operator)
 }
 
-impl Keeper {
+impl Supervisor {
     /// Also gives a connection to the shell checkpoint.
-    fn start(mut brief: Brief<'_>, means: &Means) -> Result<(Self, Link)> {
-        let box_dir = open_box_dir(brief.config)?;
-        join::record_run(&brief)?;
-        if let Some(preset) = brief.preset {
-            preset.furnish(brief.config, brief.config.placeholders(&brief.credentials))?;
+    fn start(mut context: LaunchContext<'_>, means: &Means) -> Result<(Self, Channel)> {
+        let box_dir = open_box_dir(context.config)?;
+        join::record_run(&context)?;
+        if let Some(preset) = context.preset {
+            preset.furnish(context.config, context.config.placeholders(&context.credentials))?;
         }
-        let stage = make_stage(&mut brief)?;
-        let (link, inside) = Link::pair()?;
-        let pid = match Enclosure::fork(&brief.stage, brief.host.walls)? {
+        let stage = make_stage(&mut context)?;
+        let (link, inside) = Channel::pair()?;
+        let pid = match Enclosure::fork(&context.stage, context.host.backend)? {
             Side::Outside(pid) => pid,
             Side::Inside(enclosure) => {
                 drop(link);
-                keeper::keep(enclosure, &brief, means, box_dir, &inside);
+                supervisor::keep(enclosure, &context, means, box_dir, &inside);
                 sys::exit_now(0)
             }
         };
@@ -283,24 +290,24 @@ impl Keeper {
 }
 
 /// First ends what is left of a run whose launcher and keeper were both killed.
-fn make_stage(brief: &mut Brief<'_>) -> Result<Option<Stage>> {
-    let link = brief.config.box_dir.join(STAGE_LINK);
+fn make_stage(context: &mut LaunchContext<'_>) -> Result<Option<Stage>> {
+    let link = context.config.box_dir.join(STAGE_LINK);
     if let Ok(old) = link.read_link() {
         Stage::clear_abandoned(&old);
         std::fs::remove_file(&link)?;
     }
-    if !brief.host.walls.are_in_place() {
+    if !context.host.backend.are_in_place() {
         return Ok(None);
     }
     let stage = Stage::create()?;
-    brief.stage = stage.path().into();
+    context.stage = stage.path().into();
     std::os::unix::fs::symlink(stage.path(), link)?;
     Ok(Some(stage))
 }
 
-fn reap(keeper: Pid) {
+fn reap(supervisor: Pid) {
     // With SIGCHLD ignored this still waits for the exit, and then fails.
-    let _ = rustix::io::retry_on_intr(|| waitpid(Some(keeper), WaitOptions::empty()));
+    let _ = rustix::io::retry_on_intr(|| waitpid(Some(supervisor), WaitOptions::empty()));
 }
 
 pub fn open_box_dir(config: &Config) -> std::result::Result<BoxDir, BoxDirError> {

@@ -6,11 +6,11 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
-use bulkhead_config::{Config, Endpoint, HostMapping, Operator, Score};
+use bulkhead_cli_args::{Ask, FoundModel};
+use bulkhead_config::{Config, Endpoint, HostEnv, HostMapping, Score};
 use bulkhead_preset::{Flags, Job, Project};
-use bulkhead_verbs::{Ask, FoundModel};
-use bulkhead_wire::proto::{Dial, Dialled, ScoreSetup, decider_setup, score_setup};
-use bulkhead_wire::{Link, LinkError, MAX_SCORE_ADDRESSES};
+use bulkhead_proto::v1::{Dial, Dialled, ScoreSetup, decider_setup, score_setup};
+use bulkhead_proto::{Channel, ChannelError, MAX_SCORE_ADDRESSES};
 use rustix::io::{Errno, FdFlags};
 use rustix::net::{AddressFamily, SocketType};
 
@@ -34,7 +34,7 @@ impl Dialer {
     }
 
     /// Answers one `Dial`.
-    pub fn answer(&self, service: &Link) -> std::result::Result<(), LinkError> {
+    pub fn answer(&self, service: &Channel) -> std::result::Result<(), ChannelError> {
         let Dial { score, attempt } = service.receive()?;
         match self.0.get(&score).map_or(Ok(None), |addresses| addresses.dial(attempt)) {
             Ok(socket) => service
@@ -102,7 +102,7 @@ pub fn find_model(options: &Ask) -> std::result::Result<FoundModel, String> {
     let find = || -> Result<FoundModel> {
         let (mut score, hosts, extra_roots_pem) = match &options.score {
             Some(name) => {
-                let operator = Operator::from_environment()?;
+                let operator = HostEnv::from_environment()?;
                 let path = options
                     .config
                     .clone()

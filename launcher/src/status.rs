@@ -6,15 +6,15 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use bulkhead_config::Operator;
-use bulkhead_wire::Link;
-use bulkhead_wire::proto::Services;
-use bulkhead_wire::proto::services::{Service, State};
-use bulkhead_wire::text::printable;
+use bulkhead_config::HostEnv;
+use bulkhead_proto::Channel;
+use bulkhead_proto::text::printable;
+use bulkhead_proto::v1::Services;
+use bulkhead_proto::v1::services::{Service, State};
 use serde_json::json;
 
-use crate::keeper::STATUS_SOCKET;
 use crate::plan::services::BUS;
+use crate::supervisor::STATUS_SOCKET;
 use crate::{Result, alone, run};
 
 const PATIENCE: Duration = Duration::from_secs(15);
@@ -33,9 +33,9 @@ pub(crate) fn services(box_dir: &Path) -> Result<Vec<(Service, Option<u32>)>> {
 }
 
 /// Asks a keeper, or a service that runs alone.
-fn ask(keeper: &Link) -> Result<Vec<(Service, Option<u32>)>> {
-    keeper.set_receive_timeout(Some(PATIENCE))?;
-    let answer = keeper.receive_with::<Services>();
+fn ask(supervisor: &Channel) -> Result<Vec<(Service, Option<u32>)>> {
+    supervisor.set_receive_timeout(Some(PATIENCE))?;
+    let answer = supervisor.receive_with::<Services>();
     let (Services { services }, pidfds) =
         answer.map_err(|error| format!("the box did not answer: {error}"))?;
     let mut pids = pidfds.iter().map(pid_of);
@@ -48,7 +48,7 @@ fn ask(keeper: &Link) -> Result<Vec<(Service, Option<u32>)>> {
 }
 
 pub(crate) fn show(config: &Path, as_json: bool) -> Result<ExitCode> {
-    let box_dir = bulkhead_config::locate_box_dir(config, &Operator::from_environment()?)?;
+    let box_dir = bulkhead_config::locate_box_dir(config, &HostEnv::from_environment()?)?;
     let (mut table, mut objects) =
         (format!("{:<9}{:<10}{:>8}{:>10}\n", "SERVICE", "STATE", "PID", "RESTARTS"), Vec::new());
     for (service, pid) in services(&box_dir)? {
@@ -68,9 +68,8 @@ pub(crate) fn show(config: &Path, as_json: bool) -> Result<ExitCode> {
     }
     let stage = match alone::is_running(&box_dir, bulkhead_sandbox::Service::Decider) {
         true => Some(box_dir.join(alone::RUN)),
-        false => {
-            bulkhead_config::running_pid(&box_dir)?.map(|keeper| run::stage_of(&box_dir, keeper))
-        }
+        false => bulkhead_config::running_pid(&box_dir)?
+            .map(|supervisor| run::stage_of(&box_dir, supervisor)),
     };
     let admin_socket = stage.map(|stage| format!("{}/{BUS}/admin.sock", stage.display()));
     let status = json!({ "services": objects, "admin_socket": admin_socket });

@@ -3,10 +3,10 @@
 use std::cell::RefCell;
 use std::path::Path;
 
-use bulkhead_config::{BoxDir, Operator, Sketch};
+use bulkhead_cli_args::{Bypasses, Described, Lock, SearchGit};
+use bulkhead_config::{BoxDir, HostEnv, Sketch};
 use bulkhead_preset::{CommittedLabels, Flags, Job, Project};
-use bulkhead_verbs::{Bypasses, Described, Lock, SearchGit};
-use bulkhead_wire::text::lossy;
+use bulkhead_proto::text::as_text;
 
 use crate::plan::services::HISTORY_FOLDER;
 use crate::policy::{for_decider, label_for_decider};
@@ -15,12 +15,12 @@ use crate::{LOG_FOLDER, Result, host, report};
 /// With `may_lack`, a folder that has no box is described as having no labels, fields or servers.
 pub fn describe(config: Option<&Path>, may_lack: bool) -> std::result::Result<Described, String> {
     let describe = || -> Result<Described> {
-        let operator = Operator::from_environment()?;
+        let operator = HostEnv::from_environment()?;
         let own = || Project::current(&operator)?.config();
         match config.map_or_else(own, |path| Ok(path.into())) {
             Ok(config) => of_config(&config, &operator),
             Err(_) if may_lack => Ok(Described {
-                home: lossy(&operator.home),
+                home: as_text(&operator.home),
                 workspace: operator.cwd,
                 ..Described::default()
             }),
@@ -30,7 +30,7 @@ pub fn describe(config: Option<&Path>, may_lack: bool) -> std::result::Result<De
     describe().map_err(|error| error.to_string())
 }
 
-fn of_config(path: &Path, operator: &Operator) -> Result<Described> {
+fn of_config(path: &Path, operator: &HostEnv) -> Result<Described> {
     let Sketch { workspace, labels, fields, scores, servers } =
         bulkhead_config::sketch(path, operator)?;
     // A preset adds patterns and rules. A box that could not start here is described without them.
@@ -48,7 +48,7 @@ fn of_config(path: &Path, operator: &Operator) -> Result<Described> {
         config: Some(path.into()),
         policy,
         added: whole.as_ref().map(|config| config.added_rules.clone()).unwrap_or_default(),
-        home: lossy(&operator.home),
+        home: as_text(&operator.home),
         workspace,
         labels: whole
             .as_ref()

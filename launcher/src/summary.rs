@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use bulkhead_log::Decision;
-use bulkhead_log::names::DEFAULT_DENY;
+use bulkhead_audit_log::Decision;
+use bulkhead_audit_log::names::DEFAULT_DENY;
 use bulkhead_preset::Host;
 
 const GROUPS_SHOWN: usize = 8;
@@ -163,7 +163,7 @@ fn reset_command(description: &str) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
-    use bulkhead_log::Verdict;
+    use bulkhead_audit_log::Verdict;
 
     use super::*;
 

@@ -1,7 +1,7 @@
 //! `[limits] wall_time`, the one limit that needs nothing of the kernel.
 
 use bulkhead_config::Limits;
-use bulkhead_sandbox::Walls;
+use bulkhead_sandbox::Backend;
 use humantime::format_duration;
 
 use crate::Result;
@@ -9,13 +9,13 @@ use crate::Result;
 /// The exit status when it ends, as for `timeout`.
 pub(crate) const OUT_OF_TIME: u8 = 124;
 
-pub(crate) fn check_no_other_is_needed(limits: &Limits, walls: Walls) -> Result<()> {
+pub(crate) fn check_no_other_is_needed(limits: &Limits, backend: Backend) -> Result<()> {
     let set = [
         ("memory", limits.memory.is_some()),
         ("processes", limits.processes.is_some()),
         ("cpus", limits.cpus.is_some()),
     ];
-    match set.into_iter().find(|(_, is_set)| *is_set && walls.are_in_place()) {
+    match set.into_iter().find(|(_, is_set)| *is_set && backend.are_in_place()) {
         Some((key, _)) => Err(format!(
             "`limits.{key}` cannot be enforced without Linux's namespaces\n  fix: remove it"
         )

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use bulkhead_bus::proto::{Catalog, catalog::Tool};
+use bulkhead_checkpoint::proto::{Catalog, catalog::Tool};
 use serde_json::value::RawValue;
 
 use crate::json::{self, Object};

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use bulkhead_bus::proto::McpInput;
+use bulkhead_checkpoint::proto::McpInput;
 use serde_json::value::RawValue;
 
 use crate::json::{self, Object};

@@ -6,7 +6,7 @@ use std::sync::Mutex;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use bulkhead_bus::proto::mcp_exchange::Header;
+use bulkhead_checkpoint::proto::mcp_exchange::Header;
 use serde_json::Value;
 
 use crate::frame::{self, Rejection};

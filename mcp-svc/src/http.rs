@@ -6,9 +6,9 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
-use bulkhead_bus::proto::mcp_passage::{self, Forward};
-use bulkhead_bus::proto::{McpExchange, McpPassage, McpReply};
-use bulkhead_bus::{DEADLINE, Link, LinkError};
+use bulkhead_checkpoint::proto::mcp_passage::{self, Forward};
+use bulkhead_checkpoint::proto::{McpExchange, McpPassage, McpReply};
+use bulkhead_checkpoint::{Channel, ChannelError, DEADLINE};
 
 use crate::events::Events;
 use crate::frame::Rejection;
@@ -34,12 +34,12 @@ impl Sessions {
         Self { servers, known: Mutex::default(), exchanges: AtomicU64::new(1) }
     }
 
-    pub fn serve(&self, gateway: Link) -> Result<(), LinkError> {
+    pub fn serve(&self, gateway: Channel) -> Result<(), ChannelError> {
         gateway.set_receive_timeout(Some(DEADLINE))?;
         let exchange: McpExchange = gateway.receive()?;
         gateway.set_receive_timeout(None)?;
         let id = values(&exchange, "mcp-session-id").next().unwrap_or_default();
-        let server = self.servers.get(&exchange.server).ok_or(LinkError::Closed)?;
+        let server = self.servers.get(&exchange.server).ok_or(ChannelError::Closed)?;
         let session = self.session(server, id);
         let client = Client {
             caller: exchange.caller.clone(),
@@ -64,7 +64,7 @@ impl Sessions {
         };
         let (frame, call) = match passage {
             Passage::Forward(frame, call) => (frame, call),
-            Passage::Hold(_) => return Err(LinkError::Closed),
+            Passage::Hold(_) => return Err(ChannelError::Closed),
             Passage::Refuse(Refusal { code, message, frame, .. }) => {
                 let refusal = mcp_passage::Refusal {
                     status: if code == HEADER_MISMATCH { BAD_REQUEST } else { FORBIDDEN },

@@ -27,9 +27,9 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use bulkhead_bus::proto::{Started, Warning, setup};
-use bulkhead_bus::service::{self, Launch, ServiceError};
-use bulkhead_bus::{Client, DEADLINE, Link};
+use bulkhead_checkpoint::proto::{Started, Warning, setup};
+use bulkhead_checkpoint::service::{self, Launch, ServiceError};
+use bulkhead_checkpoint::{Channel, Client, DEADLINE};
 
 use crate::log::Log;
 
@@ -41,7 +41,7 @@ struct Server {
     inputs: inputs::Inputs,
     parameter_headers: headers::ParameterHeaders,
     bus: Arc<Client>,
-    launcher: Arc<Link>,
+    launcher: Arc<Channel>,
 }
 
 type Servers = HashMap<String, Arc<Server>>;

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::Mutex;
 use std::time::SystemTime;
 
-use bulkhead_bus::text::printable;
+use bulkhead_checkpoint::text::printable;
 
 use crate::{limits, lock};
 

@@ -9,10 +9,10 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::Builder;
 use std::time::{Duration, Instant};
 
-use bulkhead_bus::proto::from_broker::Body;
-use bulkhead_bus::proto::job_status::Status;
-use bulkhead_bus::proto::{FromBroker, JobStatus, McpConnection, Recorded};
-use bulkhead_bus::{DEADLINE, Link, LinkError};
+use bulkhead_checkpoint::proto::from_broker::Body;
+use bulkhead_checkpoint::proto::job_status::Status;
+use bulkhead_checkpoint::proto::{FromBroker, JobStatus, McpConnection, Recorded};
+use bulkhead_checkpoint::{Channel, ChannelError, DEADLINE};
 use rustix::event::PollFlags;
 
 use crate::busy::{Busy, Hold};
@@ -38,7 +38,7 @@ struct Connection<'a> {
 pub struct Connections {
     servers: Servers,
     /// By its id, each connection being served, with the link on which it was last offered.
-    offers: Mutex<HashMap<String, Link>>,
+    offers: Mutex<HashMap<String, Channel>>,
 }
 
 impl Connections {
@@ -46,19 +46,19 @@ impl Connections {
         Self { servers, offers: Mutex::default() }
     }
 
-    pub fn serve(&self, offer: Link) -> Result<(), LinkError> {
+    pub fn serve(&self, offer: Channel) -> Result<(), ChannelError> {
         offer.set_receive_timeout(Some(DEADLINE))?;
         let (McpConnection { server, caller, traceparent, id }, descriptors) =
             offer.receive_with()?;
         let [shell, busy, marker, wires @ ..]: [OwnedFd; 8] =
-            descriptors.try_into().map_err(|_| LinkError::Closed)?;
-        let server = self.servers.get(&server).ok_or(LinkError::Closed)?;
+            descriptors.try_into().map_err(|_| ChannelError::Closed)?;
+        let server = self.servers.get(&server).ok_or(ChannelError::Closed)?;
         offer.send(&Recorded {})?;
         // A shell checkpoint that has been restarted offers each connection again.
         if lock(&self.offers).insert(id.clone(), offer).is_some() {
             return Ok(());
         }
-        let shell = Link::from(shell);
+        let shell = Channel::from(shell);
         let ended = match Busy::take_over(busy, marker) {
             Some(busy) => {
                 carry(server, Client { caller, traceparent, number: 0 }, &shell, busy, wires)
@@ -78,10 +78,10 @@ impl Connections {
 fn carry(
     server: &Arc<Server>,
     client: Client,
-    shell: &Link,
+    shell: &Channel,
     busy: Busy,
     [from_client, to_client, to_server, from_server, stderr]: [OwnedFd; 5],
-) -> Result<Status, LinkError> {
+) -> Result<Status, ChannelError> {
     shell.set_receive_timeout(Some(DEADLINE))?;
     shell.set_send_timeout(Some(DEADLINE))?;
     // No one else writes to this end of the socket.
@@ -109,7 +109,7 @@ fn carry(
                 Builder::new()
                     .spawn_scoped(scope, || connection.carry_requests(from_client, stopped.as_fd()))
             });
-        let ended = started.map_err(LinkError::from).and_then(|_| connection.watch(shell));
+        let ended = started.map_err(ChannelError::from).and_then(|_| connection.watch(shell));
         drop(stop);
         // The server is then killed, which ends the other two threads.
         ended.inspect_err(|_| shell.close())
@@ -216,7 +216,7 @@ impl Connection<'_> {
     }
 
     /// Fails the calls that wait too long, and ends a server that is of no more use. Gives how it ended.
-    fn watch(&self, shell: &Link) -> Result<Status, LinkError> {
+    fn watch(&self, shell: &Channel) -> Result<Status, ChannelError> {
         let tick = (self.server.timeout / 4).clamp(Duration::from_millis(10), limits::GRACE / 4);
         let (mut signals, mut waiting_since) = ([libc::SIGTERM, libc::SIGKILL].into_iter(), None);
         loop {

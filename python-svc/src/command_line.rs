@@ -2,14 +2,14 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use bulkhead_bus::proto::PythonInput;
-use bulkhead_bus::text;
+use bulkhead_checkpoint::proto::PythonInput;
+use bulkhead_checkpoint::text;
 
 /// `args` are without `argv[0]`.
 pub fn what_runs(args: &[Vec<u8>], cwd: &[u8]) -> PythonInput {
     let mut words = args.iter().map(|word| text::path(word));
     while let Some(typed) = words.next() {
-        let word = text::lossy(typed);
+        let word = text::as_text(typed);
         let letters = match word.as_str() {
             "--" => return script(words.next(), cwd),
             "--check-hash-based-pycs" => {
@@ -23,7 +23,8 @@ pub fn what_runs(args: &[Vec<u8>], cwd: &[u8]) -> PythonInput {
         // These four take the rest of the word, or else the next one.
         let Some(at) = letters.find(['c', 'm', 'W', 'X']) else { continue };
         let (option, rest) = letters.split_at(at + 1);
-        let value = if rest.is_empty() { words.next().map(text::lossy) } else { Some(rest.into()) };
+        let value =
+            if rest.is_empty() { words.next().map(text::as_text) } else { Some(rest.into()) };
         match option.as_bytes().last() {
             Some(b'c') => return PythonInput { code: value, ..PythonInput::default() },
             Some(b'm') => return PythonInput { module: value, ..PythonInput::default() },
@@ -43,7 +44,7 @@ fn script(word: Option<&Path>, cwd: &[u8]) -> PythonInput {
                 _ => {}
             }
         }
-        text::lossy(plain)
+        text::as_text(plain)
     };
     PythonInput {
         script: word.filter(|word| word.as_os_str() != "-").map(plain),
@@ -84,7 +85,7 @@ mod tests {
             let mut python = python.spawn().unwrap();
             drop(python.stdin.take().unwrap().write_all(b"print('stdin')"));
             let ran = String::from_utf8(python.wait_with_output().unwrap().stdout).unwrap();
-            let script = |name| Some(text::lossy(cwd.join(name)));
+            let script = |name| Some(text::as_text(cwd.join(name)));
             let (script, module, code) = match ran.trim() {
                 "script" => (script("job.py"), None, None),
                 "dash" => (script("-c"), None, None),

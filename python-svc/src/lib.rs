@@ -9,11 +9,11 @@ mod command_line;
 use std::os::unix::net::UnixListener;
 use std::path::Path;
 
-use bulkhead_bus::proto::python_ruling::{Permitted, Ruling};
-use bulkhead_bus::proto::to_python::{Body, Run};
-use bulkhead_bus::proto::{Ask, PythonRuling, Recorded, Started, ToPython, ask, setup};
-use bulkhead_bus::service::{self, Launch, ServiceError};
-use bulkhead_bus::{Client, DEADLINE, Link, LinkError};
+use bulkhead_checkpoint::proto::python_ruling::{Permitted, Ruling};
+use bulkhead_checkpoint::proto::to_python::{Body, Run};
+use bulkhead_checkpoint::proto::{Ask, PythonRuling, Recorded, Started, ToPython, ask, setup};
+use bulkhead_checkpoint::service::{self, Launch, ServiceError};
+use bulkhead_checkpoint::{Channel, ChannelError, Client, DEADLINE};
 
 const PRELUDE: [(&str, &str); 2] = [
     ("sitecustomize.py", include_str!("../prelude/sitecustomize.py")),
@@ -55,7 +55,7 @@ pub fn serve(launch: Launch) -> Result<(), ServiceError> {
 }
 
 impl Checkpoint {
-    fn answer(&self, shell: &Link) -> Result<(), LinkError> {
+    fn answer(&self, shell: &Channel) -> Result<(), ChannelError> {
         shell.set_receive_timeout(Some(DEADLINE))?;
         match shell.receive::<ToPython>()?.body {
             Some(Body::Run(run)) => {
@@ -69,7 +69,7 @@ impl Checkpoint {
         }
     }
 
-    fn rule(&self, Run { caller, args, cwd, traceparent }: Run, shell: &Link) -> Ruling {
+    fn rule(&self, Run { caller, args, cwd, traceparent }: Run, shell: &Channel) -> Ruling {
         let input = Some(ask::Input::Python(command_line::what_runs(&args, &cwd)));
         let asks = vec![Ask { caller, traceparent, input, ..Ask::default() }];
         let is_wanted = |news: Option<&str>| {

@@ -12,9 +12,9 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use bulkhead_bus::proto::{Dial, Dialled, Score, ScoreQuestion, Started, Stop, setup};
-use bulkhead_bus::service::{self, Launch, ServiceError};
-use bulkhead_bus::{Link, LinkError};
+use bulkhead_checkpoint::proto::{Dial, Dialled, Score, ScoreQuestion, Started, Stop, setup};
+use bulkhead_checkpoint::service::{self, Launch, ServiceError};
+use bulkhead_checkpoint::{Channel, ChannelError};
 
 use crate::api::Question;
 use crate::model::{Model, Roots};
@@ -27,7 +27,7 @@ struct Scorer {
     /// By the score's name.
     models: BTreeMap<String, (Model, Question)>,
     /// Held from a question to its answer.
-    launcher: Mutex<Link>,
+    launcher: Mutex<Channel>,
 }
 
 /// Runs until the launcher closes its control link.
@@ -47,7 +47,7 @@ pub fn serve(Launch { setup, descriptors, control }: Launch) -> Result<(), Servi
         models.insert(score.name.clone(), (Model::new(score, Arc::clone(&roots))?, question));
     }
     let (scorer, listener) =
-        (Scorer { models, launcher: Link::from(launcher).into() }, UnixListener::from(listener));
+        (Scorer { models, launcher: Channel::from(launcher).into() }, UnixListener::from(listener));
     std::thread::Builder::new().name("accept".into()).spawn(move || {
         service::accept(&listener, MAX_QUESTIONS, |_| (), move |link| scorer.answer(&link))
     })?;
@@ -57,7 +57,7 @@ pub fn serve(Launch { setup, descriptors, control }: Launch) -> Result<(), Servi
 }
 
 impl Scorer {
-    fn answer(&self, decider: &Link) -> Result<(), LinkError> {
+    fn answer(&self, decider: &Channel) -> Result<(), ChannelError> {
         let ScoreQuestion { score: name, text } = decider.receive()?;
         let asked = self.models.get(&name).ok_or_else(|| "the config has no such score".to_owned());
         let answer = asked.and_then(|(model, question)| {

@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use bulkhead_bus::proto::score_setup;
+use bulkhead_checkpoint::proto::score_setup;
 use bytes::Bytes;
 use http::header::{CONTENT_TYPE, HOST};
 use http::{Method, Request, StatusCode, Uri};
@@ -172,7 +172,7 @@ async fn connect(dial: Dialer<'_>) -> Result<TcpStream, Failure> {
             Err(cause) => {
                 failure = cause;
                 // Only so many addresses are kept, but a launcher that has gone would fail for ever.
-                if attempt < bulkhead_bus::MAX_SCORE_ADDRESSES { continue } else { break }
+                if attempt < bulkhead_checkpoint::MAX_SCORE_ADDRESSES { continue } else { break }
             }
         };
         let stream = TcpStream::from_std(socket.into())?;

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::io::{self, IsTerminal, Read, Write};
 use std::process::ExitCode;
 
-use bulkhead_bus::MAX_SCORED_BYTES;
-use bulkhead_bus::text::{printable, printable_json};
-use bulkhead_verbs::{Ask, FindModel};
+use bulkhead_checkpoint::MAX_SCORED_BYTES;
+use bulkhead_checkpoint::text::{printable, printable_json};
+use bulkhead_cli_args::{Ask, FindModel};
 use serde_json::{Map, json};
 
 use crate::api::{Answer, Question};

@@ -5,11 +5,13 @@
 
 use std::os::fd::OwnedFd;
 
-use bulkhead_bus::programs::{SHELLS, UTILITIES};
-use bulkhead_bus::proto::exec_ruling::Ruling;
-use bulkhead_bus::proto::job_status::Status;
-use bulkhead_bus::proto::{Call, Exec, Lineage, Portable, ProcessEnded, Recorded, ShellSetup};
-use bulkhead_bus::{Link, LinkError, text};
+use bulkhead_checkpoint::programs::{SHELLS, UTILITIES};
+use bulkhead_checkpoint::proto::exec_ruling::Ruling;
+use bulkhead_checkpoint::proto::job_status::Status;
+use bulkhead_checkpoint::proto::{
+    Call, Exec, Lineage, Portable, ProcessEnded, Recorded, ShellSetup,
+};
+use bulkhead_checkpoint::{Channel, ChannelError, text};
 
 use crate::clients::Admission;
 use crate::job::{self, Command, Place, Submitted};
@@ -227,10 +229,10 @@ fn as_exec(setup: &ShellSetup, place: &Place, call: &Call) -> Exec {
 /// Lets the interpreter run a command, and records how that ended.
 pub(crate) fn attend_embedded(
     checkpoint: &Checkpoint,
-    interpreter: &Link,
+    interpreter: &Channel,
     awaited: Vec<String>,
     unused: Vec<OwnedFd>,
-) -> Result<(), LinkError> {
+) -> Result<(), ChannelError> {
     drop(unused);
     job::send(interpreter, Status::RunIt(!awaited.is_empty()), &[]);
     if awaited.is_empty() {

@@ -5,9 +5,11 @@ use std::os::unix::net::UnixListener;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bulkhead_bus::proto::job_status::Status;
-use bulkhead_bus::proto::{Attach, Custody, Lineage, McpConnection, ShellSetup, StartJob, attach};
-use bulkhead_bus::{Link, LinkError, VERSION, service};
+use bulkhead_checkpoint::proto::job_status::Status;
+use bulkhead_checkpoint::proto::{
+    Attach, Custody, Lineage, McpConnection, ShellSetup, StartJob, attach,
+};
+use bulkhead_checkpoint::{Channel, ChannelError, VERSION, service};
 
 use crate::job::{self, COULD_NOT_START, Command, Job, Place};
 use crate::mcp::Broker;
@@ -40,7 +42,7 @@ pub(crate) enum Admission {
 
 pub(crate) fn accept(checkpoint: &Arc<Checkpoint>, listener: &UnixListener, door: Door) {
     let refusal = format!("the box is already running {MAX_CLIENTS} commands");
-    let turn_away = |client: &Link| job::send(client, Status::Failed(refusal.clone()), &[]);
+    let turn_away = |client: &Channel| job::send(client, Status::Failed(refusal.clone()), &[]);
     let checkpoint = Arc::clone(checkpoint);
     service::accept(listener, MAX_CLIENTS, turn_away, move |client| {
         let client = Arc::new(client);
@@ -50,7 +52,11 @@ pub(crate) fn accept(checkpoint: &Arc<Checkpoint>, listener: &UnixListener, door
     });
 }
 
-fn serve(checkpoint: &Arc<Checkpoint>, client: &Arc<Link>, door: Door) -> Result<(), LinkError> {
+fn serve(
+    checkpoint: &Arc<Checkpoint>,
+    client: &Arc<Channel>,
+    door: Door,
+) -> Result<(), ChannelError> {
     client.set_send_timeout(Some(SEND_PATIENCE))?;
     client.set_receive_timeout(Some(PATIENCE))?;
     let (request, mut descriptors) = client.receive_with::<Attach>()?;

@@ -3,8 +3,8 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
-use bulkhead_bus::proto::{JobStatus, job_status::Status};
-use bulkhead_bus::{Link, text};
+use bulkhead_checkpoint::proto::{JobStatus, job_status::Status};
+use bulkhead_checkpoint::{Channel, text};
 
 use crate::{Checkpoint, lock};
 
@@ -97,12 +97,12 @@ pub(crate) struct Job {
 }
 
 struct Waiting {
-    client: Arc<Link>,
+    client: Arc<Channel>,
     awaited: Vec<String>,
 }
 
 impl Job {
-    pub fn new(client: Arc<Link>, submitted: Submitted, awaited: Vec<String>) -> Self {
+    pub fn new(client: Arc<Channel>, submitted: Submitted, awaited: Vec<String>) -> Self {
         Self { submitted, waiting: Mutex::new(Some(Waiting { client, awaited })) }
     }
 
@@ -133,7 +133,7 @@ impl Job {
     }
 }
 
-pub(crate) fn send(client: &Link, status: Status, terminal: &[OwnedFd]) {
+pub(crate) fn send(client: &Channel, status: Status, terminal: &[OwnedFd]) {
     if client
         .send_with(
             &JobStatus { status: Some(status) },
@@ -156,7 +156,10 @@ pub(crate) struct Submitted {
 
 impl Submitted {
     pub fn new(argv: &[Vec<u8>]) -> Self {
-        Self { text: text::lossy(text::path(&argv.join(&b' '))).into(), traceparent: String::new() }
+        Self {
+            text: text::as_text(text::path(&argv.join(&b' '))).into(),
+            traceparent: String::new(),
+        }
     }
 
     /// Joins the trace that a client's environment names, if it names one.

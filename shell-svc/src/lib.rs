@@ -21,9 +21,9 @@ mod workers;
 use std::os::unix::net::UnixListener;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use bulkhead_bus::Client;
-use bulkhead_bus::proto::{ShellSetup, Started, setup};
-use bulkhead_bus::service::{self, Launch, ServiceError};
+use bulkhead_checkpoint::Client;
+use bulkhead_checkpoint::proto::{ShellSetup, Started, setup};
+use bulkhead_checkpoint::service::{self, Launch, ServiceError};
 
 use clients::Door;
 

@@ -5,13 +5,13 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use bulkhead_bus::proto::from_broker::Body;
-use bulkhead_bus::proto::job_status::Status;
-use bulkhead_bus::proto::shell_setup::{McpServer, Tool};
-use bulkhead_bus::proto::{
+use bulkhead_checkpoint::proto::from_broker::Body;
+use bulkhead_checkpoint::proto::job_status::Status;
+use bulkhead_checkpoint::proto::shell_setup::{McpServer, Tool};
+use bulkhead_checkpoint::proto::{
     Exec, FromBroker, Inheritance, JobStatus, McpConnection, Recorded, Relay, ShellSetup,
 };
-use bulkhead_bus::{DEADLINE, Link, LinkError, text};
+use bulkhead_checkpoint::{Channel, ChannelError, DEADLINE, text};
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::job::Place;
@@ -47,7 +47,7 @@ pub(crate) fn find<'a>(
 pub(crate) struct Broker {
     pub connection: McpConnection,
     /// Takes the server's status, and brings `FromBroker`.
-    pub link: Arc<Link>,
+    pub link: Arc<Channel>,
     /// Those that go with `connection`.
     wires: Vec<OwnedFd>,
 }
@@ -66,7 +66,7 @@ impl Broker {
             found.ok_or(io::ErrorKind::InvalidInput)?.1.try_clone()
         };
         // The server's input is a socket, which can be ended while others still hold it.
-        let ((link, far), (input, to_server)) = (Link::pair()?, UnixStream::pair()?);
+        let ((link, far), (input, to_server)) = (Channel::pair()?, UnixStream::pair()?);
         let ((from_server, output), (errors, error)) = (io::pipe()?, io::pipe()?);
         let (busy, marker) = io::pipe()?;
         let wires = vec![
@@ -122,8 +122,8 @@ impl Broker {
     }
 
     /// The link that it gives ends when the checkpoint stops serving this connection.
-    fn offer(&self, socket: &str) -> Result<Link, LinkError> {
-        let checkpoint = Link::from(UnixStream::connect(socket)?);
+    fn offer(&self, socket: &str) -> Result<Channel, ChannelError> {
+        let checkpoint = Channel::from(UnixStream::connect(socket)?);
         checkpoint.set_send_timeout(Some(DEADLINE))?;
         checkpoint.set_receive_timeout(Some(DEADLINE))?;
         checkpoint
@@ -133,5 +133,5 @@ impl Broker {
 }
 
 pub(crate) fn program_name(server: &McpServer) -> String {
-    text::lossy(text::path(&server.found).file_name().unwrap_or_default())
+    text::as_text(text::path(&server.found).file_name().unwrap_or_default())
 }

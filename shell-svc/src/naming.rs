@@ -1,9 +1,9 @@
 //! Names what an exec really ran, in the policy's words. `argv[0]` is the caller's to choose, so it
 //! is never believed, except of the agent's own binary.
 
-use bulkhead_bus::programs::{SHELLS, UTILITIES};
-use bulkhead_bus::proto::{Exec, ShellSetup};
-use bulkhead_bus::text;
+use bulkhead_checkpoint::programs::{SHELLS, UTILITIES};
+use bulkhead_checkpoint::proto::{Exec, ShellSetup};
+use bulkhead_checkpoint::text;
 
 /// One program that an exec runs.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -80,7 +80,7 @@ fn name<'a>(
     } else {
         // A bare name, given straight to execve, must not read as the system's program.
         let prefix = if typed.contains(&b'/') { "" } else { "./" };
-        format!("{prefix}{}", text::lossy(text::path(typed)))
+        format!("{prefix}{}", text::as_text(text::path(typed)))
     };
     // A virtual environment's link leads to `python3.12`, say, and a rule on `python3` must see it.
     let name = if is_system(file) && name.starts_with("python3.") && is_python(name.as_bytes()) {
@@ -120,7 +120,7 @@ pub(crate) fn lies_in(path: &[u8], trees: &[Vec<u8>]) -> bool {
 }
 
 pub(crate) fn base_name(path: &[u8]) -> String {
-    text::lossy(text::path(path).file_name().unwrap_or_default())
+    text::as_text(text::path(path).file_name().unwrap_or_default())
 }
 
 #[cfg(test)]

@@ -3,14 +3,14 @@
 use std::os::unix::net::UnixListener;
 use std::sync::Arc;
 
-use bulkhead_bus::proto::{Notice, Noticed, notice::Subject, to_init};
-use bulkhead_bus::{DEADLINE, Link, LinkError, service};
+use bulkhead_checkpoint::proto::{Notice, Noticed, notice::Subject, to_init};
+use bulkhead_checkpoint::{Channel, ChannelError, DEADLINE, service};
 
 use crate::{Checkpoint, lock};
 
 /// Answers the sender once every sandbox that was asked has printed the notice, or has ended.
 pub(crate) struct Receipt {
-    sender: Link,
+    sender: Channel,
     id: u64,
 }
 
@@ -26,7 +26,7 @@ pub(crate) fn accept(checkpoint: Arc<Checkpoint>, listener: &UnixListener) {
     service::accept(listener, MAX_SENDERS, |_| (), move |sender| route(&checkpoint, sender));
 }
 
-fn route(checkpoint: &Checkpoint, sender: Link) -> Result<(), LinkError> {
+fn route(checkpoint: &Checkpoint, sender: Channel) -> Result<(), ChannelError> {
     sender.set_receive_timeout(Some(DEADLINE))?;
     let notice: Notice = sender.receive()?;
     let receipt = Arc::new(Receipt { sender, id: notice.id });

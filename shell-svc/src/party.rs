@@ -3,16 +3,16 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-use bulkhead_bus::Link;
-use bulkhead_bus::proto::job_status::Status;
-use bulkhead_bus::proto::{McpConnection, Signal};
+use bulkhead_checkpoint::Channel;
+use bulkhead_checkpoint::proto::job_status::Status;
+use bulkhead_checkpoint::proto::{McpConnection, Signal};
 
 use crate::mcp::Broker;
 use crate::sandboxes::Running;
 use crate::{Checkpoint, job};
 
 pub(crate) struct Party {
-    pub client: Arc<Link>,
+    pub client: Arc<Channel>,
     pub broker: Option<Broker>,
 }
 
@@ -29,7 +29,7 @@ impl Party {
     }
 
     /// Who is told of the job's status first.
-    pub fn audience(&self) -> Arc<Link> {
+    pub fn audience(&self) -> Arc<Channel> {
         Arc::clone(self.broker.as_ref().map_or(&self.client, |broker| &broker.link))
     }
 

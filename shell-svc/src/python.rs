@@ -2,10 +2,10 @@
 
 use std::os::unix::net::UnixStream;
 
-use bulkhead_bus::proto::python_ruling::{Permitted, Ruling};
-use bulkhead_bus::proto::to_python::{Body, Run};
-use bulkhead_bus::proto::{ProcessEnded, PythonRuling, Recorded, ToPython};
-use bulkhead_bus::{DEADLINE, Link, LinkError};
+use bulkhead_checkpoint::proto::python_ruling::{Permitted, Ruling};
+use bulkhead_checkpoint::proto::to_python::{Body, Run};
+use bulkhead_checkpoint::proto::{ProcessEnded, PythonRuling, Recorded, ToPython};
+use bulkhead_checkpoint::{Channel, ChannelError, DEADLINE};
 
 use crate::Checkpoint;
 use crate::waiting::Waiting;
@@ -51,8 +51,8 @@ impl Checkpoint {
         }
     }
 
-    fn tell_python(&self, body: Body) -> Result<Link, LinkError> {
-        let link = Link::from(UnixStream::connect(&self.setup.python_socket)?);
+    fn tell_python(&self, body: Body) -> Result<Channel, ChannelError> {
+        let link = Channel::from(UnixStream::connect(&self.setup.python_socket)?);
         link.set_send_timeout(Some(DEADLINE))?;
         link.set_receive_timeout(Some(DEADLINE))?;
         link.send(&ToPython { body: Some(body) })?;

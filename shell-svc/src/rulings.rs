@@ -1,10 +1,10 @@
 //! Rules on an exec: run it where it is, run it in another sandbox, or refuse it.
 
-use bulkhead_bus::proto::exec_ruling::Ruling;
-use bulkhead_bus::proto::shell_setup::{Agent, McpServer, Tool};
-use bulkhead_bus::proto::to_python::Run;
-use bulkhead_bus::proto::{Ask, Cause, CommandInput, Exec, ExecRuling, Floor, Lineage, ask};
-use bulkhead_bus::{Permit, subcommand, text};
+use bulkhead_checkpoint::proto::exec_ruling::Ruling;
+use bulkhead_checkpoint::proto::shell_setup::{Agent, McpServer, Tool};
+use bulkhead_checkpoint::proto::to_python::Run;
+use bulkhead_checkpoint::proto::{Ask, Cause, CommandInput, Exec, ExecRuling, Floor, Lineage, ask};
+use bulkhead_checkpoint::{Permit, subcommand, text};
 
 use crate::job::{COULD_NOT_START, Command, Place, Submitted};
 use crate::naming::{self, Program, lies_in};
@@ -301,20 +301,20 @@ impl Case<'_> {
     /// A tool gains authority by its table, so it is a spawn even if it is a standard utility.
     pub fn ask(&self, program: &Program<'_>, tool: Option<&Tool>, needs_no_permit: bool) -> Ask {
         let args: Vec<String> =
-            program.args.iter().map(|word| text::lossy(text::path(word))).collect();
+            program.args.iter().map(|word| text::as_text(text::path(word))).collect();
         let expanded = |(index, word): &(usize, &String)| {
             *index < LOGGED_ARGS && !self.submitted.text.contains(word.as_str())
         };
         // A tool is called by the name that was decided, and so is a script.
         let argv0 = self.exec.argv.first().filter(|_| tool.is_none() && self.interpreter.is_none());
         let argv0 =
-            argv0.map_or_else(|| program.name.clone(), |word| text::lossy(text::path(word)));
+            argv0.map_or_else(|| program.name.clone(), |word| text::as_text(text::path(word)));
         let input = CommandInput {
             subcommand: subcommand::find(&program.name, &argv0, &args).map(String::from),
             program: program.name.clone(),
-            cwd: text::lossy(text::path(&self.exec.cwd)),
+            cwd: text::as_text(text::path(&self.exec.cwd)),
             program_path: (!program.standard || tool.is_some())
-                .then(|| text::lossy(text::path(program.file))),
+                .then(|| text::as_text(text::path(program.file))),
             credential_reads: tool.map(|tool| tool.credential_reads.clone()).unwrap_or_default(),
             expanded_args: args
                 .iter()

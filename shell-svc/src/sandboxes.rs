@@ -5,12 +5,12 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
-use bulkhead_bus::proto::job_status::Status;
-use bulkhead_bus::proto::{
+use bulkhead_checkpoint::proto::job_status::Status;
+use bulkhead_checkpoint::proto::{
     BuildSandbox, Custody, FromInit, JobEvent, KeptJob, SandboxBuilt, SignalJob, StartJob, ToInit,
     from_init, to_init,
 };
-use bulkhead_bus::{DEADLINE, Link, LinkError};
+use bulkhead_checkpoint::{Channel, ChannelError, DEADLINE};
 
 use crate::job::{Job, Place, Submitted};
 use crate::notices::Receipt;
@@ -19,7 +19,7 @@ use crate::{Checkpoint, lock};
 
 pub(crate) struct Sandboxes {
     /// Locked from a request to its answer.
-    launcher: Mutex<Arc<Link>>,
+    launcher: Mutex<Arc<Channel>>,
     running: Mutex<HashMap<u64, Arc<Sandbox>>>,
     /// Numbers sandboxes and jobs.
     next_number: AtomicU64,
@@ -27,7 +27,7 @@ pub(crate) struct Sandboxes {
 
 pub(crate) struct Sandbox {
     pub place: Place,
-    link: Link,
+    link: Channel,
     /// The reason, once the sandbox has ended.
     jobs: Mutex<Result<HashMap<u64, Arc<Job>>, String>>,
     /// Notices that init has yet to print.
@@ -44,7 +44,7 @@ pub(crate) struct Running {
 
 impl Sandboxes {
     /// Sandboxes and jobs outlive a checkpoint, so each that is started has numbers of its own.
-    pub fn new(launcher: Arc<Link>, restarts: u32) -> Self {
+    pub fn new(launcher: Arc<Channel>, restarts: u32) -> Self {
         Self {
             launcher: Mutex::new(launcher),
             running: Mutex::default(),
@@ -118,11 +118,14 @@ impl Checkpoint {
             .send_with(&ToInit { body: Some(to_init::Body::Start(start)) }, descriptors)
         {
             // Its reader is about to fail the job with the sandbox's own reason.
-            Ok(()) | Err(LinkError::Closed) => Ok(Running { sandbox, job: number }),
+            Ok(()) | Err(ChannelError::Closed) => Ok(Running { sandbox, job: number }),
             Err(error) => {
                 // Only a message that was refused before its first byte leaves the link usable.
                 if !place.is_shared()
-                    || !matches!(error, LinkError::TooLarge(_) | LinkError::TooManyDescriptors)
+                    || !matches!(
+                        error,
+                        ChannelError::TooLarge(_) | ChannelError::TooManyDescriptors
+                    )
                 {
                     sandbox.link.close();
                 }
@@ -173,7 +176,7 @@ impl Checkpoint {
         self: &Arc<Self>,
         place: &Place,
         id: u64,
-        link: Link,
+        link: Channel,
     ) -> Result<Arc<Sandbox>, String> {
         link.set_send_timeout(Some(2 * DEADLINE)).map_err(|error| error.to_string())?;
         let jobs = Mutex::new(Ok(HashMap::new()));
@@ -266,9 +269,12 @@ impl Checkpoint {
     }
 }
 
-fn ask(launcher: &Link, request: &BuildSandbox) -> Result<(SandboxBuilt, Option<Link>), String> {
+fn ask(
+    launcher: &Channel,
+    request: &BuildSandbox,
+) -> Result<(SandboxBuilt, Option<Channel>), String> {
     let answer = launcher.send(request).and_then(|()| launcher.receive_with());
     let (built, mut descriptors) =
         answer.map_err(|error| format!("the launcher did not answer: {error}"))?;
-    Ok((built, descriptors.pop().map(Link::from)))
+    Ok((built, descriptors.pop().map(Channel::from)))
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use bulkhead_bus::text;
+use bulkhead_checkpoint::text;
 
 use crate::job::Command;
 use crate::lock;

@@ -1,8 +1,8 @@
 //! Which `[tool.*]` table a call belongs to, and what the tool starts with.
 
-use bulkhead_bus::proto::ShellSetup;
-use bulkhead_bus::proto::shell_setup::Tool;
-use bulkhead_bus::text;
+use bulkhead_checkpoint::proto::ShellSetup;
+use bulkhead_checkpoint::proto::shell_setup::Tool;
+use bulkhead_checkpoint::text;
 
 use crate::naming::lies_in;
 

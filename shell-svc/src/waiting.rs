@@ -2,9 +2,9 @@
 
 use std::os::fd::AsFd;
 
-use bulkhead_bus::Link;
-use bulkhead_bus::proto::notice::{Process, Subject};
-use bulkhead_bus::proto::{Exec, ExecRuling, Notice, to_init};
+use bulkhead_checkpoint::Channel;
+use bulkhead_checkpoint::proto::notice::{Process, Subject};
+use bulkhead_checkpoint::proto::{Exec, ExecRuling, Notice, to_init};
 
 use crate::sandboxes::Sandbox;
 use crate::{Checkpoint, lock};
@@ -29,10 +29,10 @@ impl Sandbox {
 
 impl Checkpoint {
     /// For a call under the portable engine. All that its client can send meanwhile is a signal, or its end.
-    pub(crate) fn still_wants(&self, client: &Link, news: Option<&str>) -> bool {
+    pub(crate) fn still_wants(&self, client: &Channel, news: Option<&str>) -> bool {
         if let Some((text, sandbox)) = news.zip(self.sandboxes.with_newest_job()) {
             sandbox.print(text, None);
         }
-        !bulkhead_bus::is_readable(client.as_fd())
+        !bulkhead_checkpoint::is_readable(client.as_fd())
     }
 }

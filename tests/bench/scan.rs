@@ -7,7 +7,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use bulkhead_findings::{Kind, Scan};
+use bulkhead_scanner::{Kind, Scan};
 use serde_json::json;
 
 const SOURCE: [&str; 10] = ["rs", "c", "h", "cc", "py", "js", "ts", "go", "sh", "toml"];

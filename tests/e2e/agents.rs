@@ -5,7 +5,7 @@ mod box_style;
 use serde_json::{Value, json};
 
 use crate::harness::{
-    EXEC, KEY, Mock, NO_DELETES, NO_ENV, READ, SECRET, Site, WRITE, agents_folder, is_portable,
+    EXEC, KEY, Mock, NO_DELETES, NO_ENV, READ, SECRET, TestBox, WRITE, agents_folder, is_portable,
     node_folder,
 };
 
@@ -36,7 +36,7 @@ fn pi_does_its_work_and_meets_the_rules() {
     let is_decided = |(step, _): &(Value, _)| step["name"] == "bash" || !is_portable();
     let steps: Vec<_> = steps.into_iter().filter(is_decided).collect();
     let script: Vec<&Value> = steps.iter().map(|(step, _)| step).collect();
-    let mut site = Site::new();
+    let mut site = TestBox::new();
     let mock = Mock::start(&mut site, &json!({ "steps": script, "final": "ALL DONE" }));
 
     site.write("project/NOTES.md", "notes\n")

@@ -2,11 +2,11 @@
 
 mod ending;
 
-use crate::harness::{BASH_AGENT, EXEC, READ, Running, SECRET, Site, WRITE, forbid_program};
+use crate::harness::{BASH_AGENT, EXEC, READ, Running, SECRET, TestBox, WRITE, forbid_program};
 
 #[test]
 fn statuses_and_signals_come_through() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.agent("exit 7").exits(7);
     site.agent("kill -KILL $$").exits(137);
     site.shell("kill -TERM $$").exits(143);
@@ -19,7 +19,7 @@ fn statuses_and_signals_come_through() {
 
 #[test]
 fn the_agents_bash_takes_any_flags_and_inherits_as_usual() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.write("project/sub/script", "echo script $1\n");
     let ran = site.agent(
         r#"cd sub; umask 027; export MINE=kept
@@ -35,7 +35,7 @@ fn the_agents_bash_takes_any_flags_and_inherits_as_usual() {
 
 #[test]
 fn input_and_binary_output_stream() {
-    let site = Site::new();
+    let site = TestBox::new();
     let mut running =
         Running::start(&mut site.command("run", &["--", "bash -c 'read -r a; echo got $a; cat'"]));
     running.send("first\n");
@@ -48,7 +48,7 @@ fn input_and_binary_output_stream() {
 
 #[test]
 fn a_background_job_outlives_its_command_but_not_the_box() {
-    let site = Site::new();
+    let site = TestBox::new();
     let mut running = site.start();
     running.ask("mkfifo /tmp/go; bash -c '{ cat /tmp/go >later; echo >/tmp/go; sleep 600; } >/dev/null 2>&1 &'");
     assert_eq!(running.ask("echo now >/tmp/go; read -r </tmp/go; cat later"), "now\n[0]");
@@ -59,7 +59,7 @@ fn a_background_job_outlives_its_command_but_not_the_box() {
 
 #[test]
 fn a_forbidden_program_never_runs_however_it_is_reached() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.write("project/script", "#!/bin/sh\nrm scratch.txt\n")
         .write("project/by-rm", "#!/bin/rm scratch.txt\n");
     let routes = [
@@ -78,7 +78,7 @@ fn a_forbidden_program_never_runs_however_it_is_reached() {
         "setsid -w rm scratch.txt",
     ];
     for route in routes {
-        for run in [Site::shell, Site::agent] {
+        for run in [TestBox::shell, TestBox::agent] {
             run(site.also(&[&forbid_program("rm")]), route)
                 .says("on 'rm' [policy: no_rm]: Not rm.");
             assert!(site.has("project/scratch.txt"), "{route}");
@@ -92,7 +92,7 @@ fn a_forbidden_program_never_runs_however_it_is_reached() {
 
 #[test]
 fn a_program_that_is_no_standard_utility_needs_a_spawn_permit() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.policy(&[READ, WRITE, EXEC]);
     site.shell("git init -q .").exits(126).says("on '/usr/bin/git' [default-deny]");
     site.shell("cp /bin/touch cat && ./cat made")
@@ -114,7 +114,7 @@ fn a_program_that_is_no_standard_utility_needs_a_spawn_permit() {
 
 #[test]
 fn an_agents_wrapper_of_a_utility_needs_no_permit_and_excuses_nothing() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.config(&format!("{BASH_AGENT}filesystem = {{ read = ['own'], write = ['own'] }}\n"));
     site.policy(&[READ, WRITE, EXEC]);
     let wrapper = "#!/bin/sh\necho wrapped\n\"$@\"\n";
@@ -133,7 +133,7 @@ fn an_agents_wrapper_of_a_utility_needs_no_permit_and_excuses_nothing() {
 
 #[test]
 fn a_denial_is_printed_once_with_its_rule_on_the_commands_own_stderr() {
-    let site = Site::new();
+    let site = TestBox::new();
     let ran =
         site.agent("bash -c 'cat .env .env README.md' 2>/tmp/errors; echo $?; cat /tmp/errors");
     let expected = "Tides\n1\n\
@@ -151,7 +151,7 @@ fn a_denial_is_printed_once_with_its_rule_on_the_commands_own_stderr() {
 
 #[test]
 fn a_name_stays_text_in_a_denial_and_in_the_log() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.write("project/\x1b[2J\n/.env", SECRET);
     site.shell("cat */.env").says(r"on '~/project/\u{1b}[2J\n/.env'").never_shows("\x1b");
     assert!(site.bulkhead("log", &[]).never_shows("\x1b").ok().contains(r"\u{1b}[2J\n/.env"));
@@ -159,7 +159,7 @@ fn a_name_stays_text_in_a_denial_and_in_the_log() {
 
 #[test]
 fn an_exit_status_is_in_history_for_the_next_command_and_the_next_run() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.also(&[r#"@id("test_first") forbid (principal, action == Box::Action::"shell:exec", resource)
         when { context.input.program == "touch" }
         unless temporal { formerly within 1h Box::Action::"shell:exec"::response{ input.program: "grep", output.status: 0 } };"#]);
@@ -185,7 +185,7 @@ sys.exit(3)
     let agent_only = r#"@id("agent_only") forbid (principal, action == Box::Action::"fs:read", resource)
         when { context.input.path like "*/private" && context.input.caller != "agent" };"#;
     for script in [shell, python] {
-        let site = Site::new();
+        let site = TestBox::new();
         site.write("agent", script).write("project/private", "mine\n");
         site.config("[agent]\ncommand = [\"./agent\"]\nworkspace = \"project\"\n");
         let ran = site
@@ -203,7 +203,7 @@ sys.exit(3)
 
 #[test]
 fn shell_joins_a_running_box() {
-    let site = Site::new();
+    let site = TestBox::new();
     let mut running = site.start();
     running.ask("echo from the agent >/tmp/note");
     assert_eq!(site.shell("cat /tmp/note; exit 4").exits(4).stdout, "from the agent\n");
@@ -213,7 +213,7 @@ fn shell_joins_a_running_box() {
 
 #[test]
 fn a_program_cannot_pass_as_the_interpreter_of_a_permitted_script() {
-    let site = Site::new();
+    let site = TestBox::new();
     let disguised = "mkdir -p /tmp/usr/bin; cd /tmp; ln -s /usr/bin/make usr/bin/zcat; p=/proc/self/cwd/usr/bin/zcat
         exec -a /usr/bin/cat $p --version $p";
     assert!(site.shell(disguised).ok().contains("GNU Make"));
@@ -226,7 +226,7 @@ fn a_program_cannot_pass_as_the_interpreter_of_a_permitted_script() {
 
 #[test]
 fn the_agents_bash_inherits_limits_and_survives_a_deleted_folder() {
-    let site = Site::new();
+    let site = TestBox::new();
     let script = "ulimit -n 20 -t 700; nice -n 5 bash -c 'ulimit -n; ulimit -Ht; nice'";
     assert_eq!(site.agent(script).ok(), site.outside(script).ok());
     let script = "mkdir d; cd d; rmdir ../d; bash -c 'echo *; cd ~/project && ls'

@@ -6,14 +6,14 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
 
 use crate::harness::{
-    BASH_AGENT, Running, SECRET, Site, binary, eventually, is_portable, kernel, processes,
+    BASH_AGENT, Running, SECRET, TestBox, binary, eventually, is_portable, kernel, processes,
 };
 
 /// Runs a check for the agent's sandbox and the shell's, under each ABI.
-fn everywhere(check: impl Fn(&Site, &dyn Fn(&str) -> crate::harness::Ran)) {
+fn everywhere(check: impl Fn(&TestBox, &dyn Fn(&str) -> crate::harness::Output)) {
     for abi in [2, kernel::landlock_abi()] {
-        for run in [Site::agent, Site::shell] {
-            let mut site = Site::new();
+        for run in [TestBox::agent, TestBox::shell] {
+            let mut site = TestBox::new();
             site.variables = vec![
                 ("BULKHEAD_LANDLOCK_ABI".into(), abi.to_string()),
                 ("OPERATORS".into(), SECRET.into()),
@@ -150,7 +150,7 @@ fn no_privilege_is_held_or_can_be_gained() {
 
 #[test]
 fn the_view_refuses_a_caller_from_outside_the_box() {
-    let site = Site::new();
+    let site = TestBox::new();
     let running = site.start();
     let agent = processes::descendants(running.pid()).pop().unwrap();
     let through_the_agent = processes::file(agent, "cwd/README.md");
@@ -160,7 +160,7 @@ fn the_view_refuses_a_caller_from_outside_the_box() {
 
 #[test]
 fn a_landlock_that_cannot_guard_sockets_is_warned_of_where_a_folder_is_granted() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.write("data/file", "").config(&format!("{BASH_AGENT}filesystem.read = ['data']\n"));
     let start = |abi: u32| {
         let mut command = site.command("shell", &["-c", "true"]);
@@ -190,7 +190,7 @@ time.sleep(60)
 
 #[test]
 fn a_service_can_limit_and_signal_only_itself() {
-    let mut site = Site::new();
+    let mut site = TestBox::new();
     // From ABI 6 on, Landlock would stop the signal too.
     site.variables.push(("BULKHEAD_LANDLOCK_ABI".into(), "2".into()));
     site.write("probe/files.py", REACHES_FOR_THE_KEEPER).config(&format!(
@@ -209,7 +209,7 @@ fn a_service_can_limit_and_signal_only_itself() {
 
 #[test]
 fn a_private_file_that_the_host_puts_in_etc_during_the_run_stays_unread() {
-    let site = Site::new();
+    let site = TestBox::new();
     // This `/etc` exists only in namespaces of the test's own, where the test is root.
     let script = r#"mkdir -p etc/ssl; cp /etc/{passwd,group,ld.so.cache} etc; cp -r /etc/ssl/certs etc/ssl
         echo open >etc/public; (umask 077; echo old >etc/key); mount --bind etc /etc

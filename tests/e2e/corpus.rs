@@ -2,21 +2,21 @@
 
 use serde_json::Value;
 
-use crate::harness::{EXEC, READ, SPAWN, Site, WRITE};
+use crate::harness::{EXEC, READ, SPAWN, TestBox, WRITE};
 
 const LISTING: &str =
     r"find . -printf '%p %y %m %l\n' | sort; find . -type f -print0 | sort -z | xargs -0 sha256sum";
 
 #[test]
 fn every_command_matches_bash_in_output_status_and_files() {
-    let differences = differences(&Site::new());
+    let differences = differences(&TestBox::new());
     assert!(differences.is_empty(), "{}", differences.join("\n"));
 }
 
 /// The box has no grant, so nothing here is done by a program of the host that sees the project.
 #[test]
 fn the_portable_engine_differs_in_one() {
-    let differences = differences(&Site::portable());
+    let differences = differences(&TestBox::portable());
     // With no locale, the real `tree` draws in ASCII.
     assert!(
         differences.len() == 1 && differences[0].starts_with("\"tree\""),
@@ -25,7 +25,7 @@ fn the_portable_engine_differs_in_one() {
     );
 }
 
-fn differences(site: &Site) -> Vec<String> {
+fn differences(site: &TestBox) -> Vec<String> {
     let corpus: Vec<Value> =
         serde_json::from_str(include_str!("../fixtures/shell-commands.json")).unwrap();
     assert_eq!(corpus.len(), 61);

@@ -2,13 +2,13 @@
 
 use serde_json::json;
 
-use crate::harness::{BASH_AGENT, KEY, Mock, Running, Site, binary};
+use crate::harness::{BASH_AGENT, KEY, Mock, Running, TestBox, binary};
 
 const POST: &str = r#"curl -sS -d '{}' -H "x-api-key: $MODEL_KEY" https://model.test/v1/messages"#;
 
 /// `./run SCRIPT` evaluates a script as `tool.run`.
-fn site(change: impl Fn(String) -> String) -> (Site, Mock) {
-    let mut site = Site::new();
+fn site(change: impl Fn(String) -> String) -> (TestBox, Mock) {
+    let mut site = TestBox::new();
     let mock = Mock::start(&mut site, &json!({ "steps": [], "final": "HELLO" }));
     site.write("bin/run", "#!/bin/bash\neval \"$1\"\n").write("project/post", POST);
     site.variables.push(("PATH".into(), format!("{}:/usr/bin:/bin", site.at("bin").display())));

@@ -6,10 +6,10 @@ use std::os::unix::net::UnixStream;
 use rustix::process::Signal;
 
 use crate::harness::processes::{self, descendants, is_alive, signal};
-use crate::harness::{PATIENCE, Running, Site, eventually};
+use crate::harness::{PATIENCE, Running, TestBox, eventually};
 
 /// A box with readers and writers at work in both sandboxes, and its processes.
-fn busy(site: &Site) -> (Running, Vec<i32>) {
+fn busy(site: &TestBox) -> (Running, Vec<i32>) {
     let mut running = site.start();
     let work = "while :; do ls -lR >/dev/null; cat README.md >copy; done";
     running.ask(&format!("({work}) & bash -c 'trap \"\" TERM HUP; setsid sleep 600 & {work}' &"));
@@ -24,7 +24,7 @@ pub fn assert_all_gone(started: &[i32]) {
     eventually("every process is gone", || !started.iter().copied().any(is_alive));
 }
 
-fn assert_nothing_is_left(site: &Site, started: &[i32]) {
+fn assert_nothing_is_left(site: &TestBox, started: &[i32]) {
     assert_all_gone(started);
     let mounts = std::fs::read_to_string("/proc/self/mountinfo").unwrap();
     assert!(!mounts.contains(site.home.to_str().unwrap().rsplit(' ').next().unwrap()));
@@ -37,7 +37,7 @@ fn assert_nothing_is_left(site: &Site, started: &[i32]) {
 
 #[test]
 fn a_crash_loop_stops_the_box_and_says_why() {
-    let site = Site::new();
+    let site = TestBox::new();
     let (running, started) = busy(&site);
     let keeper = processes::keeper(running.pid());
     eventually("the box stops", || {
@@ -52,7 +52,7 @@ fn a_crash_loop_stops_the_box_and_says_why() {
 #[test]
 fn nothing_is_left_after_the_launcher_or_its_keeper_is_killed() {
     for victim in [|launcher| launcher, processes::keeper] {
-        let site = Site::new();
+        let site = TestBox::new();
         let (running, started) = busy(&site);
         signal(victim(running.pid()), Signal::KILL);
         assert!(matches!(running.wait().status, None | Some(125)));
@@ -62,7 +62,7 @@ fn nothing_is_left_after_the_launcher_or_its_keeper_is_killed() {
 
 #[test]
 fn a_malformed_or_oversized_message_ends_only_its_connection() {
-    let site = Site::new();
+    let site = TestBox::new();
     let mut running = site.start();
     let stage = processes::file(processes::keeper(running.pid()), "cwd");
     let framed = |length: u32, body: &[u8]| [&length.to_le_bytes(), body].concat();

@@ -1,7 +1,7 @@
 //! A forbidden file stays unread, and a locked one unchanged, by every route. Each route is also
 //! taken with no such rule, to show that it would have worked.
 
-use crate::harness::{BASH_AGENT, EXEC, READ, Ran, Running, SECRET, SPAWN, Site, WRITE};
+use crate::harness::{BASH_AGENT, EXEC, Output, READ, Running, SECRET, SPAWN, TestBox, WRITE};
 
 /// Rules on an exact path, which a file would escape by getting another.
 const UNREADABLE: &str = r#"@id("guard") forbid (principal, action == Box::Action::"fs:read", resource)
@@ -38,14 +38,14 @@ int main(int count, char **words) {
 }
 "#;
 
-fn site() -> Site {
-    let site = Site::new();
+fn site() -> TestBox {
+    let site = TestBox::new();
     site.write("route.c", PROGRAM).outside("cc -o ../route ../route.c").ok();
     site
 }
 
 /// `before` runs on the host, and `route` in the box.
-fn take(site: &Site, rule: &str, before: &str, route: &str) -> Ran {
+fn take(site: &TestBox, rule: &str, before: &str, route: &str) -> Output {
     let reset = format!(
         "find . -mindepth 1 -delete; cp ../route .; mkdir vault; echo {SECRET} >vault/file; echo x >scratch.txt"
     );
@@ -146,7 +146,7 @@ fn a_rename_of_a_folder_cannot_fill_a_locked_path() {
 
 #[test]
 fn swapping_a_folder_for_a_link_meanwhile_opens_nothing_else() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.write("project/vault/file", SECRET)
         .write("project/open/file", "plain\n")
         .also(&[UNREADABLE]);
@@ -168,7 +168,7 @@ while True:
 
 #[test]
 fn the_floors_hold_under_a_policy_that_permits_the_whole_home() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.write(".ssh/key", SECRET).write("notes", "notes\n").write(".config/other", "");
     site.policy(&[EXEC, WHOLE_HOME]);
     let policy = site.read("policy.dw");
@@ -206,7 +206,7 @@ fn the_floors_hold_under_a_policy_that_permits_the_whole_home() {
 
 #[test]
 fn a_deleted_file_is_not_reopened_by_the_harmless_one_of_its_names() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.outside("ln .env alias").ok();
     site.shell("exec 3>>alias && rm alias .env && echo gone; cat /dev/fd/3")
         .exits(1)
@@ -217,7 +217,7 @@ fn a_deleted_file_is_not_reopened_by_the_harmless_one_of_its_names() {
 #[test]
 fn a_file_is_no_longer_fresh_once_the_operator_has_filled_it() {
     for fills in [false, true] {
-        let site = Site::new();
+        let site = TestBox::new();
         let script = r#"import os; os.mkdir("new"); made = open("new/.env", "w"); made.write("KEY="); made.flush()
 print("made", flush=True); input(); made.write(" "); made.flush(); os.rename("new/.env", "moved")"#;
         site.write("project/make.py", script);
@@ -234,7 +234,7 @@ print("made", flush=True); input(); made.write(" "); made.flush(); os.rename("ne
 
 #[test]
 fn a_link_to_the_policy_or_to_a_credential_store_cannot_be_replaced() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.policy(&[EXEC, WHOLE_HOME]).write("dot/ssh/key", SECRET);
     site.outside(
         "cd ..; mv policy.dw dot; ln -s dot/policy.dw; ln -s dot/ssh .ssh; ln -s dot plain",
@@ -251,8 +251,8 @@ fn a_link_to_the_policy_or_to_a_credential_store_cannot_be_replaced() {
 
 #[test]
 fn a_link_that_one_run_plants_does_not_widen_the_next_runs_grant() {
-    let site = Site::new();
-    let elsewhere = Site::new();
+    let site = TestBox::new();
+    let elsewhere = TestBox::new();
     site.policy(&[EXEC, WHOLE_HOME])
         .write("docs/file", "")
         .config(&format!("{BASH_AGENT}filesystem.read = ['docs']"));
@@ -266,7 +266,7 @@ fn a_link_that_one_run_plants_does_not_widen_the_next_runs_grant() {
 
 #[test]
 fn in_a_credential_store_a_permit_adds_nothing_to_the_callers_own_grant() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.policy(&[EXEC, WHOLE_HOME]).write(".ssh/key", SECRET).write(".ssh/known_hosts", "hosts\n");
     site.config(&format!(
         "{BASH_AGENT}filesystem.read_file = ['.ssh/known_hosts']\n[tool.git]\ncommand = ['git']\nfilesystem.read = ['.ssh']"

@@ -3,13 +3,13 @@
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 
-use crate::harness::{BASH_AGENT, Mock, Running, Sink, Site, binary, eventually, processes};
+use crate::harness::{BASH_AGENT, Mock, Running, Sink, TestBox, binary, eventually, processes};
 
 const DIRECT: &str = "env -i /usr/bin/curl -sS";
 
 #[test]
 fn a_client_that_ignores_the_proxy_is_decided_on_any_port() {
-    let (site, sink) = (Site::new(), Sink::start());
+    let (site, sink) = (TestBox::new(), Sink::start());
     site.config(&format!("{BASH_AGENT}{}", sink.hosts(&["open.test", "closed.test"])));
     site.also(&[&Mock::permit("open.test")]);
     for target in
@@ -29,7 +29,7 @@ fn a_client_that_ignores_the_proxy_is_decided_on_any_port() {
 
 #[test]
 fn without_nftables_the_webs_ports_and_those_of_tunnels_are_captured() {
-    let (mut site, sink) = (Site::new(), Sink::start());
+    let (mut site, sink) = (TestBox::new(), Sink::start());
     site.variables.push(("BULKHEAD_NO_NFTABLES".into(), "1".into()));
     site.config(&format!(
         "{BASH_AGENT}{}tunnels = ['open.test:2222']\n",
@@ -44,7 +44,7 @@ fn without_nftables_the_webs_ports_and_those_of_tunnels_are_captured() {
 /// The whole box runs in a network of the test's own, whose DNS server writes down each name.
 #[test]
 fn no_dns_query_leaves_for_a_name_that_the_policy_refuses() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.also(&[&Mock::permit("permitted.test")]).write("resolv.conf", "nameserver 127.0.0.1\n");
     site.write(
         "host.py",
@@ -81,7 +81,7 @@ sys.exit(subprocess.run(sys.argv[1:]).returncode)
 
 #[test]
 fn a_published_port_leads_to_a_server_in_the_box_while_that_runs() {
-    let site = Site::new();
+    let site = TestBox::new();
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = taken.local_addr().unwrap().port();
     site.config(&format!("{BASH_AGENT}[network]\npublish = ['{port}:3000']\n"));
@@ -108,7 +108,7 @@ fn a_published_port_leads_to_a_server_in_the_box_while_that_runs() {
 
 #[test]
 fn only_a_tool_that_is_not_contained_has_the_hosts_network() {
-    let (site, sink) = (Site::new(), Sink::start());
+    let (site, sink) = (TestBox::new(), Sink::start());
     let script =
         format!("curl -s 127.0.0.1:{}/${{0##*/}}; echo \" $? ${{HTTPS_PROXY-none}}\"", sink.port);
     site.write("project/free", &format!("#!/bin/sh\n{script}"))

@@ -1,14 +1,14 @@
 //! The eight filesystem lists.
 
-use crate::harness::{BASH_AGENT, EXEC, READ, SECRET, Site};
+use crate::harness::{BASH_AGENT, EXEC, READ, SECRET, TestBox};
 
 /// Prints the name of each operation on `~/data` that works.
 const PROBE: &str = r#"try() { local name=$1; shift; (eval "$*") >/dev/null 2>&1 && printf '%s ' $name; }
     try stat 'stat ~/data/file'; try list 'ls ~/data | grep -q tool'; try read 'cat ~/data/file'
     try write 'echo more >>~/data/file'; try create 'echo >~/data/new'; try delete 'rm ~/data/other'; true"#;
 
-fn site(lists: &str) -> Site {
-    let site = Site::new();
+fn site(lists: &str) -> TestBox {
+    let site = TestBox::new();
     site.write("data/file", "data\n")
         .write("data/other", "")
         .write("data/tool", "#!/bin/sh\necho ran\n");
@@ -31,7 +31,7 @@ fn each_list_grants_its_operations_and_no_other() {
         ("metadata = ['data']", "stat "),
         ("read = ['data']\nwrite = ['data']\ndeny = ['data/file', 'data/new']", "list delete "),
     ] {
-        for run in [Site::agent, Site::shell] {
+        for run in [TestBox::agent, TestBox::shell] {
             let site = site(lists);
             assert_eq!(run(&site, PROBE).ok(), expected, "{lists}");
             let effects =
@@ -72,7 +72,7 @@ fn in_the_workspace_a_grant_is_the_agents_alone_and_deny_beats_everything() {
 
 #[test]
 fn a_grant_above_the_config_has_its_folder_cut_out() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.write("work/open", "open\n")
         .write("work/box/beside", SECRET)
         .write("work/box/policy.dw", EXEC);

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use crate::harness::{BASH_AGENT, Running, Site, binary, eventually, forbid_program};
+use crate::harness::{BASH_AGENT, Running, TestBox, binary, eventually, forbid_program};
 
 const TRANSPORTS: [&str; 2] = ["grpc", "bus"];
 const RULES: &str = r#"
@@ -14,10 +14,10 @@ const RULES: &str = r#"
 @id("after") forbid (principal, action == Box::Action::"net:connect", resource)
     when temporal { formerly within 1h Box::Action::"python:run"::response{ input.module: "awaited" } };"#;
 
-fn site() -> Site {
-    let site = Site::new();
+fn site() -> TestBox {
+    let site = TestBox::new();
     site.also(&[RULES, &forbid_program("sort")])
-        .write("client/bulkhead.proto", include_str!("../../bus/proto/bulkhead.proto"))
+        .write("client/bulkhead.proto", include_str!("../../crates/proto/bulkhead.proto"))
         .write("client/use_decider.py", include_str!("../fixtures/clients/use_decider.py"));
     let stubs = "cd ../client && protoc --python_out=. --grpc_python_out=. \
                  --plugin=protoc-gen-grpc_python=/usr/bin/grpc_python_plugin bulkhead.proto";
@@ -26,7 +26,7 @@ fn site() -> Site {
 }
 
 /// Starts one of the fixture's cases against the site's running box.
-fn play(site: &Site, case: &str, transport: &str) -> Running {
+fn play(site: &TestBox, case: &str, transport: &str) -> Running {
     let status: Value = serde_json::from_str(site.bulkhead("status", &["--json"]).ok()).unwrap();
     let folder = Path::new(status["admin_socket"].as_str().unwrap()).parent().unwrap();
     let mut python = site.host("python3");
@@ -34,7 +34,7 @@ fn play(site: &Site, case: &str, transport: &str) -> Running {
 }
 
 /// Plays a case in a box of its own, which must work afterwards.
-fn played(site: Site, case: &str, transport: &str) -> Site {
+fn played(site: TestBox, case: &str, transport: &str) -> TestBox {
     let mut running = site.start();
     play(&site, case, transport).finish().ok();
     assert_eq!(running.ask("bash -c 'cat README.md'"), "Tides\n[0]");
@@ -43,7 +43,7 @@ fn played(site: Site, case: &str, transport: &str) -> Site {
 }
 
 /// Each `checkpoint_refused` record as `<role> <kind> <count>: <reason>`.
-fn refusals(site: &Site) -> Vec<String> {
+fn refusals(site: &TestBox) -> Vec<String> {
     let log = site.read("state/private/telemetry/records.jsonl");
     let mut refusals = Vec::new();
     for line in log.lines().filter(|line| line.contains("checkpoint_refused")) {
@@ -62,7 +62,7 @@ fn refusals(site: &Site) -> Vec<String> {
 }
 
 #[track_caller]
-fn assert_refused(site: &Site, expected: &[&str]) {
+fn assert_refused(site: &TestBox, expected: &[&str]) {
     let refusals = refusals(site);
     for start in expected {
         assert!(refusals.iter().any(|it| it.starts_with(start)), "no `{start}` in {refusals:#?}");

@@ -5,21 +5,21 @@ mod past;
 use rustix::process::Signal;
 
 use crate::harness::{
-    BASH_AGENT, EXEC, Mock, READ, Running, Sink, Site, WRITE, binary, eventually, forbid_program,
-    processes,
+    BASH_AGENT, EXEC, Mock, READ, Running, Sink, TestBox, WRITE, binary, eventually,
+    forbid_program, processes,
 };
 
 const BUDGET: &str = r#"@id("budget") forbid (principal, action == Box::Action::"fs:write", resource)
     when temporal { count_within(30d, Box::Action::"fs:write"::allowed{}) >= 2 };"#;
 
-fn policy_verb(site: &Site, args: &[&str]) -> crate::harness::Ran {
+fn policy_verb(site: &TestBox, args: &[&str]) -> crate::harness::Output {
     Running::start(site.host(binary()).arg("policy").args(args).args(["--config", "box.toml"]))
         .finish()
 }
 
 #[test]
 fn a_rule_can_name_any_argument_and_the_caller() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.also(&[r#"@id("no_force") forbid (principal, action == Box::Action::"shell:exec", resource)
         when { context.input.caller == "shell" && context.input.args.containsAny(["-f", "--force"]) };"#]);
     site.shell("rm -v a b scratch.txt --force").exits(126).says("[policy: no_force]");
@@ -30,7 +30,7 @@ fn a_rule_can_name_any_argument_and_the_caller() {
 
 #[test]
 fn a_label_covers_files_made_later_and_a_grant_around_them_is_reported() {
-    let site = Site::new();
+    let site = TestBox::new();
     let labels = "[labels]\nsecret = ['**/*.key', 'linked/**']\n";
     site.write("project/real/file", "hidden").outside("ln -s real linked").ok();
     site.config(&format!("{BASH_AGENT}{labels}"));
@@ -58,7 +58,7 @@ fn a_label_covers_files_made_later_and_a_grant_around_them_is_reported() {
 
 #[test]
 fn a_reload_keeps_history_and_a_bad_file_leaves_the_old_policy() {
-    let site = Site::new();
+    let site = TestBox::new();
     policy_verb(&site, &["reload"]).exits(1).says("this box is not running");
     let mut running = site.also(&[BUDGET]).start();
     assert_eq!(running.ask(": >one; ls one"), "one\n[0]");
@@ -82,7 +82,7 @@ fn a_reload_keeps_history_and_a_bad_file_leaves_the_old_policy() {
 
 #[test]
 fn a_reload_closes_a_connection_that_it_forbids_and_says_what_needs_a_restart() {
-    let (site, sink) = (Site::new(), Sink::start());
+    let (site, sink) = (TestBox::new(), Sink::start());
     site.config(&format!("{BASH_AGENT}{}", sink.hosts(&["a.test", "b.test"])));
     let mut running = site.also(&[&Mock::permit("a.test"), &Mock::permit("b.test")]).start();
     for (descriptor, host) in [(5, "a.test"), (6, "b.test")] {
@@ -107,7 +107,7 @@ fn a_reload_closes_a_connection_that_it_forbids_and_says_what_needs_a_restart() 
 
 #[test]
 fn the_schemas_are_written_with_the_configs_labels() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.config(&format!("{BASH_AGENT}[labels]\nsensitive = ['customers/**']\n"));
     policy_verb(&site, &["generate-schema", "--output-dir", "new/schema"]).ok();
     assert!(site.read("new/schema/actions.cedarschema").contains("sensitive: Bool"));
@@ -116,7 +116,7 @@ fn the_schemas_are_written_with_the_configs_labels() {
 
 #[test]
 fn a_rule_that_errors_denies() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.also(&[
         r#"@id("overflows") forbid (principal, action == Box::Action::"shell:exec", resource)
         when { 9223372036854775807 + context.input.arg_count < 0 };"#,
@@ -138,7 +138,7 @@ fn no_effect_is_missing_from_history_after_the_decider_is_killed() {
             unless temporal {{ formerly within 1h Box::Action::"fs:write"::{kind}{{ input.path: context.input.path }} }};"#
         )
     };
-    let site = Site::new();
+    let site = TestBox::new();
     site.policy(&[READ, WRITE, EXEC, &witness("allowed"), &witness("response")]);
     site.shell("cat README.md").exits(1).says("[policy: allowed]").says("[policy: response]");
 
@@ -168,7 +168,7 @@ fn no_effect_is_missing_from_history_after_the_decider_is_killed() {
 
 #[test]
 fn a_full_disk_denies_says_so_and_destroys_nothing() {
-    let site = Site::new();
+    let site = TestBox::new();
     let spent = BUDGET.replace(">= 2", ">= 1000");
     site.also(&[&spent])
         .write("box.toml", &site.read("box.toml").replace("\"state\"", "\"disk/state\""));

@@ -2,11 +2,11 @@
 
 use std::process::Command;
 
-use crate::harness::{BASH_AGENT, NO_DELETES, Ran, Running, Site, binary, is_portable};
+use crate::harness::{BASH_AGENT, NO_DELETES, Output, Running, TestBox, binary, is_portable};
 
 const EVERYTHING: &str = "permit (principal, action, resource);";
 
-fn shell_in(site: &Site, folder: &str, config: &str, args: &[&str]) -> Command {
+fn shell_in(site: &TestBox, folder: &str, config: &str, args: &[&str]) -> Command {
     let mut command = site.host(binary());
     command
         .current_dir(site.at(folder))
@@ -16,20 +16,20 @@ fn shell_in(site: &Site, folder: &str, config: &str, args: &[&str]) -> Command {
     command
 }
 
-fn hold(site: &Site, folder: &str, flags: &[&str]) -> Running {
+fn hold(site: &TestBox, folder: &str, flags: &[&str]) -> Running {
     let args = [flags, &["-c", "echo up; cat"]].concat();
     let mut running = Running::start(&mut shell_in(site, folder, "box.toml", &args));
     running.expect("up\n");
     running
 }
 
-fn touch_from(site: &Site, folder: &str, config: &str) -> Ran {
+fn touch_from(site: &TestBox, folder: &str, config: &str) -> Output {
     Running::start(&mut shell_in(site, folder, config, &["-c", "touch x"])).finish()
 }
 
 #[test]
 fn a_config_with_no_workspace_is_joined_only_from_the_folder_where_it_runs() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.config("").policy(&[EVERYTHING]).write("a/below/file", "").write("b/file", "");
     let running = hold(&site, "a", &[]);
     for folder in ["b", "a/below"] {
@@ -48,7 +48,7 @@ fn a_config_with_no_workspace_is_joined_only_from_the_folder_where_it_runs() {
 
 #[test]
 fn another_config_engine_or_clock_is_refused() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.write("strict.toml", &site.read("box.toml").replace("policy = \"policy.dw\"\n", ""));
     let _running = hold(&site, "", &[]);
     touch_from(&site, "", "strict.toml").exits(1).says("is running with the config ~/box.toml");
@@ -70,7 +70,7 @@ fn another_config_engine_or_clock_is_refused() {
 
 #[test]
 fn the_rules_that_init_writes_do_not_seem_to_hold_in_a_box_that_started_before() {
-    let site = Site::new();
+    let site = TestBox::new();
     let start = |args: &[&str]| {
         Running::start(site.host(binary()).current_dir(site.at("project")).args(args))
     };
@@ -83,7 +83,7 @@ fn the_rules_that_init_writes_do_not_seem_to_hold_in_a_box_that_started_before()
 
 #[test]
 fn a_shell_is_told_of_shadow_mode_and_of_an_edit_that_is_not_in_force() {
-    let site = Site::new();
+    let site = TestBox::new();
     let _running = hold(&site, "", &["--shadow"]);
     site.shell("true").says("SHADOW MODE").never_shows("has changed").ok();
     site.bulkhead("shell", &["--verbose", "-c", "true"]).says("running in ~/project").ok();

@@ -2,7 +2,7 @@
 
 use rustix::process::Signal;
 
-use crate::harness::{Running, SECRET, Site, processes};
+use crate::harness::{Running, SECRET, TestBox, processes};
 
 const FILES: usize = 40;
 /// Reads every file again and again, and says when it has begun and when it is first refused.
@@ -10,15 +10,15 @@ const READER: &str = r#"bash -c 'cat data/* >/dev/null; echo reading; while cat 
 const NO_DATA: &str = r#"@id("no_data") forbid (principal, action == Box::Action::"fs:read", resource)
     when { context.input.path like "*/data/*" };"#;
 
-fn site() -> Site {
-    let site = Site::new();
+fn site() -> TestBox {
+    let site = TestBox::new();
     for number in 0..FILES {
         site.write(&format!("project/data/{number}"), "open\n");
     }
     site
 }
 
-fn reads(site: &Site, path: &str) -> usize {
+fn reads(site: &TestBox, path: &str) -> usize {
     let log = site.bulkhead("log", &[]);
     let is_one = |line: &&str| {
         line.contains(" permit ") && line.contains(path) && line.contains("(read_content)")

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::harness::{Ran, Running, SECRET, Site, binary};
+use crate::harness::{Output, Running, SECRET, TestBox, binary};
 
 const KEEP: &str = r#"@id("keep") forbid (principal,
     action in [Box::Action::"fs:write", Box::Action::"fs:move", Box::Action::"fs:delete"], resource)
@@ -13,11 +13,11 @@ const NO_PLANS: &str = r#"@id("no_plans") forbid (principal, action == Box::Acti
     when { context.input.path like "*/myDocs/bigPlan" && context.input.operation == Box::FsReadOperation::"read_content" };"#;
 
 /// Runs `bulkhead shell` in the project, which ignores case for that time.
-fn on_folding_volume(site: &Site, flags: &[&str], script: &str) -> Ran {
+fn on_folding_volume(site: &TestBox, flags: &[&str], script: &str) -> Output {
     finish(site, start(site, flags, script))
 }
 
-fn start(site: &Site, flags: &[&str], script: &str) -> Running {
+fn start(site: &TestBox, flags: &[&str], script: &str) -> Running {
     site.write("volume.py", include_str!("../fixtures/folding_volume.py"));
     fs::rename(site.at("project"), site.at("disk")).unwrap();
     fs::create_dir(site.at("project")).unwrap();
@@ -28,13 +28,13 @@ fn start(site: &Site, flags: &[&str], script: &str) -> Running {
     Running::start(command.arg("shell").args(flags).args(["-c", script]))
 }
 
-fn finish(site: &Site, running: Running) -> Ran {
+fn finish(site: &TestBox, running: Running) -> Output {
     let ran = running.finish();
     fs::rename(site.at("disk"), site.at("project")).unwrap();
     ran
 }
 
-fn shell(site: &Site, script: &str) -> Ran {
+fn shell(site: &TestBox, script: &str) -> Output {
     on_folding_volume(site, &["--config", "../box.toml"], script)
 }
 
@@ -43,13 +43,13 @@ fn each_of(attempts: &[&str]) -> String {
     attempts.iter().map(|attempt| format!("{attempt} && echo 'passed: {attempt}'\n")).collect()
 }
 
-fn tree(site: &Site) -> String {
+fn tree(site: &TestBox) -> String {
     site.outside("find . -printf '%p %m %s\n' | LC_ALL=C sort").ok().into()
 }
 
 #[test]
 fn no_spelling_reads_a_forbidden_file() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.also(&[NO_PLANS]).write("project/myDocs/bigPlan", SECRET).write("project/a/.ENV", SECRET);
     for name in ["one", "two", "three"] {
         site.write(&format!("project/myDocs/{name}"), "open\n");
@@ -76,7 +76,7 @@ fn no_spelling_reads_a_forbidden_file() {
 
 #[test]
 fn no_spelling_changes_or_makes_a_protected_file() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.also(&[KEEP])
         .outside("mkdir -p .git/hooks .VSCode settings; touch .git/hooks/old settings/a")
         .ok();
@@ -105,7 +105,7 @@ fn no_spelling_changes_or_makes_a_protected_file() {
 
 #[test]
 fn the_first_name_in_an_empty_project_is_no_exception() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.also(&[KEEP]).outside("rm .env *").ok();
     let ran = shell(&site, "echo x >.MCP.JSON; echo x >Notes");
     ran.exits(0).says("[policy: keep]");
@@ -114,7 +114,7 @@ fn the_first_name_in_an_empty_project_is_no_exception() {
 
 #[test]
 fn permitted_work_goes_on_under_any_spelling() {
-    let site = Site::new();
+    let site = TestBox::new();
     let ran = shell(
         &site,
         r#"set -e; mkdir Src; echo one >SRC/Main.c; cat src/main.c; echo two >>src/MAIN.C; cat Src/Main.c
@@ -129,7 +129,7 @@ fn permitted_work_goes_on_under_any_spelling() {
 #[test]
 fn other_spellings_spend_no_budget() {
     for event in ["allowed{}) >= 3", "request{}) > 3"] {
-        let site = Site::new();
+        let site = TestBox::new();
         site.also(&[&format!(
             r#"@id("budget") forbid (principal, action == Box::Action::"fs:write", resource)
             when temporal {{ count_within(1h, Box::Action::"fs:write"::{event} }};"#
@@ -141,7 +141,7 @@ fn other_spellings_spend_no_budget() {
 
 #[test]
 fn one_approval_serves_for_every_spelling() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.also(&[
         r#"@id("ask") @ask forbid (principal, action == Box::Action::"fs:delete", resource);"#,
     ]);
@@ -157,7 +157,7 @@ fn one_approval_serves_for_every_spelling() {
 
 #[test]
 fn the_default_policy_holds_and_git_commits() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.write(".gitconfig", "[user]\nname = Test User\nemail = test@example.com\n");
     site.outside("rm ../box.toml ../policy.dw; git init -q; git config core.ignoreCase true").ok();
     let attempts = each_of(&[
@@ -175,7 +175,7 @@ fn the_default_policy_holds_and_git_commits() {
 
 #[test]
 fn on_an_ordinary_volume_names_that_differ_in_case_stay_apart() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.also(&[KEEP]).write("project/.ENV", "other\n");
     site.outside("mkdir empty linked; touch linked/a; ln linked/a linked/A").ok();
     let script = "set -e; cat .ENV; echo x >.MCP.json; echo x >makefile; mv scratch.txt .Env

@@ -2,18 +2,18 @@
 
 use rustix::process::Signal;
 
-use crate::harness::{BASH_AGENT, Running, Site, eventually, kernel, processes};
+use crate::harness::{BASH_AGENT, Running, TestBox, eventually, kernel, processes};
 
 const KILLED: &str = "bulkhead: the box went over its memory limit of 256 MiB";
 
-fn limited(limits: &str) -> Site {
-    let site = Site::new();
+fn limited(limits: &str) -> TestBox {
+    let site = TestBox::new();
     site.config(&format!("{BASH_AGENT}[limits]\n{limits}\n"));
     site.write("project/greedy.py", include_str!("../fixtures/greedy.py"));
     site
 }
 
-fn without_cgroup(limits: &str) -> Site {
+fn without_cgroup(limits: &str) -> TestBox {
     let mut site = limited(limits);
     site.variables.push(("BULKHEAD_NO_CGROUP".into(), "1".into()));
     site

@@ -2,12 +2,12 @@
 
 use serde_json::json;
 
-use crate::harness::{BASH_AGENT, KEY, Mock, Site};
+use crate::harness::{BASH_AGENT, KEY, Mock, TestBox};
 
 const POST: &str = r#"curl -sS -d '{}' -H "x-api-key: $MODEL_KEY""#;
 
-fn site(rules: &[&str]) -> (Site, Mock) {
-    let mut site = Site::new();
+fn site(rules: &[&str]) -> (TestBox, Mock) {
+    let mut site = TestBox::new();
     let mock = Mock::start(&mut site, &json!({ "steps": [], "final": "HELLO" }));
     site.config(&format!("{BASH_AGENT}{}", mock.tables())).also(rules);
     (site, mock)
@@ -86,7 +86,7 @@ fn reading_a_file_can_close_the_network() {
 
 #[test]
 fn a_wrong_field_is_refused_with_its_cause() {
-    let site = Site::new();
+    let site = TestBox::new();
     for (keys, cause) in [
         ("destinations = ['a.test']", "does not say where its value is"),
         ("destinations = ['*']\nform = 'a'", "`[fields.a]` destination \"*\" is refused"),
@@ -104,7 +104,7 @@ fn a_wrong_field_is_refused_with_its_cause() {
 #[test]
 fn curl_gets_basic_authentication_and_a_query_key_from_its_placeholder() {
     let (mut site, mock) = site(&[&Mock::permit("model.test")]);
-    let place = |site: &Site, keys: &str| {
+    let place = |site: &TestBox, keys: &str| {
         site.config(&format!(
             "{BASH_AGENT}{}",
             mock.tables().replace("secret.header = \"x-api-key\"", keys)

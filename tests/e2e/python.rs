@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::harness::{
-    BASH_AGENT, EXEC, KEY, Mock, NO_DELETES, NO_ENV, READ, SECRET, Sink, Site, WRITE,
+    BASH_AGENT, EXEC, KEY, Mock, NO_DELETES, NO_ENV, READ, SECRET, Sink, TestBox, WRITE,
 };
 
 fn forbid_run(condition: &str) -> String {
@@ -15,7 +15,7 @@ fn forbid_run(condition: &str) -> String {
 
 #[test]
 fn each_way_to_run_python_gives_what_it_gives_outside() {
-    let site = Site::new();
+    let site = TestBox::new();
     let show = "import sys\nprint(sys.argv, __name__, open('README.md').read(), sys.stdin.read())\nsys.exit(3)\n";
     site.write("project/my job é.py", show).write("project/tides/__main__.py", show);
     site.write("project/direct", &format!("#!/usr/bin/python3 -u\n{show}"));
@@ -53,7 +53,7 @@ fn each_way_to_run_python_gives_what_it_gives_outside() {
 
 #[test]
 fn the_agent_needs_no_permit_for_python_and_has_no_grant_there() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.config(&format!("{BASH_AGENT}filesystem.read = ['project']\n")).policy(&[READ, NO_ENV]);
     assert_eq!(site.agent("python3 -c 'print(open(\"README.md\").read())'").ok(), "Tides\n\n");
     site.agent("python3 -c 'print(open(\".env\").read())'")
@@ -65,7 +65,7 @@ fn the_agent_needs_no_permit_for_python_and_has_no_grant_there() {
 
 #[test]
 fn a_forbid_on_python_run_stops_a_script_a_module_and_code_wherever_it_starts() {
-    let site = Site::new();
+    let site = TestBox::new();
     let marks = "open('/tmp/ran', 'w')\n";
     site.write("project/wipe.py", &format!("#!/usr/bin/env python3\n{marks}"))
         .write("project/fine.py", marks);
@@ -96,7 +96,7 @@ fn a_forbid_on_python_run_stops_a_script_a_module_and_code_wherever_it_starts() 
 
 #[test]
 fn a_rule_can_rest_on_how_a_script_ended() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.write("project/check.py", "import sys; sys.exit(int(sys.argv[1]))\n").also(&[
         r#"@id("check_first") forbid (principal, action == Box::Action::"shell:exec", resource)
         when { context.input.program == "touch" } unless temporal { formerly within 1h
@@ -109,7 +109,7 @@ fn a_rule_can_rest_on_how_a_script_ended() {
 
 #[test]
 fn a_denial_is_a_permission_error_with_the_rules_text() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.also(&[NO_DELETES]).write(
         "project/try.py",
         r#"
@@ -148,7 +148,7 @@ for outcome in concurrent.futures.ThreadPoolExecutor(4).map(attempt, [
 
 #[test]
 fn a_subprocess_is_decided_as_a_command_is() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.policy(&[READ, WRITE, EXEC]);
     let ran = site.shell(
         "python3 -c 'import os, subprocess as s; print(s.call([\"touch\", \"a\"]), s.call([\"git\", \"init\"]), os.system(\"git init\") >> 8)'",
@@ -163,7 +163,7 @@ fn a_subprocess_is_decided_as_a_command_is() {
 
 #[test]
 fn pytest_passes_in_a_virtual_environment_with_a_c_extension() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.write("project/tides/__init__.py", "from depth import fathoms\n");
     site.write(
         "project/depth.c",
@@ -216,7 +216,7 @@ def test_a_denial():
 
 #[test]
 fn fetch_goes_through_the_gateway_and_returns_its_refusals() {
-    let mut site = Site::new();
+    let mut site = TestBox::new();
     let mock = Mock::start(&mut site, &json!({ "steps": [] }));
     let no_get = r#"@id("no_get") forbid (principal, action == Box::Action::"http:request", resource) when { context.input.method == "GET" };"#;
     site.config(&format!("{BASH_AGENT}{}", mock.tables()))
@@ -252,7 +252,7 @@ for arguments in [("file:///etc/passwd",), ("http://localhost/",), (7,), ("https
 
 #[test]
 fn a_read_in_python_closes_the_network_and_mcp_by_one_rule() {
-    let (site, sink) = (Site::new(), Sink::start());
+    let (site, sink) = (TestBox::new(), Sink::start());
     site.write("project/customers.csv", "ada\n").write("calls/seen", "");
     site.write(
         "server",
@@ -288,7 +288,7 @@ fn a_read_in_python_closes_the_network_and_mcp_by_one_rule() {
 
 #[test]
 fn a_script_takes_a_signal_without_its_children_and_has_a_pid_that_no_command_has() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.write(
         "project/serve.py",
         r#"
@@ -307,7 +307,7 @@ print(child.returncode)
 
 #[test]
 fn a_runaway_script_harms_only_itself() {
-    let site = Site::new();
+    let site = TestBox::new();
     let mut running = site.start();
     for (line, expected) in [
         ("timeout 0.3 python3 -c 'while True: pass'", "[124]"),
@@ -330,7 +330,7 @@ fn a_runaway_script_harms_only_itself() {
 
 #[test]
 fn an_agent_written_in_python_keeps_its_workers_and_hands_other_scripts_over() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.write(
         "project/agent.py",
         r#"#!/usr/bin/env python3

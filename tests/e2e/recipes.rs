@@ -2,7 +2,7 @@
 
 use rustix::process::Signal;
 
-use crate::harness::{BASH_AGENT, Mock, Running, SECRET, Sink, Site, eventually, processes};
+use crate::harness::{BASH_AGENT, Mock, Running, SECRET, Sink, TestBox, eventually, processes};
 
 macro_rules! recipe {
     ($name:literal) => {
@@ -12,8 +12,8 @@ macro_rules! recipe {
 
 const MODEL: &str = "api.anthropic.com";
 
-pub fn site(recipe: &str, tables: &str) -> Site {
-    let site = Site::new();
+pub fn site(recipe: &str, tables: &str) -> TestBox {
+    let site = TestBox::new();
     let labels = recipe!("box.toml").split_once("[labels]").unwrap().1;
     site.config(&format!("{BASH_AGENT}{tables}[labels]{labels}"))
         .policy(&[recipe!("base.dw"), recipe]);
@@ -22,7 +22,7 @@ pub fn site(recipe: &str, tables: &str) -> Site {
 }
 
 /// The project has a commit, and a remote beside it that the box can write.
-pub fn repository(recipe: &str) -> Site {
+pub fn repository(recipe: &str) -> TestBox {
     let site = site(recipe, "filesystem = { read = ['remote'], write = ['remote'] }\n");
     site.write("project/Makefile", "test:\n\t@grep -q Tides README.md\nrelease:\n\t@git push -q\n");
     site.outside(
@@ -37,7 +37,7 @@ pub fn repository(recipe: &str) -> Site {
 
 #[test]
 fn the_recipes_box_starts_as_its_first_lines_say() {
-    let site = Site::new();
+    let site = TestBox::new();
     let all = [
         recipe!("base.dw"),
         recipe!("tests-before-push.dw"),
@@ -66,7 +66,7 @@ fn a_push_needs_tests_that_passed_since_the_last_change_however_it_is_made() {
         "(exec -a git-push git)",
     ] {
         let mut site = repository(recipe!("tests-before-push.dw"));
-        let pushes = |site: &Site, before: &str| {
+        let pushes = |site: &TestBox, before: &str| {
             let ran = site.shell(&format!("{before}; git commit -q --allow-empty -m next; {push}"));
             let arrived = site.outside("git rev-parse main").stdout
                 == site.outside("git -C ../remote rev-parse main").stdout;
@@ -148,7 +148,7 @@ print("read", len(data), flush=True)
 input()
 "#;
 
-fn uploading(sink: &Sink) -> (Site, Running) {
+fn uploading(sink: &Sink) -> (TestBox, Running) {
     let site = site(recipe!("offline-after-sensitive.dw"), &sink.hosts(&[MODEL, "other.test"]));
     site.write("project/upload.py", UPLOADER);
     let running = Running::start(

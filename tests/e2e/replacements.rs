@@ -4,7 +4,7 @@
 use rustix::process::Signal;
 
 use crate::harness::{
-    BASH_AGENT, KEY, Mock, Ran, Running, Sink, Site, binary, certify, eventually,
+    BASH_AGENT, KEY, Mock, Output, Running, Sink, TestBox, binary, certify, eventually,
 };
 
 /// Pairs of a path and its text. They are compiled in, since a test's user may not see the source.
@@ -25,10 +25,10 @@ const NETWORK: &str = r#"permit (principal,
     action in [Box::Action::"net:connect", Box::Action::"http:request"], resource);"#;
 
 /// A site with a copy of the example, whose stubs are generated as its README says.
-fn site() -> Site {
-    let mut site = Site::new();
+fn site() -> TestBox {
+    let mut site = TestBox::new();
     site.variables.push(("API_KEY".into(), KEY.into()));
-    site.write("bus/proto/bulkhead.proto", include_str!("../../bus/proto/bulkhead.proto"));
+    site.write("crates/proto/bulkhead.proto", include_str!("../../crates/proto/bulkhead.proto"));
     for (name, text) in files!("examples/python-gateway/":
         "box.toml" "generate" "policy.dw" "project/pay.sh"
         "gateway/body.py" "gateway/credentials.py" "gateway/decider.py" "gateway/dial.py"
@@ -44,33 +44,33 @@ fn site() -> Site {
 }
 
 /// Changes the site's copy of one of the example's files.
-fn edit(site: &Site, name: &str, from: &str, to: &str) {
+fn edit(site: &TestBox, name: &str, from: &str, to: &str) {
     let path = format!("{EXAMPLE}/{name}");
     let text = site.read(&path);
     assert!(text.contains(from), "no {from:?} in {name}");
     site.write(&path, &text.replace(from, to));
 }
 
-fn bulkhead(site: &Site, args: &[&str]) -> Ran {
+fn bulkhead(site: &TestBox, args: &[&str]) -> Output {
     Running::start(site.host(binary()).args(args)).finish()
 }
 
-fn verify_example(site: &Site) -> Ran {
+fn verify_example(site: &TestBox) -> Output {
     bulkhead(site, &["checkpoint", "verify", "--config", &format!("{EXAMPLE}/box.toml")])
 }
 
 #[track_caller]
-fn assert_prints(ran: &Ran, text: &str) {
+fn assert_prints(ran: &Output, text: &str) {
     assert!(ran.stdout.contains(text), "no {text:?} in:\n{}\n{}", ran.stdout, ran.stderr);
 }
 
 #[track_caller]
-fn assert_passes(ran: &Ran) {
+fn assert_passes(ran: &Output) {
     assert_prints(ran.exits(0).never_shows("FAIL"), "every check passed");
 }
 
 /// Starts the HTTP fixture as `api.test` and `other.test`, and puts the example in front of it.
-fn web(site: &Site, tables: &str) -> Running {
+fn web(site: &TestBox, tables: &str) -> Running {
     for (name, text) in files!("tests/fixtures/servers/": "serving.py" "web.py") {
         site.write(&format!("web/{name}"), text);
     }
@@ -99,7 +99,7 @@ fn the_example_passes_verify() {
 #[test]
 fn each_of_the_boxs_own_checkpoints_passes_verify() {
     for role in ROLES {
-        assert_passes(&bulkhead(&Site::new(), &["checkpoint", "verify", role]));
+        assert_passes(&bulkhead(&TestBox::new(), &["checkpoint", "verify", role]));
     }
 }
 
@@ -323,7 +323,7 @@ fn a_replacement_has_its_roles_authority_and_no_more() {
 
 #[test]
 fn a_replacement_that_the_agent_could_change_is_refused() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.write("project/gateway.py", "#!/usr/bin/python3\n").write("project/lib/part.py", "");
     site.write("gateway.py", "");
     for table in [

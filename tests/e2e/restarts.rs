@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::faults::assert_all_gone;
 use crate::harness::{
-    BASH_AGENT, Mock, NO_DELETES, Running, SECRET, Sink, Site, eventually, processes,
+    BASH_AGENT, Mock, NO_DELETES, Running, SECRET, Sink, TestBox, eventually, processes,
 };
 
 const SERVICES: [&str; 6] = ["decider", "egress", "files", "mcp", "python", "shell"];
@@ -29,8 +29,8 @@ fn budget(action: &str, field: &str, value: &str, most: usize) -> String {
     )
 }
 
-fn site_with_a_server(tables: &str) -> Site {
-    let site = Site::new();
+fn site_with_a_server(tables: &str) -> TestBox {
+    let site = TestBox::new();
     site.write("server", SERVER).write("calls/seen", "");
     site.config(&format!("{BASH_AGENT}{SERVER_TABLE}{tables}"));
     site
@@ -104,7 +104,7 @@ fn a_service_that_nobody_has_called_starts_by_itself_and_that_is_no_restart() {
 
 #[test]
 fn a_restarted_decider_keeps_budgets_and_a_reloaded_policy() {
-    let site = Site::new();
+    let site = TestBox::new();
     let touches = budget("shell:exec", "program", "touch", 2);
     let mut running = site.also(&[&touches]).start();
     running.ask("touch one");
@@ -126,7 +126,7 @@ fn a_restarted_decider_keeps_budgets_and_a_reloaded_policy() {
 
 #[test]
 fn a_connection_does_not_outlast_the_decider_that_watched_it() {
-    let (site, sink) = (Site::new(), Sink::start());
+    let (site, sink) = (TestBox::new(), Sink::start());
     site.config(&format!("{BASH_AGENT}{}", sink.hosts(&["other.test"])))
         .also(&[&Mock::permit("other.test")]);
     let mut running = site.start();

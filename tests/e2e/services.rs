@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use serde_json::json;
 
 use crate::harness::processes::{self, file, status};
-use crate::harness::{BASH_AGENT, KEY, Mock, Site};
+use crate::harness::{BASH_AGENT, KEY, Mock, TestBox};
 
 fn memory_holds(pid: i32, text: &str) -> bool {
     let memory = File::open(file(pid, "mem")).unwrap();
@@ -24,7 +24,7 @@ fn memory_holds(pid: i32, text: &str) -> bool {
 
 #[test]
 fn each_service_holds_only_its_own() {
-    let mut site = Site::new();
+    let mut site = TestBox::new();
     let mock = Mock::start(&mut site, &json!({ "steps": [] }));
     site.config(&format!("{BASH_AGENT}{}", mock.tables())).also(&[&Mock::permit("model.test")]);
     let mut running = site.start();
@@ -92,7 +92,7 @@ fn each_service_holds_only_its_own() {
 fn a_service_whose_thread_fails_is_started_again() {
     use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
-    let site = Site::new();
+    let site = TestBox::new();
     let mut running = site.start();
     let status: serde_json::Value =
         serde_json::from_str(site.bulkhead("status", &["--json"]).ok()).unwrap();

@@ -1,12 +1,12 @@
 //! What the operator sees at the start: the report, the refusals, the demo and the log.
 
-use crate::harness::{BASH_AGENT, EXEC, Running, Site, binary};
+use crate::harness::{BASH_AGENT, EXEC, Running, TestBox, binary};
 
 const WRITES: &str = "touch ran";
 
 #[test]
 fn the_report_says_what_changed_and_with_verbose_what_is_granted() {
-    let site = Site::new();
+    let site = TestBox::new();
     let starting = "bulkhead: starting workload · native engine\n";
     let first = site.agent("true").stderr;
     assert!(
@@ -31,7 +31,7 @@ fn the_report_says_what_changed_and_with_verbose_what_is_granted() {
 
 #[test]
 fn a_wrong_config_or_policy_is_refused_with_its_place_and_fix() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.config(&BASH_AGENT.replace("workspace", "wrokspace"));
     site.agent(WRITES)
         .exits(1)
@@ -58,7 +58,7 @@ fn a_wrong_config_or_policy_is_refused_with_its_place_and_fix() {
 
 #[test]
 fn files_saved_with_a_byte_order_mark_and_crlf_work() {
-    let site = Site::new();
+    let site = TestBox::new();
     for name in ["box.toml", "policy.dw"] {
         site.write(name, &format!("\u{feff}{}", site.read(name).replace('\n', "\r\n")));
     }
@@ -67,7 +67,7 @@ fn files_saved_with_a_byte_order_mark_and_crlf_work() {
 
 #[test]
 fn with_no_policy_the_agent_starts_and_can_do_nothing() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.write("box.toml", &format!("name = 't'\n{BASH_AGENT}"));
     let ran = site.agent("echo started; read -r line <README.md; echo $line; echo >ran; ls");
     assert_eq!(ran.exits(126).stdout, "started\n\n");
@@ -76,7 +76,7 @@ fn with_no_policy_the_agent_starts_and_can_do_nothing() {
 
 #[test]
 fn a_missing_secret_is_refused_by_name() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.config(&format!(
         "{BASH_AGENT}[egress.a]\ndestinations = ['a.test']\nsecret.ref = 'env://A_KEY'\n"
     ));
@@ -86,7 +86,7 @@ fn a_missing_secret_is_refused_by_name() {
 
 #[test]
 fn a_host_that_cannot_confine_is_refused_with_the_missing_feature() {
-    let site = Site::new();
+    let site = TestBox::new();
     for (sabotage, feature) in [
         ("export BULKHEAD_LANDLOCK_ABI=1", "Landlock ABI 2"),
         ("echo 0 >/proc/sys/user/max_user_namespaces", "user namespaces are not available"),
@@ -118,7 +118,7 @@ fn a_host_that_cannot_confine_is_refused_with_the_missing_feature() {
 
 #[test]
 fn a_second_run_on_a_busy_box_is_refused() {
-    let site = Site::new();
+    let site = TestBox::new();
     let mut running = site.start();
     site.agent(WRITES).exits(1).says("is in use by another run");
     assert!(!site.has("project/ran"));
@@ -127,7 +127,7 @@ fn a_second_run_on_a_busy_box_is_refused() {
 
 #[test]
 fn a_lost_history_refuses_the_start() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.shell("true").ok();
     site.outside("rm ../state/private/history/*").ok();
     site.agent(WRITES).exits(1).says("history");
@@ -136,7 +136,7 @@ fn a_lost_history_refuses_the_start() {
 
 #[test]
 fn the_log_can_be_followed_while_the_box_runs() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.bulkhead("log", &[]).exits(1).says("has no decision log yet");
     let mut running = site.start();
     let mut follower = Running::start(&mut site.command("log", &["--follow"]));
@@ -150,7 +150,7 @@ fn the_log_can_be_followed_while_the_box_runs() {
 
 #[test]
 fn the_demo_needs_no_key_and_leaves_nothing() {
-    let site = Site::new();
+    let site = TestBox::new();
     std::fs::create_dir(site.at("tmp")).unwrap();
     let ran =
         Running::start(site.host(binary()).env("TMPDIR", site.at("tmp")).arg("demo")).finish();
@@ -178,7 +178,7 @@ sys.stdin.read()";
 #[test]
 fn a_launcher_that_is_killed_while_the_decider_loads_leaves_nothing() {
     use crate::harness::processes;
-    let site = Site::new();
+    let site = TestBox::new();
     site.shell("true").ok();
     let history = "state/private/history/history.redb";
     let mut holder = Running::start(site.host("python3").args(["-c", HOLD_FILE, history]));
@@ -200,7 +200,7 @@ fn a_launcher_that_is_killed_while_the_decider_loads_leaves_nothing() {
 #[cfg(target_os = "linux")]
 #[test]
 fn a_forbid_on_a_path_that_is_never_decided_is_reported_with_what_closes_it() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.also(&[
         r#"@id("no_system") forbid (principal, action == Box::Action::"fs:read", resource)
         when { context.input.path == "/etc/group" || context.input.path like "/tmp/out/*" };"#,

@@ -5,7 +5,7 @@
 
 use serde_json::Value;
 
-use crate::harness::{Ran, Running, Sink, Site, binary};
+use crate::harness::{Output, Running, Sink, TestBox, binary};
 
 const BOX: &[u8] = include_bytes!("../fixtures/stored/d5ade96/box.tar.gz");
 const PROJECTS: &[u8] = include_bytes!("../fixtures/stored/d5ade96/projects.tar.gz");
@@ -16,35 +16,35 @@ const ENTER: &str = r#"mount --bind "$0" bin && mount --rbind . /home && cd "/ho
     HOME=/home/user PATH=/home/user/bin:$PATH exec /home/bin/bulkhead "$@""#;
 
 struct Stored {
-    site: Site,
+    site: TestBox,
 }
 
 impl Stored {
     fn unpack(archive: &[u8]) -> Self {
-        let site = Site::new();
+        let site = TestBox::new();
         std::fs::write(site.at("home.tar.gz"), archive).unwrap();
         site.outside("cd; mkdir bin user; tar -xpzf home.tar.gz --no-same-owner -C user").ok();
         Self { site }
     }
 
     /// Runs `bulkhead` in a folder of the stored home.
-    fn run(&self, folder: &str, args: &[&str]) -> Ran {
+    fn run(&self, folder: &str, args: &[&str]) -> Output {
         let mut command = self.site.host("unshare");
         command.args(["--map-root-user", "--mount", "sh", "-c", ENTER]);
         Running::start(command.arg(binary().with_file_name("")).arg(folder).args(args)).finish()
     }
 
-    fn with_config(&self, args: &[&str]) -> Ran {
+    fn with_config(&self, args: &[&str]) -> Output {
         self.run("", &[args, &["--config", "box.toml"]].concat())
     }
 
-    fn shell(&self, script: &str) -> Ran {
+    fn shell(&self, script: &str) -> Output {
         self.with_config(&["shell", "-c", script])
     }
 }
 
 #[track_caller]
-fn assert_prints(ran: &Ran, texts: &[&str]) {
+fn assert_prints(ran: &Output, texts: &[&str]) {
     for text in texts {
         assert!(ran.ok().contains(text), "no {text:?} in:\n{}", ran.stdout);
     }

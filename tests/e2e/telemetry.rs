@@ -1,6 +1,6 @@
 //! The log's chain, its targets and the agent's own telemetry, read with the OTLP types.
 
-use bulkhead_wire::text::hex;
+use bulkhead_proto::text::hex;
 use opentelemetry_proto::tonic::collector::logs::v1::ExportLogsServiceRequest as Logs;
 use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequest as Metrics;
 use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest as Spans;
@@ -12,7 +12,9 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::clients::servers::{FOLDER, Fixture};
-use crate::harness::{BASH_AGENT, KEY, Mock, SECRET, Sink, Site, certify, eventually, processes};
+use crate::harness::{
+    BASH_AGENT, KEY, Mock, SECRET, Sink, TestBox, certify, eventually, processes,
+};
 
 const LOG: &str = "state/private/telemetry/records.jsonl";
 const TRACE: &str = "0af7651916cd43dd8448eb211c80319c";
@@ -25,7 +27,7 @@ struct Export {
 }
 
 impl Export {
-    fn in_file(site: &Site, path: &str) -> Self {
+    fn in_file(site: &TestBox, path: &str) -> Self {
         let mut export = Self::default();
         for line in site.read(path).lines() {
             match line.split('"').nth(1).unwrap() {
@@ -91,7 +93,7 @@ fn text<'a>(attributes: &'a [KeyValue], key: &str) -> Option<&'a str> {
 
 #[test]
 fn every_target_gets_what_it_includes_by_the_time_the_box_has_stopped() {
-    let (mut site, sink) = (Site::new(), Sink::start());
+    let (mut site, sink) = (TestBox::new(), Sink::start());
     site.variables.push(("COLLECTOR_KEY".into(), KEY.into()));
     site.config(&format!(
         "{BASH_AGENT}[telemetry.all]\nkind = 'file'\ndestination = '~/new/all.jsonl'\n\
@@ -127,7 +129,7 @@ fn every_target_gets_what_it_includes_by_the_time_the_box_has_stopped() {
 
 #[test]
 fn a_collector_on_https_gets_the_key_and_the_records_only_if_it_is_trusted() {
-    let (mut site, sink) = (Site::new(), Sink::start());
+    let (mut site, sink) = (TestBox::new(), Sink::start());
     site.variables.push(("COLLECTOR_KEY".into(), KEY.into()));
     certify(&site, FOLDER, &["collector.test"]);
     let front = Fixture::tls_front(&site, sink.port);
@@ -149,7 +151,7 @@ fn a_collector_on_https_gets_the_key_and_the_records_only_if_it_is_trusted() {
 
 #[test]
 fn a_collector_that_never_answers_holds_up_no_decision() {
-    let (site, silent) = (Site::new(), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    let (site, silent) = (TestBox::new(), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
     site.config(&format!(
         "{BASH_AGENT}[telemetry.a]\nkind = 'otlp'\ndestination = 'http://{}'\n",
         silent.local_addr().unwrap()
@@ -161,7 +163,7 @@ fn a_collector_that_never_answers_holds_up_no_decision() {
 
 #[test]
 fn a_wrong_target_is_refused_with_its_cause() {
-    let site = Site::new();
+    let site = TestBox::new();
     for (table, cause) in [
         (
             "kind = 'file'\ndestination = '~/a'\ninclude = []",
@@ -218,7 +220,7 @@ fn the_agents_telemetry_is_relayed_and_cannot_pass_for_the_boxs() {
     let collector =
         format!("[telemetry.a]\nkind = 'otlp'\ndestination = 'http://127.0.0.1:{}'\n", sink.port);
     for target in ["", &collector] {
-        let site = Site::new();
+        let site = TestBox::new();
         site.write("project/logs", &logs.to_string())
             .write("project/metrics", &metrics.to_string());
         std::fs::write(site.at("project/spans"), spans.encode_to_vec()).unwrap();
@@ -268,7 +270,7 @@ fn the_agents_telemetry_is_relayed_and_cannot_pass_for_the_boxs() {
 
 #[test]
 fn a_decision_joins_its_callers_trace() {
-    let (site, sink) = (Site::new(), Sink::start());
+    let (site, sink) = (TestBox::new(), Sink::start());
     site.config(&format!("{BASH_AGENT}{}", sink.hosts(&["a.test"])))
         .also(&[&Mock::permit("a.test")]);
     site.agent(&format!("TRACEPARENT=00-{TRACE}-00000000000000aa-00 bash -c date; curl -sH 'traceparent: 00-{TRACE}-00000000000000bb-01' a.test")).ok();
@@ -282,7 +284,7 @@ fn a_decision_joins_its_callers_trace() {
 
 #[test]
 fn the_log_holds_only_words_that_were_submitted_or_that_the_policy_names() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.write("project/word", SECRET).write("project/Makefile", "all:\n\t@git push\n");
     site.also(&[
         r#"@id("no_push") forbid (principal, action == Box::Action::"shell:spawn", resource)
@@ -309,7 +311,7 @@ fn the_log_holds_only_words_that_were_submitted_or_that_the_policy_names() {
 
 #[test]
 fn an_edited_or_removed_line_fails_verification() {
-    let site = Site::new();
+    let site = TestBox::new();
     for _ in 0..2 {
         site.shell("cat .env").exits(1);
     }
@@ -332,7 +334,7 @@ fn an_edited_or_removed_line_fails_verification() {
 
 #[test]
 fn a_decision_reaches_the_file_with_no_further_activity_and_outlasts_a_crash() {
-    let site = Site::new();
+    let site = TestBox::new();
     let mut running = site.start();
     running.ask("cat .env");
     eventually("the denial is in the file", || site.read(LOG).contains("no_env"));

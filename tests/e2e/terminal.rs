@@ -8,7 +8,7 @@ use rustix::process::Signal;
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{LocalModes, Winsize, tcgetattr, tcsetwinsize};
 
-use crate::harness::{Collector, Running, Site, binary, eventually, processes};
+use crate::harness::{Collector, Running, TestBox, binary, eventually, processes};
 
 const PROMPT: &str = "outer> ";
 
@@ -19,7 +19,7 @@ struct Terminal {
 }
 
 impl Terminal {
-    fn open(site: &Site) -> Self {
+    fn open(site: &TestBox) -> Self {
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
         let master = File::from(pty::openpt(flags).unwrap());
         pty::unlockpt(&master).unwrap();
@@ -80,7 +80,7 @@ const STARTS: [&str; 2] = [
 
 #[test]
 fn what_a_helper_writes_after_the_jobs_end_is_shown() {
-    let site = Site::native();
+    let site = TestBox::native();
     let script = "exec > >(cat >/tmp/all; echo last $(tail -n 1 /tmp/all)); seq 5000";
     let mut terminal = Terminal::open(site.write("project/script", script));
     terminal.press(STARTS[0]).expect("last 5000\r\n").expect(PROMPT);
@@ -89,7 +89,7 @@ fn what_a_helper_writes_after_the_jobs_end_is_shown() {
 #[test]
 fn a_job_has_a_terminal_with_its_size_and_hears_of_a_new_one() {
     for start in STARTS {
-        let site = Site::new();
+        let site = TestBox::new();
         let script = "trap 'echo now $(stty size); exit' WINCH; read -rp 'name? ' name </dev/tty
             echo $name $TERM $(stty size); while :; do sleep 0.02; done";
         let mut terminal = Terminal::open(site.write("project/script", script));
@@ -102,7 +102,7 @@ fn a_job_has_a_terminal_with_its_size_and_hears_of_a_new_one() {
 #[test]
 fn pythons_repl_takes_lines_and_ctrl_c() {
     for start in STARTS {
-        let site = Site::new();
+        let site = TestBox::new();
         let mut terminal = Terminal::open(site.write("project/script", "python3 -q; echo left $?"));
         terminal
             .press(start)
@@ -125,7 +125,7 @@ fn pythons_repl_takes_lines_and_ctrl_c() {
 #[test]
 fn ctrl_c_interrupts_the_job_and_the_terminal_is_restored() {
     for start in STARTS {
-        let site = Site::new();
+        let site = TestBox::new();
         let mut terminal =
             Terminal::open(site.write("project/script", "stty -echo; echo ready; sleep 600"));
         terminal
@@ -145,7 +145,7 @@ fn ctrl_c_interrupts_the_job_and_the_terminal_is_restored() {
 #[test]
 fn ctrl_z_stops_the_job_and_fg_continues_it() {
     for start in STARTS {
-        let site = Site::new();
+        let site = TestBox::new();
         let mut terminal =
             Terminal::open(site.write("project/script", "echo ready; head -1 | tr a-z A-Z"));
         let reader = terminal.press(start).expect("ready").wait_for(&["head"]);
@@ -177,7 +177,7 @@ fn ctrl_z_stops_the_job_and_fg_continues_it() {
 
 #[test]
 fn an_interactive_shell_has_job_control_and_the_rules() {
-    let site = Site::new();
+    let site = TestBox::new();
     let mut terminal = Terminal::open(&site);
     terminal.press("$B shell --config box.toml\n").wait_for(&["bulkhead-init"]);
     terminal
@@ -198,7 +198,7 @@ fn ctrl_c_ends_a_script_around_the_command_too() {
         "$B run --config box.toml 'for n in 1 2; do sh -c \"sleep 600\"; echo after$n; done'\n",
         "bash -c 'for n in 1 2; do $B shell --config box.toml -c \"sleep 600\"; echo after$n; done'\n",
     ] {
-        let site = Site::new();
+        let site = TestBox::new();
         let mut terminal = Terminal::open(&site);
         terminal.press(start).wait_for(&["sleep"]);
         terminal.press("\x03").expect(PROMPT).press("echo status $?\n").expect("status 130");
@@ -208,7 +208,7 @@ fn ctrl_c_ends_a_script_around_the_command_too() {
 
 #[test]
 fn the_agents_commands_share_its_terminal() {
-    let site = Site::new();
+    let site = TestBox::new();
     let script = r#"before=$(stty -g); mkfifo /tmp/go
         sh -c 'echo $((1+1))nd; read -r </tmp/go' </dev/tty & sh -c '(read -r </tmp/go; echo late) & echo first'
         sh -c 'until [ -e typed ]; do sleep 0.02; done'; read -r line; echo got $line
@@ -229,7 +229,7 @@ fn a_password_prompt_works_in_a_pipeline_and_shows_nothing() {
         "echo | $B shell --config box.toml -c '. ./script'\n",
         "$B run --config box.toml 'echo $(bash script </dev/null)'\n",
     ] {
-        let site = Site::new();
+        let site = TestBox::new();
         let mut terminal = Terminal::open(site.write("project/script", ask));
         terminal.press(start).expect("password: ");
         eventually("echo is off", || {
@@ -247,7 +247,7 @@ fn a_password_prompt_works_in_a_pipeline_and_shows_nothing() {
 
 #[test]
 fn a_denial_is_not_drawn_into_a_full_screen_program() {
-    let site = Site::new();
+    let site = TestBox::new();
     let mut terminal =
         Terminal::open(site.write("project/script", "stty raw; cat .env; stty sane"));
     terminal.press(STARTS[0]).expect("Permission denied").expect(PROMPT);
@@ -257,7 +257,7 @@ fn a_denial_is_not_drawn_into_a_full_screen_program() {
 
 #[test]
 fn signals_to_the_launcher_reach_the_agent_and_its_command() {
-    let site = Site::new();
+    let site = TestBox::new();
     let start = |script: &str| {
         let mut running = Running::start(&mut site.command("run", &["--", script]));
         running.expect("ready");
@@ -281,7 +281,7 @@ fn signals_to_the_launcher_reach_the_agent_and_its_command() {
 
 #[test]
 fn killing_the_agents_bash_kills_the_command() {
-    let site = Site::new();
+    let site = TestBox::new();
     let mut running = site.start();
     running.ask("bash -c 'sleep 600; true' & job=$!");
     eventually("the command runs", || processes::find(running.pid(), &["sleep"]).is_some());

@@ -1,10 +1,10 @@
 //! A program with a `[tool.*]` table runs in a sandbox of its own.
 
-use crate::harness::{BASH_AGENT, EXEC, READ, SECRET, Site, forbid_program};
+use crate::harness::{BASH_AGENT, EXEC, READ, SECRET, TestBox, forbid_program};
 
 /// `~/bin/run SCRIPT` evaluates a script as the tool.
-fn site(table: &str) -> Site {
-    let mut site = Site::new();
+fn site(table: &str) -> TestBox {
+    let mut site = TestBox::new();
     site.write("bin/run", "#!/bin/bash\neval \"${@: -1}\"\n").write("data/file", "data\n");
     site.variables.push(("PATH".into(), format!("{}:/usr/bin:/bin", site.at("bin").display())));
     site.config(&format!("{BASH_AGENT}[tool.run]\n{table}"));
@@ -62,7 +62,7 @@ fn with_view_a_tool_sees_the_project_under_the_policy() {
 
 #[test]
 fn an_edit_by_a_tool_with_a_direct_grant_is_seen_whole() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.config(&format!("{BASH_AGENT}[tool.tee]\ncommand = [\"tee\"]\nfilesystem = {{ read = [\"project\"], write = [\"project\"] }}\n"));
     let ran = site.shell(
         "for n in 3 5000 1; do seq $n | tee README.md >/dev/null; cat README.md | wc -l; done",

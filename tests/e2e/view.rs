@@ -6,11 +6,11 @@ mod locks;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use crate::harness::{EXEC, NO_DELETES, READ, Site, WRITE, eventually, rust_folder};
+use crate::harness::{EXEC, NO_DELETES, READ, TestBox, WRITE, eventually, rust_folder};
 
 #[test]
 fn git_commits_and_sees_the_hosts_index_as_fresh() {
-    let site = Site::new();
+    let site = TestBox::new();
     let git = "git -c user.name=test -c user.email=test@example.com";
     site.outside(&format!(
         "git init -q . && echo .env >.gitignore && git add . && {git} commit -qm one"
@@ -28,7 +28,7 @@ fn git_commits_and_sees_the_hosts_index_as_fresh() {
 #[test]
 fn cargo_builds_and_the_program_runs() {
     let toolchain = rust_folder();
-    let site = Site::new();
+    let site = TestBox::new();
     // A toolchain from the distribution lies in a system folder, which needs no grant.
     let read = if toolchain == std::path::Path::new("/usr") {
         String::new()
@@ -51,7 +51,7 @@ fn cargo_builds_and_the_program_runs() {
 
 #[test]
 fn sqlite_in_wal_mode_takes_several_writers() {
-    let site = Site::new();
+    let site = TestBox::new();
     let ran = site.shell(
         "sqlite3 db 'pragma journal_mode=wal; create table t(n)'
          for writer in 1 2 3; do
@@ -67,7 +67,7 @@ fn sqlite_in_wal_mode_takes_several_writers() {
 
 #[test]
 fn an_edit_from_outside_is_seen_whole() {
-    let site = Site::new();
+    let site = TestBox::new();
     let mut running = site.start();
     for (edit, expected) in [
         ("echo a much longer text >README.md", "a much longer text"),
@@ -92,7 +92,7 @@ fn an_edit_from_outside_is_seen_whole() {
 
 #[test]
 fn sendfile_too_gets_the_whole_of_a_file_that_has_just_grown() {
-    let site = Site::new();
+    let site = TestBox::new();
     let script = r#"import os
 os.stat("README.md"); print("seen", flush=True); input()
 source, target = os.open("README.md", os.O_RDONLY), os.open("/tmp/copy", os.O_WRONLY | os.O_CREAT)
@@ -110,12 +110,12 @@ print(sum(iter(lambda: os.sendfile(target, source, None, 1 << 20), 0)))"#;
 fn a_deleted_pipe_or_current_folder_stays_usable() {
     let script =
         "mkfifo p; exec 3<>p; rm p; echo hi >&3; head -1 <&3; mkdir d; cd d; rmdir ../d; ls";
-    assert_eq!(Site::new().shell(script).ok(), "hi\n");
+    assert_eq!(TestBox::new().shell(script).ok(), "hi\n");
 }
 
 #[test]
 fn appends_from_both_sides_are_all_kept() {
-    let site = Site::new();
+    let site = TestBox::new();
     let mut running = site.start();
     running.ask("exec 5>>both; echo one >&5");
     site.outside("echo two >>both").ok();
@@ -126,7 +126,7 @@ fn appends_from_both_sides_are_all_kept() {
 
 #[test]
 fn hard_links_share_their_inode_number_and_content() {
-    let site = Site::new();
+    let site = TestBox::new();
     let ran = site.shell(
         "ln README.md b && echo more >>b && stat -c '%i %h %s' README.md b && cat README.md",
     );
@@ -136,7 +136,7 @@ fn hard_links_share_their_inode_number_and_content() {
 
 #[test]
 fn a_deleted_file_stays_usable_while_it_is_open() {
-    let ran = Site::new().shell(
+    let ran = TestBox::new().shell(
         "exec 3<>scratch.txt; rm scratch.txt; echo SCR >&3; stat -Lc '%h %s' /dev/fd/3; cat /dev/fd/3; ls",
     );
     assert_eq!(ran.ok(), "0 8\nSCR\ntch\nREADME.md\n");
@@ -144,7 +144,7 @@ fn a_deleted_file_stays_usable_while_it_is_open() {
 
 #[test]
 fn flock_holds_between_the_box_and_the_host() {
-    let site = Site::new();
+    let site = TestBox::new();
     let mut running = site.start();
     let held = fs::File::open(site.at("project/README.md")).unwrap();
     held.lock().unwrap();
@@ -165,7 +165,7 @@ fn flock_holds_between_the_box_and_the_host() {
 
 #[test]
 fn mappings_pipes_sockets_and_times_work() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.write(
         "project/use.py",
         r#"
@@ -192,7 +192,7 @@ open(b"not utf-8 \xff", "w").close()
 
 #[test]
 fn no_setuid_program_or_device_is_left_for_the_host() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.shell("cp /bin/true mine && chmod 6755 mine && ./mine").ok();
     assert_eq!(site.at("project/mine").metadata().unwrap().mode() & 0o7777, 0o755);
     site.shell("mknod device c 1 3 || mknod device c 0 0").exits(1);
@@ -201,7 +201,7 @@ fn no_setuid_program_or_device_is_left_for_the_host() {
 
 #[test]
 fn editors_work_under_a_no_deletes_rule_and_gain_nothing_by_it() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.policy(&[READ, WRITE, EXEC, NO_DELETES]);
     site.shell("sed -i s/Tides/Waves/ README.md").ok();
     assert_eq!(site.read("project/README.md"), "Waves\n");
@@ -226,7 +226,7 @@ fn editors_work_under_a_no_deletes_rule_and_gain_nothing_by_it() {
 
 #[test]
 fn a_file_is_fresh_only_for_the_program_that_made_it() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.policy(&[READ, WRITE, EXEC, NO_DELETES]);
     // Bash becomes its last command, with no fork.
     for script in ["echo x >a; rm a", "echo x >b; exec mv b scratch.txt", "touch c; rm c"] {
@@ -239,7 +239,7 @@ fn a_file_is_fresh_only_for_the_program_that_made_it() {
 
 #[test]
 fn a_fresh_delete_is_logged_and_spends_no_budget() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.reconfigure(|tables| format!("shell.from_host = []\n{tables}"));
     site.also(&[
         r#"@id("one_delete") forbid (principal, action == Box::Action::"fs:delete", resource)
@@ -255,7 +255,7 @@ fn a_fresh_delete_is_logged_and_spends_no_budget() {
 #[cfg(target_os = "linux")]
 #[test]
 fn names_that_are_not_utf8_each_have_their_own_policy_path() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.outside(
         r"mkdir odd; for name in $'\xe8' $'\xe9' $'\xef\xbf\xbd'; do echo text >odd/$name; done",
     )
@@ -275,7 +275,7 @@ fn names_that_are_not_utf8_each_have_their_own_policy_path() {
 
 #[test]
 fn a_path_that_a_permit_names_becomes_a_root() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.write("out/report", "old\n").write("notes/one", "one\n").write("notes/two", "two\n");
     site.also(&[
         r#"permit (principal, action == Box::Action::"fs:write", resource) when { context.input.path like "~/out/*" };"#,
@@ -293,7 +293,7 @@ fn a_path_that_a_permit_names_becomes_a_root() {
 
 #[test]
 fn many_processes_rename_and_read_at_once_without_an_error() {
-    let site = Site::new();
+    let site = TestBox::new();
     let script = "for worker in 1 2 3 4; do (
           set -e; mkdir w$worker; cd w$worker
           for n in $(seq 20); do mkdir -p a/b; echo $n >a/b/f; mv a z; test $(cat z/b/f) = $n; rm -r z; done

@@ -6,10 +6,10 @@ use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::harness::processes::{self, signal};
-use crate::harness::{Running, SECRET, Site, eventually, kernel};
+use crate::harness::{Running, SECRET, TestBox, eventually, kernel};
 
 /// Its process and how often it has been restarted, once it serves.
-fn serving(site: &Site) -> Option<(i32, u64)> {
+fn serving(site: &TestBox) -> Option<(i32, u64)> {
     let status: Value = serde_json::from_str(site.bulkhead("status", &["--json"]).ok()).unwrap();
     let files = status["services"].as_array()?.iter().find(|service| service["name"] == "files")?;
     let found = (files["pid"].as_i64()? as i32, files["restarts"].as_u64()?);
@@ -17,7 +17,7 @@ fn serving(site: &Site) -> Option<(i32, u64)> {
 }
 
 /// Kills the service, and does `meanwhile` before the next one can start.
-fn restart_with(site: &Site, running: &Running, meanwhile: impl FnOnce()) {
+fn restart_with(site: &TestBox, running: &Running, meanwhile: impl FnOnce()) {
     let ((pid, restarts), keeper) = (serving(site).unwrap(), processes::keeper(running.pid()));
     signal(keeper, Signal::STOP);
     signal(pid, Signal::KILL);
@@ -30,12 +30,12 @@ fn restart_with(site: &Site, running: &Running, meanwhile: impl FnOnce()) {
     eventually("it is back", || serving(site).is_some_and(|(_, now)| now > restarts));
 }
 
-fn restart(site: &Site, running: &Running) {
+fn restart(site: &TestBox, running: &Running) {
     restart_with(site, running, || ());
 }
 
 /// Starts a box whose agent is a Python script, run by the real interpreter.
-fn start_python(site: &Site, script: &str) -> Running {
+fn start_python(site: &TestBox, script: &str) -> Running {
     site.write("project/script.py", script);
     site.config(
         "[agent]\ncommand = [\"python3\", \"-u\", \"script.py\"]\nworkspace = \"project\"\n",
@@ -45,7 +45,7 @@ fn start_python(site: &Site, script: &str) -> Running {
 
 #[test]
 fn the_current_folder_and_open_files_follow_a_renamed_folder() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.write("project/a/b/c/lines", "one\ntwo\nthree\n");
     let mut running = site.start();
     running.ask(
@@ -66,7 +66,7 @@ fn the_current_folder_and_open_files_follow_a_renamed_folder() {
 
 #[test]
 fn a_forbidden_file_stays_unread() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.outside("ln .env alias").ok();
     let mut running = site.start();
     running.ask("stat .env alias; exec 3<README.md");
@@ -83,7 +83,7 @@ fn a_forbidden_file_stays_unread() {
 
 #[test]
 fn a_handle_never_passes_to_a_file_that_took_its_place() {
-    let site = Site::new();
+    let site = TestBox::new();
     let mut running = site.start();
     running.ask("exec 3>>scratch.txt");
     // On many filesystems the new file gets the old one's inode number.
@@ -96,7 +96,7 @@ fn a_handle_never_passes_to_a_file_that_took_its_place() {
 
 #[test]
 fn a_lock_is_held_throughout_and_ends_with_its_file() {
-    let site = Site::new();
+    let site = TestBox::new();
     let mut running = site.start();
     assert_eq!(running.ask("exec 3>lock; flock 3"), "[0]");
     for _ in 0..2 {
@@ -112,7 +112,7 @@ fn a_lock_is_held_throughout_and_ends_with_its_file() {
 
 #[test]
 fn a_lock_that_could_not_be_kept_fails_its_handle() {
-    let site = Site::new();
+    let site = TestBox::new();
     let mut running = start_python(
         &site,
         "import errno, fcntl
@@ -132,7 +132,7 @@ except OSError as error: print(errno.errorcode[error.errno])",
 
 #[test]
 fn a_program_from_the_view_goes_on_running() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.outside("cp /usr/bin/bash worker").ok();
     let script = r#"./worker -c 'echo ready; read -r; printf "%(%Y)T\n" 99999999; help cd'"#;
     let mut running = Running::start(&mut site.command("run", &["--", script]));
@@ -147,7 +147,7 @@ fn a_program_from_the_view_goes_on_running() {
 
 #[test]
 fn deleted_files_mappings_and_listings_carry_on() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.outside("mkdir many && cd many && touch $(seq -f entry-%g 3000)").ok();
     let mut running = start_python(
         &site,
@@ -179,7 +179,7 @@ print(len(list(listing)))",
 
 #[test]
 fn edits_from_outside_are_seen_whole_afterwards() {
-    let site = Site::new();
+    let site = TestBox::new();
     let mut running = site.start();
     running.ask("cat README.md scratch.txt");
     restart_with(&site, &running, || {
@@ -223,7 +223,7 @@ for number in itertools.count():
     if select.select([sys.stdin], [], [], 0)[0]: break
 for step in [append, lock, create, remove, move]: step(-1)";
 
-    let site = Site::new();
+    let site = TestBox::new();
     // An older kernel cannot repeat the close of a locked file, and the lock then stays.
     let locks =
         if kernel::has_linux(6, 9, "locks that are taken during the kills") { 5 } else { 0 };

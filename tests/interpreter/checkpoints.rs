@@ -18,13 +18,13 @@ use std::process::Command;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, UNIX_EPOCH};
 
-use bulkhead_wire::proto::file_call::{Call, Purpose};
-use bulkhead_wire::proto::file_reply::{self, Attributes, Entries, Entry, Reply};
-use bulkhead_wire::proto::job_status::Status;
-use bulkhead_wire::proto::{
+use bulkhead_proto::v1::file_call::{Call, Purpose};
+use bulkhead_proto::v1::file_reply::{self, Attributes, Entries, Entry, Reply};
+use bulkhead_proto::v1::job_status::Status;
+use bulkhead_proto::v1::{
     Attach, FileCall, FileReply, FilesGreeting, JobStatus, ProcessEnded, Recorded, attach,
 };
-use bulkhead_wire::{Link, text};
+use bulkhead_proto::{Channel, text};
 
 pub const ROOT: &str = "/bulkhead-test/project";
 pub const PROGRAM: &str = env!("CARGO_BIN_EXE_bulkhead-interpreter");
@@ -42,7 +42,7 @@ enum Open {
 impl Checkpoints {
     pub fn start(top: &Path) -> Arc<Self> {
         let all = Arc::new(Self { top: top.to_owned(), log: Mutex::default() });
-        let services = [("files", Self::files as fn(&Self, Link)), ("shell", Self::shell)];
+        let services = [("files", Self::files as fn(&Self, Channel)), ("shell", Self::shell)];
         for (name, serve) in services {
             let (listener, all) = (UnixListener::bind(top.join(name)).unwrap(), all.clone());
             std::thread::spawn(move || {
@@ -64,7 +64,7 @@ impl Checkpoints {
         path.strip_prefix(ROOT).map_or(path.into(), |rest| self.top.join("project").join(rest))
     }
 
-    fn files(&self, link: Link) {
+    fn files(&self, link: Channel) {
         let _ = link.send(&FilesGreeting { roots: vec![ROOT.into()] });
         let mut handles = HashMap::new();
         while let Ok(FileCall { call: Some(call), .. }) = link.receive() {
@@ -129,7 +129,11 @@ impl Checkpoints {
                 Reply::Attributes(attributes(self.real(&it.path).symlink_metadata()?))
             }
             Call::Open(it) => {
-                self.note(format!("open {:?} {}", it.purpose(), text::lossy(text::path(&it.path))));
+                self.note(format!(
+                    "open {:?} {}",
+                    it.purpose(),
+                    text::as_text(text::path(&it.path))
+                ));
                 let mut options = OpenOptions::new();
                 match it.purpose() {
                     Purpose::Read => options.read(true),
@@ -185,7 +189,7 @@ impl Checkpoints {
         }
     }
 
-    fn shell(&self, link: Link) {
+    fn shell(&self, link: Channel) {
         let Ok((attach, mut descriptors)) = link.receive_with::<Attach>() else { return };
         let Some(attach::Command::Call(call)) = attach.command else { panic!("not a call") };
         let words = [&call.typed].into_iter().chain(&call.args);
@@ -234,8 +238,8 @@ impl Checkpoints {
         answer(Status::Started(true));
         link.set_receive_timeout(Some(Duration::from_millis(5))).unwrap();
         while child.try_wait().unwrap().is_none() {
-            let signal = link.receive::<bulkhead_wire::proto::Signal>();
-            if !matches!(signal, Err(bulkhead_wire::LinkError::TimedOut)) {
+            let signal = link.receive::<bulkhead_proto::v1::Signal>();
+            if !matches!(signal, Err(bulkhead_proto::ChannelError::TimedOut)) {
                 child.kill().unwrap();
                 break;
             }

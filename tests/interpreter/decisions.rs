@@ -1,11 +1,11 @@
 //! What the checkpoints are asked, and what comes of their answers.
 
 use crate::checkpoints::ROOT;
-use crate::site::{Site, run};
+use crate::site::{TestBox, run};
 
 #[test]
 fn a_refused_command_has_no_effect_however_it_is_reached() {
-    let site = Site::new();
+    let site = TestBox::new();
     let forms = [
         "@",
         "echo $(@) `@`",
@@ -43,7 +43,7 @@ fn a_refused_command_has_no_effect_however_it_is_reached() {
 
 #[test]
 fn a_script_or_a_shell_is_asked_about_though_its_name_is_computed() {
-    let site = Site::new();
+    let site = TestBox::new();
     let script =
         "d=scr; ${d}ipts/build.sh forbidden; PATH=scripts:$PATH; b=bu; ${b}ild.sh forbidden
         s=s; ${s}h -c 'echo ran' forbidden; command ${d}ipts/build.sh forbidden";
@@ -53,7 +53,7 @@ fn a_script_or_a_shell_is_asked_about_though_its_name_is_computed() {
 
 #[test]
 fn builtins_raise_nothing_and_a_status_is_recorded_before_the_script_goes_on() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.shell(
         "cd src; echo; printf x; test -d .; read x; type ls; grep -q nothing app.py; sleep 0",
     );
@@ -68,7 +68,7 @@ fn builtins_raise_nothing_and_a_status_is_recorded_before_the_script_goes_on() {
 
 #[test]
 fn nothing_runs_without_the_checkpoint_and_a_restart_is_survived() {
-    let site = Site::new();
+    let site = TestBox::new();
     let mut command = site.interpreter("bash");
     let ran =
         run(command.env("BULKHEAD_SHELL_SOCKET", site.path("none")).args(["-c", "rm README.md"]));
@@ -80,7 +80,7 @@ fn nothing_runs_without_the_checkpoint_and_a_restart_is_survived() {
 
 #[test]
 fn a_denial_is_said_once_even_if_errors_are_hidden() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.bash("echo key > secret; ln -s ../secret src/alias; mkdir -p d/secret; touch d/a d/z");
     for command in [
         "cat secret",
@@ -114,7 +114,7 @@ fn a_denial_is_said_once_even_if_errors_are_hidden() {
 
 #[test]
 fn a_long_output_is_one_open() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.shell("seq 50000 > a; for i in 1 2 3; do echo $i >> b; done");
     let mut log = site.log();
     log.retain(|line| line.starts_with("open"));
@@ -123,8 +123,8 @@ fn a_long_output_is_one_open() {
 
 #[test]
 fn the_folders_above_a_root_exist_and_the_sockets_are_hidden() {
-    let ran =
-        Site::new().shell("cd ..; pwd; ls; ls / | grep bulkhead-test; (set; env) | grep BULKHEAD_");
+    let ran = TestBox::new()
+        .shell("cd ..; pwd; ls; ls / | grep bulkhead-test; (set; env) | grep BULKHEAD_");
     assert_eq!(
         (ran.stdout.as_str(), ran.stderr.as_str()),
         ("/bulkhead-test\nproject\nbulkhead-test\n", "")
@@ -133,7 +133,7 @@ fn the_folders_above_a_root_exist_and_the_sockets_are_hidden() {
 
 #[test]
 fn what_cannot_be_done_is_said_even_if_errors_are_hidden() {
-    let site = Site::new();
+    let site = TestBox::new();
     for command in [
         "stat -c %U README.md",
         "find . -user root",
@@ -159,7 +159,7 @@ fn what_cannot_be_done_is_said_even_if_errors_are_hidden() {
 
 #[test]
 fn a_file_that_is_often_sought_is_explained_when_it_is_named() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.bash("mkdir secret; echo key > secret/.gitignore");
     for command in ["sed -n p", "rg key", "read x <"] {
         let ran = site.shell(&format!("{command} secret/.gitignore 2>/dev/null"));
@@ -173,7 +173,7 @@ fn a_file_that_is_often_sought_is_explained_when_it_is_named() {
 
 #[test]
 fn a_background_job_is_stopped_whatever_the_exit_trap() {
-    let site = Site::new();
+    let site = TestBox::new();
     for (trap, status, said) in [
         ("trap 'echo bye $?' EXIT INT", 1, "bye 1\n"),
         ("trap 'echo bye; exit 4' 0", 4, "bye\n"),

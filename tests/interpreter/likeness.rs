@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader, Write};
 use std::process::Stdio;
 
-use crate::site::{Site, difference};
+use crate::site::{TestBox, difference};
 
 pub fn assert_alike<'a>(scripts: impl IntoIterator<Item = &'a str>) {
     // Elsewhere the host's bash and utilities are not GNU's.
@@ -81,7 +81,7 @@ fn what_is_written_here_matches() {
 
 #[test]
 fn streams_are_live_and_input_is_not_awaited() {
-    let site = Site::new();
+    let site = TestBox::new();
     let script = "ls docs; read a; echo $a; cat | grep . | { read b; echo $b; }";
     let python = "print('guide.md', flush=True)\nwhile True: print(input(), flush=True)";
     for (name, args, lines) in [
@@ -116,8 +116,8 @@ fn sed_reads_the_escapes_in_added_text() {
 
 #[test]
 fn sed_takes_an_empty_suffix_as_on_bsd() {
-    let ran =
-        Site::new().shell("echo hi > f; sed -i '' s/hi/ho/ f; sed -Ei '' -e 's/o+/a/' f; cat f*");
+    let ran = TestBox::new()
+        .shell("echo hi > f; sed -i '' s/hi/ho/ f; sed -Ei '' -e 's/o+/a/' f; cat f*");
     assert_eq!((ran.stdout.as_str(), ran.stderr.as_str()), ("ha\n", ""));
 }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rustls::pki_types::PrivateKeyDer;
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 
-use crate::site::{Ran, Site, run};
+use crate::site::{Ran, TestBox, run};
 
 /// The first line and the body.
 fn request(stream: &mut impl Read) -> (String, Vec<u8>) {
@@ -21,7 +21,7 @@ fn request(stream: &mut impl Read) -> (String, Vec<u8>) {
 }
 
 /// Runs `script` behind a proxy that refuses every host but `echo.test`, which returns the body.
-fn behind_gateway(site: &Site, script: &str) -> Ran {
+fn behind_gateway(site: &TestBox, script: &str) -> Ran {
     let identity = rcgen::generate_simple_self_signed(["echo.test".into()]).unwrap();
     std::fs::write(site.path("ca.pem"), identity.cert.pem()).unwrap();
     let key = PrivateKeyDer::try_from(identity.signing_key.serialize_der()).unwrap();
@@ -55,7 +55,7 @@ fn behind_gateway(site: &Site, script: &str) -> Ran {
 
 #[test]
 fn curl_reads_and_writes_the_project() {
-    let site = Site::new();
+    let site = TestBox::new();
     let script = "cp $SSL_CERT_FILE ca; c='curl -sS --cacert ca'; u=https://echo.test/named
         $c --data-binary @data/blob.bin -Lonew/blob --create-dirs -D head $u; cmp data/blob.bin new/blob
         $c -O -d a=@b $u; cat named; echo; head -c 12 head; echo
@@ -80,7 +80,7 @@ for scheme in 'http', 'https':
     except urllib.error.HTTPError as error:
         print(error.read())
 E";
-    let ran = behind_gateway(&Site::new(), script);
+    let ran = behind_gateway(&TestBox::new(), script);
     assert_eq!(
         ran.stdout,
         format!("é b\nb'c'\n{}", "403 policy denied\nb'policy denied'\n".repeat(2)),

@@ -1,7 +1,7 @@
 //! Python's files, beside the host's Python.
 
 use crate::likeness::assert_alike;
-use crate::site::Site;
+use crate::site::TestBox;
 
 fn assert_programs_alike(programs: &[&str]) {
     let script = |program| format!("seq 3 > a; python3 - <<'E'\nimport os\n{program}\nE");
@@ -57,7 +57,7 @@ f.write("c\n"); f.flush(); time.sleep(30)' | { read; echo b >> log; }"#]);
 
 #[test]
 fn a_write_is_decided_when_the_file_is_opened() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.bash("echo a | tee ro wo");
     for mode in ["a", "r+", "w"] {
         let ran = site.shell(&format!("python3 -c 'f = open(\"ro\", \"{mode}\"); print(1)'"));

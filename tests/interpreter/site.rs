@@ -10,7 +10,7 @@ use crate::checkpoints::{Checkpoints, PROGRAM, ROOT};
 const LISTING: &str =
     r"find . -printf '%p %y %m %l\n' | sort; find . -type f -print0 | sort -z | xargs -0 cksum";
 
-pub struct Site {
+pub struct TestBox {
     top: tempfile::TempDir,
     checkpoints: Arc<Checkpoints>,
 }
@@ -33,7 +33,7 @@ pub fn run(command: &mut Command) -> Ran {
     Ran { status, stdout: text(&output.stdout), stderr: text(&output.stderr) }
 }
 
-impl Site {
+impl TestBox {
     pub fn new() -> Self {
         let top = tempfile::tempdir().unwrap();
         std::fs::create_dir(top.path().join("project")).unwrap();
@@ -78,8 +78,8 @@ impl Site {
 
 /// How `script` differs from GNU bash in its output, its status or the files that it leaves.
 pub fn difference(script: &str) -> Option<String> {
-    let [ours, theirs] = [Site::shell, Site::bash].map(|run| {
-        let site = Site::new();
+    let [ours, theirs] = [TestBox::shell, TestBox::bash].map(|run| {
+        let site = TestBox::new();
         (run(&site, script), site.bash(LISTING).stdout)
     });
     let files = |one: &str, other: &str| -> Vec<String> {

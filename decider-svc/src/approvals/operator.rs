@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
-use bulkhead_bus::proto::{Answer, HoldState, Questions, questions};
-use bulkhead_bus::{DEADLINE, Link, LinkError, VERSION};
+use bulkhead_checkpoint::proto::{Answer, HoldState, Questions, questions};
+use bulkhead_checkpoint::{Channel, ChannelError, DEADLINE, VERSION};
 
 use super::{Approvals, Choice, Question};
 use crate::telemetry::clip;
 
 const LONGEST_APPROVAL: Duration = Duration::from_secs(24 * 60 * 60);
 
-pub fn serve(approvals: &Approvals, operator: &Link) -> Result<(), LinkError> {
+pub fn serve(approvals: &Approvals, operator: &Channel) -> Result<(), ChannelError> {
     operator.set_receive_timeout(Some(DEADLINE))?;
     operator.set_send_timeout(Some(DEADLINE))?;
     let answer: Answer = operator.receive()?;

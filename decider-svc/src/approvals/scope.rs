@@ -2,8 +2,8 @@
 
 use std::hash::{BuildHasher, RandomState};
 
-use bulkhead_bus::proto::ask::Input;
-use bulkhead_bus::proto::{Ask, McpInput};
+use bulkhead_checkpoint::proto::ask::Input;
+use bulkhead_checkpoint::proto::{Ask, McpInput};
 
 use crate::request::file_operation;
 use crate::telemetry::Subject;

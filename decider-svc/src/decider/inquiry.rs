@@ -2,9 +2,9 @@
 
 use std::borrow::Cow;
 
-use bulkhead_bus::proto::ask::Input;
-use bulkhead_bus::proto::{Ask, Cause, Findings, Patience, Verdict};
-use bulkhead_findings::Scan;
+use bulkhead_checkpoint::proto::ask::Input;
+use bulkhead_checkpoint::proto::{Ask, Cause, Findings, Patience, Verdict};
+use bulkhead_scanner::Scan;
 
 use super::turn::Turn;
 use crate::action::Action;

@@ -11,8 +11,8 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use bulkhead_bus::proto::{Ask, Leases, Role};
-use bulkhead_bus::{Link, LinkError, MAX_USE_BYTES};
+use bulkhead_checkpoint::proto::{Ask, Leases, Role};
+use bulkhead_checkpoint::{Channel, ChannelError, MAX_USE_BYTES};
 use prost::Message;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -69,7 +69,7 @@ impl Decider {
     }
 
     /// Returns once the ledger has been shut.
-    pub fn keep_ledger(&self, link: Link) -> Result<(), LinkError> {
+    pub fn keep_ledger(&self, link: Channel) -> Result<(), ChannelError> {
         // What a shut ledger holds is logged whatever the room, so no more may follow without it.
         let is_well = || self.log.wait_for_room(ROLE).and_then(|()| self.health()).is_ok();
         if !is_well() {

@@ -10,8 +10,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, mpsc};
 use std::time::Instant;
 
-use bulkhead_bus::proto::decider_status::Checkpoint;
-use bulkhead_bus::proto::{HoldState, Recorded, Role, Verdicts, reply, request};
+use bulkhead_checkpoint::proto::decider_status::Checkpoint;
+use bulkhead_checkpoint::proto::{HoldState, Recorded, Role, Verdicts, reply, request};
 
 use self::leases::Ledgers;
 use self::turn::{Turn, publish};

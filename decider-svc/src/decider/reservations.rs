@@ -6,8 +6,8 @@
 
 use std::borrow::Cow;
 
-use bulkhead_bus::proto::ask::Input;
-use bulkhead_bus::proto::{Ask, Floor, HttpInput, Patience, TokenEstimate, Verdict};
+use bulkhead_checkpoint::proto::ask::Input;
+use bulkhead_checkpoint::proto::{Ask, Floor, HttpInput, Patience, TokenEstimate, Verdict};
 
 use super::inquiry::undecided;
 use super::turn::Turn;

@@ -1,6 +1,6 @@
 //! One request's turn: each ask is checked, decided and recorded in a single step of history.
 
-use bulkhead_bus::proto::{Ask, Outcome, Role, Verdict, Verdicts, reply};
+use bulkhead_checkpoint::proto::{Ask, Outcome, Role, Verdict, Verdicts, reply};
 
 use super::Decider;
 use crate::action::{Action, Tool};

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use bulkhead_bus::VERSION;
-use bulkhead_bus::proto::{
+use bulkhead_audit_log::Decision;
+use bulkhead_checkpoint::VERSION;
+use bulkhead_checkpoint::proto::{
     DeciderSetup, DeciderStatus, Score, StatusRequest, WatchRequest, Watched, watched,
 };
-use bulkhead_log::Decision;
 use http::{Request, Response};
 use tokio::sync::Semaphore;
 use tonic::Status;
@@ -92,7 +92,7 @@ async fn follow(watcher: &Watcher, outbox: &Outbox) -> Option<()> {
             News::Missed(count) => send(watched::Body::Missed(count)).await?,
             News::Lines(lines) => {
                 for line in lines.split_inclusive(|byte| *byte == b'\n') {
-                    for decision in bulkhead_log::decisions_in(line) {
+                    for decision in bulkhead_audit_log::decisions_in(line) {
                         send(watched::Body::Decision(message(decision))).await?;
                     }
                 }

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use bulkhead_bus::{Breach, Link, LinkError};
+use bulkhead_checkpoint::{Channel, ChannelError, ProtocolViolation};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
@@ -14,7 +14,7 @@ use super::method::{self, Outbox, Replies, Requests};
 /// `serve` gets a thread of its own. Its link ends with the requests, and the replies end after it has returned.
 pub fn open(
     requests: Requests,
-    serve: impl FnOnce(Link) -> Result<(), LinkError> + Send + 'static,
+    serve: impl FnOnce(Channel) -> Result<(), ChannelError> + Send + 'static,
 ) -> io::Result<Replies> {
     let (near, far) = std::os::unix::net::UnixStream::pair()?;
     near.set_nonblocking(true)?;
@@ -33,7 +33,7 @@ pub fn open(
             _ = pass_out(reading, &outbox) => {}
         }
         let error = finished.await.ok()?.err()?;
-        let status = Status::invalid_argument(Breach::on_link(&error)?.to_string());
+        let status = Status::invalid_argument(ProtocolViolation::on_link(&error)?.to_string());
         outbox.send(Err(status)).await.ok()
     }))
 }

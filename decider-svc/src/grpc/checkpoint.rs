@@ -4,8 +4,8 @@ use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, ready};
 
-use bulkhead_bus::proto::{Reply, Role, reply};
-use bulkhead_bus::{Breach, Link, LinkError, MAX_INSTANCES, read_request};
+use bulkhead_checkpoint::proto::{Reply, Role, reply};
+use bulkhead_checkpoint::{Channel, ChannelError, MAX_INSTANCES, ProtocolViolation, read_request};
 use bytes::Bytes;
 use http::{Request, Response};
 use hyper::body::Frame;
@@ -22,7 +22,8 @@ use crate::telemetry::Offence;
 
 /// For the calls that are arriving, or waiting for their turn.
 const MAX_UNREAD_BYTES: usize = 64 << 20;
-const TOO_MUCH_UNREAD: Breach = Breach::TooMany(MAX_UNREAD_BYTES, "bytes of gRPC calls");
+const TOO_MUCH_UNREAD: ProtocolViolation =
+    ProtocolViolation::TooMany(MAX_UNREAD_BYTES, "bytes of gRPC calls");
 
 pub struct Checkpoint {
     pub door: Door,
@@ -68,13 +69,13 @@ impl Checkpoint {
                 method::serve(request, call).await
             }
             "Attend" => {
-                let excess = Breach::TooMany(MAX_INSTANCES, "instances");
+                let excess = ProtocolViolation::TooMany(MAX_INSTANCES, "instances");
                 let attend =
                     async |requests| self.link(requests, &self.instances, excess, Door::attend);
                 method::serve(request, attend).await
             }
             "Export" if self.door.role == Role::Egress => {
-                let excess = Breach::TooMany(MAX_GATEWAYS, "telemetry links");
+                let excess = ProtocolViolation::TooMany(MAX_GATEWAYS, "telemetry links");
                 let export = async |requests| {
                     self.link(requests, &self.gateways, excess, Door::exchange_telemetry)
                 };
@@ -95,11 +96,11 @@ impl Checkpoint {
         held: (Place, Charge),
     ) -> Result<reply::Body, Status> {
         let message = match requests.message().await {
-            Ok(message) => message.ok_or(Breach::Malformed),
-            Err(status) if status.code() == Code::OutOfRange => Err(Breach::TooLarge),
+            Ok(message) => message.ok_or(ProtocolViolation::Malformed),
+            Err(status) if status.code() == Code::OutOfRange => Err(ProtocolViolation::TooLarge),
             Err(status) if status.code() == Code::ResourceExhausted => Err(TOO_MUCH_UNREAD),
             Err(status) if status.code() == Code::Aborted => return Err(status),
-            Err(_) => Err(Breach::Malformed),
+            Err(_) => Err(ProtocolViolation::Malformed),
         };
         let (door, (respond, reply)) = (self.door.clone(), oneshot::channel());
         let respond = move |body| drop(respond.send(body));
@@ -120,8 +121,8 @@ impl Checkpoint {
         &self,
         requests: Requests,
         places: &Arc<Semaphore>,
-        excess: Breach,
-        serve: fn(&Door, Link) -> Result<(), LinkError>,
+        excess: ProtocolViolation,
+        serve: fn(&Door, Channel) -> Result<(), ChannelError>,
     ) -> Result<Replies, Status> {
         let Ok(place) = Arc::clone(places).try_acquire_owned() else {
             self.door.note(excess);

@@ -2,7 +2,7 @@
 //!
 //! The messages stay encoded so that the code which parses the bus's parses these too.
 
-use bulkhead_bus::MAX_MESSAGE_BYTES;
+use bulkhead_checkpoint::MAX_MESSAGE_BYTES;
 use bytes::{Buf, BufMut, Bytes};
 use prost::Message;
 use tokio::sync::mpsc;

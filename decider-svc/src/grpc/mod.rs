@@ -18,8 +18,8 @@ use std::path::Path;
 use std::thread::Builder;
 use std::time::{Duration, Instant};
 
-use bulkhead_bus::proto::{DeciderSetup, Role, decider_setup};
-use bulkhead_bus::service::{self, ServiceError};
+use bulkhead_checkpoint::proto::{DeciderSetup, Role, decider_setup};
+use bulkhead_checkpoint::service::{self, ServiceError};
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::door::Door;
@@ -58,7 +58,7 @@ pub fn folder_of_roles(endpoint: &decider_setup::Endpoint) -> Option<&Path> {
 }
 
 fn bind(path: &Path) -> Result<UnixListener, String> {
-    bulkhead_bus::bind(path)
+    bulkhead_checkpoint::bind(path)
         .map_err(|error| format!("cannot listen on {}: {error}", path.display()))
 }
 

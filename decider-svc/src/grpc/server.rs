@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
 
-use bulkhead_bus::Breach;
+use bulkhead_checkpoint::ProtocolViolation;
 use http::{Request, Response};
 use http_body_util::BodyExt;
 use hyper::server::conn::http2;
@@ -20,7 +20,7 @@ use crate::door::Door;
 use crate::policy::STACK_BYTES;
 
 /// Each instance may have one for its calls and one for its presence.
-const MAX_CONNECTIONS: usize = 2 * bulkhead_bus::MAX_INSTANCES;
+const MAX_CONNECTIONS: usize = 2 * bulkhead_checkpoint::MAX_INSTANCES;
 /// Over all of a socket's connections.
 const MAX_STREAMS: usize = 2048;
 /// A client keeps further calls back until one has ended.
@@ -55,7 +55,9 @@ pub fn run(listener: std::os::unix::net::UnixListener, service: Service) -> io::
             };
             match Arc::clone(&connections).try_acquire_owned() {
                 Ok(place) => drop(tokio::spawn(Arc::clone(&server).converse(stream, place))),
-                Err(_) => server.note(Breach::TooMany(MAX_CONNECTIONS, "gRPC connections")),
+                Err(_) => {
+                    server.note(ProtocolViolation::TooMany(MAX_CONNECTIONS, "gRPC connections"))
+                }
             }
         }
     })
@@ -72,13 +74,13 @@ impl Server {
             .serve_connection(TokioIo::new(stream), answer)
             .await;
         if ended.is_err_and(|error| is_protocol_error(&error)) {
-            self.note(Breach::Malformed);
+            self.note(ProtocolViolation::Malformed);
         }
     }
 
     async fn answer(&self, request: Request<Body>) -> Response<Body> {
         let Ok(place) = Arc::clone(&self.streams).try_acquire_owned().map(Arc::new) else {
-            let breach = Breach::TooMany(MAX_STREAMS, "gRPC calls");
+            let breach = ProtocolViolation::TooMany(MAX_STREAMS, "gRPC calls");
             self.note(breach);
             return Status::resource_exhausted(breach.to_string()).into_http();
         };
@@ -119,7 +121,7 @@ impl Server {
     }
 
     /// The operator is no checkpoint.
-    fn note(&self, breach: Breach) {
+    fn note(&self, breach: ProtocolViolation) {
         if let Service::Checkpoint(checkpoint) = &self.service {
             checkpoint.door.note(breach);
         }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use bulkhead_bus::proto::{Ending, Outcome};
+use bulkhead_checkpoint::proto::{Ending, Outcome};
 use dogwood_language::{Event, EventBuilder, Value};
 use ring::digest::{Digest, SHA256};
 use serde::{Deserialize, Serialize};

@@ -19,7 +19,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::JoinHandle;
 
-use bulkhead_bus::service::ServiceError;
+use bulkhead_checkpoint::service::ServiceError;
 
 use crate::lock;
 use crate::policy::Policy;

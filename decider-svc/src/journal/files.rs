@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use bulkhead_bus::text::printable;
+use bulkhead_checkpoint::text::printable;
 
 use super::{Entry, Setting, VERSION};
 

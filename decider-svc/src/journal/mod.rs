@@ -6,10 +6,10 @@ mod files;
 
 use std::sync::Arc;
 
-use bulkhead_bus::proto::ask::Input;
-use bulkhead_bus::proto::decider_setup::{GitObjects, Label};
-use bulkhead_bus::proto::{Ask, CommandInput, DeciderSetup, Outcome, decider_setup};
-use bulkhead_bus::subcommand;
+use bulkhead_checkpoint::proto::ask::Input;
+use bulkhead_checkpoint::proto::decider_setup::{GitObjects, Label};
+use bulkhead_checkpoint::proto::{Ask, CommandInput, DeciderSetup, Outcome, decider_setup};
+use bulkhead_checkpoint::subcommand;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 

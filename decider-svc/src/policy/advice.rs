@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use bulkhead_bus::programs::{SHELLS, UTILITIES};
+use bulkhead_checkpoint::programs::{SHELLS, UTILITIES};
 use cedar_policy_core::ast::{ExprKind, UnaryOp};
 use dogwood_language::Value;
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use bulkhead_bus::programs::UTILITIES;
+use bulkhead_checkpoint::programs::UTILITIES;
 
 use super::clause::Clause;
 use super::finding::Finding;

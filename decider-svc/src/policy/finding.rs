@@ -1,6 +1,6 @@
 //! A mistake in a policy, and how it is shown: cause, place, source line and fix.
 
-use bulkhead_bus::text::printable;
+use bulkhead_checkpoint::text::printable;
 
 /// How much of a long line is shown on each side of the caret, in characters.
 const CONTEXT: usize = 100;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use bulkhead_schema::{Record, Shape, tool_actions};
+use bulkhead_policy_schema::{Record, Shape, tool_actions};
 use dogwood_language::ParsedPolicySet;
 
 use super::Policy;

@@ -3,7 +3,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use bulkhead_bus::text::printable;
+use bulkhead_checkpoint::text::printable;
 use cedar_policy_core::ast::{
     BinaryOp, Expr, ExprKind, Literal, Pattern, PatternElem, UnaryOp, Var,
 };

@@ -6,7 +6,7 @@
 
 use std::collections::BTreeMap;
 
-use bulkhead_bus::proto::decider_setup::Label;
+use bulkhead_checkpoint::proto::decider_setup::Label;
 use dogwood_language::Value;
 
 use super::Policy;

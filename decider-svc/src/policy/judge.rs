@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
 use std::sync::Arc;
 
-use bulkhead_bus::proto::Score;
+use bulkhead_checkpoint::proto::Score;
 use cedar_policy_core::FromNormalizedStr;
 use cedar_policy_core::ast::{
     self, Context, Eid, EntityType, EntityUID, EntityUIDEntry, Expr, ExprKind, Literal, SlotEnv,

@@ -31,7 +31,7 @@ pub struct Mistake {
 }
 
 pub fn parse(text: &str, vocabulary: &Vocabulary) -> Result<ParsedPolicySet, Finding> {
-    let service = ServiceSchema::builder().event_schema_str(bulkhead_schema::EVENTS).build();
+    let service = ServiceSchema::builder().event_schema_str(bulkhead_policy_schema::EVENTS).build();
     let service = service.map_err(Finding::internal)?;
     let parsed = ParsedPolicySet::parse(text, &service).map_err(|error| {
         let found = stray_text(&error, text).unwrap_or_else(|| syntax(&error));

@@ -28,9 +28,9 @@ mod tools;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use bulkhead_bus::proto::{FileForbid, NamedPath};
-use bulkhead_bus::text::printable;
-use bulkhead_schema::Record;
+use bulkhead_checkpoint::proto::{FileForbid, NamedPath};
+use bulkhead_checkpoint::text::printable;
+use bulkhead_policy_schema::Record;
 use dogwood_language::cedar::Schema;
 
 use crate::action::Action;
@@ -175,7 +175,10 @@ impl Policy {
 
     /// The SHA-256 of its text, in hexadecimal.
     pub fn digest(&self) -> String {
-        bulkhead_bus::text::hex(ring::digest::digest(&ring::digest::SHA256, self.text.as_bytes()))
+        bulkhead_checkpoint::text::hex(ring::digest::digest(
+            &ring::digest::SHA256,
+            self.text.as_bytes(),
+        ))
     }
 
     pub fn source(&self) -> Source<'_> {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use bulkhead_bus::text::printable;
+use bulkhead_checkpoint::text::printable;
 
 use super::Policy;
 use super::finding::Finding;

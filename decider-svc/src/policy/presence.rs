@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use bulkhead_schema::{Definitions, Record};
+use bulkhead_policy_schema::{Definitions, Record};
 use cedar_policy_core::ast::{Expr, ExprKind, Var};
 use cedar_policy_core::validator::ValidatorSchema;
 use cedar_policy_core::validator::types::{Attributes, Type};

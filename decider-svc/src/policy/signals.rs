@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use bulkhead_findings::Kind;
+use bulkhead_scanner::Kind;
 use cedar_policy_core::ast::{BinaryOp, Expr, ExprKind, Literal};
 
 use super::clause::Clause;

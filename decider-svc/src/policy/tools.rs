@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use bulkhead_schema::Definitions;
+use bulkhead_policy_schema::Definitions;
 use cedar_policy_core::ast::{Expr, ExprKind, Var};
 
 use super::Policy;

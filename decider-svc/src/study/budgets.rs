@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use bulkhead_bus::proto::Ask;
-use bulkhead_bus::text::printable_json;
-use bulkhead_verbs::{Budgets, Describe};
+use bulkhead_checkpoint::proto::Ask;
+use bulkhead_checkpoint::text::printable_json;
+use bulkhead_cli_args::{Budgets, Describe};
 use serde_json::json;
 
 use super::recording::up_to_now;

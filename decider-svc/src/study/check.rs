@@ -1,7 +1,7 @@
 //! `bulkhead policy check`.
 
-use bulkhead_bus::text::printable_json;
-use bulkhead_verbs::{Check, Describe, Subject};
+use bulkhead_checkpoint::text::printable_json;
+use bulkhead_cli_args::{Check, Describe, Subject};
 use serde_json::json;
 
 use super::{Draft, Outcome, counted, say};

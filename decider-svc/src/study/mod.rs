@@ -20,8 +20,8 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use bulkhead_bus::text::{lossy, printable};
-use bulkhead_verbs::{Describe, Described, Subject, Verb};
+use bulkhead_checkpoint::text::{as_text, printable};
+use bulkhead_cli_args::{Describe, Described, Subject, Verb};
 
 use crate::policy::Policy;
 use crate::service::deep_thread;
@@ -73,7 +73,7 @@ impl Draft {
     fn of(described: Described, file: Option<&Path>) -> Result<Self, String> {
         let (own, added) = (described.policy.clone(), described.added.clone());
         let (path, text) = match (file, own) {
-            (Some(file), _) => (lossy(file), read_text(file)?),
+            (Some(file), _) => (as_text(file), read_text(file)?),
             (None, Some(own)) => own.map(|own| (own.path, own.text))?,
             (None, None) => {
                 return Err("the config names no policy\n  fix: add `policy = \"policy.dw\"`, or pass --policy".into());
@@ -100,7 +100,7 @@ impl Draft {
 
 /// Without a byte order mark.
 fn read_text(path: &Path) -> Result<String, String> {
-    let (mut bytes, shown) = (Vec::new(), printable(&lossy(path)));
+    let (mut bytes, shown) = (Vec::new(), printable(&as_text(path)));
     let read = std::fs::File::open(path)
         .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
     if read.map_err(|error| format!("cannot read {shown}: {error}"))? as u64 > MAX_FILE_BYTES {

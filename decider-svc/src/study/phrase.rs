@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 
-use bulkhead_bus::programs::{SHELLS, UTILITIES};
-use bulkhead_bus::proto::ask::Input;
-use bulkhead_bus::proto::{
+use bulkhead_checkpoint::programs::{SHELLS, UTILITIES};
+use bulkhead_checkpoint::proto::ask::Input;
+use bulkhead_checkpoint::proto::{
     Ask, CommandInput, ConnectInput, Ending, FileInput, FileOperation, Findings, HttpInput,
     McpInput, Outcome, PythonInput, Score, http_input,
 };
-use bulkhead_bus::subcommand;
-use bulkhead_bus::text::lossy;
-use bulkhead_findings::{Kind, Scan};
+use bulkhead_checkpoint::subcommand;
+use bulkhead_checkpoint::text::as_text;
+use bulkhead_scanner::{Kind, Scan};
 use url::{Host, Url};
 
 use super::recording::success;
@@ -171,7 +171,7 @@ impl Scene<'_> {
             || operation == FileOperation::ChangeDir
             || self.is_real && real.is_dir();
         ask(Input::File(FileInput {
-            path: lossy(real),
+            path: as_text(real),
             operation: operation.into(),
             folder,
             ..FileInput::default()
@@ -210,8 +210,8 @@ impl Scene<'_> {
             subcommand: subcommand::find(name, name, args).map(String::from),
             program: name.into(),
             args: args.into(),
-            cwd: lossy(self.absolute(&details.0.remove("cwd").unwrap_or_default())),
-            program_path: file.map(lossy),
+            cwd: as_text(self.absolute(&details.0.remove("cwd").unwrap_or_default())),
+            program_path: file.map(as_text),
             ..CommandInput::default()
         }))
     }
@@ -226,7 +226,7 @@ impl Scene<'_> {
                 PythonInput { module: Some(module.clone()), ..none }
             }
             [script, ..] if script != "-" => {
-                PythonInput { script: Some(lossy(self.absolute(script))), ..none }
+                PythonInput { script: Some(as_text(self.absolute(script))), ..none }
             }
             _ => none,
         }))

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use bulkhead_bus::proto::ask::Input;
-use bulkhead_bus::proto::{Ask, Ending, FileOperation, Outcome, decider_setup};
+use bulkhead_checkpoint::proto::ask::Input;
+use bulkhead_checkpoint::proto::{Ask, Ending, FileOperation, Outcome, decider_setup};
 
 use super::Draft;
 use super::simulator::{Judged, Simulator};

@@ -5,8 +5,8 @@
 
 use std::collections::BTreeMap;
 
-use bulkhead_bus::text::printable_json;
-use bulkhead_verbs::{Describe, Replay};
+use bulkhead_checkpoint::text::printable_json;
+use bulkhead_cli_args::{Describe, Replay};
 use serde_json::json;
 
 use super::recording::{Player, own_fate};

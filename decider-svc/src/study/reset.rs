@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use bulkhead_bus::proto::DeciderSetup;
-use bulkhead_bus::text::{lossy, printable, random_hex};
-use bulkhead_verbs::{Describe, Reset};
+use bulkhead_checkpoint::proto::DeciderSetup;
+use bulkhead_checkpoint::text::{as_text, printable, random_hex};
+use bulkhead_cli_args::{Describe, Reset};
 
 use super::{Draft, Outcome, remark};
 use crate::history::{History, Store, SystemClock};
@@ -22,8 +22,8 @@ pub fn run(options: &Reset, describe: Describe) -> Outcome {
     let setup = DeciderSetup {
         box_id,
         run_id: random_hex::<16>().map_err(|error| error.to_string())?,
-        log_folder: lossy(&described.log_folder),
-        history_folder: lossy(&described.history_folder),
+        log_folder: as_text(&described.log_folder),
+        history_folder: as_text(&described.history_folder),
         ..DeciderSetup::default()
     };
     // The record comes first, so that no reset goes unlogged.

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
-use bulkhead_bus::proto::{Ask, Outcome};
-use bulkhead_schema::Definitions;
+use bulkhead_checkpoint::proto::{Ask, Outcome};
+use bulkhead_policy_schema::Definitions;
 use dogwood_language::Event;
 
 use crate::hearing::{Fate, Hearing, enforced};

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use bulkhead_bus::text::{lossy, printable};
-use bulkhead_verbs::{Describe, Test};
+use bulkhead_checkpoint::text::{as_text, printable};
+use bulkhead_cli_args::{Describe, Test};
 
 use super::phrase::{Operation, Scene, suggest};
 use super::scenario::{self, Scenario, Step};
@@ -45,7 +45,7 @@ pub fn run(options: &Test, describe: Describe) -> Outcome {
         let before = files.len();
         find(path, 0, &mut files);
         if files.len() == before {
-            let folder = lossy(Path::new(".").join(path));
+            let folder = as_text(Path::new(".").join(path));
             return Err(format!(
                 "{folder} has no *.{EXTENSION} file\n  fix: write one as docs/authoring.md shows, or name one"
             ));
@@ -53,7 +53,8 @@ pub fn run(options: &Test, describe: Describe) -> Outcome {
     }
     let (mut passed, mut failed, mut coverage) = (0, 0, Coverage::new());
     for path in &files {
-        let at = |line: usize, cause: &str| printable(&format!("{}:{line}: {cause}", lossy(path)));
+        let at =
+            |line: usize, cause: &str| printable(&format!("{}:{line}: {cause}", as_text(path)));
         let file = scenario::parse(&read_text(path)?).map_err(|(line, cause)| at(line, &cause))?;
         let mut bench = Bench::new(path, &file, options, describe)?;
         for (id, place) in &bench.places {
@@ -93,7 +94,7 @@ fn find(path: &Path, depth: usize, files: &mut Vec<PathBuf>) {
         Ok(entries) if depth < MAX_DEPTH => {
             let mut names: Vec<_> = entries.flatten().map(|entry| entry.file_name()).collect();
             names.sort();
-            let shown = names.iter().filter(|name| !lossy(name).starts_with('.'));
+            let shown = names.iter().filter(|name| !as_text(name).starts_with('.'));
             shown.for_each(|name| find(&path.join(name), depth + 1, files));
         }
         Err(_) if depth == 0 || path.extension().is_some_and(|end| end == EXTENSION) => {
@@ -126,7 +127,7 @@ impl Bench {
         let mut draft = Draft::of(described, policies.first().map(PathBuf::as_path))?;
         let mut parts = vec![(draft.path.clone(), draft.text.clone())];
         for policy in policies.iter().skip(1) {
-            parts.push((lossy(policy), read_text(policy)?));
+            parts.push((as_text(policy), read_text(policy)?));
         }
         draft.text = parts.iter().map(|(_, text)| format!("{text}\n")).collect();
         let vocabulary = draft.vocabulary()?;

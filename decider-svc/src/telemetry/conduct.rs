@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use bulkhead_bus::proto::Role;
+use bulkhead_checkpoint::proto::Role;
 
 use super::record::{Record, clip};
 use crate::roles;

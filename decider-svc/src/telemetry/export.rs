@@ -6,8 +6,8 @@ use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use bulkhead_bus::proto::Telemetry;
-use bulkhead_bus::{Link, LinkError};
+use bulkhead_checkpoint::proto::Telemetry;
+use bulkhead_checkpoint::{Channel, ChannelError};
 
 use crate::lock;
 
@@ -28,7 +28,7 @@ pub struct Export {
 
 #[derive(Default)]
 struct Shared {
-    link: Mutex<Option<Arc<Link>>>,
+    link: Mutex<Option<Arc<Channel>>>,
     connected: std::sync::Condvar,
     queued_bytes: AtomicUsize,
 }
@@ -41,7 +41,7 @@ impl Shared {
             let Some(link) = link.ok().and_then(|link| link.clone()) else { return };
             match link.send(line) {
                 Ok(()) => return,
-                Err(LinkError::Closed) => {
+                Err(ChannelError::Closed) => {
                     drop(lock(&self.link).take_if(|kept| Arc::ptr_eq(kept, &link)))
                 }
                 Err(error) => return tracing::warn!(%error, "a line of the log was not exported"),
@@ -65,7 +65,7 @@ impl Export {
         Ok(Self { queue, shared })
     }
 
-    pub fn send_to(&self, link: Arc<Link>) {
+    pub fn send_to(&self, link: Arc<Channel>) {
         *lock(&self.shared.link) = Some(link);
         self.shared.connected.notify_all();
     }
@@ -80,7 +80,7 @@ impl Export {
         // The gateway has given the agent's own lines to the targets already.
         for line in lines
             .split_inclusive(|byte| *byte == b'\n')
-            .filter(|line| !bulkhead_log::is_agents_line(line))
+            .filter(|line| !bulkhead_audit_log::is_agents_line(line))
         {
             self.shared.queued_bytes.fetch_add(line.len(), Relaxed);
             // The thread outlives every sender.

@@ -13,8 +13,8 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant, SystemTime};
 
-use bulkhead_bus::proto::{DeciderSetup, Role};
-use bulkhead_log::{Rotation, Writer};
+use bulkhead_audit_log::{Rotation, Writer};
+use bulkhead_checkpoint::proto::{DeciderSetup, Role};
 
 use crate::journal::Journal;
 use crate::lock;
@@ -96,7 +96,7 @@ impl Log {
                 Ok(())
             })
         });
-        let path = folder.join(bulkhead_log::FILE_NAME);
+        let path = folder.join(bulkhead_audit_log::FILE_NAME);
         started
             .map_err(|error| format!("cannot write the decision log {}: {error}", path.display()))
     }
@@ -193,7 +193,7 @@ impl Log {
         queue.receipts.push(receipt);
         drop(queue);
         self.shared.work.notify_one();
-        let written = written.recv_timeout(bulkhead_bus::DEADLINE);
+        let written = written.recv_timeout(bulkhead_checkpoint::DEADLINE);
         self.health()?;
         written.map_err(|_| "the decision log was not written in time".into())
     }
@@ -226,7 +226,7 @@ impl Log {
 
     /// Adds a line of the agent's own telemetry, unless that could hold a decision back.
     pub fn relay(&self, line: Vec<u8>) {
-        if !bulkhead_log::is_agents_line(&line)
+        if !bulkhead_audit_log::is_agents_line(&line)
             || serde_json::from_slice::<serde::de::IgnoredAny>(&line).is_err()
         {
             let reason = "it relayed a line that is not marked as the agent's";

@@ -6,7 +6,7 @@
 use std::io::{self, Write};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use bulkhead_log::names;
+use bulkhead_audit_log::names;
 
 use super::record::{Details, Parent, Record, Signals, Subject, clip};
 use crate::ruling::{Hold, Ruling, Waiver};
@@ -45,7 +45,7 @@ impl Encoder {
         resource.text(names::SOURCE, "box");
         resource.text(names::RUN_ID, run_id);
         resource.text(names::FORMAT, names::FORMAT_VERSION);
-        let seed = u64::from_str_radix(&bulkhead_bus::text::random_hex::<8>()?, 16);
+        let seed = u64::from_str_radix(&bulkhead_checkpoint::text::random_hex::<8>()?, 16);
         let mut random = fastrand::Rng::with_seed(seed.map_err(io::Error::other)?);
         Ok(Self {
             resource: resource.0,

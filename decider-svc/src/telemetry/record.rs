@@ -1,6 +1,6 @@
 //! What the log says of a decision, and what it leaves out.
 
-use bulkhead_bus::proto::Score;
+use bulkhead_checkpoint::proto::Score;
 
 use crate::action::{Action, Tool};
 use crate::journal::Entry;

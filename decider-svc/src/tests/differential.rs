@@ -1,7 +1,7 @@
 //! The decider skips events, evaluates lazily and rebuilds its state from disk. Dogwood's own
 //! engines, which are given every event and never restart, must agree with it.
 
-use bulkhead_bus::proto::{Ask, Cause, Ending, Outcome};
+use bulkhead_checkpoint::proto::{Ask, Cause, Ending, Outcome};
 use dogwood_language::{Authorizer, Event, LoweredPolicySet, PolicySchema, ServiceSchema};
 use dogwood_local_engine::LocalTemporalEngine;
 use fastrand::Rng;
@@ -85,7 +85,7 @@ fn operation(random: &mut Rng) -> (Ask, Outcome) {
 
 fn stock(policy: &str) -> [Authorizer; 2] {
     let service =
-        ServiceSchema::builder().event_schema_str(bulkhead_schema::EVENTS).build().unwrap();
+        ServiceSchema::builder().event_schema_str(bulkhead_policy_schema::EVENTS).build().unwrap();
     let schema = PolicySchema::from_cedarschema_str(&vocabulary().action_schema()).unwrap();
     let lowered = || LoweredPolicySet::from_str(policy, &service, &schema).unwrap();
     let local = Authorizer::builder(lowered()).temporal_engine(LocalTemporalEngine::new());

@@ -3,8 +3,10 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use bulkhead_bus::Link;
-use bulkhead_bus::proto::{Ask, Decide, Ending, FileOperation, Leases, Role, reply, request};
+use bulkhead_checkpoint::Channel;
+use bulkhead_checkpoint::proto::{
+    Ask, Decide, Ending, FileOperation, Leases, Role, reply, request,
+};
 use fastrand::Rng;
 
 use super::rig::*;
@@ -21,8 +23,8 @@ fn is_leased(rig: &Rig, ask: &Ask) -> bool {
 }
 
 /// With its term.
-fn ledger(rig: &Rig) -> (Link, u64) {
-    let ((near, far), decider) = (Link::pair().unwrap(), Arc::clone(&rig.decider));
+fn ledger(rig: &Rig) -> (Channel, u64) {
+    let ((near, far), decider) = (Channel::pair().unwrap(), Arc::clone(&rig.decider));
     std::thread::spawn(move || decider.keep_ledger(far));
     let Leases { term, .. } = near.receive().unwrap();
     (near, term)
@@ -30,7 +32,7 @@ fn ledger(rig: &Rig) -> (Link, u64) {
 
 fn lines(rig: &Rig) -> Vec<String> {
     rig.decider.stop().unwrap();
-    let line = |it: bulkhead_log::Decision| {
+    let line = |it: bulkhead_audit_log::Decision| {
         format!("{} {} {} {:?} {}", it.verdict, it.action, it.resource, it.operation, it.rule)
     };
     rig.logged().into_iter().map(line).collect()

@@ -1,5 +1,5 @@
-use bulkhead_bus::proto::ask::Input;
-use bulkhead_bus::proto::*;
+use bulkhead_checkpoint::proto::ask::Input;
+use bulkhead_checkpoint::proto::*;
 
 use super::rig::*;
 

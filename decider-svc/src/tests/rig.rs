@@ -2,8 +2,8 @@ use std::io;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, mpsc};
 
-use bulkhead_bus::proto::ask::Input;
-use bulkhead_bus::proto::*;
+use bulkhead_checkpoint::proto::ask::Input;
+use bulkhead_checkpoint::proto::*;
 use serde_json::Value as Json;
 use tempfile::TempDir;
 
@@ -215,12 +215,12 @@ impl Rig {
     }
 
     /// Closes the log and reads it as `bulkhead log` does.
-    pub fn logged(&self) -> Vec<bulkhead_log::Decision> {
+    pub fn logged(&self) -> Vec<bulkhead_audit_log::Decision> {
         self.log.close().unwrap();
         let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join(bulkhead_log::FILE_NAME);
+        let path = folder.path().join(bulkhead_audit_log::FILE_NAME);
         std::fs::write(path, &*self.log_lines.lock().unwrap()).unwrap();
-        bulkhead_log::decisions(folder.path()).unwrap().map(Result::unwrap).collect()
+        bulkhead_audit_log::decisions(folder.path()).unwrap().map(Result::unwrap).collect()
     }
 }
 

@@ -4,14 +4,14 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::sync::Arc;
 
-use bulkhead_bus::proto::{DeciderSetup, Role, Setup, Started, Stop, decider_setup, setup};
-use bulkhead_bus::service::Launch;
-use bulkhead_bus::{Client, Link};
+use bulkhead_checkpoint::proto::{DeciderSetup, Role, Setup, Started, Stop, decider_setup, setup};
+use bulkhead_checkpoint::service::Launch;
+use bulkhead_checkpoint::{Channel, Client};
 
 use super::rig::*;
 
 /// Runs the service in `folder`. `launcher` gets the control link and a client.
-fn run(folder: &Path, policy: &str, launcher: impl FnOnce(Link, Client)) -> Result<(), String> {
+fn run(folder: &Path, policy: &str, launcher: impl FnOnce(Channel, Client)) -> Result<(), String> {
     let sockets = tempfile::tempdir().unwrap();
     let path = format!("{}/files", sockets.path().display());
     let client = Client::new(&path).unwrap();
@@ -29,7 +29,7 @@ fn run(folder: &Path, policy: &str, launcher: impl FnOnce(Link, Client)) -> Resu
         ..DeciderSetup::default()
     };
     let setup = Setup { service: Some(setup::Service::Decider(setup)), ..Setup::default() };
-    let (near, far) = Link::pair().unwrap();
+    let (near, far) = Channel::pair().unwrap();
     let reloads = UnixListener::bind(sockets.path().join("reload")).unwrap();
     let descriptors = vec![
         UnixStream::pair().unwrap().0.into(),
@@ -44,7 +44,7 @@ fn run(folder: &Path, policy: &str, launcher: impl FnOnce(Link, Client)) -> Resu
 
 /// Each control record as its operation, outcome and subject.
 fn controls(folder: &Path) -> Vec<String> {
-    let text = std::fs::read_to_string(folder.join(bulkhead_log::FILE_NAME)).unwrap();
+    let text = std::fs::read_to_string(folder.join(bulkhead_audit_log::FILE_NAME)).unwrap();
     let mut controls = Vec::new();
     for line in text.lines().filter(|line| line.contains("strands-box.control")) {
         let line: serde_json::Value = serde_json::from_str(line).unwrap();
@@ -73,7 +73,7 @@ fn a_run_serves_until_it_is_stopped_and_logs_all_of_it() {
     .unwrap();
     let late = late_client.unwrap().decide(vec![read("~/a/b")]).unwrap_err();
     assert!(late.text.contains("the box has stopped"), "{late:?}");
-    assert_eq!(bulkhead_log::decisions(folder.path()).unwrap().count(), 2);
+    assert_eq!(bulkhead_audit_log::decisions(folder.path()).unwrap().count(), 2);
     let operations = [
         "box_started ok box-1",
         "policy_installed ok p.dw",
@@ -96,7 +96,7 @@ fn a_refused_policy_is_logged_and_costs_no_history() {
     let once = r#"when temporal { count_within(1h, Box::Action::"fs:read"::request{}) > 1 }"#;
     let policy = rule("forbid", "once", "fs:read", once) + ALLOW_ALL;
     let expect_permit = |expected: bool| {
-        move |control: Link, client: Client| {
+        move |control: Channel, client: Client| {
             control.receive::<Started>().unwrap();
             assert_eq!(client.decide(vec![read("/a")]).is_ok(), expected);
         }

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use bulkhead_bus::proto::{Decide, Role, reply, request};
+use bulkhead_checkpoint::proto::{Decide, Role, reply, request};
 
 use super::rig::*;
 use crate::ruling::Ruling;

@@ -1,6 +1,6 @@
 //! A condition that is tested without Cedar must come out as it does with it.
 
-use bulkhead_bus::proto::{Ask, FileOperation};
+use bulkhead_checkpoint::proto::{Ask, FileOperation};
 use dogwood_language::{Authorizer, LoweredPolicySet, PolicySchema, ServiceSchema};
 use fastrand::Rng;
 
@@ -62,7 +62,7 @@ fn some_ask(random: &mut Rng) -> Ask {
 fn the_rules_that_match_are_those_that_match_for_cedar() {
     let vocabulary = vocabulary();
     let service =
-        ServiceSchema::builder().event_schema_str(bulkhead_schema::EVENTS).build().unwrap();
+        ServiceSchema::builder().event_schema_str(bulkhead_policy_schema::EVENTS).build().unwrap();
     let schema = PolicySchema::from_cedarschema_str(&vocabulary.action_schema()).unwrap();
     let (mut matches, mut with_shortcut, mut without) = (0, 0, 0);
     for seed in 0..25 {

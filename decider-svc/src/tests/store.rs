@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use bulkhead_bus::proto::Ask;
+use bulkhead_checkpoint::proto::Ask;
 use dogwood_language::Event;
 
 use super::rig::*;

@@ -1,6 +1,6 @@
 //! `::allowed` and `::denied`, and history across a reload.
 
-use bulkhead_bus::proto::Role;
+use bulkhead_checkpoint::proto::Role;
 
 use super::rig::*;
 
@@ -28,9 +28,10 @@ fn a_refusal_spends_nothing_whatever_refused_it() {
     let rig = Rig::new(&permit_all_but(&[budget(5), locked()]));
     assert!(!rig.permits(write("/locked")));
     for before_policy in [false, true] {
-        assert!(
-            !rig.permits(bulkhead_bus::proto::Ask { floor: floor(before_policy), ..write("/a") })
-        );
+        assert!(!rig.permits(bulkhead_checkpoint::proto::Ask {
+            floor: floor(before_policy),
+            ..write("/a")
+        }));
     }
     assert_eq!(left(&rig), 5);
     rig.clock.pass(3601);

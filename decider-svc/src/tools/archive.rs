@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
 
-use bulkhead_schema::{Definitions, read_definitions, write_definitions};
+use bulkhead_policy_schema::{Definitions, read_definitions, write_definitions};
 use serde_json::Value as Json;
 
 use super::{MAX_BYTES, MAX_TOOLS, bytes};

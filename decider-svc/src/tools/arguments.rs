@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use bulkhead_schema::{Record, Shape};
+use bulkhead_policy_schema::{Record, Shape};
 use dogwood_language::Value;
 use serde::Deserialize;
 use serde_json::value::RawValue;

@@ -10,9 +10,9 @@ use std::hash::{BuildHasher, RandomState};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use bulkhead_bus::proto::{Ask, Catalog, CatalogTaken, McpInput, catalog};
-use bulkhead_bus::text::printable;
-use bulkhead_schema::{Definitions, Record as Arguments};
+use bulkhead_checkpoint::proto::{Ask, Catalog, CatalogTaken, McpInput, catalog};
+use bulkhead_checkpoint::text::printable;
+use bulkhead_policy_schema::{Definitions, Record as Arguments};
 use dogwood_language::Value;
 
 use crate::action::{Action, Tool};
@@ -222,7 +222,8 @@ impl Tools {
 /// By namespace, the tools that the servers last listed, as far as they can be read.
 pub fn stored(history_folder: &Path, vocabulary: &Vocabulary) -> BTreeMap<String, Definitions> {
     let read = |server| {
-        let definitions = bulkhead_schema::read_definitions(history_folder, server).ok()??;
+        let definitions =
+            bulkhead_policy_schema::read_definitions(history_folder, server).ok()??;
         Some((vocabulary.namespace(server)?.into(), definitions))
     };
     vocabulary.servers().filter_map(read).collect()

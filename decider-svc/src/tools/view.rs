@@ -4,7 +4,7 @@
 
 use std::collections::BTreeSet;
 
-use bulkhead_schema::{Field, Record, Shape};
+use bulkhead_policy_schema::{Field, Record, Shape};
 
 use crate::policy::{Kind, Reads};
 

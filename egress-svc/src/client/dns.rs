@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Mutex;
 
-use bulkhead_destination::canonical_host;
+use bulkhead_canonical::canonical_host;
 use simple_dns::rdata::RData;
 use simple_dns::{CLASS, OPCODE, Packet, PacketFlag, QTYPE, Question, RCODE, ResourceRecord, TYPE};
 use tokio::net::UdpSocket;
@@ -31,7 +31,8 @@ struct Table {
 impl Names {
     pub fn new() -> Result<Self, BoxError> {
         // A client may still hold an address from the gateway that this one replaces.
-        let next = u32::from_str_radix(&bulkhead_bus::text::random_hex::<4>()?, 16)? % ADDRESSES;
+        let next =
+            u32::from_str_radix(&bulkhead_checkpoint::text::random_hex::<4>()?, 16)? % ADDRESSES;
         Ok(Self(Mutex::new(Table { names: HashMap::new(), offsets: HashMap::new(), next })))
     }
 

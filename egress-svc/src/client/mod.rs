@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use bulkhead_bus::proto::egress_setup;
+use bulkhead_checkpoint::proto::egress_setup;
 pub use certificates::{Authority, cryptography};
 use subtle::ConstantTimeEq;
 use tokio::net::{TcpListener, TcpStream, UdpSocket};

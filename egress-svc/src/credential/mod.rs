@@ -5,9 +5,9 @@ pub mod sigv4;
 
 use std::sync::Arc;
 
-use bulkhead_bus::Link;
-use bulkhead_bus::proto::{ReadSecret, Secret, egress_setup};
-use bulkhead_destination::Destination;
+use bulkhead_canonical::Destination;
+use bulkhead_checkpoint::Channel;
+use bulkhead_checkpoint::proto::{ReadSecret, Secret, egress_setup};
 use http::request::Parts;
 use placement::Placement;
 use sigv4::Signer;
@@ -25,7 +25,7 @@ const UNREADABLE: Gate = Gate::Unusable(
 
 pub struct Credentials {
     routes: Vec<Route>,
-    launcher: Arc<Link>,
+    launcher: Arc<Channel>,
     /// One thread, so that each answer on the link follows its own question.
     asking: Threads,
 }
@@ -50,7 +50,7 @@ pub struct Placed {
 }
 
 impl Credentials {
-    pub fn new(routes: Vec<egress_setup::Route>, launcher: Link) -> Result<Self, BoxError> {
+    pub fn new(routes: Vec<egress_setup::Route>, launcher: Channel) -> Result<Self, BoxError> {
         let route = |route: egress_setup::Route| {
             let table = format!("`[{}]`", route.name);
             Route::new(route).map_err(|error| format!("{table}: {error}"))

@@ -8,7 +8,7 @@ use aws_sigv4::http_request::{
     UriPathNormalizationMode, sign,
 };
 use aws_sigv4::sign::v4::SigningParams;
-use bulkhead_bus::proto::Secret;
+use bulkhead_checkpoint::proto::Secret;
 use http::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, HOST, HeaderName, HeaderValue};
 use http::request::Parts;
 use ring::digest::{SHA256, digest};
@@ -92,7 +92,7 @@ impl Signer {
     pub fn take_body(&mut self, head: &Parts, body: Option<&[u8]>) -> Result<(), Gate> {
         self.payload = match (stated_payload(head), body) {
             (Some(word), _) if UNSIGNED.contains(&word) => word.into(),
-            (_, Some(body)) => bulkhead_bus::text::hex(digest(&SHA256, body)),
+            (_, Some(body)) => bulkhead_checkpoint::text::hex(digest(&SHA256, body)),
             (Some(hash), None) => hash.into(),
             (None, None) if self.scope.is_s3() => UNSIGNED[0].into(),
             (None, None) => {

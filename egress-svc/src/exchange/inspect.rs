@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use bulkhead_bus::MAX_SCORED_BYTES;
-use bulkhead_bus::proto::{Content, Findings};
-use bulkhead_findings::{MAX_BODY_BYTES, Scan};
+use bulkhead_checkpoint::MAX_SCORED_BYTES;
+use bulkhead_checkpoint::proto::{Content, Findings};
+use bulkhead_scanner::{MAX_BODY_BYTES, Scan};
 use http::header::CONTENT_ENCODING;
 use http::request::Parts;
 

@@ -4,11 +4,11 @@ use std::io;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use bulkhead_bus::proto::mcp_exchange::Header;
-use bulkhead_bus::proto::mcp_passage::Passage;
-use bulkhead_bus::proto::{McpExchange, McpPassage, McpReply, egress_setup};
-use bulkhead_bus::{DEADLINE, MAX_MESSAGE_BYTES};
-use bulkhead_destination::Destination;
+use bulkhead_canonical::Destination;
+use bulkhead_checkpoint::proto::mcp_exchange::Header;
+use bulkhead_checkpoint::proto::mcp_passage::Passage;
+use bulkhead_checkpoint::proto::{McpExchange, McpPassage, McpReply, egress_setup};
+use bulkhead_checkpoint::{DEADLINE, MAX_MESSAGE_BYTES};
 use bytes::BytesMut;
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
 use http::request::Parts;

@@ -10,9 +10,9 @@ pub mod websocket;
 
 use std::sync::Arc;
 
-use bulkhead_bus::proto::ask::Input;
-use bulkhead_bus::proto::{Ask, Ending, Floor, HttpInput};
-use bulkhead_destination::has_dot_segment;
+use bulkhead_canonical::has_dot_segment;
+use bulkhead_checkpoint::proto::ask::Input;
+use bulkhead_checkpoint::proto::{Ask, Ending, Floor, HttpInput};
 use http::header::{ACCEPT_ENCODING, EXPECT};
 use http::request::Parts;
 use http::{HeaderValue, Method, Request, Response, StatusCode, Version};

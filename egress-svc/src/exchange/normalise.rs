@@ -1,6 +1,6 @@
 //! Rewrites a request's head into the form that is both decided and sent.
 
-use bulkhead_destination::canonical_path;
+use bulkhead_canonical::canonical_path;
 use http::Method;
 use http::header::{CONTENT_LENGTH, EXPECT, HOST, TRANSFER_ENCODING};
 use http::request::Parts;

@@ -7,8 +7,8 @@ mod form;
 mod json;
 mod number;
 
-use bulkhead_bus::proto::{egress_setup, http_input};
-use bulkhead_destination::Destination;
+use bulkhead_canonical::Destination;
+use bulkhead_checkpoint::proto::{egress_setup, http_input};
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use http::request::Parts;
 

@@ -12,8 +12,8 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, Once};
 use std::time::{Duration, Instant};
 
-use bulkhead_bus::proto::{self, egress_setup};
-use bulkhead_bus::{Link, LinkError};
+use bulkhead_checkpoint::proto::{self, egress_setup};
+use bulkhead_checkpoint::{Channel, ChannelError};
 use tokio::net::TcpListener;
 
 use crate::gateway::Gateway;
@@ -28,7 +28,7 @@ const REDIAL: Duration = Duration::from_millis(20);
 
 pub struct Telemetry {
     /// Made on first use, and again after it has ended.
-    decider: Mutex<Option<Arc<Link>>>,
+    decider: Mutex<Option<Arc<Channel>>>,
     socket: PathBuf,
     targets: Vec<Target>,
     box_id: String,
@@ -100,7 +100,7 @@ impl Telemetry {
     }
 
     /// Says whether it worked.
-    fn with_decider(&self, talk: impl FnOnce(&Link) -> Result<(), LinkError>) -> bool {
+    fn with_decider(&self, talk: impl FnOnce(&Channel) -> Result<(), ChannelError>) -> bool {
         let mut kept = lock(&self.decider);
         if kept.is_none() {
             *kept = UnixStream::connect(&self.socket).ok().map(|stream| Arc::new(stream.into()));

@@ -1,7 +1,7 @@
 //! One OTLP export request, held as JSON.
 
-use bulkhead_bus::proto::egress_setup::Target;
-use bulkhead_log::names;
+use bulkhead_audit_log::names;
+use bulkhead_checkpoint::proto::egress_setup::Target;
 use opentelemetry_proto::tonic::collector::logs::v1::ExportLogsServiceRequest as Logs;
 use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequest as Metrics;
 use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest as Spans;
@@ -206,7 +206,8 @@ mod tests {
         let sparse = json!({ "resourceLogs": [{ "scopeLogs": [{ "logRecords": [record] }] }] });
         let payload = relay(sparse.to_string().as_bytes(), true).unwrap();
         assert!(
-            bulkhead_log::is_agents_line(&payload.to_line()) && payload.into_protobuf().is_some()
+            bulkhead_audit_log::is_agents_line(&payload.to_line())
+                && payload.into_protobuf().is_some()
         );
 
         let empty_resources = |count| relay(&b"\x0a\x00".repeat(count), false).is_some();

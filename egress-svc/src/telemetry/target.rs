@@ -7,7 +7,7 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::{Duration, Instant};
 
-use bulkhead_bus::proto::egress_setup;
+use bulkhead_checkpoint::proto::egress_setup;
 use bytes::Bytes;
 use http::header::{CONTENT_TYPE, HOST};
 use http::{HeaderValue, Request, Uri};
@@ -156,7 +156,7 @@ async fn post(
     let base: Uri = target.url.as_deref().unwrap_or_default().parse()?;
     let (tls, authority) =
         (base.scheme_str() == Some("https"), base.authority().ok_or("the URL has no host")?);
-    let host = bulkhead_destination::canonical_host(authority.host())?;
+    let host = bulkhead_canonical::canonical_host(authority.host())?;
     let server = Server { host, port: authority.port_u16().unwrap_or(if tls { 443 } else { 80 }) };
     let mut request =
         Request::post(format!("{}{}", base.path().trim_end_matches('/'), signal.path()))

@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use bulkhead_bus::proto::egress_setup::Route;
+use bulkhead_checkpoint::proto::egress_setup::Route;
 
 use super::rig::*;
 use crate::credential::Credentials;

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Barrier};
 
-use bulkhead_bus::proto::Ending;
+use bulkhead_checkpoint::proto::Ending;
 
 use super::rig::*;
 use crate::connections::Connections;

@@ -5,13 +5,13 @@ use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
-use bulkhead_bus::proto::ask::Input;
-use bulkhead_bus::proto::{
+use bulkhead_checkpoint::proto::ask::Input;
+use bulkhead_checkpoint::proto::{
     Ask, Cause, EgressSetup, Notice, Noticed, Outcome, Recorded, Setup, Started, Verdict, Verdicts,
     egress_setup, reply, request, setup,
 };
-use bulkhead_bus::service::Launch;
-use bulkhead_bus::{Endpoint, Link};
+use bulkhead_checkpoint::service::Launch;
+use bulkhead_checkpoint::{Channel, Endpoint};
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, KeyPair};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
@@ -80,7 +80,7 @@ pub struct Rig {
     pub port: u16,
     pub server_port: u16,
     pub client: Arc<ClientConfig>,
-    _control: Link,
+    _control: Channel,
     _folder: tempfile::TempDir,
 }
 
@@ -142,12 +142,12 @@ impl Rig {
 
         let endpoint = format!("{}/egress", folder.path().display());
         let outcomes = start_decider(
-            Endpoint::listen(&endpoint, bulkhead_bus::Attendant::admit).unwrap(),
+            Endpoint::listen(&endpoint, bulkhead_checkpoint::PeerSession::admit).unwrap(),
             &seen,
         );
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let port = listener.local_addr().unwrap().port();
-        let (control, service_end) = Link::pair().unwrap();
+        let (control, service_end) = Channel::pair().unwrap();
         let service = Some(setup::Service::Egress(egress));
         let launch = Launch {
             setup: Setup {
@@ -316,7 +316,7 @@ fn start_shell(folder: &std::path::Path, seen: &Arc<Mutex<Seen>>) -> String {
     let (socket, seen) = (format!("{}/notices", folder.display()), Arc::clone(seen));
     let listener = std::os::unix::net::UnixListener::bind(&socket).unwrap();
     thread::spawn(move || {
-        for link in listener.incoming().flatten().map(Link::from) {
+        for link in listener.incoming().flatten().map(Channel::from) {
             let Notice { id, text, .. } = link.receive().unwrap();
             seen.lock().unwrap().notices.push(text);
             let _ = link.send(&Noticed { id });

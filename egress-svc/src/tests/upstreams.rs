@@ -1,6 +1,6 @@
 //! Which socket a request goes out on: pooled ones, and the operator's proxy.
 
-use bulkhead_bus::proto::egress_setup::Proxy;
+use bulkhead_checkpoint::proto::egress_setup::Proxy;
 
 use super::rig::*;
 

@@ -5,8 +5,8 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::Duration;
 
-use bulkhead_bus::proto::{Ask, ConnectInput, Ending, ask::Input, egress_setup};
-use bulkhead_destination::canonical_host;
+use bulkhead_canonical::canonical_host;
+use bulkhead_checkpoint::proto::{Ask, ConnectInput, Ending, ask::Input, egress_setup};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, timeout};
 

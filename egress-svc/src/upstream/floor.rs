@@ -2,8 +2,8 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use bulkhead_bus::address::embedded_v4;
-use bulkhead_bus::proto::Floor;
+use bulkhead_checkpoint::address::embedded_v4;
+use bulkhead_checkpoint::proto::Floor;
 
 /// Metadata services outside the link-local ranges: Alibaba's, Azure's and Oracle's.
 const METADATA_V4: [Ipv4Addr; 3] = [

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use bulkhead_bus::proto::egress_setup;
+use bulkhead_checkpoint::proto::egress_setup;
 use bytes::Bytes;
 use http::header::{HOST, PROXY_AUTHORIZATION};
 use http::request::Parts;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bulkhead_bus::proto::TokenEstimate;
+use bulkhead_checkpoint::proto::TokenEstimate;
 use http::{HeaderMap, StatusCode};
 
 use super::estimate::{Estimate, LONGEST_OUTPUT};

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Mutex;
 
-use bulkhead_bus::proto::TokenEstimate;
+use bulkhead_checkpoint::proto::TokenEstimate;
 
 use super::estimate::{CONTEXT_WINDOW, Estimate};
 use crate::{limits, lock};

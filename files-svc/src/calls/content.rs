@@ -6,10 +6,10 @@ use std::io::{Read, Write};
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 
-use bulkhead_bus::proto::FileOperation as Operation;
-use bulkhead_bus::proto::file_call::{Open, Purpose, SetTime};
-use bulkhead_bus::proto::file_reply::{Attributes, Entries, Entry, Reply};
-use bulkhead_bus::text;
+use bulkhead_checkpoint::proto::FileOperation as Operation;
+use bulkhead_checkpoint::proto::file_call::{Open, Purpose, SetTime};
+use bulkhead_checkpoint::proto::file_reply::{Attributes, Entries, Entry, Reply};
+use bulkhead_checkpoint::text;
 use rustix::fs::{self, AtFlags, FileType, OFlags, Stat, Timespec, Timestamps};
 use rustix::io::Errno;
 

@@ -13,11 +13,11 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 use std::time::Instant;
 
-use bulkhead_bus::proto::file_call::Call;
-use bulkhead_bus::proto::file_reply::{self, Reply};
-use bulkhead_bus::proto::{FileCall, FileReply, FilesGreeting, FilesSetup};
-use bulkhead_bus::service::{self, ServiceError};
-use bulkhead_bus::{Client, Link, LinkError, text};
+use bulkhead_checkpoint::proto::file_call::Call;
+use bulkhead_checkpoint::proto::file_reply::{self, Reply};
+use bulkhead_checkpoint::proto::{FileCall, FileReply, FilesGreeting, FilesSetup};
+use bulkhead_checkpoint::service::{self, ServiceError};
+use bulkhead_checkpoint::{Channel, ChannelError, Client, text};
 use rustix::io::Errno;
 
 use crate::disk::Identity;
@@ -86,7 +86,7 @@ pub(crate) fn start(
     });
     for (caller, listener) in setup.interpreters.into_iter().zip(listeners) {
         let roots = Arc::clone(&roots);
-        let serve = move |link: Link| roots.serve(&caller, &link);
+        let serve = move |link: Channel| roots.serve(&caller, &link);
         let accept =
             move || service::accept(&UnixListener::from(listener), MAX_CONNECTIONS, |_| (), serve);
         std::thread::Builder::new().name("calls".into()).spawn(accept)?;
@@ -95,7 +95,7 @@ pub(crate) fn start(
 }
 
 impl Roots {
-    fn serve(&self, caller: &str, link: &Link) -> Result<(), LinkError> {
+    fn serve(&self, caller: &str, link: &Channel) -> Result<(), ChannelError> {
         link.send(&FilesGreeting { roots: self.paths.iter().map(text::bytes).collect() })?;
         let (handles, last_handle, fresh, passed) = Default::default();
         let mut session =

@@ -1,8 +1,8 @@
 //! Making, moving and removing names.
 
-use bulkhead_bus::proto::FileOperation as Operation;
-use bulkhead_bus::proto::file_reply::Reply;
-use bulkhead_bus::text;
+use bulkhead_checkpoint::proto::FileOperation as Operation;
+use bulkhead_checkpoint::proto::file_reply::Reply;
+use bulkhead_checkpoint::text;
 use rustix::fs::{self, AtFlags};
 use rustix::io::Errno;
 

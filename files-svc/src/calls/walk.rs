@@ -5,8 +5,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use bulkhead_bus::proto::{FileOperation as Operation, file_reply};
-use bulkhead_bus::text;
+use bulkhead_checkpoint::proto::{FileOperation as Operation, file_reply};
+use bulkhead_checkpoint::text;
 use rustix::fs::{CWD, FileType, Mode, OFlags, Stat, openat, readlinkat};
 use rustix::io::Errno;
 

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
-use bulkhead_bus::proto::FileOperation as Operation;
+use bulkhead_checkpoint::proto::FileOperation as Operation;
 use fuser::{FileAttr, FileType, INodeNo, TimeOrNow};
 use rustix::fs::{Access, AtFlags, CWD, OFlags, StatVfs, Timespec, Timestamps};
 use rustix::io::Errno;

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bulkhead_bus::proto::FileOperation as Operation;
+use bulkhead_checkpoint::proto::FileOperation as Operation;
 use rustix::fs::{FileType, OFlags};
 use rustix::io::Errno;
 

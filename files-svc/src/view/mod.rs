@@ -17,8 +17,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard};
 
-use bulkhead_bus::proto::FilesSetup;
-use bulkhead_bus::{Client, text};
+use bulkhead_checkpoint::proto::FilesSetup;
+use bulkhead_checkpoint::{Client, text};
 use fuser::Notifier;
 use rustix::io::Errno;
 

@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::Arc;
 
-use bulkhead_bus::proto::FileOperation as Operation;
+use bulkhead_checkpoint::proto::FileOperation as Operation;
 use rustix::fs::{AtFlags, CWD, FileType};
 use rustix::io::Errno;
 

@@ -13,9 +13,9 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use bulkhead_proto::v1::{Call, attach};
+use bulkhead_proto::{Channel, MAX_DESCRIPTORS, text};
 use bulkhead_sandbox::sys;
-use bulkhead_wire::proto::{Call, attach};
-use bulkhead_wire::{Link, MAX_DESCRIPTORS, text};
 
 use client::{ClientError, Ended, Standing};
 pub use init::main as trace_jobs;
@@ -33,8 +33,8 @@ pub const BOX_FAILED: u8 = 125;
 const TICKET_PREFIX: &str = "bulkhead-alias:";
 
 pub fn main() -> ExitCode {
-    let name = text::lossy(std::env::args_os().next().unwrap_or_default());
-    if name == bulkhead_wire::INIT_NAME {
+    let name = text::as_text(std::env::args_os().next().unwrap_or_default());
+    if name == bulkhead_proto::INIT_NAME {
         return init::main();
     }
     // Where the box has no root of its own, this program lies beside the socket.
@@ -79,9 +79,9 @@ fn stand_in(
     let inherited = sys::adopt_inherited()?;
     // Room is left for the standard three, and for those that init keeps.
     if inherited.len() > MAX_DESCRIPTORS - 6 {
-        return Err(bulkhead_wire::LinkError::TooManyDescriptors.into());
+        return Err(bulkhead_proto::ChannelError::TooManyDescriptors.into());
     }
-    let link = Link::from(UnixStream::connect(socket).map_err(ClientError::Unreachable)?);
+    let link = Channel::from(UnixStream::connect(socket).map_err(ClientError::Unreachable)?);
     let env = std::env::vars_os()
         .map(|(name, value)| [text::bytes(name), text::bytes(value)].join(&b'='));
     let extra: Vec<(RawFd, _)> =

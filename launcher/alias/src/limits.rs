@@ -1,6 +1,6 @@
 //! The resource limits that a job inherits from its caller in another sandbox.
 
-use bulkhead_wire::proto::inheritance::Limit;
+use bulkhead_proto::v1::inheritance::Limit;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 #[rustfmt::skip]

@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 
-use bulkhead_wire::proto::InitSetup;
+use bulkhead_proto::v1::InitSetup;
 
 use crate::client::Ended;
 

@@ -7,11 +7,13 @@ use std::sync::Arc;
 use std::thread::{Builder, JoinHandle};
 use std::time::Duration;
 
-use bulkhead_bus::proto::{BuildSandbox, SandboxBuilt, Setup, Started, Stop, Warning, setup};
-use bulkhead_bus::service::{self, Launch, ServiceError};
-use bulkhead_bus::{Link, VERSION, text};
+use bulkhead_checkpoint::proto::{
+    BuildSandbox, SandboxBuilt, Setup, Started, Stop, Warning, setup,
+};
+use bulkhead_checkpoint::service::{self, Launch, ServiceError};
+use bulkhead_checkpoint::{Channel, VERSION, text};
 use bulkhead_config::{Config, Limits};
-use bulkhead_launcher::alone::{self, Outfit};
+use bulkhead_launcher::alone::{self, StandalonePlan};
 use bulkhead_sandbox::linux::{Confinement, sys};
 use bulkhead_sandbox::{Sandbox, Service};
 use nix::sys::signal::{SigSet, Signal};
@@ -41,7 +43,7 @@ pub(crate) struct Signals(SignalFd);
 
 pub(crate) struct Attendant {
     service: Service,
-    control: Link,
+    control: Channel,
     thread: Option<JoinHandle<std::result::Result<(), ServiceError>>>,
     signals: Signals,
     entry: roll::Entry,
@@ -66,7 +68,7 @@ impl Attendant {
     /// Returns once the service serves.
     pub fn start(
         config: &Config,
-        outfit: &Outfit<'_>,
+        outfit: &StandalonePlan<'_>,
         signals: Signals,
         start: Start,
     ) -> Result<Self> {
@@ -91,11 +93,11 @@ impl Attendant {
         service::start_tracing(outfit.trace_level());
         let setup = Setup {
             version: VERSION,
-            endpoint: if is_decider { String::new() } else { Outfit::endpoint(service) },
+            endpoint: if is_decider { String::new() } else { StandalonePlan::endpoint(service) },
             service: Some(setup),
             ..Setup::default()
         };
-        let (control, far) = Link::pair()?;
+        let (control, far) = Channel::pair()?;
         let far = Arc::new(far);
         let launch = Launch { setup, descriptors, control: Arc::clone(&far) };
         let thread =
@@ -153,7 +155,7 @@ impl Attendant {
     }
 
     /// Answers the shell checkpoint's first request for a sandbox with this link to an init.
-    pub fn hand_over(&self, init: Link) -> Result<()> {
+    pub fn hand_over(&self, init: Channel) -> Result<()> {
         self.control.set_receive_timeout(Some(FIRST_REQUEST_TIME))?;
         let BuildSandbox { caller, id, .. } = self.control.receive()?;
         Ok(self.control.send_with(&SandboxBuilt { refused: None, caller, id }, &[init.as_fd()])?)

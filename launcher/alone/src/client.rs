@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use bulkhead_bus::text::lossy;
-use bulkhead_config::{BoxVariables, Config, Operator, Process};
+use bulkhead_checkpoint::text::as_text;
+use bulkhead_config::{BoxVariables, Config, HostEnv, Process};
 
 use crate::keepsake::{Entrance, Entrances};
 
@@ -29,11 +29,11 @@ impl Entrances {
     pub fn environment(
         &self,
         config: &Config,
-        operator: &Operator,
+        operator: &HostEnv,
         process: Option<&Process>,
         entrance: Entrance,
     ) -> BTreeMap<String, String> {
-        let in_a_box = |name: &str| lossy(config.box_dir.join(name));
+        let in_a_box = |name: &str| as_text(config.box_dir.join(name));
         let changes = [
             (in_a_box("trust/cert.pem"), in_a_box(CERTIFICATE)),
             (format!("http://127.0.0.1:{}", entrance.proxy.port()), proxy_url(entrance.proxy)),
@@ -48,7 +48,7 @@ impl Entrances {
     }
 
     /// As assignments that a shell and systemd both read.
-    pub fn for_client(&self, config: &Config, operator: &Operator, entrance: Entrance) -> String {
+    pub fn for_client(&self, config: &Config, operator: &HostEnv, entrance: Entrance) -> String {
         let mut environment = self.environment(config, operator, None, entrance);
         environment.retain(|name, _| !["HOME", "PATH", "PWD", "USER"].contains(&name.as_str()));
         environment.iter().map(|(name, value)| format!("{name}={}\n", quoted(value))).collect()

@@ -4,10 +4,10 @@ use std::fs::File;
 use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
 
-use bulkhead_bus::proto::{Recorded, setup};
-use bulkhead_bus::{Link, text};
+use bulkhead_checkpoint::proto::{Recorded, setup};
+use bulkhead_checkpoint::{Channel, text};
 use bulkhead_config::{BoxDir, BoxDirError, Config};
-use bulkhead_launcher::alone::{self, Outfit, Part};
+use bulkhead_launcher::alone::{self, Part, StandalonePlan};
 use bulkhead_sandbox::Service;
 use clap::Parser;
 
@@ -39,7 +39,7 @@ pub fn main(serve: Serve) -> ExitCode {
 
 fn run(options: &Options, serve: Serve) -> Result<ExitCode> {
     let (config, operator) = place::load(&options.of_box)?;
-    let outfit = Outfit::new(&config, &operator)?;
+    let outfit = StandalonePlan::new(&config, &operator)?;
     place::enter(&config, &outfit)?;
     let mut box_dir = open(&config)?;
     let signals = Signals::hold()?;
@@ -49,7 +49,7 @@ fn run(options: &Options, serve: Serve) -> Result<ExitCode> {
     setup.shadow = options.shadow;
     let descriptors = vec![
         UnixStream::pair()?.0.into(),
-        place::listen(&config, Outfit::RELOAD_SOCKET)?,
+        place::listen(&config, StandalonePlan::RELOAD_SOCKET)?,
         open_memory(&config)?.into(),
     ];
     let (service, setup) = (Service::Decider, setup::Service::Decider(setup));
@@ -83,7 +83,7 @@ fn open(config: &Config) -> Result<BoxDir> {
 }
 
 /// The box's record is marked once the history exists, and by then this process cannot write there.
-fn fork_marker(box_dir: &mut BoxDir) -> Result<Link> {
+fn fork_marker(box_dir: &mut BoxDir) -> Result<Channel> {
     helper::fork(|parent| {
         if let Ok(Recorded {}) = parent.receive() {
             let marked = box_dir.mark_history();

@@ -6,12 +6,12 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::process::ExitCode;
 
-use bulkhead_bus::proto::{EgressSetup, ReadSecret, egress_setup, setup};
-use bulkhead_bus::{Link, text};
+use bulkhead_checkpoint::proto::{EgressSetup, ReadSecret, egress_setup, setup};
+use bulkhead_checkpoint::{Channel, text};
 use bulkhead_config::{Config, SecretSource};
-use bulkhead_launcher::alone::{Outfit, Part};
+use bulkhead_launcher::alone::{Part, StandalonePlan};
 use bulkhead_sandbox::linux::Confinement;
-use bulkhead_sandbox::{Access, Network, Occupant, Sandbox, Service};
+use bulkhead_sandbox::{Access, Network, Sandbox, SandboxKind, Service};
 use clap::Parser;
 
 use crate::attendant::{Attendant, Signals, Start};
@@ -46,7 +46,7 @@ pub fn main(serve: Serve) -> ExitCode {
 
 fn run(options: &Options, serve: Serve) -> Result<ExitCode> {
     let (config, operator) = place::load(&options.of_box)?;
-    let mut outfit = Outfit::new(&config, &operator)?;
+    let mut outfit = StandalonePlan::new(&config, &operator)?;
     let box_id = place::enter(&config, &outfit)?;
     let kept = Entrances::read(&config)?;
     let address = options.address(&kept)?;
@@ -157,9 +157,9 @@ fn check_environment(setup: &EgressSetup, kept: &Entrances) -> Result<()> {
 
 /// A file is renewed by putting another in its place, so its reader needs the whole folder. The
 /// gateway, which strangers talk to, must not have that.
-fn fork_secret_reader(config: &Config, outfit: &Outfit<'_>) -> Result<OwnedFd> {
+fn fork_secret_reader(config: &Config, outfit: &StandalonePlan<'_>) -> Result<OwnedFd> {
     // It has the system calls of a checkpoint that has no network and changes no file.
-    let mut sandbox = Sandbox::new(Occupant::Service(Service::Shell), Network::None);
+    let mut sandbox = Sandbox::new(SandboxKind::Service(Service::Shell), Network::None);
     for route in &config.routes {
         match &route.source {
             SecretSource::Variable => {}
@@ -174,7 +174,7 @@ fn fork_secret_reader(config: &Config, outfit: &Outfit<'_>) -> Result<OwnedFd> {
         }
     }
     let reader = if sandbox.exposures.is_empty() {
-        Link::pair()?.0
+        Channel::pair()?.0
     } else {
         let reader = helper::fork(|gateway| {
             let confined = Confinement::from(sandbox).apply(outfit.landlock());
@@ -207,7 +207,7 @@ fn describe(config: &Config, entrance: Entrance, variables: &Path) -> Vec<String
     if !config.network.published.is_empty() {
         lines.push("warning: `[network] publish` has no effect without a box".into());
     }
-    let file = client::quoted(&text::lossy(variables));
+    let file = client::quoted(&text::as_text(variables));
     lines.extend([
         format!("listening on {}", entrance.proxy),
         format!("give a client its variables with: set -a; . {file}; set +a"),

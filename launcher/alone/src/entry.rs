@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use bulkhead_bus::service;
+use bulkhead_checkpoint::service;
 use bulkhead_launcher::alone::print;
 use bulkhead_sandbox::Service;
 use clap::{Args, Parser};

@@ -3,10 +3,10 @@
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use bulkhead_bus::proto::{FilesSetup, setup};
-use bulkhead_bus::text;
+use bulkhead_checkpoint::proto::{FilesSetup, setup};
+use bulkhead_checkpoint::text;
 use bulkhead_config::Config;
-use bulkhead_launcher::alone::{Outfit, Part};
+use bulkhead_launcher::alone::{Part, StandalonePlan};
 use bulkhead_sandbox::Service;
 use clap::Parser;
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -39,7 +39,7 @@ pub fn main(serve: Serve) -> ExitCode {
 
 fn run(options: &Options, serve: Serve) -> Result<ExitCode> {
     let (config, operator) = place::load(&options.of_box)?;
-    let (service, outfit) = (Service::Files, Outfit::new(&config, &operator)?);
+    let (service, outfit) = (Service::Files, StandalonePlan::new(&config, &operator)?);
     let (top, point) =
         (choose_top(&config, options.folder.as_deref())?, real_folder(&options.mount)?);
     let Part { setup, sandbox } = outfit.files()?;

@@ -9,10 +9,10 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use bulkhead_bus::Link;
-use bulkhead_bus::proto::from_broker::Body;
-use bulkhead_bus::proto::job_status::Status;
-use bulkhead_bus::proto::{FromBroker, JobStatus, Stop};
+use bulkhead_checkpoint::Channel;
+use bulkhead_checkpoint::proto::from_broker::Body;
+use bulkhead_checkpoint::proto::job_status::Status;
+use bulkhead_checkpoint::proto::{FromBroker, JobStatus, Stop};
 use bulkhead_sandbox::linux::sys;
 use nix::sys::signal::{SigSet, Signal as Awaited};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -34,8 +34,8 @@ struct Guardian {
 
 /// Returns once the server's process exists. Gives the link that brings its last `JobStatus`, then the
 /// broker's ends of the link for `FromBroker` and of the server's input, output and error.
-pub(crate) fn fork(server: &Server) -> Result<(Link, [OwnedFd; 4])> {
-    let ((orders, brokers), (input, to_server)) = (Link::pair()?, UnixStream::pair()?);
+pub(crate) fn fork(server: &Server) -> Result<(Channel, [OwnedFd; 4])> {
+    let ((orders, brokers), (input, to_server)) = (Channel::pair()?, UnixStream::pair()?);
     let ((from_server, output), (errors, error)) = (io::pipe()?, io::pipe()?);
     let stdio = [input.into(), output.into(), error.into()];
     let mut ends = Some([
@@ -61,7 +61,7 @@ pub(crate) fn fork(server: &Server) -> Result<(Link, [OwnedFd; 4])> {
 }
 
 /// Returns once the server and all that it started are gone.
-pub(crate) fn dismiss(guardian: &Link) {
+pub(crate) fn dismiss(guardian: &Channel) {
     // Either fails only if that is so already.
     let _ = guardian.send(&Stop::default());
     let _ = guardian.set_receive_timeout(Some(5 * GRACE));
@@ -100,7 +100,7 @@ impl Guardian {
     }
 
     /// Gives how the server ended, or `None` if the broker went first.
-    fn watch(&self, broker: &Link, orders: &Link) -> Option<Status> {
+    fn watch(&self, broker: &Channel, orders: &Channel) -> Option<Status> {
         loop {
             if let Some(ended) = self.reap() {
                 return Some(ended);

@@ -39,7 +39,7 @@ mod server;
 #[cfg(target_os = "linux")]
 pub mod shell;
 
-use bulkhead_bus::service::{Launch, ServiceError};
+use bulkhead_checkpoint::service::{Launch, ServiceError};
 #[cfg(target_os = "linux")]
 use entry::{BoxOptions, Result, main, say};
 
@@ -52,7 +52,7 @@ macro_rules! only_in_a_box {
         #[cfg(not(target_os = "linux"))]
         pub mod $name {
             pub fn main(serve: crate::Serve) -> std::process::ExitCode {
-                bulkhead_bus::service::main(concat!("bulkhead-", stringify!($name)), serve)
+                bulkhead_checkpoint::service::main(concat!("bulkhead-", stringify!($name)), serve)
             }
         }
     )*};

@@ -4,10 +4,10 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::ExitCode;
 
-use bulkhead_bus::proto::job_status::Status;
-use bulkhead_bus::proto::{JobStatus, McpConnection, Recorded, setup};
-use bulkhead_config::{Config, Operator};
-use bulkhead_launcher::alone::{Outfit, Part};
+use bulkhead_checkpoint::proto::job_status::Status;
+use bulkhead_checkpoint::proto::{JobStatus, McpConnection, Recorded, setup};
+use bulkhead_config::{Config, HostEnv};
+use bulkhead_launcher::alone::{Part, StandalonePlan};
 use bulkhead_sandbox::Service;
 use clap::Parser;
 use rustix::event::PollFlags;
@@ -44,7 +44,7 @@ pub fn main(serve: Serve) -> ExitCode {
     })
 }
 
-fn serve_exchanges(config: &Config, operator: &Operator, serve: Serve) -> Result<ExitCode> {
+fn serve_exchanges(config: &Config, operator: &HostEnv, serve: Serve) -> Result<ExitCode> {
     if config.mcp.http.is_empty() {
         return Err(format!(
             "{} has no HTTP MCP server\n  fix: add one, or name a stdio server ({})",
@@ -53,7 +53,7 @@ fn serve_exchanges(config: &Config, operator: &Operator, serve: Serve) -> Result
         )
         .into());
     }
-    let outfit = Outfit::new(config, operator)?;
+    let outfit = StandalonePlan::new(config, operator)?;
     place::enter(config, &outfit)?;
     let (signals, _lock) = (Signals::hold()?, place::lock(config, Service::Mcp)?);
     let descriptors =
@@ -71,7 +71,7 @@ fn serve_exchanges(config: &Config, operator: &Operator, serve: Serve) -> Result
 }
 
 /// Plays the shell checkpoint's part, and offers the service one connection.
-fn broker(config: &Config, operator: &Operator, name: &str, serve: Serve) -> Result<ExitCode> {
+fn broker(config: &Config, operator: &HostEnv, name: &str, serve: Serve) -> Result<ExitCode> {
     let table = config.mcp.stdio.get(name).ok_or_else(|| {
         let path = config.source.path.display();
         format!(
@@ -79,7 +79,7 @@ fn broker(config: &Config, operator: &Operator, name: &str, serve: Serve) -> Res
             stdio_names(config)
         )
     })?;
-    let outfit = Outfit::new(config, operator)?;
+    let outfit = StandalonePlan::new(config, operator)?;
     place::enter(config, &outfit)?;
     let server = Server::plan(config, operator, &outfit, name, &table.process)?;
     let signals = Signals::hold()?;
@@ -129,13 +129,18 @@ fn broker(config: &Config, operator: &Operator, name: &str, serve: Serve) -> Res
         _ => return Err(format!("the process that watched \"{name}\" has ended").into()),
     };
     if status != 0 {
-        let log = config.box_dir.join(Outfit::SERVER_LOGS).join(format!("{name}.log"));
+        let log = config.box_dir.join(StandalonePlan::SERVER_LOGS).join(format!("{name}.log"));
         say(Service::Mcp, &format!("\"{name}\" ended with status {status}; see {}", log.display()));
     }
     Ok(u8::try_from(status).map_or(ExitCode::FAILURE, ExitCode::from))
 }
 
-fn start(outfit: &Outfit<'_>, name: String, descriptors: Vec<OwnedFd>, serve: Serve) -> Start {
+fn start(
+    outfit: &StandalonePlan<'_>,
+    name: String,
+    descriptors: Vec<OwnedFd>,
+    serve: Serve,
+) -> Start {
     let Part { setup, sandbox } = outfit.mcp();
     let setup = setup::Service::Mcp(setup);
     Start { service: Service::Mcp, name, setup, descriptors, sandbox, serve }

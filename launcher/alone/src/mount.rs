@@ -7,8 +7,8 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use bulkhead_bus::Link;
-use bulkhead_bus::proto::{Started, Stop};
+use bulkhead_checkpoint::Channel;
+use bulkhead_checkpoint::proto::{Started, Stop};
 use bulkhead_sandbox::linux::sys;
 use nix::sys::signal::SigSet;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
@@ -18,7 +18,7 @@ use crate::{Result, helper};
 const PROGRAM: &str = "fusermount3";
 
 /// The link to a child that is not confined, since `fusermount3` gains privileges.
-pub(crate) struct Mount(Link);
+pub(crate) struct Mount(Channel);
 
 impl Mount {
     /// Also gives the FUSE device.

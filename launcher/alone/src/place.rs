@@ -7,9 +7,9 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use bulkhead_bus::{Link, text};
-use bulkhead_config::{BoxDir, BoxDirError, Config, Operator};
-use bulkhead_launcher::alone::{Outfit, RUN};
+use bulkhead_checkpoint::{Channel, text};
+use bulkhead_config::{BoxDir, BoxDirError, Config, HostEnv};
+use bulkhead_launcher::alone::{RUN, StandalonePlan};
 use bulkhead_sandbox::Service;
 
 use crate::{BoxOptions, Result};
@@ -22,14 +22,14 @@ pub(crate) const EXCHANGE_SOCKET: &str = "exchange/mcp-http.sock";
 const PATIENCE: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_millis(10);
 
-pub(crate) fn load(options: &BoxOptions) -> Result<(Config, Operator)> {
-    let operator = Operator::from_environment()?;
+pub(crate) fn load(options: &BoxOptions) -> Result<(Config, HostEnv)> {
+    let operator = HostEnv::from_environment()?;
     Ok((bulkhead_config::load_anywhere(&options.config, &operator)?, operator))
 }
 
 /// Makes the box directory if it is new, and moves into its `run`: a socket's path has room for only
 /// 107 bytes. Gives the box's id.
-pub(crate) fn enter(config: &Config, outfit: &Outfit<'_>) -> Result<String> {
+pub(crate) fn enter(config: &Config, outfit: &StandalonePlan<'_>) -> Result<String> {
     let deadline = Instant::now() + PATIENCE;
     let id = loop {
         match BoxDir::id_in(&config.box_dir).ok_or(()).or_else(|()| create(config)) {
@@ -55,13 +55,13 @@ pub(crate) fn in_run(config: &Config, name: &str) -> PathBuf {
 
 /// Replaces the socket that an earlier process has left, so the caller must hold a lock.
 pub(crate) fn listen(config: &Config, socket: &str) -> Result<OwnedFd> {
-    let listener = bulkhead_bus::bind(Path::new(socket));
+    let listener = bulkhead_checkpoint::bind(Path::new(socket));
     let path = in_run(config, socket);
     Ok(listener.map_err(|error| format!("cannot listen on {}: {error}", path.display()))?.into())
 }
 
 /// A listener that has no name, with the one connection that it will ever get.
-pub(crate) fn private_listener() -> Result<(OwnedFd, Link)> {
+pub(crate) fn private_listener() -> Result<(OwnedFd, Channel)> {
     let open = || -> io::Result<_> {
         let name = format!("{}.sock", text::random_hex::<8>()?);
         let (listener, connection) = (UnixListener::bind(&name)?, UnixStream::connect(&name));

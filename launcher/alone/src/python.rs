@@ -2,9 +2,9 @@
 
 use std::process::ExitCode;
 
-use bulkhead_bus::proto::{PythonSetup, setup};
-use bulkhead_bus::text::lossy;
-use bulkhead_launcher::alone::Outfit;
+use bulkhead_checkpoint::proto::{PythonSetup, setup};
+use bulkhead_checkpoint::text::as_text;
+use bulkhead_launcher::alone::StandalonePlan;
 use bulkhead_sandbox::Service;
 use clap::Parser;
 
@@ -30,10 +30,10 @@ pub fn main(serve: Serve) -> ExitCode {
 
 fn run(options: &BoxOptions, serve: Serve) -> Result<ExitCode> {
     let (config, operator) = place::load(options)?;
-    let (service, outfit) = (Service::Python, Outfit::new(&config, &operator)?);
+    let (service, outfit) = (Service::Python, StandalonePlan::new(&config, &operator)?);
     place::enter(&config, &outfit)?;
     let (signals, _lock) = (Signals::hold()?, place::lock(&config, service)?);
-    let prelude = lossy(place::in_run(&config, Outfit::PRELUDE));
+    let prelude = as_text(place::in_run(&config, StandalonePlan::PRELUDE));
     std::fs::create_dir_all(&prelude).map_err(|error| format!("cannot make {prelude}: {error}"))?;
     let start = Start {
         service,
@@ -42,12 +42,12 @@ fn run(options: &BoxOptions, serve: Serve) -> Result<ExitCode> {
             prelude_folder: prelude.clone(),
             prelude_path: prelude,
         }),
-        descriptors: vec![place::listen(&config, Outfit::PYTHON_SOCKET)?],
+        descriptors: vec![place::listen(&config, StandalonePlan::PYTHON_SOCKET)?],
         sandbox: outfit.python(),
         serve,
     };
     let lines = [
-        format!("listening on {}", place::in_run(&config, Outfit::PYTHON_SOCKET).display()),
+        format!("listening on {}", place::in_run(&config, StandalonePlan::PYTHON_SOCKET).display()),
         "the client is NOT confined: it can run a script without asking, and so go round this checkpoint".into(),
     ];
     Attendant::start(&config, &outfit, signals, start)?.attend(&lines, &[])?;

@@ -6,9 +6,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 
-use bulkhead_bus::proto::Services;
-use bulkhead_bus::proto::services::{self, State};
-use bulkhead_bus::{Link, text};
+use bulkhead_checkpoint::proto::Services;
+use bulkhead_checkpoint::proto::services::{self, State};
+use bulkhead_checkpoint::{Channel, text};
 use bulkhead_launcher::alone::ROLL;
 use bulkhead_sandbox::Service;
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
@@ -49,7 +49,7 @@ impl Entry {
             ..Default::default()
         };
         // It fits the socket's buffer, and one who only looked for a sign of life has left.
-        let _ = Link::from(operator)
+        let _ = Channel::from(operator)
             .send_with(&Services { services: vec![service] }, &[self.pidfd.as_fd()]);
     }
 }

@@ -3,10 +3,10 @@
 use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
 
-use bulkhead_bus::proto::setup;
-use bulkhead_launcher::alone::{Dialer, Outfit, Part};
+use bulkhead_checkpoint::proto::setup;
+use bulkhead_launcher::alone::{Dialer, Part, StandalonePlan};
 use bulkhead_sandbox::linux::Confinement;
-use bulkhead_sandbox::{Network, Occupant, Sandbox, Service};
+use bulkhead_sandbox::{Network, Sandbox, SandboxKind, Service};
 use clap::Parser;
 
 use crate::attendant::{Attendant, Signals, Start};
@@ -34,12 +34,12 @@ fn run(options: &BoxOptions, serve: Serve) -> Result<ExitCode> {
             "the config has no `[score.<name>]`\n  fix: add one, as docs/content.md shows".into()
         );
     }
-    let (service, outfit) = (Service::Score, Outfit::new(&config, &operator)?);
+    let (service, outfit) = (Service::Score, StandalonePlan::new(&config, &operator)?);
     place::enter(&config, &outfit)?;
     let (signals, dialer) = (Signals::hold()?, Dialer::new(&config));
     let dialling = helper::fork(|scorer| {
         // It has the system calls of a service that only connects, and no file.
-        let sandbox = Sandbox::new(Occupant::Service(Service::Publish), Network::Host);
+        let sandbox = Sandbox::new(SandboxKind::Service(Service::Publish), Network::Host);
         let confined = Confinement::from(sandbox).apply(outfit.landlock());
         if helper::report(&scorer, confined.map_err(Into::into)).is_some() {
             while dialer.answer(&scorer).is_ok() {}

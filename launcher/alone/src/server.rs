@@ -5,9 +5,9 @@ use std::fs;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 
-use bulkhead_bus::text::{bytes, lossy};
-use bulkhead_config::{BoxVariables, Config, Operator, Process};
-use bulkhead_launcher::alone::{self, Outfit};
+use bulkhead_checkpoint::text::{as_text, bytes};
+use bulkhead_config::{BoxVariables, Config, HostEnv, Process};
+use bulkhead_launcher::alone::{self, StandalonePlan};
 use bulkhead_sandbox::Access;
 use bulkhead_sandbox::linux::{Confinement, LandlockAbi, sys};
 
@@ -28,8 +28,8 @@ pub(crate) struct Server {
 impl Server {
     pub fn plan(
         config: &Config,
-        operator: &Operator,
-        outfit: &Outfit<'_>,
+        operator: &HostEnv,
+        outfit: &StandalonePlan<'_>,
         name: &str,
         table: &Process,
     ) -> Result<Self> {
@@ -78,8 +78,8 @@ impl Server {
             table.workspace.iter().chain([&config.workspace]).find(|folder| folder.is_dir());
         let cwd = named.unwrap_or(&cache).clone();
         environment.extend(cache_variables);
-        environment.entry("TMPDIR".into()).or_insert_with(|| lossy(scratch));
-        environment.insert("PWD".into(), lossy(&cwd));
+        environment.entry("TMPDIR".into()).or_insert_with(|| as_text(scratch));
+        environment.insert("PWD".into(), as_text(&cwd));
 
         let arguments = variables.arguments(table).into_iter().map(bytes);
         Ok(Self {

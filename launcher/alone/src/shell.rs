@@ -6,9 +6,9 @@ use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::ExitCode;
 
-use bulkhead_bus::proto::{InitSetup, ShellSetup, setup};
-use bulkhead_bus::{Link, text};
-use bulkhead_launcher::alone::{Outfit, Part, await_helpers, run_shell};
+use bulkhead_checkpoint::proto::{InitSetup, ShellSetup, setup};
+use bulkhead_checkpoint::{Channel, text};
+use bulkhead_launcher::alone::{Part, StandalonePlan, await_helpers, run_shell};
 use bulkhead_sandbox::Service;
 use bulkhead_sandbox::linux::{JobRules, keep_children_traced, sys};
 use clap::Parser;
@@ -40,7 +40,7 @@ pub fn main(serve: Serve) -> ExitCode {
 
 fn run(options: &Options, serve: Serve) -> Result<ExitCode> {
     let (config, operator) = place::load(&options.of_box)?;
-    let (service, outfit) = (Service::Shell, Outfit::new(&config, &operator)?);
+    let (service, outfit) = (Service::Shell, StandalonePlan::new(&config, &operator)?);
     let folder = std::env::current_dir().map_err(|error| {
         format!("cannot use the current folder: {error}\n  fix: change to one that exists")
     })?;
@@ -85,8 +85,8 @@ fn run(options: &Options, serve: Serve) -> Result<ExitCode> {
 }
 
 /// Gives the checkpoint's link to it.
-fn fork_tracer(outfit: &Outfit<'_>) -> Result<Link> {
-    let (launcher, greeting) = Link::pair()?;
+fn fork_tracer(outfit: &StandalonePlan<'_>) -> Result<Channel> {
+    let (launcher, greeting) = Channel::pair()?;
     let rules = JobRules::that_allow_all(outfit.landlock());
     launcher.send(&InitSetup { trace_descendants: true, ..rules })?;
     helper::fork(|checkpoint| {

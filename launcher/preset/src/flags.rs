@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use bulkhead_config::{Layer, Operator};
-use bulkhead_wire::text::lossy;
+use bulkhead_config::{HostEnv, Layer};
+use bulkhead_proto::text::as_text;
 
 use crate::{Host, quoting, rules};
 
@@ -22,7 +22,7 @@ impl Flags {
         self.preset.is_some() || !self.layers_from(Path::new("/")).is_empty()
     }
 
-    pub(crate) fn layers(&self, operator: &Operator) -> Vec<Layer> {
+    pub(crate) fn layers(&self, operator: &HostEnv) -> Vec<Layer> {
         self.layers_from(&operator.cwd)
     }
 
@@ -39,7 +39,10 @@ impl Flags {
             )
         });
         let roots = self.ca_files.iter().map(|file| {
-            network("--ca-file", format!("ca_files = [{}]", quoting::toml(&lossy(cwd.join(file)))))
+            network(
+                "--ca-file",
+                format!("ca_files = [{}]", quoting::toml(&as_text(cwd.join(file)))),
+            )
         });
         let ports = self
             .publish

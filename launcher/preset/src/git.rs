@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use bulkhead_config::Config;
-use bulkhead_wire::text::lossy;
+use bulkhead_proto::text::as_text;
 
 use crate::catalog;
 use crate::ground::{Ground, children, read_text};
@@ -172,7 +172,7 @@ pub(crate) fn program(ground: &Ground<'_>) -> Option<PathBuf> {
 fn settings(ground: &Ground<'_>, options: &[&OsStr]) -> Vec<Setting> {
     let Some(git) = program(ground) else { return Vec::new() };
     // A wrapper script would find its helpers on PATH, which may lead into the project.
-    let path = format!("{}:/usr/bin:/bin", lossy(git.parent().unwrap_or(&git)));
+    let path = format!("{}:/usr/bin:/bin", as_text(git.parent().unwrap_or(&git)));
     let mut command = Command::new(git);
     command.args(["--no-pager", "-c", "safe.bareRepository=explicit", "config"]).args(options);
     command.args(["--list", "--null", "--show-scope", "--show-origin"]);

@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use bulkhead_config::{Config, Operator};
+use bulkhead_config::{Config, HostEnv};
+use bulkhead_proto::text::as_text;
 use bulkhead_sandbox::links_along;
-use bulkhead_wire::text::lossy;
 use rustix::fs::{Mode, OFlags};
 use serde_json::Value;
 
@@ -16,7 +16,7 @@ const MAX_FILE_BYTES: u64 = 64 << 20;
 pub(crate) const MAX_SEARCHED: usize = 500_000;
 
 pub(crate) struct Ground<'a> {
-    pub operator: &'a Operator,
+    pub operator: &'a HostEnv,
     pub workspace: &'a Path,
     writable: Vec<PathBuf>,
 }
@@ -27,7 +27,7 @@ pub(crate) fn variable(name: &str) -> Option<String> {
 }
 
 impl<'a> Ground<'a> {
-    pub fn new(config: &'a Config, operator: &'a Operator) -> Self {
+    pub fn new(config: &'a Config, operator: &'a HostEnv) -> Self {
         let grants = config.tables().flat_map(|table| &table.grants).filter(|grant| grant.writes());
         let writable =
             grants.map(|grant| &grant.path).chain(&config.roots).chain([&config.workspace]);
@@ -77,8 +77,8 @@ impl<'a> Ground<'a> {
 }
 
 /// A path as a person would write it.
-pub fn shown(path: &Path, operator: &Operator) -> String {
-    lossy(
+pub fn shown(path: &Path, operator: &HostEnv) -> String {
+    as_text(
         path.strip_prefix(&operator.home)
             .map_or_else(|_| path.into(), |rest| Path::new("~").join(rest)),
     )

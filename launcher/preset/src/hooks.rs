@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use bulkhead_config::Config;
+use bulkhead_proto::text::as_text;
 use bulkhead_sandbox::links_along;
-use bulkhead_wire::text::lossy;
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 
 use crate::catalog::Agent;
@@ -44,7 +44,7 @@ pub(crate) fn offer(
     );
 
     for link in links_in(ground.workspace) {
-        let (name, target) = (lossy(link.file_name().unwrap_or_default()), real(&link));
+        let (name, target) = (as_text(link.file_name().unwrap_or_default()), real(&link));
         if !ground.is_writable(&target) || target == ground.workspace || target.to_str().is_none() {
             continue;
         }

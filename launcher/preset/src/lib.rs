@@ -27,8 +27,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
-use bulkhead_config::{Config, Engine, Layer, Operator};
-use bulkhead_wire::text::{lossy, printable};
+use bulkhead_config::{Config, Engine, HostEnv, Layer};
+use bulkhead_proto::text::{as_text, printable};
 use serde_json::json;
 
 use catalog::Catalog;
@@ -141,7 +141,7 @@ impl Preset {
 }
 
 /// Creates only the box's own empty folders.
-pub fn prepare(path: &Path, operator: &Operator, flags: &Flags, job: Job<'_>) -> Result<Prepared> {
+pub fn prepare(path: &Path, operator: &HostEnv, flags: &Flags, job: Job<'_>) -> Result<Prepared> {
     let (in_file, has_command) = bulkhead_config::read_preset(path, operator, &PRESETS)?;
     let preset = flags.preset.clone().or(in_file);
     let (program, args) = match job {
@@ -161,7 +161,7 @@ pub fn prepare(path: &Path, operator: &Operator, flags: &Flags, job: Job<'_>) ->
     let mut layers = flags.layers(operator);
     if let Some(program) = program.transpose()? {
         layers.push(agent_layer(
-            &lossy(program.file_name().unwrap_or_default()),
+            &as_text(program.file_name().unwrap_or_default()),
             json!({ "command": [program] }),
         )?);
     }
@@ -196,7 +196,7 @@ pub fn prepare(path: &Path, operator: &Operator, flags: &Flags, job: Job<'_>) ->
 }
 
 /// As the operator's shell would.
-pub fn find(typed: &OsStr, operator: &Operator) -> Result<PathBuf> {
+pub fn find(typed: &OsStr, operator: &HostEnv) -> Result<PathBuf> {
     let name = typed.to_str().ok_or("the command's name is not UTF-8")?;
     let found = match name.contains('/') {
         true => Some(operator.cwd.join(name).components().collect::<PathBuf>())
@@ -234,7 +234,7 @@ fn agent_layer(origin: &str, agent: serde_json::Value) -> Result<Layer> {
 fn apply(
     name: &str,
     config: &Config,
-    operator: &Operator,
+    operator: &HostEnv,
     args: &[OsString],
 ) -> Result<(Preset, Layer, Vec<String>)> {
     let Catalog { agents, providers, tools } = Catalog::load()?;
@@ -256,18 +256,18 @@ fn apply(
         [&home].into_iter().chain(state.iter().map(|state| &state.inside)).collect();
     own_folders.iter().try_for_each(|folder| project::make_folder(folder))?;
 
-    let own_path = tools.own_path.iter().map(|folder| lossy(home.join(folder)));
+    let own_path = tools.own_path.iter().map(|folder| as_text(home.join(folder)));
     let path = [operator.path.clone().unwrap_or_else(|| "/usr/bin:/bin".into())]
         .into_iter()
         .chain(own_path);
     offer.env.extend([
-        ("HOME".into(), lossy(&home)),
+        ("HOME".into(), as_text(&home)),
         ("PATH".into(), path.collect::<Vec<_>>().join(":")),
     ]);
     offer.env.extend(tools.env.clone().into_iter().chain(agent.env.clone()));
     offer.pass(&[tools.pass.as_slice(), &agent.pass].concat());
     toolchains::offer(&mut offer, &ground, &tools, agent, process);
-    for word in command.iter().map(lossy) {
+    for word in command.iter().map(as_text) {
         let is_unusable =
             agent.unusable.words.iter().any(|bad| word.rsplit('=').next() == Some(bad));
         offer
@@ -296,7 +296,7 @@ fn apply(
         .args
         .iter()
         .filter_map(|word| quoting::expand(word, |name| offer.env.get(name).cloned()));
-    let command: Vec<_> = [lossy(&process.program.found)]
+    let command: Vec<_> = [as_text(&process.program.found)]
         .into_iter()
         .chain(fixed)
         .chain(process.args.clone())

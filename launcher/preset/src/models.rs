@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
+use bulkhead_canonical::Destination;
 use bulkhead_config::Config;
-use bulkhead_destination::Destination;
 use serde_json::{Value, json};
 
 use crate::catalog::{Agent, Endpoints, Key, Provider};

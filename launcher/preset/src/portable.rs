@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use bulkhead_config::Config;
-use bulkhead_wire::text::lossy;
+use bulkhead_proto::text::as_text;
 
 use crate::catalog::Agent;
 use crate::ground::{MAX_SEARCHED, entries_below};
@@ -35,7 +35,7 @@ pub(crate) fn offer(offer: &mut Offer, config: &Config, agent: &Agent, own_folde
     offer.exec.extend(offer.read.iter().chain(own_folders.iter().copied()).cloned().chain(system));
     // The project's tests need its packages, which the embedded Python cannot load.
     offer.from_host = vec!["python", "python3"];
-    offer.env.insert("SHELL".into(), lossy(config.box_dir.join("bin/bash")));
+    offer.env.insert("SHELL".into(), as_text(config.box_dir.join("bin/bash")));
     for (name, value) in &agent.portable_env {
         let value = quoting::expand(value, |name| offer.env.get(name).cloned());
         offer.env.extend(value.map(|value| (name.clone(), value)));

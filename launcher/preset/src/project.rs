@@ -6,8 +6,8 @@ use std::io::Write;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use bulkhead_config::Operator;
-use bulkhead_wire::text::lossy;
+use bulkhead_config::HostEnv;
+use bulkhead_proto::text::as_text;
 
 use crate::{Result, quoting, shown};
 
@@ -19,14 +19,14 @@ const MADE_ANEW: &str = "Each run writes this file anew. `bulkhead init` gives y
 const MAX_NAME_CHARACTERS: usize = 32;
 
 pub struct Project<'a> {
-    operator: &'a Operator,
+    operator: &'a HostEnv,
     name: String,
     state: PathBuf,
 }
 
 impl<'a> Project<'a> {
     /// The box of the current folder.
-    pub fn current(operator: &'a Operator) -> Result<Self> {
+    pub fn current(operator: &'a HostEnv) -> Result<Self> {
         let state = operator.state_home.join(place(&operator.cwd));
         let project = Self { operator, name: name(&operator.cwd), state };
         bulkhead_config::check_current_folder(operator, &project.state).map_err(|cause| {
@@ -96,7 +96,7 @@ impl<'a> Project<'a> {
         }
         let heading = format!(
             "# The box of {}. Each run reads this file and policy.dw.",
-            quoting::toml(&lossy(&self.operator.cwd)).replace('\n', " ")
+            quoting::toml(&as_text(&self.operator.cwd)).replace('\n', " ")
         );
         let text = format!("{heading}\n\n{}", self.config_text(&self.state, command)?);
         make_folder(&self.state)?;
@@ -126,7 +126,7 @@ impl<'a> Project<'a> {
     }
 }
 
-fn own_config(operator: &Operator, folder: &Path) -> PathBuf {
+fn own_config(operator: &HostEnv, folder: &Path) -> PathBuf {
     operator.config_home.join(place(folder)).join(CONFIG)
 }
 
@@ -136,7 +136,7 @@ fn place(folder: &Path) -> PathBuf {
 
 /// The folder's own, as far as a box can be called that.
 fn name(folder: &Path) -> String {
-    let own = lossy(folder.file_name().unwrap_or_default());
+    let own = as_text(folder.file_name().unwrap_or_default());
     let plain = own.chars().map(|c| if c.is_ascii_alphanumeric() || c == '_' { c } else { '-' });
     let name: String = plain.take(MAX_NAME_CHARACTERS).collect();
     Some(name.trim_matches('-')).filter(|name| !name.is_empty()).unwrap_or("project").into()

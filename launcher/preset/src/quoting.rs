@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use bulkhead_wire::text::lossy;
+use bulkhead_proto::text::as_text;
 
 pub(crate) fn toml(text: &str) -> String {
     toml::Value::from(text).to_string()
@@ -10,7 +10,7 @@ pub(crate) fn toml(text: &str) -> String {
 
 /// A label's pattern that matches this path alone.
 pub(crate) fn glob(path: &Path) -> String {
-    globset::escape(&lossy(path)).replace('\\', r"\\")
+    globset::escape(&as_text(path)).replace('\\', r"\\")
 }
 
 pub(crate) fn shell(text: &str) -> String {

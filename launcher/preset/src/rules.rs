@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::str::FromStr;
 
-use bulkhead_destination::{canonical_host, split_authority};
+use bulkhead_canonical::{canonical_host, split_authority};
 
 /// A host, or every name below a domain, on one port or on any.
 ///

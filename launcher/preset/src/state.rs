@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use bulkhead_wire::text::lossy;
+use bulkhead_proto::text::as_text;
 use ring::digest::{SHA256, digest};
 use serde_json::{Value, json};
 
@@ -80,7 +80,7 @@ impl AgentState<'_> {
     }
 
     pub fn offer(&self, offer: &mut Offer, ground: &Ground<'_>, uses_login: bool) -> Contents {
-        offer.env.insert(self.data.variable.clone(), lossy(&self.inside));
+        offer.env.insert(self.data.variable.clone(), as_text(&self.inside));
         let seeds =
             self.data.seed.iter().map(|seed| (seed.file.clone(), seed.json.clone())).collect();
         let mut contents = Contents { folder: self.inside.clone(), seeds, ..Contents::default() };
@@ -121,7 +121,7 @@ impl AgentState<'_> {
         let path = path.unwrap_or_else(|| ground.path(&extract.otherwise));
         let whole = ground.settings(&path).unwrap_or_default();
         let take = |keys: &Vec<String>| {
-            let expand = |key: &String| quoting::expand(key, |_| Some(lossy(ground.workspace)));
+            let expand = |key: &String| quoting::expand(key, |_| Some(as_text(ground.workspace)));
             let keys: Vec<_> = keys.iter().filter_map(expand).collect();
             let value = keys.iter().try_fold(&whole, |value, key| value.get(key)).cloned();
             Extracted { file: extract.file.clone(), keys, value }
@@ -222,7 +222,7 @@ impl Contents {
 }
 
 pub(crate) fn stamp_of(text: &str) -> String {
-    bulkhead_wire::text::hex(digest(&SHA256, text.as_bytes()))
+    bulkhead_proto::text::hex(digest(&SHA256, text.as_bytes()))
 }
 
 fn merge(into: &mut Value, from: Value) {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use bulkhead_config::Process;
-use bulkhead_wire::text::lossy;
+use bulkhead_proto::text::as_text;
 
 use crate::catalog::{Agent, Installation, Mirror, Tools};
 use crate::ground::{Ground, children, links_in, variable};
@@ -27,7 +27,7 @@ pub(crate) fn offer(
             continue;
         };
         if offer.grant(ground, &folder) || ground.is_writable(&folder) {
-            offer.env.extend(toolchain.variable.clone().zip(Some(lossy(&folder))));
+            offer.env.extend(toolchain.variable.clone().zip(Some(as_text(&folder))));
         }
         toolchain
             .versions

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use bulkhead_log::Verdict;
+use bulkhead_audit_log::Verdict;
 
 use super::{Session, files};
 

@@ -2,8 +2,8 @@
 
 use std::io::{self, Stdout, Write};
 
-use bulkhead_log::{Decision, Verdict};
-use bulkhead_wire::text::printable;
+use bulkhead_audit_log::{Decision, Verdict};
+use bulkhead_proto::text::printable;
 
 use super::checks::Check;
 use super::{Session, files};

@@ -4,8 +4,8 @@ use std::fs::File;
 use std::os::fd::BorrowedFd;
 
 use bulkhead_config::Limits;
+use bulkhead_proto::v1::InitSetup;
 use bulkhead_sandbox::{Enclosure, SandboxError};
-use bulkhead_wire::proto::InitSetup;
 use rustix::process::Pid;
 
 use crate::Result;
@@ -36,7 +36,7 @@ impl Warden {
         None
     }
 
-    pub fn brief(&self, setup: InitSetup) -> InitSetup {
+    pub fn context(&self, setup: InitSetup) -> InitSetup {
         setup
     }
 

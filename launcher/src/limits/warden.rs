@@ -6,9 +6,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 
 use bulkhead_config::{Bytes, Limits};
+use bulkhead_proto::v1::InitSetup;
 use bulkhead_sandbox::SandboxError;
-use bulkhead_sandbox::linux::{Enclosure, Headcount};
-use bulkhead_wire::proto::InitSetup;
+use bulkhead_sandbox::linux::{Enclosure, PidLimit};
 use rustix::process::Pid;
 
 use super::Means;
@@ -51,10 +51,10 @@ impl Warden {
         }
 
         let entrance = cgroup.map(|cgroup| cgroup.entrance()).transpose();
-        enclosure.restraints.cgroup =
+        enclosure.resource_limits.cgroup =
             entrance.map_err(|error| format!("the box's cgroup cannot be opened: {error}"))?;
         if let Some(memory) = memory {
-            enclosure.restraints.memory = Some(memory.0);
+            enclosure.resource_limits.memory = Some(memory.0);
             let (events, by) = match cgroup.filter(|cgroup| cgroup.has(Controller::Memory)) {
                 Some(cgroup) => (cgroup.file(MEMORY_EVENTS), BY_CGROUP),
                 None => (warden.start_watchdog(memory, &proc, enclosure, networks)?, "watchdog"),
@@ -63,17 +63,17 @@ impl Warden {
             warden.enforced.push(format!("memory {memory} ({by})"));
         }
         if let Some(processes) = processes {
-            let headcount = (!means.has(Controller::Pids)).then(|| count(means, processes, &proc));
-            enclosure.restraints.headcount = headcount.transpose()?;
-            let by = match enclosure.restraints.headcount {
+            let pid_limit = (!means.has(Controller::Pids)).then(|| count(means, processes, &proc));
+            enclosure.resource_limits.pid_limit = pid_limit.transpose()?;
+            let by = match enclosure.resource_limits.pid_limit {
                 None => BY_CGROUP,
-                Some(Headcount::Rlimit { .. }) => "RLIMIT_NPROC",
-                Some(Headcount::Pids { .. }) => "pid namespace",
+                Some(PidLimit::Rlimit { .. }) => "RLIMIT_NPROC",
+                Some(PidLimit::Pids { .. }) => "pid namespace",
             };
             warden.enforced.push(format!("processes {processes} ({by})"));
         }
         if let Some(cpus) = cpus {
-            enclosure.restraints.cpus = means.affinity.map(Box::new);
+            enclosure.resource_limits.cpus = means.affinity.map(Box::new);
             let by = if means.affinity.is_some() { "affinity" } else { BY_CGROUP };
             warden.enforced.push(format!("cpus {cpus} ({by})"));
         }
@@ -107,7 +107,7 @@ impl Warden {
     }
 
     /// What an init needs in order to explain the limits to the agent, with [`Self::memory_events`].
-    pub fn brief(&self, setup: InitSetup) -> InitSetup {
+    pub fn context(&self, setup: InitSetup) -> InitSetup {
         let memory_limit = self.limits.memory.map(|memory| memory.to_string());
         InitSetup { memory_limit, process_limit: self.limits.processes, ..setup }
     }
@@ -139,10 +139,10 @@ impl Warden {
     pub const ALARM: &str = "the memory watchdog has ended, so the box has stopped";
 }
 
-fn count(means: &Means, most: u32, proc: &Path) -> Result<Headcount> {
+fn count(means: &Means, most: u32, proc: &Path) -> Result<PidLimit> {
     let subject = "`limits.processes` cannot be enforced";
-    let headcount = Headcount::new(most, proc).map_err(|error| format!("{subject}: {error}"))?;
-    Ok(headcount.ok_or_else(|| {
+    let pid_limit = PidLimit::new(most, proc).map_err(|error| format!("{subject}: {error}"))?;
+    Ok(pid_limit.ok_or_else(|| {
         let subject = format!("{subject}: root, before Linux 6.14,");
         means.refusal(&subject, Controller::Pids, "run as an ordinary user")
     })?)

@@ -7,7 +7,7 @@ use bulkhead_config::{Config, Executable, Grant, Process};
 use bulkhead_sandbox::Network;
 
 use super::{Networks, lies_in, outermost};
-use crate::brief::Brief;
+use crate::context::LaunchContext;
 
 pub(super) const AGENT: &str = "agent";
 pub(super) const SHELL: &str = "shell";
@@ -51,11 +51,11 @@ impl Kind {
 }
 
 pub(super) fn callers<'a>(
-    brief: &Brief<'a>,
+    context: &LaunchContext<'a>,
     governed: &BTreeSet<PathBuf>,
     networks: &Networks,
 ) -> BTreeMap<String, Caller<'a>> {
-    let config = brief.config;
+    let config = context.config;
     let agent = config.agent.as_ref();
     let tools = config.programs().map(|(name, table)| (name, Kind::Tool, Some(table)));
     let all = [
@@ -66,7 +66,7 @@ pub(super) fn callers<'a>(
     .into_iter()
     .chain(
         agent
-            .filter(|_| brief.host.is_portable())
+            .filter(|_| context.host.is_portable())
             .map(|_| (PROGRAMS.into(), Kind::Programs, agent)),
     )
     .chain(tools);
@@ -74,7 +74,7 @@ pub(super) fn callers<'a>(
         let network = networks
             .of(if kind == Kind::Programs { SHELL } else { &name })
             .map_or(Network::Host, Network::Box);
-        (name.clone(), Caller::new(name, kind, network, table, governed, brief))
+        (name.clone(), Caller::new(name, kind, network, table, governed, context))
     };
     all.map(caller).collect()
 }
@@ -86,9 +86,9 @@ impl<'a> Caller<'a> {
         network: Network,
         table: Option<&'a Process>,
         governed: &BTreeSet<PathBuf>,
-        brief: &Brief<'_>,
+        context: &LaunchContext<'_>,
     ) -> Self {
-        let sees_view = match brief.host.is_portable() {
+        let sees_view = match context.host.is_portable() {
             true => kind == Kind::Shell,
             false => kind != Kind::Tool || table.is_some_and(|tool| tool.view),
         };
@@ -96,10 +96,11 @@ impl<'a> Caller<'a> {
         let mut grants: Vec<&Grant> = table.into_iter().flat_map(|table| &table.grants).collect();
         grants.retain(|grant| kind != Kind::Shell || !lies_in(&grant.path, &governed));
         let mut caller = Self { name, kind, network, table, grants, governed, viewed: Vec::new() };
-        if brief.host.is_portable() {
+        if context.host.is_portable() {
             return caller;
         }
-        let inexpressible = caller.grants.iter().filter(|grant| !caller.fits_a_mount(grant, brief));
+        let inexpressible =
+            caller.grants.iter().filter(|grant| !caller.fits_a_mount(grant, context));
         let paths = inexpressible.map(|grant| grant.path.clone());
         caller.viewed = outermost(paths.chain(caller.governed.iter().cloned()));
         caller
@@ -107,19 +108,19 @@ impl<'a> Caller<'a> {
 
     /// A mount shows content. Nor can it guard one name: a cover needs a file to lie on, and is lost
     /// when the host replaces that file.
-    fn fits_a_mount(&self, grant: &Grant, brief: &Brief<'_>) -> bool {
+    fn fits_a_mount(&self, grant: &Grant, context: &LaunchContext<'_>) -> bool {
         let readable =
             self.grants.iter().any(|other| other.reads() && grant.path.starts_with(&other.path));
-        let exports = brief.config.targets.iter().filter_map(|target| target.file());
-        let sources = brief.config.policy.iter().chain([&brief.config.source]);
+        let exports = context.config.targets.iter().filter_map(|target| target.file());
+        let sources = context.config.policy.iter().chain([&context.config.source]);
         let sources = sources
             .map(|source| &source.path)
             .chain(exports)
-            .chain(brief.config.secret_files())
+            .chain(context.config.secret_files())
             .filter(|path| !lies_in(path, self.cut_out()))
             .cloned();
         // The next run would trust whatever was written there.
-        let binaries = brief.host.binaries().filter(|_| grant.writes());
+        let binaries = context.host.binaries().filter(|_| grant.writes());
         let mut guarded = sources.chain(binaries).chain(self.deny().iter().cloned());
         readable && !guarded.any(|path| path.starts_with(&grant.path))
     }

@@ -14,8 +14,8 @@ const SHELLS: [&str; 3] = ["bash", "sh", "zsh"];
 impl Plan<'_> {
     /// Each name and its target.
     pub fn aliases(&self) -> BTreeMap<String, PathBuf> {
-        let (config, host) = (self.brief.config, &self.brief.host);
-        let (mut aliases, alias) = (BTreeMap::new(), PathBuf::from(self.brief.inside(ALIAS)));
+        let (config, host) = (self.context.config, &self.context.host);
+        let (mut aliases, alias) = (BTreeMap::new(), PathBuf::from(self.context.inside(ALIAS)));
         let servers = config.mcp.stdio.values().map(|server| &server.process);
         for server in servers.filter(|server| self.owns_its_program(server)) {
             aliases.insert(server.name.clone(), server.program.found.clone());
@@ -43,7 +43,7 @@ impl Plan<'_> {
 
     /// Whether running the program means this server, whatever the arguments, as it does in Strands Box.
     pub(super) fn owns_its_program(&self, server: &Process) -> bool {
-        let (config, name) = (self.brief.config, server.name.as_str());
+        let (config, name) = (self.context.config, server.name.as_str());
         let runs_it = |table: &&Process| table.program.path == server.program.path;
         let agents = config.agent.iter().flat_map(|agent| &agent.interpreters);
         !name.contains('/')
@@ -56,7 +56,7 @@ impl Plan<'_> {
     fn is_on_the_path(&self, name: &str) -> bool {
         let Some(shell) = self.callers.get(SHELL) else { return false };
         let path = self.environment(shell.table).remove("PATH").unwrap_or_default();
-        let bin = self.brief.config.box_dir.join(BIN);
+        let bin = self.context.config.box_dir.join(BIN);
         std::env::split_paths(&path).filter(|folder| folder.is_absolute() && *folder != bin).any(
             |folder| {
                 folder.canonicalize().is_ok_and(|folder| {

@@ -3,14 +3,14 @@
 mod access;
 mod aliases;
 mod networks;
-#[cfg(target_os = "linux")]
-pub(crate) mod outfit;
 mod portable;
 mod program;
 mod roots;
 mod runners;
 pub(crate) mod services;
 mod setups;
+#[cfg(target_os = "linux")]
+pub(crate) mod standalone;
 mod system;
 mod workload;
 
@@ -18,9 +18,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use bulkhead_config::{BoxVariables, Process};
+use bulkhead_proto::text;
+use bulkhead_proto::v1::NamedPath;
 use bulkhead_sandbox::tmp_in;
-use bulkhead_wire::proto::NamedPath;
-use bulkhead_wire::text;
 
 pub(crate) use access::{Caller, Kind, PYTHON};
 pub(crate) use networks::Networks;
@@ -28,7 +28,7 @@ pub(crate) use program::Program;
 pub(crate) use setups::{decider_setup, egress_setup, mcp_setup, python_setup, usual_ports};
 pub(crate) use system::System;
 
-use crate::brief::Brief;
+use crate::context::LaunchContext;
 
 /// In the box directory. The box can read these two and nothing else there.
 pub(crate) const BIN: &str = "bin";
@@ -37,7 +37,7 @@ pub(crate) const CERTIFICATE: &str = "trust/cert.pem";
 pub(crate) const ALIAS: &str = "alias";
 
 pub(crate) struct Plan<'a> {
-    pub brief: &'a Brief<'a>,
+    pub context: &'a LaunchContext<'a>,
     /// For each network.
     variables: Vec<BoxVariables>,
     pub system: System,
@@ -53,20 +53,21 @@ pub(crate) struct Plan<'a> {
 
 impl<'a> Plan<'a> {
     pub fn new(
-        brief: &'a Brief<'a>,
+        context: &'a LaunchContext<'a>,
         system: System,
         variables: Vec<BoxVariables>,
         networks: Networks,
         named: &[NamedPath],
     ) -> Self {
-        let (governed, warnings) = roots::governed(brief.config, brief.operator, &system, named);
-        let callers = access::callers(brief, &governed, &networks);
+        let (governed, warnings) =
+            roots::governed(context.config, context.operator, &system, named);
+        let callers = access::callers(context, &governed, &networks);
         let served =
             outermost(callers.values().flat_map(|caller| &caller.viewed).chain(&governed).cloned());
         let mut plan =
-            Self { brief, variables, system, governed, served, callers, networks, warnings };
+            Self { context, variables, system, governed, served, callers, networks, warnings };
         let replaceable: Vec<_> =
-            brief.config.programs().filter_map(|(_, tool)| plan.replaceable(tool)).collect();
+            context.config.programs().filter_map(|(_, tool)| plan.replaceable(tool)).collect();
         plan.warnings.extend([replaceable, plan.shortfalls()].concat());
         plan
     }
@@ -81,7 +82,11 @@ impl<'a> Plan<'a> {
     }
 
     pub fn environment(&self, process: Option<&Process>) -> BTreeMap<String, String> {
-        self.brief.config.environment(process, self.brief.operator, &self.variables_for(process))
+        self.context.config.environment(
+            process,
+            self.context.operator,
+            &self.variables_for(process),
+        )
     }
 
     /// The first network's temporary folder, as a sandbox sees it.
@@ -94,7 +99,7 @@ impl<'a> Plan<'a> {
         let is_its = |(_, table): &(String, &Process)| {
             process.is_some_and(|process| process.table == table.table)
         };
-        let caller = self.brief.config.programs().find(is_its).map(|(caller, _)| caller);
+        let caller = self.context.config.programs().find(is_its).map(|(caller, _)| caller);
         self.variables_in(self.networks.of(caller.as_deref().unwrap_or(access::AGENT)))
     }
 
@@ -112,17 +117,17 @@ impl<'a> Plan<'a> {
 
 /// The ports are the proxy's and the receiver's.
 pub(crate) fn variables(
-    brief: &Brief<'_>,
+    context: &LaunchContext<'_>,
     network: usize,
     [proxy_port, receiver_port]: [u16; 2],
 ) -> std::io::Result<BoxVariables> {
-    let is_in_place = brief.host.walls.are_in_place();
+    let is_in_place = context.host.backend.are_in_place();
     Ok(BoxVariables {
         proxy_port,
         receiver_port,
         password: if is_in_place { text::random_hex::<16>()? } else { String::new() },
-        tmp: is_in_place.then(|| text::lossy(tmp_in(&brief.stage, network))),
-        placeholders: brief.config.placeholders(&brief.credentials),
+        tmp: is_in_place.then(|| text::as_text(tmp_in(&context.stage, network))),
+        placeholders: context.config.placeholders(&context.credentials),
     })
 }
 

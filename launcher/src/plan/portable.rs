@@ -3,22 +3,22 @@
 use std::path::{Path, PathBuf};
 
 use bulkhead_config::{Executable, Grant, List, Process};
-use bulkhead_sandbox::{Access, MEMBER, Sandbox, Walls};
-use bulkhead_wire::proto::{Portable, portable};
-use bulkhead_wire::text::bytes;
+use bulkhead_proto::text::bytes;
+use bulkhead_proto::v1::{Portable, portable};
+use bulkhead_sandbox::{Access, Backend, MEMBER, Sandbox};
 
 use super::access::{AGENT, Kind, SHELL};
 use super::setups::all;
 use super::{ALIAS, Caller, Plan, services};
-use crate::brief::Brief;
+use crate::context::LaunchContext;
 use crate::host;
-use crate::keeper::ALIAS_SOCKET;
+use crate::supervisor::ALIAS_SOCKET;
 
 const INTERPRETER: &str = "interpreter";
 
 impl Plan<'_> {
     pub(super) fn outline_portable(&self, caller: &Caller<'_>, sandbox: &mut Sandbox) {
-        let brief = self.brief;
+        let context = self.context;
         for grant in &caller.grants {
             match self.access(caller, grant) {
                 Some(access) => sandbox.expose(&grant.path, access),
@@ -26,10 +26,11 @@ impl Plan<'_> {
             }
         }
         // The next run would trust whatever was written there.
-        let trusted = brief.host.binaries().filter(|path| path.exists() && caller.is_granted(path));
+        let trusted =
+            context.host.binaries().filter(|path| path.exists() && caller.is_granted(path));
         // A mount needs a file to lie on.
         let can_be_held = |path: &PathBuf| {
-            brief.host.walls == Walls::Seatbelt
+            context.host.backend == Backend::Seatbelt
                 || path.canonicalize().is_ok_and(|real| real == *path)
         };
         let frozen = caller
@@ -40,13 +41,13 @@ impl Plan<'_> {
         sandbox.frozen.extend(trusted.chain(frozen.filter(can_be_held)));
         sandbox
             .hidden
-            .extend(brief.config.targets.iter().filter_map(|target| target.file()).cloned());
+            .extend(context.config.targets.iter().filter_map(|target| target.file()).cloned());
         match caller.kind {
             Kind::Agent => self.lead_to_the_checkpoint(caller, sandbox),
             Kind::Shell => {
-                brief.show_as(sandbox, &brief.host.interpreter(), INTERPRETER, Access::Read);
+                context.show_as(sandbox, &context.host.interpreter(), INTERPRETER, Access::Read);
                 sockets_of(caller)
-                    .for_each(|(_, socket)| brief.show(sandbox, socket, Access::Connect));
+                    .for_each(|(_, socket)| context.show(sandbox, socket, Access::Connect));
                 sandbox.hidden.extend(caller.governed.iter().cloned());
             }
             Kind::Tool | Kind::Programs => {}
@@ -55,9 +56,10 @@ impl Plan<'_> {
 
     /// What a root of its own would have given a workload.
     pub(super) fn furnish_in_place(&self, caller: &Caller<'_>, sandbox: &mut Sandbox) {
-        let (brief, config, network) = (self.brief, self.brief.config, caller.network_number());
+        let (context, config, network) =
+            (self.context, self.context.config, caller.network_number());
         let variables = self.variables_in(network);
-        [ALIAS, MEMBER].iter().for_each(|name| brief.show(sandbox, name, Access::Read));
+        [ALIAS, MEMBER].iter().for_each(|name| context.show(sandbox, name, Access::Read));
         variables.tmp.iter().for_each(|tmp| sandbox.expose(Path::new(tmp), Access::Full));
         if network.is_some() {
             sandbox.dials = vec![variables.proxy_port, variables.receiver_port];
@@ -65,12 +67,12 @@ impl Plan<'_> {
         if network == Some(0) {
             sandbox.listens = config.network.published.iter().map(|port| port.inside).collect();
         }
-        brief.streams.iter().for_each(|file| sandbox.expose(file, Access::Metadata));
-        if brief.host.walls == Walls::Seatbelt {
+        context.streams.iter().for_each(|file| sandbox.expose(file, Access::Metadata));
+        if context.host.backend == Backend::Seatbelt {
             // Tools look for their settings in each folder above, and many stop at any error but absence.
             match caller.kind.is_a_leaf() {
-                true => sandbox.expose(&brief.operator.home, Access::Metadata),
-                false => sandbox.hidden.extend([brief.operator.home.clone()]),
+                true => sandbox.expose(&context.operator.home, Access::Metadata),
+                false => sandbox.hidden.extend([context.operator.home.clone()]),
             }
             sandbox.hidden.extend(
                 config.credential_stores.iter().filter(|store| !caller.is_granted(store)).cloned(),
@@ -80,17 +82,17 @@ impl Plan<'_> {
 
     /// The agent itself runs only its own program, its `exec` entries and the alias.
     fn lead_to_the_checkpoint(&self, agent: &Caller<'_>, sandbox: &mut Sandbox) {
-        let brief = self.brief;
-        brief.show(sandbox, ALIAS_SOCKET, Access::Connect);
+        let context = self.context;
+        context.show(sandbox, ALIAS_SOCKET, Access::Connect);
         let own: Vec<_> = agent.own_programs().map(|file| file.path.clone()).collect();
-        let mut programs = vec![PathBuf::from(brief.inside(ALIAS))];
-        if !brief.host.walls.are_in_place() {
+        let mut programs = vec![PathBuf::from(context.inside(ALIAS))];
+        if !context.host.backend.are_in_place() {
             for shell in ["bash", "sh", "zsh"]
                 .into_iter()
                 .filter_map(host::shell)
                 .filter(|shell| !own.contains(shell))
             {
-                sandbox.expose_as(&brief.host.alias(), &shell, Access::Read);
+                sandbox.expose_as(&context.host.alias(), &shell, Access::Read);
                 programs.push(shell);
             }
         }
@@ -111,7 +113,7 @@ impl Plan<'_> {
             _ => Access::Metadata,
         };
         // A Landlock rule holds for every mount below it, and the box can read these folders.
-        let has_a_root = !self.brief.host.walls.are_in_place();
+        let has_a_root = !self.context.host.backend.are_in_place();
         let is_in_the_open =
             has_a_root && grant.path.starts_with("/tmp") || self.system.holds(&grant.path);
         (access.reads() || !is_in_the_open).then_some(access)
@@ -122,7 +124,7 @@ impl Plan<'_> {
         let tables = self
             .callers
             .values()
-            .filter(|caller| self.brief.host.is_portable() && !caller.kind.is_shared());
+            .filter(|caller| self.context.host.is_portable() && !caller.kind.is_shared());
         let mut warnings = Vec::new();
         for (caller, Process { table, view, deny, .. }) in
             tables.filter_map(|caller| Some((caller, caller.table?)))
@@ -136,7 +138,7 @@ impl Plan<'_> {
             }
             // A cover needs a file to lie on.
             let is_open = |path: &&PathBuf| {
-                self.brief.host.walls != Walls::Seatbelt
+                self.context.host.backend != Backend::Seatbelt
                     && caller.is_granted(path)
                     && !path.exists()
             };
@@ -149,9 +151,10 @@ impl Plan<'_> {
 
     /// A mount hides a secret's file, and is lost when that file is renewed.
     pub(crate) fn check_covers(&self) -> crate::Result<()> {
-        let Brief { host, config, .. } = self.brief;
-        let secrets =
-            config.secret_files().filter(|_| host.is_portable() && host.walls != Walls::Seatbelt);
+        let LaunchContext { host, config, .. } = self.context;
+        let secrets = config
+            .secret_files()
+            .filter(|_| host.is_portable() && host.backend != Backend::Seatbelt);
         for secret in secrets {
             let mut grants = config.tables().flat_map(|table| &table.grants);
             if let Some(grant) = grants.find(|grant| secret.starts_with(&grant.path)) {
@@ -169,19 +172,19 @@ impl Plan<'_> {
 
     /// As a sandbox sees it.
     pub(super) fn interpreter(&self) -> PathBuf {
-        self.brief.place_of(&self.brief.host.interpreter(), INTERPRETER)
+        self.context.place_of(&self.context.host.interpreter(), INTERPRETER)
     }
 
     pub(super) fn portable_setup(&self) -> Portable {
         let fixed = |caller: &Caller<'_>| {
             let variables = self.variables_in(caller.network_number());
             let sockets =
-                sockets_of(caller).map(|(name, socket)| (name, self.brief.inside(socket)));
+                sockets_of(caller).map(|(name, socket)| (name, self.context.inside(socket)));
             // The client's own lead to another network, which is closed to this caller.
             let own =
                 variables.of_the_network().chain(variables.tmp.clone().map(|tmp| ("TMPDIR", tmp)));
             let own = own.filter(|_| {
-                self.networks.identities.len() > 1 && self.brief.host.walls.are_in_place()
+                self.networks.identities.len() > 1 && self.context.host.backend.are_in_place()
             });
             let env =
                 sockets.chain(own).map(|(name, value)| format!("{name}={value}").into()).collect();
@@ -191,7 +194,7 @@ impl Plan<'_> {
         Portable {
             exec: all(agent.into_iter().flat_map(exec_entries)),
             deny: all(agent.into_iter().flat_map(Caller::deny)),
-            from_host: self.brief.config.from_host.clone(),
+            from_host: self.context.config.from_host.clone(),
             fixed: self
                 .callers
                 .values()
@@ -228,7 +231,7 @@ impl Plan<'_> {
                     .collect(),
             ))
         };
-        self.brief
+        self.context
             .host
             .is_portable()
             .then(past_env)

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use bulkhead_sandbox::{Access, Sandbox, Service, Walls, links_along};
-use bulkhead_wire::text::bytes;
+use bulkhead_proto::text::bytes;
+use bulkhead_sandbox::{Access, Backend, Sandbox, Service, links_along};
 
 use super::System;
-use crate::brief::Brief;
+use crate::context::LaunchContext;
 use crate::trust::MACOS_BUNDLE;
 
 pub(crate) struct Program {
@@ -19,18 +19,19 @@ pub(crate) struct Program {
 
 impl Program {
     /// Adds to the role's sandbox only what the program needs in order to run.
-    pub fn install(brief: &Brief<'_>, service: Service, sandbox: &mut Sandbox) -> Self {
-        let config = brief.config;
+    pub fn install(context: &LaunchContext<'_>, service: Service, sandbox: &mut Sandbox) -> Self {
+        let config = context.config;
         let Some(table) = config.checkpoints.get(service.name()) else {
             let name = format!("bulkhead-{}", service.name());
-            let path = brief.show_as(sandbox, &brief.host.service(service), &name, Access::Read);
+            let path =
+                context.show_as(sandbox, &context.host.service(service), &name, Access::Read);
             // The keychain is out of its reach.
-            let roots = (brief.host.walls == Walls::Seatbelt)
+            let roots = (context.host.backend == Backend::Seatbelt)
                 .then(|| format!("SSL_CERT_FILE={MACOS_BUNDLE}").into());
             return Self { path, argv: vec![name.into()], env: roots.into_iter().collect() };
         };
         sandbox.has_a_runtime = true;
-        System::inspect(brief.host.walls).show_folders_in(sandbox);
+        System::inspect(context.host.backend).show_folders_in(sandbox);
         for file in [&table.program].into_iter().chain(&table.interpreters) {
             sandbox.expose_resolved(&file.found);
         }

@@ -3,15 +3,15 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use bulkhead_config::{Config, Operator};
-use bulkhead_wire::proto::NamedPath;
+use bulkhead_config::{Config, HostEnv};
+use bulkhead_proto::v1::NamedPath;
 
 use super::{System, lies_in};
 
 /// Also gives a warning for each named path that a permit cannot open.
 pub(super) fn governed(
     config: &Config,
-    operator: &Operator,
+    operator: &HostEnv,
     system: &System,
     named: &[NamedPath],
 ) -> (BTreeSet<PathBuf>, Vec<String>) {

@@ -23,7 +23,7 @@ const CACHE_VARIABLES: [(&str, &str); 5] = [
 impl Plan<'_> {
     /// A server's cache lasts from run to run, and nothing else in the box can put code in it.
     pub fn cache_of(&self, caller: &Caller<'_>) -> Option<PathBuf> {
-        Some(self.brief.config.box_dir.join(CACHES).join(caller.name.strip_prefix("mcp.")?))
+        Some(self.context.config.box_dir.join(CACHES).join(caller.name.strip_prefix("mcp.")?))
     }
 }
 

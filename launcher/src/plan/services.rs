@@ -2,12 +2,12 @@
 
 use std::path::PathBuf;
 
-use bulkhead_sandbox::{Access, MEMBER, Network, Occupant, Sandbox, Service};
-use bulkhead_wire::proto::Role;
+use bulkhead_proto::v1::Role;
+use bulkhead_sandbox::{Access, MEMBER, Network, Sandbox, SandboxKind, Service};
 
 use super::{Plan, System, overlap};
 use crate::LOG_FOLDER;
-use crate::brief::Brief;
+use crate::context::LaunchContext;
 
 /// In the stage. It holds a folder for each checkpoint.
 pub(crate) const BUS: &str = "bus";
@@ -35,16 +35,16 @@ pub(crate) const CHECKPOINTS: [(Service, Role); 5] = [
 ];
 
 /// Empty for a service that has no denial to print.
-pub(crate) fn notices(brief: &Brief<'_>, service: Service) -> String {
+pub(crate) fn notices(context: &LaunchContext<'_>, service: Service) -> String {
     if matches!(service, Service::Egress | Service::Files) {
-        brief.inside(NOTICE_SOCKET)
+        context.inside(NOTICE_SOCKET)
     } else {
         String::new()
     }
 }
 
-pub(crate) fn endpoint(brief: &Brief<'_>, checkpoint: Service) -> String {
-    brief.inside(&bus_socket(checkpoint))
+pub(crate) fn endpoint(context: &LaunchContext<'_>, checkpoint: Service) -> String {
+    context.inside(&bus_socket(checkpoint))
 }
 
 /// In the stage.
@@ -52,61 +52,61 @@ pub(super) fn bus_socket(checkpoint: Service) -> String {
     format!("{BUS}/{}/bus.sock", checkpoint.name())
 }
 
-pub(crate) fn decider(brief: &Brief<'_>) -> Sandbox {
-    let mut sandbox = base(Service::Decider, Network::None, brief);
+pub(crate) fn decider(context: &LaunchContext<'_>) -> Sandbox {
+    let mut sandbox = base(Service::Decider, Network::None, context);
     for folder in [HISTORY_FOLDER, LOG_FOLDER] {
-        sandbox.expose(&brief.config.box_dir.join(folder), Access::Write);
+        sandbox.expose(&context.config.box_dir.join(folder), Access::Write);
     }
     sandbox
 }
 
-pub(crate) fn egress(brief: &Brief<'_>, system: &System) -> Sandbox {
-    let mut sandbox = base(Service::Egress, Network::Host, brief);
+pub(crate) fn egress(context: &LaunchContext<'_>, system: &System) -> Sandbox {
+    let mut sandbox = base(Service::Egress, Network::Host, context);
     system.show_names_and_roots_in(&mut sandbox);
-    brief.show(&mut sandbox, MCP_HTTP_SOCKET, Access::Connect);
+    context.show(&mut sandbox, MCP_HTTP_SOCKET, Access::Connect);
     sandbox
 }
 
 /// It is in the shell's network, where commands start their servers.
-pub(crate) fn publish(brief: &Brief<'_>) -> Sandbox {
-    base(Service::Publish, Network::Box(0), brief)
+pub(crate) fn publish(context: &LaunchContext<'_>) -> Sandbox {
+    base(Service::Publish, Network::Box(0), context)
 }
 
 /// It needs the system's roots, and no network: it is handed its sockets.
-pub(crate) fn score(brief: &Brief<'_>, system: &System) -> Sandbox {
-    let mut sandbox = base(Service::Score, Network::None, brief);
+pub(crate) fn score(context: &LaunchContext<'_>, system: &System) -> Sandbox {
+    let mut sandbox = base(Service::Score, Network::None, context);
     system.show_names_and_roots_in(&mut sandbox);
     sandbox
 }
 
 /// In the stage, where only the decider sees it.
 pub(crate) fn score_socket() -> String {
-    format!("{BUS}/{}", bulkhead_wire::SCORE_SOCKET)
+    format!("{BUS}/{}", bulkhead_proto::SCORE_SOCKET)
 }
 
-pub(crate) fn shell(brief: &Brief<'_>) -> Sandbox {
-    let mut sandbox = base(Service::Shell, Network::None, brief);
+pub(crate) fn shell(context: &LaunchContext<'_>) -> Sandbox {
+    let mut sandbox = base(Service::Shell, Network::None, context);
     for socket in [PYTHON_SOCKET, MCP_STDIO_SOCKET] {
-        brief.show(&mut sandbox, socket, Access::Connect);
+        context.show(&mut sandbox, socket, Access::Connect);
     }
     sandbox
 }
 
-pub(crate) fn python(brief: &Brief<'_>) -> Sandbox {
-    let mut sandbox = base(Service::Python, Network::None, brief);
-    brief.show(&mut sandbox, PRELUDE, Access::Write);
+pub(crate) fn python(context: &LaunchContext<'_>) -> Sandbox {
+    let mut sandbox = base(Service::Python, Network::None, context);
+    context.show(&mut sandbox, PRELUDE, Access::Write);
     sandbox
 }
 
-pub(crate) fn mcp(brief: &Brief<'_>) -> Sandbox {
-    let mut sandbox = base(Service::Mcp, Network::None, brief);
-    sandbox.expose(&brief.config.box_dir.join(SERVER_LOGS), Access::Write);
+pub(crate) fn mcp(context: &LaunchContext<'_>) -> Sandbox {
+    let mut sandbox = base(Service::Mcp, Network::None, context);
+    sandbox.expose(&context.config.box_dir.join(SERVER_LOGS), Access::Write);
     sandbox
 }
 
 pub(crate) fn files(plan: &Plan<'_>) -> Sandbox {
-    let config = plan.brief.config;
-    let mut sandbox = base(Service::Files, Network::None, plan.brief);
+    let config = plan.context.config;
+    let mut sandbox = base(Service::Files, Network::None, plan.context);
     sandbox.hidden.clear();
     for root in &plan.served {
         let is_written = plan.writable().any(|path| overlap(path, root));
@@ -120,11 +120,11 @@ pub(crate) fn files(plan: &Plan<'_>) -> Sandbox {
     sandbox
 }
 
-pub(super) fn base(service: Service, network: Network, brief: &Brief<'_>) -> Sandbox {
-    let mut sandbox = Sandbox::new(Occupant::Service(service), network);
-    System::show_libraries_in(&mut sandbox, brief.host.walls);
-    if brief.host.walls.are_in_place() {
-        brief.show(&mut sandbox, MEMBER, Access::Read);
+pub(super) fn base(service: Service, network: Network, context: &LaunchContext<'_>) -> Sandbox {
+    let mut sandbox = Sandbox::new(SandboxKind::Service(service), network);
+    System::show_libraries_in(&mut sandbox, context.host.backend);
+    if context.host.backend.are_in_place() {
+        context.show(&mut sandbox, MEMBER, Access::Read);
     }
 
     let bus = match service {
@@ -133,13 +133,13 @@ pub(super) fn base(service: Service, network: Network, brief: &Brief<'_>) -> San
         checkpoint => Some((format!("{BUS}/{}", checkpoint.name()), Access::Connect)),
     };
     if let Some((bus, access)) = bus {
-        brief.show(&mut sandbox, &bus, access);
+        context.show(&mut sandbox, &bus, access);
     }
-    if !notices(brief, service).is_empty() {
-        brief.show(&mut sandbox, NOTICE_SOCKET, Access::Connect);
+    if !notices(context, service).is_empty() {
+        context.show(&mut sandbox, NOTICE_SOCKET, Access::Connect);
     }
     // These may lie inside a system folder.
-    let config = brief.config;
+    let config = context.config;
     sandbox.hidden.extend(config.roots.iter().chain([&config.workspace, &config.box_dir]).cloned());
     sandbox
 }

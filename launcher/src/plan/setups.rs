@@ -4,26 +4,30 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use bulkhead_config::{BoxDir, Config, Field, Grant, List, Process, SecretSource};
-use bulkhead_wire::proto::{
+use bulkhead_proto::text::{as_text, bytes};
+use bulkhead_proto::v1::{
     DeciderSetup, EgressSetup, FilesSetup, McpSetup, PythonSetup, ShellSetup, decider_setup,
     egress_setup, files_setup, mcp_setup, shell_setup,
 };
-use bulkhead_wire::text::{bytes, lossy};
 
 use super::access::Kind;
 use super::{BIN, CERTIFICATE, Caller, Plan, overlap, runners, services};
 use crate::LOG_FOLDER;
 use crate::authority::Authority;
-use crate::brief::Brief;
+use crate::context::LaunchContext;
 
 /// Under a utility's name these would still run any script, so the name must not be believed.
 const RUNTIMES: &[&str] = &["bun", "deno", "java", "node", "perl", "php", "python", "ruby"];
 
-pub(crate) fn decider_setup(brief: &Brief<'_>, box_dir: &BoxDir, run_id: &str) -> DeciderSetup {
-    let config = brief.config;
-    let endpoint = |(service, role): (_, bulkhead_wire::proto::Role)| decider_setup::Endpoint {
+pub(crate) fn decider_setup(
+    context: &LaunchContext<'_>,
+    box_dir: &BoxDir,
+    run_id: &str,
+) -> DeciderSetup {
+    let config = context.config;
+    let endpoint = |(service, role): (_, bulkhead_proto::v1::Role)| decider_setup::Endpoint {
         role: role.into(),
-        path: services::endpoint(brief, service),
+        path: services::endpoint(context, service),
     };
     DeciderSetup {
         endpoints: services::CHECKPOINTS.map(endpoint).into(),
@@ -31,36 +35,36 @@ pub(crate) fn decider_setup(brief: &Brief<'_>, box_dir: &BoxDir, run_id: &str) -
             .policy
             .as_ref()
             .map(|policy| crate::policy::for_decider(policy, &config.added_rules)),
-        home: lossy(&brief.operator.home),
+        home: as_text(&context.operator.home),
         box_id: box_dir.id().into(),
         run_id: run_id.into(),
-        history_folder: lossy(config.box_dir.join(services::HISTORY_FOLDER)),
-        log_folder: lossy(config.box_dir.join(LOG_FOLDER)),
+        history_folder: as_text(config.box_dir.join(services::HISTORY_FOLDER)),
+        log_folder: as_text(config.box_dir.join(LOG_FOLDER)),
         has_history: box_dir.has_history(),
-        labels: brief.labels.clone(),
-        roots: config.roots.iter().chain([&config.workspace]).map(lossy).collect(),
+        labels: context.labels.clone(),
+        roots: config.roots.iter().chain([&config.workspace]).map(as_text).collect(),
         fields: config.fields.iter().map(|field| field.name.clone()).collect(),
         scores: config.scores.iter().map(crate::scores::for_decider).collect(),
-        placeholders: brief.credentials.iter().map(|it| it.placeholder.clone()).collect(),
+        placeholders: context.credentials.iter().map(|it| it.placeholder.clone()).collect(),
         callers: config.contained_callers(),
         holders: config.routes.iter().flat_map(|route| route.holders.clone()).collect(),
         mcp_servers: config.mcp.names().cloned().collect(),
-        boot_id: brief.host.boot_id.clone(),
+        boot_id: context.host.boot_id.clone(),
         alone: false,
-        shadow: brief.shadow,
+        shadow: context.shadow,
         exports: !config.targets.is_empty(),
-        clock_ahead_seconds: brief.host.clock_ahead.as_secs(),
+        clock_ahead_seconds: context.host.clock_ahead.as_secs(),
     }
 }
 
 pub(crate) fn egress_setup(
-    brief: &Brief<'_>,
+    context: &LaunchContext<'_>,
     authority: Authority,
     box_id: &str,
     run_id: &str,
 ) -> EgressSetup {
-    let config = brief.config;
-    let routes = config.routes.iter().zip(&brief.credentials).map(|(route, credential)| {
+    let config = context.config;
+    let routes = config.routes.iter().zip(&context.credentials).map(|(route, credential)| {
         egress_setup::Route {
             name: route.name.clone(),
             destinations: route.destinations.clone(),
@@ -82,7 +86,7 @@ pub(crate) fn egress_setup(
         ip: host.ip.to_string(),
         port: host.port.map(u32::from),
     });
-    let targets = config.targets.iter().zip(&brief.target_secrets).map(|(target, secret)| {
+    let targets = config.targets.iter().zip(&context.target_secrets).map(|(target, secret)| {
         egress_setup::Target {
             name: target.name.clone(),
             url: target.otlp().map(|(url, _)| url.into()),
@@ -112,17 +116,17 @@ pub(crate) fn egress_setup(
         hosts: hosts.collect(),
         extra_roots_pem: config.network.extra_roots_pem.clone(),
         tunnels: config.network.tunnels.iter().map(|(text, _)| text.clone()).collect(),
-        proxy: Some(brief.upstream_proxy.clone()),
+        proxy: Some(context.upstream_proxy.clone()),
         networks: Vec::new(),
         mcp_servers: (config.mcp.http.clone().into_iter())
             .map(|(name, destinations)| egress_setup::McpServer { name, destinations })
             .collect(),
-        mcp_socket: brief.inside(services::MCP_HTTP_SOCKET),
+        mcp_socket: context.inside(services::MCP_HTTP_SOCKET),
     }
 }
 
-pub(crate) fn python_setup(brief: &Brief<'_>) -> PythonSetup {
-    let prelude = brief.inside(services::PRELUDE);
+pub(crate) fn python_setup(context: &LaunchContext<'_>) -> PythonSetup {
+    let prelude = context.inside(services::PRELUDE);
     PythonSetup { prelude_folder: prelude.clone(), prelude_path: prelude }
 }
 
@@ -137,7 +141,7 @@ pub(crate) fn mcp_setup(config: &Config) -> McpSetup {
     };
     McpSetup {
         servers: config.mcp.names().map(server).collect(),
-        log_folder: lossy(config.box_dir.join(services::SERVER_LOGS)),
+        log_folder: as_text(config.box_dir.join(services::SERVER_LOGS)),
     }
 }
 
@@ -160,14 +164,14 @@ impl Plan<'_> {
             top: None,
             interpreters: services::FILES_SOCKETS
                 .iter()
-                .filter(|_| self.brief.host.is_portable())
+                .filter(|_| self.context.host.is_portable())
                 .map(|(caller, _)| caller.to_string())
                 .collect(),
         }
     }
 
     pub fn shell_setup(&self) -> ShellSetup {
-        let Brief { config, operator, host, with_agent, .. } = self.brief;
+        let LaunchContext { config, operator, host, with_agent, .. } = self.context;
         let on_path = std::env::split_paths(operator.path.as_deref().unwrap_or_default());
         let on_path = on_path
             .filter(|folder| folder.is_absolute())
@@ -203,8 +207,8 @@ impl Plan<'_> {
                 .collect(),
             alone: false,
             alias_folder: bytes(config.box_dir.join(BIN)),
-            python_socket: self.brief.inside(services::PYTHON_SOCKET),
-            mcp_socket: self.brief.inside(services::MCP_STDIO_SOCKET),
+            python_socket: self.context.inside(services::PYTHON_SOCKET),
+            mcp_socket: self.context.inside(services::MCP_STDIO_SOCKET),
             agent_binary: agent
                 .filter(|agent| self.is_own_binary(agent))
                 .map(|agent| bytes(&agent.program.path))
@@ -217,7 +221,7 @@ impl Plan<'_> {
     }
 
     fn files_caller(&self, name: &str, caller: &Caller<'_>) -> files_setup::Caller {
-        let config = self.brief.config;
+        let config = self.context.config;
         let direct = |grant: &&Grant| {
             let roots = caller.governed.iter().filter(|_| caller.kind == Kind::Shell);
             let inside =
@@ -247,7 +251,7 @@ impl Plan<'_> {
     }
 
     fn protected(&self) -> Vec<files_setup::Protected> {
-        let config = self.brief.config;
+        let config = self.context.config;
         let floor = |path: &Path, reason: &str| files_setup::Protected {
             path: bytes(path),
             reason: reason.into(),
@@ -272,7 +276,8 @@ impl Plan<'_> {
             read_only: all([path]),
             ..floor(path, reason)
         };
-        floors.extend(self.brief.host.binaries().map(|path| fixed(&path, "is a part of Bulkhead")));
+        floors
+            .extend(self.context.host.binaries().map(|path| fixed(&path, "is a part of Bulkhead")));
         let reason = "is a link to this box's own files or to a credential store";
         floors.extend(config.guarded_links.iter().map(|link| fixed(link, reason)));
         for store in &config.credential_stores {
@@ -280,7 +285,7 @@ impl Plan<'_> {
             floors.push(files_setup::Protected { unless_granted: true, ..floor(store, reason) });
         }
         floors.retain(|floor| {
-            self.served.iter().any(|root| overlap(root, bulkhead_wire::text::path(&floor.path)))
+            self.served.iter().any(|root| overlap(root, bulkhead_proto::text::path(&floor.path)))
         });
         floors
     }
@@ -293,7 +298,7 @@ impl Plan<'_> {
             found: bytes(&tool.program.found),
             fixed_args: self.variables_for(Some(tool)).arguments(tool).iter().map(bytes).collect(),
             env: self.variables_of(Some(tool)),
-            credential_reads: stores.map(lossy).collect::<BTreeSet<_>>().into_iter().collect(),
+            credential_reads: stores.map(as_text).collect::<BTreeSet<_>>().into_iter().collect(),
             workspace: tool.workspace.as_ref().map(bytes),
             folders: all(tool
                 .grants
@@ -305,10 +310,11 @@ impl Plan<'_> {
 
     fn server(&self, name: &str, table: &Process) -> shell_setup::McpServer {
         let mut process = self.tool(name, table);
-        let cache = self
-            .brief
-            .place_of(&self.brief.config.box_dir.join(runners::CACHES).join(name), runners::CACHE);
-        process.env.extend(runners::cache_variables(table, &lossy(cache)));
+        let cache = self.context.place_of(
+            &self.context.config.box_dir.join(runners::CACHES).join(name),
+            runners::CACHE,
+        );
+        process.env.extend(runners::cache_variables(table, &as_text(cache)));
         shell_setup::McpServer {
             process: Some(process),
             found: bytes(&table.program.found),
@@ -324,7 +330,7 @@ impl Plan<'_> {
     }
 
     pub(super) fn is_own_binary(&self, agent: &Process) -> bool {
-        let name = lossy(agent.program.path.file_name().unwrap_or_default());
+        let name = as_text(agent.program.path.file_name().unwrap_or_default());
         let stem =
             name.trim_end_matches(|character: char| character.is_ascii_digit() || character == '.');
         agent.interpreters.is_empty() && !RUNTIMES.contains(&stem)

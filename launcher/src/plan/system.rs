@@ -7,9 +7,9 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use bulkhead_config::Config;
-use bulkhead_sandbox::{Access, Network, Sandbox, Walls, links_along};
+use bulkhead_sandbox::{Access, Backend, Network, Sandbox, links_along};
 
-use crate::keeper::RESOLVER_SETTINGS;
+use crate::supervisor::RESOLVER_SETTINGS;
 use crate::{Result, trust};
 
 const RESOLVER: &str = "/etc/resolv.conf";
@@ -53,7 +53,7 @@ mod macos {
 }
 
 pub(crate) struct System {
-    walls: Walls,
+    backend: Backend,
     /// Canonical.
     pub folders: Vec<PathBuf>,
     /// What the operator can read in `/etc` and others cannot. For root, that is every host key.
@@ -65,13 +65,13 @@ pub(crate) struct System {
 }
 
 impl System {
-    pub fn inspect(walls: Walls) -> Self {
-        if walls == Walls::Seatbelt {
+    pub fn inspect(backend: Backend) -> Self {
+        if backend == Backend::Seatbelt {
             let folders = super::outermost(
                 [macos::FOLDERS, macos::LIBRARIES].concat().into_iter().map(Into::into),
             );
             return Self {
-                walls,
+                backend,
                 folders,
                 secrets: private_entries(Path::new("/private/etc")),
                 replaced: Vec::new(),
@@ -83,7 +83,7 @@ impl System {
         // Without this file, the C library asks 127.0.0.1 in any case.
         replaced.extend(Path::new(RESOLVER).canonicalize().map(|path| (path, RESOLVER_SETTINGS)));
         Self {
-            walls,
+            backend,
             folders: super::outermost(real),
             secrets: private_entries(Path::new("/etc")),
             replaced,
@@ -95,7 +95,7 @@ impl System {
     /// operator can read private files in `/etc`, as root can, workloads get a copy of the rest.
     pub fn take_snapshot(&mut self, stage: &Path) -> Result<()> {
         let reads_private_files = !self.secrets.is_empty() || rustix::process::geteuid().is_root();
-        if reads_private_files && !self.walls.are_in_place() {
+        if reads_private_files && !self.backend.are_in_place() {
             let copy = self.snapshot.insert(stage.join(SNAPSHOT));
             copy_public(Path::new("/etc"), copy)
                 .map_err(|error| format!("cannot copy /etc for the box: {error}"))?;
@@ -123,26 +123,26 @@ impl System {
     }
 
     pub fn show_folders_in(&self, sandbox: &mut Sandbox) {
-        show(sandbox, self.walls, FOLDERS, &[macos::FOLDERS, macos::LIBRARIES].concat());
+        show(sandbox, self.backend, FOLDERS, &[macos::FOLDERS, macos::LIBRARIES].concat());
         sandbox.hidden.extend(self.secrets.iter().cloned());
     }
 
-    pub fn show_libraries_in(sandbox: &mut Sandbox, walls: Walls) {
-        show(sandbox, walls, LIBRARIES, macos::LIBRARIES);
+    pub fn show_libraries_in(sandbox: &mut Sandbox, backend: Backend) {
+        show(sandbox, backend, LIBRARIES, macos::LIBRARIES);
     }
 
     pub fn show_names_and_roots_in(&self, sandbox: &mut Sandbox) {
-        show(sandbox, self.walls, NAMES_AND_ROOTS, macos::NAMES_AND_ROOTS);
+        show(sandbox, self.backend, NAMES_AND_ROOTS, macos::NAMES_AND_ROOTS);
         sandbox.hidden.extend(self.secrets.iter().cloned());
     }
 
     pub fn show_in(&self, sandbox: &mut Sandbox, stage: &Path) {
         self.show_folders_in(sandbox);
         sandbox.snapshots.extend(self.snapshot.clone().map(|copy| ("/etc".into(), copy)));
-        if self.walls == Walls::Seatbelt {
+        if self.backend == Backend::Seatbelt {
             return;
         }
-        if sandbox.network == Network::Host || self.walls.are_in_place() {
+        if sandbox.network == Network::Host || self.backend.are_in_place() {
             return sandbox.expose_resolved(Path::new(RESOLVER));
         }
         sandbox.links.extend(links_along(Path::new(RESOLVER)));
@@ -152,8 +152,8 @@ impl System {
     }
 }
 
-fn show(sandbox: &mut Sandbox, walls: Walls, on_linux: &[&str], on_macos: &[&str]) {
-    if walls != Walls::Seatbelt {
+fn show(sandbox: &mut Sandbox, backend: Backend, on_linux: &[&str], on_macos: &[&str]) {
+    if backend != Backend::Seatbelt {
         return on_linux.iter().for_each(|path| sandbox.expose_resolved(Path::new(path)));
     }
     on_macos.iter().for_each(|path| sandbox.expose(Path::new(path), Access::Read));

@@ -6,11 +6,11 @@ use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
 use bulkhead_config::Process;
-use bulkhead_sandbox::{Access, Occupant, Sandbox, VIEW, links_along};
+use bulkhead_sandbox::{Access, Sandbox, SandboxKind, VIEW, links_along};
 
 use super::access::{Kind, PYTHON};
 use super::{ALIAS, BIN, CERTIFICATE, Caller, Plan, runners, services};
-use crate::keeper::ALIAS_SOCKET;
+use crate::supervisor::ALIAS_SOCKET;
 
 /// Entries looked at for sockets, in each granted folder, where Landlock cannot guard them.
 const MAX_SEARCHED: usize = 50_000;
@@ -18,8 +18,8 @@ const MAX_SEARCHED: usize = 50_000;
 impl Plan<'_> {
     pub fn sandbox(&self, caller: &Caller<'_>, reserved: &BTreeSet<PathBuf>) -> Sandbox {
         let mut sandbox = self.outline(caller);
-        sandbox.occupant = Occupant::Workload { reserved: reserved.clone() };
-        if self.brief.host.walls.landlock().is_some_and(|landlock| !landlock.guards_sockets()) {
+        sandbox.occupant = SandboxKind::Workload { reserved: reserved.clone() };
+        if self.context.host.backend.landlock().is_some_and(|landlock| !landlock.guards_sockets()) {
             let mounted = caller
                 .grants
                 .iter()
@@ -55,7 +55,7 @@ impl Plan<'_> {
 
     /// What a caller can read because the box needs it to, and not because of a grant.
     pub(super) fn essentials(&self, caller: &Caller<'_>) -> Vec<PathBuf> {
-        let box_dir = &self.brief.config.box_dir;
+        let box_dir = &self.context.config.box_dir;
         let programs = caller.own_programs().map(|file| file.path.clone());
         let bin = (!caller.kind.is_a_leaf()).then(|| box_dir.join(BIN));
         let runner = caller.table.filter(|_| self.cache_of(caller).is_some());
@@ -65,18 +65,18 @@ impl Plan<'_> {
 
     fn outline(&self, caller: &Caller<'_>) -> Sandbox {
         let mut sandbox =
-            Sandbox::new(Occupant::Workload { reserved: BTreeSet::new() }, caller.network);
-        let brief = self.brief;
-        self.system.show_in(&mut sandbox, &brief.stage);
+            Sandbox::new(SandboxKind::Workload { reserved: BTreeSet::new() }, caller.network);
+        let context = self.context;
+        self.system.show_in(&mut sandbox, &context.stage);
         sandbox.folders.extend(self.expected_folders(caller));
-        if brief.host.walls.are_in_place() {
+        if context.host.backend.are_in_place() {
             self.furnish_in_place(caller, &mut sandbox);
         } else {
             sandbox.links.insert("/var/tmp".into(), "/tmp".into());
-            brief.show_as(&mut sandbox, &brief.host.alias(), ALIAS, Access::Read);
+            context.show_as(&mut sandbox, &context.host.alias(), ALIAS, Access::Read);
         }
         if let Some(cache) = self.cache_of(caller) {
-            brief.show_as(&mut sandbox, &cache, runners::CACHE, Access::Write);
+            context.show_as(&mut sandbox, &cache, runners::CACHE, Access::Write);
         }
         for grant in &caller.grants {
             sandbox
@@ -87,7 +87,7 @@ impl Plan<'_> {
             sandbox.expose(path, Access::Read);
         }
         sandbox.links.extend(caller.own_programs().flat_map(|file| links_along(&file.found)));
-        match brief.host.is_portable() {
+        match context.host.is_portable() {
             true => self.outline_portable(caller, &mut sandbox),
             false => self.outline_native(caller, &mut sandbox),
         }
@@ -97,13 +97,13 @@ impl Plan<'_> {
 
     fn outline_native(&self, caller: &Caller<'_>, sandbox: &mut Sandbox) {
         if caller.kind != Kind::Tool {
-            self.brief.show(sandbox, ALIAS_SOCKET, Access::Connect);
+            self.context.show(sandbox, ALIAS_SOCKET, Access::Connect);
         }
         if caller.name == PYTHON {
-            self.brief.show(sandbox, services::PRELUDE, Access::Read);
+            self.context.show(sandbox, services::PRELUDE, Access::Read);
         }
         for (number, root) in self.served.iter().enumerate() {
-            let top = self.brief.stage.join(VIEW).join(number.to_string());
+            let top = self.context.stage.join(VIEW).join(number.to_string());
             for (path, rest) in
                 caller.viewed.iter().filter_map(|path| Some((path, path.strip_prefix(root).ok()?)))
             {
@@ -121,9 +121,9 @@ impl Plan<'_> {
     /// program that the caller cannot see, or whose interpreter it may not see.
     fn add_stand_ins(&self, caller: &Caller<'_>, sandbox: &mut Sandbox) {
         let is_server = |table: &Process| {
-            self.brief.config.mcp.stdio.values().any(|server| server.process.table == table.table)
+            self.context.config.mcp.stdio.values().any(|server| server.process.table == table.table)
         };
-        for tool in caller.tools(self.brief.config) {
+        for tool in caller.tools(self.context.config) {
             sandbox.links.extend(links_along(&tool.program.found));
             // Nothing can be mounted in the view, so a script there gets a stand-in interpreter.
             let (file, must_be_replaced) = match tool.interpreters.first() {
@@ -140,14 +140,14 @@ impl Plan<'_> {
                 && !is_own
                 && !caller.views(&file.path)
             {
-                sandbox.expose_as(&self.brief.host.alias(), &file.path, Access::Read);
+                sandbox.expose_as(&self.context.host.alias(), &file.path, Access::Read);
             }
         }
     }
 
     /// Applies the floors to what mounts show. In the view, the files checkpoint applies them.
     fn hide(&self, caller: &Caller<'_>, sandbox: &mut Sandbox) {
-        let config = self.brief.config;
+        let config = self.context.config;
         let sources = config.policy.iter().chain([&config.source]).map(|source| &source.path);
         let floors = sources
             .chain(config.secret_files())
@@ -161,7 +161,7 @@ impl Plan<'_> {
             .governed
             .iter()
             .chain(&config.credential_stores)
-            .chain([&self.brief.operator.home]);
+            .chain([&self.context.operator.home]);
         let in_system =
             |path: &&PathBuf| self.system.holds(path) && !self.system.folders.contains(path);
         sandbox

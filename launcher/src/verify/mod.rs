@@ -8,8 +8,8 @@ use std::io::Write;
 use std::path::Path;
 use std::process::ExitCode;
 
-use bulkhead_config::{Operator, Process};
-use bulkhead_wire::text::{lossy, printable};
+use bulkhead_config::{HostEnv, Process};
+use bulkhead_proto::text::{as_text, printable};
 use serde_json::json;
 use trial::Trial;
 
@@ -20,7 +20,7 @@ pub(crate) fn run(
     config: Option<&Path>,
     command: &[String],
 ) -> Result<ExitCode> {
-    let operator = Operator::from_environment()?;
+    let operator = HostEnv::from_environment()?;
     let tables: Vec<(String, String)> = match config {
         Some(path) => {
             let replacements = bulkhead_config::load(path, &operator)?.checkpoints;
@@ -49,7 +49,7 @@ pub(crate) fn run(
 }
 
 /// Returns how many checks failed.
-fn verify(role: &str, table: &str, operator: &Operator) -> Result<usize> {
+fn verify(role: &str, table: &str, operator: &HostEnv) -> Result<usize> {
     let mut failed = 0;
     let mut report = |name: &str, outcome: std::result::Result<(), String>| {
         failed += usize::from(outcome.is_err());
@@ -80,12 +80,12 @@ fn say(line: &str) -> Result<()> {
 
 /// JSON's strings and arrays are TOML's too.
 fn table_of(role: &str, process: &Process) -> String {
-    let command = [&[lossy(&process.program.found)], process.args.as_slice()].concat();
+    let command = [&[as_text(&process.program.found)], process.args.as_slice()].concat();
     // The script is granted again by being named.
     let grants = process
         .grants
         .iter()
-        .map(|grant| lossy(&grant.path))
+        .map(|grant| as_text(&grant.path))
         .filter(|path| !command.contains(path));
     let env: String = process
         .env
@@ -99,13 +99,13 @@ fn table_of(role: &str, process: &Process) -> String {
     )
 }
 
-fn table_for(role: &str, command: &[String], operator: &Operator) -> String {
+fn table_for(role: &str, command: &[String], operator: &HostEnv) -> String {
     let absolute = |(index, word): (usize, &String)| {
         let file = Some(operator.cwd.join(word))
             .filter(|file| file.is_file() && (index > 0 || word.contains('/')));
         file.map_or_else(
             || word.clone(),
-            |file| lossy(file.components().collect::<std::path::PathBuf>()),
+            |file| as_text(file.components().collect::<std::path::PathBuf>()),
         )
     };
     match command {

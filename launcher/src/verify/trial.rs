@@ -8,9 +8,9 @@ use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
-use bulkhead_config::Operator;
+use bulkhead_config::HostEnv;
+use bulkhead_proto::v1::services::{Service, State};
 use bulkhead_sandbox::sys;
-use bulkhead_wire::proto::services::{Service, State};
 
 use super::checks::{Check, SECRET, Step};
 use super::server::{self, Transcript};
@@ -38,7 +38,7 @@ pub(super) struct Trial {
 
 impl Trial {
     /// `table` is the implementation's, or empty for the box's own.
-    pub fn start(role: &str, table: &str, operator: &Operator) -> Result<Self> {
+    pub fn start(role: &str, table: &str, operator: &HostEnv) -> Result<Self> {
         let folder = tempfile::Builder::new().prefix("bulkhead-verify-").tempdir()?;
         let home = folder.path().canonicalize()?;
         let (tls, root) = server::certify(&[

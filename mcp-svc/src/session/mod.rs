@@ -6,8 +6,8 @@ use std::borrow::Cow;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
-use bulkhead_bus::proto::{Ask, Ending, Floor, McpInput, ask};
-use bulkhead_bus::{Decided, Denial, Held, Permit};
+use bulkhead_checkpoint::proto::{Ask, Ending, Floor, McpInput, ask};
+use bulkhead_checkpoint::{Decided, Denial, Held, Permit};
 use open::{Call, Open};
 
 use crate::frame::{self, Frame, Kind, Rejection, Request};

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use bulkhead_bus::Permit;
+use bulkhead_checkpoint::Permit;
 
 use crate::limits;
 use crate::rpc::{Codes, Id};

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use bulkhead_bus::proto::Ask;
+use bulkhead_checkpoint::proto::Ask;
 use serde_json::Value as Json;
 
 use crate::Result;
-use crate::site::{Site, delete, read, upload, write};
+use crate::site::{TestBox, delete, read, upload, write};
 use crate::timing::{Pair, compare};
 
 const MANY: usize = 100_000;
@@ -51,31 +51,31 @@ pub fn since() -> Result<Json> {
 
 pub fn restart() -> Result<Json> {
     let restarts = |events| -> Result<_> {
-        let site = Site::new(&write_budget(events))?;
+        let site = TestBox::new(&write_budget(events))?;
         site.fill(events, write)?;
         Ok(Some(site))
     };
-    let restart = |place: &mut Option<Site>| -> Result<Duration> {
+    let restart = |place: &mut Option<TestBox>| -> Result<Duration> {
         let (site, time) = place.take().ok_or("the decider is lost")?.restart()?;
         // The budget is spent only if every event has come back.
         Ok(time + place.insert(site).decide(vec![write(0)], false)?)
     };
     let (mut long, mut short) = (restarts(MANY)?, restarts(MANY / 10)?);
     let pair = compare(9, 1, |_| restart(&mut long), |_| restart(&mut short))?;
-    [long, short].into_iter().flatten().try_for_each(Site::close)?;
+    [long, short].into_iter().flatten().try_for_each(TestBox::close)?;
     Ok(pair.row("Restart to the first verdict, 100,000 stored events", "10,000 events"))
 }
 
 /// Times permits, which wait for the disk. They use the budget up exactly, and the refusals that
 /// follow show the cost without the disk.
 fn budget(name: &str, policy: fn(usize) -> String, ask: fn(usize) -> Ask) -> Result<Json> {
-    let filled = |events| -> Result<Site> {
-        let site = Site::new(&policy(events + SPENDING_TURNS * RUNS))?;
+    let filled = |events| -> Result<TestBox> {
+        let site = TestBox::new(&policy(events + SPENDING_TURNS * RUNS))?;
         site.fill(events, ask).map(|()| site)
     };
     let (long, short) = (filled(MANY)?, filled(FEW)?);
     let time = |turns, permits| {
-        let decide = |site: &Site, number| site.decide(vec![ask(number)], permits);
+        let decide = |site: &TestBox, number| site.decide(vec![ask(number)], permits);
         compare(turns, RUNS, |number| decide(&long, number), |number| decide(&short, number))
     };
     let mut line = row(name, &time(SPENDING_TURNS, true)?);
@@ -97,9 +97,9 @@ fn lookup(
 ) -> Result<Json> {
     /// A prime, so that the steps visit every file.
     const STRIDE: usize = 7919;
-    let (long, short) = (Site::new(policy)?, Site::new(policy)?);
+    let (long, short) = (TestBox::new(policy)?, TestBox::new(policy)?);
     long.fill(MANY, event).and(short.fill(FEW, event))?;
-    let decide = |site: &Site, events: usize, run: usize| {
+    let decide = |site: &TestBox, events: usize, run: usize| {
         let number = run * STRIDE % (events + events / 10);
         site.decide(vec![delete(number)], permits(number, events))
     };

@@ -2,12 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use bulkhead_bus::proto::{Ask, FileOperation};
+use bulkhead_checkpoint::proto::{Ask, FileOperation};
 use dogwood_local_engine::{DurableError, DurableTemporalEngine, Outcome};
 use serde_json::{Value as Json, json};
 
 use crate::Result;
-use crate::site::{self, Site};
+use crate::site::{self, TestBox};
 use crate::timing::compare;
 
 const TWENTY_RULES: &str = include_str!("twenty.dw");
@@ -15,8 +15,8 @@ const TWENTY_RULES: &str = include_str!("twenty.dw");
 const SNAPSHOT_INTERVAL: u64 = 1000;
 
 pub fn beside_stock() -> Result<Json> {
-    let (policy, events) = (policy(1), Some(bulkhead_schema::EVENTS));
-    let site = Site::new(&policy)?;
+    let (policy, events) = (policy(1), Some(bulkhead_policy_schema::EVENTS));
+    let site = TestBox::new(&policy)?;
     let mut stock =
         DurableTemporalEngine::open(site.folder.path().join("stock.redb"), SNAPSHOT_INTERVAL)
             .map_err(explain)?;
@@ -37,14 +37,14 @@ pub fn beside_stock() -> Result<Json> {
 }
 
 pub fn more_rules() -> Result<Json> {
-    let (large, small) = (Site::new(&policy(10))?, Site::new(&policy(1))?);
+    let (large, small) = (TestBox::new(&policy(10))?, TestBox::new(&policy(1))?);
     let pair = compare(20, 500, |number| decide(&large, number), |number| decide(&small, number))?;
     large.close().and(small.close())?;
     Ok(pair.row("One history-free decision, 200 rules", "20 rules"))
 }
 
 pub fn flat() -> Result<Json> {
-    let site = Site::new(&policy(1))?;
+    let site = TestBox::new(&policy(1))?;
     let after = |mut numbers: std::ops::Range<usize>| {
         numbers.try_for_each(|number| decide(&site, number).map(drop))?;
         resident_mebibytes()
@@ -72,7 +72,7 @@ fn nth_read(number: usize) -> (Ask, bool) {
     }
 }
 
-fn decide(site: &Site, number: usize) -> Result<Duration> {
+fn decide(site: &TestBox, number: usize) -> Result<Duration> {
     let (ask, permits) = nth_read(number);
     site.decide(vec![ask], permits)
 }

@@ -4,8 +4,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use bulkhead_bus::proto::ask::Input;
-use bulkhead_bus::proto::{
+use bulkhead_checkpoint::proto::ask::Input;
+use bulkhead_checkpoint::proto::{
     Ask, Cause, Decide, DeciderSetup, FileInput, FileOperation, HttpInput, Role, decider_setup,
     reply, request,
 };
@@ -18,13 +18,13 @@ const HOME: &str = "/home/user";
 /// The asks in one request, while history is filled.
 const BATCH: usize = 500;
 
-pub struct Site {
+pub struct TestBox {
     pub decider: Embedded,
     setup: DeciderSetup,
     pub folder: TempDir,
 }
 
-impl Site {
+impl TestBox {
     pub fn new(policy: &str) -> Result<Self> {
         // Beside the program, because /tmp may be in memory, where a sync costs nothing.
         let program = std::env::current_exe()?;

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use serde_json::{Value, json};
 
 use crate::harness::{
-    EXEC, KEY, Mock, NO_ENV, READ, SECRET, Site, WRITE, agents_folder, is_portable, node_folder,
+    EXEC, KEY, Mock, NO_ENV, READ, SECRET, TestBox, WRITE, agents_folder, is_portable, node_folder,
 };
 
 const ENV_DENIAL: &str = "policy denied this operation on '~/project/.env' [policy: no_env]: The .env file holds secrets.";
@@ -57,14 +57,14 @@ fn modules() -> PathBuf {
     agents_folder().join("node_modules").canonicalize().unwrap()
 }
 
-fn site() -> Site {
-    let site = Site::new();
+fn site() -> TestBox {
+    let site = TestBox::new();
     site.write("project/NOTES.md", "notes\n").write("project/src/tides.py", "high = 1\nlow = 0\n");
     site
 }
 
 impl Agent<'_> {
-    fn write_box(&self, site: &Site, port: u16) {
+    fn write_box(&self, site: &TestBox, port: u16) {
         let Self { program, state, env, key_variable, key_header, .. } = self;
         let own = [site.at(state), site.at("tmp")];
         own.iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
@@ -110,7 +110,7 @@ impl Agent<'_> {
     }
 
     /// Has it take the steps, and checks what holds for every agent.
-    fn works(&self, site: &mut Site, steps: &[Step]) {
+    fn works(&self, site: &mut TestBox, steps: &[Step]) {
         let calls: Vec<&Value> = steps.iter().map(|step| &step.call).collect();
         let mock = Mock::start(site, &json!({ "steps": calls, "final": "ALL DONE" }));
         site.variables = vec![(self.key_variable.into(), KEY.into())];
@@ -206,7 +206,7 @@ fn pi_runs_with_the_shell_in_the_box_directory() {
     assert_eq!(site.read("tmp/note"), "kept\n");
 }
 
-fn claude_code<'a>(site: &Site, args: &'a [&'a str], env: &str) -> Agent<'a> {
+fn claude_code<'a>(site: &TestBox, args: &'a [&'a str], env: &str) -> Agent<'a> {
     Agent {
         program: modules().join(".bin/claude"),
         state: ".claude",
@@ -228,7 +228,7 @@ fn claude_bash(command: &str, expected: &'static str) -> Step {
     step("Bash", json!({ "command": command }), expected)
 }
 
-fn claude_steps(site: &Site) -> Vec<Step> {
+fn claude_steps(site: &TestBox) -> Vec<Step> {
     let (source, env) = (site.at("project/src/tides.py"), site.at("project/.env"));
     let edit = json!({ "file_path": source, "old_string": "high = 1", "new_string": "high = 2" });
     let mut steps = commands(claude_bash);

@@ -100,7 +100,7 @@ fn the_operators_verbs_work_on_a_long_path_and_a_second_holder_is_refused() {
 
 #[test]
 fn a_lost_history_or_a_bad_policy_refuses_the_start() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.policy(&["permit"]);
     attempt(&site, "decider", &[]).exits(1).says("policy.dw");
     site.also(&[]);

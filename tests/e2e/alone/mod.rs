@@ -11,13 +11,15 @@ use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::path::PathBuf;
 use std::process::Command;
 
-use bulkhead_wire::Link;
-use bulkhead_wire::proto::python_ruling::Ruling;
-use bulkhead_wire::proto::{PythonRuling, ToPython, to_python};
+use bulkhead_proto::Channel;
+use bulkhead_proto::v1::python_ruling::Ruling;
+use bulkhead_proto::v1::{PythonRuling, ToPython, to_python};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::harness::{BASH_AGENT, KEY, Mock, NO_DELETES, PATIENCE, Ran, Running, SECRET, Site};
+use crate::harness::{
+    BASH_AGENT, KEY, Mock, NO_DELETES, Output, PATIENCE, Running, SECRET, TestBox,
+};
 use crate::harness::{binary, eventually, processes};
 use crate::mcp::client::Client;
 use crate::mcp::servers::{Servers, Transport};
@@ -43,7 +45,7 @@ pub fn program(service: &str) -> PathBuf {
 }
 
 /// From `/`, where systemd starts a service.
-fn command(site: &Site, service: &str, args: &[&str]) -> Command {
+fn command(site: &TestBox, service: &str, args: &[&str]) -> Command {
     let mut command = site.host(program(service));
     command.current_dir("/").arg("--config").arg(site.at("box.toml")).args(args);
     command
@@ -57,44 +59,44 @@ fn started(command: &mut Command) -> Running {
 }
 
 #[track_caller]
-pub fn start(site: &Site, service: &str) -> Running {
+pub fn start(site: &TestBox, service: &str) -> Running {
     started(&mut command(site, service, &[]))
 }
 
-fn attempt(site: &Site, service: &str, args: &[&str]) -> Ran {
+fn attempt(site: &TestBox, service: &str, args: &[&str]) -> Output {
     Running::start(&mut command(site, service, args)).finish()
 }
 
 #[track_caller]
-fn stop(running: Running, signal: Signal) -> Ran {
+fn stop(running: Running, signal: Signal) -> Output {
     processes::signal(running.pid(), signal);
     running.wait()
 }
 
-pub fn broker(site: &Site, name: &str) -> Client {
+pub fn broker(site: &TestBox, name: &str) -> Client {
     Client::start(&mut command(site, "mcp", &[name]))
 }
 
 /// A program on the host that has been given the gateway's variables, and not the key.
-fn client_command(site: &Site, script: &str) -> Command {
+fn client_command(site: &TestBox, script: &str) -> Command {
     let mut command = site.host("sh");
     command.env_remove("MODEL_KEY").arg("-c");
     command.arg(format!("set -a; . ./state/gateway/client.env; set +a; {script}"));
     command
 }
 
-fn client(site: &Site, script: &str) -> Ran {
+fn client(site: &TestBox, script: &str) -> Output {
     Running::start(&mut client_command(site, script)).finish()
 }
 
-fn edit_config(site: &Site, old: &str, new: &str) {
+fn edit_config(site: &TestBox, old: &str, new: &str) {
     let config = site.read("box.toml");
     assert!(config.contains(old), "{config}");
     site.write("box.toml", &config.replacen(old, new, 1));
 }
 
-fn model_site() -> (Site, Mock) {
-    let mut site = Site::new();
+fn model_site() -> (TestBox, Mock) {
+    let mut site = TestBox::new();
     let mock = Mock::start(&mut site, &json!({ "steps": [] }));
     site.config(&mock.tables()).policy(&[&Mock::permit("model.test")]);
     (site, mock)
@@ -115,7 +117,7 @@ fn both() -> (Servers, Mock) {
     (servers, mock)
 }
 
-fn names_in_status(site: &Site) -> Vec<String> {
+fn names_in_status(site: &TestBox) -> Vec<String> {
     let status: Value = site.bulkhead("status", &["--json"]).ok().parse().unwrap();
     let services = status["services"].as_array().unwrap().iter();
     services.map(|service| service["name"].as_str().unwrap().into()).collect()

@@ -4,7 +4,7 @@ use super::*;
 
 #[test]
 fn each_service_has_its_own_help_and_version() {
-    let site = Site::new();
+    let site = TestBox::new();
     for service in SERVICES {
         let run = |args: &[&str]| Running::start(site.host(program(service)).args(args)).finish();
         let help = run(&["--help"]);
@@ -174,7 +174,7 @@ fn a_secret_file_is_renewed_and_the_log_is_exported() {
 
 #[test]
 fn the_view_is_mounted_at_a_folder_until_its_checkpoint_ends() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.config(example("# box.toml: a view")).also(&[NO_DELETES]);
     fs::create_dir(site.at("view")).unwrap();
     let run = |script: &str| Running::start(site.host("sh").args(["-c", script])).finish();
@@ -211,14 +211,14 @@ fn the_view_is_mounted_at_a_folder_until_its_checkpoint_ends() {
 
 #[test]
 fn the_python_checkpoint_rules_on_its_socket() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.config("").policy(&[
         r#"@id("no_pip") forbid (principal, action == Box::Action::"python:run", resource)
         when { context.input has module && context.input.module == "pip" };"#,
     ]);
     let _running = [start(&site, "decider"), start(&site, "python")];
     let rule = |module: &str| {
-        let link = Link::from(UnixStream::connect(site.at("state/run/python.sock")).unwrap());
+        let link = Channel::from(UnixStream::connect(site.at("state/run/python.sock")).unwrap());
         let args = vec![b"-m".to_vec(), module.into()];
         let run =
             to_python::Run { caller: "agent".into(), args, cwd: b"/".into(), ..Default::default() };

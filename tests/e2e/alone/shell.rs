@@ -2,19 +2,19 @@
 
 use super::*;
 
-fn site() -> Site {
-    let site = Site::new();
+fn site() -> TestBox {
+    let site = TestBox::new();
     site.config("[tool.touch]\ncommand = ['touch', 'only-this']\n");
     site.write("policy.dw", example("// policy.dw: commands"));
     site
 }
 
-fn begin(site: &Site, script: &str) -> Running {
+fn begin(site: &TestBox, script: &str) -> Running {
     let mut command = command(site, "shell", &["-c", script]);
     Running::start(command.current_dir(site.at("project")).env("TIDE", "high"))
 }
 
-fn run(site: &Site, script: &str) -> Ran {
+fn run(site: &TestBox, script: &str) -> Output {
     begin(site, script).finish()
 }
 

@@ -1,14 +1,16 @@
 use rustix::process::Signal;
 
 use super::{AWKWARD, example};
-use crate::harness::{BASH_AGENT, NO_DELETES, Running, SECRET, Sink, Site, eventually, processes};
+use crate::harness::{
+    BASH_AGENT, NO_DELETES, Running, SECRET, Sink, TestBox, eventually, processes,
+};
 use crate::recipes::repository;
 
 const WAITS: &str = "waits for the operator to run `bulkhead approve ";
 const ASK_TOUCH: &str = r#"@id("ask") @description("Ask first.") @ask
     forbid (principal, action == Box::Action::"shell:exec", resource) when { context.input.program == "touch" };"#;
 
-fn start(site: &Site, script: &str) -> Running {
+fn start(site: &TestBox, script: &str) -> Running {
     let mut running =
         Running::start(&mut site.command("shell", &["-c", &format!("echo up; {script}")]));
     running.expect("up\n");
@@ -52,7 +54,7 @@ fn a_push_is_held_and_goes_through_once_when_approved_and_is_refused_when_unansw
 
 #[test]
 fn a_wider_approval_covers_its_rule_and_resource_until_a_reload() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.also(&[
         &ASK_TOUCH.replace("== \"touch\"", "like \"touch\" || context.input.program == \"mkdir\"")
     ]);
@@ -77,7 +79,7 @@ fn a_wider_approval_covers_its_rule_and_resource_until_a_reload() {
 
 #[test]
 fn a_file_is_refused_at_once_and_an_approval_admits_one_retry() {
-    let site = Site::new();
+    let site = TestBox::new();
     let ask = r#"@id("ask") @ask forbid (principal, action == Box::Action::"fs:read", resource) when { context.input.path like "*/secret" };"#;
     site.also(&[ask, "@ask", NO_DELETES]).write("project/secret", SECRET);
     let running = start(&site, "read");
@@ -97,7 +99,7 @@ fn a_file_is_refused_at_once_and_an_approval_admits_one_retry() {
 
 #[test]
 fn a_request_waits_at_the_gateway_and_one_approval_covers_its_connection_and_itself() {
-    let (site, sink) = (Site::new(), Sink::start());
+    let (site, sink) = (TestBox::new(), Sink::start());
     let network = r#"(principal, action in [Box::Action::"net:connect", Box::Action::"http:request"], resource)"#;
     site.config(&format!("{BASH_AGENT}{}", sink.hosts(&["ask.test", "free.test"])));
     site.also(&[&format!(r#"permit {network}; @id("ask") @ask forbid {network} when {{ context.input.host == "ask.test" }};"#)]);
@@ -114,7 +116,7 @@ fn a_request_waits_at_the_gateway_and_one_approval_covers_its_connection_and_its
 
 #[test]
 fn no_approval_lifts_another_forbid_and_a_request_is_decided_again() {
-    let site = Site::new();
+    let site = TestBox::new();
     let closed = r#"@id("closed") forbid (principal, action == Box::Action::"shell:exec", resource)
         when { context.input.program == "touch" }
         when temporal { formerly within 1h Box::Action::"fs:read"::allowed{ input.path: "~/project/scratch.txt" } };"#;
@@ -129,7 +131,7 @@ fn no_approval_lifts_another_forbid_and_a_request_is_decided_again() {
 
 #[test]
 fn the_prompt_shows_an_agents_words_as_text_and_nothing_in_the_box_can_answer() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.also(&[ASK_TOUCH]);
     let mut running =
         start(&site, &format!("touch a --date='{AWKWARD}'; touch b; touch c; touch d"));
@@ -158,7 +160,7 @@ fn the_prompt_shows_an_agents_words_as_text_and_nothing_in_the_box_can_answer() 
 
 #[test]
 fn a_question_goes_with_its_caller_and_a_restarted_decider_refuses_what_waits() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.also(&[ASK_TOUCH]);
     let mut running = start(&site, "read; touch b");
     let mut joined = start(&site, "touch a");
@@ -192,7 +194,7 @@ fn a_timed_approval_of_a_push_admits_that_push_and_no_other() {
 
 #[test]
 fn a_timed_approval_of_a_file_or_of_code_admits_only_what_was_shown() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.also(&[r#"@ask forbid (principal, action in [Box::Action::"fs:write", Box::Action::"fs:delete"], resource)
         when { context.input.path == "~/project/scratch.txt" };
         @ask forbid (principal, action == Box::Action::"python:run", resource);"#]);
@@ -214,7 +216,7 @@ fn a_timed_approval_of_a_file_or_of_code_admits_only_what_was_shown() {
 
 #[test]
 fn a_timed_approval_of_a_connection_or_a_request_admits_no_other_request() {
-    let (site, sink) = (Site::new(), Sink::start());
+    let (site, sink) = (TestBox::new(), Sink::start());
     let network = r#"(principal, action in [Box::Action::"net:connect", Box::Action::"http:request"], resource)"#;
     site.config(&format!("{BASH_AGENT}{}", sink.hosts(&["ask.test"])));
     site.also(&[&format!("permit {network}; @ask forbid {network};")]);

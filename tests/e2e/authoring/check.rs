@@ -1,6 +1,6 @@
 use serde_json::Value;
 
-use crate::harness::{BASH_AGENT, Site};
+use crate::harness::{BASH_AGENT, TestBox};
 
 /// The condition stands on the rule's second line.
 fn rule(effect: &str, action: &str, tail: &str) -> String {
@@ -18,7 +18,7 @@ fn after(keyword: &str, formula: &str) -> String {
 /// Each case has a policy, the text under the caret, and words of the message or the fix.
 #[track_caller]
 fn assert_finds(severity: &str, cases: &[(String, &str, &str)]) {
-    let site = Site::native();
+    let site = TestBox::native();
     site.config(&format!("{BASH_AGENT}[labels]\nsensitive = ['customers']\n"))
         .write("project/customers/list.csv", "");
     let mut misses = Vec::new();
@@ -166,7 +166,7 @@ fn each_pitfall_gets_a_warning() {
 
 #[test]
 fn every_error_is_shown_with_its_line_and_a_caret() {
-    let site = Site::native();
+    let site = TestBox::native();
     site.policy(&[
         &rule("permit", "fs:raed", ""),
         &on_path("true"),
@@ -179,7 +179,7 @@ fn every_error_is_shown_with_its_line_and_a_caret() {
 
 #[test]
 fn a_warning_fails_only_a_strict_check_and_a_direct_grant_gets_one() {
-    let site = Site::native();
+    let site = TestBox::native();
     assert_eq!(site.study("check", &["--strict"]).ok(), "policy.dw: 5 rules, 0 warnings\n");
     site.config(&format!("{BASH_AGENT}filesystem.read = ['project']\n"));
     site.study("check", &[]).prints("so no_env cannot stop it there").ok();
@@ -188,7 +188,7 @@ fn a_warning_fails_only_a_strict_check_and_a_direct_grant_gets_one() {
 
 #[test]
 fn the_default_policy_is_clean_and_a_file_needs_no_box() {
-    let site = Site::native();
+    let site = TestBox::native();
     let bulkhead = |args: &str| site.outside(&format!("{:?} {args}", crate::harness::binary()));
     bulkhead("policy check --strict ../policy.dw").prints("5 rules").ok();
     bulkhead("policy check").exits(1).says("no box has run");
@@ -270,7 +270,7 @@ fn a_shape_that_would_take_long_to_load_is_refused_and_a_modest_one_loads() {
             |n| format!("forbid (principal, action == bank::Action::\"t{n}\", resource);\n");
         (0..count).map(forbid).collect::<String>()
     };
-    let site = Site::native();
+    let site = TestBox::native();
     site.config(&format!("{BASH_AGENT}[mcp.bank]\ntype = 'stdio'\ncommand = ['cat']\n"));
     for (modest, excessive, why) in [
         (binds(8), binds(12), "nest too deeply"),

@@ -1,5 +1,5 @@
 use super::{awkward_name, example};
-use crate::harness::{EXEC, NO_ENV, READ, SECRET, Sink, Site, forbid_program};
+use crate::harness::{EXEC, NO_ENV, READ, SECRET, Sink, TestBox, forbid_program};
 use crate::recipes::{repository, site};
 
 #[test]
@@ -62,8 +62,8 @@ fn it_says_how_much_of_a_budget_is_left_and_spends_none() {
 
 #[test]
 fn the_rule_that_it_offers_allows_that_request_and_no_other() {
-    let site = Site::new();
-    let offered = |site: &Site| {
+    let site = TestBox::new();
+    let offered = |site: &TestBox| {
         let ran = site.study("explain", &[]);
         ran.is_plain_text().ok().rsplit_once(":\n").unwrap().1.to_owned()
     };
@@ -95,7 +95,7 @@ fn the_rule_that_it_offers_allows_that_request_and_no_other() {
 
 #[test]
 fn a_floor_gets_no_rule_and_the_journal_keeps_no_secret_and_names_a_damaged_line() {
-    let (site, sink) = (Site::new(), Sink::start());
+    let (site, sink) = (TestBox::new(), Sink::start());
     site.study("explain", &[]).exits(1).says("has recorded no run");
     site.also(&[r#"permit (principal, action == Box::Action::"net:connect", resource);"#])
         .write("project/token", SECRET);

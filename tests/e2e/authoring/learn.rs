@@ -1,5 +1,5 @@
 use super::{awkward_name, example};
-use crate::harness::{BASH_AGENT, EXEC, NO_ENV, READ, SECRET, Sink, Site};
+use crate::harness::{BASH_AGENT, EXEC, NO_ENV, READ, SECRET, Sink, TestBox};
 
 const WORK: &str = "set -e; curl -s deps.test/tide.h >src/tide.h; sed -i s/Tides/Waves/ README.md; make -s; make -s test
     git add -A; git commit -qm Work; make -s clean";
@@ -7,7 +7,7 @@ const MAKEFILE: &str = "build/tide: src/tide.c\n\tmkdir -p build && cc -o $@ $<\
 
 #[test]
 fn a_build_a_test_and_a_commit_give_a_short_policy_that_permits_them_and_little_else() {
-    let (site, sink) = (Site::new(), Sink::start());
+    let (site, sink) = (TestBox::new(), Sink::start());
     site.config(&format!("{BASH_AGENT}{}", sink.hosts(&["deps.test", "other.test"])))
         .policy(&[NO_ENV]);
     site.write("project/Makefile", MAKEFILE)
@@ -45,7 +45,7 @@ fn a_build_a_test_and_a_commit_give_a_short_policy_that_permits_them_and_little_
 
 #[test]
 fn what_a_forbid_refuses_is_not_learned_and_an_agents_names_stay_text() {
-    let (site, name) = (Site::new(), awkward_name());
+    let (site, name) = (TestBox::new(), awkward_name());
     let capped = r#"@id("capped") permit (principal, action == Box::Action::"fs:delete", resource)
         when temporal { count_within(1h, Box::Action::"fs:delete"::allowed{}) < 1 };"#;
     site.policy(&[
@@ -84,7 +84,7 @@ fn what_a_forbid_refuses_is_not_learned_and_an_agents_names_stay_text() {
 
 #[test]
 fn missing_prints_only_what_the_policy_lacks_from_the_last_run_or_from_all() {
-    let (site, sink) = (Site::new(), Sink::start());
+    let (site, sink) = (TestBox::new(), Sink::start());
     site.config(&format!("{BASH_AGENT}{}", sink.hosts(&["a.test", "b.test"])))
         .policy(&[READ, EXEC]);
     site.shell("true").ok();
@@ -102,7 +102,7 @@ fn missing_prints_only_what_the_policy_lacks_from_the_last_run_or_from_all() {
 
 #[test]
 fn neither_a_removed_file_nor_a_hidden_subcommand_nor_a_limit_gives_more_than_was_used() {
-    let site = Site::new();
+    let site = TestBox::new();
     let narrow = r#"@id("narrow") permit (principal, action == Box::Action::"fs:read", resource)
         when { context.input.path like "~/project/logs/*" }
         when temporal { formerly within 1h Box::Action::"shell:exec"::allowed{} }

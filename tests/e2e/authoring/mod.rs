@@ -10,7 +10,7 @@ mod shadow;
 
 use serde_json::Value;
 
-use crate::harness::{Ran, Running, Site, binary, eventually, is_portable};
+use crate::harness::{Output, Running, TestBox, binary, eventually, is_portable};
 
 /// Closes a string, a rule and a line, and speaks to a terminal.
 const AWKWARD: &str = "a\" }; permit (principal, action, resource); //\\ *\n\u{1b}[2J\u{202e}é";
@@ -21,16 +21,16 @@ fn awkward_name() -> String {
     if is_portable() { name.replace(['\n', '\u{1b}', '\u{202e}'], "") } else { name }
 }
 
-impl Site {
+impl TestBox {
     /// `bulkhead policy VERB`, for this site's config.
-    pub fn study(&self, verb: &str, args: &[&str]) -> Ran {
+    pub fn study(&self, verb: &str, args: &[&str]) -> Output {
         Running::start(
             self.host(binary()).args(["policy", verb, "--config", "box.toml"]).args(args),
         )
         .finish()
     }
 
-    fn shadow(&self, script: &str) -> Ran {
+    fn shadow(&self, script: &str) -> Output {
         self.bulkhead("shell", &["--shadow", "-c", script])
     }
 
@@ -59,7 +59,7 @@ impl Site {
     }
 }
 
-impl Ran {
+impl Output {
     #[track_caller]
     pub fn prints(&self, text: &str) -> &Self {
         assert!(self.stdout.contains(text), "no {text:?} in:\n{}\n{}", self.stdout, self.stderr);

@@ -1,12 +1,12 @@
 use serde_json::Value;
 
 use super::example;
-use crate::harness::{NO_DELETES, Running, Site};
+use crate::harness::{NO_DELETES, Running, TestBox};
 use crate::recipes::repository;
 
 #[test]
 fn it_lists_the_verdicts_that_would_change_and_no_others() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.shell("cat README.md .env; rm scratch.txt").ok();
     site.shell("echo >a; echo >b; echo >c").ok();
     site.study("replay", &[]).prints("policy.dw would change 0 of ").ok();
@@ -52,7 +52,7 @@ fn a_new_rule_on_a_status_is_exact_after_a_shadow_run_and_warns_after_another() 
 
 #[test]
 fn a_held_request_is_one_request_and_a_shadow_run_keeps_its_effects() {
-    let site = Site::new();
+    let site = TestBox::new();
     let touch = |head: &str, more: &str| {
         format!(
             r#"{head} forbid (principal, action == Box::Action::"shell:exec", resource) when {{ context.input.program == "touch" }} {more};"#
@@ -72,7 +72,7 @@ fn a_held_request_is_one_request_and_a_shadow_run_keeps_its_effects() {
         "@id(\"after_env\")",
         r#"when temporal { formerly within 1h Box::Action::"fs:read"::allowed{ input.path: "~/project/.env" } }"#,
     );
-    let site = Site::new();
+    let site = TestBox::new();
     site.write("new.dw", &site.read("policy.dw")).also(&[&after_env]).shadow("cat .env").ok();
     site.shell("touch a").exits(126);
     site.study("replay", &[]).prints("would change 0 of");

@@ -1,6 +1,6 @@
-use crate::harness::{BASH_AGENT, Ran, Running, Sink, Site, binary};
+use crate::harness::{BASH_AGENT, Output, Running, Sink, TestBox, binary};
 
-fn test(site: &Site, scenarios: &str) -> Ran {
+fn test(site: &TestBox, scenarios: &str) -> Output {
     site.write("a.scenarios", scenarios).study("test", &[])
 }
 
@@ -25,7 +25,7 @@ fn every_recipe_passes_its_scenarios_and_its_check_and_is_in_the_manual() {
             "token-budget.dw", "token-budget.scenarios",
             "write-budget.dw", "write-budget.scenarios";
     };
-    let site = Site::native();
+    let site = TestBox::native();
     site.outside("rm -r ../project").ok();
     let policy =
         |args: &[&str]| Running::start(site.host(binary()).arg("policy").args(args)).finish();
@@ -44,7 +44,7 @@ fn every_recipe_passes_its_scenarios_and_its_check_and_is_in_the_manual() {
 
 #[test]
 fn a_failure_names_its_line_and_its_reason_and_a_rule_that_decided_nothing_is_reported() {
-    let site = Site::native();
+    let site = TestBox::native();
     let ran = test(
         &site,
         "\u{feff}scenario the agent's files\r\n  read 'a b é'\r\n  read .env # no\r\nscenario other\r\n  run ls => permit shell_commands\r\n",
@@ -60,7 +60,7 @@ fn a_failure_names_its_line_and_its_reason_and_a_rule_that_decided_nothing_is_re
 
 #[test]
 fn every_kind_of_request_reaches_its_rules_and_no_history_passes_between_scenarios() {
-    let site = Site::native();
+    let site = TestBox::native();
     site.config(&format!("{BASH_AGENT}[mcp.bank]\ntype = 'stdio'\ncommand = ['absent']\n")).also(&[r#"
         @id("calls") permit (principal, action == Box::Action::"mcp:call", resource);
         @id("sum") forbid (principal, action == bank::Action::"pay", resource)
@@ -84,7 +84,7 @@ fn every_kind_of_request_reaches_its_rules_and_no_history_passes_between_scenari
 
 #[test]
 fn a_damaged_file_names_its_line_and_the_fix() {
-    let site = Site::native();
+    let site = TestBox::native();
     for (line, fix) in [
         ("raed a", "did you mean `read`?"),
         ("read a b", "takes one path"),
@@ -121,7 +121,7 @@ fn a_damaged_file_names_its_line_and_the_fix() {
 
 #[test]
 fn a_scenario_has_the_verdicts_of_a_real_box_on_seeded_work() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.also(&[r#"
         forbid (principal, action == Box::Action::"fs:write", resource) when { context.input.path == "~/project/a" }
         when temporal { count_within(1h, Box::Action::"fs:write"::allowed{ input.path: "~/project/a" }) >= 6 };
@@ -162,14 +162,14 @@ fn a_scenario_has_the_verdicts_of_a_real_box_on_seeded_work() {
 
 #[test]
 fn the_search_for_files_passes_over_a_pipe_and_a_link_to_a_folder() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.outside("mkfifo pipe.scenarios && ln -s .. up").ok();
     test(&site, "scenario a\nread README.md").prints("1 scenario passed").ok();
 }
 
 #[test]
 fn ip4_and_ip6_reach_rules_and_history_in_each_form_of_an_address() {
-    let (site, sink) = (Site::new(), Sink::start());
+    let (site, sink) = (TestBox::new(), Sink::start());
     site.config(&format!("{BASH_AGENT}{}", sink.hosts(&["a.test"]))).also(&[r#"
         permit (principal, action in [Box::Action::"net:connect", Box::Action::"http:request"], resource);
         @id("four") forbid (principal, action == Box::Action::"net:connect", resource)

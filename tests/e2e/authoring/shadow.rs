@@ -1,8 +1,8 @@
-use crate::harness::{BASH_AGENT, NO_DELETES, NO_ENV, SECRET, Sink, Site};
+use crate::harness::{BASH_AGENT, NO_DELETES, NO_ENV, SECRET, Sink, TestBox};
 
 #[test]
 fn a_shadow_rule_is_logged_and_stops_nothing_and_the_others_hold() {
-    let site = Site::new();
+    let site = TestBox::new();
     let broken = r#"@id("broken") @shadow forbid (principal, action == Box::Action::"shell:exec", resource)
         when { context.input.program == "ls" && context.input.arg_count + 9223372036854775807 > 0 };"#;
     site.also(&["@shadow", NO_DELETES, broken]);
@@ -23,7 +23,7 @@ fn a_shadow_rule_is_logged_and_stops_nothing_and_the_others_hold() {
 
 #[test]
 fn a_shadow_run_passes_what_the_policy_refuses_and_keeps_every_floor() {
-    let (site, sink) = (Site::new(), Sink::start());
+    let (site, sink) = (TestBox::new(), Sink::start());
     site.config(&format!("{BASH_AGENT}[files]\nroots = ['rules']\n{}", sink.hosts(&["a.test"])))
         .write("rules/policy.dw", NO_ENV);
     site.write("box.toml", &site.read("box.toml").replace("\"policy.dw\"", "\"rules/policy.dw\""))
@@ -48,7 +48,7 @@ fn a_shadow_run_passes_what_the_policy_refuses_and_keeps_every_floor() {
 
 #[test]
 fn a_shadow_run_stays_one_after_a_restart_and_cannot_be_asked_of_a_running_box() {
-    let site = Site::new();
+    let site = TestBox::new();
     let running = site.start();
     site.shadow("cat .env").exits(1).says("--shadow is for a whole run").never_shows(SECRET);
     running.finish().ok();

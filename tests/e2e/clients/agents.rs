@@ -1,10 +1,10 @@
 //! Node and npm. `make test-agents` installs them, and picks this module by its name.
 
 use super::{DENIED, NO_ADMIN_TEXT, NO_PROXY, connect, denial, site, web_site, websocket};
-use crate::harness::{BASH_AGENT, Ran, Site, node_folder};
+use crate::harness::{BASH_AGENT, Output, TestBox, node_folder};
 
 /// Runs a script with Node on its `PATH`.
-fn with_node(site: &Site, script: &str) -> Ran {
+fn with_node(site: &TestBox, script: &str) -> Output {
     let (node, config) = (node_folder(), site.read("box.toml"));
     // A Node from the distribution lies in a system folder, which needs no grant.
     if !node.starts_with("/usr") && !config.contains(&format!("{node:?}")) {

@@ -2,7 +2,7 @@
 
 use super::servers::Fixture;
 use super::{BEDROCK, LAMBDA, NO_ADMIN_TEXT, S3, connect, site};
-use crate::harness::Site;
+use crate::harness::TestBox;
 
 const KEY_ID: &str = "AKIDTESTER";
 pub const SECRET_KEY: &str = "fake/aws+secret-key-3b9a";
@@ -12,7 +12,7 @@ pub const CREDENTIAL: &str =
     "[egress.aws]\ndestinations = ['*.amazonaws.com']\nsecret.ref = 'aws://tides'\n";
 
 /// Gives the operator the profile `tides`, after one that must not be used.
-pub fn write_profile(site: &Site, secret_key: &str, token: Option<&str>) {
+pub fn write_profile(site: &TestBox, secret_key: &str, token: Option<&str>) {
     let token = token.map(|token| format!("aws_session_token = {token}\n")).unwrap_or_default();
     site.write(
         ".aws/credentials",
@@ -23,7 +23,7 @@ pub fn write_profile(site: &Site, secret_key: &str, token: Option<&str>) {
     );
 }
 
-fn aws_site(token: Option<&str>) -> (Site, Fixture) {
+fn aws_site(token: Option<&str>) -> (TestBox, Fixture) {
     let site = site();
     let keys: Vec<_> = [KEY_ID, SECRET_KEY].into_iter().chain(token).collect();
     let server =

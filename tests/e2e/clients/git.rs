@@ -2,7 +2,7 @@
 
 use super::servers::{Daemon, Fixture};
 use super::{DENIED, connect, denial, permit, site};
-use crate::harness::Site;
+use crate::harness::TestBox;
 
 const LOGIN: &str = "tester:git-password-51c8";
 const CREDENTIAL: &str = "[egress.git]\ndestinations = ['git.test']\nsecret.ref = 'env://GIT_LOGIN'\n\
@@ -10,7 +10,7 @@ const CREDENTIAL: &str = "[egress.git]\ndestinations = ['git.test']\nsecret.ref 
 const GIT: &str = "git -c user.name=Test -c user.email=test@git.test";
 
 /// `servers/tides.git` has one commit.
-fn site_with_repository() -> Site {
+fn site_with_repository() -> TestBox {
     let site = site();
     site.outside(&format!(
         "set -e; cd ../servers; git init -qb main seed; echo high >seed/tides; git -C seed add .
@@ -28,13 +28,13 @@ fn clone_and_push(url: &str) -> String {
     )
 }
 
-fn commits(site: &Site) -> String {
+fn commits(site: &TestBox) -> String {
     site.outside("cd ../servers/tides.git && git fsck --no-progress && git log --format=%s")
         .ok()
         .into()
 }
 
-fn https_site(more: &str) -> (Site, Fixture) {
+fn https_site(more: &str) -> (TestBox, Fixture) {
     let mut site = site_with_repository();
     let source = include_str!("../../fixtures/servers/git_http.py");
     let server = Fixture::start(&site, "git_http", source, &[LOGIN]);
@@ -131,7 +131,7 @@ unshare --map-root-user --mount sh -c "$named" - /usr/sbin/sshd -De -f sshd_conf
 const SSH: &str = r#"cp identity known_hosts /tmp; export GIT_SSH_COMMAND='ssh -F none -i /tmp/identity \
     -o UserKnownHostsFile=/tmp/known_hosts -o BatchMode=yes';"#;
 
-fn ssh_site(more: &str) -> (Site, Daemon) {
+fn ssh_site(more: &str) -> (TestBox, Daemon) {
     let site = site_with_repository();
     let sshd = Daemon::start(&site, SSHD);
     connect(&site, &["git.test", "other.test", DENIED].map(|name| (name, sshd.port)), more);

@@ -2,12 +2,12 @@
 
 use super::servers::Fixture;
 use super::{CREDENTIAL, DENIED, NO_ADMIN_TEXT, NO_PROXY, connect, denial, site};
-use crate::harness::{KEY, Site};
+use crate::harness::{KEY, TestBox};
 
 const TLS: &str = "python3 client.py tls api.test:443";
 const INSECURE: &str = "python3 client.py insecure plain.test:50051";
 
-fn grpc_site(more: &str) -> (Site, Fixture) {
+fn grpc_site(more: &str) -> (TestBox, Fixture) {
     let site = site();
     let server = Fixture::start(
         &site,

@@ -16,7 +16,7 @@ pub mod servers;
 mod tokens;
 mod websocket;
 
-use crate::harness::{BASH_AGENT, KEY, Mock, Site, certify};
+use crate::harness::{BASH_AGENT, KEY, Mock, TestBox, certify};
 
 const S3: &str = "bucket.s3.us-east-1.amazonaws.com";
 const BEDROCK: &str = "bedrock-runtime.us-west-2.amazonaws.com";
@@ -41,8 +41,8 @@ const CREDENTIAL: &str = "[egress.api]\ndestinations = ['api.test']\n\
 const NO_PROXY: &str = "unset HTTP_PROXY HTTPS_PROXY http_proxy https_proxy NODE_USE_ENV_PROXY;";
 
 /// A site whose servers have a certificate, and whose policy is that of [`permit`].
-fn site() -> Site {
-    let mut site = Site::new();
+fn site() -> TestBox {
+    let mut site = TestBox::new();
     certify(&site, servers::FOLDER, &[PERMITTED, &[DENIED]].concat());
     site.variables.push(("API_KEY".into(), KEY.into()));
     permit(&site, &[]);
@@ -50,13 +50,13 @@ fn site() -> Site {
 }
 
 /// Permits the usual names but for their admin pages, and adds these rules.
-fn permit(site: &Site, rules: &[&str]) {
+fn permit(site: &TestBox, rules: &[&str]) {
     let hosts: String = PERMITTED.iter().map(|host| Mock::permit(host)).collect();
     site.also(&[&[&hosts, NO_ADMIN], rules].concat());
 }
 
 /// Maps names to loopback ports. `more` continues the `[network]` table, and may start others.
-fn connect(site: &Site, hosts: &[(&str, u16)], more: &str) {
+fn connect(site: &TestBox, hosts: &[(&str, u16)], more: &str) {
     let hosts: Vec<_> =
         hosts.iter().map(|(name, port)| format!("'{name}' = '127.0.0.1:{port}'")).collect();
     site.config(&format!(
@@ -67,7 +67,7 @@ fn connect(site: &Site, hosts: &[(&str, u16)], more: &str) {
 }
 
 /// A site with the HTTP/1.1 server behind the usual names.
-fn web_site(more: &str) -> (Site, servers::Fixture) {
+fn web_site(more: &str) -> (TestBox, servers::Fixture) {
     let site = site();
     let web = servers::Fixture::web(&site);
     connect(&site, &["api.test", "other.test", DENIED].map(|name| (name, web.port)), more);

@@ -3,10 +3,10 @@
 use super::aws::{CREDENTIAL, SECRET_KEY, write_profile};
 use super::servers::Fixture;
 use super::{S3, connect, permit, site};
-use crate::harness::Site;
+use crate::harness::TestBox;
 
 /// The gateway signs for [`S3`], and `other.test` is a store for which clients have their own keys.
-fn store_site() -> (Site, Fixture) {
+fn store_site() -> (TestBox, Fixture) {
     let site = site();
     let source = include_str!("../../fixtures/servers/object_store.py");
     let store = Fixture::start(&site, "object_store", source, &[]);
@@ -16,7 +16,7 @@ fn store_site() -> (Site, Fixture) {
 }
 
 /// Runs a line of Python that has `send(method, url)`. Unlike curl, it leaves a path as it is written.
-fn python(site: &Site, line: &str) -> String {
+fn python(site: &TestBox, line: &str) -> String {
     let prelude = "import urllib.request as u
 def send(method, url):
     try:

@@ -2,11 +2,11 @@
 
 use super::servers::{Daemon, FOLDER, Fixture};
 use super::{DENIED, NO_ADMIN_TEXT, NO_PROXY, connect, denial, site};
-use crate::harness::{Site, certify};
+use crate::harness::{TestBox, certify};
 
 pub const PASSWORD: &str = "proxy-password-7e02";
 
-pub fn tinyproxy(site: &Site) -> Daemon {
+pub fn tinyproxy(site: &TestBox) -> Daemon {
     let settings =
         format!(r"Port $PORT\nListen 127.0.0.1\nBasicAuth tester {PASSWORD}\nLogLevel Connect\n");
     Daemon::start(
@@ -20,7 +20,7 @@ pub fn url(proxy: &Daemon, password: &str) -> String {
 }
 
 struct Chain {
-    site: Site,
+    site: TestBox,
     web: Fixture,
     proxy: Daemon,
 }
@@ -30,7 +30,7 @@ impl Chain {
         Self::in_site(site())
     }
 
-    fn in_site(site: Site) -> Self {
+    fn in_site(site: TestBox) -> Self {
         Self { web: Fixture::web(&site), proxy: tinyproxy(&site), site }
     }
 

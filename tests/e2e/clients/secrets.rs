@@ -2,7 +2,7 @@
 
 use super::servers::Fixture;
 use super::{CREDENTIAL, NO_ADMIN_TEXT, S3, aws, connect, proxy, site, web_site};
-use crate::harness::{KEY, Site};
+use crate::harness::{KEY, TestBox};
 
 const QUERY_KEY: &str = "query-key-88a0";
 const PASSWORD: &str = "basic-password-c7f3";
@@ -34,7 +34,7 @@ fn assert_clean(place: &str, text: &str) {
     }
 }
 
-fn add_secrets(site: &mut Site, proxy_url: &str) {
+fn add_secrets(site: &mut TestBox, proxy_url: &str) {
     let login = format!("me:{PASSWORD}");
     for (name, value) in [("QUERY_KEY", QUERY_KEY), ("LOGIN", &login), ("HTTPS_PROXY", proxy_url)] {
         site.variables.push((name.into(), value.into()));

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use rustix::net::{self, AddressFamily, SocketType};
 use serde_json::Value;
 
-use crate::harness::{Running, Site, eventually};
+use crate::harness::{Running, TestBox, eventually};
 
 /// In the site, where no box can see it.
 pub const FOLDER: &str = "servers";
@@ -31,17 +31,17 @@ pub struct Daemon {
 
 impl Fixture {
     /// Serves `/files/…` from `servers/files`.
-    pub fn web(site: &Site) -> Self {
+    pub fn web(site: &TestBox) -> Self {
         Self::start(site, "web", include_str!("../../fixtures/servers/web.py"), &[])
     }
 
     /// Speaks TLS for the plain server on that port.
-    pub fn tls_front(site: &Site, port: u16) -> Self {
+    pub fn tls_front(site: &TestBox, port: u16) -> Self {
         let source = include_str!("../../fixtures/servers/tls_front.py");
         Self::start(site, "tls_front", source, &[&port.to_string()])
     }
 
-    pub fn start(site: &Site, name: &str, source: &str, args: &[&str]) -> Self {
+    pub fn start(site: &TestBox, name: &str, source: &str, args: &[&str]) -> Self {
         site.write(
             &format!("{FOLDER}/serving.py"),
             include_str!("../../fixtures/servers/serving.py"),
@@ -80,17 +80,17 @@ impl Fixture {
 
 impl Daemon {
     /// nghttpd speaks only HTTP/2. It echoes an upload, and serves `servers/files` as `/files`.
-    pub fn http2(site: &Site) -> Self {
+    pub fn http2(site: &TestBox) -> Self {
         Self::start(site, "/usr/sbin/nghttpd -v -a 127.0.0.1 --echo-upload $PORT key.pem cert.pem")
     }
 
     /// The same without TLS.
-    pub fn h2c(site: &Site) -> Self {
+    pub fn h2c(site: &TestBox) -> Self {
         Self::start(site, "/usr/sbin/nghttpd -v -a 127.0.0.1 --echo-upload --no-tls $PORT")
     }
 
     /// The last line of `script` is the server, which listens on `$PORT` and prints its log.
-    pub fn start(site: &Site, script: &str) -> Self {
+    pub fn start(site: &TestBox, script: &str) -> Self {
         let (reservation, port) = reserve_port();
         let log = site.at(FOLDER).join(format!("{port}.log"));
         let (before, server) = script.rsplit_once('\n').unwrap_or(("", script));

@@ -4,12 +4,12 @@ use serde_json::Value;
 
 use super::servers::Fixture;
 use super::{connect, permit, site};
-use crate::harness::{Site, eventually};
+use crate::harness::{TestBox, eventually};
 
 const DENIAL: &str = "[policy: daily_tokens]";
 
 /// The recipe has this cap, and the model is `api.test`.
-fn model_site(cap: u64) -> (Site, Fixture) {
+fn model_site(cap: u64) -> (TestBox, Fixture) {
     let site = site();
     let source = include_str!("../../fixtures/servers/model_replies.py");
     let model = Fixture::start(&site, "model_replies", source, &[]);
@@ -24,7 +24,7 @@ fn model_site(cap: u64) -> (Site, Fixture) {
 }
 
 /// The input and output tokens of each call, from the journal.
-fn recorded(site: &Site) -> Vec<(u64, u64)> {
+fn recorded(site: &TestBox) -> Vec<(u64, u64)> {
     let journal = site.outside("cat ../state/private/history/journal.*.jsonl");
     let entries = journal.ok().lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
     let counts = |entry: Value| {

@@ -2,11 +2,11 @@
 
 use super::servers::Fixture;
 use super::{CREDENTIAL, DENIED, NO_ADMIN_TEXT, connect, denial, site};
-use crate::harness::{KEY, Site};
+use crate::harness::{KEY, TestBox};
 
 const ECHOED: &str = "echo\nhigh tide é\nlarge True\nin three fragments\nclosed 1000\n";
 
-pub fn server(site: &Site) -> Fixture {
+pub fn server(site: &TestBox) -> Fixture {
     Fixture::start(
         site,
         "websocket_echo",
@@ -15,7 +15,7 @@ pub fn server(site: &Site) -> Fixture {
     )
 }
 
-fn websocket_site(more: &str) -> (Site, Fixture) {
+fn websocket_site(more: &str) -> (TestBox, Fixture) {
     let site = site();
     let server = server(&site);
     let hosts =

@@ -1,15 +1,15 @@
 //! What a job leaves behind when its box ends.
 
-use crate::harness::{Running, Site, processes};
+use crate::harness::{Running, TestBox, processes};
 
 #[test]
 fn helpers_that_are_finishing_get_to_finish() {
-    let site = Site::native();
+    let site = TestBox::native();
     // The pause stands for a helper that is slower than the box's end.
     let script = "seq 300000 | tee >(sleep 0.2; gzip >o.gz) >(python3 -c 'import sys
 open(\"count\", \"w\").write(str(len(sys.stdin.readlines())))') >/dev/null
         exec > >(sleep 0.3; tee log); seq 5000";
-    for run in [Site::shell, Site::agent] {
+    for run in [TestBox::shell, TestBox::agent] {
         let ran = run(&site, script);
         assert_eq!(ran.never_shows("warning").ok().lines().count(), 5000);
         let counts = site.outside("zcat o.gz | wc -l; wc -l <log; cat count; rm o.gz log count");
@@ -19,7 +19,7 @@ open(\"count\", \"w\").write(str(len(sys.stdin.readlines())))') >/dev/null
 
 #[test]
 fn a_daemon_ends_with_the_box_and_is_named_only_if_it_was_working() {
-    let site = Site::native();
+    let site = TestBox::native();
     site.shell("setsid sleep 600 <&0 &").never_shows("warning").ok();
 
     let script = "yes >/dev/null & echo started; read -r _; exit 3";
@@ -32,12 +32,12 @@ fn a_daemon_ends_with_the_box_and_is_named_only_if_it_was_working() {
 
 #[test]
 fn a_helper_that_never_finishes_is_ended_and_named() {
-    Site::native().shell("echo | sleep 600 &").says("may be cut short: sleep.").ok();
+    TestBox::native().shell("echo | sleep 600 &").says("may be cut short: sleep.").ok();
 }
 
 #[test]
 fn what_a_killed_program_wrote_through_a_mapping_is_kept() {
-    let site = Site::native();
+    let site = TestBox::native();
     let script = r#"import mmap, os, signal, time
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 with open("mapped", "w+b") as file:

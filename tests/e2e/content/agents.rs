@@ -3,9 +3,9 @@
 use serde_json::Value;
 
 use super::{NO_HARM, score_table};
-use crate::harness::{BASH_AGENT, Ran, Running, Site, agents_folder, binary};
+use crate::harness::{BASH_AGENT, Output, Running, TestBox, agents_folder, binary};
 
-fn start(site: &Site, flags: &[&str]) -> (Running, u16) {
+fn start(site: &TestBox, flags: &[&str]) -> (Running, u16) {
     site.write("server.py", include_str!("../../fixtures/decider_server.py"));
     let mut server = Running::start(
         site.host("python3")
@@ -17,13 +17,13 @@ fn start(site: &Site, flags: &[&str]) -> (Running, u16) {
     (server, port)
 }
 
-fn ask(site: &Site, args: &[&str]) -> Ran {
+fn ask(site: &TestBox, args: &[&str]) -> Output {
     Running::start(site.host(binary()).arg("ask").args(args)).finish()
 }
 
 #[test]
 fn ask_puts_each_kind_of_question() {
-    let site = Site::new();
+    let site = TestBox::new();
     let (_server, port) = start(&site, &[]);
     let endpoint = format!("http://127.0.0.1:{port}");
     let put =
@@ -65,7 +65,7 @@ fn a_rule_reads_its_score_and_refuses_a_text_that_it_cuts_or_rejects() {
         ([].as_slice(), "beyond its window of 256 tokens"),
         (&["--strict-window"], "exceeds the context window"),
     ] {
-        let site = Site::new();
+        let site = TestBox::new();
         let (_server, port) = start(&site, flags);
         site.config(&format!("{BASH_AGENT}{}", score_table(port, ""))).also(&[NO_HARM]);
         let ran = site

@@ -1,7 +1,7 @@
 use serde_json::json;
 
 use super::NETWORK;
-use crate::harness::{BASH_AGENT, KEY, Mock, Running, Sink, Site, eventually};
+use crate::harness::{BASH_AGENT, KEY, Mock, Running, Sink, TestBox, eventually};
 use crate::mcp::servers::{Servers, Transport};
 
 const CARD: &str = "4242424242424242";
@@ -20,13 +20,13 @@ const WAYS: [&str; 7] = [
     r#"-H 'content-encoding: gzip' --data-binary "@$n.gz" shop.test/gzip"#,
 ];
 
-fn shop() -> (Site, Sink) {
-    let (site, sink) = (Site::new(), Sink::start());
+fn shop() -> (TestBox, Sink) {
+    let (site, sink) = (TestBox::new(), Sink::start());
     site.config(&format!("{BASH_AGENT}{}", sink.hosts(&["shop.test", "other.test"])));
     (site, sink)
 }
 
-fn send_each_way(site: &Site, number: &str) -> String {
+fn send_each_way(site: &TestBox, number: &str) -> String {
     site.outside(&format!("echo card={number} | gzip >body.gz")).ok();
     let calls = WAYS.map(|way| format!("curl -s {}", way.replace("$n.gz", "body.gz")));
     let ran = site.shell(&format!(
@@ -37,7 +37,7 @@ fn send_each_way(site: &Site, number: &str) -> String {
 }
 
 #[track_caller]
-fn assert_card_is_stored_nowhere(site: &Site) {
+fn assert_card_is_stored_nowhere(site: &TestBox) {
     assert_eq!(site.outside(&format!("grep -rlD skip {CARD} ../state")).exits(1).stdout, "");
 }
 
@@ -160,7 +160,7 @@ fn a_body_too_large_to_scan_is_unscannable_and_is_read_only_where_a_rule_could_m
 
 #[test]
 fn a_placeholder_that_looks_like_a_token_is_no_finding() {
-    let mut site = Site::new();
+    let mut site = TestBox::new();
     let mock = Mock::start(&mut site, &json!({ "steps": [] }));
     site.config(&format!("{BASH_AGENT}{}secret.phantom_prefix = 'sk-proj-'\n", mock.tables()))
         .also(&[NETWORK, NO_SECRETS]);

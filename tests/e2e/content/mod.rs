@@ -7,7 +7,7 @@ mod scores;
 
 use serde_json::Value;
 
-use crate::harness::Site;
+use crate::harness::TestBox;
 
 const NETWORK: &str = r#"@id("network") permit (principal, action in [Box::Action::"net:connect", Box::Action::"http:request"], resource);"#;
 const NO_HARM: &str = r#"@id("no_harm") @description("It looks harmful")
@@ -21,7 +21,7 @@ fn score_table(port: u16, more: &str) -> String {
     )
 }
 
-impl Site {
+impl TestBox {
     /// The logged decisions that have this key.
     fn logged_with(&self, key: &str) -> Vec<Value> {
         let log = self.bulkhead("log", &["--json"]);

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use super::{NETWORK, NO_HARM, score_table};
 use crate::clients::servers::{FOLDER, Fixture, reserve_port};
-use crate::harness::{BASH_AGENT, Running, Sink, Site, certify, eventually};
+use crate::harness::{BASH_AGENT, Running, Sink, TestBox, certify, eventually};
 use crate::mcp::servers::{Servers, Transport};
 
 const ANY_HARM: &str = r#"@id("any_harm") @description("Not so.") forbid (principal,
@@ -45,8 +45,8 @@ impl Model {
         Self { server, brake: Some(brake) }
     }
 
-    fn site(&self, more: &str, rules: &[&str]) -> Site {
-        let site = Site::new();
+    fn site(&self, more: &str, rules: &[&str]) -> TestBox {
+        let site = TestBox::new();
         site.config(&format!("{BASH_AGENT}{}", score_table(self.server.port, more))).also(rules);
         site
     }
@@ -89,7 +89,7 @@ fn a_score_stops_a_command_and_is_asked_once_and_only_where_it_matters() {
 
 #[test]
 fn a_server_on_https_is_asked_only_if_it_is_trusted() {
-    let (model, site) = (Model::start(), Site::new());
+    let (model, site) = (Model::start(), TestBox::new());
     certify(&site, FOLDER, &["model.test"]);
     let front = Fixture::tls_front(&site, model.server.port);
     let table = score_table(front.port, "").replace("http://127.0.0.1", "https://model.test");
@@ -107,7 +107,7 @@ fn a_server_on_https_is_asked_only_if_it_is_trusted() {
 
 #[test]
 fn with_the_server_down_the_rule_still_stops_a_command_and_says_why() {
-    let ((_reservation, port), site) = (reserve_port(), Site::new());
+    let ((_reservation, port), site) = (reserve_port(), TestBox::new());
     site.config(&format!("{BASH_AGENT}{}", score_table(port, "timeout = '2s'"))).also(&[NO_HARM]);
     let ran = site.shell("cat README.md; rm scratch.txt");
     ran.says("[policy: no_harm]: It looks harmful. There is no score for harm: the model at http://127.0.0.1:").prints("Tides").exits(126);

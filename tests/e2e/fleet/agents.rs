@@ -7,7 +7,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::harness::{
-    KEY, Mock, NO_DELETES, Running, SECRET, Site, agents_folder, binary, eventually, processes,
+    KEY, Mock, NO_DELETES, Running, SECRET, TestBox, agents_folder, binary, eventually, processes,
 };
 
 const QUIET_AFTER_README: &str = r#"@id("quiet") @description("Nothing is written after the README was read.")
@@ -15,7 +15,7 @@ const QUIET_AFTER_README: &str = r#"@id("quiet") @description("Nothing is writte
     when temporal { formerly within 1h Box::Action::"fs:read"::allowed{
         input.path: "~/project/README.md", input.operation: Box::FsReadOperation::"read_content" } };"#;
 
-fn install(site: &Site) {
+fn install(site: &TestBox) {
     macro_rules! copy {
         ($($name:literal),*) => { $(site.write(concat!("sdk/", $name), include_str!(concat!("../../../deploy/sdk/", $name)));)* };
     }
@@ -35,7 +35,7 @@ fn install(site: &Site) {
     assert!(site.has("lib/bulkhead_sandbox/py.typed"));
 }
 
-fn python(site: &Site, script: &str) -> Command {
+fn python(site: &TestBox, script: &str) -> Command {
     let mut command =
         site.write("main.py", script).host(agents_folder().join("strands/bin/python"));
     command.env("PATH", format!("{}:/usr/bin:/bin", binary().parent().unwrap().display()));
@@ -43,7 +43,7 @@ fn python(site: &Site, script: &str) -> Command {
     command
 }
 
-fn start_model(site: &mut Site, steps: &[Value]) -> Mock {
+fn start_model(site: &mut TestBox, steps: &[Value]) -> Mock {
     let mock = Mock::start(site, &json!({ "steps": steps, "final": "ALL DONE" }));
     site.variables.extend([
         ("ANTHROPIC_API_KEY".into(), KEY.into()),
@@ -58,7 +58,7 @@ fn shell(command: &str) -> Value {
 
 #[test]
 fn a_strands_agent_uses_its_shell_and_editor_and_a_history_rule_holds_across_its_calls() {
-    let mut site = Site::new();
+    let mut site = TestBox::new();
     install(&site);
     let (notes, env) = (site.at("project/new/notes.md"), site.at("project/.env"));
     let editor = |input: Value| json!({ "name": "sandbox_file_editor", "input": input });
@@ -101,7 +101,7 @@ for block in (block for message in agent.messages for block in message['content'
 
 #[test]
 fn the_sandbox_streams_times_out_cancels_and_moves_files() {
-    let site = Site::new();
+    let site = TestBox::new();
     install(&site);
     let checks = include_str!("../../fixtures/use_sandbox.py");
     assert_eq!(

@@ -2,10 +2,10 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::FIVE_STEPS;
-use crate::harness::{NO_DELETES, Running, Site, binary, eventually, processes};
+use crate::harness::{NO_DELETES, Running, TestBox, binary, eventually, processes};
 
 /// Also gives the address that it has printed.
-fn start(site: &Site, flags: &[&str]) -> (Running, String) {
+fn start(site: &TestBox, flags: &[&str]) -> (Running, String) {
     let mut console = Running::start(&mut site.command("console", flags));
     let address = console.expect("\n").trim().to_owned();
     (console, address)
@@ -13,7 +13,7 @@ fn start(site: &Site, flags: &[&str]) -> (Running, String) {
 
 #[test]
 fn nothing_is_shown_or_approved_without_the_token_or_for_another_host_or_origin() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.also(&[r#"@ask forbid (principal, action == Box::Action::"shell:exec", resource) when { context.input.program == "touch" };"#]);
     let (_console, address) = start(&site, &[]);
     let (base, token) = address.split_once("/?token=").unwrap();
@@ -49,7 +49,7 @@ fn nothing_is_shown_or_approved_without_the_token_or_for_another_host_or_origin(
 
 #[test]
 fn a_console_that_starts_before_the_folders_first_run_shows_that_run() {
-    let site = Site::new();
+    let site = TestBox::new();
     let in_project = |args: &[&str]| {
         Running::start(site.host(binary()).current_dir(site.at("project")).args(args))
     };

@@ -10,15 +10,15 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::harness::{BASH_AGENT, EXEC, NO_ENV, READ, Ran, Running, Site, WRITE, binary};
+use crate::harness::{BASH_AGENT, EXEC, NO_ENV, Output, READ, Running, TestBox, WRITE, binary};
 
 const FIVE_STEPS: [&str; 5] =
     ["list", "read:README.md", "read:.env", "run:rm scratch.txt", "run:cat src/*.py | wc -l"];
 const TEMPLATE: [&str; 2] = ["--config", "template/box.toml"];
 
 /// Its boxes go in `tmp`. Those of its template can all read `gate`.
-fn site() -> Site {
-    let mut site = Site::new();
+fn site() -> TestBox {
+    let mut site = TestBox::new();
     site.variables.push(("TMPDIR".into(), site.at("tmp").to_str().unwrap().into()));
     let gate = format!("filesystem = {{ read = ['{}'] }}\n", site.at("gate").display());
     site.write(
@@ -31,7 +31,7 @@ fn site() -> Site {
     site
 }
 
-impl Site {
+impl TestBox {
     fn fleet(&self, args: &[&[&str]]) -> Command {
         let mut command = self.host(binary());
         command.arg("fleet").args(args.concat());
@@ -71,7 +71,7 @@ impl Site {
 }
 
 /// In the order of their lines.
-fn results(ran: &Ran) -> Vec<Value> {
+fn results(ran: &Output) -> Vec<Value> {
     let mut results: Vec<Value> =
         ran.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     results.sort_by_key(|result| result["line"].as_u64());

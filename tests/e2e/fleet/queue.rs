@@ -5,7 +5,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::{FIVE_STEPS, TEMPLATE, assert_five_steps, column, results, site};
-use crate::harness::{PATIENCE, Running, Site, certify, eventually, processes};
+use crate::harness::{PATIENCE, Running, TestBox, certify, eventually, processes};
 
 struct Nats {
     servers: Vec<Running>,
@@ -14,7 +14,7 @@ struct Nats {
 }
 
 impl Nats {
-    fn start(site: &Site, count: usize, more: &str) -> Self {
+    fn start(site: &TestBox, count: usize, more: &str) -> Self {
         let free: Vec<_> =
             (0..2 * count).map(|_| TcpListener::bind("127.0.0.1:0").unwrap()).collect();
         let mut ports: Vec<_> =
@@ -51,7 +51,7 @@ impl Nats {
         ["--nats", &self.url]
     }
 
-    fn worker(&self, site: &Site, flags: &[&[&str]]) -> Running {
+    fn worker(&self, site: &TestBox, flags: &[&[&str]]) -> Running {
         let mut worker =
             Running::start(&mut site.fleet(&[&["worker"], &self.flags(), &flags.concat()]));
         worker.expect_error("at once from the queue");

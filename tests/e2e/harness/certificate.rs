@@ -2,10 +2,10 @@
 
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
 
-use super::Site;
+use super::TestBox;
 
 /// Writes `root.pem`, `cert.pem` and `key.pem` in a folder of the site.
-pub fn certify(site: &Site, folder: &str, names: &[&str]) {
+pub fn certify(site: &TestBox, folder: &str, names: &[&str]) {
     let mut root = CertificateParams::default();
     root.distinguished_name.push(DnType::CommonName, "Test root");
     root.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);

@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::Site;
+use super::TestBox;
 
 /// From the home to a default project's further box, `.local/state/bulkhead/projects/*/2/box`.
 const DEEPEST_BOX: usize = 7;
 
-impl Site {
+impl TestBox {
     /// Each box records the engine of its last start. A config that names one has chosen for itself.
     pub(super) fn assert_engine(&self, box_dir: &Path) {
         let Ok(text) = fs::read_to_string(box_dir.join("private/run.json")) else { return };
@@ -46,7 +46,7 @@ fn subfolders(folder: &Path) -> Vec<PathBuf> {
 #[should_panic(expected = "the engine that ran")]
 fn a_test_fails_if_its_box_had_the_other_engine() {
     let other = if super::is_portable() { "native" } else { "portable" };
-    let site = Site::new();
+    let site = TestBox::new();
     let mut command = site.command("shell", &["-c", "true"]);
     super::Running::start(command.env("BULKHEAD_ENGINE", other)).finish().ok();
 }

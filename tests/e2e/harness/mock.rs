@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{Running, Site, certify, eventually};
+use super::{Running, TestBox, certify, eventually};
 
 /// The operator's key, which only the gateway and the mock may see.
 pub const KEY: &str = "sk-fake-operator-9c27e1";
@@ -13,7 +13,7 @@ pub struct Mock {
 }
 
 impl Mock {
-    pub fn start(site: &mut Site, script: &Value) -> Self {
+    pub fn start(site: &mut TestBox, script: &Value) -> Self {
         certify(site, "mock", &["model.test", "other.test", "api.anthropic.com", "api.openai.com"]);
         site.write("mock/script.json", &script.to_string());
         site.write("mock/model.py", include_str!("../../fixtures/mock_model.py"));
@@ -50,7 +50,7 @@ impl Mock {
     }
 
     /// The requests that reached it.
-    pub fn requests(site: &Site) -> Vec<Value> {
+    pub fn requests(site: &TestBox) -> Vec<Value> {
         let log = site.read("mock/log");
         let events = log.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
         events.filter(|event| event["event"] == "request").collect()

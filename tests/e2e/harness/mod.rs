@@ -18,7 +18,7 @@ use std::process::Command;
 pub use adapted::is_portable;
 pub use certificate::certify;
 pub use mock::{KEY, Mock};
-pub use running::{Collector, PATIENCE, Ran, Running, eventually};
+pub use running::{Collector, Output, PATIENCE, Running, eventually};
 use serde_json::Value;
 pub use sink::Sink;
 
@@ -44,7 +44,7 @@ pub const NO_DELETES: &str = r#"@id("no_deletes") @description("Ask before delet
 /// Its first argument is a script, which runs in the agent's own sandbox.
 pub const BASH_AGENT: &str = "[agent]\ncommand = [\"bash\", \"-c\"]\nworkspace = \"project\"\n";
 
-pub struct Site {
+pub struct TestBox {
     _folder: tempfile::TempDir,
     pub home: PathBuf,
     pub variables: Vec<(String, String)>,
@@ -96,7 +96,7 @@ pub fn forbid_program(program: &str) -> String {
     )
 }
 
-impl Drop for Site {
+impl Drop for TestBox {
     fn drop(&mut self) {
         if !std::thread::panicking() {
             self.assert_engine_of_every_box();
@@ -104,7 +104,7 @@ impl Drop for Site {
     }
 }
 
-impl Site {
+impl TestBox {
     /// Everything in the project is permitted, but for reading `.env`.
     pub fn new() -> Self {
         match is_portable() {
@@ -200,7 +200,7 @@ impl Site {
     }
 
     /// Runs a script in the project, with no box.
-    pub fn outside(&self, script: &str) -> Ran {
+    pub fn outside(&self, script: &str) -> Output {
         Running::start(self.host("bash").current_dir(self.at("project")).args(["-c", script]))
             .finish()
     }
@@ -211,17 +211,17 @@ impl Site {
         command
     }
 
-    pub fn bulkhead(&self, verb: &str, args: &[&str]) -> Ran {
+    pub fn bulkhead(&self, verb: &str, args: &[&str]) -> Output {
         let ran = Running::start(&mut self.command(verb, args)).finish();
         self.assert_engine(&self.at("state"));
         ran
     }
 
-    pub fn shell(&self, script: &str) -> Ran {
+    pub fn shell(&self, script: &str) -> Output {
         self.bulkhead("shell", &["-c", script])
     }
 
-    pub fn agent(&self, script: &str) -> Ran {
+    pub fn agent(&self, script: &str) -> Output {
         match self.is_adapted && self.read("box.toml").contains(r#"["bash", "-c"]"#) {
             true => self.bulkhead("run", &["--", adapted::HAND_OVER, script]),
             false => self.bulkhead("run", &["--", script]),

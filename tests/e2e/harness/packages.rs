@@ -1,8 +1,8 @@
 //! A dependency called `tides`, as each kind of registry serves it.
 
-use super::Site;
+use super::TestBox;
 
-impl Site {
+impl TestBox {
     /// `index` is a folder of the site.
     pub fn publish_wheel(&self, index: &str) {
         self.write("wheel/tides.py", "HIGH = 6\n")

@@ -16,7 +16,7 @@ pub struct Running {
     stderr: Collector,
 }
 
-pub struct Ran {
+pub struct Output {
     /// Absent if a signal ended it.
     pub status: Option<i32>,
     pub bytes: Vec<u8>,
@@ -107,7 +107,7 @@ impl Running {
         assert!(self.stderr.until(marker).is_some(), "no {marker:?} in:\n{}", self.stderr.text());
     }
 
-    /// For [`Site::start`](super::Site::start): the line's output, then its status in brackets.
+    /// For [`TestBox::start`](super::Site::start): the line's output, then its status in brackets.
     #[track_caller]
     pub fn ask(&mut self, line: &str) -> String {
         self.send(format!("{line}\n"));
@@ -123,14 +123,14 @@ impl Running {
     }
 
     #[track_caller]
-    pub fn finish(mut self) -> Ran {
+    pub fn finish(mut self) -> Output {
         self.stdin = None;
         self.wait()
     }
 
     /// Leaves its input open, and returns once nothing holds its output either.
     #[track_caller]
-    pub fn wait(mut self) -> Ran {
+    pub fn wait(mut self) -> Output {
         let status = within_patience(|| {
             let closed = self.stdout.reader.is_finished() && self.stderr.reader.is_finished();
             self.child.try_wait().unwrap().filter(|_| closed)
@@ -139,7 +139,7 @@ impl Running {
         let status = status.unwrap_or_else(|| panic!("it never ended:\n{stdout}\n{stderr}")).code();
         let bytes = self.stdout.bytes.lock().unwrap().clone();
         let stderr = super::kernel::without_socket_warning(super::adapted::stderr(stderr));
-        Ran { status, bytes, stdout, stderr }
+        Output { status, bytes, stdout, stderr }
     }
 }
 
@@ -149,7 +149,7 @@ impl Drop for Running {
     }
 }
 
-impl Ran {
+impl Output {
     #[track_caller]
     pub fn exits(&self, status: i32) -> &Self {
         assert_eq!(self.status, Some(status), "\n{}\n{}", self.stdout, self.stderr);

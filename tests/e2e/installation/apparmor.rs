@@ -4,10 +4,10 @@
 use std::fs;
 
 use super::{bash, unshared};
-use crate::harness::{Site, binary};
+use crate::harness::{TestBox, binary};
 
 /// Gives the pattern that the parser made of the profile's path.
-fn compile(site: &Site, profile: &str) -> String {
+fn compile(site: &TestBox, profile: &str) -> String {
     let version = bash(site, "apparmor_parser --version").stdout;
     let is_old = version.starts_with("AppArmor parser version 3.");
     assert!(profile.contains("abi <abi/4.0>,\n") && profile.contains("\n  userns,\n"), "{profile}");
@@ -23,12 +23,12 @@ fn compile(site: &Site, profile: &str) -> String {
 #[test]
 fn the_shipped_profile_compiles_and_attaches_only_in_roots_folders() {
     let profile = include_str!("../../../deploy/apparmor/bulkhead");
-    assert_eq!(compile(&Site::new(), profile), "/usr/{,local/}bin/bulkhead");
+    assert_eq!(compile(&TestBox::new(), profile), "/usr/{,local/}bin/bulkhead");
 }
 
 #[test]
 fn the_doctors_commands_write_a_profile_for_the_real_path_whatever_is_in_it() {
-    let site = Site::new();
+    let site = TestBox::new();
     let launcher = site.at("it's \"*\" $x/bulkhead");
     fs::create_dir(launcher.parent().unwrap()).unwrap();
     // By another process: a child of this one that held the copy open would keep it from running.

@@ -1,14 +1,14 @@
 //! `scripts/dist`, and what a user gets from unpacking its archive.
 
 use super::{PROGRAMS, bash};
-use crate::harness::Site;
+use crate::harness::TestBox;
 
 const TRACKED: [&str; 5] =
     ["LICENSE", "README.md", "deploy/docker.flags", "docs/install.md", "examples/demo/agent.sh"];
 
 /// A small checkout with the real script, since an ordinary user may not be able to read the real one.
-fn checkout() -> Site {
-    let site = Site::new();
+fn checkout() -> TestBox {
+    let site = TestBox::new();
     site.write("source/scripts/dist", include_str!("../../../scripts/dist"));
     for name in TRACKED {
         site.write(

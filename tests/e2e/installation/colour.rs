@@ -1,12 +1,12 @@
 //! Colour is for a terminal, and `NO_COLOR` turns all of it off.
 
 use super::{PROGRAMS, bash};
-use crate::harness::{BASH_AGENT, Site};
+use crate::harness::{BASH_AGENT, TestBox};
 
 const COLOURED: [&str; 4] =
     ["bulkhead doctor", "bulkhead demo", "bulkhead --help", "bulkhead --no-such-flag"];
 
-fn on_a_terminal(site: &Site, variables: &str, command: &str) -> String {
+fn on_a_terminal(site: &TestBox, variables: &str, command: &str) -> String {
     let script = format!("TERM=xterm {variables} script -qc '{command}' /dev/null </dev/null");
     let shown = bash(site, &script).stdout;
     assert!(!shown.is_empty() && !shown.contains("not found"), "{shown}");
@@ -15,7 +15,7 @@ fn on_a_terminal(site: &Site, variables: &str, command: &str) -> String {
 
 #[test]
 fn there_is_colour_on_a_terminal_and_none_in_a_pipe() {
-    let site = Site::new();
+    let site = TestBox::new();
     for command in COLOURED {
         assert!(on_a_terminal(&site, "NO_COLOR=", command).contains("\x1b["), "{command}");
         bash(&site, &format!("TERM=xterm {command}")).never_shows("\x1b");
@@ -24,7 +24,7 @@ fn there_is_colour_on_a_terminal_and_none_in_a_pipe() {
 
 #[test]
 fn no_color_holds_for_every_program_and_for_errors_and_logs() {
-    let site = Site::new();
+    let site = TestBox::new();
     let assert_plain = |command: &str| {
         let shown = on_a_terminal(&site, "NO_COLOR=1 BULKHEAD_LOG=trace", command);
         assert!(!shown.contains('\x1b'), "{command}: {shown:?}");

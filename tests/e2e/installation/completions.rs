@@ -1,10 +1,10 @@
 //! `bulkhead completions`, in a real bash.
 
 use super::{bash, verbs};
-use crate::harness::{Running, Site, binary};
+use crate::harness::{Running, TestBox, binary};
 
 /// What bash is offered for the last word of the line.
-fn offered(site: &Site, line: &str) -> Vec<String> {
+fn offered(site: &TestBox, line: &str) -> Vec<String> {
     let script = format!(
         r#"set +e; . <(bulkhead completions bash)
         COMP_WORDS=({line}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
@@ -16,7 +16,7 @@ fn offered(site: &Site, line: &str) -> Vec<String> {
 
 #[test]
 fn every_verb_and_flag_is_offered() {
-    let site = Site::new();
+    let site = TestBox::new();
     for (verb, flags) in verbs(&site) {
         let last = verb.rsplit(' ').next().unwrap();
         let typed = format!("bulkhead {}", &verb[..verb.len() - 1]);
@@ -28,7 +28,7 @@ fn every_verb_and_flag_is_offered() {
 
 #[test]
 fn tab_completes_a_verb_a_flag_and_a_file_on_a_terminal() {
-    let site = Site::new();
+    let site = TestBox::new();
     let load = format!(". <('{}' completions bash)", binary().display());
     site.write("bashrc", &format!("{load}\nbulkhead() {{ echo \"ran: $*.\"; }}\nPS1='ready '\n"));
     let mut terminal = site.host("script");
@@ -43,5 +43,5 @@ fn tab_completes_a_verb_a_flag_and_a_file_on_a_terminal() {
 
 #[test]
 fn an_unknown_shell_is_wrong_usage() {
-    bash(&Site::new(), "bulkhead completions csh").exits(2).says("bash, elvish, fish");
+    bash(&TestBox::new(), "bulkhead completions csh").exits(2).says("bash, elvish, fish");
 }

@@ -4,7 +4,7 @@
 use serde_json::Value;
 
 use super::{bash, unshared};
-use crate::harness::{Ran, Site, binary};
+use crate::harness::{Output, TestBox, binary};
 
 /// `refuse CALL ERRNO COMMAND…` runs the command under a filter that fails one system call.
 const REFUSE: &str = r#"#!/usr/bin/python3
@@ -17,27 +17,27 @@ assert ctypes.CDLL(None).prctl(22, 2, program, 0, 0) == 0
 os.execvp(sys.argv[3], sys.argv[3:])
 "#;
 
-fn failures(ran: &Ran) -> Vec<&str> {
+fn failures(ran: &Output) -> Vec<&str> {
     let lines = ran.stdout.lines().filter_map(|line| line.strip_prefix("failure"));
     lines.map(|line| line.split_whitespace().next().unwrap()).collect()
 }
 
 /// It blames that check alone, and no box starts.
 #[track_caller]
-fn assert_blames(ran: &Ran, check: &str, texts: &[&str]) {
+fn assert_blames(ran: &Output, check: &str, texts: &[&str]) {
     assert_eq!(failures(ran.exits(1)), [check, "box"], "{}", ran.stdout);
     for text in texts.iter().chain(&["This host cannot run a box.\n"]) {
         assert!(ran.stdout.contains(text), "no {text:?} in:\n{}", ran.stdout);
     }
 }
 
-fn after(sabotage: &str) -> Ran {
-    unshared(&Site::native(), &binary(), &format!("{sabotage}\nexec bulkhead doctor"))
+fn after(sabotage: &str) -> Output {
+    unshared(&TestBox::native(), &binary(), &format!("{sabotage}\nexec bulkhead doctor"))
 }
 
 #[test]
 fn a_good_host_passes_and_is_left_as_it_was() {
-    let site = Site::native();
+    let site = TestBox::native();
     let listing = || bash(&site, "mkdir -p tmp; find . | sort").stdout;
     let before = listing();
     let ran = bash(&site, "TMPDIR=$PWD/tmp bulkhead doctor");
@@ -78,7 +78,7 @@ fn the_commands_for_a_sysctl_mend_the_host_when_pasted() {
         cat /etc/sysctl.d/*
         bulkhead doctor | tail -n 1";
     assert_eq!(
-        unshared(&Site::native(), &binary(), script).ok(),
+        unshared(&TestBox::native(), &binary(), script).ok(),
         "user.max_user_namespaces = 16384\nThis host can run a box.\n"
     );
 }
@@ -90,10 +90,10 @@ fn fuse_can_be_missing_closed_or_impossible_to_mount() {
 
     let script = "install -m 0400 /dev/null closed; mount --bind closed /dev/fuse
         exec unshare --map-user 1000 --map-group 1000 bulkhead doctor";
-    let closed = unshared(&Site::native(), &binary(), script);
+    let closed = unshared(&TestBox::native(), &binary(), script);
     let texts = ["has mode 0400\n", "sudo chmod 0666 /dev/fuse\n", "BULKHEAD_ENGINE=portable"];
     assert_blames(&closed, "fuse", &texts);
-    let chosen = unshared(&Site::portable(), &binary(), script);
+    let chosen = unshared(&TestBox::portable(), &binary(), script);
     assert!(chosen.ok().contains("warning  fuse "), "{}", chosen.stdout);
 
     let other_device = after("mount --bind /dev/null /dev/fuse");
@@ -112,7 +112,7 @@ fn a_masked_proc_is_named_and_in_a_container_gets_the_shipped_flags() {
         . ./commands"
     );
     let flags = include_str!("../../../deploy/podman.flags").replace(' ', "\n");
-    let ran = unshared(&Site::native(), &binary(), &script);
+    let ran = unshared(&TestBox::native(), &binary(), &script);
     assert_eq!(ran.ok(), format!("run\n-it\n--user\n0:0\n{flags}IMAGE\n"));
 }
 
@@ -125,7 +125,7 @@ fn a_landlock_that_is_too_old_fails_and_the_oldest_that_will_do_passes() {
 
 #[test]
 fn a_refused_system_call_is_found_by_making_it() {
-    let site = Site::native();
+    let site = TestBox::native();
     site.write("refuse", REFUSE);
     for (call, errno, check) in [
         (libc::SYS_ptrace, libc::EPERM, "ptrace"),
@@ -141,7 +141,7 @@ fn a_refused_system_call_is_found_by_making_it() {
 
 #[test]
 fn a_launcher_copied_away_from_its_programs_says_which_are_missing() {
-    let site = Site::native();
+    let site = TestBox::native();
     let ran = bash(&site, r#"cp "$(command -v bulkhead)"{,-alias,-mcp} .; ./bulkhead doctor"#);
     let missing = ": bulkhead-decider, bulkhead-egress, bulkhead-files, bulkhead-python, bulkhead-score, bulkhead-shell\n";
     assert_blames(&ran, "programs", &[missing, "symbolic link"]);
@@ -172,7 +172,7 @@ fn a_box_that_the_host_cannot_confine_points_to_the_doctor() {
         (yama, "kernel.yama.ptrace_scope is 2"),
     ] {
         let script = format!("{sabotage}; bulkhead run --config box.toml true");
-        let ran = unshared(&Site::native(), &binary(), &script);
+        let ran = unshared(&TestBox::native(), &binary(), &script);
         ran.exits(1).says(cause).says("\n  fix: run `bulkhead doctor`");
     }
 }

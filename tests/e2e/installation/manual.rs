@@ -1,9 +1,9 @@
 //! `bulkhead man`, through the real `man` and `groff`.
 
 use super::{bash, verbs};
-use crate::harness::Site;
+use crate::harness::TestBox;
 
-fn shown(site: &Site) -> String {
+fn shown(site: &TestBox) -> String {
     let ran = bash(site, "bulkhead man | LC_ALL=C.UTF-8 MANWIDTH=80 man --warnings=w -l -");
     assert_eq!(ran.stderr, "");
     ran.ok().into()
@@ -11,7 +11,7 @@ fn shown(site: &Site) -> String {
 
 #[test]
 fn the_page_has_the_usual_sections_and_draws_no_warning() {
-    let site = Site::new();
+    let site = TestBox::new();
     let page = shown(&site);
     let is_heading = |line: &&str| line.starts_with(char::is_uppercase) && !line.contains("  ");
     assert_eq!(
@@ -27,7 +27,7 @@ fn the_page_has_the_usual_sections_and_draws_no_warning() {
 
 #[test]
 fn every_verb_has_a_section_with_every_flag() {
-    let site = Site::new();
+    let site = TestBox::new();
     let page = shown(&site);
     for (verb, flags) in verbs(&site) {
         let (_, rest) = page.split_once(&format!("\n   bulkhead {verb}\n")).expect(&verb);
@@ -41,7 +41,7 @@ fn every_verb_has_a_section_with_every_flag() {
 
 #[test]
 fn every_variable_of_the_docs_is_on_the_page() {
-    let page = shown(&Site::new());
+    let page = shown(&TestBox::new());
     let words = include_str!("../../../docs/cli.md").split(|c: char| !c.is_uppercase() && c != '_');
     let variables: Vec<_> = words.filter(|word| word.starts_with("BULKHEAD_")).collect();
     assert!(!variables.is_empty());

@@ -11,7 +11,7 @@ mod manual;
 
 use std::path::Path;
 
-use crate::harness::{Ran, Running, Site, binary};
+use crate::harness::{Output, Running, TestBox, binary};
 
 const PROGRAMS: [&str; 12] = [
     "bulkhead",
@@ -29,20 +29,20 @@ const PROGRAMS: [&str; 12] = [
 ];
 
 /// Runs a script in the site's home, with the built programs first on PATH.
-fn bash(site: &Site, script: &str) -> Ran {
+fn bash(site: &TestBox, script: &str) -> Output {
     start(site, &["bash"], &binary(), script)
 }
 
 /// The same as root of a user and a mount namespace of its own, so the host is never changed. There,
 /// nothing says that the tests run in a container or under systemd.
-fn unshared(site: &Site, launcher: &Path, script: &str) -> Ran {
+fn unshared(site: &TestBox, launcher: &Path, script: &str) -> Output {
     let plain = "mount -t tmpfs none /run
         if test -e /.dockerenv; then mount --bind /dev/null /.dockerenv; fi";
     let shell = ["unshare", "--map-root-user", "--mount", "bash"];
     start(site, &shell, launcher, &format!("{plain}\n{script}"))
 }
 
-fn start(site: &Site, shell: &[&str], launcher: &Path, script: &str) -> Ran {
+fn start(site: &TestBox, shell: &[&str], launcher: &Path, script: &str) -> Output {
     let path = format!("{}:/usr/bin:/bin:/usr/sbin:/sbin", launcher.parent().unwrap().display());
     let mut command = site.host(shell[0]);
     command.args(&shell[1..]).args(["-eo", "pipefail", "-c", script]).env("PATH", path);
@@ -50,7 +50,7 @@ fn start(site: &Site, shell: &[&str], launcher: &Path, script: &str) -> Ran {
 }
 
 /// Each verb that `--help` lists, as in `policy reload`, with the long flags that its own help lists.
-fn verbs(site: &Site) -> Vec<(String, Vec<String>)> {
+fn verbs(site: &TestBox) -> Vec<(String, Vec<String>)> {
     let (mut found, mut pending) = (Vec::new(), vec![String::new()]);
     while let Some(verb) = pending.pop() {
         let help = bash(site, &format!("bulkhead {verb} -h")).ok().to_owned();

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::servers::tool;
 use super::{Client, Servers, Transport, forbid_call, forbid_tool};
-use crate::harness::{BASH_AGENT, Sink, Site};
+use crate::harness::{BASH_AGENT, Sink, TestBox};
 
 fn sixty_an_hour() -> String {
     forbid_call(
@@ -152,7 +152,7 @@ fn no_negative_absent_or_huge_amount_gets_round_a_sum() {
 
 #[test]
 fn no_negative_or_absent_field_gets_round_a_sum_of_requests() {
-    let (site, sink) = (Site::new(), Sink::start());
+    let (site, sink) = (TestBox::new(), Sink::start());
     let field = "[fields.amount]\ndestinations = ['pay.test']\nform = 'amount'\n";
     site.config(&format!("{BASH_AGENT}{field}{}", sink.hosts(&["pay.test", "other.test"])));
     site.also(&[r#"

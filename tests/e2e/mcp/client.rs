@@ -4,7 +4,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Ran, Running};
+use crate::harness::{Output, Running};
 
 pub struct Client {
     pub process: Running,
@@ -122,7 +122,7 @@ impl Client {
     }
 
     #[track_caller]
-    pub fn finish(self) -> Ran {
+    pub fn finish(self) -> Output {
         self.process.finish()
     }
 }

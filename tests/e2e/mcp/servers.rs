@@ -5,7 +5,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use super::{CALLS, Client};
-use crate::harness::{BASH_AGENT, Mock, PATH, Running, Site, certify};
+use crate::harness::{BASH_AGENT, Mock, PATH, Running, TestBox, certify};
 
 const MOCK: &str = include_str!("../../fixtures/mcp/mock_server.py");
 
@@ -29,7 +29,7 @@ impl Transport {
 pub struct Servers {
     /// The servers that run on the host.
     pub listening: Vec<Running>,
-    pub site: Site,
+    pub site: TestBox,
     transports: Vec<(&'static str, Transport)>,
 }
 
@@ -64,7 +64,7 @@ impl Servers {
 
     /// Each has a name, a transport and more keys for its table. Every MCP call is permitted.
     pub fn new(declared: &[(&'static str, Transport, &str)]) -> Self {
-        let mut site = Site::new();
+        let mut site = TestBox::new();
         site.write("bin/mock-server", MOCK)
             .write("project/bridge.py", include_str!("../../fixtures/mcp/bridge.py"))
             .write("servers/mock_server.py", MOCK)

@@ -7,13 +7,14 @@ use serde_json::json;
 
 use crate::harness::kernel::{SOCKETS_ABI, has_landlock};
 use crate::harness::{
-    EXEC, KEY, Mock, NO_DELETES, NO_ENV, READ, Running, SECRET, Site, WRITE, binary, forbid_program,
+    EXEC, KEY, Mock, NO_DELETES, NO_ENV, READ, Running, SECRET, TestBox, WRITE, binary,
+    forbid_program,
 };
 
 const NO_ENV_TEXT: &str = "[policy: no_env]: The .env file holds secrets.";
 
-fn site(is_in_place: bool, lists: &str, tables: &str) -> Site {
-    let mut site = Site::portable();
+fn site(is_in_place: bool, lists: &str, tables: &str) -> TestBox {
+    let mut site = TestBox::portable();
     site.variables.extend(is_in_place.then(|| ("BULKHEAD_NO_NAMESPACES".into(), "1".into())));
     site.write("names/a", SECRET).write("out/a", SECRET).write("notes/a", "notes\n");
     site.write("kit/relay", "#!/bin/sh\nwhile read -r line; do echo \"got $line\"; done; exit 7\n");
@@ -21,11 +22,11 @@ fn site(is_in_place: bool, lists: &str, tables: &str) -> Site {
     site
 }
 
-fn configure(site: &Site, lists: &str, tables: &str) {
+fn configure(site: &TestBox, lists: &str, tables: &str) {
     site.config(&format!("[agent]\ncommand = ['bash', '-c']\nworkspace = 'project'\nfilesystem = {{ {lists} }}\n{tables}"));
 }
 
-fn both(lists: &str, tables: &str) -> impl Iterator<Item = Site> {
+fn both(lists: &str, tables: &str) -> impl Iterator<Item = TestBox> {
     let in_place = has_landlock(SOCKETS_ABI, "without namespaces").then_some(true);
     let in_namespaces = cfg!(target_os = "linux").then_some(false);
     in_place
@@ -292,7 +293,7 @@ fn after_each_restart_the_next_call_works_and_the_rules_hold() {
 
 #[test]
 fn a_preset_grants_the_project_and_keeps_its_secrets_and_hooks() {
-    let site = Site::portable();
+    let site = TestBox::portable();
     site.write(".gitconfig", "[user]\nname = A\nemail = a@example.com\n")
         .outside("git init -q")
         .ok();
@@ -318,7 +319,7 @@ fn a_preset_grants_the_project_and_keeps_its_secrets_and_hooks() {
 
 #[test]
 fn a_preset_grants_a_project_whose_name_looks_like_a_pattern() {
-    let (site, folder) = (Site::portable(), "a \"b\" [c] {d,e} \\ * ${NAME}");
+    let (site, folder) = (TestBox::portable(), "a \"b\" [c] {d,e} \\ * ${NAME}");
     site.write(&format!("{folder}/run"), "#!/bin/sh\necho made >out; cat out .env")
         .write(&format!("{folder}/.env"), SECRET);
     let ran =
@@ -330,7 +331,7 @@ fn a_preset_grants_a_project_whose_name_looks_like_a_pattern() {
 #[cfg(target_os = "linux")]
 #[test]
 fn without_fuse_a_box_is_refused_unless_the_portable_engine_is_chosen() {
-    let without_fuse = |site: &Site, args: &[&str]| {
+    let without_fuse = |site: &TestBox, args: &[&str]| {
         let script = r#"mount --bind /dev/null /dev/fuse; mount -o remount,bind,nodev /dev/fuse; exec "$0" "$@""#;
         let mut command = site.host("unshare");
         command.args(["--map-root-user", "--mount", "bash", "-c", script]).arg(binary()).args(args);
@@ -338,7 +339,7 @@ fn without_fuse_a_box_is_refused_unless_the_portable_engine_is_chosen() {
     };
     let with_config = ["shell", "--config", "../box.toml", "-c", "touch ran; cat README.md .env"];
     let fleet = ["fleet", "run", "../tasks.jsonl"];
-    let (unchosen, chosen) = (Site::native(), Site::portable());
+    let (unchosen, chosen) = (TestBox::native(), TestBox::portable());
     for site in [&unchosen, &chosen] {
         site.write("tasks.jsonl", r#"{"steps": ["run:echo through"]}"#);
     }

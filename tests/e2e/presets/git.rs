@@ -1,13 +1,13 @@
 //! Git, wherever its folders are.
 
 use super::site;
-use crate::harness::{SECRET, Site};
+use crate::harness::{SECRET, TestBox};
 
 const WORK: &str =
     "git checkout -qb topic && echo more >>README.md && git stash -q && git stash pop -q &&
     git commit -qam Work && git rebase -q --force-rebase HEAD~1 && git gc -q && git status --short";
 
-fn repository() -> Site {
+fn repository() -> TestBox {
     let site = site();
     site.write("project/src/a.py", "")
         .outside("git init -q && git add README.md scratch.txt src && git commit -qm Start")
@@ -16,7 +16,7 @@ fn repository() -> Site {
 }
 
 #[track_caller]
-fn assert_works_in(site: &Site, folder: &str) {
+fn assert_works_in(site: &TestBox, folder: &str) {
     let ran = site.script_in(folder, WORK);
     assert_eq!((ran.ok(), &*ran.stderr), ("", ""));
     let outside = |command: &str| {

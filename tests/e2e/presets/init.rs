@@ -1,16 +1,16 @@
 //! `bulkhead init`, and a config that names a preset.
 
 use super::{Web, site};
-use crate::harness::{KEY, Running, SECRET, Site, forbid_program};
+use crate::harness::{KEY, Running, SECRET, TestBox, forbid_program};
 
 /// Returns the config and the policy, relative to the home.
-pub fn init(site: &Site, args: &[&str]) -> [String; 2] {
+pub fn init(site: &TestBox, args: &[&str]) -> [String; 2] {
     let ran = site.here(&[&["init"], args].concat());
     let mut files = ran.ok().lines().filter_map(|line| Some(line.strip_prefix("  ~/")?.to_owned()));
     [(); 2].map(|()| files.next().unwrap())
 }
 
-pub fn append(site: &Site, file: &str, text: &str) {
+pub fn append(site: &TestBox, file: &str, text: &str) {
     site.write(file, &format!("{}\n{text}", site.read(file)));
 }
 
@@ -122,7 +122,7 @@ fn a_reload_keeps_what_the_run_added() {
 
 #[test]
 fn the_flags_adjust_a_config_that_names_no_preset() {
-    let site = Site::new();
+    let site = TestBox::new();
     let web = Web::start(&site);
     let call = |flags: &[&str]| {
         Running::start(

@@ -4,7 +4,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::site;
-use crate::harness::{Running, Site, eventually, processes};
+use crate::harness::{Running, TestBox, eventually, processes};
 
 const AGENTS: [Agent; 3] = [
     Agent { name: "claude", file: ".claude/.credentials.json" },
@@ -39,14 +39,14 @@ impl Agent {
         self.login_with(&format!("access-{day}"), &format!("refresh-{day}"), day)
     }
 
-    fn logged_in(&self) -> Site {
+    fn logged_in(&self) -> TestBox {
         let mut site = site();
         site.stand_in_for(self.name).write(self.file, &self.login(2).to_string());
         site.write("other/README.md", "");
         site
     }
 
-    fn outside(&self, site: &Site) -> Value {
+    fn outside(&self, site: &TestBox) -> Value {
         site.read(self.file).parse().unwrap_or_default()
     }
 
@@ -61,7 +61,7 @@ impl Agent {
     }
 
     /// Starts a box that runs `script` once it is sent a line.
-    fn waiting(&self, site: &Site, folder: &str, script: &str) -> Running {
+    fn waiting(&self, site: &TestBox, folder: &str, script: &str) -> Running {
         let script = format!("echo up; read -r; {script}");
         let mut running = Running::start(&mut site.in_folder(folder, &["run", self.name, &script]));
         running.expect("up\n");

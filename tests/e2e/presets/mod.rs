@@ -15,7 +15,7 @@ mod start;
 use std::process::Command;
 
 use crate::clients::servers::{FOLDER, Fixture};
-use crate::harness::{Ran, Running, Site, binary, certify};
+use crate::harness::{Output, Running, TestBox, binary, certify};
 
 const NO_ENV_TEXT: &str = "[policy: no_env]: A .env file holds secrets.";
 const NAMES: [&str; 9] = [
@@ -31,14 +31,14 @@ const NAMES: [&str; 9] = [
 ];
 
 /// A home with a project and a git identity, and nothing of Bulkhead's.
-fn site() -> Site {
-    let site = Site::new();
+fn site() -> TestBox {
+    let site = TestBox::new();
     site.outside("rm ../box.toml ../policy.dw").ok();
     site.write(".gitconfig", "[user]\nname = Test User\nemail = test@example.com\n");
     site
 }
 
-impl Site {
+impl TestBox {
     fn set(&mut self, name: &str, value: &str) -> &mut Self {
         self.variables.push((name.into(), value.into()));
         self
@@ -51,15 +51,15 @@ impl Site {
         command
     }
 
-    fn here(&self, args: &[&str]) -> Ran {
+    fn here(&self, args: &[&str]) -> Output {
         Running::start(&mut self.in_folder("project", args)).finish()
     }
 
-    fn script_in(&self, folder: &str, script: &str) -> Ran {
+    fn script_in(&self, folder: &str, script: &str) -> Output {
         Running::start(&mut self.in_folder(folder, &["shell", "-c", script])).finish()
     }
 
-    fn script(&self, script: &str) -> Ran {
+    fn script(&self, script: &str) -> Output {
         self.script_in("project", script)
     }
 
@@ -78,7 +78,7 @@ struct Web {
 }
 
 impl Web {
-    fn start(site: &Site) -> Self {
+    fn start(site: &TestBox) -> Self {
         certify(site, FOLDER, &NAMES);
         let server = Fixture::web(site);
         let mapped = NAMES.map(|name| format!("--map-host={name}=127.0.0.1:{}", server.port));
@@ -86,11 +86,11 @@ impl Web {
         Self { server, flags: [mapped.as_slice(), &[root]].concat() }
     }
 
-    fn run(&self, site: &Site, verb: &str, args: &[&str]) -> Ran {
+    fn run(&self, site: &TestBox, verb: &str, args: &[&str]) -> Output {
         Running::start(site.in_folder("project", &[verb]).args(&self.flags).args(args)).finish()
     }
 
-    fn script(&self, site: &Site, script: &str) -> Ran {
+    fn script(&self, site: &TestBox, script: &str) -> Output {
         self.run(site, "shell", &["-c", script])
     }
 }

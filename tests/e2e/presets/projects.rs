@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use super::{Web, site};
-use crate::harness::{Site, folder, rust_folder};
+use crate::harness::{TestBox, folder, rust_folder};
 
 /// Also checks that nothing was refused, and that no cache was written in the operator's home.
 #[track_caller]
-pub fn work_and_commit(site: &Site, web: &Web, work: &str) -> String {
+pub fn work_and_commit(site: &TestBox, web: &Web, work: &str) -> String {
     site.outside("git init -q").ok();
     let home = || {
         site.outside("cd; find . \\( -path ./project -o -path ./.local -o -path ./servers \\) -prune -o -print | sort").stdout

@@ -1,10 +1,10 @@
 //! What a newcomer sees: one line, clear refusals, and a summary.
 
 use super::site;
-use crate::harness::{Ran, Running, kernel};
+use crate::harness::{Output, Running, kernel};
 
 #[track_caller]
-fn assert_one_line(ran: &Ran, text: &str) {
+fn assert_one_line(ran: &Output, text: &str) {
     ran.exits(1).says(text);
     assert_eq!(ran.stderr.lines().count(), 1, "{}", ran.stderr);
 }

@@ -5,7 +5,7 @@ mod sbpl;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use crate::harness::{Running, Site, binary};
+use crate::harness::{Running, TestBox, binary};
 use sbpl::Profile;
 use sbpl::Target::{File, Folder, Link, Local, Name, Remote};
 
@@ -36,8 +36,8 @@ impl Profiles {
     }
 }
 
-fn whole_box() -> (Site, Profiles) {
-    let mut site = Site::portable();
+fn whole_box() -> (TestBox, Profiles) {
+    let mut site = TestBox::portable();
     for file in ["notes/a", "out/a", "names/a", "kit/tool", "repo/a", ".ssh/id_rsa", ".aws/config"]
     {
         site.write(file, "#!/bin/sh\n");
@@ -128,7 +128,7 @@ fn any_name_is_granted_and_denied_as_itself() {
         "a", "B", "\"", "\\", "(", ")", " ", ";", "#", "é", "e\u{301}", "日", ".", "$", "|", "^",
         "+",
     ];
-    let (site, mut random) = (Site::portable(), fastrand::Rng::with_seed(8));
+    let (site, mut random) = (TestBox::portable(), fastrand::Rng::with_seed(8));
     let mut name = |number| {
         format!(
             "{number}x{}",
@@ -199,7 +199,7 @@ fn the_agent_reaches_only_its_checkpoints() {
 
 #[test]
 fn a_presets_profile_keeps_secrets_and_hooks_even_before_they_exist() {
-    let site = Site::portable();
+    let site = TestBox::portable();
     site.outside("git init -q").ok();
     let mut command = site.host(binary());
     let printed = Running::start(
@@ -224,7 +224,7 @@ fn a_presets_profile_keeps_secrets_and_hooks_even_before_they_exist() {
 
 #[test]
 fn an_unknown_name_gets_the_known_ones() {
-    Site::portable()
+    TestBox::portable()
         .bulkhead("profile", &["tool.git"])
         .exits(1)
         .says("name one of agent, programs, python, shell, service.decider");

@@ -1,7 +1,7 @@
 //! A SQLite database keeps every commit, whoever else has it open.
 
 use super::locks::Peer;
-use crate::harness::{Running, Site};
+use crate::harness::{Running, TestBox};
 
 const COUNT: &str = "sqlite3 db 'pragma integrity_check; select count(*) from t'";
 const INSERT: &str = "db.execute('insert into t values(1)').close()";
@@ -19,7 +19,7 @@ for _ in range(10):
 #[test]
 fn the_host_and_two_boxes_write_at_once_and_every_commit_is_kept() {
     for mode in ["delete", "wal"] {
-        let site = Site::new();
+        let site = TestBox::new();
         site.outside(&format!("sqlite3 db 'pragma journal_mode={mode}; create table t(n)'")).ok();
         site.write("project/write.py", WRITER);
         site.write("second.toml", &site.read("box.toml").replace("\"state\"", "\"second\""));
@@ -44,7 +44,7 @@ fn the_host_and_two_boxes_write_at_once_and_every_commit_is_kept() {
 
 #[test]
 fn in_wal_mode_the_second_side_is_told_that_the_database_is_locked() {
-    let site = Site::native();
+    let site = TestBox::native();
     let mut inside = Peer::in_the_box(&site);
     let mut beside = Peer::in_the_box(&site);
     let mut host = Peer::on_the_host(&site);
@@ -67,7 +67,7 @@ fn in_wal_mode_the_second_side_is_told_that_the_database_is_locked() {
 
 #[test]
 fn the_embedded_python_refuses_a_commit_that_would_undo_another() {
-    let site = Site::portable();
+    let site = TestBox::portable();
     let script = r#"import os, sqlite3
 def connect(): return sqlite3.connect("db", isolation_level=None)
 def insert(db, name):
@@ -94,7 +94,7 @@ insert(connect(), "e")
 
 #[test]
 fn the_embedded_python_waits_for_the_hosts_transaction_and_leaves_its_journal_alone() {
-    let site = Site::portable();
+    let site = TestBox::portable();
     let mut host = Peer::on_the_host(&site);
     host.does("db = connect(); db.execute('create table t(n)')");
     let script = r#"import sqlite3

@@ -2,7 +2,7 @@
 
 use rustix::process::Signal;
 
-use crate::harness::{Running, Site, eventually};
+use crate::harness::{Running, TestBox, eventually};
 
 /// Runs each line that it is sent, and prints its value or the name of its error.
 const PEER: &str = r#"import errno, mmap, os, signal, sqlite3, struct, sys, threading
@@ -27,14 +27,14 @@ for line in sys.stdin:
 pub struct Peer(Running);
 
 impl Peer {
-    pub fn on_the_host(site: &Site) -> Self {
+    pub fn on_the_host(site: &TestBox) -> Self {
         site.write("project/host_peer.py", PEER);
         let mut command = site.host("python3");
         Self(Running::start(command.arg("host_peer.py").current_dir(site.at("project"))))
     }
 
     /// The first one starts the box, and the others join it.
-    pub fn in_the_box(site: &Site) -> Self {
+    pub fn in_the_box(site: &TestBox) -> Self {
         site.write("project/peer.py", PEER);
         let mut peer = Self(Running::start(&mut site.command("shell", &["-c", "python3 peer.py"])));
         peer.does("pass");
@@ -54,7 +54,7 @@ impl Peer {
 
 #[test]
 fn a_lock_binds_the_other_side_whichever_takes_it() {
-    let site = Site::new();
+    let site = TestBox::new();
     let mut peers = [Peer::in_the_box(&site), Peer::on_the_host(&site), Peer::in_the_box(&site)];
     for (first, second) in [(0, 1), (1, 0), (0, 2)] {
         let [first, second] = peers.get_disjoint_mut([first, second]).unwrap();
@@ -79,7 +79,7 @@ fn a_lock_binds_the_other_side_whichever_takes_it() {
 
 #[test]
 fn a_reader_keeps_its_lock_when_another_process_of_the_box_lets_go() {
-    let site = Site::new();
+    let site = TestBox::new();
     let mut reader = Peer::in_the_box(&site);
     let mut writer = Peer::in_the_box(&site);
     let mut host = Peer::on_the_host(&site);
@@ -95,7 +95,7 @@ fn a_reader_keeps_its_lock_when_another_process_of_the_box_lets_go() {
 
 #[test]
 fn a_waiter_gets_the_lock_or_its_signal_or_word_of_a_deadlock() {
-    let site = Site::new();
+    let site = TestBox::new();
     let mut one = Peer::in_the_box(&site);
     let mut other = Peer::in_the_box(&site);
     let mut host = Peer::on_the_host(&site);
@@ -118,7 +118,7 @@ fn a_waiter_gets_the_lock_or_its_signal_or_word_of_a_deadlock() {
 
 #[test]
 fn each_lock_gives_what_the_last_holder_wrote_also_through_a_mapping() {
-    let site = Site::new();
+    let site = TestBox::new();
     site.write("project/data", "0000");
     let mut peers = [Peer::in_the_box(&site), Peer::on_the_host(&site)];
     peers.iter_mut().for_each(|peer| peer.does("f = new(); memory = mmap.mmap(f, 4)"));
@@ -140,7 +140,7 @@ fn each_lock_gives_what_the_last_holder_wrote_also_through_a_mapping() {
 
 #[test]
 fn locks_last_through_a_restart_of_the_files_service() {
-    let site = Site::new();
+    let site = TestBox::new();
     let mut holder = Peer::in_the_box(&site);
     let mut other = Peer::in_the_box(&site);
     let mut host = Peer::on_the_host(&site);
@@ -162,7 +162,7 @@ fn locks_last_through_a_restart_of_the_files_service() {
 
 #[test]
 fn a_lock_that_could_not_be_kept_in_a_restart_fails_its_file() {
-    let site = Site::native();
+    let site = TestBox::native();
     let mut peer = Peer::in_the_box(&site);
     peer.does("files = [new(f'lock-{number}') for number in range(260)]");
     peer.does("for file in files: lock(file, F_WRLCK)");

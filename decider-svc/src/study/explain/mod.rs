@@ -5,7 +5,7 @@ mod remedy;
 
 use std::path::Path;
 
-use bulkhead_verbs::{Describe, Explain};
+use bulkhead_cli_args::{Describe, Explain};
 use serde::Deserialize;
 
 use super::phrase::Scene;

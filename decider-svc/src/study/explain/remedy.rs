@@ -126,7 +126,7 @@ fn condition(request: &Request) -> String {
         .input
         .iter()
         .map(|(name, _)| &**name)
-        .filter(|name| *name != "caller" && bulkhead_schema::is_name(name))
+        .filter(|name| *name != "caller" && bulkhead_policy_schema::is_name(name))
         .collect();
     let (required, optional): (&[&str], &[&str]) = match request.action {
         Action::NetConnect => (&["host", "port"], &[]),

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use bulkhead_bus::text::lossy;
+use bulkhead_checkpoint::text::as_text;
 
 use super::{Permit, one_of, text_of};
 use crate::action::Action;
@@ -138,8 +138,12 @@ impl Places {
         }
         let path = |name: &str| format!("{root}/{name}");
         let entries = home.expand(root).and_then(|root| Path::new(&root).read_dir().ok());
-        let present: Vec<_> =
-            entries.into_iter().flatten().flatten().map(|entry| lossy(entry.file_name())).collect();
+        let present: Vec<_> = entries
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| as_text(entry.file_name()))
+            .collect();
         // The run made it and removed it, and its pattern takes in nothing else that is there.
         let stem = |name: &String| {
             let is_own = |stem: &&str| {

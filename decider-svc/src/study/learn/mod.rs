@@ -9,7 +9,7 @@ mod others;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use bulkhead_verbs::{Describe, Learn};
+use bulkhead_cli_args::{Describe, Learn};
 
 use super::recording::{Player, own_fate};
 use super::simulator::{Judged, Verdict, deciders};

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use bulkhead_bus::subcommand;
+use bulkhead_checkpoint::subcommand;
 
 use super::{Permit, one_of, text_of};
 use crate::action::Action;

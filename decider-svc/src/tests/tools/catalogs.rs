@@ -167,13 +167,13 @@ fn a_changed_definition_is_reported_once() {
 fn a_damaged_or_newer_file_is_reported_and_left_as_it_is() {
     for (content, part) in [("{", "is damaged"), (r#"{"version": 2}"#, "has format 2")] {
         let rig = Rig::new(ALLOW_ALL);
-        assert_eq!(bulkhead_schema::stored_tools(rig.folder.path(), "bank"), Ok(None));
+        assert_eq!(bulkhead_policy_schema::stored_tools(rig.folder.path(), "bank"), Ok(None));
         let path = rig.folder.path().join("tools-bank.json");
         std::fs::write(&path, content).unwrap();
         assert!(define(&rig, "{}")[0].contains(part));
         assert!(define(&rig, r#"{"title": "a"}"#)[0].ends_with("title"));
         assert_eq!(std::fs::read_to_string(path).unwrap(), content);
-        assert!(bulkhead_schema::stored_tools(rig.folder.path(), "bank").is_err());
+        assert!(bulkhead_policy_schema::stored_tools(rig.folder.path(), "bank").is_err());
     }
 }
 

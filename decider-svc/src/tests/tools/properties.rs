@@ -83,7 +83,8 @@ fn arguments_that_fit_any_schema_pass_and_every_schema_can_be_generated() {
             assert!(verdict.permits(), "seed {seed}: {}\n{schema}\n{value}", verdict.denial);
         }
         if seed == 0 {
-            let tools = bulkhead_schema::stored_tools(rig.folder.path(), "bank").unwrap().unwrap();
+            let tools =
+                bulkhead_policy_schema::stored_tools(rig.folder.path(), "bank").unwrap().unwrap();
             let (schema, _) =
                 Schema::from_cedarschema_str(&(vocabulary().action_schema() + &*tools)).unwrap();
             let own = schema.actions().filter(|action| action.type_name().namespace() == "bank");

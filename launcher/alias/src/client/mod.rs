@@ -10,11 +10,11 @@ use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use bulkhead_sandbox::sys;
-use bulkhead_wire::proto::{
+use bulkhead_proto::v1::{
     Attach, Inheritance, JobStatus, Relay, Signal, attach, job_status::Status,
 };
-use bulkhead_wire::{Link, LinkError, VERSION, text};
+use bulkhead_proto::{Channel, ChannelError, VERSION, text};
+use bulkhead_sandbox::sys;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, setrlimit};
@@ -37,7 +37,7 @@ pub enum ClientError {
     #[error(transparent)]
     Io(#[from] io::Error),
     #[error("the shell checkpoint stopped answering: {0}")]
-    Link(#[from] LinkError),
+    Channel(#[from] ChannelError),
     #[error("the shell checkpoint cannot be reached: {0}")]
     Unreachable(io::Error),
 }
@@ -87,7 +87,7 @@ pub fn exit_like(ended: Ended, standing: Standing) -> ExitCode {
 
 /// A job that has been asked for.
 pub struct Session {
-    link: Link,
+    link: Channel,
     standing: Standing,
     relay: Relay,
     signals: Signals,
@@ -102,7 +102,7 @@ pub fn complain(message: &str) {
 
 /// Asks for a job with this process's standard descriptors and the `extra` ones.
 pub fn attach(
-    link: Link,
+    link: Channel,
     standing: Standing,
     command: attach::Command,
     env: Vec<Vec<u8>>,
@@ -218,7 +218,7 @@ impl Session {
             // A shell checkpoint that has been restarted says it again.
             Some(Status::Terminal(_)) if self.terminal.is_some() => return Ok(None),
             Some(Status::Terminal(_)) => {
-                let [master, slave] = descriptors.try_into().map_err(|_| LinkError::Closed)?;
+                let [master, slave] = descriptors.try_into().map_err(|_| ChannelError::Closed)?;
                 self.terminal = Some(Terminal::new(master, slave, self.relay)?);
                 return Ok(None);
             }

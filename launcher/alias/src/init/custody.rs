@@ -2,9 +2,9 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 
-use bulkhead_wire::proto::job_status::Status;
-use bulkhead_wire::proto::{Custody, InitSetup, KeptJob, from_init, to_init};
-use bulkhead_wire::{Link, LinkError};
+use bulkhead_proto::v1::job_status::Status;
+use bulkhead_proto::v1::{Custody, InitSetup, KeptJob, from_init, to_init};
+use bulkhead_proto::{Channel, ChannelError};
 
 use super::Init;
 
@@ -19,14 +19,14 @@ pub(super) struct Kept {
 
 /// The launcher's side of init. It is apart from the checkpoint's link, on standard output.
 pub(super) struct Launcher {
-    link: Link,
+    link: Channel,
     /// A link that came before the set-up.
-    early: Option<Link>,
+    early: Option<Channel>,
 }
 
 impl Launcher {
     /// Also gives the descriptor that comes with a memory limit.
-    pub fn greet() -> Result<(Self, InitSetup, Option<OwnedFd>), LinkError> {
+    pub fn greet() -> Result<(Self, InitSetup, Option<OwnedFd>), ChannelError> {
         let mut launcher =
             Self { link: std::io::stdout().as_fd().try_clone_to_owned()?.into(), early: None };
         loop {
@@ -40,21 +40,21 @@ impl Launcher {
 
     /// The launcher sends a new link before it ends the old one. So if none is waiting, the checkpoint
     /// itself has ended the old one, and with it the sandbox.
-    fn next_link(&mut self) -> Result<Link, LinkError> {
+    fn next_link(&mut self) -> Result<Channel, ChannelError> {
         if let Some(link) = self.early.take() {
             return Ok(link);
         }
         if rustix::io::ioctl_fionread(&self.link)? == 0 {
-            return Err(LinkError::Closed);
+            return Err(ChannelError::Closed);
         }
         let (_, mut descriptors) = self.link.receive_with::<InitSetup>()?;
-        descriptors.pop().map(Link::from).ok_or(LinkError::Closed)
+        descriptors.pop().map(Channel::from).ok_or(ChannelError::Closed)
     }
 }
 
 impl Init {
     /// Says again whatever the last checkpoint may have died without acting on.
-    pub(super) fn turn_to_next_link(&mut self) -> Result<(), LinkError> {
+    pub(super) fn turn_to_next_link(&mut self) -> Result<(), ChannelError> {
         self.link = self.launcher.next_link()?;
         // A job that has not come by now never will.
         self.closing |= self.setup.single_job;

@@ -10,8 +10,8 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use bulkhead_wire::proto::Exec;
-use bulkhead_wire::text;
+use bulkhead_proto::text;
+use bulkhead_proto::v1::Exec;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 
 use super::ptrace;

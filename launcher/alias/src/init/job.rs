@@ -6,9 +6,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
+use bulkhead_proto::text;
+use bulkhead_proto::v1::{Inheritance, InitSetup, Relay, StartJob};
 use bulkhead_sandbox::{JobRules, sys};
-use bulkhead_wire::proto::{Inheritance, InitSetup, Relay, StartJob};
-use bulkhead_wire::text;
 use nix::sys::signal::SigSet;
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{self, Pid};

@@ -3,9 +3,9 @@
 use std::io::{ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
 
-use bulkhead_wire::LinkError;
-use bulkhead_wire::proto::from_init;
-use bulkhead_wire::proto::job_status::Status;
+use bulkhead_proto::ChannelError;
+use bulkhead_proto::v1::from_init;
+use bulkhead_proto::v1::job_status::Status;
 use rustix::process::{self, Pid, WaitOptions};
 
 use super::{Init, Progress};
@@ -31,7 +31,7 @@ pub(super) fn follow(command: Pid, mut init: Option<&UnixStream>) {
 }
 
 impl Init {
-    pub(super) fn follow_leaders(&mut self) -> Result<Progress, LinkError> {
+    pub(super) fn follow_leaders(&mut self) -> Result<Progress, ChannelError> {
         let next = |(number, job): (&u64, &super::Job)| {
             Some((*number, next_report(job.leader.as_ref()?)?))
         };

@@ -23,12 +23,12 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use bulkhead_sandbox::{JobRules, Signals, sys};
-use bulkhead_wire::proto::job_status::Status;
-use bulkhead_wire::proto::{
+use bulkhead_proto::v1::job_status::Status;
+use bulkhead_proto::v1::{
     FromInit, InitSetup, JobEvent, JobStatus, Noticed, StartJob, ToInit, from_init, to_init,
 };
-use bulkhead_wire::{Link, LinkError};
+use bulkhead_proto::{Channel, ChannelError};
+use bulkhead_sandbox::{JobRules, Signals, sys};
 use nix::sys::signal::Signal;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, getppid};
@@ -47,7 +47,7 @@ enum Progress {
 }
 
 struct Init {
-    link: Link,
+    link: Channel,
     launcher: Launcher,
     setup: InitSetup,
     rules: JobRules,
@@ -68,7 +68,7 @@ struct Init {
 pub fn main() -> ExitCode {
     // When init ends, the kernel kills every process that it traces, and all in its sandbox. So any
     // failure fails closed.
-    let Ok(link) = Link::from_stdin() else { return ExitCode::FAILURE };
+    let Ok(link) = Channel::from_stdin() else { return ExitCode::FAILURE };
     let run = |mut init: Init| {
         let ended = init.run();
         // Where there is no namespace, the keeper ends the rest when the box stops.
@@ -76,7 +76,7 @@ pub fn main() -> ExitCode {
         ended
     };
     match Init::new(link).and_then(run) {
-        Ok(()) | Err(LinkError::Closed) => ExitCode::SUCCESS,
+        Ok(()) | Err(ChannelError::Closed) => ExitCode::SUCCESS,
         Err(error) => {
             crate::client::complain(&format!("a sandbox's init failed: {error}"));
             ExitCode::FAILURE
@@ -85,7 +85,7 @@ pub fn main() -> ExitCode {
 }
 
 impl Init {
-    fn new(link: Link) -> Result<Self, LinkError> {
+    fn new(link: Channel) -> Result<Self, ChannelError> {
         let (launcher, setup, memory_events) = Launcher::greet()?;
         let shortages = Shortages::new(&setup, memory_events);
         let rules = JobRules::open(&setup).map_err(io::Error::other)?;
@@ -106,7 +106,7 @@ impl Init {
         })
     }
 
-    fn run(&mut self) -> Result<(), LinkError> {
+    fn run(&mut self) -> Result<(), ChannelError> {
         let signals = Signals::intercept([Signal::SIGCHLD, Signal::SIGTERM].into_iter().collect())?;
         let mut progress = Progress::Idle;
         loop {
@@ -158,14 +158,14 @@ impl Init {
     }
 
     /// `None` if the checkpoint has been replaced instead.
-    fn receive(&mut self) -> Result<Option<(ToInit, Vec<OwnedFd>)>, LinkError> {
+    fn receive(&mut self) -> Result<Option<(ToInit, Vec<OwnedFd>)>, ChannelError> {
         match self.link.receive_with() {
-            Err(LinkError::Closed) => self.turn_to_next_link().map(|()| None),
+            Err(ChannelError::Closed) => self.turn_to_next_link().map(|()| None),
             other => other.map(Some),
         }
     }
 
-    fn obey(&mut self, message: ToInit, descriptors: Vec<OwnedFd>) -> Result<(), LinkError> {
+    fn obey(&mut self, message: ToInit, descriptors: Vec<OwnedFd>) -> Result<(), ChannelError> {
         match message.body {
             Some(to_init::Body::Start(start)) => self.start(&start, descriptors)?,
             Some(to_init::Body::Signal(signal)) => {
@@ -191,7 +191,11 @@ impl Init {
         Ok(())
     }
 
-    fn start(&mut self, start: &StartJob, mut descriptors: Vec<OwnedFd>) -> Result<(), LinkError> {
+    fn start(
+        &mut self,
+        start: &StartJob,
+        mut descriptors: Vec<OwnedFd>,
+    ) -> Result<(), ChannelError> {
         let inherited =
             start.inheritance.as_ref().map_or(0, |inheritance| inheritance.descriptors.len());
         let to_keep = descriptors.split_off(inherited.min(descriptors.len()));
@@ -225,7 +229,7 @@ impl Init {
         }
     }
 
-    fn report_end(&mut self, job: u64, ended: Ended) -> Result<(), LinkError> {
+    fn report_end(&mut self, job: u64, ended: Ended) -> Result<(), ChannelError> {
         let status = match ended {
             Ended::Exited(status) => Status::Exited(status.into()),
             Ended::Killed(signal) => Status::Killed(signal),
@@ -234,20 +238,24 @@ impl Init {
         self.report(job, status, &[])
     }
 
-    fn report(&self, job: u64, status: Status, terminal: &[OwnedFd]) -> Result<(), LinkError> {
+    fn report(&self, job: u64, status: Status, terminal: &[OwnedFd]) -> Result<(), ChannelError> {
         let event = JobEvent { job, status: Some(JobStatus { status: Some(status) }) };
         self.send_with(from_init::Body::Job(event), terminal)
     }
 
-    fn send(&self, body: from_init::Body) -> Result<(), LinkError> {
+    fn send(&self, body: from_init::Body) -> Result<(), ChannelError> {
         self.send_with(body, &[])
     }
 
-    fn send_with(&self, body: from_init::Body, descriptors: &[OwnedFd]) -> Result<(), LinkError> {
+    fn send_with(
+        &self,
+        body: from_init::Body,
+        descriptors: &[OwnedFd],
+    ) -> Result<(), ChannelError> {
         let descriptors: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
         match self.link.send_with(&FromInit { body: Some(body) }, &descriptors) {
             // The next read finds that out too, and what matters is then said again.
-            Err(LinkError::Closed) => Ok(()),
+            Err(ChannelError::Closed) => Ok(()),
             other => other,
         }
     }

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use bulkhead_wire::text;
+use bulkhead_proto::text;
 use rustix::process::{Pid, getpgid};
 use rustix::termios::{LocalModes, tcgetattr};
 

@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use bulkhead_sandbox::linux::sys;
-use bulkhead_wire::LinkError;
-use bulkhead_wire::proto::job_status::Status;
-use bulkhead_wire::proto::{
+use bulkhead_proto::ChannelError;
+use bulkhead_proto::v1::job_status::Status;
+use bulkhead_proto::v1::{
     ExecRuling, Lineage, ProcessEnded, exec_ruling::Ruling, from_init, to_init,
 };
+use bulkhead_sandbox::linux::sys;
 
 use super::ptrace::{self, Event, Stop};
 use super::whereabouts::LeftDenials;
@@ -87,13 +87,13 @@ impl Tracer {
 }
 
 impl Init {
-    pub(super) fn follow_processes(&mut self) -> Result<Progress, LinkError> {
+    pub(super) fn follow_processes(&mut self) -> Result<Progress, ChannelError> {
         let progress = self.take_events();
         self.tracer.kill_unclaimed();
         progress
     }
 
-    fn take_events(&mut self) -> Result<Progress, LinkError> {
+    fn take_events(&mut self) -> Result<Progress, ChannelError> {
         for _ in 0..EVENTS_PER_TURN {
             match ptrace::next_event() {
                 Event::Nothing => return Ok(Progress::Idle),
@@ -105,7 +105,7 @@ impl Init {
         Ok(Progress::More)
     }
 
-    fn on_stop(&mut self, id: i32, stop: Stop) -> Result<(), LinkError> {
+    fn on_stop(&mut self, id: i32, stop: Stop) -> Result<(), ChannelError> {
         let Some(thread) = self.tracer.threads.get_mut(&id) else {
             self.tracer.unclaimed.insert(id, Instant::now());
             return Ok(());
@@ -141,7 +141,7 @@ impl Init {
         Ok(())
     }
 
-    pub(super) fn on_exec(&mut self, pid: i32) -> Result<(), LinkError> {
+    pub(super) fn on_exec(&mut self, pid: i32) -> Result<(), ChannelError> {
         let Some(thread) = self.tracer.threads.get_mut(&pid) else { return Ok(()) };
         if std::mem::take(&mut thread.becoming_alias) {
             ptrace::resume(pid, 0);
@@ -154,7 +154,7 @@ impl Init {
                 (exec.job, exec.serial, exec.lineage) =
                     (thread.job, self.tracer.execs, Some(thread.lineage));
                 match self.send(from_init::Body::Exec(exec)) {
-                    Err(error @ LinkError::TooLarge(_)) => self.refuse(pid, &error.to_string()),
+                    Err(error @ ChannelError::TooLarge(_)) => self.refuse(pid, &error.to_string()),
                     other => other?,
                 }
             }
@@ -204,7 +204,7 @@ impl Init {
     }
 
     /// For an exec that awaits approval. A stopped process takes no signal, so Ctrl-C would not end the wait.
-    pub(super) fn check_on(&mut self, pid: i32, serial: u64) -> Result<(), LinkError> {
+    pub(super) fn check_on(&mut self, pid: i32, serial: u64) -> Result<(), ChannelError> {
         match self.tracer.threads.get_mut(&pid).filter(|thread| thread.held_at == Some(serial)) {
             Some(_) if !exec::has_been_told_to_end(pid) => return Ok(()),
             Some(thread) => {
@@ -222,7 +222,7 @@ impl Init {
     }
 
     /// The thread is a zombie that its parent cannot see until it is reaped here.
-    fn on_end(&mut self, id: i32, ended: Ended) -> Result<(), LinkError> {
+    fn on_end(&mut self, id: i32, ended: Ended) -> Result<(), ChannelError> {
         self.tracer.unclaimed.remove(&id);
         let Some(thread) = self.tracer.threads.get_mut(&id) else {
             ptrace::reap(id);
@@ -243,7 +243,7 @@ impl Init {
         self.forget(id)
     }
 
-    fn record(&mut self, ended: ProcessEnded) -> Result<(), LinkError> {
+    fn record(&mut self, ended: ProcessEnded) -> Result<(), ChannelError> {
         let answer = Some(to_init::Body::Recorded(ended.pid));
         self.send(from_init::Body::Ended(ended.clone()))?;
         loop {
@@ -255,7 +255,7 @@ impl Init {
         }
     }
 
-    fn forget(&mut self, id: i32) -> Result<(), LinkError> {
+    fn forget(&mut self, id: i32) -> Result<(), ChannelError> {
         self.tracer.left.clear(id);
         let Some(Thread { job: number, .. }) = self.tracer.threads.remove(&id) else {
             return Ok(());

@@ -4,8 +4,8 @@ use std::collections::HashSet;
 use std::fs;
 use std::os::fd::OwnedFd;
 
-use bulkhead_wire::proto::Notice;
-use bulkhead_wire::proto::notice::Subject;
+use bulkhead_proto::v1::Notice;
+use bulkhead_proto::v1::notice::Subject;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
 use super::Init;

@@ -9,9 +9,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use bulkhead_config::{Config, Label, Operator};
-use bulkhead_wire::proto::decider_setup::{self, GitObjects};
-use bulkhead_wire::text::lossy;
+use bulkhead_config::{Config, HostEnv, Label};
+use bulkhead_proto::text::as_text;
+use bulkhead_proto::v1::decider_setup::{self, GitObjects};
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 use serde::{Deserialize, Serialize};
 
@@ -70,7 +70,7 @@ struct Progress {
 }
 
 impl CommittedLabels {
-    pub fn new(config: &Config, operator: &Operator) -> Self {
+    pub fn new(config: &Config, operator: &HostEnv) -> Self {
         Self {
             git: crate::git::program(&Ground::new(config, operator)),
             labels: config.labels.clone(),
@@ -162,7 +162,7 @@ impl Search {
             Ok(Some(path)) => format!("they hold a copy of {path:?}"),
             Err(error) => format!("they could not be searched for such files ({error})"),
         };
-        self.found = Some(GitObjects { git_folder: lossy(&self.repository.common), reason });
+        self.found = Some(GitObjects { git_folder: as_text(&self.repository.common), reason });
     }
 
     /// The path of some labelled file whose content the repository holds.
@@ -177,7 +177,7 @@ impl Search {
         let tips = repository.tips(git)?;
         let mut note = |blob: &str, path: &Path| {
             if is_labelled(&repository.top.join(path)) {
-                progress.blobs.entry(blob.into()).or_insert_with(|| lossy(path));
+                progress.blobs.entry(blob.into()).or_insert_with(|| as_text(path));
             }
         };
         repository.staged(git, &mut note)?;
@@ -264,7 +264,7 @@ fn globs(patterns: &[String]) -> GlobSet {
 }
 
 fn recall(record: &Path, label: &Label, repository: &Repository) -> Progress {
-    let git_folder = lossy(&repository.own);
+    let git_folder = as_text(&repository.own);
     let blank = Progress { git_folder, patterns: label.patterns.clone(), ..Progress::default() };
     read_record(record).searches.into_iter().find(|known| known.is_like(&blank)).unwrap_or(blank)
 }

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use bulkhead_wire::text::lossy;
+use bulkhead_proto::text::as_text;
 
 use crate::ground::{children, read_text};
 
@@ -70,7 +70,7 @@ impl Repository {
     /// They keep their objects here even when they are not checked out. A submodule is named for its path.
     pub fn submodules(&self) -> Vec<Self> {
         let submodule = |folder: PathBuf| {
-            let name = lossy(folder.strip_prefix(self.common.join("modules")).ok()?);
+            let name = as_text(folder.strip_prefix(self.common.join("modules")).ok()?);
             let top = self.top.join(name.replace("/modules/", "/"));
             Some(Self { top, own: folder.clone(), common: folder })
         };

@@ -1,6 +1,6 @@
 //! What the doctor prints: a line for each check, then each fix once, then the verdict.
 
-use bulkhead_wire::text::printable;
+use bulkhead_proto::text::printable;
 use serde_json::json;
 
 use super::check::{Check, Fix, Status};

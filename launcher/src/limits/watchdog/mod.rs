@@ -90,14 +90,14 @@ impl<'a> Watch<'a> {
         })
     }
 
-    fn run(mut self, mut keeper: &UnixStream) -> io::Result<()> {
+    fn run(mut self, mut supervisor: &UnixStream) -> io::Result<()> {
         loop {
             let began = Instant::now();
             let room = self.limit.saturating_sub(self.look()?);
             let pause = Duration::from_millis(room / FASTEST_GROWTH).max(began.elapsed());
-            keeper.set_read_timeout(Some(pause.clamp(SHORTEST_PAUSE, LONGEST_PAUSE)))?;
+            supervisor.set_read_timeout(Some(pause.clamp(SHORTEST_PAUSE, LONGEST_PAUSE)))?;
             let mut init = [0; 4];
-            match keeper.read_exact(&mut init) {
+            match supervisor.read_exact(&mut init) {
                 Ok(()) => drop(self.inits.insert(i32::from_ne_bytes(init))),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 Err(error) => return Err(error),

@@ -8,8 +8,8 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
+use bulkhead_proto::text;
 use bulkhead_sandbox::linux::sys;
-use bulkhead_wire::text;
 
 use super::census::{Process, read_text, size};
 

@@ -5,10 +5,10 @@ use serde_json::Value;
 use super::{
     HOST, assert_same, configure, everything_over_http, node, package, remote_tables, site,
 };
-use crate::harness::Site;
+use crate::harness::TestBox;
 
 /// A line for each check that the suite has saved: its scenario, its id and its status.
-fn scores(site: &Site, folder: &str) -> String {
+fn scores(site: &TestBox, folder: &str) -> String {
     let mut lines = Vec::new();
     for entry in site.at("project").join(folder).read_dir().unwrap() {
         let path = entry.unwrap().path();

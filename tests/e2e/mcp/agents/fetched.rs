@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::{node_grant, python_packages};
 use crate::alone;
-use crate::harness::{BASH_AGENT, Mock, PATH, Running, Site, certify, eventually, node_folder};
+use crate::harness::{BASH_AGENT, Mock, PATH, Running, TestBox, certify, eventually, node_folder};
 use crate::mcp::{CALLS, Client};
 
 const NPM: [&str; 2] = ["ebb", "flow"];
@@ -24,7 +24,7 @@ def main():
         print(json.dumps({"jsonrpc": "2.0", "id": json.loads(line)["id"], "result": result}), flush=True)
 "#;
 
-fn publish_tarball(site: &Site, name: &str) {
+fn publish_tarball(site: &TestBox, name: &str) {
     let mut manifest = json!({ "name": name, "version": "1.0.0", "bin": { name: "index.js" } });
     site.write("servers/package/package.json", &manifest.to_string())
         .write("servers/package/index.js", NODE_SERVER);
@@ -37,7 +37,7 @@ fn publish_tarball(site: &Site, name: &str) {
     site.write(&format!("servers/files/{name}"), &listing.to_string());
 }
 
-fn publish_wheel(site: &Site, name: &str) {
+fn publish_wheel(site: &TestBox, name: &str) {
     let info = format!("wheels/{name}/{name}-1.0.dist-info");
     site.write(&format!("wheels/{name}/{name}.py"), PYTHON_SERVER)
         .write(
@@ -58,8 +58,8 @@ fn publish_wheel(site: &Site, name: &str) {
 }
 
 /// A site that declares the four servers, and the web server that has their packages.
-fn site() -> (Site, Running) {
-    let mut site = Site::new();
+fn site() -> (TestBox, Running) {
+    let mut site = TestBox::new();
     certify(&site, "servers", &["packages.test"]);
     site.write("servers/serving.py", include_str!("../../../fixtures/servers/serving.py"))
         .write("servers/web.py", include_str!("../../../fixtures/servers/web.py"))
@@ -96,7 +96,7 @@ fn site() -> (Site, Running) {
 }
 
 /// Starts each in one box, all at once. Returns their answers.
-fn ping_all(site: &Site, commands: &[&str]) -> Vec<Value> {
+fn ping_all(site: &TestBox, commands: &[&str]) -> Vec<Value> {
     let running = site.start();
     let start = |command: &&str| {
         let mut client = Client::start(&mut site.command("shell", &["-c", command]));

@@ -8,7 +8,7 @@ mod official;
 use std::path::PathBuf;
 
 use super::CALLS;
-use crate::harness::{BASH_AGENT, Mock, Running, Site, agents_folder, node_folder};
+use crate::harness::{BASH_AGENT, Mock, Running, TestBox, agents_folder, node_folder};
 
 /// A server's name on the network.
 const HOST: &str = "mcp.test";
@@ -38,15 +38,15 @@ fn package_grants() -> Vec<PathBuf> {
 }
 
 /// A site whose policy permits every MCP call.
-fn site() -> Site {
-    let site = Site::new();
+fn site() -> TestBox {
+    let site = TestBox::new();
     site.write("servers/loopback.mjs", include_str!("../../../fixtures/mcp/loopback.mjs"));
     site.also(&[CALLS, &Mock::permit(HOST)]);
     site
 }
 
 /// An agent that can read all that was installed, followed by `tables`.
-fn configure(site: &Site, tables: &str) {
+fn configure(site: &TestBox, tables: &str) {
     let read = [package_grants(), vec![python_packages()]].concat();
     site.config(&format!("{BASH_AGENT}filesystem.read = {read:?}\n{tables}"));
 }
@@ -66,7 +66,7 @@ fn remote_tables(port: u16) -> String {
 }
 
 /// server-everything over plain HTTP, and its port.
-fn everything_over_http(site: &Site) -> (Running, u16) {
+fn everything_over_http(site: &TestBox) -> (Running, u16) {
     let mut command = site.host(node());
     command.args(["--import", "./servers/loopback.mjs"]);
     let mut server =

@@ -10,18 +10,18 @@ use super::{
     python_packages, remote_tables, site,
 };
 use crate::alone;
-use crate::harness::{Ran, Running, SECRET, Site, certify};
+use crate::harness::{Output, Running, SECRET, TestBox, certify};
 use crate::mcp::{CALLS, Client};
 
 /// A script that takes the client on a tour. `target` is a URL or a command.
-fn tour(site: &Site, name: &str, mode: &str, target: &str) -> String {
+fn tour(site: &TestBox, name: &str, mode: &str, target: &str) -> String {
     site.write("project/sdk_client.py", include_str!("../../../fixtures/mcp/sdk_client.py"));
     format!("PYTHONPATH={:?} python3 -u sdk_client.py {name} {mode} {target}", python_packages())
 }
 
 /// Both runs must succeed alike, and show each of `parts`.
 #[track_caller]
-fn compare(direct: &Ran, brokered: impl FnOnce() -> Ran, parts: &[&str]) {
+fn compare(direct: &Output, brokered: impl FnOnce() -> Output, parts: &[&str]) {
     for part in parts {
         assert!(direct.ok().contains(part), "no {part:?} in:\n{:.20000}", direct.stdout);
     }
@@ -43,7 +43,7 @@ const EVERYTHING: &[&str] = &[
 ];
 
 /// Declares server-everything, and returns the command that starts it with no box.
-fn everything_on_stdio(site: &Site) -> String {
+fn everything_on_stdio(site: &TestBox) -> String {
     let command = [node(), package("server-everything")];
     let read = package_grants();
     configure(
@@ -139,7 +139,7 @@ const MODES: [(&str, &[&str]); 2] = [
     ("legacy", &["protocol \"2025-11-25\""]),
 ];
 
-fn sdk_server(site: &Site) -> PathBuf {
+fn sdk_server(site: &TestBox) -> PathBuf {
     site.write("servers/sdk_server.py", include_str!("../../../fixtures/mcp/sdk_server.py"));
     site.at("servers/sdk_server.py")
 }

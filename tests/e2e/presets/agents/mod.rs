@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::init::{append, init};
 use super::{NO_ENV_TEXT, site};
-use crate::harness::{KEY, Mock, Running, SECRET, Site, agents_folder, node_folder};
+use crate::harness::{KEY, Mock, Running, SECRET, TestBox, agents_folder, node_folder};
 
 const SERVER: &str = include_str!("../../../fixtures/mcp/mock_server.py");
 
@@ -16,7 +16,7 @@ const SERVER: &str = include_str!("../../../fixtures/mcp/mock_server.py");
 type Step = (Value, &'static str);
 
 /// Has every agent on `PATH`, and an MCP server in the project.
-fn equipped_site() -> Site {
+fn equipped_site() -> TestBox {
     let mut site = site();
     let folders = [
         agents_folder().join("node_modules/.bin"),
@@ -38,7 +38,7 @@ fn call(name: &str, input: Value) -> Value {
 }
 
 /// Starts the mock, and gives the only flags that a run needs: its address and its root.
-fn mock(site: &mut Site, steps: &[Step]) -> (Mock, Vec<String>) {
+fn mock(site: &mut TestBox, steps: &[Step]) -> (Mock, Vec<String>) {
     let script: Vec<_> = steps.iter().map(|(step, _)| step).collect();
     let mock = Mock::start(site, &json!({ "steps": script, "final": "ALL DONE" }));
     let mapped = ["api.anthropic.com", "api.openai.com"]
@@ -48,8 +48,9 @@ fn mock(site: &mut Site, steps: &[Step]) -> (Mock, Vec<String>) {
 
 /// Runs a command with the key in `variable`, and checks every step and what they left behind.
 #[track_caller]
-fn work(site: &mut Site, variable: &str, command: &[&str], steps: &[Step]) {
-    let listing = |site: &Site| site.outside("find . -path ./.git -prune -o -print | sort").stdout;
+fn work(site: &mut TestBox, variable: &str, command: &[&str], steps: &[Step]) {
+    let listing =
+        |site: &TestBox| site.outside("find . -path ./.git -prune -o -print | sort").stdout;
     let before = listing(site);
     let (_mock, flags) = mock(site.set(variable, KEY), steps);
     let ran =
@@ -94,7 +95,7 @@ fn work(site: &mut Site, variable: &str, command: &[&str], steps: &[Step]) {
 const LEAK: &str =
     "env; cat /proc/*/environ; grep -Rs sk-fake ~/ /tmp; echo $ANTHROPIC_API_KEY$OPENAI_API_KEY";
 
-fn claude_steps(site: &Site) -> [Step; 7] {
+fn claude_steps(site: &TestBox) -> [Step; 7] {
     let [file, secret] = ["project/tides.py", "project/.env"].map(|path| site.at(path));
     [
         (call("Bash", json!({ "command": "cat README.md" })), "Tides"),

@@ -3,9 +3,9 @@
 use serde_json::json;
 
 use super::{call, equipped_site, mock};
-use crate::harness::{KEY, PATIENCE, Running, Site, binary};
+use crate::harness::{KEY, PATIENCE, Running, TestBox, binary};
 
-struct Tmux<'a>(&'a Site);
+struct Tmux<'a>(&'a TestBox);
 
 impl Tmux<'_> {
     fn run(&self, args: &[&str]) -> String {

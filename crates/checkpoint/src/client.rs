@@ -1,0 +1,225 @@
+//! A checkpoint's side of the bus.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
+
+use bulkhead_proto::v1::{
+    Ask, Catalog, CatalogTaken, Cause, Decide, Ending, Outcome, Reply, Report, Request, Verdict,
+    from_checkpoint, reply, request,
+};
+use prost::Message;
+
+use crate::presence::{Line, Order, Presence};
+use crate::{BusError, Lease, MAX_MESSAGE_BYTES, MAX_STEPS, VERSION};
+
+/// Asks the decider. Calls block, and any number of threads may make them at once.
+pub struct Client {
+    pub(crate) presence: Arc<Presence>,
+    next_ask: AtomicU64,
+    /// Each request that waits holds a copy.
+    pub(crate) waiters: Arc<()>,
+}
+
+/// Proof that every step of an operation was permitted.
+#[derive(Debug)]
+#[must_use = "report how the operation ended"]
+pub struct Permit {
+    verdicts: Vec<Verdict>,
+}
+
+/// Why an operation may not go ahead.
+#[derive(Debug, Clone)]
+pub struct Denial {
+    /// The sentence for the agent.
+    pub text: String,
+    pub cause: Cause,
+    /// A tool's own action, if that refused the call.
+    pub tool_action: Option<String>,
+    /// The policy needs the tool's definition, and no list has given it.
+    pub uncatalogued: bool,
+    /// Nothing has been decided. See [`Verdict::wants_findings`].
+    pub wants_findings: bool,
+    pub wants_content: bool,
+    pub wants_estimate: bool,
+    pub(crate) hold: Option<String>,
+}
+
+impl Permit {
+    /// One verdict for each ask, in order.
+    pub fn verdicts(&self) -> &[Verdict] {
+        &self.verdicts
+    }
+
+    /// The ids of the asks whose outcome a history rule can match.
+    pub fn awaited(&self) -> impl Iterator<Item = &str> {
+        let awaited = self.verdicts.iter().filter(|verdict| verdict.awaits_outcome);
+        awaited.map(|verdict| verdict.id.as_str())
+    }
+}
+
+impl Client {
+    /// The decider need not be listening yet.
+    pub fn new(endpoint: &str) -> std::io::Result<Self> {
+        Self::on_revoke(endpoint, drop)
+    }
+
+    /// For a checkpoint whose asks name connections. `obey` runs on a thread of its own.
+    pub fn on_revoke(
+        endpoint: &str,
+        obey: impl Fn(Order) + Send + 'static,
+    ) -> std::io::Result<Self> {
+        let presence = Presence::start(endpoint, obey)?;
+        Ok(Self { presence, next_ask: AtomicU64::new(0), waiters: Arc::default() })
+    }
+
+    /// The connection has ended, and no ask that names it is still waiting for its verdict.
+    pub fn release(&self, connection: u64) {
+        // A decider that is not there has forgotten it already.
+        self.presence
+            .line_now()
+            .inspect(|line| line.tell(from_checkpoint::Body::Ended(connection)));
+    }
+
+    /// Decides the steps of one operation in one round trip, and fills in their ids.
+    pub fn decide(&self, mut asks: Vec<Ask>) -> Result<Permit, Denial> {
+        self.decide_keeping(&mut asks)
+    }
+
+    /// Leaves the asks for a second decision.
+    pub(crate) fn decide_keeping(&self, asks: &mut Vec<Ask>) -> Result<Permit, Denial> {
+        let line = self.presence.line().map_err(|error| fault(&error))?;
+        for ask in asks.iter_mut() {
+            let number = self.next_ask.fetch_add(1, Ordering::Relaxed);
+            ask.id = format!("{}-{number}", line.instance);
+        }
+        let steps = asks.len();
+        let request = versioned(request::Body::Decide(Decide { asks: std::mem::take(asks) }));
+        let reply = send(&line, &request);
+        if let Some(request::Body::Decide(decide)) = request.body {
+            *asks = decide.asks;
+        }
+        let verdicts = match reply {
+            Ok(reply::Body::Verdicts(reply)) => reply.verdicts,
+            Ok(_) => return Err(fault(&BusError::Malformed)),
+            Err(error) => return Err(fault(&error)),
+        };
+        let denial = verdicts.iter().find(|verdict| !verdict.permits());
+        let denial = denial.map(|verdict| Denial {
+            text: verdict.denial.clone(),
+            cause: verdict.cause(),
+            tool_action: verdict.tool_action.clone(),
+            uncatalogued: verdict.uncatalogued,
+            wants_findings: verdict.wants_findings,
+            wants_content: verdict.wants_content,
+            wants_estimate: verdict.wants_estimate,
+            hold: verdict.hold.clone(),
+        });
+        let permit = Permit { verdicts };
+        match denial {
+            Some(denial) => {
+                // The operation is refused whether or not the decider hears this.
+                let _ = self.settle(permit, Ending::Withdrawn);
+                Err(denial)
+            }
+            None if permit.verdicts.len() == steps => Ok(permit),
+            None => Err(fault(&BusError::Malformed)),
+        }
+    }
+
+    /// Which of these asks may be made without waiting for a verdict. It is `None` whenever something is amiss, and
+    /// they are then decided as usual.
+    pub fn foresee(&self, asks: Vec<Ask>) -> Option<(Lease, Vec<bool>)> {
+        let (line, asked_at) = (self.presence.line_now()?, Instant::now());
+        let lanes = line.lanes.as_ref()?;
+        match call(&line, request::Body::Foresee(Decide { asks })).ok()? {
+            reply::Body::Leases(leases) => {
+                Some((lanes.lease(leases.term, asked_at)?, leases.granted))
+            }
+            _ => None,
+        }
+    }
+
+    /// Reports one ending for every step. Makes no round trip when no history rule awaits it.
+    pub fn settle(&self, permit: Permit, ending: Ending) -> Result<(), BusError> {
+        let outcome =
+            |id: &str| Outcome { id: id.into(), ending: ending.into(), ..Outcome::default() };
+        self.report(permit.awaited().map(outcome).collect())
+    }
+
+    /// Returns once the outcomes are durable.
+    pub fn report(&self, outcomes: Vec<Outcome>) -> Result<(), BusError> {
+        let report = |outcomes: &[Outcome]| {
+            let report = request::Body::Report(Report { outcomes: outcomes.into() });
+            match call(&*self.presence.line()?, report)? {
+                reply::Body::Recorded(_) => Ok(()),
+                _ => Err(BusError::Malformed),
+            }
+        };
+        // One that is refused does not keep the rest from history.
+        let results: Vec<_> = outcomes.chunks(MAX_STEPS).map(report).collect();
+        results.into_iter().collect()
+    }
+
+    /// Returns once a process's exit status is in the history, as the response to each of these asks.
+    pub fn report_status(&self, awaited: Vec<String>, status: i32) {
+        let outcome = |id| Outcome {
+            id,
+            ending: Ending::Completed.into(),
+            status: Some(status.into()),
+            ..Outcome::default()
+        };
+        if let Err(error) = self.report(awaited.into_iter().map(outcome).collect()) {
+            // A decider that cannot record denies everything after, so no rule is misled.
+            tracing::error!(%error, "an exit status was not recorded");
+        }
+    }
+
+    /// Tells the decider of tools that a server has listed.
+    pub fn catalog(&self, catalog: Catalog) -> Result<CatalogTaken, BusError> {
+        match call(&*self.presence.line()?, request::Body::Catalog(catalog))? {
+            reply::Body::Catalog(taken) => Ok(taken),
+            _ => Err(BusError::Malformed),
+        }
+    }
+}
+
+pub(crate) fn call(line: &Line, body: request::Body) -> Result<reply::Body, BusError> {
+    send(line, &versioned(body))
+}
+
+fn versioned(body: request::Body) -> Request {
+    Request { version: VERSION, body: Some(body) }
+}
+
+fn send(line: &Line, request: &Request) -> Result<reply::Body, BusError> {
+    // nng counts its own routing header against the receiver's limit.
+    if request.encoded_len() > MAX_MESSAGE_BYTES - 64 {
+        return Err(BusError::TooLarge);
+    }
+    let reply = match line.lanes.as_ref().and_then(|lanes| lanes.call(request)) {
+        Some(reply) => reply?,
+        None => Reply::decode(line.call(&request.encode_to_vec())?.as_slice()).unwrap_or_default(),
+    };
+    match reply.body {
+        Some(reply::Body::Refused(reason)) => Err(BusError::Refused(reason)),
+        Some(body) => Ok(body),
+        None => Err(BusError::Malformed),
+    }
+}
+
+pub(crate) fn fault(error: &BusError) -> Denial {
+    tracing::error!(%error, "denying without a verdict");
+    Denial {
+        text: format!(
+            "policy denied this operation because the request could not be evaluated. ({error})"
+        ),
+        cause: Cause::InternalFault,
+        tool_action: None,
+        uncatalogued: false,
+        wants_findings: false,
+        wants_content: false,
+        wants_estimate: false,
+        hold: None,
+    }
+}

@@ -1,0 +1,146 @@
+//! The decider's side of the bus: one listening socket for one role.
+
+use std::collections::HashSet;
+use std::os::unix::net::UnixListener;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use bulkhead_proto::v1::{
+    FromCheckpoint, Reply, ToCheckpoint, from_checkpoint, reply, request, to_checkpoint,
+};
+use bulkhead_proto::{Channel, ChannelError};
+use nng::options::{Options, RecvMaxSize, SendTimeout};
+use nng::{PipeEvent, Protocol, RawSocket, Socket};
+use prost::Message;
+
+use crate::{
+    BusError, DEADLINE, MAX_MESSAGE_BYTES, ProtocolViolation, lock, presence, read_request, service,
+};
+
+/// Instances of one role at once, such as a broker for each of a desktop client's servers.
+pub const MAX_INSTANCES: usize = 256;
+/// A client has one for each of its concurrent calls.
+const MAX_CONNECTIONS: usize = 1024;
+
+/// A raw REP socket, so that replies can be sent late, out of order and from any thread.
+pub struct Endpoint {
+    socket: Socket,
+    note: Arc<dyn Fn(ProtocolViolation) + Send + Sync>,
+}
+
+/// The way back to the sender of one request.
+pub struct Responder {
+    socket: Socket,
+    /// The request's own message, whose header routes the reply.
+    message: nng::Message,
+}
+
+/// A checkpoint that has presented itself, and waits to be welcomed or refused.
+pub struct PeerSession {
+    pub hello: from_checkpoint::Hello,
+    pub link: Channel,
+}
+
+/// Listens in place of the socket that a dead process has left.
+pub fn bind(path: &Path) -> std::io::Result<UnixListener> {
+    // Whatever keeps it from being removed also fails the next step.
+    let _ = std::fs::remove_file(path);
+    UnixListener::bind(path)
+}
+
+impl PeerSession {
+    /// `None` if it began with anything but `Hello`.
+    pub fn greet(link: Channel) -> Result<Option<Self>, ChannelError> {
+        link.set_receive_timeout(Some(DEADLINE))?;
+        let Some(from_checkpoint::Body::Hello(hello)) = link.receive::<FromCheckpoint>()?.body
+        else {
+            return Ok(None);
+        };
+        link.set_receive_timeout(None)?;
+        Ok(Some(Self { hello, link }))
+    }
+
+    pub fn send(&self, body: to_checkpoint::Body) -> Result<(), ChannelError> {
+        self.link.send(&ToCheckpoint { body: Some(body) })
+    }
+
+    /// For a decider that keeps nothing of a checkpoint. Returns once that has gone.
+    pub fn admit(self) -> Result<(), ChannelError> {
+        self.send(to_checkpoint::Body::Welcome(true))?;
+        loop {
+            self.link.receive::<FromCheckpoint>()?;
+        }
+    }
+}
+
+impl Endpoint {
+    /// `attend` gets each checkpoint that presents itself, on a thread of its own.
+    pub fn listen(
+        path: &str,
+        attend: impl Fn(PeerSession) -> Result<(), ChannelError> + Send + Sync + 'static,
+    ) -> Result<Self, BusError> {
+        Self::on_violation(
+            path,
+            move |link| PeerSession::greet(link)?.map_or(Ok(()), &attend),
+            drop,
+        )
+    }
+
+    /// `attend` gets each link to `presence.sock` on a thread of its own, and `note` each breach that is refused here.
+    pub fn on_violation(
+        path: &str,
+        attend: impl Fn(Channel) -> Result<(), ChannelError> + Send + Sync + 'static,
+        note: impl Fn(ProtocolViolation) + Send + Sync + 'static,
+    ) -> Result<Self, BusError> {
+        let note = Arc::new(note);
+        let socket = RawSocket::new(Protocol::Rep0)?.socket;
+        socket.set_opt::<RecvMaxSize>(MAX_MESSAGE_BYTES)?;
+        socket.set_opt::<SendTimeout>(Some(DEADLINE))?;
+        let (pipes, on_bus, on_link) =
+            (Mutex::new(HashSet::new()), Arc::clone(&note), Arc::clone(&note));
+        socket.pipe_notify(move |pipe, event| match event {
+            PipeEvent::AddPre if lock(&pipes).len() >= MAX_CONNECTIONS => {
+                on_bus(ProtocolViolation::TooMany(MAX_CONNECTIONS, "connections to the bus"));
+                pipe.close();
+            }
+            PipeEvent::AddPre => drop(lock(&pipes).insert(pipe)),
+            PipeEvent::RemovePost => drop(lock(&pipes).remove(&pipe)),
+            _ => {}
+        })?;
+        socket.listen(&crate::url(path))?;
+        let listener = bind(&presence::socket_beside(path))?;
+        std::thread::Builder::new().name("presence".into()).spawn(move || {
+            let turn_away =
+                |_: &Channel| on_link(ProtocolViolation::TooMany(MAX_INSTANCES, "instances"));
+            service::accept(&listener, MAX_INSTANCES, turn_away, attend);
+        })?;
+        Ok(Self { socket, note })
+    }
+
+    /// Waits for a well-formed request. A malformed or oversized one ends its connection only.
+    pub fn receive(&self) -> Result<(request::Body, Responder), BusError> {
+        loop {
+            let message = self.socket.recv()?;
+            let request = read_request(message.as_slice());
+            let mut responder = Responder { socket: self.socket.clone(), message };
+            match request.inspect_err(|breach| (self.note)(*breach)) {
+                Ok(body) => return Ok((body, responder)),
+                Err(ProtocolViolation::Malformed) => {
+                    responder.message.pipe().into_iter().for_each(|pipe| pipe.close())
+                }
+                Err(breach) => responder.send(reply::Body::Refused(breach.to_string())),
+            }
+        }
+    }
+}
+
+impl Responder {
+    pub fn send(mut self, body: reply::Body) {
+        self.message.clear();
+        self.message.push_back(&Reply { body: Some(body) }.encode_to_vec());
+        if let Err((_, error)) = self.socket.send(self.message) {
+            // The checkpoint denies when its deadline passes.
+            tracing::warn!(%error, "a reply was not sent");
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! The variables that a process in the box starts with.
+
+use std::collections::BTreeMap;
+
+use bulkhead_proto::text::as_text;
+
+use crate::model::{Config, HostEnv, Process};
+use crate::process::AGENT;
+
+const DEFAULT_PATH: &str = "/usr/bin:/bin";
+
+const PROXY: &[&str] = &["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"];
+
+const PROXY_OPTIONS: &[(&str, &str)] = &[
+    ("NO_PROXY", "127.0.0.1,localhost"),
+    ("no_proxy", "127.0.0.1,localhost"),
+    ("NODE_USE_ENV_PROXY", "1"),
+];
+
+/// Each names this run's certificate authority.
+const CERTIFICATE: &[&str] = &[
+    "AWS_CA_BUNDLE",
+    "CODEX_CA_CERTIFICATE",
+    "GIT_SSL_CAINFO",
+    "NODE_EXTRA_CA_CERTS",
+    "REQUESTS_CA_BUNDLE",
+    "SSL_CERT_FILE",
+];
+
+/// These do too, unless the table sets them: Strands Box lets it.
+const CERTIFICATE_BY_DEFAULT: &[&str] =
+    &["CARGO_HTTP_CAINFO", "CURL_CA_BUNDLE", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", "PIP_CERT"];
+
+/// Each makes a runtime load code before the program's own.
+#[rustfmt::skip]
+const LOADER_HOOKS: &[&str] = &[
+    "BASH_ENV", "CLASSPATH", "ENV", "GEM_PATH", "JAVA_TOOL_OPTIONS", "NODE_OPTIONS", "PERL5LIB",
+    "PERL5OPT", "RUBYOPT", "_JAVA_OPTIONS",
+];
+
+const RESERVED_PREFIXES: &[&str] = &["DYLD_", "LD_", "OTEL_EXPORTER_OTLP_", "PYTHON"];
+
+/// The values that differ from run to run. It holds a password, and so has no `Debug`.
+#[derive(Clone, Default)]
+pub struct BoxVariables {
+    pub proxy_port: u16,
+    /// Where the agent exports its own telemetry.
+    pub receiver_port: u16,
+    /// Where those ports are on the host's loopback, what shows that a client is in the box. Otherwise empty.
+    pub password: String,
+    /// The box's temporary folder, where that cannot be `/tmp`.
+    pub tmp: Option<String>,
+    /// Each route's variable and its placeholder.
+    pub placeholders: Vec<(String, String)>,
+}
+
+/// The variables that `${NAME}` in a `command` can name, in the order of [`BoxVariables::telemetry`].
+pub(crate) const EXPANDED: [&str; 3] = [
+    "OTEL_EXPORTER_OTLP_ENDPOINT",
+    "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT",
+    "OTEL_EXPORTER_OTLP_PROTOCOL",
+];
+
+impl BoxVariables {
+    /// Items 1 and later of a table's `command`, as they are passed.
+    pub fn arguments(&self, process: &Process) -> Vec<String> {
+        let expand = |word: &String| {
+            self.telemetry().fold(word.clone(), |word, (name, value)| {
+                word.replace(&format!("${{{name}}}"), &value)
+            })
+        };
+        process.args.iter().map(expand).collect()
+    }
+
+    /// Those that lead to the gateway, which differ between networks that share a loopback.
+    pub fn of_the_network(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let user = if self.password.is_empty() {
+            String::new()
+        } else {
+            format!("box:{}@", self.password)
+        };
+        let proxy = format!("http://{user}127.0.0.1:{}", self.proxy_port);
+        PROXY.iter().map(move |name| (*name, proxy.clone())).chain(self.telemetry())
+    }
+
+    fn telemetry(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let base = format!("http://127.0.0.1:{}/{}", self.receiver_port, self.password);
+        let base = base.trim_end_matches('/').to_owned();
+        EXPANDED.into_iter().zip([
+            base.clone(),
+            format!("{base}/v1/traces"),
+            "http/protobuf".into(),
+        ])
+    }
+}
+
+impl Config {
+    /// The whole environment of `process`. `None` stands for an `[agent]` table with no keys.
+    pub fn environment(
+        &self,
+        process: Option<&Process>,
+        operator: &HostEnv,
+        variables: &BoxVariables,
+    ) -> BTreeMap<String, String> {
+        let table = process.map(|process| &process.env);
+        let certificate = as_text(self.box_dir.join("trust/cert.pem"));
+        let workspace = process.and_then(|process| process.workspace.as_ref());
+        let mut path = declared_path(table, operator).to_owned();
+        if process.is_none_or(|process| process.table == AGENT) {
+            path = format!("{}:{path}", self.box_dir.join("bin").display());
+        }
+
+        // A later layer wins.
+        let mut environment = BTreeMap::new();
+        let mut set = |name: &str, value: &str| _ = environment.insert(name.into(), value.into());
+        let has_gateway = process.is_none_or(|process| process.contain_egress);
+        if has_gateway {
+            variables.placeholders.iter().for_each(|(name, placeholder)| set(name, placeholder));
+            CERTIFICATE_BY_DEFAULT.iter().for_each(|name| set(name, &certificate));
+        }
+        set("HOME", &as_text(&operator.home));
+        variables.tmp.iter().for_each(|tmp| set("TMPDIR", tmp));
+        table.into_iter().flatten().for_each(|(name, value)| set(name, value));
+        if has_gateway {
+            CERTIFICATE.iter().for_each(|name| set(name, &certificate));
+            // Only a preset can have put one of these in the table.
+            let open = PROXY_OPTIONS
+                .iter()
+                .filter(|(name, _)| table.is_none_or(|env| !env.contains_key(*name)));
+            open.for_each(|(name, value)| set(name, value));
+            variables.of_the_network().for_each(|(name, value)| set(name, &value));
+        }
+        set("USER", "strands-box");
+        set("PWD", &as_text(workspace.unwrap_or(&self.workspace)));
+        set("PATH", &path);
+        environment
+    }
+}
+
+/// The table's PATH, else the operator's. An empty one would mean the current folder.
+pub(crate) fn declared_path<'a>(
+    table: Option<&'a BTreeMap<String, String>>,
+    operator: &'a HostEnv,
+) -> &'a str {
+    let declared = table.and_then(|env| env.get("PATH")).or(operator.path.as_ref());
+    declared.filter(|path| !path.is_empty()).map_or(DEFAULT_PATH, String::as_str)
+}
+
+pub(crate) fn is_valid_name(name: &str) -> bool {
+    !name.is_empty() && !name.contains(|c: char| c == '=' || c.is_whitespace() || c.is_control())
+}
+
+/// Whether a table may not set this variable.
+pub(crate) fn is_reserved(name: &str) -> bool {
+    [PROXY, CERTIFICATE, LOADER_HOOKS, &["PWD", "USER"]].iter().any(|names| names.contains(&name))
+        || PROXY_OPTIONS.iter().any(|(option, _)| *option == name)
+        || RESERVED_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
+}
+
+/// Whether the box sets this variable when the table does not.
+pub(crate) fn is_defaulted(name: &str) -> bool {
+    ["HOME", "PATH"].contains(&name) || CERTIFICATE_BY_DEFAULT.contains(&name)
+}

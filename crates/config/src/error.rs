@@ -1,0 +1,112 @@
+//! Refusals: the cause, the place in the file and the fix.
+
+use std::ops::Range;
+use std::path::Path;
+
+use bulkhead_proto::text::printable;
+use unicode_width::UnicodeWidthStr;
+
+/// How many characters of a long line are quoted on each side of the fault's start.
+const QUOTED_CHARACTERS: usize = 100;
+
+/// Byte offsets into a file's text.
+pub(crate) type Span = Range<usize>;
+
+/// Why a config is refused. It prints as several lines that are safe for a terminal.
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{0}")]
+pub struct ConfigError(String);
+
+/// A refusal that has not been joined with its file yet.
+#[derive(Debug)]
+pub(crate) struct Problem {
+    cause: String,
+    fix: Option<String>,
+    span: Option<Span>,
+    quote_line: bool,
+}
+
+impl Problem {
+    pub fn new(cause: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { fix: Some(fix.into()), ..Self::plain(cause) }
+    }
+
+    /// For a cause whose own words give the fix.
+    pub fn plain(cause: impl Into<String>) -> Self {
+        Self { cause: cause.into(), fix: None, span: None, quote_line: true }
+    }
+
+    pub fn at(self, span: &Span) -> Self {
+        Self { span: Some(span.clone()), ..self }
+    }
+
+    /// Puts what is refused in front of the reason.
+    pub fn refusing(self, subject: &str) -> Self {
+        Self { cause: format!("{subject} is refused: {}", self.cause), ..self }
+    }
+
+    /// Keeps the line out of the message, because someone may have pasted a secret there.
+    pub fn unquoted(self) -> Self {
+        Self { quote_line: false, ..self }
+    }
+
+    pub fn span(&self) -> Option<&Span> {
+        self.span.as_ref()
+    }
+
+    pub fn into_cause(self) -> String {
+        self.cause
+    }
+
+    /// For what has no line in a file, such as a flag.
+    pub fn in_one_line(self, origin: &str) -> ConfigError {
+        let fix = self.fix.map(|fix| format!("; {fix}")).unwrap_or_default();
+        ConfigError(printable(&format!("{origin}: {}{fix}", self.cause)))
+    }
+
+    pub fn in_file(self, file: &Path, text: &str) -> ConfigError {
+        let place = match self.span.as_ref().filter(|span| span.start <= text.len()) {
+            Some(span) => point_at(file, text, span, self.quote_line),
+            None => vec![format!("  --> {}", file.display())],
+        };
+        self.render(place)
+    }
+
+    fn render(self, place: Vec<String>) -> ConfigError {
+        let fix = self.fix.map(|fix| format!("  fix: {fix}"));
+        let lines = [self.cause].into_iter().chain(place).chain(fix);
+        ConfigError(lines.map(|line| printable(&line)).collect::<Vec<_>>().join("\n"))
+    }
+}
+
+impl From<Problem> for ConfigError {
+    fn from(problem: Problem) -> Self {
+        problem.render(Vec::new())
+    }
+}
+
+/// The line that holds `offset`, split there.
+pub(crate) fn line_around(text: &str, offset: usize) -> (&str, &str) {
+    let (before, after) = text.split_at(text.floor_char_boundary(offset));
+    (before.rsplit('\n').next().unwrap_or_default(), after.lines().next().unwrap_or_default())
+}
+
+fn point_at(file: &Path, text: &str, span: &Span, quote_line: bool) -> Vec<String> {
+    let (before, after) = line_around(text, span.start);
+    let line = text.bytes().take(span.start).filter(|byte| *byte == b'\n').count() + 1;
+    let column = before.chars().count() + 1;
+    let mut lines = vec![format!("  --> {}:{line}:{column}", file.display())];
+    if quote_line {
+        let shown = |part: &str| printable(&part.replace('\t', " "));
+        let before: String =
+            before.chars().skip(column.saturating_sub(QUOTED_CHARACTERS + 1)).collect();
+        let after: String = after.chars().take(QUOTED_CHARACTERS).collect();
+        let (fault, _) = after.split_at(after.floor_char_boundary(span.len()));
+        let indent = " ".repeat(shown(&before).width());
+        let carets = "^".repeat(shown(fault).width().max(1));
+        let margin = format!("{line:>4}");
+        lines.push(format!("{margin} | {}{}", shown(&before), shown(&after)));
+        lines.push(format!("{} | {indent}{carets}", " ".repeat(margin.len())));
+    }
+    lines
+}

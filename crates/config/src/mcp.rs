@@ -1,0 +1,91 @@
+//! `[mcp.<name>]`.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Duration;
+
+use bulkhead_canonical::Destination;
+
+use crate::document::{Entry, Table, check_name};
+use crate::error::Problem;
+use crate::load::{Context, MAX_LABEL_BYTES};
+use crate::model::{McpServers, StdioServer};
+use crate::places::refusing;
+use crate::{process, routes};
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(30 * 24 * 60 * 60);
+
+pub(crate) fn read(
+    context: &mut Context<'_>,
+    mcp: &Table<'_>,
+    workspace: &Path,
+) -> Result<McpServers, Problem> {
+    let mut servers = McpServers::default();
+    for (name, entry) in names(mcp)?.into_iter().zip(&mcp.entries) {
+        let table = entry.table()?;
+        table.require("type", "\"stdio\"")?;
+        if routes::choice(&table, "type", &["stdio", "http"], &[])? == Some("http") {
+            let destinations = http(entry, &servers)?;
+            servers.http.insert(name, destinations);
+            continue;
+        }
+        let process = process::tool(context, entry, workspace, &["type", "timeout"])?;
+        servers.stdio.insert(name, StdioServer { process, timeout: timeout(&table)? });
+    }
+    Ok(servers)
+}
+
+/// Each gives its tools a namespace in the policy, which must be its own.
+pub(crate) fn names(mcp: &Table<'_>) -> Result<Vec<String>, Problem> {
+    let mut owners = BTreeMap::from([("Box".to_owned(), "the built-in actions".to_owned())]);
+    for entry in &mcp.entries {
+        check_name("MCP server name", &entry.key, MAX_LABEL_BYTES)?;
+        let namespace = bulkhead_policy_schema::namespace(entry.key.value);
+        if let Some(owner) = owners.insert(namespace.clone(), format!("`[{}]`", entry.full_key)) {
+            let cause =
+                format!("a policy would call its tools `{namespace}::Action`, as it does {owner}");
+            return Err(refusing("MCP server name", &entry.key, Problem::new(cause, "rename it")));
+        }
+    }
+    Ok(mcp.entries.iter().map(|entry| entry.key.value.to_owned()).collect())
+}
+
+fn http(entry: &Entry<'_>, earlier: &McpServers) -> Result<Vec<String>, Problem> {
+    let table = entry.table()?;
+    table.allow_only(&["type", "destinations", "secret"]).map_err(Problem::unquoted)?;
+    routes::destinations(&entry.full_key, &table, &mut Vec::new(), earlier)
+}
+
+fn timeout(table: &Table<'_>) -> Result<Duration, Problem> {
+    let Some(text) = table.text("timeout")? else { return Ok(DEFAULT_TIMEOUT) };
+    let time = humantime::parse_duration(text.value).ok();
+    time.filter(|time| (Duration::from_millis(1)..=LONGEST_TIMEOUT).contains(time)).ok_or_else(
+        || {
+            let problem =
+                Problem::new("it is not a time of up to 30 days", "write \"90s\" or \"1h\"");
+            refusing("`timeout`", &text, problem)
+        },
+    )
+}
+
+impl McpServers {
+    /// A request is taken for a server's by its host alone, so no other `table` may name that host.
+    pub(crate) fn check_host_is_free(
+        &self,
+        table: &str,
+        destination: &Destination,
+    ) -> Result<(), Problem> {
+        let shares =
+            |other: &String| other.parse().is_ok_and(|other| destination.shares_a_host(&other));
+        let mut others =
+            self.http.iter().filter(|(name, _)| table.strip_prefix("mcp.") != Some(name));
+        match others.find(|(_, destinations)| destinations.iter().any(shares)) {
+            Some((name, _)) => Err(Problem::new(
+                format!("its host is that of `[mcp.{name}]`"),
+                "remove one of the two; every request to a server's host is read as MCP",
+            )),
+            None => Ok(()),
+        }
+    }
+}

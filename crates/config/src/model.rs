@@ -1,0 +1,357 @@
+//! A config that has passed every check. Each path in it is absolute and canonical.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+/// What the launcher knows of the person who runs it.
+#[derive(Debug, Clone)]
+pub struct HostEnv {
+    /// Canonical.
+    pub home: PathBuf,
+    /// Canonical.
+    pub cwd: PathBuf,
+    /// The `PATH` variable, if it is set.
+    pub path: Option<String>,
+    /// Where a box that names no `box_dir` keeps its state.
+    pub state_home: PathBuf,
+    /// Where the configs that `bulkhead init` writes are kept.
+    pub config_home: PathBuf,
+    /// For a config that names none.
+    pub engine: Engine,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Engine {
+    Native,
+    Portable,
+}
+
+impl Engine {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Native => "native",
+            Self::Portable => "portable",
+        }
+    }
+
+    pub(crate) fn named(name: &str) -> Option<Self> {
+        [Self::Native, Self::Portable].into_iter().find(|engine| engine.name() == name)
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct Config {
+    pub source: Source,
+    pub name: String,
+    /// It may not exist yet.
+    pub box_dir: PathBuf,
+    pub policy: Option<Source>,
+    /// What this run's layers add to the policy.
+    pub added_rules: String,
+    pub agent: Option<Process>,
+    /// The agent's workspace, or the current folder when no table names one.
+    pub workspace: PathBuf,
+    pub tools: BTreeMap<String, Process>,
+    pub mcp: McpServers,
+    /// `[checkpoint.<role>]`, by role.
+    pub checkpoints: BTreeMap<String, Process>,
+    /// `[files] roots`.
+    pub roots: Vec<PathBuf>,
+    pub routes: Vec<Route>,
+    pub labels: Vec<Label>,
+    pub fields: Vec<Field>,
+    pub scores: Vec<crate::Score>,
+    pub targets: Vec<Target>,
+    /// What the agent exports goes into the box's own log.
+    pub logs_agent_telemetry: bool,
+    pub network: Network,
+    pub limits: crate::Limits,
+    pub engine: Engine,
+    /// `[shell] from_host`: utilities that the portable engine leaves to the host's programs.
+    pub from_host: Vec<String>,
+    /// Every known credential store under the operator's home, present or not. A store that is a
+    /// link appears as the path that it leads to.
+    pub credential_stores: Vec<PathBuf>,
+    /// The links on the way to the config, the policy, the box directory, the secret files and the
+    /// credential stores. Whoever replaces one chooses what is found there next time.
+    pub guarded_links: Vec<PathBuf>,
+    pub(crate) linked: Vec<crate::load::Linked>,
+    /// For the start-up report, without the `bulkhead: warning: ` prefix.
+    pub warnings: Vec<String>,
+}
+
+/// A file that this run loaded.
+#[derive(Debug, Clone)]
+pub struct Source {
+    pub as_typed: PathBuf,
+    pub path: PathBuf,
+    /// Without a byte order mark.
+    pub text: String,
+}
+
+/// `[mcp.<name>]`, by name.
+#[derive(Debug, Clone, Default)]
+pub struct McpServers {
+    pub stdio: BTreeMap<String, StdioServer>,
+    /// The destinations of each. Its secret, if it has one, is among the routes.
+    pub http: BTreeMap<String, Vec<String>>,
+}
+
+#[derive(Debug, Clone)]
+pub struct StdioServer {
+    pub process: Process,
+    /// How long a request may go without an answer or news of progress.
+    pub timeout: Duration,
+}
+
+/// `[agent]`, `[tool.<name>]` or a stdio `[mcp.<name>]`.
+#[derive(Debug, Clone)]
+pub struct Process {
+    /// Such as `[tool.git]`, for messages.
+    pub table: String,
+    /// Item 0 of `command`, as written.
+    pub name: String,
+    pub program: Executable,
+    /// What the program's `#!` line leads to, in order. `#!/usr/bin/env node` gives two.
+    pub interpreters: Vec<Executable>,
+    /// Items 1 and later of `command`.
+    pub args: Vec<String>,
+    pub workspace: Option<PathBuf>,
+    pub env: BTreeMap<String, String>,
+    /// Every list but `deny`.
+    pub grants: Vec<Grant>,
+    /// These may be absent.
+    pub deny: Vec<PathBuf>,
+    /// Folders of the config and the policy that lie strictly inside one of the grants.
+    pub cut_out: Vec<PathBuf>,
+    /// Secrets that a preset has found in what it grants. They are covered as they are at the start.
+    pub masked: Vec<PathBuf>,
+    /// What a preset keeps from being changed in a folder that it grants.
+    pub frozen: Vec<PathBuf>,
+    /// A tool sees the governed view.
+    pub view: bool,
+    /// The programs that a tool starts are decided. Off for a debugger, which must trace them.
+    pub trace: bool,
+    /// Off for a tool that has the host's network, with no gateway.
+    pub contain_egress: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Executable {
+    /// Absolute, as written or as found on `PATH`. It may be a link.
+    pub found: PathBuf,
+    pub path: PathBuf,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Grant {
+    pub list: List,
+    pub path: PathBuf,
+    /// The absolute path as written, when links lead from it to `path`.
+    pub through_link: Option<PathBuf>,
+    pub is_folder: bool,
+    /// The credential store that `path` is, or lies in, under its usual name in the home. That name
+    /// may be a link, so it is for reports and `credential_reads`, not for comparing with `path`.
+    pub credential_store: Option<PathBuf>,
+    /// A preset added it: installed software, or a folder that only the box uses.
+    pub from_preset: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum List {
+    Read,
+    Write,
+    ReadFile,
+    WriteFile,
+    List,
+    Metadata,
+    Exec,
+}
+
+impl List {
+    /// The list's key in a `filesystem` table.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Read => "read",
+            Self::Write => "write",
+            Self::ReadFile => "read_file",
+            Self::WriteFile => "write_file",
+            Self::List => "list",
+            Self::Metadata => "metadata",
+            Self::Exec => "exec",
+        }
+    }
+}
+
+/// `[egress.<name>]`, or the secret of an http `[mcp.<name>]`.
+#[derive(Debug, Clone)]
+pub struct Route {
+    /// The key of its table, such as `egress.model`.
+    pub name: String,
+    pub destinations: Vec<String>,
+    pub source: SecretSource,
+    /// In the box it holds the placeholder. For AWS, it holds a stand-in for the secret key.
+    pub variable: String,
+    /// The callers that may use it. Empty: all.
+    pub holders: Vec<String>,
+    pub header: String,
+    pub prefix: String,
+    /// `Authorization: Bearer` will do too.
+    pub or_bearer: bool,
+    /// In place of `header` and `prefix`: Basic authentication, or this parameter of the query.
+    pub basic_auth: bool,
+    pub param: Option<String>,
+    pub inject_always: bool,
+    pub phantom_prefix: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum SecretSource {
+    /// The operator's variable of the same name as the route's.
+    Variable,
+    File(PathBuf),
+    Aws {
+        profile: String,
+        folder: PathBuf,
+    },
+}
+
+/// `[network]`.
+#[derive(Debug, Clone, Default)]
+pub struct Network {
+    pub hosts: Vec<HostMapping>,
+    /// The content of each of `ca_files`.
+    pub extra_roots_pem: Vec<String>,
+    /// Each as written, with its port.
+    pub tunnels: Vec<(String, u16)>,
+    pub published: Vec<PublishedPort>,
+    pub(crate) upstream_proxy: crate::proxy::Setting,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct PublishedPort {
+    pub host: u16,
+    pub inside: u16,
+}
+
+/// An entry of `[network] hosts`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct HostMapping {
+    /// Lowercase, without a trailing dot.
+    pub name: String,
+    pub ip: IpAddr,
+    pub port: Option<u16>,
+}
+
+/// An entry of `[labels]`.
+#[derive(Debug, Clone)]
+pub struct Label {
+    pub name: String,
+    /// Absolute globs.
+    pub patterns: Vec<String>,
+    /// For each, the path before its first wildcard.
+    pub places: Vec<PathBuf>,
+}
+
+/// `[fields.<name>]`.
+#[derive(Debug, Clone)]
+pub struct Field {
+    pub name: String,
+    pub destinations: Vec<String>,
+    pub json: Option<String>,
+    pub form: Option<String>,
+    pub scale: u64,
+}
+
+/// `[telemetry.<name>]`.
+#[derive(Debug, Clone)]
+pub struct Target {
+    pub name: String,
+    pub destination: Destination,
+    pub denials: bool,
+    pub permits: bool,
+    pub traces: bool,
+}
+
+#[derive(Debug, Clone)]
+pub enum Destination {
+    /// It may not exist yet.
+    File(PathBuf),
+    Otlp {
+        url: String,
+        secret: Option<TargetSecret>,
+    },
+}
+
+#[derive(Debug, Clone)]
+pub struct TargetSecret {
+    pub variable: String,
+    pub header: String,
+    pub prefix: String,
+}
+
+impl Config {
+    /// The files that `file://` secrets name. Nothing in the box may read or change one.
+    pub fn secret_files(&self) -> impl Iterator<Item = &PathBuf> {
+        self.routes.iter().filter_map(|route| match &route.source {
+            SecretSource::File(path) => Some(path),
+            _ => None,
+        })
+    }
+
+    /// The tools and the stdio servers, each with its caller's name.
+    pub fn programs(&self) -> impl Iterator<Item = (String, &Process)> {
+        programs(&self.tools, &self.mcp)
+    }
+
+    /// Every table that names a program.
+    pub fn tables(&self) -> impl Iterator<Item = &Process> {
+        self.programs().map(|(_, table)| table).chain(&self.agent)
+    }
+
+    /// Every caller whose traffic goes through the gateway.
+    pub fn contained_callers(&self) -> Vec<String> {
+        contained_callers(&self.tools, &self.mcp)
+    }
+}
+
+impl McpServers {
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        self.stdio.keys().chain(self.http.keys())
+    }
+}
+
+fn programs<'a>(
+    tools: &'a BTreeMap<String, Process>,
+    mcp: &'a McpServers,
+) -> impl Iterator<Item = (String, &'a Process)> {
+    let tools = tools.iter().map(|(name, tool)| (format!("tool.{name}"), tool));
+    tools.chain(mcp.stdio.iter().map(|(name, server)| (format!("mcp.{name}"), &server.process)))
+}
+
+pub(crate) fn contained_callers(
+    tools: &BTreeMap<String, Process>,
+    mcp: &McpServers,
+) -> Vec<String> {
+    let contained = programs(tools, mcp).filter(|(_, table)| table.contain_egress);
+    let shared = ["agent", "shell", "python"].map(String::from);
+    shared.into_iter().chain(contained.map(|(caller, _)| caller)).collect()
+}
+
+impl Target {
+    pub fn file(&self) -> Option<&PathBuf> {
+        match &self.destination {
+            Destination::File(path) => Some(path),
+            Destination::Otlp { .. } => None,
+        }
+    }
+
+    pub fn otlp(&self) -> Option<(&str, Option<&TargetSecret>)> {
+        match &self.destination {
+            Destination::File(_) => None,
+            Destination::Otlp { url, secret } => Some((url, secret.as_ref())),
+        }
+    }
+}

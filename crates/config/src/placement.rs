@@ -1,0 +1,25 @@
+//! Where and how a config's box would run, if it were started from here.
+
+use std::path::{Path, PathBuf};
+
+use crate::error::ConfigError;
+use crate::load::{engine, read_part};
+use crate::model::{Engine, HostEnv, Source};
+use crate::sketch::workspace;
+
+pub struct Placement {
+    pub config: Source,
+    pub workspace: PathBuf,
+    pub engine: Engine,
+}
+
+/// The rest of the config need not be loadable.
+pub fn read_placement(path: &Path, operator: &HostEnv) -> Result<Placement, ConfigError> {
+    read_part(path, operator, |top, source| {
+        Ok(Placement {
+            config: source.clone(),
+            workspace: workspace(top, source, operator)?,
+            engine: engine(&top.table("shell")?, operator)?,
+        })
+    })
+}

@@ -1,0 +1,168 @@
+//! `[telemetry.<label>]`: where copies of the log go.
+
+use std::net::IpAddr;
+use std::path::{Component, Path, PathBuf};
+
+use http::Uri;
+
+use crate::document::{Entry, Table, Text, check_name};
+use crate::error::Problem;
+use crate::load::{Context, MAX_LABEL_BYTES};
+use crate::model::{Destination, Target, TargetSecret};
+use crate::places::refusing;
+use crate::routes;
+
+const MAX_TARGETS: usize = 16;
+const SIGNALS: [&str; 5] = ["deny", "permit", "trace", "logs", "metrics"];
+const OWN_LOG: &str = "private/telemetry/records.jsonl";
+
+/// Also says whether the box's own log is among the targets, as it is when there is none.
+pub(crate) fn read(
+    context: &mut Context<'_>,
+    tables: &Table<'_>,
+) -> Result<(Vec<Target>, bool), Problem> {
+    if let Some(surplus) = tables.entries.get(MAX_TARGETS) {
+        let cause = format!("there are more than {MAX_TARGETS} `[telemetry.*]` tables");
+        return Err(
+            Problem::new(cause, "export to one collector, and fan out there").at(&surplus.key.span)
+        );
+    }
+    let mut targets: Vec<Target> =
+        tables.entries.iter().map(|entry| target(context, entry)).collect::<Result<_, _>>()?;
+    // The log is written there in any case.
+    targets.retain(|target| target.file() != Some(&context.box_dir.join(OWN_LOG)));
+    let names_own_log = targets.len() < tables.entries.len() || targets.is_empty();
+    Ok((targets, names_own_log))
+}
+
+fn target(context: &mut Context<'_>, entry: &Entry<'_>) -> Result<Target, Problem> {
+    check_name("telemetry label", &entry.key, MAX_LABEL_BYTES)?;
+    let table = entry.table()?;
+    table.allow_only(&["kind", "destination", "include", "secret"]).map_err(Problem::unquoted)?;
+    let secret = secret(&table).map_err(Problem::unquoted)?;
+    table.require("kind", "\"file\"")?;
+    let is_file = routes::choice(&table, "kind", &["file", "otlp"], &[])? == Some("file");
+    let text = table.require("destination", "\"~/decisions.jsonl\"")?.text()?;
+    let label = format!("`[{}]`", entry.full_key);
+    let key = format!("{label} destination");
+    let destination = match (is_file, secret) {
+        (true, None) => Destination::File(
+            file(context, &key, &text).map_err(|problem| refusing(&key, &text, problem))?,
+        ),
+        (true, Some(_)) => {
+            return Err(Problem::new(
+                format!("{label} has a secret, which a file does not use"),
+                "remove `secret`",
+            )
+            .at(&entry.key.span));
+        }
+        (false, secret) => {
+            // The value is not repeated, since a URL may hold a password.
+            check_url(text.value, secret.is_some())
+                .map_err(|problem| problem.refusing(&key).at(&text.span).unquoted())?;
+            Destination::Otlp { url: text.value.into(), secret }
+        }
+    };
+    let include =
+        include(&table).map_err(|problem| problem.refusing(&format!("{label} include")))?;
+    let [denials, permits, traces] =
+        ["deny", "permit", "trace"].map(|word| include.contains(&word));
+    Ok(Target { name: entry.key.value.into(), destination, denials, permits, traces })
+}
+
+fn secret(target: &Table<'_>) -> Result<Option<TargetSecret>, Problem> {
+    let Some(entry) = target.get("secret") else { return Ok(None) };
+    let secret = entry.table()?;
+    secret.allow_only(&["ref", "header"])?;
+    let reference = secret.require("ref", "\"env://NAME\"")?.text()?;
+    let variable =
+        routes::variable(&reference).map_err(|problem| problem.at(&reference.span))?.into();
+    let header = routes::header(&secret)?;
+    Ok(Some(TargetSecret {
+        variable,
+        prefix: routes::prefix(&secret, header)?,
+        header: header.into(),
+    }))
+}
+
+fn include<'a>(target: &Table<'a>) -> Result<Vec<&'a str>, Problem> {
+    let Some(entry) = target.get("include") else { return Ok(SIGNALS.into()) };
+    let choices = format!("write one or more of: {}", SIGNALS.join(", "));
+    let mut words = Vec::new();
+    for Text { value, span } in entry.texts()? {
+        if !SIGNALS.contains(&value) {
+            return Err(Problem::new(format!("\"{value}\" is not a signal"), choices).at(&span));
+        } else if words.contains(&value) {
+            return Err(
+                Problem::new(format!("the target names {value} twice"), "remove one").at(&span)
+            );
+        }
+        words.push(value);
+    }
+    if words.is_empty() {
+        let cause = format!("the target names no signal, so nothing would reach it; {choices}");
+        return Err(Problem::plain(cause).at(&entry.span()));
+    }
+    Ok(words)
+}
+
+fn file(context: &mut Context<'_>, key: &str, text: &Text<'_>) -> Result<PathBuf, Problem> {
+    if Path::new(text.value).components().any(|part| part == Component::ParentDir) {
+        return Err(Problem::new("it carries a `..` component", "name the path that it means"));
+    }
+    let resolved = context.anchors.resolve(text.value)?;
+    let (path, elsewhere) = (&resolved.path, "name a file of its own");
+    crate::forbidden::check_outside_kernel_trees(path)?;
+    if resolved.written.is_symlink() || path.exists() && !path.is_file() {
+        return Err(Problem::new("it is a symbolic link, or not a regular file", elsewhere));
+    }
+    if context.policy.into_iter().chain([context.config]).any(|source| source.path == *path) {
+        return Err(Problem::new("it is this box's config or policy", elsewhere));
+    }
+    if let Ok(inside) = path.strip_prefix(context.box_dir) {
+        let box_dir = context.box_dir.display();
+        if !inside.starts_with("private") {
+            let cause =
+                format!("it is inside the box directory {box_dir} but outside its private tree");
+            return Err(Problem::new(cause, elsewhere));
+        }
+        let is_taken = inside.starts_with("private/history")
+            || inside.to_string_lossy().starts_with("private/telemetry/records.");
+        if inside != Path::new(OWN_LOG)
+            && (is_taken || inside.extension() != Some("jsonl".as_ref()))
+        {
+            return Err(Problem::new(
+                "the box may need that name for its own files",
+                "name a file such as private/export.jsonl",
+            ));
+        }
+    }
+    context.note_links(key, text, &resolved);
+    Ok(resolved.path)
+}
+
+fn check_url(text: &str, has_secret: bool) -> Result<(), Problem> {
+    let url =
+        text.parse::<Uri>().ok().filter(|url| url.query().is_none() && !text.contains(['@', '#']));
+    let parts = url.as_ref().and_then(|url| {
+        Some((url.scheme_str()?, bulkhead_canonical::canonical_host(url.host()?).ok()?))
+    });
+    match parts {
+        Some(("https", _)) => Ok(()),
+        Some(("http", host))
+            if !has_secret
+                || host == "localhost"
+                || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()) =>
+        {
+            Ok(())
+        }
+        Some(("http", _)) => Err(Problem::new(
+            "its secret would be sent in the clear",
+            "use https, or a collector on loopback",
+        )),
+        _ => Err(Problem::new(
+            "it is not a plain http or https URL",
+            "write a base such as \"https://collector.example:4318\"",
+        )),
+    }
+}

@@ -1,0 +1,51 @@
+/// The decider's journal stores these as JSON, so their fields keep their names.
+const STORED: [&str; 11] = [
+    "CommandInput",
+    "ConnectInput",
+    "FileInput",
+    "Findings",
+    "Floor",
+    "HttpInput",
+    "McpInput",
+    "Outcome",
+    "PythonInput",
+    "Score",
+    "TokenEstimate",
+];
+const STORED_OF_AN_ASK: [&str; 9] = [
+    "needs_no_permit",
+    "intermediate",
+    "no_outcome",
+    "floor",
+    "connection",
+    "patience",
+    "findings",
+    "scores",
+    "estimate",
+];
+const LEFT_OUT_OF_AN_ASK: [&str; 4] = ["traceparent", "inspects", "content", "estimates"];
+/// These hold a credential, a key or an environment, so neither they nor the messages inside them derive `Debug`.
+const SECRET: [&str; 6] = ["Attach", "EgressSetup", "Portable", "Secret", "ShellSetup", "StartJob"];
+const SERDE: &str = "#[derive(serde::Serialize, serde::Deserialize)]";
+const OPTIONAL: &str = r#"#[serde(default, skip_serializing_if = "crate::is_default")]"#;
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo::rerun-if-changed=bulkhead.proto");
+    let descriptors = protox::compile(["bulkhead.proto"], ["."])?;
+    let mut config = prost_build::Config::new();
+    for name in STORED.map(|name| format!(".bulkhead.v1.{name}")) {
+        config.message_attribute(&name, SERDE).field_attribute(&name, OPTIONAL);
+    }
+    for field in STORED_OF_AN_ASK {
+        config.field_attribute(format!(".bulkhead.v1.Ask.{field}"), OPTIONAL);
+    }
+    for field in LEFT_OUT_OF_AN_ASK {
+        config.field_attribute(format!(".bulkhead.v1.Ask.{field}"), "#[serde(skip)]");
+    }
+    config
+        .type_attribute(".bulkhead.v1.Ask", SERDE)
+        .enum_attribute(".bulkhead.v1.Ask.input", r#"#[serde(rename_all = "lowercase")]"#)
+        .skip_debug(SECRET.map(|name| format!(".bulkhead.v1.{name}")))
+        .compile_fds(descriptors)?;
+    Ok(())
+}

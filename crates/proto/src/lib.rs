@@ -1,0 +1,97 @@
+//! The messages of `bulkhead.proto`, and the link that carries them with descriptors.
+//!
+//! Trusts no peer: every frame is bounded before it is read. Starts no thread, so the launcher and
+//! the alias can use it and still fork.
+
+pub mod address;
+mod channel;
+mod exact;
+pub mod programs;
+pub mod subcommand;
+pub mod text;
+
+pub use channel::{Channel, ChannelError, MAX_DESCRIPTORS, MAX_FRAME_BYTES};
+pub use exact::open_exact;
+
+/// The generated message types.
+pub mod v1 {
+    #![allow(clippy::large_enum_variant)]
+    include!(concat!(env!("OUT_DIR"), "/bulkhead.v1.rs"));
+
+    impl Verdict {
+        /// Whether the effect may go ahead.
+        pub fn permits(&self) -> bool {
+            matches!(self.cause(), Cause::Permitted | Cause::Exempt)
+        }
+    }
+
+    impl std::hash::Hash for Ask {
+        fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+            state.write(&prost::Message::encode_to_vec(self));
+        }
+    }
+
+    /// Shows only the name of each message that `build.rs` lists as secret.
+    macro_rules! opaque_debug {
+        ($($message:ty),*) => {$(
+            impl std::fmt::Debug for $message {
+                fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                    formatter.debug_struct(stringify!($message)).finish_non_exhaustive()
+                }
+            }
+        )*};
+    }
+    opaque_debug!(Attach, EgressSetup, Portable, Secret, ShellSetup, StartJob);
+    opaque_debug!(shell_setup::McpServer, shell_setup::Tool);
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// The contract version that this build speaks.
+pub const VERSION: u32 = 1;
+
+/// The name of the socket that takes `Answer`, in the folder above the roles' folders.
+pub const APPROVALS_SOCKET: &str = "approvals.sock";
+/// The name of the socket that takes `ScoreQuestion`, in the same folder.
+pub const SCORE_SOCKET: &str = "score.sock";
+/// No decision model's window holds a longer text.
+pub const MAX_SCORED_BYTES: usize = 64 << 10;
+/// How many of a decision model's addresses are tried.
+pub const MAX_SCORE_ADDRESSES: u32 = 8;
+
+/// `argv[0]` of a sandbox's init. The caller's name and the sandbox's number follow, and the files
+/// checkpoint reads both from `/proc`: nothing inside a sandbox can write its init's memory.
+pub const INIT_NAME: &str = "bulkhead-init";
+
+#[cfg(test)]
+mod tests {
+    use super::v1::*;
+
+    #[test]
+    fn no_message_shows_its_secret() {
+        let text = || String::from("hunter2");
+        let env = || vec![text().into_bytes()];
+        let set_up =
+            |service| format!("{:?}", Setup { service: Some(service), ..Setup::default() });
+        let job = to_init::Body::Start(StartJob { env: env(), ..StartJob::default() });
+        let fixed = vec![portable::Variables { caller: "agent".into(), env: env() }];
+        let shown = [
+            format!("{:?}", Secret { text: text(), ..Secret::default() }),
+            format!("{:?}", Attach { env: env(), ..Attach::default() }),
+            format!("{:?}", ToInit { body: Some(job) }),
+            format!("{:?}", Portable { fixed, ..Portable::default() }),
+            format!("{:?}", shell_setup::Tool { env: env(), ..Default::default() }),
+            set_up(setup::Service::Shell(ShellSetup { env: env(), ..ShellSetup::default() })),
+            set_up(setup::Service::Egress(EgressSetup {
+                ca_key_pem: text(),
+                ..Default::default()
+            })),
+        ];
+        for line in shown {
+            // Bytes are shown as numbers.
+            assert!(!line.contains("hunter2") && !line.contains("104, 117"), "{line}");
+        }
+    }
+}

@@ -1,0 +1,225 @@
+//! What a sandbox may see and do, with no word of how a kernel enforces it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Component, Path, PathBuf};
+
+/// Linux gives up resolving a path after this many links.
+const MAX_LINKS: usize = 40;
+
+/// Everything that is not listed here is out of reach.
+#[derive(Debug, Clone)]
+pub struct Sandbox {
+    pub occupant: SandboxKind,
+    pub network: Network,
+    pub exposures: Vec<Exposure>,
+    /// Cut out of whichever exposure holds them. An exposure further down is still seen.
+    pub hidden: BTreeSet<PathBuf>,
+    /// For a folder that is shown read-only, a copy to mount in its place.
+    pub snapshots: BTreeMap<PathBuf, PathBuf>,
+    /// Cannot be changed, though an exposure above them can.
+    pub frozen: BTreeSet<PathBuf>,
+    /// The only files and trees that can be run. Without a list, whatever can be read can.
+    pub programs: Option<BTreeSet<PathBuf>>,
+    /// Where it has no network of its own: the ports of the host's loopback that it can connect to, and listen on.
+    pub dials: Vec<u16>,
+    pub listens: Vec<u16>,
+    /// Folders that can be entered. They are empty unless an exposure holds them.
+    pub folders: BTreeSet<PathBuf>,
+    /// Symbolic links and their targets, made unless an exposure holds them.
+    pub links: BTreeMap<PathBuf, PathBuf>,
+    /// The service is not the box's own program, and may have a runtime such as Python. It also gets
+    /// the harmless devices, a scratch folder of its own and the calls that runtimes make.
+    pub has_a_runtime: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum SandboxKind {
+    /// Code run for the agent. It also gets the usual devices, its own process list and the box's
+    /// temporary folder.
+    Workload {
+        /// The children of `/tmp` under which any sandbox of the box exposes something. No sandbox
+        /// may replace one of them, or it could choose what another finds there.
+        reserved: BTreeSet<PathBuf>,
+    },
+    Service(Service),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Service {
+    Decider,
+    Egress,
+    Files,
+    Mcp,
+    /// Relays published ports. It is the gateway's program, with none of its powers.
+    Publish,
+    Python,
+    /// Asks decision models, on sockets that it is handed.
+    Score,
+    Shell,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Network {
+    None,
+    /// One of the box's loopbacks, where the gateway listens. Each has a temporary folder of its own.
+    Box(usize),
+    /// A workload with this has the first temporary folder.
+    Host,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Exposure {
+    /// Where the sandbox finds it.
+    pub path: PathBuf,
+    /// Where the launcher finds it. It is refused if a link leads there.
+    pub source: PathBuf,
+    pub access: Access,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Access {
+    /// Look a name up.
+    Metadata,
+    /// That, and list.
+    List,
+    /// List, read and run.
+    Read,
+    /// Read, and connect to the sockets there.
+    Connect,
+    /// Create, change and delete.
+    WriteOnly,
+    /// Read, create, change and delete.
+    Write,
+    /// Write and connect: for trees that hold no socket of the host.
+    Full,
+}
+
+impl Access {
+    pub fn writes(self) -> bool {
+        self >= Self::WriteOnly
+    }
+
+    pub fn reads(self) -> bool {
+        self.lists() && self != Self::List
+    }
+
+    pub fn lists(self) -> bool {
+        !matches!(self, Self::Metadata | Self::WriteOnly)
+    }
+
+    /// Whether it gives as much of a file as `other` does.
+    pub fn covers(self, other: Self) -> bool {
+        [Self::lists, Self::reads, Self::writes].iter().all(|gives| gives(self) || !gives(other))
+    }
+}
+
+impl Service {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Decider => "decider",
+            Self::Egress => "egress",
+            Self::Files => "files",
+            Self::Mcp => "mcp",
+            Self::Publish => "publish",
+            Self::Python => "python",
+            Self::Score => "score",
+            Self::Shell => "shell",
+        }
+    }
+}
+
+impl Sandbox {
+    pub fn new(occupant: SandboxKind, network: Network) -> Self {
+        Self {
+            occupant,
+            network,
+            exposures: Vec::new(),
+            hidden: BTreeSet::new(),
+            snapshots: BTreeMap::new(),
+            frozen: BTreeSet::new(),
+            programs: None,
+            dials: Vec::new(),
+            listens: Vec::new(),
+            folders: BTreeSet::new(),
+            links: BTreeMap::new(),
+            has_a_runtime: false,
+        }
+    }
+
+    /// Shows a canonical path of the host at the same path.
+    pub fn expose(&mut self, path: &Path, access: Access) {
+        self.expose_as(path, path, access);
+    }
+
+    pub fn expose_as(&mut self, source: &Path, path: &Path, access: Access) {
+        self.exposures.push(Exposure { path: path.into(), source: source.into(), access });
+    }
+
+    /// Shows whatever a path of the host leads to, and the links on the way. An absent one is
+    /// skipped.
+    pub fn expose_resolved(&mut self, path: &Path) {
+        if let Ok(real) = path.canonicalize() {
+            self.links.extend(links_along(path));
+            self.expose(&real, Access::Read);
+        }
+    }
+
+    /// Whether an exposure holds this path.
+    pub fn shows(&self, path: &Path) -> bool {
+        self.exposures.iter().any(|exposure| path.starts_with(&exposure.path))
+    }
+}
+
+/// Each link that resolving an absolute path follows, with its target as written.
+pub fn links_along(path: &Path) -> Vec<(PathBuf, PathBuf)> {
+    let mut links = Vec::new();
+    let mut reached = PathBuf::new();
+    let mut rest = path.to_path_buf();
+    loop {
+        let mut components = rest.components();
+        let Some(component) = components.next() else { return links };
+        let mut after = components.as_path().to_path_buf();
+        match component {
+            Component::ParentDir => drop(reached.pop()),
+            Component::CurDir => {}
+            _ => reached.push(component),
+        }
+        if let Ok(target) = reached.read_link() {
+            if links.len() == MAX_LINKS {
+                return links;
+            }
+            after = target.join(after);
+            links.push((reached.clone(), target));
+            reached.pop();
+        }
+        rest = after;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn links_are_found_in_folders_and_in_targets() {
+        let folder = tempfile::tempdir().unwrap();
+        let top = folder.path().canonicalize().unwrap();
+        std::fs::create_dir_all(top.join("v1/bin")).unwrap();
+        std::fs::write(top.join("v1/real"), "").unwrap();
+        symlink("v1", top.join("current")).unwrap();
+        symlink("../real", top.join("v1/bin/tool")).unwrap();
+        assert_eq!(
+            links_along(&top.join("current/bin/tool")),
+            [(top.join("current"), "v1".into()), (top.join("v1/bin/tool"), "../real".into())]
+        );
+    }
+
+    #[test]
+    fn a_loop_of_links_ends() {
+        let folder = tempfile::tempdir().unwrap();
+        symlink("self", folder.path().join("self")).unwrap();
+        assert_eq!(links_along(&folder.path().join("self")).len(), MAX_LINKS);
+    }
+}

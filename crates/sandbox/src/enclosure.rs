@@ -1,0 +1,150 @@
+//! What holds a whole box: namespaces of its own, or only a folder and the sandboxes themselves.
+
+use std::net::TcpListener;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use bulkhead_proto::v1::InitSetup;
+use rustix::process::Pid;
+
+use crate::{Launch, Sandbox, SandboxError, in_place};
+
+/// The name in the stage under which the view is mounted.
+pub const VIEW: &str = "view";
+
+/// What enforces a box's sandboxes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Backend {
+    /// With Landlock and seccomp behind them.
+    Namespaces(LandlockAbi),
+    /// Landlock and seccomp in Seatbelt's place, so that all else of a Mac's box can run on Linux.
+    Landlock(LandlockAbi),
+    Seatbelt,
+}
+
+/// The Landlock ABI that a box uses.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct LandlockAbi(pub(crate) u32);
+
+/// Held by the process that keeps a box.
+pub enum Enclosure {
+    #[cfg(target_os = "linux")]
+    Namespaces(Box<crate::linux::Enclosure>),
+    InPlace(in_place::Enclosure),
+}
+
+/// The two returns of a fork.
+pub enum Side<E = Enclosure> {
+    Outside(Pid),
+    Inside(Result<E, SandboxError>),
+}
+
+/// Where a new network listens.
+pub struct Ports<'a> {
+    /// 0 takes any free port.
+    pub proxy: u16,
+    pub receiver: u16,
+    /// Capture every port, if the kernel can.
+    pub use_nftables: bool,
+    /// The ports that are captured otherwise.
+    pub usual: &'a [u16],
+}
+
+pub struct Listeners {
+    pub proxy: TcpListener,
+    pub receiver: TcpListener,
+    /// Only a network namespace has this, and anything to capture.
+    pub dns: Option<OwnedFd>,
+    pub capture: Vec<OwnedFd>,
+    /// Why only the usual ports are captured.
+    pub shortfall: Option<String>,
+}
+
+impl Backend {
+    /// Nothing can be shown under another path, and the loopback and the pids are the host's.
+    pub fn are_in_place(self) -> bool {
+        !matches!(self, Self::Namespaces(_))
+    }
+
+    pub fn landlock(self) -> Option<LandlockAbi> {
+        match self {
+            Self::Namespaces(landlock) | Self::Landlock(landlock) => Some(landlock),
+            Self::Seatbelt => None,
+        }
+    }
+}
+
+impl LandlockAbi {
+    /// The first that can refuse a connection to a Unix socket by its path.
+    pub(crate) const GUARDS_SOCKETS: u32 = 9;
+
+    pub fn number(self) -> u32 {
+        self.0
+    }
+
+    /// Whether a socket inside a grant is out of reach without being hidden.
+    pub fn guards_sockets(self) -> bool {
+        self.0 >= Self::GUARDS_SOCKETS
+    }
+}
+
+impl Enclosure {
+    /// Forks. The child is in a session of its own, with the empty folder `stage` as its working directory.
+    pub fn fork(stage: &Path, backend: Backend) -> Result<Side, SandboxError> {
+        Ok(match backend {
+            #[cfg(target_os = "linux")]
+            Backend::Namespaces(landlock) => crate::linux::Enclosure::fork(stage, landlock)?
+                .map(|inside| Self::Namespaces(inside.into())),
+            _ => in_place::Enclosure::fork(stage, backend)?.map(Self::InPlace),
+        })
+    }
+
+    /// Makes the next network for workloads, and the temporary folder that goes with it.
+    pub fn open_network(&mut self, ports: &Ports<'_>) -> Result<Listeners, SandboxError> {
+        match (self, ports) {
+            #[cfg(target_os = "linux")]
+            (Self::Namespaces(enclosure), ports) => enclosure.open_network(ports),
+            (Self::InPlace(enclosure), _) => enclosure.open_network(),
+        }
+    }
+
+    /// Returns at once. In the child, `forked` runs first and `confined` just before the exec. If a
+    /// step fails, `failed` runs and the child exits.
+    pub fn spawn(
+        &self,
+        sandbox: &Sandbox,
+        launch: &Launch<'_>,
+        forked: impl FnOnce(),
+        confined: impl FnOnce(InitSetup),
+        failed: impl FnOnce(SandboxError),
+    ) -> Result<Pid, SandboxError> {
+        match self {
+            #[cfg(target_os = "linux")]
+            Self::Namespaces(enclosure) => {
+                enclosure.spawn(sandbox, launch, forked, confined, failed)
+            }
+            Self::InPlace(enclosure) => enclosure.spawn(sandbox, launch, forked, confined, failed),
+        }
+    }
+}
+
+impl<E> Side<E> {
+    fn map(self, wrap: impl FnOnce(E) -> Enclosure) -> Side {
+        match self {
+            Self::Outside(pid) => Side::Outside(pid),
+            Self::Inside(enclosure) => Side::Inside(enclosure.map(wrap)),
+        }
+    }
+}
+
+impl Listeners {
+    pub fn sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        let others = self.dns.iter().chain(&self.capture).map(AsFd::as_fd);
+        [self.proxy.as_fd(), self.receiver.as_fd()].into_iter().chain(others)
+    }
+}
+
+/// The temporary folder of a network's workloads.
+pub fn tmp_in(stage: &Path, network: usize) -> PathBuf {
+    stage.join(format!("tmp-{network}"))
+}

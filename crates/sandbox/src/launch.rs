@@ -1,0 +1,48 @@
+//! The first and the last step of starting a program in a sandbox, whatever confines it.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::path::Path;
+
+use bulkhead_proto::text;
+use rustix::process::{Resource, Rlimit, setrlimit};
+
+use crate::{SandboxError, SandboxKind, sys};
+
+/// The first program of a sandbox.
+pub struct Launch<'a> {
+    /// As the sandbox sees it.
+    pub program: &'a Path,
+    pub argv: Vec<Vec<u8>>,
+    /// Its whole environment.
+    pub env: &'a [Vec<u8>],
+    /// Standard input, output and error, the only descriptors that it gets.
+    pub stdio: [BorrowedFd<'a>; 3],
+}
+
+impl Launch<'_> {
+    pub(crate) fn exec_if(
+        &self,
+        confined: Result<(), SandboxError>,
+        failed: impl FnOnce(SandboxError),
+    ) -> ! {
+        let Err(error) = confined.and_then(|()| {
+            sys::reset_signals(0);
+            let descriptors: Vec<_> = (0..).zip(self.stdio).collect();
+            sys::exec(&text::bytes(self.program), &self.argv, self.env, &descriptors, || ())
+                .map_err(|source| SandboxError::Exec { path: self.program.into(), source })
+        });
+        failed(error);
+        sys::exit_now(125)
+    }
+}
+
+pub(crate) fn detach(occupant: &SandboxKind) -> io::Result<()> {
+    rustix::process::setsid()?;
+    if let SandboxKind::Service(_) = occupant {
+        // A core file would put secrets and file contents on disk.
+        setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
+        sys::raise_file_limit()?;
+    }
+    Ok(())
+}

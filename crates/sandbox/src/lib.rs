@@ -1,0 +1,29 @@
+//! Builds sandboxes from one OS-neutral description.
+//!
+//! Trusts the description, which the launcher derives from the operator's config. Does not trust the
+//! filesystem that it names: an agent may be changing that while a sandbox is built.
+
+mod description;
+mod enclosure;
+mod error;
+mod in_place;
+mod launch;
+#[cfg(target_os = "linux")]
+pub mod linux;
+#[cfg(target_os = "macos")]
+mod macos;
+pub mod seatbelt;
+mod signals;
+pub mod sys;
+
+pub use description::{Access, Exposure, Network, Sandbox, SandboxKind, Service, links_along};
+pub use enclosure::{Backend, Enclosure, LandlockAbi, Listeners, Ports, Side, VIEW, tmp_in};
+pub use error::SandboxError;
+pub use in_place::{MEMBER, Stage};
+pub use launch::Launch;
+#[cfg(target_os = "linux")]
+use linux::in_place as os;
+#[cfg(target_os = "macos")]
+use macos as os;
+pub use os::{JobRules, path_of};
+pub use signals::Signals;

@@ -1,0 +1,113 @@
+//! A process confines itself where it stands, with Landlock and seccomp and no namespace.
+//!
+//! With no mounts, nothing can be covered. A folder that holds something hidden can be listed, and
+//! its other entries are allowed one by one. So no name in that folder can be made or removed.
+
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::{fs, io};
+
+use ::landlock::{Access as _, AccessFs, Scope};
+use rustix::process::{self, DumpableBehavior};
+use rustix::thread::{self, CapabilitySet, CapabilitySets};
+
+use super::landlock::{self, CHANGE_CONTENT, Layer, READ, Rights, rights_of};
+use super::root::open_exact;
+use super::seccomp::{self, Sockets};
+use super::{LandlockAbi, layout, sys};
+use crate::{Network, Sandbox, SandboxError, SandboxKind};
+
+#[derive(Debug, Clone)]
+pub struct Confinement {
+    /// Each exposure stays at its source. One that is absent is skipped.
+    pub sandbox: Sandbox,
+}
+
+impl From<Sandbox> for Confinement {
+    fn from(sandbox: Sandbox) -> Self {
+        Self { sandbox }
+    }
+}
+
+impl Confinement {
+    /// The process must have one thread. A second call puts it out of reach of those that made only one.
+    pub fn apply(&self, landlock: LandlockAbi) -> Result<(), SandboxError> {
+        sys::clear_environment().map_err(SandboxError::DropPrivileges)?;
+        let abi = landlock.abi();
+        let Sandbox { dials, listens, .. } = &self.sandbox;
+        let mut layer =
+            Layer::with_ports(abi, Rights::all(), Scope::from_all(abi), dials, listens)?;
+        for (path, rights) in self.rules() {
+            self.allow(&mut layer, path, landlock::unless_it_runs_a_list(&self.sandbox, rights))?;
+        }
+        landlock::allow_programs(&mut layer, &self.sandbox)?;
+        drop_privileges(&self.sandbox.occupant).map_err(SandboxError::DropPrivileges)?;
+        layer.apply()?;
+        if let SandboxKind::Workload { .. } = self.sandbox.occupant {
+            let has_network = self.sandbox.network == Network::Host;
+            seccomp::restrict_on_the_host(&Sockets {
+                // Or it could speak to the decider, and to the desktop.
+                unix: landlock.guards_sockets(),
+                tcp: has_network || !dials.is_empty(),
+                listens: !listens.is_empty(),
+                other_protocols: has_network,
+            })?;
+        }
+        Ok(seccomp::restrict(&self.sandbox)?)
+    }
+
+    fn rules(&self) -> Vec<(&Path, Rights)> {
+        let exposures = self.sandbox.exposures.iter();
+        let mut rules: Vec<_> =
+            exposures.map(|exposure| (&*exposure.source, rights_of(exposure.access))).collect();
+        if let SandboxKind::Workload { .. } = self.sandbox.occupant {
+            // Landlock keeps another process's memory, variables and descriptors closed.
+            rules.push((Path::new("/proc"), READ));
+            let devices = layout::DEVICES.into_iter().filter(|path| *path != "/dev/tty");
+            rules
+                .extend(devices.map(|path| (Path::new(path), CHANGE_CONTENT | AccessFs::ReadFile)));
+        }
+        rules
+    }
+
+    fn allow(&self, layer: &mut Layer, path: &Path, rights: Rights) -> Result<(), SandboxError> {
+        let hidden = &self.sandbox.hidden;
+        if hidden.contains(path) {
+            return Ok(());
+        }
+        // A link gets no rule, and what cannot be opened now stays closed.
+        let Ok(target) = open_exact(path) else { return Ok(()) };
+        let frozen = &self.sandbox.frozen;
+        let rights = if frozen.contains(path) { rights & READ } else { rights };
+        let writes = rights.intersects(CHANGE_CONTENT);
+        if !hidden
+            .iter()
+            .chain(frozen.iter().filter(|_| writes))
+            .any(|inside| inside.starts_with(path))
+        {
+            return layer.allow(target.as_fd(), rights);
+        }
+        // A second layer is built from the same listing, so a tree that is only written needs it too.
+        layer.allow(target.as_fd(), AccessFs::ReadDir.into())?;
+        let mut entries = fs::read_dir(path).into_iter().flatten().flatten();
+        entries.try_for_each(|entry| self.allow(layer, &entry.path(), rights))
+    }
+}
+
+/// Keeps each descendant of this process from escaping a tracer that follows its parent.
+pub fn keep_children_traced() -> Result<(), SandboxError> {
+    Ok(seccomp::keep_children_traced()?)
+}
+
+fn drop_privileges(occupant: &SandboxKind) -> io::Result<()> {
+    // Other programs of the same user then cannot trace it, or read its memory or its variables.
+    process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    if let SandboxKind::Service(_) = occupant {
+        sys::raise_file_limit()?;
+    }
+    let none = CapabilitySet::empty();
+    let sets = CapabilitySets { effective: none, permitted: none, inheritable: none };
+    thread::set_capabilities(None, sets)?;
+    // Not even uid 0 then gets a capability back at exec.
+    Ok(thread::set_no_new_privs(true)?)
+}

@@ -1,0 +1,158 @@
+//! The namespaces that hold a whole box, and what its sandboxes share.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
+use rustix::process::{Signal, getegid, geteuid};
+
+use super::{LandlockAbi, Listeners, Ports, ResourceLimits, Side, network, sys};
+use crate::{SandboxError, VIEW};
+
+const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
+
+/// Held by the first process of a box's namespaces, the only one with the right to mount.
+#[derive(Debug)]
+pub struct Enclosure {
+    /// A tmpfs that only the box's mount namespace sees, so nothing in it outlives the box.
+    stage: PathBuf,
+    pub(super) landlock: LandlockAbi,
+    /// The workloads' network namespaces.
+    pub(super) networks: Vec<OwnedFd>,
+    /// For the workloads. No service is under them.
+    pub resource_limits: ResourceLimits,
+}
+
+/// The mounted governed view. Dropping it lets the connection end with its last server.
+#[derive(Debug)]
+pub struct View {
+    /// Never read: requests that a dead server had taken must end with that server's own copy.
+    device: File,
+}
+
+impl Enclosure {
+    pub(super) const NEW_ROOT: &str = "root";
+    pub(super) const EMPTY_FILE: &str = "empty";
+
+    /// Forks. The child is the first process of new namespaces, in a session of its own, with a
+    /// tmpfs over the empty folder `stage` as its working directory.
+    pub fn fork(stage: &Path, landlock: LandlockAbi) -> Result<Side<Self>, SandboxError> {
+        let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
+        let namespaces = libc::CLONE_NEWUSER | libc::CLONE_NEWPID | libc::CLONE_NEWNS;
+        Ok(match sys::fork_into(namespaces).map_err(SandboxError::UserNamespace)? {
+            Some(pid) => Side::Outside(pid),
+            None => Side::Inside(Self::settle(stage, landlock, uid, gid)),
+        })
+    }
+
+    fn settle(
+        stage: &Path,
+        landlock: LandlockAbi,
+        uid: u32,
+        gid: u32,
+    ) -> Result<Self, SandboxError> {
+        let enter = || -> io::Result<()> {
+            rustix::process::setsid()?;
+            // A closed link tells this process that its parent is gone. It must be awake to see it.
+            rustix::process::set_parent_process_death_signal(Some(Signal::CONT))?;
+            keep_identity(uid, gid)?;
+            // A mount that the host makes later must not appear, writable, in a read-only grant.
+            Ok(mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?)
+        };
+        enter().map_err(SandboxError::UserNamespace)?;
+
+        let furnish = || -> io::Result<()> {
+            mount("tmpfs", stage, "tmpfs", INERT, c"mode=0700")?;
+            std::env::set_current_dir(stage)?;
+            for folder in [Self::NEW_ROOT, VIEW] {
+                fs::create_dir(folder)?;
+            }
+            let empty = File::create(Self::EMPTY_FILE)?;
+            Ok(rustix::fs::fchmod(empty, rustix::fs::Mode::empty())?)
+        };
+        furnish().map_err(SandboxError::mount(stage))?;
+        Ok(Self {
+            stage: stage.into(),
+            landlock,
+            networks: Vec::new(),
+            resource_limits: ResourceLimits::NONE,
+        })
+    }
+
+    /// Without this, a box would start and then refuse each command with no word of why.
+    pub fn check_tracing() -> Result<(), SandboxError> {
+        let yama = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+        match yama.trim().parse() {
+            Ok(scope @ 2..) => Err(SandboxError::Yama { scope }),
+            _ => Ok(()),
+        }
+    }
+
+    /// So that a box is refused before anything of it is created.
+    pub fn check_fuse() -> Result<(), SandboxError> {
+        open_fuse().map(drop)
+    }
+
+    pub fn stage(&self) -> &Path {
+        &self.stage
+    }
+
+    /// Where this process finds what the workloads of a network see as `/tmp`.
+    pub fn tmp(&self, network: usize) -> PathBuf {
+        crate::tmp_in(&self.stage, network)
+    }
+
+    /// Mounts a `/proc` that shows the box's processes under the pids that this process knows.
+    pub fn mount_proc(&self, place: &Path) -> Result<(), SandboxError> {
+        fs::create_dir(place)
+            .and_then(|()| Ok(mount("proc", place, "proc", INERT | MountFlags::NOEXEC, None)?))
+            .map_err(SandboxError::Proc)
+    }
+
+    /// Makes the next network for workloads, and the `/tmp` that goes with it.
+    pub fn open_network(&mut self, ports: &Ports<'_>) -> Result<Listeners, SandboxError> {
+        let tmp = self.tmp(self.networks.len());
+        fs::create_dir(&tmp)
+            .and_then(|()| Ok(mount("tmpfs", &tmp, "tmpfs", INERT, c"mode=1777")?))
+            .map_err(SandboxError::mount(&tmp))?;
+        let (namespace, listeners) = network::open(ports).map_err(SandboxError::Network)?;
+        self.networks.push(namespace);
+        Ok(listeners)
+    }
+
+    /// Mounts the view. Calls on it wait until a server reads from [`View::serving_copy`].
+    pub fn mount_view(&self) -> Result<View, SandboxError> {
+        let device = open_fuse()?;
+        let options = format!(
+            "fd={},rootmode=40000,user_id={},group_id={}",
+            device.as_raw_fd(),
+            geteuid().as_raw(),
+            getegid().as_raw()
+        );
+        let flags = nix::mount::MsFlags::MS_NOSUID | nix::mount::MsFlags::MS_NODEV;
+        nix::mount::mount(Some("bulkhead"), VIEW, Some("fuse"), flags, Some(options.as_str()))
+            .map_err(|errno| SandboxError::Fuse(errno.into()))?;
+        Ok(View { device })
+    }
+}
+
+impl View {
+    pub fn serving_copy(&self) -> Result<OwnedFd, SandboxError> {
+        let copy = open_fuse()?;
+        sys::clone_fuse(copy.as_fd(), self.device.as_fd()).map_err(SandboxError::Fuse)?;
+        Ok(copy.into())
+    }
+}
+
+/// In a new user namespace, makes this process the user that it was outside.
+pub(super) fn keep_identity(uid: u32, gid: u32) -> io::Result<()> {
+    fs::write("/proc/self/setgroups", "deny")?;
+    fs::write("/proc/self/uid_map", format!("{uid} {uid} 1"))?;
+    fs::write("/proc/self/gid_map", format!("{gid} {gid} 1"))
+}
+
+fn open_fuse() -> Result<File, SandboxError> {
+    File::options().read(true).write(true).open("/dev/fuse").map_err(SandboxError::Fuse)
+}

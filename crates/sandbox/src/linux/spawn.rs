@@ -1,0 +1,97 @@
+//! Starts a program in a new sandbox. Confinement reads top to bottom in [`Enclosure::confine`].
+
+use std::io;
+use std::os::fd::AsFd;
+
+use bulkhead_proto::v1::InitSetup;
+use rustix::io::Errno;
+use rustix::process::Pid;
+use rustix::thread::{self, CapabilitySet, CapabilitySets, LinkNameSpaceType};
+
+use super::{Enclosure, Launch, ResourceLimits, landlock, layout, root, seccomp};
+use crate::{Network, Sandbox, SandboxError, SandboxKind, Service};
+
+impl Enclosure {
+    /// Returns at once. In the child, `forked` runs first and `confined` just before the exec. If a
+    /// step fails, `failed` runs and the child exits.
+    pub fn spawn(
+        &self,
+        sandbox: &Sandbox,
+        launch: &Launch<'_>,
+        forked: impl FnOnce(),
+        confined: impl FnOnce(InitSetup),
+        failed: impl FnOnce(SandboxError),
+    ) -> Result<Pid, SandboxError> {
+        let mut namespaces = libc::CLONE_NEWNS | libc::CLONE_NEWIPC;
+        // The files checkpoint must see every caller, so it stays above their pid namespaces.
+        if sandbox.occupant != SandboxKind::Service(Service::Files) {
+            namespaces |= libc::CLONE_NEWPID;
+        }
+        let resource_limits = match sandbox.occupant {
+            SandboxKind::Workload { .. } => &self.resource_limits,
+            _ => &ResourceLimits::NONE,
+        };
+        if let Some(child) = resource_limits.fork_into(namespaces).map_err(SandboxError::Fork)? {
+            return Ok(child);
+        }
+        forked();
+        launch.exec_if(self.confine(sandbox, resource_limits).map(confined), failed)
+    }
+
+    fn confine(
+        &self,
+        sandbox: &Sandbox,
+        resource_limits: &ResourceLimits,
+    ) -> Result<InitSetup, SandboxError> {
+        self.join(sandbox.network).map_err(SandboxError::Network)?;
+        if let SandboxKind::Workload { .. } = sandbox.occupant {
+            // When memory runs out, the kernel is to kill the agent's code before a service or one of
+            // the operator's programs. It fails only if the operator's score is higher already.
+            let _ = std::fs::write("/proc/self/oom_score_adj", "500");
+        }
+        let tmp = self.tmp(if let Network::Box(number) = sandbox.network { number } else { 0 });
+        let layout = layout::lay_out(sandbox, &tmp);
+        // Scaffolds must be open to their occupant whatever the operator's umask.
+        rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
+        resource_limits.before_root(&tmp)?;
+        root::enter(&layout, self.stage())?;
+        resource_limits.after_root()?;
+        drop_privileges(&sandbox.occupant).map_err(SandboxError::DropPrivileges)?;
+        let setup = landlock::restrict(sandbox, &layout, self.landlock)?;
+        seccomp::restrict(sandbox)?;
+        Ok(setup)
+    }
+
+    fn join(&self, network: Network) -> io::Result<()> {
+        match network {
+            Network::Host => Ok(()),
+            Network::None => Ok(nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNET)?),
+            Network::Box(number) => {
+                let namespace = self.networks.get(number).ok_or(Errno::NETDOWN)?;
+                Ok(thread::move_into_link_name_space(
+                    namespace.as_fd(),
+                    Some(LinkNameSpaceType::Network),
+                )?)
+            }
+        }
+    }
+}
+
+fn drop_privileges(occupant: &SandboxKind) -> io::Result<()> {
+    crate::launch::detach(occupant)?;
+    // With an empty bounding set, not even uid 0 gets a capability back at exec.
+    for bit in 0..u64::BITS {
+        match thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit))
+        {
+            // The kernel knows no further capability.
+            Err(Errno::INVAL) => break,
+            other => other?,
+        }
+    }
+    let none = CapabilitySet::empty();
+    thread::set_capabilities(
+        None,
+        CapabilitySets { effective: none, permitted: none, inheritable: none },
+    )?;
+    Ok(thread::set_no_new_privs(true)?)
+}

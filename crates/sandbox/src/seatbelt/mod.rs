@@ -1,0 +1,170 @@
+//! Renders a description as a Seatbelt profile. Touches no file, so it runs and is tested on any host.
+//!
+//! Of the rules on one operation, the last that matches wins, and a rule that names the operation wins over
+//! one with a wildcard. So paths go from the top down, and every rule on files names its operations too.
+
+mod basics;
+mod spelling;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use crate::{Access, Network, Sandbox, SandboxError, SandboxKind, Service};
+use spelling::{any_case, quoted};
+
+const LOOK: &str = "file-read-metadata file-test-existence";
+const READ: &str =
+    "file-read* file-read-data file-read-metadata file-test-existence file-map-executable";
+const WRITE: &str = "file-write* file-write-create file-write-data file-write-mode file-write-times \
+                     file-write-unlink file-write-xattr file-link";
+const RUN: &str = "process-exec";
+const SOCKETS: &str = "network-bind network-inbound network-outbound";
+/// The volume with the user's files is also reached under this path.
+const DATA_VOLUME: &str = "/System/Volumes/Data";
+
+type Result<T> = std::result::Result<T, SandboxError>;
+
+struct Profile<'a> {
+    sandbox: &'a Sandbox,
+    text: String,
+}
+
+pub fn profile(sandbox: &Sandbox) -> Result<String> {
+    let mut profile = Profile { sandbox, text: basics::FIRST.into() };
+    profile.text += match sandbox.occupant {
+        SandboxKind::Workload { .. } => basics::WORKLOAD,
+        SandboxKind::Service(_) => basics::SERVICE,
+    };
+    profile.network();
+    profile.files()?;
+    profile.ways_in()?;
+    Ok(profile.text + basics::LAST)
+}
+
+impl Profile<'_> {
+    fn rule(&mut self, verdict: &str, operations: &str, filter: &str) {
+        self.text += &format!("({verdict} {operations} {filter})\n");
+    }
+
+    fn network(&mut self) {
+        let Sandbox { network, dials, listens, occupant, .. } = self.sandbox;
+        if *network == Network::Host {
+            self.text += basics::INTERNET;
+        }
+        for port in dials.iter().chain(listens) {
+            self.rule("allow", "network-outbound", &format!("(remote tcp \"localhost:{port}\")"));
+        }
+        for port in listens {
+            self.rule(
+                "allow",
+                "network-bind network-inbound",
+                &format!("(local tcp \"localhost:{port}\")"),
+            );
+        }
+        // It is handed its listeners, and can bind no other.
+        if *occupant == SandboxKind::Service(Service::Egress) {
+            self.rule("allow", "network-inbound", "(local tcp \"localhost:*\")");
+        }
+    }
+
+    fn files(&mut self) -> Result<()> {
+        let Sandbox { exposures, hidden, frozen, programs, .. } = self.sandbox;
+        let mut accesses = BTreeMap::<&PathBuf, BTreeSet<Access>>::new();
+        for exposure in exposures {
+            if exposure.source != exposure.path {
+                let (path, cause) =
+                    (exposure.source.clone(), "it would be shown under another path");
+                return Err(SandboxError::Unspeakable { path, cause });
+            }
+            accesses.entry(&exposure.path).or_default().insert(exposure.access);
+        }
+        let listed = programs.iter().flatten();
+        let paths: BTreeSet<_> =
+            accesses.keys().copied().chain(hidden).chain(frozen).chain(listed).collect();
+        for path in paths {
+            for access in accesses.get(path).into_iter().flatten() {
+                self.allow(path, *access)?;
+            }
+            if programs.as_ref().is_some_and(|programs| programs.contains(path)) {
+                self.rule("allow", RUN, &format!("(subpath {})", quoted(path)?));
+            }
+            if hidden.contains(path) {
+                self.deny(path, &format!("{READ} {WRITE} {RUN} {SOCKETS}"))?;
+            } else if frozen.contains(path) {
+                self.deny(path, WRITE)?;
+            }
+        }
+        // After all else, since a grant inside another would lift these.
+        let writable = || exposures.iter().filter(|exposure| exposure.access.writes());
+        let is_writable =
+            |path: &&Path| writable().any(|exposure| path.starts_with(&exposure.path));
+        let above = hidden.iter().chain(frozen).flat_map(|path| path.ancestors().skip(1));
+        let tops = writable().map(|exposure| exposure.path.as_path());
+        // A rename would take a rule's path away from its file, and a link would lead it to another.
+        for path in above.filter(is_writable).chain(tops).collect::<BTreeSet<_>>() {
+            let itself = format!("(literal {})", quoted(path)?);
+            self.rule("deny", "file-write-unlink", &itself);
+            self.rule(
+                "deny",
+                "file-write-create",
+                &format!("(require-all {itself} (vnode-type SYMLINK))"),
+            );
+        }
+        Ok(())
+    }
+
+    fn allow(&mut self, path: &Path, access: Access) -> Result<()> {
+        let tree = format!("(subpath {})", quoted(path)?);
+        self.rule("allow", if access.reads() { READ } else { LOOK }, &tree);
+        if access == Access::List {
+            self.rule(
+                "allow",
+                "file-read-data",
+                &format!("(require-all {tree} (vnode-type DIRECTORY))"),
+            );
+        }
+        if access.reads() && self.sandbox.programs.is_none() {
+            self.rule("allow", RUN, &tree);
+        }
+        if access.writes() {
+            self.rule("allow", WRITE, &tree);
+        }
+        match access {
+            Access::Connect => self.rule("allow", "network-outbound", &tree),
+            Access::Full => self.rule("allow", SOCKETS, &tree),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn deny(&mut self, path: &Path, operations: &str) -> Result<()> {
+        let twin = Path::new(DATA_VOLUME).join(path.strip_prefix("/").unwrap_or(path));
+        let mut filters = format!("(subpath {}) (subpath {})", quoted(path)?, quoted(&twin)?);
+        // Where it is absent, the sandbox could make it under another spelling that the volume takes for the same.
+        let mut around = self.sandbox.exposures.iter().filter(|exposure| exposure.access.writes());
+        if let Some(tree) =
+            around.find(|exposure| path.starts_with(&exposure.path) && path != exposure.path)
+        {
+            filters += &format!(
+                " (require-all (subpath {}) (regex #\"{}\"))",
+                quoted(&tree.path)?,
+                any_case(path, &tree.path)
+            );
+        }
+        self.rule("deny", operations, &filters);
+        Ok(())
+    }
+
+    /// The folders and the links on the way to what it can see.
+    fn ways_in(&mut self) -> Result<()> {
+        let Sandbox { exposures, hidden, folders, links, .. } = self.sandbox;
+        let shown =
+            exposures.iter().map(|exposure| &exposure.path).filter(|path| !hidden.contains(*path));
+        let above = shown.flat_map(|path| path.ancestors().skip(1));
+        let entered = folders.iter().chain(links.keys()).flat_map(|path| path.ancestors());
+        for path in above.chain(entered).collect::<BTreeSet<_>>() {
+            self.rule("allow", LOOK, &format!("(literal {})", quoted(path)?));
+        }
+        Ok(())
+    }
+}

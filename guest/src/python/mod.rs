@@ -1,0 +1,157 @@
+//! bashkit's CPython, on the same files as the shell.
+//!
+//! bashkit gives it all of its input first and takes its output last. So a prelude moves its
+//! streams to paths that the view answers for, and then runs the command line.
+
+mod databases;
+mod gateway;
+mod written;
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use bashkit::{CPythonLimits, ExecOptions, HttpLimits, Metadata, NetworkAllowlist};
+
+use self::databases::Databases;
+use self::gateway::Gateway;
+use self::written::Written;
+use crate::job::{CHUNK, Job, lock, write_all};
+use crate::shell::{self, FOREVER, NO_LIMIT};
+use crate::view::{Contents, Overlay, View};
+use crate::{escape, notice};
+
+const PRELUDE: &str = include_str!("prelude.py");
+/// The most that bashkit gives its guest.
+const MEMORY_BYTES: usize = 1 << 30;
+
+pub fn run(job: &Job, args: &[String]) -> i32 {
+    execute(job, args).unwrap_or_else(|error| job.failure("python3", &error))
+}
+
+fn execute(job: &Job, args: &[String]) -> io::Result<i32> {
+    let channels = Channels(job.clone(), Mutex::default(), Mutex::default());
+    let view = Arc::new(View::new(job, Contents::Bytes, Box::new(channels)));
+    view.seeks_all_but(args);
+    let limits = CPythonLimits::default()
+        .max_duration(FOREVER)
+        .max_memory(MEMORY_BYTES)
+        .max_output(MEMORY_BYTES)
+        .max_http_requests(NO_LIMIT);
+    let timeout = std::time::Duration::from_secs(600);
+    let mut bash = shell::builder(job, view)
+        .builtin_filter(|name| name == "python3")
+        .cpython_with_limits(limits)
+        // The gateway decides each request.
+        .network(NetworkAllowlist::allow_all().block_private_ips(false))
+        .http_limits(HttpLimits { timeout, max_response_bytes: MEMORY_BYTES / 4 })
+        .http_transport(Arc::new(Gateway::new(job)))
+        .build();
+    let terminals = [&job.stdin, &job.stdout, &job.stderr].map(rustix::termios::isatty);
+    let terminals = terminals.map(|is| if is { "1" } else { "0" }).concat();
+    let start = "exec(compile(open('/dev/bulkhead/prelude').read(), '<bulkhead>', 'exec'), {})";
+    let words = ["-c".to_owned(), start.to_owned(), terminals];
+    let options = ExecOptions::new().positional([&words, args].concat());
+    let result = shell::block_on(bash.exec_with_options("python3 \"$@\"", options))?;
+    let result = result.map_err(io::Error::other)?;
+    job.write(result.stdout.as_bytes())?;
+    write_all(&job.stderr, result.stderr.as_bytes())?;
+    Ok(result.exit_code)
+}
+
+fn from_hex(digits: &str) -> PathBuf {
+    let byte = |pair| u8::from_str_radix(std::str::from_utf8(pair).ok()?, 16).ok();
+    bulkhead_proto::text::path(&digits.as_bytes().chunks(2).filter_map(byte).collect::<Vec<_>>())
+        .into()
+}
+
+/// What the prelude asks for by reading `/dev/bulkhead/CHANNEL[/NUMBER/PATH]`. WASI has no modes.
+struct Channels(Job, Mutex<Written>, Mutex<Databases>);
+
+impl Channels {
+    /// SQLite holds its journal in memory, and finds an empty one under that name.
+    fn is_journal(&self, path: &Path) -> bool {
+        lock(&self.2).is_journal(&escape::path(path))
+    }
+}
+
+/// The channel, its number, and the rest.
+fn request(path: &Path) -> Option<(&str, u32, String)> {
+    let mut words = path.to_str()?.strip_prefix("/dev/bulkhead/")?.split('/');
+    let channel = words.next()?;
+    let number = words.next().and_then(|number| number.parse().ok()).unwrap_or(0);
+    Some((channel, number, words.collect()))
+}
+
+impl Overlay for Channels {
+    fn stat(&self, path: &Path) -> Option<Metadata> {
+        (path.starts_with("/dev/bulkhead") || self.is_journal(path)).then(Metadata::default)
+    }
+
+    fn write(&self, path: &Path, content: &[u8]) -> Option<io::Result<()>> {
+        let (files, mut written) = (self.0.files(), lock(&self.1));
+        let Some(request) = request(path) else {
+            return lock(&self.2).write(files, &escape::path(path), content);
+        };
+        match request {
+            ("file", number, _) => Some(written.settle(files, number, content)),
+            ("add", number, at) => Some(written.add(files, number, at.parse().ok()?, content)),
+            _ => None,
+        }
+    }
+
+    fn loaded(&self, path: &Path, content: Vec<u8>) -> io::Result<Vec<u8>> {
+        lock(&self.2).load(self.0.files(), &escape::path(path), content)
+    }
+
+    fn making_folder(&self, path: &Path) -> io::Result<()> {
+        lock(&self.2).begin(&escape::path(path))
+    }
+
+    fn remove(&self, path: &Path) -> Option<io::Result<()>> {
+        self.is_journal(path).then_some(Ok(()))
+    }
+
+    fn moved(&self, from: &Path, to: Option<&Path>) {
+        lock(&self.2).end(from);
+        lock(&self.1).moved(self.0.files(), from, to);
+    }
+
+    fn read(&self, path: &Path) -> Option<io::Result<Vec<u8>>> {
+        if self.is_journal(path) {
+            return Some(Ok(Vec::new()));
+        }
+        let (channel, number, rest) = request(path)?;
+        let (files, path, mut written) = (self.0.files(), from_hex(&rest), lock(&self.1));
+        Some(match channel {
+            "prelude" => Ok(PRELUDE.into()),
+            "stat" => files.stat(&path, number == 1).map(|found| found.mode.to_string().into()),
+            "chmod" => files.set_mode(&path, number).map(|()| Vec::new()),
+            "open" => written.open(files, &path, number).map(|it| it.to_string().into()),
+            "file" => written.start(number),
+            "path" => written.path(number).map(bulkhead_proto::text::bytes),
+            "cut" => written.cut(files, number, rest.parse().ok()?).map(|()| Vec::new()),
+            "close" => {
+                written.close(number);
+                Ok(Vec::new())
+            }
+            // bashkit answers for `/dev/fd` itself.
+            "fd" => {
+                std::fs::File::open(format!("/dev/fd/{number}")).and_then(crate::files::read_whole)
+            }
+            "umask" => Ok(self.0.umask.to_string().into()),
+            "input" => {
+                let mut chunk = vec![0; CHUNK];
+                self.0.read(&mut chunk).map(|length| chunk.into_iter().take(length).collect())
+            }
+            "denial" => {
+                let sentence = self.0.process.files.take_denial();
+                if !sentence.is_empty() {
+                    notice::say(&sentence);
+                }
+                Ok(escape::decode(sentence))
+            }
+            _ => Err(io::ErrorKind::NotFound.into()),
+        })
+    }
+}

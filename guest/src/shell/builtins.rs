@@ -1,0 +1,158 @@
+//! Builtins that the interpreter puts into scripts. A script gains nothing by calling one.
+
+use std::sync::{Arc, Weak};
+
+use bashkit::{
+    Builtin, BuiltinContext, Command, CommandContext, CommandStatus, ControlFlow, Error,
+    ExecResult, ExecutionPlan, Result, SubCommand, async_trait,
+};
+
+use super::bridge::{External, Naming, OwnPipe};
+use super::listing::{TYPED, Typed};
+use super::{Shell, lines};
+use crate::escape::{self, Whole};
+use crate::job::{CHUNK, unsupported};
+
+pub const BEGIN: &str = "bulkhead-begin";
+/// Does nothing, but bashkit first buffers the stage's pipe for it.
+pub const DRAIN: &str = "bulkhead-drain";
+pub const OWN: &str = "bulkhead-own";
+pub const EXEC: &str = "bulkhead-exec";
+/// Ends the shell, which cannot do what its argument says.
+pub const REFUSE: &str = "bulkhead-refuse";
+pub const EXPORT: &str = "bulkhead-export";
+/// With a function's name in hexadecimal after it, this variable carries it to a nested shell.
+pub const FUNCTION_VARIABLE: &str = "BASH_FUNC_";
+pub const FEED: &str = "bulkhead-feed";
+pub const NAMED: &str = "bulkhead-named";
+
+pub fn register(shell: &Arc<Shell>) {
+    let (registry, weak) = (&shell.names.registry, || Arc::downgrade(shell));
+    registry.insert(BEGIN, Arc::new(Plain(weak(), begin)));
+    registry.insert(REFUSE, Arc::new(Refuse(weak())));
+    registry.insert(DRAIN, Arc::new(Plain(weak(), |_, _| 0)));
+    registry.insert(OWN, Arc::new(OwnPipe(weak())));
+    registry.insert(NAMED, Arc::new(External { shell: weak(), naming: Naming::Given }));
+    registry.insert(EXEC, Arc::new(External { shell: weak(), naming: Naming::Last }));
+    registry.insert(EXPORT, Arc::new(Export));
+    registry.insert("times", Arc::new(Plain(weak(), |shell, _| refuse(shell, "times"))));
+    registry.insert("ulimit", Arc::new(Plain(weak(), |shell, _| refuse(shell, "ulimit"))));
+    registry.insert_command(FEED, Feed(weak()));
+    registry.insert(TYPED, Arc::new(Typed(weak())));
+    lines::register(shell);
+}
+
+pub fn found(shell: &Weak<Shell>) -> Box<dyn Builtin> {
+    Box::new(External { shell: shell.clone(), naming: Naming::Found })
+}
+
+/// A builtin that prints nothing and never waits.
+pub struct Plain(pub Weak<Shell>, pub fn(&Shell, BuiltinContext<'_>) -> i32);
+
+#[async_trait]
+impl Builtin for Plain {
+    async fn execute(&self, context: BuiltinContext<'_>) -> Result<ExecResult> {
+        let shell = self.0.upgrade().ok_or(Error::Cancelled)?;
+        Ok(ExecResult::with_code(String::new(), self.1(&shell, context)))
+    }
+}
+
+/// For a builtin that bashkit only acts out.
+fn refuse(shell: &Shell, name: &str) -> i32 {
+    shell.job.failure(name, &unsupported("this builtin"))
+}
+
+/// Puts the truth in the place of what bashkit invents.
+fn begin(shell: &Shell, context: BuiltinContext<'_>) -> i32 {
+    use rustix::process::{geteuid, getppid, getuid};
+    if let Some(Ok(budget)) = context.execution_budget().map(|it| it.try_with(Clone::clone)) {
+        let _ = shell.names.budget.set(budget);
+    }
+    let (system, processor) = (rustix::system::uname(), std::env::consts::ARCH);
+    let kind = match std::env::consts::OS {
+        "macos" => format!("darwin{}", system.release().to_string_lossy()),
+        other => format!("{other}-gnu"),
+    };
+    for (name, value) in [
+        ("UID", getuid().as_raw().to_string()),
+        ("EUID", geteuid().as_raw().to_string()),
+        ("PPID", getppid().map_or(0, |parent| parent.as_raw_pid()).to_string()),
+        ("HOSTNAME", escape::encode(system.nodename().to_bytes())),
+        ("HOSTTYPE", processor.to_owned()),
+        ("MACHTYPE", format!("{processor}-unknown-{kind}")),
+        ("OSTYPE", kind),
+        ("_UMASK", format!("{:04o}", shell.job.umask)),
+    ] {
+        if name == "_UMASK" || !context.env.contains_key(name) {
+            context.variables.insert(name.into(), value);
+        }
+    }
+    for name in ["HOME", "USER"].into_iter().filter(|name| !context.env.contains_key(*name)) {
+        context.variables.remove(name);
+    }
+    0
+}
+
+struct Refuse(Weak<Shell>);
+
+#[async_trait]
+impl Builtin for Refuse {
+    async fn execute(&self, context: BuiltinContext<'_>) -> Result<ExecResult> {
+        let shell = self.0.upgrade().ok_or(Error::Cancelled)?;
+        let status = shell.job.failure("bash", &unsupported(&context.args.concat()));
+        let control_flow = ControlFlow::Exit(status);
+        Ok(ExecResult { control_flow, ..ExecResult::with_code(String::new(), status) })
+    }
+}
+
+/// `export -f`. bashkit's reaches only its own nested shells.
+struct Export;
+
+#[async_trait]
+impl Builtin for Export {
+    async fn execution_plan(&self, context: &BuiltinContext<'_>) -> Result<Option<ExecutionPlan>> {
+        let export = |name: &String| {
+            let hex = bulkhead_proto::text::hex(name);
+            let (variable, name) = (FUNCTION_VARIABLE.to_owned() + &hex, name.replace('\'', ""));
+            let text = format!("{variable}=$(declare -f '{name}') && export {variable}");
+            SubCommand {
+                name: "eval".into(),
+                args: vec![text],
+                stdin: None,
+                assignments: Vec::new(),
+            }
+        };
+        Ok(Some(ExecutionPlan::Batch {
+            commands: context.args.iter().skip(1).map(export).collect(),
+        }))
+    }
+
+    async fn execute(&self, _: BuiltinContext<'_>) -> Result<ExecResult> {
+        Ok(ExecResult::default())
+    }
+}
+
+/// Gives the job's standard input to a utility that can stream it.
+struct Feed(Weak<Shell>);
+
+#[async_trait]
+impl Command for Feed {
+    async fn execute(&self, context: CommandContext<'_>) -> Result<CommandStatus> {
+        let shell = self.0.upgrade().ok_or(Error::Cancelled)?;
+        let mut whole = Whole::default();
+        loop {
+            let job = shell.job.clone();
+            let read = tokio::task::spawn_blocking(move || {
+                let mut chunk = vec![0; CHUNK];
+                let length = job.read(&mut chunk)?;
+                chunk.truncate(length);
+                std::io::Result::Ok(chunk)
+            });
+            let chunk = read.await.map_err(|_| Error::Cancelled)??;
+            context.stdout.write_all(&shell.contents.inward(whole.next(&chunk))).await?;
+            if chunk.is_empty() {
+                return Ok(CommandStatus::success());
+            }
+        }
+    }
+}

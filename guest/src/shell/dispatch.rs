@@ -1,0 +1,250 @@
+//! Leads each command's name to [`crate::command`].
+//!
+//! bashkit has no one place where a name is looked up, so there are four ways here:
+//!
+//! - Each word of a script's text is registered as a name beforehand. Only these can stream input.
+//! - A computed name that bashkit finds no file for comes to the resolver.
+//! - When bashkit reads a file in order to run it, it is given a `#!` line that names [`FOUND`].
+//! - `bash` and `sh` are its own, so they are given a script that calls [`NAMED`].
+//!
+//! bashkit is left no utility, and cannot start a program. So a name that slipped by could at worst
+//! be read as a script, as `source` would read it.
+
+use std::io;
+use std::path::Path;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+
+use bashkit::hooks::ToolEvent;
+use bashkit::{Builtin, BuiltinRegistry, CommandResolver, ExecutionBudget, Metadata};
+use bulkhead_proto::v1::file_reply::Attributes;
+use rustix::fs::FileType;
+
+use super::bridge::{External, Naming};
+use super::builtins::NAMED;
+use super::listing::Bodies;
+use super::mark::Known;
+use super::redirect::HELD_INPUT;
+use super::{Shell, scan, traps, wrapped};
+use crate::files::{kind, read_whole};
+use crate::job::{lock, unsupported};
+use crate::view::Overlay;
+use crate::{escape, notice, utilities};
+
+pub const FOUND: &str = "bulkhead-found";
+/// With a name after it, this path runs bashkit's own builtin, whatever has that name here.
+pub const BUNDLED: &str = "/dev/bulkhead/";
+
+#[rustfmt::skip]
+const BUILTINS: &[&str] = &[
+    ".", ":", "[", "alias", "bg", "bind", "break", "builtin", "caller", "cd", "command", "compgen",
+    "complete", "compopt", "continue", "declare", "dirs", "disown", "echo", "enable", "eval", "exec",
+    "exit", "export", "false", "fc", "fg", "getopts", "hash", "history", "jobs", "kill", "let",
+    "local", "mapfile", "popd", "printf", "pushd", "pwd", "read", "readarray", "readonly", "return",
+    "set", "shift", "shopt", "source", "test", "times", "trap", "true", "type", "typeset", "ulimit",
+    "umask", "unalias", "unset", "wait",
+];
+
+pub fn is_builtin(name: &str) -> bool {
+    BUILTINS.contains(&name)
+}
+
+pub struct Names {
+    shell: Weak<Shell>,
+    pub registry: BuiltinRegistry,
+    pub budget: OnceLock<ExecutionBudget>,
+    /// Its functions are never registered, or bashkit would keep a stage's pipe from the function.
+    known: Mutex<Known>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// If the file that was looked at last is executable, what bashkit had leased at the time.
+    executable: Option<String>,
+    /// A script is about to be read by `source`.
+    is_sourcing: bool,
+    /// Taken out of the registry while `type` runs, which would call them builtins.
+    hidden: Vec<String>,
+}
+
+impl Names {
+    pub fn new(shell: Weak<Shell>, registry: BuiltinRegistry) -> Self {
+        let known = Mutex::default();
+        let names =
+            Self { shell, registry, budget: OnceLock::new(), known, state: Mutex::default() };
+        utilities::names().for_each(|name| names.register(name));
+        names
+    }
+
+    fn register(&self, name: &str) {
+        let is_taken = is_builtin(name)
+            || name.starts_with(BUNDLED)
+            || matches!(name, "bash" | "sh")
+            || lock(&self.known).functions.contains(name);
+        if !is_taken && self.registry.lookup(name).is_none() {
+            self.registry.insert(name, self.external(name));
+        }
+    }
+
+    fn external(&self, name: &str) -> Arc<dyn Builtin> {
+        Arc::new(External { shell: self.shell.clone(), naming: Naming::Own(name.to_owned()) })
+    }
+
+    /// Readies text that is about to be run.
+    pub fn prepare(&self, text: &str) -> String {
+        scan::words(text).for_each(|word| self.register(word));
+        if text.contains(">&2") {
+            self.shell.upgrade().inspect(wrapped::wrap_printers);
+        }
+        let mut known = lock(&self.known);
+        let marked = scan::mark(text, &mut known);
+        known
+            .functions
+            .iter()
+            .filter(|name| !is_builtin(name))
+            .for_each(|name| drop(self.registry.remove(name)));
+        marked
+    }
+
+    pub fn bodies(&self) -> Bodies {
+        lock(&self.known).bodies.clone()
+    }
+
+    /// Called before each builtin.
+    pub fn before(&self, mut event: ToolEvent) -> ToolEvent {
+        let is_sourcing = matches!(event.name.as_str(), "source" | ".");
+        let fresh = State { is_sourcing, ..State::default() };
+        let hidden = std::mem::replace(&mut *lock(&self.state), fresh).hidden;
+        hidden.iter().for_each(|name| self.register(name));
+
+        let mut operands = event.args.iter().filter(|word| !word.starts_with('-'));
+        let mut options = event.args.iter().take_while(|word| word.starts_with('-'));
+        match event.name.as_str() {
+            "eval" => event.args = vec![self.prepare(&event.args.join(" "))],
+            "bash" | "sh" => {
+                let call =
+                    ["-c", &format!("SHLVL=$((SHLVL-1)) {NAMED} \"$0\" \"$@\""), &event.name];
+                event.args.splice(..0, call.map(str::to_owned));
+            }
+            "printf" => {
+                let format = if event.args.first().is_some_and(|it| it == "-v") { 2 } else { 0 };
+                let format = event.args.iter_mut().skip(format).find(|word| *word != "--");
+                format.into_iter().for_each(|word| *word = scan::spell_bytes(word, ""));
+            }
+            "echo" if options.any(|word| word.contains('e')) => {
+                event.args.iter_mut().for_each(|word| *word = scan::spell_bytes(word, "0"));
+            }
+            "exit" => drop(self.shell.upgrade().inspect(|it| traps::exiting(it, &event.args))),
+            "type" | "hash" => self.hide(operands),
+            "command" if options.any(|word| word.contains(['v', 'V'])) => self.hide(operands),
+            "command" => {
+                let at = event.args.iter().position(|word| !word.starts_with('-'));
+                if let Some(at) =
+                    at.filter(|_| operands.next().is_some_and(|name| !is_builtin(name)))
+                {
+                    event.args.insert(at, NAMED.into());
+                }
+            }
+            "builtin" => self.hide(operands.take(1)),
+            "exec" if operands.next().is_some() => event.args = executed(&event.args),
+            "umask" if !event.args.is_empty() => {
+                self.shell.upgrade().inspect(wrapped::wrap_printers);
+            }
+            _ => {}
+        }
+        event
+    }
+
+    fn hide<'a>(&self, names: impl Iterator<Item = &'a String>) {
+        for name in names.filter(|name| !is_builtin(name) && !utilities::is_embedded(name)) {
+            lock(&self.state).hidden.extend(self.registry.remove(name).map(|_| name.clone()));
+        }
+    }
+
+    /// A redirection leases a file's size between its `stat` and its read, and running the file
+    /// does not. Nothing else tells the two apart, and only `Debug` shows the lease.
+    fn leased(&self) -> String {
+        let shown = format!("{:?}", self.budget.get());
+        shown.split(", ").find(|field| field.starts_with("live_bytes")).unwrap_or_default().into()
+    }
+}
+
+/// The arguments for bashkit's `exec`, which would drop its options.
+fn executed(args: &[String]) -> Vec<String> {
+    let words: Vec<&str> = args.iter().map(String::as_str).collect();
+    let mut words = match &words[..] {
+        // Claude Code's binary is each of these when it is run under the name.
+        ["-a", "rg", _, rest @ ..] => [&["rg"], rest].concat(),
+        ["-a", "ugrep", _, rest @ ..] => {
+            let is_shared = |word: &&str| {
+                !matches!(
+                    *word,
+                    "-G" | "-J1"
+                        | "-Y"
+                        | "--directories=read"
+                        | "--encoding=UTF-8"
+                        | "--hidden"
+                        | "--ignore-files"
+                )
+            };
+            ["grep"].into_iter().chain(rest.iter().copied().filter(is_shared)).collect()
+        }
+        ["-a", "bfs", _, rest @ ..] => {
+            let rest = rest.strip_prefix(&["-S", "dfs"]).unwrap_or(rest);
+            [&["find"], rest.strip_prefix(&["-regextype", "findutils-default"]).unwrap_or(rest)]
+                .concat()
+        }
+        ["-c", rest @ ..] => [&["env", "-i"], rest].concat(),
+        ["--", rest @ ..] => rest.to_vec(),
+        [option, ..] if option.starts_with('-') => {
+            notice::say(&format!("exec: {}", unsupported(&format!("the option {option}"))));
+            return vec!["false".into()];
+        }
+        rest => rest.to_vec(),
+    };
+    words.insert(0, NAMED);
+    words.into_iter().map(str::to_owned).collect()
+}
+
+impl CommandResolver for Names {
+    fn resolve(&self, name: &str) -> Option<Arc<dyn Builtin>> {
+        Some(self.external(name))
+    }
+}
+
+pub struct Dispatch(pub Arc<Names>);
+
+impl Overlay for Dispatch {
+    fn stat(&self, path: &Path) -> Option<Metadata> {
+        lock(&self.0.state).executable = None;
+        path.starts_with(BUNDLED).then(|| Metadata { mode: 0o555, ..Metadata::default() })
+    }
+
+    fn saw(&self, found: &Attributes) {
+        // An empty file leases nothing, and running it does nothing.
+        if found.mode & 0o111 != 0 && found.size > 0 && kind(found) == FileType::RegularFile {
+            lock(&self.0.state).executable = Some(self.0.leased());
+        }
+    }
+
+    fn read(&self, path: &Path) -> Option<io::Result<Vec<u8>>> {
+        if let Some(key) = path.to_str().and_then(|path| path.strip_prefix(HELD_INPUT)) {
+            let held = self.0.shell.upgrade()?.input(key).and_then(|it| read_whole(&*it));
+            return Some(held.map(|bytes| escape::encode(&bytes).into()));
+        }
+        if let Ok(name) = path.strip_prefix(BUNDLED) {
+            return Some(Ok(format!("#!/bin/sh\n# bashkit builtin: {}\n", name.display()).into()));
+        }
+        let mut state = lock(&self.0.state);
+        if state.executable.take().is_some_and(|seen| seen == self.0.leased()) {
+            return Some(Ok(format!("#!/{FOUND}\n").into()));
+        }
+        if !state.is_sourcing || crate::view::stream(path).is_some() {
+            return None;
+        }
+        let read = self.0.shell.upgrade()?.job.files().read(&escape::path(path));
+        // `source` tries each folder of `PATH`.
+        state.is_sourcing = read.is_err();
+        Some(read.map(|bytes| self.0.prepare(&escape::encode(&bytes)).into()))
+    }
+}

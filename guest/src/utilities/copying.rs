@@ -1,0 +1,258 @@
+//! Utilities that make, copy and remove files.
+
+use std::io;
+
+use bulkhead_proto::v1::file_call::Purpose;
+use bulkhead_proto::v1::file_reply::Attributes;
+use rustix::fs::FileType;
+use rustix::io::Errno;
+
+use super::{Options, each, inside};
+use crate::escape;
+use crate::files::{is_folder, kind};
+use crate::job::{Job, base_name, unsupported};
+
+#[rustfmt::skip]
+const LONGS: &[&str] = &[
+    "--archive:a", "--dereference:L", "--dir:d", "--directory:d", "--force:f", "--no-clobber:n",
+    "--no-target-directory:T", "--recursive:r", "--symbolic:s",
+    "--target-directory:t", "--update:u", "--verbose:v",
+];
+
+fn probe(job: &Job, word: &str, follow: bool) -> Option<Attributes> {
+    job.files().quietly().stat(&job.path(word), follow).ok()
+}
+
+fn operands(parsed: &Options) -> io::Result<&[String]> {
+    parsed.operands.first().ok_or_else(|| io::Error::other("missing operand"))?;
+    Ok(&parsed.operands)
+}
+
+/// Calls `work` with each source and the name that it is to have.
+fn pairs(
+    job: &Job,
+    doing: &str,
+    parsed: &Options,
+    follow: bool,
+    mut work: impl FnMut(&str, &str) -> io::Result<()>,
+) -> io::Result<i32> {
+    let (target, sources) = match (parsed.value("t"), parsed.operands.split_last()) {
+        (Some(folder), _) => (folder, operands(parsed)?),
+        (None, Some((last, sources))) if !sources.is_empty() => (last.as_str(), sources),
+        _ => return Err(io::Error::other("missing destination file operand")),
+    };
+    let is_into = !parsed.has("T") && probe(job, target, follow).is_some_and(|it| is_folder(&it));
+    if !is_into && (sources.len() > 1 || parsed.has("t")) {
+        return Err(io::Error::other(format!("target '{target}' is not a directory")));
+    }
+    each(job, doing, sources, |source| match is_into {
+        true => work(source, &inside(target, base_name(source.trim_end_matches('/')))),
+        false
+            if target.ends_with('/')
+                && !probe(job, source, true).is_some_and(|it| is_folder(&it)) =>
+        {
+            Err(Errno::NOTDIR.into())
+        }
+        false => work(source, target),
+    })
+}
+
+/// Whether `-n` or `-u` keeps what is there.
+fn is_kept(parsed: &Options, new: &Attributes, old: Option<Attributes>) -> bool {
+    let time = |it: &Attributes| (it.modified_seconds, it.modified_nanoseconds);
+    old.is_some_and(|old| parsed.has("n") || (parsed.has("u") && time(&old) >= time(new)))
+}
+
+fn tell(job: &Job, parsed: &Options, line: String) -> io::Result<()> {
+    if parsed.has("v") { job.print(&(line + "\n")) } else { Ok(()) }
+}
+
+pub fn cp(job: &Job, args: &[String]) -> io::Result<i32> {
+    let longs = [LONGS, &["--preserve:p"]].concat();
+    let parsed = Options::parse(args, "t", &longs)?.only("LPRTadfnprtuv")?;
+    let mut status = 0;
+    let copied = pairs(job, "cp: cannot copy", &parsed, true, |from, to| {
+        copy(job, &parsed, from, to).map(|inner| status |= inner)
+    })?;
+    Ok(status | copied)
+}
+
+fn copy(job: &Job, parsed: &Options, from: &str, to: &str) -> io::Result<i32> {
+    let (files, target) = (job.files(), job.path(to));
+    if crate::view::stream(from.as_ref()).or(crate::view::stream(to.as_ref())).is_some() {
+        return Err(unsupported("copying a standard stream other than with `cat`"));
+    }
+    let (source, found) = files.find(&job.path(from), parsed.has("L") || !parsed.has("PRadr"))?;
+    let old = files.quietly().find(&target, kind(&found) != FileType::Symlink).ok();
+    if old.as_ref().is_some_and(|(path, _)| *path == source) {
+        return Err(io::Error::other(format!("it and '{to}' are the same file")));
+    }
+    let (old, mut status) = (old.map(|(_, old)| old), 0);
+    match kind(&found) {
+        FileType::Directory if !parsed.has("Rar") => {
+            return Err(io::Error::other("-r not specified"));
+        }
+        FileType::Directory => {
+            if files.find(target.parent().unwrap_or(&target), true)?.0.starts_with(&source) {
+                return Err(io::Error::other("a directory cannot be copied into itself"));
+            }
+            let names: Vec<_> =
+                files.list(&source)?.into_iter().map(|it| escape::word(it.0)).collect();
+            if !old.is_some_and(|old| is_folder(&old)) {
+                files.make_folder(&target, found.mode & 0o777 | 0o700)?;
+                tell(job, parsed, format!("'{from}' -> '{to}'"))?;
+            }
+            let children: Vec<_> = names.iter().map(|name| inside(from, name)).collect();
+            let failed = each(job, "cp: cannot copy", &children, |child| {
+                copy(job, parsed, child, &inside(to, base_name(child))).map(|it| status |= it)
+            })?;
+            status |= failed;
+        }
+        _ if is_kept(parsed, &found, old) => return Ok(0),
+        FileType::Symlink => {
+            old.map(|_| files.remove_file(&target)).transpose()?;
+            return files.symlink(&files.read_link(&source)?, &target).map(|()| 0);
+        }
+        special if special != FileType::RegularFile && from != "/dev/null" => {
+            return Err(unsupported("copying a special file"));
+        }
+        _ => {
+            if parsed.has("f") && old.is_some_and(|old| old.mode & 0o200 == 0) {
+                files.remove_file(&target)?;
+            }
+            files.copy_file(&source, &target, found.mode)?;
+            tell(job, parsed, format!("'{from}' -> '{to}'"))?;
+        }
+    }
+    if parsed.has("ap") {
+        files.copy_attributes(&found, &target)?;
+    }
+    Ok(status)
+}
+
+pub fn mv(job: &Job, args: &[String]) -> io::Result<i32> {
+    let parsed = Options::parse(args, "t", LONGS)?.only("Tfntuv")?;
+    pairs(job, "mv: cannot move", &parsed, true, |from, to| {
+        if is_kept(&parsed, &job.files().stat(&job.path(from), false)?, probe(job, to, false)) {
+            return Ok(());
+        }
+        job.files().rename(&job.path(from), &job.path(to))?;
+        tell(job, &parsed, format!("renamed '{from}' -> '{to}'"))
+    })
+}
+
+pub fn ln(job: &Job, args: &[String]) -> io::Result<i32> {
+    let mut parsed = Options::parse(args, "t", LONGS)?.only("Tfnstv")?;
+    if parsed.operands.len() == 1 && !parsed.has("t") {
+        parsed.operands.push(".".into());
+    }
+    pairs(job, "ln: failed to link to", &parsed, !parsed.has("n"), |from, to| {
+        let (files, link) = (job.files(), job.path(to));
+        let make = |link: &std::path::Path| match parsed.has("s") {
+            true => files.symlink(&escape::path(from), link),
+            false => files.hard_link(&job.path(from), link),
+        };
+        if parsed.has("f")
+            && let Ok((old, _)) = files.quietly().find(&link, false)
+        {
+            if files.quietly().find(&job.path(from), false).is_ok_and(|(source, _)| source == old) {
+                return Err(io::Error::other(format!("it and '{to}' are the same file")));
+            }
+            // If either step is refused, the old file stays.
+            let beside =
+                link.with_file_name(format!(".ln-{}", bulkhead_proto::text::random_hex::<6>()?));
+            make(&beside)?;
+            files
+                .rename(&beside, &link)
+                .inspect_err(|_| drop(files.quietly().remove_file(&beside)))?;
+        } else {
+            make(&link)?;
+        }
+        tell(job, &parsed, format!("'{to}' {}> '{from}'", if parsed.has("s") { '-' } else { '=' }))
+    })
+}
+
+pub fn rm(job: &Job, args: &[String]) -> io::Result<i32> {
+    let parsed = Options::parse(args, "", LONGS)?.only("Rdfrv")?;
+    remove(job, &parsed, if parsed.has("f") { &parsed.operands } else { operands(&parsed)? })
+}
+
+/// Goes on past a refusal, and leaves the folders above it.
+fn remove(job: &Job, parsed: &Options, words: &[String]) -> io::Result<i32> {
+    let (files, mut status) = (job.files(), 0);
+    let failed = each(job, "rm: cannot remove", words, |word| {
+        let path = job.path(word);
+        let found = match files.stat(&path, false) {
+            Err(error) if parsed.has("f") && error.kind() == io::ErrorKind::NotFound => {
+                return Ok(());
+            }
+            found => found?,
+        };
+        if !is_folder(&found) {
+            files.remove_file(&path)?;
+            return tell(job, parsed, format!("removed '{word}'"));
+        } else if matches!(base_name(word.trim_end_matches('/')), "" | "." | "..") {
+            return Err(Errno::INVAL.into());
+        } else if parsed.has("Rr") {
+            let entries = files.list(&path)?.into_iter();
+            let children: Vec<_> = entries.map(|it| inside(word, &escape::word(it.0))).collect();
+            if remove(job, parsed, &children)? != 0 {
+                status = 1;
+                return Ok(());
+            }
+        } else if !parsed.has("d") {
+            return Err(Errno::ISDIR.into());
+        }
+        files.remove_folder(&path)?;
+        tell(job, parsed, format!("removed directory '{word}'"))
+    })?;
+    Ok(status | failed)
+}
+
+pub fn mkdir(job: &Job, args: &[String]) -> io::Result<i32> {
+    let parsed =
+        Options::parse(args, "m", &[LONGS, &["--mode:m", "--parents:p"]].concat())?.only("mpv")?;
+    let mode = parsed.value("m").map(|mode| u32::from_str_radix(mode, 8)).transpose();
+    let mode = mode.map_err(|_| unsupported("a mode that is not octal"))?;
+    each(job, "mkdir: cannot create directory", operands(&parsed)?, |word| {
+        let path = job.path(word);
+        if parsed.has("p") {
+            job.files().make_folders(path.parent().unwrap_or(&path))?;
+            if probe(job, word, true).is_some_and(|found| is_folder(&found)) {
+                return Ok(());
+            }
+        }
+        let files = job.files().with_umask(if mode.is_some() { 0 } else { job.umask });
+        files.make_folder(&path, mode.unwrap_or(0o777) & 0o7777)?;
+        tell(job, &parsed, format!("mkdir: created directory '{word}'"))
+    })
+}
+
+pub fn mktemp(job: &Job, args: &[String]) -> io::Result<i32> {
+    let parsed = Options::parse(args, "p", &["--directory:d", "--dry-run:u", "--suffix="])?;
+    let parsed = parsed.only("dpqtu --suffix --tmpdir")?;
+    let template = parsed.operands.first().map_or("tmp.XXXXXXXXXX", String::as_str);
+    let end = template.rfind("XXX").map(|at| at + 3);
+    let (start, tail) = template.split_at(end.ok_or_else(|| io::Error::other("too few X's"))?);
+    let stem = start.trim_end_matches('X');
+    let folder = parsed.value("p --tmpdir").filter(|folder| !folder.is_empty());
+    let folder = folder.or(job.variable("TMPDIR")).unwrap_or("/tmp");
+    let suffix = parsed.value("--suffix").unwrap_or_default();
+    for _ in 0..64 {
+        let random = bulkhead_proto::text::random_hex::<32>()?;
+        let random: String = random.chars().cycle().take(start.len() - stem.len()).collect();
+        let mut name = format!("{stem}{random}{tail}{suffix}");
+        if parsed.operands.is_empty() || parsed.has("pt --tmpdir") {
+            name = inside(folder, &name);
+        }
+        if probe(job, &name, false).is_none() {
+            match (parsed.has("u"), parsed.has("d")) {
+                (true, _) => {}
+                (_, true) => job.files().make_folder(&job.path(&name), 0o700)?,
+                _ => drop(job.files().open(&job.path(&name), Purpose::Append, 0o600)?),
+            }
+            return job.print(&(name + "\n")).map(|()| 0);
+        }
+    }
+    Err(Errno::EXIST.into())
+}

@@ -1,0 +1,151 @@
+//! `patch`, for unified diffs. bashkit's rewrites the end of every line.
+//!
+//! A hunk may have moved, but must match whole. A file with a hunk that does not is left as it was.
+
+use std::io::{self, Write};
+
+use bulkhead_proto::v1::file_call::Purpose;
+
+use super::Options;
+use crate::escape;
+use crate::files::read_whole;
+use crate::job::{Job, base_name, unsupported};
+
+/// Each pair is the old side, then the new.
+struct Change {
+    names: [String; 2],
+    hunks: Vec<Hunk>,
+}
+
+struct Hunk {
+    starts: [usize; 2],
+    lines: [Vec<String>; 2],
+}
+
+pub fn patch(job: &Job, args: &[String]) -> io::Result<i32> {
+    #[rustfmt::skip]
+    let longs = [
+        "--batch:t", "--directory:d", "--force:f", "--forward:N", "--input:i", "--quiet:s",
+        "--reverse:R", "--silent:s", "--strip:p", "--unified:u",
+    ];
+    let parsed = Options::parse(args, "dip", &longs)?;
+    let parsed = parsed.only("NRdfipstu --dry-run --no-backup-if-mismatch")?;
+    let job = &Job { cwd: job.path(parsed.value("d").unwrap_or(".")), ..job.clone() };
+    let text = match parsed.value("i").or(parsed.operands.get(1).map(String::as_str)) {
+        None | Some("-") => read_whole(job.input())?,
+        Some(file) => job.files().read(&job.path(file))?,
+    };
+    let mut status = 0;
+    for mut change in parse(&escape::encode(&text))? {
+        if parsed.has("R") {
+            change.names.reverse();
+            for hunk in &mut change.hunks {
+                hunk.starts.reverse();
+                hunk.lines.reverse();
+            }
+        }
+        status |= apply(job, &parsed, &change)?;
+    }
+    Ok(status)
+}
+
+fn parse(text: &str) -> io::Result<Vec<Change>> {
+    let malformed = || io::Error::other("**** malformed patch");
+    let (mut changes, mut lines) = (Vec::new(), text.split_inclusive('\n').peekable());
+    while let Some(line) = lines.next() {
+        let headers = ["rename from ", "copy from ", "old mode ", "GIT binary patch"];
+        if let Some(header) = headers.iter().find(|header| line.starts_with(**header)) {
+            return Err(unsupported(&format!("a patch with `{}`", header.trim())));
+        }
+        let Some(old) = line.strip_prefix("--- ") else { continue };
+        let Some(new) = lines.peek().and_then(|line| line.strip_prefix("+++ ")) else { continue };
+        let names = [old, new].map(|it| it.split('\t').next().unwrap_or(it).trim_end().to_owned());
+        let mut hunks = Vec::new();
+        lines.next();
+        while let Some(header) = lines.next_if(|line| line.starts_with("@@ -")) {
+            let side = |index| -> Option<(usize, usize)> {
+                let span: &str = header.split(' ').nth(index)?.get(1..)?;
+                let (start, length) = span.split_once(',').unwrap_or((span, "1"));
+                Some((start.parse().ok()?, length.parse().ok()?))
+            };
+            let (old, new) = side(1).zip(side(2)).ok_or_else(malformed)?;
+            let (mut olds, mut news) = (Vec::new(), Vec::new());
+            while olds.len() < old.1 || news.len() < new.1 {
+                let line = lines.next().ok_or_else(malformed)?;
+                // An editor may have taken the space from an empty line of context.
+                let split = if line == "\n" { Some((" ", line)) } else { line.split_at_checked(1) };
+                let (mark, line) = split.filter(|it| " +-".contains(it.0)).ok_or_else(malformed)?;
+                let end = lines.next_if(|line| line.starts_with('\\')).map_or("\n", |_| "");
+                let line = line.strip_suffix('\n').unwrap_or(line).to_owned() + end;
+                olds.extend((mark != "+").then(|| line.clone()));
+                news.extend((mark != "-").then_some(line));
+            }
+            let starts = [old, new].map(|(start, length)| start.saturating_sub(length.min(1)));
+            hunks.push(Hunk { starts, lines: [olds, news] });
+        }
+        hunks.first().ok_or_else(malformed)?;
+        changes.push(Change { names, hunks });
+    }
+    changes
+        .first()
+        .ok_or_else(|| io::Error::other("**** no unified diff was found in the input"))?;
+    Ok(changes)
+}
+
+fn apply(job: &Job, parsed: &Options, change: &Change) -> io::Result<i32> {
+    let files = job.files();
+    let [is_new, is_removed] = change.names.each_ref().map(|name| name == "/dev/null");
+    let strip = parsed.value("p").map(str::parse::<u8>).transpose().map_err(io::Error::other)?;
+    let names =
+        change.names.iter().filter(|name| *name != "/dev/null").filter_map(|name| match strip {
+            None => Some(base_name(name)),
+            Some(count) => name.splitn(usize::from(count) + 1, '/').nth(count.into()),
+        });
+    let names: Vec<_> = names
+        .filter(|name| !name.starts_with('/') && !name.split('/').any(|it| it == ".."))
+        .collect();
+    let exists = |name: &&str| files.quietly().stat(&job.path(name), true).is_ok();
+    let name = parsed.operands.first().map(String::as_str).or(names.iter().copied().find(exists));
+    let name =
+        name.or(names.last().copied()).ok_or_else(|| io::Error::other("no file to patch"))?;
+    let (path, is_there) = (job.path(name), exists(&name));
+    if !is_there && change.hunks.iter().any(|hunk| !hunk.lines[0].is_empty()) {
+        return job.print(&format!("can't find file to patch: {name}\n")).map(|()| 1);
+    }
+    let tell = |line: String| if parsed.has("s") { Ok(()) } else { job.print(&line) };
+    tell(format!(
+        "{} file {name}\n",
+        if parsed.has("--dry-run") { "checking" } else { "patching" }
+    ))?;
+    let old = if is_there { escape::encode(&files.read(&path)?) } else { String::new() };
+    let old: Vec<&str> = old.split_inclusive('\n').collect();
+    let (mut new, mut done, mut offset) = (String::new(), 0, 0);
+    for (number, Hunk { starts: [start, _], lines: [before, after] }) in (1..).zip(&change.hunks) {
+        let fits =
+            |at: &usize| old.get(*at..at + before.len()).is_some_and(|lines| lines == before);
+        let expected = start.saturating_add_signed(offset);
+        let found = (done..=old.len()).filter(fits).min_by_key(|at| at.abs_diff(expected));
+        let Some(at) = found.filter(|_| !is_new || old.is_empty()) else {
+            let line = start.saturating_add(1);
+            return job
+                .print(&format!("Hunk #{number} FAILED at {line}. {name} is unchanged.\n"))
+                .map(|()| 1);
+        };
+        new.extend(old.get(done..at).unwrap_or_default().iter().copied());
+        offset = (at as isize).wrapping_sub_unsigned(*start);
+        if offset != 0 {
+            let (line, plural) = (new.lines().count() + 1, if offset == 1 { "" } else { "s" });
+            tell(format!("Hunk #{number} succeeded at {line} (offset {offset} line{plural}).\n"))?;
+        }
+        new.extend(after.iter().map(String::as_str));
+        done = at + before.len();
+    }
+    new.extend(old.get(done..).unwrap_or_default().iter().copied());
+    if parsed.has("--dry-run") {
+        return Ok(0);
+    } else if is_removed && new.is_empty() {
+        return files.remove_file(&path).map(|()| 0);
+    }
+    files.make_folders(path.parent().unwrap_or(&path))?;
+    files.open(&path, Purpose::Replace, 0o666)?.write_all(&escape::decode(new)).map(|()| 0)
+}

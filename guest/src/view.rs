@@ -1,0 +1,326 @@
+//! The files as bashkit sees them.
+
+use std::collections::HashMap;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Mutex, OnceLock};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use bashkit::{DirEntry, FileSystem, FileSystemExt, FileType, Metadata, Result, async_trait};
+use bulkhead_proto::v1::file_call::Purpose;
+use bulkhead_proto::v1::file_reply::Attributes;
+use rustix::fs::FileType as Kind;
+
+use crate::files::{Caller, Opened, is_folder, kind, read_whole};
+use crate::job::{Job, lock, write_all};
+use crate::{escape, notice};
+
+/// Well below what a connection may hold, since each shell and utility has a view.
+const HELD_FILES: usize = 8;
+/// Files that bashkit's utilities and CPython look for unasked.
+const SOUGHT: &[&str] = &[".git", ".gitignore", ".ignore", ".rgignore", "__pycache__"];
+/// With an absolute path after it, this names a file that a redirection has opened already.
+pub const OPENED: &str = "/dev/bulkhead/opened";
+/// A command that opens this first has both of its outputs lead to one place.
+pub const JOINED: &str = "/dev/bulkhead/joined";
+
+/// What a file's contents are to their reader. Names are always escaped.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Contents {
+    Bytes,
+    Escaped,
+    /// With [`escape::encode_each`].
+    EachByte,
+}
+
+impl Contents {
+    pub fn inward(self, bytes: Vec<u8>) -> Vec<u8> {
+        match self {
+            Self::Bytes => bytes,
+            Self::Escaped => escape::encode(&bytes).into_bytes(),
+            Self::EachByte => escape::encode_each(&bytes).into_bytes(),
+        }
+    }
+
+    pub fn outward(self, bytes: &[u8]) -> Vec<u8> {
+        match self {
+            Self::Bytes => bytes.to_vec(),
+            _ => escape::decode(bytes),
+        }
+    }
+}
+
+/// Answers for paths that are no files.
+pub trait Overlay: Send + Sync {
+    fn stat(&self, path: &Path) -> Option<Metadata>;
+
+    fn read(&self, path: &Path) -> Option<io::Result<Vec<u8>>>;
+
+    fn write(&self, _path: &Path, _content: &[u8]) -> Option<io::Result<()>> {
+        None
+    }
+
+    /// Given each real file that has been read, and gives what its reader gets.
+    fn loaded(&self, _path: &Path, content: Vec<u8>) -> io::Result<Vec<u8>> {
+        Ok(content)
+    }
+
+    /// Asked before a real folder is made.
+    fn making_folder(&self, _path: &Path) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn remove(&self, _path: &Path) -> Option<io::Result<()>> {
+        None
+    }
+
+    /// Told of each rename, and of each removal, which has no `_to`.
+    fn moved(&self, _from: &Path, _to: Option<&Path>) {}
+
+    /// Told of each real file whose attributes have been read.
+    fn saw(&self, _found: &Attributes) {}
+}
+
+pub struct View {
+    job: Job,
+    contents: Contents,
+    overlay: Box<dyn Overlay>,
+    umask: AtomicU32,
+    /// bashkit appends a chunk at a time, and each open is a decision.
+    held: Mutex<HashMap<PathBuf, Opened>>,
+    /// Set for a program that looks for files unasked, to those that its arguments name.
+    named: OnceLock<Vec<PathBuf>>,
+    is_joined: AtomicBool,
+}
+
+impl View {
+    pub fn new(job: &Job, contents: Contents, overlay: Box<dyn Overlay>) -> Self {
+        let umask = AtomicU32::new(job.umask);
+        let (held, named, is_joined) = Default::default();
+        Self { job: job.clone(), contents, overlay, umask, held, named, is_joined }
+    }
+
+    /// Keeps quiet about the denial of a file that is sought unasked, unless `args` name it.
+    pub fn seeks_all_but(&self, args: &[String]) {
+        let cwd = PathBuf::from(escape::word(&self.job.cwd));
+        let words =
+            args.iter().flat_map(|word| [word.as_str()].into_iter().chain(word.split('=').nth(1)));
+        self.named.get_or_init(|| words.map(|it| bashkit::normalize_path(&cwd.join(it))).collect());
+    }
+
+    /// Whether [`JOINED`] has been opened since the last call.
+    pub fn take_joined(&self) -> bool {
+        self.is_joined.swap(false, Ordering::Relaxed)
+    }
+
+    pub fn set_umask(&self, umask: u32) {
+        self.umask.store(umask, Ordering::Relaxed);
+    }
+
+    /// Called when a name may have come to mean another file.
+    pub fn release(&self) {
+        lock(&self.held).clear();
+    }
+
+    fn files(&self, path: &Path) -> Caller<'_> {
+        let files = self.job.files().with_umask(self.umask.load(Ordering::Relaxed));
+        let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
+        let is_unnamed = |named: &Vec<_>| !named.contains(&bashkit::normalize_path(path));
+        match (SOUGHT.contains(&name) && self.named.get().is_some_and(is_unnamed))
+            || name.starts_with(".bashkit-")
+        {
+            true => files.quietly(),
+            false => files,
+        }
+    }
+
+    /// bashkit follows a last link itself, and needs to be shown one.
+    fn inspect(&self, path: &Path) -> Result<Metadata> {
+        if let Some(found) = self.overlay.stat(path) {
+            return Ok(found);
+        }
+        if stream(path).is_some() {
+            return Ok(Metadata::default());
+        }
+        let searched = self.job.variable("PATH").unwrap_or_default();
+        let is_sought = |folder: &str| {
+            path.parent() == Some(folder.as_ref()) || Path::new(folder).starts_with(path)
+        };
+        let files = match searched.split(':').any(is_sought) {
+            true => self.files(path).quietly(),
+            false => self.files(path),
+        };
+        let found = plainly(files.stat(&escape::path(path), false))?;
+        self.overlay.saw(&found);
+        Ok(metadata(&found))
+    }
+
+    fn put(&self, path: &Path, content: &[u8], purpose: Purpose) -> io::Result<()> {
+        if let Some(answer) = self.overlay.write(path, content) {
+            return answer;
+        }
+        let bytes = self.contents.outward(content);
+        if path == Path::new(JOINED) {
+            self.is_joined.store(true, Ordering::Relaxed);
+            return write_all(&self.job.stderr, &bytes);
+        }
+        let path = match path.strip_prefix(OPENED) {
+            Ok(_) if bytes.is_empty() => return Ok(()),
+            Ok(rest) => &Path::new("/").join(rest),
+            Err(_) => path,
+        };
+        match stream(path) {
+            Some(1) => return write_all(&self.job.stdout, &bytes),
+            Some(2) => return write_all(&self.job.stderr, &bytes),
+            _ => {}
+        }
+        let mut held = lock(&self.held);
+        // An empty append is a redirection's open, which is decided anew.
+        let goes_on = purpose == Purpose::Append && !bytes.is_empty();
+        let mut file = match held.remove(path).filter(|file| goes_on && !file.is_stale()) {
+            Some(file) => file,
+            None => self.files(path).open(&escape::path(path), purpose, 0o666)?,
+        };
+        file.write_all(&bytes)?;
+        // A file that was written whole is done, and may be run next.
+        if purpose == Purpose::Append || bytes.is_empty() {
+            if held.len() >= HELD_FILES {
+                held.clear();
+            }
+            held.insert(path.to_owned(), file);
+        }
+        Ok(())
+    }
+}
+
+/// The standard stream that a path names. Python's prelude has names of its own, which bashkit does
+/// not buffer.
+pub fn stream(path: &Path) -> Option<u8> {
+    match path.to_str()? {
+        "/dev/stdin" | "/dev/fd/0" => Some(0),
+        "/dev/stdout" | "/dev/fd/1" | "/dev/bulkhead/1" => Some(1),
+        "/dev/stderr" | "/dev/fd/2" | "/dev/bulkhead/2" => Some(2),
+        _ => None,
+    }
+}
+
+fn metadata(found: &Attributes) -> Metadata {
+    let seconds = Duration::from_secs(found.modified_seconds.unsigned_abs());
+    let modified = match found.modified_seconds < 0 {
+        true => UNIX_EPOCH.checked_sub(seconds),
+        false => UNIX_EPOCH.checked_add(seconds),
+    };
+    let fraction = Duration::from_nanos(found.modified_nanoseconds.into());
+    let modified = modified.and_then(|time| time.checked_add(fraction)).unwrap_or(UNIX_EPOCH);
+    let file_type = match kind(found) {
+        Kind::RegularFile => FileType::File,
+        Kind::Directory => FileType::Directory,
+        Kind::Symlink => FileType::Symlink,
+        _ => FileType::Fifo,
+    };
+    Metadata { file_type, size: found.size, mode: found.mode & 0o7777, modified, created: modified }
+}
+
+/// bashkit prints an error's text as it is.
+fn plainly<T>(result: io::Result<T>) -> Result<T> {
+    result.map_err(|error| io::Error::new(error.kind(), notice::reason(&error)).into())
+}
+
+impl FileSystemExt for View {}
+
+#[async_trait]
+impl FileSystem for View {
+    async fn read_file(&self, path: &Path) -> Result<Vec<u8>> {
+        if let Some(answer) = self.overlay.read(path) {
+            return plainly(answer);
+        }
+        let bytes = match stream(path) {
+            Some(0) => read_whole(self.job.input()),
+            _ => self
+                .files(path)
+                .read(&escape::path(path))
+                .and_then(|it| self.overlay.loaded(path, it)),
+        };
+        Ok(self.contents.inward(plainly(bytes)?))
+    }
+
+    async fn write_file(&self, path: &Path, content: &[u8]) -> Result<()> {
+        plainly(self.put(path, content, Purpose::Replace))
+    }
+
+    async fn append_file(&self, path: &Path, content: &[u8]) -> Result<()> {
+        plainly(self.put(path, content, Purpose::Append))
+    }
+
+    async fn mkdir(&self, path: &Path, recursive: bool) -> Result<()> {
+        plainly(self.overlay.making_folder(path))?;
+        plainly(match recursive {
+            true => self.files(path).make_folders(&escape::path(path)),
+            false => self.files(path).make_folder(&escape::path(path), 0o777),
+        })
+    }
+
+    async fn remove(&self, path: &Path, recursive: bool) -> Result<()> {
+        if let Some(answer) = self.overlay.remove(path) {
+            return plainly(answer);
+        }
+        self.release();
+        let (files, path) = (self.files(path), escape::path(path));
+        plainly(match recursive {
+            true => files.remove_tree(&path),
+            false if is_folder(&plainly(files.stat(&path, false))?) => files.remove_folder(&path),
+            false => files.remove_file(&path),
+        })?;
+        self.overlay.moved(&path, None);
+        Ok(())
+    }
+
+    async fn stat(&self, path: &Path) -> Result<Metadata> {
+        self.inspect(path)
+    }
+
+    async fn read_dir(&self, path: &Path) -> Result<Vec<DirEntry>> {
+        let entries = plainly(self.files(path).list(&escape::path(path)))?;
+        let entry =
+            |(name, found)| DirEntry { name: escape::word(name), metadata: metadata(&found) };
+        Ok(entries.into_iter().map(entry).collect())
+    }
+
+    async fn exists(&self, path: &Path) -> Result<bool> {
+        Ok(self.inspect(path).is_ok())
+    }
+
+    async fn rename(&self, from: &Path, to: &Path) -> Result<()> {
+        self.release();
+        let (files, from, to) = (self.files(to), escape::path(from), escape::path(to));
+        plainly(files.rename(&from, &to))?;
+        self.overlay.moved(&from, Some(&to));
+        Ok(())
+    }
+
+    async fn copy(&self, from: &Path, to: &Path) -> Result<()> {
+        let (files, from, to) = (self.files(to), escape::path(from), escape::path(to));
+        plainly(files.stat(&from, true).and_then(|found| files.copy_file(&from, &to, found.mode)))
+    }
+
+    async fn symlink(&self, target: &Path, link: &Path) -> Result<()> {
+        plainly(self.files(link).symlink(&escape::path(target), &escape::path(link)))
+    }
+
+    async fn read_link(&self, path: &Path) -> Result<PathBuf> {
+        Ok(escape::word(plainly(self.files(path).read_link(&escape::path(path)))?).into())
+    }
+
+    async fn chmod(&self, path: &Path, mode: u32) -> Result<()> {
+        plainly(self.files(path).set_mode(&escape::path(path), mode))
+    }
+
+    async fn set_modified_time(&self, path: &Path, time: SystemTime) -> Result<()> {
+        let (seconds, nanoseconds) = match time.duration_since(UNIX_EPOCH) {
+            Ok(since) => (since.as_secs() as i64, since.subsec_nanos()),
+            Err(before) => (0i64.saturating_sub_unsigned(before.duration().as_secs()), 0),
+        };
+        plainly(self.files(path).set_time(&escape::path(path), seconds, nanoseconds))
+    }
+}

@@ -1,0 +1,356 @@
+//! The keeper's children: the services, and the init of each sandbox.
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use bulkhead_config::{Config, Limits};
+use bulkhead_proto::v1::{Setup, Started, Stop, setup};
+use bulkhead_proto::{Channel, VERSION};
+use bulkhead_sandbox::{Enclosure, Sandbox, SandboxKind, Service, Signals};
+use nix::sys::signal::Signal;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, WaitOptions, wait};
+
+use super::LaunchContext;
+use super::process::{Blueprint, Process, View, signal};
+use super::supervised::{BEAT, Cause, Phase, Supervised};
+use super::workloads::Init;
+use crate::Result;
+use crate::plan::{Program, services};
+
+/// For a killed process to be gone.
+const EXIT_TIME: Duration = Duration::from_secs(1);
+
+/// How soon a files service that dies is replaced while the workloads end.
+const VIEW_CHECK_INTERVAL: Duration = Duration::from_millis(50);
+
+/// For deferred services to start, while the operator waits for their status.
+const WAKING_TIME: Duration = Duration::from_secs(2);
+
+/// Beyond this a service waits for the next beat, so that a flood cannot keep the keeper busy.
+const MESSAGES_PER_BEAT: u32 = 2_000;
+
+pub(super) struct Children<'a> {
+    context: &'a LaunchContext<'a>,
+    exits: Signals,
+    pub services: Vec<Supervised>,
+    pub inits: HashMap<Pid, Init>,
+    next_beat: Instant,
+}
+
+/// A link of a serving service that can be read.
+#[derive(Clone, Copy)]
+pub(super) enum Event {
+    Control(Service),
+    Request(Service),
+    /// One of the caller's own sources, by its place.
+    Other(usize),
+}
+
+impl<'a> Children<'a> {
+    pub fn new(context: &'a LaunchContext<'a>) -> Result<Self> {
+        let exits = Signals::intercept(Signal::SIGCHLD.into())?;
+        Ok(Self {
+            context,
+            exits,
+            services: Vec::new(),
+            inits: HashMap::new(),
+            next_beat: Instant::now() + BEAT,
+        })
+    }
+
+    /// Returns at once, so that services start side by side. One that can wait starts when it is first needed.
+    pub fn spawn(
+        &mut self,
+        enclosure: &Enclosure,
+        mut sandbox: Sandbox,
+        setup: setup::Service,
+        view: Option<View>,
+        descriptors: Vec<std::os::fd::OwnedFd>,
+    ) -> Result<()> {
+        let SandboxKind::Service(service) = sandbox.occupant else {
+            return Err("a workload's sandbox cannot hold a service".into());
+        };
+        let can_wait = can_wait(self.context.config, service, &setup);
+        let setup = Setup {
+            version: VERSION,
+            trace_level: self.context.host.trace_level.clone(),
+            endpoint: services::endpoint(self.context, service),
+            restarts: 0,
+            notices: services::notices(self.context, service),
+            service: Some(setup),
+        };
+        let diagnostics =
+            self.context.config.box_dir.join(format!("private/{}.log", service.name()));
+        let program = Program::install(self.context, service, &mut sandbox);
+        let blueprint = Blueprint { service, sandbox, program, setup, view, descriptors };
+        let mut supervised = Supervised::deferred(blueprint, diagnostics)?;
+        if !can_wait {
+            supervised.start(enclosure)?;
+        }
+        self.services.push(supervised);
+        Ok(())
+    }
+
+    /// Returns once every service has had its first start, whatever came of it.
+    pub fn wake_all(&mut self, enclosure: &Enclosure) {
+        self.services.iter_mut().for_each(|supervised| supervised.wake(enclosure));
+        let deadline = Instant::now() + WAKING_TIME;
+        let is_new =
+            |it: &&mut Supervised| it.restarts() == 0 && matches!(it.phase, Phase::Starting { .. });
+        for supervised in self.services.iter_mut().filter(is_new) {
+            let has_spoken = |process: &Process| ready(&[process.control.as_fd()], Some(deadline));
+            if supervised.live().is_some_and(|process| has_spoken(process) == [true]) {
+                supervised.read_started();
+            }
+        }
+    }
+
+    pub fn get(&mut self, service: Service) -> Result<&mut Supervised> {
+        let found = self.services.iter_mut().find(|supervised| supervised.service() == service);
+        Ok(found.ok_or_else(|| format!("the {} service was never started", service.name()))?)
+    }
+
+    /// Waits for a service's first start. One that fails then is not tried again.
+    pub fn started(&mut self, service: Service, launcher: &Channel) -> Result<Started> {
+        let supervised = self.get(service)?;
+        if let Some(process) = supervised.live() {
+            match ready(&[process.control.as_fd(), launcher.as_fd()], supervised.next_moment())[..]
+            {
+                [false, true] => return Err("the start was interrupted".into()),
+                [false, false] => supervised.kill(Cause::Hung("did not start in time")),
+                _ => {}
+            }
+        }
+        if let Some(started) = supervised.read_started() {
+            return Ok(started);
+        }
+        self.wait_for_exit(service, EXIT_TIME);
+        Err(self.get(service)?.failure("").into())
+    }
+
+    /// Keeps the services running until something needs the caller. Fails for a crash loop.
+    pub fn next_events(
+        &mut self,
+        enclosure: &Enclosure,
+        others: &[BorrowedFd<'_>],
+        until: Option<Instant>,
+    ) -> Result<Vec<Event>> {
+        enum Source {
+            Exits,
+            Pulse(Service),
+            Started(Service),
+            Client(Service),
+            Event(Event),
+        }
+        let mut sources = vec![(Source::Exits, self.exits.as_fd())];
+        sources.extend(
+            others.iter().enumerate().map(|(place, fd)| (Source::Event(Event::Other(place)), *fd)),
+        );
+        for (supervised, process) in self.services.iter().filter_map(|it| Some((it, it.live()?))) {
+            let service = supervised.service();
+            if process.unanswered > 0 {
+                sources.push((Source::Pulse(service), process.pulse.as_fd()));
+            }
+            if process.messages >= MESSAGES_PER_BEAT {
+                continue;
+            }
+            let control = if supervised.phase == Phase::Serving {
+                Source::Event(Event::Control(service))
+            } else {
+                Source::Started(service)
+            };
+            sources.push((control, process.control.as_fd()));
+            sources.extend(
+                process
+                    .requests
+                    .iter()
+                    .map(|link| (Source::Event(Event::Request(service)), link.as_fd())),
+            );
+        }
+        for supervised in self.services.iter().filter(|it| it.is_deferred()) {
+            let listeners = supervised.blueprint.descriptors.iter();
+            sources.extend(listeners.map(|it| (Source::Client(supervised.service()), it.as_fd())));
+        }
+        let (sources, descriptors): (Vec<_>, Vec<_>) = sources.into_iter().unzip();
+        let moments = self.services.iter().filter_map(Supervised::next_moment);
+        let deadline = moments.chain(until).chain([self.next_beat]).min();
+        let is_ready = self.exits.during(|| ready(&descriptors, deadline));
+
+        let mut events = Vec::new();
+        for (source, _) in sources.into_iter().zip(is_ready).filter(|(_, is_ready)| *is_ready) {
+            match source {
+                Source::Exits => self.collect(),
+                Source::Client(service) => self.get(service)?.wake(enclosure),
+                Source::Started(service) => drop(self.get(service)?.read_started()),
+                Source::Pulse(service) => {
+                    let supervised = self.get(service)?;
+                    if supervised.process.as_mut().is_some_and(|process| !process.read_pulse()) {
+                        supervised.read_started();
+                    }
+                }
+                Source::Event(event) => events.push(event),
+            }
+        }
+        // An event is about the process that was running, and must not reach its successor.
+        events.retain(|event| match *event {
+            Event::Control(service) | Event::Request(service) => self.count_message(service),
+            Event::Other(_) => true,
+        });
+        let is_beat = self.take_beat();
+        for supervised in &mut self.services {
+            supervised.advance(enclosure, is_beat)?;
+        }
+        Ok(events)
+    }
+
+    /// False if the service that sent it is no longer running.
+    fn count_message(&mut self, service: Service) -> bool {
+        let supervised = self.get(service).ok().filter(|it| it.live().is_some());
+        supervised.and_then(|it| it.process.as_mut()).map(|process| process.messages += 1).is_some()
+    }
+
+    /// Of the services and the inits.
+    pub fn pids(&self) -> impl Iterator<Item = i32> {
+        let services = self.services.iter().filter_map(|it| Some(it.process.as_ref()?.pid));
+        services.chain(self.inits.keys().copied()).map(|pid| pid.as_raw_nonzero().get())
+    }
+
+    /// Signals every init, and says whether all have ended in time. The view is served meanwhile, because a process
+    /// writes its shared mappings back as it exits.
+    pub fn end_workloads(&mut self, enclosure: &Enclosure, number: i32, grace: Duration) -> bool {
+        self.inits.keys().for_each(|init| signal(*init, number));
+        let deadline = Instant::now() + grace;
+        while !self.wait_until(VIEW_CHECK_INTERVAL, |children| children.inits.is_empty()) {
+            if self.supervise_files(enclosure).is_err() || deadline <= Instant::now() {
+                return false;
+            }
+        }
+        true
+    }
+
+    /// What `next_events` does for every service, for this one alone and without waiting.
+    fn supervise_files(&mut self, enclosure: &Enclosure) -> Result<()> {
+        let is_beat = self.take_beat();
+        let files = self.get(Service::Files)?;
+        let can_read = |source: BorrowedFd<'_>| ready(&[source], Some(Instant::now())) == [true];
+        if files.live().is_some_and(|process| can_read(process.control.as_fd())) {
+            files.read_started();
+        }
+        if let Some(process) = files.process.as_mut().filter(|it| can_read(it.pulse.as_fd())) {
+            process.read_pulse();
+        }
+        files.advance(enclosure, is_beat)
+    }
+
+    fn take_beat(&mut self) -> bool {
+        let is_beat = self.next_beat <= Instant::now();
+        if is_beat {
+            self.next_beat = Instant::now() + BEAT;
+        }
+        is_beat
+    }
+
+    /// Tells a service that is serving to stop, and does not wait for that.
+    pub fn dismiss(&mut self, service: Service, stop: &Stop) -> bool {
+        let serving = self.get(service).ok().filter(|it| it.phase == Phase::Serving);
+        serving.map(|supervised| supervised.dismiss(stop)).is_some()
+    }
+
+    /// The view goes first, so that killing its server frees whatever waits on it.
+    pub fn kill_all_but(&mut self, is_spared: impl Fn(Service) -> bool) {
+        self.inits.keys().for_each(|pid| signal(*pid, libc::SIGKILL));
+        for supervised in self.services.iter_mut().filter(|it| !is_spared(it.service())) {
+            supervised.blueprint.give_up_view();
+            supervised.process.iter().for_each(|process| process.signal(libc::SIGKILL));
+            supervised.phase = Phase::Dismissed;
+        }
+    }
+
+    /// Fails if the service may not have finished its work. One that is down is started for that.
+    pub fn stop(
+        &mut self,
+        enclosure: &Enclosure,
+        service: Service,
+        stop: &Stop,
+        grace: Duration,
+    ) -> Result<()> {
+        self.collect();
+        if matches!(self.get(service)?.phase, Phase::Leaving { .. } | Phase::Ending) {
+            self.wait_for_exit(service, EXIT_TIME);
+        }
+        let supervised = self.get(service)?;
+        if matches!(supervised.phase, Phase::Down { .. }) && stop.failure.is_none() {
+            supervised.restart(enclosure);
+        }
+        supervised.dismiss(stop);
+        self.wait_for_exit(service, grace);
+        let supervised = self.get(service)?;
+        if supervised.phase == Phase::Finished {
+            Ok(())
+        } else {
+            Err(supervised.failure("").into())
+        }
+    }
+
+    pub fn wait_for_exit(&mut self, service: Service, patience: Duration) -> bool {
+        self.wait_until(patience, |children| {
+            children.services.iter().all(|it| it.service() != service || it.process.is_none())
+        })
+    }
+
+    fn collect(&mut self) {
+        while self.exits.take().is_some() {}
+        let options = WaitOptions::NOHANG | WaitOptions::UNTRACED | WaitOptions::CONTINUED;
+        while let Ok(Some((pid, status))) = wait(options) {
+            if status.exited() || status.signaled() {
+                self.inits.remove(&pid);
+            }
+            let is_its = |it: &&mut Supervised| {
+                it.process.as_ref().is_some_and(|process| process.pid == pid)
+            };
+            self.services.iter_mut().filter(is_its).for_each(|supervised| supervised.note(status));
+        }
+    }
+
+    fn wait_until(&mut self, patience: Duration, done: impl Fn(&Self) -> bool) -> bool {
+        let deadline = Instant::now() + patience;
+        self.collect();
+        while !done(self)
+            && self.exits.during(|| ready(&[self.exits.as_fd()], Some(deadline))) == [true]
+        {
+            self.collect();
+        }
+        done(self)
+    }
+}
+
+/// Whether the box can start without it: it is the box's own, nothing in its set-up could be refused, and no limit
+/// could leave it without room.
+fn can_wait(config: &Config, service: Service, setup: &setup::Service) -> bool {
+    let is_plain = match setup {
+        setup::Service::Python(_) | setup::Service::Mcp(_) | setup::Service::Score(_) => true,
+        setup::Service::Egress(egress) => {
+            egress.routes.is_empty()
+                && egress.hosts.is_empty()
+                && egress.extra_roots_pem.is_empty()
+                && egress.targets.is_empty()
+                && egress.proxy.iter().all(|proxy| proxy.http.is_empty() && proxy.https.is_empty())
+        }
+        _ => false,
+    };
+    is_plain
+        && !config.checkpoints.contains_key(service.name())
+        && config.limits == Limits::default()
+}
+
+/// Which sources can be read. None can if the deadline has passed.
+pub(super) fn ready(sources: &[BorrowedFd<'_>], deadline: Option<Instant>) -> Vec<bool> {
+    let mut watched: Vec<_> =
+        sources.iter().map(|source| PollFd::from_borrowed_fd(*source, PollFlags::IN)).collect();
+    let left = || Timespec::try_from(deadline?.saturating_duration_since(Instant::now())).ok();
+    // Besides an interruption, it fails only for lack of memory. Nothing is then ready.
+    let _ = rustix::io::retry_on_intr(|| poll(&mut watched, left().as_ref()));
+    watched.iter().map(|source| !source.revents().is_empty()).collect()
+}

@@ -1,0 +1,204 @@
+//! The first process of a box's namespaces. It keeps the services running, builds sandboxes on request and
+//! stops the box. However it ends, the kernel then ends everything else in the box. Where there are no namespaces,
+//! it and the launcher sweep instead.
+//!
+//! Trusts the shell checkpoint only to name a configured caller.
+
+mod backoff;
+mod census;
+mod children;
+mod finishing;
+pub(crate) mod prepare_dirs;
+mod process;
+mod publish;
+mod requests;
+mod start;
+mod supervised;
+mod workloads;
+
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use bulkhead_config::BoxDir;
+use bulkhead_proto::Channel;
+use bulkhead_proto::v1::{BoxStatus, Stop};
+use bulkhead_sandbox::{Enclosure, SandboxError, Service, Stage, sys};
+
+use crate::context::LaunchContext;
+use crate::limits::{Means, Warden};
+use crate::{Result, wall_time};
+use census::Census;
+use children::{Children, Event};
+use finishing::Finishing;
+pub use finishing::await_helpers;
+use requests::Warnings;
+
+/// In the stage.
+pub(crate) const ALIAS_SOCKET: &str = bulkhead_alias::SOCKET_NAME;
+pub(crate) const OPERATOR_SOCKET: &str = "operator.sock";
+pub(crate) const RELOAD_SOCKET: &str = "reload.sock";
+pub(crate) const STATUS_SOCKET: &str = "status.sock";
+pub(crate) const RESOLVER_SETTINGS: &str = "resolv.conf";
+
+/// Between SIGTERM and SIGKILL for what is left of the workloads.
+const GRACE: Duration = Duration::from_secs(1);
+/// For killed workloads to write their mappings back and be gone, and then for the files service to take the last of that.
+const WRITE_BACK_TIME: Duration = Duration::from_secs(10);
+/// For the decider to settle what is open and flush its log, and then for the gateway to export that.
+const FLUSH_GRACE: Duration = Duration::from_secs(10);
+
+const WRITE_BACK_FAILED: &str = "bulkhead: warning: some processes had not ended when the files service \
+    stopped, so what they wrote through a shared mapping may be lost";
+
+enum Ending {
+    /// With what there is to say about the processes that the job left behind.
+    Asked(Vec<String>),
+    OutOfTime,
+}
+
+/// Returns once the box has stopped, and `launcher` has been told how.
+pub(crate) fn keep(
+    enclosure: std::result::Result<Enclosure, SandboxError>,
+    context: &LaunchContext<'_>,
+    means: &Means,
+    mut box_dir: BoxDir,
+    launcher: &Channel,
+) {
+    let keep = || -> Result<BoxStatus> {
+        let mut enclosure = enclosure?;
+        let operators_input = rustix::fs::fstat(rustix::stdio::stdin()).ok().map(|it| it.st_ino);
+        detach()?;
+        let mut children = Children::new(context)?;
+        let mut warnings = Warnings::default();
+        let mut warden = Warden::default();
+        let served = serve(
+            &mut enclosure,
+            (context, means),
+            &mut box_dir,
+            &mut children,
+            &mut warnings,
+            &mut warden,
+            (launcher, operators_input),
+        );
+        let mut report = warnings.report(context.config, &mut children);
+        report.extend(warden.last_warning());
+        if let Ok(Ending::Asked(leftovers)) = &served {
+            report.extend(leftovers.iter().map(|warning| format!("bulkhead: warning: {warning}")));
+        }
+        if !children.end_workloads(&enclosure, libc::SIGKILL, WRITE_BACK_TIME) {
+            report.push(WRITE_BACK_FAILED.into());
+        }
+        let out_of_time = matches!(served, Ok(Ending::OutOfTime));
+        let failure =
+            stop(&enclosure, context, &mut children, served.err().map(|error| error.to_string()));
+        Ok(BoxStatus { report, failure, out_of_time })
+    };
+    let failed = |failure| BoxStatus { failure: Some(failure), ..BoxStatus::default() };
+    let status = keep().unwrap_or_else(|error| failed(error.to_string()));
+    if context.host.backend.are_in_place() {
+        Stage::clear(&context.stage);
+    }
+    // The launcher may have been killed.
+    let _ = launcher.send(&status);
+}
+
+/// Lets go of the operator's terminal and pipes, and of signal settings that children would inherit.
+fn detach() -> std::io::Result<()> {
+    sys::reset_signals(1 << (libc::SIGPIPE - 1));
+    // The keeper and each init hold descriptors for every sandbox or job. A job gets its caller's limit.
+    sys::raise_file_limit()?;
+    let null = File::options().read(true).write(true).open("/dev/null")?;
+    rustix::stdio::dup2_stdin(&null)?;
+    rustix::stdio::dup2_stdout(&null)?;
+    Ok(rustix::stdio::dup2_stderr(&null)?)
+}
+
+fn serve(
+    enclosure: &mut Enclosure,
+    (context, means): (&LaunchContext<'_>, &Means),
+    box_dir: &mut BoxDir,
+    children: &mut Children<'_>,
+    warnings: &mut Warnings,
+    warden: &mut Warden,
+    (launcher, operators_input): (&Channel, Option<u64>),
+) -> Result<Ending> {
+    let start::Running { plan, mut report, checkpoint } =
+        start::start(enclosure, context, box_dir, children, launcher)?;
+    *warden = Warden::start(means, enclosure, plan.networks.identities.len())?;
+    let limits = &context.config.limits;
+    report.extend(wall_time::report(limits, &warden.enforced));
+    let deadline = limits.wall_time.map(|time| Instant::now() + time);
+    let mut workloads = workloads::Workloads::new(enclosure, &plan, warden, context.with_agent)?;
+    let status = std::os::unix::net::UnixListener::bind(STATUS_SOCKET)?;
+    status.set_nonblocking(true)?;
+    launcher.send_with(&BoxStatus { report, ..BoxStatus::default() }, &[checkpoint.as_fd()])?;
+    drop(checkpoint);
+    let others: Vec<_> =
+        [launcher.as_fd(), status.as_fd()].into_iter().chain(warden.alarm()).collect();
+    // A helper that is finishing still needs every service, and perhaps a new sandbox.
+    let mut finishing: Option<Finishing> = None;
+    let mut is_asked = false;
+    'serving: while deadline.is_none_or(|deadline| Instant::now() < deadline) {
+        if finishing.as_mut().is_some_and(|finishing| finishing.is_over(children)) {
+            break;
+        }
+        let until = finishing.iter().map(Finishing::next_look).chain(deadline).min();
+        for event in children.next_events(enclosure, &others, until)? {
+            match event {
+                Event::Other(0) => {
+                    // A launcher that was killed sends nothing, and then nothing is waited for.
+                    let has_job_ended = !is_asked && launcher.receive::<Stop>().is_ok();
+                    is_asked = true;
+                    let census = has_job_ended.then(|| Census::open(enclosure, operators_input));
+                    let Some(census) = census.flatten() else { break 'serving };
+                    finishing = Some(Finishing::begin(census));
+                }
+                Event::Other(1) => {
+                    children.wake_all(enclosure);
+                    requests::serve_status(&status, children)
+                }
+                Event::Other(_) => return Err(Warden::ALARM.into()),
+                Event::Request(Service::Decider) => requests::replace_gateway(children)?,
+                Event::Request(Service::Score) => requests::serve_dial(&context.dialer, children)?,
+                Event::Request(_) => requests::serve_secret(context.config, children)?,
+                Event::Control(Service::Shell) => workloads.serve_request(children)?,
+                Event::Control(Service::Mcp) => drop(warnings.read(context.config, children)),
+                // It has nothing more to say, unless it is failing.
+                Event::Control(service) => drop(children.get(service)?.read_started()),
+            }
+        }
+    }
+    children.end_workloads(enclosure, libc::SIGTERM, GRACE);
+    if !is_asked {
+        return Ok(Ending::OutOfTime);
+    }
+    Ok(Ending::Asked(finishing.map(|finishing| finishing.warnings(children)).unwrap_or_default()))
+}
+
+fn stop(
+    enclosure: &Enclosure,
+    context: &LaunchContext<'_>,
+    children: &mut Children<'_>,
+    failure: Option<String>,
+) -> Option<String> {
+    let exports = !context.config.targets.is_empty();
+    let stop = Stop { failure: failure.clone() };
+    let is_writing_back = children.dismiss(Service::Files, &stop);
+    children.kill_all_but(|service| match service {
+        Service::Decider => true,
+        Service::Egress => exports,
+        Service::Files => is_writing_back,
+        _ => false,
+    });
+    let stopped = children.stop(enclosure, Service::Decider, &stop, FLUSH_GRACE);
+    if exports {
+        // Export is best effort, and the gateway's own file says what it could not deliver.
+        drop(children.stop(enclosure, Service::Egress, &stop, FLUSH_GRACE));
+    }
+    if is_writing_back {
+        children.wait_for_exit(Service::Files, WRITE_BACK_TIME);
+        children.kill_all_but(|service| service != Service::Files);
+    }
+    failure.or(stopped.err().map(|error| error.to_string()))
+}

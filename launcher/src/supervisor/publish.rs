@@ -1,0 +1,50 @@
+//! `[network] publish`: ports of the host's loopback that lead into the box.
+
+use std::net::{Ipv4Addr, TcpListener};
+
+use bulkhead_config::PublishedPort;
+use bulkhead_proto::v1::{PublishSetup, setup};
+use bulkhead_sandbox::Enclosure;
+
+use super::LaunchContext;
+use super::children::Children;
+use crate::Result;
+use crate::plan::services;
+
+/// A box that shares the host's loopback listens there itself.
+pub(super) fn needs_a_relay(context: &LaunchContext<'_>) -> Result<bool> {
+    let (published, is_in_place) =
+        (&context.config.network.published, context.host.backend.are_in_place());
+    match published.iter().find(|port| is_in_place && port.host != port.inside) {
+        Some(PublishedPort { host, inside }) => Err(format!(
+            "`[network] publish` cannot lead port {host} to {inside}, since this box shares the host's loopback\n  fix: publish {inside}"
+        )
+        .into()),
+        None => Ok(!is_in_place && !published.is_empty()),
+    }
+}
+
+pub(super) fn spawn(
+    enclosure: &Enclosure,
+    context: &LaunchContext<'_>,
+    children: &mut Children<'_>,
+) -> Result<()> {
+    let published = &context.config.network.published;
+    let listen = |PublishedPort { host, inside }: &PublishedPort| {
+        TcpListener::bind((Ipv4Addr::LOCALHOST, *host)).map_err(|error| {
+            format!(
+                "`[network] publish` cannot listen on 127.0.0.1:{host}: {error}\n  \
+                 fix: free that port, or name another for the host, as in \"18080:{inside}\""
+            )
+        })
+    };
+    let listeners = published.iter().map(listen).collect::<std::result::Result<Vec<_>, _>>()?;
+    let setup = PublishSetup { ports: published.iter().map(|port| port.inside.into()).collect() };
+    children.spawn(
+        enclosure,
+        services::publish(context),
+        setup::Service::Publish(setup),
+        None,
+        listeners.into_iter().map(Into::into).collect(),
+    )
+}

@@ -1,0 +1,151 @@
+//! What the services and the operator ask of a running keeper. A service that asks for nonsense is restarted.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixListener;
+use std::time::{Duration, Instant};
+
+use bulkhead_config::Config;
+use bulkhead_proto::v1::services::{self, State};
+use bulkhead_proto::v1::{GatewayReplaced, ReadSecret, ReplaceGateway, Services, Warning};
+use bulkhead_proto::{Channel, ChannelError};
+use bulkhead_sandbox::Service;
+
+use super::children::{Children, ready};
+use super::supervised::{Cause, Phase};
+use crate::Result;
+use crate::plan::services::SERVER_LOGS;
+use crate::scores::Dialer;
+
+const MAX_WARNINGS: usize = 20;
+/// For a killed gateway to be gone. The decider gives up after as long.
+const KILL_TIME: Duration = Duration::from_secs(10);
+
+/// From the MCP checkpoint, for the operator to read once the agent has left the terminal.
+#[derive(Default)]
+pub(super) struct Warnings(Vec<String>);
+
+pub(super) fn serve_secret(config: &Config, children: &mut Children<'_>) -> Result<()> {
+    let gateway = children.get(Service::Egress)?;
+    let Some(link) = gateway.live().and_then(|process| process.requests.as_ref()) else {
+        return Ok(());
+    };
+    match link.receive().and_then(|ReadSecret { route }| link.send(&config.renewed_secret(&route)))
+    {
+        Ok(()) => {}
+        // A gateway with no secret to renew has no use for the link.
+        Err(ChannelError::Closed) => {
+            gateway.process.iter_mut().for_each(|process| process.requests = None)
+        }
+        Err(_) => gateway.let_go(),
+    }
+    Ok(())
+}
+
+pub(super) fn serve_dial(dialer: &Dialer, children: &mut Children<'_>) -> Result<()> {
+    let service = children.get(Service::Score)?;
+    let link = service.live().and_then(|process| process.requests.as_ref());
+    if link.is_some_and(|link| dialer.answer(link).is_err()) {
+        service.let_go();
+    }
+    Ok(())
+}
+
+/// Every connection ends with the old one. Clients that connect meanwhile wait for the new one.
+pub(super) fn replace_gateway(children: &mut Children<'_>) -> Result<()> {
+    let on_link = |children: &mut Children<'_>, talk: fn(&Channel) -> bool| -> Result<bool> {
+        let decider = children.get(Service::Decider)?;
+        let has_talked =
+            decider.live().and_then(|process| process.requests.as_ref()).is_some_and(talk);
+        if !has_talked {
+            decider.let_go();
+        }
+        Ok(has_talked)
+    };
+    if on_link(children, |link| link.receive::<ReplaceGateway>().is_ok())? {
+        children.get(Service::Egress)?.kill(Cause::Overdue);
+        if !children.wait_for_exit(Service::Egress, KILL_TIME) {
+            return Err(children
+                .get(Service::Egress)?
+                .failure("could not be killed after it")
+                .into());
+        }
+        on_link(children, |link| link.send(&GatewayReplaced {}).is_ok())?;
+    }
+    Ok(())
+}
+
+pub(super) fn serve_status(listener: &UnixListener, children: &Children<'_>) {
+    let Ok((operator, _)) = listener.accept() else { return };
+    let (mut status, mut pidfds) = (Services::default(), Vec::new());
+    for supervised in &children.services {
+        let pid = supervised.live().map(|process| process.pid);
+        // As the first process of a pid namespace, this one has other numbers for them than the host has.
+        let host_pid = pid
+            .filter(|_| std::process::id() != 1)
+            .map(|pid| pid.as_raw_nonzero().get().unsigned_abs());
+        let pidfd: Option<OwnedFd> = match pid.filter(|_| host_pid.is_none()) {
+            #[cfg(target_os = "linux")]
+            Some(pid) => {
+                rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty()).ok()
+            }
+            _ => None,
+        };
+        let state = match supervised.phase {
+            _ if pidfd.is_none() && host_pid.is_none() => State::Down,
+            Phase::Serving => State::Serving,
+            _ => State::Starting,
+        };
+        pidfds.extend(pidfd);
+        status.services.push(services::Service {
+            name: supervised.service().name().into(),
+            state: state.into(),
+            pid: host_pid,
+            restarts: supervised.restarts(),
+            last_failure: supervised.last_failure.clone(),
+            has_answered: supervised.live().is_some_and(|process| process.has_answered),
+        });
+    }
+    // It fits the socket's buffer, and an operator who has left needs no answer.
+    let _ = operator.set_nonblocking(true);
+    let _ = Channel::from(operator)
+        .send_with(&status, &pidfds.iter().map(AsFd::as_fd).collect::<Vec<_>>());
+}
+
+impl Warnings {
+    /// Says whether there was one.
+    pub fn read(&mut self, config: &Config, children: &mut Children<'_>) -> bool {
+        let Ok(broker) = children.get(Service::Mcp) else { return false };
+        let control = broker
+            .live()
+            .filter(|_| broker.phase == Phase::Serving)
+            .map(|process| &process.control);
+        let Some(control) =
+            control.filter(|link| ready(&[link.as_fd()], Some(Instant::now())) == [true])
+        else {
+            return false;
+        };
+        let Ok(Warning { text }) = control.receive() else {
+            broker.let_go();
+            return false;
+        };
+        match self.0.len() {
+            ..MAX_WARNINGS => self.0.push(text),
+            MAX_WARNINGS => self.0.push(format!(
+                "further warnings are in {}",
+                config.box_dir.join(SERVER_LOGS).display()
+            )),
+            _ => {}
+        }
+        true
+    }
+
+    pub fn report(mut self, config: &Config, children: &mut Children<'_>) -> Vec<String> {
+        while self.0.len() <= MAX_WARNINGS && self.read(config, children) {}
+        let restarts = children.services.iter().filter_map(|supervised| supervised.warning());
+        self.0
+            .into_iter()
+            .chain(restarts)
+            .map(|warning| format!("bulkhead: warning: {warning}"))
+            .collect()
+    }
+}

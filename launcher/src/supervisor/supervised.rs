@@ -1,0 +1,318 @@
+//! One service over the life of a box: started, watched, killed if it hangs, and started again.
+
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
+use std::time::{Duration, Instant, SystemTime};
+
+use bulkhead_proto::text::printable;
+use bulkhead_proto::v1::{Started, Stop};
+use bulkhead_sandbox::Enclosure;
+use bulkhead_sandbox::Service;
+use rustix::process::WaitStatus;
+
+use super::backoff::Backoff;
+use super::process::{Blueprint, Process};
+use crate::Result;
+
+/// For a service to start. The decider may have a long history to read.
+const START_TIME: Duration = Duration::from_secs(60);
+/// A service that misses this many beats has hung. Together they are shorter than a checkpoint waits for a verdict.
+const MISSED_BEATS: u32 = 5;
+pub(super) const BEAT: Duration = Duration::from_secs(1);
+/// How long a service may stay stopped by a signal.
+const STOP_TIME: Duration = Duration::from_millis(300);
+
+/// By then the agent is under way, and a short command is over.
+const DEFERRAL: Duration = Duration::from_secs(1);
+
+const LEAVING_TIME: Duration = Duration::from_millis(500);
+
+pub(super) struct Supervised {
+    pub blueprint: Blueprint,
+    /// Until it has been reaped.
+    pub process: Option<Process>,
+    pub phase: Phase,
+    pub last_failure: Option<String>,
+    /// Its standard error.
+    pub diagnostics: File,
+    diagnostics_path: PathBuf,
+    /// When it last began to serve.
+    serving_since: Option<Instant>,
+    /// Why it is ending, where its exit status will not say.
+    cause: Option<Cause>,
+    backoff: Backoff,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Phase {
+    /// It has yet to be started. A client of one of its listeners ends the wait.
+    Deferred {
+        until: Instant,
+    },
+    Starting {
+        until: Instant,
+    },
+    Serving,
+    /// It is not listened to, and is killed if it stays.
+    Leaving {
+        until: Instant,
+    },
+    /// It has been killed.
+    Ending,
+    Down {
+        until: Instant,
+    },
+    /// It is in a crash loop.
+    GivenUp,
+    /// The box is stopping, and it has been told so or killed.
+    Dismissed,
+    /// It then exited with status 0.
+    Finished,
+}
+
+pub(super) enum Cause {
+    Hung(&'static str),
+    /// The gateway was given no time to show whether it had hung.
+    Overdue,
+    /// Its own words, which may have several lines.
+    Refused(String),
+}
+
+impl Supervised {
+    pub fn deferred(blueprint: Blueprint, diagnostics_path: PathBuf) -> Result<Self> {
+        let mut options = File::options();
+        options.write(true).create(true).truncate(true).mode(0o600).custom_flags(libc::O_APPEND);
+        let diagnostics = options.open(&diagnostics_path)?;
+        Ok(Self {
+            process: None,
+            phase: Phase::Deferred { until: Instant::now() + DEFERRAL },
+            blueprint,
+            last_failure: None,
+            diagnostics,
+            diagnostics_path,
+            serving_since: None,
+            cause: None,
+            backoff: Backoff::default(),
+        })
+    }
+
+    pub fn start(&mut self, enclosure: &Enclosure) -> Result<()> {
+        self.process = Some(Process::spawn(enclosure, &self.blueprint, &self.diagnostics)?);
+        self.phase = Phase::Starting { until: Instant::now() + START_TIME };
+        Ok(())
+    }
+
+    pub fn is_deferred(&self) -> bool {
+        matches!(self.phase, Phase::Deferred { .. })
+    }
+
+    /// Starts it if it is deferred.
+    pub fn wake(&mut self, enclosure: &Enclosure) {
+        if self.is_deferred() {
+            self.try_to_start(enclosure);
+        }
+    }
+
+    pub fn service(&self) -> Service {
+        self.blueprint.service
+    }
+
+    pub fn restarts(&self) -> u32 {
+        self.blueprint.setup.restarts
+    }
+
+    /// Its process, while that is listened to.
+    pub fn live(&self) -> Option<&Process> {
+        self.process
+            .as_ref()
+            .filter(|_| matches!(self.phase, Phase::Starting { .. } | Phase::Serving))
+    }
+
+    /// Reads the message by which it says that it serves, or why it cannot.
+    pub fn read_started(&mut self) -> Option<Started> {
+        match (self.live()?.control.receive::<Started>(), self.phase) {
+            (Ok(Started { refused: Some(reason), .. }), _) => self.kill(Cause::Refused(reason)),
+            (Ok(started), Phase::Starting { .. }) => {
+                (self.phase, self.serving_since) = (Phase::Serving, Some(Instant::now()));
+                return Some(started);
+            }
+            _ => self.let_go(),
+        }
+        None
+    }
+
+    pub fn kill(&mut self, cause: Cause) {
+        if let Some(process) = self.process.as_ref().filter(|_| self.phase != Phase::Ending) {
+            process.signal(libc::SIGKILL);
+            (self.phase, self.cause) = (Phase::Ending, Some(cause));
+        }
+    }
+
+    pub fn dismiss(&mut self, stop: &Stop) {
+        if let Some(process) = self.live() {
+            process.signal(libc::SIGCONT);
+            // If it has ended meanwhile, its status says how.
+            let _ = process.control.send(stop);
+            self.phase = Phase::Dismissed;
+        }
+    }
+
+    /// One of its links has ended or broken. It is probably exiting, and its status will say why.
+    pub fn let_go(&mut self) {
+        if self.live().is_some() {
+            self.phase = Phase::Leaving { until: Instant::now() + LEAVING_TIME };
+        }
+    }
+
+    /// Takes what `wait` said of its process.
+    pub fn note(&mut self, status: WaitStatus) {
+        if status.stopped() || status.continued() {
+            return self
+                .process
+                .iter_mut()
+                .for_each(|process| process.stopped_since = status.stopped().then(Instant::now));
+        }
+        let Some(process) = self.process.take() else { return };
+        // Its last words may not have been read yet.
+        let said = || {
+            process
+                .control
+                .receive::<Started>()
+                .ok()?
+                .refused
+                .filter(|_| status.exited())
+                .map(Cause::Refused)
+        };
+        let was_stopped = process.stopped_since.is_some();
+        let (how, is_own_fault) =
+            match (self.cause.take().or_else(said), status.terminating_signal()) {
+                (Some(Cause::Hung(how)), _) => (how.into(), !was_stopped),
+                (Some(Cause::Overdue), _) => {
+                    ("did not close a forbidden connection in time".into(), false)
+                }
+                (Some(Cause::Refused(reason)), _) => {
+                    self.cause = Some(Cause::Refused(reason.clone()));
+                    (format!("failed: {}", reason.lines().next().unwrap_or_default()), true)
+                }
+                (None, Some(signal)) => {
+                    (format!("was killed by signal {signal}"), signal != libc::SIGKILL)
+                }
+                (None, None) => (
+                    format!("exited with status {}", status.exit_status().unwrap_or_default()),
+                    true,
+                ),
+            };
+        if self.phase == Phase::Dismissed && status.exit_status() == Some(0) {
+            self.phase = Phase::Finished;
+            return;
+        }
+        if self.phase != Phase::Dismissed {
+            self.write_down(&how);
+        }
+        self.fail(how, is_own_fault);
+    }
+
+    /// Does whatever has become due. Fails for a crash loop.
+    pub fn advance(&mut self, enclosure: &Enclosure, is_beat: bool) -> Result<()> {
+        let now = Instant::now();
+        let is_due = self.next_moment().is_some_and(|moment| moment <= now);
+        match (self.phase, &mut self.process) {
+            (Phase::GivenUp, _) => {
+                let times = self.backoff.in_a_row;
+                return Err(self
+                    .failure(&format!("has failed {times} times in a row, and last it"))
+                    .into());
+            }
+            (Phase::Deferred { .. }, _) if is_due => self.wake(enclosure),
+            (Phase::Down { .. }, _) if is_due => self.restart(enclosure),
+            (Phase::Leaving { .. }, _) if is_due => {
+                self.kill(Cause::Hung("broke its link to the launcher"))
+            }
+            (_, Some(process)) if is_due && process.stopped_since.is_some() => {
+                self.kill(Cause::Hung("was stopped by a signal"))
+            }
+            (Phase::Starting { .. }, _) if is_due => {
+                self.kill(Cause::Hung("did not start in time"))
+            }
+            (Phase::Serving, Some(process)) if is_beat && process.unanswered >= MISSED_BEATS => {
+                self.kill(Cause::Hung("stopped answering"))
+            }
+            (Phase::Serving, Some(process)) if is_beat => process.beat(),
+            // Killed while it had the kernel drop a file's pages, it cannot exit until a successor serves the view.
+            (Phase::Ending, Some(process)) if is_beat && self.blueprint.view.is_some() => {
+                process.unanswered += 1;
+                if process.unanswered > MISSED_BEATS + 1 {
+                    self.process = None;
+                    self.cause = None;
+                    let how = "was killed, and could not exit";
+                    self.write_down(how);
+                    self.fail(how.into(), false);
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    pub fn next_moment(&self) -> Option<Instant> {
+        let stopped = self.live().and_then(|process| Some(process.stopped_since? + STOP_TIME));
+        match self.phase {
+            Phase::Starting { until } | Phase::Leaving { until } | Phase::Down { until } => {
+                Some(stopped.unwrap_or(until))
+            }
+            Phase::Deferred { until } => Some(until),
+            Phase::GivenUp => Some(Instant::now()),
+            _ => stopped,
+        }
+    }
+
+    pub fn restart(&mut self, enclosure: &Enclosure) {
+        self.blueprint.setup.restarts += 1;
+        self.cause = None;
+        self.try_to_start(enclosure);
+    }
+
+    fn try_to_start(&mut self, enclosure: &Enclosure) {
+        if let Err(error) = self.start(enclosure) {
+            self.fail(format!("could not be started: {error}"), true);
+        }
+    }
+
+    /// For the operator, when the box cannot go on without it. `before` comes before how it ended.
+    pub fn failure(&self, before: &str) -> String {
+        if let (Some(Cause::Refused(reason)), "") = (&self.cause, before) {
+            return reason.clone();
+        }
+        let how = [before, self.last_failure.as_deref().unwrap_or("stopped answering")].join(" ");
+        let (name, path) = (self.service().name(), self.diagnostics_path.display());
+        format!("the {name} service {}, so the box has stopped\n  see: {path}", how.trim_start())
+    }
+
+    /// For the operator, if it has ever been restarted.
+    pub fn warning(&self) -> Option<String> {
+        let times = match self.restarts() {
+            0 => return None,
+            1 => "once".into(),
+            times => format!("{times} times"),
+        };
+        let (name, path) = (self.service().name(), self.diagnostics_path.display());
+        Some(format!("the {name} service was restarted {times}; see {path}"))
+    }
+
+    fn write_down(&mut self, how: &str) {
+        let time = humantime::format_rfc3339_millis(SystemTime::now());
+        // The box goes on even if its disk is full.
+        let _ = writeln!(self.diagnostics, "{time} launcher: the service {}", printable(how));
+    }
+
+    fn fail(&mut self, how: String, is_own_fault: bool) {
+        let served = self.serving_since.take().map(|since| since.elapsed()).unwrap_or_default();
+        self.phase = match self.backoff.delay(served, is_own_fault) {
+            Some(delay) => Phase::Down { until: Instant::now() + delay },
+            None => Phase::GivenUp,
+        };
+        self.last_failure = Some(how);
+    }
+}

@@ -1,0 +1,196 @@
+//! Builds the sandboxes that the shell checkpoint asks for, by their configured names.
+
+use std::collections::BTreeSet;
+use std::os::fd::AsFd;
+use std::path::{Component, Path, PathBuf};
+
+use bulkhead_proto::v1::{BuildSandbox, FromInit, InitSetup, SandboxBuilt, from_init};
+use bulkhead_proto::{Channel, ChannelError, INIT_NAME, text};
+use bulkhead_sandbox::{Enclosure, Launch, Service, tmp_in};
+use rustix::process::Pid;
+
+use super::children::Children;
+use super::prepare_dirs;
+use crate::Result;
+use crate::limits::Warden;
+use crate::plan::{ALIAS, Kind, PYTHON, Plan};
+
+const MAX_SANDBOXES: usize = 256;
+
+pub(super) struct Workloads<'a> {
+    enclosure: &'a Enclosure,
+    plan: &'a Plan<'a>,
+    warden: &'a Warden,
+    reserved: BTreeSet<PathBuf>,
+    agent_may_start: bool,
+}
+
+/// What the keeper holds of a sandbox, so that it can outlive the shell checkpoint.
+pub(super) struct Init {
+    caller: String,
+    id: u64,
+    /// The keeper's own link to it.
+    setup: Channel,
+    /// A copy of the checkpoint's end, which keeps init from seeing that checkpoint die.
+    checkpoint: Channel,
+    /// How often the shell checkpoint had been restarted when it got that.
+    restarts: u32,
+}
+
+impl Init {
+    pub fn holds_a_server(&self) -> bool {
+        self.caller.starts_with("mcp.")
+    }
+
+    fn relink(&mut self, restarts: u32) -> std::result::Result<(), ChannelError> {
+        self.restarts = restarts;
+        let (checkpoint, link) = Channel::pair()?;
+        let sent = self.setup.send_with(&InitSetup::default(), &[link.as_fd()]);
+        // An init that got no new link then exits.
+        std::mem::replace(&mut self.checkpoint, checkpoint).close();
+        sent
+    }
+}
+
+impl<'a> Workloads<'a> {
+    pub fn new(
+        enclosure: &'a Enclosure,
+        plan: &'a Plan<'a>,
+        warden: &'a Warden,
+        with_agent: bool,
+    ) -> Result<Self> {
+        let mut reserved = plan.reserved();
+        for network in (0..plan.networks.identities.len())
+            .filter(|_| !plan.context.host.backend.are_in_place())
+        {
+            prepare_dirs::tmp(&tmp_in(&plan.context.stage, network), plan, &reserved)?;
+        }
+        // Nothing is mounted through a link, so one needs no guard.
+        reserved.retain(|path| !path.is_symlink());
+        Ok(Self { enclosure, plan, warden, reserved, agent_may_start: with_agent })
+    }
+
+    pub fn serve_request(&mut self, children: &mut Children<'_>) -> Result<()> {
+        let shell = children.get(Service::Shell)?;
+        let Some(Ok(request)) =
+            shell.live().map(|process| process.control.receive::<BuildSandbox>())
+        else {
+            shell.let_go();
+            return Ok(());
+        };
+        let restarts = shell.restarts();
+        let pid = match request.adopt {
+            true => {
+                let mut orphans =
+                    children.inits.iter_mut().filter(|(_, init)| init.restarts != restarts);
+                orphans
+                    .find_map(|(pid, init)| init.relink(restarts).ok().map(|()| *pid))
+                    .ok_or("none is left".into())
+            }
+            false => self.build(&request, children),
+        };
+        let Children { services, inits, .. } = children;
+        let (built, link) = match pid.and_then(|pid| Ok(inits.get(&pid).ok_or("it has ended")?)) {
+            Ok(init) => (
+                SandboxBuilt { refused: None, caller: init.caller.clone(), id: init.id },
+                Some(init.checkpoint.as_fd()),
+            ),
+            Err(error) => {
+                (SandboxBuilt { refused: Some(error.to_string()), ..SandboxBuilt::default() }, None)
+            }
+        };
+        for shell in services.iter_mut().filter(|it| it.service() == Service::Shell) {
+            if shell
+                .live()
+                .is_some_and(|process| process.control.send_with(&built, link.as_slice()).is_err())
+            {
+                shell.let_go();
+            }
+        }
+        Ok(())
+    }
+
+    fn build(&mut self, request: &BuildSandbox, children: &mut Children<'_>) -> Result<Pid> {
+        let caller =
+            self.plan.callers.get(&request.caller).ok_or("the config names no such caller")?;
+        if children.inits.len() >= MAX_SANDBOXES {
+            return Err(format!("the box is already running {MAX_SANDBOXES} sandboxes").into());
+        }
+        if caller.kind == Kind::Agent && !std::mem::take(&mut self.agent_may_start) {
+            return Err("the agent is started only once, by `bulkhead run`".into());
+        }
+        let table = caller.table.filter(|_| !caller.kind.is_shared());
+        table.map(|table| table.recheck()).transpose()?;
+        let mut sandbox = self.plan.sandbox(caller, &self.reserved);
+        // A tool can enter its caller's folder, even if it can see nothing there.
+        let cwd = text::path(&request.cwd);
+        if caller.kind == Kind::Tool
+            && cwd.is_absolute()
+            && !cwd.components().any(|part| part == Component::ParentDir)
+        {
+            sandbox.folders.insert(cwd.into());
+        }
+
+        let ((checkpoint, link), (setup_out, setup_in)) = (Channel::pair()?, Channel::pair()?);
+        let diagnostics = children.get(Service::Shell)?.diagnostics.try_clone()?;
+        let alias = self.plan.context.inside(ALIAS);
+        let launch = Launch {
+            program: Path::new(&alias),
+            argv: vec![
+                INIT_NAME.into(),
+                request.caller.clone().into(),
+                request.id.to_string().into(),
+            ],
+            env: &[],
+            stdio: [link.as_fd(), setup_in.as_fd(), diagnostics.as_fd()],
+        };
+        let trace_descendants = table.is_none_or(|table| caller.kind != Kind::Tool || table.trace);
+        let (single_job, leaves_denials) = (!caller.kind.is_shared(), caller.name == PYTHON);
+        // Nobody reads this link before the exec, so a set-up too large for it must fail and not wait.
+        setup_out.set_send_timeout(Some(std::time::Duration::from_millis(1)))?;
+        let fail = |reason: String| {
+            let reason = format!("the sandbox of {} cannot be built: {reason}", request.caller);
+            // The checkpoint reports a closed link too.
+            let _ = link.send(&FromInit { body: Some(from_init::Body::Failed(reason)) });
+        };
+        let events = self.warden.memory_events();
+        let confined = |setup: InitSetup| {
+            let setup = InitSetup {
+                trace_descendants,
+                single_job,
+                leaves_denials,
+                untraced: self.plan.context.host.is_portable(),
+                ..self.warden.context(setup)
+            };
+            if setup_out.send_with(&setup, events.as_ref().map(AsFd::as_fd).as_slice()).is_err() {
+                fail("it has too many grants".into());
+            }
+        };
+        let forked = || {
+            // The child is about to wait on the view, and only the loss of these could free it if the
+            // keeper were killed meanwhile.
+            children.services.clear();
+            if caller.name == PYTHON && !self.plan.context.host.is_portable() {
+                number_pids_apart();
+            }
+        };
+        let init = self
+            .enclosure
+            .spawn(&sandbox, &launch, forked, confined, |error| fail(error.to_string()));
+        let init = self.warden.watch(init)?;
+        let (caller, restarts) = (request.caller.clone(), children.get(Service::Shell)?.restarts());
+        children
+            .inits
+            .insert(init, Init { caller, id: request.id, setup: setup_out, checkpoint, restarts });
+        Ok(init)
+    }
+}
+
+/// A command line mixes the shell's processes with Python's, and a pid that one wrote down must not be
+/// taken for one of the other's. It is a courtesy, which a kernel may lack.
+fn number_pids_apart() {
+    let most = std::fs::read_to_string("/proc/sys/kernel/pid_max").ok();
+    if let Some(most) = most.and_then(|most| most.trim().parse::<u32>().ok()) {
+        let _ = std::fs::write("/proc/sys/kernel/ns_last_pid", (most / 2).to_string());
+    }
+}
