@@ -1,4 +1,4 @@
-//! The static keys of an AWS profile. No refusal here quotes the files.
+//! Reads the static keys of an AWS profile. The files hold secrets, so no error quotes them.
 
 use std::path::Path;
 
@@ -6,19 +6,20 @@ use bulkhead_proto::v1::Secret;
 use ini::{Ini, ParseOption};
 
 use crate::credentials::setup_failed;
-use crate::error::Problem;
+use crate::error::Diagnostic;
 use crate::source::read_text;
 
 pub(crate) const KEY_ID_VARIABLE: &str = "AWS_ACCESS_KEY_ID";
 pub(crate) const SECRET_KEY_VARIABLE: &str = "AWS_SECRET_ACCESS_KEY";
-/// An SDK sends nothing without a key. The gateway replaces whatever is signed with this one.
-pub(crate) const STAND_IN_KEY_ID: &str = "BULKHEADPLACEHOLDER0";
+/// The fake key id that the box gets, since an SDK sends no request without one. The gateway
+/// replaces every signature that is made with it.
+pub(crate) const PLACEHOLDER_KEY_ID: &str = "BULKHEADPLACEHOLDER0";
 
 /// With any of these, the SDKs would use other keys than the profile's static ones.
 const INDIRECT_KEYS: [&str; 4] = ["credential_process", "role_arn", "sso_session", "sso_start_url"];
 
 /// `folder` is `~/.aws`.
-pub(crate) fn read_profile(folder: &Path, profile: &str) -> Result<Secret, Problem> {
+pub(crate) fn read_profile(folder: &Path, profile: &str) -> Result<Secret, Diagnostic> {
     let credentials = settings(&folder.join("credentials"), &[profile])?;
     let heading = format!("profile {profile}");
     let headings = if profile == "default" { vec![&heading, profile] } else { vec![&*heading] };
@@ -46,8 +47,8 @@ pub(crate) fn read_profile(folder: &Path, profile: &str) -> Result<Secret, Probl
     [credentials, config].iter().find_map(keys_in).ok_or_else(|| refuse("has no keys".into()))
 }
 
-/// What is set under any of these headings. An absent file sets nothing.
-fn settings(path: &Path, headings: &[&str]) -> Result<Vec<(String, String)>, Problem> {
+/// Returns the keys and values under any of `headings`. A missing file counts as empty.
+fn settings(path: &Path, headings: &[&str]) -> Result<Vec<(String, String)>, Diagnostic> {
     if !path.exists() {
         return Ok(Vec::new());
     }

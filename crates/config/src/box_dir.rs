@@ -1,4 +1,4 @@
-//! The folder that holds a box's state, open to one run at a time.
+//! The folder that holds a box's state. A lock gives it to one run at a time.
 
 mod pid;
 mod record;
@@ -57,13 +57,13 @@ pub enum BoxDirError {
 }
 
 /// A `BoxDirError` without its path.
-enum Failure {
+enum PrepareError {
     Busy,
     Refused(String, &'static str),
     Io(io::Error),
 }
 
-impl Failure {
+impl PrepareError {
     fn at(self, path: &Path) -> BoxDirError {
         let path = path.into();
         match self {
@@ -74,7 +74,7 @@ impl Failure {
     }
 }
 
-impl From<io::Error> for Failure {
+impl From<io::Error> for PrepareError {
     fn from(cause: io::Error) -> Self {
         Self::Io(cause)
     }
@@ -88,7 +88,7 @@ impl BoxDir {
         Self::prepare(config).map_err(|failure| failure.at(&config.box_dir))
     }
 
-    /// `box-` and 16 hexadecimal digits, fixed at the first run.
+    /// The box's id: `box-` and 16 hexadecimal digits, chosen at the first run.
     pub fn id(&self) -> &str {
         &self.record.id
     }
@@ -108,7 +108,7 @@ impl BoxDir {
         self.change
     }
 
-    /// Whether an earlier run created a history, which makes a missing one a loss.
+    /// Whether an earlier run created a history. If so, a missing history has been lost.
     pub fn has_history(&self) -> bool {
         self.record.has_history
     }
@@ -123,19 +123,19 @@ impl BoxDir {
         Ok(())
     }
 
-    /// Tells `running_pid` that the box is up.
+    /// Writes the pid file, from which `running_pid` learns that the box has started.
     pub fn publish_pid(&self, pid: u32) -> io::Result<()> {
         self.pid.publish(pid)
     }
 
-    fn prepare(config: &Config) -> Result<Self, Failure> {
+    fn prepare(config: &Config) -> Result<Self, PrepareError> {
         let path = &config.box_dir;
         let lock = lock(path)?;
         let private = path.join(PRIVATE);
         let found = Record::read(&private)?;
         if found.is_none() && !is_unused(path)? {
             let reason = "it is not empty and contains no valid private record";
-            return Err(Failure::Refused(
+            return Err(PrepareError::Refused(
                 reason.into(),
                 "set `box_dir` to a new or empty directory",
             ));
@@ -146,16 +146,16 @@ impl BoxDir {
         for name in FOLDERS {
             make_folder(path, name)?;
         }
-        let change = keep_copies(&private, config)?;
+        let change = update_copies(&private, config)?;
         let added = Some(config.added_rules.as_bytes()).filter(|rules| !rules.is_empty());
-        keep(&private.join(ADDED_RULES), added)?;
+        write_if_changed(&private.join(ADDED_RULES), added)?;
         Ok(Self { pid, _lock: lock, private, record, change })
     }
 }
 
 /// Locks the folder itself, so that nothing is written into one that turns out not to be a box's.
-fn lock(path: &Path) -> Result<File, Failure> {
-    let refuse = |reason: String, fix| Err(Failure::Refused(reason, fix));
+fn lock(path: &Path) -> Result<File, PrepareError> {
+    let refuse = |reason: String, fix| Err(PrepareError::Refused(reason, fix));
     let elsewhere = "set `box_dir` to a directory of your own";
     match fs::symlink_metadata(path) {
         Ok(found) if found.is_symlink() => {
@@ -171,19 +171,19 @@ fn lock(path: &Path) -> Result<File, Failure> {
     check_private(metadata.uid(), metadata.mode(), rustix::process::geteuid().as_raw())?;
     match folder.try_lock() {
         Ok(()) => Ok(folder),
-        Err(TryLockError::WouldBlock) => Err(Failure::Busy),
+        Err(TryLockError::WouldBlock) => Err(PrepareError::Busy),
         Err(TryLockError::Error(error)) => Err(error.into()),
     }
 }
 
-fn check_private(owner: u32, mode: u32, user: u32) -> Result<(), Failure> {
+fn check_private(owner: u32, mode: u32, user: u32) -> Result<(), PrepareError> {
     if owner != user {
         let reason = format!("it belongs to user {owner}, and you are user {user}");
-        return Err(Failure::Refused(reason, "set `box_dir` to a directory of your own"));
+        return Err(PrepareError::Refused(reason, "set `box_dir` to a directory of your own"));
     }
     if mode & 0o777 != OWNER_ONLY {
         let reason = format!("its mode is {:04o}, and must be 0700", mode & 0o777);
-        return Err(Failure::Refused(reason, "run `chmod 700` on it"));
+        return Err(PrepareError::Refused(reason, "run `chmod 700` on it"));
     }
     Ok(())
 }
@@ -207,39 +207,48 @@ fn is_unused(path: &Path) -> io::Result<bool> {
         && (!private.exists() || private.is_dir() && holds_only(&private, &early)?))
 }
 
-fn make_folder(box_dir: &Path, name: &str) -> Result<(), Failure> {
+fn make_folder(box_dir: &Path, name: &str) -> Result<(), PrepareError> {
     let path = box_dir.join(name);
     match fs::symlink_metadata(&path) {
         Ok(found) if found.is_dir() => Ok(()),
-        Ok(_) => Err(Failure::Refused(format!("its `{name}` is not a directory"), "remove that")),
+        Ok(_) => {
+            Err(PrepareError::Refused(format!("its `{name}` is not a directory"), "remove that"))
+        }
         Err(_) => Ok(DirBuilder::new().mode(OWNER_ONLY).create(path)?),
     }
 }
 
-/// The copies serve only to notice an edit, so they are not synced: a torn one reads as an edit.
-fn keep_copies(private: &Path, config: &Config) -> io::Result<Change> {
+/// Stores copies of the config and the policy, and reports whether either has changed. The
+/// copies serve only to detect edits, so they are not synced: a half-written one looks like
+/// an edit.
+fn update_copies(private: &Path, config: &Config) -> io::Result<Change> {
     let is_first = !private.join(CONFIG_COPY).exists();
     let mut change = Change::Unchanged;
     for (name, source) in
         [(POLICY_COPY, config.policy.as_ref()), (CONFIG_COPY, Some(&config.source))]
     {
-        if keep(&private.join(name), source.map(|source| source.text.as_bytes()))? {
+        if write_if_changed(&private.join(name), source.map(|source| source.text.as_bytes()))? {
             change = Change::Updated;
         }
     }
     Ok(if is_first { Change::Created } else { change })
 }
 
-/// Says whether the file had to be written or removed.
-fn keep(path: &Path, text: Option<&[u8]>) -> io::Result<bool> {
+/// Makes the file hold `text`, or removes it for `None`. Returns whether that changed
+/// anything.
+fn write_if_changed(path: &Path, text: Option<&[u8]>) -> io::Result<bool> {
     let differs = if_present(fs::read(path))?.as_deref() != text;
     if differs {
-        text.map_or_else(|| fs::remove_file(path), |text| fs::write(path, text))?;
+        match text {
+            Some(text) => fs::write(path, text)?,
+            None => fs::remove_file(path)?,
+        }
     }
     Ok(differs)
 }
 
-/// Those of these files whose text the running box has neither started with nor been given by a reload.
+/// Returns whichever of the config and the policy differs from the text that the running box
+/// has loaded, at its start or by a reload.
 pub fn edited_since_start<'a>(
     box_dir: &Path,
     config: &'a Source,
@@ -253,12 +262,14 @@ pub fn edited_since_start<'a>(
     sources.filter(is_edited).map(|(_, source)| source).collect()
 }
 
-/// For when the running box has taken this policy.
+/// Records that the running box has reloaded this policy.
 pub fn note_reload(box_dir: &Path, policy: &Source) -> io::Result<()> {
-    keep(&box_dir.join(PRIVATE).join(POLICY_COPY), Some(policy.text.as_bytes())).map(drop)
+    write_if_changed(&box_dir.join(PRIVATE).join(POLICY_COPY), Some(policy.text.as_bytes()))
+        .map(drop)
 }
 
-/// What the latest run added to its policy. A reload keeps these rules.
+/// Returns the rules that the latest run's flags and preset added to its policy. A reload
+/// keeps them.
 pub fn added_rules(box_dir: &Path) -> io::Result<String> {
     Ok(if_present(fs::read_to_string(box_dir.join(PRIVATE).join(ADDED_RULES)))?.unwrap_or_default())
 }
@@ -281,6 +292,8 @@ mod tests {
     fn a_folder_of_another_user_is_refused() {
         assert!(check_private(1000, 0o42700, 1000).is_ok());
         let refusal = check_private(0, 0o40700, 1000);
-        assert!(matches!(refusal, Err(Failure::Refused(reason, _)) if reason.contains("user 0")));
+        assert!(
+            matches!(refusal, Err(PrepareError::Refused(reason, _)) if reason.contains("user 0"))
+        );
     }
 }

@@ -1,11 +1,11 @@
-//! `[checkpoint.<role>]`: a program that takes the place of one of the box's own.
+//! Reads `[checkpoint.<role>]`, which names a program to run in place of a built-in checkpoint.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use crate::document::Table;
-use crate::error::Problem;
-use crate::load::Context;
+use crate::error::Diagnostic;
+use crate::load::LoadContext;
 use crate::model::{Config, Grant, List, Process};
 use crate::paths::Resolved;
 use crate::process;
@@ -13,10 +13,10 @@ use crate::process;
 pub const ROLES: [&str; 5] = ["egress", "files", "mcp", "python", "shell"];
 
 pub(crate) fn read(
-    context: &mut Context<'_>,
+    context: &mut LoadContext<'_>,
     checkpoint: &Table<'_>,
     workspace: &Path,
-) -> Result<BTreeMap<String, Process>, Problem> {
+) -> Result<BTreeMap<String, Process>, Diagnostic> {
     checkpoint.allow_only(&ROLES)?;
     let mut replacements = BTreeMap::new();
     for entry in &checkpoint.entries {
@@ -25,9 +25,9 @@ pub(crate) fn read(
         table.table("filesystem")?.allow_only(&["read", "read_file"])?;
         let mut process =
             process::read(context, &format!("[{}]", entry.full_key), &table, workspace)?;
-        // An interpreter's script is as much the program as the interpreter is.
+        // When the program is an interpreter, its script is the real code, so that is granted too.
         if let Some(word) = process.args.iter_mut().find(|word| !word.starts_with('-'))
-            && let Ok(Resolved { written, path, .. }) = context.anchors.resolve(word)
+            && let Ok(Resolved { written, path, .. }) = context.path_bases.resolve(word)
             && path.is_file()
         {
             *word = path.to_string_lossy().into();
@@ -46,9 +46,10 @@ pub(crate) fn read(
     Ok(replacements)
 }
 
-/// A replacement holds its role's authority, so the box must have no way to change its code. Nor may it
-/// read the project through a grant.
-pub(crate) fn check_apart(config: &Config, writable: &[&PathBuf]) -> Result<(), Problem> {
+/// Refuses a replacement checkpoint whose files overlap a path that the box can write. The
+/// replacement has its role's authority, so the box must not be able to change its code. It
+/// also must not read the project through a grant.
+pub(crate) fn check_not_writable(config: &Config, writable: &[&PathBuf]) -> Result<(), Diagnostic> {
     for process in config.checkpoints.values() {
         let programs =
             [&process.program].into_iter().chain(&process.interpreters).map(|file| &file.found);
@@ -64,22 +65,24 @@ pub(crate) fn check_apart(config: &Config, writable: &[&PathBuf]) -> Result<(), 
             if let Some((path, place)) = all.find_map(|path| {
                 Some((path, writable.iter().find(|place| path.starts_with(place))?))
             }) {
-                return Err(too_near(process, path, "in", place));
+                return Err(overlap_error(process, path, "in", place));
             }
         }
         for Grant { path, .. } in &process.grants {
             if let Some(place) = writable.iter().find(|place| place.starts_with(path)) {
-                return Err(too_near(process, path, "around", place));
+                return Err(overlap_error(process, path, "around", place));
             }
         }
     }
     Ok(())
 }
 
-fn too_near(process: &Process, path: &Path, how: &str, place: &Path) -> Problem {
-    let (table, path, place) = (&process.table, path.display(), place.display());
+fn overlap_error(process: &Process, path: &Path, how: &str, place: &Path) -> Diagnostic {
+    let table = &process.table;
+    let path = path.display();
+    let place = place.display();
     let cause = format!("`{table}` uses {path}, which is {how} {place}, where the box may write");
-    Problem::new(
+    Diagnostic::new(
         cause,
         "keep a checkpoint's files apart from the workspace, the roots and every write grant",
     )

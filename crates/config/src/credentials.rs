@@ -8,7 +8,7 @@ use bulkhead_proto::text::random_hex;
 use bulkhead_proto::v1::Secret;
 
 use crate::aws;
-use crate::error::{ConfigError, Problem};
+use crate::error::{ConfigError, Diagnostic};
 use crate::model::{Config, Route, SecretSource, Target, TargetSecret};
 use crate::source::read_text;
 
@@ -26,13 +26,14 @@ impl fmt::Debug for Credential {
 }
 
 impl Config {
-    /// One credential for each route, in order. Routes that share
-    /// a variable share a placeholder, since the variable can hold only one.
+    /// Returns one credential for each route, in order. Routes that share a variable share a
+    /// placeholder, since the variable can hold only one.
     pub fn read_secrets(&self) -> Result<Vec<Credential>, ConfigError> {
         self.secrets_from(|name| std::env::var_os(name))
     }
 
-    /// For each telemetry target, in order, the value of the header that carries its secret.
+    /// Returns, for each telemetry target in order, the value of the header that carries its
+    /// secret.
     pub fn read_target_secrets(&self) -> Result<Vec<Option<String>>, ConfigError> {
         let read = |target: &Target| {
             let Some((_, Some(TargetSecret { variable, prefix, .. }))) = target.otlp() else {
@@ -42,7 +43,7 @@ impl Config {
                 secret(variable, &format!("telemetry.{}", target.name), std::env::var_os(variable));
             Ok(Some(format!(
                 "{prefix}{}",
-                secret.map_err(|problem| problem.in_file(&self.source.as_typed, ""))?
+                secret.map_err(|diagnostic| diagnostic.in_file(&self.source.as_typed, ""))?
             )))
         };
         self.targets.iter().map(read).collect()
@@ -61,7 +62,7 @@ impl Config {
                 }
                 _ => route.stored_secret().map(|secret| secret.text),
             };
-            let located = |problem: Problem| problem.in_file(&self.source.as_typed, "");
+            let located = |diagnostic: Diagnostic| diagnostic.in_file(&self.source.as_typed, "");
             let random =
                 random_hex::<32>().map_err(|error| located(setup_failed(error, "try again")))?;
             let placeholder = placeholders
@@ -75,33 +76,36 @@ impl Config {
         Ok(credentials)
     }
 
-    /// The variables that stand for `credentials` in the box.
+    /// Returns the environment variables that the box gets in place of `credentials`.
     pub fn placeholders(&self, credentials: &[Credential]) -> Vec<(String, String)> {
         let mut variables = Vec::new();
         for (route, credential) in self.routes.iter().zip(credentials) {
             variables.push((route.variable.clone(), credential.placeholder.clone()));
             if let SecretSource::Aws { .. } = route.source {
-                variables.push((aws::KEY_ID_VARIABLE.into(), aws::STAND_IN_KEY_ID.into()));
+                variables.push((aws::KEY_ID_VARIABLE.into(), aws::PLACEHOLDER_KEY_ID.into()));
             }
         }
         variables
     }
 
-    /// What a route's file holds now, since another program may renew it while the box runs.
+    /// Reads a route's secret from its file again, since another program may renew it while the
+    /// box runs.
     pub fn renewed_secret(&self, route: &str) -> Secret {
         let route = self.routes.iter().find(|known| known.name == route);
-        let route = route.ok_or_else(|| Problem::plain("the config has no such route"));
-        route.and_then(Route::stored_secret).unwrap_or_else(|problem| Secret {
-            refused: Some(ConfigError::from(problem).to_string()),
+        let route = route.ok_or_else(|| Diagnostic::plain("the config has no such route"));
+        route.and_then(Route::stored_secret).unwrap_or_else(|diagnostic| Secret {
+            refused: Some(ConfigError::from(diagnostic).to_string()),
             ..Secret::default()
         })
     }
 }
 
 impl Route {
-    fn stored_secret(&self) -> Result<Secret, Problem> {
+    fn stored_secret(&self) -> Result<Secret, Diagnostic> {
         match &self.source {
-            SecretSource::Variable => Err(Problem::plain("a variable is read only at the start")),
+            SecretSource::Variable => {
+                Err(Diagnostic::plain("a variable is read only at the start"))
+            }
             SecretSource::Aws { profile, folder } => aws::read_profile(folder, profile),
             SecretSource::File(path) => {
                 let text = read_text("secret file", path)?.trim().to_owned();
@@ -116,11 +120,11 @@ impl Route {
     }
 }
 
-pub(crate) fn setup_failed(cause: impl fmt::Display, fix: &str) -> Problem {
-    Problem::new(format!("credential setup failed: {cause}"), fix)
+pub(crate) fn setup_failed(cause: impl fmt::Display, fix: &str) -> Diagnostic {
+    Diagnostic::new(format!("credential setup failed: {cause}"), fix)
 }
 
-fn secret(variable: &str, table: &str, value: Option<OsString>) -> Result<String, Problem> {
+fn secret(variable: &str, table: &str, value: Option<OsString>) -> Result<String, Diagnostic> {
     let refuse = |reason: &str| {
         setup_failed(
             format!("credential variable {variable} {reason}"),

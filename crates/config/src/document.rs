@@ -1,9 +1,9 @@
-//! Typed access to parsed TOML. Every value keeps its key and its place, for refusals.
+//! Typed access to parsed TOML. Every value keeps its key and its position, for error messages.
 
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use crate::error::{Problem, Span, line_around};
+use crate::error::{Diagnostic, Span, line_around};
 
 /// The most items in one array or keys in one table. Some checks compare every pair.
 pub(crate) const MAX_ENTRIES: usize = 1024;
@@ -11,15 +11,15 @@ pub(crate) const MAX_ENTRIES: usize = 1024;
 /// The least Jaro-Winkler similarity at which a known key is offered for an unknown one.
 const SIMILAR: f64 = 0.8;
 
-pub(crate) fn parse(text: &str) -> Result<Spanned<DeTable<'_>>, Problem> {
+pub(crate) fn parse(text: &str) -> Result<Spanned<DeTable<'_>>, Diagnostic> {
     DeTable::parse(text).map_err(|error| {
         let cause = format!("the config is not valid TOML: {}", error.message());
-        let problem = Problem::new(cause, "correct the TOML at this place");
-        let Some(span) = error.span() else { return problem };
+        let diagnostic = Diagnostic::new(cause, "correct the TOML at this place");
+        let Some(span) = error.span() else { return diagnostic };
         let (before, _) = line_around(text, span.start);
         let in_secret = ["secret", "upstream_proxy"].iter().any(|key| before.contains(key))
             || ["ref", "url"].iter().any(|key| before.trim_start().starts_with(key));
-        if in_secret { problem.at(&span).unquoted() } else { problem.at(&span) }
+        if in_secret { diagnostic.at(&span).unquoted() } else { diagnostic.at(&span) }
     })
 }
 
@@ -33,16 +33,16 @@ pub(crate) struct Text<'a> {
 /// A key and its value.
 pub(crate) struct Entry<'a> {
     pub key: Text<'a>,
-    /// Dotted, from the top of the file.
+    /// The dotted path of the key from the top of the file, such as `agent.env.HOME`.
     pub full_key: String,
     value: &'a Spanned<DeValue<'a>>,
 }
 
 pub(crate) struct Table<'a> {
-    /// Dotted; empty for the top level.
+    /// The dotted path of the table. It is empty for the top level.
     full_key: String,
     span: Option<Span>,
-    /// In the order of the file.
+    /// The entries, in the order in which the file has them.
     pub entries: Vec<Entry<'a>>,
 }
 
@@ -65,7 +65,7 @@ impl<'a> Table<'a> {
     }
 
     /// Refuses every key that is not `known`.
-    pub fn allow_only(&self, known: &[&str]) -> Result<(), Problem> {
+    pub fn allow_only(&self, known: &[&str]) -> Result<(), Diagnostic> {
         let Some(entry) = self.entries.iter().find(|entry| !known.contains(&entry.key.value))
         else {
             return Ok(());
@@ -76,40 +76,41 @@ impl<'a> Table<'a> {
             Some((score, key)) if score >= SIMILAR => format!("did you mean `{key}`?"),
             _ => format!("remove it or move it; the keys here are `{}`", known.join("`, `")),
         };
-        Err(Problem::new(format!("unknown key `{}`", entry.full_key), fix).at(&entry.key.span))
+        Err(Diagnostic::new(format!("unknown key `{}`", entry.full_key), fix).at(&entry.key.span))
     }
 
     pub fn get(&self, key: &str) -> Option<&Entry<'a>> {
         self.entries.iter().find(|entry| entry.key.value == key)
     }
 
-    /// `example` is a value to suggest.
-    pub fn require(&self, key: &str, example: &str) -> Result<&Entry<'a>, Problem> {
+    /// Returns the entry for a required key. If it is missing, the error suggests the value
+    /// `example`.
+    pub fn require(&self, key: &str, example: &str) -> Result<&Entry<'a>, Diagnostic> {
         self.get(key).ok_or_else(|| {
             let cause = format!("missing key `{}`", join(&self.full_key, key));
             let fix = format!("add `{key} = {example}`");
             match &self.span {
-                Some(span) => Problem::new(cause, fix).at(span),
-                None => Problem::new(cause, format!("{fix} above the first table")),
+                Some(span) => Diagnostic::new(cause, fix).at(span),
+                None => Diagnostic::new(cause, format!("{fix} above the first table")),
             }
         })
     }
 
-    pub fn text(&self, key: &str) -> Result<Option<Text<'a>>, Problem> {
+    pub fn text(&self, key: &str) -> Result<Option<Text<'a>>, Diagnostic> {
         self.get(key).map(Entry::text).transpose()
     }
 
-    /// An absent array is an empty one.
-    pub fn texts(&self, key: &str) -> Result<Vec<Text<'a>>, Problem> {
+    /// Returns an array of strings. A missing key counts as an empty array.
+    pub fn texts(&self, key: &str) -> Result<Vec<Text<'a>>, Diagnostic> {
         self.get(key).map_or(Ok(Vec::new()), Entry::texts)
     }
 
-    pub fn flag(&self, key: &str) -> Result<Option<bool>, Problem> {
+    pub fn flag(&self, key: &str) -> Result<Option<bool>, Diagnostic> {
         self.get(key).map(Entry::flag).transpose()
     }
 
-    /// An absent table is an empty one.
-    pub fn table(&self, key: &str) -> Result<Table<'a>, Problem> {
+    /// Returns a nested table. A missing key counts as an empty table.
+    pub fn table(&self, key: &str) -> Result<Table<'a>, Diagnostic> {
         self.get(key).map(Entry::table).unwrap_or_else(|| {
             let full_key = join(&self.full_key, key);
             Ok(Table { full_key, span: self.span.clone(), entries: Vec::new() })
@@ -126,11 +127,11 @@ impl<'a> Entry<'a> {
         self.value.get_ref().is_table()
     }
 
-    pub fn text(&self) -> Result<Text<'a>, Problem> {
+    pub fn text(&self) -> Result<Text<'a>, Diagnostic> {
         self.text_of(self.value, "a string", "write one value in double quotes")
     }
 
-    pub fn texts(&self) -> Result<Vec<Text<'a>>, Problem> {
+    pub fn texts(&self) -> Result<Vec<Text<'a>>, Diagnostic> {
         let wanted = "an array of strings";
         let fix = format!("write `{} = [\"...\", \"...\"]`", self.key.value);
         self.items(wanted, &fix)?
@@ -139,8 +140,8 @@ impl<'a> Entry<'a> {
             .collect()
     }
 
-    /// The values of an array, each under this key.
-    pub fn items(&self, wanted: &str, fix: &str) -> Result<Vec<Self>, Problem> {
+    /// Returns each item of an array as an entry with the array's key.
+    pub fn items(&self, wanted: &str, fix: &str) -> Result<Vec<Self>, Diagnostic> {
         let items = self.value.get_ref().as_array();
         let items = items.ok_or_else(|| self.wrong_type(self.value, wanted, fix))?;
         self.check_size(items.len())?;
@@ -148,7 +149,7 @@ impl<'a> Entry<'a> {
         Ok(items.iter().map(item).collect())
     }
 
-    pub fn number(&self, range: std::ops::RangeInclusive<u64>) -> Result<u64, Problem> {
+    pub fn number(&self, range: std::ops::RangeInclusive<u64>) -> Result<u64, Diagnostic> {
         let number = self
             .value
             .get_ref()
@@ -161,11 +162,11 @@ impl<'a> Entry<'a> {
                 range.start(),
                 range.end()
             );
-            Problem::new(cause, "write one, without quotes").at(&self.span())
+            Diagnostic::new(cause, "write one, without quotes").at(&self.span())
         })
     }
 
-    /// A string, or a number in decimal digits.
+    /// Returns the value as text, if it is a string or a number. An integer is given in decimal.
     pub fn literal(&self) -> Option<String> {
         match self.value.get_ref() {
             DeValue::String(text) => Some(text.to_string()),
@@ -174,12 +175,12 @@ impl<'a> Entry<'a> {
         }
     }
 
-    pub fn flag(&self) -> Result<bool, Problem> {
+    pub fn flag(&self) -> Result<bool, Diagnostic> {
         let fix = "write `true` or `false`, without quotes";
         self.value.get_ref().as_bool().ok_or_else(|| self.wrong_type(self.value, "a boolean", fix))
     }
 
-    pub fn table(&self) -> Result<Table<'a>, Problem> {
+    pub fn table(&self) -> Result<Table<'a>, Diagnostic> {
         let Some(table) = self.value.get_ref().as_table() else {
             let fix = format!("write its keys under `[{}]`", self.full_key);
             return Err(self.wrong_type(self.value, "a table", &fix));
@@ -193,39 +194,40 @@ impl<'a> Entry<'a> {
         value: &'a Spanned<DeValue<'a>>,
         wanted: &str,
         fix: &str,
-    ) -> Result<Text<'a>, Problem> {
+    ) -> Result<Text<'a>, Diagnostic> {
         let text = value.get_ref().as_str().ok_or_else(|| self.wrong_type(value, wanted, fix))?;
         if text.contains('\0') {
             let cause = format!("`{}` holds a NUL character", self.full_key);
-            return Err(Problem::new(cause, "remove it").at(&value.span()));
+            return Err(Diagnostic::new(cause, "remove it").at(&value.span()));
         }
         Ok(Text { value: text, span: value.span() })
     }
 
-    fn wrong_type(&self, value: &Spanned<DeValue<'_>>, wanted: &str, fix: &str) -> Problem {
+    fn wrong_type(&self, value: &Spanned<DeValue<'_>>, wanted: &str, fix: &str) -> Diagnostic {
         let found = value.get_ref().type_str();
         let cause = format!("`{}` must be {wanted}, not this {found}", self.full_key);
-        Problem::new(cause, fix).at(&value.span())
+        Diagnostic::new(cause, fix).at(&value.span())
     }
 
-    fn check_size(&self, entries: usize) -> Result<(), Problem> {
+    fn check_size(&self, entries: usize) -> Result<(), Diagnostic> {
         if entries > MAX_ENTRIES {
             let cause = format!("`{}` has {entries} entries", self.full_key);
             let fix = format!("keep at most {MAX_ENTRIES}");
-            return Err(Problem::new(cause, fix).at(&self.key.span));
+            return Err(Diagnostic::new(cause, fix).at(&self.key.span));
         }
         Ok(())
     }
 }
 
-/// For a setting of the format that this version cannot honour. To ignore one would run a box that
-/// is not the one that was asked for.
-pub(crate) fn not_supported(setting: &str, fix: &str) -> Problem {
-    Problem::new(format!("`{setting}` is not supported by this version of Bulkhead"), fix)
+/// The error for a valid setting that this version does not implement. Ignoring the setting
+/// would run a different box from the one that was asked for.
+pub(crate) fn not_supported(setting: &str, fix: &str) -> Diagnostic {
+    Diagnostic::new(format!("`{setting}` is not supported by this version of Bulkhead"), fix)
 }
 
-/// Checks the name of a box or the label of a table. `kind` is `box name`, say.
-pub(crate) fn check_name(kind: &str, name: &Text<'_>, max_bytes: usize) -> Result<(), Problem> {
+/// Checks the name of a box or the label of a table. `kind` names it in the error, as in `box
+/// name`.
+pub(crate) fn check_name(kind: &str, name: &Text<'_>, max_bytes: usize) -> Result<(), Diagnostic> {
     let odd = name.value.chars().find(|c| !c.is_ascii_alphanumeric() && !"._-".contains(*c));
     let reason = match (name.value, odd) {
         (_, Some(odd)) if !odd.is_ascii() => format!("it holds {odd:?}, which is not ASCII"),
@@ -239,7 +241,7 @@ pub(crate) fn check_name(kind: &str, name: &Text<'_>, max_bytes: usize) -> Resul
         "{kind} \"{}\" is invalid: {reason}; use one component of letters, digits, '.', '_', or '-'",
         name.value
     );
-    Err(Problem::plain(cause).at(&name.span))
+    Err(Diagnostic::plain(cause).at(&name.span))
 }
 
 fn join(table: &str, key: &str) -> String {

@@ -17,7 +17,7 @@ const PROXY_OPTIONS: &[(&str, &str)] = &[
     ("NODE_USE_ENV_PROXY", "1"),
 ];
 
-/// Each names this run's certificate authority.
+/// Variables that always name the file of this run's certificate authority.
 const CERTIFICATE: &[&str] = &[
     "AWS_CA_BUNDLE",
     "CODEX_CA_CERTIFICATE",
@@ -27,11 +27,12 @@ const CERTIFICATE: &[&str] = &[
     "SSL_CERT_FILE",
 ];
 
-/// These do too, unless the table sets them: Strands Box lets it.
+/// Variables that name that file unless the table's `env` sets them, which Strands Box
+/// allows.
 const CERTIFICATE_BY_DEFAULT: &[&str] =
     &["CARGO_HTTP_CAINFO", "CURL_CA_BUNDLE", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", "PIP_CERT"];
 
-/// Each makes a runtime load code before the program's own.
+/// Variables that make a runtime load code before the program's own.
 #[rustfmt::skip]
 const LOADER_HOOKS: &[&str] = &[
     "BASH_ENV", "CLASSPATH", "ENV", "GEM_PATH", "JAVA_TOOL_OPTIONS", "NODE_OPTIONS", "PERL5LIB",
@@ -44,9 +45,10 @@ const RESERVED_PREFIXES: &[&str] = &["DYLD_", "LD_", "OTEL_EXPORTER_OTLP_", "PYT
 #[derive(Clone, Default)]
 pub struct BoxVariables {
     pub proxy_port: u16,
-    /// Where the agent exports its own telemetry.
+    /// The port to which the agent exports its own telemetry.
     pub receiver_port: u16,
-    /// Where those ports are on the host's loopback, what shows that a client is in the box. Otherwise empty.
+    /// When both ports are on the host's loopback, a client proves with this password that it is
+    /// in the box. Otherwise it is empty.
     pub password: String,
     /// The box's temporary folder, where that cannot be `/tmp`.
     pub tmp: Option<String>,
@@ -62,7 +64,7 @@ pub(crate) const EXPANDED: [&str; 3] = [
 ];
 
 impl BoxVariables {
-    /// Items 1 and later of a table's `command`, as they are passed.
+    /// Returns the arguments of a table's `command`, with each `${NAME}` expanded.
     pub fn arguments(&self, process: &Process) -> Vec<String> {
         let expand = |word: &String| {
             self.telemetry().fold(word.clone(), |word, (name, value)| {
@@ -72,7 +74,8 @@ impl BoxVariables {
         process.args.iter().map(expand).collect()
     }
 
-    /// Those that lead to the gateway, which differ between networks that share a loopback.
+    /// Returns the variables that point at the gateway. Networks that share a loopback interface
+    /// each have their own values.
     pub fn of_the_network(&self) -> impl Iterator<Item = (&'static str, String)> {
         let user = if self.password.is_empty() {
             String::new()
@@ -95,40 +98,55 @@ impl BoxVariables {
 }
 
 impl Config {
-    /// The whole environment of `process`. `None` stands for an `[agent]` table with no keys.
+    /// Returns the whole environment of `process`. `None` stands for an empty `[agent]` table.
     pub fn environment(
         &self,
         process: Option<&Process>,
-        operator: &HostEnv,
+        host_env: &HostEnv,
         variables: &BoxVariables,
     ) -> BTreeMap<String, String> {
         let table = process.map(|process| &process.env);
         let certificate = as_text(self.box_dir.join("trust/cert.pem"));
         let workspace = process.and_then(|process| process.workspace.as_ref());
-        let mut path = declared_path(table, operator).to_owned();
+        let mut path = declared_path(table, host_env).to_owned();
         if process.is_none_or(|process| process.table == AGENT) {
             path = format!("{}:{path}", self.box_dir.join("bin").display());
         }
 
-        // A later layer wins.
+        // A later assignment overrides an earlier one.
         let mut environment = BTreeMap::new();
         let mut set = |name: &str, value: &str| _ = environment.insert(name.into(), value.into());
         let has_gateway = process.is_none_or(|process| process.contain_egress);
         if has_gateway {
-            variables.placeholders.iter().for_each(|(name, placeholder)| set(name, placeholder));
-            CERTIFICATE_BY_DEFAULT.iter().for_each(|name| set(name, &certificate));
+            for (name, placeholder) in &variables.placeholders {
+                set(name, placeholder);
+            }
+            for name in CERTIFICATE_BY_DEFAULT {
+                set(name, &certificate);
+            }
         }
-        set("HOME", &as_text(&operator.home));
-        variables.tmp.iter().for_each(|tmp| set("TMPDIR", tmp));
-        table.into_iter().flatten().for_each(|(name, value)| set(name, value));
+        set("HOME", &as_text(&host_env.home));
+        if let Some(tmp) = &variables.tmp {
+            set("TMPDIR", tmp);
+        }
+        if let Some(table) = table {
+            for (name, value) in table {
+                set(name, value);
+            }
+        }
         if has_gateway {
-            CERTIFICATE.iter().for_each(|name| set(name, &certificate));
-            // Only a preset can have put one of these in the table.
-            let open = PROXY_OPTIONS
-                .iter()
-                .filter(|(name, _)| table.is_none_or(|env| !env.contains_key(*name)));
-            open.for_each(|(name, value)| set(name, value));
-            variables.of_the_network().for_each(|(name, value)| set(name, &value));
+            for name in CERTIFICATE {
+                set(name, &certificate);
+            }
+            for (name, value) in PROXY_OPTIONS {
+                // These names are reserved, so only a preset can have put one in the table.
+                if table.is_none_or(|env| !env.contains_key(*name)) {
+                    set(name, value);
+                }
+            }
+            for (name, value) in variables.of_the_network() {
+                set(name, &value);
+            }
         }
         set("USER", "strands-box");
         set("PWD", &as_text(workspace.unwrap_or(&self.workspace)));
@@ -137,12 +155,13 @@ impl Config {
     }
 }
 
-/// The table's PATH, else the operator's. An empty one would mean the current folder.
+/// Returns the table's PATH, or else the operator's. An empty PATH would mean the current
+/// folder, so the default takes its place.
 pub(crate) fn declared_path<'a>(
     table: Option<&'a BTreeMap<String, String>>,
-    operator: &'a HostEnv,
+    host_env: &'a HostEnv,
 ) -> &'a str {
-    let declared = table.and_then(|env| env.get("PATH")).or(operator.path.as_ref());
+    let declared = table.and_then(|env| env.get("PATH")).or(host_env.path.as_ref());
     declared.filter(|path| !path.is_empty()).map_or(DEFAULT_PATH, String::as_str)
 }
 

@@ -1,4 +1,4 @@
-//! Refusals: the cause, the place in the file and the fix.
+//! Config errors. Each gives the cause, the position in the file and the fix.
 
 use std::ops::Range;
 use std::path::Path;
@@ -17,21 +17,21 @@ pub(crate) type Span = Range<usize>;
 #[error("{0}")]
 pub struct ConfigError(String);
 
-/// A refusal that has not been joined with its file yet.
+/// An error before it is rendered. It has a span, but does not know the file or its text.
 #[derive(Debug)]
-pub(crate) struct Problem {
+pub(crate) struct Diagnostic {
     cause: String,
     fix: Option<String>,
     span: Option<Span>,
     quote_line: bool,
 }
 
-impl Problem {
+impl Diagnostic {
     pub fn new(cause: impl Into<String>, fix: impl Into<String>) -> Self {
         Self { fix: Some(fix.into()), ..Self::plain(cause) }
     }
 
-    /// For a cause whose own words give the fix.
+    /// Makes an error with no separate fix, for a cause that already says what to do.
     pub fn plain(cause: impl Into<String>) -> Self {
         Self { cause: cause.into(), fix: None, span: None, quote_line: true }
     }
@@ -58,7 +58,7 @@ impl Problem {
         self.cause
     }
 
-    /// For what has no line in a file, such as a flag.
+    /// Renders the error on one line, for a setting that is in no file, such as a flag.
     pub fn in_one_line(self, origin: &str) -> ConfigError {
         let fix = self.fix.map(|fix| format!("; {fix}")).unwrap_or_default();
         ConfigError(printable(&format!("{origin}: {}{fix}", self.cause)))
@@ -79,13 +79,13 @@ impl Problem {
     }
 }
 
-impl From<Problem> for ConfigError {
-    fn from(problem: Problem) -> Self {
-        problem.render(Vec::new())
+impl From<Diagnostic> for ConfigError {
+    fn from(diagnostic: Diagnostic) -> Self {
+        diagnostic.render(Vec::new())
     }
 }
 
-/// The line that holds `offset`, split there.
+/// Returns the line that holds `offset`, as the parts before and after it.
 pub(crate) fn line_around(text: &str, offset: usize) -> (&str, &str) {
     let (before, after) = text.split_at(text.floor_char_boundary(offset));
     (before.rsplit('\n').next().unwrap_or_default(), after.lines().next().unwrap_or_default())

@@ -2,14 +2,15 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::error::Problem;
+use crate::error::Diagnostic;
 use crate::model::List;
 use crate::paths::{Resolved, overlap, strictly_inside};
 
-/// Devices, processes and the sockets of the host's services. Nothing in them can be named.
+/// These hold devices, processes and the sockets of the host's services. A config can name
+/// nothing in them.
 const KERNEL_TREES: &[&str] = &["/dev", "/proc", "/run", "/sys"];
 
-/// What is in one of these can be named, but not the whole.
+/// A config can name a path inside one of these, but not the folder itself.
 #[rustfmt::skip]
 const SYSTEM_FOLDERS: &[&str] = &[
     "/", "/Library", "/System", "/Users", "/bin", "/boot", "/etc", "/home", "/lib", "/lib64",
@@ -27,7 +28,7 @@ const PROGRAM_FOLDERS: &[&str] = &["/bin", "/sbin", "/usr", "/usr/bin", "/usr/sb
 /// System folders that `metadata` may name. Every box has its own, so the entry adds nothing.
 const ALWAYS_PRESENT: &[&str] = &["/", "/etc", "/tmp", "/private/tmp", "/var"];
 
-/// Nothing at, in or above one of these can be named.
+/// The system's own credentials. A config can name no path at, in or above one of these.
 #[rustfmt::skip]
 const SYSTEM_SECRETS: &[&str] = &[
     "/Library/Application Support/com.apple.TCC", "/Library/Keychains", "/etc/gshadow",
@@ -36,7 +37,7 @@ const SYSTEM_SECRETS: &[&str] = &[
     "/private/var/db/SystemKey", "/private/var/db/dslocal", "/var/db/SystemKey", "/var/db/dslocal",
 ];
 
-/// Relative to the operator's home.
+/// Where other programs keep credentials, relative to the operator's home.
 #[rustfmt::skip]
 const CREDENTIAL_STORES: &[&str] = &[
     ".aws", ".config/gcloud", ".config/google-chrome", ".docker", ".gnupg", ".kube", ".mozilla",
@@ -48,22 +49,23 @@ fn is_one_of(path: &Path, list: &[&str]) -> bool {
     list.iter().any(|listed| path == Path::new(listed))
 }
 
-fn refuse(path: &Path, reason: &str, fix: &str) -> Problem {
-    Problem::new(format!("{} is refused beneath every grant: {reason}", path.display()), fix)
+fn refuse(path: &Path, reason: &str, fix: &str) -> Diagnostic {
+    Diagnostic::new(format!("{} is refused beneath every grant: {reason}", path.display()), fix)
 }
 
 pub(crate) fn adds_nothing(list: List, path: &Path) -> bool {
     list == List::Metadata && is_one_of(path, ALWAYS_PRESENT)
 }
 
-pub(crate) fn check_outside_kernel_trees(path: &Path) -> Result<(), Problem> {
+pub(crate) fn check_outside_kernel_trees(path: &Path) -> Result<(), Diagnostic> {
     let Some(tree) = KERNEL_TREES.iter().find(|tree| path.starts_with(tree)) else { return Ok(()) };
     let reason = format!("{tree} leads to the host's devices, processes or services");
     Err(refuse(path, &reason, "remove it; a box has its own /dev and /proc"))
 }
 
-/// `list` is absent for a workspace or a root.
-pub(crate) fn check_system(resolved: &Resolved, list: Option<List>) -> Result<(), Problem> {
+/// Refuses a kernel tree, a whole system folder and the system's credentials. `list` is
+/// `None` for a workspace or a root.
+pub(crate) fn check_system(resolved: &Resolved, list: Option<List>) -> Result<(), Diagnostic> {
     for path in [&resolved.written, &resolved.path] {
         check_outside_kernel_trees(path)?;
         let library = list == Some(List::Read) && is_one_of(path, LIBRARY_FOLDERS);
@@ -87,7 +89,8 @@ impl CredentialStores {
     pub fn under(home: &Path) -> Self {
         let stores = CREDENTIAL_STORES.iter().map(|name| {
             let written = home.join(name);
-            // What the operator cannot resolve, a box cannot either.
+            // A path that the operator cannot resolve is out of the box's reach too, so it stays as
+            // written.
             Resolved::new(written.clone()).unwrap_or_else(|_| Resolved {
                 path: written.clone(),
                 written,
@@ -111,8 +114,9 @@ impl CredentialStores {
         Some(&store.written)
     }
 
-    /// An absent store counts too: it may be created while the box runs.
-    pub fn check_not_enclosed_by(&self, path: &Path) -> Result<(), Problem> {
+    /// Refuses a path that contains a store. A missing store counts, since it may be created
+    /// while the box runs.
+    pub fn check_not_enclosed_by(&self, path: &Path) -> Result<(), Diagnostic> {
         let encloses = |store: &&Resolved| {
             [&store.path].into_iter().chain(&store.links).any(|part| strictly_inside(part, path))
         };

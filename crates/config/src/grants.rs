@@ -1,14 +1,14 @@
-//! The eight lists of a `filesystem` table.
+//! Reads and checks the lists of a `filesystem` table: the seven kinds of grant, and `deny`.
 
 use std::path::{Component, Path, PathBuf};
 
 use crate::document::{Table, Text};
-use crate::error::Problem;
-use crate::load::Context;
+use crate::error::Diagnostic;
+use crate::load::LoadContext;
 use crate::model::{Grant, List};
-use crate::paths::{Anchors, Resolved, overlap, strictly_inside};
+use crate::paths::{PathBases, Resolved, overlap, strictly_inside};
 use crate::process::AGENT;
-use crate::{forbidden, places, program};
+use crate::{folders, forbidden, program};
 
 const DENY: &str = "deny";
 const LISTS: [List; 7] = [
@@ -21,7 +21,7 @@ const LISTS: [List; 7] = [
     List::Exec,
 ];
 
-pub(crate) struct Lists {
+pub(crate) struct FilesystemLists {
     pub grants: Vec<Grant>,
     pub deny: Vec<PathBuf>,
     pub cut_out: Vec<PathBuf>,
@@ -32,12 +32,13 @@ impl Grant {
         self.operation() == List::Write
     }
 
-    /// A program cannot be run without being read.
+    /// An `exec` grant counts, since a program cannot be run without being read.
     pub fn reads(&self) -> bool {
         matches!(self.operation(), List::Read | List::Exec)
     }
 
-    /// Whether a service of the host's might listen in it. Installed software is like a system folder in that.
+    /// Whether a service on the host might have a socket in this folder. A preset grants
+    /// installed software, which like a system folder is taken to have none.
     pub fn may_hold_sockets(&self) -> bool {
         self.is_folder && !self.from_preset
     }
@@ -53,11 +54,11 @@ impl Grant {
 
 /// `label` is the table that `filesystem` belongs to.
 pub(crate) fn read(
-    context: &mut Context<'_>,
+    context: &mut LoadContext<'_>,
     label: &str,
     filesystem: &Table<'_>,
     workspace: &Path,
-) -> Result<Lists, Problem> {
+) -> Result<FilesystemLists, Diagnostic> {
     let keys: Vec<_> = LISTS.iter().map(|list| list.name()).chain([DENY]).collect();
     filesystem.allow_only(&keys)?;
     let key = format!("`{label}` filesystem entry");
@@ -80,12 +81,12 @@ pub(crate) fn read(
 
     let mut grants: Vec<Grant> = Vec::new();
     let mut texts = Vec::new();
-    let mut offers = Vec::new();
+    let mut optional_grants = Vec::new();
     for list in LISTS {
         for (text, resolved) in entries(context, &key, filesystem, list.name())? {
             if label != AGENT && matches!(list, List::Metadata | List::Exec) {
                 let cause = format!("`filesystem.{}` is for `[agent]` only", list.name());
-                return Err(places::refusing(&key, &text, Problem::new(cause, "use `read`")));
+                return Err(folders::refusing(&key, &text, Diagnostic::new(cause, "use `read`")));
             }
             if forbidden::adds_nothing(list, &resolved.path) {
                 let warning = format!("{key} \"{}\" adds nothing: a box has its own", text.value);
@@ -93,14 +94,14 @@ pub(crate) fn read(
                 continue;
             }
             let grant = grant(context, list, &text, &resolved);
-            if context.stack.is_offer(&text.span) {
+            if context.stack.is_optional(&text.span) {
                 let harmless = grant.ok().filter(|grant| grant.credential_store.is_none());
-                offers.extend(harmless.map(|grant| (grant, text, resolved)));
+                optional_grants.extend(harmless.map(|grant| (grant, text, resolved)));
                 continue;
             }
             let grant = grant
                 .and_then(|grant| check_not_nested(&grant, &grants).map(|()| grant))
-                .map_err(|problem| places::refusing(&key, &text, problem))?;
+                .map_err(|diagnostic| folders::refusing(&key, &text, diagnostic))?;
             context.note_links(&key, &text, &resolved);
             grants.push(grant);
             texts.push(text);
@@ -110,10 +111,12 @@ pub(crate) fn read(
     let cut_out = cut_out(context, &grants);
     for (grant, text) in grants.iter().zip(&texts) {
         check_reach(context, grant, &deny, &cut_out)
-            .map_err(|problem| places::refusing(&key, text, problem))?;
+            .map_err(|diagnostic| folders::refusing(&key, text, diagnostic))?;
     }
-    // One that lies in another stays if it brings a link that a program will look for.
-    for (grant, text, resolved) in offers {
+    // A preset's grants are optional: one that is redundant or unsafe is dropped. One that lies
+    // inside another is kept if it is reached through a link, since a program will look for that
+    // link.
+    for (grant, text, resolved) in optional_grants {
         let is_covered = grant.through_link.is_none()
             && grants.iter().any(|other| {
                 other.operation() == grant.operation() && grant.path.starts_with(&other.path)
@@ -127,44 +130,44 @@ pub(crate) fn read(
             grants.push(grant);
         }
     }
-    Ok(Lists { grants, deny, cut_out })
+    Ok(FilesystemLists { grants, deny, cut_out })
 }
 
-/// One list, resolved, with no path twice.
+/// Resolves the paths of one list, and refuses a path that the config repeats.
 fn entries<'a>(
-    context: &Context<'_>,
+    context: &LoadContext<'_>,
     key: &str,
     filesystem: &Table<'a>,
     list: &str,
-) -> Result<Vec<(Text<'a>, Resolved)>, Problem> {
+) -> Result<Vec<(Text<'a>, Resolved)>, Diagnostic> {
     let mut entries: Vec<(Text<'a>, Resolved)> = Vec::new();
     for text in filesystem.texts(list)? {
-        let refuse = |problem| places::refusing(key, &text, problem);
-        let resolved = exact_path(&context.anchors, list, text.value).map_err(refuse);
-        let Some(resolved) = context.unless_offered(&text.span, resolved)? else { continue };
+        let refuse = |diagnostic| folders::refusing(key, &text, diagnostic);
+        let resolved = exact_path(&context.path_bases, list, text.value).map_err(refuse);
+        let Some(resolved) = context.skip_if_optional(&text.span, resolved)? else { continue };
         let is_repeated = entries.iter().any(|(_, earlier)| earlier.written == resolved.written);
-        if is_repeated && !context.stack.is_offer(&text.span) {
+        if is_repeated && !context.stack.is_optional(&text.span) {
             let cause =
                 format!("`filesystem.{list}` path {} is duplicated", resolved.written.display());
-            return Err(refuse(Problem::new(cause, "remove one of the two")));
+            return Err(refuse(Diagnostic::new(cause, "remove one of the two")));
         }
         entries.push((text, resolved));
     }
     Ok(entries)
 }
 
-fn exact_path(anchors: &Anchors<'_>, list: &str, text: &str) -> Result<Resolved, Problem> {
+fn exact_path(path_bases: &PathBases<'_>, list: &str, text: &str) -> Result<Resolved, Diagnostic> {
     let subject = format!("`filesystem.{list}` path \"{text}\"");
     let not_exact = || {
         let cause = format!("{subject} must be exact and contain no pattern or control character");
-        Problem::new(cause, "name the directory, or match the pattern with a rule of the policy")
+        Diagnostic::new(cause, "name the directory, or match the pattern with a rule of the policy")
     };
     if text.contains(char::is_control) {
         return Err(not_exact());
     }
-    let written = anchors.absolute(text)?;
+    let written = path_bases.absolute(text)?;
     if written.components().any(|step| step == Component::ParentDir) {
-        return Err(Problem::plain(format!("{subject} carries `..`; name the path it means")));
+        return Err(Diagnostic::plain(format!("{subject} carries `..`; name the path it means")));
     }
     // Real projects have folders such as `[id]`, so these are a pattern only in an absent name.
     const WILDCARDS: [char; 4] = ['*', '?', '[', '{'];
@@ -176,22 +179,23 @@ fn exact_path(anchors: &Anchors<'_>, list: &str, text: &str) -> Result<Resolved,
     Resolved::new(written)
 }
 
-/// The checks of one entry by itself.
+/// Makes the grant for one entry, with the checks that do not depend on other entries.
 fn grant(
-    context: &Context<'_>,
+    context: &LoadContext<'_>,
     list: List,
     text: &Text<'_>,
     resolved: &Resolved,
-) -> Result<Grant, Problem> {
+) -> Result<Grant, Diagnostic> {
     let path = &resolved.path;
     forbidden::check_system(resolved, Some(list))?;
     context.stores.check_not_enclosed_by(path)?;
     if overlap(path, context.box_dir) {
-        let (path, box_dir) = (path.display(), context.box_dir.display());
+        let path = path.display();
+        let box_dir = context.box_dir.display();
         let cause = format!("{path} is in or around the box directory {box_dir}");
-        return Err(Problem::new(cause, "name a path beside it, or move `box_dir`"));
+        return Err(Diagnostic::new(cause, "name a path beside it, or move `box_dir`"));
     }
-    let is_folder = places::check_file_or_folder(resolved)?;
+    let is_folder = folders::check_file_or_folder(resolved)?;
     check_kind(list, path, is_folder)?;
     Ok(Grant {
         list,
@@ -203,7 +207,7 @@ fn grant(
     })
 }
 
-fn check_kind(list: List, path: &Path, is_folder: bool) -> Result<(), Problem> {
+fn check_kind(list: List, path: &Path, is_folder: bool) -> Result<(), Diagnostic> {
     let (reason, fix) = match (list, is_folder) {
         (List::ReadFile, true) => ("a directory; `read_file` names one file", "use `read`"),
         (List::WriteFile, true) => ("a directory; `write_file` names one file", "use `write`"),
@@ -216,10 +220,10 @@ fn check_kind(list: List, path: &Path, is_folder: bool) -> Result<(), Problem> {
         (List::Exec, false) => return program::check_runnable(path),
         _ => return Ok(()),
     };
-    Err(Problem::new(format!("{} is {reason}", path.display()), fix))
+    Err(Diagnostic::new(format!("{} is {reason}", path.display()), fix))
 }
 
-fn check_not_nested(grant: &Grant, earlier: &[Grant]) -> Result<(), Problem> {
+fn check_not_nested(grant: &Grant, earlier: &[Grant]) -> Result<(), Diagnostic> {
     let mut alike = earlier.iter().filter(|other| other.operation() == grant.operation());
     let Some(other) = alike.find(|other| overlap(&other.path, &grant.path)) else { return Ok(()) };
     let (inner, outer) =
@@ -230,11 +234,12 @@ fn check_not_nested(grant: &Grant, earlier: &[Grant]) -> Result<(), Problem> {
         outer.path.display(),
         outer.list.name()
     );
-    Err(Problem::new(cause, "keep one of the two entries"))
+    Err(Diagnostic::new(cause, "keep one of the two entries"))
 }
 
-/// The folders of the config and the policy that a grant encloses. None lies in another.
-fn cut_out(context: &Context<'_>, grants: &[Grant]) -> Vec<PathBuf> {
+/// Returns the folders of the config and the policy that lie inside a grant, and so must be
+/// cut out of it. None of them lies in another.
+fn cut_out(context: &LoadContext<'_>, grants: &[Grant]) -> Vec<PathBuf> {
     let sources = [context.config].into_iter().chain(context.policy);
     let mut folders: Vec<_> = sources
         .filter_map(|source| source.path.parent())
@@ -246,13 +251,14 @@ fn cut_out(context: &Context<'_>, grants: &[Grant]) -> Vec<PathBuf> {
     folders
 }
 
-/// A grant must give something, and must not let one run rewrite the rules of the next.
+/// Refuses a grant that `deny` or a cut-out folder cancels, and one that would let a run
+/// rewrite the config or the policy of the next.
 fn check_reach(
-    context: &Context<'_>,
+    context: &LoadContext<'_>,
     grant: &Grant,
     deny: &[PathBuf],
     cut_out: &[PathBuf],
-) -> Result<(), Problem> {
+) -> Result<(), Diagnostic> {
     if let Some(denied) = deny.iter().find(|denied| grant.path.starts_with(denied)) {
         return Err(out_of_reach(&grant.path, denied, "remove this entry or the one in `deny`"));
     }
@@ -266,17 +272,21 @@ fn check_reach(
         let reached = [&file.path].into_iter().chain(&file.links).find(|part| {
             part.starts_with(&grant.path) && !cut_out.iter().any(|folder| part.starts_with(folder))
         });
-        if let Some(reached) = reached.filter(|_| grant.writes()) {
-            let (list, reached) = (grant.list.name(), reached.display());
+        if let Some(reached) = reached
+            && grant.writes()
+        {
+            let list = grant.list.name();
+            let reached = reached.display();
             let cause = format!("`{list}` reaches this box's {kind} file, {reached}");
             let fix = format!("move the {kind} file, or let the policy decide the writes here");
-            return Err(Problem::new(cause, fix));
+            return Err(Diagnostic::new(cause, fix));
         }
     }
     Ok(())
 }
 
-pub(crate) fn out_of_reach(path: &Path, closed: &Path, fix: &str) -> Problem {
-    let (path, closed) = (path.display(), closed.display());
-    Problem::new(format!("{path} is at or inside {closed}, which no grant reaches"), fix)
+pub(crate) fn out_of_reach(path: &Path, closed: &Path, fix: &str) -> Diagnostic {
+    let path = path.display();
+    let closed = closed.display();
+    Diagnostic::new(format!("{path} is at or inside {closed}, which no grant reaches"), fix)
 }

@@ -5,28 +5,29 @@ use std::path::Path;
 use bulkhead_proto::text::as_text;
 
 use crate::document::{Entry, Table, Text};
-use crate::error::Problem;
+use crate::error::Diagnostic;
+use crate::folders::refusing;
 use crate::model::Label;
-use crate::places::refusing;
 
 const MAX_NAMES: usize = 64;
 const MAX_PATTERNS: usize = 256;
 const MAX_PATTERN_BYTES: usize = 1024;
 const WILDCARDS: [char; 5] = ['*', '?', '[', '{', '\\'];
 
-/// The keys of a table whose entries a policy names. `what` is what one is called.
-pub(crate) fn names(table: &Table<'_>, what: &str) -> Result<Vec<String>, Problem> {
+/// Returns the keys of a table, after checking that a policy can use each as a name. `what`
+/// is the word for one entry in an error.
+pub(crate) fn names(table: &Table<'_>, what: &str) -> Result<Vec<String>, Diagnostic> {
     if let Some(surplus) = table.entries.get(MAX_NAMES) {
         let cause = format!("there are more than {MAX_NAMES} {what}s");
-        return Err(Problem::new(cause, "merge or remove some").at(&surplus.key.span));
+        return Err(Diagnostic::new(cause, "merge or remove some").at(&surplus.key.span));
     }
-    let name = |entry: &Entry<'_>| match bulkhead_policy_schema::is_name(entry.key.value) {
-        true => Ok(entry.key.value.to_owned()),
-        false => {
-            let fix =
-                "use letters, digits and `_`, start with a letter, and avoid keywords such as `in`";
-            Err(refusing(what, &entry.key, Problem::new("a policy could not name it", fix)))
+    let name = |entry: &Entry<'_>| {
+        if bulkhead_policy_schema::is_name(entry.key.value) {
+            return Ok(entry.key.value.to_owned());
         }
+        let fix =
+            "use letters, digits and `_`, start with a letter, and avoid keywords such as `in`";
+        Err(refusing(what, &entry.key, Diagnostic::new("a policy could not name it", fix)))
     };
     table.entries.iter().map(name).collect()
 }
@@ -35,18 +36,18 @@ pub(crate) fn read(
     labels: &Table<'_>,
     workspace: &Path,
     home: &Path,
-) -> Result<Vec<Label>, Problem> {
+) -> Result<Vec<Label>, Diagnostic> {
     let label = |(name, entry): (String, &Entry<'_>)| {
         let texts = entry.texts()?;
         if texts.len() > MAX_PATTERNS {
             let cause = format!("`{}` has {} patterns", entry.full_key, texts.len());
             return Err(
-                Problem::new(cause, format!("write at most {MAX_PATTERNS}")).at(&entry.span())
+                Diagnostic::new(cause, format!("write at most {MAX_PATTERNS}")).at(&entry.span())
             );
         }
         let key = format!("`{}` pattern", entry.full_key);
         let found = texts.iter().map(|text| {
-            pattern(text, workspace, home).map_err(|problem| refusing(&key, text, problem))
+            pattern(text, workspace, home).map_err(|diagnostic| refusing(&key, text, diagnostic))
         });
         let (patterns, places) = found.collect::<Result<Vec<_>, _>>()?.into_iter().unzip();
         Ok(Label { name, patterns, places })
@@ -54,12 +55,12 @@ pub(crate) fn read(
     names(labels, "label")?.into_iter().zip(&labels.entries).map(label).collect()
 }
 
-/// The absolute glob, and the path before its first wildcard.
+/// Returns the pattern as an absolute glob, and the path before its first wildcard.
 fn pattern(
     text: &Text<'_>,
     workspace: &Path,
     home: &Path,
-) -> Result<(String, std::path::PathBuf), Problem> {
+) -> Result<(String, std::path::PathBuf), Diagnostic> {
     let (base, rest) = match (text.value.strip_prefix("~/"), text.value.strip_prefix('/')) {
         (Some(rest), _) => (home, rest),
         (_, Some(rest)) => (Path::new("/"), rest),
@@ -72,7 +73,7 @@ fn pattern(
         || names.contains(&"..")
     {
         let cause = format!("it is empty, over {MAX_PATTERN_BYTES} bytes, negated, or has `..`");
-        return Err(Problem::new(cause, "write a glob such as \"customers/**\""));
+        return Err(Diagnostic::new(cause, "write a glob such as \"customers/**\""));
     }
     let (plain, wild) =
         names.split_at(names.iter().take_while(|name| !name.contains(WILDCARDS)).count());
@@ -85,7 +86,7 @@ fn pattern(
     let glob =
         [start.as_str()].into_iter().chain(wild.iter().copied()).collect::<Vec<_>>().join("/");
     globset::Glob::new(&glob).map_err(|error| {
-        Problem::new(error.kind().to_string(), "correct it, or put `\\` before the character")
+        Diagnostic::new(error.kind().to_string(), "correct it, or put `\\` before the character")
     })?;
     Ok((glob, place))
 }

@@ -1,8 +1,9 @@
 //! Loads `box.toml`, and keeps the folder that holds a box's state.
 //!
-//! Trusts the operator, who wrote the config, to mean it, but not to be free of mistakes: whatever
-//! is not understood is refused. Does not trust the paths that a config names, since an earlier run
-//! may have changed them. Starts no thread, so the launcher can use it and still fork.
+//! Trusts the intent of the operator (the person who writes the config and starts the box), but
+//! expects mistakes: whatever is not understood is refused. Does not trust the paths that a config
+//! names, since an earlier run may have changed them. Starts no thread, so the launcher can use it
+//! and still fork.
 
 mod aws;
 mod box_dir;
@@ -12,8 +13,10 @@ mod document;
 mod environment;
 mod error;
 mod fields;
+mod folders;
 mod forbidden;
 mod grants;
+mod host_env;
 mod labels;
 mod layer;
 mod limits;
@@ -21,10 +24,8 @@ mod load;
 mod mcp;
 mod model;
 mod network;
-mod operator;
 mod paths;
 mod placement;
-mod places;
 mod process;
 mod program;
 mod proxy;
@@ -43,6 +44,7 @@ pub use checkpoints::ROLES;
 pub use credentials::Credential;
 pub use environment::BoxVariables;
 pub use error::ConfigError;
+pub use folders::{check_current_folder, folder_name};
 pub use layer::Layer;
 pub use limits::{Bytes, Cpus, Limits};
 pub use load::{
@@ -52,7 +54,6 @@ pub use load::{
 pub use model::*;
 pub use paths::resolve;
 pub use placement::{Placement, read_placement};
-pub use places::{check_current_folder, folder_name};
 pub use program::search as find_on_path;
 pub use scores::{Endpoint, Score};
 pub use sketch::{Sketch, sketch};

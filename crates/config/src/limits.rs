@@ -5,9 +5,9 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use crate::document::{Entry, Table};
-use crate::error::Problem;
+use crate::error::Diagnostic;
 
-/// The least of each is what a shell command needs. Anything lower is a unit left out.
+/// The minimums are what a shell command needs. A lower value probably lacks its unit.
 const MEMORY: RangeInclusive<Bytes> = Bytes(16 << 20)..=Bytes(1 << 50);
 const PROCESSES: RangeInclusive<u32> = 8..=4_000_000;
 /// The kernel's shortest quota is a hundredth of its usual period.
@@ -27,11 +27,11 @@ pub struct Limits {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Bytes(pub u64);
 
-/// In thousandths of a cpu.
+/// A share of processor time, in thousandths of a CPU.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Cpus(pub u64);
 
-pub(crate) fn read(table: &Table<'_>) -> Result<Limits, Problem> {
+pub(crate) fn read(table: &Table<'_>) -> Result<Limits, Diagnostic> {
     table.allow_only(&["memory", "processes", "cpus", "wall_time"])?;
     let count = |text: &str| text.parse().ok();
     let cpus = |text: &str| scaled(text, 1000).map(Cpus);
@@ -50,12 +50,12 @@ fn value<T: PartialOrd>(
     range: RangeInclusive<T>,
     wanted: &str,
     example: &str,
-) -> Result<Option<T>, Problem> {
+) -> Result<Option<T>, Diagnostic> {
     let read = |entry: &Entry<'_>| {
         let parsed = entry.literal().and_then(|text| parse(text.trim()));
         parsed.filter(|value| range.contains(value)).ok_or_else(|| {
             let fix = format!("write it like `{key} = {example}`, or remove it for no limit");
-            Problem::new(format!("`{}` is not {wanted}", entry.full_key), fix).at(&entry.span())
+            Diagnostic::new(format!("`{}` is not {wanted}", entry.full_key), fix).at(&entry.span())
         })
     };
     table.get(key).map(read).transpose()
@@ -80,7 +80,7 @@ fn size(text: &str) -> Option<Bytes> {
 }
 
 fn time(text: &str) -> Option<Duration> {
-    // The library reads `5M` as five months, which nobody means.
+    // The text is lowercased because `humantime` reads `5M` as five months, which nobody means.
     let spelled = || humantime::parse_duration(&text.to_ascii_lowercase()).ok();
     scaled(text, 1000).map(Duration::from_millis).or_else(spelled)
 }
@@ -98,7 +98,10 @@ fn scaled(number: &str, factor: u64) -> Option<u64> {
 
 impl Cpus {
     pub fn whole(self) -> Option<usize> {
-        usize::try_from(self.0 / 1000).ok().filter(|_| self.0.is_multiple_of(1000))
+        if !self.0.is_multiple_of(1000) {
+            return None;
+        }
+        usize::try_from(self.0 / 1000).ok()
     }
 }
 
@@ -109,7 +112,7 @@ impl fmt::Display for Cpus {
 }
 
 impl fmt::Display for Bytes {
-    /// In the largest unit that gives it exactly, with at most two decimals.
+    /// Uses the largest unit that gives the size exactly with at most two decimals.
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         #[rustfmt::skip]
         const UNITS: [(u128, &str); 6] = [

@@ -1,4 +1,4 @@
-//! `[mcp.<name>]`.
+//! Reads the `[mcp.<name>]` tables, each of which names a stdio or an HTTP MCP server.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -7,20 +7,20 @@ use std::time::Duration;
 use bulkhead_canonical::Destination;
 
 use crate::document::{Entry, Table, check_name};
-use crate::error::Problem;
-use crate::load::{Context, MAX_LABEL_BYTES};
+use crate::error::Diagnostic;
+use crate::folders::refusing;
+use crate::load::{LoadContext, MAX_LABEL_BYTES};
 use crate::model::{McpServers, StdioServer};
-use crate::places::refusing;
 use crate::{process, routes};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
-const LONGEST_TIMEOUT: Duration = Duration::from_secs(30 * 24 * 60 * 60);
+const MAX_TIMEOUT: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 
 pub(crate) fn read(
-    context: &mut Context<'_>,
+    context: &mut LoadContext<'_>,
     mcp: &Table<'_>,
     workspace: &Path,
-) -> Result<McpServers, Problem> {
+) -> Result<McpServers, Diagnostic> {
     let mut servers = McpServers::default();
     for (name, entry) in names(mcp)?.into_iter().zip(&mcp.entries) {
         let table = entry.table()?;
@@ -36,8 +36,9 @@ pub(crate) fn read(
     Ok(servers)
 }
 
-/// Each gives its tools a namespace in the policy, which must be its own.
-pub(crate) fn names(mcp: &Table<'_>) -> Result<Vec<String>, Problem> {
+/// Returns the servers' names. Each name becomes a namespace in the policy, so two names that
+/// give the same namespace are refused.
+pub(crate) fn names(mcp: &Table<'_>) -> Result<Vec<String>, Diagnostic> {
     let mut owners = BTreeMap::from([("Box".to_owned(), "the built-in actions".to_owned())]);
     for entry in &mcp.entries {
         check_name("MCP server name", &entry.key, MAX_LABEL_BYTES)?;
@@ -45,43 +46,46 @@ pub(crate) fn names(mcp: &Table<'_>) -> Result<Vec<String>, Problem> {
         if let Some(owner) = owners.insert(namespace.clone(), format!("`[{}]`", entry.full_key)) {
             let cause =
                 format!("a policy would call its tools `{namespace}::Action`, as it does {owner}");
-            return Err(refusing("MCP server name", &entry.key, Problem::new(cause, "rename it")));
+            return Err(refusing(
+                "MCP server name",
+                &entry.key,
+                Diagnostic::new(cause, "rename it"),
+            ));
         }
     }
     Ok(mcp.entries.iter().map(|entry| entry.key.value.to_owned()).collect())
 }
 
-fn http(entry: &Entry<'_>, earlier: &McpServers) -> Result<Vec<String>, Problem> {
+fn http(entry: &Entry<'_>, earlier: &McpServers) -> Result<Vec<String>, Diagnostic> {
     let table = entry.table()?;
-    table.allow_only(&["type", "destinations", "secret"]).map_err(Problem::unquoted)?;
+    table.allow_only(&["type", "destinations", "secret"]).map_err(Diagnostic::unquoted)?;
     routes::destinations(&entry.full_key, &table, &mut Vec::new(), earlier)
 }
 
-fn timeout(table: &Table<'_>) -> Result<Duration, Problem> {
+fn timeout(table: &Table<'_>) -> Result<Duration, Diagnostic> {
     let Some(text) = table.text("timeout")? else { return Ok(DEFAULT_TIMEOUT) };
     let time = humantime::parse_duration(text.value).ok();
-    time.filter(|time| (Duration::from_millis(1)..=LONGEST_TIMEOUT).contains(time)).ok_or_else(
-        || {
-            let problem =
-                Problem::new("it is not a time of up to 30 days", "write \"90s\" or \"1h\"");
-            refusing("`timeout`", &text, problem)
-        },
-    )
+    time.filter(|time| (Duration::from_millis(1)..=MAX_TIMEOUT).contains(time)).ok_or_else(|| {
+        let diagnostic =
+            Diagnostic::new("it is not a time of up to 30 days", "write \"90s\" or \"1h\"");
+        refusing("`timeout`", &text, diagnostic)
+    })
 }
 
 impl McpServers {
-    /// A request is taken for a server's by its host alone, so no other `table` may name that host.
+    /// Refuses a destination of `table` that shares its host with another table's MCP server,
+    /// since the gateway recognises a server's requests by their host alone.
     pub(crate) fn check_host_is_free(
         &self,
         table: &str,
         destination: &Destination,
-    ) -> Result<(), Problem> {
+    ) -> Result<(), Diagnostic> {
         let shares =
             |other: &String| other.parse().is_ok_and(|other| destination.shares_a_host(&other));
         let mut others =
             self.http.iter().filter(|(name, _)| table.strip_prefix("mcp.") != Some(name));
         match others.find(|(_, destinations)| destinations.iter().any(shares)) {
-            Some((name, _)) => Err(Problem::new(
+            Some((name, _)) => Err(Diagnostic::new(
                 format!("its host is that of `[mcp.{name}]`"),
                 "remove one of the two; every request to a server's host is read as MCP",
             )),

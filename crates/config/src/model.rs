@@ -5,12 +5,12 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-/// What the launcher knows of the person who runs it.
+/// The environment of the operator, who is the person that runs the launcher.
 #[derive(Debug, Clone)]
 pub struct HostEnv {
-    /// Canonical.
+    /// The home folder, as a canonical path.
     pub home: PathBuf,
-    /// Canonical.
+    /// The current folder, as a canonical path.
     pub cwd: PathBuf,
     /// The `PATH` variable, if it is set.
     pub path: Option<String>,
@@ -18,7 +18,7 @@ pub struct HostEnv {
     pub state_home: PathBuf,
     /// Where the configs that `bulkhead init` writes are kept.
     pub config_home: PathBuf,
-    /// For a config that names none.
+    /// The engine for a config that names none.
     pub engine: Engine,
 }
 
@@ -45,10 +45,10 @@ impl Engine {
 pub struct Config {
     pub source: Source,
     pub name: String,
-    /// It may not exist yet.
+    /// The folder for the box's state, which may not exist yet.
     pub box_dir: PathBuf,
     pub policy: Option<Source>,
-    /// What this run's layers add to the policy.
+    /// The rules that this run's layers add to the policy.
     pub added_rules: String,
     pub agent: Option<Process>,
     /// The agent's workspace, or the current folder when no table names one.
@@ -64,7 +64,7 @@ pub struct Config {
     pub fields: Vec<Field>,
     pub scores: Vec<crate::Score>,
     pub targets: Vec<Target>,
-    /// What the agent exports goes into the box's own log.
+    /// Whether the telemetry that the agent exports goes into the box's own log.
     pub logs_agent_telemetry: bool,
     pub network: Network,
     pub limits: crate::Limits,
@@ -77,8 +77,8 @@ pub struct Config {
     /// The links on the way to the config, the policy, the box directory, the secret files and the
     /// credential stores. Whoever replaces one chooses what is found there next time.
     pub guarded_links: Vec<PathBuf>,
-    pub(crate) linked: Vec<crate::load::Linked>,
-    /// For the start-up report, without the `bulkhead: warning: ` prefix.
+    pub(crate) linked: Vec<crate::load::LinkedPath>,
+    /// Warnings for the start-up report, without the `bulkhead: warning: ` prefix.
     pub warnings: Vec<String>,
 }
 
@@ -87,7 +87,7 @@ pub struct Config {
 pub struct Source {
     pub as_typed: PathBuf,
     pub path: PathBuf,
-    /// Without a byte order mark.
+    /// The file's text, without a byte order mark.
     pub text: String,
 }
 
@@ -95,7 +95,7 @@ pub struct Source {
 #[derive(Debug, Clone, Default)]
 pub struct McpServers {
     pub stdio: BTreeMap<String, StdioServer>,
-    /// The destinations of each. Its secret, if it has one, is among the routes.
+    /// Each HTTP server's destinations. A server's secret, if it has one, is in `Config::routes`.
     pub http: BTreeMap<String, Vec<String>>,
 }
 
@@ -109,7 +109,7 @@ pub struct StdioServer {
 /// `[agent]`, `[tool.<name>]` or a stdio `[mcp.<name>]`.
 #[derive(Debug, Clone)]
 pub struct Process {
-    /// Such as `[tool.git]`, for messages.
+    /// The table's name for messages, such as `[tool.git]`.
     pub table: String,
     /// Item 0 of `command`, as written.
     pub name: String,
@@ -120,27 +120,29 @@ pub struct Process {
     pub args: Vec<String>,
     pub workspace: Option<PathBuf>,
     pub env: BTreeMap<String, String>,
-    /// Every list but `deny`.
+    /// The entries of every `filesystem` list except `deny`.
     pub grants: Vec<Grant>,
-    /// These may be absent.
+    /// The paths of `filesystem.deny`, which need not exist.
     pub deny: Vec<PathBuf>,
     /// Folders of the config and the policy that lie strictly inside one of the grants.
     pub cut_out: Vec<PathBuf>,
-    /// Secrets that a preset has found in what it grants. They are covered as they are at the start.
+    /// Secret files that a preset found in the folders that it grants. Only those that exist at
+    /// the start are masked.
     pub masked: Vec<PathBuf>,
-    /// What a preset keeps from being changed in a folder that it grants.
+    /// Paths that a preset keeps read-only inside a folder that it grants.
     pub frozen: Vec<PathBuf>,
-    /// A tool sees the governed view.
+    /// Whether the tool sees the governed view, in which the policy decides each file operation.
     pub view: bool,
-    /// The programs that a tool starts are decided. Off for a debugger, which must trace them.
+    /// Whether the policy decides the programs that the tool starts. It is off for a debugger,
+    /// which must trace them itself.
     pub trace: bool,
-    /// Off for a tool that has the host's network, with no gateway.
+    /// Whether traffic goes through the gateway. Otherwise the tool has the host's network.
     pub contain_egress: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Executable {
-    /// Absolute, as written or as found on `PATH`. It may be a link.
+    /// The absolute path, as written or as found on `PATH`. It may be a link to `path`.
     pub found: PathBuf,
     pub path: PathBuf,
 }
@@ -155,7 +157,8 @@ pub struct Grant {
     /// The credential store that `path` is, or lies in, under its usual name in the home. That name
     /// may be a link, so it is for reports and `credential_reads`, not for comparing with `path`.
     pub credential_store: Option<PathBuf>,
-    /// A preset added it: installed software, or a folder that only the box uses.
+    /// Whether a preset added the grant. It is then installed software, or a folder that only the
+    /// box uses.
     pub from_preset: bool,
 }
 
@@ -192,16 +195,17 @@ pub struct Route {
     pub name: String,
     pub destinations: Vec<String>,
     pub source: SecretSource,
-    /// In the box it holds the placeholder. For AWS, it holds a stand-in for the secret key.
+    /// The variable that holds the placeholder in the box. For AWS, it holds a fake secret key.
     pub variable: String,
-    /// The callers that may use it. Empty: all.
+    /// The callers that may use the credential. An empty list means all of them.
     pub holders: Vec<String>,
     pub header: String,
     pub prefix: String,
-    /// `Authorization: Bearer` will do too.
+    /// Whether the placeholder is also accepted in `Authorization: Bearer`.
     pub or_bearer: bool,
-    /// In place of `header` and `prefix`: Basic authentication, or this parameter of the query.
+    /// Whether the secret goes in Basic authentication, in place of `header` and `prefix`.
     pub basic_auth: bool,
+    /// The query parameter that carries the secret, in place of `header` and `prefix`.
     pub param: Option<String>,
     pub inject_always: bool,
     pub phantom_prefix: String,
@@ -224,10 +228,10 @@ pub struct Network {
     pub hosts: Vec<HostMapping>,
     /// The content of each of `ca_files`.
     pub extra_roots_pem: Vec<String>,
-    /// Each as written, with its port.
+    /// Each tunnel's destination as written, with its port.
     pub tunnels: Vec<(String, u16)>,
     pub published: Vec<PublishedPort>,
-    pub(crate) upstream_proxy: crate::proxy::Setting,
+    pub(crate) upstream_proxy: crate::proxy::ProxySetting,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -251,7 +255,7 @@ pub struct Label {
     pub name: String,
     /// Absolute globs.
     pub patterns: Vec<String>,
-    /// For each, the path before its first wildcard.
+    /// For each pattern, the path before its first wildcard.
     pub places: Vec<PathBuf>,
 }
 
@@ -277,7 +281,7 @@ pub struct Target {
 
 #[derive(Debug, Clone)]
 pub enum Destination {
-    /// It may not exist yet.
+    /// A file, which may not exist yet.
     File(PathBuf),
     Otlp {
         url: String,

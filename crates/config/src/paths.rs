@@ -1,17 +1,17 @@
-//! From a path as it is written to the path that the kernel checks.
+//! Resolves a path as the config writes it to the real path that the kernel checks.
 
 use std::ffi::OsString;
 use std::fs::{self, Metadata};
 use std::io::{self, ErrorKind};
 use std::path::{Component, Path, PathBuf};
 
-use crate::error::Problem;
+use crate::error::Diagnostic;
 
 /// The kernel's own limit on links in one path.
 const MAX_LINKS: usize = 40;
 
-/// What a written path is relative to. Both are canonical.
-pub(crate) struct Anchors<'a> {
+/// The folders that a relative path and a `~/` path start from. Both are canonical.
+pub(crate) struct PathBases<'a> {
     pub config_folder: &'a Path,
     pub home: &'a Path,
 }
@@ -19,35 +19,35 @@ pub(crate) struct Anchors<'a> {
 /// A path with its links followed. It need not exist.
 #[derive(Debug, Clone)]
 pub(crate) struct Resolved {
-    /// Absolute, before any link is followed.
+    /// The absolute path, before any link is followed.
     pub written: PathBuf,
     pub path: PathBuf,
     /// Where each link on the way sits. Whoever can replace one decides what `path` is.
     pub links: Vec<PathBuf>,
 }
 
-impl Anchors<'_> {
-    pub fn absolute(&self, text: &str) -> Result<PathBuf, Problem> {
+impl PathBases<'_> {
+    pub fn absolute(&self, text: &str) -> Result<PathBuf, Diagnostic> {
         if text.is_empty() {
-            return Err(Problem::new(
+            return Err(Diagnostic::new(
                 "the path is empty",
                 "write \".\" for the config's directory",
             ));
         }
         if text.contains(char::is_control) {
             let fix = "remove it; in double quotes, a backslash starts an escape";
-            return Err(Problem::new("the path holds a control character", fix));
+            return Err(Diagnostic::new("the path holds a control character", fix));
         }
-        let (anchor, rest) = match text.split_once('/').unwrap_or((text, "")) {
+        let (base, rest) = match text.split_once('/').unwrap_or((text, "")) {
             ("~", rest) => (self.home, rest.trim_start_matches('/')),
             (first, _) if first.starts_with(['~', '$']) => {
                 let fix = "write an absolute path, or one that starts with `~/` or `./`";
-                return Err(Problem::new(format!("`{first}` is not expanded"), fix));
+                return Err(Diagnostic::new(format!("`{first}` is not expanded"), fix));
             }
             _ => (self.config_folder, text),
         };
-        // The anchor holds no link, so a leading `..` can be taken by name.
-        let mut path = anchor.to_owned();
+        // The base holds no link, so a leading `..` can be resolved by dropping its last name.
+        let mut path = base.to_owned();
         let mut components = Path::new(rest).components().peekable();
         while let Some(step) = components.next_if(|step| is_dots(*step)) {
             if step == Component::ParentDir {
@@ -58,7 +58,7 @@ impl Anchors<'_> {
         Ok(path)
     }
 
-    pub fn resolve(&self, text: &str) -> Result<Resolved, Problem> {
+    pub fn resolve(&self, text: &str) -> Result<Resolved, Diagnostic> {
         Resolved::new(self.absolute(text)?)
     }
 }
@@ -70,13 +70,13 @@ fn is_dots(component: Component<'_>) -> bool {
 impl Resolved {
     /// Follows the links in an absolute path. Unlike `canonicalize`, it goes on past an absent name
     /// and remembers the links.
-    pub fn new(written: PathBuf) -> Result<Self, Problem> {
+    pub fn new(written: PathBuf) -> Result<Self, Diagnostic> {
         let reversed = |path: &Path| -> Vec<OsString> {
             path.components().rev().map(|step| step.as_os_str().to_owned()).collect()
         };
         let unresolved = |error: io::Error| {
             let cause = format!("{} cannot be resolved: {error}", written.display());
-            Problem::new(cause, "name a path that you can reach")
+            Diagnostic::new(cause, "name a path that you can reach")
         };
         let mut pending = reversed(&written);
         let mut path = PathBuf::new();
@@ -99,10 +99,10 @@ impl Resolved {
     }
 
     /// The metadata of a path that must exist.
-    pub fn metadata(&self) -> Result<Metadata, Problem> {
+    pub fn metadata(&self) -> Result<Metadata, Diagnostic> {
         fs::symlink_metadata(&self.path).map_err(|error| {
             let cause = format!("{} is not there: {error}", self.path.display());
-            Problem::new(
+            Diagnostic::new(
                 cause,
                 "create it or correct the path; a relative one starts at the config",
             )

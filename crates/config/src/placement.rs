@@ -13,13 +13,13 @@ pub struct Placement {
     pub engine: Engine,
 }
 
-/// The rest of the config need not be loadable.
-pub fn read_placement(path: &Path, operator: &HostEnv) -> Result<Placement, ConfigError> {
-    read_part(path, operator, |top, source| {
+/// Reads only the workspace and the engine. The rest of the config need not be loadable.
+pub fn read_placement(path: &Path, host_env: &HostEnv) -> Result<Placement, ConfigError> {
+    read_part(path, host_env, |top, source| {
         Ok(Placement {
             config: source.clone(),
-            workspace: workspace(top, source, operator)?,
-            engine: engine(&top.table("shell")?, operator)?,
+            workspace: workspace(top, source, host_env)?,
+            engine: engine(&top.table("shell")?, host_env)?,
         })
     })
 }

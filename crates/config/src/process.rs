@@ -1,15 +1,15 @@
-//! `[agent]` and `[tool.<name>]`.
+//! Reads the tables that name a program: `[agent]` and `[tool.<name>]`.
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
 use crate::document::{Entry, Table, Text};
-use crate::error::{ConfigError, Problem};
-use crate::load::Context;
+use crate::error::{ConfigError, Diagnostic};
+use crate::load::LoadContext;
 use crate::model::Process;
 use crate::paths::overlap;
-use crate::{environment, grants, places, program};
+use crate::{environment, folders, grants, program};
 
 /// `Process::table` of the agent.
 pub(crate) const AGENT: &str = "[agent]";
@@ -18,37 +18,38 @@ const AGENT_KEYS: &[&str] = &["command", "workspace", "env", "filesystem"];
 const TOOL_KEYS: &[&str] =
     &["command", "workspace", "env", "filesystem", "network", "view", "trace"];
 
-/// Comes first: a misspelt `workspace` would otherwise be reported as a wrong current folder.
-pub(crate) fn check_agent_keys(table: &Table<'_>) -> Result<(), Problem> {
+/// This check runs first, since a misspelt `workspace` would otherwise be reported as a wrong
+/// current folder.
+pub(crate) fn check_agent_keys(table: &Table<'_>) -> Result<(), Diagnostic> {
     let for_tools = |key: &&Entry<'_>| {
         TOOL_KEYS.contains(&key.key.value) && !AGENT_KEYS.contains(&key.key.value)
     };
     if let Some(key) = table.entries.iter().find(for_tools) {
         let cause =
             format!("`{}` is refused on `[agent]`: it is for tools and MCP servers", key.key.value);
-        return Err(Problem::new(cause, "remove it").at(&key.key.span));
+        return Err(Diagnostic::new(cause, "remove it").at(&key.key.span));
     }
     table.allow_only(AGENT_KEYS)
 }
 
-/// `workspace` is the box's, already checked.
+/// Reads `[agent]`. `workspace` is the box's workspace, which has been checked already.
 pub(crate) fn agent(
-    context: &mut Context<'_>,
+    context: &mut LoadContext<'_>,
     entry: &Entry<'_>,
     workspace: &Path,
-) -> Result<Process, Problem> {
+) -> Result<Process, Diagnostic> {
     let table = entry.table()?;
     let workspace_key = table.get("workspace").map(|_| workspace.to_owned());
     Ok(Process { workspace: workspace_key, ..read(context, AGENT, &table, workspace)? })
 }
 
-/// Also a stdio MCP server, whose table has `further_keys`.
+/// Reads the table of a tool, or of a stdio MCP server, which may also have `further_keys`.
 pub(crate) fn tool(
-    context: &mut Context<'_>,
+    context: &mut LoadContext<'_>,
     entry: &Entry<'_>,
     workspace: &Path,
     further_keys: &[&str],
-) -> Result<Process, Problem> {
+) -> Result<Process, Diagnostic> {
     let label = format!("[{}]", entry.full_key);
     let table = entry.table()?;
     table.allow_only(&[TOOL_KEYS, further_keys].concat())?;
@@ -60,7 +61,7 @@ pub(crate) fn tool(
             "{label} has the host's network, loopback included, and none of its traffic is decided"
         ));
     }
-    let own = table.text("workspace")?.map(|text| places::workspace(context, &label, &text));
+    let own = table.text("workspace")?.map(|text| folders::workspace(context, &label, &text));
     Ok(Process {
         workspace: own.transpose()?,
         view: table.flag("view")?.unwrap_or(false),
@@ -70,25 +71,25 @@ pub(crate) fn tool(
     })
 }
 
-/// The keys that every kind of table has.
+/// Reads the keys that all these tables share: `command`, `env` and `filesystem`.
 pub(crate) fn read(
-    context: &mut Context<'_>,
+    context: &mut LoadContext<'_>,
     label: &str,
     table: &Table<'_>,
     workspace: &Path,
-) -> Result<Process, Problem> {
+) -> Result<Process, Diagnostic> {
     let (name, args) = command(context, table)?;
     let env = env(context, &table.table("env")?)?;
     let lists = grants::read(context, label, &table.table("filesystem")?, workspace)?;
-    let search_path = environment::declared_path(Some(&env), context.operator);
-    let (program, interpreters) = program::find(name.value, search_path, &context.anchors)
-        .map_err(|problem| problem.at(&name.span))?;
+    let search_path = environment::declared_path(Some(&env), context.host_env);
+    let (program, interpreters) = program::find(name.value, search_path, &context.path_bases)
+        .map_err(|diagnostic| diagnostic.at(&name.span))?;
 
     for path in [&program].into_iter().chain(&interpreters).map(|file| &file.path) {
         let mut closed = lists.deny.iter().map(|path| &**path).chain([context.box_dir]);
         if let Some(closed) = closed.find(|closed| path.starts_with(closed)) {
-            let problem = grants::out_of_reach(path, closed, "move the program out of it");
-            return Err(places::refusing(&format!("`{label}` command"), &name, problem));
+            let diagnostic = grants::out_of_reach(path, closed, "move the program out of it");
+            return Err(folders::refusing(&format!("`{label}` command"), &name, diagnostic));
         }
     }
     let mut writable = lists.grants.iter().filter(|grant| grant.writes());
@@ -120,9 +121,9 @@ pub(crate) fn read(
 }
 
 fn command<'a>(
-    context: &Context<'_>,
+    context: &LoadContext<'_>,
     table: &Table<'a>,
-) -> Result<(Text<'a>, Vec<String>), Problem> {
+) -> Result<(Text<'a>, Vec<String>), Diagnostic> {
     let entry = table.require("command", "[\"program\", \"argument\"]")?;
     let words = entry.texts()?;
     for (index, word) in words.iter().enumerate() {
@@ -139,7 +140,7 @@ fn command<'a>(
                 "`command` element {index} holds `${{`, and only an argument can name one of {names}"
             );
             let fix = "write the value itself; for a shell to expand, write `$NAME` without braces";
-            return Err(Problem::new(cause, fix).at(&word.span));
+            return Err(Diagnostic::new(cause, fix).at(&word.span));
         }
     }
     match words.split_first() {
@@ -148,34 +149,41 @@ fn command<'a>(
         }
         _ => {
             let fix = "write the program, then its arguments";
-            Err(Problem::new("`command` names no program", fix).at(&entry.span()))
+            Err(Diagnostic::new("`command` names no program", fix).at(&entry.span()))
         }
     }
 }
 
-fn env(context: &Context<'_>, table: &Table<'_>) -> Result<BTreeMap<String, String>, Problem> {
+fn env(
+    context: &LoadContext<'_>,
+    table: &Table<'_>,
+) -> Result<BTreeMap<String, String>, Diagnostic> {
     let mut env = BTreeMap::new();
     for entry in &table.entries {
         let name = entry.key.value;
         if !environment::is_valid_name(name) {
             let cause = format!("`env` name \"{name}\" is not a variable's name");
             let fix = "write a name without '=', spaces or control characters";
-            return Err(Problem::new(cause, fix).at(&entry.key.span));
+            return Err(Diagnostic::new(cause, fix).at(&entry.key.span));
         }
         if environment::is_reserved(name) && context.stack.layer_at(&entry.key.span).is_none() {
             let cause = format!(
                 "`env` name \"{name}\" is set by the box itself, so a table cannot claim it"
             );
-            let fix = match name.starts_with("PYTHON") {
-                true => format!("remove it, or start `command` with \"env\", \"{name}=...\""),
-                false => "remove it".into(),
+            let fix = if name.starts_with("PYTHON") {
+                format!("remove it, or start `command` with \"env\", \"{name}=...\"")
+            } else {
+                "remove it".into()
             };
-            return Err(Problem::new(cause, fix).at(&entry.key.span));
+            return Err(Diagnostic::new(cause, fix).at(&entry.key.span));
         }
         let text = entry.text()?;
         let value = match name {
-            "HOME" | "TMPDIR" => folder_variable(context, name, text.value)
-                .map_err(|problem| places::refusing(&format!("`env.{name}`"), &text, problem))?,
+            "HOME" | "TMPDIR" => {
+                folder_variable(context, name, text.value).map_err(|diagnostic| {
+                    folders::refusing(&format!("`env.{name}`"), &text, diagnostic)
+                })?
+            }
             _ => text.value.to_owned(),
         };
         env.insert(name.to_owned(), value);
@@ -183,18 +191,24 @@ fn env(context: &Context<'_>, table: &Table<'_>) -> Result<BTreeMap<String, Stri
     Ok(env)
 }
 
-/// Other values are literal, so these become paths only when they are plainly written as paths.
-fn folder_variable(context: &Context<'_>, name: &str, value: &str) -> Result<String, Problem> {
+/// Expands the value of `HOME` or `TMPDIR`. Other variables are literal, so these are
+/// accepted only when they are plainly written as paths.
+fn folder_variable(
+    context: &LoadContext<'_>,
+    name: &str,
+    value: &str,
+) -> Result<String, Diagnostic> {
     if !matches!(value.split('/').next(), Some("" | "~" | "." | "..")) {
         let fix = "write an absolute path, or one that starts with `~/` or `./`";
-        return Err(Problem::new("it must be absolute", fix));
+        return Err(Diagnostic::new("it must be absolute", fix));
     }
-    let folder = context.anchors.resolve(value)?;
-    // The operator's home is what the box gets anyway, wherever its own folder is.
-    let is_default = folder.path == context.operator.home;
+    let folder = context.path_bases.resolve(value)?;
+    // The operator's home is the default `HOME`, so it is allowed even if it contains the box
+    // directory.
+    let is_default = folder.path == context.host_env.home;
     if name == "HOME" && !is_default && overlap(&folder.path, context.box_dir) {
         let cause = format!("it is in or above the box directory {}", context.box_dir.display());
-        return Err(Problem::new(cause, "choose a directory beside it"));
+        return Err(Diagnostic::new(cause, "choose a directory beside it"));
     }
     Ok(folder.written.to_string_lossy().into_owned())
 }
@@ -209,7 +223,7 @@ impl Process {
             if let Some(change) = change_to(path, is_folder) {
                 let cause = format!("`{}` cannot start: {} {change}", self.table, path.display());
                 return Err(
-                    Problem::new(cause, "put it back as it was when the box started").into()
+                    Diagnostic::new(cause, "put it back as it was when the box started").into()
                 );
             }
         }

@@ -6,26 +6,27 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::Access;
 
-use crate::error::Problem;
+use crate::error::Diagnostic;
 use crate::forbidden;
 use crate::model::Executable;
-use crate::paths::{Anchors, Resolved};
+use crate::paths::{PathBases, Resolved};
 use crate::source::open_regular;
 
 /// How much of a `#!` line the kernel reads.
 const SHEBANG_BYTES: u64 = 256;
 
-/// Longer than any real chain. It ends a script that names itself.
+/// No real chain of interpreters is this long. The limit stops a script that names itself.
 const MAX_INTERPRETERS: usize = 8;
 
-/// `name` is item 0 of `command`.
+/// Returns the program that `name`, the first item of `command`, refers to, and its
+/// interpreters.
 pub(crate) fn find(
     name: &str,
     search_path: &str,
-    anchors: &Anchors<'_>,
-) -> Result<(Executable, Vec<Executable>), Problem> {
+    path_bases: &PathBases<'_>,
+) -> Result<(Executable, Vec<Executable>), Diagnostic> {
     let found = if name.contains('/') {
-        anchors.absolute(name)?
+        path_bases.absolute(name)?
     } else {
         search(name, search_path).ok_or_else(|| {
             let cause = format!("`command` element 0 \"{name}\" is not on PATH ({search_path})");
@@ -34,15 +35,15 @@ pub(crate) fn find(
             } else {
                 format!("install it, or write its path; \"./{name}\" is a file beside the config")
             };
-            Problem::new(cause, fix)
+            Diagnostic::new(cause, fix)
         })?
     };
     let program = executable(found)?;
     let mut interpreters: Vec<Executable> = Vec::new();
     loop {
         let script = &interpreters.last().unwrap_or(&program).path;
-        let next = interpreters_of(script, search_path).map_err(|problem| {
-            problem.refusing(&format!("the `#!` line of {}", script.display()))
+        let next = interpreters_of(script, search_path).map_err(|diagnostic| {
+            diagnostic.refusing(&format!("the `#!` line of {}", script.display()))
         })?;
         if next.is_empty() {
             return Ok((program, interpreters));
@@ -50,12 +51,16 @@ pub(crate) fn find(
         interpreters.extend(next);
         if interpreters.len() > MAX_INTERPRETERS {
             let cause = format!("the `#!` lines of {} go on without end", program.path.display());
-            return Err(Problem::new(cause, "name a real interpreter in the script's first line"));
+            return Err(Diagnostic::new(
+                cause,
+                "name a real interpreter in the script's first line",
+            ));
         }
     }
 }
 
-/// A relative entry of PATH is skipped: it would find a program in the workspace.
+/// Finds a program on `search_path`. A relative entry is skipped, since it would find a
+/// program in the workspace.
 pub fn search(name: &str, search_path: &str) -> Option<PathBuf> {
     let folders = search_path.split(':').map(Path::new).filter(|folder| folder.is_absolute());
     folders.map(|folder| folder.join(name)).find(|file| is_executable(file))
@@ -65,34 +70,34 @@ fn is_executable(path: &Path) -> bool {
     path.is_file() && rustix::fs::access(path, Access::EXEC_OK).is_ok()
 }
 
-fn executable(found: PathBuf) -> Result<Executable, Problem> {
+fn executable(found: PathBuf) -> Result<Executable, Diagnostic> {
     let Resolved { written: found, path, .. } = Resolved::new(found)?;
     if !path.exists() {
         let cause = format!("containment config failed: path does not exist: {}", found.display());
-        return Err(Problem::new(cause, "install the program or correct its path"));
+        return Err(Diagnostic::new(cause, "install the program or correct its path"));
     }
     forbidden::check_outside_kernel_trees(&path)?;
     check_runnable(&path)?;
     Ok(Executable { found, path })
 }
 
-pub(crate) fn check_runnable(path: &Path) -> Result<(), Problem> {
+pub(crate) fn check_runnable(path: &Path) -> Result<(), Diagnostic> {
     let shown = path.display();
     if !is_executable(path) {
         let fix = "name a program, or make this one executable with `chmod +x`";
-        return Err(Problem::new(format!("{shown} is not an executable regular file"), fix));
+        return Err(Diagnostic::new(format!("{shown} is not an executable regular file"), fix));
     }
     let set_id = |mode: u32| mode & 0o6000 != 0;
     if path.metadata().is_ok_and(|metadata| set_id(metadata.mode())) {
         let fix = "name a program that needs no privilege; a box gives none";
-        return Err(Problem::new(format!("{shown} is a setuid or setgid program"), fix));
+        return Err(Diagnostic::new(format!("{shown} is a setuid or setgid program"), fix));
     }
     Ok(())
 }
 
-/// Nothing for a binary, the interpreter for a script, and `env` with its program for a script
-/// that uses it.
-fn interpreters_of(script: &Path, search_path: &str) -> Result<Vec<Executable>, Problem> {
+/// Returns nothing for a binary and the interpreter for a script. For `#!/usr/bin/env NAME`
+/// it returns both `env` and the program that it runs.
+fn interpreters_of(script: &Path, search_path: &str) -> Result<Vec<Executable>, Diagnostic> {
     let mut head = Vec::new();
     // A program that can be run but not read is a binary: an interpreter would have to read it.
     if open_regular(script)
@@ -106,7 +111,7 @@ fn interpreters_of(script: &Path, search_path: &str) -> Result<Vec<Executable>, 
     let mut chain = vec![executable(interpreter.into())?];
     if interpreter.ends_with("/env") {
         let (name, own_path) = env_program(argument)
-            .ok_or_else(|| Problem::new("it gives `env` no program", "name the interpreter"))?;
+            .ok_or_else(|| Diagnostic::new("it gives `env` no program", "name the interpreter"))?;
         let search_path = own_path.unwrap_or(search_path);
         let found = if name.contains('/') {
             Some(PathBuf::from(name)).filter(|path| path.is_absolute())
@@ -119,17 +124,17 @@ fn interpreters_of(script: &Path, search_path: &str) -> Result<Vec<Executable>, 
             } else {
                 "install it, or set `env.PATH` in the table"
             };
-            Problem::new(format!("\"{name}\" is not on PATH ({search_path})"), fix)
+            Diagnostic::new(format!("\"{name}\" is not on PATH ({search_path})"), fix)
         })?)?);
     }
     Ok(chain)
 }
 
 /// The interpreter and its one argument, split as the kernel splits them.
-fn shebang(head: &str) -> Result<Option<(&str, &str)>, Problem> {
+fn shebang(head: &str) -> Result<Option<(&str, &str)>, Diagnostic> {
     if head.starts_with("\u{feff}#!") {
         let fix = "save the script as UTF-8 without one";
-        return Err(Problem::new("a byte order mark hides it from the kernel", fix));
+        return Err(Diagnostic::new("a byte order mark hides it from the kernel", fix));
     }
     let Some(rest) = head.strip_prefix("#!") else { return Ok(None) };
     let blank = [' ', '\t'];
@@ -138,14 +143,14 @@ fn shebang(head: &str) -> Result<Option<(&str, &str)>, Problem> {
     let argument = argument.trim_start_matches(blank);
     // `env -S` takes a carriage return for a space. The kernel does not.
     if line.ends_with('\r') && split_string(argument).is_none() {
-        return Err(Problem::new(
+        return Err(Diagnostic::new(
             "it ends in a carriage return",
             "save the script with LF endings",
         ));
     }
     if !interpreter.starts_with('/') {
         let cause = format!("\"{interpreter}\" is not an absolute path");
-        return Err(Problem::new(cause, "write one, or `#!/usr/bin/env NAME`"));
+        return Err(Diagnostic::new(cause, "write one, or `#!/usr/bin/env NAME`"));
     }
     Ok(Some((interpreter, argument)))
 }

@@ -6,38 +6,38 @@ use bulkhead_proto::v1::egress_setup::Proxy;
 use http::Uri;
 
 use crate::document::Table;
-use crate::error::{ConfigError, Problem};
+use crate::error::{ConfigError, Diagnostic};
 use crate::model::Config;
 
 const URL_FIX: &str = "write \"http://proxy.example.com:3128\", with `user:password@` before the host if it needs that";
 
 #[derive(Clone, Default)]
-pub(crate) struct Setting {
-    source: Source,
+pub(crate) struct ProxySetting {
+    source: ProxySource,
     except: Vec<String>,
 }
 
 #[derive(Clone, Default)]
-enum Source {
+enum ProxySource {
     /// The operator's own proxy variables.
     #[default]
-    Usual,
+    HostVariables,
     Off,
     Url(String),
     Variable(String),
 }
 
-impl fmt::Debug for Setting {
+impl fmt::Debug for ProxySetting {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("Setting").finish_non_exhaustive()
+        formatter.debug_struct("ProxySetting").finish_non_exhaustive()
     }
 }
 
-pub(crate) fn read(network: &Table<'_>) -> Result<Setting, Problem> {
-    let Some(entry) = network.get("upstream_proxy") else { return Ok(Setting::default()) };
+pub(crate) fn read(network: &Table<'_>) -> Result<ProxySetting, Diagnostic> {
+    let Some(entry) = network.get("upstream_proxy") else { return Ok(ProxySetting::default()) };
     if let Ok(is_on) = entry.flag() {
-        let source = if is_on { Source::Usual } else { Source::Off };
-        return Ok(Setting { source, except: Vec::new() });
+        let source = if is_on { ProxySource::HostVariables } else { ProxySource::Off };
+        return Ok(ProxySetting { source, except: Vec::new() });
     }
     let (url, except) = if entry.is_table() {
         let table = entry.table()?;
@@ -47,60 +47,65 @@ pub(crate) fn read(network: &Table<'_>) -> Result<Setting, Problem> {
         (Some(entry.text()?), Vec::new())
     };
     let source = match url {
-        None => Source::Usual,
+        None => ProxySource::HostVariables,
         Some(url) => match url.value.strip_prefix("env://") {
-            Some(name) => Source::Variable(name.into()),
-            None => Source::Url(
-                checked("`upstream_proxy`", url.value).map_err(|problem| problem.at(&url.span))?,
+            Some(name) => ProxySource::Variable(name.into()),
+            None => ProxySource::Url(
+                check_url("`upstream_proxy`", url.value)
+                    .map_err(|diagnostic| diagnostic.at(&url.span))?,
             ),
         },
     };
-    Ok(Setting { source, except: except.iter().map(|text| text.value.into()).collect() })
+    Ok(ProxySetting { source, except: except.iter().map(|text| text.value.into()).collect() })
 }
 
-/// As for curl, a URL without a scheme is an `http://` one.
-fn checked(subject: &str, url: &str) -> Result<String, Problem> {
+/// Checks a proxy's URL and returns it with its scheme. As in curl, the default scheme is
+/// `http://`.
+fn check_url(subject: &str, url: &str) -> Result<String, Diagnostic> {
     let url =
         if url.contains("://") { url.trim().to_owned() } else { format!("http://{}", url.trim()) };
-    let is_sound = |uri: Uri| {
+    let is_valid = |uri: Uri| {
         let after_user =
             uri.authority().and_then(|authority| authority.as_str().rsplit('@').next());
         matches!(uri.scheme_str(), Some("http" | "https"))
             && uri.path_and_query().is_none_or(|path| path == "/")
             && after_user.is_some_and(|rest| bulkhead_canonical::split_authority(rest).is_ok())
     };
-    if url.parse().is_ok_and(is_sound) {
+    if url.parse().is_ok_and(is_valid) {
         return Ok(url);
     }
-    Err(Problem::new(format!("{subject} is not the http:// or https:// URL of a proxy"), URL_FIX))
+    Err(Diagnostic::new(
+        format!("{subject} is not the http:// or https:// URL of a proxy"),
+        URL_FIX,
+    ))
 }
 
 impl Config {
     /// The proxy that the gateway goes through, from the config and this process's environment.
     pub fn read_upstream_proxy(&self) -> Result<Proxy, ConfigError> {
         let proxy = self.network.upstream_proxy.resolve(|name| std::env::var(name).ok());
-        proxy.map_err(|problem| problem.in_file(&self.source.as_typed, ""))
+        proxy.map_err(|diagnostic| diagnostic.in_file(&self.source.as_typed, ""))
     }
 }
 
-impl Setting {
+impl ProxySetting {
     pub(crate) fn resolve(
         &self,
         variable: impl Fn(&str) -> Option<String>,
-    ) -> Result<Proxy, Problem> {
+    ) -> Result<Proxy, Diagnostic> {
         let first_set = |names: &[&'static str]| {
             let set = |name: &&'static str| {
                 Some((*name, variable(name).filter(|text| !text.trim().is_empty())?))
             };
             names.iter().find_map(set)
         };
-        let usual = |names: [&'static str; 2]| match first_set(
+        let from_host_variables = |names: [&'static str; 2]| match first_set(
             &[names, ["all_proxy", "ALL_PROXY"]].concat(),
         ) {
             None => Ok(String::new()),
-            Some((name, url)) => checked(name, &url).map_err(|_| {
+            Some((name, url)) => check_url(name, &url).map_err(|_| {
                 let cause = format!("your {name} is not the http:// or https:// URL of a proxy");
-                Problem::new(
+                Diagnostic::new(
                     cause,
                     "correct it, or set `[network] upstream_proxy` to a URL or to false",
                 )
@@ -108,16 +113,21 @@ impl Setting {
         };
         let mut except = self.except.clone();
         let [http, https] = match &self.source {
-            Source::Off => Default::default(),
-            Source::Url(url) => [url.clone(), url.clone()],
-            Source::Variable(name) => {
-                let url =
-                    checked(&format!("the variable {name}"), &variable(name).unwrap_or_default())?;
+            ProxySource::Off => Default::default(),
+            ProxySource::Url(url) => [url.clone(), url.clone()],
+            ProxySource::Variable(name) => {
+                let url = check_url(
+                    &format!("the variable {name}"),
+                    &variable(name).unwrap_or_default(),
+                )?;
                 [url.clone(), url]
             }
-            Source::Usual => {
+            ProxySource::HostVariables => {
                 except.extend(first_set(&["no_proxy", "NO_PROXY"]).map(|(_, list)| list));
-                [usual(["http_proxy", "HTTP_PROXY"])?, usual(["https_proxy", "HTTPS_PROXY"])?]
+                [
+                    from_host_variables(["http_proxy", "HTTP_PROXY"])?,
+                    from_host_variables(["https_proxy", "HTTPS_PROXY"])?,
+                ]
             }
         };
         Ok(Proxy { http, https, except: except.join(",").to_ascii_lowercase().replace("*.", ".") })

@@ -4,10 +4,10 @@ use bulkhead_canonical::Destination;
 use http::HeaderName;
 
 use crate::document::{Entry, MAX_ENTRIES, Table, Text, check_name, not_supported};
-use crate::error::Problem;
-use crate::load::{Context, MAX_LABEL_BYTES};
+use crate::error::Diagnostic;
+use crate::folders::refusing;
+use crate::load::{LoadContext, MAX_LABEL_BYTES};
 use crate::model::{McpServers, Route, SecretSource};
-use crate::places::refusing;
 use crate::{aws, environment};
 
 const SECRET_KEYS: &[&str] = &[
@@ -22,40 +22,42 @@ const SECRET_KEYS: &[&str] = &[
     "inject",
     "phantom_prefix",
 ];
-/// A signature takes no placement.
+/// An `aws://` secret signs the request, so it has none of the keys that say where a secret
+/// goes.
 const AWS_KEYS: &[&str] = &["ref", "holders"];
 const DEFAULT_HEADER: &str = "Authorization";
 const DEFAULT_PHANTOM_PREFIX: &str = "strands_box_";
 const MAX_PHANTOM_PREFIX_BYTES: usize = 64;
 
 /// A destination that some route has taken.
-pub(crate) struct Bound<'a> {
+pub(crate) struct BoundDestination<'a> {
     destination: Destination,
     text: &'a str,
     route: String,
 }
 
-/// `callers` are those that `holders` can name.
+/// Reads every route. `callers` lists the names that `secret.holders` may use.
 pub(crate) fn read(
-    context: &mut Context<'_>,
+    context: &mut LoadContext<'_>,
     top: &Table<'_>,
     mcp: &McpServers,
     callers: &[String],
-) -> Result<Vec<Route>, Problem> {
+) -> Result<Vec<Route>, Diagnostic> {
     let mut routes: Vec<Route> = Vec::new();
     let mut bound = Vec::new();
-    let (egress, servers) = (top.table("egress")?, top.table("mcp")?);
+    let egress = top.table("egress")?;
+    let servers = top.table("mcp")?;
     for entry in &egress.entries {
         check_name("egress label", &entry.key, MAX_LABEL_BYTES)?;
         let table = entry.table()?;
-        table.allow_only(&["destinations", "protocol", "secret"]).map_err(Problem::unquoted)?;
+        table.allow_only(&["destinations", "protocol", "secret"]).map_err(Diagnostic::unquoted)?;
         table.require("secret", "{ ref = \"env://NAME\" }")?;
     }
     let has_secret =
         |entry: &&Entry<'_>| entry.table().is_ok_and(|table| table.get("secret").is_some());
     for entry in egress.entries.iter().chain(servers.entries.iter().filter(has_secret)) {
         let route = route(context, entry, &mut bound, mcp, callers);
-        let Some(route) = context.unless_offered(&entry.key.span, route)? else { continue };
+        let Some(route) = context.skip_if_optional(&entry.key.span, route)? else { continue };
         let warnings = &mut context.warnings;
         let first = routes.iter().find(|earlier| earlier.variable == route.variable);
         if let Some(first) = first.filter(|first| first.phantom_prefix != route.phantom_prefix) {
@@ -77,16 +79,16 @@ pub(crate) fn read(
 }
 
 fn route<'a>(
-    context: &mut Context<'_>,
+    context: &mut LoadContext<'_>,
     entry: &Entry<'a>,
-    bound: &mut Vec<Bound<'a>>,
+    bound: &mut Vec<BoundDestination<'a>>,
     mcp: &McpServers,
     callers: &[String],
-) -> Result<Route, Problem> {
+) -> Result<Route, Diagnostic> {
     let table = entry.table()?;
-    let secret = table.table("secret").map_err(Problem::unquoted)?;
+    let secret = table.table("secret").map_err(Diagnostic::unquoted)?;
     let (source, variable) = source(context, entry.full_key.trim_start_matches("egress."), &secret)
-        .map_err(Problem::unquoted)?;
+        .map_err(Diagnostic::unquoted)?;
     choice(&table, "protocol", &["http"], &[])?;
     let header = header(&secret)?;
     let placement = placement(&secret)?;
@@ -100,39 +102,40 @@ fn route<'a>(
         holders: holders(&secret, callers)?,
         prefix: prefix(&secret, header)?,
         header: header.to_owned(),
-        or_bearer: secret.flag("or_bearer").map_err(Problem::unquoted)?.unwrap_or(false),
+        or_bearer: secret.flag("or_bearer").map_err(Diagnostic::unquoted)?.unwrap_or(false),
         inject_always: choice(&secret, "inject", &["phantom", "always"], &[])? == Some("always"),
         phantom_prefix: phantom_prefix(&secret)?,
     })
 }
 
-/// `route` is the key of the table.
+/// Reads the `destinations` of the table whose key is `route`, and adds them to `bound`.
+/// Refuses one that overlaps an earlier one.
 pub(crate) fn destinations<'a>(
     route: &str,
     table: &Table<'a>,
-    bound: &mut Vec<Bound<'a>>,
+    bound: &mut Vec<BoundDestination<'a>>,
     mcp: &McpServers,
-) -> Result<Vec<String>, Problem> {
+) -> Result<Vec<String>, Diagnostic> {
     let entry = table.require("destinations", "[\"api.example.com\"]")?;
     let texts = entry.texts()?;
     if texts.is_empty() || bound.len() + texts.len() > MAX_ENTRIES {
         let cause = format!("`{}` has {} entries", entry.full_key, texts.len());
         let fix = format!("name at least one host here, and at most {MAX_ENTRIES} in all");
-        return Err(Problem::new(cause, fix).at(&entry.span()));
+        return Err(Diagnostic::new(cause, fix).at(&entry.span()));
     }
     let key = format!("`[{route}]` destination");
     for text in &texts {
         let destination = text.value.parse::<Destination>();
-        let destination =
-            destination.map_err(|error| refusing(&key, text, Problem::plain(error.to_string())))?;
+        let destination = destination
+            .map_err(|error| refusing(&key, text, Diagnostic::plain(error.to_string())))?;
         if let Some(other) = bound.iter().find(|other| other.destination.overlaps(&destination)) {
             let cause = format!("it overlaps \"{}\" of `[{}]`", other.text, other.route);
             let fix = "narrow one of the two, so that a request has one credential";
-            return Err(refusing(&key, text, Problem::new(cause, fix)));
+            return Err(refusing(&key, text, Diagnostic::new(cause, fix)));
         }
         mcp.check_host_is_free(route, &destination)
-            .map_err(|problem| refusing(&key, text, problem))?;
-        bound.push(Bound { destination, text: text.value, route: route.into() });
+            .map_err(|diagnostic| refusing(&key, text, diagnostic))?;
+        bound.push(BoundDestination { destination, text: text.value, route: route.into() });
     }
     Ok(texts.iter().map(|text| text.value.to_owned()).collect())
 }
@@ -140,24 +143,26 @@ pub(crate) fn destinations<'a>(
 /// Where the secret is kept, and the box's variable for its placeholder. No refusal here repeats a
 /// value, which may be the secret itself.
 fn source(
-    context: &mut Context<'_>,
+    context: &mut LoadContext<'_>,
     label: &str,
     secret: &Table<'_>,
-) -> Result<(SecretSource, String), Problem> {
-    // A misspelt `ref` is reported as such, and a scheme that is not supported before its own keys.
+) -> Result<(SecretSource, String), Diagnostic> {
+    // Without `ref`, the keys are checked first so that a misspelt `ref` is reported as such.
+    // With it they are checked last, so that an unsupported scheme is reported before its own
+    // keys.
     if secret.get("ref").is_none() {
         secret.allow_only(SECRET_KEYS)?;
     }
     let reference = secret.require("ref", "\"env://NAME\"")?.text()?;
-    let at_reference = |problem: Problem| problem.at(&reference.span);
+    let at_reference = |diagnostic: Diagnostic| diagnostic.at(&reference.span);
     let found = match reference.value.split_once("://").filter(|(_, body)| !body.is_empty()) {
         Some(("aws", profile)) => {
             only_keys(secret, "an `aws://` secret", |key| AWS_KEYS.contains(&key))?;
-            let folder = context.operator.home.join(".aws");
+            let folder = context.host_env.home.join(".aws");
             (SecretSource::Aws { profile: profile.into(), folder }, aws::SECRET_KEY_VARIABLE.into())
         }
         Some(("file", path)) => {
-            let file = context.anchors.resolve(path).map_err(at_reference)?;
+            let file = context.path_bases.resolve(path).map_err(at_reference)?;
             let source = SecretSource::File(file.path.clone());
             context.secret_files.push(file);
             (source, file_variable(label, secret)?)
@@ -172,68 +177,72 @@ fn source(
     Ok(found)
 }
 
-fn only_keys(secret: &Table<'_>, kind: &str, takes: impl Fn(&str) -> bool) -> Result<(), Problem> {
+fn only_keys(
+    secret: &Table<'_>,
+    kind: &str,
+    takes: impl Fn(&str) -> bool,
+) -> Result<(), Diagnostic> {
     let mut keys = secret.entries.iter().map(|entry| &entry.key);
     match keys.find(|key| SECRET_KEYS.contains(&key.value) && !takes(key.value)) {
         Some(key) => {
             let cause = format!("`secret.{}` does not go with {kind}", key.value);
-            Err(Problem::new(cause, "remove it").at(&key.span))
+            Err(Diagnostic::new(cause, "remove it").at(&key.span))
         }
         None => Ok(()),
     }
 }
 
-fn file_variable(label: &str, secret: &Table<'_>) -> Result<String, Problem> {
+fn file_variable(label: &str, secret: &Table<'_>) -> Result<String, Diagnostic> {
     match secret.text("env")? {
         Some(name) => free_variable("env", name.value)
             .map(String::from)
-            .map_err(|problem| problem.at(&name.span)),
+            .map_err(|diagnostic| diagnostic.at(&name.span)),
         None => {
             Ok(format!("BULKHEAD_SECRET_{}", label.to_ascii_uppercase().replace(['.', '-'], "_")))
         }
     }
 }
 
-fn free_variable<'a>(key: &str, name: &'a str) -> Result<&'a str, Problem> {
+fn free_variable<'a>(key: &str, name: &'a str) -> Result<&'a str, Diagnostic> {
     if !environment::is_valid_name(name) {
         let cause = format!("`secret.{key}` does not name a variable");
-        return Err(Problem::new(cause, "write a name without '=' or spaces"));
+        return Err(Diagnostic::new(cause, "write a name without '=' or spaces"));
     }
     if environment::is_reserved(name) || environment::is_defaulted(name) {
         let cause = format!("`secret.{key}` names {name}, which is set by the box itself");
-        return Err(Problem::new(cause, "keep the secret in another variable"));
+        return Err(Diagnostic::new(cause, "keep the secret in another variable"));
     }
     Ok(name)
 }
 
 /// The name in an `env://` reference.
-pub(crate) fn variable<'a>(reference: &Text<'a>) -> Result<&'a str, Problem> {
+pub(crate) fn variable<'a>(reference: &Text<'a>) -> Result<&'a str, Diagnostic> {
     let fix = "keep the secret in an environment variable, and write \"env://NAME\"";
     match reference.value.split_once("://") {
         Some(("env", name)) if environment::is_valid_name(name) => free_variable("ref", name),
         Some((scheme @ ("credsd" | "secret"), _)) => {
             Err(not_supported(&format!("{scheme}://"), fix))
         }
-        _ => Err(Problem::new("`secret.ref` must refer to a secret, and not hold one", fix)),
+        _ => Err(Diagnostic::new("`secret.ref` must refer to a secret, and not hold one", fix)),
     }
 }
 
-fn holders(secret: &Table<'_>, callers: &[String]) -> Result<Vec<String>, Problem> {
+fn holders(secret: &Table<'_>, callers: &[String]) -> Result<Vec<String>, Diagnostic> {
     let Some(entry) = secret.get("holders") else { return Ok(Vec::new()) };
     let texts = entry.texts()?;
     let fix = format!("name any of {}", callers.join(", "));
     if texts.is_empty() {
-        return Err(Problem::new("`secret.holders` is empty", fix).at(&entry.span()));
+        return Err(Diagnostic::new("`secret.holders` is empty", fix).at(&entry.span()));
     }
     if let Some(text) = texts.iter().find(|text| !callers.iter().any(|name| name == text.value)) {
-        let problem = Problem::new("no caller of that name goes through the gateway", fix);
-        return Err(refusing("`secret.holders` entry", text, problem));
+        let diagnostic = Diagnostic::new("no caller of that name goes through the gateway", fix);
+        return Err(refusing("`secret.holders` entry", text, diagnostic));
     }
     Ok(texts.iter().map(|text| text.value.into()).collect())
 }
 
-/// Each placement takes only its own keys.
-fn placement<'a>(secret: &Table<'a>) -> Result<&'a str, Problem> {
+/// Reads `secret.placement`, and refuses the keys that belong to another placement.
+fn placement<'a>(secret: &Table<'a>) -> Result<&'a str, Diagnostic> {
     let placement = choice(secret, "placement", &["header", "basic_auth", "query_param"], &[])?
         .unwrap_or("header");
     for (key, owner) in [
@@ -242,16 +251,18 @@ fn placement<'a>(secret: &Table<'a>) -> Result<&'a str, Problem> {
         ("or_bearer", "header"),
         ("param", "query_param"),
     ] {
-        if let Some(entry) = secret.get(key).filter(|_| owner != placement) {
+        if let Some(entry) = secret.get(key)
+            && owner != placement
+        {
             let cause = format!("`secret.{key}` does not go with the placement \"{placement}\"");
             let fix = format!("remove it, or set `secret.placement = \"{owner}\"`");
-            return Err(Problem::new(cause, fix).at(&entry.key.span).unquoted());
+            return Err(Diagnostic::new(cause, fix).at(&entry.key.span).unquoted());
         }
     }
     if placement == "query_param" {
-        let param = secret.require("param", "\"key\"").map_err(Problem::unquoted)?.text()?;
+        let param = secret.require("param", "\"key\"").map_err(Diagnostic::unquoted)?.text()?;
         if param.value.is_empty() {
-            return Err(Problem::new(
+            return Err(Diagnostic::new(
                 "`secret.param` is empty",
                 "name the parameter, such as \"key\"",
             )
@@ -261,46 +272,47 @@ fn placement<'a>(secret: &Table<'a>) -> Result<&'a str, Problem> {
     Ok(placement)
 }
 
-pub(crate) fn header<'a>(secret: &Table<'a>) -> Result<&'a str, Problem> {
+pub(crate) fn header<'a>(secret: &Table<'a>) -> Result<&'a str, Diagnostic> {
     let Some(text) = secret.text("header")? else { return Ok(DEFAULT_HEADER) };
     if HeaderName::from_bytes(text.value.as_bytes()).is_err() {
-        let problem = Problem::new("it is not a header's name", "write one such as \"x-api-key\"");
-        return Err(refusing("`secret.header`", &text, problem));
+        let diagnostic =
+            Diagnostic::new("it is not a header's name", "write one such as \"x-api-key\"");
+        return Err(refusing("`secret.header`", &text, diagnostic));
     }
     Ok(text.value)
 }
 
-pub(crate) fn prefix(secret: &Table<'_>, header: &str) -> Result<String, Problem> {
+pub(crate) fn prefix(secret: &Table<'_>, header: &str) -> Result<String, Diagnostic> {
     let Some(text) = secret.text("prefix")? else {
         return Ok(if header.eq_ignore_ascii_case(DEFAULT_HEADER) { "Bearer " } else { "" }.into());
     };
     if text.value.contains(['{', '}']) || text.value.contains(char::is_control) {
         let fix = "write only the text that goes before the secret, such as \"token \"";
-        let problem = Problem::new("it holds a brace or a control character", fix);
-        return Err(refusing("`secret.prefix`", &text, problem));
+        let diagnostic = Diagnostic::new("it holds a brace or a control character", fix);
+        return Err(refusing("`secret.prefix`", &text, diagnostic));
     }
     Ok(text.value.to_owned())
 }
 
-fn phantom_prefix(secret: &Table<'_>) -> Result<String, Problem> {
+fn phantom_prefix(secret: &Table<'_>) -> Result<String, Diagnostic> {
     let Some(text) = secret.text("phantom_prefix")? else {
         return Ok(DEFAULT_PHANTOM_PREFIX.to_owned());
     };
     let plain = text.value.chars().all(|c| c.is_ascii_alphanumeric() || "-_.~".contains(c));
     if !plain || !(1..=MAX_PHANTOM_PREFIX_BYTES).contains(&text.value.len()) {
         let reason = format!("write 1 to {MAX_PHANTOM_PREFIX_BYTES} of `A-Za-z0-9-_.~`");
-        return Err(refusing("`secret.phantom_prefix`", &text, Problem::plain(reason)));
+        return Err(refusing("`secret.phantom_prefix`", &text, Diagnostic::plain(reason)));
     }
     Ok(text.value.to_owned())
 }
 
-/// A key that takes one of a few words.
+/// Reads a key whose value must be one of `known`.
 pub(crate) fn choice<'a>(
     table: &Table<'a>,
     key: &str,
     known: &[&str],
     unsupported: &[&str],
-) -> Result<Option<&'a str>, Problem> {
+) -> Result<Option<&'a str>, Diagnostic> {
     let Some(entry) = table.get(key) else { return Ok(None) };
     let Text { value, span } = entry.text()?;
     let fix = format!("write \"{}\"", known.join("\" or \""));
@@ -309,7 +321,7 @@ pub(crate) fn choice<'a>(
     }
     if !known.contains(&value) {
         return Err(
-            Problem::new(format!("`{}` has an unknown value", entry.full_key), fix).at(&span)
+            Diagnostic::new(format!("`{}` has an unknown value", entry.full_key), fix).at(&span)
         );
     }
     Ok(Some(value))

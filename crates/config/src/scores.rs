@@ -5,14 +5,14 @@ use std::time::Duration;
 use http::Uri;
 
 use crate::document::{Entry, Table};
-use crate::error::Problem;
+use crate::error::Diagnostic;
+use crate::folders::refusing;
 use crate::labels;
-use crate::places::refusing;
 
 const ACTIONS: [&str; 5] = ["shell:exec", "shell:spawn", "python:run", "http:request", "mcp:call"];
 const KEYS: [&str; 6] = ["endpoint", "question", "levels", "actions", "timeout", "window"];
-const USUAL_TIMEOUT: Duration = Duration::from_secs(10);
-const LONGEST_TIMEOUT: Duration = Duration::from_secs(120);
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_TIMEOUT: Duration = Duration::from_secs(120);
 const MAX_QUESTION_BYTES: usize = 4096;
 const MAX_LEVELS: usize = 10;
 
@@ -21,17 +21,17 @@ pub struct Score {
     pub name: String,
     pub endpoint: Endpoint,
     pub question: String,
-    /// From low to high. With none, the answer is yes or no.
+    /// The possible answers, from low to high. With none, the answer is yes or no.
     pub levels: Vec<String>,
     pub actions: Vec<String>,
     pub timeout: Duration,
-    /// In tokens.
+    /// The model's context window, in tokens.
     pub window: Option<u64>,
 }
 
 #[derive(Debug, Clone)]
 pub struct Endpoint {
-    /// Without the API's own path.
+    /// The base URL, without the API's own path.
     pub url: String,
     /// Lowercase, without a trailing dot or brackets.
     pub host: String,
@@ -44,15 +44,19 @@ impl Endpoint {
     pub fn parse(text: &str) -> Option<Self> {
         let base =
             text.trim_end_matches('/').trim_end_matches("/v1/systemone").trim_end_matches("/v1");
-        let url = base.parse::<Uri>().ok().filter(|_| !text.contains(['@', '#', '?']))?;
-        let usual = match url.scheme_str()? {
+        if text.contains(['@', '#', '?']) {
+            return None;
+        }
+        let url = base.parse::<Uri>().ok()?;
+        let default_port = match url.scheme_str()? {
             "http" => 80,
             "https" => 443,
             _ => return None,
         };
-        // The parser passes over a port that is out of range.
+        // The parser ignores a port that is out of range, so the length tells whether one was
+        // written.
         let has_port = url.authority()?.as_str().len() > url.host()?.len();
-        let port = if has_port { url.port_u16().filter(|port| *port > 0)? } else { usual };
+        let port = if has_port { url.port_u16().filter(|port| *port > 0)? } else { default_port };
         Some(Self {
             url: base.into(),
             host: bulkhead_canonical::canonical_host(url.host()?).ok()?,
@@ -61,7 +65,7 @@ impl Endpoint {
     }
 }
 
-pub(crate) fn read(scores: &Table<'_>) -> Result<Vec<Score>, Problem> {
+pub(crate) fn read(scores: &Table<'_>) -> Result<Vec<Score>, Diagnostic> {
     labels::names(scores, "score")?
         .into_iter()
         .zip(&scores.entries)
@@ -69,9 +73,9 @@ pub(crate) fn read(scores: &Table<'_>) -> Result<Vec<Score>, Problem> {
         .collect()
 }
 
-fn score(name: String, entry: &Entry<'_>) -> Result<Score, Problem> {
+fn score(name: String, entry: &Entry<'_>) -> Result<Score, Diagnostic> {
     let unnamed = || {
-        Problem::new(
+        Diagnostic::new(
             "`[score]` has no name",
             "write `[score.NAME]`, which a rule reads as `input.scores.NAME`",
         )
@@ -79,52 +83,54 @@ fn score(name: String, entry: &Entry<'_>) -> Result<Score, Problem> {
     };
     let table = entry
         .table()
-        .map_err(|problem| if KEYS.contains(&name.as_str()) { unnamed() } else { problem })?;
+        .map_err(|diagnostic| if KEYS.contains(&name.as_str()) { unnamed() } else { diagnostic })?;
     table.allow_only(&KEYS)?;
     let key = |key: &str| format!("`[score.{name}]` {key}");
 
     let text = table.require("endpoint", "\"http://127.0.0.1:8000\"")?.text()?;
     // The value is not repeated, since a URL may hold a password.
     let endpoint = Endpoint::parse(text.value).ok_or_else(|| {
-        let problem = Problem::new("it is not a plain http or https URL", Endpoint::FIX);
-        problem.refusing(&key("endpoint")).at(&text.span).unquoted()
+        let diagnostic = Diagnostic::new("it is not a plain http or https URL", Endpoint::FIX);
+        diagnostic.refusing(&key("endpoint")).at(&text.span).unquoted()
     })?;
 
     let question = table.require("question", "\"Does this command destroy data?\"")?.text()?;
     if question.value.trim().is_empty() || question.value.len() > MAX_QUESTION_BYTES {
         let cause = format!("{} is empty, or over {MAX_QUESTION_BYTES} bytes", key("question"));
-        return Err(Problem::new(cause, "ask one short question").at(&question.span));
+        return Err(Diagnostic::new(cause, "ask one short question").at(&question.span));
     }
 
     let listed = table.require("actions", "[\"shell:exec\", \"shell:spawn\"]")?;
-    let (actions, fix) = (listed.texts()?, format!("name one or more of {}", ACTIONS.join(", ")));
+    let actions = listed.texts()?;
+    let fix = format!("name one or more of {}", ACTIONS.join(", "));
     if let Some(other) = actions.iter().find(|action| !ACTIONS.contains(&action.value)) {
         return Err(refusing(
             &key("action"),
             other,
-            Problem::new("a model is not asked about it", fix),
+            Diagnostic::new("a model is not asked about it", fix),
         ));
     } else if actions.is_empty() {
-        return Err(Problem::new(format!("{} is empty", key("actions")), fix).at(&listed.span()));
+        return Err(Diagnostic::new(format!("{} is empty", key("actions")), fix).at(&listed.span()));
     }
 
     let levels = table.texts("levels")?;
-    if let Some(entry) = table.get("levels").filter(|_| !(2..=MAX_LEVELS).contains(&levels.len())) {
+    if let Some(entry) = table.get("levels")
+        && !(2..=MAX_LEVELS).contains(&levels.len())
+    {
         let fix =
             format!("write 2 to {MAX_LEVELS}, from low to high, or remove it for a yes or no");
-        return Err(
-            Problem::new(format!("{} has {}", key("levels"), levels.len()), fix).at(&entry.span())
-        );
+        return Err(Diagnostic::new(format!("{} has {}", key("levels"), levels.len()), fix)
+            .at(&entry.span()));
     }
 
     let timeout = table.text("timeout")?.map(|text| {
         let time = humantime::parse_duration(text.value).ok();
-        time.filter(|time| (Duration::from_millis(1)..=LONGEST_TIMEOUT).contains(time)).ok_or_else(
+        time.filter(|time| (Duration::from_millis(1)..=MAX_TIMEOUT).contains(time)).ok_or_else(
             || {
                 refusing(
                     &key("timeout"),
                     &text,
-                    Problem::new("it is not a time of up to 2 minutes", "write \"10s\""),
+                    Diagnostic::new("it is not a time of up to 2 minutes", "write \"10s\""),
                 )
             },
         )
@@ -134,7 +140,7 @@ fn score(name: String, entry: &Entry<'_>) -> Result<Score, Problem> {
         question: question.value.into(),
         levels: levels.iter().map(|level| level.value.into()).collect(),
         actions: actions.iter().map(|action| action.value.into()).collect(),
-        timeout: timeout.unwrap_or(Ok(USUAL_TIMEOUT))?,
+        timeout: timeout.unwrap_or(Ok(DEFAULT_TIMEOUT))?,
         window: table.get("window").map(|window| window.number(1..=u32::MAX.into())).transpose()?,
         name,
     })

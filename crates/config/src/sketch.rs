@@ -3,14 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use crate::document::Table;
-use crate::error::{ConfigError, Problem};
-use crate::load::{anchors, read_part};
+use crate::error::{ConfigError, Diagnostic};
+use crate::folders::refusing;
+use crate::load::{path_bases, read_part};
 use crate::model::{HostEnv, Label, Source};
-use crate::places::refusing;
 use crate::{Score, labels, mcp, scores};
 
 pub struct Sketch {
-    /// It need not exist.
+    /// The workspace, which need not exist.
     pub workspace: PathBuf,
     pub labels: Vec<Label>,
     pub fields: Vec<String>,
@@ -18,11 +18,11 @@ pub struct Sketch {
     pub servers: Vec<String>,
 }
 
-pub fn sketch(path: &Path, operator: &HostEnv) -> Result<Sketch, ConfigError> {
-    read_part(path, operator, |top, source| {
-        let workspace = workspace(top, source, operator)?;
+pub fn sketch(path: &Path, host_env: &HostEnv) -> Result<Sketch, ConfigError> {
+    read_part(path, host_env, |top, source| {
+        let workspace = workspace(top, source, host_env)?;
         Ok(Sketch {
-            labels: labels::read(&top.table("labels")?, &workspace, &operator.home)?,
+            labels: labels::read(&top.table("labels")?, &workspace, &host_env.home)?,
             fields: labels::names(&top.table("fields")?, "field")?,
             scores: scores::read(&top.table("score")?)?,
             servers: mcp::names(&top.table("mcp")?)?,
@@ -34,11 +34,11 @@ pub fn sketch(path: &Path, operator: &HostEnv) -> Result<Sketch, ConfigError> {
 pub(crate) fn workspace(
     top: &Table<'_>,
     source: &Source,
-    operator: &HostEnv,
-) -> Result<PathBuf, Problem> {
+    host_env: &HostEnv,
+) -> Result<PathBuf, Diagnostic> {
     let Some(text) = top.table("agent")?.text("workspace")? else {
-        return Ok(operator.cwd.clone());
+        return Ok(host_env.cwd.clone());
     };
-    let resolved = anchors(source, operator).resolve(text.value);
-    Ok(resolved.map_err(|problem| refusing("`[agent]` workspace", &text, problem))?.path)
+    let resolved = path_bases(source, host_env).resolve(text.value);
+    Ok(resolved.map_err(|diagnostic| refusing("`[agent]` workspace", &text, diagnostic))?.path)
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use rustix::fs::{Mode, OFlags};
 
-use crate::error::Problem;
+use crate::error::Diagnostic;
 
 /// Far above any real config, policy or bundle of certificates.
 pub(crate) const MAX_FILE_BYTES: usize = 1 << 20;
@@ -22,9 +22,9 @@ pub(crate) fn open_regular(path: &Path) -> io::Result<File> {
 }
 
 /// The file's text, without a byte order mark. `kind` names the file in a refusal.
-pub(crate) fn read_text(kind: &str, path: &Path) -> Result<String, Problem> {
+pub(crate) fn read_text(kind: &str, path: &Path) -> Result<String, Diagnostic> {
     let refuse = |cause: String, fix: &str| {
-        Problem::new(format!("{kind} {} will not load: {cause}", path.display()), fix)
+        Diagnostic::new(format!("{kind} {} will not load: {cause}", path.display()), fix)
     };
     let mut bytes = Vec::new();
     open_regular(path)

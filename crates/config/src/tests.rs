@@ -20,17 +20,17 @@ use crate::{Config, ConfigError, HostEnv, Process};
 
 /// A folder with `home`, `project` (the current folder), `bin/agent` and `conf` (for the config).
 /// In every text, `@` stands for that folder.
-struct Site {
+struct Fixture {
     _folder: TempDir,
     root: PathBuf,
-    operator: HostEnv,
+    host_env: HostEnv,
 }
 
-impl Site {
+impl Fixture {
     fn new() -> Self {
         let folder = tempfile::tempdir().unwrap();
         let root = folder.path().canonicalize().unwrap();
-        let operator = HostEnv {
+        let host_env = HostEnv {
             config_home: "/nonexistent".into(),
             engine: crate::Engine::Native,
             home: root.join("home"),
@@ -38,12 +38,12 @@ impl Site {
             path: Some(root.join("bin").display().to_string()),
             state_home: root.join("home/.local/state/bulkhead"),
         };
-        let site = Self { _folder: folder, root, operator };
+        let fixture = Self { _folder: folder, root, host_env };
         for name in ["home", "project", "conf"] {
-            site.folder(name);
+            fixture.folder(name);
         }
-        site.program("bin/agent", "\x7fELF");
-        site
+        fixture.program("bin/agent", "\x7fELF");
+        fixture
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -86,7 +86,7 @@ impl Site {
     }
 
     fn load_whole(&self, text: &str) -> Result<Config, ConfigError> {
-        crate::load(&self.file("conf/box.toml", text), &self.operator)
+        crate::load(&self.file("conf/box.toml", text), &self.host_env)
     }
 
     /// `rest` is the config after its `name`.
@@ -101,7 +101,8 @@ impl Site {
 
     #[track_caller]
     fn assert_refused<T: std::fmt::Debug>(&self, result: Result<T, ConfigError>, expected: &str) {
-        let (message, expected) = (result.expect_err(expected).to_string(), self.expand(expected));
+        let message = result.expect_err(expected).to_string();
+        let expected = self.expand(expected);
         assert!(message.contains(&expected), "wanted {expected:?} in:\n{message}");
     }
 }

@@ -68,7 +68,7 @@ impl Offer {
             origin,
             tables: toml::to_string_pretty(&tables)?,
             rules: self.rules.clone(),
-            is_offer: true,
+            is_optional: true,
         })
     }
 }

@@ -1,7 +1,8 @@
 //! How another process learns that a box is running.
 //!
-//! To test a lock is to take it for a moment, so nobody tests the box's own: that could turn away a
-//! run. Each run locks a new file instead, before anyone else can see it.
+//! Testing a lock takes it for a moment, so a test of the box directory's lock could make a
+//! starting run fail. Instead each run creates a pid file and locks it before renaming it into
+//! place, and other processes test that lock.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Read};
@@ -15,12 +16,13 @@ use super::{PRIVATE, if_present};
 pub(super) const NAME: &str = "pid";
 pub(super) const STAGED: &str = "pid.new";
 
-/// The digits of the largest pid. Every line has this width, so one replaces another whole.
+/// The number of digits in the largest pid. Every pid is padded to this width, so a new one
+/// overwrites the whole of the old.
 const DIGITS: usize = 10;
-const START_WAIT: Duration = Duration::from_secs(5);
+const START_TIMEOUT: Duration = Duration::from_secs(5);
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
-/// Locked while the box runs, and empty until it has started.
+/// The pid file. It is locked while the box runs, and empty until the box has started.
 #[derive(Debug)]
 pub(super) struct PidFile(File);
 
@@ -45,7 +47,7 @@ impl PidFile {
 /// seconds for one that is still starting, then fails with `TimedOut`.
 pub fn running_pid(box_dir: &Path) -> io::Result<Option<u32>> {
     let path = box_dir.join(PRIVATE).join(NAME);
-    let deadline = Instant::now() + START_WAIT;
+    let deadline = Instant::now() + START_TIMEOUT;
     loop {
         let Some(file) = if_present(File::open(&path))? else { return Ok(None) };
         match file.try_lock_shared() {

@@ -1,4 +1,4 @@
-//! The file that makes a folder a box's.
+//! `record.toml`, which marks a folder as a box directory and holds the box's id.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -7,7 +7,7 @@ use std::path::Path;
 use bulkhead_proto::text::random_hex;
 use serde::{Deserialize, Serialize};
 
-use super::{Failure, if_present};
+use super::{PrepareError, if_present};
 
 const NAME: &str = "record.toml";
 pub(super) const STAGED: &str = "record.new";
@@ -27,8 +27,8 @@ struct Versioned {
 }
 
 impl Record {
-    /// `None` if it is absent or damaged.
-    pub fn read(private: &Path) -> Result<Option<Self>, Failure> {
+    /// Returns `None` if the file is missing or damaged.
+    pub fn read(private: &Path) -> Result<Option<Self>, PrepareError> {
         let Some(bytes) = if_present(fs::read(private.join(NAME)))? else { return Ok(None) };
         if let Ok(Versioned { version }) = toml::from_slice(&bytes)
             && version != VERSION
@@ -36,7 +36,7 @@ impl Record {
             let reason =
                 format!("its record has version {version}, and this Bulkhead reads {VERSION}");
             let fix = "use the Bulkhead that made it, or delete the directory to reset the box";
-            return Err(Failure::Refused(reason, fix));
+            return Err(PrepareError::Refused(reason, fix));
         }
         Ok(toml::from_slice(&bytes).ok().filter(Self::has_valid_id))
     }

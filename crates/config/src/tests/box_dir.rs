@@ -6,8 +6,8 @@ use std::thread;
 use super::*;
 use crate::{BoxDir, BoxDirError, Change, running_pid};
 
-fn config(site: &Site) -> Config {
-    site.load("box_dir = '@/state'").unwrap()
+fn config(fixture: &Fixture) -> Config {
+    fixture.load("box_dir = '@/state'").unwrap()
 }
 
 #[track_caller]
@@ -18,8 +18,8 @@ fn assert_will_not_open(config: &Config, expected: &str) {
 
 #[test]
 fn a_new_folder_is_private_and_complete() {
-    let site = Site::new();
-    let config = site.load("").unwrap();
+    let fixture = Fixture::new();
+    let config = fixture.load("").unwrap();
     let opened = BoxDir::open(&config).unwrap();
     assert_eq!(
         (opened.change(), opened.has_history(), opened.id().len()),
@@ -37,8 +37,8 @@ fn a_new_folder_is_private_and_complete() {
 
 #[test]
 fn the_id_and_the_history_outlast_every_edit() {
-    let site = Site::new();
-    let mut first = BoxDir::open(&config(&site)).unwrap();
+    let fixture = Fixture::new();
+    let mut first = BoxDir::open(&config(&fixture)).unwrap();
     first.mark_history().unwrap();
     let id = first.id().to_owned();
     drop(first);
@@ -51,20 +51,20 @@ fn the_id_and_the_history_outlast_every_edit() {
         ("box_dir = '@/state'", "", Change::Updated),
         ("box_dir = '@/state'", "", Change::Unchanged),
     ] {
-        site.file("conf/policy.dw", policy);
-        let opened = BoxDir::open(&site.load(rest).unwrap()).unwrap();
+        fixture.file("conf/policy.dw", policy);
+        let opened = BoxDir::open(&fixture.load(rest).unwrap()).unwrap();
         assert_eq!((opened.id(), opened.has_history(), opened.change()), (&*id, true, change));
     }
 }
 
 #[test]
 fn one_run_at_a_time() {
-    let site = Site::new();
-    let config = config(&site);
+    let fixture = Fixture::new();
+    let config = config(&fixture);
     assert_eq!(running_pid(&config.box_dir).unwrap(), None);
     let first = BoxDir::open(&config).unwrap();
     first.publish_pid(42).unwrap();
-    let edited = site.load("box_dir = '@/state' # edited").unwrap();
+    let edited = fixture.load("box_dir = '@/state' # edited").unwrap();
     assert!(matches!(BoxDir::open(&edited), Err(BoxDirError::Busy { .. })));
     assert_eq!(running_pid(&config.box_dir).unwrap(), Some(42));
     drop(first);
@@ -74,8 +74,8 @@ fn one_run_at_a_time() {
 
 #[test]
 fn a_starting_box_is_awaited_and_the_last_pid_is_forgotten() {
-    let site = Site::new();
-    let config = config(&site);
+    let fixture = Fixture::new();
+    let config = config(&fixture);
     BoxDir::open(&config).unwrap().publish_pid(1).unwrap();
     let starting = BoxDir::open(&config).unwrap();
     thread::scope(|scope| {
@@ -88,8 +88,8 @@ fn a_starting_box_is_awaited_and_the_last_pid_is_forgotten() {
 
 #[test]
 fn asking_never_turns_a_run_away() {
-    let site = Site::new();
-    let config = config(&site);
+    let fixture = Fixture::new();
+    let config = config(&fixture);
     let done = AtomicBool::new(false);
     let refusals = thread::scope(|scope| {
         scope.spawn(|| {
@@ -117,14 +117,14 @@ fn a_creation_that_stopped_anywhere_is_finished() {
         &[("record.toml", record), ("box.toml", "")],
     ];
     for files in states {
-        let site = Site::new();
-        site.folder("state/private");
-        site.chmod("state", 0o700);
+        let fixture = Fixture::new();
+        fixture.folder("state/private");
+        fixture.chmod("state", 0o700);
         for (name, text) in files {
-            site.file(&format!("state/private/{name}"), text);
+            fixture.file(&format!("state/private/{name}"), text);
         }
-        assert_ne!(BoxDir::open(&config(&site)).unwrap().change(), Change::Unchanged);
-        assert_eq!(BoxDir::open(&config(&site)).unwrap().change(), Change::Unchanged);
+        assert_ne!(BoxDir::open(&config(&fixture)).unwrap().change(), Change::Unchanged);
+        assert_eq!(BoxDir::open(&config(&fixture)).unwrap().change(), Change::Unchanged);
     }
 }
 
@@ -138,10 +138,10 @@ fn a_folder_that_is_not_a_boxs_is_left_alone() {
         ("private/record.toml", "version = 1\nid = '../x'\nhas_history = true", no_record),
         ("private/record.toml", "version = 2", "its record has version 2"),
     ] {
-        let site = Site::new();
-        let file = site.file(&format!("state/{name}"), text);
-        site.chmod("state", 0o700);
-        assert_will_not_open(&config(&site), expected);
+        let fixture = Fixture::new();
+        let file = fixture.file(&format!("state/{name}"), text);
+        fixture.chmod("state", 0o700);
+        assert_will_not_open(&config(&fixture), expected);
         assert_eq!(fs::read_to_string(&file).unwrap(), text);
         assert_eq!(fs::read_dir(file.parent().unwrap()).unwrap().count(), 1);
     }
@@ -149,17 +149,17 @@ fn a_folder_that_is_not_a_boxs_is_left_alone() {
 
 #[test]
 fn a_link_or_a_shared_folder_is_refused() {
-    let site = Site::new();
-    let config = config(&site);
-    site.link("state", "home");
+    let fixture = Fixture::new();
+    let config = config(&fixture);
+    fixture.link("state", "home");
     assert_will_not_open(&config, "it is a symbolic link");
     fs::remove_file(&config.box_dir).unwrap();
-    site.folder("state");
-    site.chmod("state", 0o750);
+    fixture.folder("state");
+    fixture.chmod("state", 0o750);
     assert_will_not_open(&config, "its mode is 0750");
-    site.chmod("state", 0o700);
+    fixture.chmod("state", 0o700);
     BoxDir::open(&config).unwrap();
-    fs::remove_dir(site.path("state/trust")).unwrap();
-    site.link("state/trust", "@/home");
+    fs::remove_dir(fixture.path("state/trust")).unwrap();
+    fixture.link("state/trust", "@/home");
     assert_will_not_open(&config, "its `trust` is not a directory");
 }

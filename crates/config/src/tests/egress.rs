@@ -4,23 +4,24 @@ use std::ffi::OsString;
 
 use super::*;
 
-fn route(site: &Site, keys: &str) -> Result<Config, ConfigError> {
-    site.load(&format!("[egress.a]\ndestinations = ['a.test']\nsecret.ref = 'env://KEY'\n{keys}"))
+fn route(fixture: &Fixture, keys: &str) -> Result<Config, ConfigError> {
+    fixture
+        .load(&format!("[egress.a]\ndestinations = ['a.test']\nsecret.ref = 'env://KEY'\n{keys}"))
 }
 
 #[test]
 fn the_prefix_follows_the_header() {
-    let site = Site::new();
+    let fixture = Fixture::new();
     for (keys, header, prefix) in [
         ("protocol = 'http'\nsecret.placement = 'header'", "Authorization", "Bearer "),
         ("secret.header = 'authorization'", "authorization", "Bearer "),
         ("secret.header = 'x-api-key'", "x-api-key", ""),
         ("secret.prefix = 'token '", "Authorization", "token "),
     ] {
-        let route = route(&site, keys).unwrap().routes.remove(0);
+        let route = route(&fixture, keys).unwrap().routes.remove(0);
         assert_eq!((&*route.header, &*route.prefix, route.inject_always), (header, prefix, false));
     }
-    let config = route(&site, "secret.inject = 'always'").unwrap();
+    let config = route(&fixture, "secret.inject = 'always'").unwrap();
     assert!(
         config.routes[0].inject_always && config.warnings[0].contains("every permitted request")
     );
@@ -28,10 +29,10 @@ fn the_prefix_follows_the_header() {
 
 #[test]
 fn a_wrong_route_is_refused() {
-    let site = Site::new();
+    let fixture = Fixture::new();
     let second =
         |list: &str| format!("[egress.b]\nsecret.ref = 'env://B'\ndestinations = [{list}]");
-    route(&site, &second("'a.test:8443', '*.a.test'")).unwrap();
+    route(&fixture, &second("'a.test:8443', '*.a.test'")).unwrap();
     for (keys, expected) in [
         ("protocol = 'tcp'", "fix: write \"http\""),
         ("secret.inject = 'never'", "fix: write \"phantom\" or \"always\""),
@@ -49,13 +50,13 @@ fn a_wrong_route_is_refused() {
         (&second("'A.test/v1'"), "it overlaps \"a.test\" of `[egress.a]`"),
         (&second("'b.test', 'b.test:443'"), "it overlaps \"b.test\" of `[egress.b]`"),
     ] {
-        site.assert_refused(route(&site, keys), expected);
+        fixture.assert_refused(route(&fixture, keys), expected);
     }
 }
 
 #[test]
 fn a_pasted_secret_is_not_repeated() {
-    let site = Site::new();
+    let fixture = Fixture::new();
     for line in [
         "secret.ref = 'hunter2'",
         "secret.ref = hunter2",
@@ -64,17 +65,17 @@ fn a_pasted_secret_is_not_repeated() {
         "secret = { header = 1, ref = 'hunter2' }",
         "token = 'hunter2'",
     ] {
-        let message = site.load(&format!("[egress.a]\n{line}")).unwrap_err().to_string();
+        let message = fixture.load(&format!("[egress.a]\n{line}")).unwrap_err().to_string();
         assert!(message.contains("box.toml:3:") && !message.contains("hunter2"), "{message}");
     }
 }
 
 #[test]
 fn routes_that_share_a_variable_share_a_fresh_placeholder() {
-    let site = Site::new();
+    let fixture = Fixture::new();
     let others = "[egress.z]\ndestinations = ['z.test']\nsecret = { ref = 'env://Z', phantom_prefix = 'sk-' }\n\
                   [egress.b]\ndestinations = ['b.test']\nsecret.ref = 'env://KEY'";
-    let config = route(&site, others).unwrap();
+    let config = route(&fixture, others).unwrap();
     let read = || config.secrets_from(|name| Some(format!("real {name}").into())).unwrap();
     let credentials = read();
     let [a, z, b] = &credentials[..] else { panic!("{credentials:?}") };
@@ -88,21 +89,21 @@ fn routes_that_share_a_variable_share_a_fresh_placeholder() {
 
 #[test]
 fn an_unusable_secret_is_refused() {
-    let site = Site::new();
-    let config = route(&site, "").unwrap();
+    let fixture = Fixture::new();
+    let config = route(&fixture, "").unwrap();
     let unset =
         "credential setup failed: credential variable KEY is not set, or holds only whitespace";
     for (value, expected) in
         [(None, unset), (Some(" \n"), unset), (Some("k\r"), "control character")]
     {
-        site.assert_refused(config.secrets_from(|_| value.map(OsString::from)), expected);
+        fixture.assert_refused(config.secrets_from(|_| value.map(OsString::from)), expected);
     }
 }
 
 #[test]
 fn hosts_map_names_to_addresses() {
-    let site = Site::new();
-    let load = |entries: &str| site.load(&format!("[network.hosts]\n{entries}"));
+    let fixture = Fixture::new();
+    let load = |entries: &str| fixture.load(&format!("[network.hosts]\n{entries}"));
     let hosts = load("'A.test.' = '192.0.2.1:81'\nb = '2001:db8::1'\nc = '[::ffff:192.0.2.2]:82'");
     let hosts = hosts.unwrap().network.hosts.into_iter();
     let hosts: Vec<_> =
@@ -116,19 +117,19 @@ fn hosts_map_names_to_addresses() {
         ("a = 'b.test'", "is not an IP address"),
         ("a = '192.0.2.1:0'", "is not an IP address"),
     ] {
-        site.assert_refused(load(entries), expected);
+        fixture.assert_refused(load(entries), expected);
     }
 }
 
 #[test]
 fn ca_files_are_read() {
-    let site = Site::new();
-    let load = |files: &str| site.load(&format!("[network]\nca_files = [{files}]"));
+    let fixture = Fixture::new();
+    let load = |files: &str| fixture.load(&format!("[network]\nca_files = [{files}]"));
     let pem = format!("-----BEGIN CERTIFICATE-----\n{}", "A".repeat(1_000_000));
-    site.file("conf/ca.pem", &pem);
-    site.file("conf/key.pem", "not a certificate");
+    fixture.file("conf/ca.pem", &pem);
+    fixture.file("conf/key.pem", "not a certificate");
     assert!(load("'ca.pem'").unwrap().network.extra_roots_pem == [pem]);
-    site.assert_refused(load("'key.pem'"), "@/conf/key.pem holds no PEM certificate");
-    site.assert_refused(load("'absent'"), "certificate file @/conf/absent will not load");
-    site.assert_refused(load(&"'ca.pem',".repeat(5)), "more than 4 MiB");
+    fixture.assert_refused(load("'key.pem'"), "@/conf/key.pem holds no PEM certificate");
+    fixture.assert_refused(load("'absent'"), "certificate file @/conf/absent will not load");
+    fixture.assert_refused(load(&"'ca.pem',".repeat(5)), "more than 4 MiB");
 }

@@ -3,21 +3,21 @@
 use super::*;
 use crate::List;
 
-fn site() -> Site {
-    let site = Site::new();
-    site.file("data/inner/file", "");
-    site
+fn fixture() -> Fixture {
+    let fixture = Fixture::new();
+    fixture.file("data/inner/file", "");
+    fixture
 }
 
-fn lists(site: &Site, lists: &str) -> Result<Config, ConfigError> {
-    site.load_agent(&format!("[agent.filesystem]\n{lists}"))
+fn lists(fixture: &Fixture, lists: &str) -> Result<Config, ConfigError> {
+    fixture.load_agent(&format!("[agent.filesystem]\n{lists}"))
 }
 
 #[test]
 fn every_list_is_read() {
-    let site = site();
+    let fixture = fixture();
     let agent = agent(lists(
-        &site,
+        &fixture,
         "read = ['@/data']\nwrite = ['@/data']\nread_file = ['@/bin/agent']\n\
          write_file = ['@/bin/agent']\nlist = ['@/data']\nmetadata = ['@/data']\n\
          exec = ['@/bin/agent']\ndeny = ['@/data/inner', '~/absent/too']",
@@ -33,15 +33,15 @@ fn every_list_is_read() {
         ("exec", false),
     ];
     assert_eq!(grants, expected);
-    assert_eq!(agent.deny, [site.path("data/inner"), site.path("home/absent/too")]);
+    assert_eq!(agent.deny, [fixture.path("data/inner"), fixture.path("home/absent/too")]);
 }
 
 #[test]
 fn a_wrong_entry_is_refused_in_the_words_of_strands_box() {
-    let site = site();
-    site.fifo("pipe");
-    site.program("bin/setuid", "");
-    site.chmod("bin/setuid", 0o4755);
+    let fixture = fixture();
+    fixture.fifo("pipe");
+    fixture.program("bin/setuid", "");
+    fixture.chmod("bin/setuid", 0o4755);
     for (entries, reason) in [
         (
             "read = ['@/da*']",
@@ -69,23 +69,23 @@ fn a_wrong_entry_is_refused_in_the_words_of_strands_box() {
             "@/data/inner is at or inside @/data, which no grant reaches",
         ),
     ] {
-        site.assert_refused(lists(&site, entries), &format!("\" is refused: {reason}"));
-        site.assert_refused(lists(&site, entries), "`[agent]` filesystem entry \"");
+        fixture.assert_refused(lists(&fixture, entries), &format!("\" is refused: {reason}"));
+        fixture.assert_refused(lists(&fixture, entries), "`[agent]` filesystem entry \"");
     }
 }
 
 #[test]
 fn brackets_in_a_real_name_are_no_pattern() {
-    let site = site();
-    let folder = site.folder("app/[id]");
-    let agent = agent(lists(&site, "read = ['@/app/[id]']\ndeny = ['@/app/[id]/absent']"));
+    let fixture = fixture();
+    let folder = fixture.folder("app/[id]");
+    let agent = agent(lists(&fixture, "read = ['@/app/[id]']\ndeny = ['@/app/[id]/absent']"));
     assert_eq!(agent.grants[0].path, folder);
 }
 
 #[test]
 fn the_system_cannot_be_granted() {
-    let site = site();
-    site.link("devices", "/dev");
+    let fixture = fixture();
+    fixture.link("devices", "/dev");
     for path in [
         "/",
         "/usr",
@@ -101,64 +101,67 @@ fn the_system_cannot_be_granted() {
         "/run/user",
         "@/devices/null",
     ] {
-        let result = lists(&site, &format!("read = ['{path}']"));
-        site.assert_refused(result, "is refused beneath every grant: ");
+        let result = lists(&fixture, &format!("read = ['{path}']"));
+        fixture.assert_refused(result, "is refused beneath every grant: ");
     }
-    assert_eq!(agent(lists(&site, "read = ['/usr/lib', '/usr/bin/env']")).grants.len(), 2);
-    site.assert_refused(lists(&site, "write = ['/usr/lib']"), "it is a system directory");
+    assert_eq!(agent(lists(&fixture, "read = ['/usr/lib', '/usr/bin/env']")).grants.len(), 2);
+    fixture.assert_refused(lists(&fixture, "write = ['/usr/lib']"), "it is a system directory");
 
-    let config = lists(&site, "metadata = ['/tmp']").unwrap();
+    let config = lists(&fixture, "metadata = ['/tmp']").unwrap();
     assert!(config.agent.unwrap().grants.is_empty() && config.warnings[0].contains("adds nothing"));
 }
 
 #[test]
 fn a_credential_store_can_be_named_but_not_enclosed() {
-    let site = site();
-    site.file("home/.aws/config", "");
-    site.folder("home/.config/editor");
-    let agent = agent(lists(&site, "read = ['~/.aws/config', '~/.config/editor']"));
+    let fixture = fixture();
+    fixture.file("home/.aws/config", "");
+    fixture.folder("home/.config/editor");
+    let agent = agent(lists(&fixture, "read = ['~/.aws/config', '~/.config/editor']"));
     let stores: Vec<_> = agent.grants.into_iter().map(|grant| grant.credential_store).collect();
-    assert_eq!(stores, [Some(site.path("home/.aws")), None]);
-    site.assert_refused(lists(&site, "list = ['~']"), "encloses the credential store @/home/.aws");
-    site.assert_refused(lists(&site, "read = ['~/.config']"), "store @/home/.config/gcloud");
+    assert_eq!(stores, [Some(fixture.path("home/.aws")), None]);
+    fixture.assert_refused(
+        lists(&fixture, "list = ['~']"),
+        "encloses the credential store @/home/.aws",
+    );
+    fixture.assert_refused(lists(&fixture, "read = ['~/.config']"), "store @/home/.config/gcloud");
 }
 
 #[test]
 fn a_credential_store_is_followed_through_its_link() {
-    let site = site();
-    site.link("home/.ssh", "@/data/inner");
-    site.assert_refused(lists(&site, "read = ['@/data']"), "credential store @/home/.ssh");
-    let config = lists(&site, "read = ['@/data/inner/file']").unwrap();
-    assert!(config.credential_stores.contains(&site.path("data/inner")));
-    assert_eq!(config.agent.unwrap().grants[0].credential_store, Some(site.path("home/.ssh")));
+    let fixture = fixture();
+    fixture.link("home/.ssh", "@/data/inner");
+    fixture.assert_refused(lists(&fixture, "read = ['@/data']"), "credential store @/home/.ssh");
+    let config = lists(&fixture, "read = ['@/data/inner/file']").unwrap();
+    assert!(config.credential_stores.contains(&fixture.path("data/inner")));
+    assert_eq!(config.agent.unwrap().grants[0].credential_store, Some(fixture.path("home/.ssh")));
 }
 
 #[test]
 fn no_grant_is_in_or_around_the_box_folder() {
-    let site = site();
+    let fixture = fixture();
     let load = |grant: &str| {
-        site.load(&format!(
+        fixture.load(&format!(
             "box_dir = '@/data/inner'\n[agent]\ncommand = ['agent']\nfilesystem.{grant}"
         ))
     };
     load("read = ['@/bin']").unwrap();
     for grant in ["list = ['@/data']", "read = ['@/data/inner/file']"] {
-        site.assert_refused(load(grant), "is in or around the box directory @/data/inner");
+        fixture.assert_refused(load(grant), "is in or around the box directory @/data/inner");
     }
 }
 
 #[test]
 fn the_config_and_the_policy_can_be_read_but_never_written() {
-    let site = site();
-    site.folder("conf/tmp");
-    site.link("bin/policy.dw", "@/data/inner/file");
+    let fixture = fixture();
+    fixture.folder("conf/tmp");
+    fixture.link("bin/policy.dw", "@/data/inner/file");
     let load = |grant: &str| {
-        site.load(&format!(
+        fixture.load(&format!(
             "policy = '@/bin/policy.dw'\n[agent]\ncommand = ['agent']\nfilesystem = {{ {grant} }}"
         ))
     };
     assert!(agent(load("read = ['.', '@/data/inner'], write = ['tmp']")).cut_out.is_empty());
-    assert_eq!(agent(load("write = ['@/data']")).cut_out, [site.path("data/inner")]);
+    assert_eq!(agent(load("write = ['@/data']")).cut_out, [fixture.path("data/inner")]);
     for (grant, expected) in [
         ("write = ['.']", "`write` reaches this box's config file, @/conf/box.toml"),
         ("write = ['@/data/inner']", "`write` reaches this box's policy file, @/data/inner/file"),
@@ -166,77 +169,84 @@ fn the_config_and_the_policy_can_be_read_but_never_written() {
         ("write = ['@/bin']", "`write` reaches this box's policy file, @/bin/policy.dw"),
         ("read = ['@/data'], list = ['@/data/inner']", "@/data/inner, which no grant reaches"),
     ] {
-        site.assert_refused(load(grant), expected);
+        fixture.assert_refused(load(grant), expected);
     }
 }
 
 #[test]
 fn a_link_is_resolved_and_reported() {
-    let site = site();
-    let link = site.link("home/link", "../data");
-    let config = lists(&site, "read = ['~/link/inner']\ndeny = ['~/link/absent']").unwrap();
+    let fixture = fixture();
+    let link = fixture.link("home/link", "../data");
+    let config = lists(&fixture, "read = ['~/link/inner']\ndeny = ['~/link/absent']").unwrap();
     let expected =
         "`[agent]` filesystem entry \"~/link/inner\" leads through a symbolic link to @/data/inner";
-    assert_eq!(config.warnings[1], site.expand(expected));
+    assert_eq!(config.warnings[1], fixture.expand(expected));
     let agent = config.agent.unwrap();
-    assert_eq!(agent.grants[0].path, site.path("data/inner"));
+    assert_eq!(agent.grants[0].path, fixture.path("data/inner"));
     assert_eq!(agent.grants[0].through_link, Some(link.join("inner")));
-    assert_eq!(agent.deny, [site.path("data/absent")]);
+    assert_eq!(agent.deny, [fixture.path("data/absent")]);
 }
 
 #[test]
 fn a_link_that_the_box_could_have_made_may_not_lead_out() {
-    let site = site();
-    site.folder("project/real");
-    site.link("project/near", "real");
-    site.link("project/far", "@/data");
-    site.link("bin/far", "@/data");
-    lists(&site, "read = ['@/project/near', '@/bin/far']").unwrap();
+    let fixture = fixture();
+    fixture.folder("project/real");
+    fixture.link("project/near", "real");
+    fixture.link("project/far", "@/data");
+    fixture.link("bin/far", "@/data");
+    lists(&fixture, "read = ['@/project/near', '@/bin/far']").unwrap();
     let expected = "@/project/far is a symbolic link that leads out of @/project";
-    site.assert_refused(lists(&site, "read = ['@/project/far']"), expected);
-    site.assert_refused(site.load("[files]\nroots = ['@/project/far/inner']"), expected);
-    site.assert_refused(lists(&site, "read = ['@/bin/far']\nwrite = ['@/bin']"), "out of @/bin");
+    fixture.assert_refused(lists(&fixture, "read = ['@/project/far']"), expected);
+    fixture.assert_refused(fixture.load("[files]\nroots = ['@/project/far/inner']"), expected);
+    fixture
+        .assert_refused(lists(&fixture, "read = ['@/bin/far']\nwrite = ['@/bin']"), "out of @/bin");
 }
 
 #[test]
 fn a_deny_that_misses_the_workspace_is_reported() {
-    let site = site();
-    site.file("project/.env", "");
-    assert!(lists(&site, "deny = ['../project/.env']").unwrap().warnings.is_empty());
-    let warnings = lists(&site, "deny = ['.env']").unwrap().warnings;
+    let fixture = fixture();
+    fixture.file("project/.env", "");
+    assert!(lists(&fixture, "deny = ['../project/.env']").unwrap().warnings.is_empty());
+    let warnings = lists(&fixture, "deny = ['.env']").unwrap().warnings;
     assert!(
-        warnings[0].contains(&site.expand("denies @/conf/.env, not the file in the workspace"))
+        warnings[0].contains(&fixture.expand("denies @/conf/.env, not the file in the workspace"))
     );
 }
 
 #[test]
 fn a_tool_has_no_metadata_or_exec_list() {
-    let site = site();
+    let fixture = fixture();
     let load = |list: List| {
-        site.load(&format!("[tool.t]\ncommand = ['agent']\nfilesystem.{} = ['@/bin']", list.name()))
+        fixture
+            .load(&format!("[tool.t]\ncommand = ['agent']\nfilesystem.{} = ['@/bin']", list.name()))
     };
     load(List::Read).unwrap();
-    site.assert_refused(load(List::Exec), "`filesystem.exec` is for `[agent]` only");
-    site.assert_refused(load(List::Metadata), "`[tool.t]` filesystem entry \"@/bin\" is refused");
+    fixture.assert_refused(load(List::Exec), "`filesystem.exec` is for `[agent]` only");
+    fixture
+        .assert_refused(load(List::Metadata), "`[tool.t]` filesystem entry \"@/bin\" is refused");
 }
 
 #[test]
 fn a_recheck_notices_a_swap() {
-    type Replace = fn(&Site);
+    type Replace = fn(&Fixture);
     let swaps: [(&str, Replace, &str); 6] = [
-        ("data/inner", |site| _ = site.link("data/inner", "@/moved"), "is a symbolic link now"),
-        ("data", |site| _ = site.link("data", "@/moved"), "lies behind a symbolic link now"),
-        ("data/inner", |site| _ = site.file("data/inner", ""), "is no longer a directory"),
+        (
+            "data/inner",
+            |fixture| _ = fixture.link("data/inner", "@/moved"),
+            "is a symbolic link now",
+        ),
+        ("data", |fixture| _ = fixture.link("data", "@/moved"), "lies behind a symbolic link now"),
+        ("data/inner", |fixture| _ = fixture.file("data/inner", ""), "is no longer a directory"),
         ("data/inner", |_| (), "@/data/inner is not there"),
-        ("bin/agent", |site| site.fifo("bin/agent"), "is no longer a regular file"),
-        ("bin/agent", |site| _ = site.link("bin/agent", "@/moved"), "is a symbolic link now"),
+        ("bin/agent", |fixture| fixture.fifo("bin/agent"), "is no longer a regular file"),
+        ("bin/agent", |fixture| _ = fixture.link("bin/agent", "@/moved"), "is a symbolic link now"),
     ];
     for (moved, replace, expected) in swaps {
-        let site = site();
-        let agent = agent(lists(&site, "read = ['@/data/inner']"));
+        let fixture = fixture();
+        let agent = agent(lists(&fixture, "read = ['@/data/inner']"));
         agent.recheck().unwrap();
-        fs::rename(site.path(moved), site.path("moved")).unwrap();
-        replace(&site);
-        site.assert_refused(agent.recheck(), expected);
+        fs::rename(fixture.path(moved), fixture.path("moved")).unwrap();
+        replace(&fixture);
+        fixture.assert_refused(agent.recheck(), expected);
     }
 }

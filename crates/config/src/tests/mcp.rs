@@ -7,7 +7,7 @@ const STDIO: &str = "type = 'stdio'\ncommand = ['agent', 'serve']\n";
 
 #[test]
 fn a_server_is_a_caller_or_a_host_with_its_secret() {
-    let config = Site::new()
+    let config = Fixture::new()
         .load(&format!("{HTTP}secret.ref = 'env://K'\nsecret.holders = ['mcp.a', 'python']\n[mcp.a]\n{STDIO}timeout = '1h'\n[mcp.b]\n{STDIO}"))
         .unwrap();
     assert_eq!(config.contained_callers(), ["agent", "shell", "python", "mcp.a", "mcp.b"]);
@@ -23,7 +23,7 @@ fn a_server_is_a_caller_or_a_host_with_its_secret() {
 
 #[test]
 fn a_wrong_server_is_refused_with_its_cause() {
-    let site = Site::new();
+    let fixture = Fixture::new();
     for (tables, cause) in [
         ("[mcp.a]\ncommand = ['agent']".into(), "missing key `mcp.a.type`"),
         ("[mcp.a]\ntype = 'sse'".into(), "write \"stdio\" or \"http\""),
@@ -42,6 +42,6 @@ fn a_wrong_server_is_refused_with_its_cause() {
         ),
         (format!("{HTTP}[network]\ntunnels = ['docs.test:8443']"), "is that of `[mcp.docs]`"),
     ] {
-        site.assert_refused(site.load(&tables), cause);
+        fixture.assert_refused(fixture.load(&tables), cause);
     }
 }

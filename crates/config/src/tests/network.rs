@@ -7,8 +7,8 @@ const ROUTE: &str = "[egress.a]\ndestinations = ['a.test']\n";
 
 #[test]
 fn tunnels_and_ports_are_read_or_refused_with_their_cause() {
-    let site = Site::new();
-    let config = site
+    let fixture = Fixture::new();
+    let config = fixture
         .load("[network]\ntunnels = ['*.db.test:5432', 'b.test:443']\npublish = [3000, '8080:80']")
         .unwrap();
     assert_eq!(
@@ -33,21 +33,24 @@ fn tunnels_and_ports_are_read_or_refused_with_their_cause() {
         ("publish = ['0.0.0.0:80:80']", "is not a port"),
         ("publish = [80, '80:81']", "published twice"),
     ] {
-        site.assert_refused(site.load(&format!("[network]\n{keys}")), cause);
+        fixture.assert_refused(fixture.load(&format!("[network]\n{keys}")), cause);
     }
 }
 
 #[test]
 fn the_upstream_proxy_is_the_operators_unless_the_config_names_another() {
-    let site = Site::new();
+    let fixture = Fixture::new();
     let resolve = |keys: &str, https: &str| {
         let variables =
             [("HTTPS_PROXY", https), ("NO_PROXY", "*.Corp.test"), ("MINE", "https://c.test")];
         let variable = |name: &str| {
             variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.to_string())
         };
-        let proxy =
-            site.load(&format!("[network]\n{keys}"))?.network.upstream_proxy.resolve(variable)?;
+        let proxy = fixture
+            .load(&format!("[network]\n{keys}"))?
+            .network
+            .upstream_proxy
+            .resolve(variable)?;
         Ok::<_, ConfigError>(format!("{} {} {}", proxy.http, proxy.https, proxy.except))
     };
     for (keys, expected) in [
@@ -75,27 +78,27 @@ fn the_upstream_proxy_is_the_operators_unless_the_config_names_another() {
 
 #[test]
 fn an_aws_profile_gives_its_static_keys_from_either_file() {
-    let site = Site::new();
-    site.file("home/.aws/credentials", "\u{feff}; Mine\r\n[default]\r\nAWS_ACCESS_KEY_ID=A\r\naws_secret_access_key = s/+=\r\naws_session_token = t==\r\n");
-    site.file(
+    let fixture = Fixture::new();
+    fixture.file("home/.aws/credentials", "\u{feff}; Mine\r\n[default]\r\nAWS_ACCESS_KEY_ID=A\r\naws_secret_access_key = s/+=\r\naws_session_token = t==\r\n");
+    fixture.file(
         "home/.aws/config",
         "[profile  b]\ns3 =\n  max_queue_size = 1\naws_access_key_id = B\naws_secret_access_key = x\n[profile c]\ncredential_process = fetch\n",
     );
     let load =
-        |profile: &str| site.load(&format!("{ROUTE}secret.ref = 'aws://{profile}'")).unwrap();
+        |profile: &str| fixture.load(&format!("{ROUTE}secret.ref = 'aws://{profile}'")).unwrap();
     let secret = load("default").renewed_secret("egress.a");
     assert_eq!(
         (&*secret.aws_key_id, &*secret.text, secret.aws_session_token.as_deref()),
         ("A", "s/+=", Some("t=="))
     );
     assert_eq!(load("b").renewed_secret("egress.a").aws_key_id, "B");
-    site.assert_refused(load("c").read_secrets(), "has `credential_process`");
-    site.assert_refused(load("d").read_secrets(), "the AWS profile d has no keys");
+    fixture.assert_refused(load("c").read_secrets(), "has `credential_process`");
+    fixture.assert_refused(load("d").read_secrets(), "the AWS profile d has no keys");
 }
 
 #[test]
 fn a_key_that_does_not_fit_its_secret_is_refused() {
-    let site = Site::new();
+    let fixture = Fixture::new();
     for (keys, cause) in [
         (
             "ref = 'aws://p', inject = 'always'",
@@ -107,6 +110,6 @@ fn a_key_that_does_not_fit_its_secret_is_refused() {
         ("ref = 'env://K', holders = []", "`secret.holders` is empty"),
         ("ref = 'env://K', holders = ['git']", "name any of agent, shell"),
     ] {
-        site.assert_refused(site.load(&format!("{ROUTE}secret = {{ {keys} }}")), cause);
+        fixture.assert_refused(fixture.load(&format!("{ROUTE}secret = {{ {keys} }}")), cause);
     }
 }

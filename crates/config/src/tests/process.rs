@@ -3,47 +3,47 @@
 use super::*;
 use crate::{BoxVariables, Executable};
 
-fn command(site: &Site, words: &str) -> Result<Config, ConfigError> {
-    site.load(&format!("[agent]\ncommand = [{words}]"))
+fn command(fixture: &Fixture, words: &str) -> Result<Config, ConfigError> {
+    fixture.load(&format!("[agent]\ncommand = [{words}]"))
 }
 
 #[test]
 fn a_program_is_found_by_path_or_on_the_tables_path() {
-    let site = Site::new();
-    let real = site.program("home/real", "");
-    site.file("first/agent", "not executable");
-    site.folder("second");
-    let found = site.link("second/agent", "@/home/real");
-    let agent_on_path = agent(site.load_agent("env.PATH = '.::@/first:@/second:@/bin'"));
+    let fixture = Fixture::new();
+    let real = fixture.program("home/real", "");
+    fixture.file("first/agent", "not executable");
+    fixture.folder("second");
+    let found = fixture.link("second/agent", "@/home/real");
+    let agent_on_path = agent(fixture.load_agent("env.PATH = '.::@/first:@/second:@/bin'"));
     assert_eq!(agent_on_path.program, Executable { found, path: real.clone() });
     for name in ["~/real", "../home/real", "@/home/real"] {
-        let agent = agent(command(&site, &format!("'{name}', '-x', ''")));
+        let agent = agent(command(&fixture, &format!("'{name}', '-x', ''")));
         assert_eq!((agent.program.path, agent.args), (real.clone(), vec!["-x".into(), "".into()]));
     }
 }
 
 #[test]
 fn with_no_path_the_system_folders_are_searched() {
-    let mut site = Site::new();
-    site.operator.path = None;
-    assert_eq!(agent(command(&site, "'env'")).program.found, PathBuf::from("/usr/bin/env"));
+    let mut fixture = Fixture::new();
+    fixture.host_env.path = None;
+    assert_eq!(agent(command(&fixture, "'env'")).program.found, PathBuf::from("/usr/bin/env"));
 }
 
 #[test]
 fn a_chain_of_interpreters_is_followed() {
-    let site = Site::new();
-    let script = site.program("bin/inner", "#! @/bin/agent -x\n");
+    let fixture = Fixture::new();
+    let script = fixture.program("bin/inner", "#! @/bin/agent -x\n");
     for line in ["inner", "-S A=1 inner -u", "-S inner\r"] {
-        site.program("bin/outer", &format!("#!/usr/bin/env {line}\n"));
-        let chain = agent(command(&site, "'outer'")).interpreters;
+        fixture.program("bin/outer", &format!("#!/usr/bin/env {line}\n"));
+        let chain = agent(command(&fixture, "'outer'")).interpreters;
         let chain: Vec<_> = chain.into_iter().map(|file| file.found).collect();
-        assert_eq!(chain, ["/usr/bin/env".into(), script.clone(), site.path("bin/agent")]);
+        assert_eq!(chain, ["/usr/bin/env".into(), script.clone(), fixture.path("bin/agent")]);
     }
 }
 
 #[test]
 fn a_script_that_cannot_start_is_refused() {
-    let site = Site::new();
+    let fixture = Fixture::new();
     for (text, expected) in [
         ("#!/bin/sh\r\n", "ends in a carriage return"),
         ("\u{feff}#!/bin/sh\n", "a byte order mark hides it"),
@@ -54,16 +54,16 @@ fn a_script_that_cannot_start_is_refused() {
         ("#!/usr/bin/env\n", "it gives `env` no program"),
         ("#!@/bin/script\n", "go on without end"),
     ] {
-        site.program("bin/script", text);
-        site.assert_refused(command(&site, "'script'"), expected);
+        fixture.program("bin/script", text);
+        fixture.assert_refused(command(&fixture, "'script'"), expected);
     }
 }
 
 #[test]
 fn a_wrong_command_is_refused() {
-    let site = Site::new();
-    site.program("bin/setgid", "");
-    site.chmod("bin/setgid", 0o2755);
+    let fixture = Fixture::new();
+    fixture.program("bin/setgid", "");
+    fixture.chmod("bin/setgid", 0o2755);
     for (words, expected) in [
         ("", "`command` names no program"),
         ("''", "`command` names no program"),
@@ -75,64 +75,75 @@ fn a_wrong_command_is_refused() {
         ("'setgid'", "is a setuid or setgid program"),
         ("'agent', '${HOME}'", "`command` element 1 holds `${`"),
     ] {
-        site.assert_refused(command(&site, words), expected);
+        fixture.assert_refused(command(&fixture, words), expected);
     }
-    site.assert_refused(site.load("[agent]"), "missing key `agent.command`");
-    site.assert_refused(site.load_agent("filesystem.deny = ['@/bin']"), "which no grant reaches");
+    fixture.assert_refused(fixture.load("[agent]"), "missing key `agent.command`");
+    fixture.assert_refused(
+        fixture.load_agent("filesystem.deny = ['@/bin']"),
+        "which no grant reaches",
+    );
 }
 
 #[test]
 fn a_program_that_can_replace_itself_is_reported() {
-    let site = Site::new();
+    let fixture = Fixture::new();
     let expected = "[agent] command @/bin/agent lies inside the writable grant @/bin, so the process \
                     can replace the program it runs";
-    let warnings =
-        |list: &str| site.load_agent(&format!("filesystem.{list} = ['@/bin']")).unwrap().warnings;
-    assert_eq!(warnings("write"), [site.expand(expected)]);
+    let warnings = |list: &str| {
+        fixture.load_agent(&format!("filesystem.{list} = ['@/bin']")).unwrap().warnings
+    };
+    assert_eq!(warnings("write"), [fixture.expand(expected)]);
     assert!(warnings("read").is_empty());
 }
 
 #[test]
 fn tools_have_keys_of_their_own() {
-    let site = Site::new();
-    let config = site.load(
+    let fixture = Fixture::new();
+    let config = fixture.load(
         "[tool.a]\ncommand = ['agent']\nnetwork.contain_egress = true\n\
          [tool.b]\ncommand = ['agent']\nview = true\ntrace = false\nworkspace = '.'",
     );
     let Config { tools, warnings, .. } = config.unwrap();
     let keys = |tool: &Process| (tool.table.clone(), tool.view, tool.trace, tool.workspace.clone());
     assert_eq!(keys(&tools["a"]), ("[tool.a]".into(), false, true, None));
-    assert_eq!(keys(&tools["b"]), ("[tool.b]".into(), true, false, Some(site.path("conf"))));
+    assert_eq!(keys(&tools["b"]), ("[tool.b]".into(), true, false, Some(fixture.path("conf"))));
     assert_eq!(warnings, ["[tool.a] and [tool.b] have one command, so one is never used"]);
     for key in ["view = true", "trace = true", "network.contain_egress = true"] {
-        site.assert_refused(site.load_agent(key), "is refused on `[agent]`");
+        fixture.assert_refused(fixture.load_agent(key), "is refused on `[agent]`");
     }
 }
 
 #[test]
 fn a_table_cannot_claim_the_variables_of_the_box() {
-    let site = Site::new();
+    let fixture = Fixture::new();
     for name in ["PWD", "USER", "https_proxy", "SSL_CERT_FILE", "ENV", "LD_PRELOAD", "PYTHONPATH"] {
         let expected =
             format!("`env` name \"{name}\" is set by the box itself, so a table cannot claim it");
-        site.assert_refused(site.load_agent(&format!("env.{name} = 'x'")), &expected);
+        fixture.assert_refused(fixture.load_agent(&format!("env.{name} = 'x'")), &expected);
     }
-    site.assert_refused(site.load_agent("env.OTEL_EXPORTER_OTLP_HEADERS = 'x'"), "set by the box");
-    site.assert_refused(site.load_agent("env.'A=B' = 'x'"), "is not a variable's name");
-    site.assert_refused(site.load_agent("env.TMPDIR = 'tmp'"), "it must be absolute");
-    site.assert_refused(site.load_agent("env.HOME = '~/.local'"), "in or above the box directory");
+    fixture.assert_refused(
+        fixture.load_agent("env.OTEL_EXPORTER_OTLP_HEADERS = 'x'"),
+        "set by the box",
+    );
+    fixture.assert_refused(fixture.load_agent("env.'A=B' = 'x'"), "is not a variable's name");
+    fixture.assert_refused(fixture.load_agent("env.TMPDIR = 'tmp'"), "it must be absolute");
+    fixture.assert_refused(
+        fixture.load_agent("env.HOME = '~/.local'"),
+        "in or above the box directory",
+    );
 
-    let env = agent(site.load_agent("env = { HOME = '~', TMPDIR = './tmp', ENVY = '~/$X' }")).env;
+    let env =
+        agent(fixture.load_agent("env = { HOME = '~', TMPDIR = './tmp', ENVY = '~/$X' }")).env;
     assert_eq!(
         env.into_values().collect::<Vec<_>>().join(" "),
-        site.expand("~/$X @/home @/conf/tmp")
+        fixture.expand("~/$X @/home @/conf/tmp")
     );
 }
 
 #[test]
 fn the_environment_is_layered() {
-    let site = Site::new();
-    let config = site.load(
+    let fixture = Fixture::new();
+    let config = fixture.load(
         "box_dir = 'state'\n[tool.t]\ncommand = ['@/bin/agent']\nworkspace = '.'\n\
          env = { HOME = '/h', PATH = '/p', KEY = 'own', PIP_CERT = '/c' }",
     );
@@ -140,8 +151,8 @@ fn the_environment_is_layered() {
     let placeholders = vec![("KEY".into(), "placeholder".into())];
     let variables =
         BoxVariables { receiver_port: 4318, proxy_port: 81, placeholders, ..Default::default() };
-    let plain = config.environment(None, &site.operator, &variables);
-    let tool = config.environment(config.tools.get("t"), &site.operator, &variables);
+    let plain = config.environment(None, &fixture.host_env, &variables);
+    let tool = config.environment(config.tools.get("t"), &fixture.host_env, &variables);
     let certificate = "@/conf/state/trust/cert.pem";
     for (name, for_agent, for_tool) in [
         ("KEY", "placeholder", "own"),
@@ -152,30 +163,33 @@ fn the_environment_is_layered() {
         ("GIT_SSL_CAINFO", certificate, certificate),
         ("https_proxy", "http://127.0.0.1:81", "http://127.0.0.1:81"),
     ] {
-        assert_eq!((&plain[name], &tool[name]), (&site.expand(for_agent), &site.expand(for_tool)));
+        assert_eq!(
+            (&plain[name], &tool[name]),
+            (&fixture.expand(for_agent), &fixture.expand(for_tool))
+        );
     }
 }
 
 #[test]
 fn a_replacement_takes_no_code_from_where_the_box_may_write() {
-    let site = Site::new();
-    site.file("conf/gateway.py", "");
-    site.file("project/own.py", "");
-    site.link("project/link.py", "@/conf/gateway.py");
-    let load = |keys: &str| site.load(&format!("[checkpoint.egress]\n{keys}"));
+    let fixture = Fixture::new();
+    fixture.file("conf/gateway.py", "");
+    fixture.file("project/own.py", "");
+    fixture.link("project/link.py", "@/conf/gateway.py");
+    let load = |keys: &str| fixture.load(&format!("[checkpoint.egress]\n{keys}"));
     let args = load("command = ['agent', '-u', 'gateway.py']")
         .unwrap()
         .checkpoints
         .remove("egress")
         .unwrap()
         .args;
-    assert_eq!(args, ["-u".into(), site.expand("@/conf/gateway.py")]);
+    assert_eq!(args, ["-u".into(), fixture.expand("@/conf/gateway.py")]);
     for keys in [
         "command = ['agent', '@/project/own.py']",
         "command = ['agent', '@/project/link.py']",
         "command = ['agent', 'gateway.py', '--plugins=@/project/absent']",
         "command = ['agent']\nenv.PATH = '@/project/.venv/bin:@/bin'",
     ] {
-        site.assert_refused(load(keys), "which is in @/project, where the box may write");
+        fixture.assert_refused(load(keys), "which is in @/project, where the box may write");
     }
 }
