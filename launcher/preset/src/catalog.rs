@@ -1,4 +1,4 @@
-//! The presets' data. `~` is the operator's home throughout.
+//! The types of the presets' data files, in `data/`. In those files `~` is the operator's home.
 
 use std::collections::BTreeMap;
 
@@ -16,27 +16,27 @@ pub(crate) struct Catalog {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Agent {
-    /// More variables, under the portable engine.
+    /// Further variables that the agent gets under the portable engine.
     #[serde(default)]
     pub portable_env: BTreeMap<String, String>,
     pub name: String,
-    /// Starts a sentence.
+    /// The agent's name in a message, written so that it can start a sentence.
     pub title: String,
-    /// The file names of the commands that it is for.
+    /// The file names of the commands that select this preset.
     pub programs: Vec<String>,
-    /// For one that is a Python library, and has no program of its own.
+    /// This is set for an agent that is a Python library, and has no program of its own.
     pub python: Option<Library>,
-    /// How to get a missing program.
+    /// The command to suggest when the program is not installed.
     pub install: Option<String>,
     /// Where its own installer puts it. A package manager's folders are found without this.
     pub installed_in: Vec<String>,
-    /// They go before the operator's.
+    /// Arguments that go before the operator's own.
     pub args: Vec<String>,
     pub unusable: Unusable,
     pub env: BTreeMap<String, String>,
-    /// Variables of the operator's that it gets. None may hold a secret.
+    /// The operator's variables that are passed to the agent. None may hold a secret.
     pub pass: Vec<String>,
-    /// Empty: all.
+    /// The model providers that the agent can use. An empty list means all of them.
     pub providers: Vec<String>,
     pub ignores_url_variables: bool,
     /// With no key, requests to AWS are signed with the operator's profile.
@@ -65,7 +65,7 @@ pub(crate) struct Library {
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct State {
     pub folder: String,
-    /// Moves it, for the operator and for the box.
+    /// The variable that tells the agent where this folder is, both outside the box and in it.
     pub variable: String,
     /// Settings that the agent rewrites. Each is copied whenever the operator's has changed.
     pub copy: Vec<String>,
@@ -83,7 +83,7 @@ pub(crate) struct State {
 #[serde(deny_unknown_fields)]
 pub(crate) struct Extract {
     pub file: String,
-    /// Where the operator's is, if not in the folder.
+    /// Where the operator's file is, if it is not in the agent's folder.
     pub otherwise: String,
     pub keys: Vec<Vec<String>>,
 }
@@ -96,7 +96,7 @@ pub(crate) struct Seed {
     pub json: Value,
 }
 
-/// A setting that moves a provider.
+/// A setting of the agent that overrides a provider's URL.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct UrlSetting {
@@ -105,7 +105,8 @@ pub(crate) struct UrlSetting {
     pub pointer: String,
 }
 
-/// A table of the operator's own providers, and the names of the fields in each.
+/// Where the agent's settings list the operator's custom providers, and what the fields of
+/// each are called.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Endpoints {
@@ -169,7 +170,8 @@ pub(crate) struct Tools {
 pub(crate) struct Toolchain {
     pub variable: Option<String>,
     pub folder: Option<String>,
-    /// A folder in it where a version may be a link to another place.
+    /// A subfolder that holds the installed versions, any of which may be a link to another
+    /// place.
     pub versions: Option<String>,
 }
 
@@ -179,7 +181,7 @@ pub(crate) struct Toolchain {
 pub(crate) struct Installation {
     pub landmark: String,
     pub parts: Vec<String>,
-    /// A virtual environment in the project may link to it.
+    /// Whether this is a Python that a virtual environment in the project may link to.
     #[serde(default)]
     pub is_a_base_python: bool,
 }

@@ -10,9 +10,11 @@ const MANIFESTS: [&str; 2] = ["pyproject.toml", "requirements.txt"];
 
 pub(crate) struct Choice<'a> {
     pub agent: &'a Agent,
-    /// The command may not be the agent at all, so it may run without a key.
-    pub is_a_guess: bool,
-    /// The operator has asked for this preset. Otherwise a file that a box can write may have chosen it.
+    /// Whether only the project's manifest suggests this agent. The command may then be something
+    /// else, so it may run without a key.
+    pub is_guess: bool,
+    /// Whether the operator asked for this preset by name. Otherwise a file that a box can write
+    /// may have chosen it.
     pub is_named: bool,
     /// The agent's own source, which may lie outside the project.
     pub script: Option<PathBuf>,
@@ -30,7 +32,7 @@ pub(crate) fn choose<'a>(
     workspace: &Path,
 ) -> Option<Choice<'a>> {
     let program = command.first()?;
-    let sure = |agent| Choice { agent, is_a_guess: false, is_named: false, script: None };
+    let sure = |agent| Choice { agent, is_guess: false, is_named: false, script: None };
     let of_library = |agent: &'a Agent| {
         let library = agent.python.as_ref()?;
         let name = program
@@ -53,11 +55,11 @@ pub(crate) fn choose<'a>(
             read_text(&workspace.join(name)).is_some_and(|text| text.contains(&library.package))
         };
         (is_python && MANIFESTS.iter().any(declares))
-            .then(|| Choice { is_a_guess: true, ..sure(agent) })
+            .then(|| Choice { is_guess: true, ..sure(agent) })
     };
     match agents.iter().find(|agent| agent.name == named) {
         Some(agent) => Some(Choice {
-            is_a_guess: false,
+            is_guess: false,
             is_named: true,
             ..of_library(agent).unwrap_or(sure(agent))
         }),

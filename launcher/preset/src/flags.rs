@@ -11,7 +11,7 @@ use crate::{Host, quoting, rules};
 pub struct Flags {
     pub preset: Option<String>,
     pub allow_hosts: Vec<Host>,
-    /// Each name and its address.
+    /// Each host name, with the address that it is mapped to.
     pub map_hosts: Vec<(String, String)>,
     pub ca_files: Vec<PathBuf>,
     pub publish: Vec<String>,
@@ -22,8 +22,8 @@ impl Flags {
         self.preset.is_some() || !self.layers_from(Path::new("/")).is_empty()
     }
 
-    pub(crate) fn layers(&self, operator: &HostEnv) -> Vec<Layer> {
-        self.layers_from(&operator.cwd)
+    pub(crate) fn layers(&self, host_env: &HostEnv) -> Vec<Layer> {
+        self.layers_from(&host_env.cwd)
     }
 
     fn layers_from(&self, cwd: &Path) -> Vec<Layer> {

@@ -13,7 +13,7 @@ use crate::ground::read_file;
 const FOLDER: OFlags =
     OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 
-/// Each `name` is one component.
+/// An open folder. The `name` that each method takes must be a single path component.
 pub(crate) struct Folder(OwnedFd);
 
 impl Folder {
@@ -21,7 +21,7 @@ impl Folder {
         Ok(Self(rustix::fs::open(path, FOLDER, Mode::empty())?))
     }
 
-    /// Makes what is missing of a relative path.
+    /// Opens the folder at a relative path, and creates any part of that path that is missing.
     pub fn enter(&self, path: &Path) -> io::Result<Self> {
         path.iter().try_fold(Self(self.0.try_clone()?), |folder, name| {
             mkdirat(&folder.0, name, Mode::RWXU)
@@ -35,8 +35,9 @@ impl Folder {
         read_file(openat(&self.0, name, flags, Mode::empty()).ok()?.into())
     }
 
-    /// Always a new file, since the old one may have another name elsewhere. It takes the name in one
-    /// step, since a running agent may be reading it.
+    /// Writes a new file and renames it into place. The old file is never written, since it may
+    /// be a hard link to a file elsewhere. The rename is atomic, since a running agent may be
+    /// reading the file.
     pub fn write(&self, name: &str, text: &str) -> io::Result<()> {
         if self.read(name).is_some_and(|old| old == text) {
             return Ok(());
@@ -49,7 +50,8 @@ impl Folder {
         Ok(renameat(&self.0, &staged, &self.0, name)?)
     }
 
-    /// A folder that the box has made under this name stays, with what is in it.
+    /// Makes `name` a symbolic link to `target`. If the box has made a folder of that name, the
+    /// folder stays.
     pub fn link(&self, name: &str, target: &Path) -> io::Result<()> {
         match self.remove(name) {
             Err(error) if error.kind() == io::ErrorKind::IsADirectory => Ok(()),

@@ -1,5 +1,6 @@
-//! What git needs in a box: the repository's folders, which may lie outside the project, and the
-//! operator's name. And what it would run outside one.
+//! Gives git what it needs in a box: the repository's folders, which may lie outside the project,
+//! and the operator's name. Also finds the hooks and config files that git would obey outside the
+//! box.
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
@@ -9,14 +10,14 @@ use bulkhead_config::Config;
 use bulkhead_proto::text::as_text;
 
 use crate::catalog;
-use crate::ground::{Ground, children, read_text};
-use crate::offer::Offer;
+use crate::ground::{TrustedPaths, children, read_text};
+use crate::overlay::PresetOverlay;
 use crate::{hooks, quoting, shown};
 
-/// Each takes one of a label's patterns.
+/// Each submodule uses one pattern of a label, and a label's patterns are limited.
 const MAX_SUBMODULES: usize = 200;
-/// In a git folder, all that git changes as it works.
-const DATA: &str = "{[A-Z]*,gc.*,index*,info,lfs,logs,next-index-*,objects,packed-refs*,rebase-*,refs,reftable,rr-cache,sequencer,shallow*,sharedindex*}";
+/// A glob for the entries of a git folder that git changes in its ordinary work.
+const DATA_GLOB: &str = "{[A-Z]*,gc.*,index*,info,lfs,logs,next-index-*,objects,packed-refs*,rebase-*,refs,reftable,rr-cache,sequencer,shallow*,sharedindex*}";
 const IGNORE_FILE: &str = ".gitignore-bulkhead";
 
 struct Setting {
@@ -27,78 +28,90 @@ struct Setting {
 }
 
 /// Returns the files for the box's home, and the paths whose content git runs.
-pub(crate) fn offer(
-    offer: &mut Offer,
-    ground: &Ground<'_>,
+pub(crate) fn add_to_overlay(
+    overlay: &mut PresetOverlay,
+    trusted_paths: &TrustedPaths<'_>,
     config: &Config,
     data: &catalog::Git,
 ) -> (Vec<(String, String)>, Vec<PathBuf>) {
-    let settings = settings(ground, &[]);
+    let settings = settings(trusted_paths, &[]);
     let last = |key: &str| settings.iter().rfind(|setting| setting.key == key);
     let mut run = Vec::new();
     // A repository of the whole home is for dotfiles, and is not this project's.
-    let mut below_home =
-        ground.workspace.ancestors().take_while(|folder| !ground.operator.home.starts_with(folder));
+    let mut below_home = trusted_paths
+        .workspace
+        .ancestors()
+        .take_while(|folder| !trusted_paths.host_env.home.starts_with(folder));
     let top = below_home.find(|folder| folder.join(".git").exists());
     if let Some(top) = top {
         match common_folder(top, last("core.worktree")) {
             Some(folder) => {
-                add_repository(offer, ground, config, top, &folder);
+                add_repository(overlay, trusted_paths, config, top, &folder);
                 run.push(folder.join("hooks"));
                 for module in submodules(&folder).iter().filter(|module| module.to_str().is_some()) {
-                    offer.label("submodule_data", format!("{}/{DATA}", quoting::glob(module)));
-                    run.extend(run_by_submodule(ground, module));
+                    overlay.label("submodule_data", format!("{}/{DATA_GLOB}", quoting::glob(module)));
+                    run.extend(run_by_submodule(trusted_paths, module));
                 }
             }
-            None => offer.warnings.push(format!(
+            None => overlay.warnings.push(format!(
                 "git will not work in the box: {} leads to a repository that does not name this folder as its own; if it is yours, set `core.worktree` there",
-                shown(&top.join(".git"), ground.operator)
+                shown(&top.join(".git"), trusted_paths.host_env)
             )),
         }
     }
-    run.extend(run_by(ground, &settings, top));
+    run.extend(run_by(trusted_paths, &settings, top));
 
-    let usual = || {
+    let default_ignore = || {
         crate::ground::variable("XDG_CONFIG_HOME")
-            .map_or_else(|| ground.path("~/.config"), PathBuf::from)
+            .map_or_else(|| trusted_paths.path("~/.config"), PathBuf::from)
             .join("git/ignore")
     };
     let own_ignore =
         settings.iter().rfind(|setting| setting.key == "core.excludesfile" && !setting.is_local);
-    let own_ignore =
-        ground.read(&own_ignore.map_or_else(usual, |setting| ground.path(&setting.value)));
+    let own_ignore = trusted_paths.read(
+        &own_ignore.map_or_else(default_ignore, |setting| trusted_paths.path(&setting.value)),
+    );
     let ignore = format!("{}\n{}\n", data.ignore.join("\n"), own_ignore.unwrap_or_default());
     (vec![(".gitconfig".into(), config_text(&settings, data)), (IGNORE_FILE.into(), ignore)], run)
 }
 
 fn add_repository(
-    offer: &mut Offer,
-    ground: &Ground<'_>,
+    overlay: &mut PresetOverlay,
+    trusted_paths: &TrustedPaths<'_>,
     config: &Config,
     top: &Path,
     folder: &Path,
 ) {
     // Git takes a file that it cannot see for deleted.
     for (path, labels) in [(top, ["readable"].as_slice()), (folder, &["readable", "writable"])] {
-        if !path.starts_with(ground.workspace) && path.to_str().is_some() {
-            offer.roots.insert(path.into());
-            labels.iter().for_each(|label| offer.label(label, quoting::glob(path)));
+        if !path.starts_with(trusted_paths.workspace) && path.to_str().is_some() {
+            overlay.roots.insert(path.into());
+            for label in labels {
+                overlay.label(label, quoting::glob(path));
+            }
         }
     }
-    if folder != ground.workspace.join(".git") {
-        hooks::repeat_labels(offer, config, ".git", folder);
+    if folder != trusted_paths.workspace.join(".git") {
+        hooks::repeat_labels(overlay, config, ".git", folder);
     }
 }
 
-/// The git folders of submodules. A box cannot write a `config` there, so it has made none of them.
+/// Returns the git folders of the submodules. Each is recognised by its `config` file, which
+/// a box cannot write, so a box has made none of them.
 pub(crate) fn submodules(folder: &Path) -> Vec<PathBuf> {
-    let (mut waiting, mut found) = (vec![folder.join("modules")], Vec::new());
-    while let Some(above) = waiting.pop().filter(|_| found.len() < MAX_SUBMODULES) {
+    let mut waiting = vec![folder.join("modules")];
+    let mut found = Vec::new();
+    while let Some(above) = waiting.pop()
+        && found.len() < MAX_SUBMODULES
+    {
         for path in children(&above).into_iter().filter(|path| path.is_dir() && !path.is_symlink())
         {
-            let is_one = path.join("config").is_file();
-            waiting.push(if is_one { path.join("modules") } else { path.clone() });
-            found.extend(is_one.then_some(path));
+            if path.join("config").is_file() {
+                waiting.push(path.join("modules"));
+                found.push(path);
+            } else {
+                waiting.push(path);
+            }
         }
     }
     found.truncate(MAX_SUBMODULES);
@@ -106,29 +119,35 @@ pub(crate) fn submodules(folder: &Path) -> Vec<PathBuf> {
 }
 
 /// What a submodule's own config makes git run.
-fn run_by_submodule(ground: &Ground<'_>, folder: &Path) -> Vec<PathBuf> {
+fn run_by_submodule(trusted_paths: &TrustedPaths<'_>, folder: &Path) -> Vec<PathBuf> {
     let file = folder.join("config");
     let text = read_text(&file).unwrap_or_default().to_ascii_lowercase();
     if !text.contains("hookspath") && !text.contains("include") {
         return vec![folder.join("hooks")];
     }
-    let settings = settings(ground, &["--includes".as_ref(), "--file".as_ref(), file.as_os_str()]);
+    let settings =
+        settings(trusted_paths, &["--includes".as_ref(), "--file".as_ref(), file.as_os_str()]);
     let worktree = settings.iter().rfind(|setting| setting.key == "core.worktree");
     let top = worktree.and_then(|setting| folder.join(&setting.value).canonicalize().ok());
-    run_by(ground, &settings, top.as_deref()).chain([folder.join("hooks")]).collect()
+    run_by(trusted_paths, &settings, top.as_deref()).chain([folder.join("hooks")]).collect()
 }
 
-/// The config files, and the folder of hooks that they name.
+/// Returns the config files that `settings` come from or include, and any folder of hooks
+/// that they name.
 fn run_by(
-    ground: &Ground<'_>,
+    trusted_paths: &TrustedPaths<'_>,
     settings: &[Setting],
     top: Option<&Path>,
 ) -> impl Iterator<Item = PathBuf> {
     settings.iter().flat_map(move |Setting { file, key, value, .. }| {
         let is_include =
             key == "include.path" || key.starts_with("includeif.") && key.ends_with(".path");
-        let hooks = top.filter(|_| key == "core.hookspath").map(|top| top.join(ground.path(value)));
-        let included = is_include.then(|| file.with_file_name(ground.path(value)));
+        let hooks = if key == "core.hookspath" {
+            top.map(|top| top.join(trusted_paths.path(value)))
+        } else {
+            None
+        };
+        let included = is_include.then(|| file.with_file_name(trusted_paths.path(value)));
         [file.clone()].into_iter().chain(included).chain(hooks)
     })
 }
@@ -161,32 +180,37 @@ fn common_folder(top: &Path, worktree: Option<&Setting>) -> Option<PathBuf> {
 }
 
 /// The operator's git, unless a box could have put it there.
-pub(crate) fn program(ground: &Ground<'_>) -> Option<PathBuf> {
-    let folders = std::env::split_paths(ground.operator.path.as_deref().unwrap_or("/usr/bin"));
+pub(crate) fn program(trusted_paths: &TrustedPaths<'_>) -> Option<PathBuf> {
+    let folders =
+        std::env::split_paths(trusted_paths.host_env.path.as_deref().unwrap_or("/usr/bin"));
     folders
         .map(|folder| folder.join("git"))
-        .find(|git| git.is_file() && ground.trusted(git).is_some())
+        .find(|git| git.is_file() && trusted_paths.real_if_trusted(git).is_some())
 }
 
-/// As git itself reads them in the project, with its includes. This command runs nothing that they name.
-fn settings(ground: &Ground<'_>, options: &[&OsStr]) -> Vec<Setting> {
-    let Some(git) = program(ground) else { return Vec::new() };
+/// Asks git for the settings that it would use in the project, with their includes. `git
+/// config --list` runs no program that they name.
+fn settings(trusted_paths: &TrustedPaths<'_>, options: &[&OsStr]) -> Vec<Setting> {
+    let Some(git) = program(trusted_paths) else { return Vec::new() };
     // A wrapper script would find its helpers on PATH, which may lead into the project.
     let path = format!("{}:/usr/bin:/bin", as_text(git.parent().unwrap_or(&git)));
     let mut command = Command::new(git);
     command.args(["--no-pager", "-c", "safe.bareRepository=explicit", "config"]).args(options);
     command.args(["--list", "--null", "--show-scope", "--show-origin"]);
-    let output =
-        command.env("PATH", path).current_dir(ground.workspace).stdin(Stdio::null()).output();
+    let output = command
+        .env("PATH", path)
+        .current_dir(trusted_paths.workspace)
+        .stdin(Stdio::null())
+        .output();
     let text = String::from_utf8_lossy(&output.map(|output| output.stdout).unwrap_or_default())
         .into_owned();
     let fields: Vec<_> = text.split('\0').collect();
     // Git prints a relative origin from the top of the worktree.
-    let top = ground
+    let top = trusted_paths
         .workspace
         .ancestors()
         .find(|folder| folder.join(".git").exists())
-        .unwrap_or(ground.workspace);
+        .unwrap_or(trusted_paths.workspace);
     let setting = |[scope, origin, entry]: &[&str; 3]| {
         let (key, value) = entry.split_once('\n').unwrap_or((entry, "true"));
         let is_local = !matches!(*scope, "system" | "global");
@@ -203,7 +227,8 @@ fn settings(ground: &Ground<'_>, options: &[&OsStr]) -> Vec<Setting> {
 fn config_text(settings: &[Setting], data: &catalog::Git) -> String {
     let is_carried = |setting: &&Setting| {
         let mut rests = data.carry.iter().filter_map(|carried| setting.key.strip_prefix(carried));
-        // A name may come from a file that the repository includes and the box cannot see.
+        // Of the repository's own settings only `user.*` is copied, since it may come from an
+        // included file that the box cannot see.
         rests.any(|rest| rest.is_empty() || rest.starts_with('.'))
             && (!setting.is_local || setting.key.starts_with("user."))
     };

@@ -1,4 +1,5 @@
-//! Which paths of the host a preset may believe. An earlier run may have left anything where the box writes.
+//! Reads the host's files for a preset, and decides which paths it may trust. An earlier run may
+//! have left anything in a place where the box can write.
 
 use std::collections::VecDeque;
 use std::io::Read;
@@ -10,28 +11,29 @@ use bulkhead_sandbox::links_along;
 use rustix::fs::{Mode, OFlags};
 use serde_json::Value;
 
-/// Claude Code's own record of its projects reaches several MiB.
+/// The limit is high because Claude Code's record of its projects reaches several MiB.
 const MAX_FILE_BYTES: u64 = 64 << 20;
-/// Entries in one folder and all below it.
+/// The most entries that are listed in one folder and all below it.
 pub(crate) const MAX_SEARCHED: usize = 500_000;
 
-pub(crate) struct Ground<'a> {
-    pub operator: &'a HostEnv,
+/// Tells the paths that a box can write from those that only the operator can.
+pub(crate) struct TrustedPaths<'a> {
+    pub host_env: &'a HostEnv,
     pub workspace: &'a Path,
     writable: Vec<PathBuf>,
 }
 
-/// One of the operator's, unless it is blank.
+/// Returns one of the operator's environment variables, unless it is blank.
 pub(crate) fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.trim().is_empty())
 }
 
-impl<'a> Ground<'a> {
-    pub fn new(config: &'a Config, operator: &'a HostEnv) -> Self {
+impl<'a> TrustedPaths<'a> {
+    pub fn new(config: &'a Config, host_env: &'a HostEnv) -> Self {
         let grants = config.tables().flat_map(|table| &table.grants).filter(|grant| grant.writes());
         let writable =
             grants.map(|grant| &grant.path).chain(&config.roots).chain([&config.workspace]);
-        Self { operator, workspace: &config.workspace, writable: writable.cloned().collect() }
+        Self { host_env, workspace: &config.workspace, writable: writable.cloned().collect() }
     }
 
     pub fn is_writable(&self, real: &Path) -> bool {
@@ -39,7 +41,7 @@ impl<'a> Ground<'a> {
     }
 
     /// The real path, if it exists and the box can have chosen neither it nor its content.
-    pub fn trusted(&self, path: &Path) -> Option<PathBuf> {
+    pub fn real_if_trusted(&self, path: &Path) -> Option<PathBuf> {
         let real = path
             .canonicalize()
             .ok()
@@ -47,10 +49,12 @@ impl<'a> Ground<'a> {
         links_along(path).iter().all(|(link, _)| !self.is_writable(link)).then_some(real)
     }
 
-    /// Whether it can be granted without passing the policy by.
+    /// Whether a direct grant of `path` is safe. It must be trusted, must not contain a folder
+    /// that the box can write, and must not lie in Bulkhead's own state or configs. Otherwise it
+    /// would bypass the policy.
     pub fn may_grant(&self, path: &Path) -> bool {
-        let own = [&self.operator.state_home, &self.operator.config_home];
-        self.trusted(path).is_some_and(|real| {
+        let own = [&self.host_env.state_home, &self.host_env.config_home];
+        self.real_if_trusted(path).is_some_and(|real| {
             path.to_str().is_some()
                 && !self.writable.iter().any(|place| place.starts_with(&real))
                 && !own.iter().any(|folder| real.starts_with(folder))
@@ -58,33 +62,35 @@ impl<'a> Ground<'a> {
     }
 
     pub fn read(&self, path: &Path) -> Option<String> {
-        read_text(&self.trusted(path)?)
+        read_text(&self.real_if_trusted(path)?)
     }
 
-    /// TOML or JSON, by its name.
+    /// Parses a trusted file as TOML if its name ends in `.toml`, and otherwise as JSON.
     pub fn settings(&self, path: &Path) -> Option<Value> {
         let text = self.read(path)?;
-        match path.extension().is_some_and(|extension| extension == "toml") {
-            true => toml::from_str(&text).ok(),
-            false => serde_json::from_str(&text).ok(),
+        if path.extension().is_some_and(|extension| extension == "toml") {
+            toml::from_str(&text).ok()
+        } else {
+            serde_json::from_str(&text).ok()
         }
     }
 
-    /// A path of the presets' data.
+    /// Expands a leading `~/` to the operator's home.
     pub fn path(&self, text: &str) -> PathBuf {
-        text.strip_prefix("~/").map_or_else(|| text.into(), |rest| self.operator.home.join(rest))
+        text.strip_prefix("~/").map_or_else(|| text.into(), |rest| self.host_env.home.join(rest))
     }
 }
 
-/// A path as a person would write it.
-pub fn shown(path: &Path, operator: &HostEnv) -> String {
+/// Returns a path as a person would write it, with `~` for the home.
+pub fn shown(path: &Path, host_env: &HostEnv) -> String {
     as_text(
-        path.strip_prefix(&operator.home)
+        path.strip_prefix(&host_env.home)
             .map_or_else(|_| path.into(), |rest| Path::new("~").join(rest)),
     )
 }
 
-/// A regular file, without a byte order mark. A pipe in its place must not hang the start.
+/// Reads a regular file, and drops any byte order mark. It opens without blocking, since a
+/// pipe in the file's place must not hang the start.
 pub(crate) fn read_text(path: &Path) -> Option<String> {
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
     read_file(rustix::fs::open(path, flags, Mode::empty()).ok()?.into())
@@ -97,7 +103,7 @@ pub(crate) fn read_file(file: std::fs::File) -> Option<String> {
     Some(text.strip_prefix('\u{feff}').map(String::from).unwrap_or(text))
 }
 
-/// What a folder holds, sorted. Nothing if it cannot be listed.
+/// Returns a folder's entries in sorted order, or nothing if it cannot be listed.
 pub(crate) fn children(folder: &Path) -> Vec<PathBuf> {
     let mut paths: Vec<_> =
         folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).collect();
@@ -109,17 +115,19 @@ pub(crate) fn links_in(folder: &Path) -> Vec<PathBuf> {
     children(folder).into_iter().filter(|child| child.is_symlink()).collect()
 }
 
-/// Level by level, without following a link, and not into what only packages and builds fill.
+/// Lists the entries below `top` breadth first, down to `depth` levels. It follows no link,
+/// and does not enter folders that hold only packages, build output or git's data.
 pub(crate) fn entries_below(top: PathBuf, depth: usize) -> Vec<PathBuf> {
-    const PASSED_OVER: [&str; 6] =
+    const SKIPPED: [&str; 6] =
         [".git/logs", ".git/objects", ".git/refs", "node_modules", "site-packages", "target"];
-    let (mut waiting, mut found) = (VecDeque::from([(top, depth)]), Vec::new());
+    let mut waiting = VecDeque::from([(top, depth)]);
+    let mut found = Vec::new();
     while let Some((folder, depth)) = waiting.pop_front() {
         for entry in
             folder.read_dir().into_iter().flatten().flatten().take(MAX_SEARCHED - found.len())
         {
             let path = entry.path();
-            let is_searched = depth > 1 && !PASSED_OVER.iter().any(|passed| path.ends_with(passed));
+            let is_searched = depth > 1 && !SKIPPED.iter().any(|passed| path.ends_with(passed));
             if is_searched && entry.file_type().is_ok_and(|kind| kind.is_dir()) {
                 waiting.push_back((path.clone(), depth - 1));
             }

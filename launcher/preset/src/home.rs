@@ -13,17 +13,19 @@ const PROMPT: &str = "PS1='(bulkhead) \\W\\$ '\n";
 
 pub(crate) struct Home {
     pub path: PathBuf,
-    /// Each is written at every start.
+    /// The name and text of each file that is written at every start.
     pub files: Vec<(String, String)>,
-    /// Each folder in this home, and the operator's that its Python should search too.
+    /// Pairs of a `site-packages` folder in this home and the operator's folder that it adds to
+    /// Python's search path.
     pub user_packages: Vec<(PathBuf, PathBuf)>,
     pub agent: Option<AgentFolder>,
 }
 
 pub(crate) struct AgentFolder {
     pub preset: String,
-    /// Its usual place in a home, which settings often spell out.
-    pub usual: PathBuf,
+    /// The folder's default place in a home. Settings often name that path, so it becomes a link
+    /// to `path`.
+    pub default_path: PathBuf,
     pub path: PathBuf,
     pub contents: Contents,
 }
@@ -35,7 +37,8 @@ impl AgentFolder {
 }
 
 impl Home {
-    /// `variables` are those that the agent will have.
+    /// Fills the home and the agent's folder. `variables` is the environment that the agent will
+    /// have.
     pub fn furnish(&self, box_dir: &Path, variables: &BTreeMap<String, String>) -> Result<()> {
         let failed = |folder: &Path, error: io::Error| {
             format!(
@@ -58,7 +61,9 @@ impl Home {
 
     fn put(&self, variables: &BTreeMap<String, String>) -> io::Result<()> {
         let home = Folder::open(&self.path)?;
-        self.files.iter().try_for_each(|(name, text)| home.write(name, text))?;
+        for (name, text) in &self.files {
+            home.write(name, text)?;
+        }
         let path = quoting::shell(variables.get("PATH").map_or("", String::as_str));
         let profile = format!(
             "# Each start of the box writes this file anew. /etc/profile may have replaced PATH.\n\
@@ -71,8 +76,8 @@ impl Home {
         for (inside, outside) in &self.user_packages {
             home.enter(inside)?.write("bulkhead.pth", &format!("{}\n", outside.display()))?;
         }
-        let Some(AgentFolder { usual, path, .. }) = &self.agent else { return Ok(()) };
-        let name = usual.file_name().unwrap_or_default().to_string_lossy();
-        home.enter(usual.parent().unwrap_or(usual))?.link(&name, path)
+        let Some(AgentFolder { default_path, path, .. }) = &self.agent else { return Ok(()) };
+        let name = default_path.file_name().unwrap_or_default().to_string_lossy();
+        home.enter(default_path.parent().unwrap_or(default_path))?.link(&name, path)
     }
 }

@@ -1,4 +1,5 @@
-//! A label goes by a file's real path. This adds the places that hooks, settings and `.env` files are linked to.
+//! Labels the targets of linked hooks, settings and `.env` files. A label matches a file's real
+//! path, so without this a link would escape it.
 
 use std::path::{Path, PathBuf};
 
@@ -8,94 +9,122 @@ use bulkhead_sandbox::links_along;
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 
 use crate::catalog::Agent;
-use crate::ground::{Ground, children, links_in};
-use crate::offer::Offer;
+use crate::ground::{TrustedPaths, children, links_in};
+use crate::overlay::PresetOverlay;
 use crate::quoting;
 
 pub(crate) const GIT: &str = "git_runs";
 pub(crate) const SETTINGS: &str = "hook_settings";
 const FOLDERS: &str = "hook_folders";
 const LINKED_ENV: &str = "linked_env";
-const HARMLESS: [&str; 4] = [".dist", ".example", ".sample", ".template"];
+const TEMPLATE_SUFFIXES: [&str; 4] = [".dist", ".example", ".sample", ".template"];
 
-pub(crate) fn offer(
-    offer: &mut Offer,
-    ground: &Ground<'_>,
+pub(crate) fn add_to_overlay(
+    overlay: &mut PresetOverlay,
+    trusted_paths: &TrustedPaths<'_>,
     config: &Config,
     agents: &[Agent],
     git_runs: Vec<PathBuf>,
 ) {
-    protect(offer, ground, GIT, git_runs);
+    protect(overlay, trusted_paths, GIT, git_runs);
 
-    // The operator's own, when the project is where their dotfiles are kept.
+    // The operator's own agent settings need the label too, when the project is where their
+    // dotfiles are kept.
     let states = agents.iter().filter_map(|agent| agent.state.as_ref());
     let own = states.flat_map(|state| {
-        let (folder, extracts) = (
-            state.outside(ground),
-            state.extract.iter().map(|extract| ground.path(&extract.otherwise)),
-        );
+        let folder = state.outside(trusted_paths);
+        let extracts = state.extract.iter().map(|extract| trusted_paths.path(&extract.otherwise));
         state.copy.iter().chain(&state.share).map(move |name| folder.join(name)).chain(extracts)
     });
     protect(
-        offer,
-        ground,
+        overlay,
+        trusted_paths,
         SETTINGS,
-        own.chain(labelled_near_the_top(ground.workspace, config)).collect(),
+        own.chain(labelled_near_the_top(trusted_paths.workspace, config)).collect(),
     );
 
-    for link in links_in(ground.workspace) {
-        let (name, target) = (as_text(link.file_name().unwrap_or_default()), real(&link));
-        if !ground.is_writable(&target) || target == ground.workspace || target.to_str().is_none() {
+    for link in links_in(trusted_paths.workspace) {
+        let name = as_text(link.file_name().unwrap_or_default());
+        let target = real_path(&link);
+        if !trusted_paths.is_writable(&target)
+            || target == trusted_paths.workspace
+            || target.to_str().is_none()
+        {
             continue;
         }
         let is_env = name == ".env" || name.starts_with(".env.");
-        if is_env && target.is_file() && HARMLESS.iter().all(|ending| !name.ends_with(ending)) {
-            offer.label(LINKED_ENV, quoting::glob(&target));
+        if is_env
+            && target.is_file()
+            && TEMPLATE_SUFFIXES.iter().all(|ending| !name.ends_with(ending))
+        {
+            overlay.label(LINKED_ENV, quoting::glob(&target));
         } else if [".claude", ".cursor", ".gemini", ".vscode"].contains(&name.as_str()) {
-            repeat_labels(offer, config, &name, &target);
-            offer.label(FOLDERS, quoting::glob(&target));
+            repeat_labels(overlay, config, &name, &target);
+            overlay.label(FOLDERS, quoting::glob(&target));
         }
     }
 
-    // The rules of this and of every other project.
-    let configs = real(&ground.operator.config_home);
-    offer.deny.extend(ground.is_writable(&configs).then_some(configs));
+    // This folder holds the rules of every project, so the box must not reach it.
+    let configs = real_path(&trusted_paths.host_env.config_home);
+    if trusted_paths.is_writable(&configs) {
+        overlay.deny.insert(configs);
+    }
 }
 
-/// A single hook in a folder is often a link to a script in the project.
-fn protect(offer: &mut Offer, ground: &Ground<'_>, label: &str, paths: Vec<PathBuf>) {
+/// Puts `label` on each of `paths` that the box can write, and on the links that lead to it.
+/// Links inside each path are followed too, since a hook is often a link to a script in the
+/// project.
+fn protect(
+    overlay: &mut PresetOverlay,
+    trusted_paths: &TrustedPaths<'_>,
+    label: &str,
+    paths: Vec<PathBuf>,
+) {
     let with_links = paths.into_iter().flat_map(|path| links_in(&path).into_iter().chain([path]));
     let is_exposed = |path: &PathBuf| {
-        ground.is_writable(path) && path != ground.workspace && path.to_str().is_some()
+        trusted_paths.is_writable(path)
+            && path != trusted_paths.workspace
+            && path.to_str().is_some()
     };
     for path in with_links {
-        let (links, real) = (links_along(&path).into_iter().map(|(link, _)| link), real(&path));
-        for place in links.chain([real]).filter(is_exposed) {
-            offer.label(label, itself(&place));
+        let links = links_along(&path).into_iter().map(|(link, _)| link);
+        let real_path = real_path(&path);
+        for place in links.chain([real_path]).filter(is_exposed) {
+            overlay.label(label, literal_pattern(&place));
             // A link in place of a folder on the way would lead to another hook.
-            let above =
-                place.ancestors().skip(1).find(|above| above.parent() == Some(ground.workspace));
-            above
-                .filter(|top| !top.ends_with(".git"))
-                .inspect(|top| offer.label(FOLDERS, itself(top)));
+            let above = place
+                .ancestors()
+                .skip(1)
+                .find(|above| above.parent() == Some(trusted_paths.workspace));
+            if let Some(top) = above
+                && !top.ends_with(".git")
+            {
+                overlay.label(FOLDERS, literal_pattern(top));
+            }
         }
     }
 }
 
-/// A label follows a link that comes before its first wildcard, and this must not.
-fn itself(path: &Path) -> String {
-    let [folder, name] = [path.parent(), path.file_name().map(Path::new)]
-        .map(|part| quoting::glob(part.unwrap_or(path)));
+/// Returns a pattern for the path itself, even if it is a link. A label resolves the links
+/// before its first wildcard, so a link's name is put in braces, which count as one.
+fn literal_pattern(path: &Path) -> String {
+    let folder = quoting::glob(path.parent().unwrap_or(path));
+    let name = quoting::glob(path.file_name().map_or(path, Path::new));
     let name = name.replace(',', "[,]");
     if path.is_symlink() { format!("{folder}/{{{name}}}") } else { quoting::glob(path) }
 }
 
 /// Repeats at `target` each pattern that starts `**/<name>`.
-pub(crate) fn repeat_labels(offer: &mut Offer, config: &Config, name: &str, target: &Path) {
+pub(crate) fn repeat_labels(
+    overlay: &mut PresetOverlay,
+    config: &Config,
+    name: &str,
+    target: &Path,
+) {
     let any = format!("{}/**/{name}", quoting::glob(&config.workspace));
     for label in &config.labels {
         for rest in label.patterns.iter().filter_map(|pattern| pattern.strip_prefix(&any)) {
-            offer.label(&label.name, format!("{}{rest}", quoting::glob(target)));
+            overlay.label(&label.name, format!("{}{rest}", quoting::glob(target)));
         }
     }
 }
@@ -123,6 +152,6 @@ fn labelled_near_the_top(workspace: &Path, config: &Config) -> Vec<PathBuf> {
 }
 
 /// Where a path leads, or will once it exists.
-fn real(path: &Path) -> PathBuf {
+fn real_path(path: &Path) -> PathBuf {
     bulkhead_config::resolve(path).unwrap_or_else(|| path.into())
 }

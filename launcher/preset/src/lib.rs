@@ -14,7 +14,7 @@ mod home;
 mod hooks;
 mod login;
 mod models;
-mod offer;
+mod overlay;
 mod portable;
 mod project;
 mod quoting;
@@ -35,10 +35,10 @@ use catalog::Catalog;
 use choice::Choice;
 pub use committed::CommittedLabels;
 pub use flags::Flags;
-use ground::Ground;
+use ground::TrustedPaths;
 pub use ground::shown;
 use home::{AgentFolder, Home};
-use offer::Offer;
+use overlay::PresetOverlay;
 pub use project::Project;
 pub use rules::Host;
 use state::AgentState;
@@ -48,8 +48,8 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 /// The values of `preset` and `--preset`.
 pub const PRESETS: [&str; 6] = ["auto", "claude", "codex", "pi", "strands", "general"];
 
-/// Of the hooks that a run has left behind.
-const MAX_NAMED: usize = 20;
+/// The most hooks that are named in warnings after a run has left new ones behind.
+const MAX_HOOK_WARNINGS: usize = 20;
 
 /// What a box is started for.
 #[derive(Clone, Copy)]
@@ -64,7 +64,7 @@ pub enum Job<'a> {
 /// A config that is ready to run.
 pub struct Prepared {
     pub config: Config,
-    /// For the end of the agent's command.
+    /// Arguments to append to the agent's command.
     pub args: Vec<OsString>,
     pub preset: Option<Preset>,
 }
@@ -73,9 +73,9 @@ pub struct Prepared {
 pub struct Preset {
     pub name: String,
     pub model_hosts: Vec<Host>,
-    /// Why the agent could not work, in one line.
+    /// If the agent cannot work, as when it has no key, the reason in one line.
     pub lack: Option<String>,
-    /// As `box.toml` and `policy.dw` would say it.
+    /// The added settings and rules, in the formats of `box.toml` and `policy.dw`.
     layer: Layer,
     home: Home,
     masked: Vec<PathBuf>,
@@ -84,7 +84,8 @@ pub struct Preset {
 }
 
 impl Preset {
-    /// Ends a new config and its policy with what the preset adds to each, as a comment.
+    /// Appends a comment to a new config and to its policy, which shows what the preset adds to
+    /// each.
     pub fn describe_in(&self, config: &Path, policy: &Path) -> Result<()> {
         let heading = format!(
             "When this file was written, the preset {} added this. It is found anew at each start.",
@@ -124,15 +125,16 @@ impl Preset {
         self.home.exchange_login(&config.box_dir)
     }
 
-    /// For when the box has stopped. Gives the operator a log-in that the agent has renewed, and returns warnings.
+    /// Finishes a run after the box has stopped. Gives the operator a log-in that the agent has
+    /// renewed, and returns warnings.
     pub fn put_away(&self, config: &Config) -> Vec<String> {
         let mut warnings = Vec::from_iter(
             self.exchange_login(config).unwrap_or_else(|error| Some(error.to_string())),
         );
         if let Some(before) = &self.frozen {
             let made =
-                portable::run_outside(config).0.into_iter().filter(|path| !before.contains(path));
-            warnings.extend(made.take(MAX_NAMED).map(|path| {
+                portable::find_hooks(config).0.into_iter().filter(|path| !before.contains(path));
+            warnings.extend(made.take(MAX_HOOK_WARNINGS).map(|path| {
                 format!("{} has appeared during this run, and would be obeyed outside the box; read it first", path.display())
             }));
         }
@@ -140,9 +142,10 @@ impl Preset {
     }
 }
 
-/// Creates only the box's own empty folders.
-pub fn prepare(path: &Path, operator: &HostEnv, flags: &Flags, job: Job<'_>) -> Result<Prepared> {
-    let (in_file, has_command) = bulkhead_config::read_preset(path, operator, &PRESETS)?;
+/// Loads the config at `path` with the flags and the preset applied. It creates nothing but
+/// the box's own empty folders.
+pub fn prepare(path: &Path, host_env: &HostEnv, flags: &Flags, job: Job<'_>) -> Result<Prepared> {
+    let (in_file, has_command) = bulkhead_config::read_preset(path, host_env, &PRESETS)?;
     let preset = flags.preset.clone().or(in_file);
     let (program, args) = match job {
         Job::Arguments(words) if has_command || preset.is_none() => (None, words),
@@ -153,57 +156,56 @@ pub fn prepare(path: &Path, operator: &HostEnv, flags: &Flags, job: Job<'_>) -> 
         }
         Job::Arguments(words) | Job::Command(words) => words
             .split_first()
-            .map_or((None, words), |(first, rest)| (Some(find(first, operator)), rest)),
+            .map_or((None, words), |(first, rest)| (Some(find(first, host_env)), rest)),
         Job::Shell => {
             ((preset.is_some() && !has_command).then(|| Ok("/bin/sh".into())), [].as_slice())
         }
     };
-    let mut layers = flags.layers(operator);
+    let mut layers = flags.layers(host_env);
     if let Some(program) = program.transpose()? {
         layers.push(agent_layer(
             &as_text(program.file_name().unwrap_or_default()),
             json!({ "command": [program] }),
         )?);
     }
-    let config = bulkhead_config::load_with(path, operator, &layers)?;
+    let config = bulkhead_config::load_with(path, host_env, &layers)?;
     let Some(name) = preset else {
         return Ok(Prepared { config, args: args.to_vec(), preset: None });
     };
 
     // A shell is not the agent, and needs neither its log-in nor its settings.
     let name = if matches!(job, Job::Shell) && flags.preset.is_none() { "general" } else { &name };
-    let (mut preset, own, warnings) = apply(name, &config, operator, args)?;
-    layers.extend([own, preset.layer.clone()]);
-    let mut config = bulkhead_config::load_with(path, operator, &layers)?;
+    let (mut preset, required, warnings) = apply(name, &config, host_env, args)?;
+    layers.extend([required, preset.layer.clone()]);
+    let mut config = bulkhead_config::load_with(path, host_env, &layers)?;
     config.warnings.extend(warnings);
     let mut frozen = Vec::new();
     if config.engine == Engine::Portable {
-        let (found, warning) = portable::run_outside(&config);
+        let (found, warning) = portable::find_hooks(&config);
         config.warnings.extend(warning);
-        frozen.extend(found.iter().cloned().chain(portable::usual_places(&config)));
+        frozen.extend(found.iter().cloned().chain(portable::default_hook_paths(&config)));
         preset.frozen = Some(found);
     }
     if let Some(agent) = &mut config.agent {
-        // A grant of the file itself is the operator's word.
+        // A file that the operator has granted by name is neither masked nor frozen.
         let is_named = |path: &&PathBuf| {
             agent.grants.iter().any(|grant| grant.path == **path && !grant.from_preset)
         };
         let unnamed =
             |paths: &[PathBuf]| paths.iter().filter(|path| !is_named(path)).cloned().collect();
-        (agent.masked, agent.frozen) = (unnamed(&preset.masked), unnamed(&frozen));
+        agent.masked = unnamed(&preset.masked);
+        agent.frozen = unnamed(&frozen);
     }
     Ok(Prepared { config, args: args.to_vec(), preset: Some(preset) })
 }
 
-/// As the operator's shell would.
-pub fn find(typed: &OsStr, operator: &HostEnv) -> Result<PathBuf> {
+/// Finds a command as the operator's shell would.
+pub fn find(typed: &OsStr, host_env: &HostEnv) -> Result<PathBuf> {
     let name = typed.to_str().ok_or("the command's name is not UTF-8")?;
-    let found = match name.contains('/') {
-        true => Some(operator.cwd.join(name).components().collect::<PathBuf>())
-            .filter(|path| path.exists()),
-        false => {
-            bulkhead_config::find_on_path(name, operator.path.as_deref().unwrap_or("/usr/bin:/bin"))
-        }
+    let found = if name.contains('/') {
+        Some(host_env.cwd.join(name).components().collect::<PathBuf>()).filter(|path| path.exists())
+    } else {
+        bulkhead_config::find_on_path(name, host_env.path.as_deref().unwrap_or("/usr/bin:/bin"))
     };
     let Some(found) = found else {
         let agents = Catalog::load()?.agents;
@@ -230,11 +232,12 @@ fn agent_layer(origin: &str, agent: serde_json::Value) -> Result<Layer> {
     })
 }
 
-/// Also gives the layer that the box cannot do without, and the warnings.
+/// Builds the preset for a loaded config. Returns the preset, whose own layer is optional,
+/// then a layer that the box requires, then the warnings.
 fn apply(
     name: &str,
     config: &Config,
-    operator: &HostEnv,
+    host_env: &HostEnv,
     args: &[OsString],
 ) -> Result<(Preset, Layer, Vec<String>)> {
     let Catalog { agents, providers, tools } = Catalog::load()?;
@@ -242,78 +245,91 @@ fn apply(
     let words = process.args.iter().map(PathBuf::from).chain(args.iter().map(PathBuf::from));
     let command: Vec<_> = [process.program.found.clone()].into_iter().chain(words).collect();
     let choice = choice::choose(&agents, name, &command, &config.workspace);
-    let Choice { agent, is_a_guess, is_named, script } = choice.ok_or("there is no preset")?;
+    let Choice { agent, is_guess, is_named, script } = choice.ok_or("there is no preset")?;
 
     let beside_box_dir = |name: &str| PathBuf::from(format!("{}-{name}", config.box_dir.display()));
-    let (ground, home, mut offer) =
-        (Ground::new(config, operator), beside_box_dir("home"), Offer::default());
+    let trusted_paths = TrustedPaths::new(config, host_env);
+    let home = beside_box_dir("home");
+    let mut overlay = PresetOverlay::default();
     let state = agent.state.as_ref().map(|data| AgentState {
         data,
-        outside: data.outside(&ground),
+        outside: data.outside(&trusted_paths),
         inside: beside_box_dir(&agent.name),
     });
     let own_folders: Vec<_> =
         [&home].into_iter().chain(state.iter().map(|state| &state.inside)).collect();
-    own_folders.iter().try_for_each(|folder| project::make_folder(folder))?;
+    for folder in &own_folders {
+        project::make_folder(folder)?;
+    }
 
     let own_path = tools.own_path.iter().map(|folder| as_text(home.join(folder)));
-    let path = [operator.path.clone().unwrap_or_else(|| "/usr/bin:/bin".into())]
+    let path = [host_env.path.clone().unwrap_or_else(|| "/usr/bin:/bin".into())]
         .into_iter()
         .chain(own_path);
-    offer.env.extend([
+    overlay.env.extend([
         ("HOME".into(), as_text(&home)),
         ("PATH".into(), path.collect::<Vec<_>>().join(":")),
     ]);
-    offer.env.extend(tools.env.clone().into_iter().chain(agent.env.clone()));
-    offer.pass(&[tools.pass.as_slice(), &agent.pass].concat());
-    toolchains::offer(&mut offer, &ground, &tools, agent, process);
+    overlay.env.extend(tools.env.clone().into_iter().chain(agent.env.clone()));
+    overlay.pass(&[tools.pass.as_slice(), &agent.pass].concat());
+    toolchains::add_to_overlay(&mut overlay, &trusted_paths, &tools, agent, process);
     for word in command.iter().map(as_text) {
         let is_unusable =
             agent.unusable.words.iter().any(|bad| word.rsplit('=').next() == Some(bad));
-        offer
-            .warnings
-            .extend(is_unusable.then(|| format!("{word} {}; leave it out", agent.unusable.why)));
+        if is_unusable {
+            overlay.warnings.push(format!("{word} {}; leave it out", agent.unusable.why));
+        }
     }
-    // A grant cannot have `..` in it.
-    let script = script.and_then(|script| ground.trusted(&script));
-    let is_chosen = script.inspect(|script| _ = offer.grant(&ground, script)).is_some() || is_named;
-    let models =
-        models::offer(&mut offer, &ground, config, agent, state.as_ref(), &providers, is_chosen)?;
-    let (files, git_runs) = git::offer(&mut offer, &ground, config, &tools.git);
-    hooks::offer(&mut offer, &ground, config, &agents, git_runs);
+    // The script is granted by its real path, since a grant cannot contain `..`.
+    let script = script.and_then(|script| trusted_paths.real_if_trusted(&script));
+    if let Some(script) = &script {
+        overlay.grant(&trusted_paths, script);
+    }
+    let is_chosen = script.is_some() || is_named;
+    let models = models::add_to_overlay(
+        &mut overlay,
+        &trusted_paths,
+        config,
+        agent,
+        state.as_ref(),
+        &providers,
+        is_chosen,
+    )?;
+    let (files, git_runs) = git::add_to_overlay(&mut overlay, &trusted_paths, config, &tools.git);
+    hooks::add_to_overlay(&mut overlay, &trusted_paths, config, &agents, git_runs);
     let agent_folder = state.as_ref().map(|state| AgentFolder {
         preset: agent.name.clone(),
-        usual: state.data.folder.trim_start_matches("~/").into(),
+        default_path: state.data.folder.trim_start_matches("~/").into(),
         path: state.inside.clone(),
-        contents: state.offer(&mut offer, &ground, models.uses_login),
+        contents: state.add_to_overlay(&mut overlay, &trusted_paths, models.uses_login),
     });
-    let user_packages = toolchains::user_packages(&mut offer, &ground);
+    let user_packages = toolchains::user_packages(&mut overlay, &trusted_paths);
     if config.engine == Engine::Portable {
-        portable::offer(&mut offer, config, agent, &own_folders);
+        portable::add_to_overlay(&mut overlay, config, agent, &own_folders);
     }
 
     let fixed = agent
         .args
         .iter()
-        .filter_map(|word| quoting::expand(word, |name| offer.env.get(name).cloned()));
+        .filter_map(|word| quoting::expand(word, |name| overlay.env.get(name).cloned()));
     let command: Vec<_> = [as_text(&process.program.found)]
         .into_iter()
         .chain(fixed)
         .chain(process.args.clone())
         .collect();
     let origin = format!("the preset {}", agent.name);
-    let own = agent_layer(
+    let required = agent_layer(
         &origin,
         json!({ "command": command, "filesystem": { "read": own_folders, "write": own_folders } }),
     )?;
     let preset = Preset {
         name: agent.name.clone(),
         model_hosts: models.hosts.into_iter().collect(),
-        lack: models.lack.filter(|_| !is_a_guess),
+        lack: if is_guess { None } else { models.lack },
         frozen: None,
-        masked: secrets::files_in(&offer.searched, &tools.git.ignore),
-        layer: offer.layer(origin)?,
+        masked: secrets::files_in(&overlay.searched, &tools.git.ignore),
+        layer: overlay.layer(origin)?,
         home: Home { path: home, files, user_packages, agent: agent_folder },
     };
-    Ok((preset, own, offer.warnings))
+    Ok((preset, required, overlay.warnings))
 }

@@ -15,21 +15,22 @@ const CONFIG: &str = "box.toml";
 const POLICY: &str = "policy.dw";
 const CONFIG_TEMPLATE: &str = include_str!("../data/box.toml");
 const POLICY_TEXT: &str = include_str!("../data/policy.dw");
-const MADE_ANEW: &str = "Each run writes this file anew. `bulkhead init` gives you one to edit.";
+const GENERATED_NOTICE: &str =
+    "Each run writes this file anew. `bulkhead init` gives you one to edit.";
 const MAX_NAME_CHARACTERS: usize = 32;
 
 pub struct Project<'a> {
-    operator: &'a HostEnv,
+    host_env: &'a HostEnv,
     name: String,
     state: PathBuf,
 }
 
 impl<'a> Project<'a> {
     /// The box of the current folder.
-    pub fn current(operator: &'a HostEnv) -> Result<Self> {
-        let state = operator.state_home.join(place(&operator.cwd));
-        let project = Self { operator, name: name(&operator.cwd), state };
-        bulkhead_config::check_current_folder(operator, &project.state).map_err(|cause| {
+    pub fn current(host_env: &'a HostEnv) -> Result<Self> {
+        let state = host_env.state_home.join(project_subfolder(&host_env.cwd));
+        let project = Self { host_env, name: name(&host_env.cwd), state };
+        bulkhead_config::check_current_folder(host_env, &project.state).map_err(|cause| {
             format!("{cause}, so it cannot be the project; change to a project's folder")
         })?;
         Ok(project)
@@ -37,10 +38,11 @@ impl<'a> Project<'a> {
 
     /// Where `init` writes its config.
     pub fn own_config(&self) -> PathBuf {
-        own_config(self.operator, &self.operator.cwd)
+        own_config(self.host_env, &self.host_env.cwd)
     }
 
-    /// A link that leads nowhere counts, so that a lost config does not give way to the default one.
+    /// Whether `init` has written a config. A dangling link counts, so that a lost config is an
+    /// error and is not replaced by the default one.
     pub fn is_initialised(&self) -> bool {
         self.own_config().symlink_metadata().is_ok()
     }
@@ -49,7 +51,7 @@ impl<'a> Project<'a> {
     pub fn config(&self) -> Result<PathBuf> {
         let path = if self.is_initialised() { self.own_config() } else { self.state.join(CONFIG) };
         if path.symlink_metadata().is_err() {
-            let folder = shown(&self.operator.cwd, self.operator);
+            let folder = shown(&self.host_env.cwd, self.host_env);
             return Err(format!(
                 "no box has run in {folder}; change to a project's folder, or pass --config"
             )
@@ -71,16 +73,19 @@ impl<'a> Project<'a> {
             folder = self.state.join(number.to_string());
         }
         make_folder(&folder)?;
-        let config = format!("# {MADE_ANEW}\n\n{}", self.config_text(&folder, &[])?);
-        replace(&folder.join(POLICY), &format!("// {MADE_ANEW}\n\n{POLICY_TEXT}"))?;
+        let config = format!("# {GENERATED_NOTICE}\n\n{}", self.config_text(&folder, &[])?);
+        replace(&folder.join(POLICY), &format!("// {GENERATED_NOTICE}\n\n{POLICY_TEXT}"))?;
         replace(&folder.join(CONFIG), &config)?;
         Ok(folder.join(CONFIG))
     }
 
     /// A folder above this one whose rules a person might expect to apply here.
     pub fn initialised_ancestor(&self) -> Option<&Path> {
-        let mut above = self.operator.cwd.ancestors().skip(1).filter(|_| !self.is_initialised());
-        above.find(|folder| own_config(self.operator, folder).exists())
+        if self.is_initialised() {
+            return None;
+        }
+        let mut above = self.host_env.cwd.ancestors().skip(1);
+        above.find(|folder| own_config(self.host_env, folder).exists())
     }
 
     /// Writes a config and, beside it, a policy. Replaces neither. Returns the policy's path.
@@ -89,18 +94,20 @@ impl<'a> Project<'a> {
         if let Some(found) =
             [config, &policy].into_iter().find(|file| file.symlink_metadata().is_ok())
         {
-            let found = shown(found, self.operator);
+            let found = shown(found, self.host_env);
             return Err(
                 format!("{found} is there already; edit it, or remove it to start again").into()
             );
         }
         let heading = format!(
             "# The box of {}. Each run reads this file and policy.dw.",
-            quoting::toml(&as_text(&self.operator.cwd)).replace('\n', " ")
+            quoting::toml(&as_text(&self.host_env.cwd)).replace('\n', " ")
         );
         let text = format!("{heading}\n\n{}", self.config_text(&self.state, command)?);
         make_folder(&self.state)?;
-        config.parent().map(make_folder).transpose()?;
+        if let Some(parent) = config.parent() {
+            make_folder(parent)?;
+        }
         replace(&policy, POLICY_TEXT)?;
         replace(config, &text)?;
         Ok(policy)
@@ -111,8 +118,8 @@ impl<'a> Project<'a> {
         let text = quoting::expand(CONFIG_TEMPLATE, |name| {
             Some(match name {
                 "NAME" => quoting::toml(&self.name),
-                "BOX_DIR" => quoting::toml(&shown(&state.join("box"), self.operator)),
-                "WORKSPACE" => quoting::toml(&shown(&self.operator.cwd, self.operator)),
+                "BOX_DIR" => quoting::toml(&shown(&state.join("box"), self.host_env)),
+                "WORKSPACE" => quoting::toml(&shown(&self.host_env.cwd, self.host_env)),
                 _ if words.is_empty() => {
                     "# What a bare `bulkhead run` starts.\n# command = [\"claude\"]".into()
                 }
@@ -126,15 +133,16 @@ impl<'a> Project<'a> {
     }
 }
 
-fn own_config(operator: &HostEnv, folder: &Path) -> PathBuf {
-    operator.config_home.join(place(folder)).join(CONFIG)
+fn own_config(host_env: &HostEnv, folder: &Path) -> PathBuf {
+    host_env.config_home.join(project_subfolder(folder)).join(CONFIG)
 }
 
-fn place(folder: &Path) -> PathBuf {
+fn project_subfolder(folder: &Path) -> PathBuf {
     Path::new("projects").join(bulkhead_config::folder_name(&name(folder), folder))
 }
 
-/// The folder's own, as far as a box can be called that.
+/// Returns the folder's name, reduced to the characters and the length that a box's name
+/// allows.
 fn name(folder: &Path) -> String {
     let own = as_text(folder.file_name().unwrap_or_default());
     let plain = own.chars().map(|c| if c.is_ascii_alphanumeric() || c == '_' { c } else { '-' });
@@ -147,7 +155,8 @@ pub(crate) fn make_folder(path: &Path) -> Result<()> {
     Ok(made.map_err(|error| format!("cannot create {}: {error}", path.display()))?)
 }
 
-/// In one step, since another run may be reading it. A power cut leaves the old text or the new.
+/// Replaces a file atomically, since another run may be reading it. A power cut leaves the
+/// old text or the new.
 pub(crate) fn replace(path: &Path, text: &str) -> Result<()> {
     let write = || -> std::io::Result<()> {
         if fs::read(path).is_ok_and(|old| old == text.as_bytes()) {

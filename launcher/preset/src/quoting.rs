@@ -1,4 +1,5 @@
-//! Text as TOML, a glob, a shell or git reads it back, and `${NAME}` in the presets' data.
+//! Quotes text for TOML, a glob, a shell or a git config, and expands `${NAME}` in the presets'
+//! data.
 
 use std::path::Path;
 
@@ -21,6 +22,7 @@ pub(crate) fn git(text: &str) -> String {
     format!("\"{}\"", text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"))
 }
 
+/// Expands each `${NAME}`, and each `${NAME: -N}` to the value's last N characters. Returns
 /// `None` if a variable is not set. A value is never searched for further names.
 pub(crate) fn expand(text: &str, variable: impl Fn(&str) -> Option<String>) -> Option<String> {
     let mut pieces = text.split("${");

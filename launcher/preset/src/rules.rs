@@ -43,7 +43,12 @@ impl fmt::Display for Host {
             (_, true) => write!(formatter, "[{}]", self.name)?,
             _ => formatter.write_str(&self.name)?,
         }
-        self.port.filter(|port| *port != 443).map_or(Ok(()), |port| write!(formatter, ":{port}"))
+        if let Some(port) = self.port
+            && port != 443
+        {
+            write!(formatter, ":{port}")?;
+        }
+        Ok(())
     }
 }
 
@@ -52,7 +57,7 @@ impl Host {
         &self.name
     }
 
-    /// 443 if any port would do.
+    /// Returns the port, or 443 for a host that is permitted on any port.
     pub fn port(&self) -> u16 {
         self.port.unwrap_or(443)
     }
@@ -65,17 +70,22 @@ impl Host {
     fn condition(&self) -> String {
         let port =
             self.port.map(|port| format!(" && context.input.port == {port}")).unwrap_or_default();
-        match self.is_domain {
-            true => format!("context.input.host like \"*.{}\"{port}", self.name),
-            false => format!("context.input.host == \"{}\"{port}", self.name),
+        if self.is_domain {
+            format!("context.input.host like \"*.{}\"{port}", self.name)
+        } else {
+            format!("context.input.host == \"{}\"{port}", self.name)
         }
     }
 }
 
 impl Server {
-    /// `None` also for a URL with a password, which must not reach the box.
+    /// Parses an http or https URL. A URL with a password gives `None`, since that must not reach
+    /// the box.
     pub fn of(url: &str) -> Option<Self> {
-        let url: http::Uri = url.parse().ok().filter(|_| !url.contains(['"', '\\', '$']))?;
+        if url.contains(['"', '\\', '$']) {
+            return None;
+        }
+        let url: http::Uri = url.parse().ok()?;
         let is_plain = match url.scheme_str()? {
             "http" => true,
             "https" => false,
@@ -94,7 +104,8 @@ pub(crate) const DOWNLOADS_ONLY: &str = r#"
 unless { context.input has method && !["GET", "HEAD"].contains(context.input.method) }
 unless { context.input has body_bytes && context.input.body_bytes > 0 }"#;
 
-/// Nothing if there is no host.
+/// Returns a rule that permits connections and requests to `hosts`, or an empty string if
+/// there is none.
 pub(crate) fn permit(id: &str, hosts: &BTreeSet<Host>, conditions: &str) -> String {
     if hosts.is_empty() {
         return String::new();

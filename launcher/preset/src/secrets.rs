@@ -8,16 +8,19 @@ use serde_json::Value;
 
 use crate::ground::entries_below;
 
-const ENDINGS: [&str; 6] = ["authorization", "key", "pass", "password", "secret", "token"];
-/// Shorter ones are dummies, such as `ollama`, or the names of keys on a keyboard.
-const SHORTEST: usize = 16;
+const SECRET_KEY_SUFFIXES: [&str; 6] =
+    ["authorization", "key", "pass", "password", "secret", "token"];
+/// A shorter value is a dummy, such as `ollama`, or the name of a key on a keyboard.
+const MIN_SECRET_BYTES: usize = 16;
 
-/// The dotted keys of such values.
+/// Returns the dotted key of each value in `settings` that looks like a secret.
 pub(crate) fn keys_in(settings: &Value) -> Vec<String> {
     let mut found = Vec::new();
     for (key, value) in settings.as_object().into_iter().flatten() {
         match value {
-            Value::String(text) if is_named_so(key) && is_literal(text) => found.push(key.clone()),
+            Value::String(text) if is_secret_name(key) && is_literal(text) => {
+                found.push(key.clone())
+            }
             Value::Array(words) if has_a_secret_option(words) => found.push(key.clone()),
             _ => found.extend(keys_in(value).iter().map(|inner| format!("{key}.{inner}"))),
         }
@@ -25,17 +28,20 @@ pub(crate) fn keys_in(settings: &Value) -> Vec<String> {
     found
 }
 
-/// The files with these names, which are written as in `.gitignore`. Each folder is searched to its depth.
+/// Finds the files that match `names`, which are patterns as in `.gitignore`. Each folder is
+/// searched to its own depth.
 pub(crate) fn files_in(folders: &BTreeMap<PathBuf, usize>, names: &[String]) -> Vec<PathBuf> {
-    let [secret, harmless] = [false, true].map(|negated| -> GlobSet {
+    let glob_set = |negated: bool| -> GlobSet {
         let mut globs = GlobSetBuilder::new();
         for name in names.iter().filter(|name| name.starts_with('!') == negated) {
-            Glob::new(name.trim_start_matches('!'))
-                .into_iter()
-                .for_each(|glob| _ = globs.add(glob));
+            if let Ok(glob) = Glob::new(name.trim_start_matches('!')) {
+                globs.add(glob);
+            }
         }
         globs.build().unwrap_or_default()
-    });
+    };
+    let secret = glob_set(false);
+    let harmless = glob_set(true);
     let is_secret = |path: &PathBuf| {
         path.file_name().is_some_and(|name| secret.is_match(name) && !harmless.is_match(name))
     };
@@ -45,19 +51,19 @@ pub(crate) fn files_in(folders: &BTreeMap<PathBuf, usize>, names: &[String]) -> 
     found.filter_map(|path| path.canonicalize().ok().filter(|real| real.is_file())).collect()
 }
 
-fn is_named_so(key: &str) -> bool {
-    ENDINGS.iter().any(|ending| key.to_ascii_lowercase().ends_with(ending))
+fn is_secret_name(key: &str) -> bool {
+    SECRET_KEY_SUFFIXES.iter().any(|ending| key.to_ascii_lowercase().ends_with(ending))
 }
 
-/// As in `--api-key VALUE` and `--api-key=VALUE`.
+/// Whether a command line holds a secret, as in `--api-key VALUE` or `--api-key=VALUE`.
 fn has_a_secret_option(words: &[Value]) -> bool {
     let words: Vec<_> =
         words.iter().filter_map(Value::as_str).flat_map(|word| word.splitn(2, '=')).collect();
-    words.array_windows().any(|[name, value]| is_named_so(name) && is_literal(value))
+    words.array_windows().any(|[name, value]| is_secret_name(name) && is_literal(value))
 }
 
 fn is_literal(text: &str) -> bool {
-    text.len() >= SHORTEST
+    text.len() >= MIN_SECRET_BYTES
         && !names_a_variable(text)
         && !text.starts_with(['!', '/', '~'])
         && !text.contains("${")

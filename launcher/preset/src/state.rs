@@ -11,27 +11,28 @@ use serde_json::{Value, json};
 
 use crate::catalog::{Extract, State};
 use crate::folder::Folder;
-use crate::ground::{Ground, links_in, read_text, variable};
+use crate::ground::{TrustedPaths, links_in, read_text, variable};
 use crate::login::LentLogin;
-use crate::offer::Offer;
+use crate::overlay::PresetOverlay;
 use crate::{quoting, secrets, shown};
 
-/// A skill may have a `.env` of its own.
+/// How deep a shared folder is searched for secret files, since a skill may have a `.env` of
+/// its own.
 const SHARED_DEPTH: usize = 4;
 
 pub(crate) struct AgentState<'a> {
     pub data: &'a State,
     /// The operator's folder.
     pub outside: PathBuf,
-    /// The box's.
+    /// The box's folder.
     pub inside: PathBuf,
 }
 
-/// What goes into the box's folder, once the box is ours alone.
+/// What is put into the box's folder, once the launcher holds the box's lock.
 #[derive(Default)]
 pub(crate) struct Contents {
     folder: PathBuf,
-    /// Each with the operator's text, if they have that file.
+    /// The name of each file to copy, with its text if the operator has that file.
     copies: Vec<(String, Option<String>)>,
     extracts: Vec<Extracted>,
     links: Vec<(String, PathBuf)>,
@@ -52,17 +53,19 @@ struct Extracted {
 }
 
 impl State {
-    pub fn outside(&self, ground: &Ground<'_>) -> PathBuf {
-        variable(&self.variable)
-            .map_or_else(|| ground.path(&self.folder), |named| ground.operator.cwd.join(named))
+    pub fn outside(&self, trusted_paths: &TrustedPaths<'_>) -> PathBuf {
+        variable(&self.variable).map_or_else(
+            || trusted_paths.path(&self.folder),
+            |named| trusted_paths.host_env.cwd.join(named),
+        )
     }
 }
 
 impl AgentState<'_> {
-    pub fn url_of(&self, ground: &Ground<'_>, provider: &str) -> Option<String> {
+    pub fn url_of(&self, trusted_paths: &TrustedPaths<'_>, provider: &str) -> Option<String> {
         let setting = self.data.url.as_ref().filter(|setting| setting.provider == provider)?;
         Some(
-            ground
+            trusted_paths
                 .settings(&self.outside.join(&setting.file))?
                 .pointer(&setting.pointer)?
                 .as_str()?
@@ -71,57 +74,75 @@ impl AgentState<'_> {
     }
 
     /// The operator's log-in file and its content, if that holds anything.
-    pub fn login(&self, ground: &Ground<'_>) -> Option<(PathBuf, Value)> {
+    pub fn login(&self, trusted_paths: &TrustedPaths<'_>) -> Option<(PathBuf, Value)> {
         let path = self.outside.join(&self.data.login.as_ref()?.file);
-        let content = ground
+        let content = trusted_paths
             .settings(&path)
             .filter(|content| content.as_object().is_some_and(|all| !all.is_empty()))?;
         Some((path, content))
     }
 
-    pub fn offer(&self, offer: &mut Offer, ground: &Ground<'_>, uses_login: bool) -> Contents {
-        offer.env.insert(self.data.variable.clone(), as_text(&self.inside));
+    pub fn add_to_overlay(
+        &self,
+        overlay: &mut PresetOverlay,
+        trusted_paths: &TrustedPaths<'_>,
+        uses_login: bool,
+    ) -> Contents {
+        overlay.env.insert(self.data.variable.clone(), as_text(&self.inside));
         let seeds =
             self.data.seed.iter().map(|seed| (seed.file.clone(), seed.json.clone())).collect();
         let mut contents = Contents { folder: self.inside.clone(), seeds, ..Contents::default() };
         for name in &self.data.copy {
             let path = self.outside.join(name);
-            contents.copies.push((name.clone(), ground.read(&path)));
-            warn_of_secrets(offer, ground, &path, &ground.settings(&path).unwrap_or_default());
+            contents.copies.push((name.clone(), trusted_paths.read(&path)));
+            warn_of_secrets(
+                overlay,
+                trusted_paths,
+                &path,
+                &trusted_paths.settings(&path).unwrap_or_default(),
+            );
         }
         for extract in &self.data.extract {
-            let ((path, parts), mut values) = (self.extract(ground, extract), json!({}));
-            parts.iter().for_each(|part| part.apply(&mut values));
-            warn_of_secrets(offer, ground, &path, &values);
+            let (path, parts) = self.extract(trusted_paths, extract);
+            let mut values = json!({});
+            for part in &parts {
+                part.apply(&mut values);
+            }
+            warn_of_secrets(overlay, trusted_paths, &path, &values);
             contents.extracts.extend(parts);
         }
         for name in &self.data.share {
             let path = self.outside.join(name);
-            if !offer.grant(ground, &path) {
+            if !overlay.grant(trusted_paths, &path) {
                 contents.unlinked.push(name.clone());
                 continue;
             }
             // Dotfile managers link single skills and commands too.
-            offer.grant_links_in(ground, &path);
+            overlay.grant_links_in(trusted_paths, &path);
             let folders = links_in(&path).into_iter().chain([path.clone()]);
-            offer.searched.extend(folders.map(|folder| (folder, SHARED_DEPTH)));
+            overlay.searched.extend(folders.map(|folder| (folder, SHARED_DEPTH)));
             contents.links.push((name.clone(), path));
         }
         if let Some(login) = &self.data.login {
-            let path = ground.trusted(&self.outside.join(&login.file));
+            let path = trusted_paths.real_if_trusted(&self.outside.join(&login.file));
             contents.login = path.map(|path| LentLogin { shape: login.clone(), path });
             contents.withdrawn = (!uses_login).then(|| login.file.clone());
         }
         contents
     }
 
-    /// Also gives the operator's file.
-    fn extract(&self, ground: &Ground<'_>, extract: &Extract) -> (PathBuf, Vec<Extracted>) {
+    /// Returns the path of the operator's file, and the values that `extract` selects from it.
+    fn extract(
+        &self,
+        trusted_paths: &TrustedPaths<'_>,
+        extract: &Extract,
+    ) -> (PathBuf, Vec<Extracted>) {
         let path = Some(self.outside.join(&extract.file)).filter(|path| path.exists());
-        let path = path.unwrap_or_else(|| ground.path(&extract.otherwise));
-        let whole = ground.settings(&path).unwrap_or_default();
+        let path = path.unwrap_or_else(|| trusted_paths.path(&extract.otherwise));
+        let whole = trusted_paths.settings(&path).unwrap_or_default();
         let take = |keys: &Vec<String>| {
-            let expand = |key: &String| quoting::expand(key, |_| Some(as_text(ground.workspace)));
+            let expand =
+                |key: &String| quoting::expand(key, |_| Some(as_text(trusted_paths.workspace)));
             let keys: Vec<_> = keys.iter().filter_map(expand).collect();
             let value = keys.iter().try_fold(&whole, |value, key| value.get(key)).cloned();
             Extracted { file: extract.file.clone(), keys, value }
@@ -144,11 +165,17 @@ impl Extracted {
     }
 }
 
-fn warn_of_secrets(offer: &mut Offer, ground: &Ground<'_>, path: &Path, settings: &Value) {
+fn warn_of_secrets(
+    overlay: &mut PresetOverlay,
+    trusted_paths: &TrustedPaths<'_>,
+    path: &Path,
+    settings: &Value,
+) {
     let keys = secrets::keys_in(settings);
     if !keys.is_empty() {
-        let (keys, path) = (keys.join(", "), shown(path, ground.operator));
-        offer.warnings.push(format!(
+        let keys = keys.join(", ");
+        let path = shown(path, trusted_paths.host_env);
+        overlay.warnings.push(format!(
             "the box can read what looks like a real secret in its copy of {path}: {keys}"
         ));
     }
@@ -228,8 +255,9 @@ pub(crate) fn stamp_of(text: &str) -> String {
 fn merge(into: &mut Value, from: Value) {
     match (into, from) {
         (Value::Object(into), Value::Object(from)) => {
-            from.into_iter()
-                .for_each(|(key, value)| merge(into.entry(key).or_insert(Value::Null), value));
+            for (key, value) in from {
+                merge(into.entry(key).or_insert(Value::Null), value);
+            }
         }
         (into, from) => *into = from,
     }

@@ -7,54 +7,58 @@ use bulkhead_config::Process;
 use bulkhead_proto::text::as_text;
 
 use crate::catalog::{Agent, Installation, Mirror, Tools};
-use crate::ground::{Ground, children, links_in, variable};
-use crate::offer::Offer;
+use crate::ground::{TrustedPaths, children, links_in, variable};
+use crate::overlay::PresetOverlay;
 use crate::rules::{self, Server};
 
 /// Each may be a virtual environment in the project, whose Python is installed elsewhere.
 const ENVIRONMENTS: [&str; 3] = [".venv", "venv", "env"];
 
-pub(crate) fn offer(
-    offer: &mut Offer,
-    ground: &Ground<'_>,
+pub(crate) fn add_to_overlay(
+    overlay: &mut PresetOverlay,
+    trusted_paths: &TrustedPaths<'_>,
     tools: &Tools,
     agent: &Agent,
     process: &Process,
 ) {
     for toolchain in &tools.toolchain {
         let named = toolchain.variable.as_deref().and_then(variable).map(PathBuf::from);
-        let Some(folder) = named.or_else(|| Some(ground.path(toolchain.folder.as_ref()?))) else {
+        let Some(folder) = named.or_else(|| Some(trusted_paths.path(toolchain.folder.as_ref()?)))
+        else {
             continue;
         };
-        if offer.grant(ground, &folder) || ground.is_writable(&folder) {
-            offer.env.extend(toolchain.variable.clone().zip(Some(as_text(&folder))));
+        let is_visible =
+            overlay.grant(trusted_paths, &folder) || trusted_paths.is_writable(&folder);
+        if is_visible && let Some(name) = &toolchain.variable {
+            overlay.env.insert(name.clone(), as_text(&folder));
         }
-        toolchain
-            .versions
-            .iter()
-            .for_each(|versions| offer.grant_links_in(ground, &folder.join(versions)));
+        if let Some(versions) = &toolchain.versions {
+            overlay.grant_links_in(trusted_paths, &folder.join(versions));
+        }
     }
     for folder in &agent.installed_in {
-        offer.grant(ground, &ground.path(folder));
+        overlay.grant(trusted_paths, &trusted_paths.path(folder));
     }
 
     let on_path: Vec<_> =
-        std::env::split_paths(ground.operator.path.as_deref().unwrap_or_default()).collect();
+        std::env::split_paths(trusted_paths.host_env.path.as_deref().unwrap_or_default()).collect();
     for folder in &on_path {
-        if offer.grant(ground, folder) {
-            offer.searched.insert(folder.clone(), 1);
-            installation(offer, ground, tools, folder);
-            packages(offer, ground, folder);
+        if overlay.grant(trusted_paths, folder) {
+            overlay.searched.insert(folder.clone(), 1);
+            grant_installation(overlay, trusted_paths, tools, folder);
+            grant_node_modules(overlay, trusted_paths, folder);
         }
     }
     for file in [&process.program].into_iter().chain(&process.interpreters) {
-        if ground.trusted(&file.found).is_some() {
-            packages(offer, ground, &file.path);
-            file.found.parent().inspect(|folder| installation(offer, ground, tools, folder));
+        if trusted_paths.real_if_trusted(&file.found).is_some() {
+            grant_node_modules(overlay, trusted_paths, &file.path);
+            if let Some(folder) = file.found.parent() {
+                grant_installation(overlay, trusted_paths, tools, folder);
+            }
         }
     }
 
-    let environments = ENVIRONMENTS.map(|name| ground.workspace.join(name).join("bin"));
+    let environments = ENVIRONMENTS.map(|name| trusted_paths.workspace.join(name).join("bin"));
     let pythons = on_path.iter().chain(&environments).map(|folder| folder.join("python3"));
     let nodes = on_path.iter().map(|folder| folder.join("node"));
     let own =
@@ -64,85 +68,113 @@ pub(crate) fn offer(
             .into_iter()
             .filter_map(|(link, target)| Some(link.parent()?.join(target)));
         // The box may have made the link, which must gain it no more than an installed Python.
-        let is_trusted = ground.trusted(&program).is_some();
+        let is_trusted = trusted_paths.real_if_trusted(&program).is_some();
         let kinds = || tools.installation.iter().filter(|kind| is_trusted || kind.is_a_base_python);
         for file in hops.filter(|hop| hop.is_file()).chain(program.canonicalize()) {
-            file.parent().inspect(|folder| installation_of(offer, ground, kinds(), folder));
+            if let Some(folder) = file.parent() {
+                grant_installation_of(overlay, trusted_paths, kinds(), folder);
+            }
         }
     }
-    on_path.iter().for_each(|folder| linked_programs(offer, ground, tools, folder));
-    mirrors(offer, ground, &tools.mirror);
+    for folder in &on_path {
+        grant_linked_programs(overlay, trusted_paths, tools, folder);
+    }
+    mirrors(overlay, trusted_paths, &tools.mirror);
 }
 
-/// What `pip install --user` has put in the operator's home, each with the same place in the box's.
-pub(crate) fn user_packages(offer: &mut Offer, ground: &Ground<'_>) -> Vec<(PathBuf, PathBuf)> {
-    let folders = children(&ground.path("~/.local/lib"))
+/// Grants the folders that `pip install --user` has filled. Returns each as a path relative
+/// to a home, and as the operator's absolute path.
+pub(crate) fn user_packages(
+    overlay: &mut PresetOverlay,
+    trusted_paths: &TrustedPaths<'_>,
+) -> Vec<(PathBuf, PathBuf)> {
+    let folders = children(&trusted_paths.path("~/.local/lib"))
         .into_iter()
         .map(|version| version.join("site-packages"));
-    let granted = folders.filter(|folder| offer.grant(ground, folder));
+    let granted = folders.filter(|folder| overlay.grant(trusted_paths, folder));
     granted
         .filter_map(|folder| {
-            Some((folder.strip_prefix(&ground.operator.home).ok()?.into(), folder))
+            Some((folder.strip_prefix(&trusted_paths.host_env.home).ok()?.into(), folder))
         })
         .collect()
 }
 
-/// The rest of the runtime whose programs are in `bin`.
-fn installation(offer: &mut Offer, ground: &Ground<'_>, tools: &Tools, bin: &Path) {
-    installation_of(offer, ground, tools.installation.iter(), bin);
+/// Grants the rest of the runtime whose programs are in `bin`.
+fn grant_installation(
+    overlay: &mut PresetOverlay,
+    trusted_paths: &TrustedPaths<'_>,
+    tools: &Tools,
+    bin: &Path,
+) {
+    grant_installation_of(overlay, trusted_paths, tools.installation.iter(), bin);
 }
 
-fn installation_of<'k>(
-    offer: &mut Offer,
-    ground: &Ground<'_>,
+fn grant_installation_of<'k>(
+    overlay: &mut PresetOverlay,
+    trusted_paths: &TrustedPaths<'_>,
     kinds: impl Iterator<Item = &'k Installation>,
     bin: &Path,
 ) {
-    let Some(top) = bin.parent().filter(|_| bin.ends_with("bin")) else { return };
-    // What else these hold is personal.
+    if !bin.ends_with("bin") {
+        return;
+    }
+    let Some(top) = bin.parent() else { return };
+    // A folder directly in the home, and `~/.local/share`, also hold the operator's personal
+    // files.
     let is_personal = |part: &str| {
-        top == ground.operator.home && !part.contains('/')
+        top == trusted_paths.host_env.home && !part.contains('/')
             || top.ends_with(".local") && part == "share"
     };
     let found = kinds.filter(|kind| top.join(&kind.landmark).exists());
     for part in found.flat_map(|kind| &kind.parts).filter(|part| !is_personal(part)) {
-        offer.grant(ground, &top.join(part));
+        overlay.grant(trusted_paths, &top.join(part));
     }
 }
 
-/// Installers and dotfile managers put a link on `PATH`, and the program elsewhere.
-fn linked_programs(offer: &mut Offer, ground: &Ground<'_>, tools: &Tools, folder: &Path) {
+/// Grants the targets of the links in a folder on `PATH`. Installers and dotfile managers put
+/// a link there, and the program elsewhere.
+fn grant_linked_programs(
+    overlay: &mut PresetOverlay,
+    trusted_paths: &TrustedPaths<'_>,
+    tools: &Tools,
+    folder: &Path,
+) {
     const MAX_LINKS: usize = 200;
-    if !offer.read.contains(folder) && folder != Path::new("/usr/local/bin") {
+    if !overlay.read.contains(folder) && folder != Path::new("/usr/local/bin") {
         return;
     }
-    let targets =
-        links_in(folder).into_iter().filter_map(|link| Some((ground.trusted(&link)?, link)));
+    let targets = links_in(folder)
+        .into_iter()
+        .filter_map(|link| Some((trusted_paths.real_if_trusted(&link)?, link)));
     let is_seen = |real: &Path| {
-        real.starts_with("/usr") || real.ancestors().any(|above| offer.read.contains(above))
+        real.starts_with("/usr") || real.ancestors().any(|above| overlay.read.contains(above))
     };
     let unseen: Vec<_> =
         targets.filter(|(real, _)| real.is_file() && !is_seen(real)).take(MAX_LINKS).collect();
     for (real, link) in unseen {
-        offer.grant(ground, &link);
-        packages(offer, ground, &real);
-        real.parent().inspect(|bin| installation(offer, ground, tools, bin));
+        overlay.grant(trusted_paths, &link);
+        grant_node_modules(overlay, trusted_paths, &real);
+        if let Some(bin) = real.parent() {
+            grant_installation(overlay, trusted_paths, tools, bin);
+        }
     }
 }
 
-/// An npm package finds its dependencies anywhere in the outermost `node_modules`.
-fn packages(offer: &mut Offer, ground: &Ground<'_>, path: &Path) {
+/// Grants the outermost `node_modules` above `path`, since an npm package finds its
+/// dependencies anywhere in it.
+fn grant_node_modules(overlay: &mut PresetOverlay, trusted_paths: &TrustedPaths<'_>, path: &Path) {
     if let Some(folder) = path.ancestors().filter(|above| above.ends_with("node_modules")).last() {
-        offer.grant(ground, folder);
+        overlay.grant(trusted_paths, folder);
     }
 }
 
-/// Without this, a name that is private to the mirror would be fetched from the public registry.
-fn mirrors(offer: &mut Offer, ground: &Ground<'_>, mirrors: &[Mirror]) {
+/// Points the box at the operator's package mirrors, and permits downloads from them. Without
+/// this, a name that is private to a mirror would be fetched from the public registry.
+fn mirrors(overlay: &mut PresetOverlay, trusted_paths: &TrustedPaths<'_>, mirrors: &[Mirror]) {
     let mut hosts = BTreeSet::new();
     for mirror in mirrors {
         let in_file = |file: &String| {
-            let text = ground.read(&ground.path(file))?;
+            let text = trusted_paths.read(&trusted_paths.path(file))?;
             let (_, value) = text
                 .lines()
                 .filter_map(|line| line.split_once('='))
@@ -156,10 +188,14 @@ fn mirrors(offer: &mut Offer, ground: &Ground<'_>, mirrors: &[Mirror]) {
             .or_else(|| mirror.files.iter().find_map(in_file));
         let Some((url, name)) = url.zip(mirror.variables.first()) else { continue };
         let url = without_password(&url);
-        hosts.extend(Server::of(&url).map(|server| server.host).filter(|host| !host.is_loopback()));
-        offer.env.insert(name.clone(), url);
+        if let Some(server) = Server::of(&url)
+            && !server.host.is_loopback()
+        {
+            hosts.insert(server.host);
+        }
+        overlay.env.insert(name.clone(), url);
     }
-    offer.rules += &rules::permit("preset_mirror", &hosts, rules::DOWNLOADS_ONLY);
+    overlay.rules += &rules::permit("preset_mirror", &hosts, rules::DOWNLOADS_ONLY);
 }
 
 fn without_password(url: &str) -> String {

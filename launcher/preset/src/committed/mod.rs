@@ -1,7 +1,7 @@
 //! Finds the repositories in which labelled files are committed, since git can give their content without opening them.
 //!
-//! What was found is remembered by its blobs. So a later start searches only new commits, and an agent that deletes
-//! the refs does not make the objects look harmless.
+//! The ids of the labelled blobs are stored between runs. So a later start searches only new
+//! commits, and an agent cannot hide the objects by deleting the refs.
 
 mod plumbing;
 
@@ -15,18 +15,20 @@ use bulkhead_proto::v1::decider_setup::{self, GitObjects};
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 use serde::{Deserialize, Serialize};
 
-use crate::ground::{Ground, entries_below, read_text};
+use crate::ground::{TrustedPaths, entries_below, read_text};
 use plumbing::{GitError, Repository};
 
-/// In the box directory.
+/// The file that stores the searches' progress, relative to the box directory.
 const RECORD: &str = "private/committed.json";
 const VERSION: u32 = 1;
 /// Repositories are looked for this many folders below the start of a label's pattern.
 const MAX_DEPTH: usize = 4;
-/// For each label and repository. One that still exists is enough.
+/// The most blobs that are stored for each label and repository. One that still exists is
+/// enough to label the repository.
 const MAX_BLOBS: usize = 1000;
 
-/// So many of the labelled files on disk, of so many bytes together, are looked for among the objects by their content.
+/// Labelled files on disk are hashed, to find their content among git's objects. These limit
+/// their number and their total size.
 const MAX_HASHED_FILES: usize = 1000;
 const MAX_HASHED_BYTES: u64 = 16 << 20;
 
@@ -36,7 +38,7 @@ pub struct CommittedLabels {
     labels: Vec<Label>,
     roots: Vec<PathBuf>,
     record: PathBuf,
-    /// By a label's name and a repository's own git folder.
+    /// The searches, keyed by a label's name and a repository's own git folder.
     searches: BTreeMap<(String, PathBuf), Search>,
 }
 
@@ -52,12 +54,13 @@ struct Search {
     progress: Progress,
     /// Where the label's files lie on disk. They are hashed in the first search only.
     folders: Vec<PathBuf>,
-    /// Of the files that git changes when it takes in content, as they were before the last search.
+    /// The inode and change time of each of `Repository::watched_paths`, from before the last
+    /// search.
     stamps: Vec<Option<(u64, i64, i64)>>,
     found: Option<GitObjects>,
 }
 
-/// What outlasts a run.
+/// The part of a search that is stored between runs.
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct Progress {
     git_folder: String,
@@ -70,9 +73,9 @@ struct Progress {
 }
 
 impl CommittedLabels {
-    pub fn new(config: &Config, operator: &HostEnv) -> Self {
+    pub fn new(config: &Config, host_env: &HostEnv) -> Self {
         Self {
-            git: crate::git::program(&Ground::new(config, operator)),
+            git: crate::git::program(&TrustedPaths::new(config, host_env)),
             labels: config.labels.clone(),
             roots: config.roots.iter().chain([&config.workspace]).cloned().collect(),
             record: config.box_dir.join(RECORD),
@@ -82,7 +85,8 @@ impl CommittedLabels {
 
     /// Finds the repositories for the labels that a history rule of this policy may watch.
     pub fn discover(&mut self, policy: &str) {
-        // The decider knows exactly. This only spares git for the labels that no event names.
+        // This text match is only a first filter, which saves running git for a label that no event
+        // pattern names. The decider makes the exact check.
         let policy: String = policy.split_whitespace().collect();
         let is_named = |label: &&Label| policy.contains(&format!("labels.{}:true", label.name));
         for label in self.labels.iter().filter(is_named) {
@@ -90,7 +94,7 @@ impl CommittedLabels {
             for repository in repositories(label, &folders) {
                 let key = (label.name.clone(), repository.own.clone());
                 self.searches.entry(key).or_insert_with(|| Search {
-                    progress: recall(&self.record, label, &repository),
+                    progress: stored_progress(&self.record, label, &repository),
                     repository,
                     folders: folders.clone(),
                     stamps: Vec::new(),
@@ -100,19 +104,21 @@ impl CommittedLabels {
         }
     }
 
-    /// Searches the repositories that have changed. Says whether it has found a label in a further one.
+    /// Searches the repositories that have changed. Returns whether a label was found in one
+    /// where it had not been before.
     pub fn search(&mut self) -> bool {
-        let mut has_news = false;
+        let mut found_new = false;
         for search in self.searches.values_mut() {
             if search.found.is_none() {
                 search.update(self.git.as_deref());
-                has_news |= search.found.is_some();
+                found_new |= search.found.is_some();
             }
         }
-        has_news
+        found_new
     }
 
-    /// Every label, with what has been found.
+    /// Returns every label for the decider, with the git folders that are known to hold its
+    /// content.
     pub fn labels(&self) -> Vec<decider_setup::Label> {
         let for_decider = |label: &Label| {
             let own = self.searches.iter().filter(|((name, _), _)| *name == label.name);
@@ -126,15 +132,16 @@ impl CommittedLabels {
         self.labels.iter().map(for_decider).collect()
     }
 
-    /// The caller must hold the box's lock.
+    /// Stores the searches' progress for the next run. The caller must hold the box's lock.
     pub fn remember(&self) -> crate::Result<()> {
         if self.searches.is_empty() {
             return Ok(());
         }
         let mut searches: Vec<_> = self.searches.values().map(|it| it.progress.clone()).collect();
-        // Another policy may watch these again.
+        // Stored searches that this run did not use are kept, since a later policy may watch them
+        // again.
         let mut earlier = read_record(&self.record).searches;
-        earlier.retain(|old| !searches.iter().any(|new| new.is_like(old)));
+        earlier.retain(|old| !searches.iter().any(|new| new.is_same_search(old)));
         searches.extend(earlier);
         let text = serde_json::to_string(&Record { version: VERSION, searches })?;
         crate::project::replace(&self.record, &text)
@@ -142,18 +149,19 @@ impl CommittedLabels {
 }
 
 impl Progress {
-    fn is_like(&self, other: &Self) -> bool {
+    fn is_same_search(&self, other: &Self) -> bool {
         self.git_folder == other.git_folder && self.patterns == other.patterns
     }
 }
 
 impl Search {
-    /// A repository that cannot be searched counts as holding the label.
+    /// Searches the repository if it has changed. One that cannot be searched counts as holding
+    /// the label.
     fn update(&mut self, git: Option<&Path>) {
         let stamp = |path: &PathBuf| {
             path.metadata().ok().map(|found| (found.ino(), found.ctime(), found.ctime_nsec()))
         };
-        let stamps = self.repository.signs_of_change().iter().map(stamp).collect();
+        let stamps = self.repository.watched_paths().iter().map(stamp).collect();
         if std::mem::replace(&mut self.stamps, stamps) == self.stamps {
             return;
         }
@@ -217,7 +225,8 @@ fn visible_places(label: &Label, roots: &[PathBuf]) -> Vec<PathBuf> {
     visible.into_iter().collect()
 }
 
-/// Those around the label's places, those within the visible ones, and then their submodules.
+/// Returns the repositories that contain one of the label's places, those inside a visible
+/// place, and the submodules of both.
 fn repositories(label: &Label, visible: &[PathBuf]) -> Vec<Repository> {
     let around = label.places.iter().chain(visible).flat_map(|place| place.ancestors());
     let mut tops: BTreeSet<_> = around.map(PathBuf::from).collect();
@@ -234,7 +243,7 @@ fn repositories(label: &Label, visible: &[PathBuf]) -> Vec<Repository> {
     [found, submodules].concat()
 }
 
-/// The readable ones, up to the limits on hashing.
+/// Returns the readable labelled files in `folders`, up to the limits on hashing.
 fn labelled_files(folders: Vec<PathBuf>, is_labelled: impl Fn(&Path) -> bool) -> Vec<String> {
     let mut room = MAX_HASHED_BYTES;
     let mut fits = |path: &PathBuf| {
@@ -263,10 +272,14 @@ fn globs(patterns: &[String]) -> GlobSet {
     set.build().unwrap_or_default()
 }
 
-fn recall(record: &Path, label: &Label, repository: &Repository) -> Progress {
+fn stored_progress(record: &Path, label: &Label, repository: &Repository) -> Progress {
     let git_folder = as_text(&repository.own);
     let blank = Progress { git_folder, patterns: label.patterns.clone(), ..Progress::default() };
-    read_record(record).searches.into_iter().find(|known| known.is_like(&blank)).unwrap_or(blank)
+    read_record(record)
+        .searches
+        .into_iter()
+        .find(|known| known.is_same_search(&blank))
+        .unwrap_or(blank)
 }
 
 /// Without a record that can be read, every commit is searched again.

@@ -18,7 +18,7 @@ use crate::ground::{children, read_text};
 
 const TIMEOUT: Duration = Duration::from_secs(120);
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
-const MAX_SIGNS: usize = 10_000;
+const MAX_WATCHED_PATHS: usize = 10_000;
 const OVERRIDES: [&str; 3] =
     ["core.fsmonitor=false", "core.hooksPath=/dev/null", "protocol.allow=never"];
 const VARIABLES: [(&str, &str); 7] = [
@@ -45,16 +45,17 @@ pub enum GitError {
 
 #[derive(Clone)]
 pub struct Repository {
-    /// Of the work tree, which need not exist.
+    /// The top of the work tree, which need not exist.
     pub top: PathBuf,
     /// The work tree's own git folder.
     pub own: PathBuf,
-    /// The one with the objects.
+    /// The git folder that holds the objects, which all work trees share.
     pub common: PathBuf,
 }
 
 impl Repository {
-    /// `None` if its `.git` leads to no folder of objects.
+    /// Opens the repository whose work tree is `top`. Returns `None` if its `.git` leads to no
+    /// folder of objects.
     pub fn at(top: &Path) -> Option<Self> {
         let entry = top.join(".git");
         let own = match read_text(&entry) {
@@ -67,7 +68,8 @@ impl Repository {
         Some(Self { top: top.into(), own, common })
     }
 
-    /// They keep their objects here even when they are not checked out. A submodule is named for its path.
+    /// Returns the submodules, whose objects stay in the git folder even when they are not
+    /// checked out. A submodule's name is taken as its path.
     pub fn submodules(&self) -> Vec<Self> {
         let submodule = |folder: PathBuf| {
             let name = as_text(folder.strip_prefix(self.common.join("modules")).ok()?);
@@ -77,22 +79,25 @@ impl Repository {
         crate::git::submodules(&self.common).into_iter().filter_map(submodule).collect()
     }
 
-    /// Git changes one of these when it stages, commits, stashes, fetches or is pushed to.
-    pub fn signs_of_change(&self) -> Vec<PathBuf> {
-        let mut signs = Vec::new();
+    /// Returns paths of which git changes at least one when it stages, commits, stashes, fetches
+    /// or is pushed to.
+    pub fn watched_paths(&self) -> Vec<PathBuf> {
+        let mut watched = Vec::new();
         for own in children(&self.common.join("worktrees")).iter().chain([&self.common, &self.own])
         {
-            signs.extend(["HEAD", "index", "logs/HEAD"].map(|name| own.join(name)));
+            watched.extend(["HEAD", "index", "logs/HEAD"].map(|name| own.join(name)));
         }
-        signs.extend(["objects/pack", "packed-refs", "reftable"].map(|it| self.common.join(it)));
+        watched.extend(["objects/pack", "packed-refs", "reftable"].map(|it| self.common.join(it)));
         let mut folders = vec![self.common.join("refs")];
-        while let Some(folder) = folders.pop().filter(|_| signs.len() < MAX_SIGNS) {
+        while let Some(folder) = folders.pop()
+            && watched.len() < MAX_WATCHED_PATHS
+        {
             let entries = folder.read_dir().into_iter().flatten().flatten();
             let below = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
             folders.extend(below.map(|entry| entry.path()));
-            signs.push(folder);
+            watched.push(folder);
         }
-        signs
+        watched
     }
 
     /// The commits whose parents a shallow clone lacks.
@@ -114,7 +119,7 @@ impl Repository {
         Ok(BufReader::new(output).lines().collect::<Result<_, _>>()?)
     }
 
-    /// Gives each blob of the index, with its path.
+    /// Calls `note` with each blob of the index and its path.
     pub fn staged(&self, git: &Path, note: &mut impl FnMut(&str, &Path)) -> Result<(), GitError> {
         let output = self.run(git, "ls-files", &["--stage", "-z"], input([""; 0])?)?;
         for entry in BufReader::new(output).split(0) {
@@ -128,7 +133,8 @@ impl Repository {
         Ok(())
     }
 
-    /// Gives each blob that a commit up to `tips`, and after `searched`, has put at some path.
+    /// Calls `note` with each blob and path that a commit has added or changed, for the commits
+    /// that are reachable from `tips` and not from `searched`.
     pub fn committed(
         &self,
         git: &Path,
@@ -166,7 +172,8 @@ impl Repository {
         Ok(found.filter(|(_, size)| *size != "0").map(|(blob, _)| blob.into()).collect())
     }
 
-    /// Input and output are files, so that neither side waits for the other.
+    /// Runs a git command. Its input and output are temporary files, so that a full pipe cannot
+    /// block either side.
     fn run(
         &self,
         git: &Path,

@@ -1,4 +1,5 @@
-//! What a preset adds to a config and its policy, as it is gathered.
+//! Collects the settings and rules that a preset adds, and turns them into an optional layer over
+//! the config.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -7,12 +8,13 @@ use bulkhead_config::Layer;
 use serde_json::{Value, json};
 
 use crate::Result;
-use crate::ground::{Ground, links_in, variable};
+use crate::ground::{TrustedPaths, links_in, variable};
 
-const ALWAYS_SHOWN: [&str; 5] = ["/bin", "/lib", "/lib64", "/sbin", "/usr"];
+/// Folders that every box can read without a grant.
+const ALWAYS_READABLE: [&str; 5] = ["/bin", "/lib", "/lib64", "/sbin", "/usr"];
 
 #[derive(Default)]
-pub(crate) struct Offer {
+pub(crate) struct PresetOverlay {
     pub env: BTreeMap<String, String>,
     pub read: BTreeSet<PathBuf>,
     pub write: BTreeSet<PathBuf>,
@@ -29,23 +31,26 @@ pub(crate) struct Offer {
     pub warnings: Vec<String>,
 }
 
-impl Offer {
-    /// Says whether the box may read it.
-    pub fn grant(&mut self, ground: &Ground<'_>, path: &Path) -> bool {
-        let may = ground.may_grant(path);
-        let is_shown_anyway = ALWAYS_SHOWN.iter().any(|folder| path.starts_with(folder))
+impl PresetOverlay {
+    /// Lets the box read `path` if that is safe, and returns whether it is.
+    pub fn grant(&mut self, trusted_paths: &TrustedPaths<'_>, path: &Path) -> bool {
+        let may = trusted_paths.may_grant(path);
+        let is_readable_anyway = ALWAYS_READABLE.iter().any(|folder| path.starts_with(folder))
             && path.canonicalize().is_ok_and(|real| real.starts_with("/usr"));
-        self.read.extend((may && !is_shown_anyway).then(|| path.into()));
+        if may && !is_readable_anyway {
+            self.read.insert(path.into());
+        }
         may
     }
 
     /// A link in a granted folder leads nowhere unless its target is granted too.
-    pub fn grant_links_in(&mut self, ground: &Ground<'_>, folder: &Path) {
+    pub fn grant_links_in(&mut self, trusted_paths: &TrustedPaths<'_>, folder: &Path) {
         for link in links_in(folder) {
-            self.grant(ground, &link);
+            self.grant(trusted_paths, &link);
         }
     }
 
+    /// Copies these variables from the operator's environment, if they are set.
     pub fn pass(&mut self, names: &[String]) {
         self.env.extend(names.iter().filter_map(|name| Some((name.clone(), variable(name)?))));
     }
