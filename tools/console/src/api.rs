@@ -1,4 +1,5 @@
-//! What the page asks for, once it has been let in. These routes are the page's own, and no contract.
+//! The JSON routes that the page calls, after its token has been checked. They are private to the
+//! page, and are not a stable interface.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -10,21 +11,21 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::{OnceCell, Semaphore};
 
-use crate::watched::Watched;
+use crate::watched_box::WatchedBox;
 
-const PLAYED_AT_ONCE: usize = 2;
-const PLAY_TIME: std::time::Duration = std::time::Duration::from_secs(60);
+const MAX_PLAYGROUND_BOXES: usize = 2;
+const PLAYGROUND_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(60);
 const MAX_RESULT_BYTES: usize = 16 << 20;
 
 pub type Query = BTreeMap<String, String>;
 
 pub struct Api {
-    /// Empty while the folder has no box.
-    watched: OnceCell<Watched>,
+    /// The box that is shown. It is unset until a box has run in the current folder.
+    watched_box: OnceCell<WatchedBox>,
     queue: Option<Queue>,
     template: Option<PathBuf>,
     runner: OnceCell<Arc<Runner>>,
-    plays: Arc<Semaphore>,
+    playground_slots: Arc<Semaphore>,
 }
 
 #[derive(Deserialize)]
@@ -32,21 +33,21 @@ struct Approval {
     id: String,
     /// `once`, `deny` or a time.
     answer: String,
-    /// With a time: for all of the question's wider scope.
+    /// With a time, whether the approval covers the question's wider scope.
     #[serde(default)]
     wider: bool,
 }
 
 impl Api {
     pub fn new(Console { config, template, .. }: &Console, queue: Option<Queue>) -> Result<Self> {
-        let watched = config.as_deref().map(|config| watch(Some(config))).transpose()?;
+        let watched_box = config.as_deref().map(|config| watch(Some(config))).transpose()?;
         let runner = template.as_ref().map(|path| runner(Some(path.clone()))).transpose()?;
         Ok(Self {
-            watched: OnceCell::new_with(watched),
+            watched_box: OnceCell::new_with(watched_box),
             queue,
             template: template.clone(),
             runner: OnceCell::new_with(runner),
-            plays: Semaphore::new(PLAYED_AT_ONCE).into(),
+            playground_slots: Semaphore::new(MAX_PLAYGROUND_BOXES).into(),
         })
     }
 
@@ -57,20 +58,20 @@ impl Api {
         query: &Query,
         body: &[u8],
     ) -> Result<Option<String>> {
-        let watched = || self.watched.get_or_try_init(|| async { watch(None) });
+        let watched_box = || self.watched_box.get_or_try_init(|| async { watch(None) });
         let answer = match (method, path) {
-            ("GET", "/api/decisions") => watched().await?.decisions.page(query),
-            ("GET", "/api/overview") => watched().await?.overview().await,
+            ("GET", "/api/decisions") => watched_box().await?.decisions.page(query),
+            ("GET", "/api/overview") => watched_box().await?.overview().await,
             ("GET", "/api/explanation") => {
-                watched()
+                watched_box()
                     .await?
                     .explain(query.get("number").ok_or("it names no decision")?.parse()?)
                     .await?
             }
             ("GET", "/api/budgets") => {
-                watched().await?.objects(&["policy", "budgets"]).await?.into()
+                watched_box().await?.json_lines(&["policy", "budgets"]).await?.into()
             }
-            ("GET", "/api/policy") => watched().await?.policy().await?,
+            ("GET", "/api/policy") => watched_box().await?.policy().await?,
             ("GET", "/api/fleet") => {
                 serde_json::to_value(bulkhead_fleet::status(self.queue.as_ref()).await?)?
             }
@@ -80,27 +81,35 @@ impl Api {
             }
             ("POST", "/api/approval") => {
                 let Approval { id, answer, wider } = serde_json::from_slice(body)?;
-                watched().await?.approve(&id, &answer, wider).await.map(|()| Value::Null)?
+                watched_box().await?.approve(&id, &answer, wider).await.map(|()| Value::Null)?
             }
-            ("POST", "/api/playground") => return self.play(body).await.map(Some),
+            ("POST", "/api/playground") => return self.run_in_playground(body).await.map(Some),
             _ => return Ok(None),
         };
         Ok(Some(answer.to_string()))
     }
 
     pub fn stop(&self) {
-        self.runner.get().inspect(|runner| runner.cancel());
+        if let Some(runner) = self.runner.get() {
+            runner.cancel();
+        }
     }
 
-    async fn play(&self, task: &[u8]) -> Result<String> {
-        let place = Arc::clone(&self.plays)
+    async fn run_in_playground(&self, task: &[u8]) -> Result<String> {
+        let slot = Arc::clone(&self.playground_slots)
             .try_acquire_owned()
             .map_err(|_| "two boxes are running in the playground; wait for one")?;
         let outcome = match Task::read(1, task) {
             Ok(task) => {
-                // The box runs on if the page goes away, so it must keep its place too.
+                // The box keeps running if the page disconnects, so the spawned task holds the semaphore's
+                // permit.
                 let run = Arc::clone(self.runner().await?).run(task);
-                tokio::spawn(async move { (run.await, place).0 }).await?
+                tokio::spawn(async move {
+                    let outcome = run.await;
+                    drop(slot);
+                    outcome
+                })
+                .await?
             }
             Err(refusal) => *refusal,
         };
@@ -114,10 +123,10 @@ impl Api {
     }
 }
 
-fn watch(config: Option<&Path>) -> Result<Watched> {
-    Watched::open(config).map_err(|error| error.to_string().into())
+fn watch(config: Option<&Path>) -> Result<WatchedBox> {
+    WatchedBox::open(config).map_err(|error| error.to_string().into())
 }
 
 fn runner(config: Option<PathBuf>) -> Result<Arc<Runner>> {
-    Runner::new(&Boxes { config, jobs: None, timeout: Some(PLAY_TIME) })
+    Runner::new(&Boxes { config, jobs: None, timeout: Some(PLAYGROUND_TIMEOUT) })
 }

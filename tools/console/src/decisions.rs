@@ -12,26 +12,26 @@ use crate::api::Query;
 
 const MAX_KEPT: usize = 250_000;
 const MAX_TEXT_BYTES: usize = 128 << 20;
-const PAGE: usize = 100;
+const PAGE_ROWS: usize = 100;
 const RULES_SHOWN: usize = 8;
 const BARS: u64 = 40;
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(100);
 
-pub struct Decisions(Arc<Mutex<Kept>>);
+pub struct Decisions(Arc<Mutex<DecisionBuffer>>);
 
 #[derive(Default)]
-struct Kept {
+struct DecisionBuffer {
     rows: VecDeque<Row>,
     read: u64,
     text_bytes: usize,
-    /// The first line of the log that could not be read.
+    /// The error for the first line of the log that could not be read.
     damage: Option<String>,
 }
 
 struct Row {
     number: u64,
     decision: Decision,
-    /// As `bulkhead log` prints it, in lowercase.
+    /// The decision as `bulkhead log` prints it, in lowercase, for text searches.
     text: String,
 }
 
@@ -43,13 +43,17 @@ impl Decisions {
         Ok(Self(kept))
     }
 
-    /// The newest that match, or those before the number `before`.
+    /// Returns one page of the decisions that match the query, newest first. With `before`, the
+    /// page starts below that number.
     pub fn page(&self, query: &Query) -> Value {
         let wanted =
             |key: &str| query.get(key).map(String::as_str).filter(|value| !value.is_empty());
         let words: Vec<_> =
             wanted("text").unwrap_or_default().split_whitespace().map(str::to_lowercase).collect();
-        let [verdict, action, caller, rule] = ["verdict", "action", "caller", "rule"].map(wanted);
+        let verdict = wanted("verdict");
+        let action = wanted("action");
+        let caller = wanted("caller");
+        let rule = wanted("rule");
         let matches = |Row { decision, text, .. }: &&Row| {
             verdict.is_none_or(|it| it == decision.verdict.as_str() || it == decision.cause)
                 && action.is_none_or(|it| decision.action.starts_with(it))
@@ -57,35 +61,36 @@ impl Decisions {
                 && rule.is_none_or(|it| it == decision.rule)
                 && words.iter().all(|word| text.contains(word))
         };
-        let (before, kept) =
-            (wanted("before").and_then(|it| it.parse().ok()).unwrap_or(u64::MAX), self.lock());
+        let before = wanted("before").and_then(|it| it.parse().ok()).unwrap_or(u64::MAX);
+        let kept = self.lock();
         let found: Vec<_> = kept.rows.iter().rev().filter(matches).collect();
         let newer = found.partition_point(|row| row.number >= before);
         let rows: Vec<_> = found
             .iter()
             .skip(newer)
-            .take(PAGE)
+            .take(PAGE_ROWS)
             .map(|row| json!({ "number": row.number, "decision": row.decision }))
             .collect();
         json!({ "kept": kept.rows.len(), "matching": found.len(), "newer": newer, "rows": rows, "damage": kept.damage })
     }
 
-    /// By rule, and over the time from the oldest decision until now.
+    /// Counts the denials by rule, and in a histogram from the oldest kept decision until now.
     pub fn denials(&self) -> Value {
         let seconds =
             |time: SystemTime| time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
-        let (kept, end) = (self.lock(), seconds(SystemTime::now()) + 1);
+        let kept = self.lock();
+        let end = seconds(SystemTime::now()) + 1;
         let oldest = kept.rows.front().map_or(end, |row| seconds(row.decision.time));
         let width = end.saturating_sub(oldest).div_ceil(BARS).max(1);
-        let (start, mut bars, mut by_rule) = (
-            end.saturating_sub(width * BARS),
-            [0_u64; BARS as usize],
-            BTreeMap::<&str, u64>::new(),
-        );
+        let start = end.saturating_sub(width * BARS);
+        let mut bars = [0_u64; BARS as usize];
+        let mut by_rule = BTreeMap::<&str, u64>::new();
         for decision in kept.rows.iter().map(|row| &row.decision).filter(|it| it.is_refusal()) {
             *by_rule.entry(&decision.rule).or_default() += 1;
             let bar = (seconds(decision.time).saturating_sub(start) / width).min(BARS - 1);
-            bars.get_mut(bar as usize).into_iter().for_each(|count| *count += 1);
+            if let Some(count) = bars.get_mut(bar as usize) {
+                *count += 1;
+            }
         }
         let mut rules: Vec<_> = by_rule.into_iter().collect();
         rules.sort_by_key(|(_, count)| std::cmp::Reverse(*count));
@@ -93,8 +98,9 @@ impl Decisions {
         json!({ "start": start, "width": width, "bars": bars.as_slice(), "rules": rules })
     }
 
-    /// For `policy explain --decision`. A command's arguments may be too long for that, and are not needed.
-    pub fn identify(&self, number: u64) -> Option<String> {
+    /// Returns a decision as JSON for `policy explain --decision`. A command's arguments are left
+    /// out, since they are not needed and may be too long for a command line.
+    pub fn json_for_explain(&self, number: u64) -> Option<String> {
         let kept = self.lock();
         let row = kept.rows.get(number.checked_sub(kept.rows.front()?.number)? as usize)?;
         serde_json::to_string(&Decision { args: Vec::new(), ..row.decision.clone() }).ok()
@@ -103,7 +109,7 @@ impl Decisions {
     fn read(&self, folder: &Path) {
         let mut log = None;
         loop {
-            // A box that has not run yet has none.
+            // A box that has not run yet has no log, so opening it is tried again each time.
             log = log.or_else(|| bulkhead_audit_log::decisions(folder).ok());
             for decision in log.iter_mut().flatten() {
                 match decision {
@@ -115,15 +121,16 @@ impl Decisions {
         }
     }
 
-    fn lock(&self) -> MutexGuard<'_, Kept> {
+    fn lock(&self) -> MutexGuard<'_, DecisionBuffer> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Kept {
+impl DecisionBuffer {
     fn add(&mut self, decision: Decision) {
         let text = decision.to_string().to_lowercase();
-        (self.read, self.text_bytes) = (self.read + 1, self.text_bytes + text.len());
+        self.read += 1;
+        self.text_bytes += text.len();
         self.rows.push_back(Row { number: self.read, decision, text });
         while (self.rows.len() > MAX_KEPT || self.text_bytes > MAX_TEXT_BYTES)
             && let Some(oldest) = self.rows.pop_front()

@@ -5,8 +5,8 @@
 
 mod api;
 mod decisions;
-mod gate;
-mod watched;
+mod router;
+mod watched_box;
 
 use std::convert::Infallible;
 use std::io::Write;
@@ -25,11 +25,11 @@ use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
 use crate::api::Api;
-use crate::gate::Gate;
+use crate::router::Router;
 
-/// A browser opens six.
+/// This is far more than the six connections that a browser opens.
 const MAX_CONNECTIONS: usize = 128;
-const HEAD_TIME: Duration = Duration::from_secs(10);
+const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);
 
 pub fn main() -> ExitCode {
@@ -37,42 +37,42 @@ pub fn main() -> ExitCode {
 }
 
 async fn serve(options: Console) -> Result<ExitCode> {
-    let (port, mut interrupts) = (options.port.unwrap_or_default(), Interrupts::catch()?);
+    let port = options.port.unwrap_or_default();
+    let mut interrupts = Interrupts::catch()?;
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await;
     let listener = listener.map_err(|error| {
         format!("cannot listen on 127.0.0.1:{port}: {error}\n  fix: choose another --port, or none")
     })?;
     let queue =
         if options.nats.url.is_empty() { None } else { Some(Queue::connect(&options.nats).await?) };
-    let (api, token) =
-        (Arc::new(Api::new(&options, queue)?), bulkhead_proto::text::random_hex::<24>()?);
+    let api = Arc::new(Api::new(&options, queue)?);
+    let token = bulkhead_proto::text::random_hex::<24>()?;
     writeln!(std::io::stdout(), "http://{}/?token={token}", listener.local_addr()?)?;
     writeln!(
         std::io::stderr(),
         "bulkhead: open that address. Whoever has it can approve requests. Ctrl-C stops the console."
     )?;
-    let (gate, places) = (
-        Arc::new(Gate { token, api: Arc::clone(&api) }),
-        Arc::new(Semaphore::new(MAX_CONNECTIONS)),
-    );
+    let router = Arc::new(Router { token, api: Arc::clone(&api) });
+    let connection_slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {
         let accepted = tokio::select! { accepted = listener.accept() => accepted, _ = interrupts.next() => break };
-        let (Ok((stream, _)), Ok(place)) = (accepted, Arc::clone(&places).try_acquire_owned())
+        let (Ok((stream, _)), Ok(slot)) =
+            (accepted, Arc::clone(&connection_slots).try_acquire_owned())
         else {
             tokio::time::sleep(ACCEPT_BACKOFF).await;
             continue;
         };
-        let gate = Arc::clone(&gate);
+        let router = Arc::clone(&router);
         tokio::spawn(async move {
             let service =
-                service_fn(|request| async { Ok::<_, Infallible>(gate.answer(request).await) });
+                service_fn(|request| async { Ok::<_, Infallible>(router.answer(request).await) });
             let mut builder = http1::Builder::new();
             let _ = builder
                 .timer(TokioTimer::new())
-                .header_read_timeout(HEAD_TIME)
+                .header_read_timeout(HEADER_TIMEOUT)
                 .serve_connection(TokioIo::new(stream), service)
                 .await;
-            drop(place);
+            drop(slot);
         });
     }
     api.stop();

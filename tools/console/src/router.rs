@@ -1,4 +1,5 @@
-//! Who may ask, and the page's own files.
+//! Checks each request's origin and token, serves the page's static files, and passes the rest to
+//! the API.
 
 use std::sync::Arc;
 
@@ -17,7 +18,8 @@ use crate::api::{Api, Query};
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 const JSON: &str = "application/json";
-/// They hold nothing of any box, and a browser sends no token for them.
+/// The static files need no token: they hold nothing of any box, and a browser sends none for
+/// them.
 const FILES: [(&str, &str, &str); 7] = [
     ("/style.css", "text/css; charset=utf-8", include_str!("../page/style.css")),
     ("/common.js", SCRIPT, include_str!("../page/common.js")),
@@ -40,14 +42,14 @@ const HEADERS: [(&str, &str); 5] = [
     ("x-content-type-options", "nosniff"),
 ];
 
-pub struct Gate {
+pub struct Router {
     pub token: String,
     pub api: Arc<Api>,
 }
 
 type Reply = (&'static str, Bytes);
 
-impl Gate {
+impl Router {
     pub async fn answer(&self, request: Request<Incoming>) -> Response<Full<Bytes>> {
         let (head, body) = request.into_parts();
         let (status, (kind, body)) = match self.route(&head, body).await {
@@ -67,7 +69,7 @@ impl Gate {
     }
 
     async fn route(&self, head: &Parts, body: Incoming) -> Result<Reply, (StatusCode, String)> {
-        if !is_from_here(head) {
+        if !is_same_origin(head) {
             return Err((
                 StatusCode::FORBIDDEN,
                 "the console answers only its own page, at 127.0.0.1 or localhost".into(),
@@ -81,7 +83,8 @@ impl Gate {
             .into_owned()
             .collect();
         // No cookie is used, since a browser would send it to every other port of this host too.
-        let (is_page, bearer) = (head.uri.path() == "/", head.headers.get(AUTHORIZATION));
+        let is_page = head.uri.path() == "/";
+        let bearer = head.headers.get(AUTHORIZATION);
         let token = if is_page {
             query.get("token").map(String::as_bytes)
         } else {
@@ -111,8 +114,10 @@ impl Gate {
     }
 }
 
-/// A page elsewhere can give its own name this address, or send a request here. The port may be a forwarded one.
-fn is_from_here(head: &Parts) -> bool {
+/// Whether the request comes from the console's own page. `Host` is checked against DNS
+/// rebinding, and `Origin` against cross-site requests. Any port is accepted, since it may be
+/// a forwarded one.
+fn is_same_origin(head: &Parts) -> bool {
     let host = head.headers.get(HOST).and_then(|host| host.to_str().ok()).unwrap_or_default();
     let is_local = host
         .parse::<Authority>()

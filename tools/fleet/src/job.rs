@@ -12,20 +12,22 @@ use bulkhead_proto::text::random_hex;
 use serde::{Deserialize, Serialize};
 
 use crate::outcome::Summary;
-use crate::{Result, VERSION, remark};
+use crate::{Result, VERSION, print_notice};
 
 const RECORD: &str = "job.json";
-/// Its run holds a lock on it.
+/// The job's results, one on each line. The process that runs the job holds a lock on this
+/// file.
 const RESULTS: &str = "results.jsonl";
 const FINISHED_JOBS_KEPT: usize = 20;
-/// Between two lines of progress that do not go to a terminal.
-const QUIET_TIME: Duration = Duration::from_secs(10);
+/// The time between two lines of progress, when they do not go to a terminal.
+const PROGRESS_LINE_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Record {
     pub version: u32,
     pub id: String,
-    /// Of the tasks, and of the template or the queue's name.
+    /// A digest of the tasks, and of the template or the queue's name. It identifies a job to
+    /// resume.
     pub digest: String,
     pub tasks: String,
     pub queue: Option<String>,
@@ -34,7 +36,7 @@ pub struct Record {
     pub done: usize,
     pub errors: usize,
     pub denied: usize,
-    /// Every task has been given to the queue.
+    /// Whether every task has been given to the queue.
     pub is_queued: bool,
 }
 
@@ -45,7 +47,7 @@ pub struct Job {
     folder: PathBuf,
     results: File,
     lines_done: BTreeSet<usize>,
-    /// When this process took it up, and how many were done then.
+    /// When this process started or resumed the job, and how many tasks were done by then.
     resumed: (Instant, usize),
     last_shown: Instant,
 }
@@ -53,14 +55,16 @@ pub struct Job {
 impl Job {
     /// Resumes an interrupted job with the same digest, and prints its results again, unless it is to be `fresh`.
     pub fn open(wanted: Record, fresh: bool) -> Result<Self> {
-        let (root, known, mut abandoned) = (root()?, list()?, Vec::new());
+        let root = root()?;
+        let known = list()?;
+        let mut abandoned = Vec::new();
         for finished in known.iter().filter(|job| job.done == job.total).skip(FINISHED_JOBS_KEPT) {
             drop(fs::remove_dir_all(root.join(&finished.id)));
         }
         for record in
             known.into_iter().filter(|job| job.digest == wanted.digest && job.done < job.total)
         {
-            match Self::hold(&root, record)? {
+            match Self::try_lock_job(&root, record)? {
                 Some(old) if fresh => {
                     fs::remove_dir_all(&old.folder)?;
                     abandoned.push(old.record.id);
@@ -75,7 +79,8 @@ impl Job {
         made.map_err(|error| {
             format!("cannot keep results in {}: {error}\n  fix: set XDG_STATE_HOME", root.display())
         })?;
-        let job = Self::hold(&root, record)?.ok_or("another run has taken the job's folder")?;
+        let job =
+            Self::try_lock_job(&root, record)?.ok_or("another run has taken the job's folder")?;
         job.save()?;
         Ok(Self { abandoned, ..job })
     }
@@ -98,18 +103,18 @@ impl Job {
     pub fn show_progress(&mut self) -> Result<()> {
         if io::stderr().is_terminal() {
             write!(io::stderr(), "\r\x1b[Kbulkhead: {}\r", self.progress())?;
-        } else if self.last_shown.elapsed() >= QUIET_TIME {
+        } else if self.last_shown.elapsed() >= PROGRESS_LINE_INTERVAL {
             self.last_shown = Instant::now();
-            remark(&self.progress());
+            print_notice(&self.progress());
         }
         self.save()
     }
 
     pub fn close(self) -> Result<()> {
         clear_progress()?;
-        remark(&self.progress());
+        print_notice(&self.progress());
         if self.record.done < self.record.total {
-            remark("run the same command again to resume");
+            print_notice("run the same command again to resume");
         }
         self.results.sync_data()?;
         self.save()
@@ -123,18 +128,19 @@ impl Job {
         )
     }
 
-    /// `None` if another run has it.
-    fn hold(root: &Path, record: Record) -> io::Result<Option<Self>> {
+    /// Opens and locks the job's results. Returns `None` if another run holds the lock.
+    fn try_lock_job(root: &Path, record: Record) -> io::Result<Option<Self>> {
         let folder = root.join(&record.id);
         let results =
             File::options().read(true).append(true).create(true).open(folder.join(RESULTS))?;
-        // `fleet status` holds it for a moment.
-        let is_held = results.try_lock().is_ok() || {
+        // `fleet status` takes the lock for a moment, so a failure is tried once more.
+        let is_locked = results.try_lock().is_ok() || {
             std::thread::sleep(Duration::from_millis(50));
             results.try_lock().is_ok()
         };
-        let (record, now) = (Record { done: 0, errors: 0, denied: 0, ..record }, Instant::now());
-        Ok(is_held.then(|| Self {
+        let record = Record { done: 0, errors: 0, denied: 0, ..record };
+        let now = Instant::now();
+        Ok(is_locked.then(|| Self {
             record,
             abandoned: Vec::new(),
             folder,
@@ -146,15 +152,16 @@ impl Job {
     }
 
     fn resume(mut self) -> Result<Self> {
-        let (mut stored, mut line, mut length) =
-            (BufReader::new(self.results.try_clone()?), Vec::new(), 0);
-        // A last line without its end was being written, and its task runs again.
+        let mut stored = BufReader::new(self.results.try_clone()?);
+        let mut line = Vec::new();
+        let mut length = 0;
+        // A last line with no newline was cut off while it was written, so its task runs again.
         while stored.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
             let result = String::from_utf8_lossy(line.trim_ascii_end());
             match self.count(&result) {
                 Ok(true) => print(&result)?,
                 Ok(false) => {}
-                Err(cause) => remark(&format!(
+                Err(cause) => print_notice(&format!(
                     "warning: {}: {cause}, so its task runs again",
                     self.folder.join(RESULTS).display()
                 )),
@@ -164,14 +171,14 @@ impl Job {
         }
         self.results.set_len(length)?;
         self.resumed = (Instant::now(), self.record.done);
-        remark(&format!(
+        print_notice(&format!(
             "resuming job {}, with {} of {} done; --fresh starts over",
             self.record.id, self.record.done, self.record.total
         ));
         Ok(self)
     }
 
-    /// Whether it is the first for its task.
+    /// Adds a result to the totals if it is the first for its task, and returns whether it is.
     fn count(&mut self, result: &str) -> Result<bool> {
         let summary: Summary = serde_json::from_str(result).map_err(|_| "a result is damaged")?;
         let is_new = self.lines_done.insert(summary.line);
@@ -194,15 +201,18 @@ impl Record {
     pub fn state(&self) -> &'static str {
         let results =
             root().ok().and_then(|root| File::open(root.join(&self.id).join(RESULTS)).ok());
-        match results.is_some_and(|results| results.try_lock_shared().is_err()) {
-            _ if self.done == self.total => "finished",
-            true => "running",
-            false => "interrupted",
+        let is_locked = results.is_some_and(|results| results.try_lock_shared().is_err());
+        if self.done == self.total {
+            "finished"
+        } else if is_locked {
+            "running"
+        } else {
+            "interrupted"
         }
     }
 }
 
-/// Newest first.
+/// Returns the stored jobs, newest first.
 pub fn list() -> Result<Vec<Record>> {
     let read = |entry: fs::DirEntry| {
         let record: Record =

@@ -32,7 +32,7 @@ pub use task::{MAX_LINE_BYTES, Task};
 
 pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-/// Of results, jobs and the queue's messages.
+/// The format version of results, job records and the queue's messages.
 const VERSION: u32 = 1;
 
 pub fn main() -> ExitCode {
@@ -45,20 +45,22 @@ pub fn main() -> ExitCode {
             Fleet::CheckCopy { config } => {
                 template::Template::check_copy(&config).map(|()| ExitCode::SUCCESS)
             }
-            Fleet::Leash { parent, args } => child::leash(parent, &args),
+            Fleet::Leash { parent, args } => child::exec_with_parent_death_signal(parent, &args),
         }
     })
 }
 
-/// `bulkhead` passes its whole command line on, with the verb that named this program.
+/// Returns this program's arguments without `verb`. `bulkhead` passes on its whole command
+/// line, which includes the verb that selected this program.
 pub fn command_line(verb: &str) -> impl Iterator<Item = OsString> {
     std::env::args_os()
         .enumerate()
-        .filter(move |(place, word)| *place != 1 || word != verb)
+        .filter(move |(index, word)| *index != 1 || word != verb)
         .map(|(_, word)| word)
 }
 
-/// Prints any error.
+/// Runs `work` to its end on a single-threaded runtime. An error is printed, and gives a
+/// failing exit code.
 pub fn block_on(work: impl Future<Output = Result<ExitCode>>) -> ExitCode {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(work)).unwrap_or_else(|error| {
@@ -67,7 +69,7 @@ pub fn block_on(work: impl Future<Output = Result<ExitCode>>) -> ExitCode {
     })
 }
 
-/// SIGINT and SIGTERM, which no longer end the process once this exists.
+/// Receives SIGINT and SIGTERM. Once this has been created, they no longer end the process.
 pub struct Interrupts([Signal; 2]);
 
 impl Interrupts {
@@ -75,14 +77,14 @@ impl Interrupts {
         Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]))
     }
 
-    /// Gives the status that a shell would show.
+    /// Waits for a signal, and returns the exit status that a shell would show for it.
     pub async fn next(&mut self) -> u8 {
         let [interrupt, terminate] = &mut self.0;
         tokio::select! { _ = interrupt.recv() => 130, _ = terminate.recv() => 143 }
     }
 }
 
-fn remark(text: &str) {
+fn print_notice(text: &str) {
     let _ = writeln!(std::io::stderr(), "bulkhead: {}", printable(text));
 }
 

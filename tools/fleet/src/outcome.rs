@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 use crate::VERSION;
 
 pub const BAD_TASK: i32 = 2;
-pub const OUT_OF_TIME: i32 = 124;
+pub const TIMED_OUT: i32 = 124;
 pub const BOX_FAILED: i32 = 125;
-/// Below the 1 MiB that a NATS server usually takes.
+/// This stays below the 1 MiB that a NATS server accepts by default.
 pub const MAX_RESULT_BYTES: usize = 900 << 10;
 const MAX_DECISIONS: usize = 2000;
 const MAX_ERROR_BYTES: usize = 4096;
@@ -24,7 +24,7 @@ pub struct Outcome {
     pub(crate) error: Option<String>,
     pub(crate) box_ms: u128,
     denied: usize,
-    pub(crate) steps: Vec<Step>,
+    pub(crate) steps: Vec<StepResult>,
     decisions: Vec<Decision>,
     decisions_omitted: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -32,7 +32,7 @@ pub struct Outcome {
 }
 
 #[derive(Serialize)]
-pub struct Step {
+pub struct StepResult {
     pub step: String,
     pub command: String,
     pub status: i32,
@@ -41,7 +41,7 @@ pub struct Step {
     pub ms: u128,
 }
 
-/// What a job counts of a result.
+/// The fields of a result that a job needs for its totals.
 #[derive(Deserialize)]
 pub struct Summary {
     pub version: u32,
@@ -64,7 +64,7 @@ impl Outcome {
         Self { exit_code, error, ..self }
     }
 
-    /// Beyond the limit, a denial takes the place of the latest permit.
+    /// Records a decision. Beyond `MAX_DECISIONS`, a denial takes the place of the latest permit.
     pub(crate) fn add(&mut self, decision: Decision) {
         let is_denial = decision.verdict == Verdict::Deny;
         self.denied += usize::from(decision.is_refusal());
@@ -75,7 +75,8 @@ impl Outcome {
         }
     }
 
-    /// The largest part is halved until it fits in `limit` bytes, or nothing is left to halve.
+    /// Returns the result as one line of JSON. Its largest part is halved until it fits in
+    /// `limit` bytes, or nothing is left to halve.
     pub fn into_line(mut self, limit: usize) -> String {
         let size = |json: serde_json::Result<Vec<u8>>| json.map_or(0, |json| json.len());
         loop {
@@ -91,24 +92,28 @@ impl Outcome {
                 || size(serde_json::to_vec(&self.decisions)) > size(serde_json::to_vec(&self.steps))
             {
                 for _ in 0..self.decisions.len().div_ceil(2) {
-                    if !self.drop_a_permit() {
-                        self.decisions_omitted += self.decisions.pop().iter().len();
+                    if !self.drop_a_permit() && self.decisions.pop().is_some() {
+                        self.decisions_omitted += 1;
                     }
                 }
             } else {
-                self.steps.iter_mut().for_each(|step| step.cut(longest / 2));
+                for step in &mut self.steps {
+                    step.cut(longest / 2);
+                }
             }
         }
     }
 
     fn drop_a_permit(&mut self) -> bool {
         let last = self.decisions.iter().rposition(|decision| decision.verdict == Verdict::Permit);
-        self.decisions_omitted += last.iter().len();
-        last.map(|index| self.decisions.remove(index)).is_some()
+        let Some(index) = last else { return false };
+        self.decisions_omitted += 1;
+        self.decisions.remove(index);
+        true
     }
 }
 
-impl Step {
+impl StepResult {
     fn cut(&mut self, bytes: usize) {
         for text in [&mut self.output, &mut self.step, &mut self.command] {
             self.truncated |= text.len() > bytes;

@@ -16,19 +16,19 @@ use serde_json::value::RawValue;
 
 use crate::outcome::Outcome;
 use crate::task::Task;
-use crate::worker::Report;
+use crate::worker::WorkerReport;
 use crate::{Result, VERSION, digest};
 
 const CONSUMER: &str = "workers";
-const REQUEST_TIME: Duration = Duration::from_secs(3);
-/// A cluster elects a new leader well within this.
-const PATIENCE: Duration = Duration::from_secs(60);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long a failing request is retried. A cluster elects a new leader well within this.
+const RETRY_TIMEOUT: Duration = Duration::from_secs(60);
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
 const RESULTS_KEPT: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 /// Within this, the server stores a message with one id only once.
 const DUPLICATE_WINDOW: Duration = Duration::from_secs(60 * 60);
-const ROLL_CALL: Duration = Duration::from_millis(300);
-const HEADER_ROOM: usize = 512;
+const ROLL_CALL_TIMEOUT: Duration = Duration::from_millis(300);
+const HEADER_BYTES: usize = 512;
 
 pub struct Queue {
     name: String,
@@ -46,7 +46,7 @@ struct Envelope<T> {
 }
 
 impl Queue {
-    /// Creates nothing.
+    /// Connects to the server, without creating the streams.
     pub async fn connect(nats: &Nats) -> Result<Self> {
         let (options, servers) = connect_options(nats).await?;
         let fix = "check that `nats-server -js` runs there, and the credentials and --nats-ca";
@@ -56,8 +56,9 @@ impl Queue {
         if !client.server_info().jetstream {
             return Err("the NATS server has no JetStream\n  fix: start it with -js".into());
         }
-        let (mut context, name) = (jetstream::new(client.clone()), nats.queue.clone());
-        context.set_timeout(REQUEST_TIME);
+        let mut context = jetstream::new(client.clone());
+        let name = nats.queue.clone();
+        context.set_timeout(REQUEST_TIMEOUT);
         let tasks = context.get_stream_no_info(format!("{name}_tasks")).await?;
         let results = context.get_stream_no_info(format!("{name}_results")).await?;
         Ok(Self { name, client, context, tasks, results })
@@ -68,9 +69,9 @@ impl Queue {
         queue.create(nats).await.map(|()| queue)
     }
 
-    /// Leaves a stream that exists as it is.
+    /// Creates the two streams. A stream that exists is left as it is.
     pub(crate) async fn create(&self, nats: &Nats) -> Result<()> {
-        let usual = if self.client.server_info().cluster.is_some() { 3 } else { 1 };
+        let default_replicas = if self.client.server_info().cluster.is_some() { 3 } else { 1 };
         for (kind, retention, max_age) in [
             ("task", RetentionPolicy::WorkQueue, Duration::ZERO),
             ("result", RetentionPolicy::Limits, RESULTS_KEPT),
@@ -81,10 +82,10 @@ impl Queue {
                 retention,
                 max_age,
                 duplicate_window: DUPLICATE_WINDOW,
-                num_replicas: nats.replicas.unwrap_or(usual).into(),
+                num_replicas: nats.replicas.unwrap_or(default_replicas).into(),
                 ..Config::default()
             };
-            persist("set up the queue", async || {
+            with_retries("set up the queue", async || {
                 Ok(self.context.get_or_create_stream(config.clone()).await?)
             })
             .await?;
@@ -92,31 +93,32 @@ impl Queue {
         Ok(())
     }
 
-    /// The most that a message may hold.
-    pub(crate) fn room(&self) -> usize {
-        self.client.server_info().max_payload.saturating_sub(HEADER_ROOM)
+    /// The most bytes that a message's payload may hold.
+    pub(crate) fn max_payload_bytes(&self) -> usize {
+        self.client.server_info().max_payload.saturating_sub(HEADER_BYTES)
     }
 
-    pub(crate) fn objection_to(&self, task: &Task) -> Option<String> {
-        let room = self.room();
-        (envelope(task).len() > room).then(|| format!("it is over the {room} bytes that the NATS server takes; raise its max_payload, or put files in the template"))
+    pub(crate) fn size_error(&self, task: &Task) -> Option<String> {
+        let max_payload_bytes = self.max_payload_bytes();
+        (envelope(task).len() > max_payload_bytes).then(|| format!("it is over the {max_payload_bytes} bytes that the NATS server takes; raise its max_payload, or put files in the template"))
     }
 
-    /// Within one `round`, a task that is sent again is queued once.
+    /// Queues a task. The server drops a duplicate that is sent with the same `round`.
     pub(crate) async fn submit(&self, job: &str, round: &str, task: &Task) -> Result<()> {
         let subject = format!("{}.task.{job}.{}", self.name, key_of(task.id()));
         self.publish("queue a task", &subject, &format!("{subject}{round}"), &envelope(task)).await
     }
 
-    /// The job's first result from this place in the stream on: its place, its key and its text.
+    /// Returns the job's first result at or after the sequence number `from`: its sequence
+    /// number, its key and its text.
     pub(crate) async fn next_result(
         &self,
         job: &str,
         from: u64,
     ) -> Result<Option<(u64, String, Vec<u8>)>> {
         let subjects = format!("{}.result.{job}.*", self.name);
-        let found = persist("read results", async || {
-            found(self.results.get_first_raw_message_by_subject(&subjects, from).await)
+        let found = with_retries("read results", async || {
+            if_found(self.results.get_first_raw_message_by_subject(&subjects, from).await)
         })
         .await?;
         Ok(found.map(|it| {
@@ -128,21 +130,22 @@ impl Queue {
         }))
     }
 
-    /// The tasks of all jobs that have no result yet. `None` if the server does not say.
+    /// Counts the tasks of all jobs that have no result yet. Returns `None` if the server does
+    /// not answer.
     pub(crate) async fn length(&self) -> Option<u64> {
         Some(self.tasks.get_info().await.ok()?.state.messages)
     }
 
-    /// False too if the server does not say.
+    /// Whether the server confirms that the queue holds no task of this job.
     pub(crate) async fn has_none_of(&self, job: &str) -> bool {
         let first = self.tasks.get_first_raw_message_by_subject(self.tasks_of(job), 1).await;
-        matches!(found(first), Ok(None))
+        matches!(if_found(first), Ok(None))
     }
 
-    /// Those in flight run to their end.
+    /// Removes a job's tasks from the queue. Tasks that a worker has started run to their end.
     pub(crate) async fn withdraw(&self, job: &str) -> Result<()> {
         let purge = async || Ok(self.tasks.purge().filter(self.tasks_of(job)).await?);
-        persist("withdraw the old job's tasks", purge).await.map(drop)
+        with_retries("withdraw the old job's tasks", purge).await.map(drop)
     }
 
     fn tasks_of(&self, job: &str) -> String {
@@ -159,7 +162,7 @@ impl Queue {
             max_waiting: 100_000,
             ..pull::Config::default()
         };
-        persist("join the queue", async || {
+        with_retries("join the queue", async || {
             Ok(self.tasks.get_or_create_consumer(CONSUMER, config.clone()).await?)
         })
         .await
@@ -167,30 +170,43 @@ impl Queue {
 
     pub(crate) async fn has_result(&self, task_subject: &str) -> Result<bool> {
         let subject = result_subject(task_subject);
-        Ok(persist("read results", async || {
-            found(self.results.get_last_raw_message_by_subject(&subject).await)
+        Ok(with_retries("read results", async || {
+            if_found(self.results.get_last_raw_message_by_subject(&subject).await)
         })
         .await?
         .is_some())
     }
 
-    /// `place` is the task's in its stream. One that is sent again, since its result was lost, has another.
-    pub(crate) async fn finish(&self, task_subject: &str, place: u64, result: &str) -> Result<()> {
+    /// Stores a task's result. `sequence` is the task's number in its stream. A task that is sent
+    /// again, because its result was lost, has a new number, so its result is not dropped as a
+    /// duplicate.
+    pub(crate) async fn finish(
+        &self,
+        task_subject: &str,
+        sequence: u64,
+        result: &str,
+    ) -> Result<()> {
         let subject = result_subject(task_subject);
-        self.publish("store a result", &subject, &format!("{subject}.{place}"), result.as_bytes())
-            .await
+        self.publish(
+            "store a result",
+            &subject,
+            &format!("{subject}.{sequence}"),
+            result.as_bytes(),
+        )
+        .await
     }
 
-    /// Those that answer a roll call.
-    pub(crate) async fn workers(&self) -> Vec<Report> {
+    /// Asks every worker for its report, and returns those that arrive in time.
+    pub(crate) async fn workers(&self) -> Vec<WorkerReport> {
         let inbox = self.client.new_inbox();
         let Ok(replies) = self.client.subscribe(inbox.clone()).await else { return Vec::new() };
         let _ = self
             .client
             .publish_with_reply(format!("{}.roll", self.name), inbox, Default::default())
             .await;
-        let replies: Vec<_> = replies.take_until(tokio::time::sleep(ROLL_CALL)).collect().await;
-        let mut reports: Vec<Report> = replies
+        let replies: Vec<_> =
+            replies.take_until(tokio::time::sleep(ROLL_CALL_TIMEOUT)).collect().await;
+        let mut reports: Vec<WorkerReport> = replies
             .iter()
             .filter_map(|reply| serde_json::from_slice(&reply.payload).ok())
             .collect();
@@ -202,10 +218,11 @@ impl Queue {
         Ok(self.client.subscribe(format!("{}.roll", self.name)).await?)
     }
 
-    pub(crate) async fn answer(&self, call: async_nats::Message, report: &Report) {
+    pub(crate) async fn answer(&self, call: async_nats::Message, report: &WorkerReport) {
         if let (Some(inbox), Ok(report)) = (call.reply, serde_json::to_vec(report)) {
             let _ =
-                tokio::time::timeout(ROLL_CALL, self.client.publish(inbox, report.into())).await;
+                tokio::time::timeout(ROLL_CALL_TIMEOUT, self.client.publish(inbox, report.into()))
+                    .await;
         }
     }
 
@@ -219,7 +236,7 @@ impl Queue {
                 .await?
                 .await?)
         };
-        persist(purpose, send).await.map(drop)
+        with_retries(purpose, send).await.map(drop)
     }
 }
 
@@ -227,8 +244,9 @@ pub fn key_of(id: &str) -> String {
     digest(id.as_bytes())
 }
 
-/// Anyone who can reach the queue may have written it, so it is checked as a line of a file is.
-pub fn task_in(payload: &[u8]) -> std::result::Result<Task, Box<Outcome>> {
+/// Reads the task in a message. Anyone who can reach the queue may have written it, so it
+/// gets the same checks as a line of a file.
+pub fn parse_task(payload: &[u8]) -> std::result::Result<Task, Box<Outcome>> {
     match serde_json::from_slice::<Envelope<&RawValue>>(payload) {
         Ok(Envelope { version: VERSION, line, task }) => Task::read(line, task.get().as_bytes()),
         other => Err(Outcome::refusal(
@@ -248,7 +266,7 @@ fn result_subject(task_subject: &str) -> String {
     task_subject.replacen(".task.", ".result.", 1)
 }
 
-fn found<T>(
+fn if_found<T>(
     message: std::result::Result<T, jetstream::stream::RawMessageError>,
 ) -> Result<Option<T>> {
     match message {
@@ -258,10 +276,10 @@ fn found<T>(
 }
 
 /// Tries again while a server is down or has no leader.
-async fn persist<T>(purpose: &str, attempt: impl AsyncFn() -> Result<T>) -> Result<T> {
-    let deadline = Instant::now() + PATIENCE;
+async fn with_retries<T>(purpose: &str, attempt: impl AsyncFn() -> Result<T>) -> Result<T> {
+    let deadline = Instant::now() + RETRY_TIMEOUT;
     loop {
-        match tokio::time::timeout(REQUEST_TIME, attempt())
+        match tokio::time::timeout(REQUEST_TIMEOUT, attempt())
             .await
             .unwrap_or_else(|_| Err("the server does not answer".into()))
         {
@@ -275,11 +293,12 @@ async fn persist<T>(purpose: &str, attempt: impl AsyncFn() -> Result<T>) -> Resu
     }
 }
 
-/// Also gives the servers' URLs, without any password.
+/// Returns the options for connecting, and the servers' URLs without any password.
 async fn connect_options(nats: &Nats) -> Result<(ConnectOptions, Vec<String>)> {
     let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
-    let (mut user, mut password, mut servers) =
-        (variable("NATS_USER"), variable("NATS_PASSWORD"), Vec::new());
+    let mut user = variable("NATS_USER");
+    let mut password = variable("NATS_PASSWORD");
+    let mut servers = Vec::new();
     let mut token = variable("NATS_TOKEN");
     for text in &nats.url {
         let url = url::Url::parse(&if text.contains("://") {
@@ -298,7 +317,10 @@ async fn connect_options(nats: &Nats) -> Result<(ConnectOptions, Vec<String>)> {
         match (url.username(), url.password()) {
             ("", None) => {}
             (name, None) => token = Some(plain(name)),
-            (name, Some(secret)) => (user, password) = (Some(plain(name)), Some(plain(secret))),
+            (name, Some(secret)) => {
+                user = Some(plain(name));
+                password = Some(plain(secret));
+            }
         }
         servers.push(format!(
             "{}://{}:{}",

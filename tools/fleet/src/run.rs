@@ -1,4 +1,5 @@
-//! `bulkhead fleet run`.
+//! `bulkhead fleet run`: runs a file of tasks, in local boxes or through the queue, and prints the
+//! results.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -17,15 +18,16 @@ use crate::outcome::{BOX_FAILED, MAX_RESULT_BYTES, Outcome, Summary};
 use crate::queue::{Queue, key_of};
 use crate::runner::Runner;
 use crate::task::{self, Task};
-use crate::{Interrupts, Result, VERSION, digest, remark};
+use crate::{Interrupts, Result, VERSION, digest, print_notice};
 
 const MAX_FILE_BYTES: u64 = 1 << 30;
 const MAX_LINES: usize = 1_000_000;
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
-/// With no result for this long, the queue is looked at.
-const LULL: Duration = Duration::from_secs(5);
-const SENT_AT_ONCE: usize = 32;
+/// After this long with no result, the run checks that the queue still has its tasks and a
+/// worker.
+const STALL_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_CONCURRENT_SUBMITS: usize = 32;
 
 enum Pool {
     Local(Arc<Runner>),
@@ -39,7 +41,8 @@ pub async fn run(FleetRun { tasks: path, boxes, nats, fresh }: &FleetRun) -> Res
         Boxes { config: None, jobs: None, timeout: None } => (Pool::Workers(Queue::open(nats).await?.into()), nats.queue.clone()),
         _ => return Err("with --nats, the workers have the template and the limits\n  fix: pass --config, --jobs and --timeout to `bulkhead fleet worker`".into()),
     };
-    let (lines, queue) = (task::read_all(&text), nats.url.first().map(|_| nats.queue.clone()));
+    let lines = task::read_all(&text);
+    let queue = if nats.url.is_empty() { None } else { Some(nats.queue.clone()) };
     let wanted = Record {
         digest: digest((digest(&text) + setting.as_str()).as_bytes()),
         tasks: as_text(path),
@@ -48,14 +51,17 @@ pub async fn run(FleetRun { tasks: path, boxes, nats, fresh }: &FleetRun) -> Res
         ..Record::default()
     };
     drop(text);
-    let (mut job, mut tasks) = (Job::open(wanted, *fresh)?, Vec::new());
+    let mut job = Job::open(wanted, *fresh)?;
+    let mut tasks = Vec::new();
     for line in lines {
         match line {
-            Ok(task) => tasks.extend((!job.has(task.line)).then_some(task)),
+            Ok(task) if job.has(task.line) => {}
+            Ok(task) => tasks.push(task),
             Err(refusal) => job.add(&refusal.into_line(MAX_RESULT_BYTES))?,
         }
     }
-    let (job, mut interrupts) = (RefCell::new(job), Interrupts::catch()?);
+    let job = RefCell::new(job);
+    let mut interrupts = Interrupts::catch()?;
     let work = async {
         match &pool {
             Pool::Local(runner) => run_here(runner, tasks, &job).await,
@@ -92,12 +98,13 @@ async fn run_here(runner: &Arc<Runner>, tasks: Vec<Task>, job: &RefCell<Job>) ->
 
 async fn run_on_workers(queue: &Queue, tasks: Vec<Task>, job: &RefCell<Job>) -> Result<()> {
     let Record { id, is_queued, .. } = job.borrow().record.clone();
-    let (abandoned, mut waiting) = (job.borrow().abandoned.clone(), HashMap::new());
+    let abandoned = job.borrow().abandoned.clone();
+    let mut waiting = HashMap::new();
     for old in &abandoned {
         queue.withdraw(old).await?;
     }
     for task in tasks {
-        match queue.objection_to(&task) {
+        match queue.size_error(&task) {
             Some(cause) => job
                 .borrow_mut()
                 .add(&Outcome::refusal(task.id(), task.line, &cause).into_line(MAX_RESULT_BYTES))?,
@@ -108,29 +115,33 @@ async fn run_on_workers(queue: &Queue, tasks: Vec<Task>, job: &RefCell<Job>) -> 
         submit(queue, &id, "", &waiting).await?;
         job.borrow_mut().record.is_queued = true;
     }
-    let (mut next, mut last_news, mut was_empty, mut has_warned) =
-        (1, Instant::now(), false, false);
+    let mut next = 1;
+    let mut last_result = Instant::now();
+    let mut was_empty = false;
+    let mut has_warned = false;
     while !waiting.is_empty() {
         if let Some((sequence, key, result)) = queue.next_result(&id, next).await? {
-            (next, last_news, was_empty) = (sequence + 1, Instant::now(), false);
-            waiting
-                .remove(&key)
-                .map(|task| job.borrow_mut().add(&checked(&task, &result)))
-                .transpose()?;
+            next = sequence + 1;
+            last_result = Instant::now();
+            was_empty = false;
+            if let Some(task) = waiting.remove(&key) {
+                job.borrow_mut().add(&validated_result(&task, &result))?;
+            }
         } else if std::mem::take(&mut was_empty) {
             // A result is stored before its task leaves the queue, so these have been lost, as by a purge.
-            remark(&format!(
+            print_notice(&format!(
                 "warning: the queue has lost {} of the tasks, which are sent again",
                 waiting.len()
             ));
             submit(queue, &id, &bulkhead_proto::text::random_hex::<4>()?, &waiting).await?;
-            // A stream that was made anew counts from the start.
+            // If the stream has been recreated, its sequence numbers start again at 1.
             next = 1;
-        } else if last_news.elapsed() >= LULL {
-            (last_news, was_empty) = (Instant::now(), queue.has_none_of(&id).await);
+        } else if last_result.elapsed() >= STALL_TIMEOUT {
+            last_result = Instant::now();
+            was_empty = queue.has_none_of(&id).await;
             if !has_warned && queue.workers().await.is_empty() {
                 has_warned = true;
-                remark(
+                print_notice(
                     "no worker has answered yet; start one with `bulkhead fleet worker --nats URL`",
                 );
             }
@@ -151,28 +162,31 @@ async fn submit(
     tasks.sort_by_key(|task| task.line);
     stream::iter(tasks)
         .map(Ok)
-        .try_for_each_concurrent(SENT_AT_ONCE, |task| queue.submit(job, round, task))
+        .try_for_each_concurrent(MAX_CONCURRENT_SUBMITS, |task| queue.submit(job, round, task))
         .await
 }
 
-/// What a worker has sent, if it is one line with this task's result.
-fn checked(task: &Task, result: &[u8]) -> String {
-    let is_its = |text: &&str| {
+/// Returns what a worker has sent, if that is one line with this task's result. Otherwise
+/// returns a failed result.
+fn validated_result(task: &Task, result: &[u8]) -> String {
+    let is_valid = |text: &&str| {
         !text.contains(['\n', '\r', '\t'])
             && serde_json::from_str::<Summary>(text)
                 .is_ok_and(|it| it.version == VERSION && it.line == task.line)
     };
-    str::from_utf8(result).ok().filter(is_its).map(printable_json).unwrap_or_else(|| {
+    str::from_utf8(result).ok().filter(is_valid).map(printable_json).unwrap_or_else(|| {
         let cause = "its worker's result cannot be read; run the same release everywhere";
         Outcome::new(task.id(), task.line).failed(BOX_FAILED, cause).into_line(MAX_RESULT_BYTES)
     })
 }
 
 fn read(path: &Path) -> Result<Vec<u8>> {
-    let (mut text, shown) = (Vec::new(), path.display());
-    let source: std::io::Result<Box<dyn Read>> = match path == "-" {
-        true => Ok(Box::new(std::io::stdin())),
-        false => std::fs::File::open(path).map(|file| Box::new(file) as _),
+    let mut text = Vec::new();
+    let shown = path.display();
+    let source: std::io::Result<Box<dyn Read>> = if path == "-" {
+        Ok(Box::new(std::io::stdin()))
+    } else {
+        std::fs::File::open(path).map(|file| Box::new(file) as _)
     };
     let length = source.and_then(|source| source.take(MAX_FILE_BYTES + 1).read_to_end(&mut text));
     if length.map_err(|error| format!("cannot read the tasks in {shown}: {error}"))? as u64

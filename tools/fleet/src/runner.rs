@@ -10,12 +10,12 @@ use bulkhead_cli_args::Boxes;
 
 use crate::Result;
 use crate::child::{self, Child};
-use crate::outcome::{BAD_TASK, BOX_FAILED, OUT_OF_TIME, Outcome, Step};
+use crate::outcome::{BAD_TASK, BOX_FAILED, Outcome, StepResult, TIMED_OUT};
 use crate::scratch::Scratch;
 use crate::task::{self, Task};
 use crate::template::Template;
 
-const USUAL_TIMEOUT: Duration = Duration::from_secs(600);
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 const READY: &str = "bulkhead-fleet-ready";
 
 pub struct Runner {
@@ -60,7 +60,7 @@ impl Runner {
             template,
             has_agent: config.is_some(),
             launcher: child::launcher()?,
-            timeout: timeout.unwrap_or(USUAL_TIMEOUT),
+            timeout: timeout.unwrap_or(DEFAULT_TIMEOUT),
             is_cancelled: false.into(),
             scratch,
             jobs: jobs.map_or_else(
@@ -68,13 +68,13 @@ impl Runner {
                 usize::from,
             ),
         };
-        runner.try_a_box().map(|()| runner.into())
+        runner.run_trial_box().map(|()| runner.into())
     }
 
     /// Fails if not even a task with no steps can run here.
-    pub(crate) fn try_a_box(&self) -> Result<()> {
+    pub(crate) fn run_trial_box(&self) -> Result<()> {
         let trial = Task::read(0, br#"{"steps": []}"#)
-            .map_or_else(|refusal| *refusal, |task| self.perform(&task, USUAL_TIMEOUT));
+            .map_or_else(|refusal| *refusal, |task| self.run_blocking(&task, DEFAULT_TIMEOUT));
         trial.error.map_or(Ok(()), |error| Err(error.into()))
     }
 
@@ -88,17 +88,19 @@ impl Runner {
 
     pub async fn run(self: Arc<Self>, task: Task) -> Outcome {
         let lost = Outcome::new(task.id(), task.line);
-        let outcome = tokio::task::spawn_blocking(move || self.perform(&task, self.timeout)).await;
+        let outcome =
+            tokio::task::spawn_blocking(move || self.run_blocking(&task, self.timeout)).await;
         outcome.unwrap_or_else(|error| lost.failed(BOX_FAILED, &error.to_string()))
     }
 
-    /// Stops every box. Their results mean nothing.
+    /// Stops every box. The results of the tasks that were running must be discarded.
     pub fn cancel(&self) {
         self.is_cancelled.store(true, Relaxed);
     }
 
-    fn perform(&self, task: &Task, timeout: Duration) -> Outcome {
-        let (mut outcome, start) = (Outcome::new(task.id(), task.line), Instant::now());
+    fn run_blocking(&self, task: &Task, timeout: Duration) -> Outcome {
+        let mut outcome = Outcome::new(task.id(), task.line);
+        let start = Instant::now();
         let ended = self.scratch.new_home().map_err(Failure::from).and_then(|home| {
             Attempt {
                 runner: self,
@@ -106,7 +108,7 @@ impl Runner {
                 deadline: start + timeout,
                 outcome: &mut outcome,
             }
-            .make(task)
+            .run(task)
         });
         outcome.box_ms = start.elapsed().as_millis();
         match ended {
@@ -120,7 +122,7 @@ impl Runner {
 }
 
 impl Attempt<'_> {
-    fn make(&mut self, task: &Task) -> std::result::Result<i32, Failure> {
+    fn run(&mut self, task: &Task) -> std::result::Result<i32, Failure> {
         let template = &self.runner.template;
         let bad = |cause: String| Failure(BAD_TASK, format!("line {}: {cause}", task.line));
         template.lay_out(self.home)?;
@@ -145,49 +147,54 @@ impl Attempt<'_> {
     fn prompt(&mut self, prompt: &str) -> std::result::Result<i32, Failure> {
         let mut command =
             self.bulkhead(&["fleet", "leash", &std::process::id().to_string(), "--", "run"]);
-        // The agent would take it for one of its own options.
+        // A prompt that starts with `-` gets a space before it, or the agent would take it for an
+        // option.
         command.arg("--").arg(if prompt.starts_with('-') {
             format!(" {prompt}")
         } else {
             prompt.into()
         });
         let status = self.step("prompt", prompt, command)?;
-        // An agent may end with these statuses too. Bulkhead's own come with a line, unless that has been cut off.
+        // An agent may exit with 124 or 125 too. Bulkhead's own failure is recognised by its error
+        // line, or is assumed if the output was truncated.
         let cause = self.outcome.steps.last().and_then(|step| {
             let line = step.output.rsplit_once("bulkhead: error: ").map(|(_, cause)| cause);
             line.or(step.truncated.then_some("it ended early"))
         });
         match (status, cause) {
             (BOX_FAILED, Some(cause)) => Err(self.box_failure(cause)),
-            (OUT_OF_TIME, Some(cause)) => Err(Failure(OUT_OF_TIME, cause.trim().into())),
+            (TIMED_OUT, Some(cause)) => Err(Failure(TIMED_OUT, cause.trim().into())),
             _ => Ok(status),
         }
     }
 
-    /// Each step joins a box that a waiting shell holds open. That ends with its input, and so with this process.
+    /// Runs the steps in one box. A shell that waits on its input keeps the box open, and each
+    /// step joins it. That shell ends when its input closes, so the box cannot outlive this
+    /// process.
     fn steps(&mut self, steps: &[String]) -> std::result::Result<i32, Failure> {
         let mut command = self.bulkhead(&["shell"]);
         command.args(["-c", &format!("echo {READY}; read -r _; true")]).stdin(Stdio::piped());
         let mut holder = Child::start(command)?;
         let is_ready =
             |output: &[u8]| output.windows(READY.len()).any(|part| part == READY.as_bytes());
-        if holder.wait(|output| !is_ready(output) && self.goes_on())?.is_some() {
+        if holder.wait(|output| !is_ready(output) && self.should_continue())?.is_some() {
             return Err(self.box_failure(&holder.output()));
         }
         let ran = steps.iter().try_for_each(|step| {
-            // Otherwise the step would start it again.
+            // If the box has stopped, this step would start a new one.
             if holder.has_ended() {
                 return Err(self.box_failure("it stopped before the last step"));
             }
-            let (line, mut command) =
-                (task::command(step).unwrap_or_default(), self.bulkhead(&["shell"]));
+            let line = task::command(step).unwrap_or_default();
+            let mut command = self.bulkhead(&["shell"]);
             command.args(["-c", &line]);
             self.step(step, &line, command).map(drop)
         });
         match (holder.stop()?, ran) {
-            (Some(0), ran) | (_, ran @ Err(Failure(OUT_OF_TIME, _))) => ran.map(|()| 0),
+            (Some(0), ran) | (_, ran @ Err(Failure(TIMED_OUT, _))) => ran.map(|()| 0),
             (status, _) => {
-                let (output, status) = (holder.output(), status.unwrap_or(BOX_FAILED));
+                let output = holder.output();
+                let status = status.unwrap_or(BOX_FAILED);
                 let said = output.split_once(READY).map_or(&*output, |(_, later)| later);
                 Err(self
                     .box_failure(&format!("it ended with the status {status}\n{}", said.trim())))
@@ -201,23 +208,23 @@ impl Attempt<'_> {
         line: &str,
         command: Command,
     ) -> std::result::Result<i32, Failure> {
-        let (start, mut child) = (Instant::now(), Child::start(command)?);
-        let status = child.wait(|_| self.goes_on())?;
+        let start = Instant::now();
+        let mut child = Child::start(command)?;
+        let status = child.wait(|_| self.should_continue())?;
         if status.is_none() {
             child.stop()?;
         }
-        self.outcome.steps.push(Step {
+        self.outcome.steps.push(StepResult {
             step: step.into(),
             command: line.into(),
-            status: status.unwrap_or(OUT_OF_TIME),
+            status: status.unwrap_or(TIMED_OUT),
             output: child.output(),
             truncated: child.is_truncated,
             ms: start.elapsed().as_millis(),
         });
         let time = humantime::format_duration(self.runner.timeout);
-        status.ok_or_else(|| {
-            Failure(OUT_OF_TIME, format!("it took longer than {time}; see --timeout"))
-        })
+        status
+            .ok_or_else(|| Failure(TIMED_OUT, format!("it took longer than {time}; see --timeout")))
     }
 
     fn read_log(&mut self) -> Result<()> {
@@ -228,11 +235,12 @@ impl Attempt<'_> {
         Ok(())
     }
 
-    fn goes_on(&self) -> bool {
+    fn should_continue(&self) -> bool {
         Instant::now() < self.deadline && !self.runner.is_cancelled.load(Relaxed)
     }
 
-    /// With the copy as the home, a policy can name its project as `~/project`, and nothing of the real home is involved.
+    /// Returns a `bulkhead` command whose home is this task's copy of the template. So a policy
+    /// can name its project as `~/project`, and the real home is not involved.
     fn bulkhead(&self, verb: &[&str]) -> Command {
         let mut command = Command::new(&self.runner.launcher);
         command

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 const PREFIX: &str = "bulkhead-fleet-";
-/// It is empty until it has been locked.
+/// The owning process locks this file, and then writes its pid there. So a file that is
+/// neither empty nor locked marks an abandoned folder.
 const LOCK: &str = "lock";
 
 pub struct Scratch {
@@ -16,7 +17,7 @@ pub struct Scratch {
     _lock: File,
 }
 
-/// Removed, with all that a box has left in it, when this is dropped.
+/// A folder that is removed when this is dropped, with all that a box has left in it.
 pub struct Folder(pub PathBuf);
 
 impl Scratch {
@@ -24,9 +25,11 @@ impl Scratch {
         let entries = std::env::temp_dir().read_dir().into_iter().flatten().flatten();
         let own = entries
             .filter(|entry| entry.file_name().as_encoded_bytes().starts_with(PREFIX.as_bytes()));
-        own.map(|entry| entry.path())
-            .filter(|path| is_abandoned(path))
-            .for_each(|path| drop(Folder(path)));
+        for path in own.map(|entry| entry.path()) {
+            if is_abandoned(&path) {
+                drop(Folder(path));
+            }
+        }
         let made = tempfile::Builder::new()
             .prefix(PREFIX)
             .permissions(Permissions::from_mode(0o700))
@@ -49,7 +52,7 @@ impl Drop for Folder {
         if fs::remove_dir_all(&self.0).is_ok() {
             return;
         }
-        // A task can take the rights to its own folders away.
+        // A task may have removed the permissions from its own folders, so they are restored first.
         let mut folders = vec![self.0.clone()];
         while let Some(folder) = folders.pop() {
             let _ = fs::set_permissions(&folder, Permissions::from_mode(0o700));
@@ -63,7 +66,7 @@ impl Drop for Folder {
         if let Err(error) = fs::remove_dir_all(&self.0)
             && error.kind() != io::ErrorKind::NotFound
         {
-            crate::remark(&format!("warning: cannot remove {}: {error}", self.0.display()));
+            crate::print_notice(&format!("warning: cannot remove {}: {error}", self.0.display()));
         }
     }
 }

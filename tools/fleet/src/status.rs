@@ -1,4 +1,4 @@
-//! `bulkhead fleet status`.
+//! `bulkhead fleet status`: lists the stored jobs and, with a queue, its workers and its length.
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -11,14 +11,14 @@ use serde::Serialize;
 use crate::Result;
 use crate::job::{self, Record};
 use crate::queue::Queue;
-use crate::worker::Report;
+use crate::worker::WorkerReport;
 
 #[derive(Serialize)]
 pub struct Status {
     jobs: Vec<JobStatus>,
     /// The tasks of all jobs that have no result yet.
     queued: Option<u64>,
-    workers: Option<Vec<Report>>,
+    workers: Option<Vec<WorkerReport>>,
 }
 
 #[derive(Serialize)]
@@ -65,11 +65,11 @@ fn table(Status { jobs, queued, workers }: &Status) -> String {
             String::new(),
             format!("{:<32}{:>10}{:>8}  UP", "WORKER", "IN FLIGHT", "DONE"),
         ]);
-        for Report { name, in_flight, capacity, done, uptime_seconds, draining, .. } in workers {
-            let (load, time) = (
-                format!("{in_flight}/{capacity}"),
-                humantime::format_duration(Duration::from_secs(*uptime_seconds)),
-            );
+        for WorkerReport { name, in_flight, capacity, done, uptime_seconds, draining, .. } in
+            workers
+        {
+            let load = format!("{in_flight}/{capacity}");
+            let time = humantime::format_duration(Duration::from_secs(*uptime_seconds));
             lines.push(format!(
                 "{name:<32}{load:>10}{done:>8}  {time}{}",
                 if *draining { ", draining" } else { "" }

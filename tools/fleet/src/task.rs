@@ -1,4 +1,4 @@
-//! A task, and a file of them.
+//! Parses and checks tasks. A file of tasks has one JSON object on each line.
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Component, Path};
@@ -13,16 +13,16 @@ const MAX_ID_BYTES: usize = 256;
 const MAX_STEPS: usize = 256;
 const MAX_FILES: usize = 4096;
 const MAX_NAME_BYTES: usize = 1024;
-/// For a step or a prompt, each of which becomes one argument of a program.
+/// The limit on a step or a prompt, each of which becomes one argument of a program.
 const MAX_TEXT_BYTES: usize = 100_000;
-const SHAPE: &str = r#"write {"id": "a", "steps": ["list", "read:PATH", "run:COMMAND"], "files": {"NAME": "TEXT"}}, or "prompt" in the place of "steps""#;
+const FORMAT_HINT: &str = r#"write {"id": "a", "steps": ["list", "read:PATH", "run:COMMAND"], "files": {"NAME": "TEXT"}}, or "prompt" in the place of "steps""#;
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Task {
     #[serde(skip)]
     pub(crate) line: usize,
-    /// Once it has been read, a string.
+    /// The id may be written as a number or left out. `Task::read` turns it into a string.
     #[serde(default)]
     id: Value,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -34,13 +34,14 @@ pub struct Task {
 }
 
 impl Task {
-    /// A bad one has its result already.
+    /// Parses and checks one task. The error is the finished result to report for an invalid
+    /// task.
     pub fn read(line: usize, text: &[u8]) -> Result<Self, Box<Outcome>> {
         let parse = || {
             if text.len() > MAX_LINE_BYTES {
                 return Err("it is over 8 MiB; put large files in the template".into());
             } else if !text.trim_ascii_start().starts_with(b"{") {
-                return Err(format!("it is not a JSON object; {SHAPE}"));
+                return Err(format!("it is not a JSON object; {FORMAT_HINT}"));
             }
             let mut task: Self = serde_json::from_slice(text).map_err(|error| {
                 let cause = error.to_string();
@@ -50,21 +51,19 @@ impl Task {
                     .chars()
                     .take(200)
                     .collect();
-                format!("{cause} at column {}; {SHAPE}", error.column())
+                format!("{cause} at column {}; {FORMAT_HINT}", error.column())
             })?;
-            (task.line, task.id) = (
-                line,
-                id_of(&task.id, line)
-                    .ok_or("its id is not a number or a text of 1 to 256 bytes")?
-                    .into(),
-            );
+            task.line = line;
+            task.id = id_of(&task.id, line)
+                .ok_or("its id is not a number or a text of 1 to 256 bytes")?
+                .into();
             task.check().map(|()| task)
         };
         parse().map_err(|cause: String| {
             let loose = serde_json::from_slice::<Value>(text.get(..MAX_LINE_BYTES).unwrap_or(text))
                 .unwrap_or_default();
             let id =
-                loose.get("id").and_then(|id| id_of(id, line)).unwrap_or_else(|| unnamed(line));
+                loose.get("id").and_then(|id| id_of(id, line)).unwrap_or_else(|| default_id(line));
             Outcome::refusal(&id, line, &cause).into()
         })
     }
@@ -76,7 +75,7 @@ impl Task {
     fn check(&self) -> Result<(), String> {
         let texts = self.steps.iter().flatten().chain(&self.prompt);
         if self.steps.is_some() == self.prompt.is_some() {
-            return Err(format!("it needs either steps or a prompt; {SHAPE}"));
+            return Err(format!("it needs either steps or a prompt; {FORMAT_HINT}"));
         } else if texts.clone().count() > MAX_STEPS || self.files.len() > MAX_FILES {
             return Err(format!("it has over {MAX_STEPS} steps or {MAX_FILES} files; split it"));
         } else if texts.clone().any(|text| text.len() > MAX_TEXT_BYTES || text.contains('\0')) {
@@ -103,7 +102,7 @@ impl Task {
     }
 }
 
-/// One for each line that is not blank.
+/// Returns a task or an error for each line that is not blank.
 pub fn read_all(text: &[u8]) -> Vec<Result<Task, Box<Outcome>>> {
     let lines = (1..)
         .zip(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text).split(|byte| *byte == b'\n'));
@@ -137,14 +136,14 @@ pub fn command(step: &str) -> Option<String> {
 
 fn id_of(given: &Value, line: usize) -> Option<String> {
     match given {
-        Value::Null => Some(unnamed(line)),
+        Value::Null => Some(default_id(line)),
         Value::Number(number) => Some(number.to_string()),
         Value::String(text) => (1..=MAX_ID_BYTES).contains(&text.len()).then(|| text.clone()),
         _ => None,
     }
 }
 
-fn unnamed(line: usize) -> String {
+fn default_id(line: usize) -> String {
     format!("line-{line}")
 }
 
@@ -164,14 +163,14 @@ mod tests {
     #[test]
     fn each_line_of_a_damaged_file_is_a_safe_task_or_an_error_with_its_number() {
         let whole = r#"{"id": 7, "steps": ["list", "read:a'b"], "files": {"./a/b.c": "é"}}"#;
-        let (mut random, mut accepted) = (fastrand::Rng::with_seed(1), 0);
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut accepted = 0;
         for _ in 0..5000 {
             let mut text = format!("\u{feff}\r\n{whole}\r\n").into_bytes();
             for _ in 0..random.usize(..3) {
-                let (at, piece) = (
-                    random.usize(5..text.len()),
-                    random.choice(["..", "/", "../", "\"", "\n", "{", "\\u0000", ""]).unwrap(),
-                );
+                let at = random.usize(5..text.len());
+                let piece =
+                    random.choice(["..", "/", "../", "\"", "\n", "{", "\\u0000", ""]).unwrap();
                 text.splice(at..at + random.usize(..2), piece.bytes());
             }
             for read in read_all(&text) {

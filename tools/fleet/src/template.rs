@@ -14,13 +14,14 @@ const MAX_BYTES: u64 = 512 << 20;
 const MAX_ENTRIES: usize = 100_000;
 const FIX: &str = "give the template a folder of its own, with its project inside and named by a relative path, as examples/demo has";
 
-/// Each path is relative to the folder, which is also the box's home.
+/// A snapshot of the config's folder. Its paths are relative to that folder, a copy of which
+/// becomes each box's home.
 pub struct Template {
     pub config: PathBuf,
     box_dir: PathBuf,
     pub policy_text: String,
     workspace: PathBuf,
-    operator: HostEnv,
+    host_env: HostEnv,
     /// A folder comes before what is in it.
     entries: Vec<(PathBuf, Entry)>,
 }
@@ -34,11 +35,12 @@ enum Entry {
 impl Template {
     pub fn read(path: &Path) -> Result<Self> {
         let mut template = Self::locate(path)?;
-        template.take_in(&template.operator.home.clone())?;
+        template.snapshot(&template.host_env.home.clone())?;
         Ok(template)
     }
 
-    /// Only a copy shows that an absolute path or link leads back to the original.
+    /// Checks a copy of the template. Only a copy can show that an absolute path or a link leads
+    /// back to the original.
     pub fn check_copy(config: &Path) -> Result<()> {
         Self::locate(config).map(drop)
     }
@@ -48,9 +50,9 @@ impl Template {
             .canonicalize()
             .map_err(|error| format!("cannot read the template {}: {error}", path.display()))?;
         let home = path.parent().ok_or("the template is not a file")?;
-        let operator =
+        let host_env =
             HostEnv::from_environment().map_err(|error| error.to_string())?.at_home(home);
-        let prepared = bulkhead_preset::prepare(&path, &operator, &Flags::default(), Job::Shell);
+        let prepared = bulkhead_preset::prepare(&path, &host_env, &Flags::default(), Job::Shell);
         let config = prepared.map_err(|error| error.to_string())?.config;
         let inside = |what: &str, place: &Path| {
             let relative = place.strip_prefix(home).ok().filter(|it| *it != Path::new(""));
@@ -61,7 +63,7 @@ impl Template {
                 )
             })
         };
-        // A task's files could replace it.
+        // A task's files could replace a policy that lies in the workspace.
         if config.policy.as_ref().is_some_and(|policy| policy.path.starts_with(&config.workspace))
             && config.workspace != home
         {
@@ -74,12 +76,12 @@ impl Template {
             workspace: inside("`[agent]` workspace", &config.workspace)?,
             box_dir: inside("box_dir", &config.box_dir)?,
             policy_text: config.policy.map(|policy| policy.text).unwrap_or_default(),
-            operator,
+            host_env,
             entries: Vec::new(),
         })
     }
 
-    /// Changes whenever a box would start out differently.
+    /// Returns a digest that changes whenever a box would start out differently.
     pub fn digest(&self) -> String {
         let describe = |(path, entry): &(PathBuf, Entry)| match entry {
             Entry::Folder => format!("{path:?}"),
@@ -92,10 +94,11 @@ impl Template {
         )
     }
 
-    /// A config that names no box directory gets one that is named for its path.
+    /// Returns the log folder of the copy in `home`. It is looked up for each copy, since the
+    /// default box directory depends on the config's path.
     pub fn log_folder(&self, home: &Path) -> Result<PathBuf> {
         let box_dir =
-            bulkhead_config::locate_box_dir(&home.join(&self.config), &self.operator.at_home(home));
+            bulkhead_config::locate_box_dir(&home.join(&self.config), &self.host_env.at_home(home));
         Ok(box_dir.map_err(|error| error.to_string())?.join(bulkhead_launcher::LOG_FOLDER))
     }
 
@@ -107,10 +110,11 @@ impl Template {
         })
     }
 
-    /// `name` has no `..` and no root. No link is followed, since the template's may lead anywhere.
+    /// Writes a task's file into the workspace. `name` must be relative and have no `..`. No link
+    /// is followed, since a link in the template may lead anywhere.
     pub fn add_file(&self, home: &Path, name: &str, text: &str) -> io::Result<()> {
-        let (mut path, mut parts) =
-            (home.join(&self.workspace), Path::new(name).components().peekable());
+        let mut path = home.join(&self.workspace);
+        let mut parts = Path::new(name).components().peekable();
         while let Some(part) = parts.next() {
             path.push(part);
             match (path.symlink_metadata(), parts.peek()) {
@@ -129,8 +133,9 @@ impl Template {
         create(&path, text.as_bytes(), if text.starts_with("#!") { 0o755 } else { 0o644 })
     }
 
-    fn take_in(&mut self, home: &Path) -> Result<()> {
-        let (mut folders, mut total) = (vec![PathBuf::new()], 0);
+    fn snapshot(&mut self, home: &Path) -> Result<()> {
+        let mut folders = vec![PathBuf::new()];
+        let mut total = 0;
         while let Some(folder) = folders.pop() {
             let unreadable = |path: &Path, error| {
                 format!("cannot read {} for the template: {error}", home.join(path).display())
@@ -141,7 +146,8 @@ impl Template {
             let mut paths: Vec<_> = names.map_err(|error| unreadable(&folder, error))?;
             paths.sort();
             for path in paths.into_iter().filter(|path| *path != self.box_dir) {
-                let (real, unreadable) = (home.join(&path), |error| unreadable(&path, error));
+                let real = home.join(&path);
+                let unreadable = |error| unreadable(&path, error);
                 let found = real.symlink_metadata().map_err(unreadable)?;
                 total += found.len();
                 if total > MAX_BYTES || self.entries.len() >= MAX_ENTRIES {
@@ -160,7 +166,9 @@ impl Template {
                     },
                     _ => continue,
                 };
-                folders.extend(found.is_dir().then(|| path.clone()));
+                if found.is_dir() {
+                    folders.push(path.clone());
+                }
                 self.entries.push((path, entry));
             }
         }

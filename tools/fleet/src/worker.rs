@@ -1,4 +1,5 @@
-//! `bulkhead fleet worker`.
+//! `bulkhead fleet worker`: takes tasks from the queue, runs each in a new box, and stores its
+//! result.
 
 use std::cell::Cell;
 use std::convert::Infallible;
@@ -13,20 +14,20 @@ use futures_util::StreamExt;
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 
-use crate::outcome::{BOX_FAILED, MAX_RESULT_BYTES, OUT_OF_TIME, Outcome};
-use crate::queue::{Queue, task_in};
+use crate::outcome::{BOX_FAILED, MAX_RESULT_BYTES, Outcome, TIMED_OUT};
+use crate::queue::{Queue, parse_task};
 use crate::runner::Runner;
-use crate::{Interrupts, Result, VERSION, remark};
+use crate::{Interrupts, Result, VERSION, print_notice};
 
 /// How long one request for a task waits, and so how soon an idle worker stops.
-const PULL_TIME: Duration = Duration::from_secs(1);
-/// Between two looks of an idle worker at whether the queue still exists.
-const MEND_INTERVAL: Duration = Duration::from_secs(5);
+const PULL_TIMEOUT: Duration = Duration::from_secs(1);
+/// How often an idle worker checks that the queue still exists.
+const REPAIR_INTERVAL: Duration = Duration::from_secs(5);
 const TICK: Duration = Duration::from_millis(100);
 
 /// A worker's answer to a roll call.
 #[derive(Serialize, Deserialize)]
-pub struct Report {
+pub struct WorkerReport {
     pub version: u32,
     pub name: String,
     pub in_flight: usize,
@@ -47,15 +48,16 @@ struct Worker<'a> {
     in_flight: Cell<usize>,
     done: Cell<usize>,
     is_draining: Cell<bool>,
-    is_unfit: Cell<bool>,
+    is_unhealthy: Cell<bool>,
 }
 
 pub async fn work(options: &FleetWorker) -> Result<ExitCode> {
-    let (runner, queue) = (Runner::new(&options.boxes)?, Queue::open(&options.nats).await?);
-    let (consumer, started) = (queue.consumer(options.lease).await?, Instant::now());
+    let runner = Runner::new(&options.boxes)?;
+    let queue = Queue::open(&options.nats).await?;
+    let consumer = queue.consumer(options.lease).await?;
+    let started = Instant::now();
     let name =
         format!("{}-{}", rustix::system::uname().nodename().to_string_lossy(), std::process::id());
-    let (in_flight, done, is_draining, is_unfit) = Default::default();
     let worker = Worker {
         options,
         name,
@@ -64,28 +66,32 @@ pub async fn work(options: &FleetWorker) -> Result<ExitCode> {
         consumer,
         started,
         last_busy: started.into(),
-        in_flight,
-        done,
-        is_draining,
-        is_unfit,
+        in_flight: Cell::new(0),
+        done: Cell::new(0),
+        is_draining: Cell::new(false),
+        is_unhealthy: Cell::new(false),
     };
     let ended = tokio::select! {
         biased;
         aborted = worker.supervise() => aborted,
-        _ = join_all((0..worker.runner.jobs).map(|_| worker.take_tasks())) => Ok(worker.is_unfit.get().into()),
-        never = worker.mend_queue() => match never {},
+        _ = join_all((0..worker.runner.jobs).map(|_| worker.take_tasks())) => Ok(worker.is_unhealthy.get().into()),
+        never = worker.repair_queue() => match never {},
     };
     worker.runner.cancel();
-    remark(&format!("worker {} has stopped; tasks done: {}", worker.name, worker.done.get()));
+    print_notice(&format!("worker {} has stopped; tasks done: {}", worker.name, worker.done.get()));
     Ok(ended?.into())
 }
 
 impl Worker<'_> {
-    /// Returns at a signal that comes while it drains. The tasks in flight then go to others when their leases end.
+    /// Handles signals, roll calls and the time limits. The first signal drains the worker, and
+    /// the second makes this return. The tasks in flight then go to other workers when their
+    /// leases end.
     async fn supervise(&self) -> Result<u8> {
-        let (mut interrupts, mut calls) = (Interrupts::catch()?, self.queue.roll_calls().await?);
-        let (mut ticks, mut was_signalled) = (tokio::time::interval(TICK), false);
-        remark(&format!(
+        let mut interrupts = Interrupts::catch()?;
+        let mut calls = self.queue.roll_calls().await?;
+        let mut ticks = tokio::time::interval(TICK);
+        let mut was_signalled = false;
+        print_notice(&format!(
             "worker {} takes {} at once from the queue {}",
             self.name, self.runner.jobs, self.options.nats.queue
         ));
@@ -94,9 +100,12 @@ impl Worker<'_> {
                 limit.is_some_and(|limit| since.elapsed() >= limit)
             };
             tokio::select! {
-                status = interrupts.next() => match std::mem::replace(&mut was_signalled, true) {
-                    true => return Ok(status),
-                    false => self.drain("it was asked to stop"),
+                status = interrupts.next() => {
+                    if was_signalled {
+                        return Ok(status);
+                    }
+                    was_signalled = true;
+                    self.drain("it was asked to stop");
                 },
                 Some(call) = calls.next() => self.queue.answer(call, &self.report()).await,
                 _ = ticks.tick() => if is_over(self.options.max_lifetime, self.started) {
@@ -108,26 +117,27 @@ impl Worker<'_> {
         }
     }
 
-    /// A server that has lost its store answers a pull as an empty queue does: not at all.
-    async fn mend_queue(&self) -> Infallible {
+    /// Recreates the streams and the consumer while the worker is idle, in case the server has
+    /// lost them. A pull cannot detect that, since it gets no answer from an empty queue either.
+    async fn repair_queue(&self) -> Infallible {
         loop {
-            tokio::time::sleep(MEND_INTERVAL).await;
+            tokio::time::sleep(REPAIR_INTERVAL).await;
             if self.in_flight.get() > 0 {
                 continue;
             }
-            let mended = async {
+            let repaired = async {
                 self.queue.create(&self.options.nats).await?;
                 self.queue.consumer(self.options.lease).await
             };
-            if let Err(error) = mended.await {
-                remark(&format!("warning: {error}"));
+            if let Err(error) = repaired.await {
+                print_notice(&format!("warning: {error}"));
             }
         }
     }
 
     fn drain(&self, reason: &str) {
         if !self.is_draining.replace(true) {
-            remark(&format!(
+            print_notice(&format!(
                 "worker {} takes no more, since {reason}; tasks in flight: {}",
                 self.name,
                 self.in_flight.get()
@@ -135,14 +145,15 @@ impl Worker<'_> {
         }
     }
 
-    /// It asks for a task only when it can start one, so none waits here while another worker is free.
+    /// Runs one task at a time until the worker drains. It asks for a task only when it can start
+    /// one, so no task waits here while another worker is free.
     async fn take_tasks(&self) {
         while !self.is_draining.get() {
             let pull = async {
                 self.consumer
                     .batch()
                     .max_messages(1)
-                    .expires(PULL_TIME)
+                    .expires(PULL_TIMEOUT)
                     .messages()
                     .await
                     .ok()?
@@ -150,13 +161,13 @@ impl Worker<'_> {
                     .await?
                     .ok()
             };
-            let Ok(Some(message)) = tokio::time::timeout(3 * PULL_TIME, pull).await else {
+            let Ok(Some(message)) = tokio::time::timeout(3 * PULL_TIMEOUT, pull).await else {
                 tokio::time::sleep(TICK / 10).await;
                 continue;
             };
             self.in_flight.update(|count| count + 1);
             tokio::select! {
-                handled = self.handle(&message) => handled.unwrap_or_else(|error| remark(&format!("warning: a task goes back to the queue: {error}"))),
+                handled = self.handle(&message) => handled.unwrap_or_else(|error| print_notice(&format!("warning: a task goes back to the queue: {error}"))),
                 () = self.keep_lease(&message) => {}
             }
             self.in_flight.update(|count| count - 1);
@@ -174,15 +185,15 @@ impl Worker<'_> {
     async fn handle(&self, message: &Message) -> Result<()> {
         if !self.queue.has_result(&message.subject).await? {
             let attempts = self.options.attempts;
-            let mut outcome = match task_in(&message.payload) {
+            let mut outcome = match parse_task(&message.payload) {
                 Ok(task) if message.info()?.delivered > attempts.into() => {
                     Outcome::new(task.id(), task.line)
                         .failed(BOX_FAILED, &format!("no worker finished it; attempts: {attempts}"))
                 }
                 Ok(task) => {
                     let outcome = Arc::clone(&self.runner).run(task).await;
-                    if outcome.error.is_some() && outcome.exit_code != OUT_OF_TIME {
-                        self.check_fitness(message).await?;
+                    if outcome.error.is_some() && outcome.exit_code != TIMED_OUT {
+                        self.check_health(message).await?;
                     }
                     outcome
                 }
@@ -193,30 +204,33 @@ impl Worker<'_> {
                 .finish(
                     &message.subject,
                     message.info()?.stream_sequence,
-                    &outcome.into_line(MAX_RESULT_BYTES.min(self.queue.room())),
+                    &outcome.into_line(MAX_RESULT_BYTES.min(self.queue.max_payload_bytes())),
                 )
                 .await?;
             self.done.update(|count| count + 1);
         }
-        // If this is lost, the next worker finds the result.
-        let _ = tokio::time::timeout(PULL_TIME, message.double_ack()).await;
+        // If this acknowledgement is lost, the next worker to get the task finds its result and does
+        // not run it.
+        let _ = tokio::time::timeout(PULL_TIMEOUT, message.double_ack()).await;
         Ok(())
     }
 
-    /// A worker with a full disk fails each task at once, and so would take most of the queue.
-    async fn check_fitness(&self, message: &Message) -> Result<()> {
+    /// Checks after a failure that a box can still start here. If not, the worker returns the
+    /// task and drains. Otherwise a worker with a full disk would fail each task at once, and so
+    /// take most of the queue.
+    async fn check_health(&self, message: &Message) -> Result<()> {
         let runner = Arc::clone(&self.runner);
-        let tried = tokio::task::spawn_blocking(move || runner.try_a_box()).await?;
+        let tried = tokio::task::spawn_blocking(move || runner.run_trial_box()).await?;
         if tried.is_err() {
-            self.is_unfit.set(true);
+            self.is_unhealthy.set(true);
             self.drain("no box starts here");
-            let _ = message.ack_with(AckKind::Nak(Some(PULL_TIME))).await;
+            let _ = message.ack_with(AckKind::Nak(Some(PULL_TIMEOUT))).await;
         }
         tried
     }
 
-    fn report(&self) -> Report {
-        Report {
+    fn report(&self) -> WorkerReport {
+        WorkerReport {
             version: VERSION,
             name: self.name.clone(),
             in_flight: self.in_flight.get(),
