@@ -23,8 +23,13 @@ pub(crate) struct LentLogin {
 }
 
 impl LentLogin {
-    /// Gives the box a new copy. Its stamp is of the last text that both sides had.
+    /// Gives the box a new copy, unless its own is the only one that still works. The stamp is of the text
+    /// that the box was last left with.
     pub fn lend(&self, folder: &Folder, stamps: &Folder, text: &str) -> std::io::Result<()> {
+        let copy = folder.read(&self.shape.file).unwrap_or_default();
+        if self.shape.is_damaged(text) && self.shape.is_logged_in(&parse(&copy)) {
+            return stamps.write(&self.shape.file, &stamp_of(&copy));
+        }
         folder.write(&self.shape.file, text)?;
         stamps.write(&self.shape.file, &stamp_of(text))
     }
@@ -58,9 +63,21 @@ impl LentLogin {
 impl Login {
     /// The operator's text with what the box's copy renews, if that is anything.
     fn renewed(&self, own: &str, copy: &str) -> Option<String> {
-        let (before, offered) = (parse(own), parse(copy));
+        let before = parse(own);
+        let offered = parse(copy);
+        // An operator who has logged out stays so.
+        if !self.is_logged_in(&before) && !self.is_damaged(own) {
+            return None;
+        }
         if !self.by_provider {
-            return self.is_no_worse(&offered, &before).then(|| copy.into());
+            if !self.is_no_worse(&offered, &before) {
+                return None;
+            }
+            // What the copy lacks, such as the tokens of MCP servers, stays.
+            let mut entries = before.as_object().cloned().unwrap_or_default();
+            entries.extend(offered.as_object()?.clone());
+            let merged = Value::Object(entries);
+            return Some(if merged == offered { copy.into() } else { format!("{merged:#}\n") });
         }
         let mut after = before.clone();
         for (provider, entry) in after.as_object_mut()? {
@@ -85,6 +102,17 @@ impl Login {
         self.has_token(offered)
             && !self.tokens.iter().any(is_lost)
             && (!self.has_token(kept) || self.time_of(offered) >= self.time_of(kept))
+    }
+
+    /// An agent that fails to renew leaves its tokens blank, and one that is killed leaves half a file. One that
+    /// logs out removes them.
+    fn is_damaged(&self, text: &str) -> bool {
+        let Ok(file) = serde_json::from_str::<Value>(text) else { return true };
+        let has_a_blank = |login: &Value| {
+            self.tokens.iter().any(|pointer| login.pointer(pointer).is_some_and(Value::is_string))
+        };
+        let mut entries = file.as_object().into_iter().flat_map(|all| all.values());
+        !self.is_logged_in(&file) && (has_a_blank(&file) || entries.any(has_a_blank))
     }
 
     fn has_token(&self, login: &Value) -> bool {

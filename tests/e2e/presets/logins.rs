@@ -158,3 +158,34 @@ fn only_tokens_come_back_to_pi_whose_keys_can_be_commands() {
     site.here(&["run", "pi", &agent.in_place(changed)]).ok();
     assert_eq!(agent.outside(&site), agent.login(3));
 }
+
+#[test]
+fn a_file_that_was_blanked_outside_does_not_replace_the_boxs_good_copy_but_a_log_out_does() {
+    for agent in AGENTS {
+        let site = agent.logged_in();
+        let show = format!("cat ~/{}", agent.file);
+        site.here(&["run", agent.name, "true"]).ok();
+        site.write(agent.file, &agent.login_with("", "", 1).to_string());
+        assert_eq!(site.here(&["run", agent.name, &show]).ok(), agent.login(2).to_string());
+        site.write(agent.file, "{}");
+        site.here(&["run", agent.name, &show]).never_shows("refresh-2");
+    }
+}
+
+#[test]
+fn a_renewal_keeps_the_other_tokens_in_the_file_and_undoes_no_log_out() {
+    let agent = &AGENTS[0];
+    let site = agent.logged_in();
+    let with_mcp = |mut login: Value| {
+        login["mcpOAuth"] = json!({ "docs": { "accessToken": "mcp" } });
+        login
+    };
+    site.write(agent.file, &with_mcp(agent.login(2)).to_string());
+    site.here(&["run", agent.name, &agent.by_rename(agent.login(3))]).never_shows(KEPT).ok();
+    assert_eq!(agent.outside(&site), with_mcp(agent.login(3)));
+
+    let running = agent.waiting(&site, "project", &agent.by_rename(agent.login(4)));
+    site.write(agent.file, &with_mcp(json!({})).to_string());
+    running.finish().ok();
+    assert_eq!(agent.outside(&site), with_mcp(json!({})));
+}
