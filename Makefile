@@ -3,6 +3,8 @@
 
 E2E := cargo test --locked --workspace --features agents --test e2e
 LINUX := $(filter Linux,$(shell uname))
+# A Mac has only the portable engine.
+FEATURES ?= $(if $(LINUX),,portable)
 # Root runs the end-to-end tests as an ordinary user, and then again as itself those in which its rights could matter.
 AS_ROOT := alone::confinement:: confinement:: faults:: forbidden_files:: grants:: limits:: portable:: services:: start:: view::
 AS_USER := $(if $(filter 0,$(shell id -u)),--config 'target."cfg(unix)".runner="$(CURDIR)/tests/as-user"')
@@ -12,15 +14,15 @@ demo: build
 
 build:
 	@scripts/prerequisites build
-	cargo build --locked --workspace
+	cargo build --locked --features "$(FEATURES)"
 
 install:
 	@scripts/prerequisites build
-	cargo install --locked --path .
+	cargo install --locked --path . --features "$(FEATURES)"
 
 dist:
 	@scripts/prerequisites build dist
-	cargo build --locked --release
+	cargo build --locked --release --features portable
 	scripts/dist "$${CARGO_TARGET_DIR:-target}/release" target/dist
 
 ENGINES := $(if $(LINUX),native) portable

@@ -6,7 +6,7 @@ use std::time::Duration;
 use bulkhead_config::Engine;
 use bulkhead_sandbox::{Backend, Service};
 
-use crate::Result;
+use crate::{Result, test_switch};
 
 const ALIAS: &str = "bulkhead-alias";
 const INTERPRETER: &str = "bulkhead-interpreter";
@@ -48,7 +48,7 @@ impl Host {
         }
         if engine == Engine::Portable && !host.interpreter().is_file() {
             return Err(format!(
-                "the portable engine needs {}, which is missing\n  fix: build Bulkhead with its default feature `portable`",
+                "the portable engine needs {}, which is missing\n  fix: install Bulkhead with `make install FEATURES=portable`, or from the archive",
                 host.interpreter().display()
             )
             .into());
@@ -69,7 +69,7 @@ impl Host {
             trace_level: trace_level()?,
             clock_ahead: clock_ahead()?,
             boot_id: boot_id(),
-            use_nftables: std::env::var_os("BULKHEAD_NO_NFTABLES").is_none(),
+            use_nftables: test_switch::read(test_switch::NO_NFTABLES).is_none(),
         };
         match binaries_beside(&host.launcher).find(|binary| !binary.is_file()) {
             Some(missing) => Err(format!(
@@ -135,7 +135,7 @@ fn backend(engine: Engine) -> Result<Backend> {
         bulkhead_sandbox::linux::Enclosure::check_tracing()?;
         bulkhead_sandbox::linux::Enclosure::check_fuse()?;
     }
-    match std::env::var_os("BULKHEAD_NO_NAMESPACES") {
+    match test_switch::read(test_switch::NO_NAMESPACES) {
         None => Ok(Backend::Namespaces(landlock)),
         Some(_) if landlock.guards_sockets() => Ok(Backend::Landlock(landlock)),
         Some(_) => Err("BULKHEAD_NO_NAMESPACES needs Landlock ABI 9\n  fix: unset it".into()),
@@ -149,7 +149,7 @@ fn backend(_: Engine) -> Result<Backend> {
 
 #[cfg(target_os = "linux")]
 pub(crate) fn landlock_cap() -> Result<Option<u32>> {
-    let Ok(text) = std::env::var("BULKHEAD_LANDLOCK_ABI") else { return Ok(None) };
+    let Some(text) = test_switch::read(test_switch::LANDLOCK_ABI) else { return Ok(None) };
     let refusal =
         |_| format!("BULKHEAD_LANDLOCK_ABI is {text:?}\n  fix: set it to a number, or unset it");
     Ok(Some(text.parse().map_err(refusal)?))
@@ -162,7 +162,7 @@ pub(crate) fn boot_id() -> String {
 
 pub(crate) fn clock_ahead() -> Result<Duration> {
     const LONGEST: Duration = Duration::from_secs(366 * 24 * 60 * 60);
-    let Ok(text) = std::env::var("BULKHEAD_CLOCK_AHEAD") else { return Ok(Duration::ZERO) };
+    let Some(text) = test_switch::read(test_switch::CLOCK_AHEAD) else { return Ok(Duration::ZERO) };
     let ahead = humantime::parse_duration(&text).ok().filter(|ahead| *ahead <= LONGEST);
     Ok(ahead.ok_or(format!(
         "BULKHEAD_CLOCK_AHEAD is {text:?}\n  fix: set it to a time such as 15m, up to a year"

@@ -29,6 +29,7 @@ mod study;
 mod style;
 mod summary;
 mod supervisor;
+mod test_switch;
 mod trust;
 mod verify;
 mod wall_time;

@@ -78,7 +78,7 @@ pub(crate) fn try_cgroup() -> std::result::Result<Vec<&'static str>, String> {
 }
 
 fn cgroup_for(limits: &Limits) -> std::result::Result<Cgroup, String> {
-    match std::env::var_os("BULKHEAD_NO_CGROUP") {
+    match crate::test_switch::read(crate::test_switch::NO_CGROUP) {
         Some(_) => Err("BULKHEAD_NO_CGROUP is set".into()),
         None => Cgroup::create(limits),
     }

@@ -9,6 +9,7 @@ use rustix::fs::{Access, access};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::host;
+use crate::test_switch;
 
 pub(super) const APPARMOR_RESTRICTION: &str = "kernel.apparmor_restrict_unprivileged_userns";
 pub(super) const UNPRIVILEGED_CLONE: &str = "kernel.unprivileged_userns_clone";
@@ -76,8 +77,8 @@ impl Facts {
             under_seccomp: status.lines().any(|line| line == "Seccomp:\t2"),
             proc_covers: proc_covers(&read("/proc/self/mountinfo").unwrap_or_default()),
             landlock_cap: host::landlock_cap().unwrap_or_default(),
-            no_cgroup: std::env::var_os("BULKHEAD_NO_CGROUP").is_some(),
-            no_nftables: std::env::var_os("BULKHEAD_NO_NFTABLES").is_some(),
+            no_cgroup: test_switch::read(test_switch::NO_CGROUP).is_some(),
+            no_nftables: test_switch::read(test_switch::NO_NFTABLES).is_some(),
             fuse_mode: fs::metadata("/dev/fuse").ok().map(|device| device.mode() & 0o777),
         })
     }

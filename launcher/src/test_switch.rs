@@ -1,0 +1,21 @@
+//! The variables by which the tests imitate a poorer host or a later time.
+//!
+//! Each weakens a box, and a variable can be inherited unnoticed. So only a debug build reads them.
+
+/// Use at most this Landlock ABI.
+#[cfg(target_os = "linux")]
+pub(crate) const LANDLOCK_ABI: &str = "BULKHEAD_LANDLOCK_ABI";
+/// Confine a portable box as a Mac would, with Landlock in Seatbelt's place.
+#[cfg(target_os = "linux")]
+pub(crate) const NO_NAMESPACES: &str = "BULKHEAD_NO_NAMESPACES";
+/// Enforce limits as if no cgroup were delegated.
+#[cfg(target_os = "linux")]
+pub(crate) const NO_CGROUP: &str = "BULKHEAD_NO_CGROUP";
+/// Catch only some ports, as on a kernel without nftables.
+pub(crate) const NO_NFTABLES: &str = "BULKHEAD_NO_NFTABLES";
+/// Run history's clock this far ahead.
+pub(crate) const CLOCK_AHEAD: &str = "BULKHEAD_CLOCK_AHEAD";
+
+pub(crate) fn read(name: &str) -> Option<String> {
+    if cfg!(debug_assertions) { std::env::var(name).ok() } else { None }
+}
