@@ -70,9 +70,15 @@ impl<'a> Hearing<'a> {
             }
             let refusal = policy.amount_refusal(request);
             let recorded = refusal.as_ref().map_or(request, |refusal| &refusal.recorded);
-            step.begin(recorded);
+            if !is_respelled(ask) {
+                step.begin(recorded);
+            }
             let ruling = policy.rule(request, home, |index| {
-                let value = step.holds(recorded, index)?;
+                let value = if is_respelled(ask) {
+                    step.holds_unrecorded(recorded, index)?
+                } else {
+                    step.holds(recorded, index)?
+                };
                 let kept = policy.clauses().get(index).filter(|_| ask.connection.is_some());
                 values.extend(kept.map(|clause| (Arc::clone(clause.key()), value)));
                 Ok(value)
@@ -143,7 +149,7 @@ impl<'a> Hearing<'a> {
     }
 }
 
-/// Another spelling of a path can be forbidden, but it is no further operation, and so has no `::allowed`.
+/// Another spelling of a path can be forbidden, but it is no further operation, and so spends no budget.
 pub fn is_respelled(ask: &Ask) -> bool {
     matches!(&ask.input, Some(ask::Input::File(file)) if file.respelled)
 }

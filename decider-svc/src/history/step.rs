@@ -33,6 +33,17 @@ impl<'a> Step<'a> {
         self.consult(request, index, Monitor::verdict)
     }
 
+    /// Whether it holds for a request that has no `::request` event. The operation's earlier steps stay provisional.
+    pub fn holds_unrecorded(&mut self, request: &Request, index: usize) -> Result<bool, String> {
+        self.consult(request, index, |monitor, clause, asked| {
+            // Dogwood's engine judges only the last event that it was given, and cannot take that one alone back.
+            if matches!(monitor, Monitor::Library(_)) && clause.needs(asked) {
+                monitor.record(asked);
+            }
+            monitor.verdict(clause, asked)
+        })
+    }
+
     /// Whether it would hold if the request were made now. Records nothing.
     pub fn would_hold(&mut self, request: &Request, index: usize) -> Result<bool, String> {
         self.consult(request, index, Monitor::trial)
