@@ -44,7 +44,8 @@ pub(crate) struct Thread {
 }
 
 /// Tells the programs apart that one process runs in turn, by their name and the size of their code. Nothing else
-/// that an exec changes is shown to this service.
+/// that an exec changes is shown to this service. So a process that renames itself counts as a new program, which
+/// errs towards asking the policy, and a program that execs itself counts as the same one.
 #[derive(PartialEq)]
 pub(crate) struct Program(Vec<String>);
 

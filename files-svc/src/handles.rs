@@ -14,6 +14,7 @@ use crate::failure::Result;
 use crate::fresh::Fresh;
 use crate::journal::{Opening, Record};
 use crate::lock;
+use crate::lock_table::LockKind;
 
 pub(crate) struct Handle {
     pub number: u64,
@@ -25,6 +26,8 @@ pub(crate) struct Handle {
     pub position: Mutex<()>,
     /// One of its descriptors has been closed.
     pub was_flushed: AtomicBool,
+    /// The `flock` that it holds on the real file. `None` means unknown, as after a restart.
+    pub flock: Mutex<Option<LockKind>>,
     opening: Mutex<Opening>,
 }
 
@@ -49,6 +52,7 @@ impl Handle {
             fresh,
             position: Mutex::default(),
             was_flushed: false.into(),
+            flock: Mutex::default(),
             opening,
         })
     }

@@ -12,6 +12,7 @@ use rustix::io::Errno;
 
 use crate::failure::Failure;
 use crate::handles::Handle;
+use crate::lock;
 use crate::lock_table::{Lock, LockKind};
 use crate::view::View;
 
@@ -100,7 +101,9 @@ impl Queue {
             Wanted::Flock(_, kind) => *kind,
             Wanted::Fcntl(lock) => lock.kind,
         };
-        if let Wanted::Flock(handle, LockKind::Shared | LockKind::Unlock) = &waiter.wanted {
+        if let Wanted::Flock(handle, LockKind::Shared | LockKind::Unlock) = &waiter.wanted
+            && *lock(&handle.flock) != Some(LockKind::Unlock)
+        {
             // It may end an exclusive lock, under which a mapping was written.
             self.view.drop_pages(handle.opening().node);
         }

@@ -13,7 +13,7 @@ use std::borrow::Borrow;
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsStr;
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::ops::Bound;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -43,6 +43,8 @@ pub(crate) struct Node {
     lookups: u64,
     /// The last state that the kernel was told of, or told to ask about.
     pub reported: Option<Stamp>,
+    /// A lock has expired the kernel's attributes, and the kernel has not asked for them since.
+    pub is_expired_by_lock: bool,
     /// The size that the kernel has at least, from what it was told and from the writes that it made.
     pub known_size: u64,
     /// The state that the kernel's cached pages are known to be of.
@@ -94,6 +96,7 @@ impl Node {
             identity,
             lookups,
             reported: None,
+            is_expired_by_lock: false,
             known_size: 0,
             cached: None,
             fresh: None,
@@ -102,6 +105,13 @@ impl Node {
             handles: Vec::new(),
             remains: None,
         })
+    }
+
+    /// Records the attributes that a reply is about to give to the kernel.
+    pub fn note_report(&mut self, metadata: &Metadata) {
+        self.reported = Some(Stamp::of(metadata));
+        self.known_size = metadata.len();
+        self.is_expired_by_lock = false;
     }
 
     /// Its file, if that is held open.

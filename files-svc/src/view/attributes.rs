@@ -16,7 +16,7 @@ use super::View;
 use crate::callers::Thread;
 use crate::disk::{Identity, safe_mode};
 use crate::failure::{Failure, Result};
-use crate::found::{Found, Stamp};
+use crate::found::Found;
 use crate::fresh::Fresh;
 use crate::gate::Step;
 use crate::nodes::{Nodes, TOP};
@@ -95,7 +95,7 @@ impl View {
             attributes.attr_time = Duration::ZERO;
         }
         let node = nodes.get(id).ok_or(Errno::IO)?;
-        (node.reported, node.known_size) = (Some(Stamp::of(metadata)), metadata.size());
+        node.note_report(metadata);
         if node.veil.is_some() {
             (attributes.attr_time, attributes.name_time) = (Duration::ZERO, Duration::ZERO);
             // A size of 0 would cut the file short for those who have it open.
@@ -209,7 +209,7 @@ impl View {
         let mut nodes = lock(&self.nodes);
         let mut attributes = self.describe(&mut nodes, metadata)?;
         if let Some(node) = nodes.get(id) {
-            (node.reported, node.known_size) = (Some(Stamp::of(metadata)), metadata.size());
+            node.note_report(metadata);
             if node.veil.is_some() {
                 attributes.attr_time = Duration::ZERO;
             }

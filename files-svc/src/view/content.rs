@@ -19,6 +19,7 @@ use crate::found::{self, Stamp};
 use crate::fresh::Fresh;
 use crate::gate::Step;
 use crate::journal::Opening;
+use crate::lock_table::LockKind;
 use crate::{lock, steps};
 
 /// A handle whose close was lost in a restart would be waited for without end.
@@ -68,7 +69,7 @@ impl View {
     pub fn open(&self, thread: &Thread, id: u64, flags: i32) -> Result<Opened> {
         let _paths = self.hold_paths();
         let (path, found) = self.find(id)?;
-        self.check_size(thread, id, &found.metadata)?;
+        self.check_size(thread, id, &found)?;
         let intent = Intent::new(flags);
         let steps = steps::on_every_name(
             &self.hard_links,
@@ -84,7 +85,7 @@ impl View {
             lock(&self.nodes).note_other_names(id);
         }
         let metadata = file.metadata()?;
-        let keep_cache = self.check_cache(id, Stamp::of(&metadata));
+        let keep_cache = self.check_cache(id, &file, Stamp::of(&metadata));
         let needs_flush = intent.writes() || self.has_locks(found.identity());
         let handle = self.keep_open(thread, id, file, &metadata, intent)?;
         Ok(Opened { handle, keep_cache, needs_flush })
@@ -189,6 +190,7 @@ impl View {
         let mut nodes = lock(&self.nodes);
         let opening = Opening { node: id, access, birth };
         let handle = nodes.open(file, opening, writer, fresh).ok_or(Errno::STALE)?;
+        *lock(&handle.flock) = Some(LockKind::Unlock);
         nodes.save().inspect_err(|_| nodes.close(&handle))?;
         let is_named = nodes.get(id).is_some_and(|node| node.named);
         if !is_named || birth.is_none() || !handle.is_allowed_by(metadata.mode()) {

@@ -1,7 +1,7 @@
 //! Keeps what the kernel has cached in step with files that are changed outside the view.
 
 use std::ffi::OsString;
-use std::fs::Metadata;
+use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -50,23 +50,31 @@ impl View {
 
     /// `sendfile` and `splice` stop at the cached size even when it has expired. So an open of a file
     /// that has grown is answered with ESTALE, on which the kernel looks it up afresh. It retries once.
-    pub(super) fn check_size(&self, thread: &Thread, id: u64, metadata: &Metadata) -> Result<()> {
+    pub(super) fn check_size(&self, thread: &Thread, id: u64, found: &Found) -> Result<()> {
+        let metadata = &found.metadata;
         let is_smaller = |node: &mut Node| node.veil.is_none() && node.known_size < metadata.len();
         let has_grown = lock(&self.nodes).get(id).is_some_and(is_smaller);
         let is_retry = thread.is_retrying.swap(false, Ordering::Relaxed);
         if has_grown && !is_retry {
-            self.note_change(id, Stamp::of(metadata));
+            self.note_change(id, &found.file, Stamp::of(metadata));
             return Err(Errno::STALE.into());
         }
         Ok(())
     }
 
-    /// Expires the attributes once for each change. The kernel discards the reply to a lookup that an
-    /// expiry overtakes, so a second one, from the watcher, could undo the retry above.
-    fn note_change(&self, id: u64, stamp: Stamp) {
-        if let Some(node) = lock(&self.nodes).get(id)
-            && node.reported.replace(stamp) != Some(stamp)
-        {
+    /// Expires the attributes, at most once for each change.
+    ///
+    /// The kernel discards a reply with attributes if an expiry overtakes it, and goes on with its old size. A needless
+    /// expiry could therefore undo the retry above, or make the new holder of a lock write over the end of the file.
+    pub(super) fn note_change(&self, id: u64, file: &File, seen: Stamp) {
+        let mut nodes = lock(&self.nodes);
+        let Some(node) = nodes.get(id) else { return };
+        if node.is_expired_by_lock || node.reported == Some(seen) {
+            return;
+        }
+        // `seen` was read before the nodes were locked, so a reply may have reported a newer state since.
+        let current = file.metadata().map_or(seen, |metadata| Stamp::of(&metadata));
+        if node.reported.replace(current) != Some(current) {
             self.expire_attributes(id);
         }
     }
@@ -78,8 +86,8 @@ impl View {
     }
 
     /// For an open. Returns whether the kernel's pages can stay. A stale size would cut a read short.
-    pub(super) fn check_cache(&self, id: u64, stamp: Stamp) -> bool {
-        self.note_change(id, stamp);
+    pub(super) fn check_cache(&self, id: u64, file: &File, stamp: Stamp) -> bool {
+        self.note_change(id, file, stamp);
         let settled = Some(stamp).filter(|stamp| stamp.is_settled());
         let cached =
             lock(&self.nodes).get(id).and_then(|node| std::mem::replace(&mut node.cached, settled));
@@ -108,6 +116,9 @@ impl View {
     /// This waits for the file's reads and writes, which the service's other threads must answer. So it is never called
     /// by one of those, or with a lock held.
     pub fn drop_pages(&self, id: u64) {
+        if let Some(node) = lock(&self.nodes).get(id) {
+            node.is_expired_by_lock = true;
+        }
         if let Some(notifier) = self.notifier.get() {
             // It fails only for a node that the kernel has dropped.
             let _ = notifier.inval_inode(INodeNo(id), 0, 0);
@@ -131,7 +142,7 @@ impl View {
         let mode = found.as_ref().map_or(0, |found| found.metadata.mode());
         self.park(lock(&self.nodes).get(id), |handle| !handle.is_allowed_by(mode));
         match found {
-            Some(found) => self.note_change(id, Stamp::of(&found.metadata)),
+            Some(found) => self.note_change(id, &found.file, Stamp::of(&found.metadata)),
             // Their attributes now give ESTALE, on which the kernel looks the path up afresh. Expiring
             // the name would wait, past SIGKILL, for a folder's lock whose holder waits for this service.
             None => {

@@ -17,7 +17,7 @@ use rustix::io::Errno;
 use super::View;
 use crate::disk::Identity;
 use crate::failure::Result;
-use crate::found::Found;
+use crate::found::{Found, Stamp};
 use crate::handles::Handle;
 use crate::lock_table::{Lock, LockKind, LockTable, MAX_LOCKS, Range};
 use crate::nodes::Nodes;
@@ -63,25 +63,52 @@ impl View {
             return Ok(());
         }
         let is_first = self.acquire(&target, request)?;
-        if is_first || covers_content {
+        // An unchanged stamp is no reason to keep the pages: a write through a host's mapping need not change it.
+        if is_first || covers_content && !self.is_already_held(&before, &target, request.range) {
             self.drop_pages(target.node);
         } else if !target.shares_memory {
-            self.expire_attributes(target.node);
+            let file = &target.handle.file;
+            match file.metadata() {
+                Ok(metadata) => self.note_change(target.node, file, Stamp::of(&metadata)),
+                Err(_) => self.expire_attributes(target.node),
+            }
         }
         Ok(())
     }
 
-    /// The same for `flock`, which is simply taken on the handle's own real file.
+    /// Whether a lock taken through the same node covers the range, so that nobody outside has written there since.
+    /// Dropping the pages again could cost that lock's holder the new size (see `note_change`).
+    fn is_already_held(&self, table: &LockTable, target: &Target, range: Range) -> bool {
+        let covers = |held: &&Lock| held.range.start <= range.start && range.end <= held.range.end;
+        let handles = lock(&self.handles);
+        table.held().iter().filter(covers).any(|held| {
+            handles.get(held.handle).is_ok_and(|handle| handle.opening().node == target.node)
+        })
+    }
+
+    /// The same for `flock`: whether any open file of the node holds one.
+    fn is_already_flocked(&self, node: u64) -> bool {
+        let is_holder = |handle: &Arc<Handle>| {
+            matches!(*lock(&handle.flock), Some(LockKind::Shared | LockKind::Exclusive))
+        };
+        lock(&self.nodes).get(node).is_some_and(|node| node.handles.iter().any(is_holder))
+    }
+
+    /// Like `set_lock`, for `flock`, which is simply taken on the handle's own real file.
     pub fn set_flock(&self, handle: &Handle, kind: LockKind) -> Result<()> {
         let operation = match kind {
             LockKind::Shared => FlockOperation::NonBlockingLockShared,
             LockKind::Exclusive => FlockOperation::NonBlockingLockExclusive,
             LockKind::Unlock => FlockOperation::NonBlockingUnlock,
         };
+        // The kernel gives up the handle's old lock before it tries for the new one.
+        *lock(&handle.flock) = Some(LockKind::Unlock);
         flock(&handle.file, operation)?;
-        if kind != LockKind::Unlock {
-            self.drop_pages(handle.opening().node);
+        let node = handle.opening().node;
+        if kind != LockKind::Unlock && !self.is_already_flocked(node) {
+            self.drop_pages(node);
         }
+        *lock(&handle.flock) = Some(kind);
         Ok(())
     }
 
@@ -132,7 +159,10 @@ impl View {
         if self.release_locks(node, |held| held.handle == handle) {
             // The carrier may be a copy of this descriptor, and would then keep its `flock` alive.
             let closed = lock(&self.handles).get(handle);
-            let _ = closed.map(|closed| flock(&closed.file, FlockOperation::NonBlockingUnlock));
+            if let Ok(closed) = closed {
+                *lock(&closed.flock) = None;
+                let _ = flock(&closed.file, FlockOperation::NonBlockingUnlock);
+            }
         }
         self.close(handle);
     }

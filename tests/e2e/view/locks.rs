@@ -139,6 +139,28 @@ fn each_lock_gives_what_the_last_holder_wrote_also_through_a_mapping() {
 }
 
 #[test]
+fn no_byte_is_lost_when_both_sides_append_under_a_lock() {
+    const ROUNDS: usize = 300;
+    let site = TestBox::new();
+    let mut peers = [Peer::in_the_box(&site), Peer::on_the_host(&site)];
+    for call in ["lockf", "flock"] {
+        for peer in &mut peers {
+            peer.does(&format!("import time; f = new('{call}')"));
+        }
+        for peer in &mut peers {
+            peer.0.send(format!(
+                "for _ in range({ROUNDS}): {call}(f, LOCK_EX); os.lseek(f, 0, os.SEEK_END); \
+                 os.write(f, b'x'); {call}(f, LOCK_UN); time.sleep(0.001)\n"
+            ));
+        }
+        for peer in &mut peers {
+            assert_eq!(peer.0.expect("]\n").trim(), "[0]");
+        }
+        assert_eq!(peers[1].ask("os.fstat(f).st_size"), (2 * ROUNDS).to_string(), "{call}");
+    }
+}
+
+#[test]
 fn locks_last_through_a_restart_of_the_files_service() {
     let site = TestBox::new();
     let mut holder = Peer::in_the_box(&site);
