@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::catalog::{Agent, Library};
-use crate::ground::read_text;
+use crate::host_files::read_text;
 
 const PYTHON_RUNNERS: [&str; 4] = ["pdm", "poetry", "python", "uv"];
 const MANIFESTS: [&str; 2] = ["pyproject.toml", "requirements.txt"];

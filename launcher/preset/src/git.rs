@@ -10,7 +10,7 @@ use bulkhead_config::Config;
 use bulkhead_proto::text::as_text;
 
 use crate::catalog;
-use crate::ground::{TrustedPaths, children, read_text};
+use crate::host_files::{TrustedPaths, children, read_text};
 use crate::overlay::PresetOverlay;
 use crate::{hooks, quoting, shown};
 
@@ -62,7 +62,7 @@ pub(crate) fn add_to_overlay(
     run.extend(run_by(trusted_paths, &settings, top));
 
     let default_ignore = || {
-        crate::ground::variable("XDG_CONFIG_HOME")
+        crate::host_files::variable("XDG_CONFIG_HOME")
             .map_or_else(|| trusted_paths.path("~/.config"), PathBuf::from)
             .join("git/ignore")
     };

@@ -9,7 +9,7 @@ use bulkhead_sandbox::links_along;
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 
 use crate::catalog::Agent;
-use crate::ground::{TrustedPaths, children, links_in};
+use crate::host_files::{TrustedPaths, children, links_in};
 use crate::overlay::PresetOverlay;
 use crate::quoting;
 

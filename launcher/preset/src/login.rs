@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use crate::catalog::Login;
 use crate::folder::Folder;
-use crate::ground::read_text;
+use crate::host_files::read_text;
 use crate::state::stamp_of;
 use crate::{Result, project};
 

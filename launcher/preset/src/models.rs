@@ -8,7 +8,7 @@ use bulkhead_config::Config;
 use serde_json::{Value, json};
 
 use crate::catalog::{Agent, Endpoints, Key, Provider};
-use crate::ground::{TrustedPaths, variable};
+use crate::host_files::{TrustedPaths, variable};
 use crate::overlay::PresetOverlay;
 use crate::rules::{self, Host, Server};
 use crate::state::AgentState;

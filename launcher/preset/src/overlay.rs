@@ -8,7 +8,7 @@ use bulkhead_config::Layer;
 use serde_json::{Value, json};
 
 use crate::Result;
-use crate::ground::{TrustedPaths, links_in, variable};
+use crate::host_files::{TrustedPaths, links_in, variable};
 
 /// Folders that every box can read without a grant.
 const ALWAYS_READABLE: [&str; 5] = ["/bin", "/lib", "/lib64", "/sbin", "/usr"];

@@ -9,7 +9,7 @@ use bulkhead_config::Config;
 use bulkhead_proto::text::as_text;
 
 use crate::catalog::Agent;
-use crate::ground::{MAX_SEARCHED, entries_below};
+use crate::host_files::{MAX_SEARCHED, entries_below};
 use crate::overlay::PresetOverlay;
 use crate::{hooks, quoting};
 

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use globset::{Glob, GlobSet, GlobSetBuilder};
 use serde_json::Value;
 
-use crate::ground::entries_below;
+use crate::host_files::entries_below;
 
 const SECRET_KEY_SUFFIXES: [&str; 6] =
     ["authorization", "key", "pass", "password", "secret", "token"];

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::catalog::{Extract, State};
 use crate::folder::Folder;
-use crate::ground::{TrustedPaths, links_in, read_text, variable};
+use crate::host_files::{TrustedPaths, links_in, read_text, variable};
 use crate::login::LentLogin;
 use crate::overlay::PresetOverlay;
 use crate::{quoting, secrets, shown};
@@ -38,9 +38,11 @@ pub(crate) struct Contents {
     links: Vec<(String, PathBuf)>,
     /// Names whose link to the operator's folder, from an earlier run, would lead nowhere.
     unlinked: Vec<String>,
-    /// A log-in that this run does not use.
+    /// The name of a log-in file that this run does not use, and so removes from the box's
+    /// folder.
     withdrawn: Option<String>,
-    /// Also for a run that does not use it, since a killed one may have left a renewal.
+    /// The operator's log-in. It is set even for a run that does not use it, since a killed run
+    /// may have left a renewal.
     login: Option<LentLogin>,
     seeds: Vec<(String, Value)>,
 }
@@ -182,7 +184,8 @@ fn warn_of_secrets(
 }
 
 impl Contents {
-    /// `stamps` is out of the box's reach. It has a digest of what each file last took from the operator.
+    /// Fills the box's folder. `stamps` is a folder that the box cannot reach. It holds a digest
+    /// of what each file last took from the operator, so that only changes are copied again.
     pub fn put(&self, stamps: &Folder, variables: &BTreeMap<String, String>) -> io::Result<()> {
         let folder = Folder::open(&self.folder)?;
         // What the operator no longer has is taken away again, since it may have been a secret.
@@ -193,7 +196,10 @@ impl Contents {
                     return Ok(());
                 }
                 put()?;
-                wanted.map_or_else(|| stamps.remove(stamp), |wanted| stamps.write(stamp, &wanted))
+                match wanted {
+                    Some(wanted) => stamps.write(stamp, &wanted),
+                    None => stamps.remove(stamp),
+                }
             };
         let update = |name: &str, change: &dyn Fn(&mut Value)| {
             let mut whole = folder
@@ -204,31 +210,37 @@ impl Contents {
             folder.write(name, &format!("{whole:#}\n"))
         };
         let dangling = self.unlinked.iter().filter(|name| folder.is_link(name));
-        dangling.chain(&self.withdrawn).try_for_each(|name| folder.remove(name))?;
-        self.links.iter().try_for_each(|(name, target)| folder.link(name, target))?;
+        for name in dangling.chain(&self.withdrawn) {
+            folder.remove(name)?;
+        }
+        for (name, target) in &self.links {
+            folder.link(name, target)?;
+        }
         if let Some(name) = &self.withdrawn {
             stamps.remove(name)?;
         } else if let Some(login) = &self.login {
             login.lend(&folder, stamps, &read_text(&login.path).unwrap_or_default())?;
         }
         for (name, text) in &self.copies {
-            let put = || {
-                text.as_ref().map_or_else(|| folder.remove(name), |text| folder.write(name, text))
+            let put = || match text {
+                Some(text) => folder.write(name, text),
+                None => folder.remove(name),
             };
             import(name, name, text.as_deref(), &put)?;
         }
         for part in &self.extracts {
-            let (stamp, text) = (
-                stamp_of(&format!("{}{:?}", part.file, part.keys)),
-                part.value.as_ref().map(Value::to_string),
-            );
+            let stamp = stamp_of(&format!("{}{:?}", part.file, part.keys));
+            let text = part.value.as_ref().map(Value::to_string);
             import(&stamp, &part.file, text.as_deref(), &|| {
                 update(&part.file, &|whole| part.apply(whole))
             })?;
         }
-        let mut seeds =
-            self.seeds.iter().filter_map(|(name, values)| Some((name, expand(values, variables)?)));
-        seeds.try_for_each(|(name, values)| update(name, &|whole| merge(whole, values.clone())))
+        for (name, values) in &self.seeds {
+            if let Some(values) = expand(values, variables) {
+                update(name, &|whole| merge(whole, values.clone()))?;
+            }
+        }
+        Ok(())
     }
 
     pub fn lends_login(&self) -> bool {

@@ -7,7 +7,7 @@ use bulkhead_config::Process;
 use bulkhead_proto::text::as_text;
 
 use crate::catalog::{Agent, Installation, Mirror, Tools};
-use crate::ground::{TrustedPaths, children, links_in, variable};
+use crate::host_files::{TrustedPaths, children, links_in, variable};
 use crate::overlay::PresetOverlay;
 use crate::rules::{self, Server};
 

@@ -15,7 +15,7 @@ use bulkhead_proto::v1::decider_setup::{self, GitObjects};
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 use serde::{Deserialize, Serialize};
 
-use crate::ground::{TrustedPaths, entries_below, read_text};
+use crate::host_files::{TrustedPaths, entries_below, read_text};
 use plumbing::{GitError, Repository};
 
 /// The file that stores the searches' progress, relative to the box directory.

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use bulkhead_proto::text::as_text;
 
-use crate::ground::{children, read_text};
+use crate::host_files::{children, read_text};
 
 const TIMEOUT: Duration = Duration::from_secs(120);
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
