@@ -15,14 +15,14 @@ use rustix::fs::{Access, AtFlags, Mode, OFlags, accessat, open, openat};
 
 use crate::lock;
 
-/// The launcher's process that builds sandboxes, and so the parent of every init.
-const KEEPER: u32 = 1;
-/// Steps up the tree, including those repeated because a parent exited meanwhile.
-const MAX_STEPS: usize = 4096;
+/// The supervisor builds the sandboxes, and so is the parent of every init.
+const SUPERVISOR_PID: u32 = 1;
+/// Bounds the walk up the process tree, including retries after a parent has exited.
+const MAX_ANCESTORS: usize = 4096;
 /// Dead threads are dropped whenever the cache has grown by this many.
 const SWEEP_INTERVAL: u64 = 256;
 
-pub(crate) enum Who {
+pub(crate) enum Requester {
     /// The launcher, mounting part of the view into a new sandbox.
     Builder,
     Workload(Arc<Thread>),
@@ -33,7 +33,7 @@ pub(crate) struct Thread {
     /// Its folder in `/proc`, which stops working when the thread is gone, whoever gets its id next.
     folder: OwnedFd,
     pub origin: Origin,
-    /// Names its process, and is never reused.
+    /// Identifies its process. Unlike a pid, it is never reused.
     pub process: u64,
     /// The id of its process's first thread.
     leader: u32,
@@ -59,8 +59,8 @@ pub(crate) struct Origin {
 pub(crate) struct Callers {
     known: Mutex<HashMap<u32, Arc<Thread>>>,
     seen: AtomicU64,
-    /// Where there are no sandboxes, every process has this.
-    everyones: Option<Origin>,
+    /// In standalone mode there are no sandboxes, and every process has this origin.
+    fixed_origin: Option<Origin>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -78,14 +78,14 @@ impl AsRef<str> for Thread {
 
 impl Callers {
     pub fn all_named(caller: &str) -> Self {
-        Self { everyones: Some(Origin { caller: caller.into(), sandbox: 0 }), ..Self::default() }
+        Self { fixed_origin: Some(Origin { caller: caller.into(), sandbox: 0 }), ..Self::default() }
     }
 
     /// The thread is waiting for this service's answer, so its id cannot change hands meanwhile.
-    pub fn identify(&self, id: u32) -> Who {
+    pub fn identify(&self, id: u32) -> Requester {
         match self.cached(id) {
-            Some(thread) => Who::Workload(thread),
-            None => self.discover(id).unwrap_or(Who::Unknown),
+            Some(thread) => Requester::Workload(thread),
+            None => self.discover(id).unwrap_or(Requester::Unknown),
         }
     }
 
@@ -94,18 +94,18 @@ impl Callers {
         thread.filter(|thread| thread.is_alive())
     }
 
-    fn discover(&self, id: u32) -> Option<Who> {
+    fn discover(&self, id: u32) -> Option<Requester> {
         let folder = folder_of(id)?;
         let status = Status::read(&folder)?;
         let number = self.seen.fetch_add(1, Ordering::Relaxed);
         let (origin, process) = if status.leader != id {
-            let Who::Workload(leader) = self.identify(status.leader) else { return None };
+            let Requester::Workload(leader) = self.identify(status.leader) else { return None };
             (leader.origin.clone(), leader.process)
-        } else if let Some(origin) = &self.everyones {
+        } else if let Some(origin) = &self.fixed_origin {
             (origin.clone(), number)
-        } else if status.parent == KEEPER {
+        } else if status.parent == SUPERVISOR_PID {
             // A builder is not remembered: it is about to become an init.
-            let Some(origin) = init_origin(&folder) else { return Some(Who::Builder) };
+            let Some(origin) = init_origin(&folder) else { return Some(Requester::Builder) };
             (origin, number)
         } else {
             (self.ancestry(folder.try_clone().ok()?, status.parent)?, number)
@@ -122,23 +122,23 @@ impl Callers {
         if number.is_multiple_of(SWEEP_INTERVAL) {
             known.retain(|_, thread| thread.is_alive());
         }
-        // Two threads of a new process may both get here for their leader. The first one stands.
+        // Two threads of a new process may both get here for their leader. The first entry is kept.
         let entry = known.entry(id).or_insert_with(|| Arc::clone(&thread));
         if !entry.is_alive() {
             *entry = thread;
         }
-        Some(Who::Workload(Arc::clone(entry)))
+        Some(Requester::Workload(Arc::clone(entry)))
     }
 
     fn ancestry(&self, start: OwnedFd, mut parent: u32) -> Option<Origin> {
         let mut child = start.try_clone().ok()?;
-        for _ in 0..MAX_STEPS {
-            if parent == KEEPER {
+        for _ in 0..MAX_ANCESTORS {
+            if parent == SUPERVISOR_PID {
                 return init_origin(&child);
             }
             let known = self.cached(parent);
             let folder = if known.is_none() { folder_of(parent) } else { None };
-            // If the parent had exited and its id passed on, the child would name another by now.
+            // Guards against pid reuse: had the parent exited, the child would have another parent by now.
             let is_parent = Status::read(&child).is_some_and(|status| status.parent == parent);
             match (known, folder) {
                 (Some(thread), _) if is_parent => return Some(thread.origin.clone()),
@@ -223,7 +223,7 @@ mod tests {
     #[test]
     fn a_process_that_descends_from_no_init_is_no_workload() {
         let callers = Callers::default();
-        assert!(!matches!(callers.identify(std::process::id()), Who::Workload(_)));
-        assert!(matches!(callers.identify(0), Who::Unknown));
+        assert!(!matches!(callers.identify(std::process::id()), Requester::Workload(_)));
+        assert!(matches!(callers.identify(0), Requester::Unknown));
     }
 }

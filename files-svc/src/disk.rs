@@ -24,20 +24,20 @@ pub(crate) struct Identity {
     pub format: u32,
 }
 
-/// All that the steps of an operation depend on.
+/// The properties of a file that decide which accesses an operation needs.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Facts {
+pub(crate) struct FileInfo {
     pub identity: Identity,
-    /// Its hard links.
-    pub names: u64,
+    /// The number of its hard links.
+    pub link_count: u64,
 }
 
-impl Facts {
+impl FileInfo {
     #[allow(clippy::unnecessary_cast, reason = "the widths differ between systems")]
     pub fn of(stat: &Stat) -> Self {
         let format = (stat.st_mode & libc::S_IFMT) as u32;
         let identity = Identity { device: stat.st_dev as u64, inode: stat.st_ino, format };
-        Self { identity, names: stat.st_nlink as u64 }
+        Self { identity, link_count: stat.st_nlink as u64 }
     }
 
     pub fn kind(&self) -> FileType {
@@ -45,11 +45,11 @@ impl Facts {
     }
 
     pub fn has_other_names(&self) -> bool {
-        self.kind() == FileType::RegularFile && self.names > 1
+        self.kind() == FileType::RegularFile && self.link_count > 1
     }
 }
 
-/// A link in the last place is itself what is described.
+/// Does not follow a symbolic link in the last component.
 pub(crate) fn stat(path: &Path) -> Result<Stat> {
     let (folder, name) = parent(path)?;
     Ok(stat_in(folder, name)?)
@@ -65,7 +65,7 @@ pub(crate) fn parent(path: &Path) -> Result<(OwnedFd, &OsStr)> {
     Ok((open(folder, SEARCH)?, name))
 }
 
-/// A folder, opened, and what lies in it.
+/// Opens a folder, and lists its entries.
 pub(crate) fn children(path: &Path) -> Result<(OwnedFd, Vec<(OsString, FileType)>)> {
     let folder = open(path, OFlags::RDONLY | OFlags::DIRECTORY)?;
     let mut entries = Vec::new();
@@ -76,7 +76,7 @@ pub(crate) fn children(path: &Path) -> Result<(OwnedFd, Vec<(OsString, FileType)
             _ if name == "." || name == ".." => continue,
             FileType::Unknown => match stat_in(&folder, name) {
                 Err(Errno::NOENT) => continue,
-                stat => Facts::of(&stat?).kind(),
+                stat => FileInfo::of(&stat?).kind(),
             },
             kind => kind,
         };

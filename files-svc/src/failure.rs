@@ -12,7 +12,7 @@ pub(crate) enum Failure {
     /// The caller gets EACCES, and this sentence on its standard error.
     Denied(Arc<str>),
     Os(Errno),
-    /// The effect happened, and history could not be told. The caller gets EIO, and this sentence.
+    /// The effect happened, but the decider could not record it. The caller gets EIO, and this sentence.
     Unrecorded(String),
 }
 

@@ -13,14 +13,14 @@ use bulkhead_checkpoint::proto::notice;
 use fuser::*;
 use rustix::fs::{Access, FallocateFlags as Allocation, FileType as Kind};
 
-use crate::callers::{Callers, Thread, Who};
+use crate::callers::{Callers, Requester, Thread};
 use crate::connection;
-use crate::crew::Crew;
 use crate::failure::{Failure, Result};
 use crate::handles::Handle;
 use crate::lock;
+use crate::lock_queue::{LockQueue, LockRequest};
 use crate::lock_table::{Lock, LockKind, Range};
-use crate::locks::{Locks, Wanted};
+use crate::reader_pool::ReaderPool;
 use crate::view::{Attributes, Changes, Opened, View};
 
 const MAX_WRITE_BYTES: u32 = 1 << 20;
@@ -29,8 +29,8 @@ pub(crate) struct Server {
     view: Arc<View>,
     callers: Callers,
     notices: Arc<Notices>,
-    locks: Locks,
-    crew: Crew,
+    locks: LockQueue,
+    readers: ReaderPool,
 }
 
 /// Sends a result: an error as such, and a value through the given expression.
@@ -44,23 +44,28 @@ macro_rules! answer {
 }
 
 impl Server {
-    pub fn new(view: Arc<View>, notices: Arc<Notices>, crew: Crew) -> std::io::Result<Self> {
-        let callers = if view.is_alone { Callers::all_named("agent") } else { Callers::default() };
-        let locks = Locks::start(Arc::clone(&view))?;
-        Ok(Self { view, callers, notices, locks, crew })
+    pub fn new(
+        view: Arc<View>,
+        notices: Arc<Notices>,
+        readers: ReaderPool,
+    ) -> std::io::Result<Self> {
+        let callers =
+            if view.is_standalone { Callers::all_named("agent") } else { Callers::default() };
+        let locks = LockQueue::start(Arc::clone(&view))?;
+        Ok(Self { view, callers, notices, locks, readers })
     }
 
     /// Runs a call for a workload, and refuses anyone else.
     fn serve<T>(&self, request: &Request, call: impl FnOnce(&Thread) -> Result<T>) -> Result<T> {
         match self.callers.identify(request.pid()) {
-            Who::Workload(thread) => {
+            Requester::Workload(thread) => {
                 call(&thread).inspect_err(|failure| self.explain(&thread, failure))
             }
-            Who::Builder | Who::Unknown => Err(rustix::io::Errno::ACCESS.into()),
+            Requester::Builder | Requester::Unknown => Err(rustix::io::Errno::ACCESS.into()),
         }
     }
 
-    /// For a call that would give a wrong answer if it had been made already.
+    /// Like `serve`, but refuses a request that was resent after a restart, since it may have taken effect already.
     fn serve_once<T>(
         &self,
         request: &Request,
@@ -88,19 +93,19 @@ impl Server {
     }
 
     fn sync(&self, handle: FileHandle, data_only: bool, reply: ReplyEmpty) {
-        let sync = |handle: Arc<Handle>| match data_only {
-            true => Ok(handle.file.sync_data()?),
-            false => Ok(handle.file.sync_all()?),
+        let sync = |handle: Arc<Handle>| {
+            if data_only { Ok(handle.file.sync_data()?) } else { Ok(handle.file.sync_all()?) }
         };
         answer!(reply, self.handle(handle).and_then(sync), |()| reply.ok());
     }
 }
 
-/// The error is the one that a kernel which cannot repeat requests gives.
+/// Refuses a resent request, with the error that a kernel which cannot resend gives.
 fn refuse_repeat(request: &Request) -> Result<()> {
-    match connection::is_repeated(request.request_id()) {
-        true => Err(rustix::io::Errno::CONNABORTED.into()),
-        false => Ok(()),
+    if connection::is_repeated(request.request_id()) {
+        Err(rustix::io::Errno::CONNABORTED.into())
+    } else {
+        Ok(())
     }
 }
 
@@ -148,22 +153,22 @@ impl Filesystem for Server {
     }
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let _shift = self.crew.begin();
+        let _guard = self.readers.begin();
         send_entry(reply, match self.callers.identify(request.pid()) {
-            Who::Builder => self.view.look_up(None, parent.0, name),
-            Who::Workload(thread) => (self.view.look_up(Some(&thread), parent.0, name))
+            Requester::Builder => self.view.look_up(None, parent.0, name),
+            Requester::Workload(thread) => (self.view.look_up(Some(&thread), parent.0, name))
                 .inspect_err(|failure| self.explain(&thread, failure)),
-            Who::Unknown => Err(rustix::io::Errno::ACCESS.into()),
+            Requester::Unknown => Err(rustix::io::Errno::ACCESS.into()),
         });
     }
 
-    /// Several may come in one request, so this takes no shift. It waits for nothing.
+    /// Several may come in one request, so this takes no `RequestGuard`. It never blocks.
     fn forget(&self, _: &Request, node: INodeNo, lookups: u64) {
         self.view.forget(node.0, lookups);
     }
 
     fn getattr(&self, request: &Request, node: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        let _shift = self.crew.begin();
+        let _guard = self.readers.begin();
         send_attributes(reply, match self.view.attributes(node.0) {
             Err(denial @ Failure::Denied(_)) => self.serve(request, |_| Err(denial)),
             other => other,
@@ -176,20 +181,20 @@ impl Filesystem for Server {
         _: Option<SystemTime>, handle: Option<FileHandle>, _: Option<SystemTime>, _: Option<SystemTime>,
         _: Option<SystemTime>, _: Option<BsdFileFlags>, _: bool, reply: ReplyAttr,
     ) {
-        let _shift = self.crew.begin();
+        let _guard = self.readers.begin();
         let changes = Changes { mode, uid, gid, size, accessed, modified, handle: handle.map(|open| open.0) };
         send_attributes(reply, self.serve(request, |thread| self.view.change(thread, node.0, &changes)));
     }
 
     fn access(&self, request: &Request, node: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
-        let _shift = self.crew.begin();
+        let _guard = self.readers.begin();
         let access = Access::from_bits_truncate(mask.bits() as _);
         let result = self.serve(request, |thread| self.view.test_access(thread, node.0, access));
         answer!(reply, result, |()| reply.ok());
     }
 
     fn statfs(&self, _: &Request, node: INodeNo, reply: ReplyStatfs) {
-        let _shift = self.crew.begin();
+        let _guard = self.readers.begin();
         answer!(reply, self.view.capacity(node.0), |disk| reply.statfs(
             disk.f_blocks, disk.f_bfree, disk.f_bavail, disk.f_files, disk.f_ffree,
             disk.f_bsize as u32, disk.f_namemax as u32, disk.f_frsize as u32,
@@ -197,7 +202,7 @@ impl Filesystem for Server {
     }
 
     fn readlink(&self, request: &Request, node: INodeNo, reply: ReplyData) {
-        let _shift = self.crew.begin();
+        let _guard = self.readers.begin();
         let result = self.serve(request, |thread| self.view.read_link(thread, node.0));
         answer!(reply, result, |target| reply.data(&target));
     }
@@ -206,33 +211,33 @@ impl Filesystem for Server {
         &self, request: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, _: u32, _: Owner,
         reply: ReplyEntry,
     ) {
-        let _shift = self.crew.begin();
+        let _guard = self.readers.begin();
         send_entry(reply, self.serve_once(request, |thread| self.view.make_special(thread, (parent.0, name), mode)));
     }
 
     fn mkdir(&self, request: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, _: Owner, reply: ReplyEntry) {
-        let _shift = self.crew.begin();
+        let _guard = self.readers.begin();
         send_entry(reply, self.serve_once(request, |thread| self.view.make_folder(thread, (parent.0, name), mode)));
     }
 
     fn symlink(&self, request: &Request, parent: INodeNo, name: &OsStr, target: &Path, _: Owner, reply: ReplyEntry) {
-        let _shift = self.crew.begin();
+        let _guard = self.readers.begin();
         send_entry(reply, self.serve_once(request, |thread| self.view.make_symlink(thread, (parent.0, name), target)));
     }
 
     fn link(&self, request: &Request, node: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let _shift = self.crew.begin();
+        let _guard = self.readers.begin();
         send_entry(reply, self.serve_once(request, |thread| self.view.link(thread, node.0, (parent.0, name))));
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let _shift = self.crew.begin();
+        let _guard = self.readers.begin();
         let result = self.serve_once(request, |thread| self.view.remove(thread, (parent.0, name), false));
         answer!(reply, result, |()| reply.ok());
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let _shift = self.crew.begin();
+        let _guard = self.readers.begin();
         let result = self.serve_once(request, |thread| self.view.remove(thread, (parent.0, name), true));
         answer!(reply, result, |()| reply.ok());
     }
@@ -241,7 +246,7 @@ impl Filesystem for Server {
         &self, request: &Request, parent: INodeNo, name: &OsStr, new_parent: INodeNo, new_name: &OsStr,
         flags: RenameFlags, _: Option<Owner>, reply: ReplyEmpty,
     ) {
-        let _shift = self.crew.begin();
+        let _guard = self.readers.begin();
         let flags = rustix::fs::RenameFlags::from_bits_retain(flags.bits());
         // On this error the kernel drops both names. Otherwise the old one would lead to the file for a while.
         if connection::is_repeated(request.request_id()) && self.view.is_absent(parent.0, name) {
@@ -252,7 +257,7 @@ impl Filesystem for Server {
     }
 
     fn open(&self, request: &Request, node: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
-        let _shift = self.crew.begin();
+        let _guard = self.readers.begin();
         let result = self.serve(request, |thread| self.view.open(thread, node.0, flags.0));
         answer!(reply, result, |Opened { handle, keep_cache, needs_flush }| {
             let mut flags = FopenFlags::empty();
@@ -266,10 +271,11 @@ impl Filesystem for Server {
         &self, request: &Request, parent: INodeNo, name: &OsStr, mode: u32, _: u32, flags: i32, _: bool,
         _: Owner, reply: ReplyCreate,
     ) {
-        let _shift = self.crew.begin();
+        let _guard = self.readers.begin();
         let result = self.serve_once(request, |thread| self.view.create(thread, (parent.0, name), mode, flags));
         answer!(reply, result, |(Attributes { attr, attr_time, name_time }, handle)| {
-            let (handle, flags) = (FileHandle(handle), FopenFlags::empty());
+            let handle = FileHandle(handle);
+            let flags = FopenFlags::empty();
             reply.created_with_ttls(&attr_time, &name_time, &attr, Generation(0), handle, flags)
         });
     }
@@ -278,7 +284,7 @@ impl Filesystem for Server {
         &self, _: &Request, _: INodeNo, handle: FileHandle, offset: u64, size: u32, _: OpenFlags,
         _: Option<LockOwner>, reply: ReplyData,
     ) {
-        let _shift = self.crew.begin();
+        let _guard = self.readers.begin();
         let result = self.handle(handle).and_then(|handle| handle.read(offset, size));
         answer!(reply, result, |data| reply.data(&data));
     }
@@ -287,7 +293,7 @@ impl Filesystem for Server {
         &self, request: &Request, node: INodeNo, handle: FileHandle, offset: u64, data: &[u8], how: WriteFlags,
         flags: OpenFlags, _: Option<LockOwner>, reply: ReplyWrite,
     ) {
-        let _shift = self.crew.begin();
+        let _guard = self.readers.begin();
         let append = flags.0 & libc::O_APPEND != 0 && !how.contains(WriteFlags::FUSE_WRITE_CACHE);
         let once = if append { refuse_repeat(request) } else { Ok(()) };
         let result = once.and_then(|()| self.handle(handle)?.write(offset, data, append));
@@ -301,7 +307,7 @@ impl Filesystem for Server {
         &self, _: &Request, _: INodeNo, handle: FileHandle, offset: u64, length: u64, mode: i32,
         reply: ReplyEmpty,
     ) {
-        let _shift = self.crew.begin();
+        let _guard = self.readers.begin();
         let mode = Allocation::from_bits_retain(mode as _);
         let allocate = |handle: Arc<Handle>| handle.change(|file| rustix::fs::fallocate(file, mode, offset, length));
         answer!(reply, self.handle(handle).and_then(allocate), |()| reply.ok());
@@ -311,9 +317,9 @@ impl Filesystem for Server {
         &self, request: &Request, _: INodeNo, handle: FileHandle, _: LockOwner, kind: i32, _: u32,
         wait: bool, reply: ReplyEmpty,
     ) {
-        let _shift = self.crew.begin();
+        let _guard = self.readers.begin();
         let handle = self.view.prepare_to_lock(handle.0);
-        let wanted = handle.map(|handle| Wanted::Flock(handle, LockKind::from_raw(kind)));
+        let wanted = handle.map(|handle| LockRequest::Flock(handle, LockKind::from_raw(kind)));
         answer!(reply, wanted, |wanted| self.locks.take(request.request_id(), wanted, wait, reply));
     }
 
@@ -321,16 +327,16 @@ impl Filesystem for Server {
         &self, request: &Request, _: INodeNo, handle: FileHandle, owner: LockOwner, start: u64, end: u64,
         kind: i32, pid: u32, wait: bool, reply: ReplyEmpty,
     ) {
-        let _shift = self.crew.begin();
+        let _guard = self.readers.begin();
         let lock = requested_lock(handle, owner, Range { start, end }, kind, pid);
-        self.locks.take(request.request_id(), Wanted::Fcntl(lock), wait, reply);
+        self.locks.take(request.request_id(), LockRequest::Fcntl(lock), wait, reply);
     }
 
     fn getlk(
         &self, _: &Request, _: INodeNo, handle: FileHandle, owner: LockOwner, start: u64, end: u64,
         kind: i32, pid: u32, reply: ReplyLock,
     ) {
-        let _shift = self.crew.begin();
+        let _guard = self.readers.begin();
         let wanted = requested_lock(handle, owner, Range { start, end }, kind, pid);
         answer!(reply, self.view.test_lock(wanted), |blocker| {
             let Lock { range, kind, pid, .. } = blocker.unwrap_or(Lock { kind: LockKind::Unlock, ..wanted });
@@ -339,13 +345,13 @@ impl Filesystem for Server {
     }
 
     fn flush(&self, _: &Request, node: INodeNo, handle: FileHandle, owner: LockOwner, reply: ReplyEmpty) {
-        let _shift = self.crew.begin();
+        let _guard = self.readers.begin();
         self.view.flush(node.0, handle.0, owner.0);
         reply.ok();
     }
 
     fn fsync(&self, _: &Request, _: INodeNo, handle: FileHandle, data_only: bool, reply: ReplyEmpty) {
-        let _shift = self.crew.begin();
+        let _guard = self.readers.begin();
         self.sync(handle, data_only, reply);
     }
 
@@ -353,19 +359,19 @@ impl Filesystem for Server {
         &self, _: &Request, node: INodeNo, handle: FileHandle, _: OpenFlags, _: Option<LockOwner>, _: bool,
         reply: ReplyEmpty,
     ) {
-        let _shift = self.crew.begin();
+        let _guard = self.readers.begin();
         self.view.release(node.0, handle.0);
         reply.ok();
     }
 
     fn opendir(&self, request: &Request, node: INodeNo, _: OpenFlags, reply: ReplyOpen) {
-        let _shift = self.crew.begin();
+        let _guard = self.readers.begin();
         let result = self.serve(request, |thread| self.view.open_folder(thread, node.0));
         answer!(reply, result, |handle| reply.opened(FileHandle(handle), FopenFlags::empty()));
     }
 
     fn readdir(&self, _: &Request, _: INodeNo, handle: FileHandle, offset: u64, mut reply: ReplyDirectory) {
-        let _shift = self.crew.begin();
+        let _guard = self.readers.begin();
         let result = self.view.list(handle.0, offset, |name, kind, inode, next| {
             reply.add(INodeNo(inode), next, file_type(kind), name)
         });
@@ -373,12 +379,12 @@ impl Filesystem for Server {
     }
 
     fn fsyncdir(&self, _: &Request, _: INodeNo, handle: FileHandle, data_only: bool, reply: ReplyEmpty) {
-        let _shift = self.crew.begin();
+        let _guard = self.readers.begin();
         self.sync(handle, data_only, reply);
     }
 
     fn releasedir(&self, _: &Request, _: INodeNo, handle: FileHandle, _: OpenFlags, reply: ReplyEmpty) {
-        let _shift = self.crew.begin();
+        let _guard = self.readers.begin();
         self.view.close(handle.0);
         reply.ok();
     }

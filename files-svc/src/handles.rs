@@ -11,17 +11,17 @@ use rustix::fs::OFlags;
 use rustix::io::{Errno, ReadWriteFlags, pwritev2};
 
 use crate::failure::Result;
-use crate::fresh::Fresh;
 use crate::journal::{Opening, Record};
 use crate::lock;
 use crate::lock_table::LockKind;
+use crate::newly_created::NewlyCreated;
 
 pub(crate) struct Handle {
     pub number: u64,
     pub file: Arc<File>,
     /// The caller that was permitted to write, if it is open for that.
     pub writer: Option<Arc<str>>,
-    pub fresh: Option<Arc<Fresh>>,
+    pub newly_created: Option<Arc<NewlyCreated>>,
     /// For a folder, held while its position is in use.
     pub position: Mutex<()>,
     /// One of its descriptors has been closed.
@@ -42,18 +42,17 @@ impl Handle {
         file: File,
         opening: Opening,
         writer: Option<Arc<str>>,
-        fresh: Option<Arc<Fresh>>,
+        newly_created: Option<Arc<NewlyCreated>>,
     ) -> Arc<Self> {
-        let (file, opening) = (Arc::new(file), Mutex::new(opening));
         Arc::new(Self {
             number,
-            file,
+            file: Arc::new(file),
             writer,
-            fresh,
+            newly_created,
             position: Mutex::default(),
             was_flushed: false.into(),
             flock: Mutex::default(),
-            opening,
+            opening: Mutex::new(opening),
         })
     }
 
@@ -73,7 +72,7 @@ impl Handle {
         self.opening().access != OFlags::RDONLY.bits()
     }
 
-    /// Returns whether it had one.
+    /// Prevents the file from being reopened by path after a restart. Returns whether that changed anything.
     pub fn forget_birth(&self) -> bool {
         lock(&self.opening).birth.take().is_some()
     }
@@ -111,7 +110,7 @@ impl Handle {
     }
 
     pub fn change<T>(&self, change: impl FnOnce(&File) -> rustix::io::Result<T>) -> Result<T> {
-        Ok(Fresh::change(self.fresh.as_ref(), &self.file, || change(&self.file))?)
+        Ok(NewlyCreated::change(self.newly_created.as_ref(), &self.file, || change(&self.file))?)
     }
 }
 
@@ -120,7 +119,7 @@ impl Handles {
         self.open.insert(handle.number, handle);
     }
 
-    /// One that is unknown was lost in a restart.
+    /// An unknown handle was lost in a restart, and gives ESTALE.
     pub fn get(&self, number: u64) -> Result<Arc<Handle>> {
         Ok(self.open.get(&number).cloned().ok_or(Errno::STALE)?)
     }

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use rustix::fs::FileType;
 use rustix::io::Errno;
 
-use crate::disk::{self, Facts, Identity};
+use crate::accesses::moved;
+use crate::disk::{self, FileInfo, Identity};
 use crate::failure;
-use crate::steps::moved;
 
 /// Entries that one search may look at.
 const MAX_SEARCHED: usize = 2_000_000;
@@ -23,13 +23,13 @@ pub(crate) struct HardLinks {
 #[derive(Default)]
 struct Names {
     paths: BTreeSet<PathBuf>,
-    /// How many more it had when every root was last searched.
+    /// How many of its names lay outside the roots at the last full search.
     elsewhere: u64,
 }
 
 /// Why a name may have been missed. The box can cause either, so neither may let a file through.
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Obstacle {
+pub(crate) enum SearchError {
     #[error("the folder {0} cannot be searched for them")]
     Closed(PathBuf),
     #[error("they were not found among {MAX_SEARCHED} files")]
@@ -49,14 +49,18 @@ impl HardLinks {
     }
 
     /// The names besides `path`. They are usually close by, so the search widens from there.
-    pub fn other_names(&mut self, path: &Path, facts: Facts) -> Result<Vec<PathBuf>, Obstacle> {
+    pub fn other_names(
+        &mut self,
+        path: &Path,
+        info: FileInfo,
+    ) -> Result<Vec<PathBuf>, SearchError> {
         if self.files.len() > MAX_REMEMBERED {
             self.files.clear();
         }
-        let Facts { identity, names: count } = facts;
+        let FileInfo { identity, link_count: count } = info;
         let names = self.files.entry(identity).or_default();
         names.paths.retain(|name| match disk::stat(name) {
-            Ok(stat) => Facts::of(&stat).identity == identity,
+            Ok(stat) => FileInfo::of(&stat).identity == identity,
             Err(failure) => !failure.is_absence(),
         });
         names.paths.insert(path.into());
@@ -72,20 +76,21 @@ impl HardLinks {
         self.files.entry(identity).or_default().paths.extend([old.into(), new.into()]);
     }
 
-    /// Only saves a search: a name is checked before each use.
-    pub fn renamed(&mut self, facts: Facts, from: &Path, to: &Path) {
+    /// Updates the remembered names. This only saves a search, since a name is checked before each use.
+    pub fn renamed(&mut self, info: FileInfo, from: &Path, to: &Path) {
         let rename = |names: &mut Names| {
             if names.paths.iter().any(|path| path.starts_with(from)) {
                 names.paths = names.paths.iter().map(|path| moved(path, from, to)).collect();
             }
         };
-        match facts.kind().is_dir() {
-            true => self.files.values_mut().for_each(rename),
-            false => self.files.get_mut(&facts.identity).into_iter().for_each(rename),
+        if info.kind().is_dir() {
+            self.files.values_mut().for_each(rename);
+        } else if let Some(names) = self.files.get_mut(&info.identity) {
+            rename(names);
         }
     }
 
-    fn search(&mut self, start: &Path, identity: Identity, count: u64) -> Result<(), Obstacle> {
+    fn search(&mut self, start: &Path, identity: Identity, count: u64) -> Result<(), SearchError> {
         let roots = self.roots.clone();
         let in_a_root = |path: &&Path| roots.iter().any(|root| path.starts_with(root));
         let near = start.ancestors().skip(1).take_while(in_a_root);
@@ -100,7 +105,7 @@ impl HardLinks {
             searched = tree;
         }
         if let Some(folder) = search.closed {
-            return Err(Obstacle::Closed(folder));
+            return Err(SearchError::Closed(folder));
         }
         search.counts.insert(identity, count);
         for (identity, count) in search.counts {
@@ -110,9 +115,14 @@ impl HardLinks {
         Ok(())
     }
 
-    fn walk(&mut self, tree: &Path, skipped: &Path, search: &mut Search) -> Result<(), Obstacle> {
+    fn walk(
+        &mut self,
+        tree: &Path,
+        skipped: &Path,
+        search: &mut Search,
+    ) -> Result<(), SearchError> {
         if let Ok(stat) = disk::stat(tree) {
-            self.saw(|| tree.into(), Facts::of(&stat), search);
+            self.note_file(|| tree.into(), FileInfo::of(&stat), search);
         }
         let mut folders = vec![tree.to_path_buf()];
         while let Some(path) = folders.pop() {
@@ -122,7 +132,7 @@ impl HardLinks {
                 Err(_) => search.closed = Some(path),
             }
             if search.left == 0 {
-                return Err(Obstacle::TooMany);
+                return Err(SearchError::TooMany);
             }
         }
         Ok(())
@@ -134,7 +144,7 @@ impl HardLinks {
         search.left = search.left.saturating_sub(entries.len());
         for (name, _) in entries.iter().filter(|(_, kind)| *kind == FileType::RegularFile) {
             match disk::stat_in(&folder, name) {
-                Ok(stat) => self.saw(|| path.join(name), Facts::of(&stat), search),
+                Ok(stat) => self.note_file(|| path.join(name), FileInfo::of(&stat), search),
                 Err(Errno::NOENT) => {}
                 Err(errno) => return Err(errno.into()),
             }
@@ -143,15 +153,15 @@ impl HardLinks {
         Ok(folders.map(|(name, _)| path.join(name)).collect())
     }
 
-    fn saw(&mut self, path: impl FnOnce() -> PathBuf, facts: Facts, search: &mut Search) {
-        if facts.has_other_names() {
-            search.counts.insert(facts.identity, facts.names);
-            self.files.entry(facts.identity).or_default().paths.insert(path());
+    fn note_file(&mut self, path: impl FnOnce() -> PathBuf, info: FileInfo, search: &mut Search) {
+        if info.has_other_names() {
+            search.counts.insert(info.identity, info.link_count);
+            self.files.entry(info.identity).or_default().paths.insert(path());
         }
     }
 }
 
-/// Such a folder, a database's volume for one, was not closed by the box and cannot be opened by it.
+/// Another user's folder, such as a database's volume, is skipped: the box did not close it and cannot open it.
 fn belongs_to_another_user(path: &Path) -> bool {
     disk::stat(path).is_ok_and(|stat| stat.st_uid != rustix::process::geteuid().as_raw())
 }
@@ -176,7 +186,7 @@ mod tests {
         }
         let mut links = HardLinks::new(vec![at("one"), at("two")]);
         let mut others =
-            || links.other_names(&start, Facts::of(&disk::stat(&start).unwrap())).unwrap();
+            || links.other_names(&start, FileInfo::of(&disk::stat(&start).unwrap())).unwrap();
         assert_eq!(others(), [at("one/b"), at("two/c")]);
         fs::rename(at("two/c"), at("two/.env")).unwrap();
         assert_eq!(others(), [at("one/b"), at("two/.env")]);

@@ -1,6 +1,6 @@
-//! Has a whole folder's lookups or reads permitted ahead, once a caller seems to be going through it.
+//! Asks the decider in advance about a whole folder's lookups or reads, once a caller seems to be scanning it.
 //!
-//! The floors and the grants come first, as for any step. A lease only stands in for the decider's verdict.
+//! Hard denies and direct grants are checked first, as for any access. A lease only replaces the decider's verdict.
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
@@ -13,12 +13,12 @@ use rustix::fs::{Dir, DirEntry, FileType, OFlags};
 
 use crate::{disk, lock};
 
-/// About this many files are foreseen in the time of one verdict. So leases that go unused cost a caller no
-/// more than it has spent in that folder already.
+/// About this many files are leased in the time of one verdict. So unused leases cost a caller no more than it has
+/// already spent in that folder.
 const FILES_FOR_A_VERDICT: usize = 32;
 /// A larger folder has its files decided one by one.
 const MAX_FILES: usize = 16 * MAX_STEPS;
-/// What is over is dropped when there are this many, and all is if that makes no room.
+/// At this many folders the expired ones are dropped, and all are if that makes no room.
 const MAX_FOLDERS: usize = 512;
 
 #[derive(Default)]
@@ -30,24 +30,24 @@ type Key = (String, i32, String);
 struct Folder {
     since: Instant,
     verdicts: usize,
-    /// The count of verdicts at which it is looked at again.
+    /// The count of verdicts at which the folder is next considered for a lease.
     next_look: usize,
-    /// Each with the names that it covers.
+    /// Each lease, with the names that it covers.
     leases: Vec<(Lease, HashSet<String>)>,
 }
 
 impl Leases {
-    /// Whether the step may go ahead with no verdict. If so, it will be logged.
+    /// Whether a lease covers the access, so that it needs no verdict. If so, its use will be logged.
     pub fn admit(&self, bus: &Client, ask: &Ask) -> bool {
         let Some((key, name)) = key_of(ask) else { return false };
         let mut folders = lock(&self.0);
         if folders.len() >= MAX_FOLDERS {
-            folders.retain(|_, folder| !folder.is_over());
+            folders.retain(|_, folder| !folder.is_expired());
             if folders.len() >= MAX_FOLDERS * 3 / 4 {
                 folders.clear();
             }
         }
-        let folder = match folders.get_mut(&key).filter(|folder| !folder.is_over()) {
+        let folder = match folders.get_mut(&key).filter(|folder| !folder.is_expired()) {
             Some(folder) => folder,
             None => folders.entry(key.clone()).insert_entry(Folder::new()).into_mut(),
         };
@@ -64,9 +64,11 @@ impl Leases {
 
         let names = files_in(Path::new(&key.2), MAX_FILES.min(verdicts * FILES_FOR_A_VERDICT));
         let next_look = if names.is_some() { 0 } else { 2 * verdicts };
-        let leases = names.map(|names| foresee(bus, ask, &key.2, &names)).unwrap_or_default();
+        let leases =
+            names.map(|names| request_leases(bus, ask, &key.2, &names)).unwrap_or_default();
         let lease = lock(&self.0).get_mut(&key).and_then(|folder| {
-            (folder.next_look, folder.leases) = (next_look, leases);
+            folder.next_look = next_look;
+            folder.leases = leases;
             folder.lease_of(name)
         });
         lease.is_some_and(|lease| lease.admits(ask))
@@ -78,7 +80,7 @@ impl Folder {
         Self { since: Instant::now(), verdicts: 0, next_look: 2, leases: Vec::new() }
     }
 
-    fn is_over(&self) -> bool {
+    fn is_expired(&self) -> bool {
         self.leases
             .first()
             .map_or_else(|| self.since.elapsed() > LEASE_TIME, |(lease, _)| lease.has_ended())
@@ -89,14 +91,17 @@ impl Folder {
     }
 }
 
-/// Only for a plain lookup or read of a file.
+/// Returns `None` unless the ask is a plain lookup or read of a file.
 fn key_of(ask: &Ask) -> Option<(Key, &str)> {
     let Some(ask::Input::File(file)) = &ask.input else { return None };
     let reads =
         matches!(file.operation(), FileOperation::ReadContent | FileOperation::ReadMetadata);
     let is_plain = ask.floor.is_none()
         && !(ask.intermediate || ask.no_outcome || file.folder || file.fresh || file.respelled);
-    let (folder, name) = file.path.rsplit_once('/').filter(|_| reads && is_plain)?;
+    if !reads || !is_plain {
+        return None;
+    }
+    let (folder, name) = file.path.rsplit_once('/')?;
     Some(((ask.caller.clone(), file.operation, folder.into()), name))
 }
 
@@ -106,12 +111,12 @@ fn files_in(folder: &Path, most: usize) -> Option<Vec<String>> {
     let listing = Dir::new(disk::open(folder, OFlags::RDONLY | OFlags::DIRECTORY).ok()?).ok()?;
     let entries: Vec<_> = listing.map_while(Result::ok).take(most + DOTS + 1).collect();
     let files = entries.iter().filter(|entry| entry.file_type() != FileType::Directory);
-    let spelled = |entry: &DirEntry| text::as_text(text::path(entry.file_name().to_bytes()));
-    (entries.len() <= most + DOTS).then(|| files.map(spelled).collect())
+    let name_of = |entry: &DirEntry| text::as_text(text::path(entry.file_name().to_bytes()));
+    (entries.len() <= most + DOTS).then(|| files.map(name_of).collect())
 }
 
-/// Asks the same as `model` of each name.
-fn foresee(
+/// Requests leases for the same operation as `model` on each name.
+fn request_leases(
     bus: &Client,
     model: &Ask,
     folder: &str,

@@ -3,28 +3,26 @@
 //! Trusts the launcher's set-up, the decider's verdicts and the kernel's word on who is calling. Does
 //! not trust callers, nor the files themselves, which anything on the host may change at any moment.
 //!
-//! A call comes in through `fuse` and `view` or, under the portable engine, through `calls`. It is turned
-//! into `steps`, and `gate` has them decided after `reach` has applied the floors and the direct grants. Only
-//! then is `disk` changed or read.
+//! A call comes in through `fuse` and `view` or, under the portable engine, through `calls`. `accesses` lists the
+//! permissions that it needs. `enforcer` checks each against `static_acl` (hard denies and direct grants) and then asks
+//! the decider. Only then does `disk` change or read the file.
 //!
-//! The process may be killed at any moment. The next one carries the view on from `journal` and `parking`.
+//! The process may be killed at any moment. Its successor restores the view from `journal` and `fd_store`.
 
+mod accesses;
 #[cfg(target_os = "linux")]
 mod callers;
 mod calls;
+mod case_folding;
 #[cfg(target_os = "linux")]
 mod connection;
-#[cfg(target_os = "linux")]
-mod crew;
 mod disk;
+mod enforcer;
 mod failure;
 #[cfg(target_os = "linux")]
-mod found;
-#[cfg(target_os = "linux")]
-mod fresh;
+mod fd_store;
 #[cfg(target_os = "linux")]
 mod fuse;
-mod gate;
 #[cfg(target_os = "linux")]
 mod handles;
 mod hard_links;
@@ -32,20 +30,22 @@ mod hard_links;
 mod journal;
 mod leases;
 #[cfg(target_os = "linux")]
-mod lock_table;
+mod lock_queue;
 #[cfg(target_os = "linux")]
-mod locks;
+mod lock_table;
 #[cfg(target_os = "linux")]
 mod mounted;
 #[cfg(target_os = "linux")]
+mod newly_created;
+#[cfg(target_os = "linux")]
 mod nodes;
 #[cfg(target_os = "linux")]
-mod parking;
-mod reach;
+mod pinned_file;
+#[cfg(target_os = "linux")]
+mod reader_pool;
 #[cfg(target_os = "linux")]
 mod real_locks;
-mod spelling;
-mod steps;
+mod static_acl;
 #[cfg(target_os = "linux")]
 mod view;
 #[cfg(target_os = "linux")]
@@ -57,7 +57,7 @@ use bulkhead_checkpoint::Client;
 use bulkhead_checkpoint::proto::{Started, Stop, setup};
 use bulkhead_checkpoint::service::{Launch, ServiceError};
 
-/// Serves until the launcher closes its control link.
+/// Serves until the launcher closes the control channel.
 pub fn serve(launch: Launch) -> Result<(), ServiceError> {
     let Some(setup::Service::Files(setup)) = launch.setup.service else {
         return Err("the files checkpoint was given another service's set-up".into());
@@ -65,7 +65,7 @@ pub fn serve(launch: Launch) -> Result<(), ServiceError> {
     // The caller's umask has been applied to every mode that arrives here.
     rustix::process::umask(rustix::fs::Mode::empty());
     let bus = Client::new(&launch.setup.endpoint)?;
-    // Says whether it was asked to stop. Otherwise the launcher or the view is gone.
+    // Returns true if the launcher asked this service to stop, and false if the launcher or the view is gone.
     let wait = || -> Result<bool, ServiceError> {
         launch.control.send(&Started::default())?;
         Ok(launch.control.receive::<Stop>().is_ok())
@@ -74,7 +74,7 @@ pub fn serve(launch: Launch) -> Result<(), ServiceError> {
     if setup.interpreters.is_empty() {
         let notices = bulkhead_checkpoint::Notices::new(&launch.setup.notices);
         let view = mounted::start(setup, bus, notices, launch.descriptors, launch.control.clone())?;
-        if wait()? && !view.is_alone {
+        if wait()? && !view.is_standalone {
             view.wait_for_writers();
         }
         return Ok(());

@@ -80,7 +80,10 @@ impl LockTable {
                 && held.range.overlaps(wanted.range)
                 && [held.kind, wanted.kind].contains(&LockKind::Exclusive)
         };
-        self.held.iter().find(conflicts).copied().filter(|_| wanted.kind != LockKind::Unlock)
+        if wanted.kind == LockKind::Unlock {
+            return None;
+        }
+        self.held.iter().find(conflicts).copied()
     }
 
     /// Whether this request gives up the owner's right to write somewhere.

@@ -1,4 +1,4 @@
-//! Serves the view.
+//! Starts the FUSE session that serves the view, and its threads.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -8,8 +8,8 @@ use bulkhead_checkpoint::service::{self, ServiceError};
 use bulkhead_checkpoint::{Channel, Client, Notices};
 use fuser::Config;
 
-use crate::crew::Crew;
-use crate::{connection, fuse, parking, view};
+use crate::reader_pool::ReaderPool;
+use crate::{connection, fd_store, fuse, view};
 
 /// Enough that a slow disk or a held denial does not stop every other caller.
 const THREADS: usize = 6;
@@ -21,7 +21,7 @@ pub(crate) fn start(
     descriptors: Vec<OwnedFd>,
     control: Arc<Channel>,
 ) -> Result<Arc<view::View>, ServiceError> {
-    let Ok([device, memory, entrance, exit]) = <[OwnedFd; 4]>::try_from(descriptors) else {
+    let Ok([device, memory, sender, receiver]) = <[OwnedFd; 4]>::try_from(descriptors) else {
         return Err(
             "the files checkpoint needs the device, its memory and a pair of sockets".into()
         );
@@ -30,10 +30,10 @@ pub(crate) fn start(
         setup,
         bus,
         memory.into(),
-        parking::Parking::new(entrance, exit),
+        fd_store::FdStore::new(sender, receiver),
     )?);
-    let crew = Crew::new(device.try_clone()?, THREADS);
-    let server = fuse::Server::new(Arc::clone(&view), notices, crew)?;
+    let readers = ReaderPool::new(device.try_clone()?, THREADS);
+    let server = fuse::Server::new(Arc::clone(&view), notices, readers)?;
     let mut config = Config::default();
     config.n_threads = Some(THREADS);
     let session = connection::open(server, device, config, &*view)?;

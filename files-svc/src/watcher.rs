@@ -1,4 +1,4 @@
-//! Hears of edits made outside the view, in the folders that the kernel knows.
+//! Watches for edits made outside the view, in the folders that the kernel knows.
 //!
 //! It only shortens the time for which the kernel keeps old attributes. If a folder cannot be
 //! watched, or events are lost, those still expire, and an open always checks the real file.
@@ -18,8 +18,8 @@ use crate::lock;
 
 /// The host's allowance of watches is shared with the operator's editor.
 const MAX_WATCHES: usize = 8192;
-/// The view's own writes are heard too, several for each file. After one batch, the next gathers for this long.
-const GATHERING: Duration = Duration::from_millis(5);
+/// The view's own writes raise events too, several for each file. After one batch, the next is collected for this long.
+const BATCH_DELAY: Duration = Duration::from_millis(5);
 
 pub(crate) struct Watcher {
     /// Absent when the operator has no inotify instance left.
@@ -48,7 +48,8 @@ impl Watcher {
             | WatchFlags::MOVE
             | WatchFlags::DONT_FOLLOW;
         let mut watches = lock(&self.watches);
-        if let Some(inotify) = self.inotify.as_ref().filter(|_| watches.node_of.len() < MAX_WATCHES)
+        if let Some(inotify) = &self.inotify
+            && watches.node_of.len() < MAX_WATCHES
             && let Ok(watch) = inotify::add_watch(inotify, path, flags)
         {
             // A folder that was renamed from outside has one watch and, for a while, two nodes.
@@ -88,7 +89,7 @@ impl Watcher {
             }
             if reader.is_buffer_empty() {
                 std::mem::take(&mut batch).into_iter().for_each(|(node, name)| changed(node, name));
-                std::thread::sleep(GATHERING);
+                std::thread::sleep(BATCH_DELAY);
             }
         }
     }

@@ -13,15 +13,15 @@ use bulkhead_checkpoint::text;
 use rustix::fs::{self, AtFlags, FileType, OFlags, Stat, Timespec, Timestamps};
 use rustix::io::Errno;
 
-use super::walk::Spot;
-use super::{Answer, Session};
-use crate::disk::{self, Facts, safe_mode};
+use super::walk::ResolvedPath;
+use super::{CallResult, Session};
+use crate::accesses;
+use crate::disk::{self, FileInfo, safe_mode};
+use crate::enforcer::Access;
 use crate::failure::{Failure, Result};
-use crate::gate::Step;
-use crate::steps;
 
 const MAX_HANDLES: usize = 64;
-const MAX_FRESH: usize = 100_000;
+const MAX_NEWLY_CREATED: usize = 100_000;
 const CHUNK_BYTES: u64 = 1 << 20;
 const CHUNK_ENTRIES: usize = 1024;
 
@@ -63,16 +63,17 @@ fn lock_whole(file: &File, is_shared: bool) -> rustix::io::Result<()> {
 }
 
 impl Session<'_> {
-    pub(super) fn stat(&mut self, path: &[u8], follow: bool) -> Answer {
-        let spot = self.find(path, follow)?;
-        let stat = spot.stat.ok_or(Errno::NOENT)?;
-        // A folder's was decided on the way.
-        let step = (!spot.facts()?.kind().is_dir()).then(|| steps::look_up(&spot.path, false));
-        Ok(self.pass(step, || Ok(Some(Reply::Attributes(attributes(&stat)))))?)
+    pub(super) fn stat(&mut self, path: &[u8], follow: bool) -> CallResult {
+        let resolved = self.find(path, follow)?;
+        let stat = resolved.stat.ok_or(Errno::NOENT)?;
+        // A folder's lookup was already decided by `find`.
+        let access =
+            (!resolved.info()?.kind().is_dir()).then(|| accesses::look_up(&resolved.path, false));
+        Ok(self.enforce(access, || Ok(Some(Reply::Attributes(attributes(&stat)))))?)
     }
 
-    pub(super) fn open(&mut self, open: &Open) -> Answer {
-        let spot = self.find(&open.path, true)?;
+    pub(super) fn open(&mut self, open: &Open) -> CallResult {
+        let resolved = self.find(&open.path, true)?;
         self.check_room()?;
         let reads = open.purpose() == Purpose::Read;
         let flags = match open.purpose() {
@@ -80,18 +81,20 @@ impl Session<'_> {
             Purpose::Replace => OFlags::WRONLY,
             Purpose::Append => OFlags::WRONLY | OFlags::APPEND,
         };
-        let file = match spot.stat {
-            None if !reads => self.create(&spot, flags, open.mode)?,
+        let file = match resolved.stat {
+            None if !reads => self.create(&resolved, flags, open.mode)?,
             _ => {
-                match spot.facts()?.kind() {
+                match resolved.info()?.kind() {
                     FileType::RegularFile => {}
                     FileType::Directory => return Err(Errno::ISDIR.into()),
                     // A pipe or a socket would lead to a program of the host's.
                     _ => return Err(Errno::OPNOTSUPP.into()),
                 }
-                let steps =
-                    self.on_every_name(&spot, steps::open(&spot.path, reads, !reads, false))?;
-                let file = File::from(self.pass(steps, || spot.open(flags))?);
+                let accesses = self.on_every_name(
+                    &resolved,
+                    accesses::open(&resolved.path, reads, !reads, false),
+                )?;
+                let file = File::from(self.enforce(accesses, || resolved.open(flags))?);
                 if open.purpose() == Purpose::Replace {
                     self.change(&file, |file| file.set_len(0))?;
                 }
@@ -101,25 +104,27 @@ impl Session<'_> {
         Ok(self.keep(Handle::File(file)))
     }
 
-    pub(super) fn list(&mut self, path: &[u8]) -> Answer {
-        let spot = self.find(path, true)?;
-        self.check_folder(&spot).and_then(|()| self.check_room())?;
-        let step = Step::new(Operation::Enumerate, &spot.path);
-        let (folder, left) = self.pass([step], || disk::children(&spot.path))?;
-        Ok(self.keep(Handle::Listing { path: spot.path, folder, left }))
+    pub(super) fn list(&mut self, path: &[u8]) -> CallResult {
+        let resolved = self.find(path, true)?;
+        self.check_folder(&resolved)?;
+        self.check_room()?;
+        let access = Access::new(Operation::Enumerate, &resolved.path);
+        let (folder, left) = self.enforce([access], || disk::children(&resolved.path))?;
+        Ok(self.keep(Handle::Listing { path: resolved.path, folder, left }))
     }
 
-    pub(super) fn enter(&mut self, path: &[u8]) -> Answer {
-        let spot = self.find(path, true)?;
-        self.check_folder(&spot)?;
-        Ok(self
-            .pass([Step { folder: true, ..Step::new(Operation::ChangeDir, &spot.path) }], || {
-                Ok(None)
-            })?)
+    pub(super) fn enter(&mut self, path: &[u8]) -> CallResult {
+        let resolved = self.find(path, true)?;
+        self.check_folder(&resolved)?;
+        Ok(self.enforce(
+            [Access { folder: true, ..Access::new(Operation::ChangeDir, &resolved.path) }],
+            || Ok(None),
+        )?)
     }
 
-    pub(super) fn read(&mut self, handle: u64) -> Answer {
-        let (roots, caller) = (self.roots, self.caller);
+    pub(super) fn read(&mut self, handle: u64) -> CallResult {
+        let roots = self.roots;
+        let caller = self.caller;
         match self.handles.get_mut(&handle).ok_or(Errno::BADF)? {
             Handle::File(file) => {
                 let mut data = Vec::new();
@@ -128,10 +133,13 @@ impl Session<'_> {
             }
             Handle::Listing { path, folder, left } => {
                 let describe = |(name, kind): (OsString, FileType)| {
-                    let step =
-                        Step { quiet: true, ..steps::look_up(&path.join(&name), kind.is_dir()) };
-                    let stat =
-                        roots.gate.pass(caller, [step], || Ok(disk::stat_in(&*folder, &name)?));
+                    let access = Access {
+                        quiet: true,
+                        ..accesses::look_up(&path.join(&name), kind.is_dir())
+                    };
+                    let stat = roots
+                        .enforcer
+                        .enforce(caller, [access], || Ok(disk::stat_in(&*folder, &name)?));
                     let blank =
                         Attributes { mode: kind.as_raw_mode() as _, ..Attributes::default() };
                     Entry {
@@ -146,7 +154,7 @@ impl Session<'_> {
         }
     }
 
-    pub(super) fn write(&mut self, handle: u64, data: &[u8]) -> Answer {
+    pub(super) fn write(&mut self, handle: u64, data: &[u8]) -> CallResult {
         let Some(Handle::File(file)) = self.handles.get(&handle) else {
             return Err(Errno::BADF.into());
         };
@@ -154,7 +162,7 @@ impl Session<'_> {
         Ok(None)
     }
 
-    pub(super) fn lock(&mut self, handle: u64) -> Answer {
+    pub(super) fn lock(&mut self, handle: u64) -> CallResult {
         let Some(Handle::File(file)) = self.handles.get(&handle) else {
             return Err(Errno::BADF.into());
         };
@@ -163,81 +171,91 @@ impl Session<'_> {
         Ok(None)
     }
 
-    pub(super) fn set_mode(&mut self, path: &[u8], mode: u32) -> Answer {
-        let spot = self.find(path, true)?;
-        let mode = safe_mode(mode, spot.facts()?.kind().is_dir());
-        let steps =
-            self.on_every_name(&spot, vec![Step::new(Operation::SetPermissions, &spot.path)])?;
-        self.pass(steps, || match spot.open(OFlags::RDONLY) {
+    pub(super) fn set_mode(&mut self, path: &[u8], mode: u32) -> CallResult {
+        let resolved = self.find(path, true)?;
+        let mode = safe_mode(mode, resolved.info()?.kind().is_dir());
+        let accesses = self.on_every_name(
+            &resolved,
+            vec![Access::new(Operation::SetPermissions, &resolved.path)],
+        )?;
+        self.enforce(accesses, || match resolved.open(OFlags::RDONLY) {
             // No other call can put a link under the name meanwhile.
             Err(Failure::Os(Errno::ACCESS)) => {
-                Ok(fs::chmodat(spot.folder(), &spot.name, mode, AtFlags::empty())?)
+                Ok(fs::chmodat(resolved.folder(), &resolved.name, mode, AtFlags::empty())?)
             }
             file => Ok(fs::fchmod(file?, mode)?),
         })?;
         Ok(None)
     }
 
-    pub(super) fn set_time(&mut self, change: &SetTime) -> Answer {
-        let spot = self.find(&change.path, true)?;
+    pub(super) fn set_time(&mut self, change: &SetTime) -> CallResult {
+        let resolved = self.find(&change.path, true)?;
         let moment = Timespec {
             tv_sec: change.seconds,
             tv_nsec: (change.nanoseconds % 1_000_000_000).into(),
         };
         let times = Timestamps { last_access: moment, last_modification: moment };
-        let steps =
-            self.on_every_name(&spot, vec![Step::new(Operation::WriteContent, &spot.path)])?;
-        self.pass(steps, || {
-            Ok(fs::utimensat(spot.folder(), &spot.name, &times, AtFlags::SYMLINK_NOFOLLOW)?)
+        let accesses = self
+            .on_every_name(&resolved, vec![Access::new(Operation::WriteContent, &resolved.path)])?;
+        self.enforce(accesses, || {
+            Ok(fs::utimensat(resolved.folder(), &resolved.name, &times, AtFlags::SYMLINK_NOFOLLOW)?)
         })?;
-        if self.is_fresh(&spot) {
-            let changed = content(&disk::stat_in(spot.folder(), &spot.name)?);
-            self.fresh.insert(spot.facts()?.identity, (self.command, changed));
+        if self.is_newly_created(&resolved) {
+            let changed = content(&disk::stat_in(resolved.folder(), &resolved.name)?);
+            self.newly_created.insert(resolved.info()?.identity, (self.command, changed));
         }
         Ok(None)
     }
 
-    /// The present command has made it, and it holds nothing but what this connection has put there.
-    pub(super) fn is_fresh(&self, spot: &Spot) -> bool {
-        spot.stat.is_some_and(|stat| {
-            self.fresh.get(&Facts::of(&stat).identity) == Some(&(self.command, content(&stat)))
+    /// Whether the current command created the file, and only this connection has written to it.
+    pub(super) fn is_newly_created(&self, resolved: &ResolvedPath) -> bool {
+        resolved.stat.is_some_and(|stat| {
+            self.newly_created.get(&FileInfo::of(&stat).identity)
+                == Some(&(self.command, content(&stat)))
         })
     }
 
-    fn create(&mut self, spot: &Spot, flags: OFlags, mode: u32) -> Result<File> {
+    fn create(&mut self, resolved: &ResolvedPath, flags: OFlags, mode: u32) -> Result<File> {
         let flags = flags | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let create = || Ok(fs::openat(spot.folder(), &spot.name, flags, safe_mode(mode, false))?);
-        let file = self.pass(steps::open(&spot.path, false, true, true), create)?;
+        let create =
+            || Ok(fs::openat(resolved.folder(), &resolved.name, flags, safe_mode(mode, false))?);
+        let file = self.enforce(accesses::open(&resolved.path, false, true, true), create)?;
         let stat = fs::fstat(&file)?;
-        if self.fresh.len() >= MAX_FRESH {
-            self.fresh.clear();
+        if self.newly_created.len() >= MAX_NEWLY_CREATED {
+            self.newly_created.clear();
         }
-        self.fresh.insert(Facts::of(&stat).identity, (self.command, content(&stat)));
+        self.newly_created.insert(FileInfo::of(&stat).identity, (self.command, content(&stat)));
         Ok(file.into())
     }
 
-    /// Makes a change that does not end the file's freshness.
+    /// Runs `change`, after which a newly created file still counts as new.
     fn change(
         &mut self,
         file: &File,
         change: impl FnOnce(&File) -> std::io::Result<()>,
     ) -> Result<()> {
         let before = fs::fstat(file)?;
-        let identity = Facts::of(&before).identity;
-        let fresh = self.fresh.remove(&identity).filter(|(_, left)| *left == content(&before));
+        let identity = FileInfo::of(&before).identity;
+        let newly_created =
+            self.newly_created.remove(&identity).filter(|(_, left)| *left == content(&before));
         let changed = change(file);
-        if let Some(((maker, _), after)) = fresh.zip(fs::fstat(file).ok()) {
-            self.fresh.insert(identity, (maker, content(&after)));
+        if let Some(((maker, _), after)) = newly_created.zip(fs::fstat(file).ok()) {
+            self.newly_created.insert(identity, (maker, content(&after)));
         }
         Ok(changed?)
     }
 
-    fn on_every_name(&self, spot: &Spot, steps: Vec<Step>) -> Result<Vec<Step>> {
-        Ok(steps::on_every_name(&self.roots.hard_links, &spot.path, spot.facts()?, steps))
+    fn on_every_name(&self, resolved: &ResolvedPath, accesses: Vec<Access>) -> Result<Vec<Access>> {
+        Ok(accesses::on_every_name(
+            &self.roots.hard_links,
+            &resolved.path,
+            resolved.info()?,
+            accesses,
+        ))
     }
 
-    fn check_folder(&self, spot: &Spot) -> Result<()> {
-        if spot.facts()?.kind().is_dir() { Ok(()) } else { Err(Errno::NOTDIR.into()) }
+    fn check_folder(&self, resolved: &ResolvedPath) -> Result<()> {
+        if resolved.info()?.kind().is_dir() { Ok(()) } else { Err(Errno::NOTDIR.into()) }
     }
 
     fn check_room(&self) -> Result<()> {

@@ -1,4 +1,4 @@
-//! The portable engine's way in: an interpreter sends each call, and this makes it.
+//! Serves the portable engine: an interpreter sends each file call, and this module makes it.
 //!
 //! No descriptor leaves this process, since whoever held one could change its file's mode undecided.
 
@@ -20,20 +20,21 @@ use bulkhead_checkpoint::service::{self, ServiceError};
 use bulkhead_checkpoint::{Channel, ChannelError, Client, text};
 use rustix::io::Errno;
 
+use crate::case_folding::CaseFolding;
 use crate::disk::Identity;
+use crate::enforcer::{Access, Enforcer};
 use crate::failure::{self, Failure};
-use crate::gate::{Gate, Step};
 use crate::hard_links::HardLinks;
-use crate::reach::Reach;
-use crate::spelling::Spellings;
+use crate::static_acl::StaticAcl;
 
-/// For each caller. As many commands can run at once.
+/// The limit for each caller, which is also how many commands can run at once.
 const MAX_CONNECTIONS: usize = 512;
 
 struct Roots {
     paths: Vec<PathBuf>,
-    gate: Gate,
-    /// Held for writing by whatever changes a name's meaning, so that paths keep theirs from a decision to its effect.
+    enforcer: Enforcer,
+    /// Held for writing by any call that changes where a path leads, so that no path changes between a decision and its
+    /// effect.
     names: RwLock<()>,
     hard_links: Mutex<HardLinks>,
 }
@@ -46,21 +47,22 @@ struct Session<'a> {
     last_handle: u64,
     /// The command that the present call is made for.
     command: u64,
-    /// The files that it has created, each with the command that did, and as it left it.
-    fresh: HashMap<Identity, (u64, content::Content)>,
+    /// The files that it has created, each with the command that created it and its state after the last change.
+    newly_created: HashMap<Identity, (u64, content::Content)>,
     /// When each folder's lookup was last permitted.
     passed: HashMap<PathBuf, Instant>,
 }
 
 /// Why a call was not made.
-enum Halt {
+enum CallError {
     Failed(Failure),
+    /// The path leads through this symbolic link, which the interpreter must resolve itself.
     Link(file_reply::Link),
 }
 
-type Answer = Result<Option<Reply>, Halt>;
+type CallResult = Result<Option<Reply>, CallError>;
 
-impl<E: Into<Failure>> From<E> for Halt {
+impl<E: Into<Failure>> From<E> for CallError {
     fn from(failure: E) -> Self {
         Self::Failed(failure.into())
     }
@@ -74,11 +76,11 @@ pub(crate) fn start(
     let paths: Vec<PathBuf> =
         setup.roots.iter().map(|root| text::path(&root.path).into()).collect();
     let roots = Arc::new(Roots {
-        gate: Gate {
-            reach: Reach { callers: setup.callers, protected: setup.protected },
+        enforcer: Enforcer {
+            static_acl: StaticAcl { callers: setup.callers, protected: setup.protected },
             bus,
             leases: cfg!(target_os = "linux").then(Default::default),
-            spellings: Spellings::new(paths.clone()),
+            case_folding: CaseFolding::new(paths.clone()),
         },
         names: RwLock::default(),
         hard_links: Mutex::new(HardLinks::new(paths.clone())),
@@ -86,7 +88,7 @@ pub(crate) fn start(
     });
     for (caller, listener) in setup.interpreters.into_iter().zip(listeners) {
         let roots = Arc::clone(&roots);
-        let serve = move |link: Channel| roots.serve(&caller, &link);
+        let serve = move |channel: Channel| roots.serve(&caller, &channel);
         let accept =
             move || service::accept(&UnixListener::from(listener), MAX_CONNECTIONS, |_| (), serve);
         std::thread::Builder::new().name("calls".into()).spawn(accept)?;
@@ -95,30 +97,41 @@ pub(crate) fn start(
 }
 
 impl Roots {
-    fn serve(&self, caller: &str, link: &Channel) -> Result<(), ChannelError> {
-        link.send(&FilesGreeting { roots: self.paths.iter().map(text::bytes).collect() })?;
-        let (handles, last_handle, fresh, passed) = Default::default();
-        let mut session =
-            Session { roots: self, caller, handles, last_handle, command: 0, fresh, passed };
+    fn serve(&self, caller: &str, channel: &Channel) -> Result<(), ChannelError> {
+        channel.send(&FilesGreeting { roots: self.paths.iter().map(text::bytes).collect() })?;
+
+        let mut session = Session {
+            roots: self,
+            caller,
+            handles: HashMap::new(),
+            last_handle: 0,
+            command: 0,
+            newly_created: HashMap::new(),
+            passed: HashMap::new(),
+        };
         loop {
-            let FileCall { call, command } = link.receive()?;
+            let FileCall { call, command } = channel.receive()?;
             session.command = command;
             let reply = match call.map_or(Err(Errno::NOSYS.into()), |call| session.make(call)) {
                 Ok(reply) => reply,
-                Err(Halt::Link(link)) => Some(Reply::Link(link)),
-                Err(Halt::Failed(Failure::Os(errno))) => Some(Reply::Errno(errno.raw_os_error())),
-                Err(Halt::Failed(Failure::Denied(denial))) => {
+                Err(CallError::Link(link)) => Some(Reply::Link(link)),
+                Err(CallError::Failed(Failure::Os(errno))) => {
+                    Some(Reply::Errno(errno.raw_os_error()))
+                }
+                Err(CallError::Failed(Failure::Denied(denial))) => {
                     Some(Reply::Denied(denial.as_ref().into()))
                 }
-                Err(Halt::Failed(Failure::Unrecorded(sentence))) => Some(Reply::Denied(sentence)),
+                Err(CallError::Failed(Failure::Unrecorded(sentence))) => {
+                    Some(Reply::Denied(sentence))
+                }
             };
-            link.send(&FileReply { reply })?;
+            channel.send(&FileReply { reply })?;
         }
     }
 }
 
 impl Session<'_> {
-    fn make(&mut self, call: Call) -> Answer {
+    fn make(&mut self, call: Call) -> CallResult {
         let names = &self.roots.names;
         let changes_a_name = matches!(
             call,
@@ -128,7 +141,8 @@ impl Session<'_> {
                 | Call::Symlink(_)
                 | Call::HardLink(_)
         );
-        let _alone = changes_a_name.then(|| names.write().unwrap_or_else(PoisonError::into_inner));
+        let _exclusive =
+            changes_a_name.then(|| names.write().unwrap_or_else(PoisonError::into_inner));
         let _shared =
             (!changes_a_name).then(|| names.read().unwrap_or_else(PoisonError::into_inner));
         match call {
@@ -152,12 +166,12 @@ impl Session<'_> {
         }
     }
 
-    /// Runs `effect` only if every step is permitted.
-    fn pass<T>(
+    /// Runs `effect` only if every access is permitted.
+    fn enforce<T>(
         &self,
-        steps: impl IntoIterator<Item = Step>,
+        accesses: impl IntoIterator<Item = Access>,
         effect: impl FnOnce() -> failure::Result<T>,
     ) -> failure::Result<T> {
-        self.roots.gate.pass(self.caller, steps, effect)
+        self.roots.enforcer.enforce(self.caller, accesses, effect)
     }
 }

@@ -1,4 +1,4 @@
-//! From the path that an interpreter sent to the real name in a folder that is held open.
+//! Resolves the path that an interpreter sent to a real name in a folder that is held open.
 
 use std::ffi::OsString;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -10,19 +10,19 @@ use bulkhead_checkpoint::text;
 use rustix::fs::{CWD, FileType, Mode, OFlags, Stat, openat, readlinkat};
 use rustix::io::Errno;
 
-use super::{Halt, Session};
-use crate::disk::{self, Facts};
+use super::{CallError, Session};
+use crate::accesses;
+use crate::disk::{self, FileInfo};
+use crate::enforcer::Access;
 use crate::failure::Result;
-use crate::gate::Step;
-use crate::steps;
 
 /// As long as the view's kernel keeps a lookup.
 const LOOKUP_TIME: Duration = Duration::from_secs(1);
 const MAX_REMEMBERED: usize = 4096;
 const MAX_PATH_BYTES: usize = 4096;
 
-pub(super) struct Spot {
-    /// As the volume spells it.
+pub(super) struct ResolvedPath {
+    /// The path in the case that the volume lists.
     pub path: PathBuf,
     /// `None` for a root, whose `name` is its whole path.
     folder: Option<OwnedFd>,
@@ -31,24 +31,24 @@ pub(super) struct Spot {
     pub stat: Option<Stat>,
 }
 
-impl Spot {
+impl ResolvedPath {
     pub fn folder(&self) -> BorrowedFd<'_> {
         self.folder.as_ref().map_or(CWD, AsFd::as_fd)
     }
 
-    pub fn facts(&self) -> Result<Facts> {
-        Ok(Facts::of(&self.stat.ok_or(Errno::NOENT)?))
+    pub fn info(&self) -> Result<FileInfo> {
+        Ok(FileInfo::of(&self.stat.ok_or(Errno::NOENT)?))
     }
 
     pub fn check_absent(&self) -> Result<()> {
         self.stat.map_or(Ok(()), |_| Err(Errno::EXIST.into()))
     }
 
-    /// Opens the very file that was found. A pipe in its place does not hold this thread.
+    /// Opens the same file that was resolved, or gives ESTALE. A pipe put in its place does not block this thread.
     pub fn open(&self, flags: OFlags) -> Result<OwnedFd> {
         let flags = flags | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
         let file = openat(self.folder(), &self.name, flags, Mode::empty())?;
-        let is_same = Facts::of(&rustix::fs::fstat(&file)?).identity == self.facts()?.identity;
+        let is_same = FileInfo::of(&rustix::fs::fstat(&file)?).identity == self.info()?.identity;
         if is_same { Ok(file) } else { Err(Errno::STALE.into()) }
     }
 
@@ -60,7 +60,11 @@ impl Spot {
 impl Session<'_> {
     /// Each folder on the way is a lookup, as it is in the view. A link on the way ends the walk, and with
     /// `follow` so does one in the last place.
-    pub(super) fn find(&mut self, sent: &[u8], follow: bool) -> std::result::Result<Spot, Halt> {
+    pub(super) fn find(
+        &mut self,
+        sent: &[u8],
+        follow: bool,
+    ) -> std::result::Result<ResolvedPath, CallError> {
         let path = text::path(sent);
         if sent.len() > MAX_PATH_BYTES {
             return Err(Errno::NAMETOOLONG.into());
@@ -68,16 +72,17 @@ impl Session<'_> {
         let root =
             self.roots.paths.iter().find(|root| path.starts_with(root)).ok_or(Errno::ACCESS)?;
         let stat = Some(disk::stat_in(CWD, root.as_os_str())?);
-        let (mut spot, mut typed) =
-            (Spot { path: root.clone(), folder: None, name: root.into(), stat }, root.clone());
+        let mut resolved =
+            ResolvedPath { path: root.clone(), folder: None, name: root.into(), stat };
+        let mut typed = root.clone();
         let mut rest = path.strip_prefix(root).unwrap_or(path).components().peekable();
         while let Some(component) = rest.next() {
             let Component::Normal(name) = component else { return Err(Errno::INVAL.into()) };
-            if !spot.facts()?.kind().is_dir() {
+            if !resolved.info()?.kind().is_dir() {
                 return Err(Errno::NOTDIR.into());
             }
-            let folder = match spot.folder {
-                Some(_) => spot.open(disk::SEARCH)?,
+            let folder = match resolved.folder {
+                Some(_) => resolved.open(disk::SEARCH)?,
                 None => disk::open(root, disk::SEARCH)?,
             };
             let stat = match disk::stat_in(&folder, name) {
@@ -85,34 +90,40 @@ impl Session<'_> {
                 stat => Some(stat?),
             };
             typed.push(name);
-            let spellings = &self.roots.gate.spellings;
-            spellings.folders.meet(&spot.path, spot.facts()?.identity);
-            // A volume that minds case may still take one form of an accent for the other.
-            let may_differ = spellings.folders.folds(&spot.path, name)? || !name.is_ascii();
+            let case_folding = &self.roots.enforcer.case_folding;
+            case_folding.folders.note_identity(&resolved.path, resolved.info()?.identity);
+            // A case-sensitive volume may still take one form of an accent for the other.
+            let may_differ = case_folding.folders.folds(&resolved.path, name)? || !name.is_ascii();
             let name = if may_differ && stat.is_some() {
-                spellings.real_name(&spot.path, name)?
+                case_folding.real_name(&resolved.path, name)?
             } else {
                 name.into()
             };
-            spot = Spot { path: spot.path.join(&name), folder: Some(folder), name, stat };
-            match spot.facts().map(|facts| facts.kind()) {
-                Ok(FileType::Directory) => self.pass_through(&spot.path)?,
+            resolved =
+                ResolvedPath { path: resolved.path.join(&name), folder: Some(folder), name, stat };
+            match resolved.info().map(|info| info.kind()) {
+                Ok(FileType::Directory) => self.pass_through(&resolved.path)?,
                 Ok(FileType::Symlink) if follow || rest.peek().is_some() => {
-                    let target =
-                        self.pass([Step::new(Operation::ReadLink, &spot.path)], || spot.target())?;
-                    return Err(Halt::Link(file_reply::Link { path: text::bytes(typed), target }));
+                    let target = self
+                        .enforce([Access::new(Operation::ReadLink, &resolved.path)], || {
+                            resolved.target()
+                        })?;
+                    return Err(CallError::Link(file_reply::Link {
+                        path: text::bytes(typed),
+                        target,
+                    }));
                 }
                 _ => {}
             }
         }
-        Ok(spot)
+        Ok(resolved)
     }
 
     fn pass_through(&mut self, folder: &Path) -> Result<()> {
         if self.passed.get(folder).is_some_and(|moment| moment.elapsed() < LOOKUP_TIME) {
             return Ok(());
         }
-        self.pass([steps::look_up(folder, true)], || Ok(()))?;
+        self.enforce([accesses::look_up(folder, true)], || Ok(()))?;
         if self.passed.len() >= MAX_REMEMBERED {
             self.passed.clear();
         }

@@ -1,10 +1,10 @@
 //! Starts a session on a FUSE connection that an earlier process may have been serving.
 //!
-//! The kernel sends INIT once, and the library wants it in every process. So it is kept, and the
-//! library hears it from a socket, in whose place the device is then put.
+//! The kernel sends INIT once, but the FUSE library expects it in every process. So INIT is saved and replayed to the
+//! library through a socket, and the device is then put in that socket's place.
 //!
-//! The device is kept too. Requests that a dead process had taken then wait in it, and are sent
-//! again. Otherwise they would be lost, and a lost close would leave its file locked for ever.
+//! The device is saved too. Requests that a dead process had read then wait in it, and are resent. Otherwise they would
+//! be lost, and a lost close would leave its file locked for ever.
 
 mod redirect;
 
@@ -19,32 +19,32 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 /// The least that the kernel accepts as a buffer for INIT.
 const MESSAGE_BYTES: usize = 8192;
 /// INIT is queued by the mount. If it is not there, it was lost with an earlier process.
-const GREETING_TIME: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
+const INIT_TIMEOUT: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 const FUSE_NOTIFY_RESEND: u32 = 7;
 const FUSE_UNIQUE_RESEND: u64 = 1 << 63;
 
 /// What one process leaves for the next.
-pub(crate) trait Keeping {
-    fn greeting(&self) -> Option<Vec<u8>>;
-    fn keep_greeting(&self, request: &[u8]) -> io::Result<()>;
+pub(crate) trait ConnectionStore {
+    fn init_request(&self) -> Option<Vec<u8>>;
+    fn save_init_request(&self, request: &[u8]) -> io::Result<()>;
     fn device(&self) -> io::Result<Option<OwnedFd>>;
-    fn keep_device(&self, device: OwnedFd);
+    fn save_device(&self, device: OwnedFd);
 }
 
 pub(crate) fn open<Server: Filesystem>(
     server: Server,
     device: OwnedFd,
     config: Config,
-    kept: &impl Keeping,
+    kept: &impl ConnectionStore,
 ) -> io::Result<Session<Server>> {
     let take_over = || -> io::Result<()> {
         resend(&device);
-        kept.keep_device(device.try_clone()?);
+        kept.save_device(device.try_clone()?);
         Ok(())
     };
-    let session = match kept.greeting() {
-        Some(greeting) => {
-            let (session, answer) = greet(server, config, &greeting)?;
+    let session = match kept.init_request() {
+        Some(init_request) => {
+            let (session, answer) = replay_init(server, config, &init_request)?;
             // The kernel refuses this unless the last process died before it could answer.
             let _ = kept.device()?.map(|earlier| write(earlier, &answer));
             take_over()?;
@@ -52,12 +52,12 @@ pub(crate) fn open<Server: Filesystem>(
         }
         None => {
             take_over()?;
-            if poll(&mut [PollFd::new(&device, PollFlags::IN)], Some(&GREETING_TIME))? == 0 {
+            if poll(&mut [PollFd::new(&device, PollFlags::IN)], Some(&INIT_TIMEOUT))? == 0 {
                 return Err(io::Error::other("the kernel's first FUSE request was lost"));
             }
-            let greeting = receive(&device)?;
-            kept.keep_greeting(&greeting)?;
-            let (session, answer) = greet(server, config, &greeting)?;
+            let init_request = receive(&device)?;
+            kept.save_init_request(&init_request)?;
+            let (session, answer) = replay_init(server, config, &init_request)?;
             write(&device, &answer)?;
             session
         }
@@ -76,13 +76,13 @@ pub(crate) fn packet_pair() -> io::Result<(OwnedFd, OwnedFd)> {
 }
 
 /// Returns the session, still on a socket, and its answer for the kernel.
-fn greet<Server: Filesystem>(
+fn replay_init<Server: Filesystem>(
     server: Server,
     config: Config,
-    greeting: &[u8],
+    init_request: &[u8],
 ) -> io::Result<(Session<Server>, Vec<u8>)> {
     let (kernel, library) = packet_pair()?;
-    write(&kernel, greeting)?;
+    write(&kernel, init_request)?;
     let session = Session::from_fd(server, library, SessionACL::All, config)?;
     Ok((session, receive(&kernel)?))
 }
@@ -115,12 +115,12 @@ mod tests {
     #[derive(Default)]
     struct Kept(RefCell<Option<Vec<u8>>>, RefCell<Option<OwnedFd>>);
 
-    impl Keeping for Kept {
-        fn greeting(&self) -> Option<Vec<u8>> {
+    impl ConnectionStore for Kept {
+        fn init_request(&self) -> Option<Vec<u8>> {
             self.0.borrow().clone()
         }
 
-        fn keep_greeting(&self, request: &[u8]) -> io::Result<()> {
+        fn save_init_request(&self, request: &[u8]) -> io::Result<()> {
             self.0.replace(Some(request.into()));
             Ok(())
         }
@@ -129,14 +129,15 @@ mod tests {
             self.1.borrow().as_ref().map(OwnedFd::try_clone).transpose()
         }
 
-        fn keep_device(&self, device: OwnedFd) {
+        fn save_device(&self, device: OwnedFd) {
             self.1.replace(Some(device));
         }
     }
 
     #[test]
     fn a_later_process_needs_no_greeting_and_answers_the_first_where_it_was_taken() {
-        let (kept, resend) = (Kept::default(), [16, 7, 0, 0].map(u32::to_ne_bytes).concat());
+        let kept = Kept::default();
+        let resend = [16, 7, 0, 0].map(u32::to_ne_bytes).concat();
         let mut init = [104, 26, 2, 0, 0, 0, 0, 0, 0, 0, 7, 40].map(u32::to_ne_bytes).concat();
         init.resize(104, 0);
         let (first, device) = packet_pair().unwrap();

@@ -1,11 +1,11 @@
-//! Records in memory that outlives this process, readable wherever its writer was killed.
+//! A log of records, in memory that outlives this process. It stays readable at whatever point its writer is killed.
 //!
 //! The memory holds the offset of the first frame, and from there frames up to its end. A frame is a
 //! length and some records, and counts only if it is whole.
 
 mod record;
 #[cfg(test)]
-pub(crate) mod tape;
+pub(crate) mod test_memory;
 
 use std::fs::File;
 use std::io;
@@ -64,7 +64,8 @@ impl Journal {
         // An offset beyond the end was left by a move to the front that lacked only its last step.
         let offset = bytes.first_chunk().map(|word| u64::from_le_bytes(*word));
         let start = offset.filter(|at| (FRONT..=bytes.len() as u64).contains(at)).unwrap_or(FRONT);
-        let (mut end, mut saved_records) = (start, 0);
+        let mut end = start;
+        let mut saved_records = 0;
         while let Some(mut frame) = bytes.get(end as usize..).and_then(whole_frame) {
             end += (WORD + frame.len()) as u64;
             while !frame.is_empty() {
@@ -89,7 +90,7 @@ impl Journal {
         self.unsaved.records
     }
 
-    /// One write. If it fails, the records wait for the next.
+    /// Saves the noted records in one write. If it fails, they wait for the next.
     pub fn save(&mut self) -> io::Result<()> {
         if self.unsaved.records == 0 {
             return Ok(());
@@ -107,19 +108,24 @@ impl Journal {
     /// Replaces every record, saved or not. The snapshot must start with [`Record::Reset`], because
     /// for a moment it follows the records that it replaces.
     pub fn replace(&mut self, mut snapshot: Frame) -> io::Result<()> {
-        let (start, records) = (self.end, snapshot.records);
+        let start = self.end;
+        let records = snapshot.records;
         let bytes = snapshot.seal();
         self.settle()?;
         self.is_settled = false;
         self.memory.write(bytes, start)?;
-        (self.start, self.end, self.saved_records) = (start, start + bytes.len() as u64, records);
+        self.start = start;
+        self.end = start + bytes.len() as u64;
+        self.saved_records = records;
         self.unsaved.clear();
         self.settle()?;
 
         let end = FRONT + bytes.len() as u64;
         if end < start {
             self.memory.write(bytes, FRONT)?;
-            (self.start, self.end, self.is_settled) = (FRONT, end, false);
+            self.start = FRONT;
+            self.end = end;
+            self.is_settled = false;
         }
         self.settle()
     }

@@ -1,4 +1,4 @@
-//! What the journal can say, and its bytes. They are read only by the program that wrote them.
+//! The journal's records and their encoding. Only the program that wrote them reads them.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -12,7 +12,7 @@ pub(crate) enum Record<'a> {
     /// Forget every earlier record.
     Reset,
     /// The kernel's INIT request.
-    Greeting(&'a [u8]),
+    InitRequest(&'a [u8]),
     /// The next entry in the list of filesystems.
     Device(u64),
     Counters {
@@ -37,11 +37,11 @@ pub(crate) enum Record<'a> {
     Unnamed {
         id: u64,
     },
-    Veiled {
+    LookupDenied {
         id: u64,
         denial: &'a str,
     },
-    Unveiled {
+    LookupPermitted {
         id: u64,
     },
     HadOtherNames {
@@ -63,12 +63,12 @@ pub(crate) enum Record<'a> {
     Closed {
         handle: u64,
     },
-    /// The parked descriptor that holds a file's `fcntl` locks.
+    /// The stored descriptor that holds a file's `fcntl` locks.
     Carrier {
         file: Identity,
         number: u64,
     },
-    /// A request to take or to release one was granted.
+    /// A request to take or to release a lock was granted.
     Locked {
         file: Identity,
         lock: Lock,
@@ -81,7 +81,8 @@ pub(crate) struct Opening {
     pub node: u64,
     /// The access mode that was permitted.
     pub access: u32,
-    /// Tells the file from a later one with its inode number. Without it, no path will do.
+    /// The file's time of birth, which tells it from a later file with its inode number. Without it, the file is never
+    /// reopened by path.
     pub birth: Option<u64>,
 }
 
@@ -94,7 +95,7 @@ impl<'a> Record<'a> {
         let out = &mut Writer(bytes);
         match self {
             Self::Reset => out.byte(0),
-            Self::Greeting(request) => out.byte(1).bytes(request),
+            Self::InitRequest(request) => out.byte(1).bytes(request),
             Self::Device(device) => out.byte(2).word(device),
             Self::Counters { spare_ids, last_handle } => {
                 out.byte(3).word(spare_ids).word(last_handle)
@@ -105,8 +106,8 @@ impl<'a> Record<'a> {
             Self::Lookups { id, lookups } => out.byte(5).word(id).word(lookups),
             Self::Named { id, path } => out.byte(6).word(id).path(path),
             Self::Unnamed { id } => out.byte(7).word(id),
-            Self::Veiled { id, denial } => out.byte(8).word(id).bytes(denial.as_bytes()),
-            Self::Unveiled { id } => out.byte(9).word(id),
+            Self::LookupDenied { id, denial } => out.byte(8).word(id).bytes(denial.as_bytes()),
+            Self::LookupPermitted { id } => out.byte(9).word(id),
             Self::HadOtherNames { id } => out.byte(10).word(id),
             Self::Renaming { from, to, exchange, source } => {
                 out.byte(11).path(from).path(to).byte(exchange.into()).identity(source)
@@ -130,7 +131,7 @@ impl<'a> Record<'a> {
         let mut next = Reader(bytes);
         Some(match next.byte()? {
             0 => Self::Reset,
-            1 => Self::Greeting(next.bytes()?),
+            1 => Self::InitRequest(next.bytes()?),
             2 => Self::Device(next.word()?),
             3 => Self::Counters { spare_ids: next.word()?, last_handle: next.word()? },
             4 => Self::Node {
@@ -142,8 +143,8 @@ impl<'a> Record<'a> {
             5 => Self::Lookups { id: next.word()?, lookups: next.word()? },
             6 => Self::Named { id: next.word()?, path: next.path()? },
             7 => Self::Unnamed { id: next.word()? },
-            8 => Self::Veiled { id: next.word()?, denial: next.text()? },
-            9 => Self::Unveiled { id: next.word()? },
+            8 => Self::LookupDenied { id: next.word()?, denial: next.text()? },
+            9 => Self::LookupPermitted { id: next.word()? },
             10 => Self::HadOtherNames { id: next.word()? },
             11 => Self::Renaming {
                 from: next.path()?,

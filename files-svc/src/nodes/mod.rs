@@ -21,13 +21,13 @@ use std::sync::Arc;
 
 pub(crate) use saving::SavedHandles;
 
+use crate::accesses::moved;
 use crate::disk::Identity;
-use crate::found::Stamp;
-use crate::fresh::Fresh;
 use crate::handles::Handle;
 use crate::journal::{Journal, Opening, Record};
 use crate::lock_table::{Lock, LockTable};
-use crate::steps::moved;
+use crate::newly_created::NewlyCreated;
+use crate::pinned_file::Stamp;
 
 /// The view's top folder, which holds the roots.
 pub(crate) const TOP: u64 = 1;
@@ -36,12 +36,12 @@ const FIRST_SPARE_ID: u64 = 1 << 62;
 const DEVICE_SHIFT: u32 = 48;
 
 pub(crate) struct Node {
-    /// Its last path, if it is no longer `named`.
+    /// Its path, or its last path if it is no longer `named`.
     pub path: Arc<Path>,
     pub named: bool,
     pub identity: Identity,
     lookups: u64,
-    /// The last state that the kernel was told of, or told to ask about.
+    /// The last state that was reported to the kernel, or for which its attributes were expired.
     pub reported: Option<Stamp>,
     /// A lock has expired the kernel's attributes, and the kernel has not asked for them since.
     pub is_expired_by_lock: bool,
@@ -49,14 +49,14 @@ pub(crate) struct Node {
     pub known_size: u64,
     /// The state that the kernel's cached pages are known to be of.
     pub cached: Option<Stamp>,
-    pub fresh: Option<Arc<Fresh>>,
-    /// It had other names when it was opened. Once deleted, its own last path does not speak for it.
+    pub newly_created: Option<Arc<NewlyCreated>>,
+    /// It had other hard links when it was opened. Once it is deleted, its last path alone is not enough to decide by.
     pub had_other_names: bool,
     /// The denial of its last lookup. It then has a name but no attributes.
-    pub veil: Option<Arc<str>>,
+    pub lookup_denial: Option<Arc<str>>,
     pub handles: Vec<Arc<Handle>>,
-    /// Once deleted, a pipe or a current folder is in use with no open that this service has seen.
-    pub remains: Option<Arc<File>>,
+    /// Holds a deleted pipe or current folder, which can be in use without any open that this service has seen.
+    pub deleted_file: Option<Arc<File>>,
 }
 
 pub(crate) struct Nodes {
@@ -66,7 +66,7 @@ pub(crate) struct Nodes {
     spare_ids: u64,
     last_handle: u64,
     open_handles: usize,
-    greeting: Option<Vec<u8>>,
+    init_request: Option<Vec<u8>>,
     renaming: Option<Rename>,
     locks: LockTables,
     journal: Journal,
@@ -84,7 +84,7 @@ pub(crate) struct Rename {
     pub source: Identity,
 }
 
-/// Paths here have one spelling, so they are ordered by bytes, which is far faster than by names.
+/// Paths here are in canonical form, so they are ordered by bytes, which is far faster than by components.
 #[derive(Debug)]
 struct Key(Arc<Path>);
 
@@ -99,11 +99,11 @@ impl Node {
             is_expired_by_lock: false,
             known_size: 0,
             cached: None,
-            fresh: None,
+            newly_created: None,
             had_other_names: false,
-            veil: None,
+            lookup_denial: None,
             handles: Vec::new(),
-            remains: None,
+            deleted_file: None,
         })
     }
 
@@ -116,7 +116,7 @@ impl Node {
 
     /// Its file, if that is held open.
     pub fn file(&self) -> Option<Arc<File>> {
-        self.handles.first().map(|handle| &handle.file).or(self.remains.as_ref()).cloned()
+        self.handles.first().map(|handle| &handle.file).or(self.deleted_file.as_ref()).cloned()
     }
 }
 
@@ -189,13 +189,15 @@ impl Nodes {
         Some(node)
     }
 
-    pub fn set_veil(&mut self, id: u64, veil: Option<Arc<str>>) {
-        if let Some(node) = self.by_id.get_mut(&id).filter(|node| node.veil != veil) {
-            self.journal.note(match &veil {
-                Some(denial) => Record::Veiled { id, denial },
-                None => Record::Unveiled { id },
+    pub fn set_lookup_denial(&mut self, id: u64, lookup_denial: Option<Arc<str>>) {
+        if let Some(node) =
+            self.by_id.get_mut(&id).filter(|node| node.lookup_denial != lookup_denial)
+        {
+            self.journal.note(match &lookup_denial {
+                Some(denial) => Record::LookupDenied { id, denial },
+                None => Record::LookupPermitted { id },
             });
-            node.veil = veil;
+            node.lookup_denial = lookup_denial;
         }
     }
 
@@ -214,7 +216,7 @@ impl Nodes {
         below.map(|(_, id)| id).chain(self.by_path.get(path.as_os_str())).copied().collect()
     }
 
-    /// What was at and below `path` is there no more. Returns those nodes.
+    /// Marks the nodes at and below `path` as having lost their names, and returns them.
     pub fn unname(&mut self, path: &Path) -> Vec<u64> {
         let ids = self.at_and_below(path);
         for &id in &ids {
@@ -238,7 +240,9 @@ impl Nodes {
 
     pub fn end_rename(&mut self, happened: bool) {
         self.journal.note(Record::RenameEnded);
-        if let Some(Rename { from, to, exchange, .. }) = self.renaming.take().filter(|_| happened) {
+        if let Some(Rename { from, to, exchange, .. }) = self.renaming.take()
+            && happened
+        {
             self.rename(&from, &to, exchange);
         }
     }
@@ -249,16 +253,16 @@ impl Nodes {
         file: File,
         opening: Opening,
         writer: Option<Arc<str>>,
-        fresh: Option<Arc<Fresh>>,
+        newly_created: Option<Arc<NewlyCreated>>,
     ) -> Option<Arc<Handle>> {
         let handle =
-            self.attach(Handle::new(self.last_handle + 1, file, opening, writer, fresh))?;
+            self.attach(Handle::new(self.last_handle + 1, file, opening, writer, newly_created))?;
         self.last_handle = handle.number;
         self.journal.note(handle.record());
         Some(handle)
     }
 
-    /// For a handle that the journal already has.
+    /// Adds a handle that the journal already has to its node.
     pub fn attach(&mut self, handle: Arc<Handle>) -> Option<Arc<Handle>> {
         self.get(handle.opening().node)?.handles.push(Arc::clone(&handle));
         self.open_handles += 1;
@@ -283,7 +287,7 @@ impl Nodes {
         self.journal.note(Record::Closed { handle });
     }
 
-    /// For a descriptor that belongs to no node. The journal must be told of it, as `set_carrier` does.
+    /// Numbers a descriptor that belongs to no node. The journal must be told of it, as `set_carrier` does.
     pub fn next_handle_number(&mut self) -> u64 {
         self.last_handle += 1;
         self.last_handle
@@ -308,7 +312,8 @@ impl Nodes {
     }
 
     fn rename(&mut self, from: &Path, to: &Path, exchange: bool) {
-        let (moved, replaced) = (self.unname(from), self.unname(to));
+        let moved = self.unname(from);
+        let replaced = self.unname(to);
         self.name_again(&moved, from, to);
         if exchange {
             self.name_again(&replaced, to, from);
@@ -318,7 +323,8 @@ impl Nodes {
     fn name_again(&mut self, ids: &[u64], from: &Path, to: &Path) {
         for &id in ids {
             if let Some(node) = self.by_id.get_mut(&id) {
-                (node.path, node.named) = (moved(&node.path, from, to).into(), true);
+                node.path = moved(&node.path, from, to).into();
+                node.named = true;
                 self.by_path.insert(Key(Arc::clone(&node.path)), id);
                 self.journal.note(Record::Named { id, path: &node.path });
             }

@@ -25,7 +25,7 @@ struct Replay {
     devices: Vec<u64>,
     spare_ids: u64,
     last_handle: u64,
-    greeting: Option<Vec<u8>>,
+    init_request: Option<Vec<u8>>,
     renaming: Option<Rename>,
     locks: LockTables,
 }
@@ -42,11 +42,11 @@ impl Nodes {
             devices,
             spare_ids,
             last_handle,
-            greeting,
+            init_request,
             renaming,
             locks,
         } = replay;
-        // Only the list holds a name that its node has since lost.
+        // A name that its node has since lost is referenced only by the list, and is left out.
         let by_path = names.into_iter().filter(|(key, _)| Arc::strong_count(&key.0) > 1).collect();
         let nodes = Self {
             by_id,
@@ -55,7 +55,7 @@ impl Nodes {
             spare_ids,
             last_handle,
             open_handles: 0,
-            greeting,
+            init_request,
             renaming,
             locks,
             journal,
@@ -74,27 +74,27 @@ impl Nodes {
         Ok(())
     }
 
-    /// For a change that has happened anyway. If this fails, it is saved with the next.
+    /// Saves a change that cannot be undone. If this fails, it is saved with the next.
     pub fn try_to_save(&mut self) {
         if let Err(error) = self.save() {
             tracing::warn!(%error, "the view's journal is behind");
         }
     }
 
-    /// For forgotten nodes, which it is safe to remember.
-    pub fn save_in_time(&mut self) {
+    /// Saves only once many changes have gathered. This suits forgotten nodes, which a successor can safely keep.
+    pub fn save_eventually(&mut self) {
         if self.journal.unsaved_records() >= MAX_UNSAVED {
             self.try_to_save();
         }
     }
 
-    pub fn greeting(&self) -> Option<&[u8]> {
-        self.greeting.as_deref()
+    pub fn init_request(&self) -> Option<&[u8]> {
+        self.init_request.as_deref()
     }
 
-    pub fn set_greeting(&mut self, request: Vec<u8>) {
-        self.journal.note(Record::Greeting(&request));
-        self.greeting = Some(request);
+    pub fn set_init_request(&mut self, request: Vec<u8>) {
+        self.journal.note(Record::InitRequest(&request));
+        self.init_request = Some(request);
     }
 
     pub(super) fn counters(&self) -> Record<'static> {
@@ -105,18 +105,22 @@ impl Nodes {
         let mut snapshot = Frame::new();
         [Record::Reset, self.counters()]
             .into_iter()
-            .chain(self.greeting().map(Record::Greeting))
+            .chain(self.init_request().map(Record::InitRequest))
             .chain(self.devices.iter().copied().map(Record::Device))
             .chain(self.renaming.as_ref().map(Rename::record))
             .for_each(|record| snapshot.push(record));
         let named = self.by_path.values().filter_map(|id| self.by_id.get_key_value(id));
         for (&id, node) in named.chain(self.by_id.iter().filter(|(_, node)| !node.named)) {
-            let (identity, lookups, path) = (node.identity, node.lookups, &*node.path);
-            snapshot.push(Record::Node { id, identity, lookups, path });
+            snapshot.push(Record::Node {
+                id,
+                identity: node.identity,
+                lookups: node.lookups,
+                path: &node.path,
+            });
             let marks = [
                 (!node.named).then_some(Record::Unnamed { id }),
                 node.had_other_names.then_some(Record::HadOtherNames { id }),
-                node.veil.as_deref().map(|denial| Record::Veiled { id, denial }),
+                node.lookup_denial.as_deref().map(|denial| Record::LookupDenied { id, denial }),
             ];
             // If these counted, a snapshot could itself be over the limit.
             marks.into_iter().flatten().for_each(|record| snapshot.add_detail(record));
@@ -144,10 +148,11 @@ impl Replay {
     fn apply(&mut self, record: Record<'_>) {
         match record {
             Record::Reset => *self = Self::default(),
-            Record::Greeting(request) => self.greeting = Some(request.into()),
+            Record::InitRequest(request) => self.init_request = Some(request.into()),
             Record::Device(device) => self.devices.push(device),
             Record::Counters { spare_ids, last_handle } => {
-                (self.spare_ids, self.last_handle) = (spare_ids, last_handle);
+                self.spare_ids = spare_ids;
+                self.last_handle = last_handle;
             }
             Record::Node { id, identity, lookups, path } => {
                 let path = self.name(id, path);
@@ -157,16 +162,22 @@ impl Replay {
             Record::Lookups { id, lookups } => self.change(id, |node| node.lookups = lookups),
             Record::Named { id, path } => {
                 let path = self.name(id, path);
-                self.change(id, |node| (node.path, node.named) = (path, true));
+                self.change(id, |node| {
+                    node.path = path;
+                    node.named = true;
+                });
             }
             // Its last path is a copy, so that the name in the list is let go.
             Record::Unnamed { id } => {
-                self.change(id, |node| (node.path, node.named) = (Arc::from(&*node.path), false));
+                self.change(id, |node| {
+                    node.path = Arc::from(&*node.path);
+                    node.named = false;
+                });
             }
-            Record::Veiled { id, denial } => {
-                self.change(id, |node| node.veil = Some(denial.into()))
+            Record::LookupDenied { id, denial } => {
+                self.change(id, |node| node.lookup_denial = Some(denial.into()))
             }
-            Record::Unveiled { id } => self.change(id, |node| node.veil = None),
+            Record::LookupPermitted { id } => self.change(id, |node| node.lookup_denial = None),
             Record::HadOtherNames { id } => self.change(id, |node| node.had_other_names = true),
             Record::Renaming { from, to, exchange, source } => {
                 self.renaming = Some(Rename { from: from.into(), to: to.into(), exchange, source });

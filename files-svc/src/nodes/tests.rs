@@ -1,10 +1,10 @@
 use std::path::PathBuf;
 
 use super::*;
-use crate::journal::tape::Tape;
+use crate::journal::test_memory::TestMemory;
 
 fn empty() -> Nodes {
-    Nodes::restore(Box::new(Tape::default())).unwrap().0
+    Nodes::restore(Box::new(TestMemory::default())).unwrap().0
 }
 
 fn file(inode: u64) -> Identity {
@@ -29,9 +29,11 @@ fn every_named_node_keeps_the_path_of_its_file() {
         ["/w"].into_iter().chain(names).collect()
     };
     for _ in 0..200 {
-        let (mut nodes, mut model) = (empty(), HashMap::<u64, PathBuf>::new());
+        let mut nodes = empty();
+        let mut model = HashMap::<u64, PathBuf>::new();
         for inode in 2..40 {
-            let (one, other) = (path(&mut random), path(&mut random));
+            let one = path(&mut random);
+            let other = path(&mut random);
             if random.bool() || one.starts_with(&other) || other.starts_with(&one) {
                 model.retain(|_, at| !at.starts_with(&one));
                 model.insert(nodes.enter(&one, file(inode)).0, one);
@@ -46,16 +48,17 @@ fn every_named_node_keeps_the_path_of_its_file() {
             }
         }
         let named = nodes.by_id.iter().filter(|(_, node)| node.named);
-        let found: HashMap<_, _> = named.map(|(id, node)| (*id, node.path.to_path_buf())).collect();
-        assert_eq!(found, model);
+        let actual: HashMap<_, _> =
+            named.map(|(id, node)| (*id, node.path.to_path_buf())).collect();
+        assert_eq!(actual, model);
         assert!(model.iter().all(|(id, at)| nodes.by_path[at.as_os_str()] == *id));
         assert_eq!(nodes.by_path.len(), model.len());
     }
 }
 
 /// Brings the nodes back as the view does, with any file standing in for each handle's.
-fn restore(tape: &Tape) -> Nodes {
-    let (mut nodes, handles) = Nodes::restore(Box::new(tape.clone())).unwrap();
+fn restore(test_memory: &TestMemory) -> Nodes {
+    let (mut nodes, handles) = Nodes::restore(Box::new(test_memory.clone())).unwrap();
     for (number, (opening, writer)) in handles {
         nodes.attach(Handle::new(number, any_file(), opening, writer, None));
     }
@@ -70,19 +73,34 @@ fn any_file() -> std::fs::File {
 fn describe(nodes: &Nodes) -> String {
     let describe_node = |node: &Node| {
         let handles = node.handles.iter().map(|open| (open.number, open.opening(), &open.writer));
-        let Node { path, named, identity, lookups, had_other_names, veil, .. } = node;
+        let Node { path, named, identity, lookups, had_other_names, lookup_denial, .. } = node;
         format!(
             "{:?}",
-            (path, named, identity, lookups, had_other_names, veil, Vec::from_iter(handles))
+            (
+                path,
+                named,
+                identity,
+                lookups,
+                had_other_names,
+                lookup_denial,
+                Vec::from_iter(handles)
+            )
         )
     };
     let by_id = BTreeMap::from_iter(nodes.by_id.iter().map(|(id, node)| (id, describe_node(node))));
     let Nodes {
-        by_path, devices, spare_ids, last_handle, open_handles, greeting, renaming, ..
+        by_path,
+        devices,
+        spare_ids,
+        last_handle,
+        open_handles,
+        init_request,
+        renaming,
+        ..
     } = nodes;
     format!(
         "{:?}",
-        (by_id, by_path, devices, spare_ids, last_handle, open_handles, greeting, renaming)
+        (by_id, by_path, devices, spare_ids, last_handle, open_handles, init_request, renaming)
     )
 }
 
@@ -91,7 +109,8 @@ fn change(nodes: &mut Nodes, random: &mut fastrand::Rng) {
         let names = (0..random.usize(1..4)).map(|_| ["a", "a.b", "é"][random.usize(..3)]);
         ["/w"].into_iter().chain(names).collect()
     };
-    let (from, to) = (path(), path());
+    let from = path();
+    let to = path();
     let identity = Identity { device: random.u64(..3), ..file(random.u64(..4)) };
     let mut ids = Vec::from_iter(nodes.by_id.keys().copied());
     ids.sort_unstable();
@@ -101,7 +120,7 @@ fn change(nodes: &mut Nodes, random: &mut fastrand::Rng) {
         (0..3, _) => drop(nodes.enter(&from, identity)),
         (3..6, _) => drop(nodes.forget(id, random.u64(1..3))),
         (6, _) => drop(nodes.unname(&from)),
-        (7, _) => nodes.set_veil(id, random.bool().then(|| "denied".into())),
+        (7, _) => nodes.set_lookup_denial(id, random.bool().then(|| "denied".into())),
         (8, _) => nodes.note_other_names(id),
         (9, _) if nodes.renaming.is_some() => nodes.end_rename(random.bool()),
         (9, _) if !from.starts_with(&to) && !to.starts_with(&from) => {
@@ -109,7 +128,7 @@ fn change(nodes: &mut Nodes, random: &mut fastrand::Rng) {
         }
         (10, Some(handle)) => nodes.close(&handle),
         (11, Some(handle)) => nodes.forbid_reopening(&handle),
-        (12, _) => nodes.set_greeting(vec![random.u8(..); 3]),
+        (12, _) => nodes.set_init_request(vec![random.u8(..); 3]),
         _ => {
             let opening = Opening { node: id, access: random.u32(..3), birth: Some(5) };
             nodes.open(any_file(), opening, random.bool().then(|| "agent".into()), None);
@@ -120,23 +139,25 @@ fn change(nodes: &mut Nodes, random: &mut fastrand::Rng) {
 #[test]
 fn a_journal_cut_at_any_point_gives_the_last_save_or_the_one_under_way() {
     for seed in 0..40 {
-        let (mut random, tape) = (fastrand::Rng::with_seed(seed), Tape::default());
-        let mut nodes = restore(&tape);
+        let mut random = fastrand::Rng::with_seed(seed);
+        let test_memory = TestMemory::default();
+        let mut nodes = restore(&test_memory);
         let mut saved = describe(&nodes);
         for _ in 0..150 {
             (0..random.usize(1..4)).for_each(|_| change(&mut nodes, &mut random));
-            let (wanted, compacts) = (describe(&nodes), random.u8(..5) == 0);
-            let reach = if compacts { 3 * tape.size() + 1 } else { 100 };
-            tape.cut_after(random.bool().then(|| random.usize(..reach)));
+            let wanted = describe(&nodes);
+            let compacts = random.u8(..5) == 0;
+            let most_bytes = if compacts { 3 * test_memory.size() + 1 } else { 100 };
+            test_memory.cut_after(random.bool().then(|| random.usize(..most_bytes)));
             let result = if compacts { nodes.compact() } else { nodes.save() };
-            tape.cut_after(None);
+            test_memory.cut_after(None);
 
-            let found = describe(&restore(&tape.copy()));
-            assert!(found == wanted || result.is_err() && found == saved, "seed {seed}");
-            saved = found;
+            let actual = describe(&restore(&test_memory.copy()));
+            assert!(actual == wanted || result.is_err() && actual == saved, "seed {seed}");
+            saved = actual;
             // Otherwise it was a write that failed, and the process goes on.
             if random.bool() {
-                nodes = restore(&tape);
+                nodes = restore(&test_memory);
             }
         }
     }
@@ -144,26 +165,27 @@ fn a_journal_cut_at_any_point_gives_the_last_save_or_the_one_under_way() {
 
 #[test]
 fn a_compaction_can_be_cut_at_every_byte() {
-    let (mut random, tape) = (fastrand::Rng::with_seed(3), Tape::default());
-    let mut nodes = restore(&tape);
+    let mut random = fastrand::Rng::with_seed(3);
+    let test_memory = TestMemory::default();
+    let mut nodes = restore(&test_memory);
     (0..80).for_each(|_| change(&mut nodes, &mut random));
     nodes.save().unwrap();
     let wanted = describe(&nodes);
     for allowance in 0.. {
-        let copy = tape.copy();
+        let copy = test_memory.copy();
         copy.cut_after(Some(allowance));
         let result = restore(&copy).compact();
         assert_eq!(describe(&restore(&copy)), wanted, "after {allowance} bytes");
         if result.is_ok() {
-            return assert!(copy.size() < tape.size());
+            return assert!(copy.size() < test_memory.size());
         }
     }
 }
 
 #[test]
 fn the_journal_stays_in_proportion_to_what_is_live() {
-    let tape = Tape::default();
-    let mut nodes = restore(&tape);
+    let test_memory = TestMemory::default();
+    let mut nodes = restore(&test_memory);
     let ids = Vec::from_iter((2..30_000).map(|inode| {
         let (id, _) = nodes.enter(Path::new(&format!("/w/{inode}")), file(inode));
         nodes.save().unwrap();
@@ -174,7 +196,7 @@ fn the_journal_stays_in_proportion_to_what_is_live() {
         let (id, _) = nodes.enter(Path::new("/w/again"), file(2));
         nodes.save().unwrap();
         nodes.forget(id, 1);
-        assert!(tape.size() < 500_000);
+        assert!(test_memory.size() < 500_000);
     }
 }
 
@@ -182,7 +204,7 @@ fn the_journal_stays_in_proportion_to_what_is_live() {
 fn a_damaged_journal_is_refused() {
     use crate::journal::Memory;
 
-    let tape = Tape::default();
-    tape.write(&[8, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 99], 0).unwrap();
-    assert!(Nodes::restore(Box::new(tape)).is_err());
+    let test_memory = TestMemory::default();
+    test_memory.write(&[8, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 99], 0).unwrap();
+    assert!(Nodes::restore(Box::new(test_memory)).is_err());
 }

@@ -9,18 +9,18 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use bulkhead_checkpoint::proto::FileOperation as Operation;
 use fuser::{FileAttr, FileType, INodeNo, TimeOrNow};
-use rustix::fs::{Access, AtFlags, CWD, OFlags, StatVfs, Timespec, Timestamps};
+use rustix::fs::{Access as AccessMode, AtFlags, CWD, OFlags, StatVfs, Timespec, Timestamps};
 use rustix::io::Errno;
 
 use super::View;
 use crate::callers::Thread;
 use crate::disk::{Identity, safe_mode};
+use crate::enforcer::Access;
 use crate::failure::{Failure, Result};
-use crate::found::Found;
-use crate::fresh::Fresh;
-use crate::gate::Step;
+use crate::newly_created::NewlyCreated;
 use crate::nodes::{Nodes, TOP};
-use crate::{lock, steps};
+use crate::pinned_file::PinnedFile;
+use crate::{accesses, lock};
 
 /// How long the kernel may answer from a lookup, for every caller, without a new decision.
 const CACHE_TIME: Duration = Duration::from_secs(1);
@@ -54,18 +54,20 @@ impl View {
     ) -> Result<Attributes> {
         let _paths = self.hold_paths();
         let path = self.path_in(parent, name)?;
-        let found = Found::at(&path)?;
-        let real = self.real_path_of(&path, &found)?;
-        let metadata = found.metadata;
-        let step = steps::look_up(&real, metadata.is_dir());
-        let veil = match thread.map_or(Ok(()), |thread| self.gate.pass(thread, [step], || Ok(()))) {
+        let pinned = PinnedFile::at(&path)?;
+        let real = self.real_path_of(&path, &pinned)?;
+        let metadata = pinned.metadata;
+        let access = accesses::look_up(&real, metadata.is_dir());
+        let lookup_denial = match thread
+            .map_or(Ok(()), |thread| self.enforcer.enforce(thread, [access], || Ok(())))
+        {
             Ok(()) => None,
             Err(Failure::Denied(denial)) if metadata.is_file() || metadata.is_symlink() => {
                 Some(denial)
             }
             Err(failure) => return Err(failure),
         };
-        self.enter(&path, &real, &metadata, veil)
+        self.enter(&path, &real, &metadata, lookup_denial)
     }
 
     /// Counts a lookup, which the caller must pass on to the kernel.
@@ -74,19 +76,20 @@ impl View {
         path: &Path,
         real: &Path,
         metadata: &Metadata,
-        veil: Option<Arc<str>>,
+        lookup_denial: Option<Arc<str>>,
     ) -> Result<Attributes> {
         if metadata.is_dir() {
-            self.gate.spellings.folders.meet(real, Identity::of(metadata));
+            self.enforcer.case_folding.folders.note_identity(real, Identity::of(metadata));
         }
         let mut nodes = lock(&self.nodes);
         let mut attributes = self.describe(&mut nodes, metadata)?;
         let (id, is_new) = nodes.enter(path, Identity::of(metadata));
-        nodes.set_veil(id, veil);
+        nodes.set_lookup_denial(id, lookup_denial);
         nodes.save()?;
         if path.as_os_str() != real.as_os_str() {
-            // Changes are heard of only under the real name, so the kernel may keep no other.
-            (attributes.attr_time, attributes.name_time) = (Duration::ZERO, Duration::ZERO);
+            // The watcher sees changes only under the real name, so the kernel may cache no other.
+            attributes.attr_time = Duration::ZERO;
+            attributes.name_time = Duration::ZERO;
         } else if is_new && self.is_watched(path, Identity::of(metadata)) {
             self.watcher.watch(id, path);
         }
@@ -96,28 +99,30 @@ impl View {
         }
         let node = nodes.get(id).ok_or(Errno::IO)?;
         node.note_report(metadata);
-        if node.veil.is_some() {
-            (attributes.attr_time, attributes.name_time) = (Duration::ZERO, Duration::ZERO);
+        if node.lookup_denial.is_some() {
+            attributes.attr_time = Duration::ZERO;
+            attributes.name_time = Duration::ZERO;
             // A size of 0 would cut the file short for those who have it open.
             if node.handles.is_empty() {
-                (attributes.attr, node.reported) = (self.blank(attributes.attr.kind), None);
+                attributes.attr = self.blank(attributes.attr.kind);
+                node.reported = None;
             }
         }
         attributes.attr.ino = INodeNo(id);
         Ok(attributes)
     }
 
-    /// These were decided at the lookup, or come with an open file.
+    /// Needs no decision: the attributes were decided at the lookup, or come with an open file.
     pub fn attributes(&self, id: u64) -> Result<Attributes> {
-        if id == TOP && !self.is_alone {
+        if id == TOP && !self.is_standalone {
             let attr = FileAttr { perm: 0o500, ..self.blank(FileType::Directory) };
             return Ok(Attributes { attr, attr_time: CACHE_TIME, name_time: CACHE_TIME });
         }
-        let (file, veil) = match lock(&self.nodes).get(id) {
-            Some(node) => (node.file(), node.veil.clone()),
+        let (file, lookup_denial) = match lock(&self.nodes).get(id) {
+            Some(node) => (node.file(), node.lookup_denial.clone()),
             None => return Err(Errno::STALE.into()),
         };
-        let metadata = match (file, veil) {
+        let metadata = match (file, lookup_denial) {
             (Some(file), _) => file.metadata()?,
             (None, Some(denial)) => return Err(Failure::Denied(denial)),
             (None, None) => {
@@ -137,9 +142,11 @@ impl View {
         let _paths = self.hold_paths();
         let handle = handle.map(|number| lock(&self.handles).get(number)).transpose()?;
         let writable = handle.filter(|handle| handle.writer.is_some());
-        let (path, found) = match (&writable, mode) {
+        let (path, pinned) = match (&writable, mode) {
             // This was decided at the open, so it needs no path.
-            (Some(handle), None) => (Path::new("").into(), Found::of(handle.file.try_clone()?)?),
+            (Some(handle), None) => {
+                (Path::new("").into(), PinnedFile::of(handle.file.try_clone()?)?)
+            }
             _ => self.find(id)?,
         };
         let sets_times = accessed.is_some() || modified.is_some();
@@ -150,54 +157,57 @@ impl View {
                 .get(id)
                 .is_some_and(|node| node.handles.iter().any(|open| open.writer.as_ref() == caller))
         };
-        let mut steps = Vec::new();
+        let mut accesses = Vec::new();
         if writable.is_none() && (size.is_some() || sets_times && !is_writing()) {
-            steps.push(Step::new(Operation::WriteContent, &*path));
+            accesses.push(Access::new(Operation::WriteContent, &*path));
         }
-        steps.extend(mode.map(|_| Step::new(Operation::SetPermissions, &*path)));
-        if !steps.is_empty() {
-            steps = steps::on_every_name(&self.hard_links, &path, found.facts(), steps);
+        if mode.is_some() {
+            accesses.push(Access::new(Operation::SetPermissions, &*path));
+        }
+        if !accesses.is_empty() {
+            accesses = accesses::on_every_name(&self.hard_links, &path, pinned.info(), accesses);
         }
         let apply = || {
             match (size, &writable) {
                 (Some(size), Some(handle)) => handle.file.set_len(size)?,
-                (Some(size), None) => found.open(OFlags::WRONLY)?.set_len(size)?,
+                (Some(size), None) => pinned.open(OFlags::WRONLY)?.set_len(size)?,
                 (None, _) => {}
             }
             if let Some(mode) = mode {
-                self.park(lock(&self.nodes).get(id), |handle| !handle.is_allowed_by(mode));
-                rustix::fs::chmod(found.handle_path(), safe_mode(mode, found.metadata.is_dir()))?;
+                self.store_handles(lock(&self.nodes).get(id), |handle| !handle.is_allowed_by(mode));
+                rustix::fs::chmod(pinned.handle_path(), safe_mode(mode, pinned.metadata.is_dir()))?;
             }
             if sets_times {
                 let times = Timestamps {
                     last_access: moment(accessed),
                     last_modification: moment(modified),
                 };
-                rustix::fs::utimensat(CWD, found.handle_path(), &times, AtFlags::empty())?;
+                rustix::fs::utimensat(CWD, pinned.handle_path(), &times, AtFlags::empty())?;
             }
             Ok(())
         };
-        self.gate.pass(thread, steps, || {
-            Fresh::change(self.claim_fresh(thread, id).as_ref(), &found.file, apply)
+        self.enforcer.enforce(thread, accesses, || {
+            NewlyCreated::change(self.claim_newly_created(thread, id).as_ref(), &pinned.file, apply)
         })?;
-        self.report(id, &found.file.metadata()?)
+        self.report(id, &pinned.file.metadata()?)
     }
 
     /// Whether a file could be read or written is answered from its mode. Asking the policy would
     /// record a read or a write that never happened.
-    pub fn test_access(&self, thread: &Thread, id: u64, access: Access) -> Result<()> {
+    pub fn test_access(&self, thread: &Thread, id: u64, mode: AccessMode) -> Result<()> {
         let _paths = self.hold_paths();
-        let (path, found) = self.find(id)?;
-        if let Some(denial) = lock(&self.nodes).get(id).and_then(|node| node.veil.clone()) {
+        let (path, pinned) = self.find(id)?;
+        if let Some(denial) = lock(&self.nodes).get(id).and_then(|node| node.lookup_denial.clone())
+        {
             return Err(Failure::Denied(denial));
         }
-        rustix::fs::access(found.handle_path(), access)?;
-        let folder = found.metadata.is_dir();
+        rustix::fs::access(pinned.handle_path(), mode)?;
+        let folder = pinned.metadata.is_dir();
         let operation = if folder { Operation::ChangeDir } else { Operation::Exec };
-        let step = access
-            .contains(Access::EXEC_OK)
-            .then(|| Step { folder, ..Step::new(operation, &*path) });
-        self.gate.pass(thread, step, || Ok(()))
+        let access = mode
+            .contains(AccessMode::EXEC_OK)
+            .then(|| Access { folder, ..Access::new(operation, &*path) });
+        self.enforcer.enforce(thread, access, || Ok(()))
     }
 
     pub fn capacity(&self, id: u64) -> Result<StatVfs> {
@@ -210,7 +220,7 @@ impl View {
         let mut attributes = self.describe(&mut nodes, metadata)?;
         if let Some(node) = nodes.get(id) {
             node.note_report(metadata);
-            if node.veil.is_some() {
+            if node.lookup_denial.is_some() {
                 attributes.attr_time = Duration::ZERO;
             }
         }

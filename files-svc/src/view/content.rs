@@ -14,16 +14,16 @@ use rustix::io::Errno;
 use super::{Attributes, View};
 use crate::callers::Thread;
 use crate::disk::{self, safe_mode};
+use crate::enforcer::Access;
 use crate::failure::Result;
-use crate::found::{self, Stamp};
-use crate::fresh::Fresh;
-use crate::gate::Step;
 use crate::journal::Opening;
 use crate::lock_table::LockKind;
-use crate::{lock, steps};
+use crate::newly_created::NewlyCreated;
+use crate::pinned_file::{self, Stamp};
+use crate::{accesses, lock};
 
-/// A handle whose close was lost in a restart would be waited for without end.
-const LAST_WRITES_TIME: Duration = Duration::from_secs(3);
+/// Bounds the wait for writers at the box's end, since a handle whose close was lost in a restart never closes.
+const LAST_WRITES_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(crate) struct Opened {
     pub handle: u64,
@@ -36,9 +36,9 @@ pub(crate) struct Opened {
 
 /// What an open asks for.
 #[derive(Clone, Copy)]
-struct Intent(OFlags);
+struct OpenIntent(OFlags);
 
-impl Intent {
+impl OpenIntent {
     fn new(flags: i32) -> Self {
         Self(OFlags::from_bits_retain(flags as u32))
     }
@@ -55,8 +55,8 @@ impl Intent {
         self.writes() || self.0.contains(OFlags::TRUNC)
     }
 
-    fn steps(self, path: &Path, creates: bool) -> Vec<Step> {
-        steps::open(path, self.reads(), self.changes(), creates)
+    fn accesses(self, path: &Path, creates: bool) -> Vec<Access> {
+        accesses::open(path, self.reads(), self.changes(), creates)
     }
 
     /// Appending is applied to each write, since the caller can switch it on and off.
@@ -68,25 +68,28 @@ impl Intent {
 impl View {
     pub fn open(&self, thread: &Thread, id: u64, flags: i32) -> Result<Opened> {
         let _paths = self.hold_paths();
-        let (path, found) = self.find(id)?;
-        self.check_size(thread, id, &found)?;
-        let intent = Intent::new(flags);
-        let steps = steps::on_every_name(
+        let (path, pinned) = self.find(id)?;
+        self.check_size(thread, id, &pinned)?;
+        let intent = OpenIntent::new(flags);
+        let accesses = accesses::on_every_name(
             &self.hard_links,
             &path,
-            found.facts(),
-            intent.steps(&path, false),
+            pinned.info(),
+            intent.accesses(&path, false),
         );
-        let file = self.gate.pass(thread, steps, || {
-            let fresh = intent.changes().then(|| self.claim_fresh(thread, id)).flatten();
-            Fresh::change(fresh.as_ref(), &found.file, || found.open(intent.real_flags()))
+        let file = self.enforcer.enforce(thread, accesses, || {
+            let newly_created =
+                if intent.changes() { self.claim_newly_created(thread, id) } else { None };
+            NewlyCreated::change(newly_created.as_ref(), &pinned.file, || {
+                pinned.open(intent.real_flags())
+            })
         })?;
-        if found.facts().has_other_names() {
+        if pinned.info().has_other_names() {
             lock(&self.nodes).note_other_names(id);
         }
         let metadata = file.metadata()?;
         let keep_cache = self.check_cache(id, &file, Stamp::of(&metadata));
-        let needs_flush = intent.writes() || self.has_locks(found.identity());
+        let needs_flush = intent.writes() || self.has_locks(pinned.identity());
         let handle = self.keep_open(thread, id, file, &metadata, intent)?;
         Ok(Opened { handle, keep_cache, needs_flush })
     }
@@ -101,8 +104,8 @@ impl View {
         let _paths = self.hold_paths();
         let path = self.path_in(parent, name)?;
         let real = self.real_path(&path)?;
-        let intent = Intent::new(flags);
-        let file = self.gate.pass(thread, intent.steps(&real, true), || {
+        let intent = OpenIntent::new(flags);
+        let file = self.enforcer.enforce(thread, intent.accesses(&real, true), || {
             let (folder, name) = disk::parent(&path)?;
             let flags = intent.real_flags() | OFlags::CREATE | OFlags::EXCL;
             match rustix::fs::openat(folder, name, flags, safe_mode(mode, false)) {
@@ -114,20 +117,21 @@ impl View {
         let metadata = file.metadata()?;
         let attributes = self.enter_created(&path, &real, &metadata)?;
         let id = attributes.attr.ino.0;
-        let fresh = Fresh::new(thread, &metadata);
+        let newly_created = NewlyCreated::new(thread, &metadata);
         if let Some(node) = lock(&self.nodes).get(id) {
-            node.fresh = Some(fresh);
+            node.newly_created = Some(newly_created);
         }
         Ok((attributes, self.keep_open(thread, id, file, &metadata, intent)?))
     }
 
     pub fn open_folder(&self, thread: &Thread, id: u64) -> Result<u64> {
         let _paths = self.hold_paths();
-        let (path, found) = self.find(id)?;
-        let step = Step::new(Operation::Enumerate, &*path);
-        let folder =
-            self.gate.pass(thread, [step], || found.open(OFlags::RDONLY | OFlags::DIRECTORY))?;
-        self.keep_open(thread, id, folder, &found.metadata, Intent(OFlags::RDONLY))
+        let (path, pinned) = self.find(id)?;
+        let access = Access::new(Operation::Enumerate, &*path);
+        let folder = self
+            .enforcer
+            .enforce(thread, [access], || pinned.open(OFlags::RDONLY | OFlags::DIRECTORY))?;
+        self.keep_open(thread, id, folder, &pinned.metadata, OpenIntent(OFlags::RDONLY))
     }
 
     /// Gives `add` each entry from `offset` on, with the offset of the next, until it returns true.
@@ -141,16 +145,16 @@ impl View {
         let device = handle.file.metadata()?.dev();
         let filesystem = lock(&self.nodes).inode_number(device, 0);
         let _position = lock(&handle.position);
-        found::list(&handle.file, offset, |entry| {
+        pinned_file::list(&handle.file, offset, |entry| {
             add(&entry.name, entry.kind, entry.inode ^ filesystem, entry.next)
         })
     }
 
     pub fn read_link(&self, thread: &Thread, id: u64) -> Result<Vec<u8>> {
         let _paths = self.hold_paths();
-        let (path, found) = self.find(id)?;
-        self.gate.pass(thread, [Step::new(Operation::ReadLink, &*path)], || {
-            Ok(rustix::fs::readlinkat(&found.file, "", Vec::new())?.into_bytes())
+        let (path, pinned) = self.find(id)?;
+        self.enforcer.enforce(thread, [Access::new(Operation::ReadLink, &*path)], || {
+            Ok(rustix::fs::readlinkat(&pinned.file, "", Vec::new())?.into_bytes())
         })
     }
 
@@ -158,19 +162,21 @@ impl View {
         let Some(closed) = lock(&self.handles).remove(handle) else { return };
         let mut nodes = lock(&self.nodes);
         nodes.close(&closed);
-        // A successor that has not heard of it only holds one more file open. For a writer that could be noticed.
+        // If this close is lost in a restart, the successor only holds one more file open. That could be noticed for a
+        // writer, so its close is saved at once.
         if closed.writer.is_some() {
             nodes.try_to_save()
         } else {
-            nodes.save_in_time()
+            nodes.save_eventually()
         }
         drop(nodes);
-        lock(&self.parking).remove(handle);
+        lock(&self.fd_store).remove(handle);
     }
 
-    /// For the box's end. Some kernels write a mapping back after its process is gone, and close the file only then.
+    /// Called when the box ends. Some kernels write a mapping back after its process is gone, and close the file only
+    /// then.
     pub fn wait_for_writers(&self) {
-        let deadline = Instant::now() + LAST_WRITES_TIME;
+        let deadline = Instant::now() + LAST_WRITES_TIMEOUT;
         while lock(&self.handles).has_a_writer() && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(1));
         }
@@ -182,19 +188,21 @@ impl View {
         id: u64,
         file: File,
         metadata: &Metadata,
-        intent: Intent,
+        intent: OpenIntent,
     ) -> Result<u64> {
-        let fresh = intent.writes().then(|| self.claim_fresh(thread, id)).flatten();
+        let newly_created =
+            if intent.writes() { self.claim_newly_created(thread, id) } else { None };
         let writer = intent.writes().then(|| Arc::clone(&thread.origin.caller));
-        let (access, birth) = ((intent.0 & OFlags::RWMODE).bits(), found::birth(metadata));
+        let access = (intent.0 & OFlags::RWMODE).bits();
+        let birth = pinned_file::birth(metadata);
         let mut nodes = lock(&self.nodes);
         let opening = Opening { node: id, access, birth };
-        let handle = nodes.open(file, opening, writer, fresh).ok_or(Errno::STALE)?;
+        let handle = nodes.open(file, opening, writer, newly_created).ok_or(Errno::STALE)?;
         *lock(&handle.flock) = Some(LockKind::Unlock);
         nodes.save().inspect_err(|_| nodes.close(&handle))?;
         let is_named = nodes.get(id).is_some_and(|node| node.named);
         if !is_named || birth.is_none() || !handle.is_allowed_by(metadata.mode()) {
-            lock(&self.parking).add([&handle]);
+            lock(&self.fd_store).add([&handle]);
         }
         drop(nodes);
         let number = handle.number;

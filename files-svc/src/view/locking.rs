@@ -1,7 +1,8 @@
 //! Locks that hold against the host and against other boxes, and that keep the box's cached pages in step.
 //!
-//! Among the box's own processes, a file's table settles `fcntl` locks. One descriptor of the real file, its carrier,
-//! holds them all towards everyone else. It is parked, so they last through a restart.
+//! Among the box's own processes, a file's `LockTable` arbitrates `fcntl` locks. One descriptor of the real file,
+//! called its carrier, holds them all against everyone else. It is kept in the `FdStore`, so the locks last through a
+//! restart.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -17,13 +18,13 @@ use rustix::io::Errno;
 use super::View;
 use crate::disk::Identity;
 use crate::failure::Result;
-use crate::found::{Found, Stamp};
 use crate::handles::Handle;
 use crate::lock_table::{Lock, LockKind, LockTable, MAX_LOCKS, Range};
 use crate::nodes::Nodes;
+use crate::pinned_file::{PinnedFile, Stamp};
 use crate::{lock, real_locks};
 
-/// A file has one for as long as its table has a lock.
+/// A file has a carrier for as long as its table has a lock.
 pub(super) type Carriers = HashMap<Identity, Arc<Handle>>;
 
 /// The open file that a request is about.
@@ -205,7 +206,7 @@ impl View {
             real_locks::set(&carrier.file, request.kind, request.range)
         };
         taken?;
-        // In one hold of the nodes, so that no frame of the journal has a carrier without its first lock.
+        // Both changes are made under one lock, so that no frame of the journal has a carrier without its first lock.
         let mut nodes = lock(&self.nodes);
         if is_first {
             self.keep_carrier(&mut carriers, &mut nodes, target.file, carrier);
@@ -244,18 +245,19 @@ impl View {
 
     /// A copy of the handle's descriptor, since a new open would wake the host's watchers when it is closed.
     fn new_carrier(&self, handle: &Handle) -> Result<Arc<Handle>> {
-        let copy = Found::of(handle.file.try_clone()?)?;
+        let copy = PinnedFile::of(handle.file.try_clone()?)?;
         let mut opening = handle.opening();
         opening.birth = None;
         // It may come to carry another handle's shared lock, which needs the right to read.
         let is_write_only = opening.access == OFlags::WRONLY.bits();
         let wider =
-            is_write_only.then(|| copy.open(OFlags::RDWR | OFlags::NONBLOCK).ok()).flatten();
+            if is_write_only { copy.open(OFlags::RDWR | OFlags::NONBLOCK).ok() } else { None };
         let number = lock(&self.nodes).next_handle_number();
         Ok(Handle::new(number, wider.unwrap_or(copy.file), opening, None, None))
     }
 
-    /// For a carrier that cannot take an exclusive lock. It has only shared ones, so the next can take those beside it.
+    /// Replaces a read-only carrier, which cannot take an exclusive lock. It holds only shared locks, so the new
+    /// carrier can take them before the old one lets go.
     fn replace_carrier(&self, carriers: &mut Carriers, target: &Target) -> Result<Arc<Handle>> {
         let carrier = self.new_carrier(&target.handle)?;
         for held in self.table(target.file).held() {
@@ -265,11 +267,13 @@ impl View {
         let mut nodes = lock(&self.nodes);
         let earlier = self.keep_carrier(carriers, &mut nodes, target.file, Arc::clone(&carrier));
         nodes.try_to_save();
-        earlier.inspect(|earlier| self.dismiss_carrier(earlier));
+        if let Some(earlier) = earlier {
+            self.dismiss_carrier(&earlier);
+        }
         Ok(carrier)
     }
 
-    /// Gives the one that it replaces.
+    /// Returns the carrier that this one replaces.
     fn keep_carrier(
         &self,
         carriers: &mut Carriers,
@@ -277,15 +281,15 @@ impl View {
         file: Identity,
         carrier: Arc<Handle>,
     ) -> Option<Arc<Handle>> {
-        lock(&self.parking).add([&carrier]);
+        lock(&self.fd_store).add([&carrier]);
         nodes.set_carrier(file, carrier.number);
         carriers.insert(file, carrier)
     }
 
-    /// Closing it would release nothing while the handle that it was copied from is open.
+    /// Unlocks explicitly, since closing a carrier releases nothing while the handle that it was copied from is open.
     fn dismiss_carrier(&self, carrier: &Handle) {
         unlock_real(&carrier.file, Range::WHOLE);
-        lock(&self.parking).remove(carrier.number);
+        lock(&self.fd_store).remove(carrier.number);
     }
 
     fn table(&self, file: Identity) -> LockTable {

@@ -1,11 +1,12 @@
-//! What each call on the view means: the steps to decide, and then the effect.
+//! Implements each call on the view: the accesses to decide, and then the effect.
 //!
-//! On a volume that ignores case, each spelling of a name is a node of its own, as each hard link is. The kernel
-//! would otherwise skip a rename that changes only the case. So a node has the typed path, and a step has the real one.
+//! On a volume that ignores case, each case variant of a name is a node of its own, as each hard link is. The kernel
+//! would otherwise skip a rename that changes only the case. So a node has the typed path, and an access has the real
+//! one.
 
 mod attributes;
 mod content;
-mod freshness;
+mod invalidation;
 mod locking;
 mod names;
 mod recovery;
@@ -25,30 +26,30 @@ use rustix::io::Errno;
 pub(crate) use attributes::{Attributes, Changes};
 pub(crate) use content::Opened;
 
+use crate::case_folding::CaseFolding;
 use crate::disk::Identity;
+use crate::enforcer::Enforcer;
 use crate::failure::Result;
-use crate::found::Found;
-use crate::gate::Gate;
+use crate::fd_store::FdStore;
 use crate::handles::Handles;
 use crate::hard_links::HardLinks;
 use crate::lock;
 use crate::nodes::{Nodes, TOP};
-use crate::parking::Parking;
-use crate::reach::Reach;
-use crate::spelling::Spellings;
+use crate::pinned_file::PinnedFile;
+use crate::static_acl::StaticAcl;
 use crate::watcher::Watcher;
 
 pub(crate) struct View {
     roots: Vec<PathBuf>,
     /// It is mounted on the host, and its top folder is a real one.
-    pub is_alone: bool,
-    gate: Gate,
+    pub is_standalone: bool,
+    enforcer: Enforcer,
     /// Held for writing by a rename, so that paths keep their meaning from a decision to its effect.
     paths: RwLock<()>,
     nodes: Mutex<Nodes>,
     pub handles: Mutex<Handles>,
-    /// Added to only under `nodes`, so that a handle is never parked after it was closed.
-    parking: Mutex<Parking>,
+    /// Added to only while `nodes` is locked, so that a handle is never stored after it was closed.
+    fd_store: Mutex<FdStore>,
     /// Taken before `nodes`, and held from a change of the real locks until their table has it too.
     carriers: Mutex<locking::Carriers>,
     hard_links: Mutex<HardLinks>,
@@ -59,33 +60,33 @@ pub(crate) struct View {
 }
 
 impl View {
-    /// Carries on from whatever an earlier process has left in `memory` and `parking`.
+    /// Restores whatever an earlier process has left in `memory` and `fd_store`.
     pub fn new(
         setup: FilesSetup,
         bus: Client,
         memory: File,
-        mut parking: Parking,
+        mut fd_store: FdStore,
     ) -> std::io::Result<Self> {
         let roots: Vec<PathBuf> =
             setup.roots.iter().map(|root| text::path(&root.path).into()).collect();
         // Every open goes through this folder.
         std::fs::metadata("/proc/self/fd")?;
-        let (mut nodes, handles, carriers) = recovery::recover(memory, &mut parking)?;
+        let (mut nodes, handles, carriers) = recovery::recover(memory, &mut fd_store)?;
         if let Some(top) = setup.top.as_deref().map(text::path) {
             nodes.enter_top(top, Identity::of(&top.metadata()?));
         }
         Ok(Self {
-            is_alone: setup.top.is_some(),
-            gate: Gate {
-                reach: Reach { callers: setup.callers, protected: setup.protected },
+            is_standalone: setup.top.is_some(),
+            enforcer: Enforcer {
+                static_acl: StaticAcl { callers: setup.callers, protected: setup.protected },
                 bus,
                 leases: Some(Default::default()),
-                spellings: Spellings::new(roots.clone()),
+                case_folding: CaseFolding::new(roots.clone()),
             },
             paths: RwLock::default(),
             nodes: Mutex::new(nodes),
             handles: Mutex::new(handles),
-            parking: Mutex::new(parking),
+            fd_store: Mutex::new(fd_store),
             carriers: Mutex::new(carriers),
             hard_links: Mutex::new(HardLinks::new(roots.clone())),
             watcher: Watcher::new(),
@@ -98,12 +99,12 @@ impl View {
     pub fn forget(&self, node: u64, lookups: u64) {
         let mut nodes = lock(&self.nodes);
         let forgotten = nodes.forget(node, lookups).inspect(|_| self.watcher.unwatch(node));
-        nodes.save_in_time();
+        nodes.save_eventually();
         drop(nodes);
         // These were opened for a reply that an earlier process never sent.
         for handle in forgotten.iter().flat_map(|node| &node.handles) {
             lock(&self.handles).remove(handle.number);
-            lock(&self.parking).remove(handle.number);
+            lock(&self.fd_store).remove(handle.number);
         }
     }
 
@@ -115,7 +116,7 @@ impl View {
         if Path::new(name).file_name() != Some(name) {
             return Err(Errno::INVAL.into());
         }
-        if parent == TOP && !self.is_alone {
+        if parent == TOP && !self.is_standalone {
             let index = name.to_str().and_then(|name| name.parse::<usize>().ok());
             return Ok(index.and_then(|index| self.roots.get(index)).ok_or(Errno::NOENT)?.clone());
         }
@@ -127,45 +128,47 @@ impl View {
 
     /// The path that a name is decided by, which may be absent.
     fn real_path(&self, typed: &Path) -> Result<PathBuf> {
-        Ok(self.gate.spellings.real_path(typed)?.unwrap_or_else(|| typed.into()))
+        Ok(self.enforcer.case_folding.real_path(typed)?.unwrap_or_else(|| typed.into()))
     }
 
     /// The path that a file is decided by, which was found at `typed`.
-    fn real_path_of(&self, typed: &Path, found: &Found) -> Result<PathBuf> {
-        let Some(real) = self.gate.spellings.real_path(typed)? else { return Ok(typed.into()) };
+    fn real_path_of(&self, typed: &Path, pinned: &PinnedFile) -> Result<PathBuf> {
+        let Some(real) = self.enforcer.case_folding.real_path(typed)? else {
+            return Ok(typed.into());
+        };
         // If the file has gone meanwhile, the name that its folder lists is not its own.
         let is_there =
-            Found::if_present(typed)?.is_some_and(|now| now.identity() == found.identity());
+            PinnedFile::if_present(typed)?.is_some_and(|now| now.identity() == pinned.identity());
         if is_there { Ok(real) } else { Err(Errno::STALE.into()) }
     }
 
     /// A node's real path and its file. ESTALE makes the kernel look the path up again.
-    fn find(&self, id: u64) -> Result<(Arc<Path>, Found)> {
+    fn find(&self, id: u64) -> Result<(Arc<Path>, PinnedFile)> {
         let (path, named, identity, file) = match lock(&self.nodes).get(id) {
             Some(node) => {
-                let file = node.file().filter(|_| !node.had_other_names);
+                let file = if node.had_other_names { None } else { node.file() };
                 (Arc::clone(&node.path), node.named, node.identity, file)
             }
             None => return Err(Errno::STALE.into()),
         };
         if named {
-            match Found::at(&path) {
-                Ok(found) if found.identity() == identity => {
-                    let real = self.real_path_of(&path, &found)?;
+            match PinnedFile::at(&path) {
+                Ok(pinned) if pinned.identity() == identity => {
+                    let real = self.real_path_of(&path, &pinned)?;
                     if real.as_os_str() == path.as_os_str() {
-                        return Ok((path, found));
+                        return Ok((path, pinned));
                     }
                     lock(&self.nodes).note_other_names(id);
-                    return Ok((real.into(), found));
+                    return Ok((real.into(), pinned));
                 }
                 Err(failure) if !failure.is_absence() => return Err(failure),
                 _ => {}
             }
         } else if let Some(file) = file {
             // A deleted file goes by its last path. One that was moved from outside has a new one.
-            let found = Found::of(file.try_clone()?)?;
-            if found.metadata.nlink() == 0 {
-                return Ok((path, found));
+            let pinned = PinnedFile::of(file.try_clone()?)?;
+            if pinned.metadata.nlink() == 0 {
+                return Ok((path, pinned));
             }
         }
         Err(Errno::STALE.into())

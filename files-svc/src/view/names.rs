@@ -13,11 +13,11 @@ use rustix::io::Errno;
 use super::{Attributes, View};
 use crate::callers::Thread;
 use crate::disk::{self, safe_mode};
+use crate::enforcer::Access;
 use crate::failure::Result;
-use crate::found::Found;
-use crate::fresh::Fresh;
-use crate::gate::Step;
-use crate::{lock, steps};
+use crate::newly_created::NewlyCreated;
+use crate::pinned_file::PinnedFile;
+use crate::{accesses, lock};
 
 type Place<'a> = (u64, &'a OsStr);
 
@@ -53,17 +53,23 @@ impl View {
 
     pub fn link(&self, thread: &Thread, id: u64, (parent, name): Place<'_>) -> Result<Attributes> {
         let _paths = self.hold_paths();
-        let (old, found) = self.find(id)?;
+        let (old, pinned) = self.find(id)?;
         let new = self.path_in(parent, name)?;
         let real = self.real_path(&new)?;
-        let steps = steps::hard_link(&self.hard_links, &old, found.facts(), &real);
-        self.gate.pass(thread, steps, || {
+        let accesses = accesses::hard_link(&self.hard_links, &old, pinned.info(), &real);
+        self.enforcer.enforce(thread, accesses, || {
             let (folder, name) = disk::parent(&new)?;
-            Ok(rustix::fs::linkat(CWD, found.handle_path(), folder, name, AtFlags::SYMLINK_FOLLOW)?)
+            Ok(rustix::fs::linkat(
+                CWD,
+                pinned.handle_path(),
+                folder,
+                name,
+                AtFlags::SYMLINK_FOLLOW,
+            )?)
         })?;
-        lock(&self.hard_links).linked(found.identity(), &old, &real);
+        lock(&self.hard_links).linked(pinned.identity(), &old, &real);
         self.expire_attributes(id);
-        self.enter_created(&new, &real, &found.file.metadata()?)
+        self.enter_created(&new, &real, &pinned.file.metadata()?)
     }
 
     pub fn remove(
@@ -74,18 +80,24 @@ impl View {
     ) -> Result<()> {
         let _paths = self.hold_paths();
         let path = self.path_in(parent, name)?;
-        let found = Found::at(&path)?;
-        let real = self.real_path_of(&path, &found)?;
-        let steps =
-            steps::remove(&real, found.facts(), is_folder, self.is_fresh(thread, &path, &found));
-        self.gate.pass(thread, steps, || {
+        let pinned = PinnedFile::at(&path)?;
+        let real = self.real_path_of(&path, &pinned)?;
+        let accesses = accesses::remove(
+            &real,
+            pinned.info(),
+            is_folder,
+            self.is_newly_created(thread, &path, &pinned),
+        );
+        self.enforcer.enforce(thread, accesses, || {
             let (folder, name) = disk::parent(&path)?;
             let flags = if is_folder { AtFlags::REMOVEDIR } else { AtFlags::empty() };
-            self.park_at(&path);
+            self.store_handles_at(&path);
             rustix::fs::unlinkat(folder, name, flags)?;
             let mut nodes = lock(&self.nodes);
-            if let Some((_, node)) = nodes.at(&path).filter(|_| !found.metadata.is_file()) {
-                node.remains = Some(Arc::new(found.file));
+            if let Some((_, node)) = nodes.at(&path)
+                && !pinned.metadata.is_file()
+            {
+                node.deleted_file = Some(Arc::new(pinned.file));
             }
             nodes.unname(&path);
             nodes.try_to_save();
@@ -95,29 +107,39 @@ impl View {
         Ok(())
     }
 
-    pub(super) fn is_fresh(&self, thread: &Thread, path: &Path, found: &Found) -> bool {
-        let fresh = match lock(&self.nodes).at(path) {
-            Some((_, node)) if node.identity == found.identity() => node.fresh.clone(),
+    pub(super) fn is_newly_created(
+        &self,
+        thread: &Thread,
+        path: &Path,
+        pinned: &PinnedFile,
+    ) -> bool {
+        let newly_created = match lock(&self.nodes).at(path) {
+            Some((_, node)) if node.identity == pinned.identity() => node.newly_created.clone(),
             _ => None,
         };
-        fresh.is_some_and(|fresh| fresh.holds_for(thread, &found.metadata))
+        newly_created.is_some_and(|newly_created| newly_created.holds_for(thread, &pinned.metadata))
     }
 
-    /// For a thread that is about to change a node's file.
-    pub(super) fn claim_fresh(&self, thread: &Thread, id: u64) -> Option<Arc<Fresh>> {
-        let fresh = lock(&self.nodes).get(id)?.fresh.clone()?;
-        fresh.claim(thread)
+    /// Called before a thread changes a node's file.
+    pub(super) fn claim_newly_created(
+        &self,
+        thread: &Thread,
+        id: u64,
+    ) -> Option<Arc<NewlyCreated>> {
+        let newly_created = lock(&self.nodes).get(id)?.newly_created.clone()?;
+        newly_created.claim(thread)
     }
 
-    /// What was deleted from outside may have had the same path and the same inode number.
+    /// Gives a created file a new node, since one that was deleted from outside may have had the same path and inode
+    /// number.
     pub(super) fn enter_created(
         &self,
         path: &Path,
         real: &Path,
         metadata: &Metadata,
     ) -> Result<Attributes> {
-        self.gate.spellings.note_made(real);
-        self.park_at(path);
+        self.enforcer.case_folding.note_made(real);
+        self.store_handles_at(path);
         lock(&self.nodes).unname(path);
         self.enter(path, real, metadata, None)
     }
@@ -132,10 +154,10 @@ impl View {
         let _paths = self.hold_paths();
         let path = self.path_in(parent, name)?;
         let real = self.real_path(&path)?;
-        self.gate.pass(thread, [Step::new(operation, &real)], || {
+        self.enforcer.enforce(thread, [Access::new(operation, &real)], || {
             let (folder, name) = disk::parent(&path)?;
             Ok(make(folder, name)?)
         })?;
-        self.enter_created(&path, &real, &Found::at(&path)?.metadata)
+        self.enter_created(&path, &real, &PinnedFile::at(&path)?.metadata)
     }
 }

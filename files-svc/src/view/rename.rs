@@ -1,4 +1,5 @@
-//! Renames. One changes the path that a file is decided by, so it must not escape any rule on that.
+//! Renames. A rename changes the path that a file is decided by, so it must not let the file escape a rule on its old
+//! path.
 
 use std::ffi::OsStr;
 use std::sync::PoisonError;
@@ -9,9 +10,9 @@ use rustix::io::Errno;
 use super::View;
 use crate::callers::Thread;
 use crate::failure::Result;
-use crate::found::Found;
 use crate::nodes::Rename;
-use crate::{disk, lock, steps};
+use crate::pinned_file::PinnedFile;
+use crate::{accesses, disk, lock};
 
 impl View {
     pub fn rename(
@@ -25,9 +26,10 @@ impl View {
             return Err(Errno::INVAL.into());
         }
         let _paths = self.paths.write().unwrap_or_else(PoisonError::into_inner);
-        let (from, to) = (self.path_in(old.0, old.1)?, self.path_in(new.0, new.1)?);
-        let (source, mut target) =
-            (Found::at(&from)?, Found::if_present(&to)?.as_ref().map(Found::facts));
+        let from = self.path_in(old.0, old.1)?;
+        let to = self.path_in(new.0, new.1)?;
+        let source = PinnedFile::at(&from)?;
+        let mut target = PinnedFile::if_present(&to)?.as_ref().map(PinnedFile::info);
         let real_from = self.real_path(&from)?;
         let mut real_to = self.real_path(&to)?;
         // Only the name's case changes, so nothing is replaced.
@@ -38,42 +40,46 @@ impl View {
         let exchange = flags.contains(RenameFlags::EXCHANGE);
         let is_same_file = target.is_some_and(|target| target.identity == source.identity());
 
-        let steps = match target {
+        let accesses = match target {
             None if exchange => return Err(Errno::NOENT.into()),
             Some(_) if flags.contains(RenameFlags::NOREPLACE) => return Err(Errno::EXIST.into()),
             Some(target) if exchange => {
-                let there = steps::rename(&real_from, source.facts(), &real_to, Some(target))?;
-                [there, steps::rename(&real_to, target, &real_from, Some(source.facts()))?].concat()
+                let there = accesses::rename(&real_from, source.info(), &real_to, Some(target))?;
+                [there, accesses::rename(&real_to, target, &real_from, Some(source.info()))?]
+                    .concat()
             }
-            _ if self.is_fresh(thread, &from, &source) => steps::save(&real_from, &real_to, target),
-            _ => steps::rename(&real_from, source.facts(), &real_to, target)?,
+            _ if self.is_newly_created(thread, &from, &source) => {
+                accesses::save(&real_from, &real_to, target)
+            }
+            _ => accesses::rename(&real_from, source.info(), &real_to, target)?,
         };
-        self.gate.pass(thread, steps, || {
-            let ((from_folder, from_name), (to_folder, to_name)) =
-                (disk::parent(&from)?, disk::parent(&to)?);
+        self.enforcer.enforce(thread, accesses, || {
+            let (from_folder, from_name) = disk::parent(&from)?;
+            let (to_folder, to_name) = disk::parent(&to)?;
             if !exchange {
-                self.park_at(&to);
+                self.store_handles_at(&to);
             }
-            let (from, to, source) = (from.clone(), to.clone(), source.identity());
-            self.with_nodes(Rename { from, to, exchange, source }, target.is_some(), || {
+            let rename =
+                Rename { from: from.clone(), to: to.clone(), exchange, source: source.identity() };
+            self.journal_rename(rename, target.is_some(), || {
                 rustix::fs::renameat_with(from_folder, from_name, to_folder, to_name, flags)
             })
         })?;
-        self.gate.spellings.note_renamed(source.facts(), &real_to);
-        if let Some(target) = target.filter(|_| exchange) {
-            self.gate.spellings.note_renamed(target, &real_from);
+        self.enforcer.case_folding.note_renamed(source.info(), &real_to);
+        if exchange && let Some(target) = target {
+            self.enforcer.case_folding.note_renamed(target, &real_from);
         }
         self.expire_real_name(&from, &real_from);
         self.expire_real_name(&to, &real_to);
         if !is_same_file && !exchange {
-            lock(&self.hard_links).renamed(source.facts(), &real_from, &real_to);
+            lock(&self.hard_links).renamed(source.info(), &real_from, &real_to);
         }
         Ok(())
     }
 
     /// Makes a rename on disk and then among the nodes. The journal is told first, so that the next
     /// process can finish it.
-    fn with_nodes(
+    fn journal_rename(
         &self,
         rename: Rename,
         has_target: bool,
@@ -91,9 +97,11 @@ impl View {
         nodes.try_to_save();
         result?;
         // Otherwise a process could delete any file that it may write, by replacing it first.
-        for path in [&rename.from, &rename.to].into_iter().filter(|_| has_target) {
-            if let Some((_, node)) = nodes.at(path) {
-                node.fresh = None;
+        if has_target {
+            for path in [&rename.from, &rename.to] {
+                if let Some((_, node)) = nodes.at(path) {
+                    node.newly_created = None;
+                }
             }
         }
         Ok(())

@@ -14,9 +14,9 @@ use super::View;
 use crate::callers::Thread;
 use crate::disk::Identity;
 use crate::failure::Result;
-use crate::found::{Found, Stamp};
 use crate::lock;
 use crate::nodes::Node;
+use crate::pinned_file::{PinnedFile, Stamp};
 
 impl View {
     pub fn follow_outside_edits(self: &Arc<Self>, notifier: Notifier) -> std::io::Result<()> {
@@ -50,13 +50,14 @@ impl View {
 
     /// `sendfile` and `splice` stop at the cached size even when it has expired. So an open of a file
     /// that has grown is answered with ESTALE, on which the kernel looks it up afresh. It retries once.
-    pub(super) fn check_size(&self, thread: &Thread, id: u64, found: &Found) -> Result<()> {
-        let metadata = &found.metadata;
-        let is_smaller = |node: &mut Node| node.veil.is_none() && node.known_size < metadata.len();
+    pub(super) fn check_size(&self, thread: &Thread, id: u64, pinned: &PinnedFile) -> Result<()> {
+        let metadata = &pinned.metadata;
+        let is_smaller =
+            |node: &mut Node| node.lookup_denial.is_none() && node.known_size < metadata.len();
         let has_grown = lock(&self.nodes).get(id).is_some_and(is_smaller);
         let is_retry = thread.is_retrying.swap(false, Ordering::Relaxed);
         if has_grown && !is_retry {
-            self.note_change(id, &found.file, Stamp::of(metadata));
+            self.note_change(id, &pinned.file, Stamp::of(metadata));
             return Err(Errno::STALE.into());
         }
         Ok(())
@@ -85,10 +86,11 @@ impl View {
         }
     }
 
-    /// For an open. Returns whether the kernel's pages can stay. A stale size would cut a read short.
+    /// Called at an open. Returns whether the kernel's cached pages can stay. It also expires a stale size, which would
+    /// cut a read short.
     pub(super) fn check_cache(&self, id: u64, file: &File, stamp: Stamp) -> bool {
         self.note_change(id, file, stamp);
-        let settled = Some(stamp).filter(|stamp| stamp.is_settled());
+        let settled = stamp.is_settled().then_some(stamp);
         let cached =
             lock(&self.nodes).get(id).and_then(|node| std::mem::replace(&mut node.cached, settled));
         cached == Some(stamp)
@@ -103,7 +105,8 @@ impl View {
         }
     }
 
-    /// For a name that was removed or replaced under another spelling, of which the kernel knows nothing.
+    /// Expires the real name of a file that was removed or replaced under a case variant, since the kernel does not
+    /// know that they are one file.
     pub(super) fn expire_real_name(&self, typed: &Path, real: &Path) {
         if typed.as_os_str() != real.as_os_str() {
             let gone = lock(&self.nodes).at_and_below(real);
@@ -137,12 +140,12 @@ impl View {
         };
         // The kernel keeps nothing about a name that it found absent.
         let Some(((id, identity), path)) = known else { return };
-        let found = Found::at(&path).ok().filter(|found| found.identity() == identity);
+        let pinned = PinnedFile::at(&path).ok().filter(|pinned| pinned.identity() == identity);
         drop(paths);
-        let mode = found.as_ref().map_or(0, |found| found.metadata.mode());
-        self.park(lock(&self.nodes).get(id), |handle| !handle.is_allowed_by(mode));
-        match found {
-            Some(found) => self.note_change(id, &found.file, Stamp::of(&found.metadata)),
+        let mode = pinned.as_ref().map_or(0, |pinned| pinned.metadata.mode());
+        self.store_handles(lock(&self.nodes).get(id), |handle| !handle.is_allowed_by(mode));
+        match pinned {
+            Some(pinned) => self.note_change(id, &pinned.file, Stamp::of(&pinned.metadata)),
             // Their attributes now give ESTALE, on which the kernel looks the path up afresh. Expiring
             // the name would wait, past SIGKILL, for a folder's lock whose holder waits for this service.
             None => {

@@ -1,4 +1,4 @@
-//! Keeps descriptors open after this process, by leaving them unread in a socket that the launcher holds.
+//! Keeps descriptors open across a restart, by leaving them unread in a socket that the launcher holds.
 //!
 //! They travel as one message: the FUSE device, then the handles that no path could bring back. A
 //! change sends a new message before it discards the old, so the first in the socket is always whole,
@@ -21,31 +21,31 @@ use crate::handles::Handle;
 /// The kernel's limit for one message.
 const MAX_DESCRIPTORS: usize = 253;
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
-/// The number that the device goes by. No handle has it.
+/// The number under which the FUSE device is stored. No handle has it.
 pub(crate) const DEVICE: u64 = 0;
 
-pub(crate) struct Parking {
+pub(crate) struct FdStore {
     /// The ends of a `SOCK_SEQPACKET` pair.
-    entrance: OwnedFd,
-    exit: OwnedFd,
+    sender: OwnedFd,
+    receiver: OwnedFd,
     /// Until it is set, the socket stays as the last process left it.
     device: Option<OwnedFd>,
     handles: BTreeMap<u64, Arc<Handle>>,
 }
 
-impl Parking {
-    pub fn new(entrance: OwnedFd, exit: OwnedFd) -> Self {
-        Self { entrance, exit, device: None, handles: BTreeMap::new() }
+impl FdStore {
+    pub fn new(sender: OwnedFd, receiver: OwnedFd) -> Self {
+        Self { sender, receiver, device: None, handles: BTreeMap::new() }
     }
 
-    /// Copies of what is parked, by number.
+    /// Copies of the stored descriptors, by number.
     pub fn contents(&self) -> io::Result<HashMap<u64, OwnedFd>> {
         let mut numbers = [[0; size_of::<u64>()]; MAX_DESCRIPTORS];
         let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let flags = RecvFlags::PEEK | RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
         let buffer = IoSliceMut::new(numbers.as_flattened_mut());
-        match recvmsg(&self.exit, &mut [buffer], &mut control, flags) {
+        match recvmsg(&self.receiver, &mut [buffer], &mut control, flags) {
             Ok(_) | Err(Errno::AGAIN) => {}
             Err(errno) => return Err(errno.into()),
         }
@@ -56,13 +56,13 @@ impl Parking {
         Ok(numbers.into_iter().map(u64::from_le_bytes).zip(descriptors.flatten()).collect())
     }
 
-    /// Lets go of what the last process left, but for the handles that have been added again.
+    /// Closes what the last process stored, except for the handles that have been added again.
     pub fn set_device(&mut self, device: OwnedFd) {
         self.device = Some(device);
         self.update();
     }
 
-    /// Those for which there is no room are left out.
+    /// Handles for which there is no room are left out.
     pub fn add<'a>(&mut self, handles: impl IntoIterator<Item = &'a Arc<Handle>>) {
         let before = self.handles.len();
         for handle in handles {
@@ -83,13 +83,13 @@ impl Parking {
 
     fn update(&self) {
         let Some(device) = &self.device else { return };
-        // The old message goes even so, or a closed file would keep its lock.
+        // The old message is discarded even if sending fails, or a closed file would keep its lock.
         let sent = self.send(device).unwrap_or_else(|error| {
             tracing::warn!(%error, "some open files would not survive a restart");
             0
         });
-        while ioctl_fionread(&self.exit).is_ok_and(|queued| queued > sent as u64)
-            && recv(&self.exit, &mut [0; 1], RecvFlags::DONTWAIT).is_ok()
+        while ioctl_fionread(&self.receiver).is_ok_and(|queued| queued > sent as u64)
+            && recv(&self.receiver, &mut [0; 1], RecvFlags::DONTWAIT).is_ok()
         {}
     }
 
@@ -105,7 +105,7 @@ impl Parking {
             return Err(Errno::NOBUFS);
         }
         let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-        sendmsg(&self.entrance, &[IoSlice::new(numbers.as_flattened())], &mut control, flags)
+        sendmsg(&self.sender, &[IoSlice::new(numbers.as_flattened())], &mut control, flags)
     }
 }
 
@@ -119,21 +119,21 @@ mod tests {
 
     #[test]
     fn what_is_parked_can_be_taken_any_number_of_times_until_it_is_removed() {
-        let (entrance, exit) = packet_pair().unwrap();
-        let next = Parking::new(entrance.try_clone().unwrap(), exit.try_clone().unwrap());
+        let (sender, receiver) = packet_pair().unwrap();
+        let next = FdStore::new(sender.try_clone().unwrap(), receiver.try_clone().unwrap());
         let numbers = || Vec::from_iter(BTreeMap::from_iter(next.contents().unwrap()).into_keys());
         let file = || File::open("/dev/null").unwrap();
         let opening = Opening { node: 2, access: 0, birth: None };
         assert!(numbers().is_empty());
 
-        let mut parking = Parking::new(entrance, exit);
-        parking.set_device(file().into());
-        parking.add(&Vec::from_iter(
+        let mut fd_store = FdStore::new(sender, receiver);
+        fd_store.set_device(file().into());
+        fd_store.add(&Vec::from_iter(
             (1..300).map(|number| Handle::new(number, file(), opening, None, None)),
         ));
         assert_eq!(numbers(), Vec::from_iter(0..253));
-        (2..300).for_each(|number| parking.remove(number));
-        drop(parking);
+        (2..300).for_each(|number| fd_store.remove(number));
+        drop(fd_store);
         assert_eq!([numbers(), numbers()], [[DEVICE, 1]; 2]);
     }
 }

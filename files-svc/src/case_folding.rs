@@ -15,28 +15,28 @@ use std::time::{Duration, Instant};
 use bulkhead_checkpoint::proto::FileOperation as Operation;
 use rustix::io::Errno;
 
-use crate::disk::{self, Facts};
+use crate::disk::{self, FileInfo};
+use crate::enforcer::Access;
 use crate::failure::Result;
-use crate::gate::Step;
 use crate::lock;
 
 const MAX_LISTINGS: usize = 64;
 /// As long as the view's kernel keeps a lookup. A folder's times cannot be used instead, as these volumes keep them badly.
 const LISTING_TIME: Duration = Duration::from_secs(1);
 
-pub(crate) struct Spellings {
+pub(crate) struct CaseFolding {
     pub folders: folders::Folders,
     listings: Mutex<HashMap<PathBuf, (Instant, HashSet<OsString>)>>,
 }
 
-impl Spellings {
+impl CaseFolding {
     pub fn new(roots: Vec<PathBuf>) -> Self {
         Self { folders: folders::Folders::new(roots), listings: Mutex::default() }
     }
 
-    /// The path as its folders list it, or `None` if they all mind case. An absent name stays as it was typed.
+    /// The path as its folders list it, or `None` if all of them are case-sensitive. An absent name stays as typed.
     ///
-    /// Once they are known to mind case, this makes no system call.
+    /// Once the folders are known to be case-sensitive, this makes no system call.
     #[cfg(target_os = "linux")]
     pub fn real_path(&self, typed: &Path) -> Result<Option<PathBuf>> {
         let Some((root, rest)) = self.folders.split(typed) else { return Ok(None) };
@@ -63,7 +63,7 @@ impl Spellings {
         }
         let folder = disk::open(path, disk::SEARCH)?;
         let identity =
-            |name: &OsStr| disk::stat_in(&folder, name).map(|it| Facts::of(&it).identity);
+            |name: &OsStr| disk::stat_in(&folder, name).map(|it| FileInfo::of(&it).identity);
         let file = match identity(name) {
             Err(Errno::NOENT) => return Ok(name.into()),
             other => other?,
@@ -90,7 +90,7 @@ impl Spellings {
     }
 
     /// For a rename, after which `to` may be another folder and a name may have other capitals.
-    pub fn note_renamed(&self, source: Facts, to: &Path) {
+    pub fn note_renamed(&self, source: FileInfo, to: &Path) {
         lock(&self.listings)
             .retain(|folder, _| !folder.starts_with(to) && Some(folder.as_path()) != to.parent());
         if source.kind().is_dir() {
@@ -98,23 +98,24 @@ impl Spellings {
         }
     }
 
-    /// The step's other spellings, and then the step. Its path must have been through [`Self::real_path`], or
-    /// each of its names through [`folders::Folders::folds`].
-    pub fn with_others(&self, step: Step) -> Vec<Step> {
-        let folds = step.path.parent().is_some_and(|folder| self.folders.is_known_to_fold(folder));
-        let root = folds.then(|| self.folders.split(&step.path)).flatten();
+    /// Returns the access's case variants, and then the access itself. Its path must have been through
+    /// [`Self::real_path`], or each of its names through [`folders::Folders::folds`].
+    pub fn with_variants(&self, access: Access) -> Vec<Access> {
+        let folds =
+            access.path.parent().is_some_and(|folder| self.folders.is_known_to_fold(folder));
+        let root = if folds { self.folders.split(&access.path) } else { None };
         let others =
-            root.map(|(root, rest)| other_spellings(&step, root, rest)).unwrap_or_default();
+            root.map(|(root, rest)| case_variants(&access, root, rest)).unwrap_or_default();
         let respelled =
-            |path| Step { path, respelled: true, quiet: true, ending: None, ..step.clone() };
-        let mut steps: Vec<_> = others.into_iter().map(respelled).collect();
-        steps.push(step);
-        steps
+            |path| Access { path, respelled: true, quiet: true, ending: None, ..access.clone() };
+        let mut accesses: Vec<_> = others.into_iter().map(respelled).collect();
+        accesses.push(access);
+        accesses
     }
 }
 
-/// Of several hard links, the one that differs only in case. Some volumes give each spelling an inode number of
-/// its own, and then only the likeness of the names is left to go by.
+/// Picks the listed name that `name` leads to. Among hard links it prefers the one that differs only in case. Some
+/// volumes give each case variant its own inode number, and then only the names can be compared.
 fn choose<'a>(
     names: &'a HashSet<OsString>,
     name: &OsStr,
@@ -126,14 +127,17 @@ fn choose<'a>(
     let low = lower(name);
     let alike: Vec<_> = names.iter().filter(|known| lower(known) == low).collect();
     let same_file = alike.iter().copied().chain(names).find(|known| leads_there(known));
-    same_file.or(alike.first().copied().filter(|_| alike.len() == 1))
+    match alike.as_slice() {
+        [only] => same_file.or(Some(*only)),
+        _ => same_file,
+    }
 }
 
-fn other_spellings(step: &Step, root: &Path, rest: &Path) -> BTreeSet<PathBuf> {
+fn case_variants(access: &Access, root: &Path, rest: &Path) -> BTreeSet<PathBuf> {
     let name = rest.file_name().map(lower).unwrap_or_default();
-    let capitals = match step.operation {
+    let capitals = match access.operation {
         // No rule stops this, under any name.
-        Operation::RemoveFile if step.fresh => return BTreeSet::new(),
+        Operation::RemoveFile if access.newly_created => return BTreeSet::new(),
         Operation::CreateDir
         | Operation::RemoveDir
         | Operation::RemoveFile
@@ -154,13 +158,15 @@ fn other_spellings(step: &Step, root: &Path, rest: &Path) -> BTreeSet<PathBuf> {
     let mut others: BTreeSet<_> = (0..rest.iter().count()).map(lowered_from).collect();
     for (start, end) in capitals.into_iter().filter_map(|count| name.split_at_checked(count)) {
         let raised = [&start.to_uppercase(), end].concat();
-        others.extend([lowered_from(0).with_file_name(&raised), step.path.with_file_name(&raised)]);
+        others
+            .extend([lowered_from(0).with_file_name(&raised), access.path.with_file_name(&raised)]);
     }
-    others.remove(&step.path);
+    others.remove(&access.path);
     others
 }
 
-/// By way of upper case, which takes the long s for an s, as the volume does. FAT also drops the dots that end a name.
+/// Lowers a name through upper case, which turns the long s into an s, as the volume does. Trailing dots are dropped,
+/// as FAT drops them.
 fn lower(name: &OsStr) -> String {
     let name = name.to_string_lossy();
     let trimmed = name.trim_end_matches('.');
@@ -190,8 +196,8 @@ mod tests {
     #[test]
     fn a_change_is_decided_in_the_usual_capitals_and_a_read_in_lower_case() {
         let others = |operation, rest: &str| -> Vec<_> {
-            let step = Step::new(operation, Path::new("/P").join(rest));
-            let paths = other_spellings(&step, "/P".as_ref(), rest.as_ref());
+            let access = Access::new(operation, Path::new("/P").join(rest));
+            let paths = case_variants(&access, "/P".as_ref(), rest.as_ref());
             paths.into_iter().map(|path| path.to_str().unwrap().to_owned()).collect()
         };
         assert_eq!(

@@ -1,4 +1,4 @@
-//! What the config settles before the policy is asked: floors, then direct grants. Touches no file.
+//! What the config decides before the policy is asked: hard denies, then direct grants. Touches no file.
 
 use std::path::Path;
 
@@ -7,22 +7,24 @@ use bulkhead_checkpoint::proto::{FileOperation as Operation, Floor};
 use bulkhead_checkpoint::text;
 
 #[derive(Debug, PartialEq)]
-pub(crate) enum Standing {
+pub(crate) enum AclResult {
     /// No decision is needed.
     Granted,
+    /// The policy decides.
     Governed,
+    /// A hard deny, which no permit overrides.
     Refused(Floor),
     /// Refused only because nothing grants or governs the path.
     Outside(Floor),
 }
 
-pub(crate) struct Reach {
+pub(crate) struct StaticAcl {
     pub callers: Vec<Caller>,
     pub protected: Vec<Protected>,
 }
 
-impl Reach {
-    pub fn standing(&self, caller: &str, path: &Path, operation: Operation) -> Standing {
+impl StaticAcl {
+    pub fn check(&self, caller: &str, path: &Path, operation: Operation) -> AclResult {
         let Some(caller) = self.callers.iter().find(|known| known.name == caller) else {
             return refused("is asked for by a caller that has no view", false);
         };
@@ -57,11 +59,11 @@ impl Reach {
             return refused("is, or leads to, a path in the `deny` list of box.toml", ask_policy);
         }
         if granted || leads_to_a_grant || passes_through && leads_to(path, &caller.governed) {
-            Standing::Granted
+            AclResult::Granted
         } else if governed {
-            Standing::Governed
+            AclResult::Governed
         } else {
-            Standing::Outside(floor("is not granted for this in box.toml", false))
+            AclResult::Outside(hard_deny("is not granted for this in box.toml", false))
         }
     }
 }
@@ -90,11 +92,11 @@ fn only_reads(operation: Operation) -> bool {
     matches!(operation, ChangeDir | Enumerate | Exec | ReadContent | ReadLink | ReadMetadata)
 }
 
-fn refused(reason: &str, ask_policy: bool) -> Standing {
-    Standing::Refused(floor(reason, ask_policy))
+fn refused(reason: &str, ask_policy: bool) -> AclResult {
+    AclResult::Refused(hard_deny(reason, ask_policy))
 }
 
-fn floor(reason: &str, ask_policy: bool) -> Floor {
+fn hard_deny(reason: &str, ask_policy: bool) -> Floor {
     Floor { gate: "reach-floor".into(), reason: reason.into(), before_policy: !ask_policy }
 }
 
@@ -110,7 +112,7 @@ fn leads_to(path: &Path, places: &[Vec<u8>]) -> bool {
     places.iter().any(|place| is_within(place, bytes(path)))
 }
 
-/// `Path::starts_with`, which is slow. Most paths that fail it end in another name, and are told by their bytes.
+/// A faster `Path::starts_with`. Most paths outside the tree lack its last name, which a byte comparison shows.
 fn is_within(path: &[u8], tree: &[u8]) -> bool {
     let last_name = tree.rsplit(|byte| *byte == b'/').find(|name| !matches!(name, [] | [b'.']));
     last_name.is_none_or(|name| path.split(|byte| *byte == b'/').any(|own| own == name))
@@ -125,7 +127,7 @@ fn bytes(path: &Path) -> &[u8] {
 mod tests {
     use super::*;
 
-    fn reach() -> Reach {
+    fn static_acl() -> StaticAcl {
         let grant = |path: &str| Grant { path: path.into(), ..Grant::default() };
         let agent = Caller {
             name: "agent".into(),
@@ -143,14 +145,14 @@ mod tests {
             unless_granted: false,
             read_only: vec!["/h/x/state/trust/cert.pem".into()],
         };
-        Reach { callers: vec![agent], protected: vec![state] }
+        StaticAcl { callers: vec![agent], protected: vec![state] }
     }
 
     fn letter(path: &str, operation: Operation) -> char {
-        match reach().standing("agent", Path::new(path), operation) {
-            Standing::Granted => 'G',
-            Standing::Governed => 'P',
-            Standing::Refused(_) | Standing::Outside(_) => 'R',
+        match static_acl().check("agent", Path::new(path), operation) {
+            AclResult::Granted => 'G',
+            AclResult::Governed => 'P',
+            AclResult::Refused(_) | AclResult::Outside(_) => 'R',
         }
     }
 
@@ -185,7 +187,7 @@ mod tests {
 
     #[test]
     fn a_caller_that_the_setup_does_not_name_reaches_nothing() {
-        let standing = reach().standing("tool.x", Path::new("/h/docs/a"), Operation::ReadMetadata);
-        assert!(matches!(standing, Standing::Refused(floor) if floor.before_policy));
+        let result = static_acl().check("tool.x", Path::new("/h/docs/a"), Operation::ReadMetadata);
+        assert!(matches!(result, AclResult::Refused(hard_deny) if hard_deny.before_policy));
     }
 }

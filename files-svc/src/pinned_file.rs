@@ -1,5 +1,5 @@
-//! A real file as the view holds it. One that was decided on is then used through its descriptor, so a
-//! swap in between changes nothing.
+//! A real file, pinned by a descriptor. Once a call is decided, its effect goes through that descriptor, so replacing
+//! the path in between cannot redirect it.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{File, Metadata};
@@ -15,7 +15,7 @@ use rustix::fs::{AtFlags, FileType, Mode, OFlags, RawDir, SeekFrom, seek, statat
 use rustix::io::Errno;
 use rustix::path::DecInt;
 
-use crate::disk::{Facts, Identity, open};
+use crate::disk::{FileInfo, Identity, open};
 use crate::failure::Result;
 
 /// The coarsest timestamps in use. Two edits this close together may leave the same stamp.
@@ -24,7 +24,7 @@ const TIMESTAMP_GRAIN: Duration = Duration::from_secs(2);
 const LISTING_BYTES: usize = 4096;
 
 /// A file, held but not opened for reading or writing.
-pub(crate) struct Found {
+pub(crate) struct PinnedFile {
     pub file: File,
     pub metadata: Metadata,
 }
@@ -45,8 +45,8 @@ pub(crate) struct Entry {
     pub next: u64,
 }
 
-impl Found {
-    /// A link in the last place is itself what is found.
+impl PinnedFile {
+    /// Does not follow a symbolic link in the last component.
     pub fn at(path: &Path) -> Result<Self> {
         Self::of(open(path, OFlags::PATH | OFlags::NOFOLLOW)?.into())
     }
@@ -85,8 +85,8 @@ impl Found {
         .into())
     }
 
-    pub fn facts(&self) -> Facts {
-        Facts { identity: self.identity(), names: self.metadata.nlink() }
+    pub fn info(&self) -> FileInfo {
+        FileInfo { identity: self.identity(), link_count: self.metadata.nlink() }
     }
 }
 
@@ -138,7 +138,8 @@ pub(crate) fn list(
             },
             kind => kind,
         };
-        let (inode, next) = (entry.ino(), entry.next_entry_cookie());
+        let inode = entry.ino();
+        let next = entry.next_entry_cookie();
         if visit(Entry { name: name.into(), kind, inode, next }) {
             break;
         }

@@ -1,4 +1,5 @@
-//! A file that a program has just created, which it may delete or rename as if it were only writing.
+//! A file that a program has just created, which it may delete or rename as if it were only writing. The manual and the
+//! proto call such a file "fresh".
 //!
 //! That is safe while the file holds nothing but what its creator's caller put there. An agent could
 //! otherwise make an empty `.env`, wait for the operator to fill it, and rename it to read it.
@@ -13,22 +14,21 @@ use crate::lock;
 /// A size and a time of last change.
 type Content = (u64, i64, i64);
 
-pub(crate) struct Fresh {
+pub(crate) struct NewlyCreated {
     process: u64,
     /// A shell becomes its last command, which must not inherit the files that the shell has made.
     program: Option<Program>,
     caller: Arc<str>,
-    /// As the caller's last change left it. `None` once anyone else has changed it.
+    /// The state after the caller's last change, or `None` once anyone else has changed the file.
     content: Mutex<Option<Content>>,
 }
 
-impl Fresh {
+impl NewlyCreated {
     pub fn new(creator: &Thread, metadata: &Metadata) -> Arc<Self> {
-        let (process, caller) = (creator.process, Arc::clone(&creator.origin.caller));
         Arc::new(Self {
-            process,
+            process: creator.process,
             program: creator.program(),
-            caller,
+            caller: Arc::clone(&creator.origin.caller),
             content: Mutex::new(Some(content(metadata))),
         })
     }
@@ -40,7 +40,7 @@ impl Fresh {
             && self.program == thread.program()
     }
 
-    /// For a thread that is about to change the file. Another caller ends its freshness.
+    /// Called before a thread changes the file. If the thread has another caller, the file stops counting as new.
     pub fn claim(self: &Arc<Self>, thread: &Thread) -> Option<Arc<Self>> {
         if self.caller != thread.origin.caller {
             *lock(&self.content) = None;
@@ -49,14 +49,14 @@ impl Fresh {
         Some(Arc::clone(self))
     }
 
-    /// Makes a change that does not end a claimed file's freshness.
+    /// Runs `change`, after which a claimed file still counts as new.
     pub fn change<T>(claimed: Option<&Arc<Self>>, file: &File, change: impl FnOnce() -> T) -> T {
-        let Some(fresh) = claimed else { return change() };
+        let Some(newly_created) = claimed else { return change() };
         let now = || file.metadata().ok().as_ref().map(content);
-        let mut expected = lock(&fresh.content);
+        let mut expected = lock(&newly_created.content);
         let untouched = expected.is_some() && *expected == now();
         let result = change();
-        *expected = untouched.then(now).flatten();
+        *expected = if untouched { now() } else { None };
         result
     }
 }

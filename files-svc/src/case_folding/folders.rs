@@ -1,5 +1,5 @@
-//! Finds out which folders ignore case. No system call says so for every filesystem, so each folder is tried once,
-//! with one of its names in other capitals. All that lies below such a folder is taken to be like it.
+//! Finds out which folders ignore case. No system call says so for every filesystem, so each folder is probed once, by
+//! looking up one of its names in another case. Everything below a folder that ignores case is assumed to do so too.
 
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
@@ -10,35 +10,35 @@ use std::sync::{Mutex, PoisonError, RwLock, RwLockReadGuard};
 
 use rustix::io::Errno;
 
-use crate::disk::{self, Facts, Identity};
+use crate::disk::{self, FileInfo, Identity};
 use crate::failure::{Failure, Result};
 use crate::lock;
 
-/// Beyond this many, folders are tried afresh.
-const MAX_TRIED: usize = 16_384;
-/// Beyond this many separate trees that ignore case, every root is taken to.
+/// Beyond this many, folders are probed afresh.
+const MAX_PROBED: usize = 16_384;
+/// Beyond this many separate trees that ignore case, every root is assumed to ignore it.
 const MAX_FOLDING: usize = 256;
 
 pub(crate) struct Folders {
     roots: Vec<PathBuf>,
     known: Mutex<Known>,
-    /// Held for writing by a trial. A name that went away in the middle would make its folder seem to mind case.
+    /// Held for writing by a probe. A name that was removed during a probe would make its folder seem case-sensitive.
     removals: RwLock<()>,
 }
 
 #[derive(Default)]
 struct Known {
-    tried: HashMap<OsString, (Identity, Case)>,
-    /// The top of each tree that ignores case. None is forgotten, so a step can rely on an earlier trial.
+    probed: HashMap<OsString, (Identity, Case)>,
+    /// The top of each tree that ignores case. None is forgotten, so an access can rely on an earlier probe.
     folding: Vec<PathBuf>,
-    /// The roots and mount points that had no name to try. They count as folding until they have one.
-    doubtful: Vec<PathBuf>,
+    /// The roots and mount points that had no name to probe. They count as ignoring case until they have one.
+    undetermined: Vec<PathBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Case {
-    Minded,
-    Ignored,
+    Sensitive,
+    Insensitive,
     /// The folder has no name with a letter from A to Z, or cannot be listed.
     Unknown,
 }
@@ -55,10 +55,10 @@ impl Folders {
         self.roots.iter().find_map(|root| Some((root.as_path(), path.strip_prefix(root).ok()?)))
     }
 
-    /// Whether `name` may be another spelling in this folder. The folders above it must have been asked about first.
+    /// Whether `name` may be a case variant in this folder. The folders above it must have been asked about first.
     pub fn folds(&self, folder: &Path, name: &OsStr) -> Result<bool> {
         let known = lock(&self.known);
-        let is_settled = match known.tried.get(folder.as_os_str()) {
+        let is_settled = match known.probed.get(folder.as_os_str()) {
             Some((_, Case::Unknown)) => in_other_case(name).is_none(),
             Some(_) => true,
             None => known.folding.iter().any(|top| folder.starts_with(top)),
@@ -72,44 +72,48 @@ impl Folders {
 
     pub fn is_known_to_fold(&self, folder: &Path) -> bool {
         let known = lock(&self.known);
-        known.folding.iter().chain(&known.doubtful).any(|top| folder.starts_with(top))
+        known.folding.iter().chain(&known.undetermined).any(|top| folder.starts_with(top))
     }
 
     /// Drops what was learned of an earlier folder at this path.
-    pub fn meet(&self, folder: &Path, identity: Identity) {
-        let tried = &mut lock(&self.known).tried;
-        if tried.get(folder.as_os_str()).is_some_and(|(earlier, _)| *earlier != identity) {
-            tried.remove(folder.as_os_str());
+    pub fn note_identity(&self, folder: &Path, identity: Identity) {
+        let probed = &mut lock(&self.known).probed;
+        if probed.get(folder.as_os_str()).is_some_and(|(earlier, _)| *earlier != identity) {
+            probed.remove(folder.as_os_str());
         }
     }
 
-    /// The folders at and below `top` are tried again. So are those whose names only start with its name.
+    /// The folders at and below `top` are probed again. So are those whose names only start with its name.
     pub fn forget(&self, top: &Path) {
         let top = top.as_os_str().as_bytes();
-        lock(&self.known).tried.retain(|folder, _| !folder.as_bytes().starts_with(top));
+        lock(&self.known).probed.retain(|folder, _| !folder.as_bytes().starts_with(top));
     }
 
     /// To be held while a name is removed. A rename needs none, as nothing else runs beside it.
-    pub fn hold_trials(&self) -> RwLockReadGuard<'_, ()> {
+    pub fn hold_probes(&self) -> RwLockReadGuard<'_, ()> {
         self.removals.read().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn learn(&self, path: &Path, name: &OsStr) -> Result<()> {
-        let _alone = self.removals.write().unwrap_or_else(PoisonError::into_inner);
+        let _exclusive = self.removals.write().unwrap_or_else(PoisonError::into_inner);
         let folder = disk::open(path, disk::SEARCH)?;
-        let identity = Facts::of(&rustix::fs::fstat(&folder)?).identity;
-        let case = try_folder(path, &folder, name)?;
-        let is_doubtful = case == Case::Unknown && self.starts_a_volume(path, identity)?;
+        let identity = FileInfo::of(&rustix::fs::fstat(&folder)?).identity;
+        let case = probe_folder(path, &folder, name)?;
+        let is_undetermined = case == Case::Unknown && self.starts_a_volume(path, identity)?;
 
         let mut known = lock(&self.known);
-        if known.tried.len() >= MAX_TRIED {
-            known.tried.clear();
+        if known.probed.len() >= MAX_PROBED {
+            known.probed.clear();
         }
-        known.tried.insert(path.into(), (identity, case));
-        known.doubtful.retain(|top| top != path);
-        known.doubtful.extend(is_doubtful.then(|| path.into()));
-        known.folding.extend((case == Case::Ignored).then(|| path.into()));
-        if known.folding.len() + known.doubtful.len() > MAX_FOLDING + self.roots.len() {
+        known.probed.insert(path.into(), (identity, case));
+        known.undetermined.retain(|top| top != path);
+        if is_undetermined {
+            known.undetermined.push(path.into());
+        }
+        if case == Case::Insensitive {
+            known.folding.push(path.into());
+        }
+        if known.folding.len() + known.undetermined.len() > MAX_FOLDING + self.roots.len() {
             *known = Known { folding: self.roots.clone(), ..Known::default() };
         }
         Ok(())
@@ -120,27 +124,27 @@ impl Folders {
         let above = path.parent().filter(|above| self.split(above).is_some());
         let Some(above) = above else { return Ok(true) };
         let above = rustix::fs::fstat(disk::open(above, disk::SEARCH)?)?;
-        Ok(Facts::of(&above).identity.device != identity.device)
+        Ok(FileInfo::of(&above).identity.device != identity.device)
     }
 }
 
-/// The name in hand usually settles it, with no listing.
-fn try_folder(path: &Path, folder: &OwnedFd, name: &OsStr) -> Result<Case> {
+/// Probes with `name` first, which usually avoids listing the folder.
+fn probe_folder(path: &Path, folder: &OwnedFd, name: &OsStr) -> Result<Case> {
     let has = |name: &OsStr| match disk::stat_in(folder, name) {
         Err(Errno::NOENT) => Ok(false),
         other => other.map(|_| true),
     };
-    let try_name = |name: &OsStr| -> Result<Case> {
+    let probe_name = |name: &OsStr| -> Result<Case> {
         let Some(other) = in_other_case(name) else { return Ok(Case::Unknown) };
         Ok(match (has(name)?, has(&other)?) {
-            (true, true) => Case::Ignored,
+            (true, true) => Case::Insensitive,
             // The host may have removed it in between.
-            (true, false) if has(name)? => Case::Minded,
+            (true, false) if has(name)? => Case::Sensitive,
             _ => Case::Unknown,
         })
     };
-    let first = try_name(name)?;
-    if first == Case::Minded {
+    let first = probe_name(name)?;
+    if first == Case::Sensitive {
         return Ok(first);
     }
     let entries = match disk::children(path) {
@@ -149,10 +153,12 @@ fn try_folder(path: &Path, folder: &OwnedFd, name: &OsStr) -> Result<Case> {
     };
     let is_listed = |name: OsString| entries.iter().any(|(listed, _)| *listed == name);
     for (name, _) in &entries {
-        match try_name(name)? {
+        match probe_name(name)? {
             Case::Unknown => {}
             // These are two files, or two hard links.
-            Case::Ignored if in_other_case(name).is_some_and(is_listed) => return Ok(Case::Minded),
+            Case::Insensitive if in_other_case(name).is_some_and(is_listed) => {
+                return Ok(Case::Sensitive);
+            }
             case => return Ok(case),
         }
     }

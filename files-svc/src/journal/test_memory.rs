@@ -7,7 +7,7 @@ use super::{Memory, WORD};
 use crate::lock;
 
 #[derive(Clone, Default)]
-pub(crate) struct Tape(Arc<Mutex<State>>);
+pub(crate) struct TestMemory(Arc<Mutex<State>>);
 
 #[derive(Default)]
 struct State {
@@ -16,7 +16,7 @@ struct State {
     allowance: Option<usize>,
 }
 
-impl Tape {
+impl TestMemory {
     pub fn cut_after(&self, allowance: Option<usize>) {
         lock(&self.0).allowance = allowance;
     }
@@ -38,13 +38,14 @@ impl State {
     }
 }
 
-impl Memory for Tape {
+impl Memory for TestMemory {
     fn read(&self) -> io::Result<Vec<u8>> {
         Ok(lock(&self.0).bytes.clone())
     }
 
     fn write(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
-        let (mut state, offset) = (lock(&self.0), offset as usize);
+        let mut state = lock(&self.0);
+        let offset = offset as usize;
         let granted = state.spend(bytes.len());
         // The kernel stops a write only between pages, so never within the first word.
         if offset + granted >= WORD && granted > 0 {

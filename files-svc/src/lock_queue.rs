@@ -24,9 +24,9 @@ const MAX_WAITERS: usize = 4096;
 const MAX_CHAIN: usize = 10;
 
 /// Each message has a process waiting for it, which bounds the queue.
-pub(crate) struct Locks(Sender<Message>);
+pub(crate) struct LockQueue(Sender<Message>);
 
-pub(crate) enum Wanted {
+pub(crate) enum LockRequest {
     Flock(Arc<Handle>, LockKind),
     Fcntl(Lock),
 }
@@ -36,7 +36,7 @@ enum Message {
     Interrupt(RequestId),
 }
 
-struct Queue {
+struct LockThread {
     view: Arc<View>,
     waiters: Vec<Waiter>,
     retry_at: Instant,
@@ -44,21 +44,21 @@ struct Queue {
 
 struct Waiter {
     request: RequestId,
-    wanted: Wanted,
+    wanted: LockRequest,
     /// Absent for a caller that waits.
     give_up_at: Option<Instant>,
     reply: ReplyEmpty,
 }
 
-impl Locks {
+impl LockQueue {
     pub fn start(view: Arc<View>) -> io::Result<Self> {
         let (sender, messages) = mpsc::channel();
-        let queue = Queue { view, waiters: Vec::new(), retry_at: Instant::now() };
+        let queue = LockThread { view, waiters: Vec::new(), retry_at: Instant::now() };
         std::thread::Builder::new().name("locks".into()).spawn(move || queue.run(&messages))?;
         Ok(Self(sender))
     }
 
-    pub fn take(&self, request: RequestId, wanted: Wanted, wait: bool, reply: ReplyEmpty) {
+    pub fn take(&self, request: RequestId, wanted: LockRequest, wait: bool, reply: ReplyEmpty) {
         let give_up_at = (!wait).then(|| Instant::now() + CLOSING_TIME);
         // A reply that is dropped gives EIO.
         let _ = self.0.send(Message::Take(Waiter { request, wanted, give_up_at, reply }));
@@ -70,7 +70,7 @@ impl Locks {
     }
 }
 
-impl Queue {
+impl LockThread {
     fn run(mut self, messages: &Receiver<Message>) {
         loop {
             let message = if self.waiters.is_empty() {
@@ -98,13 +98,13 @@ impl Queue {
 
     fn admit(&mut self, waiter: Waiter) {
         let kind = match &waiter.wanted {
-            Wanted::Flock(_, kind) => *kind,
-            Wanted::Fcntl(lock) => lock.kind,
+            LockRequest::Flock(_, kind) => *kind,
+            LockRequest::Fcntl(lock) => lock.kind,
         };
-        if let Wanted::Flock(handle, LockKind::Shared | LockKind::Unlock) = &waiter.wanted
+        if let LockRequest::Flock(handle, LockKind::Shared | LockKind::Unlock) = &waiter.wanted
             && *lock(&handle.flock) != Some(LockKind::Unlock)
         {
-            // It may end an exclusive lock, under which a mapping was written.
+            // This may end an exclusive lock, so what was written through a mapping must be written back first.
             self.view.drop_pages(handle.opening().node);
         }
         if kind == LockKind::Unlock {
@@ -138,26 +138,26 @@ impl Queue {
 }
 
 impl Waiter {
-    /// Replies, or gives itself back to wait longer.
+    /// Tries the lock and replies, or returns the waiter if it should wait longer.
     fn attempt(self, view: &View) -> Option<Self> {
         let taken = match &self.wanted {
-            Wanted::Flock(handle, kind) => view.set_flock(handle, *kind),
-            Wanted::Fcntl(lock) => view.set_lock(*lock),
+            LockRequest::Flock(handle, kind) => view.set_flock(handle, *kind),
+            LockRequest::Fcntl(lock) => view.set_lock(*lock),
         };
         match taken {
-            Err(Failure::Os(Errno::AGAIN)) if self.is_patient(view) => return Some(self),
+            Err(Failure::Os(Errno::AGAIN)) if self.should_keep_waiting(view) => return Some(self),
             Err(failure) => self.reply.error(failure.into()),
             Ok(()) => self.reply.ok(),
         }
         None
     }
 
-    fn is_patient(&self, view: &View) -> bool {
+    fn should_keep_waiting(&self, view: &View) -> bool {
         let Some(moment) = self.give_up_at else { return true };
-        // A database tries locks that are taken as a matter of course, and must hear so at once.
+        // Databases routinely try locks that are held, and need the refusal at once.
         let may_be_freed = match &self.wanted {
-            Wanted::Flock(..) => true,
-            Wanted::Fcntl(lock) => {
+            LockRequest::Flock(..) => true,
+            LockRequest::Fcntl(lock) => {
                 view.blocker_in_the_box(lock).is_some_and(|held| view.may_be_closing(&held))
             }
         };
@@ -166,7 +166,7 @@ impl Waiter {
 
     fn awaited_lock(&self) -> Option<&Lock> {
         match &self.wanted {
-            Wanted::Fcntl(lock) if self.give_up_at.is_none() => Some(lock),
+            LockRequest::Fcntl(lock) if self.give_up_at.is_none() => Some(lock),
             _ => None,
         }
     }

@@ -1,0 +1,170 @@
+//! What each operation on a file must be permitted to do. The view and the interpreter's calls share this.
+
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use bulkhead_checkpoint::proto::{Ending, FileOperation as Operation};
+use rustix::fs::FileType;
+use rustix::io::Errno;
+
+use crate::disk::{self, FileInfo};
+use crate::enforcer::Access;
+use crate::failure::Result;
+use crate::hard_links::HardLinks;
+use crate::lock;
+
+/// Entries in a renamed folder. Beyond it the answer is EXDEV, on which `mv` copies instead.
+const MAX_SUBTREE: usize = 200_000;
+
+pub(crate) fn look_up(path: &Path, folder: bool) -> Access {
+    Access { folder, ..Access::new(Operation::ReadMetadata, path) }
+}
+
+pub(crate) fn open(path: &Path, reads: bool, changes: bool, creates: bool) -> Vec<Access> {
+    let ending = Some(Ending::DescriptorIssued);
+    // An empty file that has just been made is not worth a line in the log as a read.
+    let read = Access { ending, quiet: creates, ..Access::new(Operation::ReadContent, path) };
+    let write = Access::new(Operation::WriteContent, path);
+    reads.then_some(read).into_iter().chain((changes || creates).then_some(write)).collect()
+}
+
+pub(crate) fn remove(
+    path: &Path,
+    info: FileInfo,
+    is_folder: bool,
+    newly_created: bool,
+) -> Vec<Access> {
+    let operation = if is_folder { Operation::RemoveDir } else { Operation::RemoveFile };
+    losing_a_name(path, info)
+        .chain([Access { newly_created, ..Access::new(operation, path) }])
+        .collect()
+}
+
+pub(crate) fn hard_link(
+    links: &Mutex<HardLinks>,
+    old: &Path,
+    info: FileInfo,
+    new: &Path,
+) -> Vec<Access> {
+    let mut accesses = on_every_name(links, old, info, read_and_write(old).into());
+    accesses.extend([
+        Access::quiet(Operation::ReadContent, new),
+        Access::new(creating_operation(info.kind()), new),
+    ]);
+    accesses
+}
+
+/// The accesses that Strands Box decides for a rename, then a read and a write of everything that moves.
+pub(crate) fn rename(
+    from: &Path,
+    source: FileInfo,
+    to: &Path,
+    target: Option<FileInfo>,
+) -> Result<Vec<Access>> {
+    let mut accesses = vec![
+        Access { ending: None, ..Access::quiet(Operation::Rename, from) },
+        Access::quiet(Operation::ReadContent, from),
+    ];
+    if let Some(target) = target {
+        let removal =
+            if target.kind().is_dir() { Operation::RemoveDir } else { Operation::RemoveFile };
+        accesses.extend(losing_a_name(to, target).chain([Access::quiet(removal, to)]));
+    }
+    for (path, kind) in subtree(from, source.kind())? {
+        if path != from {
+            accesses.push(Access::quiet(Operation::ReadContent, &path));
+        }
+        accesses.extend([
+            Access::quiet(creating_operation(kind), &path),
+            Access::quiet(creating_operation(kind), moved(&path, from, to)),
+        ]);
+    }
+    accesses.push(Access::new(Operation::Rename, to));
+    Ok(accesses)
+}
+
+/// The rename of a newly created file, which is how an editor saves. It does no more than a write to the target would.
+pub(crate) fn save(from: &Path, to: &Path, target: Option<FileInfo>) -> Vec<Access> {
+    let moving =
+        |path: &Path| Access { newly_created: true, ..Access::quiet(Operation::Rename, path) };
+    let mut accesses = vec![Access { ending: None, ..moving(from) }, moving(to)];
+    if let Some(target) = target {
+        accesses.extend(losing_a_name(to, target));
+    }
+    accesses.push(Access::new(Operation::WriteContent, to));
+    accesses
+}
+
+/// The accesses, and the same again for each other hard link to the file.
+pub(crate) fn on_every_name(
+    links: &Mutex<HardLinks>,
+    path: &Path,
+    info: FileInfo,
+    mut accesses: Vec<Access>,
+) -> Vec<Access> {
+    if !info.has_other_names() {
+        return accesses;
+    }
+    let names = lock(links).other_names(path, info);
+    match names {
+        Ok(names) => {
+            let again = names.iter().flat_map(|name| {
+                accesses.iter().map(|access| Access {
+                    path: name.clone(),
+                    quiet: true,
+                    ..access.clone()
+                })
+            });
+            // These go first, so that a refused operation logs no permit.
+            again.chain(accesses.iter().cloned()).collect()
+        }
+        Err(obstacle) => {
+            let reason = format!("has other hard links, and {obstacle}");
+            accesses.iter_mut().for_each(|access| access.refusal = Some(reason.clone()));
+            accesses
+        }
+    }
+}
+
+/// Where `path` is once `from` has been renamed to `to`.
+pub(crate) fn moved(path: &Path, from: &Path, to: &Path) -> PathBuf {
+    match path.strip_prefix(from) {
+        Ok(rest) => to.components().chain(rest.components()).collect(),
+        Err(_) => path.into(),
+    }
+}
+
+fn creating_operation(kind: FileType) -> Operation {
+    match kind {
+        FileType::Directory => Operation::CreateDir,
+        FileType::Symlink => Operation::Symlink,
+        _ => Operation::WriteContent,
+    }
+}
+
+/// Removing one name of a file would free its other names from the rules on this one.
+fn losing_a_name(path: &Path, info: FileInfo) -> impl Iterator<Item = Access> + use<> {
+    info.has_other_names().then(|| read_and_write(path)).into_iter().flatten()
+}
+
+fn read_and_write(path: &Path) -> [Access; 2] {
+    [Operation::ReadContent, Operation::WriteContent]
+        .map(|operation| Access::quiet(operation, path))
+}
+
+/// `top` and everything below it. A folder that cannot be listed cannot be decided, so it fails.
+fn subtree(top: &Path, kind: FileType) -> Result<Vec<(PathBuf, FileType)>> {
+    let mut entries_below = vec![(top.to_path_buf(), kind)];
+    let mut next = 0;
+    while let Some((path, kind)) = entries_below.get(next).cloned() {
+        next += 1;
+        if kind == FileType::Directory {
+            let (_, entries) = disk::children(&path)?;
+            entries_below.extend(entries.into_iter().map(|(name, kind)| (path.join(name), kind)));
+        }
+        if entries_below.len() > MAX_SUBTREE {
+            return Err(Errno::XDEV.into());
+        }
+    }
+    Ok(entries_below)
+}
