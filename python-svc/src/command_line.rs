@@ -20,7 +20,7 @@ pub fn what_runs(args: &[Vec<u8>], cwd: &[u8]) -> PythonInput {
             _ => word.strip_prefix('-').filter(|letters| !letters.is_empty()),
         };
         let Some(letters) = letters else { return script(Some(typed), cwd) };
-        // These four take the rest of the word, or else the next one.
+        // `-c`, `-m`, `-W` and `-X` take the rest of the word as their value, or else the next word.
         let Some(at) = letters.find(['c', 'm', 'W', 'X']) else { continue };
         let (option, rest) = letters.split_at(at + 1);
         let value =

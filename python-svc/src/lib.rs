@@ -20,7 +20,7 @@ const PRELUDE: [(&str, &str); 2] = [
     ("_bulkhead_fetch.py", include_str!("../prelude/_bulkhead_fetch.py")),
 ];
 
-/// Each waits for one verdict.
+/// Each connection waits for one verdict.
 const MAX_CONNECTIONS: usize = 512;
 
 struct Checkpoint {
@@ -49,7 +49,7 @@ pub fn serve(launch: Launch) -> Result<(), ServiceError> {
         &UnixListener::from(listener),
         MAX_CONNECTIONS,
         |_| (),
-        move |link| checkpoint.answer(&link),
+        move |channel| checkpoint.answer(&channel),
     );
     Ok(())
 }
@@ -72,8 +72,8 @@ impl Checkpoint {
     fn rule(&self, Run { caller, args, cwd, traceparent }: Run, shell: &Channel) -> Ruling {
         let input = Some(ask::Input::Python(command_line::what_runs(&args, &cwd)));
         let asks = vec![Ask { caller, traceparent, input, ..Ask::default() }];
-        let is_wanted = |news: Option<&str>| {
-            let ruling = Some(Ruling::Waiting(news.unwrap_or_default().into()));
+        let is_wanted = |notice: Option<&str>| {
+            let ruling = Some(Ruling::Waiting(notice.unwrap_or_default().into()));
             shell.send(&PythonRuling { ruling }).is_ok()
         };
         match self.bus.wait(self.bus.decide_or_hold(asks), is_wanted) {

@@ -1,6 +1,7 @@
-//! The portable engine's commands. Nothing traces them: an alias or the interpreter asks for each by name.
+//! Decides the portable engine's commands. Nothing traces execs there, so an alias or the interpreter asks for each by
+//! name.
 //!
-//! The interpreter's word on where a program lies is not checked. But what is decided is what is then
+//! The path that the interpreter gives for a program is not checked. But the file that is decided is the one that is
 //! started, and only ever in the sandbox that the config gives that file.
 
 use std::os::fd::OwnedFd;
@@ -14,10 +15,10 @@ use bulkhead_checkpoint::proto::{
 use bulkhead_checkpoint::{Channel, ChannelError, text};
 
 use crate::clients::Admission;
+use crate::exec_policy::{ExecRequest, RulingResult, awaited};
 use crate::job::{self, Command, Place, Submitted};
 use crate::naming::{self, Program, base_name, lies_in};
-use crate::rulings::{Case, Ruled, awaited};
-use crate::waiting::Waiting;
+use crate::waiting::WaitCallback;
 use crate::{Checkpoint, tools};
 
 const PYTHON: &str = "python3";
@@ -30,7 +31,7 @@ impl Checkpoint {
         place: &Place,
         call: &Call,
         env: &[Vec<u8>],
-        waiting: Waiting<'_>,
+        waiting: WaitCallback<'_>,
     ) -> Admission {
         let Some(portable) = &self.setup.portable else {
             return Admission::Closed(Status::NotFound(true));
@@ -41,10 +42,11 @@ impl Checkpoint {
             }
             _ => Submitted::new(&call.args),
         };
-        let (submitted, exec) = (submitted.in_trace_of(env), as_exec(&self.setup, place, call));
+        let submitted = submitted.in_trace_of(env);
+        let exec = as_exec(&self.setup, place, call);
         let program = naming::programs(&self.setup, &exec).0;
         let lineage = Lineage::default();
-        let case = Case {
+        let request = ExecRequest {
             checkpoint: self,
             place,
             submitted: &submitted,
@@ -54,11 +56,11 @@ impl Checkpoint {
             interpreter: None,
             waiting,
         };
-        tracing::debug!(caller = place.caller(), program = ?case.program.name, "ruling on an exec");
+        tracing::debug!(caller = place.caller(), program = ?request.program.name, "ruling on an exec");
         let name = base_name(&call.typed);
-        let ruled = match (case.rule_by_table(), place) {
-            (Some(ruled), _) => self.admit(ruled),
-            (None, Place::Shell) => case.rule_for_interpreter(portable, call, name),
+        let ruling_result = match (request.rule_by_table(), place) {
+            (Some(ruling_result), _) => self.admit(ruling_result),
+            (None, Place::Shell) => request.rule_for_interpreter(portable, call, name),
             (None, _) if SHELLS.contains(&name.as_str()) => {
                 let command = Command::new(
                     Place::Shell,
@@ -68,15 +70,15 @@ impl Checkpoint {
                 );
                 Ok(Admission::Start(command.into()))
             }
-            // Like its shell, the agent's Python stands for a checkpoint.
-            (None, _) if naming::is_python(&call.typed) => case.embedded(name, true),
+            // Like the agent's shell, its Python is the entry to a checkpoint, and needs no permit.
+            (None, _) if naming::is_python(&call.typed) => request.embedded(name, true),
             (None, _) => Ok(Admission::Closed(Status::NotFound(true))),
         };
-        ruled.unwrap_or_else(|denial| Admission::Closed(Status::Refused(denial)))
+        ruling_result.unwrap_or_else(|denial| Admission::Closed(Status::Refused(denial)))
     }
 
     /// The agent's own command needs no permit, but a forbid stops it.
-    pub(crate) fn rule_on_agent(&self, command: Command, waiting: Waiting<'_>) -> Admission {
+    pub(crate) fn rule_on_agent(&self, command: Command, waiting: WaitCallback<'_>) -> Admission {
         let Command { place, program: file, argv, cwd, submitted, .. } = &command;
         let found = argv.first().cloned().unwrap_or_default();
         let exec = Exec {
@@ -87,8 +89,9 @@ impl Checkpoint {
             cwd: cwd.clone(),
             ..Exec::default()
         };
-        let (program, lineage) = (naming::programs(&self.setup, &exec).0, Lineage::default());
-        let case = Case {
+        let program = naming::programs(&self.setup, &exec).0;
+        let lineage = Lineage::default();
+        let request = ExecRequest {
             checkpoint: self,
             place,
             submitted,
@@ -98,22 +101,22 @@ impl Checkpoint {
             interpreter: None,
             waiting,
         };
-        match case.decide(case.ask(&case.program, None, true)) {
+        match request.decide(request.ask(&request.program, None, true)) {
             Ok(permit) => Admission::Start(Command { awaited: awaited(&permit), ..command }.into()),
             Err(denial) => Admission::Closed(Status::Refused(denial)),
         }
     }
 
-    fn admit(&self, ruled: Ruled) -> Result<Admission, String> {
-        match ruled? {
+    fn admit(&self, ruling_result: RulingResult) -> Result<Admission, String> {
+        match ruling_result? {
             (Ruling::HandOver(ticket), _) => Ok(self.redeem(&ticket)),
             _ => Err("the command has no sandbox to run in".into()),
         }
     }
 }
 
-impl Case<'_> {
-    /// The error is the sentence for the agent.
+impl ExecRequest<'_> {
+    /// The error is the denial to show to the agent.
     fn rule_for_interpreter(
         &self,
         portable: &Portable,
@@ -140,14 +143,15 @@ impl Case<'_> {
         let argv = [std::slice::from_ref(&self.exec.located), &call.args].concat();
         let runner =
             Program { name: call.script_for.clone(), file: &[], args: &argv, standard: true };
-        let case = Case {
+        let request = ExecRequest {
             program: self.program.clone(),
             interpreter: is_script.then_some(runner),
             ..*self
         };
-        // Only the interpreter has each command of a wrapper decided. A program of the host has not.
-        let needs_no_permit = !may_run && case.is_a_wrapper();
-        let mut awaited = awaited(&case.decide(case.ask(&case.program, None, needs_no_permit))?);
+        // A wrapper needs no permit only if it is interpreted, since only then is each of its commands decided.
+        let needs_no_permit = !may_run && request.is_a_wrapper();
+        let mut awaited =
+            awaited(&request.decide(request.ask(&request.program, None, needs_no_permit))?);
         if is_pythons || naming::is_python(file) {
             self.ask_python(if is_pythons { &argv } else { &call.args }, &mut awaited)?;
         }
@@ -158,9 +162,11 @@ impl Case<'_> {
         })
     }
 
-    /// It raises the action that the host's program of that name would under the native engine.
+    /// Decides a command that is built into the interpreter. It raises the same action as the host's program of that
+    /// name would under the native engine.
     fn embedded(&self, name: String, needs_no_permit: bool) -> Result<Admission, String> {
-        let (is_python, args) = (naming::is_python(name.as_bytes()), self.program.args);
+        let is_python = naming::is_python(name.as_bytes());
+        let args = self.program.args;
         let standard = [UTILITIES, SHELLS].iter().any(|names| names.contains(&name.as_str()));
         let usual = format!("/usr/bin/{name}");
         let program = Program { name, file: usual.as_bytes(), args, standard };
@@ -193,19 +199,24 @@ impl Case<'_> {
     }
 }
 
-/// What a tracer would have reported. A table's program is known by its name too, since its caller may not see it.
+/// Builds the `Exec` that a tracer would have reported. The program of a `[tool.*]` or MCP table is also matched by
+/// name, since its caller may be unable to see the file.
 fn as_exec(setup: &ShellSetup, place: &Place, call: &Call) -> Exec {
     let name = base_name(&call.typed);
     let is_bare = !call.typed.contains(&b'/');
     let servers =
         setup.mcp_servers.iter().filter(|server| *place == Place::Shell || server.owns_its_program);
     let servers = servers.filter_map(|server| server.process.as_ref());
-    let mut tables = setup.tools.iter().filter(|_| *place == Place::Shell).chain(servers);
+    let tools = if *place == Place::Shell { setup.tools.as_slice() } else { &[] };
+    let mut tables = tools.iter().chain(servers);
     let is_unseen = call.file.is_empty()
         || text::path(&call.located).starts_with(text::path(&setup.alias_folder));
-    let table = tables.find(|table| match is_bare || *place == Place::Agent {
-        true => is_unseen && base_name(&table.found) == name,
-        false => is_unseen && [&table.found, &table.program].contains(&&call.typed),
+    let table = tables.find(|table| {
+        if is_bare || *place == Place::Agent {
+            is_unseen && base_name(&table.found) == name
+        } else {
+            is_unseen && [&table.found, &table.program].contains(&&call.typed)
+        }
     });
     let (located, executable) = match table {
         _ if name.starts_with("mcp-") && is_unseen => {
@@ -227,7 +238,7 @@ fn as_exec(setup: &ShellSetup, place: &Place, call: &Call) -> Exec {
 }
 
 /// Lets the interpreter run a command, and records how that ended.
-pub(crate) fn attend_embedded(
+pub(crate) fn supervise_embedded(
     checkpoint: &Checkpoint,
     interpreter: &Channel,
     awaited: Vec<String>,
@@ -244,7 +255,7 @@ pub(crate) fn attend_embedded(
 }
 
 /// Gives a job the variables of its sandbox. Returns the folder that its process starts in.
-pub(crate) fn settle(
+pub(crate) fn prepare_environment(
     setup: &ShellSetup,
     portable: &Portable,
     place: &Place,

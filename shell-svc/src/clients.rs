@@ -13,19 +13,19 @@ use bulkhead_checkpoint::{Channel, ChannelError, VERSION, service};
 
 use crate::job::{self, COULD_NOT_START, Command, Job, Place};
 use crate::mcp::Broker;
-use crate::party::Party;
-use crate::waiting::Waiting;
+use crate::waiter::Waiter;
+use crate::waiting::WaitCallback;
 use crate::{Checkpoint, calls, python, tools};
 
-/// Commands running at once, for each door.
+/// Commands running at once, for each listener.
 const MAX_CLIENTS: usize = 512;
-/// How long a client has to say what it wants, and to take an answer.
-const PATIENCE: Duration = Duration::from_secs(10);
-const SEND_PATIENCE: Duration = Duration::from_millis(250);
+/// How long a client has to send its request.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+const SEND_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// The listener that a client came through says who it is.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Door {
+pub(crate) enum ClientKind {
     Alias,
     /// Under the portable engine, the shell's own sandbox.
     Interpreter,
@@ -34,19 +34,23 @@ pub(crate) enum Door {
 
 pub(crate) enum Admission {
     Start(Box<Command>),
-    /// The interpreter runs it itself. These asks await its status.
+    /// The interpreter runs the command itself. These asks await its status.
     RunIt(Vec<String>),
-    /// The client's only answer.
+    /// Nothing is started, and this is the only reply that the client gets.
     Closed(Status),
 }
 
-pub(crate) fn accept(checkpoint: &Arc<Checkpoint>, listener: &UnixListener, door: Door) {
+pub(crate) fn accept(
+    checkpoint: &Arc<Checkpoint>,
+    listener: &UnixListener,
+    client_kind: ClientKind,
+) {
     let refusal = format!("the box is already running {MAX_CLIENTS} commands");
     let turn_away = |client: &Channel| job::send(client, Status::Failed(refusal.clone()), &[]);
     let checkpoint = Arc::clone(checkpoint);
     service::accept(listener, MAX_CLIENTS, turn_away, move |client| {
         let client = Arc::new(client);
-        let served = serve(&checkpoint, &client, door);
+        let served = serve(&checkpoint, &client, client_kind);
         client.close();
         served
     });
@@ -55,24 +59,24 @@ pub(crate) fn accept(checkpoint: &Arc<Checkpoint>, listener: &UnixListener, door
 fn serve(
     checkpoint: &Arc<Checkpoint>,
     client: &Arc<Channel>,
-    door: Door,
+    client_kind: ClientKind,
 ) -> Result<(), ChannelError> {
-    client.set_send_timeout(Some(SEND_PATIENCE))?;
-    client.set_receive_timeout(Some(PATIENCE))?;
+    client.set_send_timeout(Some(SEND_TIMEOUT))?;
+    client.set_receive_timeout(Some(REQUEST_TIMEOUT))?;
     let (request, mut descriptors) = client.receive_with::<Attach>()?;
     client.set_receive_timeout(None)?;
-    let waiting = |news: Option<&str>| checkpoint.still_wants(client, news);
-    let command = match admit(checkpoint, &request, &descriptors, door, &waiting) {
+    let waiting = |notice: Option<&str>| checkpoint.still_wants(client, notice);
+    let command = match admit(checkpoint, &request, &descriptors, client_kind, &waiting) {
         Admission::Start(command) => *command,
         Admission::RunIt(awaited) => {
-            return calls::attend_embedded(checkpoint, client, awaited, descriptors);
+            return calls::supervise_embedded(checkpoint, client, awaited, descriptors);
         }
         Admission::Closed(status) => {
             job::send(client, status, &[]);
             return Ok(());
         }
     };
-    if door == Door::Interpreter {
+    if client_kind == ClientKind::Interpreter {
         job::send(client, Status::Started(true), &[]);
     }
 
@@ -98,16 +102,20 @@ fn serve(
         broker =
             Some(interposed.inspect_err(|_| checkpoint.record(awaited.clone(), COULD_NOT_START))?);
     }
-    let party = Party { client: Arc::clone(client), broker };
-    let mut env = environment(&checkpoint.setup, &place, door, request.env, &cwd);
+    let waiter = Waiter { client: Arc::clone(client), broker };
+    let mut env = environment(&checkpoint.setup, &place, client_kind, request.env, &cwd);
     let cwd = match &checkpoint.setup.portable {
-        Some(portable) => calls::settle(&checkpoint.setup, portable, &place, &mut env, cwd),
+        Some(portable) => {
+            calls::prepare_environment(&checkpoint.setup, portable, &place, &mut env, cwd)
+        }
         None => {
-            search_path.iter().for_each(|folder| python::search_first(&mut env, folder));
+            if let Some(folder) = &search_path {
+                python::search_first(&mut env, folder);
+            }
             cwd
         }
     };
-    let mcp = party.broker.as_ref().map(|broker| broker.connection.clone());
+    let mcp = waiter.broker.as_ref().map(|broker| broker.connection.clone());
     let start = StartJob {
         job: 0,
         program,
@@ -118,13 +126,13 @@ fn serve(
         lineage: Some(Lineage { under_spawn, starting: true, ..Lineage::default() }),
         custody: Some(Custody { traceparent, awaited: awaited.clone(), mcp }),
     };
-    let job = Arc::new(Job::new(party.audience(), submitted, awaited));
-    let passed: Vec<_> = descriptors.iter().map(AsFd::as_fd).chain(party.descriptors()).collect();
+    let job = Arc::new(Job::new(waiter.status_channel(), submitted, awaited));
+    let passed: Vec<_> = descriptors.iter().map(AsFd::as_fd).chain(waiter.descriptors()).collect();
     let started = checkpoint.start_job(&place, Arc::clone(&job), start, &passed);
     drop(descriptors);
     // The status of a job that failed may still be on its way, so the client closes first.
     let running = started.map_err(|reason| job.finish(checkpoint, Status::Failed(reason))).ok();
-    party.attend(checkpoint, running.as_ref());
+    waiter.wait_for_client(checkpoint, running.as_ref());
     Ok(())
 }
 
@@ -132,8 +140,8 @@ fn admit(
     checkpoint: &Checkpoint,
     request: &Attach,
     descriptors: &[OwnedFd],
-    door: Door,
-    waiting: Waiting<'_>,
+    client_kind: ClientKind,
+    waiting: WaitCallback<'_>,
 ) -> Admission {
     let failed = |reason: &str| Admission::Closed(Status::Failed(reason.into()));
     if request.version != VERSION {
@@ -146,21 +154,21 @@ fn admit(
         return failed("the request's descriptors do not match their numbers");
     }
     let setup = &checkpoint.setup;
-    let (place, program, argv) = match (&request.command, door) {
-        (Some(attach::Command::Ticket(ticket)), Door::Alias) => {
+    let (place, program, argv) = match (&request.command, client_kind) {
+        (Some(attach::Command::Ticket(ticket)), ClientKind::Alias) => {
             return checkpoint.redeem(ticket);
         }
-        (Some(attach::Command::Call(call)), Door::Alias | Door::Interpreter) => {
-            let place = if door == Door::Alias { Place::Agent } else { Place::Shell };
+        (Some(attach::Command::Call(call)), ClientKind::Alias | ClientKind::Interpreter) => {
+            let place = if client_kind == ClientKind::Alias { Place::Agent } else { Place::Shell };
             return checkpoint.rule_on_call(&place, call, &request.env, waiting);
         }
-        (Some(attach::Command::Agent(args)), Door::Operator) => {
+        (Some(attach::Command::Agent(args)), ClientKind::Operator) => {
             let Some(agent) = &setup.agent else {
                 return failed("this box was started without its agent");
             };
             (Place::Agent, &agent.program, [agent.argv.as_slice(), &args.words].concat())
         }
-        (Some(attach::Command::Shell(args)), Door::Operator) => {
+        (Some(attach::Command::Shell(args)), ClientKind::Operator) => {
             (Place::Shell, &setup.bash, [&[b"bash".to_vec()], args.words.as_slice()].concat())
         }
         _ => return failed("this connection may not ask for that"),
@@ -188,11 +196,11 @@ impl Checkpoint {
 fn environment(
     setup: &ShellSetup,
     place: &Place,
-    door: Door,
+    client_kind: ClientKind,
     sent: Vec<Vec<u8>>,
     cwd: &[u8],
 ) -> Vec<Vec<u8>> {
-    match (place, door) {
+    match (place, client_kind) {
         (Place::Tool(name), _) => {
             tools::environment(setup.tools.iter().find(|tool| tool.name == *name), &sent, cwd)
         }
@@ -200,7 +208,7 @@ fn environment(
             let mut tables = setup.mcp_servers.iter().filter_map(|server| server.process.as_ref());
             tools::environment(tables.find(|table| table.name == *server), &[], cwd)
         }
-        (_, Door::Alias | Door::Interpreter) => sent,
-        (_, Door::Operator) => tools::with_defaults(setup.env.clone(), sent),
+        (_, ClientKind::Alias | ClientKind::Interpreter) => sent,
+        (_, ClientKind::Operator) => tools::with_defaults(setup.env.clone(), sent),
     }
 }

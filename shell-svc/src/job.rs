@@ -28,9 +28,9 @@ pub(crate) struct Command {
 }
 
 impl Command {
-    /// One that its own words were submitted as, and that no ask awaits.
+    /// Makes a command whose submitted text is its own arguments, and whose status no ask awaits.
     pub fn new(place: Place, program: Vec<u8>, argv: Vec<Vec<u8>>, cwd: Vec<u8>) -> Self {
-        let (submitted, awaited) = (Submitted::new(&argv), Vec::new());
+        let submitted = Submitted::new(&argv);
         Self {
             place,
             program,
@@ -38,7 +38,7 @@ impl Command {
             cwd,
             under_spawn: false,
             submitted,
-            awaited,
+            awaited: Vec::new(),
             search_path: None,
             client: None,
         }
@@ -79,12 +79,12 @@ impl Place {
         }
     }
 
-    /// All of its jobs run in one sandbox.
+    /// Whether all of its jobs run in one sandbox.
     pub fn is_shared(&self) -> bool {
         matches!(self, Self::Shell | Self::Python | Self::Programs)
     }
 
-    /// Whatever is started there stays there.
+    /// Whether the programs that a job starts there are never handed to another sandbox.
     pub fn keeps_its_children(&self) -> bool {
         matches!(self, Self::Tool(_) | Self::Mcp(_))
     }
@@ -92,23 +92,23 @@ impl Place {
 
 pub(crate) struct Job {
     pub submitted: Submitted,
-    /// Until the job's first process ends.
-    waiting: Mutex<Option<Waiting>>,
+    /// Present until the job's first process ends.
+    pending: Mutex<Option<PendingStatus>>,
 }
 
-struct Waiting {
+struct PendingStatus {
     client: Arc<Channel>,
     awaited: Vec<String>,
 }
 
 impl Job {
     pub fn new(client: Arc<Channel>, submitted: Submitted, awaited: Vec<String>) -> Self {
-        Self { submitted, waiting: Mutex::new(Some(Waiting { client, awaited })) }
+        Self { submitted, pending: Mutex::new(Some(PendingStatus { client, awaited })) }
     }
 
-    /// Passes on news that does not end the job.
+    /// Sends the client a status that does not end the job, such as a stop.
     pub fn inform(&self, status: Status, terminal: &[OwnedFd]) {
-        let client = lock(&self.waiting).as_ref().map(|waiting| Arc::clone(&waiting.client));
+        let client = lock(&self.pending).as_ref().map(|pending| Arc::clone(&pending.client));
         if let Some(client) = client {
             send(&client, status, terminal);
         }
@@ -116,7 +116,7 @@ impl Job {
 
     /// Records the status, and only then lets the client see it. Later calls do nothing.
     pub fn finish(&self, checkpoint: &Arc<Checkpoint>, status: Status) {
-        let Some(Waiting { client, awaited }) = lock(&self.waiting).take() else { return };
+        let Some(PendingStatus { client, awaited }) = lock(&self.pending).take() else { return };
         if awaited.is_empty() {
             return send(&client, status, &[]);
         }
@@ -141,7 +141,7 @@ pub(crate) fn send(client: &Channel, status: Status, terminal: &[OwnedFd]) {
         )
         .is_err()
     {
-        // Its own thread then sees the end of the link, and kills the job.
+        // The client's own thread then sees the channel close, and kills the job.
         client.close();
     }
 }

@@ -5,16 +5,16 @@
 
 mod calls;
 mod clients;
+mod exec_policy;
 mod job;
 mod mcp;
 mod naming;
 mod notices;
-mod party;
 mod python;
-mod rulings;
 mod sandboxes;
 mod tickets;
 mod tools;
+mod waiter;
 mod waiting;
 mod workers;
 
@@ -25,7 +25,7 @@ use bulkhead_checkpoint::Client;
 use bulkhead_checkpoint::proto::{ShellSetup, Started, setup};
 use bulkhead_checkpoint::service::{self, Launch, ServiceError};
 
-use clients::Door;
+use clients::ClientKind;
 
 struct Checkpoint {
     setup: ShellSetup,
@@ -56,23 +56,26 @@ pub fn serve(launch: Launch) -> Result<(), ServiceError> {
     if launch.setup.restarts > 0 {
         checkpoint.adopt_sandboxes()?;
     }
-    let (probed, told) = (Arc::clone(&checkpoint), Arc::clone(&checkpoint));
+    let probed = Arc::clone(&checkpoint);
+    let told = Arc::clone(&checkpoint);
     service::set_probe(move || drop(probed.sandboxes.all()));
     spawn("notices", move || notices::accept(told, &notices))?;
-    for (listener, door) in
-        interpreters.map(|it| (it, Door::Interpreter)).into_iter().chain([(aliases, Door::Alias)])
+    for (listener, client_kind) in interpreters
+        .map(|it| (it, ClientKind::Interpreter))
+        .into_iter()
+        .chain([(aliases, ClientKind::Alias)])
     {
         let checkpoint = Arc::clone(&checkpoint);
-        spawn("door", move || clients::accept(&checkpoint, &listener, door))?;
+        spawn("door", move || clients::accept(&checkpoint, &listener, client_kind))?;
     }
-    clients::accept(&checkpoint, &operator, Door::Operator);
+    clients::accept(&checkpoint, &operator, ClientKind::Operator);
     Ok(())
 }
 
 impl Checkpoint {
-    /// Returns once the status is in the history, as the response to each of these asks.
+    /// Returns once history has the exit status as the outcome of each of these asks.
     fn record(&self, awaited: Vec<String>, status: i32) {
-        let (pythons, own) = python::divide(awaited);
+        let (pythons, own) = python::split_asks(awaited);
         self.bus.report_status(own, status);
         self.record_python(pythons, status);
     }

@@ -1,4 +1,4 @@
-//! Which stdio MCP server an exec asks for, and how the MCP checkpoint comes to stand between the two.
+//! Finds the stdio MCP server that an exec asks for, and puts the MCP checkpoint between it and its client.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -17,8 +17,8 @@ use rustix::event::{PollFd, PollFlags, poll};
 use crate::job::Place;
 use crate::naming::Program;
 
-/// By its alias, by its declared command, or, for the agent itself, by a program that is its alone. Several
-/// servers may have one command.
+/// Matches a server by its alias, by its declared command or, for the agent itself, by a program that only this server
+/// uses. Several servers may have the same command.
 pub(crate) fn find<'a>(
     setup: &'a ShellSetup,
     place: &Place,
@@ -46,10 +46,10 @@ pub(crate) fn find<'a>(
 /// One connection through the MCP checkpoint. This side holds its descriptors, and reads none.
 pub(crate) struct Broker {
     pub connection: McpConnection,
-    /// Takes the server's status, and brings `FromBroker`.
-    pub link: Arc<Channel>,
-    /// Those that go with `connection`.
-    wires: Vec<OwnedFd>,
+    /// Sends the server's status to the MCP checkpoint, and receives `FromBroker`.
+    pub channel: Arc<Channel>,
+    /// The descriptors that are sent to the MCP checkpoint with `connection`.
+    connection_fds: Vec<OwnedFd>,
 }
 
 impl Broker {
@@ -65,11 +65,13 @@ impl Broker {
                 inheritance.descriptors.iter().zip(&*descriptors).find(|(own, _)| **own == number);
             found.ok_or(io::ErrorKind::InvalidInput)?.1.try_clone()
         };
+        let (channel, far) = Channel::pair()?;
         // The server's input is a socket, which can be ended while others still hold it.
-        let ((link, far), (input, to_server)) = (Channel::pair()?, UnixStream::pair()?);
-        let ((from_server, output), (errors, error)) = (io::pipe()?, io::pipe()?);
+        let (input, to_server) = UnixStream::pair()?;
+        let (from_server, output) = io::pipe()?;
+        let (errors, error) = io::pipe()?;
         let (busy, marker) = io::pipe()?;
-        let wires = vec![
+        let connection_fds = vec![
             UnixStream::from(far).into(),
             busy.into(),
             marker.into(),
@@ -83,22 +85,26 @@ impl Broker {
         inheritance.descriptors = vec![0, 1, 2];
         inheritance.set_relay(Relay::None);
         connection.id = text::random_hex::<8>()?;
-        Ok(Self { connection, link: link.into(), wires })
+        Ok(Self { connection, channel: channel.into(), connection_fds })
     }
 
-    /// From what [`Self::descriptors`] gave a checkpoint before this one.
+    /// Rebuilds a broker from the [`Self::descriptors`] that were stored before a restart.
     pub fn recover(
         connection: McpConnection,
         mut kept: impl Iterator<Item = OwnedFd>,
     ) -> Option<Self> {
-        Some(Self { connection, link: Arc::new(kept.next()?.into()), wires: kept.collect() })
+        Some(Self {
+            connection,
+            channel: Arc::new(kept.next()?.into()),
+            connection_fds: kept.collect(),
+        })
     }
 
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        [self.link.as_fd()].into_iter().chain(self.wires.iter().map(AsFd::as_fd))
+        [self.channel.as_fd()].into_iter().chain(self.connection_fds.iter().map(AsFd::as_fd))
     }
 
-    /// Does what the checkpoint says, until it lets the client see how the server ended.
+    /// Obeys the MCP checkpoint's requests for signals, until it sends the status that the client is to see.
     pub fn follow(&self, socket: &str, signal: impl Fn(i32)) -> Status {
         const ATTEMPTS: usize = 8;
         let mut checkpoint = None;
@@ -107,13 +113,14 @@ impl Broker {
             let Some(serving) = &checkpoint else {
                 return Status::Failed("the MCP checkpoint does not take the connection".into());
             };
-            let mut sources = [&*self.link, serving].map(|link| PollFd::new(link, PollFlags::IN));
+            let mut sources =
+                [&*self.channel, serving].map(|channel| PollFd::new(channel, PollFlags::IN));
             let _ = rustix::io::retry_on_intr(|| poll(&mut sources, None));
             if sources[0].revents().is_empty() {
                 checkpoint = None;
                 continue;
             }
-            match self.link.receive::<FromBroker>().map(|message| message.body) {
+            match self.channel.receive::<FromBroker>().map(|message| message.body) {
                 Ok(Some(Body::Signal(number))) => signal(number),
                 Ok(Some(Body::Done(JobStatus { status: Some(status) }))) => return status,
                 _ => return Status::Failed("the MCP checkpoint ended the connection".into()),
@@ -121,13 +128,15 @@ impl Broker {
         }
     }
 
-    /// The link that it gives ends when the checkpoint stops serving this connection.
+    /// Hands the connection to the MCP checkpoint. The returned channel closes when that stops serving it.
     fn offer(&self, socket: &str) -> Result<Channel, ChannelError> {
         let checkpoint = Channel::from(UnixStream::connect(socket)?);
         checkpoint.set_send_timeout(Some(DEADLINE))?;
         checkpoint.set_receive_timeout(Some(DEADLINE))?;
-        checkpoint
-            .send_with(&self.connection, &self.wires.iter().map(AsFd::as_fd).collect::<Vec<_>>())?;
+        checkpoint.send_with(
+            &self.connection,
+            &self.connection_fds.iter().map(AsFd::as_fd).collect::<Vec<_>>(),
+        )?;
         checkpoint.receive::<Recorded>().map(|_| checkpoint)
     }
 }

@@ -10,7 +10,7 @@ use bulkhead_checkpoint::text;
 pub(crate) struct Program<'a> {
     /// The policy's `program`.
     pub name: String,
-    /// Canonical.
+    /// The canonical path of the program's file.
     pub file: &'a [u8],
     pub args: &'a [Vec<u8>],
     /// It raises `shell:exec`, not `shell:spawn`.
@@ -33,12 +33,13 @@ pub(crate) fn programs<'a>(
     let Some(script) = &exec.script else {
         let mut program = name(setup, &exec.typed, &exec.located, &exec.executable, args);
         // Some agents carry their search tools inside their own binary.
-        let disguise = base_name(argv0);
+        let claimed_name = base_name(argv0);
         if exec.executable == setup.agent_binary
             && !program.standard
-            && UTILITIES.contains(&disguise.as_str())
+            && UTILITIES.contains(&claimed_name.as_str())
         {
-            (program.name, program.standard) = (disguise, true);
+            program.name = claimed_name;
+            program.standard = true;
         }
         return (program, None);
     };
@@ -46,14 +47,14 @@ pub(crate) fn programs<'a>(
         args.iter().position(|word| *word == exec.typed).and_then(|at| args.get(at + 1..));
     // The kernel, not the caller, made `argv[0]` from the `#!` line. The script's author wrote that
     // line, so it counts only where it is a link that they could not have made.
-    let spelled = if argv0.starts_with(b"/") && !argv0.windows(2).any(|pair| pair == b"..") {
+    let shebang_path = if argv0.starts_with(b"/") && !argv0.windows(2).any(|pair| pair == b"..") {
         argv0
     } else {
         &[]
     };
     (
         name(setup, &exec.typed, &exec.located, script, own_args.unwrap_or_default()),
-        Some(name(setup, argv0, spelled, &exec.executable, args)),
+        Some(name(setup, argv0, shebang_path, &exec.executable, args)),
     )
 }
 
@@ -71,9 +72,9 @@ fn name<'a>(
         setup.path_folders.iter().any(|listed| Some(text::path(listed)) == folder)
     };
     // A link that the agent could have made says nothing about the program behind it.
-    let honest_link = is_system(located)
+    let is_trusted_link = is_system(located)
         || on_path(located) && !(lies_in(located, &setup.writable) && is_system(file));
-    let name = if honest_link {
+    let name = if is_trusted_link {
         base_name(located)
     } else if is_system(file) || on_path(file) {
         base_name(file)

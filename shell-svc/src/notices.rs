@@ -37,7 +37,7 @@ fn route(checkpoint: &Checkpoint, sender: Channel) -> Result<(), ChannelError> {
         _ if checkpoint.setup.portable.is_some() => {
             checkpoint.sandboxes.with_newest_job().into_iter().collect()
         }
-        // They share a network, so each looks for the connection among its own processes.
+        // The sandboxes share a network, so each looks for the connection among its own processes.
         Some(Subject::ClientPort(_)) => checkpoint.sandboxes.all(),
         None => Vec::new(),
     };

@@ -8,31 +8,31 @@ use bulkhead_checkpoint::proto::{ProcessEnded, PythonRuling, Recorded, ToPython}
 use bulkhead_checkpoint::{Channel, ChannelError, DEADLINE};
 
 use crate::Checkpoint;
-use crate::waiting::Waiting;
+use crate::waiting::WaitCallback;
 
-/// Marks that checkpoint's asks among those that await a process's status.
-const MARK: &str = "python/";
+/// The prefix of the Python checkpoint's asks, among those that await a process's status.
+const ASK_PREFIX: &str = "python/";
 const SEARCH_PATH: &[u8] = b"PYTHONPATH=";
 
 impl Checkpoint {
-    /// The error is the sentence for the agent.
+    /// The error is the denial to show to the agent.
     pub(crate) fn rule_on_python(
         &self,
         run: Run,
-        waiting: Waiting<'_>,
+        waiting: WaitCallback<'_>,
     ) -> Result<Permitted, String> {
-        let answer = self.tell_python(Body::Run(run)).and_then(|link| {
+        let answer = self.tell_python(Body::Run(run)).and_then(|channel| {
             loop {
-                match link.receive::<PythonRuling>()?.ruling {
-                    Some(Ruling::Waiting(news))
-                        if waiting(Some(&*news).filter(|news| !news.is_empty())) => {}
+                match channel.receive::<PythonRuling>()?.ruling {
+                    Some(Ruling::Waiting(notice))
+                        if waiting(Some(&*notice).filter(|notice| !notice.is_empty())) => {}
                     ruling => return Ok(ruling),
                 }
             }
         });
         match answer {
             Ok(Some(Ruling::Permitted(mut permitted))) => {
-                permitted.awaited.iter_mut().for_each(|id| id.insert_str(0, MARK));
+                permitted.awaited.iter_mut().for_each(|id| id.insert_str(0, ASK_PREFIX));
                 Ok(permitted)
             }
             Ok(Some(Ruling::Refused(denial) | Ruling::Waiting(denial))) => Err(denial),
@@ -46,24 +46,24 @@ impl Checkpoint {
             return;
         }
         let told = self.tell_python(Body::Ended(ProcessEnded { pid: 0, awaited, status }));
-        if let Err(error) = told.and_then(|link| link.receive::<Recorded>()) {
+        if let Err(error) = told.and_then(|channel| channel.receive::<Recorded>()) {
             tracing::error!(%error, "a script's exit status was not recorded");
         }
     }
 
     fn tell_python(&self, body: Body) -> Result<Channel, ChannelError> {
-        let link = Channel::from(UnixStream::connect(&self.setup.python_socket)?);
-        link.set_send_timeout(Some(DEADLINE))?;
-        link.set_receive_timeout(Some(DEADLINE))?;
-        link.send(&ToPython { body: Some(body) })?;
-        Ok(link)
+        let channel = Channel::from(UnixStream::connect(&self.setup.python_socket)?);
+        channel.set_send_timeout(Some(DEADLINE))?;
+        channel.set_receive_timeout(Some(DEADLINE))?;
+        channel.send(&ToPython { body: Some(body) })?;
+        Ok(channel)
     }
 }
 
-/// The Python checkpoint's asks, under their own ids, and then this one's.
-pub(crate) fn divide(mut awaited: Vec<String>) -> (Vec<String>, Vec<String>) {
-    let pythons = awaited.extract_if(.., |id| id.starts_with(MARK));
-    (pythons.map(|mut id| id.split_off(MARK.len())).collect(), awaited)
+/// Splits the asks into the Python checkpoint's, without their prefix, and this checkpoint's.
+pub(crate) fn split_asks(mut awaited: Vec<String>) -> (Vec<String>, Vec<String>) {
+    let pythons = awaited.extract_if(.., |id| id.starts_with(ASK_PREFIX));
+    (pythons.map(|mut id| id.split_off(ASK_PREFIX.len())).collect(), awaited)
 }
 
 /// Puts a folder first in `PYTHONPATH`. An empty entry there would mean the current folder.

@@ -1,4 +1,4 @@
-//! The running sandboxes, each reached through one link to its init.
+//! The running sandboxes, each reached through one channel to its init.
 
 use std::collections::{HashMap, HashSet};
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -14,7 +14,7 @@ use bulkhead_checkpoint::{Channel, ChannelError, DEADLINE};
 
 use crate::job::{Job, Place, Submitted};
 use crate::notices::Receipt;
-use crate::party::Party;
+use crate::waiter::Waiter;
 use crate::{Checkpoint, lock};
 
 pub(crate) struct Sandboxes {
@@ -27,23 +27,23 @@ pub(crate) struct Sandboxes {
 
 pub(crate) struct Sandbox {
     pub place: Place,
-    link: Channel,
-    /// The reason, once the sandbox has ended.
+    channel: Channel,
+    /// The jobs by number or, once the sandbox has ended, the reason why.
     jobs: Mutex<Result<HashMap<u64, Arc<Job>>, String>>,
     /// Notices that init has yet to print.
     pub receipts: Mutex<HashMap<u64, Arc<Receipt>>>,
     /// The serials of the execs that await a ruling.
-    pub unruled: Mutex<HashSet<u64>>,
+    pub undecided: Mutex<HashSet<u64>>,
 }
 
 /// A job that init was asked to start.
-pub(crate) struct Running {
+pub(crate) struct RunningJob {
     sandbox: Arc<Sandbox>,
     job: u64,
 }
 
 impl Sandboxes {
-    /// Sandboxes and jobs outlive a checkpoint, so each that is started has numbers of its own.
+    /// Sandboxes and jobs outlive this process, so each restart uses its own range of numbers.
     pub fn new(launcher: Arc<Channel>, restarts: u32) -> Self {
         Self {
             launcher: Mutex::new(launcher),
@@ -60,7 +60,8 @@ impl Sandboxes {
         lock(&self.running).values().cloned().collect()
     }
 
-    /// Where nothing is traced, that job is the likeliest to have made a request. A server's errors go to its log.
+    /// The portable engine traces nothing, so the newest job is the best guess at who made a request. MCP servers are
+    /// left out, since their errors go to a log.
     pub fn with_newest_job(&self) -> Option<Arc<Sandbox>> {
         let newest =
             |sandbox: &Arc<Sandbox>| lock(&sandbox.jobs).as_ref().ok()?.keys().max().copied();
@@ -77,9 +78,9 @@ impl Sandboxes {
 
 impl Sandbox {
     pub fn send(&self, body: to_init::Body) {
-        if self.link.send(&ToInit { body: Some(body) }).is_err() {
+        if self.channel.send(&ToInit { body: Some(body) }).is_err() {
             // Init then exits, and the kernel ends every process that was waiting on it.
-            self.link.close();
+            self.channel.close();
         }
     }
 
@@ -88,7 +89,7 @@ impl Sandbox {
     }
 }
 
-impl Running {
+impl RunningJob {
     pub fn release(&self) {
         self.sandbox.send(to_init::Body::Release(self.job));
     }
@@ -107,29 +108,31 @@ impl Checkpoint {
         job: Arc<Job>,
         mut start: StartJob,
         descriptors: &[BorrowedFd<'_>],
-    ) -> Result<Running, String> {
+    ) -> Result<RunningJob, String> {
         let sandbox = self.sandbox_for(place, start.cwd.first().cloned().unwrap_or_default())?;
         let number = self.sandboxes.next_number();
         start.job = number;
         lock(&sandbox.jobs).as_mut().map_err(|reason| reason.clone())?.insert(number, job);
 
         match sandbox
-            .link
+            .channel
             .send_with(&ToInit { body: Some(to_init::Body::Start(start)) }, descriptors)
         {
             // Its reader is about to fail the job with the sandbox's own reason.
-            Ok(()) | Err(ChannelError::Closed) => Ok(Running { sandbox, job: number }),
+            Ok(()) | Err(ChannelError::Closed) => Ok(RunningJob { sandbox, job: number }),
             Err(error) => {
-                // Only a message that was refused before its first byte leaves the link usable.
+                // Only a message that was refused before its first byte leaves the channel usable.
                 if !place.is_shared()
                     || !matches!(
                         error,
                         ChannelError::TooLarge(_) | ChannelError::TooManyDescriptors
                     )
                 {
-                    sandbox.link.close();
+                    sandbox.channel.close();
                 }
-                let _ = lock(&sandbox.jobs).as_mut().map(|jobs| jobs.remove(&number));
+                if let Ok(jobs) = lock(&sandbox.jobs).as_mut() {
+                    jobs.remove(&number);
+                }
                 Err(format!("cannot start the command: {error}"))
             }
         }
@@ -153,37 +156,44 @@ impl Checkpoint {
             cwd,
             adopt: false,
         };
-        let (built, link) = ask(&launcher, &request)?;
-        self.take_on(place, request.id, link.ok_or_else(|| built.refused.unwrap_or_default())?)
+        let (built, channel) = ask(&launcher, &request)?;
+        self.register(place, request.id, channel.ok_or_else(|| built.refused.unwrap_or_default())?)
     }
 
     /// Takes over the sandboxes of the checkpoint that this one replaces.
     pub(crate) fn adopt_sandboxes(self: &Arc<Self>) -> Result<(), String> {
         let launcher = lock(&self.sandboxes.launcher);
-        while let (built, Some(link)) =
+        while let (built, Some(channel)) =
             ask(&launcher, &BuildSandbox { adopt: true, ..BuildSandbox::default() })?
         {
-            self.take_on(
+            self.register(
                 &Place::of(&built.caller).ok_or("a sandbox has an unknown caller")?,
                 built.id,
-                link,
+                channel,
             )?;
         }
         Ok(())
     }
 
-    fn take_on(
+    fn register(
         self: &Arc<Self>,
         place: &Place,
         id: u64,
-        link: Channel,
+        channel: Channel,
     ) -> Result<Arc<Sandbox>, String> {
-        link.set_send_timeout(Some(2 * DEADLINE)).map_err(|error| error.to_string())?;
+        channel.set_send_timeout(Some(2 * DEADLINE)).map_err(|error| error.to_string())?;
         let jobs = Mutex::new(Ok(HashMap::new()));
-        let (receipts, unruled) = Default::default();
-        let sandbox = Arc::new(Sandbox { place: place.clone(), link, jobs, receipts, unruled });
+
+        let sandbox = Arc::new(Sandbox {
+            place: place.clone(),
+            channel,
+            jobs,
+            receipts: Mutex::default(),
+            undecided: Mutex::default(),
+        });
         lock(&self.sandboxes.running).insert(id, Arc::clone(&sandbox));
-        let (checkpoint, watched) = (Arc::clone(self), Arc::clone(&sandbox));
+        let checkpoint = Arc::clone(self);
+        let watched = Arc::clone(&sandbox);
         if let Err(error) = crate::spawn("sandbox", move || checkpoint.watch(id, &watched)) {
             lock(&self.sandboxes.running).remove(&id);
             return Err(error.to_string());
@@ -194,30 +204,35 @@ impl Checkpoint {
     /// Reads init's messages until the sandbox ends. Never writes to init, which may be writing.
     fn watch(self: &Arc<Self>, id: u64, sandbox: &Arc<Sandbox>) {
         let mut reason = format!("the sandbox of {} ended", sandbox.place.caller());
-        while let Ok((message, descriptors)) = sandbox.link.receive_with::<FromInit>() {
-            let (checkpoint, answer_to) = (Arc::clone(self), Arc::clone(sandbox));
+        while let Ok((message, descriptors)) = sandbox.channel.receive_with::<FromInit>() {
+            let checkpoint = Arc::clone(self);
+            let answer_to = Arc::clone(sandbox);
             match message.body {
                 Some(from_init::Body::Exec(exec)) => {
                     let submitted =
                         sandbox.job(exec.job).map(|job| job.submitted.clone()).unwrap_or_default();
-                    lock(&sandbox.unruled).insert(exec.serial);
+                    lock(&sandbox.undecided).insert(exec.serial);
                     self.workers.run(move || {
-                        let waiting = |news: Option<&str>| answer_to.still_wants(&exec, news);
+                        let waiting = |notice: Option<&str>| answer_to.still_wants(&exec, notice);
                         let ruling = checkpoint.rule(&answer_to.place, &submitted, &exec, &waiting);
-                        lock(&answer_to.unruled).remove(&exec.serial);
+                        lock(&answer_to.undecided).remove(&exec.serial);
                         answer_to.send(to_init::Body::Ruling(ruling));
                     });
                 }
                 Some(from_init::Body::Withdrawn(serial)) => {
-                    _ = lock(&sandbox.unruled).remove(&serial)
+                    _ = lock(&sandbox.undecided).remove(&serial)
                 }
                 Some(from_init::Body::Ended(ended)) => self.workers.run(move || {
                     checkpoint.record(ended.awaited, ended.status);
                     answer_to.send(to_init::Body::Recorded(ended.pid));
                 }),
-                Some(from_init::Body::Job(event)) => self.pass_on(sandbox, event, &descriptors),
+                Some(from_init::Body::Job(event)) => {
+                    self.forward_status(sandbox, event, &descriptors)
+                }
                 Some(from_init::Body::JobGone(job)) => {
-                    drop(lock(&sandbox.jobs).as_mut().map(|jobs| jobs.remove(&job)))
+                    if let Ok(jobs) = lock(&sandbox.jobs).as_mut() {
+                        jobs.remove(&job);
+                    }
                 }
                 Some(from_init::Body::Noticed(noticed)) => {
                     drop(lock(&sandbox.receipts).remove(&noticed.id))
@@ -227,10 +242,10 @@ impl Checkpoint {
                 None => {}
             }
         }
-        sandbox.link.close();
+        sandbox.channel.close();
         lock(&self.sandboxes.running).remove(&id);
         lock(&sandbox.receipts).clear();
-        lock(&sandbox.unruled).clear();
+        lock(&sandbox.undecided).clear();
         let jobs = std::mem::replace(&mut *lock(&sandbox.jobs), Err(reason.clone()));
         for job in jobs.unwrap_or_default().into_values() {
             job.finish(self, Status::Failed(reason.clone()));
@@ -239,20 +254,25 @@ impl Checkpoint {
 
     fn resume(self: &Arc<Self>, sandbox: &Arc<Sandbox>, kept: KeptJob, descriptors: Vec<OwnedFd>) {
         let Custody { traceparent, awaited, mcp } = kept.custody.unwrap_or_default();
-        let Some(party) = Party::recover(mcp, descriptors) else { return };
-        let job =
-            Job::new(party.audience(), Submitted { traceparent, ..Submitted::default() }, awaited);
-        let _ = lock(&sandbox.jobs).as_mut().map(|jobs| jobs.insert(kept.job, job.into()));
-        let (checkpoint, running) =
-            (Arc::clone(self), Running { sandbox: Arc::clone(sandbox), job: kept.job });
+        let Some(waiter) = Waiter::recover(mcp, descriptors) else { return };
+        let job = Job::new(
+            waiter.status_channel(),
+            Submitted { traceparent, ..Submitted::default() },
+            awaited,
+        );
+        if let Ok(jobs) = lock(&sandbox.jobs).as_mut() {
+            jobs.insert(kept.job, job.into());
+        }
+        let checkpoint = Arc::clone(self);
+        let running = RunningJob { sandbox: Arc::clone(sandbox), job: kept.job };
         if let Err(error) =
-            crate::spawn("client", move || party.attend(&checkpoint, Some(&running)))
+            crate::spawn("client", move || waiter.wait_for_client(&checkpoint, Some(&running)))
         {
             tracing::error!(%error, "a client's signals will not reach its job");
         }
     }
 
-    fn pass_on(self: &Arc<Self>, sandbox: &Sandbox, event: JobEvent, terminal: &[OwnedFd]) {
+    fn forward_status(self: &Arc<Self>, sandbox: &Sandbox, event: JobEvent, terminal: &[OwnedFd]) {
         match (sandbox.job(event.job), event.status.and_then(|status| status.status)) {
             (Some(job), Some(status @ (Status::Stopped(_) | Status::Terminal(_)))) => {
                 job.inform(status, terminal)
@@ -261,7 +281,7 @@ impl Checkpoint {
                 job.finish(self, status);
                 if matches!(sandbox.place, Place::Mcp(_)) {
                     // Init then exits, which ends whatever the server has left behind.
-                    sandbox.link.close();
+                    sandbox.channel.close();
                 }
             }
             _ => {}

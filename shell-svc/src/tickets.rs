@@ -1,4 +1,4 @@
-//! Commands that were ruled on in one sandbox, and wait for their alias to start them in another.
+//! Commands that were decided in one sandbox, and wait for their alias to start them in another.
 
 use std::collections::HashMap;
 use std::sync::Mutex;
@@ -13,20 +13,20 @@ use crate::lock;
 const LIFETIME: Duration = Duration::from_secs(10);
 
 /// A command, or why its alias is to fail.
-pub(crate) type Errand = Result<Command, String>;
+pub(crate) type DelegatedCommand = Result<Command, String>;
 
 #[derive(Default)]
-pub(crate) struct Tickets(Mutex<HashMap<String, (Instant, Errand)>>);
+pub(crate) struct Tickets(Mutex<HashMap<String, (Instant, DelegatedCommand)>>);
 
 impl Tickets {
-    pub fn issue(&self, command: Errand) -> std::io::Result<String> {
+    pub fn issue(&self, command: DelegatedCommand) -> std::io::Result<String> {
         let ticket = text::random_hex::<16>()?;
         lock(&self.0).insert(ticket.clone(), (Instant::now(), command));
         Ok(ticket)
     }
 
     /// Each ticket works once.
-    pub fn redeem(&self, ticket: &str) -> Option<Errand> {
+    pub fn redeem(&self, ticket: &str) -> Option<DelegatedCommand> {
         let mut tickets = lock(&self.0);
         tickets.get(ticket).filter(|(issued, _)| issued.elapsed() < LIFETIME)?;
         tickets.remove(ticket).map(|(_, command)| command)
@@ -36,6 +36,9 @@ impl Tickets {
     pub fn expire(&self) -> Vec<String> {
         let mut tickets = lock(&self.0);
         let expired = tickets.extract_if(|_, (issued, _)| issued.elapsed() >= LIFETIME);
-        expired.flat_map(|(_, (_, errand))| errand).flat_map(|command| command.awaited).collect()
+        expired
+            .flat_map(|(_, (_, delegated))| delegated)
+            .flat_map(|command| command.awaited)
+            .collect()
     }
 }

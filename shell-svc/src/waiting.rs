@@ -1,4 +1,4 @@
-//! A command that awaits approval: it is told so, and its question is withdrawn once nobody waits for the answer.
+//! Tells a command that it awaits approval, and withdraws the request once nobody waits for the answer.
 
 use std::os::fd::AsFd;
 
@@ -9,17 +9,20 @@ use bulkhead_checkpoint::proto::{Exec, ExecRuling, Notice, to_init};
 use crate::sandboxes::Sandbox;
 use crate::{Checkpoint, lock};
 
-/// Gets a sentence for the agent now and then, and says whether the command is still wanted.
-pub(crate) type Waiting<'a> = &'a dyn Fn(Option<&str>) -> bool;
+/// Called now and then while a command awaits approval, perhaps with a message for the agent. Returns whether the
+/// command is still wanted.
+pub(crate) type WaitCallback<'a> = &'a dyn Fn(Option<&str>) -> bool;
 
 impl Sandbox {
     /// For a process that is stopped at an exec, which only its init can see.
-    pub fn still_wants(&self, exec: &Exec, news: Option<&str>) -> bool {
+    pub fn still_wants(&self, exec: &Exec, notice: Option<&str>) -> bool {
         let subject = Subject::Process(Process { sandbox: 0, thread: exec.pid });
-        news.inspect(|text| self.print(text, Some(subject)));
+        if let Some(text) = notice {
+            self.print(text, Some(subject));
+        }
         let Exec { pid, serial, .. } = *exec;
         self.send(to_init::Body::Waiting(ExecRuling { pid, serial, ..ExecRuling::default() }));
-        lock(&self.unruled).contains(&serial)
+        lock(&self.undecided).contains(&serial)
     }
 
     fn print(&self, text: &str, subject: Option<Subject>) {
@@ -29,8 +32,8 @@ impl Sandbox {
 
 impl Checkpoint {
     /// For a call under the portable engine. All that its client can send meanwhile is a signal, or its end.
-    pub(crate) fn still_wants(&self, client: &Channel, news: Option<&str>) -> bool {
-        if let Some((text, sandbox)) = news.zip(self.sandboxes.with_newest_job()) {
+    pub(crate) fn still_wants(&self, client: &Channel, notice: Option<&str>) -> bool {
+        if let Some((text, sandbox)) = notice.zip(self.sandboxes.with_newest_job()) {
             sandbox.print(text, None);
         }
         !bulkhead_checkpoint::is_readable(client.as_fd())

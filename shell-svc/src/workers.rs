@@ -1,4 +1,4 @@
-//! Threads for whatever waits on another service, so that a sandbox's link is always being read.
+//! Threads for work that waits on another service, so that a sandbox's channel is always being read.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
@@ -8,7 +8,7 @@ use crate::lock;
 
 /// Enough that those which wait for a hung checkpoint leave some for other commands.
 const MAX_THREADS: usize = 128;
-const IDLE_TIME: Duration = Duration::from_secs(30);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 
 type Work = Box<dyn FnOnce() + Send>;
 
@@ -47,7 +47,7 @@ impl Workers {
         queue.idle += 1;
         loop {
             let waited =
-                arrived.wait_timeout_while(queue, IDLE_TIME, |queue| queue.work.is_empty());
+                arrived.wait_timeout_while(queue, IDLE_TIMEOUT, |queue| queue.work.is_empty());
             queue = waited.unwrap_or_else(PoisonError::into_inner).0;
             let work = queue.work.pop_front();
             if work.is_some() || queue.threads > 1 {

@@ -1,4 +1,4 @@
-//! Rules on an exec: run it where it is, run it in another sandbox, or refuse it.
+//! Decides an exec: run it where it is, run it in another sandbox, or refuse it.
 
 use bulkhead_checkpoint::proto::exec_ruling::Ruling;
 use bulkhead_checkpoint::proto::shell_setup::{Agent, McpServer, Tool};
@@ -8,16 +8,16 @@ use bulkhead_checkpoint::{Permit, subcommand, text};
 
 use crate::job::{COULD_NOT_START, Command, Place, Submitted};
 use crate::naming::{self, Program, lies_in};
-use crate::tickets::Errand;
+use crate::tickets::DelegatedCommand;
 use crate::tools::{self, Match};
-use crate::waiting::Waiting;
+use crate::waiting::WaitCallback;
 use crate::{Checkpoint, mcp};
 
 /// The log holds no argument after this many.
 const LOGGED_ARGS: usize = 64;
 
 /// One exec, with all that a ruling depends on.
-pub(crate) struct Case<'a> {
+pub(crate) struct ExecRequest<'a> {
     pub checkpoint: &'a Checkpoint,
     pub place: &'a Place,
     pub submitted: &'a Submitted,
@@ -25,11 +25,11 @@ pub(crate) struct Case<'a> {
     pub lineage: Lineage,
     pub program: Program<'a>,
     pub interpreter: Option<Program<'a>>,
-    pub waiting: Waiting<'a>,
+    pub waiting: WaitCallback<'a>,
 }
 
 /// A ruling and the asks that await the process's exit status, or the text of a refusal.
-pub(crate) type Ruled = Result<(Ruling, Vec<String>), String>;
+pub(crate) type RulingResult = Result<(Ruling, Vec<String>), String>;
 
 impl Checkpoint {
     pub(crate) fn rule(
@@ -37,12 +37,12 @@ impl Checkpoint {
         place: &Place,
         submitted: &Submitted,
         exec: &Exec,
-        waiting: Waiting<'_>,
+        waiting: WaitCallback<'_>,
     ) -> ExecRuling {
         let (program, interpreter) = naming::programs(&self.setup, exec);
         tracing::debug!(caller = place.caller(), program = ?program.name, "ruling on an exec");
         let lineage = exec.lineage.unwrap_or_default();
-        let case = Case {
+        let request = ExecRequest {
             checkpoint: self,
             place,
             submitted,
@@ -53,45 +53,46 @@ impl Checkpoint {
             waiting,
         };
         let (ruling, awaited) =
-            case.rule().unwrap_or_else(|refusal| (Ruling::Refuse(refusal), Vec::new()));
+            request.rule().unwrap_or_else(|refusal| (Ruling::Refuse(refusal), Vec::new()));
         ExecRuling { pid: exec.pid, serial: exec.serial, awaited, ruling: Some(ruling) }
     }
 }
 
-impl Case<'_> {
-    fn rule(&self) -> Ruled {
-        // The shell checkpoint's own bash stands for the checkpoint, and a tool was decided in its
-        // caller's sandbox. The agent's own command has not been decided yet.
+impl ExecRequest<'_> {
+    fn rule(&self) -> RulingResult {
+        // The first process of a job needs no decision: it is the shell checkpoint's own bash, or a tool that was
+        // decided in its caller's sandbox. Only the agent's own command has not been decided yet.
         if self.lineage.starting && *self.place != Place::Agent {
             return Ok((self.run(self.lineage.under_spawn), Vec::new()));
         }
         // A tool's children stay with it, and so does the interpreter of a script.
         if !self.lineage.starting && !self.lineage.in_shebang && !self.place.keeps_its_children() {
-            if let Some(ruled) = self.rule_by_table() {
-                return ruled;
+            if let Some(ruling_result) = self.rule_by_table() {
+                return ruling_result;
             }
             if *self.place == Place::Agent && self.program.is_shell() {
                 return self.hand_to_shell();
             }
         }
         let is_python = self.goes_to_python();
-        // Like its shell, the agent's Python stands for a checkpoint.
+        // Like the agent's shell, its Python is the entry to a checkpoint, and needs no permit.
         let is_checkpoint = is_python && *self.place == Place::Agent && self.program.standard;
         let permit =
             self.decide(self.ask(&self.program, None, is_checkpoint || self.needs_no_permit()))?;
-        // Starting the agent, even with a permit, must not excuse all that it runs.
+        // A permit to start the agent must not extend to everything that the agent runs.
         let is_agent = self.lineage.starting || self.lineage.in_shebang;
         let spawned = !self.program.standard
             && permit.verdicts().first().is_some_and(|verdict| verdict.cause() == Cause::Permitted);
         let under_spawn = self.lineage.under_spawn || spawned && !is_agent;
-        match is_python {
-            true => self.hand_to_python(under_spawn, awaited(&permit)),
-            false => Ok((self.run(under_spawn), awaited(&permit))),
+        if is_python {
+            self.hand_to_python(under_spawn, awaited(&permit))
+        } else {
+            Ok((self.run(under_spawn), awaited(&permit)))
         }
     }
 
-    /// `None` if it is neither an MCP server nor a tool.
-    pub fn rule_by_table(&self) -> Option<Ruled> {
+    /// Hands the exec to its MCP server or tool. Returns `None` if it is neither.
+    pub fn rule_by_table(&self) -> Option<RulingResult> {
         let setup = &self.checkpoint.setup;
         Some(match mcp::find(setup, self.place, self.exec, &self.program).as_slice() {
             [(server, process)] => self.hand_to_server(server, process),
@@ -136,7 +137,7 @@ impl Case<'_> {
     }
 
     fn agent(&self) -> Option<&Agent> {
-        self.checkpoint.setup.agent.as_ref().filter(|_| *self.place == Place::Agent)
+        if *self.place == Place::Agent { self.checkpoint.setup.agent.as_ref() } else { None }
     }
 
     fn is_the_agents_own(&self, file: &[u8]) -> bool {
@@ -153,8 +154,8 @@ impl Case<'_> {
             || self.is_a_wrapper()
     }
 
-    /// This gives nothing away: a shell could read the same file with `source`, and what the script
-    /// starts still needs its permits.
+    /// Whether the program is a shell script that wraps a standard utility. It needs no permit, which gives nothing
+    /// away: a shell could read the same file with `source`, and what the script starts still needs its permits.
     pub fn is_a_wrapper(&self) -> bool {
         self.interpreter.as_ref().is_some_and(Program::is_shell)
             && naming::wraps_a_utility(&self.checkpoint.setup, self.program.file)
@@ -179,7 +180,7 @@ impl Case<'_> {
         Ok(permitted.search_path)
     }
 
-    fn hand_to_python(&self, under_spawn: bool, mut awaited: Vec<String>) -> Ruled {
+    fn hand_to_python(&self, under_spawn: bool, mut awaited: Vec<String>) -> RulingResult {
         let search_path =
             self.ask_python(self.exec.argv.get(1..).unwrap_or_default(), &mut awaited)?;
         let submitted = match self.place {
@@ -202,7 +203,7 @@ impl Case<'_> {
     }
 
     /// What is decided and started is the declared command, whatever the caller typed.
-    fn hand_to_server(&self, server: &McpServer, process: &Tool) -> Ruled {
+    fn hand_to_server(&self, server: &McpServer, process: &Tool) -> RulingResult {
         let program = Program {
             name: mcp::program_name(server),
             file: &process.program,
@@ -211,9 +212,13 @@ impl Case<'_> {
         };
         let argv = [std::slice::from_ref(&server.found), &process.fixed_args].concat();
         let submitted = Submitted { text: Submitted::new(&argv).text, ..self.submitted.clone() };
-        let ask =
-            Case { submitted: &submitted, program: program.clone(), interpreter: None, ..*self }
-                .ask(&program, Some(process), self.lineage.under_spawn);
+        let ask = ExecRequest {
+            submitted: &submitted,
+            program: program.clone(),
+            interpreter: None,
+            ..*self
+        }
+        .ask(&program, Some(process), self.lineage.under_spawn);
         let command = self.decide_all(vec![ask]).map(|permit| Command {
             place: Place::Mcp(process.name.clone()),
             program: process.program.clone(),
@@ -232,7 +237,7 @@ impl Case<'_> {
         )
     }
 
-    fn hand_to_shell(&self) -> Ruled {
+    fn hand_to_shell(&self) -> RulingResult {
         // Agents write bash, whatever `sh` is on this host.
         let is_sh = self.program.name == "sh";
         let program = if is_sh { &self.checkpoint.setup.bash } else { self.program.file };
@@ -245,7 +250,7 @@ impl Case<'_> {
         self.hand_over(Ok(Command { under_spawn: self.lineage.under_spawn, ..command }))
     }
 
-    fn hand_to_tool(&self, tool: &Tool) -> Ruled {
+    fn hand_to_tool(&self, tool: &Tool) -> RulingResult {
         let permit = self.decide(self.ask(&self.program, Some(tool), self.lineage.under_spawn))?;
         // A program that serves under several names picks by `argv[0]`, so it gets the name that was
         // decided, and not the one that its caller chose.
@@ -264,13 +269,13 @@ impl Case<'_> {
         }))
     }
 
-    fn hand_over(&self, errand: Errand) -> Ruled {
+    fn hand_over(&self, delegated: DelegatedCommand) -> RulingResult {
         self.checkpoint.record(self.checkpoint.tickets.expire(), COULD_NOT_START);
-        let ticket = self.checkpoint.tickets.issue(errand).map_err(|error| error.to_string())?;
+        let ticket = self.checkpoint.tickets.issue(delegated).map_err(|error| error.to_string())?;
         Ok((Ruling::HandOver(ticket), Vec::new()))
     }
 
-    /// For a spawn that has no sandbox to run in. Gives the sentence for the agent.
+    /// Refuses a spawn that has no sandbox to run in. Returns the denial to show to the agent.
     pub fn refuse(&self, reason: &str) -> String {
         let mut ask = self.ask(&self.program, Some(&Tool::default()), self.lineage.under_spawn);
         ask.floor = Some(Floor {
@@ -286,7 +291,7 @@ impl Case<'_> {
             .map_or_else(|| reason.into(), |denial| denial.text)
     }
 
-    /// A script's interpreter comes with the script, unless a forbid stops it.
+    /// Decides the ask. A script's interpreter needs no permit of its own, but a forbid stops it.
     pub fn decide(&self, ask: Ask) -> Result<Permit, String> {
         let interpreter =
             self.interpreter.as_ref().map(|interpreter| self.ask(interpreter, None, true));
@@ -298,7 +303,8 @@ impl Case<'_> {
         bus.wait(bus.decide_or_hold(asks), self.waiting).map_err(|denial| denial.text)
     }
 
-    /// A tool gains authority by its table, so it is a spawn even if it is a standard utility.
+    /// Builds the ask for a program. A tool's table gives it more authority, so it is a spawn even if it is a standard
+    /// utility.
     pub fn ask(&self, program: &Program<'_>, tool: Option<&Tool>, needs_no_permit: bool) -> Ask {
         let args: Vec<String> =
             program.args.iter().map(|word| text::as_text(text::path(word))).collect();
@@ -306,7 +312,11 @@ impl Case<'_> {
             *index < LOGGED_ARGS && !self.submitted.text.contains(word.as_str())
         };
         // A tool is called by the name that was decided, and so is a script.
-        let argv0 = self.exec.argv.first().filter(|_| tool.is_none() && self.interpreter.is_none());
+        let argv0 = if tool.is_none() && self.interpreter.is_none() {
+            self.exec.argv.first()
+        } else {
+            None
+        };
         let argv0 =
             argv0.map_or_else(|| program.name.clone(), |word| text::as_text(text::path(word)));
         let input = CommandInput {

@@ -1,4 +1,5 @@
-//! Whoever waits for a job. Its sandbox's init keeps their descriptors too, for a checkpoint that replaces this one.
+//! The client that waits for a job, and its MCP broker if it has one. The sandbox's init stores their descriptors too,
+//! so that they survive a restart of this checkpoint.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -8,16 +9,16 @@ use bulkhead_checkpoint::proto::job_status::Status;
 use bulkhead_checkpoint::proto::{McpConnection, Signal};
 
 use crate::mcp::Broker;
-use crate::sandboxes::Running;
+use crate::sandboxes::RunningJob;
 use crate::{Checkpoint, job};
 
-pub(crate) struct Party {
+pub(crate) struct Waiter {
     pub client: Arc<Channel>,
     pub broker: Option<Broker>,
 }
 
-impl Party {
-    /// From what [`Self::descriptors`] gave a checkpoint before this one.
+impl Waiter {
+    /// Rebuilds a waiter from the [`Self::descriptors`] that were stored before a restart.
     pub fn recover(mcp: Option<McpConnection>, kept: Vec<OwnedFd>) -> Option<Self> {
         let mut kept = kept.into_iter();
         let client = Arc::new(kept.next()?.into());
@@ -28,18 +29,22 @@ impl Party {
         [self.client.as_fd()].into_iter().chain(self.broker.iter().flat_map(Broker::descriptors))
     }
 
-    /// Who is told of the job's status first.
-    pub fn audience(&self) -> Arc<Channel> {
-        Arc::clone(self.broker.as_ref().map_or(&self.client, |broker| &broker.link))
+    /// The channel that gets the job's status first.
+    pub fn status_channel(&self) -> Arc<Channel> {
+        Arc::clone(self.broker.as_ref().map_or(&self.client, |broker| &broker.channel))
     }
 
     /// Passes the client's signals on, and returns once it has gone.
-    pub fn attend(self, checkpoint: &Checkpoint, job: Option<&Running>) {
-        let signal = |number| job.iter().for_each(|job| job.signal(number));
+    pub fn wait_for_client(self, checkpoint: &Checkpoint, job: Option<&RunningJob>) {
+        let signal = |number| {
+            if let Some(job) = job {
+                job.signal(number);
+            }
+        };
         let follow = |broker: &Broker| {
             let status = broker.follow(&checkpoint.setup.mcp_socket, signal);
             signal(libc::SIGKILL);
-            broker.link.close();
+            broker.channel.close();
             job::send(&self.client, status, &[]);
         };
         std::thread::scope(|scope| {
@@ -52,9 +57,11 @@ impl Party {
             while let Ok(Signal { number }) = self.client.receive() {
                 signal(number);
             }
-            // The client was killed in the job's place. This does nothing once the job has ended.
+            // The client is gone, so its job is killed. This does nothing once the job has ended.
             signal(libc::SIGKILL);
-            job.iter().for_each(|job| job.release());
+            if let Some(job) = job {
+                job.release();
+            }
         });
         self.client.close();
     }
