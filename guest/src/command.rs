@@ -1,4 +1,4 @@
-//! The one way to run a command that is no shell builtin: find it, ask, and obey.
+//! Runs a command that is not a shell builtin: finds it, asks the shell checkpoint, and follows its ruling.
 
 use std::io::{self, Read};
 use std::os::fd::{AsFd, OwnedFd};
@@ -25,16 +25,16 @@ use crate::{escape, notice, shell, utilities};
 
 pub const SYSTEM_FOLDERS: &[&str] = &["/usr/bin", "/bin", "/usr/sbin", "/sbin"];
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
-/// Each level is a thread.
+/// The limit on nested commands, each of which takes a thread.
 const MAX_DEPTH: usize = 64;
-/// What a signalled program gets before its connection is closed, which kills it.
-pub const GRACE: Duration = Duration::from_secs(5);
+/// How long a signalled program has to exit before its connection is closed, which kills it.
+pub const KILL_GRACE: Duration = Duration::from_secs(5);
 
-/// The outermost shell is 0.
+/// Numbers the commands. The outermost shell has the number 0.
 static NEXT_COMMAND: AtomicU64 = AtomicU64::new(1);
 
-/// `searched` is the shell's `PATH`, which need not be exported.
-pub fn run(job: &Job, searched: Option<&str>, typed: &str, args: &[String]) -> i32 {
+/// `search_path` is the shell's `PATH`, which need not be exported.
+pub fn run(job: &Job, search_path: Option<&str>, typed: &str, args: &[String]) -> i32 {
     if job.depth >= MAX_DEPTH {
         notice::say(&format!("{typed}: commands are nested more than {MAX_DEPTH} deep"));
         return FAILED;
@@ -44,8 +44,8 @@ pub fn run(job: &Job, searched: Option<&str>, typed: &str, args: &[String]) -> i
     if let Ok((cwd, _)) = job.files().quietly().find(&job.cwd, true) {
         job.cwd = cwd;
     }
-    let searched = searched.or(job.variable("PATH"));
-    let program = match Program::find(&job, searched, typed) {
+    let search_path = search_path.or(job.variable("PATH"));
+    let program = match Program::find(&job, search_path, typed) {
         Ok(program) => program,
         Err(error) => {
             job.complain(&format!("bash: {typed}: {}", notice::reason(&error)));
@@ -61,14 +61,14 @@ pub fn run(job: &Job, searched: Option<&str>, typed: &str, args: &[String]) -> i
 /// Each executable file of this name, as `PATH` spells it.
 pub fn search<'a>(
     job: &'a Job,
-    searched: Option<&'a str>,
+    search_path: Option<&'a str>,
     name: &'a str,
 ) -> impl Iterator<Item = String> + 'a {
     let candidate = move |folder| match folder {
         "" => format!("./{name}"),
         _ => format!("{}/{name}", str::trim_end_matches(folder, '/')),
     };
-    searched.unwrap_or(DEFAULT_PATH).split(':').map(candidate).filter(|candidate| {
+    search_path.unwrap_or(DEFAULT_PATH).split(':').map(candidate).filter(|candidate| {
         let found = job.files().quietly().stat(&job.path(candidate), true);
         found.is_ok_and(|found| kind(&found) == FileType::RegularFile && found.mode & 0o111 != 0)
     })
@@ -78,7 +78,7 @@ pub fn search<'a>(
 struct Program {
     typed: String,
     /// What a script's `$0` is.
-    spelled: String,
+    script_name: String,
     located: PathBuf,
     file: PathBuf,
     embedded: bool,
@@ -87,21 +87,21 @@ struct Program {
 }
 
 impl Program {
-    fn find(job: &Job, searched: Option<&str>, typed: &str) -> io::Result<Self> {
+    fn find(job: &Job, search_path: Option<&str>, typed: &str) -> io::Result<Self> {
         let files = job.files().quietly();
         let mut program = Self { typed: typed.to_owned(), ..Self::default() };
-        let spelled = match typed.rsplit_once('/') {
+        let script_name = match typed.rsplit_once('/') {
             Some((folder, name)) => {
                 if SYSTEM_FOLDERS.contains(&folder) && utilities::is_embedded(name) {
                     name.clone_into(&mut program.typed);
                 }
                 Some(typed.to_owned())
             }
-            None => search(job, searched, typed).next(),
+            None => search(job, search_path, typed).next(),
         };
         program.embedded = utilities::is_embedded(&program.typed);
-        let Some(spelled) = spelled else { return Ok(program) };
-        let path = job.path(&spelled);
+        let Some(script_name) = script_name else { return Ok(program) };
+        let path = job.path(&script_name);
         let Ok((file, found)) = files.find(&path, true) else { return Ok(program) };
         if is_folder(&found) {
             return Err(rustix::io::Errno::ISDIR.into());
@@ -112,7 +112,7 @@ impl Program {
         if !program.embedded {
             program.script_for = interpreter(job, &file).unwrap_or_default();
         }
-        Ok(Self { spelled, file, ..program })
+        Ok(Self { script_name, file, ..program })
     }
 }
 
@@ -138,7 +138,7 @@ fn interpreter(job: &Job, file: &Path) -> Option<Vec<String>> {
 fn ask(job: &Job, program: &Program, args: &[String]) -> Result<i32, ChannelError> {
     let socket = job.process.shell_socket.as_ref();
     let socket = socket.ok_or_else(|| io::Error::other("BULKHEAD_SHELL_SOCKET is not set"))?;
-    let link = Channel::from(UnixStream::connect(socket)?);
+    let channel = Channel::from(UnixStream::connect(socket)?);
     let call = Call {
         typed: escape::decode(&program.typed),
         located: text::bytes(&program.located),
@@ -169,43 +169,45 @@ fn ask(job: &Job, program: &Program, args: &[String]) -> Result<i32, ChannelErro
         env,
         command: Some(attach::Command::Call(call)),
     };
-    match link.send_with(&attach, &attached) {
+    match channel.send_with(&attach, &attached) {
         Err(ChannelError::TooLarge(_)) => {
             job.complain(&format!("bash: {}: Argument list too long", program.typed));
             return Ok(REFUSED);
         }
         sent => sent?,
     }
-    obey(job, program, args, &link, relay)
+    follow_ruling(job, program, args, &channel, relay)
 }
 
-fn obey(
+fn follow_ruling(
     job: &Job,
     program: &Program,
     args: &[String],
-    link: &Channel,
+    channel: &Channel,
     mut relay: Option<Relay>,
 ) -> Result<i32, ChannelError> {
     let mut signalled: Option<(i32, Instant)> = None;
     let mut has_started = false;
     loop {
-        while !is_ready(link, PollFlags::IN, TICK) {
-            relay.iter_mut().for_each(Relay::pass_on);
+        while !is_ready(channel, PollFlags::IN, TICK) {
+            if let Some(relay) = &mut relay {
+                relay.pass_on();
+            }
             match (job.stop.signal(), signalled) {
                 (None, _) => {}
                 (Some(number), _) if !has_started => return Ok(128 + number),
                 (Some(number), Some((sent, when))) if sent == number => {
-                    if when.elapsed() > GRACE {
+                    if when.elapsed() > KILL_GRACE {
                         return Ok(128 + number);
                     }
                 }
                 (Some(number), _) => {
-                    link.send(&Signal { number })?;
+                    channel.send(&Signal { number })?;
                     signalled = Some((number, Instant::now()));
                 }
             }
         }
-        return Ok(match link.receive::<JobStatus>()?.status {
+        return Ok(match channel.receive::<JobStatus>()?.status {
             Some(Status::Started(_) | Status::Stopped(_) | Status::Terminal(_)) => {
                 has_started = true;
                 continue;
@@ -229,8 +231,8 @@ fn obey(
             Some(Status::RunIt(is_awaited)) => {
                 let status = run_here(job, program, args);
                 if is_awaited {
-                    link.send(&ProcessEnded { status, ..ProcessEnded::default() })?;
-                    link.receive::<Recorded>()?;
+                    channel.send(&ProcessEnded { status, ..ProcessEnded::default() })?;
+                    channel.receive::<Recorded>()?;
                 }
                 status
             }
@@ -256,7 +258,7 @@ fn run_here(job: &Job, program: &Program, args: &[String]) -> i32 {
     }
     match program.script_for.split_first() {
         Some((name, options)) if SHELLS.contains(&name.as_str()) => {
-            let script = ["--".to_owned(), program.spelled.clone()];
+            let script = ["--".to_owned(), program.script_name.clone()];
             let options: Vec<String> =
                 options.iter().filter(|word| !matches!(&***word, "-" | "--")).cloned().collect();
             shell::run(job, name, &[&options, &script[..], args].concat())

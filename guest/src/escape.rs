@@ -1,4 +1,4 @@
-//! Any bytes as text, and back without loss.
+//! Encodes any bytes as text, and decodes them without loss.
 //!
 //! bashkit keeps words, variables and most utilities' data in `String`s. So a byte that is not
 //! UTF-8 crosses it as one of the last 256 private code points, and so does each byte of such a
@@ -16,9 +16,10 @@ pub fn encode(bytes: &[u8]) -> String {
     for chunk in bytes.utf8_chunks() {
         if chunk.valid().as_bytes().contains(&0xF4) {
             for character in chunk.valid().chars() {
-                match u32::from(character) >= BASE {
-                    true => text.extend(character.to_string().as_bytes().iter().flat_map(escaped)),
-                    false => text.push(character),
+                if u32::from(character) >= BASE {
+                    text.extend(character.to_string().as_bytes().iter().flat_map(escaped))
+                } else {
+                    text.push(character)
                 }
             }
         } else {
@@ -29,7 +30,8 @@ pub fn encode(bytes: &[u8]) -> String {
     text
 }
 
-/// For a utility that must count bytes, or that would drop a carriage return.
+/// Escapes every byte that is not ASCII, and carriage returns. This is for a utility that must count bytes, or that
+/// would drop a carriage return.
 pub fn encode_each(bytes: &[u8]) -> String {
     let plain = |byte: &u8| byte.is_ascii() && *byte != b'\r';
     let code = |byte: &u8| u32::from(*byte) + if plain(byte) { 0 } else { BASE };
@@ -67,11 +69,11 @@ pub fn path(text: impl AsRef<OsStr>) -> PathBuf {
 
 /// Cuts a stream so that no piece ends inside a character.
 #[derive(Default)]
-pub struct Whole {
+pub struct CharacterSplitter {
     held: Vec<u8>,
 }
 
-impl Whole {
+impl CharacterSplitter {
     /// An empty `chunk` is the end of the stream.
     pub fn next(&mut self, chunk: &[u8]) -> Vec<u8> {
         let mut piece = std::mem::take(&mut self.held);
@@ -101,7 +103,7 @@ mod tests {
         for _ in 0..20_000 {
             let bytes: Vec<u8> = (0..12).map(|_| random.choice(alphabet).unwrap()).collect();
             let mut through = |data: &[u8], change: fn(&[u8]) -> Vec<u8>| {
-                let mut whole = Whole::default();
+                let mut whole = CharacterSplitter::default();
                 let chunks = data.chunks(random.usize(1..6)).chain([&[][..]]);
                 chunks.flat_map(|chunk| change(&whole.next(chunk))).collect::<Vec<u8>>()
             };

@@ -1,4 +1,4 @@
-//! What a process would have: an environment, a folder, three streams and a way to be stopped.
+//! A job stands in for a process. It has an environment, a working folder, three streams and a way to be stopped.
 //!
 //! Each command runs as a job on a thread of its own. Its words and variables are
 //! [escaped](crate::escape) text, and its streams and paths are real bytes.
@@ -32,7 +32,7 @@ pub const CHUNK: usize = 64 << 10;
 pub struct Process {
     pub files: Files,
     pub shell_socket: Option<PathBuf>,
-    /// The start of the text that the outermost shell was given.
+    /// The start of the script that the outermost shell was given, for the log.
     pub submitted: OnceLock<String>,
 }
 
@@ -44,7 +44,7 @@ pub struct Job {
     pub umask: u32,
     /// How many commands this one runs inside.
     pub depth: usize,
-    /// What a pid and an exec would tell the files checkpoint: which command makes a call.
+    /// Tells the files checkpoint which command makes a call, as a pid does under the native engine.
     pub command: u64,
     pub stdin: Arc<File>,
     pub stdout: Arc<File>,
@@ -138,13 +138,13 @@ impl Read for Standard<'_> {
     }
 }
 
-/// What the portable engine will not do. The agent is told even if the script hides its errors.
+/// An error for a feature that the portable engine lacks. The agent is told even if the script hides its errors.
 pub fn unsupported(what: &str) -> io::Error {
     let text = format!("{what} is not supported by the portable engine");
     io::Error::new(io::ErrorKind::Unsupported, text)
 }
 
-/// The agent's end of a stream may be non-blocking.
+/// Like `Write::write_all`, but also waits on a non-blocking stream, which the agent's may be.
 pub fn write_all(mut stream: &File, mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {
         match stream.write(bytes) {
@@ -167,7 +167,7 @@ pub fn is_ready(stream: impl AsFd, wanted: PollFlags, wait: Duration) -> bool {
     !matches!(poll(&mut [PollFd::new(&stream, wanted)], wait.as_ref()), Ok(0) | Err(Errno::INTR))
 }
 
-/// The stack is for bashkit, which recurses as deeply as the script nests.
+/// Starts a thread with a large stack, since bashkit recurses as deeply as the script nests.
 pub fn thread<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> io::Result<JoinHandle<T>> {
@@ -190,7 +190,7 @@ pub struct Stop(Arc<Node>);
 struct Node {
     signal: AtomicI32,
     children: Mutex<Vec<Weak<Node>>>,
-    /// bashkit's own, which also ends a utility that never waits.
+    /// bashkit's cancellation token, which also ends a utility that never waits.
     token: OnceLock<Arc<AtomicBool>>,
 }
 

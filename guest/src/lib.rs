@@ -38,9 +38,12 @@ pub fn main() -> ExitCode {
         let _ = setrlimit(Resource::Nofile, Rlimit { current, ..limit });
     }
     let ran = first_job().and_then(|job| {
-        job::thread(move || match job::base_name(&name).starts_with("python") {
-            true => python::run(&job, &args),
-            false => shell::run(&job, &name, &args),
+        job::thread(move || {
+            if job::base_name(&name).starts_with("python") {
+                python::run(&job, &args)
+            } else {
+                shell::run(&job, &name, &args)
+            }
         })
     });
     let status = match ran {
@@ -60,7 +63,9 @@ fn first_job() -> io::Result<Job> {
     let mut hidden = |name: &str| env.remove(name).map(|value| escape::path(&value));
     let files = Files::new(hidden("BULKHEAD_FILES_SOCKET"));
     let shell_socket = hidden("BULKHEAD_SHELL_SOCKET");
-    hidden(notice::RELAY_VARIABLE).inspect(|path| notice::relay_to(path));
+    if let Some(path) = hidden(notice::RELAY_VARIABLE) {
+        notice::relay_to(&path);
+    }
     let cwd = hidden("BULKHEAD_CWD").filter(|cwd| cwd.is_absolute());
     let own = |descriptor: BorrowedFd<'_>| {
         descriptor.try_clone_to_owned().map(|owned| Arc::new(File::from(owned)))

@@ -1,5 +1,4 @@
-//! What the box tells the agent. It goes to the process's own standard error, whatever the script
-//! has redirected.
+//! Messages from the box to the agent. They go to the process's own standard error, whatever the script has redirected.
 
 use std::collections::BTreeSet;
 use std::fs::{File, OpenOptions};
@@ -33,7 +32,7 @@ pub fn say(sentence: &str) {
     }
 }
 
-/// Has notices go to the shell that started this process, if its pipe has come.
+/// Sends later notices to the shell that started this process, if `path` is its pipe.
 pub fn relay_to(path: &Path) {
     let pipe = OpenOptions::new().append(true).open(path).ok();
     let is_pipe = |pipe: &File| pipe.metadata().is_ok_and(|found| found.file_type().is_fifo());
@@ -42,8 +41,8 @@ pub fn relay_to(path: &Path) {
     }
 }
 
-/// The shell's end of that pipe. Python is another process, whose standard error the script may
-/// have redirected.
+/// The shell's end of the pipe that carries Python's notices. Python is another process, whose standard error the
+/// script may have redirected.
 pub struct Relay {
     pipe: PipeReader,
     unsaid: Vec<u8>,

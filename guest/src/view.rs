@@ -25,7 +25,7 @@ pub const OPENED: &str = "/dev/bulkhead/opened";
 /// A command that opens this first has both of its outputs lead to one place.
 pub const JOINED: &str = "/dev/bulkhead/joined";
 
-/// What a file's contents are to their reader. Names are always escaped.
+/// How a file's contents are encoded for their reader. Names are always escaped.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Contents {
     Bytes,
@@ -35,7 +35,7 @@ pub enum Contents {
 }
 
 impl Contents {
-    pub fn inward(self, bytes: Vec<u8>) -> Vec<u8> {
+    pub fn encode(self, bytes: Vec<u8>) -> Vec<u8> {
         match self {
             Self::Bytes => bytes,
             Self::Escaped => escape::encode(&bytes).into_bytes(),
@@ -43,7 +43,7 @@ impl Contents {
         }
     }
 
-    pub fn outward(self, bytes: &[u8]) -> Vec<u8> {
+    pub fn decode(self, bytes: &[u8]) -> Vec<u8> {
         match self {
             Self::Bytes => bytes.to_vec(),
             _ => escape::decode(bytes),
@@ -51,7 +51,7 @@ impl Contents {
     }
 }
 
-/// Answers for paths that are no files.
+/// Serves virtual paths, and observes calls on real ones.
 pub trait Overlay: Send + Sync {
     fn stat(&self, path: &Path) -> Option<Metadata>;
 
@@ -89,7 +89,7 @@ pub struct View {
     umask: AtomicU32,
     /// bashkit appends a chunk at a time, and each open is a decision.
     held: Mutex<HashMap<PathBuf, Opened>>,
-    /// Set for a program that looks for files unasked, to those that its arguments name.
+    /// The files that the arguments name. It is set only for a program that also looks for files unasked.
     named: OnceLock<Vec<PathBuf>>,
     is_joined: AtomicBool,
 }
@@ -97,12 +97,20 @@ pub struct View {
 impl View {
     pub fn new(job: &Job, contents: Contents, overlay: Box<dyn Overlay>) -> Self {
         let umask = AtomicU32::new(job.umask);
-        let (held, named, is_joined) = Default::default();
-        Self { job: job.clone(), contents, overlay, umask, held, named, is_joined }
+
+        Self {
+            job: job.clone(),
+            contents,
+            overlay,
+            umask,
+            held: Mutex::default(),
+            named: OnceLock::new(),
+            is_joined: AtomicBool::new(false),
+        }
     }
 
-    /// Keeps quiet about the denial of a file that is sought unasked, unless `args` name it.
-    pub fn seeks_all_but(&self, args: &[String]) {
+    /// Hides the denials of files that a program looks for unasked, unless `args` name them.
+    pub fn hide_probe_denials(&self, args: &[String]) {
         let cwd = PathBuf::from(escape::word(&self.job.cwd));
         let words =
             args.iter().flat_map(|word| [word.as_str()].into_iter().chain(word.split('=').nth(1)));
@@ -127,11 +135,12 @@ impl View {
         let files = self.job.files().with_umask(self.umask.load(Ordering::Relaxed));
         let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
         let is_unnamed = |named: &Vec<_>| !named.contains(&bashkit::normalize_path(path));
-        match (SOUGHT.contains(&name) && self.named.get().is_some_and(is_unnamed))
+        if (SOUGHT.contains(&name) && self.named.get().is_some_and(is_unnamed))
             || name.starts_with(".bashkit-")
         {
-            true => files.quietly(),
-            false => files,
+            files.quietly()
+        } else {
+            files
         }
     }
 
@@ -147,11 +156,12 @@ impl View {
         let is_sought = |folder: &str| {
             path.parent() == Some(folder.as_ref()) || Path::new(folder).starts_with(path)
         };
-        let files = match searched.split(':').any(is_sought) {
-            true => self.files(path).quietly(),
-            false => self.files(path),
+        let files = if searched.split(':').any(is_sought) {
+            self.files(path).quietly()
+        } else {
+            self.files(path)
         };
-        let found = plainly(files.stat(&escape::path(path), false))?;
+        let found = to_bashkit_result(files.stat(&escape::path(path), false))?;
         self.overlay.saw(&found);
         Ok(metadata(&found))
     }
@@ -160,7 +170,7 @@ impl View {
         if let Some(answer) = self.overlay.write(path, content) {
             return answer;
         }
-        let bytes = self.contents.outward(content);
+        let bytes = self.contents.decode(content);
         if path == Path::new(JOINED) {
             self.is_joined.store(true, Ordering::Relaxed);
             return write_all(&self.job.stderr, &bytes);
@@ -207,9 +217,10 @@ pub fn stream(path: &Path) -> Option<u8> {
 
 fn metadata(found: &Attributes) -> Metadata {
     let seconds = Duration::from_secs(found.modified_seconds.unsigned_abs());
-    let modified = match found.modified_seconds < 0 {
-        true => UNIX_EPOCH.checked_sub(seconds),
-        false => UNIX_EPOCH.checked_add(seconds),
+    let modified = if found.modified_seconds < 0 {
+        UNIX_EPOCH.checked_sub(seconds)
+    } else {
+        UNIX_EPOCH.checked_add(seconds)
     };
     let fraction = Duration::from_nanos(found.modified_nanoseconds.into());
     let modified = modified.and_then(|time| time.checked_add(fraction)).unwrap_or(UNIX_EPOCH);
@@ -223,7 +234,7 @@ fn metadata(found: &Attributes) -> Metadata {
 }
 
 /// bashkit prints an error's text as it is.
-fn plainly<T>(result: io::Result<T>) -> Result<T> {
+fn to_bashkit_result<T>(result: io::Result<T>) -> Result<T> {
     result.map_err(|error| io::Error::new(error.kind(), notice::reason(&error)).into())
 }
 
@@ -233,7 +244,7 @@ impl FileSystemExt for View {}
 impl FileSystem for View {
     async fn read_file(&self, path: &Path) -> Result<Vec<u8>> {
         if let Some(answer) = self.overlay.read(path) {
-            return plainly(answer);
+            return to_bashkit_result(answer);
         }
         let bytes = match stream(path) {
             Some(0) => read_whole(self.job.input()),
@@ -242,35 +253,39 @@ impl FileSystem for View {
                 .read(&escape::path(path))
                 .and_then(|it| self.overlay.loaded(path, it)),
         };
-        Ok(self.contents.inward(plainly(bytes)?))
+        Ok(self.contents.encode(to_bashkit_result(bytes)?))
     }
 
     async fn write_file(&self, path: &Path, content: &[u8]) -> Result<()> {
-        plainly(self.put(path, content, Purpose::Replace))
+        to_bashkit_result(self.put(path, content, Purpose::Replace))
     }
 
     async fn append_file(&self, path: &Path, content: &[u8]) -> Result<()> {
-        plainly(self.put(path, content, Purpose::Append))
+        to_bashkit_result(self.put(path, content, Purpose::Append))
     }
 
     async fn mkdir(&self, path: &Path, recursive: bool) -> Result<()> {
-        plainly(self.overlay.making_folder(path))?;
-        plainly(match recursive {
-            true => self.files(path).make_folders(&escape::path(path)),
-            false => self.files(path).make_folder(&escape::path(path), 0o777),
+        to_bashkit_result(self.overlay.making_folder(path))?;
+        to_bashkit_result(if recursive {
+            self.files(path).make_folders(&escape::path(path))
+        } else {
+            self.files(path).make_folder(&escape::path(path), 0o777)
         })
     }
 
     async fn remove(&self, path: &Path, recursive: bool) -> Result<()> {
         if let Some(answer) = self.overlay.remove(path) {
-            return plainly(answer);
+            return to_bashkit_result(answer);
         }
         self.release();
-        let (files, path) = (self.files(path), escape::path(path));
-        plainly(match recursive {
-            true => files.remove_tree(&path),
-            false if is_folder(&plainly(files.stat(&path, false))?) => files.remove_folder(&path),
-            false => files.remove_file(&path),
+        let files = self.files(path);
+        let path = escape::path(path);
+        to_bashkit_result(if recursive {
+            files.remove_tree(&path)
+        } else if is_folder(&to_bashkit_result(files.stat(&path, false))?) {
+            files.remove_folder(&path)
+        } else {
+            files.remove_file(&path)
         })?;
         self.overlay.moved(&path, None);
         Ok(())
@@ -281,7 +296,7 @@ impl FileSystem for View {
     }
 
     async fn read_dir(&self, path: &Path) -> Result<Vec<DirEntry>> {
-        let entries = plainly(self.files(path).list(&escape::path(path)))?;
+        let entries = to_bashkit_result(self.files(path).list(&escape::path(path)))?;
         let entry =
             |(name, found)| DirEntry { name: escape::word(name), metadata: metadata(&found) };
         Ok(entries.into_iter().map(entry).collect())
@@ -293,27 +308,33 @@ impl FileSystem for View {
 
     async fn rename(&self, from: &Path, to: &Path) -> Result<()> {
         self.release();
-        let (files, from, to) = (self.files(to), escape::path(from), escape::path(to));
-        plainly(files.rename(&from, &to))?;
+        let files = self.files(to);
+        let from = escape::path(from);
+        let to = escape::path(to);
+        to_bashkit_result(files.rename(&from, &to))?;
         self.overlay.moved(&from, Some(&to));
         Ok(())
     }
 
     async fn copy(&self, from: &Path, to: &Path) -> Result<()> {
-        let (files, from, to) = (self.files(to), escape::path(from), escape::path(to));
-        plainly(files.stat(&from, true).and_then(|found| files.copy_file(&from, &to, found.mode)))
+        let files = self.files(to);
+        let from = escape::path(from);
+        let to = escape::path(to);
+        to_bashkit_result(
+            files.stat(&from, true).and_then(|found| files.copy_file(&from, &to, found.mode)),
+        )
     }
 
     async fn symlink(&self, target: &Path, link: &Path) -> Result<()> {
-        plainly(self.files(link).symlink(&escape::path(target), &escape::path(link)))
+        to_bashkit_result(self.files(link).symlink(&escape::path(target), &escape::path(link)))
     }
 
     async fn read_link(&self, path: &Path) -> Result<PathBuf> {
-        Ok(escape::word(plainly(self.files(path).read_link(&escape::path(path)))?).into())
+        Ok(escape::word(to_bashkit_result(self.files(path).read_link(&escape::path(path)))?).into())
     }
 
     async fn chmod(&self, path: &Path, mode: u32) -> Result<()> {
-        plainly(self.files(path).set_mode(&escape::path(path), mode))
+        to_bashkit_result(self.files(path).set_mode(&escape::path(path), mode))
     }
 
     async fn set_modified_time(&self, path: &Path, time: SystemTime) -> Result<()> {
@@ -321,6 +342,6 @@ impl FileSystem for View {
             Ok(since) => (since.as_secs() as i64, since.subsec_nanos()),
             Err(before) => (0i64.saturating_sub_unsigned(before.duration().as_secs()), 0),
         };
-        plainly(self.files(path).set_time(&escape::path(path), seconds, nanoseconds))
+        to_bashkit_result(self.files(path).set_time(&escape::path(path), seconds, nanoseconds))
     }
 }

@@ -1,4 +1,4 @@
-//! File calls: the checkpoint's for a path in one of its roots, and the kernel's for any other.
+//! Routes file calls: to the files checkpoint for a path in one of its roots, and to the kernel for any other.
 
 mod remote;
 mod resolve;
@@ -20,7 +20,7 @@ use rustix::fs::{
 use rustix::io::Errno;
 
 use self::remote::{Connection, Denied, Handle, unexpected};
-use self::resolve::{Ground, Walk};
+use self::resolve::{GovernedRoots, Walk};
 use crate::job::{Job, lock, unsupported};
 use crate::notice;
 
@@ -54,7 +54,7 @@ impl Files {
     }
 }
 
-impl Ground for Connection {
+impl GovernedRoots for Connection {
     fn roots(&self) -> &[PathBuf] {
         &self.roots
     }
@@ -147,12 +147,12 @@ impl Write for Opened {
 
 /// Where a call's paths led.
 enum Routed<const N: usize> {
-    /// To no root, so the call is still to be made.
+    /// The paths lie in no root, so this process must still make the call itself.
     Own(Arc<Connection>, [PathBuf; N]),
     Answered(Arc<Connection>, [PathBuf; N], Option<Reply>),
 }
 
-/// Each path is absolute.
+/// Makes file calls on behalf of one job. Each path must be absolute.
 #[derive(Clone, Copy)]
 pub struct Caller<'a> {
     job: &'a Job,
@@ -169,7 +169,7 @@ impl<'a> Caller<'a> {
         Self { umask, ..self }
     }
 
-    /// For a call that the script did not ask for, whose denial would only confuse.
+    /// Hides denials. This is for a call that the script did not ask for, whose denial would only confuse.
     pub fn quietly(self) -> Self {
         Self { is_probe: true, ..self }
     }
@@ -187,7 +187,8 @@ impl<'a> Caller<'a> {
             let copy = substitution(path).and_then(|number| self.job.substitutions.get(&number));
             copy.map_or(path, |copy| copy.path()).to_owned()
         };
-        let (mut paths, mut walk) = (paths.map(substituted), Walk::default());
+        let mut paths = paths.map(substituted);
+        let mut walk = Walk::default();
         let routed = (|| loop {
             for path in &mut paths {
                 *path = walk.plain(&*connection, path, follow)?;
@@ -233,7 +234,8 @@ impl<'a> Caller<'a> {
         }
     }
 
-    /// Without namespaces, the host's temporary folders are in sight but closed.
+    /// Points to `$TMPDIR` after a refusal in one of the host's temporary folders, which are visible but closed without
+    /// namespaces.
     fn advise(self, path: &Path, error: &io::Error) {
         let Some(own) = self.job.variable("TMPDIR") else { return };
         let shared = ["/tmp", "/var/tmp", "/private/tmp", "/private/var/tmp"];
@@ -254,8 +256,8 @@ impl<'a> Caller<'a> {
         let names_a_folder = bytes.ends_with(b"/") || bytes.ends_with(b"/.");
         let follow = follow || names_a_folder;
         let found = match self.route([path], follow, |[path]| Call::Stat(Stat { path, follow }))? {
-            Routed::Own(ground, [path]) => match path.symlink_metadata() {
-                Err(_) if ground.is_above_a_root(&path) => (path, BARE_FOLDER),
+            Routed::Own(governed_roots, [path]) => match path.symlink_metadata() {
+                Err(_) if governed_roots.is_above_a_root(&path) => (path, BARE_FOLDER),
                 found => (path, attributes(found?)),
             },
             Routed::Answered(_, [path], Some(Reply::Attributes(found))) => (path, found),
@@ -309,7 +311,7 @@ impl<'a> Caller<'a> {
     pub fn list(self, path: &Path) -> io::Result<Vec<(OsString, Attributes)>> {
         let mut all = std::collections::BTreeMap::new();
         match self.route([path], true, |[path]| Call::List(path))? {
-            Routed::Own(ground, [path]) => {
+            Routed::Own(governed_roots, [path]) => {
                 match path.read_dir() {
                     Ok(entries) => {
                         for entry in entries {
@@ -318,10 +320,11 @@ impl<'a> Caller<'a> {
                             all.insert(entry.file_name(), found);
                         }
                     }
-                    Err(_) if ground.is_above_a_root(&path) => {}
+                    Err(_) if governed_roots.is_above_a_root(&path) => {}
                     Err(error) => return Err(error),
                 }
-                let below = ground.roots.iter().filter_map(|root| root.strip_prefix(&path).ok());
+                let below =
+                    governed_roots.roots.iter().filter_map(|root| root.strip_prefix(&path).ok());
                 for name in below.filter_map(|rest| rest.iter().next()) {
                     let found = self.quietly().stat(&path.join(name), false);
                     all.insert(name.to_owned(), found.unwrap_or(BARE_FOLDER));
@@ -339,7 +342,7 @@ impl<'a> Caller<'a> {
 
     pub fn read_link(self, path: &Path) -> io::Result<PathBuf> {
         match self.route([path], false, |[path]| Call::ReadLink(path))? {
-            Routed::Own(ground, [path]) if ground.is_above_a_root(&path) => {
+            Routed::Own(governed_roots, [path]) if governed_roots.is_above_a_root(&path) => {
                 Err(Errno::INVAL.into())
             }
             Routed::Own(_, [path]) => path.read_link(),

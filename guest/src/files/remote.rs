@@ -18,35 +18,35 @@ use crate::notice;
 const WRITE_BYTES: usize = 1 << 20;
 
 pub struct Connection {
-    link: Mutex<Channel>,
+    channel: Mutex<Channel>,
     pub roots: Vec<PathBuf>,
 }
 
 impl Connection {
     pub fn open(socket: Option<&Path>) -> io::Result<Self> {
         let socket = socket.ok_or_else(|| lost("BULKHEAD_FILES_SOCKET is not set"))?;
-        let link = Channel::from(UnixStream::connect(socket).map_err(lost)?);
-        let greeting: FilesGreeting = link.receive().map_err(lost)?;
+        let channel = Channel::from(UnixStream::connect(socket).map_err(lost)?);
+        let greeting: FilesGreeting = channel.receive().map_err(lost)?;
         let roots = greeting.roots.iter().map(|root| text::path(root).to_owned()).collect();
-        Ok(Self { link: Mutex::new(link), roots })
+        Ok(Self { channel: Mutex::new(channel), roots })
     }
 
-    /// The checkpoint only answers, so between calls there is nothing to read but the end.
+    /// The checkpoint only sends replies, so a channel that is readable between calls has been closed.
     pub fn is_broken(&self) -> bool {
-        is_ready(&*lock(&self.link), PollFlags::IN, Duration::ZERO)
+        is_ready(&*lock(&self.channel), PollFlags::IN, Duration::ZERO)
     }
 
-    /// For a call that neither makes a file nor depends on who did.
+    /// Makes a call that neither creates a file nor depends on which command did.
     pub fn call(&self, call: Call) -> io::Result<Option<Reply>> {
         self.call_for(0, call)
     }
 
     pub fn call_for(&self, command: u64, call: Call) -> io::Result<Option<Reply>> {
-        let link = lock(&self.link);
-        let sent = link.send(&FileCall { call: Some(call), command });
+        let channel = lock(&self.channel);
+        let sent = channel.send(&FileCall { call: Some(call), command });
         let answer: FileReply =
-            sent.and_then(|()| link.receive()).map_err(|error: ChannelError| {
-                link.close();
+            sent.and_then(|()| channel.receive()).map_err(|error: ChannelError| {
+                channel.close();
                 lost(error)
             })?;
         match answer.reply {
@@ -59,7 +59,7 @@ impl Connection {
     }
 }
 
-/// The policy's sentence, inside an error that reads as the kernel's would.
+/// The text of a denial, inside an error that is displayed as the kernel's would be.
 #[derive(Debug)]
 pub struct Denied(pub String);
 

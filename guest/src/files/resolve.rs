@@ -7,8 +7,8 @@ use rustix::io::Errno;
 
 const MAX_LINKS: usize = 40;
 
-/// The two worlds, as a walk needs them.
-pub trait Ground {
+/// What a walk needs to know about the roots that the files checkpoint governs.
+pub trait GovernedRoots {
     fn roots(&self) -> &[PathBuf];
 
     /// The first link in this governed path, and its target.
@@ -35,7 +35,7 @@ impl Walk {
     /// follows it: the checkpoint reports it, so the usual call costs one message.
     pub fn plain(
         &mut self,
-        ground: &impl Ground,
+        governed_roots: &impl GovernedRoots,
         path: &Path,
         follow: bool,
     ) -> io::Result<PathBuf> {
@@ -48,21 +48,27 @@ impl Walk {
             let mut rest = path.components();
             while let Some(component) = rest.next() {
                 let link = match component {
-                    Component::ParentDir if ground.governs(&done) => ground.governed_link(&done)?,
+                    Component::ParentDir if governed_roots.governs(&done) => {
+                        governed_roots.governed_link(&done)?
+                    }
                     Component::Normal(name) => {
                         done.push(name);
                         let is_last = rest.clone().next().is_none();
-                        let is_own = !ground.governs(&done) && !ground.is_above_a_root(&done);
-                        match is_own && (follow || !is_last) {
-                            true => own_link(&done, is_last)?,
-                            false => None,
+                        let is_own = !governed_roots.governs(&done)
+                            && !governed_roots.is_above_a_root(&done);
+                        if is_own && (follow || !is_last) {
+                            own_link(&done, is_last)?
+                        } else {
+                            None
                         }
                     }
                     _ => None,
                 };
                 if let Some((link, target)) = link {
                     let mut next = self.through(&done, &link, &target)?;
-                    next.extend((component == Component::ParentDir).then_some(component));
+                    if component == Component::ParentDir {
+                        next.push(component);
+                    }
                     next.extend(rest);
                     path = next;
                     continue 'again;
@@ -104,7 +110,7 @@ mod tests {
 
     struct Disk(Vec<PathBuf>);
 
-    impl Ground for Disk {
+    impl GovernedRoots for Disk {
         fn roots(&self) -> &[PathBuf] {
             &self.0
         }
@@ -137,7 +143,8 @@ mod tests {
             let disk = Disk(vec![top.join("root")]);
             for index in 0..300 {
                 let start = top.join(folders[index % 4]).join(route(5));
-                let (mut walk, mut path) = (Walk::default(), start.clone());
+                let mut walk = Walk::default();
+                let mut path = start.clone();
                 let walked = (|| loop {
                     path = walk.plain(&disk, &path, true)?;
                     match disk.governed_link(&path)? {

@@ -47,7 +47,7 @@ impl Caller<'_> {
         self.set_time(to, found.modified_seconds, found.modified_nanoseconds)
     }
 
-    /// Between the two worlds, nothing is removed until all has been copied.
+    /// A move between a root and the sandbox's own files is a copy. Nothing is removed until all has been copied.
     pub fn rename(self, from: &Path, to: &Path) -> io::Result<()> {
         match self.rename_in_place(from, to) {
             Err(error) if error.kind() == io::ErrorKind::CrossesDevices => {}

@@ -45,7 +45,7 @@ struct Database {
 }
 
 impl Databases {
-    /// For a file that has just been read. Gives its content at a moment when no commit was under way.
+    /// Called for a file that has just been read. Returns its content at a moment when no commit was under way.
     pub fn load(
         &mut self,
         files: Caller<'_>,
@@ -80,7 +80,10 @@ impl Databases {
         if content.is_empty() {
             self.0.insert(path.into(), Database { copies: 1, ..Database::default() });
         }
-        let database = self.0.get_mut(path).filter(|_| content.starts_with(MAGIC))?;
+        if !content.starts_with(MAGIC) {
+            return None;
+        }
+        let database = self.0.get_mut(path)?;
         Some(database.commit(files, path, content))
     }
 
@@ -90,7 +93,7 @@ impl Databases {
         database.is_some_and(|database| database.is_locked)
     }
 
-    /// Before a folder is made, which may begin a transaction.
+    /// Called before a folder is made, since making `NAME.lock` begins a transaction.
     pub fn begin(&mut self, folder: &Path) -> io::Result<()> {
         let Some(path) = without(folder, LOCK) else { return Ok(()) };
         let Some(database) = self.0.get_mut(path) else { return Ok(()) };
@@ -101,7 +104,7 @@ impl Databases {
         Ok(())
     }
 
-    /// After a name has been removed, which may end one.
+    /// Called after a name has been removed, since removing `NAME.lock` ends a transaction.
     pub fn end(&mut self, folder: &Path) {
         if let Some(database) = without(folder, LOCK).and_then(|path| self.0.get_mut(path)) {
             database.is_locked = false;
@@ -116,7 +119,7 @@ impl Database {
         let _lock = open_locked(files, path, Purpose::Append)?;
         let mut current = files.open(path, Purpose::Read, 0)?.take(VERSION_AT as u64 + 4);
         let stored = version(&read_whole(&mut current)?);
-        // A copy that has missed a commit counts its own as the same one again.
+        // A copy that has missed a commit writes a commit count that the file has already reached.
         let is_newest_copy = self.copies == 1 || self.has_written || version(content) > stored;
         if stored != self.version || !is_newest_copy {
             let reason = "was changed after this connection had opened it, so this commit was not made. \
@@ -165,7 +168,7 @@ fn without<'a>(path: &'a Path, suffix: &str) -> Option<&'a Path> {
     path.as_os_str().as_encoded_bytes().strip_suffix(suffix.as_bytes()).map(text::path)
 }
 
-/// SQLite turns every error into one of its own, so the reason is said apart.
+/// SQLite turns every error into one of its own, so the reason is printed separately.
 fn refuse(path: &Path, reason: &str) -> io::Error {
     notice::say(&format!("the database {} {reason}", text::printable(&text::as_text(path))));
     rustix::io::Errno::IO.into()

@@ -18,7 +18,7 @@ use crate::escape;
 use crate::job::Job;
 
 const HEAD_BYTES: u64 = 256 << 10;
-/// Each of these is set here.
+/// Headers that this module sets itself.
 const FRAMING: &[&str] = &["connection", "content-length", "host", "transfer-encoding"];
 
 pub struct Gateway(Job);
@@ -38,7 +38,8 @@ impl Gateway {
         let is_direct = self.variable("no_proxy").is_some_and(|hosts| {
             hosts.split(',').any(|direct| direct.trim() == host.trim_matches(['[', ']']))
         });
-        let proxy = self.variable(&format!("{}_proxy", url.scheme())).filter(|_| !is_direct);
+        let proxy =
+            if is_direct { None } else { self.variable(&format!("{}_proxy", url.scheme())) };
         let proxy = proxy.map(Url::parse).transpose().map_err(io::Error::other)?;
         let mut stream =
             TcpStream::connect(&*proxy.as_ref().unwrap_or(&url).socket_addrs(|| None)?)?;
@@ -142,7 +143,8 @@ fn line(reader: &mut impl BufRead) -> io::Result<String> {
 fn head(reader: &mut impl BufRead) -> io::Result<HttpResponse> {
     let reader = &mut reader.take(HEAD_BYTES);
     let status = line(reader)?.split(' ').nth(1).and_then(|status| status.parse().ok());
-    let (status, mut headers) = (status.ok_or_else(malformed)?, Vec::new());
+    let status = status.ok_or_else(malformed)?;
+    let mut headers = Vec::new();
     while let Some((name, value)) = line(reader)?.split_once(':') {
         headers.push((name.to_owned(), value.trim().to_owned()));
     }
@@ -154,7 +156,8 @@ fn with_body(answer: HttpResponse, reader: impl BufRead, most: usize) -> io::Res
         let found = answer.headers.iter().find(|(name, _)| name.eq_ignore_ascii_case(wanted));
         found.map(|(_, value)| value.as_str())
     };
-    let (mut reader, mut body) = (reader.take(most as u64), Vec::new());
+    let mut reader = reader.take(most as u64);
+    let mut body = Vec::new();
     let mut exactly = |reader: &mut dyn BufRead, length: Option<u64>| {
         let length = length.ok_or_else(malformed)?;
         let read = reader.take(length).read_to_end(&mut body)? as u64;

@@ -15,7 +15,7 @@ use bashkit::{CPythonLimits, ExecOptions, HttpLimits, Metadata, NetworkAllowlist
 
 use self::databases::Databases;
 use self::gateway::Gateway;
-use self::written::Written;
+use self::written::OpenForWriting;
 use crate::job::{CHUNK, Job, lock, write_all};
 use crate::shell::{self, FOREVER, NO_LIMIT};
 use crate::view::{Contents, Overlay, View};
@@ -30,9 +30,10 @@ pub fn run(job: &Job, args: &[String]) -> i32 {
 }
 
 fn execute(job: &Job, args: &[String]) -> io::Result<i32> {
-    let channels = Channels(job.clone(), Mutex::default(), Mutex::default());
-    let view = Arc::new(View::new(job, Contents::Bytes, Box::new(channels)));
-    view.seeks_all_but(args);
+    let overlay =
+        PreludeOverlay { job: job.clone(), written: Mutex::default(), databases: Mutex::default() };
+    let view = Arc::new(View::new(job, Contents::Bytes, Box::new(overlay)));
+    view.hide_probe_denials(args);
     let limits = CPythonLimits::default()
         .max_duration(FOREVER)
         .max_memory(MEMORY_BYTES)
@@ -65,13 +66,18 @@ fn from_hex(digits: &str) -> PathBuf {
         .into()
 }
 
-/// What the prelude asks for by reading `/dev/bulkhead/CHANNEL[/NUMBER/PATH]`. WASI has no modes.
-struct Channels(Job, Mutex<Written>, Mutex<Databases>);
+/// Serves the requests that the prelude makes by reading `/dev/bulkhead/CHANNEL[/NUMBER/PATH]`, for what WASI lacks,
+/// such as file modes.
+struct PreludeOverlay {
+    job: Job,
+    written: Mutex<OpenForWriting>,
+    databases: Mutex<Databases>,
+}
 
-impl Channels {
+impl PreludeOverlay {
     /// SQLite holds its journal in memory, and finds an empty one under that name.
     fn is_journal(&self, path: &Path) -> bool {
-        lock(&self.2).is_journal(&escape::path(path))
+        lock(&self.databases).is_journal(&escape::path(path))
     }
 }
 
@@ -83,15 +89,16 @@ fn request(path: &Path) -> Option<(&str, u32, String)> {
     Some((channel, number, words.collect()))
 }
 
-impl Overlay for Channels {
+impl Overlay for PreludeOverlay {
     fn stat(&self, path: &Path) -> Option<Metadata> {
         (path.starts_with("/dev/bulkhead") || self.is_journal(path)).then(Metadata::default)
     }
 
     fn write(&self, path: &Path, content: &[u8]) -> Option<io::Result<()>> {
-        let (files, mut written) = (self.0.files(), lock(&self.1));
+        let files = self.job.files();
+        let mut written = lock(&self.written);
         let Some(request) = request(path) else {
-            return lock(&self.2).write(files, &escape::path(path), content);
+            return lock(&self.databases).write(files, &escape::path(path), content);
         };
         match request {
             ("file", number, _) => Some(written.settle(files, number, content)),
@@ -101,11 +108,11 @@ impl Overlay for Channels {
     }
 
     fn loaded(&self, path: &Path, content: Vec<u8>) -> io::Result<Vec<u8>> {
-        lock(&self.2).load(self.0.files(), &escape::path(path), content)
+        lock(&self.databases).load(self.job.files(), &escape::path(path), content)
     }
 
     fn making_folder(&self, path: &Path) -> io::Result<()> {
-        lock(&self.2).begin(&escape::path(path))
+        lock(&self.databases).begin(&escape::path(path))
     }
 
     fn remove(&self, path: &Path) -> Option<io::Result<()>> {
@@ -113,8 +120,8 @@ impl Overlay for Channels {
     }
 
     fn moved(&self, from: &Path, to: Option<&Path>) {
-        lock(&self.2).end(from);
-        lock(&self.1).moved(self.0.files(), from, to);
+        lock(&self.databases).end(from);
+        lock(&self.written).moved(self.job.files(), from, to);
     }
 
     fn read(&self, path: &Path) -> Option<io::Result<Vec<u8>>> {
@@ -122,7 +129,9 @@ impl Overlay for Channels {
             return Some(Ok(Vec::new()));
         }
         let (channel, number, rest) = request(path)?;
-        let (files, path, mut written) = (self.0.files(), from_hex(&rest), lock(&self.1));
+        let files = self.job.files();
+        let path = from_hex(&rest);
+        let mut written = lock(&self.written);
         Some(match channel {
             "prelude" => Ok(PRELUDE.into()),
             "stat" => files.stat(&path, number == 1).map(|found| found.mode.to_string().into()),
@@ -139,13 +148,13 @@ impl Overlay for Channels {
             "fd" => {
                 std::fs::File::open(format!("/dev/fd/{number}")).and_then(crate::files::read_whole)
             }
-            "umask" => Ok(self.0.umask.to_string().into()),
+            "umask" => Ok(self.job.umask.to_string().into()),
             "input" => {
                 let mut chunk = vec![0; CHUNK];
-                self.0.read(&mut chunk).map(|length| chunk.into_iter().take(length).collect())
+                self.job.read(&mut chunk).map(|length| chunk.into_iter().take(length).collect())
             }
             "denial" => {
-                let sentence = self.0.process.files.take_denial();
+                let sentence = self.job.process.files.take_denial();
                 if !sentence.is_empty() {
                     notice::say(&sentence);
                 }

@@ -22,7 +22,7 @@ const APPENDS: u32 = 1 << 13;
 const LOADS: u32 = 1 << 14;
 
 #[derive(Default)]
-pub struct Written {
+pub struct OpenForWriting {
     made: u32,
     open: BTreeMap<u32, Entry>,
 }
@@ -62,7 +62,7 @@ impl Digest {
     }
 }
 
-impl Written {
+impl OpenForWriting {
     /// This is where the write is decided. Gives the stand-in's number.
     pub fn open(&mut self, files: Caller<'_>, path: &Path, flags: u32) -> io::Result<u32> {
         let [empties, appends, loads] = [EMPTIES, APPENDS, LOADS].map(|flag| flags & flag != 0);
@@ -71,7 +71,7 @@ impl Written {
         let start = if loads && !empties { files.read(path)? } else { Vec::new() };
         let path = files.quietly().find(path, true).map_or(path.to_owned(), |(path, _)| path);
         let has_room = self.open.values().filter(|it| it.held.is_some()).count() < HELD_FILES;
-        let held = Some(opened).filter(|_| has_room && !(empties && appends));
+        let held = (has_room && !(empties && appends)).then_some(opened);
         let entry = Entry { path: Some(path), held, appends, passed: Digest::of(&start), start };
         self.made = self.made.wrapping_add(1);
         self.open.insert(self.made, entry);
@@ -109,7 +109,8 @@ impl Written {
     /// `all` is what the stand-in holds.
     pub fn settle(&mut self, files: Caller<'_>, number: u32, all: &[u8]) -> io::Result<()> {
         let entry = self.entry(number)?;
-        match all.get(entry.passed.length..).filter(|_| entry.passed.begins(all)) {
+        let added = if entry.passed.begins(all) { all.get(entry.passed.length..) } else { None };
+        match added {
             Some([]) => Ok(()),
             Some(rest) => entry.extend(files, rest),
             None => entry.replace(files, all).map(|()| entry.passed = Digest::of(all)),
@@ -119,7 +120,7 @@ impl Written {
     /// `truncate` for a file whose stand-in has only what was appended.
     pub fn cut(&mut self, files: Caller<'_>, number: u32, length: usize) -> io::Result<()> {
         let entry = self.entry(number)?;
-        let path = entry.path.as_ref().filter(|_| length > 0);
+        let path = if length > 0 { entry.path.as_ref() } else { None };
         let mut kept = path.map_or(Ok(Vec::new()), |path| files.read(path))?;
         if length > super::MEMORY_BYTES {
             return Err(Errno::FBIG.into());
@@ -137,8 +138,8 @@ impl Written {
             let folder = files.quietly().find(path.parent()?, true).ok()?.0;
             Some(folder.join(path.file_name()?))
         };
-        let (from, to) =
-            (plain(from).unwrap_or(from.into()), to.map(|to| plain(to).unwrap_or(to.into())));
+        let from = plain(from).unwrap_or(from.into());
+        let to = to.map(|to| plain(to).unwrap_or(to.into()));
         for entry in self.open.values_mut() {
             let Some(path) = &entry.path else { continue };
             entry.path = match path.strip_prefix(&from) {

@@ -33,7 +33,8 @@ impl Invocation {
     /// No start-up file is ever read, so the options that choose among them change nothing.
     pub fn parse(name: &str, args: &[String]) -> Result<Self, String> {
         let mut parsed = Self { name: name.to_owned(), ..Self::default() };
-        let (mut has_command, mut reads_input) = (false, false);
+        let mut has_command = false;
+        let mut reads_input = false;
         let mut words = args.iter().peekable();
         while let Some(word) = words.next_if(|word| word.starts_with(['-', '+'])) {
             match word.as_str() {

@@ -21,7 +21,7 @@ use tokio::sync::{oneshot, watch};
 use tokio::task::JoinHandle;
 
 use super::Shell;
-use crate::escape::{self, Whole};
+use crate::escape::{self, CharacterSplitter};
 use crate::files::{read_whole, substitution};
 use crate::job::{self, CHUNK, FAILED, Job, Stop, lock};
 
@@ -56,11 +56,13 @@ impl OwnedPipes {
         self.open.insert(key.to_owned(), (input, filler));
     }
 
-    /// It is kept a while, for a background job that its command has started.
+    /// Marks an input as finished. It is kept a while, for any background job that its command has started.
     pub fn retire(&mut self, key: &str) {
         self.retired.push_back(key.to_owned());
-        if self.retired.len() > RETIRED_INPUTS {
-            self.retired.pop_front().map(|oldest| self.open.remove(&oldest));
+        if self.retired.len() > RETIRED_INPUTS
+            && let Some(oldest) = self.retired.pop_front()
+        {
+            self.open.remove(&oldest);
         }
     }
 }
@@ -78,7 +80,7 @@ impl Shell {
         lock(&self.pipes).open.get(key).map_or_else(nothing, |(pipe, _)| Ok(pipe.clone()))
     }
 
-    /// Also tells the view, which makes the files of redirections.
+    /// Returns the shell's umask, and passes it to the view, which creates the files of redirections.
     pub fn umask(&self, context: &BuiltinContext<'_>) -> u32 {
         let set =
             context.variables.get("_UMASK").and_then(|mask| u32::from_str_radix(mask, 8).ok());
@@ -233,7 +235,9 @@ async fn substitute(
         let Ok(text) = context.fs.read_file(named.as_ref()).await else { continue };
         let copy = Arc::new(NamedTempFile::new()?);
         copy.reopen()?.write_all(&escape::decode(&text))?;
-        empty.extend(text.is_empty().then(|| (named.into(), copy.clone())));
+        if text.is_empty() {
+            empty.push((named.into(), copy.clone()));
+        }
         job.substitutions.insert(number, copy);
     }
     Ok(empty)
@@ -248,7 +252,7 @@ struct Running {
     is_joined: bool,
 }
 
-/// bashkit ends a killed job by dropping it.
+/// Stops a job when dropped, which is how bashkit ends a killed one.
 pub struct StopOnDrop(pub Stop);
 
 impl Drop for StopOnDrop {
@@ -276,8 +280,9 @@ impl Command for Running {
 
         let _stop = StopOnDrop(job.stop.clone());
         let (report, status) = oneshot::channel();
-        let (searched, typed, args) =
-            (self.searched.clone(), self.typed.clone(), self.args.clone());
+        let searched = self.searched.clone();
+        let typed = self.typed.clone();
+        let args = self.args.clone();
         job::thread(move || {
             let status = crate::command::run(&job, searched.as_deref(), &typed, &args);
             drop(job);
@@ -331,7 +336,7 @@ fn output_pipe() -> io::Result<(Arc<File>, Receiver)> {
 }
 
 async fn fill(mut pipe: Sender, first: Vec<u8>, input: CommandInput) {
-    let mut whole = Whole::default();
+    let mut whole = CharacterSplitter::default();
     let mut piece = whole.next(&first);
     while pipe.write_all(&escape::decode(piece)).await.is_ok() {
         match input.read_chunk().await {
@@ -345,19 +350,22 @@ async fn fill(mut pipe: Sender, first: Vec<u8>, input: CommandInput) {
 }
 
 async fn empty(pipe: Receiver, to: &CommandOutput, mut ended: watch::Receiver<bool>) -> Result<()> {
-    let (mut whole, mut buffer, mut left) = (Whole::default(), vec![0; CHUNK], LEFT_IN_PIPE);
+    let mut whole = CharacterSplitter::default();
+    let mut buffer = vec![0; CHUNK];
+    let mut left = LEFT_IN_PIPE;
     loop {
         let has_ended = *ended.borrow();
         // Once it has ended, the kernel is asked: tokio may not have heard of the last bytes.
-        let read = match has_ended {
-            true => rustix::io::read(&pipe, &mut buffer).unwrap_or(0),
-            false => match pipe.try_read(&mut buffer) {
+        let read = if has_ended {
+            rustix::io::read(&pipe, &mut buffer).unwrap_or(0)
+        } else {
+            match pipe.try_read(&mut buffer) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                     tokio::select! { _ = pipe.readable() => {}, _ = ended.changed() => {} }
                     continue;
                 }
                 read => read?,
-            },
+            }
         };
         let text = escape::encode(&whole.next(buffer.get(..read).unwrap_or_default()));
         let mut rest = text.as_str();

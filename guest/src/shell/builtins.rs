@@ -10,7 +10,7 @@ use bashkit::{
 use super::bridge::{External, Naming, OwnPipe};
 use super::listing::{TYPED, Typed};
 use super::{Shell, lines};
-use crate::escape::{self, Whole};
+use crate::escape::{self, CharacterSplitter};
 use crate::job::{CHUNK, unsupported};
 
 pub const BEGIN: &str = "bulkhead-begin";
@@ -27,7 +27,8 @@ pub const FEED: &str = "bulkhead-feed";
 pub const NAMED: &str = "bulkhead-named";
 
 pub fn register(shell: &Arc<Shell>) {
-    let (registry, weak) = (&shell.names.registry, || Arc::downgrade(shell));
+    let registry = &shell.names.registry;
+    let weak = || Arc::downgrade(shell);
     registry.insert(BEGIN, Arc::new(Plain(weak(), begin)));
     registry.insert(REFUSE, Arc::new(Refuse(weak())));
     registry.insert(DRAIN, Arc::new(Plain(weak(), |_, _| 0)));
@@ -57,18 +58,19 @@ impl Builtin for Plain {
     }
 }
 
-/// For a builtin that bashkit only acts out.
+/// Refuses a builtin that bashkit only simulates.
 fn refuse(shell: &Shell, name: &str) -> i32 {
     shell.job.failure(name, &unsupported("this builtin"))
 }
 
-/// Puts the truth in the place of what bashkit invents.
+/// Replaces the variables that bashkit invents with their real values.
 fn begin(shell: &Shell, context: BuiltinContext<'_>) -> i32 {
     use rustix::process::{geteuid, getppid, getuid};
     if let Some(Ok(budget)) = context.execution_budget().map(|it| it.try_with(Clone::clone)) {
         let _ = shell.names.budget.set(budget);
     }
-    let (system, processor) = (rustix::system::uname(), std::env::consts::ARCH);
+    let system = rustix::system::uname();
+    let processor = std::env::consts::ARCH;
     let kind = match std::env::consts::OS {
         "macos" => format!("darwin{}", system.release().to_string_lossy()),
         other => format!("{other}-gnu"),
@@ -105,7 +107,7 @@ impl Builtin for Refuse {
     }
 }
 
-/// `export -f`. bashkit's reaches only its own nested shells.
+/// Implements `export -f`, since bashkit's own reaches only its own nested shells.
 struct Export;
 
 #[async_trait]
@@ -113,7 +115,8 @@ impl Builtin for Export {
     async fn execution_plan(&self, context: &BuiltinContext<'_>) -> Result<Option<ExecutionPlan>> {
         let export = |name: &String| {
             let hex = bulkhead_proto::text::hex(name);
-            let (variable, name) = (FUNCTION_VARIABLE.to_owned() + &hex, name.replace('\'', ""));
+            let variable = FUNCTION_VARIABLE.to_owned() + &hex;
+            let name = name.replace('\'', "");
             let text = format!("{variable}=$(declare -f '{name}') && export {variable}");
             SubCommand {
                 name: "eval".into(),
@@ -139,7 +142,7 @@ struct Feed(Weak<Shell>);
 impl Command for Feed {
     async fn execute(&self, context: CommandContext<'_>) -> Result<CommandStatus> {
         let shell = self.0.upgrade().ok_or(Error::Cancelled)?;
-        let mut whole = Whole::default();
+        let mut whole = CharacterSplitter::default();
         loop {
             let job = shell.job.clone();
             let read = tokio::task::spawn_blocking(move || {
@@ -149,7 +152,7 @@ impl Command for Feed {
                 std::io::Result::Ok(chunk)
             });
             let chunk = read.await.map_err(|_| Error::Cancelled)??;
-            context.stdout.write_all(&shell.contents.inward(whole.next(&chunk))).await?;
+            context.stdout.write_all(&shell.contents.encode(whole.next(&chunk))).await?;
             if chunk.is_empty() {
                 return Ok(CommandStatus::success());
             }

@@ -1,4 +1,4 @@
-//! Leads each command's name to [`crate::command`].
+//! Routes each command's name to [`crate::command`].
 //!
 //! bashkit has no one place where a name is looked up, so there are four ways here:
 //!
@@ -22,8 +22,8 @@ use rustix::fs::FileType;
 use super::bridge::{External, Naming};
 use super::builtins::NAMED;
 use super::listing::Bodies;
-use super::mark::Known;
 use super::redirect::HELD_INPUT;
+use super::rewrite::ScriptFacts;
 use super::{Shell, scan, traps, wrapped};
 use crate::files::{kind, read_whole};
 use crate::job::{lock, unsupported};
@@ -52,14 +52,15 @@ pub struct Names {
     shell: Weak<Shell>,
     pub registry: BuiltinRegistry,
     pub budget: OnceLock<ExecutionBudget>,
-    /// Its functions are never registered, or bashkit would keep a stage's pipe from the function.
-    known: Mutex<Known>,
+    /// What the scripts have defined. Their functions are never registered, or bashkit would keep a stage's pipe from
+    /// the function.
+    known: Mutex<ScriptFacts>,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    /// If the file that was looked at last is executable, what bashkit had leased at the time.
+    /// If the last file examined is executable, the memory that bashkit had reserved at the time. See `Names::leased`.
     executable: Option<String>,
     /// A script is about to be read by `source`.
     is_sourcing: bool,
@@ -93,8 +94,10 @@ impl Names {
     /// Readies text that is about to be run.
     pub fn prepare(&self, text: &str) -> String {
         scan::words(text).for_each(|word| self.register(word));
-        if text.contains(">&2") {
-            self.shell.upgrade().inspect(wrapped::wrap_printers);
+        if text.contains(">&2")
+            && let Some(shell) = self.shell.upgrade()
+        {
+            wrapped::wrap_printers(&shell);
         }
         let mut known = lock(&self.known);
         let marked = scan::mark(text, &mut known);
@@ -129,18 +132,24 @@ impl Names {
             "printf" => {
                 let format = if event.args.first().is_some_and(|it| it == "-v") { 2 } else { 0 };
                 let format = event.args.iter_mut().skip(format).find(|word| *word != "--");
-                format.into_iter().for_each(|word| *word = scan::spell_bytes(word, ""));
+                if let Some(word) = format {
+                    *word = scan::escape_high_bytes(word, "");
+                }
             }
             "echo" if options.any(|word| word.contains('e')) => {
-                event.args.iter_mut().for_each(|word| *word = scan::spell_bytes(word, "0"));
+                event.args.iter_mut().for_each(|word| *word = scan::escape_high_bytes(word, "0"));
             }
-            "exit" => drop(self.shell.upgrade().inspect(|it| traps::exiting(it, &event.args))),
+            "exit" => {
+                if let Some(shell) = self.shell.upgrade() {
+                    traps::exiting(&shell, &event.args);
+                }
+            }
             "type" | "hash" => self.hide(operands),
             "command" if options.any(|word| word.contains(['v', 'V'])) => self.hide(operands),
             "command" => {
                 let at = event.args.iter().position(|word| !word.starts_with('-'));
-                if let Some(at) =
-                    at.filter(|_| operands.next().is_some_and(|name| !is_builtin(name)))
+                if let Some(at) = at
+                    && operands.next().is_some_and(|name| !is_builtin(name))
                 {
                     event.args.insert(at, NAMED.into());
                 }
@@ -148,7 +157,9 @@ impl Names {
             "builtin" => self.hide(operands.take(1)),
             "exec" if operands.next().is_some() => event.args = executed(&event.args),
             "umask" if !event.args.is_empty() => {
-                self.shell.upgrade().inspect(wrapped::wrap_printers);
+                if let Some(shell) = self.shell.upgrade() {
+                    wrapped::wrap_printers(&shell);
+                }
             }
             _ => {}
         }
@@ -161,8 +172,8 @@ impl Names {
         }
     }
 
-    /// A redirection leases a file's size between its `stat` and its read, and running the file
-    /// does not. Nothing else tells the two apart, and only `Debug` shows the lease.
+    /// The memory that bashkit has reserved. A redirection reserves a file's size between its `stat` and its read, and
+    /// running the file does not. Nothing else tells the two apart, and only `Debug` shows the amount.
     fn leased(&self) -> String {
         let shown = format!("{:?}", self.budget.get());
         shown.split(", ").find(|field| field.starts_with("live_bytes")).unwrap_or_default().into()

@@ -35,7 +35,8 @@ impl Scanner<'_> {
 
     /// Up to whatever could close a compound command.
     fn list(&mut self) -> Vec<Part> {
-        let (mut parts, mut is_piped) = (Vec::new(), false);
+        let mut parts = Vec::new();
+        let mut is_piped = false;
         loop {
             parts.push(self.text(Self::lines));
             let token = self.token();
@@ -47,10 +48,12 @@ impl Scanner<'_> {
                 return parts;
             }
             let separator = ["||", "&&", "|&", "|", ";", "&"].into_iter().find(is_next);
-            if let Some(separator) = separator.filter(|_| !self.rest.starts_with("&>")) {
+            if let Some(separator) = separator
+                && !self.rest.starts_with("&>")
+            {
                 is_piped = matches!(separator, "|" | "|&");
                 let last = parts.iter_mut().rfind(|part| matches!(part, Part::Command(_)));
-                if let (true, Some(Part::Command(last))) = (is_piped, last) {
+                if is_piped && let Some(Part::Command(last)) = last {
                     last.feeds = separator;
                 }
                 parts.push(self.text(|it| it.copy(separator.len())));
@@ -182,10 +185,11 @@ impl Scanner<'_> {
                 it.word(false)
             }
         });
-        self.put(&match is_unary {
+        self.put(&if is_unary {
             // An assignment expands its word as `[[` does.
-            true => format!(r#"-n{gap}"$(__bulkhead={operand}; builtin test {operator} "$__bulkhead" && builtin echo y)""#),
-            false => operator + gap.as_str(),
+            format!(r#"-n{gap}"$(__bulkhead={operand}; builtin test {operator} "$__bulkhead" && builtin echo y)""#)
+        } else {
+            operator + gap.as_str()
         });
     }
 
@@ -277,7 +281,8 @@ impl Scanner<'_> {
         let operator = OPERATORS.iter().find(|operator| after.starts_with(**operator));
         let is_word = after.starts_with("<(") || after.starts_with(">(");
         let is_apart = !token.is_empty() && after.starts_with('&');
-        let Some(operator) = operator.filter(|_| is_number && !is_word && !is_apart) else {
+        let operator = if is_number && !is_word && !is_apart { operator } else { None };
+        let Some(operator) = operator else {
             self.rest = before;
             return false;
         };

@@ -32,7 +32,8 @@ pub fn script(prompts: bool) -> String {
 }
 
 pub fn register(shell: &Arc<Shell>) {
-    let (registry, weak) = (&shell.names.registry, || Arc::downgrade(shell));
+    let registry = &shell.names.registry;
+    let weak = || Arc::downgrade(shell);
     registry.insert(NEXT, Arc::new(Next(weak())));
     let save = |_: &Shell, context: BuiltinContext<'_>| {
         context.variables.insert(STATUS.into(), context.args.concat());
@@ -58,8 +59,8 @@ impl Builtin for Next {
         let (text, is_valid) = read.await.map_err(|_| Error::Cancelled)??;
         let status = i32::from(text.is_empty());
         // `eval` itself must succeed, or `set -e` would end a script at `false && true`.
-        let (restore, save) =
-            (format!("{{ {RESTORE} && :; }} 2>/dev/null"), format!("{{ {SAVE} $?; }} 2>/dev/null"));
+        let restore = format!("{{ {RESTORE} && :; }} 2>/dev/null");
+        let save = format!("{{ {SAVE} $?; }} 2>/dev/null");
         let text = match (is_valid, text.replace('\'', "'\\''")) {
             (true, _) => format!("{restore}; {text}\n{save}"),
             (false, quoted) if prompts => format!("{restore}; eval '{quoted}'; {save}"),

@@ -1,4 +1,4 @@
-//! Shows functions and traps as they were typed, without what [`super::mark`] has added.
+//! Shows functions and traps as they were typed, without what [`super::rewrite`] has added.
 
 use std::collections::BTreeMap;
 use std::sync::Weak;

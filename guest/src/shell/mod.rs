@@ -7,8 +7,8 @@ mod dispatch;
 mod grammar;
 mod lines;
 mod listing;
-mod mark;
 mod redirect;
+mod rewrite;
 mod scan;
 mod syntax;
 mod traps;
@@ -29,7 +29,7 @@ use self::arguments::{Invocation, Source};
 use self::bridge::OwnedPipes;
 use self::builtins::{BEGIN, FEED, FUNCTION_VARIABLE};
 use self::dispatch::{BUNDLED, Dispatch, Names};
-use crate::escape::{self, Whole};
+use crate::escape::{self, CharacterSplitter};
 use crate::files::substitution;
 use crate::job::{BROKEN_PIPE, FAILED, Job, NOT_FOUND, REFUSED, unsupported, write_all};
 use crate::notice;
@@ -41,7 +41,7 @@ const CUT: [&str; 2] = ["output truncated", "limit exceeded"];
 const SUBMITTED_BYTES: usize = 64 << 10;
 /// How long a script's background jobs have after its end.
 const LINGER: Duration = Duration::from_secs(2);
-/// bashkit adds to its limits, so none is the largest number.
+/// Stands for no limit. It is below the largest number because bashkit adds to its limits.
 pub const NO_LIMIT: usize = usize::MAX / 4;
 pub const FOREVER: Duration = Duration::from_secs(365 * 24 * 3600);
 
@@ -129,7 +129,7 @@ pub fn run_bundled(
     feed: Feed,
 ) -> io::Result<i32> {
     let (shell, bash) = Shell::new(job, contents, Some(name));
-    shell.view.seeks_all_but(args);
+    shell.view.hide_probe_denials(args);
     // bashkit answers for `/dev/fd` itself.
     let args = args.iter().map(|word| {
         let (before, named) = word.split_at(word.rfind("/dev/fd/").unwrap_or(0));
@@ -147,13 +147,13 @@ pub fn run_bundled(
     };
     match feed {
         Feed::Nothing => {}
-        Feed::Whole(bytes) => options = options.stdin(contents.inward(bytes)),
+        Feed::Whole(bytes) => options = options.stdin(contents.encode(bytes)),
         Feed::Stream => text = format!("{FEED} | {text}"),
     }
     shell.execute(bash, &format!("{BEGIN}; {text}"), options)
 }
 
-/// bashkit with nothing simulated, and no limit that a real shell lacks but on nesting.
+/// Configures bashkit to simulate nothing, and to have no limit that a real shell lacks, except on nesting.
 pub fn builder(job: &Job, view: Arc<View>) -> BashBuilder {
     let limits = ExecutionLimits {
         max_work_units: NO_LIMIT as u64,
@@ -193,7 +193,8 @@ pub fn block_on<T>(work: impl Future<Output = T>) -> io::Result<T> {
     Ok(result)
 }
 
-/// `set -x` would show a [`wrapped`] builtin twice, and a syntax error would quote the prologue.
+/// Removes this interpreter's additions from error output: `set -x` would show a [`wrapped`] builtin twice, and a
+/// syntax error would quote the prologue.
 fn without_own_traces(mut chunk: Vec<u8>) -> Vec<u8> {
     if let Some(text) = std::str::from_utf8(&chunk).ok().filter(|text| text.contains(BEGIN)) {
         chunk = text.replace(&prologue(), "").into();
@@ -222,11 +223,13 @@ struct Shell {
 impl Shell {
     fn new(job: &Job, contents: Contents, utility: Option<&str>) -> (Arc<Self>, Bash) {
         let registry = BuiltinRegistry::new();
-        let (mut built, is_utility) = (None, utility.is_some());
+        let mut built = None;
+        let is_utility = utility.is_some();
         let shell = Arc::new_cyclic(|shell: &Weak<Self>| {
             let names = Arc::new(Names::new(shell.clone(), registry.clone()));
             let view = Arc::new(View::new(job, contents, Box::new(Dispatch(names.clone()))));
-            let (hooked, utility) = (names.clone(), utility.map(str::to_owned));
+            let hooked = names.clone();
+            let utility = utility.map(str::to_owned);
             let bash = builder(job, view.clone())
                 .builtin_filter(move |name| {
                     dispatch::is_builtin(name) || utility.as_deref() == Some(name)
@@ -239,7 +242,8 @@ impl Shell {
             let bash = (0..).zip(terminals).fold(bash, |bash, (number, is)| bash.tty(number, is));
             let bash = built.insert(bash.build());
             let job = Job { stop: job.stop.child_with(bash.cancellation_token()), ..job.clone() };
-            let (pipes, ended) = (Mutex::default(), watch::Sender::new(None));
+            let pipes = Mutex::default();
+            let ended = watch::Sender::new(None);
             Self { job, contents, is_utility, view, names, pipes, ending: Mutex::default(), ended }
         });
         builtins::register(&shell);
@@ -250,7 +254,8 @@ impl Shell {
     }
 
     fn execute(&self, mut bash: Bash, text: &str, options: ExecOptions) -> io::Result<i32> {
-        let (mut stdout, mut stderr) = (self.sink(&self.job.stdout), self.sink(&self.job.stderr));
+        let mut stdout = self.sink(&self.job.stdout);
+        let mut stderr = self.sink(&self.job.stderr);
         let mut is_cut = false;
         let ran = block_on(async {
             let script = bash
@@ -293,14 +298,15 @@ impl Shell {
     }
 
     fn sink<'a>(&'a self, stream: &'a File) -> impl FnMut(&[u8]) -> io::Result<()> + Send + 'a {
-        let mut whole = Whole::default();
+        let mut whole = CharacterSplitter::default();
         move |chunk| match self.contents {
             Contents::Bytes => write_all(stream, chunk),
             _ => write_all(stream, &escape::decode(whole.next(chunk))),
         }
     }
 
-    /// A background job is a part of this process, which its caller is waiting for.
+    /// Resolves when background jobs have outlived the script by `LINGER`. They are part of this process, whose caller
+    /// is waiting, so they must then be stopped.
     async fn outlived(&self) -> i32 {
         let status = self.ended.subscribe().wait_for(Option::is_some).await.ok().and_then(|it| *it);
         tokio::time::sleep(LINGER).await;

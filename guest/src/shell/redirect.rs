@@ -1,4 +1,4 @@
-//! The builtins with which [`super::mark`] opens a compound command's files before its body.
+//! The builtins with which [`super::rewrite`] opens a compound command's files before its body.
 //!
 //! Each such command is a site, whose state is in variables that begin with the site's name. They
 //! are local to a function, so that it may recurse.
@@ -27,7 +27,8 @@ pub const HELD_INPUT: &str = "/dev/bulkhead/input/";
 /// To bashkit, a redirection from here changes nothing.
 const UNCHANGED: &str = "/dev/stdin";
 
-/// The time sets it apart from the sites in a function that another shell has printed.
+/// Makes a new site name. Starting from the time keeps it apart from the sites in a function that another shell has
+/// printed.
 pub fn fresh_site() -> String {
     static NEXT: LazyLock<AtomicU64> = LazyLock::new(|| {
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
@@ -79,7 +80,11 @@ fn hold(shell: &Shell, context: BuiltinContext<'_>) -> i32 {
         }
     }
     let input = context.variables.get_mut(&format!("{}_in", context.args.concat()));
-    input.filter(|path| *path == HELD_INPUT).into_iter().for_each(|path| path.push_str(&key));
+    if let Some(path) = input
+        && *path == HELD_INPUT
+    {
+        path.push_str(&key);
+    }
     context.variables.insert(PIPE_VARIABLE.into(), key);
     0
 }

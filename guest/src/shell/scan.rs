@@ -1,30 +1,32 @@
-//! Reads a script's words. [`super::grammar`] finds its commands, and [`super::mark`] rewrites them.
+//! Reads a script's words. [`super::grammar`] finds its commands, and [`super::rewrite`] rewrites them.
 //!
 //! Two repairs are made within words. A substitution in a simple stage's words begins by having the
 //! pipe buffered for the stage, or it would take the pipe. And bashkit's `$'\xe9'` would be a
 //! character.
 
 use super::builtins::DRAIN;
-use super::mark::{self, Known};
+use super::rewrite::{self, ScriptFacts};
 use crate::escape;
 
 /// Deeper than bashkit parses.
 pub const MAX_NESTING: usize = 200;
 
 /// Adds to `known` what `text` shows.
-pub fn mark(text: &str, known: &mut Known) -> String {
-    let pass = |known: &mut Known| {
-        let (marked, here) = (String::new(), Vec::new());
+pub fn mark(text: &str, known: &mut ScriptFacts) -> String {
+    let pass = |known: &mut ScriptFacts| {
+        let marked = String::new();
+        let here = Vec::new();
         let mut scanner = Scanner { rest: text, marked, here, nesting: 0, known };
         scanner.code(false);
         scanner.marked
     };
-    let facts = |known: &Known| (known.functions.len(), known.needs_replay, known.moves_output);
+    let facts =
+        |known: &ScriptFacts| (known.functions.len(), known.needs_replay, known.moves_output);
     let before = facts(known);
     let marked = pass(known);
     // A substitution may call a function that is defined further on.
     let marked = if before == facts(known) { marked } else { pass(known) };
-    mark::keep_output(known) + &marked
+    rewrite::keep_output(known) + &marked
 }
 
 pub fn ends_word(next: char) -> bool {
@@ -32,13 +34,14 @@ pub fn ends_word(next: char) -> bool {
 }
 
 /// Puts escaped text in the place of each `\xHH` or `\NNN` above ASCII. `zero` precedes octal digits.
-pub fn spell_bytes(text: &str, zero: &str) -> String {
+pub fn escape_high_bytes(text: &str, zero: &str) -> String {
     let byte = |digits: Option<&str>, radix| {
         let digits =
             digits.filter(|digits| digits.bytes().all(|digit| digit.is_ascii_hexdigit()))?;
         u8::from_str_radix(digits, radix).ok().filter(|byte| !byte.is_ascii())
     };
-    let (mut bytes, mut rest) = (Vec::new(), text);
+    let mut bytes = Vec::new();
+    let mut rest = text;
     while let Some((before, after)) = rest.split_once('\\') {
         bytes.extend(escape::decode(before));
         let hex = byte(after.strip_prefix('x').and_then(|digits| digits.get(..2)), 16);
@@ -66,7 +69,7 @@ pub fn words(text: &str) -> impl Iterator<Item = &str> {
         .filter(|word| !word.is_empty() && word.len() < 256 && !word.contains(['$', '=']))
 }
 
-struct Here {
+struct HereDocument {
     end: String,
     /// Tabs may precede the end.
     strips: bool,
@@ -77,9 +80,9 @@ pub struct Scanner<'a> {
     pub rest: &'a str,
     marked: String,
     /// The here-documents that begin on the next line.
-    here: Vec<Here>,
+    here: Vec<HereDocument>,
     pub nesting: usize,
-    pub known: &'a mut Known,
+    pub known: &'a mut ScriptFacts,
 }
 
 impl<'a> Scanner<'a> {
@@ -122,7 +125,7 @@ impl<'a> Scanner<'a> {
     pub fn token(&self) -> &'a str {
         let token = self.rest.split(ends_word).next().unwrap_or_default();
         let is_continued = self.rest.get(token.len()..).is_some_and(|it| it.starts_with('\n'));
-        token.strip_suffix('\\').filter(|_| is_continued).unwrap_or(token)
+        if is_continued { token.strip_suffix('\\').unwrap_or(token) } else { token }
     }
 
     pub fn blanks(&mut self) {
@@ -171,7 +174,7 @@ impl<'a> Scanner<'a> {
 
     fn code(&mut self, is_bracketed: bool) {
         let parts = self.script(is_bracketed);
-        self.marked += &mark::write(&parts, self.known);
+        self.marked += &rewrite::write(&parts, self.known);
     }
 
     /// One character of a word, or one quotation or expansion.
@@ -205,7 +208,7 @@ impl<'a> Scanner<'a> {
                 }
             }
             let quoted = self.marked.split_off(start);
-            self.marked.push_str(&spell_bytes(&quoted, ""));
+            self.marked.push_str(&escape_high_bytes(&quoted, ""));
         } else if !is_quoted && self.take("'") {
             self.until(|c| c == '\'');
             self.next();
@@ -222,10 +225,10 @@ impl<'a> Scanner<'a> {
         // `$(<file)` runs no command, and is special only as it stands.
         let runs = !self.rest.trim_start().starts_with('<');
         if runs && !self.marked.ends_with(">(") {
-            self.marked += &mark::regain_output(self.known);
+            self.marked += &rewrite::regain_output(self.known);
         }
         if is_piped && runs {
-            self.marked += &format!(" {};", mark::quietly(DRAIN));
+            self.marked += &format!(" {};", rewrite::quietly(DRAIN));
         }
         self.nesting += 1;
         if end == ')' {
@@ -248,7 +251,9 @@ impl<'a> Scanner<'a> {
 
     fn balanced(&mut self, opening: char, closing: char, is_piped: bool) {
         let mut open = 1usize;
-        while let Some(next) = self.rest.chars().next().filter(|_| open > 0) {
+        while open > 0
+            && let Some(next) = self.rest.chars().next()
+        {
             if next == '#' && self.marked.ends_with(char::is_whitespace) {
                 self.until(|c| c == '\n');
             }
@@ -259,11 +264,11 @@ impl<'a> Scanner<'a> {
 
     pub fn expect_document(&mut self, typed: &str, strips: bool) {
         let end = typed.replace(['\'', '"', '\\'], "");
-        self.here.push(Here { expands: end == typed, end, strips });
+        self.here.push(HereDocument { expands: end == typed, end, strips });
     }
 
     fn here_documents(&mut self) {
-        for Here { end, strips, expands } in std::mem::take(&mut self.here) {
+        for HereDocument { end, strips, expands } in std::mem::take(&mut self.here) {
             let is_end = |line: &&str| {
                 end == if strips { line.trim_start_matches('\t') } else { line }
                     .trim_end_matches('\n')
@@ -287,7 +292,7 @@ mod tests {
     use super::*;
 
     fn mark(text: &str) -> String {
-        super::mark(text, &mut Known::default())
+        super::mark(text, &mut ScriptFacts::default())
     }
 
     #[test]

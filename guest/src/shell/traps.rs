@@ -19,7 +19,8 @@ const CLOSING: &str = "\n{ bulkhead-end $BASH_SUBSHELL; } 2>/dev/null";
 pub const INSTALL: &str = "trap - EXIT";
 
 pub fn register(shell: &Arc<Shell>) {
-    let (registry, weak) = (&shell.names.registry, || Arc::downgrade(shell));
+    let registry = &shell.names.registry;
+    let weak = || Arc::downgrade(shell);
     registry.insert("bulkhead-ending", Arc::new(Plain(weak(), ending)));
     registry.insert("bulkhead-end", Arc::new(Plain(weak(), end)));
     registry.insert("trap", Arc::new(Trap));

@@ -91,7 +91,7 @@ fn may_enter(shell: &Shell, context: &BuiltinContext<'_>) -> bool {
     !entered.is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
 }
 
-/// How much of a real stream a builtin takes. The rest is the next command's.
+/// How much of a real stream a builtin reads. The rest is left for the next command.
 pub struct Record {
     /// Absent for all of it.
     pub end: Option<u8>,
@@ -115,7 +115,7 @@ impl Default for Record {
 
 impl Record {
     fn of(name: &str, args: &[String]) -> Self {
-        let mut record = Self { end: Some(b'\n').filter(|_| name == "read"), ..Self::default() };
+        let mut record = Self { end: (name == "read").then_some(b'\n'), ..Self::default() };
         let valued = if name == "read" { "adinNptu" } else { "CcdnOsu" };
         let Ok(parsed) = crate::utilities::Options::parse(args, valued, &[]) else { return record };
         for (option, value) in &parsed.options {
@@ -132,7 +132,7 @@ impl Record {
         record
     }
 
-    /// Gives nothing if the time is up, and then no data if standard input is not what is read.
+    /// Returns `None` on a timeout, and `Some(None)` if the builtin reads something other than standard input.
     async fn take_in_time(self, mut job: Job) -> Result<Option<Option<StreamData>>> {
         if self.is_elsewhere {
             return Ok(Some(None));
@@ -155,10 +155,13 @@ impl Record {
         if self.end.is_none() && self.characters.is_none() {
             return crate::files::read_whole(job.input());
         }
-        let (mut bytes, mut byte, mut is_escaped) = (Vec::new(), [0], false);
+        let mut bytes = Vec::new();
+        let mut byte = [0];
+        let mut is_escaped = false;
         let is_enough = |bytes: &[u8], wanted| {
             bytes.len() >= wanted
-                && escape::encode(&escape::Whole::default().next(bytes)).chars().count() >= wanted
+                && escape::encode(&escape::CharacterSplitter::default().next(bytes)).chars().count()
+                    >= wanted
         };
         while !self.characters.is_some_and(|wanted| is_enough(&bytes, wanted))
             && job.read(&mut byte)? == 1

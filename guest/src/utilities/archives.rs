@@ -60,12 +60,11 @@ pub fn gzip(job: &Job, args: &[String]) -> io::Result<i32> {
             return Err(io::Error::other(format!("{name} already exists")));
         }
         let mut to = target(job, &name, found.map_or(0, |found| found.mode))?;
-        let copied = match parsed.has("d") {
-            true => io::copy(&mut MultiGzDecoder::new(from), &mut to).map(drop),
-            false => {
-                let mut encoder = GzEncoder::new(&mut to, Compression::new(level));
-                io::copy(&mut from, &mut encoder).and_then(|_| encoder.try_finish())
-            }
+        let copied = if parsed.has("d") {
+            io::copy(&mut MultiGzDecoder::new(from), &mut to).map(drop)
+        } else {
+            let mut encoder = GzEncoder::new(&mut to, Compression::new(level));
+            io::copy(&mut from, &mut encoder).and_then(|_| encoder.try_finish())
         };
         let copied = copied.and_then(|()| to.flush());
         let Some(found) = found else { return copied };
@@ -77,7 +76,8 @@ pub fn gzip(job: &Job, args: &[String]) -> io::Result<i32> {
 
 pub fn tar(job: &Job, args: &[String]) -> io::Result<i32> {
     // In the old style, the first word holds the letters and their values follow.
-    let (mut words, mut spelled) = (args.iter().peekable(), Vec::new());
+    let mut words = args.iter().peekable();
+    let mut spelled = Vec::new();
     for letter in words.next_if(|word| !word.starts_with('-')).into_iter().flat_map(|it| it.chars())
     {
         spelled.push(format!("-{letter}"));
@@ -103,21 +103,21 @@ pub fn tar(job: &Job, args: &[String]) -> io::Result<i32> {
         parsed.operands.first().ok_or_else(|| io::Error::other("there is nothing to archive"))?;
         let mut to = target(job, file, 0o666)?;
         run.own = job.files().quietly().find(&job.path(file), true).ok().map(|found| found.0);
-        let status = match parsed.has("z") {
-            true => {
-                let mut encoder = GzEncoder::new(&mut to, Compression::default());
-                (run.create(&mut encoder)?, encoder.try_finish()?).0
-            }
-            false => run.create(&mut to)?,
+        let status = if parsed.has("z") {
+            let mut encoder = GzEncoder::new(&mut to, Compression::default());
+            (run.create(&mut encoder)?, encoder.try_finish()?).0
+        } else {
+            run.create(&mut to)?
         };
         return to.flush().map(|()| status);
     } else if !parsed.has("tx") {
         return Err(io::Error::other("one of -c, -t and -x is needed"));
     }
     let mut from = BufReader::with_capacity(CHUNK, source(job, file)?);
-    let status = match parsed.has("z") || from.fill_buf()?.starts_with(GZIP_MAGIC) {
-        true => run.read(&mut MultiGzDecoder::new(&mut from))?,
-        false => run.read(&mut from)?,
+    let status = if parsed.has("z") || from.fill_buf()?.starts_with(GZIP_MAGIC) {
+        run.read(&mut MultiGzDecoder::new(&mut from))?
+    } else {
+        run.read(&mut from)?
     };
     Ok(status)
 }
@@ -150,7 +150,8 @@ impl Tar<'_> {
     }
 
     fn add(&self, builder: &mut Builder<&mut dyn Write>, words: &[String]) -> io::Result<i32> {
-        let (files, mut status) = (self.job.files(), 0);
+        let files = self.job.files();
+        let mut status = 0;
         let words: Vec<_> = words.iter().filter(|word| !self.is_excluded(word)).cloned().collect();
         let failed = each(self.job, "tar:", &words, |word| {
             let (path, found) = files.find(&self.job.path(word), false)?;
@@ -197,7 +198,8 @@ impl Tar<'_> {
     }
 
     fn read(&self, from: &mut dyn Read) -> io::Result<i32> {
-        let (wanted, mut status) = (&self.parsed.operands, 0);
+        let wanted = &self.parsed.operands;
+        let mut status = 0;
         let mut missing: Vec<&String> = wanted.iter().collect();
         // Links and the attributes of folders come last, so that no member is written through a
         // link of the archive's.
@@ -280,7 +282,8 @@ impl Tar<'_> {
         later: &mut Vec<(PathBuf, Later)>,
     ) -> io::Result<()> {
         let Some(path) = self.place(&entry.path()?)? else { return Ok(()) };
-        let (mode, seconds) = (entry.header().mode()? & 0o777, entry.header().mtime()? as i64);
+        let mode = entry.header().mode()? & 0o777;
+        let seconds = entry.header().mtime()? as i64;
         let files = self.job.files();
         files.make_folders(path.parent().unwrap_or(&path))?;
         let files = if self.parsed.has("p") { files.with_umask(0) } else { files };

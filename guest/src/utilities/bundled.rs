@@ -120,14 +120,16 @@ fn without_inventions(word: &str, args: &[String]) -> io::Result<()> {
         let field = field.trim_start_matches(|c: char| c.is_ascii_digit() || "-+#. ".contains(c));
         field.starts_with(|letter| "ABCDFGSUabcgiknu".contains(letter))
     };
-    match invented.contains(&word) || (is_format && fields.any(is_invented)) {
-        true => Err(unsupported(&format!("`{word}`"))),
-        false => Ok(()),
+    if invented.contains(&word) || (is_format && fields.any(is_invented)) {
+        Err(unsupported(&format!("`{word}`")))
+    } else {
+        Ok(())
     }
 }
 
 fn without_variables(name: &str, args: &[String]) -> Vec<String> {
-    let (mut kept, mut words) = (Vec::new(), args.iter());
+    let mut kept = Vec::new();
+    let mut words = args.iter();
     while let Some(word) = words.next() {
         match (name, word.as_str()) {
             ("jq", "--arg" | "--argjson" | "--rawfile" | "--slurpfile") => _ = words.nth(1),

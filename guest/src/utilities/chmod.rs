@@ -21,7 +21,8 @@ pub fn chmod(job: &Job, args: &[String]) -> io::Result<i32> {
 }
 
 fn change(job: &Job, mode: &str, words: &[String], is_deep: bool) -> io::Result<i32> {
-    let (files, mut status) = (job.files(), 0);
+    let files = job.files();
+    let mut status = 0;
     let failed = each(job, "chmod: cannot change", words, |word| {
         let (path, found) = files.find(&job.path(word), true)?;
         let new = changed(mode, found.mode & 0o7777, is_folder(&found), job.umask);

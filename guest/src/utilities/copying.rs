@@ -45,15 +45,16 @@ fn pairs(
     if !is_into && (sources.len() > 1 || parsed.has("t")) {
         return Err(io::Error::other(format!("target '{target}' is not a directory")));
     }
-    each(job, doing, sources, |source| match is_into {
-        true => work(source, &inside(target, base_name(source.trim_end_matches('/')))),
-        false
-            if target.ends_with('/')
-                && !probe(job, source, true).is_some_and(|it| is_folder(&it)) =>
+    each(job, doing, sources, |source| {
+        if is_into {
+            work(source, &inside(target, base_name(source.trim_end_matches('/'))))
+        } else if target.ends_with('/')
+            && !probe(job, source, true).is_some_and(|it| is_folder(&it))
         {
             Err(Errno::NOTDIR.into())
+        } else {
+            work(source, target)
         }
-        false => work(source, target),
     })
 }
 
@@ -78,7 +79,8 @@ pub fn cp(job: &Job, args: &[String]) -> io::Result<i32> {
 }
 
 fn copy(job: &Job, parsed: &Options, from: &str, to: &str) -> io::Result<i32> {
-    let (files, target) = (job.files(), job.path(to));
+    let files = job.files();
+    let target = job.path(to);
     if crate::view::stream(from.as_ref()).or(crate::view::stream(to.as_ref())).is_some() {
         return Err(unsupported("copying a standard stream other than with `cat`"));
     }
@@ -87,7 +89,8 @@ fn copy(job: &Job, parsed: &Options, from: &str, to: &str) -> io::Result<i32> {
     if old.as_ref().is_some_and(|(path, _)| *path == source) {
         return Err(io::Error::other(format!("it and '{to}' are the same file")));
     }
-    let (old, mut status) = (old.map(|(_, old)| old), 0);
+    let old = old.map(|(_, old)| old);
+    let mut status = 0;
     match kind(&found) {
         FileType::Directory if !parsed.has("Rar") => {
             return Err(io::Error::other("-r not specified"));
@@ -147,10 +150,14 @@ pub fn ln(job: &Job, args: &[String]) -> io::Result<i32> {
         parsed.operands.push(".".into());
     }
     pairs(job, "ln: failed to link to", &parsed, !parsed.has("n"), |from, to| {
-        let (files, link) = (job.files(), job.path(to));
-        let make = |link: &std::path::Path| match parsed.has("s") {
-            true => files.symlink(&escape::path(from), link),
-            false => files.hard_link(&job.path(from), link),
+        let files = job.files();
+        let link = job.path(to);
+        let make = |link: &std::path::Path| {
+            if parsed.has("s") {
+                files.symlink(&escape::path(from), link)
+            } else {
+                files.hard_link(&job.path(from), link)
+            }
         };
         if parsed.has("f")
             && let Ok((old, _)) = files.quietly().find(&link, false)
@@ -179,7 +186,8 @@ pub fn rm(job: &Job, args: &[String]) -> io::Result<i32> {
 
 /// Goes on past a refusal, and leaves the folders above it.
 fn remove(job: &Job, parsed: &Options, words: &[String]) -> io::Result<i32> {
-    let (files, mut status) = (job.files(), 0);
+    let files = job.files();
+    let mut status = 0;
     let failed = each(job, "rm: cannot remove", words, |word| {
         let path = job.path(word);
         let found = match files.stat(&path, false) {

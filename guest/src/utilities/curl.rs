@@ -22,7 +22,7 @@ const VALUED: &str = "ACDEFHKPQTUXYbcdemortuwxyz";
 #[derive(PartialEq)]
 enum Value {
     Read,
-    Written,
+    OpenForWriting,
     /// A file to read if it begins with `@`.
     AtFile,
     /// `name=@file;type=…`, `name=<file` or `name@file`.
@@ -37,7 +37,7 @@ fn value_of(option: &str) -> Value {
         "-T" | "--upload-file" | "--cacert" | "-E" | "--cert" | "--key" | "--netrc-file"
         | "--etag-compare" | "--proxy-cacert" | "--crlfile" => Value::Read,
         "-o" | "--output" | "-D" | "--dump-header" | "-c" | "--cookie-jar" | "--stderr"
-        | "--trace" | "--trace-ascii" | "--etag-save" | "--libcurl" => Value::Written,
+        | "--trace" | "--trace-ascii" | "--etag-save" | "--libcurl" => Value::OpenForWriting,
         "-d" | "--data" | "--data-ascii" | "--data-binary" | "--json" | "-H" | "--header"
         | "-w" | "--write-out" | "--proxy-header" => Value::AtFile,
         "-F" | "--form" | "--data-urlencode" | "--url-query" => Value::Field,
@@ -98,10 +98,10 @@ impl Staging<'_> {
                     None => value.into(),
                 }
             }
-            Value::Written if value.contains('#') => {
+            Value::OpenForWriting if value.contains('#') => {
                 return Err(unsupported("`#` in a file's name"));
             }
-            Value::Written
+            Value::OpenForWriting
                 if !matches!(value, "-" | "/dev/null") && stream(value.as_ref()).is_none() =>
             {
                 let place = self.place(value)?;
@@ -113,16 +113,19 @@ impl Staging<'_> {
     }
 
     fn arguments(&mut self, args: &[String]) -> io::Result<Vec<String>> {
-        let (mut staged, mut words) = (Vec::new(), args.iter());
+        let mut staged = Vec::new();
+        let mut words = args.iter();
         while let Some(word) = words.next() {
             // Of a group such as `-sSLofile`, only the last letter can have a value.
-            let (mut option, mut attached) = (word.clone(), "");
+            let mut option = word.clone();
+            let mut attached = "";
             if let Some(letters) = word.strip_prefix('-').filter(|rest| !rest.starts_with('-')) {
                 let at = letters.find(|c| VALUED.contains(c) || c == 'R').unwrap_or(letters.len());
                 let (flags, rest) = letters.split_at(at);
                 staged.extend(flags.chars().map(|flag| format!("-{flag}")));
                 let Some((letter, rest)) = rest.split_at_checked(1) else { continue };
-                (option, attached) = (format!("-{letter}"), rest);
+                option = format!("-{letter}");
+                attached = rest;
             }
             let kind = value_of(&option);
             let is_text = matches!(&*option, "--data-raw" | "--form-string" | "--user-agent");
@@ -136,7 +139,7 @@ impl Staging<'_> {
             let has_value = has_value && option != "--";
             let value = match attached {
                 "" if has_value => words.next().map(String::as_str),
-                attached => Some(attached).filter(|_| has_value),
+                attached => has_value.then_some(attached),
             };
             // In this one option, `name=@text` is text.
             let is_literal = kind == Value::Field
@@ -153,7 +156,7 @@ impl Staging<'_> {
 
 pub fn curl(job: &Job, args: &[String]) -> io::Result<i32> {
     let folder = tempfile::tempdir()?;
-    // Here land the files that `-O` names.
+    // The files that `-O` names are written here.
     let cwd = folder.path().join("cwd");
     fs::create_dir(&cwd)?;
     let mut staging = Staging { job, folder: folder.path(), made: 0, written: Vec::new() };
@@ -172,7 +175,8 @@ pub fn curl(job: &Job, args: &[String]) -> io::Result<i32> {
     for (place, word) in staging.written {
         let Ok(source) = File::open(place) else { continue };
         let path = job.path(&word);
-        let folders = path.parent().filter(|_| args.iter().any(|it| it == "--create-dirs"));
+        let folders =
+            if args.iter().any(|it| it == "--create-dirs") { path.parent() } else { None };
         let copied = folders.map_or(Ok(()), |it| job.files().make_folders(it)).and_then(|()| {
             let mut target = job.files().open(&path, Purpose::Replace, 0o666)?;
             io::copy(&mut io::BufReader::with_capacity(1 << 20, source), &mut target)

@@ -90,7 +90,8 @@ impl Run<'_> {
             Some(entries.into_iter().map(|it| escape::word(it.0)).collect::<BTreeSet<_>>())
         };
         let [Some(olds), Some(news)] = [old, new].map(names) else { return Ok(TROUBLE) };
-        let (excluded, mut status) = (self.parsed.globs("x")?, 0);
+        let excluded = self.parsed.globs("x")?;
+        let mut status = 0;
         for name in olds.union(&news).filter(|name| !excluded.is_match(name)) {
             status = status.max(match (olds.contains(name), news.contains(name)) {
                 (is_old, is_new) if is_old != is_new && !self.parsed.has("N") => {
@@ -105,16 +106,23 @@ impl Run<'_> {
     }
 
     fn files(&self, old: &str, new: &str, is_inner: bool) -> io::Result<i32> {
-        let (job, parsed) = (self.job, self.parsed);
-        let read = |word: &str| match word == "-" || stream(word.as_ref()) == Some(0) {
-            true => self.or_absent(word, read_whole(job.input())),
-            false => self.or_absent(word, job.files().read(&job.path(word))),
+        let job = self.job;
+        let parsed = self.parsed;
+        let read = |word: &str| {
+            if word == "-" || stream(word.as_ref()) == Some(0) {
+                self.or_absent(word, read_whole(job.input()))
+            } else {
+                self.or_absent(word, job.files().read(&job.path(word)))
+            }
         };
         let [Some(before), Some(after)] = [old, new].map(read) else { return Ok(TROUBLE) };
         let is_binary = !parsed.has("a") && (before.contains(&0) || after.contains(&0));
-        let [olds, news] = [&before, &after].map(|bytes| match is_binary {
-            true => vec![&bytes[..]],
-            false => bytes.split_inclusive(|byte| *byte == b'\n').collect(),
+        let [olds, news] = [&before, &after].map(|bytes| {
+            if is_binary {
+                vec![&bytes[..]]
+            } else {
+                bytes.split_inclusive(|byte| *byte == b'\n').collect()
+            }
         });
         let keys =
             [&olds, &news].map(|lines| lines.iter().map(|it| self.key(it)).collect::<Vec<_>>());
@@ -168,12 +176,16 @@ impl Run<'_> {
 
 /// `similar` may misplace a change on the side where it is empty.
 fn renumbered(changes: Vec<DiffOp>) -> Vec<DiffOp> {
-    let (mut old_end, mut new_end) = (0, 0);
+    let mut old_end = 0;
+    let mut new_end = 0;
     let place = |change: DiffOp| {
-        let (tag, old_len, new_len) =
-            (change.tag(), change.old_range().len(), change.new_range().len());
-        let (old_index, new_index) = (old_end, new_end);
-        (old_end, new_end) = (old_end + old_len, new_end + new_len);
+        let tag = change.tag();
+        let old_len = change.old_range().len();
+        let new_len = change.new_range().len();
+        let old_index = old_end;
+        let new_index = new_end;
+        old_end = old_end + old_len;
+        new_end = new_end + new_len;
         match tag {
             DiffTag::Equal => DiffOp::Equal { old_index, new_index, len: old_len },
             _ => DiffOp::Replace { old_index, old_len, new_index, new_len },

@@ -77,8 +77,10 @@ pub fn which(job: &Job, args: &[String]) -> io::Result<i32> {
             found.push(name.clone());
         }
         status |= i32::from(found.is_empty());
-        for path in found.iter().filter(|_| !parsed.has("s")) {
-            job.print(&format!("{path}\n"))?;
+        if !parsed.has("s") {
+            for path in &found {
+                job.print(&format!("{path}\n"))?;
+            }
         }
     }
     Ok(status)
@@ -99,7 +101,8 @@ fn interval(text: &str) -> io::Result<Duration> {
 
 pub fn sleep(job: &Job, args: &[String]) -> io::Result<i32> {
     args.first().ok_or_else(|| io::Error::other("missing operand"))?;
-    let (began, mut total) = (Instant::now(), Duration::ZERO);
+    let began = Instant::now();
+    let mut total = Duration::ZERO;
     for word in args {
         total = total.saturating_add(interval(word)?);
     }
@@ -130,7 +133,8 @@ pub fn timeout(job: &Job, args: &[String]) -> io::Result<i32> {
         parsed.operands.split_first().ok_or_else(|| io::Error::other("missing operand"))?;
     let limit = Some(interval(limit)?).filter(|limit| !limit.is_zero());
 
-    let (stop, words) = (job.stop.child(), words.to_vec());
+    let stop = job.stop.child();
+    let words = words.to_vec();
     let timed = Job { stop: stop.clone(), ..job.clone() };
     let (report, ended) = mpsc::channel();
     job::thread(move || report.send(launch(&timed, &words)))?;
@@ -138,15 +142,16 @@ pub fn timeout(job: &Job, args: &[String]) -> io::Result<i32> {
         return status;
     }
     stop.send(signal.as_raw());
-    let status = ended.recv_timeout(grace.unwrap_or(command::GRACE)).or_else(|_| {
+    let status = ended.recv_timeout(grace.unwrap_or(command::KILL_GRACE)).or_else(|_| {
         stop.send(Signal::KILL.as_raw());
         // A utility in an endless loop is left behind, where it can reach nothing.
         ended.recv_timeout(Duration::from_secs(1))
     });
     let is_killed =
         *signal == Signal::KILL || (grace.is_some() && stop.signal() != Some(signal.as_raw()));
-    match is_killed || parsed.has("--preserve-status") {
-        true => status.unwrap_or(Ok(128 + Signal::KILL.as_raw())),
-        false => Ok(TIMED_OUT),
+    if is_killed || parsed.has("--preserve-status") {
+        status.unwrap_or(Ok(128 + Signal::KILL.as_raw()))
+    } else {
+        Ok(TIMED_OUT)
     }
 }

@@ -31,7 +31,8 @@ pub fn ls(job: &Job, args: &[String]) -> io::Result<i32> {
     let mut parsed = Options::parse(args, "", &longs)?
         .only("1AFLRSUadhlprt --color --full-time --group-directories-first --time-style")?;
     parsed.operands.extend(parsed.operands.is_empty().then(|| ".".into()));
-    let (files, mut rows) = (job.files(), Vec::new());
+    let files = job.files();
+    let mut rows = Vec::new();
     let mut status = each(job, "ls: cannot access", &parsed.operands, |word| {
         let mut found = files.stat(&job.path(word), parsed.has("L"))?;
         if kind(&found) == FileType::Symlink && !parsed.has("Fdl") {
@@ -69,10 +70,13 @@ pub fn ls(job: &Job, args: &[String]) -> io::Result<i32> {
 fn entries(job: &Job, parsed: &Options, folder: &str) -> io::Result<Vec<Row>> {
     let stat = |word: &str| job.files().quietly().stat(&job.path(word), true);
     let mut rows = Vec::new();
-    for name in [".", ".."].into_iter().filter(|_| parsed.has("a")) {
-        let word = inside(folder, name);
-        let found = stat(&word).unwrap_or(Attributes { mode: 0o040_000, ..Attributes::default() });
-        rows.push(Row { name: name.into(), word, found });
+    if parsed.has("a") {
+        for name in [".", ".."] {
+            let word = inside(folder, name);
+            let found =
+                stat(&word).unwrap_or(Attributes { mode: 0o040_000, ..Attributes::default() });
+            rows.push(Row { name: name.into(), word, found });
+        }
     }
     for (name, mut found) in job.files().list(&job.path(folder))? {
         let name = escape::word(name);
@@ -106,13 +110,18 @@ fn sort(parsed: &Options, rows: &mut [Row]) {
 fn print(job: &Job, parsed: &Options, rows: &[Row]) -> io::Result<()> {
     // An entry whose metadata the policy refuses has only its kind.
     let is_hidden = |it: &Attributes| it.mode & 0o7777 == 0 && it.modified_seconds == 0;
-    let size = |found: &Attributes| match parsed.has("h") {
-        _ if is_hidden(found) => "?".into(),
-        true => human(found.size),
-        false => found.size.to_string(),
+    let size = |found: &Attributes| {
+        if is_hidden(found) {
+            "?".into()
+        } else if parsed.has("h") {
+            human(found.size)
+        } else {
+            found.size.to_string()
+        }
     };
     let width = rows.iter().map(|row| size(&row.found).len()).max().unwrap_or(0);
-    let (is_long, now) = (parsed.has("l --full-time"), Local::now());
+    let is_long = parsed.has("l --full-time");
+    let now = Local::now();
     let mut text = String::new();
     for Row { name, word, found } in rows {
         let is_recent = (TimeDelta::zero()..TimeDelta::days(183)).contains(&(now - time(found)));
@@ -126,7 +135,8 @@ fn print(job: &Job, parsed: &Options, rows: &[Row]) -> io::Result<()> {
         if is_long && is_hidden(found) {
             text += &format!("{}????????? ? ? ? {:>width$} {:>12} ", letter(found).0, "?", "?");
         } else if is_long {
-            let (mode, time) = (permissions(found), time(found).format(style));
+            let mode = permissions(found);
+            let time = time(found).format(style);
             text += &format!("{mode} ? ? ? {:>width$} {time} ", size(found));
         }
         text += name;
@@ -159,8 +169,11 @@ fn time(found: &Attributes) -> DateTime<Local> {
 }
 
 fn human(size: u64) -> String {
+    if size < 1024 {
+        return size.to_string();
+    }
     let mut scaled = size as f64;
-    for unit in "KMGTPE".chars().filter(|_| size >= 1024) {
+    for unit in "KMGTPE".chars() {
         scaled /= 1024.0;
         if scaled <= 9.9 {
             return format!("{:.1}{unit}", (scaled * 10.0).ceil() / 10.0);
@@ -211,7 +224,8 @@ pub fn stat(job: &Job, args: &[String]) -> io::Result<i32> {
     };
     each(job, "stat: cannot stat", &parsed.operands, |word| {
         let found = job.files().stat(&job.path(word), parsed.has("L"))?;
-        let (mut text, mut characters) = (String::new(), format.chars());
+        let mut text = String::new();
+        let mut characters = format.chars();
         while let Some(character) = characters.next() {
             text += &match (character == '%').then(|| characters.next().unwrap_or('%')) {
                 None => character.to_string(),

@@ -92,7 +92,7 @@ pub fn run(job: &Job, name: &str, args: &[String]) -> i32 {
     ran.unwrap_or_else(|error| job.failure(name, &error))
 }
 
-/// Works on each operand though one fails. `doing` begins the message for that.
+/// Runs on each operand, even after one fails. `doing` begins the message for a failure.
 fn each(
     job: &Job,
     doing: &str,

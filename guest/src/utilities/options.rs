@@ -67,7 +67,7 @@ impl Options {
         Ok(parsed)
     }
 
-    /// Refuses any option but these letters and long names, which spaces part.
+    /// Refuses any option except the letters and long names in `known`, which are separated by spaces.
     pub fn only(self, known: &str) -> io::Result<Self> {
         let other = self.options.iter().find(|(name, _)| !is_among(name, known));
         other.map(|(name, _)| refusal(name)).map_or(Ok(self), Err)

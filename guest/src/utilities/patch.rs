@@ -51,7 +51,8 @@ pub fn patch(job: &Job, args: &[String]) -> io::Result<i32> {
 
 fn parse(text: &str) -> io::Result<Vec<Change>> {
     let malformed = || io::Error::other("**** malformed patch");
-    let (mut changes, mut lines) = (Vec::new(), text.split_inclusive('\n').peekable());
+    let mut changes = Vec::new();
+    let mut lines = text.split_inclusive('\n').peekable();
     while let Some(line) = lines.next() {
         let headers = ["rename from ", "copy from ", "old mode ", "GIT binary patch"];
         if let Some(header) = headers.iter().find(|header| line.starts_with(**header)) {
@@ -69,7 +70,8 @@ fn parse(text: &str) -> io::Result<Vec<Change>> {
                 Some((start.parse().ok()?, length.parse().ok()?))
             };
             let (old, new) = side(1).zip(side(2)).ok_or_else(malformed)?;
-            let (mut olds, mut news) = (Vec::new(), Vec::new());
+            let mut olds = Vec::new();
+            let mut news = Vec::new();
             while olds.len() < old.1 || news.len() < new.1 {
                 let line = lines.next().ok_or_else(malformed)?;
                 // An editor may have taken the space from an empty line of context.
@@ -108,7 +110,8 @@ fn apply(job: &Job, parsed: &Options, change: &Change) -> io::Result<i32> {
     let name = parsed.operands.first().map(String::as_str).or(names.iter().copied().find(exists));
     let name =
         name.or(names.last().copied()).ok_or_else(|| io::Error::other("no file to patch"))?;
-    let (path, is_there) = (job.path(name), exists(&name));
+    let path = job.path(name);
+    let is_there = exists(&name);
     if !is_there && change.hunks.iter().any(|hunk| !hunk.lines[0].is_empty()) {
         return job.print(&format!("can't find file to patch: {name}\n")).map(|()| 1);
     }
@@ -119,13 +122,16 @@ fn apply(job: &Job, parsed: &Options, change: &Change) -> io::Result<i32> {
     ))?;
     let old = if is_there { escape::encode(&files.read(&path)?) } else { String::new() };
     let old: Vec<&str> = old.split_inclusive('\n').collect();
-    let (mut new, mut done, mut offset) = (String::new(), 0, 0);
+    let mut new = String::new();
+    let mut done = 0;
+    let mut offset = 0;
     for (number, Hunk { starts: [start, _], lines: [before, after] }) in (1..).zip(&change.hunks) {
         let fits =
             |at: &usize| old.get(*at..at + before.len()).is_some_and(|lines| lines == before);
         let expected = start.saturating_add_signed(offset);
         let found = (done..=old.len()).filter(fits).min_by_key(|at| at.abs_diff(expected));
-        let Some(at) = found.filter(|_| !is_new || old.is_empty()) else {
+        let found = if !is_new || old.is_empty() { found } else { None };
+        let Some(at) = found else {
             let line = start.saturating_add(1);
             return job
                 .print(&format!("Hunk #{number} FAILED at {line}. {name} is unchanged.\n"))
@@ -134,7 +140,8 @@ fn apply(job: &Job, parsed: &Options, change: &Change) -> io::Result<i32> {
         new.extend(old.get(done..at).unwrap_or_default().iter().copied());
         offset = (at as isize).wrapping_sub_unsigned(*start);
         if offset != 0 {
-            let (line, plural) = (new.lines().count() + 1, if offset == 1 { "" } else { "s" });
+            let line = new.lines().count() + 1;
+            let plural = if offset == 1 { "" } else { "s" };
             tell(format!("Hunk #{number} succeeded at {line} (offset {offset} line{plural}).\n"))?;
         }
         new.extend(after.iter().map(String::as_str));

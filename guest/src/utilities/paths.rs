@@ -55,9 +55,10 @@ pub fn readlink(job: &Job, args: &[String]) -> io::Result<i32> {
     let parsed = Options::parse(args, "", &["--canonicalize:f"])?.only("efmn")?;
     let mut status = i32::from(parsed.operands.is_empty());
     for word in &parsed.operands {
-        let found = match parsed.has("efm") {
-            true => resolve(job, &parsed, word),
-            false => job.files().read_link(&job.path(word)),
+        let found = if parsed.has("efm") {
+            resolve(job, &parsed, word)
+        } else {
+            job.files().read_link(&job.path(word))
         };
         match found.map(escape::word) {
             Ok(path) => job.print(&(path + if parsed.has("n") { "" } else { "\n" }))?,

@@ -10,7 +10,8 @@ const LONGS: &[&str] = &["--expression:e", "--file:f", "--line-length:l"];
 
 /// The same command, with its whole script in one `-e`.
 pub fn arguments(job: &Job, args: &[String]) -> io::Result<Vec<String>> {
-    let (mut options, mut rest) = (Vec::new(), Vec::new());
+    let mut options = Vec::new();
+    let mut rest = Vec::new();
     let mut words = args.iter().peekable();
     while let Some(word) = words.next() {
         let letters =
@@ -30,7 +31,8 @@ pub fn arguments(job: &Job, args: &[String]) -> io::Result<Vec<String>> {
         }
     }
     let parsed = Options::parse(&rest, "efl", LONGS)?;
-    let (mut scripts, mut files) = (Vec::new(), parsed.operands.into_iter());
+    let mut scripts = Vec::new();
+    let mut files = parsed.operands.into_iter();
     for (name, value) in parsed.options {
         match name.as_str() {
             "e" => scripts.push(value),

@@ -20,9 +20,10 @@ pub fn is_input(word: &str) -> bool {
 }
 
 pub fn source<'a>(job: &'a Job, word: &str) -> io::Result<Box<dyn Read + 'a>> {
-    Ok(match is_input(word) {
-        true => Box::new(job.input()),
-        false => Box::new(job.files().open(&job.path(word), Purpose::Read, 0)?),
+    Ok(if is_input(word) {
+        Box::new(job.input())
+    } else {
+        Box::new(job.files().open(&job.path(word), Purpose::Read, 0)?)
     })
 }
 
@@ -47,7 +48,8 @@ pub fn chunks(
 
 pub fn cat(job: &Job, args: &[String]) -> io::Result<i32> {
     let parsed = Options::parse(args, "", &[])?;
-    let (is_plain, operands) = (parsed.options.is_empty(), or_input(parsed.operands));
+    let is_plain = parsed.options.is_empty();
+    let operands = or_input(parsed.operands);
     if !is_plain {
         let feed =
             if operands.iter().any(|it| is_input(it)) { Feed::Stream } else { Feed::Nothing };
@@ -126,7 +128,8 @@ fn size(text: &str) -> Option<usize> {
 pub fn tee(job: &Job, args: &[String]) -> io::Result<i32> {
     let parsed = Options::parse(args, "", &["--append:a"])?.only("a")?;
     let purpose = if parsed.has("a") { Purpose::Append } else { Purpose::Replace };
-    let (mut files, mut streams) = (Vec::new(), vec![&job.stdout]);
+    let mut files = Vec::new();
+    let mut streams = vec![&job.stdout];
     let mut status = each(job, "tee:", &parsed.operands, |word| {
         match stream(word.as_ref()) {
             Some(1) => streams.push(&job.stdout),

@@ -12,10 +12,13 @@ pub fn tr(job: &Job, args: &[String]) -> io::Result<i32> {
     let parsed = Options::leading(args, "", &longs)?.only("Ccds")?;
     let sets = parsed.operands.iter().map(|word| set(&escape::decode(word)));
     let mut sets = sets.collect::<io::Result<Vec<_>>>()?;
-    if let Some(first) = sets.first_mut().filter(|_| parsed.has("Cc")) {
+    if let Some(first) = sets.first_mut()
+        && parsed.has("Cc")
+    {
         *first = (0..=u8::MAX).filter(|byte| !first.contains(byte)).collect();
     }
-    let (deletes, squeezes) = (parsed.has("d"), parsed.has("s"));
+    let deletes = parsed.has("d");
+    let squeezes = parsed.has("s");
     let mut table: Vec<Option<u8>> = (0..=u8::MAX).map(Some).collect();
     let (from, to): (&[u8], Vec<Option<u8>>) = match (&sets[..], deletes, squeezes) {
         ([from], true, false) | ([from, _], true, true) => (from, vec![None]),
@@ -26,7 +29,7 @@ pub fn tr(job: &Job, args: &[String]) -> io::Result<i32> {
     for (from, to) in from.iter().zip(to.iter().chain(to.last().into_iter().cycle())) {
         table.get_mut(usize::from(*from)).into_iter().for_each(|slot| *slot = *to);
     }
-    let squeezed = sets.last().filter(|_| squeezes).cloned().unwrap_or_default();
+    let squeezed = if squeezes { sets.last().cloned().unwrap_or_default() } else { Vec::new() };
     let mut last = None;
     chunks(job.input(), |chunk| {
         let changed = chunk.iter().filter_map(|byte| *table.get(usize::from(*byte))?);

@@ -38,8 +38,10 @@ pub fn xargs(job: &Job, args: &[String]) -> io::Result<i32> {
         let shared = shared.clone();
         job::thread(move || {
             let (job, lines, worst) = &*shared;
-            let next =
-                || lock(lines).next().filter(|_| worst.load(Ordering::SeqCst) <= SOME_FAILED);
+            let next = || {
+                let line = lock(lines).next();
+                if worst.load(Ordering::SeqCst) <= SOME_FAILED { line } else { None }
+            };
             while let Some(line) = next() {
                 let Some((typed, args)) = line.split_first() else { continue };
                 if is_shown {
@@ -90,22 +92,30 @@ fn commands(parsed: &Options, input: &str) -> io::Result<Vec<Vec<String>>> {
         lines = lines.into_iter().flatten().map(|item| vec![item]).collect();
     }
     let most = number(parsed, "Ln")?.unwrap_or(usize::MAX);
-    let (mut all, mut taken, mut bytes) = (Vec::<Vec<String>>::new(), 0, 0);
+    let mut all = Vec::<Vec<String>>::new();
+    let mut taken = 0;
+    let mut bytes = 0;
     for line in lines {
         let length: usize = line.iter().map(|item| item.len() + 1).sum();
         if all.is_empty() || taken >= most || bytes + length > LINE_BYTES {
             all.push(start.clone());
-            (taken, bytes) = (0, 0);
+            taken = 0;
+            bytes = 0;
         }
-        (taken, bytes) = (taken + 1, bytes + length);
-        all.last_mut().into_iter().for_each(|last| last.extend_from_slice(&line));
+        taken = taken + 1;
+        bytes = bytes + length;
+        if let Some(last) = all.last_mut() {
+            last.extend_from_slice(&line);
+        }
     }
     all.extend((all.is_empty() && !parsed.has("r")).then(|| start.clone()));
     Ok(all)
 }
 
 fn words(line: &str, splits: bool) -> io::Result<Vec<String>> {
-    let (mut words, mut word, mut quote) = (Vec::new(), None::<String>, None);
+    let mut words = Vec::new();
+    let mut word = None::<String>;
+    let mut quote = None;
     let mut characters = line.trim_start_matches([' ', '\t']).chars();
     while let Some(character) = characters.next() {
         match (quote, character) {

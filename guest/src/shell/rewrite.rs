@@ -1,4 +1,4 @@
-//! Writes a script out again, with the steps that make bashkit's descriptors behave as bash's do.
+//! Rewrites a script, adding the steps that make bashkit's descriptors behave as bash's do.
 //!
 //! - bashkit gives a stage's pipe to the first command that could stream from it, and replays a
 //!   redirected input to every command. So a compound command or a function begins by turning its
@@ -7,8 +7,8 @@
 //!   they are opened first, and each command in the body is redirected to them.
 //! - It keeps a command's two outputs apart, so a command is told when they lead to one place.
 //!
-//! Smaller repairs ride along: bashkit's `exec` would only return from a function, its `export -f`
-//! would reach no nested shell, and its `bash` would not stream. No line break is added or removed.
+//! It also makes smaller repairs: bashkit's `exec` would only return from a function, its `export -f` would reach no
+//! nested shell, and its `bash` would not stream. No line break is added or removed.
 
 use std::collections::BTreeSet;
 
@@ -28,7 +28,7 @@ const SILENT: &[&str] = &[
 
 /// What a shell's scripts have shown so far.
 #[derive(Default)]
-pub struct Known {
+pub struct ScriptFacts {
     pub functions: BTreeSet<String>,
     /// Something reads standard input in a way that only bashkit's own copy can serve.
     pub needs_replay: bool,
@@ -49,20 +49,20 @@ enum Sink {
 
 /// What the enclosing commands have arranged.
 #[derive(Clone)]
-struct Around {
+struct Enclosing {
     out: Sink,
     err: Sink,
     /// The sites that hold an input, each with the number of loops that began inside it.
     inputs: Vec<(String, usize)>,
 }
 
-impl Default for Around {
+impl Default for Enclosing {
     fn default() -> Self {
         Self { out: Sink::Given(1), err: Sink::Given(2), inputs: Vec::new() }
     }
 }
 
-impl Around {
+impl Enclosing {
     fn follow(&mut self, redirect: &Redirect, file: Sink) {
         let sink = match (redirect.operator, redirect.target.as_str()) {
             (">&", "1") | (">" | ">>", "/dev/stdout") => self.out.clone(),
@@ -87,12 +87,15 @@ impl Around {
     fn shortcut(&self, command: &Command) -> String {
         let mut own = Self::default();
         command.redirects().for_each(|redirect| own.follow(redirect, Sink::Unknown));
-        let used = |sink: &Sink, number| match [&own.out, &own.err].contains(&&Sink::Given(number))
-        {
-            true => sink.clone(),
-            false => Sink::Unknown,
+        let used = |sink: &Sink, number| {
+            if [&own.out, &own.err].contains(&&Sink::Given(number)) {
+                sink.clone()
+            } else {
+                Sink::Unknown
+            }
         };
-        let (out, err) = (used(&self.out, 1), used(&self.err, 2));
+        let out = used(&self.out, 1);
+        let err = used(&self.err, 2);
         let to = |sink: &Sink, number| match sink {
             Sink::Pinned(variable) => format!(" {number}>>\"${variable}\""),
             _ => String::new(),
@@ -105,24 +108,24 @@ impl Around {
     }
 }
 
-pub fn write(parts: &[Part], known: &Known) -> String {
-    Writer(known).parts(parts, &Around::default(), |redirect| redirect.text())
+pub fn write(parts: &[Part], known: &ScriptFacts) -> String {
+    Writer(known).parts(parts, &Enclosing::default(), |redirect| redirect.text())
 }
 
-/// The redirection keeps it out of `set -x`.
+/// Wraps a command in a redirection that keeps it out of `set -x`.
 pub fn quietly(command: &str) -> String {
     format!("{{ {command}; }} 2>/dev/null")
 }
 
 /// After `exec >file`, bashkit would send a program's output there even from a substitution or a
 /// stage. So the first output is kept as descriptor 254, for [`regain_output`].
-pub fn keep_output(known: &Known) -> String {
+pub fn keep_output(known: &ScriptFacts) -> String {
     let step = format!("__bulkhead=$?; : >&254 || exec 254>&1; {STATUS} $__bulkhead && :");
     if known.moves_output { quietly(&step) + "; " } else { String::new() }
 }
 
 /// Begins a subshell whose output is captured or piped.
-pub fn regain_output(known: &Known) -> String {
+pub fn regain_output(known: &ScriptFacts) -> String {
     let step = format!("__bulkhead=$?; exec >&254; {STATUS} $__bulkhead && :");
     if known.moves_output { format!(" {}; ", quietly(&step)) } else { String::new() }
 }
@@ -132,13 +135,13 @@ fn leave(site: &str) -> String {
     quietly(&format!("{LEAVE} {site} $? && :"))
 }
 
-struct Writer<'a>(&'a Known);
+struct Writer<'a>(&'a ScriptFacts);
 
 impl Writer<'_> {
     fn parts(
         &self,
         parts: &[Part],
-        around: &Around,
+        around: &Enclosing,
         mut redirect: impl FnMut(&Redirect) -> String,
     ) -> String {
         let written = parts.iter().map(|part| match part {
@@ -155,7 +158,7 @@ impl Writer<'_> {
         written.collect()
     }
 
-    fn command(&self, command: &Command, mut around: Around, has_pipe: bool) -> String {
+    fn command(&self, command: &Command, mut around: Enclosing, has_pipe: bool) -> String {
         if !command.feeds.is_empty() {
             around.out = Sink::Given(1);
             if !matches!(around.err, Sink::Pinned(_)) || command.feeds == "|&" {
@@ -169,18 +172,19 @@ impl Writer<'_> {
             command.name().is_some_and(|it| self.0.functions.contains(it) || it == "eval");
         let text = match &command.kind {
             Kind::Definition | Kind::Other => {
-                return self.parts(&command.parts, &Around::default(), Redirect::text);
+                return self.parts(&command.parts, &Enclosing::default(), Redirect::text);
             }
             Kind::Simple(words) if !is_call => return self.simple(command, words, &around),
             _ => self.enclosing(command, around),
         };
-        match has_pipe && !(is_call && self.0.needs_replay) {
-            true => format!("{{ {}; {text}; }}", quietly(OWN)),
-            false => text,
+        if has_pipe && !(is_call && self.0.needs_replay) {
+            format!("{{ {}; {text}; }}", quietly(OWN))
+        } else {
+            text
         }
     }
 
-    fn simple(&self, command: &Command, words: &[String], around: &Around) -> String {
+    fn simple(&self, command: &Command, words: &[String], around: &Enclosing) -> String {
         let name = command.name().unwrap_or_default();
         let operand = words.get(1).map_or("", String::as_str);
         let is_persistent = name == "exec" && words.len() == 1;
@@ -193,7 +197,8 @@ impl Writer<'_> {
         }
         if is_listing(words) && !command.has_text(|text| text.contains(['=', '\n'])) {
             let redirects: Vec<_> = command.redirects().map(spelled_out).collect();
-            let (listing, added) = (words.join(" "), around.shortcut(command));
+            let listing = words.join(" ");
+            let added = around.shortcut(command);
             return format!("{{ {TYPED} \"$({listing})\" $?; }}{added} {}", redirects.join(" "));
         }
         let renamed = match name {
@@ -214,7 +219,8 @@ impl Writer<'_> {
         if is_program && (own.is_joined() || command.feeds == "|&") {
             added.insert_str(0, &format!(" 2>>{JOINED}"));
         }
-        let (mut text, mut renamed) = (String::new(), Some(renamed));
+        let mut text = String::new();
+        let mut renamed = Some(renamed);
         for part in &command.parts {
             match part {
                 Part::Text(word) if word == name => text += &renamed.take().unwrap_or(word.clone()),
@@ -245,7 +251,7 @@ impl Writer<'_> {
     }
 
     /// A compound command, or a call of a function.
-    fn enclosing(&self, command: &Command, mut around: Around) -> String {
+    fn enclosing(&self, command: &Command, mut around: Enclosing) -> String {
         if command.name().is_none() && command.redirects().any(Redirect::is_process) {
             let text = self.parts(&command.parts, &around, Redirect::text);
             let what = "a process substitution as the target of a compound command";
@@ -253,13 +259,15 @@ impl Writer<'_> {
         }
         let site = fresh_site();
         let shares_input = self.shares_input(command);
-        let (mut steps, mut variables) = (Vec::new(), format!("{site}=$? {site}_in= {site}_was="));
+        let mut steps = Vec::new();
+        let mut variables = format!("{site}=$? {site}_in= {site}_was=");
         let mut rewritten = Vec::new();
         // bashkit routes a call's output only when it returns.
         let mut added =
             if command.name().is_some() { around.shortcut(command) } else { String::new() };
         for (index, redirect) in command.redirects().enumerate() {
-            let (variable, target) = (format!("{site}_{index}"), &redirect.target);
+            let variable = format!("{site}_{index}");
+            let target = &redirect.target;
             let mut sink = Sink::Unknown;
             let text = if redirect.reads() && shares_input {
                 steps.push(format!(
@@ -284,7 +292,8 @@ impl Writer<'_> {
         }
         // After an `exec`, the text no longer tells where an output leads.
         if command.any(&|it| matches!(&it.kind, Kind::Simple(words) if words == &["exec"])) {
-            (around.out, around.err) = (Sink::Unknown, Sink::Unknown);
+            around.out = Sink::Unknown;
+            around.err = Sink::Unknown;
         }
         if shares_input && command.kind != Kind::Subshell {
             around.inputs.push((site.clone(), 0));
@@ -348,15 +357,11 @@ fn names_a_file(redirect: &Redirect) -> bool {
         && !["/dev/null", "/dev/std", "/dev/fd/"].iter().any(|it| redirect.target.starts_with(it))
 }
 
-/// bashkit's `exec` ignores `&>`.
+/// Writes `&>` as two redirections, since bashkit's `exec` ignores it.
 fn spelled_out(redirect: &Redirect) -> String {
-    match redirect.takes_both() {
-        true => format!(
-            "{} {}{} 2>&1",
-            redirect.operator.trim_matches('&'),
-            redirect.gap,
-            redirect.target
-        ),
-        false => redirect.text(),
+    if redirect.takes_both() {
+        format!("{} {}{} 2>&1", redirect.operator.trim_matches('&'), redirect.gap, redirect.target)
+    } else {
+        redirect.text()
     }
 }
