@@ -114,14 +114,14 @@ impl ReaderPool {
 
 impl Drop for RequestGuard<'_> {
     fn drop(&mut self) {
-        let Self(readers) = self;
-        let mut state = lock(&readers.state);
+        let Self(pool) = self;
+        let mut state = lock(&pool.state);
         let is_spare = state.readers > 0;
         if is_spare {
-            state = readers.wait_until_needed(state);
+            state = pool.wait_until_needed(state);
         }
         state.readers += 1;
         drop(state);
-        readers.spinner.wait_for(&readers.device, SPIN_TIME);
+        pool.spinner.wait_for(&pool.device, SPIN_TIME);
     }
 }

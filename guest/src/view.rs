@@ -97,7 +97,6 @@ pub struct View {
 impl View {
     pub fn new(job: &Job, contents: Contents, overlay: Box<dyn Overlay>) -> Self {
         let umask = AtomicU32::new(job.umask);
-
         Self {
             job: job.clone(),
             contents,

@@ -183,7 +183,6 @@ impl Checkpoint {
     ) -> Result<Arc<Sandbox>, String> {
         channel.set_send_timeout(Some(2 * DEADLINE)).map_err(|error| error.to_string())?;
         let jobs = Mutex::new(Ok(HashMap::new()));
-
         let sandbox = Arc::new(Sandbox {
             place: place.clone(),
             channel,

@@ -99,7 +99,6 @@ pub(crate) fn start(
 impl Roots {
     fn serve(&self, caller: &str, channel: &Channel) -> Result<(), ChannelError> {
         channel.send(&FilesGreeting { roots: self.paths.iter().map(text::bytes).collect() })?;
-
         let mut session = Session {
             roots: self,
             caller,

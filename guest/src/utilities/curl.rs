@@ -22,7 +22,7 @@ const VALUED: &str = "ACDEFHKPQTUXYbcdemortuwxyz";
 #[derive(PartialEq)]
 enum Value {
     Read,
-    OpenForWriting,
+    Written,
     /// A file to read if it begins with `@`.
     AtFile,
     /// `name=@file;type=…`, `name=<file` or `name@file`.
@@ -37,7 +37,7 @@ fn value_of(option: &str) -> Value {
         "-T" | "--upload-file" | "--cacert" | "-E" | "--cert" | "--key" | "--netrc-file"
         | "--etag-compare" | "--proxy-cacert" | "--crlfile" => Value::Read,
         "-o" | "--output" | "-D" | "--dump-header" | "-c" | "--cookie-jar" | "--stderr"
-        | "--trace" | "--trace-ascii" | "--etag-save" | "--libcurl" => Value::OpenForWriting,
+        | "--trace" | "--trace-ascii" | "--etag-save" | "--libcurl" => Value::Written,
         "-d" | "--data" | "--data-ascii" | "--data-binary" | "--json" | "-H" | "--header"
         | "-w" | "--write-out" | "--proxy-header" => Value::AtFile,
         "-F" | "--form" | "--data-urlencode" | "--url-query" => Value::Field,
@@ -98,10 +98,10 @@ impl Staging<'_> {
                     None => value.into(),
                 }
             }
-            Value::OpenForWriting if value.contains('#') => {
+            Value::Written if value.contains('#') => {
                 return Err(unsupported("`#` in a file's name"));
             }
-            Value::OpenForWriting
+            Value::Written
                 if !matches!(value, "-" | "/dev/null") && stream(value.as_ref()).is_none() =>
             {
                 let place = self.place(value)?;

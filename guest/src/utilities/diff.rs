@@ -184,8 +184,8 @@ fn renumbered(changes: Vec<DiffOp>) -> Vec<DiffOp> {
         let new_len = change.new_range().len();
         let old_index = old_end;
         let new_index = new_end;
-        old_end = old_end + old_len;
-        new_end = new_end + new_len;
+        old_end += old_len;
+        new_end += new_len;
         match tag {
             DiffTag::Equal => DiffOp::Equal { old_index, new_index, len: old_len },
             _ => DiffOp::Replace { old_index, old_len, new_index, new_len },

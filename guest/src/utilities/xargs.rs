@@ -102,8 +102,8 @@ fn commands(parsed: &Options, input: &str) -> io::Result<Vec<Vec<String>>> {
             taken = 0;
             bytes = 0;
         }
-        taken = taken + 1;
-        bytes = bytes + length;
+        taken += 1;
+        bytes += length;
         if let Some(last) = all.last_mut() {
             last.extend_from_slice(&line);
         }
