@@ -16,7 +16,7 @@ const BULK_BYTES: usize = 8 << 10;
 
 pub struct Batching<S> {
     stream: BufWriter<S>,
-    /// Since the last flush was asked for.
+    /// The bytes written since the last flush was asked for.
     written: usize,
 }
 

@@ -15,13 +15,13 @@ use tokio::time::timeout;
 
 use crate::lock;
 
-/// By the number of each ticket.
+/// The open tunnels and requests, keyed by the number of each one's `RevocationGuard`.
 type Open = Mutex<HashMap<u64, Weak<Client>>>;
 
 pub struct Connections {
     pub bus: Arc<bulkhead_checkpoint::Client>,
     open: Arc<Open>,
-    most_tickets: usize,
+    max_guards: usize,
     next_number: AtomicU64,
 }
 
@@ -31,41 +31,48 @@ pub struct Client {
     connections: Arc<Connections>,
     /// The denial, once it has been closed.
     denial: watch::Sender<Option<String>>,
-    /// Also orders a new server against a closing.
-    servers: Mutex<Vec<Leash>>,
-    tickets: watch::Sender<usize>,
+    /// The sockets that carry this client's bytes. The lock also keeps one from being added while
+    /// the connection is being closed.
+    servers: Mutex<Vec<SocketHandle>>,
+    guards: watch::Sender<usize>,
 }
 
-/// One tunnel or request. The decider watches its permits until this is dropped, so whatever still
-/// carries the client's bytes must hold it.
-pub struct Ticket {
+/// Keeps one tunnel or request open to revocation. The decider watches its permits until this is
+/// dropped, so whatever still carries the client's bytes must hold it.
+pub struct RevocationGuard {
     pub number: u64,
     pub client: Arc<Client>,
 }
 
-/// Lets a socket to a server be cut, for as long as that is open.
-pub type Leash = Weak<OwnedFd>;
+/// A weak handle with which a socket to a server can be shut down for as long as it is open.
+pub type SocketHandle = Weak<OwnedFd>;
 
 impl Connections {
-    pub fn start(endpoint: &str, most_tickets: usize) -> io::Result<Arc<Self>> {
+    pub fn start(endpoint: &str, max_guards: usize) -> io::Result<Arc<Self>> {
         // A gateway that replaces another must not reuse its numbers.
         let first = u64::from_str_radix(&bulkhead_checkpoint::text::random_hex::<7>()?, 16)
             .map_err(io::Error::other)?;
         let open = Arc::<Open>::default();
         let on_revoke = Arc::clone(&open);
-        let bus =
-            bulkhead_checkpoint::Client::on_revoke(endpoint, move |order| obey(&on_revoke, order))?
-                .into();
-        Ok(Arc::new(Self { bus, open, most_tickets, next_number: (first + 1).into() }))
+        let bus = bulkhead_checkpoint::Client::on_revoke(endpoint, move |order| {
+            close_revoked(&on_revoke, order)
+        })?
+        .into();
+        Ok(Arc::new(Self { bus, open, max_guards, next_number: (first + 1).into() }))
     }
 
     pub fn admit(self: &Arc<Self>, caller: Arc<str>) -> Arc<Client> {
-        let (denial, servers, tickets) = Default::default();
-        Arc::new(Client { caller, connections: Arc::clone(self), denial, servers, tickets })
+        Arc::new(Client {
+            caller,
+            connections: Arc::clone(self),
+            denial: watch::Sender::default(),
+            servers: Mutex::default(),
+            guards: watch::Sender::default(),
+        })
     }
 }
 
-fn obey(open: &Open, order: Order) {
+fn close_revoked(open: &Open, order: Order) {
     let open = lock(open);
     let closing: Vec<_> = match order {
         Order::Close(closing) => closing
@@ -79,54 +86,57 @@ fn obey(open: &Open, order: Order) {
     };
     drop(open);
     for (client, denial) in closing {
-        client.upgrade().inspect(|client| client.close(denial));
+        if let Some(client) = client.upgrade() {
+            client.close(denial);
+        }
     }
 }
 
 impl Client {
-    /// `None` if too many are out.
-    pub fn ticket(self: &Arc<Self>) -> Option<Arc<Ticket>> {
+    /// Registers a tunnel or request. Returns `None` if too many are open.
+    pub fn guard(self: &Arc<Self>) -> Option<Arc<RevocationGuard>> {
         let mut open = lock(&self.connections.open);
-        if open.len() >= self.connections.most_tickets {
+        if open.len() >= self.connections.max_guards {
             return None;
         }
         let number = self.connections.next_number.fetch_add(1, Relaxed);
         open.insert(number, Arc::downgrade(self));
-        self.tickets.send_modify(|count| *count += 1);
-        Some(Arc::new(Ticket { number, client: Arc::clone(self) }))
+        self.guards.send_modify(|count| *count += 1);
+        Some(Arc::new(RevocationGuard { number, client: Arc::clone(self) }))
     }
 
-    pub fn tickets(&self) -> usize {
-        *self.tickets.borrow()
+    pub fn guards(&self) -> usize {
+        *self.guards.borrow()
     }
 
-    /// Returns once it has held no more than `tickets` for all of `time`.
-    pub async fn rests(&self, tickets: usize, time: Duration) {
-        let mut count = self.tickets.subscribe();
-        while count.wait_for(|count| *count <= tickets).await.is_ok() {
+    /// Returns once the client has held no more than `guards` for all of `time`.
+    pub async fn wait_until_idle(&self, guards: usize, time: Duration) {
+        let mut count = self.guards.subscribe();
+        while count.wait_for(|count| *count <= guards).await.is_ok() {
             if timeout(time, count.changed()).await.is_err() {
                 return;
             }
         }
     }
 
-    /// Must come before any of this client's bytes are sent on the socket.
-    pub fn hold(&self, leash: &Leash) -> io::Result<()> {
+    /// Registers a socket to be shut down on revocation. This must come before any of this client's
+    /// bytes are sent on the socket.
+    pub fn hold(&self, socket_handle: &SocketHandle) -> io::Result<()> {
         let mut servers = lock(&self.servers);
         if self.denial.borrow().is_some() {
             return Err(io::ErrorKind::ConnectionAborted.into());
         }
         servers.retain(|other| other.strong_count() > 0);
-        servers.push(leash.clone());
+        servers.push(socket_handle.clone());
         Ok(())
     }
 
-    /// The socket is about to serve another client.
-    pub fn release(&self, leash: &Leash) {
-        lock(&self.servers).retain(|other| !other.ptr_eq(leash));
+    /// Unregisters a socket that is about to serve another client.
+    pub fn release(&self, socket_handle: &SocketHandle) {
+        lock(&self.servers).retain(|other| !other.ptr_eq(socket_handle));
     }
 
-    /// Gives the denial once there is one.
+    /// Waits until the connection is revoked, and returns the denial.
     pub async fn closed(&self) -> String {
         let mut denial = self.denial.subscribe();
         let denial = denial.wait_for(Option::is_some).await;
@@ -144,11 +154,11 @@ impl Client {
     }
 }
 
-impl Drop for Ticket {
+impl Drop for RevocationGuard {
     fn drop(&mut self) {
-        let Client { connections, tickets, .. } = &*self.client;
+        let Client { connections, guards, .. } = &*self.client;
         lock(&connections.open).remove(&self.number);
-        tickets.send_modify(|count| *count -= 1);
+        guards.send_modify(|count| *count -= 1);
         connections.bus.release(self.number);
     }
 }

@@ -8,17 +8,17 @@ use bulkhead_checkpoint::proto::{Ask, Ending, Floor, Outcome, ask, notice};
 use bulkhead_checkpoint::{Client, Decided, Denial, Held, Notices};
 use tokio::runtime::Handle;
 
-use crate::connections::Ticket;
+use crate::connections::RevocationGuard;
 use crate::exchange::Meter;
 use crate::limits;
-use crate::threads::Threads;
+use crate::threads::BlockingPool;
 use crate::usage::{Call, Reply};
 
 pub struct Bus {
     client: Arc<Client>,
-    threads: Threads,
-    waiting_threads: Threads,
-    /// As of the latest permit.
+    threads: BlockingPool,
+    waiting_threads: BlockingPool,
+    /// Whether the latest permit said that no rule reads `body_bytes`.
     ignores_body_bytes: AtomicBool,
 }
 
@@ -26,8 +26,9 @@ pub struct Bus {
 #[derive(Clone)]
 pub struct Decider {
     pub bus: Arc<Bus>,
-    /// Held by every call in progress, so that its end is told only after its verdicts.
-    pub ticket: Arc<Ticket>,
+    /// Held by every call in progress, so that the decider hears of the connection's end only after
+    /// it has given the verdicts.
+    pub guard: Arc<RevocationGuard>,
     pub traceparent: String,
     /// Where to say that a request awaits approval, and the client's port.
     pub notices: Option<(Arc<Notices>, u16)>,
@@ -57,15 +58,17 @@ pub fn ask(input: ask::Input) -> Ask {
 }
 
 fn estimate(asks: &mut [Ask], call: Option<&Call>) {
-    asks.iter_mut().for_each(|ask| ask.estimate = call.map(Call::bounds));
+    for ask in asks {
+        ask.estimate = call.map(Call::bounds);
+    }
 }
 
 impl Bus {
     pub fn new(client: Arc<Client>) -> Self {
         Self {
             client,
-            threads: Threads::new(limits::DECIDER_THREADS),
-            waiting_threads: Threads::new(limits::WAITING_THREADS),
+            threads: BlockingPool::new(limits::DECIDER_THREADS),
+            waiting_threads: BlockingPool::new(limits::WAITING_THREADS),
             ignores_body_bytes: false.into(),
         }
     }
@@ -77,7 +80,8 @@ impl Decider {
         self.try_to_decide(asks, None).await?.map_err(|denial| denial.text)
     }
 
-    /// For asks of which the decider may want more. The outer error is a failure to ask.
+    /// Like [`Self::decide`], but returns the whole denial, which may say that the decider needs
+    /// more of the request. The outer error is a failure to ask.
     ///
     /// Each time that the asks are decided, they carry the current bounds of `call`.
     pub async fn try_to_decide(
@@ -86,9 +90,9 @@ impl Decider {
         call: Option<&Call>,
     ) -> Result<Result<Permitted, Denial>, String> {
         for ask in &mut asks {
-            ask.caller = self.ticket.client.caller.to_string();
-            (ask.connection, ask.traceparent) =
-                (Some(self.ticket.number), self.traceparent.clone());
+            ask.caller = self.guard.client.caller.to_string();
+            ask.connection = Some(self.guard.number);
+            ask.traceparent = self.traceparent.clone();
         }
         estimate(&mut asks, call);
         let decide = move |client: &Client| client.decide_or_hold_without_thread(asks);
@@ -111,10 +115,11 @@ impl Decider {
 
     async fn take_step(
         &self,
-        threads: &Threads,
+        threads: &BlockingPool,
         step: impl FnOnce(&Client) -> Decided + Send + 'static,
     ) -> Result<Result<Result<Permitted, Denial>, Box<Held>>, String> {
-        let (decider, runtime) = (self.clone(), Handle::current());
+        let decider = self.clone();
+        let runtime = Handle::current();
         let decided = threads.run(move || {
             let permit = match step(&decider.bus.client) {
                 Decided::Final(Ok(permit)) => permit,
@@ -148,9 +153,9 @@ impl Decider {
 
     /// Logs a refusal that no permit lifts, and returns its sentence.
     pub async fn enforce(&self, input: ask::Input, floor: Floor) -> String {
-        let unworded = format!("the request {}", floor.reason);
+        let fallback = format!("the request {}", floor.reason);
         let ask = Ask { floor: Some(floor), no_outcome: true, ..ask(input) };
-        self.decide(vec![ask]).await.err().unwrap_or(unworded)
+        self.decide(vec![ask]).await.err().unwrap_or(fallback)
     }
 
     pub fn reads_body_bytes(&self) -> bool {

@@ -6,16 +6,16 @@ use crate::headers;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
-    /// A flag for compression, then the length of the rest.
+    /// A message starts with a flag for compression, then the length of the rest.
     Grpc,
-    /// The length of the whole message.
+    /// A message starts with its whole length.
     AwsEvents,
 }
 
 pub struct Framing {
     kind: Kind,
     prefix: Vec<u8>,
-    /// Of the current message, once its prefix is whole.
+    /// The bytes still to come of the current message, once its prefix is whole.
     left: usize,
 }
 

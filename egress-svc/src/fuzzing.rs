@@ -10,8 +10,8 @@ use bulkhead_checkpoint::proto::egress_setup;
 use http::{HeaderMap, Request};
 use memchr::memmem;
 
-use crate::client::dns::Names;
-use crate::credential::sigv4::{Scope, Signer};
+use crate::client::dns::StubResolver;
+use crate::credential::sigv4::{Signer, SigningScope};
 use crate::exchange::websocket::Frames;
 use crate::fields::Field;
 use crate::framing::{Framing, Kind};
@@ -23,7 +23,7 @@ const SECRET: &str = "k/y+9";
 /// Takes the input, and the size of the chunks in which it arrives.
 type Check = fn(&[u8], usize);
 
-/// Each with samples that it accepts.
+/// Each check, with samples that its parser accepts.
 const TARGETS: [(Check, &[&[u8]]); 10] = [
     (destinations, &[b"*.API.test:8443/v1/../%41/*/x", b"/a/./%2e%2E/b;c", b"[::ffff:1.2.3.4]:80"]),
     (fields, &[br#"{"a":{"b":"12.50"},"c":[1,{"a":2}]}"#, b"x=1&a=12.5&y=%41"]),
@@ -108,7 +108,7 @@ fn fields(body: &[u8], _: usize) {
 }
 
 fn dns(query: &[u8], _: usize) {
-    static NAMES: LazyLock<Names> = LazyLock::new(|| Names::new().unwrap());
+    static NAMES: LazyLock<StubResolver> = LazyLock::new(|| StubResolver::new().unwrap());
     if let Some(answer) = NAMES.answer(query) {
         assert_eq!(answer[..2], query[..2]);
         // An answer is not answered.
@@ -134,7 +134,9 @@ fn websocket(input: &[u8], chunk: usize) {
 fn framing(input: &[u8], chunk: usize) {
     for kind in [Kind::Grpc, Kind::AwsEvents] {
         let ends = |chunk: usize| -> Option<Vec<usize>> {
-            let (mut framing, mut ends, mut at) = (Framing::new(kind), Vec::new(), 0);
+            let mut framing = Framing::new(kind);
+            let mut ends = Vec::new();
+            let mut at = 0;
             for mut rest in input.chunks(chunk) {
                 while !rest.is_empty() {
                     let (part, is_end) = framing.take(&mut rest).ok()?;
@@ -184,7 +186,7 @@ fn aws_scope(input: &[u8], _: usize) {
     let (host, authorization) = text.split_once('\n').unwrap_or((&text, ""));
     let Ok(host) = canonical_host(host) else { return };
     // It goes into a header, between slashes.
-    if let Some(Scope { service, region }) = Scope::new(&host, authorization) {
+    if let Some(SigningScope { service, region }) = SigningScope::new(&host, authorization) {
         assert!(
             [service, region]
                 .concat()
@@ -203,7 +205,7 @@ fn signing(input: &[u8], chunk: usize) {
         let Ok((mut head, ())) = request.body(()).map(Request::into_parts) else { return };
         if canonical_path(head.uri.path()).is_ok()
             && let Ok(signer) = Signer::new(Default::default(), host, &head)
-            && signer.spell_path(&mut head).is_ok()
+            && signer.encode_s3_path(&mut head).is_ok()
             && signer.sign(&mut head, std::time::SystemTime::now()).is_ok()
         {
             assert!(head.headers.contains_key("authorization"));
@@ -224,7 +226,8 @@ fn every_parser_holds_under_mutation() {
             let mut input = sample.clone();
             input[1] = random.u8(..9);
             for _ in 0..random.u8(..4) {
-                let (at, other) = (random.usize(2..input.len()), random.usize(2..sample.len()));
+                let at = random.usize(2..input.len());
+                let other = random.usize(2..sample.len());
                 match random.u8(..4) {
                     0 => input[at] = random.u8(..),
                     1 => input[at] = sample[other],

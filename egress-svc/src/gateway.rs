@@ -8,7 +8,7 @@ use bulkhead_checkpoint::{Channel, Notices};
 use tokio::sync::Semaphore;
 
 use crate::BoxError;
-use crate::client::Authority;
+use crate::client::CertificateAuthority;
 use crate::connections::Connections;
 use crate::credential::Credentials;
 use crate::decider::Bus;
@@ -16,12 +16,12 @@ use crate::exchange::McpServers;
 use crate::fields::Field;
 use crate::limits::{self, Limits};
 use crate::target::Server;
-use crate::threads::Threads;
+use crate::threads::BlockingPool;
 use crate::upstream::{Dialer, Pool, Trust};
 use crate::usage::Overruns;
 
 pub struct Gateway {
-    pub authority: Authority,
+    pub authority: CertificateAuthority,
     pub credentials: Credentials,
     pub connections: Arc<Connections>,
     pub bus: Arc<Bus>,
@@ -31,16 +31,16 @@ pub struct Gateway {
     pub mcp: McpServers,
     pub overruns: Arc<Overruns>,
     pub placeholders: Arc<[String]>,
-    pub scan_threads: Threads,
+    pub scan_threads: BlockingPool,
     pub trust: Trust,
     pub limits: Limits,
     /// One permit for each client's connection that may be open.
-    pub places: Arc<Semaphore>,
+    pub slots: Arc<Semaphore>,
     /// One permit for each byte of request bodies that may be held.
     pub held_bytes: Arc<Semaphore>,
     tunnels: Vec<Destination>,
     pub notices: Arc<Notices>,
-    notice_threads: Threads,
+    notice_threads: BlockingPool,
 }
 
 impl Gateway {
@@ -53,10 +53,10 @@ impl Gateway {
         limits: Limits,
     ) -> Result<Self, BoxError> {
         Ok(Self {
-            authority: Authority::new(&setup.ca_certificate_pem, &setup.ca_key_pem)
+            authority: CertificateAuthority::new(&setup.ca_certificate_pem, &setup.ca_key_pem)
                 .map_err(|error| format!("the box's certificate authority is unusable: {error}"))?,
             placeholders: setup.routes.iter().map(|route| route.placeholder.clone()).collect(),
-            scan_threads: Threads::new(limits::SCAN_THREADS),
+            scan_threads: BlockingPool::new(limits::SCAN_THREADS),
             credentials: Credentials::new(setup.routes, launcher)?,
             dialer: Dialer::new(&setup.hosts, &setup.proxy.unwrap_or_default(), limits.sockets)?,
             pool: Arc::default(),
@@ -67,15 +67,15 @@ impl Gateway {
             connections,
             trust: Trust::new(&setup.extra_roots_pem)?,
             limits,
-            places: Arc::new(Semaphore::new(limits.connections)),
+            slots: Arc::new(Semaphore::new(limits.connections)),
             held_bytes: Arc::new(Semaphore::new(limits::ALL_HELD_BYTES)),
             tunnels: setup.tunnels.iter().map(|entry| entry.parse()).collect::<Result<_, _>>()?,
             notices,
-            notice_threads: Threads::new(limits::NOTICE_THREADS),
+            notice_threads: BlockingPool::new(limits::NOTICE_THREADS),
         })
     }
 
-    /// Whether `[network] tunnels` lists it.
+    /// Whether `[network] tunnels` lists the server.
     pub fn relays_unread(&self, server: &Server) -> bool {
         self.tunnels.iter().any(|entry| entry.matches(&server.host, server.port, "/"))
     }

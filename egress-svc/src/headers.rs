@@ -46,7 +46,7 @@ pub fn lists_at_most(headers: &HeaderMap, name: &HeaderName, token: &str) -> boo
         && listed.next().is_none()
 }
 
-/// In lowercase, without parameters.
+/// The `Content-Type` in lowercase, without parameters.
 pub fn media_type(headers: &HeaderMap) -> String {
     let value = headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or_default();
     value.split(';').next().unwrap_or_default().trim().to_ascii_lowercase()
@@ -58,11 +58,14 @@ pub fn is_grpc(headers: &HeaderMap) -> bool {
 
 /// Escapes all but a URL's unreserved characters.
 pub fn percent_encoded(text: &str) -> String {
-    let spell = |byte: u8| match byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) {
-        true => char::from(byte).to_string(),
-        false => format!("%{byte:02X}"),
+    let encode = |byte: u8| {
+        if byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) {
+            char::from(byte).to_string()
+        } else {
+            format!("%{byte:02X}")
+        }
     };
-    text.bytes().map(spell).collect()
+    text.bytes().map(encode).collect()
 }
 
 fn tokens<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Item = &'a [u8]> {

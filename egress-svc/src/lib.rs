@@ -51,10 +51,10 @@ type ReplyBody = http_body_util::combinators::UnsyncBoxBody<bytes::Bytes, BoxErr
 trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
-/// What the launcher passed, in the order of the set-up's description.
+/// The descriptors that the launcher passed, in the order that the comment on `EgressSetup` gives.
 struct Descriptors(std::vec::IntoIter<OwnedFd>);
 
-/// Runs the gateway until the launcher closes its control link.
+/// Runs the gateway until the launcher closes its control channel.
 pub fn serve(launch: Launch) -> Result<(), ServiceError> {
     serve_within(launch, Limits::default())
 }
@@ -77,7 +77,8 @@ fn serve_within(launch: Launch, limits: Limits) -> Result<(), ServiceError> {
         let runtime = tokio::runtime::Handle::current();
         service::set_probe(move || drop(runtime.block_on(runtime.spawn(async {}))));
         control.send(&Started::default())?;
-        // Any message is as good as the end of the link: the launcher has only one thing to say.
+        // The launcher sends only `Stop`, so any message ends the gateway, as the channel's end
+        // does.
         let stop = move || control.receive::<Stop>().map(|_| finish());
         drop(tokio::task::spawn_blocking(stop).await?);
         Ok(())
@@ -95,12 +96,14 @@ fn start(
     mut descriptors: Descriptors,
     limits: Limits,
 ) -> Result<impl FnOnce() + Send + use<>, BoxError> {
-    let (notices, launcher) = (Notices::new(notices), descriptors.link()?);
+    let notices = Notices::new(notices);
+    let launcher = descriptors.channel()?;
     let connections = Connections::start(endpoint, limits.requests)?;
-    let (networks, targets) =
-        (std::mem::take(&mut setup.networks), std::mem::take(&mut setup.targets));
-    let (box_id, run_id, relays_to_log) =
-        (setup.box_id.clone(), setup.run_id.clone(), setup.relays_to_log);
+    let networks = std::mem::take(&mut setup.networks);
+    let targets = std::mem::take(&mut setup.targets);
+    let box_id = setup.box_id.clone();
+    let run_id = setup.run_id.clone();
+    let relays_to_log = setup.relays_to_log;
     let gateway = Arc::new(Gateway::new(setup, notices, connections, launcher, limits)?);
     let receivers =
         networks.into_iter().map(|network| client::listen(&gateway, network, &mut descriptors));
@@ -111,7 +114,7 @@ fn start(
 }
 
 impl Descriptors {
-    fn link(&mut self) -> Result<Channel, BoxError> {
+    fn channel(&mut self) -> Result<Channel, BoxError> {
         Ok(self.next()?.into())
     }
 
@@ -130,7 +133,8 @@ impl Descriptors {
     }
 }
 
-/// Waits out a failure, which is likely to last until a descriptor is closed.
+/// Accepts the next connection. It backs off after a failure, which is likely to last until a
+/// descriptor is closed.
 async fn accept(listener: &TcpListener) -> (TcpStream, std::net::SocketAddr) {
     loop {
         match listener.accept().await {

@@ -34,39 +34,40 @@ pub const UNCOMPRESSED_BYTES: u64 = 32 << 20;
 pub const SIGNED_BYTES: usize = 32 << 20;
 /// How much of one body is held for the MCP checkpoint.
 pub const MCP_FRAME_BYTES: usize = 6 << 20;
-/// For all requests' bodies together. The start of each is free, so large ones cannot shut small ones out.
+/// How much is held for all requests' bodies together. The start of each is free, so large ones
+/// cannot shut small ones out.
 pub const ALL_HELD_BYTES: usize = 128 << 20;
 pub const FREELY_HELD_BYTES: usize = 64 << 10;
 /// How long a body may take in all while it is being held.
-pub const HOLDING: Duration = Duration::from_secs(30);
+pub const HOLD_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a server has to ask for a body, or to refuse it, before it is sent anyway.
-pub const CONTINUE: Duration = Duration::from_secs(1);
+pub const CONTINUE_TIMEOUT: Duration = Duration::from_secs(1);
 /// While no rule reads its size, a body is measured only if it is this small and this prompt.
-pub const GLANCE_BYTES: usize = 256 << 10;
-pub const GLANCE: Duration = Duration::from_millis(20);
+pub const QUICK_MEASURE_BYTES: usize = 256 << 10;
+pub const QUICK_MEASURE_PAUSE: Duration = Duration::from_millis(20);
 /// The size under which a body that could not be measured is decided, and at which it is cut off.
 /// It is above any cap that a rule would set, yet millions can be summed without overflow.
 pub const UNMEASURED_BYTES: u64 = 1 << 40;
 /// How long the rest of an unwanted body is discarded, so that its sender gets to read the answer.
-pub const DRAIN: Duration = Duration::from_secs(10);
+pub const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a model's reply is still read for its usage after the client has hung up.
 pub const USAGE_GRACE: Duration = Duration::from_secs(1);
 
-/// The hosts whose token counts are remembered. A further one is always treated as new.
+/// The number of hosts whose token counts are remembered. A further one is always treated as new.
 pub const MODEL_HOSTS: usize = 1024;
 pub const CACHED_CERTIFICATES: usize = 256;
-/// The names that have a stand-in address, in each network.
+/// The number of names that have a stand-in address, in each network.
 pub const NAMES: u32 = 16_384;
 /// How many of a name's addresses are tried.
 pub const ADDRESSES: usize = 8;
-pub const LOOKUP: Duration = Duration::from_secs(30);
+pub const LOOKUP_TIMEOUT: Duration = Duration::from_secs(30);
 /// Behind a proxy, the host often cannot look outside names up at all.
-pub const LOOKUP_BEHIND_PROXY: Duration = Duration::from_secs(1);
-/// For each address.
-pub const CONNECT: Duration = Duration::from_secs(10);
+pub const LOOKUP_TIMEOUT_BEHIND_PROXY: Duration = Duration::from_secs(1);
+/// How long to wait for a connection to each address.
+pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a server may be silent before TCP checks that it is still there.
 pub const PROBE_AFTER: Duration = Duration::from_secs(60);
-/// Connections to servers that wait for another client, and for how long.
+/// How many idle connections to servers are kept for another client, and for how long.
 pub const POOLED: usize = 64;
 pub const POOLED_FOR: Duration = Duration::from_secs(30);
 /// After this, a new client has the name looked up again.
@@ -75,29 +76,29 @@ pub const PUBLISHED_CONNECTIONS: usize = 512;
 pub const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);
 
 pub const DECIDER_THREADS: usize = 32;
-/// These ask after the requests that wait, which so cannot hold up the decisions of others.
+/// These threads poll the requests that are on hold, so that those cannot delay other decisions.
 pub const WAITING_THREADS: usize = 8;
 pub const LOOKUP_THREADS: usize = 16;
-/// Each may hold a body unpacked.
+/// Few, since each may hold a decompressed body in memory.
 pub const SCAN_THREADS: usize = 2;
 pub const NOTICE_THREADS: usize = 16;
 
 /// The bounds that a test cannot reach without lowering them.
 #[derive(Debug, Clone, Copy)]
 pub struct Limits {
-    /// From clients. With `sockets`, which take two descriptors each, all must fit the smallest usual
-    /// hard limit of 4,096.
+    /// Connections from clients. With `sockets`, which take two descriptors each, all must fit the
+    /// smallest usual hard limit of 4,096.
     pub connections: usize,
-    /// To servers.
+    /// Sockets to servers.
     pub sockets: usize,
     /// Tunnels, and requests in progress.
     pub requests: usize,
-    /// From a connection's start, or its last reply, to the end of the next request's head. Also
-    /// the longest pause in a body whose length was given.
+    /// The longest time from a connection's start, or its last reply, to the end of the next
+    /// request's head. Also the longest pause in a body whose length was given.
     pub idle: Duration,
-    /// For a TLS handshake, on either side.
+    /// The timeout of a TLS handshake, on either side.
     pub handshake: Duration,
-    /// For a client's first byte, on a port that is not the web's.
+    /// How long to wait for a client's first byte on a port other than 80 and 443.
     pub silence: Duration,
     /// The silence after which a request's body is no longer waited for.
     pub body_pause: Duration,

@@ -13,22 +13,22 @@ use tokio::sync::Semaphore;
 use crate::{BoxError, Descriptors, limits};
 
 pub fn start(setup: &PublishSetup, mut descriptors: Descriptors) -> Result<(), BoxError> {
-    let places = Arc::new(Semaphore::new(limits::PUBLISHED_CONNECTIONS));
+    let slots = Arc::new(Semaphore::new(limits::PUBLISHED_CONNECTIONS));
     for port in &setup.ports {
-        tokio::spawn(serve(descriptors.listener()?, (*port).try_into()?, Arc::clone(&places)));
+        tokio::spawn(serve(descriptors.listener()?, (*port).try_into()?, Arc::clone(&slots)));
     }
     Ok(())
 }
 
-async fn serve(listener: TcpListener, port: u16, places: Arc<Semaphore>) {
+async fn serve(listener: TcpListener, port: u16, slots: Arc<Semaphore>) {
     loop {
         let (outside, _) = crate::accept(&listener).await;
-        let Ok(place) = Arc::clone(&places).try_acquire_owned() else { continue };
+        let Ok(slot) = Arc::clone(&slots).try_acquire_owned() else { continue };
         tokio::spawn(async move {
             if let Err(error) = relay(outside, port).await {
                 tracing::debug!(port, %error, "a connection to a published port ended");
             }
-            drop(place);
+            drop(slot);
         });
     }
 }

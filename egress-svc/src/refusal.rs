@@ -12,7 +12,7 @@ use http_body_util::{BodyExt, Full};
 use crate::ReplyBody;
 use crate::target::Server;
 
-/// Tells the gateway's 403 from a server's. The name is Box's.
+/// Tells the gateway's 403 from a server's. The name is the one that Strands Box uses.
 pub const MARKER: &str = "x-strands-box-egress";
 
 /// Each text is a sentence for the agent.
@@ -22,8 +22,9 @@ pub enum Refusal {
     Connect(String),
     /// `http:request` was denied.
     Request(String),
-    Enforced(Gate, String),
-    /// By the MCP checkpoint, in JSON-RPC's form.
+    /// One of the gateway's own checks failed.
+    Enforced(HardDeny, String),
+    /// The MCP checkpoint refused the request, in JSON-RPC's form.
     Mcp(mcp_passage::Refusal),
     Malformed(String),
     /// A read of a path with a dot segment. This is the URL without it.
@@ -34,7 +35,7 @@ pub enum Refusal {
         of: &'static str,
     },
     /// The client has not shown that it is in the box.
-    Stranger,
+    MissingProxyPassword,
     /// A model's WebSocket, which would spend tokens with no decision between its calls.
     Unmetered,
     /// The server closed a kept-alive connection as a request went out. Over HTTP/1.1 the client's is
@@ -44,22 +45,27 @@ pub enum Refusal {
 
 /// A check of the gateway's own, which no permit lifts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Gate {
+pub enum HardDeny {
+    /// The request or its TLS handshake names another host than the connection does.
     Authority,
+    /// The client speaks something other than HTTP, to a server that is not a listed tunnel.
     Tunnel,
+    /// The caller is not among the credential's holders.
     Holder,
+    /// The request lacks the credential's placeholder.
     Placeholder,
+    /// The credential would be sent without TLS.
     Plaintext,
     /// The credential cannot be used, for this reason.
     Unusable(&'static str),
     Compressed,
 }
 
-impl Gate {
-    /// For the decision log and the agent's sentence.
-    pub fn floor(self) -> Floor {
+impl HardDeny {
+    /// The form in which the decider takes it, for the decision log and the agent's message.
+    pub fn to_floor(self) -> Floor {
         let bound = |rest: &str| ("credential", format!("is bound to a credential{rest}"));
-        let (gate, reason) = match self {
+        let (name, reason) = match self {
             Self::Authority => ("authority", "was asked for under another host's name".into()),
             Self::Tunnel => {
                 ("tunnel", "was not spoken to in HTTP, and is not in `[network] tunnels`".into())
@@ -73,10 +79,10 @@ impl Gate {
                 "sent a compressed reply, which the gateway must be able to read".into(),
             ),
         };
-        Floor { gate: gate.into(), reason, before_policy: true }
+        Floor { gate: name.into(), reason, before_policy: true }
     }
 
-    /// Box's words.
+    /// The reply's body, in the words that Strands Box uses.
     fn body(self) -> &'static str {
         match self {
             Self::Authority => "request authority rejected",
@@ -112,7 +118,7 @@ impl Refusal {
             Self::Request(sentence) | Self::Enforced(_, sentence) => Some(sentence.clone()),
             Self::Mcp(refusal) => Some(refusal.sentence.clone()),
             // The client recovers from these by itself.
-            Self::SeeOther(_) | Self::Unmetered | Self::Stranger => None,
+            Self::SeeOther(_) | Self::Unmetered | Self::MissingProxyPassword => None,
             _ => Some(self.status_and_body().1),
         }
     }
@@ -121,7 +127,7 @@ impl Refusal {
         let (status, body) = self.status_and_body();
         let mut response =
             if is_grpc { grpc_failure(status, &body) } else { plain_text(status, body) };
-        if let (Self::Mcp(_), false) = (&self, is_grpc) {
+        if matches!(self, Self::Mcp(_)) && !is_grpc {
             response
                 .headers_mut()
                 .insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
@@ -131,7 +137,7 @@ impl Refusal {
         {
             response.headers_mut().insert(LOCATION, url);
         }
-        if let Self::Stranger = self {
+        if let Self::MissingProxyPassword = self {
             response.headers_mut().insert(
                 http::header::PROXY_AUTHENTICATE,
                 HeaderValue::from_static("Basic realm=\"bulkhead\""),
@@ -149,7 +155,7 @@ impl Refusal {
             Self::Request(denial) => {
                 (StatusCode::FORBIDDEN, format!("http:request gate: {denial}"))
             }
-            Self::Enforced(gate, _) => (StatusCode::FORBIDDEN, gate.body().into()),
+            Self::Enforced(hard_deny, _) => (StatusCode::FORBIDDEN, hard_deny.body().into()),
             Self::Mcp(refusal) => {
                 let status =
                     u16::try_from(refusal.status).ok().and_then(|status| status.try_into().ok());
@@ -170,7 +176,7 @@ impl Refusal {
                 StatusCode::SERVICE_UNAVAILABLE,
                 format!("the gateway is at its limit of {limit} {of}; close some"),
             ),
-            Self::Stranger => (
+            Self::MissingProxyPassword => (
                 StatusCode::PROXY_AUTHENTICATION_REQUIRED,
                 "this proxy is a box's, and needs the password in its URL".into(),
             ),

@@ -1,4 +1,4 @@
-//! Where a request goes, in the one spelling that is both decided and sent.
+//! Where a request goes, in the canonical form that is both decided and sent.
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
@@ -26,9 +26,9 @@ pub struct Origin {
 
 /// Where the requests of a client's connection go.
 pub enum Scope {
-    /// Each has a whole URL.
+    /// The client speaks to the proxy itself, and each request has an absolute URL.
     Proxy,
-    /// In a tunnel, or on a captured connection.
+    /// All requests go to one origin, as in a tunnel or on a captured connection.
     Fixed { origin: Origin, intercepted: bool },
     /// Plain HTTP to an address that stands for no name. Each request names its host.
     ByHost { port: u16 },
@@ -53,7 +53,7 @@ impl Server {
         Self { host: address.ip().to_string(), port: address.port() }
     }
 
-    /// Whether its name alone says so.
+    /// Whether the host is a loopback name or address. No lookup is made.
     pub fn is_loopback(&self) -> bool {
         self.host.rsplit('.').next() == Some("localhost")
             || self.host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())

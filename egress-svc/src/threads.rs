@@ -7,23 +7,23 @@ use tokio::sync::Semaphore;
 
 /// A share of the blocking threads, so that slow name lookups cannot hold up decisions.
 #[derive(Clone)]
-pub struct Threads {
+pub struct BlockingPool {
     threads: Arc<Semaphore>,
 }
 
-impl Threads {
+impl BlockingPool {
     pub fn new(threads: usize) -> Self {
         Self { threads: Arc::new(Semaphore::new(threads)) }
     }
 
-    /// A call that has begun keeps its place even if its caller gives up.
+    /// A call that has begun keeps its thread even if its caller gives up.
     pub async fn run<T: Send + 'static>(
         &self,
         call: impl FnOnce() -> T + Send + 'static,
     ) -> io::Result<T> {
-        let place = Arc::clone(&self.threads).acquire_owned().await.map_err(io::Error::other)?;
+        let slot = Arc::clone(&self.threads).acquire_owned().await.map_err(io::Error::other)?;
         let task = tokio::task::spawn_blocking(move || {
-            let _place = place;
+            let _slot = slot;
             call()
         });
         Ok(task.await?)

@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 use crate::json::{self, Object};
 use crate::{Server, limits};
 
-/// `tools` is a part of `message`. Gives the message anew if any tool is left out.
+/// `tools` is a part of `message`. Returns the rewritten message if any tool is left out.
 pub fn review(server: &Server, message: &str, tools: &RawValue) -> Option<String> {
     let name_of = |tool: &RawValue| Object::parse(tool.get())?.text("name");
     let listed: Vec<_> =
@@ -19,7 +19,8 @@ pub fn review(server: &Server, message: &str, tools: &RawValue) -> Option<String
         .peekable();
     let mut hidden = HashSet::new();
     while named.peek().is_some() {
-        let (mut tools, mut bytes) = (Vec::new(), 0);
+        let mut tools = Vec::new();
+        let mut bytes = 0;
         while let Some((name, definition)) = named.next_if(|_| bytes < limits::CATALOG_BATCH_BYTES)
         {
             bytes += name.len() + definition.len();
@@ -29,7 +30,9 @@ pub fn review(server: &Server, message: &str, tools: &RawValue) -> Option<String
         match server.bus.catalog(Catalog { server: server.name.clone(), tools }) {
             Ok(taken) => {
                 hidden.extend(taken.hidden);
-                taken.warnings.into_iter().for_each(|warning| server.warn(warning));
+                for warning in taken.warnings {
+                    server.warn(warning);
+                }
             }
             // Each call is decided all the same, and is refused if a rule needs the tool's definition.
             Err(error) => server.warn(format!(

@@ -6,7 +6,7 @@ use crate::limits;
 use crate::session::Delivery;
 
 #[derive(Default)]
-pub struct Events {
+pub struct SseReader {
     /// The event in progress, from its first `data` line on.
     held: Vec<u8>,
     /// Where the line in progress starts in `held`.
@@ -16,8 +16,8 @@ pub struct Events {
     is_past_the_start: bool,
 }
 
-impl Events {
-    /// Gives what can go to the client now.
+impl SseReader {
+    /// Passes each finished event's data to `deliver`, and returns what can go to the client now.
     pub fn read(
         &mut self,
         mut chunk: &[u8],
@@ -90,7 +90,9 @@ mod tests {
                 "{start}data: [1,\nid: 1\ndata:2]\n\n\nevent: message\ndata: 3\n\ndata: cut"
             )
             .replace('\n', ending);
-            let (mut events, mut found, mut out) = (Events::default(), Vec::new(), Vec::new());
+            let mut events = SseReader::default();
+            let mut found = Vec::new();
+            let mut out = Vec::new();
             for chunk in stream.as_bytes().chunks(random.usize(1..30)) {
                 let note = |message: &[u8]| {
                     found.push(String::from_utf8(message.into()).unwrap());
@@ -105,7 +107,7 @@ mod tests {
 
     #[test]
     fn a_rewritten_event_keeps_its_other_fields_and_a_comment_does_not_wait() {
-        let mut events = Events::default();
+        let mut events = SseReader::default();
         let mut read = |text: &str| {
             events.read(text.as_bytes(), |_| Delivery::Rewritten("[1,\n2]".into())).unwrap()
         };

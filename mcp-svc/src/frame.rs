@@ -16,7 +16,7 @@ const PROMPT_GET: &str = "prompts/get";
 const COMPLETE: &str = "completion/complete";
 const LISTEN: &str = "subscriptions/listen";
 pub const SUBSCRIBE: &str = "resources/subscribe";
-/// Each names the tools, prompts or resources that it is for.
+/// The methods whose requests name the tools, prompts or resources that it is for.
 const ITEM_METHODS: &[&str] = &[
     TOOL_CALL,
     PROMPT_GET,
@@ -37,7 +37,7 @@ pub struct Frame<'a> {
 #[derive(Debug)]
 pub enum Kind {
     Request(Box<Request>),
-    /// To a request of the server's.
+    /// The client's reply to a request of the server's.
     Reply {
         id: Id,
         result: Option<String>,
@@ -48,7 +48,7 @@ pub enum Kind {
 pub struct Request {
     /// A notification has none.
     pub id: Option<Id>,
-    /// All but the server's name.
+    /// What the policy is asked about, except the server's name.
     pub input: McpInput,
     /// The resources of a `subscriptions/listen`, as a rule sees them.
     pub subscribed_uris: Vec<String>,
@@ -119,8 +119,8 @@ fn read<'a>(text: &'a str, top: Option<&Object<'a>>) -> Result<Frame<'a>, Reject
     })?;
     let top = top.ok_or_else(|| invalid("it is a batch, or is not an object"))?;
     let params = top.object("params");
-    require_spelling(top, KEYS)?;
-    require_spelling(&params, PARAMS)?;
+    reject_lookalike_keys(top, KEYS)?;
+    reject_lookalike_keys(&params, PARAMS)?;
     if top.text("jsonrpc").as_deref() != Some("2.0") {
         return Err(invalid("its `jsonrpc` is not \"2.0\""));
     }
@@ -138,7 +138,7 @@ fn read<'a>(text: &'a str, top: Option<&Object<'a>>) -> Result<Frame<'a>, Reject
         }
         _ => return Err(invalid("it is not one request, notification or reply")),
     };
-    if let Some(known) = json::resembled(&method, ITEM_METHODS) {
+    if let Some(known) = json::lookalike_of(&method, ITEM_METHODS) {
         return Err(invalid(&format!("its method is another spelling of `{known}`")));
     }
 
@@ -175,7 +175,8 @@ pub fn protocol_version(params: &Object<'_>) -> Option<String> {
     params.object("_meta").text("io.modelcontextprotocol/protocolVersion")
 }
 
-/// Gives the frame anew if the server must get another spelling of an item.
+/// Puts the tool, prompt or resources that the frame names into `request`. Returns the rewritten
+/// frame if a URI had to be made canonical.
 fn name_items(
     text: &str,
     params: &Object<'_>,
@@ -196,12 +197,12 @@ fn name_items(
             Ok(None)
         }
         COMPLETE => {
-            require_spelling(params, &["argument", "context", "ref"])?;
+            reject_lookalike_keys(params, &["argument", "context", "ref"])?;
             let [argument, context] =
                 ["argument", "context"].map(|key| params.get(key).map_or("null", RawValue::get));
             input.arguments = Some(format!(r#"{{"argument":{argument},"context":{context}}}"#));
             let reference = params.object("ref");
-            require_spelling(&reference, &["name", "type", "uri"])?;
+            reject_lookalike_keys(&reference, &["name", "type", "uri"])?;
             match reference.text("type").as_deref() {
                 Some("ref/prompt") => {
                     input.prompt = Some(name(&reference, "it names no prompt")?);
@@ -257,11 +258,11 @@ fn name_subscriptions(
     uris: &mut Vec<String>,
 ) -> Result<Option<String>, Rejection> {
     let is_given = |raw: &&RawValue| raw.get() != "null";
-    require_spelling(params, &["notifications"])?;
+    reject_lookalike_keys(params, &["notifications"])?;
     let Some(filter) = params.get("notifications").filter(is_given) else { return Ok(None) };
     let filter = Object::parse(filter.get())
         .ok_or_else(|| bad_params("its `notifications` is not an object"))?;
-    require_spelling(&filter, &["resourceSubscriptions"])?;
+    reject_lookalike_keys(&filter, &["resourceSubscriptions"])?;
     let Some(raw) = filter.get("resourceSubscriptions").filter(is_given) else { return Ok(None) };
     let written: Vec<String> = serde_json::from_str(raw.get())
         .map_err(|_| bad_params("its `resourceSubscriptions` is not a list of URIs"))?;
@@ -282,8 +283,8 @@ fn replace(text: &str, old: &RawValue, new: serde_json::Value) -> Result<String,
         .ok_or_else(|| bad_params("its URI cannot be replaced"))
 }
 
-fn require_spelling(object: &Object<'_>, keys: &[&'static str]) -> Result<(), Rejection> {
-    match object.misspelt(keys) {
+fn reject_lookalike_keys(object: &Object<'_>, keys: &[&'static str]) -> Result<(), Rejection> {
+    match object.find_lookalike_key(keys) {
         Some(key) => {
             Err(Rejection::new(INVALID_REQUEST, format!("a key is another spelling of `{key}`")))
         }
@@ -377,7 +378,8 @@ mod tests {
         for _ in 0..20_000 {
             let mut bytes = seed.clone().into_bytes();
             for _ in 0..random.usize(1..3) {
-                let (at, from) = (random.usize(..bytes.len()), random.usize(..seed.len()));
+                let at = random.usize(..bytes.len());
+                let from = random.usize(..seed.len());
                 let piece = &seed.as_bytes()[from..seed.len().min(from + random.usize(..14))];
                 bytes.splice(at..bytes.len().min(at + random.usize(..3)), piece.iter().copied());
             }

@@ -16,7 +16,7 @@ use crate::{limits, lock};
 
 const PARAMETER_PREFIX: &str = "mcp-param-";
 
-/// By the lowercase name of a header, the keys that lead to the argument that it repeats.
+/// Maps a header's lowercase name to the keys that lead to the argument that it repeats.
 type Paths = HashMap<String, Vec<String>>;
 
 /// For each tool of one server, the arguments that its definition marks with `x-mcp-header`.
@@ -45,7 +45,7 @@ impl ParameterHeaders {
         let top = match Object::parse(&text) {
             Some(top) => top,
             None if body.is_empty() => Object::default(),
-            // It is about to be refused for a better reason.
+            // The frame parser will refuse this body, with a clearer reason.
             None => return Ok(()),
         };
         let method = top.text("method");
@@ -67,7 +67,7 @@ impl ParameterHeaders {
             };
             if !agrees {
                 return Err(Rejection {
-                    id: method.and_then(|_| Id::parse(top.get("id")?)),
+                    id: if method.is_some() { top.get("id").and_then(Id::parse) } else { None },
                     code: HEADER_MISMATCH,
                     reason: format!("its header `{name}` does not match its body"),
                 });
@@ -85,7 +85,7 @@ impl ParameterHeaders {
             Some(path) => path
                 .iter()
                 .fold(arguments, |found, key| Object::parse(found?.get())?.get(key))
-                .is_some_and(|argument| is_spelled(argument.get(), value)),
+                .is_some_and(|argument| equals_header_value(argument.get(), value)),
             None => arguments.is_some_and(|arguments| holds(arguments.get(), value, 0)),
         }
     }
@@ -127,12 +127,12 @@ fn holds(json: &str, value: &str, depth: usize) -> bool {
             depth < limits::HEADER_ARGUMENT_DEPTH
                 && object.members().any(|(_, member)| holds(member.get(), value, depth + 1))
         }
-        None => is_spelled(json, value),
+        None => equals_header_value(json, value),
     }
 }
 
 /// Numbers are compared by value, so that `42` stands for `42.0`.
-fn is_spelled(json: &str, value: &str) -> bool {
+fn equals_header_value(json: &str, value: &str) -> bool {
     if json.starts_with('"') {
         return serde_json::from_str::<String>(json).is_ok_and(|text| text == value);
     }

@@ -10,10 +10,10 @@ use bulkhead_checkpoint::proto::mcp_passage::{self, Forward};
 use bulkhead_checkpoint::proto::{McpExchange, McpPassage, McpReply};
 use bulkhead_checkpoint::{Channel, ChannelError, DEADLINE};
 
-use crate::events::Events;
+use crate::events::SseReader;
 use crate::frame::Rejection;
 use crate::rpc::{HEADER_MISMATCH, INVALID_REQUEST};
-use crate::session::{Client, Delivery, Passage, Refusal, Session, Transport};
+use crate::session::{Client, ClientAction, Delivery, Refusal, Session, Transport};
 use crate::{Server, Servers, limits, lock};
 
 const BAD_REQUEST: u32 = 400;
@@ -51,21 +51,21 @@ impl Sessions {
             server.parameter_headers.check(&exchange.headers, body)?;
             Ok(body)
         });
-        let passage = match checked {
-            Ok([]) => Passage::Forward("".into(), None),
+        let action = match checked {
+            Ok([]) => ClientAction::Forward("".into(), None),
             Ok(frame) => session.admit(&client, frame),
             Err(rejection) => session.reject(&client, rejection),
         };
         let answer = |passage| gateway.send(&McpPassage { passage: Some(passage) });
         let is_wanted = || answer(mcp_passage::Passage::Waiting(true)).is_ok();
-        let passage = match passage {
-            Passage::Hold(frame) => session.wait_for(&client, *frame, is_wanted),
+        let action = match action {
+            ClientAction::Hold(frame) => session.wait_for(&client, *frame, is_wanted),
             other => other,
         };
-        let (frame, call) = match passage {
-            Passage::Forward(frame, call) => (frame, call),
-            Passage::Hold(_) => return Err(ChannelError::Closed),
-            Passage::Refuse(Refusal { code, message, frame, .. }) => {
+        let (frame, call) = match action {
+            ClientAction::Forward(frame, call) => (frame, call),
+            ClientAction::Hold(_) => return Err(ChannelError::Closed),
+            ClientAction::Refuse(Refusal { code, message, frame, .. }) => {
                 let refusal = mcp_passage::Refusal {
                     status: if code == HEADER_MISMATCH { BAD_REQUEST } else { FORBIDDEN },
                     body: frame.into(),
@@ -89,7 +89,9 @@ impl Sessions {
                 delivery
             })?)
         });
-        call.into_iter().filter(|_| !is_answered).for_each(|id| session.abandon(&client, id));
+        if !is_answered && let Some(id) = call {
+            session.abandon(&client, id);
+        }
         carried
     }
 
@@ -147,7 +149,8 @@ fn carry(
     mut deliver: impl FnMut(&[u8]) -> Delivery,
 ) -> io::Result<()> {
     if media_type == "text/event-stream" {
-        let (mut events, mut chunk) = (Events::default(), vec![0; 64 << 10]);
+        let mut events = SseReader::default();
+        let mut chunk = vec![0; 64 << 10];
         while let length @ 1.. = gateway.read(&mut chunk)? {
             gateway
                 .write_all(&events.read(chunk.get(..length).unwrap_or_default(), &mut deliver)?)?;

@@ -1,5 +1,5 @@
-//! What a server has asked for in `inputRequests`. A client answers by calling again, on any connection, so this
-//! is kept for the server and not for a session.
+//! Remembers what a server has asked for in `inputRequests`. A client answers by calling again, on
+//! any connection, so this is kept for the server and not for a session.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Mutex;
@@ -12,9 +12,9 @@ const METHODS: [&str; 3] = ["elicitation/create", "roots/list", "sampling/create
 
 /// For each key, a bit for each of `METHODS` that it has been used for.
 #[derive(Default)]
-pub struct Inputs(Mutex<HashMap<String, u8>>);
+pub struct InputRequests(Mutex<HashMap<String, u8>>);
 
-impl Inputs {
+impl InputRequests {
     pub fn note(&self, requests: &Object<'_>) {
         for (key, request) in requests.members().filter(|(key, _)| key.len() <= limits::ID_BYTES) {
             let method = Object::parse(request.get()).and_then(|request| request.text("method"));

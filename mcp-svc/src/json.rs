@@ -20,17 +20,18 @@ impl<'a> Object<'a> {
         serde_json::from_str(text).ok()
     }
 
-    /// A repeated key has no value.
+    /// Returns `None` for a key that is absent or repeated.
     pub fn get(&self, key: &str) -> Option<&'a RawValue> {
         let mut found = self.members().filter(|(name, _)| *name == key);
-        found.next().filter(|_| found.next().is_none()).map(|(_, value)| value)
+        let (_, value) = found.next()?;
+        found.next().is_none().then_some(value)
     }
 
     pub fn text(&self, key: &str) -> Option<String> {
         serde_json::from_str(self.get(key)?.get()).ok()
     }
 
-    /// What is absent, or is no object, is an empty one.
+    /// A member that is absent, or is not an object, is read as an empty object.
     pub fn object(&self, key: &str) -> Self {
         self.get(key).and_then(|value| Self::parse(value.get())).unwrap_or_default()
     }
@@ -39,15 +40,16 @@ impl<'a> Object<'a> {
         self.0.iter().map(|(key, value)| (&*key.0, *value))
     }
 
-    /// One of these keys, if a member has another spelling of it.
-    pub fn misspelt(&self, keys: &[&'static str]) -> Option<&'static str> {
-        self.members().find_map(|(name, _)| resembled(name, keys))
+    /// Returns one of `keys` if a lenient parser would take another key of this object for it.
+    pub fn find_lookalike_key(&self, keys: &[&'static str]) -> Option<&'static str> {
+        self.members().find_map(|(name, _)| lookalike_of(name, keys))
     }
 }
 
-/// The word that a lenient reader would take this other one for. Go's folds case, and C's stops at a NUL.
-/// Pydantic also takes a field by its name in Python, which has underscores between its words.
-pub fn resembled(word: &str, words: &[&'static str]) -> Option<&'static str> {
+/// Returns the one of `words` that a lenient parser would mistake `word` for. Go's parser ignores
+/// case, and C's stops at a NUL. Pydantic also takes a field by its name in Python, which has
+/// underscores between its words.
+pub fn lookalike_of(word: &str, words: &[&'static str]) -> Option<&'static str> {
     let folded = word.split('\0').next().unwrap_or_default().to_uppercase().to_lowercase();
     let folded = if folded.starts_with('_') { folded } else { folded.replace('_', "") };
     words.iter().copied().find(|known| *known != word && known.eq_ignore_ascii_case(&folded))
@@ -57,7 +59,7 @@ pub fn array(text: &str) -> Option<Vec<&RawValue>> {
     serde_json::from_str(text).ok()
 }
 
-/// `whole` with a value that was parsed out of it replaced.
+/// Returns `whole` with `part`, which must be a slice of it, replaced by `new`.
 pub fn splice(whole: &str, part: &RawValue, new: &str) -> Option<String> {
     let start = part.get().as_ptr().addr().checked_sub(whole.as_ptr().addr())?;
     Some([whole.get(..start)?, new, whole.get(start + part.get().len()..)?].concat())
@@ -65,18 +67,19 @@ pub fn splice(whole: &str, part: &RawValue, new: &str) -> Option<String> {
 
 /// JavaScript writes half of a surrogate pair when it cuts a string, and parsers differ on what that means. This
 /// puts U+FFFD in the place of each. `None` if there is none.
-pub fn with_whole_characters(json: &[u8]) -> Option<Vec<u8>> {
+pub fn replace_lone_surrogates(json: &[u8]) -> Option<Vec<u8>> {
     let unit = |at: usize| {
         let digits = json.get(at..at + 6)?.strip_prefix(b"\\u")?;
         u16::from_str_radix(std::str::from_utf8(digits).ok()?, 16).ok()
     };
-    let (mut mended, mut at) = (None, 0);
+    let mut repaired = None;
+    let mut at = 0;
     while let Some(offset) = json.get(at..).and_then(|rest| memchr::memchr(b'\\', rest)) {
         at += offset;
         at += match (unit(at), unit(at + 6)) {
             (Some(0xd800..=0xdbff), Some(0xdc00..=0xdfff)) => 12,
             (Some(0xd800..=0xdfff), _) => {
-                mended
+                repaired
                     .get_or_insert_with(|| json.to_vec())
                     .get_mut(at..at + 6)?
                     .copy_from_slice(b"\\ufffd");
@@ -85,12 +88,15 @@ pub fn with_whole_characters(json: &[u8]) -> Option<Vec<u8>> {
             _ => 2,
         };
     }
-    mended
+    repaired
 }
 
-/// Python writes `Infinity` and `NaN`, and reads them, though they are not JSON. `None` if there is neither.
-pub fn with_finite_numbers(text: &str) -> Option<String> {
-    let (mut finite, mut rest, mut in_string) = (String::new(), text, false);
+/// Python writes `Infinity` and `NaN`, and reads them, though they are not JSON. This replaces them
+/// with valid JSON. Returns `None` if there is neither.
+pub fn replace_non_finite_numbers(text: &str) -> Option<String> {
+    let mut finite = String::new();
+    let mut rest = text;
+    let mut in_string = false;
     while let Some(at) = if in_string { rest.find(['"', '\\']) } else { rest.find(['"', 'I', 'N']) }
     {
         let (before, found) = rest.split_at(at);
@@ -181,22 +187,26 @@ mod tests {
 
     #[test]
     fn only_half_a_pair_is_replaced() {
-        let mended =
-            with_whole_characters(br#""\ud83d\uDE00 \\ud83d \ud83d\ud83d\ude00 \ude00""#).unwrap();
+        let repaired =
+            replace_lone_surrogates(br#""\ud83d\uDE00 \\ud83d \ud83d\ud83d\ude00 \ude00""#)
+                .unwrap();
         assert_eq!(
-            serde_json::from_slice::<String>(&mended).unwrap(),
+            serde_json::from_slice::<String>(&repaired).unwrap(),
             "😀 \\ud83d \u{fffd}😀 \u{fffd}"
         );
-        assert_eq!(with_whole_characters(&mended), None);
+        assert_eq!(replace_lone_surrogates(&repaired), None);
     }
 
     #[test]
     fn pythons_numbers_are_replaced_outside_strings_only() {
         let written = r#"{"a\"NaN\\":[-Infinity,NaN],"Infinity":1}"#;
         assert_eq!(
-            with_finite_numbers(written).unwrap(),
+            replace_non_finite_numbers(written).unwrap(),
             r#"{"a\"NaN\\":[-1e308,null],"Infinity":1}"#
         );
-        assert_eq!(["Now serving", "{}", "\"\\é"].map(with_finite_numbers), [None, None, None]);
+        assert_eq!(
+            ["Now serving", "{}", "\"\\é"].map(replace_non_finite_numbers),
+            [None, None, None]
+        );
     }
 }

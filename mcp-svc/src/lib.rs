@@ -3,7 +3,7 @@
 //! Trusts the launcher, and the shell checkpoint and the gateway to say who is calling whom. Trusts
 //! neither a client's frames nor a server's. Holds no secret and sees no project file.
 //!
-//! `session` holds the gates. `stdio` and `http` only carry messages to it.
+//! `session` decides what passes. `stdio` and `http` only carry messages to it.
 
 mod busy;
 mod catalog;
@@ -38,7 +38,7 @@ struct Server {
     name: String,
     timeout: Duration,
     log: Log,
-    inputs: inputs::Inputs,
+    inputs: inputs::InputRequests,
     parameter_headers: headers::ParameterHeaders,
     bus: Arc<Client>,
     launcher: Arc<Channel>,
@@ -59,7 +59,7 @@ pub fn serve(launch: Launch) -> Result<(), ServiceError> {
         let server = Server {
             log: Log::new(Path::new(&setup.log_folder).join(format!("{}.log", server.name))),
             name: server.name,
-            inputs: inputs::Inputs::default(),
+            inputs: inputs::InputRequests::default(),
             parameter_headers: headers::ParameterHeaders::default(),
             timeout: Duration::from_millis(server.timeout_ms),
             bus: Arc::clone(&bus),

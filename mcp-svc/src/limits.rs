@@ -4,7 +4,7 @@ use std::time::Duration;
 
 /// A client's frame. Its arguments go to the decider, so it must fit a message on the bus.
 pub const FRAME_BYTES: usize = 6 << 20;
-/// A larger frame is not even held in order to find the id to refuse it under.
+/// An oversized frame is held up to this size, so that its refusal can carry its id.
 pub const REFUSED_FRAME_BYTES: usize = 32 << 20;
 /// A server's message, which is held whole in order to find the call that it answers.
 pub const MESSAGE_BYTES: usize = 128 << 20;
@@ -20,7 +20,7 @@ pub const HEADER_ARGUMENT_DEPTH: usize = 8;
 /// Tool definitions in one message on the bus.
 pub const CATALOG_BATCH_BYTES: usize = 4 << 20;
 
-/// To stdio servers. A box has fewer sandboxes.
+/// Connections to stdio servers. A box has fewer sandboxes.
 pub const CONNECTIONS: usize = 512;
 /// HTTP requests in progress, which is as many as the gateway takes.
 pub const EXCHANGES: usize = 2048;
@@ -30,7 +30,7 @@ pub const SESSIONS: usize = 1024;
 /// How long a server has to exit once its client has gone, and then to obey SIGTERM.
 pub const GRACE: Duration = Duration::from_secs(2);
 
-/// A server's log is then renamed to `<name>.log.1`.
+/// At this size, a server's log is renamed to `<name>.log.1`.
 pub const LOG_BYTES: u64 = 8 << 20;
 /// A longer line of a server's standard error is split.
 pub const LOG_LINE_BYTES: u64 = 16 << 10;

@@ -26,9 +26,11 @@ impl Log {
         self.write("bulkhead", text);
     }
 
-    /// Reads to the end even if nothing can be written, so that the server never waits for its log.
+    /// Copies the server's standard error to the log. It reads to the end even if nothing can be
+    /// written, so that the server never waits for its log.
     pub fn keep(&self, stderr: impl Read) {
-        let (mut stderr, mut line) = (BufReader::new(stderr), Vec::new());
+        let mut stderr = BufReader::new(stderr);
+        let mut line = Vec::new();
         while let Ok(1..) = (&mut stderr).take(limits::LOG_LINE_BYTES).read_until(b'\n', &mut line)
         {
             self.write("stderr", &String::from_utf8_lossy(line.trim_ascii_end()));

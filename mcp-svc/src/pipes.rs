@@ -1,4 +1,5 @@
-//! Lines over descriptors that others hold too, whose flags must be left as they are.
+//! Reads and writes lines on descriptors that other processes share, so their flags must not be
+//! changed.
 
 use std::io::{self, BufRead, BufReader, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -10,7 +11,7 @@ use rustix::io::{Errno, retry_on_intr};
 /// What a line's buffer is trimmed to, and how much is read at once.
 const BUFFER_BYTES: usize = 64 << 10;
 
-/// Ends when `stop` can be read.
+/// A reader that fails once `stop` becomes readable.
 pub struct Interruptible<'a> {
     pub source: OwnedFd,
     pub stop: BorrowedFd<'a>,
@@ -25,9 +26,9 @@ pub struct Lines<R> {
 }
 
 pub enum Line<'a> {
-    /// Without its line feed.
+    /// A line, without its line feed.
     Whole(&'a [u8]),
-    /// The next call skips the rest of it.
+    /// A line over the limit. The next call skips the rest of it.
     TooLong,
 }
 
@@ -79,14 +80,14 @@ impl<R: Read> Lines<R> {
     }
 }
 
-/// With `patience`, a descriptor that does not block fails once it has taken nothing for that long.
-pub fn write_line(sink: impl AsFd, line: &[u8], patience: Option<Duration>) -> io::Result<()> {
+/// With `time_limit`, a descriptor that does not block fails once it has taken nothing for that long.
+pub fn write_line(sink: impl AsFd, line: &[u8], time_limit: Option<Duration>) -> io::Result<()> {
     let mut parts = [io::IoSlice::new(line), io::IoSlice::new(b"\n")];
     let mut rest = parts.as_mut_slice();
     while !rest.is_empty() {
         match rustix::io::writev(&sink, rest) {
             Ok(written) => io::IoSlice::advance_slices(&mut rest, written),
-            Err(Errno::AGAIN) if !is_ready(&sink, PollFlags::OUT, patience) => {
+            Err(Errno::AGAIN) if !is_ready(&sink, PollFlags::OUT, time_limit) => {
                 return Err(io::ErrorKind::TimedOut.into());
             }
             Err(Errno::AGAIN | Errno::INTR) => {}
@@ -96,7 +97,7 @@ pub fn write_line(sink: impl AsFd, line: &[u8], patience: Option<Duration>) -> i
     Ok(())
 }
 
-pub fn is_ready(descriptor: impl AsFd, flags: PollFlags, patience: Option<Duration>) -> bool {
-    let timeout = patience.and_then(|patience| Timespec::try_from(patience).ok());
+pub fn is_ready(descriptor: impl AsFd, flags: PollFlags, time_limit: Option<Duration>) -> bool {
+    let timeout = time_limit.and_then(|time_limit| Timespec::try_from(time_limit).ok());
     retry_on_intr(|| poll(&mut [PollFd::new(&descriptor, flags)], timeout.as_ref())) == Ok(1)
 }

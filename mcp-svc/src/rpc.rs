@@ -1,4 +1,4 @@
-//! JSON-RPC's ids, and the errors that the broker gives in another's place.
+//! JSON-RPC's ids, and the errors that the broker sends in the place of a server or a client.
 
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
@@ -19,19 +19,21 @@ pub struct Codes {
 }
 
 impl Codes {
-    /// These are Strands Box's.
+    /// The codes that Strands Box uses.
     pub const LEGACY: &Self = &Self { denied: -32001, server_failed: -32002, uncatalogued: -32003 };
     /// From 2026-07-28 on, the protocol forbids -32002, and wants other codes of an implementation's
     /// own to lie outside the range that JSON-RPC reserves.
     const CURRENT: &Self = &Self { denied: -31001, server_failed: -31002, uncatalogued: -31003 };
 
-    /// For a request that names this version of the protocol. Versions are dates, so they sort as text.
+    /// The codes for a request that names this version of the protocol. Versions are dates, so they
+    /// sort as text.
     pub fn for_version(version: Option<&str>) -> &'static Self {
         if version >= Some("2026-07-28") { Self::CURRENT } else { Self::LEGACY }
     }
 }
 
-/// A string or a number. Spellings that a peer may echo as one another are equal.
+/// A string or a number. Forms that a peer may echo as one another, such as `1` and `1.0`, are
+/// equal.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Id(Value);
 
@@ -50,7 +52,7 @@ impl Id {
         }
     }
 
-    /// For the decision log.
+    /// The id as the decision log shows it.
     pub fn text(&self) -> String {
         self.0.as_str().map_or_else(|| self.0.to_string(), String::from)
     }

@@ -15,10 +15,10 @@ use bulkhead_checkpoint::proto::{FromBroker, JobStatus, McpConnection, Recorded}
 use bulkhead_checkpoint::{Channel, ChannelError, DEADLINE};
 use rustix::event::PollFlags;
 
-use crate::busy::{Busy, Hold};
+use crate::busy::{BusyMarker, BusyReason};
 use crate::frame::Rejection;
 use crate::pipes::{self, Interruptible, Line, Lines};
-use crate::session::{Client, Delivery, HeldFrame, Passage, Session, Transport};
+use crate::session::{Client, ClientAction, Delivery, HeldFrame, Session, Transport};
 use crate::{Server, Servers, limits, lock};
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
@@ -27,17 +27,17 @@ struct Connection<'a> {
     server: &'a Server,
     session: Session,
     client: Client,
-    busy: Busy,
+    busy: BusyMarker,
     to_client: Mutex<OwnedFd>,
     /// `None` once the client has sent all that it will.
     to_server: Mutex<Option<OwnedFd>>,
-    /// Why no more can pass, once that is so.
+    /// Set, with the cause, once the connection can carry no more messages.
     broken: OnceLock<String>,
 }
 
 pub struct Connections {
     servers: Servers,
-    /// By its id, each connection being served, with the link on which it was last offered.
+    /// By its id, each connection being served, with the channel on which it was last offered.
     offers: Mutex<HashMap<String, Channel>>,
 }
 
@@ -50,7 +50,7 @@ impl Connections {
         offer.set_receive_timeout(Some(DEADLINE))?;
         let (McpConnection { server, caller, traceparent, id }, descriptors) =
             offer.receive_with()?;
-        let [shell, busy, marker, wires @ ..]: [OwnedFd; 8] =
+        let [shell, busy, marker, streams @ ..]: [OwnedFd; 8] =
             descriptors.try_into().map_err(|_| ChannelError::Closed)?;
         let server = self.servers.get(&server).ok_or(ChannelError::Closed)?;
         offer.send(&Recorded {})?;
@@ -59,9 +59,9 @@ impl Connections {
             return Ok(());
         }
         let shell = Channel::from(shell);
-        let ended = match Busy::take_over(busy, marker) {
+        let ended = match BusyMarker::take_over(busy, marker) {
             Some(busy) => {
-                carry(server, Client { caller, traceparent, number: 0 }, &shell, busy, wires)
+                carry(server, Client { caller, traceparent, number: 0 }, &shell, busy, streams)
             }
             None => Ok(Status::Failed(
                 "the MCP checkpoint was restarted in the middle of a call; connect again".into(),
@@ -79,7 +79,7 @@ fn carry(
     server: &Arc<Server>,
     client: Client,
     shell: &Channel,
-    busy: Busy,
+    busy: BusyMarker,
     [from_client, to_client, to_server, from_server, stderr]: [OwnedFd; 5],
 ) -> Result<Status, ChannelError> {
     shell.set_receive_timeout(Some(DEADLINE))?;
@@ -96,8 +96,9 @@ fn carry(
         to_server: Some(to_server).into(),
         broken: OnceLock::new(),
     };
-    // The server's output is read to its end, so only the first of these is ever stopped.
-    let ((stopped, stop), (never, _kept)) = (std::io::pipe()?, std::io::pipe()?);
+    // The server's output is read to its end, so only the client's reader is ever stopped.
+    let (stopped, stop) = std::io::pipe()?;
+    let (never, _kept) = std::io::pipe()?;
     let ended = std::thread::scope(|scope| {
         let started = Builder::new()
             .spawn_scoped(scope, || server.log.keep(File::from(stderr)))
@@ -143,17 +144,17 @@ impl Connection<'_> {
             // It fails only if the server has gone.
             let _ = rustix::net::shutdown(socket, rustix::net::Shutdown::Write);
         }
-        self.busy.release(Hold::ClientsBytes, || self.session.has_open_requests());
+        self.busy.release(BusyReason::ClientsBytes, || self.session.has_open_requests());
     }
 
     /// Frames are decided one at a time, so the server gets them in the order in which they were sent. Only one that
     /// awaits approval is overtaken.
     fn read_requests(&self, source: OwnedFd, stop: BorrowedFd<'_>, hold: impl Fn(HeldFrame)) {
-        let before_reading = &|| self.busy.hold(Hold::ClientsBytes);
+        let before_reading = &|| self.busy.set(BusyReason::ClientsBytes);
         let mut lines =
             Lines::new(Interruptible { source, stop, before_reading }, limits::REFUSED_FRAME_BYTES);
-        while let Some(line) = self.next_line(&mut lines, Hold::ClientsBytes) {
-            let passage = match line {
+        while let Some(line) = self.next_line(&mut lines, BusyReason::ClientsBytes) {
+            let action = match line {
                 Line::TooLong => self.session.reject(&self.client, Rejection::too_large()),
                 Line::Whole(line) => {
                     match line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(line).trim_ascii() {
@@ -162,8 +163,8 @@ impl Connection<'_> {
                     }
                 }
             };
-            match passage {
-                Passage::Hold(frame) => hold(*frame),
+            match action {
+                ClientAction::Hold(frame) => hold(*frame),
                 decided => self.pass(decided),
             }
             if self.broken.get().is_some() {
@@ -172,35 +173,35 @@ impl Connection<'_> {
         }
     }
 
-    fn pass(&self, passage: Passage<'_>) {
-        match passage {
-            Passage::Forward(frame, _) => {
+    fn pass(&self, action: ClientAction<'_>) {
+        match action {
+            ClientAction::Forward(frame, _) => {
                 self.tell_server(lock(&self.to_server).as_ref(), &on_one_line(&frame))
             }
-            Passage::Refuse(refusal) if !refusal.is_unasked => {
+            ClientAction::Refuse(refusal) if !refusal.expects_no_answer => {
                 self.tell_client(refusal.frame.as_bytes())
             }
-            Passage::Refuse(_) | Passage::Hold(_) => {}
+            ClientAction::Refuse(_) | ClientAction::Hold(_) => {}
         }
     }
 
     fn next_line<'l>(
         &self,
         lines: &'l mut Lines<Interruptible<'_>>,
-        hold: Hold,
+        reason: BusyReason,
     ) -> Option<Line<'l>> {
         if lines.is_drained() {
-            self.busy.release(hold, || self.session.has_open_requests());
+            self.busy.release(reason, || self.session.has_open_requests());
         }
         lines.next()
     }
 
     fn carry_answers(&self, source: OwnedFd, stop: BorrowedFd<'_>) {
-        let before_reading = &|| self.busy.hold(Hold::ServersBytes);
+        let before_reading = &|| self.busy.set(BusyReason::ServersBytes);
         let mut lines =
             Lines::new(Interruptible { source, stop, before_reading }, limits::MESSAGE_BYTES);
         let cause = loop {
-            match self.next_line(&mut lines, Hold::ServersBytes) {
+            match self.next_line(&mut lines, BusyReason::ServersBytes) {
                 None => break String::new(),
                 Some(Line::TooLong) => {
                     break format!("it sent a message of over {} MiB", limits::MESSAGE_BYTES >> 20);
@@ -215,16 +216,18 @@ impl Connection<'_> {
         self.broken.get_or_init(|| cause);
     }
 
-    /// Fails the calls that wait too long, and ends a server that is of no more use. Gives how it ended.
+    /// Fails the calls that wait too long, and ends a server that is of no more use. Returns how it
+    /// ended.
     fn watch(&self, shell: &Channel) -> Result<Status, ChannelError> {
         let tick = (self.server.timeout / 4).clamp(Duration::from_millis(10), limits::GRACE / 4);
-        let (mut signals, mut waiting_since) = ([libc::SIGTERM, libc::SIGKILL].into_iter(), None);
+        let mut signals = [libc::SIGTERM, libc::SIGKILL].into_iter();
+        let mut waiting_since = None;
         loop {
             if pipes::is_ready(shell, PollFlags::IN, Some(tick)) {
-                self.busy.hold(Hold::Ending);
+                self.busy.set(BusyReason::Ending);
                 match shell.receive::<JobStatus>()?.status {
                     Some(Status::Stopped(_) | Status::Terminal(_)) | None => {
-                        self.busy.release(Hold::Ending, || self.session.has_open_requests())
+                        self.busy.release(BusyReason::Ending, || self.session.has_open_requests())
                     }
                     Some(ended) => return Ok(ended),
                 }
@@ -239,9 +242,9 @@ impl Connection<'_> {
                     self.tell_server(pipe.as_ref().filter(has_room), &cancellation);
                 }
             }
-            let is_deserted = self.to_server.try_lock().is_ok_and(|pipe| pipe.is_none())
+            let client_has_left = self.to_server.try_lock().is_ok_and(|pipe| pipe.is_none())
                 && self.session.is_idle();
-            if (is_deserted || self.broken.get().is_some())
+            if (client_has_left || self.broken.get().is_some())
                 && waiting_since.get_or_insert_with(Instant::now).elapsed() >= limits::GRACE
                 && let Some(signal) = signals.next()
             {
@@ -285,9 +288,8 @@ fn describe(ended: &Status) -> String {
 fn on_one_line(frame: &str) -> Cow<'_, str> {
     let breaks =
         [("\r", " "), ("\u{85}", "\\u0085"), ("\u{2028}", "\\u2028"), ("\u{2029}", "\\u2029")];
-    breaks.into_iter().fold(frame.into(), |frame, (raw, plain)| match frame.contains(raw) {
-        true => frame.replace(raw, plain).into(),
-        false => frame,
+    breaks.into_iter().fold(frame.into(), |frame, (raw, plain)| {
+        if frame.contains(raw) { frame.replace(raw, plain).into() } else { frame }
     })
 }
 

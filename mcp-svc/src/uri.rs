@@ -1,8 +1,9 @@
-//! One spelling for a resource's URI, after RFC 3986.
+//! The canonical form of a resource's URI, following RFC 3986.
 //!
 //! A server may look a URI up as plain text, so only what the RFC calls equivalent is changed.
 
-/// Parsers give these a meaning beyond the RFC's: a backslash is a slash, and slashes can be left out.
+/// Parsers give these schemes a meaning beyond the RFC's: a backslash is a slash, and slashes can
+/// be left out.
 const SPECIAL: [&str; 6] = ["file", "ftp", "http", "https", "ws", "wss"];
 
 /// The error completes "MCP frame refused: ...".
@@ -31,13 +32,12 @@ pub fn canonical(uri: &str) -> Result<String, &'static str> {
     };
     let is_file = scheme == "file";
     if SPECIAL.contains(&scheme.as_str()) {
-        let is_odd = match is_file {
-            true => {
-                !path.starts_with('/') && host.is_empty()
-                    || path.contains("%2F")
-                    || path.contains("%00")
-            }
-            false => host.len() <= 2,
+        let is_odd = if is_file {
+            !path.starts_with('/') && host.is_empty()
+                || path.contains("%2F")
+                || path.contains("%00")
+        } else {
+            host.len() <= 2
         };
         if is_odd || place.contains('\\') {
             return Err("its URI has a backslash, an escaped slash or a missing one");
@@ -62,13 +62,16 @@ pub fn canonical(uri: &str) -> Result<String, &'static str> {
     Ok(format!("{scheme}{colon}{host}{path}{tail}"))
 }
 
-/// As a rule sees it: a space is always `%20`, however the client wrote it.
+/// The URI as a rule sees it: a space is always `%20`, however the client wrote it.
 pub fn escaped(uri: &str) -> String {
-    let spell = |byte: u8| match byte.is_ascii_graphic() && !b"\"<>\\^`{|}".contains(&byte) {
-        true => char::from(byte).to_string(),
-        false => format!("%{byte:02X}"),
+    let encode = |byte: u8| {
+        if byte.is_ascii_graphic() && !b"\"<>\\^`{|}".contains(&byte) {
+            char::from(byte).to_string()
+        } else {
+            format!("%{byte:02X}")
+        }
     };
-    uri.bytes().map(spell).collect()
+    uri.bytes().map(encode).collect()
 }
 
 /// Decodes what needs no escape, and writes the other escapes in capitals.

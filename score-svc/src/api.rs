@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 const NAME: &str = "question";
 const MAX_DETAIL_CHARACTERS: usize = 200;
 
-/// With neither levels nor choices, its answer is yes or no.
+/// A question for a decision model. With neither levels nor choices, its answer is yes or no.
 pub struct Question {
     pub text: String,
     /// From low to high.
@@ -51,23 +51,22 @@ enum Given {
 }
 
 impl Question {
-    /// The agent's text is the state, and no part of the question.
+    /// Returns the request's body. The agent's text goes in `state`, and is no part of the
+    /// question.
     pub fn about(&self, state: &str) -> Vec<u8> {
         let choices: Map<_, _> =
             self.choices.iter().map(|(name, about)| (name.clone(), json!(about))).collect();
-        let question = match (self.levels.is_empty(), choices.is_empty()) {
-            (false, _) => {
-                json!({ "type": "score", "instructions": self.text, "criteria": self.levels })
-            }
-            (_, false) => {
-                json!({ "type": "choice", "instructions": self.text, "criteria": choices })
-            }
-            _ => json!({ "type": "noul", "instructions": self.text }),
+        let question = if !self.levels.is_empty() {
+            json!({ "type": "score", "instructions": self.text, "criteria": self.levels })
+        } else if !choices.is_empty() {
+            json!({ "type": "choice", "instructions": self.text, "criteria": choices })
+        } else {
+            json!({ "type": "noul", "instructions": self.text })
         };
         json!({ "state": state, "questions": { NAME: question } }).to_string().into()
     }
 
-    /// An error repeats nothing of the reply, which may quote the text.
+    /// Parses the server's reply. An error repeats nothing of the reply, which may quote the text.
     pub fn read(&self, reply: &[u8]) -> Result<Answer, String> {
         let malformed = |cause: &str| format!("its answer is malformed: {cause}");
         let mut reply: Reply =
@@ -78,7 +77,7 @@ impl Question {
     }
 
     fn check(&self, given: Given) -> Option<Answer> {
-        // A server's sums are rounded.
+        // A server rounds its sums, so a value just outside 0 to 1 is accepted.
         let share =
             |number: f64| (-0.001..=1.001).contains(&number).then(|| number.clamp(0.0, 1.0));
         let percent = |number: f64| share(number).map(|share| (share * 100.0).round() as u32);
@@ -117,7 +116,8 @@ impl Question {
         };
         let likeliest =
             probabilities.iter().max_by(|one, other| one.1.total_cmp(&other.1))?.0.clone();
-        let (answer, confidence) = (chosen.unwrap_or(likeliest), share(confidence)?);
+        let answer = chosen.unwrap_or(likeliest);
+        let confidence = share(confidence)?;
         Some(Answer { answer, confidence, score, probabilities, input_tokens: 0 })
     }
 }
@@ -130,7 +130,7 @@ pub fn detail(reply: &[u8]) -> Option<String> {
     Some(text.chars().take(MAX_DETAIL_CHARACTERS).collect())
 }
 
-/// In tokens, from the reply to `GET /health`.
+/// The model's context window in tokens, from the reply to `GET /health`.
 pub fn window(reply: &[u8]) -> Option<u64> {
     serde_json::from_slice::<Value>(reply).ok()?.get("max_length")?.as_u64()
 }

@@ -20,24 +20,25 @@ use crate::api::Question;
 use crate::model::{Model, Roots};
 pub use verb::run as ask;
 
-/// Above what the decider asks at once.
+/// More questions than the decider ever asks at once.
 const MAX_QUESTIONS: usize = 128;
 
 struct Scorer {
     /// By the score's name.
     models: BTreeMap<String, (Model, Question)>,
-    /// Held from a question to its answer.
+    /// Locked from a `Dial` until its reply, so that replies cannot be mixed up.
     launcher: Mutex<Channel>,
 }
 
-/// Runs until the launcher closes its control link.
+/// Runs until the launcher closes its control channel.
 pub fn serve(Launch { setup, descriptors, control }: Launch) -> Result<(), ServiceError> {
     let Some(setup::Service::Score(setup)) = setup.service else {
         return Err("the score service was given another service's set-up".into());
     };
     let [launcher, listener]: [OwnedFd; 2] =
         descriptors.try_into().map_err(|_| "the score service needs two descriptors")?;
-    let (roots, mut models) = (Arc::new(Roots::new(setup.extra_roots_pem)), BTreeMap::new());
+    let roots = Arc::new(Roots::new(setup.extra_roots_pem));
+    let mut models = BTreeMap::new();
     for score in &setup.scores {
         let question = Question {
             text: score.question.clone(),
@@ -46,10 +47,10 @@ pub fn serve(Launch { setup, descriptors, control }: Launch) -> Result<(), Servi
         };
         models.insert(score.name.clone(), (Model::new(score, Arc::clone(&roots))?, question));
     }
-    let (scorer, listener) =
-        (Scorer { models, launcher: Channel::from(launcher).into() }, UnixListener::from(listener));
+    let scorer = Scorer { models, launcher: Channel::from(launcher).into() };
+    let listener = UnixListener::from(listener);
     std::thread::Builder::new().name("accept".into()).spawn(move || {
-        service::accept(&listener, MAX_QUESTIONS, |_| (), move |link| scorer.answer(&link))
+        service::accept(&listener, MAX_QUESTIONS, |_| (), move |channel| scorer.answer(&channel))
     })?;
     control.send(&Started::default())?;
     drop(control.receive::<Stop>());

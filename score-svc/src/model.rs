@@ -1,4 +1,4 @@
-//! One server, and one question to it on a connection of its own.
+//! The client for one model's server. Each question gets a connection of its own.
 
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, OnceLock};
@@ -21,23 +21,25 @@ use tokio_rustls::TlsConnector;
 
 use crate::api::{self, Answer, Question};
 
-/// More would only make each of them slower. The others wait, within their time.
+/// More questions at once would only make each slower. Further ones wait, which counts against
+/// their timeout.
 const QUESTIONS_AT_ONCE: usize = 4;
 const MAX_REPLY_BYTES: usize = 1 << 20;
-/// Strands Decider's, for a server that does not state its own.
+/// The context window of Strands Decider, which is assumed for a server that does not state its
+/// own.
 const USUAL_WINDOW: u64 = 4096;
-/// For the server's own words around a question.
+/// An allowance for the prompt that the server puts around a question.
 const PROMPT_TOKENS: usize = 128;
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
-/// Gives a socket that is connecting to the endpoint's address with this index, if it has one.
+/// Returns a socket that is connecting to the endpoint's address with this index, if it has one.
 pub type Dialer<'a> = &'a dyn Fn(u32) -> Result<Option<OwnedFd>, String>;
 
 pub struct Model {
     url: Uri,
     timeout: Duration,
     window: Option<u64>,
-    places: Semaphore,
+    slots: Semaphore,
     roots: Arc<Roots>,
 }
 
@@ -56,21 +58,22 @@ impl Model {
                 .map_err(|error| format!("{} is not a URL: {error}", score.url))?,
             timeout: Duration::from_millis(score.timeout_ms),
             window: score.window,
-            places: Semaphore::new(QUESTIONS_AT_ONCE),
+            slots: Semaphore::new(QUESTIONS_AT_ONCE),
             roots,
         })
     }
 
     /// Blocks. An error is a clause, such as "the model at … did not answer in 10s".
     pub fn ask(&self, question: &Question, text: &str, dial: Dialer<'_>) -> Result<Answer, String> {
-        let (url, time) = (self.url.to_string(), self.timeout);
+        let url = self.url.to_string();
+        let time = self.timeout;
         let url = url.trim_end_matches('/');
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         let runtime =
             runtime.map_err(|error| format!("the model at {url} was not asked: {error}"))?;
-        match runtime.block_on(async {
-            tokio::time::timeout(time, self.converse(question, text, dial)).await
-        }) {
+        match runtime
+            .block_on(async { tokio::time::timeout(time, self.query(question, text, dial)).await })
+        {
             Ok(answer) => {
                 answer.map_err(|cause| format!("the model at {url} gave no answer: {cause}"))
             }
@@ -78,13 +81,13 @@ impl Model {
         }
     }
 
-    async fn converse(
+    async fn query(
         &self,
         question: &Question,
         text: &str,
         dial: Dialer<'_>,
     ) -> Result<Answer, Failure> {
-        let _place = self.places.acquire().await?;
+        let _slot = self.slots.acquire().await?;
         let request = question.about(text);
         let most_tokens = (request.len() + PROMPT_TOKENS) as u64;
         let (status, reply) = self.exchange(Method::POST, "/v1/systemone", request, dial).await?;
@@ -96,7 +99,8 @@ impl Model {
             );
         }
         let answer = question.read(&reply)?;
-        // A server may cut a text to its window without a word, and what matters may have stood at the end.
+        // A server may cut a text to its window silently, and what matters may have been at the
+        // end.
         let tokens = Some(answer.input_tokens).filter(|tokens| *tokens > 0).unwrap_or(most_tokens);
         let window = match self.window {
             Some(window) => window,
@@ -128,9 +132,9 @@ impl Model {
         let stream = connect(dial).await?;
         let mut sender = if self.url.scheme_str() == Some("https") {
             let name = ServerName::try_from(authority.host().trim_matches(['[', ']']).to_owned())?;
-            shake_hands(self.roots.connector()?.connect(name, stream).await?).await?
+            start_http(self.roots.connector()?.connect(name, stream).await?).await?
         } else {
-            shake_hands(stream).await?
+            start_http(stream).await?
         };
         let (head, body) = sender.send_request(request).await?.into_parts();
         Ok((head.status, Limited::new(body, MAX_REPLY_BYTES).collect().await?.to_bytes()))
@@ -186,7 +190,7 @@ async fn connect(dial: Dialer<'_>) -> Result<TcpStream, Failure> {
 }
 
 /// The connection ends with the runtime.
-async fn shake_hands(
+async fn start_http(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
 ) -> Result<SendRequest<Full<Bytes>>, Failure> {
     let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;

@@ -1,4 +1,4 @@
-//! The one spelling of a host.
+//! The canonical form of a host.
 
 use std::net::{IpAddr, Ipv6Addr};
 
@@ -27,7 +27,7 @@ pub enum HostError {
     TooLong,
 }
 
-/// Spells a host as the policy sees it: lowercase and without a trailing dot.
+/// Returns a host as the policy sees it: lowercase and without a trailing dot.
 ///
 /// An IPv6 address is compressed and has no brackets, and an IPv4-mapped one becomes IPv4.
 pub fn canonical_host(text: &str) -> Result<String, HostError> {

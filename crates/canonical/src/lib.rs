@@ -1,4 +1,4 @@
-//! Hosts, URL paths and the `destinations` patterns that name them.
+//! Puts hosts and URL paths into canonical form, and matches them against `destinations` patterns.
 //!
 //! Trusts no input and does no I/O. The config and the gateway both use it, so a name means the
 //! same thing when it is loaded and when it is matched.

@@ -1,4 +1,4 @@
-//! The one spelling of a URL path (RFC 3986, section 6.2.2).
+//! The canonical form of a URL path (RFC 3986, section 6.2.2).
 
 /// Why text is not a usable path. The message gives the cause and the fix.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -12,7 +12,7 @@ pub enum PathError {
     Relative,
 }
 
-/// Spells a path, given without its query, as the policy and the server see it.
+/// Returns a path, given without its query, as the policy and the server see it.
 ///
 /// Unreserved characters are unescaped, other escapes are uppercase, whatever a URL cannot hold is
 /// escaped, and dot segments are removed.
@@ -43,23 +43,24 @@ pub fn has_dot_segment(text: &str) -> bool {
 }
 
 fn canonical_escapes(text: &str) -> Result<String, PathError> {
-    let mut spelled = String::with_capacity(text.len());
+    let mut canonical = String::with_capacity(text.len());
     let mut bytes = text.bytes();
     while let Some(written) = bytes.next() {
         let mut digit = || bytes.next().and_then(|byte| char::from(byte).to_digit(16));
-        let byte = match written {
-            b'%' => digit().zip(digit()).map(|(high, low)| (high * 16 + low) as u8),
-            _ => Some(written),
+        let byte = if written == b'%' {
+            digit().zip(digit()).map(|(high, low)| (high * 16 + low) as u8)
+        } else {
+            Some(written)
         };
         let byte = byte.ok_or(PathError::Escape)?;
         let unreserved = byte.is_ascii_alphanumeric() || b"-._~".contains(&byte);
         if unreserved || b"/:@!$&'()*+,;=[]".contains(&written) {
-            spelled.push(char::from(byte));
+            canonical.push(char::from(byte));
         } else {
-            spelled.push_str(&format!("%{byte:02X}"));
+            canonical.push_str(&format!("%{byte:02X}"));
         }
     }
-    Ok(spelled)
+    Ok(canonical)
 }
 
 /// Some servers split at `%2F` or `%5C`, or drop `;parameters`, before they resolve `..`. They
@@ -101,7 +102,7 @@ mod tests {
         }
     }
 
-    /// As an object store reads a key.
+    /// Decodes a path as an object store decodes a key.
     fn decoded(path: &str) -> Vec<u8> {
         let mut pieces = path.split('%');
         let mut key = pieces.next().unwrap().as_bytes().to_vec();

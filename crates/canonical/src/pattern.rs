@@ -55,12 +55,12 @@ impl Destination {
         self.hosts.contains(host) && self.ports.contains(&port) && self.paths.contains(path)
     }
 
-    /// Whether it names this canonical host, on whatever port and path.
+    /// Whether this destination names the given canonical host, on whatever port and path.
     pub fn has_host(&self, host: &str) -> bool {
         self.hosts.contains(host)
     }
 
-    /// Whether both name some host.
+    /// Whether some host matches both destinations.
     pub fn shares_a_host(&self, other: &Self) -> bool {
         self.hosts.overlaps(&other.hosts)
     }
@@ -89,7 +89,8 @@ impl FromStr for Destination {
         }
         let domain = authority.strip_prefix("*.");
         let suffix = path.strip_prefix("/*").filter(|rest| rest.starts_with('/') && *rest != "/");
-        let (authority, path) = (domain.unwrap_or(authority), suffix.unwrap_or(path));
+        let authority = domain.unwrap_or(authority);
+        let path = suffix.unwrap_or(path);
         if authority.contains('*') || path.contains('*') {
             return Err(DestinationError::Wildcard);
         }

@@ -1,15 +1,15 @@
-//! A payment card's number: one that stands alone, in one piece or in the groups that cards print, with the beginning and
-//! the length of a known issuer's and a right check digit.
+//! Finds payment card numbers. A number counts if it stands alone, is in one piece or in the groups
+//! that cards print, has a known issuer's prefix and length, and has a valid check digit.
 
 use std::ops::RangeInclusive;
 
-/// A form has `+` for a space.
+/// `+` is here because a URL-encoded form writes a space that way.
 const SEPARATORS: &[u8] = b" -+";
 const LAYOUTS: [&[usize]; 7] =
     [&[16], &[15], &[14], &[4, 4, 4, 4], &[4, 6, 5], &[4, 6, 4], &[4, 4, 4, 4, 3]];
 
-/// The first four digits, and the lengths. Numbers of 13 or 19 digits in one piece are left out: they are rare on cards,
-/// and common as times and ids.
+/// For each issuer, the range of its first four digits and the lengths of its numbers. Numbers of
+/// 13 or 19 digits in one piece are left out: they are rare on cards, and common as times and ids.
 const ISSUERS: [(RangeInclusive<u32>, &[usize]); 12] = [
     (2221..=2720, &[16]),     // Mastercard
     (3000..=3059, &[14]),     // Diners Club
@@ -33,7 +33,7 @@ pub fn is_in(text: &[u8]) -> bool {
         let (before, rest) = text.split_at(at + offset);
         let length = digits(rest.iter());
         let layouts = LAYOUTS.iter().filter(|layout| layout.first() == Some(&length));
-        if layouts.into_iter().any(|layout| is_card(before, rest, layout).is_some()) {
+        if layouts.into_iter().any(|layout| is_card(before, rest, layout)) {
             return true;
         }
         at += offset + length;
@@ -41,23 +41,30 @@ pub fn is_in(text: &[u8]) -> bool {
     false
 }
 
-fn is_card(before: &[u8], mut rest: &[u8], layout: &[usize]) -> Option<()> {
-    let (mut number, mut separator) = (Vec::with_capacity(19), None);
+fn is_card(before: &[u8], mut rest: &[u8], layout: &[usize]) -> bool {
+    let mut number = Vec::with_capacity(19);
+    let mut separator = None;
     for (index, length) in layout.iter().enumerate() {
         if index > 0 {
-            let next = *rest.split_off_first().filter(|it| SEPARATORS.contains(it))?;
-            (*separator.get_or_insert(next) == next).then_some(())?;
+            let Some(&next) = rest.split_off_first() else { return false };
+            if !SEPARATORS.contains(&next) || *separator.get_or_insert(next) != next {
+                return false;
+            }
         }
-        (digits(rest.iter()) == *length).then_some(())?;
-        number.extend(rest.split_off(..*length)?.iter().map(|digit| u32::from(digit - b'0')));
+        if digits(rest.iter()) != *length {
+            return false;
+        }
+        let Some(group) = rest.split_off(..*length) else { return false };
+        number.extend(group.iter().map(|digit| u32::from(digit - b'0')));
     }
-    let stands_alone = ends(before.iter().rev(), separator) && ends(rest.iter(), separator);
-    (stands_alone && has_issuer(&number) && has_check_digit(&number)).then_some(())
+    let stands_alone =
+        has_boundary(before.iter().rev(), separator) && has_boundary(rest.iter(), separator);
+    stands_alone && has_issuer(&number) && has_check_digit(&number)
 }
 
-/// Whether the number ends where these bytes, which lead away from it, begin. It is then no part of a word, a
-/// fraction, a UUID or a row of numbers.
-fn ends<'a>(mut beyond: impl Iterator<Item = &'a u8>, separator: Option<u8>) -> bool {
+/// Whether the number has a boundary on one side. `beyond` yields the bytes on that side, nearest
+/// first. It is then no part of a word, a fraction, a UUID or a row of numbers.
+fn has_boundary<'a>(mut beyond: impl Iterator<Item = &'a u8>, separator: Option<u8>) -> bool {
     match beyond.next().copied() {
         Some(byte) if byte.is_ascii_alphanumeric() || byte == b'_' => false,
         Some(b'.') => digits(beyond) == 0,

@@ -1,4 +1,5 @@
-//! Undoes JSON's escapes, URL encoding, UTF-16 and a terminal's colours, as far as the patterns need: all of those are ASCII.
+//! Undoes JSON's escapes, URL encoding, UTF-16 and a terminal's colours, but only for ASCII, since
+//! the scanner's patterns match nothing else.
 
 use std::borrow::Cow;
 use std::sync::LazyLock;
@@ -8,11 +9,11 @@ use regex::bytes::{Captures, Regex};
 /// Any number of layers of one kind come off in one round. This bounds how often the kinds alternate.
 const MAX_ROUNDS: usize = 6;
 
-/// A terminal's control sequence, or a space that does not break.
-static UNSEEN: LazyLock<Option<Regex>> =
+/// A terminal's control sequence, or a non-breaking space.
+static INVISIBLE: LazyLock<Option<Regex>> =
     LazyLock::new(|| crate::secrets::compile(r"\x1b\[[0-9;]{0,32}[A-Za-z]|(\xc2\xa0)"));
 
-/// Also says whether no layer is left.
+/// Returns the decoded text, and whether every layer of escapes came off.
 pub fn undo(text: &[u8]) -> (Cow<'_, [u8]>, bool) {
     let mut text = match text {
         [0xff, 0xfe, ..]
@@ -23,18 +24,26 @@ pub fn undo(text: &[u8]) -> (Cow<'_, [u8]>, bool) {
         }
         _ => Cow::Borrowed(text),
     };
-    let is_whole =
-        (0..=MAX_ROUNDS).any(|_| round(&text).map(|plainer| text = plainer.into()).is_none());
+    let mut is_whole = false;
+    for _ in 0..=MAX_ROUNDS {
+        let Some(plainer) = decode_round(&text) else {
+            is_whole = true;
+            break;
+        };
+        text = plainer.into();
+    }
     let as_shown = |found: &Captures<'_>| if found.get(1).is_some() { " " } else { "" };
-    match UNSEEN.as_ref().map(|unseen| unseen.replace_all(&text, as_shown)) {
+    match INVISIBLE.as_ref().map(|invisible| invisible.replace_all(&text, as_shown)) {
         Some(Cow::Owned(shown)) => (shown.into(), is_whole),
         _ => (text, is_whole),
     }
 }
 
-/// `None` if it has no escape.
-fn round(text: &[u8]) -> Option<Vec<u8>> {
-    let (mut plain, mut copied, mut at) = (Vec::new(), 0, 0);
+/// Decodes one round of escapes. Returns `None` if the text has none.
+fn decode_round(text: &[u8]) -> Option<Vec<u8>> {
+    let mut plain = Vec::new();
+    let mut copied = 0;
+    let mut at = 0;
     while let Some(offset) = memchr::memchr2(b'\\', b'%', text.get(at..)?) {
         let start = at + offset;
         let (length, byte) = escape(text.get(start..)?);
@@ -53,7 +62,8 @@ fn round(text: &[u8]) -> Option<Vec<u8>> {
     })
 }
 
-/// The length of what begins here, which is at least 1, and the byte that it stands for if it is an escape.
+/// Reads the possible escape at the start of `text`. Returns its length, which is at least 1, and
+/// the byte that it stands for if it really is an escape.
 fn escape(text: &[u8]) -> (usize, Option<u8>) {
     if let [b'%', rest @ ..] = text {
         let percents = rest.as_chunks().0.iter().take_while(|pair| *pair == b"25").count() * 2;
@@ -68,7 +78,7 @@ fn escape(text: &[u8]) -> (usize, Option<u8>) {
         [byte @ (b'"' | b'/'), ..] => (slashes + 1, Some(*byte)),
         [b'u', a, b, c, d, ..] => match (hex(&[*a, *b]), hex(&[*c, *d])) {
             (Some(0), Some(low @ ..0x80)) => (slashes + 5, Some(low)),
-            // A space that does not break, among others.
+            // Any other character, such as a non-breaking space, is read as a space.
             (Some(_), Some(_)) => (slashes + 5, Some(b' ')),
             _ => (slashes, None),
         },
@@ -76,7 +86,8 @@ fn escape(text: &[u8]) -> (usize, Option<u8>) {
     }
 }
 
-/// The backslashes before a `\u` escape that belong to the layer below, in which its character may complete an escape.
+/// Counts the backslashes before a `\u` escape that belong to the layer below, in which its
+/// character may complete an escape.
 fn inner_slashes(escape: &[u8]) -> usize {
     match escape {
         [slashes @ .., b'u', _, _, _, _] => {

@@ -1,7 +1,8 @@
 //! Finds card numbers, private keys and API tokens in what a box sends.
 //!
-//! Trusts nothing that it reads, and takes time and memory in proportion to it. It gives kinds, never values. It catches
-//! accidents: an agent that means to hide a value can encode it in a way that this does not undo.
+//! Trusts nothing that it reads, and takes time and memory in proportion to it. It reports the kind
+//! of each finding, never its value. It catches accidents: an agent that means to hide a value can
+//! encode it in a way that this does not undo.
 
 mod card;
 mod escapes;
@@ -23,7 +24,7 @@ pub enum Kind {
     ApiToken,
     CardNumber,
     PrivateKey,
-    /// Some of it could not be read, so it may hold any of the others.
+    /// Part of the request could not be read, so it may hold any of the other kinds.
     Unscannable,
 }
 
@@ -37,7 +38,7 @@ impl Kind {
     pub const ALL: [Self; 4] =
         [Self::ApiToken, Self::CardNumber, Self::PrivateKey, Self::Unscannable];
 
-    /// As a policy writes it.
+    /// The name that a policy uses for this kind.
     pub fn name(self) -> &'static str {
         match self {
             Self::ApiToken => "api_token",
@@ -53,7 +54,7 @@ impl Kind {
 }
 
 impl<'a> Scan<'a> {
-    /// A placeholder may be made to look like a token, and is none.
+    /// `placeholders` are never reported, though they may be made to look like tokens.
     pub fn new(placeholders: &'a [String]) -> Self {
         Self { placeholders, kinds: BTreeSet::new() }
     }
@@ -61,7 +62,8 @@ impl<'a> Scan<'a> {
     pub fn text(&mut self, text: &[u8]) {
         let (plain, is_whole) = escapes::undo(text);
         self.read(&plain);
-        // What looks like an escape may be none, as in `like '%4242…'`.
+        // The raw text is scanned too, since what looks like an escape may not be one, as in
+        // `like '%4242…'`.
         if plain.len() != text.len() {
             self.read(text);
         }
@@ -80,7 +82,7 @@ impl<'a> Scan<'a> {
             .extend(found.into_iter().filter(|(_, is_found)| *is_found).map(|(kind, _)| kind));
     }
 
-    /// The value of a header.
+    /// Scans a header's value, and the user and password in it if it is Basic authentication.
     pub fn header(&mut self, value: &[u8]) {
         self.text(value);
         let basic =
@@ -90,7 +92,7 @@ impl<'a> Scan<'a> {
         }
     }
 
-    /// `codings` are the values of its `Content-Encoding`, joined by commas.
+    /// Scans a body. `codings` are the values of its `Content-Encoding`, joined by commas.
     pub fn body(&mut self, body: &[u8], codings: &str) {
         if body.len() > MAX_BODY_BYTES
             || !packing::unpack(body, codings, &mut |part| self.text(part))
@@ -99,7 +101,7 @@ impl<'a> Scan<'a> {
         }
     }
 
-    /// For a part that cannot be had.
+    /// Records that a part of the request could not be read.
     pub fn skip(&mut self) {
         self.kinds.insert(Kind::Unscannable);
     }
@@ -113,8 +115,9 @@ impl<'a> Scan<'a> {
     }
 }
 
-/// For a log: the text with a kind's name in the place of each part between slashes that has a finding, or of the whole.
-/// `None` if it has none.
+/// Masks findings in text that is about to be logged. Each part between slashes that has a finding
+/// is replaced by the name of its kind. If that leaves a finding, the whole text is replaced.
+/// Returns `None` if the text has no finding.
 pub fn mask(text: &str) -> Option<String> {
     let stand_in = |text: &str| {
         let mut scan = Scan::new(&[]);

@@ -1,4 +1,4 @@
-//! Private keys, and the API tokens whose issuers give them a shape of their own.
+//! Finds private keys, and the API tokens whose issuers give them a shape of their own.
 
 use std::sync::LazyLock;
 
@@ -26,20 +26,23 @@ const TOKENS: [&str; 17] = [
 ];
 /// The line before a key's own bytes, in PEM, OpenPGP and PuTTY's format, and the beginning of an age key.
 const KEY_HEADS: &str = r"-----BEGIN[ +](?:[A-Z0-9]{1,12}[ +]){0,3}PRIVATE[ +]KEY(?:[ +]BLOCK)?-----|Private-Lines:[ +]\d|AGE-SECRET-KEY-1";
-/// Room for the headers of an encrypted key.
-const KEY_REACH: usize = 400;
-const SCOPE_REACH: usize = 32;
-const KEY_RUN: usize = 40;
-/// Among the last 16 characters. With fewer, it is a blank such as `ghp_xxxx…`.
-const LEAST_VARIETY: usize = 6;
+/// How far after its first line a key's bytes are looked for. This leaves room for the headers of
+/// an encrypted key.
+const KEY_SEARCH_BYTES: usize = 400;
+const SCOPE_SEARCH_BYTES: usize = 32;
+const MIN_KEY_RUN: usize = 40;
+/// How many of a token's last 16 characters must be distinct. With fewer, it is a blank such as
+/// `ghp_xxxx…`.
+const MIN_DISTINCT_CHARACTERS: usize = 6;
 
 static TOKEN: LazyLock<Option<Regex>> = LazyLock::new(|| compile(&TOKENS.join("|")));
 static KEY_HEAD: LazyLock<Option<Regex>> = LazyLock::new(|| compile(KEY_HEADS));
 
-/// If the pattern did not compile, everything has one.
+/// Fails closed: if the pattern did not compile, every text counts as having a token.
 pub fn has_token(text: &[u8], placeholders: &[String]) -> bool {
     let is_token = |found: regex::bytes::Match<'_>| {
-        let (token, after) = (found.as_bytes(), text.get(found.end()..).unwrap_or_default());
+        let token = found.as_bytes();
+        let after = text.get(found.end()..).unwrap_or_default();
         let before = found.start().checked_sub(1).and_then(|at| text.get(at));
         let is_placeholder = |it: &String| {
             !it.is_empty()
@@ -55,26 +58,27 @@ pub fn has_token(text: &[u8], placeholders: &[String]) -> bool {
     TOKEN.as_ref().is_none_or(|pattern| pattern.find_iter(text).any(is_token))
 }
 
-/// Code that only names the first line has none.
+/// A key needs its bytes, so source code that only quotes a key's first line does not count.
 pub fn has_private_key(text: &[u8]) -> bool {
     let has_bytes = |head: regex::bytes::Match<'_>| {
-        let near = text.get(head.end()..text.len().min(head.end() + KEY_REACH)).unwrap_or_default();
+        let near =
+            text.get(head.end()..text.len().min(head.end() + KEY_SEARCH_BYTES)).unwrap_or_default();
         let inside = memmem::find(near, b"-----").and_then(|end| near.get(..end)).unwrap_or(near);
         let mut runs = inside.split(|byte| !byte.is_ascii_alphanumeric() && !b"+/".contains(byte));
-        runs.any(|run| run.len() >= KEY_RUN && run.iter().any(u8::is_ascii_digit))
+        runs.any(|run| run.len() >= MIN_KEY_RUN && run.iter().any(u8::is_ascii_digit))
     };
     KEY_HEAD.as_ref().is_none_or(|pattern| pattern.find_iter(text).any(has_bytes))
 }
 
 fn is_varied(token: &[u8]) -> bool {
     let last: std::collections::BTreeSet<_> = token.iter().rev().take(16).collect();
-    last.len() >= LEAST_VARIETY
+    last.len() >= MIN_DISTINCT_CHARACTERS
 }
 
 /// Every signed request and presigned URL of AWS has a key's id before `/<date>/`, and no secret.
 fn is_a_signatures_scope(after: &[u8]) -> bool {
     // The text is also read with its escapes, and a URL has `%2F`.
-    let (after, _) = crate::escapes::undo(after.get(..SCOPE_REACH).unwrap_or(after));
+    let (after, _) = crate::escapes::undo(after.get(..SCOPE_SEARCH_BYTES).unwrap_or(after));
     matches!(after.get(..10), Some([b'/', date @ .., b'/']) if date.iter().all(u8::is_ascii_digit))
 }
 

@@ -144,7 +144,8 @@ fn any_three_layers_of_encoding_hide_nothing_and_invent_nothing() {
         let (value, expected): &(String, &str) = random.choice(&values).unwrap();
         let mut text = format!("note:\n{value}\n");
         for _ in 0..random.usize(..=3) {
-            let (is_json, rate) = (random.bool(), random.choice([0, 40, 255]).unwrap());
+            let is_json = random.bool();
+            let rate = random.choice([0, 40, 255]).unwrap();
             let escape = |byte: u8| match (is_json, byte) {
                 (true, b'\n') => r"\n".into(),
                 (true, b'\\' | b'/') => format!("\\{}", char::from(byte)),
@@ -167,10 +168,8 @@ fn any_three_layers_of_encoding_hide_nothing_and_invent_nothing() {
 
 #[test]
 fn what_is_packed_is_opened_or_is_unscannable() {
-    let (card, mut zlib) = (
-        format!("{}{}", " ".repeat(99), CARDS[0]),
-        ZlibEncoder::new(Vec::new(), Compression::best()),
-    );
+    let card = format!("{}{}", " ".repeat(99), CARDS[0]);
+    let mut zlib = ZlibEncoder::new(Vec::new(), Compression::best());
     zlib.write_all(card.as_bytes()).unwrap();
     let form = |file: &[u8]| [b"--b\r\nContent-Type: a/b\r\n\r\n", file, b"\r\n--b--"].concat();
     let packed = gzip(&card);
@@ -210,7 +209,8 @@ fn a_masked_text_has_no_finding_whatever_stands_around_it() {
 
 #[test]
 fn a_value_is_found_after_what_only_looks_like_an_escape_and_among_colours() {
-    let (card, token) = (CARDS[0], format!("npm_{}", random(36)));
+    let card = CARDS[0];
+    let token = format!("npm_{}", random(36));
     for text in [
         format!("like '%{card}%'"),
         format!("\x1b[32m{card}\x1b[m"),

@@ -20,7 +20,7 @@ const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 /// X.509's bound on a common name. Clients match the alternative name, which has the whole host.
 const COMMON_NAME_BYTES: usize = 64;
 
-pub struct Authority {
+pub struct CertificateAuthority {
     issuer: Issuer<'static, KeyPair>,
     /// The most recently used comes first.
     cache: Mutex<VecDeque<Leaf>>,
@@ -32,7 +32,7 @@ struct Leaf {
     config: Arc<ServerConfig>,
 }
 
-impl Authority {
+impl CertificateAuthority {
     /// The certificate must be one that rcgen made, with its default key identifier.
     pub fn new(certificate_pem: &str, key_pem: &str) -> Result<Self, BoxError> {
         let certificate = CertificateDer::from_pem_slice(certificate_pem.as_bytes())?;
@@ -44,7 +44,11 @@ impl Authority {
     }
 
     /// The TLS settings with which to answer as `host`.
-    pub fn serving(&self, host: &str, now: SystemTime) -> Result<Arc<ServerConfig>, BoxError> {
+    pub fn server_config(
+        &self,
+        host: &str,
+        now: SystemTime,
+    ) -> Result<Arc<ServerConfig>, BoxError> {
         let mut cache = lock(&self.cache);
         let cached = cache.iter().position(|leaf| leaf.host == host);
         let is_fresh = |leaf: &Leaf| now.duration_since(leaf.issued).is_ok_and(|age| age < DAY);
@@ -64,7 +68,8 @@ impl Authority {
         params.distinguished_name = DistinguishedName::new();
         let common_name = host.get(..COMMON_NAME_BYTES).unwrap_or(host);
         params.distinguished_name.push(DnType::CommonName, common_name);
-        (params.not_before, params.not_after) = (now - DAY, now + 7 * DAY);
+        params.not_before = now - DAY;
+        params.not_after = now + 7 * DAY;
         // OpenSSL's strict mode, which is Python's default, wants these and both key identifiers.
         params.is_ca = IsCa::ExplicitNoCa;
         params.use_authority_key_identifier_extension = true;
@@ -74,12 +79,13 @@ impl Authority {
         let key = KeyPair::generate()?;
         let certificate = params.signed_by(&key, &self.issuer)?;
 
-        let mut config = ServerConfig::builder_with_provider(cryptography())
+        let mut config = ServerConfig::builder_with_provider(crypto_provider())
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
             .with_single_cert(vec![certificate.into()], key.into())?;
         config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into(), b"http/1.0".into()];
-        // Resuming saves next to nothing on loopback, and each host would keep its own store.
+        // Resuming a TLS session saves next to nothing on loopback, and each host would keep its
+        // own store.
         config.session_storage = Arc::new(rustls::server::NoServerSessionStorage {});
         config.send_tls13_tickets = 0;
         Ok(Arc::new(config))
@@ -88,7 +94,7 @@ impl Authority {
 
 /// The algorithms for both sides of the gateway.
 #[allow(deprecated, reason = "ring lacks post-quantum key exchange, as docs/network.md says")]
-pub fn cryptography() -> Arc<CryptoProvider> {
+pub fn crypto_provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
@@ -108,7 +114,8 @@ fn subject_of(certificate: &[u8]) -> ASN1Result<DistinguishedName> {
     Ok(name)
 }
 
-/// An item of a DER sequence. It is empty, and so fails to parse, if the sequence is too short.
+/// Returns an item of a DER sequence. The item is empty, and so fails to parse, if the sequence is
+/// too short.
 fn field(sequence: &[u8], index: usize) -> ASN1Result<Vec<u8>> {
     let fields = yasna::parse_der(sequence, |all| all.collect_sequence_of(|one| one.read_der()))?;
     Ok(fields.into_iter().nth(index).unwrap_or_default())
@@ -117,19 +124,19 @@ fn field(sequence: &[u8], index: usize) -> ASN1Result<Vec<u8>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::tests::rig::TestCa;
+    use crate::tests::fixture::TestCa;
 
     #[test]
     fn a_certificate_is_reused_until_it_is_old_or_crowded_out() {
         let ca = TestCa::new();
-        let authority = Authority::new(&ca.certificate_pem, &ca.key_pem).unwrap();
+        let authority = CertificateAuthority::new(&ca.certificate_pem, &ca.key_pem).unwrap();
         let now = SystemTime::now();
-        let first = authority.serving("a.test", now).unwrap();
-        assert!(Arc::ptr_eq(&first, &authority.serving("a.test", now + DAY / 2).unwrap()));
-        assert!(!Arc::ptr_eq(&first, &authority.serving("a.test", now + DAY).unwrap()));
+        let first = authority.server_config("a.test", now).unwrap();
+        assert!(Arc::ptr_eq(&first, &authority.server_config("a.test", now + DAY / 2).unwrap()));
+        assert!(!Arc::ptr_eq(&first, &authority.server_config("a.test", now + DAY).unwrap()));
 
         for number in 0..limits::CACHED_CERTIFICATES {
-            authority.serving(&format!("{number}.test"), now).unwrap();
+            authority.server_config(&format!("{number}.test"), now).unwrap();
         }
         let cache = authority.cache.lock().unwrap();
         assert_eq!(cache.len(), limits::CACHED_CERTIFICATES);

@@ -1,4 +1,5 @@
-//! The box's DNS. It gives each name a stand-in address, and asks nobody, so no query leaves.
+//! The box's DNS server. It gives each name a stand-in address and asks no other server, so no
+//! query leaves the box.
 //!
 //! The real lookup comes after a permit for `net:connect`, when a client dials that address.
 
@@ -13,24 +14,25 @@ use tokio::net::UdpSocket;
 
 use crate::{BoxError, limits, lock};
 
-/// In 198.18.0.0/15, which is set aside for benchmarks and never routed.
+/// Stand-in addresses lie in 198.18.0.0/15, which is set aside for benchmarks and never routed.
 const FIRST_ADDRESS: u32 = Ipv4Addr::new(198, 18, 0, 1).to_bits();
 const ADDRESSES: u32 = (1 << 17) - 2;
 const SECONDS_TO_LIVE: u32 = 60;
 const QUERY_BYTES: usize = 1232;
 
-pub struct Names(Mutex<Table>);
+pub struct StubResolver(Mutex<Table>);
 
 struct Table {
-    /// By the address's offset from the first.
+    /// Keyed by the address's offset from `FIRST_ADDRESS`.
     names: HashMap<u32, String>,
     offsets: HashMap<String, u32>,
     next: u32,
 }
 
-impl Names {
+impl StubResolver {
     pub fn new() -> Result<Self, BoxError> {
-        // A client may still hold an address from the gateway that this one replaces.
+        // The start is random, since a client may still hold an address from the gateway that this
+        // one replaces.
         let next =
             u32::from_str_radix(&bulkhead_checkpoint::text::random_hex::<4>()?, 16)? % ADDRESSES;
         Ok(Self(Mutex::new(Table { names: HashMap::new(), offsets: HashMap::new(), next })))
@@ -55,7 +57,7 @@ impl Names {
         lock(&self.0).names.get(&address.to_bits().wrapping_sub(FIRST_ADDRESS)).cloned()
     }
 
-    /// `None` for what is not a query.
+    /// Returns the reply, or `None` if the packet is not a query.
     pub fn answer(&self, query: &[u8]) -> Option<Vec<u8>> {
         let query =
             Packet::parse(query).ok().filter(|query| !query.has_flags(PacketFlag::RESPONSE))?;
@@ -94,7 +96,7 @@ impl Names {
 }
 
 impl Table {
-    /// The oldest name makes room.
+    /// Returns the new name's offset. If the table is full, the oldest name is evicted.
     fn add(&mut self, host: String) -> u32 {
         let offset = self.next;
         self.next = (offset + 1) % ADDRESSES;
@@ -127,7 +129,7 @@ mod tests {
         query.build_bytes_vec().unwrap()
     }
 
-    fn ask(names: &Names, name: &str, kind: TYPE) -> (RCODE, Option<IpAddr>) {
+    fn ask(names: &StubResolver, name: &str, kind: TYPE) -> (RCODE, Option<IpAddr>) {
         let bytes = names.answer(&query(name, kind)).unwrap();
         let reply = Packet::parse(&bytes).unwrap();
         let address = reply.answers.first().map(|answer| match &answer.rdata {
@@ -139,7 +141,7 @@ mod tests {
 
     #[test]
     fn a_name_gets_one_address_that_leads_back_to_it() {
-        let names = Names::new().unwrap();
+        let names = StubResolver::new().unwrap();
         let address = ask(&names, "API.test", TYPE::A).1.unwrap();
         assert_eq!(ask(&names, "api.test", TYPE::A).1, Some(address));
         assert_ne!(ask(&names, "other.test", TYPE::A).1, Some(address));
@@ -156,7 +158,7 @@ mod tests {
 
     #[test]
     fn the_table_keeps_only_the_newest_names_and_stays_in_its_range() {
-        let names = Names::new().unwrap();
+        let names = StubResolver::new().unwrap();
         lock(&names.0).next = ADDRESSES - 5;
         let addresses: Vec<_> =
             (0..=limits::NAMES).map(|n| names.address_of(format!("{n}.test"))).collect();

@@ -1,8 +1,8 @@
 //! The side that faces the box: listeners, and what is known of a client before its first request.
 
+mod accept;
 mod certificates;
 pub mod dns;
-mod entrance;
 mod session;
 
 use std::io::Write;
@@ -11,7 +11,7 @@ use std::sync::Arc;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use bulkhead_checkpoint::proto::egress_setup;
-pub use certificates::{Authority, cryptography};
+pub use certificates::{CertificateAuthority, crypto_provider};
 use subtle::ConstantTimeEq;
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::sync::OwnedSemaphorePermit;
@@ -22,10 +22,10 @@ use crate::gateway::Gateway;
 use crate::refusal::Refusal;
 use crate::{BoxError, Descriptors};
 
-/// One of the box's networks. Whatever arrives on its sockets is its caller's.
+/// One of the box's networks. All traffic on its sockets is attributed to its caller.
 struct Network {
     caller: Arc<str>,
-    names: dns::Names,
+    names: dns::StubResolver,
     /// Empty unless the sockets are on the host's loopback, where any user's program can connect.
     password: String,
 }
@@ -36,11 +36,12 @@ pub struct Peer {
     pub client: Arc<Client>,
     network: Arc<Network>,
     port: u16,
-    /// The connection's place under the limit, which passes to its tunnel.
-    _place: OwnedSemaphorePermit,
+    /// Counts the connection against the limit. Its tunnel, if it opens one, inherits this.
+    _slot: OwnedSemaphorePermit,
 }
 
-/// Serves a network's sockets, but for the OTLP receiver's, which it returns with the start of its paths.
+/// Serves a network's sockets, except the OTLP receiver's listener. That one is returned, with the
+/// prefix that the receiver's paths must have.
 pub fn listen(
     gateway: &Arc<Gateway>,
     setup: egress_setup::Network,
@@ -48,20 +49,20 @@ pub fn listen(
 ) -> Result<(TcpListener, String), BoxError> {
     let network = Arc::new(Network {
         caller: setup.caller.into(),
-        names: dns::Names::new()?,
+        names: dns::StubResolver::new()?,
         password: setup.password,
     });
     let shared = || (Arc::clone(gateway), Arc::clone(&network));
-    tokio::spawn(admit(shared(), descriptors.listener()?, entrance::to_proxy));
+    tokio::spawn(admit(shared(), descriptors.listener()?, accept::to_proxy));
     let receiver = descriptors.listener()?;
     if !network.password.is_empty() {
         return Ok((receiver, format!("/{}", network.password)));
     }
-    let (socket, asked) =
-        (UdpSocket::from_std(descriptors.nonblocking()?.into())?, Arc::clone(&network));
+    let socket = UdpSocket::from_std(descriptors.nonblocking()?.into())?;
+    let asked = Arc::clone(&network);
     tokio::spawn(async move { asked.names.serve(socket).await });
     for _ in 0..setup.capture_listeners {
-        tokio::spawn(admit(shared(), descriptors.listener()?, entrance::captured));
+        tokio::spawn(admit(shared(), descriptors.listener()?, accept::captured));
     }
     Ok((receiver, String::new()))
 }
@@ -73,8 +74,8 @@ async fn admit<F: Future<Output = ()> + Send + 'static>(
 ) {
     loop {
         let (stream, address) = crate::accept(&listener).await;
-        let Ok(place) = Arc::clone(&gateway.places).try_acquire_owned() else {
-            turn_away(stream, gateway.limits.connections);
+        let Ok(slot) = Arc::clone(&gateway.slots).try_acquire_owned() else {
+            reject_over_limit(stream, gateway.limits.connections);
             continue;
         };
         let peer = Arc::new(Peer {
@@ -82,14 +83,14 @@ async fn admit<F: Future<Output = ()> + Send + 'static>(
             gateway: Arc::clone(&gateway),
             network: Arc::clone(&network),
             port: address.port(),
-            _place: place,
+            _slot: slot,
         });
         peer.spawn(serve(Arc::clone(&peer), stream));
     }
 }
 
 /// Answers without waiting for anything, so a surplus connection holds no resource.
-fn turn_away(stream: TcpStream, limit: usize) {
+fn reject_over_limit(stream: TcpStream, limit: usize) {
     let body = format!("the gateway is at its limit of {limit} connections; close some");
     let reply = format!(
         "HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}",
@@ -101,11 +102,12 @@ fn turn_away(stream: TcpStream, limit: usize) {
 }
 
 impl Peer {
-    /// Works for the client until its connection has become forbidden.
+    /// Spawns work for this client. The work is cancelled if the connection's permit is revoked.
     pub fn spawn(self: &Arc<Self>, work: impl Future<Output = ()> + Send + 'static) {
         let peer = Arc::clone(self);
         tokio::spawn(async move {
-            // It is dropped only after the denial is told, since the command is found by its socket.
+            // The work is dropped only after the denial is sent, since the command is found by its
+            // socket.
             let mut work = std::pin::pin!(work);
             tokio::select! {
                 biased;
@@ -115,30 +117,33 @@ impl Peer {
         });
     }
 
-    /// Whether a request to the proxy comes from the box.
+    /// Checks that a request to the proxy comes from the box.
     fn check_password(&self, head: &http::HeaderMap) -> Result<(), Refusal> {
         let sent = || {
             let (scheme, encoded) =
                 head.get(http::header::PROXY_AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
-            let pair =
-                STANDARD.decode(encoded).ok().filter(|_| scheme.eq_ignore_ascii_case("basic"))?;
+            if !scheme.eq_ignore_ascii_case("basic") {
+                return None;
+            }
+            let pair = STANDARD.decode(encoded).ok()?;
             Some(pair.splitn(2, |byte| *byte == b':').nth(1)?.to_vec())
         };
         let wanted = self.network.password.as_bytes();
         if wanted.is_empty() || sent().is_some_and(|sent| sent.ct_eq(wanted).into()) {
             Ok(())
         } else {
-            Err(Refusal::Stranger)
+            Err(Refusal::MissingProxyPassword)
         }
     }
 
-    /// For one tunnel, or for one request, whose head may name the caller's trace.
+    /// Makes the handle that asks the decider for one tunnel, or for one request, whose head may
+    /// name the caller's trace.
     fn decider(&self, head: Option<&http::HeaderMap>) -> Result<Decider, Refusal> {
         let traceparent = head.and_then(|head| head.get("traceparent")?.to_str().ok());
         let limit = self.gateway.limits.requests;
         Ok(Decider {
             bus: Arc::clone(&self.gateway.bus),
-            ticket: self.client.ticket().ok_or(Refusal::Busy { limit, of: "open requests" })?,
+            guard: self.client.guard().ok_or(Refusal::Busy { limit, of: "open requests" })?,
             traceparent: traceparent.unwrap_or_default().into(),
             notices: Some((Arc::clone(&self.gateway.notices), self.port)),
         })

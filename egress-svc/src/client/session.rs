@@ -10,7 +10,7 @@ use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 
-use super::{Peer, entrance};
+use super::{Peer, accept};
 use crate::batching::Batching;
 use crate::refusal::Refusal;
 use crate::target::Scope;
@@ -74,13 +74,14 @@ impl Session {
                 .serve_connection(TokioIo::new(Batching::new(stream)), service)
         );
         let limits = &peer.gateway.limits;
-        // Counted from here, before the first request: a tunnel holds a ticket of its own.
-        let resting = peer.client.tickets();
+        // A tunnel holds a guard of its own, so the count before the first request is the idle
+        // count.
+        let idle_guards = peer.client.guards();
         let mut is_closing = false;
         loop {
             tokio::select! {
                 ended = &mut connection => return Ok(ended?),
-                () = peer.client.rests(resting, if is_closing { limits.silence } else { limits.idle }) => {}
+                () = peer.client.wait_until_idle(idle_guards, if is_closing { limits.silence } else { limits.idle }) => {}
             }
             if std::mem::replace(&mut is_closing, true) {
                 return Err("the client ignored the end of its connection".into());
@@ -93,8 +94,10 @@ impl Session {
         self: Arc<Self>,
         request: Request<Incoming>,
     ) -> Result<Response<ReplyBody>, &'static str> {
-        let (version, is_grpc) = (request.version(), headers::is_grpc(request.headers()));
-        // hyper says "go on" only for a body. Botocore, left waiting for that, misreads the next reply.
+        let version = request.version();
+        let is_grpc = headers::is_grpc(request.headers());
+        // hyper sends `100 Continue` only for a request with a body. Botocore, left waiting for
+        // that, misreads the next reply.
         let is_left_waiting = version == Version::HTTP_11
             && headers::lists(request.headers(), &EXPECT, "100-continue")
             && request.body().is_end_stream();
@@ -120,7 +123,7 @@ impl Session {
         }
         let decider = self.peer.decider(Some(request.headers()))?;
         if request.method() == Method::CONNECT && matches!(self.scope, Scope::Proxy) {
-            return entrance::open_tunnel(&self.peer, decider, request).await;
+            return accept::open_tunnel(&self.peer, decider, request).await;
         }
         exchange::forward(&self.peer, decider, &self.scope, &self.upstreams, request).await
     }

@@ -14,24 +14,24 @@ use sigv4::Signer;
 use subtle::ConstantTimeEq;
 
 use crate::BoxError;
-use crate::refusal::Gate;
+use crate::refusal::HardDeny;
 use crate::scrub::Scrubber;
 use crate::target::Origin;
-use crate::threads::Threads;
+use crate::threads::BlockingPool;
 
-const UNREADABLE: Gate = Gate::Unusable(
+const UNREADABLE: HardDeny = HardDeny::Unusable(
     "its secret cannot be read, and private/egress.log in the box directory says why",
 );
 
 pub struct Credentials {
-    routes: Vec<Route>,
+    routes: Vec<CredentialRoute>,
     launcher: Arc<Channel>,
-    /// One thread, so that each answer on the link follows its own question.
-    asking: Threads,
+    /// One thread, so that each reply on the launcher's channel follows its own request.
+    asking: BlockingPool,
 }
 
 /// An `[egress.<name>]` table.
-struct Route {
+struct CredentialRoute {
     setup: egress_setup::Route,
     destinations: Vec<Destination>,
     /// Absent if the secret is read at each request.
@@ -53,10 +53,10 @@ impl Credentials {
     pub fn new(routes: Vec<egress_setup::Route>, launcher: Channel) -> Result<Self, BoxError> {
         let route = |route: egress_setup::Route| {
             let table = format!("`[{}]`", route.name);
-            Route::new(route).map_err(|error| format!("{table}: {error}"))
+            CredentialRoute::new(route).map_err(|error| format!("{table}: {error}"))
         };
         let routes = routes.into_iter().map(route).collect::<Result<_, _>>()?;
-        Ok(Self { routes, launcher: launcher.into(), asking: Threads::new(1) })
+        Ok(Self { routes, launcher: launcher.into(), asking: BlockingPool::new(1) })
     }
 
     /// The credential that a request is bound to, once the request has shown that it may use it.
@@ -65,19 +65,19 @@ impl Credentials {
         caller: &str,
         origin: &Origin,
         head: &Parts,
-    ) -> Result<Option<Credential>, Gate> {
+    ) -> Result<Option<Credential>, HardDeny> {
         let server = &origin.server;
         let names = |entry: &Destination| entry.matches(&server.host, server.port, head.uri.path());
-        let Some(Route { setup, fixed, .. }) =
+        let Some(CredentialRoute { setup, fixed, .. }) =
             self.routes.iter().find(|route| route.destinations.iter().any(names))
         else {
             return Ok(None);
         };
         if !origin.tls {
-            return Err(Gate::Plaintext);
+            return Err(HardDeny::Plaintext);
         }
         if !setup.holders.is_empty() && !setup.holders.iter().any(|holder| holder == caller) {
-            return Err(Gate::Holder);
+            return Err(HardDeny::Holder);
         }
         let unreadable = |error: BoxError| {
             tracing::warn!(route = setup.name, %error, "a secret cannot be used");
@@ -97,26 +97,28 @@ impl Credentials {
         };
         let is_placeholder = |text: Vec<u8>| text.ct_eq(setup.placeholder.as_bytes()).into();
         if !setup.inject_always && !placed.placement.presented(head).is_some_and(is_placeholder) {
-            return Err(Gate::Placeholder);
+            return Err(HardDeny::Placeholder);
         }
         Ok(Some(Credential::Placed(placed)))
     }
 
     async fn read(&self, route: &str) -> Result<Secret, BoxError> {
-        let (launcher, question) = (Arc::clone(&self.launcher), ReadSecret { route: route.into() });
+        let launcher = Arc::clone(&self.launcher);
+        let question = ReadSecret { route: route.into() };
         let ask = move || launcher.send(&question).and_then(|()| launcher.receive::<Secret>());
         let mut secret = self.asking.run(ask).await??;
         secret.refused.take().map_or(Ok(secret), |reason| Err(reason.into()))
     }
 }
 
-impl Route {
+impl CredentialRoute {
     fn new(setup: egress_setup::Route) -> Result<Self, BoxError> {
-        // Even one that will be read again is checked now, while the operator is looking.
+        // Even a secret that will be read again is checked now, while the operator is looking.
         let first = (!setup.aws).then(|| Placed::new(&setup, &setup.secret)).transpose()?;
         let destinations =
             setup.destinations.iter().map(|entry| entry.parse()).collect::<Result<_, _>>()?;
-        Ok(Self { fixed: first.filter(|_| !setup.renewed), destinations, setup })
+        let fixed = if setup.renewed { None } else { first };
+        Ok(Self { fixed, destinations, setup })
     }
 }
 

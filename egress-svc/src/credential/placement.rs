@@ -15,7 +15,8 @@ pub enum Placement {
         name: HeaderName,
         prefix: String,
         real: HeaderValue,
-        /// For a request without `name`, if it may use `Authorization: Bearer` instead.
+        /// The value for a request without the header `name`, if the route allows
+        /// `Authorization: Bearer` instead.
         as_bearer: Option<HeaderValue>,
     },
     /// The secret is `user:password`. A client sends any user, and the placeholder as the password.
@@ -29,7 +30,7 @@ pub enum Placement {
 }
 
 impl Placement {
-    /// Also gives each form in which a server could echo the secret.
+    /// Also returns each form in which a server could echo the secret.
     pub fn new(route: &egress_setup::Route, secret: &str) -> Result<(Self, Vec<String>), BoxError> {
         let sensitive = |text: String| -> Result<HeaderValue, BoxError> {
             let mut value = HeaderValue::try_from(text)
@@ -87,10 +88,10 @@ impl Placement {
             Self::Basic { .. } => {
                 let (scheme, encoded) =
                     only(head.headers.get_all(AUTHORIZATION))?.to_str().ok()?.split_once(' ')?;
-                let pair = STANDARD
-                    .decode(encoded.trim())
-                    .ok()
-                    .filter(|_| scheme.eq_ignore_ascii_case("basic"))?;
+                if !scheme.eq_ignore_ascii_case("basic") {
+                    return None;
+                }
+                let pair = STANDARD.decode(encoded.trim()).ok()?;
                 pair.splitn(2, |byte| *byte == b':').nth(1).map(Vec::from)
             }
             Self::Query { name, .. } => {
@@ -100,7 +101,7 @@ impl Placement {
         }
     }
 
-    /// Replaces whatever the client put there.
+    /// Puts the secret in its place, replacing whatever the client put there.
     pub fn inject(&self, head: &mut Parts) -> Result<(), &'static str> {
         match self {
             Self::Header { name, as_bearer: Some(real), .. }
@@ -124,7 +125,7 @@ impl Placement {
     }
 }
 
-/// Drops some pairs and adds one. The others keep their spelling.
+/// Drops some pairs from the query and adds one. The others stay byte for byte.
 pub fn rewrite_query(
     head: &mut Parts,
     is_dropped: impl Fn(&str) -> bool,
@@ -144,7 +145,8 @@ pub fn rewrite_query(
 
 fn only<T>(items: impl IntoIterator<Item = T>) -> Option<T> {
     let mut items = items.into_iter();
-    items.next().filter(|_| items.next().is_none())
+    let first = items.next()?;
+    items.next().is_none().then_some(first)
 }
 
 fn escaped(text: &str) -> String {

@@ -15,15 +15,16 @@ use ring::digest::{SHA256, digest};
 
 use super::placement::rewrite_query;
 use crate::headers::percent_encoded;
-use crate::refusal::Gate;
+use crate::refusal::HardDeny;
 use crate::scrub::Scrubber;
 use crate::{BoxError, limits};
 
 const CONTENT_HASH: &str = "x-amz-content-sha256";
 const UNSIGNED: [&str; 2] = ["UNSIGNED-PAYLOAD", "STREAMING-UNSIGNED-PAYLOAD-TRAILER"];
-/// Besides `Authorization`. A presigned URL has these in its query.
+/// The headers of the client's own signature, besides `Authorization`. A presigned URL has these in
+/// its query.
 #[rustfmt::skip]
-const OF_THE_OLD_SIGNATURE: [&str; 8] = [
+const OLD_SIGNATURE_HEADERS: [&str; 8] = [
     "x-amz-algorithm", CONTENT_HASH, "x-amz-credential", "x-amz-date", "x-amz-expires",
     "x-amz-security-token", "x-amz-signature", "x-amz-signedheaders",
 ];
@@ -42,23 +43,24 @@ const GLOBAL_REGION: &str = "us-east-1";
 
 pub struct Signer {
     secret: Secret,
-    scope: Scope,
+    scope: SigningScope,
     /// What stands for the body in the signature.
     payload: String,
 }
 
 #[derive(Debug, PartialEq)]
-pub struct Scope {
+pub struct SigningScope {
     pub service: String,
     pub region: String,
 }
 
-/// A large body is not held if the client has said what to sign for it. The server checks that.
+/// How much of the body to buffer for signing. A large body is not held if the client has said what
+/// to sign for it. The server checks that.
 pub fn bytes_to_hold(head: &Parts) -> usize {
     match stated_payload(head) {
         None => limits::SIGNED_BYTES,
         Some(word) if UNSIGNED.contains(&word) || !head.headers.contains_key(CONTENT_LENGTH) => 0,
-        Some(_) => limits::GLANCE_BYTES,
+        Some(_) => limits::QUICK_MEASURE_BYTES,
     }
 }
 
@@ -69,34 +71,34 @@ fn stated_payload(head: &Parts) -> Option<&str> {
 }
 
 impl Signer {
-    pub fn new(secret: Secret, host: &str, head: &Parts) -> Result<Self, Gate> {
+    pub fn new(secret: Secret, host: &str, head: &Parts) -> Result<Self, HardDeny> {
         if head
             .headers
             .get(CONTENT_HASH)
             .is_some_and(|word| word.as_bytes().starts_with(b"STREAMING-AWS4"))
         {
-            return Err(Gate::Unusable(
+            return Err(HardDeny::Unusable(
                 "the client signs each chunk; turn its chunked encoding off",
             ));
         }
         if head.uri.path_and_query().is_some_and(|target| target.as_str().len() > MAX_URL_BYTES) {
-            return Err(Gate::Unusable("the URL is over 16 KiB, so it cannot be signed"));
+            return Err(HardDeny::Unusable("the URL is over 16 KiB, so it cannot be signed"));
         }
         let authorization = head.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
-        let scope = Scope::new(host, authorization.unwrap_or_default())
-            .ok_or(Gate::Unusable("neither the host nor a signature names an AWS service"))?;
+        let scope = SigningScope::new(host, authorization.unwrap_or_default())
+            .ok_or(HardDeny::Unusable("neither the host nor a signature names an AWS service"))?;
         Ok(Self { secret, scope, payload: String::new() })
     }
 
-    /// `body` is absent if it was not held.
-    pub fn take_body(&mut self, head: &Parts, body: Option<&[u8]>) -> Result<(), Gate> {
+    /// Chooses what to sign for the body. `body` is absent if it was not held.
+    pub fn take_body(&mut self, head: &Parts, body: Option<&[u8]>) -> Result<(), HardDeny> {
         self.payload = match (stated_payload(head), body) {
             (Some(word), _) if UNSIGNED.contains(&word) => word.into(),
             (_, Some(body)) => bulkhead_checkpoint::text::hex(digest(&SHA256, body)),
             (Some(hash), None) => hash.into(),
             (None, None) if self.scope.is_s3() => UNSIGNED[0].into(),
             (None, None) => {
-                return Err(Gate::Unusable(
+                return Err(HardDeny::Unusable(
                     "the body is too large or too slow to hold, so it cannot be signed",
                 ));
             }
@@ -104,9 +106,9 @@ impl Signer {
         Ok(())
     }
 
-    /// S3 checks the signature against its own spelling of the key, which escapes more than a URL must.
-    /// This comes before the decision, so that a rule sees the path that is sent.
-    pub fn spell_path(&self, head: &mut Parts) -> Result<(), BoxError> {
+    /// S3 checks the signature against its own encoding of the key, which escapes more than a URL
+    /// must. This comes before the decision, so that a rule sees the path that is sent.
+    pub fn encode_s3_path(&self, head: &mut Parts) -> Result<(), BoxError> {
         if !self.scope.is_s3() {
             return Ok(());
         }
@@ -128,12 +130,12 @@ impl Signer {
 
     pub fn sign(&self, head: &mut Parts, now: SystemTime) -> Result<(), BoxError> {
         let stated_hash = head.headers.contains_key(CONTENT_HASH);
-        for name in OF_THE_OLD_SIGNATURE.into_iter().chain([AUTHORIZATION.as_str()]) {
+        for name in OLD_SIGNATURE_HEADERS.into_iter().chain([AUTHORIZATION.as_str()]) {
             head.headers.remove(name);
         }
         rewrite_query(
             head,
-            |key| OF_THE_OLD_SIGNATURE.contains(&&*key.to_ascii_lowercase()),
+            |key| OLD_SIGNATURE_HEADERS.contains(&&*key.to_ascii_lowercase()),
             None,
         )?;
 
@@ -159,10 +161,8 @@ impl Signer {
             headers.map(|(name, value)| Ok((name.as_str(), str::from_utf8(value.as_bytes())?)));
         let headers = headers.collect::<Result<Vec<_>, BoxError>>()?;
         let host = head.headers.get(HOST).ok_or("the request has lost its host")?.to_str()?;
-        let (url, body) = (
-            format!("https://{host}{}", head.uri),
-            SignableBody::Precomputed(self.payload.clone()),
-        );
+        let url = format!("https://{host}{}", head.uri);
+        let body = SignableBody::Precomputed(self.payload.clone());
         let request = SignableRequest::new(head.method.as_str(), url, headers.into_iter(), body)?;
         let (instructions, _) = sign(request, &params.into())?.into_parts();
         for (name, value) in instructions.headers() {
@@ -180,7 +180,7 @@ impl Signer {
     }
 }
 
-impl Scope {
+impl SigningScope {
     /// The host decides. The client's own signature settles only what the host leaves open.
     pub fn new(host: &str, authorization: &str) -> Option<Self> {
         let signed = Self::of_signature(authorization);
@@ -233,7 +233,7 @@ impl Scope {
     }
 }
 
-/// Such as `us-west-2`, `us-gov-east-1` or `eusc-de-east-1`.
+/// Whether a label looks like a region, such as `us-west-2`, `us-gov-east-1` or `eusc-de-east-1`.
 fn is_region(label: &str) -> bool {
     let is_word =
         |word: &&str| !word.is_empty() && word.bytes().all(|byte| byte.is_ascii_lowercase());
@@ -269,8 +269,8 @@ mod tests {
             ("store.test", "a b/s3", None),
             ("notamazonaws.com", "", None),
         ] {
-            let found =
-                Scope::new(host, &signed(client)).map(|it| format!("{}/{}", it.region, it.service));
+            let found = SigningScope::new(host, &signed(client))
+                .map(|it| format!("{}/{}", it.region, it.service));
             assert_eq!(found.as_deref(), expected, "{host}");
         }
     }

@@ -1,4 +1,5 @@
-//! What a request holds, for a rule that needs it. All of it is read before any secret is added.
+//! Reads a request's findings and content, for a rule that needs them. All of it is read before any
+//! secret is added.
 
 use std::sync::Arc;
 
@@ -18,14 +19,13 @@ impl Exchange<'_> {
         upload: &mut Upload,
     ) -> Result<Findings, Refusal> {
         let body = self.whole(upload, MAX_BODY_BYTES).await?;
-        let (is_whole, body) = (
-            body.is_some(),
-            body.unwrap_or_else(|| {
-                upload.beginning().iter().take(MAX_BODY_BYTES).copied().collect()
-            }),
-        );
-        let (url, headers) = (head.uri.to_string(), head.headers.clone());
-        let (codings, placeholders) = (codings(head), Arc::clone(&self.gateway.placeholders));
+        let is_whole = body.is_some();
+        let body = body
+            .unwrap_or_else(|| upload.beginning().iter().take(MAX_BODY_BYTES).copied().collect());
+        let url = head.uri.to_string();
+        let headers = head.headers.clone();
+        let codings = codings(head);
+        let placeholders = Arc::clone(&self.gateway.placeholders);
         let scanned = self.gateway.scan_threads.run(move || {
             let mut scan = Scan::new(&placeholders);
             scan.text(url.as_bytes());
@@ -50,12 +50,14 @@ impl Exchange<'_> {
         upload: &mut Upload,
     ) -> Result<Content, Refusal> {
         let body = self.whole(upload, MAX_SCORED_BYTES).await?;
-        let body = body.filter(|_| matches!(codings(head).as_str(), "" | "identity"));
+        let is_uncompressed = matches!(codings(head).as_str(), "" | "identity");
+        let body = if is_uncompressed { body } else { None };
         let query = head.uri.query().unwrap_or_default().into();
         Ok(Content { query, body: body.and_then(|body| String::from_utf8(body).ok()) })
     }
 
-    /// What a WebSocket will carry is not known.
+    /// Returns the whole body, or `None` if it is too large, too slow or a WebSocket's, whose
+    /// content is not yet known.
     pub(super) async fn whole(
         &self,
         upload: &mut Upload,

@@ -47,7 +47,8 @@ impl McpServers {
         Ok(Self { socket, hosts })
     }
 
-    /// By the host alone, so that no other spelling of a path gets round the checkpoint.
+    /// Returns the name of the MCP server at `host`. The path is ignored, so that no other way of
+    /// writing it bypasses the checkpoint.
     pub fn at(&self, host: &str) -> Option<&str> {
         self.hosts
             .iter()
@@ -65,7 +66,8 @@ impl Exchange<'_> {
     ) -> Result<Option<McpExchange>, Refusal> {
         let Some(server) = self.gateway.mcp.at(&self.origin.server.host) else { return Ok(None) };
         let body = upload.read_whole(self.gateway.limits.body_pause, limits::MCP_FRAME_BYTES).await;
-        let body = body.map_err(Refusal::malformed)?.filter(|_| self.upgrade.is_none());
+        let body = body.map_err(Refusal::malformed)?;
+        let body = if self.upgrade.is_some() { None } else { body };
         let shown = head.headers.iter().filter(|(name, _)| {
             [CONTENT_TYPE, CONTENT_ENCODING].contains(name) || name.as_str().starts_with("mcp-")
         });
@@ -83,7 +85,7 @@ impl Exchange<'_> {
         }))
     }
 
-    pub(super) async fn pass_broker(
+    pub(super) async fn ask_mcp_checkpoint(
         &mut self,
         exchange: McpExchange,
         head: &mut Parts,
@@ -106,9 +108,9 @@ impl Exchange<'_> {
         };
         if let Some(body) = forward.body {
             if let Some(Credential::Signed(signer)) = credential
-                && let Err(gate) = signer.take_body(head, Some(&body))
+                && let Err(hard_deny) = signer.take_body(head, Some(&body))
             {
-                return Err(self.enforce(gate).await);
+                return Err(self.enforce(hard_deny).await);
             }
             if let Some(length) = head.headers.get_mut(CONTENT_LENGTH) {
                 *length = body.len().into();
@@ -166,7 +168,8 @@ impl Broker {
     }
 }
 
-/// The checkpoint has checked that `Mcp-Name` repeats the frame's URI, and may then have respelled that.
+/// The checkpoint has checked that `Mcp-Name` repeats the frame's URI, and may then have made that
+/// URI canonical. This makes the header match again.
 fn repeat_uri(head: &mut Parts, frame: &[u8]) {
     #[derive(serde::Deserialize)]
     struct Frame {
@@ -215,7 +218,7 @@ async fn receive(stream: &mut UnixStream) -> io::Result<McpPassage> {
     Ok(McpPassage::decode(message.as_slice())?)
 }
 
-/// As a link frames it.
+/// Sends a message in the framing of a `Channel`.
 async fn send(stream: &mut (impl AsyncWrite + Unpin), message: &impl Message) -> io::Result<()> {
     let length = (message.encoded_len() as u32).to_le_bytes();
     stream.write_all(&[&length[..], &message.encode_to_vec()].concat()).await

@@ -1,4 +1,4 @@
-//! One request and its reply: normalise, decide, send, record, scrub.
+//! Takes one request and its reply through these steps: normalise, decide, send, record, scrub.
 
 mod inspect;
 mod mcp;
@@ -25,10 +25,10 @@ use crate::client::Peer;
 use crate::credential::{Credential, sigv4};
 use crate::decider::{Decider, Permitted, ask};
 use crate::gateway::Gateway;
-use crate::refusal::{Gate, Refusal};
+use crate::refusal::{HardDeny, Refusal};
 use crate::scrub::Scrubber;
 use crate::target::{Origin, Scope};
-use crate::upstream::{Upstreams, Way, Wish};
+use crate::upstream::{ConnectOptions, Route, Upstreams};
 use crate::{ReplyBody, fields, headers, limits, usage};
 
 struct Exchange<'a> {
@@ -40,10 +40,10 @@ struct Exchange<'a> {
     input: HttpInput,
     /// The client's side of a WebSocket.
     upgrade: Option<OnUpgrade>,
-    /// For each secret that the request carries.
+    /// One for each secret that the request carries.
     scrubbers: Vec<Scrubber>,
     meter: Meter,
-    /// For a request to an MCP server.
+    /// The connection to the MCP checkpoint, if the request is for an MCP server.
     broker: Option<mcp::Broker>,
 }
 
@@ -57,12 +57,12 @@ pub async fn forward(
     let gateway = &*peer.gateway;
     let (mut head, body) = request.into_parts();
     let withheld = headers::lists(&head.headers, &EXPECT, "100-continue");
-    let mut upload = Upload::new(body, withheld, Arc::clone(&decider.ticket), gateway);
+    let mut upload = Upload::new(body, withheld, Arc::clone(&decider.guard), gateway);
     let origin = scope.origin_of(&head)?;
     let misdirected = !matches!(scope, Scope::Proxy) && !origin.server.is_named_by(&head);
-    let upgrade =
-        head.extensions.remove::<OnUpgrade>().filter(|_| websocket::is_asked_for(&head, &upload));
-    let wish = Wish {
+    let upgrade = head.extensions.remove::<OnUpgrade>();
+    let upgrade = if websocket::is_asked_for(&head, &upload) { upgrade } else { None };
+    let options = ConnectOptions {
         tls: origin.tls,
         http2: head.version == Version::HTTP_2,
         upgrades: upgrade.is_some(),
@@ -79,13 +79,14 @@ pub async fn forward(
         intercepted: matches!(scope, Scope::Fixed { intercepted: true, .. }),
         fields: Vec::new(),
     };
-    let (scrubbers, meter) = (Vec::new(), upload.meter());
+    let scrubbers = Vec::new();
+    let meter = upload.meter();
     let mut exchange =
         Exchange { peer, gateway, decider, origin, input, upgrade, scrubbers, meter, broker: None };
 
-    let way = upstreams.admit(&exchange.decider, &exchange.origin).await?;
+    let route = upstreams.admit(&exchange.decider, &exchange.origin).await?;
     if misdirected {
-        return Err(exchange.enforce(Gate::Authority).await);
+        return Err(exchange.enforce(HardDeny::Authority).await);
     }
     let mut credential = exchange.credential(&head, &mut upload).await?;
     if had_dot_segment {
@@ -93,24 +94,24 @@ pub async fn forward(
     }
     exchange.read_fields(&head, &mut upload).await?;
     if let Some(Credential::Signed(signer)) = &credential {
-        signer.spell_path(&mut head).map_err(Refusal::malformed)?;
+        signer.encode_s3_path(&mut head).map_err(Refusal::malformed)?;
         exchange.input.path = head.uri.path().into();
     }
     let frame = exchange.read_frame(&head, &mut upload).await?;
     let permitted = exchange.decide(&head, &mut upload).await?;
     if let Some(frame) = frame {
-        exchange.pass_broker(frame, &mut head, &mut upload, credential.as_mut()).await?;
+        exchange.ask_mcp_checkpoint(frame, &mut head, &mut upload, credential.as_mut()).await?;
     }
     exchange.prepare(&mut head, &permitted, credential)?;
     let (permitted, response) =
-        exchange.send(permitted, upstreams, &way, wish, head, upload).await?;
+        exchange.send(permitted, upstreams, &route, options, head, upload).await?;
     exchange.reply(permitted, response).await
 }
 
 impl Exchange<'_> {
-    async fn enforce(&self, gate: Gate) -> Refusal {
+    async fn enforce(&self, hard_deny: HardDeny) -> Refusal {
         let input = Input::Http(self.input.clone());
-        Refusal::Enforced(gate, self.decider.enforce(input, gate.floor()).await)
+        Refusal::Enforced(hard_deny, self.decider.enforce(input, hard_deny.to_floor()).await)
     }
 
     /// The gateway cannot tell whether the server would resolve the segment. If it sent the path as
@@ -158,7 +159,7 @@ impl Exchange<'_> {
         };
         match signed {
             Ok(credential) => Ok(credential),
-            Err(gate) => Err(self.enforce(gate).await),
+            Err(hard_deny) => Err(self.enforce(hard_deny).await),
         }
     }
 
@@ -168,7 +169,8 @@ impl Exchange<'_> {
             fields.iter().filter(|field| field.applies_to(&self.origin.server, head.uri.path()))
         {
             let body = upload.read_whole(limits.body_pause, fields::MAX_BODY_BYTES).await;
-            let body = body.map_err(Refusal::malformed)?.filter(|_| self.upgrade.is_none());
+            let body = body.map_err(Refusal::malformed)?;
+            let body = if self.upgrade.is_some() { None } else { body };
             match field.read(head, body) {
                 Ok(found) => self.input.fields.extend(found),
                 Err(reason) => {
@@ -183,9 +185,10 @@ impl Exchange<'_> {
     }
 
     async fn decide(&mut self, head: &Parts, upload: &mut Upload) -> Result<Permitted, Refusal> {
-        let (pause, limit) = match self.decider.reads_body_bytes() {
-            true => (self.gateway.limits.body_pause, limits::HELD_BYTES),
-            false => (limits::GLANCE, limits::GLANCE_BYTES),
+        let (pause, limit) = if self.decider.reads_body_bytes() {
+            (self.gateway.limits.body_pause, limits::HELD_BYTES)
+        } else {
+            (limits::QUICK_MEASURE_PAUSE, limits::QUICK_MEASURE_BYTES)
         };
         self.input.body_bytes = match self.upgrade {
             // All that the client goes on to send is its body.
@@ -228,7 +231,7 @@ impl Exchange<'_> {
     ) -> Result<(), Refusal> {
         if permitted.awaits_usage
             && self.upgrade.is_some()
-            && usage::is_a_models_socket(head.uri.path())
+            && usage::is_model_websocket(head.uri.path())
         {
             return Err(Refusal::Unmetered);
         }
@@ -254,18 +257,20 @@ impl Exchange<'_> {
         &mut self,
         mut permitted: Permitted,
         upstreams: &Upstreams,
-        way: &Way,
-        wish: Wish,
+        route: &Route,
+        options: ConnectOptions,
         head: Parts,
         mut upload: Upload,
     ) -> Result<(Permitted, Response<Incoming>), Refusal> {
-        let (server, mut ending, mut may_retry) = (&self.origin.server, Ending::Failed, true);
+        let server = &self.origin.server;
+        let mut ending = Ending::Failed;
+        let mut may_retry = true;
         let refusal = loop {
-            let mut connection = match upstreams.take(&self.decider, way, wish).await {
+            let mut connection = match upstreams.take(&self.decider, route, options).await {
                 Ok(connection) => connection,
                 Err(refusal) => break refusal,
             };
-            let copy = wish.is_replayable.then(|| upload.empty_copy());
+            let copy = options.is_replayable.then(|| upload.empty_copy());
             permitted.begin(Some(self.meter.clone()));
             let failure = match connection.send(head.clone(), upload).await {
                 Ok(response) => {
@@ -284,9 +289,11 @@ impl Exchange<'_> {
                 break Refusal::unreachable(server, &*failure.error);
             }
             upstreams.forget(&connection);
-            match failure.unsent.or(copy).filter(|_| std::mem::take(&mut may_retry)) {
-                Some(again) => upload = again,
-                None => break Refusal::stale(server, &*failure.error),
+            if may_retry && let Some(again) = failure.unsent.or(copy) {
+                may_retry = false;
+                upload = again;
+            } else {
+                break Refusal::stale(server, &*failure.error);
             }
         };
         permitted.finish(ending).await.map_err(Refusal::unrecorded)?;

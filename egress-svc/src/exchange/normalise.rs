@@ -26,13 +26,14 @@ pub fn request(head: &mut Parts, origin: &Origin, length: Option<u64>) -> Result
 
     let states_length = head.headers.contains_key(CONTENT_LENGTH);
     headers::strip_hop_by_hop(&mut head.headers);
-    // hyper tells the client to go on when the body is first read.
+    // hyper sends the client `100 Continue` when the body is first read.
     head.headers.remove(EXPECT);
     // These come last, so that nothing the client names in `Connection` can remove them.
     head.headers.insert(HOST, origin.authority().try_into()?);
-    match length.filter(|_| states_length) {
-        Some(length) => head.headers.insert(CONTENT_LENGTH, length.into()),
-        None => head.headers.remove(CONTENT_LENGTH),
-    };
+    if states_length && let Some(length) = length {
+        head.headers.insert(CONTENT_LENGTH, length.into());
+    } else {
+        head.headers.remove(CONTENT_LENGTH);
+    }
     Ok(())
 }

@@ -21,7 +21,7 @@ use tokio::time::timeout;
 use super::{Exchange, websocket};
 use crate::decider::Permitted;
 use crate::framing::Framing;
-use crate::refusal::{Gate, MARKER, Refusal};
+use crate::refusal::{HardDeny, MARKER, Refusal};
 use crate::{BoxError, ReplyBody, headers, limits, usage};
 
 type Piece = Result<Frame<Bytes>, BoxError>;
@@ -42,7 +42,8 @@ impl Exchange<'_> {
         }
         let reads_usage = permitted.reads_usage();
         let sockets = self.upgrade.take().zip(head.extensions.remove::<OnUpgrade>());
-        let sockets = sockets.filter(|_| headers::lists(&head.headers, &UPGRADE, "websocket"));
+        let is_websocket = headers::lists(&head.headers, &UPGRADE, "websocket");
+        let sockets = if is_websocket { sockets } else { None };
         if let Err(refusal) = self.check(&head, &body, sockets.is_some(), reads_usage).await {
             if reads_usage {
                 permitted.reply = usage::Reply::Unseen;
@@ -81,20 +82,25 @@ impl Exchange<'_> {
                 body.map_err(Into::into).boxed_unsync()
             }
         };
-        for scrubber in self.scrubbers.iter().filter(|_| !is_empty) {
-            let framing = Framing::of(&head.headers);
-            if framing.is_none() && !scrubber.keeps_length() {
-                head.headers.remove(CONTENT_LENGTH);
+        if !is_empty {
+            for scrubber in &self.scrubbers {
+                let framing = Framing::of(&head.headers);
+                if framing.is_none() && !scrubber.keeps_length() {
+                    head.headers.remove(CONTENT_LENGTH);
+                }
+                body = scrubber.body(body, framing).boxed_unsync();
             }
-            body = scrubber.body(body, framing).boxed_unsync();
         }
-        if let Some(broker) = self.broker.take().filter(|_| !is_empty) {
+        if let Some(broker) = self.broker.take()
+            && !is_empty
+        {
             head.headers.remove(CONTENT_LENGTH);
             body = broker.carry(body, headers::media_type(&head.headers)).boxed_unsync();
         }
-        let ticket = Arc::clone(&self.decider.ticket);
-        let holding_ticket = body.map_err(move |error| (error, &ticket).0);
-        Ok(Response::from_parts(head, holding_ticket.boxed_unsync()))
+        let guard = Arc::clone(&self.decider.guard);
+        // The closure owns the guard, so the request stays open to revocation until the body is dropped.
+        let guarded_body = body.map_err(move |error| (error, &guard).0);
+        Ok(Response::from_parts(head, guarded_body.boxed_unsync()))
     }
 
     async fn check(
@@ -106,20 +112,19 @@ impl Exchange<'_> {
     ) -> Result<(), Refusal> {
         let only = |name, token| headers::lists_at_most(&head.headers, &name, token);
         let transfer_coded = !only(TRANSFER_ENCODING, "chunked");
-        let is_compressed = match upgrades {
-            true => head.headers.contains_key(SEC_WEBSOCKET_EXTENSIONS),
-            false => {
-                (transfer_coded || !only(CONTENT_ENCODING, "identity")) && !body.is_end_stream()
-            }
+        let is_compressed = if upgrades {
+            head.headers.contains_key(SEC_WEBSOCKET_EXTENSIONS)
+        } else {
+            (transfer_coded || !only(CONTENT_ENCODING, "identity")) && !body.is_end_stream()
         };
-        // A store returns what was put in it as it is, and repeats a signature only in an error.
+        // An object store returns objects unchanged, and repeats a signature only in an error.
         let could_echo = |scrubber: &crate::scrub::Scrubber| {
             !scrubber.keeps_length() || !head.status.is_success()
         };
         if is_compressed
             && (reads_usage || self.broker.is_some() || self.scrubbers.iter().any(could_echo))
         {
-            return Err(self.enforce(Gate::Compressed).await);
+            return Err(self.enforce(HardDeny::Compressed).await);
         }
         let switches = head.status == StatusCode::SWITCHING_PROTOCOLS;
         if transfer_coded || switches != upgrades || head.status.is_informational() && !switches {
@@ -129,7 +134,8 @@ impl Exchange<'_> {
         Ok(())
     }
 
-    /// Records the outcome now, unless a rule reads something of it that only the end will tell.
+    /// Records the outcome now, unless a rule reads a size or a token count that is known only at
+    /// the end. The permit is then returned, for the caller to finish.
     async fn record(
         &self,
         mut permitted: Permitted,
@@ -143,13 +149,16 @@ impl Exchange<'_> {
         let is_unfinished = upgrades || !self.meter.has_ended();
         let is_refused = permitted.status.is_some_and(|status| status >= 300);
         let is_stream = self.input.body_bytes == limits::UNMEASURED_BYTES;
-        match (is_unfinished, self.decider.reads_body_bytes()) {
-            (true, true) if is_stream => return Ok(Some(permitted)),
-            (true, true) if is_refused => {
-                self.meter.wait_for_end(self.gateway.limits.body_pause).await
+        if is_unfinished {
+            let reads_body_bytes = self.decider.reads_body_bytes();
+            if reads_body_bytes && is_stream {
+                return Ok(Some(permitted));
             }
-            (true, _) => permitted.begin(None),
-            (false, _) => {}
+            if reads_body_bytes && is_refused {
+                self.meter.wait_for_end(self.gateway.limits.body_pause).await;
+            } else {
+                permitted.begin(None);
+            }
         }
         if reads_usage {
             return Ok(Some(permitted));

@@ -17,7 +17,8 @@ impl Exchange<'_> {
         upload: &mut Upload,
     ) -> Result<Call, Refusal> {
         let gateway = self.gateway;
-        // A call may wait for minutes with its body in memory, so these leave half of it to other requests.
+        // A call may wait for minutes with its body in memory, so model calls leave half of the
+        // memory for held bodies to other requests.
         let spare =
             gateway.held_bytes.available_permits().saturating_sub(limits::ALL_HELD_BYTES / 2);
         let limit = spare.clamp(limits::FREELY_HELD_BYTES, limits::HELD_BYTES);

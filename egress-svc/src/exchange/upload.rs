@@ -13,12 +13,12 @@ use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
 use tokio::time::{Sleep, sleep, timeout};
 
-use crate::connections::Ticket;
+use crate::connections::RevocationGuard;
 use crate::gateway::Gateway;
 use crate::{BoxError, limits};
 
 pub struct Upload {
-    /// Read ahead in order to measure the body.
+    /// The bytes that were read ahead in order to measure the body.
     held: Vec<u8>,
     /// The share of the gateway's memory that `held` takes.
     allowance: Option<OwnedSemaphorePermit>,
@@ -26,16 +26,17 @@ pub struct Upload {
     /// `None` once the client has sent it all.
     rest: Option<Incoming>,
     declared: Option<u64>,
-    /// The client sends nothing until it is told to, which a first read does.
+    /// The client is waiting for `100 Continue`, which the first read of the body sends.
     withheld: bool,
     meter: Meter,
     memory: Arc<Semaphore>,
-    /// For a body of known length. One without may be a stream, which can rest for any time.
+    /// The longest silence in a body of known length. A body without one may be a stream, which can
+    /// be idle for any time.
     longest_pause: Duration,
     pause: Option<Pin<Box<Sleep>>>,
     /// Says whether the server wants the body.
     consent: Option<Pin<Box<dyn Future<Output = bool> + Send + Sync>>>,
-    ticket: Arc<Ticket>,
+    guard: Arc<RevocationGuard>,
 }
 
 /// Counts the bytes of an upload that go to the server.
@@ -52,7 +53,12 @@ struct Progress {
 }
 
 impl Upload {
-    pub fn new(body: Incoming, withheld: bool, ticket: Arc<Ticket>, gateway: &Gateway) -> Self {
+    pub fn new(
+        body: Incoming,
+        withheld: bool,
+        guard: Arc<RevocationGuard>,
+        gateway: &Gateway,
+    ) -> Self {
         Self {
             withheld,
             held: Vec::new(),
@@ -65,32 +71,44 @@ impl Upload {
             longest_pause: gateway.limits.idle,
             pause: None,
             consent: None,
-            ticket,
+            guard,
         }
     }
 
-    /// For sending a request without a body again.
+    /// Makes the upload for a retry of a request that has no body.
     pub fn empty_copy(&self) -> Self {
-        let (held, allowance, trailers, rest, pause, consent, meter) = Default::default();
-        let (memory, ticket) = (Arc::clone(&self.memory), Arc::clone(&self.ticket));
-        Self { held, allowance, trailers, rest, pause, consent, meter, memory, ticket, ..*self }
+        Self {
+            held: Vec::new(),
+            allowance: None,
+            trailers: None,
+            rest: None,
+            pause: None,
+            consent: None,
+            meter: Meter::default(),
+            memory: Arc::clone(&self.memory),
+            guard: Arc::clone(&self.guard),
+            ..*self
+        }
     }
 
-    /// If the client is waiting to be told to go on, it now waits for the answer that is sent here.
+    /// If the client is waiting for `100 Continue`, holds the body back until the returned sender
+    /// says whether the server wants it.
     pub fn await_consent(&mut self) -> Option<mpsc::Sender<bool>> {
         let (answer, mut answers) = mpsc::channel(1);
         let consent = async move {
-            let is_refused = timeout(limits::CONTINUE, answers.recv()).await == Ok(Some(false));
+            let is_refused =
+                timeout(limits::CONTINUE_TIMEOUT, answers.recv()).await == Ok(Some(false));
             if is_refused {
                 // Failing the body ends the connection, on which the refusal is still arriving.
-                sleep(limits::DRAIN).await;
+                sleep(limits::DRAIN_TIMEOUT).await;
             }
             !is_refused
         };
-        (self.withheld && !self.is_end_stream()).then(|| {
-            self.consent = Some(Box::pin(consent));
-            answer
-        })
+        if !self.withheld || self.is_end_stream() {
+            return None;
+        }
+        self.consent = Some(Box::pin(consent));
+        Some(answer)
     }
 
     /// The length that the client gave. hyper delivers no more than that.
@@ -124,7 +142,7 @@ impl Upload {
             return Ok(None);
         }
         self.withheld = false;
-        let deadline = Instant::now() + limits::HOLDING;
+        let deadline = Instant::now() + limits::HOLD_TIMEOUT;
         while let Some(rest) = &mut self.rest {
             if self.held.len() > limit || Instant::now() > deadline {
                 return Ok(None);
@@ -143,12 +161,12 @@ impl Upload {
         Ok(Some(&self.held))
     }
 
-    /// What has been read of it so far.
+    /// The part of the body that has been read so far.
     pub fn beginning(&self) -> &[u8] {
         &self.held
     }
 
-    /// For a body that has been read whole.
+    /// Replaces a body that has been read whole.
     pub fn replace(&mut self, body: Vec<u8>) {
         self.declared = self.declared.map(|_| body.len() as u64);
         self.held = body;
@@ -233,8 +251,10 @@ impl Body for Upload {
     }
 
     fn size_hint(&self) -> SizeHint {
-        let rest = self.rest.as_ref().filter(|_| self.declared.is_some());
-        rest.map(Body::size_hint).unwrap_or_default()
+        if self.declared.is_none() {
+            return SizeHint::default();
+        }
+        self.rest.as_ref().map(Body::size_hint).unwrap_or_default()
     }
 }
 
@@ -245,7 +265,7 @@ impl Drop for Upload {
         self.meter.progress.send_modify(|progress| progress.ended = true);
         let unread = self.rest.take().filter(|rest| !rest.is_end_stream() && !self.withheld);
         if let (Some(mut rest), Ok(runtime)) = (unread, Handle::try_current()) {
-            runtime.spawn(timeout(limits::DRAIN, async move {
+            runtime.spawn(timeout(limits::DRAIN_TIMEOUT, async move {
                 while let Some(Ok(_)) = rest.frame().await {}
             }));
         }
@@ -277,7 +297,7 @@ impl Meter {
         }
     }
 
-    /// Whether these may still be sent.
+    /// Counts the bytes if they may still be sent, and returns whether they may.
     pub fn count(&self, bytes: u64) -> bool {
         self.progress.send_if_modified(|progress| {
             let passes = !progress.closed && progress.sent + bytes <= limits::UNMEASURED_BYTES;

@@ -49,9 +49,12 @@ pub async fn relay(
 ) -> Result<(), BoxError> {
     let (from_client, to_client) = split(TokioIo::new(client.await?));
     let (from_server, to_server) = split(TokioIo::new(server.await?));
-    let upward = carry(from_client, to_server, |bytes| match meter.count(bytes.len() as u64) {
-        true => Ok(None),
-        false => Err("the client has sent more than was decided".into()),
+    let upward = carry(from_client, to_server, |bytes| {
+        if meter.count(bytes.len() as u64) {
+            Ok(None)
+        } else {
+            Err("the client has sent more than was decided".into())
+        }
     });
     let mut frames = scrubber.map(Frames::new);
     let downward = carry(from_server, to_client, |bytes| {
@@ -62,12 +65,12 @@ pub async fn relay(
         ended = &mut downward => ended,
         ended = upward => {
             ended?;
-            timeout(limits::DRAIN, downward).await?
+            timeout(limits::DRAIN_TIMEOUT, downward).await?
         }
     }
 }
 
-/// `inspect` may give other bytes to send.
+/// Copies one direction. `inspect` may return other bytes to send in place of those that were read.
 async fn carry(
     mut from: impl AsyncRead + Unpin,
     mut to: impl AsyncWrite + Unpin,
@@ -91,7 +94,8 @@ impl Frames {
     /// Returns whole frames. One over `FRAME_BYTES` is passed on as several fragments.
     pub fn advance(&mut self, bytes: &[u8]) -> Result<Vec<u8>, BoxError> {
         self.input.extend(bytes);
-        let (mut output, mut rest) = (Vec::new(), self.input.as_slice());
+        let mut output = Vec::new();
+        let mut rest = self.input.as_slice();
         while let Some((mut header, left)) =
             self.frame.take().map_or_else(|| next_header(&mut rest), |it| Ok(Some(it)))?
         {

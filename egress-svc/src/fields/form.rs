@@ -1,8 +1,8 @@
-//! A value in a URL-encoded form.
+//! Reads a value from a URL-encoded form.
 
-use super::{Exact, folded};
+use super::{FieldResult, folded};
 
-pub fn value(body: &[u8], key: &str) -> Exact<Option<String>> {
+pub fn value(body: &[u8], key: &str) -> FieldResult<Option<String>> {
     let found = form_urlencoded::parse(body).find(|(name, _)| name == key);
     if mentions(body, key) != usize::from(found.is_some()) {
         return Err("its key is repeated, or spelled in another way");

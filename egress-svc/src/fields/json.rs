@@ -1,18 +1,19 @@
-//! A value in a JSON document, as it is written. A parsed number may have been rounded.
+//! Reads a value from a JSON document as it is written, since a parsed number may have been
+//! rounded.
 
 use std::fmt;
 
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::value::RawValue;
 
-use super::{Exact, folded};
+use super::{FieldResult, folded};
 
 const MALFORMED: &str = "the body is not JSON of the shape that its pointer names";
 
 /// An object's members, repeats included.
 struct Members<'a>(Vec<(String, &'a RawValue)>);
 
-pub fn value(body: &[u8], keys: &[String]) -> Exact<Option<String>> {
+pub fn value(body: &[u8], keys: &[String]) -> FieldResult<Option<String>> {
     let mut value: &RawValue = serde_json::from_slice(body).map_err(|_| MALFORMED)?;
     for key in keys {
         let next = match key.parse::<usize>() {
@@ -30,7 +31,7 @@ pub fn value(body: &[u8], keys: &[String]) -> Exact<Option<String>> {
     Ok(Some(serde_json::from_str(value.get()).unwrap_or_else(|_| value.get().into())))
 }
 
-fn member<'a>(object: &'a RawValue, key: &str) -> Exact<Option<&'a RawValue>> {
+fn member<'a>(object: &'a RawValue, key: &str) -> FieldResult<Option<&'a RawValue>> {
     let Members(mut members) = serde_json::from_str(object.get()).map_err(|_| MALFORMED)?;
     let wanted = folded(key);
     members.retain(|(name, _)| folded(name) == wanted);

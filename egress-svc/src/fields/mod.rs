@@ -19,7 +19,7 @@ use crate::{BoxError, headers};
 pub const MAX_BODY_BYTES: usize = 1 << 20;
 
 /// Completes the sentence "the field cannot be read exactly: ...".
-type Exact<T> = Result<T, &'static str>;
+type FieldResult<T> = Result<T, &'static str>;
 
 pub struct Field {
     name: String,
@@ -56,7 +56,7 @@ impl Field {
         self.destinations.iter().any(|entry| entry.matches(&server.host, server.port, path))
     }
 
-    /// `body` is absent if it was too large or too slow. The error is a floor's reason.
+    /// `body` is absent if it was too large or too slow. The error is the reason for a hard deny.
     pub fn read(
         &self,
         head: &Parts,
@@ -75,7 +75,7 @@ impl Field {
         }
     }
 
-    fn text(&self, head: &Parts, body: &[u8]) -> Exact<Option<String>> {
+    fn text(&self, head: &Parts, body: &[u8]) -> FieldResult<Option<String>> {
         // Many frameworks merge the query with the body.
         let query = head.uri.query().unwrap_or_default().as_bytes();
         let dotted = self.json.as_ref().map(|keys| keys.join("."));
@@ -109,10 +109,10 @@ impl Field {
     }
 }
 
-fn media_type(head: &Parts) -> Exact<String> {
+fn media_type(head: &Parts) -> FieldResult<String> {
     let mut values = head.headers.get_all(CONTENT_TYPE).iter();
-    let value =
-        values.next().filter(|_| values.next().is_none()).and_then(|value| value.to_str().ok());
+    let first = values.next().and_then(|value| value.to_str().ok());
+    let value = if values.next().is_none() { first } else { None };
     let value = value.ok_or("the request needs exactly one Content-Type")?.to_ascii_lowercase();
     let mut parts = value.split(';').map(str::trim);
     let media = parts.next().unwrap_or_default();
@@ -142,7 +142,8 @@ mod tests {
     const FORM: &str = "application/x-www-form-urlencoded";
 
     fn read(target: &str, media: &str, body: &[u8]) -> Result<Option<i64>, String> {
-        let (json, form) = (Some("/order/amount".into()), Some("amount".into()));
+        let json = Some("/order/amount".into());
+        let form = Some("amount".into());
         let field =
             Field::new(egress_setup::Field { json, form, scale: 100, ..Default::default() })
                 .unwrap();
@@ -208,8 +209,8 @@ mod tests {
         for _ in 0..20_000 {
             let mut body = br#"{"a": [1, "x"], "order": {"amount": 125, "b": null}}"#.to_vec();
             for _ in 0..random.usize(1..4) {
-                let (at, byte) =
-                    (random.usize(..body.len()), *random.choice(b"{}[]\",:.-e09a \\\xff").unwrap());
+                let at = random.usize(..body.len());
+                let byte = *random.choice(b"{}[]\",:.-e09a \\\xff").unwrap();
                 if random.bool() { body[at] = byte } else { body.insert(at, byte) }
             }
             if let Ok(ours) = read("/", JSON, &body) {

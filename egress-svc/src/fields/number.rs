@@ -1,12 +1,12 @@
 //! Exact decimal arithmetic: `0.29` times 100 is 29, which it is not in floating point.
 
-use super::Exact;
+use super::FieldResult;
 
 /// Few enough that no step below overflows.
 const MAX_DIGITS: usize = 19;
 
 /// Takes only digits with an optional sign and point. A leading zero could be read as octal.
-pub fn scaled(text: &str, scale: u64) -> Exact<i64> {
+pub fn scaled(text: &str, scale: u64) -> FieldResult<i64> {
     let unsigned = text.strip_prefix('-').unwrap_or(text);
     let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, "0"));
     let is_digits = |part: &str| !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_digit());
@@ -35,7 +35,8 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..10_000 {
             let cents = random.i64(..) >> random.u32(1..63);
-            let (sign, size) = (if cents < 0 { "-" } else { "" }, cents.abs());
+            let sign = if cents < 0 { "-" } else { "" };
+            let size = cents.abs();
             assert_eq!(scaled(&format!("{sign}{}.{:02}0", size / 100, size % 100), 100), Ok(cents));
         }
     }

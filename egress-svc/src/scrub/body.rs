@@ -20,7 +20,8 @@ pub struct Scrubbed {
 }
 
 impl Scrubber {
-    /// A message with a length keeps it, and is passed on whole as soon as it ends.
+    /// Scrubs a body as it streams. With `framing`, each message keeps its length, and is passed on
+    /// whole as soon as it ends.
     pub fn body(&self, body: ReplyBody, framing: Option<Framing>) -> Scrubbed {
         let scrubber = if framing.is_some() { self.clone().keeping_length() } else { self.clone() };
         Scrubbed { body, scrubbing: scrubber.start(), framing, trailers: None, ended: false }

@@ -13,7 +13,7 @@ const REDACTED: &[u8] = b"[REDACTED]";
 
 #[derive(Clone)]
 pub struct Scrubber {
-    /// The longest comes first, since one may hold another.
+    /// Each form in which a secret may appear. The longest comes first, since one may hold another.
     forms: Arc<[Finder<'static>]>,
     keeps_length: bool,
 }
@@ -26,10 +26,11 @@ pub struct Scrubbing {
 }
 
 impl Scrubber {
-    /// Finds each secret as it is, and as a URL or a JSON string spells it. None has a line break.
+    /// Finds each secret as it is, and as a URL or a JSON string encodes it. No form has a line
+    /// break.
     pub fn new<'a>(secrets: impl IntoIterator<Item = &'a str>) -> Self {
         let mut forms: Vec<String> =
-            secrets.into_iter().filter(|it| !it.is_empty()).flat_map(spellings).collect();
+            secrets.into_iter().filter(|it| !it.is_empty()).flat_map(encodings).collect();
         forms.sort_by(|one, other| (other.len(), other).cmp(&(one.len(), one)));
         forms.dedup();
         Self {
@@ -82,8 +83,9 @@ impl Scrubber {
     }
 }
 
-/// As the usual encoders of URLs and JSON would write it. For most keys these are all the same.
-fn spellings(secret: &str) -> Vec<String> {
+/// The secret as the usual encoders of URLs and JSON would write it. For most keys these are all
+/// the same.
+fn encodings(secret: &str) -> Vec<String> {
     let in_url = percent_encoded(secret);
     let in_form: String = form_urlencoded::byte_serialize(secret.as_bytes()).collect();
     let lowercase = |(index, part): (usize, &str)| match part.split_at_checked(2) {
@@ -91,13 +93,13 @@ fn spellings(secret: &str) -> Vec<String> {
         _ => part.into(),
     };
     let in_json = |escaped: &str, is_upper: bool| {
-        let spell = |character: char| match (character, character as u32) {
+        let encode = |character: char| match (character, character as u32) {
             (_, code) if escaped.contains(character) && is_upper => format!(r"\u{code:04X}"),
             (_, code) if escaped.contains(character) => format!(r"\u{code:04x}"),
             ('"' | '\\', _) => format!(r"\{character}"),
             _ => character.into(),
         };
-        secret.chars().map(spell).collect::<String>()
+        secret.chars().map(encode).collect::<String>()
     };
     vec![
         secret.into(),
@@ -151,7 +153,8 @@ mod tests {
                 .collect()
         };
         for round in 0..5000 {
-            let (secret, body) = (text(6, "ab"), text(40, "aaabbb\n"));
+            let secret = text(6, "ab");
+            let body = text(40, "aaabbb\n");
             let mut scrubbing = Scrubber::new([&*secret]).start();
             let chunks = body.as_bytes().chunks(1 + round % 7);
             let mut seen: Vec<u8> =

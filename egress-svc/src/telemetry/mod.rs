@@ -21,13 +21,13 @@ use crate::{BoxError, lock};
 use payload::{Payload, Signal};
 use target::Target;
 
-/// For all targets together, when the box stops.
+/// How long all targets together have to export what is queued, when the box stops.
 const DRAIN_TIME: Duration = Duration::from_secs(4);
 
-const REDIAL: Duration = Duration::from_millis(20);
+const RECONNECT_PAUSE: Duration = Duration::from_millis(20);
 
 pub struct Telemetry {
-    /// Made on first use, and again after it has ended.
+    /// The channel to the decider. It is opened on first use, and again after it has ended.
     decider: Mutex<Option<Arc<Channel>>>,
     socket: PathBuf,
     targets: Vec<Target>,
@@ -70,13 +70,13 @@ impl Telemetry {
             tokio::spawn(receiver::accept(Arc::clone(&telemetry), listener));
         }
 
-        let (reading, has_read_all) = mpsc::channel::<()>();
+        let (reading, reader_finished) = mpsc::channel::<()>();
         let (stop, stopping) = mpsc::channel::<()>();
         if !telemetry.targets.is_empty() {
             let telemetry = Arc::clone(&telemetry);
             std::thread::Builder::new().name("export".into()).spawn(move || {
                 telemetry.read_from_decider();
-                while stopping.recv_timeout(REDIAL) == Err(RecvTimeoutError::Timeout) {
+                while stopping.recv_timeout(RECONNECT_PAUSE) == Err(RecvTimeoutError::Timeout) {
                     telemetry.read_from_decider();
                 }
                 drop(reading);
@@ -85,7 +85,7 @@ impl Telemetry {
         Ok(move || {
             drop(stop);
             let deadline = Instant::now() + DRAIN_TIME;
-            let _ = has_read_all.recv_timeout(DRAIN_TIME);
+            let _ = reader_finished.recv_timeout(DRAIN_TIME);
             telemetry.targets.iter().for_each(|target| target.drain(deadline));
         })
     }
@@ -94,21 +94,23 @@ impl Telemetry {
         self.with_decider(|decider| {
             loop {
                 let proto::Telemetry { line } = decider.receive()?;
-                Payload::from_box(&line).inspect(|payload| self.export(payload));
+                if let Some(payload) = Payload::from_box(&line) {
+                    self.export(&payload);
+                }
             }
         });
     }
 
-    /// Says whether it worked.
+    /// Runs `talk` on the channel to the decider, and returns whether it succeeded.
     fn with_decider(&self, talk: impl FnOnce(&Channel) -> Result<(), ChannelError>) -> bool {
         let mut kept = lock(&self.decider);
         if kept.is_none() {
             *kept = UnixStream::connect(&self.socket).ok().map(|stream| Arc::new(stream.into()));
         }
-        let Some(link) = kept.clone() else { return false };
+        let Some(channel) = kept.clone() else { return false };
         drop(kept);
-        let failed = talk(&link).is_err();
-        lock(&self.decider).take_if(|kept| failed && Arc::ptr_eq(kept, &link));
+        let failed = talk(&channel).is_err();
+        lock(&self.decider).take_if(|kept| failed && Arc::ptr_eq(kept, &channel));
         !failed
     }
 
@@ -130,7 +132,7 @@ impl Telemetry {
         }
     }
 
-    /// Only once, or the agent could fill the disk with these.
+    /// Warns only once, or the agent could fill the disk with warnings.
     fn note_drop(&self, why: &str) {
         self.first_drop.call_once(|| {
             tracing::warn!("some of the agent's telemetry is dropped; the first was {why}")

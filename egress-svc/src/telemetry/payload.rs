@@ -58,7 +58,7 @@ impl Payload {
         Some(Self { signal, from_agent: false, json })
     }
 
-    /// Keeps only what OTLP defines, and nothing that could pass for the box's own word.
+    /// Keeps only what OTLP defines, and nothing that could pass for the box's own records.
     pub fn from_agent(
         signal: Signal,
         body: &[u8],
@@ -138,7 +138,8 @@ impl Payload {
                 None => target.traces,
             }
         };
-        let (mut selected, mut is_empty) = (self.clone(), true);
+        let mut selected = self.clone();
+        let mut is_empty = true;
         let [resources, scopes, records] = self.signal.keys();
         let scopes =
             items(&mut selected.json, resources).flat_map(|resource| items(resource, scopes));
@@ -169,7 +170,7 @@ fn items<'a>(holder: &'a mut Value, key: &str) -> impl Iterator<Item = &'a mut V
     holder.get_mut(key).and_then(Value::as_array_mut).into_iter().flatten()
 }
 
-/// Removes the box's own attributes and nulls, and spells out an empty list, which the OTLP types
+/// Removes the box's own attributes and nulls, and writes out an empty list, which the OTLP types
 /// need. Both parsers bound the depth.
 fn tidy(value: &mut Value) {
     let is_own = |item: &Value| {

@@ -19,18 +19,20 @@ use tokio::time::timeout;
 
 use super::{Signal, Telemetry};
 use crate::limits;
-use crate::threads::Threads;
+use crate::threads::BlockingPool;
 
 const CONNECTIONS: usize = 16;
 const BODY_BYTES: usize = 1 << 20;
-/// For a request's head, and again for its body.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// The timeout for a request's head, and again for its body.
+const READ_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub async fn accept(telemetry: Arc<Telemetry>, (listener, prefix): (TcpListener, String)) {
-    let (places, relays) = (Arc::new(Semaphore::new(CONNECTIONS)), Threads::new(1));
-    while let Ok(place) = Arc::clone(&places).acquire_owned().await {
+    let slots = Arc::new(Semaphore::new(CONNECTIONS));
+    let relays = BlockingPool::new(1);
+    while let Ok(slot) = Arc::clone(&slots).acquire_owned().await {
         let (stream, _) = crate::accept(&listener).await;
-        let (telemetry, relays) = (Arc::clone(&telemetry), relays.clone());
+        let telemetry = Arc::clone(&telemetry);
+        let relays = relays.clone();
         let prefix = prefix.clone();
         let service = service_fn(move |request: Request<Incoming>| {
             let (start, rest) =
@@ -42,29 +44,30 @@ pub async fn accept(telemetry: Arc<Telemetry>, (listener, prefix): (TcpListener,
         let mut builder = http1::Builder::new();
         builder
             .timer(TokioTimer::new())
-            .header_read_timeout(PATIENCE)
+            .header_read_timeout(READ_TIMEOUT)
             .max_buf_size(limits::BUFFER_BYTES);
         let connection = builder.serve_connection(TokioIo::new(stream), service);
-        tokio::spawn(async move { drop((connection.await, place)) });
+        tokio::spawn(async move { drop((connection.await, slot)) });
     }
 }
 
 /// A payload that is dropped still gets 200, or an exporter would send it again.
 async fn answer(
     telemetry: Arc<Telemetry>,
-    relays: Threads,
+    relays: BlockingPool,
     signal: Option<Signal>,
     request: Request<Incoming>,
 ) -> Result<Response<Full<Bytes>>, Infallible> {
     let mut response = Response::new(Full::from("{}"));
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-    let Some(signal) = signal.filter(|_| request.method() == Method::POST) else {
+    let signal = if request.method() == Method::POST { signal } else { None };
+    let Some(signal) = signal else {
         *response.status_mut() = StatusCode::NOT_FOUND;
         return Ok(response);
     };
     let content_type = request.headers().get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
     let is_json = content_type.is_some_and(|value| value.to_ascii_lowercase().contains("json"));
-    match timeout(PATIENCE, Limited::new(request.into_body(), BODY_BYTES).collect()).await {
+    match timeout(READ_TIMEOUT, Limited::new(request.into_body(), BODY_BYTES).collect()).await {
         Ok(Ok(body)) => {
             drop(relays.run(move || telemetry.relay(signal, &body.to_bytes(), is_json)).await)
         }

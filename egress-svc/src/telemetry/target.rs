@@ -23,11 +23,12 @@ use crate::gateway::Gateway;
 use crate::target::Server;
 use crate::{BoxError, lock};
 
-/// For the box's records, and again for the agent's, which must not crowd those out.
+/// The limit of each queue. The agent's records have their own, so that they cannot crowd out the
+/// box's.
 const MAX_QUEUE_BYTES: usize = 16 << 20;
 /// What has gathered is sent together, up to this size. Collectors commonly take 4 MiB.
 const BATCH_BYTES: usize = 1 << 20;
-const POST_TIME: Duration = Duration::from_secs(4);
+const POST_TIMEOUT: Duration = Duration::from_secs(4);
 
 pub struct Target {
     settings: Arc<egress_setup::Target>,
@@ -76,11 +77,12 @@ impl Target {
     ) -> Result<Self, BoxError> {
         let settings = Arc::new(settings);
         let mut sink: Sink = if settings.url.is_some() {
-            let (runtime, gateway, settings) =
-                (Handle::current(), Arc::clone(gateway), Arc::clone(&settings));
+            let runtime = Handle::current();
+            let gateway = Arc::clone(gateway);
+            let settings = Arc::clone(&settings);
             Box::new(move |signal, body| {
                 runtime.block_on(async {
-                    timeout(POST_TIME, post(&gateway, &settings, signal, body)).await
+                    timeout(POST_TIMEOUT, post(&gateway, &settings, signal, body)).await
                 })?
             })
         } else {
@@ -88,7 +90,8 @@ impl Target {
             Box::new(move |_, line| append(&file, &line))
         };
         let shared = Arc::<(Mutex<Queues>, Condvar)>::default();
-        let (name, sending) = (settings.name.clone(), Arc::clone(&shared));
+        let name = settings.name.clone();
+        let sending = Arc::clone(&shared);
         std::thread::Builder::new().name("target".into()).spawn(move || {
             let (queues, changed) = &*sending;
             while let Ok(mut waiting) = changed.wait_while(lock(queues), |queues| queues.is_empty())
@@ -154,8 +157,8 @@ async fn post(
     body: Vec<u8>,
 ) -> Result<(), BoxError> {
     let base: Uri = target.url.as_deref().unwrap_or_default().parse()?;
-    let (tls, authority) =
-        (base.scheme_str() == Some("https"), base.authority().ok_or("the URL has no host")?);
+    let tls = base.scheme_str() == Some("https");
+    let authority = base.authority().ok_or("the URL has no host")?;
     let host = bulkhead_canonical::canonical_host(authority.host())?;
     let server = Server { host, port: authority.port_u16().unwrap_or(if tls { 443 } else { 80 }) };
     let mut request =
@@ -169,9 +172,10 @@ async fn post(
     let request = request.body(Full::from(body))?;
     let socket =
         gateway.dialer.dial_undecided(&server, tls).await?.into_stream(&gateway.trust).await?;
-    match tls {
-        true => send(gateway.trust.secure(&server.host, socket, false).await?, request).await,
-        false => send(socket, request).await,
+    if tls {
+        send(gateway.trust.secure(&server.host, socket, false).await?, request).await
+    } else {
+        send(socket, request).await
     }
 }
 

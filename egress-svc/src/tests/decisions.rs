@@ -4,7 +4,7 @@ use std::sync::{Arc, Barrier};
 
 use bulkhead_checkpoint::proto::Ending;
 
-use super::rig::*;
+use super::fixture::*;
 use crate::connections::Connections;
 use crate::decider::{Bus, Decider};
 use crate::refusal::Refusal;
@@ -13,18 +13,18 @@ use crate::upstream::admit;
 
 #[test]
 fn a_tunnelled_request_takes_three_decisions_and_reports_its_status() {
-    let rig = Rig::new();
-    let mut client = rig.secured(rig.tunnel("API.test.:443"), "api.test");
+    let fixture = Fixture::new();
+    let mut client = fixture.secured(fixture.tunnel("API.test.:443"), "api.test");
     client.send_head("POST /a?q=1", &[HOST, "Content-Length: 5"]).send("hello");
     assert_eq!(client.message().unwrap().body, "ok");
-    assert_eq!(rig.received().body, "hello");
+    assert_eq!(fixture.received().body, "hello");
     let asks = [
         "connect api.test:443 unresolved",
         "connect api.test:443 127.0.0.1",
         "tunnel POST api.test:443/a 5",
     ];
-    assert_eq!(rig.seen().asks, asks);
-    let outcome = rig.outcome();
+    assert_eq!(fixture.seen().asks, asks);
+    let outcome = fixture.outcome();
     assert_eq!(outcome.ending(), Ending::Completed);
     assert_eq!((outcome.status, outcome.body_bytes), (Some(200), Some(5)));
 }
@@ -33,49 +33,49 @@ fn a_tunnelled_request_takes_three_decisions_and_reports_its_status() {
 fn either_connect_denial_opens_no_socket() {
     for (denied, asked) in [("unresolved", 1), ("127.0.0.1", 2)] {
         for line in ["CONNECT api.test:80", "GET http://api.test/"] {
-            let rig = Rig::new();
-            rig.seen().denied = Some(denied);
+            let fixture = Fixture::new();
+            fixture.seen().denied = Some(denied);
             let sentence = format!("denied connect api.test:80 {denied}");
-            assert_eq!(rig.proxy().request(line, &[HOST]).refusal(), Some(&*sentence));
-            assert_eq!(rig.seen().asks.len(), asked);
+            assert_eq!(fixture.proxy().request(line, &[HOST]).refusal(), Some(&*sentence));
+            assert_eq!(fixture.seen().asks.len(), asked);
 
             // The server accepts in order, so an earlier socket would have been counted by now.
-            rig.seen().denied = None;
-            assert_eq!(rig.proxy().request("GET http://api.test/", &[]).body, "ok");
-            assert_eq!(rig.seen().connections, 1);
+            fixture.seen().denied = None;
+            assert_eq!(fixture.proxy().request("GET http://api.test/", &[]).body, "ok");
+            assert_eq!(fixture.seen().connections, 1);
         }
     }
 }
 
 #[test]
 fn a_denied_request_is_not_sent_and_its_command_is_told() {
-    let rig = Rig::new();
-    rig.seen().denied = Some("DELETE");
-    let mut client = rig.https();
+    let fixture = Fixture::new();
+    fixture.seen().denied = Some("DELETE");
+    let mut client = fixture.https();
     let sentence = "denied tunnel DELETE api.test:443/a 0";
     let refused = client.request("delete /a", &[HOST]);
     assert_eq!(refused.refusal(), Some(&*format!("http:request gate: {sentence}")));
     assert_eq!(client.request("GET /a", &[HOST]).body, "ok");
-    assert_eq!(rig.seen().heads.len(), 1);
-    assert_eq!(rig.seen().notices, [sentence]);
+    assert_eq!(fixture.seen().heads.len(), 1);
+    assert_eq!(fixture.seen().notices, [sentence]);
 }
 
 #[test]
 fn a_kept_connection_does_not_outlast_its_permit() {
-    let rig = Rig::new();
-    let mut client = rig.https();
+    let fixture = Fixture::new();
+    let mut client = fixture.https();
     for _ in 0..2 {
         assert_eq!(client.request("GET /", &[HOST]).body, "ok");
     }
-    assert_eq!(rig.seen().connections, 1);
-    rig.seen().denied = Some("connect");
+    assert_eq!(fixture.seen().connections, 1);
+    fixture.seen().denied = Some("connect");
     assert!(client.request("GET /", &[HOST]).refusal().is_some());
-    assert_eq!(rig.seen().heads.len(), 2);
+    assert_eq!(fixture.seen().heads.len(), 2);
 }
 
 #[test]
 fn a_tunnel_carries_no_other_hosts_name() {
-    let rig = Rig::new();
+    let fixture = Fixture::new();
     let cases: [(_, &[_]); 5] = [
         ("GET /", &["Host: other.test"]),
         ("GET /", &["Host: api.test:444"]),
@@ -84,12 +84,12 @@ fn a_tunnel_carries_no_other_hosts_name() {
         ("GET https://other.test/", &[HOST]),
     ];
     for (line, headers) in cases {
-        let reply = rig.https().request(line, headers);
+        let reply = fixture.https().request(line, headers);
         assert_eq!(reply.refusal(), Some("request authority rejected"), "{line} {headers:?}");
     }
-    let mut misnamed = rig.secured(rig.tunnel("api.test:443"), "other.test");
+    let mut misnamed = fixture.secured(fixture.tunnel("api.test:443"), "other.test");
     assert!(misnamed.send_head("GET /", &[HOST]).message().is_none());
-    let seen = rig.seen();
+    let seen = fixture.seen();
     assert_eq!(seen.asks.iter().filter(|ask| ask.ends_with("!authority")).count(), 6);
     assert!(seen.heads.is_empty());
 }
@@ -102,34 +102,34 @@ fn a_client_that_hangs_up_still_leaves_an_outcome() {
         arrived.wait();
         wire.head()
     };
-    let rig = Rig::start(silent, Limits::default(), |_| {});
-    let mut client = rig.proxy();
+    let fixture = Fixture::start(silent, Limits::default(), |_| {});
+    let mut client = fixture.proxy();
     client.send_head("GET http://api.test/", &[]);
     step.wait();
     drop(client);
-    let outcome = rig.outcome();
+    let outcome = fixture.outcome();
     assert_eq!((outcome.ending(), outcome.status), (Ending::Indeterminate, None));
 }
 
 #[test]
 fn a_reply_is_withheld_if_it_cannot_be_recorded() {
-    let rig = Rig::new();
-    rig.seen().refuses_outcomes = true;
-    let reply = rig.https().request("GET /", &[HOST]);
+    let fixture = Fixture::new();
+    fixture.seen().refuses_outcomes = true;
+    let reply = fixture.https().request("GET /", &[HOST]);
     assert_eq!(reply.status(), 502);
     assert!(reply.body.starts_with("the reply is withheld") && reply.body.ends_with("is full"));
 }
 
 #[test]
 fn a_server_that_fails_verification_gets_no_request() {
-    let untrusted = Rig::start(|_, _| None, Limits::default(), |it| it.extra_roots_pem.clear());
-    for (rig, name) in [(untrusted, "api.test"), (Rig::new(), "other.test")] {
-        let mut client = rig.secured(rig.tunnel(&format!("{name}:443")), name);
+    let untrusted = Fixture::start(|_, _| None, Limits::default(), |it| it.extra_roots_pem.clear());
+    for (fixture, name) in [(untrusted, "api.test"), (Fixture::new(), "other.test")] {
+        let mut client = fixture.secured(fixture.tunnel(&format!("{name}:443")), name);
         let reply = client.request("GET /", &[&format!("Host: {name}")]);
         assert_eq!((reply.status(), reply.refusal()), (502, None));
         assert!(reply.body.contains("invalid peer certificate"), "{}", reply.body);
-        assert_eq!(rig.outcome().ending(), Ending::Failed);
-        assert!(rig.seen().heads.is_empty());
+        assert_eq!(fixture.outcome().ending(), Ending::Failed);
+        assert!(fixture.seen().heads.is_empty());
     }
 }
 
@@ -138,10 +138,11 @@ async fn without_a_decider_no_address_is_admitted() {
     let folder = tempfile::tempdir().unwrap();
     let connections =
         Connections::start(&format!("{}/egress", folder.path().display()), 1).unwrap();
-    let (absent, client) = (connections.bus.clone(), connections.admit("agent".into()));
+    let absent = connections.bus.clone();
+    let client = connections.admit("agent".into());
     let decider = Decider {
         bus: Bus::new(absent).into(),
-        ticket: client.ticket().unwrap(),
+        guard: client.guard().unwrap(),
         traceparent: String::new(),
         notices: None,
     };

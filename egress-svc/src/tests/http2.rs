@@ -10,14 +10,14 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::task::JoinHandle;
 
-use super::rig::*;
+use super::fixture::*;
 
 /// HTTP/2 in TLS, in a tunnel to a server that has only HTTP/1.1.
-async fn connect(rig: &Rig) -> (SendRequest<Full<Bytes>>, JoinHandle<hyper::Result<()>>) {
-    let mut socket = tokio::net::TcpStream::connect(("127.0.0.1", rig.port)).await.unwrap();
+async fn connect(fixture: &Fixture) -> (SendRequest<Full<Bytes>>, JoinHandle<hyper::Result<()>>) {
+    let mut socket = tokio::net::TcpStream::connect(("127.0.0.1", fixture.port)).await.unwrap();
     socket.write_all(b"CONNECT api.test:443 HTTP/1.1\r\n\r\n").await.unwrap();
     assert!(socket.read(&mut [0; 100]).await.unwrap() > 0);
-    let connector = tokio_rustls::TlsConnector::from(rig.client.clone());
+    let connector = tokio_rustls::TlsConnector::from(fixture.client.clone());
     let stream = connector
         .with_alpn(vec![b"h2".into()])
         .connect("api.test".try_into().unwrap(), socket)
@@ -42,9 +42,9 @@ async fn send(
 
 #[tokio::test]
 async fn each_stream_is_decided_and_reaches_an_older_server_in_its_own_form() {
-    let rig = Rig::new();
-    rig.seen().denied = Some("/closed");
-    let (sender, _) = connect(&rig).await;
+    let fixture = Fixture::new();
+    fixture.seen().denied = Some("/closed");
+    let (sender, _) = connect(&fixture).await;
     let cookies = [("cookie", "a=1"), ("cookie", "b=2")];
     let (open, closed, grpc) = tokio::join!(
         send(&sender, "https://api.test/%6fpen", &cookies),
@@ -53,31 +53,32 @@ async fn each_stream_is_decided_and_reaches_an_older_server_in_its_own_form() {
     );
     assert_eq!((open.body().as_ref(), closed.status().as_u16()), (&b"ok"[..], 403));
     assert_eq!(grpc.headers()["grpc-status"], "7");
-    let request = rig.received();
+    let request = fixture.received();
     assert!(request.head.starts_with("POST /open HTTP/1.1"));
     assert_eq!(
         (request.header("host"), request.header("cookie")),
         (Some("api.test"), Some("a=1; b=2"))
     );
-    assert_eq!(rig.seen().heads.len(), 1);
+    assert_eq!(fixture.seen().heads.len(), 1);
 }
 
 #[tokio::test]
 async fn a_stream_cannot_name_another_host() {
-    let rig = Rig::new();
-    let (sender, _) = connect(&rig).await;
+    let fixture = Fixture::new();
+    let (sender, _) = connect(&fixture).await;
     for (url, host) in [("https://other.test/", "api.test"), ("https://api.test/", "other.test")] {
         assert_eq!(
             send(&sender, url, &[("host", host)]).await.body(),
             "request authority rejected"
         );
     }
-    assert!(rig.seen().heads.is_empty());
+    assert!(fixture.seen().heads.is_empty());
 }
 
 #[tokio::test]
 async fn an_idle_connection_is_closed() {
-    let rig = Rig::limited(OK, Limits { idle: Duration::from_millis(300), ..Limits::default() });
-    let (_sender, connection) = connect(&rig).await;
-    assert!(tokio::time::timeout(PATIENCE, connection).await.is_ok());
+    let fixture =
+        Fixture::limited(OK, Limits { idle: Duration::from_millis(300), ..Limits::default() });
+    let (_sender, connection) = connect(&fixture).await;
+    assert!(tokio::time::timeout(READ_TIMEOUT, connection).await.is_ok());
 }

@@ -4,10 +4,10 @@
 mod credentials;
 mod decisions;
 mod estimates;
+pub mod fixture;
 mod forwarding;
 mod http2;
 mod limits;
-pub mod rig;
 mod upstreams;
 mod usage;
 mod websockets;

@@ -8,7 +8,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use http::{HeaderMap, StatusCode};
 
-use super::rig::*;
+use super::fixture::*;
 use crate::usage::{Call, Estimate, Reply};
 
 const EVENTS: &str =
@@ -127,7 +127,7 @@ fn a_reply_that_is_cut_or_of_an_unknown_shape_is_estimated() {
 }
 
 /// Its server stops between the text and the counts until the test lets it go on.
-fn model() -> (Rig, Arc<Barrier>) {
+fn model() -> (Fixture, Arc<Barrier>) {
     let step = Arc::new(Barrier::new(2));
     let waiting = Arc::clone(&step);
     let stream = move |head, wire: &mut Wire| {
@@ -136,24 +136,24 @@ fn model() -> (Rig, Arc<Barrier>) {
         wire.send_chunk(&events(&[COUNT, STOP]));
         Some(head)
     };
-    let rig = Rig::start(stream, Limits::default(), |_| {});
-    rig.seen().awaits_usage = true;
-    (rig, step)
+    let fixture = Fixture::start(stream, Limits::default(), |_| {});
+    fixture.seen().awaits_usage = true;
+    (fixture, step)
 }
 
 #[test]
 fn the_text_streams_and_the_last_event_waits_for_the_record() {
     for is_recorded in [true, false] {
-        let (rig, step) = model();
-        rig.seen().refuses_outcomes = !is_recorded;
-        let mut client = rig.https();
+        let (fixture, step) = model();
+        fixture.seen().refuses_outcomes = !is_recorded;
+        let mut client = fixture.https();
         client.send_head("POST /public", &[HOST, "Accept-Encoding: gzip"]).head().unwrap();
         assert!(client.chunk().unwrap().contains(TEXT));
         step.wait();
         assert_eq!(client.chunk().is_some(), is_recorded);
-        assert_eq!(rig.received().header("accept-encoding"), Some("identity"));
+        assert_eq!(fixture.received().header("accept-encoding"), Some("identity"));
         if is_recorded {
-            let outcome = rig.outcome();
+            let outcome = fixture.outcome();
             assert_eq!(
                 (outcome.status, outcome.input_tokens, outcome.output_tokens),
                 (Some(200), Some(7), Some(9))
@@ -164,10 +164,10 @@ fn the_text_streams_and_the_last_event_waits_for_the_record() {
 
 #[test]
 fn a_client_that_hangs_up_early_still_spends() {
-    let (rig, _never) = model();
-    let mut client = rig.https();
+    let (fixture, _never) = model();
+    let mut client = fixture.https();
     client.send_head("POST /public", &[HOST]).head().and_then(|_| client.chunk()).unwrap();
     drop(client);
-    let outcome = rig.outcome();
+    let outcome = fixture.outcome();
     assert_eq!((outcome.input_tokens, outcome.output_tokens), (Some(7), Some(4)));
 }

@@ -13,36 +13,39 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::time::timeout;
 
 use super::proxy::Proxy;
-use super::{Dialled, Trust, Way};
+use super::{Dialled, Route, Trust};
 use crate::batching::Batching;
-use crate::connections::Leash;
+use crate::connections::SocketHandle;
 use crate::exchange::Upload;
 use crate::scrub::Scrubber;
 use crate::{BoxError, Stream, limits};
 
 /// How long the previous exchange has to wind down before its connection is given up.
-const WIND_DOWN: Duration = Duration::from_secs(1);
+const WIND_DOWN_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What a request needs of a connection.
 #[derive(Clone, Copy)]
-pub struct Wish {
+pub struct ConnectOptions {
     pub tls: bool,
     /// The client spoke HTTP/2, so the server is offered it too.
     pub http2: bool,
     pub upgrades: bool,
-    /// It has no body and changes nothing, so it can be sent again if a server has just hung up.
+    /// The request has no body and changes nothing, so it can be sent again if a server has just
+    /// hung up.
     pub is_replayable: bool,
 }
 
-/// It closes once this is dropped and its last reply has been read or dropped.
+/// A connection to a server. It closes once this is dropped and its last reply has been read or
+/// dropped.
 pub struct Connection {
-    pub(super) way: Way,
-    pub(super) leash: Leash,
+    pub(super) route: Route,
+    pub(super) socket_handle: SocketHandle,
     /// The server may be closing it for having been idle.
     pub is_reused: bool,
     tls: bool,
     offered_http2: bool,
-    /// The proxy that reads these requests, which are plain HTTP. Many take no CONNECT to port 80.
+    /// The proxy that reads these requests, which are plain HTTP. Many proxies refuse a CONNECT to
+    /// port 80.
     forwarder: Option<Proxy>,
     sender: Sender,
 }
@@ -63,39 +66,40 @@ pub struct Failure {
 impl Connection {
     pub(super) async fn open(
         dialled: Dialled,
-        wish: Wish,
+        options: ConnectOptions,
         trust: &Trust,
     ) -> Result<Self, BoxError> {
-        let (way, leash) = (dialled.way.clone(), dialled.socket.leash());
-        let forwarder =
-            way.proxy_by_name().filter(|_| !(wish.tls || wish.http2 || wish.upgrades)).cloned();
+        let route = dialled.route.clone();
+        let socket_handle = dialled.socket.socket_handle();
+        let needs_tunnel = options.tls || options.http2 || options.upgrades;
+        let forwarder = if needs_tunnel { None } else { route.proxy_by_name().cloned() };
         let mut stream = match &forwarder {
-            Some(proxy) => proxy.greet(dialled.socket, trust).await?,
+            Some(proxy) => proxy.start_session(dialled.socket, trust).await?,
             None => dialled.into_stream(trust).await?,
         };
-        let mut http2 = wish.http2;
-        if wish.tls {
-            let secured = trust.secure(&way.server.host, stream, wish.http2).await?;
+        let mut http2 = options.http2;
+        if options.tls {
+            let secured = trust.secure(&route.server.host, stream, options.http2).await?;
             http2 = secured.get_ref().1.alpn_protocol() == Some(b"h2");
             stream = Box::new(secured);
         }
         let sender = if http2 { start_http2(stream).await? } else { start_http1(stream).await? };
         Ok(Self {
-            way,
-            leash,
+            route,
+            socket_handle,
             is_reused: false,
-            tls: wish.tls,
-            offered_http2: wish.http2,
+            tls: options.tls,
+            offered_http2: options.http2,
             forwarder,
             sender,
         })
     }
 
-    pub(super) fn suits(&self, way: &Way, wish: Wish) -> bool {
-        self.way == *way
-            && self.tls == wish.tls
-            && if wish.http2 { self.offered_http2 } else { !self.is_shared() }
-            && !(wish.upgrades && self.forwarder.is_some())
+    pub(super) fn suits(&self, route: &Route, options: ConnectOptions) -> bool {
+        self.route == *route
+            && self.tls == options.tls
+            && if options.http2 { self.offered_http2 } else { !self.is_shared() }
+            && !(options.upgrades && self.forwarder.is_some())
             && !self.is_closed()
     }
 
@@ -106,9 +110,10 @@ impl Connection {
 
     pub(super) fn shared(&self) -> Option<Self> {
         let Sender::Http2(sender) = &self.sender else { return None };
-        let (way, leash, sender) =
-            (self.way.clone(), self.leash.clone(), Sender::Http2(sender.clone()));
-        Some(Self { way, leash, sender, is_reused: true, forwarder: None, ..*self })
+        let route = self.route.clone();
+        let socket_handle = self.socket_handle.clone();
+        let sender = Sender::Http2(sender.clone());
+        Some(Self { route, socket_handle, sender, is_reused: true, forwarder: None, ..*self })
     }
 
     pub(super) fn is_ready(&self) -> bool {
@@ -125,15 +130,17 @@ impl Connection {
         }
     }
 
-    /// Whether it has become ready.
+    /// Waits briefly for the previous exchange to end, and returns whether the connection is ready.
     pub(super) async fn wind_down(&mut self) -> bool {
         match &mut self.sender {
-            Sender::Http1(sender) => matches!(timeout(WIND_DOWN, sender.ready()).await, Ok(Ok(()))),
+            Sender::Http1(sender) => {
+                matches!(timeout(WIND_DOWN_TIMEOUT, sender.ready()).await, Ok(Ok(())))
+            }
             Sender::Http2(sender) => !sender.is_closed(),
         }
     }
 
-    /// For what this connection adds to a request.
+    /// A scrubber for the proxy's password, if this connection adds that to a request.
     pub fn scrubber(&self) -> Option<Scrubber> {
         self.forwarder.as_ref()?.scrubber()
     }
@@ -158,15 +165,17 @@ impl Connection {
             Sender::Http2(sender) => sender.try_send_request(request).await,
         };
         let response = sent.map_err(|mut failure| {
-            let (unsent, error) =
-                (failure.take_message().map(Request::into_body), failure.into_error());
+            let unsent = failure.take_message().map(Request::into_body);
+            let error = failure.into_error();
             Failure {
                 unsent,
                 is_hang_up: !error.is_parse() && !error.is_user(),
                 error: error.into(),
             }
         })?;
-        consent.inspect(|consent| _ = consent.try_send(response.status().is_success()));
+        if let Some(consent) = consent {
+            let _ = consent.try_send(response.status().is_success());
+        }
         match &self.forwarder {
             Some(proxy) if response.status() == StatusCode::PROXY_AUTHENTICATION_REQUIRED => {
                 Err(Failure {
@@ -200,7 +209,9 @@ impl Connection {
             return Ok(());
         }
         head.version = Version::HTTP_11;
-        self.forwarder.iter().for_each(|proxy| proxy.authorize(head));
+        if let Some(proxy) = &self.forwarder {
+            proxy.authorize(head);
+        }
         let headers = &mut head.headers;
         if !headers.contains_key(CONTENT_LENGTH) && !upload.is_end_stream() {
             headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));

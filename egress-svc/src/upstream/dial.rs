@@ -1,4 +1,5 @@
-//! From a name to an open socket, through both `net:connect` decisions.
+//! Opens a socket to a server. `net:connect` is decided twice: for the name before its lookup, and
+//! then for the address.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
@@ -12,31 +13,31 @@ use tokio::time::{Instant, timeout};
 
 use super::proxy::{Proxies, Proxy};
 use super::socket::Socket;
-use super::{Trust, floor};
+use super::{Trust, denied_addresses};
 use crate::decider::{Decider, Permitted, ask};
 use crate::refusal::Refusal;
 use crate::target::Server;
-use crate::threads::Threads;
+use crate::threads::BlockingPool;
 use crate::{BoxError, Stream, limits};
 
 pub struct Dialer {
-    pins: Vec<Pin>,
+    pins: Vec<PinnedHost>,
     proxies: Proxies,
-    lookups: Threads,
-    places: Arc<Semaphore>,
-    most_sockets: usize,
+    lookups: BlockingPool,
+    slots: Arc<Semaphore>,
+    max_sockets: usize,
 }
 
 /// An entry of `[network] hosts`.
-struct Pin {
+struct PinnedHost {
     name: String,
     ip: IpAddr,
     port: Option<u16>,
 }
 
-/// One way to a server. Two are equal if they are decided alike.
+/// One route to a server: an address, a proxy or both. Two are equal if they are decided alike.
 #[derive(Clone)]
-pub struct Way {
+pub struct Route {
     pub server: Server,
     /// Absent if only the proxy can look the name up.
     address: Option<SocketAddr>,
@@ -49,24 +50,25 @@ pub struct Way {
 /// A socket that the policy permitted. Nothing has been sent on it.
 pub struct Dialled {
     pub(super) socket: Socket,
-    pub(super) way: Way,
+    pub(super) route: Route,
 }
 
 impl Dialer {
     pub fn new(
         hosts: &[egress_setup::Host],
         proxy: &egress_setup::Proxy,
-        most_sockets: usize,
+        max_sockets: usize,
     ) -> Result<Self, BoxError> {
         let pin = |host: &egress_setup::Host| {
-            Pin::new(host).map_err(|error| format!("`[network] hosts` {:?}: {error}", host.name))
+            PinnedHost::new(host)
+                .map_err(|error| format!("`[network] hosts` {:?}: {error}", host.name))
         };
         Ok(Self {
             pins: hosts.iter().map(pin).collect::<Result<_, _>>()?,
             proxies: Proxies::new(proxy),
-            lookups: Threads::new(limits::LOOKUP_THREADS),
-            places: Arc::new(Semaphore::new(most_sockets)),
-            most_sockets,
+            lookups: BlockingPool::new(limits::LOOKUP_THREADS),
+            slots: Arc::new(Semaphore::new(max_sockets)),
+            max_sockets,
         })
     }
 
@@ -79,16 +81,16 @@ impl Dialer {
     ) -> Result<Dialled, Refusal> {
         // A lookup carries the name to whoever runs its domain, so it too needs a permit.
         check(decider, server, &[None]).await?;
-        let ways = self
-            .ways(server, is_secure)
+        let routes = self
+            .routes(server, is_secure)
             .await
             .map_err(|error| Refusal::unreachable(server, &error))?;
         let mut failure = io::Error::other("the name has no address");
-        for way in ways {
-            let place = self.place()?;
-            let mut permitted = admit(decider, server, way.ip(), way.pinned).await?;
+        for route in routes {
+            let slot = self.slot()?;
+            let mut permitted = admit(decider, server, route.ip(), route.pinned).await?;
             permitted.begin(None);
-            let connected = self.connect(way, place).await;
+            let connected = self.connect(route, slot).await;
             let ending = match &connected {
                 Ok(_) => Ending::Completed,
                 Err(error) if error.kind() == io::ErrorKind::TimedOut => Ending::Indeterminate,
@@ -104,32 +106,36 @@ impl Dialer {
     }
 
     /// Opens the socket that [`adopt`] was permitted and did not open.
-    pub(super) async fn redial(&self, decider: &Decider, way: &Way) -> Result<Dialled, Refusal> {
-        let dialled = self.connect(way.clone(), self.place()?).await;
+    pub(super) async fn redial(
+        &self,
+        decider: &Decider,
+        route: &Route,
+    ) -> Result<Dialled, Refusal> {
+        let dialled = self.connect(route.clone(), self.slot()?).await;
         dialled
             .and_then(|dialled| dialled.held_for(decider))
-            .map_err(|error| Refusal::unreachable(&way.server, &error))
+            .map_err(|error| Refusal::unreachable(&route.server, &error))
     }
 
-    /// For a destination that the operator chose: neither the policy nor the floors are asked.
+    /// Dials a destination that the operator chose. Neither the policy nor the hard denies apply.
     pub async fn dial_undecided(
         &self,
         server: &Server,
         is_secure: bool,
     ) -> Result<Dialled, BoxError> {
         let mut dialled = Err(io::Error::other("the name has no address"));
-        for way in self.ways(server, is_secure).await? {
+        for route in self.routes(server, is_secure).await? {
             if dialled.is_err() {
-                dialled = self.connect(way, Arc::clone(&self.places).try_acquire_owned()?).await;
+                dialled = self.connect(route, Arc::clone(&self.slots).try_acquire_owned()?).await;
             }
         }
         Ok(dialled?)
     }
 
-    async fn ways(&self, server: &Server, is_secure: bool) -> io::Result<Vec<Way>> {
+    async fn routes(&self, server: &Server, is_secure: bool) -> io::Result<Vec<Route>> {
         let proxy = self.proxies.for_server(server, is_secure);
         let pinned = self.pinned(server);
-        let way = |address, proxy| Way {
+        let route = |address, proxy| Route {
             server: server.clone(),
             address,
             pinned: !pinned.is_empty(),
@@ -144,25 +150,27 @@ impl Dialer {
                 !is_excepted && (!address.ip().is_loopback() || proxy.origin.server.is_loopback())
             };
             let through = |address| {
-                way(Some(address), proxy.clone().filter(|proxy| leads_to(proxy, &address)))
+                route(Some(address), proxy.clone().filter(|proxy| leads_to(proxy, &address)))
             };
             return Ok(pinned.iter().copied().map(through).collect());
         }
         if proxy.is_none() {
-            let addresses = self.look_up(server, limits::LOOKUP).await?;
-            return Ok(addresses.into_iter().map(|address| way(Some(address), None)).collect());
+            let addresses = self.look_up(server, limits::LOOKUP_TIMEOUT).await?;
+            return Ok(addresses.into_iter().map(|address| route(Some(address), None)).collect());
         }
         // The proxy looks the name up for itself. What the host finds is the best guess at its answer.
-        let mut found = self.look_up(server, limits::LOOKUP_BEHIND_PROXY).await.unwrap_or_default();
+        let mut found =
+            self.look_up(server, limits::LOOKUP_TIMEOUT_BEHIND_PROXY).await.unwrap_or_default();
         found.extend(
             server.is_loopback().then(|| SocketAddr::from((Ipv4Addr::LOCALHOST, server.port))),
         );
-        Ok(vec![
-            match found.iter().find(|address| floor::on_address(address.ip(), false).is_some()) {
-                Some(floored) => way(Some(*floored), None),
-                None => way(found.first().copied(), proxy),
-            },
-        ])
+        let is_denied =
+            |address: &&SocketAddr| denied_addresses::hard_deny_for(address.ip(), false).is_some();
+        let chosen = match found.iter().find(is_denied) {
+            Some(denied) => route(Some(*denied), None),
+            None => route(found.first().copied(), proxy),
+        };
+        Ok(vec![chosen])
     }
 
     fn pinned(&self, server: &Server) -> Vec<SocketAddr> {
@@ -170,50 +178,52 @@ impl Dialer {
         pins.map(|pin| SocketAddr::new(pin.ip, pin.port.unwrap_or(server.port))).collect()
     }
 
-    async fn look_up(&self, server: &Server, patience: Duration) -> io::Result<Vec<SocketAddr>> {
-        // Slow lookups of other names must not keep an address from its floor.
+    async fn look_up(&self, server: &Server, time_limit: Duration) -> io::Result<Vec<SocketAddr>> {
+        // Slow lookups of other names must not delay the hard deny of a literal address.
         if let Ok(ip) = server.host.parse::<IpAddr>() {
             return Ok(vec![(ip, server.port).into()]);
         }
         let name = (server.host.clone(), server.port);
         let addresses =
-            timeout(patience, self.lookups.run(move || name.to_socket_addrs())).await???;
+            timeout(time_limit, self.lookups.run(move || name.to_socket_addrs())).await???;
         let canonical = |address: SocketAddr| (address.ip().to_canonical(), address.port()).into();
         Ok(addresses.take(limits::ADDRESSES).map(canonical).collect())
     }
 
-    fn place(&self) -> Result<OwnedSemaphorePermit, Refusal> {
-        let busy = Refusal::Busy { limit: self.most_sockets, of: "connections to servers" };
-        Arc::clone(&self.places).try_acquire_owned().map_err(|_| busy)
+    fn slot(&self) -> Result<OwnedSemaphorePermit, Refusal> {
+        let busy = Refusal::Busy { limit: self.max_sockets, of: "connections to servers" };
+        Arc::clone(&self.slots).try_acquire_owned().map_err(|_| busy)
     }
 
-    async fn connect(&self, way: Way, place: OwnedSemaphorePermit) -> io::Result<Dialled> {
-        let Some(proxy) = &way.proxy else {
+    async fn connect(&self, route: Route, slot: OwnedSemaphorePermit) -> io::Result<Dialled> {
+        let Some(proxy) = &route.proxy else {
             let socket =
-                timeout(limits::CONNECT, Socket::connect(way.address.as_slice(), place)).await??;
-            return Ok(Dialled { socket, way });
+                timeout(limits::CONNECT_TIMEOUT, Socket::connect(route.address.as_slice(), slot))
+                    .await??;
+            return Ok(Dialled { socket, route });
         };
         let connect = async {
             let mut addresses = self.pinned(&proxy.origin.server);
             if addresses.is_empty() {
-                addresses = self.look_up(&proxy.origin.server, limits::LOOKUP).await?;
+                addresses = self.look_up(&proxy.origin.server, limits::LOOKUP_TIMEOUT).await?;
             }
-            timeout(limits::CONNECT, Socket::connect(&addresses, place)).await?
+            timeout(limits::CONNECT_TIMEOUT, Socket::connect(&addresses, slot)).await?
         };
-        let socket = connect.await.map_err(|error| io::Error::other(proxy.blame(error)))?;
-        Ok(Dialled { socket, way })
+        let socket =
+            connect.await.map_err(|error| io::Error::other(proxy.attribute_error(error)))?;
+        Ok(Dialled { socket, route })
     }
 }
 
 /// Takes both decisions again for a socket that is already open, so that each request counts alike.
-pub(super) async fn recheck(decider: &Decider, way: &Way) -> Result<(), Refusal> {
-    check(decider, &way.server, &[None, way.ip()]).await
+pub(super) async fn recheck(decider: &Decider, route: &Route) -> Result<(), Refusal> {
+    check(decider, &route.server, &[None, route.ip()]).await
 }
 
 /// Takes the decisions of a new socket, and records one as opened.
-pub(super) async fn adopt(decider: &Decider, way: &Way) -> Result<(), Refusal> {
-    check(decider, &way.server, &[None]).await?;
-    let permitted = admit(decider, &way.server, way.ip(), way.pinned).await?;
+pub(super) async fn adopt(decider: &Decider, route: &Route) -> Result<(), Refusal> {
+    check(decider, &route.server, &[None]).await?;
+    let permitted = admit(decider, &route.server, route.ip(), route.pinned).await?;
     permitted.finish(Ending::Completed).await.map_err(Refusal::unrecorded)
 }
 
@@ -225,14 +235,14 @@ pub async fn admit(
     pinned: bool,
 ) -> Result<Permitted, Refusal> {
     let input = connect_input(server, ip);
-    match ip.and_then(|ip| floor::on_address(ip, pinned)) {
+    match ip.and_then(|ip| denied_addresses::hard_deny_for(ip, pinned)) {
         Some(floor) => Err(decider.enforce(input, floor).await),
         None => decider.decide(vec![ask(input)]).await,
     }
     .map_err(Refusal::Connect)
 }
 
-/// Decisions that open no socket, and so have no outcome.
+/// Takes decisions that open no socket, and so have no outcome.
 async fn check(decider: &Decider, server: &Server, ips: &[Option<IpAddr>]) -> Result<(), Refusal> {
     let step = |ip: &Option<IpAddr>| Ask {
         intermediate: true,
@@ -247,7 +257,7 @@ pub fn connect_input(server: &Server, ip: Option<IpAddr>) -> Input {
     Input::Connect(ConnectInput { host: server.host.clone(), port: server.port.into(), ip })
 }
 
-impl Pin {
+impl PinnedHost {
     fn new(host: &egress_setup::Host) -> Result<Self, BoxError> {
         let port = host.port.map(u16::try_from).transpose()?;
         Ok(Self {
@@ -258,10 +268,10 @@ impl Pin {
     }
 }
 
-impl Way {
+impl Route {
     /// The proxy, if it is to look the name up. It is given the address of a pinned one.
     pub(super) fn proxy_by_name(&self) -> Option<&Proxy> {
-        self.proxy.as_ref().filter(|_| !self.pinned)
+        if self.pinned { None } else { self.proxy.as_ref() }
     }
 
     fn ip(&self) -> Option<IpAddr> {
@@ -269,27 +279,28 @@ impl Way {
     }
 }
 
-impl PartialEq for Way {
+impl PartialEq for Route {
     fn eq(&self, other: &Self) -> bool {
         self.server == other.server && self.address == other.address
     }
 }
 
 impl Dialled {
-    /// An HTTP server never speaks first, so anything to read is its goodbye.
+    /// An HTTP server never speaks first, so anything to read means that it is closing the
+    /// connection.
     pub(super) fn is_quiet(&self) -> bool {
         self.socket.has_nothing_to_read()
     }
 
     /// A stream of bytes to the server itself.
     pub async fn into_stream(self, trust: &Trust) -> Result<Box<dyn Stream>, BoxError> {
-        let Way { server, address, pinned, proxy, .. } = self.way;
+        let Route { server, address, pinned, proxy, .. } = self.route;
         let Some(proxy) = proxy else { return Ok(Box::new(self.socket)) };
-        let target = address.filter(|_| pinned).map_or(server, Server::at);
-        proxy.tunnel(proxy.greet(self.socket, trust).await?, &target).await
+        let target = if pinned { address.map_or(server, Server::at) } else { server };
+        proxy.tunnel(proxy.start_session(self.socket, trust).await?, &target).await
     }
 
     fn held_for(self, decider: &Decider) -> io::Result<Self> {
-        decider.ticket.client.hold(&self.socket.leash()).map(|()| self)
+        decider.guard.client.hold(&self.socket.socket_handle()).map(|()| self)
     }
 }

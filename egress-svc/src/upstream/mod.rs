@@ -2,8 +2,8 @@
 //! harms no other.
 
 mod connection;
+mod denied_addresses;
 mod dial;
-mod floor;
 mod pool;
 mod proxy;
 mod socket;
@@ -11,11 +11,11 @@ mod trust;
 
 use std::sync::{Arc, Mutex};
 
-pub use connection::{Connection, Wish};
+pub use connection::{ConnectOptions, Connection};
 use dial::Dialled;
 #[cfg(test)]
 pub use dial::admit;
-pub use dial::{Dialer, Way, connect_input};
+pub use dial::{Dialer, Route, connect_input};
 pub use pool::Pool;
 use tokio::time::timeout;
 pub use trust::Trust;
@@ -30,23 +30,24 @@ use crate::target::{Origin, Server};
 pub struct Upstreams {
     peer: Arc<Peer>,
     state: Mutex<State>,
-    /// Held while one is opened, since requests that come together can share it if it is HTTP/2.
+    /// Held while a connection is opened, since requests that come together can share it if it is
+    /// HTTP/2.
     opening: tokio::sync::Mutex<()>,
 }
 
 #[derive(Default)]
 struct State {
-    /// What a CONNECT was permitted. Its first request relies on that.
-    fresh: Option<Way>,
+    /// The route that a CONNECT was permitted. Its first request relies on that.
+    fresh: Option<Route>,
     unused: Option<Unused>,
     open: Vec<Connection>,
     /// The server has turned HTTP/2 down, so requests need not wait for each other.
     has_only_http1: bool,
 }
 
-/// A permit for a socket, of which nothing has been made yet.
+/// A permitted socket that no request has used yet.
 enum Unused {
-    /// Not even a handshake is sent before a request is permitted.
+    /// A new socket. Not even a handshake is sent on it before a request is permitted.
     Silent(Dialled),
     /// A connection of an earlier client. A request that cannot take it gets a new socket instead.
     Pooled(Connection),
@@ -57,26 +58,28 @@ impl Upstreams {
         Self { peer: Arc::clone(peer), state: Mutex::default(), opening: Default::default() }
     }
 
-    /// For a CONNECT, which does not say whether TLS will follow.
+    /// Decides and dials the server of a CONNECT, which does not say whether TLS will follow.
     pub async fn prepare(&self, decider: &Decider, server: &Server) -> Result<(), Refusal> {
-        let way = self.reach(decider, server, server.port != 80).await?;
-        lock(&self.state).fresh = Some(way);
+        let route = self.open_route(decider, server, server.port != 80).await?;
+        lock(&self.state).fresh = Some(route);
         Ok(())
     }
 
-    /// Every request has both `net:connect` decisions of its own. A tunnel's first has the CONNECT's.
-    pub async fn admit(&self, decider: &Decider, origin: &Origin) -> Result<Way, Refusal> {
+    /// Returns a permitted route for a request. Every request has both `net:connect` decisions of
+    /// its own. A tunnel's first has the CONNECT's.
+    pub async fn admit(&self, decider: &Decider, origin: &Origin) -> Result<Route, Refusal> {
         let server = &origin.server;
-        if let Some(way) = lock(&self.state).fresh.take().filter(|way| way.server == *server) {
-            return Ok(way);
+        if let Some(route) = lock(&self.state).fresh.take().filter(|route| route.server == *server)
+        {
+            return Ok(route);
         }
-        let turn = self.turn().await;
-        let Some(way) = self.known_way(server) else {
-            return self.reach(decider, server, origin.tls).await;
+        let opening = self.lock_opening().await;
+        let Some(route) = self.known_route(server) else {
+            return self.open_route(decider, server, origin.tls).await;
         };
-        drop(turn);
-        dial::recheck(decider, &way).await?;
-        Ok(way)
+        drop(opening);
+        dial::recheck(decider, &route).await?;
+        Ok(route)
     }
 
     /// A connection for a permitted request. It goes to the address that was admitted, or else to one
@@ -84,31 +87,32 @@ impl Upstreams {
     pub async fn take(
         &self,
         decider: &Decider,
-        way: &Way,
-        wish: Wish,
+        route: &Route,
+        options: ConnectOptions,
     ) -> Result<Connection, Refusal> {
-        let _turn = self.turn().await;
-        if let Some(connection) = self.take_open(way, wish).await {
+        let _opening = self.lock_opening().await;
+        if let Some(connection) = self.take_open(route, options).await {
             return Ok(connection);
         }
-        let (gateway, server) = (&self.peer.gateway, &way.server);
-        let unused = lock(&self.state).unused.take_if(|unused| unused.way() == way);
+        let gateway = &self.peer.gateway;
+        let server = &route.server;
+        let unused = lock(&self.state).unused.take_if(|unused| unused.route() == route);
         let dialled = match unused {
             Some(Unused::Pooled(pooled))
-                if wish.is_replayable && pooled.suits(way, wish) && pooled.is_ready() =>
+                if options.is_replayable && pooled.suits(route, options) && pooled.is_ready() =>
             {
                 self.peer
                     .client
-                    .hold(&pooled.leash)
+                    .hold(&pooled.socket_handle)
                     .map_err(|error| Refusal::unreachable(server, &error))?;
                 return Ok(self.share(pooled));
             }
-            Some(Unused::Pooled(_)) => gateway.dialer.redial(decider, way).await?,
+            Some(Unused::Pooled(_)) => gateway.dialer.redial(decider, route).await?,
             Some(Unused::Silent(dialled)) if dialled.is_quiet() => dialled,
-            _ => gateway.dialer.dial(decider, server, wish.tls).await?,
+            _ => gateway.dialer.dial(decider, server, options.tls).await?,
         };
         let opened =
-            timeout(gateway.limits.handshake, Connection::open(dialled, wish, &gateway.trust))
+            timeout(gateway.limits.handshake, Connection::open(dialled, options, &gateway.trust))
                 .await;
         let opened = opened.unwrap_or_else(|_| Err("the handshake timed out".into()));
         Ok(self.share(opened.map_err(|error| Refusal::unreachable(server, &*error))?))
@@ -124,62 +128,64 @@ impl Upstreams {
 
     /// Drops a connection that has failed, so that a second try does not find it.
     pub fn forget(&self, connection: &Connection) {
-        lock(&self.state).open.retain(|other| !other.leash.ptr_eq(&connection.leash));
+        lock(&self.state)
+            .open
+            .retain(|other| !other.socket_handle.ptr_eq(&connection.socket_handle));
     }
 
-    async fn turn(&self) -> Option<tokio::sync::MutexGuard<'_, ()>> {
-        let turn = self.opening.lock().await;
-        (!lock(&self.state).has_only_http1).then_some(turn)
+    async fn lock_opening(&self) -> Option<tokio::sync::MutexGuard<'_, ()>> {
+        let opening = self.opening.lock().await;
+        (!lock(&self.state).has_only_http1).then_some(opening)
     }
 
     /// A client's new connection counts alike whether or not an earlier one's socket can serve it.
-    async fn reach(
+    async fn open_route(
         &self,
         decider: &Decider,
         server: &Server,
         is_secure: bool,
-    ) -> Result<Way, Refusal> {
+    ) -> Result<Route, Refusal> {
         let Peer { gateway, client, .. } = &*self.peer;
         let unused = match gateway.pool.take(&client.caller, server) {
             Some(pooled) => {
-                dial::adopt(decider, &pooled.way).await?;
+                dial::adopt(decider, &pooled.route).await?;
                 Unused::Pooled(pooled)
             }
             None => Unused::Silent(gateway.dialer.dial(decider, server, is_secure).await?),
         };
-        let way = unused.way().clone();
+        let route = unused.route().clone();
         lock(&self.state).unused = Some(unused);
-        Ok(way)
+        Ok(route)
     }
 
     /// A client that has moved on to another server leaves the last one's connections to the pool.
-    fn known_way(&self, server: &Server) -> Option<Way> {
+    fn known_route(&self, server: &Server) -> Option<Route> {
         let mut state = lock(&self.state);
         state.open.retain(|connection| !connection.is_closed());
         // Requests may still be using a shared one.
         let is_left = |connection: &mut Connection| {
-            connection.way.server != *server && !connection.is_shared()
+            connection.route.server != *server && !connection.is_shared()
         };
         state
             .open
             .extract_if(.., is_left)
             .for_each(|left| self.peer.gateway.pool.put(&self.peer.client, left));
-        let open = state.open.iter().map(|connection| &connection.way);
-        open.chain(state.unused.as_ref().map(Unused::way))
-            .find(|way| way.server == *server)
+        let open = state.open.iter().map(|connection| &connection.route);
+        open.chain(state.unused.as_ref().map(Unused::route))
+            .find(|route| route.server == *server)
             .cloned()
     }
 
-    async fn take_open(&self, way: &Way, wish: Wish) -> Option<Connection> {
+    async fn take_open(&self, route: &Route, options: ConnectOptions) -> Option<Connection> {
         let mut connection = {
             let open = &mut lock(&self.state).open;
-            let mut suiting = open.iter().filter(|connection| connection.suits(way, wish));
+            let mut suiting = open.iter().filter(|connection| connection.suits(route, options));
             if let Some(shared) = suiting.find_map(Connection::shared) {
                 return Some(shared);
             }
             // An HTTP/1.1 client has read its last reply, so that connection is about to be free.
-            let is_free = |connection: &Connection| connection.is_ready() || !wish.http2;
-            open.swap_remove(open.iter().position(|it| it.suits(way, wish) && is_free(it))?)
+            let is_free = |connection: &Connection| connection.is_ready() || !options.http2;
+            open.swap_remove(open.iter().position(|it| it.suits(route, options) && is_free(it))?)
         };
         connection.wind_down().await.then_some(connection)
     }
@@ -193,10 +199,10 @@ impl Upstreams {
 }
 
 impl Unused {
-    fn way(&self) -> &Way {
+    fn route(&self) -> &Route {
         match self {
-            Self::Silent(dialled) => &dialled.way,
-            Self::Pooled(connection) => &connection.way,
+            Self::Silent(dialled) => &dialled.route,
+            Self::Pooled(connection) => &connection.route,
         }
     }
 }

@@ -24,12 +24,16 @@ struct Idle {
 }
 
 impl Pool {
-    /// One that is still busy is closed.
+    /// Keeps an idle connection. One that is still busy is closed instead.
     pub fn put(self: &Arc<Self>, client: &Client, mut connection: Connection) {
-        let (true, Ok(runtime)) = (connection.is_ready(), Handle::try_current()) else { return };
-        // An HTTP/2 one may still carry a request of this client's, which must stay within reach.
+        if !connection.is_ready() {
+            return;
+        }
+        let Ok(runtime) = Handle::try_current() else { return };
+        // An HTTP/2 connection may still carry a request of this client's, so a revocation must
+        // still be able to shut it down.
         if !connection.is_shared() {
-            client.release(&connection.leash);
+            client.release(&connection.socket_handle);
         }
         connection.is_reused = true;
         let mut idle = lock(&self.idle);
@@ -54,15 +58,15 @@ impl Pool {
         let mut idle = lock(&self.idle);
         let found = idle
             .iter()
-            .rposition(|it| *it.caller == *caller && it.connection.way.server == *server);
+            .rposition(|it| *it.caller == *caller && it.connection.route.server == *server);
         Some(idle.remove(found?).connection)
     }
 
-    /// Gives the time at which the next one expires.
+    /// Drops the connections that have expired, and returns when the next one will.
     fn sweep(&self) -> Option<Instant> {
         let mut idle = lock(&self.idle);
         let is_recent = |it: &Idle| {
-            it.until > Instant::now() && it.connection.way.found.elapsed() < limits::ADDRESS_AGE
+            it.until > Instant::now() && it.connection.route.found.elapsed() < limits::ADDRESS_AGE
         };
         idle.retain(|it| is_recent(it) && it.connection.is_ready());
         idle.first().map(|oldest| oldest.until)

@@ -43,8 +43,8 @@ impl Proxies {
 }
 
 impl Proxy {
-    /// Gives the stream on which the proxy takes requests.
-    pub async fn greet(
+    /// Starts TLS if the proxy needs it, and returns the stream on which the proxy takes requests.
+    pub async fn start_session(
         &self,
         socket: impl Stream + 'static,
         trust: &Trust,
@@ -53,7 +53,7 @@ impl Proxy {
             return Ok(Box::new(socket));
         }
         let secured = trust.secure(&self.origin.server.host, socket, false).await;
-        Ok(Box::new(secured.map_err(|error| self.blame(error))?))
+        Ok(Box::new(secured.map_err(|error| self.attribute_error(error))?))
     }
 
     pub async fn tunnel(
@@ -69,7 +69,7 @@ impl Proxy {
             builder.title_case_headers(true).handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection.with_upgrades());
         let response = sender.send_request(Request::from_parts(head, body)).await;
-        let response = response.map_err(|error| self.blame(error))?;
+        let response = response.map_err(|error| self.attribute_error(error))?;
         if !response.status().is_success() {
             return Err(self.refusal(response.status()));
         }
@@ -80,14 +80,15 @@ impl Proxy {
         head.headers.extend(self.authorization.clone().map(|value| (PROXY_AUTHORIZATION, value)));
     }
 
-    /// A proxy's own error pages may quote the request.
+    /// A scrubber for the proxy's password, since its error pages may quote the request.
     pub fn scrubber(&self) -> Option<Scrubber> {
         let encoded = self.authorization.as_ref()?.to_str().ok()?.strip_prefix("Basic ")?;
         Some(Scrubber::new([encoded.trim_end_matches('=')]).keeping_length())
     }
 
-    /// Without the proxy's name, its failure would read as the destination's.
-    pub fn blame(&self, error: impl Display) -> BoxError {
+    /// Puts the proxy's name in an error. Without that, its failure would read as the
+    /// destination's.
+    pub fn attribute_error(&self, error: impl Display) -> BoxError {
         format!("the upstream proxy {}: {error}", self.origin.server).into()
     }
 

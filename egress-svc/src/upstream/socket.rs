@@ -12,30 +12,28 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::sync::OwnedSemaphorePermit;
 
-use crate::connections::Leash;
+use crate::connections::SocketHandle;
 use crate::limits;
 
-/// It can be cut, and counts against the limit, for exactly as long as it is open.
+/// A socket can be shut down by a revocation, and counts against the limit, for exactly as long as
+/// it is open.
 pub struct Socket {
     stream: TcpStream,
     handle: Arc<OwnedFd>,
-    _place: OwnedSemaphorePermit,
+    _slot: OwnedSemaphorePermit,
 }
 
 impl Socket {
-    pub async fn connect(
-        addresses: &[SocketAddr],
-        place: OwnedSemaphorePermit,
-    ) -> io::Result<Self> {
+    pub async fn connect(addresses: &[SocketAddr], slot: OwnedSemaphorePermit) -> io::Result<Self> {
         let stream = TcpStream::connect(addresses).await?;
         stream.set_nodelay(true)?;
         // A reply has no deadline, so this is what ends the wait for a server that has vanished.
         sockopt::set_socket_keepalive(&stream, true)?;
         sockopt::set_tcp_keepidle(&stream, limits::PROBE_AFTER)?;
-        Ok(Self { handle: stream.as_fd().try_clone_to_owned()?.into(), stream, _place: place })
+        Ok(Self { handle: stream.as_fd().try_clone_to_owned()?.into(), stream, _slot: slot })
     }
 
-    pub fn leash(&self) -> Leash {
+    pub fn socket_handle(&self) -> SocketHandle {
         Arc::downgrade(&self.handle)
     }
 

@@ -10,7 +10,7 @@ use tokio::sync::OnceCell;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-use crate::client::cryptography;
+use crate::client::crypto_provider;
 use crate::{BoxError, Stream};
 
 pub struct Trust {
@@ -53,7 +53,7 @@ impl Trust {
         }
         let mut roots = self.extra.clone();
         roots.add_parsable_certificates(system.certs);
-        let config = ClientConfig::builder_with_provider(cryptography())
+        let config = ClientConfig::builder_with_provider(crypto_provider())
             .with_safe_default_protocol_versions()?
             .with_root_certificates(roots)
             .with_no_client_auth();

@@ -63,12 +63,14 @@ impl Call {
         Self { host: host.into(), estimate, is_free, overruns }
     }
 
-    /// What a budget is to hold for it. This changes as other calls to the host end.
+    /// The tokens that a budget must reserve for this call. This changes as other calls to the host
+    /// end.
     pub fn bounds(&self) -> TokenEstimate {
         self.overruns.raise(&self.host, &self.estimate)
     }
 
-    /// `sent_bytes` counts for a streamed body, of which the estimate saw only the start.
+    /// Returns the usage to record. `sent_bytes` matters for a streamed body, of which the estimate
+    /// saw only the start.
     pub fn settle(&self, reply: &Reply, sent_bytes: u64) -> Usage {
         let estimate = &self.estimate;
         let counts = match reply {

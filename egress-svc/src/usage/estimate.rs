@@ -20,7 +20,8 @@ const ADDED_INPUT: u64 = 2048;
 /// No count is larger, so that a budget can add up millions of them without overflow.
 const MAX_COUNT: u64 = 1 << 40;
 
-// Keys are compared in lowercase and without underscores, since Gemini takes both spellings.
+// Keys are compared in lowercase and without underscores, since Gemini takes both camelCase and
+// snake_case.
 #[rustfmt::skip]
 const OUTPUT_LIMITS: [&str; 8] = [
     "maxcompletiontokens", "maxgenlen", "maxnewtokens", "maxoutputtokens", "maxtokencount",
@@ -70,7 +71,7 @@ pub struct Estimate {
 
 /// What a request's JSON says about its cost.
 #[derive(Default)]
-struct Settings {
+struct RequestSettings {
     output_limit: Option<u64>,
     choices: u64,
     /// The prompts of a batch, or of the older completions API.
@@ -87,9 +88,9 @@ enum Value<'a> {
     Object,
 }
 
-/// Shows every value to [`Settings::note`], and builds no tree, which could be many times the body's size.
+/// Shows every value to [`RequestSettings::note`], and builds no tree, which could be many times the body's size.
 struct Walk<'a> {
-    settings: &'a mut Settings,
+    settings: &'a mut RequestSettings,
     /// The keys that lead to the value. An array adds none.
     keys: &'a mut Vec<String>,
 }
@@ -100,20 +101,21 @@ impl Estimate {
         let Some(body) = codings::uncompressed(body, codings) else {
             return Self::of_unread_body(path, codings, body.len() as u64);
         };
-        let settings = Settings::read(&body).unwrap_or_else(Settings::unknown);
+        let settings = RequestSettings::read(&body).unwrap_or_else(RequestSettings::unknown);
         Self::new(path, body.len() as u64, &settings)
     }
 
-    /// For a body that is too large or too slow to hold, or that cannot be uncompressed.
+    /// The estimate for a body that is too large or too slow to hold, or that cannot be
+    /// uncompressed.
     pub fn of_unread_body(path: &str, codings: &str, bytes: u64) -> Self {
-        let mut estimate = Self::new(path, bytes, &Settings::unknown());
+        let mut estimate = Self::new(path, bytes, &RequestSettings::unknown());
         if codings::layers(codings).next().is_some() {
             estimate.input_tokens = estimate.input_tokens.max(CONTEXT_WINDOW);
         }
         estimate
     }
 
-    fn new(path: &str, bytes: u64, settings: &Settings) -> Self {
+    fn new(path: &str, bytes: u64, settings: &RequestSettings) -> Self {
         let prompts = settings.prompts.max(1);
         let replies = prompts.saturating_mul(settings.choices.max(1));
         let output_with = |default: u64| {
@@ -140,7 +142,7 @@ impl Estimate {
     }
 }
 
-impl Settings {
+impl RequestSettings {
     fn read(json: &[u8]) -> Option<Self> {
         let mut settings = Self::default();
         let mut parser = serde_json::Deserializer::from_slice(json);
@@ -156,7 +158,8 @@ impl Settings {
     fn note(&mut self, keys: &[String], value: &Value<'_>) {
         // Nothing that matters lies deeper than its last three keys show.
         let key = |from_end: usize| keys.iter().nth_back(from_end).map_or("", String::as_str);
-        let (name, parent) = (key(0), key(1));
+        let name = key(0);
+        let parent = key(1);
         let is_setting = match keys.len() {
             1 => true,
             2 => SETTINGS.contains(&parent),

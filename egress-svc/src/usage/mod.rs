@@ -20,9 +20,9 @@ use crate::limits;
 /// What is recorded for a call.
 #[derive(Debug, Default, Clone, Copy, PartialEq)]
 pub struct Usage {
-    /// With those read from a cache or written to one.
+    /// Includes the tokens read from a cache or written to one.
     pub input_tokens: u64,
-    /// With those that the model thought.
+    /// Includes the model's reasoning tokens.
     pub output_tokens: u64,
 }
 
@@ -40,25 +40,26 @@ pub struct Reader {
     /// Servers leave `Content-Type` out or get it wrong, so the reply's first byte decides.
     format: Option<Format>,
     /// The JSON or the message in progress.
-    held: Held,
+    held: BoundedBuffer,
     tally: Tally,
     bytes: u64,
 }
 
 enum Format {
     Json,
-    ServerSentEvents { line: Held, after_return: bool },
+    ServerSentEvents { line: BoundedBuffer, after_return: bool },
     AwsEvents(Framing),
 }
 
 #[derive(Default)]
-struct Held {
+struct BoundedBuffer {
     bytes: Vec<u8>,
     overflowed: bool,
 }
 
-/// The APIs of OpenAI and Gemini that make many calls over one WebSocket.
-pub fn is_a_models_socket(path: &str) -> bool {
+/// Whether the path is one of the APIs of OpenAI and Gemini that make many calls over one
+/// WebSocket.
+pub fn is_model_websocket(path: &str) -> bool {
     let mut segments = path.split(['/', ';']);
     path.contains("BidiGenerate")
         || segments.any(|segment| {
@@ -77,7 +78,7 @@ impl Format {
             b'{' | b'[' => Self::Json,
             // A message starts with its length, in four bytes.
             0 => Self::AwsEvents(Framing::new(Kind::AwsEvents)),
-            _ => Self::ServerSentEvents { line: Held::default(), after_return: false },
+            _ => Self::ServerSentEvents { line: BoundedBuffer::default(), after_return: false },
         }
     }
 }
@@ -86,7 +87,7 @@ impl Reader {
     pub fn new(headers: &HeaderMap) -> Self {
         let mut tally = Tally::default();
         tally.read_headers(headers);
-        Self { format: None, held: Held::default(), tally, bytes: 0 }
+        Self { format: None, held: BoundedBuffer::default(), tally, bytes: 0 }
     }
 
     /// Whether this chunk holds the event that tells a client that the reply is complete.
@@ -114,7 +115,9 @@ impl Reader {
                 }
             }
             Format::AwsEvents(framing) => {
-                while let (false, Ok((part, ends))) = (chunk.is_empty(), framing.take(&mut chunk)) {
+                while !chunk.is_empty()
+                    && let Ok((part, ends)) = framing.take(&mut chunk)
+                {
                     held.add(part);
                     let whole = ends.then(|| std::mem::take(held).bytes);
                     if let Some(Ok(message)) = whole.as_deref().map(read_message_from) {
@@ -151,7 +154,7 @@ fn without_leading(bytes: &[u8], is_skipped: impl Fn(&u8) -> bool) -> &[u8] {
     bytes.get(skipped..).unwrap_or_default()
 }
 
-fn read_line(line: Held, event: &mut Held, tally: &mut Tally) {
+fn read_line(line: BoundedBuffer, event: &mut BoundedBuffer, tally: &mut Tally) {
     event.overflowed |= line.overflowed;
     match line.bytes.as_slice() {
         [b'\n' | b'\r'] => tally.read(std::mem::take(event).bytes.trim_ascii()),
@@ -159,7 +162,7 @@ fn read_line(line: Held, event: &mut Held, tally: &mut Tally) {
     }
 }
 
-impl Held {
+impl BoundedBuffer {
     fn add(&mut self, bytes: &[u8]) {
         self.overflowed |= self.bytes.len() + bytes.len() > limits::HELD_BYTES;
         if self.overflowed { self.bytes = Vec::new() } else { self.bytes.extend(bytes) }

@@ -1,4 +1,5 @@
-//! What the documents and events of Anthropic, OpenAI, Gemini, Bedrock and Ollama say of tokens.
+//! Adds up the token counts in the replies and events of Anthropic, OpenAI, Gemini, Bedrock and
+//! Ollama.
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -31,9 +32,9 @@ const NOT_TEXT: [&str; 6] =
 
 #[derive(Clone, Default)]
 pub struct Tally {
-    /// The highest that any event gave, since a stream's counts are running totals.
+    /// The highest counts that any event gave, since a stream's counts are running totals.
     reported: Reported,
-    /// The output count is the last word, and not that of a stream's first event.
+    /// The output count is the final one, and not that of a stream's first event.
     is_final: bool,
     /// Gemini has counts in every event, and they are final only from the one with a `finishReason`.
     has_finished: bool,
@@ -70,7 +71,7 @@ struct Document<'a> {
 }
 
 impl Tally {
-    /// Bedrock puts counts there.
+    /// Reads the counts that Bedrock puts in a reply's headers.
     pub fn read_headers(&mut self, headers: &HeaderMap) {
         let count = |name: &str| {
             headers.get(format!("x-amzn-bedrock-{name}-token-count"))?.to_str().ok()?.parse().ok()
@@ -146,7 +147,8 @@ impl Tally {
             }
         }
         let count = |raw: Option<&RawValue>| value(raw?).as_u64();
-        let (input, output) = (count(document.prompt_eval_count), count(document.eval_count));
+        let input = count(document.prompt_eval_count);
+        let output = count(document.eval_count);
         self.add(Reported { input, output }, true);
     }
 
@@ -167,8 +169,9 @@ impl Reported {
             };
             in_one(usage).max(sum(iterations.into_iter().flatten().map(in_one)))
         };
-        let (input, output) = (count(&INPUT), count(&OUTPUT));
-        // Some servers count what the model thought only in the total.
+        let input = count(&INPUT);
+        let output = count(&OUTPUT);
+        // Some servers count reasoning tokens only in the total.
         let rest =
             |side: Option<u64>| Some(count(&TOTAL)?.saturating_sub(side.unwrap_or_default()));
         match input {
@@ -180,7 +183,7 @@ impl Reported {
 
 impl<'a> Document<'a> {
     fn parse(json: &'a [u8]) -> Option<Self> {
-        // An array would be read by position.
+        // Only an object is accepted, since serde would read an array's items as the fields.
         json.trim_ascii_start()
             .starts_with(b"{")
             .then(|| serde_json::from_slice(json).ok())

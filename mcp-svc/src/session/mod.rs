@@ -1,4 +1,5 @@
-//! The MCP gates, for both transports: what of a client's frames goes on, and what a server's answer settles.
+//! Decides which of a client's frames reach the server, and records the outcome when the server
+//! answers. Both transports use it.
 
 mod open;
 
@@ -8,7 +9,7 @@ use std::time::Instant;
 
 use bulkhead_checkpoint::proto::{Ask, Ending, Floor, McpInput, ask};
 use bulkhead_checkpoint::{Decided, Denial, Held, Permit};
-use open::{Call, Open};
+use open::{Call, OpenRequests};
 
 use crate::frame::{self, Frame, Kind, Rejection, Request};
 use crate::json::{self, Object};
@@ -23,10 +24,11 @@ const WITH_OUTCOME: [&str; 3] = ["prompts/get", "resources/read", "tools/call"];
 pub struct Session {
     server: Arc<Server>,
     transport: Transport,
-    open: Mutex<Open>,
+    open: Mutex<OpenRequests>,
 }
 
-/// Strands Box words a denial differently on each, and decides `initialize` on one.
+/// The transports differ as they do in Strands Box: each words a denial in its own way, and
+/// `initialize` is decided only over HTTP.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Transport {
     Stdio,
@@ -40,11 +42,12 @@ pub struct Client {
     pub number: u64,
 }
 
-pub enum Passage<'a> {
-    /// With the id of a call that is now open.
+/// What to do with a client's frame.
+pub enum ClientAction<'a> {
+    /// Send this text to the server. The id is that of a call that is now open.
     Forward(Cow<'a, str>, Option<Id>),
     Refuse(Refusal),
-    /// It awaits approval. See [`Session::wait_for`].
+    /// The frame awaits approval. See [`Session::wait_for`].
     Hold(Box<HeldFrame>),
 }
 
@@ -62,8 +65,8 @@ pub struct Refusal {
     pub message: String,
     /// The JSON-RPC error.
     pub frame: String,
-    /// It is for a notification or a cancelled call, to which there is no answer.
-    pub is_unasked: bool,
+    /// The refused frame is a notification or a cancelled call, so the client expects no answer.
+    pub expects_no_answer: bool,
 }
 
 /// What the client gets of a server's message.
@@ -78,19 +81,21 @@ impl Session {
         Self { server, transport, open: Mutex::default() }
     }
 
-    pub fn admit<'a>(&self, client: &Client, bytes: &'a [u8]) -> Passage<'a> {
-        if let Some(mended) = json::with_whole_characters(bytes) {
-            return match self.admit(client, &mended) {
-                Passage::Forward(text, id) => Passage::Forward(text.into_owned().into(), id),
-                Passage::Refuse(refusal) => Passage::Refuse(refusal),
-                Passage::Hold(frame) => Passage::Hold(frame),
+    pub fn admit<'a>(&self, client: &Client, bytes: &'a [u8]) -> ClientAction<'a> {
+        if let Some(repaired) = json::replace_lone_surrogates(bytes) {
+            return match self.admit(client, &repaired) {
+                ClientAction::Forward(text, id) => {
+                    ClientAction::Forward(text.into_owned().into(), id)
+                }
+                ClientAction::Refuse(refusal) => ClientAction::Refuse(refusal),
+                ClientAction::Hold(frame) => ClientAction::Hold(frame),
             };
         }
-        let passage = frame::parse(bytes).and_then(|Frame { text, kind }| match kind {
+        let action = frame::parse(bytes).and_then(|Frame { text, kind }| match kind {
             Kind::Request(request) => self.admit_request(client, text, *request),
             Kind::Reply { id, result } => self.admit_reply(client, text, &id, result),
         });
-        passage.unwrap_or_else(|rejection| self.reject(client, rejection))
+        action.unwrap_or_else(|rejection| self.reject(client, rejection))
     }
 
     /// Logs a frame that no permit could let through.
@@ -98,7 +103,7 @@ impl Session {
         &self,
         client: &Client,
         Rejection { id, code, reason }: Rejection,
-    ) -> Passage<'static> {
+    ) -> ClientAction<'static> {
         let floor = Floor {
             gate: "mcp-frame".into(),
             reason: format!("is refused: {reason}"),
@@ -111,11 +116,11 @@ impl Session {
         };
         drop(self.server.bus.decide(vec![Ask { floor: Some(floor), ..self.ask(client, input) }]));
         let message = format!("MCP frame refused: {reason}");
-        Passage::Refuse(Refusal {
+        ClientAction::Refuse(Refusal {
             frame: rpc::error(id.as_ref(), code, &message),
             code,
             message,
-            is_unasked: false,
+            expects_no_answer: false,
         })
     }
 
@@ -125,17 +130,19 @@ impl Session {
         let read = |text: &str| {
             self.deliver_one(client, text).or_else(|| self.deliver_batch(client, text))
         };
-        read(&text).or_else(|| read(&json::with_finite_numbers(&text)?)).unwrap_or_else(|| {
-            if text.trim_start().starts_with('{') {
-                self.server
-                    .log
-                    .note("it sent a message that is not JSON, which was passed on unread");
-            }
-            Delivery::Unchanged
-        })
+        read(&text).or_else(|| read(&json::replace_non_finite_numbers(&text)?)).unwrap_or_else(
+            || {
+                if text.trim_start().starts_with('{') {
+                    self.server
+                        .log
+                        .note("it sent a message that is not JSON, which was passed on unread");
+                }
+                Delivery::Unchanged
+            },
+        )
     }
 
-    /// Protocol 2025-03-26 lets a server send one.
+    /// Delivers a batch of messages, which protocol 2025-03-26 lets a server send.
     fn deliver_batch(&self, client: &Client, text: &str) -> Option<Delivery> {
         let batch = json::array(text)?;
         let each =
@@ -147,10 +154,12 @@ impl Session {
         Some(Delivery::Rewritten(format!("[{}]", each.collect::<Vec<_>>().join(","))))
     }
 
-    /// No answer to this call will be seen.
+    /// Records a call as indeterminate, since no answer to it will be seen.
     pub fn abandon(&self, client: &Client, id: Id) {
         let call = lock(&self.open).calls.remove(&(client.number, id));
-        call.into_iter().for_each(|call| self.settle(call, Ending::Indeterminate));
+        if let Some(call) = call {
+            self.settle(call, Ending::Indeterminate);
+        }
     }
 
     pub fn is_open(&self, client: &Client, id: &Id) -> bool {
@@ -161,12 +170,13 @@ impl Session {
         lock(&self.open).is_idle()
     }
 
-    /// In either direction.
+    /// Whether a request of the client's or of the server's awaits an answer.
     pub fn has_open_requests(&self) -> bool {
         !lock(&self.open).is_empty()
     }
 
-    /// For each call that has waited too long: the error for the client, and the notice for the server.
+    /// Fails each call that has waited too long. Returns, for each, the error for the client, and
+    /// the notice for the server.
     pub fn time_out(&self) -> Vec<(String, String)> {
         let late = lock(&self.open).time_out(self.server.timeout);
         let cause =
@@ -176,7 +186,7 @@ impl Session {
         late.into_iter().map(end).collect()
     }
 
-    /// The error for each call that is still open.
+    /// Fails each call that is still open, and returns the errors for the client.
     pub fn fail_all(&self, cause: &str) -> Vec<String> {
         let calls = std::mem::take(&mut lock(&self.open).calls);
         calls.into_iter().map(|((_, id), call)| self.fail(&id, call, cause)).collect()
@@ -187,7 +197,7 @@ impl Session {
         client: &Client,
         text: Cow<'a, str>,
         request: Request,
-    ) -> Result<Passage<'a>, Rejection> {
+    ) -> Result<ClientAction<'a>, Rejection> {
         let Request {
             id,
             input,
@@ -207,7 +217,7 @@ impl Session {
                 codes,
                 permit: None,
                 progress_token,
-                heard_of: Instant::now(),
+                last_activity: Instant::now(),
             };
             let begun = lock(&self.open).begin(key, call);
             begun.map_err(|reason| Rejection {
@@ -216,7 +226,8 @@ impl Session {
                 reason,
             })?;
         }
-        // Each resource is decided as the request that this one has replaced, so one rule covers both.
+        // Each resource of a `subscriptions/listen` is decided as the older `resources/subscribe`,
+        // so one rule covers both.
         let subscribe =
             |uri| McpInput { method: frame::SUBSCRIBE.into(), uri: Some(uri), ..input.clone() };
         let mut own_inputs: Vec<_> = subscribed_uris.into_iter().map(subscribe).collect();
@@ -224,8 +235,10 @@ impl Session {
             own_inputs.push(input);
         }
         if own_inputs.is_empty() {
-            cancels.into_iter().for_each(|id| self.abandon(client, id));
-            return Ok(Passage::Forward(text, id));
+            if let Some(cancelled) = cancels {
+                self.abandon(client, cancelled);
+            }
+            return Ok(ClientAction::Forward(text, id));
         }
 
         let answered = self.server.inputs.methods_of(&answers);
@@ -236,23 +249,27 @@ impl Session {
         });
         let mut asks: Vec<_> =
             inputs.chain(own_inputs).map(|input| self.ask(client, input)).collect();
-        asks.iter_mut()
-            .for_each(|ask| traceparent.iter().for_each(|own| ask.traceparent.clone_from(own)));
+        if let Some(traceparent) = &traceparent {
+            for ask in &mut asks {
+                ask.traceparent.clone_from(traceparent);
+            }
+        }
         Ok(match self.server.bus.decide_or_hold(asks) {
             Decided::Final(verdict) => self.conclude(client, text, id, method, codes, verdict),
-            Decided::Held(held) => {
-                Passage::Hold(HeldFrame { text: text.into_owned(), id, method, codes, held }.into())
-            }
+            Decided::Held(held) => ClientAction::Hold(
+                HeldFrame { text: text.into_owned(), id, method, codes, held }.into(),
+            ),
         })
     }
 
-    /// Waits for the operator's answer, unless the client cancels or `is_wanted` says no. Gives no further `Hold`.
+    /// Waits for the operator's answer, unless the client cancels or `is_wanted` says no. It never
+    /// returns `Hold`.
     pub fn wait_for(
         &self,
         client: &Client,
         HeldFrame { text, id, method, codes, held }: HeldFrame,
         mut is_wanted: impl FnMut() -> bool,
-    ) -> Passage<'static> {
+    ) -> ClientAction<'static> {
         let key = id.clone().map(|id| (client.number, id));
         // The server's time to answer has not begun.
         let is_open = || key.as_ref().is_none_or(|key| lock(&self.open).keep_alive(key));
@@ -268,31 +285,35 @@ impl Session {
         method: String,
         codes: &'static Codes,
         verdict: Result<Permit, Denial>,
-    ) -> Passage<'a> {
+    ) -> ClientAction<'a> {
         let key = id.clone().map(|id| (client.number, id));
         let mut open = lock(&self.open);
         match (verdict, key.as_ref().and_then(|key| open.calls.get_mut(key))) {
             (Ok(permit), Some(call)) => call.permit = Some(permit),
             (Ok(permit), None) => {
                 drop(open);
-                let (permit, heard_of) = (Some(permit), Instant::now());
-                let call = Call { method, codes, permit, progress_token: None, heard_of };
+                let permit = Some(permit);
+                let last_activity = Instant::now();
+                let call = Call { method, codes, permit, progress_token: None, last_activity };
                 // A call that has been cancelled meanwhile, or has timed out, stays away from the server.
                 if id.is_some() {
                     self.settle(call, Ending::Withdrawn);
-                    return Passage::Refuse(Refusal { is_unasked: true, ..Refusal::default() });
+                    return ClientAction::Refuse(Refusal {
+                        expects_no_answer: true,
+                        ..Refusal::default()
+                    });
                 }
                 self.settle(call, Ending::Indeterminate);
             }
             (Err(denial), _) => {
-                let is_unasked = key.is_none_or(|key| open.calls.remove(&key).is_none());
+                let expects_no_answer = key.is_none_or(|key| open.calls.remove(&key).is_none());
                 let code = if denial.uncatalogued { codes.uncatalogued } else { codes.denied };
-                let message = self.word(&denial, &method);
+                let message = self.denial_message(&denial, &method);
                 let frame = rpc::error(id.as_ref(), code, &message);
-                return Passage::Refuse(Refusal { code, message, frame, is_unasked });
+                return ClientAction::Refuse(Refusal { code, message, frame, expects_no_answer });
             }
         }
-        Passage::Forward(text, id)
+        ClientAction::Forward(text, id)
     }
 
     /// The server is waiting, so it gets an error in place of a reply that is denied.
@@ -302,7 +323,7 @@ impl Session {
         text: Cow<'a, str>,
         id: &Id,
         result: Option<String>,
-    ) -> Result<Passage<'a>, Rejection> {
+    ) -> Result<ClientAction<'a>, Rejection> {
         let methods = lock(&self.open).answer(id);
         let methods = methods.ok_or_else(|| {
             Rejection::new(rpc::INVALID_REQUEST, "it answers nothing that the server has asked")
@@ -318,12 +339,15 @@ impl Session {
                 self.server.bus.decide(vec![Ask { no_outcome: true, ..self.ask(client, input) }])
             {
                 // A server sends requests of its own only before 2026-07-28.
-                let error =
-                    rpc::error(Some(id), Codes::LEGACY.denied, &self.word(&denial, &method));
-                return Ok(Passage::Forward(error.into(), None));
+                let error = rpc::error(
+                    Some(id),
+                    Codes::LEGACY.denied,
+                    &self.denial_message(&denial, &method),
+                );
+                return Ok(ClientAction::Forward(error.into(), None));
             }
         }
-        Ok(Passage::Forward(text, None))
+        Ok(ClientAction::Forward(text, None))
     }
 
     fn is_decided(&self, method: &str, has_id: bool) -> bool {
@@ -343,7 +367,7 @@ impl Session {
         }
     }
 
-    fn word(
+    fn denial_message(
         &self,
         Denial { text, tool_action, uncatalogued, .. }: &Denial,
         method: &str,
@@ -351,7 +375,7 @@ impl Session {
         if *uncatalogued {
             return format!("the tool is not in the accepted MCP catalog: {text}");
         }
-        let method = shown(method);
+        let method = truncate_method(method);
         match (self.transport, tool_action) {
             (Transport::Stdio, _) => format!("{text} ({method})"),
             (Transport::Http, Some(action)) => format!("per-tool gate ({action}): {text}"),
@@ -384,23 +408,32 @@ impl Session {
         self.server.inputs.note(&result.object("inputRequests"));
         // Over HTTP an answer may come on a later stream, when its call is no longer known.
         let may_be_a_list = call.as_ref().is_none_or(|call| call.method == "tools/list");
-        call.into_iter().for_each(|call| self.settle(call, Ending::Completed));
-        let tools = result.get("tools").filter(|_| may_be_a_list);
-        tools
+        if let Some(call) = call {
+            self.settle(call, Ending::Completed);
+        }
+        if !may_be_a_list {
+            return Delivery::Unchanged;
+        }
+        result
+            .get("tools")
             .and_then(|tools| catalog::review(&self.server, text, tools))
             .map_or(Delivery::Unchanged, Delivery::Rewritten)
     }
 
-    /// A request or a notification of the server's.
+    /// Keeps track of a request or a notification from the server.
     fn note(&self, message: &Object<'_>, method: String, id: Option<Id>) {
         let param = |key| message.object("params").get(key).and_then(Id::parse);
         match (id, method.as_str()) {
-            (Some(id), _) => lock(&self.open).ask(id, shown(&method)),
-            (None, "notifications/progress") => param("progressToken")
-                .iter()
-                .for_each(|token| lock(&self.open).note_progress(token)),
+            (Some(id), _) => lock(&self.open).ask(id, truncate_method(&method)),
+            (None, "notifications/progress") => {
+                if let Some(token) = param("progressToken") {
+                    lock(&self.open).note_progress(&token);
+                }
+            }
             (None, "notifications/cancelled") => {
-                param("requestId").iter().for_each(|id| drop(lock(&self.open).answer(id)))
+                if let Some(id) = param("requestId") {
+                    lock(&self.open).answer(&id);
+                }
             }
             _ => {}
         }
@@ -410,7 +443,7 @@ impl Session {
         let message = format!(
             "MCP server \"{}\" failed during {}: {cause}",
             self.server.name,
-            shown(&call.method)
+            truncate_method(&call.method)
         );
         self.server.log.note(&message);
         let error = rpc::error(Some(id), call.codes.server_failed, &message);
@@ -426,7 +459,8 @@ impl Session {
     }
 }
 
-/// Cut to a length that the decider refuses, so that a long method cannot pass for a shorter one.
-fn shown(method: &str) -> String {
+/// Cuts a method's name to a length that the decider refuses, so that a long method cannot pass for
+/// a shorter one.
+fn truncate_method(method: &str) -> String {
     method.chars().take(256).collect()
 }

@@ -20,27 +20,27 @@ pub struct Call {
     pub permit: Option<Permit>,
     pub progress_token: Option<Id>,
     /// When it was sent, or last made progress.
-    pub heard_of: Instant,
+    pub last_activity: Instant,
 }
 
 /// The server's open requests under one id. There are several if it reuses the id, or if clients without a
 /// session share it, and a reply could then be meant for any.
-struct Question {
+struct ServerRequest {
     methods: BTreeSet<String>,
     unanswered: usize,
-    /// When the last that is not a ping was asked.
+    /// When the latest of them that is not a ping was sent.
     asked: Option<Instant>,
 }
 
 #[derive(Default)]
-pub struct Open {
+pub struct OpenRequests {
     pub calls: HashMap<Key, Call>,
     /// Calls that the broker has answered in the server's place. A late answer is dropped.
     timed_out: VecDeque<Key>,
-    questions: HashMap<Id, Question>,
+    server_requests: HashMap<Id, ServerRequest>,
 }
 
-impl Open {
+impl OpenRequests {
     pub fn begin(&mut self, key: Key, call: Call) -> Result<(), String> {
         if self.calls.contains_key(&key) || self.timed_out.contains(&key) {
             return Err("its id is that of a request that the server has yet to answer".into());
@@ -52,25 +52,29 @@ impl Open {
         Ok(())
     }
 
-    /// False if the call is no longer open.
+    /// Restarts the call's timeout. Returns false if the call is no longer open.
     pub fn keep_alive(&mut self, key: &Key) -> bool {
-        self.calls.get_mut(key).map(|call| call.heard_of = Instant::now()).is_some()
+        let Some(call) = self.calls.get_mut(key) else { return false };
+        call.last_activity = Instant::now();
+        true
     }
 
     pub fn note_progress(&mut self, token: &Id) {
         let calls =
             self.calls.values_mut().filter(|call| call.progress_token.as_ref() == Some(token));
-        calls.for_each(|call| call.heard_of = Instant::now());
+        calls.for_each(|call| call.last_activity = Instant::now());
     }
 
-    /// A subscription has no end, and a call that was followed by a question may be waiting for a person.
+    /// Removes and returns the calls that have waited too long. A subscription is exempt, as it has
+    /// no end. So is a call after which the server sent a request of its own, as it may be waiting
+    /// for a person.
     pub fn time_out(&mut self, timeout: Duration) -> Vec<(Key, Call)> {
-        let asked = self.questions.values().filter_map(|question| question.asked).max();
+        let asked = self.server_requests.values().filter_map(|request| request.asked).max();
         let late = self.calls.extract_if(|_, call| {
-            if asked.is_some_and(|when| when >= call.heard_of) {
+            if asked.is_some_and(|when| when >= call.last_activity) {
                 return false;
             }
-            call.heard_of.elapsed() >= timeout && call.method != "subscriptions/listen"
+            call.last_activity.elapsed() >= timeout && call.method != "subscriptions/listen"
         });
         let late: Vec<_> = late.collect();
         late.iter().for_each(|(key, _)| push_bounded(&mut self.timed_out, key.clone()));
@@ -78,7 +82,7 @@ impl Open {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.questions.is_empty() && self.timed_out.is_empty() && self.is_idle()
+        self.server_requests.is_empty() && self.timed_out.is_empty() && self.is_idle()
     }
 
     /// No call awaits an answer. A subscription has none.
@@ -92,26 +96,29 @@ impl Open {
         at.and_then(|at| self.timed_out.remove(at)).is_some()
     }
 
-    /// If too many are open, the oldest can no longer be answered.
+    /// Records a request of the server's. If too many are open, the oldest can no longer be
+    /// answered.
     pub fn ask(&mut self, id: Id, method: String) {
-        if self.questions.len() >= limits::OPEN_REQUESTS {
+        if self.server_requests.len() >= limits::OPEN_REQUESTS {
             let oldest = self
-                .questions
+                .server_requests
                 .iter()
-                .min_by_key(|(_, question)| question.asked)
+                .min_by_key(|(_, request)| request.asked)
                 .map(|(id, _)| id.clone());
-            oldest.inspect(|id| drop(self.questions.remove(id)));
+            if let Some(oldest) = oldest {
+                self.server_requests.remove(&oldest);
+            }
         }
-        let question = self.questions.entry(id).or_insert(Question {
+        let request = self.server_requests.entry(id).or_insert(ServerRequest {
             methods: BTreeSet::new(),
             unanswered: 0,
             asked: None,
         });
-        question.unanswered += 1;
+        request.unanswered += 1;
         if method != "ping" {
-            question.asked = Some(Instant::now());
+            request.asked = Some(Instant::now());
             // A name that the decider refuses stands for any beyond the limit.
-            question.methods.insert(if question.methods.len() < MAX_METHODS {
+            request.methods.insert(if request.methods.len() < MAX_METHODS {
                 method
             } else {
                 String::new()
@@ -121,14 +128,15 @@ impl Open {
 
     /// Ends a request of the server's, and gives each method that a reply must be decided under.
     pub fn answer(&mut self, id: &Id) -> Option<BTreeSet<String>> {
-        let question = self.questions.get_mut(id)?;
-        let (methods, asked) = (question.methods.clone(), question.asked);
-        question.unanswered -= 1;
-        if question.unanswered == 0 {
-            self.questions.remove(id);
+        let request = self.server_requests.get_mut(id)?;
+        let methods = request.methods.clone();
+        let asked = request.asked;
+        request.unanswered -= 1;
+        if request.unanswered == 0 {
+            self.server_requests.remove(id);
         }
-        let waiting = self.calls.values_mut().filter(|call| Some(call.heard_of) <= asked);
-        waiting.for_each(|call| call.heard_of = Instant::now());
+        let waiting = self.calls.values_mut().filter(|call| Some(call.last_activity) <= asked);
+        waiting.for_each(|call| call.last_activity = Instant::now());
         Some(methods)
     }
 }

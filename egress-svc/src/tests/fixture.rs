@@ -17,8 +17,8 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, RootCertStore};
 
-pub use super::wire::{Message, PATIENCE, Wire};
-use crate::client::{Authority, cryptography};
+pub use super::wire::{Message, READ_TIMEOUT, Wire};
+use crate::client::{Authority, crypto_provider};
 pub use crate::limits::Limits;
 
 pub const SECRET: &str = "sk-real-0123456789";
@@ -49,7 +49,7 @@ impl TestCa {
         roots
             .add(CertificateDer::from_pem_slice(self.certificate_pem.as_bytes()).unwrap())
             .unwrap();
-        let builder = ClientConfig::builder_with_provider(cryptography());
+        let builder = ClientConfig::builder_with_provider(crypto_provider());
         let builder = builder.with_safe_default_protocol_versions().unwrap();
         Arc::new(builder.with_root_certificates(roots).with_no_client_auth())
     }
@@ -65,7 +65,7 @@ pub struct Seen {
     pub refuses_outcomes: bool,
     pub ignores_body_bytes: bool,
     pub awaits_usage: bool,
-    /// Each ask in one line, followed by the gate of its floor if it has one.
+    /// Each ask in one line, followed by the name of its hard deny if it has one.
     pub asks: Vec<String>,
     pub notices: Vec<String>,
     /// What reached a server.
@@ -73,7 +73,7 @@ pub struct Seen {
     pub heads: Vec<Message>,
 }
 
-pub struct Rig {
+pub struct Fixture {
     seen: Arc<Mutex<Seen>>,
     requests: Receiver<Message>,
     outcomes: Receiver<Outcome>,
@@ -96,7 +96,7 @@ pub fn route() -> egress_setup::Route {
     }
 }
 
-impl Rig {
+impl Fixture {
     pub fn new() -> Self {
         Self::replying(OK)
     }
@@ -121,8 +121,10 @@ impl Rig {
         limits: Limits,
         adjust: impl FnOnce(&mut EgressSetup),
     ) -> Self {
-        let (seen, folder) = (Arc::default(), tempfile::tempdir().unwrap());
-        let (ours, theirs) = (TestCa::new(), TestCa::new());
+        let seen = Arc::default();
+        let folder = tempfile::tempdir().unwrap();
+        let ours = TestCa::new();
+        let theirs = TestCa::new();
         let (server_port, requests) = start_server(&theirs, Arc::new(handler), &seen);
         let pin = |name: &str| egress_setup::Host {
             name: name.into(),
@@ -185,12 +187,12 @@ impl Rig {
 
     /// The next request that a server has answered.
     pub fn received(&self) -> Message {
-        self.requests.recv_timeout(PATIENCE).unwrap()
+        self.requests.recv_timeout(READ_TIMEOUT).unwrap()
     }
 
     /// The next outcome of an `http:request`.
     pub fn outcome(&self) -> Outcome {
-        self.outcomes.recv_timeout(PATIENCE).unwrap()
+        self.outcomes.recv_timeout(READ_TIMEOUT).unwrap()
     }
 
     pub fn proxy(&self) -> Wire {
@@ -223,11 +225,12 @@ fn start_server(
     seen: &Arc<Mutex<Seen>>,
 ) -> (u16, Receiver<Message>) {
     let authority = Authority::new(&ca.certificate_pem, &ca.key_pem).unwrap();
-    let mut tls = authority.serving("api.test", std::time::SystemTime::now()).unwrap();
+    let mut tls = authority.server_config("api.test", std::time::SystemTime::now()).unwrap();
     Arc::make_mut(&mut tls).alpn_protocols.clear();
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = listener.local_addr().unwrap().port();
-    let ((answered, requests), seen) = (mpsc::channel(), Arc::clone(seen));
+    let (answered, requests) = mpsc::channel();
+    let seen = Arc::clone(seen);
     let converse = move |socket: TcpStream| {
         seen.lock().unwrap().connections += 1;
         let mut first = [0];
@@ -249,9 +252,10 @@ fn start_server(
     (port, requests)
 }
 
-/// Permits all but floors and what `Seen::denied` names, and awaits every `http:request`.
+/// Permits all but hard denies and what `Seen::denied` names, and awaits every `http:request`.
 fn start_decider(endpoint: Endpoint, seen: &Arc<Mutex<Seen>>) -> Receiver<Outcome> {
-    let ((reported, outcomes), seen) = (mpsc::channel(), Arc::clone(seen));
+    let (reported, outcomes) = mpsc::channel();
+    let seen = Arc::clone(seen);
     thread::spawn(move || {
         while let Ok((body, responder)) = endpoint.receive() {
             let mut seen = seen.lock().unwrap();
@@ -285,9 +289,9 @@ fn judge(ask: &Ask, seen: &mut Seen) -> Verdict {
             (format!("connect {}:{} {ip}", to.host, to.port), false)
         }
         Input::Http(http) => {
-            let way = if http.intercepted { "tunnel" } else { "plain" };
+            let route = if http.intercepted { "tunnel" } else { "plain" };
             let target = format!("{}:{}{}", http.host, http.port, http.path);
-            (format!("{way} {} {target} {}", http.method, http.body_bytes), true)
+            (format!("{route} {} {target} {}", http.method, http.body_bytes), true)
         }
         other => panic!("the gateway raised {other:?}"),
     };
@@ -299,7 +303,8 @@ fn judge(ask: &Ask, seen: &mut Seen) -> Verdict {
         return Verdict { id, cause: Cause::Forbidden.into(), denial, ..Verdict::default() };
     }
     let Seen { ignores_body_bytes, awaits_usage, .. } = *seen;
-    let (cause, denial) = (Cause::Permitted.into(), String::new());
+    let cause = Cause::Permitted.into();
+    let denial = String::new();
     Verdict {
         id,
         cause,
@@ -313,7 +318,8 @@ fn judge(ask: &Ask, seen: &mut Seen) -> Verdict {
 
 /// Stands in for the shell checkpoint, and returns its socket.
 fn start_shell(folder: &std::path::Path, seen: &Arc<Mutex<Seen>>) -> String {
-    let (socket, seen) = (format!("{}/notices", folder.display()), Arc::clone(seen));
+    let socket = format!("{}/notices", folder.display());
+    let seen = Arc::clone(seen);
     let listener = std::os::unix::net::UnixListener::bind(&socket).unwrap();
     thread::spawn(move || {
         for link in listener.incoming().flatten().map(Channel::from) {

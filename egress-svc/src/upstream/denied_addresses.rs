@@ -20,8 +20,9 @@ enum Class {
     Unspecified,
 }
 
-/// The floor on dialling `address`. `pinned` says that `[network] hosts` gave it.
-pub fn on_address(address: IpAddr, pinned: bool) -> Option<Floor> {
+/// The hard deny on dialling `address`, if there is one. `pinned` says that `[network] hosts` gave
+/// it.
+pub fn hard_deny_for(address: IpAddr, pinned: bool) -> Option<Floor> {
     let kind = match classify(address)? {
         Class::Loopback if pinned => return None,
         Class::Loopback => "the host's loopback, which only a name in `[network] hosts` can reach",
@@ -46,7 +47,7 @@ fn classify(address: IpAddr) -> Option<Class> {
     }
 }
 
-/// Amazon's, Google's and Oracle's.
+/// Whether this is Amazon's, Google's or Oracle's metadata service.
 fn is_metadata_v6(address: Ipv6Addr) -> bool {
     matches!(
         address.segments(),
@@ -93,7 +94,7 @@ mod tests {
 
     #[test]
     fn a_hosts_entry_opens_loopback_and_nothing_else() {
-        let floor = |address: &str, pinned| on_address(address.parse().unwrap(), pinned);
+        let floor = |address: &str, pinned| hard_deny_for(address.parse().unwrap(), pinned);
         assert!(floor("127.0.0.1", false).unwrap().reason.contains("`[network] hosts`"));
         assert!(floor("127.0.0.1", true).is_none());
         for address in ["169.254.169.254", "fd00:ec2::254", "0.0.0.0"] {

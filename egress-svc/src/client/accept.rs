@@ -1,4 +1,4 @@
-//! From a new connection to a stream of HTTP with a known destination, or to a relayed tunnel.
+//! Turns a new connection into a stream of HTTP with a known destination, or into a relayed tunnel.
 
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -16,7 +16,7 @@ use tokio_rustls::LazyConfigAcceptor;
 use super::Peer;
 use super::session::Session;
 use crate::decider::Decider;
-use crate::refusal::{Gate, Refusal};
+use crate::refusal::{HardDeny, Refusal};
 use crate::target::{Origin, Scope, Server};
 use crate::upstream::{Upstreams, connect_input};
 use crate::{BoxError, ReplyBody, Stream, limits};
@@ -24,13 +24,13 @@ use crate::{BoxError, ReplyBody, Stream, limits};
 /// The first byte of a TLS handshake.
 const TLS_HANDSHAKE: u8 = 0x16;
 
-/// How much a client has said of where it is going.
+/// How the gateway learned which host a client wants.
 #[derive(Clone, Copy, PartialEq)]
-enum Naming {
+enum HostSource {
     Connect,
-    /// It dialled the address that the box's DNS gave for a name.
+    /// The client dialled the address that the box's DNS gave for a name.
     Lookup,
-    /// It dialled some other address. A name that it gives later takes the address's place.
+    /// The client dialled some other address. A name that it gives later takes the address's place.
     Address,
 }
 
@@ -39,26 +39,28 @@ pub async fn to_proxy(peer: Arc<Peer>, stream: TcpStream) {
     Session::new(peer, Scope::Proxy, upstreams).serve(Box::new(stream), Version::HTTP_11).await;
 }
 
+/// Serves a connection that ignored the proxy variables and was redirected to the gateway.
 pub async fn captured(peer: Arc<Peer>, stream: TcpStream) {
-    // Without nftables nothing was rewritten.
+    // Without nftables no destination is rewritten, so the local address is the one that was
+    // dialled.
     let dialled = stream.local_addr();
     #[cfg(target_os = "linux")]
     let dialled = rustix::net::sockopt::ip_original_dst(&stream).map(Into::into).or(dialled);
     let Ok(dialled) = dialled else { return };
     let name = peer.network.names.name_of(dialled.ip());
-    let naming = if name.is_some() { Naming::Lookup } else { Naming::Address };
+    let host_source = if name.is_some() { HostSource::Lookup } else { HostSource::Address };
     let server =
         Server { host: name.unwrap_or_else(|| dialled.ip().to_string()), port: dialled.port() };
     if !peer.gateway.relays_unread(&server) {
         let upstreams = Upstreams::new(&peer);
-        return intercept(peer, Box::new(stream), server, naming, upstreams).await;
+        return intercept(peer, Box::new(stream), server, host_source, upstreams).await;
     }
     let open = async {
         let decider = peer.decider(None)?;
         Ok((open_relay(&peer, &decider, &server).await?, decider))
     };
     match open.await {
-        Ok((upstream, _ticket)) => relay(stream, upstream).await,
+        Ok((upstream, _guard)) => relay(stream, upstream).await,
         Err(refusal) => peer.explain(&refusal).await,
     }
 }
@@ -83,7 +85,8 @@ pub async fn open_tunnel(
         match unread {
             Some(upstream) => relay(stream, upstream).await,
             None => {
-                intercept(tunnelling, Box::new(stream), server, Naming::Connect, upstreams).await
+                intercept(tunnelling, Box::new(stream), server, HostSource::Connect, upstreams)
+                    .await
             }
         }
         drop(decider);
@@ -109,15 +112,15 @@ async fn relay(mut client: impl Stream, mut upstream: impl Stream) {
     }
 }
 
-/// Answers in the server's place.
+/// Serves the client's HTTP in the server's place, so that each request can be decided.
 async fn intercept(
     peer: Arc<Peer>,
     stream: Box<dyn Stream>,
     server: Server,
-    naming: Naming,
+    host_source: HostSource,
     upstreams: Upstreams,
 ) {
-    match greet(&peer, stream, &server, naming).await {
+    match detect_protocol(&peer, stream, &server, host_source).await {
         Ok((stream, version, scope)) => {
             Session::new(peer, scope, upstreams).serve(stream, version).await
         }
@@ -125,20 +128,21 @@ async fn intercept(
     }
 }
 
-async fn greet(
+/// Finds out from its first bytes whether the client speaks TLS, HTTP/2 or HTTP/1.1.
+async fn detect_protocol(
     peer: &Peer,
     stream: Box<dyn Stream>,
     server: &Server,
-    naming: Naming,
+    host_source: HostSource,
 ) -> Result<(Box<dyn Stream>, Version, Scope), BoxError> {
     let mut stream = BufReader::with_capacity(crate::limits::SOCKET_BYTES, stream);
     // In many other protocols the server speaks first, and its client would wait for ever.
     let limits = &peer.gateway.limits;
-    let patience = if matches!(server.port, 80 | 443) { limits.idle } else { limits.silence };
-    let version = match timeout(patience, stream.fill_buf()).await.ok().transpose()? {
+    let time_limit = if matches!(server.port, 80 | 443) { limits.idle } else { limits.silence };
+    let version = match timeout(time_limit, stream.fill_buf()).await.ok().transpose()? {
         Some([]) => return Err("the client left".into()),
         Some([TLS_HANDSHAKE, ..]) => {
-            return within_handshake(peer, secure(peer, stream, server, naming)).await;
+            return within_handshake(peer, terminate_tls(peer, stream, server, host_source)).await;
         }
         Some([b'P', b'R', b'I', b' ', ..]) => Version::HTTP_2,
         Some(first @ [letter, ..])
@@ -146,32 +150,34 @@ async fn greet(
         {
             Version::HTTP_11
         }
-        _ => return Err(refuse(peer, server, Gate::Tunnel).await),
+        _ => return Err(refuse(peer, server, HardDeny::Tunnel).await),
     };
     let origin = Origin { server: server.clone(), tls: false };
-    let scope = match naming {
+    let scope = match host_source {
         // Node's fetch tunnels http:// URLs too.
-        Naming::Connect => Scope::Fixed { origin, intercepted: true },
-        Naming::Lookup => Scope::Fixed { origin, intercepted: false },
-        Naming::Address => Scope::ByHost { port: server.port },
+        HostSource::Connect => Scope::Fixed { origin, intercepted: true },
+        HostSource::Lookup => Scope::Fixed { origin, intercepted: false },
+        HostSource::Address => Scope::ByHost { port: server.port },
     };
     Ok((Box::new(stream), version, scope))
 }
 
-async fn secure(
+/// Ends the client's TLS with a certificate for the host that it asked for.
+async fn terminate_tls(
     peer: &Peer,
     stream: BufReader<Box<dyn Stream>>,
     server: &Server,
-    naming: Naming,
+    host_source: HostSource,
 ) -> Result<(Box<dyn Stream>, Version, Scope), BoxError> {
     let handshake = LazyConfigAcceptor::new(Acceptor::default(), stream).await?;
     let host = match handshake.client_hello().server_name().map(canonical_host) {
         None => server.host.clone(),
-        Some(Ok(name)) if naming == Naming::Address || name == server.host => name,
-        Some(_) => return Err(refuse(peer, server, Gate::Authority).await),
+        Some(Ok(name)) if host_source == HostSource::Address || name == server.host => name,
+        Some(_) => return Err(refuse(peer, server, HardDeny::Authority).await),
     };
-    let stream =
-        handshake.into_stream(peer.gateway.authority.serving(&host, SystemTime::now())?).await?;
+    let stream = handshake
+        .into_stream(peer.gateway.authority.server_config(&host, SystemTime::now())?)
+        .await?;
     let version = if stream.get_ref().1.alpn_protocol() == Some(b"h2") {
         Version::HTTP_2
     } else {
@@ -182,16 +188,16 @@ async fn secure(
 }
 
 /// There is no request to answer, so the refusal is only logged and printed.
-async fn refuse(peer: &Peer, server: &Server, gate: Gate) -> BoxError {
+async fn refuse(peer: &Peer, server: &Server, hard_deny: HardDeny) -> BoxError {
     let refusal = match peer.decider(None) {
         Ok(decider) => Refusal::Enforced(
-            gate,
-            decider.enforce(connect_input(server, None), gate.floor()).await,
+            hard_deny,
+            decider.enforce(connect_input(server, None), hard_deny.to_floor()).await,
         ),
         Err(refusal) => refusal,
     };
     peer.explain(&refusal).await;
-    gate.floor().reason.into()
+    hard_deny.to_floor().reason.into()
 }
 
 async fn within_handshake<T>(
