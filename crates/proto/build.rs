@@ -1,3 +1,8 @@
+//! Generates the Rust types of the messages.
+
+/// Both files are in one package, so their types land in one module.
+const FILES: [&str; 2] = ["bulkhead.proto", "private.proto"];
+
 /// The decider's journal stores these as JSON, so their fields keep their names.
 const STORED: [&str; 11] = [
     "CommandInput",
@@ -30,8 +35,10 @@ const SERDE: &str = "#[derive(serde::Serialize, serde::Deserialize)]";
 const OPTIONAL: &str = r#"#[serde(default, skip_serializing_if = "crate::is_default")]"#;
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    println!("cargo::rerun-if-changed=bulkhead.proto");
-    let descriptors = protox::compile(["bulkhead.proto"], ["."])?;
+    for file in FILES {
+        println!("cargo::rerun-if-changed={file}");
+    }
+    let descriptors = protox::compile(FILES, ["."])?;
     let mut config = prost_build::Config::new();
     for name in STORED.map(|name| format!(".bulkhead.v1.{name}")) {
         config.message_attribute(&name, SERDE).field_attribute(&name, OPTIONAL);

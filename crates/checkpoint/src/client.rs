@@ -10,14 +10,14 @@ use bulkhead_proto::v1::{
 };
 use prost::Message;
 
-use crate::presence::{Line, Order, Presence};
+use crate::session::{DeciderConnection, Order, Session};
 use crate::{BusError, Lease, MAX_MESSAGE_BYTES, MAX_STEPS, VERSION};
 
 /// Asks the decider. Calls block, and any number of threads may make them at once.
 pub struct Client {
-    pub(crate) presence: Arc<Presence>,
+    pub(crate) session: Arc<Session>,
     next_ask: AtomicU64,
-    /// Each request that waits holds a copy.
+    /// Each request on hold has a clone, so the reference count says how many are waiting.
     pub(crate) waiters: Arc<()>,
 }
 
@@ -64,21 +64,23 @@ impl Client {
         Self::on_revoke(endpoint, drop)
     }
 
-    /// For a checkpoint whose asks name connections. `obey` runs on a thread of its own.
+    /// Makes a client for a checkpoint whose asks name connections. `on_revoke` is called, on a thread
+    /// of its own, when some of those must be closed.
     pub fn on_revoke(
         endpoint: &str,
-        obey: impl Fn(Order) + Send + 'static,
+        on_revoke: impl Fn(Order) + Send + 'static,
     ) -> std::io::Result<Self> {
-        let presence = Presence::start(endpoint, obey)?;
-        Ok(Self { presence, next_ask: AtomicU64::new(0), waiters: Arc::default() })
+        let session = Session::start(endpoint, on_revoke)?;
+        Ok(Self { session, next_ask: AtomicU64::new(0), waiters: Arc::default() })
     }
 
-    /// The connection has ended, and no ask that names it is still waiting for its verdict.
+    /// Tells the decider that a connection has ended. No ask that names it may still be waiting for
+    /// its verdict.
     pub fn release(&self, connection: u64) {
         // A decider that is not there has forgotten it already.
-        self.presence
-            .line_now()
-            .inspect(|line| line.tell(from_checkpoint::Body::Ended(connection)));
+        if let Some(decider) = self.session.decider_if_connected() {
+            decider.tell(from_checkpoint::Body::Ended(connection));
+        }
     }
 
     /// Decides the steps of one operation in one round trip, and fills in their ids.
@@ -86,16 +88,16 @@ impl Client {
         self.decide_keeping(&mut asks)
     }
 
-    /// Leaves the asks for a second decision.
+    /// Like [`Self::decide`], but leaves the asks with the caller for a second decision.
     pub(crate) fn decide_keeping(&self, asks: &mut Vec<Ask>) -> Result<Permit, Denial> {
-        let line = self.presence.line().map_err(|error| fault(&error))?;
+        let decider = self.session.wait_for_decider().map_err(|error| fault(&error))?;
         for ask in asks.iter_mut() {
             let number = self.next_ask.fetch_add(1, Ordering::Relaxed);
-            ask.id = format!("{}-{number}", line.instance);
+            ask.id = format!("{}-{number}", decider.instance);
         }
         let steps = asks.len();
         let request = versioned(request::Body::Decide(Decide { asks: std::mem::take(asks) }));
-        let reply = send(&line, &request);
+        let reply = send(&decider, &request);
         if let Some(request::Body::Decide(decide)) = request.body {
             *asks = decide.asks;
         }
@@ -127,14 +129,16 @@ impl Client {
         }
     }
 
-    /// Which of these asks may be made without waiting for a verdict. It is `None` whenever something is amiss, and
-    /// they are then decided as usual.
+    /// Asks for a lease, and returns it with a flag for each ask that it covers. A covered ask
+    /// needs no further verdict. Returns `None` on any failure, and the asks are then decided as
+    /// usual.
     pub fn foresee(&self, asks: Vec<Ask>) -> Option<(Lease, Vec<bool>)> {
-        let (line, asked_at) = (self.presence.line_now()?, Instant::now());
-        let lanes = line.lanes.as_ref()?;
-        match call(&line, request::Body::Foresee(Decide { asks })).ok()? {
+        let decider = self.session.decider_if_connected()?;
+        let asked_at = Instant::now();
+        let direct_channels = decider.direct_channels.as_ref()?;
+        match call(&decider, request::Body::Foresee(Decide { asks })).ok()? {
             reply::Body::Leases(leases) => {
-                Some((lanes.lease(leases.term, asked_at)?, leases.granted))
+                Some((direct_channels.lease(leases.term, asked_at)?, leases.granted))
             }
             _ => None,
         }
@@ -151,12 +155,12 @@ impl Client {
     pub fn report(&self, outcomes: Vec<Outcome>) -> Result<(), BusError> {
         let report = |outcomes: &[Outcome]| {
             let report = request::Body::Report(Report { outcomes: outcomes.into() });
-            match call(&*self.presence.line()?, report)? {
+            match call(&*self.session.wait_for_decider()?, report)? {
                 reply::Body::Recorded(_) => Ok(()),
                 _ => Err(BusError::Malformed),
             }
         };
-        // One that is refused does not keep the rest from history.
+        // A batch that is refused does not keep the rest from history.
         let results: Vec<_> = outcomes.chunks(MAX_STEPS).map(report).collect();
         results.into_iter().collect()
     }
@@ -177,29 +181,38 @@ impl Client {
 
     /// Tells the decider of tools that a server has listed.
     pub fn catalog(&self, catalog: Catalog) -> Result<CatalogTaken, BusError> {
-        match call(&*self.presence.line()?, request::Body::Catalog(catalog))? {
+        match call(&*self.session.wait_for_decider()?, request::Body::Catalog(catalog))? {
             reply::Body::Catalog(taken) => Ok(taken),
             _ => Err(BusError::Malformed),
         }
     }
 }
 
-pub(crate) fn call(line: &Line, body: request::Body) -> Result<reply::Body, BusError> {
-    send(line, &versioned(body))
+pub(crate) fn call(
+    decider: &DeciderConnection,
+    body: request::Body,
+) -> Result<reply::Body, BusError> {
+    send(decider, &versioned(body))
 }
 
 fn versioned(body: request::Body) -> Request {
     Request { version: VERSION, body: Some(body) }
 }
 
-fn send(line: &Line, request: &Request) -> Result<reply::Body, BusError> {
+fn send(decider: &DeciderConnection, request: &Request) -> Result<reply::Body, BusError> {
     // nng counts its own routing header against the receiver's limit.
     if request.encoded_len() > MAX_MESSAGE_BYTES - 64 {
         return Err(BusError::TooLarge);
     }
-    let reply = match line.lanes.as_ref().and_then(|lanes| lanes.call(request)) {
+    let reply = match decider
+        .direct_channels
+        .as_ref()
+        .and_then(|direct_channels| direct_channels.call(request))
+    {
         Some(reply) => reply?,
-        None => Reply::decode(line.call(&request.encode_to_vec())?.as_slice()).unwrap_or_default(),
+        None => {
+            Reply::decode(decider.call(&request.encode_to_vec())?.as_slice()).unwrap_or_default()
+        }
     };
     match reply.body {
         Some(reply::Body::Refused(reason)) => Err(BusError::Refused(reason)),

@@ -1,7 +1,8 @@
-//! The files checkpoint's quicker ways to the decider, for a caller that waits at every file.
+//! The files checkpoint's faster paths to the decider. Its callers wait for a verdict at every
+//! file, so latency matters.
 //!
-//! A lane carries the bus's own messages with none of its threads in between. A ledger takes the uses of
-//! leases, which wait for no answer at all.
+//! A direct channel (`channel.sock`) carries the bus's messages without nng's threads in between. The
+//! lease-use stream (`use_stream.sock`) reports each use of a lease, and waits for no answer at all.
 
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -14,36 +15,40 @@ use bulkhead_proto::{Channel, ChannelError};
 
 use crate::{BusError, DEADLINE, Spinner, lock};
 
-/// With `SEND_TIME`, the second that a lease may last.
+/// How long a lease may be used. With `SEND_TIMEOUT` added, this stays within the contract's one
+/// second.
 pub const LEASE_TIME: Duration = Duration::from_millis(900);
-/// How long a use waits for room in a ledger.
-const SEND_TIME: Duration = Duration::from_millis(90);
+/// How long a use waits for room in the lease-use stream.
+const SEND_TIMEOUT: Duration = Duration::from_millis(90);
 /// Further concurrent calls take the bus.
-const MAX_LANES: usize = 8;
-/// The most that one use may take in a ledger. The kernel queues this much whole or not at all.
+const MAX_DIRECT_CHANNELS: usize = 8;
+/// The most that one use may take in the lease-use stream. The kernel queues this much whole or not
+/// at all.
 pub const MAX_USE_BYTES: usize = 8 << 10;
 /// Most replies come within this, and sleeping and waking would take as long again.
 const SPIN_TIME: Duration = Duration::from_micros(100);
 
-/// To one run of the decider.
-pub(crate) struct Lanes {
+/// The direct channels and the lease-use stream to one run of the decider.
+pub(crate) struct DirectChannels {
     endpoint: String,
-    /// A lane has one request in flight, so each concurrent call takes its own. It is connected at its first use.
+    /// A channel has one request in flight, so each concurrent call takes its own. It is connected
+    /// at its first use.
     idle: Mutex<Vec<Option<Channel>>>,
-    ledger: Mutex<Option<Arc<Ledger>>>,
+    use_stream: Mutex<Option<Arc<LeaseUseStream>>>,
     spinner: Spinner,
 }
 
-struct Ledger {
-    link: Channel,
+struct LeaseUseStream {
+    channel: Channel,
     term: u64,
     has_ended: AtomicBool,
 }
 
-/// For the asks that one call to [`Client::foresee`](crate::Client::foresee) was granted.
+/// A short-lived permit for the asks that one call to [`Client::foresee`](crate::Client::foresee)
+/// was granted.
 #[derive(Clone)]
 pub struct Lease {
-    ledger: Arc<Ledger>,
+    use_stream: Arc<LeaseUseStream>,
     until: Instant,
 }
 
@@ -55,67 +60,72 @@ pub fn ledger_socket(endpoint: &str) -> PathBuf {
     Path::new(endpoint).with_file_name("ledger.sock")
 }
 
-impl Lanes {
-    /// `None` if the decider offers this role none.
+impl DirectChannels {
+    /// Returns `None` if the decider offers this role no direct channel.
     pub fn open(endpoint: &str) -> Option<Self> {
         let first = connect(&lane_socket(endpoint)).ok()?;
-        let idle: Vec<_> = (1..MAX_LANES).map(|_| None).chain([Some(first)]).collect();
+        let idle: Vec<_> = (1..MAX_DIRECT_CHANNELS).map(|_| None).chain([Some(first)]).collect();
         Some(Self {
             endpoint: endpoint.into(),
             idle: idle.into(),
-            ledger: None.into(),
+            use_stream: None.into(),
             spinner: Spinner::default(),
         })
     }
 
-    /// `None` if every lane is taken.
+    /// Returns `None` if every channel is in use.
     pub fn call(&self, request: &Request) -> Option<Result<Reply, BusError>> {
         let idle = lock(&self.idle).pop()?;
         let call = || {
-            let lane = idle.map_or_else(|| connect(&lane_socket(&self.endpoint)), Ok)?;
-            lane.send(request)?;
-            self.spinner.wait_for(&lane, SPIN_TIME);
-            Ok((lane.receive()?, lane))
+            let channel = idle.map_or_else(|| connect(&lane_socket(&self.endpoint)), Ok)?;
+            channel.send(request)?;
+            self.spinner.wait_for(&channel, SPIN_TIME);
+            Ok((channel.receive()?, channel))
         };
-        let (reply, lane) = match call() {
-            Ok((reply, lane)) => (Ok(reply), Some(lane)),
+        let (reply, channel) = match call() {
+            Ok((reply, channel)) => (Ok(reply), Some(channel)),
             Err(ChannelError::Malformed(_)) => (Err(BusError::Malformed), None),
             Err(ChannelError::TimedOut) => (Err(nng::Error::TimedOut.into()), None),
             Err(_) => (Err(BusError::Stopped), None),
         };
-        lock(&self.idle).push(lane);
+        lock(&self.idle).push(channel);
         Some(reply)
     }
 
-    /// `None` if the term is over already.
+    /// Returns `None` if the term, which changes with the policy, is already over.
     pub fn lease(&self, term: u64, asked_at: Instant) -> Option<Lease> {
-        let mut kept = lock(&self.ledger);
-        if kept.as_ref().is_none_or(|ledger| ledger.term != term || ledger.has_ended.load(Relaxed))
+        let mut kept = lock(&self.use_stream);
+        if kept
+            .as_ref()
+            .is_none_or(|use_stream| use_stream.term != term || use_stream.has_ended.load(Relaxed))
         {
-            let link = connect(&ledger_socket(&self.endpoint)).ok()?;
-            let Leases { term, .. } = link.receive().ok()?;
-            link.set_send_timeout(Some(SEND_TIME)).ok()?;
-            *kept = Some(Arc::new(Ledger { link, term, has_ended: false.into() }));
+            let channel = connect(&ledger_socket(&self.endpoint)).ok()?;
+            let Leases { term, .. } = channel.receive().ok()?;
+            channel.set_send_timeout(Some(SEND_TIMEOUT)).ok()?;
+            *kept = Some(Arc::new(LeaseUseStream { channel, term, has_ended: false.into() }));
         }
-        let ledger = kept.clone().filter(|ledger| ledger.term == term)?;
-        Some(Lease { ledger, until: asked_at + LEASE_TIME })
+        let use_stream = kept.clone().filter(|use_stream| use_stream.term == term)?;
+        Some(Lease { use_stream, until: asked_at + LEASE_TIME })
     }
 
     pub fn end_leases(&self) {
-        lock(&self.ledger).take().inspect(|ledger| ledger.end());
+        let mut kept = lock(&self.use_stream);
+        if let Some(use_stream) = kept.take() {
+            use_stream.end();
+        }
     }
 }
 
-impl Ledger {
+impl LeaseUseStream {
     fn end(&self) {
         self.has_ended.store(true, Relaxed);
-        self.link.close();
+        self.channel.close();
     }
 }
 
 impl Lease {
     pub fn has_ended(&self) -> bool {
-        Instant::now() >= self.until || self.ledger.has_ended.load(Relaxed)
+        Instant::now() >= self.until || self.use_stream.has_ended.load(Relaxed)
     }
 
     /// Whether the effect may go ahead. If so, the decider has the use, whatever becomes of this process.
@@ -123,15 +133,15 @@ impl Lease {
     pub fn admits(&self, ask: &Ask) -> bool {
         !self.has_ended()
             && prost::Message::encoded_len(ask) <= MAX_USE_BYTES
-            && self.ledger.link.send(ask).inspect_err(|_| self.ledger.end()).is_ok()
-            // It may have waited behind other threads.
-            && Instant::now() < self.until + SEND_TIME
+            && self.use_stream.channel.send(ask).inspect_err(|_| self.use_stream.end()).is_ok()
+            // The send may have waited behind other threads, so the time is checked again.
+            && Instant::now() < self.until + SEND_TIMEOUT
     }
 }
 
 fn connect(socket: &Path) -> Result<Channel, ChannelError> {
-    let link = Channel::from(UnixStream::connect(socket)?);
-    link.set_send_timeout(Some(DEADLINE))?;
-    link.set_receive_timeout(Some(DEADLINE))?;
-    Ok(link)
+    let channel = Channel::from(UnixStream::connect(socket)?);
+    channel.set_send_timeout(Some(DEADLINE))?;
+    channel.set_receive_timeout(Some(DEADLINE))?;
+    Ok(channel)
 }

@@ -14,18 +14,19 @@ use nng::{PipeEvent, Protocol, RawSocket, Socket};
 use prost::Message;
 
 use crate::{
-    BusError, DEADLINE, MAX_MESSAGE_BYTES, ProtocolViolation, lock, presence, read_request, service,
+    BusError, DEADLINE, MAX_MESSAGE_BYTES, ProtocolViolation, lock, read_request, service, session,
 };
 
-/// Instances of one role at once, such as a broker for each of a desktop client's servers.
+/// How many instances of one role may be connected at once, such as a broker for each of a desktop
+/// client's servers.
 pub const MAX_INSTANCES: usize = 256;
-/// A client has one for each of its concurrent calls.
+/// A client has one connection to the bus for each of its concurrent calls.
 const MAX_CONNECTIONS: usize = 1024;
 
 /// A raw REP socket, so that replies can be sent late, out of order and from any thread.
 pub struct Endpoint {
     socket: Socket,
-    note: Arc<dyn Fn(ProtocolViolation) + Send + Sync>,
+    report_violation: Arc<dyn Fn(ProtocolViolation) + Send + Sync>,
 }
 
 /// The way back to the sender of one request.
@@ -35,7 +36,7 @@ pub struct Responder {
     message: nng::Message,
 }
 
-/// A checkpoint that has presented itself, and waits to be welcomed or refused.
+/// A checkpoint that has sent `Hello`, and waits to be welcomed or refused.
 pub struct PeerSession {
     pub hello: from_checkpoint::Hello,
     pub link: Channel,
@@ -49,7 +50,7 @@ pub fn bind(path: &Path) -> std::io::Result<UnixListener> {
 }
 
 impl PeerSession {
-    /// `None` if it began with anything but `Hello`.
+    /// Reads the checkpoint's first message. Returns `None` if that is not `Hello`.
     pub fn greet(link: Channel) -> Result<Option<Self>, ChannelError> {
         link.set_receive_timeout(Some(DEADLINE))?;
         let Some(from_checkpoint::Body::Hello(hello)) = link.receive::<FromCheckpoint>()?.body
@@ -64,7 +65,8 @@ impl PeerSession {
         self.link.send(&ToCheckpoint { body: Some(body) })
     }
 
-    /// For a decider that keeps nothing of a checkpoint. Returns once that has gone.
+    /// Welcomes the checkpoint and ignores its messages, for a decider that keeps no state about
+    /// it. Returns once the checkpoint has gone.
     pub fn admit(self) -> Result<(), ChannelError> {
         self.send(to_checkpoint::Body::Welcome(true))?;
         loop {
@@ -74,33 +76,38 @@ impl PeerSession {
 }
 
 impl Endpoint {
-    /// `attend` gets each checkpoint that presents itself, on a thread of its own.
+    /// Listens at `path`. `serve_peer` gets each checkpoint that sends `Hello`, on a thread of its own.
     pub fn listen(
         path: &str,
-        attend: impl Fn(PeerSession) -> Result<(), ChannelError> + Send + Sync + 'static,
+        serve_peer: impl Fn(PeerSession) -> Result<(), ChannelError> + Send + Sync + 'static,
     ) -> Result<Self, BusError> {
         Self::on_violation(
             path,
-            move |link| PeerSession::greet(link)?.map_or(Ok(()), &attend),
+            move |link| PeerSession::greet(link)?.map_or(Ok(()), &serve_peer),
             drop,
         )
     }
 
-    /// `attend` gets each link to `presence.sock` on a thread of its own, and `note` each breach that is refused here.
+    /// Listens at `path`. `serve_peer` gets each channel to `session.sock` on a thread of its own, and
+    /// `report_violation` gets each protocol violation that is refused here.
     pub fn on_violation(
         path: &str,
-        attend: impl Fn(Channel) -> Result<(), ChannelError> + Send + Sync + 'static,
-        note: impl Fn(ProtocolViolation) + Send + Sync + 'static,
+        serve_peer: impl Fn(Channel) -> Result<(), ChannelError> + Send + Sync + 'static,
+        report_violation: impl Fn(ProtocolViolation) + Send + Sync + 'static,
     ) -> Result<Self, BusError> {
-        let note = Arc::new(note);
+        let report_violation = Arc::new(report_violation);
         let socket = RawSocket::new(Protocol::Rep0)?.socket;
         socket.set_opt::<RecvMaxSize>(MAX_MESSAGE_BYTES)?;
         socket.set_opt::<SendTimeout>(Some(DEADLINE))?;
-        let (pipes, on_bus, on_link) =
-            (Mutex::new(HashSet::new()), Arc::clone(&note), Arc::clone(&note));
+        let pipes = Mutex::new(HashSet::new());
+        let report_on_bus = Arc::clone(&report_violation);
+        let report_on_session = Arc::clone(&report_violation);
         socket.pipe_notify(move |pipe, event| match event {
             PipeEvent::AddPre if lock(&pipes).len() >= MAX_CONNECTIONS => {
-                on_bus(ProtocolViolation::TooMany(MAX_CONNECTIONS, "connections to the bus"));
+                report_on_bus(ProtocolViolation::TooMany(
+                    MAX_CONNECTIONS,
+                    "connections to the bus",
+                ));
                 pipe.close();
             }
             PipeEvent::AddPre => drop(lock(&pipes).insert(pipe)),
@@ -108,13 +115,14 @@ impl Endpoint {
             _ => {}
         })?;
         socket.listen(&crate::url(path))?;
-        let listener = bind(&presence::socket_beside(path))?;
+        let listener = bind(&session::socket_beside(path))?;
         std::thread::Builder::new().name("presence".into()).spawn(move || {
-            let turn_away =
-                |_: &Channel| on_link(ProtocolViolation::TooMany(MAX_INSTANCES, "instances"));
-            service::accept(&listener, MAX_INSTANCES, turn_away, attend);
+            let turn_away = |_: &Channel| {
+                report_on_session(ProtocolViolation::TooMany(MAX_INSTANCES, "instances"))
+            };
+            service::accept(&listener, MAX_INSTANCES, turn_away, serve_peer);
         })?;
-        Ok(Self { socket, note })
+        Ok(Self { socket, report_violation })
     }
 
     /// Waits for a well-formed request. A malformed or oversized one ends its connection only.
@@ -123,12 +131,14 @@ impl Endpoint {
             let message = self.socket.recv()?;
             let request = read_request(message.as_slice());
             let mut responder = Responder { socket: self.socket.clone(), message };
-            match request.inspect_err(|breach| (self.note)(*breach)) {
+            match request.inspect_err(|violation| (self.report_violation)(*violation)) {
                 Ok(body) => return Ok((body, responder)),
                 Err(ProtocolViolation::Malformed) => {
-                    responder.message.pipe().into_iter().for_each(|pipe| pipe.close())
+                    if let Some(pipe) = responder.message.pipe() {
+                        pipe.close();
+                    }
                 }
-                Err(breach) => responder.send(reply::Body::Refused(breach.to_string())),
+                Err(violation) => responder.send(reply::Body::Refused(violation.to_string())),
             }
         }
     }

@@ -10,10 +10,11 @@ use bulkhead_proto::v1::{Ask, HoldState, Patience, reply, request};
 use crate::client::{call, fault};
 use crate::{BusError, Client, Denial, Permit};
 
-/// Each may hold one of the checkpoint's threads. A further request is refused at once, and can be retried.
+/// The limit on waiting requests, since each may block one of the checkpoint's threads. A further
+/// request is refused at once, and can be retried.
 const MAX_WAITERS: usize = 32;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
-/// The decider withdraws a question that nobody has asked after for 3 s.
+/// The decider withdraws a question that nobody has polled for 3 s.
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 pub enum Decided {
@@ -27,18 +28,19 @@ pub struct Held {
     id: String,
     denial: Denial,
     is_new: bool,
-    place: Arc<()>,
+    waiter: Arc<()>,
 }
 
 impl Held {
-    /// How long to wait before [`Client::follow`]. It grows with the number of waiters, so that a crowd
-    /// of them does not keep the decider from other requests.
+    /// How long to wait before [`Client::follow`]. It grows with the number of waiters, so that
+    /// their polling does not keep the decider from other requests.
     pub fn pause(&self) -> Duration {
-        let crowds = (Arc::strong_count(&self.place) - 1).div_ceil(MAX_WAITERS);
-        SHORTEST_PAUSE.mul_f32(crowds as f32).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)
+        let batches = (Arc::strong_count(&self.waiter) - 1).div_ceil(MAX_WAITERS);
+        SHORTEST_PAUSE.mul_f32(batches as f32).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)
     }
 
-    /// The sentence for the agent, until it has been followed once. A wait for a model has none.
+    /// The message that tells the agent what it is waiting for. It is `None` after the first
+    /// [`Client::follow`], and when the wait is for a model.
     pub fn news(&self) -> Option<&str> {
         Some(self.denial.text.as_str()).filter(|text| self.is_new && !text.is_empty())
     }
@@ -56,15 +58,16 @@ impl Client {
         self.decide_with(asks, Patience::Waits)
     }
 
-    /// Asks once what has become of it. If the wait is over, `update` may bring the asks up to date,
-    /// and they are decided again.
+    /// Polls the decider once about a held operation. If the wait is over, `update` may bring the
+    /// asks up to date, and they are decided again.
     pub fn follow(&self, mut held: Held, update: impl FnOnce(&mut [Ask])) -> Decided {
         let waiting = request::Body::Waiting(held.id.clone());
-        let state = match self.presence.line().and_then(|line| call(&line, waiting)) {
-            Ok(reply::Body::Hold(state)) => HoldState::try_from(state).unwrap_or_default(),
-            Ok(_) => return Decided::Final(Err(fault(&BusError::Malformed))),
-            Err(error) => return Decided::Final(Err(fault(&error))),
-        };
+        let state =
+            match self.session.wait_for_decider().and_then(|decider| call(&decider, waiting)) {
+                Ok(reply::Body::Hold(state)) => HoldState::try_from(state).unwrap_or_default(),
+                Ok(_) => return Decided::Final(Err(fault(&BusError::Malformed))),
+                Err(error) => return Decided::Final(Err(fault(&error))),
+            };
         let patience = match state {
             HoldState::Waiting => return Decided::Held(Held { is_new: false, ..held }),
             HoldState::Released => Patience::Waits,
@@ -74,7 +77,8 @@ impl Client {
         self.decide_with(held.asks, patience)
     }
 
-    /// Blocks while the operation is held and `is_wanted` says so. That gets [`Held::news`].
+    /// Blocks while the operation is held and `is_wanted` returns true. `is_wanted` is given
+    /// [`Held::news`].
     pub fn wait(
         &self,
         mut decided: Decided,
@@ -93,12 +97,14 @@ impl Client {
     }
 
     fn decide_with(&self, mut asks: Vec<Ask>, patience: Patience) -> Decided {
-        asks.iter_mut().for_each(|ask| ask.set_patience(patience));
+        for ask in &mut asks {
+            ask.set_patience(patience);
+        }
         match self.decide_keeping(&mut asks) {
             Err(mut denial) => match denial.hold.take() {
                 Some(id) => {
-                    let place = Arc::clone(&self.waiters);
-                    Decided::Held(Held { asks, id, denial, is_new: true, place })
+                    let waiter = Arc::clone(&self.waiters);
+                    Decided::Held(Held { asks, id, denial, is_new: true, waiter })
                 }
                 None => Decided::Final(Err(denial)),
             },

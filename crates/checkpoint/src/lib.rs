@@ -4,12 +4,12 @@
 //! turns every failure to get one into a denial.
 
 mod client;
+mod direct;
 mod endpoint;
 mod hold;
-mod lane;
 mod notices;
-mod presence;
 pub mod service;
+mod session;
 mod spinner;
 #[cfg(test)]
 mod tests;
@@ -23,11 +23,11 @@ pub use bulkhead_proto::{
     SCORE_SOCKET, VERSION, address, open_exact, programs, subcommand, text, v1 as proto,
 };
 pub use client::{Client, Denial, Permit};
+pub use direct::{LEASE_TIME, Lease, MAX_USE_BYTES, lane_socket, ledger_socket};
 pub use endpoint::{Endpoint, MAX_INSTANCES, PeerSession, Responder, bind};
 pub use hold::{Decided, Held};
-pub use lane::{LEASE_TIME, Lease, MAX_USE_BYTES, lane_socket, ledger_socket};
 pub use notices::Notices;
-pub use presence::Order;
+pub use session::Order;
 pub use spinner::{Spinner, is_readable};
 pub use violation::{ProtocolViolation, read_request};
 

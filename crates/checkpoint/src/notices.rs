@@ -9,7 +9,7 @@ use bulkhead_proto::{Channel, ChannelError};
 
 /// The refused call is held this long at most, so that the denial comes before the program's own
 /// error message and before its exit.
-const PATIENCE: Duration = Duration::from_millis(250);
+const NOTICE_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// The socket of the shell checkpoint, which knows which command a process belongs to.
 pub struct Notices {
@@ -25,12 +25,13 @@ impl Notices {
     /// Blocks until the text is printed, or briefly if that cannot be done.
     pub fn tell(&self, subject: notice::Subject, text: &str) {
         let tell = || -> Result<Noticed, ChannelError> {
-            // A connection for each, so that a restart of the other side needs no notice.
-            let link = Channel::from(UnixStream::connect(&self.socket)?);
-            link.set_send_timeout(Some(PATIENCE))?;
-            link.set_receive_timeout(Some(PATIENCE))?;
-            link.send(&Notice { id: 0, text: text.into(), subject: Some(subject) })?;
-            link.receive()
+            // Each notice has its own connection, so a restart of the shell checkpoint needs no
+            // handling here.
+            let channel = Channel::from(UnixStream::connect(&self.socket)?);
+            channel.set_send_timeout(Some(NOTICE_TIMEOUT))?;
+            channel.set_receive_timeout(Some(NOTICE_TIMEOUT))?;
+            channel.send(&Notice { id: 0, text: text.into(), subject: Some(subject) })?;
+            channel.receive()
         };
         if !self.socket.is_empty()
             && let Err(error) = tell()

@@ -1,4 +1,5 @@
-//! A checkpoint's standing link to the decider, by which each learns at once that the other has gone.
+//! A checkpoint's session with the decider. It holds a channel to `session.sock` open, so each
+//! side learns at once when the other has gone, and it reconnects after a restart.
 
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -12,11 +13,11 @@ use nng::options::protocol::reqrep::ResendTime;
 use nng::options::{Options, ReconnectMinTime, RecvMaxSize, RecvTimeout, SendTimeout};
 use nng::{Protocol, Socket};
 
-use crate::lane::Lanes;
+use crate::direct::DirectChannels;
 use crate::{BusError, DEADLINE, MAX_MESSAGE_BYTES, VERSION, lock};
 
-/// A call waits for a decider that has been gone for less than this, as one that is being restarted has.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// How long after the decider has gone calls still wait for it, which covers a restart.
+const RESTART_TIMEOUT: Duration = Duration::from_secs(5);
 const QUICK_RETRY: Duration = Duration::from_millis(3);
 const SLOW_RETRY: Duration = Duration::from_millis(100);
 
@@ -27,22 +28,22 @@ pub enum Order {
     CloseAll,
 }
 
-pub(crate) struct Presence {
+pub(crate) struct Session {
     endpoint: String,
-    standing: Mutex<Standing>,
-    arrived: Condvar,
+    state: Mutex<State>,
+    changed: Condvar,
 }
 
-enum Standing {
-    Present(Arc<Line>),
+enum State {
+    Connected(Arc<DeciderConnection>),
     Absent { since: Instant, refusal: Option<String> },
 }
 
-/// All that leads to one run of the decider.
-pub(crate) struct Line {
+/// Every socket that leads to one run of the decider.
+pub(crate) struct DeciderConnection {
     pub instance: String,
-    pub link: Channel,
-    pub lanes: Option<Lanes>,
+    pub channel: Channel,
+    pub direct_channels: Option<DirectChannels>,
     url: String,
     /// `None` once that decider has gone.
     sockets: Mutex<Option<Sockets>>,
@@ -59,7 +60,7 @@ pub(crate) fn socket_beside(endpoint: &str) -> PathBuf {
     Path::new(endpoint).with_file_name("presence.sock")
 }
 
-/// A call may meet the decider's death before the standing link has told of it.
+/// A call may meet the decider's death before the session's channel has shown it.
 fn failure(error: nng::Error) -> BusError {
     match error {
         nng::Error::ConnectionReset | nng::Error::ConnectionRefused => BusError::Stopped,
@@ -67,88 +68,90 @@ fn failure(error: nng::Error) -> BusError {
     }
 }
 
-impl Presence {
+impl Session {
     pub fn start(
         endpoint: &str,
-        obey: impl Fn(Order) + Send + 'static,
+        on_revoke: impl Fn(Order) + Send + 'static,
     ) -> std::io::Result<Arc<Self>> {
-        let standing = Standing::Absent { since: Instant::now(), refusal: None }.into();
-        let presence =
-            Arc::new(Self { endpoint: endpoint.into(), standing, arrived: Condvar::new() });
-        let kept = Arc::downgrade(&presence);
+        let state = State::Absent { since: Instant::now(), refusal: None }.into();
+        let session = Arc::new(Self { endpoint: endpoint.into(), state, changed: Condvar::new() });
+        let kept = Arc::downgrade(&session);
         std::thread::Builder::new()
             .name("presence".into())
-            .spawn(move || Self::keep(&kept, &obey))?;
-        Ok(presence)
+            .spawn(move || Self::stay_connected(&kept, &on_revoke))?;
+        Ok(session)
     }
 
-    pub fn line(&self) -> Result<Arc<Line>, BusError> {
+    pub fn wait_for_decider(&self) -> Result<Arc<DeciderConnection>, BusError> {
         // However long the decider has been gone, there is time for one more try.
-        let (mut standing, soonest) = (lock(&self.standing), Instant::now() + 2 * SLOW_RETRY);
+        let mut state = lock(&self.state);
+        let soonest = Instant::now() + 2 * SLOW_RETRY;
         loop {
-            let left = match &*standing {
-                Standing::Present(line) => return Ok(Arc::clone(line)),
-                Standing::Absent { refusal: Some(reason), .. } => {
+            let left = match &*state {
+                State::Connected(decider) => return Ok(Arc::clone(decider)),
+                State::Absent { refusal: Some(reason), .. } => {
                     return Err(BusError::Refused(reason.clone()));
                 }
-                Standing::Absent { since, .. } => soonest
-                    .max(*since + PATIENCE)
+                State::Absent { since, .. } => soonest
+                    .max(*since + RESTART_TIMEOUT)
                     .checked_duration_since(Instant::now())
                     .ok_or(BusError::Absent)?,
             };
-            standing =
-                self.arrived.wait_timeout(standing, left).unwrap_or_else(PoisonError::into_inner).0;
+            state =
+                self.changed.wait_timeout(state, left).unwrap_or_else(PoisonError::into_inner).0;
         }
     }
 
-    pub fn line_now(&self) -> Option<Arc<Line>> {
-        match &*lock(&self.standing) {
-            Standing::Present(line) => Some(Arc::clone(line)),
-            Standing::Absent { .. } => None,
+    pub fn decider_if_connected(&self) -> Option<Arc<DeciderConnection>> {
+        match &*lock(&self.state) {
+            State::Connected(decider) => Some(Arc::clone(decider)),
+            State::Absent { .. } => None,
         }
     }
 
-    fn keep(presence: &Weak<Self>, obey: &impl Fn(Order)) {
+    /// Keeps the session connected for as long as its `Client` exists.
+    fn stay_connected(session: &Weak<Self>, on_revoke: &impl Fn(Order)) {
         let mut since = Instant::now();
-        while let Some(presence) = presence.upgrade() {
-            let refusal = match presence.present() {
-                Ok(line) => {
-                    presence.set(Standing::Present(Arc::clone(&line)));
-                    line.follow(obey);
+        while let Some(session) = session.upgrade() {
+            let refusal = match session.connect() {
+                Ok(decider) => {
+                    session.set(State::Connected(Arc::clone(&decider)));
+                    decider.receive_revocations(on_revoke);
                     since = Instant::now();
-                    presence.set(Standing::Absent { since, refusal: None });
-                    line.end();
-                    obey(Order::CloseAll);
+                    session.set(State::Absent { since, refusal: None });
+                    decider.end();
+                    on_revoke(Order::CloseAll);
                     None
                 }
                 Err(BusError::Refused(reason)) => Some(reason),
                 Err(_) => None,
             };
-            let is_early = refusal.is_none() && since.elapsed() < PATIENCE;
-            presence.set(Standing::Absent { since, refusal });
+            let is_early = refusal.is_none() && since.elapsed() < RESTART_TIMEOUT;
+            session.set(State::Absent { since, refusal });
             std::thread::sleep(if is_early { QUICK_RETRY } else { SLOW_RETRY });
         }
     }
 
-    fn set(&self, standing: Standing) {
-        *lock(&self.standing) = standing;
-        self.arrived.notify_all();
+    fn set(&self, state: State) {
+        *lock(&self.state) = state;
+        self.changed.notify_all();
     }
 
-    fn present(&self) -> Result<Arc<Line>, BusError> {
+    fn connect(&self) -> Result<Arc<DeciderConnection>, BusError> {
         let greet = || -> Result<_, ChannelError> {
-            let link = Channel::from(UnixStream::connect(socket_beside(&self.endpoint))?);
+            let channel = Channel::from(UnixStream::connect(socket_beside(&self.endpoint))?);
             let instance = crate::text::random_hex::<8>()?;
             let hello = from_checkpoint::Hello { version: VERSION, instance: instance.clone() };
-            link.set_send_timeout(Some(DEADLINE))?;
-            link.send(&FromCheckpoint { body: Some(from_checkpoint::Body::Hello(hello)) })?;
-            Ok((link.receive::<ToCheckpoint>()?.body, link, instance))
+            channel.set_send_timeout(Some(DEADLINE))?;
+            channel.send(&FromCheckpoint { body: Some(from_checkpoint::Body::Hello(hello)) })?;
+            Ok((channel.receive::<ToCheckpoint>()?.body, channel, instance))
         };
         match greet().map_err(|_| BusError::Absent)? {
-            (Some(to_checkpoint::Body::Welcome(_)), link, instance) => {
+            (Some(to_checkpoint::Body::Welcome(_)), channel, instance) => {
                 let sockets = Some(Sockets::default()).into();
-                let (lanes, url) = (Lanes::open(&self.endpoint), crate::url(&self.endpoint));
-                Ok(Arc::new(Line { instance, link, lanes, url, sockets }))
+                let direct_channels = DirectChannels::open(&self.endpoint);
+                let url = crate::url(&self.endpoint);
+                Ok(Arc::new(DeciderConnection { instance, channel, direct_channels, url, sockets }))
             }
             (Some(to_checkpoint::Body::Refused(reason)), ..) => Err(BusError::Refused(reason)),
             _ => Err(BusError::Malformed),
@@ -156,11 +159,11 @@ impl Presence {
     }
 }
 
-impl Line {
-    pub fn tell(&self, news: from_checkpoint::Body) {
-        if self.link.send(&FromCheckpoint { body: Some(news) }).is_err() {
+impl DeciderConnection {
+    pub fn tell(&self, body: from_checkpoint::Body) {
+        if self.channel.send(&FromCheckpoint { body: Some(body) }).is_err() {
             // Half a message may have gone, so both sides must start afresh.
-            self.link.close();
+            self.channel.close();
         }
     }
 
@@ -172,17 +175,21 @@ impl Line {
         match &mut *lock(&self.sockets) {
             Some(sockets) => {
                 sockets.busy.retain(|other| *other != socket);
-                sockets.idle.extend(reply.is_ok().then_some(socket));
+                if reply.is_ok() {
+                    sockets.idle.push(socket);
+                } else {
+                    drop(socket);
+                }
                 reply.map_err(failure)
             }
             None => reply.map_err(|_| BusError::Stopped),
         }
     }
 
-    fn follow(&self, obey: &impl Fn(Order)) {
-        while let Ok(ToCheckpoint { body }) = self.link.receive() {
+    fn receive_revocations(&self, on_revoke: &impl Fn(Order)) {
+        while let Ok(ToCheckpoint { body }) = self.channel.receive() {
             if let Some(to_checkpoint::Body::Close(order)) = body {
-                obey(Order::Close(order.closing));
+                on_revoke(Order::Close(order.closing));
                 self.tell(from_checkpoint::Body::Closed(true));
             }
         }
@@ -190,10 +197,14 @@ impl Line {
 
     /// Fails the calls that are waiting for an answer.
     fn end(&self) {
-        self.link.close();
-        self.lanes.iter().for_each(Lanes::end_leases);
+        self.channel.close();
+        if let Some(direct_channels) = &self.direct_channels {
+            direct_channels.end_leases();
+        }
         let sockets = lock(&self.sockets).take();
-        sockets.iter().flat_map(|sockets| &sockets.busy).for_each(Socket::close);
+        if let Some(sockets) = &sockets {
+            sockets.busy.iter().for_each(Socket::close);
+        }
     }
 
     fn dial(&self) -> Result<Socket, nng::Error> {

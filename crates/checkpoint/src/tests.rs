@@ -46,7 +46,8 @@ impl Decider {
         stream.set_read_timeout(Some(DEADLINE)).unwrap();
         stream.write_all(b"\0SP\0\0\x30\0\0").unwrap();
         stream.read_exact(&mut [0; 8]).unwrap();
-        let (length, request_id) = ((announced as u64 + 4).to_be_bytes(), [0x80, 0, 0, 1]);
+        let length = (announced as u64 + 4).to_be_bytes();
+        let request_id = [0x80, 0, 0, 1];
         stream.write_all(&[&[1], &length[..], &request_id, body].concat()).unwrap();
         stream
     }
@@ -151,14 +152,14 @@ fn an_absent_decider_denies_and_so_does_one_that_dies_before_it_replies() {
     let client = Client::new(&path).unwrap();
     assert_eq!(client.decide(vec![Ask::default()]).unwrap_err().cause, Cause::InternalFault);
 
-    let (arrived, attendants) = std::sync::mpsc::channel();
-    let endpoint = Endpoint::listen(&path, move |attendant| {
-        attendant.send(bulkhead_proto::v1::to_checkpoint::Body::Welcome(true))?;
-        drop(arrived.send(attendant));
+    let (arrived, peers) = std::sync::mpsc::channel();
+    let endpoint = Endpoint::listen(&path, move |peer| {
+        peer.send(bulkhead_proto::v1::to_checkpoint::Body::Welcome(true))?;
+        drop(arrived.send(peer));
         Ok(())
     })
     .unwrap();
-    std::thread::spawn(move || drop((endpoint.receive().unwrap(), attendants.recv())));
+    std::thread::spawn(move || drop((endpoint.receive().unwrap(), peers.recv())));
     let denial = client.decide(vec![Ask::default()]).unwrap_err();
     assert!(denial.text.contains("the decider stopped before it answered"), "{denial:?}");
 }

@@ -1,4 +1,4 @@
-//! The ways in which a checkpoint can break the contract before any ask of its is looked at.
+//! The ways in which a checkpoint can break the contract before any of its asks is read.
 
 use bulkhead_proto::ChannelError;
 use bulkhead_proto::v1::{Request, request};
@@ -22,7 +22,7 @@ pub enum ProtocolViolation {
 }
 
 impl ProtocolViolation {
-    /// `None` for a link that has only ended.
+    /// The violation behind a channel's error. `None` if the channel has merely ended or failed.
     pub fn on_link(error: &ChannelError) -> Option<Self> {
         match error {
             ChannelError::Malformed(_) | ChannelError::TooManyDescriptors => Some(Self::Malformed),

@@ -66,7 +66,7 @@ impl From<Errno> for ChannelError {
 /// One end of a connection. Any thread may send; one at a time may receive.
 ///
 /// Nothing is read ahead, so `poll` on the descriptor tells whether a message has begun. After an
-/// error the framing is lost and the link must be dropped.
+/// error the framing is lost and the channel must be dropped.
 #[derive(Debug)]
 pub struct Channel {
     stream: UnixStream,
@@ -79,7 +79,7 @@ impl Channel {
         Ok((near.into(), far.into()))
     }
 
-    /// The link that a parent left on standard input.
+    /// The channel that a parent left on standard input.
     pub fn from_stdin() -> io::Result<Self> {
         Ok(io::stdin().as_fd().try_clone_to_owned()?.into())
     }
@@ -110,7 +110,8 @@ impl Channel {
             return Err(ChannelError::TooManyDescriptors);
         }
         let _turn = self.sending.lock().unwrap_or_else(PoisonError::into_inner);
-        let (mut rest, began) = (frame.as_slice(), Instant::now());
+        let mut rest = frame.as_slice();
+        let began = Instant::now();
         while !rest.is_empty() {
             if rest.len() < frame.len() && is_over(self.stream.write_timeout()?, began) {
                 return Err(ChannelError::TimedOut);
@@ -199,7 +200,8 @@ impl Read for RestOfFrame<'_> {
     }
 }
 
-/// macOS takes no option on a socket whose peer has gone. What the peer sent can still be read, and nothing waits.
+/// Ignores the error that macOS gives for setting an option on a socket whose peer has gone. What
+/// the peer sent can still be read, and nothing waits.
 fn unless_ended(set: io::Result<()>) -> io::Result<()> {
     set.or_else(|error| {
         if Errno::from_io_error(&error) == Some(Errno::INVAL) { Ok(()) } else { Err(error) }
@@ -217,8 +219,8 @@ impl From<UnixStream> for Channel {
 }
 
 impl From<Channel> for UnixStream {
-    fn from(link: Channel) -> Self {
-        link.stream
+    fn from(channel: Channel) -> Self {
+        channel.stream
     }
 }
 

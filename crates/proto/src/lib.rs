@@ -1,4 +1,5 @@
-//! The messages of `bulkhead.proto`, and the link that carries them with descriptors.
+//! The messages of the public contract (`bulkhead.proto`) and of the private protocols
+//! (`private.proto`), and the channel that carries them with descriptors.
 //!
 //! Trusts no peer: every frame is bounded before it is read. Starts no thread, so the launcher and
 //! the alias can use it and still fork.

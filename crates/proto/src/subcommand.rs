@@ -1,4 +1,4 @@
-//! `input.subcommand`: the first word after a program's global options.
+//! Finds `input.subcommand`: the first word after a program's global options.
 
 /// The global options that take the next word as their value. docs/policy.md names the programs.
 #[rustfmt::skip]
@@ -46,12 +46,12 @@ fn options_with_values(program: &str) -> &'static [&'static str] {
     }
 }
 
-/// `argv0` is as the caller gave it.
+/// Returns the subcommand in `args`. `argv0` is as the caller gave it.
 pub fn find<'a>(program: &str, argv0: &'a str, args: &'a [String]) -> Option<&'a str> {
     // Git is also installed as `git-push` and so on, and goes by the name that it is called by.
     let is_git = program == "git" || program.starts_with("git-");
-    if let Some(word) =
-        argv0.rsplit('/').next().and_then(|name| name.strip_prefix("git-")).filter(|_| is_git)
+    if is_git
+        && let Some(word) = argv0.rsplit('/').next().and_then(|name| name.strip_prefix("git-"))
     {
         return Some(word);
     }
@@ -86,7 +86,7 @@ pub fn find<'a>(program: &str, argv0: &'a str, args: &'a [String]) -> Option<&'a
     None
 }
 
-/// Whether its subcommand is known to say what it does.
+/// Whether the program's global options are listed here, so that its subcommand can be relied on.
 pub fn is_known_for(program: &str) -> bool {
     !options_with_values(program).is_empty()
 }

@@ -17,32 +17,32 @@ pub fn bytes(text: impl AsRef<OsStr>) -> Vec<u8> {
     text.as_ref().as_bytes().to_vec()
 }
 
-/// Spells a path or a word for a `string` field. No two get the same spelling, so a rule on one says nothing about
-/// another.
+/// Encodes a path or a word for a `string` field. No two get the same text, so a rule on one says
+/// nothing about another.
 ///
 /// A byte that is not UTF-8 becomes U+FFFD, `%` and its two hexadecimal digits. UTF-8 stays as it is, unless it reads
 /// as such an escape itself. The bytes of its U+FFFD are then escaped too.
 pub fn as_text(text: impl AsRef<OsStr>) -> String {
     let bytes = text.as_ref().as_bytes();
     let escaped = |byte: &u8| format!("{ESCAPE}%{byte:02X}");
-    let mut spelled = String::with_capacity(bytes.len());
+    let mut encoded = String::with_capacity(bytes.len());
     for chunk in bytes.utf8_chunks() {
         let mut pieces = chunk.valid().split(ESCAPE);
-        spelled.extend(pieces.next());
+        encoded.extend(pieces.next());
         for piece in pieces {
             if matches!(
                 piece.as_bytes(),
                 [b'%', b'8' | b'9' | b'A'..=b'F', b'0'..=b'9' | b'A'..=b'F', ..]
             ) {
-                spelled.extend(ESCAPE.as_bytes().iter().map(escaped));
+                encoded.extend(ESCAPE.as_bytes().iter().map(escaped));
             } else {
-                spelled.push_str(ESCAPE);
+                encoded.push_str(ESCAPE);
             }
-            spelled.push_str(piece);
+            encoded.push_str(piece);
         }
-        spelled.extend(chunk.invalid().iter().map(escaped));
+        encoded.extend(chunk.invalid().iter().map(escaped));
     }
-    spelled
+    encoded
 }
 
 /// Escapes whatever a terminal would act on: control characters and changes of text direction.
@@ -131,7 +131,7 @@ mod tests {
             for _ in 0..random.usize(..7) {
                 name.extend(pieces[random.usize(..pieces.len())]);
             }
-            // A name's own spelling is the likeliest one to clash with it.
+            // A name's own encoding is the likeliest one to clash with it.
             for name in [as_text(path(&name)).into_bytes(), name] {
                 assert_eq!(*names.entry(as_text(path(&name))).or_insert(name.clone()), name);
             }
