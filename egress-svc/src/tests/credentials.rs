@@ -96,7 +96,7 @@ fn a_compressed_reply_is_refused_only_if_it_could_hide_the_secret() {
 #[test]
 fn an_unusable_secret_is_refused_without_being_quoted() {
     for secret in [" ".into(), format!("{SECRET}\r\nx: y")] {
-        let error = Credentials::new(vec![Route { secret, ..route() }], unused_link().into())
+        let error = Credentials::new(vec![Route { secret, ..route() }], unused_channel().into())
             .err()
             .unwrap()
             .to_string();
@@ -141,7 +141,7 @@ fn basic_authentication_takes_any_user_and_only_the_placeholder() {
         reply.body
     );
     assert!(
-        Credentials::new(vec![Route { basic_auth: true, ..route() }], unused_link().into())
+        Credentials::new(vec![Route { basic_auth: true, ..route() }], unused_channel().into())
             .is_err()
     );
 }

@@ -18,7 +18,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, RootCertStore};
 
 pub use super::wire::{Message, READ_TIMEOUT, Wire};
-use crate::client::{Authority, crypto_provider};
+use crate::client::{CertificateAuthority, crypto_provider};
 pub use crate::limits::Limits;
 
 pub const SECRET: &str = "sk-real-0123456789";
@@ -159,7 +159,7 @@ impl Fixture {
                 ..Setup::default()
             },
             descriptors: vec![
-                unused_link(),
+                unused_channel(),
                 listener.into(),
                 TcpListener::bind("127.0.0.1:0").unwrap().into(),
                 UdpSocket::bind("127.0.0.1:0").unwrap().into(),
@@ -215,7 +215,7 @@ impl Fixture {
     }
 }
 
-pub fn unused_link() -> std::os::fd::OwnedFd {
+pub fn unused_channel() -> std::os::fd::OwnedFd {
     std::os::unix::net::UnixStream::pair().unwrap().0.into()
 }
 
@@ -224,7 +224,7 @@ fn start_server(
     handler: Arc<Handler>,
     seen: &Arc<Mutex<Seen>>,
 ) -> (u16, Receiver<Message>) {
-    let authority = Authority::new(&ca.certificate_pem, &ca.key_pem).unwrap();
+    let authority = CertificateAuthority::new(&ca.certificate_pem, &ca.key_pem).unwrap();
     let mut tls = authority.server_config("api.test", std::time::SystemTime::now()).unwrap();
     Arc::make_mut(&mut tls).alpn_protocols.clear();
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
