@@ -1,4 +1,4 @@
-//! The gateway's open connections, and the wait for those that have become forbidden to close.
+//! Tracks the gateway's open connections, and closes those that the policy has come to forbid.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -6,17 +6,19 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
 
 use bulkhead_checkpoint::proto::close_connections::Closing;
+use bulkhead_policy::action::Action;
+use bulkhead_policy::decision::{Decision, Label};
+use bulkhead_policy::evaluation::Values;
+use bulkhead_policy::history::{Touched, Transaction};
+use bulkhead_policy::policy::Policy;
+use bulkhead_policy::record::Record;
+use bulkhead_policy::request::Request;
+use bulkhead_policy::subject::Subject;
 
-use crate::action::Action;
-use crate::history::{Step, Touched};
 use crate::lock;
-use crate::policy::Policy;
-use crate::request::Request;
-use crate::ruling::{Label, Ruling};
 use crate::session::instance_of;
-use crate::telemetry::{Record, Subject};
 
-/// Well above the tunnels and requests that the gateway accepts.
+/// This is well above the number of tunnels and requests that the gateway accepts.
 const MAX_CONNECTIONS: usize = 4096;
 
 type Waiter = Box<dyn FnOnce(Result<(), String>) + Send>;
@@ -30,26 +32,25 @@ enum Job {
 pub struct Permit {
     pub request: Request,
     pub subject: Subject,
-    /// By its key, the value of each clause that was consulted.
+    /// The value of each temporal clause that the decision read, by the clause's key.
     pub values: Values,
-    /// An `@ask` rule among these has had its approval.
+    /// The rules of the decision. An `@ask` rule among them has been approved.
     pub waived: Vec<Arc<Label>>,
     pub is_scanned: bool,
 }
 
-pub type Values = HashMap<Arc<str>, bool>;
-
 impl Permit {
-    /// Judges it again, after some events or, with `None`, a reload. Gives a denial or nothing.
+    /// Evaluates the request again, after the `touched` events or, with `None`, after a reload.
+    /// Returns the denial if it is now refused.
     ///
-    /// Traffic that could be its own changes no clause for it. Otherwise the request that uses a budget
-    /// up would end all those within the budget.
+    /// Traffic that could be the connection's own changes no clause for it. Otherwise the request
+    /// that uses up a budget would end all the requests that were within the budget.
     fn objection(
         &mut self,
         policy: &Policy,
-        step: &mut Step<'_>,
+        transaction: &mut Transaction<'_>,
         touched: Option<&Touched>,
-    ) -> Option<Ruling> {
+    ) -> Option<Decision> {
         let Self { request, values, waived, is_scanned, .. } = self;
         if touched.is_none() && !*is_scanned && policy.needs_findings(request) {
             request.mark_unscannable();
@@ -65,11 +66,11 @@ impl Permit {
         }) {
             return None;
         }
-        let ruling = policy.judge(request, |index| {
+        let decision = policy.decide(request, |index| {
             let key = policy.clauses().get(index).ok_or("a temporal clause is lost")?.key();
-            match values.get(key).filter(|_| !is_live(index)) {
-                Some(value) => Ok(*value),
-                None => step
+            match values.get(key) {
+                Some(value) if !is_live(index) => Ok(*value),
+                _ => transaction
                     .would_hold(request, index)
                     .inspect(|value| _ = values.insert(Arc::clone(key), *value)),
             }
@@ -77,13 +78,13 @@ impl Permit {
         let is_settled = |rule: &Arc<Label>| {
             rule.wait().is_none() || waived.iter().any(|it| it.wait().is_some() && it.id == rule.id)
         };
-        let is_approved = ruling.may_pass() && ruling.rules().iter().all(is_settled);
-        (!ruling.permits() && !is_approved).then_some(ruling)
+        let is_approved = decision.may_pass() && decision.rules().iter().all(is_settled);
+        (!decision.permits() && !is_approved).then_some(decision)
     }
 }
 
 pub struct Connections {
-    /// By the gateway's number for each: the permits that it rests on.
+    /// The permits that each connection rests on, by the gateway's number for it.
     open: Mutex<HashMap<u64, Vec<Permit>>>,
     /// Orders to close that have not been carried out yet.
     outstanding: AtomicUsize,
@@ -102,14 +103,15 @@ impl Connections {
         open.len() < MAX_CONNECTIONS || open.contains_key(&number)
     }
 
-    /// Must be called within the step that gave the permit, so that no event falls in between.
+    /// Must be called within the transaction that gave the permit, so that no event falls in
+    /// between.
     pub fn hold(&self, number: u64, permit: Permit) {
         let stage = |request: &Request| {
             (request.action == Action::HttpRequest, request.field("ip").is_some())
         };
         let mut open = lock(&self.open);
         let permits = open.entry(number).or_default();
-        // A later address stands in for one that did not answer.
+        // A later address replaces one that did not answer.
         permits.retain(|earlier| stage(&earlier.request) != stage(&permit.request));
         permits.push(permit);
     }
@@ -123,29 +125,33 @@ impl Connections {
         lock(&self.open).retain(|_, permits| !permits.iter().any(is_its));
     }
 
-    /// Replies that rest on history wait until this has been carried out.
+    /// Orders connections closed. Replies that rest on history wait until the order has been
+    /// carried out.
     pub fn order(&self, closing: Vec<Closing>) {
         self.outstanding.fetch_add(1, SeqCst);
         self.send(Job::Close(closing));
     }
 
-    /// Orders each connection closed that has become forbidden, and returns the records
-    /// for the log. Must be called within the step that made it forbidden.
+    /// Orders each connection closed that has become forbidden, and returns the records for the
+    /// log. Must be called within the transaction that made it forbidden.
     pub fn review(
         &self,
         policy: &Policy,
-        step: &mut Step<'_>,
+        transaction: &mut Transaction<'_>,
         touched: Option<&Touched>,
     ) -> Vec<Record> {
-        let (mut closing, mut records) = (Vec::new(), Vec::new());
+        let mut closing = Vec::new();
+        let mut records = Vec::new();
         lock(&self.open).retain(|&connection, permits| {
             let mut objections = permits.iter_mut().rev().filter_map(|permit| {
-                Some((permit.objection(policy, step, touched)?, &permit.subject))
+                Some((permit.objection(policy, transaction, touched)?, &permit.subject))
             });
-            let Some((ruling, subject)) = objections.next() else { return true };
-            closing
-                .push(Closing { connection, denial: ruling.verdict("", &subject.resource).denial });
-            records.push(Record::Decision { subject: subject.clone(), ruling });
+            let Some((decision, subject)) = objections.next() else { return true };
+            closing.push(Closing {
+                connection,
+                denial: decision.verdict("", &subject.resource).denial,
+            });
+            records.push(Record::Decision { subject: subject.clone(), decision });
             false
         });
         if !closing.is_empty() {

@@ -6,15 +6,17 @@ use std::time::Duration;
 
 use bulkhead_checkpoint::proto::{Ask, DeciderSetup, Role, reply, request};
 use bulkhead_checkpoint::service::ServiceError;
+use bulkhead_policy::event;
+use bulkhead_policy::history::{History, Store, SystemClock};
+use bulkhead_policy::policy::Policy;
+use bulkhead_policy::record::Record;
+use bulkhead_policy::request::{Request, describe};
+use bulkhead_policy::vocabulary::Vocabulary;
 use dogwood_language::Event;
 
+use crate::audit::Log;
 use crate::decider::Decider;
-use crate::history::{History, Store, SystemClock, event};
-use crate::policy::Policy;
-use crate::request::{Request, describe};
-use crate::telemetry::{Log, Record};
 use crate::tools::Tools;
-use crate::vocabulary::Vocabulary;
 
 pub struct Embedded {
     decider: Decider,
@@ -46,7 +48,7 @@ impl Embedded {
         self.decider.serve(role, body, respond);
     }
 
-    /// With [`Self::request_event`], what another engine needs to decide the same ask.
+    /// The schema which, with [`Self::request_event`], lets another engine decide the same ask.
     pub fn action_schema(&self) -> String {
         self.decider.vocabulary().action_schema()
     }

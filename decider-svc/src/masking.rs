@@ -1,13 +1,12 @@
-//! Under a policy that reads findings, what would be one is kept out of the log and the journal. A file's path is not
-//! looked at, since there are very many.
+//! Keeps the secrets that the scanner finds out of the log and the journal, if the policy reads
+//! findings. File paths are not scanned, since there are very many.
 
 use std::collections::BTreeMap;
 
 use bulkhead_checkpoint::proto::Ask;
 use bulkhead_checkpoint::proto::ask::Input;
+use bulkhead_policy::subject::{Details, Subject};
 use serde_json::value::{RawValue, to_raw_value};
-
-use crate::telemetry::{Details, Subject};
 
 pub fn subject(subject: &mut Subject) {
     match &mut subject.details {
@@ -37,7 +36,7 @@ pub fn ask(ask: &mut Ask) {
     }
 }
 
-/// Each by itself, so that a replay still has the others.
+/// Masks each argument separately, so that a replay still has the others.
 fn arguments(json: &str) -> Option<String> {
     let mut all: BTreeMap<String, Box<RawValue>> = serde_json::from_str(json).ok()?;
     for value in all.values_mut() {

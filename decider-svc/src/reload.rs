@@ -1,21 +1,23 @@
-//! `bulkhead policy reload` and `reset`, and news of labelled content in git, which arrive on a socket that only the operator can reach.
+//! Serves `bulkhead policy reload` and `reset`, and reports of labelled content in git, on a socket
+//! that only the operator can reach.
 
 use std::os::unix::net::UnixListener;
 
 use bulkhead_checkpoint::proto::{DeciderSetup, NamedPath, ReloadPolicy, Started, decider_setup};
 use bulkhead_checkpoint::{Channel, ChannelError, DEADLINE, VERSION, text};
+use bulkhead_policy::journal::Setting;
+use bulkhead_policy::policy::Policy;
+use bulkhead_policy::record::Record;
 
+use crate::audit::Log;
 use crate::decider::Decider;
-use crate::journal::Setting;
-use crate::memory::Memory;
-use crate::policy::Policy;
-use crate::telemetry::{Log, Record};
+use crate::restart_state::RestartState;
 
 pub struct Reloader<'a> {
     pub setup: &'a DeciderSetup,
     pub decider: &'a Decider,
     pub log: &'a Log,
-    pub memory: &'a Memory,
+    pub restart_state: &'a RestartState,
     /// What the box's view and networks were built from.
     pub at_start: &'a Started,
     pub in_force: InForce,
@@ -46,7 +48,7 @@ impl Reloader<'_> {
         })
     }
 
-    /// Returns the warnings.
+    /// Carries out the request, and returns the warnings.
     fn carry_out(&mut self, request: ReloadPolicy) -> Result<Vec<String>, String> {
         if request.version != VERSION {
             return Err("the running box is of another release".into());
@@ -93,7 +95,7 @@ impl Reloader<'_> {
         labels: &[decider_setup::Label],
         is_reload: bool,
     ) -> Result<(Vec<String>, Vec<String>), String> {
-        // The floors guard only the file that the box started with.
+        // The hard denies protect only the policy file that the box started with.
         let is_guarded = |new: &&decider_setup::Policy| {
             self.setup.policy.as_ref().is_some_and(|old| old.file == new.file)
         };
@@ -130,7 +132,7 @@ impl Reloader<'_> {
         ));
         // A policy that is about to be refused must not be left for the next decider.
         self.decider.history().health()?;
-        self.memory
+        self.restart_state
             .keep_policy(new, labels)
             .map_err(|error| format!("the policy cannot be kept: {error}"))?;
         warnings.extend(self.decider.install(

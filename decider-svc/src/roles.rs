@@ -1,8 +1,7 @@
 //! Which checkpoint may ask what. Anything that this table does not grant is refused.
 
 use bulkhead_checkpoint::proto::{Ask, Role, ask};
-
-use crate::action::Action;
+use bulkhead_policy::action::Action;
 
 /// Names a refusal by this table in a denial and in the log.
 pub const GATE: &str = "role";

@@ -1,6 +1,8 @@
-//! The scores that models have given, and the questions that are on their way through the score service.
+//! Caches the scores that models have given, and tracks the questions that the score service has
+//! yet to answer.
 //!
-//! Nothing here waits for a model. Each question has a thread, and its checkpoint asks after it as after an approval.
+//! Nothing here waits for a model. Each question has a thread, and its checkpoint polls it as it
+//! would an approval.
 
 use std::collections::{HashMap, VecDeque};
 use std::os::unix::net::UnixStream;
@@ -10,18 +12,20 @@ use std::time::{Duration, Instant};
 
 use bulkhead_checkpoint::proto::{HoldState, Score, ScoreQuestion, decider_setup};
 use bulkhead_checkpoint::{Channel, ChannelError, MAX_SCORED_BYTES};
+use bulkhead_policy::subject::clip;
 use ring::digest::{Context, SHA256};
 
 use crate::lock;
-use crate::telemetry::clip;
 
 const MAX_REMEMBERED: usize = 16_384;
 const MAX_QUESTIONS: usize = 64;
-/// From when its checkpoint last asked after it, so that the request that waited is decided on it.
+/// How long a failure is kept after its checkpoint last polled, so that the request that waited is
+/// decided on it.
 const FAILURE_TIME: Duration = Duration::from_secs(5);
-/// The score service keeps the time limit. This is for its own start, or its silence.
+/// The score service enforces the time limit. This extra time covers its start, or its failure to
+/// answer.
 const SLACK: Duration = Duration::from_secs(5);
-/// No approval's id begins so.
+/// No approval's id has this prefix.
 const HOLD_PREFIX: &str = "score-";
 
 /// The beginning of a digest of a score's name and a text.
@@ -30,11 +34,11 @@ type Key = u128;
 #[derive(Default)]
 pub struct Scorer {
     socket: PathBuf,
-    book: Arc<Mutex<Book>>,
+    cache: Arc<Mutex<ScoreCache>>,
 }
 
 #[derive(Default)]
-struct Book {
+struct ScoreCache {
     states: HashMap<Key, State>,
     oldest_first: VecDeque<Key>,
     questions: usize,
@@ -48,10 +52,10 @@ enum State {
 
 impl Scorer {
     pub fn new(socket: PathBuf) -> Self {
-        Self { socket, book: Arc::default() }
+        Self { socket, cache: Arc::default() }
     }
 
-    /// Each of the scores, or the id of a hold that ends when all have come.
+    /// Returns the scores, or the id of a hold that ends when all have arrived.
     pub fn look_up(
         &self,
         wanted: &[&decider_setup::Score],
@@ -64,9 +68,9 @@ impl Scorer {
         found.into_iter().collect::<Option<_>>().ok_or_else(|| format!("{HOLD_PREFIX}{}", id()))
     }
 
-    /// What was last known, for a request whose wait for an approval is over.
+    /// Returns the last known score, for a request whose wait for an approval is over.
     pub fn recall(&self, name: &str, text: &str) -> Score {
-        match lock(&self.book).states.get(&key(name, text)) {
+        match lock(&self.cache).states.get(&key(name, text)) {
             Some(&State::Known(value)) => {
                 Score { name: name.into(), value: Some(value), failure: String::new() }
             }
@@ -75,15 +79,16 @@ impl Scorer {
         }
     }
 
-    /// `None` for an id that is not of a wait for a model.
+    /// `None` if the id does not name a wait for a model.
     pub fn poll(&self, id: &str) -> Option<HoldState> {
         let keys = id
             .strip_prefix(HOLD_PREFIX)?
             .split('-')
             .map_while(|key| Key::from_str_radix(key, 16).ok());
-        let (mut book, mut state) = (lock(&self.book), HoldState::Released);
+        let mut cache = lock(&self.cache);
+        let mut state = HoldState::Released;
         for key in keys {
-            match book.states.get_mut(&key) {
+            match cache.states.get_mut(&key) {
                 Some(State::Asked) => state = HoldState::Waiting,
                 Some(State::Failed { until, .. }) => *until = Instant::now() + FAILURE_TIME,
                 Some(State::Known(_)) | None => {}
@@ -92,10 +97,10 @@ impl Scorer {
         Some(state)
     }
 
-    /// `None` while the model has the question.
+    /// `None` while the model has not answered.
     fn find(&self, score: &decider_setup::Score, key: Key, text: &str) -> Option<Score> {
-        let mut book = lock(&self.book);
-        let cause = match book.states.get(&key) {
+        let mut cache = lock(&self.cache);
+        let cause = match cache.states.get(&key) {
             Some(State::Asked) => return None,
             Some(&State::Known(value)) => {
                 return Some(Score {
@@ -108,14 +113,14 @@ impl Scorer {
             _ if text.len() > MAX_SCORED_BYTES => format!(
                 "the text is over {MAX_SCORED_BYTES} bytes, and so beyond the model's window"
             ),
-            _ if book.questions >= MAX_QUESTIONS => {
+            _ if cache.questions >= MAX_QUESTIONS => {
                 format!("{MAX_QUESTIONS} questions are waiting for a model")
             }
             _ => {
                 let error = self.begin(score, key, text).err();
                 if error.is_none() {
-                    book.questions += 1;
-                    book.note(key, State::Asked);
+                    cache.questions += 1;
+                    cache.note(key, State::Asked);
                 }
                 format!("no thread could ask the model: {}", error?)
             }
@@ -123,13 +128,12 @@ impl Scorer {
         Some(failure(&score.name, cause))
     }
 
-    /// The caller holds the book, so the answer is noted after the question.
+    /// The caller holds the cache's lock, so the answer is stored after the question.
     fn begin(&self, score: &decider_setup::Score, key: Key, text: &str) -> std::io::Result<()> {
-        let (socket, book) = (self.socket.clone(), Arc::clone(&self.book));
-        let (question, time) = (
-            ScoreQuestion { score: score.name.clone(), text: text.into() },
-            Duration::from_millis(score.timeout_ms) + SLACK,
-        );
+        let socket = self.socket.clone();
+        let cache = Arc::clone(&self.cache);
+        let question = ScoreQuestion { score: score.name.clone(), text: text.into() };
+        let time = Duration::from_millis(score.timeout_ms) + SLACK;
         let ask = move || -> Result<Score, ChannelError> {
             let service = Channel::from(UnixStream::connect(socket)?);
             service.set_send_timeout(Some(time))?;
@@ -147,15 +151,15 @@ impl Scorer {
                 Ok(_) => failed("the score service's answer is malformed".into()),
                 Err(error) => failed(format!("the score service did not answer: {error}")),
             };
-            let mut book = lock(&book);
-            book.questions -= 1;
-            book.note(key, state);
+            let mut cache = lock(&cache);
+            cache.questions -= 1;
+            cache.note(key, state);
         };
         std::thread::Builder::new().name("score".into()).spawn(answer).map(drop)
     }
 }
 
-impl Book {
+impl ScoreCache {
     fn note(&mut self, key: Key, state: State) {
         if self.states.insert(key, state).is_none() {
             self.oldest_first.push_back(key);
@@ -172,7 +176,8 @@ pub fn failure(name: &str, cause: impl Into<String>) -> Score {
     Score { name: name.into(), value: None, failure: cause.into() }
 }
 
-/// A harmless text must not lend its score to another, so this is no ordinary hash.
+/// The hash is cryptographic, so that a harmless text cannot lend its score to another by a
+/// collision.
 fn key(name: &str, text: &str) -> Key {
     let mut digest = Context::new(&SHA256);
     [name, "\0", text].iter().for_each(|part| digest.update(part.as_bytes()));

@@ -1,4 +1,4 @@
-//! The decider's life: start from the launcher's set-up, serve each role, stop cleanly.
+//! Starts the decider from the launcher's set-up, serves each role, and stops cleanly.
 
 use std::fs::Permissions;
 use std::io;
@@ -12,19 +12,20 @@ use std::time::Duration;
 use bulkhead_checkpoint::proto::{DeciderSetup, Role, Started, Stop, decider_setup, setup};
 use bulkhead_checkpoint::service::{self, Launch, ServiceError};
 use bulkhead_checkpoint::{Channel, ChannelError, Endpoint, ProtocolViolation};
+use bulkhead_policy::history::{History, Store, SystemClock};
+use bulkhead_policy::journal::{Entry, Setting};
+use bulkhead_policy::policy::{Policy, large_stack_thread};
+use bulkhead_policy::record::Record;
+use bulkhead_policy::vocabulary::Vocabulary;
 
-use crate::attendance::Attendance;
+use crate::audit::{Export, Log};
 use crate::decider::Decider;
-use crate::door::{Door, MAX_GATEWAYS, MAX_LANES, MAX_LEDGERS};
-use crate::history::{History, Store, SystemClock};
-use crate::journal::{Entry, Setting};
-use crate::memory::{Memory, Recalled};
-use crate::policy::{self, Policy};
+use crate::handler::{MAX_GATEWAYS, MAX_LANES, MAX_LEDGERS, RoleHandler};
+use crate::peers::PeerRegistry;
 use crate::reload::{InForce, Reloader};
+use crate::restart_state::{RestartState, Restored};
 use crate::scorer::Scorer;
-use crate::telemetry::{Export, Log, Record};
 use crate::tools::Tools;
-use crate::vocabulary::Vocabulary;
 
 const MAX_OPERATORS: usize = 16;
 
@@ -34,8 +35,8 @@ struct Run<'a> {
     is_restarted: bool,
     log: Arc<Log>,
     export: Option<Export>,
-    /// A checkpoint that presents itself waits for this.
-    attendance: Arc<OnceLock<Arc<Attendance>>>,
+    /// A checkpoint that connects waits until this is set.
+    peers: Arc<OnceLock<Arc<PeerRegistry>>>,
 }
 
 type Ready = (Decider, Vec<(Role, Endpoint)>, Started, InForce);
@@ -46,14 +47,14 @@ pub fn run(launch: Launch) -> Result<(), ServiceError> {
     };
     let descriptors =
         launch.descriptors.try_into().map_err(|_| "the decider needs three descriptors")?;
-    let (export, is_restarted) =
-        (setup.exports.then(Export::start).transpose()?, launch.setup.restarts > 0);
+    let export = setup.exports.then(Export::start).transpose()?;
+    let is_restarted = launch.setup.restarts > 0;
     let first = if is_restarted { "box_resumed" } else { "box_started" };
     let log = Log::open(setup, Record::control(first, &setup.box_id, None), export.clone())?;
-    let run = Run { setup, is_restarted, log: log.into(), export, attendance: Arc::default() };
+    let run = Run { setup, is_restarted, log: log.into(), export, peers: Arc::default() };
     let served = std::thread::scope(|scope| {
         join(
-            deep_thread("control".into())
+            large_stack_thread("control".into())
                 .spawn_scoped(scope, || run.serve(descriptors, &launch.control)),
         )?
     });
@@ -61,7 +62,9 @@ pub fn run(launch: Launch) -> Result<(), ServiceError> {
     run.log.settle_refusals();
     run.log.push(vec![Record::control("box_stopped", &setup.box_id, failure.as_deref())]);
     let closed = run.log.close();
-    run.export.iter().for_each(Export::drain);
+    if let Some(export) = &run.export {
+        export.drain();
+    }
     served?;
     Ok(closed?)
 }
@@ -70,27 +73,29 @@ impl Run<'_> {
     /// Returns how the box failed, if it did.
     fn serve(
         &self,
-        [launcher, reloads, memory]: [OwnedFd; 3],
+        [launcher, reloads, restart_state]: [OwnedFd; 3],
         control: &Channel,
     ) -> Result<Option<String>, ServiceError> {
-        let (memory, recalled) = Memory::open(memory.into())?;
-        let memory = Arc::new(memory);
-        let (decider, endpoints, started, in_force) = self.start(recalled, &memory)?;
+        let (restart_state, restored) = RestartState::open(restart_state.into())?;
+        let restart_state = Arc::new(restart_state);
+        let (decider, endpoints, started, in_force) = self.start(restored, &restart_state)?;
         let decider = Arc::new(decider);
-        let attendance = Attendance::start(
+        let peers = PeerRegistry::start(
             Arc::clone(&decider),
             (!self.setup.alone).then(|| launcher.into()),
             self.is_restarted,
         )?;
-        self.attendance.get_or_init(|| attendance);
-        let (setup, reloaded, log, at_start) =
-            (self.setup.clone(), Arc::clone(&decider), Arc::clone(&self.log), started.clone());
-        deep_thread("reload".into()).spawn(move || {
+        self.peers.get_or_init(|| peers);
+        let setup = self.setup.clone();
+        let reloaded = Arc::clone(&decider);
+        let log = Arc::clone(&self.log);
+        let at_start = started.clone();
+        large_stack_thread("reload".into()).spawn(move || {
             Reloader {
                 setup: &setup,
                 decider: &reloaded,
                 log: &log,
-                memory: &memory,
+                restart_state: &restart_state,
                 at_start: &at_start,
                 in_force,
             }
@@ -98,7 +103,7 @@ impl Run<'_> {
         })?;
         for (role, endpoint) in endpoints {
             let decider = Arc::clone(&decider);
-            deep_thread(role.as_str_name().to_lowercase()).spawn(move || {
+            large_stack_thread(role.as_str_name().to_lowercase()).spawn(move || {
                 loop {
                     match endpoint.receive() {
                         Ok((body, responder)) => {
@@ -119,7 +124,11 @@ impl Run<'_> {
         Ok(failure)
     }
 
-    fn start(&self, recalled: Recalled, memory: &Arc<Memory>) -> Result<Ready, ServiceError> {
+    fn start(
+        &self,
+        restored: Restored,
+        restart_state: &Arc<RestartState>,
+    ) -> Result<Ready, ServiceError> {
         let Self { setup, log, .. } = self;
         if !setup.home.starts_with('/') {
             return Err(format!("the home folder {:?} is not an absolute path", setup.home).into());
@@ -127,7 +136,8 @@ impl Run<'_> {
         let vocabulary = Vocabulary::new(&setup.home, &setup.labels, &setup.fields)?
             .with_scores(&setup.scores)
             .with_servers(&setup.mcp_servers)?;
-        // The box's start waits for this. The policy needs the processor and the rest mostly the disk.
+        // The box's start waits for these, so they run at once. The policy needs the processor, and
+        // the rest mostly the disk.
         let (policy, store, endpoints) = std::thread::scope(|scope| {
             let opening = Builder::new().name("open".into()).spawn_scoped(scope, || {
                 (
@@ -141,7 +151,9 @@ impl Run<'_> {
             let policy = self.load_policy(&setup.policy.clone().unwrap_or_default(), &vocabulary);
             join(opening).map(|(store, endpoints)| (policy, store, endpoints))
         })?;
-        let ((mut policy, mut warnings), store, endpoints) = (policy?, store?, endpoints?);
+        let (mut policy, mut warnings) = policy?;
+        let store = store?;
+        let endpoints = endpoints?;
         warnings.extend(policy.shadow_notice());
         // The box was built for the policy that it started with, whichever is in force now.
         let mut started = Started {
@@ -151,17 +163,17 @@ impl Run<'_> {
             file_forbids: policy.file_forbids(&vocabulary.home),
             separate_callers: separate_callers(setup, &policy),
         };
-        // One that is started by hand has just read the policy's file, which is newer.
-        let reloaded = recalled.policy.as_ref().filter(|_| !setup.alone);
+        // A standalone decider has just read the policy's file, which is newer than the stored one.
+        let reloaded = if setup.alone { None } else { restored.policy.as_ref() };
         if let Some(reloaded) = reloaded {
             (policy, _) = self.load_policy(reloaded, &vocabulary)?;
         }
         let in_force = InForce {
             policy: reloaded.or(setup.policy.as_ref()).cloned().unwrap_or_default(),
-            labels: recalled
-                .labels
-                .filter(|_| !setup.alone)
-                .unwrap_or_else(|| setup.labels.clone()),
+            labels: match restored.labels {
+                Some(labels) if !setup.alone => labels,
+                _ => setup.labels.clone(),
+            },
         };
         let policy = policy.with_git_objects(&in_force.labels, &vocabulary);
         let ahead = Duration::from_secs(setup.clock_ahead_seconds);
@@ -180,11 +192,12 @@ impl Run<'_> {
             Record::control("discovery_complete", &setup.box_id, None),
         ]);
         let mut tools = Tools::new(setup.history_folder.clone().into());
-        for catalog in recalled.catalogs {
-            // One that is not taken leaves its tools unlisted, which refuses them if a rule needs them.
+        for catalog in restored.catalogs {
+            // A catalog that is refused leaves its tools unlisted, which denies them if a rule
+            // needs them.
             drop(tools.take(catalog, &policy, &vocabulary, log));
         }
-        tools.memory = Some(Arc::clone(memory));
+        tools.restart_state = Some(Arc::clone(restart_state));
         let roles = setup.endpoints.iter().map(|endpoint| endpoint.role());
         let sockets = setup.endpoints.first().and_then(crate::grpc::folder_of_roles);
         let scorer = Scorer::new(
@@ -218,16 +231,16 @@ impl Run<'_> {
         let mut endpoints = Vec::new();
         for endpoint in &self.setup.endpoints {
             let role = endpoint.role();
-            // A checkpoint looks for these when it is welcomed.
+            // A checkpoint looks for these sockets when it is welcomed.
             if role == Role::Files {
                 let lanes = (MAX_LANES, "lanes");
                 self.accept(
                     role,
                     &bulkhead_checkpoint::lane_socket(&endpoint.path),
                     lanes,
-                    Door::serve_lane,
+                    RoleHandler::serve_lane,
                 )?;
-                let keep = |door: &Door, link| door.decider().keep_ledger(link);
+                let keep = |handler: &RoleHandler, channel| handler.decider().keep_ledger(channel);
                 self.accept(
                     role,
                     &bulkhead_checkpoint::ledger_socket(&endpoint.path),
@@ -235,10 +248,11 @@ impl Run<'_> {
                     keep,
                 )?;
             }
-            let (attended, noted) = (self.door(role), self.door(role));
+            let attended = self.handler(role);
+            let noted = self.handler(role);
             let listening = Endpoint::on_violation(
                 &endpoint.path,
-                move |link| attended.attend(link),
+                move |channel| attended.attend(channel),
                 move |breach| noted.note(breach),
             );
             endpoints.push((
@@ -252,40 +266,44 @@ impl Run<'_> {
                     role,
                     &socket,
                     (MAX_GATEWAYS, "telemetry links"),
-                    Door::exchange_telemetry,
+                    RoleHandler::exchange_telemetry,
                 )?;
             }
         }
         if let Some(folder) = self.setup.endpoints.first().and_then(crate::grpc::folder_of_roles) {
             let socket = folder.join(bulkhead_checkpoint::APPROVALS_SOCKET);
-            let answer =
-                |door: &Door, link| crate::approvals::serve(door.decider().approvals(), &link);
+            let answer = |handler: &RoleHandler, channel| {
+                crate::approvals::serve(handler.decider().approvals(), &channel)
+            };
             self.accept(Role::Unspecified, &socket, (MAX_OPERATORS, "approvals"), answer)?;
             std::fs::set_permissions(socket, Permissions::from_mode(0o600))?;
         }
-        crate::grpc::listen(self.setup, |role| self.door(role))?;
+        crate::grpc::listen(self.setup, |role| self.handler(role))?;
         Ok(endpoints)
     }
 
-    fn door(&self, role: Role) -> Door {
-        let (log, attendance) = (Arc::clone(&self.log), Arc::clone(&self.attendance));
-        Door { role, log, export: self.export.clone(), attendance }
+    fn handler(&self, role: Role) -> RoleHandler {
+        let log = Arc::clone(&self.log);
+        let peers = Arc::clone(&self.peers);
+        RoleHandler { role, log, export: self.export.clone(), peers }
     }
 
-    /// Serves each link to `socket` on a thread that can evaluate the policy.
+    /// Serves each channel to `socket` on a thread that can evaluate the policy.
     fn accept(
         &self,
         role: Role,
         socket: &Path,
         (limit, name): (usize, &'static str),
-        serve: fn(&Door, Channel) -> Result<(), ChannelError>,
+        serve: fn(&RoleHandler, Channel) -> Result<(), ChannelError>,
     ) -> io::Result<()> {
-        let (listener, door, noted) =
-            (bulkhead_checkpoint::bind(socket)?, self.door(role), self.door(role));
+        let listener = bulkhead_checkpoint::bind(socket)?;
+        let handler = self.handler(role);
+        let noted = self.handler(role);
         let turn_away = move |_: &Channel| noted.note(ProtocolViolation::TooMany(limit, name));
-        let serve = move |link| {
+        let serve = move |channel| {
             std::thread::scope(|scope| {
-                let served = deep_thread(name.into()).spawn_scoped(scope, || serve(&door, link))?;
+                let served = large_stack_thread(name.into())
+                    .spawn_scoped(scope, || serve(&handler, channel))?;
                 served.join().unwrap_or(Ok(()))
             })
         };
@@ -296,7 +314,8 @@ impl Run<'_> {
     }
 }
 
-/// Traffic is told apart by the network that it comes from, so each of these needs its own.
+/// The callers that need a network of their own, because traffic is told apart by the network that
+/// it comes from.
 pub fn separate_callers(setup: &DeciderSetup, policy: &Policy) -> Vec<String> {
     let is_named =
         |caller: &&String| setup.holders.contains(caller) || policy.names_on_the_network(caller);
@@ -306,11 +325,6 @@ pub fn separate_callers(setup: &DeciderSetup, policy: &Policy) -> Vec<String> {
 pub fn policy_name(setup: &DeciderSetup) -> &str {
     let name = setup.policy.as_ref().and_then(|policy| policy.path.rsplit('/').next());
     name.unwrap_or("<no authored policy>")
-}
-
-/// A thread that can load and evaluate any policy within the limits.
-pub fn deep_thread(name: String) -> Builder {
-    Builder::new().name(name).stack_size(policy::STACK_BYTES)
 }
 
 fn join<T>(thread: io::Result<ScopedJoinHandle<'_, T>>) -> Result<T, ServiceError> {

@@ -4,13 +4,12 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 
 use bulkhead_checkpoint::proto::{Ask, Verdict};
-
-use crate::history::OpenRequest;
-use crate::request::Request;
+use bulkhead_policy::history::OpenRequest;
+use bulkhead_policy::request::Request;
 
 /// A repeated id is recognised among this many of a role's latest asks.
 pub const REMEMBERED_ASKS: usize = 4096;
-/// The memory for one role's open requests: over 100,000 of ordinary size.
+/// The memory for one role's open requests. It holds over 100,000 of ordinary size.
 const MAX_OPEN_BYTES: usize = 128 << 20;
 
 #[derive(Default)]
@@ -18,10 +17,10 @@ pub struct Session {
     hasher: RandomState,
     verdicts: HashMap<String, (u64, Verdict)>,
     oldest_first: VecDeque<String>,
-    /// A tool call can have two: `mcp:call`, then the tool's own action.
+    /// The open requests by id. A tool call can have two: `mcp:call`, then the tool's own action.
     open: HashMap<String, Vec<OpenRequest>>,
     open_bytes: usize,
-    /// The instances of the role that are present.
+    /// The instances of the role that are connected.
     pub present: HashSet<String>,
 }
 
@@ -86,8 +85,8 @@ impl Session {
         open
     }
 
-    /// Gives the requests that it has left open.
-    pub fn depart(&mut self, instance: &str) -> Vec<OpenRequest> {
+    /// Forgets an instance, and returns the requests that it has left open.
+    pub fn unregister(&mut self, instance: &str) -> Vec<OpenRequest> {
         self.present.remove(instance);
         let ids: Vec<_> =
             self.open.keys().filter(|id| instance_of(id) == instance).cloned().collect();

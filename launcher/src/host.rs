@@ -10,6 +10,7 @@ use crate::{Result, test_switch};
 
 const ALIAS: &str = "bulkhead-alias";
 const INTERPRETER: &str = "bulkhead-interpreter";
+const POLICY_TOOLS: &str = "bulkhead-policy";
 const SERVICES: [Service; 7] = [
     Service::Decider,
     Service::Egress,
@@ -99,7 +100,8 @@ impl Host {
     }
 
     pub fn binaries(&self) -> impl Iterator<Item = PathBuf> + use<> {
-        binaries_beside(&self.launcher).chain([self.interpreter()])
+        binaries_beside(&self.launcher)
+            .chain([self.interpreter(), self.launcher.with_file_name(POLICY_TOOLS)])
     }
 }
 

@@ -72,7 +72,7 @@ fn perform(verb: Verb) -> Result<ExitCode> {
         Verb::Policy(PolicyVerb::Study(bulkhead_cli_args::Verb::Reset(options))) => {
             policy::reset(options)
         }
-        Verb::Policy(PolicyVerb::Study(_)) => host::hand_over(Service::Decider.name()),
+        Verb::Policy(PolicyVerb::Study(_)) => host::hand_over("policy"),
         Verb::Ask(_) => host::hand_over(Service::Score.name()),
         Verb::Fleet(_) => host::hand_over("fleet"),
         Verb::Console(_) => host::hand_over("console"),

@@ -9,7 +9,6 @@ use bulkhead_config::{Config, HostEnv, Label, Source};
 use bulkhead_preset::{CommittedLabels, Flags, Job};
 use bulkhead_proto::v1::{ReloadPolicy, Started, decider_setup};
 use bulkhead_proto::{Channel, VERSION, text};
-use bulkhead_sandbox::Service;
 
 use crate::cli::Which;
 use crate::plan::services::HISTORY_FOLDER;
@@ -49,7 +48,7 @@ pub(crate) fn reset(Reset { config, rule }: Reset) -> Result<ExitCode> {
     let config = Which { config }.path()?;
     let box_dir = bulkhead_config::locate_box_dir(&config, &HostEnv::from_environment()?)?;
     let Some(decider) = run::connect(&box_dir, RELOAD_SOCKET)? else {
-        return host::hand_over(Service::Decider.name());
+        return host::hand_over("policy");
     };
     let request = ReloadPolicy { reset_rule: Some(rule.clone()), ..ReloadPolicy::default() };
     send(&decider, request)?.refused.map_or(Ok(()), Err)?;

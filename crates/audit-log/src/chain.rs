@@ -113,7 +113,7 @@ fn stamp_start() -> String {
     format!(r#"{{"key":"{}","value":{{"stringValue":""#, names::CHAIN)
 }
 
-/// At the start of the resource's attributes.
+/// Splits a line at the start of its resource's attributes.
 fn split(line: &[u8]) -> Option<(&[u8], &[u8])> {
     let at = line.windows(ATTRIBUTES.len()).take(64).position(|window| window == ATTRIBUTES)?;
     line.split_at_checked(at + ATTRIBUTES.len())

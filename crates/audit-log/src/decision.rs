@@ -42,10 +42,10 @@ pub struct Decision {
     pub caller: String,
     pub cause: String,
     pub run_id: String,
-    /// For a file, such as `read_content`.
+    /// The operation on a file, such as `read_content`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub operation: Option<String>,
-    /// For an HTTP request.
+    /// The method of an HTTP request.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub method: Option<String>,
     /// For a command: its arguments without the program, some perhaps redacted.
@@ -58,10 +58,10 @@ pub struct Decision {
     /// The `@description` of `rule`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub description: Option<String>,
-    /// For a denial, and for a permit that needed an approval or shadow mode.
+    /// This is set for a denial, and for a permit that needed an approval or shadow mode.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
-    /// Their kinds, if a rule needed them.
+    /// The kinds of the scanner's findings, if a rule needed them.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub findings: Vec<String>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
@@ -72,7 +72,7 @@ pub struct Decision {
 }
 
 impl Decision {
-    /// A denial that stands. One that is held is decided again.
+    /// Whether this is a final denial. A request that is held is decided again.
     pub fn is_refusal(&self) -> bool {
         self.verdict == Verdict::Deny && self.cause != "held"
     }

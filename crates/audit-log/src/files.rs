@@ -15,7 +15,7 @@ pub(crate) fn rotated_name(last_line: u64) -> String {
     format!("records.{last_line:012}.jsonl")
 }
 
-/// Oldest first, each with the number of its last line.
+/// The rotated files, oldest first, each with the number of its last line.
 pub(crate) fn rotated(folder: &Path) -> io::Result<Vec<(u64, PathBuf)>> {
     let mut found = Vec::new();
     for entry in folder.read_dir()? {
@@ -30,11 +30,12 @@ pub(crate) fn rotated(folder: &Path) -> io::Result<Vec<(u64, PathBuf)>> {
     Ok(found)
 }
 
-/// Ends at the last whole line, and goes on from there if it is asked again.
+/// Iterates over the log's lines. It ends at the last whole line, and goes on from there if it is
+/// asked again.
 pub(crate) struct Lines {
     folder: PathBuf,
     pub path: PathBuf,
-    /// Within `path`.
+    /// The line's number within `path`.
     pub number: u64,
     /// `None` after a read has failed.
     file: Option<BufReader<File>>,
@@ -87,7 +88,7 @@ impl Lines {
         }
     }
 
-    /// After the last whole line: what follows it.
+    /// The bytes that follow the last whole line.
     pub fn unfinished(&self) -> &[u8] {
         &self.line
     }
@@ -103,7 +104,9 @@ impl Lines {
                 break;
             }
             // Nobody will finish a line here, so it is given as it is.
-            if let Some(file) = self.file.as_mut().filter(|_| !self.line.is_empty()) {
+            if !self.line.is_empty()
+                && let Some(file) = &mut self.file
+            {
                 file.seek(SeekFrom::End(0))?;
                 self.number += 1;
                 break;

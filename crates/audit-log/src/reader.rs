@@ -9,7 +9,8 @@ use serde::Deserialize;
 use crate::files::Lines;
 use crate::{Decision, LogError, Verdict, names};
 
-/// Ends at the last whole line, and goes on from there if it is asked again.
+/// Iterates over the log's decisions. It ends at the last whole line, and goes on from there if it
+/// is asked again.
 pub(crate) struct Reader {
     lines: Lines,
     ready: VecDeque<Decision>,
@@ -31,7 +32,8 @@ impl Iterator for Reader {
                 Err(error) => return Some(Err(error)),
             };
             if let Err(cause) = parse(line, &mut self.ready) {
-                let (path, line) = (self.lines.path.clone(), self.lines.number);
+                let path = self.lines.path.clone();
+                let line = self.lines.number;
                 let cause = bulkhead_proto::text::printable(&cause);
                 return Some(Err(LogError::Damaged { path, line, cause }));
             }
@@ -154,7 +156,7 @@ impl Record {
         })
     }
 
-    /// By what follows `prefix` in their keys.
+    /// The attributes whose keys begin with `prefix`, by the rest of the key.
     fn named<T>(&self, prefix: &str, read: impl Fn(&Value) -> Option<T>) -> BTreeMap<String, T> {
         let entry = |Attribute { key, value }: &Attribute| {
             Some((key.strip_prefix(prefix)?.into(), read(value)?))

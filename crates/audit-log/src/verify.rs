@@ -18,7 +18,7 @@ pub struct Verified {
 /// Checks that no line was changed, removed, added or moved since it was written.
 pub fn verify(folder: &Path) -> Result<Verified, LogError> {
     let path = folder.join(HEAD_NAME);
-    // Read first, because a running box moves the head on only after the lines.
+    // The head is read first, because a running box updates it only after it has written the lines.
     let head =
         Head::read(folder).map_err(|cause| LogError::Unreadable { path: path.clone(), cause })?;
     let mut lines = Lines::open(folder)?;
@@ -30,7 +30,8 @@ pub fn verify(folder: &Path) -> Result<Verified, LogError> {
     // The oldest file may have been rotated away before it was opened.
     let oldest = Head::read(folder).ok().flatten().map_or(head.first, |now| now.first);
 
-    let (mut first, mut last) = (None, None::<Mark>);
+    let mut first = None;
+    let mut last = None::<Mark>;
     while let Some(line) = lines.next()? {
         let marks = Mark::read(line);
         let broken = |cause: String| LogError::Broken {
@@ -104,7 +105,8 @@ mod tests {
             let text = fs::read(&path).unwrap();
             let mut lines: Vec<Vec<u8>> =
                 text.split_inclusive(|byte| *byte == b'\n').map(Vec::from).collect();
-            let (at, other) = (random.usize(..5), random.usize(1..5));
+            let at = random.usize(..5);
+            let other = random.usize(1..5);
             match round % 5 {
                 0 => drop(lines.remove(at)),
                 1 => lines.swap(at, (at + other) % 5),

@@ -12,7 +12,7 @@ use crate::{FILE_NAME, files};
 pub struct Rotation {
     /// A file this large is set aside before the next write.
     pub file_bytes: u64,
-    /// How many of those are kept.
+    /// How many rotated files are kept.
     pub kept: usize,
 }
 
@@ -70,7 +70,8 @@ impl Writer {
         if self.file.metadata()?.len() >= self.rotation.file_bytes {
             self.rotate()?;
         }
-        let (mut sealed, mut tip) = (Vec::with_capacity(lines.len() + 1024), self.tip.clone());
+        let mut sealed = Vec::with_capacity(lines.len() + 1024);
+        let mut tip = self.tip.clone();
         for line in lines.split_inclusive(|byte| *byte == b'\n') {
             tip = tip
                 .seal(line, &mut sealed)
@@ -131,7 +132,7 @@ fn last_mark(file: &File, length: u64) -> io::Result<Option<Mark>> {
     Ok(Mark::read(&line).map(|(_, own)| own))
 }
 
-/// Just after the last line break before `end`.
+/// The offset just after the last line break before `end`.
 fn line_start(file: &File, mut end: u64) -> io::Result<u64> {
     let mut block = Vec::new();
     while end > 0 {

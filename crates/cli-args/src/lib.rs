@@ -170,10 +170,11 @@ struct CommandLine {
 }
 
 impl Verb {
-    /// For a process whose first argument is `policy`.
-    pub fn of_this_process() -> Option<Self> {
+    /// Parses the command line of `bulkhead-policy`. The launcher hands it over with `policy` as the
+    /// first argument, which may be left out.
+    pub fn of_this_process() -> Self {
         let mut words = std::env::args_os().skip(1).peekable();
-        words.peek().filter(|first| *first == "policy")?;
-        Some(CommandLine::parse_from(words).verb)
+        words.next_if(|first| first == "policy");
+        CommandLine::parse_from(std::iter::once("policy".into()).chain(words)).verb
     }
 }

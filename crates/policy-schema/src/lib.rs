@@ -19,7 +19,8 @@ pub fn actions(labels: &[String], fields: &[String], scores: &[String]) -> Strin
     let labels: String = labels.iter().map(|label| format!(" {label}: Bool,")).collect();
     let numbers =
         |names: &[String]| names.iter().map(|name| format!(" {name}?: Long,")).collect::<String>();
-    let (fields, scores) = (numbers(fields), numbers(scores));
+    let fields = numbers(fields);
+    let scores = numbers(scores);
     include_str!("actions.cedarschema")
         .replace("Labels = {}", &format!("Labels = {{{labels} }}"))
         .replace("Fields = {}", &format!("Fields = {{{fields} }}"))

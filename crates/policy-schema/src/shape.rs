@@ -26,7 +26,7 @@ pub enum Shape {
     Text,
     Set(Box<Shape>),
     Record(Record),
-    /// Two or more, each for another JSON type.
+    /// Two or more alternatives, each for another JSON type.
     Union(Vec<Shape>),
 }
 
@@ -142,7 +142,7 @@ impl Shape {
         Self::from_alternatives(members)
     }
 
-    /// It may admit more than both do, and never less.
+    /// The intersection of two shapes. It may admit more than both do, and never less.
     fn and(self, other: Self) -> Self {
         match (self, other) {
             (Self::Any, other) => other,
@@ -151,7 +151,7 @@ impl Shape {
         }
     }
 
-    /// Also says whether it admitted null.
+    /// Removes null from the shape, and says whether it was admitted.
     fn without_null(self) -> (Self, bool) {
         let mut members = self.into_alternatives();
         let admits_null = members.iter().any(|shape| matches!(shape, Self::Null | Self::Any));
@@ -175,8 +175,10 @@ impl Shape {
 impl<'a> Reader<'a> {
     fn read(&mut self, schema: &'a Json, depth: usize) -> Shape {
         self.steps += 1;
-        let is_within_limits = depth < MAX_DEPTH && self.steps <= MAX_STEPS;
-        let Some(schema) = schema.as_object().filter(|_| is_within_limits) else {
+        if depth >= MAX_DEPTH || self.steps > MAX_STEPS {
+            return Shape::Any;
+        }
+        let Some(schema) = schema.as_object() else {
             return Shape::Any;
         };
         let depth = depth + 1;
@@ -224,7 +226,8 @@ impl<'a> Reader<'a> {
             "number" => Shape::Number,
             "string" => Shape::Text,
             "array" => {
-                let items = schema.get("items").filter(|_| !schema.contains_key("prefixItems"));
+                let items =
+                    if schema.contains_key("prefixItems") { None } else { schema.get("items") };
                 let items = items.map_or(Shape::Any, |items| self.read(items, depth));
                 Shape::Set(items.without_null().0.into())
             }
@@ -257,9 +260,10 @@ impl<'a> Reader<'a> {
     fn follow(&mut self, reference: &'a str, depth: usize) -> Shape {
         self.steps += reference.len() / 256;
         let target = reference.strip_prefix('#').and_then(|pointer| self.root.pointer(pointer));
-        let Some(target) = target.filter(|_| !self.following.contains(&reference)) else {
+        let Some(target) = target else { return Shape::Any };
+        if self.following.contains(&reference) {
             return Shape::Any;
-        };
+        }
         self.following.push(reference);
         let shape = self.read(target, depth);
         self.following.pop();

@@ -39,7 +39,7 @@ fn type_of(shape: &Shape) -> String {
     }
 }
 
-/// Printable ASCII, whatever the server wrote.
+/// Quotes the text as printable ASCII, whatever the server wrote.
 fn quoted(text: &str) -> String {
     format!("\"{}\"", text.escape_default())
 }

@@ -1,4 +1,5 @@
-//! Requests that only `@ask` rules refuse: the questions to the operator, and the approvals that answer them.
+//! Handles requests that only `@ask` rules refuse: it keeps the questions to the operator, and the
+//! approvals that answer them.
 //!
 //! All of it is in memory, so a restart of the decider refuses whatever waits and forgets every approval.
 
@@ -12,36 +13,40 @@ use std::time::{Duration, Instant};
 
 use bulkhead_checkpoint::proto::ask::Input;
 use bulkhead_checkpoint::proto::{Ask, FileOperation, HoldState, Patience, Role};
+use bulkhead_policy::decision::{Hold, Label};
+use bulkhead_policy::record::Record;
+use bulkhead_policy::subject::Subject;
+use bulkhead_policy::words;
 
+use crate::audit::Log;
 use crate::lock;
-use crate::ruling::{Hold, Label};
-use crate::telemetry::{Log, Record, Subject};
-use crate::words;
 pub use operator::serve;
 use scope::Keys;
 
-/// For each role. A further question takes the place of the oldest whose request is not waiting.
+/// The limit for each role. A further question replaces the oldest one whose request is not
+/// waiting.
 const MAX_QUESTIONS: usize = 64;
-/// A checkpoint that has not asked after its question for this long has lost its caller.
+/// A checkpoint that has not polled its question for this long is taken to have lost its caller.
 const SILENCE: Duration = Duration::from_secs(3);
-/// For a person to read that a request was refused, and then for the agent to try it again.
+/// How long a person has to read that a request was refused, and the agent then has to try it
+/// again.
 const RETRY_TIME: Duration = Duration::from_secs(15 * 60);
-/// For a waiting request to be decided again, with each of its later steps.
+/// How long a waiting request has to be decided again, with each of its later steps.
 const RESUME_TIME: Duration = Duration::from_secs(30);
-/// No two are mistaken for each other in print.
+/// The characters of a question's id. No two of them look alike in print.
 const ID_LETTERS: &[u8] = b"abcdefghjkmnpqrstuvwxyz23456789";
 const ID_LENGTH: usize = 4;
 
 pub struct Approvals {
-    book: Mutex<Book>,
-    /// Spares the lock to the requests of a box where nothing has been approved.
+    state: Mutex<ApprovalState>,
+    /// Lets requests skip the lock in a box where nothing has been approved.
     has_single: AtomicBool,
     hasher: RandomState,
     log: Arc<Log>,
 }
 
 #[derive(Default)]
-struct Book {
+struct ApprovalState {
     /// Oldest first.
     questions: Vec<Question>,
     single: Vec<Single>,
@@ -57,7 +62,7 @@ struct Question {
     wider_scope: String,
     rules: Vec<Arc<Label>>,
     until: Instant,
-    /// When its checkpoint last asked after it. `None` if the request has been refused.
+    /// When its checkpoint last polled it. `None` if the request has been refused.
     polled: Option<Instant>,
     state: HoldState,
 }
@@ -67,9 +72,9 @@ struct Question {
 enum Choice {
     Deny,
     Once,
-    /// The request that was shown, as often as it is made.
+    /// Approves the request that was shown, as often as it is made.
     Timed(Duration),
-    /// Any request on its resource.
+    /// Approves any request on the same resource.
     Wider(Duration),
 }
 
@@ -92,7 +97,7 @@ struct Lasting {
 
 impl Approvals {
     pub fn new(log: Arc<Log>) -> Self {
-        Self { book: Mutex::default(), has_single: false.into(), hasher: RandomState::new(), log }
+        Self { state: Mutex::default(), has_single: false.into(), hasher: RandomState::new(), log }
     }
 
     /// `None` if each of the `@ask` rules has its approval. Otherwise the operator is asked about the rest.
@@ -104,13 +109,13 @@ impl Approvals {
         rules: &[Arc<Label>],
     ) -> Option<Hold> {
         let Some(keys) = Keys::of(ask, &self.hasher) else { return Some(Hold::Unapproved) };
-        let (mut book, now) = self.open();
+        let (mut state, now) = self.open();
         let is_approved = |rule: &Arc<Label>| {
             let single = |it: &Single| {
                 keys.once().contains(&Some(it.request)) && it.admits(ask) && it.rules.contains(rule)
             };
             let lasting = |it: &Lasting| it.covers(&keys, rule);
-            book.single.iter().any(single) || book.lasting.iter().any(lasting)
+            state.single.iter().any(single) || state.lasting.iter().any(lasting)
         };
         let asking = rules.iter().filter(|rule| rule.wait().is_some());
         if asking.clone().all(is_approved) {
@@ -127,19 +132,21 @@ impl Approvals {
         let is_refused = |it: &Question| it.role == role && it.polled.is_none();
         let is_same =
             |it: &&Question| is_refused(it) && it.keys.request == keys.request && it.rules == rules;
-        if let Some(same) = book.questions.iter().find(is_same).filter(|_| polled.is_none()) {
+        if polled.is_none()
+            && let Some(same) = state.questions.iter().find(is_same)
+        {
             return Some(Hold::Retry(same.id.clone()));
         }
-        if book.questions.iter().filter(|it| it.role == role).count() >= MAX_QUESTIONS {
-            let Some(oldest) = book.questions.iter().position(is_refused) else {
+        if state.questions.iter().filter(|it| it.role == role).count() >= MAX_QUESTIONS {
+            let Some(oldest) = state.questions.iter().position(is_refused) else {
                 return Some(Hold::Unapproved);
             };
-            book.questions.remove(oldest);
+            state.questions.remove(oldest);
         }
-        let id = book.new_id();
+        let id = state.new_id();
         self.log
             .push_for(role, vec![Record::detailed("approval_requested", &subject.resource, &id)]);
-        book.questions.push(Question {
+        state.questions.push(Question {
             id: id.clone(),
             role,
             keys,
@@ -154,23 +161,23 @@ impl Approvals {
         Some(if polled.is_some() { Hold::Waiting(id) } else { Hold::Retry(id) })
     }
 
-    /// For an operation that has been permitted as a whole.
+    /// Uses up the single approvals of an operation that has been permitted as a whole.
     pub fn spend(&self, asks: &[Ask]) {
         if !self.has_single.load(SeqCst) {
             return;
         }
-        let (mut book, now) = self.open();
+        let (mut state, now) = self.open();
         for ask in asks {
             let Some(keys) = Keys::of(ask, &self.hasher) else { continue };
             let keys = keys.once();
             let is_its = |it: &Single| keys.contains(&Some(it.request)) && it.admits(ask);
-            match (&ask.input, book.single.iter().position(is_its)) {
-                // These only prepare for what was approved.
+            match (&ask.input, state.single.iter().position(is_its)) {
+                // These steps only prepare for the approved request.
                 (Some(Input::File(file)), _) if file.operation() == FileOperation::ReadMetadata => {
                 }
                 (Some(Input::Connect(_)), _) if ask.intermediate => {}
                 (Some(Input::Connect(_)), Some(index)) => {
-                    if let Some(single) = book.single.get_mut(index) {
+                    if let Some(single) = state.single.get_mut(index) {
                         (single.dialled, single.until) =
                             (Some(ask.connection), single.until.min(now + RESUME_TIME));
                     }
@@ -178,45 +185,47 @@ impl Approvals {
                 // A request can rest on an approval of its own and on one of its connection.
                 (_, Some(_)) => {
                     for key in keys.into_iter().flatten() {
-                        let found = book.single.iter().position(|it| it.request == key);
+                        let found = state.single.iter().position(|it| it.request == key);
                         if let Some(index) = found {
-                            book.single.remove(index);
+                            state.single.remove(index);
                         }
                     }
                 }
                 (_, None) => {}
             }
         }
-        self.has_single.store(!book.single.is_empty(), SeqCst);
+        self.has_single.store(!state.single.is_empty(), SeqCst);
     }
 
-    /// A question that is no longer waiting is told once.
+    /// Returns a question's state. A question that is no longer waiting is reported once, and then
+    /// forgotten.
     pub fn poll(&self, role: Role, id: &str) -> HoldState {
-        let (mut book, now) = self.open();
+        let (mut state, now) = self.open();
         let is_it = |it: &&mut Question| it.id == id && it.role == role && it.polled.is_some();
-        let Some(question) = book.questions.iter_mut().find(is_it) else {
+        let Some(question) = state.questions.iter_mut().find(is_it) else {
             return HoldState::Refused;
         };
         question.polled = Some(now);
-        let state = question.state;
-        book.questions.retain(|it| it.id != id || state == HoldState::Waiting);
-        state
+        let hold_state = question.state;
+        state.questions.retain(|it| it.id != id || hold_state == HoldState::Waiting);
+        hold_state
     }
 
-    /// For a new policy, whose rules of the same names may say something else.
+    /// Forgets the approvals when the policy changes, since a rule of the same name may now say
+    /// something else.
     pub fn start_over(&self) {
-        let (mut book, _) = self.open();
-        book.single.clear();
-        book.lasting.clear();
-        book.questions.retain(|it| it.polled.is_some());
-        for question in book.questions.iter_mut().filter(|it| it.state == HoldState::Waiting) {
+        let (mut state, _) = self.open();
+        state.single.clear();
+        state.lasting.clear();
+        state.questions.retain(|it| it.polled.is_some());
+        for question in state.questions.iter_mut().filter(|it| it.state == HoldState::Waiting) {
             question.state = HoldState::Released;
         }
     }
 
     fn answer(&self, id: &str, choice: Choice) -> Result<(), String> {
-        let (mut book, now) = self.open();
-        let Book { questions, single, lasting } = &mut *book;
+        let (mut state, now) = self.open();
+        let ApprovalState { questions, single, lasting } = &mut *state;
         let question =
             questions.iter_mut().find(|it| it.id == id && it.state == HoldState::Waiting);
         let question = question.ok_or(
@@ -255,7 +264,7 @@ impl Approvals {
             &question.subject.resource,
             &format!("{id} {extent}"),
         )]);
-        // Whatever else a lasting approval covers goes ahead too.
+        // Other questions that a lasting approval covers are released too.
         let is_covered = |it: &Question| {
             it.rules.iter().all(|rule| lasting.iter().any(|own| own.covers(&it.keys, rule)))
         };
@@ -268,17 +277,17 @@ impl Approvals {
         Ok(())
     }
 
-    /// Without what has expired.
-    fn open(&self) -> (MutexGuard<'_, Book>, Instant) {
-        let mut book = lock(&self.book);
+    /// Locks the state, and removes what has expired.
+    fn open(&self) -> (MutexGuard<'_, ApprovalState>, Instant) {
+        let mut state = lock(&self.state);
         let now = Instant::now();
-        book.questions.retain(|it| {
+        state.questions.retain(|it| {
             (now < it.until || it.state != HoldState::Waiting)
                 && it.polled.is_none_or(|last| now < last + SILENCE)
         });
-        book.single.retain(|it| now < it.until);
-        book.lasting.retain(|it| now < it.until);
-        (book, now)
+        state.single.retain(|it| now < it.until);
+        state.lasting.retain(|it| now < it.until);
+        (state, now)
     }
 }
 
@@ -289,14 +298,14 @@ impl Lasting {
 }
 
 impl Single {
-    /// It opens one socket, though that may take several addresses.
+    /// An approval of a connection admits one socket, though opening it may take several addresses.
     fn admits(&self, ask: &Ask) -> bool {
         let dials = matches!(ask.input, Some(Input::Connect(_))) && !ask.intermediate;
         !dials || self.dialled.is_none_or(|number| number.is_some() && number == ask.connection)
     }
 }
 
-impl Book {
+impl ApprovalState {
     fn new_id(&self) -> String {
         loop {
             let letters = std::iter::repeat_with(|| fastrand::choice(ID_LETTERS).copied());

@@ -1,12 +1,12 @@
-//! `bulkhead approve`, which arrives on a socket that no sandbox of the box can see.
+//! Serves `bulkhead approve`, on a socket that no sandbox of the box can see.
 
 use std::time::Duration;
 
 use bulkhead_checkpoint::proto::{Answer, HoldState, Questions, questions};
 use bulkhead_checkpoint::{Channel, ChannelError, DEADLINE, VERSION};
+use bulkhead_policy::subject::clip;
 
 use super::{Approvals, Choice, Question};
-use crate::telemetry::clip;
 
 const LONGEST_APPROVAL: Duration = Duration::from_secs(24 * 60 * 60);
 
@@ -21,7 +21,7 @@ pub fn serve(approvals: &Approvals, operator: &Channel) -> Result<(), ChannelErr
     } else {
         choice(&answer).and_then(|choice| approvals.answer(&answer.id, choice)).err()
     };
-    let (book, now) = approvals.open();
+    let (state, now) = approvals.open();
     let describe = |it: &Question| questions::Question {
         wider_scope: it.wider_scope.clone(),
         id: it.id.clone(),
@@ -39,8 +39,8 @@ pub fn serve(approvals: &Approvals, operator: &Channel) -> Result<(), ChannelErr
         seconds_left: it.until.saturating_duration_since(now).as_secs(),
     };
     let questions =
-        book.questions.iter().filter(|it| it.state == HoldState::Waiting).map(describe).collect();
-    drop(book);
+        state.questions.iter().filter(|it| it.state == HoldState::Waiting).map(describe).collect();
+    drop(state);
     operator.send(&Questions { questions, refused })
 }
 

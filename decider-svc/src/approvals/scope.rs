@@ -4,21 +4,20 @@ use std::hash::{BuildHasher, RandomState};
 
 use bulkhead_checkpoint::proto::ask::Input;
 use bulkhead_checkpoint::proto::{Ask, McpInput};
-
-use crate::request::file_operation;
-use crate::telemetry::Subject;
-use crate::words;
+use bulkhead_policy::request::file_operation;
+use bulkhead_policy::subject::Subject;
+use bulkhead_policy::words;
 
 /// Digests of one ask. An approval is kept under one of them, and no two kinds have the same input.
 #[derive(Clone, Copy)]
 pub struct Keys {
     /// Leaves out only what differs between a request and its retry.
     pub request: u64,
-    /// The same for all that [`wider`] describes.
+    /// This is the same for all the requests that [`wider`] describes.
     pub resource: u64,
-    /// On the network: the `request` of the connection that it needs.
+    /// For a network request, the `request` key of the connection that it needs.
     pub connection: Option<u64>,
-    /// On the network: the `resource` of that connection.
+    /// For a network request, the `resource` key of that connection.
     server: Option<u64>,
 }
 
@@ -77,13 +76,14 @@ impl Keys {
         })
     }
 
-    /// Those under which a single approval admits it. That of a connection admits one request on it.
+    /// The keys under which a single approval admits this ask. A connection's approval admits one
+    /// request on it.
     pub fn once(&self) -> [Option<u64>; 2] {
         [Some(self.request), self.connection]
     }
 
-    /// Those under which an approval for a time admits it. That of a connection admits the requests on it, which
-    /// were not shown, only if it is a wider one.
+    /// The keys under which a timed approval admits this ask. The requests on a connection were not
+    /// shown to the operator, so the connection's approval admits them only if it is a wider one.
     pub fn lasting(&self) -> [Option<u64>; 3] {
         [Some(self.request), Some(self.resource), self.server]
     }

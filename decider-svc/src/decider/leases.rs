@@ -1,8 +1,10 @@
-//! Permits that are given ahead of time, and the ledgers in which their uses arrive to be logged.
+//! Leases are permits that are given ahead of time. The checkpoint reports each use on a stream,
+//! called a ledger, so that it is logged.
 //!
-//! Nothing is kept of a lease. A use is judged again when it is read, by the policy that gave the lease, since
-//! every ledger is shut and emptied before the policy changes. A shut ledger takes no more, and so a checkpoint
-//! learns that its leases have ended without being told or waited for.
+//! The decider stores nothing about a lease. A use is evaluated again when it is read, by the
+//! policy that gave the lease, since every ledger is shut and drained before the policy changes. A
+//! write to a shut ledger fails, and so a checkpoint learns that its leases have ended without
+//! being told or waited for.
 
 use std::io::{ErrorKind, Read};
 use std::net::Shutdown;
@@ -13,32 +15,35 @@ use std::time::{Duration, Instant};
 
 use bulkhead_checkpoint::proto::{Ask, Leases, Role};
 use bulkhead_checkpoint::{Channel, ChannelError, MAX_USE_BYTES};
+use bulkhead_policy::decision::Decision;
+use bulkhead_policy::journal::{Entry, JournaledAsk};
+use bulkhead_policy::policy::Policy;
+use bulkhead_policy::record::Record;
+use bulkhead_policy::request::{Exemption, Request, describe};
+use bulkhead_policy::subject::Subject;
 use prost::Message;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::Decider;
-use crate::journal::{Entry, Heard};
-use crate::policy::Policy;
-use crate::request::{Exemption, Request, describe};
-use crate::ruling::Ruling;
-use crate::telemetry::{Offence, Record, Subject};
+use crate::audit::ViolationKind;
 use crate::{lock, roles};
 
-/// The only one that is given leases.
+/// The only role that is given leases.
 const ROLE: Role = Role::Files;
 /// Uses gather for this long, so that a checkpoint does not wake this process for each.
 const GATHERING: Duration = Duration::from_millis(2);
-/// More than a socket holds, unless its buffer has been raised. So a flood delays no other role for long.
+/// The most that one pass reads. It is more than a socket holds, unless its buffer has been raised,
+/// and it keeps a flood from delaying other roles for long.
 const MAX_READ_BYTES: u64 = 256 << 10;
 
-/// A log that cannot be written ends the leases within this.
+/// If the log cannot be written, the leases end within this time.
 const HEALTH_CHECK: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 /// A ledger is shut after this long without a use, so that an idle box makes no checks.
 const IDLE_TIME: Duration = Duration::from_secs(5);
 
 pub(super) struct Ledgers {
     open: Mutex<Vec<Ledger>>,
-    /// Spares the lock to a box that has never had one.
+    /// Lets a box that has never had a ledger skip the lock.
     has_had_one: AtomicBool,
     /// Changed only while both `open` and the policy are locked.
     term: AtomicU64,
@@ -46,12 +51,13 @@ pub(super) struct Ledgers {
 
 struct Ledger {
     stream: UnixStream,
-    /// The beginning of a frame.
+    /// The start of a frame whose rest has not arrived.
     unread: Vec<u8>,
 }
 
 impl Default for Ledgers {
-    /// A lease from an earlier run of the decider must not fit this run's ledgers.
+    /// The term starts at a random value, so that a lease from an earlier run of the decider is not
+    /// valid in this one.
     fn default() -> Self {
         Self {
             open: Mutex::default(),
@@ -69,8 +75,9 @@ impl Decider {
     }
 
     /// Returns once the ledger has been shut.
-    pub fn keep_ledger(&self, link: Channel) -> Result<(), ChannelError> {
-        // What a shut ledger holds is logged whatever the room, so no more may follow without it.
+    pub fn keep_ledger(&self, channel: Channel) -> Result<(), ChannelError> {
+        // The uses in a shut ledger are logged even if the queue is full, so no new ledger opens
+        // until there is room.
         let is_well = || self.log.wait_for_room(ROLE).and_then(|()| self.health()).is_ok();
         if !is_well() {
             return Ok(());
@@ -80,8 +87,8 @@ impl Decider {
         if self.has_stopped.load(SeqCst) {
             return Ok(());
         }
-        link.send(&Leases { term: self.ledgers.term.load(SeqCst), granted: Vec::new() })?;
-        let stream = UnixStream::from(link);
+        channel.send(&Leases { term: self.ledgers.term.load(SeqCst), granted: Vec::new() })?;
+        let stream = UnixStream::from(channel);
         stream.set_nonblocking(true)?;
         open.push(Ledger { stream: stream.try_clone()?, unread: Vec::new() });
         drop(open);
@@ -104,7 +111,8 @@ impl Decider {
         Ok(())
     }
 
-    /// So that the log has each use before any decision that was asked for after it.
+    /// Logs the uses that have arrived, so that each comes before any decision that was asked for
+    /// after it.
     pub(super) fn log_uses(&self) {
         if self.ledgers.has_had_one.load(SeqCst) && self.log.has_room(ROLE) {
             self.read_ledgers(&mut lock(&self.ledgers.open));
@@ -146,7 +154,7 @@ impl Decider {
                 Some(_) => {}
                 None => drop(self.log.refusal(
                     ROLE,
-                    Offence::Malformed,
+                    ViolationKind::Malformed,
                     "its ledger holds what no lease covers",
                 )),
             }
@@ -155,9 +163,11 @@ impl Decider {
         });
     }
 
-    /// How many bytes were whole frames. `None` at one that is wrong, after those before it have been logged.
+    /// Logs the whole frames, and returns their length in bytes. At an invalid frame it returns
+    /// `None`, after logging those before it.
     fn log_frames(&self, bytes: &[u8]) -> Option<usize> {
-        let (policy, mut rest) = (self.policy(), bytes);
+        let policy = self.policy();
+        let mut rest = bytes;
         let mut records = Vec::new();
         let mut read = || {
             while let Some((length, after)) = rest.split_first_chunk() {
@@ -165,25 +175,30 @@ impl Decider {
                     Some(u32::from_le_bytes(*length) as usize).filter(|it| *it <= MAX_USE_BYTES)?;
                 let Some((frame, after)) = after.split_at_checked(length) else { break };
                 let ask = Ask::decode(frame).ok()?;
-                let (subject, ruling) = self.standing_permit(&policy, &ask)?;
-                records.push(Record::Journal(Entry::Turn(vec![Heard::new(ask, &ruling, false)])));
-                records.push(Record::Decision { subject, ruling });
+                let (subject, decision) = self.standing_permit(&policy, &ask)?;
+                records.push(Record::Journal(Entry::Turn(vec![JournaledAsk::new(
+                    ask, &decision, false,
+                )])));
+                records.push(Record::Decision { subject, decision });
                 rest = after;
             }
             Some(bytes.len() - rest.len())
         };
         let taken = read();
-        self.shares.get(&ROLE).inspect(|share| share.count_uses(records.len() / 2));
+        self.quotas.get(&ROLE).inspect(|quota| quota.count_uses(records.len() / 2));
         self.log.push_for(ROLE, records);
         taken
     }
 
-    /// The permit, if no past event has a part in it, and no event of this request could have one in another verdict.
-    fn standing_permit(&self, policy: &Policy, ask: &Ask) -> Option<(Subject, Ruling)> {
-        let subject = describe(ask, &self.vocabulary.home, |_| false)
-            .filter(|_| ask.floor.is_none() && !ask.intermediate)?;
+    /// Returns the permit if it can be leased: it depends on no past event, and no event of this
+    /// request could affect another verdict.
+    fn standing_permit(&self, policy: &Policy, ask: &Ask) -> Option<(Subject, Decision)> {
+        if ask.floor.is_some() || ask.intermediate {
+            return None;
+        }
+        let subject = describe(ask, &self.vocabulary.home, |_| false)?;
         roles::check(ROLE, subject.action, ask).ok()?;
-        // Each use then has a record, and so counts against the role's share of the log.
+        // Each use then has a record, and so counts against the role's part of the log's queue.
         let mut request = Request::check(ask, subject.action, &self.vocabulary)
             .ok()
             .filter(|request| request.exemption == Exemption::None)?;
@@ -191,8 +206,8 @@ impl Decider {
         if policy.remembers(&request) {
             return None;
         }
-        // The error is a fault, which permits nothing.
-        let ruling = policy.judge(&request, |_| Err(String::new()));
-        matches!(ruling, Ruling::Permitted(_)).then_some((subject, ruling))
+        // Reading a temporal clause fails here, and that gives a fault, which permits nothing.
+        let decision = policy.decide(&request, |_| Err(String::new()));
+        matches!(decision, Decision::Permitted(_)).then_some((subject, decision))
     }
 }

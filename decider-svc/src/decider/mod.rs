@@ -1,9 +1,9 @@
 //! Answers one request from the bus: check, decide and record, make durable, log, reply.
 
-mod inquiry;
+mod context;
+mod enrich;
 mod leases;
 mod reservations;
-mod turn;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -12,21 +12,23 @@ use std::time::Instant;
 
 use bulkhead_checkpoint::proto::decider_status::Checkpoint;
 use bulkhead_checkpoint::proto::{HoldState, Recorded, Role, Verdicts, reply, request};
+use bulkhead_policy::event;
+use bulkhead_policy::history::{History, OpenRequest};
+use bulkhead_policy::journal::{Entry, Setting};
+use bulkhead_policy::policy::Policy;
+use bulkhead_policy::record::Record;
+use bulkhead_policy::vocabulary::Vocabulary;
 
+use self::context::{RequestContext, publish};
 use self::leases::Ledgers;
-use self::turn::{Turn, publish};
 use crate::approvals::Approvals;
+use crate::audit::{Log, ViolationKind};
 use crate::connections::Connections;
-use crate::history::{History, OpenRequest, event};
-use crate::journal::{Entry, Setting};
 use crate::lock;
-use crate::policy::Policy;
+use crate::quota::Quota;
 use crate::scorer::Scorer;
 use crate::session::Session;
-use crate::share::Share;
-use crate::telemetry::{Log, Offence, Record};
 use crate::tools::Tools;
-use crate::vocabulary::Vocabulary;
 
 /// Locks are taken in this order: a session, the tools, the ledgers, the policy, history, then the
 /// connections or the approvals.
@@ -40,14 +42,14 @@ pub struct Decider {
     connections: Arc<Connections>,
     approvals: Approvals,
     scorer: Scorer,
-    /// What the box holds in the place of its secrets.
+    /// The placeholders that the box holds instead of its secrets.
     placeholders: Vec<String>,
     ledgers: Ledgers,
     has_stopped: AtomicBool,
     log: Arc<Log>,
     /// `None` once the box has stopped.
     sessions: BTreeMap<Role, Mutex<Option<Session>>>,
-    shares: BTreeMap<Role, Arc<Share>>,
+    quotas: BTreeMap<Role, Arc<Quota>>,
 }
 
 impl Decider {
@@ -73,7 +75,7 @@ impl Decider {
             ledgers: Ledgers::default(),
             has_stopped: false.into(),
             log,
-            shares: sessions.keys().map(|role| (*role, Share::new().into())).collect(),
+            quotas: sessions.keys().map(|role| (*role, Quota::new().into())).collect(),
             sessions,
         }
     }
@@ -90,37 +92,40 @@ impl Decider {
         body: request::Body,
         respond: impl FnOnce(reply::Body) + Send + 'static,
     ) {
-        let Some(share) = self.shares.get(&role).cloned() else {
+        let Some(quota) = self.quotas.get(&role).cloned() else {
             return respond(reply::Body::Refused("this decider does not serve the role".into()));
         };
-        // Here no lock is held, and the thread is the role's own.
+        // No lock is held here and the thread is the role's own, so waiting delays no other role.
         let room = match body {
             request::Body::Decide(_) => self.log.wait_for_room(role).inspect(|()| self.log_uses()),
-            // Each adds to the journal, which only in a shadow run is not bounded by the open requests.
+            // Each report adds to the journal. Outside a shadow run, the open requests bound their
+            // number.
             request::Body::Report(_) if self.policy().is_shadow_run() => {
                 self.log.wait_for_room(role)
             }
             _ => Ok(()),
         };
-        match room.and_then(|()| share.admit(&body, Instant::now())) {
-            Ok(place) => self.take_turn(role, body, move |reply| {
+        match room.and_then(|()| quota.admit(&body, Instant::now())) {
+            Ok(place) => self.serve_in_order(role, body, move |reply| {
                 if let reply::Body::Verdicts(Verdicts { verdicts }) = &reply {
-                    share.count(verdicts);
+                    quota.count(verdicts);
                 }
                 drop(place);
                 respond(reply);
             }),
-            Err(reason) => respond(reply::Body::Refused(self.refuse(role, Offence::Flood, reason))),
+            Err(reason) => {
+                respond(reply::Body::Refused(self.refuse(role, ViolationKind::Flood, reason)))
+            }
         }
     }
 
-    /// Logs a breach of the contract, and gives the reason back.
-    pub fn refuse(&self, role: Role, offence: Offence, reason: String) -> String {
-        self.log.refusal(role, offence, &reason);
+    /// Logs a protocol violation, and returns the reason.
+    pub fn refuse(&self, role: Role, kind: ViolationKind, reason: String) -> String {
+        self.log.refusal(role, kind, &reason);
         reason
     }
 
-    fn take_turn(
+    fn serve_in_order(
         &self,
         role: Role,
         body: request::Body,
@@ -133,35 +138,37 @@ impl Decider {
         let mut tools = (role == Role::Mcp).then(|| lock(&self.tools));
         let tools = tools.as_deref_mut();
         let policy = self.policy();
-        let step = self.history.step(&policy);
-        let (is_repeat, heard, outcomes) = Default::default();
-        let mut turn = Turn {
+        let transaction = self.history.transaction(&policy);
+        let mut context = RequestContext {
             decider: self,
             policy: &policy,
             role,
             tools,
             session,
-            step,
-            is_repeat,
-            heard,
-            outcomes,
+            transaction,
+            is_repeat: false,
+            journaled: Vec::new(),
+            outcomes: Vec::new(),
         };
         match body {
-            request::Body::Decide(decide) => match turn.decide(&decide.asks) {
+            request::Body::Decide(decide) => match context.decide(&decide.asks) {
                 Ok(answers) => {
                     let log = Arc::clone(&self.log);
-                    turn.finish(move |durable| respond(publish(role, answers, durable, &log)));
+                    context.finish(move |durable| respond(publish(role, answers, durable, &log)));
                 }
-                Err(reason) => {
-                    respond(reply::Body::Refused(self.refuse(role, Offence::Malformed, reason)))
-                }
+                Err(reason) => respond(reply::Body::Refused(self.refuse(
+                    role,
+                    ViolationKind::Malformed,
+                    reason,
+                ))),
             },
             request::Body::Report(report) => {
                 // One bad outcome does not keep the others from history.
-                let settled = report.outcomes.iter().map(|outcome| turn.settle(outcome));
+                let settled = report.outcomes.iter().map(|outcome| context.settle(outcome));
                 let settled = settled.collect::<Vec<_>>().into_iter().collect::<Result<(), _>>();
-                let settled = settled.map_err(|reason| self.refuse(role, Offence::Outcome, reason));
-                turn.finish(move |durable| match durable.and(settled) {
+                let settled =
+                    settled.map_err(|reason| self.refuse(role, ViolationKind::Outcome, reason));
+                context.finish(move |durable| match durable.and(settled) {
                     Ok(()) => respond(reply::Body::Recorded(Recorded {})),
                     Err(reason) => respond(reply::Body::Refused(reason)),
                 });
@@ -177,11 +184,11 @@ impl Decider {
                 respond(reply::Body::Leases(self.foresee(&policy, role, &foresee.asks)))
             }
             request::Body::Catalog(catalog) => {
-                let taken = match turn.tools {
+                let taken = match context.tools {
                     Some(tools) => tools.take(catalog, &policy, &self.vocabulary, &self.log),
                     None => Err(self.refuse(
                         role,
-                        Offence::Role,
+                        ViolationKind::Role,
                         "only the mcp checkpoint may send a catalog".into(),
                     )),
                 };
@@ -199,20 +206,24 @@ impl Decider {
         is_reload: bool,
     ) -> Result<Vec<String>, String> {
         let mut tools = lock(&self.tools);
-        let fit = tools.fit_to(&new, &self.vocabulary);
+        let typecheck = tools.typecheck(&new, &self.vocabulary);
         let ledgers = self.end_leases();
         let mut policy = self.policy.write().unwrap_or_else(PoisonError::into_inner);
         let gaps = self.history.install(&new)?;
         *policy = new;
         self.log.push(vec![Record::Journal(Entry::Setting(setting.into()))]);
-        // Otherwise the rules are the same, and only a label has been extended.
+        // If it is no reload, the rules are the same and only a label has been extended.
         if is_reload {
             self.approvals.start_over();
         }
         self.begin_term();
-        let mut warnings = tools.install(fit);
+        let mut warnings = tools.install(typecheck);
         warnings.extend(policy.gap_warnings(&gaps));
-        self.log.push(self.connections.review(&policy, &mut self.history.step(&policy), None));
+        self.log.push(self.connections.review(
+            &policy,
+            &mut self.history.transaction(&policy),
+            None,
+        ));
         drop((policy, ledgers, tools));
         self.wait_until_settled().map(|()| warnings)
     }
@@ -234,32 +245,37 @@ impl Decider {
         result.recv().map_err(|_| "the box has stopped")?
     }
 
-    pub fn arrive(&self, role: Role, instance: &str) -> Result<(), String> {
+    pub fn register(&self, role: Role, instance: &str) -> Result<(), String> {
         let mut session = self.sessions.get(&role).map(lock);
         let session =
             session.as_mut().and_then(|session| session.as_mut()).ok_or("the box has stopped")?;
         if session.present.insert(instance.into()) {
             Ok(())
         } else {
-            Err(self.refuse(role, Offence::Malformed, "an instance of that name is present".into()))
+            Err(self.refuse(
+                role,
+                ViolationKind::Malformed,
+                "an instance of that name is present".into(),
+            ))
         }
     }
 
-    /// A checkpoint has gone, and its connections with it. Its open requests get an indeterminate response.
-    pub fn depart(&self, role: Role, instance: &str) {
+    /// Forgets a checkpoint that has gone, with its connections. Its open requests get an
+    /// indeterminate response.
+    pub fn unregister(&self, role: Role, instance: &str) {
         let mut session = self.sessions.get(&role).map(lock);
         let Some(session) = session.as_mut().and_then(|session| session.as_mut()) else { return };
         if role == Role::Egress {
             self.connections.release_those_of(instance);
         }
-        let open = session.depart(instance);
+        let open = session.unregister(instance);
         if !open.is_empty() {
             self.abandon(open);
             self.history.when_durable(drop);
         }
     }
 
-    /// Blocks while any decision would.
+    /// A liveness check: it blocks for as long as a decision would.
     pub fn probe(&self) {
         self.sessions.values().for_each(|session| drop(lock(session)));
     }
@@ -287,18 +303,18 @@ impl Decider {
     }
 
     pub fn checkpoints(&self) -> Vec<Checkpoint> {
-        let checkpoint = |((&role, session), share): ((&Role, &Mutex<_>), &Arc<Share>)| {
+        let checkpoint = |((&role, session), quota): ((&Role, &Mutex<_>), &Arc<Quota>)| {
             let session: &Option<Session> = &lock(session);
             Checkpoint {
                 role: role.into(),
                 instances: session.as_ref().map_or(0, |session| session.present.len() as u32),
-                permits: share.permits(),
-                denials: share.denials(),
+                permits: quota.permits(),
+                denials: quota.denials(),
                 refusals: self.log.refusals(role),
                 open_requests: session.as_ref().map_or(0, Session::open_count) as u64,
             }
         };
-        self.sessions.iter().zip(self.shares.values()).map(checkpoint).collect()
+        self.sessions.iter().zip(self.quotas.values()).map(checkpoint).collect()
     }
 
     pub fn policy_digest(&self) -> String {
@@ -316,16 +332,16 @@ impl Decider {
     fn abandon(&self, mut open: Vec<OpenRequest>) {
         open.sort_by_key(|open| open.slot());
         let policy = self.policy();
-        let mut step = self.history.step(&policy);
+        let mut transaction = self.history.transaction(&policy);
         let mut entries = Vec::new();
         for open in open {
             entries.push(Record::Journal(Entry::Abandoned(open.request().id.clone())));
             let response = event::indeterminate(open.request());
-            step.settle(open, Some(response));
+            transaction.settle(open, Some(response));
         }
         self.log.push(entries);
-        if let Some(touched) = step.conclude().filter(|touched| !touched.is_empty()) {
-            self.log.push(self.connections.review(&policy, &mut step, Some(&touched)));
+        if let Some(touched) = transaction.conclude().filter(|touched| !touched.is_empty()) {
+            self.log.push(self.connections.review(&policy, &mut transaction, Some(&touched)));
         }
     }
 

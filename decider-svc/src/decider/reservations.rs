@@ -1,32 +1,35 @@
 //! Keeps model calls that run at once within a token budget.
 //!
-//! A call's tokens are known only when it ends. Until then it holds its upper bound. A call that would be refused if
-//! all those bounds were reached waits, and is decided again as the others end. So a budget is passed by one call at
-//! most, and no call is refused for tokens that were never spent.
+//! A call's tokens are known only when it ends. Until then it reserves its upper bound. A call that
+//! would be refused if all those bounds were reached waits, and is decided again as the others end.
+//! So a budget is exceeded by one call at most, and no call is refused for tokens that were never
+//! spent.
 
 use std::borrow::Cow;
 
 use bulkhead_checkpoint::proto::ask::Input;
 use bulkhead_checkpoint::proto::{Ask, Floor, HttpInput, Patience, TokenEstimate, Verdict};
+use bulkhead_policy::event;
+use bulkhead_policy::subject::Subject;
 
-use super::inquiry::undecided;
-use super::turn::Turn;
-use crate::history::event;
+use super::context::RequestContext;
+use super::enrich::undecided;
 use crate::session::Seen;
-use crate::telemetry::Subject;
 
-/// The name of every such wait. Nothing is kept for one: it is released whenever it is asked about.
+/// The id of every wait for a token budget. Nothing is stored for one: it is released whenever it
+/// is polled.
 pub const HOLD: &str = "token-budget";
 
-/// The size under which a body of unknown length is decided.
+/// The size that is assumed for a body of unknown length.
 const UNMEASURED_BYTES: u64 = 1 << 40;
 const BYTES_PER_TOKEN: u64 = 4;
-/// For a gateway that gives no estimate: a prompt of unknown length, the largest prompt and the longest reply.
+/// These three are assumed if the gateway gives no estimate: the size of a prompt of unknown
+/// length, the largest prompt and the longest reply.
 const USUAL_INPUT_TOKENS: u64 = 4096;
 const MAX_INPUT_TOKENS: u64 = 1 << 20;
 const MAX_OUTPUT_TOKENS: u64 = 128 << 10;
 
-impl Turn<'_> {
+impl RequestContext<'_> {
     /// Gives a model call its estimate. The error tells the gateway what to do before it asks again.
     pub(super) fn reserve<'a>(
         &mut self,
@@ -60,12 +63,12 @@ impl Turn<'_> {
         if held.is_empty() {
             return Ok(ask);
         }
-        let mut judge = |held| {
-            let holds = |index| self.step.would_hold_after(held, &request, index);
+        let mut decide = |held| {
+            let holds = |index| self.transaction.would_hold_after(held, &request, index);
             self.policy.rule(&request, &self.decider.vocabulary.home, holds)
         };
-        let as_it_is = judge(&[]);
-        let at_worst = judge(&held);
+        let as_it_is = decide(&[]);
+        let at_worst = decide(&held);
         if !as_it_is.may_pass() || at_worst.permits() || at_worst == as_it_is {
             return Ok(ask);
         }

@@ -1,4 +1,4 @@
-//! `service Admin`, for the operator. It only reads.
+//! Serves the read-only `Admin` service to the operator.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -15,21 +15,21 @@ use tonic::body::Body;
 
 use super::method::{self, Outbox, Replies, Requests};
 use super::server::Place;
-use crate::door::Door;
-use crate::telemetry::{News, Watcher};
+use crate::audit::{News, Watcher};
+use crate::handler::RoleHandler;
 
 const MAX_WATCHERS: usize = 16;
 
 pub struct Admin {
-    pub door: Door,
-    /// The part that never changes.
+    pub handler: RoleHandler,
+    /// The part of the status that never changes.
     identity: DeciderStatus,
     started: Instant,
     watchers: Arc<Semaphore>,
 }
 
 impl Admin {
-    pub fn new(setup: &DeciderSetup, door: Door, started: Instant) -> Self {
+    pub fn new(setup: &DeciderSetup, handler: RoleHandler, started: Instant) -> Self {
         let identity = DeciderStatus {
             box_id: setup.box_id.clone(),
             run_id: setup.run_id.clone(),
@@ -37,7 +37,7 @@ impl Admin {
             policy_name: crate::service::policy_name(setup).into(),
             ..DeciderStatus::default()
         };
-        Self { door, identity, started, watchers: Semaphore::new(MAX_WATCHERS).into() }
+        Self { handler, identity, started, watchers: Semaphore::new(MAX_WATCHERS).into() }
     }
 
     pub async fn answer(
@@ -55,17 +55,19 @@ impl Admin {
 
     async fn status(&self, requests: Requests, place: Place) -> Result<Replies, Status> {
         let StatusRequest {} = method::read(requests).await?;
-        let (door, identity, started) = (self.door.clone(), self.identity.clone(), self.started);
-        // It waits for each role's turn to end.
+        let handler = self.handler.clone();
+        let identity = self.identity.clone();
+        let started = self.started;
+        // This blocks until each role's current request has ended.
         let status = tokio::task::spawn_blocking(move || {
             let _until_it_is_known = place;
-            let decider = door.decider();
+            let decider = handler.decider();
             DeciderStatus {
                 policy_digest: decider.policy_digest(),
                 checkpoints: decider.checkpoints(),
                 uptime_ms: started.elapsed().as_millis() as u64,
                 history_failure: decider.history().health().err(),
-                log_failure: door.log.health().err(),
+                log_failure: handler.log.health().err(),
                 ..identity
             }
         });
@@ -77,7 +79,7 @@ impl Admin {
         let place = Arc::clone(&self.watchers).try_acquire_owned().map_err(|_| {
             Status::resource_exhausted(format!("a box may have {MAX_WATCHERS} watchers at once"))
         })?;
-        let watcher = self.door.log.watch();
+        let watcher = self.handler.log.watch();
         Ok(method::stream(|outbox| async move {
             let _until_it_has_gone = place;
             follow(&watcher, &outbox).await
@@ -102,7 +104,7 @@ async fn follow(watcher: &Watcher, outbox: &Outbox) -> Option<()> {
 }
 
 fn message(decision: Decision) -> watched::Decision {
-    // Taken apart in full, so that a field which the log gains cannot be forgotten here.
+    // Every field is named, so that one which the log gains cannot be forgotten here.
     let Decision {
         time,
         verdict,

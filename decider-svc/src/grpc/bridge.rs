@@ -1,4 +1,4 @@
-//! Makes a link of a gRPC stream, so that the code which serves a link serves the stream too.
+//! Wraps a gRPC stream as a channel, so that the code which serves a channel serves the stream too.
 
 use std::io;
 
@@ -11,7 +11,8 @@ use tonic::{Code, Status};
 
 use super::method::{self, Outbox, Replies, Requests};
 
-/// `serve` gets a thread of its own. Its link ends with the requests, and the replies end after it has returned.
+/// Runs `serve` on a thread of its own. Its channel closes when the requests end, and the replies
+/// end after it has returned.
 pub fn open(
     requests: Requests,
     serve: impl FnOnce(Channel) -> Result<(), ChannelError> + Send + 'static,
@@ -38,27 +39,28 @@ pub fn open(
     }))
 }
 
-async fn pass_in(mut requests: Requests, mut link: OwnedWriteHalf) -> io::Result<()> {
+async fn pass_in(mut requests: Requests, mut channel: OwnedWriteHalf) -> io::Result<()> {
     loop {
         match requests.message().await {
             Ok(Some(message)) => {
-                link.write_u32_le(message.len() as u32).await?;
-                link.write_all(&message).await?;
+                channel.write_u32_le(message.len() as u32).await?;
+                channel.write_all(&message).await?;
             }
-            // The link refuses it from its length, as it would any frame that is too large.
+            // The channel refuses the message from its length, as it would any frame that is too
+            // large.
             Err(status) if status.code() == Code::OutOfRange => {
-                return link.write_u32_le(u32::MAX).await;
+                return channel.write_u32_le(u32::MAX).await;
             }
             Ok(None) | Err(_) => return Ok(()),
         }
     }
 }
 
-async fn pass_out(mut link: OwnedReadHalf, outbox: &Outbox) -> Option<()> {
+async fn pass_out(mut channel: OwnedReadHalf, outbox: &Outbox) -> Option<()> {
     loop {
-        // The length is the decider's own.
-        let mut message = vec![0; link.read_u32_le().await.ok()? as usize];
-        link.read_exact(&mut message).await.ok()?;
+        // The decider wrote this length itself, so it needs no bound.
+        let mut message = vec![0; channel.read_u32_le().await.ok()? as usize];
+        channel.read_exact(&mut message).await.ok()?;
         outbox.send(Ok(message.into())).await.ok()?;
     }
 }

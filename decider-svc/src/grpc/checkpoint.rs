@@ -1,4 +1,4 @@
-//! `service Decider`, for one role.
+//! Serves the `Decider` service to one role.
 
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
@@ -16,17 +16,17 @@ use tonic::{Code, Status};
 use super::bridge;
 use super::method::{self, Replies, Requests};
 use super::server::Place;
-use crate::door::{Door, MAX_GATEWAYS};
+use crate::audit::ViolationKind;
+use crate::handler::{MAX_GATEWAYS, RoleHandler};
 use crate::lock;
-use crate::telemetry::Offence;
 
-/// For the calls that are arriving, or waiting for their turn.
+/// The memory for calls that are arriving, or waiting to be served.
 const MAX_UNREAD_BYTES: usize = 64 << 20;
 const TOO_MUCH_UNREAD: ProtocolViolation =
     ProtocolViolation::TooMany(MAX_UNREAD_BYTES, "bytes of gRPC calls");
 
 pub struct Checkpoint {
-    pub door: Door,
+    pub handler: RoleHandler,
     unread: Arc<Semaphore>,
     instances: Arc<Semaphore>,
     gateways: Arc<Semaphore>,
@@ -42,9 +42,9 @@ struct Metered {
 }
 
 impl Checkpoint {
-    pub fn new(door: Door) -> Self {
+    pub fn new(handler: RoleHandler) -> Self {
         Self {
-            door,
+            handler,
             unread: Semaphore::new(MAX_UNREAD_BYTES).into(),
             instances: Semaphore::new(MAX_INSTANCES).into(),
             gateways: Semaphore::new(MAX_GATEWAYS).into(),
@@ -59,7 +59,8 @@ impl Checkpoint {
     ) -> Option<Response<Body>> {
         Some(match name {
             "Call" => {
-                let (unread, charge) = (Arc::clone(&self.unread), Charge::default());
+                let unread = Arc::clone(&self.unread);
+                let charge = Charge::default();
                 let request =
                     request.map(|body| Body::new(Metered { body, unread, charge: charge.clone() }));
                 let call = async |requests| {
@@ -70,20 +71,21 @@ impl Checkpoint {
             }
             "Attend" => {
                 let excess = ProtocolViolation::TooMany(MAX_INSTANCES, "instances");
-                let attend =
-                    async |requests| self.link(requests, &self.instances, excess, Door::attend);
+                let attend = async |requests| {
+                    self.channel(requests, &self.instances, excess, RoleHandler::attend)
+                };
                 method::serve(request, attend).await
             }
-            "Export" if self.door.role == Role::Egress => {
+            "Export" if self.handler.role == Role::Egress => {
                 let excess = ProtocolViolation::TooMany(MAX_GATEWAYS, "telemetry links");
                 let export = async |requests| {
-                    self.link(requests, &self.gateways, excess, Door::exchange_telemetry)
+                    self.channel(requests, &self.gateways, excess, RoleHandler::exchange_telemetry)
                 };
                 method::serve(request, export).await
             }
             "Export" => {
                 let reason = "only the egress checkpoint may exchange telemetry";
-                self.door.log.refusal(self.door.role, Offence::Role, reason);
+                self.handler.log.refusal(self.handler.role, ViolationKind::Role, reason);
                 Status::permission_denied(reason).into_http()
             }
             _ => return None,
@@ -102,14 +104,15 @@ impl Checkpoint {
             Err(status) if status.code() == Code::Aborted => return Err(status),
             Err(_) => Err(ProtocolViolation::Malformed),
         };
-        let (door, (respond, reply)) = (self.door.clone(), oneshot::channel());
+        let handler = self.handler.clone();
+        let (respond, reply) = oneshot::channel();
         let respond = move |body| drop(respond.send(body));
         tokio::task::spawn_blocking(move || {
             let _until_its_turn_is_over = held;
             match message.and_then(|message| read_request(&message)) {
-                Ok(body) => door.decider().serve(door.role, body, respond),
+                Ok(body) => handler.decider().serve(handler.role, body, respond),
                 Err(breach) => {
-                    door.note(breach);
+                    handler.note(breach);
                     respond(reply::Body::Refused(breach.to_string()));
                 }
             }
@@ -117,21 +120,21 @@ impl Checkpoint {
         reply.await.map_err(|_| Status::unavailable("the box has stopped"))
     }
 
-    fn link(
+    fn channel(
         &self,
         requests: Requests,
         places: &Arc<Semaphore>,
         excess: ProtocolViolation,
-        serve: fn(&Door, Channel) -> Result<(), ChannelError>,
+        serve: fn(&RoleHandler, Channel) -> Result<(), ChannelError>,
     ) -> Result<Replies, Status> {
         let Ok(place) = Arc::clone(places).try_acquire_owned() else {
-            self.door.note(excess);
+            self.handler.note(excess);
             return Err(Status::resource_exhausted(excess.to_string()));
         };
-        let door = self.door.clone();
-        let opened = bridge::open(requests, move |link| {
+        let handler = self.handler.clone();
+        let opened = bridge::open(requests, move |channel| {
             let _until_it_has_gone = place;
-            serve(&door, link)
+            serve(&handler, channel)
         });
         opened.map_err(|error| Status::unavailable(error.to_string()))
     }
@@ -147,7 +150,8 @@ impl hyper::body::Body for Metered {
     ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
         let frame = ready!(Pin::new(&mut self.body).poll_frame(context));
         Poll::Ready(frame.map(|frame| {
-            // tonic would pass `cancelled` off as a call without a message, which is a breach.
+            // tonic would report `cancelled` as a call without a message, which counts as a
+            // protocol violation.
             let frame = frame.map_err(|error| Status::aborted(error.to_string()))?;
             // HTTP/2 keeps a frame under 16 MiB.
             let bytes = frame.data_ref().map_or(0, Bytes::len) as u32;

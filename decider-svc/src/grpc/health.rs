@@ -9,13 +9,13 @@ use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse};
 
 use super::method;
-use crate::door::Door;
+use crate::handler::RoleHandler;
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 
-/// `own` names the socket's other service.
+/// `own` is the name of the other service on this socket.
 pub async fn answer(
-    door: &Door,
+    handler: &RoleHandler,
     own: &str,
     name: &str,
     request: Request<Body>,
@@ -24,16 +24,19 @@ pub async fn answer(
         let HealthCheckRequest { service } = method::read(requests).await?;
         Ok::<_, Status>(service.is_empty() || service == own)
     };
-    let check = async |requests| match is_known(requests).await? {
-        true => Ok(method::reply(&response(status(door)))),
-        false => Err(Status::not_found("this socket has no such service")),
+    let check = async |requests| {
+        if is_known(requests).await? {
+            Ok(method::reply(&response(status(handler))))
+        } else {
+            Err(Status::not_found("this socket has no such service"))
+        }
     };
     let watch = async |requests| {
-        let door = is_known(requests).await?.then(|| door.clone());
+        let handler = is_known(requests).await?.then(|| handler.clone());
         Ok(method::stream(|outbox| async move {
             let mut told = None;
             loop {
-                let now = door.as_ref().map_or(ServingStatus::ServiceUnknown, status);
+                let now = handler.as_ref().map_or(ServingStatus::ServiceUnknown, status);
                 if told.replace(now) != Some(now) {
                     method::send(&outbox, &response(now)).await;
                 }
@@ -48,8 +51,8 @@ pub async fn answer(
     }
 }
 
-fn status(door: &Door) -> ServingStatus {
-    match door.decider().history().health().and_then(|()| door.log.health()) {
+fn status(handler: &RoleHandler) -> ServingStatus {
+    match handler.decider().history().health().and_then(|()| handler.log.health()) {
         Ok(()) => ServingStatus::Serving,
         Err(_) => ServingStatus::NotServing,
     }

@@ -1,6 +1,6 @@
 //! One gRPC call, as a stream of encoded messages each way. On the wire, a unary call is no different.
 //!
-//! The messages stay encoded so that the code which parses the bus's parses these too.
+//! The messages stay encoded, so that one parser reads both these and the bus's messages.
 
 use bulkhead_checkpoint::MAX_MESSAGE_BYTES;
 use bytes::{Buf, BufMut, Bytes};
@@ -28,7 +28,7 @@ where
     grpc.streaming(Once(Some(method)), request).await
 }
 
-/// The message of a call that takes one.
+/// Reads the only request message of a call.
 pub async fn read<M: Message + Default>(mut requests: Requests) -> Result<M, Status> {
     let message = requests.message().await?.and_then(|bytes| M::decode(bytes).ok());
     message.ok_or_else(|| Status::invalid_argument("the request is malformed"))
@@ -36,7 +36,7 @@ pub async fn read<M: Message + Default>(mut requests: Requests) -> Result<M, Sta
 
 pub fn reply(message: &impl Message) -> Replies {
     let (outbox, replies) = mpsc::channel(1);
-    // There is room for it.
+    // The queue is new, so it has room.
     let _ = outbox.try_send(Ok(message.encode_to_vec().into()));
     replies.into()
 }

@@ -1,7 +1,7 @@
 //! The decider over gRPC: `Decider` beside each role's endpoint, and `Admin` above them.
 //!
-//! Until somebody connects, all of it is one thread that waits. A socket then gets a thread and a
-//! runtime of its own, so nothing that happens on one holds up another.
+//! Until a client connects, a single thread waits on all the sockets. A socket then gets a thread
+//! and a runtime of its own, so nothing that happens on one holds up another.
 
 mod admin;
 mod bridge;
@@ -22,12 +22,12 @@ use bulkhead_checkpoint::proto::{DeciderSetup, Role, decider_setup};
 use bulkhead_checkpoint::service::{self, ServiceError};
 use rustix::event::{PollFd, PollFlags, poll};
 
-use crate::door::Door;
+use crate::handler::RoleHandler;
 use crate::roles;
 use admin::Admin;
 use checkpoint::Checkpoint;
 
-/// After running out of descriptors, threads or memory.
+/// How long to pause after running out of descriptors, threads or memory.
 const BACKOFF: Duration = Duration::from_millis(250);
 
 enum Service {
@@ -35,15 +35,18 @@ enum Service {
     Checkpoint(Checkpoint),
 }
 
-pub fn listen(setup: &DeciderSetup, door: impl Fn(Role) -> Door) -> Result<(), ServiceError> {
+pub fn listen(
+    setup: &DeciderSetup,
+    handler: impl Fn(Role) -> RoleHandler,
+) -> Result<(), ServiceError> {
     let mut sockets = Vec::new();
     for endpoint in &setup.endpoints {
         let listener = bind(&Path::new(&endpoint.path).with_file_name("grpc.sock"))?;
-        sockets.push((listener, Service::Checkpoint(Checkpoint::new(door(endpoint.role())))));
+        sockets.push((listener, Service::Checkpoint(Checkpoint::new(handler(endpoint.role())))));
     }
     if let Some(folder) = setup.endpoints.first().and_then(folder_of_roles) {
         let path = folder.join("admin.sock");
-        let admin = Admin::new(setup, door(Role::Unspecified), Instant::now());
+        let admin = Admin::new(setup, handler(Role::Unspecified), Instant::now());
         sockets.push((bind(&path)?, Service::Admin(admin)));
         std::fs::set_permissions(path, Permissions::from_mode(0o600))?;
     }
@@ -51,10 +54,11 @@ pub fn listen(setup: &DeciderSetup, door: impl Fn(Role) -> Door) -> Result<(), S
     Ok(())
 }
 
-/// `None` unless the endpoint lies in a folder that is named for its role: the one above could be anybody's.
+/// The folder that holds all the roles' folders. `None` unless the endpoint lies in a folder that
+/// is named for its role, since the folder above could then be anybody's.
 pub fn folder_of_roles(endpoint: &decider_setup::Endpoint) -> Option<&Path> {
     let own = Path::new(&endpoint.path).parent()?;
-    own.parent().filter(|_| own.ends_with(roles::name(endpoint.role())))
+    if own.ends_with(roles::name(endpoint.role())) { own.parent() } else { None }
 }
 
 fn bind(path: &Path) -> Result<UnixListener, String> {

@@ -1,10 +1,11 @@
-//! HTTP/2 on one socket: its limits, and the way from a path to a method.
+//! Serves HTTP/2 on one socket: enforces its limits, and routes each path to a method.
 
 use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
 
 use bulkhead_checkpoint::ProtocolViolation;
+use bulkhead_policy::policy::STACK_BYTES;
 use http::{Request, Response};
 use http_body_util::BodyExt;
 use hyper::server::conn::http2;
@@ -16,12 +17,11 @@ use tonic::Status;
 use tonic::body::Body;
 
 use super::{Admin, BACKOFF, Checkpoint, Service, health};
-use crate::door::Door;
-use crate::policy::STACK_BYTES;
+use crate::handler::RoleHandler;
 
-/// Each instance may have one for its calls and one for its presence.
+/// Each checkpoint instance may have one connection for its calls and one for its session.
 const MAX_CONNECTIONS: usize = 2 * bulkhead_checkpoint::MAX_INSTANCES;
-/// Over all of a socket's connections.
+/// The limit over all of a socket's connections.
 const MAX_STREAMS: usize = 2048;
 /// A client keeps further calls back until one has ended.
 const MAX_STREAMS_OF_A_CONNECTION: u32 = 512;
@@ -35,7 +35,8 @@ struct Server {
 }
 
 pub fn run(listener: std::os::unix::net::UnixListener, service: Service) -> io::Result<()> {
-    // Whatever can block runs on the one further thread. A role's requests take turns in any case.
+    // Blocking work runs on a single further thread, since a role's requests are served one at a
+    // time in any case.
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .max_blocking_threads(1)
@@ -43,7 +44,7 @@ pub fn run(listener: std::os::unix::net::UnixListener, service: Service) -> io::
         .thread_stack_size(STACK_BYTES)
         .build()?;
     let server = Arc::new(Server { service, streams: Semaphore::new(MAX_STREAMS).into() });
-    server.door().attendance.wait();
+    server.handler().peers.wait();
     listener.set_nonblocking(true)?;
     runtime.block_on(async {
         let listener = UnixListener::from_std(listener)?;
@@ -91,7 +92,7 @@ impl Server {
                     Service::Admin(_) => "bulkhead.v1.Admin",
                     Service::Checkpoint(_) => "bulkhead.v1.Decider",
                 };
-                health::answer(self.door(), name, method, request).await
+                health::answer(self.handler(), name, method, request).await
             }
             (Some(("/bulkhead.v1.Admin", method)), Service::Admin(admin)) => {
                 admin.answer(method, request, Arc::clone(&place)).await
@@ -112,23 +113,24 @@ impl Server {
         })
     }
 
-    fn door(&self) -> &Door {
+    fn handler(&self) -> &RoleHandler {
         match &self.service {
-            Service::Admin(Admin { door, .. }) | Service::Checkpoint(Checkpoint { door, .. }) => {
-                door
-            }
+            Service::Admin(Admin { handler, .. })
+            | Service::Checkpoint(Checkpoint { handler, .. }) => handler,
         }
     }
 
-    /// The operator is no checkpoint.
+    /// Logs a checkpoint's protocol violation. The operator is not a checkpoint, so theirs are not
+    /// logged.
     fn note(&self, breach: ProtocolViolation) {
         if let Service::Checkpoint(checkpoint) = &self.service {
-            checkpoint.door.note(breach);
+            checkpoint.handler.note(breach);
         }
     }
 }
 
-/// As opposed to a client that has gone, which is an error of I/O or one that the client announced.
+/// Tells a protocol error from a client that has gone, which shows as an I/O error or one that the
+/// client announced.
 fn is_protocol_error(error: &hyper::Error) -> bool {
     let cause = std::error::Error::source(error).and_then(|cause| cause.downcast_ref());
     cause.is_some_and(h2::Error::is_library)

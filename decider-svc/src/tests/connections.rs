@@ -12,7 +12,8 @@ const OFFLINE: &str = r#"unless { context.input.host == "model.test" }
 
 /// Gives each order's connections, and takes how it went.
 fn gateway(rig: &Rig) -> (Receiver<Vec<u64>>, Sender<Result<(), String>>) {
-    let ((ordered, orders), (answer, answers)) = (mpsc::channel(), mpsc::channel());
+    let (ordered, orders) = mpsc::channel();
+    let (answer, answers) = mpsc::channel();
     let decider = Arc::clone(&rig.decider);
     std::thread::spawn(move || {
         decider.connections().serve(|closing| {

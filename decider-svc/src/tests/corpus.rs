@@ -1,15 +1,15 @@
 //! Dogwood's own cases, run on this crate's monitors, which skip and probe. They have their own
 //! actions, so the library evaluates the rules around the clauses.
 
+use bulkhead_policy::event;
+use bulkhead_policy::history::Monitor;
+use bulkhead_policy::policy::Clause;
 use dogwood_language::cedar::Schema;
 use dogwood_language::corpus::{self, CorpusTrace, TemporalCategory};
 use dogwood_language::{
     Authorizer, Error, Event, EventSignature, LoweredPolicySet, PolicySchema, ServiceSchema,
     TemporalBindings, TemporalEngine, TemporalField, parse_trace,
 };
-
-use crate::history::{Monitor, event};
-use crate::policy::Clause;
 
 #[derive(Default)]
 struct Ours {
@@ -61,8 +61,8 @@ fn compare(
     let service = events
         .iter()
         .fold(ServiceSchema::builder(), |builder, text| builder.event_schema_str(text));
-    let (service, schema) =
-        (service.build().unwrap(), PolicySchema::from_cedarschema_str(schema).unwrap());
+    let service = service.build().unwrap();
+    let schema = PolicySchema::from_cedarschema_str(schema).unwrap();
     let lowered = || LoweredPolicySet::from_str(policy, &service, &schema).unwrap();
     let mut compared = 0;
     for trace in traces {

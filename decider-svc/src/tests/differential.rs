@@ -2,14 +2,14 @@
 //! engines, which are given every event and never restart, must agree with it.
 
 use bulkhead_checkpoint::proto::{Ask, Cause, Ending, Outcome};
+use bulkhead_policy::event;
+use bulkhead_policy::policy::Policy;
+use bulkhead_policy::request::{Request, describe};
 use dogwood_language::{Authorizer, Event, LoweredPolicySet, PolicySchema, ServiceSchema};
 use dogwood_local_engine::LocalTemporalEngine;
 use fastrand::Rng;
 
 use super::rig::*;
-use crate::history::event;
-use crate::policy::Policy;
-use crate::request::{Request, describe};
 
 const RULES: usize = 8;
 
@@ -36,9 +36,13 @@ fn formula(random: &mut Rng, depth: usize) -> String {
     if depth == 0 {
         return predicate(random);
     }
-    let (first, second) = (random.usize(..depth), random.usize(..depth));
-    let (a, b) = (formula(random, first), formula(random, second));
-    let (window, limit, event) = (random.u32(1..12), random.u32(1..4), predicate(random));
+    let first = random.usize(..depth);
+    let second = random.usize(..depth);
+    let a = formula(random, first);
+    let b = formula(random, second);
+    let window = random.u32(1..12);
+    let limit = random.u32(1..4);
+    let event = predicate(random);
     match random.u32(..11) {
         0 | 1 => format!("formerly within {window}s ({a})"),
         2 => format!("previous within {window}s ({a})"),
@@ -63,7 +67,8 @@ fn policy(random: &mut Rng) -> String {
     for index in 0..RULES {
         let action = pick(random, &["fs:read", "fs:write", "http:request"]);
         let guard = pick(random, &["", "", r#"when { context.input.path == "/a" }"#]);
-        let (keyword, depth) = (pick(random, &["when", "when", "unless"]), random.usize(1..=2));
+        let keyword = pick(random, &["when", "when", "unless"]);
+        let depth = random.usize(1..=2);
         let tail = format!("{guard} {keyword} temporal {{ {} }}", formula(random, depth));
         text.push_str(&rule("forbid", &format!("r{index}"), action, &tail));
     }
@@ -105,7 +110,10 @@ fn submit(engine: &mut Authorizer, event: &Event) -> Vec<usize> {
 #[test]
 fn verdicts_and_rules_equal_the_stock_engines() {
     let vocabulary = vocabulary();
-    let (mut permits, mut denials, mut skipping, mut complete) = (0, 0, 0, 0);
+    let mut permits = 0;
+    let mut denials = 0;
+    let mut skipping = 0;
+    let mut complete = 0;
     for seed in 0..20 {
         let mut random = Rng::with_seed(seed);
         let policy = policy(&mut random);
@@ -118,8 +126,9 @@ fn verdicts_and_rules_equal_the_stock_engines() {
                 .iter()
                 .any(|kind| policy.lines().nth(index).unwrap().contains(kind))
         };
-        let (mut rig, mut engines, mut now) =
-            (Rig::new(&policy), [stock(&policy), stock(&policy)], 0);
+        let mut rig = Rig::new(&policy);
+        let mut engines = [stock(&policy), stock(&policy)];
+        let mut now = 0;
         for step in 0..100 {
             match step {
                 40 => rig = rig.restart(&policy),

@@ -116,7 +116,8 @@ fn a_repeated_ask_counts_once_and_its_id_fits_no_other() {
 #[test]
 fn old_ids_are_forgotten_but_an_open_request_is_not() {
     let rig = Rig::new(&offline_after(r#"response{ input.path: "/secret" }"#));
-    let (plain, open) = (rig.ask(read("/a")), rig.ask(read("/secret")));
+    let plain = rig.ask(read("/a"));
+    let open = rig.ask(read("/secret"));
     assert!((0..REMEMBERED_ASKS).all(|_| rig.permits(Ask { intermediate: true, ..read("/a") })));
     assert!(!rig.report(Role::Files, Outcome { id: plain.id, ..ended(Ending::Completed) }));
     assert!(rig.report(Role::Files, Outcome { id: open.id, ..ended(Ending::Completed) }));
@@ -126,7 +127,8 @@ fn old_ids_are_forgotten_but_an_open_request_is_not() {
 #[test]
 fn an_outcome_counts_once_and_only_from_the_role_that_was_permitted() {
     let rig = Rig::new(&tests_before_push());
-    let (id, denied) = (rig.ask(spawn(&["make", "test"])).id, rig.ask(spawn(&["git", "push"])).id);
+    let id = rig.ask(spawn(&["make", "test"])).id;
+    let denied = rig.ask(spawn(&["git", "push"])).id;
     assert!(!rig.report(Role::Files, Outcome { id: id.clone(), ..status(0) }));
     assert!(!rig.report(Role::Shell, Outcome { id: "unknown".into(), ..status(0) }));
     assert!(!rig.report(Role::Shell, Outcome { id: denied, ..status(0) }));

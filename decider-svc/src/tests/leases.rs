@@ -24,7 +24,8 @@ fn is_leased(rig: &Rig, ask: &Ask) -> bool {
 
 /// With its term.
 fn ledger(rig: &Rig) -> (Channel, u64) {
-    let ((near, far), decider) = (Channel::pair().unwrap(), Arc::clone(&rig.decider));
+    let (near, far) = Channel::pair().unwrap();
+    let decider = Arc::clone(&rig.decider);
     std::thread::spawn(move || decider.keep_ledger(far));
     let Leases { term, .. } = near.receive().unwrap();
     (near, term)
@@ -50,7 +51,9 @@ fn a_box_that_uses_its_leases_gets_the_verdicts_and_the_log_of_one_that_asks() {
         r#"previous within 9s Box::Action::"fs:write"::response{}"#,
         r#"bind(n, count_within(4s, Box::Action::"fs:read"::allowed{}), n >= 2)"#,
     ];
-    let (mut leased, mut asked, mut denied) = (0, 0, 0);
+    let mut leased = 0;
+    let mut asked = 0;
+    let mut denied = 0;
     for seed in 0..30 {
         let mut random = Rng::with_seed(seed);
         let rules = [0, 1].map(|number| {
@@ -69,7 +72,8 @@ fn a_box_that_uses_its_leases_gets_the_verdicts_and_the_log_of_one_that_asks() {
         // Once, at the start: nothing that happens later may matter to a lease.
         let granted = foresee(&leasing, Role::Files, asks.clone()).granted;
         for step in 0..60 {
-            let (pause, which) = (random.i64(0..2), random.usize(..asks.len()));
+            let pause = random.i64(0..2);
+            let which = random.usize(..asks.len());
             [&asking, &leasing].iter().for_each(|rig| rig.clock.pass(pause));
             let ask = Ask { id: format!("ask-{step}"), ..asks[which].clone() };
             let outcome = ended([Ending::Completed, Ending::Failed][random.usize(..2)]);
@@ -91,7 +95,8 @@ fn a_box_that_uses_its_leases_gets_the_verdicts_and_the_log_of_one_that_asks() {
 #[test]
 fn a_reload_ends_every_lease_and_logs_the_uses_that_came_before() {
     let rig = Rig::new(ALLOW_ALL);
-    let ((uses, term), ask) = (ledger(&rig), read("/a"));
+    let (uses, term) = ledger(&rig);
+    let ask = read("/a");
     assert_eq!(foresee(&rig, Role::Files, vec![ask.clone()]), Leases { term, granted: vec![true] });
     uses.send(&ask).unwrap();
     rig.reload(&permit_all_but(&[rule("forbid", "no", "fs:read", "")]));
@@ -131,7 +136,8 @@ fn a_use_that_no_lease_covers_shuts_the_ledger_and_is_never_logged_as_a_permit()
 #[test]
 fn a_log_that_cannot_be_written_ends_the_leases() {
     let rig = Rig::new(ALLOW_ALL);
-    let ((uses, _), ask) = (ledger(&rig), read("/a"));
+    let (uses, _) = ledger(&rig);
+    let ask = read("/a");
     rig.log_full.store(true, SeqCst);
     while uses.send(&ask).is_ok() {}
     assert!(rig.log.health().is_err() && !is_leased(&rig, &ask));

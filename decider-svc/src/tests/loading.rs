@@ -1,7 +1,8 @@
+use bulkhead_policy::action::Action;
+use bulkhead_policy::home::Home;
+use bulkhead_policy::policy::{Policy, STACK_BYTES};
+
 use super::rig::*;
-use crate::action::Action;
-use crate::home::Home;
-use crate::policy::{Policy, STACK_BYTES};
 
 const RECENT_READ: &str =
     r#"when temporal { formerly within 1h Box::Action::"fs:read"::request{} }"#;
@@ -39,9 +40,10 @@ fn a_refusal_shows_cause_place_line_and_fix_through_a_bom_and_crlf() {
 
 #[test]
 fn each_mistake_is_refused_at_its_line() {
-    let (syntax, schema) = ("failed to parse policy source: ", "policy fails schema validation: ");
-    let (inert, unknown) =
-        ("policy compares an inert literal: ", "policy references unknown action: ");
+    let syntax = "failed to parse policy source: ";
+    let schema = "policy fails schema validation: ";
+    let inert = "policy compares an inert literal: ";
+    let unknown = "policy references unknown action: ";
     let read_of = |path| {
         format!(r#"formerly within 1h Box::Action::"fs:read"::request{{ input.path: "{path}" }}"#)
     };
@@ -315,7 +317,8 @@ fn a_mangled_policy_loads_or_is_refused_in_printable_text() {
     let mut random = fastrand::Rng::with_seed(1);
     for _ in 0..150 {
         let mut characters: Vec<_> = sound.chars().collect();
-        let (at, noise) = (random.usize(..characters.len()), "\"\\(){};*é\x1b\r/$?1".chars());
+        let at = random.usize(..characters.len());
+        let noise = "\"\\(){};*é\x1b\r/$?1".chars();
         characters[at] = random.choice(noise.collect::<Vec<_>>()).unwrap();
         if let Err(text) = load(&characters.iter().collect::<String>()) {
             assert!(text.starts_with("policy file p.dw will not load: "), "{text}");

@@ -5,7 +5,7 @@ use bulkhead_checkpoint::proto::{Ask, CommandInput};
 use serde_json::{Value as Json, json};
 
 use super::rig::*;
-use crate::telemetry::Log;
+use crate::audit::Log;
 
 /// Each attribute as `key=value`, without the usual prefix.
 fn attributes(holder: &Json) -> Vec<String> {
@@ -31,14 +31,16 @@ fn logged(policy: &str, ask: Ask) -> (Json, Json) {
     rig.ask(ask);
     let lines = rig.log_lines();
     assert_eq!(lines.len(), 4);
-    let (logs, spans) = (&lines[2]["resourceLogs"][0], &lines[3]["resourceSpans"][0]);
+    let logs = &lines[2]["resourceLogs"][0];
+    let spans = &lines[3]["resourceSpans"][0];
     assert_eq!(
         attributes(&logs["resource"]).join(" "),
         "service.name=strands-box strands.box.name=box-1 strands.box.source=box \
          strands.box.run.id=run-1 bulkhead.log.version=1"
     );
     assert_eq!(logs["resource"], spans["resource"]);
-    let (logs, spans) = (&logs["scopeLogs"][0], &spans["scopeSpans"][0]);
+    let logs = &logs["scopeLogs"][0];
+    let spans = &spans["scopeSpans"][0];
     assert_eq!([&logs["scope"], &spans["scope"]], [&json!({"name": "strands-box.policy"}); 2]);
     (logs["logRecords"][0].clone(), spans["spans"][0].clone())
 }
@@ -151,12 +153,12 @@ fn closing_an_unwritable_log_fails_and_does_not_hang() {
 #[test]
 fn a_torn_line_is_dropped_and_a_symlink_is_refused() {
     let folder = tempfile::tempdir().unwrap();
-    let (path, target) =
-        (folder.path().join(bulkhead_audit_log::FILE_NAME), folder.path().join("other"));
+    let path = folder.path().join(bulkhead_audit_log::FILE_NAME);
+    let target = folder.path().join("other");
     std::fs::write(&path, format!("{{}}\n{{\"torn{}", "x".repeat(9000))).unwrap();
     let log_folder = folder.path().to_str().unwrap().into();
     let setup = bulkhead_checkpoint::proto::DeciderSetup { log_folder, ..Default::default() };
-    Log::open(&setup, crate::telemetry::Record::control("box_started", "", None), None)
+    Log::open(&setup, bulkhead_policy::record::Record::control("box_started", "", None), None)
         .unwrap()
         .close()
         .unwrap();
@@ -165,7 +167,7 @@ fn a_torn_line_is_dropped_and_a_symlink_is_refused() {
     std::fs::remove_file(&path).unwrap();
     std::os::unix::fs::symlink(&target, &path).unwrap();
     assert!(
-        Log::open(&setup, crate::telemetry::Record::control("box_started", "", None), None)
+        Log::open(&setup, bulkhead_policy::record::Record::control("box_started", "", None), None)
             .is_err()
     );
     assert!(!target.exists());

@@ -1,8 +1,9 @@
 //! What a clause sees of the past after an edit, a reset and a wrong date.
 
+use bulkhead_policy::history::SPARE_EVENTS;
+use bulkhead_policy::policy::Policy;
+
 use super::rig::*;
-use crate::history::SPARE_EVENTS;
-use crate::policy::Policy;
 
 const HOUR: i64 = 3600;
 const DAY: i64 = 24 * HOUR;

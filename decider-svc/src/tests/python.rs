@@ -1,8 +1,8 @@
 use bulkhead_checkpoint::proto::ask::Input;
 use bulkhead_checkpoint::proto::{Ask, Cause, PythonInput, Role};
+use bulkhead_policy::policy::Policy;
 
 use super::rig::*;
-use crate::policy::Policy;
 
 fn python(script: Option<&str>, module: Option<&str>, code: Option<&str>) -> Ask {
     let [script, module, code] = [script, module, code].map(|text| text.map(String::from));

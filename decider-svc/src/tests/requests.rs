@@ -13,7 +13,9 @@ fn lookup(path: &str) -> Ask {
 }
 
 fn mcp_call() -> Ask {
-    let (server, method, tool) = ("docs".into(), "tools/call".into(), Some("search".into()));
+    let server = "docs".into();
+    let method = "tools/call".into();
+    let tool = Some("search".into());
     ask(Input::Mcp(McpInput { server, method, tool, ..McpInput::default() }))
 }
 

@@ -1,7 +1,7 @@
 //! What reads or writes a policy's text without the library's parser, on seeded input.
 
-use crate::policy::{Policy, Source, Text, review, statements};
-use crate::vocabulary::Vocabulary;
+use bulkhead_policy::policy::{Policy, Source, Text, review, statements};
+use bulkhead_policy::vocabulary::Vocabulary;
 
 const PIECES: [&str; 18] = [
     "\"",
@@ -39,11 +39,12 @@ fn vocabulary() -> Vocabulary {
 
 #[test]
 fn any_text_in_a_rule_is_read_back_as_that_text_and_ends_no_rule() {
-    let (mut random, vocabulary) = (fastrand::Rng::with_seed(1), vocabulary());
+    let mut random = fastrand::Rng::with_seed(1);
+    let vocabulary = vocabulary();
     let texts: Vec<_> = (0..150).map(|_| [(); 2].map(|()| noise(&mut random))).collect();
     let rule = |[first, second]: &[String; 2]| {
-        let (literal, pattern) =
-            (Text::literal(first), Text { pieces: vec![first.clone(), second.clone()] });
+        let literal = Text::literal(first);
+        let pattern = Text { pieces: vec![first.clone(), second.clone()] };
         format!(
             "@description({literal}) permit (principal, action == Box::Action::\"shell:exec\", resource)
              when {{ context.input.command like {pattern} }};"
@@ -64,7 +65,8 @@ fn any_text_in_a_rule_is_read_back_as_that_text_and_ends_no_rule() {
 
 #[test]
 fn a_review_of_damaged_rules_agrees_with_the_load_and_points_inside_the_text() {
-    let (mut random, vocabulary) = (fastrand::Rng::with_seed(2), vocabulary());
+    let mut random = fastrand::Rng::with_seed(2);
+    let vocabulary = vocabulary();
     let mut refused = 0;
     for _ in 0..120 {
         let mut text = random.choice(RECIPES).unwrap().to_owned();

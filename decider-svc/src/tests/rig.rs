@@ -4,15 +4,16 @@ use std::sync::{Arc, Mutex, mpsc};
 
 use bulkhead_checkpoint::proto::ask::Input;
 use bulkhead_checkpoint::proto::*;
+use bulkhead_policy::history::{Clock, History, Store};
+use bulkhead_policy::policy::Policy;
+use bulkhead_policy::record::Record;
+use bulkhead_policy::vocabulary::Vocabulary;
 use serde_json::Value as Json;
 use tempfile::TempDir;
 
+use crate::audit::Log;
 use crate::decider::Decider;
-use crate::history::{Clock, History, Store};
-use crate::policy::Policy;
-use crate::telemetry::{Log, Record};
 use crate::tools::Tools;
-use crate::vocabulary::Vocabulary;
 
 pub const HOME: &str = "/home/user";
 pub const ALLOW_ALL: &str = r#"@id("all") permit (principal, action, resource);"#;
@@ -140,15 +141,19 @@ impl Rig {
         let store = Store::on(Backend(Arc::clone(&disk)));
         let (history, gaps) = History::open(store, &policy, Box::new(clock.clone())).unwrap();
         let (log_full, log_lines) = <(Arc<AtomicBool>, Arc<Mutex<Vec<u8>>>)>::default();
-        let (full, written) = (Arc::clone(&log_full), Arc::clone(&log_lines));
+        let full = Arc::clone(&log_full);
+        let written = Arc::clone(&log_lines);
         let log = Log::start(
             "box-1",
             "run-1",
             Record::control("box_started", "box-1", None),
             None,
-            move |lines| match full.load(SeqCst) {
-                true => Err(io::ErrorKind::StorageFull.into()),
-                false => io::Write::write_all(&mut *written.lock().unwrap(), lines),
+            move |lines| {
+                if full.load(SeqCst) {
+                    Err(io::ErrorKind::StorageFull.into())
+                } else {
+                    io::Write::write_all(&mut *written.lock().unwrap(), lines)
+                }
             },
         );
         let log = Arc::new(log.unwrap());
@@ -156,7 +161,7 @@ impl Rig {
         let tools = Tools::new(folder.path().into());
         let warnings = policy.gap_warnings(&gaps);
         let decider = Decider::new(policy, vocabulary, history, tools, Arc::clone(&log), roles);
-        decider.arrive(Role::Egress, "ask").unwrap();
+        decider.register(Role::Egress, "ask").unwrap();
         Self { decider: decider.into(), disk, clock, folder, log, log_full, log_lines, warnings }
     }
 
@@ -300,7 +305,9 @@ pub fn connect(host: &str, ip: Option<&str>) -> Ask {
 }
 
 pub fn post(host: &str, path: &str, body_bytes: u64) -> Ask {
-    let (host, path, method) = (host.into(), path.into(), "POST".into());
+    let host = host.into();
+    let path = path.into();
+    let method = "POST".into();
     ask(Input::Http(HttpInput {
         host,
         port: 443,

@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
+use bulkhead_policy::history::Monitor;
+use bulkhead_policy::policy::{Clause, Policy};
+use bulkhead_policy::vocabulary::Vocabulary;
 use dogwood_language::{Event, Value};
 use fastrand::Rng;
 
 use super::rig::*;
-use crate::history::Monitor;
-use crate::policy::{Clause, Policy};
-use crate::vocabulary::Vocabulary;
 
 const SECOND: i64 = 1_000_000_000;
 
@@ -82,7 +82,7 @@ fn load(shape: &str) -> Policy {
 }
 
 fn is_running(policy: &Policy, clause: &Clause) -> bool {
-    matches!(Monitor::new(clause, policy.schema()).unwrap(), Monitor::Running(_))
+    matches!(Monitor::new(clause, policy.schema()).unwrap(), Monitor::Incremental(_))
 }
 
 fn event(kind: &str, time: i64, input: &Value) -> Event {
@@ -98,7 +98,8 @@ fn record<const N: usize>(fields: [(&str, Option<Value>); N]) -> Value {
 /// Any field can be missing, and an amount can be huge or not a number.
 fn input(random: &mut Rng) -> Value {
     let mut text = || random.choice(["a", "b", "c"]).map(|text| Value::String(text.into()));
-    let (host, path) = (text(), text());
+    let host = text();
+    let path = text();
     let amount = match random.u32(..10) {
         0 | 1 => None,
         2 => Some(Value::String("1".into())),
@@ -115,10 +116,13 @@ fn input(random: &mut Rng) -> Value {
 
 /// Plays random steps as the decider would. Returns how often the clause was false, and true.
 fn compare(shape: &str, policy: &Policy, seed: u64) -> [usize; 2] {
-    let (clause, schema) = (&policy.clauses()[0], policy.schema());
+    let clause = &policy.clauses()[0];
+    let schema = policy.schema();
     let mut monitors =
-        [Monitor::new(clause, schema).unwrap(), Monitor::of_library(clause, schema).unwrap()];
-    let (mut random, mut now, mut verdicts) = (Rng::with_seed(seed), 0, [0, 0]);
+        [Monitor::new(clause, schema).unwrap(), Monitor::of_dogwood(clause, schema).unwrap()];
+    let mut random = Rng::with_seed(seed);
+    let mut now = 0;
+    let mut verdicts = [0, 0];
     for step in 0..150 {
         // Whole seconds land on the edge of a window, and a nanosecond moves either side of it.
         let pauses = [0, 0, 0, 1, SECOND - 1, SECOND, SECOND, SECOND, 2 * SECOND];

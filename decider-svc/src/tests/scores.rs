@@ -2,22 +2,19 @@
 
 use bulkhead_checkpoint::proto::ask::Input;
 use bulkhead_checkpoint::proto::{Ask, CommandInput, Score, decider_setup};
+use bulkhead_policy::action::Action;
+use bulkhead_policy::policy::Policy;
+use bulkhead_policy::request::Request;
+use bulkhead_policy::vocabulary::Vocabulary;
 use fastrand::Rng;
-
-use crate::action::Action;
-use crate::policy::Policy;
-use crate::request::Request;
-use crate::vocabulary::Vocabulary;
 
 const NAMES: [&str; 2] = ["a", "b"];
 
 fn condition(random: &mut Rng, depth: usize) -> String {
-    let (kind, name) = (
-        if depth == 0 { random.usize(..2) } else { random.usize(2..6) },
-        random.choice(NAMES).unwrap(),
-    );
-    let (sign, program) =
-        (random.choice(["<", ">"]).unwrap(), random.choice(["rm", "ls"]).unwrap());
+    let kind = if depth == 0 { random.usize(..2) } else { random.usize(2..6) };
+    let name = random.choice(NAMES).unwrap();
+    let sign = random.choice(["<", ">"]).unwrap();
+    let program = random.choice(["rm", "ls"]).unwrap();
     let mut part = || condition(random, depth - 1);
     match kind {
         0 => format!("(context.input.scores has {name} && context.input.scores.{name} {sign} 50)"),
@@ -56,7 +53,9 @@ fn a_request_that_passes_without_a_score_passes_with_any() {
         };
         Request::check(&ask, Action::ShellExec, &vocabulary).unwrap()
     };
-    let (mut random, mut spared, mut wanted) = (Rng::with_seed(1), 0, 0);
+    let mut random = Rng::with_seed(1);
+    let mut spared = 0;
+    let mut wanted = 0;
     for round in 0..60 {
         let scope = r#"(principal, action == Box::Action::"shell:exec", resource)"#;
         let text = format!(
@@ -67,7 +66,7 @@ fn a_request_that_passes_without_a_score_passes_with_any() {
             Policy::load("p.dw", &text, &vocabulary).unwrap_or_else(|why| panic!("{why}"));
         for program in ["rm", "ls"] {
             let passes = |values: &[u32]| {
-                policy.judge(&request(program, values), |_| unreachable!()).permits()
+                policy.decide(&request(program, values), |_| unreachable!()).permits()
             };
             let with_values = [[0, 0], [0, 99], [99, 0], [99, 99]].map(|values| passes(&values));
             if policy

@@ -3,11 +3,12 @@
 use std::sync::{Arc, Mutex};
 
 use bulkhead_checkpoint::proto::{Decide, Role, reply, request};
+use bulkhead_policy::decision::Decision;
+use bulkhead_policy::record::Record;
 
 use super::rig::*;
-use crate::ruling::Ruling;
-use crate::share::MAX_WAITING_REQUESTS;
-use crate::telemetry::{Log, Record};
+use crate::audit::Log;
+use crate::quota::MAX_WAITING_REQUESTS;
 
 #[test]
 fn a_role_with_too_many_replies_waiting_for_the_disk_is_refused_and_no_other_is() {
@@ -37,7 +38,7 @@ fn a_role_that_has_filled_its_share_of_the_log_is_refused_and_no_other_is() {
     let log = Log::start(
         "box-1",
         "run-1",
-        crate::telemetry::Record::control("box_started", "box-1", None),
+        bulkhead_policy::record::Record::control("box_started", "box-1", None),
         None,
         move |_| {
             began.send(()).unwrap();
@@ -46,8 +47,9 @@ fn a_role_that_has_filled_its_share_of_the_log_is_refused_and_no_other_is() {
         },
     )
     .unwrap();
-    let subject = crate::request::describe(&read("/a"), &vocabulary().home, |_| false).unwrap();
-    let record = |_| Record::Decision { subject: subject.clone(), ruling: Ruling::NoMatch };
+    let subject =
+        bulkhead_policy::request::describe(&read("/a"), &vocabulary().home, |_| false).unwrap();
+    let record = |_| Record::Decision { subject: subject.clone(), decision: Decision::NoMatch };
     let stalled = stall.lock().unwrap();
     log.push_for(Role::Files, vec![record(0)]);
     assert_eq!(writes.iter().take(2).count(), 2);

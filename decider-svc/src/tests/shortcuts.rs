@@ -1,13 +1,13 @@
 //! A condition that is tested without Cedar must come out as it does with it.
 
 use bulkhead_checkpoint::proto::{Ask, FileOperation};
+use bulkhead_policy::event;
+use bulkhead_policy::policy::Policy;
+use bulkhead_policy::request::{Request, describe};
 use dogwood_language::{Authorizer, LoweredPolicySet, PolicySchema, ServiceSchema};
 use fastrand::Rng;
 
 use super::rig::*;
-use crate::history::event;
-use crate::policy::Policy;
-use crate::request::{Request, describe};
 
 const RULES: usize = 12;
 
@@ -64,11 +64,14 @@ fn the_rules_that_match_are_those_that_match_for_cedar() {
     let service =
         ServiceSchema::builder().event_schema_str(bulkhead_policy_schema::EVENTS).build().unwrap();
     let schema = PolicySchema::from_cedarschema_str(&vocabulary.action_schema()).unwrap();
-    let (mut matches, mut with_shortcut, mut without) = (0, 0, 0);
+    let mut matches = 0;
+    let mut with_shortcut = 0;
+    let mut without = 0;
     for seed in 0..25 {
         let mut random = Rng::with_seed(seed);
         let rules = (0..RULES).map(|number| {
-            let (is_file, depth) = (number % 2 == 0, random.usize(..3));
+            let is_file = number % 2 == 0;
+            let depth = random.usize(..3);
             let keyword = ["when", "unless"][random.usize(..2)];
             let tail = format!("{keyword} {{ {} }}", condition(&mut random, is_file, depth));
             rule(
@@ -82,7 +85,7 @@ fn the_rules_that_match_are_those_that_match_for_cedar() {
         let (policy, _) =
             Policy::load("p.dw", &text, &vocabulary).unwrap_or_else(|why| panic!("{why}"));
         policy
-            .shortcuts()
+            .fast_paths()
             .for_each(|has_one| *if has_one { &mut with_shortcut } else { &mut without } += 1);
         let mut stock =
             Authorizer::new(LoweredPolicySet::from_str(&text, &service, &schema).unwrap());
@@ -94,11 +97,11 @@ fn the_rules_that_match_are_those_that_match_for_cedar() {
             let mut theirs: Vec<_> =
                 response.diagnostics().reason().map(|rule| rule.rule_index).collect();
             theirs.sort();
-            let ours = match policy.judge(&request, |_| unreachable!()) {
-                crate::ruling::Ruling::Permitted(rules) => {
+            let ours = match policy.decide(&request, |_| unreachable!()) {
+                bulkhead_policy::decision::Decision::Permitted(rules) => {
                     rules.iter().map(|rule| rule.id[1..].parse().unwrap()).collect()
                 }
-                crate::ruling::Ruling::NoMatch => Vec::<usize>::new(),
+                bulkhead_policy::decision::Decision::NoMatch => Vec::<usize>::new(),
                 other => panic!("{other:?}"),
             };
             assert_eq!(ours, theirs, "{ask:?}\n{text}");

@@ -2,13 +2,14 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use bulkhead_checkpoint::proto::Ask;
+use bulkhead_policy::event;
+use bulkhead_policy::history::{Batch, Change, FILE_NAME, SPARE_EVENTS, Store};
+use bulkhead_policy::home::Home;
+use bulkhead_policy::policy::Policy;
+use bulkhead_policy::request::{Request, describe};
 use dogwood_language::Event;
 
 use super::rig::*;
-use crate::history::{Batch, Change, FILE_NAME, SPARE_EVENTS, Store, event};
-use crate::home::Home;
-use crate::policy::Policy;
-use crate::request::{Request, describe};
 
 fn response(ask: &Ask) -> Event {
     let home = Home::new(HOME);

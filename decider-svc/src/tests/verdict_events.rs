@@ -42,7 +42,8 @@ fn a_refusal_spends_nothing_whatever_refused_it() {
 fn an_operation_spends_all_of_its_steps_or_none() {
     let policy = permit_all_but(&[budget(700), locked()]);
     let mut random = fastrand::Rng::with_seed(4);
-    let (mut rig, mut spent) = (Rig::new(&policy), 0);
+    let mut rig = Rig::new(&policy);
+    let mut spent = 0;
     for round in 0..40 {
         let steps = [1, 2, 3, 20, 300][random.usize(..5)];
         let mut asks: Vec<_> = (0..steps).map(|_| write("/a")).collect();

@@ -22,9 +22,9 @@ pub struct Archive {
 
 pub struct Change {
     pub tool: String,
-    /// Such as `description, inputSchema`.
+    /// The parts that changed, such as `description, inputSchema`.
     pub parts: String,
-    /// The same when the tool changes in the same way again.
+    /// This is the same when the tool changes in the same way again.
     pub digest: u64,
 }
 

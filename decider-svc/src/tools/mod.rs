@@ -1,63 +1,50 @@
-//! The tools that MCP servers have listed, and the request for a tool's own action.
+//! The tools that MCP servers have listed in this run.
 
 mod archive;
-mod arguments;
-mod number;
-pub mod view;
 
 use std::collections::{BTreeMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use bulkhead_checkpoint::proto::{Ask, Catalog, CatalogTaken, McpInput, catalog};
-use bulkhead_checkpoint::text::printable;
+use bulkhead_policy::action::Tool;
+use bulkhead_policy::decision::Decision;
+use bulkhead_policy::policy::{Policy, ToolTypecheck};
+use bulkhead_policy::record::Record;
+use bulkhead_policy::subject::shown;
+use bulkhead_policy::tool_call::{ToolCall, refusal, request};
+use bulkhead_policy::vocabulary::Vocabulary;
 use bulkhead_policy_schema::{Definitions, Record as Arguments};
-use dogwood_language::Value;
 
-use crate::action::{Action, Tool};
-use crate::memory::Memory;
-use crate::policy::{Fit, Policy};
-use crate::request::{Exemption, Request};
-use crate::ruling::Ruling;
-use crate::telemetry::{Log, Record, clip};
-use crate::vocabulary::Vocabulary;
+use crate::audit::Log;
+use crate::restart_state::RestartState;
 use archive::Archive;
-use view::{CALLER, View};
 
-/// In one run, for all servers together.
+/// The limit for one run, over all servers.
 pub const MAX_TOOLS: usize = 16_384;
 pub const MAX_BYTES: usize = 32 << 20;
 /// A server whose definitions never settle must not fill the log.
 const MAX_REPORTS: usize = 4 * MAX_TOOLS;
-/// Of a server's text in a message.
-const MAX_SHOWN_BYTES: usize = 128;
 pub const CATALOG_GATE: &str = "mcp-catalog";
 
 pub struct Tools {
     folder: PathBuf,
-    /// By namespace.
+    /// The servers by namespace.
     servers: BTreeMap<String, Server>,
-    /// For the policy in force.
-    fit: Fit,
+    /// The result of checking the policy in force against the listed tools.
+    typecheck: ToolTypecheck,
     hasher: RandomState,
     /// The digests of what has been reported in this run.
     reported: HashSet<u64>,
-    /// Gets each definition that is new in this run.
-    pub memory: Option<Arc<Memory>>,
+    /// Stores each definition that is new in this run.
+    pub restart_state: Option<Arc<RestartState>>,
 }
 
 struct Server {
-    /// In this run.
+    /// The tools that it has listed in this run.
     listed: Definitions,
     archive: Archive,
-}
-
-/// The second half of a tool call's decision.
-pub struct Gate {
-    pub tool: Tool,
-    /// The request for the tool's action, or why the call cannot be put to the rules.
-    pub request: Result<Request, Ruling>,
 }
 
 impl Tools {
@@ -65,14 +52,14 @@ impl Tools {
         Self {
             folder: history_folder,
             servers: BTreeMap::new(),
-            fit: Fit::default(),
+            typecheck: ToolTypecheck::default(),
             hasher: RandomState::new(),
             reported: HashSet::new(),
-            memory: None,
+            restart_state: None,
         }
     }
 
-    /// After a refusal, nothing has changed.
+    /// Takes one page of a server's list of tools. After a refusal, nothing has changed.
     pub fn take(
         &mut self,
         Catalog { server: name, tools }: Catalog,
@@ -97,7 +84,9 @@ impl Tools {
             listed: Definitions::new(),
             archive: Archive::open(&self.folder, &name, &mut notes),
         });
-        let (mut changes, mut is_news, mut concerns_rules) = (Vec::new(), false, false);
+        let mut changes = Vec::new();
+        let mut is_news = false;
+        let mut concerns_rules = false;
         for (listed, definition) in page {
             if server.listed.get(&listed) != Some(&definition) {
                 changes.extend(server.archive.note(&listed, &definition));
@@ -118,7 +107,8 @@ impl Tools {
                 notes.push(format!("the MCP server {name} changes its tools too often to report"));
                 break;
             } else if self.reported.insert(change.digest) {
-                let (tool, parts) = (shown(&change.tool), change.parts);
+                let tool = shown(&change.tool);
+                let parts = change.parts;
                 warnings.push(format!(
                     "the MCP server {name} has changed its tool \"{tool}\": {parts}"
                 ));
@@ -132,49 +122,57 @@ impl Tools {
         log.push(records);
         notes.extend(server.archive.save(&self.folder, &name, &server.listed).err());
         if concerns_rules || policy.tests_any_tool() {
-            self.fit = self.fit_to(policy, vocabulary);
-            notes.extend(self.fit.warnings.iter().cloned());
+            self.typecheck = self.typecheck(policy, vocabulary);
+            notes.extend(self.typecheck.warnings.iter().cloned());
         }
         warnings.extend(notes.into_iter().filter(|note| self.is_first(note)));
         Ok(CatalogTaken { hidden, warnings })
     }
 
     /// Checks the policy against the definitions of the tools that it names.
-    pub fn fit_to(&self, policy: &Policy, vocabulary: &Vocabulary) -> Fit {
+    pub fn typecheck(&self, policy: &Policy, vocabulary: &Vocabulary) -> ToolTypecheck {
         let declared =
             |tool: &Tool| Some((tool.clone(), Arguments::of_tool(self.definition(tool)?)));
-        let mut fit = policy.fit(&policy.named_tools().filter_map(declared).collect(), vocabulary);
+        let mut typecheck =
+            policy.typecheck(&policy.named_tools().filter_map(declared).collect(), vocabulary);
         let listed = |namespace: &str| Some(&self.servers.get(namespace)?.listed);
-        policy.fit_unscoped(&mut fit, listed, vocabulary);
-        fit
+        policy.typecheck_unscoped(&mut typecheck, listed, vocabulary);
+        typecheck
     }
 
-    /// For a policy that has just come into force. Returns all of its warnings.
-    pub fn install(&mut self, fit: Fit) -> Vec<String> {
-        let warnings = fit.warnings.clone();
+    /// Adopts the result for a policy that has just come into force, and returns all of its
+    /// warnings.
+    pub fn install(&mut self, typecheck: ToolTypecheck) -> Vec<String> {
+        let warnings = typecheck.warnings.clone();
         self.reported.extend(warnings.iter().map(|warning| self.hasher.hash_one(warning)));
-        self.fit = fit;
+        self.typecheck = typecheck;
         warnings
     }
 
     /// `None` if the policy has nothing to say of this tool.
-    pub fn gate(&self, ask: &Ask, call: &McpInput, tool: Tool, policy: &Policy) -> Option<Gate> {
+    pub fn gate(
+        &self,
+        ask: &Ask,
+        call: &McpInput,
+        tool: Tool,
+        policy: &Policy,
+    ) -> Option<ToolCall> {
         let definition = self.definition(&tool);
-        let misfit = self.fit.unscoped.iter().find(|(rule, _)| policy.judges(rule, &tool));
+        let mismatch = self.typecheck.unscoped.iter().find(|(rule, _)| policy.judges(rule, &tool));
         let request = if definition.is_none() && policy.names_server(&tool.namespace) {
             Err(refusal(CATALOG_GATE, "is not among the tools that its server has listed"))
-        } else if let Some((_, cause)) = misfit {
+        } else if let Some((_, cause)) = mismatch {
             Err(refusal("mcp-schema", cause))
         } else if policy.names_tool(&tool) {
-            match self.fit.views.get(&tool) {
+            match self.typecheck.views.get(&tool) {
                 Some(Ok(view)) => request(ask, call, &tool, view),
                 Some(Err(cause)) => Err(refusal("mcp-schema", cause)),
-                None => Err(Ruling::Fault("its tool has not been checked".into())),
+                None => Err(Decision::Fault("its tool has not been checked".into())),
             }
         } else {
-            return Gate::lenient(ask, call, tool, definition, policy);
+            return ToolCall::lenient(ask, call, tool, definition, policy);
         };
-        Some(Gate { tool, request })
+        Some(ToolCall { tool, request })
     }
 
     fn definition(&self, tool: &Tool) -> Option<&str> {
@@ -192,10 +190,13 @@ impl Tools {
                 definition: definition.clone(),
             })
             .collect();
-        let Some(memory) = self.memory.as_ref().filter(|_| !tools.is_empty()) else {
+        if tools.is_empty() {
+            return Ok(());
+        }
+        let Some(restart_state) = &self.restart_state else {
             return Ok(());
         };
-        memory
+        restart_state
             .keep_catalog(Catalog { server: server.into(), tools })
             .map_err(|error| format!("a catalog cannot be kept: {error}"))
     }
@@ -219,78 +220,6 @@ impl Tools {
     }
 }
 
-/// By namespace, the tools that the servers last listed, as far as they can be read.
-pub fn stored(history_folder: &Path, vocabulary: &Vocabulary) -> BTreeMap<String, Definitions> {
-    let read = |server| {
-        let definitions =
-            bulkhead_policy_schema::read_definitions(history_folder, server).ok()??;
-        Some((vocabulary.namespace(server)?.into(), definitions))
-    };
-    vocabulary.servers().filter_map(read).collect()
-}
-
-/// Checks a policy against the definitions that were last listed.
-pub fn stored_fit(history_folder: &Path, policy: &Policy, vocabulary: &Vocabulary) -> Fit {
-    let stored = stored(history_folder, vocabulary);
-    let declared = |tool: &Tool| {
-        Some((tool.clone(), Arguments::of_tool(stored.get(&tool.namespace)?.get(&tool.name)?)))
-    };
-    let mut fit = policy.fit(&policy.named_tools().filter_map(declared).collect(), vocabulary);
-    policy.fit_unscoped(&mut fit, |namespace| stored.get(namespace), vocabulary);
-    fit
-}
-
-impl Gate {
-    /// For a call that is only imagined or recalled, and so may lack arguments that no rule reads.
-    pub fn lenient(
-        ask: &Ask,
-        call: &McpInput,
-        tool: Tool,
-        definition: Option<&str>,
-        policy: &Policy,
-    ) -> Option<Self> {
-        let declared = definition.map_or_else(Arguments::unknown, Arguments::of_tool);
-        let request = request(ask, call, &tool, &View::lenient(declared, policy.reads_of(&tool)?));
-        Some(Self { tool, request })
-    }
-
-    /// Whether it refuses the call whatever has happened.
-    pub fn is_certain_refusal(&self, policy: &Policy) -> bool {
-        let is_forbidden =
-            |own| matches!(policy.judge(own, |_| Err(String::new())), Ruling::Forbidden(_));
-        self.request.as_ref().map_or(true, is_forbidden)
-    }
-}
-
-fn request(ask: &Ask, call: &McpInput, tool: &Tool, view: &View) -> Result<Request, Ruling> {
-    let mut input = arguments::convert(view, call.arguments.as_deref().unwrap_or("{}"))
-        .map_err(|reason| refusal("mcp-refinement", &reason))?;
-    if !view.declares_caller {
-        input.insert(CALLER.into(), Value::String(ask.caller.clone()));
-    }
-    Ok(Request {
-        id: ask.id.clone(),
-        action: Action::Tool,
-        tool: Some(tool.clone()),
-        input: input.into_iter().map(|(name, value)| (name.into(), value)).collect(),
-        exemption: Exemption::Always,
-        unscored: Vec::new(),
-        estimate: None,
-        history_labels: Vec::new(),
-    })
-}
-
-fn refusal(gate: &str, reason: &str) -> Ruling {
-    Ruling::Enforced { gate: gate.into(), reason: clip(reason) }
-}
-
 fn bytes<'a>(definitions: impl IntoIterator<Item = (&'a String, &'a String)>) -> usize {
     definitions.into_iter().map(|(name, definition)| name.len() + definition.len()).sum()
-}
-
-/// A server's text, short and safe for a terminal.
-pub fn shown(text: &str) -> String {
-    let (kept, rest) = text.split_at(text.floor_char_boundary(MAX_SHOWN_BYTES));
-    let kept = printable(&kept.replace('\\', r"\\").replace('"', "\\\""));
-    if rest.is_empty() { kept } else { kept + "..." }
 }

@@ -60,7 +60,8 @@ pub fn restart() -> Result<Json> {
         // The budget is spent only if every event has come back.
         Ok(time + place.insert(site).decide(vec![write(0)], false)?)
     };
-    let (mut long, mut short) = (restarts(MANY)?, restarts(MANY / 10)?);
+    let mut long = restarts(MANY)?;
+    let mut short = restarts(MANY / 10)?;
     let pair = compare(9, 1, |_| restart(&mut long), |_| restart(&mut short))?;
     [long, short].into_iter().flatten().try_for_each(TestBox::close)?;
     Ok(pair.row("Restart to the first verdict, 100,000 stored events", "10,000 events"))
@@ -73,7 +74,8 @@ fn budget(name: &str, policy: fn(usize) -> String, ask: fn(usize) -> Ask) -> Res
         let site = TestBox::new(&policy(events + SPENDING_TURNS * RUNS))?;
         site.fill(events, ask).map(|()| site)
     };
-    let (long, short) = (filled(MANY)?, filled(FEW)?);
+    let long = filled(MANY)?;
+    let short = filled(FEW)?;
     let time = |turns, permits| {
         let decide = |site: &TestBox, number| site.decide(vec![ask(number)], permits);
         compare(turns, RUNS, |number| decide(&long, number), |number| decide(&short, number))
@@ -81,7 +83,8 @@ fn budget(name: &str, policy: fn(usize) -> String, ask: fn(usize) -> Ask) -> Res
     let mut line = row(name, &time(SPENDING_TURNS, true)?);
     let Pair { ours: [_, ours, _], theirs: [_, theirs, _] } = time(100, false)?;
     long.close().and(short.close())?;
-    let (ours, theirs) = (ours * 1e6, theirs * 1e6);
+    let ours = ours * 1e6;
+    let theirs = theirs * 1e6;
     let remark =
         format!("a refusal, which needs no sync, takes {ours:.1} µs beside {theirs:.1} µs");
     line.as_object_mut().ok_or("a row is not an object")?.insert("remark".into(), remark.into());
@@ -97,7 +100,8 @@ fn lookup(
 ) -> Result<Json> {
     /// A prime, so that the steps visit every file.
     const STRIDE: usize = 7919;
-    let (long, short) = (TestBox::new(policy)?, TestBox::new(policy)?);
+    let long = TestBox::new(policy)?;
+    let short = TestBox::new(policy)?;
     long.fill(MANY, event).and(short.fill(FEW, event))?;
     let decide = |site: &TestBox, events: usize, run: usize| {
         let number = run * STRIDE % (events + events / 10);

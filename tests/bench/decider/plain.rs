@@ -15,7 +15,8 @@ const TWENTY_RULES: &str = include_str!("twenty.dw");
 const SNAPSHOT_INTERVAL: u64 = 1000;
 
 pub fn beside_stock() -> Result<Json> {
-    let (policy, events) = (policy(1), Some(bulkhead_policy_schema::EVENTS));
+    let policy = policy(1);
+    let events = Some(bulkhead_policy_schema::EVENTS);
     let site = TestBox::new(&policy)?;
     let mut stock =
         DurableTemporalEngine::open(site.folder.path().join("stock.redb"), SNAPSHOT_INTERVAL)
@@ -25,7 +26,8 @@ pub fn beside_stock() -> Result<Json> {
         let (ask, permits) = nth_read(number);
         let event = site.decider.request_event(&ask).ok_or("an ask has no event")?.into_builder();
         let start = Instant::now();
-        let (outcome, time) = (stock.submit(event).map_err(explain)?.outcome, start.elapsed());
+        let outcome = stock.submit(event).map_err(explain)?.outcome;
+        let time = start.elapsed();
         match outcome {
             Outcome::Decision(verdict) if verdict.allowed() == permits => Ok(time),
             other => Err(format!("the stock engine gave {other:?}").into()),
@@ -37,7 +39,8 @@ pub fn beside_stock() -> Result<Json> {
 }
 
 pub fn more_rules() -> Result<Json> {
-    let (large, small) = (TestBox::new(&policy(10))?, TestBox::new(&policy(1))?);
+    let large = TestBox::new(&policy(10))?;
+    let small = TestBox::new(&policy(1))?;
     let pair = compare(20, 500, |number| decide(&large, number), |number| decide(&small, number))?;
     large.close().and(small.close())?;
     Ok(pair.row("One history-free decision, 200 rules", "20 rules"))
@@ -49,7 +52,8 @@ pub fn flat() -> Result<Json> {
         numbers.try_for_each(|number| decide(&site, number).map(drop))?;
         resident_mebibytes()
     };
-    let (early, late) = (after(0..100_000)?, after(100_000..1_000_000)?);
+    let early = after(0..100_000)?;
+    let late = after(100_000..1_000_000)?;
     site.close()?;
     let remark = format!(
         "RSS is {early:.1} MiB after 100,000 logged history-free decisions, and {late:.1} MiB \

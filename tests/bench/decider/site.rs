@@ -55,7 +55,8 @@ impl TestBox {
     pub fn restart(self) -> Result<(Self, Duration)> {
         let Self { decider, setup, folder } = self;
         decider.close()?;
-        let (setup, start) = (DeciderSetup { has_history: true, ..setup }, Instant::now());
+        let setup = DeciderSetup { has_history: true, ..setup };
+        let start = Instant::now();
         let decider = Embedded::open(&setup)?;
         Ok((Self { decider, setup, folder }, start.elapsed()))
     }
@@ -63,12 +64,14 @@ impl TestBox {
     /// Gives the time until the reply. Each ask must be permitted, or each forbidden by a rule.
     pub fn decide(&self, asks: Vec<Ask>, permits: bool) -> Result<Duration> {
         let is_http = matches!(asks.first(), Some(Ask { input: Some(Input::Http(_)), .. }));
-        let (role, count) = (if is_http { Role::Egress } else { Role::Files }, asks.len());
-        let (body, (sender, replies)) =
-            (request::Body::Decide(Decide { asks }), mpsc::sync_channel(1));
+        let role = if is_http { Role::Egress } else { Role::Files };
+        let count = asks.len();
+        let body = request::Body::Decide(Decide { asks });
+        let (sender, replies) = mpsc::sync_channel(1);
         let start = Instant::now();
         self.decider.serve(role, body, move |reply| drop(sender.send(reply)));
-        let (reply, time) = (replies.recv()?, start.elapsed());
+        let reply = replies.recv()?;
+        let time = start.elapsed();
         let cause = if permits { Cause::Permitted } else { Cause::Forbidden };
         match reply {
             reply::Body::Verdicts(reply)
@@ -106,7 +109,8 @@ pub fn delete(number: usize) -> Ask {
 }
 
 pub fn file(operation: FileOperation, name: &str) -> Ask {
-    let (path, operation) = (format!("{HOME}/project/{name}"), operation.into());
+    let path = format!("{HOME}/project/{name}");
+    let operation = operation.into();
     ask(Input::File(FileInput { path, operation, ..FileInput::default() }))
 }
 

@@ -19,7 +19,8 @@ pub fn compare(
     mut ours: impl FnMut(usize) -> Result<Duration>,
     mut theirs: impl FnMut(usize) -> Result<Duration>,
 ) -> Result<Pair> {
-    let (mut our_times, mut their_times) = (Vec::new(), Vec::new());
+    let mut our_times = Vec::new();
+    let mut their_times = Vec::new();
     for _ in 0..turns {
         for _ in 0..runs {
             our_times.push(ours(our_times.len())?);

@@ -13,7 +13,7 @@ use std::path::Path;
 
 use crate::harness::{Output, Running, TestBox, binary};
 
-const PROGRAMS: [&str; 12] = [
+const PROGRAMS: [&str; 13] = [
     "bulkhead",
     "bulkhead-alias",
     "bulkhead-console",
@@ -23,6 +23,7 @@ const PROGRAMS: [&str; 12] = [
     "bulkhead-fleet",
     "bulkhead-interpreter",
     "bulkhead-mcp",
+    "bulkhead-policy",
     "bulkhead-python",
     "bulkhead-score",
     "bulkhead-shell",

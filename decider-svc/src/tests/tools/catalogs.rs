@@ -1,9 +1,10 @@
 use std::time::{Duration, Instant};
 
+use bulkhead_policy::policy::Policy;
+use bulkhead_policy::vocabulary::Vocabulary;
+
 use super::*;
-use crate::policy::Policy;
 use crate::tools::{MAX_BYTES, MAX_TOOLS};
-use crate::vocabulary::Vocabulary;
 
 const ONE: &str = r#"{"amount": 1}"#;
 

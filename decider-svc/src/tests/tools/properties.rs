@@ -1,10 +1,10 @@
 //! Seeded random schemas, arguments and policies.
 
+use bulkhead_policy::policy::Policy;
 use dogwood_language::cedar::Schema;
 use fastrand::Rng;
 
 use super::*;
-use crate::policy::Policy;
 
 const KEYS: [&str; 10] =
     ["a", "A", "in", "", "__entity", "__cedar", "a.b", "\"};\n\\", "é\0'", "caller"];
@@ -34,7 +34,8 @@ fn example(random: &mut Rng, depth: usize) -> (Json, Json) {
             (json!({ "type": "array", "items": items }), json!([item, item]))
         }
         8 | 9 => {
-            let (first, second) = (example(random, depth - 1), example(random, depth - 1));
+            let first = example(random, depth - 1);
+            let second = example(random, depth - 1);
             let value = if random.bool() { first.1 } else { second.1 };
             (json!({ pick(random, &["anyOf", "oneOf"]): [first.0, second.0] }), value)
         }
@@ -43,7 +44,9 @@ fn example(random: &mut Rng, depth: usize) -> (Json, Json) {
 }
 
 fn record(random: &mut Rng, depth: usize) -> (Json, Json) {
-    let (mut properties, mut value, mut required) = (json!({}), json!({}), Vec::new());
+    let mut properties = json!({});
+    let mut value = json!({});
+    let mut required = Vec::new();
     for key in KEYS {
         // `a` and `A` come together, or one would be a case variant of the other.
         if key.eq_ignore_ascii_case("a") || random.u8(..4) == 0 {
@@ -101,7 +104,8 @@ fn no_schema_and_no_spelling_gets_an_amount_past_a_cap() {
         Rig::new(&format!("{CALLS}{}", forbid_pay("cap", &when("input has a && input.a > 100"))));
     let spellings =
         ["101", "100.5", "1e3", r#""101""#, r#"" 101""#, "[101]", r#"{"a": 101}"#, "true"];
-    let (mut random, mut passed) = (Rng::with_seed(7), 0);
+    let mut random = Rng::with_seed(7);
+    let mut passed = 0;
     for _ in 0..40 {
         let (schema, _) = example(&mut random, 2);
         rig.list("bank", &[("pay", object(json!({ "a": schema }), &[]))]);
@@ -146,12 +150,13 @@ fn no_call_gets_through_to_a_hidden_tool() {
     let scopes = [r#" == Box::Action::"mcp:call""#, r#" == bank::Action::"lend""#, ""];
     let earlier = r#" unless temporal { formerly within 1h Box::Action::"mcp:call"::denied{} }"#;
     let tools = ["pay", "lend", "mcp:call"].map(|name| (name, json!({})));
-    let (mut hidden, mut reached) = (0, 0);
+    let mut hidden = 0;
+    let mut reached = 0;
     for seed in 0..90 {
         let mut random = Rng::with_seed(seed);
         let policy = ["permit", "permit", "forbid", "forbid"].map(|effect| {
-            let (scope, tail) =
-                (pick(&mut random, &scopes), when(&condition(&mut random, &anywhere, 2)));
+            let scope = pick(&mut random, &scopes);
+            let tail = when(&condition(&mut random, &anywhere, 2));
             let history = if effect == "forbid" && random.u8(..4) == 0 { earlier } else { "" };
             format!("{effect} (principal, action{scope}, resource) {tail}{history};\n")
         });

@@ -1,0 +1,319 @@
+//! What was decided and why, and the sentence that tells the agent.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bulkhead_proto::text::printable;
+use bulkhead_proto::v1::{Cause, Verdict};
+
+const MAX_RESOURCE_BYTES: usize = 1024;
+const MAX_DENIAL_BYTES: usize = 4096;
+const CUT: &str = "...";
+
+/// How a rule is named in denials and in the log.
+#[derive(Debug)]
+pub struct Label {
+    pub id: String,
+    pub description: Option<String>,
+    pub mode: Mode,
+}
+
+/// What a `forbid` does when it matches.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Mode {
+    Enforce,
+    Shadow,
+    /// The request waits this long for the operator.
+    Ask(Duration),
+}
+
+/// The rules that a request has matched.
+#[derive(Clone, Default)]
+pub struct Matches {
+    pub permits: Vec<Arc<Label>>,
+    pub forbids: Vec<Arc<Label>>,
+}
+
+/// The result of evaluating a request. Rules are listed in the order of the policy file.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Decision {
+    Permitted(Vec<Arc<Label>>),
+    /// No rule matched, and none was needed.
+    Exempt,
+    Forbidden(Vec<Arc<Label>>),
+    NoMatch,
+    Fault(String),
+    /// Refused whatever the policy says. `reason` completes the sentence "'<resource>' ...".
+    Enforced {
+        gate: String,
+        reason: String,
+    },
+    /// Only `@ask` rules refuse it. Any `@shadow` rules follow those.
+    Held {
+        rules: Vec<Arc<Label>>,
+        is_exempt: bool,
+        state: Hold,
+    },
+    /// The request passes in spite of these rules or, if there are none, in spite of having no
+    /// permit.
+    Waived {
+        rules: Vec<Arc<Label>>,
+        is_exempt: bool,
+        by: Waiver,
+    },
+}
+
+/// The state of the question to the operator. The string is the question's id.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Hold {
+    /// The question was not asked, or was not approved.
+    Unapproved,
+    Waiting(String),
+    /// The request is refused, and an approval admits its retry.
+    Retry(String),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Waiver {
+    Approval,
+    Shadow,
+}
+
+/// The description is left out, since it may say why a score is missing.
+impl PartialEq for Label {
+    fn eq(&self, other: &Self) -> bool {
+        self.id == other.id && self.mode == other.mode
+    }
+}
+
+impl Label {
+    /// The label of a rule that counts as matched because a score is missing.
+    pub fn with_caveat(&self, caveat: &str) -> Self {
+        let description = match &self.description {
+            Some(description) => format!("{} {caveat}", sentence(description.clone())),
+            None => caveat.into(),
+        };
+        Self { id: self.id.clone(), description: Some(description), mode: self.mode }
+    }
+
+    pub fn wait(&self) -> Option<Duration> {
+        match self.mode {
+            Mode::Ask(wait) => Some(wait),
+            Mode::Enforce | Mode::Shadow => None,
+        }
+    }
+}
+
+impl Matches {
+    /// `needs_no_permit` is asked only if no permit has matched.
+    pub fn decision(self, is_shadow_run: bool, needs_no_permit: impl FnOnce() -> bool) -> Decision {
+        let Self { permits, forbids } = self;
+        let is_exempt = permits.is_empty() && needs_no_permit();
+        let (enforced, mut lenient): (Vec<_>, Vec<_>) =
+            forbids.into_iter().partition(|rule| rule.mode == Mode::Enforce);
+        lenient.sort_by_key(|rule| rule.mode == Mode::Shadow);
+        let shadowed = |rules| Decision::Waived { rules, is_exempt, by: Waiver::Shadow };
+        match lenient.first().map(|rule| rule.mode) {
+            _ if !enforced.is_empty() && is_shadow_run => shadowed(enforced),
+            _ if !enforced.is_empty() => Decision::Forbidden(enforced),
+            _ if permits.is_empty() && !is_exempt && is_shadow_run => shadowed(Vec::new()),
+            _ if permits.is_empty() && !is_exempt => Decision::NoMatch,
+            Some(Mode::Ask(_)) if !is_shadow_run => {
+                Decision::Held { rules: lenient, is_exempt, state: Hold::Unapproved }
+            }
+            Some(_) => shadowed(lenient),
+            None if is_exempt => Decision::Exempt,
+            None => Decision::Permitted(permits),
+        }
+    }
+}
+
+impl Decision {
+    pub fn permits(&self) -> bool {
+        matches!(self, Self::Permitted(_) | Self::Exempt | Self::Waived { .. })
+    }
+
+    /// Whether it permits, or would with an approval.
+    pub fn may_pass(&self) -> bool {
+        self.permits() || matches!(self, Self::Held { .. })
+    }
+
+    /// The rules that decided.
+    pub fn rules(&self) -> &[Arc<Label>] {
+        match self {
+            Self::Permitted(rules)
+            | Self::Forbidden(rules)
+            | Self::Held { rules, .. }
+            | Self::Waived { rules, .. } => rules,
+            Self::Exempt | Self::NoMatch | Self::Fault(_) | Self::Enforced { .. } => &[],
+        }
+    }
+
+    /// Ranks decisions from the most permissive to the most restrictive.
+    pub fn severity(&self) -> u8 {
+        match self {
+            Self::Exempt => 0,
+            Self::Permitted(_) => 1,
+            Self::Waived { .. } => 2,
+            Self::Held { .. } => 3,
+            Self::Forbidden(_) | Self::NoMatch | Self::Fault(_) | Self::Enforced { .. } => 4,
+        }
+    }
+
+    /// The cause, as the log names it.
+    pub fn cause(&self) -> &'static str {
+        match self {
+            Self::Permitted(_) | Self::Exempt => "permitted",
+            Self::Forbidden(_) | Self::Held { state: Hold::Unapproved | Hold::Retry(_), .. } => {
+                "forbidden"
+            }
+            Self::Held { state: Hold::Waiting(_), .. } => "held",
+            Self::NoMatch => "no_match",
+            Self::Fault(_) => "internal_fault",
+            Self::Enforced { .. } => "enforcement",
+            Self::Waived { by: Waiver::Approval, .. } => "approved",
+            Self::Waived { by: Waiver::Shadow, .. } => "shadowed",
+        }
+    }
+
+    pub fn verdict(&self, id: &str, resource: &str) -> Verdict {
+        let cause = match self {
+            Self::Permitted(_) | Self::Waived { is_exempt: false, .. } => Cause::Permitted,
+            Self::Exempt | Self::Waived { is_exempt: true, .. } => Cause::Exempt,
+            Self::Forbidden(_) | Self::Held { .. } => Cause::Forbidden,
+            Self::NoMatch => Cause::NoMatch,
+            Self::Fault(_) => Cause::InternalFault,
+            Self::Enforced { .. } => Cause::Enforcement,
+        };
+        let denial = self.denial(resource).unwrap_or_default();
+        let hold = match self {
+            Self::Held { state: Hold::Waiting(question), .. } => Some(question.clone()),
+            _ => None,
+        };
+        Verdict { id: id.into(), cause: cause.into(), denial, hold, ..Verdict::default() }
+    }
+
+    fn denial(&self, resource: &str) -> Option<String> {
+        let suffix = match self {
+            Self::Permitted(_) | Self::Exempt | Self::Waived { .. } => return None,
+            Self::Forbidden(rules) => cite_all(rules),
+            Self::Held { rules, state, .. } => {
+                let rules = cite_all(rules);
+                match state {
+                    Hold::Unapproved => format!("{rules} It was not approved."),
+                    Hold::Retry(id) => format!(
+                        "{rules} Try again once the operator has run `bulkhead approve {id}` outside the box."
+                    ),
+                    Hold::Waiting(id) => {
+                        let text = format!(
+                            "this operation on '{}' waits for the operator to run `bulkhead approve {id}` outside the box {rules}",
+                            quoted(resource)
+                        );
+                        return Some(cut(text, MAX_DENIAL_BYTES));
+                    }
+                }
+            }
+            Self::NoMatch => "[default-deny]: No permit policy matched this request.".into(),
+            Self::Fault(cause) => {
+                format!("because the request could not be evaluated. ({})", printable(cause))
+            }
+            Self::Enforced { gate, reason } => {
+                let gate = escape(gate);
+                let reason = escape(reason);
+                sentence(format!("[enforcement:{gate}]: '{}' {reason}", quoted(resource)))
+            }
+        };
+        let text = if resource.trim().is_empty() {
+            format!("policy denied this operation {suffix}")
+        } else {
+            format!("policy denied this operation on '{}' {suffix}", quoted(resource))
+        };
+        Some(cut(text, MAX_DENIAL_BYTES))
+    }
+}
+
+fn cite_all(rules: &[Arc<Label>]) -> String {
+    let refusing = rules.iter().filter(|rule| rule.mode != Mode::Shadow);
+    sentence(refusing.map(|rule| cite(rule)).collect::<Vec<_>>().join("; "))
+}
+
+fn cite(rule: &Label) -> String {
+    match &rule.description {
+        Some(description) => format!("[policy: {}]: {}", escape(&rule.id), escape(description)),
+        None => format!("[policy: {}]", escape(&rule.id)),
+    }
+}
+
+fn sentence(text: String) -> String {
+    if text.ends_with(['.', '!', '?']) { text } else { text + "." }
+}
+
+fn escape(annotation: &str) -> String {
+    printable(&annotation.replace('\\', r"\\"))
+}
+
+/// The resource as it stands between single quotes, which it cannot close.
+fn quoted(resource: &str) -> String {
+    cut(resource.chars().flat_map(char::escape_debug).collect(), MAX_RESOURCE_BYTES)
+}
+
+fn cut(mut text: String, limit: usize) -> String {
+    if text.len() > limit {
+        text.truncate(text.floor_char_boundary(limit - CUT.len()));
+        text.push_str(CUT);
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn forbidden(rules: &[(&str, Option<&str>)]) -> Decision {
+        let label = |(id, description): &(&str, Option<&str>)| {
+            Arc::new(Label {
+                id: id.to_string(),
+                description: description.map(Into::into),
+                mode: Mode::Enforce,
+            })
+        };
+        Decision::Forbidden(rules.iter().map(label).collect())
+    }
+
+    #[test]
+    fn each_cause_has_its_sentence() {
+        let floor = Decision::Enforced { gate: "reach-floor".into(), reason: "is private".into() };
+        let cases = [
+            (forbidden(&[("a", None)]), "[policy: a]."),
+            (forbidden(&[("a", Some("Why?"))]), "[policy: a]: Why?"),
+            (forbidden(&[("a", Some("No")), ("b", None)]), "[policy: a]: No; [policy: b]."),
+            (forbidden(&[("a", Some("it's\n\\\u{202e}"))]), r"[policy: a]: it's\n\\\u{202e}."),
+            (Decision::NoMatch, "[default-deny]: No permit policy matched this request."),
+            (Decision::Fault("why".into()), "because the request could not be evaluated. (why)"),
+            (floor, "[enforcement:reach-floor]: '~/x' is private."),
+        ];
+        for (decision, suffix) in cases {
+            let expected = format!("policy denied this operation on '~/x' {suffix}");
+            assert_eq!(decision.denial("~/x").unwrap(), expected);
+        }
+        assert_eq!(Decision::Exempt.denial("~/x"), None);
+    }
+
+    #[test]
+    fn a_resource_is_escaped_and_a_blank_one_is_dropped() {
+        let decision = forbidden(&[("a", None)]);
+        let expected = r"policy denied this operation on 'é\'\n\u{1b}' [policy: a].";
+        assert_eq!(decision.denial("é'\n\x1b").unwrap(), expected);
+        assert_eq!(decision.denial(" ").unwrap(), "policy denied this operation [policy: a].");
+    }
+
+    #[test]
+    fn a_long_resource_leaves_room_for_the_rule_and_the_whole_is_cut() {
+        let long = "é".repeat(5000);
+        let text = forbidden(&[("a", Some(&long))]).denial(&long).unwrap();
+        let resource = text.split('\'').nth(1).unwrap();
+        assert!(resource.len() <= 1024 && resource.ends_with("é..."));
+        assert!(text.contains("[policy: a]: é"));
+        assert!((4095..=4096).contains(&text.len()) && text.ends_with("é..."));
+    }
+}

@@ -1,0 +1,148 @@
+//! What the config adds to how a request is described: the home folder, labels, fields, scores and
+//! MCP servers.
+
+use std::collections::BTreeMap;
+
+use bulkhead_proto::v1::decider_setup::{Label, Score};
+use bulkhead_proto::v1::http_input::Field;
+use dogwood_language::Value;
+use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
+
+use crate::action::{Action, NAMESPACE};
+use crate::home::Home;
+
+pub struct Vocabulary {
+    pub home: Home,
+    labels: BTreeMap<String, GlobSet>,
+    fields: Vec<String>,
+    scores: Vec<Score>,
+    /// Each MCP server, with its namespace.
+    servers: BTreeMap<String, String>,
+}
+
+impl Vocabulary {
+    pub fn new(home: &str, labels: &[Label], fields: &[String]) -> Result<Self, String> {
+        let compile = |label: &Label| {
+            let mut set = GlobSetBuilder::new();
+            // A label on a folder covers all that is in it, and `folder/**` covers the folder.
+            for pattern in &label.patterns {
+                let folder = pattern.strip_suffix("/**").unwrap_or(pattern);
+                for glob in [folder, &format!("{folder}/**")] {
+                    set.add(GlobBuilder::new(glob).literal_separator(true).build()?);
+                }
+            }
+            Ok((label.name.clone(), set.build()?))
+        };
+        let labels: Result<_, globset::Error> = labels.iter().map(compile).collect();
+        let labels = labels.map_err(|error| format!("a label is not valid: {error}"))?;
+        Ok(Self {
+            home: Home::new(home),
+            labels,
+            fields: fields.into(),
+            scores: Vec::new(),
+            servers: BTreeMap::new(),
+        })
+    }
+
+    pub fn with_servers(mut self, servers: &[String]) -> Result<Self, String> {
+        for server in servers {
+            let namespace = bulkhead_policy_schema::namespace(server);
+            if namespace == NAMESPACE || self.has_namespace(&namespace) {
+                return Err(format!(
+                    "the MCP server {server:?} would have the namespace {namespace} in the policy, \
+                     which is taken\n  fix: rename the server"
+                ));
+            }
+            self.servers.insert(server.clone(), namespace);
+        }
+        Ok(self)
+    }
+
+    pub fn with_scores(self, scores: &[Score]) -> Self {
+        Self { scores: scores.into(), ..self }
+    }
+
+    pub fn scores(&self) -> &[Score] {
+        &self.scores
+    }
+
+    /// The scores that a model may be asked for about this action.
+    pub fn scores_of(&self, action: Action) -> impl Iterator<Item = &Score> {
+        self.scores
+            .iter()
+            .filter(move |score| score.actions.iter().any(|name| name == action.name()))
+    }
+
+    pub fn namespace(&self, server: &str) -> Option<&str> {
+        self.servers.get(server).map(String::as_str)
+    }
+
+    pub fn servers(&self) -> impl Iterator<Item = &str> {
+        self.servers.keys().map(String::as_str)
+    }
+
+    pub fn namespaces(&self) -> impl Iterator<Item = &str> {
+        self.servers.values().map(String::as_str)
+    }
+
+    pub fn has_namespace(&self, namespace: &str) -> bool {
+        self.namespaces().any(|known| known == namespace)
+    }
+
+    pub fn action_schema(&self) -> String {
+        let scores: Vec<_> = self.scores.iter().map(|score| score.name.clone()).collect();
+        bulkhead_policy_schema::actions(
+            &self.labels.keys().cloned().collect::<Vec<_>>(),
+            &self.fields,
+            &scores,
+        )
+    }
+
+    /// `input.fields`, unless one is unknown or repeated.
+    pub fn fields_of(&self, fields: &[Field]) -> Option<Value> {
+        let known = fields.iter().filter(|field| self.fields.contains(&field.name));
+        let values: BTreeMap<_, _> =
+            known.map(|field| (field.name.clone(), Value::Int(field.value))).collect();
+        (values.len() == fields.len()).then_some(Value::Object(values))
+    }
+
+    /// `input.labels` for an absolute path.
+    pub fn labels_of(&self, path: &str) -> Value {
+        let matches =
+            |(name, set): (&String, &GlobSet)| (name.clone(), Value::Bool(set.is_match(path)));
+        Value::Object(self.labels.iter().map(matches).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_label_covers_what_its_patterns_match_and_all_below() {
+        let patterns =
+            ["/w/**/.env*", "/w/customers/**", "/w/*.key", "/w/vault"].map(String::from).into();
+        let vocabulary = Vocabulary::new(
+            "/h",
+            &[Label { name: "a".into(), patterns, git_objects: Vec::new() }],
+            &[],
+        )
+        .unwrap();
+        let labelled = |path| {
+            vocabulary.labels_of(path) == Value::Object([("a".into(), Value::Bool(true))].into())
+        };
+        for path in [
+            "/w/.env",
+            "/w/x/y/.env.local",
+            "/w/customers",
+            "/w/customers/é/\n",
+            "/w/a.key",
+            "/w/vault/b",
+        ] {
+            assert!(labelled(path), "{path}");
+        }
+        for path in ["/w", "/w/env", "/w/customers2/a", "/w/x/a.key", "/w/x/vault", "/v/.env"] {
+            assert!(!labelled(path), "{path}");
+        }
+    }
+}

@@ -1,0 +1,362 @@
+//! Serves one request from a checkpoint. Each of its asks is checked, decided and recorded in a
+//! single transaction on history.
+
+use bulkhead_checkpoint::proto::{Ask, Outcome, Role, Verdict, Verdicts, reply};
+use bulkhead_policy::action::{Action, Tool};
+use bulkhead_policy::decision::{Decision, Waiver};
+use bulkhead_policy::evaluation::{
+    Disposition, Evaluation, Values, enforced, is_respelled, to_approve,
+};
+use bulkhead_policy::event;
+use bulkhead_policy::history::Transaction;
+use bulkhead_policy::journal::{self, Entry, JournaledAsk};
+use bulkhead_policy::policy::Policy;
+use bulkhead_policy::record::Record;
+use bulkhead_policy::request::{Exemption, MAX_ID_BYTES, Request, called_tool, describe};
+use bulkhead_policy::subject::{ContentSignals, Subject, clip};
+use bulkhead_policy::tool_call::ToolCall;
+
+use super::Decider;
+use crate::audit::{Log, ViolationKind};
+use crate::connections::Permit;
+use crate::session::{Seen, Session, instance_of};
+use crate::tools::{CATALOG_GATE, Tools};
+use crate::{masking, roles};
+
+/// The answer to one ask, before it is known to be durable.
+pub(super) struct PendingVerdict {
+    verdict: Verdict,
+    subject: Subject,
+    /// What to log, if anything.
+    decision: Option<Decision>,
+}
+
+/// The result of evaluating one ask against the policy.
+struct Evaluated {
+    decision: Decision,
+    values: Values,
+    /// Set if the decision is that of the tool's own action.
+    tool: Option<Tool>,
+    /// The ask, as the journal may keep it.
+    kept: Ask,
+}
+
+/// The state of one request while it is served.
+pub(super) struct RequestContext<'a> {
+    pub decider: &'a Decider,
+    pub policy: &'a Policy,
+    pub role: Role,
+    pub tools: Option<&'a mut Tools>,
+    pub session: &'a mut Session,
+    pub transaction: Transaction<'a>,
+    /// The reply rests on an earlier one, which may still be waiting for the disk.
+    pub is_repeat: bool,
+    /// The asks to write to the journal.
+    pub journaled: Vec<JournaledAsk>,
+    pub outcomes: Vec<Outcome>,
+}
+
+impl RequestContext<'_> {
+    pub fn decide(&mut self, asks: &[Ask]) -> Result<Vec<PendingVerdict>, String> {
+        let subject = |ask: &Ask| match self.describe(ask) {
+            Some(subject) if (1..=MAX_ID_BYTES).contains(&ask.id.len()) => Ok(subject),
+            Some(_) => Err(format!("an ask needs an id of 1 to {MAX_ID_BYTES} bytes")),
+            None => Err("an ask selects no action".to_string()),
+        };
+        let subjects = asks.iter().map(subject).collect::<Result<Vec<_>, _>>()?;
+        let mut completed = Vec::with_capacity(asks.len());
+        for (ask, subject) in asks.iter().zip(subjects) {
+            let whole = self.complete(ask, &subject);
+            match whole.and_then(|whole| self.reserve(ask, whole, &subject)) {
+                Ok(whole) => completed.push((ask, whole, subject)),
+                Err(verdict) => {
+                    let id = asks.first().map(|first| first.id.clone()).unwrap_or_default();
+                    return Ok(vec![PendingVerdict {
+                        verdict: Verdict { id, ..verdict },
+                        subject,
+                        decision: None,
+                    }]);
+                }
+            }
+        }
+        let mut answers = Vec::with_capacity(asks.len());
+        for (ask, whole, subject) in completed {
+            let later = asks.get(answers.len() + 1..).unwrap_or_default();
+            let answer = self.answer(ask, &whole, subject, later);
+            let denied = !answer.verdict.permits();
+            answers.push(answer);
+            if denied {
+                self.transaction.withdraw();
+                return Ok(answers);
+            }
+        }
+        if !self.is_repeat {
+            self.decider.approvals.spend(asks);
+        }
+        Ok(answers)
+    }
+
+    fn describe(&self, ask: &Ask) -> Option<Subject> {
+        let mut subject =
+            describe(ask, &self.decider.vocabulary.home, |word| self.policy.has_literal(word))?;
+        if self.policy.reads_findings() {
+            masking::subject(&mut subject);
+        }
+        Some(subject)
+    }
+
+    /// `whole` is the ask with the findings, scores and estimate that the decider has added.
+    /// `later` are the operation's further steps.
+    fn answer(
+        &mut self,
+        ask: &Ask,
+        whole: &Ask,
+        subject: Subject,
+        later: &[Ask],
+    ) -> PendingVerdict {
+        let decision = match self.session.seen(ask) {
+            Seen::Before(verdict) => {
+                self.is_repeat = true;
+                return PendingVerdict { verdict, subject, decision: None };
+            }
+            Seen::Clash => malformed("id"),
+            Seen::Never => {
+                let answer = self.answer_new(whole, subject, later);
+                self.session.remember(ask, &answer.verdict);
+                return answer;
+            }
+        };
+        let reason = "it gave one id to two asks";
+        let is_logged = self.decider.log.refusal(self.role, ViolationKind::Malformed, reason);
+        PendingVerdict {
+            verdict: decision.verdict(&ask.id, &subject.resource),
+            subject,
+            decision: is_logged.then_some(decision),
+        }
+    }
+
+    fn answer_new(&mut self, ask: &Ask, mut subject: Subject, later: &[Ask]) -> PendingVerdict {
+        let (decision, tool, lookup, kept) = match self.admit(ask, &subject) {
+            Ok((request, gate)) => {
+                let findings = ask.findings.as_ref().map(|it| it.kinds.clone()).unwrap_or_default();
+                let has_signals = !findings.is_empty() || !ask.scores.is_empty();
+                subject.signals = has_signals
+                    .then(|| ContentSignals { findings, scores: ask.scores.clone() }.into());
+                let lookup = matches!(request.exemption, Exemption::OnTheWay(_));
+                let Evaluated { decision, values, tool, kept } =
+                    self.rule(ask, &subject, &request, gate, later);
+                if decision.permits()
+                    && let Some(connection) = ask.connection
+                {
+                    let subject = subject.clone();
+                    let waived = decision.rules().to_vec();
+                    self.decider.connections.hold(
+                        connection,
+                        Permit {
+                            request,
+                            subject,
+                            values,
+                            waived,
+                            is_scanned: ask.findings.is_some(),
+                        },
+                    );
+                }
+                (decision, tool, lookup, Some(kept))
+            }
+            Err(refusal) => {
+                let is_hard_deny =
+                    ask.floor.as_ref().is_some_and(|floor| enforced(floor) == refusal);
+                (refusal, None, false, is_hard_deny.then(|| journal::bare(ask, self.policy)))
+            }
+        };
+        let mut verdict = decision.verdict(&ask.id, &subject.resource);
+        if let Some(tool) = tool {
+            verdict.tool_action = (!decision.permits()).then(|| clip(&tool.to_string()));
+            verdict.uncatalogued =
+                matches!(&decision, Decision::Enforced { gate, .. } if gate == CATALOG_GATE);
+            if !decision.rules().is_empty() {
+                subject.attribute_to(&tool);
+            }
+        }
+        let open = self.session.find_open(&ask.id).map(|open| open.request());
+        // A shadow run asks for outcomes, since a rule that is written later may need them.
+        let is_learned_from = self.policy.is_shadow_run() && decision.permits() && !ask.no_outcome;
+        let is_http = subject.action == Action::HttpRequest;
+        verdict.awaits_outcome =
+            open.is_some() || is_learned_from && (is_http || subject.action.is_process());
+        if let Some(request) = open.filter(|request| request.action == Action::HttpRequest) {
+            let request = event::request(request);
+            verdict.awaits_usage =
+                self.policy.clauses().iter().any(|clause| clause.needs_usage(&request));
+        }
+        verdict.ignores_body_bytes = self.role == Role::Egress && !self.policy.reads_body_bytes();
+        if let Some(mut kept) = kept {
+            if self.policy.reads_findings() {
+                masking::ask(&mut kept);
+            }
+            self.journaled.push(JournaledAsk::new(kept, &decision, verdict.awaits_outcome));
+        }
+        let quiet = match &decision {
+            // A role violation is counted, but a flood of them must not rotate real decisions out
+            // of the log.
+            Decision::Enforced { gate, reason } if gate == roles::GATE => {
+                let reason = format!("'{}' {reason}", subject.resource);
+                !self.decider.log.refusal(self.role, ViolationKind::Role, &reason)
+            }
+            _ => {
+                (ask.intermediate && decision.permits()) || (lookup && decision == Decision::Exempt)
+            }
+        };
+        PendingVerdict { verdict, subject, decision: (!quiet).then_some(decision) }
+    }
+
+    /// Runs every check that can refuse an ask before the policy sees it and an event is recorded.
+    pub fn admit(
+        &self,
+        ask: &Ask,
+        subject: &Subject,
+    ) -> Result<(Request, Option<ToolCall>), Decision> {
+        let Decider { history, log, vocabulary, connections, .. } = self.decider;
+        history.health().and_then(|()| log.health()).map_err(Decision::Fault)?;
+        roles::check(self.role, subject.action, ask)
+            .map_err(|reason| Decision::Enforced { gate: roles::GATE.into(), reason })?;
+        match &ask.floor {
+            Some(floor) if floor.gate.is_empty() => Err(malformed("floor")),
+            Some(floor) if floor.before_policy => Err(enforced(floor)),
+            // Without a registered gateway, nobody could be told to close the connection.
+            _ if ask.connection.is_some()
+                && !self.session.present.contains(instance_of(&ask.id)) =>
+            {
+                Err(Decision::Fault("its id names no instance that is present".into()))
+            }
+            _ if !self.session.can_open() => {
+                Err(Decision::Fault("too many permitted requests have not ended yet".into()))
+            }
+            _ if ask.connection.is_some_and(|number| !connections.has_room_for(number)) => {
+                Err(Decision::Fault("too many connections are open".into()))
+            }
+            _ => {
+                let mut request =
+                    Request::check(ask, subject.action, vocabulary).map_err(malformed)?;
+                self.policy.label_git_objects(&mut request);
+                let call = called_tool(ask, vocabulary).map_err(malformed)?;
+                let gate = call
+                    .zip(self.tools.as_ref())
+                    .and_then(|((call, tool), tools)| tools.gate(ask, call, tool, self.policy));
+                Ok((request, gate))
+            }
+        }
+    }
+
+    fn rule(
+        &mut self,
+        ask: &Ask,
+        subject: &Subject,
+        request: &Request,
+        gate: Option<ToolCall>,
+        later: &[Ask],
+    ) -> Evaluated {
+        let Decider { vocabulary, approvals, .. } = self.decider;
+        let mut evaluation = Evaluation::open(
+            self.policy,
+            &vocabulary.home,
+            &mut self.transaction,
+            ask,
+            request,
+            gate,
+        );
+        if let Decision::Held { rules, is_exempt, .. } = evaluation.decision {
+            let asked = to_approve(ask, later);
+            let real_subject = is_respelled(ask).then(|| self.describe(asked)).flatten();
+            let subject = real_subject.as_ref().unwrap_or(subject);
+            evaluation.decision = match approvals.consider(self.role, asked, subject, &rules) {
+                None => Decision::Waived { rules, is_exempt, by: Waiver::Approval },
+                Some(state) => Decision::Held { rules, is_exempt, state },
+            };
+        }
+        let open = evaluation.record(
+            &mut self.transaction,
+            Disposition::of(&evaluation.decision),
+            later.is_empty(),
+        );
+        open.into_iter().for_each(|open| self.session.open(open));
+        let kept = journal::without_secrets(ask, &evaluation, self.policy);
+        let Evaluation { decision, values, tool, .. } = evaluation;
+        Evaluated { decision, values, tool, kept }
+    }
+
+    pub fn settle(&mut self, outcome: &Outcome) -> Result<(), String> {
+        let Some(open) = self.session.find_open(&outcome.id) else {
+            // A long command can end after the session has forgotten its verdict.
+            if self.policy.is_shadow_run() && outcome.id.len() <= MAX_ID_BYTES {
+                self.outcomes.push(outcome.clone());
+                self.is_repeat = true;
+                return Ok(());
+            }
+            // The outcome is a repeat, or no rule can match it.
+            if self.session.recently_permitted(&outcome.id) {
+                self.is_repeat = true;
+                return Ok(());
+            }
+            return Err("an outcome names no request that this role was permitted".into());
+        };
+        // A bad outcome leaves the request open.
+        event::ending(open.request(), outcome)?;
+        self.outcomes.push(outcome.clone());
+        for open in self.session.close(&outcome.id) {
+            let ending = event::ending(open.request(), outcome)?;
+            self.transaction.settle(open, ending);
+        }
+        Ok(())
+    }
+
+    pub fn finish(mut self, then: impl FnOnce(Result<(), String>) + Send + 'static) {
+        let touched = self.transaction.conclude();
+        if let Some(touched) = touched.as_ref().filter(|touched| !touched.is_empty()) {
+            let Decider { connections, log, .. } = self.decider;
+            log.push(connections.review(self.policy, &mut self.transaction, Some(touched)));
+        }
+        // The entries are queued while history's lock is held, so that the journal has history's
+        // order.
+        let entry = (!self.journaled.is_empty()).then_some(Entry::Turn(self.journaled));
+        let entries = self.outcomes.into_iter().map(Entry::Outcome).chain(entry);
+        self.decider.log.push_for(self.role, entries.map(Record::Journal).collect());
+        // History's lock is released before any wait.
+        drop(self.transaction);
+        if touched.is_some() || self.is_repeat {
+            self.decider.when_settled(then)
+        } else {
+            then(Ok(()))
+        }
+    }
+}
+
+/// Logs the answers and makes the reply. If they are not durable, or cannot be logged, the
+/// operation is denied at its first step instead.
+pub(super) fn publish(
+    role: Role,
+    mut answers: Vec<PendingVerdict>,
+    durable: Result<(), String>,
+    log: &Log,
+) -> reply::Body {
+    if let Err(cause) = durable.and_then(|()| log.health()) {
+        answers.truncate(1);
+        if let Some(first) = answers.first_mut() {
+            let decision = Decision::Fault(cause);
+            first.verdict = decision.verdict(&first.verdict.id, &first.subject.resource);
+            first.decision = Some(decision);
+        }
+    }
+    let mut verdicts = Vec::with_capacity(answers.len());
+    let mut records = Vec::new();
+    for PendingVerdict { verdict, subject, decision } in answers {
+        verdicts.push(verdict);
+        records.extend(decision.map(|decision| Record::Decision { subject, decision }));
+    }
+    log.push_for(role, records);
+    reply::Body::Verdicts(Verdicts { verdicts })
+}
+
+fn malformed(field: &str) -> Decision {
+    Decision::Fault(format!("its {field} is not valid"))
+}

@@ -1,0 +1,63 @@
+//! `bulkhead policy check`.
+
+use bulkhead_cli_args::{Check, Describe, Subject};
+use bulkhead_policy::policy::{Diagnostic, Policy, Review, Source, review};
+use bulkhead_policy::tool_call::typecheck_stored;
+use bulkhead_policy::vocabulary::Vocabulary;
+use bulkhead_proto::text::printable_json;
+use serde_json::json;
+
+use super::{Draft, Outcome, counted, say};
+
+const GRANT_FIX: &str = "narrow the grant in box.toml, and let the policy permit those files";
+
+pub fn run(Check { subject, file, json, strict }: Check, describe: Describe) -> Outcome {
+    let draft =
+        Draft::open(&Subject { policy: file.or(subject.policy), ..subject }, describe, false)?;
+    let vocabulary = draft.vocabulary()?;
+    let source = Source { path: &draft.path, text: &draft.text };
+    let Review { policy, errors, mut warnings } = review(&source, &vocabulary);
+    let policy = policy.map(|policy| draft.with_git_objects(policy, &vocabulary));
+    warnings.extend(policy.iter().flat_map(|policy| beside_the_box(policy, &draft, &vocabulary)));
+
+    let notes: Vec<_> = policy.iter().flat_map(Policy::all_git_notices).collect();
+    let diagnostics = [("error", &errors), ("warning", &warnings), ("note", &notes)]
+        .into_iter()
+        .flat_map(|(severity, diagnostics)| {
+            diagnostics.iter().map(move |diagnostic| (severity, diagnostic))
+        });
+    if json {
+        let object = |(severity, diagnostic): (&str, &Diagnostic)| {
+            let (line, column) = source.line_and_column(diagnostic.at).unzip();
+            json!({ "severity": severity, "line": line, "column": column, "message": diagnostic.text, "fix": diagnostic.fix })
+        };
+        let diagnostics: Vec<_> = diagnostics.map(object).collect();
+        say(printable_json(
+            &json!({ "file": draft.path, "loads": errors.is_empty(), "findings": diagnostics })
+                .to_string(),
+        ));
+    } else {
+        for (severity, diagnostic) in diagnostics {
+            source.report(severity, diagnostic).lines().chain([""]).for_each(say);
+        }
+        let state = match &policy {
+            Some(policy) => counted(policy.rules().len(), "rule"),
+            None => counted(errors.len(), "error"),
+        };
+        say(format!("{}: {state}, {}", draft.path, counted(warnings.len(), "warning")));
+    }
+    Ok(errors.is_empty() && (warnings.is_empty() || !strict))
+}
+
+/// The problems that only the config, or the tools that its servers last listed, can show.
+fn beside_the_box(policy: &Policy, draft: &Draft, vocabulary: &Vocabulary) -> Vec<Diagnostic> {
+    let mut found =
+        typecheck_stored(&draft.described.history_folder, policy, vocabulary).diagnostics;
+    let grants = draft
+        .described
+        .bypasses
+        .iter()
+        .flat_map(|bypasses| bypasses(&policy.file_forbids(&vocabulary.home)));
+    found.extend(grants.map(|warning| Diagnostic::new(warning, None, GRANT_FIX)));
+    found
+}
