@@ -12,8 +12,8 @@ use bulkhead_alias::client::{self, ClientError, Ended, Standing};
 use bulkhead_audit_log::Decision;
 use bulkhead_config::{BoxDir, BoxDirError, Config, HostEnv};
 use bulkhead_preset::{Job, Prepared, Project, shown};
+use bulkhead_proto::v1::BoxStatus;
 use bulkhead_proto::v1::attach::{Command, Words};
-use bulkhead_proto::v1::{BoxStatus, Stop};
 use bulkhead_proto::{Channel, text};
 use bulkhead_sandbox::{Enclosure, Service, Side, Stage, path_of, sys};
 use rustix::process::{Pid, WaitOptions, waitpid};
@@ -72,7 +72,7 @@ pub(crate) fn shell(options: &BoxOptions, command: Option<&OsStr>) -> Result<Exi
     match box_dir.map(|box_dir| connect(&box_dir, OPERATOR_SOCKET)).transpose()?.flatten() {
         Some(checkpoint) => {
             join::check(options, &operator)?;
-            Ok(run_shell(checkpoint, command, || ()))
+            Ok(run_shell(checkpoint, command, || None))
         }
         None => start_and_run(
             &prepare(options, &operator, Job::Shell)?,
@@ -99,14 +99,16 @@ fn prepare(options: &BoxOptions, operator: &HostEnv, job: Job<'_>) -> Result<Pre
     Ok(prepared)
 }
 
-/// Runs bash through a shell checkpoint, and calls `afterwards` before it ends as that did.
+/// Runs bash through a shell checkpoint, and then `afterwards`. It ends as bash did, unless that returns a failure.
 pub fn run_shell(
     checkpoint: Channel,
     command: Option<&OsStr>,
-    afterwards: impl FnOnce(),
+    afterwards: impl FnOnce() -> Option<String>,
 ) -> ExitCode {
     let ended = run_job(checkpoint, bash(command));
-    afterwards();
+    if let Some(failure) = afterwards() {
+        return exit_code(Err(failure));
+    }
     exit_code(ended.map_err(|error| error.to_string()))
 }
 
@@ -279,8 +281,7 @@ impl Supervisor {
 
     /// Returns once nothing of the box is left. Says whether its wall time had ended.
     fn stop(self) -> std::result::Result<bool, String> {
-        // A keeper that has stopped by itself has left its reason on the link.
-        let _ = self.link.send(&Stop::default());
+        supervisor::request_stop(&self.link);
         let status = self.link.receive::<BoxStatus>();
         reap(self.pid);
         status.iter().for_each(|status| report::print(&status.report));

@@ -74,13 +74,15 @@ fn run(options: &Options, serve: Serve) -> Result<ExitCode> {
     say(service, "the command is NOT confined: only the programs that it starts are decided");
     let client = client.ok_or("the connection to the checkpoint was lost")?;
     Ok(run_shell(client, options.command.as_deref(), || {
-        if let Some(warning) = await_helpers() {
+        let leftovers = await_helpers();
+        for warning in leftovers.warnings {
             say(service, &format!("warning: {warning}"));
         }
         // The checkpoint ends with this link, the tracer with the checkpoint, and all that is left
         // of the command with the tracer.
         drop(checkpoint);
         while rustix::io::retry_on_intr(|| process::wait(WaitOptions::empty())).is_ok() {}
+        leftovers.failure
     }))
 }
 

@@ -5,14 +5,15 @@
 //! Trusts the shell checkpoint only to name a configured caller.
 
 mod backoff;
-mod census;
 mod children;
 mod finishing;
 pub(crate) mod prepare_dirs;
 mod process;
+mod process_scan;
 mod publish;
 mod requests;
 mod start;
+mod streams;
 mod supervised;
 mod workloads;
 
@@ -28,11 +29,13 @@ use bulkhead_sandbox::{Enclosure, SandboxError, Service, Stage, sys};
 use crate::context::LaunchContext;
 use crate::limits::{Means, Warden};
 use crate::{Result, wall_time};
-use census::Census;
 use children::{Children, Event};
 use finishing::Finishing;
 pub use finishing::await_helpers;
+use finishing::{LeftoverReport, intercept_interrupts};
+use process_scan::ProcessScanner;
 use requests::Warnings;
+use streams::OperatorStreams;
 
 /// In the stage.
 pub(crate) const ALIAS_SOCKET: &str = bulkhead_alias::SOCKET_NAME;
@@ -53,7 +56,7 @@ const WRITE_BACK_FAILED: &str = "bulkhead: warning: some processes had not ended
 
 enum Ending {
     /// With what there is to say about the processes that the job left behind.
-    Asked(Vec<String>),
+    Asked(LeftoverReport),
     OutOfTime,
 }
 
@@ -67,7 +70,7 @@ pub(crate) fn keep(
 ) {
     let keep = || -> Result<BoxStatus> {
         let mut enclosure = enclosure?;
-        let operators_input = rustix::fs::fstat(rustix::stdio::stdin()).ok().map(|it| it.st_ino);
+        let operator = OperatorStreams::of_this_process();
         detach()?;
         let mut children = Children::new(context)?;
         let mut warnings = Warnings::default();
@@ -79,12 +82,14 @@ pub(crate) fn keep(
             &mut children,
             &mut warnings,
             &mut warden,
-            (launcher, operators_input),
+            (launcher, operator),
         );
         let mut report = warnings.report(context.config, &mut children);
         report.extend(warden.last_warning());
+        let mut cut_short = None;
         if let Ok(Ending::Asked(leftovers)) = &served {
-            report.extend(leftovers.iter().map(|warning| format!("bulkhead: warning: {warning}")));
+            report.extend(leftovers.warnings.iter().map(|it| format!("bulkhead: warning: {it}")));
+            cut_short.clone_from(&leftovers.failure);
         }
         if !children.end_workloads(&enclosure, libc::SIGKILL, WRITE_BACK_TIME) {
             report.push(WRITE_BACK_FAILED.into());
@@ -92,7 +97,7 @@ pub(crate) fn keep(
         let out_of_time = matches!(served, Ok(Ending::OutOfTime));
         let failure =
             stop(&enclosure, context, &mut children, served.err().map(|error| error.to_string()));
-        Ok(BoxStatus { report, failure, out_of_time })
+        Ok(BoxStatus { report, failure: failure.or(cut_short), out_of_time })
     };
     let failed = |failure| BoxStatus { failure: Some(failure), ..BoxStatus::default() };
     let status = keep().unwrap_or_else(|error| failed(error.to_string()));
@@ -121,7 +126,7 @@ fn serve(
     children: &mut Children<'_>,
     warnings: &mut Warnings,
     warden: &mut Warden,
-    (launcher, operators_input): (&Channel, Option<u64>),
+    (launcher, operator): (&Channel, OperatorStreams),
 ) -> Result<Ending> {
     let start::Running { plan, mut report, checkpoint } =
         start::start(enclosure, context, box_dir, children, launcher)?;
@@ -139,20 +144,26 @@ fn serve(
     // A helper that is finishing still needs every service, and perhaps a new sandbox.
     let mut finishing: Option<Finishing> = None;
     let mut is_asked = false;
+    let mut has_finished = false;
     'serving: while deadline.is_none_or(|deadline| Instant::now() < deadline) {
-        if finishing.as_mut().is_some_and(|finishing| finishing.is_over(children)) {
+        has_finished = finishing.as_mut().is_some_and(|finishing| finishing.advance(children));
+        if has_finished {
             break;
         }
-        let until = finishing.iter().map(Finishing::next_look).chain(deadline).min();
+        let until = finishing.iter().map(Finishing::next_scan).chain(deadline).min();
         for event in children.next_events(enclosure, &others, until)? {
             match event {
                 Event::Other(0) => {
-                    // A launcher that was killed sends nothing, and then nothing is waited for.
-                    let has_job_ended = !is_asked && launcher.receive::<Stop>().is_ok();
-                    is_asked = true;
-                    let census = has_job_ended.then(|| Census::open(enclosure, operators_input));
-                    let Some(census) = census.flatten() else { break 'serving };
-                    finishing = Some(Finishing::begin(census));
+                    // The first `Stop` says that the job has ended. A second one, or the launcher's death, ends
+                    // the box at once.
+                    let is_first = !std::mem::replace(&mut is_asked, true);
+                    if launcher.receive::<Stop>().is_err() || !is_first {
+                        break 'serving;
+                    }
+                    let Some(scanner) = ProcessScanner::open(enclosure, operator) else {
+                        break 'serving;
+                    };
+                    finishing = Some(Finishing::begin(scanner));
                 }
                 Event::Other(1) => {
                     children.wake_all(enclosure);
@@ -169,11 +180,28 @@ fn serve(
             }
         }
     }
+    if !has_finished && let Some(finishing) = &mut finishing {
+        finishing.interrupt(children);
+    }
     children.end_workloads(enclosure, libc::SIGTERM, GRACE);
     if !is_asked {
         return Ok(Ending::OutOfTime);
     }
-    Ok(Ending::Asked(finishing.map(|finishing| finishing.warnings(children)).unwrap_or_default()))
+    let leftovers = finishing.map(|finishing| finishing.report_after_grace(children));
+    Ok(Ending::Asked(leftovers.unwrap_or_default()))
+}
+
+/// Runs in the launcher: tells the supervisor that the job has ended, and returns once the supervisor's answer can be
+/// read. An interrupt meanwhile makes the supervisor stop waiting for the job's helpers.
+pub(crate) fn request_stop(supervisor: &Channel) {
+    let interrupts = intercept_interrupts();
+    // A supervisor that has stopped by itself has left its reason on the channel.
+    let _ = supervisor.send(&Stop::default());
+    let Ok(interrupts) = interrupts else { return };
+    let sources = [supervisor.as_fd(), interrupts.as_fd()];
+    if interrupts.during(|| children::ready(&sources, None)) == [false, true] {
+        let _ = supervisor.send(&Stop::default());
+    }
 }
 
 fn stop(

@@ -1,5 +1,10 @@
 //! What a job leaves behind when its box ends.
 
+use std::process::Stdio;
+use std::time::Duration;
+
+use rustix::process::Signal;
+
 use crate::harness::{Running, TestBox, processes};
 
 #[test]
@@ -31,8 +36,64 @@ fn a_daemon_ends_with_the_box_and_is_named_only_if_it_was_working() {
 }
 
 #[test]
+fn a_helper_finishes_although_a_daemon_holds_its_input() {
+    let site = TestBox::native();
+    let script = "exec > >(gzip >l.gz); sleep 600 & (trap '' TERM; exec sleep 600) & seq 1000";
+    site.shell(script).never_shows("cut short").ok();
+    assert_eq!(site.outside("zcat l.gz | wc -l").ok(), "1000\n");
+}
+
+#[test]
+fn a_helper_on_a_named_pipe_or_a_socket_finishes() {
+    let site = TestBox::native();
+    let parent = r#"import socket, subprocess
+ours, theirs = socket.socketpair()
+subprocess.Popen(["sh", "-c", "sleep 0.3; gzip >s.gz"], stdin=theirs)
+ours.sendall(b"line\n" * 1000)"#;
+    site.write("project/parent.py", parent);
+    let named = "mkfifo /tmp/p; (sleep 0.3; gzip) </tmp/p >f.gz & seq 1000 >/tmp/p";
+    for script in [named, "python3 parent.py"] {
+        site.shell(script).never_shows("cut short").ok();
+    }
+    assert_eq!(site.outside("zcat f.gz | wc -l; zcat s.gz | wc -l").ok(), "1000\n1000\n");
+}
+
+#[test]
+fn a_helper_waits_for_an_operator_who_is_not_reading() {
+    let site = TestBox::native();
+    // `sort` has read all of its input by the time that its output is full.
+    let script = "exec > >(sort -n); seq 30000; : >ended";
+    let mut command = site.command("shell", &["-c", script]);
+    let child = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().unwrap();
+    crate::harness::eventually("the job ends", || site.has("project/ended"));
+    // The pause stands for a pager, and is longer than an idle helper gets.
+    std::thread::sleep(Duration::from_secs(3));
+    let output = child.wait_with_output().unwrap();
+    assert_eq!(String::from_utf8(output.stdout).unwrap().lines().count(), 30000);
+    assert!(output.status.success());
+}
+
+#[test]
+fn an_idle_daemon_on_a_pipe_is_ended_without_a_warning() {
+    let site = TestBox::native();
+    let popen = r#"python3 -c 'import subprocess as s
+s.Popen(["python3", "-c", "import time; time.sleep(600)"], stdin=s.PIPE)'"#;
+    for script in ["echo | sleep 600 &", popen] {
+        site.shell(script).never_shows("warning").ok();
+    }
+}
+
+#[test]
 fn a_helper_that_never_finishes_is_ended_and_named() {
-    TestBox::native().shell("echo | sleep 600 &").says("may be cut short: sleep.").ok();
+    let site = TestBox::native();
+    // The helper leaves its input unread. It speaks once the box's end has stopped the daemon that feeds it.
+    let script = "(echo; exec sleep 600) > >(
+        while [ ! -s pid ] || kill -0 $(<pid) 2>/dev/null; do sleep 0.2; done
+        echo waiting; sleep 600; cat) & echo $! >pid";
+    let mut running = Running::start(&mut site.command("shell", &["-c", script]));
+    running.expect("waiting");
+    processes::signal(running.pid(), Signal::INT);
+    running.finish().exits(125).says("may be cut short: bash.");
 }
 
 #[test]

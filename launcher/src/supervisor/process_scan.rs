@@ -1,23 +1,25 @@
-//! Looks at the processes that are still in a box when its job has ended.
+//! Lists the processes that are still in a box when its job has ended.
 //!
-//! Reads `status` files, which the kernel writes without waiting for the process, and looks at each one's standard input.
+//! It reads only `status` files, which the kernel writes without waiting for the process.
 
 use std::collections::HashMap;
 use std::fs;
-use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
 
 use bulkhead_sandbox::Enclosure;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::fs::{Mode, OFlags};
 
 use super::children::Children;
+use super::streams::{Input, OperatorStreams};
 
-pub(super) struct Census {
-    /// The box's own, with the pids that the keeper knows.
+/// This program never reads its input, so it is no helper even at the end of a pipe.
+const SLEEP: &str = "sleep";
+
+pub(super) struct ProcessScanner {
+    /// A `/proc` that shows the pids that this process knows.
     proc: PathBuf,
-    /// The inode of the operator's standard input, which a daemon may simply have inherited.
-    operators_input: Option<u64>,
+    operator: OperatorStreams,
+    /// The name of Bulkhead's own processes among the leftovers.
+    stand_in_name: String,
 }
 
 /// The processes of Bulkhead's own, among and below which the leftovers are looked for.
@@ -52,17 +54,22 @@ impl Family for Vec<i32> {
 
 pub(super) struct Leftover {
     pub pid: i32,
-    /// Its own choice, so any text.
+    /// The process chooses its name, so this can be any text.
     pub name: String,
     pub is_busy: bool,
-    /// Its input is a pipe that all writers have closed, as for `gzip` after `tee >(gzip)`.
-    pub is_helper: bool,
+    /// It is one of Bulkhead's own processes, such as an alias, and ends when its command does.
+    pub is_stand_in: bool,
+    pub input: Input,
+    /// Its input is still open, or that of one of its ancestors is.
+    pub awaits_input: bool,
+    /// It reads a pipe or socket, and the operator is not taking its output.
+    pub has_full_output: bool,
 }
 
 #[derive(Default)]
-pub(super) struct Count {
+pub(super) struct Scan {
     pub leftovers: Vec<Leftover>,
-    /// A process ended during the count, and a child that it had just started may be missing.
+    /// A process ended during the scan, and a child that it had just started may be missing.
     pub is_unsettled: bool,
 }
 
@@ -73,9 +80,9 @@ struct Status {
     threads: u32,
 }
 
-impl Census {
+impl ProcessScanner {
     /// `None` where the box has no processes of its own to list.
-    pub fn open(enclosure: &Enclosure, operators_input: Option<u64>) -> Option<Self> {
+    pub fn open(enclosure: &Enclosure, operator: OperatorStreams) -> Option<Self> {
         let proc = match enclosure {
             #[cfg(target_os = "linux")]
             Enclosure::Namespaces(enclosure) => {
@@ -84,44 +91,64 @@ impl Census {
             }
             Enclosure::InPlace(_) => None,
         };
-        proc.map(|proc| Self { proc, operators_input })
+        proc.map(|proc| Self { proc, operator, stand_in_name: crate::plan::ALIAS.into() })
     }
 
     /// For processes that are in no box.
     pub fn of_host() -> Self {
-        let operators_input = rustix::fs::fstat(rustix::stdio::stdin()).ok().map(|it| it.st_ino);
-        Self { proc: "/proc".into(), operators_input }
+        let own = Status::read(Path::new("/proc/self"));
+        Self {
+            proc: "/proc".into(),
+            operator: OperatorStreams::of_this_process(),
+            stand_in_name: own.map(|status| status.name).unwrap_or_default(),
+        }
     }
 
-    pub fn count(&self, family: &impl Family) -> Count {
+    pub fn scan(&self, family: &impl Family) -> Scan {
         let own = family.members();
         let entries = fs::read_dir(&self.proc).into_iter().flatten().flatten();
         let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse::<i32>().ok());
-        let mut count = Count::default();
+        let mut scan = Scan::default();
         let mut by_parent = HashMap::<i32, Vec<_>>::new();
         for pid in pids.filter(|pid| *pid != 1 && !own.contains(pid)) {
             match Status::read(&self.folder(pid)) {
                 Some(status) => by_parent.entry(status.parent).or_default().push((pid, status)),
-                None => count.is_unsettled = true,
+                None => scan.is_unsettled = true,
             }
         }
-        let mut parents = family.tracers();
-        while let Some(parent) = parents.pop() {
+        let mut parents: Vec<_> = family.tracers().into_iter().map(|pid| (pid, false)).collect();
+        while let Some((parent, parent_awaits_input)) = parents.pop() {
             for (pid, status) in by_parent.remove(&parent).unwrap_or_default() {
-                parents.push(pid);
                 if status.state == 'Z' && status.threads <= 1 {
-                    count.is_unsettled |= own.contains(&parent);
+                    scan.is_unsettled |= own.contains(&parent);
+                    parents.push((pid, parent_awaits_input));
                     continue;
                 }
-                count.leftovers.push(Leftover {
-                    pid,
-                    is_busy: self.is_busy(pid),
-                    is_helper: self.reads_a_closed_pipe(pid).unwrap_or(false),
-                    name: status.name,
-                });
+                let leftover = self.inspect(pid, status.name, parent_awaits_input);
+                parents.push((pid, leftover.awaits_input));
+                scan.leftovers.push(leftover);
             }
         }
-        count
+        scan
+    }
+
+    fn inspect(&self, pid: i32, name: String, parent_awaits_input: bool) -> Leftover {
+        let folder = self.folder(pid);
+        let is_stand_in = name == self.stand_in_name;
+        let input = if is_stand_in || name == SLEEP {
+            Input::Other
+        } else {
+            self.operator.input_of(&folder, pid)
+        };
+        Leftover {
+            pid,
+            name,
+            is_busy: self.is_busy(pid),
+            is_stand_in,
+            input,
+            awaits_input: parent_awaits_input || input == Input::Open,
+            has_full_output: input != Input::Other && self.operator.is_full_for(&folder, pid),
+        }
     }
 
     /// Whether one of its threads is running, ready to run or waiting for a disk.
@@ -130,27 +157,6 @@ impl Census {
         threads
             .filter_map(|thread| Status::read(&thread.path()))
             .any(|it| matches!(it.state, 'R' | 'D'))
-    }
-
-    fn reads_a_closed_pipe(&self, pid: i32) -> Option<bool> {
-        // The process can swap its input at any moment. So that is held first, and opened only if it is a plain pipe.
-        #[cfg(target_os = "linux")]
-        const HOLD: OFlags = OFlags::PATH;
-        #[cfg(not(target_os = "linux"))]
-        const HOLD: OFlags = OFlags::NONBLOCK;
-        let open = |path: &Path, flags| {
-            rustix::fs::open(path, flags | OFlags::CLOEXEC, Mode::empty()).ok()
-        };
-        let held = open(&self.folder(pid).join("fd/0"), HOLD)?;
-        let link = self.proc.join(format!("self/fd/{}", held.as_raw_fd()));
-        let target = link.read_link().ok()?;
-        let inode = target.to_str()?.strip_prefix("pipe:[")?.strip_suffix(']')?.parse().ok()?;
-        if Some(inode) == self.operators_input {
-            return Some(false);
-        }
-        let pipe = open(&link, OFlags::RDONLY | OFlags::NONBLOCK)?;
-        let mut source = [PollFd::from_borrowed_fd(pipe.as_fd(), PollFlags::empty())];
-        Some(poll(&mut source, Some(&Timespec::default())) == Ok(1))
     }
 
     fn folder(&self, pid: i32) -> PathBuf {
