@@ -1,0 +1,110 @@
+"""Checks which way the crates depend on each other, and counts the first-party lines behind each program.
+
+    python3 scripts/layout.py check
+    python3 scripts/layout.py lines
+
+Every program belongs to the top package, so Cargo would let any `main` use any crate. A program's crates are
+therefore the ones that its `main` names.
+"""
+
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import tomllib
+
+TOP = Path(__file__).resolve().parent.parent
+# By top folder, the other top folders that it may use. Every `*-svc` may use only `crates`.
+MAY_USE = {
+    "crates": set[str](),
+    "guest": {"crates"},
+    "launcher": {"crates"},
+    "tools": {"crates", "launcher"},
+}
+
+
+@dataclass(frozen=True)
+class Unit:
+    """A library crate, or a program's `main`."""
+
+    name: str
+    path: Path
+    uses: frozenset[str]
+
+    @property
+    def folder(self) -> str:
+        return self.path.parts[0]
+
+
+def read_units() -> tuple[dict[str, Unit], list[Unit]]:
+    """Returns the libraries by name, and the programs."""
+    top = tomllib.loads((TOP / "Cargo.toml").read_text())
+    libraries = {}
+    for member in top["workspace"]["members"]:
+        manifest = tomllib.loads((TOP / member / "Cargo.toml").read_text())
+        tables = [manifest, *manifest.get("target", {}).values()]
+        names = {name for table in tables for name in table.get("dependencies", {})}
+        name = manifest["package"]["name"]
+        libraries[name] = Unit(
+            name,
+            Path(member),
+            frozenset(it for it in names if it.startswith("bulkhead-")),
+        )
+    programs = []
+    for program in top["bin"]:
+        named = re.findall(r"\bbulkhead_\w+", (TOP / program["path"]).read_text())
+        uses = frozenset(name.replace("_", "-") for name in named)
+        programs.append(Unit(program["name"], Path(program["path"]), uses))
+    return libraries, programs
+
+
+def wrong_uses(libraries: dict[str, Unit], programs: list[Unit]) -> list[str]:
+    wrong = []
+    for unit in [*libraries.values(), *programs]:
+        allowed = MAY_USE.get(unit.folder, {"crates"}) | {unit.folder}
+        for used in sorted(unit.uses):
+            if libraries[used].folder not in allowed:
+                wrong.append(
+                    f"{unit.path} uses {libraries[used].path}, and may use only {', '.join(sorted(allowed))}"
+                )
+    return wrong
+
+
+def source_lines(crate: Unit) -> int:
+    """Counts comments and blank lines too, and leaves out the unit tests."""
+    total = 0
+    source = TOP / crate.path / "src"
+    for file in source.rglob("*.rs"):
+        if "tests" not in file.relative_to(source).with_suffix("").parts:
+            code, _, _ = file.read_text().partition("#[cfg(test)]\nmod tests {")
+            total += code.count("\n")
+    return total
+
+
+def closure(unit: Unit, libraries: dict[str, Unit]) -> set[str]:
+    return set(unit.uses).union(
+        *(closure(libraries[name], libraries) for name in unit.uses)
+    )
+
+
+def main() -> int:
+    libraries, programs = read_units()
+    if sys.argv[1:] == ["check"]:
+        wrong = wrong_uses(libraries, programs)
+        for line in wrong:
+            print(f"scripts/layout.py: {line}", file=sys.stderr)
+        return 1 if wrong else 0
+    if sys.argv[1:] == ["lines"]:
+        for program in programs:
+            lines = sum(
+                source_lines(libraries[name]) for name in closure(program, libraries)
+            )
+            print(f"{program.name:22} {lines:7,}")
+        return 0
+    print("usage: python3 scripts/layout.py check|lines", file=sys.stderr)
+    return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main())
