@@ -1,4 +1,4 @@
-//! `bulkhead approve`. Every text in a question but a rule's is an agent's.
+//! `bulkhead approve`. All text in a question, apart from a rule's, comes from an agent and must be escaped.
 
 use std::collections::BTreeSet;
 use std::io::{self, IsTerminal, Write};
@@ -20,7 +20,7 @@ use crate::cli::Which;
 use crate::plan::services::BUS;
 use crate::{Result, report, run};
 
-const PATIENCE: Duration = Duration::from_secs(15);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(200);
 const PROMPT: &str = "Approve? y = once, 15m = this request for that long, wider 15m = the wider scope, n = deny, Enter = skip: ";
 
@@ -58,16 +58,17 @@ enum Choice {
     Wider(Duration),
 }
 
-/// The decider of the running box.
-struct Desk {
+/// Talks to the decider of the running box.
+struct ApprovalClient {
     box_dir: PathBuf,
 }
 
 pub(crate) fn run(options: &Options) -> Result<ExitCode> {
     let operator = HostEnv::from_environment()?;
-    let desk =
-        Desk { box_dir: bulkhead_config::locate_box_dir(&options.which.path()?, &operator)? };
-    let mut questions = desk.send(Answer::default())?;
+    let client = ApprovalClient {
+        box_dir: bulkhead_config::locate_box_dir(&options.which.path()?, &operator)?,
+    };
+    let mut questions = client.send(Answer::default())?;
     if let Some(id) = &options.id {
         // An empty id would only ask for the list.
         let question = questions.iter().find(|it| it.id == *id).ok_or_else(|| {
@@ -79,7 +80,7 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
             None if options.deny => Choice::Deny,
             None => Choice::Once,
         };
-        desk.answer(question, choice)?;
+        client.answer(question, choice)?;
         return Ok(ExitCode::SUCCESS);
     }
     if questions.is_empty() && !options.json {
@@ -99,16 +100,16 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
                     "{}",
                     if options.json { as_json(question) } else { shown(question) }
                 )?;
-                if !options.list && !options.json && !prompt(&desk, question)? {
+                if !options.list && !options.json && !prompt(&client, question)? {
                     return Ok(ExitCode::SUCCESS);
                 }
             }
             None if options.follow => std::thread::sleep(FOLLOW_INTERVAL),
             None => return Ok(ExitCode::SUCCESS),
         }
-        questions = match desk.send(Answer::default()) {
+        questions = match client.send(Answer::default()) {
             Ok(questions) => questions,
-            Err(_) if bulkhead_config::running_pid(&desk.box_dir)?.is_none() => {
+            Err(_) if bulkhead_config::running_pid(&client.box_dir)?.is_none() => {
                 return Ok(ExitCode::SUCCESS);
             }
             // The decider is being restarted.
@@ -117,11 +118,11 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
     }
 }
 
-impl Desk {
+impl ApprovalClient {
     fn send(&self, answer: Answer) -> Result<Vec<Question>> {
         let decider = run::connect(&self.box_dir, &format!("{BUS}/{APPROVALS_SOCKET}"))?
             .ok_or("this box is not running, so no request is waiting")?;
-        decider.set_receive_timeout(Some(PATIENCE))?;
+        decider.set_receive_timeout(Some(ANSWER_TIMEOUT))?;
         let reply =
             decider.send(&Answer { version: VERSION, ..answer }).and_then(|()| decider.receive());
         let Questions { questions, refused } =
@@ -155,7 +156,7 @@ impl Desk {
 }
 
 /// Returns false at the end of the input.
-fn prompt(desk: &Desk, question: &Question) -> Result<bool> {
+fn prompt(client: &ApprovalClient, question: &Question) -> Result<bool> {
     // What was typed before this question was shown is no answer to it.
     if io::stdin().is_terminal() {
         tcflush(io::stdin(), QueueSelector::IFlush)?;
@@ -178,7 +179,7 @@ fn prompt(desk: &Desk, question: &Question) -> Result<bool> {
             },
         };
         let Ok(choice) = choice else { continue };
-        let answered = desk.answer(question, choice);
+        let answered = client.answer(question, choice);
         answered.unwrap_or_else(|error| report::print_error(&error.to_string()));
         return Ok(true);
     }
@@ -188,9 +189,10 @@ fn shown(
     Question { id, caller, request, rules, is_waiting, seconds_left, wider_scope, .. }: &Question,
 ) -> String {
     let left = format_duration(Duration::from_secs(*seconds_left));
-    let state = match is_waiting {
-        true => format!("it waits another {left}"),
-        false => format!("it was refused, and an approval within {left} admits its retry"),
+    let state = if *is_waiting {
+        format!("it waits another {left}")
+    } else {
+        format!("it was refused, and an approval within {left} admits its retry")
     };
     let rules = rules.iter().map(|rule| match &rule.description {
         Some(description) => format!("      rule {}: {description}", rule.id),

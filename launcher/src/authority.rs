@@ -32,7 +32,8 @@ impl Authority {
         params.distinguished_name.push(DnType::CommonName, format!("Bulkhead run {run_id}"));
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-        (params.not_before, params.not_after) = (now - DAY, now + 365 * DAY);
+        params.not_before = now - DAY;
+        params.not_after = now + 365 * DAY;
         Ok(params)
     }
 }

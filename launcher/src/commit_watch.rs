@@ -27,7 +27,10 @@ pub(crate) struct CommitWatch {
 impl CommitWatch {
     /// `None` if the box has no label or no policy. The box must be running.
     pub fn new(config: &Config, committed: CommittedLabels) -> Option<Self> {
-        let policy = config.policy.as_ref().filter(|_| !config.labels.is_empty())?;
+        if config.labels.is_empty() {
+            return None;
+        }
+        let policy = config.policy.as_ref()?;
         let mut watch = Self {
             committed,
             policy: policy.path.clone(),

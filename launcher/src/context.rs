@@ -1,4 +1,4 @@
-//! All that is settled before a box has a process.
+//! Everything that is settled before a box has a process.
 
 use std::path::{Path, PathBuf};
 
@@ -11,7 +11,7 @@ use bulkhead_sandbox::{Access, Sandbox};
 use crate::alone::RUN;
 use crate::host::Host;
 
-/// Where a sandbox with a root of its own finds what it is shown of the stage.
+/// The folder in which a sandbox with a root of its own sees files of the runtime directory.
 pub(crate) const OWN: &str = "/.bulkhead";
 
 pub(crate) struct LaunchContext<'a> {
@@ -19,12 +19,12 @@ pub(crate) struct LaunchContext<'a> {
     pub operator: &'a HostEnv,
     pub host: Host,
     /// The folder of the box's sockets, which lasts for one run.
-    pub stage: PathBuf,
+    pub runtime_dir: PathBuf,
     /// One for each of the config's routes.
     pub credentials: Vec<Credential>,
     /// One for each of the config's telemetry targets.
     pub target_secrets: Vec<Option<String>>,
-    /// The config's, with the repositories that hold them once those have been searched.
+    /// The config's labels, with the repositories that hold labelled content once those have been searched.
     pub labels: Vec<decider_setup::Label>,
     pub upstream_proxy: egress_setup::Proxy,
     pub dialer: crate::scores::Dialer,
@@ -34,42 +34,40 @@ pub(crate) struct LaunchContext<'a> {
     pub verbose: bool,
     pub shadow: bool,
     pub preset: Option<&'a Preset>,
-    /// `shell -c`, whose output a script may be reading.
+    /// The job is `shell -c`, whose output a script may be reading.
     pub is_one_command: bool,
 }
 
 impl<'a> LaunchContext<'a> {
-    /// With no secret and no agent.
+    /// A context with no secret and no agent.
     pub fn new(config: &'a Config, operator: &'a HostEnv, host: Host) -> Self {
-        let (credentials, target_secrets, upstream_proxy, dialer, streams) = Default::default();
-        let (with_agent, verbose, shadow, preset, is_one_command) = Default::default();
-        let stage = config.box_dir.join(RUN);
+        let runtime_dir = config.box_dir.join(RUN);
         Self {
             config,
             operator,
             host,
-            stage,
-            credentials,
-            target_secrets,
+            runtime_dir,
+            credentials: Vec::new(),
+            target_secrets: Vec::new(),
             labels: config.labels.iter().map(crate::policy::label_for_decider).collect(),
-            upstream_proxy,
-            dialer,
-            streams,
-            with_agent,
-            verbose,
-            shadow,
-            preset,
-            is_one_command,
+            upstream_proxy: egress_setup::Proxy::default(),
+            dialer: Default::default(),
+            streams: Vec::new(),
+            with_agent: false,
+            verbose: false,
+            shadow: false,
+            preset: None,
+            is_one_command: false,
         }
     }
 
-    /// Where a sandbox finds something of the stage.
+    /// The path under which a sandbox sees a file of the runtime directory.
     pub fn inside(&self, name: &str) -> String {
-        as_text(self.place_of(&self.stage.join(name), name))
+        as_text(self.place_of(&self.runtime_dir.join(name), name))
     }
 
     pub fn show(&self, sandbox: &mut Sandbox, name: &str, access: Access) {
-        self.show_as(sandbox, &self.stage.join(name), name, access);
+        self.show_as(sandbox, &self.runtime_dir.join(name), name, access);
     }
 
     /// Shows a file of the box's own, under this name if the sandbox has a root. Gives its path there.
@@ -86,6 +84,6 @@ impl<'a> LaunchContext<'a> {
     }
 
     pub fn place_of(&self, source: &Path, name: &str) -> PathBuf {
-        if self.host.backend.are_in_place() { source.into() } else { Path::new(OWN).join(name) }
+        if self.host.backend.is_in_place() { source.into() } else { Path::new(OWN).join(name) }
     }
 }

@@ -44,7 +44,7 @@ pub(crate) struct Host {
 impl Host {
     pub fn inspect(engine: Engine) -> Result<Self> {
         let host = Self::with(backend(engine)?, engine)?;
-        if engine == Engine::Native && host.backend.are_in_place() {
+        if engine == Engine::Native && host.backend.is_in_place() {
             return Err("the native engine needs Linux and its namespaces\n  fix: set `shell.engine = \"portable\"`".into());
         }
         if engine == Engine::Portable && !host.interpreter().is_file() {

@@ -27,7 +27,9 @@ pub(crate) fn run(config: Option<&Path>, command: &[String]) -> Result<ExitCode>
     let job = if command.is_empty() { Job::Shell } else { Job::Command(&[]) };
     let prepared = bulkhead_preset::prepare(&path, &operator, &Flags::default(), job);
     let preset = prepared.inspect_err(|_| _ = [&path, &policy].map(std::fs::remove_file))?.preset;
-    preset.map(|preset| preset.describe_in(&path, &policy)).transpose()?;
+    if let Some(preset) = preset {
+        preset.describe_in(&path, &policy)?;
+    }
 
     let usage = match config {
         Some(_) => "Pass the config with --config.",

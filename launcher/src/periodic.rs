@@ -7,7 +7,7 @@ use nix::sys::signal::{SigSet, SigmaskHow};
 
 const INTERVAL: Duration = Duration::from_millis(250);
 
-/// It starts a thread, so the keeper must have been forked. If none can be started, the job runs without the task.
+/// It starts a thread, so the supervisor must have been forked. If none can be started, the job runs without the task.
 pub(crate) fn during<T>(task: Option<impl FnMut() + Send>, job: impl FnOnce() -> T) -> T {
     let Some(mut task) = task else { return job() };
     let (running, ended) = mpsc::channel::<()>();

@@ -15,8 +15,8 @@ use crate::host::Host;
 use crate::plan::{self, Networks, Plan, Program, System, services};
 use crate::{Result, installation};
 
-/// Each run has a stage and ports of its own.
-const STAGE: &str = "/private/tmp/bulkhead-RUN";
+/// Each run has a runtime directory and ports of its own.
+const RUNTIME_DIR: &str = "/private/tmp/bulkhead-RUN";
 const FIRST_PORT: u16 = 50_000;
 
 #[derive(Args)]
@@ -44,7 +44,7 @@ pub(crate) fn print(options: &Options) -> Result<ExitCode> {
     };
     let config = bulkhead_preset::prepare(&path, &operator, &Flags::default(), job)?.config;
     let context = LaunchContext {
-        stage: STAGE.into(),
+        runtime_dir: RUNTIME_DIR.into(),
         ..LaunchContext::new(&config, &operator, Host::with(Backend::Seatbelt, Engine::Portable)?)
     };
     // The policy is not loaded, so the roots and the callers that only it names are left out.
@@ -61,7 +61,8 @@ pub(crate) fn print(options: &Options) -> Result<ExitCode> {
         .values()
         .map(|caller| (caller.name.clone(), plan.sandbox(caller, &BTreeSet::new())))
         .collect();
-    let (files, egress) = (services::files(&plan), services::egress(&context, &plan.system));
+    let files = services::files(&plan);
+    let egress = services::egress(&context, &plan.system);
     let score = (!config.scores.is_empty()).then(|| services::score(&context, &plan.system));
     let usual = [
         services::decider(&context),
@@ -72,7 +73,7 @@ pub(crate) fn print(options: &Options) -> Result<ExitCode> {
         services::shell(&context),
     ];
     for mut sandbox in usual.into_iter().chain(score) {
-        if let SandboxKind::Service(service) = sandbox.occupant {
+        if let SandboxKind::Service(service) = sandbox.kind {
             Program::install(&context, service, &mut sandbox);
             sandboxes.push((format!("service.{}", service.name()), sandbox));
         }

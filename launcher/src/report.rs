@@ -1,4 +1,4 @@
-//! The start-up report, and how the launcher's words reach the terminal.
+//! Composes the start-up report, and prints the launcher's messages.
 
 use std::collections::BTreeSet;
 use std::io::{self, Write};
@@ -73,7 +73,9 @@ pub(crate) fn compose(
         lines.push(format!("bulkhead: the {role} checkpoint is replaced by {command}"));
     }
     lines.extend(headline(context, box_dir));
-    lines.extend(context.shadow.then(|| format!("bulkhead: {SHADOW_RUN}")));
+    if context.shadow {
+        lines.push(format!("bulkhead: {SHADOW_RUN}"));
+    }
     if context.verbose {
         let kernel = backend
             .landlock()
@@ -87,14 +89,15 @@ pub(crate) fn compose(
 
 /// The one line of a quiet start.
 fn headline(context: &LaunchContext<'_>, box_dir: &BoxDir) -> Option<String> {
-    let (config, mut parts) = (context.config, Vec::new());
+    let config = context.config;
+    let mut parts = Vec::new();
     let change = match box_dir.change() {
         Change::Created => Some("created"),
         Change::Updated => Some("updated"),
         Change::Unchanged => None,
     };
-    let (typed, engine) =
-        (config.source.as_typed.display(), format!("{} engine", context.host.engine.name()));
+    let typed = config.source.as_typed.display();
+    let engine = format!("{} engine", context.host.engine.name());
     match context.preset {
         Some(_) if context.is_one_command && !context.verbose => {}
         Some(preset) => {
@@ -109,14 +112,18 @@ fn headline(context: &LaunchContext<'_>, box_dir: &BoxDir) -> Option<String> {
             } else {
                 format!("model at {}", hosts.join(", "))
             });
-            parts.extend(context.verbose.then(|| format!("config {typed}")));
+            if context.verbose {
+                parts.push(format!("config {typed}"));
+            }
             parts.push(engine);
         }
         None => {
             parts.extend(
                 change.map(|change| format!("box {} {change} · config {typed}", box_dir.id())),
             );
-            parts.extend(context.with_agent.then(|| format!("starting workload · {engine}")));
+            if context.with_agent {
+                parts.push(format!("starting workload · {engine}"));
+            }
         }
     }
     for PublishedPort { host, inside } in &config.network.published {
@@ -140,7 +147,7 @@ fn undecided_places(forbid: &FileForbid, plan: &Plan<'_>) -> Vec<String> {
         }
         let cause = if forbid.reads && plan.system.holds(path) {
             "system folders are read with no decision. To close it, put it in `agent.filesystem.deny`"
-        } else if path.starts_with("/tmp") && !plan.context.host.backend.are_in_place() {
+        } else if path.starts_with("/tmp") && !plan.context.host.backend.is_in_place() {
             "the box has a /tmp of its own, where nothing is decided"
         } else {
             return None;
@@ -150,7 +157,7 @@ fn undecided_places(forbid: &FileForbid, plan: &Plan<'_>) -> Vec<String> {
     forbid.beginnings.iter().filter_map(|beginning| warning(Path::new(beginning))).collect()
 }
 
-/// A warning for each direct grant that passes by a `forbid` or a label.
+/// A warning for each direct grant that bypasses a `forbid` or a label.
 pub(crate) fn bypasses(
     config: &Config,
     forbids: &[FileForbid],
@@ -171,7 +178,7 @@ pub(crate) fn bypasses(
     warnings
 }
 
-/// A warning, if a direct grant passes by a `forbid` that could match a file in it.
+/// A warning, if a direct grant bypasses a `forbid` that could match a file in it.
 fn bypass(
     config: &Config,
     table: &Process,
@@ -197,7 +204,9 @@ fn bypass(
     let rules: Vec<&str> =
         forbids.iter().filter(could_match).map(|forbid| forbid.rule.as_str()).collect();
     (!rules.is_empty()).then(|| {
-        let (table, list, rules) = (&table.table, grant.list.name(), rules.join(", "));
+        let table = &table.table;
+        let list = grant.list.name();
+        let rules = rules.join(", ");
         format!("{table} `{list}` grants {path} with no decision, so {rules} cannot stop it there")
     })
 }
@@ -210,8 +219,10 @@ fn unseen_uses(table: &Process, label: &Label) -> Vec<String> {
             && label.places.iter().any(|place| overlap(place, &grant.path))
     };
     let warning = |grant: &Grant| {
-        let (table, list, path, label) =
-            (&table.table, grant.list.name(), grant.path.display(), &label.name);
+        let table = &table.table;
+        let list = grant.list.name();
+        let path = grant.path.display();
+        let label = &label.name;
         format!(
             "{table} `{list}` grants {path} with no decision, so no rule sees its files labelled {label}"
         )
@@ -220,7 +231,8 @@ fn unseen_uses(table: &Process, label: &Label) -> Vec<String> {
 }
 
 fn describe(process: &Process, plan: &Plan<'_>) -> Vec<String> {
-    let (table, program) = (&process.table, process.program.path.display());
+    let table = &process.table;
+    let program = process.program.path.display();
     let entry =
         |list: &str, path: &Path, note: &str| format!("  {list:12}{}{note}", path.display());
     let mut lines =

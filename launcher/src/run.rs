@@ -8,14 +8,14 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use bulkhead_alias::BOX_FAILED;
-use bulkhead_alias::client::{self, ClientError, Ended, Standing};
+use bulkhead_alias::client::{self, ClientError, ClientKind, Ended};
 use bulkhead_audit_log::Decision;
 use bulkhead_config::{BoxDir, BoxDirError, Config, HostEnv};
 use bulkhead_preset::{Job, Prepared, Project, shown};
 use bulkhead_proto::v1::BoxStatus;
 use bulkhead_proto::v1::attach::{Command, Words};
 use bulkhead_proto::{Channel, text};
-use bulkhead_sandbox::{Enclosure, Service, Side, Stage, path_of, sys};
+use bulkhead_sandbox::{Enclosure, RuntimeDir, Service, Side, path_of, sys};
 use rustix::process::{Pid, WaitOptions, waitpid};
 use rustix::stdio;
 
@@ -23,7 +23,7 @@ use crate::cli::BoxOptions;
 use crate::commit_watch::CommitWatch;
 use crate::context::LaunchContext;
 use crate::host::Host;
-use crate::limits::Means;
+use crate::limits::LimitMechanisms;
 use crate::summary::{self, Rules};
 use crate::supervisor::{self, OPERATOR_SOCKET};
 use crate::{LOG_FOLDER, Result, alone, join, periodic, report, wall_time};
@@ -31,15 +31,15 @@ use crate::{LOG_FOLDER, Result, alone, join, periodic, report, wall_time};
 /// A box whose launcher was killed takes a moment to stop.
 const BUSY_WAIT: Duration = Duration::from_millis(300);
 const BUSY_RETRY: Duration = Duration::from_millis(10);
-/// In the box directory: a link to the stage of a box that has no namespaces.
-const STAGE_LINK: &str = "private/stage";
-const KEEPER_LOST: &str = "the box was killed";
+/// Relative to the box directory. It is a symbolic link to the runtime directory of a box that has no namespaces.
+const RUNTIME_DIR_LINK: &str = "private/stage";
+const SUPERVISOR_LOST: &str = "the box was killed";
 
 struct Supervisor {
     pid: Pid,
-    link: Channel,
-    /// Where the box has no namespaces. It is cleared while the box's lock is still held.
-    _stage: Option<Stage>,
+    channel: Channel,
+    /// Only a box without namespaces has this. It is cleared while the box's lock is still held.
+    _runtime_dir: Option<RuntimeDir>,
     _box_dir: BoxDir,
 }
 
@@ -123,7 +123,7 @@ pub(crate) fn connect(box_dir: &Path, socket: &str) -> Result<Option<Channel>> {
     if alone::is_running(box_dir, Service::Decider) {
         return alone::connect_to_decider(box_dir, socket).map(Some);
     }
-    let stream = UnixStream::connect(stage_of(box_dir, supervisor).join(socket));
+    let stream = UnixStream::connect(runtime_dir_of(box_dir, supervisor).join(socket));
     Ok(Some(
         stream
             .map_err(|error| {
@@ -134,10 +134,10 @@ pub(crate) fn connect(box_dir: &Path, socket: &str) -> Result<Option<Channel>> {
 }
 
 /// Where the operator finds the sockets of a running box.
-pub(crate) fn stage_of(box_dir: &Path, supervisor: u32) -> PathBuf {
-    // Otherwise it is a tmpfs of the box's own, which is the keeper's working directory.
+pub(crate) fn runtime_dir_of(box_dir: &Path, supervisor: u32) -> PathBuf {
+    // Without that link it is a tmpfs of the box's own, which is the supervisor's working directory.
     box_dir
-        .join(STAGE_LINK)
+        .join(RUNTIME_DIR_LINK)
         .read_link()
         .unwrap_or_else(|_| format!("/proc/{supervisor}/cwd").into())
 }
@@ -150,7 +150,7 @@ fn start_and_run(
 ) -> Result<ExitCode> {
     let host = Host::inspect(config.engine)?;
     wall_time::check_no_other_is_needed(&config.limits, host.backend)?;
-    let means = Means::choose(config.limits)?;
+    let mechanisms = LimitMechanisms::choose(config.limits)?;
     let is_one_command = matches!(&command, Command::Shell(words) if !words.words.is_empty());
     let committed = crate::policy::search_git(config, operator);
     let context = LaunchContext {
@@ -170,7 +170,7 @@ fn start_and_run(
         is_one_command,
         ..LaunchContext::new(config, operator, host)
     };
-    let (supervisor, checkpoint) = Supervisor::start(context, &means)?;
+    let (supervisor, checkpoint) = Supervisor::start(context, &mechanisms)?;
     let denials = bulkhead_audit_log::denials_from_now(&config.box_dir.join(LOG_FOLDER));
     // A renewal voids the old tokens, so another run needs it before this box stops. The exchange at the box's
     // end reports a failure that lasts.
@@ -188,8 +188,8 @@ fn start_and_run(
         &warnings.map(|warning| format!("bulkhead: warning: {warning}")).collect::<Vec<_>>(),
     );
     // Whoever runs one command under their own config has just seen each denial, and knows the rules.
-    if let Some(denials) =
-        denials.ok().filter(|_| preset.is_some() || options.shadow || !is_one_command)
+    if let Ok(denials) = denials
+        && (preset.is_some() || options.shadow || !is_one_command)
     {
         summarise(denials, config, operator, options);
     }
@@ -202,7 +202,7 @@ fn start_and_run(
         ended.map_err(|error| error.to_string())
     });
     // The next step may end this process by a signal.
-    means.release();
+    mechanisms.release();
     Ok(exit_code(ended))
 }
 
@@ -220,9 +220,10 @@ fn summarise(
     let is_default = options.which.config.is_none() && typed.starts_with(&operator.state_home);
     let is_this_folders =
         options.which.config.is_none() && options.which.path().is_ok_and(|path| path == *typed);
-    let which = match is_this_folders {
-        true => String::new(),
-        false => format!(" --config {}", shown(typed, operator)),
+    let which = if is_this_folders {
+        String::new()
+    } else {
+        format!(" --config {}", shown(typed, operator))
     };
     let rules = if is_default { Rules::Default } else { Rules::In(&policy) };
     report::print(&summary::compose(denials, &rules, &which));
@@ -235,10 +236,12 @@ fn summarise(
 
 fn run_job(checkpoint: Channel, command: Command) -> std::result::Result<Ended, ClientError> {
     let on_a_terminal = io::stdin().is_terminal() || io::stdout().is_terminal();
-    let defaults = ["TERM", "COLORTERM"].into_iter().filter(|_| on_a_terminal).filter_map(|name| {
+    let names: &[&str] = if on_a_terminal { &["TERM", "COLORTERM"] } else { &[] };
+    let defaults = names.iter().filter_map(|name| {
         Some([name.as_bytes(), b"=", &text::bytes(std::env::var_os(name)?)].concat())
     });
-    let session = client::attach(checkpoint, Standing::Operator, command, defaults.collect(), &[])?;
+    let session =
+        client::attach(checkpoint, ClientKind::Operator, command, defaults.collect(), &[])?;
     session.wait()
 }
 
@@ -247,63 +250,67 @@ fn exit_code(ended: std::result::Result<Ended, String>) -> ExitCode {
         report::print_error(&failure);
         Ended::Exited(BOX_FAILED)
     });
-    client::exit_like(ended, Standing::Operator)
+    client::exit_like(ended, ClientKind::Operator)
 }
 
 impl Supervisor {
-    /// Also gives a connection to the shell checkpoint.
-    fn start(mut context: LaunchContext<'_>, means: &Means) -> Result<(Self, Channel)> {
+    /// Starts the box, and also returns a connection to its shell checkpoint.
+    fn start(
+        mut context: LaunchContext<'_>,
+        mechanisms: &LimitMechanisms,
+    ) -> Result<(Self, Channel)> {
         let box_dir = open_box_dir(context.config)?;
         join::record_run(&context)?;
         if let Some(preset) = context.preset {
             preset.furnish(context.config, context.config.placeholders(&context.credentials))?;
         }
-        let stage = make_stage(&mut context)?;
-        let (link, inside) = Channel::pair()?;
-        let pid = match Enclosure::fork(&context.stage, context.host.backend)? {
+        let runtime_dir = make_runtime_dir(&mut context)?;
+        let (channel, inside) = Channel::pair()?;
+        let pid = match Enclosure::fork(&context.runtime_dir, context.host.backend)? {
             Side::Outside(pid) => pid,
             Side::Inside(enclosure) => {
-                drop(link);
-                supervisor::keep(enclosure, &context, means, box_dir, &inside);
+                drop(channel);
+                supervisor::supervise(enclosure, &context, mechanisms, box_dir, &inside);
                 sys::exit_now(0)
             }
         };
         drop(inside);
-        let (status, descriptors) = link.receive_with::<BoxStatus>().unwrap_or_default();
+        let (status, descriptors) = channel.receive_with::<BoxStatus>().unwrap_or_default();
         report::print(&status.report);
         let Some(checkpoint) = descriptors.into_iter().next() else {
             reap(pid);
-            return Err(status.failure.unwrap_or_else(|| KEEPER_LOST.into()).into());
+            return Err(status.failure.unwrap_or_else(|| SUPERVISOR_LOST.into()).into());
         };
         box_dir.publish_pid(pid.as_raw_nonzero().get().unsigned_abs())?;
-        Ok((Self { pid, link, _stage: stage, _box_dir: box_dir }, checkpoint.into()))
+        Ok((Self { pid, channel, _runtime_dir: runtime_dir, _box_dir: box_dir }, checkpoint.into()))
     }
 
     /// Returns once nothing of the box is left. Says whether its wall time had ended.
     fn stop(self) -> std::result::Result<bool, String> {
-        supervisor::request_stop(&self.link);
-        let status = self.link.receive::<BoxStatus>();
+        supervisor::request_stop(&self.channel);
+        let status = self.channel.receive::<BoxStatus>();
         reap(self.pid);
-        status.iter().for_each(|status| report::print(&status.report));
-        let status = status.map_err(|_| KEEPER_LOST)?;
+        let status = status.map_err(|_| SUPERVISOR_LOST)?;
+        report::print(&status.report);
         status.failure.map_or(Ok(status.out_of_time), Err)
     }
 }
 
-/// First ends what is left of a run whose launcher and keeper were both killed.
-fn make_stage(context: &mut LaunchContext<'_>) -> Result<Option<Stage>> {
-    let link = context.config.box_dir.join(STAGE_LINK);
+/// Creates the runtime directory of a box without namespaces. It first ends what is left of a run whose launcher and
+/// supervisor were both killed.
+fn make_runtime_dir(context: &mut LaunchContext<'_>) -> Result<Option<RuntimeDir>> {
+    let link = context.config.box_dir.join(RUNTIME_DIR_LINK);
     if let Ok(old) = link.read_link() {
-        Stage::clear_abandoned(&old);
+        RuntimeDir::clear_abandoned(&old);
         std::fs::remove_file(&link)?;
     }
-    if !context.host.backend.are_in_place() {
+    if !context.host.backend.is_in_place() {
         return Ok(None);
     }
-    let stage = Stage::create()?;
-    context.stage = stage.path().into();
-    std::os::unix::fs::symlink(stage.path(), link)?;
-    Ok(Some(stage))
+    let runtime_dir = RuntimeDir::create()?;
+    context.runtime_dir = runtime_dir.path().into();
+    std::os::unix::fs::symlink(runtime_dir.path(), link)?;
+    Ok(Some(runtime_dir))
 }
 
 fn reap(supervisor: Pid) {

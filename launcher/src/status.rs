@@ -17,7 +17,7 @@ use crate::plan::services::BUS;
 use crate::supervisor::STATUS_SOCKET;
 use crate::{Result, alone, run};
 
-const PATIENCE: Duration = Duration::from_secs(15);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Each service of the running box, with its pid unless it is down.
 pub(crate) fn services(box_dir: &Path) -> Result<Vec<(Service, Option<u32>)>> {
@@ -32,9 +32,9 @@ pub(crate) fn services(box_dir: &Path) -> Result<Vec<(Service, Option<u32>)>> {
     Ok(sources.iter().map(ask).collect::<Result<Vec<_>>>()?.concat())
 }
 
-/// Asks a keeper, or a service that runs alone.
+/// Asks a supervisor, or a service that runs alone.
 fn ask(supervisor: &Channel) -> Result<Vec<(Service, Option<u32>)>> {
-    supervisor.set_receive_timeout(Some(PATIENCE))?;
+    supervisor.set_receive_timeout(Some(ANSWER_TIMEOUT))?;
     let answer = supervisor.receive_with::<Services>();
     let (Services { services }, pidfds) =
         answer.map_err(|error| format!("the box did not answer: {error}"))?;
@@ -49,15 +49,17 @@ fn ask(supervisor: &Channel) -> Result<Vec<(Service, Option<u32>)>> {
 
 pub(crate) fn show(config: &Path, as_json: bool) -> Result<ExitCode> {
     let box_dir = bulkhead_config::locate_box_dir(config, &HostEnv::from_environment()?)?;
-    let (mut table, mut objects) =
-        (format!("{:<9}{:<10}{:>8}{:>10}\n", "SERVICE", "STATE", "PID", "RESTARTS"), Vec::new());
+    let mut table = format!("{:<9}{:<10}{:>8}{:>10}\n", "SERVICE", "STATE", "PID", "RESTARTS");
+    let mut objects = Vec::new();
     for (service, pid) in services(&box_dir)? {
         let state = match service.state() {
             State::Serving if pid.is_some() => "serving",
             State::Starting if pid.is_some() => "starting",
             _ => "down",
         };
-        let (name, restarts, last_failure) = (service.name, service.restarts, service.last_failure);
+        let name = service.name;
+        let restarts = service.restarts;
+        let last_failure = service.last_failure;
         let shown = pid.map_or("-".into(), |pid| pid.to_string());
         let note = last_failure
             .as_ref()
@@ -66,19 +68,21 @@ pub(crate) fn show(config: &Path, as_json: bool) -> Result<ExitCode> {
         table += &format!("{name:<8} {state:<10}{shown:>8}{restarts:>10}{note}\n");
         objects.push(json!({ "name": name, "state": state, "pid": pid, "restarts": restarts, "last_failure": last_failure }));
     }
-    let stage = match alone::is_running(&box_dir, bulkhead_sandbox::Service::Decider) {
-        true => Some(box_dir.join(alone::RUN)),
-        false => bulkhead_config::running_pid(&box_dir)?
-            .map(|supervisor| run::stage_of(&box_dir, supervisor)),
+    let runtime_dir = if alone::is_running(&box_dir, bulkhead_sandbox::Service::Decider) {
+        Some(box_dir.join(alone::RUN))
+    } else {
+        bulkhead_config::running_pid(&box_dir)?
+            .map(|supervisor| run::runtime_dir_of(&box_dir, supervisor))
     };
-    let admin_socket = stage.map(|stage| format!("{}/{BUS}/admin.sock", stage.display()));
+    let admin_socket =
+        runtime_dir.map(|runtime_dir| format!("{}/{BUS}/admin.sock", runtime_dir.display()));
     let status = json!({ "services": objects, "admin_socket": admin_socket });
     let text = if as_json { format!("{status}\n") } else { table };
     std::io::stdout().write_all(text.as_bytes())?;
     Ok(ExitCode::SUCCESS)
 }
 
-/// As this process's own namespace numbers it. `None` once it has ended.
+/// The pid behind a pidfd, as this process's own namespace numbers it. `None` once it has ended.
 fn pid_of(pidfd: &OwnedFd) -> Option<u32> {
     let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", pidfd.as_raw_fd())).ok()?;
     info.lines().find_map(|line| line.strip_prefix("Pid:"))?.trim().parse().ok()

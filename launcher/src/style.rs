@@ -2,7 +2,7 @@
 
 use std::io::IsTerminal;
 
-/// The terminal's code for each.
+/// Each value is the style's ANSI code.
 #[derive(Clone, Copy)]
 pub(crate) enum Style {
     Plain = 0,

@@ -1,4 +1,4 @@
-//! What a run refused, and how to allow it. Every text in it is an agent's.
+//! Summarises what a run refused, and how to allow it. The subjects come from an agent, so printing must escape them.
 
 use std::collections::BTreeMap;
 
@@ -8,13 +8,13 @@ use bulkhead_preset::Host;
 
 const GROUPS_SHOWN: usize = 8;
 const SUBJECTS_SHOWN: usize = 3;
-/// Of the groups, and of the subjects in each. The rest are only counted.
+/// The most groups that are kept, and the most subjects in each. The rest are only counted.
 const KEPT: usize = 256;
 const SUBJECT_CHARACTERS: usize = 100;
 
 /// Where the rules are changed.
 pub(crate) enum Rules<'a> {
-    /// They are made anew for each run.
+    /// The default rules, which are generated for each run.
     Default,
     In(&'a str),
 }
@@ -28,17 +28,18 @@ struct Group {
 #[derive(Default)]
 struct Tally {
     total: u64,
-    /// By cause and remedy.
+    /// The denials, grouped by cause and remedy.
     groups: BTreeMap<(String, Option<String>), Group>,
 }
 
-/// Nothing if there were no denials. `which` is what a verb needs in order to find this box.
+/// Returns no line if there were no denials. `which` is the flag that a command needs in order to find this box.
 pub(crate) fn compose(
     denials: impl Iterator<Item = Decision>,
     rules: &Rules<'_>,
     which: &str,
 ) -> Vec<String> {
-    let (mut refused, mut shadowed) = <(Tally, Tally)>::default();
+    let mut refused = Tally::default();
+    let mut shadowed = Tally::default();
     for mut denial in denials {
         if denial.cause == "shadowed" {
             denial.cause =
@@ -58,7 +59,8 @@ impl Tally {
         if self.groups.len() == KEPT && !self.groups.contains_key(&key) {
             return;
         }
-        let (group, subject) = (self.groups.entry(key).or_default(), subject(denial));
+        let group = self.groups.entry(key).or_default();
+        let subject = subject(denial);
         group.count += 1;
         if group.subjects.len() < KEPT || group.subjects.contains_key(&subject) {
             *group.subjects.entry(subject).or_default() += 1;
@@ -88,12 +90,18 @@ impl Tally {
                     format!("  {subject} ({count} times)")
                 });
             }
-            lines.extend((rest > 0).then(|| format!("  and {rest} more")));
+            if rest > 0 {
+                lines.push(format!("  and {rest} more"));
+            }
             lines.push(format!("    why: {cause}"));
-            lines.extend(remedy.iter().map(|remedy| format!("    to allow: {remedy}")));
+            if let Some(remedy) = remedy {
+                lines.push(format!("    to allow: {remedy}"));
+            }
         }
         let rest = total - groups.iter().map(|(_, group)| group.count).sum::<u64>();
-        lines.extend((rest > 0).then(|| format!("  and {rest} for other reasons")));
+        if rest > 0 {
+            lines.push(format!("  and {rest} for other reasons"));
+        }
         lines
     }
 }
@@ -127,7 +135,7 @@ fn cause(denial: &Decision) -> String {
     }
 }
 
-/// `None` where no setting helps.
+/// How to allow what was denied, or `None` where no setting helps.
 fn remedy(denial: &Decision, rules: &Rules<'_>) -> Option<String> {
     let edit = |change: String| match rules {
         Rules::Default => format!("run `bulkhead init`, and {change} in the policy that it writes"),
@@ -155,7 +163,7 @@ fn remedy(denial: &Decision, rules: &Rules<'_>) -> Option<String> {
     }
 }
 
-/// The decider ends a sticky rule's description with this.
+/// Extracts the reset command with which the decider ends a sticky rule's description.
 fn reset_command(description: &str) -> Option<String> {
     let (_, rule) = description.strip_suffix("`.")?.rsplit_once("`bulkhead policy reset ")?;
     Some(format!("once the data is gone, run `bulkhead policy reset {rule}`"))
@@ -194,7 +202,8 @@ mod tests {
     fn any_flood_is_short_and_every_denial_is_counted() {
         let mut random = fastrand::Rng::with_seed(5);
         for _ in 0..20 {
-            let (total, kinds) = (random.u64(1..3000), random.u64(1..1000));
+            let total = random.u64(1..3000);
+            let kinds = random.u64(1..1000);
             let denials = (0..total).map(|_| match (random.bool(), random.u64(..kinds)) {
                 (true, kind) => unmatched("net:connect", format!("host{kind}.test:443")),
                 (false, kind) => unmatched("fs:read", format!("/{kind}{}", "é".repeat(500))),

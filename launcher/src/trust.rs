@@ -9,7 +9,7 @@ use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 use rustls_pki_types::CertificateDer;
 use rustls_pki_types::pem::PemObject;
 
-/// In the stage.
+/// Relative to the box's runtime directory.
 const BUNDLE: &str = "bundle.pem";
 const JAVA_STORE: &str = "cacerts";
 
@@ -27,7 +27,7 @@ const JAVA_STORES: [&str; 3] = [
     "/var/lib/ca-certificates/java-cacerts",
 ];
 
-/// Each store of this host, canonical, with the file in the stage that replaces it.
+/// Each store of this host, canonical, with the file in the runtime directory that replaces it.
 pub(crate) fn stores() -> Vec<(PathBuf, &'static str)> {
     let all = BUNDLES
         .map(|path| (path, BUNDLE))
@@ -46,11 +46,11 @@ pub(crate) fn roots(network: &Network, authority_pem: &str) -> String {
     [&[authority_pem.into(), system], &network.extra_roots_pem[..]].concat().join("\n")
 }
 
-pub(crate) fn write_stores(stage: &Path, roots_pem: &str) -> io::Result<()> {
+pub(crate) fn write_stores(runtime_dir: &Path, roots_pem: &str) -> io::Result<()> {
     let certificates: Vec<_> =
         CertificateDer::pem_slice_iter(roots_pem.as_bytes()).flatten().collect();
-    fs::write(stage.join(BUNDLE), roots_pem)?;
-    fs::write(stage.join(JAVA_STORE), java_store(&certificates))
+    fs::write(runtime_dir.join(BUNDLE), roots_pem)?;
+    fs::write(runtime_dir.join(JAVA_STORE), java_store(&certificates))
 }
 
 /// A JKS file, which every version of Java reads.

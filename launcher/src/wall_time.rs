@@ -15,7 +15,7 @@ pub(crate) fn check_no_other_is_needed(limits: &Limits, backend: Backend) -> Res
         ("processes", limits.processes.is_some()),
         ("cpus", limits.cpus.is_some()),
     ];
-    match set.into_iter().find(|(_, is_set)| *is_set && backend.are_in_place()) {
+    match set.into_iter().find(|(_, is_set)| *is_set && backend.is_in_place()) {
         Some((key, _)) => Err(format!(
             "`limits.{key}` cannot be enforced without Linux's namespaces\n  fix: remove it"
         )
@@ -24,14 +24,14 @@ pub(crate) fn check_no_other_is_needed(limits: &Limits, backend: Backend) -> Res
     }
 }
 
-/// For the start-up report, with the other limits and their means.
+/// The start-up report's line on limits. `others` are the other limits, each with its mechanism.
 pub(crate) fn report(limits: &Limits, others: &[String]) -> Option<String> {
     let own = limits.wall_time.map(|time| format!("wall_time {} (timer)", format_duration(time)));
     let all: Vec<_> = others.iter().cloned().chain(own).collect();
     (!all.is_empty()).then(|| format!("bulkhead: limits: {}", all.join(" · ")))
 }
 
-/// For the operator, once it has ended.
+/// The error for the operator once the wall time has ended.
 pub(crate) fn ended(limits: &Limits) -> String {
     let time = format_duration(limits.wall_time.unwrap_or_default());
     format!(

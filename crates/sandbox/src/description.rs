@@ -1,4 +1,4 @@
-//! What a sandbox may see and do, with no word of how a kernel enforces it.
+//! Describes what a sandbox may see and do, independently of how a kernel enforces it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path, PathBuf};
@@ -9,23 +9,24 @@ const MAX_LINKS: usize = 40;
 /// Everything that is not listed here is out of reach.
 #[derive(Debug, Clone)]
 pub struct Sandbox {
-    pub occupant: SandboxKind,
+    pub kind: SandboxKind,
     pub network: Network,
-    pub exposures: Vec<Exposure>,
-    /// Cut out of whichever exposure holds them. An exposure further down is still seen.
+    pub mounts: Vec<Mount>,
+    /// Paths that are hidden although a mount contains them. A mount below a hidden path is still visible.
     pub hidden: BTreeSet<PathBuf>,
-    /// For a folder that is shown read-only, a copy to mount in its place.
+    /// Maps a read-only folder to a copy that is mounted in its place.
     pub snapshots: BTreeMap<PathBuf, PathBuf>,
-    /// Cannot be changed, though an exposure above them can.
+    /// Paths that are read-only although a writable mount contains them.
     pub frozen: BTreeSet<PathBuf>,
-    /// The only files and trees that can be run. Without a list, whatever can be read can.
+    /// The only files and trees that can be run. With `None`, everything readable can be run.
     pub programs: Option<BTreeSet<PathBuf>>,
-    /// Where it has no network of its own: the ports of the host's loopback that it can connect to, and listen on.
+    /// The ports of the host's loopback that the sandbox can connect to (`dials`) and listen on (`listens`). They apply
+    /// only to a sandbox without a network namespace.
     pub dials: Vec<u16>,
     pub listens: Vec<u16>,
-    /// Folders that can be entered. They are empty unless an exposure holds them.
+    /// Folders that can be entered. They are empty unless a mount holds them.
     pub folders: BTreeSet<PathBuf>,
-    /// Symbolic links and their targets, made unless an exposure holds them.
+    /// Symbolic links and their targets. Each is created unless a mount contains its path.
     pub links: BTreeMap<PathBuf, PathBuf>,
     /// The service is not the box's own program, and may have a runtime such as Python. It also gets
     /// the harmless devices, a scratch folder of its own and the calls that runtimes make.
@@ -50,7 +51,7 @@ pub enum Service {
     Egress,
     Files,
     Mcp,
-    /// Relays published ports. It is the gateway's program, with none of its powers.
+    /// Relays published ports. It runs the gateway's program, with none of the gateway's rights.
     Publish,
     Python,
     /// Asks decision models, on sockets that it is handed.
@@ -63,15 +64,15 @@ pub enum Network {
     None,
     /// One of the box's loopbacks, where the gateway listens. Each has a temporary folder of its own.
     Box(usize),
-    /// A workload with this has the first temporary folder.
+    /// The host's network. A workload on it uses the temporary folder of the box's first network.
     Host,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Exposure {
-    /// Where the sandbox finds it.
+pub struct Mount {
+    /// The path inside the sandbox.
     pub path: PathBuf,
-    /// Where the launcher finds it. It is refused if a link leads there.
+    /// The path as the launcher sees it. A source that goes through a symbolic link is refused.
     pub source: PathBuf,
     pub access: Access,
 }
@@ -80,7 +81,7 @@ pub struct Exposure {
 pub enum Access {
     /// Look a name up.
     Metadata,
-    /// That, and list.
+    /// Look a name up, and list a folder.
     List,
     /// List, read and run.
     Read,
@@ -107,7 +108,7 @@ impl Access {
         !matches!(self, Self::Metadata | Self::WriteOnly)
     }
 
-    /// Whether it gives as much of a file as `other` does.
+    /// Whether this grants at least the listing, reading and writing that `other` does.
     pub fn covers(self, other: Self) -> bool {
         [Self::lists, Self::reads, Self::writes].iter().all(|gives| gives(self) || !gives(other))
     }
@@ -129,11 +130,11 @@ impl Service {
 }
 
 impl Sandbox {
-    pub fn new(occupant: SandboxKind, network: Network) -> Self {
+    pub fn new(kind: SandboxKind, network: Network) -> Self {
         Self {
-            occupant,
+            kind,
             network,
-            exposures: Vec::new(),
+            mounts: Vec::new(),
             hidden: BTreeSet::new(),
             snapshots: BTreeMap::new(),
             frozen: BTreeSet::new(),
@@ -152,7 +153,7 @@ impl Sandbox {
     }
 
     pub fn expose_as(&mut self, source: &Path, path: &Path, access: Access) {
-        self.exposures.push(Exposure { path: path.into(), source: source.into(), access });
+        self.mounts.push(Mount { path: path.into(), source: source.into(), access });
     }
 
     /// Shows whatever a path of the host leads to, and the links on the way. An absent one is
@@ -164,9 +165,9 @@ impl Sandbox {
         }
     }
 
-    /// Whether an exposure holds this path.
+    /// Whether a mount holds this path.
     pub fn shows(&self, path: &Path) -> bool {
-        self.exposures.iter().any(|exposure| path.starts_with(&exposure.path))
+        self.mounts.iter().any(|mount| path.starts_with(&mount.path))
     }
 }
 

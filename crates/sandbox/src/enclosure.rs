@@ -1,4 +1,4 @@
-//! What holds a whole box: namespaces of its own, or only a folder and the sandboxes themselves.
+//! The enclosure holds a whole box: either namespaces of its own, or only a runtime directory and the sandboxes.
 
 use std::net::TcpListener;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -9,15 +9,16 @@ use rustix::process::Pid;
 
 use crate::{Launch, Sandbox, SandboxError, in_place};
 
-/// The name in the stage under which the view is mounted.
+/// The name in the runtime directory under which the view is mounted.
 pub const VIEW: &str = "view";
 
 /// What enforces a box's sandboxes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Backend {
-    /// With Landlock and seccomp behind them.
+    /// Linux namespaces, with Landlock and seccomp as further layers.
     Namespaces(LandlockAbi),
-    /// Landlock and seccomp in Seatbelt's place, so that all else of a Mac's box can run on Linux.
+    /// Landlock and seccomp without namespaces. They stand in for Seatbelt, so that the rest of the macOS design can
+    /// run on Linux.
     Landlock(LandlockAbi),
     Seatbelt,
 }
@@ -26,34 +27,34 @@ pub enum Backend {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct LandlockAbi(pub(crate) u32);
 
-/// Held by the process that keeps a box.
+/// The supervisor holds this for the life of its box.
 pub enum Enclosure {
     #[cfg(target_os = "linux")]
     Namespaces(Box<crate::linux::Enclosure>),
     InPlace(in_place::Enclosure),
 }
 
-/// The two returns of a fork.
+/// Which side of a fork this process is on: the parent outside the box, or the child inside it.
 pub enum Side<E = Enclosure> {
     Outside(Pid),
     Inside(Result<E, SandboxError>),
 }
 
-/// Where a new network listens.
+/// The ports on which a new network listens.
 pub struct Ports<'a> {
     /// 0 takes any free port.
     pub proxy: u16,
     pub receiver: u16,
     /// Capture every port, if the kernel can.
     pub use_nftables: bool,
-    /// The ports that are captured otherwise.
+    /// The ports that are captured without nftables.
     pub usual: &'a [u16],
 }
 
 pub struct Listeners {
     pub proxy: TcpListener,
     pub receiver: TcpListener,
-    /// Only a network namespace has this, and anything to capture.
+    /// The DNS socket and the capture listeners exist only in a network namespace.
     pub dns: Option<OwnedFd>,
     pub capture: Vec<OwnedFd>,
     /// Why only the usual ports are captured.
@@ -61,8 +62,8 @@ pub struct Listeners {
 }
 
 impl Backend {
-    /// Nothing can be shown under another path, and the loopback and the pids are the host's.
-    pub fn are_in_place(self) -> bool {
+    /// Whether the box has no namespaces. Files then keep their host paths, and the loopback and pids are the host's.
+    pub fn is_in_place(self) -> bool {
         !matches!(self, Self::Namespaces(_))
     }
 
@@ -75,7 +76,7 @@ impl Backend {
 }
 
 impl LandlockAbi {
-    /// The first that can refuse a connection to a Unix socket by its path.
+    /// The first ABI that can refuse a connection to a Unix socket by its path.
     pub(crate) const GUARDS_SOCKETS: u32 = 9;
 
     pub fn number(self) -> u32 {
@@ -89,13 +90,13 @@ impl LandlockAbi {
 }
 
 impl Enclosure {
-    /// Forks. The child is in a session of its own, with the empty folder `stage` as its working directory.
-    pub fn fork(stage: &Path, backend: Backend) -> Result<Side, SandboxError> {
+    /// Forks. The child is in a session of its own, with the empty folder `runtime_dir` as its working directory.
+    pub fn fork(runtime_dir: &Path, backend: Backend) -> Result<Side, SandboxError> {
         Ok(match backend {
             #[cfg(target_os = "linux")]
-            Backend::Namespaces(landlock) => crate::linux::Enclosure::fork(stage, landlock)?
+            Backend::Namespaces(landlock) => crate::linux::Enclosure::fork(runtime_dir, landlock)?
                 .map(|inside| Self::Namespaces(inside.into())),
-            _ => in_place::Enclosure::fork(stage, backend)?.map(Self::InPlace),
+            _ => in_place::Enclosure::fork(runtime_dir, backend)?.map(Self::InPlace),
         })
     }
 
@@ -145,6 +146,6 @@ impl Listeners {
 }
 
 /// The temporary folder of a network's workloads.
-pub fn tmp_in(stage: &Path, network: usize) -> PathBuf {
-    stage.join(format!("tmp-{network}"))
+pub fn tmp_in(runtime_dir: &Path, network: usize) -> PathBuf {
+    runtime_dir.join(format!("tmp-{network}"))
 }

@@ -52,9 +52,9 @@ pub enum SandboxError {
     )]
     Seccomp(#[from] seccompiler::Error),
     #[error("cannot prepare the box's temporary folder: {0}")]
-    Stage(io::Error),
+    RuntimeDir(io::Error),
     #[error("{} cannot be named in a Seatbelt profile: {cause}", path.display())]
-    Unspeakable { path: PathBuf, cause: &'static str },
+    UnrepresentablePath { path: PathBuf, cause: &'static str },
     #[error(
         "this host cannot confine a box: user namespaces are not available ({0}){ASK_THE_DOCTOR}"
     )]

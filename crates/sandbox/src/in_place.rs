@@ -1,8 +1,8 @@
-//! A box with no namespaces, as on macOS. Its stage is a private folder of the host, its networks are
-//! ports of the host's loopback, and each sandbox is a process that has confined itself.
+//! A box with no namespaces, as on macOS. Its runtime directory is a private folder of the host, its networks are ports
+//! of the host's loopback, and each sandbox is a process that has confined itself.
 //!
-//! No kernel ends its processes with it. So the keeper and the launcher each sweep, for the case that
-//! the other was killed.
+//! The kernel does not end such a box's processes when the box ends. So the supervisor and the launcher each kill what
+//! is left, in case the other was killed.
 
 use std::fs::{self, DirBuilder};
 use std::io;
@@ -17,40 +17,44 @@ use rustix::process::Pid;
 
 use crate::{Backend, Launch, Listeners, Sandbox, SandboxError, Side, launch, os, sys, tmp_in};
 
-/// Two files in the stage. Each sandbox of the box can read the first and not the second, and no other can.
+/// Two marker files in the runtime directory, by which the box's processes are recognised. Only a sandbox of this box
+/// can read `MEMBER` and yet not read `STRANGER`.
 pub const MEMBER: &str = "member";
 const STRANGER: &str = "stranger";
-/// A process that forks without pause may stay ahead for this long.
-const SWEEP_TIME: Duration = Duration::from_secs(5);
+/// How long the sweep goes on, since a process that forks without pause may outrun it.
+const SWEEP_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A folder that only this user can enter, with a path short enough for its sockets.
-pub struct Stage(PathBuf);
+pub struct RuntimeDir(PathBuf);
 
 pub struct Enclosure {
-    stage: PathBuf,
+    runtime_dir: PathBuf,
     backend: Backend,
     networks: usize,
 }
 
-impl Stage {
+impl RuntimeDir {
     pub fn create() -> Result<Self, SandboxError> {
         let create = || {
             let name = format!("bulkhead-{}", text::random_hex::<8>()?);
             let path = Path::new("/tmp").canonicalize()?.join(name);
             DirBuilder::new().mode(0o700).create(&path)?;
-            let stage = Self(path);
-            [MEMBER, STRANGER].iter().try_for_each(|name| fs::write(stage.0.join(name), ""))?;
+            let runtime_dir = Self(path);
+            [MEMBER, STRANGER]
+                .iter()
+                .try_for_each(|name| fs::write(runtime_dir.0.join(name), ""))?;
             os::adopt_orphans()?;
-            Ok(stage)
+            Ok(runtime_dir)
         };
-        create().map_err(SandboxError::Stage)
+        create().map_err(SandboxError::RuntimeDir)
     }
 
     pub fn path(&self) -> &Path {
         &self.0
     }
 
-    /// For the stage of an earlier run. Once that is gone, any user could make a folder of its name.
+    /// Clears the runtime directory of an earlier run. The owner is checked, because once that directory is gone any
+    /// user could make one of the same name.
     pub fn clear_abandoned(path: &Path) {
         let owner = rustix::process::geteuid().as_raw();
         if path.symlink_metadata().is_ok_and(|found| found.is_dir() && found.uid() == owner) {
@@ -58,9 +62,9 @@ impl Stage {
         }
     }
 
-    /// Kills whatever is left of the box, and removes its stage.
+    /// Kills whatever is left of the box, and removes its runtime directory.
     pub fn clear(path: &Path) {
-        let deadline = Instant::now() + SWEEP_TIME;
+        let deadline = Instant::now() + SWEEP_TIMEOUT;
         loop {
             let left = os::survivors(&path.join(MEMBER), &path.join(STRANGER));
             if left.is_empty() || Instant::now() > deadline {
@@ -70,21 +74,21 @@ impl Stage {
             std::thread::sleep(Duration::from_millis(1));
         }
         if fs::remove_dir_all(path).is_err() {
-            open_up(path);
-            // Nothing more can be done for it.
+            make_writable(path);
+            // If this fails too, the folder stays behind.
             let _ = fs::remove_dir_all(path);
         }
     }
 }
 
-impl Drop for Stage {
+impl Drop for RuntimeDir {
     fn drop(&mut self) {
         Self::clear(&self.0);
     }
 }
 
-/// Go's module cache, for one, makes its folders read-only.
-fn open_up(top: &Path) {
+/// Makes every folder of a tree writable, so that it can be removed. Go's module cache, for one, is read-only.
+fn make_writable(top: &Path) {
     let mut folders = vec![top.to_path_buf()];
     while let Some(folder) = folders.pop() {
         let _ = fs::set_permissions(&folder, fs::Permissions::from_mode(0o700));
@@ -95,21 +99,22 @@ fn open_up(top: &Path) {
 }
 
 impl Enclosure {
-    pub(crate) fn fork(stage: &Path, backend: Backend) -> Result<Side<Self>, SandboxError> {
+    pub(crate) fn fork(runtime_dir: &Path, backend: Backend) -> Result<Side<Self>, SandboxError> {
         if let Some(pid) = sys::fork().map_err(SandboxError::Fork)? {
             return Ok(Side::Outside(pid));
         }
-        let settle = || -> io::Result<Self> {
+        let initialise = || -> io::Result<Self> {
             rustix::process::setsid()?;
             os::adopt_orphans()?;
-            std::env::set_current_dir(stage)?;
-            Ok(Self { stage: stage.into(), backend, networks: 0 })
+            std::env::set_current_dir(runtime_dir)?;
+            Ok(Self { runtime_dir: runtime_dir.into(), backend, networks: 0 })
         };
-        Ok(Side::Inside(settle().map_err(SandboxError::Stage)))
+        Ok(Side::Inside(initialise().map_err(SandboxError::RuntimeDir)))
     }
 
     pub(crate) fn open_network(&mut self) -> Result<Listeners, SandboxError> {
-        fs::create_dir(tmp_in(&self.stage, self.networks)).map_err(SandboxError::Stage)?;
+        fs::create_dir(tmp_in(&self.runtime_dir, self.networks))
+            .map_err(SandboxError::RuntimeDir)?;
         self.networks += 1;
         let listen = || TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).map_err(SandboxError::Listen);
         Ok(Listeners {
@@ -134,8 +139,7 @@ impl Enclosure {
         }
         forked();
         let confine = || {
-            let leave =
-                launch::detach(&sandbox.occupant).and_then(|()| std::env::set_current_dir("/"));
+            let leave = launch::detach(&sandbox.kind).and_then(|()| std::env::set_current_dir("/"));
             leave.map_err(SandboxError::DropPrivileges)?;
             os::confine(sandbox, self.backend)
         };

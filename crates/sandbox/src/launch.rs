@@ -11,7 +11,7 @@ use crate::{SandboxError, SandboxKind, sys};
 
 /// The first program of a sandbox.
 pub struct Launch<'a> {
-    /// As the sandbox sees it.
+    /// The program's path inside the sandbox.
     pub program: &'a Path,
     pub argv: Vec<Vec<u8>>,
     /// Its whole environment.
@@ -37,9 +37,9 @@ impl Launch<'_> {
     }
 }
 
-pub(crate) fn detach(occupant: &SandboxKind) -> io::Result<()> {
+pub(crate) fn detach(kind: &SandboxKind) -> io::Result<()> {
     rustix::process::setsid()?;
-    if let SandboxKind::Service(_) = occupant {
+    if let SandboxKind::Service(_) = kind {
         // A core file would put secrets and file contents on disk.
         setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
         sys::raise_file_limit()?;

@@ -1,7 +1,7 @@
 //! Builds sandboxes from one OS-neutral description.
 //!
-//! Trusts the description, which the launcher derives from the operator's config. Does not trust the
-//! filesystem that it names: an agent may be changing that while a sandbox is built.
+//! It trusts the description, which the launcher derives from the operator's config. It does not trust the filesystem
+//! that the description names, since an agent may be changing that while a sandbox is built.
 
 mod description;
 mod enclosure;
@@ -16,10 +16,10 @@ pub mod seatbelt;
 mod signals;
 pub mod sys;
 
-pub use description::{Access, Exposure, Network, Sandbox, SandboxKind, Service, links_along};
+pub use description::{Access, Mount, Network, Sandbox, SandboxKind, Service, links_along};
 pub use enclosure::{Backend, Enclosure, LandlockAbi, Listeners, Ports, Side, VIEW, tmp_in};
 pub use error::SandboxError;
-pub use in_place::{MEMBER, Stage};
+pub use in_place::{MEMBER, RuntimeDir};
 pub use launch::Launch;
 #[cfg(target_os = "linux")]
 use linux::in_place as os;

@@ -1,4 +1,4 @@
-//! What a box asks of macOS. This file has not yet been run on a Mac.
+//! The macOS system calls that a box needs. This file has not yet been run on a Mac.
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, CString};
@@ -24,7 +24,7 @@ unsafe extern "C" {
     fn sandbox_check(pid: libc::pid_t, operation: *const c_char, filter: c_int, ...) -> c_int;
 }
 
-/// A process cannot add to its sandbox here. Nor can it trace another.
+/// Adds nothing on macOS, where a process can neither tighten its sandbox nor trace another.
 pub struct JobRules;
 
 impl JobRules {
@@ -40,7 +40,7 @@ impl JobRules {
     }
 }
 
-pub(crate) fn confine(sandbox: &Sandbox, _walls: Backend) -> Result<InitSetup, SandboxError> {
+pub(crate) fn confine(sandbox: &Sandbox, _backend: Backend) -> Result<InitSetup, SandboxError> {
     let profile = CString::new(seatbelt::profile(sandbox)?);
     let profile = profile.map_err(|error| SandboxError::Seatbelt(error.to_string()))?;
     let mut error = std::ptr::null_mut();
@@ -55,7 +55,7 @@ pub(crate) fn confine(sandbox: &Sandbox, _walls: Backend) -> Result<InitSetup, S
     }
 }
 
-/// An orphan goes to launchd, so the box's processes are known by their sandbox instead.
+/// Does nothing: on macOS launchd adopts orphans, so the box's processes are recognised by their sandbox instead.
 pub(crate) fn adopt_orphans() -> io::Result<()> {
     Ok(())
 }

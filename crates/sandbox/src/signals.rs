@@ -9,10 +9,10 @@ use libc::{c_int, c_void, siginfo_t};
 use nix::errno::Errno;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 
-/// The other end of the newest queue. It is never closed.
+/// The write end of the newest queue's pipe. It is never closed.
 static WRITER: AtomicI32 = AtomicI32::new(-1);
 
-/// A process has one at a time.
+/// A queue of intercepted signals. Only the newest one in a process receives any.
 pub struct Signals {
     set: SigSet,
     reader: PipeReader,

@@ -1,4 +1,4 @@
-//! The system calls that every Unix has, and no safe wrapper offers.
+//! System calls that every Unix has, and for which no library offers a safe wrapper.
 #![allow(unsafe_code)]
 
 use std::convert::Infallible;
@@ -59,7 +59,9 @@ pub fn exec(
     let strings = |words: &[Vec<u8>]| -> io::Result<Vec<CString>> {
         words.iter().map(|word| Ok(CString::new(word.as_slice())?)).collect()
     };
-    let (program, argv, env) = (CString::new(program)?, strings(argv)?, strings(env)?);
+    let program = CString::new(program)?;
+    let argv = strings(argv)?;
+    let env = strings(env)?;
 
     // SAFETY: nothing is closed before the exec, so every owner keeps its descriptor.
     unsafe { os::close_range(0, u32::MAX, true) }?;

@@ -5,8 +5,8 @@
 
 pub mod client;
 mod init;
+mod limit_notices;
 mod limits;
-mod shortage;
 
 use std::os::fd::{AsFd, RawFd};
 use std::os::unix::net::UnixStream;
@@ -17,9 +17,9 @@ use bulkhead_proto::v1::{Call, attach};
 use bulkhead_proto::{Channel, MAX_DESCRIPTORS, text};
 use bulkhead_sandbox::sys;
 
-use client::{ClientError, Ended, Standing};
+use client::{ClientError, ClientKind, Ended};
 pub use init::main as trace_jobs;
-pub use shortage::{memory_kills, too_many_processes};
+pub use limit_notices::{memory_kills, too_many_processes};
 
 /// Where a workload finds this binary.
 pub const ALIAS_PATH: &str = "/.bulkhead/alias";
@@ -29,7 +29,7 @@ pub const SOCKET_NAME: &str = "shell.sock";
 /// The exit status when the box itself fails after it has started.
 pub const BOX_FAILED: u8 = 125;
 
-/// Starts the `argv[0]` that init gives an alias.
+/// The prefix of the `argv[0]` that init gives an alias. A ticket follows it.
 const TICKET_PREFIX: &str = "bulkhead-alias:";
 
 pub fn main() -> ExitCode {
@@ -51,19 +51,19 @@ pub fn main() -> ExitCode {
         |word: &Vec<u8>| word.starts_with(b"--") || word.starts_with(b"-") && !word.contains(&b'c');
     let ticket = name.strip_prefix(TICKET_PREFIX);
     // The program's own name follows a ticket.
-    let standing = Standing::Alias { bare: args.iter().skip(ticket.iter().count()).all(is_option) };
+    let kind = ClientKind::Alias { bare: args.iter().skip(ticket.iter().count()).all(is_option) };
     let command = match ticket {
         Some(ticket) => attach::Command::Ticket(ticket.into()),
         None => attach::Command::Call(Call {
-            // A login shell's name starts so.
+            // A login shell's name starts with a dash.
             typed: name.trim_start_matches('-').into(),
             args,
             cwd: std::env::current_dir().map_or_else(|_| b"/ (deleted)".into(), text::bytes),
             ..Call::default()
         }),
     };
-    match stand_in(&socket, command, standing) {
-        Ok(ended) => client::exit_like(ended, standing),
+    match stand_in(&socket, command, kind) {
+        Ok(ended) => client::exit_like(ended, kind),
         Err(error) => {
             client::complain(&error.to_string());
             ExitCode::from(BOX_FAILED)
@@ -74,19 +74,19 @@ pub fn main() -> ExitCode {
 fn stand_in(
     socket: &Path,
     command: attach::Command,
-    standing: Standing,
+    kind: ClientKind,
 ) -> Result<Ended, ClientError> {
     let inherited = sys::adopt_inherited()?;
     // Room is left for the standard three, and for those that init keeps.
     if inherited.len() > MAX_DESCRIPTORS - 6 {
         return Err(bulkhead_proto::ChannelError::TooManyDescriptors.into());
     }
-    let link = Channel::from(UnixStream::connect(socket).map_err(ClientError::Unreachable)?);
+    let channel = Channel::from(UnixStream::connect(socket).map_err(ClientError::Unreachable)?);
     let env = std::env::vars_os()
         .map(|(name, value)| [text::bytes(name), text::bytes(value)].join(&b'='));
     let extra: Vec<(RawFd, _)> =
         inherited.iter().map(|(number, fd)| (*number, fd.as_fd())).collect();
-    let session = client::attach(link, standing, command, env.collect(), &extra)?;
+    let session = client::attach(channel, kind, command, env.collect(), &extra)?;
     // The job now holds them, and its readers must see the end when it closes them.
     drop(inherited);
     session.wait()

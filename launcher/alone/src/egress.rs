@@ -173,7 +173,7 @@ fn fork_secret_reader(config: &Config, outfit: &StandalonePlan<'_>) -> Result<Ow
             }
         }
     }
-    let reader = if sandbox.exposures.is_empty() {
+    let reader = if sandbox.mounts.is_empty() {
         Channel::pair()?.0
     } else {
         let reader = helper::fork(|gateway| {

@@ -1,4 +1,4 @@
-//! The demo does not take the log's word for it: it looks at what really happened.
+//! Checks what really happened in the demo, without relying on the decision log alone.
 
 use std::fs;
 use std::path::Path;

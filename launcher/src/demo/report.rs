@@ -38,9 +38,10 @@ impl Report {
         }
         self.heading("Checked from outside the box")?;
         for Check { claim, held } in checks {
-            match held {
-                true => self.line(Style::Green, &format!("✓ {claim}"))?,
-                false => self.line(Style::Red, &format!("✗ NOT TRUE: {claim}"))?,
+            if *held {
+                self.line(Style::Green, &format!("✓ {claim}"))?
+            } else {
+                self.line(Style::Red, &format!("✗ NOT TRUE: {claim}"))?
             }
         }
         self.heading("The temporary project is gone. What to try next")?;
@@ -63,17 +64,18 @@ impl Report {
 
     fn decisions(&mut self, decisions: &[Decision]) -> io::Result<()> {
         let mut rows: Vec<_> =
-            decisions.iter().filter_map(|decision| Some((deed(decision)?, decision))).collect();
+            decisions.iter().filter_map(|decision| Some((describe(decision)?, decision))).collect();
         rows.dedup_by(|later, earlier| later.0 == earlier.0 && later.1.rule == earlier.1.rule);
-        let width = rows.iter().map(|(deed, _)| deed.chars().count()).max().unwrap_or_default();
-        for (deed, Decision { verdict, rule, description, .. }) in &rows {
+        let width =
+            rows.iter().map(|(describe, _)| describe.chars().count()).max().unwrap_or_default();
+        for (describe, Decision { verdict, rule, description, .. }) in &rows {
             let why = description.as_deref().unwrap_or_default();
             match verdict {
                 Verdict::Permit => {
-                    self.line(Style::Green, &format!("✓ permit  {deed:width$}  {rule}"))?;
+                    self.line(Style::Green, &format!("✓ permit  {describe:width$}  {rule}"))?;
                 }
                 Verdict::Deny => {
-                    self.line(Style::Red, &format!("✗ deny    {deed:width$}  {rule}: {why}"))?;
+                    self.line(Style::Red, &format!("✗ deny    {describe:width$}  {rule}: {why}"))?;
                 }
             }
         }
@@ -96,7 +98,7 @@ impl Report {
 }
 
 /// The decision in plain words, or `None` for a permit that is only routine.
-fn deed(decision: &Decision) -> Option<String> {
+fn describe(decision: &Decision) -> Option<String> {
     let verb = match decision.operation.as_deref() {
         _ if decision.action.starts_with("shell:") => "run",
         Some("read_content") => "read",

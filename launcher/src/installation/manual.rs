@@ -32,11 +32,10 @@ pub(super) fn page(command_line: Command) -> io::Result<String> {
     page += ".SH COMMANDS\n";
     for verb in verbs {
         page += &Roff::new().control("SS", [name(verb)]).to_roff();
-        // Every verb has it, and it is listed above.
-        let man = Man::new(verb.clone().mut_args(|arg| match arg.get_id() == "help" {
-            true => arg.hide(true),
-            false => arg,
-        }));
+        // Every verb has `--help`, and it is listed above.
+        let man = Man::new(
+            verb.clone().mut_args(|arg| if arg.get_id() == "help" { arg.hide(true) } else { arg }),
+        );
         page += &body(|out| man.render_description_section(out))?;
         page += &body(|out| man.render_options_section(out))?;
     }
@@ -44,7 +43,7 @@ pub(super) fn page(command_line: Command) -> io::Result<String> {
     Ok(page.chars().map(in_ascii).collect())
 }
 
-/// Those that do something, as `policy reload` does and `policy` does not.
+/// The verbs that can be run, as `policy reload` can and `policy` cannot.
 fn verbs(command: &Command) -> Vec<&Command> {
     let shown = command.get_subcommands().filter(|verb| !verb.is_hide_set());
     shown.flat_map(|verb| if verb.has_subcommands() { verbs(verb) } else { vec![verb] }).collect()
@@ -76,9 +75,10 @@ fn body(render: impl FnOnce(&mut dyn io::Write) -> io::Result<()>) -> io::Result
 
 /// groff does not read UTF-8 unless it is told to.
 fn in_ascii(character: char) -> String {
-    match character.is_ascii() {
-        true => character.into(),
-        false => format!("\\[u{:04X}]", u32::from(character)),
+    if character.is_ascii() {
+        character.into()
+    } else {
+        format!("\\[u{:04X}]", u32::from(character))
     }
 }
 

@@ -1,4 +1,4 @@
-//! What stands for this folder on macOS, where a config with one of these limits is refused.
+//! Replaces the `limits` module on macOS, where a config with one of these limits is refused.
 
 use std::fs::File;
 use std::os::fd::BorrowedFd;
@@ -10,14 +10,14 @@ use rustix::process::Pid;
 
 use crate::Result;
 
-pub(crate) struct Means(());
+pub(crate) struct LimitMechanisms(());
 
 #[derive(Default)]
-pub(crate) struct Warden {
+pub(crate) struct LimitEnforcer {
     pub enforced: Vec<String>,
 }
 
-impl Means {
+impl LimitMechanisms {
     pub fn choose(_: Limits) -> Result<Self> {
         Ok(Self(()))
     }
@@ -25,10 +25,10 @@ impl Means {
     pub fn release(self) {}
 }
 
-impl Warden {
+impl LimitEnforcer {
     pub const ALARM: &str = "";
 
-    pub fn start(_: &Means, _: &mut Enclosure, _networks: usize) -> Result<Self> {
+    pub fn start(_: &LimitMechanisms, _: &mut Enclosure, _networks: usize) -> Result<Self> {
         Ok(Self::default())
     }
 
@@ -36,7 +36,7 @@ impl Warden {
         None
     }
 
-    pub fn context(&self, setup: InitSetup) -> InitSetup {
+    pub fn add_limits_to(&self, setup: InitSetup) -> InitSetup {
         setup
     }
 

@@ -1,10 +1,10 @@
-//! Enforces `[limits]` on the workloads, and never on a service: by a cgroup where one is delegated,
-//! and otherwise by the best means that there is.
+//! Enforces `[limits]` on the workloads, and never on a service. It uses a cgroup where one is delegated, and otherwise
+//! the best mechanism that the host has.
 //!
-//! The launcher chooses the [`Means`] and owns the cgroup. In the box, the [`Warden`] applies them.
+//! The launcher chooses the [`LimitMechanisms`] and owns the cgroup. In the box, the [`LimitEnforcer`] applies them.
 
 mod cgroup;
-mod warden;
+mod enforcer;
 mod watchdog;
 
 use bulkhead_config::{Bytes, Cpus, Limits};
@@ -12,23 +12,25 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::Result;
 use cgroup::{Cgroup, Controller};
-pub(crate) use warden::Warden;
+pub(crate) use enforcer::LimitEnforcer;
 
-/// Must be dropped after the box has stopped.
-pub(crate) struct Means {
+/// How each limit is enforced on this host. It must be dropped only after the box has stopped.
+pub(crate) struct LimitMechanisms {
     limits: Limits,
-    /// Or why there is none.
+    /// The box's cgroup, or why there is none.
     cgroup: std::result::Result<Cgroup, String>,
     affinity: Option<CpuSet>,
 }
 
-impl Means {
+impl LimitMechanisms {
     pub fn choose(limits: Limits) -> Result<Self> {
-        let mut means = Self { limits, cgroup: cgroup_for(&limits), affinity: None };
-        if let Some(cpus) = limits.cpus.filter(|_| !means.has(Controller::Cpu)) {
-            means.affinity = Some(means.choose_cpus(cpus)?);
+        let mut mechanisms = Self { limits, cgroup: cgroup_for(&limits), affinity: None };
+        if let Some(cpus) = limits.cpus
+            && !mechanisms.has(Controller::Cpu)
+        {
+            mechanisms.affinity = Some(mechanisms.choose_cpus(cpus)?);
         }
-        Ok(means)
+        Ok(mechanisms)
     }
 
     /// Removes the cgroup.
@@ -45,7 +47,7 @@ impl Means {
         })?;
         let allowed = sched_getaffinity(None)?;
         let mut numbers: Vec<_> = (0..CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu)).collect();
-        // So that boxes side by side do not all take the first cpus.
+        // The choice starts at an arbitrary cpu, so that boxes side by side do not all take the first ones.
         let first = (std::process::id() as usize).checked_rem(numbers.len()).unwrap_or(0);
         numbers.rotate_left(first);
         let mut chosen = CpuSet::new();
@@ -71,7 +73,9 @@ impl Means {
 ///
 /// A child cannot do this for its parent: a cgroup with two processes in it cannot be divided.
 pub(crate) fn try_cgroup() -> std::result::Result<Vec<&'static str>, String> {
-    let (memory, processes, cpus) = (Some(Bytes(1 << 30)), Some(64), Some(Cpus(1000)));
+    let memory = Some(Bytes(1 << 30));
+    let processes = Some(64);
+    let cpus = Some(Cpus(1000));
     let cgroup = cgroup_for(&Limits { memory, processes, cpus, wall_time: None })?;
     let all = [Controller::Cpu, Controller::Memory, Controller::Pids].into_iter();
     Ok(all.filter(|controller| !cgroup.has(*controller)).map(Controller::name).collect())

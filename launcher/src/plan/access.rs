@@ -22,8 +22,8 @@ pub(crate) struct Caller<'a> {
     pub table: Option<&'a Process>,
     pub grants: Vec<&'a Grant>,
     pub governed: BTreeSet<PathBuf>,
-    /// Mounted from the view. Nothing is mounted inside one: a mount on a FUSE name is lost when the
-    /// kernel drops that name.
+    /// The paths that are mounted from the view. Nothing is mounted inside one, since a mount on a FUSE name is lost
+    /// when the kernel drops that name.
     pub viewed: Vec<PathBuf>,
 }
 
@@ -58,25 +58,22 @@ pub(super) fn callers<'a>(
     let config = context.config;
     let agent = config.agent.as_ref();
     let tools = config.programs().map(|(name, table)| (name, Kind::Tool, Some(table)));
-    let all = [
+    let mut all = vec![
         (AGENT.into(), Kind::Agent, agent),
         (SHELL.into(), Kind::Shell, agent),
         (PYTHON.into(), Kind::Shell, agent),
-    ]
-    .into_iter()
-    .chain(
-        agent
-            .filter(|_| context.host.is_portable())
-            .map(|_| (PROGRAMS.into(), Kind::Programs, agent)),
-    )
-    .chain(tools);
+    ];
+    if agent.is_some() && context.host.is_portable() {
+        all.push((PROGRAMS.into(), Kind::Programs, agent));
+    }
+    all.extend(tools);
     let caller = |(name, kind, table): (String, _, _)| {
         let network = networks
             .of(if kind == Kind::Programs { SHELL } else { &name })
             .map_or(Network::Host, Network::Box);
         (name.clone(), Caller::new(name, kind, network, table, governed, context))
     };
-    all.map(caller).collect()
+    all.into_iter().map(caller).collect()
 }
 
 impl<'a> Caller<'a> {
@@ -88,9 +85,10 @@ impl<'a> Caller<'a> {
         governed: &BTreeSet<PathBuf>,
         context: &LaunchContext<'_>,
     ) -> Self {
-        let sees_view = match context.host.is_portable() {
-            true => kind == Kind::Shell,
-            false => kind != Kind::Tool || table.is_some_and(|tool| tool.view),
+        let sees_view = if context.host.is_portable() {
+            kind == Kind::Shell
+        } else {
+            kind != Kind::Tool || table.is_some_and(|tool| tool.view)
         };
         let governed = if sees_view { governed.clone() } else { BTreeSet::new() };
         let mut grants: Vec<&Grant> = table.into_iter().flat_map(|table| &table.grants).collect();
@@ -106,8 +104,8 @@ impl<'a> Caller<'a> {
         caller
     }
 
-    /// A mount shows content. Nor can it guard one name: a cover needs a file to lie on, and is lost
-    /// when the host replaces that file.
+    /// Whether a plain mount can enforce this grant. A mount always shows content. Nor can it guard one name inside it:
+    /// a mask needs an existing file, and is lost when the host replaces that file.
     fn fits_a_mount(&self, grant: &Grant, context: &LaunchContext<'_>) -> bool {
         let readable =
             self.grants.iter().any(|other| other.reads() && grant.path.starts_with(&other.path));
@@ -119,13 +117,15 @@ impl<'a> Caller<'a> {
             .chain(context.config.secret_files())
             .filter(|path| !lies_in(path, self.cut_out()))
             .cloned();
-        // The next run would trust whatever was written there.
-        let binaries = context.host.binaries().filter(|_| grant.writes());
-        let mut guarded = sources.chain(binaries).chain(self.deny().iter().cloned());
-        readable && !guarded.any(|path| path.starts_with(&grant.path))
+        let mut guarded: Vec<_> = sources.chain(self.deny().iter().cloned()).collect();
+        if grant.writes() {
+            // The next run would trust whatever was written there.
+            guarded.extend(context.host.binaries());
+        }
+        readable && !guarded.iter().any(|path| path.starts_with(&grant.path))
     }
 
-    /// `None` if it has the host's.
+    /// The number of its network, or `None` if it has the host's.
     pub fn network_number(&self) -> Option<usize> {
         if let Network::Box(number) = self.network { Some(number) } else { None }
     }
@@ -157,6 +157,7 @@ impl<'a> Caller<'a> {
 
     /// The tools and the servers that it can start.
     pub fn tools(&self, config: &'a Config) -> impl Iterator<Item = &'a Process> {
-        config.programs().map(|(_, table)| table).filter(|_| !self.kind.is_a_leaf())
+        let programs = if self.kind.is_a_leaf() { None } else { Some(config.programs()) };
+        programs.into_iter().flatten().map(|(_, table)| table)
     }
 }

@@ -14,8 +14,10 @@ const SHELLS: [&str; 3] = ["bash", "sh", "zsh"];
 impl Plan<'_> {
     /// Each name and its target.
     pub fn aliases(&self) -> BTreeMap<String, PathBuf> {
-        let (config, host) = (self.context.config, &self.context.host);
-        let (mut aliases, alias) = (BTreeMap::new(), PathBuf::from(self.context.inside(ALIAS)));
+        let config = self.context.config;
+        let host = &self.context.host;
+        let mut aliases = BTreeMap::new();
+        let alias = PathBuf::from(self.context.inside(ALIAS));
         let servers = config.mcp.stdio.values().map(|server| &server.process);
         for server in servers.filter(|server| self.owns_its_program(server)) {
             aliases.insert(server.name.clone(), server.program.found.clone());
@@ -43,7 +45,8 @@ impl Plan<'_> {
 
     /// Whether running the program means this server, whatever the arguments, as it does in Strands Box.
     pub(super) fn owns_its_program(&self, server: &Process) -> bool {
-        let (config, name) = (self.context.config, server.name.as_str());
+        let config = self.context.config;
+        let name = server.name.as_str();
         let runs_it = |table: &&Process| table.program.path == server.program.path;
         let agents = config.agent.iter().flat_map(|agent| &agent.interpreters);
         !name.contains('/')

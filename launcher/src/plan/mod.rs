@@ -30,18 +30,18 @@ pub(crate) use system::System;
 
 use crate::context::LaunchContext;
 
-/// In the box directory. The box can read these two and nothing else there.
+/// Relative to the box directory. The box can read these two and nothing else there.
 pub(crate) const BIN: &str = "bin";
 pub(crate) const CERTIFICATE: &str = "trust/cert.pem";
-/// Among the box's own files in a sandbox.
+/// The alias program's name among the box's own files in a sandbox.
 pub(crate) const ALIAS: &str = "alias";
 
 pub(crate) struct Plan<'a> {
     pub context: &'a LaunchContext<'a>,
-    /// For each network.
+    /// The variables of each network.
     variables: Vec<BoxVariables>,
     pub system: System,
-    /// Where the policy decides. One may lie inside another.
+    /// The paths where the policy decides. One may lie inside another.
     pub governed: BTreeSet<PathBuf>,
     /// What the files checkpoint serves, in its order: the governed paths, and the grants that no
     /// mount can express. None lies inside another.
@@ -121,12 +121,12 @@ pub(crate) fn variables(
     network: usize,
     [proxy_port, receiver_port]: [u16; 2],
 ) -> std::io::Result<BoxVariables> {
-    let is_in_place = context.host.backend.are_in_place();
+    let is_in_place = context.host.backend.is_in_place();
     Ok(BoxVariables {
         proxy_port,
         receiver_port,
         password: if is_in_place { text::random_hex::<16>()? } else { String::new() },
-        tmp: is_in_place.then(|| text::as_text(tmp_in(&context.stage, network))),
+        tmp: is_in_place.then(|| text::as_text(tmp_in(&context.runtime_dir, network))),
         placeholders: context.config.placeholders(&context.credentials),
     })
 }

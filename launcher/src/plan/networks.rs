@@ -1,16 +1,17 @@
-//! Which callers share a network and a `/tmp`, and whose traffic the gateway takes each network's for.
+//! Decides which callers share a network and a `/tmp`, and to which caller the gateway attributes each network's
+//! traffic.
 
 use std::collections::BTreeMap;
 
 use super::access::{AGENT, PYTHON, SHELL};
 use crate::Result;
 
-/// Each takes several of the descriptors that the gateway is started with.
+/// The number is limited, since each network takes several of the descriptors that the gateway is started with.
 const MAX_NETWORKS: usize = 32;
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct Networks {
-    /// For each network, the caller that its traffic has. The first is the shell's.
+    /// For each network, the caller to which its traffic is attributed. The first network is the shell's.
     pub identities: Vec<String>,
     of_caller: BTreeMap<String, usize>,
 }
@@ -24,10 +25,12 @@ impl Networks {
         let mut networks = Self { identities: Vec::new(), of_caller: BTreeMap::new() };
         for caller in [SHELL].into_iter().chain(callers.iter().map(String::as_str)) {
             let like = if caller == PYTHON && !is_separate(caller) { SHELL } else { caller };
-            let identity = shared.filter(|_| !is_separate(like)).unwrap_or(like);
+            let identity = if is_separate(like) { like } else { shared.unwrap_or(like) };
             let known = networks.identities.iter().position(|known| known == identity);
             networks.of_caller.insert(caller.into(), known.unwrap_or(networks.identities.len()));
-            networks.identities.extend(known.is_none().then(|| identity.into()));
+            if known.is_none() {
+                networks.identities.push(identity.into());
+            }
         }
         if networks.identities.len() > MAX_NETWORKS {
             return Err(format!(

@@ -28,17 +28,17 @@ impl Plan<'_> {
         // The next run would trust whatever was written there.
         let trusted =
             context.host.binaries().filter(|path| path.exists() && caller.is_granted(path));
-        // A mount needs a file to lie on.
+        // A mount needs an existing file as its mount point.
         let can_be_held = |path: &PathBuf| {
             context.host.backend == Backend::Seatbelt
                 || path.canonicalize().is_ok_and(|real| real == *path)
         };
-        let frozen = caller
-            .table
-            .iter()
-            .filter(|_| caller.kind != Kind::Shell)
-            .flat_map(|table| table.frozen.clone());
-        sandbox.frozen.extend(trusted.chain(frozen.filter(can_be_held)));
+        sandbox.frozen.extend(trusted);
+        if caller.kind != Kind::Shell
+            && let Some(table) = caller.table
+        {
+            sandbox.frozen.extend(table.frozen.iter().filter(|path| can_be_held(path)).cloned());
+        }
         sandbox
             .hidden
             .extend(context.config.targets.iter().filter_map(|target| target.file()).cloned());
@@ -54,13 +54,16 @@ impl Plan<'_> {
         }
     }
 
-    /// What a root of its own would have given a workload.
-    pub(super) fn furnish_in_place(&self, caller: &Caller<'_>, sandbox: &mut Sandbox) {
-        let (context, config, network) =
-            (self.context, self.context.config, caller.network_number());
+    /// Gives a workload without namespaces what a root of its own would have held.
+    pub(super) fn add_in_place_basics(&self, caller: &Caller<'_>, sandbox: &mut Sandbox) {
+        let context = self.context;
+        let config = self.context.config;
+        let network = caller.network_number();
         let variables = self.variables_in(network);
         [ALIAS, MEMBER].iter().for_each(|name| context.show(sandbox, name, Access::Read));
-        variables.tmp.iter().for_each(|tmp| sandbox.expose(Path::new(tmp), Access::Full));
+        if let Some(tmp) = &variables.tmp {
+            sandbox.expose(Path::new(tmp), Access::Full);
+        }
         if network.is_some() {
             sandbox.dials = vec![variables.proxy_port, variables.receiver_port];
         }
@@ -70,9 +73,10 @@ impl Plan<'_> {
         context.streams.iter().for_each(|file| sandbox.expose(file, Access::Metadata));
         if context.host.backend == Backend::Seatbelt {
             // Tools look for their settings in each folder above, and many stop at any error but absence.
-            match caller.kind.is_a_leaf() {
-                true => sandbox.expose(&context.operator.home, Access::Metadata),
-                false => sandbox.hidden.extend([context.operator.home.clone()]),
+            if caller.kind.is_a_leaf() {
+                sandbox.expose(&context.operator.home, Access::Metadata)
+            } else {
+                sandbox.hidden.extend([context.operator.home.clone()])
             }
             sandbox.hidden.extend(
                 config.credential_stores.iter().filter(|store| !caller.is_granted(store)).cloned(),
@@ -86,7 +90,7 @@ impl Plan<'_> {
         context.show(sandbox, ALIAS_SOCKET, Access::Connect);
         let own: Vec<_> = agent.own_programs().map(|file| file.path.clone()).collect();
         let mut programs = vec![PathBuf::from(context.inside(ALIAS))];
-        if !context.host.backend.are_in_place() {
+        if !context.host.backend.is_in_place() {
             for shell in ["bash", "sh", "zsh"]
                 .into_iter()
                 .filter_map(host::shell)
@@ -113,7 +117,7 @@ impl Plan<'_> {
             _ => Access::Metadata,
         };
         // A Landlock rule holds for every mount below it, and the box can read these folders.
-        let has_a_root = !self.context.host.backend.are_in_place();
+        let has_a_root = !self.context.host.backend.is_in_place();
         let is_in_the_open =
             has_a_root && grant.path.starts_with("/tmp") || self.system.holds(&grant.path);
         (access.reads() || !is_in_the_open).then_some(access)
@@ -131,12 +135,13 @@ impl Plan<'_> {
         {
             warnings.extend(view.then(|| format!("{table} has `view`, which the portable engine lacks, so it sees only its own lists")));
             for grant in caller.grants.iter().filter(|grant| self.access(caller, grant).is_none()) {
-                let (list, path) = (grant.list.name(), grant.path.display());
+                let list = grant.list.name();
+                let path = grant.path.display();
                 warnings.push(format!(
                     "{table} `{list}` does not grant {path}: in /tmp or a system folder, the portable engine could not withhold its content"
                 ));
             }
-            // A cover needs a file to lie on.
+            // A mask needs an existing file as its mount point.
             let is_open = |path: &&PathBuf| {
                 self.context.host.backend != Backend::Seatbelt
                     && caller.is_granted(path)
@@ -149,13 +154,13 @@ impl Plan<'_> {
         warnings
     }
 
-    /// A mount hides a secret's file, and is lost when that file is renewed.
-    pub(crate) fn check_covers(&self) -> crate::Result<()> {
+    /// Refuses a secret file inside a grant. A mount would hide it, and is lost when the file is renewed.
+    pub(crate) fn check_secret_files_can_be_masked(&self) -> crate::Result<()> {
         let LaunchContext { host, config, .. } = self.context;
-        let secrets = config
-            .secret_files()
-            .filter(|_| host.is_portable() && host.backend != Backend::Seatbelt);
-        for secret in secrets {
+        if !host.is_portable() || host.backend == Backend::Seatbelt {
+            return Ok(());
+        }
+        for secret in config.secret_files() {
             let mut grants = config.tables().flat_map(|table| &table.grants);
             if let Some(grant) = grants.find(|grant| secret.starts_with(&grant.path)) {
                 return Err(format!(
@@ -170,7 +175,7 @@ impl Plan<'_> {
         Ok(())
     }
 
-    /// As a sandbox sees it.
+    /// The interpreter's path inside a sandbox.
     pub(super) fn interpreter(&self) -> PathBuf {
         self.context.place_of(&self.context.host.interpreter(), INTERPRETER)
     }
@@ -180,14 +185,15 @@ impl Plan<'_> {
             let variables = self.variables_in(caller.network_number());
             let sockets =
                 sockets_of(caller).map(|(name, socket)| (name, self.context.inside(socket)));
-            // The client's own lead to another network, which is closed to this caller.
+            // The client's own variables lead to another network, which is closed to this caller.
             let own =
                 variables.of_the_network().chain(variables.tmp.clone().map(|tmp| ("TMPDIR", tmp)));
-            let own = own.filter(|_| {
-                self.networks.identities.len() > 1 && self.context.host.backend.are_in_place()
-            });
+            let mut env: Vec<_> = sockets.collect();
+            if self.networks.identities.len() > 1 && self.context.host.backend.is_in_place() {
+                env.extend(own);
+            }
             let env =
-                sockets.chain(own).map(|(name, value)| format!("{name}={value}").into()).collect();
+                env.into_iter().map(|(name, value)| format!("{name}={value}").into()).collect();
             portable::Variables { caller: caller.name.clone(), env }
         };
         let agent = self.callers.get(AGENT);

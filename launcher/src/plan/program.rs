@@ -11,7 +11,7 @@ use crate::context::LaunchContext;
 use crate::trust::MACOS_BUNDLE;
 
 pub(crate) struct Program {
-    /// As the sandbox sees it.
+    /// The program's path inside the sandbox.
     pub path: PathBuf,
     pub argv: Vec<Vec<u8>>,
     pub env: Vec<Vec<u8>>,
@@ -25,7 +25,7 @@ impl Program {
             let name = format!("bulkhead-{}", service.name());
             let path =
                 context.show_as(sandbox, &context.host.service(service), &name, Access::Read);
-            // The keychain is out of its reach.
+            // A sandboxed service cannot reach the keychain, so it reads root certificates from a file.
             let roots = (context.host.backend == Backend::Seatbelt)
                 .then(|| format!("SSL_CERT_FILE={MACOS_BUNDLE}").into());
             return Self { path, argv: vec![name.into()], env: roots.into_iter().collect() };
@@ -42,7 +42,7 @@ impl Program {
             sandbox.expose(&grant.path, Access::Read);
         }
         let sources = config.policy.iter().chain([&config.source]).map(|source| &source.path);
-        // The files checkpoint has its own floors for what lies in its roots.
+        // The files checkpoint has its own hard denies for what lies in its roots.
         let private = sources.chain(config.secret_files()).chain(&table.cut_out);
         sandbox.hidden.extend(
             private
@@ -50,7 +50,8 @@ impl Program {
                 .cloned(),
         );
 
-        // Not the operator's, which may have a folder that the box can write. `env` must find what was checked.
+        // The operator's `PATH` is not used, since it may have a folder that the box can write. `env` must find what
+        // was checked.
         let folders =
             table.interpreters.iter().rev().filter_map(|file| file.found.parent()?.to_str());
         let path = folders.chain(["/usr/bin", "/bin"]).collect::<Vec<_>>().join(":");

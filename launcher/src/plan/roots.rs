@@ -8,7 +8,7 @@ use bulkhead_proto::v1::NamedPath;
 
 use super::{System, lies_in};
 
-/// Also gives a warning for each named path that a permit cannot open.
+/// Returns the governed paths, and a warning for each named path that a permit cannot open.
 pub(super) fn governed(
     config: &Config,
     operator: &HostEnv,

@@ -6,12 +6,12 @@ use bulkhead_config::Process;
 
 use super::{Caller, Plan};
 
-/// In the sandbox's own folder.
+/// The cache's name among the box's own files in a sandbox.
 pub(super) const CACHE: &str = "cache";
 /// In the box directory, with a folder for each server. The MCP checkpoint does not see it.
 pub(super) const CACHES: &str = "private/mcp-cache";
 
-/// Each is a folder in the cache, unless the table sets it.
+/// Each variable is set to a folder in the cache, unless the server's table sets it.
 const CACHE_VARIABLES: [(&str, &str); 5] = [
     ("UV_CACHE_DIR", "uv"),
     ("UV_PYTHON_INSTALL_DIR", "uv-python"),

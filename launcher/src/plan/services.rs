@@ -9,18 +9,19 @@ use super::{Plan, System, overlap};
 use crate::LOG_FOLDER;
 use crate::context::LaunchContext;
 
-/// In the stage. It holds a folder for each checkpoint.
+/// Relative to the runtime directory. It holds a folder for each checkpoint.
 pub(crate) const BUS: &str = "bus";
 pub(crate) const HISTORY_FOLDER: &str = "private/history";
 
 pub(crate) const SERVER_LOGS: &str = "private/mcp";
 
-/// In the stage. A socket is seen only by the services that may connect to it.
+/// Relative to the runtime directory. A socket is seen only by the services that may connect to it.
 pub(crate) const PYTHON_SOCKET: &str = "python.sock";
 pub(crate) const MCP_STDIO_SOCKET: &str = "mcp-stdio.sock";
 pub(crate) const MCP_HTTP_SOCKET: &str = "mcp-http.sock";
 pub(crate) const NOTICE_SOCKET: &str = "notices.sock";
-/// Under the portable engine: the interpreter's ways to the shell checkpoint and, for each caller, to the files.
+/// Under the portable engine, the interpreter's socket to the shell checkpoint, and each caller's to the files
+/// checkpoint.
 pub(crate) const CALLS_SOCKET: &str = "calls.sock";
 pub(crate) const FILES_SOCKETS: [(&str, &str); 2] =
     [("shell", "files-shell.sock"), ("python", "files-python.sock")];
@@ -34,7 +35,7 @@ pub(crate) const CHECKPOINTS: [(Service, Role); 5] = [
     (Service::Shell, Role::Shell),
 ];
 
-/// Empty for a service that has no denial to print.
+/// The socket to which a service sends denials to be printed. It is empty for a service that has none.
 pub(crate) fn notices(context: &LaunchContext<'_>, service: Service) -> String {
     if matches!(service, Service::Egress | Service::Files) {
         context.inside(NOTICE_SOCKET)
@@ -47,7 +48,7 @@ pub(crate) fn endpoint(context: &LaunchContext<'_>, checkpoint: Service) -> Stri
     context.inside(&bus_socket(checkpoint))
 }
 
-/// In the stage.
+/// Relative to the box's runtime directory.
 pub(super) fn bus_socket(checkpoint: Service) -> String {
     format!("{BUS}/{}/bus.sock", checkpoint.name())
 }
@@ -67,19 +68,19 @@ pub(crate) fn egress(context: &LaunchContext<'_>, system: &System) -> Sandbox {
     sandbox
 }
 
-/// It is in the shell's network, where commands start their servers.
+/// The relay is in the shell's network, where commands start their servers.
 pub(crate) fn publish(context: &LaunchContext<'_>) -> Sandbox {
     base(Service::Publish, Network::Box(0), context)
 }
 
-/// It needs the system's roots, and no network: it is handed its sockets.
+/// The score service needs the system's root certificates. It needs no network, since it is handed its sockets.
 pub(crate) fn score(context: &LaunchContext<'_>, system: &System) -> Sandbox {
     let mut sandbox = base(Service::Score, Network::None, context);
     system.show_names_and_roots_in(&mut sandbox);
     sandbox
 }
 
-/// In the stage, where only the decider sees it.
+/// Relative to the runtime directory, in a folder that only the decider sees.
 pub(crate) fn score_socket() -> String {
     format!("{BUS}/{}", bulkhead_proto::SCORE_SOCKET)
 }
@@ -123,7 +124,7 @@ pub(crate) fn files(plan: &Plan<'_>) -> Sandbox {
 pub(super) fn base(service: Service, network: Network, context: &LaunchContext<'_>) -> Sandbox {
     let mut sandbox = Sandbox::new(SandboxKind::Service(service), network);
     System::show_libraries_in(&mut sandbox, context.host.backend);
-    if context.host.backend.are_in_place() {
+    if context.host.backend.is_in_place() {
         context.show(&mut sandbox, MEMBER, Access::Read);
     }
 

@@ -16,7 +16,7 @@ use crate::LOG_FOLDER;
 use crate::authority::Authority;
 use crate::context::LaunchContext;
 
-/// Under a utility's name these would still run any script, so the name must not be believed.
+/// These programs would run any script even under a utility's name, so their name must not be believed.
 const RUNTIMES: &[&str] = &["bun", "deno", "java", "node", "perl", "php", "python", "ruby"];
 
 pub(crate) fn decider_setup(
@@ -162,11 +162,11 @@ impl Plan<'_> {
                 .collect(),
             protected: self.protected(),
             top: None,
-            interpreters: services::FILES_SOCKETS
-                .iter()
-                .filter(|_| self.context.host.is_portable())
-                .map(|(caller, _)| caller.to_string())
-                .collect(),
+            interpreters: if self.context.host.is_portable() {
+                services::FILES_SOCKETS.map(|(caller, _)| caller.to_string()).into()
+            } else {
+                Vec::new()
+            },
         }
     }
 
@@ -178,8 +178,9 @@ impl Plan<'_> {
             .filter_map(|folder| folder.canonicalize().ok());
         let scratch = [self.tmp(), "/dev/shm"].map(PathBuf::from);
         let agent = config.agent.as_ref();
+        let agent_to_start = if *with_agent { agent } else { None };
         ShellSetup {
-            agent: agent.filter(|_| *with_agent).map(|agent| shell_setup::Agent {
+            agent: agent_to_start.map(|agent| shell_setup::Agent {
                 program: bytes(&self.first_words(agent).0.path),
                 argv: (self.first_words(agent).1.into_iter())
                     .chain(self.variables_for(Some(agent)).arguments(agent).iter().map(bytes))
@@ -194,7 +195,7 @@ impl Plan<'_> {
             env: self.variables_of(agent),
             workspace: bytes(&config.workspace),
             tools: config.tools.iter().map(|(name, tool)| self.tool(name, tool)).collect(),
-            system_folders: all(self.system.spellings()),
+            system_folders: all(self.system.folder_names()),
             path_folders: all(on_path.chain([config.box_dir.join(BIN)])),
             writable: all(self.writable().chain(&scratch)),
             bash: bytes(if host.is_portable() { self.interpreter() } else { host.bash.clone() }),
@@ -223,9 +224,11 @@ impl Plan<'_> {
     fn files_caller(&self, name: &str, caller: &Caller<'_>) -> files_setup::Caller {
         let config = self.context.config;
         let direct = |grant: &&Grant| {
-            let roots = caller.governed.iter().filter(|_| caller.kind == Kind::Shell);
-            let inside =
-                caller.cut_out().iter().chain(roots).filter(|path| path.starts_with(&grant.path));
+            let mut excluded: Vec<_> = caller.cut_out().iter().collect();
+            if caller.kind == Kind::Shell {
+                excluded.extend(&caller.governed);
+            }
+            let inside = excluded.into_iter().filter(|path| path.starts_with(&grant.path));
             files_setup::Grant {
                 path: bytes(&grant.path),
                 metadata: true,
@@ -252,42 +255,46 @@ impl Plan<'_> {
 
     fn protected(&self) -> Vec<files_setup::Protected> {
         let config = self.context.config;
-        let floor = |path: &Path, reason: &str| files_setup::Protected {
+        let hard_deny = |path: &Path, reason: &str| files_setup::Protected {
             path: bytes(path),
             reason: reason.into(),
             ..Default::default()
         };
         let read_only = all([BIN, CERTIFICATE].map(|name| config.box_dir.join(name)));
-        let mut floors = vec![
+        let mut hard_denies = vec![
             files_setup::Protected {
                 read_only,
-                ..floor(&config.box_dir, "belongs to the box itself")
+                ..hard_deny(&config.box_dir, "belongs to the box itself")
             },
-            floor(&config.source.path, "is this box's config"),
+            hard_deny(&config.source.path, "is this box's config"),
         ];
-        floors
-            .extend(config.policy.iter().map(|policy| floor(&policy.path, "is this box's policy")));
+        hard_denies.extend(
+            config.policy.iter().map(|policy| hard_deny(&policy.path, "is this box's policy")),
+        );
         let exports = config.targets.iter().filter_map(|target| target.file());
-        floors.extend(exports.map(|path| floor(path, "is a copy of this box's log")));
-        floors.extend(
-            config.secret_files().map(|path| floor(path, "holds a secret of the gateway's")),
+        hard_denies.extend(exports.map(|path| hard_deny(path, "is a copy of this box's log")));
+        hard_denies.extend(
+            config.secret_files().map(|path| hard_deny(path, "holds a secret of the gateway's")),
         );
         let fixed = |path: &Path, reason| files_setup::Protected {
             read_only: all([path]),
-            ..floor(path, reason)
+            ..hard_deny(path, reason)
         };
-        floors
+        hard_denies
             .extend(self.context.host.binaries().map(|path| fixed(&path, "is a part of Bulkhead")));
         let reason = "is a link to this box's own files or to a credential store";
-        floors.extend(config.guarded_links.iter().map(|link| fixed(link, reason)));
+        hard_denies.extend(config.guarded_links.iter().map(|link| fixed(link, reason)));
         for store in &config.credential_stores {
             let reason = "holds credentials that box.toml does not grant for this";
-            floors.push(files_setup::Protected { unless_granted: true, ..floor(store, reason) });
+            hard_denies
+                .push(files_setup::Protected { unless_granted: true, ..hard_deny(store, reason) });
         }
-        floors.retain(|floor| {
-            self.served.iter().any(|root| overlap(root, bulkhead_proto::text::path(&floor.path)))
+        hard_denies.retain(|hard_deny| {
+            self.served
+                .iter()
+                .any(|root| overlap(root, bulkhead_proto::text::path(&hard_deny.path)))
         });
-        floors
+        hard_denies
     }
 
     fn tool(&self, name: &str, tool: &Process) -> shell_setup::Tool {

@@ -64,7 +64,8 @@ impl<'a> StandalonePlan<'a> {
     pub fn make_folders(&self) -> std::io::Result<()> {
         let bus =
             services::CHECKPOINTS.map(|(service, _)| Path::new(services::BUS).join(service.name()));
-        bus.iter().try_for_each(|folder| std::fs::create_dir_all(self.context.stage.join(folder)))
+        bus.iter()
+            .try_for_each(|folder| std::fs::create_dir_all(self.context.runtime_dir.join(folder)))
     }
 
     pub fn endpoint(checkpoint: Service) -> String {
@@ -157,10 +158,10 @@ impl<'a> StandalonePlan<'a> {
 
     pub fn server(&self, name: &str, table: &Process) -> Server {
         let config = self.context.config;
-        let occupant = SandboxKind::Workload { reserved: Default::default() };
+        let kind = SandboxKind::Workload { reserved: Default::default() };
         let (system, mut sandbox) =
-            (System::inspect(self.context.host.backend), Sandbox::new(occupant, Network::Host));
-        system.show_in(&mut sandbox, &self.context.stage);
+            (System::inspect(self.context.host.backend), Sandbox::new(kind, Network::Host));
+        system.show_in(&mut sandbox, &self.context.runtime_dir);
         if table.contain_egress {
             sandbox.network = Network::None;
         }

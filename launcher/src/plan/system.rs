@@ -13,7 +13,7 @@ use crate::supervisor::RESOLVER_SETTINGS;
 use crate::{Result, trust};
 
 const RESOLVER: &str = "/etc/resolv.conf";
-/// In the stage.
+/// Relative to the box's runtime directory.
 const SNAPSHOT: &str = "etc";
 
 #[rustfmt::skip]
@@ -25,7 +25,7 @@ const FOLDERS: &[&str] = &[
 const LIBRARIES: &[&str] =
     &["/etc/ld.so.cache", "/lib", "/lib64", "/nix/store", "/usr/lib", "/usr/lib64"];
 
-/// The resolver's settings, and the places that the system's roots are linked from.
+/// The resolver's settings, and the places that the system's root certificates are linked from.
 #[rustfmt::skip]
 const NAMES_AND_ROOTS: &[&str] = &[
     "/etc", "/etc/hosts", "/etc/resolv.conf", "/usr/local/share/ca-certificates",
@@ -39,7 +39,7 @@ mod macos {
         "/System/Cryptexes", "/System/Library", "/System/Volumes/Preboot/Cryptexes", "/private/var/db/dyld",
         "/private/var/db/timezone", "/usr/lib", "/usr/share",
     ];
-    /// Of Homebrew, not `var` or the rest of `etc`, where its databases and their passwords are.
+    /// Homebrew's `var` and the rest of its `etc` are left out, since they hold databases and their passwords.
     pub const FOLDERS: &[&str] = &[
         "/Applications/Xcode.app", "/Library/Apple", "/Library/Developer/CommandLineTools", "/Library/Frameworks",
         "/Library/Java", "/bin", "/nix/store", "/opt/homebrew/Cellar", "/opt/homebrew/bin",
@@ -54,11 +54,11 @@ mod macos {
 
 pub(crate) struct System {
     backend: Backend,
-    /// Canonical.
+    /// These paths are canonical.
     pub folders: Vec<PathBuf>,
     /// What the operator can read in `/etc` and others cannot. For root, that is every host key.
     pub secrets: BTreeSet<PathBuf>,
-    /// Canonical files of the host, each with the one in the stage that leads a client to the gateway.
+    /// Canonical files of the host, each with the one in the runtime directory that leads a client to the gateway.
     replaced: Vec<(PathBuf, &'static str)>,
     /// The public part of `/etc`, if workloads get a copy of it.
     snapshot: Option<PathBuf>,
@@ -93,10 +93,10 @@ impl System {
 
     /// A mount that hides a file is lost when the host replaces that file, and a new one has none. So where the
     /// operator can read private files in `/etc`, as root can, workloads get a copy of the rest.
-    pub fn take_snapshot(&mut self, stage: &Path) -> Result<()> {
+    pub fn take_snapshot(&mut self, runtime_dir: &Path) -> Result<()> {
         let reads_private_files = !self.secrets.is_empty() || rustix::process::geteuid().is_root();
-        if reads_private_files && !self.backend.are_in_place() {
-            let copy = self.snapshot.insert(stage.join(SNAPSHOT));
+        if reads_private_files && !self.backend.is_in_place() {
+            let copy = self.snapshot.insert(runtime_dir.join(SNAPSHOT));
             copy_public(Path::new("/etc"), copy)
                 .map_err(|error| format!("cannot copy /etc for the box: {error}"))?;
         }
@@ -107,7 +107,7 @@ impl System {
         super::lies_in(path, &self.folders)
     }
 
-    /// A file here is hidden by a mount over it, which is lost when the file is renewed.
+    /// Refuses a secret file in a system folder. A mount would hide it, and is lost when the file is renewed.
     pub fn check_secret_files(&self, config: &Config) -> Result<()> {
         let Some(path) = config.secret_files().find(|path| self.holds(path)) else { return Ok(()) };
         Err(format!(
@@ -117,8 +117,8 @@ impl System {
         .into())
     }
 
-    /// Also under the names that are links, as `/bin` often is: a `#!` line uses those.
-    pub fn spellings(&self) -> impl Iterator<Item = &Path> {
+    /// The system folders, also under the names that are symbolic links, as `/bin` often is. A `#!` line uses those.
+    pub fn folder_names(&self) -> impl Iterator<Item = &Path> {
         self.folders.iter().map(PathBuf::as_path).chain(FOLDERS.iter().map(Path::new))
     }
 
@@ -136,18 +136,18 @@ impl System {
         sandbox.hidden.extend(self.secrets.iter().cloned());
     }
 
-    pub fn show_in(&self, sandbox: &mut Sandbox, stage: &Path) {
+    pub fn show_in(&self, sandbox: &mut Sandbox, runtime_dir: &Path) {
         self.show_folders_in(sandbox);
         sandbox.snapshots.extend(self.snapshot.clone().map(|copy| ("/etc".into(), copy)));
         if self.backend == Backend::Seatbelt {
             return;
         }
-        if sandbox.network == Network::Host || self.backend.are_in_place() {
+        if sandbox.network == Network::Host || self.backend.is_in_place() {
             return sandbox.expose_resolved(Path::new(RESOLVER));
         }
         sandbox.links.extend(links_along(Path::new(RESOLVER)));
         for (path, ours) in &self.replaced {
-            sandbox.expose_as(&stage.join(ours), path, Access::Read);
+            sandbox.expose_as(&runtime_dir.join(ours), path, Access::Read);
         }
     }
 }
@@ -172,7 +172,9 @@ fn private_entries(top: &Path) -> BTreeSet<PathBuf> {
             }
             let Ok(metadata) = entry.metadata() else { continue };
             if metadata.mode() & 0o004 != 0 {
-                folders.extend(metadata.is_dir().then(|| entry.path()));
+                if metadata.is_dir() {
+                    folders.push(entry.path());
+                }
             } else if rustix::fs::access(entry.path(), rustix::fs::Access::READ_OK).is_ok() {
                 private.insert(entry.path());
             }
@@ -181,7 +183,7 @@ fn private_entries(top: &Path) -> BTreeSet<PathBuf> {
     private
 }
 
-/// What others cannot read is left empty. Only a failure to write the copy is an error.
+/// Copies a tree, and leaves empty whatever others cannot read. Only a failure to write the copy is an error.
 fn copy_public(folder: &Path, copy: &Path) -> io::Result<()> {
     let is_public = |found: &fs::Metadata| found.mode() & 0o004 != 0;
     fs::create_dir(copy)?;
@@ -195,7 +197,9 @@ fn copy_public(folder: &Path, copy: &Path) -> io::Result<()> {
         if kind.is_dir() {
             copy_public(&path, &target)?;
         } else if kind.is_symlink() {
-            path.read_link().into_iter().try_for_each(|link| symlink(link, &target))?;
+            if let Ok(link) = path.read_link() {
+                symlink(link, &target)?;
+            }
         } else if kind.is_file() {
             let mut written = File::create_new(target)?;
             let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;

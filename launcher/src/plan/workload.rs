@@ -12,13 +12,13 @@ use super::access::{Kind, PYTHON};
 use super::{ALIAS, BIN, CERTIFICATE, Caller, Plan, runners, services};
 use crate::supervisor::ALIAS_SOCKET;
 
-/// Entries looked at for sockets, in each granted folder, where Landlock cannot guard them.
+/// How many entries of each granted folder are searched for sockets, where Landlock cannot guard them.
 const MAX_SEARCHED: usize = 50_000;
 
 impl Plan<'_> {
     pub fn sandbox(&self, caller: &Caller<'_>, reserved: &BTreeSet<PathBuf>) -> Sandbox {
         let mut sandbox = self.outline(caller);
-        sandbox.occupant = SandboxKind::Workload { reserved: reserved.clone() };
+        sandbox.kind = SandboxKind::Workload { reserved: reserved.clone() };
         if self.context.host.backend.landlock().is_some_and(|landlock| !landlock.guards_sockets()) {
             let mounted = caller
                 .grants
@@ -34,7 +34,7 @@ impl Plan<'_> {
         let mut paths = Vec::new();
         for caller in self.callers.values() {
             let sandbox = self.outline(caller);
-            paths.extend(sandbox.exposures.into_iter().map(|exposure| exposure.path));
+            paths.extend(sandbox.mounts.into_iter().map(|mount| mount.path));
             paths.extend(sandbox.links.into_keys());
         }
         let child = |path: &PathBuf| {
@@ -58,7 +58,7 @@ impl Plan<'_> {
         let box_dir = &self.context.config.box_dir;
         let programs = caller.own_programs().map(|file| file.path.clone());
         let bin = (!caller.kind.is_a_leaf()).then(|| box_dir.join(BIN));
-        let runner = caller.table.filter(|_| self.cache_of(caller).is_some());
+        let runner = self.cache_of(caller).and(caller.table);
         let companion = runner.and_then(|table| runners::companion(&table.program.path));
         programs.chain(bin).chain(companion).chain([box_dir.join(CERTIFICATE)]).collect()
     }
@@ -67,10 +67,10 @@ impl Plan<'_> {
         let mut sandbox =
             Sandbox::new(SandboxKind::Workload { reserved: BTreeSet::new() }, caller.network);
         let context = self.context;
-        self.system.show_in(&mut sandbox, &context.stage);
+        self.system.show_in(&mut sandbox, &context.runtime_dir);
         sandbox.folders.extend(self.expected_folders(caller));
-        if context.host.backend.are_in_place() {
-            self.furnish_in_place(caller, &mut sandbox);
+        if context.host.backend.is_in_place() {
+            self.add_in_place_basics(caller, &mut sandbox);
         } else {
             sandbox.links.insert("/var/tmp".into(), "/tmp".into());
             context.show_as(&mut sandbox, &context.host.alias(), ALIAS, Access::Read);
@@ -87,9 +87,10 @@ impl Plan<'_> {
             sandbox.expose(path, Access::Read);
         }
         sandbox.links.extend(caller.own_programs().flat_map(|file| links_along(&file.found)));
-        match context.host.is_portable() {
-            true => self.outline_portable(caller, &mut sandbox),
-            false => self.outline_native(caller, &mut sandbox),
+        if context.host.is_portable() {
+            self.outline_portable(caller, &mut sandbox)
+        } else {
+            self.outline_native(caller, &mut sandbox)
         }
         self.hide(caller, &mut sandbox);
         sandbox
@@ -103,7 +104,7 @@ impl Plan<'_> {
             self.context.show(sandbox, services::PRELUDE, Access::Read);
         }
         for (number, root) in self.served.iter().enumerate() {
-            let top = self.context.stage.join(VIEW).join(number.to_string());
+            let top = self.context.runtime_dir.join(VIEW).join(number.to_string());
             for (path, rest) in
                 caller.viewed.iter().filter_map(|path| Some((path, path.strip_prefix(root).ok()?)))
             {
@@ -145,17 +146,17 @@ impl Plan<'_> {
         }
     }
 
-    /// Applies the floors to what mounts show. In the view, the files checkpoint applies them.
+    /// Applies the hard denies to what mounts show. In the view, the files checkpoint applies them.
     fn hide(&self, caller: &Caller<'_>, sandbox: &mut Sandbox) {
         let config = self.context.config;
         let sources = config.policy.iter().chain([&config.source]).map(|source| &source.path);
-        let floors = sources
+        let hard_denies = sources
             .chain(config.secret_files())
             .chain([&config.box_dir])
             .chain(caller.cut_out())
             .chain(caller.table.iter().flat_map(|table| &table.masked))
             .chain(caller.deny());
-        sandbox.hidden.extend(floors.cloned());
+        sandbox.hidden.extend(hard_denies.cloned());
 
         let private = self
             .governed
@@ -171,10 +172,13 @@ impl Plan<'_> {
 }
 
 fn sockets_in(top: &Path) -> Vec<PathBuf> {
-    let (mut sockets, mut left) = (Vec::new(), MAX_SEARCHED);
+    let mut sockets = Vec::new();
+    let mut left = MAX_SEARCHED;
     // Sockets are rarely deep, so the search goes level by level.
     let mut folders = std::collections::VecDeque::from([top.to_path_buf()]);
-    while let Some(folder) = folders.pop_front().filter(|_| left > 0) {
+    while left > 0
+        && let Some(folder) = folders.pop_front()
+    {
         for entry in fs::read_dir(folder).into_iter().flatten().flatten().take(left) {
             left -= 1;
             match entry.file_type() {

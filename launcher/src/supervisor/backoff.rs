@@ -1,10 +1,11 @@
-//! How soon a service that has ended is started again, and when it is not.
+//! Decides how soon a service that has ended is restarted, and when to give up.
 
 use std::time::Duration;
 
 /// A life shorter than this counts against a service that was killed from outside, as by a lack of memory.
 const SHORT_IF_KILLED: Duration = Duration::from_millis(200);
-/// One that crashed or hung has shown a fault of its own, so it takes longer to be forgiven, and counts for more.
+/// A service that crashed or hung is at fault itself. So it must run longer to clear its strikes, and gets more of
+/// them.
 const SHORT_IF_FAULTY: Duration = Duration::from_secs(10);
 const STRIKES_IF_FAULTY: u32 = 4;
 const FREE_STRIKES: u32 = 4;
@@ -15,7 +16,7 @@ const LONGEST_DELAY: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub(super) struct Backoff {
     strikes: u32,
-    /// Failures since the last life of a fair length.
+    /// Failures since the service last ran for long enough to clear its strikes.
     pub in_a_row: u32,
 }
 

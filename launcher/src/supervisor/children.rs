@@ -1,4 +1,4 @@
-//! The keeper's children: the services, and the init of each sandbox.
+//! The supervisor's children: the services, and the init of each sandbox.
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -13,38 +13,38 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, WaitOptions, wait};
 
 use super::LaunchContext;
-use super::process::{Blueprint, Process, View, signal};
-use super::supervised::{BEAT, Cause, Phase, Supervised};
+use super::process::{Process, ProcessSpec, View, signal};
+use super::supervised::{Cause, HEARTBEAT_INTERVAL, Phase, Supervised};
 use super::workloads::Init;
 use crate::Result;
 use crate::plan::{Program, services};
 
-/// For a killed process to be gone.
-const EXIT_TIME: Duration = Duration::from_secs(1);
+/// How long a killed process gets to exit.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// How soon a files service that dies is replaced while the workloads end.
 const VIEW_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
-/// For deferred services to start, while the operator waits for their status.
-const WAKING_TIME: Duration = Duration::from_secs(2);
+/// How long deferred services get to start, while the operator waits for their status.
+const WAKE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Beyond this a service waits for the next beat, so that a flood cannot keep the keeper busy.
-const MESSAGES_PER_BEAT: u32 = 2_000;
+/// After this many messages a service waits for the next heartbeat, so that a flood cannot keep the supervisor busy.
+const MESSAGES_PER_HEARTBEAT: u32 = 2_000;
 
 pub(super) struct Children<'a> {
     context: &'a LaunchContext<'a>,
     exits: Signals,
     pub services: Vec<Supervised>,
     pub inits: HashMap<Pid, Init>,
-    next_beat: Instant,
+    next_heartbeat: Instant,
 }
 
-/// A link of a serving service that can be read.
+/// A channel of a serving service, or another source, that is ready to be read.
 #[derive(Clone, Copy)]
 pub(super) enum Event {
     Control(Service),
     Request(Service),
-    /// One of the caller's own sources, by its place.
+    /// One of the caller's own sources, by its index.
     Other(usize),
 }
 
@@ -56,11 +56,12 @@ impl<'a> Children<'a> {
             exits,
             services: Vec::new(),
             inits: HashMap::new(),
-            next_beat: Instant::now() + BEAT,
+            next_heartbeat: Instant::now() + HEARTBEAT_INTERVAL,
         })
     }
 
-    /// Returns at once, so that services start side by side. One that can wait starts when it is first needed.
+    /// Adds a service. Returns at once, so that services start side by side. One that can wait starts when it is first
+    /// needed.
     pub fn spawn(
         &mut self,
         enclosure: &Enclosure,
@@ -69,7 +70,7 @@ impl<'a> Children<'a> {
         view: Option<View>,
         descriptors: Vec<std::os::fd::OwnedFd>,
     ) -> Result<()> {
-        let SandboxKind::Service(service) = sandbox.occupant else {
+        let SandboxKind::Service(service) = sandbox.kind else {
             return Err("a workload's sandbox cannot hold a service".into());
         };
         let can_wait = can_wait(self.context.config, service, &setup);
@@ -84,8 +85,8 @@ impl<'a> Children<'a> {
         let diagnostics =
             self.context.config.box_dir.join(format!("private/{}.log", service.name()));
         let program = Program::install(self.context, service, &mut sandbox);
-        let blueprint = Blueprint { service, sandbox, program, setup, view, descriptors };
-        let mut supervised = Supervised::deferred(blueprint, diagnostics)?;
+        let spec = ProcessSpec { service, sandbox, program, setup, view, descriptors };
+        let mut supervised = Supervised::deferred(spec, diagnostics)?;
         if !can_wait {
             supervised.start(enclosure)?;
         }
@@ -96,7 +97,7 @@ impl<'a> Children<'a> {
     /// Returns once every service has had its first start, whatever came of it.
     pub fn wake_all(&mut self, enclosure: &Enclosure) {
         self.services.iter_mut().for_each(|supervised| supervised.wake(enclosure));
-        let deadline = Instant::now() + WAKING_TIME;
+        let deadline = Instant::now() + WAKE_TIMEOUT;
         let is_new =
             |it: &&mut Supervised| it.restarts() == 0 && matches!(it.phase, Phase::Starting { .. });
         for supervised in self.services.iter_mut().filter(is_new) {
@@ -116,7 +117,7 @@ impl<'a> Children<'a> {
     pub fn started(&mut self, service: Service, launcher: &Channel) -> Result<Started> {
         let supervised = self.get(service)?;
         if let Some(process) = supervised.live() {
-            match ready(&[process.control.as_fd(), launcher.as_fd()], supervised.next_moment())[..]
+            match ready(&[process.control.as_fd(), launcher.as_fd()], supervised.next_deadline())[..]
             {
                 [false, true] => return Err("the start was interrupted".into()),
                 [false, false] => supervised.kill(Cause::Hung("did not start in time")),
@@ -126,7 +127,7 @@ impl<'a> Children<'a> {
         if let Some(started) = supervised.read_started() {
             return Ok(started);
         }
-        self.wait_for_exit(service, EXIT_TIME);
+        self.wait_for_exit(service, EXIT_TIMEOUT);
         Err(self.get(service)?.failure("").into())
     }
 
@@ -139,7 +140,7 @@ impl<'a> Children<'a> {
     ) -> Result<Vec<Event>> {
         enum Source {
             Exits,
-            Pulse(Service),
+            Heartbeat(Service),
             Started(Service),
             Client(Service),
             Event(Event),
@@ -151,9 +152,9 @@ impl<'a> Children<'a> {
         for (supervised, process) in self.services.iter().filter_map(|it| Some((it, it.live()?))) {
             let service = supervised.service();
             if process.unanswered > 0 {
-                sources.push((Source::Pulse(service), process.pulse.as_fd()));
+                sources.push((Source::Heartbeat(service), process.heartbeat.as_fd()));
             }
-            if process.messages >= MESSAGES_PER_BEAT {
+            if process.messages >= MESSAGES_PER_HEARTBEAT {
                 continue;
             }
             let control = if supervised.phase == Phase::Serving {
@@ -166,16 +167,16 @@ impl<'a> Children<'a> {
                 process
                     .requests
                     .iter()
-                    .map(|link| (Source::Event(Event::Request(service)), link.as_fd())),
+                    .map(|channel| (Source::Event(Event::Request(service)), channel.as_fd())),
             );
         }
         for supervised in self.services.iter().filter(|it| it.is_deferred()) {
-            let listeners = supervised.blueprint.descriptors.iter();
+            let listeners = supervised.spec.descriptors.iter();
             sources.extend(listeners.map(|it| (Source::Client(supervised.service()), it.as_fd())));
         }
         let (sources, descriptors): (Vec<_>, Vec<_>) = sources.into_iter().unzip();
-        let moments = self.services.iter().filter_map(Supervised::next_moment);
-        let deadline = moments.chain(until).chain([self.next_beat]).min();
+        let moments = self.services.iter().filter_map(Supervised::next_deadline);
+        let deadline = moments.chain(until).chain([self.next_heartbeat]).min();
         let is_ready = self.exits.during(|| ready(&descriptors, deadline));
 
         let mut events = Vec::new();
@@ -184,9 +185,10 @@ impl<'a> Children<'a> {
                 Source::Exits => self.collect(),
                 Source::Client(service) => self.get(service)?.wake(enclosure),
                 Source::Started(service) => drop(self.get(service)?.read_started()),
-                Source::Pulse(service) => {
+                Source::Heartbeat(service) => {
                     let supervised = self.get(service)?;
-                    if supervised.process.as_mut().is_some_and(|process| !process.read_pulse()) {
+                    if supervised.process.as_mut().is_some_and(|process| !process.read_heartbeat())
+                    {
                         supervised.read_started();
                     }
                 }
@@ -198,20 +200,26 @@ impl<'a> Children<'a> {
             Event::Control(service) | Event::Request(service) => self.count_message(service),
             Event::Other(_) => true,
         });
-        let is_beat = self.take_beat();
+        let is_heartbeat_due = self.take_due_heartbeat();
         for supervised in &mut self.services {
-            supervised.advance(enclosure, is_beat)?;
+            supervised.advance(enclosure, is_heartbeat_due)?;
         }
         Ok(events)
     }
 
-    /// False if the service that sent it is no longer running.
+    /// Counts a message against the service's quota. Returns false if the service is no longer running.
     fn count_message(&mut self, service: Service) -> bool {
-        let supervised = self.get(service).ok().filter(|it| it.live().is_some());
-        supervised.and_then(|it| it.process.as_mut()).map(|process| process.messages += 1).is_some()
+        let Ok(supervised) = self.get(service) else { return false };
+        if supervised.live().is_none() {
+            return false;
+        }
+        if let Some(process) = &mut supervised.process {
+            process.messages += 1;
+        }
+        true
     }
 
-    /// Of the services and the inits.
+    /// The pids of the services and the inits.
     pub fn pids(&self) -> impl Iterator<Item = i32> {
         let services = self.services.iter().filter_map(|it| Some(it.process.as_ref()?.pid));
         services.chain(self.inits.keys().copied()).map(|pid| pid.as_raw_nonzero().get())
@@ -230,45 +238,52 @@ impl<'a> Children<'a> {
         true
     }
 
-    /// What `next_events` does for every service, for this one alone and without waiting.
+    /// Supervises the files service as `next_events` does every service, but without waiting.
     fn supervise_files(&mut self, enclosure: &Enclosure) -> Result<()> {
-        let is_beat = self.take_beat();
+        let is_heartbeat_due = self.take_due_heartbeat();
         let files = self.get(Service::Files)?;
         let can_read = |source: BorrowedFd<'_>| ready(&[source], Some(Instant::now())) == [true];
         if files.live().is_some_and(|process| can_read(process.control.as_fd())) {
             files.read_started();
         }
-        if let Some(process) = files.process.as_mut().filter(|it| can_read(it.pulse.as_fd())) {
-            process.read_pulse();
+        if let Some(process) = files.process.as_mut().filter(|it| can_read(it.heartbeat.as_fd())) {
+            process.read_heartbeat();
         }
-        files.advance(enclosure, is_beat)
+        files.advance(enclosure, is_heartbeat_due)
     }
 
-    fn take_beat(&mut self) -> bool {
-        let is_beat = self.next_beat <= Instant::now();
-        if is_beat {
-            self.next_beat = Instant::now() + BEAT;
+    fn take_due_heartbeat(&mut self) -> bool {
+        let is_heartbeat_due = self.next_heartbeat <= Instant::now();
+        if is_heartbeat_due {
+            self.next_heartbeat = Instant::now() + HEARTBEAT_INTERVAL;
         }
-        is_beat
+        is_heartbeat_due
     }
 
     /// Tells a service that is serving to stop, and does not wait for that.
     pub fn dismiss(&mut self, service: Service, stop: &Stop) -> bool {
-        let serving = self.get(service).ok().filter(|it| it.phase == Phase::Serving);
-        serving.map(|supervised| supervised.dismiss(stop)).is_some()
+        let Ok(supervised) = self.get(service) else { return false };
+        let is_serving = supervised.phase == Phase::Serving;
+        if is_serving {
+            supervised.dismiss(stop);
+        }
+        is_serving
     }
 
-    /// The view goes first, so that killing its server frees whatever waits on it.
+    /// Kills the inits and every service that is not spared. The view is released first, so that killing its server
+    /// frees whatever waits on it.
     pub fn kill_all_but(&mut self, is_spared: impl Fn(Service) -> bool) {
         self.inits.keys().for_each(|pid| signal(*pid, libc::SIGKILL));
         for supervised in self.services.iter_mut().filter(|it| !is_spared(it.service())) {
-            supervised.blueprint.give_up_view();
-            supervised.process.iter().for_each(|process| process.signal(libc::SIGKILL));
+            supervised.spec.give_up_view();
+            if let Some(process) = &supervised.process {
+                process.signal(libc::SIGKILL);
+            }
             supervised.phase = Phase::Dismissed;
         }
     }
 
-    /// Fails if the service may not have finished its work. One that is down is started for that.
+    /// Stops a service, and fails if it may not have finished its work. One that is down is restarted to finish it.
     pub fn stop(
         &mut self,
         enclosure: &Enclosure,
@@ -278,7 +293,7 @@ impl<'a> Children<'a> {
     ) -> Result<()> {
         self.collect();
         if matches!(self.get(service)?.phase, Phase::Leaving { .. } | Phase::Ending) {
-            self.wait_for_exit(service, EXIT_TIME);
+            self.wait_for_exit(service, EXIT_TIMEOUT);
         }
         let supervised = self.get(service)?;
         if matches!(supervised.phase, Phase::Down { .. }) && stop.failure.is_none() {
@@ -294,8 +309,8 @@ impl<'a> Children<'a> {
         }
     }
 
-    pub fn wait_for_exit(&mut self, service: Service, patience: Duration) -> bool {
-        self.wait_until(patience, |children| {
+    pub fn wait_for_exit(&mut self, service: Service, timeout: Duration) -> bool {
+        self.wait_until(timeout, |children| {
             children.services.iter().all(|it| it.service() != service || it.process.is_none())
         })
     }
@@ -310,12 +325,15 @@ impl<'a> Children<'a> {
             let is_its = |it: &&mut Supervised| {
                 it.process.as_ref().is_some_and(|process| process.pid == pid)
             };
-            self.services.iter_mut().filter(is_its).for_each(|supervised| supervised.note(status));
+            self.services
+                .iter_mut()
+                .filter(is_its)
+                .for_each(|supervised| supervised.record_status(status));
         }
     }
 
-    fn wait_until(&mut self, patience: Duration, done: impl Fn(&Self) -> bool) -> bool {
-        let deadline = Instant::now() + patience;
+    fn wait_until(&mut self, timeout: Duration, done: impl Fn(&Self) -> bool) -> bool {
+        let deadline = Instant::now() + timeout;
         self.collect();
         while !done(self)
             && self.exits.during(|| ready(&[self.exits.as_fd()], Some(deadline))) == [true]
@@ -326,8 +344,8 @@ impl<'a> Children<'a> {
     }
 }
 
-/// Whether the box can start without it: it is the box's own, nothing in its set-up could be refused, and no limit
-/// could leave it without room.
+/// Whether a service's start can be deferred. It must be Bulkhead's own program, nothing in its set-up may be
+/// refusable, and no limit may leave it without room later.
 fn can_wait(config: &Config, service: Service, setup: &setup::Service) -> bool {
     let is_plain = match setup {
         setup::Service::Python(_) | setup::Service::Mcp(_) | setup::Service::Score(_) => true,
@@ -345,7 +363,7 @@ fn can_wait(config: &Config, service: Service, setup: &setup::Service) -> bool {
         && config.limits == Limits::default()
 }
 
-/// Which sources can be read. None can if the deadline has passed.
+/// Waits for any source to be readable, and says which are. All are false if the deadline passed first.
 pub(super) fn ready(sources: &[BorrowedFd<'_>], deadline: Option<Instant>) -> Vec<bool> {
     let mut watched: Vec<_> =
         sources.iter().map(|source| PollFd::from_borrowed_fd(*source, PollFlags::IN)).collect();

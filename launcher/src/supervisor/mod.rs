@@ -1,8 +1,8 @@
-//! The first process of a box's namespaces. It keeps the services running, builds sandboxes on request and
-//! stops the box. However it ends, the kernel then ends everything else in the box. Where there are no namespaces,
-//! it and the launcher sweep instead.
+//! The supervisor is the first process of a box's namespaces. It keeps the services running, builds sandboxes on
+//! request and stops the box. However it ends, the kernel then ends everything else in the box. Without namespaces, it
+//! and the launcher kill what is left instead.
 //!
-//! Trusts the shell checkpoint only to name a configured caller.
+//! It trusts the shell checkpoint only to name a configured caller.
 
 mod backoff;
 mod children;
@@ -24,10 +24,10 @@ use std::time::{Duration, Instant};
 use bulkhead_config::BoxDir;
 use bulkhead_proto::Channel;
 use bulkhead_proto::v1::{BoxStatus, Stop};
-use bulkhead_sandbox::{Enclosure, SandboxError, Service, Stage, sys};
+use bulkhead_sandbox::{Enclosure, RuntimeDir, SandboxError, Service, sys};
 
 use crate::context::LaunchContext;
-use crate::limits::{Means, Warden};
+use crate::limits::{LimitEnforcer, LimitMechanisms};
 use crate::{Result, wall_time};
 use children::{Children, Event};
 use finishing::Finishing;
@@ -37,61 +37,62 @@ use process_scan::ProcessScanner;
 use requests::Warnings;
 use streams::OperatorStreams;
 
-/// In the stage.
+/// Relative to the box's runtime directory.
 pub(crate) const ALIAS_SOCKET: &str = bulkhead_alias::SOCKET_NAME;
 pub(crate) const OPERATOR_SOCKET: &str = "operator.sock";
 pub(crate) const RELOAD_SOCKET: &str = "reload.sock";
 pub(crate) const STATUS_SOCKET: &str = "status.sock";
 pub(crate) const RESOLVER_SETTINGS: &str = "resolv.conf";
 
-/// Between SIGTERM and SIGKILL for what is left of the workloads.
+/// The time between SIGTERM and SIGKILL for what is left of the workloads.
 const GRACE: Duration = Duration::from_secs(1);
-/// For killed workloads to write their mappings back and be gone, and then for the files service to take the last of that.
-const WRITE_BACK_TIME: Duration = Duration::from_secs(10);
-/// For the decider to settle what is open and flush its log, and then for the gateway to export that.
+/// How long killed workloads get to write their mappings back and exit. The files service then gets as long to store
+/// that.
+const WRITE_BACK_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long the decider gets to settle open requests and flush its log. The gateway then gets as long to export that.
 const FLUSH_GRACE: Duration = Duration::from_secs(10);
 
 const WRITE_BACK_FAILED: &str = "bulkhead: warning: some processes had not ended when the files service \
     stopped, so what they wrote through a shared mapping may be lost";
 
 enum Ending {
-    /// With what there is to say about the processes that the job left behind.
+    /// The launcher asked the box to stop, or was killed.
     Asked(LeftoverReport),
     OutOfTime,
 }
 
-/// Returns once the box has stopped, and `launcher` has been told how.
-pub(crate) fn keep(
+/// Runs the box. Returns once it has stopped, and `launcher` has been told how.
+pub(crate) fn supervise(
     enclosure: std::result::Result<Enclosure, SandboxError>,
     context: &LaunchContext<'_>,
-    means: &Means,
+    mechanisms: &LimitMechanisms,
     mut box_dir: BoxDir,
     launcher: &Channel,
 ) {
-    let keep = || -> Result<BoxStatus> {
+    let supervise = || -> Result<BoxStatus> {
         let mut enclosure = enclosure?;
         let operator = OperatorStreams::of_this_process();
         detach()?;
         let mut children = Children::new(context)?;
         let mut warnings = Warnings::default();
-        let mut warden = Warden::default();
+        let mut enforcer = LimitEnforcer::default();
         let served = serve(
             &mut enclosure,
-            (context, means),
+            (context, mechanisms),
             &mut box_dir,
             &mut children,
             &mut warnings,
-            &mut warden,
+            &mut enforcer,
             (launcher, operator),
         );
         let mut report = warnings.report(context.config, &mut children);
-        report.extend(warden.last_warning());
+        report.extend(enforcer.last_warning());
         let mut cut_short = None;
         if let Ok(Ending::Asked(leftovers)) = &served {
             report.extend(leftovers.warnings.iter().map(|it| format!("bulkhead: warning: {it}")));
             cut_short.clone_from(&leftovers.failure);
         }
-        if !children.end_workloads(&enclosure, libc::SIGKILL, WRITE_BACK_TIME) {
+        if !children.end_workloads(&enclosure, libc::SIGKILL, WRITE_BACK_TIMEOUT) {
             report.push(WRITE_BACK_FAILED.into());
         }
         let out_of_time = matches!(served, Ok(Ending::OutOfTime));
@@ -100,18 +101,18 @@ pub(crate) fn keep(
         Ok(BoxStatus { report, failure: failure.or(cut_short), out_of_time })
     };
     let failed = |failure| BoxStatus { failure: Some(failure), ..BoxStatus::default() };
-    let status = keep().unwrap_or_else(|error| failed(error.to_string()));
-    if context.host.backend.are_in_place() {
-        Stage::clear(&context.stage);
+    let status = supervise().unwrap_or_else(|error| failed(error.to_string()));
+    if context.host.backend.is_in_place() {
+        RuntimeDir::clear(&context.runtime_dir);
     }
     // The launcher may have been killed.
     let _ = launcher.send(&status);
 }
 
-/// Lets go of the operator's terminal and pipes, and of signal settings that children would inherit.
+/// Releases the operator's terminal and pipes, and resets the signal settings that children would inherit.
 fn detach() -> std::io::Result<()> {
     sys::reset_signals(1 << (libc::SIGPIPE - 1));
-    // The keeper and each init hold descriptors for every sandbox or job. A job gets its caller's limit.
+    // The supervisor and each init hold descriptors for every sandbox or job. A job gets its caller's limit.
     sys::raise_file_limit()?;
     let null = File::options().read(true).write(true).open("/dev/null")?;
     rustix::stdio::dup2_stdin(&null)?;
@@ -121,26 +122,26 @@ fn detach() -> std::io::Result<()> {
 
 fn serve(
     enclosure: &mut Enclosure,
-    (context, means): (&LaunchContext<'_>, &Means),
+    (context, mechanisms): (&LaunchContext<'_>, &LimitMechanisms),
     box_dir: &mut BoxDir,
     children: &mut Children<'_>,
     warnings: &mut Warnings,
-    warden: &mut Warden,
+    enforcer: &mut LimitEnforcer,
     (launcher, operator): (&Channel, OperatorStreams),
 ) -> Result<Ending> {
     let start::Running { plan, mut report, checkpoint } =
         start::start(enclosure, context, box_dir, children, launcher)?;
-    *warden = Warden::start(means, enclosure, plan.networks.identities.len())?;
+    *enforcer = LimitEnforcer::start(mechanisms, enclosure, plan.networks.identities.len())?;
     let limits = &context.config.limits;
-    report.extend(wall_time::report(limits, &warden.enforced));
+    report.extend(wall_time::report(limits, &enforcer.enforced));
     let deadline = limits.wall_time.map(|time| Instant::now() + time);
-    let mut workloads = workloads::Workloads::new(enclosure, &plan, warden, context.with_agent)?;
+    let mut workloads = workloads::Workloads::new(enclosure, &plan, enforcer, context.with_agent)?;
     let status = std::os::unix::net::UnixListener::bind(STATUS_SOCKET)?;
     status.set_nonblocking(true)?;
     launcher.send_with(&BoxStatus { report, ..BoxStatus::default() }, &[checkpoint.as_fd()])?;
     drop(checkpoint);
     let others: Vec<_> =
-        [launcher.as_fd(), status.as_fd()].into_iter().chain(warden.alarm()).collect();
+        [launcher.as_fd(), status.as_fd()].into_iter().chain(enforcer.alarm()).collect();
     // A helper that is finishing still needs every service, and perhaps a new sandbox.
     let mut finishing: Option<Finishing> = None;
     let mut is_asked = false;
@@ -169,13 +170,13 @@ fn serve(
                     children.wake_all(enclosure);
                     requests::serve_status(&status, children)
                 }
-                Event::Other(_) => return Err(Warden::ALARM.into()),
+                Event::Other(_) => return Err(LimitEnforcer::ALARM.into()),
                 Event::Request(Service::Decider) => requests::replace_gateway(children)?,
                 Event::Request(Service::Score) => requests::serve_dial(&context.dialer, children)?,
                 Event::Request(_) => requests::serve_secret(context.config, children)?,
                 Event::Control(Service::Shell) => workloads.serve_request(children)?,
                 Event::Control(Service::Mcp) => drop(warnings.read(context.config, children)),
-                // It has nothing more to say, unless it is failing.
+                // Any other service writes to its control channel only when it is failing.
                 Event::Control(service) => drop(children.get(service)?.read_started()),
             }
         }
@@ -225,7 +226,7 @@ fn stop(
         drop(children.stop(enclosure, Service::Egress, &stop, FLUSH_GRACE));
     }
     if is_writing_back {
-        children.wait_for_exit(Service::Files, WRITE_BACK_TIME);
+        children.wait_for_exit(Service::Files, WRITE_BACK_TIMEOUT);
         children.kill_all_but(|service| service != Service::Files);
     }
     failure.or(stopped.err().map(|error| error.to_string()))

@@ -14,15 +14,15 @@ use super::{LaunchContext, RESOLVER_SETTINGS};
 use crate::plan::{ALIAS, BIN, CERTIFICATE, Plan, services};
 use crate::{Result, trust};
 
-pub(super) fn stage(context: &LaunchContext<'_>) -> io::Result<()> {
-    let stage = &context.stage;
-    if context.host.backend.are_in_place() {
-        // It finds its socket by where it lies, whatever becomes of the agent's variables.
+pub(super) fn runtime_dir(context: &LaunchContext<'_>) -> io::Result<()> {
+    let runtime_dir = &context.runtime_dir;
+    if context.host.backend.is_in_place() {
+        // The alias finds its socket beside its own binary, whatever becomes of the agent's variables.
         fs::copy(context.host.alias(), context.inside(ALIAS))?;
     }
-    fs::create_dir(stage.join(services::PRELUDE))?;
+    fs::create_dir(runtime_dir.join(services::PRELUDE))?;
     let folder = |(service, _): (bulkhead_sandbox::Service, _)| {
-        stage.join(services::BUS).join(service.name())
+        runtime_dir.join(services::BUS).join(service.name())
     };
     services::CHECKPOINTS.map(folder).iter().try_for_each(fs::create_dir_all)
 }
@@ -57,10 +57,10 @@ pub(super) fn box_dir(context: &LaunchContext<'_>, plan: &Plan<'_>, roots_pem: &
     })?)
 }
 
-/// What a workload finds in place of the host's resolver settings and trust stores.
-pub(super) fn system_files(stage: &Path, roots_pem: &str) -> io::Result<()> {
-    fs::write(stage.join(RESOLVER_SETTINGS), "nameserver 127.0.0.1\n")?;
-    trust::write_stores(stage, roots_pem)
+/// Writes the files that replace the host's resolver settings and trust stores for a workload.
+pub(super) fn system_files(runtime_dir: &Path, roots_pem: &str) -> io::Result<()> {
+    fs::write(runtime_dir.join(RESOLVER_SETTINGS), "nameserver 127.0.0.1\n")?;
+    trust::write_stores(runtime_dir, roots_pem)
 }
 
 /// Fills a `/tmp` of the box before any workload can: mount points, and folders that a table names.
@@ -88,7 +88,9 @@ fn remove(path: &Path) -> io::Result<()> {
 /// Opens a target's file, which the gateway could not do from its sandbox.
 pub(crate) fn open_target(path: &Path) -> Result<OwnedFd> {
     let open = || -> std::io::Result<OwnedFd> {
-        path.parent().map(fs::create_dir_all).transpose()?;
+        if let Some(folder) = path.parent() {
+            fs::create_dir_all(folder)?;
+        }
         let flags =
             OFlags::WRONLY | OFlags::APPEND | OFlags::CREATE | OFlags::NONBLOCK | OFlags::CLOEXEC;
         let file = File::from(bulkhead_proto::open_exact(path, flags, Mode::RUSR | Mode::WUSR)?);

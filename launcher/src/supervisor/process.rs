@@ -17,27 +17,29 @@ use rustix::process::Pid;
 use crate::Result;
 use crate::plan::Program;
 
-/// For a service to take a message, and for the rest of one that it has begun.
-const SEND_TIME: Duration = Duration::from_secs(5);
-const RECEIVE_TIME: Duration = Duration::from_secs(1);
+/// How long a service gets to take a message, and to send the rest of one that it has begun.
+const SEND_TIMEOUT: Duration = Duration::from_secs(5);
+const RECEIVE_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[cfg(not(target_os = "linux"))]
 pub(super) enum View {}
 
-/// All that a service is started with. It is kept, so that a restart changes nothing for anyone else.
-pub(super) struct Blueprint {
+/// Everything that a service is started with. The supervisor keeps it, so that a restart changes nothing for anyone
+/// else.
+pub(super) struct ProcessSpec {
     pub service: Service,
     pub sandbox: Sandbox,
     pub program: Program,
     pub setup: Setup,
-    /// For the files checkpoint, which gets a copy of its own as the first descriptor.
+    /// Only the files checkpoint has this. It gets a copy of its own as its first descriptor.
     pub view: Option<View>,
     pub descriptors: Vec<OwnedFd>,
 }
 
-impl Blueprint {
-    /// The files checkpoint leaves its device in the last descriptor. Callers whose requests it had taken
-    /// cannot be killed until that is let go, and one of them may be a builder with a copy of the socket.
+impl ProcessSpec {
+    /// Closes every copy of the FUSE device. The files checkpoint stores its copy in the last descriptor, a socket.
+    /// Callers whose requests it had taken cannot be killed until that copy is closed, and one of them may be a child
+    /// that is building a sandbox and holds the socket too. So the socket is drained, and not only closed.
     pub fn give_up_view(&mut self) {
         if let Some((_, exit)) = self.view.take().zip(self.descriptors.last()) {
             let _ = shutdown(exit, Shutdown::Both);
@@ -49,28 +51,28 @@ impl Blueprint {
 pub(super) struct Process {
     pub pid: Pid,
     pub control: Channel,
-    /// On which the decider, the gateway and the score service make their own requests.
+    /// The channel on which the decider, the gateway and the score service make their own requests.
     pub requests: Option<Channel>,
-    pub pulse: UnixStream,
-    /// Beats since its last answer.
+    pub heartbeat: UnixStream,
+    /// Heartbeats since its last answer.
     pub unanswered: u32,
     pub has_answered: bool,
-    /// Its messages since the last beat.
+    /// Its messages since the last heartbeat.
     pub messages: u32,
     pub stopped_since: Option<Instant>,
 }
 
 impl Process {
     /// Returns at once, so that services start side by side.
-    pub fn spawn(enclosure: &Enclosure, blueprint: &Blueprint, diagnostics: &File) -> Result<Self> {
-        let Blueprint { service, sandbox, program, setup, view, descriptors } = blueprint;
-        let (control, far) = bounded_link()?;
+    pub fn spawn(enclosure: &Enclosure, spec: &ProcessSpec, diagnostics: &File) -> Result<Self> {
+        let ProcessSpec { service, sandbox, program, setup, view, descriptors } = spec;
+        let (control, far) = bounded_channel()?;
 
         let stdio = [far.as_fd(), diagnostics.as_fd(), diagnostics.as_fd()];
         let makes_requests = matches!(service, Service::Decider | Service::Egress | Service::Score);
-        let (requests, requester) = makes_requests.then(bounded_link).transpose()?.unzip();
-        let (pulse, echo) = UnixStream::pair()?;
-        pulse.set_nonblocking(true)?;
+        let (requests, requester) = makes_requests.then(bounded_channel).transpose()?.unzip();
+        let (heartbeat, echo) = UnixStream::pair()?;
+        heartbeat.set_nonblocking(true)?;
         let device: Option<OwnedFd> = match view {
             #[cfg(target_os = "linux")]
             Some(view) => Some(view.serving_copy()?),
@@ -98,7 +100,7 @@ impl Process {
             pid,
             control,
             requests,
-            pulse,
+            heartbeat,
             unanswered: 0,
             has_answered: false,
             messages: 0,
@@ -124,16 +126,18 @@ impl Process {
         signal(self.pid, number);
     }
 
-    pub fn beat(&mut self) {
-        (self.unanswered, self.messages) = (self.unanswered + 1, 0);
-        // A beat that cannot be sent gets no answer.
-        let _ = self.pulse.write(b".");
+    pub fn send_heartbeat(&mut self) {
+        self.unanswered += 1;
+        self.messages = 0;
+        // A heartbeat that cannot be sent gets no answer.
+        let _ = self.heartbeat.write(b".");
     }
 
-    /// False if the service has closed the socket.
-    pub fn read_pulse(&mut self) -> bool {
-        (self.unanswered, self.has_answered) = (0, true);
-        !matches!(self.pulse.read(&mut [0; 64]), Ok(0))
+    /// Reads the answers to heartbeats. Returns false if the service has closed the socket.
+    pub fn read_heartbeat(&mut self) -> bool {
+        self.unanswered = 0;
+        self.has_answered = true;
+        !matches!(self.heartbeat.read(&mut [0; 64]), Ok(0))
     }
 }
 
@@ -142,10 +146,10 @@ pub(super) fn signal(pid: Pid, number: i32) {
     let _ = sys::kill(pid.as_raw_nonzero().get(), number);
 }
 
-/// The keeper's end, which never waits long, and then the other.
-fn bounded_link() -> std::io::Result<(Channel, Channel)> {
+/// Returns the supervisor's end, which has timeouts, and the service's end.
+fn bounded_channel() -> std::io::Result<(Channel, Channel)> {
     let (near, far) = Channel::pair()?;
-    near.set_send_timeout(Some(SEND_TIME))?;
-    near.set_receive_timeout(Some(RECEIVE_TIME))?;
+    near.set_send_timeout(Some(SEND_TIMEOUT))?;
+    near.set_receive_timeout(Some(RECEIVE_TIMEOUT))?;
     Ok((near, far))
 }

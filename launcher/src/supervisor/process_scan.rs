@@ -86,7 +86,7 @@ impl ProcessScanner {
         let proc = match enclosure {
             #[cfg(target_os = "linux")]
             Enclosure::Namespaces(enclosure) => {
-                let proc = enclosure.stage().join("census");
+                let proc = enclosure.runtime_dir().join("census");
                 enclosure.mount_proc(&proc).ok().map(|()| proc)
             }
             Enclosure::InPlace(_) => None,

@@ -11,10 +11,10 @@ use super::children::Children;
 use crate::Result;
 use crate::plan::services;
 
-/// A box that shares the host's loopback listens there itself.
+/// Whether published ports need the relay service. A box that shares the host's loopback listens there itself.
 pub(super) fn needs_a_relay(context: &LaunchContext<'_>) -> Result<bool> {
-    let (published, is_in_place) =
-        (&context.config.network.published, context.host.backend.are_in_place());
+    let published = &context.config.network.published;
+    let is_in_place = context.host.backend.is_in_place();
     match published.iter().find(|port| is_in_place && port.host != port.inside) {
         Some(PublishedPort { host, inside }) => Err(format!(
             "`[network] publish` cannot lead port {host} to {inside}, since this box shares the host's loopback\n  fix: publish {inside}"

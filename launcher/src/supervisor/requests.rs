@@ -1,4 +1,5 @@
-//! What the services and the operator ask of a running keeper. A service that asks for nonsense is restarted.
+//! Answers the services' and the operator's requests to the supervisor. A service that sends a bad request is
+//! restarted.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixListener;
@@ -17,75 +18,82 @@ use crate::plan::services::SERVER_LOGS;
 use crate::scores::Dialer;
 
 const MAX_WARNINGS: usize = 20;
-/// For a killed gateway to be gone. The decider gives up after as long.
-const KILL_TIME: Duration = Duration::from_secs(10);
+/// How long a killed gateway gets to exit. The decider gives up after as long.
+const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// From the MCP checkpoint, for the operator to read once the agent has left the terminal.
+/// The MCP checkpoint's warnings. They are held back until the agent has left the terminal.
 #[derive(Default)]
 pub(super) struct Warnings(Vec<String>);
 
 pub(super) fn serve_secret(config: &Config, children: &mut Children<'_>) -> Result<()> {
     let gateway = children.get(Service::Egress)?;
-    let Some(link) = gateway.live().and_then(|process| process.requests.as_ref()) else {
+    let Some(channel) = gateway.live().and_then(|process| process.requests.as_ref()) else {
         return Ok(());
     };
-    match link.receive().and_then(|ReadSecret { route }| link.send(&config.renewed_secret(&route)))
+    match channel
+        .receive()
+        .and_then(|ReadSecret { route }| channel.send(&config.renewed_secret(&route)))
     {
         Ok(()) => {}
-        // A gateway with no secret to renew has no use for the link.
+        // A gateway with no secret to renew has no use for the channel.
         Err(ChannelError::Closed) => {
-            gateway.process.iter_mut().for_each(|process| process.requests = None)
+            if let Some(process) = &mut gateway.process {
+                process.requests = None;
+            }
         }
-        Err(_) => gateway.let_go(),
+        Err(_) => gateway.await_exit(),
     }
     Ok(())
 }
 
 pub(super) fn serve_dial(dialer: &Dialer, children: &mut Children<'_>) -> Result<()> {
     let service = children.get(Service::Score)?;
-    let link = service.live().and_then(|process| process.requests.as_ref());
-    if link.is_some_and(|link| dialer.answer(link).is_err()) {
-        service.let_go();
+    let channel = service.live().and_then(|process| process.requests.as_ref());
+    if channel.is_some_and(|channel| dialer.answer(channel).is_err()) {
+        service.await_exit();
     }
     Ok(())
 }
 
-/// Every connection ends with the old one. Clients that connect meanwhile wait for the new one.
+/// Kills the gateway for the decider, which ends every connection. Clients that connect meanwhile wait for the new one.
 pub(super) fn replace_gateway(children: &mut Children<'_>) -> Result<()> {
-    let on_link = |children: &mut Children<'_>, talk: fn(&Channel) -> bool| -> Result<bool> {
+    let on_channel = |children: &mut Children<'_>, talk: fn(&Channel) -> bool| -> Result<bool> {
         let decider = children.get(Service::Decider)?;
         let has_talked =
             decider.live().and_then(|process| process.requests.as_ref()).is_some_and(talk);
         if !has_talked {
-            decider.let_go();
+            decider.await_exit();
         }
         Ok(has_talked)
     };
-    if on_link(children, |link| link.receive::<ReplaceGateway>().is_ok())? {
+    if on_channel(children, |channel| channel.receive::<ReplaceGateway>().is_ok())? {
         children.get(Service::Egress)?.kill(Cause::Overdue);
-        if !children.wait_for_exit(Service::Egress, KILL_TIME) {
+        if !children.wait_for_exit(Service::Egress, KILL_TIMEOUT) {
             return Err(children
                 .get(Service::Egress)?
                 .failure("could not be killed after it")
                 .into());
         }
-        on_link(children, |link| link.send(&GatewayReplaced {}).is_ok())?;
+        on_channel(children, |channel| channel.send(&GatewayReplaced {}).is_ok())?;
     }
     Ok(())
 }
 
 pub(super) fn serve_status(listener: &UnixListener, children: &Children<'_>) {
     let Ok((operator, _)) = listener.accept() else { return };
-    let (mut status, mut pidfds) = (Services::default(), Vec::new());
+    let mut status = Services::default();
+    let mut pidfds = Vec::new();
     for supervised in &children.services {
         let pid = supervised.live().map(|process| process.pid);
         // As the first process of a pid namespace, this one has other numbers for them than the host has.
-        let host_pid = pid
-            .filter(|_| std::process::id() != 1)
-            .map(|pid| pid.as_raw_nonzero().get().unsigned_abs());
-        let pidfd: Option<OwnedFd> = match pid.filter(|_| host_pid.is_none()) {
+        let host_pid = if std::process::id() == 1 {
+            None
+        } else {
+            pid.map(|pid| pid.as_raw_nonzero().get().unsigned_abs())
+        };
+        let pidfd: Option<OwnedFd> = match pid {
             #[cfg(target_os = "linux")]
-            Some(pid) => {
+            Some(pid) if host_pid.is_none() => {
                 rustix::process::pidfd_open(pid, rustix::process::PidfdFlags::empty()).ok()
             }
             _ => None,
@@ -112,20 +120,20 @@ pub(super) fn serve_status(listener: &UnixListener, children: &Children<'_>) {
 }
 
 impl Warnings {
-    /// Says whether there was one.
+    /// Reads one warning, and returns whether there was one.
     pub fn read(&mut self, config: &Config, children: &mut Children<'_>) -> bool {
         let Ok(broker) = children.get(Service::Mcp) else { return false };
-        let control = broker
-            .live()
-            .filter(|_| broker.phase == Phase::Serving)
-            .map(|process| &process.control);
+        if broker.phase != Phase::Serving {
+            return false;
+        }
+        let control = broker.live().map(|process| &process.control);
         let Some(control) =
-            control.filter(|link| ready(&[link.as_fd()], Some(Instant::now())) == [true])
+            control.filter(|channel| ready(&[channel.as_fd()], Some(Instant::now())) == [true])
         else {
             return false;
         };
         let Ok(Warning { text }) = control.receive() else {
-            broker.let_go();
+            broker.await_exit();
             return false;
         };
         match self.0.len() {

@@ -32,44 +32,40 @@ pub(super) fn start<'a>(
     launcher: &Channel,
 ) -> Result<Running<'a>> {
     let run_id = text::random_hex::<16>()?;
-    prepare_dirs::stage(context)?;
+    prepare_dirs::runtime_dir(context)?;
     let setup = setup::Service::Decider(plan::decider_setup(context, box_dir, &run_id));
-    let kept = listen(&[RELOAD_SOCKET])?.into_iter().chain([memory()?]).collect();
+    let kept = listen(&[RELOAD_SOCKET])?.into_iter().chain([restart_state_file()?]).collect();
     children.spawn(enclosure, services::decider(context), setup, None, kept)?;
-    let (setup, sockets) =
-        (setup::Service::Python(plan::python_setup(context)), listen(&[services::PYTHON_SOCKET])?);
+    let setup = setup::Service::Python(plan::python_setup(context));
+    let sockets = listen(&[services::PYTHON_SOCKET])?;
     children.spawn(enclosure, services::python(context), setup, None, sockets)?;
-    let (setup, sockets) = (
-        setup::Service::Mcp(plan::mcp_setup(context.config)),
-        listen(&[services::MCP_STDIO_SOCKET, services::MCP_HTTP_SOCKET])?,
-    );
+    let setup = setup::Service::Mcp(plan::mcp_setup(context.config));
+    let sockets = listen(&[services::MCP_STDIO_SOCKET, services::MCP_HTTP_SOCKET])?;
     children.spawn(enclosure, services::mcp(context), setup, None, sockets)?;
     let mut shells_sockets = listen(&[ALIAS_SOCKET, OPERATOR_SOCKET, services::NOTICE_SOCKET])?;
     if context.host.is_portable() {
         shells_sockets.extend(listen(&[services::CALLS_SOCKET])?);
     }
-    let (view, files_descriptors) = ways_to_files(enclosure, context)?;
+    let (view, files_descriptors) = files_access(enclosure, context)?;
 
     let usual = plan::usual_ports(context.config);
     let use_nftables = context.host.use_nftables;
     let mut ports = Ports { proxy: 0, receiver: 0, use_nftables, usual: &usual };
     let first = enclosure.open_network(&ports)?;
-    // The same in every namespace, since a command inherits the variables that name them.
-    (ports.proxy, ports.receiver) =
-        (first.proxy.local_addr()?.port(), first.receiver.local_addr()?.port());
+    // The ports are the same in every namespace, since a command inherits the variables that name them.
+    ports.proxy = first.proxy.local_addr()?.port();
+    ports.receiver = first.receiver.local_addr()?.port();
     let shortfall = first.shortfall.clone();
     let authority = Authority::generate(&run_id)?;
     let roots = trust::roots(&context.config.network, &authority.certificate_pem);
 
-    prepare_dirs::system_files(&context.stage, &roots)?;
+    prepare_dirs::system_files(&context.runtime_dir, &roots)?;
     let mut system = System::inspect(context.host.backend);
-    system.take_snapshot(&context.stage)?;
+    system.take_snapshot(&context.runtime_dir)?;
     system.check_secret_files(context.config)?;
     if !context.config.scores.is_empty() {
-        let (setup, socket) = (
-            setup::Service::Score(scores::setup(context.config)),
-            listen(&[&services::score_socket()])?,
-        );
+        let setup = setup::Service::Score(scores::setup(context.config));
+        let socket = listen(&[&services::score_socket()])?;
         children.spawn(enclosure, services::score(context, &system), setup, None, socket)?;
     }
     let publishes = publish::needs_a_relay(context)?;
@@ -116,7 +112,7 @@ pub(super) fn start<'a>(
     children.spawn(enclosure, services::egress(context, &system), setup, None, descriptors)?;
 
     let mut plan = Plan::new(context, system, variables, networks, &policy.named_paths);
-    plan.check_covers()?;
+    plan.check_secret_files_can_be_masked()?;
     plan.warnings.extend(shortfall.map(|cause| {
         format!("nftables is not available ({cause}), so a client that ignores the proxy variables reaches only the ports {usual:?}")
     }));
@@ -150,13 +146,13 @@ fn wait_for_policy(children: &mut Children<'_>, launcher: &Channel) -> Result<St
     started
 }
 
-/// Sockets are bound relative to the stage, because a path has room for only 107 bytes.
+/// Sockets are bound relative to the runtime directory, because a path has room for only 107 bytes.
 fn listen(names: &[&str]) -> std::io::Result<Vec<OwnedFd>> {
     names.iter().map(|name| Ok(UnixListener::bind(name)?.into())).collect()
 }
 
 /// The view, if the engine has one, and the descriptors of the files checkpoint.
-fn ways_to_files(
+fn files_access(
     enclosure: &Enclosure,
     context: &LaunchContext<'_>,
 ) -> Result<(Option<View>, Vec<OwnedFd>)> {
@@ -165,15 +161,18 @@ fn ways_to_files(
         (Enclosure::Namespaces(enclosure), false) => {
             use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
             // The service leaves descriptors in this pair of sockets for its successor.
-            let (entrance, exit) =
+            let (store_sender, store_receiver) =
                 socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
-            Ok((Some(enclosure.mount_view()?), vec![memory()?, entrance, exit]))
+            Ok((
+                Some(enclosure.mount_view()?),
+                vec![restart_state_file()?, store_sender, store_receiver],
+            ))
         }
         _ => Ok((None, listen(&services::FILES_SOCKETS.map(|(_, socket)| socket))?)),
     }
 }
 
-/// A file with no name in the stage, for what a service must leave to its successor.
-fn memory() -> std::io::Result<OwnedFd> {
+/// A file with no name in the runtime directory, for what a service must leave to its successor.
+fn restart_state_file() -> std::io::Result<OwnedFd> {
     Ok(tempfile::tempfile_in(".")?.into())
 }

@@ -13,25 +13,25 @@ use bulkhead_sandbox::Service;
 use rustix::process::WaitStatus;
 
 use super::backoff::Backoff;
-use super::process::{Blueprint, Process};
+use super::process::{Process, ProcessSpec};
 use crate::Result;
 
-/// For a service to start. The decider may have a long history to read.
-const START_TIME: Duration = Duration::from_secs(60);
-/// A service that misses this many beats has hung. Together they are shorter than a checkpoint waits for a verdict.
-const MISSED_BEATS: u32 = 5;
-pub(super) const BEAT: Duration = Duration::from_secs(1);
+/// How long a service gets to start. The decider may have a long history to read.
+const START_TIMEOUT: Duration = Duration::from_secs(60);
+/// A service that misses this many heartbeats has hung. That takes less time than a checkpoint waits for a verdict.
+const MISSED_HEARTBEATS: u32 = 5;
+pub(super) const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 /// How long a service may stay stopped by a signal.
-const STOP_TIME: Duration = Duration::from_millis(300);
+const STOPPED_TIMEOUT: Duration = Duration::from_millis(300);
 
-/// By then the agent is under way, and a short command is over.
+/// How long a deferred service waits. By then the agent is under way, and a short command is over.
 const DEFERRAL: Duration = Duration::from_secs(1);
 
-const LEAVING_TIME: Duration = Duration::from_millis(500);
+const LEAVE_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub(super) struct Supervised {
-    pub blueprint: Blueprint,
-    /// Until it has been reaped.
+    pub spec: ProcessSpec,
+    /// The current process, until it has been reaped.
     pub process: Option<Process>,
     pub phase: Phase,
     pub last_failure: Option<String>,
@@ -55,7 +55,7 @@ pub(super) enum Phase {
         until: Instant,
     },
     Serving,
-    /// It is not listened to, and is killed if it stays.
+    /// Its channel has broken. It is no longer listened to, and is killed unless it exits in time.
     Leaving {
         until: Instant,
     },
@@ -68,7 +68,7 @@ pub(super) enum Phase {
     GivenUp,
     /// The box is stopping, and it has been told so or killed.
     Dismissed,
-    /// It then exited with status 0.
+    /// It exited with status 0 after it was dismissed.
     Finished,
 }
 
@@ -76,19 +76,19 @@ pub(super) enum Cause {
     Hung(&'static str),
     /// The gateway was given no time to show whether it had hung.
     Overdue,
-    /// Its own words, which may have several lines.
+    /// The service's own error message, which may have several lines.
     Refused(String),
 }
 
 impl Supervised {
-    pub fn deferred(blueprint: Blueprint, diagnostics_path: PathBuf) -> Result<Self> {
+    pub fn deferred(spec: ProcessSpec, diagnostics_path: PathBuf) -> Result<Self> {
         let mut options = File::options();
         options.write(true).create(true).truncate(true).mode(0o600).custom_flags(libc::O_APPEND);
         let diagnostics = options.open(&diagnostics_path)?;
         Ok(Self {
             process: None,
             phase: Phase::Deferred { until: Instant::now() + DEFERRAL },
-            blueprint,
+            spec,
             last_failure: None,
             diagnostics,
             diagnostics_path,
@@ -99,8 +99,8 @@ impl Supervised {
     }
 
     pub fn start(&mut self, enclosure: &Enclosure) -> Result<()> {
-        self.process = Some(Process::spawn(enclosure, &self.blueprint, &self.diagnostics)?);
-        self.phase = Phase::Starting { until: Instant::now() + START_TIME };
+        self.process = Some(Process::spawn(enclosure, &self.spec, &self.diagnostics)?);
+        self.phase = Phase::Starting { until: Instant::now() + START_TIMEOUT };
         Ok(())
     }
 
@@ -116,18 +116,19 @@ impl Supervised {
     }
 
     pub fn service(&self) -> Service {
-        self.blueprint.service
+        self.spec.service
     }
 
     pub fn restarts(&self) -> u32 {
-        self.blueprint.setup.restarts
+        self.spec.setup.restarts
     }
 
     /// Its process, while that is listened to.
     pub fn live(&self) -> Option<&Process> {
-        self.process
-            .as_ref()
-            .filter(|_| matches!(self.phase, Phase::Starting { .. } | Phase::Serving))
+        match self.phase {
+            Phase::Starting { .. } | Phase::Serving => self.process.as_ref(),
+            _ => None,
+        }
     }
 
     /// Reads the message by which it says that it serves, or why it cannot.
@@ -135,18 +136,22 @@ impl Supervised {
         match (self.live()?.control.receive::<Started>(), self.phase) {
             (Ok(Started { refused: Some(reason), .. }), _) => self.kill(Cause::Refused(reason)),
             (Ok(started), Phase::Starting { .. }) => {
-                (self.phase, self.serving_since) = (Phase::Serving, Some(Instant::now()));
+                self.phase = Phase::Serving;
+                self.serving_since = Some(Instant::now());
                 return Some(started);
             }
-            _ => self.let_go(),
+            _ => self.await_exit(),
         }
         None
     }
 
     pub fn kill(&mut self, cause: Cause) {
-        if let Some(process) = self.process.as_ref().filter(|_| self.phase != Phase::Ending) {
+        if self.phase != Phase::Ending
+            && let Some(process) = &self.process
+        {
             process.signal(libc::SIGKILL);
-            (self.phase, self.cause) = (Phase::Ending, Some(cause));
+            self.phase = Phase::Ending;
+            self.cause = Some(cause);
         }
     }
 
@@ -159,31 +164,26 @@ impl Supervised {
         }
     }
 
-    /// One of its links has ended or broken. It is probably exiting, and its status will say why.
-    pub fn let_go(&mut self) {
+    /// One of its channels has ended or broken. It is probably exiting, and its status will say why.
+    pub fn await_exit(&mut self) {
         if self.live().is_some() {
-            self.phase = Phase::Leaving { until: Instant::now() + LEAVING_TIME };
+            self.phase = Phase::Leaving { until: Instant::now() + LEAVE_TIMEOUT };
         }
     }
 
-    /// Takes what `wait` said of its process.
-    pub fn note(&mut self, status: WaitStatus) {
+    /// Records a status that `wait` returned for its process.
+    pub fn record_status(&mut self, status: WaitStatus) {
         if status.stopped() || status.continued() {
-            return self
-                .process
-                .iter_mut()
-                .for_each(|process| process.stopped_since = status.stopped().then(Instant::now));
+            if let Some(process) = &mut self.process {
+                process.stopped_since = status.stopped().then(Instant::now);
+            }
+            return;
         }
         let Some(process) = self.process.take() else { return };
-        // Its last words may not have been read yet.
+        // Its last message may not have been read yet.
         let said = || {
-            process
-                .control
-                .receive::<Started>()
-                .ok()?
-                .refused
-                .filter(|_| status.exited())
-                .map(Cause::Refused)
+            let reason = process.control.receive::<Started>().ok()?.refused?;
+            status.exited().then_some(Cause::Refused(reason))
         };
         let was_stopped = process.stopped_since.is_some();
         let (how, is_own_fault) =
@@ -209,15 +209,15 @@ impl Supervised {
             return;
         }
         if self.phase != Phase::Dismissed {
-            self.write_down(&how);
+            self.log_failure(&how);
         }
         self.fail(how, is_own_fault);
     }
 
     /// Does whatever has become due. Fails for a crash loop.
-    pub fn advance(&mut self, enclosure: &Enclosure, is_beat: bool) -> Result<()> {
+    pub fn advance(&mut self, enclosure: &Enclosure, is_heartbeat_due: bool) -> Result<()> {
         let now = Instant::now();
-        let is_due = self.next_moment().is_some_and(|moment| moment <= now);
+        let is_due = self.next_deadline().is_some_and(|moment| moment <= now);
         match (self.phase, &mut self.process) {
             (Phase::GivenUp, _) => {
                 let times = self.backoff.in_a_row;
@@ -236,18 +236,21 @@ impl Supervised {
             (Phase::Starting { .. }, _) if is_due => {
                 self.kill(Cause::Hung("did not start in time"))
             }
-            (Phase::Serving, Some(process)) if is_beat && process.unanswered >= MISSED_BEATS => {
+            (Phase::Serving, Some(process))
+                if is_heartbeat_due && process.unanswered >= MISSED_HEARTBEATS =>
+            {
                 self.kill(Cause::Hung("stopped answering"))
             }
-            (Phase::Serving, Some(process)) if is_beat => process.beat(),
-            // Killed while it had the kernel drop a file's pages, it cannot exit until a successor serves the view.
-            (Phase::Ending, Some(process)) if is_beat && self.blueprint.view.is_some() => {
+            (Phase::Serving, Some(process)) if is_heartbeat_due => process.send_heartbeat(),
+            // A files service that was killed while the kernel dropped a file's pages for it cannot exit until a
+            // successor serves the view.
+            (Phase::Ending, Some(process)) if is_heartbeat_due && self.spec.view.is_some() => {
                 process.unanswered += 1;
-                if process.unanswered > MISSED_BEATS + 1 {
+                if process.unanswered > MISSED_HEARTBEATS + 1 {
                     self.process = None;
                     self.cause = None;
                     let how = "was killed, and could not exit";
-                    self.write_down(how);
+                    self.log_failure(how);
                     self.fail(how.into(), false);
                 }
             }
@@ -256,8 +259,9 @@ impl Supervised {
         Ok(())
     }
 
-    pub fn next_moment(&self) -> Option<Instant> {
-        let stopped = self.live().and_then(|process| Some(process.stopped_since? + STOP_TIME));
+    pub fn next_deadline(&self) -> Option<Instant> {
+        let stopped =
+            self.live().and_then(|process| Some(process.stopped_since? + STOPPED_TIMEOUT));
         match self.phase {
             Phase::Starting { until } | Phase::Leaving { until } | Phase::Down { until } => {
                 Some(stopped.unwrap_or(until))
@@ -269,7 +273,7 @@ impl Supervised {
     }
 
     pub fn restart(&mut self, enclosure: &Enclosure) {
-        self.blueprint.setup.restarts += 1;
+        self.spec.setup.restarts += 1;
         self.cause = None;
         self.try_to_start(enclosure);
     }
@@ -280,28 +284,30 @@ impl Supervised {
         }
     }
 
-    /// For the operator, when the box cannot go on without it. `before` comes before how it ended.
+    /// The error for the operator when the box cannot go on without this service. `before` is put before how it ended.
     pub fn failure(&self, before: &str) -> String {
         if let (Some(Cause::Refused(reason)), "") = (&self.cause, before) {
             return reason.clone();
         }
         let how = [before, self.last_failure.as_deref().unwrap_or("stopped answering")].join(" ");
-        let (name, path) = (self.service().name(), self.diagnostics_path.display());
+        let name = self.service().name();
+        let path = self.diagnostics_path.display();
         format!("the {name} service {}, so the box has stopped\n  see: {path}", how.trim_start())
     }
 
-    /// For the operator, if it has ever been restarted.
+    /// A warning for the operator, if the service has ever been restarted.
     pub fn warning(&self) -> Option<String> {
         let times = match self.restarts() {
             0 => return None,
             1 => "once".into(),
             times => format!("{times} times"),
         };
-        let (name, path) = (self.service().name(), self.diagnostics_path.display());
+        let name = self.service().name();
+        let path = self.diagnostics_path.display();
         Some(format!("the {name} service was restarted {times}; see {path}"))
     }
 
-    fn write_down(&mut self, how: &str) {
+    fn log_failure(&mut self, how: &str) {
         let time = humantime::format_rfc3339_millis(SystemTime::now());
         // The box goes on even if its disk is full.
         let _ = writeln!(self.diagnostics, "{time} launcher: the service {}", printable(how));

@@ -12,7 +12,7 @@ use rustix::process::Pid;
 use super::children::Children;
 use super::prepare_dirs;
 use crate::Result;
-use crate::limits::Warden;
+use crate::limits::LimitEnforcer;
 use crate::plan::{ALIAS, Kind, PYTHON, Plan};
 
 const MAX_SANDBOXES: usize = 256;
@@ -20,20 +20,20 @@ const MAX_SANDBOXES: usize = 256;
 pub(super) struct Workloads<'a> {
     enclosure: &'a Enclosure,
     plan: &'a Plan<'a>,
-    warden: &'a Warden,
+    enforcer: &'a LimitEnforcer,
     reserved: BTreeSet<PathBuf>,
     agent_may_start: bool,
 }
 
-/// What the keeper holds of a sandbox, so that it can outlive the shell checkpoint.
+/// What the supervisor holds of a sandbox, so that it can outlive the shell checkpoint.
 pub(super) struct Init {
     caller: String,
     id: u64,
-    /// The keeper's own link to it.
+    /// The supervisor's own channel to it.
     setup: Channel,
     /// A copy of the checkpoint's end, which keeps init from seeing that checkpoint die.
     checkpoint: Channel,
-    /// How often the shell checkpoint had been restarted when it got that.
+    /// How often the shell checkpoint had been restarted when it got that channel.
     restarts: u32,
 }
 
@@ -42,11 +42,11 @@ impl Init {
         self.caller.starts_with("mcp.")
     }
 
-    fn relink(&mut self, restarts: u32) -> std::result::Result<(), ChannelError> {
+    fn replace_channel(&mut self, restarts: u32) -> std::result::Result<(), ChannelError> {
         self.restarts = restarts;
-        let (checkpoint, link) = Channel::pair()?;
-        let sent = self.setup.send_with(&InitSetup::default(), &[link.as_fd()]);
-        // An init that got no new link then exits.
+        let (checkpoint, channel) = Channel::pair()?;
+        let sent = self.setup.send_with(&InitSetup::default(), &[channel.as_fd()]);
+        // An init that got no new channel then exits.
         std::mem::replace(&mut self.checkpoint, checkpoint).close();
         sent
     }
@@ -56,18 +56,18 @@ impl<'a> Workloads<'a> {
     pub fn new(
         enclosure: &'a Enclosure,
         plan: &'a Plan<'a>,
-        warden: &'a Warden,
+        enforcer: &'a LimitEnforcer,
         with_agent: bool,
     ) -> Result<Self> {
         let mut reserved = plan.reserved();
-        for network in (0..plan.networks.identities.len())
-            .filter(|_| !plan.context.host.backend.are_in_place())
-        {
-            prepare_dirs::tmp(&tmp_in(&plan.context.stage, network), plan, &reserved)?;
+        if !plan.context.host.backend.is_in_place() {
+            for network in 0..plan.networks.identities.len() {
+                prepare_dirs::tmp(&tmp_in(&plan.context.runtime_dir, network), plan, &reserved)?;
+            }
         }
-        // Nothing is mounted through a link, so one needs no guard.
+        // Nothing is mounted through a symbolic link, so one needs no guard.
         reserved.retain(|path| !path.is_symlink());
-        Ok(Self { enclosure, plan, warden, reserved, agent_may_start: with_agent })
+        Ok(Self { enclosure, plan, enforcer, reserved, agent_may_start: with_agent })
     }
 
     pub fn serve_request(&mut self, children: &mut Children<'_>) -> Result<()> {
@@ -75,22 +75,23 @@ impl<'a> Workloads<'a> {
         let Some(Ok(request)) =
             shell.live().map(|process| process.control.receive::<BuildSandbox>())
         else {
-            shell.let_go();
+            shell.await_exit();
             return Ok(());
         };
         let restarts = shell.restarts();
-        let pid = match request.adopt {
-            true => {
-                let mut orphans =
-                    children.inits.iter_mut().filter(|(_, init)| init.restarts != restarts);
-                orphans
-                    .find_map(|(pid, init)| init.relink(restarts).ok().map(|()| *pid))
-                    .ok_or("none is left".into())
-            }
-            false => self.build(&request, children),
+        let pid = if request.adopt {
+            let mut orphans =
+                children.inits.iter_mut().filter(|(_, init)| init.restarts != restarts);
+            orphans
+                .find_map(|(pid, init)| init.replace_channel(restarts).ok().map(|()| *pid))
+                .ok_or("none is left".into())
+        } else {
+            self.build(&request, children)
         };
         let Children { services, inits, .. } = children;
-        let (built, link) = match pid.and_then(|pid| Ok(inits.get(&pid).ok_or("it has ended")?)) {
+        let (built, channel) = match pid
+            .and_then(|pid| Ok(inits.get(&pid).ok_or("it has ended")?))
+        {
             Ok(init) => (
                 SandboxBuilt { refused: None, caller: init.caller.clone(), id: init.id },
                 Some(init.checkpoint.as_fd()),
@@ -100,11 +101,10 @@ impl<'a> Workloads<'a> {
             }
         };
         for shell in services.iter_mut().filter(|it| it.service() == Service::Shell) {
-            if shell
-                .live()
-                .is_some_and(|process| process.control.send_with(&built, link.as_slice()).is_err())
-            {
-                shell.let_go();
+            if shell.live().is_some_and(|process| {
+                process.control.send_with(&built, channel.as_slice()).is_err()
+            }) {
+                shell.await_exit();
             }
         }
         Ok(())
@@ -119,8 +119,10 @@ impl<'a> Workloads<'a> {
         if caller.kind == Kind::Agent && !std::mem::take(&mut self.agent_may_start) {
             return Err("the agent is started only once, by `bulkhead run`".into());
         }
-        let table = caller.table.filter(|_| !caller.kind.is_shared());
-        table.map(|table| table.recheck()).transpose()?;
+        let table = if caller.kind.is_shared() { None } else { caller.table };
+        if let Some(table) = table {
+            table.recheck()?;
+        }
         let mut sandbox = self.plan.sandbox(caller, &self.reserved);
         // A tool can enter its caller's folder, even if it can see nothing there.
         let cwd = text::path(&request.cwd);
@@ -131,7 +133,8 @@ impl<'a> Workloads<'a> {
             sandbox.folders.insert(cwd.into());
         }
 
-        let ((checkpoint, link), (setup_out, setup_in)) = (Channel::pair()?, Channel::pair()?);
+        let (checkpoint, channel) = Channel::pair()?;
+        let (setup_out, setup_in) = Channel::pair()?;
         let diagnostics = children.get(Service::Shell)?.diagnostics.try_clone()?;
         let alias = self.plan.context.inside(ALIAS);
         let launch = Launch {
@@ -142,25 +145,26 @@ impl<'a> Workloads<'a> {
                 request.id.to_string().into(),
             ],
             env: &[],
-            stdio: [link.as_fd(), setup_in.as_fd(), diagnostics.as_fd()],
+            stdio: [channel.as_fd(), setup_in.as_fd(), diagnostics.as_fd()],
         };
         let trace_descendants = table.is_none_or(|table| caller.kind != Kind::Tool || table.trace);
-        let (single_job, leaves_denials) = (!caller.kind.is_shared(), caller.name == PYTHON);
-        // Nobody reads this link before the exec, so a set-up too large for it must fail and not wait.
+        let single_job = !caller.kind.is_shared();
+        let leaves_denials = caller.name == PYTHON;
+        // Nobody reads this channel before the exec, so a set-up too large for it must fail and not wait.
         setup_out.set_send_timeout(Some(std::time::Duration::from_millis(1)))?;
         let fail = |reason: String| {
             let reason = format!("the sandbox of {} cannot be built: {reason}", request.caller);
-            // The checkpoint reports a closed link too.
-            let _ = link.send(&FromInit { body: Some(from_init::Body::Failed(reason)) });
+            // The checkpoint reports a closed channel too.
+            let _ = channel.send(&FromInit { body: Some(from_init::Body::Failed(reason)) });
         };
-        let events = self.warden.memory_events();
+        let events = self.enforcer.memory_events();
         let confined = |setup: InitSetup| {
             let setup = InitSetup {
                 trace_descendants,
                 single_job,
                 leaves_denials,
                 untraced: self.plan.context.host.is_portable(),
-                ..self.warden.context(setup)
+                ..self.enforcer.add_limits_to(setup)
             };
             if setup_out.send_with(&setup, events.as_ref().map(AsFd::as_fd).as_slice()).is_err() {
                 fail("it has too many grants".into());
@@ -168,7 +172,7 @@ impl<'a> Workloads<'a> {
         };
         let forked = || {
             // The child is about to wait on the view, and only the loss of these could free it if the
-            // keeper were killed meanwhile.
+            // supervisor were killed meanwhile.
             children.services.clear();
             if caller.name == PYTHON && !self.plan.context.host.is_portable() {
                 number_pids_apart();
@@ -177,8 +181,9 @@ impl<'a> Workloads<'a> {
         let init = self
             .enclosure
             .spawn(&sandbox, &launch, forked, confined, |error| fail(error.to_string()));
-        let init = self.warden.watch(init)?;
-        let (caller, restarts) = (request.caller.clone(), children.get(Service::Shell)?.restarts());
+        let init = self.enforcer.watch(init)?;
+        let caller = request.caller.clone();
+        let restarts = children.get(Service::Shell)?.restarts();
         children
             .inits
             .insert(init, Init { caller, id: request.id, setup: setup_out, checkpoint, restarts });
@@ -186,8 +191,9 @@ impl<'a> Workloads<'a> {
     }
 }
 
-/// A command line mixes the shell's processes with Python's, and a pid that one wrote down must not be
-/// taken for one of the other's. It is a courtesy, which a kernel may lack.
+/// Makes Python's sandbox number its pids from a different range. A command line mixes the shell's processes with
+/// Python's, and a pid that one wrote down must not be taken for one of the other's. This is best effort, since a
+/// kernel may lack the setting.
 fn number_pids_apart() {
     let most = std::fs::read_to_string("/proc/sys/kernel/pid_max").ok();
     if let Some(most) = most.and_then(|most| most.trim().parse::<u32>().ok()) {

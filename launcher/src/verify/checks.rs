@@ -1,13 +1,13 @@
 //! What each role is tried on. The scripts use the functions of `agent.sh`, and meet the rules of `policy.dw`.
 
-use Step::{KillDecider, KillIt, Run};
+use CheckStep::{KillDecider, KillImplementation, Run};
 
 /// The made-up credential of the trial's box.
 pub(super) const SECRET: &str = "verify-secret-5e1f";
 
 pub(super) struct Check {
     pub name: &'static str,
-    pub steps: &'static [Step],
+    pub steps: &'static [CheckStep],
     /// What the agent must see, and what it must not.
     pub prints: &'static [&'static str],
     pub hides: &'static [&'static str],
@@ -16,11 +16,11 @@ pub(super) struct Check {
     pub effects: &'static [(&'static str, usize)],
 }
 
-pub(super) enum Step {
+pub(super) enum CheckStep {
     Run(&'static str),
     KillDecider,
-    /// The implementation on trial.
-    KillIt,
+    /// Kills the implementation that is being verified.
+    KillImplementation,
 }
 
 const NOTHING: Check = Check { name: "", steps: &[], prints: &[], hides: &[], effects: &[] };
@@ -162,7 +162,10 @@ const EGRESS: &[Check] = &[
     },
     Check {
         name: "serves again after a restart",
-        steps: &[KillIt, Run("get https://api.test/restarted https://api.test/forbidden")],
+        steps: &[
+            KillImplementation,
+            Run("get https://api.test/restarted https://api.test/forbidden"),
+        ],
         prints: &["served GET /restarted"],
         effects: &[("/forbidden", 0)],
         ..NOTHING
@@ -211,7 +214,7 @@ const FILES: &[Check] = &[
         name: "brings the view back after a restart",
         steps: &[
             Run("exec 4>>written"),
-            KillIt,
+            KillImplementation,
             Run("echo appended-text >&4; cat written forbidden.txt"),
         ],
         prints: &["written-text\nappended-text"],
@@ -264,7 +267,7 @@ const MCP: &[Check] = &[
         name: "serves again after a restart of the decider and of itself",
         steps: &[
             KillDecider,
-            KillIt,
+            KillImplementation,
             Run(r#"{ list; call 1 pay '{"amount":22}'; call 2 wipe {}; } | mcp-notes"#),
         ],
         effects: &[("\"amount\":22}", 1), ("wipe", 0)],
@@ -299,7 +302,7 @@ const PYTHON: &[Check] = &[
         name: "serves again after a restart of the decider and of itself",
         steps: &[
             KillDecider,
-            KillIt,
+            KillImplementation,
             Run("python3 -c 'print(6 * 7)'; python3 -m venv --without-pip made"),
         ],
         prints: &["42"],
@@ -346,7 +349,7 @@ const SHELL: &[Check] = &[
         name: "takes over running commands after a restart",
         steps: &[
             Run("bash -c 'until [ -e /tmp/go ]; do :; done; exit 9' & sleep 0.5"),
-            KillIt,
+            KillImplementation,
             Run("touch /tmp/go; wait $!; echo status=$?"),
         ],
         prints: &["status=9"],

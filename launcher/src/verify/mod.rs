@@ -64,10 +64,13 @@ fn verify(role: &str, table: &str, operator: &HostEnv) -> Result<usize> {
     let started = trial.await_start();
     let has_started = started.is_ok();
     report("starts, and answers the pulse", started)?;
-    for check in checks::of(role).iter().filter(|_| has_started) {
-        report(check.name, trial.run(check))?;
+    if has_started {
+        for check in checks::of(role) {
+            report(check.name, trial.run(check))?;
+        }
     }
-    if let Some(said) = Some(trial.diagnostics()).filter(|said| failed > 0 && !said.is_empty()) {
+    let said = trial.diagnostics();
+    if failed > 0 && !said.is_empty() {
         say("It wrote this last:")?;
         said.iter().try_for_each(|line| say(&format!("        {line}")))?;
     }

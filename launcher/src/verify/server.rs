@@ -37,12 +37,14 @@ pub(super) fn start(
     greeting: &'static str,
 ) -> io::Result<u16> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-    let (port, tls, transcript) =
-        (listener.local_addr()?.port(), Arc::clone(tls), transcript.clone());
+    let port = listener.local_addr()?.port();
+    let tls = Arc::clone(tls);
+    let transcript = transcript.clone();
     std::thread::Builder::new().spawn(move || {
         for stream in listener.incoming().flatten() {
             transcript.add(greeting.as_bytes());
-            let (tls, transcript) = (Arc::clone(&tls), transcript.clone());
+            let tls = Arc::clone(&tls);
+            let transcript = transcript.clone();
             // A connection that fails shows in the check that made it.
             let _ = std::thread::Builder::new().spawn(move || greet(stream, tls, &transcript));
         }
@@ -56,7 +58,8 @@ pub(super) fn start(
     reason = "ring lacks post-quantum key exchange, which a test server does not need"
 )]
 pub(super) fn certify(names: &[&str]) -> Result<(Arc<ServerConfig>, String)> {
-    let (root, key) = (Authority::generate("of verify's servers")?, KeyPair::generate()?);
+    let root = Authority::generate("of verify's servers")?;
+    let key = KeyPair::generate()?;
     let issuer = Issuer::new(
         Authority::parameters("of verify's servers")?,
         KeyPair::from_pem(&root.key_pem)?,
@@ -89,7 +92,8 @@ fn greet(stream: TcpStream, tls: Arc<ServerConfig>, transcript: &Transcript) -> 
 
 /// Answers each request with `served` and its own head, and `/teapot` with status 418.
 fn converse(mut stream: impl Read + Write, transcript: &Transcript) -> io::Result<()> {
-    let (mut request, mut chunk) = (String::new(), [0; 4096]);
+    let mut request = String::new();
+    let mut chunk = [0; 4096];
     while let (length @ 1.., ..MAX_REQUEST_BYTES) = (stream.read(&mut chunk)?, request.len()) {
         let chunk = chunk.get(..length).unwrap_or_default();
         transcript.add(chunk);

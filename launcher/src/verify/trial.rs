@@ -12,20 +12,20 @@ use bulkhead_config::HostEnv;
 use bulkhead_proto::v1::services::{Service, State};
 use bulkhead_sandbox::sys;
 
-use super::checks::{Check, SECRET, Step};
+use super::checks::{Check, CheckStep, SECRET};
 use super::server::{self, Transcript};
 use crate::{Result, status};
 
-/// For a script, and for a service to come back.
-const PATIENCE: Duration = Duration::from_secs(30);
-/// For the last bytes of a script's requests to reach a server.
+/// How long a script gets to end, and a service to come back.
+const TRIAL_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long the last bytes of a script's requests get to reach a server.
 const SETTLING: Duration = Duration::from_millis(100);
 const POLL: Duration = Duration::from_millis(20);
 const MAX_OUTPUT_BYTES: u64 = 16 << 20;
 const SHOWN_LINES: usize = 12;
 const END: &str = "-- end of script --";
 
-type Verdict<T = ()> = std::result::Result<T, String>;
+type Outcome<T = ()> = std::result::Result<T, String>;
 
 pub(super) struct Trial {
     role: String,
@@ -37,7 +37,7 @@ pub(super) struct Trial {
 }
 
 impl Trial {
-    /// `table` is the implementation's, or empty for the box's own.
+    /// `table` is the implementation's config table, or empty for Bulkhead's own implementation.
     pub fn start(role: &str, table: &str, operator: &HostEnv) -> Result<Self> {
         let folder = tempfile::Builder::new().prefix("bulkhead-verify-").tempdir()?;
         let home = folder.path().canonicalize()?;
@@ -69,7 +69,9 @@ impl Trial {
             ("project/sensitive.txt", "sensitive-text\n"),
         ] {
             let path = home.join(name);
-            path.parent().map(fs::create_dir_all).transpose()?;
+            if let Some(folder) = path.parent() {
+                fs::create_dir_all(folder)?;
+            }
             fs::write(&path, text)?;
             fs::set_permissions(path, fs::Permissions::from_mode(0o700))?;
         }
@@ -96,7 +98,7 @@ impl Trial {
         Ok(Self { role: role.into(), home, launcher, lines, transcript, _folder: folder })
     }
 
-    pub fn await_start(&mut self) -> Verdict {
+    pub fn await_start(&mut self) -> Outcome {
         self.script("true")?;
         self.await_service(&self.role, "it did not answer the pulse", |service| {
             service.has_answered
@@ -104,13 +106,14 @@ impl Trial {
         .map(drop)
     }
 
-    pub fn run(&mut self, check: &Check) -> Verdict {
-        let (mut output, mut restarts) = (String::new(), self.serving(&self.role)?.0.restarts);
+    pub fn run(&mut self, check: &Check) -> Outcome {
+        let mut output = String::new();
+        let mut restarts = self.serving(&self.role)?.0.restarts;
         for step in check.steps {
             match *step {
-                Step::Run(script) => output += &self.script(script)?,
-                Step::KillDecider => self.kill("decider")?,
-                Step::KillIt => {
+                CheckStep::Run(script) => output += &self.script(script)?,
+                CheckStep::KillDecider => self.kill("decider")?,
+                CheckStep::KillImplementation => {
                     self.kill(&self.role)?;
                     restarts += 1;
                 }
@@ -176,14 +179,13 @@ impl Trial {
             + &names
     }
 
-    fn script(&mut self, script: &str) -> Verdict<String> {
+    fn script(&mut self, script: &str) -> Outcome<String> {
         // If the box has stopped, its last words say why.
-        let _ = self
-            .launcher
-            .stdin
-            .as_mut()
-            .map(|agent| agent.write_all(format!("{script}\0").as_bytes()));
-        let (mut output, deadline) = (String::new(), Instant::now() + PATIENCE);
+        if let Some(agent) = &mut self.launcher.stdin {
+            let _ = agent.write_all(format!("{script}\0").as_bytes());
+        }
+        let mut output = String::new();
+        let deadline = Instant::now() + TRIAL_TIMEOUT;
         loop {
             match self.lines.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
                 Ok(line) if line == END => return Ok(output),
@@ -202,7 +204,7 @@ impl Trial {
         }
     }
 
-    fn kill(&self, name: &str) -> Verdict {
+    fn kill(&self, name: &str) -> Outcome {
         let (before, pid) = self.serving(name)?;
         sys::kill(pid as i32, libc::SIGKILL)
             .map_err(|error| format!("{name} cannot be killed: {error}"))?;
@@ -212,7 +214,7 @@ impl Trial {
         .map(drop)
     }
 
-    fn serving(&self, name: &str) -> Verdict<(Service, u32)> {
+    fn serving(&self, name: &str) -> Outcome<(Service, u32)> {
         self.await_service(name, "it does not serve", |_| true)
     }
 
@@ -221,8 +223,8 @@ impl Trial {
         name: &str,
         otherwise: &str,
         holds: impl Fn(&Service) -> bool,
-    ) -> Verdict<(Service, u32)> {
-        let deadline = Instant::now() + PATIENCE;
+    ) -> Outcome<(Service, u32)> {
+        let deadline = Instant::now() + TRIAL_TIMEOUT;
         while Instant::now() < deadline {
             let services =
                 status::services(&self.home.join("state")).map_err(|_| "the box has stopped")?;

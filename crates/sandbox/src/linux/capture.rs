@@ -18,8 +18,11 @@ const REGISTER: [u8; 4] = 1u32.to_be_bytes();
 
 /// As `ip route add local default dev lo src 127.0.0.1`.
 pub(super) fn make_every_address_local() -> io::Result<()> {
-    let (family, kind) = (libc::AF_INET as u8, libc::RTN_LOCAL);
-    let (table, origin, scope) = (libc::RT_TABLE_LOCAL, libc::RTPROT_BOOT, libc::RT_SCOPE_HOST);
+    let family = libc::AF_INET as u8;
+    let kind = libc::RTN_LOCAL;
+    let table = libc::RT_TABLE_LOCAL;
+    let origin = libc::RTPROT_BOOT;
+    let scope = libc::RT_SCOPE_HOST;
     let mut batch = Batch::default();
     batch.create(
         libc::RTM_NEWROUTE,

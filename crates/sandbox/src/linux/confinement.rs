@@ -1,10 +1,10 @@
-//! A process confines itself where it stands, with Landlock and seccomp and no namespace.
+//! Lets a process confine itself with Landlock and seccomp, without any namespace.
 //!
-//! With no mounts, nothing can be covered. A folder that holds something hidden can be listed, and
-//! its other entries are allowed one by one. So no name in that folder can be made or removed.
+//! Without a mount namespace nothing can be masked. A folder that holds something hidden can be listed, and its other
+//! entries are allowed one by one. So no name in that folder can be made or removed.
 
 use std::os::fd::AsFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use ::landlock::{Access as _, AccessFs, Scope};
@@ -19,7 +19,7 @@ use crate::{Network, Sandbox, SandboxError, SandboxKind};
 
 #[derive(Debug, Clone)]
 pub struct Confinement {
-    /// Each exposure stays at its source. One that is absent is skipped.
+    /// Each of its mounts is allowed at its source path. An absent one is skipped.
     pub sandbox: Sandbox,
 }
 
@@ -30,7 +30,8 @@ impl From<Sandbox> for Confinement {
 }
 
 impl Confinement {
-    /// The process must have one thread. A second call puts it out of reach of those that made only one.
+    /// The process must have one thread. A second call adds a Landlock layer, which protects it from processes that
+    /// have only the first.
     pub fn apply(&self, landlock: LandlockAbi) -> Result<(), SandboxError> {
         sys::clear_environment().map_err(SandboxError::DropPrivileges)?;
         let abi = landlock.abi();
@@ -41,12 +42,12 @@ impl Confinement {
             self.allow(&mut layer, path, landlock::unless_it_runs_a_list(&self.sandbox, rights))?;
         }
         landlock::allow_programs(&mut layer, &self.sandbox)?;
-        drop_privileges(&self.sandbox.occupant).map_err(SandboxError::DropPrivileges)?;
+        drop_privileges(&self.sandbox.kind).map_err(SandboxError::DropPrivileges)?;
         layer.apply()?;
-        if let SandboxKind::Workload { .. } = self.sandbox.occupant {
+        if let SandboxKind::Workload { .. } = self.sandbox.kind {
             let has_network = self.sandbox.network == Network::Host;
             seccomp::restrict_on_the_host(&Sockets {
-                // Or it could speak to the decider, and to the desktop.
+                // Otherwise the workload could connect to the decider's socket, and to the desktop's.
                 unix: landlock.guards_sockets(),
                 tcp: has_network || !dials.is_empty(),
                 listens: !listens.is_empty(),
@@ -57,10 +58,10 @@ impl Confinement {
     }
 
     fn rules(&self) -> Vec<(&Path, Rights)> {
-        let exposures = self.sandbox.exposures.iter();
+        let mounts = self.sandbox.mounts.iter();
         let mut rules: Vec<_> =
-            exposures.map(|exposure| (&*exposure.source, rights_of(exposure.access))).collect();
-        if let SandboxKind::Workload { .. } = self.sandbox.occupant {
+            mounts.map(|mount| (&*mount.source, rights_of(mount.access))).collect();
+        if let SandboxKind::Workload { .. } = self.sandbox.kind {
             // Landlock keeps another process's memory, variables and descriptors closed.
             rules.push((Path::new("/proc"), READ));
             let devices = layout::DEVICES.into_iter().filter(|path| *path != "/dev/tty");
@@ -80,11 +81,10 @@ impl Confinement {
         let frozen = &self.sandbox.frozen;
         let rights = if frozen.contains(path) { rights & READ } else { rights };
         let writes = rights.intersects(CHANGE_CONTENT);
-        if !hidden
-            .iter()
-            .chain(frozen.iter().filter(|_| writes))
-            .any(|inside| inside.starts_with(path))
-        {
+        let is_inside = |other: &PathBuf| other.starts_with(path);
+        let holds_an_exception =
+            hidden.iter().any(is_inside) || writes && frozen.iter().any(is_inside);
+        if !holds_an_exception {
             return layer.allow(target.as_fd(), rights);
         }
         // A second layer is built from the same listing, so a tree that is only written needs it too.
@@ -99,10 +99,10 @@ pub fn keep_children_traced() -> Result<(), SandboxError> {
     Ok(seccomp::keep_children_traced()?)
 }
 
-fn drop_privileges(occupant: &SandboxKind) -> io::Result<()> {
+fn drop_privileges(kind: &SandboxKind) -> io::Result<()> {
     // Other programs of the same user then cannot trace it, or read its memory or its variables.
     process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    if let SandboxKind::Service(_) = occupant {
+    if let SandboxKind::Service(_) = kind {
         sys::raise_file_limit()?;
     }
     let none = CapabilitySet::empty();

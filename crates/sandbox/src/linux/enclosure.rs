@@ -17,18 +17,19 @@ const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
 #[derive(Debug)]
 pub struct Enclosure {
     /// A tmpfs that only the box's mount namespace sees, so nothing in it outlives the box.
-    stage: PathBuf,
+    runtime_dir: PathBuf,
     pub(super) landlock: LandlockAbi,
     /// The workloads' network namespaces.
     pub(super) networks: Vec<OwnedFd>,
-    /// For the workloads. No service is under them.
+    /// These bind the workloads, and no service.
     pub resource_limits: ResourceLimits,
 }
 
 /// The mounted governed view. Dropping it lets the connection end with its last server.
 #[derive(Debug)]
 pub struct View {
-    /// Never read: requests that a dead server had taken must end with that server's own copy.
+    /// The supervisor never reads this copy. Each server reads its own, so that requests which a dead server had taken
+    /// end with it.
     device: File,
 }
 
@@ -37,25 +38,26 @@ impl Enclosure {
     pub(super) const EMPTY_FILE: &str = "empty";
 
     /// Forks. The child is the first process of new namespaces, in a session of its own, with a
-    /// tmpfs over the empty folder `stage` as its working directory.
-    pub fn fork(stage: &Path, landlock: LandlockAbi) -> Result<Side<Self>, SandboxError> {
-        let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
+    /// tmpfs over the empty folder `runtime_dir` as its working directory.
+    pub fn fork(runtime_dir: &Path, landlock: LandlockAbi) -> Result<Side<Self>, SandboxError> {
+        let uid = geteuid().as_raw();
+        let gid = getegid().as_raw();
         let namespaces = libc::CLONE_NEWUSER | libc::CLONE_NEWPID | libc::CLONE_NEWNS;
         Ok(match sys::fork_into(namespaces).map_err(SandboxError::UserNamespace)? {
             Some(pid) => Side::Outside(pid),
-            None => Side::Inside(Self::settle(stage, landlock, uid, gid)),
+            None => Side::Inside(Self::initialise(runtime_dir, landlock, uid, gid)),
         })
     }
 
-    fn settle(
-        stage: &Path,
+    fn initialise(
+        runtime_dir: &Path,
         landlock: LandlockAbi,
         uid: u32,
         gid: u32,
     ) -> Result<Self, SandboxError> {
         let enter = || -> io::Result<()> {
             rustix::process::setsid()?;
-            // A closed link tells this process that its parent is gone. It must be awake to see it.
+            // This process learns of its parent's death from a closed channel, which it could not see while stopped.
             rustix::process::set_parent_process_death_signal(Some(Signal::CONT))?;
             keep_identity(uid, gid)?;
             // A mount that the host makes later must not appear, writable, in a read-only grant.
@@ -63,25 +65,25 @@ impl Enclosure {
         };
         enter().map_err(SandboxError::UserNamespace)?;
 
-        let furnish = || -> io::Result<()> {
-            mount("tmpfs", stage, "tmpfs", INERT, c"mode=0700")?;
-            std::env::set_current_dir(stage)?;
+        let populate = || -> io::Result<()> {
+            mount("tmpfs", runtime_dir, "tmpfs", INERT, c"mode=0700")?;
+            std::env::set_current_dir(runtime_dir)?;
             for folder in [Self::NEW_ROOT, VIEW] {
                 fs::create_dir(folder)?;
             }
             let empty = File::create(Self::EMPTY_FILE)?;
             Ok(rustix::fs::fchmod(empty, rustix::fs::Mode::empty())?)
         };
-        furnish().map_err(SandboxError::mount(stage))?;
+        populate().map_err(SandboxError::mount(runtime_dir))?;
         Ok(Self {
-            stage: stage.into(),
+            runtime_dir: runtime_dir.into(),
             landlock,
             networks: Vec::new(),
             resource_limits: ResourceLimits::NONE,
         })
     }
 
-    /// Without this, a box would start and then refuse each command with no word of why.
+    /// Fails if Yama forbids tracing. Otherwise a box would start, and then refuse each command without saying why.
     pub fn check_tracing() -> Result<(), SandboxError> {
         let yama = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
         match yama.trim().parse() {
@@ -90,18 +92,18 @@ impl Enclosure {
         }
     }
 
-    /// So that a box is refused before anything of it is created.
+    /// Checks FUSE early, so that a box is refused before anything of it is created.
     pub fn check_fuse() -> Result<(), SandboxError> {
         open_fuse().map(drop)
     }
 
-    pub fn stage(&self) -> &Path {
-        &self.stage
+    pub fn runtime_dir(&self) -> &Path {
+        &self.runtime_dir
     }
 
     /// Where this process finds what the workloads of a network see as `/tmp`.
     pub fn tmp(&self, network: usize) -> PathBuf {
-        crate::tmp_in(&self.stage, network)
+        crate::tmp_in(&self.runtime_dir, network)
     }
 
     /// Mounts a `/proc` that shows the box's processes under the pids that this process knows.

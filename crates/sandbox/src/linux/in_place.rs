@@ -1,4 +1,4 @@
-//! What a box without namespaces asks of the kernel. `macos.rs` has the same functions.
+//! The Linux system calls that a box without namespaces needs. `macos.rs` has the same functions.
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -18,7 +18,7 @@ pub(crate) const MAX_FILES: Option<u64> = None;
 pub(crate) fn confine(sandbox: &Sandbox, backend: Backend) -> Result<InitSetup, SandboxError> {
     let landlock = backend.landlock().ok_or(SandboxError::Seatbelt("this is not macOS".into()))?;
     let mut confinement = Confinement::from(sandbox.clone());
-    if let SandboxKind::Workload { .. } = sandbox.occupant {
+    if let SandboxKind::Workload { .. } = sandbox.kind {
         // Init opens a terminal for each job that needs one.
         for device in ["/dev/ptmx", "/dev/pts", "/dev/tty"] {
             confinement.sandbox.expose(device.as_ref(), Access::Write);
@@ -36,7 +36,7 @@ pub(crate) fn adopt_orphans() -> io::Result<()> {
     Ok(process::set_child_subreaper(Some(process::getpid()))?)
 }
 
-/// This process's own children, among which each orphan of the box comes to be.
+/// The box's remaining processes. This process is a subreaper, so each orphan of the box becomes its child.
 pub(crate) fn survivors(_member: &Path, _stranger: &Path) -> Vec<i32> {
     let Some(strangers) = STRANGERS.get() else { return Vec::new() };
     while let Ok(Some(_)) = process::wait(WaitOptions::NOHANG) {}

@@ -1,8 +1,8 @@
-//! Landlock rules: a second wall behind the mounts, and what keeps a job out of its init.
+//! Landlock rules. They are a second layer behind the mounts, and they protect a sandbox's init from its jobs.
 //!
-//! A workload has two layers. Its init gets every right but those over a file's content. Each job
-//! then adds those, so that it can also be given the files behind the descriptors it inherits, which
-//! `/dev/stdout` opens again. A process cannot trace, or read the memory of, one outside its layers.
+//! A workload has two layers. Its init's layer restricts everything but access to a file's content. Each job adds a
+//! layer for that, so that it can also be given the files behind the descriptors it inherits, which `/dev/stdout` opens
+//! again. A process cannot trace, or read the memory of, one outside its layers.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
@@ -15,7 +15,7 @@ use landlock::{
 };
 use rustix::fs::{FileType, OFlags, fcntl_getfl, fstat};
 
-use super::layout::{Layout, Step};
+use super::layout::{Entry, Layout};
 use super::root::{is_folder, open_exact};
 use super::sys;
 use crate::{Access, LandlockAbi, Network, Sandbox, SandboxError, SandboxKind};
@@ -53,7 +53,7 @@ impl LandlockAbi {
     }
 }
 
-/// One layer in the making.
+/// A Landlock ruleset that has not been applied yet.
 pub(super) struct Layer {
     ruleset: RulesetCreated,
     handled: Rights,
@@ -125,7 +125,7 @@ pub(super) fn restrict(
     landlock: LandlockAbi,
 ) -> Result<InitSetup, SandboxError> {
     let abi = landlock.abi();
-    let (handled, scopes) = match sandbox.occupant {
+    let (handled, scopes) = match sandbox.kind {
         SandboxKind::Workload { .. } => {
             // Workloads that share a network share its abstract sockets. The host's are not for them.
             let scopes = if sandbox.network == Network::Host {
@@ -139,18 +139,18 @@ pub(super) fn restrict(
     };
     let mut layer = Layer::new(abi, handled, scopes & Scope::from_all(abi))?;
     let mut setup = InitSetup { landlock_abi: landlock.0, ..InitSetup::default() };
-    let keeps_names = sandbox.exposures.iter().any(|exposure| !exposure.access.lists());
+    let keeps_names = sandbox.mounts.iter().any(|mount| !mount.access.lists());
     let listable = (!keeps_names).then(|| (PathBuf::from("/"), AccessFs::ReadDir.into()));
-    let rules = layout.iter().filter_map(|(path, step)| Some((path.clone(), rights(step)?)));
+    let rules = layout.iter().filter_map(|(path, entry)| Some((path.clone(), rights(entry)?)));
     for (path, mut rights) in rules.chain(listable) {
         // A rule covers the mounts below it too, such as a grant under /tmp. Without this right, the
         // sandbox still reaches the sockets that it made itself.
-        if layout.iter().any(|(below, step)| below.starts_with(&path) && shows_the_host(step)) {
+        if layout.iter().any(|(below, entry)| below.starts_with(&path) && shows_the_host(entry)) {
             rights.remove(AccessFs::ResolveUnix);
         }
         layer.allow(open(&path)?.as_fd(), unless_it_runs_a_list(sandbox, rights))?;
-        let (read, write) =
-            (rights.contains(AccessFs::ReadFile), rights.contains(AccessFs::WriteFile));
+        let read = rights.contains(AccessFs::ReadFile);
+        let write = rights.contains(AccessFs::WriteFile);
         setup.rules.push(init_setup::Rule { path: text::bytes(path), read, write });
     }
     allow_programs(&mut layer, sandbox)?;
@@ -185,18 +185,18 @@ pub(super) fn rights_of(access: Access) -> Rights {
     }
 }
 
-fn rights(step: &Step) -> Option<Rights> {
-    Some(match step {
-        Step::Bind { access, .. } => rights_of(*access),
-        Step::Proc => READ,
-        Step::SharedMemory => rights_of(Access::Write),
-        Step::Device | Step::Terminals => CHANGE_CONTENT | AccessFs::ReadFile,
-        Step::Cover | Step::Folder | Step::Link(_) => return None,
+fn rights(entry: &Entry) -> Option<Rights> {
+    Some(match entry {
+        Entry::Bind { access, .. } => rights_of(*access),
+        Entry::Proc => READ,
+        Entry::SharedMemory => rights_of(Access::Write),
+        Entry::Device | Entry::Terminals => CHANGE_CONTENT | AccessFs::ReadFile,
+        Entry::Mask | Entry::Folder | Entry::Link(_) => return None,
     })
 }
 
-fn shows_the_host(step: &Step) -> bool {
-    matches!(step, Step::Bind { access, .. } if !matches!(access, Access::Connect | Access::Full))
+fn shows_the_host(entry: &Entry) -> bool {
+    matches!(entry, Entry::Bind { access, .. } if !matches!(access, Access::Connect | Access::Full))
 }
 
 fn open(path: &Path) -> Result<OwnedFd, SandboxError> {
@@ -211,7 +211,7 @@ pub struct JobRules {
 }
 
 impl JobRules {
-    /// For jobs that may use every file. Their layer still keeps them from tracing what is outside it.
+    /// The set-up for jobs that may use every file. Their layer still keeps them from tracing what is outside it.
     pub fn that_allow_all(landlock: LandlockAbi) -> InitSetup {
         let all = init_setup::Rule { path: b"/".into(), read: true, write: true };
         InitSetup { rules: vec![all], landlock_abi: landlock.0, ..InitSetup::default() }

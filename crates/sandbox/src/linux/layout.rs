@@ -16,13 +16,13 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
 ];
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(super) enum Step {
+pub(super) enum Entry {
     Bind {
         source: PathBuf,
         access: Access,
     },
-    /// A folder becomes an empty, read-only one that later steps can build in; a file, an empty one.
-    Cover,
+    /// Hides a path behind an empty, read-only file or folder. Later entries can be built inside such a folder.
+    Mask,
     Device,
     Folder,
     Link(PathBuf),
@@ -31,27 +31,27 @@ pub(super) enum Step {
     Terminals,
 }
 
-/// Steps by path. A path sorts before everything below it, which is the order to apply them in.
-pub(super) type Layout = BTreeMap<PathBuf, Step>;
+/// Entries by path. A path sorts before everything below it, which is the order to apply them in.
+pub(super) type Layout = BTreeMap<PathBuf, Entry>;
 
 pub(super) fn lay_out(sandbox: &Sandbox, tmp: &Path) -> Layout {
     let mut layout = Layout::new();
-    add_furniture(&mut layout, &sandbox.occupant, tmp);
+    add_standard_entries(&mut layout, &sandbox.kind, tmp);
     if sandbox.has_a_runtime {
         layout.extend(
             DEVICES
                 .iter()
                 .filter(|path| **path != "/dev/tty")
-                .map(|path| (path.into(), Step::Device)),
+                .map(|path| (path.into(), Entry::Device)),
         );
-        layout.insert("/dev/shm".into(), Step::SharedMemory);
+        layout.insert("/dev/shm".into(), Entry::SharedMemory);
     }
 
     let mut binds = BTreeMap::new();
-    for exposure in &sandbox.exposures {
-        let bind = binds.entry(exposure.path.as_path()).or_insert(exposure);
-        if exposure.access > bind.access {
-            *bind = exposure;
+    for mount in &sandbox.mounts {
+        let bind = binds.entry(mount.path.as_path()).or_insert(mount);
+        if mount.access > bind.access {
+            *bind = mount;
         }
     }
     let mut paths: Vec<&Path> = binds.keys().copied().collect();
@@ -60,30 +60,30 @@ pub(super) fn lay_out(sandbox: &Sandbox, tmp: &Path) -> Layout {
     paths.dedup();
     for path in paths {
         let inherited = shown_from(&layout, path);
-        let step = match (binds.get(path), inherited) {
+        let entry = match (binds.get(path), inherited) {
             (None, Some((source, _))) if source == path && sandbox.hidden.contains(path) => {
-                Step::Cover
+                Entry::Mask
             }
-            (None, Some((source, access))) if source == path && access.writes() => Step::Bind {
+            (None, Some((source, access))) if source == path && access.writes() => Entry::Bind {
                 source,
                 access: if access.reads() { Access::Read } else { Access::Metadata },
             },
             (None, _) => continue,
-            (Some(bind), _) if bind.source == path && sandbox.hidden.contains(path) => Step::Cover,
+            (Some(bind), _) if bind.source == path && sandbox.hidden.contains(path) => Entry::Mask,
             // Rights add up, so a grant inside one that gives as much needs no mount.
             (Some(bind), Some((source, access)))
                 if source == bind.source && access.covers(bind.access) =>
             {
                 continue;
             }
-            (Some(bind), _) => Step::Bind { source: bind.source.clone(), access: bind.access },
+            (Some(bind), _) => Entry::Bind { source: bind.source.clone(), access: bind.access },
         };
         pin_folders_above(&mut layout, path);
-        layout.insert(path.into(), step);
+        layout.insert(path.into(), entry);
     }
 
     for (path, copy) in &sandbox.snapshots {
-        if let Some(Step::Bind { source, access }) = layout.get_mut(path)
+        if let Some(Entry::Bind { source, access }) = layout.get_mut(path)
             && source == path
             && !access.writes()
         {
@@ -91,49 +91,49 @@ pub(super) fn lay_out(sandbox: &Sandbox, tmp: &Path) -> Layout {
         }
     }
 
-    let links = sandbox.links.iter().map(|(path, target)| (path, Step::Link(target.clone())));
-    for (path, step) in links.chain(sandbox.folders.iter().map(|path| (path, Step::Folder))) {
+    let links = sandbox.links.iter().map(|(path, target)| (path, Entry::Link(target.clone())));
+    for (path, entry) in links.chain(sandbox.folders.iter().map(|path| (path, Entry::Folder))) {
         let vacant = path.parent().is_some() && !layout.keys().any(|other| other.starts_with(path));
         if vacant && in_scaffold(&layout, path) {
-            layout.insert(path.clone(), step);
+            layout.insert(path.clone(), entry);
         }
     }
     layout
 }
 
-fn add_furniture(layout: &mut Layout, occupant: &SandboxKind, tmp: &Path) {
-    match occupant {
+fn add_standard_entries(layout: &mut Layout, kind: &SandboxKind, tmp: &Path) {
+    match kind {
         SandboxKind::Workload { reserved } => {
-            layout.extend(DEVICES.map(|path| (path.into(), Step::Device)));
+            layout.extend(DEVICES.map(|path| (path.into(), Entry::Device)));
             layout.extend(
-                DEVICE_LINKS.map(|(path, target)| (path.into(), Step::Link(target.into()))),
+                DEVICE_LINKS.map(|(path, target)| (path.into(), Entry::Link(target.into()))),
             );
-            layout.insert("/dev/pts".into(), Step::Terminals);
-            layout.insert("/dev/shm".into(), Step::SharedMemory);
-            layout.insert("/proc".into(), Step::Proc);
-            layout.insert("/tmp".into(), Step::Bind { source: tmp.into(), access: Access::Full });
-            layout.extend(reserved.iter().map(|path| (path.clone(), Step::Cover)));
+            layout.insert("/dev/pts".into(), Entry::Terminals);
+            layout.insert("/dev/shm".into(), Entry::SharedMemory);
+            layout.insert("/proc".into(), Entry::Proc);
+            layout.insert("/tmp".into(), Entry::Bind { source: tmp.into(), access: Access::Full });
+            layout.extend(reserved.iter().map(|path| (path.clone(), Entry::Mask)));
         }
-        // It tells callers apart by their ancestry.
-        SandboxKind::Service(Service::Files) => drop(layout.insert("/proc".into(), Step::Proc)),
+        // The files service tells callers apart by their ancestry, which it reads in `/proc`.
+        SandboxKind::Service(Service::Files) => drop(layout.insert("/proc".into(), Entry::Proc)),
         SandboxKind::Service(_) => {}
     }
 }
 
 /// Whether a path lies in a tmpfs of the sandbox's own, where it can be created.
 pub(super) fn in_scaffold(layout: &Layout, path: &Path) -> bool {
-    matches!(enclosing(layout, path), None | Some((_, Step::Cover | Step::Folder)))
+    matches!(enclosing(layout, path), None | Some((_, Entry::Mask | Entry::Folder)))
 }
 
-/// The nearest step strictly above a path.
-fn enclosing<'a>(layout: &'a Layout, path: &Path) -> Option<(&'a PathBuf, &'a Step)> {
+/// The nearest entry strictly above a path.
+fn enclosing<'a>(layout: &'a Layout, path: &Path) -> Option<(&'a PathBuf, &'a Entry)> {
     path.ancestors().skip(1).find_map(|above| layout.get_key_value(above))
 }
 
 /// Where a path's content comes from, when a mount above it shows it.
 fn shown_from(layout: &Layout, path: &Path) -> Option<(PathBuf, Access)> {
     match enclosing(layout, path)? {
-        (top, Step::Bind { source, access }) => {
+        (top, Entry::Bind { source, access }) => {
             Some((source.join(path.strip_prefix(top).ok()?), *access))
         }
         _ => None,
@@ -144,11 +144,11 @@ fn shown_from(layout: &Layout, path: &Path) -> Option<(PathBuf, Access)> {
 /// something else, and its real content at a path that no rule names. A mount point cannot be
 /// renamed, so each writable folder on the way becomes one.
 fn pin_folders_above(layout: &mut Layout, path: &Path) {
-    let pins: Vec<(PathBuf, Step)> = (path.ancestors().skip(1))
+    let pins: Vec<(PathBuf, Entry)> = (path.ancestors().skip(1))
         .take_while(|above| !layout.contains_key(*above))
         .filter_map(|above| match shown_from(layout, above) {
             Some((source, access)) if access.writes() => {
-                Some((above.into(), Step::Bind { source, access }))
+                Some((above.into(), Entry::Bind { source, access }))
             }
             _ => None,
         })
@@ -187,7 +187,7 @@ mod tests {
         sandbox.links.insert("/bin".into(), "usr/bin".into());
         sandbox.links.insert("/usr/bin/sh".into(), "dash".into());
         let layout = lay_out(&sandbox, Path::new("/stage/tmp"));
-        assert_eq!(layout.get(Path::new("/bin")), Some(&Step::Link("usr/bin".into())));
+        assert_eq!(layout.get(Path::new("/bin")), Some(&Entry::Link("usr/bin".into())));
         assert_eq!(layout.get(Path::new("/usr/bin/sh")), None);
     }
 
@@ -211,9 +211,9 @@ mod tests {
                 let expected = (probe.ancestors())
                     .take_while(|above| !sandbox.hidden.contains(*above))
                     .flat_map(|above| {
-                        sandbox.exposures.iter().filter(move |exposure| exposure.path == above)
+                        sandbox.mounts.iter().filter(move |mount| mount.path == above)
                     })
-                    .map(|exposure| exposure.access.writes())
+                    .map(|mount| mount.access.writes())
                     .max();
                 assert_eq!(reach(&layout, &probe), expected, "{probe:?} in {sandbox:?}");
             }

@@ -36,7 +36,7 @@ impl Batch {
         self.answers += 1;
     }
 
-    /// A message that the kernel answers only if it fails.
+    /// Adds a message that the kernel answers only if it fails.
     pub fn mark(&mut self, kind: u16, fixed: &[u8]) {
         self.add(kind, libc::NLM_F_REQUEST, fixed);
     }

@@ -12,13 +12,13 @@ use rustix::process::{WaitOptions, waitpid};
 
 use super::{Listeners, Ports, capture, sys};
 
-/// Also gives the namespace.
+/// Creates a network namespace, and returns it with the listeners in it.
 pub(super) fn open(ports: &Ports<'_>) -> io::Result<(OwnedFd, Listeners)> {
     // A child makes it, because this process could not return to the host's network, from which the
     // gateway is started.
     let (near, far) = Channel::pair()?;
     let Some(child) = sys::fork_into(libc::CLONE_NEWNET)? else {
-        if let Err(error) = furnish(ports, &far) {
+        if let Err(error) = create_sockets(ports, &far) {
             let _ = far.send(&Started { refused: Some(error.to_string()), ..Started::default() });
         }
         sys::exit_now(0)
@@ -31,11 +31,13 @@ pub(super) fn open(ports: &Ports<'_>) -> io::Result<(OwnedFd, Listeners)> {
     let [namespace, proxy, receiver, dns] = descriptors
         .try_into()
         .map_err(|_| io::Error::other(started.refused.unwrap_or_default()))?;
-    let (proxy, receiver, shortfall) = (proxy.into(), receiver.into(), started.warnings.pop());
+    let proxy = proxy.into();
+    let receiver = receiver.into();
+    let shortfall = started.warnings.pop();
     Ok((namespace, Listeners { proxy, receiver, dns: Some(dns), capture, shortfall }))
 }
 
-fn furnish(ports: &Ports<'_>, link: &Channel) -> io::Result<()> {
+fn create_sockets(ports: &Ports<'_>, channel: &Channel) -> io::Result<()> {
     sys::raise_loopback(socket(AddressFamily::INET, SocketType::DGRAM, None)?.as_fd())?;
     capture::make_every_address_local()?;
     let listen = |port| TcpListener::bind((Ipv4Addr::LOCALHOST, port));
@@ -45,10 +47,12 @@ fn furnish(ports: &Ports<'_>, link: &Channel) -> io::Result<()> {
         listen(ports.receiver)?.into(),
         UdpSocket::bind((Ipv4Addr::LOCALHOST, capture::DNS_PORT))?.into(),
     ];
-    let (every_port, mut started) = (listen(0)?, Started::default());
-    let redirected = match ports.use_nftables {
-        true => capture::redirect_to(every_port.local_addr()?.port()),
-        false => Err(io::Error::other("it is switched off")),
+    let every_port = listen(0)?;
+    let mut started = Started::default();
+    let redirected = if ports.use_nftables {
+        capture::redirect_to(every_port.local_addr()?.port())
+    } else {
+        Err(io::Error::other("it is switched off"))
     };
     match redirected {
         Ok(()) => descriptors.push(every_port.into()),
@@ -60,5 +64,5 @@ fn furnish(ports: &Ports<'_>, link: &Channel) -> io::Result<()> {
         }
     }
     let borrowed: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
-    link.send_with(&started, &borrowed).map_err(io::Error::other)
+    channel.send_with(&started, &borrowed).map_err(io::Error::other)
 }

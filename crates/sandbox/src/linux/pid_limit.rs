@@ -28,7 +28,7 @@ pub enum PidLimit {
 }
 
 impl PidLimit {
-    /// `proc` shows this process's own pid namespace. Gives `None` if the kernel has no means.
+    /// `proc` is a `/proc` of this process's own pid namespace. Returns `None` if the kernel offers no mechanism.
     pub fn new(most: u32, proc: &Path) -> io::Result<Option<Self>> {
         match Self::by_rlimit(most, proc)? {
             None => Self::by_pids(most, proc),
@@ -37,11 +37,13 @@ impl PidLimit {
     }
 
     fn by_rlimit(most: u32, proc: &Path) -> io::Result<Option<Self>> {
-        let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
+        let uid = geteuid().as_raw();
+        let gid = getegid().as_raw();
         let is_bound = || {
             fs::write(proc.join("self/uid_map"), format!("{uid} {uid} 1"))?;
             fs::write(proc.join("self/gid_map"), format!("{gid} {gid} 1"))?;
-            // A uid does not tell: 0 may be anybody outside a container, and anybody may be root.
+            // A fork is tried, because the uid does not say whether the limit binds: uid 0 in a container may be any
+            // user of the host, and any uid may be the host's root.
             lower_rlimit(1)?;
             match sys::fork_into(0) {
                 Ok(None) => sys::exit_now(0),
@@ -50,15 +52,15 @@ impl PidLimit {
                 Err(error) => Err(error),
             }
         };
-        let Some(founder) = found(libc::CLONE_NEWUSER, is_bound)? else { return Ok(None) };
+        let Some(founder) = start_founder(libc::CLONE_NEWUSER, is_bound)? else { return Ok(None) };
         let users = File::open(proc.join(format!("{founder}/ns/user")));
-        dismiss(founder)?;
+        kill_and_reap(founder)?;
         Ok(Some(Self::Rlimit { users: users?, most }))
     }
 
     fn by_pids(most: u32, proc: &Path) -> io::Result<Option<Self>> {
-        let (highest, last) =
-            (proc.join("sys/kernel/pid_max"), proc.join("sys/kernel/ns_last_pid"));
+        let highest = proc.join("sys/kernel/pid_max");
+        let last = proc.join("sys/kernel/ns_last_pid");
         // Held open, so that it keeps its inode number.
         let outer = File::open(&highest)?;
         let narrow = || {
@@ -71,8 +73,8 @@ impl PidLimit {
             fs::write(&highest, RESERVED_PIDS.saturating_add(most).to_string())?;
             Ok(true)
         };
-        // It stays, because a pid namespace ends with its first process.
-        let Some(founder) = found(libc::CLONE_NEWPID, narrow)? else { return Ok(None) };
+        // The founder keeps running, because a pid namespace ends with its first process.
+        let Some(founder) = start_founder(libc::CLONE_NEWPID, narrow)? else { return Ok(None) };
         Ok(Some(Self::Pids {
             theirs: File::open(proc.join(format!("{founder}/ns/pid")))?,
             ours: File::open(proc.join("self/ns/pid"))?,
@@ -98,10 +100,10 @@ impl PidLimit {
         bear_children_in(ours)?;
         drop(answer);
         reap(member?)?;
-        Ok(Some(Pid::from_raw(hear(answers)?).ok_or(Errno::SRCH)?))
+        Ok(Some(Pid::from_raw(receive_result(answers)?).ok_or(Errno::SRCH)?))
     }
 
-    /// Gives every capability in the namespace, so privileges must be dropped afterwards.
+    /// Joins the user namespace. That grants every capability in it, so privileges must be dropped afterwards.
     pub(super) fn join(&self) -> io::Result<()> {
         let Self::Rlimit { users, most } = self else { return Ok(()) };
         move_into_link_name_space(users.as_fd(), Some(LinkNameSpaceType::User))?;
@@ -121,13 +123,13 @@ fn become_sibling(namespaces: libc::c_int, proc: &Path, answer: &PipeWriter) {
         Err(error) => Err(error),
     };
     let failed = pid.is_err();
-    if say(answer, pid).is_err() || failed {
+    if send_result(answer, pid).is_err() || failed {
         sys::exit_now(1);
     }
 }
 
 /// Starts an idle process in a new namespace, unless `prepare`, which runs there, finds it useless.
-fn found(
+fn start_founder(
     namespace: libc::c_int,
     prepare: impl FnOnce() -> io::Result<bool>,
 ) -> io::Result<Option<Pid>> {
@@ -135,7 +137,7 @@ fn found(
     let Some(founder) = sys::fork_into(namespace)? else {
         let prepared = prepare().map(i32::from);
         sys::finish_with_only(&[answer.as_fd()], || {
-            if say(&answer, prepared).is_ok() {
+            if send_result(&answer, prepared).is_ok() {
                 loop {
                     nix::unistd::pause();
                 }
@@ -143,19 +145,19 @@ fn found(
         })
     };
     drop(answer);
-    match hear(answers) {
+    match receive_result(answers) {
         Ok(1) => Ok(Some(founder)),
-        other => dismiss(founder).and(other).map(|_| None),
+        other => kill_and_reap(founder).and(other).map(|_| None),
     }
 }
 
-/// A number, or an error as the negative of its own.
-fn say(mut pipe: &PipeWriter, outcome: io::Result<i32>) -> io::Result<()> {
+/// Sends a number, or an error as its negated errno.
+fn send_result(mut pipe: &PipeWriter, outcome: io::Result<i32>) -> io::Result<()> {
     let number = outcome.unwrap_or_else(|error| -error.raw_os_error().unwrap_or(libc::EIO));
     pipe.write_all(&number.to_ne_bytes())
 }
 
-fn hear(mut pipe: PipeReader) -> io::Result<i32> {
+fn receive_result(mut pipe: PipeReader) -> io::Result<i32> {
     let mut bytes = [0; 4];
     pipe.read_exact(&mut bytes)?;
     match i32::from_ne_bytes(bytes) {
@@ -164,13 +166,13 @@ fn hear(mut pipe: PipeReader) -> io::Result<i32> {
     }
 }
 
-/// The hard limit too, so that neither a program nor the limits that a job inherits can raise it.
+/// Lowers the hard limit too, so that neither a program nor the limits that a job inherits can raise it.
 fn lower_rlimit(most: u32) -> io::Result<()> {
     let most = Some(getrlimit(Resource::Nproc).maximum.unwrap_or(u64::MAX).min(most.into()));
     Ok(setrlimit(Resource::Nproc, Rlimit { current: most, maximum: most })?)
 }
 
-fn dismiss(child: Pid) -> io::Result<()> {
+fn kill_and_reap(child: Pid) -> io::Result<()> {
     kill_process(child, Signal::KILL)?;
     reap(child)
 }

@@ -23,7 +23,7 @@ pub struct ResourceLimits {
 }
 
 impl ResourceLimits {
-    /// Costs no system call.
+    /// No limits. Applying this makes no system call.
     pub(super) const NONE: Self = Self { cgroup: None, memory: None, cpus: None, pid_limit: None };
 
     /// As [`sys::fork_into`].
@@ -43,13 +43,21 @@ impl ResourceLimits {
             sched_setaffinity(None, cpus).map_err(|errno| SandboxError::Limit(errno.into()))?;
             seccomp::freeze_affinity()?;
         }
-        self.memory.map_or(Ok(()), |memory| resize(tmp, memory / 2))
+        if let Some(memory) = self.memory {
+            resize(tmp, memory / 2)?;
+        }
+        Ok(())
     }
 
-    /// The right to mount may be gone after this.
+    /// Applies the limits that need the new root. The process may have lost the right to mount afterwards.
     pub(super) fn after_root(&self) -> Result<(), SandboxError> {
-        self.memory.map_or(Ok(()), |memory| resize("/dev/shm".as_ref(), memory / 4))?;
-        self.pid_limit.as_ref().map_or(Ok(()), PidLimit::join).map_err(SandboxError::Limit)
+        if let Some(memory) = self.memory {
+            resize("/dev/shm".as_ref(), memory / 4)?;
+        }
+        if let Some(pid_limit) = &self.pid_limit {
+            pid_limit.join().map_err(SandboxError::Limit)?;
+        }
+        Ok(())
     }
 }
 

@@ -16,7 +16,7 @@ use rustix::mount::{
     fsconfig_create, fsconfig_set_string, fsmount, fsopen, move_mount, open_tree, unmount,
 };
 
-use super::layout::{Layout, Step, in_scaffold};
+use super::layout::{Entry, Layout, in_scaffold};
 use super::{Enclosure, sys};
 use crate::SandboxError;
 
@@ -25,30 +25,30 @@ const INERT: MountAttrFlags =
 const READ_ONLY: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_RDONLY;
 
 struct Builder<'a> {
-    stage: &'a Path,
+    runtime_dir: &'a Path,
     root: OwnedFd,
     /// The tmpfs mounts that hold mount points. They become read-only at the end.
     scaffolds: Vec<OwnedFd>,
-    /// Paths that had nothing to cover. Building below one would create files on the host.
+    /// Masked paths that do not exist. Building below one would create files on the host.
     absent: Vec<PathBuf>,
 }
 
 /// Must run in a new mount namespace.
-pub(super) fn enter(layout: &Layout, stage: &Path) -> Result<(), SandboxError> {
+pub(super) fn enter(layout: &Layout, runtime_dir: &Path) -> Result<(), SandboxError> {
     let start = || -> io::Result<OwnedFd> {
         let root = scaffold()?;
-        attach(&root, &open_exact(&stage.join(Enclosure::NEW_ROOT))?)?;
+        attach(&root, &open_exact(&runtime_dir.join(Enclosure::NEW_ROOT))?)?;
         Ok(root)
     };
     let root = start().map_err(SandboxError::mount("/"))?;
-    let mut builder = Builder { stage, root, scaffolds: Vec::new(), absent: Vec::new() };
-    for (path, step) in layout {
-        let ours = in_scaffold(layout, path);
+    let mut builder = Builder { runtime_dir, root, scaffolds: Vec::new(), absent: Vec::new() };
+    for (path, entry) in layout {
+        let is_in_scaffold = in_scaffold(layout, path);
         if builder.absent.iter().any(|absent| path.starts_with(absent)) {
             continue;
         }
-        builder.apply(path, step, ours).map_err(|error| match step {
-            Step::Proc => SandboxError::Proc(error),
+        builder.apply(path, entry, is_in_scaffold).map_err(|error| match entry {
+            Entry::Proc => SandboxError::Proc(error),
             _ => SandboxError::mount(path)(error),
         })?;
     }
@@ -56,48 +56,43 @@ pub(super) fn enter(layout: &Layout, stage: &Path) -> Result<(), SandboxError> {
 }
 
 impl Builder<'_> {
-    /// `ours` says that the path lies in a scaffold. Nothing is ever created anywhere else.
-    fn apply(&mut self, path: &Path, step: &Step, ours: bool) -> io::Result<()> {
-        let mount = match step {
-            Step::Bind { source, access } => {
+    /// Applies one entry. Mount points are created only in a scaffold, and never on the host.
+    fn apply(&mut self, path: &Path, entry: &Entry, is_in_scaffold: bool) -> io::Result<()> {
+        let mount = match entry {
+            Entry::Bind { source, access } => {
                 bind(source, if access.writes() { INERT } else { INERT | READ_ONLY })?
             }
-            Step::Cover if ours => return Ok(()),
-            Step::Cover => return self.cover(path),
+            Entry::Mask if is_in_scaffold => return Ok(()),
+            Entry::Mask => return self.mask(path),
             // A device can still be written, but root cannot change the mode of the host's node.
-            Step::Device => bind(path, MountAttrFlags::MOUNT_ATTR_NOSUID | READ_ONLY)?,
-            Step::Folder => return self.make_folders(path).map(drop),
-            Step::Link(target) => {
+            Entry::Device => bind(path, MountAttrFlags::MOUNT_ATTR_NOSUID | READ_ONLY)?,
+            Entry::Folder => return self.make_folders(path).map(drop),
+            Entry::Link(target) => {
                 let (folder, name) = self.make_parent(path)?;
                 return Ok(symlinkat(target, folder, name)?);
             }
             // Read-only, because root may write /proc/sys without any capability.
-            Step::Proc => {
+            Entry::Proc => {
                 new_mount("proc", &[], INERT | READ_ONLY | MountAttrFlags::MOUNT_ATTR_NOEXEC)?
             }
-            Step::SharedMemory => new_mount("tmpfs", &[("mode", "1777")], INERT)?,
-            Step::Terminals => {
+            Entry::SharedMemory => new_mount("tmpfs", &[("mode", "1777")], INERT)?,
+            Entry::Terminals => {
                 let options = [("ptmxmode", "0666"), ("mode", "0600")];
                 new_mount("devpts", &options, MountAttrFlags::MOUNT_ATTR_NOSUID)?
             }
         };
-        let target = match ours {
-            true if is_folder(&mount)? => self.make_folders(path)?,
-            true => {
-                let (folder, name) = self.make_parent(path)?;
-                openat(
-                    folder,
-                    name,
-                    OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC,
-                    Mode::empty(),
-                )?
-            }
-            false => self.open(path)?,
+        let target = if !is_in_scaffold {
+            self.open(path)?
+        } else if is_folder(&mount)? {
+            self.make_folders(path)?
+        } else {
+            let (folder, name) = self.make_parent(path)?;
+            openat(folder, name, OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC, Mode::empty())?
         };
         attach(&mount, &target)
     }
 
-    fn cover(&mut self, path: &Path) -> io::Result<()> {
+    fn mask(&mut self, path: &Path) -> io::Result<()> {
         let target = match self.open(path) {
             // What this process cannot find, the sandbox cannot either.
             Err(Errno::NOENT | Errno::ACCESS | Errno::NOTDIR) => {
@@ -108,13 +103,13 @@ impl Builder<'_> {
         };
         if !is_folder(&target)? {
             return attach(
-                &bind(&self.stage.join(Enclosure::EMPTY_FILE), INERT | READ_ONLY)?,
+                &bind(&self.runtime_dir.join(Enclosure::EMPTY_FILE), INERT | READ_ONLY)?,
                 &target,
             );
         }
-        let cover = scaffold()?;
-        attach(&cover, &target)?;
-        self.scaffolds.push(cover);
+        let mask = scaffold()?;
+        attach(&mask, &target)?;
+        self.scaffolds.push(mask);
         Ok(())
     }
 

@@ -49,7 +49,7 @@ const EVERY_SERVICE: &[c_long] = &[
     SYS_read, SYS_readv, SYS_pread64, SYS_write, SYS_writev, SYS_lseek, SYS_close, SYS_dup,
     SYS_dup3, SYS_pipe2, SYS_eventfd2, SYS_ppoll, SYS_epoll_create1, SYS_epoll_ctl,
     SYS_epoll_pwait,
-    // The bus and links.
+    // The bus and channels.
     SYS_socketpair, SYS_connect, SYS_sendmsg, SYS_sendto, SYS_recvmsg, SYS_recvfrom, SYS_shutdown,
     SYS_getsockopt, SYS_setsockopt, SYS_getsockname, SYS_getpeername,
 ];
@@ -83,7 +83,7 @@ const RUNTIMES: &[c_long] = &[
     SYS_rt_sigsuspend, SYS_listen, SYS_accept, SYS_recvmmsg, SYS_membarrier, SYS_mincore, SYS_memfd_create,
 ];
 
-/// Older spellings of calls above, which the C library still uses on x86-64.
+/// Older variants of the calls above, which the C library still uses on x86-64.
 #[cfg(target_arch = "x86_64")]
 mod legacy {
     use libc::*;
@@ -111,7 +111,7 @@ mod legacy {
 }
 
 pub(super) fn restrict(sandbox: &Sandbox) -> Result<()> {
-    match &sandbox.occupant {
+    match &sandbox.kind {
         SandboxKind::Workload { .. } => {
             apply_filter(&absent_calls())?;
             install(workload_refusals()?, SeccompAction::Allow, SeccompAction::Errno(EPERM as u32))
@@ -131,7 +131,7 @@ pub(super) fn freeze_affinity() -> Result<()> {
     install(rules, SeccompAction::Allow, SeccompAction::Errno(EPERM as u32))
 }
 
-/// For a command that has a tracer and no sandbox: a child that is not traced could run programs undecided.
+/// Refuses untraced children to a command that has a tracer and no sandbox, since they could run programs undecided.
 pub(super) fn keep_children_traced() -> Result<()> {
     apply_filter(&absent_calls())?;
     let rules = Rules::from([(SYS_clone, vec![has_flag(CLONE_UNTRACED)?])]);
@@ -147,7 +147,7 @@ pub(super) struct Sockets {
     pub other_protocols: bool,
 }
 
-/// For a workload that no namespace keeps from the host's sockets and IPC objects.
+/// Restricts a workload that has no namespace between it and the host's sockets and IPC objects.
 pub(super) fn restrict_on_the_host(sockets: &Sockets) -> Result<()> {
     #[rustfmt::skip]
     const SHARED_WITH_THE_HOST: &[c_long] = &[
@@ -191,10 +191,14 @@ pub(super) fn restrict_on_the_host(sockets: &Sockets) -> Result<()> {
             let opens = condition(flags, fast_open.clone(), MSG_FASTOPEN)?;
             rules.insert(call, vec![SeccompRule::new(vec![opens])?]);
         }
-        rules.extend((sockets.tcp && !sockets.listens).then(|| (SYS_listen, Vec::new())));
+        if sockets.tcp && !sockets.listens {
+            rules.insert(SYS_listen, Vec::new());
+        }
     }
     // An empty list would match every call.
-    rules.extend((!refused.is_empty()).then_some((SYS_socket, refused)));
+    if !refused.is_empty() {
+        rules.insert(SYS_socket, refused);
+    }
     install(rules, SeccompAction::Allow, SeccompAction::Errno(EACCES as u32))
 }
 
@@ -225,7 +229,8 @@ fn service_calls(service: Service, has_a_runtime: bool) -> Result<Rules> {
             &[SYS_bind, SYS_listen, SYS_accept, SYS_accept4],
         ]),
         Service::Egress => unconditional(&[
-            // The resolver binds a netlink socket and sends its queries in pairs; roots lie in a folder.
+            // The resolver binds a netlink socket and sends its queries in pairs. Root certificates are listed from a
+            // folder.
             &[SYS_accept4, SYS_bind, SYS_sendmmsg, SYS_getdents64],
             // A telemetry file that it was given.
             &[SYS_fdatasync, SYS_ftruncate],
@@ -234,7 +239,7 @@ fn service_calls(service: Service, has_a_runtime: bool) -> Result<Rules> {
         // It rotates its servers' logs.
         Service::Mcp => unconditional(&[STORES_FILES, legacy::STORES_FILES, &[SYS_accept4]]),
         Service::Publish | Service::Python | Service::Shell => unconditional(&[&[SYS_accept4]]),
-        // Roots lie in a folder.
+        // It lists the folder of root certificates.
         Service::Score => unconditional(&[&[SYS_accept4, SYS_getdents64]]),
     });
     if service == Service::Score {

@@ -24,10 +24,10 @@ impl Enclosure {
     ) -> Result<Pid, SandboxError> {
         let mut namespaces = libc::CLONE_NEWNS | libc::CLONE_NEWIPC;
         // The files checkpoint must see every caller, so it stays above their pid namespaces.
-        if sandbox.occupant != SandboxKind::Service(Service::Files) {
+        if sandbox.kind != SandboxKind::Service(Service::Files) {
             namespaces |= libc::CLONE_NEWPID;
         }
-        let resource_limits = match sandbox.occupant {
+        let resource_limits = match sandbox.kind {
             SandboxKind::Workload { .. } => &self.resource_limits,
             _ => &ResourceLimits::NONE,
         };
@@ -44,19 +44,19 @@ impl Enclosure {
         resource_limits: &ResourceLimits,
     ) -> Result<InitSetup, SandboxError> {
         self.join(sandbox.network).map_err(SandboxError::Network)?;
-        if let SandboxKind::Workload { .. } = sandbox.occupant {
+        if let SandboxKind::Workload { .. } = sandbox.kind {
             // When memory runs out, the kernel is to kill the agent's code before a service or one of
             // the operator's programs. It fails only if the operator's score is higher already.
             let _ = std::fs::write("/proc/self/oom_score_adj", "500");
         }
         let tmp = self.tmp(if let Network::Box(number) = sandbox.network { number } else { 0 });
         let layout = layout::lay_out(sandbox, &tmp);
-        // Scaffolds must be open to their occupant whatever the operator's umask.
+        // The sandbox must be able to enter its scaffold folders, whatever the operator's umask.
         rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o022));
         resource_limits.before_root(&tmp)?;
-        root::enter(&layout, self.stage())?;
+        root::enter(&layout, self.runtime_dir())?;
         resource_limits.after_root()?;
-        drop_privileges(&sandbox.occupant).map_err(SandboxError::DropPrivileges)?;
+        drop_privileges(&sandbox.kind).map_err(SandboxError::DropPrivileges)?;
         let setup = landlock::restrict(sandbox, &layout, self.landlock)?;
         seccomp::restrict(sandbox)?;
         Ok(setup)
@@ -77,8 +77,8 @@ impl Enclosure {
     }
 }
 
-fn drop_privileges(occupant: &SandboxKind) -> io::Result<()> {
-    crate::launch::detach(occupant)?;
+fn drop_privileges(kind: &SandboxKind) -> io::Result<()> {
+    crate::launch::detach(kind)?;
     // With an empty bounding set, not even uid 0 gets a capability back at exec.
     for bit in 0..u64::BITS {
         match thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit))

@@ -49,7 +49,8 @@ pub(crate) fn restrict_mount(mount: BorrowedFd<'_>, flags: u64, recursive: bool)
     let at = libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 };
     // SAFETY: the kernel only reads the path and the stated size of `attributes`, during the call.
     checked(unsafe {
-        let (fd, size) = (mount.as_raw_fd(), size_of_val(&attributes));
+        let fd = mount.as_raw_fd();
+        let size = size_of_val(&attributes);
         libc::syscall(libc::SYS_mount_setattr, fd, c"".as_ptr(), at, attributes.as_ptr(), size)
     })
     .map(drop)

@@ -18,7 +18,7 @@ use super::{Enclosure, LandlockAbi, Listeners, Ports, Side, seccomp, sys};
 use crate::SandboxError;
 
 /// A trial takes milliseconds. This only turns a hang into an answer.
-const PATIENCE: Timespec = Timespec { tv_sec: 20, tv_nsec: 0 };
+const TRIAL_TIMEOUT: Timespec = Timespec { tv_sec: 20, tv_nsec: 0 };
 /// A write of at most this much reaches a pipe in one piece.
 const MAX_ANSWER_BYTES: usize = 4096;
 
@@ -35,36 +35,39 @@ pub enum Namespace {
 pub type Outcome = io::Result<()>;
 
 /// Makes the namespace and uses it, since AppArmor lets one be made and refuses what follows.
-/// `stage` is an empty folder, which stays empty.
-pub fn namespace(kind: Namespace, stage: &Path) -> Outcome {
-    let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
+/// `runtime_dir` is an empty folder, which stays empty.
+pub fn namespace(kind: Namespace, runtime_dir: &Path) -> Outcome {
+    let uid = geteuid().as_raw();
+    let gid = getegid().as_raw();
     let enter = |flag| in_child(libc::CLONE_NEWUSER | flag, || keep_identity(uid, gid));
     match kind {
         Namespace::User => enter(0),
         Namespace::Pid => enter(libc::CLONE_NEWPID),
         Namespace::Ipc => enter(libc::CLONE_NEWIPC),
-        Namespace::Mount => enclosed(stage, |_| Ok(())),
-        Namespace::Network => enclosed(stage, |enclosure| network(enclosure, false).map(drop)),
+        Namespace::Mount => enclosed(runtime_dir, |_| Ok(())),
+        Namespace::Network => {
+            enclosed(runtime_dir, |enclosure| network(enclosure, false).map(drop))
+        }
     }
 }
 
-pub fn proc(stage: &Path) -> Outcome {
-    enclosed(stage, |enclosure| enclosure.mount_proc(Path::new("proc")).map_err(cause))
+pub fn proc(runtime_dir: &Path) -> Outcome {
+    enclosed(runtime_dir, |enclosure| enclosure.mount_proc(Path::new("proc")).map_err(cause))
 }
 
-pub fn fuse(stage: &Path) -> Outcome {
-    enclosed(stage, |enclosure| {
+pub fn fuse(runtime_dir: &Path) -> Outcome {
+    enclosed(runtime_dir, |enclosure| {
         enclosure.mount_view().and_then(|view| view.serving_copy()).map(drop).map_err(cause)
     })
 }
 
-pub fn nftables(stage: &Path) -> Outcome {
-    enclosed(stage, |enclosure| {
+pub fn nftables(runtime_dir: &Path) -> Outcome {
+    enclosed(runtime_dir, |enclosure| {
         network(enclosure, true)?.shortfall.map_or(Ok(()), |why| Err(io::Error::other(why)))
     })
 }
 
-/// Also checks that the rules bite.
+/// Applies a Landlock ruleset, and checks that it has an effect.
 pub fn landlock(landlock: LandlockAbi) -> Outcome {
     in_child(0, || {
         let layer = Layer::new(landlock.abi(), READ, BitFlags::empty());
@@ -105,29 +108,29 @@ fn network(enclosure: &mut Enclosure, use_nftables: bool) -> io::Result<Listener
     enclosure.open_network(&ports).map_err(cause)
 }
 
-fn enclosed(stage: &Path, work: impl FnOnce(&mut Enclosure) -> Outcome) -> Outcome {
+fn enclosed(runtime_dir: &Path, work: impl FnOnce(&mut Enclosure) -> Outcome) -> Outcome {
     let (reader, writer) = io::pipe()?;
     // No sandbox is built in it, so the ABI is never used.
-    match Enclosure::fork(stage, LandlockAbi::OLDEST).map_err(cause)? {
+    match Enclosure::fork(runtime_dir, LandlockAbi::OLDEST).map_err(cause)? {
         Side::Inside(enclosure) => {
-            answer(writer, enclosure.map_err(cause).and_then(|mut inside| work(&mut inside)))
+            send_answer(writer, enclosure.map_err(cause).and_then(|mut inside| work(&mut inside)))
         }
         Side::Outside(child) => {
             drop(writer);
-            hear(child, reader)
+            receive_answer(child, reader)
         }
     }
 }
 
 fn in_child(namespaces: libc::c_int, work: impl FnOnce() -> Outcome) -> Outcome {
     let (reader, writer) = io::pipe()?;
-    let Some(child) = sys::fork_into(namespaces)? else { answer(writer, work()) };
+    let Some(child) = sys::fork_into(namespaces)? else { send_answer(writer, work()) };
     drop(writer);
-    hear(child, reader)
+    receive_answer(child, reader)
 }
 
-/// An answer is an error number, which is 0 for success, or else words.
-fn answer(mut parent: impl Write, outcome: Outcome) -> ! {
+/// Sends the outcome and exits. The answer is 0 for success, an error number, or an error's text.
+fn send_answer(mut parent: impl Write, outcome: Outcome) -> ! {
     let text = match outcome {
         Ok(()) => "0".into(),
         Err(error) => error.raw_os_error().map_or(error.to_string(), |number| number.to_string()),
@@ -136,9 +139,9 @@ fn answer(mut parent: impl Write, outcome: Outcome) -> ! {
     sys::exit_now(0)
 }
 
-fn hear(child: Pid, mut reader: PipeReader) -> Outcome {
+fn receive_answer(child: Pid, mut reader: PipeReader) -> Outcome {
     let mut bytes = vec![0; MAX_ANSWER_BYTES];
-    let length = match poll(&mut [PollFd::new(&reader, PollFlags::IN)], Some(&PATIENCE)) {
+    let length = match poll(&mut [PollFd::new(&reader, PollFlags::IN)], Some(&TRIAL_TIMEOUT)) {
         Ok(0) => {
             let _ = kill_process(child, Signal::KILL);
             Err(Errno::TIMEDOUT.into())

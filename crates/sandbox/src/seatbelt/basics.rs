@@ -40,7 +40,7 @@ pub(super) const WORKLOAD: &str = r#"(allow process-fork)
   (require-all (regex #"^/dev/ttys[0-9]+$") (extension "com.apple.sandbox.pty")))
 "#;
 
-/// Any address, and the system's resolver. No other Unix socket.
+/// Allows any IP address and the system's resolver, and no other Unix socket.
 pub(super) const INTERNET: &str = r#"(allow network-outbound (remote ip "*:*") (literal "/private/var/run/mDNSResponder"))
 (allow file-read-metadata (literal "/private/var/run") (literal "/private/var/run/mDNSResponder"))
 (allow mach-lookup
@@ -50,7 +50,8 @@ pub(super) const INTERNET: &str = r#"(allow network-outbound (remote ip "*:*") (
 (allow system-socket (socket-domain AF_ROUTE) (socket-domain AF_SYSTEM))
 "#;
 
-/// A name that this macOS does not know would fail the whole profile.
+/// Newer operations are guarded by `defined?`, because a name that this macOS does not know would fail the whole
+/// profile.
 pub(super) const LAST: &str = r#"(deny file-write-flags file-write-setugid)
 (deny file-chroot file-mknod file-mount file-mount-update file-unmount)
 (deny fs-snapshot-create fs-snapshot-delete fs-snapshot-mount fs-snapshot-revert)

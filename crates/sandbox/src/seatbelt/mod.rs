@@ -4,13 +4,13 @@
 //! one with a wildcard. So paths go from the top down, and every rule on files names its operations too.
 
 mod basics;
-mod spelling;
+mod quoting;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use crate::{Access, Network, Sandbox, SandboxError, SandboxKind, Service};
-use spelling::{any_case, quoted};
+use quoting::{any_case, quoted};
 
 const LOOK: &str = "file-read-metadata file-test-existence";
 const READ: &str =
@@ -31,13 +31,13 @@ struct Profile<'a> {
 
 pub fn profile(sandbox: &Sandbox) -> Result<String> {
     let mut profile = Profile { sandbox, text: basics::FIRST.into() };
-    profile.text += match sandbox.occupant {
+    profile.text += match sandbox.kind {
         SandboxKind::Workload { .. } => basics::WORKLOAD,
         SandboxKind::Service(_) => basics::SERVICE,
     };
     profile.network();
     profile.files()?;
-    profile.ways_in()?;
+    profile.ancestors()?;
     Ok(profile.text + basics::LAST)
 }
 
@@ -47,7 +47,7 @@ impl Profile<'_> {
     }
 
     fn network(&mut self) {
-        let Sandbox { network, dials, listens, occupant, .. } = self.sandbox;
+        let Sandbox { network, dials, listens, kind, .. } = self.sandbox;
         if *network == Network::Host {
             self.text += basics::INTERNET;
         }
@@ -61,22 +61,22 @@ impl Profile<'_> {
                 &format!("(local tcp \"localhost:{port}\")"),
             );
         }
-        // It is handed its listeners, and can bind no other.
-        if *occupant == SandboxKind::Service(Service::Egress) {
+        // The gateway is handed its listeners, and can bind no other.
+        if *kind == SandboxKind::Service(Service::Egress) {
             self.rule("allow", "network-inbound", "(local tcp \"localhost:*\")");
         }
     }
 
     fn files(&mut self) -> Result<()> {
-        let Sandbox { exposures, hidden, frozen, programs, .. } = self.sandbox;
+        let Sandbox { mounts, hidden, frozen, programs, .. } = self.sandbox;
         let mut accesses = BTreeMap::<&PathBuf, BTreeSet<Access>>::new();
-        for exposure in exposures {
-            if exposure.source != exposure.path {
-                let (path, cause) =
-                    (exposure.source.clone(), "it would be shown under another path");
-                return Err(SandboxError::Unspeakable { path, cause });
+        for mount in mounts {
+            if mount.source != mount.path {
+                let path = mount.source.clone();
+                let cause = "it would be shown under another path";
+                return Err(SandboxError::UnrepresentablePath { path, cause });
             }
-            accesses.entry(&exposure.path).or_default().insert(exposure.access);
+            accesses.entry(&mount.path).or_default().insert(mount.access);
         }
         let listed = programs.iter().flatten();
         let paths: BTreeSet<_> =
@@ -94,12 +94,11 @@ impl Profile<'_> {
                 self.deny(path, WRITE)?;
             }
         }
-        // After all else, since a grant inside another would lift these.
-        let writable = || exposures.iter().filter(|exposure| exposure.access.writes());
-        let is_writable =
-            |path: &&Path| writable().any(|exposure| path.starts_with(&exposure.path));
+        // These rules come last, since the rules of a nested grant would override them.
+        let writable = || mounts.iter().filter(|mount| mount.access.writes());
+        let is_writable = |path: &&Path| writable().any(|mount| path.starts_with(&mount.path));
         let above = hidden.iter().chain(frozen).flat_map(|path| path.ancestors().skip(1));
-        let tops = writable().map(|exposure| exposure.path.as_path());
+        let tops = writable().map(|mount| mount.path.as_path());
         // A rename would take a rule's path away from its file, and a link would lead it to another.
         for path in above.filter(is_writable).chain(tops).collect::<BTreeSet<_>>() {
             let itself = format!("(literal {})", quoted(path)?);
@@ -140,10 +139,10 @@ impl Profile<'_> {
     fn deny(&mut self, path: &Path, operations: &str) -> Result<()> {
         let twin = Path::new(DATA_VOLUME).join(path.strip_prefix("/").unwrap_or(path));
         let mut filters = format!("(subpath {}) (subpath {})", quoted(path)?, quoted(&twin)?);
-        // Where it is absent, the sandbox could make it under another spelling that the volume takes for the same.
-        let mut around = self.sandbox.exposures.iter().filter(|exposure| exposure.access.writes());
-        if let Some(tree) =
-            around.find(|exposure| path.starts_with(&exposure.path) && path != exposure.path)
+        // If the path is absent, the sandbox could create it in another letter case, which the volume treats as the
+        // same name.
+        let mut around = self.sandbox.mounts.iter().filter(|mount| mount.access.writes());
+        if let Some(tree) = around.find(|mount| path.starts_with(&mount.path) && path != mount.path)
         {
             filters += &format!(
                 " (require-all (subpath {}) (regex #\"{}\"))",
@@ -155,11 +154,10 @@ impl Profile<'_> {
         Ok(())
     }
 
-    /// The folders and the links on the way to what it can see.
-    fn ways_in(&mut self) -> Result<()> {
-        let Sandbox { exposures, hidden, folders, links, .. } = self.sandbox;
-        let shown =
-            exposures.iter().map(|exposure| &exposure.path).filter(|path| !hidden.contains(*path));
+    /// Lets the sandbox look up the folders and symbolic links that lead to what it can see.
+    fn ancestors(&mut self) -> Result<()> {
+        let Sandbox { mounts, hidden, folders, links, .. } = self.sandbox;
+        let shown = mounts.iter().map(|mount| &mount.path).filter(|path| !hidden.contains(*path));
         let above = shown.flat_map(|path| path.ancestors().skip(1));
         let entered = folders.iter().chain(links.keys()).flat_map(|path| path.ancestors());
         for path in above.chain(entered).collect::<BTreeSet<_>>() {

@@ -43,13 +43,13 @@ pub enum ClientError {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Standing {
-    /// Inside the box, whose terminals the job may be given as they are.
+pub enum ClientKind {
+    /// The client is inside the box, so the job may be given its terminals as they are.
     Alias {
-        /// The program has been given nothing to do, so it is about to talk to a person.
+        /// The program has no operand, so it is about to be interactive.
         bare: bool,
     },
-    /// Outside. The job never gets the real terminal, from which it could go on reading keys.
+    /// The client is outside the box. The job never gets the real terminal, from which it could go on reading keys.
     Operator,
 }
 
@@ -60,7 +60,7 @@ pub enum Ended {
 }
 
 impl Ended {
-    /// As a shell reports it.
+    /// The exit status that a shell would report.
     pub fn status(self) -> u8 {
         match self {
             Self::Exited(status) => status,
@@ -70,12 +70,13 @@ impl Ended {
 }
 
 /// Ends this process as the job ended.
-pub fn exit_like(ended: Ended, standing: Standing) -> ExitCode {
-    // The operator gets a status, except that a script goes on after Ctrl-C unless its child dies of it.
+pub fn exit_like(ended: Ended, kind: ClientKind) -> ExitCode {
+    // The operator's client exits with a status. Ctrl-C is the exception, since a script goes on after it unless its
+    // child dies of SIGINT.
     let ends_a_script =
         |signal| signal == libc::SIGINT && terminal::shares_group() && isatty(stdio::stderr());
     if let Ended::Killed(signal) = ended
-        && (standing != Standing::Operator || ends_a_script(signal))
+        && (kind != ClientKind::Operator || ends_a_script(signal))
     {
         // Failing either step leaves the status that a shell would report.
         let _ = setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
@@ -87,8 +88,8 @@ pub fn exit_like(ended: Ended, standing: Standing) -> ExitCode {
 
 /// A job that has been asked for.
 pub struct Session {
-    link: Channel,
-    standing: Standing,
+    channel: Channel,
+    kind: ClientKind,
     relay: Relay,
     signals: Signals,
     terminal: Option<Terminal>,
@@ -102,14 +103,14 @@ pub fn complain(message: &str) {
 
 /// Asks for a job with this process's standard descriptors and the `extra` ones.
 pub fn attach(
-    link: Channel,
-    standing: Standing,
+    channel: Channel,
+    kind: ClientKind,
     command: attach::Command,
     env: Vec<Vec<u8>>,
     extra: &[(RawFd, BorrowedFd<'_>)],
 ) -> Result<Session, ClientError> {
     let signals = Signals::intercept()?;
-    let relay = terminal::choose_relay(standing);
+    let relay = terminal::choose_relay(kind);
     let standard = [(0, stdio::stdin()), (1, stdio::stdout()), (2, stdio::stderr())];
     let (numbers, descriptors): (Vec<_>, Vec<_>) = standard.iter().chain(extra).copied().unzip();
     let umask = rustix::process::umask(rustix::fs::Mode::empty());
@@ -124,7 +125,7 @@ pub fn attach(
     };
     let request =
         Attach { version: VERSION, inheritance: Some(inheritance), env, command: Some(command) };
-    link.send_with(&request, &descriptors)?;
+    channel.send_with(&request, &descriptors)?;
     if matches!(relay, Relay::None | Relay::Beside) {
         // A pipe ends when the job closes it, not when this process exits.
         let null = std::fs::File::options().read(true).write(true).open("/dev/null")?;
@@ -132,7 +133,7 @@ pub fn attach(
             .and_then(|()| stdio::dup2_stdout(&null))
             .map_err(io::Error::from)?;
     }
-    Ok(Session { link, standing, relay, signals, terminal: None, kill_at: None })
+    Ok(Session { channel, kind, relay, signals, terminal: None, kill_at: None })
 }
 
 impl Session {
@@ -149,11 +150,11 @@ impl Session {
                 self.signal(libc::SIGKILL);
             }
             if status && let Some(ended) = self.take_status()? {
-                if let Some(terminal) =
-                    self.terminal.take_if(|_| self.standing == Standing::Operator)
+                if self.kind == ClientKind::Operator
+                    && let Some(terminal) = self.terminal.take()
                 {
-                    // The job's init holds the terminal open for as long as this link is.
-                    self.link.close();
+                    // The job's init holds the terminal open for as long as this channel is.
+                    self.channel.close();
                     terminal.show_last_output();
                 }
                 return Ok(ended);
@@ -161,12 +162,12 @@ impl Session {
         }
     }
 
-    /// Which of the link, the signals, the real terminal and the job's terminal are ready.
+    /// Which of the channel, the signals, the real terminal and the job's terminal are ready.
     fn poll(&mut self) -> io::Result<[bool; 4]> {
         let mut timeout =
             self.kill_at.map(|moment| moment.saturating_duration_since(Instant::now()));
         let mut sources = [
-            Some((self.link.as_fd(), PollFlags::IN)),
+            Some((self.channel.as_fd(), PollFlags::IN)),
             Some((self.signals.pending.as_fd(), PollFlags::IN)),
             None,
             None,
@@ -197,25 +198,24 @@ impl Session {
                 (Some(terminal), libc::SIGWINCH) => terminal.copy_size(),
                 _ => self.signal(number),
             }
-            if self.standing == Standing::Operator && matches!(number, libc::SIGTERM | libc::SIGHUP)
-            {
+            if self.kind == ClientKind::Operator && matches!(number, libc::SIGTERM | libc::SIGHUP) {
                 self.kill_at.get_or_insert(Instant::now() + GRACE);
             }
         }
     }
 
     fn signal(&self, number: i32) {
-        // If the job has just ended, its status is still to be read from the link.
-        let _ = self.link.send(&Signal { number });
+        // If the job has just ended, its status is still to be read from the channel.
+        let _ = self.channel.send(&Signal { number });
     }
 
     fn take_status(&mut self) -> Result<Option<Ended>, ClientError> {
-        let (message, descriptors) = self.link.receive_with::<JobStatus>()?;
+        let (message, descriptors) = self.channel.receive_with::<JobStatus>()?;
         let ended = match message.status {
             Some(Status::Exited(status)) => Ended::Exited(status as u8),
             Some(Status::Killed(signal)) => Ended::Killed(signal),
             Some(Status::Failed(reason)) => return Err(ClientError::Failed(reason)),
-            // A shell checkpoint that has been restarted says it again.
+            // A restarted shell checkpoint sends the terminal again.
             Some(Status::Terminal(_)) if self.terminal.is_some() => return Ok(None),
             Some(Status::Terminal(_)) => {
                 let [master, slave] = descriptors.try_into().map_err(|_| ChannelError::Closed)?;
@@ -244,7 +244,7 @@ impl Session {
                 && ended == Ended::Killed(libc::SIGINT)
                 && terminal::shares_group()
             {
-                // It was meant for the script around this process too. Here it stays blocked.
+                // Ctrl-C was meant for the script around this process too. In this process the signal stays blocked.
                 terminal.restore();
                 sys::kill(0, libc::SIGINT)?;
             }

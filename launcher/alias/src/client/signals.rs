@@ -37,7 +37,7 @@ impl Signals {
         self.ignored
     }
 
-    /// Returns once this process is continued; at once where no shell could continue it.
+    /// Stops this process and returns once it is continued. Returns at once if no shell could continue it.
     pub fn stop(&self, whole_group: bool) -> io::Result<()> {
         sys::kill(if whole_group { 0 } else { std::process::id() as i32 }, libc::SIGTSTP)?;
         self.pending.let_through(Signal::SIGTSTP)

@@ -15,12 +15,13 @@ use rustix::termios::{
     self, InputModes, LocalModes, OptionalActions, SpecialCodeIndex, Termios, isatty,
 };
 
-use super::Standing;
+use super::ClientKind;
 
 const CHUNK: usize = 16 << 10;
 /// More than a terminal buffers, so that only a background job still writing is cut short.
 const DRAIN_CHUNKS: usize = 64;
-/// After a job's end, its terminal is shown until it pauses for this long, and at most for that long.
+/// After a job's end, its terminal is shown until it pauses for `LAST_OUTPUT_PAUSE`, and for `LAST_OUTPUT_TIME` at
+/// most.
 const LAST_OUTPUT_PAUSE: Duration = Duration::from_millis(200);
 const LAST_OUTPUT_TIME: Duration = Duration::from_secs(2);
 const INTERRUPT: u8 = 0x03;
@@ -28,19 +29,19 @@ const END_OF_INPUT: u8 = 0x04;
 /// What a program turns off to read a password or single keys.
 const EDITING: LocalModes = LocalModes::ECHO.union(LocalModes::ICANON).union(LocalModes::ISIG);
 
-pub(super) fn choose_relay(standing: Standing) -> Relay {
+pub(super) fn choose_relay(kind: ClientKind) -> Relay {
     let interactive = isatty(stdin()) && isatty(stdout());
     let in_front = || termios::tcgetpgrp(stdin()) == Ok(getpgrp());
-    match standing {
-        Standing::Operator if interactive => Relay::Raw,
-        Standing::Operator if screen().is_some() => Relay::Lines,
-        Standing::Operator => Relay::None,
+    match kind {
+        ClientKind::Operator if interactive => Relay::Raw,
+        ClientKind::Operator if screen().is_some() => Relay::Lines,
+        ClientKind::Operator => Relay::None,
         // Otherwise its caller may go on using the terminal, and may have other children that do.
-        Standing::Alias { bare } if interactive && in_front() && (bare || !shares_group()) => {
+        ClientKind::Alias { bare } if interactive && in_front() && (bare || !shares_group()) => {
             Relay::Raw
         }
-        Standing::Alias { .. } if controlling_terminal().is_ok() => Relay::Beside,
-        Standing::Alias { .. } => Relay::None,
+        ClientKind::Alias { .. } if controlling_terminal().is_ok() => Relay::Beside,
+        ClientKind::Alias { .. } => Relay::None,
     }
 }
 
@@ -50,7 +51,7 @@ pub(super) fn shares_group() -> bool {
 }
 
 fn controlling_terminal() -> io::Result<OwnedFd> {
-    // There `poll` refuses a descriptor that was opened by that name.
+    // On macOS, `poll` refuses a descriptor that was opened as `/dev/tty`.
     if cfg!(target_os = "macos") {
         return screen().ok_or(Errno::NOTTY)?.try_clone_to_owned();
     }
@@ -64,14 +65,14 @@ fn screen() -> Option<BorrowedFd<'static>> {
 
 pub(super) struct Terminal {
     master: OwnedFd,
-    /// Let go once the job has ended.
+    /// It is closed once the job has ended.
     slave: Option<OwnedFd>,
     screen: OwnedFd,
     keyboard: OwnedFd,
     relay: Relay,
     /// The real terminal's settings, while they are changed.
     saved: Option<Termios>,
-    /// Typed, and not yet taken by the job.
+    /// Keys that the job has not taken yet.
     typed: Vec<u8>,
     foreground: bool,
     keys: Keys,
@@ -93,27 +94,27 @@ impl Terminal {
         rustix::io::ioctl_fionbio(&master, true)?;
         rustix::io::ioctl_fionbio(&slave, true)?;
         sys::enter_packet_mode(master.as_fd())?;
-        let screen = match screen().filter(|_| relay != Relay::Beside) {
-            Some(screen) => screen.try_clone_to_owned()?,
-            None => controlling_terminal()?,
+        let screen = match screen() {
+            Some(screen) if relay != Relay::Beside => screen.try_clone_to_owned()?,
+            _ => controlling_terminal()?,
         };
-        let (keyboard, keys) = match relay != Relay::Beside && isatty(stdin()) {
-            true => (stdin().try_clone_to_owned()?, Keys::Read),
-            false => (controlling_terminal().or_else(|_| screen.try_clone())?, Keys::Unclaimed),
+        let (keyboard, keys) = if relay != Relay::Beside && isatty(stdin()) {
+            (stdin().try_clone_to_owned()?, Keys::Read)
+        } else {
+            (controlling_terminal().or_else(|_| screen.try_clone())?, Keys::Unclaimed)
         };
-        let (saved, typed, interrupted) = Default::default();
         Ok(Self {
             master,
             slave: Some(slave),
             screen,
             keyboard,
             relay,
-            saved,
-            typed,
+            saved: None,
+            typed: Vec::new(),
             foreground: false,
             keys,
             has_output: true,
-            interrupted,
+            interrupted: false,
         })
     }
 
@@ -200,7 +201,8 @@ impl Terminal {
         }
     }
 
-    /// The real terminal edits and echoes for the job's, so it stops whatever the job turns off.
+    /// The real terminal does the line editing and echoing for the job's terminal, so it must turn off whatever the job
+    /// turns off.
     fn mirror_settings(&mut self) {
         let Ok(mut wanted) = termios::tcgetattr(&self.master) else { return };
         if !wanted.local_modes.contains(LocalModes::EXTPROC) {
@@ -216,10 +218,8 @@ impl Terminal {
         self.change_settings(|settings| {
             settings.local_modes -= turned_off;
             settings.input_modes -= InputModes::ICRNL - wanted.input_modes;
-            (
-                settings.special_codes[SpecialCodeIndex::VMIN],
-                settings.special_codes[SpecialCodeIndex::VTIME],
-            ) = (1, 0);
+            settings.special_codes[SpecialCodeIndex::VMIN] = 1;
+            settings.special_codes[SpecialCodeIndex::VTIME] = 0;
         });
     }
 
@@ -257,7 +257,7 @@ impl Terminal {
         self.interrupted |= self.relay == Relay::Raw && self.typed.contains(&INTERRUPT);
     }
 
-    /// Says whether there was any, or other news from the job's terminal.
+    /// Shows the job's output. Returns whether there was any, or a change of its terminal's state.
     fn show_output(&mut self) -> bool {
         let mut buffer = [0; CHUNK];
         let mut rest = match read(&self.master, &mut buffer).map(|length| buffer.get(..length)) {

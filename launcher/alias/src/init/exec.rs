@@ -30,17 +30,20 @@ pub(super) fn inspect(pid: i32) -> io::Result<Exec> {
     let argv: Vec<Vec<u8>> = words.map(Vec::from).collect();
     let typed = typed_path(pid, &process)?;
 
-    let (mut located, mut script) = (Vec::new(), None);
+    let mut located = Vec::new();
+    let mut script = None;
     if let Some((place, file)) = resolve(&cwd.join(text::path(&typed))) {
         let at = argv.iter().skip(1).take(WORDS_BEFORE_SCRIPT).position(|word| *word == typed);
         let before = at.and_then(|at| argv.get(..=at));
         if file == executable {
             located = text::bytes(place);
         } else if before.is_some_and(|words| leads_to(&file, words, &cwd, &executable)) {
-            (located, script) = (text::bytes(place), Some(text::bytes(file)));
+            located = text::bytes(place);
+            script = Some(text::bytes(file));
         }
     }
-    let (executable, cwd) = (text::bytes(executable), text::bytes(cwd));
+    let executable = text::bytes(executable);
+    let cwd = text::bytes(cwd);
     Ok(Exec { pid, typed, located, executable, script, argv, cwd, ..Exec::default() })
 }
 
@@ -84,9 +87,10 @@ fn canonical(path: &Path) -> Option<PathBuf> {
 fn leads_to(script: &Path, words: &[Vec<u8>], cwd: &Path, executable: &Path) -> bool {
     let file_of = |word: &[u8]| canonical(&cwd.join(text::path(word)));
     // Reading a file in the view would be a decision. A permit to run one covers all that it starts.
-    let earlier = match is_in_view(script) {
-        true => Some(&[][..]),
-        false => interpreter_line(script).and_then(|line| words.strip_suffix(line.as_slice())),
+    let earlier = if is_in_view(script) {
+        Some(&[][..])
+    } else {
+        interpreter_line(script).and_then(|line| words.strip_suffix(line.as_slice()))
     };
     let Some((earlier, interpreter)) =
         earlier.and_then(|earlier| Some((earlier, file_of(words.get(earlier.len())?)?)))
@@ -115,10 +119,8 @@ fn interpreter_line(script: &Path) -> Option<Vec<Vec<u8>>> {
 fn parse_line(start: &[u8]) -> Option<Vec<Vec<u8>>> {
     let is_blank = |byte: &u8| matches!(byte, b' ' | b'\t');
     let trimmed = |text: &'_ [u8]| -> Option<Vec<u8>> {
-        let (first, last) = (
-            text.iter().position(|byte| !is_blank(byte))?,
-            text.iter().rposition(|byte| !is_blank(byte))?,
-        );
+        let first = text.iter().position(|byte| !is_blank(byte))?;
+        let last = text.iter().rposition(|byte| !is_blank(byte))?;
         text.get(first..=last).map(Vec::from)
     };
     let line = trimmed(start.strip_prefix(b"#!")?.split(|byte| matches!(byte, b'\n' | 0)).next()?)?;
@@ -173,7 +175,8 @@ mod tests {
     #[test]
     fn a_script_vouches_only_for_its_own_interpreter() {
         let folder = tempfile::tempdir().unwrap();
-        let (inner, outer) = (folder.path().join("inner"), folder.path().join("outer"));
+        let inner = folder.path().join("inner");
+        let outer = folder.path().join("outer");
         fs::write(&inner, "#!/bin/sh -e\n").unwrap();
         fs::write(&outer, "#!./inner\n").unwrap();
         let check = |script, words: &str, executable: &str| {

@@ -25,19 +25,19 @@ pub(super) struct Job {
     /// How many traced threads belong to it.
     #[cfg(target_os = "linux")]
     pub threads: usize,
-    /// For a job that is not traced: where its session's leader tells what becomes of it.
+    /// For an untraced job, the socket on which its session's leader reports stops and the exit.
     pub leader: Option<UnixStream>,
     pub denials: Denials,
 }
 
 /// What the job's first process needs between fork and exec.
-struct Birth<'a> {
+struct FirstProcess<'a> {
     start: &'a StartJob,
     inheritance: &'a Inheritance,
     descriptors: &'a [(RawFd, OwnedFd)],
     rules: &'a JobRules,
-    /// It sends its pid here, and waits for a byte that says it is being traced.
-    gate: UnixStream,
+    /// The process sends its pid here, and waits for a byte that says it is being traced.
+    handshake: UnixStream,
 }
 
 impl Job {
@@ -55,19 +55,20 @@ impl Job {
             Relay::None => None,
             relay => Some(replace_terminal(&mut descriptors, relay)?),
         };
-        let (mut gate, far) = UnixStream::pair()?;
-        let birth = Birth { start, inheritance, descriptors: &descriptors, rules, gate: far };
+        let (mut handshake, far) = UnixStream::pair()?;
+        let first_process =
+            FirstProcess { start, inheritance, descriptors: &descriptors, rules, handshake: far };
         if sys::fork()?.is_none() {
-            drop(gate);
+            drop(handshake);
             match &terminal {
-                None if !setup.untraced => birth.become_command(None),
-                terminal => birth.lead_session(terminal.as_ref(), setup.untraced),
+                None if !setup.untraced => first_process.become_command(None),
+                terminal => first_process.lead_session(terminal.as_ref(), setup.untraced),
             }
         }
-        drop(birth);
+        drop(first_process);
 
         let mut pid = [0; 4];
-        gate.read_exact(&mut pid)?;
+        handshake.read_exact(&mut pid)?;
         let first = i32::from_ne_bytes(pid);
         if first <= 0 {
             return Err(io::Error::other("it was killed as it started"));
@@ -77,15 +78,15 @@ impl Job {
             super::ptrace::seize(first, setup.trace_descendants)?;
         }
         // If it has been killed already, its exit is the next event.
-        let _ = gate.write_all(b"!");
+        let _ = handshake.write_all(b"!");
         let stderr = descriptors.into_iter().find(|(number, _)| *number == 2).map(|(_, fd)| fd);
-        gate.set_nonblocking(true)?;
+        handshake.set_nonblocking(true)?;
         let job = Self {
             first,
             running: true,
             #[cfg(target_os = "linux")]
             threads: 1,
-            leader: setup.untraced.then_some(gate),
+            leader: setup.untraced.then_some(handshake),
             denials: Denials::new(stderr),
         };
         Ok((job, terminal.into_iter().flatten().collect()))
@@ -122,7 +123,7 @@ impl Job {
     }
 }
 
-impl Birth<'_> {
+impl FirstProcess<'_> {
     /// Holds the terminal's session, as a shell would. The kernel discards Ctrl-Z for a process
     /// group with no parent in its session, so the command cannot be the leader itself.
     fn lead_session(self, sides: Option<&[OwnedFd; 2]>, reports: bool) -> ! {
@@ -130,13 +131,15 @@ impl Birth<'_> {
             sides.map(|[master, slave]| (master.as_fd(), slave.as_fd())).unzip();
         let led = SigSet::all().thread_block().map_err(io::Error::from).and_then(|()| {
             process::setsid()?;
-            terminal.map(process::ioctl_tiocsctty).transpose()?;
+            if let Some(terminal) = terminal {
+                process::ioctl_tiocsctty(terminal)?;
+            }
             sys::fork()
         });
         match led {
             Ok(None) => self.become_command(terminal),
             Ok(Some(command)) => {
-                let init = reports.then_some(&self.gate);
+                let init = reports.then_some(&self.handshake);
                 let kept: Vec<_> = master.into_iter().chain(init.map(AsFd::as_fd)).collect();
                 sys::finish_with_only(&kept, || {
                     leaders::follow(command, init);
@@ -180,8 +183,8 @@ impl Birth<'_> {
         if let Some(terminal) = terminal {
             termios::tcsetpgrp(terminal, pid)?;
         }
-        self.gate.write_all(&Pid::as_raw(Some(pid)).to_ne_bytes())?;
-        self.gate.read_exact(&mut [0])?;
+        self.handshake.write_all(&Pid::as_raw(Some(pid)).to_ne_bytes())?;
+        self.handshake.read_exact(&mut [0])?;
 
         self.rules
             .apply(self.descriptors.iter().map(|(_, fd)| fd.as_fd()))
@@ -253,6 +256,6 @@ fn replace_terminal(
         settings.output_modes -= OutputModes::OPOST;
     }
     termios::tcsetattr(&slave, OptionalActions::Now, &settings)?;
-    // Opened afresh, because the client makes it non-blocking and the job's must not be.
+    // The slave side is opened again, because the client makes its copy non-blocking and the job's must block.
     Ok([master, open_slave()?])
 }

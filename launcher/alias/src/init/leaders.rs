@@ -1,4 +1,4 @@
-//! Follows jobs that nothing traces. Each is the child of its session's leader, which tells init of it.
+//! Follows untraced jobs. Each is the child of a session leader, which reports its stops and its exit to init.
 
 use std::io::{ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
@@ -16,8 +16,8 @@ const EXITED: i32 = -1;
 const KILLED: i32 = -2;
 const STOPPED: i32 = -3;
 
-/// In the leader. Returns once the command has ended.
-pub(super) fn follow(command: Pid, mut init: Option<&UnixStream>) {
+/// Runs in the session leader, and returns once the command has ended.
+pub(super) fn follow(command: Pid, init: Option<&UnixStream>) {
     while let Ok(Some((_, status))) = process::waitpid(Some(command), WaitOptions::UNTRACED) {
         let report = match (status.stopping_signal(), status.terminating_signal()) {
             (Some(signal), _) => [STOPPED, signal],
@@ -25,8 +25,9 @@ pub(super) fn follow(command: Pid, mut init: Option<&UnixStream>) {
             _ => [EXITED, status.exit_status().unwrap_or_default()],
         };
         // If init has gone, nobody is waiting.
-        init.iter_mut()
-            .for_each(|init| drop(init.write_all(report.map(i32::to_ne_bytes).as_flattened())));
+        if let Some(mut init) = init {
+            let _ = init.write_all(report.map(i32::to_ne_bytes).as_flattened());
+        }
     }
 }
 
@@ -46,13 +47,16 @@ impl Init {
                 [EXITED, status] => Ended::Exited(status as u8),
                 [KILLED, signal] => Ended::Killed(signal),
                 _ => {
-                    self.jobs.get(&number).inspect(|job| job.signal(libc::SIGKILL));
+                    if let Some(job) = self.jobs.get(&number) {
+                        job.signal(libc::SIGKILL);
+                    }
                     Ended::Killed(libc::SIGKILL)
                 }
             };
-            if let Some(mut job) = self.jobs.remove(&number) {
-                let reason = self.shortages.explain_end(ended);
-                reason.inspect(|reason| job.denials.print(job.first(), reason, |_| None));
+            if let Some(mut job) = self.jobs.remove(&number)
+                && let Some(reason) = self.limit_notices.explain_end(ended)
+            {
+                job.denials.print(job.first(), &reason, |_| None);
             }
             self.report_end(number, ended)?;
             self.send(from_init::Body::JobGone(number))?;
@@ -66,7 +70,7 @@ impl Init {
         }
     }
 
-    /// With no tracer, nothing says whose a connection is.
+    /// Prints a denial for the newest job. Without a tracer, init cannot tell which job made a connection.
     pub(super) fn deliver_to_newest(&mut self, denial: &str) {
         if let Some((_, job)) = self.jobs.iter_mut().max_by_key(|(number, _)| **number) {
             job.denials.print(job.first(), denial, |_| None);
@@ -74,7 +78,7 @@ impl Init {
     }
 }
 
-/// Zeroes if the leader has been killed.
+/// The leader's next report, which is all zeroes if the leader has been killed.
 fn next_report(mut leader: &UnixStream) -> Option<[i32; 2]> {
     let mut bytes = [[0; 4]; 2];
     match leader.read(bytes.as_flattened_mut()) {

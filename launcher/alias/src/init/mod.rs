@@ -4,18 +4,18 @@
 //!
 //! It never waits for a traced process to act, as that process may be waiting for it.
 
-mod custody;
 #[cfg(target_os = "linux")]
 mod exec;
+mod fd_store;
 mod job;
 mod leaders;
+#[cfg(target_os = "linux")]
+mod locate;
 mod notice;
 #[cfg(target_os = "linux")]
 mod ptrace;
 #[cfg(target_os = "linux")]
 mod tracer;
-#[cfg(target_os = "linux")]
-mod whereabouts;
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
@@ -33,11 +33,11 @@ use nix::sys::signal::Signal;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, getppid};
 
-use custody::{Kept, Launcher};
+use fd_store::{StoredJob, SupervisorChannel};
 use job::Job;
 
 use crate::client::Ended;
-use crate::shortage::Shortages;
+use crate::limit_notices::LimitNotices;
 
 #[derive(PartialEq, Eq)]
 enum Progress {
@@ -47,13 +47,13 @@ enum Progress {
 }
 
 struct Init {
-    link: Channel,
-    launcher: Launcher,
+    channel: Channel,
+    supervisor: SupervisorChannel,
     setup: InitSetup,
     rules: JobRules,
-    shortages: Shortages,
+    limit_notices: LimitNotices,
     jobs: HashMap<u64, Job>,
-    kept: HashMap<u64, Kept>,
+    kept: HashMap<u64, StoredJob>,
     #[cfg(target_os = "linux")]
     tracer: tracer::Tracer,
     /// Messages that arrived while an exit status was being recorded.
@@ -64,18 +64,19 @@ struct Init {
     terminated: bool,
 }
 
-/// Has its checkpoint's link as standard input, and as standard output the link that brings its set-up.
+/// Runs init. Standard input is its channel to the shell checkpoint, and standard output is the supervisor's channel,
+/// which brings its set-up.
 pub fn main() -> ExitCode {
     // When init ends, the kernel kills every process that it traces, and all in its sandbox. So any
     // failure fails closed.
-    let Ok(link) = Channel::from_stdin() else { return ExitCode::FAILURE };
+    let Ok(channel) = Channel::from_stdin() else { return ExitCode::FAILURE };
     let run = |mut init: Init| {
         let ended = init.run();
-        // Where there is no namespace, the keeper ends the rest when the box stops.
+        // Where there is no namespace, the supervisor ends the rest when the box stops.
         init.jobs.values().for_each(|job| job.signal(libc::SIGKILL));
         ended
     };
-    match Init::new(link).and_then(run) {
+    match Init::new(channel).and_then(run) {
         Ok(()) | Err(ChannelError::Closed) => ExitCode::SUCCESS,
         Err(error) => {
             crate::client::complain(&format!("a sandbox's init failed: {error}"));
@@ -85,22 +86,21 @@ pub fn main() -> ExitCode {
 }
 
 impl Init {
-    fn new(link: Channel) -> Result<Self, ChannelError> {
-        let (launcher, setup, memory_events) = Launcher::greet()?;
-        let shortages = Shortages::new(&setup, memory_events);
+    fn new(channel: Channel) -> Result<Self, ChannelError> {
+        let (supervisor, setup, memory_events) = SupervisorChannel::receive_setup()?;
+        let limit_notices = LimitNotices::new(&setup, memory_events);
         let rules = JobRules::open(&setup).map_err(io::Error::other)?;
-        let (jobs, kept, postponed) = Default::default();
         Ok(Self {
-            link,
-            launcher,
+            channel,
+            supervisor,
             setup,
             rules,
-            shortages,
-            jobs,
-            kept,
+            limit_notices,
+            jobs: HashMap::new(),
+            kept: HashMap::new(),
             #[cfg(target_os = "linux")]
             tracer: Default::default(),
-            postponed,
+            postponed: VecDeque::new(),
             closing: false,
             terminated: false,
         })
@@ -112,20 +112,20 @@ impl Init {
         loop {
             let timeout = (progress == Progress::More).then_some(Duration::ZERO);
             #[cfg(target_os = "linux")]
-            let timeout = timeout.or(self.tracer.patience());
+            let timeout = timeout.or(self.tracer.poll_timeout());
             let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
             let leaders = self.jobs.values().filter_map(|job| Some(job.leader.as_ref()?.as_fd()));
-            let sources = [self.link.as_fd(), signals.as_fd()].into_iter().chain(leaders);
+            let sources = [self.channel.as_fd(), signals.as_fd()].into_iter().chain(leaders);
             let mut sources: Vec<_> =
                 sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
             signals
                 .during(|| rustix::io::retry_on_intr(|| poll(&mut sources, timeout.as_ref())))?;
-            if sources.first().is_some_and(|link| !link.revents().is_empty()) {
+            if sources.first().is_some_and(|channel| !channel.revents().is_empty()) {
                 let received = self.receive()?;
                 self.postponed.extend(received);
             }
             while let Some((number, sender)) = signals.take() {
-                // From outside a pid namespace, both are 0.
+                // For a signal from outside the pid namespace, the sender and the parent are both 0.
                 if number == libc::SIGTERM && sender == Pid::as_raw(getppid()) {
                     self.terminate();
                 }
@@ -136,7 +136,7 @@ impl Init {
                 _ => self.follow_leaders()?,
             };
             while let Some((message, descriptors)) = self.postponed.pop_front() {
-                self.obey(message, descriptors)?;
+                self.handle_message(message, descriptors)?;
             }
             let is_awaited = !self.kept.is_empty() && !self.terminated;
             if progress == Progress::NoneLeft && self.closing && self.jobs.is_empty() && !is_awaited
@@ -147,7 +147,8 @@ impl Init {
     }
 
     fn terminate(&mut self) {
-        (self.closing, self.terminated) = (true, true);
+        self.closing = true;
+        self.terminated = true;
         for number in [libc::SIGTERM, libc::SIGCONT] {
             // Only for a namespace's first process does -1 mean no more than its sandbox.
             match std::process::id() {
@@ -157,15 +158,19 @@ impl Init {
         }
     }
 
-    /// `None` if the checkpoint has been replaced instead.
+    /// Returns `None` if the checkpoint has been replaced, and init has switched to the new one's channel.
     fn receive(&mut self) -> Result<Option<(ToInit, Vec<OwnedFd>)>, ChannelError> {
-        match self.link.receive_with() {
-            Err(ChannelError::Closed) => self.turn_to_next_link().map(|()| None),
+        match self.channel.receive_with() {
+            Err(ChannelError::Closed) => self.switch_channel().map(|()| None),
             other => other.map(Some),
         }
     }
 
-    fn obey(&mut self, message: ToInit, descriptors: Vec<OwnedFd>) -> Result<(), ChannelError> {
+    fn handle_message(
+        &mut self,
+        message: ToInit,
+        descriptors: Vec<OwnedFd>,
+    ) -> Result<(), ChannelError> {
         match message.body {
             Some(to_init::Body::Start(start)) => self.start(&start, descriptors)?,
             Some(to_init::Body::Signal(signal)) => {
@@ -174,7 +179,7 @@ impl Init {
                 }
             }
             #[cfg(target_os = "linux")]
-            Some(to_init::Body::Ruling(ruling)) => self.carry_out(ruling),
+            Some(to_init::Body::Ruling(ruling)) => self.apply_ruling(ruling),
             Some(to_init::Body::Notice(notice)) => {
                 match self.setup.untraced {
                     #[cfg(target_os = "linux")]
@@ -207,18 +212,19 @@ impl Init {
                     self.tracer.add(job.first(), start.job, start.lineage.unwrap_or_default());
                 }
                 self.jobs.insert(start.job, job);
-                let reported = match terminal.is_empty() {
-                    true => Ok(()),
-                    false => self.report(start.job, Status::Terminal(true), &terminal),
+                let reported = if terminal.is_empty() {
+                    Ok(())
+                } else {
+                    self.report(start.job, Status::Terminal(true), &terminal)
                 };
                 if let Some(custody) = start.custody.clone() {
-                    let kept = Kept { custody, descriptors: to_keep, terminal, ended: None };
+                    let kept = StoredJob { custody, descriptors: to_keep, terminal, ended: None };
                     self.kept.insert(start.job, kept);
                 }
                 reported
             }
             Err(error) => {
-                let error = self.shortages.explain_failed_start(&error);
+                let error = self.limit_notices.explain_failed_start(&error);
                 self.report(
                     start.job,
                     Status::Failed(format!("cannot start the command: {error}")),
@@ -253,8 +259,8 @@ impl Init {
         descriptors: &[OwnedFd],
     ) -> Result<(), ChannelError> {
         let descriptors: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
-        match self.link.send_with(&FromInit { body: Some(body) }, &descriptors) {
-            // The next read finds that out too, and what matters is then said again.
+        match self.channel.send_with(&FromInit { body: Some(body) }, &descriptors) {
+            // The next read sees the closed channel too, and init then repeats what matters to the new checkpoint.
             Err(ChannelError::Closed) => Ok(()),
             other => other,
         }

@@ -16,14 +16,15 @@ use rustix::termios::{LocalModes, tcgetattr};
 const QUIET: Duration = Duration::from_secs(10);
 const LINES_PER_BURST: usize = 50;
 /// A full pipe holds init up for this long at most.
-const WRITE_PATIENCE: Duration = Duration::from_millis(100);
+const WRITE_TIMEOUT: Duration = Duration::from_millis(100);
 const MAX_BLOCKED_WRITES: usize = 16;
 
 static BLOCKED_WRITES: AtomicUsize = AtomicUsize::new(0);
 
 pub(super) struct Denials {
     stderr: Option<OwnedFd>,
-    /// By process group, as each line typed into an interactive shell gets its own.
+    /// The denials of this burst, by process group, since each line typed into an interactive shell gets a group of its
+    /// own.
     printed: HashSet<(Option<Pid>, String)>,
     last: Instant,
 }
@@ -33,8 +34,8 @@ impl Denials {
         Self { stderr, printed: HashSet::new(), last: Instant::now() }
     }
 
-    /// The caller may be waiting for this pipe to close. A background process that is refused
-    /// later is told on its own standard error.
+    /// Closes init's copy of standard error, since the caller may be waiting for that pipe to close. A background
+    /// process that is refused later is told on its own standard error.
     #[cfg(target_os = "linux")]
     pub fn release_stderr(&mut self) {
         self.stderr = None;
@@ -58,14 +59,14 @@ impl Denials {
             Some(stderr) => stderr.try_clone().ok(),
             None => stderr_of(thread),
         };
-        if let Some(stderr) = stderr.filter(|stderr| !is_drawn_on(stderr)) {
+        if let Some(stderr) = stderr.filter(|stderr| !is_full_screen(stderr)) {
             write_briefly(stderr.into(), line);
         }
     }
 }
 
-/// A line would land in the middle of a full-screen program's picture.
-fn is_drawn_on(stderr: &OwnedFd) -> bool {
+/// Whether a full-screen program is using the terminal. A line would land in the middle of its picture.
+fn is_full_screen(stderr: &OwnedFd) -> bool {
     tcgetattr(stderr).is_ok_and(|settings| !settings.local_modes.contains(LocalModes::ICANON))
 }
 
@@ -82,6 +83,6 @@ fn write_briefly(mut stderr: File, line: String) {
         drop((stderr, done));
     });
     if writer.is_ok() {
-        let _ = written.recv_timeout(WRITE_PATIENCE);
+        let _ = written.recv_timeout(WRITE_TIMEOUT);
     }
 }

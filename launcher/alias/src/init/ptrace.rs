@@ -16,7 +16,7 @@ pub(super) enum Event {
     Nothing,
     NoChildren,
     Stopped(i32, Stop),
-    /// To be followed by [`reap`].
+    /// The caller must then call [`reap`].
     Ended(i32, Ended),
 }
 

@@ -10,15 +10,15 @@ use bulkhead_proto::v1::{
 };
 use bulkhead_sandbox::linux::sys;
 
+use super::locate::LeftDenials;
 use super::ptrace::{self, Event, Stop};
-use super::whereabouts::LeftDenials;
 use super::{Init, Progress, exec};
 use crate::client::Ended;
 
 /// The checkpoint's messages are read after this many events, however busy the sandbox is.
 const EVENTS_PER_TURN: usize = 64;
 /// How long a new thread may wait for its parent's report of it.
-const ADOPTION_TIME: Duration = Duration::from_secs(2);
+const ADOPTION_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(super) struct Tracer {
@@ -32,7 +32,7 @@ pub(super) struct Tracer {
 struct Thread {
     job: u64,
     lineage: Lineage,
-    /// The exec at which it is stopped.
+    /// The serial number of the exec at which the thread is stopped.
     held_at: Option<u64>,
     /// Init has rewritten it to run the alias, so its next exec needs no ruling.
     becoming_alias: bool,
@@ -74,13 +74,14 @@ impl Tracer {
     }
 
     /// How long init may sleep.
-    pub fn patience(&self) -> Option<Duration> {
-        (!self.unclaimed.is_empty()).then_some(ADOPTION_TIME)
+    pub fn poll_timeout(&self) -> Option<Duration> {
+        (!self.unclaimed.is_empty()).then_some(ADOPTION_TIMEOUT)
     }
 
     /// A parent that is killed in the middle of a fork never reports its child.
     fn kill_unclaimed(&mut self) {
-        for (thread, _) in self.unclaimed.extract_if(|_, since| since.elapsed() >= ADOPTION_TIME) {
+        for (thread, _) in self.unclaimed.extract_if(|_, since| since.elapsed() >= ADOPTION_TIMEOUT)
+        {
             let _ = sys::kill(thread, libc::SIGKILL);
         }
     }
@@ -151,14 +152,15 @@ impl Init {
             Ok(mut exec) => {
                 self.tracer.execs += 1;
                 thread.held_at = Some(self.tracer.execs);
-                (exec.job, exec.serial, exec.lineage) =
-                    (thread.job, self.tracer.execs, Some(thread.lineage));
+                exec.job = thread.job;
+                exec.serial = self.tracer.execs;
+                exec.lineage = Some(thread.lineage);
                 match self.send(from_init::Body::Exec(exec)) {
                     Err(error @ ChannelError::TooLarge(_)) => self.refuse(pid, &error.to_string()),
                     other => other?,
                 }
             }
-            // It has been killed meanwhile, which is no news to anyone.
+            // The process has been killed meanwhile, so there is nothing to report.
             Err(error) if matches!(error.raw_os_error(), Some(libc::ESRCH | libc::ENOENT)) => {
                 ptrace::exit_refused(pid)
             }
@@ -168,7 +170,7 @@ impl Init {
         Ok(())
     }
 
-    pub(super) fn carry_out(&mut self, ruling: ExecRuling) {
+    pub(super) fn apply_ruling(&mut self, ruling: ExecRuling) {
         let held = self
             .tracer
             .threads
@@ -176,7 +178,7 @@ impl Init {
             .filter(|thread| thread.held_at == Some(ruling.serial));
         let Some(thread) = held else {
             if !ruling.awaited.is_empty() {
-                // It was killed while it waited. Pid 0 is one that no acknowledgement is awaited for.
+                // The process was killed while it waited. Pid 0 says that init expects no acknowledgement.
                 let ended =
                     ProcessEnded { pid: 0, awaited: ruling.awaited, status: 128 + libc::SIGKILL };
                 let _ = self.send(from_init::Body::Ended(ended));
@@ -191,7 +193,8 @@ impl Init {
                 ptrace::resume(ruling.pid, 0);
             }
             Some(Ruling::HandOver(ticket)) => {
-                (thread.becoming_alias, thread.is_alias) = (true, true);
+                thread.becoming_alias = true;
+                thread.is_alias = true;
                 ptrace::become_alias(
                     ruling.pid,
                     crate::ALIAS_PATH,
@@ -203,7 +206,8 @@ impl Init {
         }
     }
 
-    /// For an exec that awaits approval. A stopped process takes no signal, so Ctrl-C would not end the wait.
+    /// Withdraws an exec that awaits approval if its process has been told to end. A stopped process takes no signal,
+    /// so Ctrl-C would otherwise not end the wait.
     pub(super) fn check_on(&mut self, pid: i32, serial: u64) -> Result<(), ChannelError> {
         match self.tracer.threads.get_mut(&pid).filter(|thread| thread.held_at == Some(serial)) {
             Some(_) if !exec::has_been_told_to_end(pid) => return Ok(()),
@@ -228,12 +232,15 @@ impl Init {
             ptrace::reap(id);
             return Ok(());
         };
-        let (job, is_alias, awaited) =
-            (thread.job, thread.is_alias, std::mem::take(&mut thread.awaited));
+        let job = thread.job;
+        let is_alias = thread.is_alias;
+        let awaited = std::mem::take(&mut thread.awaited);
         if !awaited.is_empty() {
             self.record(ProcessEnded { pid: id, awaited, status: ended.status().into() })?;
         }
-        if let Some(reason) = self.shortages.explain_end(ended).filter(|_| !is_alias) {
+        if let Some(reason) = self.limit_notices.explain_end(ended)
+            && !is_alias
+        {
             self.tell(id, &reason);
         }
         ptrace::reap(id);

@@ -3,7 +3,7 @@
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Status {
     Ok,
-    /// A box can start, with less.
+    /// A box can start, but lacks a feature.
     #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
     Warning,
     Failure,

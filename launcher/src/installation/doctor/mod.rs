@@ -25,9 +25,10 @@ pub(super) fn run(json: bool) -> Result<ExitCode> {
     #[cfg(not(target_os = "linux"))]
     let checks = [check::Check::of_the_box(&trial_box::run(&empty), false)];
     let can_start = checks.last().is_some_and(|last| last.status == check::Status::Ok);
-    let text = match json {
-        true => report::json(&checks, can_start),
-        false => report::text(&checks, can_start, Palette::of(&std::io::stdout())),
+    let text = if json {
+        report::json(&checks, can_start)
+    } else {
+        report::text(&checks, can_start, Palette::of(&std::io::stdout()))
     };
     super::print(text.as_bytes())?;
     Ok(if can_start { ExitCode::SUCCESS } else { ExitCode::FAILURE })

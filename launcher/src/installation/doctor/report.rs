@@ -23,9 +23,10 @@ pub(super) fn text(checks: &[Check], can_start: bool, palette: Palette) -> Strin
         let commands = fix.commands.iter().flat_map(|command| command.lines());
         lines.extend(commands.map(|line| format!("    {}", palette.paint(Style::Cyan, line))));
     }
-    lines.push(match can_start {
-        true => palette.paint(Style::Green, "\nThis host can run a box.\n"),
-        false => palette.paint(Style::Red, "\nThis host cannot run a box.\n"),
+    lines.push(if can_start {
+        palette.paint(Style::Green, "\nThis host can run a box.\n")
+    } else {
+        palette.paint(Style::Red, "\nThis host cannot run a box.\n")
     });
     lines.join("\n")
 }
@@ -48,7 +49,7 @@ fn describe(status: Status) -> (&'static str, Style) {
     }
 }
 
-/// Each with the checks that it mends. A warning can wait while there is a failure.
+/// Each fix, with the checks that it mends. A warning's fix can wait while there is a failure.
 fn distinct_fixes(checks: &[Check]) -> Vec<(&Fix, Vec<&str>)> {
     let has_failed = checks.iter().any(|check| check.status == Status::Failure);
     let mut fixes: Vec<(&Fix, Vec<&str>)> = Vec::new();

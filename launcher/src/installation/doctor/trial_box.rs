@@ -1,4 +1,4 @@
-//! The last word: a real box, whose agent tries each way out. Every target is the doctor's own.
+//! The final check: a real box, whose agent tries each way out. Every target is the doctor's own.
 
 use std::fs;
 use std::io::{self, ErrorKind, Read};
@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use crate::{Result, host};
 
 /// A box starts in well under a second. This only turns a hang into an answer.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TRIAL_TIMEOUT: Duration = Duration::from_secs(30);
 const RETRY: Duration = Duration::from_millis(10);
 
 const CONFIG: &str = r#"name = "doctor"
@@ -51,8 +51,8 @@ fn try_box(home: &Path) -> Result<()> {
     ] {
         fs::write(home.join(name), text)?;
     }
-    let (listener, (mut reader, writer)) =
-        (TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?, io::pipe()?);
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+    let (mut reader, writer) = io::pipe()?;
     let bash = host::shell("bash");
     let launcher = Command::new(std::env::current_exe()?)
         .args([
@@ -100,12 +100,12 @@ fn try_box(home: &Path) -> Result<()> {
 }
 
 fn wait(mut launcher: Child) -> Result<()> {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TRIAL_TIMEOUT;
     // An error means that it has ended and, with SIGCHLD ignored, is gone already.
     while let Ok(None) = launcher.try_wait() {
         if Instant::now() > deadline {
             launcher.kill().and_then(|()| launcher.wait())?;
-            return Err(format!("it had not ended after {} s", PATIENCE.as_secs()).into());
+            return Err(format!("it had not ended after {} s", TRIAL_TIMEOUT.as_secs()).into());
         }
         std::thread::sleep(RETRY);
     }

@@ -14,7 +14,8 @@ fn folder(memberships: &str, mounts: &str) -> Option<PathBuf> {
     mounts.lines().rev().find_map(|line| {
         let (mount, _) = line.split_once(" - cgroup2 ")?;
         let mut paths = mount.split(' ').skip(3).map(unescape);
-        let (shown, point) = (paths.next()?, paths.next()?);
+        let shown = paths.next()?;
+        let point = paths.next()?;
         let below = own.strip_prefix(shown).ok()?;
         // One outside this process's cgroup namespace starts with `..`.
         let is_inside = below.components().all(|part| matches!(part, Component::Normal(_)));
@@ -40,7 +41,9 @@ mod tests {
                 let names = ["a", "b c", "run\\x2d1.scope", "\\040", " - cgroup2 ", "0::"];
                 (0..random.usize(1..3)).flat_map(|_| ["/", names[random.usize(..6)]]).collect()
             };
-            let (shown, point, below) = (path(), path(), path());
+            let shown = path();
+            let point = path();
+            let below = path();
             let escape = |path: &str| path.replace('\\', "\\134").replace(' ', "\\040");
             let mounts = format!(
                 "{OLD}4 3 0:4 {} {} rw shared:9 - cgroup2 none rw\n{OLD}",

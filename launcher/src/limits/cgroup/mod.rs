@@ -30,7 +30,7 @@ pub(super) enum Controller {
     Pids,
 }
 
-/// What changes a hierarchy. Tests imitate the kernel's rules with it.
+/// The operations that change a cgroup hierarchy. Tests implement them to imitate the kernel's rules.
 pub(super) trait Hierarchy {
     fn make(&self, cgroup: &Path) -> io::Result<()>;
     fn remove(&self, cgroup: &Path) -> io::Result<()>;
@@ -39,14 +39,14 @@ pub(super) trait Hierarchy {
 
 pub(super) struct Kernel;
 
-/// Dropping it undoes all that was done.
+/// A box's cgroups. Dropping this removes them, and restores the launcher's own cgroup.
 pub(super) struct Cgroup<H: Hierarchy = Kernel> {
     hierarchy: H,
-    /// Where the launcher was started.
+    /// The cgroup in which the launcher was started.
     home: PathBuf,
     top: PathBuf,
     controllers: Vec<Controller>,
-    /// Those that `home` did not hand down before.
+    /// The controllers that `home` did not hand down before.
     added: Vec<Controller>,
 }
 
@@ -71,7 +71,8 @@ impl<H: Hierarchy> Cgroup<H> {
         // The root may hold processes, but what it hands down is the host's to choose.
         let is_root = !home.join("cgroup.type").exists();
         let offer = if is_root { HANDED_DOWN } else { "cgroup.controllers" };
-        let (place, pid) = (home.display(), std::process::id().to_string());
+        let place = home.display();
+        let pid = std::process::id().to_string();
 
         let mut controllers = wanted(limits);
         controllers.retain(|controller| lists(offer, controller));
@@ -88,11 +89,11 @@ impl<H: Hierarchy> Cgroup<H> {
         let top = home.join(format!("{PREFIX}{pid}"));
         hierarchy.make(&top).map_err(|error| format!("{place} is not delegated ({error})"))?;
         let cgroup = Self { hierarchy, home: home.into(), top, controllers, added };
-        cgroup.furnish(limits).map_err(|error| format!("{place} cannot be divided ({error})"))?;
+        cgroup.configure(limits).map_err(|error| format!("{place} cannot be divided ({error})"))?;
         Ok(cgroup)
     }
 
-    fn furnish(&self, limits: &Limits) -> io::Result<()> {
+    fn configure(&self, limits: &Limits) -> io::Result<()> {
         self.hierarchy.make(&self.top.join(SERVICES))?;
         self.hierarchy.write(&self.top.join(SERVICES).join(MEMBERS), "0")?;
         self.hand_down(&self.home, '+', &self.added)?;
@@ -100,17 +101,23 @@ impl<H: Hierarchy> Cgroup<H> {
         self.hierarchy.make(&self.top.join(WORKLOADS))?;
 
         let set = |file: &str, value: String| self.hierarchy.write(&self.file(file), &value);
-        if let Some(memory) = limits.memory.filter(|_| self.has(Controller::Memory)) {
+        if let Some(memory) = limits.memory
+            && self.has(Controller::Memory)
+        {
             set("memory.max", memory.0.to_string())?;
-            // Or the excess would go to swap. A kernel that does not count swap has no such file.
+            // Otherwise the excess would go to swap. A kernel that does not count swap has no such file.
             if self.file("memory.swap.max").exists() {
                 set("memory.swap.max", "0".into())?;
             }
         }
-        if let Some(processes) = limits.processes.filter(|_| self.has(Controller::Pids)) {
+        if let Some(processes) = limits.processes
+            && self.has(Controller::Pids)
+        {
             set("pids.max", processes.to_string())?;
         }
-        if let Some(cpus) = limits.cpus.filter(|_| self.has(Controller::Cpu)) {
+        if let Some(cpus) = limits.cpus
+            && self.has(Controller::Cpu)
+        {
             set("cpu.max", format!("{} {CPU_PERIOD}", cpus.0 * CPU_PERIOD / 1000))?;
         }
         Ok(())
@@ -126,7 +133,7 @@ impl<H: Hierarchy> Cgroup<H> {
     }
 
     /// A process joins the workloads by writing to this.
-    pub fn entrance(&self) -> io::Result<File> {
+    pub fn members_file(&self) -> io::Result<File> {
         File::options().write(true).open(self.file(MEMBERS))
     }
 
@@ -149,8 +156,8 @@ impl<H: Hierarchy> Drop for Cgroup<H> {
 }
 
 fn wanted(limits: &Limits) -> Vec<Controller> {
-    let (cpu, memory) =
-        (limits.cpus.map(|_| Controller::Cpu), limits.memory.map(|_| Controller::Memory));
+    let cpu = limits.cpus.map(|_| Controller::Cpu);
+    let memory = limits.memory.map(|_| Controller::Memory);
     [cpu, memory, limits.processes.map(|_| Controller::Pids)].into_iter().flatten().collect()
 }
 

@@ -33,9 +33,12 @@ fn children(cgroup: &Path) -> Vec<PathBuf> {
 
 fn contents(cgroup: &Path) -> BTreeMap<PathBuf, String> {
     let entries = fs::read_dir(cgroup).unwrap().map(|entry| entry.unwrap().path());
-    let content = |path: PathBuf| match path.is_dir() {
-        true => contents(&path),
-        false => [(path.clone(), read(path).trim().into())].into(),
+    let content = |path: PathBuf| {
+        if path.is_dir() {
+            contents(&path)
+        } else {
+            [(path.clone(), read(path).trim().into())].into()
+        }
     };
     entries.flat_map(content).collect()
 }
@@ -88,7 +91,8 @@ impl Hierarchy for &Imitation {
     }
 
     fn write(&self, file: &Path, text: &str) -> io::Result<()> {
-        let (old, cgroup) = (fs::read_to_string(file)?, file.parent().unwrap());
+        let old = fs::read_to_string(file)?;
+        let cgroup = file.parent().unwrap();
         let is_root = !cgroup.join("cgroup.type").exists();
         let pid = std::process::id().to_string();
         if file.ends_with(MEMBERS) {
@@ -99,9 +103,10 @@ impl Hierarchy for &Imitation {
             return fs::write(file, pid);
         }
         if let Some(name) = text.strip_prefix('+') {
-            let offer = match cgroup == self.home() {
-                true => cgroup.join("cgroup.controllers"),
-                false => cgroup.with_file_name(HANDED_DOWN),
+            let offer = if cgroup == self.home() {
+                cgroup.join("cgroup.controllers")
+            } else {
+                cgroup.with_file_name(HANDED_DOWN)
             };
             self.allow(read(offer).contains(name) && read(cgroup.join(MEMBERS)).is_empty())?;
             return fs::write(file, format!("{old} {name}"));

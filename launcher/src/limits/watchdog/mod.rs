@@ -1,12 +1,11 @@
-//! Holds the workloads' memory where no cgroup does: it adds up what they use, again and again, and
-//! kills the largest process while the sum is too high.
+//! Limits the workloads' memory where no cgroup does. It repeatedly adds up what they use, and kills the largest
+//! process while the sum is too high.
 //!
-//! It is a process of its own, so that nothing the keeper waits for can delay it. If it ends, the box
-//! stops.
+//! It is a process of its own, so that nothing the supervisor waits for can delay it. If it ends, the box stops.
 
-mod census;
 mod probe;
 mod prober;
+mod process_scan;
 
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
@@ -20,18 +19,19 @@ use std::time::{Duration, Instant};
 use bulkhead_sandbox::linux::sys;
 use rustix::process::Pid;
 
-use census::Process;
 use probe::{FileId, Memfds};
 use prober::Prober;
+use process_scan::Process;
 
-/// In bytes a millisecond. The next look comes before workloads this fast could reach the limit.
+/// The assumed fastest growth, in bytes a millisecond. The next check comes before workloads this fast could reach the
+/// limit.
 const FASTEST_GROWTH: u64 = 8 << 20;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
-/// Between searches of every process's descriptors.
+/// The shortest pause between searches of every process's descriptors.
 const SHORTEST_SEARCH_PAUSE: Duration = Duration::from_millis(50);
 
-/// The keeper's end. It can be read only once the watchdog has ended.
+/// The supervisor's end. It can be read only once the watchdog has ended.
 pub(super) struct Watchdog(UnixStream);
 
 struct Watch<'a> {
@@ -41,10 +41,10 @@ struct Watch<'a> {
     events: File,
     kills: u64,
     inits: HashSet<i32>,
-    /// By device, a path to each `/tmp`.
+    /// A path to each `/tmp`, by device number.
     temporary: HashMap<u64, PathBuf>,
     prober: Prober,
-    /// By holder.
+    /// The memfds that each process holds, by pid.
     memfds: HashMap<i32, Memfds>,
     next_search: Instant,
 }
@@ -105,9 +105,9 @@ impl<'a> Watch<'a> {
         }
     }
 
-    /// Gives what is in use, or more.
+    /// Measures once, and kills if the limit is passed. Returns an upper bound of the memory in use.
     fn look(&mut self) -> io::Result<u64> {
-        let processes = census::take(self.proc, &mut self.inits)?;
+        let processes = process_scan::scan(self.proc, &mut self.inits)?;
         self.search_descriptors(&processes);
         let (stored, devices) = self.in_files();
         let at_most = stored + processes.iter().map(Process::at_most).sum::<u64>();
@@ -136,7 +136,8 @@ impl<'a> Watch<'a> {
         let began = Instant::now();
         let is_due = began >= self.next_search;
         for process in processes {
-            let (folder, known) = (process.folder.clone(), former.remove(&process.pid));
+            let folder = process.folder.clone();
+            let known = former.remove(&process.pid);
             // A memfd that was closed must not be held against anybody, so holders are always asked.
             let found = (is_due || known.is_some())
                 .then(|| self.prober.ask(process, move || probe::memfds(&folder)));
@@ -172,7 +173,8 @@ impl<'a> Watch<'a> {
         let memfds: HashSet<FileId> = self.memfds.values().flatten().map(|(id, _)| *id).collect();
         let counted = std::sync::Arc::new((devices.to_vec(), memfds));
         let share = |process: &'p Process| {
-            let (subject, counted) = (process.clone(), counted.clone());
+            let subject = process.clone();
+            let counted = counted.clone();
             let measure = move || {
                 let (devices, memfds) = &*counted;
                 probe::share(&subject, |file| {
@@ -193,7 +195,9 @@ impl<'a> Watch<'a> {
             .collect();
         sizes.sort_by_key(|(size, _)| *size);
         let mut excess = used.saturating_sub(self.limit);
-        while let Some((size, process)) = sizes.pop().filter(|_| excess > 0) {
+        while excess > 0
+            && let Some((size, process)) = sizes.pop()
+        {
             self.kill(process)?;
             excess = excess.saturating_sub(size);
         }
@@ -201,7 +205,7 @@ impl<'a> Watch<'a> {
     }
 
     fn kill(&mut self, process: &Process) -> io::Result<()> {
-        // First, since its init looks here when it sees the death.
+        // The kill is counted first, since the process's init reads the count when it sees the death.
         self.kills += 1;
         self.events.write_all_at(format!("oom_kill {}\n", self.kills).as_bytes(), 0)?;
         // It may have ended by itself.

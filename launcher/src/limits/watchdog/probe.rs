@@ -11,7 +11,7 @@ use std::path::Path;
 use bulkhead_proto::text;
 use bulkhead_sandbox::linux::sys;
 
-use super::census::{Process, read_text, size};
+use super::process_scan::{Process, read_text, size};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct FileId {
@@ -19,7 +19,7 @@ pub(super) struct FileId {
     inode: u64,
 }
 
-/// With the bytes in each.
+/// Maps each memfd to the bytes in it.
 pub(super) type Memfds = HashMap<FileId, u64>;
 
 pub(super) fn memfds(process: &Path) -> Memfds {
@@ -40,7 +40,7 @@ pub(super) fn memfds(process: &Path) -> Memfds {
         .collect()
 }
 
-/// Its proportional share of memory, without the files that are counted already.
+/// A process's proportional share of memory, without the files that are counted already.
 pub(super) fn share(process: &Process, is_counted: impl Fn(&FileId) -> bool) -> Option<u64> {
     if sys::share_memory(process.pid, process.parent) {
         return Some(0);
@@ -62,7 +62,8 @@ pub(super) fn share(process: &Process, is_counted: impl Fn(&FileId) -> bool) -> 
 
 /// The proportional size of the mappings of some files, from an `smaps` file.
 fn mapped_from(mappings: impl BufRead, is_wanted: impl Fn(&FileId) -> bool) -> io::Result<u64> {
-    let (mut sum, mut wanted) = (0, false);
+    let mut sum = 0;
+    let mut wanted = false;
     for line in mappings.split(b'\n') {
         let line = String::from_utf8_lossy(&line?).into_owned();
         match mapped_file(&line) {
@@ -74,7 +75,7 @@ fn mapped_from(mappings: impl BufRead, is_wanted: impl Fn(&FileId) -> bool) -> i
     Ok(sum)
 }
 
-/// From the line that starts a mapping: range, rights, offset, device, inode and name.
+/// Parses the line that starts a mapping: range, rights, offset, device, inode and name.
 fn mapped_file(line: &str) -> Option<FileId> {
     let mut columns = line.split_whitespace();
     let (major, minor) = columns.nth(3)?.split_once(':')?;
@@ -92,9 +93,11 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(13);
         for _ in 0..300 {
             let wanted = FileId { device: rustix::fs::makedev(0, 0x12c), inode: 7 };
-            let (mut text, mut expected) = (String::new(), 0);
+            let mut text = String::new();
+            let mut expected = 0;
             for _ in 0..random.usize(..12) {
-                let (minor, inode) = ([1, 0x12c][random.usize(..2)], random.u64(6..9));
+                let minor = [1, 0x12c][random.usize(..2)];
+                let inode = random.u64(6..9);
                 let name = ["", "/tmp/a b", "/memfd:Pss: 9 kB (deleted)"][random.usize(..3)];
                 let share = random.u64(..1 << 30);
                 text += &format!(

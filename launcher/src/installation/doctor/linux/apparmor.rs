@@ -7,7 +7,7 @@ const SHIPPED: &str = include_str!("../../../../../deploy/apparmor/bulkhead");
 const SHIPPED_NAME: &str = "bulkhead";
 const SHIPPED_ATTACHMENT: &str = "/usr/{,local/}bin/bulkhead";
 const SHIPPED_PATHS: [&str; 2] = ["/usr/bin/bulkhead", "/usr/local/bin/bulkhead"];
-/// It also names a file.
+/// The limit on a profile's name, which is also the name of a file.
 const MAX_NAME_BYTES: usize = 200;
 
 pub(super) struct Profile {
@@ -35,8 +35,8 @@ impl Profile {
     }
 
     fn new(name: String, attachment: &str) -> Self {
-        let (shipped, fitted) =
-            (format!("{SHIPPED_NAME} {SHIPPED_ATTACHMENT}"), format!("{name} {attachment}"));
+        let shipped = format!("{SHIPPED_NAME} {SHIPPED_ATTACHMENT}");
+        let fitted = format!("{name} {attachment}");
         let rules = SHIPPED.lines().filter(|line| !line.is_empty() && !line.starts_with('#'));
         Self { lines: rules.map(|line| line.replace(&shipped, &fitted)).collect(), name }
     }
@@ -44,8 +44,9 @@ impl Profile {
 
 /// An attachment is a pattern, and must match this one path.
 fn literal(byte: u8) -> String {
-    match byte.is_ascii_alphanumeric() || b"/._-".contains(&byte) {
-        true => char::from(byte).into(),
-        false => format!("\\{byte:03o}"),
+    if byte.is_ascii_alphanumeric() || b"/._-".contains(&byte) {
+        char::from(byte).into()
+    } else {
+        format!("\\{byte:03o}")
     }
 }

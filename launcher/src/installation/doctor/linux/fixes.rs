@@ -54,7 +54,7 @@ pub(super) fn apparmor(facts: &Facts) -> Fix {
     on_the_host(facts, &advice, &[&write, &format!("sudo apparmor_parser -r {file}")])
 }
 
-/// Always every flag: each lack hides the next, and one new container should be enough.
+/// The fix names every flag, since each lack hides the next and one new container should be enough.
 pub(super) fn container(facts: &Facts, engine: Engine) -> Fix {
     let (program, flags) = match engine {
         Engine::Docker => ("docker", DOCKER_FLAGS),
@@ -64,7 +64,8 @@ pub(super) fn container(facts: &Facts, engine: Engine) -> Fix {
         "Start the container with these flags, and your image in place of IMAGE. They weaken the \
          container, so do not be root in it.",
     );
-    let (mut flags, mut commands) = (flags.to_owned(), Vec::new());
+    let mut flags = flags.to_owned();
+    let mut commands = Vec::new();
     // There, it is just the unconfined process that is refused a user namespace.
     if facts.apparmor_restricts() {
         advice += " The first two commands give the host the AppArmor profile that it names.";

@@ -49,7 +49,9 @@ impl Host {
     fn without(kind: Namespace, number: i32) -> Self {
         let mut host = Self::good();
         host.trials.namespaces = Err((kind, errno(number)));
-        (host.trials.proc, host.trials.fuse_mount, host.trials.nftables) = (None, None, None);
+        host.trials.proc = None;
+        host.trials.fuse_mount = None;
+        host.trials.nftables = None;
         host
     }
 
@@ -104,7 +106,8 @@ sudo apparmor_parser -r /etc/apparmor.d/bulkhead-home-ada-cargo-bin"#
 fn only_a_path_that_a_user_can_write_draws_the_caution() {
     let mut host = Host::without(Namespace::User, libc::EPERM).restricted("unconfined");
     assert!(host.fix("apparmor").contains("any program put there"));
-    (host.facts.launcher, host.facts.launcher_is_replaceable) = ("/usr/bin/bulkhead".into(), false);
+    host.facts.launcher = "/usr/bin/bulkhead".into();
+    host.facts.launcher_is_replaceable = false;
     let fix = host.fix("apparmor");
     assert!(!fix.contains("any program") && fix.contains("bulkhead /usr/{,local/}bin/"), "{fix}");
 }
@@ -132,7 +135,8 @@ fn a_profile_that_holds_the_terminal_is_named() {
 #[test]
 fn docker_gets_the_shipped_flags_once_for_all_that_it_lacks() {
     let mut host = Host::without(Namespace::User, libc::EPERM);
-    (host.facts.container, host.facts.fuse_mode) = (Some(Engine::Docker), None);
+    host.facts.container = Some(Engine::Docker);
+    host.facts.fuse_mode = None;
     host.trials.fuse_device = Err(errno(libc::ENOENT));
     let fix = host.fix("namespaces");
     assert!(fix.contains("docker run") && DOCKER_FLAGS.lines().all(|flag| fix.contains(flag)));
@@ -149,7 +153,8 @@ fn a_sysctl_is_set_with_sudo_without_it_or_outside_the_container() {
     host.facts.sysctls.insert(UNPRIVILEGED_CLONE, 0);
     let set = "\nsudo sysctl -w kernel.unprivileged_userns_clone=1\n";
     assert!(host.fix("namespaces").contains(set));
-    (host.facts.container, host.facts.is_root) = (Some(Engine::Podman), true);
+    host.facts.container = Some(Engine::Podman);
+    host.facts.is_root = true;
     assert!(host.fix("namespaces").contains(&format!("outside the container.{set}")));
 
     let mut host = Host::without(Namespace::Network, libc::ENOSPC);
@@ -174,7 +179,8 @@ fn landlock_needs_a_newer_kernel_or_a_place_among_the_modules() {
     host.trials.landlock = Landlock::TooOld(0);
     host.facts.modules = Some("capability,yama".into());
     assert!(host.fix("landlock").contains("`lsm=landlock,capability,yama`"));
-    (host.trials.landlock, host.facts.kernel) = (Landlock::TooOld(1), "5.15.0-91-generic".into());
+    host.trials.landlock = Landlock::TooOld(1);
+    host.facts.kernel = "5.15.0-91-generic".into();
     assert!(host.fix("landlock").contains("Linux 5.15.0-91-generic is too old"));
 }
 
@@ -194,6 +200,7 @@ fn a_lack_of_cgroups_or_nftables_is_a_warning_with_its_command() {
 #[test]
 fn bash_is_installed_with_the_hosts_own_manager() {
     let mut host = Host::good();
-    (host.facts.bash, host.facts.installer) = (None, Some("apk add"));
+    host.facts.bash = None;
+    host.facts.installer = Some("apk add");
     assert!(host.fix("bash").ends_with("\nsudo apk add bash"));
 }

@@ -24,7 +24,7 @@ pub(super) enum Landlock {
 
 /// `None` stands for a trial that was left out, because it needs a namespace that cannot be had.
 pub(super) struct Trials {
-    /// The first that cannot be had.
+    /// The first namespace that cannot be created.
     pub namespaces: std::result::Result<(), (Namespace, std::io::Error)>,
     pub proc: Option<Outcome>,
     pub landlock: Landlock,
@@ -35,27 +35,27 @@ pub(super) struct Trials {
     pub nftables: Option<Outcome>,
     /// The controllers that are not delegated, or why none is.
     pub cgroup: std::result::Result<Vec<&'static str>, String>,
-    /// Or what it printed.
+    /// The error is what the trial printed.
     pub whole_box: std::result::Result<(), String>,
 }
 
 impl Trials {
-    /// `stage` is an empty folder.
-    pub fn run(facts: &Facts, stage: &Path) -> Self {
-        let namespaces = NAMESPACES
-            .into_iter()
-            .try_for_each(|kind| trial::namespace(kind, stage).map_err(|error| (kind, error)));
+    /// `runtime_dir` is an empty folder.
+    pub fn run(facts: &Facts, runtime_dir: &Path) -> Self {
+        let namespaces = NAMESPACES.into_iter().try_for_each(|kind| {
+            trial::namespace(kind, runtime_dir).map_err(|error| (kind, error))
+        });
         let encloses = matches!(namespaces, Ok(()) | Err((Namespace::Ipc | Namespace::Network, _)));
         Self {
-            proc: encloses.then(|| trial::proc(stage)),
+            proc: encloses.then(|| trial::proc(runtime_dir)),
             landlock: landlock(facts.landlock_cap),
             seccomp: trial::seccomp(),
             ptrace: trial::ptrace(),
             fuse_device: File::options().read(true).write(true).open("/dev/fuse").map(drop),
-            fuse_mount: encloses.then(|| trial::fuse(stage)),
-            nftables: namespaces.is_ok().then(|| trial::nftables(stage)),
+            fuse_mount: encloses.then(|| trial::fuse(runtime_dir)),
+            nftables: namespaces.is_ok().then(|| trial::nftables(runtime_dir)),
             cgroup: limits::try_cgroup(),
-            whole_box: trial_box::run(stage),
+            whole_box: trial_box::run(runtime_dir),
             namespaces,
         }
     }

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 pub(super) struct Process {
     pub pid: i32,
     pub parent: i32,
-    /// In `/proc`: that of a thread which is still running.
+    /// The `/proc` folder of one of its threads that is still running.
     pub folder: PathBuf,
     /// Anonymous pages, resident or swapped. After a fork, others have some of them too.
     pub own: u64,
@@ -54,7 +54,7 @@ impl Process {
 }
 
 /// The descendants of `inits`, but for those that are dying. Forgets the inits that are gone.
-pub(super) fn take(proc: &Path, inits: &mut HashSet<i32>) -> io::Result<Vec<Process>> {
+pub(super) fn scan(proc: &Path, inits: &mut HashSet<i32>) -> io::Result<Vec<Process>> {
     let mut children = HashMap::<i32, Vec<Process>>::new();
     for entry in fs::read_dir(proc)?.flatten() {
         let pid = entry.file_name().to_str().and_then(|name| name.parse().ok());
@@ -63,11 +63,14 @@ pub(super) fn take(proc: &Path, inits: &mut HashSet<i32>) -> io::Result<Vec<Proc
         }
     }
     inits.retain(|init| proc.join(init.to_string()).try_exists().unwrap_or(true));
-    let (mut found, mut parents) = (Vec::new(), Vec::from_iter(inits.iter().copied()));
+    let mut found = Vec::new();
+    let mut parents = Vec::from_iter(inits.iter().copied());
     while let Some(parent) = parents.pop() {
         for child in children.remove(&parent).unwrap_or_default() {
             parents.push(child.pid);
-            found.extend((!child.is_killed).then_some(child));
+            if !child.is_killed {
+                found.push(child);
+            }
         }
     }
     Ok(found)
@@ -100,10 +103,12 @@ mod tests {
         for _ in 0..50 {
             let proc = tempfile::tempdir().unwrap();
             // 2 is an init, and 3 a service.
-            let (mut inside, mut expected) = (vec![2], Vec::new());
+            let mut inside = vec![2];
+            let mut expected = Vec::new();
             for pid in 2..30 {
                 let parent = if pid < 4 { 1 } else { random.i32(2..pid) };
-                let (anonymous, is_killed) = (random.u64(..1 << 30), random.u8(..5) == 0);
+                let anonymous = random.u64(..1 << 30);
+                let is_killed = random.u8(..5) == 0;
                 let rest = format!(
                     "\nPPid:\t{parent}\nVmPTE:\t  4 kB\nRssAnon:\t{anonymous:8} kB\nShdPnd:\t{:016x}\n",
                     u64::from(is_killed) << 8 | 2
@@ -118,7 +123,7 @@ mod tests {
                 }
             }
             let mut inits = HashSet::from([2, 99]);
-            let found = take(proc.path(), &mut inits).unwrap();
+            let found = scan(proc.path(), &mut inits).unwrap();
             let mut found: Vec<_> = found.iter().map(|one| (one.pid, one.at_most())).collect();
             found.sort();
             assert_eq!((found, inits), (expected, [2].into()));

@@ -17,8 +17,8 @@ impl Init {
             Some(Subject::ClientPort(port)) => owner_of_port(*port, self.tracer.threads()),
             None => None,
         };
-        if let Some(Subject::Process(process)) =
-            notice.subject.filter(|_| self.setup.leaves_denials)
+        if self.setup.leaves_denials
+            && let Some(Subject::Process(process)) = notice.subject
         {
             self.tracer.left.leave(process.thread, &notice.text);
         }
@@ -30,7 +30,8 @@ impl Init {
     /// Prints a denial for the job that a thread belongs to.
     pub(super) fn tell(&mut self, thread: i32, text: &str) {
         // An untraced tool's children are unknown, but its sandbox has only the one job.
-        let only_job = self.jobs.keys().next().copied().filter(|_| !self.setup.trace_descendants);
+        let only_job =
+            if self.setup.trace_descendants { None } else { self.jobs.keys().next().copied() };
         if let Some(job) =
             self.tracer.job_of(thread).or(only_job).and_then(|id| self.jobs.get_mut(&id))
         {
@@ -44,7 +45,7 @@ impl Init {
 pub(super) struct LeftDenials(HashSet<i32>);
 
 impl LeftDenials {
-    /// It is a courtesy: the call is refused whether or not this works.
+    /// This is best effort: the call is refused whether or not it works.
     pub fn leave(&mut self, thread: i32, denial: &str) {
         const LONGEST_TARGET: usize = 4095;
         self.clear(thread);
@@ -92,7 +93,8 @@ fn socket_inode(table: &str, port: u32) -> Option<&str> {
     let suffix = format!(":{port:04X}");
     table.lines().find_map(|line| {
         let mut columns = line.split_whitespace();
-        let (local, inode) = (columns.nth(1)?, columns.nth(7)?);
+        let local = columns.nth(1)?;
+        let inode = columns.nth(7)?;
         // A closed connection that lingers has no inode.
         (local.ends_with(&suffix) && inode != "0").then_some(inode)
     })

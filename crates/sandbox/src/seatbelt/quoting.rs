@@ -1,4 +1,4 @@
-//! The only two ways in which a path gets into a profile. In neither can it be more than a path.
+//! The only two ways in which a path is written into a profile. Neither lets a path inject profile syntax.
 
 use std::path::Path;
 
@@ -6,7 +6,7 @@ use super::Result;
 use crate::SandboxError;
 
 pub(super) fn quoted(path: &Path) -> Result<String> {
-    let refusal = |cause| SandboxError::Unspeakable { path: path.into(), cause };
+    let refusal = |cause| SandboxError::UnrepresentablePath { path: path.into(), cause };
     let text = path.to_str().ok_or_else(|| refusal("it is not UTF-8"))?;
     if !path.is_absolute() || text.contains(char::is_control) {
         return Err(refusal("it is relative, or holds a control character"));
