@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    bulkhead_alone::egress::main(bulkhead_egress::serve)
+    bulkhead_checkpoint::service::main("bulkhead-egress", bulkhead_egress::serve)
 }

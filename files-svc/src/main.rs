@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    bulkhead_alone::files::main(bulkhead_files::serve)
+    bulkhead_checkpoint::service::main("bulkhead-files", bulkhead_files::serve)
 }

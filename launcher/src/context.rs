@@ -8,8 +8,8 @@ use bulkhead_proto::text::as_text;
 use bulkhead_proto::v1::{decider_setup, egress_setup};
 use bulkhead_sandbox::{Access, Sandbox};
 
-use crate::alone::RUN;
 use crate::host::Host;
+use crate::standalone::RUN;
 
 /// The folder in which a sandbox with a root of its own sees files of the runtime directory.
 pub(crate) const OWN: &str = "/.bulkhead";

@@ -9,6 +9,7 @@ use bulkhead_sandbox::{Backend, Service};
 use crate::{Result, test_switch};
 
 const ALIAS: &str = "bulkhead-alias";
+const ASK: &str = "bulkhead-ask";
 const INTERPRETER: &str = "bulkhead-interpreter";
 const POLICY_TOOLS: &str = "bulkhead-policy";
 const SERVICES: [Service; 7] = [
@@ -101,7 +102,8 @@ impl Host {
 
     pub fn binaries(&self) -> impl Iterator<Item = PathBuf> + use<> {
         binaries_beside(&self.launcher)
-            .chain([self.interpreter(), self.launcher.with_file_name(POLICY_TOOLS)])
+            .chain([self.interpreter()])
+            .chain([ASK, POLICY_TOOLS].map(|name| self.launcher.with_file_name(name)))
     }
 }
 

@@ -4,7 +4,6 @@
 //! that the operator started stays outside, on the terminal. Its child, the keeper, is the first
 //! process of the box's namespaces, and starts every service and sandbox.
 
-pub mod alone;
 mod approve;
 mod authority;
 mod cli;
@@ -24,6 +23,7 @@ mod profile;
 mod report;
 mod run;
 mod scores;
+pub mod standalone;
 mod status;
 mod study;
 mod style;
@@ -40,7 +40,6 @@ use std::process::ExitCode;
 
 use bulkhead_audit_log::{ShowOptions, Verified};
 use bulkhead_config::HostEnv;
-use bulkhead_sandbox::Service;
 use clap::{CommandFactory, Parser};
 
 use cli::{CheckpointVerb, Cli, PolicyVerb, Verb};
@@ -55,6 +54,10 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 pub const LOG_FOLDER: &str = "private/telemetry";
 
 pub fn main() -> ExitCode {
+    #[cfg(target_os = "linux")]
+    if let Some(status) = standalone::run_if_handed_over() {
+        return status;
+    }
     perform(Cli::parse().verb).unwrap_or_else(|error| {
         report::print_error(&error.to_string());
         ExitCode::FAILURE
@@ -73,7 +76,7 @@ fn perform(verb: Verb) -> Result<ExitCode> {
             policy::reset(options)
         }
         Verb::Policy(PolicyVerb::Study(_)) => host::hand_over("policy"),
-        Verb::Ask(_) => host::hand_over(Service::Score.name()),
+        Verb::Ask(_) => host::hand_over("ask"),
         Verb::Fleet(_) => host::hand_over("fleet"),
         Verb::Console(_) => host::hand_over("console"),
         Verb::Policy(PolicyVerb::Reload { which }) => {

@@ -26,7 +26,7 @@ use crate::host::Host;
 use crate::limits::LimitMechanisms;
 use crate::summary::{self, Rules};
 use crate::supervisor::{self, OPERATOR_SOCKET};
-use crate::{LOG_FOLDER, Result, alone, join, periodic, report, wall_time};
+use crate::{LOG_FOLDER, Result, join, periodic, report, standalone, wall_time};
 
 /// A box whose launcher was killed takes a moment to stop.
 const BUSY_WAIT: Duration = Duration::from_millis(300);
@@ -120,8 +120,8 @@ fn bash(command: Option<&OsStr>) -> Command {
 /// Connects to a socket of the box that is running in this folder, if one is.
 pub(crate) fn connect(box_dir: &Path, socket: &str) -> Result<Option<Channel>> {
     let Some(supervisor) = bulkhead_config::running_pid(box_dir)? else { return Ok(None) };
-    if alone::is_running(box_dir, Service::Decider) {
-        return alone::connect_to_decider(box_dir, socket).map(Some);
+    if standalone::is_running(box_dir, Service::Decider) {
+        return standalone::connect_to_decider(box_dir, socket).map(Some);
     }
     let stream = UnixStream::connect(runtime_dir_of(box_dir, supervisor).join(socket));
     Ok(Some(

@@ -15,14 +15,14 @@ use serde_json::json;
 
 use crate::plan::services::BUS;
 use crate::supervisor::STATUS_SOCKET;
-use crate::{Result, alone, run};
+use crate::{Result, run, standalone};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Each service of the running box, with its pid unless it is down.
 pub(crate) fn services(box_dir: &Path) -> Result<Vec<(Service, Option<u32>)>> {
-    let mut sources = alone::connect_to_all(box_dir);
-    if !alone::is_running(box_dir, bulkhead_sandbox::Service::Decider) {
+    let mut sources = standalone::connect_to_all(box_dir);
+    if !standalone::is_running(box_dir, bulkhead_sandbox::Service::Decider) {
         sources.extend(run::connect(box_dir, STATUS_SOCKET)?);
     }
     if sources.is_empty() {
@@ -68,8 +68,8 @@ pub(crate) fn show(config: &Path, as_json: bool) -> Result<ExitCode> {
         table += &format!("{name:<8} {state:<10}{shown:>8}{restarts:>10}{note}\n");
         objects.push(json!({ "name": name, "state": state, "pid": pid, "restarts": restarts, "last_failure": last_failure }));
     }
-    let runtime_dir = if alone::is_running(&box_dir, bulkhead_sandbox::Service::Decider) {
-        Some(box_dir.join(alone::RUN))
+    let runtime_dir = if standalone::is_running(&box_dir, bulkhead_sandbox::Service::Decider) {
+        Some(box_dir.join(standalone::RUN))
     } else {
         bulkhead_config::running_pid(&box_dir)?
             .map(|supervisor| run::runtime_dir_of(&box_dir, supervisor))

@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    bulkhead_alone::mcp::main(bulkhead_mcp::serve)
+    bulkhead_checkpoint::service::main("bulkhead-mcp", bulkhead_mcp::serve)
 }

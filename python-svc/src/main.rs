@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    bulkhead_alone::python::main(bulkhead_python::serve)
+    bulkhead_checkpoint::service::main("bulkhead-python", bulkhead_python::serve)
 }

@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    bulkhead_alone::shell::main(bulkhead_shell::serve)
+    bulkhead_checkpoint::service::main("bulkhead-shell", bulkhead_shell::serve)
 }

@@ -11,6 +11,8 @@ mod notices;
 pub mod service;
 mod session;
 mod spinner;
+#[cfg(target_os = "linux")]
+pub mod standalone;
 #[cfg(test)]
 mod tests;
 mod violation;

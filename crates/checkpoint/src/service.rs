@@ -15,6 +15,9 @@ use tracing_subscriber::util::SubscriberInitExt;
 
 pub type ServiceError = Box<dyn std::error::Error + Send + Sync>;
 
+/// A service's own code.
+pub type Serve = fn(Launch) -> Result<(), ServiceError>;
+
 static PROBE: OnceLock<Box<dyn Fn() + Send + Sync>> = OnceLock::new();
 
 /// What the launcher gave a service.
@@ -26,7 +29,12 @@ pub struct Launch {
 }
 
 /// Runs a service. An error from `serve` is passed to the launcher as the reason it cannot run.
-pub fn main(name: &str, serve: impl FnOnce(Launch) -> Result<(), ServiceError>) -> ExitCode {
+pub fn main(name: &str, serve: Serve) -> ExitCode {
+    // A box gives its services no arguments. Only Linux can confine a service without a box.
+    #[cfg(target_os = "linux")]
+    if std::env::args_os().len() > 1 {
+        return crate::standalone::main(name, serve);
+    }
     let Some(launch) = receive_launch() else {
         eprintln!(
             "{name}: this service is started by `bulkhead run`, from the same release\n  \

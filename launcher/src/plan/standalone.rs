@@ -13,9 +13,9 @@ use bulkhead_sandbox::linux::{Confinement, LandlockAbi};
 use bulkhead_sandbox::{Access, Backend, Network, Sandbox, SandboxKind, Service};
 
 use super::{Networks, Plan, System, lies_in, runners, services, setups};
-use crate::alone::Authority;
 use crate::context::{LaunchContext, OWN};
 use crate::host::{Host, landlock_cap};
+use crate::standalone::Authority;
 use crate::supervisor::{RELOAD_SOCKET, prepare_dirs};
 use crate::{Result, trust};
 
@@ -54,6 +54,10 @@ impl<'a> StandalonePlan<'a> {
 
     pub fn landlock(&self) -> LandlockAbi {
         self.landlock
+    }
+
+    pub fn program(&self, service: Service) -> PathBuf {
+        self.context.host.service(service)
     }
 
     pub fn trace_level(&self) -> &str {

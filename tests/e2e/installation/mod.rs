@@ -13,9 +13,10 @@ use std::path::Path;
 
 use crate::harness::{Output, Running, TestBox, binary};
 
-const PROGRAMS: [&str; 13] = [
+const PROGRAMS: [&str; 14] = [
     "bulkhead",
     "bulkhead-alias",
+    "bulkhead-ask",
     "bulkhead-console",
     "bulkhead-decider",
     "bulkhead-egress",

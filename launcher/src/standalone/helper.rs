@@ -1,14 +1,14 @@
-//! A child that keeps one power which its parent is about to give up.
+//! A helper is a child process that keeps one right which its parent is about to give up.
 
-use bulkhead_checkpoint::Channel;
-use bulkhead_checkpoint::proto::Started;
+use bulkhead_proto::Channel;
+use bulkhead_proto::v1::Started;
 use bulkhead_sandbox::linux::sys;
 
 use crate::Result;
 
 /// The child runs `work` and exits. It holds a copy of each open descriptor, so `work` must return once
-/// the link has ended.
-pub(crate) fn fork(work: impl FnOnce(Channel)) -> Result<Channel> {
+/// the channel has closed.
+pub(super) fn fork(work: impl FnOnce(Channel)) -> Result<Channel> {
     let (near, far) = Channel::pair()?;
     if sys::fork().map_err(|error| format!("cannot start a process: {error}"))?.is_none() {
         drop(near);
@@ -19,13 +19,13 @@ pub(crate) fn fork(work: impl FnOnce(Channel)) -> Result<Channel> {
 }
 
 /// Tells the parent how a step went, and gives its result.
-pub(crate) fn report<T>(parent: &Channel, result: Result<T>) -> Option<T> {
+pub(super) fn report<T>(parent: &Channel, result: Result<T>) -> Option<T> {
     let refused = result.as_ref().err().map(ToString::to_string);
     parent.send(&Started { refused, ..Started::default() }).ok().and(result.ok())
 }
 
 /// Waits for [`report`].
-pub(crate) fn confirm(child: &Channel) -> Result<()> {
+pub(super) fn confirm(child: &Channel) -> Result<()> {
     let Started { refused, .. } = child.receive()?;
     refused.map_or(Ok(()), |refusal| Err(refusal.into()))
 }

@@ -2,23 +2,24 @@
 
 use std::io::{self, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use bulkhead_checkpoint::Channel;
-use bulkhead_checkpoint::proto::{Started, Stop};
+use bulkhead_proto::Channel;
+use bulkhead_proto::v1::{Started, Stop};
 use bulkhead_sandbox::linux::sys;
 use nix::sys::signal::SigSet;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 
-use crate::{Result, helper};
+use super::helper;
+use crate::Result;
 
 const PROGRAM: &str = "fusermount3";
 
-/// The link to a child that is not confined, since `fusermount3` gains privileges.
-pub(crate) struct Mount(Channel);
+/// The channel to a child that is not confined, since `fusermount3` gains privileges.
+pub(super) struct Mount(Channel);
 
 impl Mount {
     /// Also gives the FUSE device.
@@ -41,14 +42,20 @@ impl Mount {
     }
 }
 
+impl AsFd for Mount {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
 impl Drop for Mount {
-    /// The link ends once the folder is unmounted.
+    /// The channel closes once the folder is unmounted.
     fn drop(&mut self) {
         drop(self.0.send(&Stop::default()).and_then(|()| self.0.receive::<Started>()));
     }
 }
 
-/// Outlasts a signal to the parent's group, and can wait for a child of its own.
+/// Lets this process outlast a signal to the parent's group, and wait for a child of its own.
 fn detach() -> Result<()> {
     rustix::process::setsid()?;
     sys::reset_signals(0);
@@ -79,8 +86,8 @@ fn mount(point: &Path) -> Result<OwnedFd> {
 
 fn run(command: &mut Command) -> io::Result<()> {
     let output = command.stdout(Stdio::null()).stderr(Stdio::piped()).output()?;
-    match output.status.success() {
-        true => Ok(()),
-        false => Err(io::Error::other(String::from_utf8_lossy(&output.stderr).trim())),
+    if output.status.success() {
+        return Ok(());
     }
+    Err(io::Error::other(String::from_utf8_lossy(&output.stderr).trim()))
 }

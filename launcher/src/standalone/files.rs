@@ -1,20 +1,24 @@
-//! `bulkhead-files`.
+//! Prepares a standalone `bulkhead-files`.
 
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use bulkhead_checkpoint::proto::{FilesSetup, setup};
-use bulkhead_checkpoint::text;
+use bulkhead_checkpoint::standalone::Purpose;
 use bulkhead_config::Config;
-use bulkhead_launcher::alone::{Part, StandalonePlan};
+use bulkhead_proto::text;
+use bulkhead_proto::v1::{FilesSetup, setup};
 use bulkhead_sandbox::Service;
 use clap::Parser;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 
-use crate::attendant::{Attendant, Signals, Start};
-use crate::mount::Mount;
-use crate::{BoxOptions, Result, Serve, place};
+use super::entry::BoxOptions;
+use super::handover::{ServiceStart, StopSignals};
+use super::mount::Mount;
+use super::run_dir;
+use super::{Part, StandalonePlan};
+use crate::Result;
 
 /// Bulkhead's files checkpoint: serves the governed view, and has each use of a file decided
 ///
@@ -23,9 +27,9 @@ use crate::{BoxOptions, Result, Serve, place};
 /// absent. It confines itself. The client is NOT confined, and can go round it to the real folder.
 #[derive(Parser)]
 #[command(name = "bulkhead-files", version)]
-struct Options {
+pub(super) struct Options {
     #[command(flatten)]
-    of_box: BoxOptions,
+    box_options: BoxOptions,
     /// Where the view appears. It must lie apart from the governed folders
     #[arg(long, value_name = "DIR")]
     mount: PathBuf,
@@ -33,33 +37,30 @@ struct Options {
     folder: Option<PathBuf>,
 }
 
-pub fn main(serve: Serve) -> ExitCode {
-    crate::main(Service::Files, serve, |options: Options| run(&options, serve))
-}
-
-fn run(options: &Options, serve: Serve) -> Result<ExitCode> {
-    let (config, operator) = place::load(&options.of_box)?;
-    let (service, outfit) = (Service::Files, StandalonePlan::new(&config, &operator)?);
-    let (top, point) =
-        (choose_top(&config, options.folder.as_deref())?, real_folder(&options.mount)?);
-    let Part { setup, sandbox } = outfit.files()?;
+pub(super) fn run(options: &Options) -> Result<ExitCode> {
+    let (config, host_env) = run_dir::load(&options.box_options)?;
+    let plan = StandalonePlan::new(&config, &host_env)?;
+    let top = choose_top(&config, options.folder.as_deref())?;
+    let point = real_folder(&options.mount)?;
+    let Part { setup, sandbox } = plan.files()?;
     check_apart(&point, &config, &setup)?;
-    place::enter(&config, &outfit)?;
+    run_dir::enter(&config, &plan)?;
 
-    let signals = Signals::hold()?;
-    let (_mount, device) = Mount::at(&point)?;
-    let (entrance, exit) =
+    let signals = StopSignals::block()?;
+    let (mount, device) = Mount::at(&point)?;
+    let (store_input, store_output) =
         socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
-    let descriptors = vec![device, memfd_create("bulkhead", MemfdFlags::CLOEXEC)?, entrance, exit];
+    let descriptors =
+        [device, memfd_create("bulkhead", MemfdFlags::CLOEXEC)?, store_input, store_output];
     let setup = setup::Service::Files(FilesSetup { top: Some(text::bytes(&top)), ..setup });
-    let start = Start { service, name: service.name().into(), setup, descriptors, sandbox, serve };
-    let lines = [
+    let mut start = ServiceStart::new(Service::Files, setup, sandbox, &descriptors);
+    start.pass(Purpose::Unmounter, mount.as_fd());
+    start.handover.ready_lines = vec![
         format!("showing {} at {}", top.display(), point.display()),
         "the client is NOT confined: it can use the real folder, and so go round this checkpoint"
             .into(),
     ];
-    Attendant::start(&config, &outfit, signals, start)?.attend(&lines, &[])?;
-    Ok(ExitCode::SUCCESS)
+    match start.exec(&config, &plan, &signals)? {}
 }
 
 fn choose_top(config: &Config, named: Option<&Path>) -> Result<PathBuf> {
@@ -87,7 +88,7 @@ fn real_folder(path: &Path) -> Result<PathBuf> {
     })?)
 }
 
-/// The service would wait for itself.
+/// Refuses a mount point that overlaps a folder which the service uses, since it would wait for itself.
 fn check_apart(point: &Path, config: &Config, setup: &FilesSetup) -> Result<()> {
     let mut used = setup.roots.iter().map(|root| text::path(&root.path)).chain([&*config.box_dir]);
     match used.find(|path| path.starts_with(point) || point.starts_with(path)) {

@@ -1,23 +1,26 @@
 //! `bulkhead-shell`. It becomes three processes: this one stands in for the command as `bulkhead shell`
 //! does, one child is the checkpoint, and the other traces the command as a sandbox's init would.
 
+use std::convert::Infallible;
 use std::ffi::OsString;
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::ExitCode;
 
-use bulkhead_checkpoint::proto::{InitSetup, ShellSetup, setup};
-use bulkhead_checkpoint::{Channel, text};
-use bulkhead_launcher::alone::{Part, StandalonePlan, await_helpers, run_shell};
+use bulkhead_checkpoint::standalone::Purpose;
+use bulkhead_proto::v1::{InitSetup, ShellSetup, setup};
+use bulkhead_proto::{Channel, text};
 use bulkhead_sandbox::Service;
 use bulkhead_sandbox::linux::{JobRules, keep_children_traced, sys};
 use clap::Parser;
-use rustix::event::PollFlags;
 use rustix::process::{self, WaitOptions};
 use rustix::stdio::{dup2_stdin, dup2_stdout};
 
-use crate::attendant::{Attendant, Signals, Start};
-use crate::{BoxOptions, Result, Serve, helper, place, say};
+use super::entry::{BoxOptions, say};
+use super::handover::{ServiceStart, StopSignals};
+use super::{Part, StandalonePlan, await_helpers, run_shell};
+use super::{helper, run_dir};
+use crate::Result;
 
 /// Bulkhead's shell checkpoint: has each program that a command starts decided
 ///
@@ -26,50 +29,47 @@ use crate::{BoxOptions, Result, Serve, helper, place, say};
 /// checkpoint confines itself. The command is NOT confined: its files and its network are not decided.
 #[derive(Parser)]
 #[command(name = "bulkhead-shell", version)]
-struct Options {
+pub(super) struct Options {
     #[command(flatten)]
-    of_box: BoxOptions,
+    box_options: BoxOptions,
     /// Run this command, and not an interactive shell
     #[arg(short = 'c', value_name = "CMD", allow_hyphen_values = true)]
     command: Option<OsString>,
 }
 
-pub fn main(serve: Serve) -> ExitCode {
-    crate::main(Service::Shell, serve, |options: Options| run(&options, serve))
-}
-
-fn run(options: &Options, serve: Serve) -> Result<ExitCode> {
-    let (config, operator) = place::load(&options.of_box)?;
-    let (service, outfit) = (Service::Shell, StandalonePlan::new(&config, &operator)?);
+pub(super) fn run(options: &Options) -> Result<ExitCode> {
+    let (config, host_env) = run_dir::load(&options.box_options)?;
+    let service = Service::Shell;
+    let plan = StandalonePlan::new(&config, &host_env)?;
     let folder = std::env::current_dir().map_err(|error| {
         format!("cannot use the current folder: {error}\n  fix: change to one that exists")
     })?;
     let env = std::env::vars_os().map(|(name, value)| [name, value].map(text::bytes).join(&b'='));
-    let Part { setup, sandbox } = outfit.shell()?;
+    let Part { setup, sandbox } = plan.shell()?;
     let setup = ShellSetup { workspace: text::bytes(folder), env: env.collect(), ..setup };
-    place::enter(&config, &outfit)?;
+    run_dir::enter(&config, &plan)?;
 
-    let tracer = fork_tracer(&outfit)?;
-    let (door, client) = place::private_listener()?;
+    let tracer = fork_tracer(&plan)?;
+    let (listener, client) = run_dir::private_listener()?;
     let mut client = Some(client);
     let checkpoint = helper::fork(|parent| {
         drop(client.take());
-        let start = || -> Result<Attendant> {
+        let exec = || -> Result<Infallible> {
             let null = File::options().read(true).write(true).open("/dev/null")?;
-            step_aside(&null, &null)?;
-            let unused = || -> Result<OwnedFd> { Ok(place::private_listener()?.0) };
-            let descriptors = vec![unused()?, door, unused()?];
-            let (name, setup) = (service.name().into(), setup::Service::Shell(setup));
-            let start = Start { service, name, setup, descriptors, sandbox, serve };
-            Attendant::start(&config, &outfit, Signals::hold()?, start)
+            detach(&null, &null)?;
+            let unused = || -> Result<OwnedFd> { Ok(run_dir::private_listener()?.0) };
+            let descriptors = [unused()?, listener, unused()?];
+            let mut start =
+                ServiceStart::new(service, setup::Service::Shell(setup), sandbox, &descriptors);
+            start.pass(Purpose::Parent, parent.as_fd());
+            start.pass(Purpose::Tracer, tracer.as_fd());
+            start.exec(&config, &plan, &StopSignals::block()?)
         };
-        let Some(mut attendant) = helper::report(&parent, start()) else { return };
-        let until = [(parent.as_fd(), PollFlags::IN)];
-        if let Err(error) = attendant.hand_over(tracer).and_then(|()| attendant.attend(&[], &until))
-        {
-            say(service, &format!("error: {error}"));
-        }
+        // If the exec succeeds, the service reports its own start.
+        helper::report(&parent, exec());
     })?;
+    // The tracer ends when this channel closes, so only the checkpoint may hold it.
+    drop(tracer);
     helper::confirm(&checkpoint)?;
     say(service, "the command is NOT confined: only the programs that it starts are decided");
     let client = client.ok_or("the connection to the checkpoint was lost")?;
@@ -78,7 +78,7 @@ fn run(options: &Options, serve: Serve) -> Result<ExitCode> {
         for warning in leftovers.warnings {
             say(service, &format!("warning: {warning}"));
         }
-        // The checkpoint ends with this link, the tracer with the checkpoint, and all that is left
+        // The checkpoint ends with this channel, the tracer with the checkpoint, and all that is left
         // of the command with the tracer.
         drop(checkpoint);
         while rustix::io::retry_on_intr(|| process::wait(WaitOptions::empty())).is_ok() {}
@@ -86,14 +86,14 @@ fn run(options: &Options, serve: Serve) -> Result<ExitCode> {
     }))
 }
 
-/// Gives the checkpoint's link to it.
-fn fork_tracer(outfit: &StandalonePlan<'_>) -> Result<Channel> {
+/// Gives the checkpoint's channel to the tracer.
+fn fork_tracer(plan: &StandalonePlan<'_>) -> Result<Channel> {
     let (launcher, greeting) = Channel::pair()?;
-    let rules = JobRules::that_allow_all(outfit.landlock());
+    let rules = JobRules::that_allow_all(plan.landlock());
     launcher.send(&InitSetup { trace_descendants: true, ..rules })?;
     helper::fork(|checkpoint| {
         let prepare = || -> Result<()> {
-            step_aside(&checkpoint, &greeting)?;
+            detach(&checkpoint, &greeting)?;
             // A tracer that ignores SIGCHLD, as this program's caller may, is told of no stop.
             sys::reset_signals(1 << (libc::SIGPIPE - 1));
             process::set_child_subreaper(Some(process::getpid()))?;
@@ -106,8 +106,9 @@ fn fork_tracer(outfit: &StandalonePlan<'_>) -> Result<Channel> {
     })
 }
 
-/// Leaves the terminal's keys, and the ends of the caller's pipes, to the command.
-fn step_aside(input: impl AsFd, output: impl AsFd) -> Result<()> {
+/// Starts a new session with other standard streams, so that only the command gets the terminal's
+/// signals and holds the caller's pipes.
+fn detach(input: impl AsFd, output: impl AsFd) -> Result<()> {
     process::setsid()?;
     Ok(dup2_stdin(input).and_then(|()| dup2_stdout(output))?)
 }

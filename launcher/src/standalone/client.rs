@@ -3,42 +3,42 @@
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use bulkhead_checkpoint::text::as_text;
 use bulkhead_config::{BoxVariables, Config, HostEnv, Process};
+use bulkhead_proto::text::as_text;
 
-use crate::keepsake::{Entrance, Entrances};
+use super::persisted_state::{GatewayAddresses, GatewayState};
 
-/// In the box directory. A box's own certificate is elsewhere, as each run replaces that.
-pub(crate) const CERTIFICATE: &str = "gateway/cert.pem";
-pub(crate) const VARIABLES: &str = "gateway/client.env";
+/// Relative to the box directory. A box's own certificate is elsewhere, as each run replaces that.
+pub(super) const CERTIFICATE: &str = "gateway/cert.pem";
+pub(super) const VARIABLES: &str = "gateway/client.env";
 
 /// The caller of whatever arrives at `--listen` or on a broker's input.
-pub(crate) const CALLER: &str = "agent";
+pub(super) const CALLER: &str = "agent";
 
-impl Entrances {
-    pub fn variables(&self, entrance: Entrance) -> BoxVariables {
+impl GatewayState {
+    pub fn variables(&self, addresses: GatewayAddresses) -> BoxVariables {
         BoxVariables {
-            proxy_port: entrance.proxy.port(),
-            receiver_port: entrance.receiver.port(),
+            proxy_port: addresses.proxy.port(),
+            receiver_port: addresses.receiver.port(),
             placeholders: self.placeholders.clone().into_iter().collect(),
             ..BoxVariables::default()
         }
     }
 
-    /// What `process` would have in a box, but leading to this gateway.
+    /// The variables that `process` would have in a box, but leading to this gateway.
     pub fn environment(
         &self,
         config: &Config,
-        operator: &HostEnv,
+        host_env: &HostEnv,
         process: Option<&Process>,
-        entrance: Entrance,
+        addresses: GatewayAddresses,
     ) -> BTreeMap<String, String> {
         let in_a_box = |name: &str| as_text(config.box_dir.join(name));
         let changes = [
             (in_a_box("trust/cert.pem"), in_a_box(CERTIFICATE)),
-            (format!("http://127.0.0.1:{}", entrance.proxy.port()), proxy_url(entrance.proxy)),
+            (format!("http://127.0.0.1:{}", addresses.proxy.port()), proxy_url(addresses.proxy)),
         ];
-        let mut environment = config.environment(process, operator, &self.variables(entrance));
+        let mut environment = config.environment(process, host_env, &self.variables(addresses));
         for value in environment.values_mut() {
             if let Some((_, new)) = changes.iter().find(|(old, _)| old == value) {
                 value.clone_from(new);
@@ -47,15 +47,20 @@ impl Entrances {
         environment
     }
 
-    /// As assignments that a shell and systemd both read.
-    pub fn for_client(&self, config: &Config, operator: &HostEnv, entrance: Entrance) -> String {
-        let mut environment = self.environment(config, operator, None, entrance);
+    /// The variables as assignments that a shell and systemd both read.
+    pub fn for_client(
+        &self,
+        config: &Config,
+        host_env: &HostEnv,
+        addresses: GatewayAddresses,
+    ) -> String {
+        let mut environment = self.environment(config, host_env, None, addresses);
         environment.retain(|name, _| !["HOME", "PATH", "PWD", "USER"].contains(&name.as_str()));
         environment.iter().map(|(name, value)| format!("{name}={}\n", quoted(value))).collect()
     }
 }
 
-pub(crate) fn proxy_url(mut address: SocketAddr) -> String {
+pub(super) fn proxy_url(mut address: SocketAddr) -> String {
     match address {
         SocketAddr::V4(_) if address.ip().is_unspecified() => {
             address.set_ip(Ipv4Addr::LOCALHOST.into())
@@ -68,15 +73,19 @@ pub(crate) fn proxy_url(mut address: SocketAddr) -> String {
     format!("http://{address}")
 }
 
-pub(crate) fn quoted(value: &str) -> String {
+pub(super) fn quoted(value: &str) -> String {
     if value
         .chars()
         .all(|character| character.is_ascii_alphanumeric() || "_-./:,".contains(character))
     {
         return value.into();
     }
-    let escape = |character: char| {
-        "\"\\$`".contains(character).then_some('\\').into_iter().chain([character])
-    };
-    format!("\"{}\"", value.chars().flat_map(escape).collect::<String>())
+    let mut escaped = String::new();
+    for character in value.chars() {
+        if "\"\\$`".contains(character) {
+            escaped.push('\\');
+        }
+        escaped.push(character);
+    }
+    format!("\"{escaped}\"")
 }

@@ -5,16 +5,17 @@ use std::fs;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 
-use bulkhead_checkpoint::text::{as_text, bytes};
 use bulkhead_config::{BoxVariables, Config, HostEnv, Process};
-use bulkhead_launcher::alone::{self, StandalonePlan};
+use bulkhead_proto::text::{as_text, bytes};
 use bulkhead_sandbox::Access;
 use bulkhead_sandbox::linux::{Confinement, LandlockAbi, sys};
 
-use crate::keepsake::Entrances;
-use crate::{Result, client};
+use super::StandalonePlan;
+use super::client;
+use super::persisted_state::GatewayState;
+use crate::Result;
 
-pub(crate) struct Server {
+pub(super) struct Server {
     /// Completes the sentence "the server ...".
     pub network: String,
     confinement: Confinement,
@@ -28,8 +29,8 @@ pub(crate) struct Server {
 impl Server {
     pub fn plan(
         config: &Config,
-        operator: &HostEnv,
-        outfit: &StandalonePlan<'_>,
+        host_env: &HostEnv,
+        plan: &StandalonePlan<'_>,
         name: &str,
         table: &Process,
     ) -> Result<Self> {
@@ -41,27 +42,28 @@ impl Server {
             )
             .into());
         }
-        let alone::Server { mut confinement, cache, cache_variables } = outfit.server(name, table);
+        let super::Server { mut confinement, cache, cache_variables } = plan.server(name, table);
         let scratch = cache.join("tmp");
         fs::create_dir_all(&scratch)
             .map_err(|error| format!("cannot make {}: {error}", scratch.display()))?;
 
-        let (entrances, landlock) = (Entrances::read(config)?, outfit.landlock());
-        let entrance =
-            entrances.by_caller.get(&format!("mcp.{name}")).filter(|_| table.contain_egress);
-        let (variables, mut environment, network) = match entrance {
-            Some(&entrance) if landlock.guards_ports() => {
-                let port = entrance.proxy.port();
+        let gateway = GatewayState::read(config)?;
+        let landlock = plan.landlock();
+        let addresses =
+            if table.contain_egress { gateway.by_caller.get(&format!("mcp.{name}")) } else { None };
+        let (variables, mut environment, network) = match addresses {
+            Some(&addresses) if landlock.guards_ports() => {
+                let port = addresses.proxy.port();
                 confinement.sandbox.dials = vec![port];
                 confinement.sandbox.expose(&config.box_dir.join(client::CERTIFICATE), Access::Read);
-                let environment = entrances.environment(config, operator, Some(table), entrance);
+                let environment = gateway.environment(config, host_env, Some(table), addresses);
                 let network = format!(
                     "can connect only to TCP port {port}, where bulkhead-egress listens for it; that port of another host is not closed to it"
                 );
-                (entrances.variables(entrance), environment, network)
+                (gateway.variables(addresses), environment, network)
             }
             _ => {
-                let network = match entrance {
+                let network = match addresses {
                     _ if !table.contain_egress => "has the host's network, undecided",
                     Some(_) => {
                         "has no network, as Linux before 6.7 cannot hold it to the gateway's port"
@@ -70,7 +72,7 @@ impl Server {
                 };
                 let variables = BoxVariables::default();
                 let direct = Process { contain_egress: false, ..table.clone() };
-                let environment = config.environment(Some(&direct), operator, &variables);
+                let environment = config.environment(Some(&direct), host_env, &variables);
                 (variables, environment, network.into())
             }
         };

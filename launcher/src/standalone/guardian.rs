@@ -9,20 +9,21 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use bulkhead_checkpoint::Channel;
-use bulkhead_checkpoint::proto::from_broker::Body;
-use bulkhead_checkpoint::proto::job_status::Status;
-use bulkhead_checkpoint::proto::{FromBroker, JobStatus, Stop};
+use bulkhead_proto::Channel;
+use bulkhead_proto::v1::from_broker::Body;
+use bulkhead_proto::v1::job_status::Status;
+use bulkhead_proto::v1::{FromBroker, JobStatus};
 use bulkhead_sandbox::linux::sys;
 use nix::sys::signal::{SigSet, Signal as Awaited};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
-use crate::server::Server;
-use crate::{Result, helper};
+use super::helper;
+use super::server::Server;
+use crate::Result;
 
-/// Between SIGTERM and SIGKILL, once the broker has gone.
+/// The time between SIGTERM and SIGKILL, once the broker has gone.
 const GRACE: Duration = Duration::from_secs(1);
 const CANNOT_RUN: i32 = 126;
 
@@ -32,11 +33,13 @@ struct Guardian {
     deaths: SignalFd,
 }
 
-/// Returns once the server's process exists. Gives the link that brings its last `JobStatus`, then the
-/// broker's ends of the link for `FromBroker` and of the server's input, output and error.
-pub(crate) fn fork(server: &Server) -> Result<(Channel, [OwnedFd; 4])> {
-    let ((orders, brokers), (input, to_server)) = (Channel::pair()?, UnixStream::pair()?);
-    let ((from_server, output), (errors, error)) = (io::pipe()?, io::pipe()?);
+/// Returns once the server's process exists. Gives the channel that brings its last `JobStatus`, then the
+/// broker's ends of the channel for `FromBroker` and of the server's input, output and error.
+pub(super) fn fork(server: &Server) -> Result<(Channel, [OwnedFd; 4])> {
+    let (orders, brokers) = Channel::pair()?;
+    let (input, to_server) = UnixStream::pair()?;
+    let (from_server, output) = io::pipe()?;
+    let (errors, error) = io::pipe()?;
     let stdio = [input.into(), output.into(), error.into()];
     let mut ends = Some([
         UnixStream::from(brokers).into(),
@@ -44,7 +47,7 @@ pub(crate) fn fork(server: &Server) -> Result<(Channel, [OwnedFd; 4])> {
         from_server.into(),
         errors.into(),
     ]);
-    let link = helper::fork(|broker| {
+    let channel = helper::fork(|broker| {
         drop(ends.take());
         if let Some(guardian) = helper::report(&broker, Guardian::start(server, stdio)) {
             let ended = JobStatus { status: guardian.watch(&broker, &orders) };
@@ -56,16 +59,10 @@ pub(crate) fn fork(server: &Server) -> Result<(Channel, [OwnedFd; 4])> {
             }
         }
     })?;
-    helper::confirm(&link)?;
-    Ok((link, ends.ok_or("the server's descriptors were lost")?))
-}
-
-/// Returns once the server and all that it started are gone.
-pub(crate) fn dismiss(guardian: &Channel) {
-    // Either fails only if that is so already.
-    let _ = guardian.send(&Stop::default());
-    let _ = guardian.set_receive_timeout(Some(5 * GRACE));
-    let _ = guardian.receive::<JobStatus>();
+    helper::confirm(&channel)?;
+    // This bounds how long a broker that is stopping waits for the server to be gone.
+    channel.set_receive_timeout(Some(5 * GRACE))?;
+    Ok((channel, ends.ok_or("the server's descriptors were lost")?))
 }
 
 impl Guardian {
@@ -131,7 +128,7 @@ impl Guardian {
     }
 
     fn signal(&self, number: i32) {
-        // It has not been reaped, so its id is still its group's.
+        // The server has not been reaped, so its id is still its group's.
         let _ = sys::kill(-self.server.as_raw_nonzero().get(), number);
     }
 }
@@ -143,7 +140,9 @@ fn kill_descendants() {
         match process::wait(WaitOptions::NOHANG) {
             Ok(Some(_)) => {}
             Ok(None) => {
-                children().for_each(|child| _ = process::kill_process(child, Signal::KILL));
+                for child in children() {
+                    let _ = process::kill_process(child, Signal::KILL);
+                }
                 std::thread::sleep(PAUSE);
             }
             Err(_) => return,
@@ -162,10 +161,10 @@ fn children() -> impl Iterator<Item = Pid> {
     })
 }
 
-fn first_ready(sources: &[BorrowedFd<'_>], patience: Option<Duration>) -> Option<usize> {
+fn first_ready(sources: &[BorrowedFd<'_>], timeout: Option<Duration>) -> Option<usize> {
     let mut sources: Vec<_> =
         sources.iter().map(|source| PollFd::new(source, PollFlags::IN)).collect();
-    let timeout = patience.and_then(|patience| Timespec::try_from(patience).ok());
+    let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
     rustix::io::retry_on_intr(|| poll(&mut sources, timeout.as_ref())).ok()?;
     sources.iter().position(|source| !source.revents().is_empty())
 }

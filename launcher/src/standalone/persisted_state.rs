@@ -9,38 +9,38 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use bulkhead_config::{Config, Credential};
-use bulkhead_launcher::alone::Authority;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
+use super::Authority;
 use crate::Result;
 
-/// In the box directory. The key has a file of its own, which a broker never reads.
+/// Relative to the box directory. The key has a file of its own, which a broker never reads.
 const AUTHORITY: &str = "private/gateway/authority.json";
-const ENTRANCES: &str = "private/gateway/entrances.json";
+const GATEWAY_STATE: &str = "private/gateway/entrances.json";
 
-/// Of both files.
+/// The format of both files.
 const VERSION: u32 = 1;
 
-/// An authority lasts a year.
+/// A certificate authority lasts a year, and is replaced at this age.
 const RENEWAL_AGE: Duration = Duration::from_secs(270 * 24 * 60 * 60);
 
 /// All that a client is told.
 #[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Entrances {
-    pub by_caller: BTreeMap<String, Entrance>,
-    /// By variable.
+pub(super) struct GatewayState {
+    pub by_caller: BTreeMap<String, GatewayAddresses>,
+    /// Keyed by the variable's name.
     pub placeholders: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Entrance {
+pub(super) struct GatewayAddresses {
     pub proxy: SocketAddr,
     pub receiver: SocketAddr,
 }
 
 #[derive(Serialize, Deserialize)]
-struct KeptAuthority {
+struct StoredAuthority {
     created: SystemTime,
     certificate_pem: String,
     key_pem: String,
@@ -53,14 +53,14 @@ struct Versioned<T> {
     content: T,
 }
 
-impl Entrances {
+impl GatewayState {
     /// Empty if no gateway has run alone in this box.
     pub fn read(config: &Config) -> Result<Self> {
-        Ok(read(&config.box_dir.join(ENTRANCES))?.unwrap_or_default())
+        Ok(read(&config.box_dir.join(GATEWAY_STATE))?.unwrap_or_default())
     }
 
     pub fn store(&self, config: &Config) -> Result<()> {
-        store(&config.box_dir.join(ENTRANCES), self)
+        store(&config.box_dir.join(GATEWAY_STATE), self)
     }
 
     /// Gives each credential the placeholder that its variable had before.
@@ -77,15 +77,16 @@ impl Entrances {
     }
 }
 
-/// The kept one, or a new one if that is nearing its end.
-pub(crate) fn authority(config: &Config, run_id: &str) -> Result<Authority> {
+/// Gives the stored certificate authority, or a new one if that will soon expire.
+pub(super) fn authority(config: &Config, run_id: &str) -> Result<Authority> {
     let path = config.box_dir.join(AUTHORITY);
-    let is_young = |kept: &KeptAuthority| kept.created.elapsed().unwrap_or_default() < RENEWAL_AGE;
-    let KeptAuthority { certificate_pem, key_pem, .. } = match read(&path)?.filter(is_young) {
+    let is_young =
+        |kept: &StoredAuthority| kept.created.elapsed().unwrap_or_default() < RENEWAL_AGE;
+    let StoredAuthority { certificate_pem, key_pem, .. } = match read(&path)?.filter(is_young) {
         Some(kept) => kept,
         None => {
             let Authority { certificate_pem, key_pem } = Authority::generate(run_id)?;
-            let new = KeptAuthority { created: SystemTime::now(), certificate_pem, key_pem };
+            let new = StoredAuthority { created: SystemTime::now(), certificate_pem, key_pem };
             store(&path, &new)?;
             new
         }
@@ -94,21 +95,21 @@ pub(crate) fn authority(config: &Config, run_id: &str) -> Result<Authority> {
 }
 
 fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
-    let place = path.display();
+    let shown = path.display();
     let bytes = match fs::read(path) {
         Ok(bytes) => bytes,
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-        Err(error) => return Err(format!("cannot read {place}: {error}").into()),
+        Err(error) => return Err(format!("cannot read {shown}: {error}").into()),
     };
     // The parser's own error could quote the key.
     let damaged = |_| {
-        format!("{place} is damaged\n  fix: delete it, then restart the gateway and its clients")
+        format!("{shown} is damaged\n  fix: delete it, then restart the gateway and its clients")
     };
     let Versioned::<IgnoredAny> { version, .. } =
         serde_json::from_slice(&bytes).map_err(damaged)?;
     if version != VERSION {
         return Err(format!(
-            "{place} has format {version}, and this release reads format {VERSION}\n  \
+            "{shown} has format {version}, and this release reads format {VERSION}\n  \
              fix: use the release that wrote it, or a later one"
         )
         .into());
@@ -120,13 +121,16 @@ fn store(path: &Path, content: &impl Serialize) -> Result<()> {
     write(path, &serde_json::to_string(&Versioned { version: VERSION, content })?)
 }
 
-/// Replaces the file in one step. One that would not change is left, since a server's rule holds on to it.
-pub(crate) fn write(path: &Path, text: &str) -> Result<()> {
+/// Replaces the file in one step. A file that would not change is left alone, since a
+/// running server's Landlock rule names its inode.
+pub(super) fn write(path: &Path, text: &str) -> Result<()> {
     let write = || -> io::Result<()> {
         if fs::read(path).is_ok_and(|old| old == text.as_bytes()) {
             return Ok(());
         }
-        path.parent().map(fs::create_dir_all).transpose()?;
+        if let Some(folder) = path.parent() {
+            fs::create_dir_all(folder)?;
+        }
         let staged = path.with_added_extension("new");
         let mut file =
             File::options().write(true).create(true).truncate(true).mode(0o600).open(&staged)?;
