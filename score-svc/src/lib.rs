@@ -3,10 +3,6 @@
 //! Trusts the launcher's set-up. Trusts neither the text, which is an agent's, nor a server's answer. It has no network
 //! and cannot connect: the launcher hands it each socket, already on its way to a configured endpoint.
 
-mod api;
-mod model;
-mod verb;
-
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
@@ -15,10 +11,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use bulkhead_checkpoint::proto::{Dial, Dialled, Score, ScoreQuestion, Started, Stop, setup};
 use bulkhead_checkpoint::service::{self, Launch, ServiceError};
 use bulkhead_checkpoint::{Channel, ChannelError};
-
-use crate::api::Question;
-use crate::model::{Model, Roots};
-pub use verb::run as ask;
+use bulkhead_score_client::api::Question;
+use bulkhead_score_client::model::{Model, Roots};
 
 /// More questions than the decider ever asks at once.
 const MAX_QUESTIONS: usize = 128;

@@ -1,7 +1,7 @@
 //! `bulkhead ask`: puts the operator's question to a decision model.
 //!
-//! The launcher's code finds the model, and the score service's client asks it. This is a program of
-//! its own so that neither of those binaries has to hold the other's code.
+//! The launcher's code finds the model, and the score client asks it. This is a program of
+//! its own so that the launcher holds no HTTP client, and the score service no launcher.
 
 use std::process::ExitCode;
 
@@ -14,5 +14,5 @@ fn main() -> ExitCode {
         );
         return ExitCode::from(2);
     };
-    bulkhead_score::ask(&options, bulkhead_launcher::find_model)
+    bulkhead_score_client::ask(&options, bulkhead_launcher::find_model)
 }
