@@ -79,6 +79,7 @@ fuzz:
 lint: target/linters target/page-linters target/actionlint
 	@scripts/prerequisites build
 	cargo fmt --all --check
+	python3 scripts/layout.py check
 	cargo clippy --locked --workspace --all-targets --features agents -- -D warnings
 	scripts/check-macos
 	PATH="$$PATH:target/actionlint/bin:target/linters/bin" actionlint

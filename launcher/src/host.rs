@@ -101,9 +101,10 @@ impl Host {
     }
 
     pub fn binaries(&self) -> impl Iterator<Item = PathBuf> + use<> {
-        binaries_beside(&self.launcher)
-            .chain([self.interpreter()])
-            .chain([ASK, POLICY_TOOLS].map(|name| self.launcher.with_file_name(name)))
+        binaries_beside(&self.launcher).chain([self.interpreter()]).chain(
+            [ASK, POLICY_TOOLS, "bulkhead-console", "bulkhead-fleet"]
+                .map(|name| self.launcher.with_file_name(name)),
+        )
     }
 }
 

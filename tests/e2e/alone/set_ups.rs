@@ -203,6 +203,8 @@ fn the_view_is_mounted_at_a_folder_until_its_checkpoint_ends() {
     }
 
     let files = started(&mut mount("view"));
+    // A checkpoint that first connects while the decider is stopping gets another message.
+    assert_eq!(run("cat view/README.md").ok(), "Tides\n");
     stop(decider, Signal::TERM).ok();
     run("cat view/README.md").exits(1).says("Permission denied");
     stop(files, Signal::TERM).exits(0).says(NO_DECIDER);

@@ -157,7 +157,9 @@ impl State {
     /// Whether a past event is part of this clause's history.
     pub fn sees(&self, clause: &Clause, event: &Event) -> bool {
         let reset = clause.pinning_rule(event).and_then(|rule| self.resets.get(rule));
-        clause.needs(event) && reset.is_none_or(|&reset| event.timestamp() > reset)
+        clause.needs(event)
+            && !clause.is_refilled_by(event)
+            && reset.is_none_or(|&reset| event.timestamp() > reset)
     }
 
     /// The event's time must have come from `timeline` since the lock was taken.
@@ -263,6 +265,10 @@ impl State {
                 continue;
             }
             is_needed = true;
+            // A monitor must have the request that it is about to judge.
+            if event.kind() != "request" && clause.is_refilled_by(event) {
+                continue;
+            }
             record(monitor, event);
             let action = Action::of_event(event.namespace(), event.action());
             let is_traffic = action.is_some_and(|action| Action::NETWORK.contains(&action));

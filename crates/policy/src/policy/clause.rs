@@ -228,10 +228,13 @@ impl Clause {
     }
 
     pub fn needs(&self, event: &Event) -> bool {
-        let is_needed = self.needs_all_like(event)
-            && (!is_verdict(event.kind()) || self.names_verdicts())
-            || self.names(event);
-        is_needed && !self.unsigned_amounts.are_lowered_by(event)
+        self.needs_all_like(event) && (!is_verdict(event.kind()) || self.names_verdicts())
+            || self.names(event)
+    }
+
+    /// Whether the event has a negative amount that would refill one of its sums. History then leaves it out.
+    pub fn is_refilled_by(&self, event: &Event) -> bool {
+        self.unsigned_amounts.are_lowered_by(event)
     }
 
     /// Whether the event could match one of its predicates.
