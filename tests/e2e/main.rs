@@ -46,5 +46,7 @@ mod telemetry;
 #[cfg(target_os = "linux")]
 mod terminal;
 mod tools;
+#[cfg(target_os = "linux")]
+mod tutorial;
 mod view;
 mod view_restart;
