@@ -25,11 +25,6 @@ mod session;
 mod tests;
 mod tools;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use bulkhead_checkpoint::lock;
 
 pub use service::run as serve;
-
-/// A release build aborts on a panic, so no lock is ever left poisoned there.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use bulkhead_checkpoint::Order;
+use bulkhead_checkpoint::Revocation;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
@@ -54,8 +54,8 @@ impl Connections {
             .map_err(io::Error::other)?;
         let open = Arc::<Open>::default();
         let on_revoke = Arc::clone(&open);
-        let bus = bulkhead_checkpoint::Client::on_revoke(endpoint, move |order| {
-            close_revoked(&on_revoke, order)
+        let bus = bulkhead_checkpoint::Client::on_revoke(endpoint, move |revocation| {
+            close_revoked(&on_revoke, revocation)
         })?
         .into();
         Ok(Arc::new(Self { bus, open, max_guards, next_number: (first + 1).into() }))
@@ -72,14 +72,14 @@ impl Connections {
     }
 }
 
-fn close_revoked(open: &Open, order: Order) {
+fn close_revoked(open: &Open, revocation: Revocation) {
     let open = lock(open);
-    let closing: Vec<_> = match order {
-        Order::Close(closing) => closing
+    let closing: Vec<_> = match revocation {
+        Revocation::Close(closing) => closing
             .into_iter()
             .filter_map(|it| Some((open.get(&it.connection)?.clone(), it.denial)))
             .collect(),
-        Order::CloseAll => {
+        Revocation::CloseAll => {
             let reason = "the connection was closed because the decider stopped; try again";
             open.values().map(|client| (client.clone(), reason.into())).collect()
         }

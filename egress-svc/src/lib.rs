@@ -31,8 +31,9 @@ mod upstream;
 mod usage;
 
 use std::os::fd::OwnedFd;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
+use bulkhead_checkpoint::lock;
 use bulkhead_checkpoint::proto::{EgressSetup, Started, Stop, setup};
 use bulkhead_checkpoint::service::{self, Launch, ServiceError};
 use bulkhead_checkpoint::{Channel, Notices};
@@ -147,8 +148,4 @@ async fn accept(listener: &TcpListener) -> (TcpStream, std::net::SocketAddr) {
         }
         tokio::time::sleep(limits::ACCEPT_BACKOFF).await;
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -132,7 +132,7 @@ fn request_leases(
         Ask { caller: model.caller.clone(), input: Some(ask::Input::File(file)), ..Ask::default() }
     };
     let lease = |names: &[String]| -> Option<(Lease, HashSet<String>)> {
-        let (lease, granted) = bus.foresee(names.iter().map(ask).collect())?;
+        let (lease, granted) = bus.request_leases(names.iter().map(ask).collect())?;
         let granted = names.iter().zip(granted).filter(|(_, is_granted)| *is_granted);
         Some((lease, granted.map(|(name, _)| name.clone()).collect()))
     };

@@ -51,9 +51,8 @@ mod view;
 #[cfg(target_os = "linux")]
 mod watcher;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 use bulkhead_checkpoint::Client;
+use bulkhead_checkpoint::lock;
 use bulkhead_checkpoint::proto::{Started, Stop, setup};
 use bulkhead_checkpoint::service::{Launch, ServiceError};
 
@@ -81,8 +80,4 @@ pub fn serve(launch: Launch) -> Result<(), ServiceError> {
     }
     calls::start(setup, bus, launch.descriptors)?;
     wait().map(drop)
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -8,12 +8,13 @@ use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bashkit::{DirEntry, FileSystem, FileSystemExt, FileType, Metadata, Result, async_trait};
+use bulkhead_proto::lock;
 use bulkhead_proto::v1::file_call::Purpose;
 use bulkhead_proto::v1::file_reply::Attributes;
 use rustix::fs::FileType as Kind;
 
 use crate::files::{Caller, Opened, is_folder, kind, read_whole};
-use crate::job::{Job, lock, write_all};
+use crate::job::{Job, write_all};
 use crate::{escape, notice};
 
 /// Well below what a connection may hold, since each shell and utility has a view.

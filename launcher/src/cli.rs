@@ -98,7 +98,7 @@ pub(crate) enum Verb {
 #[derive(Subcommand)]
 pub(crate) enum PolicyVerb {
     #[command(flatten)]
-    Study(bulkhead_cli_args::Verb),
+    Tool(bulkhead_cli_args::Verb),
     /// Put the edited policy in force in the running box
     Reload {
         #[command(flatten)]

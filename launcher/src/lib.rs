@@ -10,6 +10,7 @@ mod cli;
 mod commit_watch;
 mod context;
 mod demo;
+mod describe;
 mod host;
 mod init;
 mod installation;
@@ -25,7 +26,6 @@ mod run;
 mod scores;
 pub mod standalone;
 mod status;
-mod study;
 mod style;
 mod summary;
 mod supervisor;
@@ -44,9 +44,9 @@ use clap::{CommandFactory, Parser};
 
 use cli::{CheckpointVerb, Cli, PolicyVerb, Verb};
 pub use demo::lay_out as lay_out_demo;
+pub use describe::describe as describe_box;
 pub use report::print_error;
 pub use scores::find_model;
-pub use study::describe as describe_box;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -72,10 +72,10 @@ fn perform(verb: Verb) -> Result<ExitCode> {
         Verb::Log { which, verify: true, .. } => verify_log(&which.path()?),
         Verb::Log { which, json, follow, .. } => log(&which.path()?, &ShowOptions { json, follow }),
         Verb::Approve(options) => approve::run(&options),
-        Verb::Policy(PolicyVerb::Study(bulkhead_cli_args::Verb::Reset(options))) => {
+        Verb::Policy(PolicyVerb::Tool(bulkhead_cli_args::Verb::Reset(options))) => {
             policy::reset(options)
         }
-        Verb::Policy(PolicyVerb::Study(_)) => host::hand_over("policy"),
+        Verb::Policy(PolicyVerb::Tool(_)) => host::hand_over("policy"),
         Verb::Ask(_) => host::hand_over("ask"),
         Verb::Fleet(_) => host::hand_over("fleet"),
         Verb::Console(_) => host::hand_over("console"),

@@ -183,7 +183,7 @@ fn start_and_run(
     });
     let stopped = supervisor.stop();
     let warnings = commits.into_iter().flat_map(|commits| commits.warnings);
-    let warnings = warnings.chain(preset.iter().flat_map(|it| it.put_away(config)));
+    let warnings = warnings.chain(preset.iter().flat_map(|it| it.finish_run(config)));
     report::print(
         &warnings.map(|warning| format!("bulkhead: warning: {warning}")).collect::<Vec<_>>(),
     );
@@ -262,7 +262,7 @@ impl Supervisor {
         let box_dir = open_box_dir(context.config)?;
         join::record_run(&context)?;
         if let Some(preset) = context.preset {
-            preset.furnish(context.config, context.config.placeholders(&context.credentials))?;
+            preset.fill_home(context.config, context.config.placeholders(&context.credentials))?;
         }
         let runtime_dir = make_runtime_dir(&mut context)?;
         let (channel, inside) = Channel::pair()?;

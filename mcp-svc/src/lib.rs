@@ -24,9 +24,10 @@ mod uri;
 use std::collections::HashMap;
 use std::os::unix::net::UnixListener;
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
+use bulkhead_checkpoint::lock;
 use bulkhead_checkpoint::proto::{Started, Warning, setup};
 use bulkhead_checkpoint::service::{self, Launch, ServiceError};
 use bulkhead_checkpoint::{Channel, Client, DEADLINE};
@@ -97,8 +98,4 @@ impl Server {
             tracing::warn!(%error, "a warning did not reach the launcher");
         }
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

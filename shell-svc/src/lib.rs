@@ -19,9 +19,10 @@ mod waiting;
 mod workers;
 
 use std::os::unix::net::UnixListener;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use bulkhead_checkpoint::Client;
+use bulkhead_checkpoint::lock;
 use bulkhead_checkpoint::proto::{ShellSetup, Started, setup};
 use bulkhead_checkpoint::service::{self, Launch, ServiceError};
 
@@ -83,8 +84,4 @@ impl Checkpoint {
 
 fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
     std::thread::Builder::new().name(name.into()).spawn(work).map(drop)
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -10,7 +10,7 @@ use bulkhead_proto::v1::{
 };
 use prost::Message;
 
-use crate::session::{DeciderConnection, Order, Session};
+use crate::session::{DeciderConnection, Revocation, Session};
 use crate::{BusError, Lease, MAX_MESSAGE_BYTES, MAX_STEPS, VERSION};
 
 /// Asks the decider. Calls block, and any number of threads may make them at once.
@@ -68,7 +68,7 @@ impl Client {
     /// of its own, when some of those must be closed.
     pub fn on_revoke(
         endpoint: &str,
-        on_revoke: impl Fn(Order) + Send + 'static,
+        on_revoke: impl Fn(Revocation) + Send + 'static,
     ) -> std::io::Result<Self> {
         let session = Session::start(endpoint, on_revoke)?;
         Ok(Self { session, next_ask: AtomicU64::new(0), waiters: Arc::default() })
@@ -132,7 +132,7 @@ impl Client {
     /// Asks for a lease, and returns it with a flag for each ask that it covers. A covered ask
     /// needs no further verdict. Returns `None` on any failure, and the asks are then decided as
     /// usual.
-    pub fn foresee(&self, asks: Vec<Ask>) -> Option<(Lease, Vec<bool>)> {
+    pub fn request_leases(&self, asks: Vec<Ask>) -> Option<(Lease, Vec<bool>)> {
         let decider = self.session.decider_if_connected()?;
         let asked_at = Instant::now();
         let direct_channels = decider.direct_channels.as_ref()?;

@@ -44,7 +44,7 @@ struct LeaseUseStream {
     has_ended: AtomicBool,
 }
 
-/// A short-lived permit for the asks that one call to [`Client::foresee`](crate::Client::foresee)
+/// A short-lived permit for the asks that one call to [`Client::request_leases`](crate::Client::request_leases)
 /// was granted.
 #[derive(Clone)]
 pub struct Lease {

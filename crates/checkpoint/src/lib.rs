@@ -17,19 +17,18 @@ pub mod standalone;
 mod tests;
 mod violation;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 pub use bulkhead_proto::{
     APPROVALS_SOCKET, Channel, ChannelError, INIT_NAME, MAX_SCORE_ADDRESSES, MAX_SCORED_BYTES,
-    SCORE_SOCKET, VERSION, address, open_exact, programs, subcommand, text, v1 as proto,
+    SCORE_SOCKET, VERSION, address, lock, open_exact, programs, subcommand, text, v1 as proto,
 };
 pub use client::{Client, Denial, Permit};
 pub use direct::{LEASE_TIME, Lease, MAX_USE_BYTES, lane_socket, ledger_socket};
 pub use endpoint::{Endpoint, MAX_INSTANCES, PeerSession, Responder, bind};
 pub use hold::{Decided, Held};
 pub use notices::Notices;
-pub use session::Order;
+pub use session::Revocation;
 pub use spinner::{Spinner, is_readable};
 pub use violation::{ProtocolViolation, read_request};
 
@@ -65,8 +64,4 @@ fn url(path: &str) -> String {
 /// The socket beside the gateway's endpoint that carries `Telemetry`.
 pub fn telemetry_socket(endpoint: &str) -> std::path::PathBuf {
     std::path::Path::new(endpoint).with_file_name("telemetry.sock")
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -22,7 +22,7 @@ const QUICK_RETRY: Duration = Duration::from_millis(3);
 const SLOW_RETRY: Duration = Duration::from_millis(100);
 
 /// What a checkpoint must do with the connections that it has had decided.
-pub enum Order {
+pub enum Revocation {
     Close(Vec<Closing>),
     /// The decider that watched them has gone.
     CloseAll,
@@ -71,7 +71,7 @@ fn failure(error: nng::Error) -> BusError {
 impl Session {
     pub fn start(
         endpoint: &str,
-        on_revoke: impl Fn(Order) + Send + 'static,
+        on_revoke: impl Fn(Revocation) + Send + 'static,
     ) -> std::io::Result<Arc<Self>> {
         let state = State::Absent { since: Instant::now(), refusal: None }.into();
         let session = Arc::new(Self { endpoint: endpoint.into(), state, changed: Condvar::new() });
@@ -110,7 +110,7 @@ impl Session {
     }
 
     /// Keeps the session connected for as long as its `Client` exists.
-    fn stay_connected(session: &Weak<Self>, on_revoke: &impl Fn(Order)) {
+    fn stay_connected(session: &Weak<Self>, on_revoke: &impl Fn(Revocation)) {
         let mut since = Instant::now();
         while let Some(session) = session.upgrade() {
             let refusal = match session.connect() {
@@ -120,7 +120,7 @@ impl Session {
                     since = Instant::now();
                     session.set(State::Absent { since, refusal: None });
                     decider.end();
-                    on_revoke(Order::CloseAll);
+                    on_revoke(Revocation::CloseAll);
                     None
                 }
                 Err(BusError::Refused(reason)) => Some(reason),
@@ -186,10 +186,10 @@ impl DeciderConnection {
         }
     }
 
-    fn receive_revocations(&self, on_revoke: &impl Fn(Order)) {
+    fn receive_revocations(&self, on_revoke: &impl Fn(Revocation)) {
         while let Ok(ToCheckpoint { body }) = self.channel.receive() {
-            if let Some(to_checkpoint::Body::Close(order)) = body {
-                on_revoke(Order::Close(order.closing));
+            if let Some(to_checkpoint::Body::Close(close)) = body {
+                on_revoke(Revocation::Close(close.closing));
                 self.tell(from_checkpoint::Body::Closed(true));
             }
         }

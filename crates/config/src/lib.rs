@@ -26,12 +26,12 @@ mod model;
 mod network;
 mod paths;
 mod placement;
+mod policy_terms;
 mod process;
 mod program;
 mod proxy;
 mod routes;
 mod scores;
-mod sketch;
 mod source;
 mod telemetry;
 #[cfg(test)]
@@ -54,6 +54,6 @@ pub use load::{
 pub use model::*;
 pub use paths::resolve;
 pub use placement::{Placement, read_placement};
+pub use policy_terms::{PolicyTerms, policy_terms};
 pub use program::search as find_on_path;
 pub use scores::{Endpoint, Score};
-pub use sketch::{Sketch, sketch};

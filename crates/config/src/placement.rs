@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use crate::error::ConfigError;
 use crate::load::{engine, read_part};
 use crate::model::{Engine, HostEnv, Source};
-use crate::sketch::workspace;
+use crate::policy_terms::workspace;
 
 pub struct Placement {
     pub config: Source,

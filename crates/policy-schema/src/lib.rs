@@ -2,10 +2,12 @@
 //!
 //! Trusts nothing in a tool's definition, which comes from an MCP server.
 
+mod labels;
 mod shape;
 mod stored;
 mod tools;
 
+pub use labels::label_globs;
 pub use shape::{Field, Record, Shape};
 pub use stored::{Definitions, read_definitions, stored_tools, write_definitions};
 pub use tools::tool_actions;

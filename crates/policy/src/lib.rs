@@ -23,9 +23,4 @@ pub mod tool_call;
 pub mod vocabulary;
 pub mod words;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-/// A release build aborts on a panic, so no lock is ever left poisoned there.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+use bulkhead_proto::lock;

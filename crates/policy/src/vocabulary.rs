@@ -3,10 +3,11 @@
 
 use std::collections::BTreeMap;
 
+use bulkhead_policy_schema::label_globs;
 use bulkhead_proto::v1::decider_setup::{Label, Score};
 use bulkhead_proto::v1::http_input::Field;
 use dogwood_language::Value;
-use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
+use globset::GlobSet;
 
 use crate::action::{Action, NAMESPACE};
 use crate::home::Home;
@@ -22,17 +23,7 @@ pub struct Vocabulary {
 
 impl Vocabulary {
     pub fn new(home: &str, labels: &[Label], fields: &[String]) -> Result<Self, String> {
-        let compile = |label: &Label| {
-            let mut set = GlobSetBuilder::new();
-            // A label on a folder covers all that is in it, and `folder/**` covers the folder.
-            for pattern in &label.patterns {
-                let folder = pattern.strip_suffix("/**").unwrap_or(pattern);
-                for glob in [folder, &format!("{folder}/**")] {
-                    set.add(GlobBuilder::new(glob).literal_separator(true).build()?);
-                }
-            }
-            Ok((label.name.clone(), set.build()?))
-        };
+        let compile = |label: &Label| Ok((label.name.clone(), label_globs(&label.patterns)?));
         let labels: Result<_, globset::Error> = labels.iter().map(compile).collect();
         let labels = labels.map_err(|error| format!("a label is not valid: {error}"))?;
         Ok(Self {

@@ -9,10 +9,12 @@ mod channel;
 mod exact;
 pub mod programs;
 pub mod subcommand;
+mod sync;
 pub mod text;
 
 pub use channel::{Channel, ChannelError, MAX_DESCRIPTORS, MAX_FRAME_BYTES};
 pub use exact::open_exact;
+pub use sync::lock;
 
 /// The generated message types.
 pub mod v1 {

@@ -68,7 +68,7 @@ impl Default for Ledgers {
 }
 
 impl Decider {
-    pub(super) fn foresee(&self, policy: &Policy, role: Role, asks: &[Ask]) -> Leases {
+    pub(super) fn grant_leases(&self, policy: &Policy, role: Role, asks: &[Ask]) -> Leases {
         let is_open = role == ROLE && self.health().is_ok();
         let granted = asks.iter().map(|ask| is_open && self.standing_permit(policy, ask).is_some());
         Leases { term: self.ledgers.term.load(SeqCst), granted: granted.collect() }

@@ -181,7 +181,7 @@ impl Decider {
                 respond(reply::Body::Hold(state.into()))
             }
             request::Body::Foresee(foresee) => {
-                respond(reply::Body::Leases(self.foresee(&policy, role, &foresee.asks)))
+                respond(reply::Body::Leases(self.grant_leases(&policy, role, &foresee.asks)))
             }
             request::Body::Catalog(catalog) => {
                 let taken = match context.tools {

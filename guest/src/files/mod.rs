@@ -11,6 +11,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsE
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
+use bulkhead_proto::lock;
 use bulkhead_proto::text;
 use bulkhead_proto::v1::file_call::{Call, Open, Pair, Purpose, SetTime, Stat, WithMode};
 use bulkhead_proto::v1::file_reply::{Attributes, Reply};
@@ -21,7 +22,7 @@ use rustix::io::Errno;
 
 use self::remote::{Connection, Denied, Handle, unexpected};
 use self::resolve::{GovernedRoots, Walk};
-use crate::job::{Job, lock, unsupported};
+use crate::job::{Job, unsupported};
 use crate::notice;
 
 /// The most that is held in memory for a utility that takes its input whole.

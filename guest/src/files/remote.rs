@@ -6,13 +6,14 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use bulkhead_proto::lock;
 use bulkhead_proto::v1::file_call::{Call, Write};
 use bulkhead_proto::v1::file_reply::{Entry, Reply};
 use bulkhead_proto::v1::{FileCall, FileReply, FilesGreeting};
 use bulkhead_proto::{Channel, ChannelError, text};
 use rustix::event::PollFlags;
 
-use crate::job::{is_ready, lock};
+use crate::job::is_ready;
 use crate::notice;
 
 const WRITE_BYTES: usize = 1 << 20;

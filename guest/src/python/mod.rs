@@ -12,11 +12,12 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use bashkit::{CPythonLimits, ExecOptions, HttpLimits, Metadata, NetworkAllowlist};
+use bulkhead_proto::lock;
 
 use self::databases::Databases;
 use self::gateway::Gateway;
 use self::written::OpenForWriting;
-use crate::job::{CHUNK, Job, lock, write_all};
+use crate::job::{CHUNK, Job, write_all};
 use crate::shell::{self, FOREVER, NO_LIMIT};
 use crate::view::{Contents, Overlay, View};
 use crate::{escape, notice};

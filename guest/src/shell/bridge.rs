@@ -13,6 +13,7 @@ use bashkit::{
     Builtin, BuiltinContext, BuiltinRegistry, Command, CommandContext, CommandInput, CommandOutput,
     CommandStatus, ControlFlow, Error, ExecResult, ExecutionPlan, Result, async_trait,
 };
+use bulkhead_proto::lock;
 use rustix::process::Signal;
 use tempfile::NamedTempFile;
 use tokio::io::AsyncWriteExt;
@@ -23,7 +24,7 @@ use tokio::task::JoinHandle;
 use super::Shell;
 use crate::escape::{self, CharacterSplitter};
 use crate::files::{read_whole, substitution};
-use crate::job::{self, CHUNK, FAILED, Job, Stop, lock};
+use crate::job::{self, CHUNK, FAILED, Job, Stop};
 
 /// Names the pipe of the compound stage that a command is in. As a variable it ends with the
 /// stage's subshell, and bashkit hides a name that begins so.

@@ -16,6 +16,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use bashkit::hooks::ToolEvent;
 use bashkit::{Builtin, BuiltinRegistry, CommandResolver, ExecutionBudget, Metadata};
+use bulkhead_proto::lock;
 use bulkhead_proto::v1::file_reply::Attributes;
 use rustix::fs::FileType;
 
@@ -26,7 +27,7 @@ use super::redirect::HELD_INPUT;
 use super::rewrite::ScriptFacts;
 use super::{Shell, scan, traps, wrapped};
 use crate::files::{kind, read_whole};
-use crate::job::{lock, unsupported};
+use crate::job::unsupported;
 use crate::view::Overlay;
 use crate::{escape, notice, utilities};
 

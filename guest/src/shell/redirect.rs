@@ -9,12 +9,12 @@ use std::sync::{Arc, LazyLock};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use bashkit::BuiltinContext;
+use bulkhead_proto::lock;
 
 use super::Shell;
 use super::bridge::PIPE_VARIABLE;
 use super::builtins::Plain;
 use crate::escape;
-use crate::job::lock;
 use crate::view::OPENED;
 
 pub const ENTER: &str = "bulkhead-enter";

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use bashkit::{
     Builtin, BuiltinContext, ExecResult, ExecutionPlan, Result, SubCommand, async_trait,
 };
+use bulkhead_proto::lock;
 
 use super::Shell;
 use super::builtins::Plain;
 use super::dispatch::BUNDLED;
-use crate::job::lock;
 
 const OPENING: &str = "{ bulkhead-ending $? $BASH_SUBSHELL && :; } 2>/dev/null; ";
 const CLOSING: &str = "\n{ bulkhead-end $BASH_SUBSHELL; } 2>/dev/null";

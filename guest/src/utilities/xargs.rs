@@ -5,9 +5,11 @@ use std::io;
 use std::sync::atomic::{AtomicI32, Ordering};
 use std::sync::{Arc, Mutex};
 
+use bulkhead_proto::lock;
+
 use super::Options;
 use crate::files::read_whole;
-use crate::job::{self, FAILED, Job, lock, unsupported};
+use crate::job::{self, FAILED, Job, unsupported};
 use crate::{command, escape};
 
 const LINE_BYTES: usize = 128 << 10;

@@ -39,7 +39,7 @@ impl AgentFolder {
 impl Home {
     /// Fills the home and the agent's folder. `variables` is the environment that the agent will
     /// have.
-    pub fn furnish(&self, box_dir: &Path, variables: &BTreeMap<String, String>) -> Result<()> {
+    pub fn fill(&self, box_dir: &Path, variables: &BTreeMap<String, String>) -> Result<()> {
         let failed = |folder: &Path, error: io::Error| {
             format!(
                 "cannot prepare {}: {error}; remove that folder, and the box starts with a new one",

@@ -106,14 +106,14 @@ impl Preset {
     }
 
     /// Fills the box's home. The caller must hold the box's lock, so that no agent is using it.
-    pub fn furnish(&self, config: &Config, placeholders: Vec<(String, String)>) -> Result<()> {
+    pub fn fill_home(&self, config: &Config, placeholders: Vec<(String, String)>) -> Result<()> {
         let env = config.agent.iter().flat_map(|agent| agent.env.clone());
         let mut variables: BTreeMap<_, _> = placeholders.into_iter().chain(env).collect();
         let bin = config.box_dir.join("bin");
         variables
             .entry("PATH".into())
             .and_modify(|path| *path = format!("{}:{path}", bin.display()));
-        self.home.furnish(&config.box_dir, &variables)
+        self.home.fill(&config.box_dir, &variables)
     }
 
     pub fn lends_login(&self) -> bool {
@@ -127,7 +127,7 @@ impl Preset {
 
     /// Finishes a run after the box has stopped. Gives the operator a log-in that the agent has
     /// renewed, and returns warnings.
-    pub fn put_away(&self, config: &Config) -> Vec<String> {
+    pub fn finish_run(&self, config: &Config) -> Vec<String> {
         let mut warnings = Vec::from_iter(
             self.exchange_login(config).unwrap_or_else(|error| Some(error.to_string())),
         );

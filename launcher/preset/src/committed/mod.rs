@@ -10,9 +10,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use bulkhead_config::{Config, HostEnv, Label};
+use bulkhead_policy_schema::label_globs;
 use bulkhead_proto::text::as_text;
 use bulkhead_proto::v1::decider_setup::{self, GitObjects};
-use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
 use serde::{Deserialize, Serialize};
 
 use crate::host_files::{TrustedPaths, entries_below, read_text};
@@ -176,8 +176,9 @@ impl Search {
     /// The path of some labelled file whose content the repository holds.
     fn find(&mut self, git: &Path) -> Result<Option<String>, GitError> {
         let Self { repository, progress, folders, .. } = self;
-        let globs = globs(&progress.patterns);
-        let is_labelled = |path: &Path| path.ancestors().any(|path| globs.is_match(path));
+        // The config has refused any pattern that does not compile.
+        let globs = label_globs(&progress.patterns).unwrap_or_default();
+        let is_labelled = |path: &Path| globs.is_match(path);
         let shallow = repository.shallow();
         if std::mem::replace(&mut progress.shallow, shallow) != progress.shallow {
             progress.tips.clear();
@@ -257,19 +258,6 @@ fn labelled_files(folders: Vec<PathBuf>, is_labelled: impl Fn(&Path) -> bool) ->
         folders.into_iter().flat_map(|it| [vec![it.clone()], entries_below(it, MAX_DEPTH)]);
     let labelled = entries.flatten().filter(|path| is_labelled(path));
     labelled.filter_map(|path| fits(&path)).take(MAX_HASHED_FILES).collect()
-}
-
-/// A pattern also covers all that is below what it matches, so a path is tested with its ancestors.
-fn globs(patterns: &[String]) -> GlobSet {
-    let mut set = GlobSetBuilder::new();
-    for pattern in patterns {
-        let folder = pattern.strip_suffix("/**").unwrap_or(pattern);
-        // The config has refused any pattern that does not compile.
-        if let Ok(glob) = GlobBuilder::new(folder).literal_separator(true).build() {
-            set.add(glob);
-        }
-    }
-    set.build().unwrap_or_default()
 }
 
 fn stored_progress(record: &Path, label: &Label, repository: &Repository) -> Progress {

@@ -1,10 +1,10 @@
-//! What the decider's program is told of a config, for the verbs of `bulkhead policy` that it carries out.
+//! Describes a box to `bulkhead-policy`, which carries out most verbs of `bulkhead policy`.
 
 use std::cell::RefCell;
 use std::path::Path;
 
 use bulkhead_cli_args::{Bypasses, Described, Lock, SearchGit};
-use bulkhead_config::{BoxDir, HostEnv, Sketch};
+use bulkhead_config::{BoxDir, HostEnv, PolicyTerms};
 use bulkhead_preset::{CommittedLabels, Flags, Job, Project};
 use bulkhead_proto::text::as_text;
 
@@ -31,8 +31,8 @@ pub fn describe(config: Option<&Path>, may_lack: bool) -> std::result::Result<De
 }
 
 fn of_config(path: &Path, operator: &HostEnv) -> Result<Described> {
-    let Sketch { workspace, labels, fields, scores, servers } =
-        bulkhead_config::sketch(path, operator)?;
+    let PolicyTerms { workspace, labels, fields, scores, servers } =
+        bulkhead_config::policy_terms(path, operator)?;
     // A preset adds patterns and rules. A box that could not start here is described without them.
     let whole = bulkhead_preset::prepare(path, operator, &Flags::default(), Job::Shell)
         .ok()

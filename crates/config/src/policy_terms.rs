@@ -9,7 +9,7 @@ use crate::load::{path_bases, read_part};
 use crate::model::{HostEnv, Label, Source};
 use crate::{Score, labels, mcp, scores};
 
-pub struct Sketch {
+pub struct PolicyTerms {
     /// The workspace, which need not exist.
     pub workspace: PathBuf,
     pub labels: Vec<Label>,
@@ -18,10 +18,10 @@ pub struct Sketch {
     pub servers: Vec<String>,
 }
 
-pub fn sketch(path: &Path, host_env: &HostEnv) -> Result<Sketch, ConfigError> {
+pub fn policy_terms(path: &Path, host_env: &HostEnv) -> Result<PolicyTerms, ConfigError> {
     read_part(path, host_env, |top, source| {
         let workspace = workspace(top, source, host_env)?;
-        Ok(Sketch {
+        Ok(PolicyTerms {
             labels: labels::read(&top.table("labels")?, &workspace, &host_env.home)?,
             fields: labels::names(&top.table("fields")?, "field")?,
             scores: scores::read(&top.table("score")?)?,
