@@ -1,4 +1,4 @@
-"""Checks which way the crates depend on each other, and counts the first-party lines behind each program.
+"""Checks which way crates and modules depend on each other, and counts the first-party lines behind each program.
 
     python3 scripts/layout.py check
     python3 scripts/layout.py lines
@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import tomllib
+from modules import find_cycle, source_files
 
 TOP = Path(__file__).resolve().parent.parent
 # By top folder, the other top folders that it may use. Every `*-svc` may use only `crates`.
@@ -71,15 +72,17 @@ def wrong_uses(libraries: dict[str, Unit], programs: list[Unit]) -> list[str]:
     return wrong
 
 
+def cycles(libraries: dict[str, Unit]) -> list[str]:
+    return [
+        f"{crate.path} has an import cycle: {' -> '.join(cycle)}"
+        for crate in libraries.values()
+        if (cycle := find_cycle(TOP / crate.path))
+    ]
+
+
 def source_lines(crate: Unit) -> int:
     """Counts comments and blank lines too, and leaves out the unit tests."""
-    total = 0
-    source = TOP / crate.path / "src"
-    for file in source.rglob("*.rs"):
-        if "tests" not in file.relative_to(source).with_suffix("").parts:
-            code, _, _ = file.read_text().partition("#[cfg(test)]\nmod tests {")
-            total += code.count("\n")
-    return total
+    return sum(code.count("\n") for _, code in source_files(TOP / crate.path))
 
 
 def closure(unit: Unit, libraries: dict[str, Unit]) -> set[str]:
@@ -91,7 +94,7 @@ def closure(unit: Unit, libraries: dict[str, Unit]) -> set[str]:
 def main() -> int:
     libraries, programs = read_units()
     if sys.argv[1:] == ["check"]:
-        wrong = wrong_uses(libraries, programs)
+        wrong = wrong_uses(libraries, programs) + cycles(libraries)
         for line in wrong:
             print(f"scripts/layout.py: {line}", file=sys.stderr)
         return 1 if wrong else 0
