@@ -79,6 +79,7 @@ fuzz:
 lint: target/linters target/page-linters target/actionlint
 	@scripts/prerequisites build
 	cargo fmt --all --check
+	rustfmt --edition 2024 --check *-svc/spec.rs
 	python3 scripts/layout.py check
 	cargo clippy --locked --workspace --all-targets --features agents -- -D warnings
 	scripts/check-macos
@@ -89,7 +90,7 @@ lint: target/linters target/page-linters target/actionlint
 	target/linters/bin/ruff format --check
 	target/linters/bin/mypy
 	target/linters/bin/shellcheck .ci/run scripts/check-macos scripts/dist scripts/prerequisites tests/as-user tests/agents/install \
-		tests/skipped tests/stages tests/fixtures/stored/make tests/bench/*.sh tests/bench/peers/install tests/fixtures/clients/*.sh launcher/src/verify/*.sh \
+		tests/skipped tests/stages tests/fixtures/stored/make tests/bench/*.sh tests/bench/peers/install tests/fixtures/clients/*.sh tools/verify/src/*.sh \
 		examples/python-gateway/generate examples/python-gateway/project/pay.sh
 
 target/linters: scripts/linters.txt

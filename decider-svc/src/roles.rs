@@ -1,28 +1,25 @@
-//! Which checkpoint may ask what. Anything that this table does not grant is refused.
+//! Which checkpoint may ask what. Anything that its `spec.rs` does not grant is refused.
 
 use bulkhead_checkpoint::proto::{Ask, Role, ask};
 use bulkhead_policy::action::Action;
+use bulkhead_service_spec::{Claim, Service};
 
 /// Names a refusal by this table in a denial and in the log.
 pub const GATE: &str = "role";
 
-/// A statement by a checkpoint that changes how a request is treated.
-#[derive(Clone, Copy, PartialEq)]
-enum Claim {
-    NeedsNoPermit,
-    Folder,
-    Fresh,
-    Connection,
+/// Each message completes the sentence "'<resource>' ...".
+#[derive(Debug, thiserror::Error)]
+pub enum RoleError {
+    #[error("was asked for by the {role} checkpoint, which may not raise {action}")]
+    Action { role: &'static str, action: &'static str },
+    #[error("was asked for by the {role} checkpoint, which may not set {field}")]
+    Claim { role: &'static str, field: &'static str },
 }
 
-fn powers(role: Role) -> (&'static str, &'static [Action], &'static [Claim]) {
-    match role {
-        Role::Shell => ("shell", &Action::COMMANDS, &[Claim::NeedsNoPermit]),
-        Role::Files => ("files", &Action::FILES, &[Claim::Folder, Claim::Fresh]),
-        Role::Egress => ("egress", &Action::NETWORK, &[Claim::Connection]),
-        Role::Mcp => ("mcp", &[Action::McpCall], &[]),
-        Role::Python => ("python", &[Action::PythonRun], &[]),
-        Role::Unspecified => ("unnamed", &[], &[]),
+fn powers(role: Role) -> (&'static str, &'static [&'static str], &'static [Claim]) {
+    match Service::checkpoints().find(|(_, checkpoint)| checkpoint.role == role) {
+        Some((service, checkpoint)) => (service.name, checkpoint.actions, checkpoint.claims),
+        None => ("unnamed", &[], &[]),
     }
 }
 
@@ -30,14 +27,11 @@ pub fn name(role: Role) -> &'static str {
     powers(role).0
 }
 
-/// The error completes the sentence "'<resource>' ...".
-pub fn check(role: Role, action: Action, ask: &Ask) -> Result<(), String> {
-    let (name, actions, claims) = powers(role);
+pub fn check(role: Role, action: Action, ask: &Ask) -> Result<(), RoleError> {
+    let (role, actions, claims) = powers(role);
+    let action = action.name();
     if !actions.contains(&action) {
-        let action = action.name();
-        return Err(format!(
-            "was asked for by the {name} checkpoint, which may not raise {action}"
-        ));
+        return Err(RoleError::Action { role, action });
     }
     let (folder, fresh) = match &ask.input {
         Some(ask::Input::File(file)) => (file.folder, file.fresh || file.respelled),
@@ -49,10 +43,20 @@ pub fn check(role: Role, action: Action, ask: &Ask) -> Result<(), String> {
         (fresh, Claim::Fresh, "fresh"),
         (ask.connection.is_some(), Claim::Connection, "connection"),
     ];
-    match made.iter().find(|(set, claim, _)| *set && !claims.contains(claim)) {
-        Some((_, _, flag)) => {
-            Err(format!("was asked for by the {name} checkpoint, which may not set {flag}"))
-        }
+    match made.into_iter().find(|(is_set, claim, _)| *is_set && !claims.contains(claim)) {
+        Some((_, _, field)) => Err(RoleError::Claim { role, field }),
         None => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_action_of_a_spec_is_in_the_schema() {
+        for action in Service::checkpoints().flat_map(|(_, checkpoint)| checkpoint.actions) {
+            assert!(Action::named(action).is_some(), "the policy knows no action {action}");
+        }
     }
 }

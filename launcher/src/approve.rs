@@ -16,9 +16,9 @@ use humantime::format_duration;
 use rustix::termios::{QueueSelector, tcflush};
 use serde_json::json;
 
-use crate::cli::Which;
-use crate::plan::services::BUS;
-use crate::{Result, report, run};
+use crate::options::Which;
+use crate::paths::BUS;
+use crate::{Result, output, running};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(200);
@@ -84,7 +84,7 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     if questions.is_empty() && !options.json {
-        report::print(&[format!(
+        output::print(&[format!(
             "bulkhead: no request is waiting{}",
             if options.follow { " yet" } else { "" }
         )]);
@@ -120,7 +120,7 @@ pub(crate) fn run(options: &Options) -> Result<ExitCode> {
 
 impl ApprovalClient {
     fn send(&self, answer: Answer) -> Result<Vec<Question>> {
-        let decider = run::connect(&self.box_dir, &format!("{BUS}/{APPROVALS_SOCKET}"))?
+        let decider = running::connect(&self.box_dir, &format!("{BUS}/{APPROVALS_SOCKET}"))?
             .ok_or("this box is not running, so no request is waiting")?;
         decider.set_receive_timeout(Some(ANSWER_TIMEOUT))?;
         let reply =
@@ -150,7 +150,7 @@ impl ApprovalClient {
             Choice::Timed(time) => format!("approved for {}: {request}", format_duration(time)),
             Choice::Wider(time) => format!("approved for {}: {wider_scope}", format_duration(time)),
         };
-        report::print(&[format!("bulkhead: {said}")]);
+        output::print(&[format!("bulkhead: {said}")]);
         Ok(())
     }
 }
@@ -180,7 +180,7 @@ fn prompt(client: &ApprovalClient, question: &Question) -> Result<bool> {
         };
         let Ok(choice) = choice else { continue };
         let answered = client.answer(question, choice);
-        answered.unwrap_or_else(|error| report::print_error(&error.to_string()));
+        answered.unwrap_or_else(|error| output::print_error(&error.to_string()));
         return Ok(true);
     }
 }

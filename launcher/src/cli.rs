@@ -3,11 +3,12 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use bulkhead_config::HostEnv;
-use bulkhead_preset::{Flags, Host, PRESETS, Project};
-use clap::{Args, Parser, Subcommand, ValueHint};
+use bulkhead_service_spec::Service;
+use clap::{Parser, Subcommand, ValueHint};
+use clap_complete::Shell;
 
-use crate::{Result, approve, installation, profile};
+use crate::options::{BoxOptions, Which};
+use crate::{approve, profile};
 
 const FIRST_STEPS: &str = "\
 In a project's folder, with no config:
@@ -91,8 +92,19 @@ pub(crate) enum Verb {
     Profile(profile::Options),
     /// Watch a scripted agent meet a policy; needs no key and no config
     Demo,
-    #[command(flatten)]
-    Installation(installation::Verb),
+    /// Check that this host can run a box, and print the fix for whatever it lacks
+    Doctor {
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print a script that completes this command line in your shell
+    Completions {
+        /// The shell that will read it
+        shell: Shell,
+    },
+    /// Print the manual page, for `man -l -`
+    Man,
 }
 
 #[derive(Subcommand)]
@@ -119,7 +131,7 @@ pub(crate) enum CheckpointVerb {
     /// Test an implementation of a checkpoint against the contract, in a box made for that
     Verify {
         /// With neither --config nor a command, the box's own checkpoint is tested
-        #[arg(value_parser = bulkhead_config::ROLES, required_unless_present = "config")]
+        #[arg(value_parser = Service::checkpoint_names(), required_unless_present = "config")]
         role: Option<String>,
         /// Test what this box.toml names under [checkpoint]
         #[arg(long, value_name = "FILE", conflicts_with = "command")]
@@ -128,65 +140,4 @@ pub(crate) enum CheckpointVerb {
         #[arg(last = true)]
         command: Vec<String>,
     },
-}
-
-#[derive(Args)]
-pub(crate) struct Which {
-    /// The box's box.toml [default: the box of the current folder]
-    #[arg(long, value_name = "FILE")]
-    pub config: Option<PathBuf>,
-}
-
-#[derive(Args)]
-pub(crate) struct BoxOptions {
-    #[command(flatten)]
-    pub which: Which,
-    /// Print the full start-up report
-    #[arg(long)]
-    pub verbose: bool,
-    /// Let pass what the policy would refuse, and log it. Floors still hold.
-    #[arg(long)]
-    pub shadow: bool,
-    /// Use this preset, and not the one that the command suggests
-    #[arg(long, value_name = "NAME", value_parser = PRESETS)]
-    preset: Option<String>,
-    /// Permit every request to HOST, HOST:PORT or '*.DOMAIN' in this run
-    #[arg(long, value_name = "HOST", value_delimiter = ',', value_hint = ValueHint::Hostname)]
-    allow_host: Vec<Host>,
-    /// Dial this IP address, with an optional port, for a name. It permits nothing.
-    #[arg(long, value_name = "NAME=ADDR", value_parser = name_and_address)]
-    map_host: Vec<(String, String)>,
-    /// Trust the PEM roots in this file too, for servers outside the box
-    #[arg(long, value_name = "FILE")]
-    ca_file: Vec<PathBuf>,
-    /// Make the box's PORT reachable on the host's 127.0.0.1. HOST_PORT:PORT changes the number.
-    #[arg(long, value_name = "PORT", value_delimiter = ',')]
-    publish: Vec<String>,
-}
-
-impl Which {
-    /// The config of a box that has run.
-    pub fn path(&self) -> Result<PathBuf> {
-        match &self.config {
-            Some(path) => Ok(path.clone()),
-            None => Project::current(&HostEnv::from_environment()?)?.config(),
-        }
-    }
-}
-
-impl BoxOptions {
-    pub fn flags(&self) -> Flags {
-        Flags {
-            preset: self.preset.clone(),
-            allow_hosts: self.allow_host.clone(),
-            map_hosts: self.map_host.clone(),
-            ca_files: self.ca_file.clone(),
-            publish: self.publish.clone(),
-        }
-    }
-}
-
-fn name_and_address(text: &str) -> std::result::Result<(String, String), &'static str> {
-    let (name, address) = text.split_once('=').ok_or("write it as in api.test=127.0.0.1:8443")?;
-    Ok((name.into(), address.into()))
 }

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use bulkhead_config::Config;
 use bulkhead_preset::CommittedLabels;
 use bulkhead_proto::v1::ReloadPolicy;
+use bulkhead_service_spec::decider::RELOAD_SOCKET;
 
-use crate::supervisor::RELOAD_SOCKET;
-use crate::{Result, policy, run};
+use crate::{Result, policy, running};
 
 /// How often it looks for new repositories, and for an edit of the policy that watches another label.
 const DISCOVERY_INTERVAL: Duration = Duration::from_secs(2);
@@ -64,7 +64,8 @@ impl CommitWatch {
     }
 
     fn tell_decider(&self) -> Result<Vec<String>> {
-        let decider = run::connect(&self.box_dir, RELOAD_SOCKET)?.ok_or("the box has stopped")?;
+        let decider =
+            running::connect(&self.box_dir, RELOAD_SOCKET)?.ok_or("the box has stopped")?;
         let request = ReloadPolicy { labels: self.committed.labels(), ..ReloadPolicy::default() };
         let answer = policy::send(&decider, request)?;
         answer.refused.map_or(Ok(answer.warnings), |refusal| Err(refusal.into()))

@@ -7,9 +7,10 @@ use bulkhead_preset::Preset;
 use bulkhead_proto::text::as_text;
 use bulkhead_proto::v1::{decider_setup, egress_setup};
 use bulkhead_sandbox::{Access, Sandbox};
+use bulkhead_service_spec::Service;
 
 use crate::host::Host;
-use crate::standalone::RUN;
+use crate::paths::RUN;
 
 /// The folder in which a sandbox with a root of its own sees files of the runtime directory.
 pub(crate) const OWN: &str = "/.bulkhead";
@@ -49,7 +50,7 @@ impl<'a> LaunchContext<'a> {
             runtime_dir,
             credentials: Vec::new(),
             target_secrets: Vec::new(),
-            labels: config.labels.iter().map(crate::policy::label_for_decider).collect(),
+            labels: config.labels.iter().map(crate::policy_input::label_for_decider).collect(),
             upstream_proxy: egress_setup::Proxy::default(),
             dialer: Default::default(),
             streams: Vec::new(),
@@ -68,6 +69,12 @@ impl<'a> LaunchContext<'a> {
 
     pub fn show(&self, sandbox: &mut Sandbox, name: &str, access: Access) {
         self.show_as(sandbox, &self.runtime_dir.join(name), name, access);
+    }
+
+    pub fn show_public_sockets(&self, sandbox: &mut Sandbox) {
+        for socket in Service::public_sockets() {
+            self.show(sandbox, socket, Access::Connect);
+        }
     }
 
     /// Shows a file of the box's own, under this name if the sandbox has a root. Gives its path there.

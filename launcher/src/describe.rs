@@ -7,10 +7,10 @@ use bulkhead_cli_args::{Bypasses, Described, Lock, SearchGit};
 use bulkhead_config::{BoxDir, HostEnv, PolicyTerms};
 use bulkhead_preset::{CommittedLabels, Flags, Job, Project};
 use bulkhead_proto::text::as_text;
+use bulkhead_service_spec::decider::{HISTORY_FOLDER, LOG_FOLDER};
 
-use crate::plan::services::HISTORY_FOLDER;
-use crate::policy::{for_decider, label_for_decider};
-use crate::{LOG_FOLDER, Result, host, report};
+use crate::policy_input::{for_decider, label_for_decider};
+use crate::{Result, host, report};
 
 /// With `may_lack`, a folder that has no box is described as having no labels, fields or servers.
 pub fn describe(config: Option<&Path>, may_lack: bool) -> std::result::Result<Described, String> {

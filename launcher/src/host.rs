@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bulkhead_config::Engine;
-use bulkhead_sandbox::{Backend, Service};
+use bulkhead_sandbox::Backend;
+use bulkhead_service_spec::Service;
 
 use crate::{Result, test_switch};
 
@@ -12,15 +13,6 @@ const ALIAS: &str = "bulkhead-alias";
 const ASK: &str = "bulkhead-ask";
 const INTERPRETER: &str = "bulkhead-interpreter";
 const POLICY_TOOLS: &str = "bulkhead-policy";
-const SERVICES: [Service; 7] = [
-    Service::Decider,
-    Service::Egress,
-    Service::Files,
-    Service::Mcp,
-    Service::Python,
-    Service::Score,
-    Service::Shell,
-];
 const TRACE_LEVELS: [&str; 5] = ["error", "warn", "info", "debug", "trace"];
 /// Only system folders: a box must not be able to supply its own shell.
 const SHELL_FOLDERS: [&str; 4] =
@@ -58,7 +50,7 @@ impl Host {
         Ok(host)
     }
 
-    /// This machine, as if it had these walls.
+    /// This machine, as if it had this back end.
     pub fn with(backend: Backend, engine: Engine) -> Result<Self> {
         let host = Self {
             backend,
@@ -97,7 +89,7 @@ impl Host {
     }
 
     pub fn service(&self, service: Service) -> PathBuf {
-        service_beside(&self.launcher, service)
+        self.launcher.with_file_name(service.program)
     }
 
     pub fn binaries(&self) -> impl Iterator<Item = PathBuf> + use<> {
@@ -109,14 +101,10 @@ impl Host {
 }
 
 /// The programs that every box needs, the launcher first.
-pub(crate) fn binaries_beside(launcher: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    let services = SERVICES.map(|service| service_beside(launcher, service));
-    [launcher.into(), launcher.with_file_name(ALIAS)].into_iter().chain(services)
-}
-
-pub(crate) fn service_beside(launcher: &Path, service: Service) -> PathBuf {
-    let program = if service == Service::Publish { Service::Egress } else { service };
-    launcher.with_file_name(format!("bulkhead-{}", program.name()))
+pub fn binaries_beside(launcher: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let names = [ALIAS].into_iter().chain(Service::ALL.iter().map(|service| service.program));
+    let others: Vec<_> = names.map(|name| launcher.with_file_name(name)).collect();
+    [launcher.into()].into_iter().chain(others)
 }
 
 /// Has the program `bulkhead-<name>` carry out this command line. Returns only if that cannot be run.
@@ -129,7 +117,7 @@ pub(crate) fn hand_over(name: &str) -> Result<std::process::ExitCode> {
     Err(format!("cannot run {}: {error}\n  fix: {fix}", program.display()).into())
 }
 
-pub(crate) fn shell(name: &str) -> Option<PathBuf> {
+pub fn shell(name: &str) -> Option<PathBuf> {
     SHELL_FOLDERS.iter().find_map(|folder| Path::new(folder).join(name).canonicalize().ok())
 }
 
@@ -153,7 +141,7 @@ fn backend(_: Engine) -> Result<Backend> {
 }
 
 #[cfg(target_os = "linux")]
-pub(crate) fn landlock_cap() -> Result<Option<u32>> {
+pub fn landlock_cap() -> Result<Option<u32>> {
     let Some(text) = test_switch::read(test_switch::LANDLOCK_ABI) else { return Ok(None) };
     let refusal =
         |_| format!("BULKHEAD_LANDLOCK_ABI is {text:?}\n  fix: set it to a number, or unset it");

@@ -10,9 +10,9 @@ use bulkhead_preset::shown;
 use bulkhead_proto::text::as_text;
 use serde::{Deserialize, Serialize};
 
-use crate::cli::BoxOptions;
 use crate::context::LaunchContext;
-use crate::{Result, host, report};
+use crate::options::BoxOptions;
+use crate::{Result, host, output, report};
 
 /// In the box directory.
 const RUN_RECORD: &str = "private/run.json";
@@ -140,7 +140,7 @@ pub(crate) fn check(options: &BoxOptions, operator: &HostEnv) -> Result<()> {
             running.engine
         ));
     }
-    report::print(&lines);
+    output::print(&lines);
     Ok(())
 }
 

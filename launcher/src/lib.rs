@@ -1,7 +1,7 @@
 //! The `bulkhead` command: reads the config, builds the box and stands in for its agent.
 //!
 //! Has the operator's rights, and so parses nothing that an agent sends. It is two processes. The one
-//! that the operator started stays outside, on the terminal. Its child, the keeper, is the first
+//! that the operator started stays outside, on the terminal. Its child, the supervisor, is the first
 //! process of the box's namespaces, and starts every service and sandbox.
 
 mod approve;
@@ -9,29 +9,34 @@ mod authority;
 mod cli;
 mod commit_watch;
 mod context;
-mod demo;
 mod describe;
-mod host;
+pub mod host;
 mod init;
-mod installation;
+mod job;
 mod join;
 #[cfg_attr(not(target_os = "linux"), path = "limits/absent.rs")]
 mod limits;
+mod manual;
+mod options;
+pub mod output;
+mod paths;
 mod periodic;
 mod plan;
 mod policy;
+mod policy_input;
 mod profile;
 mod report;
 mod run;
+mod running;
 mod scores;
-pub mod standalone;
-mod status;
-mod style;
+#[cfg(target_os = "linux")]
+mod standalone;
+pub mod status;
+pub mod style;
 mod summary;
 mod supervisor;
-mod test_switch;
+pub mod test_switch;
 mod trust;
-mod verify;
 mod wall_time;
 
 use std::io::Write;
@@ -40,31 +45,40 @@ use std::process::ExitCode;
 
 use bulkhead_audit_log::{ShowOptions, Verified};
 use bulkhead_config::HostEnv;
+pub use bulkhead_service_spec::decider::LOG_FOLDER;
 use clap::{CommandFactory, Parser};
 
+pub use authority::Authority;
 use cli::{CheckpointVerb, Cli, PolicyVerb, Verb};
-pub use demo::lay_out as lay_out_demo;
 pub use describe::describe as describe_box;
-pub use report::print_error;
+#[cfg(target_os = "linux")]
+pub use limits::try_cgroup;
+pub use output::print_error;
 pub use scores::find_model;
 
-type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-/// In the box directory.
-pub const LOG_FOLDER: &str = "private/telemetry";
+/// The verbs whose code lies in `tools/`, above the launcher.
+pub struct Tools {
+    pub demo: fn() -> Result<ExitCode>,
+    pub doctor: fn(as_json: bool) -> Result<ExitCode>,
+    pub verify: Verify,
+}
 
-pub fn main() -> ExitCode {
+type Verify = fn(role: Option<&str>, config: Option<&Path>, command: &[String]) -> Result<ExitCode>;
+
+pub fn main(tools: &Tools) -> ExitCode {
     #[cfg(target_os = "linux")]
     if let Some(status) = standalone::run_if_handed_over() {
         return status;
     }
-    perform(Cli::parse().verb).unwrap_or_else(|error| {
-        report::print_error(&error.to_string());
+    perform(Cli::parse().verb, tools).unwrap_or_else(|error| {
+        output::print_error(&error.to_string());
         ExitCode::FAILURE
     })
 }
 
-fn perform(verb: Verb) -> Result<ExitCode> {
+fn perform(verb: Verb, tools: &Tools) -> Result<ExitCode> {
     match verb {
         Verb::Run { options, args } => run::agent(&options, &args),
         Verb::Shell { options, command } => run::shell(&options, command.as_deref()),
@@ -89,12 +103,23 @@ fn perform(verb: Verb) -> Result<ExitCode> {
         }
         Verb::Status { which, json } => status::show(&which.path()?, json),
         Verb::Checkpoint(CheckpointVerb::Verify { role, config, command }) => {
-            verify::run(role.as_deref(), config.as_deref(), &command)
+            (tools.verify)(role.as_deref(), config.as_deref(), &command)
         }
         Verb::Profile(options) => profile::print(&options),
-        Verb::Demo => demo::run(),
-        Verb::Installation(verb) => verb.run(Cli::command()),
+        Verb::Demo => (tools.demo)(),
+        Verb::Doctor { json } => (tools.doctor)(json),
+        Verb::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "bulkhead", &mut script);
+            print(&script)
+        }
+        Verb::Man => print(manual::page(Cli::command())?.as_bytes()),
     }
+}
+
+fn print(text: &[u8]) -> Result<ExitCode> {
+    output::write_stdout(text)?;
+    Ok(ExitCode::SUCCESS)
 }
 
 fn log(config: &Path, options: &ShowOptions) -> Result<ExitCode> {

@@ -5,15 +5,15 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use bulkhead_cli_args::Reset;
-use bulkhead_config::{Config, HostEnv, Label, Source};
-use bulkhead_preset::{CommittedLabels, Flags, Job};
-use bulkhead_proto::v1::{ReloadPolicy, Started, decider_setup};
-use bulkhead_proto::{Channel, VERSION, text};
+use bulkhead_config::HostEnv;
+use bulkhead_preset::{Flags, Job};
+use bulkhead_proto::v1::{ReloadPolicy, Started};
+use bulkhead_proto::{Channel, VERSION};
+use bulkhead_service_spec::decider::{HISTORY_FOLDER, RELOAD_SOCKET};
 
-use crate::cli::Which;
-use crate::plan::services::HISTORY_FOLDER;
-use crate::supervisor::RELOAD_SOCKET;
-use crate::{Result, host, report, run};
+use crate::options::Which;
+use crate::policy_input::{for_decider, search_git};
+use crate::{Result, host, output, running};
 
 /// Far longer than the largest policy takes to load.
 const RELOAD_TIME: Duration = Duration::from_secs(120);
@@ -21,7 +21,7 @@ const RELOAD_TIME: Duration = Duration::from_secs(120);
 pub(crate) fn reload(config: &Path) -> Result<ExitCode> {
     let operator = HostEnv::from_environment()?;
     let box_dir = bulkhead_config::locate_box_dir(config, &operator)?;
-    let decider = run::connect(&box_dir, RELOAD_SOCKET)?.ok_or(
+    let decider = running::connect(&box_dir, RELOAD_SOCKET)?.ok_or(
         "this box is not running\n  fix: none is needed, as `bulkhead run` reads the policy at each start",
     )?;
     let kept = |refusal: String| format!("{refusal}\nThe box keeps its current policy.");
@@ -40,19 +40,19 @@ pub(crate) fn reload(config: &Path) -> Result<ExitCode> {
     let Started { refused, warnings, .. } = send(&decider, request)?;
     refused.map_or(Ok(()), |refusal| Err(kept(refusal)))?;
     let warnings = warnings.iter().map(|warning| format!("bulkhead: warning: {warning}"));
-    report::print(&warnings.chain(["bulkhead: policy reloaded".into()]).collect::<Vec<_>>());
+    output::print(&warnings.chain(["bulkhead: policy reloaded".into()]).collect::<Vec<_>>());
     Ok(ExitCode::SUCCESS)
 }
 
 pub(crate) fn reset(Reset { config, rule }: Reset) -> Result<ExitCode> {
     let config = Which { config }.path()?;
     let box_dir = bulkhead_config::locate_box_dir(&config, &HostEnv::from_environment()?)?;
-    let Some(decider) = run::connect(&box_dir, RELOAD_SOCKET)? else {
+    let Some(decider) = running::connect(&box_dir, RELOAD_SOCKET)? else {
         return host::hand_over("policy");
     };
     let request = ReloadPolicy { reset_rule: Some(rule.clone()), ..ReloadPolicy::default() };
     send(&decider, request)?.refused.map_or(Ok(()), Err)?;
-    report::print(&[format!("bulkhead: rule {rule} was reset")]);
+    output::print(&[format!("bulkhead: rule {rule} was reset")]);
     Ok(ExitCode::SUCCESS)
 }
 
@@ -64,14 +64,6 @@ pub(crate) fn send(decider: &Channel, request: ReloadPolicy) -> Result<Started> 
         .map_err(|error| format!("the box did not say whether it took the change: {error}"))?)
 }
 
-/// Looks for the labels that the config's policy may watch in the box's repositories.
-pub(crate) fn search_git(config: &Config, operator: &HostEnv) -> CommittedLabels {
-    let mut committed = CommittedLabels::new(config, operator);
-    committed.discover(config.policy.as_ref().map_or("", |policy| &policy.text));
-    committed.search();
-    committed
-}
-
 pub(crate) fn generate_schema(config: &Path, folder: &Path) -> Result<ExitCode> {
     let operator = HostEnv::from_environment()?;
     let [labels, fields, scores] = bulkhead_config::read_names(config, &operator)?;
@@ -80,7 +72,7 @@ pub(crate) fn generate_schema(config: &Path, folder: &Path) -> Result<ExitCode> 
     for server in bulkhead_config::read_server_names(config, &operator)? {
         match bulkhead_policy_schema::stored_tools(&history, &server)? {
             Some(tools) => actions += &tools,
-            None => report::print(&[format!(
+            None => output::print(&[format!(
                 "bulkhead: warning: MCP server \"{server}\" has never listed its tools; run the box once with a client that asks"
             )]),
         }
@@ -92,24 +84,7 @@ pub(crate) fn generate_schema(config: &Path, folder: &Path) -> Result<ExitCode> 
         let path = folder.join(name);
         let written = std::fs::create_dir_all(folder).and_then(|()| std::fs::write(&path, schema));
         written.map_err(|error| format!("cannot write {}: {error}", path.display()))?;
-        report::print(&[format!("bulkhead: wrote {}", path.display())]);
+        output::print(&[format!("bulkhead: wrote {}", path.display())]);
     }
     Ok(ExitCode::SUCCESS)
-}
-
-pub(crate) fn label_for_decider(label: &Label) -> decider_setup::Label {
-    decider_setup::Label {
-        name: label.name.clone(),
-        patterns: label.patterns.clone(),
-        git_objects: Vec::new(),
-    }
-}
-
-pub(crate) fn for_decider(policy: &Source, added_rules: &str) -> decider_setup::Policy {
-    decider_setup::Policy {
-        path: text::as_text(&policy.as_typed),
-        text: policy.text.clone() + added_rules,
-        file: text::bytes(&policy.path),
-        added: added_rules.into(),
-    }
 }

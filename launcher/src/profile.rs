@@ -7,13 +7,14 @@ use std::process::ExitCode;
 
 use bulkhead_config::{Engine, HostEnv};
 use bulkhead_preset::{Flags, Job, Project};
-use bulkhead_sandbox::{Backend, SandboxKind, seatbelt};
+use bulkhead_sandbox::{Backend, seatbelt};
+use bulkhead_service_spec::Service;
 use clap::{Args, ValueHint};
 
 use crate::context::LaunchContext;
 use crate::host::Host;
 use crate::plan::{self, Networks, Plan, Program, System, services};
-use crate::{Result, installation};
+use crate::{Result, output};
 
 /// Each run has a runtime directory and ports of its own.
 const RUNTIME_DIR: &str = "/private/tmp/bulkhead-RUN";
@@ -61,22 +62,14 @@ pub(crate) fn print(options: &Options) -> Result<ExitCode> {
         .values()
         .map(|caller| (caller.name.clone(), plan.sandbox(caller, &BTreeSet::new())))
         .collect();
-    let files = services::files(&plan);
-    let egress = services::egress(&context, &plan.system);
-    let score = (!config.scores.is_empty()).then(|| services::score(&context, &plan.system));
-    let usual = [
-        services::decider(&context),
-        egress,
-        files,
-        services::mcp(&context),
-        services::python(&context),
-        services::shell(&context),
-    ];
-    for mut sandbox in usual.into_iter().chain(score) {
-        if let SandboxKind::Service(service) = sandbox.kind {
-            Program::install(&context, service, &mut sandbox);
-            sandboxes.push((format!("service.{}", service.name()), sandbox));
-        }
+    for &service in Service::ALL {
+        let mut sandbox = match service {
+            Service::FILES => services::files(&plan),
+            Service::SCORE if config.scores.is_empty() => continue,
+            _ => services::sandbox(&context, &plan.system, service),
+        };
+        Program::install(&context, service, &mut sandbox);
+        sandboxes.push((format!("service.{}", service.name), sandbox));
     }
     let mut text = String::new();
     for (name, sandbox) in sandboxes
@@ -93,6 +86,6 @@ pub(crate) fn print(options: &Options) -> Result<ExitCode> {
         )
         .into());
     }
-    installation::print(text.as_bytes())?;
+    output::write_stdout(text.as_bytes())?;
     Ok(ExitCode::SUCCESS)
 }

@@ -1,12 +1,11 @@
-//! Composes the start-up report, and prints the launcher's messages.
+//! Composes the start-up report.
 
 use std::collections::BTreeSet;
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use bulkhead_config::{BoxDir, Change, Config, Engine, Grant, Label, Process, PublishedPort};
 use bulkhead_preset::shown;
-use bulkhead_proto::text::{as_text, printable};
+use bulkhead_proto::text::as_text;
 use bulkhead_proto::v1::{FileForbid, Started};
 use bulkhead_sandbox::Backend;
 
@@ -14,17 +13,6 @@ use crate::context::LaunchContext;
 use crate::plan::{Plan, overlap};
 
 pub const SHADOW_RUN: &str = "SHADOW MODE: THE POLICY STOPS NOTHING. What it would refuse is logged and passes, and only the floors hold.";
-
-/// Each line is escaped, since paths and a policy's text end up here.
-pub fn print(lines: &[String]) {
-    let text: String = lines.iter().map(|line| printable(line) + "\n").collect();
-    // There is nowhere left to say that standard error is closed.
-    let _ = io::stderr().write_all(text.as_bytes());
-}
-
-pub fn print_error(message: &str) {
-    print(&format!("bulkhead: error: {message}").lines().map(String::from).collect::<Vec<_>>());
-}
 
 pub(crate) fn compose(
     context: &LaunchContext<'_>,
@@ -138,7 +126,7 @@ fn undecided_places(forbid: &FileForbid, plan: &Plan<'_>) -> Vec<String> {
     let denied = plan.context.config.agent.iter().flat_map(|agent| &agent.deny);
     // The home may lie under /tmp, and the box has none of it that it was not given.
     let closed: Vec<_> =
-        denied.chain(&plan.system.secrets).chain([&plan.context.operator.home]).collect();
+        denied.chain(plan.system.secrets()).chain([&plan.context.operator.home]).collect();
     let warning = |path: &Path| {
         if plan.governed.iter().any(|root| overlap(root, path))
             || closed.iter().any(|place| path.starts_with(place))

@@ -1,38 +1,32 @@
 //! `run` and `shell`, on the operator's side: start or join a box, and wait for one job in it.
 
 use std::ffi::{OsStr, OsString};
-use std::io::{self, IsTerminal};
-use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
 
-use bulkhead_alias::BOX_FAILED;
-use bulkhead_alias::client::{self, ClientError, ClientKind, Ended};
+use bulkhead_alias::client::Ended;
 use bulkhead_audit_log::Decision;
-use bulkhead_config::{BoxDir, BoxDirError, Config, HostEnv};
+use bulkhead_config::{BoxDir, Config, HostEnv};
 use bulkhead_preset::{Job, Prepared, Project, shown};
 use bulkhead_proto::v1::BoxStatus;
 use bulkhead_proto::v1::attach::{Command, Words};
 use bulkhead_proto::{Channel, text};
-use bulkhead_sandbox::{Enclosure, RuntimeDir, Service, Side, path_of, sys};
+use bulkhead_sandbox::{Enclosure, RuntimeDir, Side, path_of, sys};
+use bulkhead_service_spec::decider::LOG_FOLDER;
+use bulkhead_service_spec::shell::OPERATOR_SOCKET;
 use rustix::process::{Pid, WaitOptions, waitpid};
 use rustix::stdio;
 
-use crate::cli::BoxOptions;
 use crate::commit_watch::CommitWatch;
 use crate::context::LaunchContext;
 use crate::host::Host;
+use crate::job::{bash, exit_code, run_job, run_shell};
 use crate::limits::LimitMechanisms;
+use crate::options::BoxOptions;
+use crate::paths::RUNTIME_DIR_LINK;
+use crate::running::{connect, open_box_dir};
 use crate::summary::{self, Rules};
-use crate::supervisor::{self, OPERATOR_SOCKET};
-use crate::{LOG_FOLDER, Result, join, periodic, report, standalone, wall_time};
+use crate::{Result, join, output, periodic, supervisor, wall_time};
 
-/// A box whose launcher was killed takes a moment to stop.
-const BUSY_WAIT: Duration = Duration::from_millis(300);
-const BUSY_RETRY: Duration = Duration::from_millis(10);
-/// Relative to the box directory. It is a symbolic link to the runtime directory of a box that has no namespaces.
-const RUNTIME_DIR_LINK: &str = "private/stage";
 const SUPERVISOR_LOST: &str = "the box was killed";
 
 struct Supervisor {
@@ -99,49 +93,6 @@ fn prepare(options: &BoxOptions, operator: &HostEnv, job: Job<'_>) -> Result<Pre
     Ok(prepared)
 }
 
-/// Runs bash through a shell checkpoint, and then `afterwards`. It ends as bash did, unless that returns a failure.
-pub fn run_shell(
-    checkpoint: Channel,
-    command: Option<&OsStr>,
-    afterwards: impl FnOnce() -> Option<String>,
-) -> ExitCode {
-    let ended = run_job(checkpoint, bash(command));
-    if let Some(failure) = afterwards() {
-        return exit_code(Err(failure));
-    }
-    exit_code(ended.map_err(|error| error.to_string()))
-}
-
-fn bash(command: Option<&OsStr>) -> Command {
-    let words = command.into_iter().flat_map(|command| [b"-c".to_vec(), text::bytes(command)]);
-    Command::Shell(Words { words: words.collect() })
-}
-
-/// Connects to a socket of the box that is running in this folder, if one is.
-pub(crate) fn connect(box_dir: &Path, socket: &str) -> Result<Option<Channel>> {
-    let Some(supervisor) = bulkhead_config::running_pid(box_dir)? else { return Ok(None) };
-    if standalone::is_running(box_dir, Service::Decider) {
-        return standalone::connect_to_decider(box_dir, socket).map(Some);
-    }
-    let stream = UnixStream::connect(runtime_dir_of(box_dir, supervisor).join(socket));
-    Ok(Some(
-        stream
-            .map_err(|error| {
-                format!("cannot reach the box running in {}: {error}", box_dir.display())
-            })?
-            .into(),
-    ))
-}
-
-/// Where the operator finds the sockets of a running box.
-pub(crate) fn runtime_dir_of(box_dir: &Path, supervisor: u32) -> PathBuf {
-    // Without that link it is a tmpfs of the box's own, which is the supervisor's working directory.
-    box_dir
-        .join(RUNTIME_DIR_LINK)
-        .read_link()
-        .unwrap_or_else(|_| format!("/proc/{supervisor}/cwd").into())
-}
-
 fn start_and_run(
     Prepared { config, preset, .. }: &Prepared,
     operator: &HostEnv,
@@ -152,7 +103,7 @@ fn start_and_run(
     wall_time::check_no_other_is_needed(&config.limits, host.backend)?;
     let mechanisms = LimitMechanisms::choose(config.limits)?;
     let is_one_command = matches!(&command, Command::Shell(words) if !words.words.is_empty());
-    let committed = crate::policy::search_git(config, operator);
+    let committed = crate::policy_input::search_git(config, operator);
     let context = LaunchContext {
         labels: committed.labels(),
         credentials: config.read_secrets()?,
@@ -184,7 +135,7 @@ fn start_and_run(
     let stopped = supervisor.stop();
     let warnings = commits.into_iter().flat_map(|commits| commits.warnings);
     let warnings = warnings.chain(preset.iter().flat_map(|it| it.finish_run(config)));
-    report::print(
+    output::print(
         &warnings.map(|warning| format!("bulkhead: warning: {warning}")).collect::<Vec<_>>(),
     );
     // Whoever runs one command under their own config has just seen each denial, and knows the rules.
@@ -196,7 +147,7 @@ fn start_and_run(
     // A failure of the box is the cause of whatever became of the job.
     let ended = stopped.and_then(|out_of_time| {
         if out_of_time {
-            report::print_error(&wall_time::ended(&config.limits));
+            output::print_error(&wall_time::ended(&config.limits));
             return Ok(Ended::Exited(wall_time::OUT_OF_TIME));
         }
         ended.map_err(|error| error.to_string())
@@ -226,31 +177,12 @@ fn summarise(
         format!(" --config {}", shown(typed, operator))
     };
     let rules = if is_default { Rules::Default } else { Rules::In(&policy) };
-    report::print(&summary::compose(denials, &rules, &which));
+    output::print(&summary::compose(denials, &rules, &which));
     if options.shadow {
-        report::print(&[format!(
+        output::print(&[format!(
             "bulkhead: `bulkhead policy learn{which}` prints a policy for what this run did"
         )]);
     }
-}
-
-fn run_job(checkpoint: Channel, command: Command) -> std::result::Result<Ended, ClientError> {
-    let on_a_terminal = io::stdin().is_terminal() || io::stdout().is_terminal();
-    let names: &[&str] = if on_a_terminal { &["TERM", "COLORTERM"] } else { &[] };
-    let defaults = names.iter().filter_map(|name| {
-        Some([name.as_bytes(), b"=", &text::bytes(std::env::var_os(name)?)].concat())
-    });
-    let session =
-        client::attach(checkpoint, ClientKind::Operator, command, defaults.collect(), &[])?;
-    session.wait()
-}
-
-fn exit_code(ended: std::result::Result<Ended, String>) -> ExitCode {
-    let ended = ended.unwrap_or_else(|failure| {
-        report::print_error(&failure);
-        Ended::Exited(BOX_FAILED)
-    });
-    client::exit_like(ended, ClientKind::Operator)
 }
 
 impl Supervisor {
@@ -276,7 +208,7 @@ impl Supervisor {
         };
         drop(inside);
         let (status, descriptors) = channel.receive_with::<BoxStatus>().unwrap_or_default();
-        report::print(&status.report);
+        output::print(&status.report);
         let Some(checkpoint) = descriptors.into_iter().next() else {
             reap(pid);
             return Err(status.failure.unwrap_or_else(|| SUPERVISOR_LOST.into()).into());
@@ -291,7 +223,7 @@ impl Supervisor {
         let status = self.channel.receive::<BoxStatus>();
         reap(self.pid);
         let status = status.map_err(|_| SUPERVISOR_LOST)?;
-        report::print(&status.report);
+        output::print(&status.report);
         status.failure.map_or(Ok(status.out_of_time), Err)
     }
 }
@@ -316,16 +248,4 @@ fn make_runtime_dir(context: &mut LaunchContext<'_>) -> Result<Option<RuntimeDir
 fn reap(supervisor: Pid) {
     // With SIGCHLD ignored this still waits for the exit, and then fails.
     let _ = rustix::io::retry_on_intr(|| waitpid(Some(supervisor), WaitOptions::empty()));
-}
-
-pub fn open_box_dir(config: &Config) -> std::result::Result<BoxDir, BoxDirError> {
-    let deadline = Instant::now() + BUSY_WAIT;
-    loop {
-        match BoxDir::open(config) {
-            Err(BoxDirError::Busy { .. }) if Instant::now() < deadline => {
-                std::thread::sleep(BUSY_RETRY)
-            }
-            other => return other,
-        }
-    }
 }

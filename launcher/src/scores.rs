@@ -19,7 +19,7 @@ use crate::Result;
 /// For `bulkhead ask`, whose server may still be warming up.
 const OPERATORS_TIMEOUT: Duration = Duration::from_secs(120);
 
-/// By a score's name. Names are looked up once, so that no dial makes the keeper wait.
+/// By a score's name. Names are looked up once, so that no dial makes the supervisor wait.
 #[derive(Default)]
 pub struct Dialer(BTreeMap<String, Addresses>);
 
@@ -119,13 +119,16 @@ pub fn find_model(options: &Ask) -> std::result::Result<FoundModel, String> {
                 let endpoint = Endpoint::parse(&options.endpoint).ok_or_else(|| {
                     format!("--endpoint is not a plain http or https URL\n  fix: {}", Endpoint::FIX)
                 })?;
-                let (name, question, levels, actions, window) = Default::default();
-                let timeout = OPERATORS_TIMEOUT;
-                (
-                    Score { name, endpoint, question, levels, actions, timeout, window },
-                    Vec::new(),
-                    Vec::new(),
-                )
+                let score = Score {
+                    name: String::new(),
+                    endpoint,
+                    question: String::new(),
+                    levels: Vec::new(),
+                    actions: Vec::new(),
+                    timeout: OPERATORS_TIMEOUT,
+                    window: Default::default(),
+                };
+                (score, Vec::new(), Vec::new())
             }
         };
         score.question = options.question.clone().unwrap_or(score.question);

@@ -13,17 +13,16 @@ use bulkhead_proto::v1::Services;
 use bulkhead_proto::v1::services::{Service, State};
 use serde_json::json;
 
-use crate::plan::services::BUS;
-use crate::supervisor::STATUS_SOCKET;
-use crate::{Result, run, standalone};
+use crate::paths::{BUS, RUN, STATUS_SOCKET};
+use crate::{Result, running};
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Each service of the running box, with its pid unless it is down.
-pub(crate) fn services(box_dir: &Path) -> Result<Vec<(Service, Option<u32>)>> {
-    let mut sources = standalone::connect_to_all(box_dir);
-    if !standalone::is_running(box_dir, bulkhead_sandbox::Service::Decider) {
-        sources.extend(run::connect(box_dir, STATUS_SOCKET)?);
+pub fn services(box_dir: &Path) -> Result<Vec<(Service, Option<u32>)>> {
+    let mut sources = running::connect_to_standalone(box_dir);
+    if !running::is_standalone(box_dir, bulkhead_service_spec::Service::DECIDER) {
+        sources.extend(running::connect(box_dir, STATUS_SOCKET)?);
     }
     if sources.is_empty() {
         let fix = "start it with `bulkhead run` or `bulkhead shell`";
@@ -68,11 +67,11 @@ pub(crate) fn show(config: &Path, as_json: bool) -> Result<ExitCode> {
         table += &format!("{name:<8} {state:<10}{shown:>8}{restarts:>10}{note}\n");
         objects.push(json!({ "name": name, "state": state, "pid": pid, "restarts": restarts, "last_failure": last_failure }));
     }
-    let runtime_dir = if standalone::is_running(&box_dir, bulkhead_sandbox::Service::Decider) {
-        Some(box_dir.join(standalone::RUN))
+    let runtime_dir = if running::is_standalone(&box_dir, bulkhead_service_spec::Service::DECIDER) {
+        Some(box_dir.join(RUN))
     } else {
         bulkhead_config::running_pid(&box_dir)?
-            .map(|supervisor| run::runtime_dir_of(&box_dir, supervisor))
+            .map(|supervisor| running::runtime_dir_of(&box_dir, supervisor))
     };
     let admin_socket =
         runtime_dir.map(|runtime_dir| format!("{}/{BUS}/admin.sock", runtime_dir.display()));

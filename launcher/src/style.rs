@@ -4,7 +4,7 @@ use std::io::IsTerminal;
 
 /// Each value is the style's ANSI code.
 #[derive(Clone, Copy)]
-pub(crate) enum Style {
+pub enum Style {
     Plain = 0,
     Bold = 1,
     Dim = 2,
@@ -16,7 +16,7 @@ pub(crate) enum Style {
 
 /// What one stream can show.
 #[derive(Clone, Copy)]
-pub(crate) struct Palette {
+pub struct Palette {
     colour: bool,
 }
 

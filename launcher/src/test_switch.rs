@@ -4,18 +4,18 @@
 
 /// Use at most this Landlock ABI.
 #[cfg(target_os = "linux")]
-pub(crate) const LANDLOCK_ABI: &str = "BULKHEAD_LANDLOCK_ABI";
+pub const LANDLOCK_ABI: &str = "BULKHEAD_LANDLOCK_ABI";
 /// Confine a portable box as a Mac would, with Landlock in Seatbelt's place.
 #[cfg(target_os = "linux")]
-pub(crate) const NO_NAMESPACES: &str = "BULKHEAD_NO_NAMESPACES";
+pub const NO_NAMESPACES: &str = "BULKHEAD_NO_NAMESPACES";
 /// Enforce limits as if no cgroup were delegated.
 #[cfg(target_os = "linux")]
-pub(crate) const NO_CGROUP: &str = "BULKHEAD_NO_CGROUP";
+pub const NO_CGROUP: &str = "BULKHEAD_NO_CGROUP";
 /// Catch only some ports, as on a kernel without nftables.
-pub(crate) const NO_NFTABLES: &str = "BULKHEAD_NO_NFTABLES";
+pub const NO_NFTABLES: &str = "BULKHEAD_NO_NFTABLES";
 /// Run history's clock this far ahead.
-pub(crate) const CLOCK_AHEAD: &str = "BULKHEAD_CLOCK_AHEAD";
+pub const CLOCK_AHEAD: &str = "BULKHEAD_CLOCK_AHEAD";
 
-pub(crate) fn read(name: &str) -> Option<String> {
+pub fn read(name: &str) -> Option<String> {
     if cfg!(debug_assertions) { std::env::var(name).ok() } else { None }
 }

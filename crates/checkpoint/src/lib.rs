@@ -11,8 +11,6 @@ mod notices;
 pub mod service;
 mod session;
 mod spinner;
-#[cfg(target_os = "linux")]
-pub mod standalone;
 #[cfg(test)]
 mod tests;
 mod violation;

@@ -3,12 +3,13 @@
 use std::io::{self, IsTerminal, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::process::ExitCode;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bulkhead_proto::v1::{Setup, Started};
-use bulkhead_proto::{Channel, ChannelError, VERSION};
+use bulkhead_proto::{Channel, ChannelError, STANDALONE_VARIABLE, VERSION};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
@@ -24,16 +25,28 @@ static PROBE: OnceLock<Box<dyn Fn() + Send + Sync>> = OnceLock::new();
 pub struct Launch {
     pub setup: Setup,
     pub descriptors: Vec<OwnedFd>,
-    /// The service sends `Started` here once it serves, and exits when the link closes.
+    /// The service sends `Started` here once it serves, and exits when the channel closes.
     pub control: Arc<Channel>,
 }
 
 /// Runs a service. An error from `serve` is passed to the launcher as the reason it cannot run.
 pub fn main(name: &str, serve: Serve) -> ExitCode {
-    // A box gives its services no arguments. Only Linux can confine a service without a box.
+    // The launcher gives a service no arguments, so with any a person has started it. Only Linux can
+    // confine a service without a box.
+    if cfg!(target_os = "linux") && std::env::args_os().len() > 1 {
+        eprintln!("{name}: error: {}", exec_launcher(name));
+        return ExitCode::FAILURE;
+    }
+    let is_standalone = std::env::var_os(STANDALONE_VARIABLE).is_some();
+    // No namespace hides a standalone service from the user's other programs, and its exec has made it
+    // traceable. This must come before it reads its secrets.
     #[cfg(target_os = "linux")]
-    if std::env::args_os().len() > 1 {
-        return crate::standalone::main(name, serve);
+    if is_standalone {
+        use rustix::process::{DumpableBehavior, set_dumpable_behavior};
+        if let Err(error) = set_dumpable_behavior(DumpableBehavior::NotDumpable) {
+            eprintln!("{name}: error: cannot refuse tracers: {error}");
+            return ExitCode::FAILURE;
+        }
     }
     let Some(launch) = receive_launch() else {
         eprintln!(
@@ -49,7 +62,10 @@ pub fn main(name: &str, serve: Serve) -> ExitCode {
     match serve(launch) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            tracing::error!(%error, "{name} is stopping");
+            // A standalone service's supervisor prints the refusal on this same standard error.
+            if !is_standalone {
+                tracing::error!(%error, "{name} is stopping");
+            }
             // The launcher may be gone already.
             let _ =
                 control.send(&Started { refused: Some(error.to_string()), ..Started::default() });
@@ -58,15 +74,31 @@ pub fn main(name: &str, serve: Serve) -> ExitCode {
     }
 }
 
+/// Replaces this process with the launcher under the service's name. That reads the command line, and
+/// starts the service as its child. Returns only if the launcher cannot be run.
+fn exec_launcher(name: &str) -> ServiceError {
+    let program = match std::env::current_exe() {
+        Ok(program) => program,
+        Err(error) => return format!("cannot find this program's folder: {error}").into(),
+    };
+    let launcher = program.with_file_name("bulkhead");
+    let error = Command::new(&launcher)
+        .arg0(program.with_file_name(name))
+        .args(std::env::args_os().skip(1))
+        .exec();
+    let fix = "keep all of Bulkhead's programs in one folder";
+    format!("cannot run {}: {error}\n  fix: {fix}", launcher.display()).into()
+}
+
 /// Ends the process from a thread that the service cannot do without, so that the service is started again.
-/// Were the thread only to return, the pulse would still be answered and nobody would notice.
+/// Were the thread only to return, the heartbeat would still be answered and nobody would notice.
 pub fn fail(cause: impl std::fmt::Display) -> ! {
     tracing::error!(%cause, "a thread has failed, so the service is stopping");
     std::process::exit(1)
 }
 
 /// Sends the service's own diagnostics to standard error.
-pub fn start_tracing(level: &str) {
+fn start_tracing(level: &str) {
     let level = level.parse().unwrap_or(tracing::Level::WARN);
     // Reporting a failed write would panic, and a full disk must be a denial and not a crash.
     tracing_subscriber::fmt()
@@ -79,18 +111,18 @@ pub fn start_tracing(level: &str) {
         .init();
 }
 
-/// Has `probe` run before each answer to the launcher's pulse. It should block if the service is stuck, and
+/// Has `probe` run before each answer to the launcher's heartbeat. It should block if the service is stuck, and
 /// only then: a service that stops answering is killed.
 pub fn set_probe(probe: impl Fn() + Send + Sync + 'static) {
     PROBE.get_or_init(|| Box::new(probe));
 }
 
-fn answer_pulse(mut pulse: UnixStream) -> io::Result<()> {
-    let mut beat = [0];
+fn answer_heartbeat(mut heartbeat: UnixStream) -> io::Result<()> {
+    let mut byte = [0];
     loop {
-        pulse.read_exact(&mut beat)?;
+        heartbeat.read_exact(&mut byte)?;
         PROBE.get().inspect(|probe| probe());
-        pulse.write_all(&beat)?;
+        heartbeat.write_all(&byte)?;
     }
 }
 
@@ -105,18 +137,18 @@ pub fn accept(
     // Each connection's thread holds a reference, so the count is the number of connections and one.
     let serve = Arc::new(serve);
     for stream in listener.incoming() {
-        let Ok(link) = stream.map(Channel::from) else {
+        let Ok(channel) = stream.map(Channel::from) else {
             // Out of descriptors: let some connections finish.
             std::thread::sleep(BACKOFF);
             continue;
         };
         if Arc::strong_count(&serve) > limit {
-            turn_away(&link);
+            turn_away(&channel);
             continue;
         }
         let serve = Arc::clone(&serve);
         let served = std::thread::Builder::new().name("connection".into()).spawn(move || {
-            if let Err(error) = serve(link) {
+            if let Err(error) = serve(channel) {
                 tracing::debug!(%error, "closing a connection");
             }
         });
@@ -132,11 +164,11 @@ fn receive_launch() -> Option<Launch> {
     }
     let control = Channel::from_stdin().ok()?;
     let (setup, mut descriptors) = control.receive_with::<Setup>().ok()?;
-    let pulse = descriptors.pop()?.into();
+    let heartbeat = descriptors.pop()?.into();
     std::thread::Builder::new()
-        .name("pulse".into())
+        .name("heartbeat".into())
         .spawn(|| {
-            drop(answer_pulse(pulse));
+            drop(answer_heartbeat(heartbeat));
             // The launcher has been killed. Where no namespace ends with it, nothing else would end this.
             std::process::exit(1)
         })

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use bulkhead_service_spec::Service;
+
 use crate::document::Table;
 use crate::error::Diagnostic;
 use crate::load::LoadContext;
@@ -10,14 +12,12 @@ use crate::model::{Config, Grant, List, Process};
 use crate::paths::Resolved;
 use crate::process;
 
-pub const ROLES: [&str; 5] = ["egress", "files", "mcp", "python", "shell"];
-
 pub(crate) fn read(
     context: &mut LoadContext<'_>,
     checkpoint: &Table<'_>,
     workspace: &Path,
 ) -> Result<BTreeMap<String, Process>, Diagnostic> {
-    checkpoint.allow_only(&ROLES)?;
+    checkpoint.allow_only(&Service::checkpoint_names())?;
     let mut replacements = BTreeMap::new();
     for entry in &checkpoint.entries {
         let table = entry.table()?;

@@ -40,7 +40,6 @@ mod tests;
 pub use box_dir::{
     BoxDir, BoxDirError, Change, added_rules, edited_since_start, note_reload, running_pid,
 };
-pub use checkpoints::ROLES;
 pub use credentials::Credential;
 pub use environment::BoxVariables;
 pub use error::ConfigError;

@@ -64,6 +64,9 @@ pub const MAX_SCORED_BYTES: usize = 64 << 10;
 /// How many of a decision model's addresses are tried.
 pub const MAX_SCORE_ADDRESSES: u32 = 8;
 
+/// The only variable of a service that runs without a box.
+pub const STANDALONE_VARIABLE: &str = "BULKHEAD_STANDALONE";
+
 /// `argv[0]` of a sandbox's init. The caller's name and the sandbox's number follow, and the files
 /// checkpoint reads both from `/proc`: nothing inside a sandbox can write its init's memory.
 pub const INIT_NAME: &str = "bulkhead-init";

@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path, PathBuf};
 
+use bulkhead_service_spec::{NetworkAccess, Privileges};
+
 /// Linux gives up resolving a path after this many links.
 const MAX_LINKS: usize = 40;
 
@@ -31,6 +33,9 @@ pub struct Sandbox {
     /// The service is not the box's own program, and may have a runtime such as Python. It also gets
     /// the harmless devices, a scratch folder of its own and the calls that runtimes make.
     pub has_a_runtime: bool,
+    /// The pid of a child that a service may signal and wait for. Only the supervisor of a standalone
+    /// service has one.
+    pub child: Option<i32>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -42,21 +47,7 @@ pub enum SandboxKind {
         /// may replace one of them, or it could choose what another finds there.
         reserved: BTreeSet<PathBuf>,
     },
-    Service(Service),
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Service {
-    Decider,
-    Egress,
-    Files,
-    Mcp,
-    /// Relays published ports. It runs the gateway's program, with none of the gateway's rights.
-    Publish,
-    Python,
-    /// Asks decision models, on sockets that it is handed.
-    Score,
-    Shell,
+    Service(Privileges),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -114,21 +105,6 @@ impl Access {
     }
 }
 
-impl Service {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Decider => "decider",
-            Self::Egress => "egress",
-            Self::Files => "files",
-            Self::Mcp => "mcp",
-            Self::Publish => "publish",
-            Self::Python => "python",
-            Self::Score => "score",
-            Self::Shell => "shell",
-        }
-    }
-}
-
 impl Sandbox {
     pub fn new(kind: SandboxKind, network: Network) -> Self {
         Self {
@@ -144,7 +120,23 @@ impl Sandbox {
             folders: BTreeSet::new(),
             links: BTreeMap::new(),
             has_a_runtime: false,
+            child: None,
         }
+    }
+
+    /// A service's sandbox, with no mount yet.
+    pub fn of_service(privileges: Privileges) -> Self {
+        let network = match privileges.network {
+            NetworkAccess::None | NetworkAccess::HandedSockets => Network::None,
+            NetworkAccess::BoxLoopback => Network::Box(0),
+            NetworkAccess::Host => Network::Host,
+        };
+        Self::new(SandboxKind::Service(privileges), network)
+    }
+
+    /// Whether it is a service that shares the box's pid namespace, and has its `/proc`.
+    pub fn sees_processes(&self) -> bool {
+        matches!(self.kind, SandboxKind::Service(Privileges { sees_processes: true, .. }))
     }
 
     /// Shows a canonical path of the host at the same path.

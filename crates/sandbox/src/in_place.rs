@@ -31,6 +31,8 @@ pub struct Enclosure {
     runtime_dir: PathBuf,
     backend: Backend,
     networks: usize,
+    /// The folder in which each sandbox's program starts.
+    cwd: &'static str,
 }
 
 impl RuntimeDir {
@@ -107,9 +109,14 @@ impl Enclosure {
             rustix::process::setsid()?;
             os::adopt_orphans()?;
             std::env::set_current_dir(runtime_dir)?;
-            Ok(Self { runtime_dir: runtime_dir.into(), backend, networks: 0 })
+            Ok(Self { runtime_dir: runtime_dir.into(), backend, networks: 0, cwd: "/" })
         };
         Ok(Side::Inside(initialise().map_err(SandboxError::RuntimeDir)))
+    }
+
+    #[cfg(target_os = "linux")]
+    pub(crate) fn standalone(backend: Backend) -> Self {
+        Self { runtime_dir: ".".into(), backend, networks: 0, cwd: "." }
     }
 
     pub(crate) fn open_network(&mut self) -> Result<Listeners, SandboxError> {
@@ -139,7 +146,8 @@ impl Enclosure {
         }
         forked();
         let confine = || {
-            let leave = launch::detach(&sandbox.kind).and_then(|()| std::env::set_current_dir("/"));
+            let leave =
+                launch::detach(&sandbox.kind).and_then(|()| std::env::set_current_dir(self.cwd));
             leave.map_err(SandboxError::DropPrivileges)?;
             os::confine(sandbox, self.backend)
         };

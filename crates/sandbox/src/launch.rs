@@ -18,6 +18,8 @@ pub struct Launch<'a> {
     pub env: &'a [Vec<u8>],
     /// Standard input, output and error, the only descriptors that it gets.
     pub stdio: [BorrowedFd<'a>; 3],
+    /// It starts with signal N ignored if bit N-1 is set.
+    pub ignored_signals: u64,
 }
 
 impl Launch<'_> {
@@ -27,7 +29,7 @@ impl Launch<'_> {
         failed: impl FnOnce(SandboxError),
     ) -> ! {
         let Err(error) = confined.and_then(|()| {
-            sys::reset_signals(0);
+            sys::reset_signals(self.ignored_signals);
             let descriptors: Vec<_> = (0..).zip(self.stdio).collect();
             sys::exec(&text::bytes(self.program), &self.argv, self.env, &descriptors, || ())
                 .map_err(|source| SandboxError::Exec { path: self.program.into(), source })

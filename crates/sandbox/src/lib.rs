@@ -3,6 +3,7 @@
 //! It trusts the description, which the launcher derives from the operator's config. It does not trust the filesystem
 //! that the description names, since an agent may be changing that while a sandbox is built.
 
+mod backend;
 mod description;
 mod enclosure;
 mod error;
@@ -16,8 +17,9 @@ pub mod seatbelt;
 mod signals;
 pub mod sys;
 
-pub use description::{Access, Mount, Network, Sandbox, SandboxKind, Service, links_along};
-pub use enclosure::{Backend, Enclosure, LandlockAbi, Listeners, Ports, Side, VIEW, tmp_in};
+pub use backend::{Backend, LandlockAbi, Listeners, Ports, Side, VIEW, tmp_in};
+pub use description::{Access, Mount, Network, Sandbox, SandboxKind, links_along};
+pub use enclosure::Enclosure;
 pub use error::SandboxError;
 pub use in_place::{MEMBER, RuntimeDir};
 pub use launch::Launch;

@@ -218,8 +218,10 @@ impl RequestContext<'_> {
     ) -> Result<(Request, Option<ToolCall>), Decision> {
         let Decider { history, log, vocabulary, connections, .. } = self.decider;
         history.health().and_then(|()| log.health()).map_err(Decision::Fault)?;
-        roles::check(self.role, subject.action, ask)
-            .map_err(|reason| Decision::Enforced { gate: roles::GATE.into(), reason })?;
+        roles::check(self.role, subject.action, ask).map_err(|error| Decision::Enforced {
+            gate: roles::GATE.into(),
+            reason: error.to_string(),
+        })?;
         match &ask.floor {
             Some(floor) if floor.gate.is_empty() => Err(malformed("floor")),
             Some(floor) if floor.before_policy => Err(enforced(floor)),

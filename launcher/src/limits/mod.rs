@@ -72,7 +72,7 @@ impl LimitMechanisms {
 /// controllers that are not delegated, or why none is.
 ///
 /// A child cannot do this for its parent: a cgroup with two processes in it cannot be divided.
-pub(crate) fn try_cgroup() -> std::result::Result<Vec<&'static str>, String> {
+pub fn try_cgroup() -> std::result::Result<Vec<&'static str>, String> {
     let memory = Some(Bytes(1 << 30));
     let processes = Some(64);
     let cpus = Some(Cpus(1000));

@@ -6,13 +6,13 @@ use bulkhead_config::{Executable, Grant, List, Process};
 use bulkhead_proto::text::bytes;
 use bulkhead_proto::v1::{Portable, portable};
 use bulkhead_sandbox::{Access, Backend, MEMBER, Sandbox};
+use bulkhead_service_spec::{files, shell};
 
 use super::access::{AGENT, Kind, SHELL};
 use super::setups::all;
-use super::{ALIAS, Caller, Plan, services};
+use super::{ALIAS, Caller, Plan};
 use crate::context::LaunchContext;
 use crate::host;
-use crate::supervisor::ALIAS_SOCKET;
 
 const INTERPRETER: &str = "interpreter";
 
@@ -87,7 +87,7 @@ impl Plan<'_> {
     /// The agent itself runs only its own program, its `exec` entries and the alias.
     fn lead_to_the_checkpoint(&self, agent: &Caller<'_>, sandbox: &mut Sandbox) {
         let context = self.context;
-        context.show(sandbox, ALIAS_SOCKET, Access::Connect);
+        context.show_public_sockets(sandbox);
         let own: Vec<_> = agent.own_programs().map(|file| file.path.clone()).collect();
         let mut programs = vec![PathBuf::from(context.inside(ALIAS))];
         if !context.host.backend.is_in_place() {
@@ -252,7 +252,7 @@ fn exec_entries<'c>(agent: &'c Caller<'_>) -> impl Iterator<Item = &'c PathBuf> 
 
 /// The interpreter's sockets, each after the variable that names it.
 fn sockets_of(caller: &Caller<'_>) -> impl Iterator<Item = (&'static str, &'static str)> {
-    let files = services::FILES_SOCKETS.into_iter().find(|(name, _)| *name == caller.name);
-    let shell = (caller.name == SHELL).then_some(("BULKHEAD_SHELL_SOCKET", services::CALLS_SOCKET));
+    let files = files::INTERPRETER_SOCKETS.into_iter().find(|(name, _)| *name == caller.name);
+    let shell = (caller.name == SHELL).then_some(("BULKHEAD_SHELL_SOCKET", shell::CALLS_SOCKET));
     files.map(|(_, socket)| ("BULKHEAD_FILES_SOCKET", socket)).into_iter().chain(shell)
 }

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use bulkhead_proto::text::bytes;
-use bulkhead_sandbox::{Access, Backend, Sandbox, Service, links_along};
+use bulkhead_sandbox::{Access, Backend, Sandbox, links_along};
+use bulkhead_service_spec::Service;
 
 use super::System;
 use crate::context::LaunchContext;
@@ -21,8 +22,8 @@ impl Program {
     /// Adds to the role's sandbox only what the program needs in order to run.
     pub fn install(context: &LaunchContext<'_>, service: Service, sandbox: &mut Sandbox) -> Self {
         let config = context.config;
-        let Some(table) = config.checkpoints.get(service.name()) else {
-            let name = format!("bulkhead-{}", service.name());
+        let Some(table) = config.checkpoints.get(service.name) else {
+            let name = format!("bulkhead-{}", service.name);
             let path =
                 context.show_as(sandbox, &context.host.service(service), &name, Access::Read);
             // A sandboxed service cannot reach the keychain, so it reads root certificates from a file.

@@ -9,10 +9,11 @@ use bulkhead_proto::v1::{
     DeciderSetup, EgressSetup, FilesSetup, McpSetup, PythonSetup, ShellSetup, decider_setup,
     egress_setup, files_setup, mcp_setup, shell_setup,
 };
+use bulkhead_service_spec::decider::{HISTORY_FOLDER, LOG_FOLDER};
+use bulkhead_service_spec::{Service, files, mcp, python};
 
 use super::access::Kind;
 use super::{BIN, CERTIFICATE, Caller, Plan, overlap, runners, services};
-use crate::LOG_FOLDER;
 use crate::authority::Authority;
 use crate::context::LaunchContext;
 
@@ -25,20 +26,20 @@ pub(crate) fn decider_setup(
     run_id: &str,
 ) -> DeciderSetup {
     let config = context.config;
-    let endpoint = |(service, role): (_, bulkhead_proto::v1::Role)| decider_setup::Endpoint {
-        role: role.into(),
+    let endpoints = Service::checkpoints().map(|(service, checkpoint)| decider_setup::Endpoint {
+        role: checkpoint.role.into(),
         path: services::endpoint(context, service),
-    };
+    });
     DeciderSetup {
-        endpoints: services::CHECKPOINTS.map(endpoint).into(),
+        endpoints: endpoints.collect(),
         policy: config
             .policy
             .as_ref()
-            .map(|policy| crate::policy::for_decider(policy, &config.added_rules)),
+            .map(|policy| crate::policy_input::for_decider(policy, &config.added_rules)),
         home: as_text(&context.operator.home),
         box_id: box_dir.id().into(),
         run_id: run_id.into(),
-        history_folder: as_text(config.box_dir.join(services::HISTORY_FOLDER)),
+        history_folder: as_text(config.box_dir.join(HISTORY_FOLDER)),
         log_folder: as_text(config.box_dir.join(LOG_FOLDER)),
         has_history: box_dir.has_history(),
         labels: context.labels.clone(),
@@ -121,12 +122,12 @@ pub(crate) fn egress_setup(
         mcp_servers: (config.mcp.http.clone().into_iter())
             .map(|(name, destinations)| egress_setup::McpServer { name, destinations })
             .collect(),
-        mcp_socket: context.inside(services::MCP_HTTP_SOCKET),
+        mcp_socket: context.inside(mcp::HTTP_SOCKET),
     }
 }
 
 pub(crate) fn python_setup(context: &LaunchContext<'_>) -> PythonSetup {
-    let prelude = context.inside(services::PRELUDE);
+    let prelude = context.inside(python::PRELUDE_FOLDER);
     PythonSetup { prelude_folder: prelude.clone(), prelude_path: prelude }
 }
 
@@ -141,7 +142,7 @@ pub(crate) fn mcp_setup(config: &Config) -> McpSetup {
     };
     McpSetup {
         servers: config.mcp.names().map(server).collect(),
-        log_folder: as_text(config.box_dir.join(services::SERVER_LOGS)),
+        log_folder: as_text(config.box_dir.join(mcp::SERVER_LOGS)),
     }
 }
 
@@ -163,7 +164,7 @@ impl Plan<'_> {
             protected: self.protected(),
             top: None,
             interpreters: if self.context.host.is_portable() {
-                services::FILES_SOCKETS.map(|(caller, _)| caller.to_string()).into()
+                files::INTERPRETER_SOCKETS.map(|(caller, _)| caller.to_string()).into()
             } else {
                 Vec::new()
             },
@@ -208,8 +209,8 @@ impl Plan<'_> {
                 .collect(),
             alone: false,
             alias_folder: bytes(config.box_dir.join(BIN)),
-            python_socket: self.context.inside(services::PYTHON_SOCKET),
-            mcp_socket: self.context.inside(services::MCP_STDIO_SOCKET),
+            python_socket: self.context.inside(python::SOCKET),
+            mcp_socket: self.context.inside(mcp::STDIO_SOCKET),
             agent_binary: agent
                 .filter(|agent| self.is_own_binary(agent))
                 .map(|agent| bytes(&agent.program.path))

@@ -1,5 +1,6 @@
 //! The host's own folders, which every workload can read without a decision.
 
+use std::cell::OnceCell;
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io;
@@ -9,7 +10,7 @@ use std::path::{Path, PathBuf};
 use bulkhead_config::Config;
 use bulkhead_sandbox::{Access, Backend, Network, Sandbox, links_along};
 
-use crate::supervisor::RESOLVER_SETTINGS;
+use crate::paths::RESOLVER_SETTINGS;
 use crate::{Result, trust};
 
 const RESOLVER: &str = "/etc/resolv.conf";
@@ -57,7 +58,7 @@ pub(crate) struct System {
     /// These paths are canonical.
     pub folders: Vec<PathBuf>,
     /// What the operator can read in `/etc` and others cannot. For root, that is every host key.
-    pub secrets: BTreeSet<PathBuf>,
+    secrets: OnceCell<BTreeSet<PathBuf>>,
     /// Canonical files of the host, each with the one in the runtime directory that leads a client to the gateway.
     replaced: Vec<(PathBuf, &'static str)>,
     /// The public part of `/etc`, if workloads get a copy of it.
@@ -73,7 +74,7 @@ impl System {
             return Self {
                 backend,
                 folders,
-                secrets: private_entries(Path::new("/private/etc")),
+                secrets: OnceCell::new(),
                 replaced: Vec::new(),
                 snapshot: None,
             };
@@ -85,16 +86,23 @@ impl System {
         Self {
             backend,
             folders: super::outermost(real),
-            secrets: private_entries(Path::new("/etc")),
+            secrets: OnceCell::new(),
             replaced,
             snapshot: None,
         }
     }
 
+    /// The search waits until it is needed, so that it does not delay the decider's start.
+    pub fn secrets(&self) -> &BTreeSet<PathBuf> {
+        let top = if self.backend == Backend::Seatbelt { "/private/etc" } else { "/etc" };
+        self.secrets.get_or_init(|| private_entries(Path::new(top)))
+    }
+
     /// A mount that hides a file is lost when the host replaces that file, and a new one has none. So where the
     /// operator can read private files in `/etc`, as root can, workloads get a copy of the rest.
     pub fn take_snapshot(&mut self, runtime_dir: &Path) -> Result<()> {
-        let reads_private_files = !self.secrets.is_empty() || rustix::process::geteuid().is_root();
+        let reads_private_files =
+            !self.secrets().is_empty() || rustix::process::geteuid().is_root();
         if reads_private_files && !self.backend.is_in_place() {
             let copy = self.snapshot.insert(runtime_dir.join(SNAPSHOT));
             copy_public(Path::new("/etc"), copy)
@@ -124,7 +132,7 @@ impl System {
 
     pub fn show_folders_in(&self, sandbox: &mut Sandbox) {
         show(sandbox, self.backend, FOLDERS, &[macos::FOLDERS, macos::LIBRARIES].concat());
-        sandbox.hidden.extend(self.secrets.iter().cloned());
+        sandbox.hidden.extend(self.secrets().iter().cloned());
     }
 
     pub fn show_libraries_in(sandbox: &mut Sandbox, backend: Backend) {
@@ -133,7 +141,7 @@ impl System {
 
     pub fn show_names_and_roots_in(&self, sandbox: &mut Sandbox) {
         show(sandbox, self.backend, NAMES_AND_ROOTS, macos::NAMES_AND_ROOTS);
-        sandbox.hidden.extend(self.secrets.iter().cloned());
+        sandbox.hidden.extend(self.secrets().iter().cloned());
     }
 
     pub fn show_in(&self, sandbox: &mut Sandbox, runtime_dir: &Path) {

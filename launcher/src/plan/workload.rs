@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 
 use bulkhead_config::Process;
 use bulkhead_sandbox::{Access, Sandbox, SandboxKind, VIEW, links_along};
+use bulkhead_service_spec::python;
 
 use super::access::{Kind, PYTHON};
-use super::{ALIAS, BIN, CERTIFICATE, Caller, Plan, runners, services};
-use crate::supervisor::ALIAS_SOCKET;
+use super::{ALIAS, BIN, CERTIFICATE, Caller, Plan, runners};
 
 /// How many entries of each granted folder are searched for sockets, where Landlock cannot guard them.
 const MAX_SEARCHED: usize = 50_000;
@@ -98,10 +98,10 @@ impl Plan<'_> {
 
     fn outline_native(&self, caller: &Caller<'_>, sandbox: &mut Sandbox) {
         if caller.kind != Kind::Tool {
-            self.context.show(sandbox, ALIAS_SOCKET, Access::Connect);
+            self.context.show_public_sockets(sandbox);
         }
         if caller.name == PYTHON {
-            self.context.show(sandbox, services::PRELUDE, Access::Read);
+            self.context.show(sandbox, python::PRELUDE_FOLDER, Access::Read);
         }
         for (number, root) in self.served.iter().enumerate() {
             let top = self.context.runtime_dir.join(VIEW).join(number.to_string());

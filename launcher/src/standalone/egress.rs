@@ -1,25 +1,25 @@
-//! Prepares a standalone `bulkhead-egress`.
+//! Runs a standalone `bulkhead-egress`.
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::process::ExitCode;
 
-use bulkhead_checkpoint::standalone::Purpose;
 use bulkhead_config::{Config, SecretSource};
-use bulkhead_proto::v1::{EgressSetup, ReadSecret, egress_setup, setup};
-use bulkhead_proto::{Channel, text};
-use bulkhead_sandbox::linux::Confinement;
-use bulkhead_sandbox::{Access, Network, Sandbox, SandboxKind, Service};
+use bulkhead_proto::text;
+use bulkhead_proto::v1::{EgressSetup, egress_setup, setup};
+use bulkhead_sandbox::{Access, Sandbox};
+use bulkhead_service_spec::Service;
 use clap::Parser;
 
 use super::client::{self, CALLER};
-use super::entry::BoxOptions;
-use super::handover::{ServiceStart, StopSignals};
 use super::persisted_state::{self, GatewayAddresses, GatewayState};
-use super::{Part, StandalonePlan};
-use super::{helper, run_dir};
+use super::run_dir::{self, ConfigOption};
+use super::supervise::{Standalone, StopSignals};
 use crate::Result;
+use crate::plan::standalone::{ServicePlan, StandalonePlan};
+use crate::supervisor::prepare_dirs;
+use crate::supervisor::single::SingleService;
 
 const ANY_PORT: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
 
@@ -33,7 +33,7 @@ const ANY_PORT: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCA
 #[command(name = "bulkhead-egress", version)]
 pub(super) struct Options {
     #[command(flatten)]
-    box_options: BoxOptions,
+    config: ConfigOption,
     /// Such as 127.0.0.1:3128 [default: the address of last time, else a free port on 127.0.0.1]
     #[arg(long, value_name = "IP:PORT")]
     listen: Option<SocketAddr>,
@@ -43,28 +43,29 @@ pub(super) struct Options {
 }
 
 pub(super) fn run(options: &Options) -> Result<ExitCode> {
-    let (config, host_env) = run_dir::load(&options.box_options)?;
+    let (config, host_env) = run_dir::load(&options.config)?;
     let mut plan = StandalonePlan::new(&config, &host_env)?;
     let box_id = run_dir::enter(&config, &plan)?;
-    let kept = GatewayState::read(&config)?;
-    let address = options.address(&kept)?;
+    let last_start = GatewayState::read(&config)?;
+    let address = options.address(&last_start)?;
     let signals = StopSignals::block()?;
-    let mut descriptors = vec![fork_secret_reader(&config, &plan)?];
-    let lock = run_dir::lock(&config, Service::Egress)?;
+    let _lock = run_dir::lock(&config, Service::EGRESS)?;
 
     let mut credentials = config.read_secrets()?;
-    kept.recall(&config, &mut credentials);
+    last_start.recall(&config, &mut credentials);
     let placeholders = config.placeholders(&credentials).into_iter().collect();
     let mut state = GatewayState { placeholders, ..GatewayState::default() };
     let run_id = text::random_hex::<16>()?;
     let authority = persisted_state::authority(&config, &run_id)?;
     let roots = plan.roots(&authority);
-    let Part { mut setup, mut sandbox } = plan.egress(credentials, authority, &box_id, &run_id)?;
-    check_environment(&setup, &kept)?;
+    let ServicePlan { mut setup, mut sandbox } =
+        plan.egress(credentials, authority, &box_id, &run_id)?;
+    check_environment(&setup, &last_start)?;
 
+    let mut descriptors = Vec::new();
     // A listener is its caller's identity, so each stdio server has its own.
     let mut open = |caller: String, proxy: Option<SocketAddr>| -> Result<GatewayAddresses> {
-        let last = kept.by_caller.get(&caller);
+        let last = last_start.by_caller.get(&caller);
         let (addresses, sockets) = listen(proxy, last)?;
         descriptors.extend(sockets);
         setup.networks.push(egress_setup::Network { caller: caller.clone(), ..Default::default() });
@@ -75,7 +76,7 @@ pub(super) fn run(options: &Options) -> Result<ExitCode> {
     for server in config.contained_callers().into_iter().filter(|name| name.starts_with("mcp.")) {
         open(server, None)?;
     }
-    descriptors.extend(plan.open_targets()?);
+    descriptors.extend(prepare_dirs::open_targets(&config)?);
 
     let variables = state.for_client(&config, &host_env, addresses);
     let file = config.box_dir.join(client::VARIABLES);
@@ -86,19 +87,20 @@ pub(super) fn run(options: &Options) -> Result<ExitCode> {
     setup.mcp_socket = run_dir::EXCHANGE_SOCKET.into();
     sandbox.expose(&run_dir::in_run(&config, run_dir::EXCHANGE_FOLDER), Access::Connect);
     show_resolvers_folder(&mut sandbox);
-    let mut start =
-        ServiceStart::new(Service::Egress, setup::Service::Egress(setup), sandbox, &descriptors);
-    start.pass(Purpose::KeepOpen, lock.as_fd());
-    start.handover.output = variables;
-    start.handover.ready_lines = describe(&config, addresses, &file);
-    start.handover.stops_gracefully = true;
-    match start.exec(&config, &plan, &signals)? {}
+    let setup = setup::Service::Egress(setup);
+    let single = SingleService { service: Service::EGRESS, sandbox, setup, descriptors };
+    let mut standalone = Standalone::start(&plan, single, signals)?;
+    show_secret_folders(&config, &mut standalone.own_sandbox);
+    standalone.announce(&variables, &describe(&config, addresses, &file))?;
+    standalone.serve(&[])?;
+    Ok(ExitCode::SUCCESS)
 }
 
 impl Options {
     /// `None` if any port will do.
-    fn address(&self, kept: &GatewayState) -> Result<Option<SocketAddr>> {
-        let address = self.listen.or(kept.by_caller.get(CALLER).map(|addresses| addresses.proxy));
+    fn address(&self, last_start: &GatewayState) -> Result<Option<SocketAddr>> {
+        let address =
+            self.listen.or(last_start.by_caller.get(CALLER).map(|addresses| addresses.proxy));
         match address {
             Some(address) if !address.ip().is_loopback() && !self.allow_remote_clients => Err(format!(
                 "{address} is not a loopback address, and whoever reaches it could use the gateway\n  \
@@ -138,7 +140,7 @@ fn listen(
 }
 
 /// Refuses a gateway that was started with its own clients' variables.
-fn check_environment(setup: &EgressSetup, kept: &GatewayState) -> Result<()> {
+fn check_environment(setup: &EgressSetup, last_start: &GatewayState) -> Result<()> {
     let fix = "start the gateway from a shell that has not loaded client.env";
     if let Some(route) = setup.routes.iter().find(|route| route.secret == route.placeholder) {
         return Err(format!(
@@ -147,7 +149,7 @@ fn check_environment(setup: &EgressSetup, kept: &GatewayState) -> Result<()> {
         )
         .into());
     }
-    let mut own = kept.by_caller.values().map(|addresses| client::proxy_url(addresses.proxy));
+    let mut own = last_start.by_caller.values().map(|addresses| client::proxy_url(addresses.proxy));
     let is_upstream =
         |url: &String| setup.proxy.iter().any(|proxy| [&proxy.http, &proxy.https].contains(&url));
     match own.find(is_upstream) {
@@ -157,10 +159,8 @@ fn check_environment(setup: &EgressSetup, kept: &GatewayState) -> Result<()> {
 }
 
 /// A secret file is renewed by putting another in its place, so its reader needs the whole folder. The
-/// gateway, which strangers talk to, must not have that.
-fn fork_secret_reader(config: &Config, plan: &StandalonePlan<'_>) -> Result<OwnedFd> {
-    // The reader has the system calls of a checkpoint that has no network and changes no file.
-    let mut sandbox = Sandbox::new(SandboxKind::Service(Service::Shell), Network::None);
+/// gateway, which strangers talk to, must not have that. So its supervisor reads the file, as in a box.
+fn show_secret_folders(config: &Config, sandbox: &mut Sandbox) {
     for route in &config.routes {
         match &route.source {
             SecretSource::Variable => {}
@@ -174,20 +174,6 @@ fn fork_secret_reader(config: &Config, plan: &StandalonePlan<'_>) -> Result<Owne
             }
         }
     }
-    let reader = if sandbox.mounts.is_empty() {
-        Channel::pair()?.0
-    } else {
-        let reader = helper::fork(|gateway| {
-            let confined = Confinement::from(sandbox).apply(plan.landlock());
-            if helper::report(&gateway, confined.map_err(Into::into)).is_some() {
-                while let Ok(ReadSecret { route }) = gateway.receive()
-                    && gateway.send(&config.renewed_secret(&route)).is_ok()
-                {}
-            }
-        })?;
-        helper::confirm(&reader).map(|()| reader)?
-    };
-    Ok(std::os::unix::net::UnixStream::from(reader).into())
 }
 
 /// A network manager replaces the resolver's settings whenever the network changes, so the whole folder is shown.

@@ -1,24 +1,22 @@
-//! Prepares a standalone `bulkhead-files`.
+//! Runs a standalone `bulkhead-files`.
 
-use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use bulkhead_checkpoint::standalone::Purpose;
 use bulkhead_config::Config;
 use bulkhead_proto::text;
 use bulkhead_proto::v1::{FilesSetup, setup};
-use bulkhead_sandbox::Service;
+use bulkhead_service_spec::Service;
 use clap::Parser;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 
-use super::entry::BoxOptions;
-use super::handover::{ServiceStart, StopSignals};
 use super::mount::Mount;
-use super::run_dir;
-use super::{Part, StandalonePlan};
+use super::run_dir::{self, ConfigOption};
+use super::supervise::{Standalone, StopSignals};
 use crate::Result;
+use crate::plan::standalone::{ServicePlan, StandalonePlan};
+use crate::supervisor::single::SingleService;
 
 /// Bulkhead's files checkpoint: serves the governed view, and has each use of a file decided
 ///
@@ -29,7 +27,7 @@ use crate::Result;
 #[command(name = "bulkhead-files", version)]
 pub(super) struct Options {
     #[command(flatten)]
-    box_options: BoxOptions,
+    config: ConfigOption,
     /// Where the view appears. It must lie apart from the governed folders
     #[arg(long, value_name = "DIR")]
     mount: PathBuf,
@@ -38,29 +36,31 @@ pub(super) struct Options {
 }
 
 pub(super) fn run(options: &Options) -> Result<ExitCode> {
-    let (config, host_env) = run_dir::load(&options.box_options)?;
+    let (config, host_env) = run_dir::load(&options.config)?;
     let plan = StandalonePlan::new(&config, &host_env)?;
     let top = choose_top(&config, options.folder.as_deref())?;
     let point = real_folder(&options.mount)?;
-    let Part { setup, sandbox } = plan.files()?;
+    let ServicePlan { setup, sandbox } = plan.files()?;
     check_apart(&point, &config, &setup)?;
     run_dir::enter(&config, &plan)?;
 
     let signals = StopSignals::block()?;
-    let (mount, device) = Mount::at(&point)?;
+    let (_mount, device) = Mount::at(&point)?;
     let (store_input, store_output) =
         socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
     let descriptors =
-        [device, memfd_create("bulkhead", MemfdFlags::CLOEXEC)?, store_input, store_output];
+        vec![device, memfd_create("bulkhead", MemfdFlags::CLOEXEC)?, store_input, store_output];
     let setup = setup::Service::Files(FilesSetup { top: Some(text::bytes(&top)), ..setup });
-    let mut start = ServiceStart::new(Service::Files, setup, sandbox, &descriptors);
-    start.pass(Purpose::Unmounter, mount.as_fd());
-    start.handover.ready_lines = vec![
+    let single = SingleService { service: Service::FILES, sandbox, setup, descriptors };
+    let standalone = Standalone::start(&plan, single, signals)?;
+    let lines = [
         format!("showing {} at {}", top.display(), point.display()),
         "the client is NOT confined: it can use the real folder, and so go round this checkpoint"
             .into(),
     ];
-    match start.exec(&config, &plan, &signals)? {}
+    standalone.announce("", &lines)?;
+    standalone.serve(&[])?;
+    Ok(ExitCode::SUCCESS)
 }
 
 fn choose_top(config: &Config, named: Option<&Path>) -> Result<PathBuf> {

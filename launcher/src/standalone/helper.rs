@@ -3,19 +3,25 @@
 use bulkhead_proto::Channel;
 use bulkhead_proto::v1::Started;
 use bulkhead_sandbox::linux::sys;
+use rustix::process::Pid;
 
 use crate::Result;
 
 /// The child runs `work` and exits. It holds a copy of each open descriptor, so `work` must return once
 /// the channel has closed.
 pub(super) fn fork(work: impl FnOnce(Channel)) -> Result<Channel> {
+    fork_with_pid(work).map(|(_, channel)| channel)
+}
+
+pub(super) fn fork_with_pid(work: impl FnOnce(Channel)) -> Result<(Pid, Channel)> {
     let (near, far) = Channel::pair()?;
-    if sys::fork().map_err(|error| format!("cannot start a process: {error}"))?.is_none() {
+    let Some(child) = sys::fork().map_err(|error| format!("cannot start a process: {error}"))?
+    else {
         drop(near);
         work(far);
         sys::exit_now(0)
-    }
-    Ok(near)
+    };
+    Ok((child, near))
 }
 
 /// Tells the parent how a step went, and gives its result.

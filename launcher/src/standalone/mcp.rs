@@ -1,22 +1,27 @@
-//! Prepares a standalone `bulkhead-mcp`.
+//! Runs a standalone `bulkhead-mcp`.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::ExitCode;
 
-use bulkhead_checkpoint::standalone::Purpose;
 use bulkhead_config::{Config, HostEnv};
-use bulkhead_proto::v1::{McpConnection, setup};
-use bulkhead_sandbox::Service;
+use bulkhead_proto::Channel;
+use bulkhead_proto::v1::job_status::Status;
+use bulkhead_proto::v1::{JobStatus, McpConnection, Stop, setup};
+use bulkhead_service_spec::Service;
+use bulkhead_service_spec::mcp::SERVER_LOGS;
 use clap::Parser;
+use rustix::event::epoll;
 
 use super::client::CALLER;
-use super::entry::BoxOptions;
-use super::handover::{ServiceStart, StopSignals};
+use super::guardian;
+use super::run_dir::{self, ConfigOption};
 use super::server::Server;
-use super::{Part, StandalonePlan};
-use super::{guardian, run_dir};
+use super::supervise::{Standalone, StopSignals, say};
 use crate::Result;
+use crate::plan::mcp_setup;
+use crate::plan::standalone::StandalonePlan;
+use crate::supervisor::single::SingleService;
 
 /// Bulkhead's MCP broker: has each call to an MCP server decided
 ///
@@ -30,13 +35,13 @@ use crate::Result;
 #[command(name = "bulkhead-mcp", version)]
 pub(super) struct Options {
     #[command(flatten)]
-    box_options: BoxOptions,
+    config: ConfigOption,
     /// The stdio server in the table [mcp.NAME]
     name: Option<String>,
 }
 
 pub(super) fn run(options: &Options) -> Result<ExitCode> {
-    let (config, host_env) = run_dir::load(&options.box_options)?;
+    let (config, host_env) = run_dir::load(&options.config)?;
     match &options.name {
         Some(name) => broker(&config, &host_env, name),
         None => serve_http(&config, &host_env),
@@ -55,19 +60,20 @@ fn serve_http(config: &Config, host_env: &HostEnv) -> Result<ExitCode> {
     let plan = StandalonePlan::new(config, host_env)?;
     run_dir::enter(config, &plan)?;
     let signals = StopSignals::block()?;
-    let lock = run_dir::lock(config, Service::Mcp)?;
+    let _lock = run_dir::lock(config, Service::MCP)?;
     let descriptors =
-        [run_dir::private_listener()?.0, run_dir::listen(config, run_dir::EXCHANGE_SOCKET)?];
-    let mut start = service_start(&plan, &descriptors);
-    start.pass(Purpose::KeepOpen, lock.as_fd());
-    start.handover.ready_lines = vec![
+        vec![run_dir::private_listener()?.0, run_dir::listen(config, run_dir::EXCHANGE_SOCKET)?];
+    let standalone = Standalone::start(&plan, single(&plan, descriptors), signals)?;
+    let lines = [
         format!(
             "listening on {}, for bulkhead-egress",
             run_dir::in_run(config, run_dir::EXCHANGE_SOCKET).display()
         ),
         "the client is NOT confined: it can go round the gateway, and so round this broker".into(),
     ];
-    match start.exec(config, &plan, &signals)? {}
+    standalone.announce("", &lines)?;
+    standalone.serve(&[])?;
+    Ok(ExitCode::SUCCESS)
 }
 
 /// Starts a stdio server, and queues one connection to it for the service, as the shell checkpoint does in a box.
@@ -83,15 +89,17 @@ fn broker(config: &Config, host_env: &HostEnv, name: &str) -> Result<ExitCode> {
     run_dir::enter(config, &plan)?;
     let server = Server::plan(config, host_env, &plan, name, &table.process)?;
     let signals = StopSignals::block()?;
-    let (guardian, [orders, to_server, from_server, errors]) = guardian::fork(&server)?;
+    let (guardian, server_ends) = guardian::fork(&server)?;
+    let guardian = Guardian(guardian);
 
     let (connections, offer) = run_dir::private_listener()?;
-    let descriptors = [connections, run_dir::private_listener()?.0];
+    let descriptors = vec![connections, run_dir::private_listener()?.0];
     let input = io::stdin();
     let output = io::stdout();
     let (busy, marker) = io::pipe()?;
     let connection =
         McpConnection { server: name.into(), caller: CALLER.into(), ..McpConnection::default() };
+    let [orders, to_server, from_server, errors] = &server_ends;
     let streams = [
         orders.as_fd(),
         busy.as_fd(),
@@ -103,28 +111,61 @@ fn broker(config: &Config, host_env: &HostEnv, name: &str) -> Result<ExitCode> {
         errors.as_fd(),
     ];
     offer.send_with(&connection, &streams)?;
+    // The server must see its input end when the service closes it.
+    drop(server_ends);
 
-    let mut start = service_start(&plan, &descriptors);
-    start.pass(Purpose::Guardian, guardian.as_fd());
-    for descriptor in [offer.as_fd(), busy.as_fd(), marker.as_fd()] {
-        start.pass(Purpose::KeepOpen, descriptor);
-    }
-    let log = config.box_dir.join(StandalonePlan::SERVER_LOGS).join(format!("{name}.log"));
-    start.handover.status_name = format!("mcp.{name}");
-    start.handover.server_name = name.into();
-    start.handover.server_log = log.display().to_string();
-    start.handover.ready_lines = vec![
+    let mut standalone = Standalone::start(&plan, single(&plan, descriptors), signals)?;
+    standalone.status.name = format!("mcp.{name}");
+    let client_gone = hang_up_of(&output)?;
+    let lines = [
         format!("brokering \"{name}\" on standard input and output"),
         format!("the server is confined to its lists, and {}", server.network),
         "the client is NOT confined: it can start the server itself and go round this broker"
             .into(),
     ];
-    match start.exec(config, &plan, &signals)? {}
+    standalone.announce("", &lines)?;
+    if standalone.serve(&[guardian.0.as_fd(), client_gone.as_fd()])? != Some(0) {
+        return Ok(ExitCode::SUCCESS);
+    }
+    let status = match guardian.0.receive::<JobStatus>().map(|ended| ended.status) {
+        Ok(Some(Status::Exited(status))) => status,
+        Ok(Some(Status::Killed(signal))) => 128 + signal,
+        _ => return Err(format!("the process that watched \"{name}\" has ended").into()),
+    };
+    if status != 0 {
+        let log = config.box_dir.join(SERVER_LOGS).join(format!("{name}.log"));
+        say(Service::MCP, &format!("\"{name}\" ended with status {status}; see {}", log.display()));
+    }
+    Ok(u8::try_from(status).map_or(ExitCode::FAILURE, ExitCode::from))
 }
 
-fn service_start<'a>(plan: &StandalonePlan<'_>, descriptors: &'a [OwnedFd]) -> ServiceStart<'a> {
-    let Part { setup, sandbox } = plan.mcp();
-    ServiceStart::new(Service::Mcp, setup::Service::Mcp(setup), sandbox, descriptors)
+/// The channel to the server's parent. Dropping it waits until the server is gone.
+struct Guardian(Channel);
+
+impl Drop for Guardian {
+    fn drop(&mut self) {
+        // Either call fails only if the guardian has finished, or its time for that has passed.
+        let _ = self.0.send(&Stop::default());
+        let _ = self.0.receive_frame();
+    }
+}
+
+/// A descriptor that can be read once nobody reads `output`. A client that has closed its end is gone, even if
+/// a call is open.
+fn hang_up_of(output: impl AsFd) -> io::Result<OwnedFd> {
+    let watcher = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+    // With no flag, only a hang-up or an error is reported. A regular file has neither, and cannot be added.
+    let _ = epoll::add(&watcher, output, epoll::EventData::new_u64(0), epoll::EventFlags::empty());
+    Ok(watcher)
+}
+
+fn single(plan: &StandalonePlan<'_>, descriptors: Vec<OwnedFd>) -> SingleService {
+    SingleService {
+        service: Service::MCP,
+        sandbox: plan.sandbox(Service::MCP),
+        setup: setup::Service::Mcp(mcp_setup(plan.context.config)),
+        descriptors,
+    }
 }
 
 fn stdio_names(config: &Config) -> String {

@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -39,12 +39,6 @@ impl Mount {
         let (Started { refused, .. }, mut descriptors) = child.receive_with()?;
         let device = descriptors.pop().ok_or_else(|| refused.unwrap_or_default())?;
         Ok((Self(child), device))
-    }
-}
-
-impl AsFd for Mount {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
     }
 }
 

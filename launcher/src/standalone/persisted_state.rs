@@ -12,8 +12,8 @@ use bulkhead_config::{Config, Credential};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
 
-use super::Authority;
 use crate::Result;
+use crate::authority::Authority;
 
 /// Relative to the box directory. The key has a file of its own, which a broker never reads.
 const AUTHORITY: &str = "private/gateway/authority.json";

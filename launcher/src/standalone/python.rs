@@ -1,19 +1,17 @@
-//! Prepares a standalone `bulkhead-python`.
+//! Runs a standalone `bulkhead-python`.
 
-use std::os::fd::AsFd;
 use std::process::ExitCode;
 
-use bulkhead_checkpoint::standalone::Purpose;
 use bulkhead_proto::text::as_text;
 use bulkhead_proto::v1::{PythonSetup, setup};
-use bulkhead_sandbox::Service;
+use bulkhead_service_spec::{Service, python};
 use clap::Parser;
 
-use super::StandalonePlan;
-use super::entry::BoxOptions;
-use super::handover::{ServiceStart, StopSignals};
-use super::run_dir;
+use super::run_dir::{self, ConfigOption};
+use super::supervise::{Standalone, StopSignals};
 use crate::Result;
+use crate::plan::standalone::StandalonePlan;
+use crate::supervisor::single::SingleService;
 
 /// Bulkhead's Python checkpoint: has `python:run` decided for an interpreter's command line
 ///
@@ -25,27 +23,29 @@ use crate::Result;
 #[command(name = "bulkhead-python", version)]
 pub(super) struct Options {
     #[command(flatten)]
-    box_options: BoxOptions,
+    config: ConfigOption,
 }
 
 pub(super) fn run(options: &Options) -> Result<ExitCode> {
-    let (config, host_env) = run_dir::load(&options.box_options)?;
+    let (config, host_env) = run_dir::load(&options.config)?;
     let plan = StandalonePlan::new(&config, &host_env)?;
     run_dir::enter(&config, &plan)?;
     let signals = StopSignals::block()?;
-    let lock = run_dir::lock(&config, Service::Python)?;
-    let prelude = as_text(run_dir::in_run(&config, StandalonePlan::PRELUDE));
-    std::fs::create_dir_all(&prelude).map_err(|error| format!("cannot make {prelude}: {error}"))?;
-    let setup = setup::Service::Python(PythonSetup {
-        prelude_folder: prelude.clone(),
-        prelude_path: prelude,
-    });
-    let descriptors = [run_dir::listen(&config, StandalonePlan::PYTHON_SOCKET)?];
-    let mut start = ServiceStart::new(Service::Python, setup, plan.python(), &descriptors);
-    start.pass(Purpose::KeepOpen, lock.as_fd());
-    start.handover.ready_lines = vec![
-        format!("listening on {}", run_dir::in_run(&config, StandalonePlan::PYTHON_SOCKET).display()),
+    let _lock = run_dir::lock(&config, Service::PYTHON)?;
+    let prelude = as_text(run_dir::in_run(&config, python::PRELUDE_FOLDER));
+    let setup = PythonSetup { prelude_folder: prelude.clone(), prelude_path: prelude };
+    let single = SingleService {
+        service: Service::PYTHON,
+        sandbox: plan.sandbox(Service::PYTHON),
+        setup: setup::Service::Python(setup),
+        descriptors: vec![run_dir::listen(&config, python::SOCKET)?],
+    };
+    let standalone = Standalone::start(&plan, single, signals)?;
+    let lines = [
+        format!("listening on {}", run_dir::in_run(&config, python::SOCKET).display()),
         "the client is NOT confined: it can run a script without asking, and so go round this checkpoint".into(),
     ];
-    match start.exec(&config, &plan, &signals)? {}
+    standalone.announce("", &lines)?;
+    standalone.serve(&[])?;
+    Ok(ExitCode::SUCCESS)
 }

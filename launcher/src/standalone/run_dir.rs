@@ -4,16 +4,18 @@ use std::fs::{self, File, TryLockError};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use bulkhead_config::{BoxDir, BoxDirError, Config, HostEnv};
 use bulkhead_proto::{Channel, text};
-use bulkhead_sandbox::Service;
+use bulkhead_service_spec::Service;
+use clap::Args;
 
-use super::entry::BoxOptions;
-use super::{RUN, StandalonePlan};
 use crate::Result;
+use crate::paths::RUN;
+use crate::plan::standalone::StandalonePlan;
+use crate::supervisor::prepare_dirs;
 
 /// Relative to `RUN`. The socket has a folder to itself, so that the gateway's rule outlasts it.
 pub(super) const EXCHANGE_FOLDER: &str = "exchange";
@@ -23,7 +25,14 @@ pub(super) const EXCHANGE_SOCKET: &str = "exchange/mcp-http.sock";
 const CREATION_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_millis(10);
 
-pub(super) fn load(options: &BoxOptions) -> Result<(Config, HostEnv)> {
+#[derive(Args)]
+pub(super) struct ConfigOption {
+    /// The box's box.toml
+    #[arg(long, value_name = "FILE")]
+    config: PathBuf,
+}
+
+pub(super) fn load(options: &ConfigOption) -> Result<(Config, HostEnv)> {
     let host_env = HostEnv::from_environment()?;
     Ok((bulkhead_config::load_anywhere(&options.config, &host_env)?, host_env))
 }
@@ -40,7 +49,8 @@ pub(super) fn enter(config: &Config, plan: &StandalonePlan<'_>) -> Result<String
     };
     let run = in_run(config, "");
     std::env::set_current_dir(&run)
-        .and_then(|()| plan.make_folders())
+        // A Landlock rule holds on to a folder, so these are never removed.
+        .and_then(|()| prepare_dirs::service_folders(&plan.context))
         .and_then(|()| fs::create_dir_all(EXCHANGE_FOLDER))
         .map_err(|error| format!("{} cannot be prepared: {error}", run.display()))?;
     Ok(id)
@@ -56,7 +66,9 @@ pub(super) fn in_run(config: &Config, name: &str) -> PathBuf {
 
 /// Replaces the socket that an earlier process has left, so the caller must hold a lock.
 pub(super) fn listen(config: &Config, socket: &str) -> Result<OwnedFd> {
-    let listener = bulkhead_checkpoint::bind(Path::new(socket));
+    // Whatever keeps it from being removed also fails the next step.
+    let _ = fs::remove_file(socket);
+    let listener = UnixListener::bind(socket);
     let path = in_run(config, socket);
     Ok(listener.map_err(|error| format!("cannot listen on {}: {error}", path.display()))?.into())
 }
@@ -75,7 +87,7 @@ pub(super) fn private_listener() -> Result<(OwnedFd, Channel)> {
 
 /// Keeps a second process from running this service, for as long as the result is held.
 pub(super) fn lock(config: &Config, service: Service) -> Result<File> {
-    let name = service.name();
+    let name = service.name;
     let folder = config.box_dir.display();
     let failed = |error| format!("box directory {folder} cannot be locked: {error}");
     let file = File::create(format!("{name}.lock")).map_err(failed)?;

@@ -1,20 +1,18 @@
-//! Prepares a standalone `bulkhead-score`.
+//! Runs a standalone `bulkhead-score`.
 
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
 
-use bulkhead_checkpoint::standalone::Purpose;
 use bulkhead_proto::v1::setup;
-use bulkhead_sandbox::linux::Confinement;
-use bulkhead_sandbox::{Network, Sandbox, SandboxKind, Service};
+use bulkhead_sandbox::Sandbox;
+use bulkhead_service_spec::{NetworkAccess, Privileges, Service, Syscalls, score};
 use clap::Parser;
 
-use super::entry::BoxOptions;
-use super::handover::{ServiceStart, StopSignals};
-use super::{Dialer, Part, StandalonePlan};
-use super::{helper, run_dir};
+use super::run_dir::{self, ConfigOption};
+use super::supervise::{Standalone, StopSignals};
 use crate::Result;
+use crate::plan::standalone::StandalonePlan;
+use crate::scores::{self, Dialer};
+use crate::supervisor::single::SingleService;
 
 /// Bulkhead's score service: puts the config's [score] questions to their decision models
 ///
@@ -24,36 +22,35 @@ use crate::Result;
 #[command(name = "bulkhead-score", version)]
 pub(super) struct Options {
     #[command(flatten)]
-    box_options: BoxOptions,
+    config: ConfigOption,
 }
 
 pub(super) fn run(options: &Options) -> Result<ExitCode> {
-    let (config, host_env) = run_dir::load(&options.box_options)?;
+    let (config, host_env) = run_dir::load(&options.config)?;
     if config.scores.is_empty() {
         return Err(
             "the config has no `[score.<name>]`\n  fix: add one, as docs/content.md shows".into()
         );
     }
-    let plan = StandalonePlan::new(&config, &host_env)?;
+    let mut plan = StandalonePlan::new(&config, &host_env)?;
     run_dir::enter(&config, &plan)?;
     let signals = StopSignals::block()?;
-    let dialer = Dialer::new(&config);
-    let dialer_channel = helper::fork(|scorer| {
-        // The helper has the system calls of a service that only connects, and no file.
-        let sandbox = Sandbox::new(SandboxKind::Service(Service::Publish), Network::Host);
-        let confined = Confinement::from(sandbox).apply(plan.landlock());
-        if helper::report(&scorer, confined.map_err(Into::into)).is_some() {
-            while dialer.answer(&scorer).is_ok() {}
-        }
-    })?;
-    helper::confirm(&dialer_channel)?;
-    let lock = run_dir::lock(&config, Service::Score)?;
-    let (Part { setup, sandbox }, socket) = plan.score();
-    let descriptors = [UnixStream::from(dialer_channel).into(), run_dir::listen(&config, &socket)?];
-    let mut start =
-        ServiceStart::new(Service::Score, setup::Service::Score(setup), sandbox, &descriptors);
-    start.pass(Purpose::KeepOpen, lock.as_fd());
-    start.handover.ready_lines =
-        vec![format!("listening on {}", run_dir::in_run(&config, &socket).display())];
-    match start.exec(&config, &plan, &signals)? {}
+    plan.context.dialer = Dialer::new(&config);
+    let _lock = run_dir::lock(&config, Service::SCORE)?;
+    let single = SingleService {
+        service: Service::SCORE,
+        sandbox: plan.sandbox(Service::SCORE),
+        setup: setup::Service::Score(scores::setup(&config)),
+        descriptors: vec![run_dir::listen(&config, score::SOCKET)?],
+    };
+    let mut standalone = Standalone::start(&plan, single, signals)?;
+    // The supervisor connects each socket for the service.
+    standalone.own_sandbox = Sandbox::of_service(Privileges {
+        network: NetworkAccess::Host,
+        ..Privileges::with(&[Syscalls::Accept])
+    });
+    let socket = run_dir::in_run(&config, score::SOCKET);
+    standalone.announce("", &[format!("listening on {}", socket.display())])?;
+    standalone.serve(&[])?;
+    Ok(ExitCode::SUCCESS)
 }

@@ -10,10 +10,10 @@ use bulkhead_proto::text::{as_text, bytes};
 use bulkhead_sandbox::Access;
 use bulkhead_sandbox::linux::{Confinement, LandlockAbi, sys};
 
-use super::StandalonePlan;
 use super::client;
 use super::persisted_state::GatewayState;
 use crate::Result;
+use crate::plan::standalone::{ServerPlan, StandalonePlan};
 
 pub(super) struct Server {
     /// Completes the sentence "the server ...".
@@ -42,13 +42,13 @@ impl Server {
             )
             .into());
         }
-        let super::Server { mut confinement, cache, cache_variables } = plan.server(name, table);
+        let ServerPlan { mut confinement, cache, cache_variables } = plan.server(name, table);
         let scratch = cache.join("tmp");
         fs::create_dir_all(&scratch)
             .map_err(|error| format!("cannot make {}: {error}", scratch.display()))?;
 
         let gateway = GatewayState::read(config)?;
-        let landlock = plan.landlock();
+        let landlock = plan.landlock;
         let addresses =
             if table.contain_egress { gateway.by_caller.get(&format!("mcp.{name}")) } else { None };
         let (variables, mut environment, network) = match addresses {

@@ -1,26 +1,27 @@
-//! `bulkhead-shell`. It becomes three processes: this one stands in for the command as `bulkhead shell`
-//! does, one child is the checkpoint, and the other traces the command as a sandbox's init would.
+//! Runs a standalone `bulkhead-shell`. This process stands in for the command, as `bulkhead shell` does. One
+//! child supervises the checkpoint, and the other traces the command as a sandbox's init would.
 
-use std::convert::Infallible;
 use std::ffi::OsString;
 use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::ExitCode;
 
-use bulkhead_checkpoint::standalone::Purpose;
 use bulkhead_proto::v1::{InitSetup, ShellSetup, setup};
 use bulkhead_proto::{Channel, text};
-use bulkhead_sandbox::Service;
 use bulkhead_sandbox::linux::{JobRules, keep_children_traced, sys};
+use bulkhead_service_spec::Service;
 use clap::Parser;
-use rustix::process::{self, WaitOptions};
+use rustix::process::{self, Pid, WaitOptions};
 use rustix::stdio::{dup2_stdin, dup2_stdout};
 
-use super::entry::{BoxOptions, say};
-use super::handover::{ServiceStart, StopSignals};
-use super::{Part, StandalonePlan, await_helpers, run_shell};
-use super::{helper, run_dir};
+use super::helper;
+use super::run_dir::{self, ConfigOption};
+use super::supervise::{Standalone, StopSignals, say};
 use crate::Result;
+use crate::job::run_shell;
+use crate::plan::standalone::{ServicePlan, StandalonePlan};
+use crate::supervisor::await_helpers;
+use crate::supervisor::single::SingleService;
 
 /// Bulkhead's shell checkpoint: has each program that a command starts decided
 ///
@@ -31,50 +32,53 @@ use crate::Result;
 #[command(name = "bulkhead-shell", version)]
 pub(super) struct Options {
     #[command(flatten)]
-    box_options: BoxOptions,
+    config: ConfigOption,
     /// Run this command, and not an interactive shell
     #[arg(short = 'c', value_name = "CMD", allow_hyphen_values = true)]
     command: Option<OsString>,
 }
 
 pub(super) fn run(options: &Options) -> Result<ExitCode> {
-    let (config, host_env) = run_dir::load(&options.box_options)?;
-    let service = Service::Shell;
+    let (config, host_env) = run_dir::load(&options.config)?;
+    let service = Service::SHELL;
     let plan = StandalonePlan::new(&config, &host_env)?;
     let folder = std::env::current_dir().map_err(|error| {
         format!("cannot use the current folder: {error}\n  fix: change to one that exists")
     })?;
     let env = std::env::vars_os().map(|(name, value)| [name, value].map(text::bytes).join(&b'='));
-    let Part { setup, sandbox } = plan.shell()?;
+    let ServicePlan { setup, sandbox } = plan.shell()?;
     let setup = ShellSetup { workspace: text::bytes(folder), env: env.collect(), ..setup };
     run_dir::enter(&config, &plan)?;
 
-    let tracer = fork_tracer(&plan)?;
+    let (tracer_pid, tracer) = fork_tracer(&plan)?;
     let (listener, client) = run_dir::private_listener()?;
     let mut client = Some(client);
+    // The tracer ends when its channel closes, so only the child keeps that.
     let checkpoint = helper::fork(|parent| {
         drop(client.take());
-        let exec = || -> Result<Infallible> {
+        let start = || -> Result<Standalone<'_>> {
             let null = File::options().read(true).write(true).open("/dev/null")?;
             detach(&null, &null)?;
             let unused = || -> Result<OwnedFd> { Ok(run_dir::private_listener()?.0) };
-            let descriptors = [unused()?, listener, unused()?];
-            let mut start =
-                ServiceStart::new(service, setup::Service::Shell(setup), sandbox, &descriptors);
-            start.pass(Purpose::Parent, parent.as_fd());
-            start.pass(Purpose::Tracer, tracer.as_fd());
-            start.exec(&config, &plan, &StopSignals::block()?)
+            let descriptors = vec![unused()?, listener, unused()?];
+            let setup = setup::Service::Shell(setup);
+            let single = SingleService { service, sandbox, setup, descriptors };
+            let mut standalone = Standalone::start(&plan, single, StopSignals::block()?)?;
+            standalone.supervisor.tracer = Some(tracer);
+            standalone.announce("", &[])?;
+            Ok(standalone)
         };
-        // If the exec succeeds, the service reports its own start.
-        helper::report(&parent, exec());
+        if let Some(standalone) = helper::report(&parent, start())
+            && let Err(error) = standalone.serve(&[parent.as_fd()])
+        {
+            say(service, &format!("error: {error}"));
+        }
     })?;
-    // The tracer ends when this channel closes, so only the checkpoint may hold it.
-    drop(tracer);
     helper::confirm(&checkpoint)?;
     say(service, "the command is NOT confined: only the programs that it starts are decided");
     let client = client.ok_or("the connection to the checkpoint was lost")?;
     Ok(run_shell(client, options.command.as_deref(), || {
-        let leftovers = await_helpers();
+        let leftovers = await_helpers(tracer_pid);
         for warning in leftovers.warnings {
             say(service, &format!("warning: {warning}"));
         }
@@ -86,12 +90,12 @@ pub(super) fn run(options: &Options) -> Result<ExitCode> {
     }))
 }
 
-/// Gives the checkpoint's channel to the tracer.
-fn fork_tracer(plan: &StandalonePlan<'_>) -> Result<Channel> {
+/// Returns the tracer's pid, and the checkpoint's channel to it.
+fn fork_tracer(plan: &StandalonePlan<'_>) -> Result<(Pid, Channel)> {
     let (launcher, greeting) = Channel::pair()?;
-    let rules = JobRules::that_allow_all(plan.landlock());
+    let rules = JobRules::that_allow_all(plan.landlock);
     launcher.send(&InitSetup { trace_descendants: true, ..rules })?;
-    helper::fork(|checkpoint| {
+    helper::fork_with_pid(|checkpoint| {
         let prepare = || -> Result<()> {
             detach(&checkpoint, &greeting)?;
             // A tracer that ignores SIGCHLD, as this program's caller may, is told of no stop.
@@ -101,7 +105,7 @@ fn fork_tracer(plan: &StandalonePlan<'_>) -> Result<Channel> {
         };
         match prepare() {
             Ok(()) => drop(bulkhead_alias::trace_jobs()),
-            Err(error) => say(Service::Shell, &format!("error: cannot trace the command: {error}")),
+            Err(error) => say(Service::SHELL, &format!("error: cannot trace the command: {error}")),
         }
     })
 }

@@ -1,22 +1,23 @@
 //! The supervisor's children: the services, and the init of each sandbox.
 
 use std::collections::HashMap;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use bulkhead_config::{Config, Limits};
+use bulkhead_proto::VERSION;
 use bulkhead_proto::v1::{Setup, Started, Stop, setup};
-use bulkhead_proto::{Channel, VERSION};
-use bulkhead_sandbox::{Enclosure, Sandbox, SandboxKind, Service, Signals};
+use bulkhead_sandbox::{Enclosure, Sandbox, Signals};
+use bulkhead_service_spec::Service;
 use nix::sys::signal::Signal;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, WaitOptions, wait};
 
-use super::LaunchContext;
 use super::process::{Process, ProcessSpec, View, signal};
 use super::supervised::{Cause, HEARTBEAT_INTERVAL, Phase, Supervised};
 use super::workloads::Init;
 use crate::Result;
+use crate::context::LaunchContext;
 use crate::plan::{Program, services};
 
 /// How long a killed process gets to exit.
@@ -37,6 +38,16 @@ pub(super) struct Children<'a> {
     pub services: Vec<Supervised>,
     pub inits: HashMap<Pid, Init>,
     next_heartbeat: Instant,
+}
+
+/// What a box gives one of its services.
+pub(super) struct NewService {
+    pub service: Service,
+    pub sandbox: Sandbox,
+    /// `None` for a service that needs no more than its endpoint.
+    pub setup: Option<setup::Service>,
+    pub view: Option<View>,
+    pub descriptors: Vec<OwnedFd>,
 }
 
 /// A channel of a serving service, or another source, that is ready to be read.
@@ -62,31 +73,29 @@ impl<'a> Children<'a> {
 
     /// Adds a service. Returns at once, so that services start side by side. One that can wait starts when it is first
     /// needed.
-    pub fn spawn(
-        &mut self,
-        enclosure: &Enclosure,
-        mut sandbox: Sandbox,
-        setup: setup::Service,
-        view: Option<View>,
-        descriptors: Vec<std::os::fd::OwnedFd>,
-    ) -> Result<()> {
-        let SandboxKind::Service(service) = sandbox.kind else {
-            return Err("a workload's sandbox cannot hold a service".into());
-        };
-        let can_wait = can_wait(self.context.config, service, &setup);
+    pub fn spawn(&mut self, enclosure: &Enclosure, new: NewService) -> Result<()> {
+        let NewService { service, mut sandbox, setup, view, descriptors } = new;
+        let can_wait = can_wait(self.context.config, service, setup.as_ref());
         let setup = Setup {
             version: VERSION,
             trace_level: self.context.host.trace_level.clone(),
             endpoint: services::endpoint(self.context, service),
             restarts: 0,
             notices: services::notices(self.context, service),
-            service: Some(setup),
+            service: setup,
         };
-        let diagnostics =
-            self.context.config.box_dir.join(format!("private/{}.log", service.name()));
+        let diagnostics = self.context.config.box_dir.join(format!("private/{}.log", service.name));
         let program = Program::install(self.context, service, &mut sandbox);
-        let spec = ProcessSpec { service, sandbox, program, setup, view, descriptors };
-        let mut supervised = Supervised::deferred(spec, diagnostics)?;
+        let spec = ProcessSpec {
+            service,
+            sandbox,
+            program,
+            setup,
+            view,
+            descriptors,
+            is_standalone: false,
+        };
+        let mut supervised = Supervised::deferred(spec, Some(diagnostics))?;
         if !can_wait {
             supervised.start(enclosure)?;
         }
@@ -110,14 +119,15 @@ impl<'a> Children<'a> {
 
     pub fn get(&mut self, service: Service) -> Result<&mut Supervised> {
         let found = self.services.iter_mut().find(|supervised| supervised.service() == service);
-        Ok(found.ok_or_else(|| format!("the {} service was never started", service.name()))?)
+        Ok(found.ok_or_else(|| format!("the {} service was never started", service.name))?)
     }
 
-    /// Waits for a service's first start. One that fails then is not tried again.
-    pub fn started(&mut self, service: Service, launcher: &Channel) -> Result<Started> {
+    /// Waits for a service's first start. One that fails then is not tried again. The wait ends early if
+    /// `interrupt` can be read.
+    pub fn started(&mut self, service: Service, interrupt: impl AsFd) -> Result<Started> {
         let supervised = self.get(service)?;
         if let Some(process) = supervised.live() {
-            match ready(&[process.control.as_fd(), launcher.as_fd()], supervised.next_deadline())[..]
+            match ready(&[process.control.as_fd(), interrupt.as_fd()], supervised.next_deadline())[..]
             {
                 [false, true] => return Err("the start was interrupted".into()),
                 [false, false] => supervised.kill(Cause::Hung("did not start in time")),
@@ -241,7 +251,7 @@ impl<'a> Children<'a> {
     /// Supervises the files service as `next_events` does every service, but without waiting.
     fn supervise_files(&mut self, enclosure: &Enclosure) -> Result<()> {
         let is_heartbeat_due = self.take_due_heartbeat();
-        let files = self.get(Service::Files)?;
+        let files = self.get(Service::FILES)?;
         let can_read = |source: BorrowedFd<'_>| ready(&[source], Some(Instant::now())) == [true];
         if files.live().is_some_and(|process| can_read(process.control.as_fd())) {
             files.read_started();
@@ -346,21 +356,18 @@ impl<'a> Children<'a> {
 
 /// Whether a service's start can be deferred. It must be Bulkhead's own program, nothing in its set-up may be
 /// refusable, and no limit may leave it without room later.
-fn can_wait(config: &Config, service: Service, setup: &setup::Service) -> bool {
+fn can_wait(config: &Config, service: Service, setup: Option<&setup::Service>) -> bool {
     let is_plain = match setup {
-        setup::Service::Python(_) | setup::Service::Mcp(_) | setup::Service::Score(_) => true,
-        setup::Service::Egress(egress) => {
+        Some(setup::Service::Egress(egress)) => {
             egress.routes.is_empty()
                 && egress.hosts.is_empty()
                 && egress.extra_roots_pem.is_empty()
                 && egress.targets.is_empty()
                 && egress.proxy.iter().all(|proxy| proxy.http.is_empty() && proxy.https.is_empty())
         }
-        _ => false,
+        _ => service.starts_on_demand,
     };
-    is_plain
-        && !config.checkpoints.contains_key(service.name())
-        && config.limits == Limits::default()
+    is_plain && !config.checkpoints.contains_key(service.name) && config.limits == Limits::default()
 }
 
 /// Waits for any source to be readable, and says which are. All are false if the deadline passed first.

@@ -275,10 +275,10 @@ pub(crate) fn intercept_interrupts() -> std::io::Result<Signals> {
     Signals::intercept(signals.filter(|signal| ignored & 1 << (*signal as u32 - 1) == 0).collect())
 }
 
-/// Waits in the same way for what is left below this process's children, where there is no box.
-pub fn await_helpers() -> LeftoverReport {
-    let listed = std::fs::read_to_string("/proc/thread-self/children").unwrap_or_default();
-    let own: Vec<i32> = listed.split_whitespace().filter_map(|pid| pid.parse().ok()).collect();
+/// Waits in the same way for what is left below a tracer, where there is no box.
+#[cfg(target_os = "linux")]
+pub(crate) fn await_helpers(tracer: rustix::process::Pid) -> LeftoverReport {
+    let own = vec![tracer.as_raw_nonzero().get()];
     let interrupts = match intercept_interrupts() {
         Ok(interrupts) => interrupts,
         Err(error) => {

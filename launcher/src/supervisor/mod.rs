@@ -12,6 +12,8 @@ mod process;
 mod process_scan;
 mod publish;
 mod requests;
+#[cfg(target_os = "linux")]
+pub(crate) mod single;
 mod start;
 mod streams;
 mod supervised;
@@ -24,25 +26,21 @@ use std::time::{Duration, Instant};
 use bulkhead_config::BoxDir;
 use bulkhead_proto::Channel;
 use bulkhead_proto::v1::{BoxStatus, Stop};
-use bulkhead_sandbox::{Enclosure, RuntimeDir, SandboxError, Service, sys};
+use bulkhead_sandbox::{Enclosure, RuntimeDir, SandboxError, sys};
+use bulkhead_service_spec::Service;
 
 use crate::context::LaunchContext;
 use crate::limits::{LimitEnforcer, LimitMechanisms};
+use crate::paths::STATUS_SOCKET;
 use crate::{Result, wall_time};
 use children::{Children, Event};
 use finishing::Finishing;
-pub use finishing::await_helpers;
+#[cfg(target_os = "linux")]
+pub(crate) use finishing::await_helpers;
 use finishing::{LeftoverReport, intercept_interrupts};
 use process_scan::ProcessScanner;
 use requests::Warnings;
 use streams::OperatorStreams;
-
-/// Relative to the box's runtime directory.
-pub(crate) const ALIAS_SOCKET: &str = bulkhead_alias::SOCKET_NAME;
-pub(crate) const OPERATOR_SOCKET: &str = "operator.sock";
-pub(crate) const RELOAD_SOCKET: &str = "reload.sock";
-pub(crate) const STATUS_SOCKET: &str = "status.sock";
-pub(crate) const RESOLVER_SETTINGS: &str = "resolv.conf";
 
 /// The time between SIGTERM and SIGKILL for what is left of the workloads.
 const GRACE: Duration = Duration::from_secs(1);
@@ -171,11 +169,9 @@ fn serve(
                     requests::serve_status(&status, children)
                 }
                 Event::Other(_) => return Err(LimitEnforcer::ALARM.into()),
-                Event::Request(Service::Decider) => requests::replace_gateway(children)?,
-                Event::Request(Service::Score) => requests::serve_dial(&context.dialer, children)?,
-                Event::Request(_) => requests::serve_secret(context.config, children)?,
-                Event::Control(Service::Shell) => workloads.serve_request(children)?,
-                Event::Control(Service::Mcp) => drop(warnings.read(context.config, children)),
+                Event::Request(service) => requests::serve(service, context, children)?,
+                Event::Control(Service::SHELL) => workloads.serve_request(children)?,
+                Event::Control(Service::MCP) => drop(warnings.read(context.config, children)),
                 // Any other service writes to its control channel only when it is failing.
                 Event::Control(service) => drop(children.get(service)?.read_started()),
             }
@@ -213,21 +209,21 @@ fn stop(
 ) -> Option<String> {
     let exports = !context.config.targets.is_empty();
     let stop = Stop { failure: failure.clone() };
-    let is_writing_back = children.dismiss(Service::Files, &stop);
+    let is_writing_back = children.dismiss(Service::FILES, &stop);
     children.kill_all_but(|service| match service {
-        Service::Decider => true,
-        Service::Egress => exports,
-        Service::Files => is_writing_back,
+        Service::DECIDER => true,
+        Service::EGRESS => exports,
+        Service::FILES => is_writing_back,
         _ => false,
     });
-    let stopped = children.stop(enclosure, Service::Decider, &stop, FLUSH_GRACE);
+    let stopped = children.stop(enclosure, Service::DECIDER, &stop, FLUSH_GRACE);
     if exports {
         // Export is best effort, and the gateway's own file says what it could not deliver.
-        drop(children.stop(enclosure, Service::Egress, &stop, FLUSH_GRACE));
+        drop(children.stop(enclosure, Service::EGRESS, &stop, FLUSH_GRACE));
     }
     if is_writing_back {
-        children.wait_for_exit(Service::Files, WRITE_BACK_TIMEOUT);
-        children.kill_all_but(|service| service != Service::Files);
+        children.wait_for_exit(Service::FILES, WRITE_BACK_TIMEOUT);
+        children.kill_all_but(|service| service != Service::FILES);
     }
     failure.or(stopped.err().map(|error| error.to_string()))
 }

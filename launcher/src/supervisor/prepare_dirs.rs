@@ -7,24 +7,37 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
+use bulkhead_config::Config;
 use bulkhead_proto::text;
+use bulkhead_service_spec::{Mount, Service};
 use rustix::fs::{Mode, OFlags};
 
-use super::{LaunchContext, RESOLVER_SETTINGS};
-use crate::plan::{ALIAS, BIN, CERTIFICATE, Plan, services};
+use crate::context::LaunchContext;
+use crate::paths::{RESOLVER_SETTINGS, bus_folder};
+use crate::plan::{ALIAS, BIN, CERTIFICATE, Plan};
 use crate::{Result, trust};
 
 pub(super) fn runtime_dir(context: &LaunchContext<'_>) -> io::Result<()> {
-    let runtime_dir = &context.runtime_dir;
     if context.host.backend.is_in_place() {
         // The alias finds its socket beside its own binary, whatever becomes of the agent's variables.
         fs::copy(context.host.alias(), context.inside(ALIAS))?;
     }
-    fs::create_dir(runtime_dir.join(services::PRELUDE))?;
-    let folder = |(service, _): (bulkhead_sandbox::Service, _)| {
-        runtime_dir.join(services::BUS).join(service.name())
-    };
-    services::CHECKPOINTS.map(folder).iter().try_for_each(fs::create_dir_all)
+    service_folders(context)
+}
+
+/// Makes the folders of the bus, and those that the services' specs name.
+pub(crate) fn service_folders(context: &LaunchContext<'_>) -> io::Result<()> {
+    for (checkpoint, _) in Service::checkpoints() {
+        fs::create_dir_all(context.runtime_dir.join(bus_folder(checkpoint)))?;
+    }
+    for mount in Service::ALL.iter().flat_map(|service| service.mounts) {
+        match mount {
+            Mount::BoxFolder(name) => fs::create_dir_all(context.config.box_dir.join(name))?,
+            Mount::RuntimeFolder(name) => fs::create_dir_all(context.runtime_dir.join(name))?,
+            _ => {}
+        }
+    }
+    Ok(())
 }
 
 pub(super) fn box_dir(context: &LaunchContext<'_>, plan: &Plan<'_>, roots_pem: &str) -> Result<()> {
@@ -85,8 +98,12 @@ fn remove(path: &Path) -> io::Result<()> {
     }
 }
 
-/// Opens a target's file, which the gateway could not do from its sandbox.
-pub(crate) fn open_target(path: &Path) -> Result<OwnedFd> {
+/// Opens the file of each telemetry target that has one, which the gateway could not do from its sandbox.
+pub(crate) fn open_targets(config: &Config) -> Result<Vec<OwnedFd>> {
+    config.targets.iter().filter_map(|target| target.file()).map(|path| open_target(path)).collect()
+}
+
+fn open_target(path: &Path) -> Result<OwnedFd> {
     let open = || -> std::io::Result<OwnedFd> {
         if let Some(folder) = path.parent() {
             fs::create_dir_all(folder)?;

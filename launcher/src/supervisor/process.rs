@@ -10,7 +10,8 @@ use bulkhead_proto::v1::{Setup, Started};
 use bulkhead_proto::{Channel, ChannelError};
 #[cfg(target_os = "linux")]
 pub(super) use bulkhead_sandbox::linux::View;
-use bulkhead_sandbox::{Enclosure, Launch, Sandbox, Service, sys};
+use bulkhead_sandbox::{Enclosure, Launch, Sandbox, sys};
+use bulkhead_service_spec::Service;
 use rustix::net::{RecvFlags, Shutdown, recv, shutdown};
 use rustix::process::Pid;
 
@@ -20,6 +21,11 @@ use crate::plan::Program;
 /// How long a service gets to take a message, and to send the rest of one that it has begun.
 const SEND_TIMEOUT: Duration = Duration::from_secs(5);
 const RECEIVE_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// A service manager sends these to every process of a unit. Only the supervisor acts on them, so that the
+/// service is stopped in order.
+const STOP_SIGNALS: u64 =
+    1 << (libc::SIGHUP - 1) | 1 << (libc::SIGINT - 1) | 1 << (libc::SIGTERM - 1);
 
 #[cfg(not(target_os = "linux"))]
 pub(super) enum View {}
@@ -34,6 +40,8 @@ pub(super) struct ProcessSpec {
     /// Only the files checkpoint has this. It gets a copy of its own as its first descriptor.
     pub view: Option<View>,
     pub descriptors: Vec<OwnedFd>,
+    /// It runs without a box. It is then killed when the supervisor ends, and is never restarted.
+    pub is_standalone: bool,
 }
 
 impl ProcessSpec {
@@ -65,12 +73,13 @@ pub(super) struct Process {
 impl Process {
     /// Returns at once, so that services start side by side.
     pub fn spawn(enclosure: &Enclosure, spec: &ProcessSpec, diagnostics: &File) -> Result<Self> {
-        let ProcessSpec { service, sandbox, program, setup, view, descriptors } = spec;
+        let ProcessSpec { service, sandbox, program, setup, view, descriptors, is_standalone } =
+            spec;
         let (control, far) = bounded_channel()?;
 
         let stdio = [far.as_fd(), diagnostics.as_fd(), diagnostics.as_fd()];
-        let makes_requests = matches!(service, Service::Decider | Service::Egress | Service::Score);
-        let (requests, requester) = makes_requests.then(bounded_channel).transpose()?.unzip();
+        let (requests, requester) =
+            service.makes_requests.then(bounded_channel).transpose()?.unzip();
         let (heartbeat, echo) = UnixStream::pair()?;
         heartbeat.set_nonblocking(true)?;
         let device: Option<OwnedFd> = match view {
@@ -83,6 +92,15 @@ impl Process {
         let refuse = |error: bulkhead_sandbox::SandboxError| {
             drop(far.send(&Started { refused: Some(error.to_string()), ..Started::default() }))
         };
+        let end_with_supervisor = |_| {
+            // If this fails, or the supervisor has gone already, the closed heartbeat socket ends the service.
+            #[cfg(target_os = "linux")]
+            if *is_standalone {
+                let _ = rustix::process::set_parent_process_death_signal(Some(
+                    rustix::process::Signal::KILL,
+                ));
+            }
+        };
         let pid = enclosure.spawn(
             sandbox,
             &Launch {
@@ -90,9 +108,10 @@ impl Process {
                 argv: program.argv.clone(),
                 env: &program.env,
                 stdio,
+                ignored_signals: if *is_standalone { STOP_SIGNALS } else { 0 },
             },
             || (),
-            drop,
+            end_with_supervisor,
             refuse,
         )?;
         drop(far);
@@ -115,7 +134,7 @@ impl Process {
             Err(error) => {
                 process.signal(libc::SIGKILL);
                 return Err(
-                    format!("the {} service cannot be set up: {error}", service.name()).into()
+                    format!("the {} service cannot be set up: {error}", service.name).into()
                 );
             }
         }

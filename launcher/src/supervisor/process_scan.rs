@@ -95,6 +95,7 @@ impl ProcessScanner {
     }
 
     /// For processes that are in no box.
+    #[cfg(target_os = "linux")]
     pub fn of_host() -> Self {
         let own = Status::read(Path::new("/proc/self"));
         Self {

@@ -1,15 +1,13 @@
 //! `[network] publish`: ports of the host's loopback that lead into the box.
 
 use std::net::{Ipv4Addr, TcpListener};
+use std::os::fd::OwnedFd;
 
 use bulkhead_config::PublishedPort;
-use bulkhead_proto::v1::{PublishSetup, setup};
-use bulkhead_sandbox::Enclosure;
+use bulkhead_proto::v1::PublishSetup;
 
-use super::LaunchContext;
-use super::children::Children;
 use crate::Result;
-use crate::plan::services;
+use crate::context::LaunchContext;
 
 /// Whether published ports need the relay service. A box that shares the host's loopback listens there itself.
 pub(super) fn needs_a_relay(context: &LaunchContext<'_>) -> Result<bool> {
@@ -24,11 +22,8 @@ pub(super) fn needs_a_relay(context: &LaunchContext<'_>) -> Result<bool> {
     }
 }
 
-pub(super) fn spawn(
-    enclosure: &Enclosure,
-    context: &LaunchContext<'_>,
-    children: &mut Children<'_>,
-) -> Result<()> {
+/// The relay's set-up, and a listener on the host for each port.
+pub(super) fn listen(context: &LaunchContext<'_>) -> Result<(PublishSetup, Vec<OwnedFd>)> {
     let published = &context.config.network.published;
     let listen = |PublishedPort { host, inside }: &PublishedPort| {
         TcpListener::bind((Ipv4Addr::LOCALHOST, *host)).map_err(|error| {
@@ -40,11 +35,5 @@ pub(super) fn spawn(
     };
     let listeners = published.iter().map(listen).collect::<std::result::Result<Vec<_>, _>>()?;
     let setup = PublishSetup { ports: published.iter().map(|port| port.inside.into()).collect() };
-    children.spawn(
-        enclosure,
-        services::publish(context),
-        setup::Service::Publish(setup),
-        None,
-        listeners.into_iter().map(Into::into).collect(),
-    )
+    Ok((setup, listeners.into_iter().map(Into::into).collect()))
 }

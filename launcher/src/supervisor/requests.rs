@@ -9,12 +9,13 @@ use bulkhead_config::Config;
 use bulkhead_proto::v1::services::{self, State};
 use bulkhead_proto::v1::{GatewayReplaced, ReadSecret, ReplaceGateway, Services, Warning};
 use bulkhead_proto::{Channel, ChannelError};
-use bulkhead_sandbox::Service;
+use bulkhead_service_spec::Service;
+use bulkhead_service_spec::mcp::SERVER_LOGS;
 
 use super::children::{Children, ready};
 use super::supervised::{Cause, Phase};
 use crate::Result;
-use crate::plan::services::SERVER_LOGS;
+use crate::context::LaunchContext;
 use crate::scores::Dialer;
 
 const MAX_WARNINGS: usize = 20;
@@ -25,8 +26,22 @@ const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 #[derive(Default)]
 pub(super) struct Warnings(Vec<String>);
 
-pub(super) fn serve_secret(config: &Config, children: &mut Children<'_>) -> Result<()> {
-    let gateway = children.get(Service::Egress)?;
+/// Answers one message on a service's channel for requests.
+pub(super) fn serve(
+    service: Service,
+    context: &LaunchContext<'_>,
+    children: &mut Children<'_>,
+) -> Result<()> {
+    match service {
+        Service::DECIDER => replace_gateway(children),
+        Service::EGRESS => serve_secret(context.config, children),
+        Service::SCORE => serve_dial(&context.dialer, children),
+        _ => Err(format!("the supervisor takes no request of the {} service", service.name).into()),
+    }
+}
+
+fn serve_secret(config: &Config, children: &mut Children<'_>) -> Result<()> {
+    let gateway = children.get(Service::EGRESS)?;
     let Some(channel) = gateway.live().and_then(|process| process.requests.as_ref()) else {
         return Ok(());
     };
@@ -46,8 +61,8 @@ pub(super) fn serve_secret(config: &Config, children: &mut Children<'_>) -> Resu
     Ok(())
 }
 
-pub(super) fn serve_dial(dialer: &Dialer, children: &mut Children<'_>) -> Result<()> {
-    let service = children.get(Service::Score)?;
+fn serve_dial(dialer: &Dialer, children: &mut Children<'_>) -> Result<()> {
+    let service = children.get(Service::SCORE)?;
     let channel = service.live().and_then(|process| process.requests.as_ref());
     if channel.is_some_and(|channel| dialer.answer(channel).is_err()) {
         service.await_exit();
@@ -56,9 +71,9 @@ pub(super) fn serve_dial(dialer: &Dialer, children: &mut Children<'_>) -> Result
 }
 
 /// Kills the gateway for the decider, which ends every connection. Clients that connect meanwhile wait for the new one.
-pub(super) fn replace_gateway(children: &mut Children<'_>) -> Result<()> {
+fn replace_gateway(children: &mut Children<'_>) -> Result<()> {
     let on_channel = |children: &mut Children<'_>, talk: fn(&Channel) -> bool| -> Result<bool> {
-        let decider = children.get(Service::Decider)?;
+        let decider = children.get(Service::DECIDER)?;
         let has_talked =
             decider.live().and_then(|process| process.requests.as_ref()).is_some_and(talk);
         if !has_talked {
@@ -67,10 +82,10 @@ pub(super) fn replace_gateway(children: &mut Children<'_>) -> Result<()> {
         Ok(has_talked)
     };
     if on_channel(children, |channel| channel.receive::<ReplaceGateway>().is_ok())? {
-        children.get(Service::Egress)?.kill(Cause::Overdue);
-        if !children.wait_for_exit(Service::Egress, KILL_TIMEOUT) {
+        children.get(Service::EGRESS)?.kill(Cause::Overdue);
+        if !children.wait_for_exit(Service::EGRESS, KILL_TIMEOUT) {
             return Err(children
-                .get(Service::Egress)?
+                .get(Service::EGRESS)?
                 .failure("could not be killed after it")
                 .into());
         }
@@ -105,7 +120,7 @@ pub(super) fn serve_status(listener: &UnixListener, children: &Children<'_>) {
         };
         pidfds.extend(pidfd);
         status.services.push(services::Service {
-            name: supervised.service().name().into(),
+            name: supervised.service().name.into(),
             state: state.into(),
             pid: host_pid,
             restarts: supervised.restarts(),
@@ -122,7 +137,7 @@ pub(super) fn serve_status(listener: &UnixListener, children: &Children<'_>) {
 impl Warnings {
     /// Reads one warning, and returns whether there was one.
     pub fn read(&mut self, config: &Config, children: &mut Children<'_>) -> bool {
-        let Ok(broker) = children.get(Service::Mcp) else { return false };
+        let Ok(broker) = children.get(Service::MCP) else { return false };
         if broker.phase != Phase::Serving {
             return false;
         }

@@ -7,15 +7,20 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use bulkhead_config::{BoxDir, BoxVariables};
 use bulkhead_proto::v1::{EgressSetup, Started, egress_setup, setup};
 use bulkhead_proto::{Channel, text};
-use bulkhead_sandbox::{Enclosure, Listeners, Ports, Service};
+use bulkhead_sandbox::{Enclosure, Listeners, Ports};
+use bulkhead_service_spec::{Listener, Service, files, shell};
 
-use super::children::Children;
+use super::children::{Children, NewService};
 use super::process::View;
 use super::supervised::Cause;
-use super::{ALIAS_SOCKET, LaunchContext, OPERATOR_SOCKET, RELOAD_SOCKET, prepare_dirs, publish};
+use super::{prepare_dirs, publish};
 use crate::authority::Authority;
+use crate::context::LaunchContext;
 use crate::plan::{self, Networks, Plan, System, services};
 use crate::{Result, report, scores, trust};
+
+/// These checkpoints are planned from what the loaded policy names. Every other one starts before that.
+const AFTER_THE_POLICY: [Service; 3] = [Service::EGRESS, Service::FILES, Service::SHELL];
 
 pub(super) struct Running<'a> {
     pub plan: Plan<'a>,
@@ -33,18 +38,23 @@ pub(super) fn start<'a>(
 ) -> Result<Running<'a>> {
     let run_id = text::random_hex::<16>()?;
     prepare_dirs::runtime_dir(context)?;
+    let mut system = System::inspect(context.host.backend);
     let setup = setup::Service::Decider(plan::decider_setup(context, box_dir, &run_id));
-    let kept = listen(&[RELOAD_SOCKET])?.into_iter().chain([restart_state_file()?]).collect();
-    children.spawn(enclosure, services::decider(context), setup, None, kept)?;
-    let setup = setup::Service::Python(plan::python_setup(context));
-    let sockets = listen(&[services::PYTHON_SOCKET])?;
-    children.spawn(enclosure, services::python(context), setup, None, sockets)?;
-    let setup = setup::Service::Mcp(plan::mcp_setup(context.config));
-    let sockets = listen(&[services::MCP_STDIO_SOCKET, services::MCP_HTTP_SOCKET])?;
-    children.spawn(enclosure, services::mcp(context), setup, None, sockets)?;
-    let mut shells_sockets = listen(&[ALIAS_SOCKET, OPERATOR_SOCKET, services::NOTICE_SOCKET])?;
+    let mut decider = from_spec(context, &system, Service::DECIDER, Some(setup))?;
+    decider.descriptors.push(restart_state_file()?);
+    children.spawn(enclosure, decider)?;
+    for (service, _) in Service::checkpoints().filter(|(it, _)| !AFTER_THE_POLICY.contains(it)) {
+        let setup = match service {
+            Service::MCP => Some(setup::Service::Mcp(plan::mcp_setup(context.config))),
+            Service::PYTHON => Some(setup::Service::Python(plan::python_setup(context))),
+            _ => None,
+        };
+        children.spawn(enclosure, from_spec(context, &system, service, setup)?)?;
+    }
+    // Its listeners must exist before the sandboxes that mount one of them are built.
+    let mut shell = from_spec(context, &system, Service::SHELL, None)?;
     if context.host.is_portable() {
-        shells_sockets.extend(listen(&[services::CALLS_SOCKET])?);
+        shell.descriptors.extend(listen([shell::CALLS_SOCKET])?);
     }
     let (view, files_descriptors) = files_access(enclosure, context)?;
 
@@ -60,17 +70,18 @@ pub(super) fn start<'a>(
     let roots = trust::roots(&context.config.network, &authority.certificate_pem);
 
     prepare_dirs::system_files(&context.runtime_dir, &roots)?;
-    let mut system = System::inspect(context.host.backend);
     system.take_snapshot(&context.runtime_dir)?;
     system.check_secret_files(context.config)?;
     if !context.config.scores.is_empty() {
         let setup = setup::Service::Score(scores::setup(context.config));
-        let socket = listen(&[&services::score_socket()])?;
-        children.spawn(enclosure, services::score(context, &system), setup, None, socket)?;
+        children.spawn(enclosure, from_spec(context, &system, Service::SCORE, Some(setup))?)?;
     }
     let publishes = publish::needs_a_relay(context)?;
     if publishes {
-        publish::spawn(enclosure, context, children)?;
+        let (setup, descriptors) = publish::listen(context)?;
+        let relay =
+            from_spec(context, &system, Service::PUBLISH, Some(setup::Service::Publish(setup)))?;
+        children.spawn(enclosure, NewService { descriptors, ..relay })?;
     }
 
     let policy = wait_for_policy(children, launcher)?;
@@ -102,14 +113,12 @@ pub(super) fn start<'a>(
             .collect(),
         ..plan::egress_setup(context, authority, box_dir.id(), &run_id)
     });
-    let sockets = listeners
-        .iter()
-        .flat_map(Listeners::sockets)
-        .map(|socket| Ok(socket.try_clone_to_owned()?));
-    let files = context.config.targets.iter().filter_map(|target| target.file());
-    let descriptors =
-        sockets.chain(files.map(|path| prepare_dirs::open_target(path))).collect::<Result<_>>()?;
-    children.spawn(enclosure, services::egress(context, &system), setup, None, descriptors)?;
+    let mut gateway = from_spec(context, &system, Service::EGRESS, Some(setup))?;
+    for socket in listeners.iter().flat_map(Listeners::sockets) {
+        gateway.descriptors.push(socket.try_clone_to_owned()?);
+    }
+    gateway.descriptors.extend(prepare_dirs::open_targets(context.config)?);
+    children.spawn(enclosure, gateway)?;
 
     let mut plan = Plan::new(context, system, variables, networks, &policy.named_paths);
     plan.check_secret_files_can_be_masked()?;
@@ -119,36 +128,54 @@ pub(super) fn start<'a>(
     context.config.check_links_under(&plan.governed)?;
     prepare_dirs::box_dir(context, &plan, &roots)?;
 
-    let setup = setup::Service::Files(plan.files_setup());
-    children.spawn(enclosure, services::files(&plan), setup, view, files_descriptors)?;
-    let setup = setup::Service::Shell(plan.shell_setup());
-    children.spawn(enclosure, services::shell(context), setup, None, shells_sockets)?;
+    let files = NewService {
+        service: Service::FILES,
+        sandbox: services::files(&plan),
+        setup: Some(setup::Service::Files(plan.files_setup())),
+        view,
+        descriptors: files_descriptors,
+    };
+    children.spawn(enclosure, files)?;
+    shell.setup = Some(setup::Service::Shell(plan.shell_setup()));
+    children.spawn(enclosure, shell)?;
 
-    for (checkpoint, _) in services::CHECKPOINTS {
+    for (checkpoint, _) in Service::checkpoints() {
         if !children.get(checkpoint)?.is_deferred() {
             children.started(checkpoint, launcher)?;
         }
     }
     if publishes {
-        children.started(Service::Publish, launcher)?;
+        children.started(Service::PUBLISH, launcher)?;
     }
     let report = report::compose(context, box_dir, &policy, &plan);
-    Ok(Running { plan, report, checkpoint: UnixStream::connect(OPERATOR_SOCKET)? })
+    Ok(Running { plan, report, checkpoint: UnixStream::connect(shell::OPERATOR_SOCKET)? })
+}
+
+/// A service with the sandbox and the listeners of its spec.
+fn from_spec(
+    context: &LaunchContext<'_>,
+    system: &System,
+    service: Service,
+    setup: Option<setup::Service>,
+) -> std::io::Result<NewService> {
+    let sandbox = services::sandbox(context, system, service);
+    let descriptors = listen(service.listeners.iter().map(Listener::name))?;
+    Ok(NewService { service, sandbox, setup, view: None, descriptors })
 }
 
 /// A decider that is still loading hears no request to stop, and has decided nothing. So it is killed
 /// if the launcher goes meanwhile.
 fn wait_for_policy(children: &mut Children<'_>, launcher: &Channel) -> Result<Started> {
-    let started = children.started(Service::Decider, launcher);
+    let started = children.started(Service::DECIDER, launcher);
     if started.is_err() {
-        children.get(Service::Decider)?.kill(Cause::Hung("was interrupted in its start"));
+        children.get(Service::DECIDER)?.kill(Cause::Hung("was interrupted in its start"));
     }
     started
 }
 
 /// Sockets are bound relative to the runtime directory, because a path has room for only 107 bytes.
-fn listen(names: &[&str]) -> std::io::Result<Vec<OwnedFd>> {
-    names.iter().map(|name| Ok(UnixListener::bind(name)?.into())).collect()
+fn listen(names: impl IntoIterator<Item = &'static str>) -> std::io::Result<Vec<OwnedFd>> {
+    names.into_iter().map(|name| Ok(UnixListener::bind(name)?.into())).collect()
 }
 
 /// The view, if the engine has one, and the descriptors of the files checkpoint.
@@ -168,7 +195,7 @@ fn files_access(
                 vec![restart_state_file()?, store_sender, store_receiver],
             ))
         }
-        _ => Ok((None, listen(&services::FILES_SOCKETS.map(|(_, socket)| socket))?)),
+        _ => Ok((None, listen(files::INTERPRETER_SOCKETS.map(|(_, socket)| socket))?)),
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::Write;
+use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
@@ -9,7 +10,7 @@ use std::time::{Duration, Instant, SystemTime};
 use bulkhead_proto::text::printable;
 use bulkhead_proto::v1::{Started, Stop};
 use bulkhead_sandbox::Enclosure;
-use bulkhead_sandbox::Service;
+use bulkhead_service_spec::Service;
 use rustix::process::WaitStatus;
 
 use super::backoff::Backoff;
@@ -37,7 +38,8 @@ pub(super) struct Supervised {
     pub last_failure: Option<String>,
     /// Its standard error.
     pub diagnostics: File,
-    diagnostics_path: PathBuf,
+    /// `None` for a standalone service, which has the supervisor's own standard error.
+    diagnostics_path: Option<PathBuf>,
     /// When it last began to serve.
     serving_since: Option<Instant>,
     /// Why it is ending, where its exit status will not say.
@@ -64,7 +66,7 @@ pub(super) enum Phase {
     Down {
         until: Instant,
     },
-    /// It is in a crash loop.
+    /// It is in a crash loop, or has ended and is not to be restarted.
     GivenUp,
     /// The box is stopping, and it has been told so or killed.
     Dismissed,
@@ -81,10 +83,13 @@ pub(super) enum Cause {
 }
 
 impl Supervised {
-    pub fn deferred(spec: ProcessSpec, diagnostics_path: PathBuf) -> Result<Self> {
+    pub fn deferred(spec: ProcessSpec, diagnostics_path: Option<PathBuf>) -> Result<Self> {
         let mut options = File::options();
         options.write(true).create(true).truncate(true).mode(0o600).custom_flags(libc::O_APPEND);
-        let diagnostics = options.open(&diagnostics_path)?;
+        let diagnostics = match &diagnostics_path {
+            Some(path) => options.open(path)?,
+            None => std::io::stderr().as_fd().try_clone_to_owned()?.into(),
+        };
         Ok(Self {
             process: None,
             phase: Phase::Deferred { until: Instant::now() + DEFERRAL },
@@ -208,7 +213,7 @@ impl Supervised {
             self.phase = Phase::Finished;
             return;
         }
-        if self.phase != Phase::Dismissed {
+        if self.phase != Phase::Dismissed && !self.spec.is_standalone {
             self.log_failure(&how);
         }
         self.fail(how, is_own_fault);
@@ -219,6 +224,7 @@ impl Supervised {
         let now = Instant::now();
         let is_due = self.next_deadline().is_some_and(|moment| moment <= now);
         match (self.phase, &mut self.process) {
+            (Phase::GivenUp, _) if self.spec.is_standalone => return Err(self.failure("").into()),
             (Phase::GivenUp, _) => {
                 let times = self.backoff.in_a_row;
                 return Err(self
@@ -290,9 +296,11 @@ impl Supervised {
             return reason.clone();
         }
         let how = [before, self.last_failure.as_deref().unwrap_or("stopped answering")].join(" ");
-        let name = self.service().name();
-        let path = self.diagnostics_path.display();
-        format!("the {name} service {}, so the box has stopped\n  see: {path}", how.trim_start())
+        let failure = format!("the {} service {}", self.service().name, how.trim_start());
+        match &self.diagnostics_path {
+            Some(path) => format!("{failure}, so the box has stopped\n  see: {}", path.display()),
+            None => failure,
+        }
     }
 
     /// A warning for the operator, if the service has ever been restarted.
@@ -302,8 +310,8 @@ impl Supervised {
             1 => "once".into(),
             times => format!("{times} times"),
         };
-        let name = self.service().name();
-        let path = self.diagnostics_path.display();
+        let name = self.service().name;
+        let path = self.diagnostics_path.as_ref()?.display();
         Some(format!("the {name} service was restarted {times}; see {path}"))
     }
 
@@ -316,8 +324,10 @@ impl Supervised {
     fn fail(&mut self, how: String, is_own_fault: bool) {
         let served = self.serving_since.take().map(|since| since.elapsed()).unwrap_or_default();
         self.phase = match self.backoff.delay(served, is_own_fault) {
-            Some(delay) => Phase::Down { until: Instant::now() + delay },
-            None => Phase::GivenUp,
+            Some(delay) if !self.spec.is_standalone => {
+                Phase::Down { until: Instant::now() + delay }
+            }
+            _ => Phase::GivenUp,
         };
         self.last_failure = Some(how);
     }

@@ -6,7 +6,8 @@ use std::path::{Component, Path, PathBuf};
 
 use bulkhead_proto::v1::{BuildSandbox, FromInit, InitSetup, SandboxBuilt, from_init};
 use bulkhead_proto::{Channel, ChannelError, INIT_NAME, text};
-use bulkhead_sandbox::{Enclosure, Launch, Service, tmp_in};
+use bulkhead_sandbox::{Enclosure, Launch, tmp_in};
+use bulkhead_service_spec::Service;
 use rustix::process::Pid;
 
 use super::children::Children;
@@ -71,7 +72,7 @@ impl<'a> Workloads<'a> {
     }
 
     pub fn serve_request(&mut self, children: &mut Children<'_>) -> Result<()> {
-        let shell = children.get(Service::Shell)?;
+        let shell = children.get(Service::SHELL)?;
         let Some(Ok(request)) =
             shell.live().map(|process| process.control.receive::<BuildSandbox>())
         else {
@@ -100,7 +101,7 @@ impl<'a> Workloads<'a> {
                 (SandboxBuilt { refused: Some(error.to_string()), ..SandboxBuilt::default() }, None)
             }
         };
-        for shell in services.iter_mut().filter(|it| it.service() == Service::Shell) {
+        for shell in services.iter_mut().filter(|it| it.service() == Service::SHELL) {
             if shell.live().is_some_and(|process| {
                 process.control.send_with(&built, channel.as_slice()).is_err()
             }) {
@@ -135,7 +136,7 @@ impl<'a> Workloads<'a> {
 
         let (checkpoint, channel) = Channel::pair()?;
         let (setup_out, setup_in) = Channel::pair()?;
-        let diagnostics = children.get(Service::Shell)?.diagnostics.try_clone()?;
+        let diagnostics = children.get(Service::SHELL)?.diagnostics.try_clone()?;
         let alias = self.plan.context.inside(ALIAS);
         let launch = Launch {
             program: Path::new(&alias),
@@ -146,6 +147,7 @@ impl<'a> Workloads<'a> {
             ],
             env: &[],
             stdio: [channel.as_fd(), setup_in.as_fd(), diagnostics.as_fd()],
+            ignored_signals: 0,
         };
         let trace_descendants = table.is_none_or(|table| caller.kind != Kind::Tool || table.trace);
         let single_job = !caller.kind.is_shared();
@@ -183,7 +185,7 @@ impl<'a> Workloads<'a> {
             .spawn(&sandbox, &launch, forked, confined, |error| fail(error.to_string()));
         let init = self.enforcer.watch(init)?;
         let caller = request.caller.clone();
-        let restarts = children.get(Service::Shell)?.restarts();
+        let restarts = children.get(Service::SHELL)?.restarts();
         children
             .inits
             .insert(init, Init { caller, id: request.id, setup: setup_out, checkpoint, restarts });

@@ -99,6 +99,31 @@ fn the_operators_verbs_work_on_a_long_path_and_a_second_holder_is_refused() {
 }
 
 #[test]
+fn a_service_that_dies_or_hangs_ends_its_supervisor_with_the_cause() {
+    let site = TestBox::new();
+    for (signal, cause) in
+        [(Signal::KILL, "was killed by signal 9"), (Signal::STOP, "was stopped by a signal")]
+    {
+        let decider = start(&site, "decider");
+        let [service] = processes::descendants(decider.pid())[..] else { panic!("no one child") };
+        processes::signal(service, signal);
+        decider.wait().exits(1).says(&format!("the decider service {cause}"));
+        assert!(!processes::is_alive(service));
+    }
+}
+
+#[test]
+fn a_signal_to_every_process_of_a_unit_still_stops_the_decider_in_order() {
+    let site = TestBox::new();
+    let decider = start(&site, "decider");
+    for service in processes::descendants(decider.pid()) {
+        processes::signal(service, Signal::TERM);
+    }
+    stop(decider, Signal::TERM).exits(0);
+    site.outside("grep -rq box_stopped ../state/private/telemetry").ok();
+}
+
+#[test]
 fn a_lost_history_or_a_bad_policy_refuses_the_start() {
     let site = TestBox::new();
     site.policy(&["permit"]);
@@ -160,7 +185,8 @@ fn no_process_is_left_however_a_broker_ends() {
         let mut desktop = broker(site, "docs").ready();
         desktop.sh("setsid sleep 600 >/dev/null 2>&1 &");
         let family = processes::descendants(desktop.process.pid());
-        assert_eq!(family.len(), 3, "{ending}");
+        // The broker's service, the server, its parent and what it left behind.
+        assert_eq!(family.len(), 4, "{ending}");
         match ending {
             "input" => drop(desktop.finish()),
             "kill" => drop(stop(desktop.process, Signal::KILL)),

@@ -166,10 +166,10 @@ fn a_secret_file_is_renewed_and_the_log_is_exported() {
     client(&site, "curl -sS https://other.test/").says("403");
     eventually("the denial is exported", || site.read("copy.jsonl").contains("other.test"));
 
-    let [reader] = processes::descendants(gateway.pid())[..] else { panic!("no one reader") };
-    assert_confined(reader);
+    let [service] = processes::descendants(gateway.pid())[..] else { panic!("no one child") };
+    [gateway.pid(), service].into_iter().for_each(assert_confined);
     stop(gateway, Signal::KILL);
-    eventually("the reader has gone", || !processes::is_alive(reader));
+    eventually("the service has gone", || !processes::is_alive(service));
 }
 
 #[test]

@@ -49,7 +49,7 @@ impl Runner {
             Some(config) => Template::read(config)?,
             None => {
                 let demo = scratch.new_home()?;
-                bulkhead_launcher::lay_out_demo(&demo.0)?;
+                bulkhead_demo::lay_out(&demo.0)?;
                 Template::read(&demo.0.join("box.toml"))?
             }
         };

@@ -36,8 +36,12 @@ impl Confinement {
         sys::clear_environment().map_err(SandboxError::DropPrivileges)?;
         let abi = landlock.abi();
         let Sandbox { dials, listens, .. } = &self.sandbox;
-        let mut layer =
-            Layer::with_ports(abi, Rights::all(), Scope::from_all(abi), dials, listens)?;
+        let mut scopes = Scope::from_all(abi);
+        if self.sandbox.child.is_some() {
+            // The child is outside this layer. The system call filter refuses a signal to any other process.
+            scopes.remove(Scope::Signal);
+        }
+        let mut layer = Layer::with_ports(abi, Rights::all(), scopes, dials, listens)?;
         for (path, rights) in self.rules() {
             self.allow(&mut layer, path, landlock::unless_it_runs_a_list(&self.sandbox, rights))?;
         }

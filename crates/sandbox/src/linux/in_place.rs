@@ -10,10 +10,7 @@ use rustix::process::{self, WaitOptions};
 
 use super::Confinement;
 pub use super::JobRules;
-pub(crate) use super::sys::{close_range, descriptor_numbers};
 use crate::{Access, Backend, Sandbox, SandboxError, SandboxKind};
-
-pub(crate) const MAX_FILES: Option<u64> = None;
 
 pub(crate) fn confine(sandbox: &Sandbox, backend: Backend) -> Result<InitSetup, SandboxError> {
     let landlock = backend.landlock().ok_or(SandboxError::Seatbelt("this is not macOS".into()))?;

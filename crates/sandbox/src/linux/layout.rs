@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use crate::{Access, Sandbox, SandboxKind, Service};
+use bulkhead_service_spec::Privileges;
+
+use crate::{Access, Sandbox, SandboxKind};
 
 pub(super) const DEVICES: [&str; 6] =
     ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
@@ -114,8 +116,9 @@ fn add_standard_entries(layout: &mut Layout, kind: &SandboxKind, tmp: &Path) {
             layout.insert("/tmp".into(), Entry::Bind { source: tmp.into(), access: Access::Full });
             layout.extend(reserved.iter().map(|path| (path.clone(), Entry::Mask)));
         }
-        // The files service tells callers apart by their ancestry, which it reads in `/proc`.
-        SandboxKind::Service(Service::Files) => drop(layout.insert("/proc".into(), Entry::Proc)),
+        SandboxKind::Service(Privileges { sees_processes: true, .. }) => {
+            drop(layout.insert("/proc".into(), Entry::Proc))
+        }
         SandboxKind::Service(_) => {}
     }
 }
@@ -159,10 +162,9 @@ fn pin_folders_above(layout: &mut Layout, path: &Path) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Network;
 
     fn service() -> Sandbox {
-        Sandbox::new(SandboxKind::Service(Service::Shell), Network::None)
+        Sandbox::of_service(Privileges::with(&[]))
     }
 
     /// What the mounts give at a path: `None` for nothing, else whether it can be written.

@@ -1,15 +1,16 @@
 //! System call filters. A service may make only the calls listed for it. A workload runs programs
-//! that nobody can foresee, so it may make all but those listed.
+//! that nobody can predict, so it may make all but those listed.
 
 use std::collections::BTreeMap;
 
+use bulkhead_service_spec::{NetworkAccess, Privileges, Syscalls};
 use libc::*;
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
     SeccompRule, apply_filter, sock_filter,
 };
 
-use crate::{Sandbox, SandboxKind, Service};
+use crate::{Sandbox, SandboxKind};
 
 type Rules = BTreeMap<c_long, Vec<SeccompRule>>;
 type Result<T> = std::result::Result<T, seccompiler::Error>;
@@ -62,14 +63,12 @@ const STORES_FILES: &[c_long] = &[
 ];
 
 #[rustfmt::skip]
-const SERVES_THE_VIEW: &[c_long] = &[
+const SERVES_FILES: &[c_long] = &[
     // Whatever a caller can do to a file.
     SYS_openat2, SYS_symlinkat, SYS_mknodat, SYS_utimensat,
     SYS_umask, SYS_pwritev, SYS_pwritev2,
     // Seeing edits made outside the box.
     SYS_inotify_init1, SYS_inotify_add_watch, SYS_inotify_rm_watch,
-    // Answering `bulkhead status` when it runs alone.
-    SYS_accept4,
 ];
 
 #[rustfmt::skip]
@@ -117,8 +116,8 @@ pub(super) fn restrict(sandbox: &Sandbox) -> Result<()> {
             install(workload_refusals()?, SeccompAction::Allow, SeccompAction::Errno(EPERM as u32))
         }
         // "Not implemented" makes a library fall back to an older call where it has one.
-        SandboxKind::Service(service) => install(
-            service_calls(*service, sandbox.has_a_runtime)?,
+        SandboxKind::Service(privileges) => install(
+            service_calls(privileges, sandbox)?,
             SeccompAction::Errno(ENOSYS as u32),
             SeccompAction::Allow,
         ),
@@ -219,30 +218,25 @@ fn workload_refusals() -> Result<Rules> {
     Ok(rules)
 }
 
-fn service_calls(service: Service, has_a_runtime: bool) -> Result<Rules> {
+fn members(group: Syscalls) -> &'static [&'static [c_long]] {
+    match group {
+        Syscalls::Accept => &[&[SYS_accept4]],
+        Syscalls::Listen => &[&[SYS_bind, SYS_listen, SYS_accept]],
+        Syscalls::ListFolders => &[&[SYS_getdents64]],
+        // The resolver binds a netlink socket, and sends its queries in pairs.
+        Syscalls::ResolveNames => &[&[SYS_bind, SYS_sendmmsg]],
+        Syscalls::ServeFiles => &[SERVES_FILES],
+        Syscalls::StoreFiles => &[STORES_FILES, legacy::STORES_FILES],
+        Syscalls::SyncOpenFiles => &[&[SYS_fdatasync, SYS_ftruncate]],
+    }
+}
+
+fn service_calls(privileges: &Privileges, sandbox: &Sandbox) -> Result<Rules> {
     let mut rules = unconditional(&[EVERY_SERVICE, legacy::EVERY_SERVICE]);
-    rules.extend(match service {
-        // It listens on the bus.
-        Service::Decider => unconditional(&[
-            STORES_FILES,
-            legacy::STORES_FILES,
-            &[SYS_bind, SYS_listen, SYS_accept, SYS_accept4],
-        ]),
-        Service::Egress => unconditional(&[
-            // The resolver binds a netlink socket and sends its queries in pairs. Root certificates are listed from a
-            // folder.
-            &[SYS_accept4, SYS_bind, SYS_sendmmsg, SYS_getdents64],
-            // A telemetry file that it was given.
-            &[SYS_fdatasync, SYS_ftruncate],
-        ]),
-        Service::Files => unconditional(&[STORES_FILES, legacy::STORES_FILES, SERVES_THE_VIEW]),
-        // It rotates its servers' logs.
-        Service::Mcp => unconditional(&[STORES_FILES, legacy::STORES_FILES, &[SYS_accept4]]),
-        Service::Publish | Service::Python | Service::Shell => unconditional(&[&[SYS_accept4]]),
-        // It lists the folder of root certificates.
-        Service::Score => unconditional(&[&[SYS_accept4, SYS_getdents64]]),
-    });
-    if service == Service::Score {
+    for group in privileges.syscalls {
+        rules.extend(unconditional(members(*group)));
+    }
+    if privileges.network == NetworkAccess::HandedSockets {
         // The sockets that it is handed are the host's. Either of these could point one elsewhere.
         rules.remove(&SYS_connect);
         for (call, flags) in [(SYS_sendto, 3), (SYS_sendmsg, 2)] {
@@ -250,7 +244,11 @@ fn service_calls(service: Service, has_a_runtime: bool) -> Result<Rules> {
             rules.insert(call, vec![SeccompRule::new(vec![does_not_open])?]);
         }
     }
-    if has_a_runtime {
+    if let Some(child) = sandbox.child {
+        rules.insert(SYS_wait4, Vec::new());
+        rules.insert(SYS_kill, any_of(0, &[child])?);
+    }
+    if sandbox.has_a_runtime {
         rules.extend(unconditional(&[
             RUNTIMES,
             legacy::RUNTIMES,
@@ -262,10 +260,10 @@ fn service_calls(service: Service, has_a_runtime: bool) -> Result<Rules> {
     // Threads, but no processes.
     rules.insert(SYS_clone, vec![has_flag(CLONE_THREAD)?]);
     rules.insert(SYS_ioctl, any_of(1, &[FIONBIO as c_int, FIONREAD as c_int, FIOCLEX as c_int])?);
-    let families: &[c_int] = match service {
-        Service::Egress => &[AF_UNIX, AF_INET, AF_INET6, AF_NETLINK],
-        Service::Publish => &[AF_UNIX, AF_INET, AF_INET6],
-        _ => &[AF_UNIX],
+    let families: &[c_int] = match privileges.network {
+        NetworkAccess::Host => &[AF_UNIX, AF_INET, AF_INET6, AF_NETLINK],
+        NetworkAccess::BoxLoopback => &[AF_UNIX, AF_INET, AF_INET6],
+        NetworkAccess::None | NetworkAccess::HandedSockets => &[AF_UNIX],
     };
     rules.insert(SYS_socket, any_of(0, families)?);
     Ok(rules)

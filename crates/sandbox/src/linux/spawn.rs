@@ -9,7 +9,7 @@ use rustix::process::Pid;
 use rustix::thread::{self, CapabilitySet, CapabilitySets, LinkNameSpaceType};
 
 use super::{Enclosure, Launch, ResourceLimits, landlock, layout, root, seccomp};
-use crate::{Network, Sandbox, SandboxError, SandboxKind, Service};
+use crate::{Network, Sandbox, SandboxError, SandboxKind};
 
 impl Enclosure {
     /// Returns at once. In the child, `forked` runs first and `confined` just before the exec. If a
@@ -24,7 +24,7 @@ impl Enclosure {
     ) -> Result<Pid, SandboxError> {
         let mut namespaces = libc::CLONE_NEWNS | libc::CLONE_NEWIPC;
         // The files checkpoint must see every caller, so it stays above their pid namespaces.
-        if sandbox.kind != SandboxKind::Service(Service::Files) {
+        if !sandbox.sees_processes() {
             namespaces |= libc::CLONE_NEWPID;
         }
         let resource_limits = match sandbox.kind {

@@ -83,20 +83,3 @@ pub(crate) fn clone_fuse(fresh: BorrowedFd<'_>, mounted: BorrowedFd<'_>) -> io::
     // SAFETY: the request reads one 32-bit descriptor number.
     checked(unsafe { libc::ioctl(fresh.as_raw_fd(), FUSE_DEV_IOC_CLONE, &mounted) }).map(drop)
 }
-
-/// Closes the descriptors from `first` to `last`, or has the next exec do so.
-///
-/// # Safety
-///
-/// Unless `at_exec` is set, no owner of one of them may use or drop it afterwards.
-pub(crate) unsafe fn close_range(first: u32, last: u32, at_exec: bool) -> io::Result<()> {
-    let flags = if at_exec { libc::CLOSE_RANGE_CLOEXEC } else { 0 };
-    // SAFETY: the call takes no pointer, and the caller answers for the owners.
-    checked(unsafe { libc::syscall(libc::SYS_close_range, first, last, flags) }).map(drop)
-}
-
-/// Every open descriptor's number, and perhaps others.
-pub(crate) fn descriptor_numbers() -> io::Result<Vec<i32>> {
-    let names = std::fs::read_dir("/proc/self/fd")?.flatten().map(|entry| entry.file_name());
-    Ok(names.filter_map(|name| name.to_str()?.parse().ok()).collect())
-}

@@ -9,7 +9,7 @@ mod quoting;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use crate::{Access, Network, Sandbox, SandboxError, SandboxKind, Service};
+use crate::{Access, Network, Sandbox, SandboxError, SandboxKind};
 use quoting::{any_case, quoted};
 
 const LOOK: &str = "file-read-metadata file-test-existence";
@@ -62,7 +62,7 @@ impl Profile<'_> {
             );
         }
         // The gateway is handed its listeners, and can bind no other.
-        if *kind == SandboxKind::Service(Service::Egress) {
+        if matches!(kind, SandboxKind::Service(_)) && *network == Network::Host {
             self.rule("allow", "network-inbound", "(local tcp \"localhost:*\")");
         }
     }

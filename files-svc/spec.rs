@@ -1,0 +1,25 @@
+//! What the files checkpoint may do.
+
+use crate::{Checkpoint, Claim, Mount, Privileges, Role, ServiceSpec, Syscalls, shell};
+
+/// The portable engine has no view. Each of these callers sends its file calls to a socket instead.
+pub const INTERPRETER_SOCKETS: [(&str, &str); 2] =
+    [("shell", "files-shell.sock"), ("python", "files-python.sock")];
+
+/// It is also given the governed roots, which depend on the config and the policy.
+pub const SPEC: ServiceSpec = ServiceSpec {
+    name: "files",
+    program: "bulkhead-files",
+    checkpoint: Some(Checkpoint {
+        role: Role::Files,
+        actions: &["fs:read", "fs:write", "fs:delete", "fs:move"],
+        claims: &[Claim::Folder, Claim::Fresh],
+    }),
+    privileges: Privileges {
+        // It tells callers apart by their ancestry, which it reads in `/proc`.
+        sees_processes: true,
+        ..Privileges::with(&[Syscalls::Accept, Syscalls::StoreFiles, Syscalls::ServeFiles])
+    },
+    mounts: &[Mount::Socket(shell::NOTICE_SOCKET)],
+    ..ServiceSpec::MINIMAL
+};

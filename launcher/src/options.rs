@@ -1,0 +1,70 @@
+//! The flags that say which box is meant, and what a run adds to its config.
+
+use std::path::PathBuf;
+
+use bulkhead_config::HostEnv;
+use bulkhead_preset::{Flags, Host, PRESETS, Project};
+use clap::{Args, ValueHint};
+
+use crate::Result;
+
+#[derive(Args)]
+pub(crate) struct Which {
+    /// The box's box.toml [default: the box of the current folder]
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub(crate) struct BoxOptions {
+    #[command(flatten)]
+    pub which: Which,
+    /// Print the full start-up report
+    #[arg(long)]
+    pub verbose: bool,
+    /// Let pass what the policy would refuse, and log it. Floors still hold.
+    #[arg(long)]
+    pub shadow: bool,
+    /// Use this preset, and not the one that the command suggests
+    #[arg(long, value_name = "NAME", value_parser = PRESETS)]
+    preset: Option<String>,
+    /// Permit every request to HOST, HOST:PORT or '*.DOMAIN' in this run
+    #[arg(long, value_name = "HOST", value_delimiter = ',', value_hint = ValueHint::Hostname)]
+    allow_host: Vec<Host>,
+    /// Dial this IP address, with an optional port, for a name. It permits nothing.
+    #[arg(long, value_name = "NAME=ADDR", value_parser = name_and_address)]
+    map_host: Vec<(String, String)>,
+    /// Trust the PEM roots in this file too, for servers outside the box
+    #[arg(long, value_name = "FILE")]
+    ca_file: Vec<PathBuf>,
+    /// Make the box's PORT reachable on the host's 127.0.0.1. HOST_PORT:PORT changes the number.
+    #[arg(long, value_name = "PORT", value_delimiter = ',')]
+    publish: Vec<String>,
+}
+
+impl Which {
+    /// The config of a box that has run.
+    pub fn path(&self) -> Result<PathBuf> {
+        match &self.config {
+            Some(path) => Ok(path.clone()),
+            None => Project::current(&HostEnv::from_environment()?)?.config(),
+        }
+    }
+}
+
+impl BoxOptions {
+    pub fn flags(&self) -> Flags {
+        Flags {
+            preset: self.preset.clone(),
+            allow_hosts: self.allow_host.clone(),
+            map_hosts: self.map_host.clone(),
+            ca_files: self.ca_file.clone(),
+            publish: self.publish.clone(),
+        }
+    }
+}
+
+fn name_and_address(text: &str) -> std::result::Result<(String, String), &'static str> {
+    let (name, address) = text.split_once('=').ok_or("write it as in api.test=127.0.0.1:8443")?;
+    Ok((name.into(), address.into()))
+}

@@ -1,0 +1,27 @@
+//! Names in the box directory and in a box's runtime directory, besides those in the services' specs.
+
+use bulkhead_service_spec::Service;
+
+/// Relative to the box directory. A box covers it with its runtime directory, and standalone services use
+/// it as theirs.
+pub(crate) const RUN: &str = "run";
+/// Relative to the box directory. It is a symbolic link to the runtime directory of a box that has no namespaces.
+pub(crate) const RUNTIME_DIR_LINK: &str = "private/stage";
+
+// The rest are relative to the runtime directory.
+
+/// Holds a folder for each checkpoint.
+pub(crate) const BUS: &str = "bus";
+/// A box's supervisor answers `bulkhead status` here.
+pub(crate) const STATUS_SOCKET: &str = "status.sock";
+/// Holds such a socket for each standalone service, named `<service>-<anything>`.
+pub(crate) const STATUS_FOLDER: &str = "status";
+pub(crate) const RESOLVER_SETTINGS: &str = "resolv.conf";
+
+pub(crate) fn bus_folder(checkpoint: Service) -> String {
+    format!("{BUS}/{}", checkpoint.name)
+}
+
+pub(crate) fn bus_socket(checkpoint: Service) -> String {
+    format!("{}/bus.sock", bus_folder(checkpoint))
+}
