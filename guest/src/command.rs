@@ -1,4 +1,5 @@
-//! Runs a command that is not a shell builtin: finds it, asks the shell checkpoint, and follows its ruling.
+//! Runs a command that is not a shell builtin: finds it, asks the shell checkpoint, and follows its
+//! verdict.
 
 use std::io::{self, Read};
 use std::os::fd::{AsFd, OwnedFd};
@@ -19,9 +20,10 @@ use rustix::fs::FileType;
 use tempfile::NamedTempFile;
 
 use crate::files::{is_folder, kind};
-use crate::job::{FAILED, Job, NOT_FOUND, REFUSED, TICK, base_name, is_ready};
+use crate::job::{FAILED, Job, NOT_FOUND, REFUSED, base_name};
 use crate::notice::{RELAY_DESCRIPTOR, RELAY_VARIABLE, Relay};
-use crate::{escape, notice, shell, utilities};
+use crate::poll::{POLL_INTERVAL, is_ready};
+use crate::{escape, notice};
 
 pub const SYSTEM_FOLDERS: &[&str] = &["/usr/bin", "/bin", "/usr/sbin", "/sbin"];
 const DEFAULT_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
@@ -33,7 +35,8 @@ pub const KILL_GRACE: Duration = Duration::from_secs(5);
 /// Numbers the commands. The outermost shell has the number 0.
 static NEXT_COMMAND: AtomicU64 = AtomicU64::new(1);
 
-/// `search_path` is the shell's `PATH`, which need not be exported.
+/// Runs the command named `typed`, and returns its exit status. `search_path` is the shell's
+/// `PATH`, which need not be exported.
 pub fn run(job: &Job, search_path: Option<&str>, typed: &str, args: &[String]) -> i32 {
     if job.depth >= MAX_DEPTH {
         notice::say(&format!("{typed}: commands are nested more than {MAX_DEPTH} deep"));
@@ -48,17 +51,17 @@ pub fn run(job: &Job, search_path: Option<&str>, typed: &str, args: &[String]) -
     let program = match Program::find(&job, search_path, typed) {
         Ok(program) => program,
         Err(error) => {
-            job.complain(&format!("bash: {typed}: {}", notice::reason(&error)));
+            job.print_error(&format!("bash: {typed}: {}", notice::reason(&error)));
             return REFUSED;
         }
     };
-    ask(&job, &program, args).unwrap_or_else(|error| {
+    ask_checkpoint(&job, &program, args).unwrap_or_else(|error| {
         notice::say(&format!("{typed}: the shell checkpoint cannot be reached: {error}"));
         FAILED
     })
 }
 
-/// Each executable file of this name, as `PATH` spells it.
+/// Yields each executable file of this name in the folders of `PATH`, without resolving links.
 pub fn search<'a>(
     job: &'a Job,
     search_path: Option<&'a str>,
@@ -74,12 +77,16 @@ pub fn search<'a>(
     })
 }
 
+/// What a command's name refers to. The paths stay empty if no file has that name.
 #[derive(Default)]
 struct Program {
+    /// The name as the script gives it.
     typed: String,
     /// What a script's `$0` is.
     script_name: String,
+    /// The path that the search found, which may be a link.
     located: PathBuf,
+    /// The real file behind `located`.
     file: PathBuf,
     embedded: bool,
     /// The base name of a script's interpreter, then its options.
@@ -92,14 +99,14 @@ impl Program {
         let mut program = Self { typed: typed.to_owned(), ..Self::default() };
         let script_name = match typed.rsplit_once('/') {
             Some((folder, name)) => {
-                if SYSTEM_FOLDERS.contains(&folder) && utilities::is_embedded(name) {
+                if SYSTEM_FOLDERS.contains(&folder) && job.process.embedded.contains(name) {
                     name.clone_into(&mut program.typed);
                 }
                 Some(typed.to_owned())
             }
             None => search(job, search_path, typed).next(),
         };
-        program.embedded = utilities::is_embedded(&program.typed);
+        program.embedded = job.process.embedded.contains(&program.typed);
         let Some(script_name) = script_name else { return Ok(program) };
         let path = job.path(&script_name);
         let Ok((file, found)) = files.find(&path, true) else { return Ok(program) };
@@ -116,6 +123,7 @@ impl Program {
     }
 }
 
+/// If the file is a shell or Python script, returns its interpreter's name and options.
 fn interpreter(job: &Job, file: &Path) -> Option<Vec<String>> {
     let mut start = Vec::new();
     let opened = job.files().quietly().open(file, Purpose::Read, 0).ok()?;
@@ -135,7 +143,9 @@ fn interpreter(job: &Job, file: &Path) -> Option<Vec<String>> {
     is_known.then(|| std::iter::once(name).chain(words).map(str::to_owned).collect())
 }
 
-fn ask(job: &Job, program: &Program, args: &[String]) -> Result<i32, ChannelError> {
+/// Sends the command to the shell checkpoint with the job's descriptors, and returns its exit
+/// status.
+fn ask_checkpoint(job: &Job, program: &Program, args: &[String]) -> Result<i32, ChannelError> {
     let socket = job.process.shell_socket.as_ref();
     let socket = socket.ok_or_else(|| io::Error::other("BULKHEAD_SHELL_SOCKET is not set"))?;
     let channel = Channel::from(UnixStream::connect(socket)?);
@@ -151,7 +161,10 @@ fn ask(job: &Job, program: &Program, args: &[String]) -> Result<i32, ChannelErro
     };
     let mut env: Vec<_> =
         job.env.iter().map(|(name, value)| escape::decode(format!("{name}={value}"))).collect();
-    let others = job.substitutions.iter().map(|(number, copy)| Ok((*number, piped(copy)?)));
+    let others = job
+        .substitutions
+        .iter()
+        .map(|(number, copy)| Ok((*number, substitution_descriptor(copy)?)));
     let mut others = others.collect::<io::Result<Vec<_>>>()?;
     let mut relay = None;
     if base_name(&program.typed).starts_with("python") || call.script_for.starts_with("python") {
@@ -160,9 +173,12 @@ fn ask(job: &Job, program: &Program, args: &[String]) -> Result<i32, ChannelErro
         others.push((RELAY_DESCRIPTOR, writer));
         env.push(format!("{RELAY_VARIABLE}=/dev/fd/{RELAY_DESCRIPTOR}").into());
     }
-    let streams = (0..).zip([&job.stdin, &job.stdout, &job.stderr].map(|stream| stream.as_fd()));
-    let (descriptors, attached): (_, Vec<_>) =
-        streams.chain(others.iter().map(|(number, other)| (*number, other.as_fd()))).unzip();
+    let mut descriptors = vec![0, 1, 2];
+    let mut attached = vec![job.stdin.as_fd(), job.stdout.as_fd(), job.stderr.as_fd()];
+    for (number, other) in &others {
+        descriptors.push(*number);
+        attached.push(other.as_fd());
+    }
     let attach = Attach {
         version: VERSION,
         inheritance: Some(Inheritance { descriptors, umask: job.umask, ..Inheritance::default() }),
@@ -171,15 +187,17 @@ fn ask(job: &Job, program: &Program, args: &[String]) -> Result<i32, ChannelErro
     };
     match channel.send_with(&attach, &attached) {
         Err(ChannelError::TooLarge(_)) => {
-            job.complain(&format!("bash: {}: Argument list too long", program.typed));
+            job.print_error(&format!("bash: {}: Argument list too long", program.typed));
             return Ok(REFUSED);
         }
         sent => sent?,
     }
-    follow_ruling(job, program, args, &channel, relay)
+    follow_verdict(job, program, args, &channel, relay)
 }
 
-fn follow_ruling(
+/// Waits for the checkpoint, which refuses the command, runs it in another sandbox, or lets it run
+/// here. Meanwhile the job's signals and Python's notices are passed on.
+fn follow_verdict(
     job: &Job,
     program: &Program,
     args: &[String],
@@ -189,7 +207,7 @@ fn follow_ruling(
     let mut signalled: Option<(i32, Instant)> = None;
     let mut has_started = false;
     loop {
-        while !is_ready(channel, PollFlags::IN, TICK) {
+        while !is_ready(channel, PollFlags::IN, POLL_INTERVAL) {
             if let Some(relay) = &mut relay {
                 relay.pass_on();
             }
@@ -214,22 +232,22 @@ fn follow_ruling(
             }
             Some(Status::Exited(status)) => status,
             Some(Status::Killed(signal)) => signal.saturating_add(128),
-            Some(Status::Refused(sentence)) => {
-                notice::say(&sentence);
+            Some(Status::Refused(message)) => {
+                notice::say(&message);
                 REFUSED
             }
-            Some(Status::Failed(sentence)) => {
-                notice::say(&sentence);
+            Some(Status::Failed(message)) => {
+                notice::say(&message);
                 FAILED
             }
             Some(Status::NotFound(_)) => {
                 let is_path = program.typed.contains('/');
                 let what = if is_path { "No such file or directory" } else { "command not found" };
-                job.complain(&format!("bash: {}: {what}", program.typed));
+                job.print_error(&format!("bash: {}: {what}", program.typed));
                 NOT_FOUND
             }
             Some(Status::RunIt(is_awaited)) => {
-                let status = run_here(job, program, args);
+                let status = run_embedded(job, program, args);
                 if is_awaited {
                     channel.send(&ProcessEnded { status, ..ProcessEnded::default() })?;
                     channel.receive::<Recorded>()?;
@@ -241,8 +259,9 @@ fn follow_ruling(
     }
 }
 
-/// Another sandbox can open a pipe through `/dev/fd`, but perhaps not a file of this one's.
-fn piped(substitution: &NamedTempFile) -> io::Result<OwnedFd> {
+/// Gives a process substitution's content as a pipe. Another sandbox can open a pipe through
+/// `/dev/fd`, but perhaps not a file that belongs to this one.
+fn substitution_descriptor(substitution: &NamedTempFile) -> io::Result<OwnedFd> {
     let mut file = substitution.reopen()?;
     if file.metadata()?.len() == 0 {
         return Ok(file.into());
@@ -252,17 +271,18 @@ fn piped(substitution: &NamedTempFile) -> io::Result<OwnedFd> {
     Ok(reader.into())
 }
 
-fn run_here(job: &Job, program: &Program, args: &[String]) -> i32 {
+fn run_embedded(job: &Job, program: &Program, args: &[String]) -> i32 {
     if let Some(signal) = job.stop.signal() {
         return 128 + signal;
     }
+    let run = job.process.embedded.run;
     match program.script_for.split_first() {
         Some((name, options)) if SHELLS.contains(&name.as_str()) => {
             let script = ["--".to_owned(), program.script_name.clone()];
             let options: Vec<String> =
                 options.iter().filter(|word| !matches!(&***word, "-" | "--")).cloned().collect();
-            shell::run(job, name, &[&options, &script[..], args].concat())
+            run(job, name, &[&options, &script[..], args].concat())
         }
-        _ => utilities::run(job, &program.typed, args),
+        _ => run(job, &program.typed, args),
     }
 }

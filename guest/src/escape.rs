@@ -10,10 +10,12 @@ use std::path::PathBuf;
 
 const BASE: u32 = 0x10_FF00;
 
+/// Keeps valid UTF-8 as it is, and escapes every other byte.
 pub fn encode(bytes: &[u8]) -> String {
     let escaped = |byte: &u8| char::from_u32(BASE + u32::from(*byte));
     let mut text = String::with_capacity(bytes.len());
     for chunk in bytes.utf8_chunks() {
+        // Every escape begins with this byte, so text without it can be copied whole.
         if chunk.valid().as_bytes().contains(&0xF4) {
             for character in chunk.valid().chars() {
                 if u32::from(character) >= BASE {
@@ -38,6 +40,7 @@ pub fn encode_each(bytes: &[u8]) -> String {
     bytes.iter().map(code).filter_map(char::from_u32).collect()
 }
 
+/// Undoes both `encode` and `encode_each`.
 pub fn decode(text: impl AsRef<[u8]>) -> Vec<u8> {
     let mut rest = text.as_ref();
     if !rest.contains(&0xF4) {
@@ -59,10 +62,12 @@ pub fn decode(text: impl AsRef<[u8]>) -> Vec<u8> {
     }
 }
 
+/// Escapes an argument, a variable or a file name from the system.
 pub fn word(word: impl AsRef<OsStr>) -> String {
     encode(word.as_ref().as_bytes())
 }
 
+/// Turns an escaped word into the real path.
 pub fn path(text: impl AsRef<OsStr>) -> PathBuf {
     OsString::from_vec(decode(text.as_ref().as_bytes())).into()
 }
@@ -74,7 +79,8 @@ pub struct CharacterSplitter {
 }
 
 impl CharacterSplitter {
-    /// An empty `chunk` is the end of the stream.
+    /// Returns what is complete so far, and holds back a partial character. An empty `chunk` marks
+    /// the end of the stream.
     pub fn next(&mut self, chunk: &[u8]) -> Vec<u8> {
         let mut piece = std::mem::take(&mut self.held);
         piece.extend_from_slice(chunk);

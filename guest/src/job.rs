@@ -6,35 +6,46 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::fd::AsFd;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
-use std::time::Duration;
 
-use bulkhead_proto::lock;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::Errno;
-use tempfile::NamedTempFile;
+use rustix::event::PollFlags;
 
-use crate::files::{Caller, Files};
+use crate::files::{Caller, Files, Substitutions};
+use crate::poll::{POLL_INTERVAL, is_ready, is_transient, write_all};
+use crate::stop::Stop;
 use crate::{escape, notice};
 
-/// The box could not run the command.
+/// The exit status of a command that the box could not run. The next three are bash's own.
 pub const FAILED: i32 = 125;
 pub const REFUSED: i32 = 126;
 pub const NOT_FOUND: i32 = 127;
 pub const BROKEN_PIPE: i32 = 141;
-/// How often a wait looks whether its job has been stopped.
-pub const TICK: Duration = Duration::from_millis(20);
+/// The size of a buffer for copying a stream.
 pub const CHUNK: usize = 64 << 10;
 
+/// The state that all the jobs of this process share.
 pub struct Process {
     pub files: Files,
     pub shell_socket: Option<PathBuf>,
+    pub embedded: EmbeddedPrograms,
     /// The start of the script that the outermost shell was given, for the log.
     pub submitted: OnceLock<String>,
+}
+
+/// The programs that are built into the interpreter. They run commands in turn, as `xargs` does, so
+/// the code that runs a command is handed this table and does not import them.
+pub struct EmbeddedPrograms {
+    pub names: Vec<&'static str>,
+    /// Runs the named program with these arguments, and returns its exit status.
+    pub run: fn(&Job, &str, &[String]) -> i32,
+}
+
+impl EmbeddedPrograms {
+    pub fn contains(&self, name: &str) -> bool {
+        self.names.contains(&name)
+    }
 }
 
 #[derive(Clone)]
@@ -50,16 +61,24 @@ pub struct Job {
     pub stdin: Arc<File>,
     pub stdout: Arc<File>,
     pub stderr: Arc<File>,
-    /// What `/dev/fd/N` holds.
-    pub substitutions: BTreeMap<i32, Arc<NamedTempFile>>,
+    pub substitutions: Substitutions,
     pub stop: Stop,
 }
 
 impl Job {
     pub fn files(&self) -> Caller<'_> {
-        Caller::new(self)
+        Caller {
+            files: &self.process.files,
+            command: self.command,
+            stop: &self.stop,
+            substitutions: &self.substitutions,
+            temporary_folder: self.variable("TMPDIR"),
+            umask: self.umask,
+            hides_denials: false,
+        }
     }
 
+    /// Resolves an argument against the working folder. An empty argument names no file.
     pub fn path(&self, word: &str) -> PathBuf {
         match word {
             "" => PathBuf::new(),
@@ -67,6 +86,7 @@ impl Job {
         }
     }
 
+    /// Reads an environment variable. An empty one counts as unset.
     pub fn variable(&self, name: &str) -> Option<&str> {
         self.env.get(name).map(String::as_str).filter(|value| !value.is_empty())
     }
@@ -80,7 +100,7 @@ impl Job {
         write_all(&self.stdout, bytes)
     }
 
-    pub fn complain(&self, line: &str) {
+    pub fn print_error(&self, line: &str) {
         let _ = write_all(&self.stderr, &escape::decode(format!("{line}\n")));
     }
 
@@ -95,15 +115,16 @@ impl Job {
                 notice::say(&format!("{name}: {error}"));
                 return 2;
             }
-            _ => self.complain(&format!("{name}: {}", notice::reason(error))),
+            _ => self.print_error(&format!("{name}: {}", notice::reason(error))),
         }
         1
     }
 
+    /// Reads standard input, and fails if the job is stopped while it waits.
     pub fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
         loop {
             self.stop.check()?;
-            if is_ready(&*self.stdin, PollFlags::IN, TICK) {
+            if is_ready(&*self.stdin, PollFlags::IN, POLL_INTERVAL) {
                 match (&*self.stdin).read(buffer) {
                     Err(error) if is_transient(&error) => {}
                     read => return read,
@@ -113,17 +134,18 @@ impl Job {
     }
 
     pub fn input(&self) -> impl Read {
-        Standard(self)
+        StandardStreams(self)
     }
 
     pub fn output(&self) -> impl Write {
-        Standard(self)
+        StandardStreams(self)
     }
 }
 
-struct Standard<'a>(&'a Job);
+/// Adapts a job's standard input and output to `Read` and `Write`.
+struct StandardStreams<'a>(&'a Job);
 
-impl Write for Standard<'_> {
+impl Write for StandardStreams<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.0.write(bytes).map(|()| bytes.len())
     }
@@ -133,39 +155,10 @@ impl Write for Standard<'_> {
     }
 }
 
-impl Read for Standard<'_> {
+impl Read for StandardStreams<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.0.read(buffer)
     }
-}
-
-/// An error for a feature that the portable engine lacks. The agent is told even if the script hides its errors.
-pub fn unsupported(what: &str) -> io::Error {
-    let text = format!("{what} is not supported by the portable engine");
-    io::Error::new(io::ErrorKind::Unsupported, text)
-}
-
-/// Like `Write::write_all`, but also waits on a non-blocking stream, which the agent's may be.
-pub fn write_all(mut stream: &File, mut bytes: &[u8]) -> io::Result<()> {
-    while !bytes.is_empty() {
-        match stream.write(bytes) {
-            Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
-            Ok(written) => bytes = bytes.get(written..).unwrap_or_default(),
-            Err(error) if is_transient(&error) => _ = is_ready(stream, PollFlags::OUT, TICK),
-            Err(error) => return Err(error),
-        }
-    }
-    Ok(())
-}
-
-fn is_transient(error: &io::Error) -> bool {
-    matches!(error.kind(), io::ErrorKind::Interrupted | io::ErrorKind::WouldBlock)
-}
-
-/// An error counts as ready: the call that follows will name it.
-pub fn is_ready(stream: impl AsFd, wanted: PollFlags, wait: Duration) -> bool {
-    let wait = Timespec::try_from(wait).ok();
-    !matches!(poll(&mut [PollFd::new(&stream, wanted)], wait.as_ref()), Ok(0) | Err(Errno::INTR))
 }
 
 /// Starts a thread with a large stack, since bashkit recurses as deeply as the script nests.
@@ -177,52 +170,4 @@ pub fn thread<T: Send + 'static>(
 
 pub fn base_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
-}
-
-/// A signal for a job and for all that it has started.
-#[derive(Clone, Default)]
-pub struct Stop(Arc<Node>);
-
-#[derive(Default)]
-struct Node {
-    signal: AtomicI32,
-    children: Mutex<Vec<Weak<Node>>>,
-    /// bashkit's cancellation token, which also ends a utility that never waits.
-    token: OnceLock<Arc<AtomicBool>>,
-}
-
-impl Stop {
-    pub fn child(&self) -> Self {
-        let child = Self::default();
-        let mut children = lock(&self.0.children);
-        children.retain(|child| child.strong_count() > 0);
-        children.push(Arc::downgrade(&child.0));
-        child.0.signal.store(self.0.signal.load(Ordering::SeqCst), Ordering::SeqCst);
-        child
-    }
-
-    pub fn child_with(&self, token: Arc<AtomicBool>) -> Self {
-        let child = self.child();
-        let token = child.0.token.get_or_init(|| token);
-        token.fetch_or(child.signal().is_some(), Ordering::SeqCst);
-        child
-    }
-
-    pub fn send(&self, signal: i32) {
-        self.0.signal.store(signal, Ordering::SeqCst);
-        if let Some(token) = self.0.token.get() {
-            token.store(true, Ordering::SeqCst);
-        }
-        for child in lock(&self.0.children).iter().filter_map(Weak::upgrade) {
-            Self(child).send(signal);
-        }
-    }
-
-    pub fn signal(&self) -> Option<i32> {
-        Some(self.0.signal.load(Ordering::SeqCst)).filter(|signal| *signal != 0)
-    }
-
-    pub fn check(&self) -> io::Result<()> {
-        self.signal().map_or(Ok(()), |_| Err(Errno::CANCELED.into()))
-    }
 }

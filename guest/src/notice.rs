@@ -6,29 +6,35 @@ use std::io::{self, PipeReader, Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
+
+use bulkhead_proto::lock;
 
 use crate::escape;
 
-/// Past this many distinct sentences, the earlier ones may be said again.
+/// After this many distinct messages, the earlier ones may be printed again.
 const REMEMBERED: usize = 4096;
 const RELAYED_BYTES: u64 = 1 << 20;
 const PREFIX: &str = "bulkhead: ";
+/// Tells Python the path of the pipe that its notices go to. See [`Relay`].
 pub const RELAY_VARIABLE: &str = "BULKHEAD_NOTICES";
 pub const RELAY_DESCRIPTOR: i32 = 9;
 
 static RELAY: OnceLock<File> = OnceLock::new();
 
-pub fn say(sentence: &str) {
+/// Prints a notice, unless this process has printed the same one before.
+pub fn say(message: &str) {
     static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    let mut said = SAID.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut said = lock(&SAID);
     if said.len() >= REMEMBERED {
         said.clear();
     }
-    if said.insert(sentence.to_owned()) {
-        let line = escape::decode(format!("{PREFIX}{sentence}\n"));
-        let _ =
-            RELAY.get().map_or_else(|| io::stderr().write_all(&line), |mut it| it.write_all(&line));
+    if said.insert(message.to_owned()) {
+        let line = escape::decode(format!("{PREFIX}{message}\n"));
+        let _ = match RELAY.get() {
+            Some(mut relay) => relay.write_all(&line),
+            None => io::stderr().write_all(&line),
+        };
     }
 }
 
@@ -45,23 +51,24 @@ pub fn relay_to(path: &Path) {
 /// script may have redirected.
 pub struct Relay {
     pipe: PipeReader,
-    unsaid: Vec<u8>,
+    pending: Vec<u8>,
 }
 
 impl Relay {
     pub fn new() -> io::Result<(Self, OwnedFd)> {
         let (pipe, writer) = io::pipe()?;
         rustix::io::ioctl_fionbio(&pipe, true)?;
-        Ok((Self { pipe, unsaid: Vec::new() }, writer.into()))
+        Ok((Self { pipe, pending: Vec::new() }, writer.into()))
     }
 
+    /// Prints each complete line that has arrived.
     pub fn pass_on(&mut self) {
-        // It ends with an error when the pipe is empty.
-        let _ = (&self.pipe).take(RELAYED_BYTES).read_to_end(&mut self.unsaid);
-        let whole = self.unsaid.iter().rposition(|byte| *byte == b'\n').map_or(0, |at| at + 1);
-        let text = escape::encode(self.unsaid.drain(..whole).as_slice());
+        // The pipe is non-blocking, so the read ends with an error once it is empty.
+        let _ = (&self.pipe).take(RELAYED_BYTES).read_to_end(&mut self.pending);
+        let complete = self.pending.iter().rposition(|byte| *byte == b'\n').map_or(0, |at| at + 1);
+        let text = escape::encode(self.pending.drain(..complete).as_slice());
         text.lines().for_each(|line| say(line.trim_start_matches(PREFIX)));
-        self.unsaid.truncate(RELAYED_BYTES as usize);
+        self.pending.truncate(RELAYED_BYTES as usize);
     }
 }
 
@@ -71,8 +78,14 @@ impl Drop for Relay {
     }
 }
 
-/// An error as `strerror` words it.
+/// Returns an error's text as `strerror` gives it, without Rust's "(os error N)".
 pub fn reason(error: &io::Error) -> String {
     let text = error.to_string();
     text.split(" (os error ").next().unwrap_or_default().to_owned()
+}
+
+/// An error for a feature that the portable engine lacks. The agent is told even if the script hides its errors.
+pub fn unsupported(what: &str) -> io::Error {
+    let text = format!("{what} is not supported by the portable engine");
+    io::Error::new(io::ErrorKind::Unsupported, text)
 }

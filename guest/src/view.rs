@@ -1,4 +1,5 @@
-//! The files as bashkit sees them.
+//! Implements bashkit's file system on [`crate::files`], with a few virtual paths in
+//! `/dev/bulkhead`.
 
 use std::collections::HashMap;
 use std::io::{self, Write};
@@ -14,13 +15,15 @@ use bulkhead_proto::v1::file_reply::Attributes;
 use rustix::fs::FileType as Kind;
 
 use crate::files::{Caller, Opened, is_folder, kind, read_whole};
-use crate::job::{Job, write_all};
+use crate::job::Job;
+use crate::poll::write_all;
 use crate::{escape, notice};
 
-/// Well below what a connection may hold, since each shell and utility has a view.
+/// How many files a view keeps open. This is well below a connection's limit, since each shell and
+/// utility has a view.
 const HELD_FILES: usize = 8;
 /// Files that bashkit's utilities and CPython look for unasked.
-const SOUGHT: &[&str] = &[".git", ".gitignore", ".ignore", ".rgignore", "__pycache__"];
+const PROBED_NAMES: &[&str] = &[".git", ".gitignore", ".ignore", ".rgignore", "__pycache__"];
 /// With an absolute path after it, this names a file that a redirection has opened already.
 pub const OPENED: &str = "/dev/bulkhead/opened";
 /// A command that opens this first has both of its outputs lead to one place.
@@ -52,7 +55,8 @@ impl Contents {
     }
 }
 
-/// Serves virtual paths, and observes calls on real ones.
+/// Serves virtual paths, and observes calls on real ones. A method that returns `None` leaves the
+/// call to the real files.
 pub trait Overlay: Send + Sync {
     fn stat(&self, path: &Path) -> Option<Metadata>;
 
@@ -62,12 +66,12 @@ pub trait Overlay: Send + Sync {
         None
     }
 
-    /// Given each real file that has been read, and gives what its reader gets.
+    /// Receives the content of each real file that is read, and returns what its reader gets.
     fn loaded(&self, _path: &Path, content: Vec<u8>) -> io::Result<Vec<u8>> {
         Ok(content)
     }
 
-    /// Asked before a real folder is made.
+    /// Is called before a real folder is made, and may refuse that.
     fn making_folder(&self, _path: &Path) -> io::Result<()> {
         Ok(())
     }
@@ -76,11 +80,11 @@ pub trait Overlay: Send + Sync {
         None
     }
 
-    /// Told of each rename, and of each removal, which has no `_to`.
+    /// Is called after each rename, and after each removal with no `_to`.
     fn moved(&self, _from: &Path, _to: Option<&Path>) {}
 
-    /// Told of each real file whose attributes have been read.
-    fn saw(&self, _found: &Attributes) {}
+    /// Is called with the attributes of each real file that is examined.
+    fn observed(&self, _found: &Attributes) {}
 }
 
 pub struct View {
@@ -88,7 +92,8 @@ pub struct View {
     contents: Contents,
     overlay: Box<dyn Overlay>,
     umask: AtomicU32,
-    /// bashkit appends a chunk at a time, and each open is a decision.
+    /// The files that are kept open, since bashkit appends a chunk at a time and each open is a
+    /// decision.
     held: Mutex<HashMap<PathBuf, Opened>>,
     /// The files that the arguments name. It is set only for a program that also looks for files unasked.
     named: OnceLock<Vec<PathBuf>>,
@@ -126,16 +131,18 @@ impl View {
         self.umask.store(umask, Ordering::Relaxed);
     }
 
-    /// Called when a name may have come to mean another file.
+    /// Closes the held files. It is called whenever a name may have come to mean another file.
     pub fn release(&self) {
         lock(&self.held).clear();
     }
 
+    /// Returns the caller for this path, which hides the denial of a file that the script did not
+    /// ask for.
     fn files(&self, path: &Path) -> Caller<'_> {
         let files = self.job.files().with_umask(self.umask.load(Ordering::Relaxed));
         let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
         let is_unnamed = |named: &Vec<_>| !named.contains(&bashkit::normalize_path(path));
-        if (SOUGHT.contains(&name) && self.named.get().is_some_and(is_unnamed))
+        if (PROBED_NAMES.contains(&name) && self.named.get().is_some_and(is_unnamed))
             || name.starts_with(".bashkit-")
         {
             files.quietly()
@@ -144,7 +151,7 @@ impl View {
         }
     }
 
-    /// bashkit follows a last link itself, and needs to be shown one.
+    /// Examines a path as `lstat` does, since bashkit follows a last link itself.
     fn inspect(&self, path: &Path) -> Result<Metadata> {
         if let Some(found) = self.overlay.stat(path) {
             return Ok(found);
@@ -153,19 +160,20 @@ impl View {
             return Ok(Metadata::default());
         }
         let searched = self.job.variable("PATH").unwrap_or_default();
-        let is_sought = |folder: &str| {
+        let is_on_search_path = |folder: &str| {
             path.parent() == Some(folder.as_ref()) || Path::new(folder).starts_with(path)
         };
-        let files = if searched.split(':').any(is_sought) {
+        let files = if searched.split(':').any(is_on_search_path) {
             self.files(path).quietly()
         } else {
             self.files(path)
         };
         let found = to_bashkit_result(files.stat(&escape::path(path), false))?;
-        self.overlay.saw(&found);
+        self.overlay.observed(&found);
         Ok(metadata(&found))
     }
 
+    /// Writes or appends to a file, a standard stream or a virtual path.
     fn put(&self, path: &Path, content: &[u8], purpose: Purpose) -> io::Result<()> {
         if let Some(answer) = self.overlay.write(path, content) {
             return answer;
@@ -187,8 +195,8 @@ impl View {
         }
         let mut held = lock(&self.held);
         // An empty append is a redirection's open, which is decided anew.
-        let goes_on = purpose == Purpose::Append && !bytes.is_empty();
-        let mut file = match held.remove(path).filter(|file| goes_on && !file.is_stale()) {
+        let continues_append = purpose == Purpose::Append && !bytes.is_empty();
+        let mut file = match held.remove(path).filter(|file| continues_append && !file.is_stale()) {
             Some(file) => file,
             None => self.files(path).open(&escape::path(path), purpose, 0o666)?,
         };
@@ -204,8 +212,8 @@ impl View {
     }
 }
 
-/// The standard stream that a path names. Python's prelude has names of its own, which bashkit does
-/// not buffer.
+/// Returns the number of the standard stream that a path names. Python's prelude has names of its
+/// own, which bashkit does not buffer.
 pub fn stream(path: &Path) -> Option<u8> {
     match path.to_str()? {
         "/dev/stdin" | "/dev/fd/0" => Some(0),
@@ -233,7 +241,7 @@ fn metadata(found: &Attributes) -> Metadata {
     Metadata { file_type, size: found.size, mode: found.mode & 0o7777, modified, created: modified }
 }
 
-/// bashkit prints an error's text as it is.
+/// Rewords an error as `strerror` does, since bashkit prints its text as it is.
 fn to_bashkit_result<T>(result: io::Result<T>) -> Result<T> {
     result.map_err(|error| io::Error::new(error.kind(), notice::reason(&error)).into())
 }

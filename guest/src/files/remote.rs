@@ -13,21 +13,23 @@ use bulkhead_proto::v1::{FileCall, FileReply, FilesGreeting};
 use bulkhead_proto::{Channel, ChannelError, text};
 use rustix::event::PollFlags;
 
-use crate::job::is_ready;
 use crate::notice;
+use crate::poll::is_ready;
 
+/// The most data that one message carries.
 const WRITE_BYTES: usize = 1 << 20;
 
 pub struct Connection {
     channel: Mutex<Channel>,
+    /// The folders that the checkpoint governs.
     pub roots: Vec<PathBuf>,
 }
 
 impl Connection {
     pub fn open(socket: Option<&Path>) -> io::Result<Self> {
-        let socket = socket.ok_or_else(|| lost("BULKHEAD_FILES_SOCKET is not set"))?;
-        let channel = Channel::from(UnixStream::connect(socket).map_err(lost)?);
-        let greeting: FilesGreeting = channel.receive().map_err(lost)?;
+        let socket = socket.ok_or_else(|| connection_lost("BULKHEAD_FILES_SOCKET is not set"))?;
+        let channel = Channel::from(UnixStream::connect(socket).map_err(connection_lost)?);
+        let greeting: FilesGreeting = channel.receive().map_err(connection_lost)?;
         let roots = greeting.roots.iter().map(|root| text::path(root).to_owned()).collect();
         Ok(Self { channel: Mutex::new(channel), roots })
     }
@@ -42,18 +44,20 @@ impl Connection {
         self.call_for(0, call)
     }
 
+    /// Makes a call on behalf of the job with this number. A denial becomes an error that holds
+    /// [`Denied`].
     pub fn call_for(&self, command: u64, call: Call) -> io::Result<Option<Reply>> {
         let channel = lock(&self.channel);
         let sent = channel.send(&FileCall { call: Some(call), command });
         let answer: FileReply =
             sent.and_then(|()| channel.receive()).map_err(|error: ChannelError| {
                 channel.close();
-                lost(error)
+                connection_lost(error)
             })?;
         match answer.reply {
             Some(Reply::Errno(errno)) => Err(io::Error::from_raw_os_error(errno)),
-            Some(Reply::Denied(sentence)) => {
-                Err(io::Error::new(io::ErrorKind::PermissionDenied, Denied(sentence)))
+            Some(Reply::Denied(message)) => {
+                Err(io::Error::new(io::ErrorKind::PermissionDenied, Denied(message)))
             }
             reply => Ok(reply),
         }
@@ -72,16 +76,17 @@ impl std::fmt::Display for Denied {
 
 impl std::error::Error for Denied {}
 
-fn lost(error: impl std::fmt::Display) -> io::Error {
+/// Tells the agent that the checkpoint is unreachable, and returns the error for the call.
+fn connection_lost(error: impl std::fmt::Display) -> io::Error {
     notice::say(&format!("the files checkpoint cannot be reached: {error}"));
     rustix::io::Errno::IO.into()
 }
 
 pub fn unexpected() -> io::Error {
-    lost("its answer does not fit the call")
+    connection_lost("its answer does not fit the call")
 }
 
-/// An open file or listing.
+/// A file or a listing that the checkpoint holds open for this process.
 pub struct Handle {
     pub connection: Arc<Connection>,
     number: u64,

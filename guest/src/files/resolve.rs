@@ -11,20 +11,20 @@ const MAX_LINKS: usize = 40;
 pub trait GovernedRoots {
     fn roots(&self) -> &[PathBuf];
 
-    /// The first link in this governed path, and its target.
+    /// Returns the first link in this governed path, and its target.
     fn governed_link(&self, path: &Path) -> io::Result<Option<(PathBuf, PathBuf)>>;
 
     fn governs(&self, path: &Path) -> bool {
         self.roots().iter().any(|root| path.starts_with(root))
     }
 
-    /// Such a folder exists, though the sandbox may not show it.
+    /// Whether a root lies below this folder. If so it exists, though the sandbox may not show it.
     fn is_above_a_root(&self, path: &Path) -> bool {
         self.roots().iter().any(|root| root.starts_with(path) && root != path)
     }
 }
 
-/// The links that one call has followed.
+/// Resolves the paths of one call, and counts their links so that a loop ends.
 #[derive(Default)]
 pub struct Walk {
     links: usize,
@@ -33,7 +33,7 @@ pub struct Walk {
 impl Walk {
     /// Takes out `.`, `..` and each link outside the roots. A link in a root stays unless `..`
     /// follows it: the checkpoint reports it, so the usual call costs one message.
-    pub fn plain(
+    pub fn normalize(
         &mut self,
         governed_roots: &impl GovernedRoots,
         path: &Path,
@@ -54,10 +54,10 @@ impl Walk {
                     Component::Normal(name) => {
                         done.push(name);
                         let is_last = rest.clone().next().is_none();
-                        let is_own = !governed_roots.governs(&done)
+                        let is_local = !governed_roots.governs(&done)
                             && !governed_roots.is_above_a_root(&done);
-                        if is_own && (follow || !is_last) {
-                            own_link(&done, is_last)?
+                        if is_local && (follow || !is_last) {
+                            local_link(&done, is_last)?
                         } else {
                             None
                         }
@@ -65,7 +65,7 @@ impl Walk {
                     _ => None,
                 };
                 if let Some((link, target)) = link {
-                    let mut next = self.through(&done, &link, &target)?;
+                    let mut next = self.follow_link(&done, &link, &target)?;
                     if component == Component::ParentDir {
                         next.push(component);
                     }
@@ -81,8 +81,8 @@ impl Walk {
         }
     }
 
-    /// `path`, with `target` in the place of `link`.
-    pub fn through(&mut self, path: &Path, link: &Path, target: &Path) -> io::Result<PathBuf> {
+    /// Returns `path` with `target` in the place of `link`.
+    pub fn follow_link(&mut self, path: &Path, link: &Path, target: &Path) -> io::Result<PathBuf> {
         self.links += 1;
         if self.links > MAX_LINKS {
             return Err(Errno::LOOP.into());
@@ -94,7 +94,8 @@ impl Walk {
     }
 }
 
-fn own_link(path: &Path, is_last: bool) -> io::Result<Option<(PathBuf, PathBuf)>> {
+/// If this file of the sandbox's own is a link, returns its path and its target.
+fn local_link(path: &Path, is_last: bool) -> io::Result<Option<(PathBuf, PathBuf)>> {
     match path.symlink_metadata() {
         Ok(found) if found.is_symlink() => Ok(Some((path.to_owned(), path.read_link()?))),
         Ok(found) if !is_last && !found.is_dir() => Err(Errno::NOTDIR.into()),
@@ -146,9 +147,9 @@ mod tests {
                 let mut walk = Walk::default();
                 let mut path = start.clone();
                 let walked = (|| loop {
-                    path = walk.plain(&disk, &path, true)?;
+                    path = walk.normalize(&disk, &path, true)?;
                     match disk.governed_link(&path)? {
-                        Some((link, target)) => path = walk.through(&path, &link, &target)?,
+                        Some((link, target)) => path = walk.follow_link(&path, &link, &target)?,
                         None => return io::Result::Ok(path.clone()),
                     }
                 })();

@@ -1,4 +1,5 @@
-//! Operations that are many single calls, each of them decided.
+//! File operations that take many single calls, each of which is decided: `mkdir -p`, copying,
+//! moving and removing a tree.
 
 use std::io;
 use std::path::Path;
@@ -9,7 +10,7 @@ use rustix::fs::FileType;
 use rustix::io::Errno;
 
 use super::{Caller, is_folder, kind};
-use crate::job::unsupported;
+use crate::notice::unsupported;
 
 impl Caller<'_> {
     pub fn make_folders(self, path: &Path) -> io::Result<()> {
@@ -24,7 +25,7 @@ impl Caller<'_> {
         Ok(())
     }
 
-    /// Stops at the first failure.
+    /// Removes a file, or a folder with all that is in it. It stops at the first failure.
     pub fn remove_tree(self, path: &Path) -> io::Result<()> {
         if !is_folder(&self.stat(path, false)?) {
             return self.remove_file(path);
@@ -60,7 +61,8 @@ impl Caller<'_> {
         }
         if let Ok(old) = self.quietly().stat(to, false) {
             match (kind(&source), kind(&old)) {
-                // Writing over it needs no permit to delete, as `mv /tmp/new file` should not.
+                // The old file is overwritten and not removed, so `mv /tmp/new file` needs no
+                // permit to delete.
                 (FileType::RegularFile, FileType::RegularFile) => {}
                 (FileType::Directory, FileType::Directory) => self.remove_folder(to)?,
                 (FileType::Directory, _) => return Err(Errno::NOTDIR.into()),

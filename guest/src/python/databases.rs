@@ -15,13 +15,13 @@ use bulkhead_proto::text;
 use bulkhead_proto::v1::file_call::Purpose;
 
 use crate::files::{Caller, Opened, read_whole};
-use crate::job::TICK;
 use crate::notice;
+use crate::poll::POLL_INTERVAL;
 
 const MAGIC: &[u8] = b"SQLite format 3\0";
-/// Where the header has the count of commits.
+/// The offset of the count of commits in a database's header.
 const VERSION_AT: usize = 24;
-/// As long as Python's `sqlite3` waits for a lock by default.
+/// This is as long as Python's `sqlite3` waits for a lock by default.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
 const LOCK: &str = ".lock";
 const JOURNAL: &str = "-journal";
@@ -34,9 +34,10 @@ pub struct Databases(HashMap<PathBuf, Database>);
 
 #[derive(Default)]
 struct Database {
-    /// As this process last read or wrote it. Absent for an empty file.
+    /// The count of commits when this process last read or wrote the file. An empty file has none.
     version: Option<u32>,
-    /// How often it has been read. Nothing says which of those copies a write comes from.
+    /// How many times the file has been read. Nothing says which of those copies a write comes
+    /// from.
     copies: usize,
     has_crashed: bool,
     is_locked: bool,
@@ -45,7 +46,8 @@ struct Database {
 }
 
 impl Databases {
-    /// Called for a file that has just been read. Returns its content at a moment when no commit was under way.
+    /// Takes a file that has just been read. If it is a database, reads it again under the lock, so
+    /// that no commit is under way.
     pub fn load(
         &mut self,
         files: Caller<'_>,
@@ -67,7 +69,7 @@ impl Databases {
         Ok(content)
     }
 
-    /// `None` if it is an ordinary write.
+    /// Handles a write to a database or its journal. Returns `None` for any other file.
     pub fn write(
         &mut self,
         files: Caller<'_>,
@@ -89,13 +91,13 @@ impl Databases {
 
     /// Whether it is the journal of a transaction that is under way here.
     pub fn is_journal(&self, path: &Path) -> bool {
-        let database = without(path, JOURNAL).and_then(|path| self.0.get(path));
+        let database = without_suffix(path, JOURNAL).and_then(|path| self.0.get(path));
         database.is_some_and(|database| database.is_locked)
     }
 
-    /// Called before a folder is made, since making `NAME.lock` begins a transaction.
+    /// Notes the start of a transaction, if the folder about to be made is `NAME.lock`.
     pub fn begin(&mut self, folder: &Path) -> io::Result<()> {
-        let Some(path) = without(folder, LOCK) else { return Ok(()) };
+        let Some(path) = without_suffix(folder, LOCK) else { return Ok(()) };
         let Some(database) = self.0.get_mut(path) else { return Ok(()) };
         if database.has_crashed {
             return Err(refuse(path, CRASHED));
@@ -104,9 +106,9 @@ impl Databases {
         Ok(())
     }
 
-    /// Called after a name has been removed, since removing `NAME.lock` ends a transaction.
+    /// Notes the end of a transaction, if the folder that was removed is `NAME.lock`.
     pub fn end(&mut self, folder: &Path) {
-        if let Some(database) = without(folder, LOCK).and_then(|path| self.0.get_mut(path)) {
+        if let Some(database) = without_suffix(folder, LOCK).and_then(|path| self.0.get_mut(path)) {
             database.is_locked = false;
             database.has_written = false;
         }
@@ -148,7 +150,7 @@ fn open_locked(files: Caller<'_>, path: &Path, purpose: Purpose) -> io::Result<O
         if Instant::now() >= deadline {
             return Err(refuse(path, "is locked by another program."));
         }
-        std::thread::sleep(TICK);
+        std::thread::sleep(POLL_INTERVAL);
     }
 }
 
@@ -164,7 +166,7 @@ fn version(content: &[u8]) -> Option<u32> {
     content.get(VERSION_AT..)?.first_chunk().map(|count| u32::from_be_bytes(*count))
 }
 
-fn without<'a>(path: &'a Path, suffix: &str) -> Option<&'a Path> {
+fn without_suffix<'a>(path: &'a Path, suffix: &str) -> Option<&'a Path> {
     path.as_os_str().as_encoded_bytes().strip_suffix(suffix.as_bytes()).map(text::path)
 }
 

@@ -1,4 +1,5 @@
-//! Python's requests, one to a connection, through the proxy that the environment names.
+//! Sends Python's HTTP requests through the proxy that the environment names, on one connection
+//! each.
 //!
 //! An HTTP library would throw away the text with which the gateway refuses a tunnel.
 
@@ -57,19 +58,19 @@ impl Gateway {
             stream.write_all(
                 format!("CONNECT {server} HTTP/1.1\r\nHost: {server}\r\n\r\n").as_bytes(),
             )?;
-            // The server says nothing before the client does, so nothing of its is read ahead.
+            // A TLS server waits for the client to speak, so this buffer takes none of its bytes.
             let mut reader = BufReader::new(&stream);
-            let answer = head(&mut reader)?;
+            let answer = read_head(&mut reader)?;
             if answer.status != 200 {
-                return with_body(answer, reader, request.max_response_bytes);
+                return read_body(answer, reader, request.max_response_bytes);
             }
         }
         let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned());
-        let session = ClientConnection::new(self.trust()?, name.map_err(io::Error::other)?);
+        let session = ClientConnection::new(self.tls_config()?, name.map_err(io::Error::other)?);
         send(StreamOwned::new(session.map_err(io::Error::other)?, stream), request, authority, path)
     }
 
-    fn trust(&self) -> io::Result<Arc<ClientConfig>> {
+    fn tls_config(&self) -> io::Result<Arc<ClientConfig>> {
         let file = self.0.variable("SSL_CERT_FILE");
         let file = file.ok_or_else(|| io::Error::other("SSL_CERT_FILE is not set"))?;
         let text = self.0.files().read(&escape::path(file))?;
@@ -87,7 +88,7 @@ impl Gateway {
 
 #[async_trait]
 impl HttpTransport for Gateway {
-    /// It may block: the guest has one thread, which is waiting for this.
+    /// This may block, since Python has one thread and that is waiting for the reply.
     async fn execute(
         &self,
         request: HttpTransportRequest,
@@ -119,66 +120,67 @@ fn send(
     // A refusal may come, and the connection close, before the body has been sent.
     let sent = stream.write_all(&[text.as_bytes(), b"\r\n", body].concat());
     let mut reader = BufReader::new(stream);
-    let mut answer = head(&mut reader).map_err(|error| sent.err().unwrap_or(error))?;
+    let mut answer = read_head(&mut reader).map_err(|error| sent.err().unwrap_or(error))?;
     while (100..200).contains(&answer.status) {
-        answer = head(&mut reader)?;
+        answer = read_head(&mut reader)?;
     }
     if matches!(request.method, HttpMethod::Head) || matches!(answer.status, 204 | 304) {
         return Ok(answer);
     }
-    with_body(answer, reader, request.max_response_bytes)
+    read_body(answer, reader, request.max_response_bytes)
 }
 
 fn malformed() -> io::Error {
     io::Error::other("the reply is malformed or cut short")
 }
 
-fn line(reader: &mut impl BufRead) -> io::Result<String> {
+fn read_line(reader: &mut impl BufRead) -> io::Result<String> {
     let mut bytes = Vec::new();
     reader.take(HEAD_BYTES).read_until(b'\n', &mut bytes)?;
     bytes.pop_if(|end| *end == b'\n').ok_or_else(malformed)?;
     Ok(bytes.trim_ascii().iter().copied().map(char::from).collect())
 }
 
-fn head(reader: &mut impl BufRead) -> io::Result<HttpResponse> {
+fn read_head(reader: &mut impl BufRead) -> io::Result<HttpResponse> {
     let reader = &mut reader.take(HEAD_BYTES);
-    let status = line(reader)?.split(' ').nth(1).and_then(|status| status.parse().ok());
+    let status = read_line(reader)?.split(' ').nth(1).and_then(|status| status.parse().ok());
     let status = status.ok_or_else(malformed)?;
     let mut headers = Vec::new();
-    while let Some((name, value)) = line(reader)?.split_once(':') {
+    while let Some((name, value)) = read_line(reader)?.split_once(':') {
         headers.push((name.to_owned(), value.trim().to_owned()));
     }
     Ok(HttpResponse { status, headers, body: Vec::new() })
 }
 
-fn with_body(answer: HttpResponse, reader: impl BufRead, most: usize) -> io::Result<HttpResponse> {
+/// Adds the body to `answer`. It may be chunked, have a length, or end with the connection.
+fn read_body(answer: HttpResponse, reader: impl BufRead, limit: usize) -> io::Result<HttpResponse> {
     let header = |wanted: &str| {
         let found = answer.headers.iter().find(|(name, _)| name.eq_ignore_ascii_case(wanted));
         found.map(|(_, value)| value.as_str())
     };
-    let mut reader = reader.take(most as u64);
+    let mut reader = reader.take(limit as u64);
     let mut body = Vec::new();
-    let mut exactly = |reader: &mut dyn BufRead, length: Option<u64>| {
+    let mut read_exactly = |reader: &mut dyn BufRead, length: Option<u64>| {
         let length = length.ok_or_else(malformed)?;
         let read = reader.take(length).read_to_end(&mut body)? as u64;
         if read == length { Ok(length) } else { Err(malformed()) }
     };
     let read = (|| match (header("transfer-encoding"), header("content-length")) {
         (Some(_), _) => loop {
-            let size = line(&mut reader)?;
+            let size = read_line(&mut reader)?;
             let size = u64::from_str_radix(size.split(';').next().unwrap_or_default(), 16);
-            if exactly(&mut reader, size.ok())? == 0 {
+            if read_exactly(&mut reader, size.ok())? == 0 {
                 return Ok(true);
             }
-            line(&mut reader)?;
+            read_line(&mut reader)?;
         },
-        (None, Some(length)) => exactly(&mut reader, length.parse().ok()).map(|_| true),
+        (None, Some(length)) => read_exactly(&mut reader, length.parse().ok()).map(|_| true),
         (None, None) => Ok(false),
     })();
     let read =
         read.and_then(|is_framed| if is_framed { Ok(0) } else { reader.read_to_end(&mut body) });
     if reader.limit() == 0 {
-        return Err(io::Error::other(format!("the reply is over the limit of {most} bytes")));
+        return Err(io::Error::other(format!("the reply is over the limit of {limit} bytes")));
     }
     read.map(|_| HttpResponse { body, ..answer })
 }

@@ -1,7 +1,7 @@
-//! bashkit's CPython, on the same files as the shell.
+//! Runs bashkit's CPython on the same files as the shell.
 //!
-//! bashkit gives it all of its input first and takes its output last. So a prelude moves its
-//! streams to paths that the view answers for, and then runs the command line.
+//! bashkit gives Python all of its input first and takes its output last. So `prelude.py` moves the
+//! streams to virtual paths that are served here, and then runs the command line.
 
 mod databases;
 mod gateway;
@@ -17,13 +17,14 @@ use bulkhead_proto::lock;
 use self::databases::Databases;
 use self::gateway::Gateway;
 use self::written::OpenForWriting;
-use crate::job::{CHUNK, Job, write_all};
+use crate::job::{CHUNK, Job};
+use crate::poll::write_all;
 use crate::shell::{self, FOREVER, NO_LIMIT};
 use crate::view::{Contents, Overlay, View};
 use crate::{escape, notice};
 
 const PRELUDE: &str = include_str!("prelude.py");
-/// The most that bashkit gives its guest.
+/// The most memory that bashkit can give Python.
 const MEMORY_BYTES: usize = 1 << 30;
 
 pub fn run(job: &Job, args: &[String]) -> i32 {
@@ -49,6 +50,7 @@ fn execute(job: &Job, args: &[String]) -> io::Result<i32> {
         .http_limits(HttpLimits { timeout, max_response_bytes: MEMORY_BYTES / 4 })
         .http_transport(Arc::new(Gateway::new(job)))
         .build();
+    // The prelude's first argument has a digit for each standard stream, which is 1 for a terminal.
     let terminals = [&job.stdin, &job.stdout, &job.stderr].map(rustix::termios::isatty);
     let terminals = terminals.map(|is| if is { "1" } else { "0" }).concat();
     let start = "exec(compile(open('/dev/bulkhead/prelude').read(), '<bulkhead>', 'exec'), {})";
@@ -61,10 +63,11 @@ fn execute(job: &Job, args: &[String]) -> io::Result<i32> {
     Ok(result.exit_code)
 }
 
+/// Decodes a path that the prelude has written in hexadecimal.
 fn from_hex(digits: &str) -> PathBuf {
-    let byte = |pair| u8::from_str_radix(std::str::from_utf8(pair).ok()?, 16).ok();
-    bulkhead_proto::text::path(&digits.as_bytes().chunks(2).filter_map(byte).collect::<Vec<_>>())
-        .into()
+    let byte = |at| u8::from_str_radix(digits.get(at..at + 2)?, 16).ok();
+    let bytes: Vec<u8> = (0..digits.len()).step_by(2).filter_map(byte).collect();
+    bulkhead_proto::text::path(&bytes).into()
 }
 
 /// Serves the requests that the prelude makes by reading `/dev/bulkhead/CHANNEL[/NUMBER/PATH]`, for what WASI lacks,
@@ -82,7 +85,7 @@ impl PreludeOverlay {
     }
 }
 
-/// The channel, its number, and the rest.
+/// Splits a virtual path into its channel, its number, and the rest without slashes.
 fn request(path: &Path) -> Option<(&str, u32, String)> {
     let mut words = path.to_str()?.strip_prefix("/dev/bulkhead/")?.split('/');
     let channel = words.next()?;
@@ -102,7 +105,7 @@ impl Overlay for PreludeOverlay {
             return lock(&self.databases).write(files, &escape::path(path), content);
         };
         match request {
-            ("file", number, _) => Some(written.settle(files, number, content)),
+            ("file", number, _) => Some(written.sync(files, number, content)),
             ("add", number, at) => Some(written.add(files, number, at.parse().ok()?, content)),
             _ => None,
         }
@@ -138,9 +141,9 @@ impl Overlay for PreludeOverlay {
             "stat" => files.stat(&path, number == 1).map(|found| found.mode.to_string().into()),
             "chmod" => files.set_mode(&path, number).map(|()| Vec::new()),
             "open" => written.open(files, &path, number).map(|it| it.to_string().into()),
-            "file" => written.start(number),
+            "file" => written.take_initial_content(number),
             "path" => written.path(number).map(bulkhead_proto::text::bytes),
-            "cut" => written.cut(files, number, rest.parse().ok()?).map(|()| Vec::new()),
+            "cut" => written.truncate(files, number, rest.parse().ok()?).map(|()| Vec::new()),
             "close" => {
                 written.close(number);
                 Ok(Vec::new())
@@ -155,11 +158,11 @@ impl Overlay for PreludeOverlay {
                 self.job.read(&mut chunk).map(|length| chunk.into_iter().take(length).collect())
             }
             "denial" => {
-                let sentence = self.job.process.files.take_denial();
-                if !sentence.is_empty() {
-                    notice::say(&sentence);
+                let message = self.job.process.files.take_denial();
+                if !message.is_empty() {
+                    notice::say(&message);
                 }
-                Ok(escape::decode(sentence))
+                Ok(escape::decode(message))
             }
             _ => Err(io::ErrorKind::NotFound.into()),
         })

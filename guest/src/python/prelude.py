@@ -1,6 +1,7 @@
 """Gives bashkit's CPython live streams, fetch() and the text of denials, and runs its command line.
 
-It is compiled on each start, so it is kept short.
+The host is the Rust code in mod.rs, which serves the paths in /dev/bulkhead. written.rs
+explains stand-ins. This file is compiled on each start, so it is kept short.
 """
 
 import atexit
@@ -18,22 +19,26 @@ raw_open, raw_read, raw_write, raw_close = os.open, os.read, os.write, os.close
 raw_stat, raw_mkdir, raw_rename, raw_access = os.stat, os.mkdir, os.replace, os.access
 raw_scandir, raw_fstat, raw_truncate = os.scandir, os.fstat, os.ftruncate
 plain_open = io.open
+# The file objects to flush at exit.
 writing = weakref.WeakSet()
 # For each descriptor that writes: the number of its stand-in, and whether it only appends.
 stand_ins: dict[int, tuple[int, bool]] = {}
 # The name that each other descriptor was last opened by.
 names: dict[int, bytes] = {}
-unsettled: set[int] = set()
+# The descriptors with writes that the real file does not have yet.
+unsynced: set[int] = set()
+# A digit for each standard stream, which is 1 for a terminal.
 terminals = sys.argv.pop(1)
 STREAMS = {"/dev/stdin": 0, "/dev/stdout": 1, "/dev/stderr": 2}
 
 
 def ask(channel):
+    """Makes a request of the host, by reading a virtual file."""
     with plain_open("/dev/bulkhead/" + channel, "rb", 0) as answer:
         return answer.read()
 
 
-def about(channel, number, path):
+def ask_about_path(channel, number, path):
     path = os.path.join(os.getcwdb(), os.fsencode(path))
     try:
         return ask(f"{channel}/{number}/{path.hex('/', 64)}")
@@ -43,13 +48,14 @@ def about(channel, number, path):
 
 
 def stat(path, *, dir_fd=None, follow_symlinks=True):
+    """os.stat() with the file's mode, which WASI lacks."""
     if isinstance(path, int):
         return fstat(path)
     found = raw_stat(path, dir_fd=dir_fd, follow_symlinks=follow_symlinks)
     if dir_fd is not None:
         return found
     try:
-        mode = int(about("stat", int(follow_symlinks), path))
+        mode = int(ask_about_path("stat", int(follow_symlinks), path))
     except OSError:
         return found
     return os.stat_result((mode, *found[1:]), found.__reduce__()[1][1])
@@ -122,10 +128,11 @@ def access(path, mode, **options):
 
 
 def chmod(path, mode, *, follow_symlinks=True):
-    about("chmod", mode, name_of(path) if isinstance(path, int) else path)
+    ask_about_path("chmod", mode, name_of(path) if isinstance(path, int) else path)
 
 
 def open_descriptor(path, flags, mode=0o777, *, dir_fd=None):
+    """os.open(), which opens a stand-in in the place of a file to be written."""
     # WASI's O_RDONLY is not 0.
     flags |= 0 if flags & os.O_RDWR else os.O_RDONLY
     name = os.path.join(os.getcwdb(), os.fsencode(path))
@@ -145,11 +152,12 @@ def open_descriptor(path, flags, mode=0o777, *, dir_fd=None):
         raise FileExistsError(errno.EEXIST, "File exists", path)
     appends = bool(flags & os.O_APPEND)
     only_appends = appends and not flags & os.O_RDONLY
+    # These bits are EMPTIES, APPENDS and LOADS in written.rs.
     how = bool(flags & os.O_TRUNC) | appends << 1 | (not only_appends) << 2
     if flags & os.O_EXCL:
         how |= 1
     try:
-        stand_in = int(about("open", how << 12 | mode & 0o7777, path))
+        stand_in = int(ask_about_path("open", how << 12 | mode & 0o7777, path))
     except OSError as error:
         error.filename = os.fspath(path)
         raise
@@ -174,11 +182,12 @@ def write_through(number, data):
     length = raw_write(number, data)
     end = os.lseek(number, 0, os.SEEK_CUR)
     send(f"add/{stand_ins[number][0]}/{end - length}", data)
-    # Any other write costs the whole file, so a large one waits.
+    # A write that does not extend the file rewrites all of it, so for a large file that
+    # is put off.
     if end - length != size:
-        unsettled.add(number)
+        unsynced.add(number)
         if size < 1 << 16:
-            settle()
+            sync()
     return length
 
 
@@ -261,15 +270,15 @@ def mkdir(path, mode=0o777, *, dir_fd=None):
         chmod(path, mode & ~int(ask("umask")))
 
 
-def settle():
+def sync():
     """Hands over the changes in the middle of large files."""
     for number in [*stand_ins]:
-        if number in unsettled:
-            unsettled.discard(number)
+        if number in unsynced:
+            unsynced.discard(number)
             os.fsync(number)
 
 
-def finish():
+def flush_all():
     for file in [*writing]:
         try:
             file.flush()
@@ -278,7 +287,7 @@ def finish():
 
 
 def rename(*args, **options):
-    settle()
+    sync()
     raw_rename(*args, **options)
 
 
@@ -337,7 +346,9 @@ def stream(number, mode="", eager=False):
     return io.TextIOWrapper(binary, "utf-8", errors, "\n", line_buffering=eager)
 
 
-def explained(function):
+def with_denial_text(function):
+    """Wraps a file function so that its PermissionError has the policy's message."""
+
     def call(*args, **options):
         try:
             return function(*args, **options)
@@ -346,7 +357,7 @@ def explained(function):
             error.__traceback__ = None
             raise
 
-    # An instance, so that a class which keeps it does not bind it as a method.
+    # This is an instance, so that a class which keeps it does not bind it as a method.
     return type(function.__name__, (), {"__call__": staticmethod(call)})()
 
 
@@ -366,7 +377,7 @@ def open(
     options = mode, buffering, encoding, errors, newline, closefd
     if {*mode} & {*"wax+"}:
         return open_file(file, *options, opener)
-    settle()
+    sync()
     return plain_open(file, *options, opener or open_descriptor)
 
 
@@ -434,6 +445,7 @@ def without_own_frames(traceback):
     return traceback
 
 
+# The rest parses Python's command line, installs the functions above, and runs it.
 OWN_FILES = ("<bulkhead>", "<frozen runpy>", boot.main.__code__.co_filename)
 args = sys.argv[1:]
 try:
@@ -459,8 +471,8 @@ os.stat, os.lstat, os.access, os.chmod = stat, lstat, access, chmod
 os.rename = os.replace = rename
 os.scandir = scandir
 os.close, os.fstat, os.ftruncate, os.fchmod = close, fstat, truncate, chmod
-atexit.register(finish)
-builtins.open = io.open = explained(open)
+atexit.register(flush_all)
+builtins.open = io.open = with_denial_text(open)
 builtins.fetch = fetch
 for name in [
     "chmod",
@@ -477,7 +489,7 @@ for name in [
     "symlink",
     "unlink",
 ]:
-    setattr(os, name, explained(getattr(os, name)))
+    setattr(os, name, with_denial_text(getattr(os, name)))
 del sys.path[0]
 if "E" not in letters and "I" not in letters:
     sys.path[:0] = [

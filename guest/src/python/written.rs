@@ -1,8 +1,9 @@
 //! The files that Python has open for writing.
 //!
 //! bashkit keeps an open file in memory and writes all of it back by name, over whatever has been
-//! done to that name since. So the prelude has it open a stand-in, and tells of each write. One that
-//! extends the file is passed on at once. The stand-in is written back only if it has come to differ.
+//! done to that name since. So the prelude has bashkit open a stand-in, which is a virtual file,
+//! and reports each write. A write that extends the file is passed on at once. The whole stand-in
+//! is written back only if it has come to differ from the file.
 
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hasher};
@@ -14,7 +15,8 @@ use rustix::io::Errno;
 
 use crate::files::{Caller, Opened};
 
-/// Half of what a connection may hold. A file beyond these is opened for each write.
+/// How many files stay open, which is half of a connection's limit. Any further file is opened for
+/// each write.
 const HELD_FILES: usize = 32;
 /// The prelude's flags, above the twelve bits of a mode.
 const EMPTIES: u32 = 1 << 12;
@@ -23,19 +25,19 @@ const LOADS: u32 = 1 << 14;
 
 #[derive(Default)]
 pub struct OpenForWriting {
-    made: u32,
+    last_number: u32,
     open: BTreeMap<u32, Entry>,
 }
 
 struct Entry {
-    /// Absent once the file has been removed or replaced.
+    /// The real file. It is absent once that has been removed or replaced.
     path: Option<PathBuf>,
     held: Option<Opened>,
     appends: bool,
     /// What the stand-in begins with, until bashkit has taken it.
-    start: Vec<u8>,
-    /// The stand-in's contents, as far as the file is known to have them.
-    passed: Digest,
+    initial_content: Vec<u8>,
+    /// The part of the stand-in's content that the real file is known to have.
+    synced: Digest,
 }
 
 #[derive(Default)]
@@ -56,26 +58,34 @@ impl Digest {
         self.hasher.write(bytes);
     }
 
-    fn begins(&self, bytes: &[u8]) -> bool {
+    fn is_prefix_of(&self, bytes: &[u8]) -> bool {
         let start = bytes.get(..self.length);
         start.is_some_and(|start| Self::of(start).hasher.finish() == self.hasher.finish())
     }
 }
 
 impl OpenForWriting {
-    /// This is where the write is decided. Gives the stand-in's number.
+    /// Opens the real file, which is when the write is decided. Returns the stand-in's number.
     pub fn open(&mut self, files: Caller<'_>, path: &Path, flags: u32) -> io::Result<u32> {
-        let [empties, appends, loads] = [EMPTIES, APPENDS, LOADS].map(|flag| flags & flag != 0);
+        let empties = flags & EMPTIES != 0;
+        let appends = flags & APPENDS != 0;
+        let loads = flags & LOADS != 0;
         let purpose = if empties { Purpose::Replace } else { Purpose::Append };
         let opened = files.open(path, purpose, flags & 0o7777)?;
-        let start = if loads && !empties { files.read(path)? } else { Vec::new() };
+        let initial_content = if loads && !empties { files.read(path)? } else { Vec::new() };
         let path = files.quietly().find(path, true).map_or(path.to_owned(), |(path, _)| path);
         let has_room = self.open.values().filter(|it| it.held.is_some()).count() < HELD_FILES;
         let held = (has_room && !(empties && appends)).then_some(opened);
-        let entry = Entry { path: Some(path), held, appends, passed: Digest::of(&start), start };
-        self.made = self.made.wrapping_add(1);
-        self.open.insert(self.made, entry);
-        Ok(self.made)
+        let entry = Entry {
+            path: Some(path),
+            held,
+            appends,
+            synced: Digest::of(&initial_content),
+            initial_content,
+        };
+        self.last_number = self.last_number.wrapping_add(1);
+        self.open.insert(self.last_number, entry);
+        Ok(self.last_number)
     }
 
     pub fn close(&mut self, number: u32) {
@@ -86,15 +96,16 @@ impl OpenForWriting {
         self.open.get_mut(&number).ok_or(Errno::BADF.into())
     }
 
-    pub fn start(&mut self, number: u32) -> io::Result<Vec<u8>> {
-        Ok(std::mem::take(&mut self.entry(number)?.start))
+    pub fn take_initial_content(&mut self, number: u32) -> io::Result<Vec<u8>> {
+        Ok(std::mem::take(&mut self.entry(number)?.initial_content))
     }
 
     pub fn path(&mut self, number: u32) -> io::Result<PathBuf> {
         self.entry(number)?.path.clone().ok_or(Errno::NOENT.into())
     }
 
-    /// The stand-in has been given `bytes` at the offset `at`.
+    /// Passes on a write of `bytes` at the offset `at`, if it extends the file. Any other waits for
+    /// `sync`.
     pub fn add(
         &mut self,
         files: Caller<'_>,
@@ -103,22 +114,27 @@ impl OpenForWriting {
         bytes: &[u8],
     ) -> io::Result<()> {
         let entry = self.entry(number)?;
-        if at == entry.passed.length { entry.extend(files, bytes) } else { Ok(()) }
+        if at == entry.synced.length { entry.extend(files, bytes) } else { Ok(()) }
     }
 
-    /// `all` is what the stand-in holds.
-    pub fn settle(&mut self, files: Caller<'_>, number: u32, all: &[u8]) -> io::Result<()> {
+    /// Brings the real file up to date with `all`, the stand-in's whole content.
+    pub fn sync(&mut self, files: Caller<'_>, number: u32, all: &[u8]) -> io::Result<()> {
         let entry = self.entry(number)?;
-        let added = if entry.passed.begins(all) { all.get(entry.passed.length..) } else { None };
+        let added =
+            if entry.synced.is_prefix_of(all) { all.get(entry.synced.length..) } else { None };
         match added {
             Some([]) => Ok(()),
             Some(rest) => entry.extend(files, rest),
-            None => entry.replace(files, all).map(|()| entry.passed = Digest::of(all)),
+            None => {
+                entry.replace(files, all)?;
+                entry.synced = Digest::of(all);
+                Ok(())
+            }
         }
     }
 
-    /// `truncate` for a file whose stand-in has only what was appended.
-    pub fn cut(&mut self, files: Caller<'_>, number: u32, length: usize) -> io::Result<()> {
+    /// Sets the length of a file whose stand-in holds only what was appended.
+    pub fn truncate(&mut self, files: Caller<'_>, number: u32, length: usize) -> io::Result<()> {
         let entry = self.entry(number)?;
         let path = if length > 0 { entry.path.as_ref() } else { None };
         let mut kept = path.map_or(Ok(Vec::new()), |path| files.read(path))?;
@@ -129,17 +145,17 @@ impl OpenForWriting {
         entry.replace(files, &kept)
     }
 
-    /// `from` has been renamed, or removed if there is no `to`.
+    /// Updates the open files after `from` has been renamed, or removed if there is no `to`.
     pub fn moved(&mut self, files: Caller<'_>, from: &Path, to: Option<&Path>) {
         if self.open.is_empty() {
             return;
         }
-        let plain = |path: &Path| {
+        let resolved = |path: &Path| {
             let folder = files.quietly().find(path.parent()?, true).ok()?.0;
             Some(folder.join(path.file_name()?))
         };
-        let from = plain(from).unwrap_or(from.into());
-        let to = to.map(|to| plain(to).unwrap_or(to.into()));
+        let from = resolved(from).unwrap_or(from.into());
+        let to = to.map(|to| resolved(to).unwrap_or(to.into()));
         for entry in self.open.values_mut() {
             let Some(path) = &entry.path else { continue };
             entry.path = match path.strip_prefix(&from) {
@@ -160,7 +176,7 @@ impl Entry {
             (None, Some(path)) => files.open(path, Purpose::Append, 0o666)?.write_all(bytes)?,
             (None, None) => {}
         }
-        self.passed.add(bytes);
+        self.synced.add(bytes);
         Ok(())
     }
 

@@ -1,4 +1,4 @@
-//! Bash's command line.
+//! Parses bash's command line.
 
 const SET_LETTERS: &str = "abefhkmuvxBCEHPT";
 #[rustfmt::skip]
@@ -30,7 +30,8 @@ pub struct Invocation {
 }
 
 impl Invocation {
-    /// No start-up file is ever read, so the options that choose among them change nothing.
+    /// No start-up file is ever read, so the options that choose among them change nothing. An
+    /// error names what is not supported.
     pub fn parse(name: &str, args: &[String]) -> Result<Self, String> {
         let mut parsed = Self { name: name.to_owned(), ..Self::default() };
         let mut has_command = false;

@@ -24,33 +24,38 @@ use tokio::task::JoinHandle;
 use super::Shell;
 use crate::escape::{self, CharacterSplitter};
 use crate::files::{read_whole, substitution};
-use crate::job::{self, CHUNK, FAILED, Job, Stop};
+use crate::job::{self, CHUNK, FAILED, Job};
+use crate::stop::Stop;
 
 /// Names the pipe of the compound stage that a command is in. As a variable it ends with the
 /// stage's subshell, and bashkit hides a name that begins so.
 pub const PIPE_VARIABLE: &str = "_ULIMIT_bulkhead_pipe";
-/// More than a pipe holds. What a finished command's descendants go on writing is not awaited.
+/// The most that is read after a command has ended, which is more than a pipe holds. Whatever its
+/// descendants go on writing is not awaited.
 const LEFT_IN_PIPE: usize = 1 << 20;
 const RETIRED_INPUTS: usize = 64;
 
+/// The real inputs that the commands in a compound command share, by key.
 #[derive(Default)]
 pub struct OwnedPipes {
-    made: u64,
-    /// Each with the task that fills it, unless it is a file.
+    last_key: u64,
+    /// Each input, with the task that fills it if it is a pipe.
     open: BTreeMap<String, (Arc<File>, Option<JoinHandle<()>>)>,
     /// The files whose commands have ended, oldest first.
     retired: VecDeque<String>,
 }
 
 impl OwnedPipes {
+    /// Returns an unused key, and drops the pipes that have been read to their end.
     pub fn fresh_key(&mut self) -> String {
-        // A stage's end is not seen, but a spent pipe reads as a missing one does.
-        let is_spent = |pipe: &File| rustix::io::ioctl_fionread(pipe) == Ok(0);
+        // bashkit does not report a stage's end. But a finished, empty pipe reads as a missing one
+        // does.
+        let is_empty = |pipe: &File| rustix::io::ioctl_fionread(pipe) == Ok(0);
         self.open.retain(|_, (pipe, filler)| {
-            !filler.as_ref().is_some_and(JoinHandle::is_finished) || !is_spent(pipe)
+            !filler.as_ref().is_some_and(JoinHandle::is_finished) || !is_empty(pipe)
         });
-        self.made += 1;
-        self.made.to_string()
+        self.last_key += 1;
+        self.last_key.to_string()
     }
 
     pub fn insert(&mut self, key: &str, input: Arc<File>, filler: Option<JoinHandle<()>>) {
@@ -69,7 +74,7 @@ impl OwnedPipes {
 }
 
 impl Shell {
-    /// Standard input, for a command to which bashkit gives none.
+    /// Returns the standard input of a command to which bashkit gives none.
     pub fn inherited_input(&self, context: &BuiltinContext<'_>) -> io::Result<Arc<File>> {
         let Some(key) = context.variables.get(PIPE_VARIABLE) else {
             return Ok(self.job.stdin.clone());
@@ -78,7 +83,7 @@ impl Shell {
     }
 
     pub fn input(&self, key: &str) -> io::Result<Arc<File>> {
-        lock(&self.pipes).open.get(key).map_or_else(nothing, |(pipe, _)| Ok(pipe.clone()))
+        lock(&self.pipes).open.get(key).map_or_else(dev_null, |(pipe, _)| Ok(pipe.clone()))
     }
 
     /// Returns the shell's umask, and passes it to the view, which creates the files of redirections.
@@ -91,11 +96,12 @@ impl Shell {
     }
 }
 
-fn nothing() -> io::Result<Arc<File>> {
+fn dev_null() -> io::Result<Arc<File>> {
     File::open("/dev/null").map(Arc::new)
 }
 
-/// Only a [`Command`] is given streams, and only a [`Builtin`] the shell's variables.
+/// Runs `command` from inside a builtin. Only a [`Command`] is given streams, and only a
+/// [`Builtin`] the shell's variables, so what needs both takes two steps.
 async fn with_streams(
     context: BuiltinContext<'_>,
     command: impl Command + 'static,
@@ -121,37 +127,40 @@ impl Builtin for OwnPipe {
         }
         let key = lock(&shell.pipes).fresh_key();
         context.variables.insert(PIPE_VARIABLE.into(), key.clone());
-        with_streams(context, Owning { shell, key }).await
+        with_streams(context, AdoptPipe { shell, key }).await
     }
 }
 
-struct Owning {
+/// The step of [`OwnPipe`] that has the streams.
+struct AdoptPipe {
     shell: Arc<Shell>,
     key: String,
 }
 
 #[async_trait]
-impl Command for Owning {
+impl Command for AdoptPipe {
     async fn execute(&self, context: CommandContext<'_>) -> Result<CommandStatus> {
         let first = first_chunk(&context.stdin)?;
         let (pipe, sender) = input_pipe()?;
-        let filler = tokio::spawn(fill(sender, first.unwrap_or_default(), context.stdin));
+        let filler = tokio::spawn(fill_pipe(sender, first.unwrap_or_default(), context.stdin));
         lock(&self.shell.pipes).insert(&self.key, pipe, Some(filler));
         Ok(CommandStatus::success())
     }
 }
 
+/// Where an [`External`] finds the name of its command.
 pub enum Naming {
+    /// It was registered under this name.
     Own(String),
     /// The first argument is the name.
     Given,
-    /// The same, and the shell ends with the command.
+    /// The first argument is the name, and the shell ends with the command, as for `exec`.
     Last,
     /// The first argument is the file that bashkit found.
     Found,
 }
 
-/// A command that is no builtin.
+/// Stands in bashkit's registry for a command that is not a builtin, and runs it as a job.
 pub struct External {
     pub shell: Weak<Shell>,
     pub naming: Naming,
@@ -163,7 +172,7 @@ impl Builtin for External {
         true
     }
 
-    /// This is the last call before the redirections are opened.
+    /// bashkit calls this just before it opens the command's redirections.
     async fn execution_plan(&self, context: &BuiltinContext<'_>) -> Result<Option<ExecutionPlan>> {
         let shell = self.shell.upgrade().ok_or(Error::Cancelled)?;
         shell.umask(context);
@@ -175,13 +184,13 @@ impl Builtin for External {
     async fn execute(&self, context: BuiltinContext<'_>) -> Result<ExecResult> {
         let shell = self.shell.upgrade().ok_or(Error::Cancelled)?;
         let is_joined = shell.view.take_joined();
-        let searched = context.variables.get("PATH").or(context.env.get("PATH")).cloned();
+        let search_path = context.variables.get("PATH").or(context.env.get("PATH")).cloned();
         let (typed, args) = match (&self.naming, context.args.split_first()) {
             (Naming::Own(name), _) => (name.as_str(), context.args),
             (Naming::Found, Some((file, args))) => {
                 let (folder, name) = file.rsplit_once('/').unwrap_or_default();
-                let mut folders = searched.iter().flat_map(|searched| searched.split(':'));
-                let first = crate::command::search(&shell.job, searched.as_deref(), name).next();
+                let mut folders = search_path.iter().flat_map(|search_path| search_path.split(':'));
+                let first = crate::command::search(&shell.job, search_path.as_deref(), name).next();
                 let is_searched = folders.any(|it| it == folder) && first.as_ref() == Some(file);
                 (if is_searched { name } else { file.as_str() }, args)
             }
@@ -202,11 +211,16 @@ impl Builtin for External {
             stop: shell.job.stop.child(),
         };
         if context.stdin.is_some() {
-            job.stdin = nothing()?;
+            job.stdin = dev_null()?;
         }
-        let empty = substitute(&context, &mut job).await?;
-        let running =
-            Running { job, searched, typed: typed.to_owned(), args: args.to_vec(), is_joined };
+        let empty = copy_substitutions(&context, &mut job).await?;
+        let running = RunningCommand {
+            job,
+            search_path,
+            typed: typed.to_owned(),
+            args: args.to_vec(),
+            is_joined,
+        };
         let files = context.fs.clone();
         let result = with_streams(context, running).await;
         shell.view.release();
@@ -226,7 +240,7 @@ impl Builtin for External {
 
 /// bashkit keeps a process substitution in its own memory, so each that an argument names is copied
 /// to a temporary file. Gives those that were empty, which may be for writing.
-async fn substitute(
+async fn copy_substitutions(
     context: &BuiltinContext<'_>,
     job: &mut Job,
 ) -> Result<Vec<(PathBuf, Arc<NamedTempFile>)>> {
@@ -244,9 +258,11 @@ async fn substitute(
     Ok(empty)
 }
 
-struct Running {
+/// The step of [`External`] that has the streams. It runs the job on a thread, and copies its input
+/// and output.
+struct RunningCommand {
     job: Job,
-    searched: Option<String>,
+    search_path: Option<String>,
     typed: String,
     args: Vec<String>,
     /// Both outputs lead to one place, so one pipe keeps their order.
@@ -263,29 +279,30 @@ impl Drop for StopOnDrop {
 }
 
 #[async_trait]
-impl Command for Running {
+impl Command for RunningCommand {
     async fn execute(&self, context: CommandContext<'_>) -> Result<CommandStatus> {
         let mut job = self.job.clone();
         let mut input = None;
         if let Some(first) = first_chunk(&context.stdin)? {
             let (pipe, sender) = input_pipe()?;
             job.stdin = pipe;
-            input = Some(fill(sender, first, context.stdin.clone()));
+            input = Some(fill_pipe(sender, first, context.stdin.clone()));
         }
-        let (stdout, stderr);
-        (job.stdout, stdout) = output_pipe()?;
-        (job.stderr, stderr) = output_pipe()?;
+        let (stdout_writer, stdout) = output_pipe()?;
+        let (stderr_writer, stderr) = output_pipe()?;
+        job.stdout = stdout_writer;
+        job.stderr = stderr_writer;
         if self.is_joined {
             job.stderr = job.stdout.clone();
         }
 
         let _stop = StopOnDrop(job.stop.clone());
         let (report, status) = oneshot::channel();
-        let searched = self.searched.clone();
+        let search_path = self.search_path.clone();
         let typed = self.typed.clone();
         let args = self.args.clone();
         job::thread(move || {
-            let status = crate::command::run(&job, searched.as_deref(), &typed, &args);
+            let status = crate::command::run(&job, search_path.as_deref(), &typed, &args);
             drop(job);
             report.send(status)
         })?;
@@ -305,20 +322,20 @@ impl Command for Running {
         let (status, out, err) = tokio::join!(
             biased;
             status,
-            empty(stdout, &context.stdout, ended.clone()),
-            empty(stderr, &context.stderr, ended),
+          drain_pipe(stdout, &context.stdout, ended.clone()),
+          drain_pipe(stderr, &context.stderr, ended),
         );
         match out.and(err) {
-            // The command met the same error, and its status is its own answer to it.
+            // The command has met the same error, and its status already reflects that.
             Err(Error::Io(error)) if error.kind() == io::ErrorKind::BrokenPipe => {}
-            carried => carried?,
+            copied => copied?,
         }
         Ok(CommandStatus::with_code(status))
     }
 }
 
-/// Gives nothing if there is no input. bashkit runs a pipe's reader before its writer, so an input
-/// that has ended already is no pipe at all.
+/// Returns what input is ready, or `None` if there is no input. bashkit runs a pipe's reader before
+/// its writer, so an input that has already ended is not a pipe.
 fn first_chunk(input: &CommandInput) -> Result<Option<Vec<u8>>> {
     match pin!(input.read_chunk()).poll(&mut Context::from_waker(Waker::noop())) {
         Poll::Ready(chunk) => chunk,
@@ -336,27 +353,34 @@ fn output_pipe() -> io::Result<(Arc<File>, Receiver)> {
     Ok((Arc::new(OwnedFd::from(writer).into()), Receiver::from_owned_fd(reader.into())?))
 }
 
-async fn fill(mut pipe: Sender, first: Vec<u8>, input: CommandInput) {
-    let mut whole = CharacterSplitter::default();
-    let mut piece = whole.next(&first);
+/// Copies bashkit's stream into a command's input, unescaped.
+async fn fill_pipe(mut pipe: Sender, first: Vec<u8>, input: CommandInput) {
+    let mut splitter = CharacterSplitter::default();
+    let mut piece = splitter.next(&first);
     while pipe.write_all(&escape::decode(piece)).await.is_ok() {
         match input.read_chunk().await {
-            Ok(Some(chunk)) => piece = whole.next(&chunk),
+            Ok(Some(chunk)) => piece = splitter.next(&chunk),
             _ => {
-                let _ = pipe.write_all(&whole.next(&[])).await;
+                let _ = pipe.write_all(&splitter.next(&[])).await;
                 return;
             }
         }
     }
 }
 
-async fn empty(pipe: Receiver, to: &CommandOutput, mut ended: watch::Receiver<bool>) -> Result<()> {
-    let mut whole = CharacterSplitter::default();
+/// Copies a command's output into bashkit's stream, escaped, until the command has ended.
+async fn drain_pipe(
+    pipe: Receiver,
+    to: &CommandOutput,
+    mut ended: watch::Receiver<bool>,
+) -> Result<()> {
+    let mut splitter = CharacterSplitter::default();
     let mut buffer = vec![0; CHUNK];
     let mut left = LEFT_IN_PIPE;
     loop {
         let has_ended = *ended.borrow();
-        // Once it has ended, the kernel is asked: tokio may not have heard of the last bytes.
+        // Once the command has ended the pipe is read directly, since tokio may not have seen the
+        // last bytes.
         let read = if has_ended {
             rustix::io::read(&pipe, &mut buffer).unwrap_or(0)
         } else {
@@ -368,7 +392,7 @@ async fn empty(pipe: Receiver, to: &CommandOutput, mut ended: watch::Receiver<bo
                 read => read?,
             }
         };
-        let text = escape::encode(&whole.next(buffer.get(..read).unwrap_or_default()));
+        let text = escape::encode(&splitter.next(buffer.get(..read).unwrap_or_default()));
         let mut rest = text.as_str();
         while !rest.is_empty() {
             // bashkit would cut a longer write to a file, perhaps inside an escape.

@@ -11,47 +11,55 @@ use super::bridge::{External, Naming, OwnPipe};
 use super::listing::{TYPED, Typed};
 use super::{Shell, lines};
 use crate::escape::{self, CharacterSplitter};
-use crate::job::{CHUNK, unsupported};
+use crate::job::CHUNK;
+use crate::notice::unsupported;
 
+/// Starts every script, and sets its variables.
 pub const BEGIN: &str = "bulkhead-begin";
 /// Does nothing, but bashkit first buffers the stage's pipe for it.
 pub const DRAIN: &str = "bulkhead-drain";
+/// Turns a stage's pipe into a real one. See [`OwnPipe`].
 pub const OWN: &str = "bulkhead-own";
+/// Replaces `exec COMMAND`.
 pub const EXEC: &str = "bulkhead-exec";
-/// Ends the shell, which cannot do what its argument says.
+/// Ends the shell, and names its argument as a feature that is not supported.
 pub const REFUSE: &str = "bulkhead-refuse";
+/// Replaces `export -f`.
 pub const EXPORT: &str = "bulkhead-export";
 /// With a function's name in hexadecimal after it, this variable carries it to a nested shell.
 pub const FUNCTION_VARIABLE: &str = "BASH_FUNC_";
+/// Copies the job's standard input into a pipeline.
 pub const FEED: &str = "bulkhead-feed";
+/// Runs the command that its first argument names.
 pub const NAMED: &str = "bulkhead-named";
 
 pub fn register(shell: &Arc<Shell>) {
     let registry = &shell.names.registry;
     let weak = || Arc::downgrade(shell);
-    registry.insert(BEGIN, Arc::new(Plain(weak(), begin)));
+    registry.insert(BEGIN, Arc::new(SimpleBuiltin(weak(), begin)));
     registry.insert(REFUSE, Arc::new(Refuse(weak())));
-    registry.insert(DRAIN, Arc::new(Plain(weak(), |_, _| 0)));
+    registry.insert(DRAIN, Arc::new(SimpleBuiltin(weak(), |_, _| 0)));
     registry.insert(OWN, Arc::new(OwnPipe(weak())));
     registry.insert(NAMED, Arc::new(External { shell: weak(), naming: Naming::Given }));
     registry.insert(EXEC, Arc::new(External { shell: weak(), naming: Naming::Last }));
     registry.insert(EXPORT, Arc::new(Export));
-    registry.insert("times", Arc::new(Plain(weak(), |shell, _| refuse(shell, "times"))));
-    registry.insert("ulimit", Arc::new(Plain(weak(), |shell, _| refuse(shell, "ulimit"))));
-    registry.insert_command(FEED, Feed(weak()));
+    registry.insert("times", Arc::new(SimpleBuiltin(weak(), |shell, _| refuse(shell, "times"))));
+    registry.insert("ulimit", Arc::new(SimpleBuiltin(weak(), |shell, _| refuse(shell, "ulimit"))));
+    registry.insert_command(FEED, FeedInput(weak()));
     registry.insert(TYPED, Arc::new(Typed(weak())));
     lines::register(shell);
 }
 
+/// Returns the builtin that runs a file which bashkit has found by itself.
 pub fn found(shell: &Weak<Shell>) -> Box<dyn Builtin> {
     Box::new(External { shell: shell.clone(), naming: Naming::Found })
 }
 
 /// A builtin that prints nothing and never waits.
-pub struct Plain(pub Weak<Shell>, pub fn(&Shell, BuiltinContext<'_>) -> i32);
+pub struct SimpleBuiltin(pub Weak<Shell>, pub fn(&Shell, BuiltinContext<'_>) -> i32);
 
 #[async_trait]
-impl Builtin for Plain {
+impl Builtin for SimpleBuiltin {
     async fn execute(&self, context: BuiltinContext<'_>) -> Result<ExecResult> {
         let shell = self.0.upgrade().ok_or(Error::Cancelled)?;
         Ok(ExecResult::with_code(String::new(), self.1(&shell, context)))
@@ -136,13 +144,13 @@ impl Builtin for Export {
 }
 
 /// Gives the job's standard input to a utility that can stream it.
-struct Feed(Weak<Shell>);
+struct FeedInput(Weak<Shell>);
 
 #[async_trait]
-impl Command for Feed {
+impl Command for FeedInput {
     async fn execute(&self, context: CommandContext<'_>) -> Result<CommandStatus> {
         let shell = self.0.upgrade().ok_or(Error::Cancelled)?;
-        let mut whole = CharacterSplitter::default();
+        let mut splitter = CharacterSplitter::default();
         loop {
             let job = shell.job.clone();
             let read = tokio::task::spawn_blocking(move || {
@@ -152,7 +160,7 @@ impl Command for Feed {
                 std::io::Result::Ok(chunk)
             });
             let chunk = read.await.map_err(|_| Error::Cancelled)??;
-            context.stdout.write_all(&shell.contents.encode(whole.next(&chunk))).await?;
+            context.stdout.write_all(&shell.contents.encode(splitter.next(&chunk))).await?;
             if chunk.is_empty() {
                 return Ok(CommandStatus::success());
             }

@@ -26,10 +26,11 @@ use super::listing::Bodies;
 use super::redirect::HELD_INPUT;
 use super::rewrite::ScriptFacts;
 use super::{Shell, scan, traps, wrapped};
+use crate::escape;
 use crate::files::{kind, read_whole};
-use crate::job::unsupported;
+use crate::job::Process;
+use crate::notice::{self, unsupported};
 use crate::view::Overlay;
-use crate::{escape, notice, utilities};
 
 pub const FOUND: &str = "bulkhead-found";
 /// With a name after it, this path runs bashkit's own builtin, whatever has that name here.
@@ -49,8 +50,10 @@ pub fn is_builtin(name: &str) -> bool {
     BUILTINS.contains(&name)
 }
 
-pub struct Names {
+/// Keeps bashkit's registry of command names up to date, and adjusts the arguments of builtins.
+pub struct CommandNames {
     shell: Weak<Shell>,
+    process: Arc<Process>,
     pub registry: BuiltinRegistry,
     pub budget: OnceLock<ExecutionBudget>,
     /// What the scripts have defined. Their functions are never registered, or bashkit would keep a stage's pipe from
@@ -61,20 +64,27 @@ pub struct Names {
 
 #[derive(Default)]
 struct State {
-    /// If the last file examined is executable, the memory that bashkit had reserved at the time. See `Names::leased`.
+    /// If the last file examined is executable, the memory that bashkit had reserved at the time. See `CommandNames::reserved_memory`.
     executable: Option<String>,
     /// A script is about to be read by `source`.
     is_sourcing: bool,
-    /// Taken out of the registry while `type` runs, which would call them builtins.
+    /// The names that are out of the registry while `type` runs, which would call them builtins.
     hidden: Vec<String>,
 }
 
-impl Names {
-    pub fn new(shell: Weak<Shell>, registry: BuiltinRegistry) -> Self {
-        let known = Mutex::default();
-        let names =
-            Self { shell, registry, budget: OnceLock::new(), known, state: Mutex::default() };
-        utilities::names().for_each(|name| names.register(name));
+impl CommandNames {
+    pub fn new(shell: Weak<Shell>, process: Arc<Process>, registry: BuiltinRegistry) -> Self {
+        let names = Self {
+            shell,
+            process,
+            registry,
+            budget: OnceLock::new(),
+            known: Mutex::default(),
+            state: Mutex::default(),
+        };
+        for name in &names.process.embedded.names {
+            names.register(name);
+        }
         names
     }
 
@@ -92,7 +102,7 @@ impl Names {
         Arc::new(External { shell: self.shell.clone(), naming: Naming::Own(name.to_owned()) })
     }
 
-    /// Readies text that is about to be run.
+    /// Registers the names in a script that is about to run, and returns the script rewritten.
     pub fn prepare(&self, text: &str) -> String {
         scan::words(text).for_each(|word| self.register(word));
         if text.contains(">&2")
@@ -101,21 +111,19 @@ impl Names {
             wrapped::wrap_printers(&shell);
         }
         let mut known = lock(&self.known);
-        let marked = scan::mark(text, &mut known);
-        known
-            .functions
-            .iter()
-            .filter(|name| !is_builtin(name))
-            .for_each(|name| drop(self.registry.remove(name)));
-        marked
+        let rewritten = scan::rewrite_script(text, &mut known);
+        for name in known.functions.iter().filter(|name| !is_builtin(name)) {
+            self.registry.remove(name);
+        }
+        rewritten
     }
 
     pub fn bodies(&self) -> Bodies {
         lock(&self.known).bodies.clone()
     }
 
-    /// Called before each builtin.
-    pub fn before(&self, mut event: ToolEvent) -> ToolEvent {
+    /// Runs before each builtin, and may change its arguments.
+    pub fn before_builtin(&self, mut event: ToolEvent) -> ToolEvent {
         let is_sourcing = matches!(event.name.as_str(), "source" | ".");
         let fresh = State { is_sourcing, ..State::default() };
         let hidden = std::mem::replace(&mut *lock(&self.state), fresh).hidden;
@@ -156,7 +164,7 @@ impl Names {
                 }
             }
             "builtin" => self.hide(operands.take(1)),
-            "exec" if operands.next().is_some() => event.args = executed(&event.args),
+            "exec" if operands.next().is_some() => event.args = exec_arguments(&event.args),
             "umask" if !event.args.is_empty() => {
                 if let Some(shell) = self.shell.upgrade() {
                     wrapped::wrap_printers(&shell);
@@ -168,24 +176,28 @@ impl Names {
     }
 
     fn hide<'a>(&self, names: impl Iterator<Item = &'a String>) {
-        for name in names.filter(|name| !is_builtin(name) && !utilities::is_embedded(name)) {
-            lock(&self.state).hidden.extend(self.registry.remove(name).map(|_| name.clone()));
+        for name in names {
+            let is_external = !is_builtin(name) && !self.process.embedded.contains(name);
+            if is_external && self.registry.remove(name).is_some() {
+                lock(&self.state).hidden.push(name.clone());
+            }
         }
     }
 
     /// The memory that bashkit has reserved. A redirection reserves a file's size between its `stat` and its read, and
     /// running the file does not. Nothing else tells the two apart, and only `Debug` shows the amount.
-    fn leased(&self) -> String {
+    fn reserved_memory(&self) -> String {
         let shown = format!("{:?}", self.budget.get());
         shown.split(", ").find(|field| field.starts_with("live_bytes")).unwrap_or_default().into()
     }
 }
 
-/// The arguments for bashkit's `exec`, which would drop its options.
-fn executed(args: &[String]) -> Vec<String> {
+/// Rewrites the arguments of bashkit's `exec`, which would drop its options.
+fn exec_arguments(args: &[String]) -> Vec<String> {
     let words: Vec<&str> = args.iter().map(String::as_str).collect();
     let mut words = match &words[..] {
-        // Claude Code's binary is each of these when it is run under the name.
+        // Claude Code runs its own binary under these names, to search. The embedded utilities take
+        // its place.
         ["-a", "rg", _, rest @ ..] => [&["rg"], rest].concat(),
         ["-a", "ugrep", _, rest @ ..] => {
             let is_shared = |word: &&str| {
@@ -218,13 +230,14 @@ fn executed(args: &[String]) -> Vec<String> {
     words.into_iter().map(str::to_owned).collect()
 }
 
-impl CommandResolver for Names {
+impl CommandResolver for CommandNames {
     fn resolve(&self, name: &str) -> Option<Arc<dyn Builtin>> {
         Some(self.external(name))
     }
 }
 
-pub struct Dispatch(pub Arc<Names>);
+/// Intercepts bashkit's reads of a file that it is about to run or source.
+pub struct Dispatch(pub Arc<CommandNames>);
 
 impl Overlay for Dispatch {
     fn stat(&self, path: &Path) -> Option<Metadata> {
@@ -232,10 +245,10 @@ impl Overlay for Dispatch {
         path.starts_with(BUNDLED).then(|| Metadata { mode: 0o555, ..Metadata::default() })
     }
 
-    fn saw(&self, found: &Attributes) {
-        // An empty file leases nothing, and running it does nothing.
+    fn observed(&self, found: &Attributes) {
+        // An empty file reserves no memory, and running it does nothing.
         if found.mode & 0o111 != 0 && found.size > 0 && kind(found) == FileType::RegularFile {
-            lock(&self.0.state).executable = Some(self.0.leased());
+            lock(&self.0.state).executable = Some(self.0.reserved_memory());
         }
     }
 
@@ -248,7 +261,7 @@ impl Overlay for Dispatch {
             return Some(Ok(format!("#!/bin/sh\n# bashkit builtin: {}\n", name.display()).into()));
         }
         let mut state = lock(&self.0.state);
-        if state.executable.take().is_some_and(|seen| seen == self.0.leased()) {
+        if state.executable.take().is_some_and(|seen| seen == self.0.reserved_memory()) {
             return Some(Ok(format!("#!/{FOUND}\n").into()));
         }
         if !state.is_sourcing || crate::view::stream(path).is_some() {

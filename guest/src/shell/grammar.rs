@@ -4,21 +4,23 @@
 use super::scan::{MAX_NESTING, Scanner, ends_word};
 use super::syntax::{Command, Kind, Part, Redirect};
 
-/// bashkit's `[[` takes these for true, of any word or of any file. Its `test` knows them, or says that it does not.
+/// bashkit's `[[` finds these operators true of any word or file. So they are handed to its `test`,
+/// which implements them or reports an error.
 const LEFT_TO_TEST: &[&str] = &[
     "-G", "-L", "-N", "-O", "-R", "-S", "-b", "-c", "-g", "-h", "-k", "-o", "-p", "-r", "-u", "-w",
     "-x",
 ];
 
-/// The longest first.
+/// The redirection operators, longest first so that no prefix matches early.
 const OPERATORS: &[&str] =
     &["<<<", "<<-", "&>>", "<<", "<&", "<>", ">>", ">&", ">|", "&>", "<", ">"];
+/// The keywords that end a compound command.
 const CLOSERS: &[&str] = &["}", "done", "esac", "fi"];
-/// A command follows each of these.
+/// The keywords that a command follows.
 const LEADERS: &[&str] = &["!", "coproc", "do", "elif", "else", "then", "time"];
 
 impl Scanner<'_> {
-    /// Up to the end of the text, or to an unmatched `)` if it `is_bracketed`.
+    /// Parses up to the end of the text, or to an unmatched `)` if it `is_bracketed`.
     pub fn script(&mut self, is_bracketed: bool) -> Vec<Part> {
         let mut parts = self.list();
         while !(self.rest.is_empty() || is_bracketed && self.rest.starts_with(')')) {
@@ -33,7 +35,7 @@ impl Scanner<'_> {
         Part::Text(self.captured(scan))
     }
 
-    /// Up to whatever could close a compound command.
+    /// Parses commands up to whatever could close a compound command.
     fn list(&mut self) -> Vec<Part> {
         let mut parts = Vec::new();
         let mut is_piped = false;
@@ -95,6 +97,7 @@ impl Scanner<'_> {
         Command { kind, parts, is_piped, feeds: "" }
     }
 
+    /// Parses a compound command or a function's definition, if one is next.
     fn compound(&mut self, parts: &mut Vec<Part>) -> Option<Kind> {
         let opener = if self.rest.starts_with('(') { "(" } else { self.token() };
         let (kind, closer) = match opener {
@@ -153,11 +156,13 @@ impl Scanner<'_> {
         let start = self.rest;
         parts.push(Part::Command(self.command(false)));
         let body = start.get(..start.len() - self.rest.len()).map(str::to_owned);
+        // If a function has two different definitions, the text does not tell which is in force.
         let known = self.known.bodies.entry(name.to_owned()).or_insert(body.clone());
         known.take_if(|known| Some(&*known) != body.as_ref());
         Some(Kind::Definition)
     }
 
+    /// Copies a `[[ … ]]`, and rewrites the operators in `LEFT_TO_TEST`.
     fn test(&mut self) {
         let mut begins_a_test = true;
         while !self.rest.is_empty() && self.token() != "]]" {
@@ -208,6 +213,7 @@ impl Scanner<'_> {
         }
     }
 
+    /// Parses a `case`, from its word to just before `esac`.
     fn branches(&mut self, parts: &mut Vec<Part>) {
         parts.push(self.text(|it| {
             it.blanks();
@@ -238,6 +244,7 @@ impl Scanner<'_> {
         }
     }
 
+    /// Parses a simple command, and records what it shows about the script.
     fn simple(&mut self, parts: &mut Vec<Part>, is_piped: bool) -> Kind {
         let mut words = Vec::<String>::new();
         loop {

@@ -1,4 +1,4 @@
-//! A script on standard input, or a prompt: each command is run before the next is read.
+//! Runs a script from standard input, or a prompt, one command at a time.
 //!
 //! bashkit forgets options and traps between scripts, so the loop is itself a script.
 
@@ -11,10 +11,11 @@ use bashkit::{Builtin, BuiltinContext, Error, ExecResult, Result, async_trait};
 use rustix::event::PollFlags;
 
 use super::Shell;
-use super::builtins::Plain;
-use super::wrapped::Record;
+use super::builtins::SimpleBuiltin;
+use super::wrapped::ReadExtent;
 use crate::escape;
-use crate::job::{Job, is_ready, write_all};
+use crate::job::Job;
+use crate::poll::{is_ready, write_all};
 
 const NEXT: &str = "bulkhead-next";
 const SAVE: &str = "bulkhead-save";
@@ -39,13 +40,15 @@ pub fn register(shell: &Arc<Shell>) {
         context.variables.insert(STATUS.into(), context.args.concat());
         0
     };
-    registry.insert(SAVE, Arc::new(Plain(weak(), save)));
+    registry.insert(SAVE, Arc::new(SimpleBuiltin(weak(), save)));
     let restore = |_: &Shell, context: BuiltinContext<'_>| {
         context.variables.get(STATUS).and_then(|status| status.parse().ok()).unwrap_or(0)
     };
-    registry.insert(RESTORE, Arc::new(Plain(weak(), restore)));
+    registry.insert(RESTORE, Arc::new(SimpleBuiltin(weak(), restore)));
 }
 
+/// The loop's condition. It reads a command into the variable `TEXT`, and fails at the end of the
+/// input.
 struct Next(Weak<Shell>);
 
 #[async_trait]
@@ -55,30 +58,34 @@ impl Builtin for Next {
         let prompts = !context.args.is_empty();
         // The last command's output comes before the prompt.
         tokio::task::yield_now().await;
-        let read = tokio::task::spawn_blocking(move || command(&job, prompts));
+        let read = tokio::task::spawn_blocking(move || read_command(&job, prompts));
         let (text, is_valid) = read.await.map_err(|_| Error::Cancelled)??;
         let status = i32::from(text.is_empty());
         // `eval` itself must succeed, or `set -e` would end a script at `false && true`.
         let restore = format!("{{ {RESTORE} && :; }} 2>/dev/null");
         let save = format!("{{ {SAVE} $?; }} 2>/dev/null");
-        let text = match (is_valid, text.replace('\'', "'\\''")) {
-            (true, _) => format!("{restore}; {text}\n{save}"),
-            (false, quoted) if prompts => format!("{restore}; eval '{quoted}'; {save}"),
-            (false, quoted) => format!("{restore}; eval '{quoted}'; exit"),
+        let quoted = text.replace('\'', "'\\''");
+        let text = if is_valid {
+            format!("{restore}; {text}\n{save}")
+        } else if prompts {
+            format!("{restore}; eval '{quoted}'; {save}")
+        } else {
+            format!("{restore}; eval '{quoted}'; exit")
         };
         context.variables.insert(TEXT.into(), text);
         Ok(ExecResult::with_code(String::new(), status))
     }
 }
 
-/// The next command, and whether it is whole and well formed. It is empty at the end of the input.
-fn command(job: &Job, prompts: bool) -> io::Result<(String, bool)> {
+/// Returns the next command, and whether it is complete and well formed. The text is empty at the
+/// end of the input.
+fn read_command(job: &Job, prompts: bool) -> io::Result<(String, bool)> {
     let mut text = String::new();
     loop {
         if prompts {
             write_all(&job.stderr, if text.is_empty() { b"$ " } else { b"> " })?;
         }
-        let line = Record { is_raw: true, ..Record::default() }.take(job)?;
+        let line = ReadExtent { is_raw: true, ..ReadExtent::default() }.take(job)?;
         text.push_str(&escape::encode(&line));
         if line.is_empty() {
             return Ok((text, false));
@@ -90,12 +97,14 @@ fn command(job: &Job, prompts: bool) -> io::Result<(String, bool)> {
             continue;
         }
         let parses = |text: &str| Parser::new(text).parse().is_ok();
-        match parses(&text) {
+        if parses(&text) {
             // Only a here-document that is still open can take a stray bracket.
-            true if !parses(&format!("{text}\n)")) => return Ok((text, true)),
+            if !parses(&format!("{text}\n)")) {
+                return Ok((text, true));
+            }
+        } else if prompts && line == b"\n" {
             // At a prompt, a blank line gives up on a command.
-            false if prompts && line == b"\n" => return Ok((text, false)),
-            _ => {}
+            return Ok((text, false));
         }
     }
 }

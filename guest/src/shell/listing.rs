@@ -7,12 +7,14 @@ use bashkit::{Builtin, BuiltinContext, Error, ExecResult, Result, async_trait};
 
 use super::{Shell, traps};
 
-/// Takes what a builtin has listed, and its status.
+/// The builtin that prints a listing as it was typed. Its arguments are bashkit's listing and the
+/// status to return.
 pub const TYPED: &str = "bulkhead-typed";
 
 /// Each function's body. It is absent if the text does not tell which of several is in force.
 pub type Bodies = BTreeMap<String, Option<String>>;
 
+/// Whether this command prints the text of functions or traps.
 pub fn is_listing(words: &[String]) -> bool {
     match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["declare" | "typeset", "-f" | "-fp" | "-pf", ..] | ["trap"] | ["trap", "-p", ..] => true,
@@ -34,6 +36,7 @@ impl Builtin for Typed {
     }
 }
 
+/// Replaces each rewritten function body in the listing with its original.
 fn as_typed(mut listed: &str, bodies: &Bodies) -> String {
     let mut typed = String::new();
     while let Some((before, after)) = listed.split_once(" () \n{ \n") {

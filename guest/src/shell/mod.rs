@@ -28,16 +28,18 @@ use tokio::sync::watch;
 use self::arguments::{Invocation, Source};
 use self::bridge::OwnedPipes;
 use self::builtins::{BEGIN, FEED, FUNCTION_VARIABLE};
-use self::dispatch::{BUNDLED, Dispatch, Names};
+use self::dispatch::{BUNDLED, CommandNames, Dispatch};
 use crate::escape::{self, CharacterSplitter};
 use crate::files::substitution;
-use crate::job::{BROKEN_PIPE, FAILED, Job, NOT_FOUND, REFUSED, unsupported, write_all};
-use crate::notice;
+use crate::job::{BROKEN_PIPE, FAILED, Job, NOT_FOUND, REFUSED};
+use crate::notice::{self, unsupported};
+use crate::poll::write_all;
 use crate::view::{Contents, View};
 
 const VERSION: &str = "bash 5.2, as bashkit 0.20.2 interprets it in Bulkhead's portable engine\n";
 /// How bashkit's utilities say that they have met a limit, which `2>/dev/null` must not hide.
-const CUT: [&str; 2] = ["output truncated", "limit exceeded"];
+const LIMIT_MESSAGES: [&str; 2] = ["output truncated", "limit exceeded"];
+/// How much of the outermost script is sent with each command, for the log.
 const SUBMITTED_BYTES: usize = 64 << 10;
 /// How long a script's background jobs have after its end.
 const LINGER: Duration = Duration::from_secs(2);
@@ -45,6 +47,7 @@ const LINGER: Duration = Duration::from_secs(2);
 pub const NO_LIMIT: usize = usize::MAX / 4;
 pub const FOREVER: Duration = Duration::from_secs(365 * 24 * 3600);
 
+/// Runs a shell with this command line, and returns its exit status.
 pub fn run(job: &Job, name: &str, args: &[String]) -> i32 {
     match Invocation::parse(name, args) {
         Ok(invocation) => invoke(job, invocation),
@@ -62,10 +65,10 @@ fn invoke(job: &Job, invocation: Invocation) -> io::Result<i32> {
             job.process.submitted.get_or_init(|| start.to_owned());
             text
         }
-        Source::File(file) => match script(job, &file) {
+        Source::File(file) => match read_script(job, &file) {
             Ok(text) => text,
             Err(error) => {
-                job.complain(&format!("bash: {file}: {}", notice::reason(&error)));
+                job.print_error(&format!("bash: {file}: {}", notice::reason(&error)));
                 return Ok(if error.kind() == io::ErrorKind::NotFound {
                     NOT_FOUND
                 } else {
@@ -73,14 +76,15 @@ fn invoke(job: &Job, invocation: Invocation) -> io::Result<i32> {
                 });
             }
         },
-        Source::Input if only_checks => script(job, "/dev/stdin")?,
+        Source::Input if only_checks => read_script(job, "/dev/stdin")?,
         Source::Input => lines::script(is_interactive || rustix::termios::isatty(&*job.stdin)),
     };
     if only_checks {
-        let checked = bashkit::parser::Parser::new(&text).parse();
-        return Ok(checked
-            .inspect_err(|error| job.complain(&format!("{name}: {error}")))
-            .map_or(2, |_| 0));
+        if let Err(error) = bashkit::parser::Parser::new(&text).parse() {
+            job.print_error(&format!("{name}: {error}"));
+            return Ok(2);
+        }
+        return Ok(0);
     }
     let mut job = job.clone();
     let level = job.variable("SHLVL").and_then(|level| level.parse::<u16>().ok()).unwrap_or(0);
@@ -93,16 +97,17 @@ fn invoke(job: &Job, invocation: Invocation) -> io::Result<i32> {
     };
     let functions: String =
         job.env.keys().filter(is_function).map(|name| format!("eval \"${name}\"; ")).collect();
-    // On the first line, so that line numbers stay the script's.
+    // The additions go on the first line, so that line numbers stay the script's.
     let text = format!("{}{functions}{settings}{text}", prologue());
     shell.execute(bash, &text, ExecOptions::new().arg0(name).positional(args))
 }
 
+/// Returns the commands that run before every script.
 fn prologue() -> String {
     format!("{BEGIN}; {}; ", traps::INSTALL)
 }
 
-fn script(job: &Job, file: &str) -> io::Result<String> {
+fn read_script(job: &Job, file: &str) -> io::Result<String> {
     let bytes = match crate::view::stream(file.as_ref()) {
         Some(0) => crate::files::read_whole(job.input())?,
         _ => job.files().read(&job.path(file))?,
@@ -120,7 +125,8 @@ pub enum Feed {
     Stream,
 }
 
-/// Runs bashkit's utility `name`, which has been permitted. Whatever that runs is asked about.
+/// Runs bashkit's utility `name`, which has been permitted. Any command that it runs needs its own
+/// permit.
 pub fn run_bundled(
     job: &Job,
     name: &str,
@@ -196,7 +202,9 @@ pub fn block_on<T>(work: impl Future<Output = T>) -> io::Result<T> {
 /// Removes this interpreter's additions from error output: `set -x` would show a [`wrapped`] builtin twice, and a
 /// syntax error would quote the prologue.
 fn without_own_traces(mut chunk: Vec<u8>) -> Vec<u8> {
-    if let Some(text) = std::str::from_utf8(&chunk).ok().filter(|text| text.contains(BEGIN)) {
+    if let Ok(text) = std::str::from_utf8(&chunk)
+        && text.contains(BEGIN)
+    {
         chunk = text.replace(&prologue(), "").into();
     }
     let is_own = |line: &&[u8]| {
@@ -207,12 +215,14 @@ fn without_own_traces(mut chunk: Vec<u8>) -> Vec<u8> {
     lines.filter(|line| !is_own(line)).collect::<Vec<_>>().concat()
 }
 
+/// The state that one bashkit interpreter shares with the builtins added here.
 struct Shell {
     job: Job,
     contents: Contents,
+    /// Whether it runs one of bashkit's utilities, and not a script.
     is_utility: bool,
     view: Arc<View>,
-    names: Arc<Names>,
+    names: Arc<CommandNames>,
     pipes: Mutex<OwnedPipes>,
     /// The script's status, once its `EXIT` trap has begun.
     ending: Mutex<Option<i32>>,
@@ -226,7 +236,8 @@ impl Shell {
         let mut built = None;
         let is_utility = utility.is_some();
         let shell = Arc::new_cyclic(|shell: &Weak<Self>| {
-            let names = Arc::new(Names::new(shell.clone(), registry.clone()));
+            let names =
+                Arc::new(CommandNames::new(shell.clone(), job.process.clone(), registry.clone()));
             let view = Arc::new(View::new(job, contents, Box::new(Dispatch(names.clone()))));
             let hooked = names.clone();
             let utility = utility.map(str::to_owned);
@@ -237,7 +248,9 @@ impl Shell {
                 .builtin(dispatch::FOUND, builtins::found(shell))
                 .builtin_registry(registry.clone())
                 .command_resolver(names.clone())
-                .before_tool(Box::new(move |event| HookAction::Continue(hooked.before(event))));
+                .before_tool(Box::new(move |event| {
+                    HookAction::Continue(hooked.before_builtin(event))
+                }));
             let terminals = [&job.stdin, &job.stdout, &job.stderr].map(rustix::termios::isatty);
             let bash = (0..).zip(terminals).fold(bash, |bash, (number, is)| bash.tty(number, is));
             let bash = built.insert(bash.build());
@@ -256,8 +269,8 @@ impl Shell {
     fn execute(&self, mut bash: Bash, text: &str, options: ExecOptions) -> io::Result<i32> {
         let mut stdout = self.sink(&self.job.stdout);
         let mut stderr = self.sink(&self.job.stderr);
-        let mut is_cut = false;
-        let ran = block_on(async {
+        let mut is_truncated = false;
+        let result = block_on(async {
             let script = bash
                 .execute(text)
                 .options(options)
@@ -265,20 +278,23 @@ impl Shell {
                 // A script goes on though no one reads its errors.
                 .stderr_fn(|chunk| {
                     let text = String::from_utf8_lossy(&chunk);
-                    is_cut |= self.is_utility && CUT.iter().any(|words| text.contains(words));
+                    is_truncated |=
+                        self.is_utility && LIMIT_MESSAGES.iter().any(|words| text.contains(words));
                     std::future::ready(stderr(&without_own_traces(chunk)).or(Ok(())))
                 });
             tokio::select! {
-                ran = script.into_future() => ran.map(|result| result.exit_code),
-                status = self.outlived() => Ok(status),
+                result = script.into_future() => result.map(|ended| ended.exit_code),
+                status = self.background_timeout() => Ok(status),
             }
         })?;
-        let _ = (stdout(&[]), stderr(&[]));
+        // An empty chunk flushes a character that was held back.
+        let _ = stdout(&[]);
+        let _ = stderr(&[]);
         let signal = self.job.stop.signal();
         self.job.stop.send(rustix::process::Signal::TERM.as_raw());
-        Ok(match (ran, signal) {
+        Ok(match (result, signal) {
             (_, Some(signal)) => 128 + signal,
-            (Ok(_), _) if is_cut => {
+            (Ok(_), _) if is_truncated => {
                 notice::say("a utility's output was cut short by a limit of the portable engine");
                 FAILED
             }
@@ -291,23 +307,24 @@ impl Shell {
                 FAILED
             }
             (Err(error), _) => {
-                self.job.complain(&format!("bash: {error}"));
+                self.job.print_error(&format!("bash: {error}"));
                 2
             }
         })
     }
 
+    /// Returns a function that unescapes bashkit's output and writes it to `stream`.
     fn sink<'a>(&'a self, stream: &'a File) -> impl FnMut(&[u8]) -> io::Result<()> + Send + 'a {
-        let mut whole = CharacterSplitter::default();
+        let mut splitter = CharacterSplitter::default();
         move |chunk| match self.contents {
             Contents::Bytes => write_all(stream, chunk),
-            _ => write_all(stream, &escape::decode(whole.next(chunk))),
+            _ => write_all(stream, &escape::decode(splitter.next(chunk))),
         }
     }
 
     /// Resolves when background jobs have outlived the script by `LINGER`. They are part of this process, whose caller
     /// is waiting, so they must then be stopped.
-    async fn outlived(&self) -> i32 {
+    async fn background_timeout(&self) -> i32 {
         let status = self.ended.subscribe().wait_for(Option::is_some).await.ok().and_then(|it| *it);
         tokio::time::sleep(LINGER).await;
         notice::say(

@@ -13,10 +13,11 @@ use bulkhead_proto::lock;
 
 use super::Shell;
 use super::bridge::PIPE_VARIABLE;
-use super::builtins::Plain;
+use super::builtins::SimpleBuiltin;
 use crate::escape;
 use crate::view::OPENED;
 
+/// Each of these names the builtin that the function of the same name implements.
 pub const ENTER: &str = "bulkhead-enter";
 pub const HOLD: &str = "bulkhead-hold";
 pub const LEAVE: &str = "bulkhead-leave";
@@ -39,7 +40,7 @@ pub fn fresh_site() -> String {
 
 pub fn register(shell: &Arc<Shell>) {
     let add = |name, run| {
-        shell.names.registry.insert(name, Arc::new(Plain(Arc::downgrade(shell), run)));
+        shell.names.registry.insert(name, Arc::new(SimpleBuiltin(Arc::downgrade(shell), run)));
     };
     add(ENTER, enter);
     add(HOLD, hold);
@@ -52,6 +53,7 @@ fn status(word: Option<&String>) -> i32 {
     word.and_then(|status| status.parse().ok()).unwrap_or(0)
 }
 
+/// Saves the input that is in force before the site, for `leave`.
 fn enter(_: &Shell, context: BuiltinContext<'_>) -> i32 {
     let site = context.args.concat();
     let was = context.variables.get(PIPE_VARIABLE).cloned().unwrap_or_default();
@@ -62,7 +64,8 @@ fn enter(_: &Shell, context: BuiltinContext<'_>) -> i32 {
     0
 }
 
-/// Makes its input the one that commands inherit. It is a file, so that `head` can give some back.
+/// Makes its input the one that commands inherit. The copy is a file, so that `head` can seek back
+/// over what it has not used.
 fn hold(shell: &Shell, context: BuiltinContext<'_>) -> i32 {
     // The target has turned out to be standard input itself.
     let Some(data) = context.stdin else { return 0 };
@@ -89,6 +92,7 @@ fn hold(shell: &Shell, context: BuiltinContext<'_>) -> i32 {
     0
 }
 
+/// Restores the input that `enter` saved, and returns the status in its second argument.
 fn leave(shell: &Shell, context: BuiltinContext<'_>) -> i32 {
     let site = context.args.first().map_or("", String::as_str);
     let was = context.variables.get(&format!("{site}_was")).filter(|key| !key.is_empty()).cloned();
@@ -102,10 +106,11 @@ fn leave(shell: &Shell, context: BuiltinContext<'_>) -> i32 {
     status(context.args.get(1))
 }
 
-/// Names a target so that `cd` does not move it: once to be opened, and once to be written to.
+/// Stores a redirection's target as an absolute path, so that `cd` does not move it. One variable
+/// has the path to open, and another the path to write to afterwards.
 fn pin(shell: &Shell, context: BuiltinContext<'_>) -> i32 {
     let [variable, target] = context.args else {
-        shell.job.complain("bash: ambiguous redirect");
+        shell.job.print_error("bash: ambiguous redirect");
         return 1;
     };
     shell.umask(&context);

@@ -19,7 +19,7 @@ use super::redirect::{ENTER, HOLD, LEAVE, PIN, STATUS, fresh_site};
 use super::syntax::{Command, Kind, Part, Redirect};
 use crate::view::JOINED;
 
-/// Builtins that print nothing but their complaints, or whose redirections would outlast them.
+/// Builtins that print only errors, or whose redirections would outlast them.
 #[rustfmt::skip]
 const SILENT: &[&str] = &[
     "", ":", "[", "break", "continue", "exec", "exit", "false", "local", "read", "return", "shift",
@@ -63,6 +63,7 @@ impl Default for Enclosing {
 }
 
 impl Enclosing {
+    /// Applies a redirection. `file` is where it leads, unless it copies another descriptor.
     fn follow(&mut self, redirect: &Redirect, file: Sink) {
         let sink = match (redirect.operator, redirect.target.as_str()) {
             (">&", "1") | (">" | ">>", "/dev/stdout") => self.out.clone(),
@@ -70,7 +71,10 @@ impl Enclosing {
             _ => file,
         };
         match redirect.number.as_str() {
-            _ if redirect.takes_both() => (self.out, self.err) = (sink.clone(), sink),
+            _ if redirect.takes_both() => {
+                self.out = sink.clone();
+                self.err = sink;
+            }
             "" if redirect.reads() => {}
             "" | "1" => self.out = sink,
             "2" => self.err = sink,
@@ -82,9 +86,10 @@ impl Enclosing {
         self.out == self.err && self.out != Sink::Unknown
     }
 
-    /// The redirections that take a command's outputs there at once. bashkit would obey the first
-    /// of two for one output, so there is none for an output that the command sends elsewhere.
-    fn shortcut(&self, command: &Command) -> String {
+    /// Returns the redirections that send a command's outputs straight to the enclosing targets.
+    /// bashkit would obey the first of two for one output, so there is none for an output that the
+    /// command redirects itself.
+    fn direct_redirects(&self, command: &Command) -> String {
         let mut own = Self::default();
         command.redirects().for_each(|redirect| own.follow(redirect, Sink::Unknown));
         let used = |sink: &Sink, number| {
@@ -108,12 +113,13 @@ impl Enclosing {
     }
 }
 
+/// Returns the rewritten text of these parts.
 pub fn write(parts: &[Part], known: &ScriptFacts) -> String {
     Writer(known).parts(parts, &Enclosing::default(), |redirect| redirect.text())
 }
 
 /// Wraps a command in a redirection that keeps it out of `set -x`.
-pub fn quietly(command: &str) -> String {
+pub fn untraced(command: &str) -> String {
     format!("{{ {command}; }} 2>/dev/null")
 }
 
@@ -121,18 +127,18 @@ pub fn quietly(command: &str) -> String {
 /// stage. So the first output is kept as descriptor 254, for [`regain_output`].
 pub fn keep_output(known: &ScriptFacts) -> String {
     let step = format!("__bulkhead=$?; : >&254 || exec 254>&1; {STATUS} $__bulkhead && :");
-    if known.moves_output { quietly(&step) + "; " } else { String::new() }
+    if known.moves_output { untraced(&step) + "; " } else { String::new() }
 }
 
-/// Begins a subshell whose output is captured or piped.
+/// Returns the step that begins a subshell whose output is captured or piped.
 pub fn regain_output(known: &ScriptFacts) -> String {
     let step = format!("__bulkhead=$?; exec >&254; {STATUS} $__bulkhead && :");
-    if known.moves_output { format!(" {}; ", quietly(&step)) } else { String::new() }
+    if known.moves_output { format!(" {}; ", untraced(&step)) } else { String::new() }
 }
 
-/// Gives `$?` back as it was, without upsetting `set -e`.
+/// Returns the step that ends a site. It keeps `$?` as it was, without triggering `set -e`.
 fn leave(site: &str) -> String {
-    quietly(&format!("{LEAVE} {site} $? && :"))
+    untraced(&format!("{LEAVE} {site} $? && :"))
 }
 
 struct Writer<'a>(&'a ScriptFacts);
@@ -149,7 +155,7 @@ impl Writer<'_> {
             Part::Redirect(it) => redirect(it),
             Part::Command(command) if self.0.moves_output && !command.feeds.is_empty() => {
                 let own =
-                    if command.is_piped { format!(" {};", quietly(OWN)) } else { String::new() };
+                    if command.is_piped { format!(" {};", untraced(OWN)) } else { String::new() };
                 let text = self.command(command, around.clone(), false);
                 format!("{{{own}{}{text}; }}", regain_output(self.0))
             }
@@ -178,7 +184,7 @@ impl Writer<'_> {
             _ => self.enclosing(command, around),
         };
         if has_pipe && !(is_call && self.0.needs_replay) {
-            format!("{{ {}; {text}; }}", quietly(OWN))
+            format!("{{ {}; {text}; }}", untraced(OWN))
         } else {
             text
         }
@@ -196,9 +202,9 @@ impl Writer<'_> {
             );
         }
         if is_listing(words) && !command.has_text(|text| text.contains(['=', '\n'])) {
-            let redirects: Vec<_> = command.redirects().map(spelled_out).collect();
+            let redirects: Vec<_> = command.redirects().map(expand_both).collect();
             let listing = words.join(" ");
-            let added = around.shortcut(command);
+            let added = around.direct_redirects(command);
             return format!("{{ {TYPED} \"$({listing})\" $?; }}{added} {}", redirects.join(" "));
         }
         let renamed = match name {
@@ -210,7 +216,7 @@ impl Writer<'_> {
             _ => name.to_owned(),
         };
         let mut added =
-            if SILENT.contains(&name) { String::new() } else { around.shortcut(command) };
+            if SILENT.contains(&name) { String::new() } else { around.direct_redirects(command) };
         let mut own = around.clone();
         for (index, redirect) in (3..=u8::MAX).zip(command.redirects()) {
             own.follow(redirect, Sink::Given(index));
@@ -229,7 +235,7 @@ impl Writer<'_> {
                     if !added.is_empty() {
                         text += &(std::mem::take(&mut added) + " ");
                     }
-                    text += &spelled_out(redirect);
+                    text += &expand_both(redirect);
                 }
                 Part::Command(_) => {}
             }
@@ -250,7 +256,8 @@ impl Writer<'_> {
         }
     }
 
-    /// A compound command, or a call of a function.
+    /// Rewrites a compound command, or a call of a function. Its redirections become steps that run
+    /// before the body.
     fn enclosing(&self, command: &Command, mut around: Enclosing) -> String {
         if command.name().is_none() && command.redirects().any(Redirect::is_process) {
             let text = self.parts(&command.parts, &around, Redirect::text);
@@ -264,7 +271,7 @@ impl Writer<'_> {
         let mut rewritten = Vec::new();
         // bashkit routes a call's output only when it returns.
         let mut added =
-            if command.name().is_some() { around.shortcut(command) } else { String::new() };
+            if command.name().is_some() { around.direct_redirects(command) } else { String::new() };
         for (index, redirect) in command.redirects().enumerate() {
             let variable = format!("{site}_{index}");
             let target = &redirect.target;
@@ -272,20 +279,20 @@ impl Writer<'_> {
             let text = if redirect.reads() && shares_input {
                 steps.push(format!(
                     "{{ {}; }} {}",
-                    quietly(&format!("{HOLD} {site}")),
+                    untraced(&format!("{HOLD} {site}")),
                     redirect.text()
                 ));
                 format!("<\"${site}_in\"")
             } else if names_a_file(redirect) {
                 let operator = redirect.operator.trim_matches('&');
                 variables += &format!(" {variable}= {variable}_file=");
-                steps.push(quietly(&format!("{PIN} {variable} {}{target}", redirect.gap)));
-                steps.push(format!("{{ {}; }} {operator}\"${variable}_file\"", quietly(":")));
+                steps.push(untraced(&format!("{PIN} {variable} {}{target}", redirect.gap)));
+                steps.push(format!("{{ {}; }} {operator}\"${variable}_file\"", untraced(":")));
                 sink = Sink::Pinned(variable.clone());
                 let both = if redirect.takes_both() { " 2>&1" } else { "" };
                 format!("{}>>\"${variable}\"{both}", redirect.number)
             } else {
-                spelled_out(redirect)
+                expand_both(redirect)
             };
             around.follow(redirect, sink);
             rewritten.push(format!("{} {text}", std::mem::take(&mut added)));
@@ -307,9 +314,9 @@ impl Writer<'_> {
         if steps.is_empty() {
             return text;
         }
-        let enter = quietly(&format!("declare {variables}; {ENTER} {site}"));
-        let restore = quietly(&format!("{STATUS} ${site} && :"));
-        let mut failure = quietly(&format!("{STATUS} 1"));
+        let enter = untraced(&format!("declare {variables}; {ENTER} {site}"));
+        let restore = untraced(&format!("{STATUS} ${site} && :"));
+        let mut failure = untraced(&format!("{STATUS} 1"));
         if shares_input {
             text = format!("{text}; {}", leave(&site));
             failure = format!("{}; {failure}", leave(&site));
@@ -320,7 +327,8 @@ impl Writer<'_> {
         )
     }
 
-    /// Whether its redirected input is to be made a real stream. `read` alone does well without.
+    /// Whether the command's redirected input must become a real stream. `read` alone does not need
+    /// one.
     fn shares_input(&self, command: &Command) -> bool {
         let mut inputs = command.redirects().filter(|redirect| redirect.reads());
         let (Some(input), None) = (inputs.next(), inputs.next()) else { return false };
@@ -358,7 +366,7 @@ fn names_a_file(redirect: &Redirect) -> bool {
 }
 
 /// Writes `&>` as two redirections, since bashkit's `exec` ignores it.
-fn spelled_out(redirect: &Redirect) -> String {
+fn expand_both(redirect: &Redirect) -> String {
     if redirect.takes_both() {
         format!("{} {}{} 2>&1", redirect.operator.trim_matches('&'), redirect.gap, redirect.target)
     } else {

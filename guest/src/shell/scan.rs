@@ -8,25 +8,25 @@ use super::builtins::DRAIN;
 use super::rewrite::{self, ScriptFacts};
 use crate::escape;
 
-/// Deeper than bashkit parses.
+/// Text that is nested deeper is copied unchanged. bashkit's own limit is lower.
 pub const MAX_NESTING: usize = 200;
 
-/// Adds to `known` what `text` shows.
-pub fn mark(text: &str, known: &mut ScriptFacts) -> String {
+/// Returns the script with all repairs made, and adds what it shows to `known`.
+pub fn rewrite_script(text: &str, known: &mut ScriptFacts) -> String {
     let pass = |known: &mut ScriptFacts| {
-        let marked = String::new();
-        let here = Vec::new();
-        let mut scanner = Scanner { rest: text, marked, here, nesting: 0, known };
+        let output = String::new();
+        let pending_documents = Vec::new();
+        let mut scanner = Scanner { rest: text, output, pending_documents, nesting: 0, known };
         scanner.code(false);
-        scanner.marked
+        scanner.output
     };
     let facts =
         |known: &ScriptFacts| (known.functions.len(), known.needs_replay, known.moves_output);
     let before = facts(known);
-    let marked = pass(known);
+    let output = pass(known);
     // A substitution may call a function that is defined further on.
-    let marked = if before == facts(known) { marked } else { pass(known) };
-    rewrite::keep_output(known) + &marked
+    let output = if before == facts(known) { output } else { pass(known) };
+    rewrite::keep_output(known) + &output
 }
 
 pub fn ends_word(next: char) -> bool {
@@ -46,20 +46,20 @@ pub fn escape_high_bytes(text: &str, zero: &str) -> String {
         bytes.extend(escape::decode(before));
         let hex = byte(after.strip_prefix('x').and_then(|digits| digits.get(..2)), 16);
         let octal = byte(after.strip_prefix(zero).and_then(|digits| digits.get(..3)), 8);
-        let (spelled, length) = match (hex, octal) {
+        let (replacement, length) = match (hex, octal) {
             (Some(byte), _) => (vec![byte], 3),
             (_, Some(byte)) => (vec![byte], 3 + zero.len()),
             _ if after.starts_with('\\') => (b"\\\\".to_vec(), 1),
             _ => (b"\\".to_vec(), 0),
         };
-        bytes.extend(spelled);
+        bytes.extend(replacement);
         rest = after.get(length..).unwrap_or_default();
     }
     bytes.extend(escape::decode(rest));
     escape::encode(&bytes)
 }
 
-/// Every word that could name a command, and many that do not.
+/// Yields every word that could name a command, and many that do not.
 pub fn words(text: &str) -> impl Iterator<Item = &str> {
     let words = text.split(|c: char| c.is_whitespace() || ";|&()<>`'\"\\".contains(c));
     let quoted_paths =
@@ -72,15 +72,16 @@ pub fn words(text: &str) -> impl Iterator<Item = &str> {
 struct HereDocument {
     end: String,
     /// Tabs may precede the end.
-    strips: bool,
+    strips_tabs: bool,
     expands: bool,
 }
 
+/// Moves through a script, copying it from `rest` to `output`.
 pub struct Scanner<'a> {
     pub rest: &'a str,
-    marked: String,
+    output: String,
     /// The here-documents that begin on the next line.
-    here: Vec<HereDocument>,
+    pending_documents: Vec<HereDocument>,
     pub nesting: usize,
     pub known: &'a mut ScriptFacts,
 }
@@ -88,14 +89,15 @@ pub struct Scanner<'a> {
 impl<'a> Scanner<'a> {
     pub fn copy(&mut self, bytes: usize) {
         let (taken, rest) = self.rest.split_at_checked(bytes).unwrap_or((self.rest, ""));
-        self.marked.push_str(taken);
+        self.output.push_str(taken);
         self.rest = rest;
     }
 
     pub fn put(&mut self, text: &str) {
-        self.marked.push_str(text);
+        self.output.push_str(text);
     }
 
+    /// Copies `prefix` if it is next, and returns whether it was.
     pub fn take(&mut self, prefix: &str) -> bool {
         let is_next = self.rest.starts_with(prefix);
         if is_next {
@@ -114,14 +116,14 @@ impl<'a> Scanner<'a> {
         self.copy(self.rest.find(is_end).unwrap_or(self.rest.len()));
     }
 
-    /// What `scan` has taken, which is then the caller's to place.
+    /// Runs `scan`, and returns its text instead of leaving that in the output.
     pub fn captured(&mut self, scan: impl FnOnce(&mut Self)) -> String {
-        let start = self.marked.len();
+        let start = self.output.len();
         scan(self);
-        self.marked.split_off(start)
+        self.output.split_off(start)
     }
 
-    /// The next word, if it is as plain as a keyword or a name is.
+    /// Peeks at the next word. It knows no quoting, so it suits only keywords and names.
     pub fn token(&self) -> &'a str {
         let token = self.rest.split(ends_word).next().unwrap_or_default();
         let is_continued = self.rest.get(token.len()..).is_some_and(|it| it.starts_with('\n'));
@@ -132,7 +134,7 @@ impl<'a> Scanner<'a> {
         while self.take(" ") || self.take("\t") || self.take("\\\n") {}
     }
 
-    /// Blanks, comments, line breaks and the here-documents after them.
+    /// Copies blanks, comments, line breaks and the here-documents after them.
     pub fn lines(&mut self) {
         loop {
             self.blanks();
@@ -174,10 +176,10 @@ impl<'a> Scanner<'a> {
 
     fn code(&mut self, is_bracketed: bool) {
         let parts = self.script(is_bracketed);
-        self.marked += &rewrite::write(&parts, self.known);
+        self.output += &rewrite::write(&parts, self.known);
     }
 
-    /// One character of a word, or one quotation or expansion.
+    /// Copies one character of a word, or one quotation or expansion.
     fn part(&mut self, is_quoted: bool, is_piped: bool) {
         if self.nesting >= MAX_NESTING {
             return self.copy(self.rest.len());
@@ -201,14 +203,14 @@ impl<'a> Scanner<'a> {
                 self.part(true, is_piped);
             }
         } else if !is_quoted && self.take("$'") {
-            let start = self.marked.len();
+            let start = self.output.len();
             while let Some(next) = self.next().filter(|next| *next != '\'') {
                 if next == '\\' {
                     self.next();
                 }
             }
-            let quoted = self.marked.split_off(start);
-            self.marked.push_str(&escape_high_bytes(&quoted, ""));
+            let quoted = self.output.split_off(start);
+            self.output.push_str(&escape_high_bytes(&quoted, ""));
         } else if !is_quoted && self.take("'") {
             self.until(|c| c == '\'');
             self.next();
@@ -218,17 +220,18 @@ impl<'a> Scanner<'a> {
         self.nesting -= 1;
     }
 
+    /// Rewrites the script in a command or process substitution, up to `end`.
     fn substitution(&mut self, end: char, is_piped: bool) {
         if self.nesting >= MAX_NESTING {
             return self.copy(self.rest.len());
         }
         // `$(<file)` runs no command, and is special only as it stands.
         let runs = !self.rest.trim_start().starts_with('<');
-        if runs && !self.marked.ends_with(">(") {
-            self.marked += &rewrite::regain_output(self.known);
+        if runs && !self.output.ends_with(">(") {
+            self.output += &rewrite::regain_output(self.known);
         }
         if is_piped && runs {
-            self.marked += &format!(" {};", rewrite::quietly(DRAIN));
+            self.output += &format!(" {};", rewrite::untraced(DRAIN));
         }
         self.nesting += 1;
         if end == ')' {
@@ -254,7 +257,7 @@ impl<'a> Scanner<'a> {
         while open > 0
             && let Some(next) = self.rest.chars().next()
         {
-            if next == '#' && self.marked.ends_with(char::is_whitespace) {
+            if next == '#' && self.output.ends_with(char::is_whitespace) {
                 self.until(|c| c == '\n');
             }
             open = open + usize::from(next == opening) - usize::from(next == closing);
@@ -262,15 +265,17 @@ impl<'a> Scanner<'a> {
         }
     }
 
-    pub fn expect_document(&mut self, typed: &str, strips: bool) {
+    pub fn expect_document(&mut self, typed: &str, strips_tabs: bool) {
         let end = typed.replace(['\'', '"', '\\'], "");
-        self.here.push(HereDocument { expands: end == typed, end, strips });
+        self.pending_documents.push(HereDocument { expands: end == typed, end, strips_tabs });
     }
 
     fn here_documents(&mut self) {
-        for HereDocument { end, strips, expands } in std::mem::take(&mut self.here) {
+        for HereDocument { end, strips_tabs, expands } in
+            std::mem::take(&mut self.pending_documents)
+        {
             let is_end = |line: &&str| {
-                end == if strips { line.trim_start_matches('\t') } else { line }
+                end == if strips_tabs { line.trim_start_matches('\t') } else { line }
                     .trim_end_matches('\n')
             };
             let lines = self.rest.split_inclusive('\n').take_while(|line| !is_end(line));
@@ -291,8 +296,8 @@ impl<'a> Scanner<'a> {
 mod tests {
     use super::*;
 
-    fn mark(text: &str) -> String {
-        super::mark(text, &mut ScriptFacts::default())
+    fn rewrite_script(text: &str) -> String {
+        super::rewrite_script(text, &mut ScriptFacts::default())
     }
 
     #[test]
@@ -304,7 +309,7 @@ mod tests {
             "case $a in b|if) c || (d) ;; esac; e >| f",
             "a=(b # it's\n c); echo 'd | (e)'",
         ] {
-            assert_eq!(mark(text), text);
+            assert_eq!(rewrite_script(text), text);
         }
     }
 
@@ -328,7 +333,7 @@ mod tests {
             };
             let arguments: String = (0..6).map(&mut word).collect();
             let text = random.choice(frames).unwrap().replace('@', &arguments);
-            assert_eq!(mark(&text), text);
+            assert_eq!(rewrite_script(&text), text);
         }
     }
 
@@ -340,11 +345,11 @@ mod tests {
         let pieces: Vec<&str> = pieces.split(' ').chain([" "; 12]).collect();
         for _ in 0..20_000 {
             let text: String = (0..16).map(|_| *random.choice(&pieces).unwrap()).collect();
-            let marked = mark(&text);
+            let output = rewrite_script(&text);
             for kept in ['é', '\n', '`', '#'] {
-                assert_eq!(marked.matches(kept).count(), text.matches(kept).count(), "{text:?}");
+                assert_eq!(output.matches(kept).count(), text.matches(kept).count(), "{text:?}");
             }
         }
-        assert_eq!(mark(&"|\"$(<(".repeat(100_000)).lines().count(), 1);
+        assert_eq!(rewrite_script(&"|\"$(<(".repeat(100_000)).lines().count(), 1);
     }
 }

@@ -10,7 +10,7 @@ pub enum Part {
 pub struct Command {
     pub kind: Kind,
     pub parts: Vec<Part>,
-    /// It reads a pipe.
+    /// Whether it reads from a pipe.
     pub is_piped: bool,
     /// `|` or `|&`, if it writes to a pipe.
     pub feeds: &'static str,
@@ -33,6 +33,7 @@ pub struct Redirect {
     /// The descriptor or `{name}` before the operator, if there is one.
     pub number: String,
     pub operator: &'static str,
+    /// The blanks between the operator and the target.
     pub gap: String,
     pub target: String,
 }
@@ -50,11 +51,12 @@ impl Redirect {
         matches!(self.operator, "<<" | "<<-")
     }
 
+    /// Whether its target is a process substitution.
     pub fn is_process(&self) -> bool {
         self.target.starts_with(">(")
     }
 
-    /// `&>`, `&>>`, or `>&` before a file's name.
+    /// Whether it redirects both outputs: `&>`, `&>>`, or `>&` before a file's name.
     pub fn takes_both(&self) -> bool {
         let is_file = !self.target.starts_with(|c: char| c.is_ascii_digit() || "-$\"'".contains(c));
         self.operator.starts_with('&')

@@ -9,9 +9,10 @@ use bashkit::{
 use bulkhead_proto::lock;
 
 use super::Shell;
-use super::builtins::Plain;
+use super::builtins::SimpleBuiltin;
 use super::dispatch::BUNDLED;
 
+/// The text that goes before and after the script's own `EXIT` handler.
 const OPENING: &str = "{ bulkhead-ending $? $BASH_SUBSHELL && :; } 2>/dev/null; ";
 const CLOSING: &str = "\n{ bulkhead-end $BASH_SUBSHELL; } 2>/dev/null";
 
@@ -21,11 +22,12 @@ pub const INSTALL: &str = "trap - EXIT";
 pub fn register(shell: &Arc<Shell>) {
     let registry = &shell.names.registry;
     let weak = || Arc::downgrade(shell);
-    registry.insert("bulkhead-ending", Arc::new(Plain(weak(), ending)));
-    registry.insert("bulkhead-end", Arc::new(Plain(weak(), end)));
+    registry.insert("bulkhead-ending", Arc::new(SimpleBuiltin(weak(), ending)));
+    registry.insert("bulkhead-end", Arc::new(SimpleBuiltin(weak(), end)));
     registry.insert("trap", Arc::new(Trap));
 }
 
+/// Records the script's status when its `EXIT` trap begins.
 fn ending(shell: &Shell, context: BuiltinContext<'_>) -> i32 {
     let status = context.args.first().and_then(|status| status.parse().ok());
     // A subshell may have copied the trap.
@@ -35,6 +37,7 @@ fn ending(shell: &Shell, context: BuiltinContext<'_>) -> i32 {
     status.unwrap_or(0)
 }
 
+/// Reports that the trap has finished, so that only background jobs are left.
 fn end(shell: &Shell, context: BuiltinContext<'_>) -> i32 {
     if context.args == ["0"] {
         shell.ended.send_replace(*lock(&shell.ending));
@@ -42,19 +45,20 @@ fn end(shell: &Shell, context: BuiltinContext<'_>) -> i32 {
     0
 }
 
-/// An `exit` in the handler skips the handler's closing.
+/// Reports the same for an `exit` in the handler, which skips `CLOSING`.
 pub fn exiting(shell: &Shell, args: &[String]) {
     if let Some(status) = *lock(&shell.ending) {
         shell.ended.send_replace(args.first().and_then(|it| it.parse().ok()).or(Some(status)));
     }
 }
 
-/// What `trap -p` has listed, with only what the script has set.
+/// Removes this module's additions from the output of `trap -p`.
 pub fn without_own(listed: &str) -> String {
     let bare = format!("trap -- '{OPENING}{CLOSING}' EXIT\n");
     listed.replace(&bare, "").replace(OPENING, "").replace(CLOSING, "")
 }
 
+/// Runs bashkit's `trap`, and then wraps any new `EXIT` handler.
 struct Trap;
 
 #[async_trait]

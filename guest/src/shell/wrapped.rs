@@ -1,4 +1,5 @@
-//! Builtins of bashkit's that need a step taken first.
+//! Wraps those of bashkit's builtins that need a step first: `cd` asks for a permit, and `read`
+//! takes its input from a real stream.
 
 use std::io;
 use std::sync::{Arc, Weak};
@@ -46,7 +47,7 @@ impl Builtin for Wrapped {
         match self.name {
             "cd" | "pushd" if !may_enter(&shell, context) => return Ok(None),
             "read" | "mapfile" | "readarray" if stdin.is_none() => {
-                let record = Record::of(self.name, context.args);
+                let record = ReadExtent::of(self.name, context.args);
                 let job = Job { stdin: shell.inherited_input(context)?, ..shell.job.clone() };
                 match record.take_in_time(job).await? {
                     Some(data) => stdin = data,
@@ -62,7 +63,8 @@ impl Builtin for Wrapped {
         Ok(Some(ExecutionPlan::Batch { commands: vec![command] }))
     }
 
-    /// Reached when the step has failed.
+    /// bashkit calls this only if `execution_plan` gave no plan: the folder was denied, or the read
+    /// timed out.
     async fn execute(&self, context: BuiltinContext<'_>) -> Result<ExecResult> {
         Ok(match self.name {
             "cd" | "pushd" => {
@@ -74,10 +76,11 @@ impl Builtin for Wrapped {
     }
 }
 
-/// 128 and SIGALRM.
+/// The status of a `read` that timed out, which is 128 plus SIGALRM.
 const TIMED_OUT: i32 = 142;
 
-/// Any other failure is left for the builtin to word.
+/// Whether the policy lets `cd` enter its target. Any other failure is left for the builtin to
+/// report.
 fn may_enter(shell: &Shell, context: &BuiltinContext<'_>) -> bool {
     let variable = |name| context.variables.get(name).or(context.env.get(name));
     let target = match context.args.iter().find(|word| *word == "-" || !word.starts_with('-')) {
@@ -92,39 +95,42 @@ fn may_enter(shell: &Shell, context: &BuiltinContext<'_>) -> bool {
 }
 
 /// How much of a real stream a builtin reads. The rest is left for the next command.
-pub struct Record {
-    /// Absent for all of it.
+pub struct ReadExtent {
+    /// The delimiter. Without one, all of the input is read.
     pub end: Option<u8>,
     pub characters: Option<usize>,
     pub is_raw: bool,
     pub seconds: Option<f64>,
-    pub is_elsewhere: bool,
+    pub reads_other_descriptor: bool,
 }
 
-impl Default for Record {
+impl Default for ReadExtent {
     fn default() -> Self {
         Self {
             end: Some(b'\n'),
             characters: None,
             is_raw: false,
             seconds: None,
-            is_elsewhere: false,
+            reads_other_descriptor: false,
         }
     }
 }
 
-impl Record {
+impl ReadExtent {
     fn of(name: &str, args: &[String]) -> Self {
         let mut record = Self { end: (name == "read").then_some(b'\n'), ..Self::default() };
         let valued = if name == "read" { "adinNptu" } else { "CcdnOsu" };
-        let Ok(parsed) = crate::utilities::Options::parse(args, valued, &[]) else { return record };
+        let Ok(parsed) = crate::options::Options::parse(args, valued, &[]) else { return record };
         for (option, value) in &parsed.options {
             match (name, option.as_str()) {
-                (_, "u") => record.is_elsewhere = value != "0",
+                (_, "u") => record.reads_other_descriptor = value != "0",
                 ("read", "r") => record.is_raw = true,
                 ("read", "d") => record.end = Some(value.bytes().next().unwrap_or(0)),
                 ("read", "n") => record.characters = value.parse().ok(),
-                ("read", "N") => (record.end, record.characters) = (None, value.parse().ok()),
+                ("read", "N") => {
+                    record.end = None;
+                    record.characters = value.parse().ok();
+                }
                 ("read", "t") => record.seconds = value.parse().ok(),
                 _ => {}
             }
@@ -134,14 +140,14 @@ impl Record {
 
     /// Returns `None` on a timeout, and `Some(None)` if the builtin reads something other than standard input.
     async fn take_in_time(self, mut job: Job) -> Result<Option<Option<StreamData>>> {
-        if self.is_elsewhere {
+        if self.reads_other_descriptor {
             return Ok(Some(None));
         }
         job.stop = job.stop.child();
         let stop = super::bridge::StopOnDrop(job.stop.clone());
         let wait = self.seconds.and_then(|it| std::time::Duration::try_from_secs_f64(it).ok());
         let taken = tokio::task::spawn_blocking(move || self.take(&job));
-        let wait = wait.unwrap_or(super::FOREVER).clamp(crate::job::TICK, super::FOREVER);
+        let wait = wait.unwrap_or(super::FOREVER).clamp(crate::poll::POLL_INTERVAL, super::FOREVER);
         let Ok(taken) = tokio::time::timeout(wait, taken).await else { return Ok(None) };
         drop(stop);
         let bytes = taken.map_err(|_| Error::Cancelled)?.unwrap_or_else(|error| {

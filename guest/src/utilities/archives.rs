@@ -12,10 +12,12 @@ use rustix::fs::FileType;
 use tar::{Archive, Builder, Entry, EntryType, Header};
 
 use super::streams::{is_input, or_input, source};
-use super::{Options, each, inside};
+use super::{for_each_operand, join_path};
 use crate::escape;
 use crate::files::kind;
-use crate::job::{CHUNK, Job, unsupported};
+use crate::job::{CHUNK, Job};
+use crate::notice::unsupported;
+use crate::options::Options;
 
 const GZIP_MAGIC: &[u8] = &[0x1F, 0x8B];
 
@@ -37,10 +39,10 @@ pub fn zcat(job: &Job, args: &[String]) -> io::Result<i32> {
 
 pub fn gzip(job: &Job, args: &[String]) -> io::Result<i32> {
     let longs = ["--best:9", "--decompress:d", "--force:f", "--keep:k", "--stdout:c", "--test:t"];
-    let parsed = Options::parse(args, "", &longs)?.only("123456789cdfknqt")?;
+    let parsed = Options::parse(args, "", &longs)?.allow_only("123456789cdfknqt")?;
     let level = parsed.last("123456789").and_then(|(level, _)| level.parse().ok()).unwrap_or(6);
     let files = job.files();
-    each(job, "gzip:", &or_input(parsed.operands.clone()), |word| {
+    for_each_operand(job, "gzip:", &or_input(parsed.operands.clone()), |word| {
         let mut from = source(job, word)?;
         if parsed.has("t") {
             return io::copy(&mut MultiGzDecoder::new(from), &mut io::sink()).map(drop);
@@ -77,35 +79,44 @@ pub fn gzip(job: &Job, args: &[String]) -> io::Result<i32> {
 pub fn tar(job: &Job, args: &[String]) -> io::Result<i32> {
     // In the old style, the first word holds the letters and their values follow.
     let mut words = args.iter().peekable();
-    let mut spelled = Vec::new();
+    let mut expanded = Vec::new();
     for letter in words.next_if(|word| !word.starts_with('-')).into_iter().flat_map(|it| it.chars())
     {
-        spelled.push(format!("-{letter}"));
-        spelled.extend(words.next_if(|_| "Cf".contains(letter)).cloned());
+        expanded.push(format!("-{letter}"));
+        expanded.extend(words.next_if(|_| "Cf".contains(letter)).cloned());
     }
-    spelled.extend(words.cloned());
+    expanded.extend(words.cloned());
     #[rustfmt::skip]
     let longs = [
         "--create:c", "--directory:C", "--exclude=", "--extract:x", "--file:f", "--gzip:z", "--list:t",
         "--strip-components=", "--to-stdout:O", "--verbose:v",
     ];
-    let parsed = Options::parse(&spelled, "Cf", &longs)?;
-    let parsed = parsed.only("COcfptvxz --exclude --no-same-owner --strip-components")?;
+    let parsed = Options::parse(&expanded, "Cf", &longs)?;
+    let parsed = parsed.allow_only("COcfptvxz --exclude --no-same-owner --strip-components")?;
     if parsed.options.iter().filter(|(option, _)| option == "C").count() > 1 {
         return Err(unsupported("a second -C"));
     }
     let within = &Job { cwd: job.path(parsed.value("C").unwrap_or(".")), ..job.clone() };
     within.files().stat(&within.cwd, true)?;
     let file = parsed.value("f").unwrap_or("-");
-    let mut run =
-        Tar { job: within, parsed: &parsed, excluded: parsed.globs("--exclude")?, own: None };
+    let mut run = Tar {
+        job: within,
+        parsed: &parsed,
+        excluded: parsed.globs("--exclude")?,
+        archive_path: None,
+    };
     if parsed.has("c") {
-        parsed.operands.first().ok_or_else(|| io::Error::other("there is nothing to archive"))?;
+        if parsed.operands.is_empty() {
+            return Err(io::Error::other("there is nothing to archive"));
+        }
         let mut to = target(job, file, 0o666)?;
-        run.own = job.files().quietly().find(&job.path(file), true).ok().map(|found| found.0);
+        run.archive_path =
+            job.files().quietly().find(&job.path(file), true).ok().map(|found| found.0);
         let status = if parsed.has("z") {
             let mut encoder = GzEncoder::new(&mut to, Compression::default());
-            (run.create(&mut encoder)?, encoder.try_finish()?).0
+            let status = run.create(&mut encoder)?;
+            encoder.try_finish()?;
+            status
         } else {
             run.create(&mut to)?
         };
@@ -126,8 +137,8 @@ struct Tar<'a> {
     job: &'a Job,
     parsed: &'a Options,
     excluded: GlobSet,
-    /// The archive that is being made.
-    own: Option<PathBuf>,
+    /// The archive that is being made, which must not be added to itself.
+    archive_path: Option<PathBuf>,
 }
 
 impl Tar<'_> {
@@ -153,9 +164,9 @@ impl Tar<'_> {
         let files = self.job.files();
         let mut status = 0;
         let words: Vec<_> = words.iter().filter(|word| !self.is_excluded(word)).cloned().collect();
-        let failed = each(self.job, "tar:", &words, |word| {
+        let failed = for_each_operand(self.job, "tar:", &words, |word| {
             let (path, found) = files.find(&self.job.path(word), false)?;
-            if self.own.as_ref() == Some(&path) {
+            if self.archive_path.as_ref() == Some(&path) {
                 return Ok(());
             }
             let mut header = Header::new_gnu();
@@ -165,12 +176,12 @@ impl Tar<'_> {
             header.set_gid(0);
             header.set_size(0);
             let shown =
-                if kind(&found) == FileType::Directory { inside(word, "") } else { word.into() };
+                if kind(&found) == FileType::Directory { join_path(word, "") } else { word.into() };
             let name =
                 escape::path(if shown == "/" { "./" } else { shown.trim_start_matches('/') });
-            match (self.parsed.has("v"), self.own.is_some()) {
+            match (self.parsed.has("v"), self.archive_path.is_some()) {
                 (true, true) => self.job.print(&format!("{shown}\n"))?,
-                (true, false) => self.job.complain(&shown),
+                (true, false) => self.job.print_error(&shown),
                 (false, _) => {}
             }
             match kind(&found) {
@@ -188,7 +199,7 @@ impl Tar<'_> {
                     builder.append_data(&mut header, name, io::empty())?;
                     let entries = files.list(&path)?.into_iter();
                     let children: Vec<_> =
-                        entries.map(|it| inside(word, &escape::word(it.0))).collect();
+                        entries.map(|it| join_path(word, &escape::word(it.0))).collect();
                     self.add(builder, &children).map(|inner| status |= inner)
                 }
                 _ => Err(io::Error::other("a special file is left out")),
@@ -203,7 +214,7 @@ impl Tar<'_> {
         let mut missing: Vec<&String> = wanted.iter().collect();
         // Links and the attributes of folders come last, so that no member is written through a
         // link of the archive's.
-        let mut later = Vec::new();
+        let mut deferred = Vec::new();
         let mut archive = Archive::new(from);
         for entry in archive.entries()? {
             let mut entry = entry?;
@@ -228,17 +239,18 @@ impl Tar<'_> {
             if self.parsed.has("O") {
                 io::copy(&mut entry, &mut self.job.output())?;
             } else if self.parsed.has("x") {
-                status |=
-                    each(self.job, "tar:", &[name], |_| self.extract(&mut entry, &mut later))?;
+                status |= for_each_operand(self.job, "tar:", &[name], |_| {
+                    self.extract(&mut entry, &mut deferred)
+                })?;
             }
         }
         io::copy(archive.into_inner(), &mut io::sink())?;
         let files = self.job.files();
-        later.sort_by_key(|(_, step)| matches!(step, Later::Folder(..)));
-        for (path, step) in later {
-            status |= each(self.job, "tar:", &[escape::word(&path)], |_| match step {
+        deferred.sort_by_key(|(_, step)| matches!(step, Deferred::Folder(..)));
+        for (path, step) in deferred {
+            status |= for_each_operand(self.job, "tar:", &[escape::word(&path)], |_| match step {
                 // One link must not be placed through another.
-                Later::Link(ref target)
+                Deferred::Link(ref target)
                     if files.find(path.parent().unwrap_or(&path), true)?.0
                         != path.parent().unwrap_or(&path) =>
                 {
@@ -247,20 +259,20 @@ impl Tar<'_> {
                         target.display()
                     )))
                 }
-                Later::Link(ref target) => {
-                    self.clear(&path).and_then(|()| files.symlink(target, &path))
+                Deferred::Link(ref target) => {
+                    self.remove_existing(&path).and_then(|()| files.symlink(target, &path))
                 }
-                Later::Folder(seconds) => files.set_time(&path, seconds, 0),
+                Deferred::Folder(seconds) => files.set_time(&path, seconds, 0),
             })?;
         }
         missing
             .iter()
-            .for_each(|word| self.job.complain(&format!("tar: {word}: Not found in archive")));
+            .for_each(|word| self.job.print_error(&format!("tar: {word}: Not found in archive")));
         Ok(if missing.is_empty() { 2 * status } else { 2 })
     }
 
-    /// Where a member goes, unless all of its name is stripped.
-    fn place(&self, name: &Path) -> io::Result<Option<PathBuf>> {
+    /// Returns where a member is extracted to, unless all of its name is stripped.
+    fn destination(&self, name: &Path) -> io::Result<Option<PathBuf>> {
         let count = self.parsed.value("--strip-components").unwrap_or("0").parse();
         let parts = name.components().filter(|part| *part != Component::RootDir);
         let kept: PathBuf = parts.skip(count.map_err(io::Error::other)?).collect();
@@ -271,7 +283,7 @@ impl Tar<'_> {
         Ok(kept.file_name().map(|_| top.join(&kept).components().collect()))
     }
 
-    fn clear(&self, path: &Path) -> io::Result<()> {
+    fn remove_existing(&self, path: &Path) -> io::Result<()> {
         let files = self.job.files();
         files.quietly().stat(path, false).map_or(Ok(()), |_| files.remove_file(path))
     }
@@ -279,9 +291,9 @@ impl Tar<'_> {
     fn extract(
         &self,
         entry: &mut Entry<'_, impl Read>,
-        later: &mut Vec<(PathBuf, Later)>,
+        deferred: &mut Vec<(PathBuf, Deferred)>,
     ) -> io::Result<()> {
-        let Some(path) = self.place(&entry.path()?)? else { return Ok(()) };
+        let Some(path) = self.destination(&entry.path()?)? else { return Ok(()) };
         let mode = entry.header().mode()? & 0o777;
         let seconds = entry.header().mtime()? as i64;
         let files = self.job.files();
@@ -293,15 +305,15 @@ impl Tar<'_> {
                 if files.quietly().stat(&path, true).is_err() {
                     files.make_folder(&path, mode | 0o700)?;
                 }
-                later.push((path, Later::Folder(seconds)));
+                deferred.push((path, Deferred::Folder(seconds)));
             }
-            EntryType::Symlink => later.push((path, Later::Link(linked))),
+            EntryType::Symlink => deferred.push((path, Deferred::Link(linked))),
             EntryType::Link => {
-                self.clear(&path)?;
-                files.hard_link(&self.place(&linked)?.unwrap_or_default(), &path)?;
+                self.remove_existing(&path)?;
+                files.hard_link(&self.destination(&linked)?.unwrap_or_default(), &path)?;
             }
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-                self.clear(&path)?;
+                self.remove_existing(&path)?;
                 let mut to =
                     BufWriter::with_capacity(CHUNK, files.open(&path, Purpose::Replace, mode)?);
                 if io::copy(entry, &mut to)? < entry.size() {
@@ -316,8 +328,9 @@ impl Tar<'_> {
     }
 }
 
-enum Later {
+/// A step of extraction that waits until all the files have been written.
+enum Deferred {
     Link(PathBuf),
-    /// Its time of modification.
+    /// Sets a folder's time of modification.
     Folder(i64),
 }

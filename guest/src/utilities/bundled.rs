@@ -1,14 +1,15 @@
-//! bashkit's utilities, and what must be known to run each: whether it takes text or bytes, whether
-//! it will read standard input, and which options it would ignore.
+//! Runs bashkit's utilities. A table says of each whether it takes text or bytes, whether it will
+//! read standard input, and which options it would ignore.
 
 use std::io;
 
 use rustix::fs::FileType;
 
-use super::Options;
 use crate::escape;
 use crate::files::read_whole;
-use crate::job::{Job, unsupported};
+use crate::job::Job;
+use crate::notice::unsupported;
+use crate::options::Options;
 use crate::shell::{Feed, run_bundled};
 use crate::view::Contents::{self, Bytes, EachByte, Escaped};
 use crate::view::stream;
@@ -23,7 +24,8 @@ enum Reads {
 }
 use Reads::{AfterProgram, Never, WithoutFiles};
 
-/// Names, then the letters that take a value, then the options to refuse.
+/// Each row has the utilities' names, how their data is encoded, when they read standard input, the
+/// letters that take a value, and the options to refuse.
 #[rustfmt::skip]
 const TABLE: &[(&str, Contents, Reads, &str, &str)] = &[
     ("[ basename dirname echo expr false printf pwd test true", Escaped, Never, "", ""),
@@ -65,7 +67,7 @@ const TABLE: &[(&str, Contents, Reads, &str, &str)] = &[
     ("dd", Bytes, Never, "", ""),
 ];
 
-/// The long options whose value may be the next word. Only `jq`'s can be mistaken for a file often.
+/// The long options whose value may be the next word, which must not be mistaken for a file.
 #[rustfmt::skip]
 const LONGS: &[&str] = &[
     "--after-context=", "--before-context=", "--bytes=", "--characters=", "--context=",
@@ -85,12 +87,12 @@ pub fn run(job: &Job, name: &str, args: &[String]) -> io::Result<i32> {
     match name {
         "egrep" => return run(job, "grep", &with("-E")),
         "fgrep" => return run(job, "grep", &with("-F")),
-        "find" => args.iter().try_for_each(|word| without_inventions(word, args))?,
+        "find" => args.iter().try_for_each(|word| refuse_invented_fields(word, args))?,
         _ => {}
     }
     let args = &if name == "sed" { super::sed::arguments(job, args)? } else { args.to_vec() };
     let parsed = Options::parse(&without_variables(name, args), valued, LONGS).unwrap_or_default();
-    let parsed = parsed.without(refused)?;
+    let parsed = parsed.refuse_any(refused)?;
     let feed = match (reads_input(job, name, reads, &parsed), name) {
         (false, _) => Feed::Nothing,
         (true, "grep") => Feed::Stream,
@@ -108,7 +110,7 @@ pub fn run(job: &Job, name: &str, args: &[String]) -> io::Result<i32> {
 }
 
 /// bashkit's `find` makes up owners, inodes, blocks and all times but that of modification.
-fn without_inventions(word: &str, args: &[String]) -> io::Result<()> {
+fn refuse_invented_fields(word: &str, args: &[String]) -> io::Result<()> {
     #[rustfmt::skip]
     let invented = [
         "-amin", "-anewer", "-atime", "-cmin", "-cnewer", "-ctime", "-fls", "-gid", "-group", "-inum",
@@ -127,6 +129,7 @@ fn without_inventions(word: &str, args: &[String]) -> io::Result<()> {
     }
 }
 
+/// Drops `jq`'s options that take two values, which `Options` cannot parse.
 fn without_variables(name: &str, args: &[String]) -> Vec<String> {
     let mut kept = Vec::new();
     let mut words = args.iter();
@@ -139,6 +142,8 @@ fn without_variables(name: &str, args: &[String]) -> Vec<String> {
     kept
 }
 
+/// Whether the utility will read standard input. bashkit must be given that beforehand, and reading
+/// it in vain could block.
 fn reads_input(job: &Job, name: &str, reads: Reads, parsed: &Options) -> bool {
     let is_input = |word: &String| word == "-" || stream(word.as_ref()) == Some(0);
     let values = parsed.options.iter().filter(|(name, _)| name == "f").map(|(_, value)| value);
@@ -156,7 +161,7 @@ fn reads_input(job: &Job, name: &str, reads: Reads, parsed: &Options) -> bool {
         ("dd", _) => !files.any(|word| word.starts_with("if=") && word != "if=/dev/stdin"),
         _ if is_named => true,
         ("awk" | "gawk" | "mawk" | "nawk", _) => {
-            files.all(|word| word.contains('=')) && !only_begins(program)
+            files.all(|word| word.contains('=')) && !is_only_begin_block(program)
         }
         ("grep", _) if parsed.has("Rr --recursive") => false,
         ("jq", _) if parsed.has("n --null-input") && !program.contains("input") => false,
@@ -169,7 +174,7 @@ fn reads_input(job: &Job, name: &str, reads: Reads, parsed: &Options) -> bool {
 }
 
 /// Whether an awk program is one `BEGIN` block that reads nothing.
-fn only_begins(program: &str) -> bool {
+fn is_only_begin_block(program: &str) -> bool {
     let Some(block) = program.trim().strip_prefix("BEGIN") else { return false };
     let mut open = 0isize;
     let end = block.find(|c| {

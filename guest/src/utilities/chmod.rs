@@ -4,33 +4,36 @@ use std::io;
 
 use rustix::fs::FileType;
 
-use super::{Options, each, inside};
+use super::{for_each_operand, join_path};
 use crate::escape;
 use crate::files::{is_folder, kind};
 use crate::job::Job;
+use crate::options::Options;
 
 pub fn chmod(job: &Job, args: &[String]) -> io::Result<i32> {
     // A mode such as `-x` looks like an option.
-    let is_mode = |word: &String| changed(word, 0, false, 0).is_some() && word != "--";
+    let is_mode = |word: &String| apply_mode(word, 0, false, 0).is_some() && word != "--";
     let at = args.iter().position(is_mode).ok_or_else(|| io::Error::other("invalid mode"))?;
     let mut args = args.to_vec();
     let mode = args.remove(at);
-    let parsed = Options::parse(&args, "", &["--recursive:R"])?.only("R")?;
-    parsed.operands.first().ok_or_else(|| io::Error::other("missing operand"))?;
+    let parsed = Options::parse(&args, "", &["--recursive:R"])?.allow_only("R")?;
+    if parsed.operands.is_empty() {
+        return Err(io::Error::other("missing operand"));
+    }
     change(job, &mode, &parsed.operands, parsed.has("R"))
 }
 
-fn change(job: &Job, mode: &str, words: &[String], is_deep: bool) -> io::Result<i32> {
+fn change(job: &Job, mode: &str, words: &[String], is_recursive: bool) -> io::Result<i32> {
     let files = job.files();
     let mut status = 0;
-    let failed = each(job, "chmod: cannot change", words, |word| {
+    let failed = for_each_operand(job, "chmod: cannot change", words, |word| {
         let (path, found) = files.find(&job.path(word), true)?;
-        let new = changed(mode, found.mode & 0o7777, is_folder(&found), job.umask);
+        let new = apply_mode(mode, found.mode & 0o7777, is_folder(&found), job.umask);
         files.set_mode(&path, new.unwrap_or(found.mode))?;
-        if is_deep && is_folder(&found) {
+        if is_recursive && is_folder(&found) {
             let entries =
                 files.list(&path)?.into_iter().filter(|it| kind(&it.1) != FileType::Symlink);
-            let children: Vec<_> = entries.map(|it| inside(word, &escape::word(it.0))).collect();
+            let children: Vec<_> = entries.map(|it| join_path(word, &escape::word(it.0))).collect();
             status |= change(job, mode, &children, true)?;
         }
         Ok(())
@@ -38,7 +41,9 @@ fn change(job: &Job, mode: &str, words: &[String], is_deep: bool) -> io::Result<
     Ok(status | failed)
 }
 
-fn changed(text: &str, mut mode: u32, is_folder: bool, umask: u32) -> Option<u32> {
+/// Applies an octal or symbolic mode, such as `755` or `u+x,go-w`. Returns `None` if `text` is
+/// neither.
+fn apply_mode(text: &str, mut mode: u32, is_folder: bool, umask: u32) -> Option<u32> {
     if text.starts_with(|c: char| c.is_ascii_digit()) {
         return u32::from_str_radix(text, 8).ok().filter(|mode| *mode <= 0o7777);
     }

@@ -7,10 +7,12 @@ use bulkhead_proto::v1::file_reply::Attributes;
 use rustix::fs::FileType;
 use rustix::io::Errno;
 
-use super::{Options, each, inside};
+use super::{for_each_operand, join_path};
 use crate::escape;
 use crate::files::{is_folder, kind};
-use crate::job::{Job, base_name, unsupported};
+use crate::job::{Job, base_name};
+use crate::notice::unsupported;
+use crate::options::Options;
 
 #[rustfmt::skip]
 const LONGS: &[&str] = &[
@@ -19,19 +21,22 @@ const LONGS: &[&str] = &[
     "--target-directory:t", "--update:u", "--verbose:v",
 ];
 
+/// Examines a file without showing a denial.
 fn probe(job: &Job, word: &str, follow: bool) -> Option<Attributes> {
     job.files().quietly().stat(&job.path(word), follow).ok()
 }
 
 fn operands(parsed: &Options) -> io::Result<&[String]> {
-    parsed.operands.first().ok_or_else(|| io::Error::other("missing operand"))?;
+    if parsed.operands.is_empty() {
+        return Err(io::Error::other("missing operand"));
+    }
     Ok(&parsed.operands)
 }
 
 /// Calls `work` with each source and the name that it is to have.
-fn pairs(
+fn for_each_source(
     job: &Job,
-    doing: &str,
+    error_prefix: &str,
     parsed: &Options,
     follow: bool,
     mut work: impl FnMut(&str, &str) -> io::Result<()>,
@@ -45,9 +50,9 @@ fn pairs(
     if !is_into && (sources.len() > 1 || parsed.has("t")) {
         return Err(io::Error::other(format!("target '{target}' is not a directory")));
     }
-    each(job, doing, sources, |source| {
+    for_each_operand(job, error_prefix, sources, |source| {
         if is_into {
-            work(source, &inside(target, base_name(source.trim_end_matches('/'))))
+            work(source, &join_path(target, base_name(source.trim_end_matches('/'))))
         } else if target.ends_with('/')
             && !probe(job, source, true).is_some_and(|it| is_folder(&it))
         {
@@ -64,15 +69,15 @@ fn is_kept(parsed: &Options, new: &Attributes, old: Option<Attributes>) -> bool 
     old.is_some_and(|old| parsed.has("n") || (parsed.has("u") && time(&old) >= time(new)))
 }
 
-fn tell(job: &Job, parsed: &Options, line: String) -> io::Result<()> {
+fn print_if_verbose(job: &Job, parsed: &Options, line: String) -> io::Result<()> {
     if parsed.has("v") { job.print(&(line + "\n")) } else { Ok(()) }
 }
 
 pub fn cp(job: &Job, args: &[String]) -> io::Result<i32> {
     let longs = [LONGS, &["--preserve:p"]].concat();
-    let parsed = Options::parse(args, "t", &longs)?.only("LPRTadfnprtuv")?;
+    let parsed = Options::parse(args, "t", &longs)?.allow_only("LPRTadfnprtuv")?;
     let mut status = 0;
-    let copied = pairs(job, "cp: cannot copy", &parsed, true, |from, to| {
+    let copied = for_each_source(job, "cp: cannot copy", &parsed, true, |from, to| {
         copy(job, &parsed, from, to).map(|inner| status |= inner)
     })?;
     Ok(status | copied)
@@ -103,17 +108,19 @@ fn copy(job: &Job, parsed: &Options, from: &str, to: &str) -> io::Result<i32> {
                 files.list(&source)?.into_iter().map(|it| escape::word(it.0)).collect();
             if !old.is_some_and(|old| is_folder(&old)) {
                 files.make_folder(&target, found.mode & 0o777 | 0o700)?;
-                tell(job, parsed, format!("'{from}' -> '{to}'"))?;
+                print_if_verbose(job, parsed, format!("'{from}' -> '{to}'"))?;
             }
-            let children: Vec<_> = names.iter().map(|name| inside(from, name)).collect();
-            let failed = each(job, "cp: cannot copy", &children, |child| {
-                copy(job, parsed, child, &inside(to, base_name(child))).map(|it| status |= it)
+            let children: Vec<_> = names.iter().map(|name| join_path(from, name)).collect();
+            let failed = for_each_operand(job, "cp: cannot copy", &children, |child| {
+                copy(job, parsed, child, &join_path(to, base_name(child))).map(|it| status |= it)
             })?;
             status |= failed;
         }
         _ if is_kept(parsed, &found, old) => return Ok(0),
         FileType::Symlink => {
-            old.map(|_| files.remove_file(&target)).transpose()?;
+            if old.is_some() {
+                files.remove_file(&target)?;
+            }
             return files.symlink(&files.read_link(&source)?, &target).map(|()| 0);
         }
         special if special != FileType::RegularFile && from != "/dev/null" => {
@@ -124,7 +131,7 @@ fn copy(job: &Job, parsed: &Options, from: &str, to: &str) -> io::Result<i32> {
                 files.remove_file(&target)?;
             }
             files.copy_file(&source, &target, found.mode)?;
-            tell(job, parsed, format!("'{from}' -> '{to}'"))?;
+            print_if_verbose(job, parsed, format!("'{from}' -> '{to}'"))?;
         }
     }
     if parsed.has("ap") {
@@ -134,22 +141,22 @@ fn copy(job: &Job, parsed: &Options, from: &str, to: &str) -> io::Result<i32> {
 }
 
 pub fn mv(job: &Job, args: &[String]) -> io::Result<i32> {
-    let parsed = Options::parse(args, "t", LONGS)?.only("Tfntuv")?;
-    pairs(job, "mv: cannot move", &parsed, true, |from, to| {
+    let parsed = Options::parse(args, "t", LONGS)?.allow_only("Tfntuv")?;
+    for_each_source(job, "mv: cannot move", &parsed, true, |from, to| {
         if is_kept(&parsed, &job.files().stat(&job.path(from), false)?, probe(job, to, false)) {
             return Ok(());
         }
         job.files().rename(&job.path(from), &job.path(to))?;
-        tell(job, &parsed, format!("renamed '{from}' -> '{to}'"))
+        print_if_verbose(job, &parsed, format!("renamed '{from}' -> '{to}'"))
     })
 }
 
 pub fn ln(job: &Job, args: &[String]) -> io::Result<i32> {
-    let mut parsed = Options::parse(args, "t", LONGS)?.only("Tfnstv")?;
+    let mut parsed = Options::parse(args, "t", LONGS)?.allow_only("Tfnstv")?;
     if parsed.operands.len() == 1 && !parsed.has("t") {
         parsed.operands.push(".".into());
     }
-    pairs(job, "ln: failed to link to", &parsed, !parsed.has("n"), |from, to| {
+    for_each_source(job, "ln: failed to link to", &parsed, !parsed.has("n"), |from, to| {
         let files = job.files();
         let link = job.path(to);
         let make = |link: &std::path::Path| {
@@ -175,20 +182,24 @@ pub fn ln(job: &Job, args: &[String]) -> io::Result<i32> {
         } else {
             make(&link)?;
         }
-        tell(job, &parsed, format!("'{to}' {}> '{from}'", if parsed.has("s") { '-' } else { '=' }))
+        print_if_verbose(
+            job,
+            &parsed,
+            format!("'{to}' {}> '{from}'", if parsed.has("s") { '-' } else { '=' }),
+        )
     })
 }
 
 pub fn rm(job: &Job, args: &[String]) -> io::Result<i32> {
-    let parsed = Options::parse(args, "", LONGS)?.only("Rdfrv")?;
+    let parsed = Options::parse(args, "", LONGS)?.allow_only("Rdfrv")?;
     remove(job, &parsed, if parsed.has("f") { &parsed.operands } else { operands(&parsed)? })
 }
 
-/// Goes on past a refusal, and leaves the folders above it.
+/// Removes each file. After a refusal it goes on, but leaves the folders above the refused file.
 fn remove(job: &Job, parsed: &Options, words: &[String]) -> io::Result<i32> {
     let files = job.files();
     let mut status = 0;
-    let failed = each(job, "rm: cannot remove", words, |word| {
+    let failed = for_each_operand(job, "rm: cannot remove", words, |word| {
         let path = job.path(word);
         let found = match files.stat(&path, false) {
             Err(error) if parsed.has("f") && error.kind() == io::ErrorKind::NotFound => {
@@ -198,12 +209,12 @@ fn remove(job: &Job, parsed: &Options, words: &[String]) -> io::Result<i32> {
         };
         if !is_folder(&found) {
             files.remove_file(&path)?;
-            return tell(job, parsed, format!("removed '{word}'"));
+            return print_if_verbose(job, parsed, format!("removed '{word}'"));
         } else if matches!(base_name(word.trim_end_matches('/')), "" | "." | "..") {
             return Err(Errno::INVAL.into());
         } else if parsed.has("Rr") {
             let entries = files.list(&path)?.into_iter();
-            let children: Vec<_> = entries.map(|it| inside(word, &escape::word(it.0))).collect();
+            let children: Vec<_> = entries.map(|it| join_path(word, &escape::word(it.0))).collect();
             if remove(job, parsed, &children)? != 0 {
                 status = 1;
                 return Ok(());
@@ -212,17 +223,17 @@ fn remove(job: &Job, parsed: &Options, words: &[String]) -> io::Result<i32> {
             return Err(Errno::ISDIR.into());
         }
         files.remove_folder(&path)?;
-        tell(job, parsed, format!("removed directory '{word}'"))
+        print_if_verbose(job, parsed, format!("removed directory '{word}'"))
     })?;
     Ok(status | failed)
 }
 
 pub fn mkdir(job: &Job, args: &[String]) -> io::Result<i32> {
-    let parsed =
-        Options::parse(args, "m", &[LONGS, &["--mode:m", "--parents:p"]].concat())?.only("mpv")?;
+    let parsed = Options::parse(args, "m", &[LONGS, &["--mode:m", "--parents:p"]].concat())?
+        .allow_only("mpv")?;
     let mode = parsed.value("m").map(|mode| u32::from_str_radix(mode, 8)).transpose();
     let mode = mode.map_err(|_| unsupported("a mode that is not octal"))?;
-    each(job, "mkdir: cannot create directory", operands(&parsed)?, |word| {
+    for_each_operand(job, "mkdir: cannot create directory", operands(&parsed)?, |word| {
         let path = job.path(word);
         if parsed.has("p") {
             job.files().make_folders(path.parent().unwrap_or(&path))?;
@@ -232,13 +243,13 @@ pub fn mkdir(job: &Job, args: &[String]) -> io::Result<i32> {
         }
         let files = job.files().with_umask(if mode.is_some() { 0 } else { job.umask });
         files.make_folder(&path, mode.unwrap_or(0o777) & 0o7777)?;
-        tell(job, &parsed, format!("mkdir: created directory '{word}'"))
+        print_if_verbose(job, &parsed, format!("mkdir: created directory '{word}'"))
     })
 }
 
 pub fn mktemp(job: &Job, args: &[String]) -> io::Result<i32> {
     let parsed = Options::parse(args, "p", &["--directory:d", "--dry-run:u", "--suffix="])?;
-    let parsed = parsed.only("dpqtu --suffix --tmpdir")?;
+    let parsed = parsed.allow_only("dpqtu --suffix --tmpdir")?;
     let template = parsed.operands.first().map_or("tmp.XXXXXXXXXX", String::as_str);
     let end = template.rfind("XXX").map(|at| at + 3);
     let (start, tail) = template.split_at(end.ok_or_else(|| io::Error::other("too few X's"))?);
@@ -251,13 +262,15 @@ pub fn mktemp(job: &Job, args: &[String]) -> io::Result<i32> {
         let random: String = random.chars().cycle().take(start.len() - stem.len()).collect();
         let mut name = format!("{stem}{random}{tail}{suffix}");
         if parsed.operands.is_empty() || parsed.has("pt --tmpdir") {
-            name = inside(folder, &name);
+            name = join_path(folder, &name);
         }
         if probe(job, &name, false).is_none() {
-            match (parsed.has("u"), parsed.has("d")) {
-                (true, _) => {}
-                (_, true) => job.files().make_folder(&job.path(&name), 0o700)?,
-                _ => drop(job.files().open(&job.path(&name), Purpose::Append, 0o600)?),
+            if parsed.has("u") {
+                // A dry run only prints the name.
+            } else if parsed.has("d") {
+                job.files().make_folder(&job.path(&name), 0o700)?;
+            } else {
+                job.files().open(&job.path(&name), Purpose::Append, 0o600)?;
             }
             return job.print(&(name + "\n")).map(|()| 0);
         }

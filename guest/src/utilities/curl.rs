@@ -1,4 +1,4 @@
-//! The host's curl, which cannot see the project. Each file that it is to read is copied to a
+//! Runs the host's curl, which cannot see the project. Each file that it is to read is copied to a
 //! temporary folder first, and each that it writes is copied back when it ends.
 
 use std::ffi::OsString;
@@ -9,9 +9,10 @@ use std::path::{Path, PathBuf};
 use bulkhead_proto::v1::file_call::Purpose;
 
 use super::host;
-use crate::job::{Job, base_name, unsupported};
+use crate::escape;
+use crate::job::{Job, base_name};
+use crate::notice::{self, unsupported};
 use crate::view::stream;
-use crate::{escape, notice};
 
 const READ_ERROR: i32 = 26;
 const WRITE_ERROR: i32 = 23;
@@ -51,23 +52,25 @@ fn value_of(option: &str) -> Value {
     }
 }
 
+/// Swaps the files on curl's command line for copies in a temporary folder.
 struct Staging<'a> {
     job: &'a Job,
     folder: &'a Path,
-    made: usize,
+    count: usize,
     /// Each staged file, and the word that named it.
     written: Vec<(PathBuf, String)>,
 }
 
 impl Staging<'_> {
-    /// curl sends a file's base name, so that is kept.
+    /// Returns a new temporary path with the same base name, since curl sends that name.
     fn place(&mut self, word: &str) -> io::Result<PathBuf> {
-        self.made += 1;
-        let folder = self.folder.join(self.made.to_string());
+        self.count += 1;
+        let folder = self.folder.join(self.count.to_string());
         fs::create_dir(&folder)?;
         Ok(folder.join(escape::path(base_name(word))))
     }
 
+    /// Copies a file that curl will read, and returns the path of the copy.
     fn read(&mut self, word: &str) -> io::Result<String> {
         if matches!(word, "-" | "." | "") || stream(word.as_ref()).is_some() {
             return Ok(word.into());
@@ -79,7 +82,8 @@ impl Staging<'_> {
         fs::write(&place, bytes).map(|()| escape::word(place))
     }
 
-    fn carry(&mut self, kind: &Value, value: &str) -> io::Result<String> {
+    /// Returns an option's value, with a temporary path in the place of any file that it names.
+    fn stage_value(&mut self, kind: &Value, value: &str) -> io::Result<String> {
         Ok(match kind {
             Value::Read => self.read(value)?,
             Value::Cookies if !value.contains('=') => self.read(value).unwrap_or_default(),
@@ -147,7 +151,8 @@ impl Staging<'_> {
                 && value.is_some_and(|value| value.contains('='));
             staged.push(option);
             if let Some(value) = value {
-                staged.push(self.carry(if is_literal { &Value::Other } else { &kind }, value)?);
+                staged
+                    .push(self.stage_value(if is_literal { &Value::Other } else { &kind }, value)?);
             }
         }
         Ok(staged)
@@ -159,7 +164,7 @@ pub fn curl(job: &Job, args: &[String]) -> io::Result<i32> {
     // The files that `-O` names are written here.
     let cwd = folder.path().join("cwd");
     fs::create_dir(&cwd)?;
-    let mut staging = Staging { job, folder: folder.path(), made: 0, written: Vec::new() };
+    let mut staging = Staging { job, folder: folder.path(), count: 0, written: Vec::new() };
     let staged = match staging.arguments(args) {
         Err(error) if error.kind() == io::ErrorKind::Other => {
             return Ok(job.failure("curl", &error).max(READ_ERROR));
@@ -182,7 +187,7 @@ pub fn curl(job: &Job, args: &[String]) -> io::Result<i32> {
             io::copy(&mut io::BufReader::with_capacity(1 << 20, source), &mut target)
         });
         if let Err(error) = copied {
-            job.complain(&format!("curl: ({WRITE_ERROR}) {word}: {}", notice::reason(&error)));
+            job.print_error(&format!("curl: ({WRITE_ERROR}) {word}: {}", notice::reason(&error)));
             status = WRITE_ERROR;
         }
     }

@@ -6,13 +6,15 @@ use std::ops::Range;
 
 use similar::{Algorithm, DiffOp, DiffTag, capture_diff_slices, group_diff_ops};
 
-use super::{Options, inside, listing};
+use super::{join_path, listing};
+use crate::escape;
 use crate::files::{is_folder, read_whole};
-use crate::job::{Job, base_name, unsupported};
+use crate::job::{Job, base_name};
+use crate::notice::{self, unsupported};
+use crate::options::Options;
 use crate::view::stream;
-use crate::{escape, notice};
 
-const TROUBLE: i32 = 2;
+const ERROR_STATUS: i32 = 2;
 
 pub fn diff(job: &Job, args: &[String]) -> io::Result<i32> {
     #[rustfmt::skip]
@@ -21,38 +23,39 @@ pub fn diff(job: &Job, args: &[String]) -> io::Result<i32> {
         "--ignore-space-change:b", "--label:L", "--new-file:N", "--recursive:r",
         "--report-identical-files:s", "--text:a", "--unified:u",
     ];
-    let parsed = Options::parse(args, "LUx", &longs)?.only("LNUabiqrsuwx --color")?;
+    let parsed = Options::parse(args, "LUx", &longs)?.allow_only("LNUabiqrsuwx --color")?;
     let [old, new] = &parsed.operands[..] else {
-        job.complain("diff: two operands are needed");
-        return Ok(TROUBLE);
+        job.print_error("diff: two operands are needed");
+        return Ok(ERROR_STATUS);
     };
     let context =
         parsed.value("Uu").map(|lines| if lines.is_empty() { Ok(3) } else { lines.parse() });
     let context = context.transpose().map_err(|_| unsupported("this length of context"))?;
     let given = args.iter().filter(|word| !parsed.operands.contains(word));
     let title = given.fold("diff".to_owned(), |title, word| format!("{title} {word}"));
-    let run = Run { job, parsed: &parsed, context, title };
+    let run = Comparison { job, parsed: &parsed, context, title };
     match [old, new].map(|word| run.is_folder(word)) {
-        [Some(true), Some(false)] => run.pair(&inside(old, base_name(new)), new, false),
-        [Some(false), Some(true)] => run.pair(old, &inside(new, base_name(old)), false),
+        [Some(true), Some(false)] => run.pair(&join_path(old, base_name(new)), new, false),
+        [Some(false), Some(true)] => run.pair(old, &join_path(new, base_name(old)), false),
         _ => run.pair(old, new, false),
     }
 }
 
-struct Run<'a> {
+struct Comparison<'a> {
     job: &'a Job,
     parsed: &'a Options,
-    /// For the unified format.
+    /// The lines of context, if the format is the unified one.
     context: Option<usize>,
+    /// The command with its options, which is printed before each pair of files in a folder.
     title: String,
 }
 
-impl Run<'_> {
+impl Comparison<'_> {
     fn is_folder(&self, word: &str) -> Option<bool> {
         self.job.files().quietly().stat(&self.job.path(word), true).ok().map(|it| is_folder(&it))
     }
 
-    /// With `-N`, what is missing is empty.
+    /// Reports an error and returns `None`, except that with `-N` a missing file counts as empty.
     fn or_absent<T: Default>(&self, word: &str, got: io::Result<T>) -> Option<T> {
         match got {
             Err(error) if error.kind() == io::ErrorKind::NotFound && self.parsed.has("N") => {
@@ -60,7 +63,7 @@ impl Run<'_> {
             }
             got => got
                 .inspect_err(|it| {
-                    self.job.complain(&format!("diff: {word}: {}", notice::reason(it)))
+                    self.job.print_error(&format!("diff: {word}: {}", notice::reason(it)))
                 })
                 .ok(),
         }
@@ -89,7 +92,7 @@ impl Run<'_> {
             let entries = self.or_absent(word, self.job.files().list(&self.job.path(word)))?;
             Some(entries.into_iter().map(|it| escape::word(it.0)).collect::<BTreeSet<_>>())
         };
-        let [Some(olds), Some(news)] = [old, new].map(names) else { return Ok(TROUBLE) };
+        let [Some(olds), Some(news)] = [old, new].map(names) else { return Ok(ERROR_STATUS) };
         let excluded = self.parsed.globs("x")?;
         let mut status = 0;
         for name in olds.union(&news).filter(|name| !excluded.is_match(name)) {
@@ -99,7 +102,7 @@ impl Run<'_> {
                         .print(&format!("Only in {}: {name}\n", if is_old { old } else { new }))?;
                     1
                 }
-                _ => self.pair(&inside(old, name), &inside(new, name), true)?,
+                _ => self.pair(&join_path(old, name), &join_path(new, name), true)?,
             });
         }
         Ok(status)
@@ -115,7 +118,7 @@ impl Run<'_> {
                 self.or_absent(word, job.files().read(&job.path(word)))
             }
         };
-        let [Some(before), Some(after)] = [old, new].map(read) else { return Ok(TROUBLE) };
+        let [Some(before), Some(after)] = [old, new].map(read) else { return Ok(ERROR_STATUS) };
         let is_binary = !parsed.has("a") && (before.contains(&0) || after.contains(&0));
         let [olds, news] = [&before, &after].map(|bytes| {
             if is_binary {
@@ -157,7 +160,7 @@ impl Run<'_> {
         job.print(&text).map(|()| 1)
     }
 
-    /// What of a line is compared.
+    /// Returns the line as it is compared, without the spaces or case that the options ignore.
     fn key(&self, line: &[u8]) -> Vec<u8> {
         let mut key = line.to_vec();
         if self.parsed.has("w") {
@@ -174,7 +177,8 @@ impl Run<'_> {
     }
 }
 
-/// `similar` may misplace a change on the side where it is empty.
+/// Recomputes each change's position, since `similar` may misplace one on the side where it is
+/// empty.
 fn renumbered(changes: Vec<DiffOp>) -> Vec<DiffOp> {
     let mut old_end = 0;
     let mut new_end = 0;

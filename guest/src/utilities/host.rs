@@ -1,4 +1,4 @@
-//! The host's own programs, as children in this sandbox. They see no governed file.
+//! Runs the host's own programs, as children in this sandbox. They see no governed file.
 
 use std::ffi::OsString;
 use std::io;
@@ -7,12 +7,15 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use super::Options;
 use crate::command::SYSTEM_FOLDERS;
 use crate::escape;
-use crate::job::{FAILED, Job, NOT_FOUND, TICK, unsupported};
+use crate::job::{FAILED, Job, NOT_FOUND};
+use crate::notice::unsupported;
+use crate::options::Options;
+use crate::poll::POLL_INTERVAL;
 
-/// These only report on the machine, or like `bc` only calculate. bashkit's invent or round.
+/// These programs only report on the machine or, like `bc`, only calculate. bashkit's versions
+/// invent or round their answers.
 #[rustfmt::skip]
 pub const REPORTERS: &[&str] = &[
     "arch", "bc", "date", "df", "groups", "hostid", "id", "logname", "nproc", "sync", "tty", "uname", "users",
@@ -23,13 +26,13 @@ pub fn report(job: &Job, name: &str, args: &[String]) -> io::Result<i32> {
     let parsed = Options::parse(args, "dfrv", &["--file:f", "--reference:r"]).unwrap_or_default();
     let is_file = |word: &str| job.files().quietly().stat(&job.path(word), true).is_ok();
     match name {
-        // On macOS it would run a program.
+        // On macOS, `arch` would run its argument as a program.
         "arch" if !args.is_empty() => return Err(unsupported("an argument")),
-        // BSD's takes a format after `-f`, and a time after `-r`.
+        // GNU's `date` takes a file after `-f` and `-r`, but BSD's takes a format and a time.
         "date" if parsed.value("fr").is_some_and(is_file) => {
             return Err(unsupported("naming a file"));
         }
-        // It would answer for the wrong folder.
+        // The host's `df` runs in `/`, so it would answer for the wrong folder.
         "df" if parsed.operands.iter().any(|word| !word.starts_with('/') && is_file(word)) => {
             return Err(unsupported("naming a file by a relative path"));
         }
@@ -41,7 +44,7 @@ pub fn report(job: &Job, name: &str, args: &[String]) -> io::Result<i32> {
 pub fn run(job: &Job, name: &str, args: Vec<OsString>, cwd: &Path) -> io::Result<i32> {
     let mut programs = SYSTEM_FOLDERS.iter().map(|folder| Path::new(folder).join(name));
     let Some(program) = programs.find(|program| program.is_file()) else {
-        job.complain(&format!("bash: {name}: command not found"));
+        job.print_error(&format!("bash: {name}: command not found"));
         return Ok(NOT_FOUND);
     };
     let mut child = Command::new(program)
@@ -63,6 +66,6 @@ pub fn run(job: &Job, name: &str, args: Vec<OsString>, cwd: &Path) -> io::Result
             return Ok(128 + signal);
         }
         std::thread::sleep(pause);
-        pause = TICK.min(pause * 2);
+        pause = POLL_INTERVAL.min(pause * 2);
     }
 }

@@ -1,4 +1,5 @@
-//! Utilities that run a command, or deal in what a command is started with.
+//! Utilities that run a command or show its environment (`env`, `printenv`, `nohup`, `timeout`,
+//! `which`), and `sleep`.
 
 use std::io;
 use std::sync::mpsc;
@@ -6,10 +7,12 @@ use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 
-use super::{Options, is_embedded};
 use crate::command;
 use crate::files::is_folder;
-use crate::job::{self, Job, TICK, unsupported};
+use crate::job::{self, Job};
+use crate::notice::unsupported;
+use crate::options::Options;
+use crate::poll::POLL_INTERVAL;
 
 const TIMED_OUT: i32 = 124;
 
@@ -20,7 +23,7 @@ fn launch(job: &Job, words: &[String]) -> io::Result<i32> {
 
 pub fn env(job: &Job, args: &[String]) -> io::Result<i32> {
     let longs = ["--chdir:C", "--ignore-environment:i", "--null:0", "--unset:u"];
-    let parsed = Options::leading(args, "Cu", &longs)?.only("0Ciu")?;
+    let parsed = Options::leading(args, "Cu", &longs)?.allow_only("0Ciu")?;
     let mut job = job.clone();
     let mut words = parsed.operands.iter().peekable();
     if words.next_if(|word| *word == "-").is_some() || parsed.has("i") {
@@ -50,7 +53,7 @@ pub fn env(job: &Job, args: &[String]) -> io::Result<i32> {
 }
 
 pub fn printenv(job: &Job, args: &[String]) -> io::Result<i32> {
-    let names = Options::parse(args, "", &[])?.only("")?.operands;
+    let names = Options::parse(args, "", &[])?.allow_only("")?.operands;
     if names.is_empty() {
         return env(job, &[]);
     }
@@ -60,20 +63,22 @@ pub fn printenv(job: &Job, args: &[String]) -> io::Result<i32> {
     Ok(i32::from(names.iter().any(|name| !job.env.contains_key(name))))
 }
 
-/// No job outlives its shell, and the shell says so when it stops one.
+/// Only runs the command. No job outlives its shell, and the shell says so when it stops one.
 pub fn nohup(job: &Job, args: &[String]) -> io::Result<i32> {
-    launch(job, &Options::leading(args, "", &[])?.only("")?.operands)
+    launch(job, &Options::leading(args, "", &[])?.allow_only("")?.operands)
 }
 
 pub fn which(job: &Job, args: &[String]) -> io::Result<i32> {
-    let parsed = Options::parse(args, "", &[])?.only("as")?;
+    let parsed = Options::parse(args, "", &[])?.allow_only("as")?;
     let mut status = 0;
     for name in &parsed.operands {
         let found = command::search(job, job.variable("PATH"), name);
         let mut found: Vec<_> = found.take(if parsed.has("a") { usize::MAX } else { 1 }).collect();
         let is_program =
             || job.files().stat(&job.path(name), true).is_ok_and(|it| it.mode & 0o111 != 0);
-        if found.is_empty() && (is_embedded(name) || (name.contains('/') && is_program())) {
+        if found.is_empty()
+            && (job.process.embedded.contains(name) || (name.contains('/') && is_program()))
+        {
             found.push(name.clone());
         }
         status |= i32::from(found.is_empty());
@@ -100,7 +105,9 @@ fn interval(text: &str) -> io::Result<Duration> {
 }
 
 pub fn sleep(job: &Job, args: &[String]) -> io::Result<i32> {
-    args.first().ok_or_else(|| io::Error::other("missing operand"))?;
+    if args.is_empty() {
+        return Err(io::Error::other("missing operand"));
+    }
     let began = Instant::now();
     let mut total = Duration::ZERO;
     for word in args {
@@ -108,14 +115,14 @@ pub fn sleep(job: &Job, args: &[String]) -> io::Result<i32> {
     }
     while let Some(left) = total.checked_sub(began.elapsed()) {
         job.stop.check()?;
-        std::thread::sleep(left.min(TICK));
+        std::thread::sleep(left.min(POLL_INTERVAL));
     }
     Ok(0)
 }
 
 pub fn timeout(job: &Job, args: &[String]) -> io::Result<i32> {
     let parsed = Options::leading(args, "ks", &["--kill-after:k", "--signal:s"])?;
-    let parsed = parsed.only("ks --foreground --preserve-status")?;
+    let parsed = parsed.allow_only("ks --foreground --preserve-status")?;
     let name = parsed.value("s").unwrap_or("TERM");
     let signals = [
         ("HUP", Signal::HUP),

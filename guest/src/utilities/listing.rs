@@ -8,16 +8,18 @@ use bulkhead_proto::v1::file_reply::Attributes;
 use chrono::{DateTime, Local, TimeDelta};
 use rustix::fs::FileType;
 
-use super::{Options, each, inside};
+use super::{for_each_operand, join_path};
 use crate::escape;
 use crate::files::{is_folder, kind};
-use crate::job::{Job, unsupported};
+use crate::job::Job;
+use crate::notice::unsupported;
+use crate::options::Options;
 
 const FULL_TIME: &str = "%Y-%m-%d %H:%M:%S%.9f %z";
 
 struct Row {
     name: String,
-    /// The name from the working folder.
+    /// The file's path as an argument would give it, from the working folder.
     word: String,
     found: Attributes,
 }
@@ -29,11 +31,13 @@ pub fn ls(job: &Job, args: &[String]) -> io::Result<i32> {
         "--human-readable:h", "--recursive:R", "--reverse:r", "--time-style=",
     ];
     let mut parsed = Options::parse(args, "", &longs)?
-        .only("1AFLRSUadhlprt --color --full-time --group-directories-first --time-style")?;
-    parsed.operands.extend(parsed.operands.is_empty().then(|| ".".into()));
+        .allow_only("1AFLRSUadhlprt --color --full-time --group-directories-first --time-style")?;
+    if parsed.operands.is_empty() {
+        parsed.operands.push(".".into());
+    }
     let files = job.files();
     let mut rows = Vec::new();
-    let mut status = each(job, "ls: cannot access", &parsed.operands, |word| {
+    let mut status = for_each_operand(job, "ls: cannot access", &parsed.operands, |word| {
         let mut found = files.stat(&job.path(word), parsed.has("L"))?;
         if kind(&found) == FileType::Symlink && !parsed.has("Fdl") {
             found = files.stat(&job.path(word), true).ok().filter(is_folder).unwrap_or(found);
@@ -48,7 +52,7 @@ pub fn ls(job: &Job, args: &[String]) -> io::Result<i32> {
     let mut gap = if plain.is_empty() { "" } else { "\n" };
     let mut waiting: Vec<String> = folders.into_iter().rev().map(|row| row.word).collect();
     while let Some(folder) = waiting.pop() {
-        status |= each(job, "ls: cannot open directory", &[folder], |folder| {
+        status |= for_each_operand(job, "ls: cannot open directory", &[folder], |folder| {
             let rows = entries(job, &parsed, folder)?;
             if parsed.operands.len() > 1 || parsed.has("R") {
                 job.print(&format!("{}{folder}:\n", std::mem::replace(&mut gap, "\n")))?;
@@ -72,7 +76,7 @@ fn entries(job: &Job, parsed: &Options, folder: &str) -> io::Result<Vec<Row>> {
     let mut rows = Vec::new();
     if parsed.has("a") {
         for name in [".", ".."] {
-            let word = inside(folder, name);
+            let word = join_path(folder, name);
             let found =
                 stat(&word).unwrap_or(Attributes { mode: 0o040_000, ..Attributes::default() });
             rows.push(Row { name: name.into(), word, found });
@@ -80,7 +84,7 @@ fn entries(job: &Job, parsed: &Options, folder: &str) -> io::Result<Vec<Row>> {
     }
     for (name, mut found) in job.files().list(&job.path(folder))? {
         let name = escape::word(name);
-        let word = inside(folder, &name);
+        let word = join_path(folder, &name);
         if parsed.has("L") && kind(&found) == FileType::Symlink {
             found = stat(&word).unwrap_or(found);
         }
@@ -164,10 +168,11 @@ pub fn full_time(found: &Attributes) -> String {
 
 fn time(found: &Attributes) -> DateTime<Local> {
     let time = DateTime::from_timestamp(found.modified_seconds, found.modified_nanoseconds);
-    // Far from the ends of its range, so that no arithmetic on it overflows.
+    // The time is kept far from the ends of its range, so that no arithmetic on it overflows.
     time.filter(|time| time.timestamp().abs() < 1 << 40).unwrap_or_default().into()
 }
 
+/// Formats a size as `ls -h` does, rounding up.
 fn human(size: u64) -> String {
     if size < 1024 {
         return size.to_string();
@@ -184,6 +189,7 @@ fn human(size: u64) -> String {
     size.to_string()
 }
 
+/// Returns the file type's letter for `ls -l`, and its name for `stat`.
 fn letter(found: &Attributes) -> (char, &'static str) {
     match kind(found) {
         FileType::RegularFile if found.size == 0 => ('-', "regular empty file"),
@@ -216,13 +222,13 @@ fn permissions(found: &Attributes) -> String {
 
 pub fn stat(job: &Job, args: &[String]) -> io::Result<i32> {
     let parsed = Options::parse(args, "c", &["--dereference:L", "--format:c", "--printf="])?;
-    let parsed = parsed.only("Lc --printf")?;
+    let parsed = parsed.allow_only("Lc --printf")?;
     let format = match parsed.last("c --printf") {
         Some(("c", format)) => format!("{format}\n"),
         Some((_, format)) => format.replace("\\n", "\n").replace("\\t", "\t").replace("\\0", "\0"),
         None => "  File: %n\n  Size: %s\t%F\nAccess: (%a/%A)\nModify: %y\n".into(),
     };
-    each(job, "stat: cannot stat", &parsed.operands, |word| {
+    for_each_operand(job, "stat: cannot stat", &parsed.operands, |word| {
         let found = job.files().stat(&job.path(word), parsed.has("L"))?;
         let mut text = String::new();
         let mut characters = format.chars();

@@ -12,7 +12,6 @@ mod diff;
 mod host;
 mod launchers;
 mod listing;
-mod options;
 mod patch;
 mod paths;
 mod sed;
@@ -24,13 +23,13 @@ use std::io;
 
 use bulkhead_proto::programs::SHELLS;
 
-pub use self::options::Options;
-use crate::job::{Job, unsupported};
-use crate::{notice, shell};
+use crate::job::Job;
+use crate::notice::{self, unsupported};
+use crate::shell;
 
 type Utility = fn(&Job, &[String]) -> io::Result<i32>;
 
-const OWN: &[(&str, Utility)] = &[
+const WRITTEN_HERE: &[(&str, Utility)] = &[
     ("cat", streams::cat),
     ("chmod", chmod::chmod),
     ("cp", copying::cp),
@@ -69,33 +68,31 @@ const OWN: &[(&str, Utility)] = &[
 const PYTHONS: &[&str] = &["python", "python3"];
 
 pub fn names() -> impl Iterator<Item = &'static str> {
-    let own = OWN.iter().map(|(name, _)| *name);
+    let own = WRITTEN_HERE.iter().map(|(name, _)| *name);
     own.chain(bundled::names()).chain([SHELLS, PYTHONS, host::REPORTERS].concat())
 }
 
-pub fn is_embedded(name: &str) -> bool {
-    names().any(|embedded| embedded == name)
-}
-
+/// Runs an embedded program that has been permitted, and returns its exit status.
 pub fn run(job: &Job, name: &str, args: &[String]) -> i32 {
-    let ran = if SHELLS.contains(&name) {
+    let result = if SHELLS.contains(&name) {
         Ok(shell::run(job, name, args))
     } else if host::REPORTERS.contains(&name) {
         host::report(job, name, args)
-    } else if let Some((_, utility)) = OWN.iter().find(|(own, _)| *own == name) {
+    } else if let Some((_, utility)) = WRITTEN_HERE.iter().find(|(own, _)| *own == name) {
         utility(job, args)
     } else if bundled::names().any(|bundled| bundled == name) {
         bundled::run(job, name, args)
     } else {
         Err(unsupported("running this in the shell's own process"))
     };
-    ran.unwrap_or_else(|error| job.failure(name, &error))
+    result.unwrap_or_else(|error| job.failure(name, &error))
 }
 
-/// Runs on each operand, even after one fails. `doing` begins the message for a failure.
-fn each(
+/// Runs `work` on each operand, even after one fails, and returns 1 if any did. `error_prefix`
+/// begins the message for a failure.
+fn for_each_operand(
     job: &Job,
-    doing: &str,
+    error_prefix: &str,
     operands: &[String],
     mut work: impl FnMut(&str) -> io::Result<()>,
 ) -> io::Result<i32> {
@@ -106,9 +103,9 @@ fn each(
             Ok(()) => {}
             Err(error) if ends_the_command(job, &error) => return Err(error),
             Err(error) => {
-                let quote = if doing.ends_with(':') { "" } else { "'" };
+                let quote = if error_prefix.ends_with(':') { "" } else { "'" };
                 let reason = notice::reason(&error);
-                job.complain(&format!("{doing} {quote}{operand}{quote}: {reason}"));
+                job.print_error(&format!("{error_prefix} {quote}{operand}{quote}: {reason}"));
                 status = 1;
             }
         }
@@ -121,7 +118,7 @@ fn ends_the_command(job: &Job, error: &io::Error) -> bool {
         || matches!(error.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::Unsupported)
 }
 
-/// `name` in the folder that was typed as `folder`.
-fn inside(folder: &str, name: &str) -> String {
+/// Joins a name to a folder as it was typed, which keeps the user's form in messages.
+fn join_path(folder: &str, name: &str) -> String {
     format!("{}/{name}", folder.trim_end_matches('/'))
 }

@@ -6,12 +6,13 @@ use std::io::{self, Write};
 
 use bulkhead_proto::v1::file_call::Purpose;
 
-use super::Options;
 use crate::escape;
 use crate::files::read_whole;
-use crate::job::{Job, base_name, unsupported};
+use crate::job::{Job, base_name};
+use crate::notice::unsupported;
+use crate::options::Options;
 
-/// Each pair is the old side, then the new.
+/// The changes to one file. Here and in `Hunk`, each pair is the old side and then the new.
 struct Change {
     names: [String; 2],
     hunks: Vec<Hunk>,
@@ -29,7 +30,7 @@ pub fn patch(job: &Job, args: &[String]) -> io::Result<i32> {
         "--reverse:R", "--silent:s", "--strip:p", "--unified:u",
     ];
     let parsed = Options::parse(args, "dip", &longs)?;
-    let parsed = parsed.only("NRdfipstu --dry-run --no-backup-if-mismatch")?;
+    let parsed = parsed.allow_only("NRdfipstu --dry-run --no-backup-if-mismatch")?;
     let job = &Job { cwd: job.path(parsed.value("d").unwrap_or(".")), ..job.clone() };
     let text = match parsed.value("i").or(parsed.operands.get(1).map(String::as_str)) {
         None | Some("-") => read_whole(job.input())?,
@@ -79,18 +80,24 @@ fn parse(text: &str) -> io::Result<Vec<Change>> {
                 let (mark, line) = split.filter(|it| " +-".contains(it.0)).ok_or_else(malformed)?;
                 let end = lines.next_if(|line| line.starts_with('\\')).map_or("\n", |_| "");
                 let line = line.strip_suffix('\n').unwrap_or(line).to_owned() + end;
-                olds.extend((mark != "+").then(|| line.clone()));
-                news.extend((mark != "-").then_some(line));
+                if mark != "+" {
+                    olds.push(line.clone());
+                }
+                if mark != "-" {
+                    news.push(line);
+                }
             }
             let starts = [old, new].map(|(start, length)| start.saturating_sub(length.min(1)));
             hunks.push(Hunk { starts, lines: [olds, news] });
         }
-        hunks.first().ok_or_else(malformed)?;
+        if hunks.is_empty() {
+            return Err(malformed());
+        }
         changes.push(Change { names, hunks });
     }
-    changes
-        .first()
-        .ok_or_else(|| io::Error::other("**** no unified diff was found in the input"))?;
+    if changes.is_empty() {
+        return Err(io::Error::other("**** no unified diff was found in the input"));
+    }
     Ok(changes)
 }
 

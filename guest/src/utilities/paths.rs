@@ -3,13 +3,14 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::{Options, each};
+use super::for_each_operand;
 use crate::escape;
 use crate::job::Job;
+use crate::options::Options;
 
 const MAX_STEPS: usize = 256;
 
-/// As many as `missing` of the last components need not exist.
+/// Resolves every link in a path, of which the last `missing` components need not exist.
 fn canonical(job: &Job, path: &Path, missing: usize, steps: usize) -> io::Result<PathBuf> {
     match (job.files().find(path, true), path.parent(), path.components().next_back()) {
         (Err(error), Some(parent), Some(last))
@@ -36,10 +37,12 @@ fn resolve(job: &Job, parsed: &Options, word: &str) -> io::Result<PathBuf> {
 }
 
 pub fn realpath(job: &Job, args: &[String]) -> io::Result<i32> {
-    let parsed = Options::parse(args, "", &["--relative-to="])?.only("ems --relative-to")?;
-    parsed.operands.first().ok_or_else(|| io::Error::other("missing operand"))?;
+    let parsed = Options::parse(args, "", &["--relative-to="])?.allow_only("ems --relative-to")?;
+    if parsed.operands.is_empty() {
+        return Err(io::Error::other("missing operand"));
+    }
     let base = parsed.value("--relative-to").map(|base| resolve(job, &parsed, base)).transpose()?;
-    each(job, "realpath:", &parsed.operands, |word| {
+    for_each_operand(job, "realpath:", &parsed.operands, |word| {
         let mut path = resolve(job, &parsed, word)?;
         if let Some(base) = &base {
             let shared = base.iter().zip(&path).take_while(|(one, other)| one == other).count();
@@ -52,7 +55,7 @@ pub fn realpath(job: &Job, args: &[String]) -> io::Result<i32> {
 }
 
 pub fn readlink(job: &Job, args: &[String]) -> io::Result<i32> {
-    let parsed = Options::parse(args, "", &["--canonicalize:f"])?.only("efmn")?;
+    let parsed = Options::parse(args, "", &["--canonicalize:f"])?.allow_only("efmn")?;
     let mut status = i32::from(parsed.operands.is_empty());
     for word in &parsed.operands {
         let found = if parsed.has("efm") {

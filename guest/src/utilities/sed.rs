@@ -2,13 +2,13 @@
 
 use std::io;
 
-use super::Options;
 use crate::escape;
 use crate::job::Job;
+use crate::options::Options;
 
 const LONGS: &[&str] = &["--expression:e", "--file:f", "--line-length:l"];
 
-/// The same command, with its whole script in one `-e`.
+/// Returns the same command line, with its whole script rewritten into one `-e`.
 pub fn arguments(job: &Job, args: &[String]) -> io::Result<Vec<String>> {
     let mut options = Vec::new();
     let mut rest = Vec::new();
@@ -60,6 +60,7 @@ fn script_file(job: &Job, name: &str) -> io::Result<String> {
     Ok(escape::encode(bytes.strip_suffix(b"\n").unwrap_or(&bytes)))
 }
 
+/// Copies a sed script, and parses just enough of it to find the text of `a`, `i` and `c`.
 struct Script<'a> {
     rest: &'a str,
     written: String,

@@ -5,14 +5,18 @@ use std::io::{self, Read, Seek, Write};
 use bulkhead_proto::v1::file_call::Purpose;
 use rustix::fs::FileType;
 
-use super::{Options, each};
+use super::for_each_operand;
+use crate::escape;
 use crate::files::{kind, read_whole};
-use crate::job::{CHUNK, Job, unsupported, write_all};
+use crate::job::{CHUNK, Job};
+use crate::notice::{self, unsupported};
+use crate::options::Options;
+use crate::poll::write_all;
 use crate::shell::{Feed, run_bundled};
 use crate::view::{Contents, stream};
-use crate::{escape, notice};
 
-/// bashkit gathers all of a pipe before it calls a function, and all that `$(…)` prints.
+/// The most that an endless source gives. bashkit gathers all of a pipe before it calls a function,
+/// and all that `$(…)` prints, so memory would otherwise run out.
 const ENDLESS_BYTES: usize = 64 << 20;
 
 pub fn is_input(word: &str) -> bool {
@@ -27,12 +31,15 @@ pub fn source<'a>(job: &'a Job, word: &str) -> io::Result<Box<dyn Read + 'a>> {
     })
 }
 
+/// Returns the operands, or `-` for standard input if there are none.
 pub fn or_input(mut operands: Vec<String>) -> Vec<String> {
-    operands.extend(operands.is_empty().then(|| "-".into()));
+    if operands.is_empty() {
+        operands.push("-".into());
+    }
     operands
 }
 
-/// Until the source ends, or `take` wants no more.
+/// Passes each chunk to `take`, until the source ends or `take` returns false.
 pub fn chunks(
     mut from: impl Read,
     mut take: impl FnMut(&[u8]) -> io::Result<bool>,
@@ -55,7 +62,7 @@ pub fn cat(job: &Job, args: &[String]) -> io::Result<i32> {
             if operands.iter().any(|it| is_input(it)) { Feed::Stream } else { Feed::Nothing };
         return run_bundled(job, "cat", args, Contents::Bytes, feed);
     }
-    each(job, "cat:", &operands, |word| {
+    for_each_operand(job, "cat:", &operands, |word| {
         // A file is read to the length that it had, or `cat a >> a` would fill the disk.
         let found = job.files().quietly().stat(&job.path(word), true).ok();
         let size = found.map(|found| found.size).filter(|size| *size > 0 && !is_input(word));
@@ -76,7 +83,7 @@ pub fn head(job: &Job, args: &[String]) -> io::Result<i32> {
         first.insert(1, 'n');
     }
     let longs = ["--bytes:c", "--lines:n", "--quiet:q", "--silent:q", "--verbose:v"];
-    let parsed = Options::parse(&args, "cn", &longs)?.only("cnqv")?;
+    let parsed = Options::parse(&args, "cn", &longs)?.allow_only("cnqv")?;
     let (unit, count) = parsed.last("cn").unwrap_or(("n", "10"));
     let from_end = count.starts_with('-');
     let count = size(count.trim_start_matches('-'))
@@ -84,7 +91,7 @@ pub fn head(job: &Job, args: &[String]) -> io::Result<i32> {
     let operands = or_input(parsed.operands.clone());
     let is_titled = parsed.last("qv").map_or(operands.len() > 1, |(option, _)| option == "v");
     let mut gap = "";
-    each(job, "head: cannot read", &operands, |word| {
+    for_each_operand(job, "head: cannot read", &operands, |word| {
         let from = source(job, word)?;
         if is_titled {
             let title = if word == "-" { "standard input" } else { word };
@@ -126,11 +133,11 @@ fn size(text: &str) -> Option<usize> {
 }
 
 pub fn tee(job: &Job, args: &[String]) -> io::Result<i32> {
-    let parsed = Options::parse(args, "", &["--append:a"])?.only("a")?;
+    let parsed = Options::parse(args, "", &["--append:a"])?.allow_only("a")?;
     let purpose = if parsed.has("a") { Purpose::Append } else { Purpose::Replace };
     let mut files = Vec::new();
     let mut streams = vec![&job.stdout];
-    let mut status = each(job, "tee:", &parsed.operands, |word| {
+    let mut status = for_each_operand(job, "tee:", &parsed.operands, |word| {
         match stream(word.as_ref()) {
             Some(1) => streams.push(&job.stdout),
             Some(2) => streams.push(&job.stderr),
@@ -141,7 +148,7 @@ pub fn tee(job: &Job, args: &[String]) -> io::Result<i32> {
     chunks(job.input(), |chunk| {
         files.retain_mut(|(word, file)| {
             let written = file.write_all(chunk).inspect_err(|error| {
-                job.complain(&format!("tee: {word}: {}", notice::reason(error)));
+                job.print_error(&format!("tee: {word}: {}", notice::reason(error)));
                 status = 1;
             });
             written.is_ok()
@@ -151,7 +158,8 @@ pub fn tee(job: &Job, args: &[String]) -> io::Result<i32> {
     Ok(status)
 }
 
-/// bashkit's stops at 100,000 lines, so it is left only the fractions and the formats.
+/// Prints whole numbers. bashkit's `seq` stops at 100,000 lines, so it is used only for fractions
+/// and formats.
 pub fn seq(job: &Job, args: &[String]) -> io::Result<i32> {
     let numbers: Result<Vec<i64>, _> = args.iter().map(|word| word.parse()).collect();
     let (first, step, last) = match numbers.as_deref() {

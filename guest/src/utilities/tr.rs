@@ -2,14 +2,15 @@
 
 use std::io;
 
-use super::Options;
 use super::streams::chunks;
 use crate::escape;
-use crate::job::{Job, unsupported};
+use crate::job::Job;
+use crate::notice::unsupported;
+use crate::options::Options;
 
 pub fn tr(job: &Job, args: &[String]) -> io::Result<i32> {
     let longs = ["--complement:c", "--delete:d", "--squeeze-repeats:s"];
-    let parsed = Options::leading(args, "", &longs)?.only("Ccds")?;
+    let parsed = Options::leading(args, "", &longs)?.allow_only("Ccds")?;
     let sets = parsed.operands.iter().map(|word| set(&escape::decode(word)));
     let mut sets = sets.collect::<io::Result<Vec<_>>>()?;
     if let Some(first) = sets.first_mut()
@@ -19,6 +20,7 @@ pub fn tr(job: &Job, args: &[String]) -> io::Result<i32> {
     }
     let deletes = parsed.has("d");
     let squeezes = parsed.has("s");
+    // The table maps each byte to its replacement, or to `None` if it is deleted.
     let mut table: Vec<Option<u8>> = (0..=u8::MAX).map(Some).collect();
     let (from, to): (&[u8], Vec<Option<u8>>) = match (&sets[..], deletes, squeezes) {
         ([from], true, false) | ([from, _], true, true) => (from, vec![None]),
@@ -27,7 +29,9 @@ pub fn tr(job: &Job, args: &[String]) -> io::Result<i32> {
         _ => return Err(io::Error::other("wrong number of sets")),
     };
     for (from, to) in from.iter().zip(to.iter().chain(to.last().into_iter().cycle())) {
-        table.get_mut(usize::from(*from)).into_iter().for_each(|slot| *slot = *to);
+        if let Some(slot) = table.get_mut(usize::from(*from)) {
+            *slot = *to;
+        }
     }
     let squeezed = if squeezes { sets.last().cloned().unwrap_or_default() } else { Vec::new() };
     let mut last = None;
@@ -40,6 +44,7 @@ pub fn tr(job: &Job, args: &[String]) -> io::Result<i32> {
     Ok(0)
 }
 
+/// Expands the ranges, classes and escapes in a set.
 fn set(mut text: &[u8]) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     loop {
@@ -67,6 +72,7 @@ fn set(mut text: &[u8]) -> io::Result<Vec<u8>> {
     }
 }
 
+/// Takes one byte or backslash escape from the front of `text`.
 fn byte(text: &mut &[u8]) -> Option<u8> {
     let first = *text.split_off_first()?;
     if first != b'\\' || text.is_empty() {

@@ -7,9 +7,10 @@ use std::sync::{Arc, Mutex};
 
 use bulkhead_proto::lock;
 
-use super::Options;
 use crate::files::read_whole;
-use crate::job::{self, FAILED, Job, unsupported};
+use crate::job::{self, FAILED, Job};
+use crate::notice::unsupported;
+use crate::options::Options;
 use crate::{command, escape};
 
 const LINE_BYTES: usize = 128 << 10;
@@ -22,8 +23,10 @@ pub fn xargs(job: &Job, args: &[String]) -> io::Result<i32> {
         "--arg-file:a", "--delimiter:d", "--max-args:n", "--max-procs:P", "--no-run-if-empty:r",
         "--null:0", "--verbose:t",
     ];
-    let mut parsed = Options::leading(args, "ILPadn", &longs)?.only("0ILPadnrt")?;
-    parsed.operands.extend(parsed.operands.is_empty().then(|| "echo".into()));
+    let mut parsed = Options::leading(args, "ILPadn", &longs)?.allow_only("0ILPadnrt")?;
+    if parsed.operands.is_empty() {
+        parsed.operands.push("echo".into());
+    }
     let input = match parsed.value("a") {
         Some(file) => job.files().read(&job.path(file))?,
         None => read_whole(job.input())?,
@@ -47,7 +50,7 @@ pub fn xargs(job: &Job, args: &[String]) -> io::Result<i32> {
             while let Some(line) = next() {
                 let Some((typed, args)) = line.split_first() else { continue };
                 if is_shown {
-                    job.complain(&line.join(" "));
+                    job.print_error(&line.join(" "));
                 }
                 let status = match command::run(job, None, typed, args) {
                     status @ (0 | 126 | 127) => status,
@@ -69,6 +72,7 @@ fn number(parsed: &Options, option: &str) -> io::Result<Option<usize>> {
     parsed.value(option).map(str::parse).transpose().map_err(io::Error::other)
 }
 
+/// Turns the input into the command lines to run.
 fn commands(parsed: &Options, input: &str) -> io::Result<Vec<Vec<String>>> {
     let end = match parsed.last("0d") {
         None => None,
@@ -110,10 +114,13 @@ fn commands(parsed: &Options, input: &str) -> io::Result<Vec<Vec<String>>> {
             last.extend_from_slice(&line);
         }
     }
-    all.extend((all.is_empty() && !parsed.has("r")).then(|| start.clone()));
+    if all.is_empty() && !parsed.has("r") {
+        all.push(start.clone());
+    }
     Ok(all)
 }
 
+/// Removes a line's quoting, and also cuts it at blanks if it `splits`.
 fn words(line: &str, splits: bool) -> io::Result<Vec<String>> {
     let mut words = Vec::new();
     let mut word = None::<String>;
@@ -122,14 +129,18 @@ fn words(line: &str, splits: bool) -> io::Result<Vec<String>> {
     while let Some(character) = characters.next() {
         match (quote, character) {
             (Some(open), _) if open == character => quote = None,
-            (None, '"' | '\'') => (quote, _) = (Some(character), word.get_or_insert_default()),
+            (None, '"' | '\'') => {
+                quote = Some(character);
+                word.get_or_insert_default();
+            }
             (None, '\\') => word.get_or_insert_default().extend(characters.next()),
             (None, ' ' | '\t') if splits => words.extend(word.take()),
             _ => word.get_or_insert_default().push(character),
         }
     }
     words.extend(word);
-    quote.map_or(Ok(words), |_| {
-        Err(io::Error::other("unmatched quote; use -0 to take quotes as they are"))
-    })
+    if quote.is_some() {
+        return Err(io::Error::other("unmatched quote; use -0 to take quotes as they are"));
+    }
+    Ok(words)
 }

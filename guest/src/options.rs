@@ -4,11 +4,11 @@ use std::io;
 
 use globset::{Glob, GlobSet};
 
-use crate::job::unsupported;
+use crate::notice::unsupported;
 
 #[derive(Default)]
 pub struct Options {
-    /// A letter, or a long name with its dashes, and its value.
+    /// Each option's letter, or long name with its dashes, and its value.
     pub options: Vec<(String, String)>,
     pub operands: Vec<String>,
 }
@@ -20,12 +20,18 @@ impl Options {
         Self::read(args, valued, longs, false)
     }
 
-    /// For a utility that runs a command, whose options end at its first operand.
+    /// Parses the command line of a utility that runs a command, whose options end at its first
+    /// operand.
     pub fn leading(args: &[String], valued: &str, longs: &[&str]) -> io::Result<Self> {
         Self::read(args, valued, longs, true)
     }
 
-    fn read(args: &[String], valued: &str, longs: &[&str], stops: bool) -> io::Result<Self> {
+    fn read(
+        args: &[String],
+        valued: &str,
+        longs: &[&str],
+        stops_at_operand: bool,
+    ) -> io::Result<Self> {
         let mut parsed = Self::default();
         let mut words = args.iter().cloned();
         let missing =
@@ -58,7 +64,7 @@ impl Options {
                 }
             } else {
                 parsed.operands.push(word);
-                if stops {
+                if stops_at_operand {
                     break;
                 }
             }
@@ -68,17 +74,22 @@ impl Options {
     }
 
     /// Refuses any option except the letters and long names in `known`, which are separated by spaces.
-    pub fn only(self, known: &str) -> io::Result<Self> {
-        let other = self.options.iter().find(|(name, _)| !is_among(name, known));
-        other.map(|(name, _)| refusal(name)).map_or(Ok(self), Err)
+    pub fn allow_only(self, known: &str) -> io::Result<Self> {
+        match self.options.iter().find(|(name, _)| !is_among(name, known)) {
+            Some((name, _)) => Err(refusal(name)),
+            None => Ok(self),
+        }
     }
 
-    pub fn without(self, refused: &str) -> io::Result<Self> {
-        let other = self.options.iter().find(|(name, _)| is_among(name, refused));
-        other.map(|(name, _)| refusal(name)).map_or(Ok(self), Err)
+    /// Refuses the options in `refused`, and allows all others.
+    pub fn refuse_any(self, refused: &str) -> io::Result<Self> {
+        match self.options.iter().find(|(name, _)| is_among(name, refused)) {
+            Some((name, _)) => Err(refusal(name)),
+            None => Ok(self),
+        }
     }
 
-    /// The patterns that each use of `option` gives.
+    /// Collects the patterns from every use of `option`.
     pub fn globs(&self, option: &str) -> io::Result<GlobSet> {
         let mut set = GlobSet::builder();
         for (_, pattern) in self.options.iter().filter(|(name, _)| name == option) {
@@ -87,10 +98,12 @@ impl Options {
         set.build().map_err(io::Error::other)
     }
 
+    /// Whether any of these options was given. `"ab --all"` means `-a`, `-b` or `--all`.
     pub fn has(&self, any: &str) -> bool {
         self.last(any).is_some()
     }
 
+    /// Returns the name and value of whichever of these options came last.
     pub fn last(&self, any: &str) -> Option<(&str, &str)> {
         let found = self.options.iter().rfind(|(name, _)| is_among(name, any));
         found.map(|(name, value)| (name.as_str(), value.as_str()))
