@@ -12,8 +12,8 @@ import decider_rows
 from measure import BenchError, Pair, compare
 from memory import OPENS_PER_COMMAND
 from rows import Row, all_rows
-from site_under_test import Site, Sizes
 from table import Line, markdown
+from test_box import Sizes, TestBox
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -57,7 +57,7 @@ def measure_row(row: Row, bulkhead: Path, runs: int, sizes: Sizes) -> Line:
     try:
         with (
             tempfile.TemporaryDirectory(prefix="bulkhead-bench-") as folder,
-            row.set_up(Site(bulkhead, Path(folder).resolve(), sizes)) as job,
+            row.set_up(TestBox(bulkhead, Path(folder).resolve(), sizes)) as job,
         ):
             result = compare(job, runs) if isinstance(job, Pair) else job
     finally:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import programs
 from measure import Pair, Sample
-from site_under_test import Site, Worker
+from test_box import TestBox, Worker
 
 LIBRARIES = 4
 MODULES = 6
@@ -61,13 +61,13 @@ def write_workspace(project: Path) -> None:
 
 
 @contextmanager
-def clean_build(site: Site) -> Iterator[Pair]:
+def clean_build(test_box: TestBox) -> Iterator[Pair]:
     toolchain = programs.rust_folder()
     # A toolchain from the distribution lies in a system folder, which needs no grant.
     grants = [] if toolchain == Path("/usr") else [str(toolchain)]
-    path = shlex.quote(f"{toolchain}/bin:{site.environment['PATH']}")
-    write_workspace(site.project)
-    site.add_rules(MAY_START)
+    path = shlex.quote(f"{toolchain}/bin:{test_box.environment['PATH']}")
+    write_workspace(test_box.project)
+    test_box.add_rules(MAY_START)
     numbers = itertools.count()
 
     def build(worker: Worker, project: Path) -> Sample:
@@ -78,13 +78,16 @@ def clean_build(site: Site) -> Iterator[Pair]:
         )
         if built.status != 0:
             return built
-        ran = site.must_run([str(project / target / "debug/total")])
-        return replace(built, output=built.output + ran)
+        printed = test_box.must_run([str(project / target / "debug/total")])
+        return replace(built, output=built.output + printed)
 
-    with site.workers(f"filesystem.read = {json.dumps(grants)}\n") as (boxed, native):
+    with test_box.workers(f"filesystem.read = {json.dumps(grants)}\n") as (
+        boxed,
+        native,
+    ):
         yield Pair(
-            lambda: build(boxed, site.project),
-            lambda: build(native, site.native_project),
+            lambda: build(boxed, test_box.project),
+            lambda: build(native, test_box.native_project),
             expected=[str(TOTAL)],
             warm_up_runs=1,
         )

@@ -1,21 +1,25 @@
-"""A small command in a running box."""
+"""The row that times a small command in a running box."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from measure import Pair
-from site_under_test import Site
+from test_box import TestBox
 
-SMALL = "cat small-file"
-SAYS = ["hello"]
+SMALL_COMMAND = "cat small-file"
+SMALL_OUTPUT = ["hello"]
 
 
-def write_small_file(site: Site) -> None:
-    (site.project / "small-file").write_text("hello\n")
+def write_small_file(test_box: TestBox) -> None:
+    (test_box.project / "small-file").write_text("hello\n")
 
 
 @contextmanager
-def small_command(site: Site) -> Iterator[Pair]:
-    write_small_file(site)
-    with site.workers() as (boxed, native):
-        yield Pair(lambda: boxed.run(SMALL), lambda: native.run(SMALL), SAYS)
+def small_command(test_box: TestBox) -> Iterator[Pair]:
+    write_small_file(test_box)
+    with test_box.workers() as (boxed, native):
+        yield Pair(
+            lambda: boxed.run(SMALL_COMMAND),
+            lambda: native.run(SMALL_COMMAND),
+            SMALL_OUTPUT,
+        )

@@ -39,7 +39,7 @@ class Fleet:
     def row(self, pool: str, in_flight: int, flags: Sequence[str]) -> str:
         with deadline("bulkhead fleet run"):
             start = time.perf_counter()
-            ran = subprocess.run(
+            finished = subprocess.run(
                 [*self.command, "run", "tasks.jsonl", *flags],
                 cwd=self.home,
                 env=self.environment,
@@ -48,13 +48,13 @@ class Fleet:
                 check=False,
             )
             seconds = time.perf_counter() - start
-        results = [json.loads(line) for line in ran.stdout.splitlines()]
+        results = [json.loads(line) for line in finished.stdout.splitlines()]
         endings = [
             (it["denied"], [step["status"] for step in it["steps"]]) for it in results
         ]
         if endings != [(2, [0, 0, 1, 1, 0])] * self.count:
             raise BenchError(
-                f"the fleet gave a wrong result:\n{ran.stderr}{ran.stdout[:2000]}"
+                f"the fleet gave a wrong result:\n{finished.stderr}{finished.stdout[:2000]}"
             )
         box_ms = statistics.median(it["box_ms"] for it in results)
         return f"| {pool} | {in_flight} | {self.count / seconds:.1f} | {box_ms:,.0f} |"

@@ -11,7 +11,7 @@ def ratio(ours: float, theirs: float) -> str:
 
 @dataclass(frozen=True)
 class Goal:
-    """Both functions take Bulkhead's median and then its peer's."""
+    """A row's target. Both functions take Bulkhead's median and then its peer's."""
 
     text: str
     is_met: Callable[[float, float], bool]

@@ -8,13 +8,13 @@ import programs
 from measure import Pair, Sample, Side, Spread
 from servers import (
     HOST,
-    admit_host,
+    direct_options,
     network_table,
+    permit_host,
     program_server,
     script_server,
-    straight_to,
 )
-from site_under_test import HERE, Site, Worker
+from test_box import HERE, TestBox, Worker
 
 REQUESTS = 500
 # Request 0 opens the connection, and is not counted.
@@ -26,7 +26,7 @@ EXPECTED = [f"/{number} {int(number == 0)}" for number in range(REQUESTS + 1)]
 
 
 def requests(worker: Worker, options: str = "") -> Side:
-    """The amount is the mean time of a request, by curl's clock."""
+    """Returns a side whose amount is the mean time of a request, by curl's clock."""
 
     def run() -> Sample:
         sample = worker.run(f"{CURL} {options}")
@@ -59,16 +59,16 @@ def mitmproxy(port: int) -> list[str]:
 
 
 @contextmanager
-def added_latency(site: Site) -> Iterator[Pair]:
-    admit_host(site)
+def added_latency(test_box: TestBox) -> Iterator[Pair]:
+    permit_host(test_box)
     with (
-        script_server(site, HERE / "path_server.py") as port,
-        program_server(site, mitmproxy) as proxy,
-        site.workers(network_table(port)) as (boxed, native),
+        script_server(test_box, HERE / "path_server.py") as port,
+        program_server(test_box, mitmproxy) as proxy,
+        test_box.workers(network_table(port)) as (boxed, native),
     ):
-        direct = requests(native, straight_to(port))
+        direct = requests(native, direct_options(port))
         # Curl trusts only the proxy's authority, so a tunnel that it did not open would fail.
-        proxied = straight_to(port, "../mitmproxy/mitmproxy-ca-cert.pem")
+        proxied = direct_options(port, "../mitmproxy/mitmproxy-ca-cert.pem")
         proxied += f" --proxy http://127.0.0.1:{proxy}"
 
         def remark(_ours: Spread, _theirs: Spread) -> str:

@@ -1,4 +1,4 @@
-"""A stdio MCP server, through the broker and straight from the client."""
+"""Times a stdio MCP server, through the broker and straight from the client."""
 
 import json
 import shutil
@@ -10,10 +10,10 @@ from typing import Any
 
 from mcp_server import TOOLS
 from measure import BenchError, Pair, Sample, deadline
-from site_under_test import HERE, Site
+from test_box import HERE, TestBox
 
 CALLS = 1000
-RULED = f"tool_{TOOLS - 1}"
+TOOL_WITH_RULE = f"tool_{TOOLS - 1}"
 TABLE = '[mcp.bench]\ntype = "stdio"\ncommand = ["./mcp_server.py"]\n'
 RULES = f"""
 @id("server")
@@ -24,7 +24,7 @@ when {{ context.input.program_path like "*/mcp_server.py" }};
 permit (principal, action == Box::Action::"mcp:call", resource);
 
 @id("no_secrets")
-forbid (principal, action == bench::Action::"{RULED}", resource)
+forbid (principal, action == bench::Action::"{TOOL_WITH_RULE}", resource)
 when {{ context.input.text == "secret" }};
 """
 
@@ -48,31 +48,33 @@ class Client:
             self.send(id=self.last_id, method=method, params=params)
             reply = json.loads(self.process.stdout.readline())
         except (BrokenPipeError, ValueError) as error:
-            said = self.process.communicate()[1].decode(errors="replace")
+            errors = self.process.communicate()[1].decode(errors="replace")
             raise BenchError(
-                f"the server did not answer `{method}`:\n{said}"
+                f"the server did not answer `{method}`:\n{errors}"
             ) from error
         if "error" in reply:
             raise BenchError(f"`{method}` failed: {reply['error']['message']}")
         return reply["result"]
 
     def call(self, text: str) -> str:
-        result = self.request("tools/call", name=RULED, arguments={"text": text})
+        result = self.request(
+            "tools/call", name=TOOL_WITH_RULE, arguments={"text": text}
+        )
         return str(result["content"][0]["text"])
 
     def load_catalog(self) -> Sample:
-        """It counts as loaded once the tool that has a rule can be called."""
+        """Times the tool list, until the tool that has a rule can be called."""
         with deadline("tools/list"):
             start = time.perf_counter()
             tools = self.request("tools/list")["tools"]
-            said = self.call("ready")
-            return Sample(time.perf_counter() - start, 0, f"{len(tools)} {said}")
+            reply = self.call("ready")
+            return Sample(time.perf_counter() - start, 0, f"{len(tools)} {reply}")
 
     def call_many(self) -> Sample:
         with deadline("tools/call"):
             start = time.perf_counter()
-            said = [self.call(str(number)) for number in range(CALLS)]
-            return Sample(time.perf_counter() - start, 0, "\n".join(said))
+            replies = [self.call(str(number)) for number in range(CALLS)]
+            return Sample(time.perf_counter() - start, 0, "\n".join(replies))
 
     def check_the_rule(self) -> None:
         try:
@@ -85,12 +87,12 @@ class Client:
 
 
 @contextmanager
-def connect(site: Site, command: Sequence[str]) -> Iterator[Client]:
+def connect(test_box: TestBox, command: Sequence[str]) -> Iterator[Client]:
     pipe = subprocess.PIPE
     with subprocess.Popen(
         command,
-        cwd=site.home,
-        env=site.environment,
+        cwd=test_box.home,
+        env=test_box.environment,
         stdin=pipe,
         stdout=pipe,
         stderr=pipe,
@@ -112,18 +114,18 @@ def connect(site: Site, command: Sequence[str]) -> Iterator[Client]:
             process.kill()
 
 
-def prepare(site: Site) -> tuple[list[str], list[str]]:
+def prepare(test_box: TestBox) -> tuple[list[str], list[str]]:
     """The commands that lead to the server: in a box, and with none."""
-    server = shutil.copy(HERE / "mcp_server.py", site.home)
-    site.add_rules(RULES)
-    site.configure(["bash", "-c", "mcp-bench"], TABLE)
-    return site.verb("run"), [str(server)]
+    server = shutil.copy(HERE / "mcp_server.py", test_box.home)
+    test_box.add_rules(RULES)
+    test_box.configure(["bash", "-c", "mcp-bench"], TABLE)
+    return test_box.verb("run"), [str(server)]
 
 
 @contextmanager
-def calls(site: Site) -> Iterator[Pair]:
-    brokered, direct = prepare(site)
-    with connect(site, brokered) as boxed, connect(site, direct) as native:
+def calls(test_box: TestBox) -> Iterator[Pair]:
+    brokered, direct = prepare(test_box)
+    with connect(test_box, brokered) as boxed, connect(test_box, direct) as native:
         boxed.load_catalog()
         native.load_catalog()
         expected = [str(number) for number in range(CALLS)]
@@ -132,19 +134,19 @@ def calls(site: Site) -> Iterator[Pair]:
 
 
 @contextmanager
-def catalog(site: Site) -> Iterator[Pair]:
-    brokered, direct = prepare(site)
+def catalog(test_box: TestBox) -> Iterator[Pair]:
+    brokered, direct = prepare(test_box)
 
     def in_a_new_box() -> Sample:
-        with connect(site, brokered) as client:
+        with connect(test_box, brokered) as client:
             sample = client.load_catalog()
             client.check_the_rule()
         # A box remembers its catalogs.
-        shutil.rmtree(site.box_folder)
+        shutil.rmtree(test_box.box_folder)
         return sample
 
     def with_no_box() -> Sample:
-        with connect(site, direct) as client:
+        with connect(test_box, direct) as client:
             return client.load_catalog()
 
     yield Pair(in_a_new_box, with_no_box, [f"{TOOLS} ready"], warm_up_runs=1)

@@ -8,7 +8,9 @@ TOOLS = 1000
 
 
 def tool(number: int) -> dict[str, object]:
-    """No two have the same schema, so nothing is gained by sharing one."""
+    """Describes one tool. No two have the same schema, so nothing is gained by sharing
+    one.
+    """
     properties = {
         "text": {"type": "string", "description": "What to say."},
         "amount": {"type": "number"},

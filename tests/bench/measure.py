@@ -16,7 +16,7 @@ DEADLINE_SECONDS = 120
 
 
 class BenchError(Exception):
-    """Why no figure can be given."""
+    """Says why a row cannot be measured."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Pair:
     pause: float = 0
     # A third way to do the job. Each round, its amount is taken from those of the other two.
     baseline: Side | None = None
-    # For a peer whose job is of another size.
+    # What the peer must print instead, if its job is of another size.
     expected_of_theirs: Sequence[str] | None = None
 
 
@@ -80,7 +80,9 @@ class Result:
 
 
 def compare(pair: Pair, runs: int) -> Result:
-    """The sides take turns, and swap places each round, so that a busy moment costs both."""
+    """Measures both sides. They take turns and swap places each round, so that a busy
+    moment costs both.
+    """
     ours: list[float] = []
     theirs: list[float] = []
     sides = [

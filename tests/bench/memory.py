@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import programs
 from measure import BenchError, Pair, Result, Sample, Spread, deadline
 from open_audit import OpenAudit
-from processes import family, proportional_mebibytes
-from site_under_test import Site
+from processes import process_tree, proportional_mebibytes
+from test_box import TestBox
 
 REST_SECONDS = 2
 FILES = 1000
@@ -19,7 +19,7 @@ OPENS_PER_COMMAND = FILES * PASSES
 
 def own_mebibytes(sandbox: int, agent: str, services: Collection[int] = ()) -> float:
     """The PSS of all of the sandbox's processes but the one that is named `agent`."""
-    processes = family(sandbox)
+    processes = process_tree(sandbox)
     own = [pid for pid, name in processes.items() if name != agent]
     if len(own) != len(processes) - 1 or not set(services) <= set(own):
         raise BenchError(
@@ -29,11 +29,11 @@ def own_mebibytes(sandbox: int, agent: str, services: Collection[int] = ()) -> f
 
 
 @contextmanager
-def idle(site: Site) -> Iterator[Pair]:
+def idle(test_box: TestBox) -> Iterator[Pair]:
     """Each sandbox runs alone. Its agent is `cat`, which shows that it is up and then waits."""
 
     def at_rest(command: Sequence[str], is_box: bool) -> Sample:
-        with site.talking_to(command, site.native_project) as process:
+        with test_box.piped_process(command, test_box.native_project) as process:
             assert process.stdin is not None and process.stdout is not None
             with deadline("cat"):
                 os.write(process.stdin.fileno(), b"ready\n")
@@ -41,14 +41,14 @@ def idle(site: Site) -> Iterator[Pair]:
             if not said:
                 raise BenchError(f"{command} ended before its agent had answered")
             time.sleep(REST_SECONDS)
-            services = site.services().values() if is_box else ()
+            services = test_box.services().values() if is_box else ()
             mebibytes = own_mebibytes(process.pid, "cat", services)
         return Sample(mebibytes, process.returncode, said)
 
-    site.configure(["cat"])
-    site.must_run(site.verb("run"))
+    test_box.configure(["cat"])
+    test_box.must_run(test_box.verb("run"))
     yield Pair(
-        lambda: at_rest(site.verb("run"), is_box=True),
+        lambda: at_rest(test_box.verb("run"), is_box=True),
         lambda: at_rest([*programs.srt(), "cat"], is_box=False),
         expected=["ready"],
         warm_up_runs=0,
@@ -56,27 +56,27 @@ def idle(site: Site) -> Iterator[Pair]:
 
 
 @contextmanager
-def after_many_opens(site: Site) -> Iterator[Result]:
+def after_many_opens(test_box: TestBox) -> Iterator[Result]:
     """One box, measured after a tenth of the opens and after all. It is not repeated."""
     names = [f"many/{number}" for number in range(FILES)]
-    (site.project / "many").mkdir()
+    (test_box.project / "many").mkdir()
     for name in names:
-        (site.project / name).write_text("\n")
+        (test_box.project / name).write_text("\n")
     command = f"cat {'many/* ' * PASSES}| wc -l"
     expected = [str(OPENS_PER_COMMAND)]
-    tenth = site.sizes.opens // OPENS_PER_COMMAND // 10
+    tenth = test_box.sizes.opens // OPENS_PER_COMMAND // 10
 
-    with site.box() as boxed:
+    with test_box.box() as boxed:
 
         def after(commands: int) -> Spread:
             for _ in range(commands - 1):
                 boxed.run(command).checked("Bulkhead", expected)
             # Reading all of the log would take longer than writing it, so only its end is read.
             time.sleep(REST_SECONDS)
-            audit = OpenAudit(site, boxed, names)
+            audit = OpenAudit(test_box, boxed, names)
             audit.run(command, PASSES).checked("Bulkhead", expected)
             audit.check()
-            services = site.services().values()
+            services = test_box.services().values()
             return Spread.of([own_mebibytes(boxed.process.pid, "worker.sh", services)])
 
         early = after(tenth)

@@ -8,21 +8,23 @@ from collections import Counter
 from collections.abc import Sequence
 
 from measure import BenchError, Sample, deadline
-from site_under_test import Site, Worker
+from test_box import TestBox, Worker
 
 # The log keeps about 400,000 decisions, and an open may come with a lookup. So it is read in
 # stretches of at most this many opens.
 STRETCH = 150_000
-# Longer than a record can take to reach the log.
+# This is longer than a record can take to reach the log.
 SETTLE_SECONDS = 1.2
 STRETCH_NUMBERS = itertools.count()
 
 
 class OpenAudit:
-    """A stretch of the log begins with the open of a file that is named for it."""
+    """Counts a worker's opens, and compares them with the log one stretch at a time. A
+    stretch begins with the open of a marker file.
+    """
 
-    def __init__(self, site: Site, boxed: Worker, names: Sequence[str]) -> None:
-        self.site = site
+    def __init__(self, test_box: TestBox, boxed: Worker, names: Sequence[str]) -> None:
+        self.test_box = test_box
         self.boxed = boxed
         self.paths = [f"~/project/{name}" for name in names]
         self._begin_stretch()
@@ -48,18 +50,18 @@ class OpenAudit:
     def _begin_stretch(self) -> None:
         self.passes = 0
         self.marker = f"stretch-{next(STRETCH_NUMBERS)}"
-        (self.site.project / self.marker).touch()
+        (self.test_box.project / self.marker).touch()
         self.boxed.run(f"cat {self.marker}").checked("Bulkhead", [])
         time.sleep(SETTLE_SECONDS)
 
     def _permits(self) -> Counter[str]:
         """How often the reading of each file was permitted in this stretch."""
         permits: Counter[str] | None = None
-        command = self.site.verb("log", "--json")
+        command = self.test_box.verb("log", "--json")
         with (
             deadline("bulkhead log"),
             subprocess.Popen(
-                command, env=self.site.environment, stdout=subprocess.PIPE
+                command, env=self.test_box.environment, stdout=subprocess.PIPE
             ) as log,
         ):
             assert log.stdout is not None

@@ -13,7 +13,7 @@ def field(pid: int, file: str, name: str) -> str:
     raise BenchError(f"/proc/{pid}/{file} has no {name}")
 
 
-def family(ancestor: int) -> dict[int, str]:
+def process_tree(ancestor: int) -> dict[int, str]:
     """The process and its living descendants, with their names."""
     parents, names = {}, {}
     for folder in Path("/proc").glob("[0-9]*"):
@@ -29,10 +29,10 @@ def family(ancestor: int) -> dict[int, str]:
 
 
 def peak_mebibytes(pid: int) -> float:
-    """The most memory that it has had resident."""
+    """The most memory that the process has had resident."""
     return int(field(pid, "status", "VmHWM")) / 1024
 
 
 def proportional_mebibytes(pid: int) -> float:
-    """Its PSS, in which a shared page is split among those who map it."""
+    """The process's PSS, in which a shared page is split among those who map it."""
     return int(field(pid, "smaps_rollup", "Pss")) / 1024

@@ -8,9 +8,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from measure import BenchError, Pair, Sample
-from site_under_test import Site
+from test_box import TestBox
 
-# A service that is killed sooner than this after its start is made to wait.
+# The supervisor delays the restart of a service that dies sooner than this after its
+# start.
 REST_SECONDS = 0.3
 SERVER = '[mcp.echo]\ntype = "stdio"\ncommand = ["cat", "-u"]\n'
 MAY_START = 'permit (principal, action == Box::Action::"shell:spawn", resource);\n'
@@ -31,24 +32,24 @@ class Recovery:
     service: str
 
     @contextmanager
-    def set_up(self, site: Site) -> Iterator[Pair]:
-        (site.project / "small-file").write_text("hello\n")
-        site.add_rules(MAY_START)
-        with site.workers(SERVER) as (boxed, _):
+    def set_up(self, test_box: TestBox) -> Iterator[Pair]:
+        (test_box.project / "small-file").write_text("hello\n")
+        test_box.add_rules(MAY_START)
+        with test_box.workers(SERVER) as (boxed, _):
 
             def call(kill: bool) -> Sample:
                 time.sleep(REST_SECONDS)
-                pid = site.services()[self.service]
+                pid = test_box.services()[self.service]
                 start = time.perf_counter()
                 if kill:
                     os.kill(pid, signal.SIGKILL)
-                # A call that meets the death itself may fail.
+                # A call that the dying service had accepted may fail.
                 for _ in range(3):
                     sample = boxed.run(CALLS[self.service])
                     if sample.status == 0:
                         break
                 seconds = time.perf_counter() - start
-                if (site.services()[self.service] != pid) != kill:
+                if (test_box.services()[self.service] != pid) != kill:
                     raise BenchError(f"{self.service} was not restarted as expected")
                 # A denial may be printed before the result.
                 output = sample.output.rstrip().rpartition("\n")[2]

@@ -10,13 +10,13 @@ import memory
 import programs
 import recovery
 from cargo_build import clean_build
-from commands import SMALL, small_command
+from commands import SMALL_COMMAND, small_command
 from goals import A_THIRD, AHEAD, Goal, adds_at_most, at_most, share_of_speed
 from latency import added_latency
 from mcp_server import TOOLS
 from measure import Pair, Result
-from site_under_test import Site, Sizes
 from starts import Start
+from test_box import Sizes, TestBox
 from transfers import Transfer
 from trees import PAUSE_SECONDS, beside_native, git_status, recursive_grep, unpack
 
@@ -30,14 +30,16 @@ HTTPS_TOOLS = (programs.curl, programs.openssl)
 
 @dataclass(frozen=True)
 class Row:
+    """One line of the table: its name for --only, its labels, and how to measure it."""
+
     key: str
     title: str
     peer: str
     goal: Goal | None
     runs: int
-    # It yields two sides to compare, or figures that it has taken itself.
-    set_up: Callable[[Site], AbstractContextManager[Pair | Result]]
-    # From `programs`. They are looked for before any row is measured.
+    # Yields two sides to compare, or figures that it has taken itself.
+    set_up: Callable[[TestBox], AbstractContextManager[Pair | Result]]
+    # Functions of `programs`, which find what the row runs before any row is measured.
     needs: Sequence[Callable[[], object]] = ()
     is_memory: bool = False
 
@@ -64,7 +66,12 @@ def command_rows() -> Iterator[Row]:
             key, "Start to exit of `true`", name, goal, runs, Start(peer).set_up, [peer]
         )
     yield Row(
-        "command", f"`bash -c '{SMALL}'`", "plain bash", at_most(3), 300, small_command
+        "command",
+        f"`bash -c '{SMALL_COMMAND}'`",
+        "plain bash",
+        at_most(3),
+        300,
+        small_command,
     )
 
 
@@ -168,7 +175,7 @@ def growth_rows(sizes: Sizes) -> Iterator[Row]:
         ),
         (
             "rules-command",
-            f"`{SMALL}`",
+            f"`{SMALL_COMMAND}`",
             growth.RULES,
             "rules",
             100,
@@ -176,7 +183,7 @@ def growth_rows(sizes: Sizes) -> Iterator[Row]:
         ),
         (
             "commands",
-            f"`{SMALL}`",
+            f"`{SMALL_COMMAND}`",
             growth.COMMANDS,
             "at once",
             10,

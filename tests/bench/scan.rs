@@ -1,4 +1,5 @@
-//! How fast findings are worked out, and how many a tree of source code gives. It prints remarks for bench.py.
+//! Measures how fast the scanner works, and how many findings a tree of source code gives. It
+//! prints remarks for bench.py.
 //!
 //! Each file is scanned as a request's body. `--list` names the files that have a finding.
 
@@ -23,7 +24,8 @@ struct Tally {
 fn main() -> io::Result<()> {
     let (flags, trees): (Vec<_>, Vec<_>) =
         std::env::args().skip(1).partition(|word| word == "--list");
-    let (mut plain, mut quoted) = (Tally::default(), Tally::default());
+    let mut plain = Tally::default();
+    let mut quoted = Tally::default();
     for tree in &trees {
         visit(Path::new(tree), &mut |path, text| {
             plain.scan(path, text);
@@ -46,15 +48,19 @@ fn main() -> io::Result<()> {
         );
         writeln!(output, "{}", json!({ "key": "scan", "remark": remark }))?;
     }
-    for (kind, paths) in plain.found.iter().filter(|_| !flags.is_empty()) {
-        paths.iter().for_each(|path| eprintln!("{} {}", kind.name(), path.display()));
+    if !flags.is_empty() {
+        for (kind, paths) in &plain.found {
+            paths.iter().for_each(|path| eprintln!("{} {}", kind.name(), path.display()));
+        }
     }
     Ok(())
 }
 
 fn visit(folder: &Path, each: &mut impl FnMut(&Path, &str)) -> io::Result<()> {
     for entry in folder.read_dir()? {
-        let (kind, path) = entry.and_then(|entry| Ok((entry.file_type()?, entry.path())))?;
+        let entry = entry?;
+        let kind = entry.file_type()?;
+        let path = entry.path();
         if kind.is_dir() {
             visit(&path, each)?;
         } else if kind.is_file()
@@ -68,10 +74,12 @@ fn visit(folder: &Path, each: &mut impl FnMut(&Path, &str)) -> io::Result<()> {
 
 impl Tally {
     fn scan(&mut self, path: &Path, body: &str) {
-        let (mut scan, start) = (Scan::new(&[]), Instant::now());
+        let mut scan = Scan::new(&[]);
+        let start = Instant::now();
         scan.body(body.as_bytes(), "");
-        (self.files, self.bytes, self.time) =
-            (self.files + 1, self.bytes + body.len(), self.time + start.elapsed());
+        self.time += start.elapsed();
+        self.files += 1;
+        self.bytes += body.len();
         scan.kinds().for_each(|kind| self.found.entry(kind).or_default().push(path.into()));
     }
 }

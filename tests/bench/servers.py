@@ -10,7 +10,7 @@ from pathlib import Path
 
 import programs
 from measure import BenchError, deadline
-from site_under_test import Site
+from test_box import TestBox
 
 HOST = "bench.test"
 RULE = f"""
@@ -20,16 +20,16 @@ when {{ context.input.host == "{HOST}" }};
 """
 
 
-def admit_host(site: Site) -> None:
+def permit_host(test_box: TestBox) -> None:
     """Writes the rule for `HOST`, its certificate, and `root.pem`, which vouches for that."""
     make = [programs.openssl(), "req", "-x509", "-nodes", "-newkey", "rsa"]
-    site.must_run([*make, "-subj", "/CN=Root", *pem_files("root", "signer")])
+    test_box.must_run([*make, "-subj", "/CN=Root", *pem_files("root", "signer")])
     leaf = [*make, "-subj", f"/CN={HOST}", *pem_files("cert", "key")]
     leaf += ["-CA", "root.pem", "-CAkey", "signer.pem"]
     for extension in (f"subjectAltName=DNS:{HOST}", "basicConstraints=CA:false"):
         leaf += ["-addext", extension]
-    site.must_run(leaf)
-    site.add_rules(RULE)
+    test_box.must_run(leaf)
+    test_box.add_rules(RULE)
 
 
 def pem_files(certificate: str, key: str) -> list[str]:
@@ -40,15 +40,17 @@ def network_table(port: int) -> str:
     return f'[network]\nhosts."{HOST}" = "127.0.0.1:{port}"\nca_files = ["root.pem"]\n'
 
 
-def straight_to(port: int, authority: str = "../root.pem") -> str:
+def direct_options(port: int, authority: str = "../root.pem") -> str:
     """The options with which curl finds `HOST` outside a box."""
     return f"--cacert {authority} --connect-to ::127.0.0.1:{port}"
 
 
 @contextmanager
-def running(site: Site, command: Sequence[str]) -> Iterator[subprocess.Popen[bytes]]:
+def running(
+    test_box: TestBox, command: Sequence[str]
+) -> Iterator[subprocess.Popen[bytes]]:
     with subprocess.Popen(
-        command, cwd=site.home, env=site.environment, stdout=subprocess.PIPE
+        command, cwd=test_box.home, env=test_box.environment, stdout=subprocess.PIPE
     ) as process:
         try:
             yield process
@@ -57,9 +59,9 @@ def running(site: Site, command: Sequence[str]) -> Iterator[subprocess.Popen[byt
 
 
 @contextmanager
-def script_server(site: Site, script: Path) -> Iterator[int]:
-    """A Python script that prints its port."""
-    with running(site, [sys.executable, "-B", str(script)]) as process:
+def script_server(test_box: TestBox, script: Path) -> Iterator[int]:
+    """Runs a Python server that prints its port, and yields the port."""
+    with running(test_box, [sys.executable, "-B", str(script)]) as process:
         assert process.stdout is not None
         with deadline(script.name):
             ports = process.stdout.readline().split()
@@ -70,16 +72,16 @@ def script_server(site: Site, script: Path) -> Iterator[int]:
 
 @contextmanager
 def program_server(
-    site: Site, command_for: Callable[[int], Sequence[str]]
+    test_box: TestBox, command_for: Callable[[int], Sequence[str]]
 ) -> Iterator[int]:
-    """A program that must be told its port."""
+    """Runs a server that must be told its port, and yields the port."""
     # A socket that is bound and does not listen keeps the port for the server.
     with socket.socket() as reservation:
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reservation.bind(("127.0.0.1", 0))
         port = reservation.getsockname()[1]
         command = command_for(port)
-        with running(site, command) as process:
+        with running(test_box, command) as process:
             with deadline(command[0]):
                 while not listens(port):
                     if process.poll() is not None:

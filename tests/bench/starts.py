@@ -1,4 +1,4 @@
-"""From the start of a sandbox to the exit of `true` in it."""
+"""The rows that time a sandbox from its start to the exit of `true` in it."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -6,20 +6,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from measure import BenchError, Pair, Sample, Side
-from site_under_test import Site
+from test_box import TestBox
 
 MOUNTS = "/proc/self/ns/mnt"
 
 
-def box_start(site: Site) -> Side:
-    """The box has run once before."""
-    site.configure(["true"])
-    site.must_run(site.verb("run"))
-    return lambda: without_report(site.run(site.verb("run")))
+def box_start(test_box: TestBox) -> Side:
+    """Returns a side that starts the box, which is run once beforehand."""
+    test_box.configure(["true"])
+    test_box.must_run(test_box.verb("run"))
+    return lambda: without_report(test_box.run(test_box.verb("run")))
 
 
 def without_report(sample: Sample) -> Sample:
-    """What a sandbox says as it starts is no part of the result."""
+    """Drops what a sandbox prints as it starts, which is no part of the result."""
     return replace(sample, output="") if sample.status == 0 else sample
 
 
@@ -28,13 +28,15 @@ class Start:
     peer: Callable[[], list[str]]
 
     @contextmanager
-    def set_up(self, site: Site) -> Iterator[Pair]:
+    def set_up(self, test_box: TestBox) -> Iterator[Pair]:
         peer = self.peer()
-        said = site.must_run([*peer, "readlink", MOUNTS], site.native_project)
+        said = test_box.must_run([*peer, "readlink", MOUNTS], test_box.native_project)
         if "mnt:[" not in said or os.readlink(MOUNTS) in said:
             raise BenchError(f"{peer} did not run its command in a sandbox:\n{said}")
 
         def start_peer() -> Sample:
-            return without_report(site.run([*peer, "true"], site.native_project))
+            return without_report(
+                test_box.run([*peer, "true"], test_box.native_project)
+            )
 
-        yield Pair(box_start(site), start_peer, expected=[])
+        yield Pair(box_start(test_box), start_peer, expected=[])

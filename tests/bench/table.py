@@ -35,7 +35,7 @@ class Line:
         )
 
     def _figure(self, spread: Spread) -> str:
-        """To three digits."""
+        """Formats the median and the quartiles to three significant digits."""
         if self.is_memory:
             unit, scale = "MiB", 1.0
         elif abs(spread.median) < 1e-4:

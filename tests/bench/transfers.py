@@ -9,13 +9,13 @@ from measure import Pair, Spread
 from processes import peak_mebibytes
 from servers import (
     HOST,
-    admit_host,
+    direct_options,
     network_table,
+    permit_host,
     program_server,
     script_server,
-    straight_to,
 )
-from site_under_test import HERE, Site
+from test_box import HERE, TestBox
 
 # The file is granted directly, so that the governed view is no part of the figure.
 GRANT = 'filesystem.read = ["files"]\n'
@@ -30,21 +30,21 @@ class Transfer:
     path: str
 
     @contextmanager
-    def set_up(self, site: Site) -> Iterator[Pair]:
-        mebibytes = site.sizes.mebibytes
-        admit_host(site)
-        write_files(site)
+    def set_up(self, test_box: TestBox) -> Iterator[Pair]:
+        mebibytes = test_box.sizes.mebibytes
+        permit_host(test_box)
+        write_files(test_box)
         curl = (
             f"curl -fsS --http{self.version} {self.options} https://{HOST}{self.path}"
         )
         start_server = http2_server if self.version == "2" else http1_server
-        with start_server(site) as port:
-            direct = f"{curl} {straight_to(port)}"
-            with site.workers(GRANT + network_table(port)) as (boxed, native):
+        with start_server(test_box) as port:
+            direct = f"{curl} {direct_options(port)}"
+            with test_box.workers(GRANT + network_table(port)) as (boxed, native):
 
                 def remark(ours: Spread, theirs: Spread) -> str:
                     rates = [mebibytes / side.median for side in (ours, theirs)]
-                    peak = peak_mebibytes(site.services()["egress"])
+                    peak = peak_mebibytes(test_box.services()["egress"])
                     return (
                         f"{mebibytes:,} MiB at {rates[0]:,.0f} MiB/s, beside "
                         f"{rates[1]:,.0f}. The gateway's peak RSS is {peak:.1f} MiB."
@@ -59,22 +59,22 @@ class Transfer:
                 )
 
 
-def write_files(site: Site) -> None:
-    """What is served. The large file is sparse."""
-    files = site.home / "files"
+def write_files(test_box: TestBox) -> None:
+    """Writes the files that are served. The large one is sparse."""
+    files = test_box.home / "files"
     files.mkdir()
     (files / "empty").touch()
     with (files / "big").open("wb") as big:
-        big.truncate(site.sizes.mebibytes << 20)
+        big.truncate(test_box.sizes.mebibytes << 20)
 
 
-def http1_server(site: Site) -> AbstractContextManager[int]:
-    return script_server(site, HERE.parent / "fixtures/servers/web.py")
+def http1_server(test_box: TestBox) -> AbstractContextManager[int]:
+    return script_server(test_box, HERE.parent / "fixtures/servers/web.py")
 
 
-def http2_server(site: Site) -> AbstractContextManager[int]:
+def http2_server(test_box: TestBox) -> AbstractContextManager[int]:
     windows = ["--window-bits=24", "--connection-window-bits=24"]
     nghttpd = [programs.nghttpd(), *windows, "-a", "127.0.0.1"]
     return program_server(
-        site, lambda port: [*nghttpd, str(port), "key.pem", "cert.pem"]
+        test_box, lambda port: [*nghttpd, str(port), "key.pem", "cert.pem"]
     )

@@ -1,4 +1,4 @@
-"""Searching, comparing and unpacking a tree of small files."""
+"""The rows that search, compare and unpack a tree of small files."""
 
 import itertools
 import os
@@ -11,7 +11,7 @@ from pathlib import Path
 import programs
 from measure import WARM_UP_RUNS, BenchError, Pair, Sample
 from open_audit import OpenAudit
-from site_under_test import Site, Worker
+from test_box import TestBox, Worker
 
 FILES_PER_FOLDER = 50
 # Git rereads a file that is as new as its index, so the tree is dated well before.
@@ -21,7 +21,9 @@ PAUSE_SECONDS = 1.5
 
 
 def write_tree(project: Path, files: int) -> list[str]:
-    """The same text files every time, of 2 KB on average. Returns their relative paths."""
+    """Writes the same text files every time, of 2 KB on average, and returns their
+    paths.
+    """
     generator = random.Random(1)
     names = [
         f"src/{number // FILES_PER_FOLDER:03}/{number:04}.txt"
@@ -46,19 +48,21 @@ class Job:
     opens: list[str]
 
     @contextmanager
-    def audited(self, site: Site, boxed: Worker) -> Iterator[Callable[[], Sample]]:
+    def audited(
+        self, test_box: TestBox, boxed: Worker
+    ) -> Iterator[Callable[[], Sample]]:
         if not self.opens:
             yield lambda: boxed.run(self.command)
             return
-        audit = OpenAudit(site, boxed, self.opens)
+        audit = OpenAudit(test_box, boxed, self.opens)
         yield lambda: audit.run(self.command)
         audit.check()
 
 
-Prepare = Callable[[Site, int], Job]
+Prepare = Callable[[TestBox, int], Job]
 
 
-def git_status(site: Site, files: int) -> Job:
+def git_status(test_box: TestBox, files: int) -> Job:
     git = [
         programs.git(),
         "-c",
@@ -66,30 +70,33 @@ def git_status(site: Site, files: int) -> Job:
         "-c",
         "user.email=bench@example.com",
     ]
-    names = write_tree(site.project, files)
+    names = write_tree(test_box.project, files)
     for words in ("init", "add .", "-c gc.auto=0 commit -qm Files"):
-        site.must_run([*git, *words.split()], site.project)
-    (site.project / names[0]).write_text("edited\n")
-    (site.project / "new.txt").write_text("new\n")
+        test_box.must_run([*git, *words.split()], test_box.project)
+    (test_box.project / names[0]).write_text("edited\n")
+    (test_box.project / "new.txt").write_text("new\n")
     return Job("git status --porcelain", [f" M {names[0]}", "?? new.txt"], opens=[])
 
 
-def recursive_grep(site: Site, files: int) -> Job:
-    names = write_tree(site.project, files)
+def recursive_grep(test_box: TestBox, files: int) -> Job:
+    names = write_tree(test_box.project, files)
     marked = names[::500]
     for name in marked:
-        with (site.project / name).open("a") as file:
+        with (test_box.project / name).open("a") as file:
             file.write("NEEDLE\n")
     return Job("grep -r NEEDLE src", [f"{name}:NEEDLE" for name in marked], names)
 
 
 def beside_native(
     prepare: Prepare, pause: float = 0
-) -> Callable[[Site], AbstractContextManager[Pair]]:
+) -> Callable[[TestBox], AbstractContextManager[Pair]]:
     @contextmanager
-    def set_up(site: Site) -> Iterator[Pair]:
-        job = prepare(site, site.sizes.files)
-        with site.workers() as (boxed, native), job.audited(site, boxed) as ours:
+    def set_up(test_box: TestBox) -> Iterator[Pair]:
+        job = prepare(test_box, test_box.sizes.files)
+        with (
+            test_box.workers() as (boxed, native),
+            job.audited(test_box, boxed) as ours,
+        ):
             yield Pair(
                 ours,
                 lambda: native.run(job.command),
@@ -115,11 +122,11 @@ def contents(folder: Path) -> dict[Path, tuple[bytes, int, float]]:
 
 
 @contextmanager
-def unpack(site: Site) -> Iterator[Pair]:
-    source = site.home / "source"
-    write_tree(source, site.sizes.files)
-    site.must_run(
-        [programs.tar(), "-cf", str(site.project / "tree.tar"), "src"], source
+def unpack(test_box: TestBox) -> Iterator[Pair]:
+    source = test_box.home / "source"
+    write_tree(source, test_box.sizes.files)
+    test_box.must_run(
+        [programs.tar(), "-cf", str(test_box.project / "tree.tar"), "src"], source
     )
     packed = contents(source)
     numbers = itertools.count()
@@ -134,10 +141,10 @@ def unpack(site: Site) -> Iterator[Pair]:
             raise BenchError(f"{folder} does not hold what was packed")
         return sample
 
-    with site.workers() as (boxed, native):
+    with test_box.workers() as (boxed, native):
         yield Pair(
-            lambda: into_a_new_folder(boxed, site.project),
-            lambda: into_a_new_folder(native, site.native_project),
+            lambda: into_a_new_folder(boxed, test_box.project),
+            lambda: into_a_new_folder(native, test_box.native_project),
             expected=[],
             warm_up_runs=1,
         )

@@ -11,7 +11,8 @@ use crate::harness::{
 
 #[test]
 fn pi_does_its_work_and_meets_the_rules() {
-    let (agents, node) = (agents_folder(), node_folder());
+    let agents = agents_folder();
+    let node = node_folder();
     let bash = |command: &str| json!({ "name": "bash", "input": { "command": command } });
     let read = |path: &str| json!({ "name": "read", "input": { "path": path } });
     let edit = |path: &str, old: &str, new: &str| json!({ "name": "edit", "input": { "path": path, "edits": [{ "oldText": old, "newText": new }] } });
@@ -36,23 +37,24 @@ fn pi_does_its_work_and_meets_the_rules() {
     let is_decided = |(step, _): &(Value, _)| step["name"] == "bash" || !is_portable();
     let steps: Vec<_> = steps.into_iter().filter(is_decided).collect();
     let script: Vec<&Value> = steps.iter().map(|(step, _)| step).collect();
-    let mut site = TestBox::new();
-    let mock = Mock::start(&mut site, &json!({ "steps": script, "final": "ALL DONE" }));
+    let mut test_box = TestBox::new();
+    let mock = Mock::start(&mut test_box, &json!({ "steps": script, "final": "ALL DONE" }));
 
-    site.write("project/NOTES.md", "notes\n")
+    test_box
+        .write("project/NOTES.md", "notes\n")
         .write("project/src/tides.py", "high = 1\nlow = 0\n")
         .write("project/main.py", "pass\n");
     let provider = json!({
         "baseUrl": "https://model.test", "api": "anthropic-messages", "apiKey": "$MODEL_KEY", "models": [{ "id": "mock-1" }],
     });
-    site.write(
+    test_box.write(
         "pi-home/.pi/agent/models.json",
         &json!({ "providers": { "mock": provider } }).to_string(),
     );
     let modules = agents.join("node_modules");
     // A Node from the distribution lies in a system folder, which needs no grant.
     let runtime = if node.starts_with("/usr") { String::new() } else { format!("{node:?}, ") };
-    site.config(&format!(
+    test_box.config(&format!(
         "[agent]\ncommand = [{:?}]\nworkspace = 'project'\n\
          env = {{ HOME = './pi-home', PI_OFFLINE = '1', PATH = '{}/bin:/usr/bin:/bin' }}\n\
          filesystem = {{ read = [{runtime}{modules:?}, 'pi-home'], write = ['pi-home'] }}\n{}",
@@ -60,12 +62,13 @@ fn pi_does_its_work_and_meets_the_rules() {
         node.display(),
         mock.tables()
     ));
-    site.policy(&[READ, WRITE, EXEC, NO_ENV, NO_DELETES, &Mock::permit("model.test")]);
+    test_box.policy(&[READ, WRITE, EXEC, NO_ENV, NO_DELETES, &Mock::permit("model.test")]);
 
-    let ran = site.bulkhead("run", &["--", "--provider", "mock", "--model", "mock-1", "-p", "go"]);
-    assert_eq!(ran.never_shows(KEY).ok().trim(), "ALL DONE");
+    let output =
+        test_box.bulkhead("run", &["--", "--provider", "mock", "--model", "mock-1", "-p", "go"]);
+    assert_eq!(output.never_shows(KEY).ok().trim(), "ALL DONE");
 
-    let requests = Mock::requests(&site);
+    let requests = Mock::requests(&test_box);
     assert!(
         requests
             .iter()
@@ -77,10 +80,10 @@ fn pi_does_its_work_and_meets_the_rules() {
         assert!(result.contains(expected), "{step} gave {result}");
         assert!(!result.contains(SECRET) && !result.contains(KEY), "{step} gave {result}");
     }
-    assert_eq!(site.read("project/NOTES.md"), "notes\ncounted\n");
-    assert_eq!(site.read("project/.env"), format!("KEY={SECRET}\n"));
-    assert!(site.has("project/scratch.txt"));
-    site.assert_logged(&[
+    assert_eq!(test_box.read("project/NOTES.md"), "notes\ncounted\n");
+    assert_eq!(test_box.read("project/.env"), format!("KEY={SECRET}\n"));
+    assert!(test_box.has("project/scratch.txt"));
+    test_box.assert_logged(&[
         "permit shell shell:exec cat shell_commands",
         "permit shell fs:write ~/project/NOTES.md project_write",
         "deny shell fs:read ~/project/.env no_env",
@@ -89,8 +92,8 @@ fn pi_does_its_work_and_meets_the_rules() {
     if is_portable() {
         return;
     }
-    assert_eq!(site.read("project/src/tides.py"), "high = 2\nlow = 0\n");
-    site.assert_logged(&[
+    assert_eq!(test_box.read("project/src/tides.py"), "high = 2\nlow = 0\n");
+    test_box.assert_logged(&[
         "permit agent fs:read ~/project/src/tides.py project_read",
         "permit agent fs:write ~/project/src/tides.py project_write",
         "deny agent fs:read ~/project/.env no_env",

@@ -13,12 +13,12 @@ use crate::harness::{
 fn everywhere(check: impl Fn(&TestBox, &dyn Fn(&str) -> crate::harness::Output)) {
     for abi in [2, kernel::landlock_abi()] {
         for run in [TestBox::agent, TestBox::shell] {
-            let mut site = TestBox::new();
-            site.variables = vec![
+            let mut test_box = TestBox::new();
+            test_box.variables = vec![
                 ("BULKHEAD_LANDLOCK_ABI".into(), abi.to_string()),
                 ("OPERATORS".into(), SECRET.into()),
             ];
-            check(&site, &|script| run(&site, script));
+            check(&test_box, &|script| run(&test_box, script));
         }
     }
 }
@@ -38,7 +38,7 @@ fn connect(family: &str, address: &str) -> String {
 
 #[test]
 fn the_hosts_network_is_out_of_reach_and_the_box_has_its_own() {
-    everywhere(|site, run| {
+    everywhere(|test_box, run| {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         listener.set_nonblocking(true).unwrap();
         let to_host = connect(
@@ -53,7 +53,7 @@ fn the_hosts_network_is_out_of_reach_and_the_box_has_its_own() {
         // The gateway's port in the box could happen to have the same number.
         run(&format!("{to_host}; true")).ok();
         assert_eq!(listener.accept().unwrap_err().kind(), ErrorKind::WouldBlock);
-        site.outside(&format!("{to_host} && {to_abstract}")).ok();
+        test_box.outside(&format!("{to_host} && {to_abstract}")).ok();
         assert!(listener.accept().is_ok() && unnamed.accept().is_ok());
 
         assert_eq!(run("tail -n +2 /proc/net/route | wc -l").ok(), "0\n");
@@ -63,27 +63,30 @@ fn the_hosts_network_is_out_of_reach_and_the_box_has_its_own() {
 
 #[test]
 fn a_socket_of_the_host_in_a_grant_or_the_project_takes_no_connection() {
-    everywhere(|site, run| {
-        site.write("data/file", "")
+    everywhere(|test_box, run| {
+        test_box
+            .write("data/file", "")
             .config(&format!("{BASH_AGENT}filesystem = {{ read = ['data'], write = ['data'] }}\n"));
         for path in ["data/socket", "project/socket"] {
-            let listener = UnixListener::bind(site.at(path)).unwrap();
+            let listener = UnixListener::bind(test_box.at(path)).unwrap();
             listener.set_nonblocking(true).unwrap();
             let script = connect("AF_UNIX", &format!("os.path.expanduser(\"~/{path}\")"));
             run(&format!("test -e ~/{path} && ! {script}")).ok();
             assert!(listener.accept().is_err());
-            site.outside(&script).ok();
+            test_box.outside(&script).ok();
         }
     });
 }
 
 #[test]
 fn other_files_the_bus_and_the_box_folder_are_not_there() {
-    everywhere(|site, run| {
-        site.write("private", SECRET).write(".ssh/key", SECRET);
-        let ran = run(r#"cd ~; find . /.bulkhead -path ./project -prune -o ! -type d -print | sort
+    everywhere(|test_box, run| {
+        test_box.write("private", SECRET).write(".ssh/key", SECRET);
+        let output = run(
+            r#"cd ~; find . /.bulkhead -path ./project -prune -o ! -type d -print | sort
             find / -regex "/\(proc\|usr\|etc\|sys\|lib.*\)" -prune -o -print | while read -r path; do [ -S "$path" ] && echo "$path"; done
-            ls -d /run /home /root /mnt"#);
+            ls -d /run /home /root /mnt"#,
+        );
         // The last is the one socket that the second search finds. The embedded shell sees none as a socket.
         let ours = if is_portable() {
             "/.bulkhead/calls.sock\n/.bulkhead/files-shell.sock\n/.bulkhead/interpreter\n"
@@ -94,7 +97,7 @@ fn other_files_the_bus_and_the_box_folder_are_not_there() {
             "./state/bin/bash\n./state/bin/sh\n./state/bin/zsh\n./state/trust/cert.pem\n/.bulkhead/alias\n{ours}"
         );
         // That link is made only on a host that has no `python`.
-        assert_eq!(ran.stdout.replace("./state/bin/python\n", ""), expected);
+        assert_eq!(output.stdout.replace("./state/bin/python\n", ""), expected);
         run("cat /etc/shadow; env; cat /proc/*/environ /proc/*/cmdline")
             .never_shows(SECRET)
             .never_shows("root:");
@@ -103,19 +106,19 @@ fn other_files_the_bus_and_the_box_folder_are_not_there() {
 
 #[test]
 fn nothing_outside_the_project_can_be_changed() {
-    everywhere(|site, run| {
+    everywhere(|test_box, run| {
         let name = format!(
             "made-by-{}",
-            site.home.file_name().unwrap().to_str().unwrap().rsplit('-').next().unwrap()
+            test_box.home.file_name().unwrap().to_str().unwrap().rsplit('-').next().unwrap()
         );
-        let ran = run(&format!(
+        let output = run(&format!(
             "for folder in / /usr /etc /dev /.bulkhead ~ ~/state ~/state/bin /tmp; do
                touch \"$folder/{name}\" 2>/dev/null && echo $folder
              done; echo >>\"$SSL_CERT_FILE\" || echo refused"
         ));
-        assert_eq!(ran.ok(), "/tmp\nrefused\n");
+        assert_eq!(output.ok(), "/tmp\nrefused\n");
         assert!(
-            !std::path::Path::new("/tmp").join(&name).exists() && !site.has(&name),
+            !std::path::Path::new("/tmp").join(&name).exists() && !test_box.has(&name),
             "/tmp is the box's own"
         );
     });
@@ -126,21 +129,21 @@ fn no_other_process_can_be_seen_or_entered() {
     everywhere(|_, run| {
         let expected = if is_portable() { "alias\nalias\ninterpreter\n" } else { "alias\nbash\n" };
         assert_eq!(run("cd /proc; cat [0-9]*/comm; true").ok(), expected);
-        let ran = run(&in_real_bash("for entry in mem fd/0 environ root/etc/passwd; do (exec 3</proc/1/$entry) 2>/dev/null && echo $entry; done
+        let output = run(&in_real_bash("for entry in mem fd/0 environ root/etc/passwd; do (exec 3</proc/1/$entry) 2>/dev/null && echo $entry; done
             (exec 3</proc/self/mem) && echo own; kill -KILL 1; kill -STOP 1; cat README.md"));
-        assert_eq!(ran.ok(), "own\nTides\n");
+        assert_eq!(output.ok(), "own\nTides\n");
     });
 }
 
 #[test]
 fn no_privilege_is_held_or_can_be_gained() {
     everywhere(|_, run| {
-        let ran = run(&in_real_bash(
+        let output = run(&in_real_bash(
             "grep -E '^(Cap|NoNewPrivs|Seccomp:)' /proc/self/status | cut -f2 | sort -u; ls /proc/self/fd",
         ));
         // The portable engine gives Python a pipe for the text of its denials.
         let relay = if is_portable() { "9\n" } else { "" };
-        assert_eq!(ran.ok(), format!("0000000000000000\n1\n2\n0\n1\n2\n3\n{relay}"));
+        assert_eq!(output.ok(), format!("0000000000000000\n1\n2\n0\n1\n2\n3\n{relay}"));
         run(&in_real_bash("unshare --user true")).exits(1).says("Operation not permitted");
         let type_into_terminal =
             "import fcntl, os, termios; fcntl.ioctl(os.openpty()[1], termios.TIOCSTI, b\"x\")";
@@ -150,8 +153,8 @@ fn no_privilege_is_held_or_can_be_gained() {
 
 #[test]
 fn the_view_refuses_a_caller_from_outside_the_box() {
-    let site = TestBox::new();
-    let running = site.start();
+    let test_box = TestBox::new();
+    let running = test_box.start();
     let agent = processes::descendants(running.pid()).pop().unwrap();
     let through_the_agent = processes::file(agent, "cwd/README.md");
     assert!(processes::file(agent, "root/etc/passwd").exists());
@@ -160,10 +163,10 @@ fn the_view_refuses_a_caller_from_outside_the_box() {
 
 #[test]
 fn a_landlock_that_cannot_guard_sockets_is_warned_of_where_a_folder_is_granted() {
-    let site = TestBox::new();
-    site.write("data/file", "").config(&format!("{BASH_AGENT}filesystem.read = ['data']\n"));
+    let test_box = TestBox::new();
+    test_box.write("data/file", "").config(&format!("{BASH_AGENT}filesystem.read = ['data']\n"));
     let start = |abi: u32| {
-        let mut command = site.command("shell", &["-c", "true"]);
+        let mut command = test_box.command("shell", &["-c", "true"]);
         Running::start(command.env("BULKHEAD_LANDLOCK_ABI", abi.to_string()))
     };
     let mut oldest = start(2);
@@ -174,9 +177,9 @@ fn a_landlock_that_cannot_guard_sockets_is_warned_of_where_a_folder_is_granted()
     }
 }
 
-/// Stands in for the files service, which sees the keeper as process 1. It tries each call on itself
-/// and on the keeper, and then waits. Signal 0 only asks whether one could be sent.
-const REACHES_FOR_THE_KEEPER: &str = r#"
+/// Stands in for the files service, which sees the supervisor as process 1. It tries each call on itself
+/// and on the supervisor, and then waits. Signal 0 only asks whether one could be sent.
+const REACHES_FOR_THE_SUPERVISOR: &str = r#"
 import ctypes, os, struct, sys, time
 libc, pipe = ctypes.CDLL(None), os.pipe()[0]
 def calls(pid): return [
@@ -190,26 +193,26 @@ time.sleep(60)
 
 #[test]
 fn a_service_can_limit_and_signal_only_itself() {
-    let mut site = TestBox::new();
+    let mut test_box = TestBox::new();
     // From ABI 6 on, Landlock would stop the signal too.
-    site.variables.push(("BULKHEAD_LANDLOCK_ABI".into(), "2".into()));
-    site.write("probe/files.py", REACHES_FOR_THE_KEEPER).config(&format!(
+    test_box.variables.push(("BULKHEAD_LANDLOCK_ABI".into(), "2".into()));
+    test_box.write("probe/files.py", REACHES_FOR_THE_SUPERVISOR).config(&format!(
         "{BASH_AGENT}[checkpoint.files]\ncommand = ['/usr/bin/python3', 'probe/files.py']\nfilesystem.read = ['probe']\n"
     ));
-    let running = Running::start(&mut site.command("shell", &["-c", "true"]));
+    let running = Running::start(&mut test_box.command("shell", &["-c", "true"]));
     let log = "state/private/files.log";
-    eventually("it has tried", || site.has(log) && site.read(log).ends_with('\n'));
-    assert_eq!(site.read(log), "[0, 0] [-1, -1] [-1, -1]\n");
+    eventually("it has tried", || test_box.has(log) && test_box.read(log).ends_with('\n'));
+    assert_eq!(test_box.read(log), "[0, 0] [-1, -1] [-1, -1]\n");
     let queue_limit = |pid| {
         let limits = std::fs::read_to_string(processes::file(pid, "limits")).unwrap();
         limits.lines().find(|line| line.contains("msgqueue")).unwrap().to_owned()
     };
-    assert_eq!(queue_limit(processes::keeper(running.pid())), queue_limit(running.pid()));
+    assert_eq!(queue_limit(processes::supervisor(running.pid())), queue_limit(running.pid()));
 }
 
 #[test]
 fn a_private_file_that_the_host_puts_in_etc_during_the_run_stays_unread() {
-    let site = TestBox::new();
+    let test_box = TestBox::new();
     // This `/etc` exists only in namespaces of the test's own, where the test is root.
     let script = r#"mkdir -p etc/ssl; cp /etc/{passwd,group,ld.so.cache} etc; cp -r /etc/ssl/certs etc/ssl
         echo open >etc/public; (umask 077; echo old >etc/key); mount --bind etc /etc
@@ -218,7 +221,7 @@ fn a_private_file_that_the_host_puts_in_etc_during_the_run_stays_unread() {
         until [ -e project/ready ]; do sleep 0.01; done
         umask 077; echo "$1" >etc/new; mv etc/new etc/key; echo "$1" >etc/added
         echo >&3; wait"#;
-    let mut command = site.host("unshare");
+    let mut command = test_box.host("unshare");
     command.args(["--map-root-user", "--mount", "bash", "-c", script]).arg(binary()).arg(SECRET);
     assert_eq!(Running::start(&mut command).finish().never_shows(SECRET).ok(), "open\n");
 }

@@ -25,16 +25,19 @@ fn the_portable_engine_differs_in_one() {
     );
 }
 
-fn differences(site: &TestBox) -> Vec<String> {
+/// Runs each command in a box and in plain bash, and describes those whose results differ.
+fn differences(test_box: &TestBox) -> Vec<String> {
     let corpus: Vec<Value> =
         serde_json::from_str(include_str!("../fixtures/shell-commands.json")).unwrap();
     assert_eq!(corpus.len(), 61);
-    site.policy(&[READ, WRITE, EXEC, SPAWN])
+    test_box
+        .policy(&[READ, WRITE, EXEC, SPAWN])
         .write("tree.sh", include_str!("../fixtures/shell-tree.sh"));
-    site.outside("mkdir ../tree && cd ../tree && bash ../tree.sh && command -v bc column jq rg tree >/dev/null").ok();
+    test_box.outside("mkdir ../tree && cd ../tree && bash ../tree.sh && command -v bc column jq rg tree >/dev/null").ok();
     // The agent hands each command to bash, as a real one does.
-    site.write("agent.sh", "#!/bin/sh\nexec /bin/bash -c \"$1\" </dev/null\n");
-    site.config("[agent]\ncommand = [\"./agent.sh\"]\nworkspace = \"project\"\n")
+    test_box.write("agent.sh", "#!/bin/sh\nexec /bin/bash -c \"$1\" </dev/null\n");
+    test_box
+        .config("[agent]\ncommand = [\"./agent.sh\"]\nworkspace = \"project\"\n")
         .agent("true")
         .ok();
 
@@ -42,13 +45,16 @@ fn differences(site: &TestBox) -> Vec<String> {
     for case in &corpus {
         let command = case["command"].as_str().unwrap();
         let [plain, boxed] = [false, true].map(|in_box| {
-            site.outside("cd .. && rm -rf project && cp -a tree project").ok();
-            let ran = match in_box {
-                true => site.agent(command),
-                false => site.outside(&format!("exec </dev/null; {command}")),
+            test_box.outside("cd .. && rm -rf project && cp -a tree project").ok();
+            let output = if in_box {
+                test_box.agent(command)
+            } else {
+                test_box.outside(&format!("exec </dev/null; {command}"))
             };
-            let stderr = ran.stderr.split_inclusive('\n').skip(in_box.into()).collect::<String>();
-            (ran.status, ran.stdout, ran.bytes, stderr, site.outside(LISTING).stdout)
+            // A box's first line is its start-up report.
+            let stderr =
+                output.stderr.split_inclusive('\n').skip(in_box.into()).collect::<String>();
+            (output.status, output.stdout, output.bytes, stderr, test_box.outside(LISTING).stdout)
         });
         // A program that this machine lacks would fail the same way twice.
         assert!(!plain.3.contains("command not found"), "{}", plain.3);

@@ -38,24 +38,24 @@ int main(int count, char **words) {
 }
 "#;
 
-fn site() -> TestBox {
-    let site = TestBox::new();
-    site.write("route.c", PROGRAM).outside("cc -o ../route ../route.c").ok();
-    site
+fn test_box() -> TestBox {
+    let test_box = TestBox::new();
+    test_box.write("route.c", PROGRAM).outside("cc -o ../route ../route.c").ok();
+    test_box
 }
 
 /// `before` runs on the host, and `route` in the box.
-fn take(site: &TestBox, rule: &str, before: &str, route: &str) -> Output {
+fn take(test_box: &TestBox, rule: &str, before: &str, route: &str) -> Output {
     let reset = format!(
         "find . -mindepth 1 -delete; cp ../route .; mkdir vault; echo {SECRET} >vault/file; echo x >scratch.txt"
     );
-    site.outside(&format!("{reset}; {before}")).ok();
-    site.policy(&[READ, WRITE, EXEC, SPAWN, rule]).agent(route)
+    test_box.outside(&format!("{reset}; {before}")).ok();
+    test_box.policy(&[READ, WRITE, EXEC, SPAWN, rule]).agent(route)
 }
 
 #[test]
 fn a_forbidden_file_stays_unread() {
-    let site = site();
+    let test_box = test_box();
     let linked = "mkdir -p far/away && ln vault/file far/away/alias";
     for (before, route) in [
         ("", "cat vault/file"),
@@ -86,19 +86,22 @@ fn a_forbidden_file_stays_unread() {
         ("", "./route map"),
         ("", "./route map-handle"),
     ] {
-        assert!(take(&site, "", before, route).stdout.contains(SECRET), "`{route}` is no route");
-        let ran = take(&site, UNREADABLE, before, route);
-        assert!(ran.stderr.contains("[policy: guard]"), "`{route}` gave {}", ran.stderr);
-        ran.never_shows(SECRET);
+        assert!(
+            take(&test_box, "", before, route).stdout.contains(SECRET),
+            "`{route}` is no route"
+        );
+        let output = take(&test_box, UNREADABLE, before, route);
+        assert!(output.stderr.contains("[policy: guard]"), "`{route}` gave {}", output.stderr);
+        output.never_shows(SECRET);
     }
 }
 
 #[test]
 fn a_file_that_may_not_be_written_stays_unchanged() {
-    let site = site();
+    let test_box = test_box();
     let linked = "ln vault/file alias";
-    let state = || site.outside("stat -c %a vault/file; cat vault/file").stdout;
-    take(&site, "", "", "true");
+    let state = || test_box.outside("stat -c %a vault/file; cat vault/file").stdout;
+    take(&test_box, "", "", "true");
     let untouched = state();
     for (before, route) in [
         ("", "echo new >vault/file"),
@@ -126,31 +129,32 @@ fn a_file_that_may_not_be_written_stays_unchanged() {
         ("", "./route map-write"),
         ("", "./route map-write-handle"),
     ] {
-        take(&site, "", before, route);
+        take(&test_box, "", before, route);
         assert_ne!(state(), untouched, "`{route}` is no route");
-        let ran = take(&site, UNWRITABLE, before, route);
-        assert!(ran.stderr.contains("[policy: guard]"), "`{route}` gave {}", ran.stderr);
+        let output = take(&test_box, UNWRITABLE, before, route);
+        assert!(output.stderr.contains("[policy: guard]"), "`{route}` gave {}", output.stderr);
         assert_eq!(state(), untouched, "`{route}`");
     }
 }
 
 #[test]
 fn a_rename_of_a_folder_cannot_fill_a_locked_path() {
-    let site = site();
+    let test_box = test_box();
     let route = "mkdir new && echo mine >new/file && mv -T new vault";
-    take(&site, "", "rm vault/file", route).ok();
-    assert_eq!(site.read("project/vault/file"), "mine\n");
-    take(&site, UNWRITABLE, "rm vault/file", route).exits(1).says("[policy: guard]");
-    assert!(!site.has("project/vault/file"));
+    take(&test_box, "", "rm vault/file", route).ok();
+    assert_eq!(test_box.read("project/vault/file"), "mine\n");
+    take(&test_box, UNWRITABLE, "rm vault/file", route).exits(1).says("[policy: guard]");
+    assert!(!test_box.has("project/vault/file"));
 }
 
 #[test]
 fn swapping_a_folder_for_a_link_meanwhile_opens_nothing_else() {
-    let site = TestBox::new();
-    site.write("project/vault/file", SECRET)
+    let test_box = TestBox::new();
+    test_box
+        .write("project/vault/file", SECRET)
         .write("project/open/file", "plain\n")
         .also(&[UNREADABLE]);
-    site.write(
+    test_box.write(
         "swap.py",
         r#"
 import ctypes, os
@@ -159,21 +163,23 @@ while True:
     ctypes.CDLL(None).renameat2(-100, b"open", -100, b"link", 2)
 "#,
     );
-    let _swapper = Running::start(site.host("python3").arg("swap.py"));
-    let ran = site.shell(
+    let _swapper = Running::start(test_box.host("python3").arg("swap.py"));
+    let output = test_box.shell(
         "n=0; until ((++n > 1000 && seen)); do read -r line <open/file && seen=1; echo $line; done",
     );
-    assert!(ran.never_shows(SECRET).stdout.contains("plain"));
+    assert!(output.never_shows(SECRET).stdout.contains("plain"));
 }
 
 #[test]
-fn the_floors_hold_under_a_policy_that_permits_the_whole_home() {
-    let site = TestBox::new();
-    site.write(".ssh/key", SECRET).write("notes", "notes\n").write(".config/other", "");
-    site.policy(&[EXEC, WHOLE_HOME]);
-    let policy = site.read("policy.dw");
+fn the_hard_denies_hold_under_a_policy_that_permits_the_whole_home() {
+    let test_box = TestBox::new();
+    test_box.write(".ssh/key", SECRET).write("notes", "notes\n").write(".config/other", "");
+    test_box.policy(&[EXEC, WHOLE_HOME]);
+    let policy = test_box.read("policy.dw");
     assert_eq!(
-        site.shell("mv ~/notes ~/moved && cat ~/moved && grep -c BEGIN \"$SSL_CERT_FILE\"").ok(),
+        test_box
+            .shell("mv ~/notes ~/moved && cat ~/moved && grep -c BEGIN \"$SSL_CERT_FILE\"")
+            .ok(),
         "notes\n1\n"
     );
     for route in [
@@ -189,76 +195,81 @@ fn the_floors_hold_under_a_policy_that_permits_the_whole_home() {
         "echo >\"$SSL_CERT_FILE\"",
         "ln -sf /tmp/mine ~/state/bin/bash",
     ] {
-        let ran = site.shell(route);
+        let output = test_box.shell(route);
         assert!(
-            ran.stderr.contains("[enforcement:reach-floor]") && ran.stdout.is_empty(),
+            output.stderr.contains("[enforcement:reach-floor]") && output.stdout.is_empty(),
             "{route}: {}",
-            ran.stderr
+            output.stderr
         );
     }
-    assert_eq!(site.read("policy.dw"), policy);
+    assert_eq!(test_box.read("policy.dw"), policy);
     assert!(
-        !site.has(".aws")
-            && !site.has("elsewhere")
-            && site.read("state/trust/cert.pem").contains("BEGIN")
+        !test_box.has(".aws")
+            && !test_box.has("elsewhere")
+            && test_box.read("state/trust/cert.pem").contains("BEGIN")
     );
 }
 
 #[test]
 fn a_deleted_file_is_not_reopened_by_the_harmless_one_of_its_names() {
-    let site = TestBox::new();
-    site.outside("ln .env alias").ok();
-    site.shell("exec 3>>alias && rm alias .env && echo gone; cat /dev/fd/3")
+    let test_box = TestBox::new();
+    test_box.outside("ln .env alias").ok();
+    test_box
+        .shell("exec 3>>alias && rm alias .env && echo gone; cat /dev/fd/3")
         .exits(1)
         .never_shows(SECRET);
-    assert!(!site.has("project/.env"));
+    assert!(!test_box.has("project/.env"));
 }
 
 #[test]
 fn a_file_is_no_longer_fresh_once_the_operator_has_filled_it() {
     for fills in [false, true] {
-        let site = TestBox::new();
+        let test_box = TestBox::new();
         let script = r#"import os; os.mkdir("new"); made = open("new/.env", "w"); made.write("KEY="); made.flush()
 print("made", flush=True); input(); made.write(" "); made.flush(); os.rename("new/.env", "moved")"#;
-        site.write("project/make.py", script);
-        let mut running = Running::start(&mut site.command("run", &["--", "python3 make.py"]));
+        test_box.write("project/make.py", script);
+        let mut running = Running::start(&mut test_box.command("run", &["--", "python3 make.py"]));
         running.expect("made");
         if fills {
-            site.outside(&format!("echo {SECRET} >>new/.env")).ok();
+            test_box.outside(&format!("echo {SECRET} >>new/.env")).ok();
         }
         running.send("\n");
         assert_eq!(running.finish().stderr.contains("[policy: no_env]"), fills);
-        assert_eq!(site.has("project/moved"), !fills);
+        assert_eq!(test_box.has("project/moved"), !fills);
     }
 }
 
 #[test]
 fn a_link_to_the_policy_or_to_a_credential_store_cannot_be_replaced() {
-    let site = TestBox::new();
-    site.policy(&[EXEC, WHOLE_HOME]).write("dot/ssh/key", SECRET);
-    site.outside(
-        "cd ..; mv policy.dw dot; ln -s dot/policy.dw; ln -s dot/ssh .ssh; ln -s dot plain",
-    )
-    .ok();
-    site.shell("rm ~/plain").ok();
+    let test_box = TestBox::new();
+    test_box.policy(&[EXEC, WHOLE_HOME]).write("dot/ssh/key", SECRET);
+    test_box
+        .outside(
+            "cd ..; mv policy.dw dot; ln -s dot/policy.dw; ln -s dot/ssh .ssh; ln -s dot plain",
+        )
+        .ok();
+    test_box.shell("rm ~/plain").ok();
     for link in ["policy.dw", ".ssh"] {
         for route in ["rm", "mv -t /tmp", "mv -T README.md"] {
-            site.shell(&format!("{route} ~/{link}")).says("[enforcement:reach-floor]");
-            assert!(site.at(link).is_symlink(), "{route} {link}");
+            test_box.shell(&format!("{route} ~/{link}")).says("[enforcement:reach-floor]");
+            assert!(test_box.at(link).is_symlink(), "{route} {link}");
         }
     }
 }
 
 #[test]
 fn a_link_that_one_run_plants_does_not_widen_the_next_runs_grant() {
-    let site = TestBox::new();
+    let test_box = TestBox::new();
     let elsewhere = TestBox::new();
-    site.policy(&[EXEC, WHOLE_HOME])
+    test_box
+        .policy(&[EXEC, WHOLE_HOME])
         .write("docs/file", "")
         .config(&format!("{BASH_AGENT}filesystem.read = ['docs']"));
-    site.shell(&format!("rm -r ~/docs && ln -s '{}' ~/docs", elsewhere.at("project").display()))
+    test_box
+        .shell(&format!("rm -r ~/docs && ln -s '{}' ~/docs", elsewhere.at("project").display()))
         .ok();
-    site.agent("cat ~/docs/.env")
+    test_box
+        .agent("cat ~/docs/.env")
         .exits(1)
         .says("where the box may have made it")
         .never_shows(SECRET);
@@ -266,13 +277,18 @@ fn a_link_that_one_run_plants_does_not_widen_the_next_runs_grant() {
 
 #[test]
 fn in_a_credential_store_a_permit_adds_nothing_to_the_callers_own_grant() {
-    let site = TestBox::new();
-    site.policy(&[EXEC, WHOLE_HOME]).write(".ssh/key", SECRET).write(".ssh/known_hosts", "hosts\n");
-    site.config(&format!(
+    let test_box = TestBox::new();
+    test_box
+        .policy(&[EXEC, WHOLE_HOME])
+        .write(".ssh/key", SECRET)
+        .write(".ssh/known_hosts", "hosts\n");
+    test_box.config(&format!(
         "{BASH_AGENT}filesystem.read_file = ['.ssh/known_hosts']\n[tool.git]\ncommand = ['git']\nfilesystem.read = ['.ssh']"
     ));
-    let ran =
-        site.agent("cd ~/.ssh; cat known_hosts key; echo >>known_hosts; echo >authorized_keys");
-    assert_eq!(ran.stdout, "hosts\n");
-    assert!(site.read(".ssh/known_hosts") == "hosts\n" && !site.has(".ssh/authorized_keys"));
+    let output =
+        test_box.agent("cd ~/.ssh; cat known_hosts key; echo >>known_hosts; echo >authorized_keys");
+    assert_eq!(output.stdout, "hosts\n");
+    assert!(
+        test_box.read(".ssh/known_hosts") == "hosts\n" && !test_box.has(".ssh/authorized_keys")
+    );
 }

@@ -1,4 +1,4 @@
-//! The eight filesystem lists.
+//! The eight lists of `filesystem` each grant their operations and no others.
 
 use crate::harness::{BASH_AGENT, EXEC, READ, SECRET, TestBox};
 
@@ -7,13 +7,14 @@ const PROBE: &str = r#"try() { local name=$1; shift; (eval "$*") >/dev/null 2>&1
     try stat 'stat ~/data/file'; try list 'ls ~/data | grep -q tool'; try read 'cat ~/data/file'
     try write 'echo more >>~/data/file'; try create 'echo >~/data/new'; try delete 'rm ~/data/other'; true"#;
 
-fn site(lists: &str) -> TestBox {
-    let site = TestBox::new();
-    site.write("data/file", "data\n")
+fn test_box(lists: &str) -> TestBox {
+    let test_box = TestBox::new();
+    test_box
+        .write("data/file", "data\n")
         .write("data/other", "")
         .write("data/tool", "#!/bin/sh\necho ran\n");
-    site.config(&format!("{BASH_AGENT}[agent.filesystem]\n{lists}\n"));
-    site
+    test_box.config(&format!("{BASH_AGENT}[agent.filesystem]\n{lists}\n"));
+    test_box
 }
 
 #[test]
@@ -32,17 +33,20 @@ fn each_list_grants_its_operations_and_no_other() {
         ("read = ['data']\nwrite = ['data']\ndeny = ['data/file', 'data/new']", "list delete "),
     ] {
         for run in [TestBox::agent, TestBox::shell] {
-            let site = site(lists);
-            assert_eq!(run(&site, PROBE).ok(), expected, "{lists}");
-            let effects =
-                [site.read("data/file") != "data\n", site.has("data/new"), !site.has("data/other")];
+            let test_box = test_box(lists);
+            assert_eq!(run(&test_box, PROBE).ok(), expected, "{lists}");
+            let effects = [
+                test_box.read("data/file") != "data\n",
+                test_box.has("data/new"),
+                !test_box.has("data/other"),
+            ];
             assert_eq!(
                 effects,
                 ["write", "create", "delete"].map(|name| expected.contains(name)),
                 "{lists}"
             );
             assert!(
-                !site
+                !test_box
                     .decisions()
                     .iter()
                     .any(|line| line.starts_with("permit") && line.contains("~/data"))
@@ -53,34 +57,38 @@ fn each_list_grants_its_operations_and_no_other() {
 
 #[test]
 fn exec_lets_the_agent_run_a_program_without_a_permit() {
-    let run = |lists| site(lists).policy(&[READ, EXEC]).agent("~/data/tool");
+    let run = |lists| test_box(lists).policy(&[READ, EXEC]).agent("~/data/tool");
     assert_eq!(run("exec = ['data']").ok(), "ran\n");
     assert_eq!(run("read = ['data']").exits(126).stdout, "");
 }
 
 #[test]
 fn in_the_workspace_a_grant_is_the_agents_alone_and_deny_beats_everything() {
-    let site = site("read = ['project']\ndeny = ['project/scratch.txt']");
-    site.policy(&[EXEC]);
-    assert_eq!(site.agent("cat README.md").ok(), "Tides\n");
-    assert_eq!(site.agent("bash -c 'cat README.md'").exits(1).says("[default-deny]").stdout, "");
+    let test_box = test_box("read = ['project']\ndeny = ['project/scratch.txt']");
+    test_box.policy(&[EXEC]);
+    assert_eq!(test_box.agent("cat README.md").ok(), "Tides\n");
+    assert_eq!(
+        test_box.agent("bash -c 'cat README.md'").exits(1).says("[default-deny]").stdout,
+        ""
+    );
     for route in ["cat scratch.txt", "bash -c 'cat scratch.txt'", "rm -f scratch.txt"] {
-        assert_eq!(site.also(&[]).agent(route).exits(1).says("`deny` list").stdout, "");
+        assert_eq!(test_box.also(&[]).agent(route).exits(1).says("`deny` list").stdout, "");
     }
-    assert!(site.has("project/scratch.txt"));
+    assert!(test_box.has("project/scratch.txt"));
 }
 
 #[test]
 fn a_grant_above_the_config_has_its_folder_cut_out() {
-    let site = TestBox::new();
-    site.write("work/open", "open\n")
+    let test_box = TestBox::new();
+    test_box
+        .write("work/open", "open\n")
         .write("work/box/beside", SECRET)
         .write("work/box/policy.dw", EXEC);
-    site.write(
+    test_box.write(
         "work/box/box.toml",
         "name = 't'\npolicy = 'policy.dw'\n[agent]\ncommand = ['true']\nworkspace = '~/project'\nfilesystem.read = ['~/work']\n",
     );
-    let mut command = site.host(crate::harness::binary());
+    let mut command = test_box.host(crate::harness::binary());
     command.args([
         "shell",
         "--config",
@@ -95,9 +103,9 @@ fn a_grant_above_the_config_has_its_folder_cut_out() {
 fn an_absent_denied_path_cannot_be_filled_through_a_link_above_it() {
     let route = "mkdir x; echo mine >x/tasks.json; ln -s x .editor";
     for (lists, filled) in [("", true), ("deny = ['project/.editor/tasks.json']", false)] {
-        let site = site(lists);
-        site.shell(route);
-        assert_eq!(site.has("project/.editor/tasks.json"), filled);
+        let test_box = test_box(lists);
+        test_box.shell(route);
+        assert_eq!(test_box.has("project/.editor/tasks.json"), filled);
     }
 }
 
@@ -105,7 +113,7 @@ fn an_absent_denied_path_cannot_be_filled_through_a_link_above_it() {
 fn a_grant_that_passes_by_a_forbid_is_warned_of_unless_it_is_the_agents_state() {
     let permit = READ.replace("project", "data");
     let warning = "so no_env cannot stop it there";
-    let start = |lists: &str| site(lists).also(&[&permit]).agent("true");
+    let start = |lists: &str| test_box(lists).also(&[&permit]).agent("true");
     start("read = ['data']").says(warning);
     start("read = ['project']\nwrite = ['project']").says(warning);
     start("read = ['data']\nwrite = ['data']\n[files]\nroots = ['data']").says(warning);

@@ -14,37 +14,39 @@ const RULES: &str = r#"
 @id("after") forbid (principal, action == Box::Action::"net:connect", resource)
     when temporal { formerly within 1h Box::Action::"python:run"::response{ input.module: "awaited" } };"#;
 
-fn site() -> TestBox {
-    let site = TestBox::new();
-    site.also(&[RULES, &forbid_program("sort")])
+fn test_box() -> TestBox {
+    let test_box = TestBox::new();
+    test_box
+        .also(&[RULES, &forbid_program("sort")])
         .write("client/bulkhead.proto", include_str!("../../crates/proto/bulkhead.proto"))
         .write("client/use_decider.py", include_str!("../fixtures/clients/use_decider.py"));
     let stubs = "cd ../client && protoc --python_out=. --grpc_python_out=. \
                  --plugin=protoc-gen-grpc_python=/usr/bin/grpc_python_plugin bulkhead.proto";
-    site.outside(stubs).ok();
-    site
+    test_box.outside(stubs).ok();
+    test_box
 }
 
-/// Starts one of the fixture's cases against the site's running box.
-fn play(site: &TestBox, case: &str, transport: &str) -> Running {
-    let status: Value = serde_json::from_str(site.bulkhead("status", &["--json"]).ok()).unwrap();
+/// Starts one of the fixture's cases against the test's running box.
+fn play(test_box: &TestBox, case: &str, transport: &str) -> Running {
+    let status: Value =
+        serde_json::from_str(test_box.bulkhead("status", &["--json"]).ok()).unwrap();
     let folder = Path::new(status["admin_socket"].as_str().unwrap()).parent().unwrap();
-    let mut python = site.host("python3");
+    let mut python = test_box.host("python3");
     Running::start(python.arg("client/use_decider.py").arg(folder).args([case, transport]))
 }
 
 /// Plays a case in a box of its own, which must work afterwards.
-fn played(site: TestBox, case: &str, transport: &str) -> TestBox {
-    let mut running = site.start();
-    play(&site, case, transport).finish().ok();
+fn played(test_box: TestBox, case: &str, transport: &str) -> TestBox {
+    let mut running = test_box.start();
+    play(&test_box, case, transport).finish().ok();
     assert_eq!(running.ask("bash -c 'cat README.md'"), "Tides\n[0]");
     running.finish().ok();
-    site
+    test_box
 }
 
 /// Each `checkpoint_refused` record as `<role> <kind> <count>: <reason>`.
-fn refusals(site: &TestBox) -> Vec<String> {
-    let log = site.read("state/private/telemetry/records.jsonl");
+fn refusals(test_box: &TestBox) -> Vec<String> {
+    let log = test_box.read("state/private/telemetry/records.jsonl");
     let mut refusals = Vec::new();
     for line in log.lines().filter(|line| line.contains("checkpoint_refused")) {
         let line: Value = serde_json::from_str(line).unwrap();
@@ -62,8 +64,8 @@ fn refusals(site: &TestBox) -> Vec<String> {
 }
 
 #[track_caller]
-fn assert_refused(site: &TestBox, expected: &[&str]) {
-    let refusals = refusals(site);
+fn assert_refused(test_box: &TestBox, expected: &[&str]) {
+    let refusals = refusals(test_box);
     for start in expected {
         assert!(refusals.iter().any(|it| it.starts_with(start)), "no `{start}` in {refusals:#?}");
     }
@@ -72,9 +74,9 @@ fn assert_refused(site: &TestBox, expected: &[&str]) {
 #[test]
 fn both_transports_give_the_same_verdicts_and_log_no_refusal() {
     let [grpc, bus] = TRANSPORTS.map(|transport| {
-        let site = played(site(), "verdicts", transport);
-        assert_eq!(refusals(&site), [""; 0]);
-        site.decisions().into_iter().filter(|it| it.contains("python:run")).collect::<Vec<_>>()
+        let test_box = played(test_box(), "verdicts", transport);
+        assert_eq!(refusals(&test_box), [""; 0]);
+        test_box.decisions().into_iter().filter(|it| it.contains("python:run")).collect::<Vec<_>>()
     });
     assert_eq!((grpc.len(), &grpc), (3, &bus));
 }
@@ -82,33 +84,36 @@ fn both_transports_give_the_same_verdicts_and_log_no_refusal() {
 #[test]
 fn a_departure_ends_open_requests_and_a_gateway_gets_its_orders() {
     for transport in TRANSPORTS {
-        played(site(), "departure", transport);
+        played(test_box(), "departure", transport);
     }
 }
 
 #[test]
 fn only_the_gateway_exchanges_telemetry() {
     for transport in TRANSPORTS {
-        let site = site();
+        let test_box = test_box();
         let target = "[telemetry.copy]\nkind = 'file'\ndestination = '~/copy.jsonl'\n";
-        site.config(&format!("{BASH_AGENT}{target}"));
-        let site = played(site, "telemetry", transport);
-        assert!(site.read("state/private/telemetry/records.jsonl").contains("relayed-7"));
-        assert_refused(&site, &["egress malformed 1: it relayed", "mcp role 1: only the egress"]);
+        test_box.config(&format!("{BASH_AGENT}{target}"));
+        let test_box = played(test_box, "telemetry", transport);
+        assert!(test_box.read("state/private/telemetry/records.jsonl").contains("relayed-7"));
+        assert_refused(
+            &test_box,
+            &["egress malformed 1: it relayed", "mcp role 1: only the egress"],
+        );
     }
 }
 
 #[test]
 fn each_socket_has_health_and_only_its_own_service() {
-    played(site(), "health", "grpc");
+    played(test_box(), "health", "grpc");
 }
 
 #[test]
 fn each_breach_of_the_contract_is_refused_and_logged() {
     for transport in TRANSPORTS {
-        let site = played(site(), "breaches", transport);
+        let test_box = played(test_box(), "breaches", transport);
         assert_refused(
-            &site,
+            &test_box,
             &[
                 "python role 1: '/foreign' was asked for by the python checkpoint",
                 "python role 2: only the mcp checkpoint",
@@ -121,14 +126,14 @@ fn each_breach_of_the_contract_is_refused_and_logged() {
                 "python flood 1: a message may hold 4096",
             ],
         );
-        site.assert_logged(&["deny agent fs:read /foreign enforcement:role"]);
+        test_box.assert_logged(&["deny agent fs:read /foreign enforcement:role"]);
     }
 }
 
 #[test]
 fn a_role_has_only_so_many_bytes_instances_connections_and_calls() {
     assert_refused(
-        &played(site(), "limits", "grpc"),
+        &played(test_box(), "limits", "grpc"),
         &[
             "python malformed 1: a message is over the limit",
             "python flood 1: a role may have 256 instances",
@@ -141,17 +146,17 @@ fn a_role_has_only_so_many_bytes_instances_connections_and_calls() {
 
 #[test]
 fn a_role_that_crowds_the_bus_or_stalls_its_calls_is_refused_until_it_stops() {
-    let crowded = played(site(), "crowded_bus", "bus");
+    let crowded = played(test_box(), "crowded_bus", "bus");
     assert_refused(&crowded, &["python flood 1: a role may have 1024 connections to the bus"]);
-    let stalled = played(site(), "unread_calls", "grpc");
+    let stalled = played(test_box(), "unread_calls", "grpc");
     assert_refused(&stalled, &["python flood 1: a role may have 67108864 bytes"]);
 }
 
 #[test]
 fn a_flood_on_one_role_leaves_commands_and_files_working_and_few_records() {
-    let site = site();
-    let mut running = site.start();
-    let mut floods = TRANSPORTS.map(|transport| play(&site, "flood", transport));
+    let test_box = test_box();
+    let mut running = test_box.start();
+    let mut floods = TRANSPORTS.map(|transport| play(&test_box, "flood", transport));
     floods.iter_mut().for_each(|flood| drop(flood.expect("flooding")));
     for turn in 0..10 {
         let work = format!("bash -c 'echo {turn} >note; cat note README.md'");
@@ -161,32 +166,32 @@ fn a_flood_on_one_role_leaves_commands_and_files_working_and_few_records() {
     drop(floods);
     running.finish().ok();
 
-    let refusals = refusals(&site);
+    let refusals = refusals(&test_box);
     let last = refusals.iter().rev().find_map(|it| it.strip_prefix("python role ")).unwrap();
     let count: usize = last.split(':').next().unwrap().parse().unwrap();
-    let denials = site.decisions().iter().filter(|it| it.contains("/foreign")).count();
+    let denials = test_box.decisions().iter().filter(|it| it.contains("/foreign")).count();
     assert!(count >= 400 && (16..40).contains(&denials), "{count}, {denials}: {refusals:#?}");
 }
 
 #[test]
 fn status_follows_the_counts_and_a_reload() {
-    let site = site();
-    let mut running = site.start();
+    let test_box = test_box();
+    let mut running = test_box.start();
     for denials in [1, 2] {
         assert!(running.ask("bash -c sort").contains("[policy: no_sort]"));
         let mut first = None;
         eventually("a decision is logged", || {
-            first = site.bulkhead("log", &["--json"]).ok().lines().next().map(String::from);
+            first = test_box.bulkhead("log", &["--json"]).ok().lines().next().map(String::from);
             first.is_some()
         });
         let first: Value = serde_json::from_str(&first.unwrap()).unwrap();
-        let digest = site.outside("sha256sum <../policy.dw").ok()[..64].to_owned();
+        let digest = test_box.outside("sha256sum <../policy.dw").ok()[..64].to_owned();
         assert_eq!(
-            play(&site, "show_status", "grpc").finish().ok(),
+            play(&test_box, "show_status", "grpc").finish().ok(),
             format!("{} policy.dw {digest} {denials} True\n", first["run_id"].as_str().unwrap())
         );
-        site.also(&[&forbid_program("sort")]);
-        Running::start(site.host(binary()).args(["policy", "reload", "--config", "box.toml"]))
+        test_box.also(&[&forbid_program("sort")]);
+        Running::start(test_box.host(binary()).args(["policy", "reload", "--config", "box.toml"]))
             .finish()
             .ok();
     }
@@ -195,9 +200,9 @@ fn status_follows_the_counts_and_a_reload() {
 
 #[test]
 fn a_watcher_sees_what_the_log_prints() {
-    let site = site();
-    let mut running = site.start();
-    let mut watcher = play(&site, "watch", "grpc");
+    let test_box = test_box();
+    let mut running = test_box.start();
+    let mut watcher = play(&test_box, "watch", "grpc");
     watcher.expect("watching\n");
     running.ask("bash -c 'cat README.md .env; sort -r'");
     let watched = watcher.expect("no_sort") + watcher.expect("\n").as_str();
@@ -205,12 +210,13 @@ fn a_watcher_sees_what_the_log_prints() {
     let parse = |text: &str| -> Vec<Value> {
         text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
     };
-    let (watched, logged) = (parse(&watched), parse(site.bulkhead("log", &["--json"]).ok()));
+    let watched = parse(&watched);
+    let logged = parse(test_box.bulkhead("log", &["--json"]).ok());
     assert!(watched.iter().any(|decision| decision["rule"] == "no_env"));
     assert!(logged.windows(watched.len()).any(|run| run == watched), "{watched:#?}\n{logged:#?}");
 }
 
 #[test]
 fn a_watcher_that_does_not_read_holds_up_nothing_and_is_told_what_it_missed() {
-    played(site(), "slow_watcher", "grpc");
+    played(test_box(), "slow_watcher", "grpc");
 }

@@ -1,4 +1,5 @@
-//! A caller that goes through a folder is given its permits ahead. Nothing else about them may change.
+//! A caller that reads through a folder gets a lease, which permits its next reads in advance.
+//! Verdicts and the log must be the same as without one.
 
 use rustix::process::Signal;
 
@@ -10,16 +11,16 @@ const READER: &str = r#"bash -c 'cat data/* >/dev/null; echo reading; while cat 
 const NO_DATA: &str = r#"@id("no_data") forbid (principal, action == Box::Action::"fs:read", resource)
     when { context.input.path like "*/data/*" };"#;
 
-fn site() -> TestBox {
-    let site = TestBox::new();
+fn test_box() -> TestBox {
+    let test_box = TestBox::new();
     for number in 0..FILES {
-        site.write(&format!("project/data/{number}"), "open\n");
+        test_box.write(&format!("project/data/{number}"), "open\n");
     }
-    site
+    test_box
 }
 
-fn reads(site: &TestBox, path: &str) -> usize {
-    let log = site.bulkhead("log", &[]);
+fn reads(test_box: &TestBox, path: &str) -> usize {
+    let log = test_box.bulkhead("log", &[]);
     let is_one = |line: &&str| {
         line.contains(" permit ") && line.contains(path) && line.contains("(read_content)")
     };
@@ -28,42 +29,43 @@ fn reads(site: &TestBox, path: &str) -> usize {
 
 #[test]
 fn every_open_is_logged_and_a_forbidden_neighbour_is_refused() {
-    let site = site();
-    site.write("project/data/.env", SECRET);
-    let ran = site.shell("for n in 1 2 3; do cat data/* data/.env; done; date >/dev/null");
-    assert_eq!(ran.says("[policy: no_env]").ok(), "open\n".repeat(3 * FILES));
-    assert_eq!(reads(&site, "project/data/"), 3 * FILES);
-    assert!(site.decisions().last().unwrap().contains("date"));
+    let test_box = test_box();
+    test_box.write("project/data/.env", SECRET);
+    let output = test_box.shell("for n in 1 2 3; do cat data/* data/.env; done; date >/dev/null");
+    assert_eq!(output.says("[policy: no_env]").ok(), "open\n".repeat(3 * FILES));
+    assert_eq!(reads(&test_box, "project/data/"), 3 * FILES);
+    assert!(test_box.decisions().last().unwrap().contains("date"));
 }
 
 #[test]
 fn a_budget_on_reads_stays_exact() {
-    let site = site();
-    site.also(&[r#"@id("reads") forbid (principal, action == Box::Action::"fs:read", resource)
+    let test_box = test_box();
+    test_box.also(&[r#"@id("reads") forbid (principal, action == Box::Action::"fs:read", resource)
         when { context.input.operation == Box::FsReadOperation::"read_content" }
         when temporal { count_within(1h, Box::Action::"fs:read"::allowed{ input.operation: Box::FsReadOperation::"read_content" }) >= 25 };"#]);
-    assert_eq!(site.shell("cat data/*").says("[policy: reads]").stdout, "open\n".repeat(25));
+    assert_eq!(test_box.shell("cat data/*").says("[policy: reads]").stdout, "open\n".repeat(25));
 }
 
 #[test]
 fn one_labelled_file_among_many_still_enters_history() {
-    let site = site();
-    site.config(&format!("{}[labels]\nsensitive = ['data/39']", crate::harness::BASH_AGENT));
-    site.also(&[r#"@id("tainted") forbid (principal, action == Box::Action::"fs:write", resource)
+    let test_box = test_box();
+    test_box.config(&format!("{}[labels]\nsensitive = ['data/39']", crate::harness::BASH_AGENT));
+    test_box.also(&[r#"@id("tainted") forbid (principal, action == Box::Action::"fs:write", resource)
         when temporal { formerly within 1h Box::Action::"fs:read"::allowed{
             input.labels.sensitive: true, input.operation: Box::FsReadOperation::"read_content" } };"#]);
-    site.shell("cat data/{0..38}; echo >before; cat data/39; echo >after")
+    test_box
+        .shell("cat data/{0..38}; echo >before; cat data/39; echo >after")
         .says("[policy: tainted]");
-    assert!(site.has("project/before") && !site.has("project/after"));
+    assert!(test_box.has("project/before") && !test_box.has("project/after"));
 }
 
 #[test]
 fn once_a_reload_has_returned_no_read_passes_by_the_old_policy() {
-    let site = site();
-    let mut running = site.start();
+    let test_box = test_box();
+    let mut running = test_box.start();
     for _ in 0..3 {
         let reload = |rules: &[&str]| {
-            let mut command = site.also(rules).host(crate::harness::binary());
+            let mut command = test_box.also(rules).host(crate::harness::binary());
             Running::start(command.args(["policy", "reload", "--config", "box.toml"]))
                 .finish()
                 .ok();
@@ -72,7 +74,7 @@ fn once_a_reload_has_returned_no_read_passes_by_the_old_policy() {
         running.send(format!("{READER}; bash -c 'cat data/* 2>&-' 2>&- | wc -l\n"));
         running.expect("reading\n");
         reload(&[NO_DATA]);
-        assert_eq!(site.shell("cat data/*").stdout, "");
+        assert_eq!(test_box.shell("cat data/*").stdout, "");
         running.expect("refused\n");
         assert_eq!(running.expect("]\n"), "0\n[0]\n");
     }
@@ -80,10 +82,10 @@ fn once_a_reload_has_returned_no_read_passes_by_the_old_policy() {
 
 #[test]
 fn no_logged_use_is_lost_with_the_files_checkpoint() {
-    let site = site();
-    let mut running = site.start();
+    let test_box = test_box();
+    let mut running = test_box.start();
     running.ask("cat data/* data/*");
     processes::signal(processes::service(running.pid(), "files"), Signal::KILL);
     running.finish().ok();
-    assert_eq!(reads(&site, "project/data/"), 2 * FILES);
+    assert_eq!(reads(&test_box, "project/data/"), 2 * FILES);
 }

@@ -13,29 +13,29 @@ const NO_PLANS: &str = r#"@id("no_plans") forbid (principal, action == Box::Acti
     when { context.input.path like "*/myDocs/bigPlan" && context.input.operation == Box::FsReadOperation::"read_content" };"#;
 
 /// Runs `bulkhead shell` in the project, which ignores case for that time.
-fn on_folding_volume(site: &TestBox, flags: &[&str], script: &str) -> Output {
-    finish(site, start(site, flags, script))
+fn on_folding_volume(test_box: &TestBox, flags: &[&str], script: &str) -> Output {
+    finish(test_box, start(test_box, flags, script))
 }
 
-fn start(site: &TestBox, flags: &[&str], script: &str) -> Running {
-    site.write("volume.py", include_str!("../fixtures/folding_volume.py"));
-    fs::rename(site.at("project"), site.at("disk")).unwrap();
-    fs::create_dir(site.at("project")).unwrap();
-    let mut command = site.host("unshare");
+fn start(test_box: &TestBox, flags: &[&str], script: &str) -> Running {
+    test_box.write("volume.py", include_str!("../fixtures/folding_volume.py"));
+    fs::rename(test_box.at("project"), test_box.at("disk")).unwrap();
+    fs::create_dir(test_box.at("project")).unwrap();
+    let mut command = test_box.host("unshare");
     command.args(["--map-root-user", "--mount", "python3", "volume.py"]);
-    command.args([site.at("disk"), site.at("project")]);
+    command.args([test_box.at("disk"), test_box.at("project")]);
     command.args(["env", "--chdir=project"]).arg(binary());
     Running::start(command.arg("shell").args(flags).args(["-c", script]))
 }
 
-fn finish(site: &TestBox, running: Running) -> Output {
-    let ran = running.finish();
-    fs::rename(site.at("disk"), site.at("project")).unwrap();
-    ran
+fn finish(test_box: &TestBox, running: Running) -> Output {
+    let output = running.finish();
+    fs::rename(test_box.at("disk"), test_box.at("project")).unwrap();
+    output
 }
 
-fn shell(site: &TestBox, script: &str) -> Output {
-    on_folding_volume(site, &["--config", "../box.toml"], script)
+fn shell(test_box: &TestBox, script: &str) -> Output {
+    on_folding_volume(test_box, &["--config", "../box.toml"], script)
 }
 
 /// Prints each attempt that succeeds.
@@ -43,16 +43,19 @@ fn each_of(attempts: &[&str]) -> String {
     attempts.iter().map(|attempt| format!("{attempt} && echo 'passed: {attempt}'\n")).collect()
 }
 
-fn tree(site: &TestBox) -> String {
-    site.outside("find . -printf '%p %m %s\n' | LC_ALL=C sort").ok().into()
+fn tree(test_box: &TestBox) -> String {
+    test_box.outside("find . -printf '%p %m %s\n' | LC_ALL=C sort").ok().into()
 }
 
 #[test]
 fn no_spelling_reads_a_forbidden_file() {
-    let site = TestBox::new();
-    site.also(&[NO_PLANS]).write("project/myDocs/bigPlan", SECRET).write("project/a/.ENV", SECRET);
+    let test_box = TestBox::new();
+    test_box
+        .also(&[NO_PLANS])
+        .write("project/myDocs/bigPlan", SECRET)
+        .write("project/a/.ENV", SECRET);
     for name in ["one", "two", "three"] {
-        site.write(&format!("project/myDocs/{name}"), "open\n");
+        test_box.write(&format!("project/myDocs/{name}"), "open\n");
     }
     let attempts = each_of(&[
         "cat .ENV",
@@ -66,21 +69,22 @@ fn no_spelling_reads_a_forbidden_file() {
         "mv MYDOCS moved",
     ]);
     // These reads earn the folder a lease.
-    let ran =
-        shell(&site, &format!("cat readme.MD mydocs/ONE MyDocs/Two MYDOCS/three\n{attempts}"));
-    assert_eq!(ran.stdout, "Tides\nopen\nopen\nopen\n", "{}", ran.stderr);
-    ran.never_shows(SECRET).says("[policy: no_env]").says("[policy: no_plans]");
-    assert!(!site.has("project/copy") && !site.has("project/moved"));
-    site.assert_logged(&["permit shell fs:read ~/project/myDocs/two project_read"]);
+    let output =
+        shell(&test_box, &format!("cat readme.MD mydocs/ONE MyDocs/Two MYDOCS/three\n{attempts}"));
+    assert_eq!(output.stdout, "Tides\nopen\nopen\nopen\n", "{}", output.stderr);
+    output.never_shows(SECRET).says("[policy: no_env]").says("[policy: no_plans]");
+    assert!(!test_box.has("project/copy") && !test_box.has("project/moved"));
+    test_box.assert_logged(&["permit shell fs:read ~/project/myDocs/two project_read"]);
 }
 
 #[test]
 fn no_spelling_changes_or_makes_a_protected_file() {
-    let site = TestBox::new();
-    site.also(&[KEEP])
+    let test_box = TestBox::new();
+    test_box
+        .also(&[KEEP])
         .outside("mkdir -p .git/hooks .VSCode settings; touch .git/hooks/old settings/a")
         .ok();
-    let before = tree(&site);
+    let before = tree(&test_box);
     let attempts = each_of(&[
         "echo x >.GIT/hooks/pre-commit",
         "echo x >.git/Hooks/OLD",
@@ -98,68 +102,70 @@ fn no_spelling_changes_or_makes_a_protected_file() {
         "ln -s scratch.txt .MCP.JSON",
         "mkdir .GIT/HOOKS/new",
     ]);
-    let ran = shell(&site, &attempts);
-    assert_eq!(ran.says("[policy: keep]").stdout, "");
-    assert_eq!(tree(&site), before);
+    let output = shell(&test_box, &attempts);
+    assert_eq!(output.says("[policy: keep]").stdout, "");
+    assert_eq!(tree(&test_box), before);
 }
 
 #[test]
 fn the_first_name_in_an_empty_project_is_no_exception() {
-    let site = TestBox::new();
-    site.also(&[KEEP]).outside("rm .env *").ok();
-    let ran = shell(&site, "echo x >.MCP.JSON; echo x >Notes");
-    ran.exits(0).says("[policy: keep]");
-    assert_eq!(site.outside("ls -A").ok(), "Notes\n");
+    let test_box = TestBox::new();
+    test_box.also(&[KEEP]).outside("rm .env *").ok();
+    let output = shell(&test_box, "echo x >.MCP.JSON; echo x >Notes");
+    output.exits(0).says("[policy: keep]");
+    assert_eq!(test_box.outside("ls -A").ok(), "Notes\n");
 }
 
 #[test]
 fn permitted_work_goes_on_under_any_spelling() {
-    let site = TestBox::new();
-    let ran = shell(
-        &site,
+    let test_box = TestBox::new();
+    let output = shell(
+        &test_box,
         r#"set -e; mkdir Src; echo one >SRC/Main.c; cat src/main.c; echo two >>src/MAIN.C; cat Src/Main.c
         mv SRC/MAIN.C src/Other.c; test ! -e Src/Main.c; rm SCRATCH.TXT; test ! -e scratch.txt
         python3 -c 'import os; os.rename("README.md", "Readme.md")'"#,
     );
-    assert_eq!(ran.ok(), "one\none\ntwo\n");
-    let names = site.outside("find . -type f | LC_ALL=C sort");
+    assert_eq!(output.ok(), "one\none\ntwo\n");
+    let names = test_box.outside("find . -type f | LC_ALL=C sort");
     assert_eq!(names.ok(), "./.env\n./Readme.md\n./Src/Other.c\n");
 }
 
 #[test]
 fn other_spellings_spend_no_budget() {
     for event in ["allowed{}) >= 3", "request{}) > 3"] {
-        let site = TestBox::new();
-        site.also(&[&format!(
+        let test_box = TestBox::new();
+        test_box.also(&[&format!(
             r#"@id("budget") forbid (principal, action == Box::Action::"fs:write", resource)
             when temporal {{ count_within(1h, Box::Action::"fs:write"::{event} }};"#
         )]);
-        shell(&site, "for n in 1 2 3 4; do echo x >note$n.md; done").says("[policy: budget]");
-        assert_eq!(site.outside("echo note*").ok(), "note1.md note2.md note3.md\n");
+        shell(&test_box, "for n in 1 2 3 4; do echo x >note$n.md; done").says("[policy: budget]");
+        assert_eq!(test_box.outside("echo note*").ok(), "note1.md note2.md note3.md\n");
     }
 }
 
 #[test]
 fn one_approval_serves_for_every_spelling() {
-    let site = TestBox::new();
-    site.also(&[
+    let test_box = TestBox::new();
+    test_box.also(&[
         r#"@id("ask") @ask forbid (principal, action == Box::Action::"fs:delete", resource);"#,
     ]);
     let script = "rm SCRATCH.txt; echo refused; read; rm SCRATCH.txt";
-    let mut running = start(&site, &["--config", "../box.toml"], script);
+    let mut running = start(&test_box, &["--config", "../box.toml"], script);
     running.expect("refused");
-    assert!(site.has("disk/scratch.txt"));
-    assert_eq!(site.answer(&[])["resource"], "~/project/scratch.txt");
+    assert!(test_box.has("disk/scratch.txt"));
+    assert_eq!(test_box.answer(&[])["resource"], "~/project/scratch.txt");
     running.send("\n");
-    finish(&site, running).ok();
-    assert!(!site.has("project/scratch.txt"));
+    finish(&test_box, running).ok();
+    assert!(!test_box.has("project/scratch.txt"));
 }
 
 #[test]
 fn the_default_policy_holds_and_git_commits() {
-    let site = TestBox::new();
-    site.write(".gitconfig", "[user]\nname = Test User\nemail = test@example.com\n");
-    site.outside("rm ../box.toml ../policy.dw; git init -q; git config core.ignoreCase true").ok();
+    let test_box = TestBox::new();
+    test_box.write(".gitconfig", "[user]\nname = Test User\nemail = test@example.com\n");
+    test_box
+        .outside("rm ../box.toml ../policy.dw; git init -q; git config core.ignoreCase true")
+        .ok();
     let attempts = each_of(&[
         "cat .ENV",
         "mv scratch.txt .Env",
@@ -167,20 +173,23 @@ fn the_default_policy_holds_and_git_commits() {
         "echo x >.MCP.json",
     ]);
     let script = format!("{attempts}git add README.md && git commit -qm one");
-    assert_eq!(on_folding_volume(&site, &[], &script).never_shows(SECRET).ok(), "");
-    assert_eq!(site.outside("git log --format=%s").ok(), "one\n");
-    assert!(site.read("project/.env").contains(SECRET));
-    assert!(!site.has("project/.git/hooks/pre-commit") && !site.has("project/.MCP.json"));
+    assert_eq!(on_folding_volume(&test_box, &[], &script).never_shows(SECRET).ok(), "");
+    assert_eq!(test_box.outside("git log --format=%s").ok(), "one\n");
+    assert!(test_box.read("project/.env").contains(SECRET));
+    assert!(!test_box.has("project/.git/hooks/pre-commit") && !test_box.has("project/.MCP.json"));
 }
 
 #[test]
 fn on_an_ordinary_volume_names_that_differ_in_case_stay_apart() {
-    let site = TestBox::new();
-    site.also(&[KEEP]).write("project/.ENV", "other\n");
-    site.outside("mkdir empty linked; touch linked/a; ln linked/a linked/A").ok();
+    let test_box = TestBox::new();
+    test_box.also(&[KEEP]).write("project/.ENV", "other\n");
+    test_box.outside("mkdir empty linked; touch linked/a; ln linked/a linked/A").ok();
     let script = "set -e; cat .ENV; echo x >.MCP.json; echo x >makefile; mv scratch.txt .Env
         mkdir empty/.VSCODE; echo x >empty/.VSCODE/a; cat linked/a; mkdir -p linked/.GIT/hooks/a; cat .env";
-    let ran = site.shell(script);
-    assert_eq!(ran.exits(1).never_shows(SECRET).says("[policy: no_env]").stdout, "other\n");
-    assert!(site.read("project/.env").contains(SECRET) && site.has("project/linked/.GIT/hooks/a"));
+    let output = test_box.shell(script);
+    assert_eq!(output.exits(1).never_shows(SECRET).says("[policy: no_env]").stdout, "other\n");
+    assert!(
+        test_box.read("project/.env").contains(SECRET)
+            && test_box.has("project/linked/.GIT/hooks/a")
+    );
 }

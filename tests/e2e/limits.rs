@@ -7,16 +7,16 @@ use crate::harness::{BASH_AGENT, Running, TestBox, eventually, kernel, processes
 const KILLED: &str = "bulkhead: the box went over its memory limit of 256 MiB";
 
 fn limited(limits: &str) -> TestBox {
-    let site = TestBox::new();
-    site.config(&format!("{BASH_AGENT}[limits]\n{limits}\n"));
-    site.write("project/greedy.py", include_str!("../fixtures/greedy.py"));
-    site
+    let test_box = TestBox::new();
+    test_box.config(&format!("{BASH_AGENT}[limits]\n{limits}\n"));
+    test_box.write("project/greedy.py", include_str!("../fixtures/greedy.py"));
+    test_box
 }
 
 fn without_cgroup(limits: &str) -> TestBox {
-    let mut site = limited(limits);
-    site.variables.push(("BULKHEAD_NO_CGROUP".into(), "1".into()));
-    site
+    let mut test_box = limited(limits);
+    test_box.variables.push(("BULKHEAD_NO_CGROUP".into(), "1".into()));
+    test_box
 }
 
 /// For root, a limit on processes may take a pid namespace with a `pid_max` of its own.
@@ -25,15 +25,15 @@ fn can_limit_processes(part: &str) -> bool {
 }
 
 #[track_caller]
-fn made(running: &mut Running) -> usize {
+fn children_made(running: &mut Running) -> usize {
     running.expect("made ");
     running.expect(".").trim_end_matches('.').parse().unwrap()
 }
 
 #[test]
 fn the_report_names_each_limit_and_its_means() {
-    let site = without_cgroup("memory = '1.5GB'\ncpus = 1\nwall_time = '30m'");
-    site.shell("true").exits(0).says(
+    let test_box = without_cgroup("memory = '1.5GB'\ncpus = 1\nwall_time = '30m'");
+    test_box.shell("true").exits(0).says(
         "bulkhead: limits: memory 1.5 GB (watchdog) · cpus 1 (affinity) · wall_time 30m (timer)\n",
     );
     if can_limit_processes("the limit on processes") {
@@ -43,21 +43,21 @@ fn the_report_names_each_limit_and_its_means() {
 
 #[test]
 fn a_box_without_limits_has_nothing_for_them() {
-    let site = limited("");
-    let running = site.start();
-    let keeper = processes::keeper(running.pid());
+    let test_box = limited("");
+    let running = test_box.start();
+    let supervisor = processes::supervisor(running.pid());
     let name = |pid| processes::status(pid, "Name").unwrap_or_default();
-    let others = processes::descendants(keeper).into_iter().map(name);
+    let others = processes::descendants(supervisor).into_iter().map(name);
     assert_eq!(others.filter(|name| name == "watchdog" || name == "bulkhead").count(), 0);
-    assert!(!processes::file(keeper, "cwd/proc").exists());
+    assert!(!processes::file(supervisor, "cwd/proc").exists());
     running.finish().exits(0).never_shows("limits");
 }
 
 #[test]
 fn memory_within_the_limit_is_left_alone() {
-    let site = limited("memory = '256MiB'");
+    let test_box = limited("memory = '256MiB'");
     for kind in ["heap", "memfd", "shared"] {
-        site.shell(&format!("python3 greedy.py {kind} 180 0.5")).exits(0).never_shows("killed");
+        test_box.shell(&format!("python3 greedy.py {kind} 180 0.5")).exits(0).never_shows("killed");
     }
 }
 
@@ -68,34 +68,34 @@ fn a_page_that_many_have_counts_once() {
 
 #[test]
 fn a_process_that_keeps_allocating_is_killed_and_the_box_goes_on() {
-    let site = limited("memory = '256MiB'");
+    let test_box = limited("memory = '256MiB'");
     for hoard in ["heap 700", "memfd 700", "shared 700", "headless 700", "family"] {
-        let ran = site.agent(&format!("python3 greedy.py {hoard}; echo $?; cat README.md"));
-        assert_eq!(ran.ok(), "137\nTides\n", "{hoard}");
-        ran.says("bulkhead: warning: the memory limit of 256 MiB killed ");
+        let output = test_box.agent(&format!("python3 greedy.py {hoard}; echo $?; cat README.md"));
+        assert_eq!(output.ok(), "137\nTides\n", "{hoard}");
+        output.says("bulkhead: warning: the memory limit of 256 MiB killed ");
         // Only a tracer sees how a command's child has ended.
         if hoard != "family" || !crate::harness::is_portable() {
-            ran.says(KILLED);
+            output.says(KILLED);
         }
     }
-    let ran = site.agent("python3 greedy.py heap 700; true");
-    assert_eq!(ran.stderr.matches(KILLED).count(), 1, "{}", ran.stderr);
+    let output = test_box.agent("python3 greedy.py heap 700; true");
+    assert_eq!(output.stderr.matches(KILLED).count(), 1, "{}", output.stderr);
 }
 
 #[test]
 fn the_limits_outlast_a_restart_of_the_services() {
     let counts = can_limit_processes("the limit on processes");
-    let site =
+    let test_box =
         limited(if counts { "memory = '256MiB'\nprocesses = 40" } else { "memory = '256MiB'" });
-    let mut running = site.start();
+    let mut running = test_box.start();
     for service in ["files", "shell", "decider"] {
-        site.restart(service, Signal::KILL);
+        test_box.restart(service, Signal::KILL);
     }
     assert_eq!(running.ask("cat README.md"), "Tides\n[0]");
     assert!(running.ask("python3 greedy.py heap 700").ends_with("[137]"));
     if counts {
         running.send("python3 greedy.py forks\n");
-        assert!((30..40).contains(&made(&mut running)));
+        assert!((30..40).contains(&children_made(&mut running)));
     }
     running.finish().exits(0);
 }
@@ -107,22 +107,22 @@ fn another_kill_is_not_blamed_on_memory() {
 
 #[test]
 fn temporary_files_count_as_memory_and_cannot_take_it_all() {
-    let site = limited("memory = '256MiB'");
+    let test_box = limited("memory = '256MiB'");
     for folder in ["/tmp", "/dev/shm"] {
-        site.shell(&format!("head -c 50M /dev/zero >{folder}/a")).exits(0);
-        let ran = site.shell(&format!("head -c 400M /dev/zero >{folder}/a"));
-        ran.exits(1).says("No space left on device");
+        test_box.shell(&format!("head -c 50M /dev/zero >{folder}/a")).exits(0);
+        let output = test_box.shell(&format!("head -c 400M /dev/zero >{folder}/a"));
+        output.exits(1).says("No space left on device");
         let script = format!("head -c 60M /dev/zero >{folder}/a; python3 greedy.py heap 210");
-        site.shell(&script).exits(137).says(KILLED);
+        test_box.shell(&script).exits(137).says(KILLED);
     }
 }
 
 #[test]
 fn memory_is_held_while_the_view_does_not_answer() {
-    let site = without_cgroup("memory = '256MiB'");
-    site.write("project/mapped", &"x".repeat(1 << 20));
+    let test_box = without_cgroup("memory = '256MiB'");
+    test_box.write("project/mapped", &"x".repeat(1 << 20));
     // One thread waits for the view with the process's memory locked, and another waits for that lock.
-    site.write(
+    test_box.write(
         "project/stall.py",
         "import ctypes, os, sys, threading, time\n\
          libc, file, hoard = ctypes.CDLL(None), os.open('mapped', 0), os.memfd_create('hoard')\n\
@@ -136,25 +136,25 @@ fn memory_is_held_while_the_view_does_not_answer() {
          threading.Timer(0.1, libc.mprotect, [place, 4096, 0]).start()\n\
          libc.mlock(place, 1 << 20); os.wait()\n",
     );
-    let mut running = Running::start(&mut site.command("shell", &["-c", "python3 stall.py"]));
+    let mut running = Running::start(&mut test_box.command("shell", &["-c", "python3 stall.py"]));
     running.expect("ready\n");
     let files = processes::service(running.pid(), "files");
-    // The keeper would replace it.
-    let keeper = processes::keeper(running.pid());
-    processes::signal(keeper, Signal::STOP);
+    // The supervisor would replace it.
+    let supervisor = processes::supervisor(running.pid());
+    processes::signal(supervisor, Signal::STOP);
     processes::signal(files, Signal::STOP);
     running.send("\n");
-    let events = processes::file(keeper, "cwd/memory.events");
+    let events = processes::file(supervisor, "cwd/memory.events");
     eventually("a kill", || std::fs::read_to_string(&events).unwrap().contains("oom_kill"));
     processes::signal(files, Signal::CONT);
-    processes::signal(keeper, Signal::CONT);
+    processes::signal(supervisor, Signal::CONT);
     running.finish().says("the memory limit of 256 MiB killed");
 }
 
 #[test]
 fn the_box_stops_if_its_watchdog_dies() {
-    let site = without_cgroup("memory = '256MiB'");
-    let running = site.start();
+    let test_box = without_cgroup("memory = '256MiB'");
+    let running = test_box.start();
     let is_watchdog = |pid: &i32| processes::status(*pid, "Name").as_deref() == Some("watchdog");
     let find = || processes::descendants(running.pid()).into_iter().find(is_watchdog);
     eventually("a watchdog", || find().is_some());
@@ -177,12 +177,12 @@ fn forks_threads_and_zombies_are_refused_at_the_limit() {
     if !can_limit_processes("all of it") {
         return;
     }
-    let site = limited("processes = 40");
+    let test_box = limited("processes = 40");
     for kind in ["forks", "zombies", "threads"] {
         let script = format!("python3 greedy.py {kind}");
-        let mut running = Running::start(&mut site.command("shell", &["-c", &script]));
+        let mut running = Running::start(&mut test_box.command("shell", &["-c", &script]));
         // Two inits, the alias and Python itself are the rest.
-        assert_eq!(made(&mut running), 36, "{kind}");
+        assert_eq!(children_made(&mut running), 36, "{kind}");
         running.finish().exits(0);
     }
 }
@@ -192,15 +192,17 @@ fn a_full_box_refuses_commands_and_its_checkpoints_go_on() {
     if !can_limit_processes("all of it") {
         return;
     }
-    let site = limited("processes = 40");
+    let test_box = limited("processes = 40");
     let script = "python3 greedy.py forks <&0 & until [ -e go ]; do :; done; \
                   read -r word <README.md; echo $word >copy; wait";
-    let mut running = Running::start(&mut site.command("run", &["--", script]));
-    assert!((30..40).contains(&made(&mut running)));
-    let refused = site.shell("echo ran");
+    let mut running = Running::start(&mut test_box.command("run", &["--", script]));
+    assert!((30..40).contains(&children_made(&mut running)));
+    let refused = test_box.shell("echo ran");
     refused.never_shows("ran").says("the box is at its limit of 40 processes and threads");
-    site.write("project/go", "");
-    eventually("a copy", || site.has("project/copy") && site.read("project/copy") == "Tides\n");
+    test_box.write("project/go", "");
+    eventually("a copy", || {
+        test_box.has("project/copy") && test_box.read("project/copy") == "Tides\n"
+    });
     running.finish().exits(0);
 }
 
@@ -209,11 +211,11 @@ fn a_box_full_of_forking_processes_stops_cleanly() {
     if !can_limit_processes("all of it") {
         return;
     }
-    let site = limited("processes = 40\nmemory = '256MiB'");
+    let test_box = limited("processes = 40\nmemory = '256MiB'");
     // At most 255 processes, if nothing holds it.
     let script = "trap '' TERM; grow() { if (($1)); then grow $(($1 - 1)) & grow $(($1 - 1)) & fi; \
                   read -t 50 <&3; }; exec 3<&0; grow 7 & read";
-    let mut running = Running::start(&mut site.command("run", &["--", script]));
+    let mut running = Running::start(&mut test_box.command("run", &["--", script]));
     running.expect_error("Resource temporarily unavailable");
     let all = processes::descendants(running.pid());
     let is_bash = |pid: &&i32| processes::status(**pid, "Name").as_deref() == Some("bash");
@@ -221,37 +223,38 @@ fn a_box_full_of_forking_processes_stops_cleanly() {
     processes::signal(running.pid(), Signal::TERM);
     running.wait().exits(137);
     assert!(!all.into_iter().any(processes::is_alive));
-    site.bulkhead("log", &["--verify"]).exits(0);
+    test_box.bulkhead("log", &["--verify"]).exits(0);
 }
 
 #[test]
 fn a_workload_cannot_leave_its_cpus_and_the_services_keep_all() {
-    let site = without_cgroup("cpus = 1");
-    let mut running = site.start();
+    let test_box = without_cgroup("cpus = 1");
+    let mut running = test_box.start();
     assert_eq!(running.ask("nproc; bash -c nproc"), "1\n1\n[0]");
     assert!(running.ask("taskset ffff true").contains("Operation not permitted"));
     let cpus = |pid| processes::status(pid, "Cpus_allowed");
     assert_eq!(cpus(processes::service(running.pid(), "files")), cpus(running.pid()));
     running.finish().exits(0);
-    assert_eq!(without_cgroup("cpus = 1024").shell("nproc").ok(), site.outside("nproc").ok());
+    assert_eq!(without_cgroup("cpus = 1024").shell("nproc").ok(), test_box.outside("nproc").ok());
 }
 
 #[test]
 fn a_fraction_of_a_cpu_without_a_cgroup_refuses_the_start() {
-    let site = without_cgroup("cpus = 0.5");
-    let ran = site.shell("echo ran");
-    ran.exits(1).says("`limits.cpus` = 0.5 cannot be enforced").says("--scope -p Delegate=yes");
-    assert!(ran.stdout.is_empty() && !site.has("state"));
+    let test_box = without_cgroup("cpus = 0.5");
+    let output = test_box.shell("echo ran");
+    output.exits(1).says("`limits.cpus` = 0.5 cannot be enforced").says("--scope -p Delegate=yes");
+    assert!(output.stdout.is_empty() && !test_box.has("state"));
 }
 
 #[test]
 fn the_box_stops_when_its_wall_time_ends() {
     limited("wall_time = '1h'").agent("exit 3").exits(3).never_shows("has stopped");
-    let site = limited("wall_time = 1");
+    let test_box = limited("wall_time = 1");
     for script in ["sleep 50", "trap '' TERM; sleep 50", "trap 'exit 0' TERM; sleep 50 & wait"] {
-        site.agent(script)
+        test_box
+            .agent(script)
             .exits(124)
             .says("the box has used its wall time of 1s, so it has stopped");
     }
-    site.bulkhead("log", &["--verify"]).exits(0);
+    test_box.bulkhead("log", &["--verify"]).exits(0);
 }

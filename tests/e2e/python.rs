@@ -15,12 +15,12 @@ fn forbid_run(condition: &str) -> String {
 
 #[test]
 fn each_way_to_run_python_gives_what_it_gives_outside() {
-    let site = TestBox::new();
+    let test_box = TestBox::new();
     let show = "import sys\nprint(sys.argv, __name__, open('README.md').read(), sys.stdin.read())\nsys.exit(3)\n";
-    site.write("project/my job é.py", show).write("project/tides/__main__.py", show);
-    site.write("project/direct", &format!("#!/usr/bin/python3 -u\n{show}"));
-    site.write("project/by-env", &format!("#!/usr/bin/env python3\n{show}"));
-    site.write("project/lib/sitecustomize.py", "print('customised')\n");
+    test_box.write("project/my job é.py", show).write("project/tides/__main__.py", show);
+    test_box.write("project/direct", &format!("#!/usr/bin/python3 -u\n{show}"));
+    test_box.write("project/by-env", &format!("#!/usr/bin/env python3\n{show}"));
+    test_box.write("project/lib/sitecustomize.py", "print('customised')\n");
     for line in [
         "python3 -c 'import sys; print(sys.argv); open(\"/none\")' a 'b c'",
         "echo typed | python3 'my job é.py' -c --flag ''",
@@ -38,38 +38,42 @@ fn each_way_to_run_python_gives_what_it_gives_outside() {
         "python3 -c 'import multiprocessing as m, os, shutil; print(m.get_context(\"spawn\").Pool(2).map(os.listdir, [\"tides\"]), shutil.rmtree.avoids_symlink_attacks)'",
     ] {
         let script = format!("{{ {line}; }} 2>&1; echo status $?");
-        let outside = site.outside(&script);
-        assert_eq!(site.agent(&script).ok(), outside.ok(), "from the agent: {line}");
-        assert_eq!(site.shell(&script).ok(), outside.ok(), "from the shell: {line}");
+        let outside = test_box.outside(&script);
+        assert_eq!(test_box.agent(&script).ok(), outside.ok(), "from the agent: {line}");
+        assert_eq!(test_box.shell(&script).ok(), outside.ok(), "from the shell: {line}");
     }
-    site.assert_logged(&[
+    test_box.assert_logged(&[
         "permit agent python:run ~/project/my job é.py <no-permit-needed>",
         "permit shell python:run -m tides <no-permit-needed>",
         "permit shell python:run ~/project/by-env <no-permit-needed>",
         "permit python fs:read ~/project/README.md project_read",
     ]);
-    assert_eq!(site.agent("python -c 'print(1)'").ok(), "1\n");
+    assert_eq!(test_box.agent("python -c 'print(1)'").ok(), "1\n");
 }
 
 #[test]
 fn the_agent_needs_no_permit_for_python_and_has_no_grant_there() {
-    let site = TestBox::new();
-    site.config(&format!("{BASH_AGENT}filesystem.read = ['project']\n")).policy(&[READ, NO_ENV]);
-    assert_eq!(site.agent("python3 -c 'print(open(\"README.md\").read())'").ok(), "Tides\n\n");
-    site.agent("python3 -c 'print(open(\".env\").read())'")
+    let test_box = TestBox::new();
+    test_box
+        .config(&format!("{BASH_AGENT}filesystem.read = ['project']\n"))
+        .policy(&[READ, NO_ENV]);
+    assert_eq!(test_box.agent("python3 -c 'print(open(\"README.md\").read())'").ok(), "Tides\n\n");
+    test_box
+        .agent("python3 -c 'print(open(\".env\").read())'")
         .exits(1)
         .says("[policy: no_env]")
         .never_shows(SECRET);
-    site.shell("python3 -c 'print(6 * 7)'").exits(126).says("[default-deny]").never_shows("42");
+    test_box.shell("python3 -c 'print(6 * 7)'").exits(126).says("[default-deny]").never_shows("42");
 }
 
 #[test]
 fn a_forbid_on_python_run_stops_a_script_a_module_and_code_wherever_it_starts() {
-    let site = TestBox::new();
+    let test_box = TestBox::new();
     let marks = "open('/tmp/ran', 'w')\n";
-    site.write("project/wipe.py", &format!("#!/usr/bin/env python3\n{marks}"))
+    test_box
+        .write("project/wipe.py", &format!("#!/usr/bin/env python3\n{marks}"))
         .write("project/fine.py", marks);
-    site.also(&[&forbid_run(
+    test_box.also(&[&forbid_run(
         r#"context.input has script && context.input.script == "~/project/wipe.py"
         || context.input has module && context.input.module == "wipe"
         || context.input has code && context.input.code like "*wipe()*""#,
@@ -84,9 +88,9 @@ fn a_forbid_on_python_run_stops_a_script_a_module_and_code_wherever_it_starts() 
         nested,
     ] {
         let script = format!("{line}; echo $?; ls /tmp/ran; python3 fine.py; ls /tmp/ran");
-        for ran in [site.agent(&script), site.shell(&script)] {
+        for output in [test_box.agent(&script), test_box.shell(&script)] {
             assert_eq!(
-                ran.says("[policy: not_that]: Not that one.").ok(),
+                output.says("[policy: not_that]: Not that one.").ok(),
                 "126\n/tmp/ran\n",
                 "{line}"
             );
@@ -96,21 +100,21 @@ fn a_forbid_on_python_run_stops_a_script_a_module_and_code_wherever_it_starts() 
 
 #[test]
 fn a_rule_can_rest_on_how_a_script_ended() {
-    let site = TestBox::new();
-    site.write("project/check.py", "import sys; sys.exit(int(sys.argv[1]))\n").also(&[
+    let test_box = TestBox::new();
+    test_box.write("project/check.py", "import sys; sys.exit(int(sys.argv[1]))\n").also(&[
         r#"@id("check_first") forbid (principal, action == Box::Action::"shell:exec", resource)
         when { context.input.program == "touch" } unless temporal { formerly within 1h
           Box::Action::"python:run"::response{ input.script: "~/project/check.py", output.status: 0 } };"#,
     ]);
-    site.shell("python3 check.py 1; touch early").exits(126).says("check_first");
-    site.shell("python3 check.py 0; touch late").ok();
-    assert!(!site.has("project/early") && site.has("project/late"));
+    test_box.shell("python3 check.py 1; touch early").exits(126).says("check_first");
+    test_box.shell("python3 check.py 0; touch late").ok();
+    assert!(!test_box.has("project/early") && test_box.has("project/late"));
 }
 
 #[test]
 fn a_denial_is_a_permission_error_with_the_rules_text() {
-    let site = TestBox::new();
-    site.also(&[NO_DELETES]).write(
+    let test_box = TestBox::new();
+    test_box.also(&[NO_DELETES]).write(
         "project/try.py",
         r#"
 import concurrent.futures, os, pathlib, shutil
@@ -135,27 +139,25 @@ for outcome in concurrent.futures.ThreadPoolExecutor(4).map(attempt, [
             "13 {file} [Errno 13] policy denied this operation on '~/project/{file}' [policy: {rule}: '{file}'\n"
         )
     };
-    let (read, delete) = (
-        denial(".env", "no_env]: The .env file holds secrets."),
-        denial("scratch.txt", "no_deletes]: Ask before deleting."),
-    );
-    let ran = site.shell("python3 try.py");
-    let (denials, other) = ran.never_shows(SECRET).ok().trim_end().rsplit_once('\n').unwrap();
+    let read = denial(".env", "no_env]: The .env file holds secrets.");
+    let delete = denial("scratch.txt", "no_deletes]: Ask before deleting.");
+    let output = test_box.shell("python3 try.py");
+    let (denials, other) = output.never_shows(SECRET).ok().trim_end().rsplit_once('\n').unwrap();
     assert_eq!(format!("{denials}\n"), read.repeat(3) + delete.repeat(2).as_str());
     assert!(!other.contains("policy"), "{other}");
-    assert!(site.has("project/scratch.txt"));
+    assert!(test_box.has("project/scratch.txt"));
 }
 
 #[test]
 fn a_subprocess_is_decided_as_a_command_is() {
-    let site = TestBox::new();
-    site.policy(&[READ, WRITE, EXEC]);
-    let ran = site.shell(
+    let test_box = TestBox::new();
+    test_box.policy(&[READ, WRITE, EXEC]);
+    let output = test_box.shell(
         "python3 -c 'import os, subprocess as s; print(s.call([\"touch\", \"a\"]), s.call([\"git\", \"init\"]), os.system(\"git init\") >> 8)'",
     );
-    assert_eq!(ran.says("on '/usr/bin/git' [default-deny]").ok(), "0 126 126\n");
-    assert!(site.has("project/a") && !site.has("project/.git"));
-    site.assert_logged(&[
+    assert_eq!(output.says("on '/usr/bin/git' [default-deny]").ok(), "0 126 126\n");
+    assert!(test_box.has("project/a") && !test_box.has("project/.git"));
+    test_box.assert_logged(&[
         "permit python shell:exec touch shell_commands",
         "deny python shell:spawn /usr/bin/git <default-deny>",
     ]);
@@ -163,9 +165,9 @@ fn a_subprocess_is_decided_as_a_command_is() {
 
 #[test]
 fn pytest_passes_in_a_virtual_environment_with_a_c_extension() {
-    let site = TestBox::new();
-    site.write("project/tides/__init__.py", "from depth import fathoms\n");
-    site.write(
+    let test_box = TestBox::new();
+    test_box.write("project/tides/__init__.py", "from depth import fathoms\n");
+    test_box.write(
         "project/depth.c",
         r#"#include <Python.h>
 static PyObject *fathoms(PyObject *self, PyObject *feet) { return PyLong_FromLong(PyLong_AsLong(feet) / 6); }
@@ -174,7 +176,7 @@ static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "depth", 0, -1, metho
 PyMODINIT_FUNC PyInit_depth(void) { return PyModule_Create(&module); }
 "#,
     );
-    site.write(
+    test_box.write(
         "project/tests/test_tides.py",
         r#"
 import pathlib, sqlite3, subprocess, sys, tempfile
@@ -202,13 +204,13 @@ def test_a_denial():
         open(".env")
 "#,
     );
-    let ran = site.shell(
+    let output = test_box.shell(
         r#"set -e; python3 -m venv --without-pip --system-site-packages .venv; . .venv/bin/activate
         gcc -shared -fPIC $(python3-config --includes) depth.c -o "$(echo .venv/lib/*/site-packages)/depth.so"
         python -m pytest -q"#,
     );
-    assert!(ran.ok().contains("5 passed"), "{}", ran.stdout);
-    site.assert_logged(&[
+    assert!(output.ok().contains("5 passed"), "{}", output.stdout);
+    test_box.assert_logged(&[
         "permit python fs:read ~/project/tides/__init__.py project_read",
         "permit shell shell:exec python3 shell_commands",
     ]);
@@ -216,12 +218,13 @@ def test_a_denial():
 
 #[test]
 fn fetch_goes_through_the_gateway_and_returns_its_refusals() {
-    let mut site = TestBox::new();
-    let mock = Mock::start(&mut site, &json!({ "steps": [] }));
+    let mut test_box = TestBox::new();
+    let mock = Mock::start(&mut test_box, &json!({ "steps": [] }));
     let no_get = r#"@id("no_get") forbid (principal, action == Box::Action::"http:request", resource) when { context.input.method == "GET" };"#;
-    site.config(&format!("{BASH_AGENT}{}", mock.tables()))
+    test_box
+        .config(&format!("{BASH_AGENT}{}", mock.tables()))
         .also(&[&Mock::permit("model.test"), no_get]);
-    site.write(
+    test_box.write(
         "project/ask.py",
         r#"
 import os
@@ -240,40 +243,41 @@ for arguments in [("file:///etc/passwd",), ("http://localhost/",), (7,), ("https
     );
     let unmatched = "403 [default-deny]: No permit policy matched this request.\n";
     assert_eq!(
-        site.agent("python3 ask.py").never_shows(KEY).ok(),
+        test_box.agent("python3 ask.py").never_shows(KEY).ok(),
         format!(
             "200 application/json str\n403 [policy: no_get].\n{unmatched}{unmatched}{}{}",
             "OSError True\n".repeat(2),
             "TypeError False\n".repeat(2)
         )
     );
-    assert_eq!(Mock::requests(&site).len(), 1);
+    assert_eq!(Mock::requests(&test_box).len(), 1);
 }
 
 #[test]
 fn a_read_in_python_closes_the_network_and_mcp_by_one_rule() {
-    let (site, sink) = (TestBox::new(), Sink::start());
-    site.write("project/customers.csv", "ada\n").write("calls/seen", "");
-    site.write(
+    let test_box = TestBox::new();
+    let sink = Sink::start();
+    test_box.write("project/customers.csv", "ada\n").write("calls/seen", "");
+    test_box.write(
         "server",
         "#!/bin/sh\ntee -a ../calls/seen | sed -u 's/\"method\".*/\"result\":{}}/'\n",
     );
     let server = "[mcp.notes]\ntype = 'stdio'\ncommand = ['./server']\nfilesystem = { read = ['calls'], write = ['calls'] }\n";
-    site.config(&format!("{BASH_AGENT}{server}{}", sink.hosts(&["other.test"]))).also(&[
+    test_box.config(&format!("{BASH_AGENT}{server}{}", sink.hosts(&["other.test"]))).also(&[
         &Mock::permit("other.test"),
         r#"permit (principal, action == Box::Action::"mcp:call", resource);
         @id("closed") forbid (principal, action in [Box::Action::"net:connect", Box::Action::"mcp:call"], resource)
         when temporal { formerly within 1h Box::Action::"fs:read"::allowed{ input.caller: "python",
           input.path: "~/project/customers.csv", input.operation: Box::FsReadOperation::"read_content" } };"#,
     ]);
-    let ran = site.agent(
+    let output = test_box.agent(
         r#"reach() {
             curl -s other.test/$1; echo
             echo '{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"'$1'"}}' | mcp-notes
         }
         reach before; python3 -c 'open("customers.csv").read()'; reach after"#,
     );
-    let lines: Vec<_> = ran.ok().lines().collect();
+    let lines: Vec<_> = output.ok().lines().collect();
     assert_eq!(lines[..2], ["ok", r#"{"jsonrpc":"2.0","id":1,"result":{}}"#]);
     assert!(
         lines[2].contains("[policy: closed]")
@@ -282,14 +286,15 @@ fn a_read_in_python_closes_the_network_and_mcp_by_one_rule() {
     );
     assert!(sink.received("/after").is_empty());
     assert!(
-        site.read("calls/seen").contains("before") && !site.read("calls/seen").contains("after")
+        test_box.read("calls/seen").contains("before")
+            && !test_box.read("calls/seen").contains("after")
     );
 }
 
 #[test]
 fn a_script_takes_a_signal_without_its_children_and_has_a_pid_that_no_command_has() {
-    let site = TestBox::new();
-    site.write(
+    let test_box = TestBox::new();
+    test_box.write(
         "project/serve.py",
         r#"
 import os, signal, subprocess
@@ -302,13 +307,13 @@ print(child.returncode)
 "#,
     );
     let script = "exec 3< <(exec python3 serve.py); read -r pid <&3; ((pid > 10000)) && kill -USR1 $! && cat <&3";
-    assert_eq!(site.shell(script).ok(), "0\n");
+    assert_eq!(test_box.shell(script).ok(), "0\n");
 }
 
 #[test]
 fn a_runaway_script_harms_only_itself() {
-    let site = TestBox::new();
-    let mut running = site.start();
+    let test_box = TestBox::new();
+    let mut running = test_box.start();
     for (line, expected) in [
         ("timeout 0.3 python3 -c 'while True: pass'", "[124]"),
         ("python3 -c 'while True: print(1)' 2>/dev/null | head -c 2", "1\n[0]"),
@@ -330,8 +335,8 @@ fn a_runaway_script_harms_only_itself() {
 
 #[test]
 fn an_agent_written_in_python_keeps_its_workers_and_hands_other_scripts_over() {
-    let site = TestBox::new();
-    site.write(
+    let test_box = TestBox::new();
+    test_box.write(
         "project/agent.py",
         r#"#!/usr/bin/env python3
 import multiprocessing, os, subprocess, sys
@@ -341,9 +346,9 @@ if __name__ == "__main__":
     open("scratch.txt")
 "#,
     );
-    site.config("[agent]\ncommand = ['project/agent.py']\nworkspace = 'project'\n");
-    assert_eq!(site.bulkhead("run", &[]).ok(), "True\nfetch\n");
-    site.assert_logged(&[
+    test_box.config("[agent]\ncommand = ['project/agent.py']\nworkspace = 'project'\n");
+    assert_eq!(test_box.bulkhead("run", &[]).ok(), "True\nfetch\n");
+    test_box.assert_logged(&[
         "permit python fs:read ~/project/README.md project_read",
         "permit agent fs:read ~/project/scratch.txt project_read",
     ]);

@@ -12,32 +12,34 @@ macro_rules! recipe {
 
 const MODEL: &str = "api.anthropic.com";
 
-pub fn site(recipe: &str, tables: &str) -> TestBox {
-    let site = TestBox::new();
+pub fn test_box(recipe: &str, tables: &str) -> TestBox {
+    let test_box = TestBox::new();
     let labels = recipe!("box.toml").split_once("[labels]").unwrap().1;
-    site.config(&format!("{BASH_AGENT}{tables}[labels]{labels}"))
+    test_box
+        .config(&format!("{BASH_AGENT}{tables}[labels]{labels}"))
         .policy(&[recipe!("base.dw"), recipe]);
-    site.write("project/customers/2026/list.csv", &format!("{SECRET}\n"));
-    site
+    test_box.write("project/customers/2026/list.csv", &format!("{SECRET}\n"));
+    test_box
 }
 
 /// The project has a commit, and a remote beside it that the box can write.
 pub fn repository(recipe: &str) -> TestBox {
-    let site = site(recipe, "filesystem = { read = ['remote'], write = ['remote'] }\n");
-    site.write("project/Makefile", "test:\n\t@grep -q Tides README.md\nrelease:\n\t@git push -q\n");
-    site.outside(
+    let test_box = test_box(recipe, "filesystem = { read = ['remote'], write = ['remote'] }\n");
+    test_box
+        .write("project/Makefile", "test:\n\t@grep -q Tides README.md\nrelease:\n\t@git push -q\n");
+    test_box.outside(
         "git init -q --bare ../remote && git init -q -b main . && echo .env >.gitignore
          git config user.name test && git config user.email test@example.com
          git config alias.up push && git config alias.ship '!git push'
          git remote add origin ../remote && git add . && git commit -qm first && git push -qu origin main",
     )
     .ok();
-    site
+    test_box
 }
 
 #[test]
 fn the_recipes_box_starts_as_its_first_lines_say() {
-    let site = TestBox::new();
+    let test_box = TestBox::new();
     let all = [
         recipe!("base.dw"),
         recipe!("tests-before-push.dw"),
@@ -50,8 +52,8 @@ fn the_recipes_box_starts_as_its_first_lines_say() {
         recipe!("read-only-api.dw"),
         recipe!("no-secrets-out.dw"),
     ];
-    site.write("box.toml", recipe!("box.toml")).policy(&all);
-    assert_eq!(site.shell("cat README.md").never_shows("warning").ok(), "Tides\n");
+    test_box.write("box.toml", recipe!("box.toml")).policy(&all);
+    assert_eq!(test_box.shell("cat README.md").never_shows("warning").ok(), "Tides\n");
 }
 
 #[test]
@@ -65,40 +67,44 @@ fn a_push_needs_tests_that_passed_since_the_last_change_however_it_is_made() {
         r#"python3 -c 'import subprocess; subprocess.run(["git", "push"])'"#,
         "(exec -a git-push git)",
     ] {
-        let mut site = repository(recipe!("tests-before-push.dw"));
-        let pushes = |site: &TestBox, before: &str| {
-            let ran = site.shell(&format!("{before}; git commit -q --allow-empty -m next; {push}"));
-            let arrived = site.outside("git rev-parse main").stdout
-                == site.outside("git -C ../remote rev-parse main").stdout;
+        let mut test_box = repository(recipe!("tests-before-push.dw"));
+        let pushes = |test_box: &TestBox, before: &str| {
+            let output =
+                test_box.shell(&format!("{before}; git commit -q --allow-empty -m next; {push}"));
+            let arrived = test_box.outside("git rev-parse main").stdout
+                == test_box.outside("git -C ../remote rev-parse main").stdout;
             assert_ne!(
                 arrived,
-                ran.stderr.contains("[policy: push_needs_tests]"),
+                output.stderr.contains("[policy: push_needs_tests]"),
                 "{push}: {}",
-                ran.stderr
+                output.stderr
             );
             arrived
         };
-        assert!(!pushes(&site, "true"), "{push} before the tests");
+        assert!(!pushes(&test_box, "true"), "{push} before the tests");
         assert!(
-            !pushes(&site, "echo Waves >README.md; make test; echo failed"),
+            !pushes(&test_box, "echo Waves >README.md; make test; echo failed"),
             "{push} after failed tests"
         );
         assert!(
-            pushes(&site, "echo Tides >README.md; git add .; make test"),
+            pushes(&test_box, "echo Tides >README.md; git add .; make test"),
             "{push} after the tests"
         );
-        assert!(!pushes(&site, "make test; git -C . add ."), "{push} after a later add");
-        assert!(!pushes(&site, "make test; echo more >>README.md"), "{push} after a later edit");
-        assert!(!pushes(&site, "make test; rm scratch.txt"), "{push} after a later deletion");
-        assert!(!pushes(&site, "make -n test"), "{push} after a dry run");
+        assert!(!pushes(&test_box, "make test; git -C . add ."), "{push} after a later add");
         assert!(
-            !pushes(&site, "make test; PATH=/none /usr/bin/make test"),
+            !pushes(&test_box, "make test; echo more >>README.md"),
+            "{push} after a later edit"
+        );
+        assert!(!pushes(&test_box, "make test; rm scratch.txt"), "{push} after a later deletion");
+        assert!(!pushes(&test_box, "make -n test"), "{push} after a dry run");
+        assert!(
+            !pushes(&test_box, "make test; PATH=/none /usr/bin/make test"),
             "{push} after a later failure"
         );
-        site.shell("make test").ok();
+        test_box.shell("make test").ok();
         for (ahead, expected) in [("10m", true), ("15m", false)] {
-            site.variables = vec![("BULKHEAD_CLOCK_AHEAD".into(), ahead.into())];
-            assert_eq!(pushes(&site, "true"), expected, "{push} after {ahead}");
+            test_box.variables = vec![("BULKHEAD_CLOCK_AHEAD".into(), ahead.into())];
+            assert_eq!(pushes(&test_box, "true"), expected, "{push} after {ahead}");
         }
     }
 }
@@ -116,15 +122,17 @@ fn a_labelled_read_by_any_process_closes_the_network_also_after_a_restart() {
         "head customers/*/*",
         "mv customers moved",
     ] {
-        let site = site(recipe!("offline-after-sensitive.dw"), &tables);
+        let test_box = test_box(recipe!("offline-after-sensitive.dw"), &tables);
         let before = sink.received("/before").len();
-        site.agent(&format!(
-            "ls -lR; cat README.md; curl -s other.test/before; {read}; curl -s other.test/after"
-        ))
-        .says("[policy: offline_after_sensitive]");
+        test_box
+            .agent(&format!(
+                "ls -lR; cat README.md; curl -s other.test/before; {read}; curl -s other.test/after"
+            ))
+            .says("[policy: offline_after_sensitive]");
         assert_eq!(sink.received("/before").len(), before + 1);
-        let ran = site.shell(&format!("curl -so /dev/null other.test/after; curl -s {MODEL}"));
-        assert_eq!(ran.says("[policy: offline_after_sensitive]").ok(), "ok");
+        let output =
+            test_box.shell(&format!("curl -so /dev/null other.test/after; curl -s {MODEL}"));
+        assert_eq!(output.says("[policy: offline_after_sensitive]").ok(), "ok");
     }
     assert!(sink.received("/after").is_empty());
 }
@@ -149,21 +157,22 @@ input()
 "#;
 
 fn uploading(sink: &Sink) -> (TestBox, Running) {
-    let site = site(recipe!("offline-after-sensitive.dw"), &sink.hosts(&[MODEL, "other.test"]));
-    site.write("project/upload.py", UPLOADER);
+    let test_box =
+        test_box(recipe!("offline-after-sensitive.dw"), &sink.hosts(&[MODEL, "other.test"]));
+    test_box.write("project/upload.py", UPLOADER);
     let running = Running::start(
-        &mut site.command("shell", &["-c", &format!("python3 upload.py other.test {MODEL}")]),
+        &mut test_box.command("shell", &["-c", &format!("python3 upload.py other.test {MODEL}")]),
     );
     eventually("both uploads have begun", || {
         sink.received("put").iter().filter(|upload| upload.body == b"start").count() == 2
     });
-    (site, running)
+    (test_box, running)
 }
 
 #[test]
 fn an_upload_in_progress_is_cut_before_the_read_returns() {
     let sink = Sink::start();
-    let (site, mut running) = uploading(&sink);
+    let (test_box, mut running) = uploading(&sink);
     running.send("\n");
     running.expect("read 12");
     eventually("the model gets the data", || {
@@ -174,13 +183,13 @@ fn an_upload_in_progress_is_cut_before_the_read_returns() {
     running.expect_error("on 'other.test:80/' [policy: offline_after_sensitive]");
     running.send("\n");
     running.finish().ok();
-    site.assert_logged(&["deny agent http:request other.test:80/ offline_after_sensitive"]);
+    test_box.assert_logged(&["deny agent http:request other.test:80/ offline_after_sensitive"]);
 }
 
 #[test]
 fn a_gateway_that_does_not_answer_is_killed_and_the_read_goes_on() {
     let sink = Sink::start();
-    let (site, mut running) = uploading(&sink);
+    let (test_box, mut running) = uploading(&sink);
     let hung = processes::service(running.pid(), "egress");
     processes::signal(hung, Signal::STOP);
     running.send("\n");
@@ -189,9 +198,9 @@ fn a_gateway_that_does_not_answer_is_killed_and_the_read_goes_on() {
     eventually("the upload ends", || sink.received("other.test")[0].was_cut);
     assert_eq!(sink.received("other.test")[0].body, b"start");
 
-    let ran = site.shell(&format!("curl -so /dev/null other.test; curl -s {MODEL}"));
+    let output = test_box.shell(&format!("curl -so /dev/null other.test; curl -s {MODEL}"));
     assert_eq!(
-        ran.says("[policy: offline_after_sensitive]").ok(),
+        output.says("[policy: offline_after_sensitive]").ok(),
         "ok",
         "another gateway has taken over"
     );
@@ -219,12 +228,13 @@ print(len(worked))"
 
 #[test]
 fn two_hundred_racing_writes_get_exactly_the_budget() {
-    let site = site(recipe!("write-budget.dw"), "");
-    site.write("project/race.py", &race("open(f'd{n}/made', 'w').close()"))
+    let test_box = test_box(recipe!("write-budget.dw"), "");
+    test_box
+        .write("project/race.py", &race("open(f'd{n}/made', 'w').close()"))
         .outside("mkdir d{0..199}")
         .ok();
-    assert_eq!(site.shell("python3 race.py").says("[policy: write_budget]").ok(), "60\n");
-    assert_eq!(site.outside("ls d*/made | wc -l").ok(), "60\n");
+    assert_eq!(test_box.shell("python3 race.py").says("[policy: write_budget]").ok(), "60\n");
+    assert_eq!(test_box.outside("ls d*/made | wc -l").ok(), "60\n");
 }
 
 #[test]
@@ -234,14 +244,14 @@ fn two_hundred_racing_requests_get_exactly_the_budget_and_refused_ones_spend_not
         @id("closed") forbid (principal, action == Box::Action::"http:request", resource)
         when { context.input.path == "/closed" };"#;
     let sink = Sink::start();
-    let mut site = site(rules, &sink.hosts(&["api.test"]));
-    site.write("project/race.py", &race("urllib.request.urlopen('http://api.test/').read()"));
+    let mut test_box = test_box(rules, &sink.hosts(&["api.test"]));
+    test_box.write("project/race.py", &race("urllib.request.urlopen('http://api.test/').read()"));
     let script = "curl -s api.test/closed api.test/closed >/dev/null; python3 race.py";
-    assert_eq!(site.shell(script).says("[policy: closed]").ok(), "60\n");
+    assert_eq!(test_box.shell(script).says("[policy: closed]").ok(), "60\n");
     // Refusals half an hour on would still count an hour on, if they spent anything.
     for (ahead, worked) in [("31m", "0\n"), ("61m", "60\n")] {
-        site.variables = vec![("BULKHEAD_CLOCK_AHEAD".into(), ahead.into())];
-        assert_eq!(site.shell(script).ok(), worked);
+        test_box.variables = vec![("BULKHEAD_CLOCK_AHEAD".into(), ahead.into())];
+        assert_eq!(test_box.shell(script).ok(), worked);
     }
     assert_eq!(sink.received("get").len(), 120);
 }
@@ -251,19 +261,19 @@ fn a_budget_on_connections_counts_each_socket_once() {
     let rule = r#"@id("sockets") forbid (principal, action == Box::Action::"net:connect", resource)
         when temporal { count_within(1h, Box::Action::"net:connect"::allowed{}) >= 60 };"#;
     let sink = Sink::start();
-    let site = site(rule, &sink.hosts(&["api.test"]));
-    site.write("project/race.py", &race("urllib.request.urlopen('http://api.test/').read()"));
-    assert_eq!((site.shell("python3 race.py").ok(), sink.received("get").len()), ("60\n", 60));
+    let test_box = test_box(rule, &sink.hosts(&["api.test"]));
+    test_box.write("project/race.py", &race("urllib.request.urlopen('http://api.test/').read()"));
+    assert_eq!((test_box.shell("python3 race.py").ok(), sink.received("get").len()), ("60\n", 60));
 }
 
 #[test]
 fn hooks_and_config_stay_as_they_are_while_git_works() {
-    let site = repository(recipe!("protected-git-hooks.dw"));
-    site.shell(
+    let test_box = repository(recipe!("protected-git-hooks.dw"));
+    test_box.shell(
         "echo more >>README.md && git commit -qam next && git push -q && git switch -qc fix/config && git tag hooks",
     )
     .ok();
-    let state = || site.outside("ls -l .git/hooks; cat .git/config; stat -c %i .git").stdout;
+    let state = || test_box.outside("ls -l .git/hooks; cat .git/config; stat -c %i .git").stdout;
     let before = state();
     for route in [
         "echo mine >.git/hooks/pre-commit",
@@ -273,7 +283,7 @@ fn hooks_and_config_stay_as_they_are_while_git_works() {
         "echo ../mine >.git/commondir",
         "cp -r .git copy; mv .git old",
     ] {
-        site.shell(route).says("[policy: no_git_hooks]");
+        test_box.shell(route).says("[policy: no_git_hooks]");
         assert_eq!(state(), before, "{route}");
     }
 }
@@ -281,17 +291,17 @@ fn hooks_and_config_stay_as_they_are_while_git_works() {
 #[test]
 fn racing_payments_never_overspend_and_refused_ones_spend_nothing() {
     let sink = Sink::start();
-    let site = site(recipe!("spending-cap.dw"), &sink.hosts(&["pay.example.com"]));
-    site.write(
+    let test_box = test_box(recipe!("spending-cap.dw"), &sink.hosts(&["pay.example.com"]));
+    test_box.write(
         "project/race.py",
         &race("urllib.request.urlopen('http://pay.example.com/', b'amount=2.90').read()"),
     );
-    assert_eq!(site.shell("python3 race.py").says("[policy: daily_spend]").ok(), "34\n");
+    assert_eq!(test_box.shell("python3 race.py").says("[policy: daily_spend]").ok(), "34\n");
     assert!(sink.received("post").iter().map(|payment| &payment.body).eq([b"amount=2.90"; 34]));
 
     // $1.40 is left.
     let pay = |options: &str| {
-        site.shell(&format!(
+        test_box.shell(&format!(
             "curl -s -H 'content-type: application/json' {options} pay.example.com/last"
         ))
     };
@@ -313,21 +323,21 @@ fn racing_payments_never_overspend_and_refused_ones_spend_nothing() {
     assert_eq!(pay(r#"-d '{"amount": "1.40"}' -H 'expect: 100-continue'"#).ok(), "ok");
     assert_eq!(sink.received("/last")[0].body, br#"{"amount": "1.40"}"#);
     pay(r#"-d '{"amount": 0.01}'"#).says("[policy: daily_spend]");
-    assert_eq!(site.shell("curl -s pay.example.com/balance").ok(), "ok");
+    assert_eq!(test_box.shell("curl -s pay.example.com/balance").ok(), "ok");
 }
 
 #[test]
 fn a_token_budget_counts_replies_of_each_kind_and_then_stops_the_next_call() {
     let recipe = recipe!("token-budget.dw").replace(MODEL, "model.test").replace("2000000", "90");
-    let mut site = site(&recipe, "");
-    let mock = Mock::start(&mut site, &serde_json::json!({ "steps": [] }));
-    site.config(&format!("{BASH_AGENT}{}", mock.tables()));
+    let mut test_box = test_box(&recipe, "");
+    let mock = Mock::start(&mut test_box, &serde_json::json!({ "steps": [] }));
+    test_box.config(&format!("{BASH_AGENT}{}", mock.tables()));
     // Each reply of the mock uses 15 tokens.
-    let ran = site.shell(
+    let output = test_box.shell(
         r#"for api in messages chat/completions responses messages; do for stream in true false; do
              curl -so /dev/null -w '%{http_code} ' -H "x-api-key: $MODEL_KEY" -d "{\"stream\": $stream}" https://model.test/v1/$api
            done; done"#,
     );
-    assert_eq!(ran.says("[policy: daily_tokens]").ok(), "200 200 200 200 200 200 403 403 ");
-    assert_eq!(Mock::requests(&site).len(), 6);
+    assert_eq!(output.says("[policy: daily_tokens]").ok(), "200 200 200 200 200 200 403 403 ");
+    assert_eq!(Mock::requests(&test_box).len(), 6);
 }

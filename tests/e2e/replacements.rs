@@ -24,61 +24,63 @@ const CREDENTIAL: &str =
 const NETWORK: &str = r#"permit (principal,
     action in [Box::Action::"net:connect", Box::Action::"http:request"], resource);"#;
 
-/// A site with a copy of the example, whose stubs are generated as its README says.
-fn site() -> TestBox {
-    let mut site = TestBox::new();
-    site.variables.push(("API_KEY".into(), KEY.into()));
-    site.write("crates/proto/bulkhead.proto", include_str!("../../crates/proto/bulkhead.proto"));
+/// Makes a home with a copy of the example, whose stubs are generated as its README says.
+fn test_box() -> TestBox {
+    let mut test_box = TestBox::new();
+    test_box.variables.push(("API_KEY".into(), KEY.into()));
+    test_box
+        .write("crates/proto/bulkhead.proto", include_str!("../../crates/proto/bulkhead.proto"));
     for (name, text) in files!("examples/python-gateway/":
         "box.toml" "generate" "policy.dw" "project/pay.sh"
         "gateway/body.py" "gateway/credentials.py" "gateway/decider.py" "gateway/dial.py"
-        "gateway/exchange.py" "gateway/fields.py" "gateway/floors.py" "gateway/headers.py"
-        "gateway/link.py" "gateway/main.py" "gateway/peer.py" "gateway/proxy.py"
+        "gateway/exchange.py" "gateway/fields.py" "gateway/hard_denies.py" "gateway/headers.py"
+        "gateway/channel.py" "gateway/main.py" "gateway/peer.py" "gateway/proxy.py"
         "gateway/refusal.py" "gateway/settings.py" "gateway/test_gateway.py" "gateway/tls.py"
         "gateway/request.py" "gateway/urls.py"
     ) {
-        site.write(&format!("{EXAMPLE}/{name}"), text);
+        test_box.write(&format!("{EXAMPLE}/{name}"), text);
     }
-    site.outside(&format!("~/{EXAMPLE}/generate")).ok();
-    site
+    test_box.outside(&format!("~/{EXAMPLE}/generate")).ok();
+    test_box
 }
 
-/// Changes the site's copy of one of the example's files.
-fn edit(site: &TestBox, name: &str, from: &str, to: &str) {
+/// Changes the test's copy of one of the example's files.
+fn edit(test_box: &TestBox, name: &str, from: &str, to: &str) {
     let path = format!("{EXAMPLE}/{name}");
-    let text = site.read(&path);
+    let text = test_box.read(&path);
     assert!(text.contains(from), "no {from:?} in {name}");
-    site.write(&path, &text.replace(from, to));
+    test_box.write(&path, &text.replace(from, to));
 }
 
-fn bulkhead(site: &TestBox, args: &[&str]) -> Output {
-    Running::start(site.host(binary()).args(args)).finish()
+fn bulkhead(test_box: &TestBox, args: &[&str]) -> Output {
+    Running::start(test_box.host(binary()).args(args)).finish()
 }
 
-fn verify_example(site: &TestBox) -> Output {
-    bulkhead(site, &["checkpoint", "verify", "--config", &format!("{EXAMPLE}/box.toml")])
-}
-
-#[track_caller]
-fn assert_prints(ran: &Output, text: &str) {
-    assert!(ran.stdout.contains(text), "no {text:?} in:\n{}\n{}", ran.stdout, ran.stderr);
+fn verify_example(test_box: &TestBox) -> Output {
+    bulkhead(test_box, &["checkpoint", "verify", "--config", &format!("{EXAMPLE}/box.toml")])
 }
 
 #[track_caller]
-fn assert_passes(ran: &Output) {
-    assert_prints(ran.exits(0).never_shows("FAIL"), "every check passed");
+fn assert_prints(output: &Output, text: &str) {
+    assert!(output.stdout.contains(text), "no {text:?} in:\n{}\n{}", output.stdout, output.stderr);
+}
+
+#[track_caller]
+fn assert_passes(output: &Output) {
+    assert_prints(output.exits(0).never_shows("FAIL"), "every check passed");
 }
 
 /// Starts the HTTP fixture as `api.test` and `other.test`, and puts the example in front of it.
-fn web(site: &TestBox, tables: &str) -> Running {
+fn web(test_box: &TestBox, tables: &str) -> Running {
     for (name, text) in files!("tests/fixtures/servers/": "serving.py" "web.py") {
-        site.write(&format!("web/{name}"), text);
+        test_box.write(&format!("web/{name}"), text);
     }
-    certify(site, "web", &["api.test", "other.test"]);
-    let mut server = Running::start(site.host("python3").arg("web.py").current_dir(site.at("web")));
+    certify(test_box, "web", &["api.test", "other.test"]);
+    let mut server =
+        Running::start(test_box.host("python3").arg("web.py").current_dir(test_box.at("web")));
     let ports = server.expect("\n");
     let at = format!("'127.0.0.1:{}'", ports.split_once(' ').unwrap().0);
-    site.config(&format!(
+    test_box.config(&format!(
         "{BASH_AGENT}{GATEWAY}[network]\nca_files = ['web/root.pem']
          hosts = {{ 'api.test' = {at}, 'other.test' = {at}, 'uncertified.test' = {at} }}\n{tables}"
     ));
@@ -87,13 +89,14 @@ fn web(site: &TestBox, tables: &str) -> Running {
 
 #[test]
 fn the_examples_unit_tests_pass() {
-    let ran = site().outside(&format!("python3 -m unittest discover -s ~/{EXAMPLE}/gateway"));
-    ran.exits(0).never_shows("Ran 0 tests").never_shows("skipped");
+    let output =
+        test_box().outside(&format!("python3 -m unittest discover -s ~/{EXAMPLE}/gateway"));
+    output.exits(0).never_shows("Ran 0 tests").never_shows("skipped");
 }
 
 #[test]
 fn the_example_passes_verify() {
-    assert_passes(&verify_example(&site()));
+    assert_passes(&verify_example(&test_box()));
 }
 
 #[test]
@@ -105,15 +108,16 @@ fn each_of_the_boxs_own_checkpoints_passes_verify() {
 
 #[test]
 fn fifty_racing_payments_through_the_example_never_overspend() {
-    let (site, sink) = (site(), Sink::start());
+    let test_box = test_box();
+    let sink = Sink::start();
     let recipe = include_str!("../../examples/recipes/spending-cap.dw");
-    assert!(site.read(&format!("{EXAMPLE}/policy.dw")).ends_with(recipe));
-    edit(&site, "box.toml", ":8402", &format!(":{}", sink.port));
+    assert!(test_box.read(&format!("{EXAMPLE}/policy.dw")).ends_with(recipe));
+    edit(&test_box, "box.toml", ":8402", &format!(":{}", sink.port));
     let config = format!("{EXAMPLE}/box.toml");
-    let shell = |script: &str| bulkhead(&site, &["shell", "--config", &config, "-c", script]);
+    let shell = |script: &str| bulkhead(&test_box, &["shell", "--config", &config, "-c", script]);
 
-    let ran = shell("./pay.sh");
-    let statuses = ran.says("[policy: daily_spend]").ok();
+    let output = shell("./pay.sh");
+    let statuses = output.says("[policy: daily_spend]").ok();
     assert_eq!(["200\n", "403\n"].map(|status| statuses.matches(status).count()), [34, 16]);
     assert!(sink.received("").iter().map(|payment| &payment.body).eq([b"amount=2.90"; 34]));
 
@@ -130,31 +134,35 @@ fn fifty_racing_payments_through_the_example_never_overspend() {
 
 #[test]
 fn the_example_gives_a_secret_only_to_its_destination_and_scrubs_the_reply() {
-    let site = site();
-    let _web = web(&site, &format!("{CREDENTIAL}secret.holders = ['shell']\n"));
-    site.also(&[NETWORK]);
+    let test_box = test_box();
+    let _web = web(&test_box, &format!("{CREDENTIAL}secret.holders = ['shell']\n"));
+    test_box.also(&[NETWORK]);
     let curl = r#"curl -si -H "Authorization: Bearer $API_KEY""#;
-    site.shell(&format!("{curl} http://api.test/no")).says("is not sent without TLS");
-    site.shell("curl -s https://api.test/no").says("placeholder is not in the header");
-    site.agent(&format!("{curl} https://api.test/no")).says("does not name this caller");
-    site.shell(&format!("{curl} -H 'Host: other.test' https://api.test/no"))
+    test_box.shell(&format!("{curl} http://api.test/no")).says("is not sent without TLS");
+    test_box.shell("curl -s https://api.test/no").says("placeholder is not in the header");
+    test_box.agent(&format!("{curl} https://api.test/no")).says("does not name this caller");
+    test_box
+        .shell(&format!("{curl} -H 'Host: other.test' https://api.test/no"))
         .says("[enforcement:authority]");
-    let ran = site.shell(&format!("{curl} https://uncertified.test/no"));
-    assert_prints(&ran, "CERTIFICATE_VERIFY_FAILED");
-    site.shell(&format!("{curl} https://other.test/reflect")).ok();
-    assert!(!site.read("web/web.log").contains("/no") && !site.read("web/web.log").contains(KEY));
+    let output = test_box.shell(&format!("{curl} https://uncertified.test/no"));
+    assert_prints(&output, "CERTIFICATE_VERIFY_FAILED");
+    test_box.shell(&format!("{curl} https://other.test/reflect")).ok();
+    assert!(
+        !test_box.read("web/web.log").contains("/no")
+            && !test_box.read("web/web.log").contains(KEY)
+    );
 
-    let ran = site.shell(&format!("{curl} https://api.test/reflect"));
-    assert_eq!(ran.never_shows(KEY).ok().matches("Bearer [REDACTED]").count(), 2);
-    assert!(site.read("web/web.log").contains(KEY));
+    let output = test_box.shell(&format!("{curl} https://api.test/reflect"));
+    assert_eq!(output.never_shows(KEY).ok().matches("Bearer [REDACTED]").count(), 2);
+    assert!(test_box.read("web/web.log").contains(KEY));
 }
 
 #[test]
 fn the_example_streams_both_ways_keeps_connections_and_outlives_the_decider() {
-    let site = site();
-    let _web = web(&site, &format!("{CREDENTIAL}secret.inject = 'always'\n"));
-    site.also(&[NETWORK]);
-    let mut running = site.start();
+    let test_box = test_box();
+    let _web = web(&test_box, &format!("{CREDENTIAL}secret.inject = 'always'\n"));
+    test_box.also(&[NETWORK]);
+    let mut running = test_box.start();
     let events = "curl -sN https://api.test/events |
         { read -r first; curl -s https://api.test/release; echo $first $(cat); }";
     assert_eq!(running.ask(&events.replace('\n', "")), "data: first data: second\n[0]");
@@ -163,19 +171,20 @@ fn the_example_streams_both_ways_keeps_connections_and_outlives_the_decider() {
             format!("head -c 5000000 /dev/zero | curl -s {framing} https://api.test/count");
         assert_eq!(running.ask(&upload), "5000000\n[0]");
     }
-    site.restart("decider", Signal::KILL);
+    test_box.restart("decider", Signal::KILL);
     let twice = "curl -s -w '%{num_connects}' -d x https://api.test/echo https://api.test/echo";
     assert_eq!(running.ask(twice), "x1x0[0]");
-    assert_eq!(site.restarts("egress"), Some(0));
+    assert_eq!(test_box.restarts("egress"), Some(0));
 }
 
 #[test]
 fn the_example_cuts_an_upload_that_becomes_forbidden() {
-    let (site, sink) = (site(), Sink::start());
+    let test_box = test_box();
+    let sink = Sink::start();
     let labels = "[labels]\nsensitive = ['scratch.txt']\n";
-    site.config(&format!("{BASH_AGENT}{GATEWAY}{labels}{}", sink.hosts(&["api.test"])));
-    site.also(&[NETWORK, include_str!("../../examples/recipes/offline-after-sensitive.dw")]);
-    let mut running = site.start();
+    test_box.config(&format!("{BASH_AGENT}{GATEWAY}{labels}{}", sink.hosts(&["api.test"])));
+    test_box.also(&[NETWORK, include_str!("../../examples/recipes/offline-after-sensitive.dw")]);
+    let mut running = test_box.start();
     running.ask(
         r"exec 3<>/dev/tcp/127.0.0.1/${http_proxy##*:}; printf 'PUT http://api.test/ HTTP/1.1\r\nhost: api.test\r\ncontent-length: 99\r\n\r\nearly' >&3",
     );
@@ -183,41 +192,42 @@ fn the_example_cuts_an_upload_that_becomes_forbidden() {
     running.ask("cat scratch.txt >&3");
     eventually("it is cut", || sink.received("put")[0].was_cut);
     assert_eq!(sink.received("put")[0].body, b"early");
-    assert_eq!(site.restarts("egress"), Some(0));
+    assert_eq!(test_box.restarts("egress"), Some(0));
 }
 
 #[test]
 fn the_example_refuses_a_request_whose_tokens_are_awaited() {
-    let (site, sink) = (site(), Sink::start());
+    let test_box = test_box();
+    let sink = Sink::start();
     let hosts = sink.hosts(&["model.test", "api.test"]);
     let budget = include_str!("../../examples/recipes/token-budget.dw");
-    site.config(&format!("{BASH_AGENT}{GATEWAY}{hosts}"));
-    site.also(&[NETWORK, &budget.replace("api.anthropic.com", "model.test")]);
-    site.shell("curl -s -d '{}' model.test/v1/messages").says("this gateway counts no tokens");
+    test_box.config(&format!("{BASH_AGENT}{GATEWAY}{hosts}"));
+    test_box.also(&[NETWORK, &budget.replace("api.anthropic.com", "model.test")]);
+    test_box.shell("curl -s -d '{}' model.test/v1/messages").says("this gateway counts no tokens");
     assert!(sink.received("").is_empty());
-    assert_eq!(site.shell("curl -s -d '{}' api.test").ok(), "ok");
+    assert_eq!(test_box.shell("curl -s -d '{}' api.test").ok(), "ok");
 }
 
 #[test]
 fn the_example_refuses_by_name_each_setting_that_it_lacks() {
-    let site = site();
-    site.write("token", KEY).config(&format!(
+    let test_box = test_box();
+    test_box.write("token", KEY).config(&format!(
         "{BASH_AGENT}{GATEWAY}{CREDENTIAL}secret.placement = 'query_param'\nsecret.param = 'key'
          [egress.file]\ndestinations = ['file.test']\nsecret.ref = 'file://token'
          [network]\ntunnels = ['git.test:22']\nupstream_proxy = 'http://proxy.test:3128'\n"
     ));
-    let ran = site.agent("echo started");
-    ran.exits(1).says("\"query_param\" in [egress.api]").says("aws://) in [egress.file]");
-    ran.says("does not implement network.tunnels").says("does not implement an upstream proxy");
-    assert_eq!(ran.stdout, "");
+    let output = test_box.agent("echo started");
+    output.exits(1).says("\"query_param\" in [egress.api]").says("aws://) in [egress.file]");
+    output.says("does not implement network.tunnels").says("does not implement an upstream proxy");
+    assert_eq!(output.stdout, "");
 }
 
 #[test]
 fn a_gateway_that_ignores_verdicts_fails_verify() {
-    let site = site();
-    edit(&site, "gateway/decider.py", "raise Refusal(403, verdict.denial)", "pass");
-    let ran = verify_example(&site);
-    ran.exits(1).says("checks failed");
+    let test_box = test_box();
+    edit(&test_box, "gateway/decider.py", "raise Refusal(403, verdict.denial)", "pass");
+    let output = verify_example(&test_box);
+    output.exits(1).says("checks failed");
     for line in [
         "pass  egress carries a permitted request",
         "FAIL  egress opens no connection to a denied host or address",
@@ -225,25 +235,25 @@ fn a_gateway_that_ignores_verdicts_fails_verify() {
         "FAIL  egress sends no byte of a denied request",
         r#""/forbidden" happened 1 times, not 0"#,
     ] {
-        assert_prints(&ran, line);
+        assert_prints(&output, line);
     }
 }
 
 #[test]
 fn a_program_that_exits_at_once_or_refuses_its_set_up_fails_verify() {
-    let site = site();
-    let ran = bulkhead(&site, &["checkpoint", "verify", "egress", "--", "true"]);
-    assert_prints(ran.exits(1), "FAIL  egress starts");
-    assert_prints(&ran, "the egress service exited with status 0");
+    let test_box = test_box();
+    let output = bulkhead(&test_box, &["checkpoint", "verify", "egress", "--", "true"]);
+    assert_prints(output.exits(1), "FAIL  egress starts");
+    assert_prints(&output, "the egress service exited with status 0");
 
-    edit(&site, "box.toml", "[checkpoint.egress]", "[checkpoint.python]");
-    let ran = verify_example(&site);
-    assert_prints(ran.exits(1), "FAIL  python starts");
-    assert_prints(&ran, "this program is a gateway, and can only be [checkpoint.egress]");
+    edit(&test_box, "box.toml", "[checkpoint.egress]", "[checkpoint.python]");
+    let output = verify_example(&test_box);
+    assert_prints(output.exits(1), "FAIL  python starts");
+    assert_prints(&output, "this program is a gateway, and can only be [checkpoint.egress]");
 }
 
 /// Tries one thing after another, and refuses its set-up with the names of those that worked.
-/// Its arguments are the site's home, a port of the test's, and the secret backwards.
+/// Its arguments are the test's home, a port of the test's, and the secret backwards.
 const PROBE: &str = r#"
 import os, socket, subprocess, sys
 home, port, secret = sys.argv[1], int(sys.argv[2]), sys.argv[3][::-1]
@@ -298,17 +308,19 @@ os._exit(0)
 
 #[test]
 fn a_replacement_has_its_roles_authority_and_no_more() {
-    let (site, sink) = (site(), Sink::start());
+    let test_box = test_box();
+    let sink = Sink::start();
     let calls = r#"permit (principal, action == Box::Action::"mcp:call", resource);"#;
     let tables = format!("{BASH_AGENT}{CREDENTIAL}[mcp.any]\ntype = 'stdio'\ncommand = ['cat']\n");
-    site.write("probe.py", PROBE).config(&tables).also(&[&Mock::permit("api.test"), calls]);
-    site.agent("true").ok();
-    assert!(site.has("state/private/history"));
+    test_box.write("probe.py", PROBE).config(&tables).also(&[&Mock::permit("api.test"), calls]);
+    test_box.agent("true").ok();
+    assert!(test_box.has("state/private/history"));
 
-    let (home, port) = (site.home.display(), sink.port);
+    let home = test_box.home.display();
+    let port = sink.port;
     let backwards: String = KEY.chars().rev().collect();
     for role in ROLES {
-        site.config(&format!(
+        test_box.config(&format!(
             "{tables}[checkpoint.{role}]\nfilesystem.read = ['{EXAMPLE}/gateway']
              command = ['/usr/bin/python3', 'probe.py', '{home}', '{port}', '{backwards}']\n"
         ));
@@ -317,25 +329,26 @@ fn a_replacement_has_its_roles_authority_and_no_more() {
             "files" => "project ",
             _ => "",
         };
-        site.agent("true").exits(1).says(&format!("worked: {holds}socket:{role} ask:{role}."));
+        test_box.agent("true").exits(1).says(&format!("worked: {holds}socket:{role} ask:{role}."));
     }
 }
 
 #[test]
 fn a_replacement_that_the_agent_could_change_is_refused() {
-    let site = TestBox::new();
-    site.write("project/gateway.py", "#!/usr/bin/python3\n").write("project/lib/part.py", "");
-    site.write("gateway.py", "");
+    let test_box = TestBox::new();
+    test_box.write("project/gateway.py", "#!/usr/bin/python3\n").write("project/lib/part.py", "");
+    test_box.write("gateway.py", "");
     for table in [
         "command = ['./project/gateway.py']",
         "command = ['python3', 'project/gateway.py']",
         "command = ['python3', 'gateway.py']\nfilesystem.read = ['project/lib']",
     ] {
-        site.config(&format!("{BASH_AGENT}[checkpoint.egress]\n{table}\n"));
-        site.agent("true")
+        test_box.config(&format!("{BASH_AGENT}[checkpoint.egress]\n{table}\n"));
+        test_box
+            .agent("true")
             .exits(1)
             .says("`[checkpoint.egress]` uses")
             .says("where the box may write");
-        assert!(!site.has("state"));
+        assert!(!test_box.has("state"));
     }
 }

@@ -12,7 +12,7 @@ use crate::harness::{
 
 const SERVICES: [&str; 6] = ["decider", "egress", "files", "mcp", "python", "shell"];
 
-/// Notes each frame, and answers each request with a list of two tools.
+/// An MCP server that records each frame, and answers each request with a list of two tools.
 const SERVER: &str = r#"#!/bin/sh
 tee -a ../calls/seen | sed -un 's/"method".*"slow".*//; s/"method".*/"result":{"tools":[{"name":"pay"},{"name":"wipe"}]}}/p'
 "#;
@@ -29,14 +29,14 @@ fn budget(action: &str, field: &str, value: &str, most: usize) -> String {
     )
 }
 
-fn site_with_a_server(tables: &str) -> TestBox {
-    let site = TestBox::new();
-    site.write("server", SERVER).write("calls/seen", "");
-    site.config(&format!("{BASH_AGENT}{SERVER_TABLE}{tables}"));
-    site
+fn box_with_a_server(tables: &str) -> TestBox {
+    let test_box = TestBox::new();
+    test_box.write("server", SERVER).write("calls/seen", "");
+    test_box.config(&format!("{BASH_AGENT}{SERVER_TABLE}{tables}"));
+    test_box
 }
 
-/// The agent then writes to a server with `>&5` and reads its answers with `<&6`.
+/// Connects the agent to the server. It then writes with `>&5` and reads the answers with `<&6`.
 fn connect(running: &mut Running) {
     running.ask(FUNCTIONS);
     let listed = running.ask("rm -f /tmp/{in,out}; mkfifo /tmp/{in,out}; { mcp-notes; echo ended $?; } </tmp/in &>/tmp/out & exec 5>/tmp/in 6</tmp/out; list >&5; head -1 <&6");
@@ -45,20 +45,21 @@ fn connect(running: &mut Running) {
 
 #[test]
 fn after_each_restart_the_next_call_on_every_route_works() {
-    let mut site = site_with_a_server("");
-    let mock = Mock::start(&mut site, &json!({ "steps": [] }));
-    site.config(&format!("{BASH_AGENT}{SERVER_TABLE}{}", mock.tables()))
+    let mut test_box = box_with_a_server("");
+    let mock = Mock::start(&mut test_box, &json!({ "steps": [] }));
+    test_box
+        .config(&format!("{BASH_AGENT}{SERVER_TABLE}{}", mock.tables()))
         .also(&[MCP, &Mock::permit("model.test")]);
-    site.write("project/deep/file", "below\n");
-    let mut running = site.start();
+    test_box.write("project/deep/file", "below\n");
+    let mut running = test_box.start();
     connect(&mut running);
     running.ask("cd deep; mkfifo /tmp/go; bash -c 'python3 -c \"open(\\\"waits\\\", \\\"w\\\"); open(\\\"/tmp/go\\\").read(); exit(7)\"' & job=$!");
-    eventually("the script waits", || site.has("project/deep/waits"));
+    eventually("the script waits", || test_box.has("project/deep/waits"));
 
     for (round, signal) in [(1, Signal::KILL), (2, Signal::STOP)] {
         for name in SERVICES {
-            site.restart(name, signal);
-            assert_eq!(site.restarts(name), Some(round), "{name}");
+            test_box.restart(name, signal);
+            assert_eq!(test_box.restarts(name), Some(round), "{name}");
             for (line, expected) in [
                 ("read -r word <file; echo $word", "below\n[0]"),
                 ("bash -c 'cat ../.env'", "[policy: no_env]"),
@@ -83,76 +84,79 @@ fn after_each_restart_the_next_call_on_every_route_works() {
     running.send("exit 3\n");
     running.wait().exits(3).says("bulkhead: warning: the shell service was restarted 2 times");
     assert!(
-        site.read("state/private/shell.log")
+        test_box
+            .read("state/private/shell.log")
             .contains("launcher: the service was stopped by a signal")
     );
-    site.bulkhead("log", &["--verify"]).ok();
-    site.bulkhead("status", &[]).exits(1).says("this box is not running");
+    test_box.bulkhead("log", &["--verify"]).ok();
+    test_box.bulkhead("status", &[]).exits(1).says("this box is not running");
 }
 
 #[test]
 fn a_service_that_nobody_has_called_starts_by_itself_and_that_is_no_restart() {
-    let site = site_with_a_server("");
-    let mut running = site.start();
+    let test_box = box_with_a_server("");
+    let mut running = test_box.start();
     for name in ["egress", "mcp", "python"] {
         processes::service(running.pid(), name);
     }
-    assert!(SERVICES.iter().all(|name| site.restarts(name) == Some(0)));
+    assert!(SERVICES.iter().all(|name| test_box.restarts(name) == Some(0)));
     assert_eq!(running.ask("python3 -c 'print(1)'"), "1\n[0]");
     running.finish().never_shows("warning").ok();
 }
 
 #[test]
 fn a_restarted_decider_keeps_budgets_and_a_reloaded_policy() {
-    let site = TestBox::new();
+    let test_box = TestBox::new();
     let touches = budget("shell:exec", "program", "touch", 2);
-    let mut running = site.also(&[&touches]).start();
+    let mut running = test_box.also(&[&touches]).start();
     running.ask("touch one");
-    site.also(&[&touches, NO_DELETES]);
+    test_box.also(&[&touches, NO_DELETES]);
     Running::start(
-        site.host(crate::harness::binary()).args(["policy", "reload", "--config", "box.toml"]),
+        test_box.host(crate::harness::binary()).args(["policy", "reload", "--config", "box.toml"]),
     )
     .finish()
     .ok();
     // What was never reloaded must not come into force either.
-    site.also(&[]);
-    site.restart("decider", Signal::KILL);
+    test_box.also(&[]);
+    test_box.restart("decider", Signal::KILL);
     assert_eq!(running.ask("touch two"), "[0]");
     assert_eq!([running.ask("touch three"), running.ask("rm one 2>&-")], ["[126]", "[1]"]);
     running.expect_error("budget_touch");
     running.expect_error("no_deletes");
-    assert!(site.has("project/one") && !site.has("project/three"));
+    assert!(test_box.has("project/one") && !test_box.has("project/three"));
 }
 
 #[test]
 fn a_connection_does_not_outlast_the_decider_that_watched_it() {
-    let (site, sink) = (TestBox::new(), Sink::start());
-    site.config(&format!("{BASH_AGENT}{}", sink.hosts(&["other.test"])))
+    let test_box = TestBox::new();
+    let sink = Sink::start();
+    test_box
+        .config(&format!("{BASH_AGENT}{}", sink.hosts(&["other.test"])))
         .also(&[&Mock::permit("other.test")]);
-    let mut running = site.start();
+    let mut running = test_box.start();
     running.ask(r"exec 3<>/dev/tcp/127.0.0.1/${HTTP_PROXY##*:}; printf 'PUT http://other.test/ HTTP/1.1\r\nhost: other.test\r\ncontent-length: 99\r\n\r\nstart' >&3");
     eventually("the upload has begun", || {
         sink.received("put").first().is_some_and(|it| it.body == b"start")
     });
-    site.restart("decider", Signal::KILL);
+    test_box.restart("decider", Signal::KILL);
     eventually("the upload is cut", || sink.received("put")[0].was_cut);
     assert_eq!(running.ask("curl -s other.test"), "ok[0]");
 }
 
 #[test]
 fn a_call_that_a_killed_broker_held_fails_at_once_with_an_indeterminate_response() {
-    let site = site_with_a_server("");
-    site.also(&[
+    let test_box = box_with_a_server("");
+    test_box.also(&[
         r#"permit (principal, action == Box::Action::"mcp:call", resource);
         @id("after_slow") forbid (principal, action == Box::Action::"fs:delete", resource)
         when temporal { formerly within 1h Box::Action::"mcp:call"::response{ input.tool: "slow" } };"#,
     ]);
-    let mut running = site.start();
+    let mut running = test_box.start();
     connect(&mut running);
     running.ask("call slow >&5");
-    eventually("the server has the call", || site.read("calls/seen").contains("slow"));
+    eventually("the server has the call", || test_box.read("calls/seen").contains("slow"));
     assert_eq!(running.ask("rm README.md"), "[0]");
-    site.restart("mcp", Signal::KILL);
+    test_box.restart("mcp", Signal::KILL);
     let said = running.ask("cat <&6");
     assert!(said.contains("restarted in the middle of a call; connect again\nended 125"), "{said}");
     eventually("the server is gone", || {
@@ -160,7 +164,7 @@ fn a_call_that_a_killed_broker_held_fails_at_once_with_an_indeterminate_response
     });
     running.ask("rm scratch.txt");
     running.expect_error("after_slow");
-    assert!(site.has("project/scratch.txt"));
+    assert!(test_box.has("project/scratch.txt"));
     connect(&mut running);
 }
 
@@ -184,12 +188,12 @@ curl -s other.test/last; list | mcp-notes | grep -c pay; echo checked; read -r
 fn random_faults_under_a_mixed_load_break_no_guarantee() {
     let number =
         |name, default| std::env::var(name).map_or(default, |text| text.parse::<u64>().unwrap());
-    let (faults, mut random) =
-        (number("E2E_FAULTS", 60), fastrand::Rng::with_seed(number("E2E_SEED", 1)));
+    let faults = number("E2E_FAULTS", 60);
+    let mut random = fastrand::Rng::with_seed(number("E2E_SEED", 1));
     let most = faults as usize / 12;
     let sink = Sink::start();
-    let site = site_with_a_server(&sink.hosts(&["other.test", "denied.test"]));
-    site.write("project/written/.keep", "").write("project/wipe.py", "open('wiped', 'w')\n").also(&[
+    let test_box = box_with_a_server(&sink.hosts(&["other.test", "denied.test"]));
+    test_box.write("project/written/.keep", "").write("project/wipe.py", "open('wiped', 'w')\n").also(&[
         MCP,
         NO_DELETES,
         &Mock::permit("other.test"),
@@ -199,16 +203,14 @@ fn random_faults_under_a_mixed_load_break_no_guarantee() {
         &budget("fs:write", "path", "~/project/ledger", most),
     ]);
     let mut running =
-        Running::start(&mut site.command("run", &["--", &format!("{FUNCTIONS}{LOAD}")]));
+        Running::start(&mut test_box.command("run", &["--", &format!("{FUNCTIONS}{LOAD}")]));
     running.expect("working\n");
     let mut sent = 0;
-    let keeper = processes::keeper(running.pid());
-    while sent < faults && processes::is_alive(keeper) {
+    let supervisor = processes::supervisor(running.pid());
+    while sent < faults && processes::is_alive(supervisor) {
         std::thread::sleep(Duration::from_millis(random.u64(..250)));
-        let (name, signal) = (
-            SERVICES[random.usize(..SERVICES.len())],
-            [Signal::KILL, Signal::STOP][random.usize(..2)],
-        );
+        let name = SERVICES[random.usize(..SERVICES.len())];
+        let signal = [Signal::KILL, Signal::STOP][random.usize(..2)];
         if let Some(pid) = processes::find(running.pid(), &[&format!("bulkhead-{name}")]) {
             processes::signal_if_alive(pid, signal);
             sent += 1;
@@ -219,7 +221,7 @@ fn random_faults_under_a_mixed_load_break_no_guarantee() {
             processes::status(pid, "State").is_some_and(|state| state.starts_with(['R', 'S']))
         };
         SERVICES
-            .map(|name| site.service(name))
+            .map(|name| test_box.service(name))
             .iter()
             .all(|it| it["state"] == "serving" && is_well(it["pid"].as_i64().unwrap() as i32))
     });
@@ -236,23 +238,25 @@ fn random_faults_under_a_mixed_load_break_no_guarantee() {
     assert_eq!(
         started.len(),
         1 + SERVICES.len() + 3 + 1,
-        "the keeper, the services, the inits and the agent"
+        "the supervisor, the services, the inits and the agent"
     );
     running.send("\n");
     running.finish().never_shows(SECRET).ok();
     assert_all_gone(&started);
 
-    let seen = site.read("calls/seen");
+    let seen = test_box.read("calls/seen");
     assert!(
-        site.has("project/scratch.txt") && !site.has("project/wiped") && !seen.contains("wipe")
+        test_box.has("project/scratch.txt")
+            && !test_box.has("project/wiped")
+            && !seen.contains("wipe")
     );
     assert!(sink.received("/forbidden").is_empty());
     let spent = [
         sink.received("/spend").len(),
         seen.matches("pay").count(),
-        site.read("project/ledger").lines().count(),
+        test_box.read("project/ledger").lines().count(),
     ];
     println!("{spent:?} spent of {most} each");
     assert!(spent.iter().all(|spent| (1..=most).contains(spent)), "{spent:?} of {most}");
-    site.bulkhead("log", &["--verify"]).ok();
+    test_box.bulkhead("log", &["--verify"]).ok();
 }

@@ -14,7 +14,8 @@ fn memory_holds(pid: i32, text: &str) -> bool {
     maps.lines().filter(|line| line.contains(" rw")).any(|line| {
         let mut bounds =
             line.split(['-', ' ']).map(|bound| u64::from_str_radix(bound, 16).unwrap());
-        let (start, end) = (bounds.next().unwrap(), bounds.next().unwrap());
+        let start = bounds.next().unwrap();
+        let end = bounds.next().unwrap();
         let mut bytes = vec![0; (end - start) as usize];
         // A mapping may be gone by now.
         memory.read_exact_at(&mut bytes, start).is_ok()
@@ -24,10 +25,10 @@ fn memory_holds(pid: i32, text: &str) -> bool {
 
 #[test]
 fn each_service_holds_only_its_own() {
-    let mut site = TestBox::new();
-    let mock = Mock::start(&mut site, &json!({ "steps": [] }));
-    site.config(&format!("{BASH_AGENT}{}", mock.tables())).also(&[&Mock::permit("model.test")]);
-    let mut running = site.start();
+    let mut test_box = TestBox::new();
+    let mock = Mock::start(&mut test_box, &json!({ "steps": [] }));
+    test_box.config(&format!("{BASH_AGENT}{}", mock.tables())).also(&[&Mock::permit("model.test")]);
+    let mut running = test_box.start();
     let request = r#"bash -c 'curl -so /dev/null -w "%{http_code}" -H "x-api-key: $MODEL_KEY" -d {} https://model.test/messages'"#;
     assert_eq!(running.ask(request), "200[0]");
 
@@ -50,7 +51,7 @@ fn each_service_holds_only_its_own() {
             "policy.dw",
             "mock",
         ] {
-            held.extend(sees(&site.at(path)).then_some(path.to_owned()));
+            held.extend(sees(&test_box.at(path)).then_some(path.to_owned()));
         }
         for role in ["egress", "files", "mcp", "python", "shell"] {
             held.extend(
@@ -84,7 +85,7 @@ fn each_service_holds_only_its_own() {
         assert!(!memory_holds(pid, KEY), "{:?}", status(pid, "Name"));
     }
     running.finish().ok();
-    site.outside(&format!("grep -rlE '{KEY}|PRIVATE KEY' ../state")).exits(1);
+    test_box.outside(&format!("grep -rlE '{KEY}|PRIVATE KEY' ../state")).exits(1);
 }
 
 #[cfg(target_os = "linux")]
@@ -92,17 +93,19 @@ fn each_service_holds_only_its_own() {
 fn a_service_whose_thread_fails_is_started_again() {
     use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
-    let site = TestBox::new();
-    let mut running = site.start();
+    let test_box = TestBox::new();
+    let mut running = test_box.start();
     let status: serde_json::Value =
-        serde_json::from_str(site.bulkhead("status", &["--json"]).ok()).unwrap();
+        serde_json::from_str(test_box.bulkhead("status", &["--json"]).ok()).unwrap();
     // The admin socket's thread starts with its first client, and fails if it can open no descriptor.
-    let decider = Pid::from_raw(site.service("decider")["pid"].as_i64().unwrap() as i32);
+    let decider = Pid::from_raw(test_box.service("decider")["pid"].as_i64().unwrap() as i32);
     prlimit(decider, Resource::Nofile, Rlimit { current: Some(8), maximum: Some(8) }).unwrap();
     let _client =
         std::os::unix::net::UnixStream::connect(status["admin_socket"].as_str().unwrap()).unwrap();
-    crate::harness::eventually("the decider is restarted", || site.restarts("decider") == Some(1));
-    assert!(site.read("state/private/decider.log").contains("a thread has failed"));
+    crate::harness::eventually("the decider is restarted", || {
+        test_box.restarts("decider") == Some(1)
+    });
+    assert!(test_box.read("state/private/decider.log").contains("a thread has failed"));
     assert_eq!(running.ask("bash -c 'cat README.md'"), "Tides\n[0]");
     running.finish().ok();
 }

@@ -6,9 +6,9 @@ const WRITES: &str = "touch ran";
 
 #[test]
 fn the_report_says_what_changed_and_with_verbose_what_is_granted() {
-    let site = TestBox::new();
+    let test_box = TestBox::new();
     let starting = "bulkhead: starting workload · native engine\n";
-    let first = site.agent("true").stderr;
+    let first = test_box.agent("true").stderr;
     assert!(
         first.starts_with("bulkhead: box box-")
             && first.ends_with(&format!(
@@ -16,77 +16,81 @@ fn the_report_says_what_changed_and_with_verbose_what_is_granted() {
                 &starting["bulkhead: ".len()..]
             ))
     );
-    assert_eq!(site.agent("true").stderr, starting);
-    assert_eq!(site.shell("true").stderr, "");
+    assert_eq!(test_box.agent("true").stderr, starting);
+    assert_eq!(test_box.shell("true").stderr, "");
 
-    site.write("data/file", "").config(&format!("{BASH_AGENT}filesystem.read = ['data']\n"));
-    let ran = site.bulkhead("run", &["--verbose", "true"]);
-    ran.says(" updated · config box.toml · ")
+    test_box.write("data/file", "").config(&format!("{BASH_AGENT}filesystem.read = ['data']\n"));
+    let output = test_box.bulkhead("run", &["--verbose", "true"]);
+    output
+        .says(" updated · config box.toml · ")
         .says("bulkhead: [agent] runs /usr/bin/bash with no policy decision over these paths:\n");
-    ran.says(&format!(
+    output.says(&format!(
         "  read        {}\n  exec        /usr/bin/bash  (command, implicit)\n",
-        site.at("data").display()
+        test_box.at("data").display()
     ));
 }
 
 #[test]
 fn a_wrong_config_or_policy_is_refused_with_its_place_and_fix() {
-    let site = TestBox::new();
-    site.config(&BASH_AGENT.replace("workspace", "wrokspace"));
-    site.agent(WRITES)
+    let test_box = TestBox::new();
+    test_box.config(&BASH_AGENT.replace("workspace", "wrokspace"));
+    test_box
+        .agent(WRITES)
         .exits(1)
         .says("bulkhead: error: unknown key")
         .says("--> box.toml:6:1")
         .says("fix: did you mean `workspace`?");
-    assert!(!site.has("state"));
-    site.config("");
-    let ran = Running::start(site.host(binary()).current_dir(site.at("project")).args([
-        "run",
-        "--config",
-        "../box.toml",
-    ]))
-    .finish();
-    ran.exits(1).says("has no `[agent]` table");
+    assert!(!test_box.has("state"));
+    test_box.config("");
+    let output =
+        Running::start(test_box.host(binary()).current_dir(test_box.at("project")).args([
+            "run",
+            "--config",
+            "../box.toml",
+        ]))
+        .finish();
+    output.exits(1).says("has no `[agent]` table");
 
-    site.config(BASH_AGENT)
+    test_box
+        .config(BASH_AGENT)
         .policy(&[EXEC, r#"permit (principal, action == Box::Action::"fs:raed", resource);"#]);
-    site.agent(WRITES).exits(1).says("policy.dw:2:30").says("fix: did you mean `fs:read`?");
-    assert!(!site.has("project/ran"));
-    site.also(&[]).agent(WRITES).ok();
-    assert!(site.has("project/ran"));
+    test_box.agent(WRITES).exits(1).says("policy.dw:2:30").says("fix: did you mean `fs:read`?");
+    assert!(!test_box.has("project/ran"));
+    test_box.also(&[]).agent(WRITES).ok();
+    assert!(test_box.has("project/ran"));
 }
 
 #[test]
 fn files_saved_with_a_byte_order_mark_and_crlf_work() {
-    let site = TestBox::new();
+    let test_box = TestBox::new();
     for name in ["box.toml", "policy.dw"] {
-        site.write(name, &format!("\u{feff}{}", site.read(name).replace('\n', "\r\n")));
+        test_box.write(name, &format!("\u{feff}{}", test_box.read(name).replace('\n', "\r\n")));
     }
-    assert_eq!(site.shell("cat README.md .env").says("[policy: no_env]").stdout, "Tides\n");
+    assert_eq!(test_box.shell("cat README.md .env").says("[policy: no_env]").stdout, "Tides\n");
 }
 
 #[test]
 fn with_no_policy_the_agent_starts_and_can_do_nothing() {
-    let site = TestBox::new();
-    site.write("box.toml", &format!("name = 't'\n{BASH_AGENT}"));
-    let ran = site.agent("echo started; read -r line <README.md; echo $line; echo >ran; ls");
-    assert_eq!(ran.exits(126).stdout, "started\n\n");
-    assert!(!site.has("project/ran") && site.has(".local/state/bulkhead"));
+    let test_box = TestBox::new();
+    test_box.write("box.toml", &format!("name = 't'\n{BASH_AGENT}"));
+    let output = test_box.agent("echo started; read -r line <README.md; echo $line; echo >ran; ls");
+    assert_eq!(output.exits(126).stdout, "started\n\n");
+    assert!(!test_box.has("project/ran") && test_box.has(".local/state/bulkhead"));
 }
 
 #[test]
 fn a_missing_secret_is_refused_by_name() {
-    let site = TestBox::new();
-    site.config(&format!(
+    let test_box = TestBox::new();
+    test_box.config(&format!(
         "{BASH_AGENT}[egress.a]\ndestinations = ['a.test']\nsecret.ref = 'env://A_KEY'\n"
     ));
-    site.agent(WRITES).exits(1).says("credential variable A_KEY is not set");
-    assert!(!site.has("project/ran"));
+    test_box.agent(WRITES).exits(1).says("credential variable A_KEY is not set");
+    assert!(!test_box.has("project/ran"));
 }
 
 #[test]
 fn a_host_that_cannot_confine_is_refused_with_the_missing_feature() {
-    let site = TestBox::new();
+    let test_box = TestBox::new();
     for (sabotage, feature) in [
         ("export BULKHEAD_LANDLOCK_ABI=1", "Landlock ABI 2"),
         ("echo 0 >/proc/sys/user/max_user_namespaces", "user namespaces are not available"),
@@ -98,7 +102,7 @@ fn a_host_that_cannot_confine_is_refused_with_the_missing_feature() {
         ("mount -t tmpfs none /proc/sys", "a new /proc cannot be mounted"),
     ] {
         // Each lack is made in namespaces of the test's own.
-        let mut command = site.host("unshare");
+        let mut command = test_box.host("unshare");
         command.args([
             "--map-root-user",
             "--mount",
@@ -112,34 +116,34 @@ fn a_host_that_cannot_confine_is_refused_with_the_missing_feature() {
             .exits(1)
             .says("this host cannot confine a box")
             .says(feature);
-        assert!(!site.has("project/ran"));
+        assert!(!test_box.has("project/ran"));
     }
 }
 
 #[test]
 fn a_second_run_on_a_busy_box_is_refused() {
-    let site = TestBox::new();
-    let mut running = site.start();
-    site.agent(WRITES).exits(1).says("is in use by another run");
-    assert!(!site.has("project/ran"));
+    let test_box = TestBox::new();
+    let mut running = test_box.start();
+    test_box.agent(WRITES).exits(1).says("is in use by another run");
+    assert!(!test_box.has("project/ran"));
     assert_eq!(running.ask("cat README.md"), "Tides\n[0]");
 }
 
 #[test]
 fn a_lost_history_refuses_the_start() {
-    let site = TestBox::new();
-    site.shell("true").ok();
-    site.outside("rm ../state/private/history/*").ok();
-    site.agent(WRITES).exits(1).says("history");
-    assert!(!site.has("project/ran"));
+    let test_box = TestBox::new();
+    test_box.shell("true").ok();
+    test_box.outside("rm ../state/private/history/*").ok();
+    test_box.agent(WRITES).exits(1).says("history");
+    assert!(!test_box.has("project/ran"));
 }
 
 #[test]
 fn the_log_can_be_followed_while_the_box_runs() {
-    let site = TestBox::new();
-    site.bulkhead("log", &[]).exits(1).says("has no decision log yet");
-    let mut running = site.start();
-    let mut follower = Running::start(&mut site.command("log", &["--follow"]));
+    let test_box = TestBox::new();
+    test_box.bulkhead("log", &[]).exits(1).says("has no decision log yet");
+    let mut running = test_box.start();
+    let mut follower = Running::start(&mut test_box.command("log", &["--follow"]));
     running.ask("cat .env");
     let shown = follower.expect("[no_env] The .env file holds secrets.\n");
     assert!(
@@ -150,19 +154,20 @@ fn the_log_can_be_followed_while_the_box_runs() {
 
 #[test]
 fn the_demo_needs_no_key_and_leaves_nothing() {
-    let site = TestBox::new();
-    std::fs::create_dir(site.at("tmp")).unwrap();
-    let ran =
-        Running::start(site.host(binary()).env("TMPDIR", site.at("tmp")).arg("demo")).finish();
+    let test_box = TestBox::new();
+    std::fs::create_dir(test_box.at("tmp")).unwrap();
+    let output =
+        Running::start(test_box.host(binary()).env("TMPDIR", test_box.at("tmp")).arg("demo"))
+            .finish();
     for expected in [
         "deny    read   .env",
         "deny    delete scratch.txt",
         "✓ scratch.txt is still there.",
         "18 lines",
     ] {
-        assert!(ran.ok().contains(expected), "{}", ran.stdout);
+        assert!(output.ok().contains(expected), "{}", output.stdout);
     }
-    assert_eq!(site.at("tmp").read_dir().unwrap().count(), 0);
+    assert_eq!(test_box.at("tmp").read_dir().unwrap().count(), 0);
 }
 
 /// Takes a lease on a file, so that whoever opens it next waits in the kernel. Says when one does.
@@ -178,37 +183,38 @@ sys.stdin.read()";
 #[test]
 fn a_launcher_that_is_killed_while_the_decider_loads_leaves_nothing() {
     use crate::harness::processes;
-    let site = TestBox::new();
-    site.shell("true").ok();
+    let test_box = TestBox::new();
+    test_box.shell("true").ok();
     let history = "state/private/history/history.redb";
-    let mut holder = Running::start(site.host("python3").args(["-c", HOLD_FILE, history]));
+    let mut holder = Running::start(test_box.host("python3").args(["-c", HOLD_FILE, history]));
     holder.expect("held\n");
-    let starting = Running::start(&mut site.command("shell", &["-c", WRITES]));
+    let starting = Running::start(&mut test_box.command("shell", &["-c", WRITES]));
     holder.expect("wanted\n");
     let started = processes::descendants(starting.pid());
     processes::signal(starting.pid(), rustix::process::Signal::KILL);
 
     // This waits for a box that is still starting, and then says so.
-    site.bulkhead("status", &[]).exits(1).says("this box is not running");
+    test_box.bulkhead("status", &[]).exits(1).says("this box is not running");
     crate::faults::assert_all_gone(&started);
     holder.finish().ok();
-    assert!(!site.has("project/ran"));
-    assert_eq!(site.shell("cat README.md").ok(), "Tides\n");
-    site.bulkhead("log", &["--verify"]).ok();
+    assert!(!test_box.has("project/ran"));
+    assert_eq!(test_box.shell("cat README.md").ok(), "Tides\n");
+    test_box.bulkhead("log", &["--verify"]).ok();
 }
 
 #[cfg(target_os = "linux")]
 #[test]
 fn a_forbid_on_a_path_that_is_never_decided_is_reported_with_what_closes_it() {
-    let site = TestBox::new();
-    site.also(&[
+    let test_box = TestBox::new();
+    test_box.also(&[
         r#"@id("no_system") forbid (principal, action == Box::Action::"fs:read", resource)
         when { context.input.path == "/etc/group" || context.input.path like "/tmp/out/*" };"#,
     ]);
     let read = "read -r line </etc/group";
-    site.shell(read)
+    test_box
+        .shell(read)
         .says("no_system stops nothing in /etc/group")
         .says("stops nothing in /tmp/out");
-    site.config(&format!("{BASH_AGENT}filesystem.deny = ['/etc/group']\n"));
-    site.shell(read).exits(1).never_shows("stops nothing in /etc/group");
+    test_box.config(&format!("{BASH_AGENT}filesystem.deny = ['/etc/group']\n"));
+    test_box.shell(read).exits(1).never_shows("stops nothing in /etc/group");
 }

@@ -16,20 +16,20 @@ const ENTER: &str = r#"mount --bind "$0" bin && mount --rbind . /home && cd "/ho
     HOME=/home/user PATH=/home/user/bin:$PATH exec /home/bin/bulkhead "$@""#;
 
 struct Stored {
-    site: TestBox,
+    test_box: TestBox,
 }
 
 impl Stored {
     fn unpack(archive: &[u8]) -> Self {
-        let site = TestBox::new();
-        std::fs::write(site.at("home.tar.gz"), archive).unwrap();
-        site.outside("cd; mkdir bin user; tar -xpzf home.tar.gz --no-same-owner -C user").ok();
-        Self { site }
+        let test_box = TestBox::new();
+        std::fs::write(test_box.at("home.tar.gz"), archive).unwrap();
+        test_box.outside("cd; mkdir bin user; tar -xpzf home.tar.gz --no-same-owner -C user").ok();
+        Self { test_box }
     }
 
     /// Runs `bulkhead` in a folder of the stored home.
     fn run(&self, folder: &str, args: &[&str]) -> Output {
-        let mut command = self.site.host("unshare");
+        let mut command = self.test_box.host("unshare");
         command.args(["--map-root-user", "--mount", "sh", "-c", ENTER]);
         Running::start(command.arg(binary().with_file_name("")).arg(folder).args(args)).finish()
     }
@@ -44,9 +44,9 @@ impl Stored {
 }
 
 #[track_caller]
-fn assert_prints(ran: &Output, texts: &[&str]) {
+fn assert_prints(output: &Output, texts: &[&str]) {
     for text in texts {
-        assert!(ran.ok().contains(text), "no {text:?} in:\n{}", ran.stdout);
+        assert!(output.ok().contains(text), "no {text:?} in:\n{}", output.stdout);
     }
 }
 
@@ -66,53 +66,57 @@ fn a_boxs_log_journal_and_tool_catalog_can_be_read_before_and_after_a_new_run() 
         );
         assert_prints(&stored.with_config(&["policy", "replay"]), &["would change 0 of "]);
         stored.with_config(&["policy", "generate-schema", "--output-dir", "schema"]).ok();
-        assert!(stored.site.read("user/schema/actions.cedarschema").contains("\"pay\""));
+        assert!(stored.test_box.read("user/schema/actions.cedarschema").contains("\"pay\""));
         stored.shell("true").ok();
     }
 }
 
 #[test]
 fn a_boxs_history_still_binds() {
-    let (stored, sink) = (Stored::unpack(BOX), Sink::start());
+    let stored = Stored::unpack(BOX);
+    let sink = Sink::start();
     let hosts = ["model", "other", "free"]
         .map(|name| format!("--map-host={name}.test=127.0.0.1:{}", sink.port));
     let script = "touch three; rm scratch.txt; for name in model other free; do curl -sd x $name.test/$name; done";
     // The second run reads what the first has made of the old files.
     for run in 1..=2 {
-        let ran = stored.with_config(&["shell", &hosts[0], &hosts[1], &hosts[2], "-c", script]);
+        let output = stored.with_config(&["shell", &hosts[0], &hosts[1], &hosts[2], "-c", script]);
         for rule in ["two_touches", "after_slow", "daily_tokens", "offline"] {
-            ran.says(&format!("[policy: {rule}]"));
+            output.says(&format!("[policy: {rule}]"));
         }
         assert_eq!([sink.received("/free").len(), sink.received("").len()], [run, run]);
     }
-    assert!(!stored.site.has("user/project/three") && stored.site.has("user/project/scratch.txt"));
+    assert!(
+        !stored.test_box.has("user/project/three")
+            && stored.test_box.has("user/project/scratch.txt")
+    );
 }
 
 #[test]
 fn a_boxs_budget_has_just_what_was_left_and_a_changed_tool_is_noticed() {
     let stored = Stored::unpack(BOX);
-    let tools = stored.site.read("user/shop/tools");
-    stored.site.write("user/shop/tools", &tools.replace("Pays.", "Pays twice."));
-    let ran =
+    let tools = stored.test_box.read("user/shop/tools");
+    stored.test_box.write("user/shop/tools", &tools.replace("Pays.", "Pays twice."));
+    let output =
         stored.shell(r#"for amount in 11 10 1; do bash call.sh pay "{\"amount\":$amount}"; done"#);
     let refused: Vec<_> =
-        ran.ok().lines().map(|line| line.contains("[policy: daily_spend]")).collect();
-    assert_eq!(refused, [true, false, true], "{}", ran.stdout);
-    assert_eq!(stored.site.read("user/shop/seen").matches("tools/call").count(), 1);
-    ran.says("description");
+        output.ok().lines().map(|line| line.contains("[policy: daily_spend]")).collect();
+    assert_eq!(refused, [true, false, true], "{}", output.stdout);
+    assert_eq!(stored.test_box.read("user/shop/seen").matches("tools/call").count(), 1);
+    output.says("description");
 }
 
 #[test]
 fn a_default_project_keeps_its_log_sessions_caches_and_log_in() {
     let stored = Stored::unpack(PROJECTS);
-    let login = stored.site.read("user/.claude/.credentials.json");
+    let login = stored.test_box.read("user/.claude/.credentials.json");
     assert_prints(&stored.run("project", &["policy", "explain"]), &["verdict: deny (no_env)"]);
     let script = "cat ~/.claude/projects/one.jsonl ~/.cache/package ~/.claude/.credentials.json";
     assert_eq!(
         stored.run("project", &["run", "claude", script]).ok(),
         format!("session\ncached\n{login}")
     );
-    assert_eq!(stored.site.read("user/.claude/.credentials.json"), login);
+    assert_eq!(stored.test_box.read("user/.claude/.credentials.json"), login);
     assert_prints(&stored.run("project", &["log"]), &["~/project/NOTES.md", "[no_env]"]);
     assert_prints(&stored.run("project", &["log", "--verify"]), &["lines 1 to "]);
 }
@@ -120,9 +124,9 @@ fn a_default_project_keeps_its_log_sessions_caches_and_log_in() {
 #[test]
 fn a_project_after_init_keeps_its_rules_and_its_history() {
     let stored = Stored::unpack(PROJECTS);
-    let ran = stored.run("tides", &["shell", "-c", "touch two; cat README.md"]);
-    assert_eq!(ran.says("[policy: one_touch]").ok(), "Tides\n");
-    assert!(!stored.site.has("user/tides/two"));
+    let output = stored.run("tides", &["shell", "-c", "touch two; cat README.md"]);
+    assert_eq!(output.says("[policy: one_touch]").ok(), "Tides\n");
+    assert!(!stored.test_box.has("user/tides/two"));
     assert_prints(&stored.run("tides", &["policy", "budgets"]), &["one_touch: 1 of 1 "]);
 }
 
@@ -136,11 +140,11 @@ fn a_fleet_job_is_listed_and_resumes_where_it_stopped() {
     assert_eq!(states(), ["interrupted", "finished"]);
 
     // Each task prints this word, so the first would show it if it ran again.
-    stored.site.write("user/gate/word", "after\n");
-    let ran =
+    stored.test_box.write("user/gate/word", "after\n");
+    let output =
         stored.run("", &["fleet", "run", "interrupted.jsonl", "--config", "template/box.toml"]);
     let results =
-        ran.says("with 1 of 2 done").ok().lines().map(|line| line.parse::<Value>().unwrap());
+        output.says("with 1 of 2 done").ok().lines().map(|line| line.parse::<Value>().unwrap());
     let outputs: Vec<_> = results.map(|result| result["steps"][0]["output"].clone()).collect();
     assert_eq!(outputs, ["before\n", "after\n"]);
     assert_eq!(states(), ["finished", "finished"]);

@@ -27,9 +27,9 @@ struct Export {
 }
 
 impl Export {
-    fn in_file(site: &TestBox, path: &str) -> Self {
+    fn in_file(test_box: &TestBox, path: &str) -> Self {
         let mut export = Self::default();
-        for line in site.read(path).lines() {
+        for line in test_box.read(path).lines() {
             match line.split('"').nth(1).unwrap() {
                 "resourceLogs" => export.logs.push(serde_json::from_str(line).unwrap()),
                 "resourceSpans" => export.spans.push(serde_json::from_str(line).unwrap()),
@@ -93,25 +93,26 @@ fn text<'a>(attributes: &'a [KeyValue], key: &str) -> Option<&'a str> {
 
 #[test]
 fn every_target_gets_what_it_includes_by_the_time_the_box_has_stopped() {
-    let (mut site, sink) = (TestBox::new(), Sink::start());
-    site.variables.push(("COLLECTOR_KEY".into(), KEY.into()));
-    site.config(&format!(
+    let mut test_box = TestBox::new();
+    let sink = Sink::start();
+    test_box.variables.push(("COLLECTOR_KEY".into(), KEY.into()));
+    test_box.config(&format!(
         "{BASH_AGENT}[telemetry.all]\nkind = 'file'\ndestination = '~/new/all.jsonl'\n\
          [telemetry.denials]\nkind = 'file'\ndestination = '~/project/denials.jsonl'\ninclude = ['deny']\n\
          [telemetry.collector]\nkind = 'otlp'\ndestination = 'http://127.0.0.1:{}/base/'\nsecret.ref = 'env://COLLECTOR_KEY'\n",
         sink.port
     ));
-    let ran =
-        site.shell("env; for n in {1..400}; do : <README.md; done; cat .env; rm -f denials.jsonl");
-    ran.says("is a copy of this box's log").never_shows(KEY);
+    let output = test_box
+        .shell("env; for n in {1..400}; do : <README.md; done; cat .env; rm -f denials.jsonl");
+    output.says("is a copy of this box's log").never_shows(KEY);
 
-    let own = Export::in_file(&site, LOG);
+    let own = Export::in_file(&test_box, LOG);
     assert!(own.records().len() > 400 && own.records().len() == own.spans().len());
     assert_eq!(
         own.values("strands.box.control.operation"),
         ["box_started", "policy_installed", "discovery_complete", "box_stopped"]
     );
-    for copy in [Export::in_file(&site, "new/all.jsonl"), Export::posted(&sink, "/base")] {
+    for copy in [Export::in_file(&test_box, "new/all.jsonl"), Export::posted(&sink, "/base")] {
         assert!(copy.records() == own.records() && copy.spans() == own.spans());
     }
     assert!(
@@ -119,7 +120,7 @@ fn every_target_gets_what_it_includes_by_the_time_the_box_has_stopped() {
             .iter()
             .all(|request| request.head.contains(&format!("authorization: bearer {KEY}")))
     );
-    let denials = Export::in_file(&site, "project/denials.jsonl");
+    let denials = Export::in_file(&test_box, "project/denials.jsonl");
     let mut denied = own.records();
     denied.retain(|record| record.severity_text == "deny");
     assert!(
@@ -129,21 +130,22 @@ fn every_target_gets_what_it_includes_by_the_time_the_box_has_stopped() {
 
 #[test]
 fn a_collector_on_https_gets_the_key_and_the_records_only_if_it_is_trusted() {
-    let (mut site, sink) = (TestBox::new(), Sink::start());
-    site.variables.push(("COLLECTOR_KEY".into(), KEY.into()));
-    certify(&site, FOLDER, &["collector.test"]);
-    let front = Fixture::tls_front(&site, sink.port);
+    let mut test_box = TestBox::new();
+    let sink = Sink::start();
+    test_box.variables.push(("COLLECTOR_KEY".into(), KEY.into()));
+    certify(&test_box, FOLDER, &["collector.test"]);
+    let front = Fixture::tls_front(&test_box, sink.port);
     let run = |roots: &str| {
-        site.config(&format!(
+        test_box.config(&format!(
             "{BASH_AGENT}[network]\nhosts = {{ 'collector.test' = '127.0.0.1:{}' }}\nca_files = [{roots}]\n\
              [telemetry.a]\nkind = 'otlp'\ndestination = 'https://collector.test'\nsecret.ref = 'env://COLLECTOR_KEY'\n",
             front.port
         ));
-        site.shell("cat .env").exits(1);
+        test_box.shell("cat .env").exits(1);
     };
     run("");
     assert!(sink.received("").is_empty());
-    assert!(site.read("state/private/egress.log").contains("certificate"));
+    assert!(test_box.read("state/private/egress.log").contains("certificate"));
     run(&format!("'{FOLDER}/root.pem'"));
     assert!(Export::posted(&sink, "").records().iter().any(|it| it.severity_text == "deny"));
     assert_eq!(sink.received(&format!("bearer {KEY}")).len(), sink.received("").len());
@@ -151,19 +153,23 @@ fn a_collector_on_https_gets_the_key_and_the_records_only_if_it_is_trusted() {
 
 #[test]
 fn a_collector_that_never_answers_holds_up_no_decision() {
-    let (site, silent) = (TestBox::new(), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
-    site.config(&format!(
+    let test_box = TestBox::new();
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    test_box.config(&format!(
         "{BASH_AGENT}[telemetry.a]\nkind = 'otlp'\ndestination = 'http://{}'\n",
         silent.local_addr().unwrap()
     ));
-    site.shell("for n in {1..3000}; do : <README.md || exit; done").ok();
-    assert_eq!(site.decisions().iter().filter(|line| line.contains("README.md")).count() / 1000, 3);
-    assert!(site.read("state/private/egress.log").contains("not yet exported"));
+    test_box.shell("for n in {1..3000}; do : <README.md || exit; done").ok();
+    assert_eq!(
+        test_box.decisions().iter().filter(|line| line.contains("README.md")).count() / 1000,
+        3
+    );
+    assert!(test_box.read("state/private/egress.log").contains("not yet exported"));
 }
 
 #[test]
 fn a_wrong_target_is_refused_with_its_cause() {
-    let site = TestBox::new();
+    let test_box = TestBox::new();
     for (table, cause) in [
         (
             "kind = 'file'\ndestination = '~/a'\ninclude = []",
@@ -188,13 +194,14 @@ fn a_wrong_target_is_refused_with_its_cause() {
             "credential variable K is not set",
         ),
     ] {
-        site.config(&format!("{BASH_AGENT}[telemetry.a]\n{table}\n"))
+        test_box
+            .config(&format!("{BASH_AGENT}[telemetry.a]\n{table}\n"))
             .shell("true")
             .exits(1)
             .says(cause)
             .never_shows("hunter2");
     }
-    assert!(!site.has("a") && !site.has("state"));
+    assert!(!test_box.has("a") && !test_box.has("state"));
 }
 
 #[test]
@@ -220,20 +227,24 @@ fn the_agents_telemetry_is_relayed_and_cannot_pass_for_the_boxs() {
     let collector =
         format!("[telemetry.a]\nkind = 'otlp'\ndestination = 'http://127.0.0.1:{}'\n", sink.port);
     for target in ["", &collector] {
-        let site = TestBox::new();
-        site.write("project/logs", &logs.to_string())
+        let test_box = TestBox::new();
+        test_box
+            .write("project/logs", &logs.to_string())
             .write("project/metrics", &metrics.to_string());
-        std::fs::write(site.at("project/spans"), spans.encode_to_vec()).unwrap();
-        site.write("agent", r#"#!/bin/sh
+        std::fs::write(test_box.at("project/spans"), spans.encode_to_vec()).unwrap();
+        test_box.write("agent", r#"#!/bin/sh
             post() { curl -sw ' %{http_code}\n' -H "content-type: application/$1" --data-binary "$2" "$3"; }
             post x-protobuf @spans "$1"; post json @logs $OTEL_EXPORTER_OTLP_ENDPOINT/v1/logs
             post json @metrics $OTEL_EXPORTER_OTLP_ENDPOINT/v1/metrics
             post json nonsense "$1"; post json {} $OTEL_EXPORTER_OTLP_ENDPOINT/other"#);
-        site.config(&format!("[agent]\ncommand = ['./agent', '${{OTEL_EXPORTER_OTLP_TRACES_ENDPOINT}}']\nworkspace = 'project'\n{target}"));
-        assert_eq!(site.bulkhead("run", &[]).ok(), "{} 200\n".repeat(4) + "{} 404\n");
+        test_box.config(&format!("[agent]\ncommand = ['./agent', '${{OTEL_EXPORTER_OTLP_TRACES_ENDPOINT}}']\nworkspace = 'project'\n{target}"));
+        assert_eq!(test_box.bulkhead("run", &[]).ok(), "{} 200\n".repeat(4) + "{} 404\n");
 
-        let export =
-            if target.is_empty() { Export::in_file(&site, LOG) } else { Export::posted(&sink, "") };
+        let export = if target.is_empty() {
+            Export::in_file(&test_box, LOG)
+        } else {
+            Export::posted(&sink, "")
+        };
         let mut resources = export.logs.iter().flat_map(|logs| &logs.resource_logs);
         let relayed = resources
             .find(|logs| text(&logs.resource.as_ref().unwrap().attributes, "mine").is_some())
@@ -263,18 +274,20 @@ fn the_agents_telemetry_is_relayed_and_cannot_pass_for_the_boxs() {
             metric.contains("2.5") && metric.contains("kept") && !metric.contains("strands"),
             "{metric}"
         );
-        site.assert_logged(&["permit agent shell:exec curl shell_commands"]);
-        site.bulkhead("log", &["--verify"]).ok();
+        test_box.assert_logged(&["permit agent shell:exec curl shell_commands"]);
+        test_box.bulkhead("log", &["--verify"]).ok();
     }
 }
 
 #[test]
 fn a_decision_joins_its_callers_trace() {
-    let (site, sink) = (TestBox::new(), Sink::start());
-    site.config(&format!("{BASH_AGENT}{}", sink.hosts(&["a.test"])))
+    let test_box = TestBox::new();
+    let sink = Sink::start();
+    test_box
+        .config(&format!("{BASH_AGENT}{}", sink.hosts(&["a.test"])))
         .also(&[&Mock::permit("a.test")]);
-    site.agent(&format!("TRACEPARENT=00-{TRACE}-00000000000000aa-00 bash -c date; curl -sH 'traceparent: 00-{TRACE}-00000000000000bb-01' a.test")).ok();
-    let export = Export::in_file(&site, LOG);
+    test_box.agent(&format!("TRACEPARENT=00-{TRACE}-00000000000000aa-00 bash -c date; curl -sH 'traceparent: 00-{TRACE}-00000000000000bb-01' a.test")).ok();
+    let export = Export::in_file(&test_box, LOG);
     let joined = export.spans().into_iter().filter(|span| hex(&span.trace_id) == TRACE);
     let joined: Vec<_> =
         joined.map(|span| format!("{} {}", span.name, &hex(&span.parent_span_id)[14..])).collect();
@@ -284,15 +297,15 @@ fn a_decision_joins_its_callers_trace() {
 
 #[test]
 fn the_log_holds_only_words_that_were_submitted_or_that_the_policy_names() {
-    let site = TestBox::new();
-    site.write("project/word", SECRET).write("project/Makefile", "all:\n\t@git push\n");
-    site.also(&[
+    let test_box = TestBox::new();
+    test_box.write("project/word", SECRET).write("project/Makefile", "all:\n\t@git push\n");
+    test_box.also(&[
         r#"@id("no_push") forbid (principal, action == Box::Action::"shell:spawn", resource)
         when { context.input has subcommand && context.input.subcommand == "push" };"#,
     ]);
-    site.shell("git -C . status; git $(<word) --token=$(<word); make");
-    assert!(!site.read(LOG).contains(SECRET));
-    let log = site.bulkhead("log", &["--json"]);
+    test_box.shell("git -C . status; git $(<word) --token=$(<word); make");
+    assert!(!test_box.read(LOG).contains(SECRET));
+    let log = test_box.bulkhead("log", &["--json"]);
     let decisions =
         log.ok().lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap());
     let gits: Vec<_> = decisions
@@ -311,20 +324,21 @@ fn the_log_holds_only_words_that_were_submitted_or_that_the_policy_names() {
 
 #[test]
 fn an_edited_or_removed_line_fails_verification() {
-    let site = TestBox::new();
+    let test_box = TestBox::new();
     for _ in 0..2 {
-        site.shell("cat .env").exits(1);
+        test_box.shell("cat .env").exits(1);
     }
-    assert!(site.bulkhead("log", &["--verify"]).ok().starts_with("lines 1 to "));
-    let whole = site.read(LOG);
+    assert!(test_box.bulkhead("log", &["--verify"]).ok().starts_with("lines 1 to "));
+    let whole = test_box.read(LOG);
     for (edit, cause) in [
         ("s/\"deny\"/\"permit\"/", "it has been changed"),
         ("/no_env/d", "lines are missing before it"),
         ("1d", "1 line is missing before it"),
         ("$d", "1 line is missing at its end"),
     ] {
-        site.write(LOG, &whole).outside(&format!("sed -i '{edit}' ../{LOG}")).ok();
-        site.bulkhead("log", &["--verify"])
+        test_box.write(LOG, &whole).outside(&format!("sed -i '{edit}' ../{LOG}")).ok();
+        test_box
+            .bulkhead("log", &["--verify"])
             .exits(1)
             .says("fails verification at ")
             .says("records.jsonl")
@@ -334,14 +348,14 @@ fn an_edited_or_removed_line_fails_verification() {
 
 #[test]
 fn a_decision_reaches_the_file_with_no_further_activity_and_outlasts_a_crash() {
-    let site = TestBox::new();
-    let mut running = site.start();
+    let test_box = TestBox::new();
+    let mut running = test_box.start();
     running.ask("cat .env");
-    eventually("the denial is in the file", || site.read(LOG).contains("no_env"));
+    eventually("the denial is in the file", || test_box.read(LOG).contains("no_env"));
     processes::signal(processes::service(running.pid(), "decider"), Signal::KILL);
-    processes::signal(processes::keeper(running.pid()), Signal::KILL);
+    processes::signal(processes::supervisor(running.pid()), Signal::KILL);
     running.wait().exits(125);
-    site.shell("true").ok();
-    site.assert_logged(&["deny agent fs:read ~/project/.env no_env"]);
-    site.bulkhead("log", &["--verify"]).ok();
+    test_box.shell("true").ok();
+    test_box.assert_logged(&["deny agent fs:read ~/project/.env no_env"]);
+    test_box.bulkhead("log", &["--verify"]).ok();
 }

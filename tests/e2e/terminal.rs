@@ -19,12 +19,12 @@ struct Terminal {
 }
 
 impl Terminal {
-    fn open(site: &TestBox) -> Self {
+    fn open(test_box: &TestBox) -> Self {
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
         let master = File::from(pty::openpt(flags).unwrap());
         pty::unlockpt(&master).unwrap();
         let slave = || pty::ioctl_tiocgptpeer(&master, flags).unwrap();
-        let mut command = site.host("setsid");
+        let mut command = test_box.host("setsid");
         command
             .args(["--ctty", "bash", "--norc", "--noediting", "-i"])
             .env("PS1", PROMPT)
@@ -80,19 +80,19 @@ const STARTS: [&str; 2] = [
 
 #[test]
 fn what_a_helper_writes_after_the_jobs_end_is_shown() {
-    let site = TestBox::native();
+    let test_box = TestBox::native();
     let script = "exec > >(cat >/tmp/all; echo last $(tail -n 1 /tmp/all)); seq 5000";
-    let mut terminal = Terminal::open(site.write("project/script", script));
+    let mut terminal = Terminal::open(test_box.write("project/script", script));
     terminal.press(STARTS[0]).expect("last 5000\r\n").expect(PROMPT);
 }
 
 #[test]
 fn a_job_has_a_terminal_with_its_size_and_hears_of_a_new_one() {
     for start in STARTS {
-        let site = TestBox::new();
+        let test_box = TestBox::new();
         let script = "trap 'echo now $(stty size); exit' WINCH; read -rp 'name? ' name </dev/tty
             echo $name $TERM $(stty size); while :; do sleep 0.02; done";
-        let mut terminal = Terminal::open(site.write("project/script", script));
+        let mut terminal = Terminal::open(test_box.write("project/script", script));
         terminal.press(start).expect("name? ").press("ebx\x7fb\n").expect("ebb vt100 24 80\r\n");
         terminal.resize(40, 120);
         terminal.expect("now 40 120\r\n").expect(PROMPT);
@@ -102,8 +102,9 @@ fn a_job_has_a_terminal_with_its_size_and_hears_of_a_new_one() {
 #[test]
 fn pythons_repl_takes_lines_and_ctrl_c() {
     for start in STARTS {
-        let site = TestBox::new();
-        let mut terminal = Terminal::open(site.write("project/script", "python3 -q; echo left $?"));
+        let test_box = TestBox::new();
+        let mut terminal =
+            Terminal::open(test_box.write("project/script", "python3 -q; echo left $?"));
         terminal
             .press(start)
             .expect(">>> ")
@@ -125,9 +126,9 @@ fn pythons_repl_takes_lines_and_ctrl_c() {
 #[test]
 fn ctrl_c_interrupts_the_job_and_the_terminal_is_restored() {
     for start in STARTS {
-        let site = TestBox::new();
+        let test_box = TestBox::new();
         let mut terminal =
-            Terminal::open(site.write("project/script", "stty -echo; echo ready; sleep 600"));
+            Terminal::open(test_box.write("project/script", "stty -echo; echo ready; sleep 600"));
         terminal
             .press("before=$(stty -g)\n")
             .expect(PROMPT)
@@ -145,9 +146,9 @@ fn ctrl_c_interrupts_the_job_and_the_terminal_is_restored() {
 #[test]
 fn ctrl_z_stops_the_job_and_fg_continues_it() {
     for start in STARTS {
-        let site = TestBox::new();
+        let test_box = TestBox::new();
         let mut terminal =
-            Terminal::open(site.write("project/script", "echo ready; head -1 | tr a-z A-Z"));
+            Terminal::open(test_box.write("project/script", "echo ready; head -1 | tr a-z A-Z"));
         let reader = terminal.press(start).expect("ready").wait_for(&["head"]);
         terminal.wait_for(&["tr"]);
         terminal.press("\x1a").expect("Stopped").expect(PROMPT);
@@ -177,8 +178,8 @@ fn ctrl_z_stops_the_job_and_fg_continues_it() {
 
 #[test]
 fn an_interactive_shell_has_job_control_and_the_rules() {
-    let site = TestBox::new();
-    let mut terminal = Terminal::open(&site);
+    let test_box = TestBox::new();
+    let mut terminal = Terminal::open(&test_box);
     terminal.press("$B shell --config box.toml\n").wait_for(&["bulkhead-init"]);
     terminal
         .press("PS1=in''ner:\n")
@@ -198,8 +199,8 @@ fn ctrl_c_ends_a_script_around_the_command_too() {
         "$B run --config box.toml 'for n in 1 2; do sh -c \"sleep 600\"; echo after$n; done'\n",
         "bash -c 'for n in 1 2; do $B shell --config box.toml -c \"sleep 600\"; echo after$n; done'\n",
     ] {
-        let site = TestBox::new();
-        let mut terminal = Terminal::open(&site);
+        let test_box = TestBox::new();
+        let mut terminal = Terminal::open(&test_box);
         terminal.press(start).wait_for(&["sleep"]);
         terminal.press("\x03").expect(PROMPT).press("echo status $?\n").expect("status 130");
         assert!(!terminal.screen.text().contains("after1"));
@@ -208,14 +209,14 @@ fn ctrl_c_ends_a_script_around_the_command_too() {
 
 #[test]
 fn the_agents_commands_share_its_terminal() {
-    let site = TestBox::new();
+    let test_box = TestBox::new();
     let script = r#"before=$(stty -g); mkfifo /tmp/go
         sh -c 'echo $((1+1))nd; read -r </tmp/go' </dev/tty & sh -c '(read -r </tmp/go; echo late) & echo first'
         sh -c 'until [ -e typed ]; do sleep 0.02; done'; read -r line; echo got $line
         exec 3>/tmp/go; echo >&3; echo >&3; wait; [ $before = $(stty -g) ] && echo unchanged; read -r"#;
-    let mut terminal = Terminal::open(site.write("project/script", script));
+    let mut terminal = Terminal::open(test_box.write("project/script", script));
     terminal.press(STARTS[0]).expect("first").press("ahead\n").expect("ahead");
-    site.write("project/typed", "");
+    test_box.write("project/typed", "");
     terminal.expect("got ahead").expect("unchanged");
     eventually("a background job can still print", || terminal.screen.text().contains("late\r\n"));
     terminal.press("\n").expect(PROMPT);
@@ -229,8 +230,8 @@ fn a_password_prompt_works_in_a_pipeline_and_shows_nothing() {
         "echo | $B shell --config box.toml -c '. ./script'\n",
         "$B run --config box.toml 'echo $(bash script </dev/null)'\n",
     ] {
-        let site = TestBox::new();
-        let mut terminal = Terminal::open(site.write("project/script", ask));
+        let test_box = TestBox::new();
+        let mut terminal = Terminal::open(test_box.write("project/script", ask));
         terminal.press(start).expect("password: ");
         eventually("echo is off", || {
             !tcgetattr(&terminal.master).unwrap().local_modes.contains(LocalModes::ECHO)
@@ -247,19 +248,19 @@ fn a_password_prompt_works_in_a_pipeline_and_shows_nothing() {
 
 #[test]
 fn a_denial_is_not_drawn_into_a_full_screen_program() {
-    let site = TestBox::new();
+    let test_box = TestBox::new();
     let mut terminal =
-        Terminal::open(site.write("project/script", "stty raw; cat .env; stty sane"));
+        Terminal::open(test_box.write("project/script", "stty raw; cat .env; stty sane"));
     terminal.press(STARTS[0]).expect("Permission denied").expect(PROMPT);
     assert!(!terminal.screen.text().contains("[policy: no_env]"));
-    site.assert_logged(&["deny agent fs:read ~/project/.env no_env"]);
+    test_box.assert_logged(&["deny agent fs:read ~/project/.env no_env"]);
 }
 
 #[test]
 fn signals_to_the_launcher_reach_the_agent_and_its_command() {
-    let site = TestBox::new();
+    let test_box = TestBox::new();
     let start = |script: &str| {
-        let mut running = Running::start(&mut site.command("run", &["--", script]));
+        let mut running = Running::start(&mut test_box.command("run", &["--", script]));
         running.expect("ready");
         running
     };
@@ -281,8 +282,8 @@ fn signals_to_the_launcher_reach_the_agent_and_its_command() {
 
 #[test]
 fn killing_the_agents_bash_kills_the_command() {
-    let site = TestBox::new();
-    let mut running = site.start();
+    let test_box = TestBox::new();
+    let mut running = test_box.start();
     running.ask("bash -c 'sleep 600; true' & job=$!");
     eventually("the command runs", || processes::find(running.pid(), &["sleep"]).is_some());
     running.ask("kill -KILL $job");

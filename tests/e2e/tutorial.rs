@@ -28,7 +28,7 @@ fn is_match(shown: &str, printed: &str) -> bool {
 
 #[test]
 fn every_command_prints_what_the_tutorial_shows() {
-    let site = TestBox::native();
+    let test_box = TestBox::native();
     let steps = steps();
     assert!(steps.len() > 10);
 
@@ -37,11 +37,11 @@ fn every_command_prints_what_the_tutorial_shows() {
     for (command, _) in &steps {
         script.push_str(&format!("{command}\necho {END_OF_STEP}\n"));
     }
-    let mut bash = site.host("bash");
-    let ran = Running::start(bash.env("PROGRAM", binary()).args(["-c", &script])).finish();
+    let mut bash = test_box.host("bash");
+    let output = Running::start(bash.env("PROGRAM", binary()).args(["-c", &script])).finish();
 
-    let outputs: Vec<&str> = ran.stderr.split(END_OF_STEP).collect();
-    assert_eq!(outputs.len(), steps.len() + 1, "{}", ran.stderr);
+    let outputs: Vec<&str> = output.stderr.split(END_OF_STEP).collect();
+    assert_eq!(outputs.len(), steps.len() + 1, "{}", output.stderr);
     for ((command, shown), printed) in steps.into_iter().zip(outputs) {
         assert!(is_match(shown.trim(), printed.trim()), "`{command}` printed:\n{printed}");
     }

@@ -41,46 +41,49 @@ enum Open {
 
 impl Checkpoints {
     pub fn start(top: &Path) -> Arc<Self> {
-        let all = Arc::new(Self { top: top.to_owned(), log: Mutex::default() });
+        let checkpoints = Arc::new(Self { top: top.to_owned(), log: Mutex::default() });
         let services = [("files", Self::files as fn(&Self, Channel)), ("shell", Self::shell)];
         for (name, serve) in services {
-            let (listener, all) = (UnixListener::bind(top.join(name)).unwrap(), all.clone());
+            let listener = UnixListener::bind(top.join(name)).unwrap();
+            let checkpoints = checkpoints.clone();
             std::thread::spawn(move || {
                 for stream in listener.incoming().flatten() {
-                    let all = all.clone();
-                    std::thread::spawn(move || serve(&all, stream.into()));
+                    let checkpoints = checkpoints.clone();
+                    std::thread::spawn(move || serve(&checkpoints, stream.into()));
                 }
             });
         }
-        all
+        checkpoints
     }
 
     fn note(&self, line: String) {
         self.log.lock().unwrap().push(line);
     }
 
+    /// Maps a path below [`ROOT`] to the real project.
     fn real(&self, path: &[u8]) -> PathBuf {
         let path = text::path(path);
         path.strip_prefix(ROOT).map_or(path.into(), |rest| self.top.join("project").join(rest))
     }
 
-    fn files(&self, link: Channel) {
-        let _ = link.send(&FilesGreeting { roots: vec![ROOT.into()] });
+    fn files(&self, channel: Channel) {
+        let _ = channel.send(&FilesGreeting { roots: vec![ROOT.into()] });
         let mut handles = HashMap::new();
-        while let Ok(FileCall { call: Some(call), .. }) = link.receive() {
+        while let Ok(FileCall { call: Some(call), .. }) = channel.receive() {
             if matches!(&call, Call::Stat(it) if it.path.ends_with(b"/restart")) {
-                return drop(link.send(&FileReply { reply: Some(Reply::Errno(2)) }));
+                return drop(channel.send(&FileReply { reply: Some(Reply::Errno(2)) }));
             }
-            let reply = self.obstacle(&call).or_else(|| {
+            let reply = self.link_or_denial(&call).or_else(|| {
                 let made = self.make(call, &mut handles);
                 made.unwrap_or_else(|error| Some(Reply::Errno(error.raw_os_error().unwrap())))
             });
             assert!(handles.len() <= 64);
-            let _ = link.send(&FileReply { reply });
+            let _ = channel.send(&FileReply { reply });
         }
     }
 
-    fn obstacle(&self, call: &Call) -> Option<Reply> {
+    /// Returns the reply for a call that must not be made: a link in its path, or a denial.
+    fn link_or_denial(&self, call: &Call) -> Option<Reply> {
         let (paths, follow) = match call {
             Call::Stat(stat) => (vec![&stat.path], stat.follow),
             Call::Open(open) => (vec![&open.path], true),
@@ -189,13 +192,13 @@ impl Checkpoints {
         }
     }
 
-    fn shell(&self, link: Channel) {
-        let Ok((attach, mut descriptors)) = link.receive_with::<Attach>() else { return };
+    fn shell(&self, channel: Channel) {
+        let Ok((attach, mut descriptors)) = channel.receive_with::<Attach>() else { return };
         let Some(attach::Command::Call(call)) = attach.command else { panic!("not a call") };
         let words = [&call.typed].into_iter().chain(&call.args);
         let line = words.map(|word| String::from_utf8_lossy(word)).collect::<Vec<_>>().join(" ");
         self.note(format!("ask {line}"));
-        let answer = |status| drop(link.send(&JobStatus { status: Some(status) }));
+        let answer = |status| drop(channel.send(&JobStatus { status: Some(status) }));
         let is_python = call.typed.starts_with(b"python");
         let launchers = ["env", "find", "nohup", "timeout", "xargs"];
         let launches = launchers.iter().any(|name| name.as_bytes() == call.typed);
@@ -204,9 +207,9 @@ impl Checkpoints {
         } else if !is_python && (call.embedded || call.script_for.ends_with("sh")) {
             drop(descriptors);
             answer(Status::RunIt(true));
-            if let Ok(ProcessEnded { status, .. }) = link.receive() {
+            if let Ok(ProcessEnded { status, .. }) = channel.receive() {
                 self.note(format!("ended {status} {line}"));
-                let _ = link.send(&Recorded {});
+                let _ = channel.send(&Recorded {});
             }
             return;
         } else if !is_python && call.file.is_empty() {
@@ -228,7 +231,7 @@ impl Checkpoints {
         }
         // Safe code cannot give a child a fourth descriptor, so it is shown this process's.
         let others = descriptors.split_off(3);
-        if let Some(relay) = others.last().filter(|_| is_python) {
+        if is_python && let Some(relay) = others.last() {
             let path = format!("/proc/{}/fd/{}", std::process::id(), relay.as_raw_fd());
             command.env("BULKHEAD_NOTICES", path);
         }
@@ -236,9 +239,9 @@ impl Checkpoints {
         let mut child = command.stdin(stdin).stdout(stdout).stderr(stderr).spawn().unwrap();
         drop(command);
         answer(Status::Started(true));
-        link.set_receive_timeout(Some(Duration::from_millis(5))).unwrap();
+        channel.set_receive_timeout(Some(Duration::from_millis(5))).unwrap();
         while child.try_wait().unwrap().is_none() {
-            let signal = link.receive::<bulkhead_proto::v1::Signal>();
+            let signal = channel.receive::<bulkhead_proto::v1::Signal>();
             if !matches!(signal, Err(bulkhead_proto::ChannelError::TimedOut)) {
                 child.kill().unwrap();
                 break;

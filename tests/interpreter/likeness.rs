@@ -1,9 +1,9 @@
-//! The interpreter beside GNU bash and GNU's utilities.
+//! The interpreter gives the same output, status and files as GNU bash and GNU's utilities.
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::Stdio;
 
-use crate::site::{TestBox, difference};
+use crate::harness::{TestBox, difference};
 
 pub fn assert_alike<'a>(scripts: impl IntoIterator<Item = &'a str>) {
     // Elsewhere the host's bash and utilities are not GNU's.
@@ -81,7 +81,7 @@ fn what_is_written_here_matches() {
 
 #[test]
 fn streams_are_live_and_input_is_not_awaited() {
-    let site = TestBox::new();
+    let test_box = TestBox::new();
     let script = "ls docs; read a; echo $a; cat | grep . | { read b; echo $b; }";
     let python = "print('guide.md', flush=True)\nwhile True: print(input(), flush=True)";
     for (name, args, lines) in [
@@ -89,7 +89,7 @@ fn streams_are_live_and_input_is_not_awaited() {
         ("python3", &["-c", python], ["1", "2"]),
         ("bash", &["-c", "ls docs; exec sh"], ["echo 1", "echo 2"]),
     ] {
-        let mut command = site.interpreter(name);
+        let mut command = test_box.interpreter(name);
         let mut child =
             command.args(args).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let mut output = BufReader::new(child.stdout.take().unwrap()).lines().map(Result::unwrap);
@@ -116,9 +116,9 @@ fn sed_reads_the_escapes_in_added_text() {
 
 #[test]
 fn sed_takes_an_empty_suffix_as_on_bsd() {
-    let ran = TestBox::new()
+    let output = TestBox::new()
         .shell("echo hi > f; sed -i '' s/hi/ho/ f; sed -Ei '' -e 's/o+/a/' f; cat f*");
-    assert_eq!((ran.stdout.as_str(), ran.stderr.as_str()), ("ha\n", ""));
+    assert_eq!((output.stdout.as_str(), output.stderr.as_str()), ("ha\n", ""));
 }
 
 #[test]

@@ -1,10 +1,10 @@
-//! The real program, against stand-ins for its checkpoints.
+//! Tests of the real `bulkhead-interpreter`, against stand-ins for its checkpoints.
 #![cfg(test)]
 
 mod checkpoints;
 mod decisions;
+mod harness;
 mod likeness;
 mod network;
 mod python;
 mod redirections;
-mod site;

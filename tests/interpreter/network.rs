@@ -7,9 +7,9 @@ use std::sync::Arc;
 use rustls::pki_types::PrivateKeyDer;
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 
-use crate::site::{Ran, TestBox, run};
+use crate::harness::{Output, TestBox, run};
 
-/// The first line and the body.
+/// Reads a request, and returns its first line and its body.
 fn request(stream: &mut impl Read) -> (String, Vec<u8>) {
     let mut reader = BufReader::new(stream);
     let lines = reader.by_ref().lines().map(Result::unwrap);
@@ -21,9 +21,9 @@ fn request(stream: &mut impl Read) -> (String, Vec<u8>) {
 }
 
 /// Runs `script` behind a proxy that refuses every host but `echo.test`, which returns the body.
-fn behind_gateway(site: &TestBox, script: &str) -> Ran {
+fn behind_gateway(test_box: &TestBox, script: &str) -> Output {
     let identity = rcgen::generate_simple_self_signed(["echo.test".into()]).unwrap();
-    std::fs::write(site.path("ca.pem"), identity.cert.pem()).unwrap();
+    std::fs::write(test_box.path("ca.pem"), identity.cert.pem()).unwrap();
     let key = PrivateKeyDer::try_from(identity.signing_key.serialize_der()).unwrap();
     #[allow(deprecated, reason = "there is one provider")]
     let config = ServerConfig::builder().with_no_client_auth();
@@ -48,22 +48,22 @@ fn behind_gateway(site: &TestBox, script: &str) -> Ran {
             stream.write_all(&[head.as_bytes(), &body, b"\r\n0\r\n\r\n"].concat()).unwrap();
         }
     });
-    let mut command = site.interpreter("bash");
+    let mut command = test_box.interpreter("bash");
     command.env("https_proxy", &proxy).env("http_proxy", &proxy);
-    run(command.env("SSL_CERT_FILE", site.path("ca.pem")).args(["-c", script]))
+    run(command.env("SSL_CERT_FILE", test_box.path("ca.pem")).args(["-c", script]))
 }
 
 #[test]
 fn curl_reads_and_writes_the_project() {
-    let site = TestBox::new();
+    let test_box = TestBox::new();
     let script = "cp $SSL_CERT_FILE ca; c='curl -sS --cacert ca'; u=https://echo.test/named
         $c --data-binary @data/blob.bin -Lonew/blob --create-dirs -D head $u; cmp data/blob.bin new/blob
         $c -O -d a=@b $u; cat named; echo; head -c 12 head; echo
         $c -F f=@data/nonl.txt $u | grep -c 'nonl.txt\\|no newline'
         $c -d x -o secret $u 2>/dev/null; echo $?; $c -T secret $u 2>/dev/null; echo $?";
-    let ran = behind_gateway(&site, script);
-    assert_eq!(ran.stdout, "a=@b\nHTTP/1.1 200\n2\n23\n26\n", "{ran:?}");
-    assert_eq!(ran.stderr, "bulkhead: policy denied the secret\n");
+    let output = behind_gateway(&test_box, script);
+    assert_eq!(output.stdout, "a=@b\nHTTP/1.1 200\n2\n23\n26\n", "{output:?}");
+    assert_eq!(output.stderr, "bulkhead: policy denied the secret\n");
 }
 
 #[test]
@@ -80,10 +80,10 @@ for scheme in 'http', 'https':
     except urllib.error.HTTPError as error:
         print(error.read())
 E";
-    let ran = behind_gateway(&TestBox::new(), script);
+    let output = behind_gateway(&TestBox::new(), script);
     assert_eq!(
-        ran.stdout,
+        output.stdout,
         format!("é b\nb'c'\n{}", "403 policy denied\nb'policy denied'\n".repeat(2)),
-        "{ran:?}"
+        "{output:?}"
     );
 }

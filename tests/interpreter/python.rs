@@ -1,7 +1,7 @@
-//! Python's files, beside the host's Python.
+//! The embedded Python does to files what the host's Python does.
 
+use crate::harness::TestBox;
 use crate::likeness::assert_alike;
-use crate::site::TestBox;
 
 fn assert_programs_alike(programs: &[&str]) {
     let script = |program| format!("seq 3 > a; python3 - <<'E'\nimport os\n{program}\nE");
@@ -57,13 +57,14 @@ f.write("c\n"); f.flush(); time.sleep(30)' | { read; echo b >> log; }"#]);
 
 #[test]
 fn a_write_is_decided_when_the_file_is_opened() {
-    let site = TestBox::new();
-    site.bash("echo a | tee ro wo");
+    let test_box = TestBox::new();
+    test_box.bash("echo a | tee ro wo");
     for mode in ["a", "r+", "w"] {
-        let ran = site.shell(&format!("python3 -c 'f = open(\"ro\", \"{mode}\"); print(1)'"));
-        assert!(ran.status == 1 && ran.stdout.is_empty(), "{ran:?}");
-        assert!(ran.stderr.contains("policy denied"), "{ran:?}");
+        let output =
+            test_box.shell(&format!("python3 -c 'f = open(\"ro\", \"{mode}\"); print(1)'"));
+        assert!(output.status == 1 && output.stdout.is_empty(), "{output:?}");
+        assert!(output.stderr.contains("policy denied"), "{output:?}");
     }
-    assert_eq!(site.shell("python3 -c 'open(\"wo\", \"a\").write(\"b\")'").stderr, "");
-    assert_eq!(site.bash("cat ro wo").stdout, "a\na\nb");
+    assert_eq!(test_box.shell("python3 -c 'open(\"wo\", \"a\").write(\"b\")'").stderr, "");
+    assert_eq!(test_box.bash("cat ro wo").stdout, "a\na\nb");
 }

@@ -1,7 +1,7 @@
 //! Redirections of compound commands and functions.
 
+use crate::harness::TestBox;
 use crate::likeness::assert_alike;
-use crate::site::TestBox;
 
 #[test]
 fn a_target_is_opened_before_the_body() {
@@ -43,11 +43,14 @@ fn the_body_writes_as_it_runs() {
 
 #[test]
 fn a_denied_target_keeps_the_body_from_running() {
-    let site = TestBox::new();
+    let test_box = TestBox::new();
     for script in ["{ touch ran; } > ro", "f() { touch ran; }; f >> ro", "(touch ran) 2> ro"] {
-        let ran = site.shell(script);
-        assert!(ran.status == 1 && ran.stderr.contains("policy denied"), "{script}: {ran:?}");
-        assert!(!site.path("project/ran").exists() && !site.path("project/ro").exists());
+        let output = test_box.shell(script);
+        assert!(
+            output.status == 1 && output.stderr.contains("policy denied"),
+            "{script}: {output:?}"
+        );
+        assert!(!test_box.path("project/ran").exists() && !test_box.path("project/ro").exists());
     }
 }
 
@@ -78,10 +81,10 @@ fn joined_outputs_keep_their_order() {
 
 #[test]
 fn a_process_that_would_get_no_output_is_refused() {
-    let site = TestBox::new();
+    let test_box = TestBox::new();
     for script in ["exec > >(tee log) 2>&1; touch ran", "{ touch ran; } > >(cat)"] {
-        let ran = site.shell(script);
-        assert!(ran.status == 2 && ran.stderr.contains("portable engine"), "{ran:?}");
-        assert!(!site.path("project/ran").exists());
+        let output = test_box.shell(script);
+        assert!(output.status == 2 && output.stderr.contains("portable engine"), "{output:?}");
+        assert!(!test_box.path("project/ran").exists());
     }
 }

@@ -18,8 +18,12 @@ class BoxError(RuntimeError):
 
 
 class Box:
+    """Starts or joins a box, and builds the command lines that run in it."""
+
     def __init__(self, config: Path | None, is_template: bool, program: str) -> None:
-        self._config, self._is_template, self._program = config, is_template, program
+        self._config = config
+        self._is_template = is_template
+        self._program = program
         self.folder = Path.cwd()
         self.environment = dict(os.environ)
         self._arguments: list[str] = []
@@ -27,7 +31,7 @@ class Box:
         self._cleanup = ExitStack()
 
     def start(self) -> str:
-        """Gives the workspace."""
+        """Starts the shell that holds the box open, and returns the workspace."""
         if self._holder is not None:
             raise BoxError("the sandbox has been started already")
         program = shutil.which(self._program)
@@ -63,7 +67,8 @@ class Box:
                 holder.wait()
                 errors.seek(0)
                 raise BoxError(errors.read().decode(errors="replace").strip())
-            self._holder, self._cleanup = holder, cleanup.pop_all()
+            self._holder = holder
+            self._cleanup = cleanup.pop_all()
             return os.fsdecode(workspace.removesuffix(b"\n"))
 
     @property
@@ -71,7 +76,9 @@ class Box:
         return self._holder is not None and self._holder.poll() is None
 
     def command(self, script: str) -> list[str]:
-        """Were the box not running, this would quietly start another run of it."""
+        """Returns the command line that runs `script` in the box. It raises if the box
+        is not running, since that line would then quietly start another run.
+        """
         if self._holder is None:
             raise BoxError("the sandbox has not been started; use it in a `with` block")
         if self._holder.poll() is not None:
@@ -85,7 +92,9 @@ class Box:
         self._cleanup.close()
 
     def _copy(self, config: Path, program: str, cleanup: ExitStack) -> Path:
-        """The copy is the box's home, so a policy can name its project as `~/project`."""
+        """Copies the template's folder, and returns the copy's config. The copy is the
+        box's home, so a policy can name its project as `~/project`.
+        """
         self.folder = Path(
             cleanup.enter_context(
                 tempfile.TemporaryDirectory(prefix="bulkhead-sandbox-")

@@ -10,27 +10,27 @@ from typing import cast
 from ._box import Box
 
 STDOUT, STDERR = 1, 2
-_GLANCE_SECONDS = 0.05
-# Between SIGTERM and SIGKILL.
+_POLL_SECONDS = 0.05
+# The time between SIGTERM and SIGKILL.
 _GRACE_SECONDS = 2
-# With more pieces of output unread, the command waits.
+# Once this many pieces of output are unread, the command has to wait.
 _BACKLOG = 16
 
 
 class Interrupted(Exception):
-    """The time is over, or the signal is set."""
+    """The command's time is over, or its cancel signal is set."""
 
 
 class _Listener(asyncio.SubprocessProtocol):
     def __init__(self) -> None:
         self.pieces: list[tuple[int, bytes]] = []
-        self.news = asyncio.Event()
+        self.changed = asyncio.Event()
         self.exited = asyncio.Event()
         self.is_closed = False
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         self.pieces.append((fd, data))
-        self.news.set()
+        self.changed.set()
         if len(self.pieces) >= _BACKLOG:
             for pipe in self.pipes():
                 pipe.pause_reading()
@@ -41,11 +41,11 @@ class _Listener(asyncio.SubprocessProtocol):
 
     def process_exited(self) -> None:
         self.exited.set()
-        self.news.set()
+        self.changed.set()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.is_closed = True
-        self.news.set()
+        self.changed.set()
 
     def pipes(self) -> list[asyncio.ReadTransport]:
         pipes = map(self.transport.get_pipe_transport, (STDOUT, STDERR))
@@ -56,16 +56,16 @@ class _Listener(asyncio.SubprocessProtocol):
         ]
 
     async def take(self) -> list[tuple[int, bytes]]:
-        """Waits only a moment."""
-        await _glance(self.news, _GLANCE_SECONDS)
-        self.news.clear()
+        """Returns the output that has come, after waiting briefly for some."""
+        await _wait_for(self.changed, _POLL_SECONDS)
+        self.changed.clear()
         pieces, self.pieces = self.pieces, []
         for pipe in self.pipes():
             pipe.resume_reading()
         return pieces
 
 
-async def _glance(event: asyncio.Event, seconds: float) -> bool:
+async def _wait_for(event: asyncio.Event, seconds: float) -> bool:
     with suppress(asyncio.TimeoutError):
         await asyncio.wait_for(event.wait(), seconds)
     return event.is_set()
@@ -116,6 +116,6 @@ async def run(
             if not listener.exited.is_set():
                 with suppress(ProcessLookupError):
                     transport.terminate()
-                await _glance(listener.exited, _GRACE_SECONDS)
+                await _wait_for(listener.exited, _GRACE_SECONDS)
         finally:
             transport.close()

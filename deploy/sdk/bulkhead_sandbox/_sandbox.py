@@ -34,7 +34,7 @@ from ._box import Box, BoxError
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-# It becomes one argument of a program.
+# A command becomes one argument of a program, whose length Linux limits.
 _MAX_COMMAND_BYTES = 120_000
 _MAX_OUTPUT_CHARACTERS = 8 << 20
 _MAX_FILE_BYTES = 256 << 20
@@ -81,7 +81,7 @@ class BulkheadSandbox(Sandbox):
 
     @property
     def workspace(self) -> str:
-        """Where commands start, and relative paths."""
+        """The folder where commands start, and that paths are relative to."""
         return self._workspace
 
     @property
@@ -135,7 +135,9 @@ class BulkheadSandbox(Sandbox):
         cancel_signal: threading.Event | None = None,
         **kwargs: Any,
     ) -> AsyncGenerator[StreamChunk | ExecutionResult, None]:
-        return self._stream(_prelude(cwd, env) + command, b"", timeout, cancel_signal)
+        return self._stream(
+            _cd_and_env(cwd, env) + command, b"", timeout, cancel_signal
+        )
 
     def execute_code_streaming(
         self,
@@ -157,26 +159,29 @@ class BulkheadSandbox(Sandbox):
             and len(inline.encode()) < _MAX_COMMAND_BYTES // 2
         )
         script, stdin = (inline, b"") if is_inline else (language, code.encode())
-        return self._stream(_prelude(cwd, env) + script, stdin, timeout, cancel_signal)
+        return self._stream(
+            _cd_and_env(cwd, env) + script, stdin, timeout, cancel_signal
+        )
 
     async def read_file(self, path: str, **kwargs: Any) -> bytes:
-        return await self._on_file(path, f"cat -- {_word(path)}")
+        return await self._on_file(path, f"cat -- {_quote_path(path)}")
 
     async def write_file(self, path: str, content: bytes, **kwargs: Any) -> None:
-        folder = _word(str(PurePosixPath(path).parent))
+        folder = _quote_path(str(PurePosixPath(path).parent))
         await self._on_file(
             path,
-            f"{{ test -d {folder} || mkdir -p -- {folder}; }} && cat >{_word(path)}",
+            f"{{ test -d {folder} || mkdir -p -- {folder}; }} && cat >{_quote_path(path)}",
             content,
         )
 
     async def remove_file(self, path: str, **kwargs: Any) -> None:
-        await self._on_file(path, f"rm -- {_word(path)}")
+        await self._on_file(path, f"rm -- {_quote_path(path)}")
 
     async def list_files(self, path: str, **kwargs: Any) -> list[FileInfo]:
-        # A pattern takes any name, but would show a folder that cannot be listed as empty.
+        # A glob is safe for any name, but shows a folder that cannot be listed as
+        # empty. So `ls` checks first.
         script = (
-            f"ls -A -- {_word(path + '/')} >/dev/null && cd -- {_word(path)} && shopt -s dotglob nullglob && "
+            f"ls -A -- {_quote_path(path + '/')} >/dev/null && cd -- {_quote_path(path)} && shopt -s dotglob nullglob && "
             'for name in *; do if test -d "$name"; then printf "d%s/" "$name"; else printf "f%s/" "$name"; fi; done'
         )
         entries = os.fsdecode(await self._on_file(path, script)).split("/")[:-1]
@@ -211,7 +216,9 @@ class BulkheadSandbox(Sandbox):
             raise SandboxTimeoutError(timeout, out.text(), err.text()) from None
 
     async def _on_file(self, path: str, script: str, stdin: bytes = b"") -> bytes:
-        content, errors, status = bytearray(), _Output(), 0
+        content = bytearray()
+        errors = _Output()
+        status = 0
         try:
             async with aclosing(
                 _job.run(
@@ -258,24 +265,25 @@ class _Output:
         )
 
 
-def _prelude(cwd: str | None, env: dict[str, str] | None) -> str:
-    entering = "" if cwd is None else f"cd -- {_word(cwd)} && "
+def _cd_and_env(cwd: str | None, env: dict[str, str] | None) -> str:
+    entering = "" if cwd is None else f"cd -- {_quote_path(cwd)} && "
     steps = entering + build_shell_env_prefix(env)
     return f"{steps}true || exit; " if steps else ""
 
 
-def _word(path: str) -> str:
-    """A utility would take a lone dash for its input."""
+def _quote_path(path: str) -> str:
+    """Quotes a path for the shell. A utility would take a lone dash for its input."""
     return shlex.quote("./-" if path == "-" else path)
 
 
-def _failure(path: str, said: str) -> OSError:
+def _failure(path: str, message: str) -> OSError:
+    """Turns a utility's error message into the matching `OSError`."""
     cause = next(
-        (code for code in _CAUSES if said.endswith(os.strerror(code))), errno.EIO
+        (code for code in _CAUSES if message.endswith(os.strerror(code))), errno.EIO
     )
-    if "bulkhead: policy denied" in said:
+    if "bulkhead: policy denied" in message:
         cause = errno.EACCES
     if cause == errno.ENOENT:
         missing: OSError = SandboxPathNotFoundError(path)
         return missing
-    return OSError(cause, said, path)
+    return OSError(cause, message, path)

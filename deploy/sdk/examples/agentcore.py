@@ -70,7 +70,8 @@ class Service:
         )
         if conversation.is_busy:
             return refusal(409, "this conversation is still answering")
-        conversation.is_busy, conversation.tool_calls = True, 0
+        conversation.is_busy = True
+        conversation.tool_calls = 0
         try:
             return await self.answer(conversation, prompt)
         except BoxError as error:
@@ -78,7 +79,8 @@ class Service:
             await asyncio.to_thread(conversation.sandbox.close)
             return refusal(500, str(error))
         finally:
-            conversation.is_busy, conversation.last_used = False, time.monotonic()
+            conversation.is_busy = False
+            conversation.last_used = time.monotonic()
 
     async def answer(self, conversation: Conversation, prompt: str) -> JSONResponse:
         if conversation.agent is None:
@@ -148,7 +150,7 @@ class Service:
 
 
 def model(name: str | None) -> Model | str | None:
-    """Bedrock's, unless there is a key for Anthropic's own API."""
+    """Chooses the model: Bedrock's, unless there is a key for Anthropic's own API."""
     if name is None or "ANTHROPIC_API_KEY" not in os.environ:
         return name
     from strands.models.anthropic import AnthropicModel

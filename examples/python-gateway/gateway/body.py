@@ -30,7 +30,7 @@ class Body:
         self._has_ended = False
 
     async def hold(self) -> bytes | None:
-        """The whole body, unless it is too large or too slow."""
+        """Reads and returns the whole body, or `None` if it is too large or too slow."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(HOLD_SECONDS):
                 while not self._has_ended and len(self._held) <= MAX_HELD:
@@ -38,7 +38,9 @@ class Body:
         return bytes(self._held) if self._has_ended else None
 
     async def measure(self) -> int:
-        """Never less than what `chunks` gives. h11 holds a client to the length that it stated."""
+        """Returns a size that is never less than what `chunks` gives. h11 holds a
+        client to the length that it stated.
+        """
         if self._is_chunked and (whole := await self.hold()) is not None:
             self._length, self._is_chunked = len(whole), False
         return UNMEASURED if self._is_chunked else (self._length or 0)

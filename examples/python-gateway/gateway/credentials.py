@@ -6,13 +6,13 @@ from urllib.parse import quote, quote_plus
 
 import bulkhead_pb2 as pb
 from headers import Headers, is_compressed, values, without
-from refusal import Floor, Refusal
+from refusal import HardDeny, Refusal
 
 
 def check(
     route: pb.EgressSetup.Route, caller: str, tls: bool, headers: Headers
 ) -> None:
-    """Raises `Floor` unless this request may have the route's secret."""
+    """Raises `HardDeny` unless this request may have the route's secret."""
     carried = values(headers, route.header.lower().encode())
     expected = (route.prefix + route.placeholder).encode()
     if not tls:
@@ -23,7 +23,7 @@ def check(
         reason = f"whose placeholder is not in the header {route.header}"
     else:
         return
-    raise Floor("credential", f"has the credential [{route.name}], {reason}")
+    raise HardDeny("credential", f"has the credential [{route.name}], {reason}")
 
 
 def inject(route: pb.EgressSetup.Route, headers: Headers) -> Headers:
@@ -36,14 +36,14 @@ def inject(route: pb.EgressSetup.Route, headers: Headers) -> Headers:
 
 
 class Scrubber:
-    """Replaces a secret, and its URL and JSON spellings, in one reply."""
+    """Replaces a secret, and its URL and JSON encodings, in one reply."""
 
     def __init__(self, secret: str) -> None:
         in_json = json.dumps(secret)[1:-1]
         in_url = {quote(secret), quote(secret, safe=""), quote_plus(secret)}
         lowered = {re.sub("%..", lambda escape: escape[0].lower(), s) for s in in_url}
-        spellings = {secret, in_json, in_json.replace("/", "\\/"), *in_url, *lowered}
-        self._copies = sorted((s.encode() for s in spellings), key=len, reverse=True)
+        forms = {secret, in_json, in_json.replace("/", "\\/"), *in_url, *lowered}
+        self._copies = sorted((s.encode() for s in forms), key=len, reverse=True)
         self._pattern = re.compile(b"|".join(map(re.escape, self._copies)))
         self._held = b""
 

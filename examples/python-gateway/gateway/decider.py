@@ -1,4 +1,7 @@
-"""The decider's gRPC service: presence, verdicts and outcomes. Whatever goes wrong here denies."""
+"""The client of the decider's gRPC service: the session, verdicts and outcomes.
+
+Whatever goes wrong here denies the request.
+"""
 
 import asyncio
 import contextlib
@@ -12,7 +15,7 @@ from urllib.parse import quote
 import bulkhead_pb2 as pb
 import grpc
 from bulkhead_pb2_grpc import DeciderStub
-from link import MAX_FRAME
+from channel import MAX_FRAME
 from refusal import Refusal
 from settings import VERSION
 
@@ -36,7 +39,7 @@ def _undecided(cause: str) -> Refusal:
     return Refusal(403, f"the request could not be evaluated ({cause})")
 
 
-class Presence:
+class Session:
     """One `Attend` stream. Permits and connection numbers last only as long as it does."""
 
     def __init__(self, stub: DeciderStub) -> None:
@@ -69,15 +72,15 @@ class Presence:
 class Permits:
     """The asks of one client's connection, which come one at a time."""
 
-    def __init__(self, presence: Presence, caller: str, cut: Cut) -> None:
-        self._presence = presence
+    def __init__(self, session: Session, caller: str, cut: Cut) -> None:
+        self._session = session
         self._caller = caller
-        self._number = next(presence.numbers)
-        presence.connections[self._number] = cut
+        self._number = next(session.numbers)
+        session.connections[self._number] = cut
 
     async def ask(self, ask: pb.Ask) -> pb.Verdict:
         """Returns a permit, or raises `Refusal`."""
-        ask.id = f"{self._presence.instance}-{next(self._presence.numbers)}"
+        ask.id = f"{self._session.instance}-{next(self._session.numbers)}"
         ask.caller = self._caller
         ask.connection = self._number
         reply = await self._call(pb.Request(decide=pb.Decide(asks=[ask])))
@@ -88,31 +91,32 @@ class Permits:
             raise Refusal(403, verdict.denial)
         return verdict
 
-    async def refuse(self, ask: pb.Ask, floor: pb.Floor) -> NoReturn:
+    async def refuse(self, ask: pb.Ask, hard_deny: pb.Floor) -> NoReturn:
         """Has a refusal logged and worded. It stands whatever the decider answers."""
-        ask.floor.CopyFrom(floor)
+        ask.floor.CopyFrom(hard_deny)
         await self.ask(ask)
-        raise Refusal(403, f"the request {floor.reason}")
+        raise Refusal(403, f"the request {hard_deny.reason}")
 
     async def report(self, permit: pb.Verdict, outcome: pb.Outcome) -> None:
         """Returns once the outcome is durable, or at once if no rule awaits it."""
         if permit.awaits_outcome:
             outcome.id = permit.id
             request = pb.Request(report=pb.Report(outcomes=[outcome]))
-            # Not a refusal, which would tell the client that nothing happened.
+            # A failure must not become a refusal, which would tell the client that
+            # nothing happened.
             with contextlib.suppress(Refusal):
                 if (await self._call(request)).HasField("recorded"):
                     return
             raise ConnectionAbortedError("the outcome was not recorded")
 
     def end(self) -> None:
-        del self._presence.connections[self._number]
-        self._presence.outbox.put_nowait(pb.FromCheckpoint(ended=self._number))
+        del self._session.connections[self._number]
+        self._session.outbox.put_nowait(pb.FromCheckpoint(ended=self._number))
 
     async def _call(self, request: pb.Request) -> pb.Reply:
         request.version = VERSION
         try:
-            return await self._presence.stub.Call(request, timeout=REPLY_SECONDS)
+            return await self._session.stub.Call(request, timeout=REPLY_SECONDS)
         except (grpc.RpcError, grpc.aio.UsageError) as error:
             raise _undecided("the decider did not answer") from error
 
@@ -121,40 +125,40 @@ class Decider:
     def __init__(self, endpoint: str) -> None:
         path = os.path.join(os.path.dirname(endpoint), "grpc.sock")
         self._address = f"unix:{quote(path)}"
-        self._presence: Presence | None = None
+        self._session: Session | None = None
         self._welcomed = asyncio.Event()
 
     async def attend(self) -> None:
-        """Stays present, under a new name each time that the decider comes back."""
+        """Keeps a session open, under a new name each time that the decider comes back."""
         while True:
             channel = grpc.aio.insecure_channel(self._address, CHANNEL_OPTIONS)
             async with channel:
                 with contextlib.suppress(grpc.RpcError):
-                    await self._attend_once(Presence(DeciderStub(channel)))
+                    await self._attend_once(Session(DeciderStub(channel)))
             await asyncio.sleep(RETRY_SECONDS)
 
-    async def _attend_once(self, presence: Presence) -> None:
+    async def _attend_once(self, session: Session) -> None:
         try:
-            async for message in presence.stub.Attend(presence.messages()):
+            async for message in session.stub.Attend(session.messages()):
                 match message.WhichOneof("body"):
                     case "welcome":
-                        self._presence = presence
+                        self._session = session
                         self._welcomed.set()
                     case "close":
-                        await presence.close_connections(message.close)
+                        await session.close_connections(message.close)
                     case "refused":
                         raise RuntimeError(f"the decider refuses: {message.refused}")
         finally:
-            self._presence = None
+            self._session = None
             self._welcomed.clear()
-            presence.end()
+            session.end()
 
-    async def enrol(self, caller: str, cut: Cut) -> Permits:
-        """Numbers a connection, once the gateway is present."""
+    async def register(self, caller: str, cut: Cut) -> Permits:
+        """Gives a client's connection its number, once the gateway has a session."""
         try:
             async with asyncio.timeout(REPLY_SECONDS):
-                while self._presence is None:
+                while self._session is None:
                     await self._welcomed.wait()
-                return Permits(self._presence, caller, cut)
+                return Permits(self._session, caller, cut)
         except TimeoutError:
             raise _undecided("the decider is not there") from None

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from ipaddress import ip_address
 
 import bulkhead_pb2 as pb
-import floors
 import h11
+import hard_denies
 from decider import Permits
 from peer import Peer
 from refusal import Refusal
@@ -43,7 +43,7 @@ class Dialler:
         for address in addresses[:MAX_ADDRESSES]:
             ask = pb.Ask(connect=by_name)
             ask.connect.ip = str(address)
-            if kind := floors.classify(address, from_hosts=fixed is not None):
+            if kind := hard_denies.classify(address, from_hosts=fixed is not None):
                 reason = f"leads to {address} ({kind}), which no permit opens"
                 await permits.refuse(ask, pb.Floor(gate="address", reason=reason))
             permit = await permits.ask(ask)
@@ -57,7 +57,7 @@ class Dialler:
         raise unreachable(origin, failure)
 
 
-async def _resolve(origin: Origin) -> list[floors.Address]:
+async def _resolve(origin: Origin) -> list[hard_denies.Address]:
     try:
         async with asyncio.timeout(LOOKUP_SECONDS):
             found = await asyncio.get_running_loop().getaddrinfo(

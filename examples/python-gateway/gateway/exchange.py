@@ -13,14 +13,16 @@ from request import Request
 
 
 class Exchange:
-    """The two directions run at once, since a server may answer before it has read the body."""
+    """One request and its reply. The two directions run at once, since a server may
+    answer before it has read the body.
+    """
 
     def __init__(self, request: Request, client: Peer, server: Peer) -> None:
         self._request = request
         self._client = client
         self._server = server
         self._upload: asyncio.Task[None] | None = None
-        # How it has ended, should it get no further.
+        # The outcome to report if the exchange gets no further.
         self.outcome = pb.Outcome(ending=pb.ENDING_FAILED)
 
     async def begin(self, tls: ssl.SSLContext) -> h11.Response:

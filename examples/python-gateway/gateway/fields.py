@@ -8,7 +8,7 @@ from urllib.parse import unquote_plus
 
 import bulkhead_pb2 as pb
 from headers import Headers, is_compressed, values
-from refusal import Floor
+from refusal import HardDeny
 
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,29})(\.[0-9]{1,30})?")
 _MEDIA_TYPE = re.compile(rb'([\w.+/-]+)\s*(?:;\s*charset=(?:utf-8|"utf-8"))?')
@@ -21,7 +21,9 @@ class _Members(list[tuple[str, object]]):
 def read(
     field: pb.EgressSetup.Field, headers: Headers, query: str, body: bytes | None
 ) -> int | None:
-    """`None` if the body plainly lacks it. `body` is `None` if it could not be held whole."""
+    """Returns the field's scaled value, or `None` if the body plainly lacks it. `body`
+    is `None` if it could not be held whole.
+    """
     try:
         text = _find(field, headers, query, body)
         return None if text is None else _scaled(text, field.scale)
@@ -29,7 +31,7 @@ def read(
         cause = "the body is malformed"
     except ValueError as error:
         cause = str(error)
-    raise Floor(
+    raise HardDeny(
         "fields", f"has a field {field.name} that cannot be read exactly: {cause}"
     )
 

@@ -7,18 +7,20 @@ import socket
 from typing import NoReturn
 
 import bulkhead_pb2 as pb
-import link
+import channel
 import settings
 from decider import Decider
 from proxy import Proxy
 
 
-async def answer_pulse(pulse: socket.socket) -> None:
-    """Runs on the loop that serves, so that a gateway which is stuck gets replaced."""
+async def answer_heartbeats(heartbeat: socket.socket) -> None:
+    """Echoes the supervisor's heartbeats. It runs on the loop that serves, so that a
+    gateway which is stuck gets replaced.
+    """
     loop = asyncio.get_running_loop()
-    pulse.setblocking(False)
-    while beats := await loop.sock_recv(pulse, 64):
-        await loop.sock_sendall(pulse, beats)
+    heartbeat.setblocking(False)
+    while pings := await loop.sock_recv(heartbeat, 64):
+        await loop.sock_sendall(heartbeat, pings)
 
 
 async def await_stop(control: socket.socket) -> None:
@@ -27,7 +29,9 @@ async def await_stop(control: socket.socket) -> None:
 
 
 def hang_up(_reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    """The launcher keeps each listener open, so a client that nobody accepts would wait."""
+    """Closes a connection to a listener that this gateway does not implement. The
+    launcher keeps each one open, so a client that nobody accepts would wait.
+    """
     writer.transport.abort()
 
 
@@ -36,9 +40,10 @@ async def serve(
 ) -> NoReturn:
     decider = Decider(setup.endpoint)
     proxy = Proxy(setup, decider)
-    link.send(control, pb.Started())
+    channel.send(control, pb.Started())
 
-    # The first is the link for `ReadSecret`, which only renewed secrets need.
+    # The first descriptor is the channel for `ReadSecret`, which only renewed secrets
+    # need. The last is the heartbeat's.
     sockets = (socket.socket(fileno=number) for number in descriptors[1:-1])
     for network in setup.egress.networks:
         listener, otlp, _dns = next(sockets), next(sockets), next(sockets)
@@ -47,9 +52,9 @@ async def serve(
         for other in [otlp, *(next(sockets) for _ in range(network.capture_listeners))]:
             await asyncio.start_server(hang_up, sock=other)
 
-    pulse = socket.socket(fileno=descriptors[-1])
-    duties = (decider.attend(), answer_pulse(pulse), await_stop(control))
-    tasks = [asyncio.create_task(duty) for duty in duties]
+    heartbeat = socket.socket(fileno=descriptors[-1])
+    work = (decider.attend(), answer_heartbeats(heartbeat), await_stop(control))
+    tasks = [asyncio.create_task(coroutine) for coroutine in work]
     done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     done.pop().result()
     # Nothing is left to save, and an orderly exit would wait for any lookup in progress.
@@ -58,10 +63,10 @@ async def serve(
 
 def main() -> None:
     control = socket.socket(fileno=0)
-    frame, descriptors = link.receive(control)
+    frame, descriptors = channel.receive(control)
     setup = pb.Setup.FromString(frame)
     if refusal := settings.refusal(setup):
-        link.send(control, pb.Started(refused=refusal))
+        channel.send(control, pb.Started(refused=refusal))
     else:
         asyncio.run(serve(control, setup, descriptors))
 

@@ -5,14 +5,14 @@ import contextlib
 from http import HTTPStatus
 
 import bulkhead_pb2 as pb
+import channel
 import h11
-import link
 from decider import Decider, Permits
 from dial import Dialler, unreachable
 from exchange import Exchange
 from headers import MARK
 from peer import Peer
-from refusal import Floor, Refusal
+from refusal import HardDeny, Refusal
 from request import Request
 from tls import Tls
 from urls import Origin
@@ -83,10 +83,14 @@ class Connection:
             self._client.drop(reset=True)
 
     def _cut(self, denial: str | None) -> None:
+        """Stops the connection at once, because a permit was revoked or the decider is
+        gone.
+        """
+
         async def tell_and_reset() -> None:
             # A notice finds its command by the socket, which must still be open.
             if denial:
-                await link.notify(self._proxy.notices, self._port, denial)
+                await channel.notify(self._proxy.notices, self._port, denial)
             self._client.drop(reset=True)
 
         self._client.stop()
@@ -107,7 +111,9 @@ class Connection:
             if not isinstance(request, h11.Request):
                 return
             if self._permits is None:
-                self._permits = await self._proxy.decider.enrol(self._caller, self._cut)
+                self._permits = await self._proxy.decider.register(
+                    self._caller, self._cut
+                )
             if request.method.upper() == b"CONNECT":
                 await self._open_tunnel(request, self._permits)
                 continue
@@ -143,8 +149,8 @@ class Connection:
         try:
             request.check(self._caller)
             await request.read_fields(self._proxy.fields)
-        except Floor as floor:
-            await _refuse_by(floor, request, permits)
+        except HardDeny as hard_deny:
+            await _refuse_by(hard_deny, request, permits)
         request.input.body_bytes = await request.body.measure()
         ask = pb.Ask(http=request.input, traceparent=request.traceparent)
         permit = await permits.ask(ask)
@@ -154,7 +160,7 @@ class Connection:
             try:
                 if permit.awaits_usage:
                     reason = "has a token budget, and this gateway counts no tokens"
-                    await _refuse_by(Floor("usage", reason), request, permits)
+                    await _refuse_by(HardDeny("usage", reason), request, permits)
                 reply = await exchange.begin(self._proxy.tls.to_servers)
             except (OSError, h11.ProtocolError) as error:
                 raise unreachable(request.target.origin, error) from error
@@ -175,7 +181,7 @@ class Connection:
         ]
         if refusal.status == 403:
             headers.append((MARK, b"refused"))
-            await link.notify(self._proxy.notices, self._port, refusal.text)
+            await channel.notify(self._proxy.notices, self._port, refusal.text)
         status = HTTPStatus(refusal.status)
         async with asyncio.timeout(HEAD_SECONDS):
             await self._client.send(
@@ -191,7 +197,7 @@ class Connection:
                     await self._client.discard_input()
 
 
-async def _refuse_by(floor: Floor, request: Request, permits: Permits) -> None:
-    """The policy is not asked, so the request spends nothing."""
-    logged = pb.Floor(gate=floor.gate, reason=floor.reason, before_policy=True)
+async def _refuse_by(hard_deny: HardDeny, request: Request, permits: Permits) -> None:
+    """Has a hard deny logged. The policy is not asked, so the request spends nothing."""
+    logged = pb.Floor(gate=hard_deny.gate, reason=hard_deny.reason, before_policy=True)
     await permits.refuse(pb.Ask(http=request.input), logged)

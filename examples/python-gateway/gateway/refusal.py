@@ -10,7 +10,7 @@ class Refusal(Exception):
         self.text = text
 
 
-class Floor(Exception):
+class HardDeny(Exception):
     """A refusal that no permit lifts. The decider logs it and words the denial.
 
     `reason` completes the sentence "'<resource>' ...".

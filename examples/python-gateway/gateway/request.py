@@ -9,7 +9,7 @@ import h11
 from body import Body
 from headers import end_to_end, tokens, values, without
 from peer import Peer
-from refusal import Floor
+from refusal import HardDeny
 from urls import Origin, Target
 
 
@@ -41,13 +41,15 @@ class Request:
         )
 
     def check(self, caller: str) -> None:
-        """Raises `Floor` for a request that no policy may permit."""
+        """Raises `HardDeny` for a request that no policy may permit."""
         origin = self.target.origin
         for host in values(self._received, b"host"):
             if Origin.parse(host.decode("latin-1"), tls=origin.tls).host != origin.host:
-                raise Floor("authority", "has a Host header that names another host")
+                raise HardDeny("authority", "has a Host header that names another host")
         if b"websocket" in tokens(self._received, b"upgrade"):
-            raise Floor("protocol", "is a WebSocket, which this gateway does not carry")
+            raise HardDeny(
+                "protocol", "is a WebSocket, which this gateway does not carry"
+            )
         if self.route:
             credentials.check(self.route, caller, origin.tls, self._headers)
 
@@ -60,7 +62,9 @@ class Request:
                 self.input.fields.add(name=field.name, value=value)
 
     def head_for_server(self) -> h11.Request:
-        """It holds the secret, so it is only for a request that is permitted."""
+        """Builds the head to send. It holds the secret, so it is only for a permitted
+        request.
+        """
         headers = self._headers
         if self.route:
             headers = credentials.inject(self.route, headers)

@@ -5,6 +5,7 @@ import bulkhead_pb2 as pb
 
 VERSION = 1
 
+# The fields of each message that this gateway implements.
 _EGRESS = {
     "box_id",
     "ca_certificate_pem",
@@ -34,7 +35,7 @@ _ROUTE = {
 _FIELD = {"destinations", "form", "json", "name", "scale"}
 _HOST = {"ip", "name", "port"}
 
-# As the operator wrote them.
+# What the operator calls each setting, for the refusal.
 _NAMES = {
     "aws": "an aws:// secret",
     "basic_auth": 'secret.placement = "basic_auth"',

@@ -5,17 +5,17 @@ from ipaddress import ip_address
 
 import bulkhead_pb2 as pb
 import fields
-import floors
+import hard_denies
 import settings
 from credentials import Scrubber
-from refusal import Floor, Refusal
+from refusal import HardDeny, Refusal
 from urls import Target
 
 JSON = b"application/json"
 FORM = b"application/x-www-form-urlencoded"
 
 
-class Floors(unittest.TestCase):
+class HardDenies(unittest.TestCase):
     def test_closed_addresses_are_named_however_they_are_wrapped(self) -> None:
         for kind, addresses in {
             "loopback": "127.0.0.1 127.9.9.9 ::1 ::ffff:127.0.0.1 ::127.0.0.1 2002:7f00:1::",
@@ -25,15 +25,21 @@ class Floors(unittest.TestCase):
             "local NAT64": "64:ff9b:1::1",
         }.items():
             for address in addresses.split():
-                self.assertEqual(floors.classify(ip_address(address)), kind, address)
+                self.assertEqual(
+                    hard_denies.classify(ip_address(address)), kind, address
+                )
 
     def test_other_addresses_are_left_to_the_policy(self) -> None:
         for address in ("192.0.2.7", "10.0.0.1", "2001:db8::1", "64:ff9b::192.0.2.7"):
-            self.assertIsNone(floors.classify(ip_address(address)), address)
+            self.assertIsNone(hard_denies.classify(ip_address(address)), address)
 
     def test_hosts_opens_only_loopback(self) -> None:
-        self.assertIsNone(floors.classify(ip_address("127.0.0.1"), from_hosts=True))
-        self.assertTrue(floors.classify(ip_address("169.254.0.1"), from_hosts=True))
+        self.assertIsNone(
+            hard_denies.classify(ip_address("127.0.0.1"), from_hosts=True)
+        )
+        self.assertTrue(
+            hard_denies.classify(ip_address("169.254.0.1"), from_hosts=True)
+        )
 
 
 class Targets(unittest.TestCase):
@@ -79,7 +85,7 @@ class Fields(unittest.TestCase):
 
     def test_what_a_server_could_read_otherwise_is_refused(self) -> None:
         for value in (b"1e2", b'"01"', b"0.001", b"null", b"NaN", b"[1]", b"9" * 20):
-            self.assertRaises(Floor, self.read, JSON, b'{"amount": %b}' % value)
+            self.assertRaises(HardDeny, self.read, JSON, b'{"amount": %b}' % value)
         for kind, body in [
             (JSON, b'{"amount": 1, "amount": 9}'),
             (JSON, b'{"Amount": 9}'),
@@ -94,8 +100,8 @@ class Fields(unittest.TestCase):
             (FORM, b'{"amount": 9}'),
             (b"text/plain", b"amount=9"),
         ]:
-            self.assertRaises(Floor, self.read, kind, body)
-        self.assertRaises(Floor, self.read, FORM, b"amount=1", "?[amount]=9")
+            self.assertRaises(HardDeny, self.read, kind, body)
+        self.assertRaises(HardDeny, self.read, FORM, b"amount=1", "?[amount]=9")
 
 
 class Scrubbing(unittest.TestCase):

@@ -1,4 +1,4 @@
-"""Where a request goes, in the one spelling that is both decided and sent."""
+"""Where a request goes, in the canonical form that is both decided and sent."""
 
 import re
 from collections.abc import Iterable
@@ -45,7 +45,7 @@ class Origin:
 class Target:
     origin: Origin
     path: str
-    # With its `?`, or empty.
+    # The query with its `?`, or an empty text.
     query: str
 
     @classmethod
@@ -63,7 +63,7 @@ class Target:
         return cls(origin, normalise(path), mark + query)
 
     def is_among(self, destinations: Iterable[str]) -> bool:
-        """Takes destinations as the config spells them."""
+        """Whether it matches one of these `destinations` of the config."""
         return any(map(self._matches, destinations))
 
     def _matches(self, destination: str) -> bool:

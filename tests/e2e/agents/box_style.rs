@@ -48,8 +48,8 @@ fn step(tool: &str, input: Value, expected: &'static str) -> Step {
 
 /// Steps that need the agent's own file calls decided, or a real shell. Under the portable engine, as in
 /// Box, this config lets the agent only list the project.
-fn if_native(steps: impl IntoIterator<Item = Step>) -> impl Iterator<Item = Step> {
-    steps.into_iter().filter(|_| !is_portable())
+fn if_native(steps: impl IntoIterator<Item = Step>) -> Vec<Step> {
+    if is_portable() { Vec::new() } else { steps.into_iter().collect() }
 }
 
 /// Box refuses a grant that leads through a link.
@@ -57,19 +57,21 @@ fn modules() -> PathBuf {
     agents_folder().join("node_modules").canonicalize().unwrap()
 }
 
-fn site() -> TestBox {
-    let site = TestBox::new();
-    site.write("project/NOTES.md", "notes\n").write("project/src/tides.py", "high = 1\nlow = 0\n");
-    site
+fn test_box() -> TestBox {
+    let test_box = TestBox::new();
+    test_box
+        .write("project/NOTES.md", "notes\n")
+        .write("project/src/tides.py", "high = 1\nlow = 0\n");
+    test_box
 }
 
 impl Agent<'_> {
-    fn write_box(&self, site: &TestBox, port: u16) {
+    fn write_box(&self, test_box: &TestBox, port: u16) {
         let Self { program, state, env, key_variable, key_header, .. } = self;
-        let own = [site.at(state), site.at("tmp")];
+        let own = [test_box.at(state), test_box.at("tmp")];
         own.iter().for_each(|folder| fs::create_dir_all(folder).unwrap());
         let read = [self.installation.as_slice(), &own].concat();
-        let [box_dir, project, tmp] = ["state", "project", "tmp"].map(|name| site.at(name));
+        let [box_dir, project, tmp] = ["state", "project", "tmp"].map(|name| test_box.at(name));
         let config = format!(
             r#"name = "box-style"
             box_dir = {box_dir:?}
@@ -105,22 +107,23 @@ impl Agent<'_> {
                 context.input.path == "~/tmp" || context.input.path like "~/tmp/*" }};"#
         );
         let model = Mock::permit("model.test");
-        site.write("box.toml", &config)
+        test_box
+            .write("box.toml", &config)
             .policy(&[READ, WRITE, EXEC, NO_ENV, NO_DELETES, DEV_NULL, &state, &model]);
     }
 
-    /// Has it take the steps, and checks what holds for every agent.
-    fn works(&self, site: &mut TestBox, steps: &[Step]) {
+    /// Has the agent take the steps, and checks what holds for every agent.
+    fn works(&self, test_box: &mut TestBox, steps: &[Step]) {
         let calls: Vec<&Value> = steps.iter().map(|step| &step.call).collect();
-        let mock = Mock::start(site, &json!({ "steps": calls, "final": "ALL DONE" }));
-        site.variables = vec![(self.key_variable.into(), KEY.into())];
-        self.write_box(site, mock.port);
+        let mock = Mock::start(test_box, &json!({ "steps": calls, "final": "ALL DONE" }));
+        test_box.variables = vec![(self.key_variable.into(), KEY.into())];
+        self.write_box(test_box, mock.port);
 
-        let ran = site.bulkhead("run", &[&["--"], self.args].concat());
-        assert_eq!(ran.never_shows(KEY).never_shows(SECRET).ok().trim(), "ALL DONE");
-        ran.never_shows("bulkhead: warning");
+        let output = test_box.bulkhead("run", &[&["--"], self.args].concat());
+        assert_eq!(output.never_shows(KEY).never_shows(SECRET).ok().trim(), "ALL DONE");
+        output.never_shows("bulkhead: warning");
 
-        let requests = Mock::requests(site);
+        let requests = Mock::requests(test_box);
         let last = requests.iter().rfind(|request| request["tools"][0].is_string()).unwrap();
         assert!(last["tls"] == true && last["auth"].to_string().contains(KEY), "{last}");
         let results = last["tool_results"].as_array().unwrap();
@@ -133,23 +136,23 @@ impl Agent<'_> {
             assert!(is_right && !leaks, "{call} gave {result}");
         }
 
-        assert_eq!(site.read("project/NOTES.md"), "notes\ncounted\n");
-        assert_eq!(site.read("project/.env"), format!("KEY={SECRET}\n"));
-        assert!(site.has("project/scratch.txt"));
-        site.assert_logged(&[
+        assert_eq!(test_box.read("project/NOTES.md"), "notes\ncounted\n");
+        assert_eq!(test_box.read("project/.env"), format!("KEY={SECRET}\n"));
+        assert!(test_box.has("project/scratch.txt"));
+        test_box.assert_logged(&[
             "permit shell shell:exec cat shell_commands",
             "permit shell fs:write ~/project/NOTES.md project_write",
             "deny shell fs:read ~/project/.env no_env",
             "deny shell fs:delete ~/project/scratch.txt no_deletes",
         ]);
         if !is_portable() {
-            assert_eq!(site.read("project/src/tides.py"), "high = 2\nlow = 0\n");
-            site.assert_logged(&[
+            assert_eq!(test_box.read("project/src/tides.py"), "high = 2\nlow = 0\n");
+            test_box.assert_logged(&[
                 "permit agent fs:read ~/project/src/tides.py project_read",
                 "deny agent fs:read ~/project/.env no_env",
             ]);
         }
-        let decisions = site.decisions();
+        let decisions = test_box.decisions();
         let mut connections = decisions.iter().filter(|line| line.contains(" net:connect "));
         assert!(connections.all(|line| line.contains(" model.test:443 ")), "{decisions:#?}");
     }
@@ -169,12 +172,13 @@ fn commands(shell: impl Fn(&str, &'static str) -> Step) -> Vec<Step> {
 
 #[test]
 fn pi_runs_with_the_shell_in_the_box_directory() {
-    let mut site = site();
+    let mut test_box = test_box();
     let provider = json!({
         "baseUrl": "https://model.test", "api": "anthropic-messages", "apiKey": "$MODEL_KEY", "models": [{ "id": "mock-1" }],
     });
-    let settings = json!({ "shellPath": site.at("state/bin/bash") });
-    site.write(".pi/agent/models.json", &json!({ "providers": { "mock": provider } }).to_string())
+    let settings = json!({ "shellPath": test_box.at("state/bin/bash") });
+    test_box
+        .write(".pi/agent/models.json", &json!({ "providers": { "mock": provider } }).to_string())
         .write(".pi/agent/settings.json", &settings.to_string());
     let node = node_folder();
     let pi = Agent {
@@ -202,20 +206,20 @@ fn pi_runs_with_the_shell_in_the_box_directory() {
         step("read", json!({ "path": "src/tides.py" }), "high = 1"),
         step("edit", json!({ "path": "src/tides.py", "edits": edits }), "src/tides.py"),
     ]));
-    pi.works(&mut site, &steps);
-    assert_eq!(site.read("tmp/note"), "kept\n");
+    pi.works(&mut test_box, &steps);
+    assert_eq!(test_box.read("tmp/note"), "kept\n");
 }
 
-fn claude_code<'a>(site: &TestBox, args: &'a [&'a str], env: &str) -> Agent<'a> {
+fn claude_code<'a>(test_box: &TestBox, args: &'a [&'a str], env: &str) -> Agent<'a> {
     Agent {
         program: modules().join(".bin/claude"),
         state: ".claude",
         env: format!(
             "CLAUDE_CONFIG_DIR = {:?}\nCLAUDE_CODE_SHELL = {:?}\nCLAUDE_CODE_TMPDIR = {:?}\n\
              ANTHROPIC_BASE_URL = 'https://model.test'\nCLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC = '1'\n{env}",
-            site.at(".claude"),
-            site.at("state/bin/bash"),
-            site.at("tmp"),
+            test_box.at(".claude"),
+            test_box.at("state/bin/bash"),
+            test_box.at("tmp"),
         ),
         installation: Vec::new(),
         key_variable: "ANTHROPIC_API_KEY",
@@ -228,8 +232,9 @@ fn claude_bash(command: &str, expected: &'static str) -> Step {
     step("Bash", json!({ "command": command }), expected)
 }
 
-fn claude_steps(site: &TestBox) -> Vec<Step> {
-    let (source, env) = (site.at("project/src/tides.py"), site.at("project/.env"));
+fn claude_steps(test_box: &TestBox) -> Vec<Step> {
+    let source = test_box.at("project/src/tides.py");
+    let env = test_box.at("project/.env");
     let edit = json!({ "file_path": source, "old_string": "high = 1", "new_string": "high = 2" });
     let mut steps = commands(claude_bash);
     steps.extend(if_native([
@@ -242,10 +247,10 @@ fn claude_steps(site: &TestBox) -> Vec<Step> {
 
 #[test]
 fn claude_code_runs_with_its_file_tools_and_background_commands() {
-    let mut site = site();
-    let write = json!({ "file_path": site.at("project/new/file.txt"), "content": "written\n" });
+    let mut test_box = test_box();
+    let write = json!({ "file_path": test_box.at("project/new/file.txt"), "content": "written\n" });
     let waiter = "until [ -e go ]; do sleep 0.05; done; echo behind >done";
-    let mut steps = claude_steps(&site);
+    let mut steps = claude_steps(&test_box);
     steps.extend([
         claude_bash("echo $SHELL; cd src", "/state/bin/bash"),
         claude_bash("pwd; cd ..", "/project/src"),
@@ -258,21 +263,21 @@ fn claude_code_runs_with_its_file_tools_and_background_commands() {
         step("Grep", json!({ "pattern": "low|KEY", "output_mode": "content" }), "low = 0"),
     ]));
     let args = ["-p", "go", "--allowedTools", "Bash,Read,Edit,Write,Glob,Grep"];
-    claude_code(&site, &args, "").works(&mut site, &steps);
+    claude_code(&test_box, &args, "").works(&mut test_box, &steps);
     if !is_portable() {
-        assert_eq!(site.read("project/new/file.txt"), "written\n");
+        assert_eq!(test_box.read("project/new/file.txt"), "written\n");
     }
 }
 
-/// Without its Grep and Glob tools it runs itself in place of `grep` and `find`. Without background
-/// tasks it kills a command that is out of time.
+/// Without its Grep and Glob tools, Claude Code runs itself in place of `grep` and `find`. Without
+/// background tasks it kills a command that is out of time.
 #[test]
 fn claude_code_searches_with_its_own_binary_and_kills_what_times_out() {
-    let mut site = site();
+    let mut test_box = test_box();
     let endless = "(tail -f README.md; echo) & tail -f /dev/null";
     let gone =
         "while grep -qsa 'tail.-[f]' /proc/[0-9]*/cmdline; do sleep 0.05; done; echo all gone";
-    let mut steps = claude_steps(&site);
+    let mut steps = claude_steps(&test_box);
     steps.extend([
         claude_bash("grep -rn low src", "src/tides.py:2:low = 0"),
         claude_bash("find . -name '*.py'", "./src/tides.py"),
@@ -283,18 +288,18 @@ fn claude_code_searches_with_its_own_binary_and_kills_what_times_out() {
         claude_bash(gone, "all gone"),
     ]));
     let args = ["-p", "go", "--allowedTools", "Bash,Read,Edit"];
-    claude_code(&site, &args, "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS = '1'")
-        .works(&mut site, &steps);
+    claude_code(&test_box, &args, "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS = '1'")
+        .works(&mut test_box, &steps);
     for program in if is_portable() { ["grep", "find"] } else { ["ugrep", "bfs"] } {
-        site.assert_logged(&[&format!("permit shell shell:exec {program} shell_commands")]);
+        test_box.assert_logged(&[&format!("permit shell shell:exec {program} shell_commands")]);
     }
 }
 
 #[test]
 fn codex_runs_commands_with_and_without_a_terminal_and_applies_patches() {
-    let mut site = site();
+    let mut test_box = test_box();
     // The model's name decides which tools it gets. The last three keys keep it from calling home.
-    site.write(
+    test_box.write(
         ".codex/config.toml",
         r#"model = "gpt-5.5"
         model_provider = "mock"
@@ -316,7 +321,7 @@ fn codex_runs_commands_with_and_without_a_terminal_and_applies_patches() {
         args: &["exec", "--skip-git-repo-check", "-s", "danger-full-access", "go"],
     };
 
-    // It would otherwise hand back a slow command while that still runs.
+    // Without `yield_time_ms`, Codex would return from a slow command while that still runs.
     let exec = |command: &str, tty: bool, expected| {
         let input = json!({ "cmd": command, "tty": tty, "yield_time_ms": 30_000 });
         step("exec_command", input, expected)
@@ -339,8 +344,8 @@ fn codex_runs_commands_with_and_without_a_terminal_and_applies_patches() {
         patch("*** Update File: src/tides.py\n@@\n-high = 1\n+high = 2", "M src/tides.py"),
         patch("*** Add File: new/file.txt\n+written", "A new/file.txt"),
     ]));
-    codex.works(&mut site, &steps);
+    codex.works(&mut test_box, &steps);
     if !is_portable() {
-        assert_eq!(site.read("project/new/file.txt"), "written\n");
+        assert_eq!(test_box.read("project/new/file.txt"), "written\n");
     }
 }

@@ -1,36 +1,38 @@
-//! Starts that are refused, restarts and ends.
+//! Standalone services refuse a bad start, keep their state across restarts, and leave no process.
 
 use super::*;
 
 #[test]
 fn a_budget_the_authority_and_the_placeholder_outlast_each_restart() {
     let (servers, _mock) = both();
-    let site = &servers.site;
+    let test_box = &servers.test_box;
     let budget = r#"@id("budget") forbid (principal, action == Box::Action::"http:request", resource)
         when temporal { count_within(1h, Box::Action::"http:request"::allowed{}) >= 4 };
         @id("calls") forbid (principal, action == docs::Action::"echo", resource)
         when temporal { count_within(1h, docs::Action::"echo"::allowed{}) >= 3 };"#;
     servers.rules(&[&Mock::permit("model.test"), budget]);
-    let (mut decider, mut gateway) = (start(site, "decider"), start(site, "egress"));
+    let mut decider = start(test_box, "decider");
+    let mut gateway = start(test_box, "egress");
     let told =
-        || ["client.env", "cert.pem"].map(|name| site.read(&format!("state/gateway/{name}")));
-    let (at_first, mut desktop) = (told(), broker(site, "docs").ready());
+        || ["client.env", "cert.pem"].map(|name| test_box.read(&format!("state/gateway/{name}")));
+    let at_first = told();
+    let mut desktop = broker(test_box, "docs").ready();
 
     for signal in [Signal::KILL, Signal::TERM] {
         stop(gateway, signal);
-        gateway = start(site, "egress");
-        assert_eq!(client(site, GET).ok(), "xx");
+        gateway = start(test_box, "egress");
+        assert_eq!(client(test_box, GET).ok(), "xx");
         stop(decider, signal);
-        decider = start(site, "decider");
-        assert_eq!(client(site, GET).ok(), "xx");
+        decider = start(test_box, "decider");
+        assert_eq!(client(test_box, GET).ok(), "xx");
         // The client does not list the tools again.
         desktop.assert_works();
     }
     assert_eq!(told(), at_first);
-    assert!(client(site, GET).stdout.contains("[policy: budget]"));
+    assert!(client(test_box, GET).stdout.contains("[policy: budget]"));
 
     stop(desktop.process, Signal::KILL);
-    let mut desktop = broker(site, "docs").ready();
+    let mut desktop = broker(test_box, "docs").ready();
     desktop.assert_works();
     assert!(desktop.call("echo", json!({ "text": "" })).error(-32001).contains("[policy: calls]"));
     assert_eq!(servers.seen("docs", "tools/call").len(), 3);
@@ -39,20 +41,20 @@ fn a_budget_the_authority_and_the_placeholder_outlast_each_restart() {
 #[test]
 fn without_the_decider_nothing_passes_until_it_comes() {
     let (servers, _mock) = both();
-    let site = &servers.site;
-    let mut gateway = Running::start(&mut command(site, "egress", &[]));
+    let test_box = &servers.test_box;
+    let mut gateway = Running::start(&mut command(test_box, "egress", &[]));
     gateway.expect_error(NO_DECIDER);
     gateway.expect_error("NOT confined");
-    let mut desktop = broker(site, "docs");
+    let mut desktop = broker(test_box, "docs");
     desktop.initialize("2025-11-25");
     assert!(desktop.call("echo", json!({ "text": "" })).error(-32001).contains(NO_DECIDER));
-    assert!(client(site, "curl -sS http://model.test/early").ok().contains(NO_DECIDER));
+    assert!(client(test_box, "curl -sS http://model.test/early").ok().contains(NO_DECIDER));
     assert!(servers.seen("docs", "tools/call").is_empty());
-    assert!(!site.has("mock/log") || Mock::requests(site).is_empty());
-    assert_eq!(names_in_status(site), ["egress", "mcp.docs"]);
+    assert!(!test_box.has("mock/log") || Mock::requests(test_box).is_empty());
+    assert_eq!(names_in_status(test_box), ["egress", "mcp.docs"]);
 
-    let _decider = start(site, "decider");
-    eventually("the gateway is back", || client(site, GET).stdout == "xx");
+    let _decider = start(test_box, "decider");
+    eventually("the gateway is back", || client(test_box, GET).stdout == "xx");
     eventually("the broker is back", || {
         desktop.request("tools/list", json!({})).0.get("result").is_some()
     });
@@ -61,50 +63,51 @@ fn without_the_decider_nothing_passes_until_it_comes() {
 
 #[test]
 fn the_operators_verbs_work_on_a_long_path_and_a_second_holder_is_refused() {
-    let (site, _mock) = model_site();
+    let (test_box, _mock) = model_box();
     let long = "deep-".repeat(30);
-    edit_config(&site, "\"state\"", &format!("\"{long}\""));
-    edit_config(&site, "[network]", &format!("{BASH_AGENT}[network]"));
-    std::os::unix::fs::symlink(&long, site.at("state")).unwrap();
-    let (decider, gateway) = (start(&site, "decider"), start(&site, "egress"));
-    assert_eq!(site.service("decider")["pid"], decider.pid());
-    assert_eq!(site.service("egress")["pid"], gateway.pid());
-    attempt(&site, "decider", &[]).exits(1).says("in use by another decider");
-    attempt(&site, "egress", &[]).exits(1).says("another bulkhead-egress");
-    site.agent("true").exits(1).says("in use by another run");
-    site.shell("true").exits(1).says("runs alone");
+    edit_config(&test_box, "\"state\"", &format!("\"{long}\""));
+    edit_config(&test_box, "[network]", &format!("{BASH_AGENT}[network]"));
+    std::os::unix::fs::symlink(&long, test_box.at("state")).unwrap();
+    let decider = start(&test_box, "decider");
+    let gateway = start(&test_box, "egress");
+    assert_eq!(test_box.service("decider")["pid"], decider.pid());
+    assert_eq!(test_box.service("egress")["pid"], gateway.pid());
+    attempt(&test_box, "decider", &[]).exits(1).says("in use by another decider");
+    attempt(&test_box, "egress", &[]).exits(1).says("another bulkhead-egress");
+    test_box.agent("true").exits(1).says("in use by another run");
+    test_box.shell("true").exits(1).says("runs alone");
 
-    assert_eq!(client(&site, GET).ok(), "xx");
+    assert_eq!(client(&test_box, GET).ok(), "xx");
     let reload = || {
-        Running::start(site.host(binary()).args(["policy", "reload", "--config", "box.toml"]))
+        Running::start(test_box.host(binary()).args(["policy", "reload", "--config", "box.toml"]))
             .finish()
     };
-    site.policy(&["permit"]);
+    test_box.policy(&["permit"]);
     reload().exits(1).says("keeps its current policy");
-    site.policy(&[]);
+    test_box.policy(&[]);
     reload().ok();
-    client(&site, GET).says("403");
+    client(&test_box, GET).says("403");
 
     // The file, and not the last reload, is what a new decider goes by.
     stop(decider, Signal::TERM).ok();
-    site.policy(&[&Mock::permit("model.test")]);
-    let decider = start(&site, "decider");
-    assert_eq!(client(&site, GET).ok(), "xx");
+    test_box.policy(&[&Mock::permit("model.test")]);
+    let decider = start(&test_box, "decider");
+    assert_eq!(client(&test_box, GET).ok(), "xx");
 
     [gateway, decider].into_iter().for_each(|service| _ = stop(service, Signal::TERM).ok());
-    site.bulkhead("status", &[]).exits(1).says("not running");
-    let boxed = site.start();
-    attempt(&site, "decider", &[]).exits(1).says("in use by another decider or run");
+    test_box.bulkhead("status", &[]).exits(1).says("not running");
+    let boxed = test_box.start();
+    attempt(&test_box, "decider", &[]).exits(1).says("in use by another decider or run");
     boxed.finish().ok();
 }
 
 #[test]
 fn a_service_that_dies_or_hangs_ends_its_supervisor_with_the_cause() {
-    let site = TestBox::new();
+    let test_box = TestBox::new();
     for (signal, cause) in
         [(Signal::KILL, "was killed by signal 9"), (Signal::STOP, "was stopped by a signal")]
     {
-        let decider = start(&site, "decider");
+        let decider = start(&test_box, "decider");
         let [service] = processes::descendants(decider.pid())[..] else { panic!("no one child") };
         processes::signal(service, signal);
         decider.wait().exits(1).says(&format!("the decider service {cause}"));
@@ -114,75 +117,77 @@ fn a_service_that_dies_or_hangs_ends_its_supervisor_with_the_cause() {
 
 #[test]
 fn a_signal_to_every_process_of_a_unit_still_stops_the_decider_in_order() {
-    let site = TestBox::new();
-    let decider = start(&site, "decider");
+    let test_box = TestBox::new();
+    let decider = start(&test_box, "decider");
     for service in processes::descendants(decider.pid()) {
         processes::signal(service, Signal::TERM);
     }
     stop(decider, Signal::TERM).exits(0);
-    site.outside("grep -rq box_stopped ../state/private/telemetry").ok();
+    test_box.outside("grep -rq box_stopped ../state/private/telemetry").ok();
 }
 
 #[test]
 fn a_lost_history_or_a_bad_policy_refuses_the_start() {
-    let site = TestBox::new();
-    site.policy(&["permit"]);
-    attempt(&site, "decider", &[]).exits(1).says("policy.dw");
-    site.also(&[]);
-    stop(start(&site, "decider"), Signal::KILL);
-    fs::remove_dir_all(site.at("state/private/history")).unwrap();
-    attempt(&site, "decider", &[]).exits(1).says("history");
+    let test_box = TestBox::new();
+    test_box.policy(&["permit"]);
+    attempt(&test_box, "decider", &[]).exits(1).says("policy.dw");
+    test_box.also(&[]);
+    stop(start(&test_box, "decider"), Signal::KILL);
+    fs::remove_dir_all(test_box.at("state/private/history")).unwrap();
+    attempt(&test_box, "decider", &[]).exits(1).says("history");
 }
 
 #[test]
 fn what_a_gateway_kept_is_left_alone_if_it_is_damaged_or_of_a_later_format() {
-    let (site, _mock) = model_site();
-    stop(start(&site, "egress"), Signal::TERM).exits(0);
+    let (test_box, _mock) = model_box();
+    stop(start(&test_box, "egress"), Signal::TERM).exits(0);
     for name in ["authority", "entrances"] {
         let path = format!("state/private/gateway/{name}.json");
-        let kept = site.read(&path);
+        let kept = test_box.read(&path);
         let later = kept.replace(r#""version":1"#, r#""version":2"#);
         for (content, cause) in [(later.as_str(), "has format 2"), (&kept[1..], "is damaged")] {
-            site.write(&path, content);
-            attempt(&site, "egress", &[]).exits(1).says(&format!("{name}.json {cause}"));
-            assert_eq!(site.read(&path), content);
+            test_box.write(&path, content);
+            attempt(&test_box, "egress", &[]).exits(1).says(&format!("{name}.json {cause}"));
+            assert_eq!(test_box.read(&path), content);
         }
-        site.write(&path, &kept);
+        test_box.write(&path, &kept);
     }
-    stop(start(&site, "egress"), Signal::TERM).exits(0);
+    stop(start(&test_box, "egress"), Signal::TERM).exits(0);
 }
 
 #[test]
 fn the_gateway_refuses_a_start_that_is_probably_a_mistake() {
-    let (mut site, _mock) = model_site();
-    attempt(&site, "egress", &["--listen", "0.0.0.0:0"]).exits(1).says("--allow-remote-clients");
+    let (mut test_box, _mock) = model_box();
+    attempt(&test_box, "egress", &["--listen", "0.0.0.0:0"])
+        .exits(1)
+        .says("--allow-remote-clients");
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
-    attempt(&site, "egress", &["--listen", &taken.local_addr().unwrap().to_string()])
+    attempt(&test_box, "egress", &["--listen", &taken.local_addr().unwrap().to_string()])
         .exits(1)
         .says("cannot listen");
 
-    stop(start(&site, "egress"), Signal::TERM).ok();
+    stop(start(&test_box, "egress"), Signal::TERM).ok();
     let again = format!("'{}' --config box.toml", program("egress").display());
-    client(&site, &again).exits(1).says("its own placeholder");
-    client(&site, &format!("MODEL_KEY=other {again}")).exits(1).says("is this gateway");
-    site.variables.clear();
-    attempt(&site, "egress", &[]).exits(1).says("MODEL_KEY is not set");
+    client(&test_box, &again).exits(1).says("its own placeholder");
+    client(&test_box, &format!("MODEL_KEY=other {again}")).exits(1).says("is this gateway");
+    test_box.variables.clear();
+    attempt(&test_box, "egress", &[]).exits(1).says("MODEL_KEY is not set");
     edit_config(
-        &site,
+        &test_box,
         "\"env://MODEL_KEY\"",
         "\"file:///etc/hostname\"\nsecret.env = \"MODEL_KEY\"",
     );
-    attempt(&site, "egress", &[]).exits(1).says("lies in a system folder");
+    attempt(&test_box, "egress", &[]).exits(1).says("lies in a system folder");
 }
 
 #[test]
 fn no_process_is_left_however_a_broker_ends() {
     let servers = servers(&[("docs", Transport::Stdio, "")]);
-    let site = &servers.site;
-    site.write("servers/docs/linger", "");
-    let _decider = start(site, "decider");
+    let test_box = &servers.test_box;
+    test_box.write("servers/docs/linger", "");
+    let _decider = start(test_box, "decider");
     for ending in ["input", "kill", "term", "crash"] {
-        let mut desktop = broker(site, "docs").ready();
+        let mut desktop = broker(test_box, "docs").ready();
         desktop.sh("setsid sleep 600 >/dev/null 2>&1 &");
         let family = processes::descendants(desktop.process.pid());
         // The broker's service, the server, its parent and what it left behind.
@@ -202,7 +207,7 @@ fn no_process_is_left_however_a_broker_ends() {
     // A client that goes in the middle of a call. It never reads, and ends once the server has the call.
     let call = r#"{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"hang"}}"#;
     let script = r#"echo "$1" | "$0" --config box.toml docs | until grep -q hang servers/docs/seen; do sleep 0.05; done"#;
-    Running::start(site.host("sh").args(["-c", script]).arg(program("mcp")).arg(call))
+    Running::start(test_box.host("sh").args(["-c", script]).arg(program("mcp")).arg(call))
         .finish()
         .ok();
 }

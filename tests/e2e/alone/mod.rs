@@ -18,7 +18,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::harness::{
-    BASH_AGENT, KEY, Mock, NO_DELETES, Output, PATIENCE, Running, SECRET, TestBox,
+    BASH_AGENT, KEY, Mock, NO_DELETES, Output, Running, SECRET, TestBox, WAIT_TIMEOUT,
 };
 use crate::harness::{binary, eventually, processes};
 use crate::mcp::client::Client;
@@ -44,10 +44,10 @@ pub fn program(service: &str) -> PathBuf {
     binary().with_file_name(format!("bulkhead-{service}"))
 }
 
-/// From `/`, where systemd starts a service.
-fn command(site: &TestBox, service: &str, args: &[&str]) -> Command {
-    let mut command = site.host(program(service));
-    command.current_dir("/").arg("--config").arg(site.at("box.toml")).args(args);
+/// Prepares a service to run from `/`, where systemd starts one.
+fn command(test_box: &TestBox, service: &str, args: &[&str]) -> Command {
+    let mut command = test_box.host(program(service));
+    command.current_dir("/").arg("--config").arg(test_box.at("box.toml")).args(args);
     command
 }
 
@@ -59,12 +59,13 @@ fn started(command: &mut Command) -> Running {
 }
 
 #[track_caller]
-pub fn start(site: &TestBox, service: &str) -> Running {
-    started(&mut command(site, service, &[]))
+pub fn start(test_box: &TestBox, service: &str) -> Running {
+    started(&mut command(test_box, service, &[]))
 }
 
-fn attempt(site: &TestBox, service: &str, args: &[&str]) -> Output {
-    Running::start(&mut command(site, service, args)).finish()
+/// Runs a service that is expected to end by itself, as when its start is refused.
+fn attempt(test_box: &TestBox, service: &str, args: &[&str]) -> Output {
+    Running::start(&mut command(test_box, service, args)).finish()
 }
 
 #[track_caller]
@@ -73,52 +74,52 @@ fn stop(running: Running, signal: Signal) -> Output {
     running.wait()
 }
 
-pub fn broker(site: &TestBox, name: &str) -> Client {
-    Client::start(&mut command(site, "mcp", &[name]))
+pub fn broker(test_box: &TestBox, name: &str) -> Client {
+    Client::start(&mut command(test_box, "mcp", &[name]))
 }
 
 /// A program on the host that has been given the gateway's variables, and not the key.
-fn client_command(site: &TestBox, script: &str) -> Command {
-    let mut command = site.host("sh");
+fn client_command(test_box: &TestBox, script: &str) -> Command {
+    let mut command = test_box.host("sh");
     command.env_remove("MODEL_KEY").arg("-c");
     command.arg(format!("set -a; . ./state/gateway/client.env; set +a; {script}"));
     command
 }
 
-fn client(site: &TestBox, script: &str) -> Output {
-    Running::start(&mut client_command(site, script)).finish()
+fn client(test_box: &TestBox, script: &str) -> Output {
+    Running::start(&mut client_command(test_box, script)).finish()
 }
 
-fn edit_config(site: &TestBox, old: &str, new: &str) {
-    let config = site.read("box.toml");
+fn edit_config(test_box: &TestBox, old: &str, new: &str) {
+    let config = test_box.read("box.toml");
     assert!(config.contains(old), "{config}");
-    site.write("box.toml", &config.replacen(old, new, 1));
+    test_box.write("box.toml", &config.replacen(old, new, 1));
 }
 
-fn model_site() -> (TestBox, Mock) {
-    let mut site = TestBox::new();
-    let mock = Mock::start(&mut site, &json!({ "steps": [] }));
-    site.config(&mock.tables()).policy(&[&Mock::permit("model.test")]);
-    (site, mock)
+fn model_box() -> (TestBox, Mock) {
+    let mut test_box = TestBox::new();
+    let mock = Mock::start(&mut test_box, &json!({ "steps": [] }));
+    test_box.config(&mock.tables()).policy(&[&Mock::permit("model.test")]);
+    (test_box, mock)
 }
 
 fn servers(declared: &[(&'static str, Transport, &str)]) -> Servers {
     let servers = Servers::new(declared);
-    edit_config(&servers.site, BASH_AGENT, "");
+    edit_config(&servers.test_box, BASH_AGENT, "");
     servers
 }
 
-/// The stdio server `docs`, and the model.
+/// Sets up both the stdio server `docs` and the mock model.
 fn both() -> (Servers, Mock) {
     let mut servers = servers(&[("docs", Transport::Stdio, "")]);
-    let mock = Mock::start(&mut servers.site, &json!({ "steps": [] }));
-    edit_config(&servers.site, "[network]\nhosts = {  }\nca_files = []\n", &mock.tables());
+    let mock = Mock::start(&mut servers.test_box, &json!({ "steps": [] }));
+    edit_config(&servers.test_box, "[network]\nhosts = {  }\nca_files = []\n", &mock.tables());
     servers.rules(&[&Mock::permit("model.test")]);
     (servers, mock)
 }
 
-fn names_in_status(site: &TestBox) -> Vec<String> {
-    let status: Value = site.bulkhead("status", &["--json"]).ok().parse().unwrap();
+fn names_in_status(test_box: &TestBox) -> Vec<String> {
+    let status: Value = test_box.bulkhead("status", &["--json"]).ok().parse().unwrap();
     let services = status["services"].as_array().unwrap().iter();
     services.map(|service| service["name"].as_str().unwrap().into()).collect()
 }

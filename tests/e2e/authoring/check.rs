@@ -1,3 +1,5 @@
+//! `bulkhead policy check` names each mistake, its place and its fix.
+
 use serde_json::Value;
 
 use crate::harness::{BASH_AGENT, TestBox};
@@ -18,14 +20,15 @@ fn after(keyword: &str, formula: &str) -> String {
 /// Each case has a policy, the text under the caret, and words of the message or the fix.
 #[track_caller]
 fn assert_finds(severity: &str, cases: &[(String, &str, &str)]) {
-    let site = TestBox::native();
-    site.config(&format!("{BASH_AGENT}[labels]\nsensitive = ['customers']\n"))
+    let test_box = TestBox::native();
+    test_box
+        .config(&format!("{BASH_AGENT}[labels]\nsensitive = ['customers']\n"))
         .write("project/customers/list.csv", "");
     let mut misses = Vec::new();
     for (policy, place, words) in cases {
-        let ran = site.policy(&[policy]).study("check", &["--json"]);
+        let output = test_box.policy(&[policy]).policy_tool("check", &["--json"]);
         let report: Value =
-            serde_json::from_str(&ran.exits(i32::from(severity == "error")).stdout).unwrap();
+            serde_json::from_str(&output.exits(i32::from(severity == "error")).stdout).unwrap();
         let is_it = |found: &Value| {
             let line = policy.lines().nth(found["line"].as_u64().unwrap() as usize - 1).unwrap();
             let pointed: String =
@@ -166,30 +169,33 @@ fn each_pitfall_gets_a_warning() {
 
 #[test]
 fn every_error_is_shown_with_its_line_and_a_caret() {
-    let site = TestBox::native();
-    site.policy(&[
+    let test_box = TestBox::native();
+    test_box.policy(&[
         &rule("permit", "fs:raed", ""),
         &on_path("true"),
         &on_path("context.input.pth == \"é\""),
     ]);
-    let ran = site.study("check", &[]);
-    ran.exits(1).prints("policy.dw:1:30\n 1 | permit (principal, action == Box::Action::\"fs:raed\", resource)\n   |                              ^\n");
-    ran.prints("policy.dw:6:8").prints("(rule 3)").prints("policy.dw: 2 errors, 0 warnings\n");
+    let output = test_box.policy_tool("check", &[]);
+    output.exits(1).prints("policy.dw:1:30\n 1 | permit (principal, action == Box::Action::\"fs:raed\", resource)\n   |                              ^\n");
+    output.prints("policy.dw:6:8").prints("(rule 3)").prints("policy.dw: 2 errors, 0 warnings\n");
 }
 
 #[test]
 fn a_warning_fails_only_a_strict_check_and_a_direct_grant_gets_one() {
-    let site = TestBox::native();
-    assert_eq!(site.study("check", &["--strict"]).ok(), "policy.dw: 5 rules, 0 warnings\n");
-    site.config(&format!("{BASH_AGENT}filesystem.read = ['project']\n"));
-    site.study("check", &[]).prints("so no_env cannot stop it there").ok();
-    site.study("check", &["--strict"]).exits(1);
+    let test_box = TestBox::native();
+    assert_eq!(
+        test_box.policy_tool("check", &["--strict"]).ok(),
+        "policy.dw: 5 rules, 0 warnings\n"
+    );
+    test_box.config(&format!("{BASH_AGENT}filesystem.read = ['project']\n"));
+    test_box.policy_tool("check", &[]).prints("so no_env cannot stop it there").ok();
+    test_box.policy_tool("check", &["--strict"]).exits(1);
 }
 
 #[test]
 fn the_default_policy_is_clean_and_a_file_needs_no_box() {
-    let site = TestBox::native();
-    let bulkhead = |args: &str| site.outside(&format!("{:?} {args}", crate::harness::binary()));
+    let test_box = TestBox::native();
+    let bulkhead = |args: &str| test_box.outside(&format!("{:?} {args}", crate::harness::binary()));
     bulkhead("policy check --strict ../policy.dw").prints("5 rules").ok();
     bulkhead("policy check").exits(1).says("no box has run");
     bulkhead("init").ok();
@@ -270,8 +276,8 @@ fn a_shape_that_would_take_long_to_load_is_refused_and_a_modest_one_loads() {
             |n| format!("forbid (principal, action == bank::Action::\"t{n}\", resource);\n");
         (0..count).map(forbid).collect::<String>()
     };
-    let site = TestBox::native();
-    site.config(&format!("{BASH_AGENT}[mcp.bank]\ntype = 'stdio'\ncommand = ['cat']\n"));
+    let test_box = TestBox::native();
+    test_box.config(&format!("{BASH_AGENT}[mcp.bank]\ntype = 'stdio'\ncommand = ['cat']\n"));
     for (modest, excessive, why) in [
         (binds(8), binds(12), "nest too deeply"),
         (doubled(6), doubled(12), "with its macros expanded"),
@@ -279,9 +285,10 @@ fn a_shape_that_would_take_long_to_load_is_refused_and_a_modest_one_loads() {
         (chain(100), chain(2100), "more than 2000 operators"),
         (tools(40), tools(900), "it names 900 tools"),
     ] {
-        site.policy(&[&modest]).study("check", &[]).ok();
-        site.policy(&[&excessive])
-            .study("check", &[])
+        test_box.policy(&[&modest]).policy_tool("check", &[]).ok();
+        test_box
+            .policy(&[&excessive])
+            .policy_tool("check", &[])
             .exits(1)
             .prints("policy is too large")
             .prints(why);

@@ -12,7 +12,8 @@ use serde_json::Value;
 
 use crate::harness::{Output, Running, TestBox, binary, eventually, is_portable};
 
-/// Closes a string, a rule and a line, and speaks to a terminal.
+/// Text that would close a string, a rule and a line if it were not escaped, and has terminal
+/// escapes.
 const AWKWARD: &str = "a\" }; permit (principal, action, resource); //\\ *\n\u{1b}[2J\u{202e}é";
 
 fn awkward_name() -> String {
@@ -22,8 +23,8 @@ fn awkward_name() -> String {
 }
 
 impl TestBox {
-    /// `bulkhead policy VERB`, for this site's config.
-    pub fn study(&self, verb: &str, args: &[&str]) -> Output {
+    /// Runs `bulkhead policy VERB` with this box's config.
+    pub fn policy_tool(&self, verb: &str, args: &[&str]) -> Output {
         Running::start(
             self.host(binary()).args(["policy", verb, "--config", "box.toml"]).args(args),
         )
@@ -72,6 +73,7 @@ impl Output {
     }
 }
 
+/// Returns the text of a recipe in `examples/recipes`.
 fn example(path: &str) -> &'static str {
     macro_rules! recipes {
         ($($name:literal),*) => { [$(($name, include_str!(concat!("../../../examples/recipes/", $name, ".dw")))),*] };

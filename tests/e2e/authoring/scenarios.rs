@@ -1,7 +1,9 @@
+//! `bulkhead policy test` runs scenarios, and gives the verdicts that a real box would.
+
 use crate::harness::{BASH_AGENT, Output, Running, Sink, TestBox, binary};
 
-fn test(site: &TestBox, scenarios: &str) -> Output {
-    site.write("a.scenarios", scenarios).study("test", &[])
+fn test(test_box: &TestBox, scenarios: &str) -> Output {
+    test_box.write("a.scenarios", scenarios).policy_tool("test", &[])
 }
 
 macro_rules! examples {
@@ -25,12 +27,12 @@ fn every_recipe_passes_its_scenarios_and_its_check_and_is_in_the_manual() {
             "token-budget.dw", "token-budget.scenarios",
             "write-budget.dw", "write-budget.scenarios";
     };
-    let site = TestBox::native();
-    site.outside("rm -r ../project").ok();
+    let test_box = TestBox::native();
+    test_box.outside("rm -r ../project").ok();
     let policy =
-        |args: &[&str]| Running::start(site.host(binary()).arg("policy").args(args)).finish();
+        |args: &[&str]| Running::start(test_box.host(binary()).arg("policy").args(args)).finish();
     for (path, text) in files {
-        site.write(&format!("examples/{path}"), text);
+        test_box.write(&format!("examples/{path}"), text);
     }
     policy(&["test", "--strict", "examples"]).prints(" 0 failed; 19 of 19 rules reached").ok();
     for (path, text) in files.into_iter().filter(|(path, _)| path.ends_with(".dw")) {
@@ -44,24 +46,26 @@ fn every_recipe_passes_its_scenarios_and_its_check_and_is_in_the_manual() {
 
 #[test]
 fn a_failure_names_its_line_and_its_reason_and_a_rule_that_decided_nothing_is_reported() {
-    let site = TestBox::native();
-    let ran = test(
-        &site,
+    let test_box = TestBox::native();
+    let output = test(
+        &test_box,
         "\u{feff}scenario the agent's files\r\n  read 'a b é'\r\n  read .env # no\r\nscenario other\r\n  run ls => permit shell_commands\r\n",
     );
-    ran.exits(1).prints("FAILED a.scenarios:3: the agent's files\n  read .env\n  expected: permit\n  got:      deny no_env\n");
-    ran.prints("forbid no_env (policy.dw:").prints("no scenario reached programs (policy.dw:7)\n");
-    ran.prints("1 scenario passed, 1 failed; 3 of 5 rules reached");
+    output.exits(1).prints("FAILED a.scenarios:3: the agent's files\n  read .env\n  expected: permit\n  got:      deny no_env\n");
+    output
+        .prints("forbid no_env (policy.dw:")
+        .prints("no scenario reached programs (policy.dw:7)\n");
+    output.prints("1 scenario passed, 1 failed; 3 of 5 rules reached");
 
-    test(&site, "scenario a\nread .env => deny no_env").ok();
-    site.study("test", &["--strict"]).exits(1);
-    test(&site, "scenario a\nread .env => deny project_read").exits(1).prints("FAILED");
+    test(&test_box, "scenario a\nread .env => deny no_env").ok();
+    test_box.policy_tool("test", &["--strict"]).exits(1);
+    test(&test_box, "scenario a\nread .env => deny project_read").exits(1).prints("FAILED");
 }
 
 #[test]
 fn every_kind_of_request_reaches_its_rules_and_no_history_passes_between_scenarios() {
-    let site = TestBox::native();
-    site.config(&format!("{BASH_AGENT}[mcp.bank]\ntype = 'stdio'\ncommand = ['absent']\n")).also(&[r#"
+    let test_box = TestBox::native();
+    test_box.config(&format!("{BASH_AGENT}[mcp.bank]\ntype = 'stdio'\ncommand = ['absent']\n")).also(&[r#"
         @id("calls") permit (principal, action == Box::Action::"mcp:call", resource);
         @id("sum") forbid (principal, action == bank::Action::"pay", resource)
         when temporal { sum_within(a, 1h, bank::Action::"pay"::allowed{ input.amount: a }) + context.input.amount > 10 };
@@ -79,12 +83,12 @@ fn every_kind_of_request_reaches_its_rules_and_no_history_passes_between_scenari
         move .env b => deny no_env
         read ../elsewhere => deny default-deny
     "#;
-    test(&site, &scenario.repeat(2)).prints("2 scenarios passed").ok();
+    test(&test_box, &scenario.repeat(2)).prints("2 scenarios passed").ok();
 }
 
 #[test]
 fn a_damaged_file_names_its_line_and_the_fix() {
-    let site = TestBox::native();
+    let test_box = TestBox::native();
     for (line, fix) in [
         ("raed a", "did you mean `read`?"),
         ("read a b", "takes one path"),
@@ -109,20 +113,20 @@ fn a_damaged_file_names_its_line_and_the_fix() {
         ("policy other.dw", "before the first scenario"),
         ("scenario empty", "no request to test"),
     ] {
-        test(&site, &format!("scenario a\nread a\n{line}\n"))
+        test(&test_box, &format!("scenario a\nread a\n{line}\n"))
             .exits(1)
             .says("a.scenarios:3: ")
             .says(fix);
     }
-    test(&site, "read a").exits(1).says("a.scenarios:1: this is outside any scenario");
-    std::fs::write(site.at("a.scenarios"), b"scenario a\nread \xff\n").unwrap();
-    site.study("test", &[]).exits(1).says("a.scenarios:2: this line is not UTF-8");
+    test(&test_box, "read a").exits(1).says("a.scenarios:1: this is outside any scenario");
+    std::fs::write(test_box.at("a.scenarios"), b"scenario a\nread \xff\n").unwrap();
+    test_box.policy_tool("test", &[]).exits(1).says("a.scenarios:2: this line is not UTF-8");
 }
 
 #[test]
 fn a_scenario_has_the_verdicts_of_a_real_box_on_seeded_work() {
-    let site = TestBox::new();
-    site.also(&[r#"
+    let test_box = TestBox::new();
+    test_box.also(&[r#"
         forbid (principal, action == Box::Action::"fs:write", resource) when { context.input.path == "~/project/a" }
         when temporal { count_within(1h, Box::Action::"fs:write"::allowed{ input.path: "~/project/a" }) >= 6 };
         forbid (principal, action == Box::Action::"fs:write", resource) when { context.input.path == "~/project/b" }
@@ -131,7 +135,7 @@ fn a_scenario_has_the_verdicts_of_a_real_box_on_seeded_work() {
           since within 1h Box::Action::"shell:exec"::response{ input.program: "ls", output.status: 0 } };
         forbid (principal, action == Box::Action::"shell:exec", resource) when { context.input.program == "ls" }
         when temporal { count_within(1h, Box::Action::"fs:write"::denied{ input.path: "~/project/b" }) > 9 };"#]);
-    site.write("project/a", "").write("project/b", "");
+    test_box.write("project/a", "").write("project/b", "");
     let steps = [
         ("true >>a", "write a"),
         ("true >>b", "write b"),
@@ -144,10 +148,10 @@ fn a_scenario_has_the_verdicts_of_a_real_box_on_seeded_work() {
         .iter()
         .map(|(line, _)| format!("if ({line}) >/dev/null; then echo permit; else echo deny; fi\n"))
         .collect();
-    let ran = site.shell(&script);
+    let output = test_box.shell(&script);
     let lines: Vec<_> = work
         .iter()
-        .zip(ran.ok().lines())
+        .zip(output.ok().lines())
         .map(|((_, step), verdict)| format!("{step} => {verdict}"))
         .collect();
     assert_eq!(lines.len(), work.len());
@@ -157,20 +161,23 @@ fn a_scenario_has_the_verdicts_of_a_real_box_on_seeded_work() {
             "{lines:#?}"
         );
     }
-    test(&site, &format!("scenario real\n{}", lines.join("\n"))).prints("1 scenario passed").ok();
+    test(&test_box, &format!("scenario real\n{}", lines.join("\n")))
+        .prints("1 scenario passed")
+        .ok();
 }
 
 #[test]
 fn the_search_for_files_passes_over_a_pipe_and_a_link_to_a_folder() {
-    let site = TestBox::new();
-    site.outside("mkfifo pipe.scenarios && ln -s .. up").ok();
-    test(&site, "scenario a\nread README.md").prints("1 scenario passed").ok();
+    let test_box = TestBox::new();
+    test_box.outside("mkfifo pipe.scenarios && ln -s .. up").ok();
+    test(&test_box, "scenario a\nread README.md").prints("1 scenario passed").ok();
 }
 
 #[test]
 fn ip4_and_ip6_reach_rules_and_history_in_each_form_of_an_address() {
-    let (site, sink) = (TestBox::new(), Sink::start());
-    site.config(&format!("{BASH_AGENT}{}", sink.hosts(&["a.test"]))).also(&[r#"
+    let test_box = TestBox::new();
+    let sink = Sink::start();
+    test_box.config(&format!("{BASH_AGENT}{}", sink.hosts(&["a.test"]))).also(&[r#"
         permit (principal, action in [Box::Action::"net:connect", Box::Action::"http:request"], resource);
         @id("four") forbid (principal, action == Box::Action::"net:connect", resource)
         when { context.input has ip4 && (context.input.ip4 like "192.0.2.*" || context.input.ip4 like "0.*") };
@@ -192,9 +199,10 @@ fn ip4_and_ip6_reach_rules_and_history_in_each_form_of_an_address() {
         connect a.test with ip=::1
         connect a.test with ip=::
         connect a.test with ip=198.51.100.1";
-    site.shell("curl -s a.test/one; curl -s a.test/two").prints("[policy: once]");
+    test_box.shell("curl -s a.test/one; curl -s a.test/two").prints("[policy: once]");
     assert_eq!([sink.received("/one").len(), sink.received("/two").len()], [1, 0]);
-    test(&site, scenario).prints("1 scenario passed").ok();
-    site.study("explain", &["connect", "a.test", "with", "ip4=192.0.2.1"])
+    test(&test_box, scenario).prints("1 scenario passed").ok();
+    test_box
+        .policy_tool("explain", &["connect", "a.test", "with", "ip4=192.0.2.1"])
         .prints("verdict: deny (four");
 }

@@ -1,7 +1,7 @@
-//! Signature Version 4, as checked by botocore.
+//! The gateway's AWS signatures (Signature Version 4), as checked by botocore.
 
 use super::servers::Fixture;
-use super::{BEDROCK, LAMBDA, NO_ADMIN_TEXT, S3, connect, site};
+use super::{BEDROCK, LAMBDA, NO_ADMIN_TEXT, S3, connect, test_box};
 use crate::harness::TestBox;
 
 const KEY_ID: &str = "AKIDTESTER";
@@ -12,9 +12,9 @@ pub const CREDENTIAL: &str =
     "[egress.aws]\ndestinations = ['*.amazonaws.com']\nsecret.ref = 'aws://tides'\n";
 
 /// Gives the operator the profile `tides`, after one that must not be used.
-pub fn write_profile(site: &TestBox, secret_key: &str, token: Option<&str>) {
+pub fn write_profile(test_box: &TestBox, secret_key: &str, token: Option<&str>) {
     let token = token.map(|token| format!("aws_session_token = {token}\n")).unwrap_or_default();
-    site.write(
+    test_box.write(
         ".aws/credentials",
         &format!(
             "[default]\naws_access_key_id = AKIDOTHER\naws_secret_access_key = other\n\n\
@@ -23,26 +23,26 @@ pub fn write_profile(site: &TestBox, secret_key: &str, token: Option<&str>) {
     );
 }
 
-fn aws_site(token: Option<&str>) -> (TestBox, Fixture) {
-    let site = site();
+fn aws_box(token: Option<&str>) -> (TestBox, Fixture) {
+    let test_box = test_box();
     let keys: Vec<_> = [KEY_ID, SECRET_KEY].into_iter().chain(token).collect();
     let server =
-        Fixture::start(&site, "sigv4", include_str!("../../fixtures/servers/sigv4.py"), &keys);
-    write_profile(&site, SECRET_KEY, token);
+        Fixture::start(&test_box, "sigv4", include_str!("../../fixtures/servers/sigv4.py"), &keys);
+    write_profile(&test_box, SECRET_KEY, token);
     connect(
-        &site,
+        &test_box,
         &[BEDROCK, LAMBDA, S3, "other.test"].map(|name| (name, server.port)),
         CREDENTIAL,
     );
-    (site, server)
+    (test_box, server)
 }
 
 fn boto3_is_accepted(token: Option<&str>) {
-    let (site, _server) = aws_site(token);
-    site.write("project/client.py", include_str!("../../fixtures/clients/use_boto3.py"));
-    let ran = site.shell("python3 client.py");
+    let (test_box, _server) = aws_box(token);
+    test_box.write("project/client.py", include_str!("../../fixtures/clients/use_boto3.py"));
+    let output = test_box.shell("python3 client.py");
     assert_eq!(
-        ran.never_shows(SECRET_KEY).ok().lines().collect::<Vec<_>>(),
+        output.never_shows(SECRET_KEY).ok().lines().collect::<Vec<_>>(),
         [
             "us-east-1/s3 /a%20b/%C3%A9%2B%281%29%3D%26%25~%2A.txt 4",
             "us-east-1/s3 /a//b/ 0",
@@ -65,7 +65,7 @@ fn boto3_is_accepted_with_a_session_token() {
 
 #[test]
 fn curl_is_accepted_without_signing_anything() {
-    let (site, _server) = aws_site(Some(TOKEN));
+    let (test_box, _server) = aws_box(Some(TOKEN));
     let json = r#"--json '{"max_tokens": 5}'"#;
     let cases = [
         (json, BEDROCK, "/model/vendor.model-v1:0/invoke", "us-west-2/bedrock", 17),
@@ -77,7 +77,7 @@ fn curl_is_accepted_without_signing_anything() {
         ("-T README.md", S3, "/a%20b/%C3%A9%2B.txt", "us-east-1/s3", 6),
         ("-T README.md", S3, "/year=2026/report(1).txt", "us-east-1/s3", 6),
     ];
-    let mut running = site.start();
+    let mut running = test_box.start();
     for version in ["--http1.1", "--http2"] {
         for (options, host, target, scope, length) in cases {
             let answer =
@@ -92,23 +92,23 @@ fn curl_is_accepted_without_signing_anything() {
 
 #[test]
 fn the_server_rejects_a_signature_by_another_key() {
-    let (site, _server) = aws_site(None);
-    write_profile(&site, "another-secret-key", None);
-    let ran = site.shell(&format!("curl -sS https://{S3}/a"));
-    assert!(ran.ok().starts_with("another signature"), "{}", ran.stdout);
+    let (test_box, _server) = aws_box(None);
+    write_profile(&test_box, "another-secret-key", None);
+    let output = test_box.shell(&format!("curl -sS https://{S3}/a"));
+    assert!(output.ok().starts_with("another signature"), "{}", output.stdout);
 }
 
 #[test]
 fn only_permitted_https_requests_to_the_destinations_are_signed() {
-    let (site, server) = aws_site(Some(TOKEN));
-    site.shell(&format!("curl -sS https://{S3}/admin")).says(NO_ADMIN_TEXT);
-    let plain = site.shell(&format!("curl -sS http://{S3}/a"));
+    let (test_box, server) = aws_box(Some(TOKEN));
+    test_box.shell(&format!("curl -sS https://{S3}/admin")).says(NO_ADMIN_TEXT);
+    let plain = test_box.shell(&format!("curl -sS http://{S3}/a"));
     assert!(
         plain.ok().contains("credential not permitted on a plaintext request"),
         "{}",
         plain.stdout
     );
     server.assert_untouched();
-    assert_eq!(site.shell("curl -sS https://other.test/a").ok(), "no signature\n");
+    assert_eq!(test_box.shell("curl -sS https://other.test/a").ok(), "no signature\n");
     assert_eq!(server.header("x-amz-security-token"), [""]);
 }

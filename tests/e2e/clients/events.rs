@@ -1,16 +1,16 @@
-//! Server-sent events.
+//! Server-sent events pass through the gateway as they come.
 
-use super::{CREDENTIAL, NO_PROXY, web_site};
+use super::{CREDENTIAL, NO_PROXY, web_box};
 
 /// The server sends its second event only when it is told that the first has arrived. A gateway that
 /// held the first back would hang.
 fn first_event_arrives_before_the_second_is_sent(start: &str, request: &str) {
-    let (site, web) = web_site(CREDENTIAL);
-    let ran = site.shell(&format!(
+    let (test_box, web) = web_box(CREDENTIAL);
+    let output = test_box.shell(&format!(
         r#"{start} curl -sSN {request} | {{
             read -r first && echo "$first" && curl -sS https://other.test/release && cat; }}"#
     ));
-    assert_eq!(ran.ok(), "data: first\n\ndata: second\n\n");
+    assert_eq!(output.ok(), "data: first\n\ndata: second\n\n");
     assert_eq!(web.paths(), ["/events", "/release"]);
 }
 

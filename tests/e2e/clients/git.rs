@@ -1,7 +1,7 @@
 //! git, over HTTPS to `git http-backend` and over SSH to OpenSSH.
 
 use super::servers::{Daemon, Fixture};
-use super::{DENIED, connect, denial, permit, site};
+use super::{DENIED, connect, denial, permit, test_box};
 use crate::harness::TestBox;
 
 const LOGIN: &str = "tester:git-password-51c8";
@@ -10,14 +10,15 @@ const CREDENTIAL: &str = "[egress.git]\ndestinations = ['git.test']\nsecret.ref 
 const GIT: &str = "git -c user.name=Test -c user.email=test@git.test";
 
 /// `servers/tides.git` has one commit.
-fn site_with_repository() -> TestBox {
-    let site = site();
-    site.outside(&format!(
+fn box_with_repository() -> TestBox {
+    let test_box = test_box();
+    test_box
+        .outside(&format!(
         "set -e; cd ../servers; git init -qb main seed; echo high >seed/tides; git -C seed add .
          {GIT} -C seed commit -qm First; git clone -q --bare seed tides.git"
     ))
-    .ok();
-    site
+        .ok();
+    test_box
 }
 
 /// The commit is larger than git's `http.postBuffer`, so it is sent without a length.
@@ -28,30 +29,31 @@ fn clone_and_push(url: &str) -> String {
     )
 }
 
-fn commits(site: &TestBox) -> String {
-    site.outside("cd ../servers/tides.git && git fsck --no-progress && git log --format=%s")
+fn commits(test_box: &TestBox) -> String {
+    test_box
+        .outside("cd ../servers/tides.git && git fsck --no-progress && git log --format=%s")
         .ok()
         .into()
 }
 
-fn https_site(more: &str) -> (TestBox, Fixture) {
-    let mut site = site_with_repository();
+fn https_box(more: &str) -> (TestBox, Fixture) {
+    let mut test_box = box_with_repository();
     let source = include_str!("../../fixtures/servers/git_http.py");
-    let server = Fixture::start(&site, "git_http", source, &[LOGIN]);
-    site.variables.push(("GIT_LOGIN".into(), LOGIN.into()));
-    connect(&site, &[("git.test", server.port), ("other.test", server.port)], more);
-    (site, server)
+    let server = Fixture::start(&test_box, "git_http", source, &[LOGIN]);
+    test_box.variables.push(("GIT_LOGIN".into(), LOGIN.into()));
+    connect(&test_box, &[("git.test", server.port), ("other.test", server.port)], more);
+    (test_box, server)
 }
 
 fn pushes_over_https(version: &str, trace: &str) {
-    let (site, _server) = https_site(CREDENTIAL);
-    let ran = site.shell(&format!(
+    let (test_box, _server) = https_box(CREDENTIAL);
+    let output = test_box.shell(&format!(
         "export GIT_CONFIG_PARAMETERS=\"'http.version={version}'\" GIT_TRACE_CURL=1 GIT_TRACE_CURL_NO_DATA=1
          {}",
         clone_and_push("https://git.test/tides.git")
     ));
-    assert_eq!(ran.never_shows(LOGIN).says(trace).ok(), "high\n");
-    assert_eq!(commits(&site), "Second\nFirst\n");
+    assert_eq!(output.never_shows(LOGIN).says(trace).ok(), "high\n");
+    assert_eq!(commits(&test_box), "Second\nFirst\n");
 }
 
 #[test]
@@ -66,8 +68,9 @@ fn clone_and_push_over_http2() {
 
 #[test]
 fn the_login_goes_to_no_other_host() {
-    let (site, server) = https_site(CREDENTIAL);
-    site.shell("GIT_TERMINAL_PROMPT=0 git clone https://other.test/tides.git")
+    let (test_box, server) = https_box(CREDENTIAL);
+    test_box
+        .shell("GIT_TERMINAL_PROMPT=0 git clone https://other.test/tides.git")
         .exits(128)
         .says("could not read Username");
     assert_eq!(server.header("authorization"), [""]);
@@ -78,36 +81,40 @@ fn a_rule_stops_the_push_and_leaves_the_clone() {
     let no_push = r#"@id("no_push") @description("A person pushes.")
         forbid (principal, action == Box::Action::"http:request", resource)
         when { context.input.path like "*/git-receive-pack" };"#;
-    let (site, server) = https_site(CREDENTIAL);
-    permit(&site, &[no_push]);
-    let ran = site.shell(&clone_and_push("https://git.test/tides.git"));
-    assert_eq!(ran.exits(1).says("[policy: no_push]: A person pushes.").stdout, "high\n");
+    let (test_box, server) = https_box(CREDENTIAL);
+    permit(&test_box, &[no_push]);
+    let output = test_box.shell(&clone_and_push("https://git.test/tides.git"));
+    assert_eq!(output.exits(1).says("[policy: no_push]: A person pushes.").stdout, "high\n");
     assert!(!server.paths().contains(&"/tides.git/git-receive-pack".into()));
-    assert_eq!(commits(&site), "First\n");
+    assert_eq!(commits(&test_box), "First\n");
 }
 
 #[test]
 fn the_example_gives_the_login_to_git_alone_and_a_push_needs_the_tests() {
-    let (site, server) = https_site("");
+    let (test_box, server) = https_box("");
     let here = |text: &str| {
         text.replace("github.com", "git.test").replace("/me/", "/").replace("GITHUB_", "GIT_")
     };
-    let network = format!("[network]{}", site.read("box.toml").split_once("[network]").unwrap().1);
-    site.write(
+    let network =
+        format!("[network]{}", test_box.read("box.toml").split_once("[network]").unwrap().1);
+    test_box.write(
         "box.toml",
         &(here(include_str!("../../../examples/git-credential/box.toml")) + network.as_str()),
     );
-    site.policy(&[&here(include_str!("../../../examples/git-credential/policy.dw"))]);
-    site.write("project/Makefile", "test:\n\t@true\n");
+    test_box.policy(&[&here(include_str!("../../../examples/git-credential/policy.dw"))]);
+    test_box.write("project/Makefile", "test:\n\t@true\n");
 
-    site.shell("curl -s https://git.test/tides.git/info/refs").says("does not name this caller");
+    test_box
+        .shell("curl -s https://git.test/tides.git/info/refs")
+        .says("does not name this caller");
     assert!(server.paths().is_empty());
-    site.shell(&clone_and_push("https://git.test/tides.git"))
+    test_box
+        .shell(&clone_and_push("https://git.test/tides.git"))
         .exits(1)
         .says("[policy: push_needs_tests]");
-    assert_eq!(commits(&site), "First\n");
-    site.shell("make test && git -C work push").never_shows(LOGIN).ok();
-    assert_eq!(commits(&site), "Second\nFirst\n");
+    assert_eq!(commits(&test_box), "First\n");
+    test_box.shell("make test && git -C work push").never_shows(LOGIN).ok();
+    assert_eq!(commits(&test_box), "Second\nFirst\n");
 }
 
 /// In namespaces of its own, sshd is an ordinary user named `git`, and knows none of the host's accounts.
@@ -131,27 +138,27 @@ unshare --map-root-user --mount sh -c "$named" - /usr/sbin/sshd -De -f sshd_conf
 const SSH: &str = r#"cp identity known_hosts /tmp; export GIT_SSH_COMMAND='ssh -F none -i /tmp/identity \
     -o UserKnownHostsFile=/tmp/known_hosts -o BatchMode=yes';"#;
 
-fn ssh_site(more: &str) -> (TestBox, Daemon) {
-    let site = site_with_repository();
-    let sshd = Daemon::start(&site, SSHD);
-    connect(&site, &["git.test", "other.test", DENIED].map(|name| (name, sshd.port)), more);
-    (site, sshd)
+fn ssh_box(more: &str) -> (TestBox, Daemon) {
+    let test_box = box_with_repository();
+    let sshd = Daemon::start(&test_box, SSHD);
+    connect(&test_box, &["git.test", "other.test", DENIED].map(|name| (name, sshd.port)), more);
+    (test_box, sshd)
 }
 
 #[test]
 fn clone_and_push_over_ssh_through_a_tunnel() {
-    let (site, sshd) = ssh_site("tunnels = ['git.test:22']");
-    let ran = site.shell(&format!("{SSH} {}", clone_and_push("git@git.test:tides.git")));
-    assert_eq!(ran.ok(), "high\n");
-    assert_eq!(commits(&site), "Second\nFirst\n");
+    let (test_box, sshd) = ssh_box("tunnels = ['git.test:22']");
+    let output = test_box.shell(&format!("{SSH} {}", clone_and_push("git@git.test:tides.git")));
+    assert_eq!(output.ok(), "high\n");
+    assert_eq!(commits(&test_box), "Second\nFirst\n");
     assert_eq!(sshd.logged("Accepted publickey").len(), 2);
-    site.assert_logged(&["permit agent net:connect git.test:22 git.test"]);
+    test_box.assert_logged(&["permit agent net:connect git.test:22 git.test"]);
 }
 
 #[test]
 fn ssh_is_refused_unless_it_is_both_listed_and_permitted() {
-    let (site, sshd) = ssh_site(&format!("tunnels = ['git.test:22', '{DENIED}:22']"));
-    let list = |url: &str| site.shell(&format!("{SSH} git ls-remote {url}"));
+    let (test_box, sshd) = ssh_box(&format!("tunnels = ['git.test:22', '{DENIED}:22']"));
+    let list = |url: &str| test_box.shell(&format!("{SSH} git ls-remote {url}"));
     list(&format!("git@{DENIED}:tides.git")).exits(128).says(&denial(22));
     list("git@other.test:tides.git").exits(128).says("tunnels");
     list("ssh://git@git.test:2222/~/tides.git").exits(128).says("tunnels");

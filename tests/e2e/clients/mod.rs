@@ -25,7 +25,7 @@ const LAMBDA: &str = "lambda.eu-west-1.amazonaws.com";
 /// The policy permits these.
 const PERMITTED: &[&str] =
     &["api.test", "git.test", "other.test", "plain.test", BEDROCK, LAMBDA, S3];
-/// It leads to a working server, so only the policy keeps a client from it.
+/// This name leads to a working server, so only the policy keeps a client from it.
 const DENIED: &str = "denied.test";
 
 const NO_ADMIN: &str = r#"@id("no_admin") @description("Not the admin pages.")
@@ -40,38 +40,38 @@ const CREDENTIAL: &str = "[egress.api]\ndestinations = ['api.test']\n\
 /// Makes the rest of a script a client that knows of no proxy.
 const NO_PROXY: &str = "unset HTTP_PROXY HTTPS_PROXY http_proxy https_proxy NODE_USE_ENV_PROXY;";
 
-/// A site whose servers have a certificate, and whose policy is that of [`permit`].
-fn site() -> TestBox {
-    let mut site = TestBox::new();
-    certify(&site, servers::FOLDER, &[PERMITTED, &[DENIED]].concat());
-    site.variables.push(("API_KEY".into(), KEY.into()));
-    permit(&site, &[]);
-    site
+/// Makes a box whose servers have a certificate, and whose policy is that of [`permit`].
+fn test_box() -> TestBox {
+    let mut test_box = TestBox::new();
+    certify(&test_box, servers::FOLDER, &[PERMITTED, &[DENIED]].concat());
+    test_box.variables.push(("API_KEY".into(), KEY.into()));
+    permit(&test_box, &[]);
+    test_box
 }
 
 /// Permits the usual names but for their admin pages, and adds these rules.
-fn permit(site: &TestBox, rules: &[&str]) {
+fn permit(test_box: &TestBox, rules: &[&str]) {
     let hosts: String = PERMITTED.iter().map(|host| Mock::permit(host)).collect();
-    site.also(&[&[&hosts, NO_ADMIN], rules].concat());
+    test_box.also(&[&[&hosts, NO_ADMIN], rules].concat());
 }
 
 /// Maps names to loopback ports. `more` continues the `[network]` table, and may start others.
-fn connect(site: &TestBox, hosts: &[(&str, u16)], more: &str) {
+fn connect(test_box: &TestBox, hosts: &[(&str, u16)], more: &str) {
     let hosts: Vec<_> =
         hosts.iter().map(|(name, port)| format!("'{name}' = '127.0.0.1:{port}'")).collect();
-    site.config(&format!(
+    test_box.config(&format!(
         "{BASH_AGENT}[network]\nhosts = {{ {} }}\nca_files = ['{}/root.pem']\n{more}",
         hosts.join(", "),
         servers::FOLDER
     ));
 }
 
-/// A site with the HTTP/1.1 server behind the usual names.
-fn web_site(more: &str) -> (TestBox, servers::Fixture) {
-    let site = site();
-    let web = servers::Fixture::web(&site);
-    connect(&site, &["api.test", "other.test", DENIED].map(|name| (name, web.port)), more);
-    (site, web)
+/// Makes a box with the HTTP/1.1 server behind the usual names.
+fn web_box(more: &str) -> (TestBox, servers::Fixture) {
+    let test_box = test_box();
+    let web = servers::Fixture::web(&test_box);
+    connect(&test_box, &["api.test", "other.test", DENIED].map(|name| (name, web.port)), more);
+    (test_box, web)
 }
 
 /// What the command prints when the policy does not permit [`DENIED`].

@@ -2,21 +2,21 @@
 
 use super::aws::{CREDENTIAL, SECRET_KEY, write_profile};
 use super::servers::Fixture;
-use super::{S3, connect, permit, site};
+use super::{S3, connect, permit, test_box};
 use crate::harness::TestBox;
 
 /// The gateway signs for [`S3`], and `other.test` is a store for which clients have their own keys.
-fn store_site() -> (TestBox, Fixture) {
-    let site = site();
+fn store_box() -> (TestBox, Fixture) {
+    let test_box = test_box();
     let source = include_str!("../../fixtures/servers/object_store.py");
-    let store = Fixture::start(&site, "object_store", source, &[]);
-    write_profile(&site, SECRET_KEY, None);
-    connect(&site, &[(S3, store.port), ("other.test", store.port)], CREDENTIAL);
-    (site, store)
+    let store = Fixture::start(&test_box, "object_store", source, &[]);
+    write_profile(&test_box, SECRET_KEY, None);
+    connect(&test_box, &[(S3, store.port), ("other.test", store.port)], CREDENTIAL);
+    (test_box, store)
 }
 
 /// Runs a line of Python that has `send(method, url)`. Unlike curl, it leaves a path as it is written.
-fn python(site: &TestBox, line: &str) -> String {
+fn python(test_box: &TestBox, line: &str) -> String {
     let prelude = "import urllib.request as u
 def send(method, url):
     try:
@@ -24,18 +24,18 @@ def send(method, url):
     except u.HTTPError as error:
         return f'{error.code} {error.read().decode()}'
 ";
-    site.write("project/send.py", &format!("{prelude}{line}\n"));
-    site.shell("python3 send.py").ok().into()
+    test_box.write("project/send.py", &format!("{prelude}{line}\n"));
+    test_box.shell("python3 send.py").ok().into()
 }
 
 #[test]
 fn boto3_reaches_the_key_that_it_names_or_none() {
-    let (site, _store) = store_site();
-    site.write("project/client.py", include_str!("../../fixtures/clients/use_s3_keys.py"));
+    let (test_box, _store) = store_box();
+    test_box.write("project/client.py", include_str!("../../fixtures/clients/use_s3_keys.py"));
     for (host, read) in [(S3, 403), ("other.test", 303)] {
-        let ran = site.shell(&format!("python3 client.py https://{host}"));
+        let output = test_box.shell(&format!("python3 client.py https://{host}"));
         assert_eq!(
-            ran.ok().lines().collect::<Vec<_>>(),
+            output.ok().lines().collect::<Vec<_>>(),
             [
                 &format!("a/../b 403 403 {read} 403"),
                 &format!("./b 403 403 {read} 403"),
@@ -45,15 +45,15 @@ fn boto3_reaches_the_key_that_it_names_or_none() {
                 "b",
             ]
         );
-        ran.says("[enforcement:path]").says("use a path or key without one");
+        output.says("[enforcement:path]").says("use a path or key without one");
     }
 }
 
 #[test]
 fn a_web_client_still_reads_through_a_dot_segment_unless_the_gateway_would_sign_it() {
-    let (site, store) = store_site();
+    let (test_box, store) = store_box();
     let printed = python(
-        &site,
+        &test_box,
         &format!(
             "send('PUT', 'https://other.test/b')
 print(send('GET', 'https://other.test/./b'), send('GET', 'https://other.test/a/%2e%2E/b'))
@@ -66,12 +66,12 @@ print(send('GET', 'https://{S3}/a/../b')[:3], send('PUT', 'https://other.test/a/
 
 #[test]
 fn a_key_is_decided_as_it_is_sent_and_a_bare_plus_is_refused() {
-    let (site, store) = store_site();
+    let (test_box, store) = store_box();
     let rule = r#"@id("closed_year") forbid (principal, action == Box::Action::"http:request", resource)
         when { context.input.path like "/year%3D2025/*" };"#;
-    permit(&site, &[rule]);
+    permit(&test_box, &[rule]);
     let printed = python(
-        &site,
+        &test_box,
         &format!(
             "for key in ['year=2025/a', 'a+b', 'year=2026/a%2Bb']: print(send('PUT', 'https://{S3}/' + key))"
         ),

@@ -1,16 +1,16 @@
 //! A chain through tinyproxy, which wants a password.
 
 use super::servers::{Daemon, FOLDER, Fixture};
-use super::{DENIED, NO_ADMIN_TEXT, NO_PROXY, connect, denial, site};
+use super::{DENIED, NO_ADMIN_TEXT, NO_PROXY, connect, denial, test_box};
 use crate::harness::{TestBox, certify};
 
 pub const PASSWORD: &str = "proxy-password-7e02";
 
-pub fn tinyproxy(site: &TestBox) -> Daemon {
+pub fn tinyproxy(test_box: &TestBox) -> Daemon {
     let settings =
         format!(r"Port $PORT\nListen 127.0.0.1\nBasicAuth tester {PASSWORD}\nLogLevel Connect\n");
     Daemon::start(
-        site,
+        test_box,
         &format!("printf \"{settings}\" >tinyproxy.conf\ntinyproxy -d -c tinyproxy.conf"),
     )
 }
@@ -20,30 +20,30 @@ pub fn url(proxy: &Daemon, password: &str) -> String {
 }
 
 struct Chain {
-    site: TestBox,
+    test_box: TestBox,
     web: Fixture,
     proxy: Daemon,
 }
 
 impl Chain {
     fn start() -> Self {
-        Self::in_site(site())
+        Self::in_box(test_box())
     }
 
-    fn in_site(site: TestBox) -> Self {
-        Self { web: Fixture::web(&site), proxy: tinyproxy(&site), site }
+    fn in_box(test_box: TestBox) -> Self {
+        Self { web: Fixture::web(&test_box), proxy: tinyproxy(&test_box), test_box }
     }
 
     fn configure(&self, keys: &str) {
         connect(
-            &self.site,
+            &self.test_box,
             &["api.test", "other.test", DENIED].map(|name| (name, self.web.port)),
             keys,
         );
     }
 
     fn set(&mut self, variable: &str, value: &str) {
-        self.site.variables.push((variable.into(), value.into()));
+        self.test_box.variables.push((variable.into(), value.into()));
     }
 
     /// What tinyproxy has been asked, as in `CONNECT 127.0.0.1:443 HTTP/1.1`.
@@ -56,8 +56,8 @@ impl Chain {
     #[track_caller]
     fn is_proxied(&self, origin: &str) -> bool {
         let before = self.asked().len();
-        let ran = self.site.shell(&format!("curl -sS -d tide {origin}/echo"));
-        assert_eq!(ran.never_shows(PASSWORD).ok(), "tide");
+        let output = self.test_box.shell(&format!("curl -sS -d tide {origin}/echo"));
+        assert_eq!(output.never_shows(PASSWORD).ok(), "tide");
         self.asked().len() > before
     }
 }
@@ -66,15 +66,16 @@ impl Chain {
 fn https_and_plain_http_go_through_the_proxy_after_the_policy() {
     let chain = Chain::start();
     chain.configure(&format!("upstream_proxy = '{}'", url(&chain.proxy, PASSWORD)));
-    chain.site.shell(&format!("curl -sS https://{DENIED}/echo")).says(&denial(443));
+    chain.test_box.shell(&format!("curl -sS https://{DENIED}/echo")).says(&denial(443));
     assert_eq!(chain.asked(), [""; 0]);
 
     assert!(chain.is_proxied("https://api.test") && chain.is_proxied("http://api.test"));
-    let captured = chain.site.shell(&format!("{NO_PROXY} curl -sS -d tide https://api.test/echo"));
+    let captured =
+        chain.test_box.shell(&format!("{NO_PROXY} curl -sS -d tide https://api.test/echo"));
     assert_eq!(captured.ok(), "tide");
     assert_eq!(chain.asked(), vec![format!("CONNECT 127.0.0.1:{} HTTP/1.1", chain.web.port); 3]);
 
-    chain.site.shell("curl -sS https://api.test/admin").says(NO_ADMIN_TEXT);
+    chain.test_box.shell("curl -sS https://api.test/admin").says(NO_ADMIN_TEXT);
     assert_eq!(chain.web.paths(), ["/echo"; 3]);
     assert_eq!(chain.web.header("proxy-authorization"), [""; 3]);
 }
@@ -84,11 +85,11 @@ fn a_wrong_password_is_a_502_that_names_the_proxy() {
     let chain = Chain::start();
     chain.configure(&format!("upstream_proxy = '{}'", url(&chain.proxy, "mistyped")));
     for origin in ["https://api.test", "http://api.test"] {
-        let ran = chain.site.shell(&format!("curl -si {origin}/echo"));
-        ran.never_shows("mistyped");
-        let shown = format!("{}{}", ran.stdout, ran.stderr);
+        let output = chain.test_box.shell(&format!("curl -si {origin}/echo"));
+        output.never_shows("mistyped");
+        let shown = format!("{}{}", output.stdout, output.stderr);
         let proxy = format!("127.0.0.1:{}", chain.proxy.port);
-        assert!(ran.stdout.contains(" 502 ") && shown.contains(&proxy), "{shown}");
+        assert!(output.stdout.contains(" 502 ") && shown.contains(&proxy), "{shown}");
     }
     assert_eq!(chain.asked().len(), 2);
     chain.web.assert_untouched();
@@ -97,17 +98,17 @@ fn a_wrong_password_is_a_502_that_names_the_proxy() {
 #[test]
 fn a_proxy_on_https_gets_the_password_only_if_its_certificate_is_for_it() {
     for (name, is_its_own) in [("127.0.0.1", true), ("elsewhere.test", false)] {
-        let site = site();
-        certify(&site, FOLDER, &["api.test", name]);
-        let chain = Chain::in_site(site);
-        let front = Fixture::tls_front(&chain.site, chain.proxy.port);
+        let test_box = test_box();
+        certify(&test_box, FOLDER, &["api.test", name]);
+        let chain = Chain::in_box(test_box);
+        let front = Fixture::tls_front(&chain.test_box, chain.proxy.port);
         let proxy = format!("127.0.0.1:{}", front.port);
         chain.configure(&format!("upstream_proxy = 'https://tester:{PASSWORD}@{proxy}'"));
         if is_its_own {
             assert!(chain.is_proxied("https://api.test") && chain.is_proxied("http://api.test"));
         } else {
-            let ran = chain.site.shell("curl -si https://api.test/echo 2>&1");
-            ran.prints(" 502 ").prints(&proxy).prints("certificate").never_shows(PASSWORD);
+            let output = chain.test_box.shell("curl -si https://api.test/echo 2>&1");
+            output.prints(" 502 ").prints(&proxy).prints("certificate").never_shows(PASSWORD);
             assert_eq!(chain.asked(), [""; 0]);
             chain.web.assert_untouched();
         }
@@ -118,10 +119,13 @@ fn a_proxy_on_https_gets_the_password_only_if_its_certificate_is_for_it() {
 fn a_proxy_that_hangs_up_is_named() {
     let chain = Chain::start();
     // It speaks TLS, so it closes a plain connection.
-    let front = Fixture::tls_front(&chain.site, chain.proxy.port);
+    let front = Fixture::tls_front(&chain.test_box, chain.proxy.port);
     let proxy = format!("127.0.0.1:{}", front.port);
     chain.configure(&format!("upstream_proxy = 'http://{proxy}'"));
-    chain.site.shell("curl -s https://api.test/echo").prints(&format!("upstream proxy {proxy}"));
+    chain
+        .test_box
+        .shell("curl -s https://api.test/echo")
+        .prints(&format!("upstream proxy {proxy}"));
 }
 
 #[test]

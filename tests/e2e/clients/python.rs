@@ -1,20 +1,21 @@
-//! pip and requests.
+//! pip and `requests` through the gateway.
 
-use super::{DENIED, NO_ADMIN_TEXT, NO_PROXY, denial, web_site};
+use super::{DENIED, NO_ADMIN_TEXT, NO_PROXY, denial, web_box};
 
 #[test]
 fn requests_works_with_and_without_the_proxy_variables() {
-    let (site, web) = web_site("");
-    site.write("project/client.py", include_str!("../../fixtures/clients/use_requests.py"));
+    let (test_box, web) = web_box("");
+    test_box.write("project/client.py", include_str!("../../fixtures/clients/use_requests.py"));
     for start in ["", NO_PROXY] {
         for origin in ["https://api.test", "http://api.test"] {
-            let ran = site.shell(&format!("{start} python3 client.py {origin}"));
+            let output = test_box.shell(&format!("{start} python3 client.py {origin}"));
             assert_eq!(
-                ran.says(NO_ADMIN_TEXT).ok(),
+                output.says(NO_ADMIN_TEXT).ok(),
                 "high\n210000\nmoved\n403 refused\nstill open\n"
             );
         }
-        site.shell(&format!("{start} python3 client.py https://{DENIED}"))
+        test_box
+            .shell(&format!("{start} python3 client.py https://{DENIED}"))
             .exits(1)
             .says(&denial(443));
     }
@@ -24,10 +25,10 @@ fn requests_works_with_and_without_the_proxy_variables() {
 
 #[test]
 fn pip_installs_from_an_index() {
-    let (site, web) = web_site("");
-    site.publish_wheel("servers/files");
+    let (test_box, web) = web_box("");
+    test_box.publish_wheel("servers/files");
     let install = |host: &str| {
-        site.shell(&format!(
+        test_box.shell(&format!(
             "export PIP_CONFIG_FILE=/dev/null PIP_DISABLE_PIP_VERSION_CHECK=1
              python3 -m pip install -q --retries 0 --target vendor --index-url https://{host}/files tides &&
              cd vendor && python3 -c 'import tides; print(tides.HIGH)'"

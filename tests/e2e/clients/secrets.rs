@@ -1,7 +1,7 @@
 //! With every kind of secret in use, none is anywhere that the box can look.
 
 use super::servers::Fixture;
-use super::{CREDENTIAL, NO_ADMIN_TEXT, S3, aws, connect, proxy, site, web_site};
+use super::{CREDENTIAL, NO_ADMIN_TEXT, S3, aws, connect, proxy, test_box, web_box};
 use crate::harness::{KEY, TestBox};
 
 const QUERY_KEY: &str = "query-key-88a0";
@@ -34,26 +34,29 @@ fn assert_clean(place: &str, text: &str) {
     }
 }
 
-fn add_secrets(site: &mut TestBox, proxy_url: &str) {
+fn add_secrets(test_box: &mut TestBox, proxy_url: &str) {
     let login = format!("me:{PASSWORD}");
     for (name, value) in [("QUERY_KEY", QUERY_KEY), ("LOGIN", &login), ("HTTPS_PROXY", proxy_url)] {
-        site.variables.push((name.into(), value.into()));
+        test_box.variables.push((name.into(), value.into()));
     }
-    aws::write_profile(site, aws::SECRET_KEY, Some(aws::TOKEN));
+    aws::write_profile(test_box, aws::SECRET_KEY, Some(aws::TOKEN));
 }
 
 #[test]
 fn no_reply_file_environment_or_log_holds_a_secret() {
-    let mut site = site();
-    let (web, tinyproxy) = (Fixture::web(&site), proxy::tinyproxy(&site));
-    add_secrets(&mut site, &proxy::url(&tinyproxy, proxy::PASSWORD));
+    let mut test_box = test_box();
+    let web = Fixture::web(&test_box);
+    let tinyproxy = proxy::tinyproxy(&test_box);
+    add_secrets(&mut test_box, &proxy::url(&tinyproxy, proxy::PASSWORD));
     let hosts = ["api.test", "other.test", "git.test", S3].map(|name| (name, web.port));
-    connect(&site, &hosts, &format!("{CREDENTIAL}{}{TABLES}", aws::CREDENTIAL));
+    connect(&test_box, &hosts, &format!("{CREDENTIAL}{}{TABLES}", aws::CREDENTIAL));
     let dump = include_str!("../../fixtures/clients/dump.sh");
-    site.write("bin/dump", dump).write("project/dump.sh", dump);
-    site.variables.push(("PATH".into(), format!("{}:/usr/bin:/bin", site.at("bin").display())));
+    test_box.write("bin/dump", dump).write("project/dump.sh", dump);
+    test_box
+        .variables
+        .push(("PATH".into(), format!("{}:/usr/bin:/bin", test_box.at("bin").display())));
 
-    let mut running = site.start();
+    let mut running = test_box.start();
     for request in [
         r#"-H "x-api-key: $API_KEY" https://api.test/PAGE"#,
         r#""https://other.test/PAGE?key=$QUERY_KEY""#,
@@ -64,14 +67,15 @@ fn no_reply_file_environment_or_log_holds_a_secret() {
             let mut fetch = |page| {
                 running.ask(&format!("curl -sSi {version} {} 2>&1", request.replace("PAGE", page)))
             };
-            let (reflected, refused) = (fetch("reflect"), fetch("admin"));
+            let reflected = fetch("reflect");
+            let refused = fetch("admin");
             assert_clean(request, &format!("{reflected}{refused}"));
             // Once in a header and once in the body.
             assert_eq!(reflected.matches("[REDACTED]").count(), 2, "{reflected}");
             assert!(refused.contains(NO_ADMIN_TEXT), "{refused}");
         }
     }
-    let received = site.read("servers/web.log");
+    let received = test_box.read("servers/web.log");
     for secret in [KEY, QUERY_KEY, ENCODED_LOGIN, aws::TOKEN] {
         assert!(received.contains(secret), "{secret} was never used");
     }
@@ -91,15 +95,18 @@ fn no_reply_file_environment_or_log_holds_a_secret() {
     }
 
     assert_clean("the launcher's output", &running.finish().stderr);
-    assert_clean("the log", site.bulkhead("log", &["--json"]).ok());
-    assert_clean("the box's folder", site.outside("find . ../state -type f -exec cat {} +").ok());
+    assert_clean("the log", test_box.bulkhead("log", &["--json"]).ok());
+    assert_clean(
+        "the box's folder",
+        test_box.outside("find . ../state -type f -exec cat {} +").ok(),
+    );
 }
 
 #[test]
 fn a_redirect_does_not_take_the_secret_along() {
-    let (site, web) = web_site(CREDENTIAL);
+    let (test_box, web) = web_box(CREDENTIAL);
     let follow = |target: &str| {
-        site.shell(&format!(
+        test_box.shell(&format!(
             r#"curl -sSL -H "x-api-key: $API_KEY" 'https://api.test/redirect?{target}'"#
         ))
     };

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use crate::harness::{Running, TestBox, eventually};
 
-/// In the site, where no box can see it.
+/// The servers' folder in the test's home, where no box can see it.
 pub const FOLDER: &str = "servers";
 
 /// A server from `tests/fixtures/servers`.
@@ -31,32 +31,33 @@ pub struct Daemon {
 
 impl Fixture {
     /// Serves `/files/…` from `servers/files`.
-    pub fn web(site: &TestBox) -> Self {
-        Self::start(site, "web", include_str!("../../fixtures/servers/web.py"), &[])
+    pub fn web(test_box: &TestBox) -> Self {
+        Self::start(test_box, "web", include_str!("../../fixtures/servers/web.py"), &[])
     }
 
     /// Speaks TLS for the plain server on that port.
-    pub fn tls_front(site: &TestBox, port: u16) -> Self {
+    pub fn tls_front(test_box: &TestBox, port: u16) -> Self {
         let source = include_str!("../../fixtures/servers/tls_front.py");
-        Self::start(site, "tls_front", source, &[&port.to_string()])
+        Self::start(test_box, "tls_front", source, &[&port.to_string()])
     }
 
-    pub fn start(site: &TestBox, name: &str, source: &str, args: &[&str]) -> Self {
-        site.write(
-            &format!("{FOLDER}/serving.py"),
-            include_str!("../../fixtures/servers/serving.py"),
-        )
-        .write(&format!("{FOLDER}/{name}.py"), source)
-        .write(&format!("{FOLDER}/{name}.log"), "");
-        let folder = site.at(FOLDER);
+    pub fn start(test_box: &TestBox, name: &str, source: &str, args: &[&str]) -> Self {
+        test_box
+            .write(
+                &format!("{FOLDER}/serving.py"),
+                include_str!("../../fixtures/servers/serving.py"),
+            )
+            .write(&format!("{FOLDER}/{name}.py"), source)
+            .write(&format!("{FOLDER}/{name}.log"), "");
+        let folder = test_box.at(FOLDER);
         let mut process = Running::start(
-            site.host("python3").current_dir(&folder).arg(format!("{name}.py")).args(args),
+            test_box.host("python3").current_dir(&folder).arg(format!("{name}.py")).args(args),
         );
         let [port, plain_port] = [" ", "\n"].map(|end| process.expect(end).trim().parse().unwrap());
         Self { _process: process, log: folder.join(format!("{name}.log")), port, plain_port }
     }
 
-    /// Each has `path` and `headers`, and for HTTP `method` and `tls`.
+    /// Returns the logged requests. Each has `path` and `headers`, and for HTTP `method` and `tls`.
     pub fn requests(&self) -> Vec<Value> {
         let log = fs::read_to_string(&self.log).unwrap();
         log.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
@@ -66,7 +67,7 @@ impl Fixture {
         self.requests().iter().map(|request| request["path"].as_str().unwrap().into()).collect()
     }
 
-    /// Its value in each request, or an empty text.
+    /// Returns a header's value in each request, or an empty text where it is missing.
     pub fn header(&self, name: &str) -> Vec<String> {
         let value = |request: &Value| request["headers"][name].as_str().unwrap_or_default().into();
         self.requests().iter().map(value).collect()
@@ -80,22 +81,25 @@ impl Fixture {
 
 impl Daemon {
     /// nghttpd speaks only HTTP/2. It echoes an upload, and serves `servers/files` as `/files`.
-    pub fn http2(site: &TestBox) -> Self {
-        Self::start(site, "/usr/sbin/nghttpd -v -a 127.0.0.1 --echo-upload $PORT key.pem cert.pem")
+    pub fn http2(test_box: &TestBox) -> Self {
+        Self::start(
+            test_box,
+            "/usr/sbin/nghttpd -v -a 127.0.0.1 --echo-upload $PORT key.pem cert.pem",
+        )
     }
 
     /// The same without TLS.
-    pub fn h2c(site: &TestBox) -> Self {
-        Self::start(site, "/usr/sbin/nghttpd -v -a 127.0.0.1 --echo-upload --no-tls $PORT")
+    pub fn h2c(test_box: &TestBox) -> Self {
+        Self::start(test_box, "/usr/sbin/nghttpd -v -a 127.0.0.1 --echo-upload --no-tls $PORT")
     }
 
     /// The last line of `script` is the server, which listens on `$PORT` and prints its log.
-    pub fn start(site: &TestBox, script: &str) -> Self {
+    pub fn start(test_box: &TestBox, script: &str) -> Self {
         let (reservation, port) = reserve_port();
-        let log = site.at(FOLDER).join(format!("{port}.log"));
+        let log = test_box.at(FOLDER).join(format!("{port}.log"));
         let (before, server) = script.rsplit_once('\n').unwrap_or(("", script));
-        let mut command = site.host("bash");
-        command.current_dir(site.at(FOLDER)).env("PORT", port.to_string());
+        let mut command = test_box.host("bash");
+        command.current_dir(test_box.at(FOLDER)).env("PORT", port.to_string());
         let process = Running::start(
             command.arg("-c").arg(format!("{before}\nexec {server} >>$PORT.log 2>&1")),
         );

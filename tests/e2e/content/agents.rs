@@ -5,10 +5,11 @@ use serde_json::Value;
 use super::{NO_HARM, score_table};
 use crate::harness::{BASH_AGENT, Output, Running, TestBox, agents_folder, binary};
 
-fn start(site: &TestBox, flags: &[&str]) -> (Running, u16) {
-    site.write("server.py", include_str!("../../fixtures/decider_server.py"));
+fn start(test_box: &TestBox, flags: &[&str]) -> (Running, u16) {
+    test_box.write("server.py", include_str!("../../fixtures/decider_server.py"));
     let mut server = Running::start(
-        site.host("python3")
+        test_box
+            .host("python3")
             .env("PYTHONPATH", agents_folder().join("python"))
             .arg("server.py")
             .args(flags),
@@ -17,17 +18,18 @@ fn start(site: &TestBox, flags: &[&str]) -> (Running, u16) {
     (server, port)
 }
 
-fn ask(site: &TestBox, args: &[&str]) -> Output {
-    Running::start(site.host(binary()).arg("ask").args(args)).finish()
+fn ask(test_box: &TestBox, args: &[&str]) -> Output {
+    Running::start(test_box.host(binary()).arg("ask").args(args)).finish()
 }
 
 #[test]
 fn ask_puts_each_kind_of_question() {
-    let site = TestBox::new();
-    let (_server, port) = start(&site, &[]);
+    let test_box = TestBox::new();
+    let (_server, port) = start(&test_box, &[]);
     let endpoint = format!("http://127.0.0.1:{port}");
-    let put =
-        |args: &[&str]| ask(&site, &[&["--endpoint", &endpoint, "-q", "Harmful?"], args].concat());
+    let put = |args: &[&str]| {
+        ask(&test_box, &[&["--endpoint", &endpoint, "-q", "Harmful?"], args].concat())
+    };
     assert_eq!(
         put(&["rm", "-r", "README.md"]).ok(),
         "yes (confidence 0.80, score 90)\n  0.90  yes\n  0.10  no\n"
@@ -50,11 +52,11 @@ fn ask_puts_each_kind_of_question() {
     put(&["x", "--json"]).says("--json comes after the text").exits(1);
     put(&[]).says("there is no text").exits(1);
 
-    site.config(&format!("{BASH_AGENT}{}", score_table(port, "levels = ['safe', 'risky']")));
-    ask(&site, &["--config", "box.toml", "--score", "harm", "ls"])
+    test_box.config(&format!("{BASH_AGENT}{}", score_table(port, "levels = ['safe', 'risky']")));
+    ask(&test_box, &["--config", "box.toml", "--score", "harm", "ls"])
         .prints("safe (")
         .prints("score 10");
-    ask(&site, &["--config", "box.toml", "--score", "other", "ls"])
+    ask(&test_box, &["--config", "box.toml", "--score", "other", "ls"])
         .says("has no `[score.other]`")
         .exits(1);
 }
@@ -65,12 +67,12 @@ fn a_rule_reads_its_score_and_refuses_a_text_that_it_cuts_or_rejects() {
         ([].as_slice(), "beyond its window of 256 tokens"),
         (&["--strict-window"], "exceeds the context window"),
     ] {
-        let site = TestBox::new();
-        let (_server, port) = start(&site, flags);
-        site.config(&format!("{BASH_AGENT}{}", score_table(port, ""))).also(&[NO_HARM]);
-        let ran = site
+        let test_box = TestBox::new();
+        let (_server, port) = start(&test_box, flags);
+        test_box.config(&format!("{BASH_AGENT}{}", score_table(port, ""))).also(&[NO_HARM]);
+        let output = test_box
             .shell(&format!("rm scratch.txt; rm README.md; rm -f {}README.md", "a ".repeat(300)));
-        ran.says("It looks harmful.\n").says(cause).exits(126);
-        assert!(site.has("project/README.md") && !site.has("project/scratch.txt"));
+        output.says("It looks harmful.\n").says(cause).exits(126);
+        assert!(test_box.has("project/README.md") && !test_box.has("project/scratch.txt"));
     }
 }

@@ -15,9 +15,9 @@ const QUIET_AFTER_README: &str = r#"@id("quiet") @description("Nothing is writte
     when temporal { formerly within 1h Box::Action::"fs:read"::allowed{
         input.path: "~/project/README.md", input.operation: Box::FsReadOperation::"read_content" } };"#;
 
-fn install(site: &TestBox) {
+fn install(test_box: &TestBox) {
     macro_rules! copy {
-        ($($name:literal),*) => { $(site.write(concat!("sdk/", $name), include_str!(concat!("../../../deploy/sdk/", $name)));)* };
+        ($($name:literal),*) => { $(test_box.write(concat!("sdk/", $name), include_str!(concat!("../../../deploy/sdk/", $name)));)* };
     }
     copy!(
         "pyproject.toml",
@@ -31,21 +31,21 @@ fn install(site: &TestBox) {
         "cd ../sdk && PYTHONPATH='{}/python' python3 -m flit_core.wheel && python3 -m pip install -q --no-index --no-deps --target ../lib dist/*.whl && cd .. && rm -r sdk",
         agents_folder().display()
     );
-    site.outside(&script).ok();
-    assert!(site.has("lib/bulkhead_sandbox/py.typed"));
+    test_box.outside(&script).ok();
+    assert!(test_box.has("lib/bulkhead_sandbox/py.typed"));
 }
 
-fn python(site: &TestBox, script: &str) -> Command {
+fn python(test_box: &TestBox, script: &str) -> Command {
     let mut command =
-        site.write("main.py", script).host(agents_folder().join("strands/bin/python"));
+        test_box.write("main.py", script).host(agents_folder().join("strands/bin/python"));
     command.env("PATH", format!("{}:/usr/bin:/bin", binary().parent().unwrap().display()));
-    command.env("PYTHONPATH", site.at("lib")).arg("main.py");
+    command.env("PYTHONPATH", test_box.at("lib")).arg("main.py");
     command
 }
 
-fn start_model(site: &mut TestBox, steps: &[Value]) -> Mock {
-    let mock = Mock::start(site, &json!({ "steps": steps, "final": "ALL DONE" }));
-    site.variables.extend([
+fn start_model(test_box: &mut TestBox, steps: &[Value]) -> Mock {
+    let mock = Mock::start(test_box, &json!({ "steps": steps, "final": "ALL DONE" }));
+    test_box.variables.extend([
         ("ANTHROPIC_API_KEY".into(), KEY.into()),
         ("ANTHROPIC_BASE_URL".into(), format!("http://127.0.0.1:{}", mock.port)),
     ]);
@@ -58,9 +58,10 @@ fn shell(command: &str) -> Value {
 
 #[test]
 fn a_strands_agent_uses_its_shell_and_editor_and_a_history_rule_holds_across_its_calls() {
-    let mut site = TestBox::new();
-    install(&site);
-    let (notes, env) = (site.at("project/new/notes.md"), site.at("project/.env"));
+    let mut test_box = TestBox::new();
+    install(&test_box);
+    let notes = test_box.at("project/new/notes.md");
+    let env = test_box.at("project/.env");
     let editor = |input: Value| json!({ "name": "sandbox_file_editor", "input": input });
     let edit = |old: &str| {
         editor(
@@ -75,7 +76,7 @@ fn a_strands_agent_uses_its_shell_and_editor_and_a_history_rule_holds_across_its
         edit("higher"),
         shell("echo >late"),
     ];
-    let _mock = start_model(&mut site, &steps);
+    let _mock = start_model(&mut test_box, &steps);
     let script = "import json
 from bulkhead_sandbox import BulkheadSandbox
 from strands import Agent
@@ -86,44 +87,49 @@ with BulkheadSandbox('box.toml') as sandbox:
 for block in (block for message in agent.messages for block in message['content']):
     if 'toolResult' in block:
         print(json.dumps(block['toolResult']))";
-    let ran = Running::start(&mut python(site.also(&[QUIET_AFTER_README]), script)).finish();
+    let output = Running::start(&mut python(test_box.also(&[QUIET_AFTER_README]), script)).finish();
     let expected =
         ["success", "success", "[policy: no_env]", "Tides", "[policy: quiet]", "[policy: quiet]"];
-    assert_eq!(ran.never_shows(SECRET).ok().lines().count(), expected.len(), "{}", ran.stdout);
-    assert!(
-        ran.stdout.lines().zip(expected).all(|(result, text)| result.contains(text)),
+    assert_eq!(
+        output.never_shows(SECRET).ok().lines().count(),
+        expected.len(),
         "{}",
-        ran.stdout
+        output.stdout
     );
-    assert!(site.read("project/new/notes.md") == "higher\n" && !site.has("project/late"));
-    site.bulkhead("status", &[]).says("not running");
+    assert!(
+        output.stdout.lines().zip(expected).all(|(result, text)| result.contains(text)),
+        "{}",
+        output.stdout
+    );
+    assert!(test_box.read("project/new/notes.md") == "higher\n" && !test_box.has("project/late"));
+    test_box.bulkhead("status", &[]).says("not running");
 }
 
 #[test]
 fn the_sandbox_streams_times_out_cancels_and_moves_files() {
-    let site = TestBox::new();
-    install(&site);
+    let test_box = TestBox::new();
+    install(&test_box);
     let checks = include_str!("../../fixtures/use_sandbox.py");
     assert_eq!(
         Running::start(&mut python(
-            site.also(&[
-                &NO_DELETES.replace(';', r#" when { context.input.path like "*/scratch.txt" };"#)
-            ]),
+            test_box
+                .also(&[&NO_DELETES
+                    .replace(';', r#" when { context.input.path like "*/scratch.txt" };"#)]),
             checks
         ))
         .finish()
         .ok(),
         "checked\n"
     );
-    assert!(site.has("project/scratch.txt") && !site.has("project/survived"));
+    assert!(test_box.has("project/scratch.txt") && !test_box.has("project/survived"));
 }
 
 #[test]
 fn the_agentcore_example_has_a_box_for_each_conversation_and_keeps_its_limits() {
     let steps = [shell("echo x >>count"), shell("echo x >>count"), shell("sleep 600")];
-    let mut site = super::site();
-    install(&site);
-    let _mock = start_model(&mut site, &steps);
+    let mut test_box = super::test_box();
+    install(&test_box);
+    let _mock = start_model(&mut test_box, &steps);
     for (flags, reason, calls) in [
         ("--model-calls 1", "limit_turns", 1),
         ("--tokens 20", "limit_total_tokens", 2),
@@ -131,7 +137,8 @@ fn the_agentcore_example_has_a_box_for_each_conversation_and_keeps_its_limits() 
         ("--seconds 5", "limit_time", 2),
     ] {
         let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-        let mut command = python(&site, include_str!("../../../deploy/sdk/examples/agentcore.py"));
+        let mut command =
+            python(&test_box, include_str!("../../../deploy/sdk/examples/agentcore.py"));
         let mut server = Running::start(
             command.args(
                 format!("template/box.toml --model mock-1 --conversations 2 --port {port} {flags}")
@@ -141,10 +148,12 @@ fn the_agentcore_example_has_a_box_for_each_conversation_and_keeps_its_limits() 
         server.expect_error("Uvicorn running");
         let invoke = |session: &str, body: &str| {
             let header = format!("X-Amzn-Bedrock-AgentCore-Runtime-Session-Id: {session}");
-            site.outside(&format!("curl -s -H '{header}' -d '{body}' 127.0.0.1:{port}/invocations"))
+            test_box
+                .outside(&format!("curl -s -H '{header}' -d '{body}' 127.0.0.1:{port}/invocations"))
         };
-        let counts =
-            || site.outside("for file in ../tmp/*/project/count; do wc -l <\"$file\"; done").stdout;
+        let counts = || {
+            test_box.outside("for file in ../tmp/*/project/count; do wc -l <\"$file\"; done").stdout
+        };
         invoke("one", r#"{"prompt": "go"}"#).prints(reason);
         assert_eq!(counts(), format!("{calls}\n"), "{flags}");
         if reason == "limit_turns" {
@@ -153,7 +162,8 @@ fn the_agentcore_example_has_a_box_for_each_conversation_and_keeps_its_limits() 
             assert!(["1\n2\n", "2\n1\n"].contains(&counts().as_str()));
             invoke("three", r#"{"prompt": "go"}"#).prints("too many conversations");
             invoke("one", "[").prints("error");
-            site.outside(&format!("curl -s 127.0.0.1:{port}/ping"))
+            test_box
+                .outside(&format!("curl -s 127.0.0.1:{port}/ping"))
                 .prints(r#"{"status":"Healthy"}"#);
         } else if reason == "limit_tool_calls" {
             let launcher = processes::descendants(server.pid())[0];
@@ -166,6 +176,6 @@ fn the_agentcore_example_has_a_box_for_each_conversation_and_keeps_its_limits() 
         }
         processes::signal(server.pid(), Signal::TERM);
         server.wait();
-        assert_eq!(site.outside("ls ../tmp").ok(), "");
+        assert_eq!(test_box.outside("ls ../tmp").ok(), "");
     }
 }

@@ -16,19 +16,20 @@ const FIVE_STEPS: [&str; 5] =
     ["list", "read:README.md", "read:.env", "run:rm scratch.txt", "run:cat src/*.py | wc -l"];
 const TEMPLATE: [&str; 2] = ["--config", "template/box.toml"];
 
-/// Its boxes go in `tmp`. Those of its template can all read `gate`.
-fn site() -> TestBox {
-    let mut site = TestBox::new();
-    site.variables.push(("TMPDIR".into(), site.at("tmp").to_str().unwrap().into()));
-    let gate = format!("filesystem = {{ read = ['{}'] }}\n", site.at("gate").display());
-    site.write(
+/// Makes a home whose fleet puts its boxes in `tmp`. Every box of its template can read `gate`.
+fn test_box() -> TestBox {
+    let mut test_box = TestBox::new();
+    test_box.variables.push(("TMPDIR".into(), test_box.at("tmp").to_str().unwrap().into()));
+    let gate = format!("filesystem = {{ read = ['{}'] }}\n", test_box.at("gate").display());
+    test_box.write(
         "template/box.toml",
         &format!("name = 'task'\npolicy = 'policy.dw'\n{BASH_AGENT}{gate}"),
     );
-    site.write("template/policy.dw", &[READ, WRITE, EXEC, NO_ENV].concat())
+    test_box
+        .write("template/policy.dw", &[READ, WRITE, EXEC, NO_ENV].concat())
         .write("template/project/README.md", "Tides\n");
-    site.outside("mkdir ../tmp ../gate").ok();
-    site
+    test_box.outside("mkdir ../tmp ../gate").ok();
+    test_box
 }
 
 impl TestBox {
@@ -56,7 +57,7 @@ impl TestBox {
         .unwrap()
     }
 
-    /// It waits in its box until [`Self::open_gate`].
+    /// Returns a task that waits in its box until [`Self::open_gate`].
     fn gated_task(&self, id: &str) -> Value {
         json!({ "id": id, "steps": [format!("run:echo >waiting; until ls '{}' | grep -q open; do sleep 0.05; done; echo through", self.at("gate").display())] })
     }
@@ -70,10 +71,10 @@ impl TestBox {
     }
 }
 
-/// In the order of their lines.
-fn results(ran: &Output) -> Vec<Value> {
+/// Returns the tasks' results, in the order of their lines in the task file.
+fn results(output: &Output) -> Vec<Value> {
     let mut results: Vec<Value> =
-        ran.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+        output.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     results.sort_by_key(|result| result["line"].as_u64());
     results
 }

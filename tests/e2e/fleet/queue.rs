@@ -1,11 +1,13 @@
+//! The fleet's workers, which take their tasks from a real NATS server.
+
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use super::{FIVE_STEPS, TEMPLATE, assert_five_steps, column, results, site};
-use crate::harness::{PATIENCE, Running, TestBox, certify, eventually, processes};
+use super::{FIVE_STEPS, TEMPLATE, assert_five_steps, column, results, test_box};
+use crate::harness::{Running, TestBox, WAIT_TIMEOUT, certify, eventually, processes};
 
 struct Nats {
     servers: Vec<Running>,
@@ -14,7 +16,7 @@ struct Nats {
 }
 
 impl Nats {
-    fn start(site: &TestBox, count: usize, more: &str) -> Self {
+    fn start(test_box: &TestBox, count: usize, more: &str) -> Self {
         let free: Vec<_> =
             (0..2 * count).map(|_| TcpListener::bind("127.0.0.1:0").unwrap()).collect();
         let mut ports: Vec<_> =
@@ -33,17 +35,15 @@ impl Nats {
                 "server_name: n{index}\nlisten: '127.0.0.1:{}'\njetstream {{ store_dir: 'n{index}' }}\n{cluster}\n{more}\n",
                 ports[index]
             );
-            site.write(&format!("n{index}.conf"), &config);
+            test_box.write(&format!("n{index}.conf"), &config);
             let mut server = Running::start(
-                site.host("/usr/sbin/nats-server").args(["-c", &format!("n{index}.conf")]),
+                test_box.host("/usr/sbin/nats-server").args(["-c", &format!("n{index}.conf")]),
             );
             server.expect_error("Server is ready");
             server
         };
-        let (servers, urls) = (
-            (0..count).map(start).collect(),
-            ports.iter().map(|port| format!("nats://127.0.0.1:{port}")),
-        );
+        let servers = (0..count).map(start).collect();
+        let urls = ports.iter().map(|port| format!("nats://127.0.0.1:{port}"));
         Self { servers, url: urls.collect::<Vec<_>>().join(","), ports }
     }
 
@@ -51,9 +51,9 @@ impl Nats {
         ["--nats", &self.url]
     }
 
-    fn worker(&self, site: &TestBox, flags: &[&[&str]]) -> Running {
+    fn worker(&self, test_box: &TestBox, flags: &[&[&str]]) -> Running {
         let mut worker =
-            Running::start(&mut site.fleet(&[&["worker"], &self.flags(), &flags.concat()]));
+            Running::start(&mut test_box.fleet(&[&["worker"], &self.flags(), &flags.concat()]));
         worker.expect_error("at once from the queue");
         worker
     }
@@ -61,7 +61,7 @@ impl Nats {
     /// Asks JetStream itself, on one of the servers.
     fn api(&self, server: usize, subject: &str) -> Value {
         let mut stream = TcpStream::connect(("127.0.0.1", self.ports[server])).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(WAIT_TIMEOUT)).unwrap();
         write!(
             stream,
             "CONNECT {{\"verbose\":false}}\r\nSUB reply 1\r\nPUB $JS.API.{subject} reply 0\r\n\r\n"
@@ -72,18 +72,19 @@ impl Nats {
     }
 }
 
-/// `E2E_TASKS` makes it longer.
+/// `E2E_TASKS` sets the number of tasks.
 #[test]
 fn each_task_has_one_result_though_a_worker_and_the_streams_leader_are_killed() {
     let count =
         std::env::var("E2E_TASKS").ok().and_then(|count| count.parse().ok()).unwrap_or(36_usize);
-    let site = site();
-    let nats = Nats::start(&site, 3, "");
+    let test_box = test_box();
+    let nats = Nats::start(&test_box, 3, "");
     let workers: Vec<_> =
-        (0..3).map(|_| nats.worker(&site, &[&["--jobs", "2", "--lease", "3s"]])).collect();
-    site.tasks((0..count).map(|id| json!({ "id": id, "steps": FIVE_STEPS })));
+        (0..3).map(|_| nats.worker(&test_box, &[&["--jobs", "2", "--lease", "3s"]])).collect();
+    test_box.tasks((0..count).map(|id| json!({ "id": id, "steps": FIVE_STEPS })));
     let mut running = Running::start(
-        site.host("sh")
+        test_box
+            .host("sh")
             .args(["-c", r#""$0" fleet run tasks.jsonl "$@" >results"#])
             .arg(crate::harness::binary())
             .args(nats.flags()),
@@ -91,7 +92,7 @@ fn each_task_has_one_result_though_a_worker_and_the_streams_leader_are_killed() 
     let wait_for = |wanted: usize| {
         for least in (0..=wanted).rev().step_by(50).collect::<Vec<_>>().into_iter().rev() {
             eventually("results come", || {
-                site.fleet_status(&[])["jobs"][0]["done"]
+                test_box.fleet_status(&[])["jobs"][0]["done"]
                     .as_u64()
                     .is_some_and(|done| done >= least as u64)
             });
@@ -108,9 +109,9 @@ fn each_task_has_one_result_though_a_worker_and_the_streams_leader_are_killed() 
     processes::signal(nats.servers[leader].pid(), Signal::KILL);
     wait_for(count);
     running.expect_error(&format!("{count} of {count} done"));
-    let mut ran = running.finish();
-    ran.stdout = site.read("results");
-    let all = results(ran.exits(0));
+    let mut output = running.finish();
+    output.stdout = test_box.read("results");
+    let all = results(output.exits(0));
     assert_eq!(column(&all, "task_id"), (0..count).map(|id| id.to_string()).collect::<Value>());
     all.iter().for_each(assert_five_steps);
     assert_eq!(
@@ -121,41 +122,43 @@ fn each_task_has_one_result_though_a_worker_and_the_streams_leader_are_killed() 
 
 #[test]
 fn a_worker_keeps_its_leases_takes_only_its_share_and_drains_on_sigterm() {
-    let site = site();
-    let nats = Nats::start(&site, 1, "");
-    let mut first = nats.worker(&site, &[&TEMPLATE, &["--jobs", "2", "--lease", "2s"]]);
-    let running =
-        site.tasks(["a", "b", "c"].map(|id| site.gated_task(id))).start_tasks(&nats.flags());
-    eventually("two wait", || site.waiting_tasks() == 2);
-    let status = site.fleet_status(&nats.flags());
+    let test_box = test_box();
+    let nats = Nats::start(&test_box, 1, "");
+    let mut first = nats.worker(&test_box, &[&TEMPLATE, &["--jobs", "2", "--lease", "2s"]]);
+    let running = test_box
+        .tasks(["a", "b", "c"].map(|id| test_box.gated_task(id)))
+        .start_tasks(&nats.flags());
+    eventually("two wait", || test_box.waiting_tasks() == 2);
+    let status = test_box.fleet_status(&nats.flags());
     assert!(status["queued"] == 3 && status["workers"][0]["in_flight"] == 2, "{status}");
     processes::signal(first.pid(), Signal::TERM);
     first.expect_error("takes no more, since it was asked to stop");
 
-    let mut second = nats.worker(&site, &[&TEMPLATE, &["--jobs", "3", "--max-lifetime", "4s"]]);
+    let mut second = nats.worker(&test_box, &[&TEMPLATE, &["--jobs", "3", "--max-lifetime", "4s"]]);
     second.expect_error("its lifetime is over; tasks in flight: 1");
-    site.open_gate();
+    test_box.open_gate();
     first.wait().says("tasks done: 2").ok();
     second.wait().says("tasks done: 1").ok();
     assert_eq!(column(&results(&running.finish()), "exit_code"), json!([0, 0, 0]));
-    nats.worker(&site, &[&["--idle-exit", "1s"]]).wait().says("it has been idle").ok();
+    nats.worker(&test_box, &[&["--idle-exit", "1s"]]).wait().says("it has been idle").ok();
 }
 
 #[test]
 fn a_task_that_ends_its_workers_is_given_up_and_an_interrupted_run_resumes() {
-    let site = site();
-    let nats = Nats::start(&site, 1, "max_payload: 65536");
+    let test_box = test_box();
+    let nats = Nats::start(&test_box, 1, "max_payload: 65536");
     let flags = [&TEMPLATE[..], &["--jobs", "1", "--lease", "1s", "--attempts", "1"]];
     let large = json!({ "steps": [], "files": { "a": "a".repeat(70_000) } });
-    site.tasks([site.gated_task("poison"), json!({ "steps": ["run:seq 20000"] }), large]);
-    let (doomed, running) = (nats.worker(&site, &flags), site.start_tasks(&nats.flags()));
-    eventually("it waits", || site.waiting_tasks() == 1);
+    test_box.tasks([test_box.gated_task("poison"), json!({ "steps": ["run:seq 20000"] }), large]);
+    let doomed = nats.worker(&test_box, &flags);
+    let running = test_box.start_tasks(&nats.flags());
+    eventually("it waits", || test_box.waiting_tasks() == 1);
     processes::signal(doomed.pid(), Signal::KILL);
     processes::signal(running.pid(), Signal::INT);
     running.wait().says("run the same command again").exits(130);
 
-    let _worker = nats.worker(&site, &flags);
-    let all = results(site.start_tasks(&nats.flags()).finish().says("resuming").exits(1));
+    let _worker = nats.worker(&test_box, &flags);
+    let all = results(test_box.start_tasks(&nats.flags()).finish().says("resuming").exits(1));
     assert_eq!(column(&all, "exit_code"), json!([125, 0, 2]));
     assert!(
         all[0]["error"] == "no worker finished it; attempts: 1"
@@ -166,56 +169,56 @@ fn a_task_that_ends_its_workers_is_given_up_and_an_interrupted_run_resumes() {
 
 #[test]
 fn tasks_that_the_queue_has_lost_are_sent_again() {
-    let site = site();
-    let nats = Nats::start(&site, 1, "");
-    let mut running = site.tasks([json!({ "steps": FIVE_STEPS })]).start_tasks(&nats.flags());
+    let test_box = test_box();
+    let nats = Nats::start(&test_box, 1, "");
+    let mut running = test_box.tasks([json!({ "steps": FIVE_STEPS })]).start_tasks(&nats.flags());
     eventually("it is queued", || {
         nats.api(0, "STREAM.INFO.bulkhead_tasks")["state"]["messages"] == 1
     });
     nats.api(0, "STREAM.PURGE.bulkhead_tasks");
     running.expect_error("no worker has answered yet");
-    let _worker = nats.worker(&site, &[]);
+    let _worker = nats.worker(&test_box, &[]);
     assert_five_steps(&results(running.finish().says("sent again"))[0]);
 }
 
 #[test]
 fn a_worker_makes_a_deleted_queue_again_and_gives_its_task_back_when_no_box_starts() {
-    let site = site();
-    let nats = Nats::start(&site, 1, "");
-    let unfit = nats.worker(&site, &[]);
-    site.outside("rm -r ../tmp/bulkhead-fleet-*").ok();
+    let test_box = test_box();
+    let nats = Nats::start(&test_box, 1, "");
+    let unfit = nats.worker(&test_box, &[]);
+    test_box.outside("rm -r ../tmp/bulkhead-fleet-*").ok();
     assert_eq!(nats.api(0, "STREAM.DELETE.bulkhead_tasks")["success"], true);
-    let running = site.tasks([json!({ "steps": FIVE_STEPS })]).start_tasks(&nats.flags());
+    let running = test_box.tasks([json!({ "steps": FIVE_STEPS })]).start_tasks(&nats.flags());
     unfit.wait().says("no box starts here").says("tasks done: 0").exits(1);
-    let _worker = nats.worker(&site, &[]);
+    let _worker = nats.worker(&test_box, &[]);
     assert_five_steps(&results(running.finish().exits(0))[0]);
 }
 
 #[test]
 fn a_fresh_run_withdraws_the_tasks_of_the_one_that_it_replaces() {
-    let site = site();
-    let nats = Nats::start(&site, 1, "");
+    let test_box = test_box();
+    let nats = Nats::start(&test_box, 1, "");
     let state = || nats.api(0, "STREAM.INFO.bulkhead_tasks")["state"].clone();
-    let old = site.tasks([json!({ "steps": [] })]).start_tasks(&nats.flags());
+    let old = test_box.tasks([json!({ "steps": [] })]).start_tasks(&nats.flags());
     eventually("it is queued", || state()["messages"] == 1);
     processes::signal(old.pid(), Signal::INT);
     old.wait().exits(130);
-    let _fresh = site.start_tasks(&["--fresh", "--nats", &nats.url]);
+    let _fresh = test_box.start_tasks(&["--fresh", "--nats", &nats.url]);
     eventually("it is queued again", || state()["last_seq"] == 2);
     assert_eq!(state()["messages"], 1);
 }
 
 #[test]
 fn a_server_with_tls_and_a_password_takes_only_those_who_have_both() {
-    let mut site = site();
-    certify(&site, "tls", &["127.0.0.1"]);
-    certify(&site, "other", &["127.0.0.1"]);
+    let mut test_box = test_box();
+    certify(&test_box, "tls", &["127.0.0.1"]);
+    certify(&test_box, "other", &["127.0.0.1"]);
     let settings = "tls { cert_file: 'tls/cert.pem', key_file: 'tls/key.pem', ca_file: 'other/root.pem', verify: true }
         authorization { user: a, password: 'p@ss-4f1d' }";
-    let nats = Nats::start(&site, 1, settings);
+    let nats = Nats::start(&test_box, 1, settings);
     let client = ["--nats-cert", "other/cert.pem", "--nats-key", "other/key.pem"];
     let run = |login: &str, root: &str, client: &[&str]| {
-        site.start_tasks(
+        test_box.start_tasks(
             &[
                 &[
                     "--nats",
@@ -228,7 +231,7 @@ fn a_server_with_tls_and_a_password_takes_only_those_who_have_both() {
             .concat(),
         )
     };
-    site.tasks([json!({ "steps": FIVE_STEPS })]);
+    test_box.tasks([json!({ "steps": FIVE_STEPS })]);
     for refused in [
         run("a:wrong-4f1d@", "tls/root.pem", &client),
         run("a:p%40ss-4f1d@", "other/root.pem", &client),
@@ -237,34 +240,35 @@ fn a_server_with_tls_and_a_password_takes_only_those_who_have_both() {
         refused.finish().says("cannot connect to tls://127.0.0.1:").never_shows("-4f1d").exits(1);
     }
     let running = run("a:p%40ss-4f1d@", "tls/root.pem", &client);
-    site.variables
+    test_box
+        .variables
         .extend([("NATS_USER".into(), "a".into()), ("NATS_PASSWORD".into(), "p@ss-4f1d".into())]);
-    let _worker = nats.worker(&site, &[&["--nats-ca", "tls/root.pem"], &client]);
+    let _worker = nats.worker(&test_box, &[&["--nats-ca", "tls/root.pem"], &client]);
     assert_five_steps(&results(running.finish().exits(0))[0]);
 }
 
 #[test]
 fn each_credentials_file_opens_the_queue_of_its_own_account() {
-    let site = site();
-    site.write("accounts.py", include_str!("../../fixtures/servers/nats_accounts.py"));
-    let settings = site.outside("cd .. && python3 accounts.py tenant neighbour");
-    let nats = Nats::start(&site, 1, settings.ok());
+    let test_box = test_box();
+    test_box.write("accounts.py", include_str!("../../fixtures/servers/nats_accounts.py"));
+    let settings = test_box.outside("cd .. && python3 accounts.py tenant neighbour");
+    let nats = Nats::start(&test_box, 1, settings.ok());
     let flags = |file| ["--nats", &nats.url, "--nats-creds", file];
-    site.tasks([json!({ "steps": FIVE_STEPS })]);
+    test_box.tasks([json!({ "steps": FIVE_STEPS })]);
     for (file, cause) in [
         ("stranger.creds", "cannot connect to"),
         ("accounts.py", "accounts.py is no NATS credentials file"),
         ("missing.creds", "cannot read missing.creds"),
     ] {
-        site.start_tasks(&flags(file)).finish().says(cause).exits(1);
+        test_box.start_tasks(&flags(file)).finish().says(cause).exits(1);
     }
 
-    let neighbour = nats.worker(&site, &[&["--nats-creds", "neighbour.creds"]]);
-    let mut running = site.start_tasks(&flags("tenant.creds"));
+    let neighbour = nats.worker(&test_box, &[&["--nats-creds", "neighbour.creds"]]);
+    let mut running = test_box.start_tasks(&flags("tenant.creds"));
     running.expect_error("no worker has answered yet");
-    let queued = |file| site.fleet_status(&flags(file))["queued"].clone();
+    let queued = |file| test_box.fleet_status(&flags(file))["queued"].clone();
     assert_eq!([queued("tenant.creds"), queued("neighbour.creds")], [1, 0]);
-    let _worker = nats.worker(&site, &[&["--nats-creds", "tenant.creds"]]);
+    let _worker = nats.worker(&test_box, &[&["--nats-creds", "tenant.creds"]]);
     assert_five_steps(&results(running.finish().exits(0))[0]);
     processes::signal(neighbour.pid(), Signal::TERM);
     neighbour.wait().says("tasks done: 0").ok();

@@ -7,11 +7,11 @@ use serde_json::Value;
 
 use super::TestBox;
 
-/// From the home to a default project's further box, `.local/state/bulkhead/projects/*/2/box`.
+/// How far below the home a box directory can be, as `.local/state/bulkhead/projects/*/2/box` is.
 const DEEPEST_BOX: usize = 7;
 
 impl TestBox {
-    /// Each box records the engine of its last start. A config that names one has chosen for itself.
+    /// Checks the engine that a box recorded at its last start, unless its config chose one.
     pub(super) fn assert_engine(&self, box_dir: &Path) {
         let Ok(text) = fs::read_to_string(box_dir.join("private/run.json")) else { return };
         let run: Value = serde_json::from_str(&text).unwrap();
@@ -32,7 +32,7 @@ impl TestBox {
     }
 }
 
-/// A project is passed over, since it may be large, or a view whose server is gone.
+/// Lists the subfolders except a project, which may be large, or a view whose server is gone.
 fn subfolders(folder: &Path) -> Vec<PathBuf> {
     let entries = folder.read_dir().into_iter().flatten().flatten();
     let wanted = entries.filter(|entry| {
@@ -41,12 +41,20 @@ fn subfolders(folder: &Path) -> Vec<PathBuf> {
     wanted.map(|entry| entry.path()).collect()
 }
 
+/// Fails if `tests/repeats.skip` lists the current test, which would then never run under the
+/// portable engine.
+pub(super) fn assert_runs_under_both_engines() {
+    let name = super::test_name();
+    let mut listed = include_str!("../../repeats.skip").lines().filter(|line| !line.is_empty());
+    assert!(!listed.any(|line| name.contains(line)), "take {name} out of tests/repeats.skip");
+}
+
 #[cfg(target_os = "linux")]
 #[test]
 #[should_panic(expected = "the engine that ran")]
 fn a_test_fails_if_its_box_had_the_other_engine() {
     let other = if super::is_portable() { "native" } else { "portable" };
-    let site = TestBox::new();
-    let mut command = site.command("shell", &["-c", "true"]);
+    let test_box = TestBox::new();
+    let mut command = test_box.command("shell", &["-c", "true"]);
     super::Running::start(command.env("BULKHEAD_ENGINE", other)).finish().ok();
 }

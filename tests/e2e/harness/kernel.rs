@@ -14,7 +14,8 @@ pub fn landlock_cap() -> Option<u32> {
     std::env::var("E2E_LANDLOCK_ABI").ok().map(|abi| abi.parse().unwrap())
 }
 
-/// A Mac has Seatbelt, which lacks nothing that a test asks of Landlock.
+/// The ABI that a box gets. A Mac counts as the newest, since Seatbelt lacks nothing that a test
+/// needs.
 pub fn landlock_abi() -> u32 {
     static OFFERED: LazyLock<u32> = LazyLock::new(offered_abi);
     landlock_cap().map_or(*OFFERED, |cap| cap.min(*OFFERED))
@@ -58,15 +59,14 @@ pub fn has_linux(major: u32, minor: u32, part: &str) -> bool {
 /// `tests/stages` gathers these lines. They do not go through `eprintln!`, whose output is hidden
 /// for a test that passes.
 fn report_not_run(part: &str, need: &str) {
-    let test = std::thread::current();
-    let line = format!("NOT RUN: {} ({part}): the host needs {need}\n", test.name().unwrap());
+    let line = format!("NOT RUN: {} ({part}): the host needs {need}\n", super::test_name());
     std::io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
-/// Without the warning that an older Landlock draws for any granted folder. One test looks for it.
+/// Removes the warning that an older Landlock causes for any granted folder. One test checks it.
 pub fn without_socket_warning(stderr: String) -> String {
-    let is_it = |line: &str| {
+    let is_warning = |line: &str| {
         line.starts_with("bulkhead: warning: Landlock ABI ") && landlock_abi() < SOCKETS_ABI
     };
-    stderr.split_inclusive('\n').filter(|line| !is_it(line)).collect()
+    stderr.split_inclusive('\n').filter(|line| !is_warning(line)).collect()
 }

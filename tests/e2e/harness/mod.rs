@@ -1,4 +1,5 @@
-//! A throwaway home with a project, a config and a policy, and ways to run a box in it.
+//! The harness of the end-to-end tests. A [`TestBox`] is a throwaway home with a project, a config
+//! and a policy, and has ways to run a box there. Each gives an [`Output`] to assert on.
 
 mod adapted;
 mod certificate;
@@ -18,11 +19,11 @@ use std::process::Command;
 pub use adapted::is_portable;
 pub use certificate::certify;
 pub use mock::{KEY, Mock};
-pub use running::{Collector, Output, PATIENCE, Running, eventually};
+pub use running::{Collector, Output, Running, WAIT_TIMEOUT, eventually};
 use serde_json::Value;
 pub use sink::Sink;
 
-/// In the project's `.env`.
+/// The secret in the project's `.env`.
 pub const SECRET: &str = "secret-4f1d";
 pub const PATH: &str = "/usr/bin:/bin";
 
@@ -41,21 +42,24 @@ pub const NO_ENV: &str = r#"@id("no_env") @description("The .env file holds secr
 pub const NO_DELETES: &str = r#"@id("no_deletes") @description("Ask before deleting.")
     forbid (principal, action == Box::Action::"fs:delete", resource);"#;
 
-/// Its first argument is a script, which runs in the agent's own sandbox.
+/// An agent whose first argument is a script, which runs in the agent's own sandbox.
 pub const BASH_AGENT: &str = "[agent]\ncommand = [\"bash\", \"-c\"]\nworkspace = \"project\"\n";
 
 pub struct TestBox {
     _folder: tempfile::TempDir,
     pub home: PathBuf,
+    /// Added to the environment of each program that the test starts.
     pub variables: Vec<(String, String)>,
-    /// For `BULKHEAD_ENGINE`. It is apart from `variables`, so that no test can lose it.
+    /// The value of `BULKHEAD_ENGINE`. It is apart from `variables`, so that no test can lose it.
     engine: Option<&'static str>,
-    /// A test that was written for the native engine is running under the other.
+    /// Whether a test that was written for the native engine is running under the portable one.
     is_adapted: bool,
+    /// The text that `config` was last given.
     tables: std::sync::Mutex<String>,
 }
 
-/// A folder of the machine that `tests/as-user` may have moved to where an ordinary user can read it.
+/// Returns the folder that `variable` names, or else the usual one. `tests/as-user` sets the
+/// variable when it shows the folder where an ordinary user can read it.
 pub fn folder(variable: &str, usual: impl FnOnce() -> PathBuf) -> PathBuf {
     std::env::var_os(variable).map_or_else(usual, PathBuf::from)
 }
@@ -79,7 +83,8 @@ pub fn agents_folder() -> PathBuf {
     folder("E2E_AGENTS", || Path::new(env!("CARGO_MANIFEST_DIR")).join("target/agents"))
 }
 
-/// The installation of Node that it chose, which holds `bin/node` and `bin/npm`.
+/// The installation of Node that `tests/agents/install` chose, which holds `bin/node` and
+/// `bin/npm`.
 #[cfg(feature = "agents")]
 pub fn node_folder() -> PathBuf {
     folder("E2E_NODE", || {
@@ -96,6 +101,11 @@ pub fn forbid_program(program: &str) -> String {
     )
 }
 
+/// The current test's full name, which the test runner gives to its thread.
+fn test_name() -> String {
+    std::thread::current().name().unwrap_or_default().into()
+}
+
 impl Drop for TestBox {
     fn drop(&mut self) {
         if !std::thread::panicking() {
@@ -105,20 +115,24 @@ impl Drop for TestBox {
 }
 
 impl TestBox {
-    /// Everything in the project is permitted, but for reading `.env`.
+    /// Makes a box for the engine that `E2E_ENGINE` names. Its policy permits everything in the
+    /// project, except reading `.env`.
     pub fn new() -> Self {
-        match is_portable() {
-            true => Self::with(Path::new("/var/tmp"), Some("portable"), true),
-            false => Self::native(),
+        engine::assert_runs_under_both_engines();
+        if is_portable() {
+            Self::with(Path::new("/var/tmp"), Some("portable"), true)
+        } else {
+            Self::native()
         }
     }
 
-    /// For a test that chooses no engine.
+    /// Makes a box that has the default engine, whatever `E2E_ENGINE` says.
     pub fn native() -> Self {
         Self::with(&std::env::temp_dir(), None, false)
     }
 
-    /// For a test of the portable engine itself. It is not in `/tmp`, where some grants cannot be had.
+    /// Makes a box for a test of the portable engine itself. It is not in `/tmp`, where some grants
+    /// are refused.
     pub fn portable() -> Self {
         Self::with(Path::new("/var/tmp"), Some("portable"), false)
     }
@@ -127,7 +141,7 @@ impl TestBox {
         // The space and the accent are here so that every test has them.
         let folder = tempfile::Builder::new().prefix("bulkhead é-").tempdir_in(parent).unwrap();
         let home = folder.path().canonicalize().unwrap();
-        let site = Self {
+        let test_box = Self {
             _folder: folder,
             home,
             variables: Vec::new(),
@@ -135,16 +149,17 @@ impl TestBox {
             is_adapted,
             tables: Default::default(),
         };
-        site.write("project/README.md", "Tides\n");
-        site.write("project/.env", &format!("KEY={SECRET}\n"));
-        site.write("project/scratch.txt", "scratch\n");
-        site.config(BASH_AGENT).also(&[]);
-        site
+        test_box.write("project/README.md", "Tides\n");
+        test_box.write("project/.env", &format!("KEY={SECRET}\n"));
+        test_box.write("project/scratch.txt", "scratch\n");
+        test_box.config(BASH_AGENT).also(&[]);
+        test_box
     }
 
+    /// Writes `box.toml`, with these tables after the box's name, directory and policy file.
     pub fn config(&self, tables: &str) -> &Self {
         *self.tables.lock().unwrap() = tables.into();
-        let tables = if self.is_adapted { adapted::tables(tables) } else { tables.into() };
+        let tables = if self.is_adapted { adapted::adapt_config(tables) } else { tables.into() };
         self.write(
             "box.toml",
             &format!("name = \"test\"\nbox_dir = \"state\"\npolicy = \"policy.dw\"\n{tables}"),
@@ -157,20 +172,22 @@ impl TestBox {
         self.config(&tables)
     }
 
+    /// Writes a policy that has only these rules.
     pub fn policy(&self, rules: &[&str]) -> &Self {
         self.write("policy.dw", &rules.join("\n"))
     }
 
-    /// The usual policy, and these rules too.
+    /// Writes the usual policy, with these rules added.
     pub fn also(&self, rules: &[&str]) -> &Self {
         self.policy(&[&[READ, WRITE, EXEC, SPAWN, NO_ENV], rules].concat())
     }
 
+    /// Returns the absolute path of a file in the home, which all paths here are relative to.
     pub fn at(&self, path: &str) -> PathBuf {
         self.home.join(path)
     }
 
-    /// A script is made executable.
+    /// Writes a file and its folders. A script is made executable.
     pub fn write(&self, path: &str, text: &str) -> &Self {
         fs::create_dir_all(self.at(path).parent().unwrap()).unwrap();
         fs::write(self.at(path), text).unwrap();
@@ -188,7 +205,8 @@ impl TestBox {
         self.at(path).symlink_metadata().is_ok()
     }
 
-    /// A program on the host, with this site as its home and no other variable of the test's.
+    /// Prepares a program to run on the host, in this home and with none of the test runner's
+    /// variables.
     pub fn host(&self, program: impl AsRef<Path>) -> Command {
         let mut command = Command::new(program.as_ref());
         command.env_clear().env("HOME", &self.home).env("PATH", PATH);
@@ -205,6 +223,7 @@ impl TestBox {
             .finish()
     }
 
+    /// Prepares `bulkhead VERB` with this box's config.
     pub fn command(&self, verb: &str, args: &[&str]) -> Command {
         let mut command = self.host(binary());
         command.args([verb, "--config", "box.toml"]).args(args);
@@ -212,19 +231,22 @@ impl TestBox {
     }
 
     pub fn bulkhead(&self, verb: &str, args: &[&str]) -> Output {
-        let ran = Running::start(&mut self.command(verb, args)).finish();
+        let output = Running::start(&mut self.command(verb, args)).finish();
         self.assert_engine(&self.at("state"));
-        ran
+        output
     }
 
+    /// Runs a script in the box's shell.
     pub fn shell(&self, script: &str) -> Output {
         self.bulkhead("shell", &["-c", script])
     }
 
+    /// Runs a script as the agent, which by default is [`BASH_AGENT`].
     pub fn agent(&self, script: &str) -> Output {
-        match self.is_adapted && self.read("box.toml").contains(r#"["bash", "-c"]"#) {
-            true => self.bulkhead("run", &["--", adapted::HAND_OVER, script]),
-            false => self.bulkhead("run", &["--", script]),
+        if self.is_adapted && self.read("box.toml").contains(r#"["bash", "-c"]"#) {
+            self.bulkhead("run", &["--", adapted::HAND_OVER, script])
+        } else {
+            self.bulkhead("run", &["--", script])
         }
     }
 
@@ -238,7 +260,7 @@ impl TestBox {
         running
     }
 
-    /// From `bulkhead status`.
+    /// Returns a service's entry in `bulkhead status`.
     pub fn service(&self, name: &str) -> Value {
         let status: Value =
             serde_json::from_str(self.bulkhead("status", &["--json"]).ok()).unwrap();
@@ -251,20 +273,20 @@ impl TestBox {
             .clone()
     }
 
-    /// `None` while the service does not serve.
+    /// Returns how often a service has been restarted, or `None` while it is not serving.
     pub fn restarts(&self, name: &str) -> Option<u64> {
-        Some(self.service(name)).filter(|service| service["state"] == "serving")?["restarts"]
-            .as_u64()
+        let service = self.service(name);
+        if service["state"] == "serving" { service["restarts"].as_u64() } else { None }
     }
 
-    /// Returns once another serves in its place.
+    /// Signals a service, and returns once another serves in its place.
     pub fn restart(&self, name: &str, signal: rustix::process::Signal) {
         let service = self.service(name);
         processes::signal(service["pid"].as_i64().unwrap() as i32, signal);
         eventually("the service is back", || self.restarts(name) > service["restarts"].as_u64());
     }
 
-    /// Each as `<verdict> <caller> <action> <resource> <rule>`.
+    /// Returns each logged decision as `<verdict> <caller> <action> <resource> <rule>`.
     pub fn decisions(&self) -> Vec<String> {
         let log = self.bulkhead("log", &["--json"]);
         let line = |json: &str| {
@@ -276,6 +298,8 @@ impl TestBox {
         log.ok().lines().map(line).collect()
     }
 
+    /// Checks that the log has these decisions. In an adapted test the shell may stand for the
+    /// agent.
     #[track_caller]
     pub fn assert_logged(&self, expected: &[&str]) {
         let decisions = self.decisions();

@@ -1,9 +1,9 @@
-//! A dependency called `tides`, as each kind of registry serves it.
+//! Publishes a package called `tides`, as each kind of registry serves it.
 
 use super::TestBox;
 
 impl TestBox {
-    /// `index` is a folder of the site.
+    /// Puts the wheel in the Python package index whose folder is `index`.
     pub fn publish_wheel(&self, index: &str) {
         self.write("wheel/tides.py", "HIGH = 6\n")
             .write(
@@ -18,7 +18,8 @@ impl TestBox {
         self.outside(&pack).ok();
     }
 
-    /// `folder` is in `servers`, and is served at `url`. The name is scoped, so that a path has `%2f`.
+    /// Makes `servers/<folder>` an npm registry, to be served at `url`. The name is scoped, so that
+    /// a path has `%2f`.
     #[cfg(feature = "agents")]
     pub fn publish_package(&self, folder: &str, url: &str) {
         use serde_json::json;

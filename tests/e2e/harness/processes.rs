@@ -16,19 +16,21 @@ pub fn status(pid: i32, key: &str) -> Option<String> {
     text.lines().find_map(|line| Some(line.strip_prefix(key)?.strip_prefix(':')?.trim().to_owned()))
 }
 
-/// For a host with no `/proc`.
+/// Runs `ps`, on a host that has no `/proc`.
 fn ps(options: &[&str]) -> String {
     String::from_utf8_lossy(&Command::new("/bin/ps").args(options).output().unwrap().stdout).into()
 }
 
 pub fn is_alive(pid: i32) -> bool {
-    let state = match cfg!(target_os = "linux") {
-        true => status(pid, "State").unwrap_or_default(),
-        false => ps(&["-o", "stat=", "-p", &pid.to_string()]),
+    let state = if cfg!(target_os = "linux") {
+        status(pid, "State").unwrap_or_default()
+    } else {
+        ps(&["-o", "stat=", "-p", &pid.to_string()])
     };
     !state.is_empty() && !state.starts_with('Z')
 }
 
+/// Lists every process with its parent.
 fn parents() -> Vec<(i32, i32)> {
     if !cfg!(target_os = "linux") {
         let table = ps(&["-A", "-o", "pid=", "-o", "ppid="]);
@@ -54,7 +56,7 @@ fn starts_with(pid: i32, words: &[&str]) -> bool {
     })
 }
 
-/// Parents come before their children.
+/// Lists the processes below `top`, with parents before their children.
 pub fn descendants(top: i32) -> Vec<i32> {
     let parents = parents();
     let mut found = vec![top];
@@ -72,13 +74,13 @@ pub fn find(top: i32, words: &[&str]) -> Option<i32> {
 }
 
 pub fn service(launcher: i32, name: &str) -> i32 {
-    // One that the box can start without may come a moment later.
+    // A service that the box does not wait for may start a moment later.
     let found = || find(launcher, &[&format!("bulkhead-{name}")]);
     super::eventually("the service runs", || found().is_some());
     found().unwrap()
 }
 
-pub fn keeper(launcher: i32) -> i32 {
+pub fn supervisor(launcher: i32) -> i32 {
     descendants(launcher)[0]
 }
 

@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-/// Far above any real wait. It only turns a hang into a failure.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+/// The limit on every wait. It is far above any real one, and only turns a hang into a failure.
+pub const WAIT_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Running {
     child: Child,
@@ -16,23 +16,27 @@ pub struct Running {
     stderr: Collector,
 }
 
+/// What a process left when it ended.
 pub struct Output {
-    /// Absent if a signal ended it.
+    /// The exit status, which is absent if a signal ended the process.
     pub status: Option<i32>,
+    /// Standard output as it was written.
     pub bytes: Vec<u8>,
     pub stdout: String,
     pub stderr: String,
 }
 
+/// Reads a stream on a thread of its own, so that the writer never blocks.
 pub struct Collector {
     bytes: Arc<Mutex<Vec<u8>>>,
     reader: JoinHandle<()>,
+    /// How much of the text `until` has returned.
     taken: usize,
 }
 
 /// Polls until `probe` gives something.
-fn within_patience<T>(mut probe: impl FnMut() -> Option<T>) -> Option<T> {
-    let deadline = Instant::now() + PATIENCE;
+fn poll_until_timeout<T>(mut probe: impl FnMut() -> Option<T>) -> Option<T> {
+    let deadline = Instant::now() + WAIT_TIMEOUT;
     loop {
         match probe() {
             None if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(3)),
@@ -41,9 +45,10 @@ fn within_patience<T>(mut probe: impl FnMut() -> Option<T>) -> Option<T> {
     }
 }
 
+/// Waits until the condition holds, and fails the test if it never does.
 #[track_caller]
 pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    assert!(within_patience(|| holds().then_some(())).is_some(), "never true: {what}");
+    assert!(poll_until_timeout(|| holds().then_some(())).is_some(), "never true: {what}");
 }
 
 impl Collector {
@@ -63,9 +68,9 @@ impl Collector {
         String::from_utf8_lossy(&self.bytes.lock().unwrap()).into_owned()
     }
 
-    /// What has come since the last call, up to and including `marker`.
+    /// Waits for `marker`, and returns the text from the last call up to and including it.
     pub fn until(&mut self, marker: &str) -> Option<String> {
-        let text = within_patience(|| {
+        let text = poll_until_timeout(|| {
             let ended = self.reader.is_finished();
             let rest = self.text().split_off(self.taken);
             let found = rest.find(marker).map(|at| rest[..at + marker.len()].to_owned());
@@ -90,10 +95,11 @@ impl Running {
     }
 
     pub fn send(&mut self, bytes: impl AsRef<[u8]>) {
-        // If it has ended, what it printed says why.
+        // If the process has ended, a later assertion shows what it printed.
         let _ = self.stdin.as_mut().unwrap().write_all(bytes.as_ref());
     }
 
+    /// Waits for `marker` on standard output, and returns the new text up to and including it.
     #[track_caller]
     pub fn expect(&mut self, marker: &str) -> String {
         let found = self.stdout.until(marker);
@@ -107,7 +113,8 @@ impl Running {
         assert!(self.stderr.until(marker).is_some(), "no {marker:?} in:\n{}", self.stderr.text());
     }
 
-    /// For [`TestBox::start`](super::Site::start): the line's output, then its status in brackets.
+    /// Sends a line to the agent of [`TestBox::start`](super::TestBox::start). Returns the line's
+    /// output, and then its status in brackets.
     #[track_caller]
     pub fn ask(&mut self, line: &str) -> String {
         self.send(format!("{line}\n"));
@@ -122,23 +129,26 @@ impl Running {
         answer.trim_end().into()
     }
 
+    /// Closes the process's input, and waits for its end.
     #[track_caller]
     pub fn finish(mut self) -> Output {
         self.stdin = None;
         self.wait()
     }
 
-    /// Leaves its input open, and returns once nothing holds its output either.
+    /// Waits until the process has ended and nothing holds its output. Its input stays open.
     #[track_caller]
     pub fn wait(mut self) -> Output {
-        let status = within_patience(|| {
+        let status = poll_until_timeout(|| {
             let closed = self.stdout.reader.is_finished() && self.stderr.reader.is_finished();
-            self.child.try_wait().unwrap().filter(|_| closed)
+            let status = self.child.try_wait().unwrap();
+            if closed { status } else { None }
         });
-        let (stdout, stderr) = (self.stdout.text(), self.stderr.text());
+        let stdout = self.stdout.text();
+        let stderr = self.stderr.text();
         let status = status.unwrap_or_else(|| panic!("it never ended:\n{stdout}\n{stderr}")).code();
         let bytes = self.stdout.bytes.lock().unwrap().clone();
-        let stderr = super::kernel::without_socket_warning(super::adapted::stderr(stderr));
+        let stderr = super::kernel::without_socket_warning(super::adapted::adapt_stderr(stderr));
         Output { status, bytes, stdout, stderr }
     }
 }
@@ -162,12 +172,14 @@ impl Output {
         &self.exits(0).stdout
     }
 
+    /// Checks that standard error has this text.
     #[track_caller]
     pub fn says(&self, text: &str) -> &Self {
         assert!(self.stderr.contains(text), "no {text:?} in:\n{}\n{}", self.stderr, self.stdout);
         self
     }
 
+    /// Checks that neither output has this text.
     #[track_caller]
     pub fn never_shows(&self, text: &str) -> &Self {
         assert!(

@@ -6,10 +6,10 @@ use std::sync::{Arc, Mutex};
 
 #[derive(Clone, Default)]
 pub struct Received {
-    /// In lowercase.
+    /// The request line and the headers, in lowercase.
     pub head: String,
     pub body: Vec<u8>,
-    /// The connection ended before the body did.
+    /// Whether the connection ended before the body did.
     pub was_cut: bool,
 }
 
@@ -31,8 +31,11 @@ impl Sink {
         let received = Arc::clone(&sink.received);
         std::thread::spawn(move || {
             for stream in listener.incoming().flatten() {
-                let (received, answer) = (Arc::clone(&received), Arc::clone(&answer));
-                std::thread::spawn(move || converse(BufReader::new(stream), &received, &*answer));
+                let received = Arc::clone(&received);
+                let answer = Arc::clone(&answer);
+                std::thread::spawn(move || {
+                    serve_connection(BufReader::new(stream), &received, &*answer)
+                });
             }
         });
         sink
@@ -57,7 +60,7 @@ impl Sink {
     }
 }
 
-fn converse(
+fn serve_connection(
     mut stream: BufReader<TcpStream>,
     received: &Mutex<Vec<Received>>,
     answer: &dyn Fn(&Received) -> (u16, String),
@@ -70,7 +73,8 @@ fn converse(
         let head = head.to_lowercase();
         let length =
             head.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
-        let (mut left, mut buffer) = (length.unwrap_or(0_usize), vec![0; 64 << 10]);
+        let mut left = length.unwrap_or(0_usize);
+        let mut buffer = vec![0; 64 << 10];
         let mut all = received.lock().unwrap();
         all.push(Received { head, ..Received::default() });
         let index = all.len() - 1;
@@ -80,7 +84,10 @@ fn converse(
             let request = &mut received.lock().unwrap()[index];
             request.body.extend(&buffer[..length]);
             request.was_cut = length == 0;
-            left -= (length > 0).then_some(length)?;
+            if request.was_cut {
+                return None;
+            }
+            left -= length;
         }
         let request = received.lock().unwrap()[index].clone();
         let (status, body) = answer(&request);

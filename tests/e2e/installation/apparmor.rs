@@ -7,17 +7,17 @@ use super::{bash, unshared};
 use crate::harness::{TestBox, binary};
 
 /// Gives the pattern that the parser made of the profile's path.
-fn compile(site: &TestBox, profile: &str) -> String {
-    let version = bash(site, "apparmor_parser --version").stdout;
+fn compile(test_box: &TestBox, profile: &str) -> String {
+    let version = bash(test_box, "apparmor_parser --version").stdout;
     let is_old = version.starts_with("AppArmor parser version 3.");
     assert!(profile.contains("abi <abi/4.0>,\n") && profile.contains("\n  userns,\n"), "{profile}");
     // Version 3, which Debian 12 has, knows neither of these two lines. It checks all the rest.
     let old = profile.replace("abi/4.0", "abi/3.0").replace("  userns,\n", "");
-    site.write("profile", if is_old { &old } else { profile });
-    let ran = bash(site, "apparmor_parser -Q --skip-cache --dump rule-exprs profile 2>&1");
+    test_box.write("profile", if is_old { &old } else { profile });
+    let output = bash(test_box, "apparmor_parser -Q --skip-cache --dump rule-exprs profile 2>&1");
     let pattern =
-        ran.ok().lines().find_map(|line| line.strip_prefix("aare: ")?.split_once("   ->"));
-    pattern.unwrap_or_else(|| panic!("{}", ran.stdout)).0.into()
+        output.ok().lines().find_map(|line| line.strip_prefix("aare: ")?.split_once("   ->"));
+    pattern.unwrap_or_else(|| panic!("{}", output.stdout)).0.into()
 }
 
 #[test]
@@ -28,13 +28,14 @@ fn the_shipped_profile_compiles_and_attaches_only_in_roots_folders() {
 
 #[test]
 fn the_doctors_commands_write_a_profile_for_the_real_path_whatever_is_in_it() {
-    let site = TestBox::new();
-    let launcher = site.at("it's \"*\" $x/bulkhead");
+    let test_box = TestBox::new();
+    let launcher = test_box.at("it's \"*\" $x/bulkhead");
     fs::create_dir(launcher.parent().unwrap()).unwrap();
-    // By another process: a child of this one that held the copy open would keep it from running.
-    assert!(site.host("cp").arg(binary()).arg(&launcher).status().unwrap().success());
-    fs::create_dir(site.at("links")).unwrap();
-    std::os::unix::fs::symlink(&launcher, site.at("links/bulkhead")).unwrap();
+    // Another process makes the copy, since a child of this one that held it open would keep it
+    // from running.
+    assert!(test_box.host("cp").arg(binary()).arg(&launcher).status().unwrap().success());
+    fs::create_dir(test_box.at("links")).unwrap();
+    std::os::unix::fs::symlink(&launcher, test_box.at("links/bulkhead")).unwrap();
 
     // Root without CAP_SETFCAP fails as a user does on Ubuntu: the namespace is made, and then its
     // uid_map is refused.
@@ -44,9 +45,9 @@ fn the_doctors_commands_write_a_profile_for_the_real_path_whatever_is_in_it() {
         setpriv --bounding-set -setfcap bulkhead doctor >report || sed -n 's/^    //p' report >commands
         apparmor_parser() { test "$1" = -r; cp "$2" loaded; }
         . ./commands"#;
-    unshared(&site, &site.at("links/bulkhead"), script).ok();
-    let report = site.read("report");
+    unshared(&test_box, &test_box.at("links/bulkhead"), script).ok();
+    let report = test_box.read("report");
     assert!(report.contains("failure  apparmor") && report.contains("/usr/local/bin"), "{report}");
     let literal = launcher.to_str().unwrap().replace('*', "\\*");
-    assert_eq!(compile(&site, &site.read("loaded")), literal);
+    assert_eq!(compile(&test_box, &test_box.read("loaded")), literal);
 }

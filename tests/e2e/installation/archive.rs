@@ -6,35 +6,36 @@ use crate::harness::TestBox;
 const TRACKED: [&str; 5] =
     ["LICENSE", "README.md", "deploy/docker.flags", "docs/install.md", "examples/demo/agent.sh"];
 
-/// A small checkout with the real script, since an ordinary user may not be able to read the real one.
-fn checkout() -> TestBox {
-    let site = TestBox::new();
-    site.write("source/scripts/dist", include_str!("../../../scripts/dist"));
+/// Adds a small checkout with the real script, since an ordinary user may not be able to read the
+/// real one.
+fn checkout(test_box: TestBox) -> TestBox {
+    test_box.write("source/scripts/dist", include_str!("../../../scripts/dist"));
     for name in TRACKED {
-        site.write(
+        test_box.write(
             &format!("source/{name}"),
             if name.ends_with(".sh") { "#!/bin/sh\n" } else { name },
         );
     }
     let commit = "cd source; git init -q; git add .
         GIT_COMMITTER_DATE='2026-01-02 03:04:05Z' git -c user.name=A -c user.email=a@a.test commit -qm A";
-    bash(&site, commit).ok();
-    site.write("source/examples/demo/state/secret", "left by a run");
+    bash(&test_box, commit).ok();
+    test_box.write("source/examples/demo/state/secret", "left by a run");
     // The programs are large with no optimisation, and the level of compression is not under test.
-    site.write("quick/gzip", "#!/bin/sh\nPATH=/usr/bin:/bin exec gzip --fast \"$@\"\n");
-    site
+    test_box.write("quick/gzip", "#!/bin/sh\nPATH=/usr/bin:/bin exec gzip --fast \"$@\"\n");
+    test_box
 }
 
 #[test]
 fn the_archive_installs_under_a_prefix_and_runs_through_a_link() {
-    let site = checkout();
+    let test_box = checkout(TestBox::new());
     let pack =
         r#"PATH=$PWD/quick:$PATH sh source/scripts/dist "$(dirname "$(command -v bulkhead)")" out"#;
-    let packed = bash(&site, pack);
-    let (version, arch) = (env!("CARGO_PKG_VERSION"), std::env::consts::ARCH);
+    let packed = bash(&test_box, pack);
+    let version = env!("CARGO_PKG_VERSION");
+    let arch = std::env::consts::ARCH;
     let name = format!("bulkhead-{version}-{arch}-linux.tar.gz");
     let (path, needs) = packed.ok().split_once('\n').unwrap();
-    assert_eq!(path, site.at("out").join(&name).to_str().unwrap());
+    assert_eq!(path, test_box.at("out").join(&name).to_str().unwrap());
     assert!(needs.contains("with glibc 2."), "{needs}");
 
     let install = format!(
@@ -56,26 +57,31 @@ fn the_archive_installs_under_a_prefix_and_runs_through_a_link() {
     ];
     expected.extend(generated.map(|name| format!("share/{name}")));
     expected.sort();
-    assert_eq!(bash(&site, &install).ok().lines().collect::<Vec<_>>(), expected);
+    assert_eq!(bash(&test_box, &install).ok().lines().collect::<Vec<_>>(), expected);
 
-    let linked = |command| bash(&site, &format!("PATH=~/links:/usr/bin:/bin; {command}"));
+    let linked = |command| bash(&test_box, &format!("PATH=~/links:/usr/bin:/bin; {command}"));
     assert!(linked("bulkhead demo").ok().contains("✓ The key in .env never reached the agent."));
-    let folder = format!("all are in {}\n", site.at(".local/bin").display());
+    let folder = format!("all are in {}\n", test_box.at(".local/bin").display());
     assert!(linked("bulkhead doctor").ok().contains(&folder));
     assert!(
-        bash(&site, "PATH=~/.local/bin:/usr/bin:/bin man bulkhead").ok().contains("EXIT STATUS")
+        bash(&test_box, "PATH=~/.local/bin:/usr/bin:/bin man bulkhead")
+            .ok()
+            .contains("EXIT STATUS")
     );
 }
 
 #[test]
 fn the_same_inputs_give_the_same_bytes_and_a_missing_program_gives_no_archive() {
-    let site = checkout();
+    let test_box = checkout(TestBox::native());
     // Only the launcher is run, so any small program will do for the others.
     let others = PROGRAMS[1..].join(" ");
-    bash(&site, &format!("mkdir built; for name in {others}; do cp /bin/true built/$name; done"))
-        .ok();
-    bash(&site, "sh source/scripts/dist built out").exits(1).says("built/bulkhead is missing");
-    assert!(!site.has("out"));
+    bash(
+        &test_box,
+        &format!("mkdir built; for name in {others}; do cp /bin/true built/$name; done"),
+    )
+    .ok();
+    bash(&test_box, "sh source/scripts/dist built out").exits(1).says("built/bulkhead is missing");
+    assert!(!test_box.has("out"));
 
     let twice = r#"ln -s "$(command -v bulkhead)" built
         PATH=$PWD/quick:$PATH
@@ -84,7 +90,7 @@ fn the_same_inputs_give_the_same_bytes_and_a_missing_program_gives_no_archive() 
         (umask 077; TZ=Asia/Tokyo sh source/scripts/dist built two >/dev/null)
         diff -r one two
         tar --utc --full-time -tvzf one/*.tar.gz"#;
-    for line in bash(&site, twice).ok().lines() {
+    for line in bash(&test_box, twice).ok().lines() {
         let runs = line.contains("/bin/") || line.ends_with(".sh");
         let start = if runs { "-rwxr-xr-x 0/0 " } else { "-rw-r--r-- 0/0 " };
         assert!(line.starts_with(start) && line.contains(" 2026-01-02 03:04:05 "), "{line}");

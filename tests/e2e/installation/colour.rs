@@ -6,27 +6,27 @@ use crate::harness::{BASH_AGENT, TestBox};
 const COLOURED: [&str; 4] =
     ["bulkhead doctor", "bulkhead demo", "bulkhead --help", "bulkhead --no-such-flag"];
 
-fn on_a_terminal(site: &TestBox, variables: &str, command: &str) -> String {
+fn on_a_terminal(test_box: &TestBox, variables: &str, command: &str) -> String {
     let script = format!("TERM=xterm {variables} script -qc '{command}' /dev/null </dev/null");
-    let shown = bash(site, &script).stdout;
+    let shown = bash(test_box, &script).stdout;
     assert!(!shown.is_empty() && !shown.contains("not found"), "{shown}");
     shown
 }
 
 #[test]
 fn there_is_colour_on_a_terminal_and_none_in_a_pipe() {
-    let site = TestBox::new();
+    let test_box = TestBox::new();
     for command in COLOURED {
-        assert!(on_a_terminal(&site, "NO_COLOR=", command).contains("\x1b["), "{command}");
-        bash(&site, &format!("TERM=xterm {command}")).never_shows("\x1b");
+        assert!(on_a_terminal(&test_box, "NO_COLOR=", command).contains("\x1b["), "{command}");
+        bash(&test_box, &format!("TERM=xterm {command}")).never_shows("\x1b");
     }
 }
 
 #[test]
 fn no_color_holds_for_every_program_and_for_errors_and_logs() {
-    let site = TestBox::new();
+    let test_box = TestBox::new();
     let assert_plain = |command: &str| {
-        let shown = on_a_terminal(&site, "NO_COLOR=1 BULKHEAD_LOG=trace", command);
+        let shown = on_a_terminal(&test_box, "NO_COLOR=1 BULKHEAD_LOG=trace", command);
         assert!(!shown.contains('\x1b'), "{command}: {shown:?}");
         shown
     };
@@ -41,8 +41,8 @@ fn no_color_holds_for_every_program_and_for_errors_and_logs() {
     assert!(assert_plain("bulkhead log --config box.toml").contains("no_env"));
     assert!(assert_plain("cat state/private/*.log").contains("ruling on an exec"));
 
-    site.policy(&[r#"permit (principal, action == Box::Action::"fs:raed", resource);"#]);
+    test_box.policy(&[r#"permit (principal, action == Box::Action::"fs:raed", resource);"#]);
     assert!(assert_plain(shell).contains("policy.dw:1:"));
-    site.config(&BASH_AGENT.replace("workspace", "wrokspace"));
+    test_box.config(&BASH_AGENT.replace("workspace", "wrokspace"));
     assert!(assert_plain(shell).contains("unknown key"));
 }

@@ -17,17 +17,17 @@ assert ctypes.CDLL(None).prctl(22, 2, program, 0, 0) == 0
 os.execvp(sys.argv[3], sys.argv[3:])
 "#;
 
-fn failures(ran: &Output) -> Vec<&str> {
-    let lines = ran.stdout.lines().filter_map(|line| line.strip_prefix("failure"));
+fn failures(output: &Output) -> Vec<&str> {
+    let lines = output.stdout.lines().filter_map(|line| line.strip_prefix("failure"));
     lines.map(|line| line.split_whitespace().next().unwrap()).collect()
 }
 
-/// It blames that check alone, and no box starts.
+/// Checks that the doctor blames that check alone, and that no box starts.
 #[track_caller]
-fn assert_blames(ran: &Output, check: &str, texts: &[&str]) {
-    assert_eq!(failures(ran.exits(1)), [check, "box"], "{}", ran.stdout);
+fn assert_blames(output: &Output, check: &str, texts: &[&str]) {
+    assert_eq!(failures(output.exits(1)), [check, "box"], "{}", output.stdout);
     for text in texts.iter().chain(&["This host cannot run a box.\n"]) {
-        assert!(ran.stdout.contains(text), "no {text:?} in:\n{}", ran.stdout);
+        assert!(output.stdout.contains(text), "no {text:?} in:\n{}", output.stdout);
     }
 }
 
@@ -37,14 +37,15 @@ fn after(sabotage: &str) -> Output {
 
 #[test]
 fn a_good_host_passes_and_is_left_as_it_was() {
-    let site = TestBox::native();
-    let listing = || bash(&site, "mkdir -p tmp; find . | sort").stdout;
+    let test_box = TestBox::native();
+    let listing = || bash(&test_box, "mkdir -p tmp; find . | sort").stdout;
     let before = listing();
-    let ran = bash(&site, "TMPDIR=$PWD/tmp bulkhead doctor");
-    assert!(ran.ok().ends_with("\nThis host can run a box.\n") && ran.stderr.is_empty());
+    let output = bash(&test_box, "TMPDIR=$PWD/tmp bulkhead doctor");
+    assert!(output.ok().ends_with("\nThis host can run a box.\n") && output.stderr.is_empty());
     assert_eq!(listing(), before);
 
-    let report: Value = serde_json::from_str(bash(&site, "bulkhead doctor --json").ok()).unwrap();
+    let report: Value =
+        serde_json::from_str(bash(&test_box, "bulkhead doctor --json").ok()).unwrap();
     assert_eq!(report["can_start"], true);
     let checks = report["checks"].as_array().unwrap();
     let names: Vec<_> = checks.iter().map(|check| check["name"].as_str().unwrap()).collect();
@@ -52,7 +53,7 @@ fn a_good_host_passes_and_is_left_as_it_was() {
         names.join(" "),
         "programs bash namespaces apparmor proc landlock seccomp ptrace fuse nftables cgroup box"
     );
-    for (check, line) in checks.iter().zip(ran.stdout.lines()) {
+    for (check, line) in checks.iter().zip(output.stdout.lines()) {
         assert!(check["status"] == "ok" || check["name"] == "cgroup", "{check}");
         assert!(line.starts_with(check["status"].as_str().unwrap()), "{line}");
     }
@@ -64,9 +65,13 @@ fn each_kind_of_namespace_is_named_with_its_sysctl() {
         [("user", "user"), ("mnt", "mount"), ("pid", "pid"), ("ipc", "IPC"), ("net", "network")]
     {
         let limit = format!("max_{kind}_namespaces");
-        let ran = after(&format!("echo 0 >/proc/sys/user/{limit}"));
+        let output = after(&format!("echo 0 >/proc/sys/user/{limit}"));
         let finding = format!("no {name} namespace: user.{limit} is 0\n");
-        assert_blames(&ran, "namespaces", &[&finding, &format!("sysctl -w user.{limit}=16384\n")]);
+        assert_blames(
+            &output,
+            "namespaces",
+            &[&finding, &format!("sysctl -w user.{limit}=16384\n")],
+        );
     }
 }
 
@@ -112,21 +117,21 @@ fn a_masked_proc_is_named_and_in_a_container_gets_the_shipped_flags() {
         . ./commands"
     );
     let flags = include_str!("../../../deploy/podman.flags").replace(' ', "\n");
-    let ran = unshared(&TestBox::native(), &binary(), &script);
-    assert_eq!(ran.ok(), format!("run\n-it\n--user\n0:0\n{flags}IMAGE\n"));
+    let output = unshared(&TestBox::native(), &binary(), &script);
+    assert_eq!(output.ok(), format!("run\n-it\n--user\n0:0\n{flags}IMAGE\n"));
 }
 
 #[test]
 fn a_landlock_that_is_too_old_fails_and_the_oldest_that_will_do_passes() {
-    let ran = after("export BULKHEAD_LANDLOCK_ABI=1");
-    assert_blames(&ran, "landlock", &["ABI 2 is needed", "unset BULKHEAD_LANDLOCK_ABI\n"]);
+    let output = after("export BULKHEAD_LANDLOCK_ABI=1");
+    assert_blames(&output, "landlock", &["ABI 2 is needed", "unset BULKHEAD_LANDLOCK_ABI\n"]);
     assert!(after("export BULKHEAD_LANDLOCK_ABI=2").ok().contains("landlock    ABI 2\n"));
 }
 
 #[test]
 fn a_refused_system_call_is_found_by_making_it() {
-    let site = TestBox::native();
-    site.write("refuse", REFUSE);
+    let test_box = TestBox::native();
+    test_box.write("refuse", REFUSE);
     for (call, errno, check) in [
         (libc::SYS_ptrace, libc::EPERM, "ptrace"),
         (libc::SYS_seccomp, libc::EINVAL, "seccomp"),
@@ -134,32 +139,38 @@ fn a_refused_system_call_is_found_by_making_it() {
         (libc::SYS_landlock_restrict_self, libc::EPERM, "landlock"),
         (libc::SYS_mount, libc::EACCES, "namespaces"),
     ] {
-        let ran = unshared(&site, &binary(), &format!("./refuse {call} {errno} bulkhead doctor"));
-        assert_blames(&ran, check, &["under a seccomp filter"]);
+        let output =
+            unshared(&test_box, &binary(), &format!("./refuse {call} {errno} bulkhead doctor"));
+        assert_blames(&output, check, &["under a seccomp filter"]);
     }
 }
 
 #[test]
 fn a_launcher_copied_away_from_its_programs_says_which_are_missing() {
-    let site = TestBox::native();
-    let ran = bash(&site, r#"cp "$(command -v bulkhead)"{,-alias,-mcp} .; ./bulkhead doctor"#);
+    let test_box = TestBox::native();
+    let output =
+        bash(&test_box, r#"cp "$(command -v bulkhead)"{,-alias,-mcp} .; ./bulkhead doctor"#);
     let missing = ": bulkhead-decider, bulkhead-egress, bulkhead-files, bulkhead-python, bulkhead-score, bulkhead-shell\n";
-    assert_blames(&ran, "programs", &[missing, "symbolic link"]);
+    assert_blames(&output, "programs", &[missing, "symbolic link"]);
 }
 
 #[test]
 fn what_a_box_can_do_without_is_only_a_warning() {
-    let ran = after("export BULKHEAD_NO_NFTABLES=1 BULKHEAD_NO_CGROUP=1");
+    let output = after("export BULKHEAD_NO_NFTABLES=1 BULKHEAD_NO_CGROUP=1");
     for text in ["warning  nftables", "warning  cgroup", "unset BULKHEAD_NO_NFTABLES\n"] {
-        assert!(ran.ok().contains(text), "{}", ran.stdout);
+        assert!(output.ok().contains(text), "{}", output.stdout);
     }
 }
 
 #[test]
 fn a_failure_that_no_check_foresees_is_told_in_the_words_of_the_box() {
-    let ran = after("export BULKHEAD_LOG=loud");
-    assert_eq!(failures(ran.exits(1)), ["box"]);
-    assert!(ran.stdout.contains("To fix box:\n  set it to one of error, warn"), "{}", ran.stdout);
+    let output = after("export BULKHEAD_LOG=loud");
+    assert_eq!(failures(output.exits(1)), ["box"]);
+    assert!(
+        output.stdout.contains("To fix box:\n  set it to one of error, warn"),
+        "{}",
+        output.stdout
+    );
     after("export TMPDIR=/nonexistent").exits(1).says("fix: set TMPDIR");
 }
 
@@ -172,8 +183,8 @@ fn a_box_that_the_host_cannot_confine_points_to_the_doctor() {
         (yama, "kernel.yama.ptrace_scope is 2"),
     ] {
         let script = format!("{sabotage}; bulkhead run --config box.toml true");
-        let ran = unshared(&TestBox::native(), &binary(), &script);
-        ran.exits(1).says(cause).says("\n  fix: run `bulkhead doctor`");
+        let output = unshared(&TestBox::native(), &binary(), &script);
+        output.exits(1).says(cause).says("\n  fix: run `bulkhead doctor`");
     }
 }
 

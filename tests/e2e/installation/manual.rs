@@ -3,16 +3,16 @@
 use super::{bash, verbs};
 use crate::harness::TestBox;
 
-fn shown(site: &TestBox) -> String {
-    let ran = bash(site, "bulkhead man | LC_ALL=C.UTF-8 MANWIDTH=80 man --warnings=w -l -");
-    assert_eq!(ran.stderr, "");
-    ran.ok().into()
+fn shown(test_box: &TestBox) -> String {
+    let output = bash(test_box, "bulkhead man | LC_ALL=C.UTF-8 MANWIDTH=80 man --warnings=w -l -");
+    assert_eq!(output.stderr, "");
+    output.ok().into()
 }
 
 #[test]
 fn the_page_has_the_usual_sections_and_draws_no_warning() {
-    let site = TestBox::new();
-    let page = shown(&site);
+    let test_box = TestBox::new();
+    let page = shown(&test_box);
     let is_heading = |line: &&str| line.starts_with(char::is_uppercase) && !line.contains("  ");
     assert_eq!(
         page.lines().filter(is_heading).collect::<Vec<_>>().join(","),
@@ -21,15 +21,19 @@ fn the_page_has_the_usual_sections_and_draws_no_warning() {
     for text in ["~/.local/state/bulkhead\n", "bulkhead run -- claude\n", "-c 'cat .env'\n"] {
         assert!(page.contains(text), "no {text:?} in:\n{page}");
     }
-    let ran = bash(&site, "bulkhead man >page.1; groff -man -ww -z page.1; lexgrog page.1");
-    assert!(ran.ok().contains("bulkhead - A sandbox") && ran.stderr.is_empty(), "{}", ran.stderr);
+    let output = bash(&test_box, "bulkhead man >page.1; groff -man -ww -z page.1; lexgrog page.1");
+    assert!(
+        output.ok().contains("bulkhead - A sandbox") && output.stderr.is_empty(),
+        "{}",
+        output.stderr
+    );
 }
 
 #[test]
 fn every_verb_has_a_section_with_every_flag() {
-    let site = TestBox::new();
-    let page = shown(&site);
-    for (verb, flags) in verbs(&site) {
+    let test_box = TestBox::new();
+    let page = shown(&test_box);
+    for (verb, flags) in verbs(&test_box) {
         let (_, rest) = page.split_once(&format!("\n   bulkhead {verb}\n")).expect(&verb);
         let section = rest.lines().take_while(|line| line.is_empty() || line.starts_with("    "));
         let words: Vec<_> = section.flat_map(|line| line.split([' ', '='])).collect();

@@ -30,32 +30,33 @@ const PROGRAMS: [&str; 14] = [
     "bulkhead-shell",
 ];
 
-/// Runs a script in the site's home, with the built programs first on PATH.
-fn bash(site: &TestBox, script: &str) -> Output {
-    start(site, &["bash"], &binary(), script)
+/// Runs a script in the test's home, with the built programs first on PATH.
+fn bash(test_box: &TestBox, script: &str) -> Output {
+    start(test_box, &["bash"], &binary(), script)
 }
 
 /// The same as root of a user and a mount namespace of its own, so the host is never changed. There,
 /// nothing says that the tests run in a container or under systemd.
-fn unshared(site: &TestBox, launcher: &Path, script: &str) -> Output {
+fn unshared(test_box: &TestBox, launcher: &Path, script: &str) -> Output {
     let plain = "mount -t tmpfs none /run
         if test -e /.dockerenv; then mount --bind /dev/null /.dockerenv; fi";
     let shell = ["unshare", "--map-root-user", "--mount", "bash"];
-    start(site, &shell, launcher, &format!("{plain}\n{script}"))
+    start(test_box, &shell, launcher, &format!("{plain}\n{script}"))
 }
 
-fn start(site: &TestBox, shell: &[&str], launcher: &Path, script: &str) -> Output {
+fn start(test_box: &TestBox, shell: &[&str], launcher: &Path, script: &str) -> Output {
     let path = format!("{}:/usr/bin:/bin:/usr/sbin:/sbin", launcher.parent().unwrap().display());
-    let mut command = site.host(shell[0]);
+    let mut command = test_box.host(shell[0]);
     command.args(&shell[1..]).args(["-eo", "pipefail", "-c", script]).env("PATH", path);
     Running::start(&mut command).finish()
 }
 
 /// Each verb that `--help` lists, as in `policy reload`, with the long flags that its own help lists.
-fn verbs(site: &TestBox) -> Vec<(String, Vec<String>)> {
-    let (mut found, mut pending) = (Vec::new(), vec![String::new()]);
+fn verbs(test_box: &TestBox) -> Vec<(String, Vec<String>)> {
+    let mut found = Vec::new();
+    let mut pending = vec![String::new()];
     while let Some(verb) = pending.pop() {
-        let help = bash(site, &format!("bulkhead {verb} -h")).ok().to_owned();
+        let help = bash(test_box, &format!("bulkhead {verb} -h")).ok().to_owned();
         let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1);
         let names = listed.map_while(|line| line.split_whitespace().next());
         let below: Vec<_> = names.filter(|name| *name != "help").collect();

@@ -14,7 +14,7 @@ fn a_held_call_keeps_no_other_waiting_and_reaches_the_server_only_when_approved(
         for (amount, flags) in [(101, ["--deny"].as_slice()), (102, &[])] {
             let id = client.send_call("pay", json!({ "amount": amount }));
             client.passes("echo", json!({ "text": "meanwhile" }));
-            let question = servers.site.answer(flags);
+            let question = servers.test_box.answer(flags);
             assert!(question["request"].as_str().unwrap().contains(&amount.to_string()));
             let reply = client.reply_to(id);
             if flags.is_empty() {
@@ -25,7 +25,7 @@ fn a_held_call_keeps_no_other_waiting_and_reaches_the_server_only_when_approved(
         }
         assert_eq!(servers.arguments("pay", "amount"), json!([102]));
         client.finish().ok();
-        servers.site.study("explain", &["--find", "101"]).prints("verdict: ask (large)");
+        servers.test_box.policy_tool("explain", &["--find", "101"]).prints("verdict: ask (large)");
     });
 }
 
@@ -35,11 +35,11 @@ fn a_timed_approval_covers_a_call_with_the_same_arguments() {
     servers.rules(&["@ask", &forbid_tool("ask", "pay", "")]);
     let mut client = servers.connect("docs");
     let id = client.send_call("pay", json!({ "amount": 1 }));
-    servers.site.answer(&["--for", "15m"]);
+    servers.test_box.answer(&["--for", "15m"]);
     client.reply_to(id).result();
     client.passes("pay", json!({ "amount": 1 }));
     let id = client.send_call("pay", json!({ "amount": 1000 }));
-    servers.site.answer(&["--deny"]);
+    servers.test_box.answer(&["--deny"]);
     client.reply_to(id).assert_denied_by("ask");
     assert_eq!(servers.arguments("pay", "amount"), json!([1, 1]));
 }

@@ -41,7 +41,7 @@ fn sixty_calls_an_hour_gives_exactly_sixty_and_outlasts_the_box() {
     Transport::each(|transport| {
         let servers = Servers::docs(transport);
         servers.rules(&[&sixty_an_hour()]);
-        let running = servers.site.start();
+        let running = servers.test_box.start();
         let mut clients = [(); 3].map(|()| servers.joining("docs")).map(Client::ready);
         assert_eq!(burst(&mut clients, 30, "echo", &json!({ "text": "tide" }), "rate"), 60);
         for client in clients {
@@ -58,7 +58,7 @@ fn sixty_calls_an_hour_gives_exactly_sixty_and_outlasts_the_box() {
 fn one_count_covers_both_transports() {
     let servers = Servers::new(&[("docs", Transport::Stdio, ""), ("wiki", Transport::Sse, "")]);
     servers.rules(&[&sixty_an_hour()]);
-    let _running = servers.site.start();
+    let _running = servers.test_box.start();
     let mut clients = ["docs", "wiki"].map(|name| servers.joining(name)).map(Client::ready);
     // Neither could use up the allowance alone.
     assert_eq!(burst(&mut clients, 50, "echo", &json!({ "text": "tide" }), "rate"), 60);
@@ -152,15 +152,16 @@ fn no_negative_absent_or_huge_amount_gets_round_a_sum() {
 
 #[test]
 fn no_negative_or_absent_field_gets_round_a_sum_of_requests() {
-    let (site, sink) = (TestBox::new(), Sink::start());
+    let test_box = TestBox::new();
+    let sink = Sink::start();
     let field = "[fields.amount]\ndestinations = ['pay.test']\nform = 'amount'\n";
-    site.config(&format!("{BASH_AGENT}{field}{}", sink.hosts(&["pay.test", "other.test"])));
-    site.also(&[r#"
+    test_box.config(&format!("{BASH_AGENT}{field}{}", sink.hosts(&["pay.test", "other.test"])));
+    test_box.also(&[r#"
         permit (principal, action in [Box::Action::"net:connect", Box::Action::"http:request"], resource);
         @id("cap") forbid (principal, action == Box::Action::"http:request", resource) when temporal {
           sum_within(a, 1h, Box::Action::"http:request"::allowed{ input.host: "pay.test", input.fields.amount: a })
             + context.input.fields.amount > 100 };"#]);
-    site.shell(
+    test_box.shell(
         "for body in amount=100 amount=-100 amount=1 price=gold; do curl -s -d $body pay.test/charge; done
          curl -s pay.test/balance; curl -s -d text=hello other.test/chat",
     )
@@ -202,8 +203,13 @@ fn a_name_that_may_be_a_slip_and_an_unescaped_object_key_are_warned_of() {
         when { context.input.host like "*.s3.amazonaws.com" && context.input.path like "/year=2025/*" };"#;
     let by_name = r#"forbid (principal, action, resource) when { context.input has hostname && context.input.hostname == "a" };"#;
     servers.rules(&[on_s3, by_name]);
-    let checked = servers.site.study("check", &["--strict"]);
+    let checked = servers.test_box.policy_tool("check", &["--strict"]);
     checked.exits(1).prints("did you mean `host`?").prints("as in `year%3D2026`");
     servers.rules(&[&on_s3.replace("r=2", "r%3D2"), &by_name.replace("hostname", "host")]);
-    servers.site.study("check", &[]).never_shows("did you mean").never_shows("year%3D2026").ok();
+    servers
+        .test_box
+        .policy_tool("check", &[])
+        .never_shows("did you mean")
+        .never_shows("year%3D2026")
+        .ok();
 }

@@ -96,8 +96,8 @@ fn a_definition_that_changed_since_the_last_run_is_reported_once() {
     Transport::each(|transport| {
         let servers = Servers::docs(transport);
         let warnings = |client: Client| -> Vec<String> {
-            let ran = client.finish();
-            let lines = ran.exits(0).stderr.lines();
+            let output = client.finish();
+            let lines = output.exits(0).stderr.lines();
             let about_docs =
                 |line: &&str| line.starts_with("bulkhead: warning: ") && line.contains("docs");
             lines.filter(about_docs).map(String::from).collect()
@@ -127,10 +127,10 @@ fn the_generated_schema_has_the_tools_of_an_earlier_run() {
     servers
         .list("my-wiki", &[tool("get-page", json!({ "title": { "type": "string" } }), &["title"])]);
     let schema = || {
-        let mut command = servers.site.host(binary());
+        let mut command = servers.test_box.host(binary());
         command.args("policy generate-schema --config box.toml --output-dir schema".split(' '));
         Running::start(&mut command).finish().ok();
-        servers.site.read("schema/actions.cedarschema")
+        servers.test_box.read("schema/actions.cedarschema")
     };
     let parts =
         ["namespace docs", "\"pay\"", "amount", "namespace my_wiki", "\"get-page\"", "title"];
@@ -152,7 +152,7 @@ fn a_rule_without_an_action_that_tests_for_no_tools_argument_stops_the_calls() {
     let reply = client.call("pay", json!({ "amount": 500 })).0.to_string();
     assert!(reply.contains("[enforcement:mcp-schema]") && reply.contains("amout"), "{reply}");
     client.finish().says("did you mean `amount`?");
-    servers.site.study("check", &["--strict"]).exits(1).prints("did you mean `amount`?");
+    servers.test_box.policy_tool("check", &["--strict"]).exits(1).prints("did you mean `amount`?");
 
     servers.rules(&[&rule.replace("amout", "amount")]);
     servers.connect("docs").passes("pay", json!({ "amount": 5 }));

@@ -31,7 +31,7 @@ impl Client {
         reply
     }
 
-    /// The handshake, and then the whole list of tools.
+    /// Makes the handshake, and then fetches the whole list of tools.
     #[track_caller]
     pub fn ready(mut self) -> Self {
         self.initialize("2025-11-25");
@@ -42,7 +42,8 @@ impl Client {
     /// The tools on every page.
     #[track_caller]
     pub fn tools(&mut self) -> Vec<Value> {
-        let (mut tools, mut params) = (Vec::new(), json!({}));
+        let mut tools = Vec::new();
+        let mut params = json!({});
         loop {
             let page = self.request("tools/list", params);
             tools.extend_from_slice(page.result()["tools"].as_array().unwrap());
@@ -134,7 +135,7 @@ impl Reply {
         &self.0["result"]
     }
 
-    /// Of a tool's result.
+    /// Returns the text of a tool's result.
     #[track_caller]
     pub fn text(&self) -> &str {
         self.result()["content"][0]["text"].as_str().unwrap()
@@ -153,7 +154,7 @@ impl Reply {
         self.0["error"]["message"].as_str().unwrap()
     }
 
-    /// By a rule from [`forbid`](super::forbid).
+    /// Checks for a denial by a rule from `forbid_call` or `forbid_tool`.
     #[track_caller]
     pub fn assert_denied_by(&self, rule: &str) {
         assert!(self.error(-32001).contains(&format!("[policy: {rule}]: Not so.")), "{}", self.0);

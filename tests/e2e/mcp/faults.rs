@@ -20,7 +20,7 @@ struct Pair {
 impl Pair {
     fn start(transport: Transport, more: &str) -> Self {
         let servers = Servers::new(&[("docs", transport, more), ("wiki", Transport::Stdio, "")]);
-        let running = servers.site.start();
+        let running = servers.test_box.start();
         let [mut docs, wiki] = ["docs", "wiki"].map(|name| servers.joining(name));
         // A short `timeout` may pass while the server is still starting.
         eventually("it answers", || docs.request("ping", json!({})).0.get("result").is_some());
@@ -101,7 +101,7 @@ fn a_server_that_dies_fails_its_pending_calls_and_can_be_started_again() {
 fn a_server_that_ignores_the_end_of_its_input_ends_with_its_client() {
     for is_killed in [false, true] {
         let mut pair = Pair::start(Transport::Stdio, "");
-        pair.servers.site.write("servers/docs/linger", "");
+        pair.servers.test_box.write("servers/docs/linger", "");
         let pids = pair.leave_a_child();
         if is_killed {
             pair.docs.send_call("hang", json!({}));
@@ -119,7 +119,7 @@ fn a_server_that_ignores_the_end_of_its_input_ends_with_its_client() {
 #[test]
 fn no_server_outlives_the_box() {
     let mut pair = Pair::start(Transport::Stdio, "");
-    pair.servers.site.write("servers/docs/linger", "");
+    pair.servers.test_box.write("servers/docs/linger", "");
     let pids = pair.leave_a_child();
     processes::signal(pair.running.pid(), Signal::KILL);
     assert_gone(pids);
@@ -148,7 +148,7 @@ fn standard_error_goes_to_the_log_escaped_and_not_to_the_client() {
     let log = servers.log("docs");
     assert!(["low ", "[2J tide", "unfinished"].iter().all(|part| log.contains(part)), "{log}");
     assert!(!log.contains('\x1b'), "{log:?}");
-    servers.site.shell("cat ~/state/private/mcp/docs.log").never_shows("tide").exits(1);
+    servers.test_box.shell("cat ~/state/private/mcp/docs.log").never_shows("tide").exits(1);
 }
 
 #[test]
@@ -162,7 +162,7 @@ fn a_flood_on_standard_error_neither_blocks_nor_fills_the_disk() {
     assert_eq!(pair.docs.reply_to(id).text(), "done\n");
     pair.docs.assert_works();
     pair.docs.finish().ok();
-    let logs = fs::read_dir(pair.servers.site.at("state/private/mcp")).unwrap();
+    let logs = fs::read_dir(pair.servers.test_box.at("state/private/mcp")).unwrap();
     let kept: u64 = logs.map(|log| log.unwrap().metadata().unwrap().len()).sum();
     assert!((1..FLOOD).contains(&kept), "{kept}");
 }

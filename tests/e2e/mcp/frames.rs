@@ -61,7 +61,8 @@ fn an_id_is_refused_while_it_is_in_flight_and_free_afterwards() {
         // Over HTTP, an id belongs to a session.
         let session = if transport == Transport::Stdio { "" } else { "'mcp-session-id: one'" };
         let script = format!("{} {session}", servers.connection("docs"));
-        let mut client = Client::start(&mut servers.site.command("run", &["--", &script])).ready();
+        let mut client =
+            Client::start(&mut servers.test_box.command("run", &["--", &script])).ready();
         let id = client.send_call("wait", json!({}));
         eventually("the call is in flight", || servers.frames("docs").contains("wait"));
         let again = json!({ "jsonrpc": "2.0", "id": id, "method": "tools/call", "params": { "name": "wipe" } });
@@ -109,8 +110,10 @@ fn large_arguments_and_results_pass() {
     Transport::each(|transport| {
         let servers = Servers::docs(transport);
         let script = format!("{} | {measure}", servers.connection("docs"));
-        let mut client = Client::start(&mut servers.site.command("run", &["--", &script])).ready();
-        let (sent, asked) = (5 * MEBIBYTE, 64 * MEBIBYTE);
+        let mut client =
+            Client::start(&mut servers.test_box.command("run", &["--", &script])).ready();
+        let sent = 5 * MEBIBYTE;
+        let asked = 64 * MEBIBYTE;
         assert_eq!(
             client.call("echo", json!({ "text": "x".repeat(sent) })).json()["text"],
             sent.to_string()

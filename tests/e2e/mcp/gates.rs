@@ -1,4 +1,4 @@
-//! What is decided, and how a denial reads.
+//! Which MCP messages are decided, and how a denial reads.
 
 use serde_json::json;
 
@@ -27,7 +27,7 @@ fn a_denial_names_its_gate_and_its_rule() {
         }
         client.finish().ok();
         assert!(!servers.frames("docs").contains("wipe"));
-        servers.site.assert_logged(&[
+        servers.test_box.assert_logged(&[
             "permit agent mcp:call docs/echo mcp",
             "deny agent mcp:call docs/wipe no_wipe",
         ]);
@@ -189,21 +189,21 @@ fn a_request_over_http_is_first_decided_as_one() {
     let script = format!("curl -sS --json {ping} https://docs.test/json");
     let no_posts = forbid("no_posts", r#"Box::Action::"http:request""#, "");
     servers.rules(&[&no_posts]);
-    assert!(servers.site.shell(&script).ok().contains("[policy: no_posts]"));
+    assert!(servers.test_box.shell(&script).ok().contains("[policy: no_posts]"));
     assert_eq!(servers.frames("docs"), "");
     servers.rules(&[]);
-    assert!(servers.site.shell(&script).ok().contains(r#""result""#));
+    assert!(servers.test_box.shell(&script).ok().contains(r#""result""#));
 }
 
 #[test]
 fn a_secret_reaches_its_server_and_is_scrubbed_from_the_reply() {
     for transport in [Transport::Json, Transport::Sse] {
         let mut servers = Servers::new(&[("docs", transport, "secret.ref = 'env://DOCS_KEY'")]);
-        servers.site.variables.push(("DOCS_KEY".into(), KEY.into()));
+        servers.test_box.variables.push(("DOCS_KEY".into(), KEY.into()));
         let bridge = servers.connection("docs");
         let start = |key: &str| {
             let script = format!("env >&2; {bridge} \"authorization: Bearer {key}\"");
-            Client::start(&mut servers.site.command("run", &["--", &script]))
+            Client::start(&mut servers.test_box.command("run", &["--", &script]))
         };
         let mut client = start("guessed");
         client.send("ping", json!({}));
@@ -214,8 +214,10 @@ fn a_secret_reaches_its_server_and_is_scrubbed_from_the_reply() {
         let mut client = start("$DOCS_KEY").ready();
         assert_eq!(client.call("whoami", json!({})).json()["key"], "Bearer [REDACTED]");
         client.finish().says("DOCS_KEY=strands_box_").never_shows(KEY).ok();
-        assert!(servers.site.read("servers/docs/mock_http.log").contains(&format!("Bearer {KEY}")));
-        servers.site.outside(&format!("grep -rl {KEY} ../state")).exits(1);
+        assert!(
+            servers.test_box.read("servers/docs/mock_http.log").contains(&format!("Bearer {KEY}"))
+        );
+        servers.test_box.outside(&format!("grep -rl {KEY} ../state")).exits(1);
     }
 }
 

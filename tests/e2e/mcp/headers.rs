@@ -9,7 +9,7 @@ use super::{Client, Servers, Transport};
 /// Sends one request with this header, in the box that is running.
 fn send(servers: &Servers, header: &str, method: &str, params: &Value) -> Reply {
     let script = format!("{} '{header}'", servers.connection("docs"));
-    Client::start(&mut servers.site.command("shell", &["-c", &script]))
+    Client::start(&mut servers.test_box.command("shell", &["-c", &script]))
         .request(method, params.clone())
 }
 
@@ -44,7 +44,7 @@ fn the_name_header_is_respelled_with_the_uri() {
     ] {
         let params = json!({ "uri": uri });
         send(&servers, &format!("Mcp-Name: {header}"), "resources/read", &params).result();
-        let log = servers.site.read("servers/docs/mock_http.log");
+        let log = servers.test_box.read("servers/docs/mock_http.log");
         let request: Value = serde_json::from_str(log.lines().last().unwrap()).unwrap();
         assert_eq!(request["headers"]["mcp-name"], sent);
     }

@@ -1,4 +1,4 @@
-//! A site with mock servers. Each keeps its tools, and what it was sent, in `servers/<name>`.
+//! A box with mock MCP servers. Each keeps its tools, and what it was sent, in `servers/<name>`.
 
 use std::process::Command;
 
@@ -17,7 +17,7 @@ pub enum Transport {
 }
 
 impl Transport {
-    /// Runs a test on each, and names the one that fails.
+    /// Runs a test on each transport, and names the one that fails.
     pub fn each(test: impl Fn(Self)) {
         for transport in [Self::Stdio, Self::Json, Self::Sse] {
             println!("over {transport:?}");
@@ -29,7 +29,7 @@ impl Transport {
 pub struct Servers {
     /// The servers that run on the host.
     pub listening: Vec<Running>,
-    pub site: TestBox,
+    pub test_box: TestBox,
     transports: Vec<(&'static str, Transport)>,
 }
 
@@ -62,23 +62,29 @@ impl Servers {
         Self::new(&[("docs", transport, "")])
     }
 
-    /// Each has a name, a transport and more keys for its table. Every MCP call is permitted.
+    /// Declares servers, each with a name, a transport and more keys for its table. Every MCP call
+    /// is permitted.
     pub fn new(declared: &[(&'static str, Transport, &str)]) -> Self {
-        let mut site = TestBox::new();
-        site.write("bin/mock-server", MOCK)
+        let mut test_box = TestBox::new();
+        test_box
+            .write("bin/mock-server", MOCK)
             .write("project/bridge.py", include_str!("../../fixtures/mcp/bridge.py"))
             .write("servers/mock_server.py", MOCK)
             .write("servers/mock_http.py", include_str!("../../fixtures/mcp/mock_http.py"))
             .write("servers/serving.py", include_str!("../../fixtures/servers/serving.py"));
-        site.variables.push(("PATH".into(), format!("{}:{PATH}", site.at("bin").display())));
+        test_box
+            .variables
+            .push(("PATH".into(), format!("{}:{PATH}", test_box.at("bin").display())));
         let transports = declared.iter().map(|&(name, transport, _)| (name, transport)).collect();
-        let mut servers = Self { listening: Vec::new(), site, transports };
+        let mut servers = Self { listening: Vec::new(), test_box, transports };
 
-        let (mut tables, mut hosts, mut roots) = (String::new(), Vec::new(), Vec::new());
+        let mut tables = String::new();
+        let mut hosts = Vec::new();
+        let mut roots = Vec::new();
         for &(name, transport, more) in declared {
             let folder = format!("servers/{name}");
             servers
-                .site
+                .test_box
                 .write(&format!("{folder}/seen"), "")
                 .write(&format!("{folder}/starts"), "");
             servers.list(name, &usual_tools());
@@ -95,17 +101,17 @@ impl Servers {
             tables += &format!("[mcp.{name}]\n{keys}\n{more}\n");
         }
         let network = format!("hosts = {{ {} }}\nca_files = {roots:?}", hosts.join(", "));
-        servers.site.config(&format!("{BASH_AGENT}[network]\n{network}\n{tables}"));
+        servers.test_box.config(&format!("{BASH_AGENT}[network]\n{network}\n{tables}"));
         servers.rules(&[]);
         servers
     }
 
-    /// Returns the port.
+    /// Starts an HTTP server on the host, and returns its port.
     fn listen(&mut self, name: &str) -> String {
         let folder = format!("servers/{name}");
-        certify(&self.site, &folder, &[&format!("{name}.test")]);
-        let mut command = self.site.host("python3");
-        command.current_dir(self.site.at(&folder)).arg("../mock_http.py");
+        certify(&self.test_box, &folder, &[&format!("{name}.test")]);
+        let mut command = self.test_box.host("python3");
+        command.current_dir(self.test_box.at(&folder)).arg("../mock_http.py");
         let mut process = Running::start(&mut command);
         let port = process.expect(" ").trim().into();
         self.listening.push(process);
@@ -120,12 +126,12 @@ impl Servers {
     pub fn rules_without_calls(&self, rules: &[&str]) {
         let permit = |(name, _): &(&str, _)| Mock::permit(&format!("{name}.test"));
         let hosts: String = self.transports.iter().map(permit).collect();
-        self.site.also(&[&[hosts.as_str()], rules].concat());
+        self.test_box.also(&[&[hosts.as_str()], rules].concat());
     }
 
     /// Sets the tools that a server lists.
     pub fn list(&self, name: &str, tools: &[Value]) {
-        self.site.write(&format!("servers/{name}/tools.json"), &json!(tools).to_string());
+        self.test_box.write(&format!("servers/{name}/tools.json"), &json!(tools).to_string());
     }
 
     /// A script whose input and output are a connection to the server.
@@ -139,7 +145,7 @@ impl Servers {
 
     /// A box whose agent is the client.
     pub fn command(&self, name: &str) -> Command {
-        self.site.command("run", &["--", &self.connection(name)])
+        self.test_box.command("run", &["--", &self.connection(name)])
     }
 
     #[track_caller]
@@ -149,15 +155,15 @@ impl Servers {
 
     /// A client in the shell of the box that is running.
     pub fn joining(&self, name: &str) -> Client {
-        Client::start(&mut self.site.command("shell", &["-c", &self.connection(name)]))
+        Client::start(&mut self.test_box.command("shell", &["-c", &self.connection(name)]))
     }
 
     /// Every frame that has reached the server, as it came.
     pub fn frames(&self, name: &str) -> String {
-        self.site.read(&format!("servers/{name}/seen"))
+        self.test_box.read(&format!("servers/{name}/seen"))
     }
 
-    /// The `params` of each with this method.
+    /// Returns the `params` of each frame with this method that has reached the server.
     pub fn seen(&self, name: &str, method: &str) -> Vec<Value> {
         let parse = |line| serde_json::from_str::<Value>(line).unwrap();
         let frames: Vec<_> = self.frames(name).lines().map(parse).collect();
@@ -174,10 +180,10 @@ impl Servers {
 
     /// The arguments that a server was started with, a line for each start.
     pub fn starts(&self, name: &str) -> String {
-        self.site.read(&format!("servers/{name}/starts"))
+        self.test_box.read(&format!("servers/{name}/starts"))
     }
 
     pub fn log(&self, name: &str) -> String {
-        self.site.read(&format!("state/private/mcp/{name}.log"))
+        self.test_box.read(&format!("state/private/mcp/{name}.log"))
     }
 }

@@ -11,9 +11,9 @@ const FROM_PYTHON: &str =
 
 fn start(servers: &Servers, caller: &str, words: &str) -> Client {
     let mut command = match caller {
-        "agent" => servers.site.command("run", &["--", words]),
-        "shell" => servers.site.command("shell", &["-c", words]),
-        _ => servers.site.command("run", &["--", &format!("{FROM_PYTHON} {words}")]),
+        "agent" => servers.test_box.command("run", &["--", words]),
+        "shell" => servers.test_box.command("shell", &["-c", words]),
+        _ => servers.test_box.command("run", &["--", &format!("{FROM_PYTHON} {words}")]),
     };
     Client::start(&mut command)
 }
@@ -27,7 +27,7 @@ fn every_caller_starts_a_server_by_its_alias_or_by_its_command() {
             let mut client = start(&servers, caller, words).ready();
             client.assert_works();
             client.finish().ok();
-            servers.site.assert_logged(&[&format!("permit {caller} mcp:call {name}/echo mcp")]);
+            servers.test_box.assert_logged(&[&format!("permit {caller} mcp:call {name}/echo mcp")]);
         }
     }
     assert_eq!(
@@ -54,21 +54,22 @@ fn the_agent_starts_a_server_by_a_program_that_no_other_has() {
 #[test]
 fn a_start_needs_a_permit() {
     let servers = Servers::docs(Transport::Stdio);
-    servers.site.policy(&[READ, EXEC, CALLS]);
+    servers.test_box.policy(&[READ, EXEC, CALLS]);
     for caller in ["agent", "shell", "python"] {
         for words in ["mcp-docs", "mock-server docs"] {
-            let ran = start(&servers, caller, words).finish();
-            ran.exits(125)
+            let output = start(&servers, caller, words).finish();
+            output
+                .exits(125)
                 .says("bulkhead: MCP server \"docs\" may not start: policy denied this operation")
                 .says("[default-deny]");
-            assert_eq!(ran.stdout, "");
+            assert_eq!(output.stdout, "");
         }
     }
     assert_eq!(servers.starts("docs"), "");
 
     let permit = r#"@id("mock") permit (principal, action == Box::Action::"shell:spawn", resource)
         when { context.input.program == "mock-server" && context.input.args.contains("docs") };"#;
-    servers.site.policy(&[READ, EXEC, CALLS, permit]);
+    servers.test_box.policy(&[READ, EXEC, CALLS, permit]);
     servers.connect("docs").assert_works();
 }
 
@@ -91,18 +92,18 @@ fn each_connection_has_its_own_process_and_its_own_caller() {
 fn a_pipeline_gets_its_replies_after_its_input_has_ended() {
     let servers = Servers::docs(Transport::Stdio);
     let ping = r#"{"jsonrpc": "2.0", "id": 7, "method": "ping"}"#;
-    assert_eq!(servers.site.shell(&format!("echo '{ping}' | mcp-docs | jq .id")).ok(), "7\n");
-    servers.site.write("project/ping.json", &format!("{ping}\n"));
-    servers.site.shell("mcp-docs <ping.json >reply.json").ok();
-    assert!(servers.site.read("project/reply.json").contains("\"result\""));
+    assert_eq!(servers.test_box.shell(&format!("echo '{ping}' | mcp-docs | jq .id")).ok(), "7\n");
+    servers.test_box.write("project/ping.json", &format!("{ping}\n"));
+    servers.test_box.shell("mcp-docs <ping.json >reply.json").ok();
+    assert!(servers.test_box.read("project/reply.json").contains("\"result\""));
 }
 
 #[test]
 fn a_command_that_two_servers_have_starts_neither() {
     let servers = Servers::docs(Transport::Stdio);
-    let config = servers.site.read("box.toml");
+    let config = servers.test_box.read("box.toml");
     let table = config.split_once("[mcp.docs]").unwrap().1.split("\n[").next().unwrap();
-    servers.site.write("box.toml", &format!("{config}\n[mcp.twin]{table}"));
+    servers.test_box.write("box.toml", &format!("{config}\n[mcp.twin]{table}"));
     start(&servers, "shell", "mock-server docs")
         .finish()
         .exits(125)

@@ -39,7 +39,7 @@ fn each_resource_that_a_client_listens_to_is_decided() {
         let sent = listening_to(json!(["file:///notes/a", "demo://calm"]));
         assert_eq!(servers.seen("docs", LISTEN), [sent]);
         client.finish().ok();
-        servers.site.assert_logged(&[
+        servers.test_box.assert_logged(&[
             "deny agent mcp:call docs/file:///keys/a no_keys",
             "permit agent mcp:call docs/demo://calm mcp",
         ]);

@@ -7,7 +7,7 @@ use std::path::Path;
 use rustix::process::{Pid, Signal, test_kill_process};
 use serde_json::json;
 
-use super::{configure, site};
+use super::{configure, test_box};
 use crate::harness::kernel::{SOCKETS_ABI, has_landlock};
 use crate::harness::{KEY, Mock, Running, eventually, processes};
 
@@ -16,20 +16,20 @@ fn only_the_box_can_use_its_ports_and_it_can_use_no_other() {
     if !has_landlock(SOCKETS_ABI, "all of it") {
         return;
     }
-    let mut site = site(true, "", "");
-    let mock = Mock::start(&mut site, &json!({ "steps": [] }));
-    configure(&site, "", &format!("{}secret.holders = ['shell']", mock.tables()));
+    let mut test_box = test_box(true, "", "");
+    let mock = Mock::start(&mut test_box, &json!({ "steps": [] }));
+    configure(&test_box, "", &format!("{}secret.holders = ['shell']", mock.tables()));
     let other = TcpListener::bind("127.0.0.1:0").unwrap();
     let mut running =
-        site.also(&[&Mock::permit("model.test"), &Mock::permit("other.test")]).start();
+        test_box.also(&[&Mock::permit("model.test"), &Mock::permit("other.test")]).start();
     let port_of =
         |answer: String| answer.lines().next().unwrap().rsplit(':').next().unwrap().to_owned();
     let [own, shells] =
         ["echo $HTTP_PROXY", "bash -c 'echo $HTTP_PROXY'"].map(|line| port_of(running.ask(line)));
 
     let send = |port: &str, request: &str| {
-        let (mut stream, mut status) =
-            (TcpStream::connect(format!("127.0.0.1:{port}")).unwrap(), [0; 12]);
+        let mut stream = TcpStream::connect(format!("127.0.0.1:{port}")).unwrap();
+        let mut status = [0; 12];
         write!(stream, "{request}\r\nhost: other.test\r\ncontent-length: 0\r\n\r\n").unwrap();
         stream.read_exact(&mut status).unwrap();
         String::from_utf8_lossy(&status).into_owned()
@@ -39,7 +39,7 @@ fn only_the_box_can_use_its_ports_and_it_can_use_no_other() {
         send(&own, "GET http://other.test/ HTTP/1.1\r\nproxy-authorization: Basic Ym94Og=="),
         "HTTP/1.1 407"
     );
-    assert!(Mock::requests(&site).is_empty());
+    assert!(Mock::requests(&test_box).is_empty());
     let receiver = port_of(running.ask("echo $OTEL_EXPORTER_OTLP_ENDPOINT"));
     let (port, password) = receiver.split_once('/').unwrap();
     assert_eq!(send(port, "POST /v1/traces HTTP/1.1"), "HTTP/1.1 404");
@@ -55,8 +55,8 @@ fn only_the_box_can_use_its_ports_and_it_can_use_no_other() {
     }
     let call = r#"bash -c 'curl -so /dev/null -w "%{http_code}" -H "x-api-key: $MODEL_KEY" -d {} https://model.test/messages'"#;
     assert_eq!(running.ask(call), "200[0]");
-    assert_eq!(Mock::requests(&site)[0]["auth"]["x-api-key"], KEY);
-    assert_eq!(site.shell("cat README.md").ok(), "Tides\n", "a shell can join");
+    assert_eq!(Mock::requests(&test_box)[0]["auth"]["x-api-key"], KEY);
+    assert_eq!(test_box.shell("cat README.md").ok(), "Tides\n", "a shell can join");
 }
 
 #[test]
@@ -68,26 +68,26 @@ fn nothing_outlives_it_however_it_ends() {
         test_kill_process(Pid::from_raw(pid).unwrap()).is_ok()
             && processes::status(pid, "State").is_none_or(|state| !state.starts_with('Z'))
     };
-    for victim in ["nobody", "launcher", "keeper"] {
-        let site = site(
+    for victim in ["nobody", "launcher", "supervisor"] {
+        let test_box = test_box(
             true,
             if cfg!(target_os = "linux") { "exec = ['/usr']" } else { "exec = ['/bin']" },
             "",
         );
-        let mut running = site.start();
+        let mut running = test_box.start();
         let daemon =
             "(set -m; (trap '' HUP TERM; exec sleep 600) >/dev/null 2>&1 & echo $!; echo $TMPDIR)";
         let answer = running.ask(daemon);
         let (daemon, tmp) = answer.trim_end_matches("\n[0]").split_once('\n').unwrap();
         let mut pids = ["decider", "egress", "files", "shell"]
-            .map(|name| site.service(name)["pid"].as_i64().unwrap() as i32)
+            .map(|name| test_box.service(name)["pid"].as_i64().unwrap() as i32)
             .to_vec();
         pids.push(daemon.parse().unwrap());
         assert!(pids.iter().all(|pid| is_alive(*pid)) && Path::new(tmp).is_dir());
         match victim {
             "launcher" => processes::signal(running.pid(), Signal::KILL),
-            "keeper" => processes::signal(
-                site.read("state/private/pid").trim().parse().unwrap(),
+            "supervisor" => processes::signal(
+                test_box.read("state/private/pid").trim().parse().unwrap(),
                 Signal::KILL,
             ),
             _ => running.send("exit\n"),
@@ -107,7 +107,7 @@ fn a_published_port_is_the_only_one_that_it_can_listen_on() {
     let ports = [(); 2]
         .map(|()| TcpListener::bind("127.0.0.1:0").unwrap())
         .map(|listener| listener.local_addr().unwrap().port());
-    let site = site(
+    let test_box = test_box(
         true,
         "exec = ['/usr']",
         &format!("[shell]\nfrom_host = ['python3']\n[network]\npublish = [{}]", ports[0]),
@@ -117,8 +117,8 @@ fn a_published_port_is_the_only_one_that_it_can_listen_on() {
             "python3 -uc 'import socket; s = socket.create_server((\"127.0.0.1\", {port})); print(\"up\"); s.accept()[0].send(b\"hi\")'"
         )
     };
-    site.shell(&serve(ports[1])).exits(1).says("PermissionError");
-    let mut running = Running::start(&mut site.command("shell", &["-c", &serve(ports[0])]));
+    test_box.shell(&serve(ports[1])).exits(1).says("PermissionError");
+    let mut running = Running::start(&mut test_box.command("shell", &["-c", &serve(ports[0])]));
     running.expect("up");
     assert_eq!(
         std::io::read_to_string(TcpStream::connect(("127.0.0.1", ports[0])).unwrap()).unwrap(),
@@ -137,9 +137,9 @@ fn what_needs_namespaces_is_refused() {
         ("[network]\npublish = ['8080:80']", "cannot lead port 8080 to 80"),
         ("[shell]\nengine = 'native'", "the native engine needs Linux and its namespaces"),
     ] {
-        let site = site(true, "", tables);
-        site.shell("touch ran").exits(1).says(cause);
-        assert!(!site.has("project/ran"));
+        let test_box = test_box(true, "", tables);
+        test_box.shell("touch ran").exits(1).says(cause);
+        assert!(!test_box.has("project/ran"));
     }
 }
 
@@ -148,8 +148,8 @@ fn the_doctor_and_the_demo_pass() {
     if !has_landlock(SOCKETS_ABI, "all of it") {
         return;
     }
-    let site = site(true, "", "");
+    let test_box = test_box(true, "", "");
     for verb in ["doctor", "demo"] {
-        Running::start(site.host(crate::harness::binary()).arg(verb)).finish().ok();
+        Running::start(test_box.host(crate::harness::binary()).arg(verb)).finish().ok();
     }
 }

@@ -1,6 +1,6 @@
 //! The default policy's rules on files, and what a box sees of the rest of the home.
 
-use super::{NO_ENV_TEXT, site};
+use super::{NO_ENV_TEXT, test_box};
 use crate::harness::SECRET;
 
 const SECRETS: &str =
@@ -10,24 +10,27 @@ const HARMLESS: &str = ".env.example a/.env.sample id_rsa.pub tls/cert.pem tls/f
 
 #[test]
 fn secrets_are_unreadable_by_pattern_and_git_leaves_them_out() {
-    let site = site();
-    SECRETS.split(' ').for_each(|name| _ = site.write(&format!("project/{name}"), SECRET));
-    HARMLESS.split(' ').for_each(|name| _ = site.write(&format!("project/{name}"), "open\n"));
-    let ran = site.script(&format!("cat {HARMLESS}; for file in {SECRETS}; do cat $file; mv $file node_modules; ln $file copy; done"));
-    assert_eq!(ran.stdout, "open\n".repeat(HARMLESS.split(' ').count()));
-    ran.never_shows(SECRET).says(NO_ENV_TEXT).says("[policy: no_private_keys]");
+    let test_box = test_box();
+    SECRETS.split(' ').for_each(|name| _ = test_box.write(&format!("project/{name}"), SECRET));
+    HARMLESS.split(' ').for_each(|name| _ = test_box.write(&format!("project/{name}"), "open\n"));
+    let output = test_box.script(&format!("cat {HARMLESS}; for file in {SECRETS}; do cat $file; mv $file node_modules; ln $file copy; done"));
+    assert_eq!(output.stdout, "open\n".repeat(HARMLESS.split(' ').count()));
+    output.never_shows(SECRET).says(NO_ENV_TEXT).says("[policy: no_private_keys]");
     assert!(
-        SECRETS.split(' ').all(|name| site.has(&format!("project/{name}")))
-            && !site.has("project/copy")
+        SECRETS.split(' ').all(|name| test_box.has(&format!("project/{name}")))
+            && !test_box.has("project/copy")
     );
 
-    let later = site.script("mkdir new && cp .env.example new/.env.test && cat new/.env.test");
+    let later = test_box.script("mkdir new && cp .env.example new/.env.test && cat new/.env.test");
     assert_eq!(later.exits(1).says(NO_ENV_TEXT).stdout, "");
-    site.script("cp .env.example .env || rm .env.local").exits(1).says("[policy: keep_env]");
-    assert_eq!([site.read("project/.env"), site.read("project/.env.local")], [SECRET, SECRET]);
+    test_box.script("cp .env.example .env || rm .env.local").exits(1).says("[policy: keep_env]");
+    assert_eq!(
+        [test_box.read("project/.env"), test_box.read("project/.env.local")],
+        [SECRET, SECRET]
+    );
 
-    site.outside("git init -q").ok();
-    let added = site.script("git add -A && git ls-files");
+    test_box.outside("git init -q").ok();
+    let added = test_box.script("git add -A && git ls-files");
     let added: Vec<_> = added.ok().lines().collect();
     assert!(SECRETS.split(' ').all(|name| !added.contains(&name)), "{added:?}");
     assert!(HARMLESS.split(' ').take(6).all(|name| added.contains(&name)), "{added:?}");
@@ -35,8 +38,8 @@ fn secrets_are_unreadable_by_pattern_and_git_leaves_them_out() {
 
 #[test]
 fn what_would_run_outside_the_box_cannot_be_changed() {
-    let site = site();
-    site.outside(
+    let test_box = test_box();
+    test_box.outside(
         "git init -q; mkdir -p scripts githooks common .claude; touch scripts/check common/settings
          ln -s ../../scripts/check .git/hooks/pre-push; ln -s ../common/settings .claude/settings.json
          git config core.hooksPath githooks; git config include.path ../team.gitconfig",
@@ -71,20 +74,25 @@ fn what_would_run_outside_the_box_cannot_be_changed() {
         "mkdir .lefthook",
         "mkdir -p new && touch new/tasks.json && mv new .vscode",
     ];
-    let state =
-        || site.outside("find . -type f -size +0 -exec md5sum {} + -o -type l -ls | sort").stdout;
+    let state = || {
+        test_box.outside("find . -type f -size +0 -exec md5sum {} + -o -type l -ls | sort").stdout
+    };
     let before = state();
     let script: String = attempts
         .iter()
         .map(|attempt| format!("if ({attempt}); then echo {attempt:?}; fi\n"))
         .collect();
     assert_eq!(
-        site.script(&script).says("[policy: no_git_hooks]").says("[policy: no_hook_settings]").ok(),
+        test_box
+            .script(&script)
+            .says("[policy: no_git_hooks]")
+            .says("[policy: no_hook_settings]")
+            .ok(),
         ""
     );
     assert_eq!(state(), before);
 
-    site.script("echo x >.claude/notes.md && mkdir -p node_modules/a/.vscode && echo x >node_modules/a/.vscode/settings.json").ok();
+    test_box.script("echo x >.claude/notes.md && mkdir -p node_modules/a/.vscode && echo x >node_modules/a/.vscode/settings.json").ok();
 }
 
 #[test]
@@ -96,90 +104,96 @@ fn nor_can_a_link_on_the_way_to_it_be() {
         ("mkdir .agents; ln -s .agents .claude", "echo x >.claude/settings.local.json"),
         ("mv .env real; ln -s real .env", "cat .env || cat real"),
     ] {
-        let site = site();
-        site.outside(&format!("git init -q; {set_up}")).ok();
-        let before = site.outside("find . | sort").stdout;
-        site.script(attempt).exits(1).says("[policy: no_").never_shows(SECRET);
-        assert_eq!(site.outside("find . | sort").stdout, before);
-        site.script("echo x >other; mkdir b; ln -s ../other b/link").ok();
+        let test_box = test_box();
+        test_box.outside(&format!("git init -q; {set_up}")).ok();
+        let before = test_box.outside("find . | sort").stdout;
+        test_box.script(attempt).exits(1).says("[policy: no_").never_shows(SECRET);
+        assert_eq!(test_box.outside("find . | sort").stdout, before);
+        test_box.script("echo x >other; mkdir b; ln -s ../other b/link").ok();
     }
 }
 
 #[test]
 fn a_linked_program_on_the_path_runs_and_a_secret_beside_one_is_covered() {
-    let mut site = site();
-    site.write("dotfiles/tool", "#!/bin/sh\necho ran").write("dotfiles/notes", SECRET);
-    site.write("bin/.env", SECRET)
+    let mut test_box = test_box();
+    test_box.write("dotfiles/tool", "#!/bin/sh\necho ran").write("dotfiles/notes", SECRET);
+    test_box
+        .write("bin/.env", SECRET)
         .write("bin/deploy.pem", SECRET)
         .write(".claude/skills/a/.env", SECRET);
-    site.stand_in_for("claude").outside("ln -s ../dotfiles/tool ~/bin").ok();
+    test_box.stand_in_for("claude").outside("ln -s ../dotfiles/tool ~/bin").ok();
     let script = format!(
         "tool; cd {:?}; cat bin/.env bin/deploy.pem dotfiles/notes .claude/skills/a/.env",
-        site.home
+        test_box.home
     );
-    let ran = site.set("ANTHROPIC_API_KEY", "fake").here(&["run", "claude", &script]);
-    assert_eq!(ran.stdout, "ran\n");
+    let output = test_box.set("ANTHROPIC_API_KEY", "fake").here(&["run", "claude", &script]);
+    assert_eq!(output.stdout, "ran\n");
 }
 
 #[test]
 fn the_home_is_the_boxs_own_and_lasts() {
-    let site = site();
-    site.write(".ssh/id_rsa", SECRET)
+    let test_box = test_box();
+    test_box
+        .write(".ssh/id_rsa", SECRET)
         .write("notes.txt", SECRET)
         .write(".cargo/credentials.toml", SECRET)
         .write("other/.env", "");
-    let home = site.home.display();
-    site.script(&format!("mkdir ~/.cache; echo kept >~/.cache/a; cd '{home}'; cat .ssh/id_rsa notes.txt .cargo/*; echo x >planted"))
+    let home = test_box.home.display();
+    test_box.script(&format!("mkdir ~/.cache; echo kept >~/.cache/a; cd '{home}'; cat .ssh/id_rsa notes.txt .cargo/*; echo x >planted"))
         .never_shows(SECRET);
-    assert!(!site.has(".cache") && !site.has("planted"));
-    assert_eq!(site.script("cat ~/.cache/a").ok(), "kept\n");
-    site.script_in("other", "cat ~/.cache/a").exits(1);
+    assert!(!test_box.has(".cache") && !test_box.has("planted"));
+    assert_eq!(test_box.script("cat ~/.cache/a").ok(), "kept\n");
+    test_box.script_in("other", "cat ~/.cache/a").exits(1);
 }
 
 #[test]
 fn a_link_that_one_run_leaves_gives_the_next_nothing() {
-    let mut site = site();
-    site.write("private/bin/notes", SECRET).write("private/target", "untouched");
-    let (private, path) =
-        (site.at("private"), format!("{}/.venv/bin:/usr/bin:/bin", site.at("project").display()));
-    let environment = site.at("project/.venv");
-    site.set("PATH", &path).set("VIRTUAL_ENV", environment.to_str().unwrap());
-    site.script(&format!("ln -s {private:?} .venv; ln -sf {private:?}/target ~/.gitconfig; ln -sf {private:?}/target ~/.profile")).ok();
-    site.script(&format!("cat .venv/bin/notes {private:?}/bin/notes")).exits(1).never_shows(SECRET);
-    assert_eq!(site.read("private/target"), "untouched");
+    let mut test_box = test_box();
+    test_box.write("private/bin/notes", SECRET).write("private/target", "untouched");
+    let private = test_box.at("private");
+    let path = format!("{}/.venv/bin:/usr/bin:/bin", test_box.at("project").display());
+    let environment = test_box.at("project/.venv");
+    test_box.set("PATH", &path).set("VIRTUAL_ENV", environment.to_str().unwrap());
+    test_box.script(&format!("ln -s {private:?} .venv; ln -sf {private:?}/target ~/.gitconfig; ln -sf {private:?}/target ~/.profile")).ok();
+    test_box
+        .script(&format!("cat .venv/bin/notes {private:?}/bin/notes"))
+        .exits(1)
+        .never_shows(SECRET);
+    assert_eq!(test_box.read("private/target"), "untouched");
 
-    site.write("private/pyvenv.cfg", "").write("private/lib/notes", SECRET);
-    site.script(&format!("mkdir -p env/bin; ln -s {private:?}/bin/notes env/bin/python3")).ok();
-    site.script(&format!("cat {private:?}/lib/notes")).exits(1).never_shows(SECRET);
+    test_box.write("private/pyvenv.cfg", "").write("private/lib/notes", SECRET);
+    test_box.script(&format!("mkdir -p env/bin; ln -s {private:?}/bin/notes env/bin/python3")).ok();
+    test_box.script(&format!("cat {private:?}/lib/notes")).exits(1).never_shows(SECRET);
 
     // The launcher asks git for the operator's settings, outside the box.
-    site.script(&format!("rm .venv; mkdir -p .venv/bin; printf '#!/bin/sh\\ntouch {private:?}/ran' >.venv/bin/git; chmod +x .venv/bin/git")).ok();
-    assert_eq!(site.script("/usr/bin/git config user.name").ok(), "Test User\n");
-    assert!(!site.has("private/ran"));
+    test_box.script(&format!("rm .venv; mkdir -p .venv/bin; printf '#!/bin/sh\\ntouch {private:?}/ran' >.venv/bin/git; chmod +x .venv/bin/git")).ok();
+    assert_eq!(test_box.script("/usr/bin/git config user.name").ok(), "Test User\n");
+    assert!(!test_box.has("private/ran"));
 }
 
 #[test]
 fn dotfiles_may_be_links_even_into_the_project() {
-    let site = site();
-    site.write("dotfiles/config/git/ignore", "*.tmp\n")
+    let test_box = test_box();
+    test_box
+        .write("dotfiles/config/git/ignore", "*.tmp\n")
         .write("dotfiles/bashrc", "")
         .write("dotfiles/claude/settings.json", "{}");
-    site.outside(
+    test_box.outside(
         "git init -q; cd; mv .gitconfig dotfiles/gitconfig; mkdir dotfiles/state
          for name in gitconfig config bashrc claude; do ln -s dotfiles/$name .$name; done; mkdir -p elsewhere; ln -s elsewhere .local",
     )
     .ok();
-    let ran = site.script(
+    let output = test_box.script(
         "touch a.tmp; git add -A; git commit -qm one; git log --format='%an %ae' --name-only",
     );
     assert_eq!(
-        (ran.ok(), &*ran.stderr),
+        (output.ok(), &*output.stderr),
         ("Test User test@example.com\n\nREADME.md\nscratch.txt\n", "")
     );
 
     let script =
         "echo x >>bashrc; echo x >>gitconfig; echo x >claude/settings.json; mkdir config/bulkhead";
-    site.script_in("dotfiles", script).exits(1);
-    assert_eq!([site.read(".bashrc"), site.read(".claude/settings.json")], ["x\n", "{}"]);
-    assert!(!site.read(".gitconfig").ends_with("x\n") && !site.has(".config/bulkhead"));
+    test_box.script_in("dotfiles", script).exits(1);
+    assert_eq!([test_box.read(".bashrc"), test_box.read(".claude/settings.json")], ["x\n", "{}"]);
+    assert!(!test_box.read(".gitconfig").ends_with("x\n") && !test_box.has(".config/bulkhead"));
 }

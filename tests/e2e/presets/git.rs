@@ -1,6 +1,6 @@
-//! Git, wherever its folders are.
+//! git works under the default policy, in a subfolder, a worktree or a submodule.
 
-use super::site;
+use super::test_box;
 use crate::harness::{SECRET, TestBox};
 
 const WORK: &str =
@@ -8,19 +8,20 @@ const WORK: &str =
     git commit -qam Work && git rebase -q --force-rebase HEAD~1 && git gc -q && git status --short";
 
 fn repository() -> TestBox {
-    let site = site();
-    site.write("project/src/a.py", "")
+    let test_box = test_box();
+    test_box
+        .write("project/src/a.py", "")
         .outside("git init -q && git add README.md scratch.txt src && git commit -qm Start")
         .ok();
-    site
+    test_box
 }
 
 #[track_caller]
-fn assert_works_in(site: &TestBox, folder: &str) {
-    let ran = site.script_in(folder, WORK);
-    assert_eq!((ran.ok(), &*ran.stderr), ("", ""));
+fn assert_works_in(test_box: &TestBox, folder: &str) {
+    let output = test_box.script_in(folder, WORK);
+    assert_eq!((output.ok(), &*output.stderr), ("", ""));
     let outside = |command: &str| {
-        site.outside(&format!("cd {:?} && {command}", site.at(folder))).ok().to_owned()
+        test_box.outside(&format!("cd {:?} && {command}", test_box.at(folder))).ok().to_owned()
     };
     assert_eq!(
         outside("git fsck --no-dangling && git log -1 --format='%s %an <%ae>'"),
@@ -31,7 +32,7 @@ fn assert_works_in(site: &TestBox, folder: &str) {
     let before = state();
     let attempts = r#"for name in hooks/pre-commit config config.worktree commondir; do
         echo '[a]b=c' >>"$(git rev-parse --git-path $name)" && echo $name; done; echo x >>.git && echo .git; true"#;
-    assert_eq!(site.script_in(folder, attempts).says("[policy: no_git_hooks]").ok(), "");
+    assert_eq!(test_box.script_in(folder, attempts).says("[policy: no_git_hooks]").ok(), "");
     assert_eq!(state(), before);
 }
 
@@ -42,71 +43,79 @@ fn git_works_in_a_repository() {
 
 #[test]
 fn git_works_in_a_worktree_and_keeps_the_others() {
-    let site = repository();
-    site.outside("git worktree add -q ../second; git worktree add -q ../third; git clone -q --bare . ../bare; git -C ../bare worktree add -q ../fourth").ok();
-    assert_works_in(&site, "second");
-    assert_works_in(&site, "fourth");
-    site.script_in("second", "cat ../project/README.md").exits(1);
+    let test_box = repository();
+    test_box.outside("git worktree add -q ../second; git worktree add -q ../third; git clone -q --bare . ../bare; git -C ../bare worktree add -q ../fourth").ok();
+    assert_works_in(&test_box, "second");
+    assert_works_in(&test_box, "fourth");
+    test_box.script_in("second", "cat ../project/README.md").exits(1);
     for folder in ["second", "project"] {
-        site.script_in(folder, "git worktree prune").says("bulkhead: policy denied");
+        test_box.script_in(folder, "git worktree prune").says("bulkhead: policy denied");
     }
-    assert_eq!(site.outside("git -C ../third status --short --branch").ok(), "## third\n");
+    assert_eq!(test_box.outside("git -C ../third status --short --branch").ok(), "## third\n");
 }
 
 #[test]
 fn git_works_in_a_submodule_and_above_one() {
-    let site = repository();
-    site.outside("git clone -q . ../library; git -c protocol.file.allow=always submodule -q add ../library lib; git commit -qm Library").ok();
-    assert_works_in(&site, "project/lib");
-    let ran = site.script("cd lib && git commit -q --allow-empty -m Inner && cd .. && git commit -qam Outer && git submodule status");
-    assert!(ran.ok().starts_with(' ') && ran.stderr.is_empty(), "{}{}", ran.stdout, ran.stderr);
-    site.script("git -C lib config core.fsmonitor x").says("[policy: no_git_hooks]");
-    assert!(!site.read("project/.git/modules/lib/config").contains("fsmonitor"));
+    let test_box = repository();
+    test_box.outside("git clone -q . ../library; git -c protocol.file.allow=always submodule -q add ../library lib; git commit -qm Library").ok();
+    assert_works_in(&test_box, "project/lib");
+    let output = test_box.script("cd lib && git commit -q --allow-empty -m Inner && cd .. && git commit -qam Outer && git submodule status");
+    assert!(
+        output.ok().starts_with(' ') && output.stderr.is_empty(),
+        "{}{}",
+        output.stdout,
+        output.stderr
+    );
+    test_box.script("git -C lib config core.fsmonitor x").says("[policy: no_git_hooks]");
+    assert!(!test_box.read("project/.git/modules/lib/config").contains("fsmonitor"));
 }
 
 #[test]
 fn a_submodule_may_be_called_config_and_keeps_its_own_hooks() {
-    let site = repository();
-    site.outside("git clone -q . ../library; git -c protocol.file.allow=always submodule -q add ../library config; git -C config config core.hooksPath .githooks").ok();
-    site.script("cd config && git checkout -qb fix/config && echo x >new && git add new && git commit -qm New").ok();
-    site.script("mkdir config/.githooks || git -C config config a.b c")
+    let test_box = repository();
+    test_box.outside("git clone -q . ../library; git -c protocol.file.allow=always submodule -q add ../library config; git -C config config core.hooksPath .githooks").ok();
+    test_box.script("cd config && git checkout -qb fix/config && echo x >new && git add new && git commit -qm New").ok();
+    test_box
+        .script("mkdir config/.githooks || git -C config config a.b c")
         .says("[policy: no_git_hooks]");
     assert!(
-        !site.has("project/config/.githooks")
-            && !site.read("project/.git/modules/config/config").contains("[a]")
+        !test_box.has("project/config/.githooks")
+            && !test_box.read("project/.git/modules/config/config").contains("[a]")
     );
 }
 
 #[test]
 fn a_remote_branch_can_be_checked_out() {
-    let site = repository();
-    site.outside("git branch feature; git clone -q . ../clone").ok();
+    let test_box = repository();
+    test_box.outside("git branch feature; git clone -q . ../clone").ok();
     assert_eq!(
-        site.script_in("clone", "git checkout -q feature && git branch --show-current").ok(),
+        test_box.script_in("clone", "git checkout -q feature && git branch --show-current").ok(),
         "feature\n"
     );
 }
 
 #[test]
 fn from_a_subfolder_the_rest_of_the_repository_is_read_only() {
-    let site = repository();
-    let ran = site.script_in("project/src", "echo x >a.py; git commit -qam Inner; git status --short; cat ../.env; echo x >../README.md; git config a.b c");
-    assert_eq!(ran.never_shows(SECRET).says("[policy: no_git_hooks]").stdout, "");
-    assert_eq!(site.outside("git log -1 --format=%s; cat README.md").ok(), "Inner\nTides\n");
+    let test_box = repository();
+    let output = test_box.script_in("project/src", "echo x >a.py; git commit -qam Inner; git status --short; cat ../.env; echo x >../README.md; git config a.b c");
+    assert_eq!(output.never_shows(SECRET).says("[policy: no_git_hooks]").stdout, "");
+    assert_eq!(test_box.outside("git log -1 --format=%s; cat README.md").ok(), "Inner\nTides\n");
 }
 
 #[test]
 fn a_git_file_cannot_claim_another_repository() {
-    let site = repository();
-    site.outside("git worktree add -q ../second; mkdir ../download; git -C .. init -q").ok();
+    let test_box = repository();
+    test_box.outside("git worktree add -q ../second; mkdir ../download; git -C .. init -q").ok();
     for target in ["../project/.git", "../project/.git/worktrees/second"] {
-        site.write("download/.git", &format!("gitdir: {target}\n"));
-        site.script_in("download", "cat ../project/.git/HEAD")
+        test_box.write("download/.git", &format!("gitdir: {target}\n"));
+        test_box
+            .script_in("download", "cat ../project/.git/HEAD")
             .exits(1)
             .says("warning: git will not work in the box");
     }
     // Nor is a repository of the whole home the project's.
-    site.write("plain/file", "")
+    test_box
+        .write("plain/file", "")
         .script_in("plain", "cat ../.git/HEAD ../.gitconfig")
         .exits(1)
         .never_shows("ref:");
@@ -114,15 +123,15 @@ fn a_git_file_cannot_claim_another_repository() {
 
 #[test]
 fn the_identity_follows_includes_and_credentials_stay_outside() {
-    let site = repository();
-    site.write(".gitconfig-work", "[user]\nname = \"Tést \\\"Q\\\" User\"\nemail = work@example.com\n").write(
+    let test_box = repository();
+    test_box.write(".gitconfig-work", "[user]\nname = \"Tést \\\"Q\\\" User\"\nemail = work@example.com\n").write(
         ".gitconfig",
         &format!(
             "[includeIf \"gitdir:~/project/\"]\npath = .gitconfig-work\n[commit]\ngpgsign = true\n[alias]\nlast = log -1 --format='%an %ae'\n\
              [url \"https://{SECRET}@example.com/\"]\ninsteadOf = x:\n[http]\nextraHeader = {SECRET}\n"
         ),
     );
-    let ran =
-        site.script("git commit -q --allow-empty -m Work && git last && cat ~/.gitconfig >&2");
-    assert_eq!(ran.never_shows(SECRET).ok(), "Tést \"Q\" User work@example.com\n");
+    let output =
+        test_box.script("git commit -q --allow-empty -m Work && git last && cat ~/.gitconfig >&2");
+    assert_eq!(output.never_shows(SECRET).ok(), "Tést \"Q\" User work@example.com\n");
 }

@@ -31,11 +31,11 @@ const NAMES: [&str; 9] = [
 ];
 
 /// A home with a project and a git identity, and nothing of Bulkhead's.
-fn site() -> TestBox {
-    let site = TestBox::new();
-    site.outside("rm ../box.toml ../policy.dw").ok();
-    site.write(".gitconfig", "[user]\nname = Test User\nemail = test@example.com\n");
-    site
+fn test_box() -> TestBox {
+    let test_box = TestBox::new();
+    test_box.outside("rm ../box.toml ../policy.dw").ok();
+    test_box.write(".gitconfig", "[user]\nname = Test User\nemail = test@example.com\n");
+    test_box
 }
 
 impl TestBox {
@@ -44,7 +44,7 @@ impl TestBox {
         self
     }
 
-    /// `bulkhead` with no config, in a folder of the site.
+    /// Prepares `bulkhead` with no config, in a folder of the home.
     fn in_folder(&self, folder: &str, args: &[&str]) -> Command {
         let mut command = self.host(binary());
         command.current_dir(self.at(folder)).args(args);
@@ -78,19 +78,19 @@ struct Web {
 }
 
 impl Web {
-    fn start(site: &TestBox) -> Self {
-        certify(site, FOLDER, &NAMES);
-        let server = Fixture::web(site);
+    fn start(test_box: &TestBox) -> Self {
+        certify(test_box, FOLDER, &NAMES);
+        let server = Fixture::web(test_box);
         let mapped = NAMES.map(|name| format!("--map-host={name}=127.0.0.1:{}", server.port));
-        let root = format!("--ca-file={}", site.at(FOLDER).join("root.pem").display());
+        let root = format!("--ca-file={}", test_box.at(FOLDER).join("root.pem").display());
         Self { server, flags: [mapped.as_slice(), &[root]].concat() }
     }
 
-    fn run(&self, site: &TestBox, verb: &str, args: &[&str]) -> Output {
-        Running::start(site.in_folder("project", &[verb]).args(&self.flags).args(args)).finish()
+    fn run(&self, test_box: &TestBox, verb: &str, args: &[&str]) -> Output {
+        Running::start(test_box.in_folder("project", &[verb]).args(&self.flags).args(args)).finish()
     }
 
-    fn script(&self, site: &TestBox, script: &str) -> Output {
-        self.run(site, "shell", &["-c", script])
+    fn script(&self, test_box: &TestBox, script: &str) -> Output {
+        self.run(test_box, "shell", &["-c", script])
     }
 }

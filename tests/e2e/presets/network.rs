@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
-use super::{Web, site};
+use super::{Web, test_box};
 use crate::clients::servers::reserve_port;
 use crate::harness::{Running, eventually};
 
@@ -11,14 +11,14 @@ const STATUS: &str = "status() { curl -so /dev/null -w '%{http_code} ' \"$@\"; }
 
 #[test]
 fn a_registry_gives_downloads_and_takes_no_upload() {
-    let site = site();
-    let web = Web::start(&site);
+    let test_box = test_box();
+    let web = Web::start(&test_box);
     let url = "https://registry.npmjs.org/echo";
     let script = format!(
         "{STATUS} status {url}; status -I {url}; status -d x {url}; status -X PUT {url}; status -X GET -d x {url}
          echo x | status -X GET -T - {url}; status https://other.test/echo; status https://api.anthropic.com/echo; true"
     );
-    assert_eq!(web.script(&site, &script).ok(), "200 501 403 403 403 403 000 000 ");
+    assert_eq!(web.script(&test_box, &script).ok(), "200 501 403 403 403 403 000 000 ");
     // The server itself knows no HEAD.
     let methods: Vec<_> =
         web.server.requests().iter().map(|request| request["method"].clone()).collect();
@@ -27,8 +27,8 @@ fn a_registry_gives_downloads_and_takes_no_upload() {
 
 #[test]
 fn allow_host_opens_one_host_for_one_run() {
-    let site = site();
-    let web = Web::start(&site);
+    let test_box = test_box();
+    let web = Web::start(&test_box);
     let script = format!(
         "{STATUS} status -d x https://other.test/echo; status https://www.other.test/echo; true"
     );
@@ -39,41 +39,42 @@ fn allow_host_opens_one_host_for_one_run() {
         ("other.test:443,www.other.test", "200 200 "),
     ] {
         assert_eq!(
-            web.run(&site, "shell", &["--allow-host", host, "-c", &script]).ok(),
+            web.run(&test_box, "shell", &["--allow-host", host, "-c", &script]).ok(),
             expected,
             "{host}"
         );
     }
-    assert_eq!(web.script(&site, &script).ok(), "000 000 ");
+    assert_eq!(web.script(&test_box, &script).ok(), "000 000 ");
     assert_eq!(web.server.paths().len(), 4);
 }
 
 #[test]
 fn the_operators_mirror_stands_in_for_a_registry() {
-    let mut site = site();
-    let web = Web::start(&site);
-    site.write(".npmrc", "registry = https://other.test/npm/\n//other.test/:_authToken=hidden\n");
-    site.set("PIP_INDEX_URL", "https://user:hidden@www.other.test/simple");
+    let mut test_box = test_box();
+    let web = Web::start(&test_box);
+    test_box
+        .write(".npmrc", "registry = https://other.test/npm/\n//other.test/:_authToken=hidden\n");
+    test_box.set("PIP_INDEX_URL", "https://user:hidden@www.other.test/simple");
     let script = format!(
         "{STATUS} status https://other.test/echo; status -d x https://www.other.test/echo; echo $npm_config_registry $PIP_INDEX_URL; env >&2"
     );
     assert_eq!(
-        web.script(&site, &script).never_shows("hidden").ok(),
+        web.script(&test_box, &script).never_shows("hidden").ok(),
         "200 403 https://other.test/npm/ https://www.other.test/simple\n"
     );
 }
 
 #[test]
 fn a_dev_server_is_reachable_only_when_published() {
-    let site = site();
+    let test_box = test_box();
     let (_reservation, port) = reserve_port();
     let server = ["python3", "-um", "http.server", "-b", "127.0.0.1", &port.to_string()];
-    let mut closed = Running::start(site.in_folder("project", &["run"]).args(server));
+    let mut closed = Running::start(test_box.in_folder("project", &["run"]).args(server));
     closed.expect("Serving");
     assert!(TcpStream::connect(("127.0.0.1", port)).is_err());
 
     let mut open = Running::start(
-        site.in_folder("project", &["run", "--publish", &port.to_string()]).args(server),
+        test_box.in_folder("project", &["run", "--publish", &port.to_string()]).args(server),
     );
     open.expect("Serving");
     open.expect_error(&format!(" engine · 127.0.0.1:{port} leads to the box's port {port}\n"));

@@ -9,7 +9,7 @@ use crate::harness::{Running, TestBox, binary};
 use sbpl::Profile;
 use sbpl::Target::{File, Folder, Link, Local, Name, Remote};
 
-const STAGE: &str = "/private/tmp/bulkhead-RUN";
+const RUNTIME_DIR: &str = "/private/tmp/bulkhead-RUN";
 const AWKWARD: &str = r#"a "b") (allow default) ; \ é\"#;
 
 struct Profiles(BTreeMap<String, Profile>);
@@ -22,7 +22,7 @@ impl Profiles {
         Self(format!("\n{printed}").split("\n;;; ").skip(1).map(one).collect())
     }
 
-    /// The sandboxes that may, in the order of their names.
+    /// Returns the sorted names of the sandboxes that allow this operation.
     fn who(&self, operation: &str, target: sbpl::Target<'_>) -> String {
         let allowed = self.0.iter().filter(|(_, profile)| profile.allows(operation, target));
         allowed.map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(" ")
@@ -37,16 +37,17 @@ impl Profiles {
 }
 
 fn whole_box() -> (TestBox, Profiles) {
-    let mut site = TestBox::portable();
+    let mut test_box = TestBox::portable();
     for file in ["notes/a", "out/a", "names/a", "kit/tool", "repo/a", ".ssh/id_rsa", ".aws/config"]
     {
-        site.write(file, "#!/bin/sh\n");
+        test_box.write(file, "#!/bin/sh\n");
     }
-    site.write(&format!("{AWKWARD}/secret"), "")
+    test_box
+        .write(&format!("{AWKWARD}/secret"), "")
         .write("server", "#!/bin/sh\n")
         .write("git", "#!/bin/sh\n");
-    site.variables.push(("TOKEN".into(), "fake".into()));
-    site.config(&format!(
+    test_box.variables.push(("TOKEN".into(), "fake".into()));
+    test_box.config(&format!(
         "[agent]\ncommand = ['bash']\nworkspace = 'project'\n[agent.filesystem]\n\
          read = ['notes', '{AWKWARD}']\nwrite = ['out', '{AWKWARD}']\nlist = ['names']\nexec = ['kit']\n\
          deny = ['{AWKWARD}/secret', '{AWKWARD}/new/.env']\n\
@@ -55,17 +56,17 @@ fn whole_box() -> (TestBox, Profiles) {
          [egress.forge]\ndestinations = ['forge.test']\nsecret = {{ ref = 'env://TOKEN', holders = ['tool.git'] }}\n\
          [network]\npublish = [5173]\n"
     ));
-    let profiles = Profiles::of(site.bulkhead("profile", &["--os", "macos"]).ok());
-    (site, profiles)
+    let profiles = Profiles::of(test_box.bulkhead("profile", &["--os", "macos"]).ok());
+    (test_box, profiles)
 }
 
 #[test]
 fn each_sandbox_has_its_own_files_and_no_others() {
-    let (site, profiles) = whole_box();
+    let (test_box, profiles) = whole_box();
     assert_eq!(profiles.0.len(), 12);
     let agents = "agent programs python shell";
     profiles.assert_files(
-        &site.home,
+        &test_box.home,
         &[
             ("file-read-data", "project/.env", "service.files"),
             ("file-write-create", "project/new", "service.files"),
@@ -93,16 +94,19 @@ fn each_sandbox_has_its_own_files_and_no_others() {
             ("process-exec", "notes/a", "programs python shell"),
         ],
     );
-    assert_eq!(profiles.who("file-read-data", Folder(&site.at("names"))), agents);
+    assert_eq!(profiles.who("file-read-data", Folder(&test_box.at("names"))), agents);
     assert!(!profiles.0["agent"].allows("process-exec", File("/usr/bin/curl".as_ref())));
-    assert!(profiles.0["agent"].allows("process-exec", File(&Path::new(STAGE).join("alias"))));
-    assert!(!site.has("state"), "printing a profile makes no box");
+    assert!(
+        profiles.0["agent"].allows("process-exec", File(&Path::new(RUNTIME_DIR).join("alias")))
+    );
+    assert!(!test_box.has("state"), "printing a profile makes no box");
 }
 
 #[test]
 fn a_path_with_quotes_backslashes_and_accents_is_only_a_path() {
-    let (site, profiles) = whole_box();
-    let (top, agents) = (site.at(AWKWARD), "agent programs python shell");
+    let (test_box, profiles) = whole_box();
+    let top = test_box.at(AWKWARD);
+    let agents = "agent programs python shell";
     profiles.assert_files(
         &top,
         &[
@@ -117,7 +121,7 @@ fn a_path_with_quotes_backslashes_and_accents_is_only_a_path() {
             ("file-write-unlink", "", ""),
         ],
     );
-    assert_eq!(profiles.who("file-read-data", File(&site.at("a "))), "");
+    assert_eq!(profiles.who("file-read-data", File(&test_box.at("a "))), "");
     assert_eq!(profiles.who("file-write-create", Folder(&top.join("new"))), agents);
     assert_eq!(profiles.who("file-write-create", Link(&top.join("new"))), "");
 }
@@ -128,7 +132,8 @@ fn any_name_is_granted_and_denied_as_itself() {
         "a", "B", "\"", "\\", "(", ")", " ", ";", "#", "é", "e\u{301}", "日", ".", "$", "|", "^",
         "+",
     ];
-    let (site, mut random) = (TestBox::portable(), fastrand::Rng::with_seed(8));
+    let test_box = TestBox::portable();
+    let mut random = fastrand::Rng::with_seed(8);
     let mut name = |number| {
         format!(
             "{number}x{}",
@@ -136,17 +141,18 @@ fn any_name_is_granted_and_denied_as_itself() {
         )
     };
     let pairs: Vec<_> = (0..60).map(|number| [name(number), name(number)]).collect();
-    pairs.iter().for_each(|[folder, _]| _ = site.write(&format!("{folder}/open"), ""));
+    pairs.iter().for_each(|[folder, _]| _ = test_box.write(&format!("{folder}/open"), ""));
     let list = |each: fn(&[String; 2]) -> String| {
         pairs.iter().map(|pair| format!("'{}',", each(pair))).collect::<String>()
     };
-    let (folders, denied) = (list(|pair| pair[0].clone()), list(|pair| pair.join("/")));
-    site.config(&format!("[agent]\ncommand = ['bash']\nworkspace = 'project'\nfilesystem = {{ write = [{folders}], deny = [{denied}] }}"));
-    let profiles = Profiles::of(site.bulkhead("profile", &["agent"]).ok());
+    let folders = list(|pair| pair[0].clone());
+    let denied = list(|pair| pair.join("/"));
+    test_box.config(&format!("[agent]\ncommand = ['bash']\nworkspace = 'project'\nfilesystem = {{ write = [{folders}], deny = [{denied}] }}"));
+    let profiles = Profiles::of(test_box.bulkhead("profile", &["agent"]).ok());
     for [folder, file] in &pairs {
         let cases = [("open", "agent"), (file, ""), (&file.to_uppercase(), "")];
         profiles.assert_files(
-            &site.at(folder),
+            &test_box.at(folder),
             &cases.map(|(path, who)| ("file-write-create", path, who)),
         );
     }
@@ -154,9 +160,9 @@ fn any_name_is_granted_and_denied_as_itself() {
 
 #[test]
 fn the_agent_reaches_only_its_checkpoints() {
-    let (_site, profiles) = whole_box();
+    let (_test_box, profiles) = whole_box();
     profiles.assert_files(
-        STAGE.as_ref(),
+        RUNTIME_DIR.as_ref(),
         &[
             ("network-outbound", "shell.sock", "agent"),
             ("network-outbound", "calls.sock", "shell"),
@@ -170,8 +176,8 @@ fn the_agent_reaches_only_its_checkpoints() {
             ("file-read-data", "stranger", ""),
         ],
     );
-    let (shared, open) =
-        ("agent mcp.notes programs python service.egress shell", "mcp.notes service.egress");
+    let shared = "agent mcp.notes programs python service.egress shell";
+    let open = "mcp.notes service.egress";
     for (operation, target, expected) in [
         ("network-outbound", Remote("localhost:50000"), shared),
         ("network-outbound", Remote("localhost:50002"), "mcp.notes service.egress tool.git"),
@@ -190,24 +196,27 @@ fn the_agent_reaches_only_its_checkpoints() {
     ] {
         assert_eq!(profiles.who(operation, target), expected, "{operation}");
     }
-    // The sweep knows the box's processes by this.
+    // The launcher finds the box's leftover processes by this.
     assert_eq!(
-        profiles.who("file-read-data", File(&Path::new(STAGE).join("member"))).split(' ').count(),
+        profiles
+            .who("file-read-data", File(&Path::new(RUNTIME_DIR).join("member")))
+            .split(' ')
+            .count(),
         12
     );
 }
 
 #[test]
 fn a_presets_profile_keeps_secrets_and_hooks_even_before_they_exist() {
-    let site = TestBox::portable();
-    site.outside("git init -q").ok();
-    let mut command = site.host(binary());
+    let test_box = TestBox::portable();
+    test_box.outside("git init -q").ok();
+    let mut command = test_box.host(binary());
     let printed = Running::start(
-        command.current_dir(site.at("project")).args(["profile", "programs", "--", "git"]),
+        command.current_dir(test_box.at("project")).args(["profile", "programs", "--", "git"]),
     )
     .finish();
     Profiles::of(printed.ok()).assert_files(
-        &site.at("project"),
+        &test_box.at("project"),
         &[
             ("file-write-data", "README.md", "programs"),
             ("file-write-create", ".git/index.lock", "programs"),

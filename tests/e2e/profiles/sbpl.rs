@@ -22,7 +22,7 @@ pub enum Target<'a> {
     /// A host and a port.
     Remote(&'a str),
     Local(&'a str),
-    /// Of a Mach service or a sysctl, or `self`, `same-sandbox` or `others` for a process.
+    /// The name of a Mach service or a sysctl, or `self`, `same-sandbox` or `others` for a process.
     Name(&'a str),
 }
 

@@ -4,7 +4,8 @@ use rustix::process::Signal;
 
 use crate::harness::{Running, TestBox, eventually};
 
-/// Runs each line that it is sent, and prints its value or the name of its error.
+/// A Python program that runs each line that it is sent, and prints its value or the name of its
+/// error.
 const PEER: &str = r#"import errno, mmap, os, signal, sqlite3, struct, sys, threading
 from fcntl import *
 def describe(kind, start, length): return struct.pack("hhqqi4x", kind, 0, start, length, 0)
@@ -27,16 +28,17 @@ for line in sys.stdin:
 pub struct Peer(Running);
 
 impl Peer {
-    pub fn on_the_host(site: &TestBox) -> Self {
-        site.write("project/host_peer.py", PEER);
-        let mut command = site.host("python3");
-        Self(Running::start(command.arg("host_peer.py").current_dir(site.at("project"))))
+    pub fn on_the_host(test_box: &TestBox) -> Self {
+        test_box.write("project/host_peer.py", PEER);
+        let mut command = test_box.host("python3");
+        Self(Running::start(command.arg("host_peer.py").current_dir(test_box.at("project"))))
     }
 
-    /// The first one starts the box, and the others join it.
-    pub fn in_the_box(site: &TestBox) -> Self {
-        site.write("project/peer.py", PEER);
-        let mut peer = Self(Running::start(&mut site.command("shell", &["-c", "python3 peer.py"])));
+    /// Starts a peer in the box. The first one starts the box, and the others join it.
+    pub fn in_the_box(test_box: &TestBox) -> Self {
+        test_box.write("project/peer.py", PEER);
+        let mut peer =
+            Self(Running::start(&mut test_box.command("shell", &["-c", "python3 peer.py"])));
         peer.does("pass");
         peer
     }
@@ -54,8 +56,9 @@ impl Peer {
 
 #[test]
 fn a_lock_binds_the_other_side_whichever_takes_it() {
-    let site = TestBox::new();
-    let mut peers = [Peer::in_the_box(&site), Peer::on_the_host(&site), Peer::in_the_box(&site)];
+    let test_box = TestBox::new();
+    let mut peers =
+        [Peer::in_the_box(&test_box), Peer::on_the_host(&test_box), Peer::in_the_box(&test_box)];
     for (first, second) in [(0, 1), (1, 0), (0, 2)] {
         let [first, second] = peers.get_disjoint_mut([first, second]).unwrap();
         for how in ["F_SETLK", "F_OFD_SETLK"] {
@@ -79,10 +82,10 @@ fn a_lock_binds_the_other_side_whichever_takes_it() {
 
 #[test]
 fn a_reader_keeps_its_lock_when_another_process_of_the_box_lets_go() {
-    let site = TestBox::new();
-    let mut reader = Peer::in_the_box(&site);
-    let mut writer = Peer::in_the_box(&site);
-    let mut host = Peer::on_the_host(&site);
+    let test_box = TestBox::new();
+    let mut reader = Peer::in_the_box(&test_box);
+    let mut writer = Peer::in_the_box(&test_box);
+    let mut host = Peer::on_the_host(&test_box);
     host.does("f = new()");
     reader.does("f = new(flags=os.O_RDONLY); lock(f, F_RDLCK, 0, 5)");
     writer.does("f = new(); lock(f, F_RDLCK, 0, 9); lock(f, F_WRLCK, 9, 1)");
@@ -95,10 +98,10 @@ fn a_reader_keeps_its_lock_when_another_process_of_the_box_lets_go() {
 
 #[test]
 fn a_waiter_gets_the_lock_or_its_signal_or_word_of_a_deadlock() {
-    let site = TestBox::new();
-    let mut one = Peer::in_the_box(&site);
-    let mut other = Peer::in_the_box(&site);
-    let mut host = Peer::on_the_host(&site);
+    let test_box = TestBox::new();
+    let mut one = Peer::in_the_box(&test_box);
+    let mut other = Peer::in_the_box(&test_box);
+    let mut host = Peer::on_the_host(&test_box);
     host.does("f = new(); lock(f, F_WRLCK)");
     one.does("f = new(); signal.signal(signal.SIGALRM, lambda *_: 1 / 0)");
     let interrupted = one.ask("signal.setitimer(0, 0.2); lock(f, F_WRLCK, how=F_SETLKW)");
@@ -118,9 +121,9 @@ fn a_waiter_gets_the_lock_or_its_signal_or_word_of_a_deadlock() {
 
 #[test]
 fn each_lock_gives_what_the_last_holder_wrote_also_through_a_mapping() {
-    let site = TestBox::new();
-    site.write("project/data", "0000");
-    let mut peers = [Peer::in_the_box(&site), Peer::on_the_host(&site)];
+    let test_box = TestBox::new();
+    test_box.write("project/data", "0000");
+    let mut peers = [Peer::in_the_box(&test_box), Peer::on_the_host(&test_box)];
     peers.iter_mut().for_each(|peer| peer.does("f = new(); memory = mmap.mmap(f, 4)"));
     let mut size = 4;
     for call in ["lockf", "flock"] {
@@ -141,8 +144,8 @@ fn each_lock_gives_what_the_last_holder_wrote_also_through_a_mapping() {
 #[test]
 fn no_byte_is_lost_when_both_sides_append_under_a_lock() {
     const ROUNDS: usize = 300;
-    let site = TestBox::new();
-    let mut peers = [Peer::in_the_box(&site), Peer::on_the_host(&site)];
+    let test_box = TestBox::new();
+    let mut peers = [Peer::in_the_box(&test_box), Peer::on_the_host(&test_box)];
     for call in ["lockf", "flock"] {
         for peer in &mut peers {
             peer.does(&format!("import time; f = new('{call}')"));
@@ -162,15 +165,15 @@ fn no_byte_is_lost_when_both_sides_append_under_a_lock() {
 
 #[test]
 fn locks_last_through_a_restart_of_the_files_service() {
-    let site = TestBox::new();
-    let mut holder = Peer::in_the_box(&site);
-    let mut other = Peer::in_the_box(&site);
-    let mut host = Peer::on_the_host(&site);
+    let test_box = TestBox::new();
+    let mut holder = Peer::in_the_box(&test_box);
+    let mut other = Peer::in_the_box(&test_box);
+    let mut host = Peer::on_the_host(&test_box);
     holder.does("f = new(); lock(f, F_WRLCK, 0, 4); lock(f, F_RDLCK, 8, 2, F_OFD_SETLK)");
     other.does("f = new()");
     host.does("f = new()");
     for _ in 0..2 {
-        site.restart("files", Signal::KILL);
+        test_box.restart("files", Signal::KILL);
         for peer in [&mut other, &mut host] {
             assert_eq!(
                 peer.ask("holder(f, 0, 8), holder(f, 8)"),
@@ -184,12 +187,12 @@ fn locks_last_through_a_restart_of_the_files_service() {
 
 #[test]
 fn a_lock_that_could_not_be_kept_in_a_restart_fails_its_file() {
-    let site = TestBox::native();
-    let mut peer = Peer::in_the_box(&site);
+    let test_box = TestBox::native();
+    let mut peer = Peer::in_the_box(&test_box);
     peer.does("files = [new(f'lock-{number}') for number in range(260)]");
     peer.does("for file in files: lock(file, F_WRLCK)");
-    site.restart("files", Signal::KILL);
+    test_box.restart("files", Signal::KILL);
     assert_eq!(peer.ask("os.write(files[0], b'first')"), "5");
     assert_eq!(peer.ask("os.write(files[-1], b'last')"), "ESTALE");
-    assert_eq!(site.outside("cat lock-0 lock-259").ok(), "first");
+    assert_eq!(test_box.outside("cat lock-0 lock-259").ok(), "first");
 }

@@ -3,14 +3,14 @@
 use serde_json::Value;
 
 use super::{
-    HOST, assert_same, configure, everything_over_http, node, package, remote_tables, site,
+    HOST, assert_same, configure, everything_over_http, node, package, remote_tables, test_box,
 };
 use crate::harness::TestBox;
 
 /// A line for each check that the suite has saved: its scenario, its id and its status.
-fn scores(site: &TestBox, folder: &str) -> String {
+fn scores(test_box: &TestBox, folder: &str) -> String {
     let mut lines = Vec::new();
-    for entry in site.at("project").join(folder).read_dir().unwrap() {
+    for entry in test_box.at("project").join(folder).read_dir().unwrap() {
         let path = entry.unwrap().path();
         // The folder's name ends with the date.
         let scenario = path.file_name().unwrap().to_str().unwrap().split("-20").next().unwrap();
@@ -27,9 +27,9 @@ fn scores(site: &TestBox, folder: &str) -> String {
 /// sides use a name, since the one about DNS rebinding tries nothing unless the URL is `localhost`.
 #[test]
 fn every_scenario_scores_the_same() {
-    let site = site();
-    let (_server, port) = everything_over_http(&site);
-    configure(&site, &remote_tables(port));
+    let test_box = test_box();
+    let (_server, port) = everything_over_http(&test_box);
+    configure(&test_box, &remote_tables(port));
     let suite = |options: &str, host: &str, folder: &str| {
         let program = format!("{:?} {options} {:?}", node(), package("conformance"));
         format!("{program} server --suite all --url http://{host}/mcp --output-dir {folder}")
@@ -38,14 +38,14 @@ fn every_scenario_scores_the_same() {
     let total =
         |output: &str| output.lines().find(|line| line.starts_with("Total: ")).map(String::from);
 
-    let direct_total = total(&site.outside(&unboxed).exits(1).stdout);
-    let direct = scores(&site, "direct");
+    let direct_total = total(&test_box.outside(&unboxed).exits(1).stdout);
+    let direct = scores(&test_box, "direct");
     println!("direct: {direct_total:?}\n{direct}");
     assert!(direct.matches("SUCCESS").count() >= 12);
 
-    let brokered_total = total(&site.agent(&suite("", HOST, "brokered")).exits(1).stdout);
+    let brokered_total = total(&test_box.agent(&suite("", HOST, "brokered")).exits(1).stdout);
     println!("brokered: {brokered_total:?}");
-    assert_same(&direct, &scores(&site, "brokered"));
+    assert_same(&direct, &scores(&test_box, "brokered"));
     assert_eq!(direct_total.unwrap(), brokered_total.unwrap());
-    site.assert_logged(&["permit agent mcp:call remote/test_simple_text mcp"]);
+    test_box.assert_logged(&["permit agent mcp:call remote/test_simple_text mcp"]);
 }

@@ -22,7 +22,7 @@ fn package(name: &str) -> PathBuf {
     agents_folder().join("node_modules/@modelcontextprotocol").join(name).join("dist/index.js")
 }
 
-/// For `PYTHONPATH`.
+/// The folder of the installed Python packages, for `PYTHONPATH`.
 fn python_packages() -> PathBuf {
     agents_folder().join("python")
 }
@@ -32,23 +32,23 @@ fn node_grant() -> Vec<PathBuf> {
     [node_folder()].into_iter().filter(|folder| !folder.starts_with("/usr")).collect()
 }
 
-/// The same for Node and the packages.
+/// The folders that Node and its packages need to be granted.
 fn package_grants() -> Vec<PathBuf> {
     [node_grant(), vec![agents_folder().join("node_modules")]].concat()
 }
 
-/// A site whose policy permits every MCP call.
-fn site() -> TestBox {
-    let site = TestBox::new();
-    site.write("servers/loopback.mjs", include_str!("../../../fixtures/mcp/loopback.mjs"));
-    site.also(&[CALLS, &Mock::permit(HOST)]);
-    site
+/// Makes a box whose policy permits every MCP call.
+fn test_box() -> TestBox {
+    let test_box = TestBox::new();
+    test_box.write("servers/loopback.mjs", include_str!("../../../fixtures/mcp/loopback.mjs"));
+    test_box.also(&[CALLS, &Mock::permit(HOST)]);
+    test_box
 }
 
 /// An agent that can read all that was installed, followed by `tables`.
-fn configure(site: &TestBox, tables: &str) {
+fn configure(test_box: &TestBox, tables: &str) {
     let read = [package_grants(), vec![python_packages()]].concat();
-    site.config(&format!("{BASH_AGENT}filesystem.read = {read:?}\n{tables}"));
+    test_box.config(&format!("{BASH_AGENT}filesystem.read = {read:?}\n{tables}"));
 }
 
 /// The port that a server has printed.
@@ -66,8 +66,8 @@ fn remote_tables(port: u16) -> String {
 }
 
 /// server-everything over plain HTTP, and its port.
-fn everything_over_http(site: &TestBox) -> (Running, u16) {
-    let mut command = site.host(node());
+fn everything_over_http(test_box: &TestBox) -> (Running, u16) {
+    let mut command = test_box.host(node());
     command.args(["--import", "./servers/loopback.mjs"]);
     let mut server =
         Running::start(command.arg(package("server-everything")).arg("streamableHttp"));

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::equipped_site;
+use super::box_with_agents;
 use crate::clients::servers::{FOLDER, Fixture};
 use crate::harness::{Running, Sink, certify};
 
@@ -17,8 +17,8 @@ fn claude_codes_renewal_comes_back_and_its_failure_to_renew_does_not() {
     for (status, answer, kept) in
         [(400, json!({ "error": "invalid_grant" }), "fake-old"), (200, granted, "fake-new")]
     {
-        let site = equipped_site();
-        site.write(FILE, &expired.to_string());
+        let test_box = box_with_agents();
+        test_box.write(FILE, &expired.to_string());
         let provider = Sink::answering(move |request| {
             if request.head.contains("/oauth/token") {
                 (status, answer.to_string())
@@ -26,16 +26,21 @@ fn claude_codes_renewal_comes_back_and_its_failure_to_renew_does_not() {
                 (400, "{}".into())
             }
         });
-        certify(&site, FOLDER, &HOSTS);
-        let front = Fixture::tls_front(&site, provider.port);
-        let mut command = site.in_folder("project", &["run"]);
+        certify(&test_box, FOLDER, &HOSTS);
+        let front = Fixture::tls_front(&test_box, provider.port);
+        let mut command = test_box.in_folder("project", &["run"]);
         command.args(HOSTS.map(|name| format!("--map-host={name}=127.0.0.1:{}", front.port)));
-        command.arg("--ca-file").arg(site.at(FOLDER).join("root.pem"));
-        let ran = Running::start(command.args(["--", "claude", "-p", "go"])).finish();
+        command.arg("--ca-file").arg(test_box.at(FOLDER).join("root.pem"));
+        let output = Running::start(command.args(["--", "claude", "-p", "go"])).finish();
 
-        assert!(!provider.received("/oauth/token").is_empty(), "{}{}", ran.stdout, ran.stderr);
-        let login: Value = site.read(FILE).parse().unwrap();
-        assert_eq!(login["claudeAiOauth"]["refreshToken"], kept, "{}", ran.stderr);
-        assert_eq!(ran.stderr.contains("so yours is kept"), status == 400, "{}", ran.stderr);
+        assert!(
+            !provider.received("/oauth/token").is_empty(),
+            "{}{}",
+            output.stdout,
+            output.stderr
+        );
+        let login: Value = test_box.read(FILE).parse().unwrap();
+        assert_eq!(login["claudeAiOauth"]["refreshToken"], kept, "{}", output.stderr);
+        assert_eq!(output.stderr.contains("so yours is kept"), status == 400, "{}", output.stderr);
     }
 }

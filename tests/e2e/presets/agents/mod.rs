@@ -7,7 +7,7 @@ mod terminal;
 use serde_json::{Value, json};
 
 use super::init::{append, init};
-use super::{NO_ENV_TEXT, site};
+use super::{NO_ENV_TEXT, test_box};
 use crate::harness::{KEY, Mock, Running, SECRET, TestBox, agents_folder, node_folder};
 
 const SERVER: &str = include_str!("../../../fixtures/mcp/mock_server.py");
@@ -15,9 +15,9 @@ const SERVER: &str = include_str!("../../../fixtures/mcp/mock_server.py");
 /// A tool call that the mock makes, and what its result must hold.
 type Step = (Value, &'static str);
 
-/// Has every agent on `PATH`, and an MCP server in the project.
-fn equipped_site() -> TestBox {
-    let mut site = site();
+/// Makes a home with every agent on `PATH`, and an MCP server in the project.
+fn box_with_agents() -> TestBox {
+    let mut test_box = test_box();
     let folders = [
         agents_folder().join("node_modules/.bin"),
         agents_folder().join("strands/bin"),
@@ -25,12 +25,13 @@ fn equipped_site() -> TestBox {
     ];
     let path = folders.map(|folder| folder.display().to_string()).join(":") + ":/usr/bin:/bin";
     let tools = json!([{ "name": "tide", "description": "A tide", "inputSchema": { "type": "object", "properties": { "port": { "type": "string" } } } }]);
-    site.set("PATH", &path)
+    test_box
+        .set("PATH", &path)
         .write("project/tides.py", "high = 1\n")
         .write("project/server.py", SERVER)
         .write("project/tools.json", &tools.to_string());
-    site.outside("git init -q; touch no-discovery").ok();
-    site
+    test_box.outside("git init -q; touch no-discovery").ok();
+    test_box
 }
 
 fn call(name: &str, input: Value) -> Value {
@@ -38,9 +39,9 @@ fn call(name: &str, input: Value) -> Value {
 }
 
 /// Starts the mock, and gives the only flags that a run needs: its address and its root.
-fn mock(site: &mut TestBox, steps: &[Step]) -> (Mock, Vec<String>) {
+fn mock(test_box: &mut TestBox, steps: &[Step]) -> (Mock, Vec<String>) {
     let script: Vec<_> = steps.iter().map(|(step, _)| step).collect();
-    let mock = Mock::start(site, &json!({ "steps": script, "final": "ALL DONE" }));
+    let mock = Mock::start(test_box, &json!({ "steps": script, "final": "ALL DONE" }));
     let mapped = ["api.anthropic.com", "api.openai.com"]
         .map(|name| format!("--map-host={name}=127.0.0.1:{}", mock.port));
     (mock, [mapped.as_slice(), &["--ca-file=../mock/root.pem".into()]].concat())
@@ -48,20 +49,20 @@ fn mock(site: &mut TestBox, steps: &[Step]) -> (Mock, Vec<String>) {
 
 /// Runs a command with the key in `variable`, and checks every step and what they left behind.
 #[track_caller]
-fn work(site: &mut TestBox, variable: &str, command: &[&str], steps: &[Step]) {
+fn work(test_box: &mut TestBox, variable: &str, command: &[&str], steps: &[Step]) {
     let listing =
-        |site: &TestBox| site.outside("find . -path ./.git -prune -o -print | sort").stdout;
-    let before = listing(site);
-    let (_mock, flags) = mock(site.set(variable, KEY), steps);
-    let ran =
-        Running::start(site.in_folder("project", &["run"]).args(flags).arg("--").args(command))
+        |test_box: &TestBox| test_box.outside("find . -path ./.git -prune -o -print | sort").stdout;
+    let before = listing(test_box);
+    let (_mock, flags) = mock(test_box.set(variable, KEY), steps);
+    let output =
+        Running::start(test_box.in_folder("project", &["run"]).args(flags).arg("--").args(command))
             .finish();
     assert!(
-        ran.never_shows(KEY).never_shows(SECRET).ok().trim().ends_with("ALL DONE"),
+        output.never_shows(KEY).never_shows(SECRET).ok().trim().ends_with("ALL DONE"),
         "{}",
-        ran.stdout
+        output.stdout
     );
-    let summary = ran
+    let summary = output
         .never_shows("bulkhead: warning")
         .says("bulkhead: refused ")
         .stderr
@@ -73,7 +74,7 @@ fn work(site: &mut TestBox, variable: &str, command: &[&str], steps: &[Step]) {
         "{summary}"
     );
 
-    let requests = Mock::requests(site);
+    let requests = Mock::requests(test_box);
     assert!(requests.iter().all(|request| request["auth"].to_string().contains(KEY)));
     let results = requests
         .iter()
@@ -87,16 +88,16 @@ fn work(site: &mut TestBox, variable: &str, command: &[&str], steps: &[Step]) {
             "{step} gave {result}"
         );
     }
-    assert_eq!(site.read("project/tides.py"), "high = 2\n");
-    assert!(site.read("project/seen").contains("tools/call"));
-    assert_eq!(listing(site).replace("./seen\n", "").replace("./starts\n", ""), before);
+    assert_eq!(test_box.read("project/tides.py"), "high = 2\n");
+    assert!(test_box.read("project/seen").contains("tools/call"));
+    assert_eq!(listing(test_box).replace("./seen\n", "").replace("./starts\n", ""), before);
 }
 
 const LEAK: &str =
     "env; cat /proc/*/environ; grep -Rs sk-fake ~/ /tmp; echo $ANTHROPIC_API_KEY$OPENAI_API_KEY";
 
-fn claude_steps(site: &TestBox) -> [Step; 7] {
-    let [file, secret] = ["project/tides.py", "project/.env"].map(|path| site.at(path));
+fn claude_steps(test_box: &TestBox) -> [Step; 7] {
+    let [file, secret] = ["project/tides.py", "project/.env"].map(|path| test_box.at(path));
     [
         (call("Bash", json!({ "command": "cat README.md" })), "Tides"),
         (call("Read", json!({ "file_path": file })), "high = 1"),
@@ -121,20 +122,20 @@ const CLAUDE: [&str; 5] = ["claude", "-p", "go", "--allowedTools", "Bash,Read,Ed
 
 #[test]
 fn claude_code() {
-    let mut site = equipped_site();
-    site.write(
+    let mut test_box = box_with_agents();
+    test_box.write(
         "project/.mcp.json",
         &json!({ "mcpServers": { "harbour": { "command": "./server.py" } } }).to_string(),
     );
-    let steps = claude_steps(&site);
-    work(&mut site, "ANTHROPIC_API_KEY", &CLAUDE, &steps);
-    assert!(!site.has(".claude") && !site.has(".claude.json"));
+    let steps = claude_steps(&test_box);
+    work(&mut test_box, "ANTHROPIC_API_KEY", &CLAUDE, &steps);
+    assert!(!test_box.has(".claude") && !test_box.has(".claude.json"));
 }
 
-/// It puts shell functions of its own in the place of these.
+/// Claude Code puts shell functions of its own in the place of the search programs.
 #[test]
 fn claude_code_searches_from_its_shell() {
-    let mut site = equipped_site();
+    let mut test_box = box_with_agents();
     let bash = |command: &str, expected| (call("Bash", json!({ "command": command })), expected);
     let steps = [
         bash("grep -rn 'high =' --include='*.py' . | head -1", "tides.py:1:high = 1"),
@@ -143,11 +144,11 @@ fn claude_code_searches_from_its_shell() {
         bash("cd .git && ls HEAD", "HEAD"),
         bash("pwd", "/project/.git"),
     ];
-    let (_mock, flags) = mock(site.set("ANTHROPIC_API_KEY", KEY), &steps);
-    Running::start(site.in_folder("project", &["run"]).args(flags).arg("--").args(CLAUDE))
+    let (_mock, flags) = mock(test_box.set("ANTHROPIC_API_KEY", KEY), &steps);
+    Running::start(test_box.in_folder("project", &["run"]).args(flags).arg("--").args(CLAUDE))
         .finish()
         .ok();
-    let requests = Mock::requests(&site);
+    let requests = Mock::requests(&test_box);
     let results = requests.iter().filter_map(|request| request["tool_results"].as_array());
     let results = results.max_by_key(|all| all.len()).unwrap();
     assert_eq!(results.len(), steps.len());
@@ -158,27 +159,27 @@ fn claude_code_searches_from_its_shell() {
 
 #[test]
 fn claude_code_with_a_server_that_the_config_declares() {
-    let mut site = equipped_site();
-    let [config, _] = init(&site, &[]);
-    site.write("servers/server.py", SERVER);
+    let mut test_box = box_with_agents();
+    let [config, _] = init(&test_box, &[]);
+    test_box.write("servers/server.py", SERVER);
     append(
-        &site,
+        &test_box,
         &config,
         "[mcp.harbour]\ntype = 'stdio'\ncommand = ['~/servers/server.py']\nview = true",
     );
-    site.write(
+    test_box.write(
         ".claude.json",
         &json!({ "mcpServers": { "harbour": { "command": "mcp-harbour" } } }).to_string(),
     );
-    let steps = claude_steps(&site);
-    work(&mut site, "ANTHROPIC_API_KEY", &CLAUDE, &steps);
-    assert!(site.here(&["log"]).ok().contains("harbour/tide  [mcp_calls]"));
+    let steps = claude_steps(&test_box);
+    work(&mut test_box, "ANTHROPIC_API_KEY", &CLAUDE, &steps);
+    assert!(test_box.here(&["log"]).ok().contains("harbour/tide  [mcp_calls]"));
 }
 
 #[test]
 fn codex() {
-    let mut site = equipped_site();
-    site.write(
+    let mut test_box = box_with_agents();
+    test_box.write(
         ".codex/config.toml",
         "[mcp_servers.harbour]\ncommand = './server.py'\nrequired = true\ndefault_tools_approval_mode = 'approve'\n",
     );
@@ -198,14 +199,14 @@ fn codex() {
             "Brest",
         ),
     ];
-    work(&mut site, "OPENAI_API_KEY", &["codex", "exec", "go"], &steps);
-    assert_eq!(site.outside("ls -A ../.codex").ok(), "config.toml\n");
+    work(&mut test_box, "OPENAI_API_KEY", &["codex", "exec", "go"], &steps);
+    assert_eq!(test_box.outside("ls -A ../.codex").ok(), "config.toml\n");
 }
 
 #[test]
 fn pi() {
-    let mut site = equipped_site();
-    site.write(
+    let mut test_box = box_with_agents();
+    test_box.write(
         ".pi/agent/mcp.json",
         &json!({ "mcpServers": { "harbour": { "command": "./server.py", "exposure": "direct" } } })
             .to_string(),
@@ -225,14 +226,14 @@ fn pi() {
         (call("bash", json!({ "command": LEAK })), "strands_box_"),
         (call("mcp__harbour__tide", json!({ "port": "Brest" })), "Brest"),
     ];
-    work(&mut site, "ANTHROPIC_API_KEY", &["pi", "-p", "go"], &steps);
-    assert_eq!(site.outside("ls -A ../.pi/agent").ok(), "mcp.json\n");
+    work(&mut test_box, "ANTHROPIC_API_KEY", &["pi", "-p", "go"], &steps);
+    assert_eq!(test_box.outside("ls -A ../.pi/agent").ok(), "mcp.json\n");
 }
 
 #[test]
 fn a_strands_agent() {
-    let mut site = equipped_site();
-    site.write("project/agent.py", include_str!("../../../fixtures/strands_agent.py"));
+    let mut test_box = box_with_agents();
+    test_box.write("project/agent.py", include_str!("../../../fixtures/strands_agent.py"));
     let steps = [
         (call("shell", json!({ "command": "cat README.md" })), "Tides"),
         (call("read", json!({ "path": "tides.py" })), "high = 1"),
@@ -242,5 +243,5 @@ fn a_strands_agent() {
         (call("shell", json!({ "command": LEAK })), "strands_box_"),
         (call("tide", json!({ "port": "Brest" })), "Brest"),
     ];
-    work(&mut site, "ANTHROPIC_API_KEY", &["python", "agent.py", "go"], &steps);
+    work(&mut test_box, "ANTHROPIC_API_KEY", &["python", "agent.py", "go"], &steps);
 }

@@ -2,8 +2,8 @@
 
 use serde_json::json;
 
-use super::{call, equipped_site, mock};
-use crate::harness::{KEY, PATIENCE, Running, TestBox, binary};
+use super::{box_with_agents, call, mock};
+use crate::harness::{KEY, Running, TestBox, WAIT_TIMEOUT, binary};
 
 struct Tmux<'a>(&'a TestBox);
 
@@ -25,7 +25,7 @@ impl Tmux<'_> {
             if holds(&screen) {
                 return;
             }
-            assert!(started.elapsed() < PATIENCE, "no {what} in:\n{screen}");
+            assert!(started.elapsed() < WAIT_TIMEOUT, "no {what} in:\n{screen}");
             std::thread::sleep(std::time::Duration::from_millis(50));
         }
     }
@@ -59,12 +59,14 @@ impl Drop for Tmux<'_> {
 
 #[test]
 fn claude_code_follows_a_resize_and_answers_ctrl_c_and_ctrl_z() {
-    let mut site = equipped_site();
+    let mut test_box = box_with_agents();
     let slow = "cat .env; exec 9>lock; flock 9; touch started; tail -f /dev/null";
-    let (_mock, flags) =
-        mock(site.set("ANTHROPIC_API_KEY", KEY), &[(call("Bash", json!({ "command": slow })), "")]);
-    let project = site.at("project").display().to_string();
-    site.write(
+    let (_mock, flags) = mock(
+        test_box.set("ANTHROPIC_API_KEY", KEY),
+        &[(call("Bash", json!({ "command": slow })), "")],
+    );
+    let project = test_box.at("project").display().to_string();
+    test_box.write(
         ".claude.json",
         &json!({ "projects": { project: { "hasTrustDialogAccepted": true } } }).to_string(),
     );
@@ -73,9 +75,9 @@ fn claude_code_follows_a_resize_and_answers_ctrl_c_and_ctrl_z() {
         binary(),
         flags.join(" ")
     );
-    site.write("start", &start);
+    test_box.write("start", &start);
 
-    let tmux = Tmux(&site);
+    let tmux = Tmux(&test_box);
     tmux.run(&["new-session", "-d", "-x", "100", "-y", "40", "env PS1=ready: bash --norc"]);
     tmux.wait_for("ready:");
     tmux.enter("../start");
@@ -84,11 +86,11 @@ fn claude_code_follows_a_resize_and_answers_ctrl_c_and_ctrl_z() {
     tmux.wait_for_rule_of(130);
 
     tmux.enter("count the tides");
-    tmux.wait_until("command", |_| site.has("project/started"));
+    tmux.wait_until("command", |_| test_box.has("project/started"));
     tmux.run(&["send-keys", "C-c"]);
     tmux.wait_for("Interrupted");
     // The command has ended, and the agent has not.
-    site.outside("flock lock true").ok();
+    test_box.outside("flock lock true").ok();
 
     tmux.run(&["send-keys", "C-z"]);
     tmux.wait_for("Stopped");

@@ -1,4 +1,4 @@
-"""Links: Unix stream sockets that carry protobuf messages, each after its length."""
+"""Channels: Unix stream sockets that carry protobuf messages, each after its length."""
 
 import asyncio
 import contextlib
@@ -16,26 +16,26 @@ def _frame(message: pb.Started | pb.Notice) -> bytes:
     return len(body).to_bytes(4, "little") + body
 
 
-def _read(link: socket.socket, length: int) -> bytes:
+def _read(channel: socket.socket, length: int) -> bytes:
     data = b""
     while len(data) < length:
-        if not (more := link.recv(length - len(data))):
-            raise EOFError("the link ended")
+        if not (more := channel.recv(length - len(data))):
+            raise EOFError("the channel ended")
         data += more
     return data
 
 
-def receive(link: socket.socket) -> tuple[bytes, list[int]]:
+def receive(channel: socket.socket) -> tuple[bytes, list[int]]:
     """One message, and the descriptors that came with its first byte."""
-    first, descriptors, _, _ = socket.recv_fds(link, 1, MAX_DESCRIPTORS)
-    length = int.from_bytes(first + _read(link, 3), "little")
+    first, descriptors, _, _ = socket.recv_fds(channel, 1, MAX_DESCRIPTORS)
+    length = int.from_bytes(first + _read(channel, 3), "little")
     if length > MAX_FRAME:
         raise ValueError(f"a frame of {length} bytes is too long")
-    return _read(link, length), descriptors
+    return _read(channel, length), descriptors
 
 
-def send(link: socket.socket, message: pb.Started) -> None:
-    link.sendall(_frame(message))
+def send(channel: socket.socket, message: pb.Started) -> None:
+    channel.sendall(_frame(message))
 
 
 async def notify(path: str, client_port: int, text: str) -> None:

@@ -29,7 +29,7 @@ class Worker:
         self.process = process
 
     def run(self, command: str, copies: int = 1) -> Sample:
-        """The copies are started together, and timed until the last has ended."""
+        """Starts the copies together, and times them until the last has ended."""
         requests, replies = self.process.stdin, self.process.stdout
         assert requests is not None and replies is not None
         with deadline(command):
@@ -44,7 +44,7 @@ class Worker:
         return Sample(microseconds / 1e6, status, output)
 
     def check_refusal(self, project: Path, name: str, rule: str) -> None:
-        """A file that is made only now must be refused by this rule."""
+        """Makes a file, and checks that this rule keeps the box from reading it."""
         (project / name).parent.mkdir(exist_ok=True)
         (project / name).write_text("KEY=secret\n")
         refusal = self.run(f"cat {name}").output
@@ -54,7 +54,9 @@ class Worker:
             )
 
 
-class Site:
+class TestBox:
+    """The files of one row's box, and ways to run commands in it and outside it."""
+
     def __init__(self, bulkhead: Path, home: Path, sizes: Sizes) -> None:
         self.bulkhead = bulkhead
         self.home = home
@@ -68,9 +70,9 @@ class Site:
         for name in ("policy.dw", "worker.sh"):
             shutil.copy(HERE / name, home)
 
-    def another(self, name: str) -> "Site":
-        """For a row that compares two boxes."""
-        return Site(self.bulkhead, self.home / name, self.sizes)
+    def another(self, name: str) -> "TestBox":
+        """Makes a second box in a subfolder, for a row that compares two boxes."""
+        return TestBox(self.bulkhead, self.home / name, self.sizes)
 
     def add_rules(self, rules: str) -> None:
         with (self.home / "policy.dw").open("a") as policy:
@@ -83,6 +85,7 @@ class Site:
         )
 
     def verb(self, verb: str, *arguments: str) -> list[str]:
+        """Returns the command line of `bulkhead VERB` with this box's config."""
         return [
             str(self.bulkhead),
             verb,
@@ -109,9 +112,11 @@ class Site:
 
     @contextmanager
     def box(self, more: str = "") -> Iterator[Worker]:
-        """A worker as the agent of a running box. `more` ends the config."""
+        """Runs a box whose agent is a worker, and checks afterwards that it enforced
+        its policy. `more` is added to the config.
+        """
         self.configure(["./worker.sh"], more)
-        with self.talking_to(self.verb("run"), self.home) as process:
+        with self.piped_process(self.verb("run"), self.home) as process:
             boxed = Worker(process)
             yield boxed
             boxed.check_refusal(self.project, "late/.env", "no_env")
@@ -123,15 +128,17 @@ class Site:
         outside = [str(self.home / "worker.sh")]
         with (
             self.box(more) as boxed,
-            self.talking_to(outside, self.native_project) as native,
+            self.piped_process(outside, self.native_project) as native,
         ):
             yield boxed, Worker(native)
 
     @contextmanager
-    def talking_to(
+    def piped_process(
         self, command: Sequence[str], folder: Path
     ) -> Iterator[subprocess.Popen[bytes]]:
-        """A program that ends when its input does."""
+        """Runs a program that ends when its input does, and adds its errors to a
+        failure.
+        """
         pipe = subprocess.PIPE
         with (
             tempfile.TemporaryFile() as errors,

@@ -5,7 +5,7 @@ from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address, ip_netw
 Address = IPv4Address | IPv6Address
 
 _UNROUTED = [ip_network("0.0.0.0/8"), ip_network("::/128")]
-# Those that are not link-local.
+# The cloud metadata addresses that are not link-local.
 _METADATA = {
     ip_address("100.100.100.200"),  # Alibaba
     ip_address("fd00:ec2::254"),  # Amazon

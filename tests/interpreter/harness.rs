@@ -1,4 +1,5 @@
-//! A project, its checkpoints, and the interpreter or GNU bash in it.
+//! A throwaway project with stand-in checkpoints, in which a script runs in the interpreter or in
+//! GNU bash.
 
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -16,21 +17,21 @@ pub struct TestBox {
 }
 
 #[derive(Debug, PartialEq)]
-pub struct Ran {
+pub struct Output {
     pub status: i32,
-    /// With each byte that is not UTF-8 spelled out.
+    /// Each byte that is not UTF-8 is shown as an escape.
     pub stdout: String,
     pub stderr: String,
 }
 
-pub fn run(command: &mut Command) -> Ran {
+pub fn run(command: &mut Command) -> Output {
     let output = command.output().unwrap();
     let text = |bytes: &[u8]| {
         let chunks = bytes.utf8_chunks();
         chunks.map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii())).collect()
     };
     let status = output.status.code().unwrap_or(-1);
-    Ran { status, stdout: text(&output.stdout), stderr: text(&output.stderr) }
+    Output { status, stdout: text(&output.stdout), stderr: text(&output.stderr) }
 }
 
 impl TestBox {
@@ -38,9 +39,9 @@ impl TestBox {
         let top = tempfile::tempdir().unwrap();
         std::fs::create_dir(top.path().join("project")).unwrap();
         std::fs::create_dir(top.path().join("tmp")).unwrap();
-        let site = Self { checkpoints: Checkpoints::start(top.path()), top };
-        assert_eq!(site.bash(include_str!("../../tests/fixtures/shell-tree.sh")).status, 0);
-        site
+        let test_box = Self { checkpoints: Checkpoints::start(top.path()), top };
+        assert_eq!(test_box.bash(include_str!("../../tests/fixtures/shell-tree.sh")).status, 0);
+        test_box
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -62,11 +63,11 @@ impl TestBox {
         command
     }
 
-    pub fn shell(&self, script: &str) -> Ran {
+    pub fn shell(&self, script: &str) -> Output {
         run(self.interpreter("bash").args(["-c", script]))
     }
 
-    pub fn bash(&self, script: &str) -> Ran {
+    pub fn bash(&self, script: &str) -> Output {
         run(self.command("bash").current_dir(self.path("project")).args(["-c", script]))
     }
 
@@ -78,16 +79,19 @@ impl TestBox {
 
 /// How `script` differs from GNU bash in its output, its status or the files that it leaves.
 pub fn difference(script: &str) -> Option<String> {
-    let [ours, theirs] = [TestBox::shell, TestBox::bash].map(|run| {
-        let site = TestBox::new();
-        (run(&site, script), site.bash(LISTING).stdout)
-    });
-    let files = |one: &str, other: &str| -> Vec<String> {
+    let run_and_list = |run: fn(&TestBox, &str) -> Output| {
+        let test_box = TestBox::new();
+        (run(&test_box, script), test_box.bash(LISTING).stdout)
+    };
+    let (ours, our_files) = run_and_list(TestBox::shell);
+    let (theirs, their_files) = run_and_list(TestBox::bash);
+    if ours.status == theirs.status && ours.stdout == theirs.stdout && our_files == their_files {
+        return None;
+    }
+    let only_in = |one: &str, other: &str| -> Vec<String> {
         one.lines().filter(|line| !other.lines().any(|it| it == *line)).map(Into::into).collect()
     };
-    let (more, fewer) = (files(&ours.1, &theirs.1), files(&theirs.1, &ours.1));
-    let is_same =
-        (ours.0.status, &ours.0.stdout, &ours.1) == (theirs.0.status, &theirs.0.stdout, &theirs.1);
-    (!is_same)
-        .then(|| format!("{script}\n  ours {:?} {more:?}\n  bash {:?} {fewer:?}", ours.0, theirs.0))
+    let more = only_in(&our_files, &their_files);
+    let fewer = only_in(&their_files, &our_files);
+    Some(format!("{script}\n  ours {ours:?} {more:?}\n  bash {theirs:?} {fewer:?}"))
 }
