@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use bulkhead_checkpoint::INIT_NAME;
+use bulkhead_checkpoint::procfs::ProcFile;
 use rustix::fs::{Access, AtFlags, Mode, OFlags, accessat, open, openat};
 
 use crate::lock;
@@ -47,7 +48,7 @@ pub(crate) struct Thread {
 /// that an exec changes is shown to this service. So a process that renames itself counts as a new program, which
 /// errs towards asking the policy, and a program that execs itself counts as the same one.
 #[derive(PartialEq)]
-pub(crate) struct Program(Vec<String>);
+pub(crate) struct Program([Option<String>; 2]);
 
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Origin {
@@ -161,10 +162,8 @@ impl Callers {
 impl Thread {
     /// What its process is running now.
     pub fn program(&self) -> Option<Program> {
-        let status = read(&self.folder, &format!("task/{}/status", self.leader))?;
-        let is_of_the_program =
-            |line: &&str| line.starts_with("Name:") || line.starts_with("VmExe:");
-        Some(Program(status.split('\n').filter(is_of_the_program).map(String::from).collect()))
+        let status = ProcFile::parse(&read(&self.folder, &format!("task/{}/status", self.leader))?);
+        Some(Program(["Name", "VmExe"].map(|key| status.raw_field(key).map(String::from))))
     }
 
     fn is_alive(&self) -> bool {
@@ -177,21 +176,20 @@ impl Status {
         Self::parse(&read(folder, "status")?)
     }
 
-    /// The kernel escapes a line break in a thread's name, so each line is the kernel's own.
-    fn parse(text: &str) -> Option<Self> {
-        let last_word = |key: &str| {
-            text.split('\n').find_map(|line| line.strip_prefix(key))?.split_whitespace().last()
-        };
+    fn parse(bytes: &[u8]) -> Option<Self> {
+        let status = ProcFile::parse(bytes);
         Some(Self {
-            leader: last_word("Tgid:")?.parse().ok()?,
-            parent: last_word("PPid:")?.parse().ok()?,
-            inner_id: last_word("NSpid:")?.parse().ok()?,
+            leader: status.number("Tgid")?,
+            parent: status.number("PPid")?,
+            // The line has one id for each pid namespace, and the innermost is last.
+            inner_id: status.field("NSpid")?.split_whitespace().last()?.parse().ok()?,
         })
     }
 }
 
 fn init_origin(folder: &OwnedFd) -> Option<Origin> {
-    match read(folder, "cmdline")?.split('\0').collect::<Vec<_>>().as_slice() {
+    let command_line = read(folder, "cmdline")?;
+    match String::from_utf8_lossy(&command_line).split('\0').collect::<Vec<_>>().as_slice() {
         [INIT_NAME, caller, sandbox, ""] => {
             Some(Origin { caller: (*caller).into(), sandbox: sandbox.parse().ok()? })
         }
@@ -203,11 +201,11 @@ fn folder_of(id: u32) -> Option<OwnedFd> {
     open(format!("/proc/{id}"), OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()
 }
 
-fn read(folder: &OwnedFd, name: &str) -> Option<String> {
+fn read(folder: &OwnedFd, name: &str) -> Option<Vec<u8>> {
     let file = openat(folder, name, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()?;
     let mut bytes = Vec::with_capacity(2048);
     File::from(file).read_to_end(&mut bytes).ok()?;
-    Some(String::from_utf8_lossy(&bytes).into_owned())
+    Some(bytes)
 }
 
 #[cfg(test)]
@@ -216,7 +214,8 @@ mod tests {
 
     #[test]
     fn a_thread_cannot_name_its_own_parent() {
-        let text = "Name:\tx\\nPPid:\t1\rPPid:\t1\nTgid:\t40\nPid:\t41\nPPid:\t17\nNSpid:\t41\t3\n";
+        let text =
+            b"Name:\tx\\nPPid:\t1\rPPid:\t1\nTgid:\t40\nPid:\t41\nPPid:\t17\nNSpid:\t41\t3\n";
         assert_eq!(Status::parse(text), Some(Status { leader: 40, parent: 17, inner_id: 3 }));
     }
 

@@ -19,7 +19,8 @@ use std::time::Duration;
 
 pub use bulkhead_proto::{
     APPROVALS_SOCKET, Channel, ChannelError, INIT_NAME, MAX_SCORE_ADDRESSES, MAX_SCORED_BYTES,
-    SCORE_SOCKET, VERSION, address, lock, open_exact, programs, subcommand, text, v1 as proto,
+    SCORE_SOCKET, VERSION, address, lock, open_exact, procfs, programs, subcommand, text,
+    v1 as proto,
 };
 pub use client::{Client, Denial, Permit};
 pub use direct::{LEASE_TIME, Lease, MAX_USE_BYTES, lane_socket, ledger_socket};

@@ -7,6 +7,7 @@
 pub mod address;
 mod channel;
 mod exact;
+pub mod procfs;
 pub mod programs;
 pub mod subcommand;
 mod sync;

@@ -3,13 +3,15 @@
 //!
 //! It has the server's own confinement. The server adds a further layer, and so cannot trace it.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::time::Duration;
 
 use bulkhead_proto::Channel;
+use bulkhead_proto::procfs::{self, ProcFile};
 use bulkhead_proto::v1::from_broker::Body;
 use bulkhead_proto::v1::job_status::Status;
 use bulkhead_proto::v1::{FromBroker, JobStatus};
@@ -151,14 +153,16 @@ fn kill_descendants() {
 }
 
 fn children() -> impl Iterator<Item = Pid> {
-    let own = std::process::id().to_string();
-    fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(move |entry| {
-        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
-        let status = fs::read(entry.path().join("status")).ok()?;
-        let status = String::from_utf8_lossy(&status);
-        let parent = status.split('\n').find_map(|line| line.strip_prefix("PPid:"))?;
-        (parent.trim() == own).then_some(pid)
-    })
+    let own = std::process::id();
+    let is_child = move |pid: &i32| {
+        ProcFile::read(format!("/proc/{pid}/status"))
+            .is_ok_and(|status| status.number("PPid") == Some(own))
+    };
+    procfs::pids(Path::new("/proc"))
+        .into_iter()
+        .flatten()
+        .filter(is_child)
+        .filter_map(Pid::from_raw)
 }
 
 fn first_ready(sources: &[BorrowedFd<'_>], timeout: Option<Duration>) -> Option<usize> {

@@ -6,6 +6,7 @@ use std::collections::HashMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use bulkhead_proto::procfs::{self, ProcFile};
 use bulkhead_sandbox::Enclosure;
 
 use super::children::Children;
@@ -18,11 +19,11 @@ pub(super) struct ProcessScanner {
     /// A `/proc` that shows the pids that this process knows.
     proc: PathBuf,
     operator: OperatorStreams,
-    /// The name of Bulkhead's own processes among the leftovers.
+    /// The process name of an alias, which stands in for a command in another sandbox.
     stand_in_name: String,
 }
 
-/// The processes of Bulkhead's own, among and below which the leftovers are looked for.
+/// Bulkhead's own processes. The scan skips them, and looks for leftovers among their descendants.
 pub(super) trait Family {
     fn members(&self) -> Vec<i32>;
     /// The members whose descendants are waited for.
@@ -52,6 +53,7 @@ impl Family for Vec<i32> {
     }
 }
 
+/// A process that is still running after the job has ended.
 pub(super) struct Leftover {
     pub pid: i32,
     /// The process chooses its name, so this can be any text.
@@ -81,12 +83,12 @@ struct Status {
 }
 
 impl ProcessScanner {
-    /// `None` where the box has no processes of its own to list.
+    /// Returns `None` if the box has no pid namespace, or its `/proc` cannot be mounted.
     pub fn open(enclosure: &Enclosure, operator: OperatorStreams) -> Option<Self> {
         let proc = match enclosure {
             #[cfg(target_os = "linux")]
             Enclosure::Namespaces(enclosure) => {
-                let proc = enclosure.runtime_dir().join("census");
+                let proc = enclosure.runtime_dir().join("scan-proc");
                 enclosure.mount_proc(&proc).ok().map(|()| proc)
             }
             Enclosure::InPlace(_) => None,
@@ -94,7 +96,7 @@ impl ProcessScanner {
         proc.map(|proc| Self { proc, operator, stand_in_name: crate::plan::ALIAS.into() })
     }
 
-    /// For processes that are in no box.
+    /// Scans the host's `/proc`, for a standalone shell checkpoint.
     #[cfg(target_os = "linux")]
     pub fn of_host() -> Self {
         let own = Status::read(Path::new("/proc/self"));
@@ -107,8 +109,7 @@ impl ProcessScanner {
 
     pub fn scan(&self, family: &impl Family) -> Scan {
         let own = family.members();
-        let entries = fs::read_dir(&self.proc).into_iter().flatten().flatten();
-        let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse::<i32>().ok());
+        let pids = procfs::pids(&self.proc).into_iter().flatten();
         let mut scan = Scan::default();
         let mut by_parent = HashMap::<i32, Vec<_>>::new();
         for pid in pids.filter(|pid| *pid != 1 && !own.contains(pid)) {
@@ -166,17 +167,13 @@ impl ProcessScanner {
 }
 
 impl Status {
-    /// The kernel escapes a line break in a name, so each line is the kernel's own.
     fn read(folder: &Path) -> Option<Self> {
-        let bytes = fs::read(folder.join("status")).ok()?;
-        let text = String::from_utf8_lossy(&bytes);
-        let field =
-            |key: &str| text.split('\n').find_map(|line| line.strip_prefix(key)).map(str::trim);
+        let status = ProcFile::read(folder.join("status")).ok()?;
         Some(Self {
-            name: field("Name:")?.into(),
-            state: field("State:")?.chars().next()?,
-            parent: field("PPid:")?.parse().ok()?,
-            threads: field("Threads:")?.parse().ok()?,
+            name: status.field("Name")?.into(),
+            state: status.field("State")?.chars().next()?,
+            parent: status.number("PPid")?,
+            threads: status.number("Threads")?,
         })
     }
 }

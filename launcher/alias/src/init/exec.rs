@@ -10,6 +10,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
+use bulkhead_proto::procfs::ProcFile;
 use bulkhead_proto::text;
 use bulkhead_proto::v1::Exec;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
@@ -127,16 +128,13 @@ fn parse_line(start: &[u8]) -> Option<Vec<Vec<u8>>> {
     Some(line.splitn(2, is_blank).filter_map(trimmed).collect())
 }
 
-/// Whether one of the usual signals is pending that the process, which has no handler yet, would die of.
+/// Whether SIGHUP, SIGINT, SIGQUIT or SIGTERM is pending. Just after an exec a process has no handlers,
+/// so such a signal will kill it unless it is blocked or ignored.
 pub(super) fn has_been_told_to_end(pid: i32) -> bool {
     const ENDING: [i32; 4] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM];
-    let status = std::fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
-    let status = String::from_utf8_lossy(&status);
-    let mask = |name: &str| {
-        let value = status.lines().find_map(|line| line.strip_prefix(name));
-        value.and_then(|value| u64::from_str_radix(value.trim(), 16).ok()).unwrap_or_default()
-    };
-    let pending = (mask("SigPnd:") | mask("ShdPnd:")) & !mask("SigBlk:") & !mask("SigIgn:");
+    let status = ProcFile::read(format!("/proc/{pid}/status")).unwrap_or_default();
+    let mask = |key| status.signals(key).unwrap_or_default();
+    let pending = (mask("SigPnd") | mask("ShdPnd")) & !mask("SigBlk") & !mask("SigIgn");
     ENDING.iter().any(|signal| pending & 1 << (signal - 1) != 0)
 }
 

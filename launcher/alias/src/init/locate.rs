@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::fs;
 use std::os::fd::OwnedFd;
 
+use bulkhead_proto::procfs::ProcFile;
 use bulkhead_proto::v1::Notice;
 use bulkhead_proto::v1::notice::Subject;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
@@ -67,10 +68,8 @@ impl LeftDenials {
 }
 
 fn stderr_of(thread: Pid) -> Option<OwnedFd> {
-    let status = fs::read_to_string(format!("/proc/{}/status", thread.as_raw_nonzero())).ok()?;
-    let process: i32 =
-        status.lines().find_map(|line| line.strip_prefix("Tgid:"))?.trim().parse().ok()?;
-    let process = pidfd_open(Pid::from_raw(process)?, PidfdFlags::empty()).ok()?;
+    let status = ProcFile::read(format!("/proc/{}/status", thread.as_raw_nonzero())).ok()?;
+    let process = pidfd_open(Pid::from_raw(status.number("Tgid")?)?, PidfdFlags::empty()).ok()?;
     pidfd_getfd(process, 2, PidfdGetfdFlags::empty()).ok()
 }
 
@@ -98,4 +97,19 @@ fn socket_inode(table: &str, port: u32) -> Option<&str> {
         // A closed connection that lingers has no inode.
         (local.ends_with(&suffix) && inode != "0").then_some(inode)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thread_whose_name_is_not_utf8_can_be_told_of_a_denial() {
+        // The kernel cuts a name at 15 bytes, which may be in the middle of a character.
+        let renamed = std::thread::spawn(|| {
+            rustix::thread::set_name(c"r\xc3").unwrap();
+            stderr_of(rustix::thread::gettid())
+        });
+        assert!(renamed.join().unwrap().is_some());
+    }
 }

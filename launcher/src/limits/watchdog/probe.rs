@@ -8,10 +8,11 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
+use bulkhead_proto::procfs::ProcFile;
 use bulkhead_proto::text;
 use bulkhead_sandbox::linux::sys;
 
-use super::process_scan::{Process, read_text, size};
+use super::process_scan::Process;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct FileId {
@@ -46,13 +47,13 @@ pub(super) fn share(process: &Process, is_counted: impl Fn(&FileId) -> bool) -> 
         return Some(0);
     }
     let measure = || -> io::Result<u64> {
-        let sums = read_text(&process.folder.join("smaps_rollup"))?;
-        let mut shared = size(&sums, "Pss_Shmem");
+        let sums = ProcFile::read(process.folder.join("smaps_rollup"))?;
+        let mut shared = sums.size("Pss_Shmem");
         if shared > 0 {
             let mappings = BufReader::new(File::open(process.folder.join("smaps"))?);
             shared = shared.saturating_sub(mapped_from(mappings, is_counted)?);
         }
-        Ok(size(&sums, "Pss_Anon") + size(&sums, "SwapPss") + shared + process.page_tables)
+        Ok(sums.size("Pss_Anon") + sums.size("SwapPss") + shared + process.page_tables)
     };
     match measure() {
         Err(error) if matches!(error.raw_os_error(), Some(libc::ESRCH | libc::ENOENT)) => Some(0),
@@ -65,10 +66,10 @@ fn mapped_from(mappings: impl BufRead, is_wanted: impl Fn(&FileId) -> bool) -> i
     let mut sum = 0;
     let mut wanted = false;
     for line in mappings.split(b'\n') {
-        let line = String::from_utf8_lossy(&line?).into_owned();
-        match mapped_file(&line) {
+        let line = line?;
+        match mapped_file(&String::from_utf8_lossy(&line)) {
             Some(file) => wanted = is_wanted(&file),
-            None if wanted => sum += size(&line, "Pss"),
+            None if wanted => sum += ProcFile::parse(&line).size("Pss"),
             None => {}
         }
     }

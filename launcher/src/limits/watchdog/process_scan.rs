@@ -6,6 +6,8 @@ use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use bulkhead_proto::procfs::{self, ProcFile};
+
 /// Sizes are in bytes.
 #[derive(Debug, Clone, PartialEq)]
 pub(super) struct Process {
@@ -22,43 +24,45 @@ pub(super) struct Process {
 }
 
 impl Process {
+    /// An upper bound of its memory, in which each shared page counts in full.
     pub fn at_most(&self) -> u64 {
         self.own + self.shared + self.page_tables
     }
 
     fn read(pid: i32, folder: PathBuf) -> Option<Self> {
-        let status = read_text(&folder.join("status")).ok()?;
+        let status = ProcFile::read(folder.join("status")).ok()?;
         // Once its first thread has exited, only the others show a process's memory.
-        if field(&status, "RssAnon").is_none() && field(&status, "Threads") != Some("1") {
+        if status.field("RssAnon").is_none() && status.field("Threads") != Some("1") {
             let threads = fs::read_dir(folder.join("task")).into_iter().flatten().flatten();
             let running = threads.filter_map(|thread| {
-                Self::parse(pid, thread.path(), &read_text(&thread.path().join("status")).ok()?)
+                let status = ProcFile::read(thread.path().join("status")).ok()?;
+                Self::from_status(pid, thread.path(), &status)
             });
             return running.take(8).max_by_key(Self::at_most);
         }
-        Self::parse(pid, folder, &status)
+        Self::from_status(pid, folder, &status)
     }
 
-    fn parse(pid: i32, folder: PathBuf, status: &str) -> Option<Self> {
-        let pending = u64::from_str_radix(field(status, "ShdPnd")?, 16).ok()?;
+    fn from_status(pid: i32, folder: PathBuf, status: &ProcFile) -> Option<Self> {
+        let pending = status.signals("ShdPnd")?;
         Some(Self {
             pid,
-            parent: field(status, "PPid")?.parse().ok()?,
+            parent: status.number("PPid")?,
             folder,
-            own: size(status, "RssAnon") + size(status, "VmSwap"),
-            shared: size(status, "RssShmem"),
-            page_tables: size(status, "VmPTE"),
+            own: status.size("RssAnon") + status.size("VmSwap"),
+            shared: status.size("RssShmem"),
+            page_tables: status.size("VmPTE"),
             is_killed: pending >> (libc::SIGKILL - 1) & 1 == 1,
         })
     }
 }
 
-/// The descendants of `inits`, but for those that are dying. Forgets the inits that are gone.
+/// Returns the descendants of `inits`, except those that have been sent SIGKILL. Removes from `inits`
+/// those that have ended.
 pub(super) fn scan(proc: &Path, inits: &mut HashSet<i32>) -> io::Result<Vec<Process>> {
     let mut children = HashMap::<i32, Vec<Process>>::new();
-    for entry in fs::read_dir(proc)?.flatten() {
-        let pid = entry.file_name().to_str().and_then(|name| name.parse().ok());
-        if let Some(process) = pid.and_then(|pid| Process::read(pid, entry.path())) {
+    for pid in procfs::pids(proc)? {
+        if let Some(process) = Process::read(pid, proc.join(pid.to_string())) {
             children.entry(process.parent).or_default().push(process);
         }
     }
@@ -74,22 +78,6 @@ pub(super) fn scan(proc: &Path, inits: &mut HashSet<i32>) -> io::Result<Vec<Proc
         }
     }
     Ok(found)
-}
-
-/// A process chooses its own name, which need not be UTF-8.
-pub(super) fn read_text(file: &Path) -> io::Result<String> {
-    Ok(String::from_utf8_lossy(&fs::read(file)?).into_owned())
-}
-
-/// The bytes of a line such as `RssAnon: 12 kB`, or none without one.
-pub(super) fn size(text: &str, key: &str) -> u64 {
-    let kibibytes =
-        field(text, key).and_then(|value| value.strip_suffix(" kB")?.parse::<u64>().ok());
-    kibibytes.unwrap_or(0).saturating_mul(1024)
-}
-
-fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
-    text.lines().find_map(|line| Some(line.strip_prefix(key)?.strip_prefix(':')?.trim()))
 }
 
 #[cfg(test)]
