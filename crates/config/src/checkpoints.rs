@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 use bulkhead_service_spec::Service;
 
+use crate::context::LoadContext;
 use crate::document::Table;
 use crate::error::Diagnostic;
-use crate::load::LoadContext;
 use crate::model::{Config, Grant, List, Process};
 use crate::paths::Resolved;
 use crate::process;

@@ -1,5 +1,7 @@
 //! The operator's secrets, and the placeholders that stand for them in the box.
 
+pub(crate) mod aws;
+
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fmt;
@@ -7,7 +9,6 @@ use std::fmt;
 use bulkhead_proto::text::random_hex;
 use bulkhead_proto::v1::Secret;
 
-use crate::aws;
 use crate::error::{ConfigError, Diagnostic};
 use crate::model::{Config, Route, SecretSource, Target, TargetSecret};
 use crate::source::read_text;
@@ -120,7 +121,7 @@ impl Route {
     }
 }
 
-pub(crate) fn setup_failed(cause: impl fmt::Display, fix: &str) -> Diagnostic {
+fn setup_failed(cause: impl fmt::Display, fix: &str) -> Diagnostic {
     Diagnostic::new(format!("credential setup failed: {cause}"), fix)
 }
 

@@ -8,6 +8,12 @@ use crate::error::{Diagnostic, Span, line_around};
 /// The most items in one array or keys in one table. Some checks compare every pair.
 pub(crate) const MAX_ENTRIES: usize = 1024;
 
+/// The longest `<label>` in a table's header, such as `[tool.<label>]`.
+pub(crate) const MAX_LABEL_BYTES: usize = 64;
+
+/// The most labels, fields or scores that a config may define.
+const MAX_NAMES: usize = 64;
+
 /// The least Jaro-Winkler similarity at which a known key is offered for an unknown one.
 const SIMILAR: f64 = 0.8;
 
@@ -107,6 +113,18 @@ impl<'a> Table<'a> {
 
     pub fn flag(&self, key: &str) -> Result<Option<bool>, Diagnostic> {
         self.get(key).map(Entry::flag).transpose()
+    }
+
+    /// Returns a string that must be one of `known`.
+    pub fn choice(&self, key: &str, known: &[&str]) -> Result<Option<&'a str>, Diagnostic> {
+        let Some(entry) = self.get(key) else { return Ok(None) };
+        let Text { value, span } = entry.text()?;
+        if !known.contains(&value) {
+            let cause = format!("`{}` has an unknown value", entry.full_key);
+            let fix = format!("write \"{}\"", known.join("\" or \""));
+            return Err(Diagnostic::new(cause, fix).at(&span));
+        }
+        Ok(Some(value))
     }
 
     /// Returns a nested table. A missing key counts as an empty table.
@@ -242,6 +260,29 @@ pub(crate) fn check_name(kind: &str, name: &Text<'_>, max_bytes: usize) -> Resul
         name.value
     );
     Err(Diagnostic::plain(cause).at(&name.span))
+}
+
+/// Returns the keys of a table, after checking that a policy can use each as a name. `what`
+/// is the word for one entry in an error.
+pub(crate) fn policy_names(table: &Table<'_>, what: &str) -> Result<Vec<String>, Diagnostic> {
+    if let Some(surplus) = table.entries.get(MAX_NAMES) {
+        let cause = format!("there are more than {MAX_NAMES} {what}s");
+        return Err(Diagnostic::new(cause, "merge or remove some").at(&surplus.key.span));
+    }
+    let name = |entry: &Entry<'_>| {
+        if bulkhead_policy_schema::is_name(entry.key.value) {
+            return Ok(entry.key.value.to_owned());
+        }
+        let fix =
+            "use letters, digits and `_`, start with a letter, and avoid keywords such as `in`";
+        Err(refusing(what, &entry.key, Diagnostic::new("a policy could not name it", fix)))
+    };
+    table.entries.iter().map(name).collect()
+}
+
+/// Names the key and its value in front of the reason, and points at the value.
+pub(crate) fn refusing(key: &str, text: &Text<'_>, diagnostic: Diagnostic) -> Diagnostic {
+    diagnostic.refusing(&format!("{key} \"{}\"", text.value)).at(&text.span)
 }
 
 fn join(table: &str, key: &str) -> String {

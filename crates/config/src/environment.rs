@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 
 use bulkhead_proto::text::as_text;
 
-use crate::model::{Config, HostEnv, Process};
-use crate::process::AGENT;
+use crate::model::{AGENT, Config, HostEnv, Process};
 
 const DEFAULT_PATH: &str = "/usr/bin:/bin";
 

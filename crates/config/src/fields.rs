@@ -2,16 +2,14 @@
 
 use bulkhead_canonical::Destination;
 
-use crate::document::{Entry, Table};
+use crate::document::{Entry, Table, policy_names, refusing};
 use crate::error::Diagnostic;
-use crate::folders::refusing;
-use crate::labels;
 use crate::model::Field;
 
 const MAX_SCALE: u64 = 1_000_000_000;
 
 pub(crate) fn read(fields: &Table<'_>) -> Result<Vec<Field>, Diagnostic> {
-    labels::names(fields, "field")?
+    policy_names(fields, "field")?
         .into_iter()
         .zip(&fields.entries)
         .map(|(name, entry)| field(name, entry))

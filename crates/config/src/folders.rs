@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 
 use ring::digest::{SHA256, digest};
 
-use crate::document::Text;
-use crate::error::Diagnostic;
+use crate::context::LoadContext;
+use crate::document::{Text, refusing};
+use crate::error::{ConfigError, Diagnostic};
 use crate::forbidden::{self, CredentialStores};
-use crate::load::LoadContext;
 use crate::model::{Config, HostEnv};
 use crate::paths::{PathBases, Resolved, overlap};
 
@@ -34,10 +34,11 @@ pub fn folder_name(name: &str, path: &Path) -> String {
 }
 
 /// Checks that the current folder can be a workspace, for a run without a config file. The
-/// error is the bare cause.
-pub fn check_current_folder(host_env: &HostEnv, box_dir: &Path) -> Result<(), String> {
+/// error has no fix, since there is no key to correct.
+pub fn check_current_folder(host_env: &HostEnv, box_dir: &Path) -> Result<(), ConfigError> {
     if host_env.cwd.to_str().is_none_or(|text| text.contains(char::is_control)) {
-        return Err("this folder's path holds a control character, or is not UTF-8".into());
+        let cause = "this folder's path holds a control character, or is not UTF-8";
+        return Err(Diagnostic::plain(cause).into());
     }
     let check = || {
         let folder = Resolved::new(host_env.cwd.clone())?;
@@ -55,7 +56,7 @@ pub fn check_current_folder(host_env: &HostEnv, box_dir: &Path) -> Result<(), St
         }
         Ok(())
     };
-    check().map_err(Diagnostic::into_cause)
+    check().map_err(|diagnostic| Diagnostic::plain(diagnostic.into_cause()).into())
 }
 
 /// The paths that a workspace or a root is checked against.
@@ -215,9 +216,4 @@ pub(crate) fn check_file_or_folder(resolved: &Resolved) -> Result<bool, Diagnost
         return Err(Diagnostic::new(cause, "remove the entry"));
     }
     Ok(metadata.is_dir())
-}
-
-/// Names the key and its value in front of the reason, and points at the value.
-pub(crate) fn refusing(key: &str, text: &Text<'_>, diagnostic: Diagnostic) -> Diagnostic {
-    diagnostic.refusing(&format!("{key} \"{}\"", text.value)).at(&text.span)
 }

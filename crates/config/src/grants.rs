@@ -2,12 +2,11 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use crate::document::{Table, Text};
+use crate::context::LoadContext;
+use crate::document::{Table, Text, refusing};
 use crate::error::Diagnostic;
-use crate::load::LoadContext;
-use crate::model::{Grant, List};
+use crate::model::{AGENT, Grant, List};
 use crate::paths::{PathBases, Resolved, overlap, strictly_inside};
-use crate::process::AGENT;
 use crate::{folders, forbidden, program};
 
 const DENY: &str = "deny";
@@ -86,7 +85,7 @@ pub(crate) fn read(
         for (text, resolved) in entries(context, &key, filesystem, list.name())? {
             if label != AGENT && matches!(list, List::Metadata | List::Exec) {
                 let cause = format!("`filesystem.{}` is for `[agent]` only", list.name());
-                return Err(folders::refusing(&key, &text, Diagnostic::new(cause, "use `read`")));
+                return Err(refusing(&key, &text, Diagnostic::new(cause, "use `read`")));
             }
             if forbidden::adds_nothing(list, &resolved.path) {
                 let warning = format!("{key} \"{}\" adds nothing: a box has its own", text.value);
@@ -101,7 +100,7 @@ pub(crate) fn read(
             }
             let grant = grant
                 .and_then(|grant| check_not_nested(&grant, &grants).map(|()| grant))
-                .map_err(|diagnostic| folders::refusing(&key, &text, diagnostic))?;
+                .map_err(|diagnostic| refusing(&key, &text, diagnostic))?;
             context.note_links(&key, &text, &resolved);
             grants.push(grant);
             texts.push(text);
@@ -111,7 +110,7 @@ pub(crate) fn read(
     let cut_out = cut_out(context, &grants);
     for (grant, text) in grants.iter().zip(&texts) {
         check_reach(context, grant, &deny, &cut_out)
-            .map_err(|diagnostic| folders::refusing(&key, text, diagnostic))?;
+            .map_err(|diagnostic| refusing(&key, text, diagnostic))?;
     }
     // A preset's grants are optional: one that is redundant or unsafe is dropped. One that lies
     // inside another is kept if it is reached through a link, since a program will look for that
@@ -142,7 +141,7 @@ fn entries<'a>(
 ) -> Result<Vec<(Text<'a>, Resolved)>, Diagnostic> {
     let mut entries: Vec<(Text<'a>, Resolved)> = Vec::new();
     for text in filesystem.texts(list)? {
-        let refuse = |diagnostic| folders::refusing(key, &text, diagnostic);
+        let refuse = |diagnostic| refusing(key, &text, diagnostic);
         let resolved = exact_path(&context.path_bases, list, text.value).map_err(refuse);
         let Some(resolved) = context.skip_if_optional(&text.span, resolved)? else { continue };
         let is_repeated = entries.iter().any(|(_, earlier)| earlier.written == resolved.written);

@@ -4,33 +4,13 @@ use std::path::Path;
 
 use bulkhead_proto::text::as_text;
 
-use crate::document::{Entry, Table, Text};
+use crate::document::{Entry, Table, Text, policy_names, refusing};
 use crate::error::Diagnostic;
-use crate::folders::refusing;
 use crate::model::Label;
 
-const MAX_NAMES: usize = 64;
 const MAX_PATTERNS: usize = 256;
 const MAX_PATTERN_BYTES: usize = 1024;
 const WILDCARDS: [char; 5] = ['*', '?', '[', '{', '\\'];
-
-/// Returns the keys of a table, after checking that a policy can use each as a name. `what`
-/// is the word for one entry in an error.
-pub(crate) fn names(table: &Table<'_>, what: &str) -> Result<Vec<String>, Diagnostic> {
-    if let Some(surplus) = table.entries.get(MAX_NAMES) {
-        let cause = format!("there are more than {MAX_NAMES} {what}s");
-        return Err(Diagnostic::new(cause, "merge or remove some").at(&surplus.key.span));
-    }
-    let name = |entry: &Entry<'_>| {
-        if bulkhead_policy_schema::is_name(entry.key.value) {
-            return Ok(entry.key.value.to_owned());
-        }
-        let fix =
-            "use letters, digits and `_`, start with a letter, and avoid keywords such as `in`";
-        Err(refusing(what, &entry.key, Diagnostic::new("a policy could not name it", fix)))
-    };
-    table.entries.iter().map(name).collect()
-}
 
 pub(crate) fn read(
     labels: &Table<'_>,
@@ -52,7 +32,7 @@ pub(crate) fn read(
         let (patterns, places) = found.collect::<Result<Vec<_>, _>>()?.into_iter().unzip();
         Ok(Label { name, patterns, places })
     };
-    names(labels, "label")?.into_iter().zip(&labels.entries).map(label).collect()
+    policy_names(labels, "label")?.into_iter().zip(&labels.entries).map(label).collect()
 }
 
 /// Returns the pattern as an absolute glob, and the path before its first wildcard.

@@ -5,9 +5,9 @@
 //! names, since an earlier run may have changed them. Starts no thread, so the launcher can use it
 //! and still fork.
 
-mod aws;
 mod box_dir;
 mod checkpoints;
+mod context;
 mod credentials;
 mod document;
 mod environment;
@@ -20,13 +20,13 @@ mod host_env;
 mod labels;
 mod layer;
 mod limits;
+mod links;
 mod load;
 mod mcp;
 mod model;
 mod network;
+mod partial;
 mod paths;
-mod placement;
-mod policy_terms;
 mod process;
 mod program;
 mod proxy;
@@ -46,13 +46,12 @@ pub use error::ConfigError;
 pub use folders::{check_current_folder, folder_name};
 pub use layer::Layer;
 pub use limits::{Bytes, Cpus, Limits};
-pub use load::{
-    load, load_anywhere, load_with, locate_box_dir, read_names, read_policy, read_preset,
-    read_server_names,
-};
+pub use load::{load, load_anywhere, load_with};
 pub use model::*;
+pub use partial::{
+    Placement, PolicyTerms, locate_box_dir, policy_terms, read_names, read_placement, read_policy,
+    read_preset, read_server_names,
+};
 pub use paths::resolve;
-pub use placement::{Placement, read_placement};
-pub use policy_terms::{PolicyTerms, policy_terms};
 pub use program::search as find_on_path;
 pub use scores::{Endpoint, Score};

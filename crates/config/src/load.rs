@@ -1,23 +1,24 @@
 //! The top level of `box.toml`, and the order in which its parts are checked.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use bulkhead_proto::text::printable;
 
-use crate::document::{self, Table, Text, check_name};
-use crate::error::{ConfigError, Diagnostic, Span};
+use crate::context::LoadContext;
+use crate::document::{MAX_LABEL_BYTES, Table, check_name, refusing};
+use crate::error::{ConfigError, Diagnostic};
 use crate::forbidden::CredentialStores;
 use crate::layer::{Layer, LayerStack};
-use crate::model::{Config, Engine, HostEnv, Process, Source, contained_callers};
-use crate::paths::{PathBases, Resolved, strictly_inside};
-use crate::process::{self, AGENT};
+use crate::links::check_links;
+use crate::model::{AGENT, Config, Engine, HostEnv, Process, Source, contained_callers};
+use crate::paths::{PathBases, Resolved};
 use crate::source::read_text;
 use crate::{
-    checkpoints, fields, folders, labels, limits, mcp, network, routes, scores, telemetry,
+    checkpoints, fields, folders, labels, limits, mcp, network, process, routes, scores, telemetry,
 };
 
-const KEYS: &[&str] = &[
+pub(crate) const KEYS: &[&str] = &[
     "name",
     "box_dir",
     "policy",
@@ -38,7 +39,6 @@ const KEYS: &[&str] = &[
 ];
 
 const MAX_NAME_BYTES: usize = 32;
-pub(crate) const MAX_LABEL_BYTES: usize = 64;
 
 /// Reads a config and the files that it names, and checks it against the real filesystem. Creates
 /// nothing.
@@ -80,130 +80,10 @@ fn load_from(
     Ok(config)
 }
 
-/// The value of `preset`, which must be one of `known`, and whether `[agent]` has a `command`.
-pub fn read_preset(
+pub(crate) fn read_config(
     path: &Path,
     host_env: &HostEnv,
-    known: &[&str],
-) -> Result<(Option<String>, bool), ConfigError> {
-    read_part(path, host_env, |top, _| {
-        let preset = top.text("preset")?;
-        if let Some(text) = preset.as_ref().filter(|text| !known.contains(&text.value)) {
-            let diagnostic = Diagnostic::new(
-                "no preset has that name",
-                format!("write one of {}", known.join(", ")),
-            );
-            return Err(folders::refusing("`preset`", text, diagnostic));
-        }
-        Ok((preset.map(|text| text.value.into()), top.table("agent")?.get("command").is_some()))
-    })
-}
-
-/// The folder of the box that a config describes. The rest of the config need not be loadable, so
-/// the log can be read after a granted path is gone.
-pub fn locate_box_dir(path: &Path, host_env: &HostEnv) -> Result<PathBuf, ConfigError> {
-    read_part(path, host_env, |top, source| Ok(name_and_box_dir(top, source, host_env)?.1.path))
-}
-
-/// The policy that a config names. The rest of the config need not be loadable.
-pub fn read_policy(path: &Path, host_env: &HostEnv) -> Result<Option<Source>, ConfigError> {
-    read_part(path, host_env, |top, source| {
-        Ok(policy(top, &path_bases(source, host_env))?.map(|(policy, _)| policy))
-    })
-}
-
-/// The names of the labels, the fields and the scores. The rest of the config need not be loadable.
-pub fn read_names(path: &Path, host_env: &HostEnv) -> Result<[Vec<String>; 3], ConfigError> {
-    read_part(path, host_env, |top, _| {
-        Ok([
-            labels::names(&top.table("labels")?, "label")?,
-            labels::names(&top.table("fields")?, "field")?,
-            labels::names(&top.table("score")?, "score")?,
-        ])
-    })
-}
-
-/// The names of the MCP servers. The rest of the config need not be loadable.
-pub fn read_server_names(path: &Path, host_env: &HostEnv) -> Result<Vec<String>, ConfigError> {
-    read_part(path, host_env, |top, _| mcp::names(&top.table("mcp")?))
-}
-
-pub(crate) fn read_part<T>(
-    path: &Path,
-    host_env: &HostEnv,
-    read: impl FnOnce(&Table<'_>, &Source) -> Result<T, Diagnostic>,
-) -> Result<T, ConfigError> {
-    let (source, _) = read_config(path, host_env)?;
-    let read = || {
-        let document = document::parse(&source.text)?;
-        let top = Table::top(&document);
-        top.allow_only(KEYS).and_then(|()| read(&top, &source))
-    };
-    read().map_err(|diagnostic| diagnostic.in_file(path, &source.text))
-}
-
-/// The state that the readers of all tables share while a config loads.
-pub(crate) struct LoadContext<'a> {
-    pub host_env: &'a HostEnv,
-    pub stack: &'a LayerStack<'a>,
-    pub path_bases: PathBases<'a>,
-    pub box_dir: &'a Path,
-    pub config: &'a Resolved,
-    pub policy: Option<&'a Resolved>,
-    pub stores: CredentialStores,
-    pub secret_files: Vec<Resolved>,
-    pub warnings: Vec<String>,
-    linked: Vec<LinkedPath>,
-}
-
-/// A path that gives the box access to something, and that leads through a symbolic link.
-#[derive(Debug, Clone)]
-pub(crate) struct LinkedPath {
-    subject: String,
-    span: Span,
-    resolved: Resolved,
-}
-
-impl LoadContext<'_> {
-    /// If the path leads through a symbolic link, warns of that and keeps the path for
-    /// `check_links`.
-    pub fn note_links(&mut self, key: &str, text: &Text<'_>, resolved: &Resolved) {
-        if resolved.through_link().is_some() {
-            let subject = self.warn_of_link(key, text, resolved);
-            self.linked.push(LinkedPath {
-                subject,
-                span: text.span.clone(),
-                resolved: resolved.clone(),
-            });
-        }
-    }
-
-    /// Turns an error into `None` if the value came from an optional layer. Any other error is
-    /// passed on.
-    pub fn skip_if_optional<T>(
-        &self,
-        span: &Span,
-        checked: Result<T, Diagnostic>,
-    ) -> Result<Option<T>, Diagnostic> {
-        match checked {
-            Err(_) if self.stack.is_optional(span) => Ok(None),
-            checked => checked.map(Some),
-        }
-    }
-
-    /// Warns of a link, unless the entry came from a layer. Returns the words that name the
-    /// entry.
-    pub fn warn_of_link(&mut self, key: &str, text: &Text<'_>, resolved: &Resolved) -> String {
-        let subject = format!("{key} \"{}\"", text.value);
-        let target = resolved.path.display();
-        if self.stack.layer_at(&text.span).is_none() {
-            self.warnings.push(format!("{subject} leads through a symbolic link to {target}"));
-        }
-        subject
-    }
-}
-
-fn read_config(path: &Path, host_env: &HostEnv) -> Result<(Source, Resolved), Diagnostic> {
+) -> Result<(Source, Resolved), Diagnostic> {
     let file = Resolved::new(host_env.cwd.join(path))?;
     let text = read_text("config file", &file.path)?;
     Ok((Source { as_typed: path.to_owned(), path: file.path.clone(), text }, file))
@@ -213,7 +93,7 @@ pub(crate) fn path_bases<'a>(source: &'a Source, host_env: &'a HostEnv) -> PathB
     PathBases { config_folder: source.path.parent().unwrap_or(&source.path), home: &host_env.home }
 }
 
-fn name_and_box_dir<'a>(
+pub(crate) fn name_and_box_dir<'a>(
     top: &Table<'a>,
     source: &Source,
     host_env: &HostEnv,
@@ -324,13 +204,13 @@ fn check(
     Ok(config)
 }
 
-fn policy(
+pub(crate) fn policy(
     top: &Table<'_>,
     path_bases: &PathBases<'_>,
 ) -> Result<Option<(Source, Resolved)>, Diagnostic> {
     let Some(text) = &top.text("policy")? else { return Ok(None) };
     let file = path_bases.resolve(text.value);
-    let file = file.map_err(|diagnostic| folders::refusing("`policy`", text, diagnostic))?;
+    let file = file.map_err(|diagnostic| refusing("`policy`", text, diagnostic))?;
     let policy =
         read_text("policy file", &file.path).map_err(|diagnostic| diagnostic.at(&text.span))?;
     Ok(Some((Source { as_typed: text.value.into(), path: file.path.clone(), text: policy }, file)))
@@ -366,46 +246,4 @@ pub(crate) fn engine(shell: &Table<'_>, host_env: &HostEnv) -> Result<Engine, Di
         let cause = format!("`shell.engine` \"{}\" is not an engine", text.value);
         Diagnostic::new(cause, "write \"native\" or \"portable\", or remove the key").at(&text.span)
     })
-}
-
-impl Config {
-    /// Repeats the checks on links and on replacement checkpoints, with the further roots that
-    /// the policy names.
-    pub fn check_links_under<'a>(
-        &'a self,
-        roots: impl IntoIterator<Item = &'a PathBuf>,
-    ) -> Result<(), ConfigError> {
-        check_links(self, roots)
-            .map_err(|diagnostic| diagnostic.in_file(&self.source.as_typed, &self.source.text))
-    }
-}
-
-/// Refuses a link that sits in a writable folder and leads out of it. The box could have made
-/// that link, and so one run could choose what the next is granted.
-fn check_links<'a>(
-    config: &'a Config,
-    roots: impl IntoIterator<Item = &'a PathBuf>,
-) -> Result<(), Diagnostic> {
-    let grants = config.tables().flat_map(|table| &table.grants);
-    let granted = grants.filter(|grant| grant.writes()).map(|grant| &grant.path);
-    let writable: Vec<_> =
-        granted.chain(&config.roots).chain([&config.workspace]).chain(roots).collect();
-    checkpoints::check_not_writable(config, &writable)?;
-    for LinkedPath { subject, span, resolved } in &config.linked {
-        for link in &resolved.links {
-            let mut around =
-                writable.iter().filter(|place| strictly_inside(link, place)).peekable();
-            let Some(place) = around.peek().map(|place| place.display()) else { continue };
-            if !around.any(|place| resolved.path.starts_with(place)) {
-                let link = link.display();
-                let cause = format!(
-                    "{link} is a symbolic link that leads out of {place}, where the box may have \
-                     made it"
-                );
-                let fix = format!("if you mean {}, write that path", resolved.path.display());
-                return Err(Diagnostic::new(cause, fix).refusing(subject).at(span));
-            }
-        }
-    }
-    Ok(())
 }

@@ -4,12 +4,9 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
-use bulkhead_canonical::Destination;
-
-use crate::document::{Entry, Table, check_name};
+use crate::context::LoadContext;
+use crate::document::{Entry, MAX_LABEL_BYTES, Table, check_name, refusing};
 use crate::error::Diagnostic;
-use crate::folders::refusing;
-use crate::load::{LoadContext, MAX_LABEL_BYTES};
 use crate::model::{McpServers, StdioServer};
 use crate::{process, routes};
 
@@ -25,7 +22,7 @@ pub(crate) fn read(
     for (name, entry) in names(mcp)?.into_iter().zip(&mcp.entries) {
         let table = entry.table()?;
         table.require("type", "\"stdio\"")?;
-        if routes::choice(&table, "type", &["stdio", "http"], &[])? == Some("http") {
+        if table.choice("type", &["stdio", "http"])? == Some("http") {
             let destinations = http(entry, &servers)?;
             servers.http.insert(name, destinations);
             continue;
@@ -70,26 +67,4 @@ fn timeout(table: &Table<'_>) -> Result<Duration, Diagnostic> {
             Diagnostic::new("it is not a time of up to 30 days", "write \"90s\" or \"1h\"");
         refusing("`timeout`", &text, diagnostic)
     })
-}
-
-impl McpServers {
-    /// Refuses a destination of `table` that shares its host with another table's MCP server,
-    /// since the gateway recognises a server's requests by their host alone.
-    pub(crate) fn check_host_is_free(
-        &self,
-        table: &str,
-        destination: &Destination,
-    ) -> Result<(), Diagnostic> {
-        let shares =
-            |other: &String| other.parse().is_ok_and(|other| destination.shares_a_host(&other));
-        let mut others =
-            self.http.iter().filter(|(name, _)| table.strip_prefix("mcp.") != Some(name));
-        match others.find(|(_, destinations)| destinations.iter().any(shares)) {
-            Some((name, _)) => Err(Diagnostic::new(
-                format!("its host is that of `[mcp.{name}]`"),
-                "remove one of the two; every request to a server's host is read as MCP",
-            )),
-            None => Ok(()),
-        }
-    }
 }

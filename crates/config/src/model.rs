@@ -5,6 +5,15 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::error::Span;
+use crate::limits::Limits;
+use crate::paths::Resolved;
+use crate::proxy::ProxySetting;
+use crate::scores::Score;
+
+/// `Process::table` of the agent.
+pub(crate) const AGENT: &str = "[agent]";
+
 /// The environment of the operator, who is the person that runs the launcher.
 #[derive(Debug, Clone)]
 pub struct HostEnv {
@@ -62,12 +71,12 @@ pub struct Config {
     pub routes: Vec<Route>,
     pub labels: Vec<Label>,
     pub fields: Vec<Field>,
-    pub scores: Vec<crate::Score>,
+    pub scores: Vec<Score>,
     pub targets: Vec<Target>,
     /// Whether the telemetry that the agent exports goes into the box's own log.
     pub logs_agent_telemetry: bool,
     pub network: Network,
-    pub limits: crate::Limits,
+    pub limits: Limits,
     pub engine: Engine,
     /// `[shell] from_host`: utilities that the portable engine leaves to the host's programs.
     pub from_host: Vec<String>,
@@ -77,9 +86,17 @@ pub struct Config {
     /// The links on the way to the config, the policy, the box directory, the secret files and the
     /// credential stores. Whoever replaces one chooses what is found there next time.
     pub guarded_links: Vec<PathBuf>,
-    pub(crate) linked: Vec<crate::load::LinkedPath>,
+    pub(crate) linked: Vec<LinkedPath>,
     /// Warnings for the start-up report, without the `bulkhead: warning: ` prefix.
     pub warnings: Vec<String>,
+}
+
+/// A path that gives the box access to something, and that leads through a symbolic link.
+#[derive(Debug, Clone)]
+pub(crate) struct LinkedPath {
+    pub subject: String,
+    pub span: Span,
+    pub resolved: Resolved,
 }
 
 /// A file that this run loaded.
@@ -231,7 +248,7 @@ pub struct Network {
     /// Each tunnel's destination as written, with its port.
     pub tunnels: Vec<(String, u16)>,
     pub published: Vec<PublishedPort>,
-    pub(crate) upstream_proxy: crate::proxy::ProxySetting,
+    pub(crate) upstream_proxy: ProxySetting,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -3,12 +3,12 @@
 use std::net::{IpAddr, SocketAddr};
 
 use bulkhead_canonical::{Destination, canonical_host};
+use bulkhead_proto::v1::egress_setup::Proxy;
 
-use crate::document::{Entry, Table, Text};
-use crate::error::Diagnostic;
-use crate::folders::refusing;
-use crate::load::LoadContext;
-use crate::model::{Field, HostMapping, McpServers, Network, PublishedPort, Route};
+use crate::context::LoadContext;
+use crate::document::{Entry, Table, Text, refusing};
+use crate::error::{ConfigError, Diagnostic};
+use crate::model::{Config, Field, HostMapping, McpServers, Network, PublishedPort, Route};
 use crate::paths::PathBases;
 use crate::proxy;
 use crate::source::{MAX_FILE_BYTES, read_text};
@@ -44,6 +44,14 @@ pub(crate) fn read(
         published: network.get("publish").map_or(Ok(Vec::new()), published)?,
         upstream_proxy: proxy::read(network).map_err(Diagnostic::unquoted)?,
     })
+}
+
+impl Config {
+    /// The proxy that the gateway goes through, from the config and this process's environment.
+    pub fn read_upstream_proxy(&self) -> Result<Proxy, ConfigError> {
+        let proxy = self.network.upstream_proxy.resolve(|name| std::env::var(name).ok());
+        proxy.map_err(|diagnostic| diagnostic.in_file(&self.source.as_typed, ""))
+    }
 }
 
 fn tunnel(

@@ -4,15 +4,12 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use crate::document::{Entry, Table, Text};
+use crate::context::LoadContext;
+use crate::document::{Entry, Table, Text, refusing};
 use crate::error::{ConfigError, Diagnostic};
-use crate::load::LoadContext;
-use crate::model::Process;
+use crate::model::{AGENT, Process};
 use crate::paths::overlap;
 use crate::{environment, folders, grants, program};
-
-/// `Process::table` of the agent.
-pub(crate) const AGENT: &str = "[agent]";
 
 const AGENT_KEYS: &[&str] = &["command", "workspace", "env", "filesystem"];
 const TOOL_KEYS: &[&str] =
@@ -89,7 +86,7 @@ pub(crate) fn read(
         let mut closed = lists.deny.iter().map(|path| &**path).chain([context.box_dir]);
         if let Some(closed) = closed.find(|closed| path.starts_with(closed)) {
             let diagnostic = grants::out_of_reach(path, closed, "move the program out of it");
-            return Err(folders::refusing(&format!("`{label}` command"), &name, diagnostic));
+            return Err(refusing(&format!("`{label}` command"), &name, diagnostic));
         }
     }
     let mut writable = lists.grants.iter().filter(|grant| grant.writes());
@@ -179,11 +176,8 @@ fn env(
         }
         let text = entry.text()?;
         let value = match name {
-            "HOME" | "TMPDIR" => {
-                folder_variable(context, name, text.value).map_err(|diagnostic| {
-                    folders::refusing(&format!("`env.{name}`"), &text, diagnostic)
-                })?
-            }
+            "HOME" | "TMPDIR" => folder_variable(context, name, text.value)
+                .map_err(|diagnostic| refusing(&format!("`env.{name}`"), &text, diagnostic))?,
             _ => text.value.to_owned(),
         };
         env.insert(name.to_owned(), value);

@@ -6,8 +6,7 @@ use bulkhead_proto::v1::egress_setup::Proxy;
 use http::Uri;
 
 use crate::document::Table;
-use crate::error::{ConfigError, Diagnostic};
-use crate::model::Config;
+use crate::error::Diagnostic;
 
 const URL_FIX: &str = "write \"http://proxy.example.com:3128\", with `user:password@` before the host if it needs that";
 
@@ -78,14 +77,6 @@ fn check_url(subject: &str, url: &str) -> Result<String, Diagnostic> {
         format!("{subject} is not the http:// or https:// URL of a proxy"),
         URL_FIX,
     ))
-}
-
-impl Config {
-    /// The proxy that the gateway goes through, from the config and this process's environment.
-    pub fn read_upstream_proxy(&self) -> Result<Proxy, ConfigError> {
-        let proxy = self.network.upstream_proxy.resolve(|name| std::env::var(name).ok());
-        proxy.map_err(|diagnostic| diagnostic.in_file(&self.source.as_typed, ""))
-    }
 }
 
 impl ProxySetting {

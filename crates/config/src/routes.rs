@@ -3,12 +3,14 @@
 use bulkhead_canonical::Destination;
 use http::HeaderName;
 
-use crate::document::{Entry, MAX_ENTRIES, Table, Text, check_name, not_supported};
+use crate::context::LoadContext;
+use crate::credentials::aws;
+use crate::document::{
+    Entry, MAX_ENTRIES, MAX_LABEL_BYTES, Table, Text, check_name, not_supported, refusing,
+};
+use crate::environment;
 use crate::error::Diagnostic;
-use crate::folders::refusing;
-use crate::load::{LoadContext, MAX_LABEL_BYTES};
 use crate::model::{McpServers, Route, SecretSource};
-use crate::{aws, environment};
 
 const SECRET_KEYS: &[&str] = &[
     "ref",
@@ -89,7 +91,7 @@ fn route<'a>(
     let secret = table.table("secret").map_err(Diagnostic::unquoted)?;
     let (source, variable) = source(context, entry.full_key.trim_start_matches("egress."), &secret)
         .map_err(Diagnostic::unquoted)?;
-    choice(&table, "protocol", &["http"], &[])?;
+    table.choice("protocol", &["http"])?;
     let header = header(&secret)?;
     let placement = placement(&secret)?;
     Ok(Route {
@@ -103,7 +105,7 @@ fn route<'a>(
         prefix: prefix(&secret, header)?,
         header: header.to_owned(),
         or_bearer: secret.flag("or_bearer").map_err(Diagnostic::unquoted)?.unwrap_or(false),
-        inject_always: choice(&secret, "inject", &["phantom", "always"], &[])? == Some("always"),
+        inject_always: secret.choice("inject", &["phantom", "always"])? == Some("always"),
         phantom_prefix: phantom_prefix(&secret)?,
     })
 }
@@ -243,8 +245,8 @@ fn holders(secret: &Table<'_>, callers: &[String]) -> Result<Vec<String>, Diagno
 
 /// Reads `secret.placement`, and refuses the keys that belong to another placement.
 fn placement<'a>(secret: &Table<'a>) -> Result<&'a str, Diagnostic> {
-    let placement = choice(secret, "placement", &["header", "basic_auth", "query_param"], &[])?
-        .unwrap_or("header");
+    let placement =
+        secret.choice("placement", &["header", "basic_auth", "query_param"])?.unwrap_or("header");
     for (key, owner) in [
         ("header", "header"),
         ("prefix", "header"),
@@ -306,23 +308,24 @@ fn phantom_prefix(secret: &Table<'_>) -> Result<String, Diagnostic> {
     Ok(text.value.to_owned())
 }
 
-/// Reads a key whose value must be one of `known`.
-pub(crate) fn choice<'a>(
-    table: &Table<'a>,
-    key: &str,
-    known: &[&str],
-    unsupported: &[&str],
-) -> Result<Option<&'a str>, Diagnostic> {
-    let Some(entry) = table.get(key) else { return Ok(None) };
-    let Text { value, span } = entry.text()?;
-    let fix = format!("write \"{}\"", known.join("\" or \""));
-    if unsupported.contains(&value) {
-        return Err(not_supported(&format!("{} = \"{value}\"", entry.full_key), &fix).at(&span));
+impl McpServers {
+    /// Refuses a destination of `table` that shares its host with another table's MCP server,
+    /// since the gateway recognises a server's requests by their host alone.
+    pub(crate) fn check_host_is_free(
+        &self,
+        table: &str,
+        destination: &Destination,
+    ) -> Result<(), Diagnostic> {
+        let shares =
+            |other: &String| other.parse().is_ok_and(|other| destination.shares_a_host(&other));
+        let mut others =
+            self.http.iter().filter(|(name, _)| table.strip_prefix("mcp.") != Some(name));
+        match others.find(|(_, destinations)| destinations.iter().any(shares)) {
+            Some((name, _)) => Err(Diagnostic::new(
+                format!("its host is that of `[mcp.{name}]`"),
+                "remove one of the two; every request to a server's host is read as MCP",
+            )),
+            None => Ok(()),
+        }
     }
-    if !known.contains(&value) {
-        return Err(
-            Diagnostic::new(format!("`{}` has an unknown value", entry.full_key), fix).at(&span)
-        );
-    }
-    Ok(Some(value))
 }

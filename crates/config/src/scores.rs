@@ -4,10 +4,8 @@ use std::time::Duration;
 
 use http::Uri;
 
-use crate::document::{Entry, Table};
+use crate::document::{Entry, Table, policy_names, refusing};
 use crate::error::Diagnostic;
-use crate::folders::refusing;
-use crate::labels;
 
 const ACTIONS: [&str; 5] = ["shell:exec", "shell:spawn", "python:run", "http:request", "mcp:call"];
 const KEYS: [&str; 6] = ["endpoint", "question", "levels", "actions", "timeout", "window"];
@@ -66,7 +64,7 @@ impl Endpoint {
 }
 
 pub(crate) fn read(scores: &Table<'_>) -> Result<Vec<Score>, Diagnostic> {
-    labels::names(scores, "score")?
+    policy_names(scores, "score")?
         .into_iter()
         .zip(&scores.entries)
         .map(|(name, entry)| score(name, entry))

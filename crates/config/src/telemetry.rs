@@ -5,10 +5,9 @@ use std::path::{Component, Path, PathBuf};
 
 use http::Uri;
 
-use crate::document::{Entry, Table, Text, check_name};
+use crate::context::LoadContext;
+use crate::document::{Entry, MAX_LABEL_BYTES, Table, Text, check_name, refusing};
 use crate::error::Diagnostic;
-use crate::folders::refusing;
-use crate::load::{LoadContext, MAX_LABEL_BYTES};
 use crate::model::{Destination, Target, TargetSecret};
 use crate::routes;
 
@@ -42,7 +41,7 @@ fn target(context: &mut LoadContext<'_>, entry: &Entry<'_>) -> Result<Target, Di
         .map_err(Diagnostic::unquoted)?;
     let secret = secret(&table).map_err(Diagnostic::unquoted)?;
     table.require("kind", "\"file\"")?;
-    let is_file = routes::choice(&table, "kind", &["file", "otlp"], &[])? == Some("file");
+    let is_file = table.choice("kind", &["file", "otlp"])? == Some("file");
     let text = table.require("destination", "\"~/decisions.jsonl\"")?.text()?;
     let label = format!("`[{}]`", entry.full_key);
     let key = format!("{label} destination");

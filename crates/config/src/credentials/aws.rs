@@ -5,7 +5,7 @@ use std::path::Path;
 use bulkhead_proto::v1::Secret;
 use ini::{Ini, ParseOption};
 
-use crate::credentials::setup_failed;
+use super::setup_failed;
 use crate::error::Diagnostic;
 use crate::source::read_text;
 
