@@ -13,7 +13,7 @@ pub(crate) struct Program<'a> {
     /// The canonical path of the program's file.
     pub file: &'a [u8],
     pub args: &'a [Vec<u8>],
-    /// It raises `shell:exec`, not `shell:spawn`.
+    /// Whether it is a standard utility, which raises `shell:exec` and not `shell:spawn`.
     pub standard: bool,
 }
 
@@ -58,6 +58,8 @@ pub(crate) fn programs<'a>(
     )
 }
 
+/// `typed` is the path that was given to execve, `located` is that path with its folder resolved, and
+/// `file` is the file that it leads to.
 fn name<'a>(
     setup: &ShellSetup,
     typed: &[u8],
@@ -89,19 +91,26 @@ fn name<'a>(
     } else {
         name
     };
-    // Codex brings its own ripgrep, and puts it before the system's.
-    if base_name(file) == "rg" && !lies_in(file, &setup.writable) {
-        return Program { name: "rg".into(), file, args, standard: true };
+    if let Some(name) = bundled_utility(setup, file) {
+        return Program { name, file, args, standard: true };
     }
     let standard =
         is_system(file) && [UTILITIES, SHELLS].iter().any(|names| names.contains(&name.as_str()));
     Program { name, file, args, standard }
 }
 
-/// Whether a script is one that an agent keeps in its own state to stand before a standard utility,
-/// as Claude Code does for `rm`.
+/// The utility's name, if this file is a copy of one that an agent brings with it.
+fn bundled_utility(setup: &ShellSetup, file: &[u8]) -> Option<String> {
+    let name = base_name(file);
+    let is_listed = setup.agent_utilities.as_ref()?.bundled.contains(&name);
+    (is_listed && !lies_in(file, &setup.writable)).then_some(name)
+}
+
+/// Whether a script is one that an agent keeps in its own state, and runs in place of a standard
+/// utility.
 pub(crate) fn wraps_a_utility(setup: &ShellSetup, script: &[u8]) -> bool {
-    UTILITIES.contains(&base_name(script).as_str())
+    setup.agent_utilities.as_ref().is_some_and(|utilities| utilities.wrapper_scripts)
+        && UTILITIES.contains(&base_name(script).as_str())
         && lies_in(script, &setup.writable)
         && !text::path(script).starts_with(text::path(&setup.workspace))
 }
@@ -126,6 +135,8 @@ pub(crate) fn base_name(path: &[u8]) -> String {
 
 #[cfg(test)]
 mod tests {
+    use bulkhead_checkpoint::proto::shell_setup::AgentUtilities;
+
     use super::*;
 
     fn setup() -> ShellSetup {
@@ -134,6 +145,10 @@ mod tests {
             path_folders: vec!["/home/u/.cargo/bin".into(), "/usr/src/app/bin".into()],
             writable: vec!["/usr/src/app".into()],
             agent_binary: "/home/u/agent".into(),
+            agent_utilities: Some(AgentUtilities {
+                bundled: vec!["rg".into()],
+                wrapper_scripts: true,
+            }),
             ..ShellSetup::default()
         }
     }
@@ -179,6 +194,28 @@ mod tests {
                 "{typed}"
             );
         }
+    }
+
+    #[test]
+    fn the_set_up_says_which_utilities_an_agent_may_bring() {
+        let listing = |name: &str, wrapper_scripts| ShellSetup {
+            workspace: "/usr/src/app/project".into(),
+            agent_utilities: Some(AgentUtilities { bundled: vec![name.into()], wrapper_scripts }),
+            ..setup()
+        };
+        let is_standard = |setup: &ShellSetup, file: &str| {
+            programs(setup, &exec(file, file, file, "any")).0.standard
+        };
+        let unset = ShellSetup { agent_utilities: None, ..listing("rg", true) };
+        assert!(is_standard(&listing("jq", false), "/home/u/kit/jq"));
+        assert!(!is_standard(&listing("jq", false), "/home/u/kit/rg"));
+        assert!(!is_standard(&unset, "/home/u/kit/rg"));
+
+        let wrapper = b"/usr/src/app/state/rm";
+        assert!(wraps_a_utility(&listing("rg", true), wrapper));
+        assert!(!wraps_a_utility(&listing("rg", true), b"/usr/src/app/project/rm"));
+        assert!(!wraps_a_utility(&listing("rg", false), wrapper));
+        assert!(!wraps_a_utility(&unset, wrapper));
     }
 
     #[test]

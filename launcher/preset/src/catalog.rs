@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use bulkhead_proto::v1::shell_setup::AgentUtilities;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -45,7 +46,7 @@ pub(crate) struct Agent {
     pub state: Option<State>,
 }
 
-/// Arguments that deserve a warning, alone or after `=`.
+/// Arguments that cannot work in a box. One of `words`, alone or after `=`, gets a warning that says `why`.
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Unusable {
@@ -126,9 +127,10 @@ pub(crate) struct Login {
     pub file: String,
     /// JSON pointers to its tokens. A renewal must keep each one that was there.
     pub tokens: Vec<String>,
-    /// A JSON pointer to the time that a renewal moves on: milliseconds since 1970, or a date.
+    /// A JSON pointer to the time that a renewal advances: milliseconds since 1970, or a date.
     pub time: String,
-    /// The pointers are into each top-level entry, and nothing else is taken from the box.
+    /// Whether the file has one top-level entry for each provider. The pointers then lead into each entry,
+    /// and nothing but what they name is taken back from the box.
     #[serde(default)]
     pub by_provider: bool,
     pub hosts: Vec<String>,
@@ -219,5 +221,31 @@ impl Catalog {
                 .provider,
             tools: toml::from_str(include_str!("../data/tools.toml"))?,
         })
+    }
+}
+
+/// Returns `data/utilities.toml`, for the shell checkpoint's set-up. A test checks that the file
+/// parses. If it did not, no program would get these exceptions.
+pub fn agent_utilities() -> AgentUtilities {
+    #[derive(Default, Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Utilities {
+        bundled: Vec<String>,
+        wrapper_scripts: bool,
+    }
+    let Utilities { bundled, wrapper_scripts } =
+        toml::from_str(include_str!("../data/utilities.toml")).unwrap_or_default();
+    AgentUtilities { bundled, wrapper_scripts }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_box_knows_the_utilities_of_codex_and_claude_code() {
+        let utilities = agent_utilities();
+        assert_eq!(utilities.bundled, ["rg"]);
+        assert!(utilities.wrapper_scripts);
     }
 }

@@ -32,7 +32,7 @@ pub(crate) fn choose<'a>(
     workspace: &Path,
 ) -> Option<Choice<'a>> {
     let program = command.first()?;
-    let sure = |agent| Choice { agent, is_guess: false, is_named: false, script: None };
+    let certain = |agent| Choice { agent, is_guess: false, is_named: false, script: None };
     let of_library = |agent: &'a Agent| {
         let library = agent.python.as_ref()?;
         let name = program
@@ -49,23 +49,23 @@ pub(crate) fn choose<'a>(
             .map(|script| workspace.join(script))
             .filter(|script| imports(script, library))
         {
-            return Some(Choice { script: Some(script), ..sure(agent) });
+            return Some(Choice { script: Some(script), ..certain(agent) });
         }
         let declares = |name: &&str| {
             read_text(&workspace.join(name)).is_some_and(|text| text.contains(&library.package))
         };
         (is_python && MANIFESTS.iter().any(declares))
-            .then(|| Choice { is_guess: true, ..sure(agent) })
+            .then(|| Choice { is_guess: true, ..certain(agent) })
     };
     match agents.iter().find(|agent| agent.name == named) {
         Some(agent) => Some(Choice {
             is_guess: false,
             is_named: true,
-            ..of_library(agent).unwrap_or(sure(agent))
+            ..of_library(agent).unwrap_or(certain(agent))
         }),
-        None => (by_program(agents, program).map(sure))
+        None => (by_program(agents, program).map(certain))
             .or_else(|| agents.iter().find_map(of_library))
-            .or_else(|| agents.last().map(sure)),
+            .or_else(|| agents.last().map(certain)),
     }
 }
 

@@ -82,7 +82,7 @@ fn add_repository(
     top: &Path,
     folder: &Path,
 ) {
-    // Git takes a file that it cannot see for deleted.
+    // The whole work tree must be readable, since git reports a file that it cannot see as deleted.
     for (path, labels) in [(top, ["readable"].as_slice()), (folder, &["readable", "writable"])] {
         if !path.starts_with(trusted_paths.workspace) && path.to_str().is_some() {
             overlay.roots.insert(path.into());

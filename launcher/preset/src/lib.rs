@@ -20,6 +20,7 @@ mod project;
 mod quoting;
 mod rules;
 mod secrets;
+mod stamp;
 mod state;
 mod toolchains;
 
@@ -32,8 +33,9 @@ use bulkhead_proto::text::{as_text, printable};
 use serde_json::json;
 
 use catalog::Catalog;
+pub use catalog::agent_utilities;
 use choice::Choice;
-pub use committed::CommittedLabels;
+pub use committed::{CommittedLabels, label_for_decider};
 pub use flags::Flags;
 use home::{AgentFolder, Home};
 use host_files::TrustedPaths;
@@ -116,11 +118,13 @@ impl Preset {
         self.home.fill(&config.box_dir, &variables)
     }
 
+    /// Whether the box has a copy of the operator's log-in for this run.
     pub fn lends_login(&self) -> bool {
         self.home.agent.as_ref().is_some_and(|agent| agent.contents.lends_login())
     }
 
-    /// Passes a renewed log-in on, to the box or from it. Gives a warning if the box's was refused.
+    /// Copies a renewed log-in from the box to the operator, or the other way. Returns a warning if the
+    /// box has changed its copy, and that change was not taken.
     pub fn exchange_login(&self, config: &Config) -> Result<Option<String>> {
         self.home.exchange_login(&config.box_dir)
     }

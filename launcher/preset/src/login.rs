@@ -1,8 +1,9 @@
-//! An agent's subscription log-in. The box gets a copy of the operator's file, and each side is given
-//! the other's renewals, since a renewal voids the old tokens.
+//! Keeps an agent's subscription log-in in step between the operator and the box. The box gets a copy
+//! of the operator's file of OAuth tokens. Renewing the tokens voids the old ones, so a renewal on
+//! either side must reach the other.
 //!
-//! The box never writes the operator's file itself. An agent whose renewal fails blanks its file, and
-//! one that is killed may leave half of it.
+//! The box never writes the operator's file itself, and its copy is checked before anything is taken
+//! from it: an agent whose renewal fails blanks its tokens, and one that is killed may leave half a file.
 
 use std::path::PathBuf;
 use std::time::SystemTime;
@@ -12,107 +13,117 @@ use serde_json::Value;
 use crate::catalog::Login;
 use crate::folder::Folder;
 use crate::host_files::read_text;
-use crate::state::stamp_of;
+use crate::stamp::stamp_of;
 use crate::{Result, project};
 
-/// A log-in that the operator has.
-pub(crate) struct LentLogin {
-    pub shape: Login,
+/// A log-in of the operator's, of which the box has a copy.
+///
+/// In its methods, `folder` is the box's folder with that copy. `stamps` holds the stamp of the text that
+/// the copy had after the last start or sync.
+pub(crate) struct SharedLogin {
+    pub format: Login,
     /// The operator's real file.
     pub path: PathBuf,
 }
 
-impl LentLogin {
-    /// Gives the box a new copy, unless its own is the only one that still works. The stamp is of the text
-    /// that the box was last left with.
-    pub fn lend(&self, folder: &Folder, stamps: &Folder, text: &str) -> std::io::Result<()> {
-        let copy = folder.read(&self.shape.file).unwrap_or_default();
-        if self.shape.is_damaged(text) && self.shape.is_logged_in(&parse(&copy)) {
-            return stamps.write(&self.shape.file, &stamp_of(&copy));
+impl SharedLogin {
+    /// Gives the box `host_text`, the content of the operator's file, at the start of a run. If that is
+    /// damaged and the box's copy still has tokens, the copy is kept.
+    pub fn copy_into_box(
+        &self,
+        folder: &Folder,
+        stamps: &Folder,
+        host_text: &str,
+    ) -> std::io::Result<()> {
+        let name = &self.format.file;
+        let box_text = folder.read(name).unwrap_or_default();
+        if self.format.is_damaged(host_text) && self.format.is_logged_in(&parse(&box_text)) {
+            return stamps.write(name, &stamp_of(&box_text));
         }
-        folder.write(&self.shape.file, text)?;
-        stamps.write(&self.shape.file, &stamp_of(text))
+        folder.write(name, host_text)?;
+        stamps.write(name, &stamp_of(host_text))
     }
 
-    /// Passes a renewal on, in either direction. Says whether the box is left with a change that
-    /// the operator has not been given.
-    pub fn exchange(&self, folder: &Folder, stamps: &Folder) -> Result<bool> {
-        let Some(lent) = stamps.read(&self.shape.file) else { return Ok(false) };
-        // An operator who has logged out stays so.
-        let Some(mut own) = read_text(&self.path) else { return Ok(false) };
-        let copy = folder.read(&self.shape.file).unwrap_or_default();
-        let is_changed = stamp_of(&copy) != lent;
-        if is_changed && let Some(renewed) = self.shape.renewed(&own, &copy) {
-            project::replace(&self.path, &renewed)?;
-            own = renewed;
+    /// Copies a renewal from the box to the operator, or from the operator to the box. Returns whether
+    /// the box's copy is left with a change that the operator was not given.
+    pub fn sync(&self, folder: &Folder, stamps: &Folder) -> Result<bool> {
+        let name = &self.format.file;
+        let Some(last_stamp) = stamps.read(name) else { return Ok(false) };
+        // If the operator has logged out by removing the file, the box must not bring it back.
+        let Some(mut host_text) = read_text(&self.path) else { return Ok(false) };
+        let box_text = folder.read(name).unwrap_or_default();
+        let box_changed = stamp_of(&box_text) != last_stamp;
+        if box_changed && let Some(merged) = self.format.merge_renewal(&host_text, &box_text) {
+            project::replace(&self.path, &merged)?;
+            host_text = merged;
         }
-        // INVARIANT: a damaged copy is replaced only by news. The agent may be in the middle of
-        // writing a renewal to it.
-        if stamp_of(&own) != lent && self.shape.is_logged_in(&parse(&own)) {
-            // A copy that has just been taken may have been renewed again meanwhile.
-            if own != copy {
-                folder.write(&self.shape.file, &own)?;
+        // INVARIANT: a damaged copy is overwritten only when the operator's file has changed. The
+        // agent may be in the middle of writing a renewal to it.
+        if stamp_of(&host_text) != last_stamp && self.format.is_logged_in(&parse(&host_text)) {
+            // The same text is not written back, since the agent may have renewed again after it was read.
+            if host_text != box_text {
+                folder.write(name, &host_text)?;
             }
-            stamps.write(&self.shape.file, &stamp_of(&own))?;
+            stamps.write(name, &stamp_of(&host_text))?;
             return Ok(false);
         }
-        Ok(is_changed)
+        Ok(box_changed)
     }
 }
 
 impl Login {
-    /// The operator's text with what the box's copy renews, if that is anything.
-    fn renewed(&self, own: &str, copy: &str) -> Option<String> {
-        let before = parse(own);
-        let offered = parse(copy);
-        // An operator who has logged out stays so.
-        if !self.is_logged_in(&before) && !self.is_damaged(own) {
+    /// Returns the operator's file with the box's renewal merged in, or `None` if the box's copy holds no
+    /// valid renewal.
+    fn merge_renewal(&self, host_text: &str, box_text: &str) -> Option<String> {
+        let on_host = parse(host_text);
+        let in_box = parse(box_text);
+        // If the operator has logged out, the box must not log them in again.
+        if !self.is_logged_in(&on_host) && !self.is_damaged(host_text) {
             return None;
         }
         if !self.by_provider {
-            if !self.is_no_worse(&offered, &before) {
+            if !self.may_replace(&in_box, &on_host) {
                 return None;
             }
-            // What the copy lacks, such as the tokens of MCP servers, stays.
-            let mut entries = before.as_object().cloned().unwrap_or_default();
-            entries.extend(offered.as_object()?.clone());
+            // Entries that only the operator has, such as the tokens of MCP servers, are kept.
+            let mut entries = on_host.as_object().cloned().unwrap_or_default();
+            entries.extend(in_box.as_object()?.clone());
             let merged = Value::Object(entries);
-            return Some(if merged == offered { copy.into() } else { format!("{merged:#}\n") });
+            return Some(if merged == in_box { box_text.into() } else { format!("{merged:#}\n") });
         }
-        let mut after = before.clone();
-        for (provider, entry) in after.as_object_mut()? {
-            let Some(offered) = offered.get(provider) else { continue };
-            if !self.is_no_worse(offered, entry) {
+        // Only the tokens and the time are taken, and only for providers that the operator has.
+        let mut merged = on_host.clone();
+        for (provider, entry) in merged.as_object_mut()? {
+            let Some(renewal) = in_box.get(provider) else { continue };
+            if !self.may_replace(renewal, entry) {
                 continue;
             }
             for pointer in self.tokens.iter().chain([&self.time]) {
-                if let Some((place, value)) =
-                    entry.pointer_mut(pointer).zip(offered.pointer(pointer))
-                {
-                    *place = value.clone();
+                if let Some((old, new)) = entry.pointer_mut(pointer).zip(renewal.pointer(pointer)) {
+                    *old = new.clone();
                 }
             }
         }
-        (after != before).then(|| format!("{after:#}\n"))
+        (merged != on_host).then(|| format!("{merged:#}\n"))
     }
 
-    /// It has each token that the other has, and is not older.
-    fn is_no_worse(&self, offered: &Value, kept: &Value) -> bool {
-        let is_lost = |pointer: &String| has_text(kept, pointer) && !has_text(offered, pointer);
-        self.has_token(offered)
+    /// Whether `new` has every token that `old` has, and is not older.
+    fn may_replace(&self, new: &Value, old: &Value) -> bool {
+        let is_lost = |pointer: &String| has_text(old, pointer) && !has_text(new, pointer);
+        self.has_token(new)
             && !self.tokens.iter().any(is_lost)
-            && (!self.has_token(kept) || self.time_of(offered) >= self.time_of(kept))
+            && (!self.has_token(old) || self.time_of(new) >= self.time_of(old))
     }
 
-    /// An agent that fails to renew leaves its tokens blank, and one that is killed leaves half a file. One that
-    /// logs out removes them.
+    /// Whether the file is not JSON, or has blank tokens and no others. A file from which the tokens have
+    /// been removed is not damaged: that is how an agent logs out.
     fn is_damaged(&self, text: &str) -> bool {
         let Ok(file) = serde_json::from_str::<Value>(text) else { return true };
-        let has_a_blank = |login: &Value| {
+        let has_token_field = |login: &Value| {
             self.tokens.iter().any(|pointer| login.pointer(pointer).is_some_and(Value::is_string))
         };
         let mut entries = file.as_object().into_iter().flat_map(|all| all.values());
-        !self.is_logged_in(&file) && (has_a_blank(&file) || entries.any(has_a_blank))
+        !self.is_logged_in(&file) && (has_token_field(&file) || entries.any(has_token_field))
     }
 
     fn has_token(&self, login: &Value) -> bool {
@@ -127,7 +138,7 @@ impl Login {
         }
     }
 
-    /// In milliseconds since 1970.
+    /// The time that a renewal advances, in milliseconds since 1970.
     fn time_of(&self, login: &Value) -> Option<u128> {
         match login.pointer(&self.time)? {
             Value::String(date) => {
@@ -143,7 +154,7 @@ fn has_text(login: &Value, pointer: &str) -> bool {
     login.pointer(pointer).and_then(Value::as_str).is_some_and(|text| !text.trim().is_empty())
 }
 
-/// What is not JSON holds no token.
+/// A text that is not JSON gives `null`, which holds no token.
 fn parse(text: &str) -> Value {
     serde_json::from_str(text).unwrap_or_default()
 }

@@ -49,10 +49,10 @@ pub(crate) fn add_to_overlay(
     let providers: Vec<_> = all.iter().filter(is_supported).collect();
     let mut finder = ModelFinder { overlay, trusted_paths, config, hosts: BTreeSet::new() };
     let own = state.and_then(|state| Some((state, state.data.endpoints.as_ref()?)));
-    let moved = own
+    let custom = own
         .map(|(state, endpoints)| finder.add_custom_providers(state, endpoints, &providers))
         .unwrap_or_default();
-    for provider in providers.iter().filter(|provider| !moved.contains(&provider.name)) {
+    for provider in providers.iter().filter(|provider| !custom.contains(&provider.name)) {
         finder.provider(provider, agent, state)?;
     }
 
@@ -116,7 +116,7 @@ impl ModelFinder<'_, '_> {
         let uses_variable = !agent.ignores_url_variables && setting.is_none();
         let name = if uses_variable { provider.url_variable.as_ref() } else { None };
         let named = name.and_then(|name| Some((name, variable(name)?)));
-        let is_moved = setting.is_some() || named.is_some();
+        let has_custom_url = setting.is_some() || named.is_some();
         let url = named
             .as_ref()
             .map(|(_, url)| url.clone())
@@ -131,7 +131,7 @@ impl ModelFinder<'_, '_> {
                 .into()),
                 (None, None) => return Ok(()),
             };
-        if key.is_none() && !is_moved && !self.is_bound(&server.host) {
+        if key.is_none() && !has_custom_url && !self.is_bound(&server.host) {
             return Ok(());
         }
         self.overlay.pass(&provider.pass);

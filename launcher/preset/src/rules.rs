@@ -19,6 +19,7 @@ pub struct Host {
 /// Where a URL leads.
 pub(crate) struct Server {
     pub host: Host,
+    /// Whether the URL is `http://`, which has no TLS.
     pub is_plain: bool,
 }
 

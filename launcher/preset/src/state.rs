@@ -6,14 +6,14 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use bulkhead_proto::text::as_text;
-use ring::digest::{SHA256, digest};
 use serde_json::{Value, json};
 
 use crate::catalog::{Extract, State};
 use crate::folder::Folder;
 use crate::host_files::{TrustedPaths, links_in, read_text, variable};
-use crate::login::LentLogin;
+use crate::login::SharedLogin;
 use crate::overlay::PresetOverlay;
+use crate::stamp::stamp_of;
 use crate::{quoting, secrets, shown};
 
 /// How deep a shared folder is searched for secret files, since a skill may have a `.env` of
@@ -40,10 +40,10 @@ pub(crate) struct Contents {
     unlinked: Vec<String>,
     /// The name of a log-in file that this run does not use, and so removes from the box's
     /// folder.
-    withdrawn: Option<String>,
+    unused_login: Option<String>,
     /// The operator's log-in. It is set even for a run that does not use it, since a killed run
     /// may have left a renewal.
-    login: Option<LentLogin>,
+    login: Option<SharedLogin>,
     seeds: Vec<(String, Value)>,
 }
 
@@ -127,8 +127,8 @@ impl AgentState<'_> {
         }
         if let Some(login) = &self.data.login {
             let path = trusted_paths.real_if_trusted(&self.outside.join(&login.file));
-            contents.login = path.map(|path| LentLogin { shape: login.clone(), path });
-            contents.withdrawn = (!uses_login).then(|| login.file.clone());
+            contents.login = path.map(|path| SharedLogin { format: login.clone(), path });
+            contents.unused_login = (!uses_login).then(|| login.file.clone());
         }
         contents
     }
@@ -210,16 +210,16 @@ impl Contents {
             folder.write(name, &format!("{whole:#}\n"))
         };
         let dangling = self.unlinked.iter().filter(|name| folder.is_link(name));
-        for name in dangling.chain(&self.withdrawn) {
+        for name in dangling.chain(&self.unused_login) {
             folder.remove(name)?;
         }
         for (name, target) in &self.links {
             folder.link(name, target)?;
         }
-        if let Some(name) = &self.withdrawn {
+        if let Some(name) = &self.unused_login {
             stamps.remove(name)?;
         } else if let Some(login) = &self.login {
-            login.lend(&folder, stamps, &read_text(&login.path).unwrap_or_default())?;
+            login.copy_into_box(&folder, stamps, &read_text(&login.path).unwrap_or_default())?;
         }
         for (name, text) in &self.copies {
             let put = || match text {
@@ -244,13 +244,13 @@ impl Contents {
     }
 
     pub fn lends_login(&self) -> bool {
-        self.login.is_some() && self.withdrawn.is_none()
+        self.login.is_some() && self.unused_login.is_none()
     }
 
     /// Gives a warning if the box has changed its copy, and the operator's was kept.
     pub fn exchange_login(&self, stamps: &Folder) -> crate::Result<Option<String>> {
         let Some(login) = &self.login else { return Ok(None) };
-        let is_refused = login.exchange(&Folder::open(&self.folder)?, stamps)?;
+        let is_refused = login.sync(&Folder::open(&self.folder)?, stamps)?;
         Ok(is_refused.then(|| {
             format!(
                 "the box changed its copy of {}, and that was no complete renewal, so yours is kept. If the agent asks you to log in, do so outside the box",
@@ -258,10 +258,6 @@ impl Contents {
             )
         }))
     }
-}
-
-pub(crate) fn stamp_of(text: &str) -> String {
-    bulkhead_proto::text::hex(digest(&SHA256, text.as_bytes()))
 }
 
 fn merge(into: &mut Value, from: Value) {

@@ -207,6 +207,9 @@ impl Plan<'_> {
                 .iter()
                 .map(|(name, server)| self.server(name, &server.process))
                 .collect(),
+            // A replacement must refuse a field that it does not know.
+            agent_utilities: (!config.checkpoints.contains_key("shell"))
+                .then(bulkhead_preset::agent_utilities),
             alone: false,
             alias_folder: bytes(config.box_dir.join(BIN)),
             python_socket: self.context.inside(python::SOCKET),

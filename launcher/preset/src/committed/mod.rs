@@ -126,8 +126,7 @@ impl CommittedLabels {
             // Work trees share a git folder.
             git_objects.sort_by(|a, b| a.git_folder.cmp(&b.git_folder));
             git_objects.dedup_by(|a, b| a.git_folder == b.git_folder);
-            let Label { name, patterns, .. } = label.clone();
-            decider_setup::Label { name, patterns, git_objects }
+            decider_setup::Label { git_objects, ..label_for_decider(label) }
         };
         self.labels.iter().map(for_decider).collect()
     }
@@ -145,6 +144,15 @@ impl CommittedLabels {
         searches.extend(earlier);
         let text = serde_json::to_string(&Record { version: VERSION, searches })?;
         crate::project::replace(&self.record, &text)
+    }
+}
+
+/// Returns a label as the decider's set-up has it, before any repository has been searched.
+pub fn label_for_decider(label: &Label) -> decider_setup::Label {
+    decider_setup::Label {
+        name: label.name.clone(),
+        patterns: label.patterns.clone(),
+        git_objects: Vec::new(),
     }
 }
 
