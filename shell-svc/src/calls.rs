@@ -7,15 +7,15 @@
 use std::os::fd::OwnedFd;
 
 use bulkhead_checkpoint::programs::{SHELLS, UTILITIES};
-use bulkhead_checkpoint::proto::exec_ruling::Ruling;
 use bulkhead_checkpoint::proto::job_status::Status;
 use bulkhead_checkpoint::proto::{
     Call, Exec, Lineage, Portable, ProcessEnded, Recorded, ShellSetup,
 };
 use bulkhead_checkpoint::{Channel, ChannelError, text};
 
-use crate::clients::Admission;
-use crate::exec_policy::{ExecRequest, RulingResult, awaited};
+use crate::admission::Admission;
+use crate::error::Refusal;
+use crate::exec_policy::{ExecRequest, Placement, awaited};
 use crate::job::{self, Command, Place, Submitted};
 use crate::naming::{self, Program, base_name, lies_in};
 use crate::waiting::WaitCallback;
@@ -58,8 +58,8 @@ impl Checkpoint {
         };
         tracing::debug!(caller = place.caller(), program = ?request.program.name, "ruling on an exec");
         let name = base_name(&call.typed);
-        let ruling_result = match (request.rule_by_table(), place) {
-            (Some(ruling_result), _) => self.admit(ruling_result),
+        let admission = match (request.rule_by_table(), place) {
+            (Some(placement), _) => placement.and_then(|placement| self.admit(placement)),
             (None, Place::Shell) => request.rule_for_interpreter(portable, call, name),
             (None, _) if SHELLS.contains(&name.as_str()) => {
                 let command = Command::new(
@@ -74,7 +74,7 @@ impl Checkpoint {
             (None, _) if naming::is_python(&call.typed) => request.embedded(name, true),
             (None, _) => Ok(Admission::Closed(Status::NotFound(true))),
         };
-        ruling_result.unwrap_or_else(|denial| Admission::Closed(Status::Refused(denial)))
+        admission.unwrap_or_else(|refusal| Admission::Closed(Status::Refused(refusal.to_string())))
     }
 
     /// The agent's own command needs no permit, but a forbid stops it.
@@ -103,26 +103,28 @@ impl Checkpoint {
         };
         match request.decide(request.ask(&request.program, None, true)) {
             Ok(permit) => Admission::Start(Command { awaited: awaited(&permit), ..command }.into()),
-            Err(denial) => Admission::Closed(Status::Refused(denial)),
+            Err(refusal) => Admission::Closed(Status::Refused(refusal.to_string())),
         }
     }
 
-    fn admit(&self, ruling_result: RulingResult) -> Result<Admission, String> {
-        match ruling_result? {
-            (Ruling::HandOver(ticket), _) => Ok(self.redeem(&ticket)),
-            _ => Err("the command has no sandbox to run in".into()),
+    /// The client is waiting for its command, so a ticket is redeemed at once.
+    fn admit(&self, placement: Placement) -> Result<Admission, Refusal> {
+        match placement {
+            Placement::HandOver { ticket } => Ok(self.redeem(&ticket)),
+            Placement::Here { .. } => Err(Refusal::NoSandbox),
         }
     }
 }
 
 impl ExecRequest<'_> {
-    /// The error is the denial to show to the agent.
+    /// Decides a command that the interpreter asks for: one that is built into it, a script that it will
+    /// interpret, or a program of the host.
     fn rule_for_interpreter(
         &self,
         portable: &Portable,
         call: &Call,
         name: String,
-    ) -> Result<Admission, String> {
+    ) -> Result<Admission, Refusal> {
         let file = self.program.file;
         let is_plain = text::path(file).is_absolute()
             && !file.split(|byte| *byte == b'/').any(|name| name == b"..");
@@ -134,8 +136,8 @@ impl ExecRequest<'_> {
             return Ok(Admission::Closed(Status::NotFound(true)));
         }
         // A script that has no sandbox of its own is interpreted, as `bash FILE` would be.
-        let is_pythons = naming::is_python(call.script_for.as_bytes());
-        let is_script = is_pythons || SHELLS.contains(&call.script_for.as_str());
+        let is_python_script = naming::is_python(call.script_for.as_bytes());
+        let is_script = is_python_script || SHELLS.contains(&call.script_for.as_str());
         if !is_script && !may_run {
             return Err(self.refuse(NO_SANDBOX));
         }
@@ -152,10 +154,10 @@ impl ExecRequest<'_> {
         let needs_no_permit = !may_run && request.is_a_wrapper();
         let mut awaited =
             awaited(&request.decide(request.ask(&request.program, None, needs_no_permit))?);
-        if is_pythons || naming::is_python(file) {
-            self.ask_python(if is_pythons { &argv } else { &call.args }, &mut awaited)?;
+        if is_python_script || naming::is_python(file) {
+            self.ask_python(if is_python_script { &argv } else { &call.args }, &mut awaited)?;
         }
-        Ok(match (may_run, is_pythons) {
+        Ok(match (may_run, is_python_script) {
             (true, _) => self.start(Place::Programs, file, argv, awaited),
             (_, true) => self.start_python(&argv, awaited),
             _ => Admission::RunIt(awaited),
@@ -164,7 +166,7 @@ impl ExecRequest<'_> {
 
     /// Decides a command that is built into the interpreter. It raises the same action as the host's program of that
     /// name would under the native engine.
-    fn embedded(&self, name: String, needs_no_permit: bool) -> Result<Admission, String> {
+    fn embedded(&self, name: String, needs_no_permit: bool) -> Result<Admission, Refusal> {
         let is_python = naming::is_python(name.as_bytes());
         let args = self.program.args;
         let standard = [UTILITIES, SHELLS].iter().any(|names| names.contains(&name.as_str()));

@@ -11,6 +11,7 @@ use bulkhead_checkpoint::proto::{
 };
 use bulkhead_checkpoint::{Channel, ChannelError, VERSION, service};
 
+use crate::admission::Admission;
 use crate::job::{self, COULD_NOT_START, Command, Job, Place};
 use crate::mcp::Broker;
 use crate::waiter::Waiter;
@@ -32,14 +33,6 @@ pub(crate) enum ClientKind {
     Operator,
 }
 
-pub(crate) enum Admission {
-    Start(Box<Command>),
-    /// The interpreter runs the command itself. These asks await its status.
-    RunIt(Vec<String>),
-    /// Nothing is started, and this is the only reply that the client gets.
-    Closed(Status),
-}
-
 pub(crate) fn accept(
     checkpoint: &Arc<Checkpoint>,
     listener: &UnixListener,
@@ -56,6 +49,7 @@ pub(crate) fn accept(
     });
 }
 
+/// Reads one client's request, starts its job, and passes its signals on until it disconnects.
 fn serve(
     checkpoint: &Arc<Checkpoint>,
     client: &Arc<Channel>,
@@ -131,11 +125,13 @@ fn serve(
     let started = checkpoint.start_job(&place, Arc::clone(&job), start, &passed);
     drop(descriptors);
     // The status of a job that failed may still be on its way, so the client closes first.
-    let running = started.map_err(|reason| job.finish(checkpoint, Status::Failed(reason))).ok();
+    let running =
+        started.map_err(|error| job.finish(checkpoint, Status::Failed(error.to_string()))).ok();
     waiter.wait_for_client(checkpoint, running.as_ref());
     Ok(())
 }
 
+/// Checks that this kind of client may make the request, and decides it if that has not been done.
 fn admit(
     checkpoint: &Checkpoint,
     request: &Attach,
@@ -177,19 +173,6 @@ fn admit(
     match (&setup.portable, &command.place) {
         (Some(_), Place::Agent) => checkpoint.rule_on_agent(command, waiting),
         _ => Admission::Start(command.into()),
-    }
-}
-
-impl Checkpoint {
-    pub(crate) fn redeem(&self, ticket: &str) -> Admission {
-        match self
-            .tickets
-            .redeem(ticket)
-            .unwrap_or(Err("the command's ticket is unknown or has expired".into()))
-        {
-            Ok(command) => Admission::Start(command.into()),
-            Err(reason) => Admission::Closed(Status::Failed(reason)),
-        }
     }
 }
 

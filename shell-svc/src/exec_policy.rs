@@ -6,6 +6,7 @@ use bulkhead_checkpoint::proto::to_python::Run;
 use bulkhead_checkpoint::proto::{Ask, Cause, CommandInput, Exec, ExecRuling, Floor, Lineage, ask};
 use bulkhead_checkpoint::{Permit, subcommand, text};
 
+use crate::error::{HandOverError, Refusal};
 use crate::job::{COULD_NOT_START, Command, Place, Submitted};
 use crate::naming::{self, Program, lies_in};
 use crate::tickets::DelegatedCommand;
@@ -15,6 +16,8 @@ use crate::{Checkpoint, mcp};
 
 /// The log holds no argument after this many.
 const LOGGED_ARGS: usize = 64;
+const NO_TOOL: &str =
+    "runs in no tool: no `[tool.<name>] command` matches this program and its leading arguments";
 
 /// One exec, with all that a ruling depends on.
 pub(crate) struct ExecRequest<'a> {
@@ -28,8 +31,17 @@ pub(crate) struct ExecRequest<'a> {
     pub waiting: WaitCallback<'a>,
 }
 
-/// A ruling and the asks that await the process's exit status, or the text of a refusal.
-pub(crate) type RulingResult = Result<(Ruling, Vec<String>), String>;
+/// What becomes of an exec that is not refused.
+pub(crate) enum Placement {
+    /// The program runs in the process that made the exec.
+    Here {
+        lineage: Lineage,
+        /// The asks whose outcome is the process's exit status.
+        awaited: Vec<String>,
+    },
+    /// The process becomes an alias, which presents this ticket to start the command in another sandbox.
+    HandOver { ticket: String },
+}
 
 impl Checkpoint {
     pub(crate) fn rule(
@@ -52,23 +64,26 @@ impl Checkpoint {
             interpreter,
             waiting,
         };
-        let (ruling, awaited) =
-            request.rule().unwrap_or_else(|refusal| (Ruling::Refuse(refusal), Vec::new()));
+        let (ruling, awaited) = match request.rule() {
+            Ok(Placement::Here { lineage, awaited }) => (Ruling::Run(lineage), awaited),
+            Ok(Placement::HandOver { ticket }) => (Ruling::HandOver(ticket), Vec::new()),
+            Err(refusal) => (Ruling::Refuse(refusal.to_string()), Vec::new()),
+        };
         ExecRuling { pid: exec.pid, serial: exec.serial, awaited, ruling: Some(ruling) }
     }
 }
 
 impl ExecRequest<'_> {
-    fn rule(&self) -> RulingResult {
+    fn rule(&self) -> Result<Placement, Refusal> {
         // The first process of a job needs no decision: it is the shell checkpoint's own bash, or a tool that was
         // decided in its caller's sandbox. Only the agent's own command has not been decided yet.
         if self.lineage.starting && *self.place != Place::Agent {
-            return Ok((self.run(self.lineage.under_spawn), Vec::new()));
+            return Ok(self.run_here(self.lineage.under_spawn, Vec::new()));
         }
         // A tool's children stay with it, and so does the interpreter of a script.
         if !self.lineage.starting && !self.lineage.in_shebang && !self.place.keeps_its_children() {
-            if let Some(ruling_result) = self.rule_by_table() {
-                return ruling_result;
+            if let Some(placement) = self.rule_by_table() {
+                return placement;
             }
             if *self.place == Place::Agent && self.program.is_shell() {
                 return self.hand_to_shell();
@@ -87,25 +102,23 @@ impl ExecRequest<'_> {
         if is_python {
             self.hand_to_python(under_spawn, awaited(&permit))
         } else {
-            Ok((self.run(under_spawn), awaited(&permit)))
+            Ok(self.run_here(under_spawn, awaited(&permit)))
         }
     }
 
     /// Hands the exec to its MCP server or tool. Returns `None` if it is neither.
-    pub fn rule_by_table(&self) -> Option<RulingResult> {
+    pub fn rule_by_table(&self) -> Option<Result<Placement, Refusal>> {
         let setup = &self.checkpoint.setup;
         Some(match mcp::find(setup, self.place, self.exec, &self.program).as_slice() {
             [(server, process)] => self.hand_to_server(server, process),
             [] => match tools::find(setup, self.program.file, self.program.args) {
                 Match::Table(tool) => self.hand_to_tool(tool),
-                Match::OtherArguments => Err(self.refuse(
-                    "runs in no tool: no `[tool.<name>] command` matches this program and its leading arguments",
-                )),
+                Match::OtherArguments => Err(self.refuse(NO_TOOL)),
                 Match::NoTable => return None,
             },
             several => {
-                let aliases: Vec<_> = several.iter().map(|(_, process)| format!("mcp-{}", process.name)).collect();
-                self.hand_over(Err(format!("several MCP servers have this command; run {}", aliases.join(" or "))))
+                let aliases = several.iter().map(|(_, process)| format!("mcp-{}", process.name));
+                self.hand_over(Err(HandOverError::AmbiguousServer { aliases: aliases.collect() }))
             }
         })
     }
@@ -127,13 +140,14 @@ impl ExecRequest<'_> {
             && !is_worker()
     }
 
-    fn run(&self, under_spawn: bool) -> Ruling {
+    fn run_here(&self, under_spawn: bool, awaited: Vec<String>) -> Placement {
         let in_shebang = self
             .interpreter
             .as_ref()
             .is_some_and(|interpreter| interpreter.standard && interpreter.name == "env");
         let in_agents_shebang = in_shebang && self.is_the_agent_starting();
-        Ruling::Run(Lineage { under_spawn, starting: false, in_shebang, in_agents_shebang })
+        let lineage = Lineage { under_spawn, starting: false, in_shebang, in_agents_shebang };
+        Placement::Here { lineage, awaited }
     }
 
     fn agent(&self) -> Option<&Agent> {
@@ -161,12 +175,13 @@ impl ExecRequest<'_> {
             && naming::wraps_a_utility(&self.checkpoint.setup, self.program.file)
     }
 
-    /// Adds the Python checkpoint's asks to those that await the status. Gives what goes first in `PYTHONPATH`.
+    /// Has the Python checkpoint decide the script, and adds its asks to `awaited`. Returns the folder that
+    /// goes first in `PYTHONPATH`.
     pub fn ask_python(
         &self,
         args: &[Vec<u8>],
         awaited: &mut Vec<String>,
-    ) -> Result<String, String> {
+    ) -> Result<String, Refusal> {
         let run = Run {
             caller: self.place.caller(),
             args: args.into(),
@@ -180,11 +195,15 @@ impl ExecRequest<'_> {
         Ok(permitted.search_path)
     }
 
-    fn hand_to_python(&self, under_spawn: bool, mut awaited: Vec<String>) -> RulingResult {
+    fn hand_to_python(
+        &self,
+        under_spawn: bool,
+        mut awaited: Vec<String>,
+    ) -> Result<Placement, Refusal> {
         let search_path =
             self.ask_python(self.exec.argv.get(1..).unwrap_or_default(), &mut awaited)?;
         let submitted = match self.place {
-            Place::Python => return Ok((self.run(under_spawn), awaited)),
+            Place::Python => return Ok(self.run_here(under_spawn, awaited)),
             Place::Agent => Submitted::new(&self.exec.argv),
             _ => self.submitted.clone(),
         };
@@ -203,7 +222,7 @@ impl ExecRequest<'_> {
     }
 
     /// What is decided and started is the declared command, whatever the caller typed.
-    fn hand_to_server(&self, server: &McpServer, process: &Tool) -> RulingResult {
+    fn hand_to_server(&self, server: &McpServer, process: &Tool) -> Result<Placement, Refusal> {
         let program = Program {
             name: mcp::program_name(server),
             file: &process.program,
@@ -230,14 +249,11 @@ impl ExecRequest<'_> {
             search_path: None,
             client: Some(self.place.caller()),
         });
-        self.hand_over(
-            command.map_err(|denial| {
-                format!("MCP server \"{}\" may not start: {denial}", process.name)
-            }),
-        )
+        let server = process.name.clone();
+        self.hand_over(command.map_err(|refusal| HandOverError::ServerRefused { server, refusal }))
     }
 
-    fn hand_to_shell(&self) -> RulingResult {
+    fn hand_to_shell(&self) -> Result<Placement, Refusal> {
         // Agents write bash, whatever `sh` is on this host.
         let is_sh = self.program.name == "sh";
         let program = if is_sh { &self.checkpoint.setup.bash } else { self.program.file };
@@ -250,7 +266,7 @@ impl ExecRequest<'_> {
         self.hand_over(Ok(Command { under_spawn: self.lineage.under_spawn, ..command }))
     }
 
-    fn hand_to_tool(&self, tool: &Tool) -> RulingResult {
+    fn hand_to_tool(&self, tool: &Tool) -> Result<Placement, Refusal> {
         let permit = self.decide(self.ask(&self.program, Some(tool), self.lineage.under_spawn))?;
         // A program that serves under several names picks by `argv[0]`, so it gets the name that was
         // decided, and not the one that its caller chose.
@@ -269,14 +285,15 @@ impl ExecRequest<'_> {
         }))
     }
 
-    fn hand_over(&self, delegated: DelegatedCommand) -> RulingResult {
+    /// Issues a ticket, and first records the commands of expired tickets as never started.
+    fn hand_over(&self, delegated: DelegatedCommand) -> Result<Placement, Refusal> {
         self.checkpoint.record(self.checkpoint.tickets.expire(), COULD_NOT_START);
-        let ticket = self.checkpoint.tickets.issue(delegated).map_err(|error| error.to_string())?;
-        Ok((Ruling::HandOver(ticket), Vec::new()))
+        let ticket = self.checkpoint.tickets.issue(delegated).map_err(Refusal::Ticket)?;
+        Ok(Placement::HandOver { ticket })
     }
 
-    /// Refuses a spawn that has no sandbox to run in. Returns the denial to show to the agent.
-    pub fn refuse(&self, reason: &str) -> String {
+    /// Refuses a spawn that has no sandbox to run in.
+    pub fn refuse(&self, reason: &str) -> Refusal {
         let mut ask = self.ask(&self.program, Some(&Tool::default()), self.lineage.under_spawn);
         ask.floor = Some(Floor {
             gate: "shell-policy".into(),
@@ -284,23 +301,21 @@ impl ExecRequest<'_> {
             before_policy: false,
         });
         // The decider is asked so that the refusal is logged.
-        self.checkpoint
-            .bus
-            .decide(vec![ask])
-            .err()
-            .map_or_else(|| reason.into(), |denial| denial.text)
+        let denial = self.checkpoint.bus.decide(vec![ask]).err();
+        Refusal::Denied(denial.map_or_else(|| reason.into(), |denial| denial.text))
     }
 
     /// Decides the ask. A script's interpreter needs no permit of its own, but a forbid stops it.
-    pub fn decide(&self, ask: Ask) -> Result<Permit, String> {
+    pub fn decide(&self, ask: Ask) -> Result<Permit, Refusal> {
         let interpreter =
             self.interpreter.as_ref().map(|interpreter| self.ask(interpreter, None, true));
         self.decide_all(std::iter::once(ask).chain(interpreter).collect())
     }
 
-    fn decide_all(&self, asks: Vec<Ask>) -> Result<Permit, String> {
+    fn decide_all(&self, asks: Vec<Ask>) -> Result<Permit, Refusal> {
         let bus = &self.checkpoint.bus;
-        bus.wait(bus.decide_or_hold(asks), self.waiting).map_err(|denial| denial.text)
+        bus.wait(bus.decide_or_hold(asks), self.waiting)
+            .map_err(|denial| Refusal::Denied(denial.text))
     }
 
     /// Builds the ask for a program. A tool's table gives it more authority, so it is a spawn even if it is a standard
@@ -344,6 +359,7 @@ impl ExecRequest<'_> {
     }
 }
 
+/// The ids of the permit's asks whose outcome history wants. That outcome is the exit status.
 pub(crate) fn awaited(permit: &Permit) -> Vec<String> {
     permit.awaited().map(String::from).collect()
 }

@@ -17,6 +17,7 @@ pub(crate) struct Command {
     pub program: Vec<u8>,
     pub argv: Vec<Vec<u8>>,
     pub cwd: Vec<u8>,
+    /// Whether it descends from a permitted `shell:spawn`. What it starts then needs no permit.
     pub under_spawn: bool,
     pub submitted: Submitted,
     /// Asks whose outcome is the job's status.
@@ -149,7 +150,8 @@ pub(crate) fn send(client: &Channel, status: Status, terminal: &[OwnedFd]) {
 /// What the log needs to know of how a command was asked for.
 #[derive(Clone, Default)]
 pub(crate) struct Submitted {
-    /// The log holds only arguments that are found in it.
+    /// The command as it was typed. The log holds only those arguments that occur in this text, since any
+    /// other came from an expansion and may be a secret.
     pub text: Arc<str>,
     pub traceparent: String,
 }

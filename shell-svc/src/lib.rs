@@ -3,9 +3,12 @@
 //! Trusts the launcher, and what a sandbox's init reports. Does not trust a client: an alias gets
 //! only the job that its ticket was issued for. Runs no agent code itself, and sees no project file.
 
+mod admission;
 mod calls;
 mod clients;
+mod error;
 mod exec_policy;
+mod inits;
 mod job;
 mod mcp;
 mod naming;
@@ -58,16 +61,16 @@ pub fn serve(launch: Launch) -> Result<(), ServiceError> {
         checkpoint.adopt_sandboxes()?;
     }
     let probed = Arc::clone(&checkpoint);
-    let told = Arc::clone(&checkpoint);
+    let for_notices = Arc::clone(&checkpoint);
     service::set_probe(move || drop(probed.sandboxes.all()));
-    spawn("notices", move || notices::accept(told, &notices))?;
+    spawn("notices", move || notices::accept(for_notices, &notices))?;
     for (listener, client_kind) in interpreters
         .map(|it| (it, ClientKind::Interpreter))
         .into_iter()
         .chain([(aliases, ClientKind::Alias)])
     {
         let checkpoint = Arc::clone(&checkpoint);
-        spawn("door", move || clients::accept(&checkpoint, &listener, client_kind))?;
+        spawn("accept", move || clients::accept(&checkpoint, &listener, client_kind))?;
     }
     clients::accept(&checkpoint, &operator, ClientKind::Operator);
     Ok(())
@@ -76,9 +79,9 @@ pub fn serve(launch: Launch) -> Result<(), ServiceError> {
 impl Checkpoint {
     /// Returns once history has the exit status as the outcome of each of these asks.
     fn record(&self, awaited: Vec<String>, status: i32) {
-        let (pythons, own) = python::split_asks(awaited);
+        let (of_python, own) = python::split_asks(awaited);
         self.bus.report_status(own, status);
-        self.record_python(pythons, status);
+        self.record_python(of_python, status);
     }
 }
 

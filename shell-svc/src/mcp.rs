@@ -60,7 +60,7 @@ impl Broker {
         inheritance: &mut Inheritance,
         descriptors: &mut Vec<OwnedFd>,
     ) -> io::Result<Self> {
-        let clients = |number| {
+        let client_fd = |number| {
             let found =
                 inheritance.descriptors.iter().zip(&*descriptors).find(|(own, _)| **own == number);
             found.ok_or(io::ErrorKind::InvalidInput)?.1.try_clone()
@@ -75,8 +75,8 @@ impl Broker {
             UnixStream::from(far).into(),
             busy.into(),
             marker.into(),
-            clients(0)?,
-            clients(1)?,
+            client_fd(0)?,
+            client_fd(1)?,
             to_server.into(),
             from_server.into(),
             errors.into(),

@@ -8,6 +8,7 @@ use bulkhead_checkpoint::proto::{ProcessEnded, PythonRuling, Recorded, ToPython}
 use bulkhead_checkpoint::{Channel, ChannelError, DEADLINE};
 
 use crate::Checkpoint;
+use crate::error::Refusal;
 use crate::waiting::WaitCallback;
 
 /// The prefix of the Python checkpoint's asks, among those that await a process's status.
@@ -15,12 +16,12 @@ const ASK_PREFIX: &str = "python/";
 const SEARCH_PATH: &[u8] = b"PYTHONPATH=";
 
 impl Checkpoint {
-    /// The error is the denial to show to the agent.
+    /// Has the Python checkpoint decide a script, and waits while that awaits approval.
     pub(crate) fn rule_on_python(
         &self,
         run: Run,
         waiting: WaitCallback<'_>,
-    ) -> Result<Permitted, String> {
+    ) -> Result<Permitted, Refusal> {
         let answer = self.tell_python(Body::Run(run)).and_then(|channel| {
             loop {
                 match channel.receive::<PythonRuling>()?.ruling {
@@ -35,9 +36,11 @@ impl Checkpoint {
                 permitted.awaited.iter_mut().for_each(|id| id.insert_str(0, ASK_PREFIX));
                 Ok(permitted)
             }
-            Ok(Some(Ruling::Refused(denial) | Ruling::Waiting(denial))) => Err(denial),
-            Ok(None) => Err("the Python checkpoint gave no ruling".into()),
-            Err(error) => Err(format!("the Python checkpoint did not answer: {error}")),
+            Ok(Some(Ruling::Refused(denial) | Ruling::Waiting(denial))) => {
+                Err(Refusal::Denied(denial))
+            }
+            Ok(None) => Err(Refusal::NoPythonRuling),
+            Err(error) => Err(Refusal::PythonUnreachable(error)),
         }
     }
 

@@ -1,11 +1,13 @@
 //! Commands that were decided in one sandbox, and wait for their alias to start them in another.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use bulkhead_checkpoint::text;
 
+use crate::error::HandOverError;
 use crate::job::Command;
 use crate::lock;
 
@@ -13,7 +15,7 @@ use crate::lock;
 const LIFETIME: Duration = Duration::from_secs(10);
 
 /// A command, or why its alias is to fail.
-pub(crate) type DelegatedCommand = Result<Command, String>;
+pub(crate) type DelegatedCommand = Result<Command, HandOverError>;
 
 #[derive(Default)]
 pub(crate) struct Tickets(Mutex<HashMap<String, (Instant, DelegatedCommand)>>);
@@ -26,10 +28,12 @@ impl Tickets {
     }
 
     /// Each ticket works once.
-    pub fn redeem(&self, ticket: &str) -> Option<DelegatedCommand> {
-        let mut tickets = lock(&self.0);
-        tickets.get(ticket).filter(|(issued, _)| issued.elapsed() < LIFETIME)?;
-        tickets.remove(ticket).map(|(_, command)| command)
+    pub fn redeem(&self, ticket: &str) -> DelegatedCommand {
+        match lock(&self.0).entry(ticket.into()) {
+            Entry::Occupied(entry) if entry.get().0.elapsed() < LIFETIME => entry.remove().1,
+            // An expired ticket stays until `expire` has returned its asks.
+            _ => Err(HandOverError::UnknownTicket),
+        }
     }
 
     /// Drops the commands whose alias never came, and returns the asks that await their outcome.

@@ -26,16 +26,17 @@ pub(crate) fn find<'a>(setup: &'a ShellSetup, program: &[u8], args: &[Vec<u8>]) 
     fitting.max_by_key(|tool| tool.fixed_args.len()).map_or(Match::OtherArguments, Match::Table)
 }
 
-pub(crate) fn working_folder(setup: &ShellSetup, tool: &Tool, callers: &[u8]) -> Vec<u8> {
-    let kept = text::path(callers).starts_with(text::path(&setup.workspace))
-        || lies_in(callers, &tool.folders);
+/// The tool's own `workspace`, else the caller's `cwd` if the tool can see that, else the agent's workspace.
+pub(crate) fn working_folder(setup: &ShellSetup, tool: &Tool, cwd: &[u8]) -> Vec<u8> {
+    let kept =
+        text::path(cwd).starts_with(text::path(&setup.workspace)) || lies_in(cwd, &tool.folders);
     tool.workspace
         .clone()
-        .unwrap_or_else(|| if kept { callers.into() } else { setup.workspace.clone() })
+        .unwrap_or_else(|| if kept { cwd.into() } else { setup.workspace.clone() })
 }
 
 /// The table's environment. Of the caller's, only the name of the terminal gets through.
-pub(crate) fn environment(table: Option<&Tool>, callers: &[Vec<u8>], cwd: &[u8]) -> Vec<Vec<u8>> {
+pub(crate) fn environment(table: Option<&Tool>, inherited: &[Vec<u8>], cwd: &[u8]) -> Vec<Vec<u8>> {
     let table = table.into_iter().flat_map(|tool| tool.env.clone());
     // A name with a slash would let the caller choose a terminfo file.
     let plain = |term: &[u8]| {
@@ -43,7 +44,7 @@ pub(crate) fn environment(table: Option<&Tool>, callers: &[Vec<u8>], cwd: &[u8])
             && term.iter().all(|byte| byte.is_ascii_alphanumeric() || b"-+._".contains(byte))
     };
     let term =
-        callers.iter().filter(|entry| entry.strip_prefix(b"TERM=").is_some_and(plain)).cloned();
+        inherited.iter().filter(|entry| entry.strip_prefix(b"TERM=").is_some_and(plain)).cloned();
     with_defaults(vec![[b"PWD=", cwd].concat()], table.chain(term))
 }
 
@@ -95,7 +96,7 @@ mod tests {
 
     #[test]
     fn a_tool_takes_only_a_plain_terminal_name_from_its_caller() {
-        let env = |callers| environment(setup().tools.first(), &words(callers), b"/w/sub");
+        let env = |inherited| environment(setup().tools.first(), &words(inherited), b"/w/sub");
         assert_eq!(
             env("A=caller B=caller TERM=xterm-256color"),
             words("PWD=/w/sub A=table TERM=xterm-256color")
