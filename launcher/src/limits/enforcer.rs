@@ -63,8 +63,8 @@ impl LimitEnforcer {
             enforcer.enforced.push(format!("memory {memory} ({by})"));
         }
         if let Some(processes) = processes {
-            let pid_limit =
-                (!mechanisms.has(Controller::Pids)).then(|| count(mechanisms, processes, &proc));
+            let pid_limit = (!mechanisms.has(Controller::Pids))
+                .then(|| pid_limit_without_cgroup(mechanisms, processes, &proc));
             enclosure.resource_limits.pid_limit = pid_limit.transpose()?;
             let by = match enclosure.resource_limits.pid_limit {
                 None => BY_CGROUP,
@@ -141,7 +141,11 @@ impl LimitEnforcer {
     pub const ALARM: &str = "the memory watchdog has ended, so the box has stopped";
 }
 
-fn count(mechanisms: &LimitMechanisms, most: u32, proc: &Path) -> Result<PidLimit> {
+fn pid_limit_without_cgroup(
+    mechanisms: &LimitMechanisms,
+    most: u32,
+    proc: &Path,
+) -> Result<PidLimit> {
     let subject = "`limits.processes` cannot be enforced";
     let pid_limit = PidLimit::new(most, proc).map_err(|error| format!("{subject}: {error}"))?;
     Ok(pid_limit.ok_or_else(|| {

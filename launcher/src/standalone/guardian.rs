@@ -38,13 +38,13 @@ struct Guardian {
 /// Returns once the server's process exists. Gives the channel that brings its last `JobStatus`, then the
 /// broker's ends of the channel for `FromBroker` and of the server's input, output and error.
 pub(super) fn fork(server: &Server) -> Result<(Channel, [OwnedFd; 4])> {
-    let (orders, brokers) = Channel::pair()?;
+    let (orders, brokers_end) = Channel::pair()?;
     let (input, to_server) = UnixStream::pair()?;
     let (from_server, output) = io::pipe()?;
     let (errors, error) = io::pipe()?;
     let stdio = [input.into(), output.into(), error.into()];
     let mut ends = Some([
-        UnixStream::from(brokers).into(),
+        UnixStream::from(brokers_end).into(),
         to_server.into(),
         from_server.into(),
         errors.into(),
@@ -98,7 +98,8 @@ impl Guardian {
         }
     }
 
-    /// Gives how the server ended, or `None` if the broker went first.
+    /// Passes on the signals that come on `orders`. Returns how the server ended, or `None` if the broker ended
+    /// first.
     fn watch(&self, broker: &Channel, orders: &Channel) -> Option<Status> {
         loop {
             if let Some(ended) = self.reap() {
@@ -135,7 +136,8 @@ impl Guardian {
     }
 }
 
-/// Each orphan becomes a child of this process, so none is missed.
+/// Kills this process's children until it has none. It is a subreaper, so each orphan becomes its child and
+/// none is missed.
 fn kill_descendants() {
     const PAUSE: Duration = Duration::from_millis(2);
     loop {

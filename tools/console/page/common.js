@@ -1,17 +1,17 @@
-// Building elements and asking the server. Every text passes through `make`, which never parses it.
+// Builds elements and calls the server. An agent's text is only ever added as a text node, never as markup.
 
 const token = new URLSearchParams(location.search).get("token");
-/** Control characters and those that reorder text, but for tabs and line feeds. */
+/** Control characters and those that reorder text, except tabs and line feeds. */
 const UNPRINTABLE = /(?![\t\n])[\p{Cc}\p{Bidi_Control}\p{Zl}\p{Zp}]/gu;
-/** @type {Map<string, string>} */
-const troubles = new Map();
-/** @type {WeakMap<Element, string>} */
+/** The errors in the page's banner, by their source. @type {Map<string, string>} */
+const errors = new Map();
+/** The JSON of the data that each element was last drawn from. @type {WeakMap<Element, string>} */
 const drawn = new WeakMap();
 
 /** @typedef {Node | string | number} Child */
 
 /** @param {string} id */
-export function part(id) {
+export function byId(id) {
   return /** @type {HTMLElement} */ (document.getElementById(id));
 }
 
@@ -21,6 +21,7 @@ export function printable(text) {
 }
 
 /**
+ * Creates an element. Control characters in a text child are shown as escapes.
  * @template {keyof HTMLElementTagNameMap} Tag
  * @param {Tag} tag
  * @param {string} classes
@@ -59,16 +60,17 @@ export function gauge(label, value, most, tone) {
 }
 
 /**
- * Leaves the focus and any selected text alone unless the data has changed.
+ * Rebuilds an element's children, but only if `data` has changed, so that the focus and any selection survive.
  * @param {string} id
  * @param {unknown} data
  * @param {() => Node[]} build
  * @param {string} empty
  */
 export function draw(id, data, build, empty = "") {
-  const [element, now] = [part(id), JSON.stringify(data)];
-  if (drawn.get(element) === now) return;
-  drawn.set(element, now);
+  const element = byId(id);
+  const json = JSON.stringify(data);
+  if (drawn.get(element) === json) return;
+  drawn.set(element, json);
   const children = build();
   element.replaceChildren(...(children.length || !empty ? children : [make("span", "dim", empty)]));
 }
@@ -78,7 +80,7 @@ export function draw(id, data, build, empty = "") {
  * @param {unknown} [body]
  * @returns {Promise<any>}
  */
-export async function ask(route, body) {
+export async function callApi(route, body) {
   const sent = body === undefined ? {} : { method: "POST", body: JSON.stringify(body) };
   const reply = await fetch(`/api/${route}`, { headers: { authorization: `Bearer ${token}` }, ...sent }).catch(() => {
     throw new Error("The console has stopped. Start it again, and open the address that it prints.");
@@ -94,39 +96,44 @@ export function messageOf(error) {
 }
 
 /**
+ * Shows an error in the banner, or clears that source's error if `text` is null.
  * @param {string} source
  * @param {string | null} text
  */
-export function setTrouble(source, text) {
-  if (text) troubles.set(source, text);
-  else troubles.delete(source);
-  const all = [...new Set(troubles.values())].join("\n");
-  draw("trouble", all, () => [make("span", "", all)]);
-  part("trouble").hidden = !all;
+export function setError(source, text) {
+  if (text) errors.set(source, text);
+  else errors.delete(source);
+  const all = [...new Set(errors.values())].join("\n");
+  draw("errors", all, () => [make("span", "", all)]);
+  byId("errors").hidden = !all;
 }
 
 /**
- * Repeats `refresh` while its view is shown, and never spends most of the time on it. The result calls it at once.
+ * Calls `refresh` every `interval` milliseconds while `view` is shown, or always if `view` is null. After a slow call
+ * it waits three times as long as the call took. Returns a function that refreshes at once.
  * @param {string | null} view
  * @param {number} interval
  * @param {() => Promise<void>} refresh
  */
 export function poll(view, interval, refresh) {
-  let [timer, isBusy, isWanted] = [0, false, false];
+  let timer = 0;
+  let isBusy = false;
+  let runAgain = false;
   const run = async () => {
-    isWanted = isBusy;
+    runAgain = isBusy;
     if (isBusy) return;
     clearTimeout(timer);
     isBusy = true;
-    const [start, source] = [performance.now(), refresh.name];
+    const start = performance.now();
+    const source = refresh.name;
     try {
-      if (view === null || !(document.hidden || part(`view-${view}`).hidden)) await refresh();
-      setTrouble(source, null);
+      if (view === null || !(document.hidden || byId(`view-${view}`).hidden)) await refresh();
+      setError(source, null);
     } catch (error) {
-      setTrouble(source, messageOf(error));
+      setError(source, messageOf(error));
     }
     isBusy = false;
-    timer = setTimeout(run, isWanted ? 0 : Math.max(interval, 3 * (performance.now() - start)));
+    timer = setTimeout(run, runAgain ? 0 : Math.max(interval, 3 * (performance.now() - start)));
   };
   addEventListener("viewchange", run);
   return run;

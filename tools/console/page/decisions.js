@@ -1,6 +1,6 @@
 // The table of decisions, its filters and the explanation of one.
 
-import { ask, draw, make, messageOf, part, poll, printable, setTrouble } from "./common.js";
+import { byId, callApi, draw, make, messageOf, poll, printable, setError } from "./common.js";
 
 /**
  * @typedef {object} Decision
@@ -21,12 +21,17 @@ import { ask, draw, make, messageOf, part, poll, printable, setTrouble } from ".
 /** @typedef {{ number: number, decision: Decision }} Row */
 
 const CLOCK = new Intl.DateTimeFormat(undefined, { timeStyle: "medium", hourCycle: "h23" });
-const filters = /** @type {HTMLFormElement} */ (part("filters"));
+const filters = /** @type {HTMLFormElement} */ (byId("filters"));
 /** For each page after the first, the number that its rows come before. @type {number[]} */
 let pages = [];
-let [rule, oldest, explained] = ["", 0, 0];
-/** The rows stand still while one has the focus or is explained. */
-let isStill = false;
+/** The rule that the table is filtered by, if any. */
+let rule = "";
+/** The number of the last row on this page. */
+let oldest = 0;
+/** The number of the decision whose explanation is shown, or 0. */
+let explained = 0;
+/** The table is not refreshed while a row has the focus or its explanation is shown. */
+let isPaused = false;
 
 /** @param {Decision} decision */
 function request({ method, resource, args = [], operation, findings = [], scores = {} }) {
@@ -56,7 +61,7 @@ export function rowOf(decision) {
 }
 
 /** @param {Row} row */
-function listed({ number, decision }) {
+function clickableRow({ number, decision }) {
   const element = rowOf(decision);
   element.tabIndex = -1;
   element.onclick = () => explain(element, { number, decision });
@@ -68,56 +73,64 @@ function listed({ number, decision }) {
  * @param {Row} row
  */
 async function explain(element, { number, decision }) {
-  for (const row of part("rows").children) row.ariaCurrent = row === element ? "true" : null;
-  [explained, isStill, part("explanation").hidden] = [number, true, false];
+  for (const row of byId("rows").children) row.ariaCurrent = row === element ? "true" : null;
+  explained = number;
+  isPaused = true;
+  byId("explanation").hidden = false;
   /** @param {string} text */
   const show = (text) => draw("explanation", text, () => [make("pre", "", text)]);
   show("Looking through the journal…");
   const logged = `${request(decision).join("")}\n${decision.verdict} (${decision.rule}) ${decision.reason ?? ""}`;
-  const text = await ask(`explanation?number=${number}`).catch((error) => `${logged}\n\n${messageOf(error)}`);
+  const text = await callApi(`explanation?number=${number}`).catch((error) => `${logged}\n\n${messageOf(error)}`);
   if (explained === number) show(text);
 }
 
 async function refreshDecisions() {
   const query = new URLSearchParams({ rule, before: `${pages.at(-1) ?? ""}` });
   for (const [name, value] of new FormData(filters)) query.set(name, `${value}`);
-  /** @type {{ kept: number, matching: number, newer: number, rows: Row[], damage: string | null }} */
-  const { kept, matching, newer, rows, damage } = await ask(`decisions?${query}`);
-  setTrouble("log", damage);
-  const state = isStill || pages.length ? "Paused" : "Live";
+  /** @type {{ kept: number, matching: number, newer: number, rows: Row[], log_error: string | null }} */
+  const { kept, matching, newer, rows, log_error } = await callApi(`decisions?${query}`);
+  setError("log", log_error);
+  const state = isPaused || pages.length ? "Paused" : "Live";
   const extent = matching === kept ? "" : `${matching.toLocaleString()} of `;
-  part("count").textContent = `${state} · ${extent}${kept.toLocaleString()} decisions`;
-  if (isStill) return;
+  byId("count").textContent = `${state} · ${extent}${kept.toLocaleString()} decisions`;
+  if (isPaused) return;
   draw(
     "rows",
     rows.map((row) => row.number),
-    () => rows.map(listed),
+    () => rows.map(clickableRow),
   );
-  part("rows").firstElementChild?.setAttribute("tabindex", "0");
-  part("newer").toggleAttribute("disabled", pages.length === 0);
-  part("older").toggleAttribute("disabled", newer + rows.length >= matching);
+  byId("rows").firstElementChild?.setAttribute("tabindex", "0");
+  byId("newer").toggleAttribute("disabled", pages.length === 0);
+  byId("older").toggleAttribute("disabled", newer + rows.length >= matching);
   oldest = rows.at(-1)?.number ?? 0;
 }
 
 const refresh = poll("decisions", 500, refreshDecisions);
 
-/** @param {number[]} wanted */
+/**
+ * Closes any explanation and goes to a page. By default that is the first, which follows the log.
+ * @param {number[]} wanted
+ */
 export function follow(wanted = []) {
-  [pages, isStill, explained, part("explanation").hidden] = [wanted, false, 0, true];
-  for (const row of part("rows").children) row.ariaCurrent = null;
+  pages = wanted;
+  isPaused = false;
+  explained = 0;
+  byId("explanation").hidden = true;
+  for (const row of byId("rows").children) row.ariaCurrent = null;
   refresh();
 }
 
 /** @param {string} id */
 export function filterByRule(id) {
   rule = id;
-  Object.assign(part("rule-filter"), { hidden: !id, textContent: printable(`Rule ${id} ×`) });
+  Object.assign(byId("rule-filter"), { hidden: !id, textContent: printable(`Rule ${id} ×`) });
   follow();
 }
 
 /** @param {number} step */
 export function move(step) {
-  const rows = /** @type {HTMLElement[]} */ ([...part("rows").children]);
+  const rows = /** @type {HTMLElement[]} */ ([...byId("rows").children]);
   const index = rows.indexOf(/** @type {HTMLElement} */ (document.activeElement));
   rows[Math.max(0, index + step)]?.focus();
 }
@@ -127,16 +140,16 @@ filters.onsubmit = (event) => {
   event.preventDefault();
   move(1);
 };
-part("rule-filter").onclick = () => filterByRule("");
-part("older").onclick = () => follow([...pages, oldest]);
-part("newer").onclick = () => follow(pages.slice(0, -1));
-part("rows").addEventListener("focusin", () => {
-  isStill = true;
+byId("rule-filter").onclick = () => filterByRule("");
+byId("older").onclick = () => follow([...pages, oldest]);
+byId("newer").onclick = () => follow(pages.slice(0, -1));
+byId("rows").addEventListener("focusin", () => {
+  isPaused = true;
 });
-part("rows").addEventListener("focusout", () => {
-  isStill = explained > 0;
+byId("rows").addEventListener("focusout", () => {
+  isPaused = explained > 0;
 });
-part("rows").onkeydown = (event) => {
+byId("rows").onkeydown = (event) => {
   if (event.key === "Enter") /** @type {HTMLElement} */ (event.target).click();
   else if (event.key === "ArrowDown" || event.key === "ArrowUp") move(event.key === "ArrowUp" ? -1 : 1);
   else return;

@@ -1,6 +1,6 @@
 // The views and the keys that move between them.
 
-import { part } from "./common.js";
+import { byId } from "./common.js";
 import { follow, move } from "./decisions.js";
 import "./overview.js";
 import "./playground.js";
@@ -8,34 +8,36 @@ import "./views.js";
 
 const VIEWS = ["decisions", "policy", "fleet", "playground"];
 
-function current() {
+function currentView() {
   return VIEWS.find((view) => location.hash === `#${view}`) ?? VIEWS[0];
 }
 
 function show() {
-  for (const view of VIEWS) part(`view-${view}`).hidden = view !== current();
-  for (const link of document.links) link.ariaCurrent = link.hash === `#${current()}` ? "page" : null;
+  for (const view of VIEWS) byId(`view-${view}`).hidden = view !== currentView();
+  for (const link of document.links) link.ariaCurrent = link.hash === `#${currentView()}` ? "page" : null;
   dispatchEvent(new Event("viewchange"));
 }
 
 /** @param {KeyboardEvent} event */
-function press(event) {
-  const [key, target, view] = [event.key, /** @type {HTMLElement} */ (event.target), current()];
+function onKeyDown(event) {
+  const { key } = event;
+  const target = /** @type {HTMLElement} */ (event.target);
+  const view = currentView();
   const hasModifier = event.ctrlKey || event.metaKey || event.altKey;
-  if (key === "Enter" && hasModifier && view === "playground") part("play").click();
+  if (key === "Enter" && hasModifier && view === "playground") byId("play").click();
   else if (key === "Escape") {
     target.blur();
     follow();
   } else if (hasModifier || target.matches("input, select, textarea")) return;
   else if (VIEWS[Number(key) - 1]) location.hash = VIEWS[Number(key) - 1];
-  else if (key === "a") part("approvals").querySelector("button")?.focus();
-  else if (key === "/" && view === "decisions") part("search").focus();
+  else if (key === "a") byId("approvals").querySelector("button")?.focus();
+  else if (key === "/" && view === "decisions") byId("search").focus();
   else if ((key === "j" || key === "k") && view === "decisions") move(key === "j" ? 1 : -1);
   else return;
   event.preventDefault();
 }
 
 addEventListener("hashchange", show);
-addEventListener("keydown", press);
+addEventListener("keydown", onKeyDown);
 document.addEventListener("visibilitychange", show);
 show();

@@ -1,6 +1,6 @@
 // The box's state: approvals, budgets, denials and services.
 
-import { ask, button, draw, gauge, make, messageOf, part, poll, printable, setTrouble } from "./common.js";
+import { button, byId, callApi, draw, gauge, make, messageOf, poll, printable, setError } from "./common.js";
 import { filterByRule } from "./decisions.js";
 
 /**
@@ -16,11 +16,11 @@ import { filterByRule } from "./decisions.js";
 /** @typedef {{ start: number, width: number, bars: number[], rules: [string, number][] }} Denials */
 /** @typedef {{ rule: string, description: string | null, used: number, limit: number, window: string }} Budget */
 
-/** An agent can make the list move, so a click that comes this soon after was meant for something else. */
-const SETTLING_MS = 600;
+/** Clicks are ignored for this long after the list changes, since an agent could move a button under the pointer. */
+const CLICK_GUARD_MS = 600;
 /** @type {Map<string, HTMLElement>} */
 const cards = new Map();
-let settling = 0;
+let clickGuardTimer = 0;
 
 /** @param {Question} question */
 function card({ id, caller, request, wider_scope, waiting, rules }) {
@@ -28,8 +28,8 @@ function card({ id, caller, request, wider_scope, waiting, rules }) {
   const send =
     (answer, wider = false) =>
     async () => {
-      if (part("approvals").ariaBusy === "true") return;
-      setTrouble("approval", await ask("approval", { id, answer, wider }).catch(messageOf));
+      if (byId("approvals").ariaBusy === "true") return;
+      setError("approval", await callApi("approval", { id, answer, wider }).catch(messageOf));
       refresh();
     };
   const why = rules.map((rule) => [rule.id, rule.description].filter(Boolean).join(": ")).join(" ");
@@ -59,12 +59,12 @@ function showQuestions(questions) {
     cards.get(id)?.remove();
     cards.delete(id);
   }
-  for (const question of fresh) cards.set(question.id, part("approvals").appendChild(card(question)));
+  for (const question of fresh) cards.set(question.id, byId("approvals").appendChild(card(question)));
   document.title = cards.size ? `(${cards.size}) Bulkhead` : "Bulkhead";
   if (gone.length || fresh.length) {
-    part("approvals").ariaBusy = "true";
-    clearTimeout(settling);
-    settling = setTimeout(() => part("approvals").setAttribute("aria-busy", "false"), SETTLING_MS);
+    byId("approvals").ariaBusy = "true";
+    clearTimeout(clickGuardTimer);
+    clickGuardTimer = setTimeout(() => byId("approvals").setAttribute("aria-busy", "false"), CLICK_GUARD_MS);
   }
 }
 
@@ -77,7 +77,8 @@ function showDenials({ start, width, bars, rules }) {
       timeStyle: "medium",
       hourCycle: "h23",
     });
-  const [highest, total] = [Math.max(1, ...bars), bars.reduce((sum, count) => sum + count)];
+  const highest = Math.max(1, ...bars);
+  const total = bars.reduce((sum, count) => sum + count);
   draw("timeline", [start, bars], () => {
     const columns = bars.map((count, index) => {
       const column = Object.assign(make("div", ""), { title: `${time(index)}: ${count}` });
@@ -108,19 +109,19 @@ function badge({ name, state, restarts, last_failure }) {
 }
 
 async function refreshOverview() {
-  /** @type {{ title: string, running: boolean, trouble: string | null, services: Service[], questions: Question[], denials: Denials }} */
-  const { title, running, trouble, services, questions, denials } = await ask("overview");
-  part("box-title").textContent = printable(title);
+  /** @type {{ title: string, running: boolean, status_error: string | null, services: Service[], questions: Question[], denials: Denials }} */
+  const { title, running, status_error, services, questions, denials } = await callApi("overview");
+  byId("box-title").textContent = printable(title);
   const [textContent, tone] = running ? ["running", "good"] : ["stopped", "dim"];
-  Object.assign(part("box-state"), { hidden: false, textContent, className: `pill ${tone}` });
-  setTrouble("box", trouble);
+  Object.assign(byId("box-state"), { hidden: false, textContent, className: `pill ${tone}` });
+  setError("box", status_error);
   showQuestions(questions);
   showDenials(denials);
   draw("services", services, () => services.map(badge), "The box is not running.");
 }
 
 /** @param {Budget} budget */
-function dial({ rule, description, used, limit, window }) {
+function budgetGauge({ rule, description, used, limit, window }) {
   const tone = used >= limit ? "bad" : used >= 0.8 * limit ? "wait" : "good";
   const heading = make("div", "row", make("code", "", rule), make("span", "dim", used, " of ", limit, ` in ${window}`));
   return Object.assign(make("div", "", heading, gauge(rule, used, limit, tone)), { title: description ?? "" });
@@ -128,9 +129,9 @@ function dial({ rule, description, used, limit, window }) {
 
 async function refreshBudgets() {
   /** @type {Budget[] | null} */
-  const budgets = await ask("budgets").catch(() => null);
+  const budgets = await callApi("budgets").catch(() => null);
   const empty = budgets ? "No rule has a budget." : "They cannot be read. See Policy.";
-  draw("budgets", budgets, () => (budgets ?? []).map(dial), empty);
+  draw("budgets", budgets, () => (budgets ?? []).map(budgetGauge), empty);
 }
 
 const refresh = poll(null, 1000, refreshOverview);

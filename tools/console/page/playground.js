@@ -1,6 +1,6 @@
 // Composes a task, runs it in a fresh box and shows every decision.
 
-import { ask, button, draw, make, messageOf, part, poll, printable } from "./common.js";
+import { button, byId, callApi, draw, make, messageOf, poll, printable } from "./common.js";
 import { rowOf } from "./decisions.js";
 
 /** @typedef {{ command: string, status: number, output: string, truncated: boolean, ms: number }} Step */
@@ -21,7 +21,7 @@ const FIRST_STEPS = [
   ["run", "rm scratch.txt"],
   ["run", "cat src/*.py | wc -l"],
 ];
-const form = /** @type {HTMLFormElement} */ (part("task"));
+const form = /** @type {HTMLFormElement} */ (byId("task"));
 
 /**
  * @param {string} name
@@ -40,10 +40,10 @@ function field(name, label, value = "") {
 function addEntry(list, fields, below = []) {
   const remove = () => {
     entry.remove();
-    /** @type {HTMLElement} */ (part(list).nextElementSibling).focus();
+    /** @type {HTMLElement} */ (byId(list).nextElementSibling).focus();
   };
   const cross = Object.assign(button("", remove, "×"), { ariaLabel: "Remove" });
-  const entry = part(list).appendChild(make("div", "", make("div", "row", ...fields, cross), ...below));
+  const entry = byId(list).appendChild(make("div", "", make("div", "row", ...fields, cross), ...below));
   return /** @type {HTMLInputElement} */ (entry.querySelector("input"));
 }
 
@@ -86,30 +86,31 @@ function output({ command, status, output, truncated, ms }) {
 /** @param {Outcome} outcome */
 function show({ error, box_ms, denied, steps, decisions, decisions_omitted }) {
   const counts = `${decisions.length + decisions_omitted} decisions, ${denied} denied, in ${box_ms} ms`;
-  const omitted = decisions_omitted ? `. ${decisions_omitted} are not listed.` : "";
-  part("outcome").textContent = printable(error?.replace(/^line 1: /, "") ?? counts + omitted);
-  part("outputs").replaceChildren(...steps.map(output));
-  part("played-rows").replaceChildren(...decisions.map(rowOf));
-  part("played").hidden = decisions.length === 0;
+  const omitted = decisions_omitted ? `. ${decisions_omitted} are not clickableRow.` : "";
+  byId("outcome").textContent = printable(error?.replace(/^line 1: /, "") ?? counts + omitted);
+  byId("outputs").replaceChildren(...steps.map(output));
+  byId("played-rows").replaceChildren(...decisions.map(rowOf));
+  byId("played").hidden = decisions.length === 0;
 }
 
 async function refreshTemplate() {
-  if (part("template-policy").hasChildNodes()) return;
+  if (byId("template-policy").hasChildNodes()) return;
   /** @type {{ name: string | null, policy: string }} */
-  const { name, policy } = await ask("template");
-  part("template-name").textContent = printable(`The policy of ${name ?? "the demo"}`);
+  const { name, policy } = await callApi("template");
+  byId("template-name").textContent = printable(`The policy of ${name ?? "the demo"}`);
   draw("template-policy", policy, () => [make("span", "", policy.replaceAll("\r\n", "\n"))]);
 }
 
 form.onsubmit = async (event) => {
   event.preventDefault();
   if (form.ariaBusy === "true") return;
-  [form.ariaBusy, part("outcome").textContent] = ["true", "Running…"];
+  form.ariaBusy = "true";
+  byId("outcome").textContent = "Running…";
   const nothing = { box_ms: 0, denied: 0, steps: [], decisions: [], decisions_omitted: 0 };
-  show(await ask("playground", task()).catch((error) => ({ ...nothing, error: messageOf(error) })));
+  show(await callApi("playground", task()).catch((error) => ({ ...nothing, error: messageOf(error) })));
   form.ariaBusy = "false";
 };
-part("add-step").onclick = () => addStep().focus();
-part("add-file").onclick = () => addFile().focus();
+byId("add-step").onclick = () => addStep().focus();
+byId("add-file").onclick = () => addFile().focus();
 for (const [kind, text] of FIRST_STEPS) addStep(kind, text);
 poll("playground", 5000, refreshTemplate);

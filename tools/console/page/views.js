@@ -1,6 +1,6 @@
 // The policy with its errors, and the fleet.
 
-import { ask, draw, gauge, make, part, poll, printable } from "./common.js";
+import { byId, callApi, draw, gauge, make, poll, printable } from "./common.js";
 
 /** @typedef {{ severity: string, line: number | null, message: string, fix: string }} Finding */
 /** @typedef {{ id: string, state: string, tasks: string, total: number, done: number, errors: number, denied: number }} Job */
@@ -18,9 +18,9 @@ function note({ severity, message, fix }) {
 
 async function refreshPolicy() {
   /** @type {{ text: string, check: { file: string, loads: boolean, findings: Finding[] } }} */
-  const { text, check } = await ask("policy");
+  const { text, check } = await callApi("policy");
   const state = check.loads ? "loads" : "does not load";
-  part("policy-state").textContent = printable(`${check.file} ${state}. Errors and warnings: ${check.findings.length}`);
+  byId("policy-state").textContent = printable(`${check.file} ${state}. Errors and warnings: ${check.findings.length}`);
   /** @param {number | null} number */
   const notes = (number) => check.findings.filter((finding) => finding.line === number).map(note);
   draw("policy-lines", [text, check], () => [
@@ -73,7 +73,7 @@ function workerCells({ name, in_flight, capacity, done, uptime_seconds, draining
 
 async function refreshFleet() {
   /** @type {{ jobs: Job[], queued: number | null, workers: Worker[] | null }} */
-  const { jobs, queued, workers } = await ask("fleet");
+  const { jobs, queued, workers } = await callApi("fleet");
   const headings = ["Job", "Tasks", "State", "Progress", "Done", "Errors", "Denials"];
   draw("jobs", jobs, () => table(headings, jobs.map(jobCells)), "Start one with: bulkhead fleet run TASKS.jsonl");
   const rows = () => [

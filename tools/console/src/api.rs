@@ -1,7 +1,6 @@
 //! The JSON routes that the page calls, after its token has been checked. They are private to the
 //! page, and are not a stable interface.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -11,13 +10,12 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::{OnceCell, Semaphore};
 
+use crate::decisions::Query;
 use crate::watched_box::WatchedBox;
 
 const MAX_PLAYGROUND_BOXES: usize = 2;
 const PLAYGROUND_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(60);
 const MAX_RESULT_BYTES: usize = 16 << 20;
-
-pub type Query = BTreeMap<String, String>;
 
 pub struct Api {
     /// The box that is shown. It is unset until a box has run in the current folder.
@@ -40,8 +38,8 @@ struct Approval {
 
 impl Api {
     pub fn new(Console { config, template, .. }: &Console, queue: Option<Queue>) -> Result<Self> {
-        let watched_box = config.as_deref().map(|config| watch(Some(config))).transpose()?;
-        let runner = template.as_ref().map(|path| runner(Some(path.clone()))).transpose()?;
+        let watched_box = config.as_deref().map(|config| open_box(Some(config))).transpose()?;
+        let runner = template.as_ref().map(|path| new_runner(Some(path.clone()))).transpose()?;
         Ok(Self {
             watched_box: OnceCell::new_with(watched_box),
             queue,
@@ -51,6 +49,7 @@ impl Api {
         })
     }
 
+    /// Returns the reply's JSON, or `None` if there is no such route.
     pub async fn answer(
         &self,
         method: &str,
@@ -58,7 +57,7 @@ impl Api {
         query: &Query,
         body: &[u8],
     ) -> Result<Option<String>> {
-        let watched_box = || self.watched_box.get_or_try_init(|| async { watch(None) });
+        let watched_box = || self.watched_box.get_or_try_init(|| async { open_box(None) });
         let answer = match (method, path) {
             ("GET", "/api/decisions") => watched_box().await?.decisions.page(query),
             ("GET", "/api/overview") => watched_box().await?.overview().await,
@@ -118,15 +117,15 @@ impl Api {
 
     async fn runner(&self) -> Result<&Arc<Runner>> {
         self.runner
-            .get_or_try_init(|| async { tokio::task::spawn_blocking(|| runner(None)).await? })
+            .get_or_try_init(|| async { tokio::task::spawn_blocking(|| new_runner(None)).await? })
             .await
     }
 }
 
-fn watch(config: Option<&Path>) -> Result<WatchedBox> {
+fn open_box(config: Option<&Path>) -> Result<WatchedBox> {
     WatchedBox::open(config).map_err(|error| error.to_string().into())
 }
 
-fn runner(config: Option<PathBuf>) -> Result<Arc<Runner>> {
+fn new_runner(config: Option<PathBuf>) -> Result<Arc<Runner>> {
     Runner::new(&Boxes { config, jobs: None, timeout: Some(PLAYGROUND_TIMEOUT) })
 }

@@ -14,7 +14,8 @@ use hyper::body::Incoming;
 use serde_json::json;
 use subtle::ConstantTimeEq;
 
-use crate::api::{Api, Query};
+use crate::api::Api;
+use crate::decisions::Query;
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 const JSON: &str = "application/json";

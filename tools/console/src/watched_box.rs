@@ -43,10 +43,11 @@ impl WatchedBox {
         } else {
             (Ok(Vec::new()), Ok(Vec::new()))
         };
-        let trouble = status.as_ref().err().or(questions.as_ref().err()).map(ToString::to_string);
+        let status_error =
+            status.as_ref().err().or(questions.as_ref().err()).map(ToString::to_string);
         let services = status.ok().and_then(|status| status.first()?.get("services").cloned());
         json!({
-            "title": self.title, "running": is_running, "trouble": trouble, "services": services.unwrap_or(json!([])),
+            "title": self.title, "running": is_running, "status_error": status_error, "services": services.unwrap_or(json!([])),
             "questions": questions.unwrap_or_default(), "denials": self.decisions.denials(),
         })
     }
@@ -66,10 +67,9 @@ impl WatchedBox {
         let output = self.run_bulkhead(&["policy", "check"], &["--json"]).await?;
         let check: Value =
             serde_json::from_slice(&output.stdout).map_err(|_| error_text(&output))?;
-        let text = std::fs::read(check.get("file").and_then(Value::as_str).unwrap_or_default())?;
-        Ok(
-            json!({ "check": check, "text": String::from_utf8_lossy(&text).trim_start_matches('\u{feff}') }),
-        )
+        let file = check.get("file").and_then(Value::as_str).unwrap_or_default();
+        let text = std::fs::read_to_string(file)?;
+        Ok(json!({ "check": check, "text": text.trim_start_matches('\u{feff}') }))
     }
 
     pub async fn approve(&self, id: &str, answer: &str, wider: bool) -> Result<()> {

@@ -16,7 +16,6 @@ use serde_json::value::RawValue;
 
 use crate::outcome::Outcome;
 use crate::task::Task;
-use crate::worker::WorkerReport;
 use crate::{Result, VERSION, digest};
 
 const CONSUMER: &str = "workers";
@@ -27,7 +26,7 @@ const RETRY_PAUSE: Duration = Duration::from_millis(250);
 const RESULTS_KEPT: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 /// Within this, the server stores a message with one id only once.
 const DUPLICATE_WINDOW: Duration = Duration::from_secs(60 * 60);
-const ROLL_CALL_TIMEOUT: Duration = Duration::from_millis(300);
+const REPORT_TIMEOUT: Duration = Duration::from_millis(300);
 const HEADER_BYTES: usize = 512;
 
 pub struct Queue {
@@ -38,6 +37,19 @@ pub struct Queue {
     results: Stream<()>,
 }
 
+/// A worker's state, which it sends to whoever asks on `<queue>.roll`.
+#[derive(Serialize, Deserialize)]
+pub struct WorkerReport {
+    pub version: u32,
+    pub name: String,
+    pub in_flight: usize,
+    pub capacity: usize,
+    pub done: usize,
+    pub uptime_seconds: u64,
+    pub draining: bool,
+}
+
+/// A task as it is queued, with its line in the job's file.
 #[derive(Serialize, Deserialize)]
 struct Envelope<T> {
     version: u32,
@@ -205,7 +217,7 @@ impl Queue {
             .publish_with_reply(format!("{}.roll", self.name), inbox, Default::default())
             .await;
         let replies: Vec<_> =
-            replies.take_until(tokio::time::sleep(ROLL_CALL_TIMEOUT)).collect().await;
+            replies.take_until(tokio::time::sleep(REPORT_TIMEOUT)).collect().await;
         let mut reports: Vec<WorkerReport> = replies
             .iter()
             .filter_map(|reply| serde_json::from_slice(&reply.payload).ok())
@@ -214,15 +226,14 @@ impl Queue {
         reports
     }
 
-    pub(crate) async fn roll_calls(&self) -> Result<Subscriber> {
+    pub(crate) async fn report_requests(&self) -> Result<Subscriber> {
         Ok(self.client.subscribe(format!("{}.roll", self.name)).await?)
     }
 
-    pub(crate) async fn answer(&self, call: async_nats::Message, report: &WorkerReport) {
-        if let (Some(inbox), Ok(report)) = (call.reply, serde_json::to_vec(report)) {
-            let _ =
-                tokio::time::timeout(ROLL_CALL_TIMEOUT, self.client.publish(inbox, report.into()))
-                    .await;
+    pub(crate) async fn send_report(&self, request: async_nats::Message, report: &WorkerReport) {
+        if let (Some(inbox), Ok(report)) = (request.reply, serde_json::to_vec(report)) {
+            let _ = tokio::time::timeout(REPORT_TIMEOUT, self.client.publish(inbox, report.into()))
+                .await;
         }
     }
 

@@ -195,8 +195,6 @@ fn read(path: &Path) -> Result<Vec<u8>> {
         Err(format!("{shown} is larger than 1 GiB\n  fix: split it").into())
     } else if text.split_inclusive(|byte| *byte == b'\n').nth(MAX_LINES).is_some() {
         Err(format!("{shown} has over a million lines\n  fix: split it").into())
-    } else if text.starts_with(b"\xff\xfe") || text.starts_with(b"\xfe\xff") {
-        Err(format!("{shown} is UTF-16\n  fix: save it as UTF-8").into())
     } else {
         Ok(text)
     }

@@ -10,8 +10,7 @@ use serde::Serialize;
 
 use crate::Result;
 use crate::job::{self, Record};
-use crate::queue::Queue;
-use crate::worker::WorkerReport;
+use crate::queue::{Queue, WorkerReport};
 
 #[derive(Serialize)]
 pub struct Status {

@@ -40,10 +40,13 @@ impl Task {
         let parse = || {
             if text.len() > MAX_LINE_BYTES {
                 return Err("it is over 8 MiB; put large files in the template".into());
-            } else if !text.trim_ascii_start().starts_with(b"{") {
+            }
+            let text =
+                str::from_utf8(text).map_err(|_| "it is not UTF-8; save the file as UTF-8")?;
+            if !text.trim_ascii_start().starts_with('{') {
                 return Err(format!("it is not a JSON object; {FORMAT_HINT}"));
             }
-            let mut task: Self = serde_json::from_slice(text).map_err(|error| {
+            let mut task: Self = serde_json::from_str(text).map_err(|error| {
                 let cause = error.to_string();
                 let cause: String = cause
                     .rsplit_once(" at line ")
@@ -122,6 +125,7 @@ pub fn read_all(text: &[u8]) -> Vec<Result<Task, Box<Outcome>>> {
     lines.filter(|(_, line)| !line.trim_ascii().is_empty()).map(read).collect()
 }
 
+/// Returns the shell command for a step, or `None` if the step is of no known kind.
 pub fn command(step: &str) -> Option<String> {
     let quoted = |path: &str| format!("'{}'", path.replace('\'', r"'\''"));
     match step.split_once(':') {
@@ -159,6 +163,19 @@ fn stays_inside(name: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_line_that_is_not_utf8_says_so_and_spares_the_others() {
+        let task = r#"{"prompt": "é"}"#;
+        let utf16: Vec<_> =
+            format!("\u{feff}{task}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for line in [&utf16[..], b"{\"prompt\": \"\xe9\"}"] {
+            let mut read = read_all(&[line, b"\r\n", task.as_bytes()].concat()).into_iter();
+            let error = read.next().unwrap().err().unwrap().error.unwrap();
+            assert_eq!(error, "line 1: it is not UTF-8; save the file as UTF-8");
+            assert!(read.next().unwrap().is_ok());
+        }
+    }
 
     #[test]
     fn each_line_of_a_damaged_file_is_a_safe_task_or_an_error_with_its_number() {

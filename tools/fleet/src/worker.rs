@@ -12,10 +12,9 @@ use async_nats::jetstream::{AckKind, Message};
 use bulkhead_cli_args::FleetWorker;
 use futures_util::StreamExt;
 use futures_util::future::join_all;
-use serde::{Deserialize, Serialize};
 
 use crate::outcome::{BOX_FAILED, MAX_RESULT_BYTES, Outcome, TIMED_OUT};
-use crate::queue::{Queue, parse_task};
+use crate::queue::{Queue, WorkerReport, parse_task};
 use crate::runner::Runner;
 use crate::{Interrupts, Result, VERSION, print_notice};
 
@@ -24,18 +23,6 @@ const PULL_TIMEOUT: Duration = Duration::from_secs(1);
 /// How often an idle worker checks that the queue still exists.
 const REPAIR_INTERVAL: Duration = Duration::from_secs(5);
 const TICK: Duration = Duration::from_millis(100);
-
-/// A worker's answer to a roll call.
-#[derive(Serialize, Deserialize)]
-pub struct WorkerReport {
-    pub version: u32,
-    pub name: String,
-    pub in_flight: usize,
-    pub capacity: usize,
-    pub done: usize,
-    pub uptime_seconds: u64,
-    pub draining: bool,
-}
 
 struct Worker<'a> {
     options: &'a FleetWorker,
@@ -83,12 +70,12 @@ pub async fn work(options: &FleetWorker) -> Result<ExitCode> {
 }
 
 impl Worker<'_> {
-    /// Handles signals, roll calls and the time limits. The first signal drains the worker, and
+    /// Handles signals, requests for its report and the time limits. The first signal drains the worker, and
     /// the second makes this return. The tasks in flight then go to other workers when their
     /// leases end.
     async fn supervise(&self) -> Result<u8> {
         let mut interrupts = Interrupts::catch()?;
-        let mut calls = self.queue.roll_calls().await?;
+        let mut requests = self.queue.report_requests().await?;
         let mut ticks = tokio::time::interval(TICK);
         let mut was_signalled = false;
         print_notice(&format!(
@@ -107,7 +94,7 @@ impl Worker<'_> {
                     was_signalled = true;
                     self.drain("it was asked to stop");
                 },
-                Some(call) = calls.next() => self.queue.answer(call, &self.report()).await,
+                Some(request) = requests.next() => self.queue.send_report(request, &self.report()).await,
                 _ = ticks.tick() => if is_over(self.options.max_lifetime, self.started) {
                     self.drain("its lifetime is over")
                 } else if self.in_flight.get() == 0 && is_over(self.options.idle_exit, self.last_busy.get()) {

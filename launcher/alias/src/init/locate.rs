@@ -1,4 +1,4 @@
-//! Finds the traced thread that a denial is for, and the places where it can be told.
+//! Finds the traced thread that a denial is for, and prints the denial for that thread's job.
 
 use std::collections::HashSet;
 use std::fs;
@@ -21,7 +21,7 @@ impl Init {
         if self.setup.leaves_denials
             && let Some(Subject::Process(process)) = notice.subject
         {
-            self.tracer.left.leave(process.thread, &notice.text);
+            self.tracer.denial_links.write(process.thread, &notice.text);
         }
         if let Some(thread) = thread {
             self.tell(thread, &notice.text);
@@ -41,13 +41,14 @@ impl Init {
     }
 }
 
-/// Denials that a thread can read back. Each is the target of a link, which appears whole or not at all.
+/// Stores each thread's latest denial where the thread can read it, so that Python can put it in an exception.
+/// The text is the target of a symbolic link, which is created atomically.
 #[derive(Default)]
-pub(super) struct LeftDenials(HashSet<i32>);
+pub(super) struct DenialLinks(HashSet<i32>);
 
-impl LeftDenials {
+impl DenialLinks {
     /// This is best effort: the call is refused whether or not it works.
-    pub fn leave(&mut self, thread: i32, denial: &str) {
+    pub fn write(&mut self, thread: i32, denial: &str) {
         const LONGEST_TARGET: usize = 4095;
         self.clear(thread);
         self.0.insert(thread);

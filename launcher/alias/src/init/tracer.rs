@@ -10,7 +10,7 @@ use bulkhead_proto::v1::{
 };
 use bulkhead_sandbox::linux::sys;
 
-use super::locate::LeftDenials;
+use super::locate::DenialLinks;
 use super::ptrace::{self, Event, Stop};
 use super::{Init, Progress, exec};
 use crate::client::Ended;
@@ -26,7 +26,7 @@ pub(super) struct Tracer {
     /// New threads that stopped before their parent reported them. They stay stopped until it does.
     unclaimed: HashMap<i32, Instant>,
     execs: u64,
-    pub left: LeftDenials,
+    pub denial_links: DenialLinks,
 }
 
 struct Thread {
@@ -263,7 +263,7 @@ impl Init {
     }
 
     fn forget(&mut self, id: i32) -> Result<(), ChannelError> {
-        self.tracer.left.clear(id);
+        self.tracer.denial_links.clear(id);
         let Some(Thread { job: number, .. }) = self.tracer.threads.remove(&id) else {
             return Ok(());
         };

@@ -1,6 +1,6 @@
 //! A box's cgroups, made below the launcher's own.
 //!
-//! A cgroup that hands controllers down may hold no process. So the launcher moves itself, and with
+//! A cgroup that enables controllers for its children may hold no process. So the launcher moves itself, and with
 //! it the services to come, into `bulkhead-<pid>/services`. The limits are on `workloads` beside it.
 
 mod locate;
@@ -19,7 +19,7 @@ const PREFIX: &str = "bulkhead-";
 const SERVICES: &str = "services";
 const WORKLOADS: &str = "workloads";
 const MEMBERS: &str = "cgroup.procs";
-const HANDED_DOWN: &str = "cgroup.subtree_control";
+const SUBTREE_CONTROL: &str = "cgroup.subtree_control";
 /// In microseconds.
 const CPU_PERIOD: u64 = 100_000;
 
@@ -46,7 +46,7 @@ pub(super) struct Cgroup<H: Hierarchy = Kernel> {
     home: PathBuf,
     top: PathBuf,
     controllers: Vec<Controller>,
-    /// The controllers that `home` did not hand down before.
+    /// The controllers that `home` had not enabled for its children before.
     added: Vec<Controller>,
 }
 
@@ -68,9 +68,9 @@ impl<H: Hierarchy> Cgroup<H> {
             text.split_whitespace().map(String::from).collect()
         };
         let lists = |file, controller: &Controller| words(file).contains(&controller.name().into());
-        // The root may hold processes, but what it hands down is the host's to choose.
+        // The root may hold processes, but only the host may choose which controllers it enables.
         let is_root = !home.join("cgroup.type").exists();
-        let offer = if is_root { HANDED_DOWN } else { "cgroup.controllers" };
+        let offer = if is_root { SUBTREE_CONTROL } else { "cgroup.controllers" };
         let place = home.display();
         let pid = std::process::id().to_string();
 
@@ -83,9 +83,9 @@ impl<H: Hierarchy> Cgroup<H> {
             return Err(format!("{place} holds other processes"));
         }
         let mut added = controllers.clone();
-        added.retain(|controller| !lists(HANDED_DOWN, controller));
+        added.retain(|controller| !lists(SUBTREE_CONTROL, controller));
 
-        sweep(&hierarchy, home);
+        remove_stale(&hierarchy, home);
         let top = home.join(format!("{PREFIX}{pid}"));
         hierarchy.make(&top).map_err(|error| format!("{place} is not delegated ({error})"))?;
         let cgroup = Self { hierarchy, home: home.into(), top, controllers, added };
@@ -96,8 +96,8 @@ impl<H: Hierarchy> Cgroup<H> {
     fn configure(&self, limits: &Limits) -> io::Result<()> {
         self.hierarchy.make(&self.top.join(SERVICES))?;
         self.hierarchy.write(&self.top.join(SERVICES).join(MEMBERS), "0")?;
-        self.hand_down(&self.home, '+', &self.added)?;
-        self.hand_down(&self.top, '+', &self.controllers)?;
+        self.set_subtree_control(&self.home, '+', &self.added)?;
+        self.set_subtree_control(&self.top, '+', &self.controllers)?;
         self.hierarchy.make(&self.top.join(WORKLOADS))?;
 
         let set = |file: &str, value: String| self.hierarchy.write(&self.file(file), &value);
@@ -137,19 +137,25 @@ impl<H: Hierarchy> Cgroup<H> {
         File::options().write(true).open(self.file(MEMBERS))
     }
 
-    fn hand_down(&self, cgroup: &Path, sign: char, controllers: &[Controller]) -> io::Result<()> {
+    fn set_subtree_control(
+        &self,
+        cgroup: &Path,
+        sign: char,
+        controllers: &[Controller],
+    ) -> io::Result<()> {
         controllers.iter().try_for_each(|controller| {
-            self.hierarchy.write(&cgroup.join(HANDED_DOWN), &format!("{sign}{}", controller.name()))
+            self.hierarchy
+                .write(&cgroup.join(SUBTREE_CONTROL), &format!("{sign}{}", controller.name()))
         })
     }
 }
 
 impl<H: Hierarchy> Drop for Cgroup<H> {
-    /// A step fails if it has nothing to undo. What is left in spite of that, the next run sweeps.
+    /// Errors are ignored, since a step fails if it has nothing to undo. The next run removes anything that is left.
     fn drop(&mut self) {
         let _ = self.hierarchy.remove(&self.top.join(WORKLOADS));
-        let _ = self.hand_down(&self.top, '-', &self.controllers);
-        let _ = self.hand_down(&self.home, '-', &self.added);
+        let _ = self.set_subtree_control(&self.top, '-', &self.controllers);
+        let _ = self.set_subtree_control(&self.home, '-', &self.added);
         let _ = self.hierarchy.write(&self.home.join(MEMBERS), "0");
         remove_box(&self.hierarchy, &self.top);
     }
@@ -161,8 +167,8 @@ fn wanted(limits: &Limits) -> Vec<Controller> {
     [cpu, memory, limits.processes.map(|_| Controller::Pids)].into_iter().flatten().collect()
 }
 
-/// Removes what killed launchers have left.
-fn sweep(hierarchy: &impl Hierarchy, home: &Path) {
+/// Removes the cgroups that killed launchers have left behind.
+fn remove_stale(hierarchy: &impl Hierarchy, home: &Path) {
     for entry in fs::read_dir(home).into_iter().flatten().flatten() {
         let name = entry.file_name();
         let owner = name.to_str().and_then(|name| name.strip_prefix(PREFIX)?.parse::<u32>().ok());

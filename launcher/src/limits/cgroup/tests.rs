@@ -56,7 +56,7 @@ impl Imitation {
         fs::write(cgroup.join("cgroup.controllers"), controllers).unwrap();
         let limits = controllers.split_whitespace().map(|name| format!("{name}.max"));
         let swap = controllers.contains("memory").then_some("memory.swap.max");
-        let fixed = [MEMBERS, HANDED_DOWN, "cgroup.type"].into_iter().chain(swap);
+        let fixed = [MEMBERS, SUBTREE_CONTROL, "cgroup.type"].into_iter().chain(swap);
         for file in limits.chain(fixed.map(String::from)) {
             fs::write(cgroup.join(file), "").unwrap();
         }
@@ -80,7 +80,7 @@ impl Imitation {
 impl Hierarchy for &Imitation {
     fn make(&self, cgroup: &Path) -> io::Result<()> {
         self.allow(true).and_then(|()| fs::create_dir(cgroup))?;
-        Imitation::fill(cgroup, &read(cgroup.with_file_name(HANDED_DOWN)));
+        Imitation::fill(cgroup, &read(cgroup.with_file_name(SUBTREE_CONTROL)));
         Ok(())
     }
 
@@ -96,7 +96,7 @@ impl Hierarchy for &Imitation {
         let is_root = !cgroup.join("cgroup.type").exists();
         let pid = std::process::id().to_string();
         if file.ends_with(MEMBERS) {
-            self.allow(is_root || read(cgroup.join(HANDED_DOWN)).trim().is_empty())?;
+            self.allow(is_root || read(cgroup.join(SUBTREE_CONTROL)).trim().is_empty())?;
             let mut files = contents(self.home()).into_iter();
             let former = files.find(|(file, members)| file.ends_with(MEMBERS) && *members == pid);
             fs::write(former.unwrap().0, "")?;
@@ -106,13 +106,13 @@ impl Hierarchy for &Imitation {
             let offer = if cgroup == self.home() {
                 cgroup.join("cgroup.controllers")
             } else {
-                cgroup.with_file_name(HANDED_DOWN)
+                cgroup.with_file_name(SUBTREE_CONTROL)
             };
             self.allow(read(offer).contains(name) && read(cgroup.join(MEMBERS)).is_empty())?;
             return fs::write(file, format!("{old} {name}"));
         }
         if let Some(name) = text.strip_prefix('-') {
-            let uses = |child: &PathBuf| read(child.join(HANDED_DOWN)).contains(name);
+            let uses = |child: &PathBuf| read(child.join(SUBTREE_CONTROL)).contains(name);
             self.allow(!children(cgroup).iter().any(uses))?;
             return fs::write(file, old.replace(name, ""));
         }
@@ -154,7 +154,7 @@ fn a_cgroup_with_other_processes_is_left_alone() {
 fn what_the_root_hands_down_is_not_changed() {
     let imitation = Imitation::offering("cpu memory pids");
     fs::remove_file(imitation.home().join("cgroup.type")).unwrap();
-    fs::write(imitation.home().join(HANDED_DOWN), "pids").unwrap();
+    fs::write(imitation.home().join(SUBTREE_CONTROL), "pids").unwrap();
     let before = contents(imitation.home());
     assert_eq!(imitation.create().unwrap().controllers, [Controller::Pids]);
     assert_eq!(contents(imitation.home()), before);

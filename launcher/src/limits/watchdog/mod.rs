@@ -31,9 +31,10 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 /// The shortest pause between searches of every process's descriptors.
 const SHORTEST_SEARCH_PAUSE: Duration = Duration::from_millis(50);
 
-/// The supervisor's end. It can be read only once the watchdog has ended.
+/// The supervisor's end of the socket to the watchdog. It becomes readable only when the watchdog has ended.
 pub(super) struct Watchdog(UnixStream);
 
+/// The state of the watchdog's process.
 struct Watch<'a> {
     limit: u64,
     proc: &'a Path,
@@ -93,7 +94,7 @@ impl<'a> Watch<'a> {
     fn run(mut self, mut supervisor: &UnixStream) -> io::Result<()> {
         loop {
             let began = Instant::now();
-            let room = self.limit.saturating_sub(self.look()?);
+            let room = self.limit.saturating_sub(self.check()?);
             let pause = Duration::from_millis(room / FASTEST_GROWTH).max(began.elapsed());
             supervisor.set_read_timeout(Some(pause.clamp(SHORTEST_PAUSE, LONGEST_PAUSE)))?;
             let mut init = [0; 4];
@@ -106,7 +107,7 @@ impl<'a> Watch<'a> {
     }
 
     /// Measures once, and kills if the limit is passed. Returns an upper bound of the memory in use.
-    fn look(&mut self) -> io::Result<u64> {
+    fn check(&mut self) -> io::Result<u64> {
         let processes = process_scan::scan(self.proc, &mut self.inits)?;
         self.search_descriptors(&processes);
         let (stored, devices) = self.in_files();
@@ -131,6 +132,7 @@ impl<'a> Watch<'a> {
         self.kill_largest(stored, shares).map(|()| at_most)
     }
 
+    /// Updates `memfds`. The search of all processes is slow, so it gets at most a tenth of the time.
     fn search_descriptors(&mut self, processes: &[Process]) {
         let mut former = std::mem::take(&mut self.memfds);
         let began = Instant::now();
@@ -138,9 +140,9 @@ impl<'a> Watch<'a> {
         for process in processes {
             let folder = process.folder.clone();
             let known = former.remove(&process.pid);
-            // A memfd that was closed must not be held against anybody, so holders are always asked.
+            // A memfd that was closed must not be held against anybody, so its holders are measured every time.
             let found = (is_due || known.is_some())
-                .then(|| self.prober.ask(process, move || probe::memfds(&folder)));
+                .then(|| self.prober.measure(process, move || probe::memfds(&folder)));
             if let Some(held) = found.flatten().or(known).filter(|held| !held.is_empty()) {
                 self.memfds.insert(process.pid, held);
             }
@@ -181,7 +183,7 @@ impl<'a> Watch<'a> {
                     devices.contains(&file.device) || memfds.contains(file)
                 })
             };
-            (self.prober.ask(process, measure).flatten().unwrap_or(process.at_most()), process)
+            (self.prober.measure(process, measure).flatten().unwrap_or(process.at_most()), process)
         };
         processes.iter().map(share).collect()
     }

@@ -1,5 +1,5 @@
-//! The measurements that take a process's locks. It may hold those while it waits for the view, so
-//! only the [`Prober`](super::prober::Prober) makes them.
+//! The measurements that take a process's kernel locks. The process may hold those while it waits for the
+//! files service, so only the [`Prober`](super::prober::Prober) makes them.
 
 use std::collections::HashMap;
 use std::fs::{self, File};

@@ -13,41 +13,43 @@ const PROBE_TIMEOUT: Duration = Duration::from_millis(100);
 const SLOWEST_WALK: u64 = 8 << 20;
 const MAX_STUCK: usize = 32;
 
-type Question = Box<dyn FnOnce() + Send>;
+type Measurement = Box<dyn FnOnce() + Send>;
 
 #[derive(Default)]
 pub(super) struct Prober {
-    worker: Option<(Sender<Question>, JoinHandle<()>)>,
+    worker: Option<(Sender<Measurement>, JoinHandle<()>)>,
     /// The threads whose measurement has not returned, by the pid that each waits for.
     stuck: HashMap<i32, JoinHandle<()>>,
 }
 
 impl Prober {
-    /// A process that left a question unanswered is asked no other until it answers.
-    pub fn ask<T: Send + 'static>(
+    /// Returns `None` if the measurement times out. That process is then not measured again until the stuck
+    /// measurement returns.
+    pub fn measure<T: Send + 'static>(
         &mut self,
         process: &Process,
-        question: impl FnOnce() -> T + Send + 'static,
+        measurement: impl FnOnce() -> T + Send + 'static,
     ) -> Option<T> {
         self.stuck.retain(|_, thread| !thread.is_finished());
         if self.stuck.contains_key(&process.pid) || self.stuck.len() >= MAX_STUCK {
             return None;
         }
-        let (questions, thread) = self.worker.take().or_else(start_worker)?;
-        let (answer, answers) = mpsc::channel();
-        questions.send(Box::new(move || drop(answer.send(question())))).ok()?;
+        let (sender, thread) = self.worker.take().or_else(start_worker)?;
+        let (reply, results) = mpsc::channel();
+        sender.send(Box::new(move || drop(reply.send(measurement())))).ok()?;
         let timeout = PROBE_TIMEOUT + Duration::from_millis(process.at_most() / SLOWEST_WALK);
-        let answer = answers.recv_timeout(timeout).ok();
-        match answer {
-            Some(_) => self.worker = Some((questions, thread)),
+        let result = results.recv_timeout(timeout).ok();
+        match result {
+            Some(_) => self.worker = Some((sender, thread)),
             None => drop(self.stuck.insert(process.pid, thread)),
         }
-        answer
+        result
     }
 }
 
-fn start_worker() -> Option<(Sender<Question>, JoinHandle<()>)> {
-    let (questions, asked) = mpsc::channel::<Question>();
-    let thread = Builder::new().spawn(|| asked.into_iter().for_each(|question| question())).ok()?;
-    Some((questions, thread))
+fn start_worker() -> Option<(Sender<Measurement>, JoinHandle<()>)> {
+    let (sender, receiver) = mpsc::channel::<Measurement>();
+    let thread =
+        Builder::new().spawn(|| receiver.into_iter().for_each(|measurement| measurement())).ok()?;
+    Some((sender, thread))
 }
