@@ -9,7 +9,7 @@ use dogwood_language::{Authorizer, Event, LoweredPolicySet, PolicySchema, Servic
 use dogwood_local_engine::LocalTemporalEngine;
 use fastrand::Rng;
 
-use super::rig::*;
+use super::fixture::*;
 
 const RULES: usize = 8;
 
@@ -126,19 +126,19 @@ fn verdicts_and_rules_equal_the_stock_engines() {
                 .iter()
                 .any(|kind| policy.lines().nth(index).unwrap().contains(kind))
         };
-        let mut rig = Rig::new(&policy);
+        let mut fixture = Fixture::new(&policy);
         let mut engines = [stock(&policy), stock(&policy)];
         let mut now = 0;
         for step in 0..100 {
             match step {
-                40 => rig = rig.restart(&policy),
-                55 => drop(rig.reload(&format!("// moved down\n{policy}"))),
-                70 => rig = rig.crash(&policy),
+                40 => fixture = fixture.restart(&policy),
+                55 => drop(fixture.reload(&format!("// moved down\n{policy}"))),
+                70 => fixture = fixture.crash(&policy),
                 _ => {}
             }
             let pause = [0, 0, 1, 1, 1, 2, 5][random.usize(..7)];
             now += pause;
-            rig.clock.pass(pause);
+            fixture.clock.pass(pause);
             let (ask, outcome) = operation(&mut random);
             let request = Request::check(
                 &ask,
@@ -146,7 +146,7 @@ fn verdicts_and_rules_equal_the_stock_engines() {
                 &vocabulary,
             )
             .unwrap();
-            let verdict = rig.perform(ask, outcome.clone());
+            let verdict = fixture.perform(ask, outcome.clone());
             assert_ne!(verdict.cause(), Cause::InternalFault, "{}", verdict.denial);
             let cited = |index: &usize| verdict.denial.contains(&format!("[policy: r{index}]"));
             let ours: Vec<_> = (0..RULES).filter(cited).collect();

@@ -9,34 +9,34 @@ use bulkhead_checkpoint::proto::{
 };
 use fastrand::Rng;
 
-use super::rig::*;
+use super::fixture::*;
 
-fn foresee(rig: &Rig, role: Role, asks: Vec<Ask>) -> Leases {
-    match rig.send(role, request::Body::Foresee(Decide { asks })).recv().unwrap() {
+fn foresee(fixture: &Fixture, role: Role, asks: Vec<Ask>) -> Leases {
+    match fixture.send(role, request::Body::Foresee(Decide { asks })).recv().unwrap() {
         reply::Body::Leases(leases) => leases,
         other => panic!("{other:?}"),
     }
 }
 
-fn is_leased(rig: &Rig, ask: &Ask) -> bool {
-    foresee(rig, Role::Files, vec![ask.clone()]).granted == [true]
+fn is_leased(fixture: &Fixture, ask: &Ask) -> bool {
+    foresee(fixture, Role::Files, vec![ask.clone()]).granted == [true]
 }
 
 /// With its term.
-fn ledger(rig: &Rig) -> (Channel, u64) {
+fn ledger(fixture: &Fixture) -> (Channel, u64) {
     let (near, far) = Channel::pair().unwrap();
-    let decider = Arc::clone(&rig.decider);
+    let decider = Arc::clone(&fixture.decider);
     std::thread::spawn(move || decider.keep_ledger(far));
     let Leases { term, .. } = near.receive().unwrap();
     (near, term)
 }
 
-fn lines(rig: &Rig) -> Vec<String> {
-    rig.decider.stop().unwrap();
+fn lines(fixture: &Fixture) -> Vec<String> {
+    fixture.decider.stop().unwrap();
     let line = |it: bulkhead_audit_log::Decision| {
         format!("{} {} {} {:?} {}", it.verdict, it.action, it.resource, it.operation, it.rule)
     };
-    rig.logged().into_iter().map(line).collect()
+    fixture.logged().into_iter().map(line).collect()
 }
 
 #[test]
@@ -62,7 +62,7 @@ fn a_box_that_uses_its_leases_gets_the_verdicts_and_the_log_of_one_that_asks() {
             let tail = format!("{guard} when temporal {{ {} }}", past[random.usize(..past.len())]);
             rule("forbid", &format!("r{number}"), action, &tail)
         });
-        let [asking, leasing] = [(); 2].map(|()| Rig::new(&permit_all_but(&rules)));
+        let [asking, leasing] = [(); 2].map(|()| Fixture::new(&permit_all_but(&rules)));
         let (uses, _) = ledger(&leasing);
         let operations =
             [FileOperation::ReadContent, FileOperation::ReadMetadata, FileOperation::WriteContent];
@@ -74,7 +74,7 @@ fn a_box_that_uses_its_leases_gets_the_verdicts_and_the_log_of_one_that_asks() {
         for step in 0..60 {
             let pause = random.i64(0..2);
             let which = random.usize(..asks.len());
-            [&asking, &leasing].iter().for_each(|rig| rig.clock.pass(pause));
+            [&asking, &leasing].iter().for_each(|fixture| fixture.clock.pass(pause));
             let ask = Ask { id: format!("ask-{step}"), ..asks[which].clone() };
             let outcome = ended([Ending::Completed, Ending::Failed][random.usize(..2)]);
             let expected = asking.perform(ask.clone(), outcome.clone());
@@ -94,20 +94,23 @@ fn a_box_that_uses_its_leases_gets_the_verdicts_and_the_log_of_one_that_asks() {
 
 #[test]
 fn a_reload_ends_every_lease_and_logs_the_uses_that_came_before() {
-    let rig = Rig::new(ALLOW_ALL);
-    let (uses, term) = ledger(&rig);
+    let fixture = Fixture::new(ALLOW_ALL);
+    let (uses, term) = ledger(&fixture);
     let ask = read("/a");
-    assert_eq!(foresee(&rig, Role::Files, vec![ask.clone()]), Leases { term, granted: vec![true] });
+    assert_eq!(
+        foresee(&fixture, Role::Files, vec![ask.clone()]),
+        Leases { term, granted: vec![true] }
+    );
     uses.send(&ask).unwrap();
-    rig.reload(&permit_all_but(&[rule("forbid", "no", "fs:read", "")]));
-    assert!(uses.send(&ask).is_err() && !is_leased(&rig, &ask));
-    assert!(ledger(&rig).1 > term);
-    assert_eq!(lines(&rig), [r#"permit fs:read /a Some("read_content") all"#]);
+    fixture.reload(&permit_all_but(&[rule("forbid", "no", "fs:read", "")]));
+    assert!(uses.send(&ask).is_err() && !is_leased(&fixture, &ask));
+    assert!(ledger(&fixture).1 > term);
+    assert_eq!(lines(&fixture), [r#"permit fs:read /a Some("read_content") all"#]);
 }
 
 #[test]
 fn only_the_files_checkpoint_gets_one_and_only_for_a_plain_permit() {
-    let rig = Rig::new(&permit_all_but(&[rule("forbid", "no", "fs:write", "")]));
+    let fixture = Fixture::new(&permit_all_but(&[rule("forbid", "no", "fs:write", "")]));
     let asks = vec![
         read("/a"),
         write("/a"),
@@ -116,29 +119,29 @@ fn only_the_files_checkpoint_gets_one_and_only_for_a_plain_permit() {
         read("/a/../b"),
     ];
     assert_eq!(
-        foresee(&rig, Role::Files, asks.clone()).granted,
+        foresee(&fixture, Role::Files, asks.clone()).granted,
         [true, false, false, false, false]
     );
-    assert_eq!(foresee(&rig, Role::Shell, asks).granted, [false; 5]);
-    assert!(lines(&rig).is_empty());
+    assert_eq!(foresee(&fixture, Role::Shell, asks).granted, [false; 5]);
+    assert!(lines(&fixture).is_empty());
 }
 
 #[test]
 fn a_use_that_no_lease_covers_shuts_the_ledger_and_is_never_logged_as_a_permit() {
-    let rig = Rig::new(&permit_all_but(&[rule("forbid", "no", "fs:write", "")]));
-    let (uses, _) = ledger(&rig);
+    let fixture = Fixture::new(&permit_all_but(&[rule("forbid", "no", "fs:write", "")]));
+    let (uses, _) = ledger(&fixture);
     uses.send(&write("/a")).unwrap();
     assert!(uses.receive::<Leases>().is_err() && uses.send(&read("/a")).is_err());
-    assert_eq!(rig.log.refusals(Role::Files), 1);
-    assert!(lines(&rig).is_empty());
+    assert_eq!(fixture.log.refusals(Role::Files), 1);
+    assert!(lines(&fixture).is_empty());
 }
 
 #[test]
 fn a_log_that_cannot_be_written_ends_the_leases() {
-    let rig = Rig::new(ALLOW_ALL);
-    let (uses, _) = ledger(&rig);
+    let fixture = Fixture::new(ALLOW_ALL);
+    let (uses, _) = ledger(&fixture);
     let ask = read("/a");
-    rig.log_full.store(true, SeqCst);
+    fixture.log_full.store(true, SeqCst);
     while uses.send(&ask).is_ok() {}
-    assert!(rig.log.health().is_err() && !is_leased(&rig, &ask));
+    assert!(fixture.log.health().is_err() && !is_leased(&fixture, &ask));
 }

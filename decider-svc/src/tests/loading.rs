@@ -2,7 +2,7 @@ use bulkhead_policy::action::Action;
 use bulkhead_policy::home::Home;
 use bulkhead_policy::policy::{Policy, STACK_BYTES};
 
-use super::rig::*;
+use super::fixture::*;
 
 const RECENT_READ: &str =
     r#"when temporal { formerly within 1h Box::Action::"fs:read"::request{} }"#;
@@ -293,7 +293,7 @@ fn a_rule_at_the_limits_is_evaluated_and_one_beyond_them_is_refused() {
         |depth| forbid("fs:read", &format!("{}true{}", "(".repeat(depth), ")".repeat(depth)));
     let deep = std::thread::Builder::new().stack_size(STACK_BYTES).spawn(move || {
         for policy in [chain(1990), nested(31)] {
-            assert!(Rig::new(&policy).ask(read("/a")).denial.ends_with("[policy: a]."));
+            assert!(Fixture::new(&policy).ask(read("/a")).denial.ends_with("[policy: a]."));
         }
     });
     deep.unwrap().join().unwrap();

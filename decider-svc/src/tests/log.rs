@@ -4,7 +4,7 @@ use bulkhead_checkpoint::proto::ask::Input;
 use bulkhead_checkpoint::proto::{Ask, CommandInput};
 use serde_json::{Value as Json, json};
 
-use super::rig::*;
+use super::fixture::*;
 use crate::audit::Log;
 
 /// Each attribute as `key=value`, without the usual prefix.
@@ -27,9 +27,9 @@ fn attributes(holder: &Json) -> Vec<String> {
 
 /// The log record and the span of the one decision.
 fn logged(policy: &str, ask: Ask) -> (Json, Json) {
-    let rig = Rig::new(policy);
-    rig.ask(ask);
-    let lines = rig.log_lines();
+    let fixture = Fixture::new(policy);
+    fixture.ask(ask);
+    let lines = fixture.log_lines();
     assert_eq!(lines.len(), 4);
     let logs = &lines[2]["resourceLogs"][0];
     let spans = &lines[3]["resourceSpans"][0];
@@ -117,37 +117,37 @@ fn each_cause_and_kind_of_request_has_its_attributes() {
 
 #[test]
 fn more_decisions_than_the_queue_holds_all_arrive_in_order() {
-    let rig = Rig::new(ALLOW_ALL);
+    let fixture = Fixture::new(ALLOW_ALL);
     let path = |number| format!("/{number:04000}");
-    assert!((0..1200).all(|number| rig.permits(read(&path(number)))));
-    assert!(rig.logged().into_iter().map(|decision| decision.resource).eq((0..1200).map(path)));
+    assert!((0..1200).all(|number| fixture.permits(read(&path(number)))));
+    assert!(fixture.logged().into_iter().map(|decision| decision.resource).eq((0..1200).map(path)));
 }
 
 #[test]
 fn an_unwritable_log_denies_until_it_can_be_written_and_loses_nothing() {
-    let rig = Rig::new(ALLOW_ALL);
+    let fixture = Fixture::new(ALLOW_ALL);
     let wait_for_health = |healthy| {
-        while rig.log.health().is_ok() != healthy {
+        while fixture.log.health().is_ok() != healthy {
             std::thread::sleep(std::time::Duration::from_millis(5));
         }
     };
-    rig.log_full.store(true, SeqCst);
-    assert!(rig.permits(read("/before")));
+    fixture.log_full.store(true, SeqCst);
+    assert!(fixture.permits(read("/before")));
     wait_for_health(false);
-    assert!(rig.ask(read("/during")).denial.contains("the decision log cannot be written"));
-    rig.log_full.store(false, SeqCst);
+    assert!(fixture.ask(read("/during")).denial.contains("the decision log cannot be written"));
+    fixture.log_full.store(false, SeqCst);
     wait_for_health(true);
-    assert!(rig.permits(read("/after")));
-    let causes: Vec<_> = rig.logged().into_iter().map(|decision| decision.cause).collect();
+    assert!(fixture.permits(read("/after")));
+    let causes: Vec<_> = fixture.logged().into_iter().map(|decision| decision.cause).collect();
     assert_eq!(causes, ["permitted", "internal_fault", "permitted"]);
 }
 
 #[test]
 fn closing_an_unwritable_log_fails_and_does_not_hang() {
-    let rig = Rig::new(ALLOW_ALL);
-    rig.log_full.store(true, SeqCst);
-    rig.ask(read("/a"));
-    assert!(rig.log.close().is_err());
+    let fixture = Fixture::new(ALLOW_ALL);
+    fixture.log_full.store(true, SeqCst);
+    fixture.ask(read("/a"));
+    assert!(fixture.log.close().is_err());
 }
 
 #[test]

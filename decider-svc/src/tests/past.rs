@@ -3,7 +3,7 @@
 use bulkhead_policy::history::SPARE_EVENTS;
 use bulkhead_policy::policy::Policy;
 
-use super::rig::*;
+use super::fixture::*;
 
 const HOUR: i64 = 3600;
 const DAY: i64 = 24 * HOUR;
@@ -25,48 +25,48 @@ fn sticky(id: &str, window: &str) -> String {
     format!("@sticky {}", offline(id, window))
 }
 
-fn left(rig: &Rig) -> usize {
-    (0..100).take_while(|_| rig.permits(write("/a"))).count()
+fn left(fixture: &Fixture) -> usize {
+    (0..100).take_while(|_| fixture.permits(write("/a"))).count()
 }
 
-fn is_online(rig: &Rig) -> bool {
-    rig.permits(connect("a.test", None))
+fn is_online(fixture: &Fixture) -> bool {
+    fixture.permits(connect("a.test", None))
 }
 
 /// Puts the policy in force in one of three ways, and gives the warnings.
-fn change(rig: Rig, way: usize, policy: &str) -> (Rig, Vec<String>) {
-    let rig = match way % 3 {
+fn change(fixture: Fixture, way: usize, policy: &str) -> (Fixture, Vec<String>) {
+    let fixture = match way % 3 {
         0 => {
-            let warnings = rig.reload(policy);
-            return (rig, warnings);
+            let warnings = fixture.reload(policy);
+            return (fixture, warnings);
         }
-        1 => rig.restart(policy),
-        _ => rig.crash(policy),
+        1 => fixture.restart(policy),
+        _ => fixture.crash(policy),
     };
-    let warnings = rig.warnings.clone();
-    (rig, warnings)
+    let warnings = fixture.warnings.clone();
+    (fixture, warnings)
 }
 
 #[test]
 fn a_budget_counts_every_event_in_its_window_through_any_series_of_edits() {
     for seed in 0..6 {
         let mut random = fastrand::Rng::with_seed(seed);
-        let mut rig = Rig::new(&budget(5, "1h", ""));
+        let mut fixture = Fixture::new(&budget(5, "1h", ""));
         let mut spent = Vec::new();
         let mut now = 0;
         for round in 0..12 {
             let limit = random.usize(1..20);
             let hours = random.i64(1..30);
             let warnings;
-            (rig, warnings) =
-                change(rig, random.usize(..), &budget(limit, &format!("{hours}h"), ""));
+            (fixture, warnings) =
+                change(fixture, random.usize(..), &budget(limit, &format!("{hours}h"), ""));
             assert_eq!(warnings, [""; 0], "seed {seed}, round {round}");
             let counted = spent.iter().filter(|time| now - **time <= hours * HOUR).count();
             let expected = limit.saturating_sub(counted);
-            assert_eq!(left(&rig), expected, "seed {seed}, round {round}");
+            assert_eq!(left(&fixture), expected, "seed {seed}, round {round}");
             spent.extend(vec![now; expected]);
             let pause = random.i64(0..10) * HOUR;
-            rig.clock.pass(pause);
+            fixture.clock.pass(pause);
             now += pause;
         }
     }
@@ -76,80 +76,86 @@ fn a_budget_counts_every_event_in_its_window_through_any_series_of_edits() {
 fn a_clause_that_needs_events_which_were_not_kept_is_named_once() {
     let narrow = budget(5, "1h", r#"input.path: "/a""#);
     for way in 0..3 {
-        let rig = Rig::new(&narrow);
-        assert!(rig.warnings.is_empty() && rig.permits(write("/a")) && rig.permits(write("/b")));
-        let (rig, warnings) = change(rig, way, &budget(5, "1h", ""));
+        let fixture = Fixture::new(&narrow);
+        assert!(
+            fixture.warnings.is_empty()
+                && fixture.permits(write("/a"))
+                && fixture.permits(write("/b"))
+        );
+        let (fixture, warnings) = change(fixture, way, &budget(5, "1h", ""));
         let [warning] = &warnings[..] else { panic!("{warnings:?}") };
         assert!(warning.contains("@id(\"budget\") needs earlier events"), "{warning}");
         assert!(warning.ends_with("only from now on"), "{warning}");
-        assert_eq!(left(&rig), 4);
+        assert_eq!(left(&fixture), 4);
 
-        rig.clock.pass(2 * HOUR);
-        let (rig, warnings) = change(rig, way, &budget(6, "2h", ""));
+        fixture.clock.pass(2 * HOUR);
+        let (fixture, warnings) = change(fixture, way, &budget(6, "2h", ""));
         assert_eq!(warnings, [""; 0]);
-        let (rig, warnings) = change(rig, way, &budget(6, "3h", ""));
+        let (fixture, warnings) = change(fixture, way, &budget(6, "3h", ""));
         assert!(warnings[0].ends_with("only for the last 2h"), "{warnings:?}");
-        let (rig, warnings) = change(rig, way, &budget(6, "3h", ""));
+        let (fixture, warnings) = change(fixture, way, &budget(6, "3h", ""));
         assert_eq!(warnings, [""; 0]);
-        assert_eq!(change(rig, way, &narrow).1, [""; 0]);
+        assert_eq!(change(fixture, way, &narrow).1, [""; 0]);
     }
 }
 
 #[test]
 fn a_window_that_is_widened_over_pruned_events_is_named() {
-    let rig = Rig::new(&budget(1 << 20, "1h", ""));
+    let fixture = Fixture::new(&budget(1 << 20, "1h", ""));
     for _ in 0..=SPARE_EVENTS / 2000 {
-        rig.decide(
+        fixture.decide(
             bulkhead_checkpoint::proto::Role::Files,
             (0..2000).map(|_| write("/a")).collect(),
         );
     }
-    rig.clock.pass(2 * HOUR);
-    let rig = rig.restart(&budget(1 << 20, "1h", ""));
-    assert_eq!(rig.reload(&budget(1 << 20, "90m", "")), [""; 0]);
-    assert!(rig.reload(&budget(SPARE_EVENTS as usize + 1, "3h", ""))[0].contains("the last 2h"));
-    assert_eq!(left(&rig), 1);
+    fixture.clock.pass(2 * HOUR);
+    let fixture = fixture.restart(&budget(1 << 20, "1h", ""));
+    assert_eq!(fixture.reload(&budget(1 << 20, "90m", "")), [""; 0]);
+    assert!(
+        fixture.reload(&budget(SPARE_EVENTS as usize + 1, "3h", ""))[0].contains("the last 2h")
+    );
+    assert_eq!(left(&fixture), 1);
 }
 
 #[test]
 fn a_sticky_rule_outlasts_its_window_edits_and_its_own_absence_until_it_is_reset() {
     let policy = sticky("offline", "1h") + ALLOW_ALL;
     for way in 0..3 {
-        let rig = Rig::new(&policy);
-        assert!(rig.permits(read("~/notes")) && is_online(&rig));
-        assert!(rig.permits(read("~/customers/a")));
-        rig.clock.pass(400 * DAY);
-        assert!(!is_online(&rig));
-        let (rig, _) = change(rig.restart(&policy), way, ALLOW_ALL);
-        assert!(is_online(&rig));
-        let (rig, _) = change(rig, way, &(sticky("renamed", "2h") + ALLOW_ALL));
-        let denial = rig.ask(connect("a.test", None)).denial;
+        let fixture = Fixture::new(&policy);
+        assert!(fixture.permits(read("~/notes")) && is_online(&fixture));
+        assert!(fixture.permits(read("~/customers/a")));
+        fixture.clock.pass(400 * DAY);
+        assert!(!is_online(&fixture));
+        let (fixture, _) = change(fixture.restart(&policy), way, ALLOW_ALL);
+        assert!(is_online(&fixture));
+        let (fixture, _) = change(fixture, way, &(sticky("renamed", "2h") + ALLOW_ALL));
+        let denial = fixture.ask(connect("a.test", None)).denial;
         assert!(denial.contains("`bulkhead policy reset renamed`"), "{denial}");
 
-        assert!(rig.decider.reset("offline").unwrap_err().contains("name one of renamed"));
-        rig.decider.reset("renamed").unwrap();
-        assert!(is_online(&rig));
-        let (rig, _) = change(rig, way, &(sticky("renamed", "3h") + ALLOW_ALL));
-        assert!(is_online(&rig));
-        let (rig, _) = change(rig, way, &policy);
-        assert!(is_online(&rig), "the pins of its earlier name are gone too");
-        assert!(rig.permits(read("~/customers/a")));
-        assert!(!is_online(&rig.crash(&policy)));
+        assert!(fixture.decider.reset("offline").unwrap_err().contains("name one of renamed"));
+        fixture.decider.reset("renamed").unwrap();
+        assert!(is_online(&fixture));
+        let (fixture, _) = change(fixture, way, &(sticky("renamed", "3h") + ALLOW_ALL));
+        assert!(is_online(&fixture));
+        let (fixture, _) = change(fixture, way, &policy);
+        assert!(is_online(&fixture), "the pins of its earlier name are gone too");
+        assert!(fixture.permits(read("~/customers/a")));
+        assert!(!is_online(&fixture.crash(&policy)));
     }
 }
 
 #[test]
 fn a_rule_that_becomes_sticky_pins_its_past_and_a_reset_lifts_no_other_rule() {
-    let rig = Rig::new(&(offline("first", "1h") + ALLOW_ALL));
-    assert!(rig.permits(read("~/customers/a")));
-    rig.clock.pass(DAY);
-    assert!(is_online(&rig));
+    let fixture = Fixture::new(&(offline("first", "1h") + ALLOW_ALL));
+    assert!(fixture.permits(read("~/customers/a")));
+    fixture.clock.pass(DAY);
+    assert!(is_online(&fixture));
     let both = permit_all_but(&[sticky("first", "1h"), sticky("second", "1h")]);
-    rig.reload(&both);
-    rig.clock.pass(100 * DAY);
-    let rig = rig.restart(&both).restart(&both);
-    rig.decider.reset("first").unwrap();
-    let denial = rig.crash(&both).ask(connect("a.test", None)).denial;
+    fixture.reload(&both);
+    fixture.clock.pass(100 * DAY);
+    let fixture = fixture.restart(&both).restart(&both);
+    fixture.decider.reset("first").unwrap();
+    let denial = fixture.crash(&both).ask(connect("a.test", None)).denial;
     assert!(denial.contains("[policy: second]") && !denial.contains("first"), "{denial}");
 }
 
@@ -160,12 +166,16 @@ fn only_a_formerly_that_makes_the_rule_match_is_sticky() {
         unless temporal {{ formerly within 1h Box::Action::"fs:write"::allowed{{ input.path: "/ok" }} }}"#
     );
     let policy = format!("@sticky {}{ALLOW_ALL}", rule("forbid", "offline", "net:connect", &tail));
-    let rig = Rig::new(&policy);
-    assert!(rig.permits(read("~/customers/a")) && rig.permits(write("/ok")) && is_online(&rig));
-    rig.clock.pass(50 * DAY);
-    assert!(rig.permits(write("/a")) && !is_online(&rig));
-    let rig = rig.restart(&policy);
-    assert!(rig.permits(write("/a")) && !is_online(&rig));
+    let fixture = Fixture::new(&policy);
+    assert!(
+        fixture.permits(read("~/customers/a"))
+            && fixture.permits(write("/ok"))
+            && is_online(&fixture)
+    );
+    fixture.clock.pass(50 * DAY);
+    assert!(fixture.permits(write("/a")) && !is_online(&fixture));
+    let fixture = fixture.restart(&policy);
+    assert!(fixture.permits(write("/a")) && !is_online(&fixture));
 }
 
 #[test]
@@ -193,42 +203,42 @@ fn a_sticky_that_could_not_hold_is_refused() {
 fn history_ages_while_the_box_is_stopped_after_a_date_that_was_ahead() {
     let policy = budget(1, "1h", "");
     for boot_id in ["", "one boot"] {
-        let mut rig = Rig::new(&policy);
-        rig.clock.boot_id = boot_id;
-        let rig = rig.restart(&policy);
-        rig.clock.step_date(365 * DAY);
-        assert_eq!(left(&rig), 1);
-        rig.clock.step_date(-365 * DAY);
+        let mut fixture = Fixture::new(&policy);
+        fixture.clock.boot_id = boot_id;
+        let fixture = fixture.restart(&policy);
+        fixture.clock.step_date(365 * DAY);
+        assert_eq!(left(&fixture), 1);
+        fixture.clock.step_date(-365 * DAY);
         // Without the boot's clock, the time until the first start with the right date is not known.
-        let rig = if boot_id.is_empty() { rig.restart(&policy) } else { rig };
-        rig.clock.pass(HOUR - 1);
-        let rig = rig.crash(&policy);
-        assert_eq!(left(&rig), 0);
-        rig.clock.pass(2);
-        assert_eq!(left(&rig.crash(&policy)), 1);
+        let fixture = if boot_id.is_empty() { fixture.restart(&policy) } else { fixture };
+        fixture.clock.pass(HOUR - 1);
+        let fixture = fixture.crash(&policy);
+        assert_eq!(left(&fixture), 0);
+        fixture.clock.pass(2);
+        assert_eq!(left(&fixture.crash(&policy)), 1);
     }
 }
 
 #[test]
 fn a_date_that_was_behind_refills_no_budget_when_it_is_corrected() {
     let policy = budget(1, "1h", "");
-    let rig = Rig::new(&policy);
-    assert_eq!(left(&rig), 1);
-    rig.clock.step_date(-DAY);
-    let rig = rig.restart(&policy);
-    rig.clock.step_date(DAY);
-    assert_eq!(left(&rig.restart(&policy)), 0);
+    let fixture = Fixture::new(&policy);
+    assert_eq!(left(&fixture), 1);
+    fixture.clock.step_date(-DAY);
+    let fixture = fixture.restart(&policy);
+    fixture.clock.step_date(DAY);
+    assert_eq!(left(&fixture.restart(&policy)), 0);
 }
 
 #[test]
 fn within_one_boot_no_step_of_the_date_counts_while_history_is_ahead_of_it() {
     let policy = budget(1, "1h", "");
-    let mut rig = Rig::new(&policy);
-    rig.clock.boot_id = "one boot";
-    let rig = rig.restart(&policy);
-    assert_eq!(left(&rig), 1);
-    rig.clock.step_date(-10 * DAY);
-    let rig = rig.restart(&policy);
-    rig.clock.step_date(9 * DAY);
-    assert_eq!(left(&rig.restart(&policy)), 0);
+    let mut fixture = Fixture::new(&policy);
+    fixture.clock.boot_id = "one boot";
+    let fixture = fixture.restart(&policy);
+    assert_eq!(left(&fixture), 1);
+    fixture.clock.step_date(-10 * DAY);
+    let fixture = fixture.restart(&policy);
+    fixture.clock.step_date(9 * DAY);
+    assert_eq!(left(&fixture.restart(&policy)), 0);
 }

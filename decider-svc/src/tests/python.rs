@@ -2,7 +2,7 @@ use bulkhead_checkpoint::proto::ask::Input;
 use bulkhead_checkpoint::proto::{Ask, Cause, PythonInput, Role};
 use bulkhead_policy::policy::Policy;
 
-use super::rig::*;
+use super::fixture::*;
 
 fn python(script: Option<&str>, module: Option<&str>, code: Option<&str>) -> Ask {
     let [script, module, code] = [script, module, code].map(|text| text.map(String::from));
@@ -16,7 +16,7 @@ fn forbid(id: &str, condition: &str) -> String {
 
 #[test]
 fn python_needs_no_permit_a_forbid_stops_it_and_its_code_is_never_logged() {
-    let rig = Rig::new(
+    let fixture = Fixture::new(
         &[
             forbid("script", r#"input has script && input.script == "~/a.py""#),
             forbid("module", r#"input has module && input.module == "pip""#),
@@ -37,15 +37,15 @@ fn python_needs_no_permit_a_forbid_stops_it_and_its_code_is_never_logged() {
         (python(Some("/b.py"), Some("pip"), None), "/b.py", Cause::InternalFault),
     ];
     for (ask, resource, cause) in &cases {
-        let verdict = rig.ask(ask.clone());
+        let verdict = fixture.ask(ask.clone());
         assert_eq!(verdict.cause(), *cause, "{resource}");
         assert!(verdict.permits() || verdict.denial.contains(&format!("on '{resource}'")));
     }
-    assert!(!rig.decide(Role::Shell, vec![python(None, None, None)])[0].permits());
-    for (decision, (_, resource, _)) in rig.logged().iter().zip(&cases) {
+    assert!(!fixture.decide(Role::Shell, vec![python(None, None, None)])[0].permits());
+    for (decision, (_, resource, _)) in fixture.logged().iter().zip(&cases) {
         assert_eq!((&*decision.action, &*decision.resource), ("python:run", *resource));
     }
-    assert!(!format!("{:?}", rig.log_lines()).contains("hunter2"));
+    assert!(!format!("{:?}", fixture.log_lines()).contains("hunter2"));
 }
 
 #[test]
@@ -53,11 +53,11 @@ fn a_rule_sees_how_python_ended() {
     let passed = r#"unless temporal { formerly within 1h
         Box::Action::"python:run"::response{ input.module: "pytest", output.status: 0 } }"#;
     let policy = permit_all_but(&[rule("forbid", "tests", "shell:spawn", passed)]);
-    let rig = Rig::new(&policy);
-    rig.perform(python(None, Some("pytest"), None), status(1));
-    assert!(!rig.permits(spawn(&["git", "push"])));
-    rig.perform(python(None, Some("pytest"), None), status(0));
-    assert!(rig.restart(&policy).permits(spawn(&["git", "push"])));
+    let fixture = Fixture::new(&policy);
+    fixture.perform(python(None, Some("pytest"), None), status(1));
+    assert!(!fixture.permits(spawn(&["git", "push"])));
+    fixture.perform(python(None, Some("pytest"), None), status(0));
+    assert!(fixture.restart(&policy).permits(spawn(&["git", "push"])));
 }
 
 #[test]

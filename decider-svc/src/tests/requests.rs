@@ -1,7 +1,7 @@
 use bulkhead_checkpoint::proto::ask::Input;
 use bulkhead_checkpoint::proto::*;
 
-use super::rig::*;
+use super::fixture::*;
 
 fn permit_when(action: &str, condition: &str) -> String {
     let condition = condition.replace("input", "context.input");
@@ -30,11 +30,11 @@ fn without_a_policy_everything_is_denied_by_its_resource() {
         (post("a.test", "/v1", 0), "a.test:443/v1"),
         (mcp_call(), "docs/search"),
     ];
-    let rig = Rig::new("");
+    let fixture = Fixture::new("");
     for (ask, resource) in cases {
         let suffix = "[default-deny]: No permit policy matched this request.";
         let expected = format!("policy denied this operation on '{resource}' {suffix}");
-        assert_eq!(rig.ask(ask).denial, expected);
+        assert_eq!(fixture.ask(ask).denial, expected);
     }
 }
 
@@ -62,7 +62,7 @@ fn a_policy_sees_each_field_in_its_documented_spelling() {
             && input has credential_reads && input.credential_reads.contains("~/.aws")"#,
         ),
     ];
-    let rig = Rig::new(&policy.concat());
+    let fixture = Fixture::new(&policy.concat());
     let aws = CommandInput {
         program_path: Some(format!("{HOME}/bin/aws")),
         credential_reads: vec![format!("{HOME}/.aws")],
@@ -77,24 +77,24 @@ fn a_policy_sees_each_field_in_its_documented_spelling() {
         (mcp_call(), read("/a")),
     ];
     for (permitted, denied) in pairs {
-        assert_eq!(rig.ask(permitted).denial, "");
-        assert_eq!(rig.ask(denied).cause(), Cause::NoMatch);
+        assert_eq!(fixture.ask(permitted).denial, "");
+        assert_eq!(fixture.ask(denied).cause(), Cause::NoMatch);
     }
 }
 
 #[test]
 fn a_rule_that_errors_denies() {
     let overflow = "when { context.input.body_bytes * 9223372036854775807 < 0 }";
-    let rig = Rig::new(&(rule("forbid", "big", "http:request", overflow) + ALLOW_ALL));
-    assert!(rig.permits(post("a.test", "/", 1)));
-    let verdict = rig.ask(post("a.test", "/", 2));
+    let fixture = Fixture::new(&(rule("forbid", "big", "http:request", overflow) + ALLOW_ALL));
+    assert!(fixture.permits(post("a.test", "/", 1)));
+    let verdict = fixture.ask(post("a.test", "/", 2));
     assert_eq!(verdict.cause(), Cause::InternalFault);
     assert!(verdict.denial.contains(r#"could not be evaluated. (rule @id("big") failed: "#));
 }
 
 #[test]
 fn a_role_raises_only_its_own_actions_and_claims() {
-    let rig = Rig::new(ALLOW_ALL);
+    let fixture = Fixture::new(ALLOW_ALL);
     let own = [
         (Role::Files, read("/a")),
         (Role::Shell, spawn(&["git"])),
@@ -104,12 +104,12 @@ fn a_role_raises_only_its_own_actions_and_claims() {
     ];
     for role in [Role::Shell, Role::Files, Role::Egress, Role::Python, Role::Mcp] {
         for (owner, ask) in &own {
-            let verdict = rig.decide(role, vec![ask.clone()]).remove(0);
+            let verdict = fixture.decide(role, vec![ask.clone()]).remove(0);
             assert_eq!(verdict.permits(), role == *owner);
             assert_eq!(verdict.denial.contains("[enforcement:role]"), role != *owner);
             let claim =
                 Ask { id: format!("claim-{}", ask.id), needs_no_permit: true, ..ask.clone() };
-            let permitted = rig.decide(role, vec![claim])[0].permits();
+            let permitted = fixture.decide(role, vec![claim])[0].permits();
             assert_eq!(permitted, role == *owner && role == Role::Shell);
         }
     }
@@ -139,47 +139,47 @@ fn a_malformed_field_denies_and_is_named() {
         (command(|command| command.credential_reads = vec!["~/.aws".into()]), "credential_reads"),
         (Ask { floor: Some(Floor::default()), ..read("/a") }, "floor"),
     ];
-    let rig = Rig::new(ALLOW_ALL);
+    let fixture = Fixture::new(ALLOW_ALL);
     for (ask, field) in paths.into_iter().chain(hosts).chain(callers).chain(others) {
-        let verdict = rig.ask(ask.clone());
+        let verdict = fixture.ask(ask.clone());
         assert!(verdict.denial.ends_with(&format!("(its {field} is not valid)")), "{ask:?}");
         assert!(!verdict.permits());
     }
     let unnamed = [Ask { id: String::new(), ..read("/a") }, Ask { input: None, ..read("/a") }];
     for ask in unnamed.into_iter().chain([file(FileOperation::Unspecified, "/a")]) {
-        let reply = rig.send(Role::Files, request::Body::Decide(Decide { asks: vec![ask] }));
+        let reply = fixture.send(Role::Files, request::Body::Decide(Decide { asks: vec![ask] }));
         assert!(matches!(reply.recv().unwrap(), reply::Body::Refused(_)));
     }
 }
 
 #[test]
 fn steps_stop_at_the_first_denial_which_is_always_logged() {
-    let rig = Rig::new(&permit_when("fs:read", r#"input.path != "/secret""#));
+    let fixture = Fixture::new(&permit_when("fs:read", r#"input.path != "/secret""#));
     let step = |path| Ask { intermediate: true, ..read(path) };
-    let verdicts = rig.decide(Role::Files, vec![step("/a"), step("/secret"), read("/b")]);
+    let verdicts = fixture.decide(Role::Files, vec![step("/a"), step("/secret"), read("/b")]);
     assert_eq!(verdicts.iter().map(Verdict::permits).collect::<Vec<_>>(), [true, false]);
-    assert_eq!(rig.decide(Role::Files, vec![step("/a"), read("/b")]).len(), 2);
-    let logged: Vec<_> = rig.logged().into_iter().map(|decision| decision.resource).collect();
+    assert_eq!(fixture.decide(Role::Files, vec![step("/a"), read("/b")]).len(), 2);
+    let logged: Vec<_> = fixture.logged().into_iter().map(|decision| decision.resource).collect();
     assert_eq!(logged, ["/secret", "/b"]);
 }
 
 #[test]
 fn a_floor_beats_a_permit_and_yields_to_a_denial() {
-    let rig = Rig::new(&permit_when("fs:read", r#"input.path == "/a""#));
+    let fixture = Fixture::new(&permit_when("fs:read", r#"input.path == "/a""#));
     assert_eq!(
-        rig.ask(Ask { floor: floor(false), ..read("/a") }).denial,
+        fixture.ask(Ask { floor: floor(false), ..read("/a") }).denial,
         "policy denied this operation on '/a' [enforcement:reach-floor]: '/a' is private."
     );
-    assert_eq!(rig.ask(Ask { floor: floor(false), ..read("/b") }).cause(), Cause::NoMatch);
-    assert_eq!(rig.ask(Ask { floor: floor(true), ..read("/b") }).cause(), Cause::Enforcement);
-    assert_eq!(rig.ask(Ask { floor: floor(false), ..lookup("/") }).cause(), Cause::Enforcement);
+    assert_eq!(fixture.ask(Ask { floor: floor(false), ..read("/b") }).cause(), Cause::NoMatch);
+    assert_eq!(fixture.ask(Ask { floor: floor(true), ..read("/b") }).cause(), Cause::Enforcement);
+    assert_eq!(fixture.ask(Ask { floor: floor(false), ..lookup("/") }).cause(), Cause::Enforcement);
 }
 
 #[test]
 fn an_exempt_request_needs_no_permit_and_a_forbid_still_stops_it() {
     let policy = rule("forbid", "rm", "shell:spawn", r#"when { context.input.program == "rm" }"#)
         + rule("forbid", "keep", "fs:move", r#"when { context.input.path == "/keep" }"#).as_str();
-    let rig = Rig::new(&policy);
+    let fixture = Fixture::new(&policy);
     let child = |program| Ask { needs_no_permit: true, ..spawn(&[program]) };
     let fresh = |operation, path| {
         ask(Input::File(FileInput { fresh: true, ..file_input(operation, path) }))
@@ -193,9 +193,9 @@ fn an_exempt_request_needs_no_permit_and_a_forbid_still_stops_it() {
         (file(FileOperation::Rename, "/a"), Cause::NoMatch),
     ];
     for (ask, cause) in cases {
-        assert_eq!(rig.ask(ask).cause(), cause);
+        assert_eq!(fixture.ask(ask).cause(), cause);
     }
-    assert_eq!(rig.logged()[0].rule, "<no-permit-needed>");
+    assert_eq!(fixture.logged()[0].rule, "<no-permit-needed>");
 }
 
 #[test]
@@ -209,20 +209,20 @@ fn only_folders_on_the_way_to_a_permitted_path_are_looked_up_without_a_permit() 
         permit_when("http:request", r#"input.path like "/v1/*""#),
         rule("forbid", "hide", "fs:read", r#"when { context.input.path == "~/app/src/hidden" }"#),
     ];
-    let rig = Rig::new(&policy.concat());
+    let fixture = Fixture::new(&policy.concat());
     for path in ["/", "/home", "~", "~/app", "~/app/src", "~/app/src/deep", "/srv/data"] {
-        assert_eq!(rig.ask(lookup(path)).cause(), Cause::Exempt, "{path}");
+        assert_eq!(fixture.ask(lookup(path)).cause(), Cause::Exempt, "{path}");
     }
     let elsewhere =
         ["~/ap", "~/app/docs", "~/app/src/gen", "/home/other", "/srv/data/a.txt", "/v1"];
     for path in elsewhere {
-        assert_eq!(rig.ask(lookup(path)).cause(), Cause::NoMatch, "{path}");
+        assert_eq!(fixture.ask(lookup(path)).cause(), Cause::NoMatch, "{path}");
     }
-    assert_eq!(rig.ask(lookup("~/app/src/hidden")).cause(), Cause::Forbidden);
-    assert!(!rig.permits(file(FileOperation::ReadMetadata, "~/app")));
+    assert_eq!(fixture.ask(lookup("~/app/src/hidden")).cause(), Cause::Forbidden);
+    assert!(!fixture.permits(file(FileOperation::ReadMetadata, "~/app")));
     let listing = FileInput { folder: true, ..file_input(FileOperation::Enumerate, "~/app") };
-    assert!(!rig.permits(ask(Input::File(listing))));
-    assert_eq!(rig.logged().len(), elsewhere.len() + 3);
+    assert!(!fixture.permits(ask(Input::File(listing))));
+    assert_eq!(fixture.logged().len(), elsewhere.len() + 3);
 }
 
 #[test]
@@ -237,10 +237,13 @@ fn a_folder_with_a_permitted_path_below_it_can_always_be_looked_up() {
             format!("{negation}(input.path like {:?})", patterns[random.usize(..patterns.len())])
         };
         let condition = format!("if {} then {} else {} && {}", test(), test(), test(), test());
-        let rig = Rig::new(&permit_when("fs:write", &condition));
-        for path in paths.into_iter().filter(|path| rig.permits(write(path))) {
+        let fixture = Fixture::new(&permit_when("fs:write", &condition));
+        for path in paths.into_iter().filter(|path| fixture.permits(write(path))) {
             for folder in std::path::Path::new(&path.replace('~', HOME)).ancestors().skip(1) {
-                assert!(rig.permits(lookup(folder.to_str().unwrap())), "{folder:?}: {condition}");
+                assert!(
+                    fixture.permits(lookup(folder.to_str().unwrap())),
+                    "{folder:?}: {condition}"
+                );
                 checked += 1;
             }
         }

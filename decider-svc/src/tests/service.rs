@@ -8,7 +8,7 @@ use bulkhead_checkpoint::proto::{DeciderSetup, Role, Setup, Started, Stop, decid
 use bulkhead_checkpoint::service::Launch;
 use bulkhead_checkpoint::{Channel, Client};
 
-use super::rig::*;
+use super::fixture::*;
 
 /// Runs the service in `folder`. `launcher` gets the control link and a client.
 fn run(folder: &Path, policy: &str, launcher: impl FnOnce(Channel, Client)) -> Result<(), String> {

@@ -9,7 +9,7 @@ use bulkhead_policy::policy::Policy;
 use bulkhead_policy::request::{Request, describe};
 use dogwood_language::Event;
 
-use super::rig::*;
+use super::fixture::*;
 
 fn response(ask: &Ask) -> Event {
     let home = Home::new(HOME);

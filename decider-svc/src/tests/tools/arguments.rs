@@ -2,7 +2,7 @@ use super::*;
 
 const FORBIDDEN: &str = "[policy: a]";
 
-fn with_argument(schema: Json, condition: &str) -> Rig {
+fn with_argument(schema: Json, condition: &str) -> Fixture {
     let rule = forbid_pay("a", &when(&format!("input has x && {condition}")));
     bank(&rule, object(json!({ "x": schema }), &[]))
 }
@@ -95,10 +95,11 @@ fn a_tool_without_a_usable_schema_is_still_judged() {
 #[test]
 fn the_caller_is_the_boxes_own_unless_the_tool_declares_one() {
     let rule = forbid_pay("a", &when(r#"input.caller == "shell""#));
-    let rig = bank(&rule, payment());
-    rig.expect(&[(r#"{"amount": 1, "caller": "agent"}"#, FORBIDDEN)]);
+    let fixture = bank(&rule, payment());
+    fixture.expect(&[(r#"{"amount": 1, "caller": "agent"}"#, FORBIDDEN)]);
     assert!(
-        rig.permits(Ask { caller: "agent".into(), ..pay(r#"{"amount": 1, "caller": "shell"}"#) })
+        fixture
+            .permits(Ask { caller: "agent".into(), ..pay(r#"{"amount": 1, "caller": "shell"}"#) })
     );
     bank(&rule, object(json!({ "caller": { "type": "string" } }), &["caller"]))
         .expect(&[(r#"{"caller": "ann"}"#, ""), (r#"{"caller": "shell"}"#, FORBIDDEN)]);
@@ -109,11 +110,11 @@ fn history_keeps_an_argument_that_looks_like_an_entity() {
     let seen = r#"when temporal { formerly within 1h
         bank::Action::"pay"::allowed{ input.x.__entity.id: "a", input.x.__entity.type: "b" } }"#;
     let policy = permit_all_but(&[rule("forbid", "a", "fs:read", seen)]);
-    let rig = Rig::new(&policy);
-    rig.list("bank", &[("pay", json!({}))]);
-    assert!(rig.permits(read("/a")));
+    let fixture = Fixture::new(&policy);
+    fixture.list("bank", &[("pay", json!({}))]);
+    assert!(fixture.permits(read("/a")));
     let arguments =
         r#"{"x": {"__entity": {"id": "a", "type": "b"}, "$serde_json::private::RawValue": 1}}"#;
-    assert!(rig.permits(pay(arguments)));
-    assert!(!rig.restart(&policy).permits(read("/a")));
+    assert!(fixture.permits(pay(arguments)));
+    assert!(!fixture.restart(&policy).permits(read("/a")));
 }

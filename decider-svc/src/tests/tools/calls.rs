@@ -17,17 +17,17 @@ fn a_call_has_one_verdict_and_one_record_without_its_arguments() {
         format!("@id(\"odd\") permit (principal, action == bank::Action::{odd:?}, resource);"),
         rule("forbid", "shut", "mcp:call", &when(r#"input.server == "docs""#)),
     ];
-    let rig = Rig::new(&permit_all_but(&rules));
-    rig.list("bank", &[("pay", payment()), (odd, json!({}))]);
-    assert_eq!(rig.ask(pay(r#"{"amount": 1, "to": "hunter2"}"#)).tool_action, None);
-    let refused = rig.ask(pay(r#"{"amount": 101, "to": "hunter2"}"#));
+    let fixture = Fixture::new(&permit_all_but(&rules));
+    fixture.list("bank", &[("pay", payment()), (odd, json!({}))]);
+    assert_eq!(fixture.ask(pay(r#"{"amount": 1, "to": "hunter2"}"#)).tool_action, None);
+    let refused = fixture.ask(pay(r#"{"amount": 101, "to": "hunter2"}"#));
     assert_eq!(refused.denial, "policy denied this operation on 'bank/pay' [policy: cap].");
     assert_eq!(refused.tool_action.unwrap(), r#"bank::Action::"pay""#);
-    assert!(!rig.permits(pay(r#"{"amount": "hunter2"}"#)));
-    assert!(rig.permits(call("bank", odd, "{}")));
-    assert_eq!(rig.ask(call("docs", "pay", "{}")).tool_action, None);
+    assert!(!fixture.permits(pay(r#"{"amount": "hunter2"}"#)));
+    assert!(fixture.permits(call("bank", odd, "{}")));
+    assert_eq!(fixture.ask(call("docs", "pay", "{}")).tool_action, None);
     let logged: Vec<_> =
-        rig.logged().into_iter().map(|one| one.action + " " + &*one.rule).collect();
+        fixture.logged().into_iter().map(|one| one.action + " " + &*one.rule).collect();
     let expected = [
         "mcp:call all",
         "pay cap",
@@ -36,7 +36,7 @@ fn a_call_has_one_verdict_and_one_record_without_its_arguments() {
         "mcp:call shut",
     ];
     assert_eq!(logged, expected);
-    let text = Json::from(rig.log_lines()).to_string();
+    let text = Json::from(fixture.log_lines()).to_string();
     assert!(text.contains(r#"{"key":"jsonrpc.request.id","value":{"stringValue":"7"}}"#));
     assert!(text.contains(r#"category","value":{"stringValue":"bank"}}"#));
     assert!(!text.contains("hunter2"));
@@ -44,29 +44,29 @@ fn a_call_has_one_verdict_and_one_record_without_its_arguments() {
 
 #[test]
 fn a_permit_on_a_tool_does_not_stand_in_for_one_on_the_call() {
-    let rig = Rig::new(r#"permit (principal, action == bank::Action::"pay", resource);"#);
-    assert_eq!(rig.list("bank", &[("pay", payment())]).hidden, ["pay"]);
-    rig.expect(&[(ONE, "[default-deny]")]);
+    let fixture = Fixture::new(r#"permit (principal, action == bank::Action::"pay", resource);"#);
+    assert_eq!(fixture.list("bank", &[("pay", payment())]).hidden, ["pay"]);
+    fixture.expect(&[(ONE, "[default-deny]")]);
 }
 
 #[test]
 fn a_sum_is_exact_under_parallel_calls_and_outlives_a_crash_and_a_reload() {
     let rules = forbid_pay("budget", BUDGET);
-    let rig = bank(&rules, payment());
+    let fixture = bank(&rules, payment());
     let permitted: usize = std::thread::scope(|scope| {
-        let racer = || (0..10).filter(|_| rig.permits(pay(r#"{"amount": 6.5}"#))).count();
+        let racer = || (0..10).filter(|_| fixture.permits(pay(r#"{"amount": 6.5}"#))).count();
         let racers: Vec<_> = (0..8).map(|_| scope.spawn(racer)).collect();
         racers.into_iter().map(|racer| racer.join().unwrap()).sum()
     });
     assert_eq!(permitted, 14);
-    let rig = rig.crash(&format!("{CALLS}{rules}"));
-    assert!(rig.ask(pay(ONE)).uncatalogued);
-    rig.list("bank", &[("pay", payment())]);
-    rig.expect(&[(r#"{"amount": 3}"#, "budget"), (ONE, "")]);
-    rig.reload(&format!("{rules}{CALLS}"));
-    rig.expect(&[(ONE, ""), (ONE, "budget")]);
-    rig.clock.pass(3601);
-    rig.expect(&[(ONE, "")]);
+    let fixture = fixture.crash(&format!("{CALLS}{rules}"));
+    assert!(fixture.ask(pay(ONE)).uncatalogued);
+    fixture.list("bank", &[("pay", payment())]);
+    fixture.expect(&[(r#"{"amount": 3}"#, "budget"), (ONE, "")]);
+    fixture.reload(&format!("{rules}{CALLS}"));
+    fixture.expect(&[(ONE, ""), (ONE, "budget")]);
+    fixture.clock.pass(3601);
+    fixture.expect(&[(ONE, "")]);
 }
 
 #[test]
@@ -96,19 +96,21 @@ fn each_event_of_a_tool_is_its_own_and_other_rules_see_it() {
                 when("input.amount > 100")
             ),
         ]);
-        let rig = Rig::new(&policy);
-        rig.list("bank", &[("fs:read", payment())]);
-        assert!(rig.permits(write("/a")));
+        let fixture = Fixture::new(&policy);
+        fixture.list("bank", &[("fs:read", payment())]);
+        assert!(fixture.permits(write("/a")));
         let arguments = format!(r#"{{"amount": {amount}}}"#);
         assert!(
-            rig.perform(call("docs", "fs:read", &arguments), ended(Ending::Completed)).permits()
+            fixture
+                .perform(call("docs", "fs:read", &arguments), ended(Ending::Completed))
+                .permits()
         );
-        assert!(rig.permits(post("a.test", "/", 0)), "{kind}");
-        rig.perform(call("bank", "fs:read", &arguments), ended(Ending::Completed));
-        let rig = rig.crash(&policy);
-        assert!(!rig.permits(post("a.test", "/", 0)), "{kind}");
-        assert!(rig.permits(spawn(&["git"])) && rig.permits(read("/a")), "{kind}");
-        assert!(!rig.permits(write("/a")), "{kind}");
+        assert!(fixture.permits(post("a.test", "/", 0)), "{kind}");
+        fixture.perform(call("bank", "fs:read", &arguments), ended(Ending::Completed));
+        let fixture = fixture.crash(&policy);
+        assert!(!fixture.permits(post("a.test", "/", 0)), "{kind}");
+        assert!(fixture.permits(spawn(&["git"])) && fixture.permits(read("/a")), "{kind}");
+        assert!(!fixture.permits(write("/a")), "{kind}");
     }
 }
 
@@ -119,12 +121,12 @@ fn a_tools_rule_sees_other_events_and_an_open_call_gets_its_response_after_a_cra
         forbid_pay("after_write", &tail(r#"Box::Action::"fs:write"::allowed"#)),
         rule("forbid", "after_pay", "fs:read", &tail(r#"bank::Action::"pay"::response"#)),
     ]);
-    let rig = Rig::new(&policy);
-    rig.list("bank", &[("pay", payment())]);
-    assert!(rig.ask(pay(ONE)).awaits_outcome);
-    assert!(rig.permits(read("/a")) && rig.permits(write("/a")));
-    rig.expect(&[(ONE, "after_write")]);
-    assert!(!rig.crash(&policy).permits(read("/a")));
+    let fixture = Fixture::new(&policy);
+    fixture.list("bank", &[("pay", payment())]);
+    assert!(fixture.ask(pay(ONE)).awaits_outcome);
+    assert!(fixture.permits(read("/a")) && fixture.permits(write("/a")));
+    fixture.expect(&[(ONE, "after_write")]);
+    assert!(!fixture.crash(&policy).permits(read("/a")));
 }
 
 #[test]
@@ -155,11 +157,11 @@ fn an_unscoped_forbid_reads_the_arguments_of_every_tool() {
         (r#"{"amount": 1, "path": ["/.env"]}"#, "mcp-refinement"),
         (r#"{"amount": 1, "PATH": "/.env"}"#, "mcp-refinement"),
     ];
-    Rig::new(&format!("{CALLS}{rule}")).expect(&cases);
+    Fixture::new(&format!("{CALLS}{rule}")).expect(&cases);
     bank(&(forbid_pay("cap", &when("input.amount > 100")) + &*rule), payment()).expect(&cases);
-    let rig = bank(&rule, payment());
-    rig.expect(&cases);
-    rig.expect(&[(r#"{"amount": "not read"}"#, "")]);
+    let fixture = bank(&rule, payment());
+    fixture.expect(&cases);
+    fixture.expect(&[(r#"{"amount": "not read"}"#, "")]);
     bank(&rule, object(json!({ "Path": { "type": "string" } }), &[]))
         .expect(&[(r#"{"Path": "/.env"}"#, "")]);
 }
@@ -169,10 +171,10 @@ fn an_unscoped_list_of_tools_stops_the_others() {
     let rule = unscoped(
         r#"unless { action in [Box::Action::"mcp:call"] || action == bank::Action::"pay" }"#,
     );
-    let rig = bank(&rule, payment());
-    rig.expect(&[(ONE, "")]);
-    assert_eq!(rig.list("docs", &[("pay", payment())]).hidden, ["pay"]);
-    assert_eq!(rig.ask(call("docs", "pay", ONE)).cause(), Cause::Forbidden);
+    let fixture = bank(&rule, payment());
+    fixture.expect(&[(ONE, "")]);
+    assert_eq!(fixture.list("docs", &[("pay", payment())]).hidden, ["pay"]);
+    assert_eq!(fixture.ask(call("docs", "pay", ONE)).cause(), Cause::Forbidden);
 }
 
 #[test]

@@ -12,8 +12,8 @@ fn load(text: &str) -> Result<Vec<String>, String> {
     Policy::load("p.dw", text, &vocabulary()).map(|(_, warnings)| warnings)
 }
 
-fn define(rig: &Rig, definition: &str) -> Vec<String> {
-    rig.offer(Role::Mcp, "bank", vec![("pay".into(), definition.into())]).unwrap().warnings
+fn define(fixture: &Fixture, definition: &str) -> Vec<String> {
+    fixture.offer(Role::Mcp, "bank", vec![("pay".into(), definition.into())]).unwrap().warnings
 }
 
 #[test]
@@ -58,15 +58,16 @@ fn a_policy_loads_before_any_list_unless_no_list_could_mend_it() {
 
 #[test]
 fn a_list_is_needed_only_for_a_server_that_rules_name() {
-    let rig = Rig::new(&format!("{CALLS}{}", forbid_pay("cap", &when("input.amount > 100"))));
-    let verdict = rig.ask(pay(ONE));
+    let fixture =
+        Fixture::new(&format!("{CALLS}{}", forbid_pay("cap", &when("input.amount > 100"))));
+    let verdict = fixture.ask(pay(ONE));
     assert!(verdict.uncatalogued && verdict.denial.contains("[enforcement:mcp-catalog]"));
-    assert!(rig.permits(call("docs", "pay", "{}")));
-    rig.list("bank", &[("pay", payment())]);
-    rig.list("bank", &[("balance", payment())]);
-    assert!(rig.permits(pay(ONE)) && rig.permits(call("bank", "balance", "{}")));
-    assert!(rig.ask(call("bank", "Pay", ONE)).uncatalogued);
-    assert_eq!(rig.ask(call("unknown", "pay", ONE)).cause(), Cause::InternalFault);
+    assert!(fixture.permits(call("docs", "pay", "{}")));
+    fixture.list("bank", &[("pay", payment())]);
+    fixture.list("bank", &[("balance", payment())]);
+    assert!(fixture.permits(pay(ONE)) && fixture.permits(call("bank", "balance", "{}")));
+    assert!(fixture.ask(call("bank", "Pay", ONE)).uncatalogued);
+    assert_eq!(fixture.ask(call("unknown", "pay", ONE)).cause(), Cause::InternalFault);
 }
 
 #[test]
@@ -88,21 +89,21 @@ fn a_rule_that_does_not_fit_denies_its_own_tool_until_a_reload() {
     let other = sound.replace("\"pay\"", "\"lend\"");
     for (tail, part) in cases {
         let broken = format!("{CALLS}{}{other}", forbid_pay("a", &tail));
-        let rig = Rig::new(&broken);
+        let fixture = Fixture::new(&broken);
         let tools = [("pay", payment()), ("lend", payment())];
-        let warnings = rig.list("bank", &tools).warnings;
+        let warnings = fixture.list("bank", &tools).warnings;
         let [warning] = warnings.as_slice() else { panic!("{tail}: {warnings:?}") };
         assert!(warning.starts_with("p.dw:2:") && warning.contains(part), "{warning}");
         assert!(warning.contains(r#"every call of bank::Action::"pay" is denied"#));
-        assert_eq!(rig.list("bank", &tools), CatalogTaken::default());
-        rig.expect(&[(ONE, "[enforcement:mcp-schema]")]);
-        assert!(rig.permits(call("bank", "lend", ONE)));
-        assert_eq!(rig.reload(&format!("{CALLS}{sound}")), [""; 0]);
-        rig.expect(&[(ONE, "")]);
-        let mut reloaded = rig.reload(&broken);
+        assert_eq!(fixture.list("bank", &tools), CatalogTaken::default());
+        fixture.expect(&[(ONE, "[enforcement:mcp-schema]")]);
+        assert!(fixture.permits(call("bank", "lend", ONE)));
+        assert_eq!(fixture.reload(&format!("{CALLS}{sound}")), [""; 0]);
+        fixture.expect(&[(ONE, "")]);
+        let mut reloaded = fixture.reload(&broken);
         reloaded.retain(|warning| !warning.contains("may not have kept"));
         assert_eq!(reloaded, warnings);
-        rig.expect(&[(ONE, "mcp-schema")]);
+        fixture.expect(&[(ONE, "mcp-schema")]);
     }
 }
 
@@ -110,36 +111,39 @@ fn a_rule_that_does_not_fit_denies_its_own_tool_until_a_reload() {
 fn a_rule_on_several_tools_denies_only_the_one_that_it_does_not_fit() {
     let scope = r#"action in [bank::Action::"pay", bank::Action::"lend", bank::Action::"close"]"#;
     let tail = when("input has amount && input.amount > 100");
-    let rig = bank(&format!("forbid (principal, {scope}, resource) {tail};"), payment());
-    assert_eq!(rig.list("bank", &[("close", object(json!({}), &[]))]).warnings, [""; 0]);
+    let fixture = bank(&format!("forbid (principal, {scope}, resource) {tail};"), payment());
+    assert_eq!(fixture.list("bank", &[("close", object(json!({}), &[]))]).warnings, [""; 0]);
     let textual = object(json!({ "amount": { "type": "string" } }), &[]);
-    assert_eq!(rig.list("bank", &[("lend", textual.clone())]).warnings.len(), 1);
-    assert!(!rig.permits(call("bank", "lend", "{}")));
-    assert!(rig.permits(pay(ONE)) && rig.permits(call("bank", "close", "{}")));
-    rig.list("bank", &[("pay", textual), ("lend", payment())]);
-    assert!(!rig.permits(pay("{}")) && rig.permits(call("bank", "lend", ONE)));
+    assert_eq!(fixture.list("bank", &[("lend", textual.clone())]).warnings.len(), 1);
+    assert!(!fixture.permits(call("bank", "lend", "{}")));
+    assert!(fixture.permits(pay(ONE)) && fixture.permits(call("bank", "close", "{}")));
+    fixture.list("bank", &[("pay", textual), ("lend", payment())]);
+    assert!(!fixture.permits(pay("{}")) && fixture.permits(call("bank", "lend", ONE)));
 }
 
 #[test]
 fn a_misspelled_tool_is_pointed_out() {
-    let rig = Rig::new(&forbid_pay("a", ""));
-    assert_eq!(rig.list("bank", &[("pay2", payment()), ("lend", payment())]).warnings, [""; 0]);
+    let fixture = Fixture::new(&forbid_pay("a", ""));
+    assert_eq!(fixture.list("bank", &[("pay2", payment()), ("lend", payment())]).warnings, [""; 0]);
     assert!(
-        rig.list("bank", &[("Pays", payment())]).warnings[0].ends_with(r#"did you mean "Pays"?"#)
+        fixture.list("bank", &[("Pays", payment())]).warnings[0]
+            .ends_with(r#"did you mean "Pays"?"#)
     );
 }
 
 #[test]
 fn only_the_mcp_role_lists_tools_and_only_within_the_limits() {
-    let rig = Rig::new(ALLOW_ALL);
+    let fixture = Fixture::new(ALLOW_ALL);
     let tools = |count| (0..count).map(|index| (format!("t{index}"), "{}".into())).collect();
-    assert!(rig.offer(Role::Egress, "bank", tools(1)).is_err());
-    assert!(rig.offer(Role::Mcp, "unknown", tools(1)).is_err());
-    assert!(rig.offer(Role::Mcp, "bank", vec![("t".into(), " ".repeat(MAX_BYTES))]).is_err());
+    assert!(fixture.offer(Role::Egress, "bank", tools(1)).is_err());
+    assert!(fixture.offer(Role::Mcp, "unknown", tools(1)).is_err());
+    assert!(fixture.offer(Role::Mcp, "bank", vec![("t".into(), " ".repeat(MAX_BYTES))]).is_err());
     for _ in 0..2 {
-        assert!(rig.offer(Role::Mcp, "bank", tools(MAX_TOOLS)).is_ok());
+        assert!(fixture.offer(Role::Mcp, "bank", tools(MAX_TOOLS)).is_ok());
     }
-    assert!(rig.offer(Role::Mcp, "docs", tools(1)).unwrap_err().contains("at most 16384 tools"));
+    assert!(
+        fixture.offer(Role::Mcp, "docs", tools(1)).unwrap_err().contains("at most 16384 tools")
+    );
 }
 
 #[test]
@@ -149,32 +153,32 @@ fn a_changed_definition_is_reported_once() {
     let second =
         r#"{"description": "Pays!", "\u001b": 1, "inputSchema": {"type": "object", "title": "a"}}"#;
     let report = [r#"the MCP server bank has changed its tool "pay": \u{1b}, description"#];
-    let rig = Rig::new(ALLOW_ALL);
-    assert_eq!(define(&rig, first), [""; 0]);
-    let rig = rig.crash(ALLOW_ALL);
-    assert_eq!(define(&rig, reordered), [""; 0]);
-    let rig = rig.restart(ALLOW_ALL);
+    let fixture = Fixture::new(ALLOW_ALL);
+    assert_eq!(define(&fixture, first), [""; 0]);
+    let fixture = fixture.crash(ALLOW_ALL);
+    assert_eq!(define(&fixture, reordered), [""; 0]);
+    let fixture = fixture.restart(ALLOW_ALL);
     for (definition, is_reported) in
         [(second, true), (second, false), (first, true), (second, false)]
     {
-        assert_eq!(define(&rig, definition), report[..is_reported.into()]);
+        assert_eq!(define(&fixture, definition), report[..is_reported.into()]);
     }
-    let logs = rig.log_lines().into_iter().filter(|line| line.get("resourceLogs").is_some());
+    let logs = fixture.log_lines().into_iter().filter(|line| line.get("resourceLogs").is_some());
     assert_eq!(logs.collect::<Json>().to_string().matches("tool_changed").count(), 2);
-    assert_eq!(define(&rig.restart(ALLOW_ALL), second), [""; 0]);
+    assert_eq!(define(&fixture.restart(ALLOW_ALL), second), [""; 0]);
 }
 
 #[test]
 fn a_damaged_or_newer_file_is_reported_and_left_as_it_is() {
     for (content, part) in [("{", "is damaged"), (r#"{"version": 2}"#, "has format 2")] {
-        let rig = Rig::new(ALLOW_ALL);
-        assert_eq!(bulkhead_policy_schema::stored_tools(rig.folder.path(), "bank"), Ok(None));
-        let path = rig.folder.path().join("tools-bank.json");
+        let fixture = Fixture::new(ALLOW_ALL);
+        assert_eq!(bulkhead_policy_schema::stored_tools(fixture.folder.path(), "bank"), Ok(None));
+        let path = fixture.folder.path().join("tools-bank.json");
         std::fs::write(&path, content).unwrap();
-        assert!(define(&rig, "{}")[0].contains(part));
-        assert!(define(&rig, r#"{"title": "a"}"#)[0].ends_with("title"));
+        assert!(define(&fixture, "{}")[0].contains(part));
+        assert!(define(&fixture, r#"{"title": "a"}"#)[0].ends_with("title"));
         assert_eq!(std::fs::read_to_string(path).unwrap(), content);
-        assert!(bulkhead_policy_schema::stored_tools(rig.folder.path(), "bank").is_err());
+        assert!(bulkhead_policy_schema::stored_tools(fixture.folder.path(), "bank").is_err());
     }
 }
 
@@ -190,10 +194,10 @@ fn a_thousand_tools_are_taken_in_under_a_second() {
         let cap = |index| {
             forbid_pay("", &when("input.amount > 100")).replace("pay", &format!("t{index}"))
         };
-        let rig = Rig::new(&permit_all_but(&(0..named).map(cap).collect::<Vec<_>>()));
+        let fixture = Fixture::new(&permit_all_but(&(0..named).map(cap).collect::<Vec<_>>()));
         let tools = (0..1000).map(|index| (format!("t{index}"), definition.clone())).collect();
         let start = Instant::now();
-        assert_eq!(rig.offer(Role::Mcp, "bank", tools), Ok(CatalogTaken::default()));
+        assert_eq!(fixture.offer(Role::Mcp, "bank", tools), Ok(CatalogTaken::default()));
         println!("1,000 tools, {named} of them named: {:?}", start.elapsed());
         assert!(cfg!(debug_assertions) || start.elapsed() < Duration::from_secs(1));
     }

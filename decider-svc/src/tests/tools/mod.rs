@@ -9,7 +9,7 @@ use bulkhead_checkpoint::proto::ask::Input;
 use bulkhead_checkpoint::proto::*;
 use serde_json::{Value as Json, json};
 
-use super::rig::*;
+use super::fixture::*;
 
 const CALLS: &str =
     "@id(\"calls\") permit (principal, action == Box::Action::\"mcp:call\", resource);\n";
@@ -47,13 +47,13 @@ fn payment() -> Json {
 }
 
 /// A box that permits every call but for these rules, and has listed `pay`.
-fn bank(rules: &str, schema: Json) -> Rig {
-    let rig = Rig::new(&format!("{CALLS}{rules}"));
-    assert_eq!(rig.list("bank", &[("pay", schema)]).warnings, [""; 0]);
-    rig
+fn bank(rules: &str, schema: Json) -> Fixture {
+    let fixture = Fixture::new(&format!("{CALLS}{rules}"));
+    assert_eq!(fixture.list("bank", &[("pay", schema)]).warnings, [""; 0]);
+    fixture
 }
 
-impl Rig {
+impl Fixture {
     fn offer(
         &self,
         role: Role,

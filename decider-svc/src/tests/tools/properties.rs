@@ -66,7 +66,7 @@ fn arguments_that_fit_any_schema_pass_and_every_schema_can_be_generated() {
     let names: Vec<_> = (0..6).flat_map(|round| KEYS.map(|key| key.repeat(round + 1))).collect();
     let scope: Vec<_> =
         names.iter().map(|name| format!("bank::Action::\"{}\"", name.escape_default())).collect();
-    let rig = Rig::new(&format!(
+    let fixture = Fixture::new(&format!(
         "{CALLS}permit (principal, action in [{}], resource);",
         scope.join(", ")
     ));
@@ -79,15 +79,17 @@ fn arguments_that_fit_any_schema_pass_and_every_schema_can_be_generated() {
             schema["$defs"] = json!({ "loop": { "$ref": "#/$defs/loop" } });
             (name.to_string(), json!({ "inputSchema": schema }).to_string())
         };
-        let taken = rig.offer(Role::Mcp, "bank", examples.iter().map(with_loop).collect()).unwrap();
+        let taken =
+            fixture.offer(Role::Mcp, "bank", examples.iter().map(with_loop).collect()).unwrap();
         assert!(taken.warnings.iter().all(|warning| warning.contains("has changed")), "{taken:?}");
         for (name, (schema, value)) in examples.iter().filter(|(name, _)| !name.contains('\0')) {
-            let verdict = rig.ask(call("bank", name, &value.to_string()));
+            let verdict = fixture.ask(call("bank", name, &value.to_string()));
             assert!(verdict.permits(), "seed {seed}: {}\n{schema}\n{value}", verdict.denial);
         }
         if seed == 0 {
-            let tools =
-                bulkhead_policy_schema::stored_tools(rig.folder.path(), "bank").unwrap().unwrap();
+            let tools = bulkhead_policy_schema::stored_tools(fixture.folder.path(), "bank")
+                .unwrap()
+                .unwrap();
             let (schema, _) =
                 Schema::from_cedarschema_str(&(vocabulary().action_schema() + &*tools)).unwrap();
             let own = schema.actions().filter(|action| action.type_name().namespace() == "bank");
@@ -100,20 +102,22 @@ fn arguments_that_fit_any_schema_pass_and_every_schema_can_be_generated() {
 
 #[test]
 fn no_schema_and_no_spelling_gets_an_amount_past_a_cap() {
-    let rig =
-        Rig::new(&format!("{CALLS}{}", forbid_pay("cap", &when("input has a && input.a > 100"))));
+    let fixture = Fixture::new(&format!(
+        "{CALLS}{}",
+        forbid_pay("cap", &when("input has a && input.a > 100"))
+    ));
     let spellings =
         ["101", "100.5", "1e3", r#""101""#, r#"" 101""#, "[101]", r#"{"a": 101}"#, "true"];
     let mut random = Rng::with_seed(7);
     let mut passed = 0;
     for _ in 0..40 {
         let (schema, _) = example(&mut random, 2);
-        rig.list("bank", &[("pay", object(json!({ "a": schema }), &[]))]);
-        passed += usize::from(rig.permits(pay(r#"{"a": 100}"#)));
+        fixture.list("bank", &[("pay", object(json!({ "a": schema }), &[]))]);
+        passed += usize::from(fixture.permits(pay(r#"{"a": 100}"#)));
         for arguments in
             spellings.iter().flat_map(|value| ["a", "A"].map(|key| format!("{{{key:?}: {value}}}")))
         {
-            assert!(!rig.permits(pay(&arguments)), "{schema} {arguments}");
+            assert!(!fixture.permits(pay(&arguments)), "{schema} {arguments}");
         }
     }
     assert!(passed > 10, "{passed}");
@@ -165,17 +169,17 @@ fn no_call_gets_through_to_a_hidden_tool() {
             assert!(refusal.contains("tests for `context.input.amount`"), "{refusal}");
             continue;
         }
-        let rig = Rig::new(&policy.concat());
+        let fixture = Fixture::new(&policy.concat());
         for server in ["bank", "docs"] {
-            let taken = rig.list(server, &tools);
+            let taken = fixture.list(server, &tools);
             hidden += taken.hidden.len();
             for ((name, _), caller) in tools
                 .iter()
                 .flat_map(|tool| ["shell", "agent", "shell"].map(|caller| (tool, caller)))
             {
                 for arguments in ["{}", r#"{"amount": 500}"#, r#"{"tool": "pay", "uri": "a"}"#] {
-                    let permitted =
-                        rig.permits(Ask { caller: caller.into(), ..call(server, name, arguments) });
+                    let permitted = fixture
+                        .permits(Ask { caller: caller.into(), ..call(server, name, arguments) });
                     reached += usize::from(permitted);
                     assert!(
                         !(permitted && taken.hidden.iter().any(|own| own == name)),
@@ -209,7 +213,7 @@ fn each_way_of_always_refusing_hides_a_tool() {
         (CALLS.to_string() + &*on_call("forbid", r#"input.caller == "shell""#), false),
     ];
     for (policy, hides) in cases {
-        let taken = Rig::new(&policy).list("bank", &[("pay", payment()), ("lend", payment())]);
+        let taken = Fixture::new(&policy).list("bank", &[("pay", payment()), ("lend", payment())]);
         assert_eq!(taken.hidden, ["pay"][..hides.into()], "{policy}");
     }
 }
@@ -234,15 +238,15 @@ fn no_amounts_take_what_has_been_paid_past_a_cap() {
     let order = object(json!({ "amount": { "type": ["number", "string", "null"] } }), &[]);
     let mut random = Rng::with_seed(1);
     for cap in caps.iter().cycle().take(12) {
-        let rig = bank(&forbid_pay("cap", cap), object(json!({ "order": order }), &[]));
+        let fixture = bank(&forbid_pay("cap", cap), object(json!({ "order": order }), &[]));
         assert!(
-            rig.permits(pay(r#"{"order": {"amount": 1}}"#)) && !rig.permits(pay("{}")),
+            fixture.permits(pay(r#"{"order": {"amount": 1}}"#)) && !fixture.permits(pay("{}")),
             "{cap}"
         );
         let mut paid = 1.0;
         for _ in 0..80 {
             let amount = pick(&mut random, &amounts);
-            if rig.permits(pay(&format!(r#"{{"order": {{"amount": {amount}}}}}"#))) {
+            if fixture.permits(pay(&format!(r#"{{"order": {{"amount": {amount}}}}}"#))) {
                 let amount: f64 = amount.trim_matches('"').parse().expect(cap);
                 paid += amount;
                 assert!(amount >= 0.0 && paid <= 100.0, "{cap}: {amount} makes {paid}");

@@ -1,4 +1,4 @@
-//! One role at its limits, and the others beside it.
+//! A role that has used up its quota is refused, and the other roles are still served.
 
 use std::sync::{Arc, Mutex};
 
@@ -6,7 +6,7 @@ use bulkhead_checkpoint::proto::{Decide, Role, reply, request};
 use bulkhead_policy::decision::Decision;
 use bulkhead_policy::record::Record;
 
-use super::rig::*;
+use super::fixture::*;
 use crate::audit::Log;
 use crate::quota::MAX_WAITING_REQUESTS;
 
@@ -16,9 +16,9 @@ fn a_role_with_too_many_replies_waiting_for_the_disk_is_refused_and_no_other_is(
         let count = format!("count_within(1h, Box::Action::{action:?}::request{{}})");
         rule("forbid", action, action, &format!("when temporal {{ {count} > 9999 }}"))
     };
-    let rig = Rig::new(&permit_all_but(&[budget("fs:read"), budget("shell:spawn")]));
-    let send = |role, ask| rig.send(role, request::Body::Decide(Decide { asks: vec![ask] }));
-    let stall = rig.disk.stall.lock().unwrap();
+    let fixture = Fixture::new(&permit_all_but(&[budget("fs:read"), budget("shell:spawn")]));
+    let send = |role, ask| fixture.send(role, request::Body::Decide(Decide { asks: vec![ask] }));
+    let stall = fixture.disk.stall.lock().unwrap();
     let mut waiting: Vec<_> =
         (0..MAX_WAITING_REQUESTS).map(|_| send(Role::Files, read("/a"))).collect();
     let refusal = send(Role::Files, read("/a")).try_recv().unwrap();
@@ -26,8 +26,8 @@ fn a_role_with_too_many_replies_waiting_for_the_disk_is_refused_and_no_other_is(
     waiting.push(send(Role::Shell, spawn(&["git"])));
     drop(stall);
     assert!(waiting.iter().all(|reply| verdicts(reply)[0].permits()));
-    assert!(rig.permits(read("/a")));
-    assert_eq!([Role::Files, Role::Shell].map(|role| rig.log.refusals(role)), [1, 0]);
+    assert!(fixture.permits(read("/a")));
+    assert_eq!([Role::Files, Role::Shell].map(|role| fixture.log.refusals(role)), [1, 0]);
 }
 
 #[test]

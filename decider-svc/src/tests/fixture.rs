@@ -1,3 +1,5 @@
+//! A decider on a simulated disk and clock, and the asks to put to it.
+
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, mpsc};
@@ -99,7 +101,7 @@ impl Clock for TestClock {
     }
 }
 
-pub struct Rig {
+pub struct Fixture {
     pub decider: Arc<Decider>,
     pub disk: Arc<Disk>,
     pub clock: TestClock,
@@ -112,7 +114,7 @@ pub struct Rig {
     pub warnings: Vec<String>,
 }
 
-impl Rig {
+impl Fixture {
     pub fn new(policy: &str) -> Self {
         Self::start(
             policy,
@@ -229,7 +231,7 @@ impl Rig {
     }
 }
 
-impl Drop for Rig {
+impl Drop for Fixture {
     fn drop(&mut self) {
         let _ = self.log.close();
     }

@@ -1,4 +1,4 @@
-//! Running totals against the library's engine, on the same clauses and events.
+//! The incremental monitor must agree with Dogwood's engine, on the same clauses and events.
 
 use std::path::Path;
 
@@ -8,7 +8,7 @@ use bulkhead_policy::vocabulary::Vocabulary;
 use dogwood_language::{Event, Value};
 use fastrand::Rng;
 
-use super::rig::*;
+use super::fixture::*;
 
 const SECOND: i64 = 1_000_000_000;
 

@@ -7,7 +7,7 @@ use bulkhead_policy::request::{Request, describe};
 use dogwood_language::{Authorizer, LoweredPolicySet, PolicySchema, ServiceSchema};
 use fastrand::Rng;
 
-use super::rig::*;
+use super::fixture::*;
 
 const RULES: usize = 12;
 
@@ -65,7 +65,7 @@ fn the_rules_that_match_are_those_that_match_for_cedar() {
         ServiceSchema::builder().event_schema_str(bulkhead_policy_schema::EVENTS).build().unwrap();
     let schema = PolicySchema::from_cedarschema_str(&vocabulary.action_schema()).unwrap();
     let mut matches = 0;
-    let mut with_shortcut = 0;
+    let mut with_fast_path = 0;
     let mut without = 0;
     for seed in 0..25 {
         let mut random = Rng::with_seed(seed);
@@ -86,7 +86,7 @@ fn the_rules_that_match_are_those_that_match_for_cedar() {
             Policy::load("p.dw", &text, &vocabulary).unwrap_or_else(|why| panic!("{why}"));
         policy
             .fast_paths()
-            .for_each(|has_one| *if has_one { &mut with_shortcut } else { &mut without } += 1);
+            .for_each(|has_one| *if has_one { &mut with_fast_path } else { &mut without } += 1);
         let mut stock =
             Authorizer::new(LoweredPolicySet::from_str(&text, &service, &schema).unwrap());
         for _ in 0..80 {
@@ -109,7 +109,7 @@ fn the_rules_that_match_are_those_that_match_for_cedar() {
         }
     }
     assert!(
-        matches > 2000 && with_shortcut > 250 && without > 10,
-        "{matches} {with_shortcut} {without}"
+        matches > 2000 && with_fast_path > 250 && without > 10,
+        "{matches} {with_fast_path} {without}"
     );
 }
