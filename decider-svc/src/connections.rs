@@ -1,6 +1,7 @@
 //! Tracks the gateway's open connections, and closes those that the policy has come to forbid.
 
 use std::collections::HashMap;
+use std::error::Error;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
@@ -10,7 +11,7 @@ use bulkhead_policy::action::Action;
 use bulkhead_policy::decision::{Decision, Label};
 use bulkhead_policy::evaluation::Values;
 use bulkhead_policy::history::{Touched, Transaction};
-use bulkhead_policy::policy::Policy;
+use bulkhead_policy::policy::{ClauseError, Policy};
 use bulkhead_policy::record::Record;
 use bulkhead_policy::request::Request;
 use bulkhead_policy::subject::Subject;
@@ -21,7 +22,12 @@ use crate::session::instance_of;
 /// This is well above the number of tunnels and requests that the gateway accepts.
 const MAX_CONNECTIONS: usize = 4096;
 
-type Waiter = Box<dyn FnOnce(Result<(), String>) + Send>;
+/// Why an order to close was not carried out. Every reply that waited for it gets a copy.
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{0}")]
+pub struct StillOpen(Arc<dyn Error + Send + Sync>);
+
+type Waiter = Box<dyn FnOnce(Result<(), StillOpen>) + Send>;
 
 enum Job {
     Close(Vec<Closing>),
@@ -45,7 +51,7 @@ impl Permit {
     ///
     /// Traffic that could be the connection's own changes no clause for it. Otherwise the request
     /// that uses up a budget would end all the requests that were within the budget.
-    fn objection(
+    fn new_denial(
         &mut self,
         policy: &Policy,
         transaction: &mut Transaction<'_>,
@@ -67,7 +73,7 @@ impl Permit {
             return None;
         }
         let decision = policy.decide(request, |index| {
-            let key = policy.clauses().get(index).ok_or("a temporal clause is lost")?.key();
+            let key = policy.clauses().get(index).ok_or(ClauseError::NoHistory)?.key();
             match values.get(key) {
                 Some(value) if !is_live(index) => Ok(*value),
                 _ => transaction
@@ -143,10 +149,10 @@ impl Connections {
         let mut closing = Vec::new();
         let mut records = Vec::new();
         lock(&self.open).retain(|&connection, permits| {
-            let mut objections = permits.iter_mut().rev().filter_map(|permit| {
-                Some((permit.objection(policy, transaction, touched)?, &permit.subject))
+            let mut denials = permits.iter_mut().rev().filter_map(|permit| {
+                Some((permit.new_denial(policy, transaction, touched)?, &permit.subject))
             });
-            let Some((decision, subject)) = objections.next() else { return true };
+            let Some((decision, subject)) = denials.next() else { return true };
             closing.push(Closing {
                 connection,
                 denial: decision.verdict("", &subject.resource).denial,
@@ -162,7 +168,7 @@ impl Connections {
 
     /// Calls `then` once every order so far has been carried out. A second read of a labelled file
     /// gives no order of its own, and must still wait for that of the first.
-    pub fn when_closed(&self, then: impl FnOnce(Result<(), String>) + Send + 'static) {
+    pub fn when_closed(&self, then: impl FnOnce(Result<(), StillOpen>) + Send + 'static) {
         match self.outstanding.load(SeqCst) {
             0 => then(Ok(())),
             _ => self.send(Job::Wake(Box::new(then))),
@@ -170,13 +176,17 @@ impl Connections {
     }
 
     /// Carries out the orders, for ever. After a failure every waiter is refused.
-    pub fn serve(&self, mut close: impl FnMut(Vec<Closing>) -> Result<(), String>) {
+    pub fn serve<E>(&self, mut close: impl FnMut(Vec<Closing>) -> Result<(), E>)
+    where
+        E: Into<Box<dyn Error + Send + Sync>>,
+    {
         let mut health = Ok(());
         for job in lock(&self.queue).iter() {
             match job {
                 Job::Wake(then) => then(health.clone()),
                 Job::Close(closing) => {
-                    health = health.and_then(|()| close(closing));
+                    let still_open = |error: E| StillOpen(Arc::from(error.into()));
+                    health = health.and_then(|()| close(closing).map_err(still_open));
                     if health.is_ok() {
                         self.outstanding.fetch_sub(1, SeqCst);
                     }

@@ -8,10 +8,9 @@ mod approvals;
 mod audit;
 mod connections;
 mod decider;
-#[doc(hidden)]
-pub mod embedded;
 mod grpc;
 mod handler;
+mod listeners;
 mod masking;
 mod peers;
 mod quota;
@@ -21,6 +20,7 @@ mod roles;
 mod scorer;
 mod service;
 mod session;
+mod setup;
 #[cfg(test)]
 mod tests;
 mod tools;
@@ -28,3 +28,6 @@ mod tools;
 use bulkhead_checkpoint::lock;
 
 pub use service::run as serve;
+// The benchmark runs a decider inside its own process.
+#[doc(hidden)]
+pub use {audit::Log, bulkhead_policy as policy, decider::Decider, tools::Tools};

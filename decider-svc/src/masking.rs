@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use bulkhead_checkpoint::proto::Ask;
 use bulkhead_checkpoint::proto::ask::Input;
+use bulkhead_policy::action::PlainInput;
 use bulkhead_policy::subject::{Details, Subject};
 use serde_json::value::{RawValue, to_raw_value};
 
@@ -27,12 +28,12 @@ pub fn ask(ask: &mut Ask) {
         Some(Input::Command(command)) => {
             command.args.iter_mut().chain(&mut command.subcommand).for_each(mask)
         }
-        Some(Input::Python(python)) => python.code.iter_mut().for_each(mask),
         Some(Input::Mcp(call)) => {
             call.uri.iter_mut().for_each(mask);
             call.arguments = call.arguments.as_deref().and_then(arguments);
         }
         Some(Input::File(_)) | None => {}
+        Some(other) => ask.input = PlainInput::rewrite(other, |field| mask(&mut field.value)),
     }
 }
 

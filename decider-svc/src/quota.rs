@@ -26,6 +26,14 @@ pub struct Quota {
     denials: AtomicU64,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum QuotaError {
+    #[error("too many of this role's requests are waiting for a reply")]
+    Memory,
+    #[error("a role may send {STEPS_A_SECOND} asks and outcomes a second")]
+    Rate,
+}
+
 impl Quota {
     pub fn new() -> Self {
         Self {
@@ -41,7 +49,7 @@ impl Quota {
         &self,
         body: &request::Body,
         now: Instant,
-    ) -> Result<OwnedSemaphorePermit, String> {
+    ) -> Result<OwnedSemaphorePermit, QuotaError> {
         let steps = match body {
             request::Body::Decide(decide) | request::Body::Foresee(decide) => decide.asks.len(),
             request::Body::Report(report) => report.outcomes.len(),
@@ -51,13 +59,13 @@ impl Quota {
         let place = u32::try_from(bytes.max(MAX_WAITING_BYTES / MAX_WAITING_REQUESTS)).ok();
         let place = place
             .and_then(|bytes| Arc::clone(&self.waiting).try_acquire_many_owned(bytes).ok())
-            .ok_or("too many of this role's requests are waiting for a reply")?;
+            .ok_or(QuotaError::Memory)?;
         let second = Duration::from_secs(1);
         let cost = second / STEPS_A_SECOND * u32::try_from(steps.max(1)).unwrap_or(u32::MAX);
         let mut paid_until = lock(&self.paid_until);
         let due = now.max(*paid_until) + cost;
         if due > now + second {
-            return Err(format!("a role may send {STEPS_A_SECOND} asks and outcomes a second"));
+            return Err(QuotaError::Rate);
         }
         *paid_until = due;
         Ok(place)

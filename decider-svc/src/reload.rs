@@ -5,13 +5,39 @@ use std::os::unix::net::UnixListener;
 
 use bulkhead_checkpoint::proto::{DeciderSetup, NamedPath, ReloadPolicy, Started, decider_setup};
 use bulkhead_checkpoint::{Channel, ChannelError, DEADLINE, VERSION, text};
+use bulkhead_policy::history::WriteError;
 use bulkhead_policy::journal::Setting;
-use bulkhead_policy::policy::Policy;
+use bulkhead_policy::policy::{LoadError, Policy};
 use bulkhead_policy::record::Record;
 
 use crate::audit::Log;
-use crate::decider::Decider;
+use crate::decider::{ChangeError, Decider};
 use crate::restart_state::RestartState;
+use crate::setup::{policy_name, separate_callers};
+
+#[derive(Debug, thiserror::Error)]
+enum ReloadError {
+    #[error("the running box is of another release")]
+    OtherRelease,
+    #[error(
+        "the config does not name the policy file that the box started with\n  \
+         fix: edit that file, or restart the box"
+    )]
+    OtherFile,
+    #[error(transparent)]
+    Load(#[from] LoadError),
+    #[error(
+        "a network rule now names the caller {caller}, whose traffic this box cannot tell from the \
+         rest\n  fix: restart the box"
+    )]
+    SharedNetwork { caller: String },
+    #[error(transparent)]
+    History(#[from] WriteError),
+    #[error("the policy cannot be kept: {0}")]
+    NotKept(std::io::Error),
+    #[error(transparent)]
+    Change(#[from] ChangeError),
+}
 
 pub struct Reloader<'a> {
     pub setup: &'a DeciderSetup,
@@ -44,17 +70,18 @@ impl Reloader<'_> {
         operator.set_send_timeout(Some(DEADLINE))?;
         operator.send(&match self.carry_out(operator.receive()?) {
             Ok(warnings) => Started { warnings, ..Started::default() },
-            Err(refusal) => Started { refused: Some(refusal), ..Started::default() },
+            Err(refusal) => Started { refused: Some(refusal.to_string()), ..Started::default() },
         })
     }
 
     /// Carries out the request, and returns the warnings.
-    fn carry_out(&mut self, request: ReloadPolicy) -> Result<Vec<String>, String> {
+    fn carry_out(&mut self, request: ReloadPolicy) -> Result<Vec<String>, ReloadError> {
         if request.version != VERSION {
-            return Err("the running box is of another release".into());
+            return Err(ReloadError::OtherRelease);
         }
         if let Some(rule) = &request.reset_rule {
-            return self.decider.reset(rule).map(|()| Vec::new());
+            self.decider.reset(rule)?;
+            return Ok(Vec::new());
         }
         let labels = self.with_git_objects_of(&request.labels);
         let is_only_labels = request.policy.is_none() && !request.labels.is_empty();
@@ -64,10 +91,10 @@ impl Reloader<'_> {
         let policy =
             if is_only_labels { Some(self.in_force.policy.clone()) } else { request.policy };
         let reloaded = self.reload(policy.as_ref(), &labels, !is_only_labels);
-        let name = crate::service::policy_name(self.setup);
+        let name = policy_name(self.setup);
         self.log.push(vec![match &reloaded {
             Ok(_) => Record::control("policy_installed", name, None),
-            Err(refusal) => Record::control("policy_refused", name, Some(refusal)),
+            Err(refusal) => Record::control("policy_refused", name, Some(&refusal.to_string())),
         }]);
         let (notices, warnings) = reloaded?;
         self.in_force = InForce { policy: policy.unwrap_or_default(), labels };
@@ -75,10 +102,10 @@ impl Reloader<'_> {
     }
 
     /// The labels in force, with the repositories that are new. None is taken away while the box runs.
-    fn with_git_objects_of(&self, news: &[decider_setup::Label]) -> Vec<decider_setup::Label> {
+    fn with_git_objects_of(&self, reported: &[decider_setup::Label]) -> Vec<decider_setup::Label> {
         let mut labels = self.in_force.labels.clone();
         for label in &mut labels {
-            let own = news.iter().filter(|new| new.name == label.name);
+            let own = reported.iter().filter(|new| new.name == label.name);
             for objects in own.flat_map(|new| &new.git_objects) {
                 if label.git_objects.iter().all(|known| known.git_folder != objects.git_folder) {
                     label.git_objects.push(objects.clone());
@@ -94,27 +121,22 @@ impl Reloader<'_> {
         new: Option<&decider_setup::Policy>,
         labels: &[decider_setup::Label],
         is_reload: bool,
-    ) -> Result<(Vec<String>, Vec<String>), String> {
+    ) -> Result<(Vec<String>, Vec<String>), ReloadError> {
         // The hard denies protect only the policy file that the box started with.
         let is_guarded = |new: &&decider_setup::Policy| {
             self.setup.policy.as_ref().is_some_and(|old| old.file == new.file)
         };
-        let new = new.filter(is_guarded).ok_or(
-            "the config does not name the policy file that the box started with\n  \
-             fix: edit that file, or restart the box",
-        )?;
+        let new = new.filter(is_guarded).ok_or(ReloadError::OtherFile)?;
         let vocabulary = self.decider.vocabulary();
-        let (policy, mut warnings) = Policy::load(&new.path, &new.text, vocabulary)?;
+        let (policy, warnings) = Policy::load(&new.path, &new.text, vocabulary)?;
         let policy = policy.for_run(self.setup.shadow).with_git_objects(labels, vocabulary);
-        let notices = policy.all_git_notices().map(|it| policy.source().warning(&it)).collect();
+        let notices = policy.source().warnings(&policy.all_git_notices());
+        let mut warnings = policy.source().warnings(&warnings);
         warnings.extend(policy.shadow_notice());
-        let separate = crate::service::separate_callers(self.setup, &policy);
-        if let Some(caller) =
-            separate.iter().find(|new| !self.at_start.separate_callers.contains(new))
-        {
-            return Err(format!(
-                "a network rule now names the caller {caller}, whose traffic this box cannot tell from the rest\n  fix: restart the box"
-            ));
+        for caller in separate_callers(self.setup, &policy) {
+            if !self.at_start.separate_callers.contains(&caller) {
+                return Err(ReloadError::SharedNetwork { caller });
+            }
         }
         let known =
             self.at_start.named_paths.iter().map(|named| &named.text).chain(&self.setup.roots);
@@ -131,10 +153,8 @@ impl Reloader<'_> {
             },
         ));
         // A policy that is about to be refused must not be left for the next decider.
-        self.decider.history().health()?;
-        self.restart_state
-            .keep_policy(new, labels)
-            .map_err(|error| format!("the policy cannot be kept: {error}"))?;
+        self.decider.history().check_health()?;
+        self.restart_state.keep_policy(new, labels).map_err(ReloadError::NotKept)?;
         warnings.extend(self.decider.install(
             policy,
             Setting::new(self.setup, new, labels),

@@ -50,22 +50,30 @@ enum State {
     Failed { cause: String, until: Instant },
 }
 
+/// Some scores have yet to arrive. The checkpoint polls this hold, which ends when all have.
+pub struct Pending {
+    pub hold: String,
+}
+
 impl Scorer {
     pub fn new(socket: PathBuf) -> Self {
         Self { socket, cache: Arc::default() }
     }
 
-    /// Returns the scores, or the id of a hold that ends when all have arrived.
+    /// Returns the scores, and asks a model for those that are not known.
     pub fn look_up(
         &self,
         wanted: &[&decider_setup::Score],
         text: &str,
-    ) -> Result<Vec<Score>, String> {
+    ) -> Result<Vec<Score>, Pending> {
         let keys: Vec<_> = wanted.iter().map(|score| key(&score.name, text)).collect();
         let found: Vec<_> =
             wanted.iter().zip(&keys).map(|(score, key)| self.find(score, *key, text)).collect();
         let id = || keys.iter().map(|key| format!("{key:x}")).collect::<Vec<_>>().join("-");
-        found.into_iter().collect::<Option<_>>().ok_or_else(|| format!("{HOLD_PREFIX}{}", id()))
+        found
+            .into_iter()
+            .collect::<Option<_>>()
+            .ok_or_else(|| Pending { hold: format!("{HOLD_PREFIX}{}", id()) })
     }
 
     /// Returns the last known score, for a request whose wait for an approval is over.

@@ -3,11 +3,10 @@
 use std::ops::Range;
 use std::path::Path;
 
+use bulkhead_policy_schema::{ExcerptLayout, Position};
 use bulkhead_proto::text::printable;
-use unicode_width::UnicodeWidthStr;
 
-/// How many characters of a long line are quoted on each side of the fault's start.
-const QUOTED_CHARACTERS: usize = 100;
+const LAYOUT: ExcerptLayout = ExcerptLayout { margin: 4, tab: " " };
 
 /// Byte offsets into a file's text.
 pub(crate) type Span = Range<usize>;
@@ -87,26 +86,15 @@ impl From<Diagnostic> for ConfigError {
 
 /// Returns the line that holds `offset`, as the parts before and after it.
 pub(crate) fn line_around(text: &str, offset: usize) -> (&str, &str) {
-    let (before, after) = text.split_at(text.floor_char_boundary(offset));
-    (before.rsplit('\n').next().unwrap_or_default(), after.lines().next().unwrap_or_default())
+    let position = Position::new(text, offset);
+    (position.before, position.after)
 }
 
 fn point_at(file: &Path, text: &str, span: &Span, quote_line: bool) -> Vec<String> {
-    let (before, after) = line_around(text, span.start);
-    let line = text.bytes().take(span.start).filter(|byte| *byte == b'\n').count() + 1;
-    let column = before.chars().count() + 1;
-    let mut lines = vec![format!("  --> {}:{line}:{column}", file.display())];
+    let position = Position::new(text, span.start);
+    let mut lines = vec![format!("  --> {}", position.in_file(file.display()))];
     if quote_line {
-        let shown = |part: &str| printable(&part.replace('\t', " "));
-        let before: String =
-            before.chars().skip(column.saturating_sub(QUOTED_CHARACTERS + 1)).collect();
-        let after: String = after.chars().take(QUOTED_CHARACTERS).collect();
-        let (fault, _) = after.split_at(after.floor_char_boundary(span.len()));
-        let indent = " ".repeat(shown(&before).width());
-        let carets = "^".repeat(shown(fault).width().max(1));
-        let margin = format!("{line:>4}");
-        lines.push(format!("{margin} | {}{}", shown(&before), shown(&after)));
-        lines.push(format!("{} | {indent}{carets}", " ".repeat(margin.len())));
+        lines.extend(position.excerpt(span.len(), &LAYOUT));
     }
     lines
 }

@@ -1,15 +1,20 @@
 //! The vocabulary that a policy is checked against: the actions, their fields and their events.
+//! The config's reader shares it with the evaluator, and both draw their diagnostics with it.
 //!
 //! Trusts nothing in a tool's definition, which comes from an MCP server.
 
+mod excerpt;
 mod labels;
 mod shape;
 mod stored;
 mod tools;
 
+pub use excerpt::{ExcerptLayout, Position};
 pub use labels::label_globs;
 pub use shape::{Field, Record, Shape};
-pub use stored::{Definitions, read_definitions, stored_tools, write_definitions};
+pub use stored::{
+    Definitions, DefinitionsError, read_definitions, stored_tools, write_definitions,
+};
 pub use tools::tool_actions;
 
 /// The event schema, `events.dwschema`.

@@ -42,6 +42,7 @@ pub enum Decision {
     Exempt,
     Forbidden(Vec<Arc<Label>>),
     NoMatch,
+    /// The request could not be evaluated, stored or logged. This is the error's message.
     Fault(String),
     /// Refused whatever the policy says. `reason` completes the sentence "'<resource>' ...".
     Enforced {
@@ -129,6 +130,10 @@ impl Matches {
 }
 
 impl Decision {
+    pub fn fault(error: impl std::fmt::Display) -> Self {
+        Self::Fault(error.to_string())
+    }
+
     pub fn permits(&self) -> bool {
         matches!(self, Self::Permitted(_) | Self::Exempt | Self::Waived { .. })
     }

@@ -65,7 +65,7 @@ impl<'a> Evaluation<'a> {
         transaction: &mut Transaction<'_>,
         ask: &'a Ask,
         request: &'a Request,
-        gate: Option<ToolCall>,
+        call: Option<ToolCall>,
     ) -> Self {
         let mut values = Values::new();
         let mut stripped = None;
@@ -78,7 +78,7 @@ impl<'a> Evaluation<'a> {
             if !is_respelled(ask) {
                 transaction.begin(recorded);
             }
-            let decision = policy.rule(request, home, |index| {
+            let decision = policy.decide_with_exemptions(request, home, |index| {
                 let value = if is_respelled(ask) {
                     transaction.holds_unrecorded(recorded, index)?
                 } else {
@@ -101,11 +101,11 @@ impl<'a> Evaluation<'a> {
         let mut tool = None;
         // No model is asked about a call that the tool's own action refuses, and that refusal is the one to give.
         let is_unasked = request.unscored.iter().any(|score| score.failure.is_empty());
-        let is_refused = |gate: &ToolCall| is_unasked && gate.is_certain_refusal(policy);
-        if let Some(gate) = gate.filter(|gate| decision.may_pass() || is_refused(gate)) {
-            let mut own = match gate.request {
+        let is_refused = |call: &ToolCall| is_unasked && call.is_certain_refusal(policy);
+        if let Some(call) = call.filter(|call| decision.may_pass() || is_refused(call)) {
+            let mut own = match call.request {
                 Ok(request) => decide(second.insert(request)),
-                Err(refusal) => refusal,
+                Err(error) => error.into(),
             };
             if let (Decision::Held { rules: earlier, .. }, Decision::Held { rules, .. }) =
                 (&decision, &mut own)
@@ -115,12 +115,14 @@ impl<'a> Evaluation<'a> {
                 rules.extend(others);
             }
             if own != Decision::Exempt && own.severity() >= decision.severity() {
-                (decision, tool) = (own, Some(gate.tool));
+                decision = own;
+                tool = Some(call.tool);
             }
         }
-        let floor = if decision.may_pass() { ask.floor.as_ref() } else { None };
-        if let Some(floor) = floor {
-            (decision, tool) = (enforced(floor), None);
+        let hard_deny = if decision.may_pass() { ask.floor.as_ref() } else { None };
+        if let Some(hard_deny) = hard_deny {
+            decision = enforced(hard_deny);
+            tool = None;
         }
         Self {
             ask,
@@ -129,7 +131,7 @@ impl<'a> Evaluation<'a> {
             decision,
             tool,
             values,
-            is_hard_denied: floor.is_some(),
+            is_hard_denied: hard_deny.is_some(),
             stripped,
         }
     }
@@ -182,14 +184,18 @@ pub fn is_respelled(ask: &Ask) -> bool {
 /// The ask that the operator is shown. For another form of a path it is the later ask with the real
 /// path, so that one approval serves for all.
 pub fn to_approve<'a>(ask: &'a Ask, later: &'a [Ask]) -> &'a Ask {
-    let gist = |ask: &Ask| match &ask.input {
+    let operation_and_path = |ask: &Ask| match &ask.input {
         Some(ask::Input::File(file)) => Some((file.operation, file.path.to_lowercase())),
         _ => None,
     };
     let real = later.iter().take_while(|_| is_respelled(ask)).find(|it| !is_respelled(it));
-    real.filter(|real| real.caller == ask.caller && gist(real) == gist(ask)).unwrap_or(ask)
+    real.filter(|real| {
+        real.caller == ask.caller && operation_and_path(real) == operation_and_path(ask)
+    })
+    .unwrap_or(ask)
 }
 
-pub fn enforced(floor: &Floor) -> Decision {
-    Decision::Enforced { gate: clip(&floor.gate), reason: clip(&floor.reason) }
+/// The decision for a hard deny, which the contract calls a floor.
+pub fn enforced(hard_deny: &Floor) -> Decision {
+    Decision::Enforced { gate: clip(&hard_deny.gate), reason: clip(&hard_deny.reason) }
 }

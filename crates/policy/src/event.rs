@@ -17,6 +17,11 @@ const UNKNOWN_STATUS: i64 = -1;
 /// and may have this key.
 const ENTITY: &str = "__entity";
 
+/// A checkpoint has reported an ending that the action cannot have.
+#[derive(Debug, thiserror::Error)]
+#[error("an outcome has no ending that fits {}", .0.name())]
+pub struct UnfitEnding(Action);
+
 pub fn request(request: &Request) -> Event {
     builder(request, "request").request_context_field("input", input(request)).build()
 }
@@ -52,16 +57,14 @@ pub fn upper_bound(request: &Request) -> Option<Event> {
 }
 
 /// The event for a reported outcome, if its ending has one.
-pub fn ending(request: &Request, outcome: &Outcome) -> Result<Option<Event>, String> {
+pub fn ending(request: &Request, outcome: &Outcome) -> Result<Option<Event>, UnfitEnding> {
     let result = match outcome.ending() {
         Ending::Withdrawn => return Ok(None),
         Ending::Failed => return Ok(Some(error(request))),
         Ending::Completed => "completed",
         Ending::Indeterminate => "indeterminate",
         Ending::DescriptorIssued if request.action.is_file() => "descriptor_issued",
-        Ending::DescriptorIssued | Ending::Unspecified => {
-            return Err(format!("an outcome has no ending that fits {}", request.action.name()));
-        }
+        Ending::DescriptorIssued | Ending::Unspecified => return Err(UnfitEnding(request.action)),
     };
     Ok(Some(response(request, result, outcome)))
 }

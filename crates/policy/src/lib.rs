@@ -5,8 +5,9 @@
 //! bounds the size and depth of a policy before it parses one.
 //!
 //! Each module uses only those before it in this reading order:
-//! [`action`], [`home`], [`vocabulary`], [`subject`], [`request`], [`words`], [`decision`],
-//! [`event`], [`policy`], [`history`], [`tool_call`], [`evaluation`], [`journal`], [`record`].
+//! [`quoting`], [`action`], [`home`], [`vocabulary`], [`subject`], [`request`], [`words`],
+//! [`decision`], [`event`], [`policy`], [`history`], [`tool_call`], [`evaluation`], [`journal`],
+//! [`record`].
 
 pub mod action;
 pub mod decision;
@@ -16,6 +17,7 @@ pub mod history;
 pub mod home;
 pub mod journal;
 pub mod policy;
+pub mod quoting;
 pub mod record;
 pub mod request;
 pub mod subject;

@@ -7,22 +7,22 @@ use std::net::IpAddr;
 use bulkhead_proto::address::embedded_v4;
 use bulkhead_proto::v1::ask::Input;
 use bulkhead_proto::v1::{
-    Ask, CommandInput, FileInput, FileOperation, HttpInput, McpInput, PythonInput, Score,
-    TokenEstimate,
+    Ask, CommandInput, FileInput, FileOperation, HttpInput, McpInput, Score, TokenEstimate,
 };
 use bulkhead_scanner::Kind;
 use dogwood_language::Value;
 
-use crate::action::{Action, TOOL_CALL, Tool};
+use crate::action::{Action, Field, FieldKind, PlainInput, TOOL_CALL, Tool};
 use crate::home::Home;
+use crate::quoting::quote;
 use crate::subject::{Details, Parent, Subject, clip, logged_args};
 use crate::vocabulary::Vocabulary;
 
 pub const MAX_ID_BYTES: usize = 128;
 /// The limit for a caller, a host, a method and an MCP server.
 const MAX_NAME_BYTES: usize = 255;
-/// The limit for a path, a program, a URL path, Python code and an MCP item. Only the bus bounds a
-/// command's arguments.
+/// The limit for a path, a program, a URL path, an MCP item and a plain action's field. Only the
+/// bus bounds a command's arguments.
 const MAX_TEXT_BYTES: usize = 128 << 10;
 
 #[derive(Debug, Clone)]
@@ -54,8 +54,12 @@ pub enum Exemption {
     FreshDelete,
 }
 
-/// The error names the field that is wrong.
-type Checked<T> = Result<T, &'static str>;
+/// The field of an ask that breaks the contract.
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("its {0} is not valid")]
+pub struct InvalidField(pub &'static str);
+
+type Checked<T> = Result<T, InvalidField>;
 
 impl Request {
     /// `action` is what [`describe`] found for this ask.
@@ -72,18 +76,18 @@ impl Request {
             history_labels: Vec::new(),
         };
         request.set("caller", &ask.caller);
-        match ask.input.as_ref().ok_or("input")? {
+        match ask.input.as_ref().ok_or(InvalidField("input"))? {
             Input::File(file) => request.file(file, vocabulary)?,
             Input::Connect(connect) => {
                 request.destination(&connect.host, connect.port)?;
                 if let Some(ip) = &connect.ip {
-                    request.address(ip.parse().map_err(|_| "ip")?);
+                    request.address(ip.parse().map_err(|_| InvalidField("ip"))?);
                 }
             }
             Input::Http(http) => request.http(http, vocabulary)?,
             Input::Command(command) => request.command(command, &vocabulary.home)?,
             Input::Mcp(mcp) => request.mcp(mcp)?,
-            Input::Python(python) => request.python(python, &vocabulary.home)?,
+            other => request.plain(other, &vocabulary.home)?,
         }
         if Action::SCANNED.contains(&action) {
             request.findings(ask)?;
@@ -114,6 +118,15 @@ impl Request {
         self.input.iter().find(|(field, _)| *field == name).map(|(_, value)| value)
     }
 
+    /// The value at a path of names below `context.input`.
+    pub fn nested_field(&self, path: &[String]) -> Option<&Value> {
+        let (first, below) = path.split_first()?;
+        below.iter().try_fold(self.field(first)?, |value, name| match value {
+            Value::Object(fields) => fields.get(name),
+            _ => None,
+        })
+    }
+
     /// Roughly the memory that it holds.
     pub fn bytes(&self) -> usize {
         fn size(value: &Value) -> usize {
@@ -129,8 +142,8 @@ impl Request {
 
     fn file(&mut self, file: &FileInput, vocabulary: &Vocabulary) -> Checked<()> {
         require(is_resolved(&file.path), "path")?;
-        let (_, operation) = file_operation(file.operation()).ok_or("operation")?;
-        let ty = self.action.operation_type().ok_or("operation")?;
+        let (_, operation) = file_operation(file.operation()).ok_or(InvalidField("operation"))?;
+        let ty = self.action.operation_type().ok_or(InvalidField("operation"))?;
         let path = vocabulary.home.canonical(&file.path);
         self.put("labels", vocabulary.labels_of(&file.path));
         match file.operation() {
@@ -170,7 +183,7 @@ impl Request {
     }
 
     fn http(&mut self, http: &HttpInput, vocabulary: &Vocabulary) -> Checked<()> {
-        self.put("fields", vocabulary.fields_of(&http.fields).ok_or("fields")?);
+        self.put("fields", vocabulary.fields_of(&http.fields).ok_or(InvalidField("fields"))?);
         self.destination(&http.host, http.port)?;
         require(is_name(&http.method), "method")?;
         let rooted = http.path.starts_with('/') || http.path == "*";
@@ -238,28 +251,30 @@ impl Request {
         Ok(())
     }
 
-    fn python(&mut self, python: &PythonInput, home: &Home) -> Checked<()> {
-        self.exemption = Exemption::Always;
-        let (name, text) = match (&python.script, &python.module, &python.code) {
-            (None, None, None) => return Ok(()),
-            (Some(script), None, None) => {
-                require(is_resolved(script), "script")?;
-                ("script", home.canonical(script))
+    fn plain(&mut self, input: &Input, home: &Home) -> Checked<()> {
+        let input = PlainInput::of(input).ok_or(InvalidField("input"))?;
+        require(input.definition.is_valid(&input), "input")?;
+        if !input.definition.needs_permit() {
+            self.exemption = Exemption::Always;
+        }
+        for Field { name, kind, mut value } in input.fields {
+            if kind == FieldKind::Path {
+                require(is_resolved(&value), name)?;
+                value = home.canonical(&value);
             }
-            (None, Some(module), None) => ("module", module.clone()),
-            (None, None, Some(code)) => ("code", code.clone()),
-            _ => return Err("input"),
-        };
-        require(is_text(&text), name)?;
-        self.set(name, text);
+            require(is_text(&value), name)?;
+            self.set(name, value);
+        }
         Ok(())
     }
 
     fn findings(&mut self, ask: &Ask) -> Checked<()> {
         let names = ask.findings.iter().flat_map(|findings| &findings.kinds);
         require(names.clone().count() <= Kind::ALL.len(), "findings")?;
-        let kinds: BTreeSet<_> =
-            names.map(|name| Kind::named(name)).collect::<Option<_>>().ok_or("findings")?;
+        let kinds: BTreeSet<_> = names
+            .map(|name| Kind::named(name))
+            .collect::<Option<_>>()
+            .ok_or(InvalidField("findings"))?;
         self.put(
             "findings",
             Value::Array(kinds.iter().map(|kind| Value::String(kind.name().into())).collect()),
@@ -302,12 +317,12 @@ pub fn called_tool<'a>(
 ) -> Checked<Option<(&'a McpInput, Tool)>> {
     match &ask.input {
         Some(Input::Mcp(call)) if call.method == TOOL_CALL => {
-            let namespace = vocabulary.namespace(&call.server).ok_or("server")?;
+            let namespace = vocabulary.namespace(&call.server).ok_or(InvalidField("server"))?;
             if call.prompt.is_some() || call.uri.is_some() {
-                return Err("tool");
+                return Err(InvalidField("tool"));
             }
             let name = call.tool.as_ref();
-            Ok(Some((call, Tool::new(namespace, name.ok_or("tool")?))))
+            Ok(Some((call, Tool::new(namespace, name.ok_or(InvalidField("tool"))?))))
         }
         _ => Ok(None),
     }
@@ -359,14 +374,12 @@ pub fn describe(ask: &Ask, home: &Home, is_public: impl Fn(&str) -> bool) -> Opt
             let request_id = mcp.request_id.as_deref().map(clip);
             (Action::McpCall, resource, Details::Mcp { request_id, tool: None })
         }
-        Input::Python(python) => {
-            let resource = match (&python.script, &python.module, &python.code) {
-                (Some(script), ..) => home.canonical(script),
-                (_, Some(module), _) => format!("-m {module}"),
-                (.., Some(_)) => "-c".into(),
-                _ => "-".into(),
-            };
-            (Action::PythonRun, resource, Details::None)
+        other => {
+            let mut input = PlainInput::of(other)?;
+            for field in input.fields.iter_mut().filter(|field| field.kind == FieldKind::Path) {
+                field.value = home.canonical(&field.value);
+            }
+            (input.action, input.definition.resource(&input), Details::None)
         }
     };
     let parent = Parent::parse(&ask.traceparent);
@@ -412,18 +425,8 @@ fn authority(host: &str, port: u32) -> String {
     }
 }
 
-/// Quotes a word only if a shell would otherwise read it differently.
-pub fn quote(word: &str) -> Cow<'_, str> {
-    let plain = |character: char| character.is_alphanumeric() || "%+,-./:=@^_".contains(character);
-    if !word.is_empty() && word.chars().all(plain) {
-        word.into()
-    } else {
-        format!("'{}'", word.replace('\'', r"'\''")).into()
-    }
-}
-
 fn require(holds: bool, field: &'static str) -> Checked<()> {
-    if holds { Ok(()) } else { Err(field) }
+    if holds { Ok(()) } else { Err(InvalidField(field)) }
 }
 
 pub fn is_caller(caller: &str) -> bool {

@@ -21,11 +21,21 @@ pub struct Vocabulary {
     servers: BTreeMap<String, String>,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum VocabularyError {
+    #[error("a label is not valid: {0}")]
+    Label(#[from] globset::Error),
+    #[error(
+        "the MCP server {server:?} would have the namespace {namespace} in the policy, which is \
+         taken\n  fix: rename the server"
+    )]
+    NamespaceTaken { server: String, namespace: String },
+}
+
 impl Vocabulary {
-    pub fn new(home: &str, labels: &[Label], fields: &[String]) -> Result<Self, String> {
+    pub fn new(home: &str, labels: &[Label], fields: &[String]) -> Result<Self, VocabularyError> {
         let compile = |label: &Label| Ok((label.name.clone(), label_globs(&label.patterns)?));
-        let labels: Result<_, globset::Error> = labels.iter().map(compile).collect();
-        let labels = labels.map_err(|error| format!("a label is not valid: {error}"))?;
+        let labels = labels.iter().map(compile).collect::<Result<_, globset::Error>>()?;
         Ok(Self {
             home: Home::new(home),
             labels,
@@ -35,14 +45,11 @@ impl Vocabulary {
         })
     }
 
-    pub fn with_servers(mut self, servers: &[String]) -> Result<Self, String> {
+    pub fn with_servers(mut self, servers: &[String]) -> Result<Self, VocabularyError> {
         for server in servers {
             let namespace = bulkhead_policy_schema::namespace(server);
             if namespace == NAMESPACE || self.has_namespace(&namespace) {
-                return Err(format!(
-                    "the MCP server {server:?} would have the namespace {namespace} in the policy, \
-                     which is taken\n  fix: rename the server"
-                ));
+                return Err(VocabularyError::NamespaceTaken { server: server.clone(), namespace });
             }
             self.servers.insert(server.clone(), namespace);
         }

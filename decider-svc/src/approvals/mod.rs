@@ -27,7 +27,7 @@ use scope::Keys;
 /// waiting.
 const MAX_QUESTIONS: usize = 64;
 /// A checkpoint that has not polled its question for this long is taken to have lost its caller.
-const SILENCE: Duration = Duration::from_secs(3);
+const POLL_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long a person has to read that a request was refused, and the agent then has to try it
 /// again.
 const RETRY_TIME: Duration = Duration::from_secs(15 * 60);
@@ -78,6 +78,19 @@ enum Choice {
     Wider(Duration),
 }
 
+/// Why the operator's answer is refused.
+#[derive(Debug, thiserror::Error)]
+enum AnswerError {
+    #[error("the running box is of another release")]
+    OtherRelease,
+    #[error("no request with that id is waiting: it may have been answered, or have given up")]
+    NotWaiting,
+    #[error("an approval lasts at most 24h")]
+    TooLong,
+    #[error("a wider approval needs a time")]
+    WiderWithoutTime,
+}
+
 /// An approval of one request.
 struct Single {
     request: u64,
@@ -109,7 +122,7 @@ impl Approvals {
         rules: &[Arc<Label>],
     ) -> Option<Hold> {
         let Some(keys) = Keys::of(ask, &self.hasher) else { return Some(Hold::Unapproved) };
-        let (mut state, now) = self.open();
+        let (mut state, now) = self.lock_and_expire();
         let is_approved = |rule: &Arc<Label>| {
             let single = |it: &Single| {
                 keys.once().contains(&Some(it.request)) && it.admits(ask) && it.rules.contains(rule)
@@ -166,7 +179,7 @@ impl Approvals {
         if !self.has_single.load(SeqCst) {
             return;
         }
-        let (mut state, now) = self.open();
+        let (mut state, now) = self.lock_and_expire();
         for ask in asks {
             let Some(keys) = Keys::of(ask, &self.hasher) else { continue };
             let keys = keys.once();
@@ -178,8 +191,8 @@ impl Approvals {
                 (Some(Input::Connect(_)), _) if ask.intermediate => {}
                 (Some(Input::Connect(_)), Some(index)) => {
                     if let Some(single) = state.single.get_mut(index) {
-                        (single.dialled, single.until) =
-                            (Some(ask.connection), single.until.min(now + RESUME_TIME));
+                        single.dialled = Some(ask.connection);
+                        single.until = single.until.min(now + RESUME_TIME);
                     }
                 }
                 // A request can rest on an approval of its own and on one of its connection.
@@ -200,7 +213,7 @@ impl Approvals {
     /// Returns a question's state. A question that is no longer waiting is reported once, and then
     /// forgotten.
     pub fn poll(&self, role: Role, id: &str) -> HoldState {
-        let (mut state, now) = self.open();
+        let (mut state, now) = self.lock_and_expire();
         let is_it = |it: &&mut Question| it.id == id && it.role == role && it.polled.is_some();
         let Some(question) = state.questions.iter_mut().find(is_it) else {
             return HoldState::Refused;
@@ -214,7 +227,7 @@ impl Approvals {
     /// Forgets the approvals when the policy changes, since a rule of the same name may now say
     /// something else.
     pub fn start_over(&self) {
-        let (mut state, _) = self.open();
+        let (mut state, _) = self.lock_and_expire();
         state.single.clear();
         state.lasting.clear();
         state.questions.retain(|it| it.polled.is_some());
@@ -223,14 +236,12 @@ impl Approvals {
         }
     }
 
-    fn answer(&self, id: &str, choice: Choice) -> Result<(), String> {
-        let (mut state, now) = self.open();
+    fn answer(&self, id: &str, choice: Choice) -> Result<(), AnswerError> {
+        let (mut state, now) = self.lock_and_expire();
         let ApprovalState { questions, single, lasting } = &mut *state;
         let question =
             questions.iter_mut().find(|it| it.id == id && it.state == HoldState::Waiting);
-        let question = question.ok_or(
-            "no request with that id is waiting: it may have been answered, or have given up",
-        )?;
+        let question = question.ok_or(AnswerError::NotWaiting)?;
         question.state =
             if choice == Choice::Deny { HoldState::Refused } else { HoldState::Released };
         let keys = question.keys;
@@ -278,12 +289,12 @@ impl Approvals {
     }
 
     /// Locks the state, and removes what has expired.
-    fn open(&self) -> (MutexGuard<'_, ApprovalState>, Instant) {
+    fn lock_and_expire(&self) -> (MutexGuard<'_, ApprovalState>, Instant) {
         let mut state = lock(&self.state);
         let now = Instant::now();
         state.questions.retain(|it| {
             (now < it.until || it.state != HoldState::Waiting)
-                && it.polled.is_none_or(|last| now < last + SILENCE)
+                && it.polled.is_none_or(|last| now < last + POLL_TIMEOUT)
         });
         state.single.retain(|it| now < it.until);
         state.lasting.retain(|it| now < it.until);

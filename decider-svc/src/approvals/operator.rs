@@ -6,7 +6,7 @@ use bulkhead_checkpoint::proto::{Answer, HoldState, Questions, questions};
 use bulkhead_checkpoint::{Channel, ChannelError, DEADLINE, VERSION};
 use bulkhead_policy::subject::clip;
 
-use super::{Approvals, Choice, Question};
+use super::{AnswerError, Approvals, Choice, Question};
 
 const LONGEST_APPROVAL: Duration = Duration::from_secs(24 * 60 * 60);
 
@@ -15,13 +15,13 @@ pub fn serve(approvals: &Approvals, operator: &Channel) -> Result<(), ChannelErr
     operator.set_send_timeout(Some(DEADLINE))?;
     let answer: Answer = operator.receive()?;
     let refused = if answer.version != VERSION {
-        Some("the running box is of another release".into())
+        Some(AnswerError::OtherRelease)
     } else if answer.id.is_empty() {
         None
     } else {
         choice(&answer).and_then(|choice| approvals.answer(&answer.id, choice)).err()
     };
-    let (state, now) = approvals.open();
+    let (state, now) = approvals.lock_and_expire();
     let describe = |it: &Question| questions::Question {
         wider_scope: it.wider_scope.clone(),
         id: it.id.clone(),
@@ -41,15 +41,15 @@ pub fn serve(approvals: &Approvals, operator: &Channel) -> Result<(), ChannelErr
     let questions =
         state.questions.iter().filter(|it| it.state == HoldState::Waiting).map(describe).collect();
     drop(state);
-    operator.send(&Questions { questions, refused })
+    operator.send(&Questions { questions, refused: refused.map(|error| error.to_string()) })
 }
 
-fn choice(answer: &Answer) -> Result<Choice, String> {
+fn choice(answer: &Answer) -> Result<Choice, AnswerError> {
     let time = Duration::from_secs(answer.for_seconds);
     match answer {
         Answer { approves: false, .. } => Ok(Choice::Deny),
-        _ if time > LONGEST_APPROVAL => Err("an approval lasts at most 24h".into()),
-        Answer { wider: true, for_seconds: 0, .. } => Err("a wider approval needs a time".into()),
+        _ if time > LONGEST_APPROVAL => Err(AnswerError::TooLong),
+        Answer { wider: true, for_seconds: 0, .. } => Err(AnswerError::WiderWithoutTime),
         Answer { wider: true, .. } => Ok(Choice::Wider(time)),
         Answer { for_seconds: 0, .. } => Ok(Choice::Once),
         _ => Ok(Choice::Timed(time)),

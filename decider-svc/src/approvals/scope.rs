@@ -4,9 +4,10 @@ use std::hash::{BuildHasher, RandomState};
 
 use bulkhead_checkpoint::proto::ask::Input;
 use bulkhead_checkpoint::proto::{Ask, McpInput};
+use bulkhead_policy::action::{FieldKind, PlainInput};
+use bulkhead_policy::quoting::quote_path;
 use bulkhead_policy::request::file_operation;
 use bulkhead_policy::subject::Subject;
-use bulkhead_policy::words;
 
 /// Digests of one ask. An approval is kept under one of them, and no two kinds have the same input.
 #[derive(Clone, Copy)]
@@ -60,10 +61,17 @@ impl Keys {
                 hash.hash_one(("mcp", server, method, tool, prompt, uri)),
                 hash.hash_one(arguments),
             ),
-            Input::Python(it) => (
-                hash.hash_one(("python", &it.script, &it.module, it.code.is_some())),
-                hash.hash_one(&it.code),
-            ),
+            other => {
+                let PlainInput { action, fields, .. } = PlainInput::of(other)?;
+                // Which content fields are present is part of the resource, and their values are not.
+                let mut resource = Vec::new();
+                for field in &fields {
+                    let is_name = field.kind != FieldKind::Content;
+                    resource.push((field.name, is_name.then_some(&field.value)));
+                }
+                let values: Vec<_> = fields.iter().map(|field| &field.value).collect();
+                (hash.hash_one((action.name(), resource)), hash.hash_one(values))
+            }
         };
         let request = |resource: u64, details: u64| {
             hash.hash_one(("request", resource, &ask.caller, details))
@@ -91,15 +99,16 @@ impl Keys {
 
 /// What a wider approval admits, in words. It goes into the log, so it has only the resource of the request.
 pub fn wider(ask: &Ask, subject: &Subject) -> String {
-    let resource = words::path(&subject.resource);
+    let resource = quote_path(&subject.resource);
     let requests = match &ask.input {
         Some(Input::File(_)) => format!("any read, write, move or delete of {resource}"),
         Some(Input::Connect(_)) => format!("any connection or request to {resource}"),
         Some(Input::Http(_)) => format!("{resource} with any method, query and body"),
         Some(Input::Command(_)) => format!("{resource} with any arguments, in any folder"),
-        Some(Input::Python(python)) if python.code.is_some() => "python -c with any code".into(),
-        Some(Input::Python(_)) => format!("python {} with any arguments", subject.resource),
-        Some(Input::Mcp(_)) | None => format!("{resource} with any arguments"),
+        other => match other.as_ref().and_then(PlainInput::of) {
+            Some(input) => input.definition.wider_approval(&input, &subject.resource),
+            None => format!("{resource} with any arguments"),
+        },
     };
     format!("{requests}, from any caller")
 }

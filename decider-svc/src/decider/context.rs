@@ -2,25 +2,25 @@
 //! single transaction on history.
 
 use bulkhead_checkpoint::proto::{Ask, Outcome, Role, Verdict, Verdicts, reply};
-use bulkhead_policy::action::{Action, Tool};
+use bulkhead_policy::action::Action;
 use bulkhead_policy::decision::{Decision, Waiver};
-use bulkhead_policy::evaluation::{
-    Disposition, Evaluation, Values, enforced, is_respelled, to_approve,
-};
+use bulkhead_policy::evaluation::{Disposition, Evaluation, enforced, is_respelled, to_approve};
 use bulkhead_policy::event;
 use bulkhead_policy::history::Transaction;
 use bulkhead_policy::journal::{self, Entry, JournaledAsk};
 use bulkhead_policy::policy::Policy;
 use bulkhead_policy::record::Record;
-use bulkhead_policy::request::{Exemption, MAX_ID_BYTES, Request, called_tool, describe};
+use bulkhead_policy::request::{Exemption, InvalidField, MAX_ID_BYTES, Request, describe};
 use bulkhead_policy::subject::{ContentSignals, Subject, clip};
-use bulkhead_policy::tool_call::ToolCall;
+use bulkhead_policy::tool_call::{CallError, ToolCall};
 
 use super::Decider;
+use super::admission::NotAdmitted;
+use super::error::{Fault, RequestError};
 use crate::audit::{Log, ViolationKind};
 use crate::connections::Permit;
-use crate::session::{Seen, Session, instance_of};
-use crate::tools::{CATALOG_GATE, Tools};
+use crate::session::{Seen, Session};
+use crate::tools::Tools;
 use crate::{masking, roles};
 
 /// The answer to one ask, before it is known to be durable.
@@ -29,16 +29,6 @@ pub(super) struct PendingVerdict {
     subject: Subject,
     /// What to log, if anything.
     decision: Option<Decision>,
-}
-
-/// The result of evaluating one ask against the policy.
-struct Evaluated {
-    decision: Decision,
-    values: Values,
-    /// Set if the decision is that of the tool's own action.
-    tool: Option<Tool>,
-    /// The ask, as the journal may keep it.
-    kept: Ask,
 }
 
 /// The state of one request while it is served.
@@ -57,16 +47,16 @@ pub(super) struct RequestContext<'a> {
 }
 
 impl RequestContext<'_> {
-    pub fn decide(&mut self, asks: &[Ask]) -> Result<Vec<PendingVerdict>, String> {
+    pub fn decide(&mut self, asks: &[Ask]) -> Result<Vec<PendingVerdict>, RequestError> {
         let subject = |ask: &Ask| match self.describe(ask) {
             Some(subject) if (1..=MAX_ID_BYTES).contains(&ask.id.len()) => Ok(subject),
-            Some(_) => Err(format!("an ask needs an id of 1 to {MAX_ID_BYTES} bytes")),
-            None => Err("an ask selects no action".to_string()),
+            Some(_) => Err(RequestError::BadId),
+            None => Err(RequestError::NoAction),
         };
         let subjects = asks.iter().map(subject).collect::<Result<Vec<_>, _>>()?;
         let mut completed = Vec::with_capacity(asks.len());
         for (ask, subject) in asks.iter().zip(subjects) {
-            let whole = self.complete(ask, &subject);
+            let whole = self.enrich(ask, &subject);
             match whole.and_then(|whole| self.reserve(ask, whole, &subject)) {
                 Ok(whole) => completed.push((ask, whole, subject)),
                 Err(verdict) => {
@@ -119,7 +109,7 @@ impl RequestContext<'_> {
                 self.is_repeat = true;
                 return PendingVerdict { verdict, subject, decision: None };
             }
-            Seen::Clash => malformed("id"),
+            Seen::Clash => Decision::fault(InvalidField("id")),
             Seen::Never => {
                 let answer = self.answer_new(whole, subject, later);
                 self.session.remember(ask, &answer.verdict);
@@ -135,49 +125,82 @@ impl RequestContext<'_> {
         }
     }
 
-    fn answer_new(&mut self, ask: &Ask, mut subject: Subject, later: &[Ask]) -> PendingVerdict {
-        let (decision, tool, lookup, kept) = match self.admit(ask, &subject) {
-            Ok((request, gate)) => {
-                let findings = ask.findings.as_ref().map(|it| it.kinds.clone()).unwrap_or_default();
-                let has_signals = !findings.is_empty() || !ask.scores.is_empty();
-                subject.signals = has_signals
-                    .then(|| ContentSignals { findings, scores: ask.scores.clone() }.into());
-                let lookup = matches!(request.exemption, Exemption::OnTheWay(_));
-                let Evaluated { decision, values, tool, kept } =
-                    self.rule(ask, &subject, &request, gate, later);
-                if decision.permits()
-                    && let Some(connection) = ask.connection
-                {
-                    let subject = subject.clone();
-                    let waived = decision.rules().to_vec();
-                    self.decider.connections.hold(
-                        connection,
-                        Permit {
-                            request,
-                            subject,
-                            values,
-                            waived,
-                            is_scanned: ask.findings.is_some(),
-                        },
-                    );
-                }
-                (decision, tool, lookup, Some(kept))
+    fn answer_new(&mut self, ask: &Ask, subject: Subject, later: &[Ask]) -> PendingVerdict {
+        let refusal = match self.admit(ask, &subject) {
+            Ok((request, call)) => return self.answer_admitted(ask, subject, request, call, later),
+            Err(refusal) => refusal,
+        };
+        let mut is_logged = true;
+        let mut kept = None;
+        let decision = match refusal {
+            NotAdmitted::Fault(fault) => Decision::fault(fault),
+            NotAdmitted::HardDeny(hard_deny) => {
+                kept = Some(journal::as_logged(ask, self.policy));
+                enforced(hard_deny)
             }
-            Err(refusal) => {
-                let is_hard_deny =
-                    ask.floor.as_ref().is_some_and(|floor| enforced(floor) == refusal);
-                (refusal, None, false, is_hard_deny.then(|| journal::bare(ask, self.policy)))
+            // A role violation is counted, but a flood of them must not rotate real decisions out
+            // of the log.
+            NotAdmitted::Role(error) => {
+                let reason = error.to_string();
+                let violation = format!("'{}' {reason}", subject.resource);
+                is_logged = self.decider.log.refusal(self.role, ViolationKind::Role, &violation);
+                Decision::Enforced { gate: roles::GATE.into(), reason }
             }
         };
-        let mut verdict = decision.verdict(&ask.id, &subject.resource);
+        let verdict = self.verdict(ask, &subject, &decision);
+        if let Some(kept) = kept {
+            self.journal(kept, &decision, &verdict);
+        }
+        PendingVerdict { verdict, subject, decision: is_logged.then_some(decision) }
+    }
+
+    fn answer_admitted(
+        &mut self,
+        ask: &Ask,
+        mut subject: Subject,
+        request: Request,
+        call: Option<ToolCall>,
+        later: &[Ask],
+    ) -> PendingVerdict {
+        let findings = ask.findings.as_ref().map(|it| it.kinds.clone()).unwrap_or_default();
+        if !findings.is_empty() || !ask.scores.is_empty() {
+            subject.signals = Some(ContentSignals { findings, scores: ask.scores.clone() }.into());
+        }
+        let is_unlisted = matches!(call, Some(ToolCall { request: Err(CallError::Unlisted), .. }));
+        let evaluation = self.evaluate(ask, &subject, &request, call, later);
+        let kept = journal::without_secrets(ask, &evaluation, self.policy);
+        let Evaluation { decision, values, tool, .. } = evaluation;
+        let is_lookup = matches!(request.exemption, Exemption::OnTheWay(_));
+        if decision.permits()
+            && let Some(connection) = ask.connection
+        {
+            let permit = Permit {
+                request,
+                subject: subject.clone(),
+                values,
+                waived: decision.rules().to_vec(),
+                is_scanned: ask.findings.is_some(),
+            };
+            self.decider.connections.hold(connection, permit);
+        }
+        let mut verdict = self.verdict(ask, &subject, &decision);
         if let Some(tool) = tool {
             verdict.tool_action = (!decision.permits()).then(|| clip(&tool.to_string()));
-            verdict.uncatalogued =
-                matches!(&decision, Decision::Enforced { gate, .. } if gate == CATALOG_GATE);
+            verdict.uncatalogued = is_unlisted;
             if !decision.rules().is_empty() {
                 subject.attribute_to(&tool);
             }
         }
+        self.journal(kept, &decision, &verdict);
+        // A permit that a later ask stands for is not logged, and nor is a folder on the way to a path.
+        let is_quiet =
+            (ask.intermediate && decision.permits()) || (is_lookup && decision == Decision::Exempt);
+        PendingVerdict { verdict, subject, decision: (!is_quiet).then_some(decision) }
+    }
+
+    /// Makes the verdict, which also tells the checkpoint what to report when the operation ends.
+    fn verdict(&self, ask: &Ask, subject: &Subject, decision: &Decision) -> Verdict {
+        let mut verdict = decision.verdict(&ask.id, &subject.resource);
         let open = self.session.find_open(&ask.id).map(|open| open.request());
         // A shadow run asks for outcomes, since a rule that is written later may need them.
         let is_learned_from = self.policy.is_shadow_run() && decision.permits() && !ask.no_outcome;
@@ -190,83 +213,29 @@ impl RequestContext<'_> {
                 self.policy.clauses().iter().any(|clause| clause.needs_usage(&request));
         }
         verdict.ignores_body_bytes = self.role == Role::Egress && !self.policy.reads_body_bytes();
-        if let Some(mut kept) = kept {
-            if self.policy.reads_findings() {
-                masking::ask(&mut kept);
-            }
-            self.journaled.push(JournaledAsk::new(kept, &decision, verdict.awaits_outcome));
-        }
-        let quiet = match &decision {
-            // A role violation is counted, but a flood of them must not rotate real decisions out
-            // of the log.
-            Decision::Enforced { gate, reason } if gate == roles::GATE => {
-                let reason = format!("'{}' {reason}", subject.resource);
-                !self.decider.log.refusal(self.role, ViolationKind::Role, &reason)
-            }
-            _ => {
-                (ask.intermediate && decision.permits()) || (lookup && decision == Decision::Exempt)
-            }
-        };
-        PendingVerdict { verdict, subject, decision: (!quiet).then_some(decision) }
+        verdict
     }
 
-    /// Runs every check that can refuse an ask before the policy sees it and an event is recorded.
-    pub fn admit(
-        &self,
-        ask: &Ask,
-        subject: &Subject,
-    ) -> Result<(Request, Option<ToolCall>), Decision> {
-        let Decider { history, log, vocabulary, connections, .. } = self.decider;
-        history.health().and_then(|()| log.health()).map_err(Decision::Fault)?;
-        roles::check(self.role, subject.action, ask).map_err(|error| Decision::Enforced {
-            gate: roles::GATE.into(),
-            reason: error.to_string(),
-        })?;
-        match &ask.floor {
-            Some(floor) if floor.gate.is_empty() => Err(malformed("floor")),
-            Some(floor) if floor.before_policy => Err(enforced(floor)),
-            // Without a registered gateway, nobody could be told to close the connection.
-            _ if ask.connection.is_some()
-                && !self.session.present.contains(instance_of(&ask.id)) =>
-            {
-                Err(Decision::Fault("its id names no instance that is present".into()))
-            }
-            _ if !self.session.can_open() => {
-                Err(Decision::Fault("too many permitted requests have not ended yet".into()))
-            }
-            _ if ask.connection.is_some_and(|number| !connections.has_room_for(number)) => {
-                Err(Decision::Fault("too many connections are open".into()))
-            }
-            _ => {
-                let mut request =
-                    Request::check(ask, subject.action, vocabulary).map_err(malformed)?;
-                self.policy.label_git_objects(&mut request);
-                let call = called_tool(ask, vocabulary).map_err(malformed)?;
-                let gate = call
-                    .zip(self.tools.as_ref())
-                    .and_then(|((call, tool), tools)| tools.gate(ask, call, tool, self.policy));
-                Ok((request, gate))
-            }
+    fn journal(&mut self, mut kept: Ask, decision: &Decision, verdict: &Verdict) {
+        if self.policy.reads_findings() {
+            masking::ask(&mut kept);
         }
+        self.journaled.push(JournaledAsk::new(kept, decision, verdict.awaits_outcome));
     }
 
-    fn rule(
+    /// Evaluates the ask, applies the operator's approvals, and records the verdict in history.
+    fn evaluate<'a>(
         &mut self,
-        ask: &Ask,
+        ask: &'a Ask,
         subject: &Subject,
-        request: &Request,
-        gate: Option<ToolCall>,
+        request: &'a Request,
+        call: Option<ToolCall>,
         later: &[Ask],
-    ) -> Evaluated {
+    ) -> Evaluation<'a> {
         let Decider { vocabulary, approvals, .. } = self.decider;
-        let mut evaluation = Evaluation::open(
-            self.policy,
-            &vocabulary.home,
-            &mut self.transaction,
-            ask,
-            request,
-            gate,
-        );
+        let home = &vocabulary.home;
+        let mut evaluation =
+            Evaluation::open(self.policy, home, &mut self.transaction, ask, request, call);
         if let Decision::Held { rules, is_exempt, .. } = evaluation.decision {
             let asked = to_approve(ask, later);
             let real_subject = is_respelled(ask).then(|| self.describe(asked)).flatten();
@@ -282,12 +251,10 @@ impl RequestContext<'_> {
             later.is_empty(),
         );
         open.into_iter().for_each(|open| self.session.open(open));
-        let kept = journal::without_secrets(ask, &evaluation, self.policy);
-        let Evaluation { decision, values, tool, .. } = evaluation;
-        Evaluated { decision, values, tool, kept }
+        evaluation
     }
 
-    pub fn settle(&mut self, outcome: &Outcome) -> Result<(), String> {
+    pub fn settle(&mut self, outcome: &Outcome) -> Result<(), RequestError> {
         let Some(open) = self.session.find_open(&outcome.id) else {
             // A long command can end after the session has forgotten its verdict.
             if self.policy.is_shadow_run() && outcome.id.len() <= MAX_ID_BYTES {
@@ -300,7 +267,7 @@ impl RequestContext<'_> {
                 self.is_repeat = true;
                 return Ok(());
             }
-            return Err("an outcome names no request that this role was permitted".into());
+            return Err(RequestError::UnknownOutcome);
         };
         // A bad outcome leaves the request open.
         event::ending(open.request(), outcome)?;
@@ -312,7 +279,7 @@ impl RequestContext<'_> {
         Ok(())
     }
 
-    pub fn finish(mut self, then: impl FnOnce(Result<(), String>) + Send + 'static) {
+    pub fn finish(mut self, then: impl FnOnce(Result<(), Fault>) + Send + 'static) {
         let touched = self.transaction.conclude();
         if let Some(touched) = touched.as_ref().filter(|touched| !touched.is_empty()) {
             let Decider { connections, log, .. } = self.decider;
@@ -320,7 +287,7 @@ impl RequestContext<'_> {
         }
         // The entries are queued while history's lock is held, so that the journal has history's
         // order.
-        let entry = (!self.journaled.is_empty()).then_some(Entry::Turn(self.journaled));
+        let entry = (!self.journaled.is_empty()).then_some(Entry::Operation(self.journaled));
         let entries = self.outcomes.into_iter().map(Entry::Outcome).chain(entry);
         self.decider.log.push_for(self.role, entries.map(Record::Journal).collect());
         // History's lock is released before any wait.
@@ -338,13 +305,13 @@ impl RequestContext<'_> {
 pub(super) fn publish(
     role: Role,
     mut answers: Vec<PendingVerdict>,
-    durable: Result<(), String>,
+    durable: Result<(), Fault>,
     log: &Log,
 ) -> reply::Body {
-    if let Err(cause) = durable.and_then(|()| log.health()) {
+    if let Err(cause) = durable.and_then(|()| log.health().map_err(Fault::Log)) {
         answers.truncate(1);
         if let Some(first) = answers.first_mut() {
-            let decision = Decision::Fault(cause);
+            let decision = Decision::fault(cause);
             first.verdict = decision.verdict(&first.verdict.id, &first.subject.resource);
             first.decision = Some(decision);
         }
@@ -357,8 +324,4 @@ pub(super) fn publish(
     }
     log.push_for(role, records);
     reply::Body::Verdicts(Verdicts { verdicts })
-}
-
-fn malformed(field: &str) -> Decision {
-    Decision::Fault(format!("its {field} is not valid"))
 }

@@ -12,12 +12,12 @@ use bulkhead_policy::words;
 use bulkhead_scanner::Scan;
 
 use super::context::RequestContext;
-use crate::scorer::failure;
+use crate::scorer::{Pending, failure};
 use crate::session::Seen;
 
 impl RequestContext<'_> {
     /// The error tells the checkpoint what to do before it asks again.
-    pub(super) fn complete<'a>(
+    pub(super) fn enrich<'a>(
         &mut self,
         original: &'a Ask,
         subject: &Subject,
@@ -31,12 +31,13 @@ impl RequestContext<'_> {
                 ask.findings = None;
             }
         }
-        let is_open = self.policy.inspects(subject.action)
+        let may_need_more = self.policy.inspects(subject.action)
             && ask.floor.is_none()
             && matches!(self.session.seen(original), Seen::Never);
-        let Some(Ok((mut request, gate))) = is_open.then(|| self.admit(&ask, subject)) else {
+        if !may_need_more {
             return Ok(ask);
-        };
+        }
+        let Ok((mut request, call)) = self.admit(&ask, subject) else { return Ok(ask) };
         let vocabulary = &self.decider.vocabulary;
         let can_tell_more = is_http && ask.inspects;
 
@@ -58,21 +59,21 @@ impl RequestContext<'_> {
         let is_shown = || self.policy.could_match(&request, |rule| rule.label.wait().is_some());
         if can_tell_more && ask.content.is_none() && (!wanted.is_empty() || is_shown()) {
             return Err(Verdict { wants_content: true, ..undecided() });
-        } else if wanted.is_empty() || gate.is_some_and(|gate| gate.is_certain_refusal(self.policy))
+        } else if wanted.is_empty() || call.is_some_and(|call| call.is_certain_refusal(self.policy))
         {
             return Ok(ask);
         }
         let fail = |cause: &str| wanted.iter().map(|score| failure(&score.name, cause)).collect();
         let scorer = &self.decider.scorer;
         ask.to_mut().scores = match (words::for_model(&ask), ask.patience()) {
-            (Err(cause), _) => fail(cause),
+            (Err(cause), _) => fail(&cause.to_string()),
             (Ok(text), Patience::Spent) => {
                 wanted.iter().map(|score| scorer.recall(&score.name, &text)).collect()
             }
             (Ok(text), patience) => match scorer.look_up(&wanted, &text) {
                 Ok(scores) => scores,
-                Err(id) if patience == Patience::Waits => {
-                    return Err(Verdict { hold: Some(id), ..undecided() });
+                Err(Pending { hold }) if patience == Patience::Waits => {
+                    return Err(Verdict { hold: Some(hold), ..undecided() });
                 }
                 Err(_) => fail("the request could not wait for the model, and may be tried again"),
             },

@@ -1,7 +1,9 @@
 //! Answers one request from the bus: check, decide and record, make durable, log, reply.
 
+mod admission;
 mod context;
 mod enrich;
+mod error;
 mod leases;
 mod reservations;
 
@@ -13,14 +15,16 @@ use std::time::Instant;
 use bulkhead_checkpoint::proto::decider_status::Checkpoint;
 use bulkhead_checkpoint::proto::{HoldState, Recorded, Role, Verdicts, reply, request};
 use bulkhead_policy::event;
-use bulkhead_policy::history::{History, OpenRequest};
+use bulkhead_policy::history::{History, OpenRequest, WriteError};
 use bulkhead_policy::journal::{Entry, Setting};
 use bulkhead_policy::policy::Policy;
 use bulkhead_policy::record::Record;
 use bulkhead_policy::vocabulary::Vocabulary;
 
 use self::context::{RequestContext, publish};
-use self::leases::Ledgers;
+use self::error::RequestError;
+pub use self::error::{ChangeError, Fault};
+use self::leases::UseStreams;
 use crate::approvals::Approvals;
 use crate::audit::{Log, ViolationKind};
 use crate::connections::Connections;
@@ -30,8 +34,8 @@ use crate::scorer::Scorer;
 use crate::session::Session;
 use crate::tools::Tools;
 
-/// Locks are taken in this order: a session, the tools, the ledgers, the policy, history, then the
-/// connections or the approvals.
+/// Locks are taken in this order: a session, the tools, the lease-use streams, the policy, history,
+/// then the connections or the approvals.
 pub struct Decider {
     policy: RwLock<Policy>,
     vocabulary: Vocabulary,
@@ -44,7 +48,7 @@ pub struct Decider {
     scorer: Scorer,
     /// The placeholders that the box holds instead of its secrets.
     placeholders: Vec<String>,
-    ledgers: Ledgers,
+    use_streams: UseStreams,
     has_stopped: AtomicBool,
     log: Arc<Log>,
     /// `None` once the box has stopped.
@@ -72,7 +76,7 @@ impl Decider {
             approvals: Approvals::new(Arc::clone(&log)),
             scorer: Scorer::default(),
             placeholders: Vec::new(),
-            ledgers: Ledgers::default(),
+            use_streams: UseStreams::default(),
             has_stopped: false.into(),
             log,
             quotas: sessions.keys().map(|role| (*role, Quota::new().into())).collect(),
@@ -80,7 +84,7 @@ impl Decider {
         }
     }
 
-    pub fn for_content(self, scorer: Scorer, placeholders: Vec<String>) -> Self {
+    pub fn with_content_checks(self, scorer: Scorer, placeholders: Vec<String>) -> Self {
         Self { scorer, placeholders, ..self }
     }
 
@@ -105,7 +109,8 @@ impl Decider {
             }
             _ => Ok(()),
         };
-        match room.and_then(|()| quota.admit(&body, Instant::now())) {
+        let room = room.map_err(RequestError::LogQueue);
+        match room.and_then(|()| Ok(quota.admit(&body, Instant::now())?)) {
             Ok(place) => self.serve_in_order(role, body, move |reply| {
                 if let reply::Body::Verdicts(Verdicts { verdicts }) = &reply {
                     quota.count(verdicts);
@@ -113,9 +118,7 @@ impl Decider {
                 drop(place);
                 respond(reply);
             }),
-            Err(reason) => {
-                respond(reply::Body::Refused(self.refuse(role, ViolationKind::Flood, reason)))
-            }
+            Err(error) => respond(self.refusal(role, &error)),
         }
     }
 
@@ -123,6 +126,11 @@ impl Decider {
     pub fn refuse(&self, role: Role, kind: ViolationKind, reason: String) -> String {
         self.log.refusal(role, kind, &reason);
         reason
+    }
+
+    /// Logs a protocol violation, and returns the reply.
+    fn refusal(&self, role: Role, error: &RequestError) -> reply::Body {
+        reply::Body::Refused(self.refuse(role, error.kind(), error.to_string()))
     }
 
     fn serve_in_order(
@@ -133,7 +141,7 @@ impl Decider {
     ) {
         let mut session = self.sessions.get(&role).map(lock);
         let Some(session) = session.as_mut().and_then(|session| session.as_mut()) else {
-            return respond(reply::Body::Refused("the box has stopped".into()));
+            return respond(reply::Body::Refused(Fault::Stopped.to_string()));
         };
         let mut tools = (role == Role::Mcp).then(|| lock(&self.tools));
         let tools = tools.as_deref_mut();
@@ -156,21 +164,21 @@ impl Decider {
                     let log = Arc::clone(&self.log);
                     context.finish(move |durable| respond(publish(role, answers, durable, &log)));
                 }
-                Err(reason) => respond(reply::Body::Refused(self.refuse(
-                    role,
-                    ViolationKind::Malformed,
-                    reason,
-                ))),
+                Err(error) => respond(self.refusal(role, &error)),
             },
             request::Body::Report(report) => {
                 // One bad outcome does not keep the others from history.
-                let settled = report.outcomes.iter().map(|outcome| context.settle(outcome));
-                let settled = settled.collect::<Vec<_>>().into_iter().collect::<Result<(), _>>();
-                let settled =
-                    settled.map_err(|reason| self.refuse(role, ViolationKind::Outcome, reason));
-                context.finish(move |durable| match durable.and(settled) {
-                    Ok(()) => respond(reply::Body::Recorded(Recorded {})),
-                    Err(reason) => respond(reply::Body::Refused(reason)),
+                let mut first_error = None;
+                for outcome in &report.outcomes {
+                    first_error = first_error.or(context.settle(outcome).err());
+                }
+                let reply = match first_error {
+                    Some(error) => self.refusal(role, &error),
+                    None => reply::Body::Recorded(Recorded {}),
+                };
+                context.finish(move |durable| match durable {
+                    Ok(()) => respond(reply),
+                    Err(fault) => respond(reply::Body::Refused(fault.to_string())),
                 });
             }
             request::Body::Waiting(id) if id == reservations::HOLD => {
@@ -184,15 +192,13 @@ impl Decider {
                 respond(reply::Body::Leases(self.grant_leases(&policy, role, &foresee.asks)))
             }
             request::Body::Catalog(catalog) => {
-                let taken = match context.tools {
-                    Some(tools) => tools.take(catalog, &policy, &self.vocabulary, &self.log),
-                    None => Err(self.refuse(
-                        role,
-                        ViolationKind::Role,
-                        "only the mcp checkpoint may send a catalog".into(),
-                    )),
+                let Some(tools) = context.tools else {
+                    return respond(self.refusal(role, &RequestError::CatalogFromOtherRole));
                 };
-                respond(taken.map_or_else(reply::Body::Refused, reply::Body::Catalog));
+                respond(match tools.take(catalog, &policy, &self.vocabulary, &self.log) {
+                    Ok(taken) => reply::Body::Catalog(taken),
+                    Err(error) => reply::Body::Refused(error.to_string()),
+                });
             }
         }
     }
@@ -204,10 +210,10 @@ impl Decider {
         new: Policy,
         setting: Setting,
         is_reload: bool,
-    ) -> Result<Vec<String>, String> {
+    ) -> Result<Vec<String>, ChangeError> {
         let mut tools = lock(&self.tools);
         let typecheck = tools.typecheck(&new, &self.vocabulary);
-        let ledgers = self.end_leases();
+        let use_streams = self.end_leases();
         let mut policy = self.policy.write().unwrap_or_else(PoisonError::into_inner);
         let gaps = self.history.install(&new)?;
         *policy = new;
@@ -217,32 +223,33 @@ impl Decider {
             self.approvals.start_over();
         }
         self.begin_term();
-        let mut warnings = tools.install(typecheck);
-        warnings.extend(policy.gap_warnings(&gaps));
+        let mut warnings = tools.install(typecheck, &policy);
+        warnings.extend(policy.source().warnings(&policy.gap_warnings(&gaps)));
         self.log.push(self.connections.review(
             &policy,
             &mut self.history.transaction(&policy),
             None,
         ));
-        drop((policy, ledgers, tools));
-        self.wait_until_settled().map(|()| warnings)
+        drop((policy, use_streams, tools));
+        self.wait_until_settled()?;
+        Ok(warnings)
     }
 
     /// Makes a sticky rule forget the events that it has seen, and returns when that is on disk.
-    pub fn reset(&self, rule: &str) -> Result<(), String> {
+    pub fn reset(&self, rule: &str) -> Result<(), ChangeError> {
         self.policy().check_sticky(rule)?;
         // The record comes first, so that no reset goes unlogged.
-        self.log.write_now(Record::control("rule_reset", rule, None))?;
+        self.log.write_now(Record::control("rule_reset", rule, None)).map_err(Fault::Log)?;
         let policy = self.policy.write().unwrap_or_else(PoisonError::into_inner);
         self.history.reset(&policy, rule)?;
         drop(policy);
-        self.wait_until_settled()
+        Ok(self.wait_until_settled()?)
     }
 
-    fn wait_until_settled(&self) -> Result<(), String> {
+    fn wait_until_settled(&self) -> Result<(), Fault> {
         let (sender, result) = mpsc::channel();
         self.when_settled(move |settled| drop(sender.send(settled)));
-        result.recv().map_err(|_| "the box has stopped")?
+        result.recv().map_err(|_| Fault::Stopped)?
     }
 
     pub fn register(&self, role: Role, instance: &str) -> Result<(), String> {
@@ -282,7 +289,7 @@ impl Decider {
 
     /// Refuses all later requests, gives the open ones an indeterminate response, and returns when
     /// that is on disk.
-    pub fn stop(&self) -> Result<(), String> {
+    pub fn stop(&self) -> Result<(), WriteError> {
         self.has_stopped.store(true, Ordering::SeqCst);
         drop(self.end_leases());
         let sessions = self.sessions.values().filter_map(|session| lock(session).take());
@@ -325,6 +332,12 @@ impl Decider {
         &self.history
     }
 
+    /// Fails if history or the log cannot be written.
+    fn health(&self) -> Result<(), Fault> {
+        self.history.check_health()?;
+        self.log.health().map_err(Fault::Log)
+    }
+
     fn policy(&self) -> RwLockReadGuard<'_, Policy> {
         self.policy.read().unwrap_or_else(PoisonError::into_inner)
     }
@@ -346,10 +359,12 @@ impl Decider {
     }
 
     /// Calls `then` once all that has been recorded is on disk, and what it forbids is closed.
-    fn when_settled(&self, then: impl FnOnce(Result<(), String>) + Send + 'static) {
+    fn when_settled(&self, then: impl FnOnce(Result<(), Fault>) + Send + 'static) {
         let connections = Arc::clone(&self.connections);
         self.history.when_durable(move |durable| {
-            connections.when_closed(|closed| then(durable.and(closed)))
+            connections.when_closed(|closed| {
+                then(durable.map_err(Fault::from).and(closed.map_err(Fault::from)))
+            })
         });
     }
 }

@@ -65,7 +65,7 @@ impl RequestContext<'_> {
         }
         let mut decide = |held| {
             let holds = |index| self.transaction.would_hold_after(held, &request, index);
-            self.policy.rule(&request, &self.decider.vocabulary.home, holds)
+            self.policy.decide_with_exemptions(&request, &self.decider.vocabulary.home, holds)
         };
         let as_it_is = decide(&[]);
         let at_worst = decide(&held);

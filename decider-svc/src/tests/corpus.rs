@@ -44,7 +44,7 @@ impl TemporalEngine for Ours {
     fn evaluate(&mut self) -> Result<TemporalBindings, String> {
         let event = self.last.as_ref().unwrap();
         let verdict = |(id, clause, monitor): &mut (String, Clause, Monitor)| {
-            Ok((id.clone(), monitor.verdict(clause, event)?))
+            Ok((id.clone(), monitor.verdict(clause, event).map_err(|error| error.to_string())?))
         };
         self.clauses.iter_mut().map(verdict).collect()
     }

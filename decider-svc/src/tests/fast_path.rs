@@ -84,9 +84,10 @@ fn the_rules_that_match_are_those_that_match_for_cedar() {
         let text: String = rules.collect();
         let (policy, _) =
             Policy::load("p.dw", &text, &vocabulary).unwrap_or_else(|why| panic!("{why}"));
-        policy
-            .fast_paths()
-            .for_each(|has_one| *if has_one { &mut with_fast_path } else { &mut without } += 1);
+        for conjunct in policy.rules().iter().flat_map(|rule| &rule.conjuncts) {
+            with_fast_path += usize::from(conjunct.fast_path.is_some());
+            without += usize::from(conjunct.fast_path.is_none());
+        }
         let mut stock =
             Authorizer::new(LoweredPolicySet::from_str(&text, &service, &schema).unwrap());
         for _ in 0..80 {

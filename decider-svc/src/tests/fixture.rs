@@ -161,7 +161,7 @@ impl Fixture {
         let log = Arc::new(log.unwrap());
         let roles = [Role::Shell, Role::Files, Role::Egress, Role::Python, Role::Mcp];
         let tools = Tools::new(folder.path().into());
-        let warnings = policy.gap_warnings(&gaps);
+        let warnings = policy.source().warnings(&policy.gap_warnings(&gaps));
         let decider = Decider::new(policy, vocabulary, history, tools, Arc::clone(&log), roles);
         decider.register(Role::Egress, "ask").unwrap();
         Self { decider: decider.into(), disk, clock, folder, log, log_full, log_lines, warnings }
@@ -248,6 +248,14 @@ pub fn vocabulary() -> Vocabulary {
     Vocabulary::new(HOME, &[label], &["amount".into()]).unwrap().with_servers(&servers).unwrap()
 }
 
+/// Loads a policy. Its warnings, or its refusal, are as the operator would see them.
+pub fn load(text: &str) -> Result<(Policy, Vec<String>), String> {
+    let loaded = Policy::load("p.dw", text, &vocabulary());
+    let (policy, warnings) = loaded.map_err(|error| error.to_string())?;
+    let warnings = policy.source().warnings(&warnings);
+    Ok((policy, warnings))
+}
+
 pub fn verdicts(reply: &mpsc::Receiver<reply::Body>) -> Vec<Verdict> {
     match reply.recv().unwrap() {
         reply::Body::Verdicts(reply) => reply.verdicts,
@@ -255,13 +263,14 @@ pub fn verdicts(reply: &mpsc::Receiver<reply::Body>) -> Vec<Verdict> {
     }
 }
 
+/// A test of another plain action than `python:run` names its role itself.
 fn role_for(ask: &Ask) -> Role {
     match ask.input.as_ref().unwrap() {
         Input::File(_) => Role::Files,
         Input::Connect(_) | Input::Http(_) => Role::Egress,
         Input::Command(_) => Role::Shell,
         Input::Mcp(_) => Role::Mcp,
-        Input::Python(_) => Role::Python,
+        _ => Role::Python,
     }
 }
 

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use bulkhead_policy::history::Monitor;
-use bulkhead_policy::policy::{Clause, Policy};
+use bulkhead_policy::policy::{Clause, ClauseError, Policy};
 use bulkhead_policy::vocabulary::Vocabulary;
 use dogwood_language::{Event, Value};
 use fastrand::Rng;
@@ -127,7 +127,7 @@ fn compare(shape: &str, policy: &Policy, seed: u64) -> [usize; 2] {
         // Whole seconds land on the edge of a window, and a nanosecond moves either side of it.
         let pauses = [0, 0, 0, 1, SECOND - 1, SECOND, SECOND, SECOND, 2 * SECOND];
         now += if random.u32(..40) == 0 { 20 * SECOND } else { random.choice(pauses).unwrap() };
-        let mut check = |[ours, theirs]: [Result<bool, String>; 2]| {
+        let mut check = |[ours, theirs]: [Result<bool, ClauseError>; 2]| {
             assert_eq!(ours, theirs, "seed {seed}, step {step}: {shape}");
             verdicts[usize::from(ours.unwrap())] += 1;
         };

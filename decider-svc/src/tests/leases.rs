@@ -23,10 +23,10 @@ fn is_leased(fixture: &Fixture, ask: &Ask) -> bool {
 }
 
 /// With its term.
-fn ledger(fixture: &Fixture) -> (Channel, u64) {
+fn use_stream(fixture: &Fixture) -> (Channel, u64) {
     let (near, far) = Channel::pair().unwrap();
     let decider = Arc::clone(&fixture.decider);
-    std::thread::spawn(move || decider.keep_ledger(far));
+    std::thread::spawn(move || decider.serve_use_stream(far));
     let Leases { term, .. } = near.receive().unwrap();
     (near, term)
 }
@@ -63,7 +63,7 @@ fn a_box_that_uses_its_leases_gets_the_verdicts_and_the_log_of_one_that_asks() {
             rule("forbid", &format!("r{number}"), action, &tail)
         });
         let [asking, leasing] = [(); 2].map(|()| Fixture::new(&permit_all_but(&rules)));
-        let (uses, _) = ledger(&leasing);
+        let (uses, _) = use_stream(&leasing);
         let operations =
             [FileOperation::ReadContent, FileOperation::ReadMetadata, FileOperation::WriteContent];
         let asks: Vec<_> = (["/a", "/b", "/c", "/d", "~/customers/e"].iter())
@@ -95,7 +95,7 @@ fn a_box_that_uses_its_leases_gets_the_verdicts_and_the_log_of_one_that_asks() {
 #[test]
 fn a_reload_ends_every_lease_and_logs_the_uses_that_came_before() {
     let fixture = Fixture::new(ALLOW_ALL);
-    let (uses, term) = ledger(&fixture);
+    let (uses, term) = use_stream(&fixture);
     let ask = read("/a");
     assert_eq!(
         foresee(&fixture, Role::Files, vec![ask.clone()]),
@@ -104,7 +104,7 @@ fn a_reload_ends_every_lease_and_logs_the_uses_that_came_before() {
     uses.send(&ask).unwrap();
     fixture.reload(&permit_all_but(&[rule("forbid", "no", "fs:read", "")]));
     assert!(uses.send(&ask).is_err() && !is_leased(&fixture, &ask));
-    assert!(ledger(&fixture).1 > term);
+    assert!(use_stream(&fixture).1 > term);
     assert_eq!(lines(&fixture), [r#"permit fs:read /a Some("read_content") all"#]);
 }
 
@@ -127,9 +127,9 @@ fn only_the_files_checkpoint_gets_one_and_only_for_a_plain_permit() {
 }
 
 #[test]
-fn a_use_that_no_lease_covers_shuts_the_ledger_and_is_never_logged_as_a_permit() {
+fn a_use_that_no_lease_covers_shuts_the_stream_and_is_never_logged_as_a_permit() {
     let fixture = Fixture::new(&permit_all_but(&[rule("forbid", "no", "fs:write", "")]));
-    let (uses, _) = ledger(&fixture);
+    let (uses, _) = use_stream(&fixture);
     uses.send(&write("/a")).unwrap();
     assert!(uses.receive::<Leases>().is_err() && uses.send(&read("/a")).is_err());
     assert_eq!(fixture.log.refusals(Role::Files), 1);
@@ -139,7 +139,7 @@ fn a_use_that_no_lease_covers_shuts_the_ledger_and_is_never_logged_as_a_permit()
 #[test]
 fn a_log_that_cannot_be_written_ends_the_leases() {
     let fixture = Fixture::new(ALLOW_ALL);
-    let (uses, _) = ledger(&fixture);
+    let (uses, _) = use_stream(&fixture);
     let ask = read("/a");
     fixture.log_full.store(true, SeqCst);
     while uses.send(&ask).is_ok() {}

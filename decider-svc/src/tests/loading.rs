@@ -1,15 +1,11 @@
 use bulkhead_policy::action::Action;
 use bulkhead_policy::home::Home;
-use bulkhead_policy::policy::{Policy, STACK_BYTES};
+use bulkhead_policy::policy::STACK_BYTES;
 
 use super::fixture::*;
 
 const RECENT_READ: &str =
     r#"when temporal { formerly within 1h Box::Action::"fs:read"::request{} }"#;
-
-fn load(text: &str) -> Result<(Policy, Vec<String>), String> {
-    Policy::load("p.dw", text, &vocabulary())
-}
 
 fn refusal(text: &str) -> String {
     load(text).err().unwrap_or_else(|| panic!("it loaded:\n{text}"))

@@ -15,7 +15,6 @@ mod python;
 mod quotas;
 mod requests;
 mod reservations;
-mod review;
 mod scores;
 mod service;
 mod store;

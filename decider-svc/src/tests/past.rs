@@ -1,7 +1,6 @@
 //! What a clause sees of the past after an edit, a reset and a wrong date.
 
 use bulkhead_policy::history::SPARE_EVENTS;
-use bulkhead_policy::policy::Policy;
 
 use super::fixture::*;
 
@@ -132,7 +131,14 @@ fn a_sticky_rule_outlasts_its_window_edits_and_its_own_absence_until_it_is_reset
         let denial = fixture.ask(connect("a.test", None)).denial;
         assert!(denial.contains("`bulkhead policy reset renamed`"), "{denial}");
 
-        assert!(fixture.decider.reset("offline").unwrap_err().contains("name one of renamed"));
+        assert!(
+            fixture
+                .decider
+                .reset("offline")
+                .unwrap_err()
+                .to_string()
+                .contains("name one of renamed")
+        );
         fixture.decider.reset("renamed").unwrap();
         assert!(is_online(&fixture));
         let (fixture, _) = change(fixture, way, &(sticky("renamed", "3h") + ALLOW_ALL));
@@ -194,7 +200,7 @@ fn a_sticky_that_could_not_hold_is_refused() {
         (when(&format!("formerly within 1h (!{SENSITIVE})")), "not about one event"),
         (when(&format!("formerly within 1h ({SENSITIVE} && {formerly})")), "not about one event"),
     ] {
-        let refusal = Policy::load("p.dw", &policy, &vocabulary()).err().unwrap();
+        let refusal = load(&policy).err().unwrap();
         assert!(refusal.contains("`@sticky`") && refusal.contains(cause), "{policy}\n{refusal}");
     }
 }

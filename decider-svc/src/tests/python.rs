@@ -1,6 +1,5 @@
 use bulkhead_checkpoint::proto::ask::Input;
 use bulkhead_checkpoint::proto::{Ask, Cause, PythonInput, Role};
-use bulkhead_policy::policy::Policy;
 
 use super::fixture::*;
 
@@ -64,7 +63,7 @@ fn a_rule_sees_how_python_ended() {
 fn a_script_is_checked_at_load_like_any_path() {
     let load = |path: &str| {
         let policy = forbid("a", &format!("input has script && input.script == {path:?}"));
-        Policy::load("p.dw", &policy, &vocabulary()).map(|(_, warnings)| warnings)
+        load(&policy).map(|(_, warnings)| warnings)
     };
     assert!(load("/home/user/a.py").unwrap_err().contains(r#"write "~/a.py""#));
     assert!(load("a.py").unwrap()[0].contains("a path is never relative"));

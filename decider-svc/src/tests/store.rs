@@ -3,7 +3,7 @@ use std::path::Path;
 
 use bulkhead_checkpoint::proto::Ask;
 use bulkhead_policy::event;
-use bulkhead_policy::history::{Batch, Change, FILE_NAME, SPARE_EVENTS, Store};
+use bulkhead_policy::history::{Batch, Change, FILE_NAME, Past, SPARE_EVENTS, Store};
 use bulkhead_policy::home::Home;
 use bulkhead_policy::policy::Policy;
 use bulkhead_policy::request::{Request, describe};
@@ -40,7 +40,9 @@ fn filled(folder: &Path, count: u64) -> Store {
 }
 
 fn contents(store: &Store) -> Vec<(u64, Event)> {
-    store.events(&reads(i64::MAX), 0).unwrap()
+    let mut events = Vec::new();
+    store.replay(&reads(i64::MAX), 0, &mut |number, event| events.push((number, event))).unwrap();
+    events
 }
 
 /// A change to either breaks the histories that exist: it needs a new store version.

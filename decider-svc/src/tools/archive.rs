@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::hash::{BuildHasher, RandomState};
 use std::path::Path;
 
-use bulkhead_policy_schema::{Definitions, read_definitions, write_definitions};
+use bulkhead_policy_schema::{Definitions, DefinitionsError, read_definitions, write_definitions};
 use serde_json::Value as Json;
 
 use super::{MAX_BYTES, MAX_TOOLS, bytes};
@@ -71,7 +71,7 @@ impl Archive {
         folder: &Path,
         server: &str,
         listed: &Definitions,
-    ) -> Result<(), String> {
+    ) -> Result<(), DefinitionsError> {
         if self.is_writable && !self.is_saved {
             if self.definitions.len() > MAX_TOOLS || bytes(&self.definitions) > MAX_BYTES {
                 self.definitions.retain(|tool, _| listed.contains_key(tool));

@@ -9,13 +9,12 @@ use std::sync::Arc;
 
 use bulkhead_checkpoint::proto::{Ask, Catalog, CatalogTaken, McpInput, catalog};
 use bulkhead_policy::action::Tool;
-use bulkhead_policy::decision::Decision;
 use bulkhead_policy::policy::{Policy, ToolTypecheck};
 use bulkhead_policy::record::Record;
 use bulkhead_policy::subject::shown;
-use bulkhead_policy::tool_call::{ToolCall, refusal, request};
+use bulkhead_policy::tool_call::{CallError, ToolCall, request};
 use bulkhead_policy::vocabulary::Vocabulary;
-use bulkhead_policy_schema::{Definitions, Record as Arguments};
+use bulkhead_policy_schema::Definitions;
 
 use crate::audit::Log;
 use crate::restart_state::RestartState;
@@ -26,7 +25,16 @@ pub const MAX_TOOLS: usize = 16_384;
 pub const MAX_BYTES: usize = 32 << 20;
 /// A server whose definitions never settle must not fill the log.
 const MAX_REPORTS: usize = 4 * MAX_TOOLS;
-pub const CATALOG_GATE: &str = "mcp-catalog";
+
+#[derive(Debug, thiserror::Error)]
+pub enum CatalogError {
+    #[error("a catalog names no server of the box")]
+    UnknownServer,
+    #[error("a run takes at most {MAX_TOOLS} tools, of {} MiB together", MAX_BYTES >> 20)]
+    TooLarge,
+    #[error("a catalog cannot be kept: {0}")]
+    NotKept(std::io::Error),
+}
 
 pub struct Tools {
     folder: PathBuf,
@@ -66,13 +74,12 @@ impl Tools {
         policy: &Policy,
         vocabulary: &Vocabulary,
         log: &Log,
-    ) -> Result<CatalogTaken, String> {
-        let namespace =
-            vocabulary.namespace(&name).ok_or("a catalog names no server of the box")?;
+    ) -> Result<CatalogTaken, CatalogError> {
+        let namespace = vocabulary.namespace(&name).ok_or(CatalogError::UnknownServer)?;
         let page: Definitions =
             tools.into_iter().map(|tool| (tool.name, tool.definition)).collect();
         self.check_room(namespace, &page).inspect_err(|refusal| {
-            log.push(vec![Record::control("schema_installed", &name, Some(refusal))]);
+            log.push(vec![Record::control("schema_installed", &name, Some(&refusal.to_string()))]);
         })?;
         self.remember(&name, namespace, &page)?;
         let tool = |name: &str| Tool::new(namespace, name);
@@ -85,21 +92,23 @@ impl Tools {
             archive: Archive::open(&self.folder, &name, &mut notes),
         });
         let mut changes = Vec::new();
-        let mut is_news = false;
+        let mut has_changed = false;
         let mut concerns_rules = false;
         for (listed, definition) in page {
             if server.listed.get(&listed) != Some(&definition) {
                 changes.extend(server.archive.note(&listed, &definition));
                 concerns_rules |= policy.names_tool(&tool(&listed));
-                is_news = true;
+                has_changed = true;
                 server.listed.insert(listed, definition);
             }
         }
         let mut records = Vec::new();
-        if is_news {
+        if has_changed {
             let detail = format!("{} tools", server.listed.len());
             records.push(Record::detailed("schema_installed", &name, &detail));
-            notes.extend(policy.near_misses(namespace, &server.listed, |t| server.archive.has(t)));
+            let near_misses =
+                policy.near_misses(namespace, &server.listed, |name| server.archive.has(name));
+            notes.extend(policy.source().warnings(&near_misses));
         }
         let mut warnings = Vec::new();
         for change in changes {
@@ -120,10 +129,12 @@ impl Tools {
             }
         }
         log.push(records);
-        notes.extend(server.archive.save(&self.folder, &name, &server.listed).err());
+        if let Err(error) = server.archive.save(&self.folder, &name, &server.listed) {
+            notes.push(error.to_string());
+        }
         if concerns_rules || policy.tests_any_tool() {
             self.typecheck = self.typecheck(policy, vocabulary);
-            notes.extend(self.typecheck.warnings.iter().cloned());
+            notes.extend(policy.source().warnings(&self.typecheck.warnings));
         }
         warnings.extend(notes.into_iter().filter(|note| self.is_first(note)));
         Ok(CatalogTaken { hidden, warnings })
@@ -131,26 +142,20 @@ impl Tools {
 
     /// Checks the policy against the definitions of the tools that it names.
     pub fn typecheck(&self, policy: &Policy, vocabulary: &Vocabulary) -> ToolTypecheck {
-        let declared =
-            |tool: &Tool| Some((tool.clone(), Arguments::of_tool(self.definition(tool)?)));
-        let mut typecheck =
-            policy.typecheck(&policy.named_tools().filter_map(declared).collect(), vocabulary);
-        let listed = |namespace: &str| Some(&self.servers.get(namespace)?.listed);
-        policy.typecheck_unscoped(&mut typecheck, listed, vocabulary);
-        typecheck
+        policy.typecheck(|namespace| Some(&self.servers.get(namespace)?.listed), vocabulary)
     }
 
     /// Adopts the result for a policy that has just come into force, and returns all of its
     /// warnings.
-    pub fn install(&mut self, typecheck: ToolTypecheck) -> Vec<String> {
-        let warnings = typecheck.warnings.clone();
+    pub fn install(&mut self, typecheck: ToolTypecheck, policy: &Policy) -> Vec<String> {
+        let warnings = policy.source().warnings(&typecheck.warnings);
         self.reported.extend(warnings.iter().map(|warning| self.hasher.hash_one(warning)));
         self.typecheck = typecheck;
         warnings
     }
 
-    /// `None` if the policy has nothing to say of this tool.
-    pub fn gate(
+    /// Prepares the request for the tool's own action. `None` if no rule concerns the tool.
+    pub fn prepare_call(
         &self,
         ask: &Ask,
         call: &McpInput,
@@ -160,14 +165,14 @@ impl Tools {
         let definition = self.definition(&tool);
         let mismatch = self.typecheck.unscoped.iter().find(|(rule, _)| policy.judges(rule, &tool));
         let request = if definition.is_none() && policy.names_server(&tool.namespace) {
-            Err(refusal(CATALOG_GATE, "is not among the tools that its server has listed"))
+            Err(CallError::Unlisted)
         } else if let Some((_, cause)) = mismatch {
-            Err(refusal("mcp-schema", cause))
+            Err(CallError::PolicyMismatch(cause.clone()))
         } else if policy.names_tool(&tool) {
             match self.typecheck.views.get(&tool) {
                 Some(Ok(view)) => request(ask, call, &tool, view),
-                Some(Err(cause)) => Err(refusal("mcp-schema", cause)),
-                None => Err(Decision::Fault("its tool has not been checked".into())),
+                Some(Err(cause)) => Err(CallError::PolicyMismatch(cause.clone())),
+                None => Err(CallError::Unchecked),
             }
         } else {
             return ToolCall::lenient(ask, call, tool, definition, policy);
@@ -179,12 +184,17 @@ impl Tools {
         Some(self.servers.get(&tool.namespace)?.listed.get(&tool.name)?)
     }
 
-    fn remember(&self, server: &str, namespace: &str, page: &Definitions) -> Result<(), String> {
+    fn remember(
+        &self,
+        server: &str,
+        namespace: &str,
+        page: &Definitions,
+    ) -> Result<(), CatalogError> {
         let known = self.servers.get(namespace).map(|server| &server.listed);
-        let news = page.iter().filter(|(name, definition)| {
+        let changed = page.iter().filter(|(name, definition)| {
             known.and_then(|known| known.get(*name)) != Some(definition)
         });
-        let tools: Vec<_> = news
+        let tools: Vec<_> = changed
             .map(|(name, definition)| catalog::Tool {
                 name: name.clone(),
                 definition: definition.clone(),
@@ -198,10 +208,10 @@ impl Tools {
         };
         restart_state
             .keep_catalog(Catalog { server: server.into(), tools })
-            .map_err(|error| format!("a catalog cannot be kept: {error}"))
+            .map_err(CatalogError::NotKept)
     }
 
-    fn check_room(&self, namespace: &str, page: &Definitions) -> Result<(), String> {
+    fn check_room(&self, namespace: &str, page: &Definitions) -> Result<(), CatalogError> {
         let staying = self.servers.iter().flat_map(|(other, server)| {
             let stays =
                 move |(name, _): &(&String, _)| other != namespace || !page.contains_key(*name);
@@ -209,8 +219,7 @@ impl Tools {
         });
         let all = staying.chain(page);
         if all.clone().count() > MAX_TOOLS || bytes(all) > MAX_BYTES {
-            let size = MAX_BYTES >> 20;
-            return Err(format!("a run takes at most {MAX_TOOLS} tools, of {size} MiB together"));
+            return Err(CatalogError::TooLarge);
         }
         Ok(())
     }

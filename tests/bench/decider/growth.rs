@@ -6,7 +6,7 @@ use bulkhead_checkpoint::proto::Ask;
 use serde_json::Value as Json;
 
 use crate::Result;
-use crate::site::{TestBox, delete, read, upload, write};
+use crate::test_box::{TestBox, delete, read, upload, write};
 use crate::timing::{Pair, compare};
 
 const MANY: usize = 100_000;
@@ -51,14 +51,14 @@ pub fn since() -> Result<Json> {
 
 pub fn restart() -> Result<Json> {
     let restarts = |events| -> Result<_> {
-        let site = TestBox::new(&write_budget(events))?;
-        site.fill(events, write)?;
-        Ok(Some(site))
+        let test_box = TestBox::new(&write_budget(events))?;
+        test_box.fill(events, write)?;
+        Ok(Some(test_box))
     };
     let restart = |place: &mut Option<TestBox>| -> Result<Duration> {
-        let (site, time) = place.take().ok_or("the decider is lost")?.restart()?;
+        let (test_box, time) = place.take().ok_or("the decider is lost")?.restart()?;
         // The budget is spent only if every event has come back.
-        Ok(time + place.insert(site).decide(vec![write(0)], false)?)
+        Ok(time + place.insert(test_box).decide(vec![write(0)], false)?)
     };
     let mut long = restarts(MANY)?;
     let mut short = restarts(MANY / 10)?;
@@ -71,13 +71,13 @@ pub fn restart() -> Result<Json> {
 /// follow show the cost without the disk.
 fn budget(name: &str, policy: fn(usize) -> String, ask: fn(usize) -> Ask) -> Result<Json> {
     let filled = |events| -> Result<TestBox> {
-        let site = TestBox::new(&policy(events + SPENDING_TURNS * RUNS))?;
-        site.fill(events, ask).map(|()| site)
+        let test_box = TestBox::new(&policy(events + SPENDING_TURNS * RUNS))?;
+        test_box.fill(events, ask).map(|()| test_box)
     };
     let long = filled(MANY)?;
     let short = filled(FEW)?;
     let time = |turns, permits| {
-        let decide = |site: &TestBox, number| site.decide(vec![ask(number)], permits);
+        let decide = |test_box: &TestBox, number| test_box.decide(vec![ask(number)], permits);
         compare(turns, RUNS, |number| decide(&long, number), |number| decide(&short, number))
     };
     let mut line = row(name, &time(SPENDING_TURNS, true)?);
@@ -103,9 +103,9 @@ fn lookup(
     let long = TestBox::new(policy)?;
     let short = TestBox::new(policy)?;
     long.fill(MANY, event).and(short.fill(FEW, event))?;
-    let decide = |site: &TestBox, events: usize, run: usize| {
+    let decide = |test_box: &TestBox, events: usize, run: usize| {
         let number = run * STRIDE % (events + events / 10);
-        site.decide(vec![delete(number)], permits(number, events))
+        test_box.decide(vec![delete(number)], permits(number, events))
     };
     let pair = compare(100, RUNS, |run| decide(&long, MANY, run), |run| decide(&short, FEW, run))?;
     long.close().and(short.close())?;

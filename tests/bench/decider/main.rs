@@ -3,9 +3,10 @@
 //!
 //! The arguments are the keys of the rows to run, or none for all.
 
+mod embedded;
 mod growth;
 mod plain;
-mod site;
+mod test_box;
 mod timing;
 
 use std::process::ExitCode;

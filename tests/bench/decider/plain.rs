@@ -3,11 +3,12 @@
 use std::time::{Duration, Instant};
 
 use bulkhead_checkpoint::proto::{Ask, FileOperation};
+use bulkhead_decider::policy::event;
 use dogwood_local_engine::{DurableError, DurableTemporalEngine, Outcome};
 use serde_json::{Value as Json, json};
 
 use crate::Result;
-use crate::site::{self, TestBox};
+use crate::test_box::{self, TestBox};
 use crate::timing::compare;
 
 const TWENTY_RULES: &str = include_str!("twenty.dw");
@@ -17,14 +18,15 @@ const SNAPSHOT_INTERVAL: u64 = 1000;
 pub fn beside_stock() -> Result<Json> {
     let policy = policy(1);
     let events = Some(bulkhead_policy_schema::EVENTS);
-    let site = TestBox::new(&policy)?;
+    let test_box = TestBox::new(&policy)?;
     let mut stock =
-        DurableTemporalEngine::open(site.folder.path().join("stock.redb"), SNAPSHOT_INTERVAL)
+        DurableTemporalEngine::open(test_box.folder.path().join("stock.redb"), SNAPSHOT_INTERVAL)
             .map_err(explain)?;
-    stock.install(&policy, &site.decider.action_schema(), events, None).map_err(explain)?;
+    stock.install(&policy, &test_box.decider.action_schema(), events, None).map_err(explain)?;
     let submit = |number| {
         let (ask, permits) = nth_read(number);
-        let event = site.decider.request_event(&ask).ok_or("an ask has no event")?.into_builder();
+        let request = test_box.decider.request(&ask).ok_or("an ask has no event")?;
+        let event = event::request(&request).into_builder();
         let start = Instant::now();
         let outcome = stock.submit(event).map_err(explain)?.outcome;
         let time = start.elapsed();
@@ -33,8 +35,8 @@ pub fn beside_stock() -> Result<Json> {
             other => Err(format!("the stock engine gave {other:?}").into()),
         }
     };
-    let pair = compare(10, 500, |number| decide(&site, number), submit)?;
-    site.close()?;
+    let pair = compare(10, 500, |number| decide(&test_box, number), submit)?;
+    test_box.close()?;
     Ok(pair.row("One history-free decision, 20 rules", "the stock durable Dogwood engine"))
 }
 
@@ -47,14 +49,14 @@ pub fn more_rules() -> Result<Json> {
 }
 
 pub fn flat() -> Result<Json> {
-    let site = TestBox::new(&policy(1))?;
+    let test_box = TestBox::new(&policy(1))?;
     let after = |mut numbers: std::ops::Range<usize>| {
-        numbers.try_for_each(|number| decide(&site, number).map(drop))?;
+        numbers.try_for_each(|number| decide(&test_box, number).map(drop))?;
         resident_mebibytes()
     };
     let early = after(0..100_000)?;
     let late = after(100_000..1_000_000)?;
-    site.close()?;
+    test_box.close()?;
     let remark = format!(
         "RSS is {early:.1} MiB after 100,000 logged history-free decisions, and {late:.1} MiB \
          after 1,000,000"
@@ -71,14 +73,14 @@ fn policy(copies: usize) -> String {
 /// With whether it is permitted.
 fn nth_read(number: usize) -> (Ask, bool) {
     match number % 100 {
-        99 => (site::file(FileOperation::ReadContent, ".env"), false),
-        _ => (site::read(number), true),
+        99 => (test_box::file(FileOperation::ReadContent, ".env"), false),
+        _ => (test_box::read(number), true),
     }
 }
 
-fn decide(site: &TestBox, number: usize) -> Result<Duration> {
+fn decide(test_box: &TestBox, number: usize) -> Result<Duration> {
     let (ask, permits) = nth_read(number);
-    site.decide(vec![ask], permits)
+    test_box.decide(vec![ask], permits)
 }
 
 fn explain(error: DurableError) -> String {

@@ -1,16 +1,16 @@
-//! `bulkhead policy budgets`.
+//! `bulkhead policy budgets` shows how much of each count and sum has been used.
 
 use std::collections::BTreeMap;
 
 use bulkhead_cli_args::{Budgets, Describe};
 use bulkhead_policy::action::Action;
-use bulkhead_policy::history::Evidence;
 use bulkhead_policy::policy::Rule;
 use bulkhead_policy::request::{self, Exemption, Request};
 use bulkhead_proto::text::printable_json;
 use bulkhead_proto::v1::Ask;
 use serde_json::json;
 
+use super::evidence::Evidence;
 use super::recording::up_to_now;
 use super::{Draft, Outcome, say, span};
 

@@ -5,8 +5,11 @@
 
 mod budgets;
 mod check;
+mod evidence;
 mod explain;
+mod journal;
 mod learn;
+mod memory_history;
 mod recording;
 mod replay;
 mod request_text;
@@ -14,6 +17,7 @@ mod reset;
 mod scenario;
 mod simulator;
 mod suite;
+mod words;
 
 use std::io::{Read, Write};
 use std::path::Path;
@@ -27,8 +31,10 @@ use bulkhead_proto::text::{as_text, printable};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
+type Result<T, E = Box<dyn std::error::Error + Send + Sync>> = std::result::Result<T, E>;
+
 /// Whether the verb found all to be well, or why it could not be carried out.
-type Outcome = Result<bool, String>;
+type Outcome = Result<bool>;
 
 /// A policy as it stands in its file, and the box that it is for.
 struct Draft {
@@ -51,8 +57,7 @@ pub fn main() -> ExitCode {
         Verb::Budgets(options) => budgets::run(&options, describe),
         Verb::Reset(options) => reset::run(&options, describe),
     };
-    let thread =
-        large_stack_thread("study".into()).spawn(perform).map_err(|error| error.to_string());
+    let thread = large_stack_thread("policy".into()).spawn(perform).map_err(Box::from);
     match thread.and_then(|thread| thread.join().unwrap_or(Err("an internal error".into()))) {
         Ok(true) => return ExitCode::SUCCESS,
         Ok(false) => {}
@@ -67,11 +72,11 @@ impl Draft {
         Subject { config, policy }: &Subject,
         describe: Describe,
         needs_box: bool,
-    ) -> Result<Self, String> {
+    ) -> Result<Self> {
         Self::of(describe(config.as_deref(), policy.is_some() && !needs_box)?, policy.as_deref())
     }
 
-    fn of(described: Described, file: Option<&Path>) -> Result<Self, String> {
+    fn of(described: Described, file: Option<&Path>) -> Result<Self> {
         let own = described.policy.clone();
         let added = described.added.clone();
         let (path, text) = match (file, own) {
@@ -84,16 +89,16 @@ impl Draft {
         Ok(Self { described, path, text, added })
     }
 
-    fn vocabulary(&self) -> Result<Vocabulary, String> {
+    fn vocabulary(&self) -> Result<Vocabulary> {
         let Described { home, labels, fields, scores, servers, .. } = &self.described;
-        Vocabulary::new(home, labels, fields)?.with_scores(scores).with_servers(servers)
+        Ok(Vocabulary::new(home, labels, fields)?.with_scores(scores).with_servers(servers)?)
     }
 
-    fn load(&self, added: &str, vocabulary: &Vocabulary) -> Result<Policy, String> {
+    fn load(&self, added: &str, vocabulary: &Vocabulary) -> Result<Policy> {
         Ok(Policy::load(&self.path, &format!("{}{added}", self.text), vocabulary)?.0)
     }
 
-    /// As a box that started now would have it.
+    /// Extends the policy's labels to git's objects, as a box that started now would.
     fn with_git_objects(&self, policy: Policy, vocabulary: &Vocabulary) -> Policy {
         let Some(search) = &self.described.search_git else { return policy };
         policy.with_git_objects(&search(&self.text), vocabulary)

@@ -2,19 +2,23 @@
 
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bulkhead_policy::action::Action;
 use bulkhead_policy::evaluation::Disposition;
-use bulkhead_policy::history::{MemoryHistory, Store, SystemClock};
-use bulkhead_policy::journal::{self, Entry, JournaledAsk, Setting};
+use bulkhead_policy::history::{Store, SystemClock};
+use bulkhead_policy::journal::{Entry, JournaledAsk, Setting};
 use bulkhead_policy::policy::Policy;
+use bulkhead_policy::request::describe;
 use bulkhead_policy::vocabulary::Vocabulary;
 use bulkhead_proto::v1::ask::Input;
 use bulkhead_proto::v1::{Ask, Ending, FileOperation, Outcome, decider_setup};
 
-use super::Draft;
+use super::memory_history::MemoryHistory;
 use super::simulator::{Simulated, Simulator};
+use super::{Draft, Result, journal};
 
 const SECOND: i64 = 1_000_000_000;
 
@@ -22,8 +26,8 @@ pub struct Replayer<'a> {
     /// `None` to use each policy that was in force.
     draft: Option<&'a Draft>,
     folder: PathBuf,
-    /// The box's history, if it has one.
-    store: Option<Store>,
+    /// A copy of the box's history, if it has one.
+    store: Option<Rc<Store>>,
     /// The resets that have yet to be played, each with its time.
     resets: VecDeque<(i64, String)>,
     /// `None` before the first entry.
@@ -34,10 +38,17 @@ pub struct Replayer<'a> {
 }
 
 impl<'a> Replayer<'a> {
-    pub fn new(folder: &Path, draft: Option<&'a Draft>) -> Result<Self, String> {
-        let store = Store::snapshot(folder).map_err(|error| error.to_string())?;
-        let saved =
-            store.as_ref().map(Store::saved).transpose().map_err(|error| error.to_string())?;
+    pub fn new(folder: &Path, draft: Option<&'a Draft>) -> Result<Self> {
+        Self::on(Store::snapshot(folder)?.map(Rc::new), folder, draft)
+    }
+
+    /// Starts another replay of the same box, on the same copy of its history.
+    pub fn with_draft(&self, draft: &'a Draft) -> Result<Self> {
+        Self::on(self.store.clone(), &self.folder, Some(draft))
+    }
+
+    fn on(store: Option<Rc<Store>>, folder: &Path, draft: Option<&'a Draft>) -> Result<Self> {
+        let saved = store.as_deref().map(Store::saved).transpose()?;
         Ok(Self {
             draft,
             folder: folder.into(),
@@ -50,9 +61,9 @@ impl<'a> Replayer<'a> {
     }
 
     /// Before an entry is played, adds the events that history has and the journal has lost to a crash or to its size.
-    pub fn catch_up(&mut self, time: i64, entry: &Entry) -> Result<(), String> {
+    pub fn catch_up(&mut self, time: i64, entry: &Entry) -> Result<()> {
         self.advance(time)?;
-        let (Some(simulator), Some(store), Entry::Turn(steps)) =
+        let (Some(simulator), Some(store), Entry::Operation(steps)) =
             (&mut self.simulator, &self.store, entry)
         else {
             return Ok(());
@@ -61,7 +72,7 @@ impl<'a> Replayer<'a> {
         simulator.complete_from(store, &own)
     }
 
-    fn advance(&mut self, time: i64) -> Result<(), String> {
+    fn advance(&mut self, time: i64) -> Result<()> {
         let Some(simulator) = &self.simulator else { return Ok(()) };
         let ahead = i64::try_from(self.setting.clock_ahead_seconds).unwrap_or_default();
         simulator.set_time(time, ahead.saturating_mul(SECOND));
@@ -77,7 +88,7 @@ impl<'a> Replayer<'a> {
         time: i64,
         entry: &Entry,
         mut steer: impl FnMut(Simulated<'_, '_>, &JournaledAsk) -> Disposition,
-    ) -> Result<(), String> {
+    ) -> Result<()> {
         if let Entry::Setting(setting) = entry {
             self.enter(setting)?;
         }
@@ -87,7 +98,7 @@ impl<'a> Replayer<'a> {
             Entry::Setting(_) => {}
             Entry::Outcome(outcome) => simulator.settle(outcome),
             Entry::Abandoned(id) => simulator.abandon(id),
-            Entry::Turn(steps) => {
+            Entry::Operation(steps) => {
                 simulator.operation(steps.iter().map(|journaled| &journaled.ask), |simulated| {
                     match steps.get(simulated.index) {
                         Some(journaled) => steer(simulated, journaled),
@@ -99,13 +110,12 @@ impl<'a> Replayer<'a> {
                 for JournaledAsk { ask, .. } in
                     steps.iter().filter(|journaled| !journaled.awaited || !happened)
                 {
-                    let has_status = matches!(
-                        ask.input,
-                        Some(Input::Command(_) | Input::Http(_) | Input::Python(_))
-                    );
                     if !simulator.awaits(&ask.id) {
                         continue;
                     }
+                    let action = action_of(ask, &simulator.vocabulary);
+                    let has_status =
+                        action.is_some_and(|it| it.is_process() || it == Action::HttpRequest);
                     let ending = if !happened {
                         Ending::Withdrawn
                     } else if has_status {
@@ -126,15 +136,15 @@ impl<'a> Replayer<'a> {
     }
 
     /// Plays an entry with the verdicts that it had.
-    pub fn relive(&mut self, time: i64, entry: &Entry) -> Result<(), String> {
+    pub fn relive(&mut self, time: i64, entry: &Entry) -> Result<()> {
         let has_history = self.simulator.as_ref().is_some_and(|it| !it.policy.clauses().is_empty());
         match entry {
-            Entry::Turn(_) if !has_history => Ok(()),
+            Entry::Operation(_) if !has_history => Ok(()),
             _ => self.play(time, entry, |_, journaled| journaled.disposition),
         }
     }
 
-    fn enter(&mut self, setting: &Arc<Setting>) -> Result<(), String> {
+    fn enter(&mut self, setting: &Arc<Setting>) -> Result<()> {
         let old = std::mem::replace(&mut self.setting, Arc::clone(setting));
         if let Some(simulator) = &mut self.simulator {
             if old.run_id != setting.run_id {
@@ -145,7 +155,7 @@ impl<'a> Replayer<'a> {
                 return Ok(());
             }
         }
-        let labels = setting.labels();
+        let labels = labels_of(setting);
         let (policy, vocabulary) = match self.draft {
             Some(draft) => {
                 let vocabulary = draft.vocabulary()?;
@@ -169,9 +179,28 @@ impl<'a> Replayer<'a> {
     }
 }
 
+/// The labels of a recorded setting, as the decider's set-up had them.
+fn labels_of(setting: &Setting) -> Vec<decider_setup::Label> {
+    let label = |(name, patterns): &(String, Vec<String>)| {
+        let own = setting.git_objects.iter().filter(|(label, ..)| label == name).cloned();
+        let git_objects =
+            own.map(|(_, git_folder, reason)| decider_setup::GitObjects { git_folder, reason });
+        decider_setup::Label {
+            name: name.clone(),
+            patterns: patterns.clone(),
+            git_objects: git_objects.collect(),
+        }
+    };
+    setting.labels.iter().map(label).collect()
+}
+
+pub fn action_of(ask: &Ask, vocabulary: &Vocabulary) -> Option<Action> {
+    Some(describe(ask, &vocabulary.home, |_| true)?.action)
+}
+
 /// The draft's policy after all that the box has done. The events come from the history that verdicts rest on, and
 /// not from the journal, which a crash can cut short. `note` sees each step that the journal has.
-pub fn up_to_now(draft: &Draft, mut note: impl FnMut(&JournaledAsk)) -> Result<Simulator, String> {
+pub fn up_to_now(draft: &Draft, mut note: impl FnMut(&JournaledAsk)) -> Result<Simulator> {
     let described = &draft.described;
     let folder = &described.history_folder;
     // The last run's rules have its flags and its agent's model.
@@ -180,7 +209,7 @@ pub fn up_to_now(draft: &Draft, mut note: impl FnMut(&JournaledAsk)) -> Result<S
         journal::read(folder, |_, entry| {
             match &entry {
                 Entry::Setting(setting) => added.clone_from(&setting.added),
-                Entry::Turn(steps) => steps.iter().for_each(&mut note),
+                Entry::Operation(steps) => steps.iter().for_each(&mut note),
                 Entry::Outcome(_) | Entry::Abandoned(_) => {}
             }
             Ok(true)
@@ -188,7 +217,7 @@ pub fn up_to_now(draft: &Draft, mut note: impl FnMut(&JournaledAsk)) -> Result<S
     }
     let vocabulary = draft.vocabulary()?;
     let policy = draft.with_git_objects(draft.load(&added, &vocabulary)?, &vocabulary);
-    let Some(store) = Store::snapshot(folder).map_err(|error| error.to_string())? else {
+    let Some(store) = Store::snapshot(folder)? else {
         return Simulator::new(policy, vocabulary, folder);
     };
     let clock = SystemClock::new(Duration::ZERO, &described.boot_id);

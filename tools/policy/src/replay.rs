@@ -7,13 +7,13 @@ use std::collections::BTreeMap;
 
 use bulkhead_cli_args::{Describe, Replay};
 use bulkhead_policy::evaluation::Disposition;
-use bulkhead_policy::journal::{self, Entry};
+use bulkhead_policy::journal::Entry;
 use bulkhead_proto::text::printable_json;
 use serde_json::json;
 
 use super::recording::{Replayer, own_disposition};
 use super::simulator::{Expectation, deciders};
-use super::{Draft, Outcome, counted, moment, remark, say};
+use super::{Draft, Outcome, counted, journal, moment, remark, say};
 
 const REQUESTS_SHOWN: usize = 5;
 /// How many requests each group keeps. The rest are only counted.
@@ -30,17 +30,17 @@ pub fn run(Replay { subject, json }: &Replay, describe: Describe) -> Outcome {
     let draft = Draft::open(subject, describe, true)?;
     let folder = &draft.described.history_folder;
     let mut old = Replayer::new(folder, None)?;
-    let mut new = Replayer::new(folder, Some(&draft))?;
+    let mut new = old.with_draft(&draft)?;
     let mut groups = BTreeMap::<_, Group>::new();
     let mut operations = 0;
-    let mut unsignalled = 0;
+    let mut without_signals = 0;
     journal::read(folder, |time, entry| {
         // A request that was held is decided again when its wait ends, and is still one request.
-        if matches!(&entry, Entry::Turn(steps) if steps.iter().any(|journaled| journaled.disposition == Disposition::Waiting))
+        if matches!(&entry, Entry::Operation(steps) if steps.iter().any(|journaled| journaled.disposition == Disposition::Waiting))
         {
             return Ok(true);
         }
-        operations += usize::from(matches!(entry, Entry::Turn(_)));
+        operations += usize::from(matches!(entry, Entry::Operation(_)));
         let mut before = Vec::new();
         old.play(time, &entry, |simulated, journaled| {
             before.push(simulated.decision.clone());
@@ -48,7 +48,7 @@ pub fn run(Replay { subject, json }: &Replay, describe: Describe) -> Outcome {
         })?;
         let mut has_changed = false;
         new.play(time, &entry, |mut simulated, journaled| {
-            unsignalled += usize::from(simulated.lacks_a_signal());
+            without_signals += usize::from(simulated.lacks_a_signal());
             let was = before.get(simulated.index).filter(|was| Expectation::of(was) != Expectation::of(simulated.decision));
             if let Some(was) = was.filter(|_| !std::mem::replace(&mut has_changed, true)) {
                 let [was, now] = [was, simulated.decision].map(|decision| (Expectation::of(decision), deciders(decision)));
@@ -75,11 +75,11 @@ pub fn run(Replay { subject, json }: &Replay, describe: Describe) -> Outcome {
             counted(new.unknown_statuses, "request"),
         ));
     }
-    if unsignalled > 0 {
+    if without_signals > 0 {
         remark(&format!(
             "bulkhead: warning: the policy reads findings or scores that were not recorded for {}. They count as having \
              no finding, and a missing score refuses. A run with the rule under @shadow records them.",
-            counted(unsignalled, "request"),
+            counted(without_signals, "request"),
         ));
     }
     if !json {

@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
 
-use bulkhead_policy::action::{Action, TOOL_CALL};
+use bulkhead_policy::action::{Action, FieldKind, PlainAction, PlainInput, TOOL_CALL};
 use bulkhead_policy::request::{file_operation, is_caller};
 use bulkhead_policy::vocabulary::Vocabulary;
-use bulkhead_policy::words::FILE_VERBS;
 use bulkhead_proto::programs::{SHELLS, UTILITIES};
 use bulkhead_proto::subcommand;
 use bulkhead_proto::text::as_text;
@@ -18,7 +17,8 @@ use bulkhead_proto::v1::{
 use bulkhead_scanner::{Kind, Scan};
 use url::{Host, Url};
 
-use super::recording::success;
+use super::recording::{action_of, success};
+use super::words::FILE_VERBS;
 
 const OTHER_VERBS: [&str; 5] = ["run", "python", "connect", "call", "mcp"];
 const DETAILS: [&str; 13] = [
@@ -61,8 +61,13 @@ struct Details(BTreeMap<String, String>);
 impl Scene<'_> {
     pub fn read(&self, words: &[String]) -> Result<Operation, String> {
         let (words, mut details) = Details::split(words);
-        if let Some([_, name]) = words.windows(2).find(|pair| matches!(pair, [with, name] if with == "with" && DETAILS.contains(&name.split('=').next().unwrap_or_default()))) {
-            return Err(format!("each word after `with` is NAME=VALUE, with no spaces; look at `{name}` and what follows it"));
+        let is_detail = |word: &str| DETAILS.contains(&word.split('=').next().unwrap_or_default());
+        let is_stray =
+            |pair: &&[String]| matches!(pair, [with, name] if with == "with" && is_detail(name));
+        if let Some([_, name]) = words.windows(2).find(is_stray) {
+            return Err(format!(
+                "each word after `with` is NAME=VALUE, with no spaces; look at `{name}` and what follows it"
+            ));
         }
         let (verb, rest) = words.split_first().ok_or("there is no request before `with`")?;
         let mut outcome = Outcome::default();
@@ -81,20 +86,24 @@ impl Scene<'_> {
             (method, [target]) if is_method(method) => {
                 self.http(method, &url(target)?, &mut details)?
             }
-            (verb, rest) => match (FILE_VERBS.iter().find(|(name, _)| *name == verb), rest) {
-                (Some((_, operation)), [path]) => vec![vec![self.file(*operation, path)]],
-                _ => return Err(usage(verb)),
-            },
+            (verb, rest) => {
+                let plain = Action::named(verb).and_then(|action| Some((action, action.plain()?)));
+                match (plain, FILE_VERBS.iter().find(|(name, _)| *name == verb), rest) {
+                    (Some((action, plain)), ..) => vec![vec![self.plain(action, plain, rest)?]],
+                    (_, Some((_, operation)), [path]) => vec![vec![self.file(*operation, path)]],
+                    _ => return Err(usage(verb)),
+                }
+            }
         };
-        let last = turns.last().and_then(|turn| turn.last()).and_then(|ask| ask.input.as_ref());
-        match last {
-            Some(Input::Command(_) | Input::Python(_)) => {
+        let last = turns.last().and_then(|turn| turn.last());
+        match last.and_then(|ask| action_of(ask, self.vocabulary)) {
+            Some(action) if action.is_process() => {
                 outcome.status = details.number("status")?.or(Some(0))
             }
-            Some(Input::Http(_)) => {
+            Some(Action::HttpRequest) => {
                 outcome.status = details.number("status")?.or(Some(200));
-                (outcome.input_tokens, outcome.output_tokens) =
-                    (details.number("input_tokens")?, details.number("output_tokens")?);
+                outcome.input_tokens = details.number("input_tokens")?;
+                outcome.output_tokens = details.number("output_tokens")?;
             }
             _ => {}
         }
@@ -106,7 +115,8 @@ impl Scene<'_> {
             return Err("a caller is agent, shell, python, tool.<name> or mcp.<name>".into());
         }
         for (number, ask) in turns.iter_mut().flatten().enumerate() {
-            (ask.id, ask.caller) = (format!("imagined-{number}"), caller.clone());
+            ask.id = format!("imagined-{number}");
+            ask.caller.clone_from(&caller);
         }
         if let Some(last) = turns.last_mut().and_then(|turn| turn.last_mut()) {
             self.add_signals(last, rest, &mut details)?;
@@ -236,6 +246,30 @@ impl Scene<'_> {
             }
             _ => none,
         }))
+    }
+
+    /// Any plain action can be written as its name, followed by `FIELD=VALUE` for each field.
+    fn plain(
+        &self,
+        action: Action,
+        definition: &'static dyn PlainAction,
+        words: &[String],
+    ) -> Result<Ask, String> {
+        let mut values = Vec::new();
+        for word in words {
+            let (name, value) = word
+                .split_once('=')
+                .ok_or_else(|| format!("each word after `{}` is FIELD=VALUE", action.name()))?;
+            let Some(&(name, kind)) = definition.fields().iter().find(|(own, _)| *own == name)
+            else {
+                let known: Vec<_> = definition.fields().iter().map(|(name, _)| *name).collect();
+                return Err(format!("`{name}` is no field; {}", suggest(name, &known)));
+            };
+            let is_path = kind == FieldKind::Path;
+            let value = if is_path { as_text(self.absolute(value)) } else { value.into() };
+            values.push((name, Some(value)));
+        }
+        Ok(ask(definition.write(&PlainInput::new(action, definition, values))))
     }
 
     /// The asks for a connection: first for the host's name, and then for its address.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bulkhead_cli_args::{Describe, Reset};
-use bulkhead_policy::history::{History, Store, SystemClock};
+use bulkhead_policy::history::{Change, State, Store, SystemClock, WriteError};
 use bulkhead_policy::record::{self, Record};
 use bulkhead_proto::text::{printable, random_hex};
 
@@ -17,14 +17,18 @@ pub fn run(options: &Reset, describe: Describe) -> Outcome {
     let lock =
         described.lock.as_ref().ok_or("this box has not run, so there is nothing to reset")?;
     let (_lock, box_id) = lock()?;
-    let store = Store::open(&described.history_folder, true).map_err(|error| error.to_string())?;
-    let run_id = random_hex::<16>().map_err(|error| error.to_string())?;
+    let store = Store::open(&described.history_folder, true)?;
+    let run_id = random_hex::<16>()?;
     // The record comes first, so that no reset goes unlogged.
     let reset = Record::control("rule_reset", &options.rule, None);
     record::append(&described.log_folder, &box_id, &run_id, reset)
         .map_err(|error| record::cannot_write(&described.log_folder, &error))?;
     let clock = SystemClock::new(Duration::ZERO, &described.boot_id);
-    History::reset_stopped(&store, &policy, &options.rule, Box::new(clock))?;
+    let mut batch = State::new(store.saved()?, Box::new(clock)).take_batch();
+    // No policy is in force, so the commit must prune nothing.
+    batch.windows = None;
+    batch.changes.push(Change::reset(&policy, &options.rule, batch.clock.time));
+    store.commit(&batch).map_err(|error| WriteError::Commit(error.into()))?;
     remark(&format!("bulkhead: rule {} was reset", printable(&options.rule)));
     Ok(true)
 }

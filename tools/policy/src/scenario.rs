@@ -148,9 +148,10 @@ mod tests {
 
     use super::*;
     use crate::request_text::Scene;
-    use bulkhead_policy::request::{describe, quote};
+    use crate::words;
+    use bulkhead_policy::quoting::quote;
+    use bulkhead_policy::request::describe;
     use bulkhead_policy::vocabulary::Vocabulary;
-    use bulkhead_policy::words;
 
     const WORDS: [&str; 24] = [
         "read",

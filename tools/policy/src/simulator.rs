@@ -5,16 +5,20 @@ use std::path::Path;
 
 use bulkhead_policy::decision::{Decision, Waiver};
 use bulkhead_policy::evaluation::{Disposition, Evaluation, enforced};
-use bulkhead_policy::history::{Evidence, MemoryHistory, OpenRequest, Store, Transaction};
+use bulkhead_policy::event;
+use bulkhead_policy::history::{OpenRequest, Store, Transaction};
 use bulkhead_policy::policy::Policy;
 use bulkhead_policy::request::{Request, called_tool, describe};
 use bulkhead_policy::subject::Subject;
-use bulkhead_policy::tool_call::{self, ToolCall};
+use bulkhead_policy::tool_call::ToolCall;
 use bulkhead_policy::vocabulary::Vocabulary;
-use bulkhead_policy::{event, words};
-use bulkhead_policy_schema::Definitions;
+use bulkhead_policy_schema::{Definitions, read_definitions};
 use bulkhead_proto::v1::{Ask, Outcome};
 use dogwood_language::Event;
+
+use crate::evidence::{self, Evidence};
+use crate::memory_history::MemoryHistory;
+use crate::{Result, words};
 
 pub struct Simulator {
     pub policy: Policy,
@@ -39,11 +43,7 @@ pub struct Simulated<'a, 'b> {
 }
 
 impl Simulator {
-    pub fn new(
-        policy: Policy,
-        vocabulary: Vocabulary,
-        history_folder: &Path,
-    ) -> Result<Self, String> {
+    pub fn new(policy: Policy, vocabulary: Vocabulary, history_folder: &Path) -> Result<Self> {
         let history = MemoryHistory::new(&policy)?;
         Ok(Self::with_history(policy, vocabulary, history_folder, history))
     }
@@ -54,18 +54,19 @@ impl Simulator {
         history_folder: &Path,
         history: MemoryHistory,
     ) -> Self {
-        let catalogs = tool_call::stored(history_folder, &vocabulary);
+        let catalogs = stored_catalogs(history_folder, &vocabulary);
         Self { policy, vocabulary, history, catalogs, open: HashMap::new() }
     }
 
     /// As in a reload, its clauses see the events so far.
-    pub fn install(&mut self, policy: Policy, vocabulary: Vocabulary) -> Result<(), String> {
+    pub fn install(&mut self, policy: Policy, vocabulary: Vocabulary) -> Result<()> {
         self.history.install(&policy)?;
-        (self.policy, self.vocabulary) = (policy, vocabulary);
+        self.policy = policy;
+        self.vocabulary = vocabulary;
         Ok(())
     }
 
-    pub fn forget(&mut self) -> Result<(), String> {
+    pub fn forget(&mut self) -> Result<()> {
         self.open.clear();
         self.history = MemoryHistory::new(&self.policy)?;
         Ok(())
@@ -77,12 +78,12 @@ impl Simulator {
     }
 
     /// The sticky rule forgets its events up to this time.
-    pub fn reset(&self, rule: &str, time: i64) -> Result<(), String> {
+    pub fn reset(&self, rule: &str, time: i64) -> Result<()> {
         self.history.reset(&self.policy, rule, time)
     }
 
     /// Takes the events that it lacks from a box's history, except those of the given requests.
-    pub fn complete_from(&mut self, store: &Store, except: &[&str]) -> Result<(), String> {
+    pub fn complete_from(&mut self, store: &Store, except: &[&str]) -> Result<()> {
         self.history.complete_from(store, &self.policy, except)
     }
 
@@ -123,22 +124,22 @@ impl Simulator {
                     policy.label_git_objects(&mut request);
                     Ok((request, called_tool(ask, vocabulary)?))
                 })
-                .map_err(|field| Decision::Fault(format!("its {field} is not valid")));
-            let floor = ask.floor.as_ref().filter(|floor| floor.before_policy);
-            let admitted = floor.map_or(checked, |floor| Err(enforced(floor)));
+                .map_err(Decision::fault);
+            let hard_deny = ask.floor.as_ref().filter(|floor| floor.before_policy);
+            let admitted = hard_deny.map_or(checked, |hard_deny| Err(enforced(hard_deny)));
             let (request, call) = match &admitted {
                 Ok(admitted) => admitted,
                 Err(refusal) => {
                     return steer(refusal, None, &mut transaction) == Disposition::Allowed;
                 }
             };
-            let gate = call.as_ref().and_then(|(call, tool)| {
+            let call = call.as_ref().and_then(|(call, tool)| {
                 let definition =
                     catalogs.get(&tool.namespace).and_then(|listed| listed.get(&tool.name));
                 ToolCall::lenient(ask, call, tool.clone(), definition.map(String::as_str), policy)
             });
             let evaluation =
-                Evaluation::open(policy, &vocabulary.home, &mut transaction, ask, request, gate);
+                Evaluation::open(policy, &vocabulary.home, &mut transaction, ask, request, call);
             let disposition = steer(&evaluation.decision, Some(&evaluation), &mut transaction);
             opened.extend(evaluation.record(&mut transaction, disposition, index + 1 == count));
             disposition == Disposition::Allowed
@@ -158,7 +159,8 @@ impl Simulator {
 
     /// How a clause stands for this request. Nothing is recorded.
     pub fn evidence(&self, request: &Request, clause: usize) -> Vec<Evidence> {
-        self.history.transaction(&self.policy).evidence(request, clause, self.history.past()).0
+        let mut transaction = self.history.transaction(&self.policy);
+        evidence::of_clause(&mut transaction, &self.policy, clause, request, self.history.past()).0
     }
 
     /// Whether a clause can match how this request ends.
@@ -194,6 +196,18 @@ impl Simulator {
         drop(transaction);
         self.history.gather(&self.policy);
     }
+}
+
+/// By namespace, the tools that the servers last listed, as far as they can be read.
+pub fn stored_catalogs(
+    history_folder: &Path,
+    vocabulary: &Vocabulary,
+) -> BTreeMap<String, Definitions> {
+    let read = |server| {
+        let definitions = read_definitions(history_folder, server).ok()??;
+        Some((vocabulary.namespace(server)?.into(), definitions))
+    };
+    vocabulary.servers().filter_map(read).collect()
 }
 
 impl Simulated<'_, '_> {

@@ -1,4 +1,4 @@
-//! `bulkhead policy test`.
+//! `bulkhead policy test` plays files of scenarios, and reports the rules that none has reached.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -12,7 +12,7 @@ use bulkhead_proto::text::{as_text, printable};
 use super::request_text::{Operation, Scene, suggest};
 use super::scenario::{self, Scenario, Step};
 use super::simulator::{Expectation, Simulator, deciders};
-use super::{Draft, Outcome, counted, explain, read_text, say};
+use super::{Draft, Outcome, Result, counted, explain, read_text, say};
 
 const EXTENSION: &str = "scenarios";
 const MAX_DEPTH: usize = 8;
@@ -26,7 +26,7 @@ type Coverage = BTreeMap<(String, usize), (String, bool)>;
 type Failure = (usize, Vec<String>);
 
 /// One file of scenarios, ready to run.
-struct Bench {
+struct Suite {
     simulator: Simulator,
     workspace: PathBuf,
     /// By a rule's id, its file and line.
@@ -48,7 +48,7 @@ pub fn run(options: &Test, describe: Describe) -> Outcome {
             let folder = as_text(Path::new(".").join(path));
             return Err(format!(
                 "{folder} has no *.{EXTENSION} file\n  fix: write one as docs/authoring.md shows, or name one"
-            ));
+            ).into());
         }
     }
     let mut passed = 0;
@@ -58,12 +58,12 @@ pub fn run(options: &Test, describe: Describe) -> Outcome {
         let at =
             |line: usize, cause: &str| printable(&format!("{}:{line}: {cause}", as_text(path)));
         let file = scenario::parse(&read_text(path)?).map_err(|(line, cause)| at(line, &cause))?;
-        let mut bench = Bench::new(path, &file, options, describe)?;
-        for (id, place) in &bench.places {
+        let mut suite = Suite::new(path, &file, options, describe)?;
+        for (id, place) in &suite.places {
             coverage.entry(place.clone()).or_insert((id.clone(), false));
         }
         for scenario in &file.scenarios {
-            match bench.play(scenario, &mut coverage).map_err(|(line, cause)| at(line, &cause))? {
+            match suite.play(scenario, &mut coverage).map_err(|(line, cause)| at(line, &cause))? {
                 None => passed += 1,
                 Some((line, lines)) => {
                     failed += 1;
@@ -106,15 +106,10 @@ fn find(path: &Path, depth: usize, files: &mut Vec<PathBuf>) {
     }
 }
 
-impl Bench {
+impl Suite {
     /// Finds the policy from a flag first, then what the file names, then a `box.toml` beside it,
     /// then the current folder's box.
-    fn new(
-        path: &Path,
-        file: &scenario::File,
-        options: &Test,
-        describe: Describe,
-    ) -> Result<Self, String> {
+    fn new(path: &Path, file: &scenario::File, options: &Test, describe: Describe) -> Result<Self> {
         let beside = |name: &str| path.with_file_name("").join(name);
         let own = file
             .config
@@ -139,7 +134,7 @@ impl Bench {
             parts
                 .iter()
                 .find_map(|(path, text)| Policy::load(path, text, &vocabulary).err())
-                .unwrap_or(refusal)
+                .map_or(refusal, Box::from)
         })?;
         let mut places = BTreeMap::new();
         let mut start = 0;
@@ -149,9 +144,8 @@ impl Bench {
                 .iter()
                 .filter(|rule| (start..start + text.len()).contains(&rule.span.start))
             {
-                let (line, _) = Source { path, text }
-                    .line_and_column(Some(rule.span.start - start))
-                    .unwrap_or_default();
+                let source = Source { path, text };
+                let line = source.position(Some(rule.span.start - start)).map_or(0, |it| it.line);
                 places.insert(rule.label.id.clone(), (path.clone(), line));
             }
             start += text.len() + 1;
@@ -166,7 +160,7 @@ impl Bench {
         scenario: &Scenario,
         coverage: &mut Coverage,
     ) -> Result<Option<Failure>, (usize, String)> {
-        self.simulator.forget().map_err(|cause| (1, cause))?;
+        self.simulator.forget().map_err(|cause| (1, cause.to_string()))?;
         self.time = 0;
         for (line, step) in &scenario.steps {
             let (times, words, verdict, rules) = match step {
@@ -176,9 +170,9 @@ impl Bench {
                     continue;
                 }
                 Step::Reset(rule) => {
-                    let reset = self.simulator.policy.check_sticky(rule);
+                    let reset = self.simulator.policy.check_sticky(rule).map_err(Box::from);
                     let reset = reset.and_then(|()| self.simulator.reset(rule, self.time));
-                    reset.map_err(|cause| (*line, cause.replace("\n  fix:", ";")))?;
+                    reset.map_err(|cause| (*line, cause.to_string().replace("\n  fix:", ";")))?;
                     continue;
                 }
             };

@@ -5,7 +5,7 @@ use dogwood_language::cedar::Schema;
 use dogwood_language::{Event, TemporalEngine};
 use dogwood_local_engine::{LeafState, LocalTemporalEngine, PolicyId, TickRate};
 
-use crate::policy::Clause;
+use crate::policy::{Clause, ClauseError};
 
 /// How many events may follow a probe before the probes are taken out again.
 const SNAPSHOT_EVENTS: usize = 256;
@@ -30,12 +30,12 @@ struct Snapshot {
 }
 
 impl DogwoodMonitor {
-    pub fn new(clause: &Clause, schema: &Schema) -> Result<Self, String> {
+    pub fn new(clause: &Clause, schema: &Schema) -> Result<Self, ClauseError> {
         let mut engine = LocalTemporalEngine::new().with_tick_rate(TickRate::NANOS);
         // Rules for different actions can share a clause.
         engine.disable_slicing();
         let prepared = engine.prepare(std::slice::from_ref(clause.field()), schema, &[]);
-        prepared.map_err(|error| error.to_string())?;
+        prepared.map_err(engine_error)?;
         engine.set_policy_ids(&[PolicyId(0)]);
         Ok(Self { engine, snapshot: None })
     }
@@ -70,21 +70,21 @@ impl DogwoodMonitor {
         }
     }
 
-    pub fn verdict(&mut self, clause: &Clause, event: &Event) -> Result<bool, String> {
+    pub fn verdict(&mut self, clause: &Clause, event: &Event) -> Result<bool, ClauseError> {
         if !clause.needs(event) {
             self.end_stale_snapshot();
             self.snapshot()?.probes += 1;
             self.engine.observe(event);
         }
-        let verdict = self.engine.evaluate()?.into_values().next();
-        verdict.ok_or_else(|| "a temporal clause has no verdict".into())
+        let verdict = self.engine.evaluate().map_err(ClauseError::Dogwood)?.into_values().next();
+        verdict.ok_or(ClauseError::NoVerdict)
     }
 
-    fn snapshot(&mut self) -> Result<&mut Snapshot, String> {
+    fn snapshot(&mut self) -> Result<&mut Snapshot, ClauseError> {
         let snapshot = match self.snapshot.take() {
             Some(snapshot) => snapshot,
             None => Snapshot {
-                start: self.engine.share_leaf_state().map_err(|error| error.to_string())?,
+                start: self.engine.share_leaf_state().map_err(engine_error)?,
                 ..Snapshot::default()
             },
         };
@@ -119,4 +119,8 @@ impl DogwoodMonitor {
     pub fn state_bytes(&self) -> usize {
         self.engine.save_snapshot().len()
     }
+}
+
+fn engine_error(error: impl ToString) -> ClauseError {
+    ClauseError::Dogwood(error.to_string())
 }

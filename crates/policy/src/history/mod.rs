@@ -7,8 +7,8 @@
 mod clock;
 mod coverage;
 mod dogwood;
-mod in_memory;
-mod incremental;
+mod error;
+pub mod incremental;
 mod monitor;
 mod state;
 mod store;
@@ -22,22 +22,18 @@ use crate::lock;
 use crate::policy::{Gap, Policy};
 use crate::request::Request;
 pub use clock::{Clock, SystemClock};
-pub use in_memory::MemoryHistory;
-pub use incremental::Evidence;
-#[cfg(feature = "test-support")]
+pub use error::{HistoryError, WriteError};
 pub use monitor::Monitor;
-use state::State;
-pub use state::Touched;
+pub use state::{Past, State, Touched};
 #[cfg(feature = "test-support")]
 pub use store::{Batch, FILE_NAME, SPARE_EVENTS};
-pub use store::{Change, Store};
+pub use store::{Change, Saved, Store, StoreError, Windows};
 pub use transaction::Transaction;
 
 /// The most replies that one commit gathers.
 const MAX_GROUP: usize = 8192;
-const CLOSED: &str = "history is closed";
 
-type Waiter = Box<dyn FnOnce(Result<(), String>) + Send>;
+type Waiter = Box<dyn FnOnce(Result<(), WriteError>) + Send>;
 
 pub struct History {
     shared: Arc<Shared>,
@@ -52,7 +48,7 @@ pub struct History {
 struct Shared {
     state: Mutex<State>,
     /// After a failed commit, memory and disk disagree for good.
-    failure: OnceLock<String>,
+    failure: OnceLock<WriteError>,
 }
 
 /// A permitted request whose outcome a clause can match.
@@ -68,7 +64,7 @@ impl History {
         store: Store,
         policy: &Policy,
         clock: Box<dyn Clock>,
-    ) -> Result<(Self, Vec<Gap>), Box<dyn std::error::Error + Send + Sync>> {
+    ) -> Result<(Self, Vec<Gap>), HistoryError> {
         let mut state = State::new(store.saved()?, clock);
         let gaps = state.install(policy, &store)?;
         state.abandon(store.left_open()?);
@@ -78,88 +74,80 @@ impl History {
             state.pending.push(Change::Prune);
         }
         let shared = Arc::new(Shared { state: Mutex::new(state), failure: OnceLock::new() });
-        shared.commit(&store).map_err(|failure| format!("policy staging failed: {failure}"))?;
+        shared.commit(&store).map_err(HistoryError::FirstCommit)?;
         let store = Arc::new(store);
         let (waiters, waiting) = mpsc::channel();
         let committer = std::thread::Builder::new().name("history".into()).spawn({
             let shared = Arc::clone(&shared);
             let store = Arc::clone(&store);
             move || shared.commit_for(&waiting, &store)
-        })?;
-        let committer = Mutex::new(Some(committer));
+        });
+        let committer = Mutex::new(Some(committer.map_err(HistoryError::WriterThread)?));
         Ok((Self { shared, store: Mutex::new(Some(store)), waiters, committer }, gaps))
     }
 
-    /// Resets a sticky rule in a store that no decider has open.
-    pub fn reset_stopped(
-        store: &Store,
-        policy: &Policy,
-        rule: &str,
-        clock: Box<dyn Clock>,
-    ) -> Result<(), String> {
-        let mut state = State::new(store.saved().map_err(|error| error.to_string())?, clock);
-        let mut batch = state.take_batch();
-        batch.windows = None;
-        batch.changes.push(Change::reset(policy, rule, batch.clock.time));
-        store.commit(&batch).map_err(|error| format!("history cannot be written: {error}"))
+    /// Fails, for good, once a commit has failed.
+    pub fn check_health(&self) -> Result<(), WriteError> {
+        self.shared.health()
     }
 
+    /// Like [`Self::check_health`], with the error as the text that a status reports.
     pub fn health(&self) -> Result<(), String> {
-        self.shared.health()
+        self.check_health().map_err(|error| error.to_string())
     }
 
     /// `policy` must be the one in force, and stay so until the transaction is dropped.
     pub fn transaction<'a>(&'a self, policy: &'a Policy) -> Transaction<'a> {
-        Transaction::new(&self.shared, policy.clauses())
+        Transaction::new(&self.shared.state, policy.clauses())
     }
 
     /// Switches to a new policy. No transaction may be open. After a failure, nothing has changed.
-    pub fn install(&self, policy: &Policy) -> Result<Vec<Gap>, String> {
+    pub fn install(&self, policy: &Policy) -> Result<Vec<Gap>, HistoryError> {
         let store = self.flush()?;
         lock(&self.shared.state).install(policy, &*store)
     }
 
     /// Makes a sticky rule of the policy in force forget its events. No transaction may be open.
-    pub fn reset(&self, policy: &Policy, rule: &str) -> Result<(), String> {
+    pub fn reset(&self, policy: &Policy, rule: &str) -> Result<(), HistoryError> {
         let store = self.flush()?;
         lock(&self.shared.state).reset(policy, rule, &*store)
     }
 
     /// Gives the store once it has everything that was recorded.
-    fn flush(&self) -> Result<Arc<Store>, String> {
+    fn flush(&self) -> Result<Arc<Store>, WriteError> {
         let (sender, result) = mpsc::channel();
         self.when_durable(move |durable| drop(sender.send(durable)));
-        result.recv().map_err(|_| CLOSED)??;
-        Ok(lock(&self.store).clone().ok_or(CLOSED)?)
+        result.recv().map_err(|_| WriteError::Closed)??;
+        lock(&self.store).clone().ok_or(WriteError::Closed)
     }
 
     /// Calls `then` once everything recorded so far is on disk, or is known not to get there.
-    pub fn when_durable(&self, then: impl FnOnce(Result<(), String>) + Send + 'static) {
+    pub fn when_durable(&self, then: impl FnOnce(Result<(), WriteError>) + Send + 'static) {
         let state = lock(&self.shared.state);
         let durable = state.pending.is_empty() && !state.committing;
         drop(state);
         if durable {
-            then(self.health());
+            then(self.check_health());
         } else if let Err(mpsc::SendError(Some(then))) = self.waiters.send(Some(Box::new(then))) {
-            then(Err(CLOSED.into()));
+            then(Err(WriteError::Closed));
         }
     }
 
     /// Commits what is pending, and closes the store.
-    pub fn close(&self) -> Result<(), String> {
+    pub fn close(&self) -> Result<(), WriteError> {
         lock(&self.store).take();
         if let Some(committer) = lock(&self.committer).take() {
             let finished = self.waiters.send(None).is_ok() && committer.join().is_ok();
             if !finished {
-                return Err("history's writer met an internal error".into());
+                return Err(WriteError::WriterPanicked);
             }
         }
-        self.health()
+        self.check_health()
     }
 }
 
 impl Shared {
-    fn health(&self) -> Result<(), String> {
+    fn health(&self) -> Result<(), WriteError> {
         self.failure.get().cloned().map_or(Ok(()), Err)
     }
 
@@ -177,7 +165,7 @@ impl Shared {
         }
     }
 
-    fn commit(&self, store: &Store) -> Result<(), String> {
+    fn commit(&self, store: &Store) -> Result<(), WriteError> {
         let mut state = lock(&self.state);
         let batch = state.take_batch();
         if batch.changes.is_empty() || self.failure.get().is_some() {
@@ -187,7 +175,7 @@ impl Shared {
         drop(state);
         if let Err(error) = store.commit(&batch) {
             tracing::error!(%error, "denying every request from now on: history was not stored");
-            self.failure.get_or_init(|| format!("history cannot be written: {error}"));
+            self.failure.get_or_init(|| WriteError::Commit(error.into()));
         }
         lock(&self.state).committing = false;
         self.health()

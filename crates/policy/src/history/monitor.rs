@@ -4,8 +4,8 @@ use dogwood_language::Event;
 use dogwood_language::cedar::Schema;
 
 use super::dogwood::DogwoodMonitor;
-use super::incremental::{Evidence, Incremental};
-use crate::policy::Clause;
+use super::incremental::Incremental;
+use crate::policy::{Clause, ClauseError};
 
 /// Events must come in the order of their times.
 pub enum Monitor {
@@ -14,14 +14,14 @@ pub enum Monitor {
 }
 
 impl Monitor {
-    pub fn new(clause: &Clause, schema: &Schema) -> Result<Self, String> {
+    pub fn new(clause: &Clause, schema: &Schema) -> Result<Self, ClauseError> {
         match Incremental::new(clause) {
             Some(incremental) => Ok(Self::Incremental(incremental)),
             None => Self::of_dogwood(clause, schema),
         }
     }
 
-    pub fn of_dogwood(clause: &Clause, schema: &Schema) -> Result<Self, String> {
+    pub fn of_dogwood(clause: &Clause, schema: &Schema) -> Result<Self, ClauseError> {
         DogwoodMonitor::new(clause, schema).map(|dogwood| Self::Dogwood(dogwood.into()))
     }
 
@@ -55,7 +55,7 @@ impl Monitor {
     }
 
     /// Whether the clause holds at this event. If the clause needs it, it has just been recorded.
-    pub fn verdict(&mut self, clause: &Clause, event: &Event) -> Result<bool, String> {
+    pub fn verdict(&mut self, clause: &Clause, event: &Event) -> Result<bool, ClauseError> {
         match self {
             Self::Incremental(incremental) => Ok(incremental.verdict(event)),
             Self::Dogwood(dogwood) => dogwood.verdict(clause, event),
@@ -63,29 +63,13 @@ impl Monitor {
     }
 
     /// Like [`Self::verdict`], for an event that has not happened. It withdraws all that is provisional.
-    pub fn trial(&mut self, clause: &Clause, event: &Event) -> Result<bool, String> {
+    pub fn trial(&mut self, clause: &Clause, event: &Event) -> Result<bool, ClauseError> {
         if clause.needs(event) {
             self.record_provisionally(event);
         }
         let verdict = self.verdict(clause, event);
         self.withdraw();
         verdict
-    }
-
-    /// `past` is what it has recorded, oldest first.
-    pub fn evidence(&mut self, clause: &Clause, request: &Event, past: &[&Event]) -> Vec<Evidence> {
-        match self {
-            Self::Incremental(incremental) => incremental.evidence(request, past),
-            Self::Dogwood(_) => {
-                let is_seen = |event: &&&Event| {
-                    request.timestamp().saturating_sub(event.timestamp()) <= clause.reach()
-                        && clause.names(event)
-                };
-                vec![Evidence::Sees(
-                    past.iter().filter(is_seen).map(|event| (*event).clone()).collect(),
-                )]
-            }
-        }
     }
 
     #[cfg(feature = "test-support")]

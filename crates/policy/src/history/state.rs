@@ -7,6 +7,7 @@ use dogwood_language::Event;
 
 use super::clock::{Clock, Timeline};
 use super::coverage::Coverage;
+use super::error::HistoryError;
 use super::monitor::Monitor;
 use super::store::{Batch, Change, Saved, StoreError, Windows};
 use crate::action::Action;
@@ -83,7 +84,7 @@ impl State {
     /// Switches to a new policy. A clause that the old policy had keeps its monitor, and any other
     /// is built from `past`. That must have every event that was recorded, so nothing may be
     /// pending. After a failure, nothing has changed.
-    pub fn install(&mut self, policy: &Policy, past: &dyn Past) -> Result<Vec<Gap>, String> {
+    pub fn install(&mut self, policy: &Policy, past: &dyn Past) -> Result<Vec<Gap>, HistoryError> {
         let clauses = policy.clauses();
         let places: HashMap<_, _> =
             self.clauses.iter().enumerate().map(|(index, clause)| (clause.key(), index)).collect();
@@ -104,7 +105,12 @@ impl State {
     }
 
     /// The rule's sticky events no longer count. Nothing may be pending.
-    pub fn reset(&mut self, policy: &Policy, rule: &str, past: &dyn Past) -> Result<(), String> {
+    pub fn reset(
+        &mut self,
+        policy: &Policy,
+        rule: &str,
+        past: &dyn Past,
+    ) -> Result<(), HistoryError> {
         let now = self.timeline.now();
         self.reset_at(policy, rule, now, past)?;
         self.pending.push(Change::reset(policy, rule, now));
@@ -117,7 +123,7 @@ impl State {
         rule: &str,
         time: i64,
         past: &dyn Past,
-    ) -> Result<(), String> {
+    ) -> Result<(), HistoryError> {
         self.resets.insert(rule.into(), time);
         self.replace(policy, |clause| clause.sticky_rule() == Some(rule), past)
     }
@@ -128,7 +134,7 @@ impl State {
         policy: &Policy,
         is_chosen: impl Fn(&Clause) -> bool,
         past: &dyn Past,
-    ) -> Result<(), String> {
+    ) -> Result<(), HistoryError> {
         let chosen: Vec<_> = policy.clauses().iter().filter(|clause| is_chosen(clause)).collect();
         let rebuilt = self.rebuild(policy, &chosen, past)?;
         let places = self.clauses.iter().zip(&mut self.monitors).filter(|(it, _)| is_chosen(it));
@@ -210,7 +216,7 @@ impl State {
         policy: &Policy,
         clauses: &[&Clause],
         past: &dyn Past,
-    ) -> Result<Vec<Monitor>, String> {
+    ) -> Result<Vec<Monitor>, HistoryError> {
         if clauses.is_empty() {
             return Ok(Vec::new());
         }
@@ -232,8 +238,7 @@ impl State {
                 }
             }
         };
-        past.replay(&self.windows_to_read(clauses.iter().copied()), now, &mut feed)
-            .map_err(|error| error.to_string())?;
+        past.replay(&self.windows_to_read(clauses.iter().copied()), now, &mut feed)?;
         self.pending.extend(pins);
         Ok(monitors)
     }

@@ -1,26 +1,26 @@
 //! One operation's atomic access to history. It takes the lock when first needed, and keeps it
 //! until it is dropped.
 
-use std::sync::MutexGuard;
+use std::sync::{Mutex, MutexGuard};
 
 use dogwood_language::Event;
 
 use super::monitor::Monitor;
 use super::state::State;
-use super::{Change, Evidence, OpenRequest, Shared, Touched};
-use crate::policy::Clause;
+use super::{Change, OpenRequest, Touched};
+use crate::policy::{Clause, ClauseError};
 use crate::request::Request;
 use crate::{event, lock};
 
 pub struct Transaction<'a> {
-    shared: &'a Shared,
+    shared: &'a Mutex<State>,
     clauses: &'a [Clause],
     /// History's lock, with the time of every event in this transaction.
     state: Option<(MutexGuard<'a, State>, i64)>,
 }
 
 impl<'a> Transaction<'a> {
-    pub(super) fn new(shared: &'a Shared, clauses: &'a [Clause]) -> Self {
+    pub fn new(shared: &'a Mutex<State>, clauses: &'a [Clause]) -> Self {
         Self { shared, clauses, state: None }
     }
 
@@ -30,12 +30,16 @@ impl<'a> Transaction<'a> {
     }
 
     /// Whether the clause with this index holds for the request that has just begun.
-    pub fn holds(&mut self, request: &Request, index: usize) -> Result<bool, String> {
+    pub fn holds(&mut self, request: &Request, index: usize) -> Result<bool, ClauseError> {
         self.consult(request, index, Monitor::verdict)
     }
 
     /// Whether it holds for a request that has no `::request` event. The operation's earlier steps stay provisional.
-    pub fn holds_unrecorded(&mut self, request: &Request, index: usize) -> Result<bool, String> {
+    pub fn holds_unrecorded(
+        &mut self,
+        request: &Request,
+        index: usize,
+    ) -> Result<bool, ClauseError> {
         self.consult(request, index, |monitor, clause, asked| {
             // Dogwood's engine judges only the last event that it was given, and cannot take that one alone back.
             if matches!(monitor, Monitor::Dogwood(_)) && clause.needs(asked) {
@@ -46,7 +50,7 @@ impl<'a> Transaction<'a> {
     }
 
     /// Whether it would hold if the request were made now. Records nothing.
-    pub fn would_hold(&mut self, request: &Request, index: usize) -> Result<bool, String> {
+    pub fn would_hold(&mut self, request: &Request, index: usize) -> Result<bool, ClauseError> {
         self.consult(request, index, Monitor::trial)
     }
 
@@ -56,32 +60,13 @@ impl<'a> Transaction<'a> {
         responses: &[Event],
         request: &Request,
         index: usize,
-    ) -> Result<bool, String> {
+    ) -> Result<bool, ClauseError> {
         self.consult(request, index, |monitor, clause, asked| {
             for response in responses.iter().filter(|it| clause.reads_usage() && clause.needs(it)) {
                 monitor.record_provisionally(&event::at(response.clone(), asked.timestamp()));
             }
             monitor.trial(clause, asked)
         })
-    }
-
-    /// Why the clause has its value for the request that has just begun, and the time now. `past`
-    /// has each event of earlier transactions, with its number.
-    pub fn evidence(
-        &mut self,
-        request: &Request,
-        index: usize,
-        past: &[(u64, Event)],
-    ) -> (Vec<Evidence>, i64) {
-        let clause = self.clauses.get(index);
-        let (state, now) = self.enter();
-        let Some(clause) = clause else { return (Vec::new(), now) };
-        let seen = past.iter().filter(|(_, event)| state.sees(clause, event));
-        let seen: Vec<_> = seen.map(|(_, event)| event).collect();
-        let asked = event::at(event::request(request), now);
-        let found =
-            state.monitors.get_mut(index).map(|monitor| monitor.evidence(clause, &asked, &seen));
-        (found.unwrap_or_default(), now)
     }
 
     /// Records `::allowed`. Until the operation's last step, a later denial can take it back.
@@ -158,12 +143,12 @@ impl<'a> Transaction<'a> {
         &mut self,
         request: &Request,
         index: usize,
-        ask: impl FnOnce(&mut Monitor, &Clause, &Event) -> Result<bool, String>,
-    ) -> Result<bool, String> {
+        ask: impl FnOnce(&mut Monitor, &Clause, &Event) -> Result<bool, ClauseError>,
+    ) -> Result<bool, ClauseError> {
         let clause = self.clauses.get(index);
         let (state, now) = self.enter();
         let (clause, monitor) =
-            clause.zip(state.monitors.get_mut(index)).ok_or("a temporal clause has no history")?;
+            clause.zip(state.monitors.get_mut(index)).ok_or(ClauseError::NoHistory)?;
         ask(monitor, clause, &event::at(event::request(request), now))
     }
 
@@ -175,9 +160,10 @@ impl<'a> Transaction<'a> {
         self.clauses.iter().any(|clause| clause.needs(event))
     }
 
-    fn enter(&mut self) -> (&mut State, i64) {
+    /// Takes history's lock unless it is held. Returns the state, and the transaction's time.
+    pub fn enter(&mut self) -> (&mut State, i64) {
         let (state, now) = self.state.get_or_insert_with(|| {
-            let mut state = lock(&self.shared.state);
+            let mut state = lock(self.shared);
             let now = state.timeline.now();
             (state, now)
         });

@@ -1,20 +1,16 @@
 //! The journal's files: numbered, with a line of JSON for each entry, and the oldest removed to make room.
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use bulkhead_proto::text::printable;
-
-use super::{Entry, Setting, VERSION};
+use super::{Entry, Setting};
 
 const FILE_BYTES: u64 = 32 << 20;
 const FILES_KEPT: usize = 8;
-/// A line must hold the bus's largest message, with every byte escaped.
-const MAX_LINE_BYTES: u64 = 64 << 20;
 
 pub struct Journal {
     folder: PathBuf,
@@ -92,8 +88,8 @@ fn encode(lines: &mut Vec<u8>, time: SystemTime, entry: &Entry) -> io::Result<()
     Ok(())
 }
 
-/// Oldest first.
-fn list(folder: &Path) -> io::Result<Vec<(u64, PathBuf)>> {
+/// Returns the journal's files with their numbers, oldest first.
+pub fn list(folder: &Path) -> io::Result<Vec<(u64, PathBuf)>> {
     let mut found = Vec::new();
     for entry in folder.read_dir()? {
         let path = entry?.path();
@@ -105,59 +101,4 @@ fn list(folder: &Path) -> io::Result<Vec<(u64, PathBuf)>> {
     }
     found.sort();
     Ok(found)
-}
-
-pub fn exists(folder: &Path) -> bool {
-    list(folder).is_ok_and(|files| !files.is_empty())
-}
-
-/// Gives each entry and its time, in nanoseconds, until `visit` returns false. An unfinished last line is left out.
-pub fn read(
-    folder: &Path,
-    mut visit: impl FnMut(i64, Entry) -> Result<bool, String>,
-) -> Result<(), String> {
-    let files = list(folder).unwrap_or_default();
-    if files.is_empty() {
-        return Err(
-            "this box has recorded no run yet\n  fix: run it first, or pass --config".into()
-        );
-    }
-    let mut line = Vec::new();
-    for (_, path) in files {
-        let place = printable(&path.to_string_lossy());
-        let unreadable = |error| format!("cannot read the journal {place}: {error}");
-        let mut file = BufReader::new(File::open(&path).map_err(unreadable)?);
-        for number in 1.. {
-            line.clear();
-            let length = (&mut file)
-                .take(MAX_LINE_BYTES)
-                .read_until(b'\n', &mut line)
-                .map_err(unreadable)?;
-            if !line.ends_with(b"\n") && (length as u64) < MAX_LINE_BYTES {
-                break;
-            }
-            let damaged = |cause: &str| {
-                format!(
-                    "line {number} of the journal {place} {cause}\n  fix: remove that line or that file; no verdict rests on it"
-                )
-            };
-            let (time, entry) = serde_json::from_slice(line.trim_ascii_end())
-                .map_err(|error| damaged(&format!("is damaged at column {}", error.column())))?;
-            match &entry {
-                Entry::Setting(setting) if setting.version != VERSION => {
-                    return Err(damaged(&format!(
-                        "has format {}, and this release reads format {VERSION}",
-                        setting.version
-                    )));
-                }
-                Entry::Setting(_) => {}
-                _ if number == 1 => return Err(damaged("does not say which policy was in force")),
-                _ => {}
-            }
-            if !visit(time, entry)? {
-                return Ok(());
-            }
-        }
-    }
-    Ok(())
 }

@@ -98,7 +98,7 @@ impl Policy {
         let mut refusal = None;
         for cap in &self.caps {
             for summand in cap.summands.iter().filter(|summand| summand.counts(request)) {
-                let problem = match value(request, &summand.path) {
+                let problem = match request.nested_field(&summand.path) {
                     // A larger number has been saturated, so its real size is not known.
                     Some(Value::Int(i64::MAX | i64::MIN)) => "is too large to be counted in",
                     Some(Value::Int(..0)) if !summand.is_signed => "is negative, and would lower",
@@ -149,7 +149,7 @@ impl Cap {
 
     /// A field without which the request would not be held to the cap.
     fn absent(&self, request: &Request) -> Option<&Path> {
-        let is_absent = |path: &&Path| value(request, path).is_none();
+        let is_absent = |path: &&Path| request.nested_field(path).is_none();
         let text = |name| match request.field(name) {
             Some(Value::String(text)) => text.as_str(),
             _ => "",
@@ -187,7 +187,7 @@ impl Summand {
     /// Whether an event of this request could be added to the sum.
     fn counts(&self, request: &Request) -> bool {
         self.tool == request.tool
-            && self.literals.iter().all(|(path, wanted)| value(request, path) == Some(wanted))
+            && self.literals.iter().all(|(path, wanted)| request.nested_field(path) == Some(wanted))
     }
 }
 
@@ -296,14 +296,6 @@ fn variable_name(term: &Term) -> Option<&str> {
 fn in_input(path: &[String]) -> Option<Path> {
     let (group, below) = path.split_first()?;
     (group == "input" && !below.is_empty()).then(|| below.into())
-}
-
-fn value<'a>(request: &'a Request, path: &[String]) -> Option<&'a Value> {
-    let (first, below) = path.split_first()?;
-    below.iter().try_fold(request.field(first)?, |value, name| match value {
-        Value::Object(fields) => fields.get(name),
-        _ => None,
-    })
 }
 
 fn remove(request: &mut Request, path: &[String]) {

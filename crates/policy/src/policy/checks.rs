@@ -101,7 +101,8 @@ fn raised_action(rule: &Rule) -> Result<(), Diagnostic> {
 impl Checker<'_> {
     fn plain_comparisons(&mut self, rule: &Rule) -> Result<(), Diagnostic> {
         let on_urls: HashSet<_> = rule.comparisons(Action::HttpRequest).into_iter().collect();
-        for action in Action::FILES.into_iter().chain(Action::COMMANDS).chain([Action::PythonRun]) {
+        let plain = Action::ALL.into_iter().filter(|action| action.plain().is_some());
+        for action in Action::FILES.into_iter().chain(Action::COMMANDS).chain(plain) {
             for comparison in rule.comparisons(action) {
                 self.comparison(rule, action, &comparison, on_urls.contains(&comparison))?;
             }
@@ -154,11 +155,11 @@ impl Checker<'_> {
                 return Ok(());
             }
             "path" if action.is_file() => {}
-            "script" if action == Action::PythonRun => {}
+            _ if action.has_path_in(field) => {}
             "program_path" | "credential_reads" => {}
             _ => return Ok(()),
         }
-        if let Some((why, fixed)) = self.respell(text, on_urls) {
+        if let Some((why, fixed)) = self.canonical_form(text, on_urls) {
             let fix = format!("write {fixed}");
             let text =
                 format!("policy compares an inert literal: {}, but {why}; {fix}", compares());
@@ -175,7 +176,7 @@ impl Checker<'_> {
     }
 
     /// If the text is not a path in canonical form: why not, and the form that was meant.
-    fn respell(&self, text: &Text, on_urls: bool) -> Option<(&'static str, Text)> {
+    fn canonical_form(&self, text: &Text, on_urls: bool) -> Option<(&'static str, Text)> {
         let mut fixed = text.clone();
         let mut why = None;
         let last = fixed.pieces.last_mut()?;
@@ -188,10 +189,10 @@ impl Checker<'_> {
             }
         }
         let first = fixed.pieces.first_mut()?;
-        let spelled = self.home.canonical(first);
-        if spelled != *first {
+        let canonical = self.home.canonical(first);
+        if canonical != *first {
             why = Some("a path under the home folder is spelled with ~");
-            *first = spelled;
+            *first = canonical;
         }
         Some((why?, fixed))
     }

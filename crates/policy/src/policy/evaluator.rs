@@ -5,14 +5,12 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::fmt::{self, Display, Formatter};
 use std::sync::Arc;
 
 use bulkhead_proto::v1::Score;
 use cedar_policy_core::FromNormalizedStr;
 use cedar_policy_core::ast::{
-    self, Context, Eid, EntityType, EntityUID, EntityUIDEntry, Expr, ExprKind, Literal, SlotEnv,
-    UnaryOp, ValueKind,
+    self, Context, Eid, EntityType, EntityUID, EntityUIDEntry, Expr, Literal, SlotEnv, ValueKind,
 };
 use cedar_policy_core::entities::Entities;
 use cedar_policy_core::evaluator::Evaluator as CedarEvaluator;
@@ -20,6 +18,8 @@ use cedar_policy_core::extensions::Extensions;
 use dogwood_language::Value;
 
 use super::diagnostic::Diagnostic;
+use super::error::{ClauseError, EvalError};
+use super::partial_eval::three_valued;
 use super::rule::{Conjunct, Rule};
 use super::signals::Signals;
 use super::tools::ToolRules;
@@ -31,12 +31,6 @@ use crate::request::Request;
 pub type Unmet = Result<Option<usize>, EvalError>;
 /// A forbid, and the missing scores that it depends on.
 pub type Undecided = (Arc<Label>, Vec<Score>);
-
-#[derive(Debug, PartialEq)]
-pub enum EvalError {
-    Error(String),
-    Unscored(Vec<Score>),
-}
 
 pub struct Evaluator {
     slices: BTreeMap<Action, Slice>,
@@ -84,8 +78,8 @@ impl Evaluator {
         &self,
         request: &Request,
         tools: &ToolRules,
-        holds: impl FnMut(usize) -> Result<bool, String>,
-    ) -> Result<(Matches, Vec<Undecided>), String> {
+        holds: impl FnMut(usize) -> Result<bool, ClauseError>,
+    ) -> Result<(Matches, Vec<Undecided>), EvalError> {
         let mut matches = Matches::default();
         let mut undecided = Vec::new();
         self.examine(request, tools, holds, |rule, unmet| {
@@ -95,8 +89,8 @@ impl Evaluator {
                     undecided.push((Arc::clone(&rule.label), scores))
                 }
                 // A `@shadow` rule must stop nothing, even if it fails to evaluate.
-                Err(error) if rule.label.mode != Mode::Shadow => {
-                    return Err(format!("{} failed: {error}", rule.name()));
+                Err(cause) if rule.label.mode != Mode::Shadow => {
+                    return Err(EvalError::Rule { name: rule.name(), cause: cause.into() });
                 }
                 _ if rule.permits => matches.permits.push(Arc::clone(&rule.label)),
                 _ => matches.forbids.push(Arc::clone(&rule.label)),
@@ -111,16 +105,16 @@ impl Evaluator {
         &self,
         request: &Request,
         tools: &ToolRules,
-        mut holds: impl FnMut(usize) -> Result<bool, String>,
-        mut note: impl FnMut(&Arc<Rule>, Unmet) -> Result<(), String>,
-    ) -> Result<(), String> {
+        mut holds: impl FnMut(usize) -> Result<bool, ClauseError>,
+        mut note: impl FnMut(&Arc<Rule>, Unmet) -> Result<(), EvalError>,
+    ) -> Result<(), EvalError> {
         let slice = &self.slice(request, tools)?;
         let mut input = request.tool.as_ref().map(|_| slice.input(request)).transpose()?;
         let lacks_a_score = |signals: &Signals| {
             request.unscored.iter().any(|score| signals.reads_score(&score.name))
         };
         // `None` if a missing score would settle it.
-        let mut is_met = |conjunct: &Conjunct| -> Result<Option<bool>, String> {
+        let mut is_met = |conjunct: &Conjunct| -> Result<Option<bool>, EvalError> {
             let is_whole = !lacks_a_score(&conjunct.signals);
             if is_whole
                 && request.tool.is_none()
@@ -136,7 +130,7 @@ impl Evaluator {
             let clauses = conjunct.clauses.iter();
             let verdicts = clauses.map(|(field, clause)| Ok((field.as_str(), holds(*clause)?)));
             let cedar =
-                self.cedar_evaluator(slice, input, verdicts.collect::<Result<_, String>>()?);
+                self.cedar_evaluator(slice, input, verdicts.collect::<Result<_, EvalError>>()?);
             if is_whole {
                 evaluate(&cedar, &conjunct.expression).map(Some)
             } else {
@@ -149,7 +143,7 @@ impl Evaluator {
                 match is_met(conjunct) {
                     Ok(Some(true)) => {}
                     Ok(Some(false)) => return Ok(Some(index)),
-                    Err(error) if is_settled => return Err(EvalError::Error(error)),
+                    Err(error) if is_settled => return Err(error),
                     // With the score, this conjunct might not have been reached.
                     Ok(None) | Err(_) => is_settled = false,
                 }
@@ -189,10 +183,12 @@ impl Evaluator {
             })
     }
 
-    fn slice(&self, request: &Request, tools: &ToolRules) -> Result<Cow<'_, Slice>, String> {
+    fn slice(&self, request: &Request, tools: &ToolRules) -> Result<Cow<'_, Slice>, EvalError> {
         Ok(match &request.tool {
             Some(tool) => Cow::Owned(Slice::of_tool(tool, tools)?),
-            None => Cow::Borrowed(self.slices.get(&request.action).ok_or("the action is unknown")?),
+            None => {
+                Cow::Borrowed(self.slices.get(&request.action).ok_or(EvalError::UnknownAction)?)
+            }
         })
     }
 
@@ -215,19 +211,19 @@ impl Evaluator {
 }
 
 impl Slice {
-    fn of_tool(tool: &Tool, tools: &ToolRules) -> Result<Self, String> {
+    fn of_tool(tool: &Tool, tools: &ToolRules) -> Result<Self, EvalError> {
         let name = ast::Name::from_normalized_str(&tool.action_type());
-        let name = name.map_err(|error| error.to_string())?;
+        let name = name.map_err(Box::new)?;
         let rules = tools.of(tool).rules.clone();
         Ok(Self { action: entry(name.into(), &tool.name), operation_type: None, rules })
     }
 
-    fn input(&self, request: &Request) -> Result<ast::Value, String> {
+    fn input(&self, request: &Request) -> Result<ast::Value, EvalError> {
         let fields = request.input.iter().map(|(name, value)| Ok((&**name, self.convert(value)?)));
-        Ok(ast::Value::record(fields.collect::<Result<Vec<_>, String>>()?, None))
+        Ok(ast::Value::record(fields.collect::<Result<Vec<_>, EvalError>>()?, None))
     }
 
-    fn convert(&self, value: &Value) -> Result<ast::Value, String> {
+    fn convert(&self, value: &Value) -> Result<ast::Value, EvalError> {
         Ok(match (value, &self.operation_type) {
             (Value::Bool(flag), _) => (*flag).into(),
             (Value::Int(number), _) => (*number).into(),
@@ -240,27 +236,10 @@ impl Slice {
             (Value::Object(fields), _) => {
                 let fields =
                     fields.iter().map(|(name, field)| Ok((name.as_str(), self.convert(field)?)));
-                ast::Value::record(fields.collect::<Result<Vec<_>, String>>()?, None)
+                ast::Value::record(fields.collect::<Result<Vec<_>, EvalError>>()?, None)
             }
-            _ => return Err("an input field has a type that no action declares".into()),
+            _ => return Err(EvalError::UndeclaredType),
         })
-    }
-}
-
-impl Display for EvalError {
-    fn fmt(&self, formatter: &mut Formatter<'_>) -> fmt::Result {
-        let missing = |Score { name, failure, .. }: &Score| {
-            format!(
-                "There is no score for {name}: {}",
-                if failure.is_empty() { "no model was asked" } else { failure }
-            )
-        };
-        match self {
-            Self::Error(error) => formatter.write_str(error),
-            Self::Unscored(scores) => {
-                formatter.write_str(&scores.iter().map(missing).collect::<Vec<_>>().join(". "))
-            }
-        }
     }
 }
 
@@ -270,32 +249,16 @@ fn estimate(
     condition: &Expr,
     is_unknown: &impl Fn(&Signals) -> bool,
 ) -> Option<bool> {
-    let part = |part: &Expr| estimate(cedar, part, is_unknown);
-    match condition.expr_kind() {
-        ExprKind::UnaryApp { op: UnaryOp::Not, arg } => part(arg).map(|value| !value),
-        ExprKind::And { left, right } | ExprKind::Or { left, right } => {
-            let settling = Some(matches!(condition.expr_kind(), ExprKind::Or { .. }));
-            let left = part(left);
-            if left == settling {
-                left
-            } else {
-                Some(part(right)?).filter(|right| left.is_some() || Some(*right) == settling)
-            }
-        }
-        ExprKind::If { test_expr, then_expr, else_expr } => match part(test_expr) {
-            Some(test) => part(if test { then_expr } else { else_expr }),
-            None => part(then_expr).filter(|value| part(else_expr) == Some(*value)),
-        },
-        _ if is_unknown(&Signals::of(condition)) => None,
-        _ => evaluate(cedar, condition).ok(),
-    }
+    three_valued(condition, &|test| {
+        if is_unknown(&Signals::of(test)) { None } else { evaluate(cedar, test).ok() }
+    })
 }
 
-fn evaluate(cedar: &CedarEvaluator<'_>, condition: &Expr) -> Result<bool, String> {
+fn evaluate(cedar: &CedarEvaluator<'_>, condition: &Expr) -> Result<bool, EvalError> {
     let value = cedar.interpret(condition, &SlotEnv::new());
-    match value.map_err(|error| error.to_string())?.value_kind() {
+    match value.map_err(Box::new)?.value_kind() {
         ValueKind::Lit(Literal::Bool(met)) => Ok(*met),
-        _ => Err("a condition is neither true nor false".into()),
+        _ => Err(EvalError::NotBoolean),
     }
 }
 

@@ -1,11 +1,11 @@
 //! The commonest conditions, tested straight on a request's fields, since Cedar's values take longer to build than
 //! these take to test. Anything else is left to Cedar, and so is any test that it would fail with an error.
 
-use cedar_policy_core::ast::{
-    BinaryOp, EntityUID, Expr, ExprKind, Literal, PatternElem, UnaryOp, Var,
-};
+use cedar_policy_core::ast::{BinaryOp, EntityUID, Expr, ExprKind, Literal, UnaryOp, Var};
 use dogwood_language::Value;
 
+use super::partial_eval::Text;
+use super::reads::input_path;
 use crate::action::Action;
 use crate::request::Request;
 
@@ -19,8 +19,7 @@ pub enum FastPath {
     Has(Field, String),
     IsOneOf(Field, Vec<Value>),
     Contains(Field, Value),
-    /// The texts between the wildcards.
-    Like(Field, Vec<String>),
+    Like(Field, Text),
 }
 
 /// The names after `context.input`.
@@ -37,15 +36,7 @@ impl FastPath {
             ExprKind::GetAttr { .. } => Self::Flag(Field::of(expression)?),
             ExprKind::HasAttr { expr, attr } => Self::Has(Field::of(expr)?, attr.to_string()),
             ExprKind::Like { expr, pattern } => {
-                let parts = pattern.get_elems().split(|element| *element == PatternElem::Wildcard);
-                let character = |element: &PatternElem| match element {
-                    PatternElem::Char(character) => Some(*character),
-                    PatternElem::Wildcard => None,
-                };
-                Self::Like(
-                    Field::of(expr)?,
-                    parts.map(|part| part.iter().filter_map(character).collect()).collect(),
-                )
+                Self::Like(Field::of(expr)?, Text::pattern(pattern))
             }
             ExprKind::BinaryApp { op: BinaryOp::Eq, arg1, arg2 } => {
                 match (arg1.expr_kind(), arg2.expr_kind()) {
@@ -77,15 +68,15 @@ impl FastPath {
             Self::Or(sides) => sides.0.test(request)? || sides.1.test(request)?,
             Self::IsAction(action) => request.action == *action,
             Self::Has(Field(names), name) if names.is_empty() => request.field(name).is_some(),
-            Self::IsOneOf(field, values) => values.contains(field.read(request)?),
+            Self::IsOneOf(field, values) => values.contains(request.nested_field(&field.0)?),
             Self::Flag(field)
             | Self::Has(field, _)
             | Self::Contains(field, _)
-            | Self::Like(field, _) => match (self, field.read(request)?) {
+            | Self::Like(field, _) => match (self, request.nested_field(&field.0)?) {
                 (Self::Flag(_), Value::Bool(flag)) => *flag,
                 (Self::Has(_, name), Value::Object(fields)) => fields.contains_key(name),
                 (Self::Contains(_, item), Value::Array(items)) => items.contains(item),
-                (Self::Like(_, parts), Value::String(text)) => is_like(text, parts).is_some(),
+                (Self::Like(_, pattern), Value::String(text)) => pattern.matches(text),
                 _ => return None,
             },
         })
@@ -94,21 +85,7 @@ impl FastPath {
 
 impl Field {
     fn of(expression: &Expr) -> Option<Self> {
-        let ExprKind::GetAttr { expr, attr } = expression.expr_kind() else { return None };
-        if *expr.expr_kind() == ExprKind::Var(Var::Context) {
-            return (attr == "input").then_some(Self(Vec::new()));
-        }
-        let Self(mut names) = Self::of(expr)?;
-        names.push(attr.to_string());
-        Some(Self(names))
-    }
-
-    fn read<'r>(&self, request: &'r Request) -> Option<&'r Value> {
-        let (first, rest) = self.0.split_first()?;
-        rest.iter().try_fold(request.field(first)?, |value, name| match value {
-            Value::Object(fields) => fields.get(name),
-            _ => None,
-        })
+        Some(Self(input_path(expression)?.into_iter().map(String::from).collect()))
     }
 }
 
@@ -124,12 +101,4 @@ fn literal(expression: &Expr) -> Option<Value> {
         ExprKind::Lit(Literal::EntityUID(uid)) => entity(uid),
         _ => return None,
     })
-}
-
-fn is_like(text: &str, parts: &[String]) -> Option<()> {
-    let (first, others) = parts.split_first()?;
-    let rest = text.strip_prefix(first.as_str())?;
-    let Some((last, middle)) = others.split_last() else { return rest.is_empty().then_some(()) };
-    let between = rest.strip_suffix(last.as_str())?;
-    middle.iter().try_fold(between, |rest, part| Some(rest.split_once(part.as_str())?.1)).map(drop)
 }

@@ -86,8 +86,8 @@ impl Policy {
         self.extensions.iter().filter(|it| it.rules.contains(&rule.number)).map(notice).collect()
     }
 
-    pub fn all_git_notices(&self) -> impl Iterator<Item = Diagnostic> {
-        self.rules.iter().flat_map(|rule| self.git_notices(rule))
+    pub fn all_git_notices(&self) -> Vec<Diagnostic> {
+        self.rules.iter().flat_map(|rule| self.git_notices(rule)).collect()
     }
 
     /// Whether a read with this label, of a path that also has `own_labels`, can make the rule refuse more.

@@ -5,7 +5,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::diagnostic::Diagnostic;
-use super::lint::syntax_hints::mask;
+use super::statements::mask;
 use crate::action::NAMESPACE;
 
 const MAX_BYTES: usize = 1 << 20;

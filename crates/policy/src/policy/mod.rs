@@ -5,21 +5,22 @@ mod annotations;
 mod checks;
 mod clause;
 mod diagnostic;
+mod error;
 mod evaluator;
 mod fast_path;
 mod git_objects;
 mod limits;
 mod lint;
 mod lower;
-mod partial_eval;
+pub mod partial_eval;
 mod past;
 mod polarity;
 mod presence;
 mod reads;
-mod review;
 mod rule;
 mod selector;
 mod signals;
+mod statements;
 mod tools;
 mod typecheck;
 pub mod view;
@@ -38,19 +39,20 @@ use crate::event;
 use crate::home::Home;
 use crate::request::{Exemption, Request};
 use crate::vocabulary::Vocabulary;
-pub use clause::{Clause, STICKY_WINDOW};
-pub use diagnostic::{Diagnostic, Source};
+pub use clause::{Clause, Filter, STICKY_WINDOW};
+pub use diagnostic::{Diagnostic, LoadError, Source};
+pub use error::{ClauseError, EvalError};
 use evaluator::Evaluator;
-pub use evaluator::{EvalError, Unmet};
+pub use evaluator::Unmet;
 pub use limits::{STACK_BYTES, large_stack_thread};
 use lint::syntax_hints;
 pub use partial_eval::Text;
 use partial_eval::{Comparison, Facts, Input};
-pub use past::Gap;
+pub use past::{Gap, NotSticky};
 pub use reads::{Kind, Reads};
-pub use review::{Review, review, statements};
 pub use rule::Rule;
 pub use selector::{Selector, stream_of};
+pub use statements::statements;
 use tools::ToolRules;
 pub use typecheck::ToolTypecheck;
 
@@ -73,22 +75,22 @@ pub struct Policy {
 }
 
 impl Policy {
-    /// Returns the policy with its warnings, or the whole text of its refusal.
+    /// Returns the policy with its warnings.
     pub fn load(
         path: &str,
         text: &str,
         vocabulary: &Vocabulary,
-    ) -> Result<(Self, Vec<String>), String> {
-        let source = Source { path, text: text.strip_prefix('\u{feff}').unwrap_or(text) };
-        match Self::build(&source, vocabulary) {
-            Ok((policy, warnings)) => {
-                Ok((policy, warnings.iter().map(|warning| source.warning(warning)).collect()))
-            }
-            Err(diagnostic) => Err(source.refusal(&diagnostic)),
-        }
+    ) -> Result<(Self, Vec<Diagnostic>), LoadError> {
+        let text = text.strip_prefix('\u{feff}').unwrap_or(text);
+        Self::build(&Source { path, text }, vocabulary).map_err(|diagnostic| LoadError {
+            path: path.into(),
+            text: text.into(),
+            diagnostic,
+        })
     }
 
-    fn build(
+    /// Like [`Self::load`], for a text that has no byte order mark. It stops at the first mistake.
+    pub fn build(
         source: &Source<'_>,
         vocabulary: &Vocabulary,
     ) -> Result<(Self, Vec<Diagnostic>), Diagnostic> {
@@ -191,19 +193,19 @@ impl Policy {
     pub fn decide(
         &self,
         request: &Request,
-        holds: impl FnMut(usize) -> Result<bool, String>,
+        holds: impl FnMut(usize) -> Result<bool, ClauseError>,
     ) -> Decision {
-        self.weigh(request, holds, || false)
+        self.evaluate(request, holds, || false)
     }
 
     /// Like [`Self::decide`], but a request that needs no permit passes when no rule matches.
-    pub fn rule(
+    pub fn decide_with_exemptions(
         &self,
         request: &Request,
         home: &Home,
-        holds: impl FnMut(usize) -> Result<bool, String>,
+        holds: impl FnMut(usize) -> Result<bool, ClauseError>,
     ) -> Decision {
-        self.weigh(request, holds, || self.exempts(request, home))
+        self.evaluate(request, holds, || self.exempts(request, home))
     }
 
     /// Whether the request needs no permit.
@@ -215,15 +217,15 @@ impl Policy {
         }
     }
 
-    fn weigh(
+    fn evaluate(
         &self,
         request: &Request,
-        holds: impl FnMut(usize) -> Result<bool, String>,
+        holds: impl FnMut(usize) -> Result<bool, ClauseError>,
         needs_no_permit: impl Fn() -> bool,
     ) -> Decision {
         let (mut matches, undecided) = match self.evaluator.matches(request, &self.tools, holds) {
             Ok(found) => found,
-            Err(cause) => return Decision::Fault(cause),
+            Err(error) => return Decision::fault(error),
         };
         // A forbid that lacks its score counts as matched. It is not cited if the request is
         // refused anyway.
@@ -243,7 +245,7 @@ impl Policy {
         &self,
         request: &Request,
         home: &Home,
-        holds: impl FnMut(usize) -> Result<bool, String>,
+        holds: impl FnMut(usize) -> Result<bool, ClauseError>,
     ) -> BTreeSet<String> {
         let Some(Ok((matches, undecided))) = (!request.unscored.is_empty())
             .then(|| self.evaluator.matches(request, &self.tools, holds))
@@ -283,7 +285,7 @@ impl Policy {
     pub fn examine(
         &self,
         request: &Request,
-        holds: impl FnMut(usize) -> Result<bool, String>,
+        holds: impl FnMut(usize) -> Result<bool, ClauseError>,
     ) -> Vec<(Arc<Rule>, Unmet)> {
         let mut found = Vec::new();
         // Only a request that no action declares fails, and that has no rules.
@@ -386,15 +388,6 @@ impl Policy {
         };
         let refuses = |rule: &&Arc<Rule>| !rule.permits && rule.label.mode != Mode::Shadow;
         self.rules.iter().filter(refuses).filter_map(describe).collect()
-    }
-
-    /// Whether each conjunct has a fast path.
-    #[cfg(feature = "test-support")]
-    pub fn fast_paths(&self) -> impl Iterator<Item = bool> {
-        self.rules
-            .iter()
-            .flat_map(|rule| &rule.conjuncts)
-            .map(|conjunct| conjunct.fast_path.is_some())
     }
 
     fn file_permits(&self) -> impl Iterator<Item = (&Rule, Action)> {

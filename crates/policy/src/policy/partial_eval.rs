@@ -8,6 +8,7 @@ use cedar_policy_core::ast::{
     BinaryOp, Expr, ExprKind, Literal, Pattern, PatternElem, UnaryOp, Var,
 };
 
+use super::polarity::context_field;
 use crate::action::{Action, PRINCIPAL, RESOURCE, Tool};
 
 pub struct Facts<'a> {
@@ -56,26 +57,13 @@ impl<'a> Facts<'a> {
 
     /// The condition's value, if the facts settle it.
     pub fn decide(&self, condition: &Expr) -> Option<bool> {
-        match condition.expr_kind() {
-            ExprKind::Lit(Literal::Bool(value)) => Some(*value),
-            ExprKind::UnaryApp { op: UnaryOp::Not, arg } => self.decide(arg).map(|value| !value),
-            ExprKind::And { left, right } => {
-                any([left, right].map(|side| self.decide(side).map(|value| !value)))
-                    .map(|value| !value)
-            }
-            ExprKind::Or { left, right } => any([left, right].map(|side| self.decide(side))),
-            ExprKind::If { test_expr, then_expr, else_expr } => match self.decide(test_expr) {
-                Some(test) => self.decide(if test { then_expr } else { else_expr }),
-                None => {
-                    self.decide(then_expr).filter(|&value| self.decide(else_expr) == Some(value))
-                }
-            },
+        three_valued(condition, &|test| match test.expr_kind() {
             ExprKind::HasAttr { expr, attr } if is_input(expr) => self.has(attr),
             _ => self
-                .decide_action(condition)
-                .or_else(|| decide_party(condition))
-                .or_else(|| self.decide_comparison(condition)),
-        }
+                .decide_action(test)
+                .or_else(|| decide_scope(test))
+                .or_else(|| self.decide_comparison(test)),
+        })
     }
 
     /// Collects the comparisons that the facts leave able to change the condition's value.
@@ -134,6 +122,7 @@ impl<'a> Facts<'a> {
             Input::Only(fields) => Some(fields.iter().any(|(name, _)| *name == field)),
             Input::Unresolved(_) if matches!(field, "ip" | "ip4" | "ip6") => Some(false),
             _ if self.action.is_file() => Some(Action::FILE_FIELDS.contains(&field)),
+            _ if self.action.plain_fields().iter().any(|(name, _)| *name == field) => None,
             _ => (field == "operation" && self.action != Action::Tool).then_some(false),
         }
     }
@@ -187,7 +176,7 @@ impl Text {
         Self { pieces: vec![text.into()] }
     }
 
-    fn pattern(pattern: &Pattern) -> Self {
+    pub(super) fn pattern(pattern: &Pattern) -> Self {
         let literal = |element: &PatternElem| match element {
             PatternElem::Char(character) => Some(*character),
             PatternElem::Wildcard => None,
@@ -210,9 +199,8 @@ impl Text {
             return text == self.beginning();
         };
         let inside = text.strip_prefix(first).and_then(|rest| rest.strip_suffix(last));
-        let after = |rest: &'_ str, piece: &String| Some(rest.find(piece)? + piece.len());
         inside.is_some_and(|inside| {
-            middle.iter().try_fold(inside, |rest, piece| rest.get(after(rest, piece)?..)).is_some()
+            middle.iter().try_fold(inside, |rest, piece| Some(rest.split_once(piece)?.1)).is_some()
         })
     }
 
@@ -237,17 +225,37 @@ impl Display for Text {
     }
 }
 
+/// The value that a condition has whatever its unknown parts turn out to be. `leaf` gives the value
+/// of each test between the logical operators, or `None` if that is unknown.
+pub fn three_valued(condition: &Expr, leaf: &impl Fn(&Expr) -> Option<bool>) -> Option<bool> {
+    let part = |part: &Expr| three_valued(part, leaf);
+    let negated = |side: &Expr| part(side).map(|value| !value);
+    match condition.expr_kind() {
+        ExprKind::Lit(Literal::Bool(value)) => Some(*value),
+        ExprKind::UnaryApp { op: UnaryOp::Not, arg } => negated(arg),
+        ExprKind::And { left, right } => {
+            any([&**left, &**right].into_iter().map(negated)).map(|value| !value)
+        }
+        ExprKind::Or { left, right } => any([&**left, &**right].into_iter().map(part)),
+        ExprKind::If { test_expr, then_expr, else_expr } => match part(test_expr) {
+            Some(test) => part(if test { then_expr } else { else_expr }),
+            None => part(then_expr).filter(|value| part(else_expr) == Some(*value)),
+        },
+        _ => leaf(condition),
+    }
+}
+
 /// Recognises a scope that names the only principal or the only resource, or its type.
-fn decide_party(condition: &Expr) -> Option<bool> {
-    let party = |side: &Expr| match side.expr_kind() {
+fn decide_scope(condition: &Expr) -> Option<bool> {
+    let only_entity = |side: &Expr| match side.expr_kind() {
         ExprKind::Var(Var::Principal) => Some(PRINCIPAL),
         ExprKind::Var(Var::Resource) => Some(RESOURCE),
         _ => None,
     };
     match condition.expr_kind() {
-        ExprKind::Is { expr, entity_type } => Some(party(expr)?.0 == entity_type.to_string()),
+        ExprKind::Is { expr, entity_type } => Some(only_entity(expr)?.0 == entity_type.to_string()),
         ExprKind::BinaryApp { op: BinaryOp::Eq, arg1, arg2 } => {
-            let (ty, id) = party(arg1)?;
+            let (ty, id) = only_entity(arg1)?;
             let ExprKind::Lit(Literal::EntityUID(entity)) = arg2.expr_kind() else { return None };
             Some(entity.entity_type().to_string() == ty && entity.eid().as_ref() == id)
         }
@@ -309,7 +317,7 @@ pub fn compared(condition: &Expr) -> Option<(&str, Vec<Text>)> {
 }
 
 /// The members of a set, or else the expression itself.
-fn members(expression: &Expr) -> &[Expr] {
+pub fn members(expression: &Expr) -> &[Expr] {
     match expression.expr_kind() {
         ExprKind::Set(members) => members,
         _ => std::slice::from_ref(expression),
@@ -324,6 +332,5 @@ fn input_field(expression: &Expr) -> Option<&str> {
 }
 
 fn is_input(expression: &Expr) -> bool {
-    matches!(expression.expr_kind(), ExprKind::GetAttr { expr, attr }
-        if attr == "input" && matches!(expr.expr_kind(), ExprKind::Var(Var::Context)))
+    context_field(expression) == Some("input")
 }

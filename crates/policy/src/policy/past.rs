@@ -1,11 +1,11 @@
-//! What the operator is told about a policy's view of the past.
+//! Tells the operator which rules see only a part of the past, and which can be reset.
 
 use std::time::Duration;
 
 use bulkhead_proto::text::printable;
 
-use super::Policy;
 use super::diagnostic::Diagnostic;
+use super::{Policy, Rule};
 
 /// A new clause looks further back than the events that it needs were kept.
 #[derive(Debug, PartialEq)]
@@ -16,10 +16,28 @@ pub struct Gap {
     pub age: i64,
 }
 
+/// A reset has named a rule that is not `@sticky`.
+#[derive(Debug, thiserror::Error)]
+#[error("the policy has no `@sticky` rule with the id {id:?}\n  fix: {}", self.fix())]
+pub struct NotSticky {
+    id: String,
+    sticky: Vec<String>,
+}
+
+impl NotSticky {
+    fn fix(&self) -> String {
+        if self.sticky.is_empty() {
+            "only a forbid with `@sticky` can be reset, and this policy has none".into()
+        } else {
+            format!("name one of {}", printable(&self.sticky.join(", ")))
+        }
+    }
+}
+
 impl Policy {
     /// Returns a warning for each rule that has a clause with a gap.
-    pub fn gap_warnings(&self, gaps: &[Gap]) -> Vec<String> {
-        let warning = |rule: &super::Rule| {
+    pub fn gap_warnings(&self, gaps: &[Gap]) -> Vec<Diagnostic> {
+        let warning = |rule: &Rule| {
             let own = gaps.iter().filter(|gap| rule.clauses().any(|index| index == gap.clause));
             let age = Duration::from_nanos(own.map(|gap| gap.age).min()?.max(0).unsigned_abs());
             let since = match age.as_secs() {
@@ -34,7 +52,7 @@ impl Policy {
             let text =
                 format!("{} needs earlier events that history may not have kept", rule.name());
             let effect = format!("it is sure to see them only {since}");
-            Some(self.source().warning(&Diagnostic::new(text, Some(rule.span.start), effect)))
+            Some(Diagnostic::new(text, Some(rule.span.start), effect))
         };
         self.rules.iter().filter_map(|rule| warning(rule)).collect()
     }
@@ -47,16 +65,11 @@ impl Policy {
     }
 
     /// Fails unless a `@sticky` rule has this id.
-    pub fn check_sticky(&self, id: &str) -> Result<(), String> {
+    pub fn check_sticky(&self, id: &str) -> Result<(), NotSticky> {
         let sticky = self.sticky_rules();
         if sticky.iter().any(|rule| rule == id) {
             return Ok(());
         }
-        let fix = if sticky.is_empty() {
-            "only a forbid with `@sticky` can be reset, and this policy has none".into()
-        } else {
-            format!("name one of {}", printable(&sticky.join(", ")))
-        };
-        Err(format!("the policy has no `@sticky` rule with the id {id:?}\n  fix: {fix}"))
+        Err(NotSticky { id: id.into(), sticky })
     }
 }

@@ -73,7 +73,7 @@ impl Policy {
 
     /// Adds the rules without an action that test for an argument which no tool has. That cannot be
     /// known until every server has listed its tools.
-    pub fn typecheck_unscoped<'a>(
+    pub(super) fn typecheck_unscoped<'a>(
         &self,
         typecheck: &mut ToolTypecheck,
         listed: impl Fn(&str) -> Option<&'a Definitions>,
@@ -110,19 +110,17 @@ impl Policy {
                 );
                 let diagnostic = Diagnostic::new(text, self.place(rule, &unknown), fix);
                 if rule.label.mode == Mode::Shadow {
-                    typecheck.warnings.push(self.source().warning(&diagnostic));
-                    typecheck.diagnostics.push(diagnostic);
+                    typecheck.warnings.push(diagnostic);
                 } else {
-                    let cause =
-                        self.note_mismatch(typecheck, &diagnostic, "a tool that the rule judges");
-                    typecheck.unscoped.push((Arc::clone(rule), cause));
+                    typecheck.warn_of_denial("a tool that the rule judges", &diagnostic);
+                    typecheck.unscoped.push((Arc::clone(rule), diagnostic));
                 }
                 break;
             }
         }
     }
 
-    /// Whether any tool's definition can matter to [`Self::typecheck_unscoped`].
+    /// Whether any tool's definition can matter to the rules without an action.
     pub fn tests_any_tool(&self) -> bool {
         let inputs = inputs(self.schema.as_ref());
         let mut unscoped = self.rules.iter().filter(|rule| rule.tool_scope.is_none());

@@ -16,7 +16,7 @@ use super::polarity::{self, Polarity};
 use super::signals::Signals;
 use crate::action::{Action, Tool};
 use crate::decision::{Label, Mode};
-use crate::request::quote;
+use crate::quoting::quote;
 
 pub struct Rule {
     /// Its position in the file, counted from 1.

@@ -8,6 +8,7 @@ use cedar_policy_core::ast::{BinaryOp, Expr, ExprKind, Literal};
 
 use super::clause::Clause;
 use super::diagnostic::Diagnostic;
+use super::partial_eval::members;
 use super::reads::input_path;
 use super::rule::Rule;
 use crate::action::Action;
@@ -153,11 +154,7 @@ fn compared_kinds(condition: &Expr) -> impl Iterator<Item = &str> {
         }
         _ => None,
     });
-    let members = others.flat_map(|other| match other.expr_kind() {
-        ExprKind::Set(members) => members.as_slice(),
-        _ => std::slice::from_ref(&**other),
-    });
-    members.filter_map(|member| match member.expr_kind() {
+    others.flat_map(|other| members(other)).filter_map(|member| match member.expr_kind() {
         ExprKind::Lit(Literal::String(text)) => Some(text.as_str()),
         _ => None,
     })

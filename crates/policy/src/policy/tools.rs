@@ -18,12 +18,12 @@ use crate::subject::shown;
 
 pub struct ToolRules {
     /// Every tool that a scope, a condition or a temporal predicate names.
-    pub named: BTreeMap<Tool, Concern>,
-    pub others: Concern,
+    pub named: BTreeMap<Tool, ToolPolicy>,
+    pub others: ToolPolicy,
 }
 
-/// What the policy has to do with one tool.
-pub struct Concern {
+/// The part of the policy that concerns one tool.
+pub struct ToolPolicy {
     /// The rules that apply to its action.
     pub rules: Vec<Arc<Rule>>,
     pub reads: Reads,
@@ -31,7 +31,7 @@ pub struct Concern {
 
 impl ToolRules {
     pub fn new(rules: &[Arc<Rule>], clauses: &[Clause]) -> Self {
-        let concern = |tool: &Tool| {
+        let policy_of = |tool: &Tool| {
             let judging: Vec<_> = rules.iter().filter(|rule| judges(rule, tool)).cloned().collect();
             let mut reads = Reads::default();
             // The rules that name the tool come first, and so choose among a union's types.
@@ -42,17 +42,17 @@ impl ToolRules {
                 reads.clause(clause.formula(), Some(tool));
             }
             general.iter().for_each(|rule| read_present(&mut reads, rule, clauses, tool));
-            Concern { rules: judging, reads }
+            ToolPolicy { rules: judging, reads }
         };
         let named: BTreeSet<_> = rules.iter().flat_map(|rule| &rule.named_tools).collect();
         Self {
-            named: named.into_iter().map(|tool| (tool.clone(), concern(tool))).collect(),
+            named: named.into_iter().map(|tool| (tool.clone(), policy_of(tool))).collect(),
             // No server has the empty namespace.
-            others: concern(&Tool::new("", "")),
+            others: policy_of(&Tool::new("", "")),
         }
     }
 
-    pub fn of(&self, tool: &Tool) -> &Concern {
+    pub fn of(&self, tool: &Tool) -> &ToolPolicy {
         self.named.get(tool).unwrap_or(&self.others)
     }
 }
@@ -73,7 +73,7 @@ impl Policy {
 
     /// What rules read of a tool, unless the policy has nothing to do with it.
     pub fn reads_of(&self, tool: &Tool) -> Option<&Reads> {
-        let Concern { rules, reads } = self.tools.of(tool);
+        let ToolPolicy { rules, reads } = self.tools.of(tool);
         (!rules.is_empty() || self.names_tool(tool)).then_some(reads)
     }
 
@@ -102,13 +102,13 @@ impl Policy {
         namespace: &str,
         listed: &Definitions,
         is_known: impl Fn(&str) -> bool,
-    ) -> Vec<String> {
+    ) -> Vec<Diagnostic> {
         let near_miss = |tool: &Tool| {
             let nearest = listed.keys().find(|name| resembles(name, &tool.name))?;
             let rule = self.rules.iter().find(|rule| rule.named_tools.contains(tool))?;
             let text = format!("{} names {tool}, which its server has not listed", rule.name());
             let fix = format!("did you mean \"{}\"?", shown(nearest));
-            Some(self.source().warning(&Diagnostic::new(text, Some(rule.span.start), fix)))
+            Some(Diagnostic::new(text, Some(rule.span.start), fix))
         };
         let own = self.named_tools().filter(|tool| tool.namespace == namespace);
         own.filter(|tool| !is_known(&tool.name)).filter_map(near_miss).collect()

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use bulkhead_policy_schema::{Record, Shape, tool_actions};
+use bulkhead_policy_schema::{Definitions, Record, Shape, tool_actions};
 use dogwood_language::ParsedPolicySet;
 
 use super::Policy;
@@ -19,13 +19,17 @@ use crate::vocabulary::Vocabulary;
 
 #[derive(Default)]
 pub struct ToolTypecheck {
-    /// For each listed tool that rules name. An error completes the sentence "'<resource>' ...".
-    pub views: BTreeMap<Tool, Result<View, String>>,
-    /// The rules without an action that fit no tool, each with such an error.
-    pub unscoped: Vec<(Arc<Rule>, String)>,
-    pub warnings: Vec<String>,
-    /// The warnings, with their places.
-    pub diagnostics: Vec<Diagnostic>,
+    /// For each listed tool that rules name: how they see it, or why they do not fit it.
+    pub views: BTreeMap<Tool, Result<View, Diagnostic>>,
+    /// The rules without an action that fit no tool, each with the reason.
+    pub unscoped: Vec<(Arc<Rule>, Diagnostic)>,
+    pub warnings: Vec<Diagnostic>,
+}
+
+impl ToolTypecheck {
+    pub(super) fn warn_of_denial(&mut self, tool: &str, mismatch: &Diagnostic) {
+        self.warnings.push(mismatch.led_by(&format!("every call of {tool} is denied")));
+    }
 }
 
 type Inputs<'a> = BTreeMap<&'a Tool, &'a Record>;
@@ -60,8 +64,24 @@ impl Policy {
         Ok(found.into_iter().next().map(|mistake| mistake.diagnostic))
     }
 
+    /// Checks the rules against the tools that servers have listed. `listed` gives the definitions
+    /// in one namespace.
+    pub fn typecheck<'a>(
+        &self,
+        listed: impl Fn(&str) -> Option<&'a Definitions>,
+        vocabulary: &Vocabulary,
+    ) -> ToolTypecheck {
+        let declared = |tool: &Tool| {
+            Some((tool.clone(), Record::of_tool(listed(&tool.namespace)?.get(&tool.name)?)))
+        };
+        let declared = self.named_tools().filter_map(declared).collect();
+        let mut typecheck = self.typecheck_named(&declared, vocabulary);
+        self.typecheck_unscoped(&mut typecheck, listed, vocabulary);
+        typecheck
+    }
+
     /// `declared` has the arguments of the named tools that have been listed.
-    pub fn typecheck(
+    fn typecheck_named(
         &self,
         declared: &BTreeMap<Tool, Record>,
         vocabulary: &Vocabulary,
@@ -85,23 +105,10 @@ impl Policy {
                 typecheck.views.insert(tool.clone(), Ok(view));
                 continue;
             };
-            let cause = self.note_mismatch(&mut typecheck, mismatch, &tool.to_string());
-            typecheck.views.insert(tool.clone(), Err(cause));
+            typecheck.warn_of_denial(&tool.to_string(), mismatch);
+            typecheck.views.insert(tool.clone(), Err(mismatch.clone()));
         }
         typecheck
-    }
-
-    /// Adds the warning, and returns the error for a call.
-    pub(super) fn note_mismatch(
-        &self,
-        typecheck: &mut ToolTypecheck,
-        mismatch: &Diagnostic,
-        tool: &str,
-    ) -> String {
-        let diagnostic = mismatch.led_by(&format!("every call of {tool} is denied"));
-        typecheck.warnings.push(self.source().warning(&diagnostic));
-        typecheck.diagnostics.push(diagnostic);
-        format!("cannot be called, because the policy does not fit it: {}", mismatch.cause())
     }
 
     /// What the validator finds, each with a tool that it is due to.
@@ -175,16 +182,16 @@ impl Policy {
         let mut found = Vec::new();
         for rule in &self.rules {
             let is_for_tools = !Action::ALL.into_iter().any(|action| rule.reaches(action));
-            let simulated = |tool: &&Tool| is_for_tools && self.judges(rule, tool);
-            let simulated: Vec<_> = rule.named_tools.iter().filter(simulated).collect();
+            let judged = |tool: &&Tool| is_for_tools && self.judges(rule, tool);
+            let judged: Vec<_> = rule.named_tools.iter().filter(judged).collect();
             // In a rule on several tools, it is enough that one of them has the argument.
             let has_none = |path: &Vec<&str>| {
-                simulated.iter().all(|tool| declared.get(tool).is_some_and(|own| lacks(own, path)))
+                judged.iter().all(|tool| declared.get(tool).is_some_and(|own| lacks(own, path)))
             };
             for (tool, own) in rule.named_tools.iter().filter_map(|t| declared.get_key_value(t)) {
                 let mut present = Reads::default();
                 let mut past = Reads::default();
-                if simulated.contains(&tool) {
+                if judged.contains(&tool) {
                     read_present(&mut present, rule, &self.clauses, tool);
                 }
                 for clause in rule.clauses().filter_map(|index| self.clauses.get(index)) {

@@ -3,6 +3,7 @@
 //! The JSON is taken apart one level at a time, and only as deep as a shape goes.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::{self, Display, Formatter};
 
 use bulkhead_policy_schema::{Record, Shape};
 use dogwood_language::Value;
@@ -17,11 +18,30 @@ const MAX_STEPS: usize = 4 << 20;
 
 type Members<'a> = BTreeMap<String, &'a RawValue>;
 
-/// An argument that is refused.
-struct TypeMismatch {
-    /// The innermost key first.
+/// An argument that is refused. It prints as the end of the sentence "'<resource>' ...".
+#[derive(Debug)]
+pub struct TypeMismatch {
+    /// The keys that lead to the argument, outermost first.
     path: Vec<String>,
-    problem: String,
+    problem: Problem,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Problem {
+    #[error("is not JSON")]
+    NotJson,
+    #[error("is not valid Unicode")]
+    NotUnicode,
+    #[error("is not {}", .0.join(" or "))]
+    NotDeclaredType(Vec<&'static str>),
+    #[error("is not {0}, which the policy reads it as")]
+    NotTypeOfRules(&'static str),
+    #[error("is missing")]
+    Missing,
+    #[error("is spelled in another case")]
+    OtherCase,
+    #[error("is not small enough to check")]
+    TooLarge,
 }
 
 #[derive(Default)]
@@ -29,21 +49,11 @@ struct Walk {
     steps: usize,
 }
 
-/// The error completes the sentence "'<resource>' ...".
-pub fn convert(view: &View, arguments: &str) -> Result<BTreeMap<String, Value>, String> {
+pub fn convert(view: &View, arguments: &str) -> Result<BTreeMap<String, Value>, TypeMismatch> {
     let mut walk = Walk::default();
-    let whole = serde_json::from_str(arguments).map_err(|_| mismatch("are not JSON"));
-    let converted = whole.and_then(|whole| {
-        walk.check_record(&view.checked, whole)?;
-        walk.read_record(&view.seen, whole)
-    });
-    converted.map_err(|TypeMismatch { mut path, problem }| {
-        path.reverse();
-        match path.as_slice() {
-            [] => format!("was given arguments that {}", problem.replace("is not", "are not")),
-            _ => format!("was called wrongly: the argument `{}` {problem}", path.join(".")),
-        }
-    })
+    let whole = serde_json::from_str(arguments).map_err(|_| mismatch(Problem::NotJson))?;
+    walk.check_record(&view.checked, whole)?;
+    walk.read_record(&view.seen, whole)
 }
 
 impl Walk {
@@ -69,7 +79,7 @@ impl Walk {
         record.fields.iter().try_for_each(|(name, field)| {
             match members.get(name) {
                 Some(member) => self.check(&field.shape, member),
-                None if field.is_required => Err(mismatch("is missing")),
+                None if field.is_required => Err(mismatch(Problem::Missing)),
                 None => Ok(()),
             }
             .map_err(|mismatch| mismatch.under(name))
@@ -98,9 +108,7 @@ impl Walk {
             (Shape::Record(record), b'{') => Some(Value::Object(self.read_record(record, value)?)),
             _ => None,
         };
-        read.ok_or_else(|| {
-            mismatch(format!("is not {}, which the policy reads it as", noun(shape)))
-        })
+        read.ok_or_else(|| mismatch(Problem::NotTypeOfRules(noun(shape))))
     }
 
     /// Sorted, so that two equal sets are equal in history too.
@@ -137,16 +145,16 @@ impl Walk {
         value: &'a RawValue,
     ) -> Result<Members<'a>, TypeMismatch> {
         if first_byte(value) != b'{' {
-            return Err(mismatch("is not an object"));
+            return Err(mismatch(Problem::NotDeclaredType(vec!["an object"])));
         }
         let mut members: Members<'_> = parse(value)?;
         self.spend(record.fields.keys().map(|name| 1 + name.len() / 16).sum())?;
-        let strangers = members.keys().filter(|key| !record.fields.contains_key(*key));
-        let strangers: BTreeSet<_> = strangers.map(|key| fold_case(key)).collect();
+        let undeclared = members.keys().filter(|key| !record.fields.contains_key(*key));
+        let undeclared: BTreeSet<_> = undeclared.map(|key| fold_case(key)).collect();
         let is_imitated =
-            |name: &&String| !strangers.is_empty() && strangers.contains(&fold_case(name));
+            |name: &&String| !undeclared.is_empty() && undeclared.contains(&fold_case(name));
         if let Some(name) = record.fields.keys().find(is_imitated) {
-            return Err(mismatch("is spelled in another case").under(name));
+            return Err(mismatch(Problem::OtherCase).under(name));
         }
         members.retain(|_, member| first_byte(member) != b'n');
         Ok(members)
@@ -154,24 +162,35 @@ impl Walk {
 
     fn spend(&mut self, steps: usize) -> Result<(), TypeMismatch> {
         self.steps += steps;
-        if self.steps > MAX_STEPS { Err(mismatch("is not small enough to check")) } else { Ok(()) }
+        if self.steps > MAX_STEPS { Err(mismatch(Problem::TooLarge)) } else { Ok(()) }
     }
 }
 
 impl TypeMismatch {
     fn under(mut self, name: &str) -> Self {
-        self.path.push(name.into());
+        self.path.insert(0, name.into());
         self
     }
 }
 
-fn mismatch(problem: impl Into<String>) -> TypeMismatch {
-    TypeMismatch { path: Vec::new(), problem: problem.into() }
+impl Display for TypeMismatch {
+    fn fmt(&self, formatter: &mut Formatter<'_>) -> fmt::Result {
+        let Self { path, problem } = self;
+        if path.is_empty() {
+            let plural = problem.to_string().replace("is not", "are not");
+            write!(formatter, "was given arguments that {plural}")
+        } else {
+            write!(formatter, "was called wrongly: the argument `{}` {problem}", path.join("."))
+        }
+    }
+}
+
+fn mismatch(problem: Problem) -> TypeMismatch {
+    TypeMismatch { path: Vec::new(), problem }
 }
 
 fn is_not(shape: &Shape) -> TypeMismatch {
-    let nouns: Vec<_> = shape.alternatives().iter().map(noun).collect();
-    mismatch(format!("is not {}", nouns.join(" or ")))
+    mismatch(Problem::NotDeclaredType(shape.alternatives().iter().map(noun).collect()))
 }
 
 fn noun(shape: &Shape) -> &'static str {
@@ -192,7 +211,7 @@ fn first_byte(value: &RawValue) -> u8 {
 
 /// It fails on a string with half of a surrogate pair.
 fn parse<'a, T: Deserialize<'a>>(value: &'a RawValue) -> Result<T, TypeMismatch> {
-    serde_json::from_str(value.get()).map_err(|_| mismatch("is not valid Unicode"))
+    serde_json::from_str(value.get()).map_err(|_| mismatch(Problem::NotUnicode))
 }
 
 /// The items that are not null.

@@ -3,57 +3,52 @@
 mod arguments;
 mod number;
 
-use std::collections::BTreeMap;
-use std::path::Path;
-
-use bulkhead_policy_schema::{Definitions, Record as Arguments};
+use bulkhead_policy_schema::Record as Arguments;
 use bulkhead_proto::v1::{Ask, McpInput};
 use dogwood_language::Value;
 
 use crate::action::{Action, Tool};
 use crate::decision::Decision;
 use crate::policy::view::{CALLER, View};
-use crate::policy::{Policy, ToolTypecheck};
+use crate::policy::{ClauseError, Diagnostic, Policy};
 use crate::request::{Exemption, Request};
 use crate::subject::clip;
-use crate::vocabulary::Vocabulary;
+use arguments::TypeMismatch;
 
 /// The request for a tool's own action, which is decided after the `mcp:call` that carries it.
 pub struct ToolCall {
     pub tool: Tool,
     /// The request for the tool's action, or why the call cannot be put to the rules.
-    pub request: Result<Request, Decision>,
+    pub request: Result<Request, CallError>,
 }
 
-/// By namespace, the tools that the servers last listed, as far as they can be read.
-pub fn stored(history_folder: &Path, vocabulary: &Vocabulary) -> BTreeMap<String, Definitions> {
-    let read = |server| {
-        let definitions =
-            bulkhead_policy_schema::read_definitions(history_folder, server).ok()??;
-        Some((vocabulary.namespace(server)?.into(), definitions))
-    };
-    vocabulary.servers().filter_map(read).collect()
+#[derive(Debug, thiserror::Error)]
+pub enum CallError {
+    #[error("is not among the tools that its server has listed")]
+    Unlisted,
+    #[error("cannot be called, because the policy does not fit it: {}", .0.cause())]
+    PolicyMismatch(Diagnostic),
+    #[error("{0}")]
+    Arguments(TypeMismatch),
+    #[error("its tool has not been checked")]
+    Unchecked,
 }
 
-/// Checks a policy against the definitions that were last listed.
-pub fn typecheck_stored(
-    history_folder: &Path,
-    policy: &Policy,
-    vocabulary: &Vocabulary,
-) -> ToolTypecheck {
-    let stored = stored(history_folder, vocabulary);
-    let declared = |tool: &Tool| {
-        Some((tool.clone(), Arguments::of_tool(stored.get(&tool.namespace)?.get(&tool.name)?)))
-    };
-    let mut typecheck =
-        policy.typecheck(&policy.named_tools().filter_map(declared).collect(), vocabulary);
-    policy.typecheck_unscoped(&mut typecheck, |namespace| stored.get(namespace), vocabulary);
-    typecheck
+impl From<CallError> for Decision {
+    fn from(error: CallError) -> Self {
+        let gate = match error {
+            CallError::Unlisted => "mcp-catalog",
+            CallError::PolicyMismatch(_) => "mcp-schema",
+            CallError::Arguments(_) => "mcp-refinement",
+            CallError::Unchecked => return Self::fault(error),
+        };
+        Self::Enforced { gate: gate.into(), reason: clip(&error.to_string()) }
+    }
 }
 
 impl ToolCall {
-    /// Builds a call that is only simulated or replayed, and so may lack arguments that no rule
-    /// reads.
+    /// Builds a call that may lack arguments which no rule reads: one of a tool that no rule names,
+    /// or one that is only simulated or replayed.
     pub fn lenient(
         ask: &Ask,
         call: &McpInput,
@@ -68,16 +63,15 @@ impl ToolCall {
 
     /// Whether the call is refused whatever history holds.
     pub fn is_certain_refusal(&self, policy: &Policy) -> bool {
-        let is_forbidden =
-            |own| matches!(policy.decide(own, |_| Err(String::new())), Decision::Forbidden(_));
-        self.request.as_ref().map_or(true, is_forbidden)
+        let Ok(request) = &self.request else { return true };
+        matches!(policy.decide(request, |_| Err(ClauseError::NoHistory)), Decision::Forbidden(_))
     }
 }
 
 /// Builds the request for a tool's own action from the call's arguments.
-pub fn request(ask: &Ask, call: &McpInput, tool: &Tool, view: &View) -> Result<Request, Decision> {
+pub fn request(ask: &Ask, call: &McpInput, tool: &Tool, view: &View) -> Result<Request, CallError> {
     let mut input = arguments::convert(view, call.arguments.as_deref().unwrap_or("{}"))
-        .map_err(|reason| refusal("mcp-refinement", &reason))?;
+        .map_err(CallError::Arguments)?;
     if !view.declares_caller {
         input.insert(CALLER.into(), Value::String(ask.caller.clone()));
     }
@@ -91,8 +85,4 @@ pub fn request(ask: &Ask, call: &McpInput, tool: &Tool, view: &View) -> Result<R
         estimate: None,
         history_labels: Vec::new(),
     })
-}
-
-pub fn refusal(gate: &str, reason: &str) -> Decision {
-    Decision::Enforced { gate: gate.into(), reason: clip(reason) }
 }

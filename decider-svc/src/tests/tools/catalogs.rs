@@ -1,6 +1,5 @@
 use std::time::{Duration, Instant};
 
-use bulkhead_policy::policy::Policy;
 use bulkhead_policy::vocabulary::Vocabulary;
 
 use super::*;
@@ -9,7 +8,7 @@ use crate::tools::{MAX_BYTES, MAX_TOOLS};
 const ONE: &str = r#"{"amount": 1}"#;
 
 fn load(text: &str) -> Result<Vec<String>, String> {
-    Policy::load("p.dw", text, &vocabulary()).map(|(_, warnings)| warnings)
+    crate::tests::fixture::load(text).map(|(_, warnings)| warnings)
 }
 
 fn define(fixture: &Fixture, definition: &str) -> Vec<String> {
@@ -172,7 +171,10 @@ fn a_changed_definition_is_reported_once() {
 fn a_damaged_or_newer_file_is_reported_and_left_as_it_is() {
     for (content, part) in [("{", "is damaged"), (r#"{"version": 2}"#, "has format 2")] {
         let fixture = Fixture::new(ALLOW_ALL);
-        assert_eq!(bulkhead_policy_schema::stored_tools(fixture.folder.path(), "bank"), Ok(None));
+        assert_eq!(
+            bulkhead_policy_schema::stored_tools(fixture.folder.path(), "bank").unwrap(),
+            None
+        );
         let path = fixture.folder.path().join("tools-bank.json");
         std::fs::write(&path, content).unwrap();
         assert!(define(&fixture, "{}")[0].contains(part));

@@ -1,6 +1,5 @@
 //! Seeded random schemas, arguments and policies.
 
-use bulkhead_policy::policy::Policy;
 use dogwood_language::cedar::Schema;
 use fastrand::Rng;
 
@@ -165,7 +164,7 @@ fn no_call_gets_through_to_a_hidden_tool() {
             format!("{effect} (principal, action{scope}, resource) {tail}{history};\n")
         });
         // Only a rule that judges tools may test for `amount`.
-        if let Err(refusal) = Policy::load("p.dw", &policy.concat(), &vocabulary()) {
+        if let Err(refusal) = load(&policy.concat()) {
             assert!(refusal.contains("tests for `context.input.amount`"), "{refusal}");
             continue;
         }

@@ -1,4 +1,4 @@
-//! `bulkhead policy explain`.
+//! `bulkhead policy explain` says why a recorded or an imagined request gets its verdict.
 
 mod reasons;
 mod remedy;
@@ -9,16 +9,16 @@ use bulkhead_cli_args::{Describe, Explain};
 use bulkhead_policy::decision::Decision;
 use bulkhead_policy::evaluation::Disposition;
 use bulkhead_policy::home::Home;
-use bulkhead_policy::journal::{self, Entry, JournaledAsk};
+use bulkhead_policy::journal::{Entry, JournaledAsk};
 use bulkhead_policy::policy::Rule;
+use bulkhead_policy::request;
 use bulkhead_policy::subject::Details;
-use bulkhead_policy::{request, words};
 use serde::Deserialize;
 
 use super::recording::{Replayer, up_to_now};
 use super::request_text::Scene;
 use super::simulator::{Expectation, Simulated, deciders};
-use super::{Draft, Outcome, moment, nanoseconds, say};
+use super::{Draft, Outcome, Result, journal, moment, nanoseconds, say, words};
 pub use reasons::reasons;
 
 /// The fields that tell a line of the log from its neighbours. The journal has each decision a
@@ -66,7 +66,7 @@ pub fn run(options: &Explain, describe: Describe) -> Outcome {
 }
 
 /// Explains a recorded decision under the policy of its time, or under the draft if there is one.
-fn recorded(folder: &Path, draft: Option<&Draft>, options: &Explain) -> Result<(), String> {
+fn recorded(folder: &Path, draft: Option<&Draft>, options: &Explain) -> Result<()> {
     let (wanted, index) = choose(folder, options)?;
     let mut replayer = Replayer::new(folder, draft)?;
     let mut number = 0;
@@ -98,10 +98,7 @@ fn recorded(folder: &Path, draft: Option<&Draft>, options: &Explain) -> Result<(
 
 /// Finds the decision to explain. Returns the number of its entry, from 1, and the index of its
 /// step.
-fn choose(
-    folder: &Path,
-    Explain { find, at, decision, .. }: &Explain,
-) -> Result<(u64, usize), String> {
+fn choose(folder: &Path, Explain { find, at, decision, .. }: &Explain) -> Result<(u64, usize)> {
     let logged = decision.as_deref().map(serde_json::from_str::<Logged>).transpose();
     let logged = logged
         .map_err(|error| format!("--decision is not a line of `bulkhead log --json`: {error}"))?;
@@ -127,22 +124,25 @@ fn choose(
         };
         match &entry {
             Entry::Setting(setting) => home = Home::new(&setting.home),
-            Entry::Turn(steps) if time <= until => {
+            Entry::Operation(steps) if time <= until => {
                 chosen = steps.iter().rposition(is_wanted).map(|index| (number, index)).or(chosen);
             }
             _ => {}
         }
         Ok(true)
     })?;
-    chosen.ok_or_else(|| match find {
+    let missing = || {
+        match find {
         Some(text) => format!("no recorded decision has {text:?}\n  fix: take some words from `bulkhead log`"),
         None if logged.is_some() => "the journal does not have that decision: it is too old, or it closed an open connection".into(),
         None => "no denial is recorded\n  fix: choose a permit with --find, or name a request, as in `bulkhead policy explain run git push`".into(),
-    })
+    }
+    };
+    Ok(chosen.ok_or_else(missing)?)
 }
 
 /// The last nanosecond that is printed as this time.
-fn end_of(text: &str) -> Result<i64, String> {
+fn end_of(text: &str) -> Result<i64> {
     let time = humantime::parse_rfc3339_weak(text)
         .map_err(|_| format!("{text:?} is not a time\n  fix: write it as `bulkhead log` does, as in 2026-01-31T09:30:00Z"))?;
     Ok(nanoseconds(time).saturating_add(if text.contains('.') { 999_999 } else { 999_999_999 }))
@@ -177,7 +177,7 @@ fn remark_on(
 }
 
 /// Explains an imagined request under the policy in the file, after all that the box has done.
-fn imagined(draft: &Draft, words: &[String]) -> Result<(), String> {
+fn imagined(draft: &Draft, words: &[String]) -> Result<()> {
     let vocabulary = draft.vocabulary()?;
     let words = match words {
         [one] => shlex::split(one).ok_or("a quote is not closed")?,
@@ -238,9 +238,8 @@ fn print(simulated: &mut Simulated<'_, '_>, own_bytes: usize) {
     findings.chain(scores).for_each(say);
     let source = simulated.policy.source();
     let place = |rule: &Rule| {
-        let (line, _) =
-            source.line_and_column(Some(rule.span.start).filter(|start| *start < own_bytes))?;
-        Some((source.path.to_owned(), line))
+        let position = source.position(Some(rule.span.start).filter(|start| *start < own_bytes))?;
+        Some((source.path.to_owned(), position.line))
     };
     reasons(simulated, &place, true).into_iter().chain(remedy::find(simulated)).for_each(say);
 }

@@ -1,14 +1,15 @@
 //! Which rules matched a request, and what history showed them.
 
+use bulkhead_policy::action::{Action, FieldKind};
 use bulkhead_policy::decision::{Decision, Mode};
-use bulkhead_policy::history::Evidence;
 use bulkhead_policy::policy::{EvalError, Rule, STICKY_WINDOW};
 use bulkhead_policy::request::Request;
 use bulkhead_policy::subject::clip;
-use bulkhead_policy::words::FILE_VERBS;
 use dogwood_language::{Event, Value};
 
+use crate::evidence::{self, Evidence};
 use crate::simulator::Simulated;
+use crate::words::FILE_VERBS;
 use crate::{counted, moment, span};
 
 const EVENTS_SHOWN: usize = 3;
@@ -90,7 +91,7 @@ fn of_request(
         lines.extend([String::new(), format!("{effect} {} ({place}) {state}", rule.label.id)]);
         lines.extend(rule.label.description.iter().map(|text| format!("  {text}")));
         for (_, index) in clauses {
-            let (evidence, now) = transaction.evidence(request, *index, past);
+            let (evidence, now) = evidence::of_clause(transaction, policy, *index, request, past);
             let formatter = EventFormatter { now, has_dates };
             lines.extend(
                 evidence
@@ -207,17 +208,19 @@ impl EventFormatter {
         let server = input("host")
             .zip(input("port"))
             .map(|(host, port)| format!("{host}:{port}{}", input("path").unwrap_or_default()));
-        let parts = match (verb, server, input("command")) {
-            (Some(verb), ..) => [Some(verb), input("path"), None],
-            (_, Some(server), _) => {
-                [input("method").or(Some("connect".into())), Some(server), None]
+        let plain = Action::of_event(event.namespace(), event.action()).and_then(Action::plain);
+        let parts = match (plain, verb, server, input("command")) {
+            (Some(plain), ..) => {
+                let names = plain.fields().iter().filter(|(_, kind)| *kind != FieldKind::Content);
+                let values = names.map(|(name, _)| input(name));
+                std::iter::once(Some(event.action().into())).chain(values).collect()
             }
-            (.., Some(command)) => [Some("run".into()), Some(command), None],
-            _ => [
-                Some(event.action().into()),
-                input("server").or(input("script")).or(input("module")),
-                input("tool"),
-            ],
+            (_, Some(verb), ..) => vec![Some(verb), input("path")],
+            (_, _, Some(server), _) => {
+                vec![input("method").or(Some("connect".into())), Some(server)]
+            }
+            (.., Some(command)) => vec![Some("run".into()), Some(command)],
+            _ => vec![Some(event.action().into()), input("server"), input("tool")],
         };
         let words = clip(&parts.into_iter().flatten().collect::<Vec<_>>().join(" "));
         let status = field("output", "status")

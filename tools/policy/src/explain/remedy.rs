@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bulkhead_policy::action::{ACTION_TYPE, Action};
 use bulkhead_policy::decision::{Decision, Mode};
-use bulkhead_policy::policy::{Policy, Rule, Text, statements};
+use bulkhead_policy::policy::{ClauseError, Policy, Rule, Text, statements};
 use bulkhead_policy::request::Request;
 use bulkhead_policy::subject::REDACTED;
 use dogwood_language::Value;
@@ -37,7 +37,7 @@ pub fn find(simulated: &mut Simulated<'_, '_>) -> Vec<String> {
         });
         let matched: Vec<_> = examined
             .into_iter()
-            .filter(|(_, unmet)| *unmet == Ok(None))
+            .filter(|(_, unmet)| matches!(unmet, Ok(None)))
             .map(|(rule, _)| rule)
             .collect();
         needs_permit |=
@@ -76,7 +76,9 @@ pub fn find(simulated: &mut Simulated<'_, '_>) -> Vec<String> {
                 values.get(&(request.action, amended.clauses().get(index)?.key().clone())).copied()
             };
             amended
-                .rule(request, &vocabulary.home, |index| known(index).ok_or_else(String::new))
+                .decide_with_exemptions(request, &vocabulary.home, |index| {
+                    known(index).ok_or(ClauseError::NoHistory)
+                })
                 .permits()
         })
     });
@@ -105,7 +107,10 @@ fn exception(rule: &Rule, request: &Request) -> Option<String> {
         }
         _ => condition(request),
     };
-    if condition == "true" || condition.contains(REDACTED) || rule.reads_findings() {
+    let is_hidden = |name| matches!(request.field(name), Some(Value::String(it)) if it == REDACTED);
+    let lacks_content = request.action.plain_fields().iter().any(|(name, _)| is_hidden(name));
+    if condition == "true" || condition.contains(REDACTED) || lacks_content || rule.reads_findings()
+    {
         return None;
     }
     let is_alike = |action: &Action| match request.action {
@@ -139,10 +144,10 @@ fn condition(request: &Request) -> String {
         Action::HttpRequest => (&["host", "port", "method", "path"], &[]),
         Action::ShellExec => (&["program"], &[]),
         Action::ShellSpawn => (&["program"], &["subcommand"]),
-        Action::PythonRun => (&[], &["script", "module", "code"]),
         Action::McpCall => (&["server", "method"], &["tool", "prompt", "uri"]),
-        Action::Tool => (&[], &own),
-        _ => (&["path", "operation"], &[]),
+        action if action.is_file() => (&["path", "operation"], &[]),
+        // A tool's action and a plain action are told apart by all of their fields.
+        _ => (&[], &own),
     };
     let compare = |name: &&str| {
         let value = match request.field(name)? {

@@ -5,6 +5,7 @@
 
 mod files;
 mod others;
+mod plain;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -13,13 +14,13 @@ use bulkhead_cli_args::{Describe, Learn};
 use bulkhead_policy::action::{ACTION_TYPE, Action};
 use bulkhead_policy::decision::Decision;
 use bulkhead_policy::evaluation::Disposition;
-use bulkhead_policy::journal::{self, Entry, JournaledAsk};
+use bulkhead_policy::journal::{Entry, JournaledAsk};
 use bulkhead_policy::policy::{Text, statements};
 use bulkhead_policy::request::{Exemption, Request};
 
 use super::recording::{Replayer, own_disposition};
 use super::simulator::{Expectation, Simulated, deciders};
-use super::{Draft, Outcome, counted, remark, say};
+use super::{Draft, Outcome, Result, counted, journal, remark, say};
 
 /// The runs to learn from, and the governed roots that they had.
 #[derive(Default)]
@@ -31,6 +32,7 @@ struct Runs {
 #[derive(Default)]
 struct Needs {
     files: files::Needs,
+    plain: plain::Needs,
     others: others::Needs,
 }
 
@@ -75,6 +77,7 @@ pub fn run(options: &Learn, describe: Describe) -> Outcome {
             .permits(&vocabulary.home)
             .into_iter()
             .chain(needs.others.permits())
+            .chain(needs.plain.permits())
             .collect();
         learned = permits
             .iter()
@@ -141,7 +144,7 @@ fn lacks_only_a_permit(simulated: &Simulated<'_, '_>, request: &Request) -> bool
 }
 
 /// The draft's text without its plain permits, and without the comments directly above them.
-fn without_plain_permits(draft: &Draft) -> Result<String, String> {
+fn without_plain_permits(draft: &Draft) -> Result<String> {
     let policy = draft.load("", &draft.vocabulary()?)?;
     let mut text = draft.text.clone();
     let is_plain_permit = |span: &std::ops::Range<usize>| {
@@ -167,7 +170,7 @@ fn without_plain_permits(draft: &Draft) -> Result<String, String> {
 }
 
 impl Runs {
-    fn find(folder: &Path, takes_all: bool) -> Result<Self, String> {
+    fn find(folder: &Path, takes_all: bool) -> Result<Self> {
         let mut runs = Self::default();
         journal::read(folder, |_, entry| {
             if let Entry::Setting(setting) = entry
@@ -193,7 +196,7 @@ impl Runs {
         &self,
         draft: &Draft,
         mut steer: impl FnMut(Simulated<'_, '_>, &JournaledAsk) -> Disposition,
-    ) -> Result<(), String> {
+    ) -> Result<()> {
         let folder = &draft.described.history_folder;
         let mut replayer = Replayer::new(folder, Some(draft))?;
         journal::read(folder, |time, entry| {
@@ -211,6 +214,8 @@ impl Needs {
     fn add(&mut self, request: &Request, roots: &[String]) {
         if request.action.is_file() {
             self.files.add(request, roots)
+        } else if request.action.plain().is_some() {
+            self.plain.add(request)
         } else {
             self.others.add(request)
         }

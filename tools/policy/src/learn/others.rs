@@ -184,7 +184,8 @@ fn absent_or_one_of<'a>(field: &str, values: impl IntoIterator<Item = &'a String
     format!("(if context.input has {field} then {} else true)", one_of(field, values))
 }
 
-fn together(
+/// Puts the alternatives in as few rules as can hold them.
+pub fn together(
     name: &str,
     description: &str,
     actions: &[Action],

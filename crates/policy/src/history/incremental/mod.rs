@@ -6,23 +6,21 @@
 //! `input.path: context.input.path`, is the key under which a match is filed and later looked up.
 
 mod compile;
-mod evidence;
-mod formula;
+pub mod formula;
 mod key;
 mod series;
 
 use dogwood_language::Event;
 
 use crate::policy::Clause;
-pub use evidence::Evidence;
 use formula::{Formula, Pattern};
 use series::Series;
 
 pub struct Incremental {
-    formula: Formula,
-    patterns: Vec<Pattern>,
+    pub formula: Formula,
+    pub patterns: Vec<Pattern>,
     /// In the order of `patterns`.
-    series: Vec<Series>,
+    pub series: Vec<Series>,
     /// How many events have been recorded. It orders those that have one time.
     events: u64,
 }

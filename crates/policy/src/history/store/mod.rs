@@ -175,13 +175,6 @@ impl Store {
         })
     }
 
-    /// What [`Past::replay`] visits.
-    pub fn events(&self, windows: &Windows, now: i64) -> Result<Vec<(u64, Event)>, StoreError> {
-        let mut events = Vec::new();
-        self.replay(windows, now, &mut |number, event| events.push((number, event)))?;
-        Ok(events)
-    }
-
     fn read<T>(
         &self,
         read: impl FnOnce(&redb::ReadTransaction) -> Result<T, Failure>,

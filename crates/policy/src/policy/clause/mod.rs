@@ -233,9 +233,9 @@ impl Clause {
 
     /// Whether it reads this input field of a built-in action's event or, with `of_request`, of the present request.
     pub fn reads(&self, field: &str, of_request: bool) -> bool {
-        self.fields
-            .iter()
-            .any(|(name, owner)| name == field && (of_request || *owner == FieldOwner::BuiltInEvent))
+        self.fields.iter().any(|(name, owner)| {
+            name == field && (of_request || *owner == FieldOwner::BuiltInEvent)
+        })
     }
 
     pub fn predicates(&self) -> &[Filter] {

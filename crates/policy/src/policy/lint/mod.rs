@@ -1,5 +1,4 @@
 //! Explains rules that probably do not do what their author meant.
 
-pub mod advice;
 pub mod never_matches;
 pub mod syntax_hints;

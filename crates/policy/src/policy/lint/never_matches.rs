@@ -55,7 +55,9 @@ pub fn of_text(field: &str, text: &Text, actions: &[Action]) -> Option<NeverMatc
     let has =
         |test: fn(&char) -> bool| text.pieces.iter().any(|piece| piece.chars().any(|c| test(&c)));
     let first = text.beginning();
-    let is_a_place = matches!(field, "host" | "path" | "program_path" | "script");
+    let is_a_path = matches!(field, "path" | "program_path")
+        || Action::ALL.iter().any(|action| action.has_path_in(field));
+    let is_a_place = is_a_path || field == "host";
     let is_network = actions.iter().all(|action| Action::NETWORK.contains(action));
     let (why, fix) = match field {
         _ if is_a_place && !text.is_pattern() && first.contains('*') && first != "*" => {
@@ -67,8 +69,8 @@ pub fn of_text(field: &str, text: &Text, actions: &[Action]) -> Option<NeverMatc
         "path" if is_network && first.starts_with('~') => {
             ("a URL's path begins with `/`", "name a file action")
         }
-        "path" | "program_path" | "script"
-            if text.pieces.iter().any(|piece| piece.contains("/../") || piece.contains("/./")) =>
+        _ if is_a_path
+            && text.pieces.iter().any(|piece| piece.contains("/../") || piece.contains("/./")) =>
         {
             ("a path has no `.` or `..` in it", "write the path that it leads to")
         }
@@ -78,9 +80,7 @@ pub fn of_text(field: &str, text: &Text, actions: &[Action]) -> Option<NeverMatc
         "method" if !actions.contains(&Action::McpCall) && has(char::is_ascii_lowercase) => {
             ("an HTTP method is uppercase", "write it as \"POST\"")
         }
-        "path" | "program_path" | "script"
-            if !first.is_empty() && !first.starts_with(['/', '~', '*']) =>
-        {
+        _ if is_a_path && !first.is_empty() && !first.starts_with(['/', '~', '*']) => {
             ("a path is never relative", "begin it with `/`, `~/` or, in a pattern, `*/`")
         }
         "ip" | "ip4" | "ip6" if !could_be_address(field, text) => (

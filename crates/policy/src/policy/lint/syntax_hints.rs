@@ -3,8 +3,9 @@
 
 use std::ops::Range;
 
+use crate::action::Action;
 use crate::policy::diagnostic::Diagnostic;
-use crate::policy::review::statements;
+use crate::policy::statements::{mask, statements};
 
 /// Text that stands in no valid rule outside a string, and the fix.
 const HINTS: [(&[&str], &str); 13] = [
@@ -32,19 +33,31 @@ const HINTS: [(&[&str], &str); 13] = [
     (&["action == \"", "action in [\""], "write an action as `Box::Action::\"fs:read\"`"),
 ];
 
-/// Gives the diagnostic a better place and fix, if its rule has a known mistake.
-pub fn explain(diagnostic: Diagnostic, source: &str) -> Diagnostic {
-    explainer(source)(diagnostic)
+/// Which step of loading has found a mistake.
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Parsing,
+    Validation,
 }
 
-/// Like [`explain`], for many diagnostics, with one pass over the source.
+/// Gives one of the parser's diagnostics a better place and fix, if its rule has a known mistake.
+pub fn explain(diagnostic: Diagnostic, source: &str) -> Diagnostic {
+    explain_in(diagnostic, Stage::Parsing, &mask(source), &statements(source))
+}
+
+/// Like [`explain`], for all of the validator's diagnostics, with one pass over the source.
 pub fn explainer(source: &str) -> impl Fn(Diagnostic) -> Diagnostic {
     let masked = mask(source);
     let spans = statements(source);
-    move |diagnostic| explain_in(diagnostic, &masked, &spans)
+    move |diagnostic| explain_in(diagnostic, Stage::Validation, &masked, &spans)
 }
 
-fn explain_in(diagnostic: Diagnostic, masked: &str, spans: &[Range<usize>]) -> Diagnostic {
+fn explain_in(
+    diagnostic: Diagnostic,
+    stage: Stage,
+    masked: &str,
+    spans: &[Range<usize>],
+) -> Diagnostic {
     let Some(at) = diagnostic.at else { return diagnostic };
     let Some(span) = spans.get(spans.partition_point(|span| span.end <= at)).or(spans.last())
     else {
@@ -60,17 +73,18 @@ fn explain_in(diagnostic: Diagnostic, masked: &str, spans: &[Range<usize>]) -> D
         };
         Some((signs.iter().filter_map(place).min()?, *fix))
     });
-    match known.min().or_else(|| of_shape(rule, at.saturating_sub(span.start), &diagnostic.text)) {
+    let in_rule = at.saturating_sub(span.start);
+    match known.min().or_else(|| of_shape(rule, in_rule, stage, &diagnostic.text)) {
         Some((offset, fix)) => Diagnostic::new(diagnostic.text, Some(span.start + offset), fix),
         None => diagnostic,
     }
 }
 
 /// `at` is where in the rule the mistake was found.
-fn of_shape(rule: &str, at: usize, message: &str) -> Option<(usize, &'static str)> {
+fn of_shape(rule: &str, at: usize, stage: Stage, message: &str) -> Option<(usize, &'static str)> {
     let (before, after) = rule.split_at_checked(at.min(rule.len()))?;
     let count = |character| rule.matches(character).count();
-    let is_syntax = message.starts_with("failed to parse");
+    let is_syntax = stage == Stage::Parsing;
     // The parser takes the next rule's first word for a kind of condition, and stops after it.
     let effect = ["permit", "forbid"].iter().find_map(|word| before.trim_end().strip_suffix(word));
     let begins_a_rule = effect.is_some()
@@ -136,11 +150,14 @@ fn of_shape(rule: &str, at: usize, message: &str) -> Option<(usize, &'static str
 /// The action that a name probably means, when it is too far from any action's to be a typo.
 pub fn action_meant(name: &str) -> Option<&'static str> {
     let (category, verb) = name.rsplit_once([':', '.', '_']).unwrap_or(("", name));
-    Some(match (category.to_lowercase().as_str(), verb.to_lowercase().as_str()) {
+    let category = category.to_lowercase();
+    let is_plain = |action: &Action| action.plain().is_some() && action.category() == category;
+    let plain = Action::ALL.into_iter().find(is_plain);
+    Some(match (category.as_str(), verb.to_lowercase().as_str()) {
         ("http" | "https", _) | (_, "request" | "fetch" | "get" | "post") => "http:request",
         ("net" | "network" | "tcp", _) | (_, "connect") => "net:connect",
         ("mcp", _) => "mcp:call",
-        ("python", _) => "python:run",
+        _ if plain.is_some() => plain?.name(),
         (_, "read" | "open" | "list" | "stat") => "fs:read",
         (_, "write" | "create" | "edit" | "modify" | "mkdir") => "fs:write",
         (_, "delete" | "remove" | "unlink" | "rm") => "fs:delete",
@@ -149,34 +166,4 @@ pub fn action_meant(name: &str) -> Option<&'static str> {
         (_, "run" | "command" | "execute" | "spawn") => "shell:spawn",
         _ => return None,
     })
-}
-
-/// Replaces each byte of a comment, and of a string between its quotes, with a space.
-pub fn mask(source: &str) -> String {
-    let mut masked = String::with_capacity(source.len());
-    let mut characters = source.chars().peekable();
-    let blank = |masked: &mut String, character: char| {
-        masked.extend(std::iter::repeat_n(' ', character.len_utf8()))
-    };
-    while let Some(character) = characters.next() {
-        if character == '/' && characters.peek() == Some(&'/') {
-            blank(&mut masked, character);
-            while let Some(next) = characters.next_if(|next| !matches!(next, '\n' | '\r')) {
-                blank(&mut masked, next);
-            }
-            continue;
-        }
-        masked.push(character);
-        if character == '"' {
-            while let Some(next) = characters.next_if(|next| *next != '"') {
-                blank(&mut masked, next);
-                characters
-                    .next_if(|_| next == '\\')
-                    .into_iter()
-                    .for_each(|escaped| blank(&mut masked, escaped));
-            }
-            masked.extend(characters.next());
-        }
-    }
-    masked
 }

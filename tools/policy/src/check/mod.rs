@@ -1,13 +1,19 @@
-//! `bulkhead policy check`.
+//! `bulkhead policy check` reports every mistake and warning in a policy.
+
+mod advice;
+mod review;
+#[cfg(test)]
+mod tests;
 
 use bulkhead_cli_args::{Check, Describe, Subject};
-use bulkhead_policy::policy::{Diagnostic, Policy, Review, Source, review};
-use bulkhead_policy::tool_call::typecheck_stored;
+use bulkhead_policy::policy::{Diagnostic, Policy, Source};
 use bulkhead_policy::vocabulary::Vocabulary;
 use bulkhead_proto::text::printable_json;
 use serde_json::json;
 
+use super::simulator::stored_catalogs;
 use super::{Draft, Outcome, counted, say};
+use review::{Review, review};
 
 const GRANT_FIX: &str = "narrow the grant in box.toml, and let the policy permit those files";
 
@@ -18,7 +24,8 @@ pub fn run(Check { subject, file, json, strict }: Check, describe: Describe) -> 
     let source = Source { path: &draft.path, text: &draft.text };
     let Review { policy, errors, mut warnings } = review(&source, &vocabulary);
     let policy = policy.map(|policy| draft.with_git_objects(policy, &vocabulary));
-    warnings.extend(policy.iter().flat_map(|policy| beside_the_box(policy, &draft, &vocabulary)));
+    warnings
+        .extend(policy.iter().flat_map(|policy| warnings_from_config(policy, &draft, &vocabulary)));
 
     let notes: Vec<_> = policy.iter().flat_map(Policy::all_git_notices).collect();
     let diagnostics = [("error", &errors), ("warning", &warnings), ("note", &notes)]
@@ -28,7 +35,8 @@ pub fn run(Check { subject, file, json, strict }: Check, describe: Describe) -> 
         });
     if json {
         let object = |(severity, diagnostic): (&str, &Diagnostic)| {
-            let (line, column) = source.line_and_column(diagnostic.at).unzip();
+            let (line, column) =
+                source.position(diagnostic.at).map(|it| (it.line, it.column)).unzip();
             json!({ "severity": severity, "line": line, "column": column, "message": diagnostic.text, "fix": diagnostic.fix })
         };
         let diagnostics: Vec<_> = diagnostics.map(object).collect();
@@ -50,9 +58,13 @@ pub fn run(Check { subject, file, json, strict }: Check, describe: Describe) -> 
 }
 
 /// The problems that only the config, or the tools that its servers last listed, can show.
-fn beside_the_box(policy: &Policy, draft: &Draft, vocabulary: &Vocabulary) -> Vec<Diagnostic> {
-    let mut found =
-        typecheck_stored(&draft.described.history_folder, policy, vocabulary).diagnostics;
+fn warnings_from_config(
+    policy: &Policy,
+    draft: &Draft,
+    vocabulary: &Vocabulary,
+) -> Vec<Diagnostic> {
+    let catalogs = stored_catalogs(&draft.described.history_folder, vocabulary);
+    let mut found = policy.typecheck(|namespace| catalogs.get(namespace), vocabulary).warnings;
     let grants = draft
         .described
         .bypasses

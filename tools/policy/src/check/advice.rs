@@ -3,17 +3,13 @@
 
 use std::path::Path;
 
+use bulkhead_policy::action::Action;
+use bulkhead_policy::home::Home;
+use bulkhead_policy::policy::partial_eval::{Comparison, Facts, Input, Text};
+use bulkhead_policy::policy::{Diagnostic, Filter, Policy, Rule};
 use bulkhead_proto::programs::{SHELLS, UTILITIES};
 use cedar_policy_core::ast::{ExprKind, UnaryOp};
 use dogwood_language::Value;
-
-use crate::action::Action;
-use crate::home::Home;
-use crate::policy::Policy;
-use crate::policy::clause::Filter;
-use crate::policy::diagnostic::Diagnostic;
-use crate::policy::partial_eval::{Comparison, Facts, Input, Text};
-use crate::policy::rule::Rule;
 
 struct Adviser<'a> {
     policy: &'a Policy,
@@ -24,7 +20,7 @@ struct Adviser<'a> {
 
 pub fn on(policy: &Policy, home: &Home) -> Vec<Diagnostic> {
     let mut found = Vec::new();
-    for rule in &policy.rules {
+    for rule in policy.rules() {
         let mut adviser = Adviser { policy, home, rule, found: &mut found };
         adviser.history();
         adviser.commands();
@@ -44,7 +40,7 @@ impl Adviser<'_> {
                 ExprKind::UnaryApp { op: UnaryOp::Not, .. }
             );
             let clauses =
-                conjunct.clauses.iter().filter_map(|(_, index)| policy.clauses.get(*index));
+                conjunct.clauses.iter().filter_map(|(_, index)| policy.clauses().get(*index));
             for predicate in clauses.flat_map(|clause| clause.predicates()) {
                 self.predicate(predicate, rule.permits ^ is_unless ^ predicate.is_negated);
             }
@@ -64,35 +60,41 @@ impl Adviser<'_> {
             )
         };
         match (kind.as_str(), is_totalled) {
-            ("request", true) if *action == Some(Action::NetConnect) => self.say(
+            ("request", true) if *action == Some(Action::NetConnect) => self.warn(
                 &event,
                 "counts each connection at least twice, by its name and by its address",
                 "count `::allowed`, which is recorded once for each socket",
             ),
-            ("request", true) => self.say(
+            ("request", true) => self.warn(
                 &event,
                 "counts `::request`, so refused attempts spend the budget too",
                 "count `::allowed`",
             ),
-            ("response", true) if !reads_output => self.say(
+            ("response", true) if !reads_output => self.warn(
                 &event,
                 "counts `::response`, so parallel requests can overspend the budget",
                 "count `::allowed`",
             ),
-            ("request", false) if unlocks => self.say(
+            ("request", false) if unlocks => self.warn(
                 &event,
                 "is satisfied by an attempt that was refused or has failed",
                 "match `::response`, with `output.status: 0` for a command",
             ),
             _ => {}
         }
+        let may_be_open = literal("operation").is_none_or(|it| it == "read_content");
+        let is_any_response = kind == "response" && !reads_output && !is_totalled;
         match action {
-            Some(Action::FsRead) if literal("result") == Some("completed") && literal("operation").is_none_or(|it| it == "read_content") => {
-                self.say("\"completed\"", "misses each file that is opened for reading, whose result is `descriptor_issued`", "match `::allowed`, with no result")
-            }
-            Some(action) if action.is_process() && unlocks && kind == "response" && !reads_output && !is_totalled => {
-                self.say(&event, "is satisfied by a command that has failed", "add `output.status: 0`")
-            }
+            Some(Action::FsRead) if literal("result") == Some("completed") && may_be_open => self.warn(
+                "\"completed\"",
+                "misses each file that is opened for reading, whose result is `descriptor_issued`",
+                "match `::allowed`, with no result",
+            ),
+            Some(action) if action.is_process() && unlocks && is_any_response => self.warn(
+                &event,
+                "is satisfied by a command that has failed",
+                "add `output.status: 0`",
+            ),
             _ => {}
         }
         if let Some(program) = literal("program")
@@ -107,7 +109,7 @@ impl Adviser<'_> {
         if is_about_files && let Some(folder) = literal("path").filter(is_folder).map(Text::literal)
         {
             let fix = "give the folder a label in box.toml, and match `input.labels.<name>: true`";
-            self.say(
+            self.warn(
                 &folder.to_string(),
                 &format!("matches the folder {folder} in history, and none of the files in it"),
                 fix,
@@ -126,7 +128,7 @@ impl Adviser<'_> {
                 let cause = format!(
                     "compares {field}, which misses a command that has an option first, as in `git -C . push`"
                 );
-                self.say(&field, &cause, "compare `subcommand`, or use `args.contains(…)`");
+                self.warn(&field, &cause, "compare `subcommand`, or use `args.contains(…)`");
             }
             let name = text.beginning();
             let is_a_name = field == "program" && !text.is_pattern() && !name.contains('/');
@@ -139,7 +141,7 @@ impl Adviser<'_> {
     fn wrong_action(&mut self, program: &str) {
         let cause =
             format!("names {program} under shell:exec, which only the standard utilities raise");
-        self.say(&Text::literal(program).to_string(), &cause, "name shell:spawn");
+        self.warn(&Text::literal(program).to_string(), &cause, "name shell:spawn");
     }
 
     fn files(&mut self) {
@@ -156,7 +158,7 @@ impl Adviser<'_> {
         };
         let any = |permits: bool, action, path: &str| {
             policy
-                .rules
+                .rules()
                 .iter()
                 .any(|other| other.permits == permits && could_match(other, action, path))
         };
@@ -170,7 +172,7 @@ impl Adviser<'_> {
                         let cause = format!(
                             "covers what is in {folder} and not the folder itself, which cannot be listed"
                         );
-                        self.say(
+                        self.warn(
                             &text.to_string(),
                             &cause,
                             &format!("add `|| context.input.path == {folder}`"),
@@ -182,7 +184,7 @@ impl Adviser<'_> {
                         && !policy.permits_below(path, home) =>
                 {
                     let inside = Text { pieces: vec![format!("{path}/"), String::new()] };
-                    self.say(
+                    self.warn(
                         &text.to_string(),
                         &format!("covers the folder {text} and nothing in it"),
                         &format!("add `|| context.input.path like {inside}`"),
@@ -196,7 +198,7 @@ impl Adviser<'_> {
         {
             let sample = text.pieces.join("x");
             if any(true, Action::FsDelete, &sample) && !any(false, Action::FsDelete, &sample) {
-                self.say(
+                self.warn(
                     &text.to_string(),
                     &format!("keeps {text} from being written, but not from being deleted"),
                     "name fs:delete too",
@@ -214,7 +216,7 @@ impl Adviser<'_> {
         {
             let cause =
                 format!("compares {} with the path of a URL as well as that of a file", found.text);
-            self.say(
+            self.warn(
                 &found.text.to_string(),
                 &cause,
                 "name the actions, or add `context.input has operation`",
@@ -229,7 +231,7 @@ impl Adviser<'_> {
         }
         let could_connect = |host: Option<&str>| {
             policy
-                .rules
+                .rules()
                 .iter()
                 .filter(|other| other.permits && other.actions.contains(&Action::NetConnect))
                 .any(|other| {
@@ -240,7 +242,7 @@ impl Adviser<'_> {
         };
         if rule.reaches(Action::NetConnect) && !could_connect(None) {
             let cause = "needs an address, which a connection lacks when its name is decided, so none gets as far";
-            return self.say(
+            return self.warn(
                 "has ip",
                 cause,
                 "permit the host, and put the condition on the address in a forbid",
@@ -253,7 +255,7 @@ impl Adviser<'_> {
         let mut hosts: Vec<_> = hosts.map(|it| Some(it.text.pieces.join("x"))).collect();
         hosts.extend((hosts.is_empty() && rule.reaches(Action::HttpRequest)).then_some(None));
         if hosts.iter().any(|host| !could_connect(host.as_deref())) {
-            self.say(
+            self.warn(
                 "\"http:request\"",
                 "permits requests whose connection no rule permits",
                 "name net:connect too, or permit it in a rule of its own",
@@ -279,7 +281,7 @@ impl Adviser<'_> {
                 && !last.starts_with('.')
             {
                 let fix = format!("write `== {}` or `like \"*.{last}\"`", Text::literal(last));
-                self.say(
+                self.warn(
                     &text.to_string(),
                     &format!("also matches a host such as not{last}"),
                     &fix,
@@ -289,7 +291,7 @@ impl Adviser<'_> {
                 && last.is_empty()
                 && text.pieces.iter().any(|piece| piece.contains(char::is_alphabetic))
             {
-                self.say(
+                self.warn(
                     &text.to_string(),
                     &format!("ends {text} with `*`, so anyone can register a host that matches"),
                     "end it with the domain",
@@ -300,7 +302,7 @@ impl Adviser<'_> {
                     .iter()
                     .any(|piece| piece.contains('?') || piece.contains('{') && piece.contains(','))
             {
-                self.say(
+                self.warn(
                     &text.to_string(),
                     &format!("has {text}, in which only `*` is a wildcard"),
                     "join several patterns with `||`, or use a label",
@@ -310,10 +312,10 @@ impl Adviser<'_> {
     }
 
     /// `sign` is the text to point at.
-    fn say(&mut self, sign: &str, cause: &str, fix: &str) {
+    fn warn(&mut self, sign: &str, cause: &str, fix: &str) {
         let diagnostic = Diagnostic::new(
             format!("{} {cause}", self.rule.name()),
-            self.rule.find(&self.policy.text, sign),
+            self.rule.find(self.policy.source().text, sign),
             fix,
         );
         if !self.found.contains(&diagnostic) {

@@ -1,11 +1,9 @@
 //! Finds every mistake in a policy, whereas a load stops at the first.
 
-use std::ops::Range;
+use bulkhead_policy::policy::{Diagnostic, Policy, Source, statements};
+use bulkhead_policy::vocabulary::Vocabulary;
 
-use super::Policy;
-use super::diagnostic::{Diagnostic, Source};
-use super::lint::{advice, syntax_hints};
-use crate::vocabulary::Vocabulary;
+use super::advice;
 
 const MAX_ERRORS: usize = 20;
 /// Takes the place of a rule that has a mistake, so that the later rules keep their numbers.
@@ -19,6 +17,7 @@ pub struct Review {
     pub warnings: Vec<Diagnostic>,
 }
 
+/// Loads the policy again and again, each time without the rule that had the last mistake.
 pub fn review(source: &Source<'_>, vocabulary: &Vocabulary) -> Review {
     let mut text = source.text.to_owned();
     let mut errors = Vec::<Diagnostic>::new();
@@ -56,19 +55,4 @@ pub fn review(source: &Source<'_>, vocabulary: &Vocabulary) -> Review {
     errors.sort_by_key(|error| error.at);
     warnings.sort_by_key(|warning| warning.at);
     Review { policy, errors, warnings }
-}
-
-/// Each rule and macro, from its first word to its `;`. The text need not parse.
-pub fn statements(source: &str) -> Vec<Range<usize>> {
-    let masked = syntax_hints::mask(source);
-    let mut start = 0;
-    let mut spans = Vec::new();
-    for piece in masked.split_inclusive(';') {
-        let first = start + piece.len() - piece.trim_start().len();
-        spans.extend(
-            Some(first..start + piece.trim_end().len()).filter(|span| span.start < span.end),
-        );
-        start += piece.len();
-    }
-    spans
 }

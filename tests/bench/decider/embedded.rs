@@ -1,4 +1,4 @@
-//! A decider inside the calling process, with its real history and log, for the benchmark.
+//! A decider inside the calling process, with its real history and log.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -6,17 +6,12 @@ use std::time::Duration;
 
 use bulkhead_checkpoint::proto::{Ask, DeciderSetup, Role, reply, request};
 use bulkhead_checkpoint::service::ServiceError;
-use bulkhead_policy::event;
-use bulkhead_policy::history::{History, Store, SystemClock};
-use bulkhead_policy::policy::Policy;
-use bulkhead_policy::record::Record;
-use bulkhead_policy::request::{Request, describe};
-use bulkhead_policy::vocabulary::Vocabulary;
-use dogwood_language::Event;
-
-use crate::audit::Log;
-use crate::decider::Decider;
-use crate::tools::Tools;
+use bulkhead_decider::policy::history::{History, Store, SystemClock};
+use bulkhead_decider::policy::policy::Policy;
+use bulkhead_decider::policy::record::Record;
+use bulkhead_decider::policy::request::{Request, describe};
+use bulkhead_decider::policy::vocabulary::Vocabulary;
+use bulkhead_decider::{Decider, Log, Tools};
 
 pub struct Embedded {
     decider: Decider,
@@ -48,18 +43,21 @@ impl Embedded {
         self.decider.serve(role, body, respond);
     }
 
-    /// The schema which, with [`Self::request_event`], lets another engine decide the same ask.
+    /// The schema which, with [`Self::request`], lets another engine decide the same ask.
     pub fn action_schema(&self) -> String {
         self.decider.vocabulary().action_schema()
     }
 
-    pub fn request_event(&self, ask: &Ask) -> Option<Event> {
+    pub fn request(&self, ask: &Ask) -> Option<Request> {
         let vocabulary = self.decider.vocabulary();
         let action = describe(ask, &vocabulary.home, |_| false)?.action;
-        Request::check(ask, action, vocabulary).ok().map(|request| event::request(&request))
+        Request::check(ask, action, vocabulary).ok()
     }
 
-    pub fn close(self) -> Result<(), String> {
-        self.decider.stop().and(self.log.close())
+    pub fn close(self) -> Result<(), ServiceError> {
+        let stopped = self.decider.stop();
+        let closed = self.log.close();
+        stopped?;
+        Ok(closed?)
     }
 }

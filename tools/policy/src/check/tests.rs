@@ -1,7 +1,9 @@
-//! What reads or writes a policy's text without the library's parser, on seeded input.
+//! Seeded tests of the code that reads or writes a policy's text without Dogwood's parser.
 
-use bulkhead_policy::policy::{Policy, Source, Text, review, statements};
+use bulkhead_policy::policy::{Policy, Source, Text, statements};
 use bulkhead_policy::vocabulary::Vocabulary;
+
+use super::review::review;
 
 const PIECES: [&str; 18] = [
     "\"",
@@ -24,9 +26,9 @@ const PIECES: [&str; 18] = [
     "permit",
 ];
 const RECIPES: [&str; 3] = [
-    include_str!("../../../examples/recipes/base.dw"),
-    include_str!("../../../examples/recipes/ask-before-push.dw"),
-    include_str!("../../../examples/recipes/token-budget.dw"),
+    include_str!("../../../../examples/recipes/base.dw"),
+    include_str!("../../../../examples/recipes/ask-before-push.dw"),
+    include_str!("../../../../examples/recipes/token-budget.dw"),
 ];
 
 fn noise(random: &mut fastrand::Rng) -> String {

@@ -9,10 +9,10 @@ use bulkhead_checkpoint::proto::{
     Ask, Cause, Decide, DeciderSetup, FileInput, FileOperation, HttpInput, Role, decider_setup,
     reply, request,
 };
-use bulkhead_decider::embedded::Embedded;
 use tempfile::TempDir;
 
 use crate::Result;
+use crate::embedded::Embedded;
 
 const HOME: &str = "/home/user";
 /// The asks in one request, while history is filled.
@@ -92,7 +92,7 @@ impl TestBox {
     }
 
     pub fn close(self) -> Result<()> {
-        Ok(self.decider.close()?)
+        self.decider.close()
     }
 }
 

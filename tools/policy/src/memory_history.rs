@@ -2,33 +2,36 @@
 
 use std::collections::HashSet;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 
+use bulkhead_policy::event;
+use bulkhead_policy::history::{
+    Change, Clock, Past, Saved, State, Store, StoreError, Transaction, Windows,
+};
+use bulkhead_policy::policy::{Policy, stream_of};
+use bulkhead_proto::lock;
 use dogwood_language::Event;
 
-use super::state::{Past, State};
-use super::store::{Saved, StoreError, Windows};
-use super::{Change, Clock, Shared, Store, Transaction};
-use crate::policy::{Policy, stream_of};
-use crate::{event, lock};
+use crate::Result;
 
 /// So many of the latest events are kept for a later policy, even if no clause in force looks that far.
 const SPARE_EVENTS: usize = 50_000;
 
 pub struct MemoryHistory {
-    shared: Shared,
-    clock_time: Arc<ManualClock>,
+    state: Mutex<State>,
+    clock: ManualClock,
     /// Oldest first, each with its number.
     past: Vec<(u64, Event)>,
 }
 
-#[derive(Default)]
+/// Its copies show the same time.
+#[derive(Clone, Default)]
 struct ManualClock {
-    wall: AtomicI64,
-    steady: AtomicI64,
+    wall: Arc<AtomicI64>,
+    steady: Arc<AtomicI64>,
 }
 
-impl Clock for Arc<ManualClock> {
+impl Clock for ManualClock {
     fn wall(&self) -> i64 {
         self.wall.load(Relaxed)
     }
@@ -38,23 +41,32 @@ impl Clock for Arc<ManualClock> {
     }
 }
 
-impl Past for Vec<(u64, Event)> {
+/// Stands in for the store when a monitor is rebuilt.
+struct Events<'a>(&'a [(u64, Event)]);
+
+impl Past for Events<'_> {
     fn replay(
         &self,
         _: &Windows,
         _: i64,
         visit: &mut dyn FnMut(u64, Event),
     ) -> Result<(), StoreError> {
-        self.iter().for_each(|(number, event)| visit(*number, event.clone()));
+        self.0.iter().for_each(|(number, event)| visit(*number, event.clone()));
         Ok(())
     }
 }
 
+fn stored_events(store: &Store, windows: &Windows, now: i64) -> Result<Vec<(u64, Event)>> {
+    let mut events = Vec::new();
+    store.replay(windows, now, &mut |number, event| events.push((number, event)))?;
+    Ok(events)
+}
+
 impl MemoryHistory {
-    pub fn new(policy: &Policy) -> Result<Self, String> {
-        let clock_time = Arc::<ManualClock>::default();
-        let state = State::new(Saved::default(), Box::new(Arc::clone(&clock_time)));
-        Self::start(state, clock_time, Vec::new(), policy)
+    pub fn new(policy: &Policy) -> Result<Self> {
+        let clock = ManualClock::default();
+        let state = State::new(Saved::default(), Box::new(clock.clone()));
+        Self::start(state, clock, Vec::new(), policy)
     }
 
     /// What a decider with this policy would know now. In a box that is running, the open requests are still under way.
@@ -63,15 +75,14 @@ impl MemoryHistory {
         policy: &Policy,
         clock: Box<dyn Clock>,
         is_running: bool,
-    ) -> Result<Self, String> {
-        let mut state = State::new(store.saved().map_err(|error| error.to_string())?, clock);
+    ) -> Result<Self> {
+        let mut state = State::new(store.saved()?, clock);
         let windows = state.windows_to_read(policy.clauses().iter());
-        let past = store.events(&windows, state.timeline.now());
-        let past = past.map_err(|error| error.to_string())?;
-        let mut in_memory = Self::start(state, Arc::default(), past, policy)?;
+        let past = stored_events(store, &windows, state.timeline.now())?;
+        let mut in_memory = Self::start(state, ManualClock::default(), past, policy)?;
         if !is_running {
-            let left_open = store.left_open().map_err(|error| error.to_string())?;
-            lock(&in_memory.shared.state).abandon(left_open);
+            let left_open = store.left_open()?;
+            lock(&in_memory.state).abandon(left_open);
             in_memory.gather(policy);
         }
         Ok(in_memory)
@@ -79,23 +90,22 @@ impl MemoryHistory {
 
     fn start(
         mut state: State,
-        clock_time: Arc<ManualClock>,
+        clock: ManualClock,
         past: Vec<(u64, Event)>,
         policy: &Policy,
-    ) -> Result<Self, String> {
-        state.install(policy, &past)?;
-        let shared = Shared { state: Mutex::new(state), failure: OnceLock::new() };
-        Ok(Self { shared, clock_time, past })
+    ) -> Result<Self> {
+        state.install(policy, &Events(&past))?;
+        Ok(Self { state: Mutex::new(state), clock, past })
     }
 
     /// Sets the manual clock. Both arguments are in nanoseconds.
     pub fn set_time(&self, time: i64, ahead: i64) {
-        self.clock_time.wall.store(time.saturating_add(ahead), Relaxed);
-        self.clock_time.steady.fetch_max(time, Relaxed);
+        self.clock.wall.store(time.saturating_add(ahead), Relaxed);
+        self.clock.steady.fetch_max(time, Relaxed);
     }
 
     pub fn now(&self) -> i64 {
-        lock(&self.shared.state).timeline.now()
+        lock(&self.state).timeline.now()
     }
 
     pub fn past(&self) -> &[(u64, Event)] {
@@ -104,27 +114,23 @@ impl MemoryHistory {
 
     /// The caller must call [`Self::gather`] after the transaction.
     pub fn transaction<'a>(&'a self, policy: &'a Policy) -> Transaction<'a> {
-        Transaction::new(&self.shared, policy.clauses())
+        Transaction::new(&self.state, policy.clauses())
     }
 
-    pub fn install(&self, policy: &Policy) -> Result<(), String> {
-        lock(&self.shared.state).install(policy, &self.past).map(drop)
+    pub fn install(&self, policy: &Policy) -> Result<()> {
+        lock(&self.state).install(policy, &Events(&self.past))?;
+        Ok(())
     }
 
-    pub fn reset(&self, policy: &Policy, rule: &str, time: i64) -> Result<(), String> {
-        lock(&self.shared.state).reset_at(policy, rule, time, &self.past)
+    pub fn reset(&self, policy: &Policy, rule: &str, time: i64) -> Result<()> {
+        Ok(lock(&self.state).reset_at(policy, rule, time, &Events(&self.past))?)
     }
 
     /// Adds the store's events that have happened by now and are missing here, except those of the given requests.
-    pub fn complete_from(
-        &mut self,
-        store: &Store,
-        policy: &Policy,
-        except: &[&str],
-    ) -> Result<(), String> {
-        let mut state = lock(&self.shared.state);
+    pub fn complete_from(&mut self, store: &Store, policy: &Policy, except: &[&str]) -> Result<()> {
+        let mut state = lock(&self.state);
         let now = state.timeline.now();
-        let stored = store.events(&state.windows, now).map_err(|error| error.to_string())?;
+        let stored = stored_events(store, &state.windows, now)?;
         let identity = |event: &Event| (stream_of(event), event::request_id(event).to_owned());
         let known: HashSet<_> = self.past.iter().map(|(_, event)| identity(event)).collect();
         let before = self.past.len();
@@ -137,12 +143,12 @@ impl MemoryHistory {
             return Ok(());
         }
         self.past.sort_by_key(|(_, event)| event.timestamp());
-        state.replace(policy, |_| true, &self.past)
+        Ok(state.replace(policy, |_| true, &Events(&self.past))?)
     }
 
     /// Moves the pending events, which a real history would store, into `past`.
     pub fn gather(&mut self, policy: &Policy) {
-        let mut state = lock(&self.shared.state);
+        let mut state = lock(&self.state);
         let capacity = self.past.capacity();
         self.past.extend(state.pending.drain(..).filter_map(|change| match change {
             Change::Append(number, event) => Some((number, event)),

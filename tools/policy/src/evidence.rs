@@ -3,11 +3,16 @@
 
 use std::collections::BTreeMap;
 
+use bulkhead_policy::event;
+use bulkhead_policy::history::incremental::Incremental;
+use bulkhead_policy::history::incremental::formula::{
+    Demand, Formula, FormulaContext, Lookup, Operand,
+};
+use bulkhead_policy::history::{Monitor, Transaction};
+use bulkhead_policy::policy::Policy;
+use bulkhead_policy::request::Request;
 use dogwood_language::temporal_ast::{ArithOp, CmpOp};
 use dogwood_language::{Event, Value};
-
-use super::Incremental;
-use super::formula::{Demand, Formula, FormulaContext, Lookup, Operand};
 
 /// Events are oldest first, and a window is in nanoseconds.
 pub enum Evidence {
@@ -48,20 +53,45 @@ struct EvidenceCollector<'a> {
     found: Vec<Evidence>,
 }
 
-impl Incremental {
-    pub fn evidence(&mut self, request: &Event, past: &[&Event]) -> Vec<Evidence> {
-        self.series.iter_mut().for_each(|series| series.expire(request.timestamp()));
-        let context = FormulaContext { event: request, series: &self.series, stack: Vec::new() };
-        let mut collector = EvidenceCollector {
-            incremental: self,
-            context,
-            past,
-            used: BTreeMap::new(),
-            found: Vec::new(),
-        };
-        collector.follow(&self.formula);
-        collector.found
-    }
+/// Returns why the clause with this index has its value for the request, and the time now. `past`
+/// has each event of earlier transactions, with its number.
+pub fn of_clause(
+    transaction: &mut Transaction<'_>,
+    policy: &Policy,
+    index: usize,
+    request: &Request,
+    past: &[(u64, Event)],
+) -> (Vec<Evidence>, i64) {
+    let (state, now) = transaction.enter();
+    let Some(clause) = policy.clauses().get(index) else { return (Vec::new(), now) };
+    let past = past.iter().map(|(_, event)| event);
+    let seen: Vec<_> = past.filter(|event| state.sees(clause, event)).collect();
+    let evidence = match state.monitors.get_mut(index) {
+        Some(Monitor::Incremental(incremental)) => {
+            collect(incremental, &event::at(event::request(request), now), &seen)
+        }
+        Some(Monitor::Dogwood(_)) => {
+            let is_in_window = |event: &&Event| {
+                now.saturating_sub(event.timestamp()) <= clause.reach() && clause.names(event)
+            };
+            vec![Evidence::Sees(seen.into_iter().filter(is_in_window).cloned().collect())]
+        }
+        None => Vec::new(),
+    };
+    (evidence, now)
+}
+
+fn collect(incremental: &mut Incremental, request: &Event, past: &[&Event]) -> Vec<Evidence> {
+    incremental.series.iter_mut().for_each(|series| series.expire(request.timestamp()));
+    let mut collector = EvidenceCollector {
+        incremental,
+        context: FormulaContext { event: request, series: &incremental.series, stack: Vec::new() },
+        past,
+        used: BTreeMap::new(),
+        found: Vec::new(),
+    };
+    collector.follow(&incremental.formula);
+    collector.found
 }
 
 impl<'a> EvidenceCollector<'a> {

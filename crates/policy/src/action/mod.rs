@@ -1,8 +1,16 @@
-//! The built-in actions, whose fields the schema crate declares, and those of MCP tools.
+//! The actions that rules name: the built-in ones, which `table.rs` lists, and those of MCP tools.
+
+mod plain;
+mod table;
+#[cfg(test)]
+mod tests;
 
 use std::fmt::{self, Display, Formatter};
 
 use cedar_policy_core::ast::EntityUID;
+
+pub use plain::{Field, FieldKind, NotShowable, PlainAction, PlainInput, Values};
+pub use table::Action;
 
 /// The fields of an `http:request`'s output that a model's reply gives.
 pub const USAGE: [&str; 2] = ["input_tokens", "output_tokens"];
@@ -16,24 +24,6 @@ pub const PRINCIPAL: (&str, &str) = ("Box::Agent", "self");
 /// The only resource, as entity type and id.
 pub const RESOURCE: (&str, &str) = ("Box::Resource", "unused");
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Action {
-    FsRead,
-    FsWrite,
-    FsDelete,
-    FsMove,
-    /// Reserved: never raised.
-    FsOther,
-    NetConnect,
-    HttpRequest,
-    ShellExec,
-    ShellSpawn,
-    PythonRun,
-    McpCall,
-    /// The action of some [`Tool`]. It is not built in, and so not among [`Self::ALL`].
-    Tool,
-}
-
 /// An MCP tool, as in `github::Action::"create_issue"`.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Tool {
@@ -42,27 +32,6 @@ pub struct Tool {
 }
 
 impl Action {
-    pub const ALL: [Self; 11] = [
-        Self::FsRead,
-        Self::FsWrite,
-        Self::FsDelete,
-        Self::FsMove,
-        Self::FsOther,
-        Self::NetConnect,
-        Self::HttpRequest,
-        Self::ShellExec,
-        Self::ShellSpawn,
-        Self::PythonRun,
-        Self::McpCall,
-    ];
-    pub const FILES: [Self; 4] = [Self::FsRead, Self::FsWrite, Self::FsDelete, Self::FsMove];
-    pub const COMMANDS: [Self; 2] = [Self::ShellExec, Self::ShellSpawn];
-    pub const NETWORK: [Self; 2] = [Self::NetConnect, Self::HttpRequest];
-    /// The actions that have `input.findings`.
-    pub const SCANNED: [Self; 2] = [Self::HttpRequest, Self::McpCall];
-    /// The actions that have `input.scores`.
-    pub const SCORED: [Self; 5] =
-        [Self::HttpRequest, Self::ShellExec, Self::ShellSpawn, Self::PythonRun, Self::McpCall];
     /// Every input field of a file action. None is optional.
     pub const FILE_FIELDS: [&str; 4] = ["caller", "labels", "operation", "path"];
 
@@ -82,23 +51,6 @@ impl Action {
     pub fn of_entity(entity: &EntityUID) -> Option<Self> {
         let is_built_in = namespace_of(entity)? == NAMESPACE;
         if is_built_in { Self::named(entity.eid().as_ref()) } else { Some(Self::Tool) }
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::FsRead => "fs:read",
-            Self::FsWrite => "fs:write",
-            Self::FsDelete => "fs:delete",
-            Self::FsMove => "fs:move",
-            Self::FsOther => "fs:other",
-            Self::NetConnect => "net:connect",
-            Self::HttpRequest => "http:request",
-            Self::ShellExec => "shell:exec",
-            Self::ShellSpawn => "shell:spawn",
-            Self::PythonRun => "python:run",
-            Self::McpCall => "mcp:call",
-            Self::Tool => "tool",
-        }
     }
 
     /// The part of the name before the colon.
@@ -122,9 +74,18 @@ impl Action {
         self.operation_type().is_some()
     }
 
-    /// Whether the action runs a process, which ends with an exit status and has no `::error`.
     pub fn is_process(self) -> bool {
-        Self::COMMANDS.contains(&self) || self == Self::PythonRun
+        Self::PROCESSES.contains(&self)
+    }
+
+    /// The fields of a plain action. Any other action has none.
+    pub fn plain_fields(self) -> &'static [(&'static str, FieldKind)] {
+        self.plain().map_or(&[], PlainAction::fields)
+    }
+
+    /// Whether this is a plain action with a path in this field.
+    pub fn has_path_in(self, field: &str) -> bool {
+        self.plain_fields().contains(&(field, FieldKind::Path))
     }
 }
 
