@@ -53,3 +53,26 @@ fn mask(text: &mut String) {
         *text = masked;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use bulkhead_policy::action::Action;
+
+    use super::*;
+
+    #[test]
+    fn every_field_of_every_plain_action_is_masked() {
+        const CARD: &str = "4111111111111111";
+        for action in Action::ALL {
+            let Some(definition) = action.plain() else { continue };
+            let fields = definition.fields().iter();
+            let values = fields.map(|(name, _)| (*name, Some(format!("card {CARD}")))).collect();
+            let input = definition.write(&PlainInput::new(action, definition, values));
+            let mut masked = Ask { input: Some(input), ..Ask::default() };
+            ask(&mut masked);
+            let input = PlainInput::of(&masked.input.unwrap()).unwrap();
+            assert_eq!(input.fields.len(), definition.fields().len());
+            assert!(input.fields.iter().all(|field| !field.value.contains(CARD)), "{action:?}");
+        }
+    }
+}

@@ -250,3 +250,12 @@ fn a_folder_with_a_permitted_path_below_it_can_always_be_looked_up() {
     }
     assert!(checked > 50);
 }
+
+#[test]
+fn a_hard_deny_is_no_role_violation_whatever_its_gate_is_called() {
+    let fixture = Fixture::new(ALLOW_ALL);
+    let mut floor = floor(true).unwrap();
+    floor.gate = "role".into();
+    assert!(!fixture.permits(Ask { floor: Some(floor), ..read("~/a") }));
+    assert_eq!(fixture.log.refusals(Role::Files), 0);
+}
