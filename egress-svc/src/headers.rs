@@ -56,18 +56,6 @@ pub fn is_grpc(headers: &HeaderMap) -> bool {
     media_type(headers).split('+').next() == Some("application/grpc")
 }
 
-/// Escapes all but a URL's unreserved characters.
-pub fn percent_encoded(text: &str) -> String {
-    let encode = |byte: u8| {
-        if byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) {
-            char::from(byte).to_string()
-        } else {
-            format!("%{byte:02X}")
-        }
-    };
-    text.bytes().map(encode).collect()
-}
-
 fn tokens<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Item = &'a [u8]> {
     let values = headers.get_all(name).into_iter();
     let tokens = values.flat_map(|value| value.as_bytes().split(|byte| *byte == b','));

@@ -3,6 +3,7 @@
 use std::error::Error;
 use std::fmt::Display;
 
+use bulkhead_canonical::percent;
 use bulkhead_checkpoint::proto::{Floor, mcp_passage};
 use bulkhead_checkpoint::text::printable;
 use http::header::{CONTENT_TYPE, HeaderValue, LOCATION};
@@ -217,7 +218,7 @@ fn grpc_failure(status: StatusCode, text: &str) -> Response<ReplyBody> {
     let headers = response.headers_mut();
     headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
     headers.insert("grpc-status", code.into());
-    if let Ok(message) = crate::headers::percent_encoded(text).try_into() {
+    if let Ok(message) = percent::encode(text, "").try_into() {
         headers.insert("grpc-message", message);
     }
     response

@@ -2,10 +2,10 @@
 
 use std::collections::HashSet;
 
+use bulkhead_canonical::json::{self, Object};
 use bulkhead_checkpoint::proto::{Catalog, catalog::Tool};
 use serde_json::value::RawValue;
 
-use crate::json::{self, Object};
 use crate::{Server, limits};
 
 /// `tools` is a part of `message`. Returns the rewritten message if any tool is left out.

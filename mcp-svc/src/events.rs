@@ -1,22 +1,33 @@
-//! Finds the messages in a stream of server-sent events, and passes on all else as it came.
+//! Filters a stream of server-sent events. Each event's message is shown to the session, which may
+//! rewrite or drop it. All else is passed on as it came.
 
 use std::io;
+
+use bulkhead_canonical::sse::{LineKind, Parser};
 
 use crate::limits;
 use crate::session::Delivery;
 
 #[derive(Default)]
-pub struct SseReader {
-    /// The event in progress, from its first `data` line on.
-    held: Vec<u8>,
-    /// Where the line in progress starts in `held`.
-    line_start: usize,
-    /// A line feed now would only complete the last line's ending.
-    after_return: bool,
-    is_past_the_start: bool,
+pub struct EventFilter {
+    parser: Parser,
+    event: HeldEvent,
 }
 
-impl SseReader {
+/// The event in progress, from its first `data` line on. Between events, it is the line in progress.
+#[derive(Default)]
+struct HeldEvent {
+    /// The bytes as they came.
+    raw: Vec<u8>,
+    /// Where the line in progress starts in `raw`.
+    line_start: usize,
+    /// The values of the `data:` lines, each followed by a line feed.
+    data: Vec<u8>,
+    /// The other lines, likewise.
+    other_lines: Vec<u8>,
+}
+
+impl EventFilter {
     /// Passes each finished event's data to `deliver`, and returns what can go to the client now.
     pub fn read(
         &mut self,
@@ -24,56 +35,54 @@ impl SseReader {
         mut deliver: impl FnMut(&[u8]) -> Delivery,
     ) -> io::Result<Vec<u8>> {
         let mut out = Vec::new();
-        while !chunk.is_empty() {
-            let end = memchr::memchr2(b'\n', b'\r', chunk);
-            let piece;
-            (piece, chunk) = chunk.split_at(end.map_or(chunk.len(), |end| end + 1));
-            let completes_an_ending =
-                std::mem::replace(&mut self.after_return, piece.ends_with(b"\r")) && piece == b"\n";
-            self.held.extend(piece);
-            if self.held.len() > limits::MESSAGE_BYTES {
+        while let Some(piece) = self.parser.next_piece(&mut chunk) {
+            let event = &mut self.event;
+            event.raw.extend(piece.raw);
+            if event.raw.len() > limits::MESSAGE_BYTES {
                 return Err(io::Error::other("an event is too large"));
             }
-            if end.is_none() {
-                break;
+            event.data.extend(piece.data);
+            match piece.ends {
+                None => continue,
+                // A comment, or a field before the data, does not wait for its event.
+                Some(_) if !event.raw.starts_with(b"data") => out.append(&mut event.raw),
+                Some(LineKind::Data) => event.data.push(b'\n'),
+                Some(LineKind::Other) => event.end_other_line(),
+                Some(LineKind::Blank) => std::mem::take(event).pass_on(&mut deliver, &mut out),
             }
-            if !std::mem::replace(&mut self.is_past_the_start, true)
-                && self.held.starts_with("\u{feff}".as_bytes())
-            {
-                out.extend(self.held.drain(..3));
-            }
-            let is_blank = self.held.len() == self.line_start + 1 && !completes_an_ending;
-            if !self.held.starts_with(b"data") {
-                out.append(&mut self.held);
-            } else if is_blank {
-                pass_on(std::mem::take(&mut self.held), &mut deliver, &mut out);
-            }
-            self.line_start = self.held.len();
+            event.line_start = event.raw.len();
         }
         Ok(out)
     }
 
-    /// An event that was never finished, which a client discards.
+    /// Returns the bytes of an event that was never finished, which a client discards.
     pub fn rest(self) -> Vec<u8> {
-        self.held
+        self.event.raw
     }
 }
 
-fn pass_on(mut event: Vec<u8>, deliver: impl FnOnce(&[u8]) -> Delivery, out: &mut Vec<u8>) {
-    let lines = event.split(|byte| matches!(byte, b'\n' | b'\r')).filter(|line| !line.is_empty());
-    let data: Vec<_> = lines.clone().filter_map(|line| line.strip_prefix(b"data:")).collect();
-    let message = match deliver(&data.join(&b'\n')) {
-        Delivery::Unchanged => return out.append(&mut event),
-        Delivery::Rewritten(message) => message,
-        Delivery::Nothing => String::new(),
-    };
-    for line in lines.filter(|line| !line.starts_with(b"data:")) {
-        out.extend([line, b"\n"].concat());
+impl HeldEvent {
+    fn end_other_line(&mut self) {
+        let line = self.raw.get(self.line_start..).unwrap_or_default();
+        // The line feed after a carriage return has no text, and must not become a blank line.
+        if let Some((_ending, text @ [_, ..])) = line.split_last() {
+            self.other_lines.extend(text);
+            self.other_lines.push(b'\n');
+        }
     }
-    for line in message.trim_start().lines() {
-        out.extend(["data: ", line, "\n"].concat().bytes());
+
+    fn pass_on(mut self, deliver: impl FnOnce(&[u8]) -> Delivery, out: &mut Vec<u8>) {
+        let message = match deliver(self.data.strip_suffix(b"\n").unwrap_or_default()) {
+            Delivery::Unchanged => return out.append(&mut self.raw),
+            Delivery::Rewritten(message) => message,
+            Delivery::Nothing => String::new(),
+        };
+        out.append(&mut self.other_lines);
+        for line in message.trim_start().lines() {
+            out.extend(["data: ", line, "\n"].concat().bytes());
+        }
+        out.push(b'\n');
     }
-    out.push(b'\n');
 }
 
 #[cfg(test)]
@@ -90,7 +99,7 @@ mod tests {
                 "{start}data: [1,\nid: 1\ndata:2]\n\n\nevent: message\ndata: 3\n\ndata: cut"
             )
             .replace('\n', ending);
-            let mut events = SseReader::default();
+            let mut events = EventFilter::default();
             let mut found = Vec::new();
             let mut out = Vec::new();
             for chunk in stream.as_bytes().chunks(random.usize(1..30)) {
@@ -107,7 +116,7 @@ mod tests {
 
     #[test]
     fn a_rewritten_event_keeps_its_other_fields_and_a_comment_does_not_wait() {
-        let mut events = SseReader::default();
+        let mut events = EventFilter::default();
         let mut read = |text: &str| {
             events.read(text.as_bytes(), |_| Delivery::Rewritten("[1,\n2]".into())).unwrap()
         };

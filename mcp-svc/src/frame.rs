@@ -2,12 +2,13 @@
 
 use std::borrow::Cow;
 
+use bulkhead_canonical::json::{self, Object};
+use bulkhead_canonical::{canonical_uri, escaped_uri};
 use bulkhead_checkpoint::proto::McpInput;
 use serde_json::value::RawValue;
 
-use crate::json::{self, Object};
+use crate::limits;
 use crate::rpc::{Codes, INVALID_PARAMS, INVALID_REQUEST, Id, NOT_JSON};
-use crate::{limits, uri};
 
 const KEYS: &[&str] = &["jsonrpc", "id", "method", "params", "result", "error"];
 const PARAMS: &[&str] = &["name", "uri", "arguments", "inputResponses"];
@@ -184,7 +185,7 @@ fn name_items(
 ) -> Result<Option<String>, Rejection> {
     let input = &mut request.input;
     let name =
-        |object: &Object<'_>, missing| object.text("name").ok_or_else(|| bad_params(missing));
+        |object: &Object<'_>, missing: &str| object.text("name").ok_or_else(|| bad_params(missing));
     match input.method.as_str() {
         TOOL_CALL => {
             input.tool = Some(name(params, "it names no tool")?);
@@ -247,8 +248,8 @@ fn name_resource(
     let (raw, written) = raw
         .and_then(|raw| Some((raw, serde_json::from_str::<String>(raw.get()).ok()?)))
         .ok_or_else(|| bad_params("it names no resource"))?;
-    let canonical = uri::canonical(&written).map_err(bad_params)?;
-    input.uri = Some(uri::escaped(&canonical));
+    let canonical = canonical_uri(&written).map_err(bad_params)?;
+    input.uri = Some(escaped_uri(&canonical));
     (canonical != written).then(|| replace(text, raw, canonical.into())).transpose()
 }
 
@@ -268,13 +269,13 @@ fn name_subscriptions(
         .map_err(|_| bad_params("its `resourceSubscriptions` is not a list of URIs"))?;
     let limit = limits::SUBSCRIBED_RESOURCES;
     if written.len() > limit {
-        return Err(bad_params(&format!(
+        return Err(bad_params(format!(
             "it names over {limit} resources; listen to fewer at once"
         )));
     }
-    let canonical = written.iter().map(|uri| uri::canonical(uri).map_err(bad_params));
+    let canonical = written.iter().map(|uri| canonical_uri(uri).map_err(bad_params));
     let canonical = canonical.collect::<Result<Vec<_>, _>>()?;
-    uris.extend(canonical.iter().map(|uri| uri::escaped(uri)));
+    uris.extend(canonical.iter().map(|uri| escaped_uri(uri)));
     (canonical != written).then(|| replace(text, raw, canonical.into())).transpose()
 }
 
@@ -292,8 +293,8 @@ fn reject_lookalike_keys(object: &Object<'_>, keys: &[&'static str]) -> Result<(
     }
 }
 
-fn bad_params(reason: &str) -> Rejection {
-    Rejection::new(INVALID_PARAMS, reason)
+fn bad_params(reason: impl ToString) -> Rejection {
+    Rejection::new(INVALID_PARAMS, reason.to_string())
 }
 
 #[cfg(test)]

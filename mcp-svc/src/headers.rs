@@ -6,11 +6,11 @@ use std::sync::Mutex;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use bulkhead_canonical::json::Object;
 use bulkhead_checkpoint::proto::mcp_exchange::Header;
 use serde_json::Value;
 
 use crate::frame::{self, Rejection};
-use crate::json::Object;
 use crate::rpc::{HEADER_MISMATCH, Id};
 use crate::{limits, lock};
 

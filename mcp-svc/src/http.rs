@@ -10,7 +10,7 @@ use bulkhead_checkpoint::proto::mcp_passage::{self, Forward};
 use bulkhead_checkpoint::proto::{McpExchange, McpPassage, McpReply};
 use bulkhead_checkpoint::{Channel, ChannelError, DEADLINE};
 
-use crate::events::SseReader;
+use crate::events::EventFilter;
 use crate::frame::Rejection;
 use crate::rpc::{HEADER_MISMATCH, INVALID_REQUEST};
 use crate::session::{Client, ClientAction, Delivery, Refusal, Session, Transport};
@@ -149,7 +149,7 @@ fn carry(
     mut deliver: impl FnMut(&[u8]) -> Delivery,
 ) -> io::Result<()> {
     if media_type == "text/event-stream" {
-        let mut events = SseReader::default();
+        let mut events = EventFilter::default();
         let mut chunk = vec![0; 64 << 10];
         while let length @ 1.. = gateway.read(&mut chunk)? {
             gateway

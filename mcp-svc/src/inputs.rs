@@ -4,7 +4,8 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Mutex;
 
-use crate::json::Object;
+use bulkhead_canonical::json::Object;
+
 use crate::{limits, lock};
 
 /// All that the protocol lets a server ask for in this way.

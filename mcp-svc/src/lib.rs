@@ -12,14 +12,12 @@ mod frame;
 mod headers;
 mod http;
 mod inputs;
-mod json;
 mod limits;
 mod log;
 mod pipes;
 mod rpc;
 mod session;
 mod stdio;
-mod uri;
 
 use std::collections::HashMap;
 use std::os::unix::net::UnixListener;

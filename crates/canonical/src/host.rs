@@ -88,7 +88,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_host_has_one_spelling() {
+    fn a_host_has_one_canonical_form() {
         for (text, canonical) in [
             ("API.Example.COM.", "api.example.com"),
             ("_srv.a-b.test", "_srv.a-b.test"),

@@ -1,5 +1,10 @@
 //! The canonical form of a URL path (RFC 3986, section 6.2.2).
 
+use crate::percent;
+
+/// What a path may hold unescaped, besides the unreserved characters.
+const PATH_CHARACTERS: &str = "%/:@!$&'()*+,;=[]";
+
 /// Why text is not a usable path. The message gives the cause and the fix.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -17,21 +22,14 @@ pub enum PathError {
 /// Unreserved characters are unescaped, other escapes are uppercase, whatever a URL cannot hold is
 /// escaped, and dot segments are removed.
 pub fn canonical_path(text: &str) -> Result<String, PathError> {
-    let escaped = canonical_escapes(text.strip_prefix('/').ok_or(PathError::Relative)?)?;
-    let mut kept = Vec::new();
-    let mut segments = escaped.split('/').peekable();
-    while let Some(segment) = segments.next() {
-        if segment == ".." {
-            kept.pop();
-        }
-        match segment {
-            "." | ".." if segments.peek().is_none() => kept.push(""),
-            "." | ".." => {}
-            _ if hides_parent(segment) => return Err(PathError::HiddenParent),
-            _ => kept.push(segment),
-        }
+    if !text.starts_with('/') {
+        return Err(PathError::Relative);
     }
-    Ok(format!("/{}", kept.join("/")))
+    let escaped = canonical_escapes(text)?;
+    if escaped.split('/').any(|segment| segment != ".." && hides_parent(segment)) {
+        return Err(PathError::HiddenParent);
+    }
+    Ok(remove_dot_segments(&escaped, EmptySegments::Keep))
 }
 
 /// Whether [`canonical_path`] removes a `.` or a `..`, however it is escaped.
@@ -39,28 +37,48 @@ pub fn canonical_path(text: &str) -> Result<String, PathError> {
 /// That is the one step that can change what a path names. A web server resolves these segments, but to
 /// an object store they are part of the key.
 pub fn has_dot_segment(text: &str) -> bool {
-    canonical_escapes(text).is_ok_and(|path| path.split('/').any(|it| matches!(it, "." | "..")))
+    canonical_escapes(text).is_ok_and(|path| path.split('/').any(is_dot_segment))
+}
+
+/// What becomes of the empty segment between two slashes.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum EmptySegments {
+    Keep,
+    /// A filesystem reads `a//b` as `a/b`.
+    Remove,
+}
+
+/// Resolves `.` and `..` in an absolute path (RFC 3986, section 5.2.4). Any other path is returned
+/// unchanged.
+pub(crate) fn remove_dot_segments(path: &str, empty: EmptySegments) -> String {
+    let Some(path) = path.strip_prefix('/') else { return path.into() };
+    let mut kept = Vec::new();
+    let mut segments = path.split('/').peekable();
+    while let Some(segment) = segments.next() {
+        let is_removed =
+            is_dot_segment(segment) || segment.is_empty() && empty == EmptySegments::Remove;
+        if segment == ".." {
+            kept.pop();
+        }
+        if !is_removed {
+            kept.push(segment);
+        } else if segments.peek().is_none() {
+            // The path still ends in a slash.
+            kept.push("");
+        }
+    }
+    format!("/{}", kept.join("/"))
+}
+
+pub(crate) fn is_dot_segment(segment: &str) -> bool {
+    matches!(segment, "." | "..")
 }
 
 fn canonical_escapes(text: &str) -> Result<String, PathError> {
-    let mut canonical = String::with_capacity(text.len());
-    let mut bytes = text.bytes();
-    while let Some(written) = bytes.next() {
-        let mut digit = || bytes.next().and_then(|byte| char::from(byte).to_digit(16));
-        let byte = if written == b'%' {
-            digit().zip(digit()).map(|(high, low)| (high * 16 + low) as u8)
-        } else {
-            Some(written)
-        };
-        let byte = byte.ok_or(PathError::Escape)?;
-        let unreserved = byte.is_ascii_alphanumeric() || b"-._~".contains(&byte);
-        if unreserved || b"/:@!$&'()*+,;=[]".contains(&written) {
-            canonical.push(char::from(byte));
-        } else {
-            canonical.push_str(&format!("%{byte:02X}"));
-        }
+    if percent::has_broken_escape(text) {
+        return Err(PathError::Escape);
     }
-    Ok(canonical)
+    Ok(percent::encode(&percent::normalise(text), PATH_CHARACTERS))
 }
 
 /// Some servers split at `%2F` or `%5C`, or drop `;parameters`, before they resolve `..`. They
@@ -75,7 +93,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_path_has_one_spelling() {
+    fn a_path_has_one_canonical_form() {
         for (text, canonical) in [
             ("/", "/"),
             ("/a/b/c/./../../g", "/a/g"),

@@ -8,13 +8,13 @@ use aws_sigv4::http_request::{
     UriPathNormalizationMode, sign,
 };
 use aws_sigv4::sign::v4::SigningParams;
+use bulkhead_canonical::percent;
 use bulkhead_checkpoint::proto::Secret;
 use http::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, HOST, HeaderName, HeaderValue};
 use http::request::Parts;
 use ring::digest::{SHA256, digest};
 
 use super::placement::rewrite_query;
-use crate::headers::percent_encoded;
 use crate::refusal::HardDeny;
 use crate::scrub::Scrubber;
 use crate::{BoxError, limits};
@@ -118,9 +118,7 @@ impl Signer {
                     .into(),
             );
         }
-        let between_escapes =
-            |part: &str| part.split('%').map(percent_encoded).collect::<Vec<_>>().join("%");
-        let path = head.uri.path().split('/').map(between_escapes).collect::<Vec<_>>().join("/");
+        let path = percent::encode(head.uri.path(), "%/");
         head.uri = match head.uri.query() {
             Some(query) => format!("{path}?{query}").try_into()?,
             None => path.try_into()?,

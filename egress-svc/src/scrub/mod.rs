@@ -4,10 +4,9 @@ mod body;
 
 use std::sync::Arc;
 
+use bulkhead_canonical::percent;
 use http::header::{HeaderMap, HeaderValue};
 use memchr::memmem::Finder;
-
-use crate::headers::percent_encoded;
 
 const REDACTED: &[u8] = b"[REDACTED]";
 
@@ -86,7 +85,7 @@ impl Scrubber {
 /// The secret as the usual encoders of URLs and JSON would write it. For most keys these are all
 /// the same.
 fn encodings(secret: &str) -> Vec<String> {
-    let in_url = percent_encoded(secret);
+    let in_url = percent::encode(secret, "");
     let in_form: String = form_urlencoded::byte_serialize(secret.as_bytes()).collect();
     let lowercase = |(index, part): (usize, &str)| match part.split_at_checked(2) {
         Some((digits, rest)) if index > 0 => format!("%{}{rest}", digits.to_ascii_lowercase()),
@@ -106,7 +105,7 @@ fn encodings(secret: &str) -> Vec<String> {
         in_url.replace("%2F", "/"),
         in_url.split('%').enumerate().map(lowercase).collect(),
         // A URL inside another, as in a redirect to a log-in.
-        percent_encoded(&in_form),
+        percent::encode(&in_form, ""),
         in_url,
         in_form,
         in_json("", false),

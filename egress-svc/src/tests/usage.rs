@@ -9,7 +9,8 @@ use base64::engine::general_purpose::STANDARD;
 use http::{HeaderMap, StatusCode};
 
 use super::fixture::*;
-use crate::usage::{Call, Estimate, Reply};
+use crate::limits::HELD_BYTES;
+use crate::usage::{Call, Estimate, Reader, Reply};
 
 const EVENTS: &str =
     "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n";
@@ -105,6 +106,17 @@ fn a_stream_without_its_counts_is_estimated() {
     assert_eq!(read(&headers, events(&[START, TEXT, TEXT]).as_bytes()), (7, 8, false));
     let chat = [r#"{"choices":[{"delta":{"role":"assistant","content":"Hello"}}]}"#, "[DONE]"];
     assert_eq!(read(&headers, events(&chat).as_bytes()), (10, 2, true));
+}
+
+#[test]
+fn an_event_over_the_limit_is_skipped_and_the_next_is_read() {
+    let padded = |bytes: usize| format!("data:{COUNT}{}\n\n", " ".repeat(bytes - COUNT.len()));
+    let most = HELD_BYTES - "data:\n".len();
+    for (bytes, output) in [(most, Some(9)), (most + 1, None)] {
+        let mut reader = Reader::new(&HeaderMap::new());
+        assert!(reader.read((padded(bytes) + &events(&[STOP])).as_bytes()));
+        assert_eq!(reader.counts().output, output);
+    }
 }
 
 #[test]

@@ -7,6 +7,7 @@ mod overruns;
 mod tally;
 
 use aws_smithy_eventstream::frame::read_message_from;
+use bulkhead_canonical::sse::{self, LineKind};
 pub use call::{Call, Reply};
 pub use estimate::Estimate;
 use http::HeaderMap;
@@ -47,10 +48,11 @@ pub struct Reader {
 
 enum Format {
     Json,
-    ServerSentEvents { line: BoundedBuffer, after_return: bool },
+    ServerSentEvents { parser: sse::Parser, line_bytes: usize },
     AwsEvents(Framing),
 }
 
+/// Holds up to `HELD_BYTES`. Once that is exceeded, it stays empty.
 #[derive(Default)]
 struct BoundedBuffer {
     bytes: Vec<u8>,
@@ -78,7 +80,7 @@ impl Format {
             b'{' | b'[' => Self::Json,
             // A message starts with its length, in four bytes.
             0 => Self::AwsEvents(Framing::new(Kind::AwsEvents)),
-            _ => Self::ServerSentEvents { line: BoundedBuffer::default(), after_return: false },
+            _ => Self::ServerSentEvents { parser: sse::Parser::default(), line_bytes: 0 },
         }
     }
 }
@@ -95,6 +97,7 @@ impl Reader {
         let Self { format, held, tally, bytes } = self;
         *bytes += chunk.len() as u64;
         if format.is_none() {
+            // Clients skip a byte order mark, so it must not hide the counts.
             let is_padding =
                 |byte: &u8| byte.is_ascii_whitespace() || "\u{feff}".as_bytes().contains(byte);
             chunk = without_leading(chunk, is_padding);
@@ -103,15 +106,21 @@ impl Reader {
         let Some(format) = format else { return false };
         match format {
             Format::Json => held.add(chunk),
-            Format::ServerSentEvents { line, after_return } => {
-                for piece in chunk.split_inclusive(|byte| matches!(byte, b'\n' | b'\r')) {
-                    if std::mem::replace(after_return, piece.ends_with(b"\r")) && piece == b"\n" {
-                        continue;
+            Format::ServerSentEvents { parser, line_bytes } => {
+                while let Some(piece) = parser.next_piece(&mut chunk) {
+                    // An event is skipped if its data, or any one of its lines, is over the limit.
+                    *line_bytes += piece.raw.len();
+                    held.overflowed |= *line_bytes > limits::HELD_BYTES;
+                    held.add(piece.data);
+                    match piece.ends {
+                        None => continue,
+                        Some(LineKind::Data) => held.add(b"\n"),
+                        Some(LineKind::Blank) => {
+                            tally.read(std::mem::take(held).bytes.trim_ascii())
+                        }
+                        Some(LineKind::Other) => {}
                     }
-                    line.add(piece);
-                    if matches!(piece.last(), Some(b'\n' | b'\r')) {
-                        read_line(std::mem::take(line), held, tally);
-                    }
+                    *line_bytes = 0;
                 }
             }
             Format::AwsEvents(framing) => {
@@ -152,14 +161,6 @@ fn read_documents(mut json: &[u8], tally: &mut Tally) {
 fn without_leading(bytes: &[u8], is_skipped: impl Fn(&u8) -> bool) -> &[u8] {
     let skipped = bytes.iter().take_while(|byte| is_skipped(byte)).count();
     bytes.get(skipped..).unwrap_or_default()
-}
-
-fn read_line(line: BoundedBuffer, event: &mut BoundedBuffer, tally: &mut Tally) {
-    event.overflowed |= line.overflowed;
-    match line.bytes.as_slice() {
-        [b'\n' | b'\r'] => tally.read(std::mem::take(event).bytes.trim_ascii()),
-        text => event.add(text.strip_prefix(b"data:").unwrap_or_default()),
-    }
 }
 
 impl BoundedBuffer {

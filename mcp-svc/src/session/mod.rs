@@ -7,12 +7,12 @@ use std::borrow::Cow;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
+use bulkhead_canonical::json::{self, Object};
 use bulkhead_checkpoint::proto::{Ask, Ending, Floor, McpInput, ask};
 use bulkhead_checkpoint::{Decided, Denial, Held, Permit};
 use open::{Call, OpenRequests};
 
 use crate::frame::{self, Frame, Kind, Rejection, Request};
-use crate::json::{self, Object};
 use crate::rpc::{self, Codes, Id};
 use crate::{Server, catalog, lock};
 

@@ -1,4 +1,5 @@
-//! Reads JSON without rewriting it, and finds what two parsers could read differently.
+//! The strict JSON reader. It keeps each value as it was written, and finds what two parsers could
+//! read differently, such as a repeated key.
 
 use std::borrow::Cow;
 use std::collections::HashSet;
@@ -12,10 +13,12 @@ use serde_json::value::RawValue;
 #[derive(Default)]
 pub struct Object<'a>(Vec<(Key<'a>, &'a RawValue)>);
 
+/// A decoded key. It borrows from the text unless it has an escape.
 #[derive(Deserialize, PartialEq, Eq, Hash)]
 struct Key<'a>(#[serde(borrow)] Cow<'a, str>);
 
 impl<'a> Object<'a> {
+    /// Returns `None` unless the text is one JSON object.
     pub fn parse(text: &'a str) -> Option<Self> {
         serde_json::from_str(text).ok()
     }
@@ -27,6 +30,7 @@ impl<'a> Object<'a> {
         found.next().is_none().then_some(value)
     }
 
+    /// Like [`Self::get`], for a member that is a string.
     pub fn text(&self, key: &str) -> Option<String> {
         serde_json::from_str(self.get(key)?.get()).ok()
     }
@@ -55,6 +59,7 @@ pub fn lookalike_of(word: &str, words: &[&'static str]) -> Option<&'static str> 
     words.iter().copied().find(|known| *known != word && known.eq_ignore_ascii_case(&folded))
 }
 
+/// Returns the items as they were written, or `None` unless the text is one JSON array.
 pub fn array(text: &str) -> Option<Vec<&RawValue>> {
     serde_json::from_str(text).ok()
 }
@@ -66,9 +71,9 @@ pub fn splice(whole: &str, part: &RawValue, new: &str) -> Option<String> {
 }
 
 /// JavaScript writes half of a surrogate pair when it cuts a string, and parsers differ on what that means. This
-/// puts U+FFFD in the place of each. `None` if there is none.
+/// puts U+FFFD in the place of each. Returns `None` if there is none.
 pub fn replace_lone_surrogates(json: &[u8]) -> Option<Vec<u8>> {
-    let unit = |at: usize| {
+    let code_unit = |at: usize| {
         let digits = json.get(at..at + 6)?.strip_prefix(b"\\u")?;
         u16::from_str_radix(std::str::from_utf8(digits).ok()?, 16).ok()
     };
@@ -76,7 +81,7 @@ pub fn replace_lone_surrogates(json: &[u8]) -> Option<Vec<u8>> {
     let mut at = 0;
     while let Some(offset) = json.get(at..).and_then(|rest| memchr::memchr(b'\\', rest)) {
         at += offset;
-        at += match (unit(at), unit(at + 6)) {
+        at += match (code_unit(at), code_unit(at + 6)) {
             (Some(0xd800..=0xdbff), Some(0xdc00..=0xdfff)) => 12,
             (Some(0xd800..=0xdfff), _) => {
                 repaired
@@ -114,11 +119,12 @@ pub fn replace_non_finite_numbers(text: &str) -> Option<String> {
     Some(finite + rest).filter(|finite| finite != text)
 }
 
-/// Fails unless it is JSON in which no object repeats a key.
+/// Fails unless the text is JSON in which no object repeats a key.
 pub fn check(text: &str) -> serde_json::Result<()> {
     serde_json::from_str::<Unambiguous>(text).map(drop)
 }
 
+/// Any JSON value in which no object repeats a key. Nothing of it is kept.
 struct Unambiguous;
 
 impl<'a> Deserialize<'a> for Unambiguous {
@@ -184,6 +190,48 @@ impl<'a> Visitor<'a> for Object<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    /// Returns a JSON value, and whether some object in it repeats a key.
+    fn random_value(random: &mut fastrand::Rng, depth: usize) -> (String, bool) {
+        let scalars = ["1.50", "-0", "null", "true", r#""a""#, r#""}\",""#];
+        if depth == 0 || random.u8(..4) == 0 {
+            return (random.choice(scalars).unwrap().into(), false);
+        }
+        let is_object = random.bool();
+        let mut keys = HashSet::new();
+        let mut items = Vec::new();
+        let mut has_repeat = false;
+        for _ in 0..random.usize(..4) {
+            let (value, inner_repeat) = random_value(random, depth - 1);
+            let (written, key) =
+                random.choice([("a", 'a'), (r"\u0061", 'a'), ("A", 'A'), ("b", 'b')]).unwrap();
+            has_repeat |= inner_repeat || is_object && !keys.insert(key);
+            items.push(if is_object { format!(r#""{written}": {value}"#) } else { value });
+        }
+        let items = items.join(", ");
+        (if is_object { format!("{{{items}}}") } else { format!("[{items}]") }, has_repeat)
+    }
+
+    #[test]
+    fn a_repeated_key_is_found_at_any_depth_and_other_members_are_read_as_written() {
+        let mut random = fastrand::Rng::with_seed(5);
+        let mut compared = 0;
+        for _ in 0..5000 {
+            let (text, has_repeat) = random_value(&mut random, 3);
+            assert_eq!(check(&text).is_err(), has_repeat, "{text}");
+            let Some(object) = Object::parse(&text) else { continue };
+            let tree: serde_json::Value = text.parse().unwrap();
+            for (key, _) in object.members() {
+                let count = object.members().filter(|(name, _)| *name == key).count();
+                assert_eq!(object.get(key).is_some(), count == 1, "{text}");
+                let Some(value) = object.get(key) else { continue };
+                assert_eq!(value.get().parse::<serde_json::Value>().unwrap(), tree[key], "{text}");
+                assert_eq!(splice(&text, value, value.get()).as_ref(), Some(&text));
+                compared += 1;
+            }
+        }
+        assert!(compared > 1000, "{compared}");
+    }
 
     #[test]
     fn only_half_a_pair_is_replaced() {
