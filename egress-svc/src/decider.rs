@@ -9,8 +9,8 @@ use bulkhead_checkpoint::{Client, Decided, Denial, Held, Notices};
 use tokio::runtime::Handle;
 
 use crate::connections::RevocationGuard;
-use crate::exchange::Meter;
 use crate::limits;
+use crate::meter::Meter;
 use crate::threads::BlockingPool;
 use crate::usage::{Call, Reply};
 

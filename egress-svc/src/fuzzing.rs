@@ -10,8 +10,8 @@ use bulkhead_checkpoint::proto::egress_setup;
 use http::{HeaderMap, Request};
 use memchr::memmem;
 
-use crate::client::dns::StubResolver;
 use crate::credential::sigv4::{Signer, SigningScope};
+use crate::dns::StubResolver;
 use crate::exchange::websocket::Frames;
 use crate::fields::Field;
 use crate::framing::{Framing, Kind};

@@ -8,16 +8,16 @@ use bulkhead_checkpoint::{Channel, Notices};
 use tokio::sync::Semaphore;
 
 use crate::BoxError;
-use crate::client::CertificateAuthority;
+use crate::certificates::CertificateAuthority;
 use crate::connections::Connections;
 use crate::credential::Credentials;
 use crate::decider::Bus;
-use crate::exchange::McpServers;
 use crate::fields::Field;
 use crate::limits::{self, Limits};
+use crate::mcp_servers::McpServers;
 use crate::target::Server;
 use crate::threads::BlockingPool;
-use crate::upstream::{Dialer, Pool, Trust};
+use crate::upstream::{Connector, Dialer, Trust};
 use crate::usage::Overruns;
 
 pub struct Gateway {
@@ -25,14 +25,12 @@ pub struct Gateway {
     pub credentials: Credentials,
     pub connections: Arc<Connections>,
     pub bus: Arc<Bus>,
-    pub dialer: Dialer,
-    pub pool: Arc<Pool>,
+    pub connector: Arc<Connector>,
     pub fields: Vec<Field>,
     pub mcp: McpServers,
     pub overruns: Arc<Overruns>,
     pub placeholders: Arc<[String]>,
     pub scan_threads: BlockingPool,
-    pub trust: Trust,
     pub limits: Limits,
     /// One permit for each client's connection that may be open.
     pub slots: Arc<Semaphore>,
@@ -58,14 +56,21 @@ impl Gateway {
             placeholders: setup.routes.iter().map(|route| route.placeholder.clone()).collect(),
             scan_threads: BlockingPool::new(limits::SCAN_THREADS),
             credentials: Credentials::new(setup.routes, launcher)?,
-            dialer: Dialer::new(&setup.hosts, &setup.proxy.unwrap_or_default(), limits.sockets)?,
-            pool: Arc::default(),
+            connector: Arc::new(Connector {
+                dialer: Dialer::new(
+                    &setup.hosts,
+                    &setup.proxy.unwrap_or_default(),
+                    limits.sockets,
+                )?,
+                pool: Arc::default(),
+                trust: Trust::new(&setup.extra_roots_pem)?,
+                handshake_timeout: limits.handshake,
+            }),
             overruns: Arc::default(),
             mcp: McpServers::new(&setup.mcp_servers, setup.mcp_socket)?,
             fields: setup.fields.into_iter().map(Field::new).collect::<Result<_, _>>()?,
             bus: Arc::new(Bus::new(Arc::clone(&connections.bus))),
             connections,
-            trust: Trust::new(&setup.extra_roots_pem)?,
             limits,
             slots: Arc::new(Semaphore::new(limits.connections)),
             held_bytes: Arc::new(Semaphore::new(limits::ALL_HELD_BYTES)),

@@ -7,10 +7,12 @@
 //! the servers.
 
 mod batching;
+mod certificates;
 mod client;
 mod connections;
 mod credential;
 mod decider;
+mod dns;
 mod exchange;
 mod fields;
 mod framing;
@@ -19,6 +21,9 @@ pub mod fuzzing;
 mod gateway;
 mod headers;
 mod limits;
+mod mcp_servers;
+mod meter;
+mod peer;
 mod publish;
 mod refusal;
 mod scrub;
@@ -27,6 +32,7 @@ mod telemetry;
 #[cfg(test)]
 mod tests;
 mod threads;
+mod upload;
 mod upstream;
 mod usage;
 
@@ -111,7 +117,12 @@ fn start(
     let receivers = receivers.collect::<Result<_, _>>()?;
     let settings =
         Settings { targets, files: descriptors.0.collect(), box_id, run_id, relays_to_log };
-    Telemetry::start(settings, bulkhead_checkpoint::telemetry_socket(endpoint), receivers, &gateway)
+    Telemetry::start(
+        settings,
+        bulkhead_checkpoint::telemetry_socket(endpoint),
+        receivers,
+        &gateway.connector,
+    )
 }
 
 impl Descriptors {

@@ -3,12 +3,21 @@
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
-use bulkhead_canonical::split_authority;
+use bulkhead_canonical::{HostError, split_authority};
 use http::header::HOST;
 use http::request::Parts;
 use http::{Uri, Version};
 
-use crate::refusal::Refusal;
+/// Why a request names no usable server.
+#[derive(Debug, thiserror::Error)]
+pub enum TargetError {
+    #[error(transparent)]
+    Host(#[from] HostError),
+    #[error("the target of a CONNECT must be host:port")]
+    NotHostAndPort,
+    #[error("a proxy needs a whole http:// or https:// URL")]
+    NotWholeUrl,
+}
 
 /// A canonical host and a port.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -35,13 +44,12 @@ pub enum Scope {
 }
 
 impl Scope {
-    pub fn origin_of(&self, request: &Parts) -> Result<Origin, Refusal> {
+    pub fn origin_of(&self, request: &Parts) -> Result<Origin, TargetError> {
         match self {
             Self::Proxy => Origin::of_url(&request.uri),
             Self::Fixed { origin, .. } => Ok(origin.clone()),
             Self::ByHost { port } => {
-                let (host, _) = split_authority(names_in(request).next().unwrap_or_default())
-                    .map_err(Refusal::malformed)?;
+                let (host, _) = split_authority(names_in(request).next().unwrap_or_default())?;
                 Ok(Origin { server: Server { host, port: *port }, tls: false })
             }
         }
@@ -60,10 +68,10 @@ impl Server {
     }
 
     /// The target of a CONNECT.
-    pub fn of_tunnel(uri: &Uri) -> Result<Self, Refusal> {
+    pub fn of_tunnel(uri: &Uri) -> Result<Self, TargetError> {
         match (uri.scheme(), authority_of(uri)?) {
             (None, (host, Some(port))) => Ok(Self { host, port }),
-            _ => Err(Refusal::malformed("the target of a CONNECT must be host:port")),
+            _ => Err(TargetError::NotHostAndPort),
         }
     }
 
@@ -94,11 +102,11 @@ impl fmt::Display for Server {
 
 impl Origin {
     /// The target of a request made to the proxy itself, outside a tunnel.
-    pub fn of_url(uri: &Uri) -> Result<Self, Refusal> {
+    pub fn of_url(uri: &Uri) -> Result<Self, TargetError> {
         let tls = match uri.scheme_str() {
             Some("http") => false,
             Some("https") => true,
-            _ => return Err(Refusal::malformed("a proxy needs a whole http:// or https:// URL")),
+            _ => return Err(TargetError::NotWholeUrl),
         };
         let (host, port) = authority_of(uri)?;
         Ok(Self { server: Server { host, port: port.unwrap_or(default_port(tls)) }, tls })
@@ -124,9 +132,9 @@ fn default_port(tls: bool) -> u16 {
     if tls { 443 } else { 80 }
 }
 
-fn authority_of(uri: &Uri) -> Result<(String, Option<u16>), Refusal> {
+fn authority_of(uri: &Uri) -> Result<(String, Option<u16>), HostError> {
     let authority = uri.authority().map_or("", |authority| authority.as_str());
-    split_authority(authority).map_err(Refusal::malformed)
+    split_authority(authority)
 }
 
 #[cfg(test)]

@@ -7,14 +7,50 @@ use bulkhead_checkpoint::proto::{Ending, FileOperation as Operation};
 use rustix::fs::FileType;
 use rustix::io::Errno;
 
-use crate::disk::{self, FileInfo};
-use crate::enforcer::Access;
+use crate::disk::{self, FileInfo, moved};
 use crate::failure::Result;
 use crate::hard_links::HardLinks;
 use crate::lock;
 
 /// Entries in a renamed folder. Beyond it the answer is EXDEV, on which `mv` copies instead.
 const MAX_SUBTREE: usize = 200_000;
+
+/// One thing that an operation does to one path.
+#[derive(Debug, Clone)]
+pub(crate) struct Access {
+    pub path: PathBuf,
+    pub operation: Operation,
+    pub folder: bool,
+    /// The calling program has just created the file.
+    pub newly_created: bool,
+    /// The path is a case variant of another access's path, on a volume that ignores case.
+    pub respelled: bool,
+    /// A permit is not logged, because another access represents the operation in the log.
+    pub quiet: bool,
+    /// What a success is recorded as, if anything.
+    pub ending: Option<Ending>,
+    /// Why the access is refused whatever the policy says.
+    pub refusal: Option<String>,
+}
+
+impl Access {
+    pub fn new(operation: Operation, path: impl Into<PathBuf>) -> Self {
+        Self {
+            path: path.into(),
+            operation,
+            folder: false,
+            newly_created: false,
+            respelled: false,
+            quiet: false,
+            ending: Some(Ending::Completed),
+            refusal: None,
+        }
+    }
+
+    pub fn quiet(operation: Operation, path: impl Into<PathBuf>) -> Self {
+        Self { quiet: true, ..Self::new(operation, path) }
+    }
+}
 
 pub(crate) fn look_up(path: &Path, folder: bool) -> Access {
     Access { folder, ..Access::new(Operation::ReadMetadata, path) }
@@ -123,14 +159,6 @@ pub(crate) fn on_every_name(
             accesses.iter_mut().for_each(|access| access.refusal = Some(reason.clone()));
             accesses
         }
-    }
-}
-
-/// Where `path` is once `from` has been renamed to `to`.
-pub(crate) fn moved(path: &Path, from: &Path, to: &Path) -> PathBuf {
-    match path.strip_prefix(from) {
-        Ok(rest) => to.components().chain(rest.components()).collect(),
-        Err(_) => path.into(),
     }
 }
 

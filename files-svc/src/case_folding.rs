@@ -15,8 +15,8 @@ use std::time::{Duration, Instant};
 use bulkhead_checkpoint::proto::FileOperation as Operation;
 use rustix::io::Errno;
 
+use crate::accesses::Access;
 use crate::disk::{self, FileInfo};
-use crate::enforcer::Access;
 use crate::failure::Result;
 use crate::lock;
 

@@ -3,7 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, Stat, statat};
 use rustix::io::Errno;
@@ -83,6 +83,14 @@ pub(crate) fn children(path: &Path) -> Result<(OwnedFd, Vec<(OsString, FileType)
         entries.push((name.into(), kind));
     }
     Ok((folder, entries))
+}
+
+/// Where `path` is once `from` has been renamed to `to`.
+pub(crate) fn moved(path: &Path, from: &Path, to: &Path) -> PathBuf {
+    match path.strip_prefix(from) {
+        Ok(rest) => to.components().chain(rest.components()).collect(),
+        Err(_) => path.into(),
+    }
 }
 
 /// A setuid program would lend the operator's rights to whoever runs it on the host.

@@ -1,11 +1,10 @@
 //! Asks the decider about the accesses that an operation needs, runs it if all are permitted, and reports the outcome.
 
-use std::path::PathBuf;
-
 use bulkhead_checkpoint::proto::{Ask, Ending, FileInput, FileOperation, Floor, Outcome, ask};
 use bulkhead_checkpoint::{Client, text};
 use rustix::io::Errno;
 
+use crate::accesses::Access;
 use crate::case_folding::CaseFolding;
 use crate::failure::{Failure, Result};
 use crate::leases::Leases;
@@ -14,49 +13,12 @@ use crate::static_acl::{AclResult, StaticAcl};
 /// Accesses in one message. With the longest paths they still fit the bus.
 const BATCH: usize = 512;
 
-/// One thing that an operation does to one path.
-#[derive(Debug, Clone)]
-pub(crate) struct Access {
-    pub path: PathBuf,
-    pub operation: FileOperation,
-    pub folder: bool,
-    /// The calling program has just created the file.
-    pub newly_created: bool,
-    /// The path is a case variant of another access's path, on a volume that ignores case.
-    pub respelled: bool,
-    /// A permit is not logged, because another access represents the operation in the log.
-    pub quiet: bool,
-    /// What a success is recorded as, if anything.
-    pub ending: Option<Ending>,
-    /// Why the access is refused whatever the policy says.
-    pub refusal: Option<String>,
-}
-
 pub(crate) struct Enforcer {
     pub static_acl: StaticAcl,
     pub bus: Client,
     /// Absent except on Linux, where the decider can still read the rest of a lease-use stream that it has shut down.
     pub leases: Option<Leases>,
     pub case_folding: CaseFolding,
-}
-
-impl Access {
-    pub fn new(operation: FileOperation, path: impl Into<PathBuf>) -> Self {
-        Self {
-            path: path.into(),
-            operation,
-            folder: false,
-            newly_created: false,
-            respelled: false,
-            quiet: false,
-            ending: Some(Ending::Completed),
-            refusal: None,
-        }
-    }
-
-    pub fn quiet(operation: FileOperation, path: impl Into<PathBuf>) -> Self {
-        Self { quiet: true, ..Self::new(operation, path) }
-    }
 }
 
 impl Enforcer {

@@ -6,8 +6,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::FileType;
 use rustix::io::Errno;
 
-use crate::accesses::moved;
-use crate::disk::{self, FileInfo, Identity};
+use crate::disk::{self, FileInfo, Identity, moved};
 use crate::failure;
 
 /// Entries that one search may look at.

@@ -11,7 +11,7 @@ const MAX_ROUNDS: usize = 6;
 
 /// A terminal's control sequence, or a non-breaking space.
 static INVISIBLE: LazyLock<Option<Regex>> =
-    LazyLock::new(|| crate::secrets::compile(r"\x1b\[[0-9;]{0,32}[A-Za-z]|(\xc2\xa0)"));
+    LazyLock::new(|| Regex::new(r"(?-u)\x1b\[[0-9;]{0,32}[A-Za-z]|(\xc2\xa0)").ok());
 
 /// Returns the decoded text, and whether every layer of escapes came off.
 pub fn undo(text: &[u8]) -> (Cow<'_, [u8]>, bool) {

@@ -3,7 +3,9 @@
 use std::sync::LazyLock;
 
 use memchr::memmem;
-use regex::bytes::{Regex, RegexBuilder};
+use regex::bytes::Regex;
+
+use crate::escapes;
 
 const TOKENS: [&str; 17] = [
     r"sk-ant-[a-z]+\d\d-[\w-]{80,}",              // Anthropic
@@ -35,8 +37,11 @@ const MIN_KEY_RUN: usize = 40;
 /// `ghp_xxxx…`.
 const MIN_DISTINCT_CHARACTERS: usize = 6;
 
-static TOKEN: LazyLock<Option<Regex>> = LazyLock::new(|| compile(&TOKENS.join("|")));
-static KEY_HEAD: LazyLock<Option<Regex>> = LazyLock::new(|| compile(KEY_HEADS));
+// `(?-u)` makes a pattern match bytes, and its classes only ASCII.
+static TOKEN: LazyLock<Option<Regex>> =
+    LazyLock::new(|| Regex::new(&format!("(?-u){}", TOKENS.join("|"))).ok());
+static KEY_HEAD: LazyLock<Option<Regex>> =
+    LazyLock::new(|| Regex::new(&format!("(?-u){KEY_HEADS}")).ok());
 
 /// Fails closed: if the pattern did not compile, every text counts as having a token.
 pub fn has_token(text: &[u8], placeholders: &[String]) -> bool {
@@ -78,10 +83,6 @@ fn is_varied(token: &[u8]) -> bool {
 /// Every signed request and presigned URL of AWS has a key's id before `/<date>/`, and no secret.
 fn is_a_signatures_scope(after: &[u8]) -> bool {
     // The text is also read with its escapes, and a URL has `%2F`.
-    let (after, _) = crate::escapes::undo(after.get(..SCOPE_SEARCH_BYTES).unwrap_or(after));
+    let (after, _) = escapes::undo(after.get(..SCOPE_SEARCH_BYTES).unwrap_or(after));
     matches!(after.get(..10), Some([b'/', date @ .., b'/']) if date.iter().all(u8::is_ascii_digit))
-}
-
-pub fn compile(pattern: &str) -> Option<Regex> {
-    RegexBuilder::new(pattern).unicode(false).build().ok()
 }

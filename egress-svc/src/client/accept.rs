@@ -13,9 +13,9 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::LazyConfigAcceptor;
 
-use super::Peer;
 use super::session::Session;
 use crate::decider::Decider;
+use crate::peer::Peer;
 use crate::refusal::{HardDeny, Refusal};
 use crate::target::{Origin, Scope, Server};
 use crate::upstream::{Upstreams, connect_input};
@@ -35,7 +35,7 @@ enum HostSource {
 }
 
 pub async fn to_proxy(peer: Arc<Peer>, stream: TcpStream) {
-    let upstreams = Upstreams::new(&peer);
+    let upstreams = peer.upstreams();
     Session::new(peer, Scope::Proxy, upstreams).serve(Box::new(stream), Version::HTTP_11).await;
 }
 
@@ -52,7 +52,7 @@ pub async fn captured(peer: Arc<Peer>, stream: TcpStream) {
     let server =
         Server { host: name.unwrap_or_else(|| dialled.ip().to_string()), port: dialled.port() };
     if !peer.gateway.relays_unread(&server) {
-        let upstreams = Upstreams::new(&peer);
+        let upstreams = peer.upstreams();
         return intercept(peer, Box::new(stream), server, host_source, upstreams).await;
     }
     let open = async {
@@ -71,8 +71,8 @@ pub async fn open_tunnel(
     decider: Decider,
     request: Request<Incoming>,
 ) -> Result<Response<ReplyBody>, Refusal> {
-    let server = Server::of_tunnel(request.uri())?;
-    let upstreams = Upstreams::new(peer);
+    let server = Server::of_tunnel(request.uri()).map_err(Refusal::malformed)?;
+    let upstreams = peer.upstreams();
     let unread = if peer.gateway.relays_unread(&server) {
         Some(open_relay(peer, &decider, &server).await?)
     } else {
@@ -99,8 +99,8 @@ async fn open_relay(
     decider: &Decider,
     server: &Server,
 ) -> Result<Box<dyn Stream>, Refusal> {
-    let dialled = peer.gateway.dialer.dial(decider, server, true).await?;
-    let opened = within_handshake(peer, dialled.into_stream(&peer.gateway.trust)).await;
+    let dialled = peer.gateway.connector.dialer.dial(decider, server, true).await?;
+    let opened = within_handshake(peer, dialled.into_stream(&peer.gateway.connector.trust)).await;
     opened.map_err(|error| Refusal::unreachable(server, &*error))
 }
 

@@ -10,8 +10,9 @@ use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 
-use super::{Peer, accept};
+use super::accept;
 use crate::batching::Batching;
+use crate::peer::Peer;
 use crate::refusal::Refusal;
 use crate::target::Scope;
 use crate::upstream::Upstreams;

@@ -9,8 +9,9 @@ use bulkhead_scanner::{MAX_BODY_BYTES, Scan};
 use http::header::CONTENT_ENCODING;
 use http::request::Parts;
 
-use super::{Exchange, Upload};
+use super::Exchange;
 use crate::refusal::Refusal;
+use crate::upload::Upload;
 
 impl Exchange<'_> {
     pub(super) async fn findings(

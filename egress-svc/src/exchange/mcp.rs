@@ -4,10 +4,9 @@ use std::io;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use bulkhead_canonical::Destination;
 use bulkhead_checkpoint::proto::mcp_exchange::Header;
 use bulkhead_checkpoint::proto::mcp_passage::Passage;
-use bulkhead_checkpoint::proto::{McpExchange, McpPassage, McpReply, egress_setup};
+use bulkhead_checkpoint::proto::{McpExchange, McpPassage, McpReply};
 use bulkhead_checkpoint::{DEADLINE, MAX_MESSAGE_BYTES};
 use bytes::BytesMut;
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
@@ -20,42 +19,17 @@ use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
+use super::Exchange;
 use super::reply::Piped;
-use super::{Exchange, Upload};
 use crate::credential::Credential;
 use crate::refusal::Refusal;
+use crate::upload::Upload;
 use crate::{BoxError, ReplyBody, limits};
 
 const NAME_HEADER: &str = "mcp-name";
 
-pub struct McpServers {
-    socket: String,
-    hosts: Vec<(Destination, String)>,
-}
-
 /// The checkpoint has let the request through, and waits for the reply.
 pub struct Broker(UnixStream);
-
-impl McpServers {
-    pub fn new(servers: &[egress_setup::McpServer], socket: String) -> Result<Self, BoxError> {
-        let mut hosts = Vec::new();
-        for server in servers {
-            for destination in &server.destinations {
-                hosts.push((destination.parse()?, server.name.clone()));
-            }
-        }
-        Ok(Self { socket, hosts })
-    }
-
-    /// Returns the name of the MCP server at `host`. The path is ignored, so that no other way of
-    /// writing it bypasses the checkpoint.
-    pub fn at(&self, host: &str) -> Option<&str> {
-        self.hosts
-            .iter()
-            .find(|(destination, _)| destination.has_host(host))
-            .map(|(_, name)| name.as_str())
-    }
-}
 
 impl Exchange<'_> {
     /// Reads the body of a request for an MCP server. It is then measured, and can be decided exactly.

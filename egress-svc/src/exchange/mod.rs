@@ -5,7 +5,6 @@ mod mcp;
 mod normalise;
 mod reply;
 mod tokens;
-mod upload;
 pub mod websocket;
 
 use std::sync::Arc;
@@ -18,16 +17,16 @@ use http::request::Parts;
 use http::{HeaderValue, Method, Request, Response, StatusCode, Version};
 use hyper::body::{Body, Incoming};
 use hyper::upgrade::OnUpgrade;
-pub use mcp::McpServers;
-pub use upload::{Meter, Upload};
 
-use crate::client::Peer;
 use crate::credential::{Credential, sigv4};
 use crate::decider::{Decider, Permitted, ask};
 use crate::gateway::Gateway;
+use crate::meter::Meter;
+use crate::peer::Peer;
 use crate::refusal::{HardDeny, Refusal};
 use crate::scrub::Scrubber;
 use crate::target::{Origin, Scope};
+use crate::upload::Upload;
 use crate::upstream::{ConnectOptions, Route, Upstreams};
 use crate::{ReplyBody, fields, headers, limits, usage};
 
@@ -57,8 +56,14 @@ pub async fn forward(
     let gateway = &*peer.gateway;
     let (mut head, body) = request.into_parts();
     let withheld = headers::lists(&head.headers, &EXPECT, "100-continue");
-    let mut upload = Upload::new(body, withheld, Arc::clone(&decider.guard), gateway);
-    let origin = scope.origin_of(&head)?;
+    let mut upload = Upload::new(
+        body,
+        withheld,
+        Arc::clone(&decider.guard),
+        Arc::clone(&gateway.held_bytes),
+        gateway.limits.idle,
+    );
+    let origin = scope.origin_of(&head).map_err(Refusal::malformed)?;
     let misdirected = !matches!(scope, Scope::Proxy) && !origin.server.is_named_by(&head);
     let upgrade = head.extensions.remove::<OnUpgrade>();
     let upgrade = if websocket::is_asked_for(&head, &upload) { upgrade } else { None };

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use http::request::Parts;
 
+use super::Exchange;
 use super::inspect::codings;
-use super::{Exchange, Upload};
 use crate::limits;
 use crate::refusal::Refusal;
+use crate::upload::Upload;
 use crate::usage::{Call, Estimate};
 
 impl Exchange<'_> {

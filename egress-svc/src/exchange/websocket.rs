@@ -13,8 +13,9 @@ use tokio::time::timeout;
 use tungstenite::protocol::frame::FrameHeader;
 use tungstenite::protocol::frame::coding::{Data, OpCode};
 
-use super::{Meter, Upload};
+use crate::meter::Meter;
 use crate::scrub::{Scrubber, Scrubbing};
+use crate::upload::Upload;
 use crate::{BoxError, headers, limits};
 
 const CONTROL_BYTES: u64 = 125;

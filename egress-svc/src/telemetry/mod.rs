@@ -16,7 +16,7 @@ use bulkhead_checkpoint::proto::{self, egress_setup};
 use bulkhead_checkpoint::{Channel, ChannelError};
 use tokio::net::TcpListener;
 
-use crate::gateway::Gateway;
+use crate::upstream::Connector;
 use crate::{BoxError, lock};
 use payload::{Payload, Signal};
 use target::Target;
@@ -52,11 +52,12 @@ impl Telemetry {
         settings: Settings,
         socket: PathBuf,
         receivers: Vec<(TcpListener, String)>,
-        gateway: &Arc<Gateway>,
+        connector: &Arc<Connector>,
     ) -> Result<impl FnOnce() + Send + use<>, BoxError> {
         let Settings { targets, files, box_id, run_id, relays_to_log } = settings;
         let mut files = files.into_iter();
-        let targets = targets.into_iter().map(|target| Target::start(target, &mut files, gateway));
+        let targets =
+            targets.into_iter().map(|target| Target::start(target, &mut files, connector));
         let telemetry = Arc::new(Self {
             decider: Mutex::default(),
             socket,

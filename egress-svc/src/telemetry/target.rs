@@ -19,8 +19,8 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use super::{Payload, Signal};
-use crate::gateway::Gateway;
 use crate::target::Server;
+use crate::upstream::Connector;
 use crate::{BoxError, lock};
 
 /// The limit of each queue. The agent's records have their own, so that they cannot crowd out the
@@ -73,16 +73,16 @@ impl Target {
     pub fn start(
         settings: egress_setup::Target,
         files: &mut impl Iterator<Item = OwnedFd>,
-        gateway: &Arc<Gateway>,
+        connector: &Arc<Connector>,
     ) -> Result<Self, BoxError> {
         let settings = Arc::new(settings);
         let mut sink: Sink = if settings.url.is_some() {
             let runtime = Handle::current();
-            let gateway = Arc::clone(gateway);
+            let connector = Arc::clone(connector);
             let settings = Arc::clone(&settings);
             Box::new(move |signal, body| {
                 runtime.block_on(async {
-                    timeout(POST_TIMEOUT, post(&gateway, &settings, signal, body)).await
+                    timeout(POST_TIMEOUT, post(&connector, &settings, signal, body)).await
                 })?
             })
         } else {
@@ -151,7 +151,7 @@ fn append(mut file: &File, line: &[u8]) -> Result<(), BoxError> {
 }
 
 async fn post(
-    gateway: &Gateway,
+    connector: &Connector,
     target: &egress_setup::Target,
     signal: Signal,
     body: Vec<u8>,
@@ -171,9 +171,9 @@ async fn post(
     }
     let request = request.body(Full::from(body))?;
     let socket =
-        gateway.dialer.dial_undecided(&server, tls).await?.into_stream(&gateway.trust).await?;
+        connector.dialer.dial_undecided(&server, tls).await?.into_stream(&connector.trust).await?;
     if tls {
-        send(gateway.trust.secure(&server.host, socket, false).await?, request).await
+        send(connector.trust.secure(&server.host, socket, false).await?, request).await
     } else {
         send(socket, request).await
     }

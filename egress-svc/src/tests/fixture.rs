@@ -18,7 +18,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::{ClientConfig, RootCertStore};
 
 pub use super::wire::{Message, READ_TIMEOUT, Wire};
-use crate::client::{CertificateAuthority, crypto_provider};
+use crate::certificates::{CertificateAuthority, crypto_provider};
 pub use crate::limits::Limits;
 
 pub const SECRET: &str = "sk-real-0123456789";

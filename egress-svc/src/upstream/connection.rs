@@ -16,8 +16,8 @@ use super::proxy::Proxy;
 use super::{Dialled, Route, Trust};
 use crate::batching::Batching;
 use crate::connections::SocketHandle;
-use crate::exchange::Upload;
 use crate::scrub::Scrubber;
+use crate::upload::Upload;
 use crate::{BoxError, Stream, limits};
 
 /// How long the previous exchange has to wind down before its connection is given up.

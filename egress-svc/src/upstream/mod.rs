@@ -10,25 +10,35 @@ mod socket;
 mod trust;
 
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 pub use connection::{ConnectOptions, Connection};
 use dial::Dialled;
 #[cfg(test)]
 pub use dial::admit;
 pub use dial::{Dialer, Route, connect_input};
-pub use pool::Pool;
+use pool::Pool;
 use tokio::time::timeout;
 pub use trust::Trust;
 
-use crate::client::Peer;
+use crate::connections::Client;
 use crate::decider::Decider;
 use crate::lock;
 use crate::refusal::Refusal;
 use crate::target::{Origin, Server};
 
+/// What all clients share in order to reach servers.
+pub struct Connector {
+    pub dialer: Dialer,
+    pub pool: Arc<Pool>,
+    pub trust: Trust,
+    pub handshake_timeout: Duration,
+}
+
 /// One client's connections to servers.
 pub struct Upstreams {
-    peer: Arc<Peer>,
+    connector: Arc<Connector>,
+    client: Arc<Client>,
     state: Mutex<State>,
     /// Held while a connection is opened, since requests that come together can share it if it is
     /// HTTP/2.
@@ -54,8 +64,8 @@ enum Unused {
 }
 
 impl Upstreams {
-    pub fn new(peer: &Arc<Peer>) -> Self {
-        Self { peer: Arc::clone(peer), state: Mutex::default(), opening: Default::default() }
+    pub fn new(connector: Arc<Connector>, client: Arc<Client>) -> Self {
+        Self { connector, client, state: Mutex::default(), opening: Default::default() }
     }
 
     /// Decides and dials the server of a CONNECT, which does not say whether TLS will follow.
@@ -94,26 +104,27 @@ impl Upstreams {
         if let Some(connection) = self.take_open(route, options).await {
             return Ok(connection);
         }
-        let gateway = &self.peer.gateway;
+        let connector = &self.connector;
         let server = &route.server;
         let unused = lock(&self.state).unused.take_if(|unused| unused.route() == route);
         let dialled = match unused {
             Some(Unused::Pooled(pooled))
                 if options.is_replayable && pooled.suits(route, options) && pooled.is_ready() =>
             {
-                self.peer
-                    .client
+                self.client
                     .hold(&pooled.socket_handle)
                     .map_err(|error| Refusal::unreachable(server, &error))?;
                 return Ok(self.share(pooled));
             }
-            Some(Unused::Pooled(_)) => gateway.dialer.redial(decider, route).await?,
+            Some(Unused::Pooled(_)) => connector.dialer.redial(decider, route).await?,
             Some(Unused::Silent(dialled)) if dialled.is_quiet() => dialled,
-            _ => gateway.dialer.dial(decider, server, options.tls).await?,
+            _ => connector.dialer.dial(decider, server, options.tls).await?,
         };
-        let opened =
-            timeout(gateway.limits.handshake, Connection::open(dialled, options, &gateway.trust))
-                .await;
+        let opened = timeout(
+            connector.handshake_timeout,
+            Connection::open(dialled, options, &connector.trust),
+        )
+        .await;
         let opened = opened.unwrap_or_else(|_| Err("the handshake timed out".into()));
         Ok(self.share(opened.map_err(|error| Refusal::unreachable(server, &*error))?))
     }
@@ -145,13 +156,13 @@ impl Upstreams {
         server: &Server,
         is_secure: bool,
     ) -> Result<Route, Refusal> {
-        let Peer { gateway, client, .. } = &*self.peer;
-        let unused = match gateway.pool.take(&client.caller, server) {
+        let Self { connector, client, .. } = self;
+        let unused = match connector.pool.take(&client.caller, server) {
             Some(pooled) => {
                 dial::adopt(decider, &pooled.route).await?;
                 Unused::Pooled(pooled)
             }
-            None => Unused::Silent(gateway.dialer.dial(decider, server, is_secure).await?),
+            None => Unused::Silent(connector.dialer.dial(decider, server, is_secure).await?),
         };
         let route = unused.route().clone();
         lock(&self.state).unused = Some(unused);
@@ -169,7 +180,7 @@ impl Upstreams {
         state
             .open
             .extract_if(.., is_left)
-            .for_each(|left| self.peer.gateway.pool.put(&self.peer.client, left));
+            .for_each(|left| self.connector.pool.put(&self.client, left));
         let open = state.open.iter().map(|connection| &connection.route);
         open.chain(state.unused.as_ref().map(Unused::route))
             .find(|route| route.server == *server)
@@ -213,7 +224,7 @@ impl Drop for Upstreams {
         let pooled =
             if let Some(Unused::Pooled(connection)) = unused { Some(connection) } else { None };
         for connection in open.into_iter().chain(pooled) {
-            self.peer.gateway.pool.put(&self.peer.client, connection);
+            self.connector.pool.put(&self.client, connection);
         }
     }
 }

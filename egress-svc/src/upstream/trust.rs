@@ -10,7 +10,7 @@ use tokio::sync::OnceCell;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-use crate::client::crypto_provider;
+use crate::certificates::crypto_provider;
 use crate::{BoxError, Stream};
 
 pub struct Trust {

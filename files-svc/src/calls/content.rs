@@ -15,9 +15,8 @@ use rustix::io::Errno;
 
 use super::walk::ResolvedPath;
 use super::{CallResult, Session};
-use crate::accesses;
+use crate::accesses::{self, Access};
 use crate::disk::{self, FileInfo, safe_mode};
-use crate::enforcer::Access;
 use crate::failure::{Failure, Result};
 
 const MAX_HANDLES: usize = 64;

@@ -20,9 +20,10 @@ use bulkhead_checkpoint::service::{self, ServiceError};
 use bulkhead_checkpoint::{Channel, ChannelError, Client, text};
 use rustix::io::Errno;
 
+use crate::accesses::Access;
 use crate::case_folding::CaseFolding;
 use crate::disk::Identity;
-use crate::enforcer::{Access, Enforcer};
+use crate::enforcer::Enforcer;
 use crate::failure::{self, Failure};
 use crate::hard_links::HardLinks;
 use crate::static_acl::StaticAcl;

@@ -7,9 +7,9 @@ use rustix::fs::{self, AtFlags};
 use rustix::io::Errno;
 
 use super::{CallResult, Session};
+use crate::accesses::{self, Access};
 use crate::disk::safe_mode;
-use crate::enforcer::Access;
-use crate::{accesses, lock};
+use crate::lock;
 
 impl Session<'_> {
     pub(super) fn read_link(&mut self, path: &[u8]) -> CallResult {

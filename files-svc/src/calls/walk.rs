@@ -11,9 +11,8 @@ use rustix::fs::{CWD, FileType, Mode, OFlags, Stat, openat, readlinkat};
 use rustix::io::Errno;
 
 use super::{CallError, Session};
-use crate::accesses;
+use crate::accesses::{self, Access};
 use crate::disk::{self, FileInfo};
-use crate::enforcer::Access;
 use crate::failure::Result;
 
 /// As long as the view's kernel keeps a lookup.

@@ -21,8 +21,7 @@ use std::sync::Arc;
 
 pub(crate) use saving::SavedHandles;
 
-use crate::accesses::moved;
-use crate::disk::Identity;
+use crate::disk::{Identity, moved};
 use crate::handles::Handle;
 use crate::journal::{Journal, Opening, Record};
 use crate::lock_table::{Lock, LockTable};

@@ -13,14 +13,14 @@ use rustix::fs::{Access as AccessMode, AtFlags, CWD, OFlags, StatVfs, Timespec, 
 use rustix::io::Errno;
 
 use super::View;
+use crate::accesses::{self, Access};
 use crate::callers::Thread;
 use crate::disk::{Identity, safe_mode};
-use crate::enforcer::Access;
 use crate::failure::{Failure, Result};
+use crate::lock;
 use crate::newly_created::NewlyCreated;
 use crate::nodes::{Nodes, TOP};
 use crate::pinned_file::PinnedFile;
-use crate::{accesses, lock};
 
 /// How long the kernel may answer from a lookup, for every caller, without a new decision.
 const CACHE_TIME: Duration = Duration::from_secs(1);

@@ -12,15 +12,15 @@ use rustix::fs::{FileType, OFlags};
 use rustix::io::Errno;
 
 use super::{Attributes, View};
+use crate::accesses::{self, Access};
 use crate::callers::Thread;
 use crate::disk::{self, safe_mode};
-use crate::enforcer::Access;
 use crate::failure::Result;
 use crate::journal::Opening;
+use crate::lock;
 use crate::lock_table::LockKind;
 use crate::newly_created::NewlyCreated;
 use crate::pinned_file::{self, Stamp};
-use crate::{accesses, lock};
 
 /// Bounds the wait for writers at the box's end, since a handle whose close was lost in a restart never closes.
 const LAST_WRITES_TIMEOUT: Duration = Duration::from_secs(3);

@@ -11,13 +11,13 @@ use rustix::fs::{AtFlags, CWD, FileType};
 use rustix::io::Errno;
 
 use super::{Attributes, View};
+use crate::accesses::{self, Access};
 use crate::callers::Thread;
 use crate::disk::{self, safe_mode};
-use crate::enforcer::Access;
 use crate::failure::Result;
+use crate::lock;
 use crate::newly_created::NewlyCreated;
 use crate::pinned_file::PinnedFile;
-use crate::{accesses, lock};
 
 type Place<'a> = (u64, &'a OsStr);
 

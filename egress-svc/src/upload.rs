@@ -10,11 +10,11 @@ use http::HeaderMap;
 use http_body_util::BodyExt;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use tokio::runtime::Handle;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, watch};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::{Sleep, sleep, timeout};
 
 use crate::connections::RevocationGuard;
-use crate::gateway::Gateway;
+use crate::meter::Meter;
 use crate::{BoxError, limits};
 
 pub struct Upload {
@@ -29,6 +29,7 @@ pub struct Upload {
     /// The client is waiting for `100 Continue`, which the first read of the body sends.
     withheld: bool,
     meter: Meter,
+    /// One permit for each byte that all requests together may still hold.
     memory: Arc<Semaphore>,
     /// The longest silence in a body of known length. A body without one may be a stream, which can
     /// be idle for any time.
@@ -39,25 +40,13 @@ pub struct Upload {
     guard: Arc<RevocationGuard>,
 }
 
-/// Counts the bytes of an upload that go to the server.
-#[derive(Clone, Default)]
-pub struct Meter {
-    progress: watch::Sender<Progress>,
-}
-
-#[derive(Default)]
-struct Progress {
-    sent: u64,
-    ended: bool,
-    closed: bool,
-}
-
 impl Upload {
     pub fn new(
         body: Incoming,
         withheld: bool,
         guard: Arc<RevocationGuard>,
-        gateway: &Gateway,
+        memory: Arc<Semaphore>,
+        longest_pause: Duration,
     ) -> Self {
         Self {
             withheld,
@@ -67,8 +56,8 @@ impl Upload {
             declared: body.size_hint().exact(),
             rest: Some(body).filter(|body| !body.is_end_stream()),
             meter: Meter::default(),
-            memory: Arc::clone(&gateway.held_bytes),
-            longest_pause: gateway.limits.idle,
+            memory,
+            longest_pause,
             pause: None,
             consent: None,
             guard,
@@ -262,63 +251,12 @@ impl Drop for Upload {
     /// Many clients read the answer only after their last write, and a closed connection would
     /// show them a broken pipe in place of the refusal.
     fn drop(&mut self) {
-        self.meter.progress.send_modify(|progress| progress.ended = true);
+        self.meter.end();
         let unread = self.rest.take().filter(|rest| !rest.is_end_stream() && !self.withheld);
         if let (Some(mut rest), Ok(runtime)) = (unread, Handle::try_current()) {
             runtime.spawn(timeout(limits::DRAIN_TIMEOUT, async move {
                 while let Some(Ok(_)) = rest.frame().await {}
             }));
         }
-    }
-}
-
-impl Meter {
-    /// Lets no further byte through, and returns the final count.
-    pub fn close(&self) -> u64 {
-        self.progress.send_modify(|progress| progress.closed = true);
-        self.sent()
-    }
-
-    pub fn sent(&self) -> u64 {
-        self.progress.borrow().sent
-    }
-
-    pub fn has_ended(&self) -> bool {
-        self.progress.borrow().ended
-    }
-
-    /// Waits until the upload has ended, or has made no progress for `pause`.
-    pub async fn wait_for_end(&self, pause: Duration) {
-        let mut progress = self.progress.subscribe();
-        while !progress.borrow_and_update().ended {
-            if timeout(pause, progress.changed()).await.is_err() {
-                break;
-            }
-        }
-    }
-
-    /// Counts the bytes if they may still be sent, and returns whether they may.
-    pub fn count(&self, bytes: u64) -> bool {
-        self.progress.send_if_modified(|progress| {
-            let passes = !progress.closed && progress.sent + bytes <= limits::UNMEASURED_BYTES;
-            if passes {
-                progress.sent += bytes;
-            }
-            passes
-        })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_meter_stops_at_the_decided_size_and_once_it_is_read() {
-        let meter = Meter::default();
-        assert!(meter.count(7));
-        assert!(!meter.count(limits::UNMEASURED_BYTES));
-        assert_eq!(meter.close(), 7);
-        assert!(!meter.count(1));
     }
 }
