@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, Stat, statat};
 use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
 
 use crate::failure::Result;
 
@@ -16,7 +17,8 @@ pub(crate) const SEARCH: OFlags = OFlags::PATH.union(OFlags::DIRECTORY);
 #[cfg(target_os = "macos")]
 pub(crate) const SEARCH: OFlags = OFlags::DIRECTORY;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+/// Tells one file from all others that exist at the same time.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Identity {
     pub device: u64,
     pub inode: u64,

@@ -1,16 +1,18 @@
 //! The `fcntl` locks that the box's processes hold on one file, with the kernel's rules for them. Touches no file.
 
-/// The locks on one file. A further one is refused with ENOLCK.
+use serde::{Deserialize, Serialize};
+
+/// The most locks on one file. A further one is refused with ENOLCK.
 pub(crate) const MAX_LOCKS: usize = 16_384;
 
 /// Both ends are included.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Range {
     pub start: u64,
     pub end: u64,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) enum LockKind {
     Unlock,
     Shared,
@@ -18,7 +20,7 @@ pub(crate) enum LockKind {
 }
 
 /// A lock that is held, or a request to take or to release one.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Lock {
     /// The kernel's name for a process or, for an OFD lock, for an open file. It does not say which.
     pub owner: u64,

@@ -1,13 +1,15 @@
-//! The journal's records and their encoding. Only the program that wrote them reads them.
+//! The journal's records, encoded with postcard. The journal is a file with no name that ends with
+//! the run, so the encoding need not stay the same between releases.
 
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use crate::disk::Identity;
-use crate::lock_table::{Lock, LockKind, Range};
+use bulkhead_checkpoint::service;
+use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Clone, Copy)]
+use crate::disk::Identity;
+use crate::lock_table::Lock;
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Record<'a> {
     /// Forget every earlier record.
     Reset,
@@ -15,25 +17,31 @@ pub(crate) enum Record<'a> {
     InitRequest(&'a [u8]),
     /// The next entry in the list of filesystems.
     Device(u64),
+    /// How many spare node ids, and how many handle numbers, have been given out.
     Counters {
         spare_ids: u64,
         last_handle: u64,
     },
+    /// The kernel has looked up a new node.
     Node {
         id: u64,
         identity: Identity,
         lookups: u64,
+        #[serde(borrow, with = "path_bytes")]
         path: &'a Path,
     },
-    /// At 0 the node is gone.
+    /// The number of lookups that the kernel holds of a node. At 0 the node is gone.
     Lookups {
         id: u64,
         lookups: u64,
     },
+    /// A rename has given the node this path.
     Named {
         id: u64,
+        #[serde(borrow, with = "path_bytes")]
         path: &'a Path,
     },
+    /// The node's path was removed, or now leads to another file.
     Unnamed {
         id: u64,
     },
@@ -44,12 +52,15 @@ pub(crate) enum Record<'a> {
     LookupPermitted {
         id: u64,
     },
+    /// The node's file had other hard links when it was opened.
     HadOtherNames {
         id: u64,
     },
     /// A rename is about to be made on disk.
     Renaming {
+        #[serde(borrow, with = "path_bytes")]
         from: &'a Path,
+        #[serde(borrow, with = "path_bytes")]
         to: &'a Path,
         exchange: bool,
         source: Identity,
@@ -58,6 +69,7 @@ pub(crate) enum Record<'a> {
     Opened {
         handle: u64,
         opening: Opening,
+        #[serde(borrow)]
         writer: Option<&'a str>,
     },
     Closed {
@@ -76,7 +88,7 @@ pub(crate) enum Record<'a> {
 }
 
 /// What it takes to open a handle's file again.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Opening {
     pub node: u64,
     /// The access mode that was permitted.
@@ -86,163 +98,71 @@ pub(crate) struct Opening {
     pub birth: Option<u64>,
 }
 
-struct Writer<'a>(&'a mut Vec<u8>);
-
-struct Reader<'a, 'b>(&'b mut &'a [u8]);
-
 impl<'a> Record<'a> {
+    /// Appends the record to `bytes`, with no allocation of its own.
     pub(super) fn encode(self, bytes: &mut Vec<u8>) {
-        let out = &mut Writer(bytes);
-        match self {
-            Self::Reset => out.byte(0),
-            Self::InitRequest(request) => out.byte(1).bytes(request),
-            Self::Device(device) => out.byte(2).word(device),
-            Self::Counters { spare_ids, last_handle } => {
-                out.byte(3).word(spare_ids).word(last_handle)
-            }
-            Self::Node { id, identity, lookups, path } => {
-                out.byte(4).word(id).identity(identity).word(lookups).path(path)
-            }
-            Self::Lookups { id, lookups } => out.byte(5).word(id).word(lookups),
-            Self::Named { id, path } => out.byte(6).word(id).path(path),
-            Self::Unnamed { id } => out.byte(7).word(id),
-            Self::LookupDenied { id, denial } => out.byte(8).word(id).bytes(denial.as_bytes()),
-            Self::LookupPermitted { id } => out.byte(9).word(id),
-            Self::HadOtherNames { id } => out.byte(10).word(id),
-            Self::Renaming { from, to, exchange, source } => {
-                out.byte(11).path(from).path(to).byte(exchange.into()).identity(source)
-            }
-            Self::RenameEnded => out.byte(12),
-            Self::Opened { handle, opening: Opening { node, access, birth }, writer } => {
-                out.byte(13).word(handle).word(node).half(access).word(birth.unwrap_or(0));
-                out.bytes(writer.unwrap_or_default().as_bytes())
-            }
-            Self::Closed { handle } => out.byte(14).word(handle),
-            Self::Carrier { file, number } => out.byte(15).identity(file).word(number),
-            Self::Locked { file, lock: Lock { owner, handle, pid, range, kind } } => {
-                out.byte(16).identity(file).word(owner).word(handle).half(pid);
-                out.word(range.start).word(range.end).byte(kind.as_raw() as u8)
-            }
-        };
+        // Nothing in a record can fail to serialise, and a vector takes any write. If that ever
+        // changed, stopping would keep half a record out of the journal.
+        if let Err(error) = postcard::to_io(&self, bytes) {
+            service::fail(format!("a record of the view's journal: {error}"));
+        }
     }
 
     /// Takes one record off the front of `bytes`.
     pub(super) fn decode(bytes: &mut &'a [u8]) -> Option<Self> {
-        let mut next = Reader(bytes);
-        Some(match next.byte()? {
-            0 => Self::Reset,
-            1 => Self::InitRequest(next.bytes()?),
-            2 => Self::Device(next.word()?),
-            3 => Self::Counters { spare_ids: next.word()?, last_handle: next.word()? },
-            4 => Self::Node {
-                id: next.word()?,
-                identity: next.identity()?,
-                lookups: next.word()?,
-                path: next.path()?,
-            },
-            5 => Self::Lookups { id: next.word()?, lookups: next.word()? },
-            6 => Self::Named { id: next.word()?, path: next.path()? },
-            7 => Self::Unnamed { id: next.word()? },
-            8 => Self::LookupDenied { id: next.word()?, denial: next.text()? },
-            9 => Self::LookupPermitted { id: next.word()? },
-            10 => Self::HadOtherNames { id: next.word()? },
-            11 => Self::Renaming {
-                from: next.path()?,
-                to: next.path()?,
-                exchange: next.byte()? != 0,
-                source: next.identity()?,
-            },
-            12 => Self::RenameEnded,
-            13 => Self::Opened {
-                handle: next.word()?,
-                opening: Opening {
-                    node: next.word()?,
-                    access: next.half()?,
-                    birth: Some(next.word()?).filter(|birth| *birth != 0),
-                },
-                writer: Some(next.text()?).filter(|caller| !caller.is_empty()),
-            },
-            14 => Self::Closed { handle: next.word()? },
-            15 => Self::Carrier { file: next.identity()?, number: next.word()? },
-            16 => Self::Locked {
-                file: next.identity()?,
-                lock: Lock {
-                    owner: next.word()?,
-                    handle: next.word()?,
-                    pid: next.half()?,
-                    range: Range { start: next.word()?, end: next.word()? },
-                    kind: LockKind::from_raw(next.byte()?.into()),
-                },
-            },
-            _ => return None,
-        })
+        let (record, rest) = postcard::take_from_bytes(bytes).ok()?;
+        *bytes = rest;
+        Some(record)
     }
 }
 
-impl Writer<'_> {
-    fn raw(&mut self, bytes: &[u8]) -> &mut Self {
-        self.0.extend_from_slice(bytes);
-        self
+/// Stores a path as its bytes, since serde's own form refuses a path that is not UTF-8.
+mod path_bytes {
+    use std::path::Path;
+
+    use bulkhead_checkpoint::text;
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub fn serialize<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(path.as_os_str().as_encoded_bytes())
     }
 
-    fn byte(&mut self, value: u8) -> &mut Self {
-        self.raw(&[value])
-    }
-
-    fn half(&mut self, value: u32) -> &mut Self {
-        self.raw(&value.to_le_bytes())
-    }
-
-    fn word(&mut self, value: u64) -> &mut Self {
-        self.raw(&value.to_le_bytes())
-    }
-
-    fn bytes(&mut self, bytes: &[u8]) -> &mut Self {
-        self.word(bytes.len() as u64).raw(bytes)
-    }
-
-    fn path(&mut self, path: &Path) -> &mut Self {
-        self.bytes(path.as_os_str().as_bytes())
-    }
-
-    fn identity(&mut self, identity: Identity) -> &mut Self {
-        self.word(identity.device).word(identity.inode).half(identity.format)
+    pub fn deserialize<'a, D: Deserializer<'a>>(deserializer: D) -> Result<&'a Path, D::Error> {
+        <&[u8]>::deserialize(deserializer).map(text::path)
     }
 }
 
-impl<'a> Reader<'a, '_> {
-    fn raw<const LENGTH: usize>(&mut self) -> Option<[u8; LENGTH]> {
-        let (first, rest) = self.0.split_first_chunk()?;
-        *self.0 = rest;
-        Some(*first)
-    }
+#[cfg(test)]
+mod tests {
+    use bulkhead_checkpoint::text;
 
-    fn byte(&mut self) -> Option<u8> {
-        self.raw().map(u8::from_le_bytes)
-    }
+    use super::*;
+    use crate::lock_table::{LockKind, Range};
 
-    fn half(&mut self) -> Option<u32> {
-        self.raw().map(u32::from_le_bytes)
-    }
-
-    fn word(&mut self) -> Option<u64> {
-        self.raw().map(u64::from_le_bytes)
-    }
-
-    fn bytes(&mut self) -> Option<&'a [u8]> {
-        let length = self.word()?.try_into().ok()?;
-        self.0.split_off(..length)
-    }
-
-    fn text(&mut self) -> Option<&'a str> {
-        str::from_utf8(self.bytes()?).ok()
-    }
-
-    fn path(&mut self) -> Option<&'a Path> {
-        Some(Path::new(OsStr::from_bytes(self.bytes()?)))
-    }
-
-    fn identity(&mut self) -> Option<Identity> {
-        Some(Identity { device: self.word()?, inode: self.word()?, format: self.half()? })
+    #[test]
+    fn a_record_comes_back_whole_or_not_at_all() {
+        let mut random = fastrand::Rng::with_seed(12);
+        for _ in 0..200 {
+            let name: Vec<u8> = (0..random.usize(..200)).map(|_| random.u8(..)).collect();
+            let path = text::path(&name);
+            let id = random.u64(..) >> random.u32(..64);
+            let file = Identity { device: u64::MAX, inode: id, format: libc::S_IFREG };
+            let kind = random.choice([LockKind::Unlock, LockKind::Shared, LockKind::Exclusive]);
+            let lock =
+                Lock { owner: id, handle: 1, pid: 2, range: Range::WHOLE, kind: kind.unwrap() };
+            for record in [
+                Record::InitRequest(&name),
+                Record::Node { id, identity: file, lookups: 1, path },
+                Record::Renaming { from: path, to: Path::new("/"), exchange: true, source: file },
+                Record::Locked { file, lock },
+            ] {
+                let mut bytes = Vec::new();
+                record.encode(&mut bytes);
+                let mut rest = bytes.as_slice();
+                assert_eq!(Record::decode(&mut rest), Some(record));
+                assert!(rest.is_empty());
+                assert_eq!(Record::decode(&mut &bytes[..random.usize(..bytes.len())]), None);
+            }
+        }
     }
 }
