@@ -1,6 +1,7 @@
 //! Asks the decider, and makes sure that it hears how every permitted effect ended.
 
 use std::io;
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -53,11 +54,24 @@ pub struct Permitted {
     meter: Option<Meter>,
 }
 
+/// Why there is no permit. The message is the sentence for the agent.
+#[derive(Debug, thiserror::Error)]
+pub enum NotPermitted {
+    /// The denial may only say that the decider needs more of the request.
+    #[error("{}", .0.text)]
+    Denied(Denial),
+    #[error("the decider could not be asked: {0}")]
+    Unasked(#[from] io::Error),
+}
+
+/// What one call to the decider gives: a final verdict, or a request that is on hold.
+type Round = ControlFlow<Result<Permitted, Denial>, Box<Held>>;
+
 pub fn ask(input: ask::Input) -> Ask {
     Ask { input: Some(input), ..Ask::default() }
 }
 
-fn estimate(asks: &mut [Ask], call: Option<&Call>) {
+fn set_estimate(asks: &mut [Ask], call: Option<&Call>) {
     for ask in asks {
         ask.estimate = call.map(Call::bounds);
     }
@@ -75,60 +89,57 @@ impl Bus {
 }
 
 impl Decider {
-    /// The error is the sentence for the agent.
-    pub async fn decide(&self, asks: Vec<Ask>) -> Result<Permitted, String> {
-        self.try_to_decide(asks, None).await?.map_err(|denial| denial.text)
+    pub async fn decide(&self, asks: Vec<Ask>) -> Result<Permitted, NotPermitted> {
+        self.decide_with_estimate(asks, None).await
     }
 
-    /// Like [`Self::decide`], but returns the whole denial, which may say that the decider needs
-    /// more of the request. The outer error is a failure to ask.
-    ///
-    /// Each time that the asks are decided, they carry the current bounds of `call`.
-    pub async fn try_to_decide(
+    /// Like [`Self::decide`], for a request that may be a model call. Each time that the asks are
+    /// decided, they carry the current bounds of `call`.
+    pub async fn decide_with_estimate(
         &self,
         mut asks: Vec<Ask>,
         call: Option<&Call>,
-    ) -> Result<Result<Permitted, Denial>, String> {
+    ) -> Result<Permitted, NotPermitted> {
         for ask in &mut asks {
             ask.caller = self.guard.client.caller.to_string();
             ask.connection = Some(self.guard.number);
             ask.traceparent = self.traceparent.clone();
         }
-        estimate(&mut asks, call);
+        set_estimate(&mut asks, call);
         let decide = move |client: &Client| client.decide_or_hold_without_thread(asks);
-        let mut decided = self.take_step(&self.bus.threads, decide).await?;
+        let mut decided = self.ask_once(&self.bus.threads, decide).await?;
         loop {
             match decided {
-                Ok(verdict) => return Ok(verdict),
+                Round::Break(verdict) => return verdict.map_err(NotPermitted::Denied),
                 // No thread is held meanwhile, and a client that hangs up withdraws its question.
-                Err(held) => {
+                Round::Continue(held) => {
                     tokio::time::sleep(held.pause()).await;
                     let call = call.cloned();
                     let follow = move |client: &Client| {
-                        client.follow(*held, |asks| estimate(asks, call.as_ref()))
+                        client.follow(*held, |asks| set_estimate(asks, call.as_ref()))
                     };
-                    decided = self.take_step(&self.bus.waiting_threads, follow).await?;
+                    decided = self.ask_once(&self.bus.waiting_threads, follow).await?;
                 }
             }
         }
     }
 
-    async fn take_step(
+    async fn ask_once(
         &self,
         threads: &BlockingPool,
         step: impl FnOnce(&Client) -> Decided + Send + 'static,
-    ) -> Result<Result<Result<Permitted, Denial>, Box<Held>>, String> {
+    ) -> io::Result<Round> {
         let decider = self.clone();
         let runtime = Handle::current();
         let decided = threads.run(move || {
             let permit = match step(&decider.bus.client) {
                 Decided::Final(Ok(permit)) => permit,
-                Decided::Final(Err(denial)) => return Ok(Err(denial)),
+                Decided::Final(Err(denial)) => return Round::Break(Err(denial)),
                 Decided::Held(held) => {
                     if let Some((news, (notices, port))) = held.news().zip(decider.notices) {
                         notices.tell(notice::Subject::ClientPort(port.into()), news);
                     }
-                    return Err(held.into());
+                    return Round::Continue(held.into());
                 }
             };
             let verdicts = permit.verdicts();
@@ -136,7 +147,7 @@ impl Decider {
                 .bus
                 .ignores_body_bytes
                 .store(verdicts.iter().all(|it| it.ignores_body_bytes), Relaxed);
-            Ok(Ok(Permitted {
+            Round::Break(Ok(Permitted {
                 awaited: permit.awaited().map(String::from).collect(),
                 awaits_usage: verdicts.iter().any(|verdict| verdict.awaits_usage),
                 decider,
@@ -148,14 +159,14 @@ impl Decider {
                 meter: None,
             }))
         });
-        decided.await.map_err(|error| format!("the decider could not be asked: {error}"))
+        decided.await
     }
 
     /// Logs a refusal that no permit lifts, and returns its sentence.
     pub async fn enforce(&self, input: ask::Input, floor: Floor) -> String {
         let fallback = format!("the request {}", floor.reason);
         let ask = Ask { floor: Some(floor), no_outcome: true, ..ask(input) };
-        self.decide(vec![ask]).await.err().unwrap_or(fallback)
+        self.decide(vec![ask]).await.err().map_or(fallback, |error| error.to_string())
     }
 
     pub fn reads_body_bytes(&self) -> bool {

@@ -19,6 +19,11 @@ pub struct Framing {
     left: usize,
 }
 
+/// A compressed gRPC message could hide a secret from the scrubber.
+#[derive(Debug, thiserror::Error)]
+#[error("a message is compressed")]
+pub struct CompressedMessage;
+
 impl Framing {
     pub fn of(headers: &HeaderMap) -> Option<Self> {
         match headers::media_type(headers).as_str() {
@@ -32,14 +37,17 @@ impl Framing {
     }
 
     /// Takes the bytes of one message off the front of `input`, and says whether they end it.
-    pub fn take<'a>(&mut self, input: &mut &'a [u8]) -> Result<(&'a [u8], bool), &'static str> {
+    pub fn take<'a>(
+        &mut self,
+        input: &mut &'a [u8],
+    ) -> Result<(&'a [u8], bool), CompressedMessage> {
         let prefix_bytes = if self.kind == Kind::Grpc { 5 } else { 4 };
         let in_prefix = (prefix_bytes - self.prefix.len()).min(input.len());
         self.prefix.extend(input.iter().take(in_prefix));
         if in_prefix > 0 {
             self.left = match (self.kind, self.prefix.as_slice()) {
                 (Kind::Grpc, [flags, ..]) if flags & 1 == 1 => {
-                    return Err("a message is compressed");
+                    return Err(CompressedMessage);
                 }
                 (Kind::Grpc, &[_, a, b, c, d]) => u32::from_be_bytes([a, b, c, d]) as usize,
                 (Kind::AwsEvents, &[a, b, c, d]) => {

@@ -6,13 +6,13 @@
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use bulkhead_checkpoint::proto::{Dial, Dialled, Score, ScoreQuestion, Started, Stop, setup};
 use bulkhead_checkpoint::service::{self, Launch, ServiceError};
-use bulkhead_checkpoint::{Channel, ChannelError};
-use bulkhead_score_client::api::Question;
-use bulkhead_score_client::model::{Model, Roots};
+use bulkhead_checkpoint::{Channel, ChannelError, lock};
+use bulkhead_score_client::api::{Answer, Question};
+use bulkhead_score_client::model::{Model, ModelError, Roots};
 
 /// More questions than the decider ever asks at once.
 const MAX_QUESTIONS: usize = 128;
@@ -22,6 +22,18 @@ struct Scorer {
     models: BTreeMap<String, (Model, Question)>,
     /// Locked from a `Dial` until its reply, so that replies cannot be mixed up.
     launcher: Mutex<Channel>,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum ScoreError {
+    #[error("{0}")]
+    DialRefused(String),
+    #[error("the launcher gave no socket: {0}")]
+    Launcher(#[from] ChannelError),
+    #[error(transparent)]
+    Model(#[from] ModelError),
+    #[error("the config has no such score")]
+    UnknownScore,
 }
 
 /// Runs until the launcher closes its control channel.
@@ -54,23 +66,25 @@ pub fn serve(Launch { setup, descriptors, control }: Launch) -> Result<(), Servi
 impl Scorer {
     fn answer(&self, decider: &Channel) -> Result<(), ChannelError> {
         let ScoreQuestion { score: name, text } = decider.receive()?;
-        let asked = self.models.get(&name).ok_or_else(|| "the config has no such score".to_owned());
-        let answer = asked.and_then(|(model, question)| {
-            model.ask(question, &text, &|attempt| self.dial(&name, attempt))
-        });
-        decider.send(&match answer {
+        decider.send(&match self.ask_model(&name, &text) {
             Ok(answer) => Score { name, value: answer.score, failure: String::new() },
-            Err(failure) => Score { name, value: None, failure },
+            Err(error) => Score { name, value: None, failure: error.to_string() },
         })
     }
 
-    fn dial(&self, score: &str, attempt: u32) -> Result<Option<OwnedFd>, String> {
-        let launcher = self.launcher.lock().unwrap_or_else(PoisonError::into_inner);
-        let dialled = launcher
-            .send(&Dial { score: score.into(), attempt })
-            .and_then(|()| launcher.receive_with());
-        let (Dialled { refused }, mut sockets) =
-            dialled.map_err(|error| format!("the launcher gave no socket: {error}"))?;
-        refused.map_or(Ok(sockets.pop()), Err)
+    fn ask_model(&self, score: &str, text: &str) -> Result<Answer, ScoreError> {
+        let (model, question) = self.models.get(score).ok_or(ScoreError::UnknownScore)?;
+        Ok(model.ask(question, text, &|attempt| Ok(self.dial(score, attempt)?))?)
+    }
+
+    /// Asks the launcher for a socket to the score's address with this index, if it has one.
+    fn dial(&self, score: &str, attempt: u32) -> Result<Option<OwnedFd>, ScoreError> {
+        let launcher = lock(&self.launcher);
+        launcher.send(&Dial { score: score.into(), attempt })?;
+        let (Dialled { refused }, mut sockets) = launcher.receive_with()?;
+        match refused {
+            Some(cause) => Err(ScoreError::DialRefused(cause)),
+            None => Ok(sockets.pop()),
+        }
     }
 }

@@ -29,6 +29,17 @@ pub struct Answer {
     pub input_tokens: u64,
 }
 
+/// No message repeats anything of the reply, which may quote the agent's text.
+#[derive(Debug, thiserror::Error)]
+pub enum MalformedAnswer {
+    #[error("its answer is malformed: it does not fit the question")]
+    Mismatch,
+    #[error("its answer is malformed: it lacks the question")]
+    NoAnswer,
+    #[error("its answer is malformed: it is not the API's JSON")]
+    NotJson,
+}
+
 #[derive(Deserialize)]
 struct Reply {
     answers: BTreeMap<String, Given>,
@@ -66,13 +77,12 @@ impl Question {
         json!({ "state": state, "questions": { NAME: question } }).to_string().into()
     }
 
-    /// Parses the server's reply. An error repeats nothing of the reply, which may quote the text.
-    pub fn read(&self, reply: &[u8]) -> Result<Answer, String> {
-        let malformed = |cause: &str| format!("its answer is malformed: {cause}");
+    /// Parses the server's reply.
+    pub fn read(&self, reply: &[u8]) -> Result<Answer, MalformedAnswer> {
         let mut reply: Reply =
-            serde_json::from_slice(reply).map_err(|_| malformed("it is not the API's JSON"))?;
-        let given = reply.answers.remove(NAME).ok_or_else(|| malformed("it lacks the question"))?;
-        let answer = self.check(given).ok_or_else(|| malformed("it does not fit the question"))?;
+            serde_json::from_slice(reply).map_err(|_| MalformedAnswer::NotJson)?;
+        let given = reply.answers.remove(NAME).ok_or(MalformedAnswer::NoAnswer)?;
+        let answer = self.check(given).ok_or(MalformedAnswer::Mismatch)?;
         Ok(Answer { input_tokens: reply.usage.input_tokens, ..answer })
     }
 

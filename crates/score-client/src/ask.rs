@@ -10,10 +10,37 @@ use bulkhead_cli_args::{Ask, FindModel};
 use serde_json::{Map, json};
 
 use crate::api::{Answer, Question};
-use crate::model::{Model, Roots};
+use crate::model::{BoxError, Model, ModelError, Roots};
 
 const FLAGS: [&str; 7] =
     ["--choice", "--config", "--endpoint", "--json", "--level", "--question", "--score"];
+
+#[derive(Debug, thiserror::Error)]
+enum AskError {
+    #[error("the question is empty\n  fix: write it after -q")]
+    EmptyQuestion,
+    #[error(transparent)]
+    FindModel(BoxError),
+    #[error(
+        "{0} comes after the text has begun\n  fix: put it first or, if it is part of the text, put `--` before the text"
+    )]
+    FlagInText(String),
+    /// The message may quote a server, so its line breaks are escaped too.
+    #[error("{}", printable(&.0.to_string()))]
+    Model(#[from] ModelError),
+    #[error("there is no text to ask about\n  fix: write it last, or send it to standard input")]
+    NoText,
+    #[error("the text is not UTF-8\n  fix: save it as UTF-8")]
+    NotUtf8,
+    #[error(
+        "there is only one answer to pick from\n  fix: give --level or --choice at least twice"
+    )]
+    OneAnswer,
+    #[error("cannot read standard input: {0}")]
+    Stdin(io::Error),
+    #[error("the text is over {MAX_SCORED_BYTES} bytes\n  fix: ask about a part of it")]
+    TooLong,
+}
 
 pub fn run(options: &Ask, find: FindModel) -> ExitCode {
     let (lines, mut output, status): (_, Box<dyn Write>, _) = match ask(options, find) {
@@ -28,21 +55,16 @@ pub fn run(options: &Ask, find: FindModel) -> ExitCode {
     status
 }
 
-fn ask(options: &Ask, find: FindModel) -> Result<Answer, String> {
+fn ask(options: &Ask, find: FindModel) -> Result<Answer, AskError> {
     let is_own_flag = |word: &&String| FLAGS.contains(&word.split('=').next().unwrap_or_default());
-    if let Some(flag) = options
-        .text
-        .iter()
-        .find(is_own_flag)
-        .filter(|_| std::env::args_os().all(|word| word != "--"))
-    {
-        return Err(format!(
-            "{flag} comes after the text has begun\n  fix: put it first or, if it is part of the text, put `--` before the text"
-        ));
-    } else if options.question.as_ref().is_some_and(|question| question.trim().is_empty()) {
-        return Err("the question is empty\n  fix: write it after -q".into());
+    let has_separator = std::env::args_os().any(|word| word == "--");
+    if !has_separator && let Some(flag) = options.text.iter().find(is_own_flag) {
+        return Err(AskError::FlagInText(flag.clone()));
     }
-    let found = find(options)?;
+    if options.question.as_ref().is_some_and(|question| question.trim().is_empty()) {
+        return Err(AskError::EmptyQuestion);
+    }
+    let found = find(options).map_err(|error| AskError::FindModel(error.into()))?;
     let choice = |text: &String| match text.split_once('=') {
         Some((name, about)) => (name.into(), Some(about.into())),
         None => (text.clone(), None),
@@ -54,34 +76,26 @@ fn ask(options: &Ask, find: FindModel) -> Result<Answer, String> {
         &options.level
     };
     if levels.len() == 1 || BTreeSet::from_iter(choices.iter().map(|(name, _)| name)).len() == 1 {
-        return Err(
-            "there is only one answer to pick from\n  fix: give --level or --choice at least twice"
-                .into(),
-        );
+        return Err(AskError::OneAnswer);
     }
     let question = Question { text: found.score.question.clone(), levels: levels.clone(), choices };
     let model = Model::new(&found.score, Roots::new(found.extra_roots_pem).into())?;
-    model.ask(&question, &text(options)?, &*found.dial).map_err(|failure| printable(&failure))
+    Ok(model.ask(&question, &text(options)?, &|attempt| Ok((found.dial)(attempt)?))?)
 }
 
-fn text(options: &Ask) -> Result<String, String> {
+fn text(options: &Ask) -> Result<String, AskError> {
     let mut bytes = options.text.join(" ").into_bytes();
     if options.text.is_empty() && !io::stdin().is_terminal() {
         let read = io::stdin().take(MAX_SCORED_BYTES as u64 + 1).read_to_end(&mut bytes);
-        read.map_err(|error| format!("cannot read standard input: {error}"))?;
+        read.map_err(AskError::Stdin)?;
     }
     if bytes.trim_ascii().is_empty() {
-        return Err(
-            "there is no text to ask about\n  fix: write it last, or send it to standard input"
-                .into(),
-        );
-    } else if bytes.len() > MAX_SCORED_BYTES {
-        return Err(format!(
-            "the text is over {MAX_SCORED_BYTES} bytes\n  fix: ask about a part of it"
-        ));
+        return Err(AskError::NoText);
     }
-    let text =
-        String::from_utf8(bytes).map_err(|_| "the text is not UTF-8\n  fix: save it as UTF-8")?;
+    if bytes.len() > MAX_SCORED_BYTES {
+        return Err(AskError::TooLong);
+    }
+    let text = String::from_utf8(bytes).map_err(|_| AskError::NotUtf8)?;
     Ok(text.trim_start_matches('\u{feff}').trim_end().into())
 }
 

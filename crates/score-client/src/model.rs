@@ -31,9 +31,22 @@ const USUAL_WINDOW: u64 = 4096;
 /// An allowance for the prompt that the server puts around a question.
 const PROMPT_TOKENS: usize = 128;
 
-type Failure = Box<dyn std::error::Error + Send + Sync>;
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 /// Returns a socket that is connecting to the endpoint's address with this index, if it has one.
-pub type Dialer<'a> = &'a dyn Fn(u32) -> Result<Option<OwnedFd>, String>;
+pub type Dialer<'a> = &'a dyn Fn(u32) -> Result<Option<OwnedFd>, BoxError>;
+
+/// Each message is a clause that the caller puts in its own sentence.
+#[derive(Debug, thiserror::Error)]
+pub enum ModelError {
+    #[error("the model at {url} gave no answer: {cause}")]
+    NoAnswer { url: String, cause: BoxError },
+    #[error("the model at {url} was not asked: {cause}")]
+    NotAsked { url: String, cause: std::io::Error },
+    #[error("the model at {url} did not answer in {timeout:?}")]
+    Timeout { url: String, timeout: Duration },
+    #[error("{url} is not a URL: {cause}")]
+    Url { url: String, cause: http::uri::InvalidUri },
+}
 
 pub struct Model {
     url: Uri,
@@ -50,12 +63,12 @@ pub struct Roots {
 }
 
 impl Model {
-    pub fn new(score: &score_setup::Score, roots: Arc<Roots>) -> Result<Self, String> {
+    pub fn new(score: &score_setup::Score, roots: Arc<Roots>) -> Result<Self, ModelError> {
         Ok(Self {
             url: score
                 .url
                 .parse()
-                .map_err(|error| format!("{} is not a URL: {error}", score.url))?,
+                .map_err(|cause| ModelError::Url { url: score.url.clone(), cause })?,
             timeout: Duration::from_millis(score.timeout_ms),
             window: score.window,
             slots: Semaphore::new(QUESTIONS_AT_ONCE),
@@ -63,21 +76,23 @@ impl Model {
         })
     }
 
-    /// Blocks. An error is a clause, such as "the model at … did not answer in 10s".
-    pub fn ask(&self, question: &Question, text: &str, dial: Dialer<'_>) -> Result<Answer, String> {
-        let url = self.url.to_string();
-        let time = self.timeout;
-        let url = url.trim_end_matches('/');
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-        let runtime =
-            runtime.map_err(|error| format!("the model at {url} was not asked: {error}"))?;
-        match runtime
-            .block_on(async { tokio::time::timeout(time, self.query(question, text, dial)).await })
-        {
-            Ok(answer) => {
-                answer.map_err(|cause| format!("the model at {url} gave no answer: {cause}"))
-            }
-            Err(_) => Err(format!("the model at {url} did not answer in {time:?}")),
+    /// Blocks until the model has answered, or the score's timeout has passed.
+    pub fn ask(
+        &self,
+        question: &Question,
+        text: &str,
+        dial: Dialer<'_>,
+    ) -> Result<Answer, ModelError> {
+        let url = self.url.to_string().trim_end_matches('/').to_owned();
+        let timeout = self.timeout;
+        let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+            Ok(runtime) => runtime,
+            Err(cause) => return Err(ModelError::NotAsked { url, cause }),
+        };
+        let query = self.query(question, text, dial);
+        match runtime.block_on(async { tokio::time::timeout(timeout, query).await }) {
+            Ok(answer) => answer.map_err(|cause| ModelError::NoAnswer { url, cause }),
+            Err(_) => Err(ModelError::Timeout { url, timeout }),
         }
     }
 
@@ -86,7 +101,7 @@ impl Model {
         question: &Question,
         text: &str,
         dial: Dialer<'_>,
-    ) -> Result<Answer, Failure> {
+    ) -> Result<Answer, BoxError> {
         let _slot = self.slots.acquire().await?;
         let request = question.about(text);
         let most_tokens = (request.len() + PROMPT_TOKENS) as u64;
@@ -121,7 +136,7 @@ impl Model {
         path: &str,
         body: Vec<u8>,
         dial: Dialer<'_>,
-    ) -> Result<(StatusCode, Bytes), Failure> {
+    ) -> Result<(StatusCode, Bytes), BoxError> {
         let authority = self.url.authority().ok_or("its URL has no host")?;
         let request = Request::builder()
             .method(method)
@@ -167,8 +182,8 @@ impl Roots {
     }
 }
 
-async fn connect(dial: Dialer<'_>) -> Result<TcpStream, Failure> {
-    let mut failure = String::from("its host has no address");
+async fn connect(dial: Dialer<'_>) -> Result<TcpStream, BoxError> {
+    let mut failure = BoxError::from("its host has no address");
     for attempt in 0.. {
         let socket = match dial(attempt) {
             Ok(Some(socket)) => socket,
@@ -182,17 +197,17 @@ async fn connect(dial: Dialer<'_>) -> Result<TcpStream, Failure> {
         let stream = TcpStream::from_std(socket.into())?;
         stream.writable().await?;
         match stream.take_error()? {
-            Some(error) => failure = error.to_string(),
+            Some(error) => failure = error.into(),
             None => return Ok(stream),
         }
     }
-    Err(failure.into())
+    Err(failure)
 }
 
 /// The connection ends with the runtime.
 async fn start_http(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-) -> Result<SendRequest<Full<Bytes>>, Failure> {
+) -> Result<SendRequest<Full<Bytes>>, BoxError> {
     let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
     tokio::spawn(connection);
     Ok(sender)

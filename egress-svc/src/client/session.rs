@@ -24,6 +24,11 @@ pub struct Session {
     upstreams: Upstreams,
 }
 
+/// Makes hyper close the client's connection with no answer. See [`Refusal::Stale`].
+#[derive(Debug, thiserror::Error)]
+#[error("the server closed a kept-alive connection")]
+struct StaleConnection;
+
 impl Session {
     pub fn new(peer: Arc<Peer>, scope: Scope, upstreams: Upstreams) -> Arc<Self> {
         Arc::new(Self { peer, scope, upstreams })
@@ -94,7 +99,7 @@ impl Session {
     async fn answer(
         self: Arc<Self>,
         request: Request<Incoming>,
-    ) -> Result<Response<ReplyBody>, &'static str> {
+    ) -> Result<Response<ReplyBody>, StaleConnection> {
         let version = request.version();
         let is_grpc = headers::is_grpc(request.headers());
         // hyper sends `100 Continue` only for a request with a body. Botocore, left waiting for
@@ -105,7 +110,7 @@ impl Session {
         let mut response = match self.handle(request).await {
             Ok(response) => response,
             Err(Refusal::Stale(_)) if version != Version::HTTP_2 => {
-                return Err("the server closed a kept-alive connection");
+                return Err(StaleConnection);
             }
             Err(refusal) => {
                 self.peer.explain(&refusal).await;

@@ -1,4 +1,4 @@
-//! Swaps a placeholder for its secret. No type here implements `Debug` or `Display`.
+//! Swaps a placeholder for its secret. No type that holds a secret implements `Debug` or `Display`.
 
 mod placement;
 pub mod sigv4;
@@ -47,6 +47,15 @@ pub enum Credential {
 pub struct Placed {
     placement: Placement,
     scrubber: Scrubber,
+}
+
+/// Why a secret cannot be added to a request. It has no cause, since that could quote the secret.
+#[derive(Debug, thiserror::Error)]
+pub enum InjectError {
+    #[error("it cannot be signed")]
+    Signing,
+    #[error("its URL is too long")]
+    UrlTooLong,
 }
 
 impl Credentials {
@@ -136,11 +145,11 @@ impl Placed {
 
 impl Credential {
     /// Nothing that a signature covers may change after this.
-    pub fn add_to(&self, head: &mut Parts) -> Result<(), &'static str> {
+    pub fn add_to(&self, head: &mut Parts) -> Result<(), InjectError> {
         match self {
             Self::Placed(placed) => placed.placement.inject(head),
             Self::Signed(signer) => {
-                signer.sign(head, std::time::SystemTime::now()).map_err(|_| "it cannot be signed")
+                signer.sign(head, std::time::SystemTime::now()).map_err(|_| InjectError::Signing)
             }
         }
     }

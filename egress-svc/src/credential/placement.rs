@@ -6,6 +6,7 @@ use bulkhead_checkpoint::proto::egress_setup;
 use http::header::{AUTHORIZATION, HeaderName, HeaderValue};
 use http::request::Parts;
 
+use super::InjectError;
 use crate::BoxError;
 
 const BEARER: &str = "Bearer ";
@@ -102,7 +103,7 @@ impl Placement {
     }
 
     /// Puts the secret in its place, replacing whatever the client put there.
-    pub fn inject(&self, head: &mut Parts) -> Result<(), &'static str> {
+    pub fn inject(&self, head: &mut Parts) -> Result<(), InjectError> {
         match self {
             Self::Header { name, as_bearer: Some(real), .. }
                 if !head.headers.contains_key(name) =>
@@ -130,7 +131,7 @@ pub fn rewrite_query(
     head: &mut Parts,
     is_dropped: impl Fn(&str) -> bool,
     added: Option<&str>,
-) -> Result<(), &'static str> {
+) -> Result<(), InjectError> {
     let is_kept = |pair: &&str| {
         form_urlencoded::parse(pair.as_bytes()).next().is_some_and(|(key, _)| !is_dropped(&key))
     };
@@ -139,7 +140,7 @@ pub fn rewrite_query(
     let mark = if query.is_empty() { "" } else { "?" };
     head.uri = format!("{}{mark}{query}", head.uri.path())
         .try_into()
-        .map_err(|_| "its URL is too long")?;
+        .map_err(|_| InjectError::UrlTooLong)?;
     Ok(())
 }
 

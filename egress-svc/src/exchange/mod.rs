@@ -19,7 +19,7 @@ use hyper::body::{Body, Incoming};
 use hyper::upgrade::OnUpgrade;
 
 use crate::credential::{Credential, sigv4};
-use crate::decider::{Decider, Permitted, ask};
+use crate::decider::{Decider, NotPermitted, Permitted, ask};
 use crate::gateway::Gateway;
 use crate::meter::Meter;
 use crate::peer::Peer;
@@ -178,8 +178,12 @@ impl Exchange<'_> {
             let body = if self.upgrade.is_some() { None } else { body };
             match field.read(head, body) {
                 Ok(found) => self.input.fields.extend(found),
-                Err(reason) => {
-                    let floor = Floor { gate: "fields".into(), reason, before_policy: true };
+                Err(error) => {
+                    let floor = Floor {
+                        gate: "fields".into(),
+                        reason: error.to_string(),
+                        before_policy: true,
+                    };
                     let sentence =
                         self.decider.enforce(Input::Http(self.input.clone()), floor).await;
                     return Err(Refusal::Request(sentence));
@@ -205,19 +209,21 @@ impl Exchange<'_> {
             Ask { inspects: true, estimates: is_post, ..ask(Input::Http(self.input.clone())) };
         let mut call = None;
         let mut permitted = loop {
-            let decided = self.decider.try_to_decide(vec![ask.clone()], call.as_ref()).await;
-            match decided.map_err(Refusal::Request)? {
+            let decided = self.decider.decide_with_estimate(vec![ask.clone()], call.as_ref()).await;
+            let denial = match decided {
                 Ok(permitted) => break permitted,
-                Err(denial) if denial.wants_findings && ask.findings.is_none() => {
-                    ask.findings = Some(self.findings(head, upload).await?)
-                }
-                Err(denial) if denial.wants_content && ask.content.is_none() => {
-                    ask.content = Some(self.content(head, upload).await?)
-                }
-                Err(denial) if denial.wants_estimate && call.is_none() => {
-                    call = Some(self.model_call(head, upload).await?)
-                }
-                Err(denial) => return Err(Refusal::Request(denial.text)),
+                Err(NotPermitted::Denied(denial)) => denial,
+                Err(error) => return Err(Refusal::Request(error.to_string())),
+            };
+            // The decider asks for each costly part of a request only if a rule needs it.
+            if denial.wants_findings && ask.findings.is_none() {
+                ask.findings = Some(self.findings(head, upload).await?);
+            } else if denial.wants_content && ask.content.is_none() {
+                ask.content = Some(self.content(head, upload).await?);
+            } else if denial.wants_estimate && call.is_none() {
+                call = Some(self.model_call(head, upload).await?);
+            } else {
+                return Err(Refusal::Request(denial.text));
             }
         };
         if call.is_none() && is_post && permitted.awaits_usage {

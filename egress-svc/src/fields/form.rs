@@ -1,11 +1,12 @@
 //! Reads a value from a URL-encoded form.
 
-use super::{FieldResult, folded};
+use super::error::Cause;
+use super::folded;
 
-pub fn value(body: &[u8], key: &str) -> FieldResult<Option<String>> {
+pub fn value(body: &[u8], key: &str) -> Result<Option<String>, Cause> {
     let found = form_urlencoded::parse(body).find(|(name, _)| name == key);
     if mentions(body, key) != usize::from(found.is_some()) {
-        return Err("its key is repeated, or spelled in another way");
+        return Err(Cause::RepeatedFormKey);
     }
     Ok(found.map(|(_, value)| value.into_owned()))
 }

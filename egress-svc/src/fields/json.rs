@@ -4,16 +4,15 @@
 use bulkhead_canonical::json::{self, Object};
 use serde_json::value::RawValue;
 
-use super::{FieldResult, folded};
+use super::error::Cause;
+use super::folded;
 
-const MALFORMED: &str = "the body is not JSON of the shape that its pointer names";
-
-pub fn value(body: &[u8], keys: &[String]) -> FieldResult<Option<String>> {
-    let mut value: &RawValue = serde_json::from_slice(body).map_err(|_| MALFORMED)?;
+pub fn value(body: &[u8], keys: &[String]) -> Result<Option<String>, Cause> {
+    let mut value: &RawValue = serde_json::from_slice(body).map_err(|_| Cause::JsonShape)?;
     for key in keys {
         let next = match key.parse::<usize>() {
             Ok(index) if value.get().starts_with('[') => {
-                json::array(value.get()).ok_or(MALFORMED)?.get(index).copied()
+                json::array(value.get()).ok_or(Cause::JsonShape)?.get(index).copied()
             }
             _ => member(value, key)?,
         };
@@ -23,13 +22,13 @@ pub fn value(body: &[u8], keys: &[String]) -> FieldResult<Option<String>> {
     Ok(Some(serde_json::from_str(value.get()).unwrap_or_else(|_| value.get().into())))
 }
 
-fn member<'a>(object: &'a RawValue, key: &str) -> FieldResult<Option<&'a RawValue>> {
-    let object = Object::parse(object.get()).ok_or(MALFORMED)?;
+fn member<'a>(object: &'a RawValue, key: &str) -> Result<Option<&'a RawValue>, Cause> {
+    let object = Object::parse(object.get()).ok_or(Cause::JsonShape)?;
     let wanted = folded(key);
     let mut alike = object.members().filter(|(name, _)| folded(name) == wanted);
     match (alike.next(), alike.next()) {
         (None, _) => Ok(None),
         (Some((name, value)), None) if name == key => Ok(Some(value)),
-        _ => Err("a key is repeated, or spelled in another way"),
+        _ => Err(Cause::RepeatedJsonKey),
     }
 }

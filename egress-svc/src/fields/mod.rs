@@ -3,12 +3,14 @@
 //! A cap holds only if the gateway and the server read the same number. So whatever servers are known
 //! to read in different ways is refused, and a field is absent only when the request plainly lacks it.
 
+mod error;
 mod form;
 mod json;
 mod number;
 
 use bulkhead_canonical::Destination;
 use bulkhead_checkpoint::proto::{egress_setup, http_input};
+use error::{Cause, FieldError};
 use http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use http::request::Parts;
 
@@ -17,9 +19,6 @@ use crate::{BoxError, headers};
 
 /// The largest body that is read.
 pub const MAX_BODY_BYTES: usize = 1 << 20;
-
-/// Completes the sentence "the field cannot be read exactly: ...".
-type FieldResult<T> = Result<T, &'static str>;
 
 pub struct Field {
     name: String,
@@ -56,38 +55,34 @@ impl Field {
         self.destinations.iter().any(|entry| entry.matches(&server.host, server.port, path))
     }
 
-    /// `body` is absent if it was too large or too slow. The error is the reason for a hard deny.
+    /// `body` is absent if it was too large or too slow.
     pub fn read(
         &self,
         head: &Parts,
         body: Option<&[u8]>,
-    ) -> Result<Option<http_input::Field>, String> {
-        let text = body
-            .ok_or("the body is too large or too slow to hold, or is a WebSocket")
-            .and_then(|body| self.text(head, body));
+    ) -> Result<Option<http_input::Field>, FieldError> {
+        let text = body.ok_or(Cause::NotHeld).and_then(|body| self.text(head, body));
         match text.and_then(|text| text.map(|text| number::scaled(&text, self.scale)).transpose()) {
             Ok(value) => {
                 Ok(value.map(|value| http_input::Field { name: self.name.clone(), value }))
             }
-            Err(why) => {
-                Err(format!("has a field {} that cannot be read exactly: {why}", self.name))
-            }
+            Err(cause) => Err(FieldError { name: self.name.clone(), cause }),
         }
     }
 
-    fn text(&self, head: &Parts, body: &[u8]) -> FieldResult<Option<String>> {
+    fn text(&self, head: &Parts, body: &[u8]) -> Result<Option<String>, Cause> {
         // Many frameworks merge the query with the body.
         let query = head.uri.query().unwrap_or_default().as_bytes();
         let dotted = self.json.as_ref().map(|keys| keys.join("."));
         let mut keys = self.form.iter().chain(self.json.iter().flatten()).chain(&dotted);
         if keys.any(|key| form::mentions(query, key) > 0) {
-            return Err("it is named in the query");
+            return Err(Cause::InQuery);
         }
         if body.is_empty() {
             return Ok(None);
         }
         if !headers::lists_at_most(&head.headers, &CONTENT_ENCODING, "identity") {
-            return Err("the body is compressed");
+            return Err(Cause::Compressed);
         }
         // Some servers go by the look of a body, and not by its stated type.
         let looks_like_json = body
@@ -104,22 +99,23 @@ impl Field {
             {
                 json::value(body, keys)
             }
-            _ => Err("the body is not plainly of a type that box.toml names for it"),
+            _ => Err(Cause::MediaType),
         }
     }
 }
 
-fn media_type(head: &Parts) -> FieldResult<String> {
+/// Refuses any charset but UTF-8, in which the server would read other text than the gateway does.
+fn media_type(head: &Parts) -> Result<String, Cause> {
     let mut values = head.headers.get_all(CONTENT_TYPE).iter();
     let first = values.next().and_then(|value| value.to_str().ok());
     let value = if values.next().is_none() { first } else { None };
-    let value = value.ok_or("the request needs exactly one Content-Type")?.to_ascii_lowercase();
+    let value = value.ok_or(Cause::ContentTypeCount)?.to_ascii_lowercase();
     let mut parts = value.split(';').map(str::trim);
     let media = parts.next().unwrap_or_default();
     if media.contains(',')
         || !parts.all(|parameter| matches!(parameter, "" | "charset=utf-8" | "charset=\"utf-8\""))
     {
-        return Err("its Content-Type may have no parameter but charset=utf-8");
+        return Err(Cause::ContentTypeParameter);
     }
     Ok(media.into())
 }
@@ -141,7 +137,7 @@ mod tests {
     const JSON: &str = "application/json";
     const FORM: &str = "application/x-www-form-urlencoded";
 
-    fn read(target: &str, media: &str, body: &[u8]) -> Result<Option<i64>, String> {
+    fn read(target: &str, media: &str, body: &[u8]) -> Result<Option<i64>, FieldError> {
         let json = Some("/order/amount".into());
         let form = Some("amount".into());
         let field =

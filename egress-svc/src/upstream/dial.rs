@@ -236,10 +236,9 @@ pub async fn admit(
 ) -> Result<Permitted, Refusal> {
     let input = connect_input(server, ip);
     match ip.and_then(|ip| denied_addresses::hard_deny_for(ip, pinned)) {
-        Some(floor) => Err(decider.enforce(input, floor).await),
-        None => decider.decide(vec![ask(input)]).await,
+        Some(floor) => Err(Refusal::Connect(decider.enforce(input, floor).await)),
+        None => decide_connect(decider, vec![ask(input)]).await,
     }
-    .map_err(Refusal::Connect)
 }
 
 /// Takes decisions that open no socket, and so have no outcome.
@@ -249,7 +248,11 @@ async fn check(decider: &Decider, server: &Server, ips: &[Option<IpAddr>]) -> Re
         no_outcome: true,
         ..ask(connect_input(server, *ip))
     };
-    decider.decide(ips.iter().map(step).collect()).await.map(drop).map_err(Refusal::Connect)
+    decide_connect(decider, ips.iter().map(step).collect()).await.map(drop)
+}
+
+async fn decide_connect(decider: &Decider, asks: Vec<Ask>) -> Result<Permitted, Refusal> {
+    decider.decide(asks).await.map_err(|error| Refusal::Connect(error.to_string()))
 }
 
 pub fn connect_input(server: &Server, ip: Option<IpAddr>) -> Input {

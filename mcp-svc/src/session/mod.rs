@@ -220,10 +220,10 @@ impl Session {
                 last_activity: Instant::now(),
             };
             let begun = lock(&self.open).begin(key, call);
-            begun.map_err(|reason| Rejection {
+            begun.map_err(|error| Rejection {
                 id: id.clone(),
                 code: rpc::INVALID_REQUEST,
-                reason,
+                reason: error.to_string(),
             })?;
         }
         // Each resource of a `subscriptions/listen` is decided as the older `resources/subscribe`,

@@ -40,13 +40,22 @@ pub struct OpenRequests {
     server_requests: HashMap<Id, ServerRequest>,
 }
 
+/// Why a client's request cannot be opened. The message is the reason for refusing its frame.
+#[derive(Debug, thiserror::Error)]
+pub enum BeginError {
+    #[error("its id is that of a request that the server has yet to answer")]
+    IdInUse,
+    #[error("{} requests are waiting for an answer", limits::OPEN_REQUESTS)]
+    TooMany,
+}
+
 impl OpenRequests {
-    pub fn begin(&mut self, key: Key, call: Call) -> Result<(), String> {
+    pub fn begin(&mut self, key: Key, call: Call) -> Result<(), BeginError> {
         if self.calls.contains_key(&key) || self.timed_out.contains(&key) {
-            return Err("its id is that of a request that the server has yet to answer".into());
+            return Err(BeginError::IdInUse);
         }
         if self.calls.len() >= limits::OPEN_REQUESTS {
-            return Err(format!("{} requests are waiting for an answer", limits::OPEN_REQUESTS));
+            return Err(BeginError::TooMany);
         }
         self.calls.insert(key, call);
         Ok(())
