@@ -21,8 +21,6 @@ use crate::pipes::{self, Interruptible, Line, Lines};
 use crate::session::{Client, ClientAction, Delivery, HeldFrame, Session, Transport};
 use crate::{Server, Servers, limits, lock};
 
-const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
-
 struct Connection<'a> {
     server: &'a Server,
     session: Session,
@@ -156,12 +154,10 @@ impl Connection<'_> {
         while let Some(line) = self.next_line(&mut lines, BusyReason::ClientsBytes) {
             let action = match line {
                 Line::TooLong => self.session.reject(&self.client, Rejection::too_large()),
-                Line::Whole(line) => {
-                    match line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(line).trim_ascii() {
-                        [] => continue,
-                        frame => self.session.admit(&self.client, frame),
-                    }
-                }
+                Line::Whole(line) => match line.trim_ascii() {
+                    [] => continue,
+                    frame => self.session.admit(&self.client, frame),
+                },
             };
             match action {
                 ClientAction::Hold(frame) => hold(*frame),

@@ -15,6 +15,7 @@ static INVISIBLE: LazyLock<Option<Regex>> =
 
 /// Returns the decoded text, and whether every layer of escapes came off.
 pub fn undo(text: &[u8]) -> (Cow<'_, [u8]>, bool) {
+    // A secret in a UTF-16 file must be found too. ASCII in UTF-16 has a zero beside each byte.
     let mut text = match text {
         [0xff, 0xfe, ..]
         | [0xfe, 0xff, ..]

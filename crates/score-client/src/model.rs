@@ -165,8 +165,7 @@ impl Roots {
     fn connector(&self) -> Result<TlsConnector, rustls::Error> {
         let load = || {
             let mut roots = RootCertStore::empty();
-            let extra =
-                self.extra_pem.iter().map(|pem| pem.trim_start_matches('\u{feff}').as_bytes());
+            let extra = self.extra_pem.iter().map(String::as_bytes);
             roots.add_parsable_certificates(
                 extra.flat_map(CertificateDer::pem_slice_iter).flatten(),
             );

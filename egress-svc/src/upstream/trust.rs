@@ -63,8 +63,7 @@ impl Trust {
 
 fn add_roots(roots: &mut RootCertStore, pem: &str) -> Result<(), BoxError> {
     let before = roots.len();
-    for certificate in CertificateDer::pem_slice_iter(pem.trim_start_matches('\u{feff}').as_bytes())
-    {
+    for certificate in CertificateDer::pem_slice_iter(pem.as_bytes()) {
         roots.add(certificate?)?;
     }
     if roots.len() == before { Err("it has none".into()) } else { Ok(()) }
