@@ -16,8 +16,9 @@ use tokio::time::timeout;
 use crate::lock;
 
 /// The open tunnels and requests, keyed by the number of each one's `RevocationGuard`.
-type Open = Mutex<HashMap<u64, Weak<Client>>>;
+type Open = Mutex<HashMap<u64, Weak<ClientState>>>;
 
+/// The registry in which a revocation finds its connection.
 pub struct Connections {
     pub bus: Arc<bulkhead_checkpoint::Client>,
     open: Arc<Open>,
@@ -25,8 +26,8 @@ pub struct Connections {
     next_number: AtomicU64,
 }
 
-/// One client's connection.
-pub struct Client {
+/// The part of a client's connection that a revocation acts on.
+pub struct ClientState {
     pub caller: Arc<str>,
     connections: Arc<Connections>,
     /// The denial, once it has been closed.
@@ -34,6 +35,7 @@ pub struct Client {
     /// The sockets that carry this client's bytes. The lock also keeps one from being added while
     /// the connection is being closed.
     servers: Mutex<Vec<SocketHandle>>,
+    /// How many `RevocationGuard`s it has.
     guards: watch::Sender<usize>,
 }
 
@@ -41,7 +43,7 @@ pub struct Client {
 /// dropped, so whatever still carries the client's bytes must hold it.
 pub struct RevocationGuard {
     pub number: u64,
-    pub client: Arc<Client>,
+    pub client: Arc<ClientState>,
 }
 
 /// A weak handle with which a socket to a server can be shut down for as long as it is open.
@@ -61,8 +63,8 @@ impl Connections {
         Ok(Arc::new(Self { bus, open, max_guards, next_number: (first + 1).into() }))
     }
 
-    pub fn admit(self: &Arc<Self>, caller: Arc<str>) -> Arc<Client> {
-        Arc::new(Client {
+    pub fn register(self: &Arc<Self>, caller: Arc<str>) -> Arc<ClientState> {
+        Arc::new(ClientState {
             caller,
             connections: Arc::clone(self),
             denial: watch::Sender::default(),
@@ -92,7 +94,7 @@ fn close_revoked(open: &Open, revocation: Revocation) {
     }
 }
 
-impl Client {
+impl ClientState {
     /// Registers a tunnel or request. Returns `None` if too many are open.
     pub fn guard(self: &Arc<Self>) -> Option<Arc<RevocationGuard>> {
         let mut open = lock(&self.connections.open);
@@ -121,7 +123,7 @@ impl Client {
 
     /// Registers a socket to be shut down on revocation. This must come before any of this client's
     /// bytes are sent on the socket.
-    pub fn hold(&self, socket_handle: &SocketHandle) -> io::Result<()> {
+    pub fn register_socket(&self, socket_handle: &SocketHandle) -> io::Result<()> {
         let mut servers = lock(&self.servers);
         if self.denial.borrow().is_some() {
             return Err(io::ErrorKind::ConnectionAborted.into());
@@ -132,7 +134,7 @@ impl Client {
     }
 
     /// Unregisters a socket that is about to serve another client.
-    pub fn release(&self, socket_handle: &SocketHandle) {
+    pub fn unregister_socket(&self, socket_handle: &SocketHandle) {
         lock(&self.servers).retain(|other| !other.ptr_eq(socket_handle));
     }
 
@@ -156,7 +158,7 @@ impl Client {
 
 impl Drop for RevocationGuard {
     fn drop(&mut self) {
-        let Client { connections, guards, .. } = &*self.client;
+        let ClientState { connections, guards, .. } = &*self.client;
         lock(&connections.open).remove(&self.number);
         guards.send_modify(|count| *count -= 1);
         connections.bus.release(self.number);

@@ -1,4 +1,4 @@
-//! Asks the decider, and makes sure that it hears how every permitted effect ended.
+//! Asks the decider, and reports to it how every permitted effect ended.
 
 use std::io;
 use std::ops::ControlFlow;
@@ -15,15 +15,17 @@ use crate::meter::Meter;
 use crate::threads::BlockingPool;
 use crate::usage::{Call, Reply};
 
+/// The client for the decider, and the threads on which its blocking calls run.
 pub struct Bus {
     client: Arc<Client>,
     threads: BlockingPool,
+    /// For the requests that are on hold, so that those cannot delay other decisions.
     waiting_threads: BlockingPool,
     /// Whether the latest permit said that no rule reads `body_bytes`.
     ignores_body_bytes: AtomicBool,
 }
 
-/// Asks on behalf of one tunnel or request.
+/// A handle that asks the decider on behalf of one tunnel or request.
 #[derive(Clone)]
 pub struct Decider {
     pub bus: Arc<Bus>,
@@ -35,7 +37,7 @@ pub struct Decider {
     pub notices: Option<(Arc<Notices>, u16)>,
 }
 
-/// A permit whose outcome is still owed.
+/// A permit whose outcome has yet to be reported.
 ///
 /// A client can hang up at any await. Dropping this reports what is known by then, so hanging up
 /// never keeps an effect out of the history.
@@ -43,6 +45,7 @@ pub struct Decider {
 pub struct Permitted {
     decider: Decider,
     runtime: Handle,
+    /// The ids of the verdicts for which history needs the outcome.
     awaited: Vec<String>,
     /// A history rule reads the token counts of the reply.
     pub awaits_usage: bool,
@@ -50,6 +53,7 @@ pub struct Permitted {
     /// The model call whose tokens the outcome has, and what is known of its reply.
     pub call: Option<Call>,
     pub reply: Reply,
+    /// The effect may have happened, so an early end is indeterminate and not a failure.
     begun: bool,
     meter: Option<Meter>,
 }
@@ -162,13 +166,14 @@ impl Decider {
         decided.await
     }
 
-    /// Logs a refusal that no permit lifts, and returns its sentence.
-    pub async fn enforce(&self, input: ask::Input, floor: Floor) -> String {
-        let fallback = format!("the request {}", floor.reason);
-        let ask = Ask { floor: Some(floor), no_outcome: true, ..ask(input) };
+    /// Logs a hard deny, and returns the message for the agent.
+    pub async fn enforce(&self, input: ask::Input, hard_deny: Floor) -> String {
+        let fallback = format!("the request {}", hard_deny.reason);
+        let ask = Ask { floor: Some(hard_deny), no_outcome: true, ..ask(input) };
         self.decide(vec![ask]).await.err().map_or(fallback, |error| error.to_string())
     }
 
+    /// Whether a rule may read `body_bytes`, in which case a body is worth measuring.
     pub fn reads_body_bytes(&self) -> bool {
         !self.bus.ignores_body_bytes.load(Relaxed)
     }
@@ -213,8 +218,8 @@ impl Permitted {
             return None;
         }
         let body_bytes = self.meter.as_ref().map(Meter::close);
-        let settle = |call: &Call| call.settle(&self.reply, body_bytes.unwrap_or_default());
-        let usage = self.call.as_ref().map(settle);
+        let usage_of = |call: &Call| call.usage(&self.reply, body_bytes.unwrap_or_default());
+        let usage = self.call.as_ref().map(usage_of);
         let outcome = Outcome {
             id: String::new(),
             ending: ending.into(),

@@ -12,7 +12,7 @@ use memchr::memmem;
 
 use crate::credential::sigv4::{Signer, SigningScope};
 use crate::dns::StubResolver;
-use crate::exchange::websocket::Frames;
+use crate::exchange::websocket::FrameScrubber;
 use crate::fields::Field;
 use crate::framing::{Framing, Kind};
 use crate::scrub::Scrubber;
@@ -118,7 +118,7 @@ fn dns(query: &[u8], _: usize) {
 
 fn websocket(input: &[u8], chunk: usize) {
     let relay = |input: &[u8], chunk: usize| {
-        let mut frames = Frames::new(Scrubber::new([SECRET]));
+        let mut frames = FrameScrubber::new(Scrubber::new([SECRET]));
         input
             .chunks(chunk)
             .map(|bytes| frames.advance(bytes).ok())

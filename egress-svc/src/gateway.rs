@@ -29,6 +29,7 @@ pub struct Gateway {
     pub fields: Vec<Field>,
     pub mcp: McpServers,
     pub overruns: Arc<Overruns>,
+    /// The fake secrets that the agent holds, which a scan must not report.
     pub placeholders: Arc<[String]>,
     pub scan_threads: BlockingPool,
     pub limits: Limits,
@@ -80,13 +81,13 @@ impl Gateway {
         })
     }
 
-    /// Whether `[network] tunnels` lists the server.
-    pub fn relays_unread(&self, server: &Server) -> bool {
+    /// Whether `[network] tunnels` lists the server, so that its traffic is relayed unread.
+    pub fn is_opaque_tunnel(&self, server: &Server) -> bool {
         self.tunnels.iter().any(|entry| entry.matches(&server.host, server.port, "/"))
     }
 
     /// Has the sentence printed by the command that connected from `client_port`.
-    pub async fn tell(&self, client_port: u16, sentence: String) {
+    pub async fn notify(&self, client_port: u16, sentence: String) {
         let notices = Arc::clone(&self.notices);
         let subject = notice::Subject::ClientPort(client_port.into());
         if let Err(error) = self.notice_threads.run(move || notices.tell(subject, &sentence)).await

@@ -40,7 +40,7 @@ pub fn lists(headers: &HeaderMap, name: &HeaderName, token: &str) -> bool {
 }
 
 /// Whether the list header `name` is absent, or is `token` once and nothing else.
-pub fn lists_at_most(headers: &HeaderMap, name: &HeaderName, token: &str) -> bool {
+pub fn is_absent_or_only(headers: &HeaderMap, name: &HeaderName, token: &str) -> bool {
     let mut listed = tokens(headers, name);
     listed.next().is_none_or(|first| first.eq_ignore_ascii_case(token.as_bytes()))
         && listed.next().is_none()

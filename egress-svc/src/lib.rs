@@ -3,8 +3,9 @@
 //! Trusts the launcher's set-up and the decider's verdicts. Trusts neither its clients, which run
 //! the agent's code, nor the servers that they reach. It holds the real secrets and the CA key.
 //!
-//! `client` answers connections, `exchange` decides and carries each request, and `upstream` reaches
-//! the servers.
+//! `client` accepts connections, `exchange` takes each request through its decision and its reply,
+//! and `upstream` reaches the servers. `gateway` holds what they share. The other modules are the
+//! parts that those use.
 
 mod batching;
 mod certificates;

@@ -23,7 +23,7 @@ pub struct Window {
 }
 /// Streams that wait for a server cannot use up the connection's share between them.
 pub const CLIENT_WINDOW: Window = Window { stream: 512 << 10, connection: STREAMS << 19 };
-/// The same holds here, but a distant server needs more to keep its line full.
+/// Like `CLIENT_WINDOW`, but larger, since a distant server needs more data in flight.
 pub const SERVER_WINDOW: Window = Window { stream: 1 << 20, connection: STREAMS << 20 };
 
 /// How much of one body is held in order to measure it, or to read its usage.

@@ -7,7 +7,7 @@ use base64::engine::general_purpose::STANDARD;
 use subtle::ConstantTimeEq;
 use tokio::sync::OwnedSemaphorePermit;
 
-use crate::connections::Client;
+use crate::connections::ClientState;
 use crate::decider::Decider;
 use crate::dns::StubResolver;
 use crate::gateway::Gateway;
@@ -25,7 +25,7 @@ pub struct Network {
 /// One client's connection.
 pub struct Peer {
     pub gateway: Arc<Gateway>,
-    pub client: Arc<Client>,
+    pub client: Arc<ClientState>,
     pub network: Arc<Network>,
     /// The client's own port, by which the command that connected is found.
     port: u16,
@@ -40,7 +40,7 @@ impl Peer {
         port: u16,
         slot: OwnedSemaphorePermit,
     ) -> Arc<Self> {
-        let client = gateway.connections.admit(Arc::clone(&network.caller));
+        let client = gateway.connections.register(Arc::clone(&network.caller));
         Arc::new(Self { gateway, client, network, port, _slot: slot })
     }
 
@@ -53,7 +53,7 @@ impl Peer {
             let mut work = std::pin::pin!(work);
             tokio::select! {
                 biased;
-                denial = peer.client.closed() => peer.gateway.tell(peer.port, denial).await,
+                denial = peer.client.closed() => peer.gateway.notify(peer.port, denial).await,
                 () = &mut work => {}
             }
         });
@@ -98,8 +98,8 @@ impl Peer {
 
     /// Has the reason printed by the client's command, since most clients hide it.
     pub async fn explain(&self, refusal: &Refusal) {
-        if let Some(sentence) = refusal.sentence() {
-            self.gateway.tell(self.port, sentence).await;
+        if let Some(sentence) = refusal.notice() {
+            self.gateway.notify(self.port, sentence).await;
         }
     }
 }

@@ -16,7 +16,7 @@ use crate::target::Server;
 /// Tells the gateway's 403 from a server's. The name is the one that Strands Box uses.
 pub const MARKER: &str = "x-strands-box-egress";
 
-/// Each text is a sentence for the agent.
+/// Why a request is answered by the gateway itself. Each text is a message for the agent.
 #[derive(Debug)]
 pub enum Refusal {
     /// `net:connect` was denied.
@@ -27,14 +27,14 @@ pub enum Refusal {
     Enforced(HardDeny, String),
     /// The MCP checkpoint refused the request, in JSON-RPC's form.
     Mcp(mcp_passage::Refusal),
+    /// The request cannot be put into canonical form.
     Malformed(String),
     /// A read of a path with a dot segment. This is the URL without it.
     SeeOther(String),
+    /// No reply came, or it could not be recorded.
     Unreachable(String),
-    Busy {
-        limit: usize,
-        of: &'static str,
-    },
+    /// The gateway is at one of its limits.
+    Busy { limit: usize, of: &'static str },
     /// The client has not shown that it is in the box.
     MissingProxyPassword,
     /// A model's WebSocket, which would spend tokens with no decision between its calls.
@@ -59,6 +59,7 @@ pub enum HardDeny {
     Plaintext,
     /// The credential cannot be used, for this reason.
     Unusable(&'static str),
+    /// The reply is compressed, and the gateway must read it to scrub, count or broker it.
     Compressed,
 }
 
@@ -114,7 +115,7 @@ impl Refusal {
     }
 
     /// What to print on the command's standard error.
-    pub fn sentence(&self) -> Option<String> {
+    pub fn notice(&self) -> Option<String> {
         match self {
             Self::Request(sentence) | Self::Enforced(_, sentence) => Some(sentence.clone()),
             Self::Mcp(refusal) => Some(refusal.sentence.clone()),

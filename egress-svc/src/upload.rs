@@ -27,7 +27,7 @@ pub struct Upload {
     rest: Option<Incoming>,
     declared: Option<u64>,
     /// The client is waiting for `100 Continue`, which the first read of the body sends.
-    withheld: bool,
+    expects_continue: bool,
     meter: Meter,
     /// One permit for each byte that all requests together may still hold.
     memory: Arc<Semaphore>,
@@ -35,7 +35,7 @@ pub struct Upload {
     /// be idle for any time.
     longest_pause: Duration,
     pause: Option<Pin<Box<Sleep>>>,
-    /// Says whether the server wants the body.
+    /// Resolves to whether the server wants the body, after `Expect: 100-continue` was passed on.
     consent: Option<Pin<Box<dyn Future<Output = bool> + Send + Sync>>>,
     guard: Arc<RevocationGuard>,
 }
@@ -43,13 +43,13 @@ pub struct Upload {
 impl Upload {
     pub fn new(
         body: Incoming,
-        withheld: bool,
+        expects_continue: bool,
         guard: Arc<RevocationGuard>,
         memory: Arc<Semaphore>,
         longest_pause: Duration,
     ) -> Self {
         Self {
-            withheld,
+            expects_continue,
             held: Vec::new(),
             allowance: None,
             trailers: None,
@@ -82,7 +82,7 @@ impl Upload {
 
     /// If the client is waiting for `100 Continue`, holds the body back until the returned sender
     /// says whether the server wants it.
-    pub fn await_consent(&mut self) -> Option<mpsc::Sender<bool>> {
+    pub fn wait_for_continue(&mut self) -> Option<mpsc::Sender<bool>> {
         let (answer, mut answers) = mpsc::channel(1);
         let consent = async move {
             let is_refused =
@@ -93,7 +93,7 @@ impl Upload {
             }
             !is_refused
         };
-        if !self.withheld || self.is_end_stream() {
+        if !self.expects_continue || self.is_end_stream() {
             return None;
         }
         self.consent = Some(Box::pin(consent));
@@ -130,7 +130,7 @@ impl Upload {
         if self.declared.is_some_and(|length| length > limit as u64) {
             return Ok(None);
         }
-        self.withheld = false;
+        self.expects_continue = false;
         let deadline = Instant::now() + limits::HOLD_TIMEOUT;
         while let Some(rest) = &mut self.rest {
             if self.held.len() > limit || Instant::now() > deadline {
@@ -192,7 +192,7 @@ impl Upload {
         }
         // hyper asks for more only when it has written nearly all that it was given.
         self.allowance = None;
-        self.withheld = false;
+        self.expects_continue = false;
         if let Some(rest) = &mut self.rest {
             match ready!(Pin::new(rest).poll_frame(context)) {
                 None => self.rest = None,
@@ -252,7 +252,8 @@ impl Drop for Upload {
     /// show them a broken pipe in place of the refusal.
     fn drop(&mut self) {
         self.meter.end();
-        let unread = self.rest.take().filter(|rest| !rest.is_end_stream() && !self.withheld);
+        let unread =
+            self.rest.take().filter(|rest| !rest.is_end_stream() && !self.expects_continue);
         if let (Some(mut rest), Ok(runtime)) = (unread, Handle::try_current()) {
             runtime.spawn(timeout(limits::DRAIN_TIMEOUT, async move {
                 while let Some(Ok(_)) = rest.frame().await {}

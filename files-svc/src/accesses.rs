@@ -12,7 +12,7 @@ use crate::failure::Result;
 use crate::hard_links::HardLinks;
 use crate::lock;
 
-/// Entries in a renamed folder. Beyond it the answer is EXDEV, on which `mv` copies instead.
+/// The most entries in a renamed folder. Beyond it the answer is EXDEV, on which `mv` copies instead.
 const MAX_SUBTREE: usize = 200_000;
 
 /// One thing that an operation does to one path.
@@ -20,11 +20,12 @@ const MAX_SUBTREE: usize = 200_000;
 pub(crate) struct Access {
     pub path: PathBuf,
     pub operation: Operation,
+    /// The path is a folder.
     pub folder: bool,
     /// The calling program has just created the file.
     pub newly_created: bool,
     /// The path is a case variant of another access's path, on a volume that ignores case.
-    pub respelled: bool,
+    pub is_case_variant: bool,
     /// A permit is not logged, because another access represents the operation in the log.
     pub quiet: bool,
     /// What a success is recorded as, if anything.
@@ -40,7 +41,7 @@ impl Access {
             operation,
             folder: false,
             newly_created: false,
-            respelled: false,
+            is_case_variant: false,
             quiet: false,
             ending: Some(Ending::Completed),
             refusal: None,
@@ -76,6 +77,7 @@ pub(crate) fn remove(
         .collect()
 }
 
+/// A new name gives access to the content, so it needs a read and a write under every old name.
 pub(crate) fn hard_link(
     links: &Mutex<HardLinks>,
     old: &Path,
@@ -120,7 +122,11 @@ pub(crate) fn rename(
 }
 
 /// The rename of a newly created file, which is how an editor saves. It does no more than a write to the target would.
-pub(crate) fn save(from: &Path, to: &Path, target: Option<FileInfo>) -> Vec<Access> {
+pub(crate) fn rename_newly_created(
+    from: &Path,
+    to: &Path,
+    target: Option<FileInfo>,
+) -> Vec<Access> {
     let moving =
         |path: &Path| Access { newly_created: true, ..Access::quiet(Operation::Rename, path) };
     let mut accesses = vec![Access { ending: None, ..moving(from) }, moving(to)];

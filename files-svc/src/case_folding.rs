@@ -21,7 +21,8 @@ use crate::failure::Result;
 use crate::lock;
 
 const MAX_LISTINGS: usize = 64;
-/// As long as the view's kernel keeps a lookup. A folder's times cannot be used instead, as these volumes keep them badly.
+/// How long a listing is trusted, which is as long as the kernel caches a lookup in the view. A folder's times cannot
+/// be used instead, as these volumes keep them badly.
 const LISTING_TIME: Duration = Duration::from_secs(1);
 
 pub(crate) struct CaseFolding {
@@ -106,9 +107,14 @@ impl CaseFolding {
         let root = if folds { self.folders.split(&access.path) } else { None };
         let others =
             root.map(|(root, rest)| case_variants(&access, root, rest)).unwrap_or_default();
-        let respelled =
-            |path| Access { path, respelled: true, quiet: true, ending: None, ..access.clone() };
-        let mut accesses: Vec<_> = others.into_iter().map(respelled).collect();
+        let variant = |path| Access {
+            path,
+            is_case_variant: true,
+            quiet: true,
+            ending: None,
+            ..access.clone()
+        };
+        let mut accesses: Vec<_> = others.into_iter().map(variant).collect();
         accesses.push(access);
         accesses
     }
@@ -133,6 +139,7 @@ fn choose<'a>(
     }
 }
 
+/// The other forms of the access's path that must be decided too, as the top of this file lists them.
 fn case_variants(access: &Access, root: &Path, rest: &Path) -> BTreeSet<PathBuf> {
     let name = rest.file_name().map(lower).unwrap_or_default();
     let capitals = match access.operation {

@@ -10,7 +10,7 @@ use crate::failure::{Failure, Result};
 use crate::leases::Leases;
 use crate::static_acl::{AclResult, StaticAcl};
 
-/// Accesses in one message. With the longest paths they still fit the bus.
+/// The most accesses in one message. With the longest paths they still fit the bus.
 const BATCH: usize = 512;
 
 pub(crate) struct Enforcer {
@@ -57,6 +57,7 @@ impl Enforcer {
         result
     }
 
+    /// Fails at the first denial. Adds to `awaited` each outcome that history needs.
     fn decide(
         &self,
         caller: &str,
@@ -98,7 +99,7 @@ impl Enforcer {
                     Some(Floor { gate: "limit".into(), reason, before_policy: true })
                 }
                 // A case variant is checked only against denials, so it needs no grant.
-                (_, AclResult::Outside(_)) if access.respelled => return None,
+                (_, AclResult::Outside(_)) if access.is_case_variant => return None,
                 (_, AclResult::Refused(denial) | AclResult::Outside(denial)) => Some(denial),
                 (_, AclResult::Granted) => return None,
                 (_, AclResult::Governed) => None,
@@ -108,7 +109,7 @@ impl Enforcer {
             operation: access.operation.into(),
             folder: access.folder,
             fresh: access.newly_created && hard_deny.is_none(),
-            respelled: access.respelled,
+            respelled: access.is_case_variant,
         };
         let ask = Ask {
             caller: caller.into(),

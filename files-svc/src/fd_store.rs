@@ -118,7 +118,7 @@ mod tests {
     use crate::journal::Opening;
 
     #[test]
-    fn what_is_parked_can_be_taken_any_number_of_times_until_it_is_removed() {
+    fn what_is_stored_can_be_taken_any_number_of_times_until_it_is_removed() {
         let (sender, receiver) = packet_pair().unwrap();
         let next = FdStore::new(sender.try_clone().unwrap(), receiver.try_clone().unwrap());
         let numbers = || Vec::from_iter(BTreeMap::from_iter(next.contents().unwrap()).into_keys());

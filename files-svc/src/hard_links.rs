@@ -9,9 +9,9 @@ use rustix::io::Errno;
 use crate::disk::{self, FileInfo, Identity, moved};
 use crate::failure;
 
-/// Entries that one search may look at.
+/// The most entries that one search may look at.
 const MAX_SEARCHED: usize = 2_000_000;
-/// Files remembered, beyond which they are found afresh.
+/// The most files that are remembered. Beyond it, all are searched for again.
 const MAX_REMEMBERED: usize = 500_000;
 
 pub(crate) struct HardLinks {
@@ -36,7 +36,9 @@ pub(crate) enum SearchError {
 }
 
 struct Search {
+    /// How many more entries may be looked at.
     left: usize,
+    /// A folder that could not be listed, and so may hide a name.
     closed: Option<PathBuf>,
     /// The link count of each file seen that has several.
     counts: HashMap<Identity, u64>,
@@ -71,6 +73,7 @@ impl HardLinks {
         Ok(names.filter(|name| *name != path).cloned().collect())
     }
 
+    /// Remembers a hard link that the box has just made.
     pub fn linked(&mut self, identity: Identity, old: &Path, new: &Path) {
         self.files.entry(identity).or_default().paths.extend([old.into(), new.into()]);
     }

@@ -13,8 +13,8 @@ use rustix::fs::{Dir, DirEntry, FileType, OFlags};
 
 use crate::{disk, lock};
 
-/// About this many files are leased in the time of one verdict. So unused leases cost a caller no more than it has
-/// already spent in that folder.
+/// Leasing this many files takes about as long as one verdict. A folder is leased once its verdicts have cost as much
+/// as its leases would, so leases that go unused at most double the time spent there.
 const FILES_FOR_A_VERDICT: usize = 32;
 /// A larger folder has its files decided one by one.
 const MAX_FILES: usize = 16 * MAX_STEPS;
@@ -29,9 +29,10 @@ type Key = (String, i32, String);
 
 struct Folder {
     since: Instant,
+    /// How many accesses in the folder have needed a verdict.
     verdicts: usize,
     /// The count of verdicts at which the folder is next considered for a lease.
-    next_look: usize,
+    next_attempt: usize,
     /// Each lease, with the names that it covers.
     leases: Vec<(Lease, HashSet<String>)>,
 }
@@ -57,17 +58,17 @@ impl Leases {
         }
         folder.verdicts += 1;
         let verdicts = folder.verdicts;
-        if verdicts != folder.next_look {
+        if verdicts != folder.next_attempt {
             return false;
         }
         drop(folders);
 
         let names = files_in(Path::new(&key.2), MAX_FILES.min(verdicts * FILES_FOR_A_VERDICT));
-        let next_look = if names.is_some() { 0 } else { 2 * verdicts };
+        let next_attempt = if names.is_some() { 0 } else { 2 * verdicts };
         let leases =
             names.map(|names| request_leases(bus, ask, &key.2, &names)).unwrap_or_default();
         let lease = lock(&self.0).get_mut(&key).and_then(|folder| {
-            folder.next_look = next_look;
+            folder.next_attempt = next_attempt;
             folder.leases = leases;
             folder.lease_of(name)
         });
@@ -77,7 +78,7 @@ impl Leases {
 
 impl Folder {
     fn new() -> Self {
-        Self { since: Instant::now(), verdicts: 0, next_look: 2, leases: Vec::new() }
+        Self { since: Instant::now(), verdicts: 0, next_attempt: 2, leases: Vec::new() }
     }
 
     fn is_expired(&self) -> bool {

@@ -20,7 +20,7 @@ const RETRY: Duration = Duration::from_millis(5);
 /// The kernel reports a close after it has returned, so a lock that was just let go may still be held.
 const CLOSING_TIME: Duration = Duration::from_millis(20);
 const MAX_WAITERS: usize = 4096;
-/// As far as the kernel looks for a deadlock.
+/// The longest chain of waiters that is searched for a deadlock. The kernel has the same limit.
 const MAX_CHAIN: usize = 10;
 
 /// Each message has a process waiting for it, which bounds the queue.

@@ -11,7 +11,7 @@ use fuser::Config;
 use crate::reader_pool::ReaderPool;
 use crate::{connection, fd_store, fuse, view};
 
-/// Enough that a slow disk or a held denial does not stop every other caller.
+/// There are enough threads that a slow disk or a held denial does not stop every other caller.
 const THREADS: usize = 6;
 
 pub(crate) fn start(

@@ -12,7 +12,7 @@ use crate::callers::{Program, Thread};
 use crate::lock;
 
 /// A size and a time of last change.
-type Content = (u64, i64, i64);
+type SizeAndTime = (u64, i64, i64);
 
 pub(crate) struct NewlyCreated {
     process: u64,
@@ -20,7 +20,7 @@ pub(crate) struct NewlyCreated {
     program: Option<Program>,
     caller: Arc<str>,
     /// The state after the caller's last change, or `None` once anyone else has changed the file.
-    content: Mutex<Option<Content>>,
+    expected: Mutex<Option<SizeAndTime>>,
 }
 
 impl NewlyCreated {
@@ -29,13 +29,14 @@ impl NewlyCreated {
             process: creator.process,
             program: creator.program(),
             caller: Arc::clone(&creator.origin.caller),
-            content: Mutex::new(Some(content(metadata))),
+            expected: Mutex::new(Some(size_and_time(metadata))),
         })
     }
 
+    /// Whether the thread runs the program that created the file, and nobody else has changed it.
     pub fn holds_for(&self, thread: &Thread, metadata: &Metadata) -> bool {
         self.process == thread.process
-            && *lock(&self.content) == Some(content(metadata))
+            && *lock(&self.expected) == Some(size_and_time(metadata))
             && self.program.is_some()
             && self.program == thread.program()
     }
@@ -43,7 +44,7 @@ impl NewlyCreated {
     /// Called before a thread changes the file. If the thread has another caller, the file stops counting as new.
     pub fn claim(self: &Arc<Self>, thread: &Thread) -> Option<Arc<Self>> {
         if self.caller != thread.origin.caller {
-            *lock(&self.content) = None;
+            *lock(&self.expected) = None;
             return None;
         }
         Some(Arc::clone(self))
@@ -52,8 +53,8 @@ impl NewlyCreated {
     /// Runs `change`, after which a claimed file still counts as new.
     pub fn change<T>(claimed: Option<&Arc<Self>>, file: &File, change: impl FnOnce() -> T) -> T {
         let Some(newly_created) = claimed else { return change() };
-        let now = || file.metadata().ok().as_ref().map(content);
-        let mut expected = lock(&newly_created.content);
+        let now = || file.metadata().ok().as_ref().map(size_and_time);
+        let mut expected = lock(&newly_created.expected);
         let untouched = expected.is_some() && *expected == now();
         let result = change();
         *expected = if untouched { now() } else { None };
@@ -61,6 +62,6 @@ impl NewlyCreated {
     }
 }
 
-fn content(metadata: &Metadata) -> Content {
+fn size_and_time(metadata: &Metadata) -> SizeAndTime {
     (metadata.size(), metadata.mtime(), metadata.mtime_nsec())
 }

@@ -59,6 +59,7 @@ impl ReaderPool {
         }
     }
 
+    /// Called by a thread that has read a request, and so has left the device.
     pub fn begin(&self) -> RequestGuard<'_> {
         let mut state = lock(&self.state);
         state.readers = state.readers.saturating_sub(1);

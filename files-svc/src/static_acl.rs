@@ -68,6 +68,7 @@ impl StaticAcl {
     }
 }
 
+/// Whether a direct grant permits the operation on the path.
 fn covers(grant: &Grant, path: &Path, operation: Operation) -> bool {
     let top = text::path(&grant.path);
     let allowed = match operation {
@@ -104,10 +105,12 @@ fn lies_in(path: &Path, trees: &[Vec<u8>]) -> bool {
     trees.iter().any(|tree| is_within(bytes(path), tree))
 }
 
+/// Whether `place` lies strictly below `path`.
 fn is_above(path: &Path, place: &[u8]) -> bool {
     is_within(place, bytes(path)) && !is_within(bytes(path), place)
 }
 
+/// Whether one of `places` lies at or below `path`.
 fn leads_to(path: &Path, places: &[Vec<u8>]) -> bool {
     places.iter().any(|place| is_within(place, bytes(path)))
 }
@@ -157,7 +160,7 @@ mod tests {
     }
 
     #[test]
-    fn floors_come_before_grants_and_grants_before_the_policy() {
+    fn hard_denies_come_before_grants_and_grants_before_the_policy() {
         use Operation::*;
         for (path, operation, expected) in [
             ("/h/docs/a", ReadContent, 'G'),

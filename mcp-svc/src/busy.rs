@@ -18,12 +18,15 @@ pub struct BusyMarker {
     reasons: Mutex<u8>,
 }
 
-#[derive(Clone, Copy)]
 /// Why the mark is set.
+#[derive(Clone, Copy)]
 pub enum BusyReason {
-    ClientsBytes,
-    ServersBytes,
+    /// Bytes have been read from the client and not yet passed on.
+    ClientBytes,
+    /// The same, from the server.
+    ServerBytes,
     OpenRequests,
+    /// The server's exit status is being read.
     Ending,
 }
 

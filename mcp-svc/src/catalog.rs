@@ -9,7 +9,7 @@ use serde_json::value::RawValue;
 use crate::{Server, limits};
 
 /// `tools` is a part of `message`. Returns the rewritten message if any tool is left out.
-pub fn review(server: &Server, message: &str, tools: &RawValue) -> Option<String> {
+pub fn filter_tools(server: &Server, message: &str, tools: &RawValue) -> Option<String> {
     let name_of = |tool: &RawValue| Object::parse(tool.get())?.text("name");
     let listed: Vec<_> =
         json::array(tools.get())?.into_iter().map(|tool| (name_of(tool), tool.get())).collect();
@@ -24,13 +24,13 @@ pub fn review(server: &Server, message: &str, tools: &RawValue) -> Option<String
         while let Some((name, definition)) = named.next_if(|_| bytes < limits::CATALOG_BATCH_BYTES)
         {
             bytes += name.len() + definition.len();
-            server.parameter_headers.note(&name, definition);
+            server.parameter_headers.record_tool(&name, definition);
             tools.push(Tool { name, definition: definition.into() });
         }
         match server.bus.catalog(Catalog { server: server.name.clone(), tools }) {
-            Ok(taken) => {
-                hidden.extend(taken.hidden);
-                for warning in taken.warnings {
+            Ok(reply) => {
+                hidden.extend(reply.hidden);
+                for warning in reply.warnings {
                     server.warn(warning);
                 }
             }

@@ -17,7 +17,7 @@ const PROMPT_GET: &str = "prompts/get";
 const COMPLETE: &str = "completion/complete";
 const LISTEN: &str = "subscriptions/listen";
 pub const SUBSCRIBE: &str = "resources/subscribe";
-/// The methods whose requests name the tools, prompts or resources that it is for.
+/// The methods whose requests name a tool, a prompt or a resource.
 const ITEM_METHODS: &[&str] = &[
     TOOL_CALL,
     PROMPT_GET,
@@ -84,9 +84,10 @@ impl Rejection {
     }
 }
 
+/// A rejection carries the frame's id where that can be read, so that the client gets an answer.
 pub fn parse(bytes: &[u8]) -> Result<Frame<'_>, Rejection> {
     if bytes.len() > limits::FRAME_BYTES {
-        /// Takes no memory for the other members.
+        /// Only what a refusal needs, so that the other members take no memory.
         #[derive(serde::Deserialize)]
         struct Outline<'a> {
             #[serde(borrow)]
@@ -164,7 +165,7 @@ fn read<'a>(text: &'a str, top: Option<&Object<'a>>) -> Result<Frame<'a>, Reject
     {
         return Err(bad_params("its params are not an object"));
     }
-    let rewritten = name_items(text, &params, &mut request)?;
+    let rewritten = read_items(text, &params, &mut request)?;
     Ok(Frame {
         text: rewritten.map_or(text.into(), Cow::from),
         kind: Kind::Request(request.into()),
@@ -178,7 +179,7 @@ pub fn protocol_version(params: &Object<'_>) -> Option<String> {
 
 /// Puts the tool, prompt or resources that the frame names into `request`. Returns the rewritten
 /// frame if a URI had to be made canonical.
-fn name_items(
+fn read_items(
     text: &str,
     params: &Object<'_>,
     request: &mut Request,
@@ -212,16 +213,16 @@ fn name_items(
                 Some("ref/resource") => {
                     // A server looks a template up by its text, of which only a part is a URI.
                     let is_template = reference.text("uri").is_some_and(|uri| uri.contains('{'));
-                    let rewritten = name_resource(text, reference.get("uri"), input)?;
+                    let rewritten = read_resource(text, reference.get("uri"), input)?;
                     Ok(if is_template { None } else { rewritten })
                 }
                 _ => Err(bad_params("it names no prompt or resource")),
             }
         }
-        LISTEN => name_subscriptions(text, params, &mut request.subscribed_uris),
+        LISTEN => read_subscriptions(text, params, &mut request.subscribed_uris),
         // An extension's method may be about a resource too.
         method if ITEM_METHODS.contains(&method) || params.text("uri").is_some() => {
-            name_resource(text, params.get("uri"), input)
+            read_resource(text, params.get("uri"), input)
         }
         _ => Ok(None),
     }
@@ -240,7 +241,7 @@ fn object_text(parent: &Object<'_>, key: &str) -> Option<String> {
     parent.get(key).map(RawValue::get).filter(|text| text.starts_with('{')).map(String::from)
 }
 
-fn name_resource(
+fn read_resource(
     text: &str,
     raw: Option<&RawValue>,
     input: &mut McpInput,
@@ -253,7 +254,7 @@ fn name_resource(
     (canonical != written).then(|| replace(text, raw, canonical.into())).transpose()
 }
 
-fn name_subscriptions(
+fn read_subscriptions(
     text: &str,
     params: &Object<'_>,
     uris: &mut Vec<String>,

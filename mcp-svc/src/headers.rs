@@ -1,4 +1,4 @@
-//! Checks the HTTP headers that repeat parts of a frame. The policy judges the frame, but a load balancer
+//! Checks the HTTP headers that repeat parts of a frame. The policy sees the frame, but a load balancer
 //! or a server may act on the headers, so the two must agree.
 
 use std::collections::HashMap;
@@ -24,13 +24,14 @@ type Paths = HashMap<String, Vec<String>>;
 pub struct ParameterHeaders(Mutex<HashMap<String, Paths>>);
 
 impl ParameterHeaders {
-    pub fn note(&self, tool: &str, definition: &str) {
+    /// Remembers which arguments a tool's definition marks.
+    pub fn record_tool(&self, tool: &str, definition: &str) {
         let mut paths = Paths::new();
         if definition.contains("x-mcp-header")
             && let Ok(definition) = serde_json::from_str::<Value>(definition)
             && let Some(schema) = definition.get("inputSchema")
         {
-            find_marks(schema, &mut Vec::new(), &mut paths);
+            find_header_marks(schema, &mut Vec::new(), &mut paths);
         }
         let mut tools = lock(&self.0);
         tools.remove(tool);
@@ -39,7 +40,8 @@ impl ParameterHeaders {
         }
     }
 
-    /// A header that is missing misleads nobody, so that is left to the server.
+    /// Refuses a header that disagrees with the body. A missing one misleads nobody, so that is left
+    /// to the server.
     pub fn check(&self, headers: &[Header], body: &[u8]) -> Result<(), Rejection> {
         let text = String::from_utf8_lossy(body);
         let top = match Object::parse(&text) {
@@ -86,19 +88,19 @@ impl ParameterHeaders {
                 .iter()
                 .fold(arguments, |found, key| Object::parse(found?.get())?.get(key))
                 .is_some_and(|argument| equals_header_value(argument.get(), value)),
-            None => arguments.is_some_and(|arguments| holds(arguments.get(), value, 0)),
+            None => arguments.is_some_and(|arguments| contains_value(arguments.get(), value, 0)),
         }
     }
 }
 
-fn find_marks(schema: &Value, keys: &mut Vec<String>, paths: &mut Paths) {
+fn find_header_marks(schema: &Value, keys: &mut Vec<String>, paths: &mut Paths) {
     if let Some(name) = schema.get("x-mcp-header").and_then(Value::as_str) {
         paths.insert(format!("{PARAMETER_PREFIX}{}", name.to_ascii_lowercase()), keys.clone());
     }
     for (key, property) in schema.get("properties").and_then(Value::as_object).into_iter().flatten()
     {
         keys.push(key.clone());
-        find_marks(property, keys, paths);
+        find_header_marks(property, keys, paths);
         keys.pop();
     }
 }
@@ -112,7 +114,7 @@ fn item_name(method: Option<&str>, params: &Object<'_>) -> Option<String> {
     }
 }
 
-/// A value that a header cannot carry as it is comes in Base64, between two marks.
+/// A value that a header cannot carry as it is comes in Base64, between `=?base64?` and `?=`.
 fn decoded(value: &[u8]) -> Option<String> {
     let bytes = match value.strip_prefix(b"=?base64?").and_then(|rest| rest.strip_suffix(b"?=")) {
         Some(encoded) => STANDARD.decode(encoded).ok()?,
@@ -121,11 +123,14 @@ fn decoded(value: &[u8]) -> Option<String> {
     String::from_utf8(bytes).ok()
 }
 
-fn holds(json: &str, value: &str, depth: usize) -> bool {
+/// Whether the JSON, or a member of it at any depth up to the limit, equals the header's value.
+fn contains_value(json: &str, value: &str, depth: usize) -> bool {
     match Object::parse(json) {
         Some(object) => {
             depth < limits::HEADER_ARGUMENT_DEPTH
-                && object.members().any(|(_, member)| holds(member.get(), value, depth + 1))
+                && object
+                    .members()
+                    .any(|(_, member)| contains_value(member.get(), value, depth + 1))
         }
         None => equals_header_value(json, value),
     }
@@ -150,7 +155,7 @@ mod tests {
     fn a_header_must_repeat_the_part_of_the_frame_that_it_stands_for() {
         let known = ParameterHeaders::default();
         let schema = r#"{"properties":{"to":{"properties":{"port":{"x-mcp-header":"Port"}}}}}"#;
-        known.note("sail", &format!(r#"{{"inputSchema":{schema}}}"#));
+        known.record_tool("sail", &format!(r#"{{"inputSchema":{schema}}}"#));
         let call = r#"{"id":1,"method":"tools/call","params":{"name":"sail","uri":"a:b",
             "_meta":{"io.modelcontextprotocol/protocolVersion":"2026-07-28"},
             "arguments":{"to":{"port":"Brést"},"from":"Cork","crew":4.0,"fast":true}}}"#;

@@ -24,8 +24,8 @@ type Key = (String, Vec<u8>);
 
 pub struct Sessions {
     servers: Servers,
-
     known: Mutex<HashMap<Key, Arc<Session>>>,
+    /// Numbers the requests that have no session.
     exchanges: AtomicU64,
 }
 
@@ -34,11 +34,12 @@ impl Sessions {
         Self { servers, known: Mutex::default(), exchanges: AtomicU64::new(1) }
     }
 
+    /// Decides one request, tells the gateway to forward or refuse it, and then relays the reply.
     pub fn serve(&self, gateway: Channel) -> Result<(), ChannelError> {
         gateway.set_receive_timeout(Some(DEADLINE))?;
         let exchange: McpExchange = gateway.receive()?;
         gateway.set_receive_timeout(None)?;
-        let id = values(&exchange, "mcp-session-id").next().unwrap_or_default();
+        let id = header_values(&exchange, "mcp-session-id").next().unwrap_or_default();
         let server = self.servers.get(&exchange.server).ok_or(ChannelError::Closed)?;
         let session = self.session(server, id);
         let client = Client {
@@ -81,8 +82,8 @@ impl Sessions {
         drop(exchange);
         let stream = UnixStream::from(gateway);
         let mut is_answered = false;
-        let carried = reply.and_then(|reply| {
-            Ok(carry(&stream, &reply.media_type, |message| {
+        let relayed = reply.and_then(|reply| {
+            Ok(relay(&stream, &reply.media_type, |message| {
                 let delivery = session.deliver(&client, message);
                 // Its id may be in use again by the time that the stream ends.
                 is_answered |= call.as_ref().is_some_and(|id| !session.is_open(&client, id));
@@ -92,7 +93,7 @@ impl Sessions {
         if !is_answered && let Some(id) = call {
             session.abandon(&client, id);
         }
-        carried
+        relayed
     }
 
     fn session(&self, server: &Arc<Server>, id: &[u8]) -> Arc<Session> {
@@ -106,7 +107,7 @@ impl Sessions {
     }
 }
 
-fn values<'a>(exchange: &'a McpExchange, name: &'a str) -> impl Iterator<Item = &'a [u8]> {
+fn header_values<'a>(exchange: &'a McpExchange, name: &'a str) -> impl Iterator<Item = &'a [u8]> {
     exchange
         .headers
         .iter()
@@ -122,7 +123,7 @@ fn body(exchange: &McpExchange) -> Result<&[u8], Rejection> {
         .body
         .as_deref()
         .ok_or_else(|| refuse(format!("it is over the limit of {limit} MiB, or does not end")))?;
-    let is_coded = values(exchange, "content-encoding")
+    let is_coded = header_values(exchange, "content-encoding")
         .any(|coding| !coding.eq_ignore_ascii_case(b"identity"));
     let is_plain_json = |media: &[u8]| {
         let media =
@@ -137,13 +138,15 @@ fn body(exchange: &McpExchange) -> Result<&[u8], Rejection> {
                 !part.contains("charset") || matches!(part, "charset=utf-8" | "charset=utf8")
             })
     };
-    if !body.is_empty() && (is_coded || !values(exchange, "content-type").all(is_plain_json)) {
+    if !body.is_empty() && (is_coded || !header_values(exchange, "content-type").all(is_plain_json))
+    {
         return Err(refuse("it is not sent as plain JSON in UTF-8".into()));
     }
     Ok(body)
 }
 
-fn carry(
+/// Reads the server's reply from the gateway, and writes back what the client is to get.
+fn relay(
     mut gateway: &UnixStream,
     media_type: &str,
     mut deliver: impl FnMut(&[u8]) -> Delivery,

@@ -16,7 +16,8 @@ const METHODS: [&str; 3] = ["elicitation/create", "roots/list", "sampling/create
 pub struct InputRequests(Mutex<HashMap<String, u8>>);
 
 impl InputRequests {
-    pub fn note(&self, requests: &Object<'_>) {
+    /// Remembers the method of each member of a result's `inputRequests`.
+    pub fn record(&self, requests: &Object<'_>) {
         for (key, request) in requests.members().filter(|(key, _)| key.len() <= limits::ID_BYTES) {
             let method = Object::parse(request.get()).and_then(|request| request.text("method"));
             let bit = METHODS.iter().position(|known| Some(*known) == method.as_deref());

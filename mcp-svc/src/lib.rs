@@ -3,7 +3,8 @@
 //! Trusts the launcher, and the shell checkpoint and the gateway to say who is calling whom. Trusts
 //! neither a client's frames nor a server's. Holds no secret and sees no project file.
 //!
-//! `session` decides what passes. `stdio` and `http` only carry messages to it.
+//! The code calls this process the broker, and a client's JSON-RPC message a frame. `frame` parses
+//! one, and `session` decides what passes. `stdio` and `http` only relay messages to it.
 
 mod busy;
 mod catalog;

@@ -28,7 +28,7 @@ pub const EXCHANGES: usize = 2048;
 pub const SESSIONS: usize = 1024;
 
 /// How long a server has to exit once its client has gone, and then to obey SIGTERM.
-pub const GRACE: Duration = Duration::from_secs(2);
+pub const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// At this size, a server's log is renamed to `<name>.log.1`.
 pub const LOG_BYTES: u64 = 8 << 20;

@@ -22,13 +22,14 @@ impl Log {
         Self { path, file: Mutex::default() }
     }
 
+    /// Writes a line of the broker's own.
     pub fn note(&self, text: &str) {
         self.write("bulkhead", text);
     }
 
     /// Copies the server's standard error to the log. It reads to the end even if nothing can be
     /// written, so that the server never waits for its log.
-    pub fn keep(&self, stderr: impl Read) {
+    pub fn copy_stderr(&self, stderr: impl Read) {
         let mut stderr = BufReader::new(stderr);
         let mut line = Vec::new();
         while let Ok(1..) = (&mut stderr).take(limits::LOG_LINE_BYTES).read_until(b'\n', &mut line)
@@ -74,7 +75,9 @@ mod tests {
     fn a_flood_keeps_two_files_and_stays_text() {
         let folder = tempfile::tempdir().unwrap();
         let log = Log::new(folder.path().join("a.b.log"));
-        log.keep(io::repeat(b'x').take(limits::LOG_BYTES + 1).chain(&b"\n\x1b[2J\rlast\r\n"[..]));
+        log.copy_stderr(
+            io::repeat(b'x').take(limits::LOG_BYTES + 1).chain(&b"\n\x1b[2J\rlast\r\n"[..]),
+        );
         let newest = fs::read_to_string(folder.path().join("a.b.log")).unwrap();
         assert!(newest.ends_with(" stderr: \\u{1b}[2J\\rlast\n") && newest.len() < 1 << 20);
         assert!(folder.path().join("a.b.log.1").is_file());

@@ -21,6 +21,7 @@ use crate::pipes::{self, Interruptible, Line, Lines};
 use crate::session::{Client, ClientAction, Delivery, HeldFrame, Session, Transport};
 use crate::{Server, Servers, limits, lock};
 
+/// One client joined to one server process.
 struct Connection<'a> {
     server: &'a Server,
     session: Session,
@@ -29,10 +30,12 @@ struct Connection<'a> {
     to_client: Mutex<OwnedFd>,
     /// `None` once the client has sent all that it will.
     to_server: Mutex<Option<OwnedFd>>,
-    /// Set, with the cause, once the connection can carry no more messages.
+    /// Set, with the cause, once the connection can carry no more messages. The cause is empty if the
+    /// server closed its end, since its exit status then says more.
     broken: OnceLock<String>,
 }
 
+/// The connections that the shell checkpoint has handed over.
 pub struct Connections {
     servers: Servers,
     /// By its id, each connection being served, with the channel on which it was last offered.
@@ -44,6 +47,8 @@ impl Connections {
         Self { servers, offers: Mutex::default() }
     }
 
+    /// Takes a connection's descriptors from the shell checkpoint, relays it to its end, and reports
+    /// how the server ended.
     pub fn serve(&self, offer: Channel) -> Result<(), ChannelError> {
         offer.set_receive_timeout(Some(DEADLINE))?;
         let (McpConnection { server, caller, traceparent, id }, descriptors) =
@@ -59,21 +64,22 @@ impl Connections {
         let shell = Channel::from(shell);
         let ended = match BusyMarker::take_over(busy, marker) {
             Some(busy) => {
-                carry(server, Client { caller, traceparent, number: 0 }, &shell, busy, streams)
+                relay(server, Client { caller, traceparent, number: 0 }, &shell, busy, streams)
             }
             None => Ok(Status::Failed(
                 "the MCP checkpoint was restarted in the middle of a call; connect again".into(),
             )),
         };
-        let told = ended.and_then(|ended| {
+        let reported = ended.and_then(|ended| {
             shell.send(&FromBroker { body: Some(Body::Done(JobStatus { status: Some(ended) })) })
         });
         lock(&self.offers).remove(&id);
-        told
+        reported
     }
 }
 
-fn carry(
+/// Runs one thread for each direction and one for the server's log, until the server has ended.
+fn relay(
     server: &Arc<Server>,
     client: Client,
     shell: &Channel,
@@ -99,39 +105,42 @@ fn carry(
     let (never, _kept) = std::io::pipe()?;
     let ended = std::thread::scope(|scope| {
         let started = Builder::new()
-            .spawn_scoped(scope, || server.log.keep(File::from(stderr)))
+            .spawn_scoped(scope, || server.log.copy_stderr(File::from(stderr)))
             .and_then(|_| {
-                Builder::new()
-                    .spawn_scoped(scope, || connection.carry_answers(from_server, never.as_fd()))
+                Builder::new().spawn_scoped(scope, || {
+                    connection.relay_server_messages(from_server, never.as_fd())
+                })
             })
             .and_then(|_| {
-                Builder::new()
-                    .spawn_scoped(scope, || connection.carry_requests(from_client, stopped.as_fd()))
+                Builder::new().spawn_scoped(scope, || {
+                    connection.relay_client_frames(from_client, stopped.as_fd())
+                })
             });
         let ended = started.map_err(ChannelError::from).and_then(|_| connection.watch(shell));
         drop(stop);
         // The server is then killed, which ends the other two threads.
         ended.inspect_err(|_| shell.close())
     });
-    let how = ended.as_ref().map_or_else(|_| "the box lost it".into(), describe);
-    server.log.note(&how);
-    // A closed output is only the first sign of an exit.
-    let cause = connection.broken.get().filter(|cause| !cause.is_empty()).unwrap_or(&how);
+    let exit = ended.as_ref().map_or_else(|_| "the box lost it".into(), describe);
+    server.log.note(&exit);
+    let cause = connection.broken.get().filter(|cause| !cause.is_empty()).unwrap_or(&exit);
     connection
         .session
         .fail_all(cause)
         .iter()
-        .for_each(|error| connection.tell_client(error.as_bytes()));
+        .for_each(|error| connection.send_to_client(error.as_bytes()));
     ended
 }
 
 impl Connection<'_> {
-    fn carry_requests(&self, source: OwnedFd, stop: BorrowedFd<'_>) {
+    fn relay_client_frames(&self, source: OwnedFd, stop: BorrowedFd<'_>) {
         let has_ended = AtomicBool::new(false);
         std::thread::scope(|scope| {
             self.read_requests(source, stop, |frame| {
                 let is_wanted = || !has_ended.load(Relaxed);
-                let wait = move || self.pass(self.session.wait_for(&self.client, frame, is_wanted));
+                let wait = move || {
+                    self.send_decided(self.session.wait_for(&self.client, frame, is_wanted))
+                };
                 if let Err(error) = Builder::new().spawn_scoped(scope, wait) {
                     self.broken.get_or_init(|| format!("a call could not be held: {error}"));
                 }
@@ -142,16 +151,16 @@ impl Connection<'_> {
             // It fails only if the server has gone.
             let _ = rustix::net::shutdown(socket, rustix::net::Shutdown::Write);
         }
-        self.busy.release(BusyReason::ClientsBytes, || self.session.has_open_requests());
+        self.busy.release(BusyReason::ClientBytes, || self.session.has_open_requests());
     }
 
     /// Frames are decided one at a time, so the server gets them in the order in which they were sent. Only one that
     /// awaits approval is overtaken.
     fn read_requests(&self, source: OwnedFd, stop: BorrowedFd<'_>, hold: impl Fn(HeldFrame)) {
-        let before_reading = &|| self.busy.set(BusyReason::ClientsBytes);
+        let before_reading = &|| self.busy.set(BusyReason::ClientBytes);
         let mut lines =
             Lines::new(Interruptible { source, stop, before_reading }, limits::REFUSED_FRAME_BYTES);
-        while let Some(line) = self.next_line(&mut lines, BusyReason::ClientsBytes) {
+        while let Some(line) = self.next_line(&mut lines, BusyReason::ClientBytes) {
             let action = match line {
                 Line::TooLong => self.session.reject(&self.client, Rejection::too_large()),
                 Line::Whole(line) => match line.trim_ascii() {
@@ -161,7 +170,7 @@ impl Connection<'_> {
             };
             match action {
                 ClientAction::Hold(frame) => hold(*frame),
-                decided => self.pass(decided),
+                decided => self.send_decided(decided),
             }
             if self.broken.get().is_some() {
                 break;
@@ -169,18 +178,20 @@ impl Connection<'_> {
         }
     }
 
-    fn pass(&self, action: ClientAction<'_>) {
+    /// Sends a decided frame to the server, or its refusal to the client.
+    fn send_decided(&self, action: ClientAction<'_>) {
         match action {
             ClientAction::Forward(frame, _) => {
-                self.tell_server(lock(&self.to_server).as_ref(), &on_one_line(&frame))
+                self.send_to_server(lock(&self.to_server).as_ref(), &on_one_line(&frame))
             }
             ClientAction::Refuse(refusal) if !refusal.expects_no_answer => {
-                self.tell_client(refusal.frame.as_bytes())
+                self.send_to_client(refusal.frame.as_bytes())
             }
             ClientAction::Refuse(_) | ClientAction::Hold(_) => {}
         }
     }
 
+    /// Reads a line, first clearing `reason` from the busy mark if no bytes are left over.
     fn next_line<'l>(
         &self,
         lines: &'l mut Lines<Interruptible<'_>>,
@@ -192,19 +203,19 @@ impl Connection<'_> {
         lines.next()
     }
 
-    fn carry_answers(&self, source: OwnedFd, stop: BorrowedFd<'_>) {
-        let before_reading = &|| self.busy.set(BusyReason::ServersBytes);
+    fn relay_server_messages(&self, source: OwnedFd, stop: BorrowedFd<'_>) {
+        let before_reading = &|| self.busy.set(BusyReason::ServerBytes);
         let mut lines =
             Lines::new(Interruptible { source, stop, before_reading }, limits::MESSAGE_BYTES);
         let cause = loop {
-            match self.next_line(&mut lines, BusyReason::ServersBytes) {
+            match self.next_line(&mut lines, BusyReason::ServerBytes) {
                 None => break String::new(),
                 Some(Line::TooLong) => {
                     break format!("it sent a message of over {} MiB", limits::MESSAGE_BYTES >> 20);
                 }
                 Some(Line::Whole(message)) => match self.session.deliver(&self.client, message) {
-                    Delivery::Unchanged => self.tell_client(message),
-                    Delivery::Rewritten(message) => self.tell_client(message.as_bytes()),
+                    Delivery::Unchanged => self.send_to_client(message),
+                    Delivery::Rewritten(message) => self.send_to_client(message.as_bytes()),
                     Delivery::Nothing => {}
                 },
             }
@@ -215,7 +226,8 @@ impl Connection<'_> {
     /// Fails the calls that wait too long, and ends a server that is of no more use. Returns how it
     /// ended.
     fn watch(&self, shell: &Channel) -> Result<Status, ChannelError> {
-        let tick = (self.server.timeout / 4).clamp(Duration::from_millis(10), limits::GRACE / 4);
+        let tick =
+            (self.server.timeout / 4).clamp(Duration::from_millis(10), limits::EXIT_TIMEOUT / 4);
         let mut signals = [libc::SIGTERM, libc::SIGKILL].into_iter();
         let mut waiting_since = None;
         loop {
@@ -229,19 +241,19 @@ impl Connection<'_> {
                 }
             }
             for (error, cancellation) in self.session.time_out() {
-                self.tell_client(error.as_bytes());
+                self.send_to_client(error.as_bytes());
                 // A server that has stopped reading must not hold this thread.
                 if let Ok(pipe) = self.to_server.try_lock() {
                     let has_room = |pipe: &&OwnedFd| {
                         pipes::is_ready(pipe, PollFlags::OUT, Some(Duration::ZERO))
                     };
-                    self.tell_server(pipe.as_ref().filter(has_room), &cancellation);
+                    self.send_to_server(pipe.as_ref().filter(has_room), &cancellation);
                 }
             }
             let client_has_left = self.to_server.try_lock().is_ok_and(|pipe| pipe.is_none())
                 && self.session.is_idle();
             if (client_has_left || self.broken.get().is_some())
-                && waiting_since.get_or_insert_with(Instant::now).elapsed() >= limits::GRACE
+                && waiting_since.get_or_insert_with(Instant::now).elapsed() >= limits::EXIT_TIMEOUT
                 && let Some(signal) = signals.next()
             {
                 shell.send(&FromBroker { body: Some(Body::Signal(signal)) })?;
@@ -250,7 +262,7 @@ impl Connection<'_> {
         }
     }
 
-    fn tell_server(&self, pipe: Option<&OwnedFd>, frame: &str) {
+    fn send_to_server(&self, pipe: Option<&OwnedFd>, frame: &str) {
         if let Some(Err(error)) =
             pipe.map(|pipe| pipes::write_line(pipe, frame.as_bytes(), Some(self.server.timeout)))
         {
@@ -261,7 +273,7 @@ impl Connection<'_> {
         }
     }
 
-    fn tell_client(&self, message: &[u8]) {
+    fn send_to_client(&self, message: &[u8]) {
         if pipes::write_line(&*lock(&self.to_client), message, None).is_err() {
             self.broken.get_or_init(|| "its client has gone".into());
         }

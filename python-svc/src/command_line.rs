@@ -5,7 +5,7 @@ use std::path::{Component, Path, PathBuf};
 use bulkhead_checkpoint::proto::PythonInput;
 use bulkhead_checkpoint::text;
 
-/// `args` are without `argv[0]`.
+/// `args` are without `argv[0]`. The result is empty if Python will read standard input.
 pub fn what_runs(args: &[Vec<u8>], cwd: &[u8]) -> PythonInput {
     let mut words = args.iter().map(|word| text::path(word));
     while let Some(typed) = words.next() {
@@ -34,20 +34,22 @@ pub fn what_runs(args: &[Vec<u8>], cwd: &[u8]) -> PythonInput {
     PythonInput::default()
 }
 
+/// Makes the script's path absolute and removes its dot segments. Links are not resolved, since this
+/// process sees no project file.
 fn script(word: Option<&Path>, cwd: &[u8]) -> PythonInput {
-    let plain = |word: &Path| {
-        let mut plain = PathBuf::from("/");
+    let absolute = |word: &Path| {
+        let mut path = PathBuf::from("/");
         for component in text::path(cwd).join(word).components() {
             match component {
-                Component::ParentDir => drop(plain.pop()),
-                Component::Normal(name) => plain.push(name),
+                Component::ParentDir => drop(path.pop()),
+                Component::Normal(name) => path.push(name),
                 _ => {}
             }
         }
-        text::as_text(plain)
+        text::as_text(path)
     };
     PythonInput {
-        script: word.filter(|word| word.as_os_str() != "-").map(plain),
+        script: word.filter(|word| word.as_os_str() != "-").map(absolute),
         ..PythonInput::default()
     }
 }

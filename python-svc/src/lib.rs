@@ -20,7 +20,7 @@ const PRELUDE: [(&str, &str); 2] = [
     ("_bulkhead_fetch.py", include_str!("../prelude/_bulkhead_fetch.py")),
 ];
 
-/// Each connection waits for one verdict.
+/// The most scripts that can wait for a verdict at once, each on a connection of its own.
 const MAX_CONNECTIONS: usize = 512;
 
 struct Checkpoint {
@@ -55,11 +55,12 @@ pub fn serve(launch: Launch) -> Result<(), ServiceError> {
 }
 
 impl Checkpoint {
+    /// Answers one message: a script that is about to run, or the status of one that has ended.
     fn answer(&self, shell: &Channel) -> Result<(), ChannelError> {
         shell.set_receive_timeout(Some(DEADLINE))?;
         match shell.receive::<ToPython>()?.body {
             Some(Body::Run(run)) => {
-                shell.send(&PythonRuling { ruling: Some(self.rule(run, shell)) })
+                shell.send(&PythonRuling { ruling: Some(self.decide(run, shell)) })
             }
             Some(Body::Ended(ended)) => {
                 self.bus.report_status(ended.awaited, ended.status);
@@ -69,7 +70,8 @@ impl Checkpoint {
         }
     }
 
-    fn rule(&self, Run { caller, args, cwd, traceparent }: Run, shell: &Channel) -> Ruling {
+    /// Asks `python:run`. While the answer awaits approval, the shell checkpoint is told to wait.
+    fn decide(&self, Run { caller, args, cwd, traceparent }: Run, shell: &Channel) -> Ruling {
         let input = Some(ask::Input::Python(command_line::what_runs(&args, &cwd)));
         let asks = vec![Ask { caller, traceparent, input, ..Ask::default() }];
         let is_wanted = |notice: Option<&str>| {

@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 
 /// `+` is here because a URL-encoded form writes a space that way.
 const SEPARATORS: &[u8] = b" -+";
+/// The lengths of the groups of digits in which a number may be written.
 const LAYOUTS: [&[usize]; 7] =
     [&[16], &[15], &[14], &[4, 4, 4, 4], &[4, 6, 5], &[4, 6, 4], &[4, 4, 4, 4, 3]];
 

@@ -59,6 +59,7 @@ impl<'a> Scan<'a> {
         Self { placeholders, kinds: BTreeSet::new() }
     }
 
+    /// Scans a text, such as a URL, both as it is and with its escapes undone.
     pub fn text(&mut self, text: &[u8]) {
         let (plain, is_whole) = escapes::undo(text);
         self.read(&plain);
@@ -119,17 +120,17 @@ impl<'a> Scan<'a> {
 /// is replaced by the name of its kind. If that leaves a finding, the whole text is replaced.
 /// Returns `None` if the text has no finding.
 pub fn mask(text: &str) -> Option<String> {
-    let stand_in = |text: &str| {
+    let mask_whole = |text: &str| {
         let mut scan = Scan::new(&[]);
         scan.text(text.as_bytes());
         scan.kinds.first().map(|kind| format!("<{}>", kind.name()))
     };
-    let whole = stand_in(text)?;
+    let whole = mask_whole(text)?;
     // A key has slashes of its own, and only its first part would be found.
     if secrets::has_private_key(&escapes::undo(text.as_bytes()).0) {
         return Some(format!("<{}>", Kind::PrivateKey.name()));
     }
     let parts: Vec<_> =
-        text.split('/').map(|part| stand_in(part).unwrap_or_else(|| part.into())).collect();
-    Some(parts.join("/")).filter(|masked| stand_in(masked).is_none()).or(Some(whole))
+        text.split('/').map(|part| mask_whole(part).unwrap_or_else(|| part.into())).collect();
+    Some(parts.join("/")).filter(|masked| mask_whole(masked).is_none()).or(Some(whole))
 }

@@ -41,6 +41,8 @@ pub fn unpack(body: &[u8], codings: &str, read: &mut dyn FnMut(&[u8])) -> bool {
 }
 
 impl Unpacking<'_> {
+    /// Scans the bytes, and opens what is compressed at their start, in a form's part or in a tar's
+    /// member. Returns whether all of it could be opened.
     fn open(&mut self, bytes: &[u8], depth: usize) -> bool {
         (self.read)(bytes);
         let [part, pack] = PART_STARTS;

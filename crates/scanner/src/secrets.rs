@@ -57,7 +57,7 @@ pub fn has_token(text: &[u8], placeholders: &[String]) -> bool {
         !before.into_iter().chain(after.first()).any(u8::is_ascii_alphanumeric)
             && is_varied(token)
             && !token.ends_with(b"EXAMPLE")
-            && !is_a_signatures_scope(after)
+            && !is_aws_signature_scope(after)
             && !placeholders.iter().any(is_placeholder)
     };
     TOKEN.as_ref().is_none_or(|pattern| pattern.find_iter(text).any(is_token))
@@ -81,7 +81,7 @@ fn is_varied(token: &[u8]) -> bool {
 }
 
 /// Every signed request and presigned URL of AWS has a key's id before `/<date>/`, and no secret.
-fn is_a_signatures_scope(after: &[u8]) -> bool {
+fn is_aws_signature_scope(after: &[u8]) -> bool {
     // The text is also read with its escapes, and a URL has `%2F`.
     let (after, _) = escapes::undo(after.get(..SCOPE_SEARCH_BYTES).unwrap_or(after));
     matches!(after.get(..10), Some([b'/', date @ .., b'/']) if date.iter().all(u8::is_ascii_digit))

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-const NAME: &str = "question";
+const QUESTION_KEY: &str = "question";
 const MAX_DETAIL_CHARACTERS: usize = 200;
 
 /// A question for a decision model. With neither levels nor choices, its answer is yes or no.
@@ -42,7 +42,7 @@ pub enum MalformedAnswer {
 
 #[derive(Deserialize)]
 struct Reply {
-    answers: BTreeMap<String, Given>,
+    answers: BTreeMap<String, RawAnswer>,
     #[serde(default)]
     usage: Usage,
 }
@@ -55,16 +55,27 @@ struct Usage {
 
 #[derive(Deserialize)]
 #[serde(tag = "type", rename_all = "lowercase")]
-enum Given {
-    Noul { noul: f64 },
-    Choice { choice: String, probabilities: BTreeMap<String, f64>, confidence: f64 },
-    Score { score: f64, probabilities: BTreeMap<String, f64>, confidence: f64 },
+enum RawAnswer {
+    /// The API's name for a yes-or-no answer. The number is the probability of yes.
+    Noul {
+        noul: f64,
+    },
+    Choice {
+        choice: String,
+        probabilities: BTreeMap<String, f64>,
+        confidence: f64,
+    },
+    Score {
+        score: f64,
+        probabilities: BTreeMap<String, f64>,
+        confidence: f64,
+    },
 }
 
 impl Question {
     /// Returns the request's body. The agent's text goes in `state`, and is no part of the
     /// question.
-    pub fn about(&self, state: &str) -> Vec<u8> {
+    pub fn to_request(&self, state: &str) -> Vec<u8> {
         let choices: Map<_, _> =
             self.choices.iter().map(|(name, about)| (name.clone(), json!(about))).collect();
         let question = if !self.levels.is_empty() {
@@ -74,27 +85,29 @@ impl Question {
         } else {
             json!({ "type": "noul", "instructions": self.text })
         };
-        json!({ "state": state, "questions": { NAME: question } }).to_string().into()
+        json!({ "state": state, "questions": { QUESTION_KEY: question } }).to_string().into()
     }
 
     /// Parses the server's reply.
-    pub fn read(&self, reply: &[u8]) -> Result<Answer, MalformedAnswer> {
+    pub fn parse_reply(&self, reply: &[u8]) -> Result<Answer, MalformedAnswer> {
         let mut reply: Reply =
             serde_json::from_slice(reply).map_err(|_| MalformedAnswer::NotJson)?;
-        let given = reply.answers.remove(NAME).ok_or(MalformedAnswer::NoAnswer)?;
-        let answer = self.check(given).ok_or(MalformedAnswer::Mismatch)?;
+        let raw = reply.answers.remove(QUESTION_KEY).ok_or(MalformedAnswer::NoAnswer)?;
+        let answer = self.check(raw).ok_or(MalformedAnswer::Mismatch)?;
         Ok(Answer { input_tokens: reply.usage.input_tokens, ..answer })
     }
 
-    fn check(&self, given: Given) -> Option<Answer> {
+    /// Returns `None` unless the answer is of the question's kind, with every probability in range.
+    fn check(&self, raw: RawAnswer) -> Option<Answer> {
         // A server rounds its sums, so a value just outside 0 to 1 is accepted.
-        let share =
+        let probability =
             |number: f64| (-0.001..=1.001).contains(&number).then(|| number.clamp(0.0, 1.0));
-        let percent = |number: f64| share(number).map(|share| (share * 100.0).round() as u32);
-        let (score, chosen, confidence, probabilities): (_, _, _, Vec<(String, f64)>) = match given
-        {
-            Given::Noul { noul } if self.levels.is_empty() && self.choices.is_empty() => {
-                let yes = share(noul)?;
+        let percent = |number: f64| {
+            probability(number).map(|probability| (probability * 100.0).round() as u32)
+        };
+        let (score, chosen, confidence, probabilities): (_, _, _, Vec<(String, f64)>) = match raw {
+            RawAnswer::Noul { noul } if self.levels.is_empty() && self.choices.is_empty() => {
+                let yes = probability(noul)?;
                 (
                     Some(percent(yes)?),
                     None,
@@ -102,18 +115,18 @@ impl Question {
                     vec![("yes".into(), yes), ("no".into(), 1.0 - yes)],
                 )
             }
-            Given::Score { score, probabilities, confidence } if !self.levels.is_empty() => {
+            RawAnswer::Score { score, probabilities, confidence } if !self.levels.is_empty() => {
                 let level = |(index, name): (usize, &String)| {
-                    Some((name.clone(), share(*probabilities.get(&index.to_string())?)?))
+                    Some((name.clone(), probability(*probabilities.get(&index.to_string())?)?))
                 };
                 let levels = self.levels.iter().enumerate().map(level).collect::<Option<_>>()?;
                 (Some(percent(score / (self.levels.len() - 1) as f64)?), None, confidence, levels)
             }
-            Given::Choice { choice, probabilities, confidence }
+            RawAnswer::Choice { choice, probabilities, confidence }
                 if self.choices.iter().any(|(name, _)| *name == choice) =>
             {
                 let option = |(name, _): &(String, _)| {
-                    Some((name.clone(), share(*probabilities.get(name)?)?))
+                    Some((name.clone(), probability(*probabilities.get(name)?)?))
                 };
                 (
                     None,
@@ -127,7 +140,7 @@ impl Question {
         let likeliest =
             probabilities.iter().max_by(|one, other| one.1.total_cmp(&other.1))?.0.clone();
         let answer = chosen.unwrap_or(likeliest);
-        let confidence = share(confidence)?;
+        let confidence = probability(confidence)?;
         Some(Answer { answer, confidence, score, probabilities, input_tokens: 0 })
     }
 }

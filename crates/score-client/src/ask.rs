@@ -45,7 +45,7 @@ enum AskError {
 pub fn run(options: &Ask, find: FindModel) -> ExitCode {
     let (lines, mut output, status): (_, Box<dyn Write>, _) = match ask(options, find) {
         Ok(answer) if options.json => (as_json(&answer), Box::new(io::stdout()), ExitCode::SUCCESS),
-        Ok(answer) => (shown(&answer), Box::new(io::stdout()), ExitCode::SUCCESS),
+        Ok(answer) => (as_text(&answer), Box::new(io::stdout()), ExitCode::SUCCESS),
         Err(error) => {
             (format!("bulkhead: error: {error}"), Box::new(io::stderr()), ExitCode::FAILURE)
         }
@@ -99,16 +99,20 @@ fn text(options: &Ask) -> Result<String, AskError> {
     Ok(text.trim_end().into())
 }
 
-fn shown(Answer { answer, confidence, score, probabilities, .. }: &Answer) -> String {
+fn as_text(Answer { answer, confidence, score, probabilities, .. }: &Answer) -> String {
     let score = score.map(|score| format!(", score {score}")).unwrap_or_default();
-    let rows: String =
-        probabilities.iter().map(|(name, share)| format!("\n  {share:.2}  {name}")).collect();
+    let rows: String = probabilities
+        .iter()
+        .map(|(name, probability)| format!("\n  {probability:.2}  {name}"))
+        .collect();
     format!("{answer} (confidence {confidence:.2}{score}){rows}")
 }
 
 fn as_json(Answer { answer, confidence, score, probabilities, .. }: &Answer) -> String {
-    let probabilities: Map<_, _> =
-        probabilities.iter().map(|(name, share)| (name.clone(), json!(share))).collect();
+    let probabilities: Map<_, _> = probabilities
+        .iter()
+        .map(|(name, probability)| (name.clone(), json!(probability)))
+        .collect();
     let object = json!({ "answer": answer, "confidence": confidence, "score": score, "probabilities": probabilities });
     printable_json(&object.to_string())
 }

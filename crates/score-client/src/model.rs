@@ -56,6 +56,7 @@ pub struct Model {
     roots: Arc<Roots>,
 }
 
+/// The certificates that a model's server is verified against.
 pub struct Roots {
     extra_pem: Vec<String>,
     /// Made on first use, since most servers are on loopback.
@@ -103,7 +104,7 @@ impl Model {
         dial: Dialer<'_>,
     ) -> Result<Answer, BoxError> {
         let _slot = self.slots.acquire().await?;
-        let request = question.about(text);
+        let request = question.to_request(text);
         let most_tokens = (request.len() + PROMPT_TOKENS) as u64;
         let (status, reply) = self.exchange(Method::POST, "/v1/systemone", request, dial).await?;
         if status != StatusCode::OK {
@@ -113,7 +114,7 @@ impl Model {
                 format!("it replied {} to POST /v1/systemone{detail}", status.as_u16()).into()
             );
         }
-        let answer = question.read(&reply)?;
+        let answer = question.parse_reply(&reply)?;
         // A server may cut a text to its window silently, and what matters may have been at the
         // end.
         let tokens = Some(answer.input_tokens).filter(|tokens| *tokens > 0).unwrap_or(most_tokens);
@@ -181,6 +182,7 @@ impl Roots {
     }
 }
 
+/// Tries each of the endpoint's addresses in turn.
 async fn connect(dial: Dialer<'_>) -> Result<TcpStream, BoxError> {
     let mut failure = BoxError::from("its host has no address");
     for attempt in 0.. {
@@ -189,7 +191,7 @@ async fn connect(dial: Dialer<'_>) -> Result<TcpStream, BoxError> {
             Ok(None) => break,
             Err(cause) => {
                 failure = cause;
-                // Only so many addresses are kept, but a launcher that has gone would fail for ever.
+                // The attempts are bounded, since a launcher that has gone would fail every one.
                 if attempt < bulkhead_checkpoint::MAX_SCORE_ADDRESSES { continue } else { break }
             }
         };

@@ -34,6 +34,7 @@ enum HostSource {
     Address,
 }
 
+/// Serves a connection to the proxy's own port.
 pub async fn to_proxy(peer: Arc<Peer>, stream: TcpStream) {
     let upstreams = peer.upstreams();
     Session::new(peer, Scope::Proxy, upstreams).serve(Box::new(stream), Version::HTTP_11).await;
@@ -51,7 +52,7 @@ pub async fn captured(peer: Arc<Peer>, stream: TcpStream) {
     let host_source = if name.is_some() { HostSource::Lookup } else { HostSource::Address };
     let server =
         Server { host: name.unwrap_or_else(|| dialled.ip().to_string()), port: dialled.port() };
-    if !peer.gateway.relays_unread(&server) {
+    if !peer.gateway.is_opaque_tunnel(&server) {
         let upstreams = peer.upstreams();
         return intercept(peer, Box::new(stream), server, host_source, upstreams).await;
     }
@@ -65,7 +66,7 @@ pub async fn captured(peer: Arc<Peer>, stream: TcpStream) {
     }
 }
 
-/// Answers a CONNECT. Its permits stand, and can be withdrawn, for as long as the tunnel is open.
+/// Answers a CONNECT. Its permits hold, and can be revoked, for as long as the tunnel is open.
 pub async fn open_tunnel(
     peer: &Arc<Peer>,
     decider: Decider,
@@ -73,7 +74,7 @@ pub async fn open_tunnel(
 ) -> Result<Response<ReplyBody>, Refusal> {
     let server = Server::of_tunnel(request.uri()).map_err(Refusal::malformed)?;
     let upstreams = peer.upstreams();
-    let unread = if peer.gateway.relays_unread(&server) {
+    let opaque_upstream = if peer.gateway.is_opaque_tunnel(&server) {
         Some(open_relay(peer, &decider, &server).await?)
     } else {
         upstreams.prepare(&decider, &server).await?;
@@ -82,7 +83,7 @@ pub async fn open_tunnel(
     let tunnelling = Arc::clone(peer);
     peer.spawn(async move {
         let Ok(stream) = hyper::upgrade::on(request).await.map(TokioIo::new) else { return };
-        match unread {
+        match opaque_upstream {
             Some(upstream) => relay(stream, upstream).await,
             None => {
                 intercept(tunnelling, Box::new(stream), server, HostSource::Connect, upstreams)
@@ -94,6 +95,7 @@ pub async fn open_tunnel(
     Ok(Response::default())
 }
 
+/// Decides and dials the server of a tunnel that is relayed unread.
 async fn open_relay(
     peer: &Peer,
     decider: &Decider,

@@ -28,21 +28,22 @@ pub fn listen(
         password: setup.password,
     });
     let shared = || (Arc::clone(gateway), Arc::clone(&network));
-    tokio::spawn(admit(shared(), descriptors.listener()?, accept::to_proxy));
+    tokio::spawn(accept_all(shared(), descriptors.listener()?, accept::to_proxy));
     let receiver = descriptors.listener()?;
     if !network.password.is_empty() {
         return Ok((receiver, format!("/{}", network.password)));
     }
     let socket = UdpSocket::from_std(descriptors.nonblocking()?.into())?;
-    let asked = Arc::clone(&network);
-    tokio::spawn(async move { asked.names.serve(socket).await });
+    let resolving = Arc::clone(&network);
+    tokio::spawn(async move { resolving.names.serve(socket).await });
     for _ in 0..setup.capture_listeners {
-        tokio::spawn(admit(shared(), descriptors.listener()?, accept::captured));
+        tokio::spawn(accept_all(shared(), descriptors.listener()?, accept::captured));
     }
     Ok((receiver, String::new()))
 }
 
-async fn admit<F: Future<Output = ()> + Send + 'static>(
+/// Accepts connections for ever, and serves each in a task of its own.
+async fn accept_all<F: Future<Output = ()> + Send + 'static>(
     (gateway, network): (Arc<Gateway>, Arc<Network>),
     listener: TcpListener,
     serve: fn(Arc<Peer>, TcpStream) -> F,

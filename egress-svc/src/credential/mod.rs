@@ -27,23 +27,25 @@ pub struct Credentials {
     routes: Vec<CredentialRoute>,
     launcher: Arc<Channel>,
     /// One thread, so that each reply on the launcher's channel follows its own request.
-    asking: BlockingPool,
+    launcher_thread: BlockingPool,
 }
 
 /// An `[egress.<name>]` table.
 struct CredentialRoute {
     setup: egress_setup::Route,
     destinations: Vec<Destination>,
-    /// Absent if the secret is read at each request.
+    /// Absent if the secret is read from the launcher at each request.
     fixed: Option<Arc<Placed>>,
 }
 
 /// A secret that one request may use.
 pub enum Credential {
     Placed(Arc<Placed>),
+    /// An AWS key, with which the request is signed.
     Signed(Box<Signer>),
 }
 
+/// A secret that is sent as it is, in a header or in the query.
 pub struct Placed {
     placement: Placement,
     scrubber: Scrubber,
@@ -65,7 +67,7 @@ impl Credentials {
             CredentialRoute::new(route).map_err(|error| format!("{table}: {error}"))
         };
         let routes = routes.into_iter().map(route).collect::<Result<_, _>>()?;
-        Ok(Self { routes, launcher: launcher.into(), asking: BlockingPool::new(1) })
+        Ok(Self { routes, launcher: launcher.into(), launcher_thread: BlockingPool::new(1) })
     }
 
     /// The credential that a request is bound to, once the request has shown that it may use it.
@@ -115,7 +117,7 @@ impl Credentials {
         let launcher = Arc::clone(&self.launcher);
         let question = ReadSecret { route: route.into() };
         let ask = move || launcher.send(&question).and_then(|()| launcher.receive::<Secret>());
-        let mut secret = self.asking.run(ask).await??;
+        let mut secret = self.launcher_thread.run(ask).await??;
         secret.refused.take().map_or(Ok(secret), |reason| Err(reason.into()))
     }
 }
@@ -144,7 +146,7 @@ impl Placed {
 }
 
 impl Credential {
-    /// Nothing that a signature covers may change after this.
+    /// Adds the secret or the signature. Nothing that a signature covers may change after this.
     pub fn add_to(&self, head: &mut Parts) -> Result<(), InjectError> {
         match self {
             Self::Placed(placed) => placed.placement.inject(head),

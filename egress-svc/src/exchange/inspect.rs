@@ -19,7 +19,7 @@ impl Exchange<'_> {
         head: &Parts,
         upload: &mut Upload,
     ) -> Result<Findings, Refusal> {
-        let body = self.whole(upload, MAX_BODY_BYTES).await?;
+        let body = self.whole_body(upload, MAX_BODY_BYTES).await?;
         let is_whole = body.is_some();
         let body = body
             .unwrap_or_else(|| upload.beginning().iter().take(MAX_BODY_BYTES).copied().collect());
@@ -50,7 +50,7 @@ impl Exchange<'_> {
         head: &Parts,
         upload: &mut Upload,
     ) -> Result<Content, Refusal> {
-        let body = self.whole(upload, MAX_SCORED_BYTES).await?;
+        let body = self.whole_body(upload, MAX_SCORED_BYTES).await?;
         let is_uncompressed = matches!(codings(head).as_str(), "" | "identity");
         let body = if is_uncompressed { body } else { None };
         let query = head.uri.query().unwrap_or_default().into();
@@ -59,7 +59,7 @@ impl Exchange<'_> {
 
     /// Returns the whole body, or `None` if it is too large, too slow or a WebSocket's, whose
     /// content is not yet known.
-    pub(super) async fn whole(
+    pub(super) async fn whole_body(
         &self,
         upload: &mut Upload,
         limit: usize,
@@ -72,6 +72,7 @@ impl Exchange<'_> {
     }
 }
 
+/// The values of the request's `Content-Encoding`, joined by commas.
 pub(super) fn codings(head: &Parts) -> String {
     let values = head.headers.get_all(CONTENT_ENCODING).iter();
     values.map(|value| String::from_utf8_lossy(value.as_bytes())).collect::<Vec<_>>().join(",")

@@ -1,4 +1,5 @@
-//! Shows each request for an MCP server, and its reply, to the MCP checkpoint. The gateway judges neither.
+//! Shows each request for an MCP server, and its reply, to the MCP checkpoint. The gateway does
+//! not interpret either.
 
 use std::io;
 
@@ -20,7 +21,7 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 use super::Exchange;
-use super::reply::Piped;
+use super::reply::ChannelBody;
 use crate::credential::Credential;
 use crate::refusal::Refusal;
 use crate::upload::Upload;
@@ -28,12 +29,12 @@ use crate::{BoxError, ReplyBody, limits};
 
 const NAME_HEADER: &str = "mcp-name";
 
-/// The checkpoint has let the request through, and waits for the reply.
-pub struct Broker(UnixStream);
+/// The connection to the checkpoint once it has let a request through and waits for the reply.
+pub struct McpStream(UnixStream);
 
 impl Exchange<'_> {
     /// Reads the body of a request for an MCP server. It is then measured, and can be decided exactly.
-    pub(super) async fn read_frame(
+    pub(super) async fn read_mcp_request(
         &self,
         head: &Parts,
         upload: &mut Upload,
@@ -59,6 +60,7 @@ impl Exchange<'_> {
         }))
     }
 
+    /// Has the MCP checkpoint decide the request, and takes over any change that it made to the body.
     pub(super) async fn ask_mcp_checkpoint(
         &mut self,
         exchange: McpExchange,
@@ -72,9 +74,9 @@ impl Exchange<'_> {
         let asked = timeout(DEADLINE, ask(&self.gateway.mcp.socket, &exchange)).await;
         let mut stream = asked.map_err(|error| lost(&error))?.map_err(|error| lost(&error))?;
         let forward = loop {
-            let told = timeout(2 * DEADLINE, receive(&mut stream)).await;
-            let told = told.map_err(|error| lost(&error))?.map_err(|error| lost(&error))?;
-            match told.passage.ok_or_else(|| lost(&"its message is empty"))? {
+            let received = timeout(2 * DEADLINE, receive(&mut stream)).await;
+            let received = received.map_err(|error| lost(&error))?.map_err(|error| lost(&error))?;
+            match received.passage.ok_or_else(|| lost(&"its message is empty"))? {
                 Passage::Forward(forward) => break forward,
                 Passage::Refusal(refusal) => return Err(Refusal::Mcp(refusal)),
                 Passage::Waiting(_) => {}
@@ -89,31 +91,32 @@ impl Exchange<'_> {
             if let Some(length) = head.headers.get_mut(CONTENT_LENGTH) {
                 *length = body.len().into();
             }
-            repeat_uri(head, &body);
+            update_name_header(head, &body);
             upload.replace(body);
         }
-        self.broker = Some(Broker(stream));
+        self.mcp_stream = Some(McpStream(stream));
         Ok(())
     }
 }
 
-impl Broker {
-    /// `body` must have been scrubbed: the checkpoint holds no secret.
-    pub(super) fn carry(mut self, mut body: ReplyBody, media_type: String) -> Piped {
+impl McpStream {
+    /// Sends the reply through the checkpoint, and returns what comes back. `body` must have been
+    /// scrubbed, since the checkpoint may hold no secret.
+    pub(super) fn relay_reply(mut self, mut body: ReplyBody, media_type: String) -> ChannelBody {
         let (client, pieces) = mpsc::channel(1);
         tokio::spawn(async move {
-            let (mut from_broker, mut to_broker) = self.0.split();
+            let (mut from_checkpoint, mut to_checkpoint) = self.0.split();
             let show = async {
-                send(&mut to_broker, &McpReply { media_type }).await?;
+                send(&mut to_checkpoint, &McpReply { media_type }).await?;
                 while let Some(frame) = body.frame().await {
-                    to_broker.write_all(&frame?.into_data().unwrap_or_default()).await?;
+                    to_checkpoint.write_all(&frame?.into_data().unwrap_or_default()).await?;
                 }
-                Ok::<_, BoxError>(to_broker.shutdown().await?)
+                Ok::<_, BoxError>(to_checkpoint.shutdown().await?)
             };
             let pass_on = async {
                 loop {
                     let mut chunk = BytesMut::with_capacity(limits::RELAY_BYTES);
-                    if from_broker.read_buf(&mut chunk).await? == 0 {
+                    if from_checkpoint.read_buf(&mut chunk).await? == 0 {
                         return Ok::<_, BoxError>(());
                     }
                     client
@@ -123,7 +126,7 @@ impl Broker {
                 }
             };
             let mut pass_on = std::pin::pin!(pass_on);
-            let carry = async {
+            let relay = async {
                 tokio::select! {
                     biased;
                     shown = show => shown?,
@@ -132,19 +135,19 @@ impl Broker {
                 pass_on.await
             };
             tokio::select! {
-                carried = carry => if let Err(error) = carried {
+                relayed = relay => if let Err(error) = relayed {
                     drop(client.send(Err(error)).await);
                 },
                 () = client.closed() => {}
             }
         });
-        Piped(pieces)
+        ChannelBody(pieces)
     }
 }
 
 /// The checkpoint has checked that `Mcp-Name` repeats the frame's URI, and may then have made that
 /// URI canonical. This makes the header match again.
-fn repeat_uri(head: &mut Parts, frame: &[u8]) {
+fn update_name_header(head: &mut Parts, frame: &[u8]) {
     #[derive(serde::Deserialize)]
     struct Frame {
         method: String,

@@ -30,6 +30,7 @@ use crate::upload::Upload;
 use crate::upstream::{ConnectOptions, Route, Upstreams};
 use crate::{ReplyBody, fields, headers, limits, usage};
 
+/// One request, from its normalised head to its reply.
 struct Exchange<'a> {
     peer: &'a Arc<Peer>,
     gateway: &'a Gateway,
@@ -43,9 +44,10 @@ struct Exchange<'a> {
     scrubbers: Vec<Scrubber>,
     meter: Meter,
     /// The connection to the MCP checkpoint, if the request is for an MCP server.
-    broker: Option<mcp::Broker>,
+    mcp_stream: Option<mcp::McpStream>,
 }
 
+/// Runs every step for one request. No byte of it goes to the server before all have passed.
 pub async fn forward(
     peer: &Arc<Peer>,
     decider: Decider,
@@ -55,10 +57,10 @@ pub async fn forward(
 ) -> Result<Response<ReplyBody>, Refusal> {
     let gateway = &*peer.gateway;
     let (mut head, body) = request.into_parts();
-    let withheld = headers::lists(&head.headers, &EXPECT, "100-continue");
+    let expects_continue = headers::lists(&head.headers, &EXPECT, "100-continue");
     let mut upload = Upload::new(
         body,
-        withheld,
+        expects_continue,
         Arc::clone(&decider.guard),
         Arc::clone(&gateway.held_bytes),
         gateway.limits.idle,
@@ -66,7 +68,7 @@ pub async fn forward(
     let origin = scope.origin_of(&head).map_err(Refusal::malformed)?;
     let misdirected = !matches!(scope, Scope::Proxy) && !origin.server.is_named_by(&head);
     let upgrade = head.extensions.remove::<OnUpgrade>();
-    let upgrade = if websocket::is_asked_for(&head, &upload) { upgrade } else { None };
+    let upgrade = if websocket::is_requested(&head, &upload) { upgrade } else { None };
     let options = ConnectOptions {
         tls: origin.tls,
         http2: head.version == Version::HTTP_2,
@@ -86,8 +88,17 @@ pub async fn forward(
     };
     let scrubbers = Vec::new();
     let meter = upload.meter();
-    let mut exchange =
-        Exchange { peer, gateway, decider, origin, input, upgrade, scrubbers, meter, broker: None };
+    let mut exchange = Exchange {
+        peer,
+        gateway,
+        decider,
+        origin,
+        input,
+        upgrade,
+        scrubbers,
+        meter,
+        mcp_stream: None,
+    };
 
     let route = upstreams.admit(&exchange.decider, &exchange.origin).await?;
     if misdirected {
@@ -102,12 +113,14 @@ pub async fn forward(
         signer.encode_s3_path(&mut head).map_err(Refusal::malformed)?;
         exchange.input.path = head.uri.path().into();
     }
-    let frame = exchange.read_frame(&head, &mut upload).await?;
+    let mcp_request = exchange.read_mcp_request(&head, &mut upload).await?;
     let permitted = exchange.decide(&head, &mut upload).await?;
-    if let Some(frame) = frame {
-        exchange.ask_mcp_checkpoint(frame, &mut head, &mut upload, credential.as_mut()).await?;
+    if let Some(mcp_request) = mcp_request {
+        exchange
+            .ask_mcp_checkpoint(mcp_request, &mut head, &mut upload, credential.as_mut())
+            .await?;
     }
-    exchange.prepare(&mut head, &permitted, credential)?;
+    exchange.prepare_head(&mut head, &permitted, credential)?;
     let (permitted, response) =
         exchange.send(permitted, upstreams, &route, options, head, upload).await?;
     exchange.reply(permitted, response).await
@@ -137,10 +150,11 @@ impl Exchange<'_> {
         }
         let reason = "was asked for with a `.` or `..` segment, which a server may take for part of a \
                       name; use a path or key without one";
-        let floor = Floor { gate: "path".into(), reason: reason.into(), before_policy: false };
-        Refusal::Request(self.decider.enforce(Input::Http(self.input.clone()), floor).await)
+        let hard_deny = Floor { gate: "path".into(), reason: reason.into(), before_policy: false };
+        Refusal::Request(self.decider.enforce(Input::Http(self.input.clone()), hard_deny).await)
     }
 
+    /// Finds the credential that the request is bound to, and reads the body if it must be signed.
     async fn credential(
         &self,
         head: &Parts,
@@ -168,6 +182,7 @@ impl Exchange<'_> {
         }
     }
 
+    /// Adds the numbers that `[fields.*]` name to the input, or refuses the request.
     async fn read_fields(&mut self, head: &Parts, upload: &mut Upload) -> Result<(), Refusal> {
         let Gateway { fields, limits, .. } = self.gateway;
         for field in
@@ -179,13 +194,13 @@ impl Exchange<'_> {
             match field.read(head, body) {
                 Ok(found) => self.input.fields.extend(found),
                 Err(error) => {
-                    let floor = Floor {
+                    let hard_deny = Floor {
                         gate: "fields".into(),
                         reason: error.to_string(),
                         before_policy: true,
                     };
                     let sentence =
-                        self.decider.enforce(Input::Http(self.input.clone()), floor).await;
+                        self.decider.enforce(Input::Http(self.input.clone()), hard_deny).await;
                     return Err(Refusal::Request(sentence));
                 }
             }
@@ -193,6 +208,7 @@ impl Exchange<'_> {
         Ok(())
     }
 
+    /// Measures the body and decides `http:request`.
     async fn decide(&mut self, head: &Parts, upload: &mut Upload) -> Result<Permitted, Refusal> {
         let (pause, limit) = if self.decider.reads_body_bytes() {
             (self.gateway.limits.body_pause, limits::HELD_BYTES)
@@ -234,7 +250,7 @@ impl Exchange<'_> {
     }
 
     /// Adds the secret, and asks for a reply that the gateway can read if it has to.
-    fn prepare(
+    fn prepare_head(
         &mut self,
         head: &mut Parts,
         permitted: &Permitted,
@@ -246,11 +262,11 @@ impl Exchange<'_> {
         {
             return Err(Refusal::Unmetered);
         }
-        if credential.is_some() || permitted.call.is_some() || self.broker.is_some() {
+        if credential.is_some() || permitted.call.is_some() || self.mcp_stream.is_some() {
             head.headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         }
         if self.upgrade.is_some() {
-            websocket::ask_for(&mut head.headers);
+            websocket::add_upgrade_headers(&mut head.headers);
         }
         if let Some(credential) = credential {
             if headers::is_grpc(&head.headers) {

@@ -15,7 +15,7 @@ pub fn request(head: &mut Parts, origin: &Origin, length: Option<u64>) -> Result
     if head.method == Method::CONNECT {
         return Err("CONNECT is only for the proxy itself".into());
     }
-    if !headers::lists_at_most(&head.headers, &TRANSFER_ENCODING, "chunked") {
+    if !headers::is_absent_or_only(&head.headers, &TRANSFER_ENCODING, "chunked") {
         return Err("its transfer coding is not plain `chunked`; use Content-Encoding".into());
     }
     let path = canonical_path(head.uri.path())?;

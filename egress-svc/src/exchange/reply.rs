@@ -27,7 +27,7 @@ use crate::{BoxError, ReplyBody, headers, limits, usage};
 type Piece = Result<Frame<Bytes>, BoxError>;
 
 /// A body that another task reads from the server.
-pub(super) struct Piped(pub mpsc::Receiver<Piece>);
+pub(super) struct ChannelBody(pub mpsc::Receiver<Piece>);
 
 impl Exchange<'_> {
     pub(super) async fn reply(
@@ -51,7 +51,7 @@ impl Exchange<'_> {
             permitted.finish(Ending::Completed).await.map_err(Refusal::unrecorded)?;
             return Err(refusal);
         }
-        let later = self.record(permitted, sockets.is_some(), reads_usage).await?;
+        let unreported = self.record(permitted, sockets.is_some(), reads_usage).await?;
 
         head.version = Version::HTTP_11;
         headers::strip_hop_by_hop(&mut head.headers);
@@ -61,24 +61,24 @@ impl Exchange<'_> {
             head.headers = scrubber.headers(&head.headers);
         }
         if let Some((client, server)) = sockets {
-            websocket::ask_for(&mut head.headers);
+            websocket::add_upgrade_headers(&mut head.headers);
             let relay = websocket::relay(client, server, self.meter, self.scrubbers.pop());
             self.peer.spawn(async move {
                 if let Err(error) = relay.await {
                     tracing::debug!(%error, "a WebSocket ended");
                 }
                 // A failure is logged where it happens.
-                drop(finish(later).await);
+                drop(finish(unreported).await);
                 drop(self.decider);
             });
             return Ok(Response::from_parts(head, ReplyBody::default()));
         }
 
         let is_empty = body.is_end_stream();
-        let mut body = match later {
-            Some(permitted) if !is_empty => Piped::start(body, permitted).boxed_unsync(),
-            later => {
-                finish(later).await.map_err(Refusal::unrecorded)?;
+        let mut body = match unreported {
+            Some(permitted) if !is_empty => ChannelBody::start(body, permitted).boxed_unsync(),
+            unreported => {
+                finish(unreported).await.map_err(Refusal::unrecorded)?;
                 body.map_err(Into::into).boxed_unsync()
             }
         };
@@ -91,11 +91,11 @@ impl Exchange<'_> {
                 body = scrubber.body(body, framing).boxed_unsync();
             }
         }
-        if let Some(broker) = self.broker.take()
+        if let Some(mcp_stream) = self.mcp_stream.take()
             && !is_empty
         {
             head.headers.remove(CONTENT_LENGTH);
-            body = broker.carry(body, headers::media_type(&head.headers)).boxed_unsync();
+            body = mcp_stream.relay_reply(body, headers::media_type(&head.headers)).boxed_unsync();
         }
         let guard = Arc::clone(&self.decider.guard);
         // The closure owns the guard, so the request stays open to revocation until the body is dropped.
@@ -103,6 +103,7 @@ impl Exchange<'_> {
         Ok(Response::from_parts(head, guarded_body.boxed_unsync()))
     }
 
+    /// Refuses a reply that the gateway must read and cannot, or whose protocol was not asked for.
     async fn check(
         &self,
         head: &Parts,
@@ -110,7 +111,7 @@ impl Exchange<'_> {
         upgrades: bool,
         reads_usage: bool,
     ) -> Result<(), Refusal> {
-        let only = |name, token| headers::lists_at_most(&head.headers, &name, token);
+        let only = |name, token| headers::is_absent_or_only(&head.headers, &name, token);
         let transfer_coded = !only(TRANSFER_ENCODING, "chunked");
         let is_compressed = if upgrades {
             head.headers.contains_key(SEC_WEBSOCKET_EXTENSIONS)
@@ -122,7 +123,7 @@ impl Exchange<'_> {
             !scrubber.keeps_length() || !head.status.is_success()
         };
         if is_compressed
-            && (reads_usage || self.broker.is_some() || self.scrubbers.iter().any(could_echo))
+            && (reads_usage || self.mcp_stream.is_some() || self.scrubbers.iter().any(could_echo))
         {
             return Err(self.enforce(HardDeny::Compressed).await);
         }
@@ -172,22 +173,23 @@ async fn finish(permitted: Option<Permitted>) -> std::io::Result<()> {
     permitted.finish(Ending::Completed).await
 }
 
-impl Piped {
-    /// The piece that ends the reply is held back until the outcome is durable.
+impl ChannelBody {
+    /// Reads the reply's usage while it streams. The piece that ends it is held back until the outcome is durable.
     fn start(mut body: Incoming, permitted: Permitted) -> Self {
         let (client, pieces) = mpsc::channel(1);
         tokio::spawn(async move {
-            let mut owed = Some(permitted);
+            let mut unreported = Some(permitted);
             loop {
                 let piece = tokio::select! {
                     piece = body.frame() => piece.map(|piece| piece.map_err(BoxError::from)),
                     () = client.closed() => break,
                 };
                 let chunk = piece.as_ref().and_then(|piece| piece.as_ref().ok()?.data_ref());
-                let says_done =
-                    |chunk: &Bytes| owed.as_mut().is_some_and(|owed| owed.reply.read(chunk));
-                if (chunk.is_none_or(says_done) || body.is_end_stream())
-                    && let Err(error) = finish(owed.take()).await
+                let is_last_event = |chunk: &Bytes| {
+                    unreported.as_mut().is_some_and(|unreported| unreported.reply.read(chunk))
+                };
+                if (chunk.is_none_or(is_last_event) || body.is_end_stream())
+                    && let Err(error) = finish(unreported.take()).await
                 {
                     return drop(client.send(Err(error.into())).await);
                 }
@@ -198,23 +200,25 @@ impl Piped {
                 }
             }
             // Hanging up just before the counts must not make a reply free.
-            if let Some(owed) = owed.as_mut().filter(|owed| owed.reads_usage()) {
+            if let Some(unreported) =
+                unreported.as_mut().filter(|unreported| unreported.reads_usage())
+            {
                 let rest = async {
                     while let Some(Ok(frame)) = body.frame().await
-                        && !frame.data_ref().is_some_and(|chunk| owed.reply.read(chunk))
+                        && !frame.data_ref().is_some_and(|chunk| unreported.reply.read(chunk))
                     {
                     }
                 };
                 let _ = timeout(limits::USAGE_GRACE, rest).await;
             }
             // A failure is logged where it happens.
-            drop(finish(owed).await);
+            drop(finish(unreported).await);
         });
         Self(pieces)
     }
 }
 
-impl Body for Piped {
+impl Body for ChannelBody {
     type Data = Bytes;
     type Error = BoxError;
 

@@ -26,7 +26,7 @@ impl Exchange<'_> {
         let limit = limit.max(upload.beginning().len());
         let path = self.input.path.clone();
         let codings = codings(head);
-        let estimate = match self.whole(upload, limit).await? {
+        let estimate = match self.whole_body(upload, limit).await? {
             Some(body) => {
                 let read = move || Estimate::of_body(&path, &codings, &body);
                 gateway.scan_threads.run(read).await.map_err(|error| {

@@ -14,30 +14,30 @@ use tungstenite::protocol::frame::FrameHeader;
 use tungstenite::protocol::frame::coding::{Data, OpCode};
 
 use crate::meter::Meter;
-use crate::scrub::{Scrubber, Scrubbing};
+use crate::scrub::{ScrubStream, Scrubber};
 use crate::upload::Upload;
 use crate::{BoxError, headers, limits};
 
 const CONTROL_BYTES: u64 = 125;
 
 /// Takes a secret out of what a server sends, wherever its frames and reads divide a message.
-pub struct Frames {
+pub struct FrameScrubber {
     scrubber: Scrubber,
-    message: Scrubbing,
+    message: ScrubStream,
     /// What has arrived and has not been passed on.
     input: Vec<u8>,
     /// The frame in progress, and how much of it is still to come.
     frame: Option<(FrameHeader, u64)>,
 }
 
-pub fn is_asked_for(head: &Parts, upload: &Upload) -> bool {
+pub fn is_requested(head: &Parts, upload: &Upload) -> bool {
     (head.version, &head.method) == (Version::HTTP_11, &Method::GET)
         && headers::lists(&head.headers, &UPGRADE, "websocket")
         && upload.is_end_stream()
 }
 
 /// Puts back the two headers that do not cross the gateway by themselves.
-pub fn ask_for(headers: &mut HeaderMap) {
+pub fn add_upgrade_headers(headers: &mut HeaderMap) {
     headers.insert(CONNECTION, HeaderValue::from_static("Upgrade"));
     headers.insert(UPGRADE, HeaderValue::from_static("websocket"));
 }
@@ -50,29 +50,29 @@ pub async fn relay(
 ) -> Result<(), BoxError> {
     let (from_client, to_client) = split(TokioIo::new(client.await?));
     let (from_server, to_server) = split(TokioIo::new(server.await?));
-    let upward = carry(from_client, to_server, |bytes| {
+    let to_server_ends = copy(from_client, to_server, |bytes| {
         if meter.count(bytes.len() as u64) {
             Ok(None)
         } else {
             Err("the client has sent more than was decided".into())
         }
     });
-    let mut frames = scrubber.map(Frames::new);
-    let downward = carry(from_server, to_client, |bytes| {
+    let mut frames = scrubber.map(FrameScrubber::new);
+    let to_client_ends = copy(from_server, to_client, |bytes| {
         frames.as_mut().map(|it| it.advance(bytes)).transpose()
     });
-    let mut downward = std::pin::pin!(downward);
+    let mut to_client_ends = std::pin::pin!(to_client_ends);
     tokio::select! {
-        ended = &mut downward => ended,
-        ended = upward => {
+        ended = &mut to_client_ends => ended,
+        ended = to_server_ends => {
             ended?;
-            timeout(limits::DRAIN_TIMEOUT, downward).await?
+            timeout(limits::DRAIN_TIMEOUT, to_client_ends).await?
         }
     }
 }
 
 /// Copies one direction. `inspect` may return other bytes to send in place of those that were read.
-async fn carry(
+async fn copy(
     mut from: impl AsyncRead + Unpin,
     mut to: impl AsyncWrite + Unpin,
     mut inspect: impl FnMut(&[u8]) -> Result<Option<Vec<u8>>, BoxError>,
@@ -87,7 +87,7 @@ async fn carry(
     Ok(to.shutdown().await?)
 }
 
-impl Frames {
+impl FrameScrubber {
     pub fn new(scrubber: Scrubber) -> Self {
         Self { message: scrubber.start(), scrubber, input: Vec::new(), frame: None }
     }

@@ -81,7 +81,7 @@ impl Field {
         if body.is_empty() {
             return Ok(None);
         }
-        if !headers::lists_at_most(&head.headers, &CONTENT_ENCODING, "identity") {
+        if !headers::is_absent_or_only(&head.headers, &CONTENT_ENCODING, "identity") {
             return Err(Cause::Compressed);
         }
         // Some servers go by the look of a body, and not by its stated type.

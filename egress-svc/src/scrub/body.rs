@@ -7,13 +7,13 @@ use bytes::Bytes;
 use http::HeaderMap;
 use hyper::body::{Body, Frame};
 
-use super::{Scrubber, Scrubbing};
+use super::{ScrubStream, Scrubber};
 use crate::framing::Framing;
 use crate::{BoxError, ReplyBody};
 
-pub struct Scrubbed {
+pub struct ScrubbedBody {
     body: ReplyBody,
-    scrubbing: Scrubbing,
+    scrubbing: ScrubStream,
     framing: Option<Framing>,
     trailers: Option<HeaderMap>,
     ended: bool,
@@ -22,13 +22,13 @@ pub struct Scrubbed {
 impl Scrubber {
     /// Scrubs a body as it streams. With `framing`, each message keeps its length, and is passed on
     /// whole as soon as it ends.
-    pub fn body(&self, body: ReplyBody, framing: Option<Framing>) -> Scrubbed {
+    pub fn body(&self, body: ReplyBody, framing: Option<Framing>) -> ScrubbedBody {
         let scrubber = if framing.is_some() { self.clone().keeping_length() } else { self.clone() };
-        Scrubbed { body, scrubbing: scrubber.start(), framing, trailers: None, ended: false }
+        ScrubbedBody { body, scrubbing: scrubber.start(), framing, trailers: None, ended: false }
     }
 }
 
-impl Scrubbed {
+impl ScrubbedBody {
     fn advance(&mut self, mut chunk: &[u8]) -> Result<Vec<u8>, BoxError> {
         let Some(framing) = &mut self.framing else {
             return Ok(self.scrubbing.advance(chunk, false));
@@ -42,7 +42,7 @@ impl Scrubbed {
     }
 }
 
-impl Body for Scrubbed {
+impl Body for ScrubbedBody {
     type Data = Bytes;
     type Error = BoxError;
 

@@ -17,8 +17,8 @@ pub struct Scrubber {
     keeps_length: bool,
 }
 
-/// The progress through one text.
-pub struct Scrubbing {
+/// Scrubs one text that arrives in chunks.
+pub struct ScrubStream {
     scrubber: Scrubber,
     /// For each form, the end of what has arrived, which may be the start of a copy.
     tails: Vec<Vec<u8>>,
@@ -47,14 +47,16 @@ impl Scrubber {
         self.keeps_length
     }
 
-    pub fn start(&self) -> Scrubbing {
-        Scrubbing { scrubber: self.clone(), tails: vec![Vec::new(); self.forms.len()] }
+    pub fn start(&self) -> ScrubStream {
+        ScrubStream { scrubber: self.clone(), tails: vec![Vec::new(); self.forms.len()] }
     }
 
+    /// Scrubs a text that is all there.
     pub fn whole(&self, text: &[u8]) -> Vec<u8> {
         self.start().advance(text, true)
     }
 
+    /// Scrubs each value, and drops any header that has the secret in its name.
     pub fn headers(&self, headers: &HeaderMap) -> HeaderMap {
         // Names are lowercased when they are parsed.
         let lowercase =
@@ -117,7 +119,7 @@ fn encodings(secret: &str) -> Vec<String> {
     ]
 }
 
-impl Scrubbing {
+impl ScrubStream {
     /// Returns what can be passed on now. After a chunk that `ends` the text, the next starts another.
     ///
     /// What is kept back depends on the secret's length but not on its bytes. Keeping only a true
@@ -175,7 +177,7 @@ mod tests {
     }
 
     #[test]
-    fn a_secret_is_found_as_a_url_or_json_spells_it_and_can_keep_its_length() {
+    fn a_secret_is_found_as_a_url_or_json_encodes_it_and_can_keep_its_length() {
         let scrubber = Scrubber::new(["ab/c+d e\"fghijk"]);
         for form in ["ab%2Fc%2Bd%20e%22fghijk", "ab%2Fc%2Bd+e%22fghijk", r#"ab\/c+d e\"fghijk"#] {
             assert_eq!(scrubber.whole(form.as_bytes()), REDACTED, "{form}");

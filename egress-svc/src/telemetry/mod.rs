@@ -102,15 +102,15 @@ impl Telemetry {
         });
     }
 
-    /// Runs `talk` on the channel to the decider, and returns whether it succeeded.
-    fn with_decider(&self, talk: impl FnOnce(&Channel) -> Result<(), ChannelError>) -> bool {
+    /// Runs `call` on the channel to the decider, and returns whether it succeeded.
+    fn with_decider(&self, call: impl FnOnce(&Channel) -> Result<(), ChannelError>) -> bool {
         let mut kept = lock(&self.decider);
         if kept.is_none() {
             *kept = UnixStream::connect(&self.socket).ok().map(|stream| Arc::new(stream.into()));
         }
         let Some(channel) = kept.clone() else { return false };
         drop(kept);
-        let failed = talk(&channel).is_err();
+        let failed = call(&channel).is_err();
         lock(&self.decider).take_if(|kept| failed && Arc::ptr_eq(kept, &channel));
         !failed
     }

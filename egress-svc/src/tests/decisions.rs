@@ -139,7 +139,7 @@ async fn without_a_decider_no_address_is_admitted() {
     let connections =
         Connections::start(&format!("{}/egress", folder.path().display()), 1).unwrap();
     let absent = connections.bus.clone();
-    let client = connections.admit("agent".into());
+    let client = connections.register("agent".into());
     let decider = Decider {
         bus: Bus::new(absent).into(),
         guard: client.guard().unwrap(),

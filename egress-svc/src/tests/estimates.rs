@@ -105,7 +105,7 @@ fn only_a_call_that_ran_no_model_is_free() {
     let spent = |path: &str, body: &str, reply: Reply| {
         let estimate = Estimate::of_body(path, "", format!("{body:40}").as_bytes());
         let Usage { input_tokens, output_tokens } =
-            Call::new("api.test", path, estimate, Arc::default()).settle(&reply, 40);
+            Call::new("api.test", path, estimate, Arc::default()).usage(&reply, 40);
         (input_tokens, output_tokens)
     };
     let limited = r#"{"max_tokens":50}"#;
@@ -134,7 +134,7 @@ fn a_hosts_bounds_follow_what_it_has_reported() {
     {
         let (input, output) = used;
         let usage = format!(r#"{{"usage":{{"input_tokens":{input},"output_tokens":{output}}}}}"#);
-        call.settle(&reply(200, &usage), 0);
+        call.usage(&reply(200, &usage), 0);
         assert_eq!((call.bounds().max_input_tokens, call.bounds().max_output_tokens), bounds);
     }
     assert_eq!(other.bounds().max_input_tokens, WINDOW);

@@ -44,7 +44,7 @@ fn read(headers: &[(&'static str, &str)], body: &[u8]) -> (u64, u64, bool) {
     let mut reply = Reply::new(StatusCode::OK, &headers);
     let is_complete = body.chunks(3).fold(false, |_, chunk| reply.read(chunk));
     let call = Call::new("api.test", "/", Estimate::of_body("/", "", &[b' '; 40]), Arc::default());
-    let usage = call.settle(&reply, 40);
+    let usage = call.usage(&reply, 40);
     (usage.input_tokens, usage.output_tokens, is_complete)
 }
 

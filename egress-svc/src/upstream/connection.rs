@@ -20,8 +20,8 @@ use crate::scrub::Scrubber;
 use crate::upload::Upload;
 use crate::{BoxError, Stream, limits};
 
-/// How long the previous exchange has to wind down before its connection is given up.
-const WIND_DOWN_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long the previous exchange has to end before its connection is given up.
+const READY_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What a request needs of a connection.
 #[derive(Clone, Copy)]
@@ -55,7 +55,8 @@ enum Sender {
     Http2(http2::SendRequest<Upload>),
 }
 
-pub struct Failure {
+/// Why a request got no reply.
+pub struct SendFailure {
     pub error: BoxError,
     /// The body, if no byte of the request went out.
     pub unsent: Option<Upload>,
@@ -95,19 +96,20 @@ impl Connection {
         })
     }
 
-    pub(super) fn suits(&self, route: &Route, options: ConnectOptions) -> bool {
+    pub(super) fn can_serve(&self, route: &Route, options: ConnectOptions) -> bool {
         self.route == *route
             && self.tls == options.tls
-            && if options.http2 { self.offered_http2 } else { !self.is_shared() }
+            && if options.http2 { self.offered_http2 } else { !self.is_multiplexed() }
             && !(options.upgrades && self.forwarder.is_some())
             && !self.is_closed()
     }
 
     /// Whether it takes several requests at once.
-    pub(super) fn is_shared(&self) -> bool {
+    pub(super) fn is_multiplexed(&self) -> bool {
         matches!(self.sender, Sender::Http2(_))
     }
 
+    /// Another handle to the connection, if it is HTTP/2.
     pub(super) fn shared(&self) -> Option<Self> {
         let Sender::Http2(sender) = &self.sender else { return None };
         let route = self.route.clone();
@@ -131,10 +133,10 @@ impl Connection {
     }
 
     /// Waits briefly for the previous exchange to end, and returns whether the connection is ready.
-    pub(super) async fn wind_down(&mut self) -> bool {
+    pub(super) async fn wait_until_ready(&mut self) -> bool {
         match &mut self.sender {
             Sender::Http1(sender) => {
-                matches!(timeout(WIND_DOWN_TIMEOUT, sender.ready()).await, Ok(Ok(())))
+                matches!(timeout(READY_TIMEOUT, sender.ready()).await, Ok(Ok(())))
             }
             Sender::Http2(sender) => !sender.is_closed(),
         }
@@ -150,12 +152,13 @@ impl Connection {
         &mut self,
         mut head: Parts,
         upload: Upload,
-    ) -> Result<Response<Incoming>, Failure> {
+    ) -> Result<Response<Incoming>, SendFailure> {
         if let Err(error) = self.adapt(&mut head, &upload) {
-            return Err(Failure { error, unsent: Some(upload), is_hang_up: false });
+            return Err(SendFailure { error, unsent: Some(upload), is_hang_up: false });
         }
         let mut request = Request::from_parts(head, upload);
-        let consent = if self.is_shared() { None } else { request.body_mut().await_consent() };
+        let consent =
+            if self.is_multiplexed() { None } else { request.body_mut().wait_for_continue() };
         if let Some(consent) = consent.clone() {
             request.headers_mut().insert(EXPECT, HeaderValue::from_static("100-continue"));
             hyper::ext::on_informational(&mut request, move |_| _ = consent.try_send(true));
@@ -167,7 +170,7 @@ impl Connection {
         let response = sent.map_err(|mut failure| {
             let unsent = failure.take_message().map(Request::into_body);
             let error = failure.into_error();
-            Failure {
+            SendFailure {
                 unsent,
                 is_hang_up: !error.is_parse() && !error.is_user(),
                 error: error.into(),
@@ -178,7 +181,7 @@ impl Connection {
         }
         match &self.forwarder {
             Some(proxy) if response.status() == StatusCode::PROXY_AUTHENTICATION_REQUIRED => {
-                Err(Failure {
+                Err(SendFailure {
                     error: proxy.refusal(response.status()),
                     unsent: None,
                     is_hang_up: false,
@@ -188,8 +191,9 @@ impl Connection {
         }
     }
 
+    /// Rewrites the head for this connection's version of HTTP, and for its proxy if it has one.
     fn adapt(&self, head: &mut Parts, upload: &Upload) -> Result<(), BoxError> {
-        if self.is_shared() || self.forwarder.is_some() {
+        if self.is_multiplexed() || self.forwarder.is_some() {
             let scheme = if self.tls { "https" } else { "http" };
             let host = head.headers.get(HOST).ok_or("the request has lost its host")?.to_str()?;
             head.uri = format!("{scheme}://{host}{}", head.uri).try_into()?;
@@ -203,7 +207,7 @@ impl Connection {
         if self.scrubber().is_some() {
             head.headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         }
-        if self.is_shared() {
+        if self.is_multiplexed() {
             head.version = Version::HTTP_2;
             head.headers.remove(HOST);
             return Ok(());

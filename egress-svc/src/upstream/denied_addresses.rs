@@ -94,11 +94,11 @@ mod tests {
 
     #[test]
     fn a_hosts_entry_opens_loopback_and_nothing_else() {
-        let floor = |address: &str, pinned| hard_deny_for(address.parse().unwrap(), pinned);
-        assert!(floor("127.0.0.1", false).unwrap().reason.contains("`[network] hosts`"));
-        assert!(floor("127.0.0.1", true).is_none());
+        let hard_deny = |address: &str, pinned| hard_deny_for(address.parse().unwrap(), pinned);
+        assert!(hard_deny("127.0.0.1", false).unwrap().reason.contains("`[network] hosts`"));
+        assert!(hard_deny("127.0.0.1", true).is_none());
         for address in ["169.254.169.254", "fd00:ec2::254", "0.0.0.0"] {
-            assert!(floor(address, true).is_some(), "{address}");
+            assert!(hard_deny(address, true).is_some(), "{address}");
         }
     }
 }

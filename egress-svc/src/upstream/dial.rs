@@ -35,7 +35,8 @@ struct PinnedHost {
     port: Option<u16>,
 }
 
-/// One route to a server: an address, a proxy or both. Two are equal if they are decided alike.
+/// One route to a server: an address, a proxy or both. Two are equal if the policy sees the
+/// same server and address in them.
 #[derive(Clone)]
 pub struct Route {
     pub server: Server,
@@ -44,7 +45,7 @@ pub struct Route {
     /// `[network] hosts` gave the address.
     pinned: bool,
     pub(super) proxy: Option<Proxy>,
-    pub(super) found: Instant,
+    pub(super) resolved_at: Instant,
 }
 
 /// A socket that the policy permitted. Nothing has been sent on it.
@@ -72,17 +73,17 @@ impl Dialer {
         })
     }
 
-    /// `is_secure` chooses between the operator's two proxies.
+    /// `is_tls` chooses between the operator's two proxies.
     pub async fn dial(
         &self,
         decider: &Decider,
         server: &Server,
-        is_secure: bool,
+        is_tls: bool,
     ) -> Result<Dialled, Refusal> {
         // A lookup carries the name to whoever runs its domain, so it too needs a permit.
         check(decider, server, &[None]).await?;
         let routes = self
-            .routes(server, is_secure)
+            .routes(server, is_tls)
             .await
             .map_err(|error| Refusal::unreachable(server, &error))?;
         let mut failure = io::Error::other("the name has no address");
@@ -97,7 +98,7 @@ impl Dialer {
                 Err(_) => Ending::Failed,
             };
             permitted.finish(ending).await.map_err(Refusal::unrecorded)?;
-            match connected.and_then(|dialled| dialled.held_for(decider)) {
+            match connected.and_then(|dialled| dialled.registered_for(decider)) {
                 Ok(dialled) => return Ok(dialled),
                 Err(error) => failure = error,
             }
@@ -105,7 +106,8 @@ impl Dialer {
         Err(Refusal::unreachable(server, &failure))
     }
 
-    /// Opens the socket that [`adopt`] was permitted and did not open.
+    /// Opens a socket in the place of a pooled one that a request cannot use. It takes no decision,
+    /// since [`decide_pooled`] has permitted and recorded this route.
     pub(super) async fn redial(
         &self,
         decider: &Decider,
@@ -113,18 +115,14 @@ impl Dialer {
     ) -> Result<Dialled, Refusal> {
         let dialled = self.connect(route.clone(), self.slot()?).await;
         dialled
-            .and_then(|dialled| dialled.held_for(decider))
+            .and_then(|dialled| dialled.registered_for(decider))
             .map_err(|error| Refusal::unreachable(&route.server, &error))
     }
 
     /// Dials a destination that the operator chose. Neither the policy nor the hard denies apply.
-    pub async fn dial_undecided(
-        &self,
-        server: &Server,
-        is_secure: bool,
-    ) -> Result<Dialled, BoxError> {
+    pub async fn dial_undecided(&self, server: &Server, is_tls: bool) -> Result<Dialled, BoxError> {
         let mut dialled = Err(io::Error::other("the name has no address"));
-        for route in self.routes(server, is_secure).await? {
+        for route in self.routes(server, is_tls).await? {
             if dialled.is_err() {
                 dialled = self.connect(route, Arc::clone(&self.slots).try_acquire_owned()?).await;
             }
@@ -132,20 +130,19 @@ impl Dialer {
         Ok(dialled?)
     }
 
-    async fn routes(&self, server: &Server, is_secure: bool) -> io::Result<Vec<Route>> {
-        let proxy = self.proxies.for_server(server, is_secure);
+    async fn routes(&self, server: &Server, is_tls: bool) -> io::Result<Vec<Route>> {
+        let proxy = self.proxies.for_server(server, is_tls);
         let pinned = self.pinned(server);
         let route = |address, proxy| Route {
             server: server.clone(),
             address,
             pinned: !pinned.is_empty(),
             proxy,
-            found: Instant::now(),
+            resolved_at: Instant::now(),
         };
         if !pinned.is_empty() {
             let leads_to = |proxy: &Proxy, address: &SocketAddr| {
-                let is_excepted =
-                    self.proxies.for_server(&Server::at(*address), is_secure).is_none();
+                let is_excepted = self.proxies.for_server(&Server::at(*address), is_tls).is_none();
                 // A proxy elsewhere has another loopback.
                 !is_excepted && (!address.ip().is_loopback() || proxy.origin.server.is_loopback())
             };
@@ -215,13 +212,15 @@ impl Dialer {
     }
 }
 
-/// Takes both decisions again for a socket that is already open, so that each request counts alike.
+/// Takes both decisions again for a socket that is already open, so that a rule holds for every
+/// request on it.
 pub(super) async fn recheck(decider: &Decider, route: &Route) -> Result<(), Refusal> {
     check(decider, &route.server, &[None, route.ip()]).await
 }
 
-/// Takes the decisions of a new socket, and records one as opened.
-pub(super) async fn adopt(decider: &Decider, route: &Route) -> Result<(), Refusal> {
+/// Decides a pooled socket as if it were being dialled, and records it as opened. So a rule that
+/// counts connections gets the same count whether or not the pool had one.
+pub(super) async fn decide_pooled(decider: &Decider, route: &Route) -> Result<(), Refusal> {
     check(decider, &route.server, &[None]).await?;
     let permitted = admit(decider, &route.server, route.ip(), route.pinned).await?;
     permitted.finish(Ending::Completed).await.map_err(Refusal::unrecorded)
@@ -236,7 +235,7 @@ pub async fn admit(
 ) -> Result<Permitted, Refusal> {
     let input = connect_input(server, ip);
     match ip.and_then(|ip| denied_addresses::hard_deny_for(ip, pinned)) {
-        Some(floor) => Err(Refusal::Connect(decider.enforce(input, floor).await)),
+        Some(hard_deny) => Err(Refusal::Connect(decider.enforce(input, hard_deny).await)),
         None => decide_connect(decider, vec![ask(input)]).await,
     }
 }
@@ -291,7 +290,7 @@ impl PartialEq for Route {
 impl Dialled {
     /// An HTTP server never speaks first, so anything to read means that it is closing the
     /// connection.
-    pub(super) fn is_quiet(&self) -> bool {
+    pub(super) fn is_unclosed(&self) -> bool {
         self.socket.has_nothing_to_read()
     }
 
@@ -303,7 +302,8 @@ impl Dialled {
         proxy.tunnel(proxy.start_session(self.socket, trust).await?, &target).await
     }
 
-    fn held_for(self, decider: &Decider) -> io::Result<Self> {
-        decider.guard.client.hold(&self.socket.socket_handle()).map(|()| self)
+    /// Lets a revocation of the client's connection shut this socket down.
+    fn registered_for(self, decider: &Decider) -> io::Result<Self> {
+        decider.guard.client.register_socket(&self.socket.socket_handle()).map(|()| self)
     }
 }

@@ -21,7 +21,7 @@ use pool::Pool;
 use tokio::time::timeout;
 pub use trust::Trust;
 
-use crate::connections::Client;
+use crate::connections::ClientState;
 use crate::decider::Decider;
 use crate::lock;
 use crate::refusal::Refusal;
@@ -38,7 +38,7 @@ pub struct Connector {
 /// One client's connections to servers.
 pub struct Upstreams {
     connector: Arc<Connector>,
-    client: Arc<Client>,
+    client: Arc<ClientState>,
     state: Mutex<State>,
     /// Held while a connection is opened, since requests that come together can share it if it is
     /// HTTP/2.
@@ -47,8 +47,8 @@ pub struct Upstreams {
 
 #[derive(Default)]
 struct State {
-    /// The route that a CONNECT was permitted. Its first request relies on that.
-    fresh: Option<Route>,
+    /// The route that was permitted for a CONNECT. The tunnel's first request needs no new decision.
+    tunnel_route: Option<Route>,
     unused: Option<Unused>,
     open: Vec<Connection>,
     /// The server has turned HTTP/2 down, so requests need not wait for each other.
@@ -58,20 +58,20 @@ struct State {
 /// A permitted socket that no request has used yet.
 enum Unused {
     /// A new socket. Not even a handshake is sent on it before a request is permitted.
-    Silent(Dialled),
+    New(Dialled),
     /// A connection of an earlier client. A request that cannot take it gets a new socket instead.
     Pooled(Connection),
 }
 
 impl Upstreams {
-    pub fn new(connector: Arc<Connector>, client: Arc<Client>) -> Self {
+    pub fn new(connector: Arc<Connector>, client: Arc<ClientState>) -> Self {
         Self { connector, client, state: Mutex::default(), opening: Default::default() }
     }
 
     /// Decides and dials the server of a CONNECT, which does not say whether TLS will follow.
     pub async fn prepare(&self, decider: &Decider, server: &Server) -> Result<(), Refusal> {
         let route = self.open_route(decider, server, server.port != 80).await?;
-        lock(&self.state).fresh = Some(route);
+        lock(&self.state).tunnel_route = Some(route);
         Ok(())
     }
 
@@ -79,7 +79,8 @@ impl Upstreams {
     /// its own. A tunnel's first has the CONNECT's.
     pub async fn admit(&self, decider: &Decider, origin: &Origin) -> Result<Route, Refusal> {
         let server = &origin.server;
-        if let Some(route) = lock(&self.state).fresh.take().filter(|route| route.server == *server)
+        if let Some(route) =
+            lock(&self.state).tunnel_route.take().filter(|route| route.server == *server)
         {
             return Ok(route);
         }
@@ -109,15 +110,17 @@ impl Upstreams {
         let unused = lock(&self.state).unused.take_if(|unused| unused.route() == route);
         let dialled = match unused {
             Some(Unused::Pooled(pooled))
-                if options.is_replayable && pooled.suits(route, options) && pooled.is_ready() =>
+                if options.is_replayable
+                    && pooled.can_serve(route, options)
+                    && pooled.is_ready() =>
             {
                 self.client
-                    .hold(&pooled.socket_handle)
+                    .register_socket(&pooled.socket_handle)
                     .map_err(|error| Refusal::unreachable(server, &error))?;
                 return Ok(self.share(pooled));
             }
             Some(Unused::Pooled(_)) => connector.dialer.redial(decider, route).await?,
-            Some(Unused::Silent(dialled)) if dialled.is_quiet() => dialled,
+            Some(Unused::New(dialled)) if dialled.is_unclosed() => dialled,
             _ => connector.dialer.dial(decider, server, options.tls).await?,
         };
         let opened = timeout(
@@ -132,7 +135,7 @@ impl Upstreams {
     /// Keeps a connection for the next request, which must wait until its reply has been read.
     pub fn put_back(&self, mut connection: Connection) {
         connection.is_reused = true;
-        if !connection.is_shared() {
+        if !connection.is_multiplexed() {
             lock(&self.state).open.push(connection);
         }
     }
@@ -144,38 +147,40 @@ impl Upstreams {
             .retain(|other| !other.socket_handle.ptr_eq(&connection.socket_handle));
     }
 
+    /// Waits for any connection that is being opened, unless it could not be shared anyway.
     async fn lock_opening(&self) -> Option<tokio::sync::MutexGuard<'_, ()>> {
         let opening = self.opening.lock().await;
         (!lock(&self.state).has_only_http1).then_some(opening)
     }
 
-    /// A client's new connection counts alike whether or not an earlier one's socket can serve it.
+    /// Decides a route to the server, and keeps a socket for it: one from the pool, or a new one.
     async fn open_route(
         &self,
         decider: &Decider,
         server: &Server,
-        is_secure: bool,
+        is_tls: bool,
     ) -> Result<Route, Refusal> {
         let Self { connector, client, .. } = self;
         let unused = match connector.pool.take(&client.caller, server) {
             Some(pooled) => {
-                dial::adopt(decider, &pooled.route).await?;
+                dial::decide_pooled(decider, &pooled.route).await?;
                 Unused::Pooled(pooled)
             }
-            None => Unused::Silent(connector.dialer.dial(decider, server, is_secure).await?),
+            None => Unused::New(connector.dialer.dial(decider, server, is_tls).await?),
         };
         let route = unused.route().clone();
         lock(&self.state).unused = Some(unused);
         Ok(route)
     }
 
-    /// A client that has moved on to another server leaves the last one's connections to the pool.
+    /// The route of a socket that this client already has to the server. Its idle connections to
+    /// other servers go to the pool.
     fn known_route(&self, server: &Server) -> Option<Route> {
         let mut state = lock(&self.state);
         state.open.retain(|connection| !connection.is_closed());
         // Requests may still be using a shared one.
         let is_left = |connection: &mut Connection| {
-            connection.route.server != *server && !connection.is_shared()
+            connection.route.server != *server && !connection.is_multiplexed()
         };
         state
             .open
@@ -190,20 +195,23 @@ impl Upstreams {
     async fn take_open(&self, route: &Route, options: ConnectOptions) -> Option<Connection> {
         let mut connection = {
             let open = &mut lock(&self.state).open;
-            let mut suiting = open.iter().filter(|connection| connection.suits(route, options));
-            if let Some(shared) = suiting.find_map(Connection::shared) {
+            let mut usable = open.iter().filter(|connection| connection.can_serve(route, options));
+            if let Some(shared) = usable.find_map(Connection::shared) {
                 return Some(shared);
             }
             // An HTTP/1.1 client has read its last reply, so that connection is about to be free.
             let is_free = |connection: &Connection| connection.is_ready() || !options.http2;
-            open.swap_remove(open.iter().position(|it| it.suits(route, options) && is_free(it))?)
+            open.swap_remove(
+                open.iter().position(|it| it.can_serve(route, options) && is_free(it))?,
+            )
         };
-        connection.wind_down().await.then_some(connection)
+        connection.wait_until_ready().await.then_some(connection)
     }
 
+    /// Keeps a copy of an HTTP/2 connection, so that other requests can use it at the same time.
     fn share(&self, connection: Connection) -> Connection {
         let mut state = lock(&self.state);
-        state.has_only_http1 = !connection.is_shared();
+        state.has_only_http1 = !connection.is_multiplexed();
         state.open.extend(connection.shared());
         connection
     }
@@ -212,7 +220,7 @@ impl Upstreams {
 impl Unused {
     fn route(&self) -> &Route {
         match self {
-            Self::Silent(dialled) => &dialled.route,
+            Self::New(dialled) => &dialled.route,
             Self::Pooled(connection) => &connection.route,
         }
     }

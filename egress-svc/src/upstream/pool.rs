@@ -6,7 +6,7 @@ use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep_until};
 
 use super::Connection;
-use crate::connections::Client;
+use crate::connections::ClientState;
 use crate::target::Server;
 use crate::{limits, lock};
 
@@ -25,15 +25,15 @@ struct Idle {
 
 impl Pool {
     /// Keeps an idle connection. One that is still busy is closed instead.
-    pub fn put(self: &Arc<Self>, client: &Client, mut connection: Connection) {
+    pub fn put(self: &Arc<Self>, client: &ClientState, mut connection: Connection) {
         if !connection.is_ready() {
             return;
         }
         let Ok(runtime) = Handle::try_current() else { return };
         // An HTTP/2 connection may still carry a request of this client's, so a revocation must
         // still be able to shut it down.
-        if !connection.is_shared() {
-            client.release(&connection.socket_handle);
+        if !connection.is_multiplexed() {
+            client.unregister_socket(&connection.socket_handle);
         }
         connection.is_reused = true;
         let mut idle = lock(&self.idle);
@@ -66,7 +66,8 @@ impl Pool {
     fn sweep(&self) -> Option<Instant> {
         let mut idle = lock(&self.idle);
         let is_recent = |it: &Idle| {
-            it.until > Instant::now() && it.connection.route.found.elapsed() < limits::ADDRESS_AGE
+            it.until > Instant::now()
+                && it.connection.route.resolved_at.elapsed() < limits::ADDRESS_AGE
         };
         idle.retain(|it| is_recent(it) && it.connection.is_ready());
         idle.first().map(|oldest| oldest.until)

@@ -32,8 +32,8 @@ impl Proxies {
         Self((!is_off).then(|| matcher.build()))
     }
 
-    pub fn for_server(&self, server: &Server, is_secure: bool) -> Option<Proxy> {
-        let scheme = if is_secure { "https" } else { "http" };
+    pub fn for_server(&self, server: &Server, is_tls: bool) -> Option<Proxy> {
+        let scheme = if is_tls { "https" } else { "http" };
         let found = self.0.as_ref()?.intercept(&format!("{scheme}://{server}/").parse().ok()?)?;
         Some(Proxy {
             origin: Origin::of_url(found.uri()).ok()?,

@@ -32,6 +32,7 @@ impl Trust {
         Ok(Self { extra, connector: OnceCell::new() })
     }
 
+    /// Starts TLS on the stream, and verifies the server's certificate for `host`.
     pub async fn secure<S: Stream>(
         &self,
         host: &str,

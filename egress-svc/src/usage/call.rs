@@ -1,4 +1,4 @@
-//! Settles what one model call has spent, from its reply where that says and from its request otherwise.
+//! Works out what one model call has spent, from its reply where that says and from its request otherwise.
 
 use std::sync::Arc;
 
@@ -71,7 +71,7 @@ impl Call {
 
     /// Returns the usage to record. `sent_bytes` matters for a streamed body, of which the estimate
     /// saw only the start.
-    pub fn settle(&self, reply: &Reply, sent_bytes: u64) -> Usage {
+    pub fn usage(&self, reply: &Reply, sent_bytes: u64) -> Usage {
         let estimate = &self.estimate;
         let counts = match reply {
             Reply::Refused => return Usage::default(),
@@ -93,7 +93,7 @@ impl Call {
         let output_tokens =
             counts.output.unwrap_or(if estimate.is_embedding { 0 } else { guessed_output });
         if let Some(input_tokens) = counts.input {
-            self.overruns.note(&self.host, estimate, input_tokens, output_tokens);
+            self.overruns.record(&self.host, estimate, input_tokens, output_tokens);
         }
         let guessed_input = estimate.input_tokens.max(tokens_in(sent_bytes));
         Usage { input_tokens: counts.input.unwrap_or(guessed_input), output_tokens }
@@ -106,7 +106,7 @@ mod tests {
 
     fn spent(path: &str, request: &str, reply: &Reply) -> Usage {
         let estimate = Estimate::of_body(path, "", request.as_bytes());
-        Call::new("a.test", path, estimate, Arc::default()).settle(reply, 0)
+        Call::new("a.test", path, estimate, Arc::default()).usage(reply, 0)
     }
 
     #[test]

@@ -89,7 +89,7 @@ enum Value<'a> {
 }
 
 /// Shows every value to [`RequestSettings::note`], and builds no tree, which could be many times the body's size.
-struct Walk<'a> {
+struct SettingsVisitor<'a> {
     settings: &'a mut RequestSettings,
     /// The keys that lead to the value. An array adds none.
     keys: &'a mut Vec<String>,
@@ -146,7 +146,9 @@ impl RequestSettings {
     fn read(json: &[u8]) -> Option<Self> {
         let mut settings = Self::default();
         let mut parser = serde_json::Deserializer::from_slice(json);
-        Walk { settings: &mut settings, keys: &mut Vec::new() }.deserialize(&mut parser).ok()?;
+        SettingsVisitor { settings: &mut settings, keys: &mut Vec::new() }
+            .deserialize(&mut parser)
+            .ok()?;
         parser.end().ok()?;
         Some(settings)
     }
@@ -219,18 +221,18 @@ impl Value<'_> {
     }
 }
 
-impl Walk<'_> {
+impl SettingsVisitor<'_> {
     fn note<E>(self, value: &Value<'_>) -> Result<(), E> {
         self.settings.note(self.keys, value);
         Ok(())
     }
 
-    fn inner(&mut self) -> Walk<'_> {
-        Walk { settings: self.settings, keys: self.keys }
+    fn inner(&mut self) -> SettingsVisitor<'_> {
+        SettingsVisitor { settings: self.settings, keys: self.keys }
     }
 }
 
-impl<'de> DeserializeSeed<'de> for Walk<'_> {
+impl<'de> DeserializeSeed<'de> for SettingsVisitor<'_> {
     type Value = ();
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
@@ -238,7 +240,7 @@ impl<'de> DeserializeSeed<'de> for Walk<'_> {
     }
 }
 
-impl<'de> Visitor<'de> for Walk<'_> {
+impl<'de> Visitor<'de> for SettingsVisitor<'_> {
     type Value = ();
 
     fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {

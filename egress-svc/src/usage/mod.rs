@@ -37,6 +37,7 @@ pub struct Counts {
     pub output_so_far: u64,
 }
 
+/// Reads the token counts in a reply while it streams.
 pub struct Reader {
     /// Servers leave `Content-Type` out or get it wrong, so the reply's first byte decides.
     format: Option<Format>,

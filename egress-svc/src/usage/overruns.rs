@@ -20,6 +20,8 @@ struct Largest {
 }
 
 impl Overruns {
+    /// Returns the estimate's bounds, raised to the host's largest overruns.
+    ///
     /// Nothing is known of what a host adds to a prompt until it has reported a count, so its first
     /// calls may each fill a context window.
     pub fn raise(&self, host: &str, estimate: &Estimate) -> TokenEstimate {
@@ -32,7 +34,8 @@ impl Overruns {
         }
     }
 
-    pub fn note(&self, host: &str, estimate: &Estimate, input_tokens: u64, output_tokens: u64) {
+    /// Records the counts that a call reported.
+    pub fn record(&self, host: &str, estimate: &Estimate, input_tokens: u64, output_tokens: u64) {
         let mut hosts = lock(&self.0);
         if hosts.len() >= limits::MODEL_HOSTS && !hosts.contains_key(host) {
             return;

@@ -30,6 +30,7 @@ const LAST_EVENTS: [&str; 4] =
 const NOT_TEXT: [&str; 6] =
     ["finishReason", "finish_reason", "role", "stop_reason", "thoughtSignature", "type"];
 
+/// The counts and the text in the documents or events of one reply so far.
 #[derive(Clone, Default)]
 pub struct Tally {
     /// The highest counts that any event gave, since a stream's counts are running totals.

@@ -25,7 +25,7 @@ const CHUNK_BYTES: u64 = 1 << 20;
 const CHUNK_ENTRIES: usize = 1024;
 
 /// A size and a time of last change.
-pub(super) type Content = (u64, i64, u32);
+pub(super) type SizeAndTime = (u64, i64, u32);
 
 pub(super) enum Handle {
     File(File),
@@ -42,7 +42,7 @@ fn attributes(stat: &Stat) -> Attributes {
     }
 }
 
-fn content(stat: &Stat) -> Content {
+fn size_and_time(stat: &Stat) -> SizeAndTime {
     let Attributes { size, modified_seconds, modified_nanoseconds, .. } = attributes(stat);
     (size, modified_seconds, modified_nanoseconds)
 }
@@ -73,7 +73,7 @@ impl Session<'_> {
 
     pub(super) fn open(&mut self, open: &Open) -> CallResult {
         let resolved = self.find(&open.path, true)?;
-        self.check_room()?;
+        self.check_handle_limit()?;
         let reads = open.purpose() == Purpose::Read;
         let flags = match open.purpose() {
             Purpose::Read => OFlags::RDONLY,
@@ -100,16 +100,16 @@ impl Session<'_> {
                 file
             }
         };
-        Ok(self.keep(Handle::File(file)))
+        Ok(self.add_handle(Handle::File(file)))
     }
 
     pub(super) fn list(&mut self, path: &[u8]) -> CallResult {
         let resolved = self.find(path, true)?;
         self.check_folder(&resolved)?;
-        self.check_room()?;
+        self.check_handle_limit()?;
         let access = Access::new(Operation::Enumerate, &resolved.path);
         let (folder, left) = self.enforce([access], || disk::children(&resolved.path))?;
-        Ok(self.keep(Handle::Listing { path: resolved.path, folder, left }))
+        Ok(self.add_handle(Handle::Listing { path: resolved.path, folder, left }))
     }
 
     pub(super) fn enter(&mut self, path: &[u8]) -> CallResult {
@@ -200,7 +200,7 @@ impl Session<'_> {
             Ok(fs::utimensat(resolved.folder(), &resolved.name, &times, AtFlags::SYMLINK_NOFOLLOW)?)
         })?;
         if self.is_newly_created(&resolved) {
-            let changed = content(&disk::stat_in(resolved.folder(), &resolved.name)?);
+            let changed = size_and_time(&disk::stat_in(resolved.folder(), &resolved.name)?);
             self.newly_created.insert(resolved.info()?.identity, (self.command, changed));
         }
         Ok(None)
@@ -210,7 +210,7 @@ impl Session<'_> {
     pub(super) fn is_newly_created(&self, resolved: &ResolvedPath) -> bool {
         resolved.stat.is_some_and(|stat| {
             self.newly_created.get(&FileInfo::of(&stat).identity)
-                == Some(&(self.command, content(&stat)))
+                == Some(&(self.command, size_and_time(&stat)))
         })
     }
 
@@ -223,7 +223,8 @@ impl Session<'_> {
         if self.newly_created.len() >= MAX_NEWLY_CREATED {
             self.newly_created.clear();
         }
-        self.newly_created.insert(FileInfo::of(&stat).identity, (self.command, content(&stat)));
+        self.newly_created
+            .insert(FileInfo::of(&stat).identity, (self.command, size_and_time(&stat)));
         Ok(file.into())
     }
 
@@ -235,11 +236,13 @@ impl Session<'_> {
     ) -> Result<()> {
         let before = fs::fstat(file)?;
         let identity = FileInfo::of(&before).identity;
-        let newly_created =
-            self.newly_created.remove(&identity).filter(|(_, left)| *left == content(&before));
+        let newly_created = self
+            .newly_created
+            .remove(&identity)
+            .filter(|(_, left)| *left == size_and_time(&before));
         let changed = change(file);
-        if let Some(((maker, _), after)) = newly_created.zip(fs::fstat(file).ok()) {
-            self.newly_created.insert(identity, (maker, content(&after)));
+        if let Some(((command, _), after)) = newly_created.zip(fs::fstat(file).ok()) {
+            self.newly_created.insert(identity, (command, size_and_time(&after)));
         }
         Ok(changed?)
     }
@@ -257,11 +260,11 @@ impl Session<'_> {
         if resolved.info()?.kind().is_dir() { Ok(()) } else { Err(Errno::NOTDIR.into()) }
     }
 
-    fn check_room(&self) -> Result<()> {
+    fn check_handle_limit(&self) -> Result<()> {
         if self.handles.len() < MAX_HANDLES { Ok(()) } else { Err(Errno::MFILE.into()) }
     }
 
-    fn keep(&mut self, handle: Handle) -> Option<Reply> {
+    fn add_handle(&mut self, handle: Handle) -> Option<Reply> {
         self.last_handle += 1;
         self.handles.insert(self.last_handle, handle);
         Some(Reply::Handle(self.last_handle))

@@ -49,9 +49,9 @@ struct Session<'a> {
     /// The command that the present call is made for.
     command: u64,
     /// The files that it has created, each with the command that created it and its state after the last change.
-    newly_created: HashMap<Identity, (u64, content::Content)>,
+    newly_created: HashMap<Identity, (u64, content::SizeAndTime)>,
     /// When each folder's lookup was last permitted.
-    passed: HashMap<PathBuf, Instant>,
+    permitted_lookups: HashMap<PathBuf, Instant>,
 }
 
 /// Why a call was not made.
@@ -107,7 +107,7 @@ impl Roots {
             last_handle: 0,
             command: 0,
             newly_created: HashMap::new(),
-            passed: HashMap::new(),
+            permitted_lookups: HashMap::new(),
         };
         loop {
             let FileCall { call, command } = channel.receive()?;

@@ -86,7 +86,7 @@ impl Session<'_> {
         let source = from.info()?;
         let target = to.info().ok();
         let accesses = if self.is_newly_created(&from) {
-            accesses::save(&from.path, &to.path, target)
+            accesses::rename_newly_created(&from.path, &to.path, target)
         } else {
             accesses::rename(&from.path, source, &to.path, target)?
         };

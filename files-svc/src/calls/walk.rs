@@ -15,7 +15,7 @@ use crate::accesses::{self, Access};
 use crate::disk::{self, FileInfo};
 use crate::failure::Result;
 
-/// As long as the view's kernel keeps a lookup.
+/// How long a folder's lookup stays permitted, which is as long as the kernel caches one in the view.
 const LOOKUP_TIME: Duration = Duration::from_secs(1);
 const MAX_REMEMBERED: usize = 4096;
 const MAX_PATH_BYTES: usize = 4096;
@@ -101,7 +101,7 @@ impl Session<'_> {
             resolved =
                 ResolvedPath { path: resolved.path.join(&name), folder: Some(folder), name, stat };
             match resolved.info().map(|info| info.kind()) {
-                Ok(FileType::Directory) => self.pass_through(&resolved.path)?,
+                Ok(FileType::Directory) => self.decide_lookup(&resolved.path)?,
                 Ok(FileType::Symlink) if follow || rest.peek().is_some() => {
                     let target = self
                         .enforce([Access::new(Operation::ReadLink, &resolved.path)], || {
@@ -118,15 +118,15 @@ impl Session<'_> {
         Ok(resolved)
     }
 
-    fn pass_through(&mut self, folder: &Path) -> Result<()> {
-        if self.passed.get(folder).is_some_and(|moment| moment.elapsed() < LOOKUP_TIME) {
+    fn decide_lookup(&mut self, folder: &Path) -> Result<()> {
+        if self.permitted_lookups.get(folder).is_some_and(|moment| moment.elapsed() < LOOKUP_TIME) {
             return Ok(());
         }
         self.enforce([accesses::look_up(folder, true)], || Ok(()))?;
-        if self.passed.len() >= MAX_REMEMBERED {
-            self.passed.clear();
+        if self.permitted_lookups.len() >= MAX_REMEMBERED {
+            self.permitted_lookups.clear();
         }
-        self.passed.insert(folder.into(), Instant::now());
+        self.permitted_lookups.insert(folder.into(), Instant::now());
         Ok(())
     }
 }

@@ -35,18 +35,18 @@ pub(crate) fn open<Server: Filesystem>(
     server: Server,
     device: OwnedFd,
     config: Config,
-    kept: &impl ConnectionStore,
+    store: &impl ConnectionStore,
 ) -> io::Result<Session<Server>> {
     let take_over = || -> io::Result<()> {
         resend(&device);
-        kept.save_device(device.try_clone()?);
+        store.save_device(device.try_clone()?);
         Ok(())
     };
-    let session = match kept.init_request() {
+    let session = match store.init_request() {
         Some(init_request) => {
             let (session, answer) = replay_init(server, config, &init_request)?;
             // The kernel refuses this unless the last process died before it could answer.
-            let _ = kept.device()?.map(|earlier| write(earlier, &answer));
+            let _ = store.device()?.map(|earlier| write(earlier, &answer));
             take_over()?;
             session
         }
@@ -56,7 +56,7 @@ pub(crate) fn open<Server: Filesystem>(
                 return Err(io::Error::other("the kernel's first FUSE request was lost"));
             }
             let init_request = receive(&device)?;
-            kept.save_init_request(&init_request)?;
+            store.save_init_request(&init_request)?;
             let (session, answer) = replay_init(server, config, &init_request)?;
             write(&device, &answer)?;
             session
@@ -113,9 +113,9 @@ mod tests {
     impl Filesystem for Empty {}
 
     #[derive(Default)]
-    struct Kept(RefCell<Option<Vec<u8>>>, RefCell<Option<OwnedFd>>);
+    struct TestStore(RefCell<Option<Vec<u8>>>, RefCell<Option<OwnedFd>>);
 
-    impl ConnectionStore for Kept {
+    impl ConnectionStore for TestStore {
         fn init_request(&self) -> Option<Vec<u8>> {
             self.0.borrow().clone()
         }
@@ -135,19 +135,19 @@ mod tests {
     }
 
     #[test]
-    fn a_later_process_needs_no_greeting_and_answers_the_first_where_it_was_taken() {
-        let kept = Kept::default();
+    fn a_later_process_replays_init_and_answers_it_on_the_device_that_read_it() {
+        let store = TestStore::default();
         let resend = [16, 7, 0, 0].map(u32::to_ne_bytes).concat();
         let mut init = [104, 26, 2, 0, 0, 0, 0, 0, 0, 0, 7, 40].map(u32::to_ne_bytes).concat();
         init.resize(104, 0);
         let (first, device) = packet_pair().unwrap();
         write(&first, &init).unwrap();
-        open(Empty, device, Config::default(), &kept).unwrap();
+        open(Empty, device, Config::default(), &store).unwrap();
         assert_eq!(receive(&first).unwrap(), resend);
         let answer = receive(&first).unwrap();
 
         let (second, device) = packet_pair().unwrap();
-        let session = open(Empty, device, Config::default(), &kept).unwrap();
+        let session = open(Empty, device, Config::default(), &store).unwrap();
         assert_eq!(receive(&first).unwrap(), answer);
         assert_eq!(receive(&second).unwrap(), resend);
         write(&session, b"reply").unwrap();

@@ -20,6 +20,7 @@ const FRONT: u64 = WORD as u64;
 /// A buffer that a snapshot or a large rename has grown beyond this is given back.
 const KEPT_CAPACITY: usize = 64 << 10;
 
+/// Where the journal is kept: a file that the launcher holds or, in tests, one that can be cut short.
 pub(crate) trait Memory: Send {
     fn read(&self) -> io::Result<Vec<u8>>;
     fn write(&self, bytes: &[u8], offset: u64) -> io::Result<()>;
@@ -31,11 +32,12 @@ pub(crate) struct Journal {
     start: u64,
     end: u64,
     /// Whether the memory is known to agree with `start` and `end`.
-    is_settled: bool,
+    is_in_sync: bool,
     unsaved: Frame,
     saved_records: usize,
 }
 
+/// Records that are written together, after a word for their length.
 pub(crate) struct Frame {
     bytes: Vec<u8>,
     records: usize,
@@ -74,7 +76,7 @@ impl Journal {
                 saved_records += 1;
             }
         }
-        Ok(Self { memory, start, end, is_settled: false, unsaved: Frame::new(), saved_records })
+        Ok(Self { memory, start, end, is_in_sync: false, unsaved: Frame::new(), saved_records })
     }
 
     /// Costs no system call. The record is saved with the next frame.
@@ -95,10 +97,10 @@ impl Journal {
         if self.unsaved.records == 0 {
             return Ok(());
         }
-        self.settle()?;
-        self.is_settled = false;
+        self.sync_bounds()?;
+        self.is_in_sync = false;
         self.memory.write(self.unsaved.seal(), self.end)?;
-        self.is_settled = true;
+        self.is_in_sync = true;
         self.end += self.unsaved.bytes.len() as u64;
         self.saved_records += self.unsaved.records;
         self.unsaved.clear();
@@ -111,31 +113,31 @@ impl Journal {
         let start = self.end;
         let records = snapshot.records;
         let bytes = snapshot.seal();
-        self.settle()?;
-        self.is_settled = false;
+        self.sync_bounds()?;
+        self.is_in_sync = false;
         self.memory.write(bytes, start)?;
         self.start = start;
         self.end = start + bytes.len() as u64;
         self.saved_records = records;
         self.unsaved.clear();
-        self.settle()?;
+        self.sync_bounds()?;
 
         let end = FRONT + bytes.len() as u64;
         if end < start {
             self.memory.write(bytes, FRONT)?;
             self.start = FRONT;
             self.end = end;
-            self.is_settled = false;
+            self.is_in_sync = false;
         }
-        self.settle()
+        self.sync_bounds()
     }
 
     /// Cuts off what follows the last frame, then points at the first. `open` relies on that order.
-    fn settle(&mut self) -> io::Result<()> {
-        if !self.is_settled {
+    fn sync_bounds(&mut self) -> io::Result<()> {
+        if !self.is_in_sync {
             self.memory.resize(self.end)?;
             self.memory.write(&self.start.to_le_bytes(), 0)?;
-            self.is_settled = true;
+            self.is_in_sync = true;
         }
         Ok(())
     }
@@ -156,6 +158,7 @@ impl Frame {
         record.encode(&mut self.bytes);
     }
 
+    /// Fills in the length, and returns the bytes to write.
     fn seal(&mut self) -> &[u8] {
         if let Some((length, records)) = self.bytes.split_first_chunk_mut() {
             *length = (records.len() as u64).to_le_bytes();

@@ -30,6 +30,7 @@ use crate::pinned_file::Stamp;
 
 /// The view's top folder, which holds the roots.
 pub(crate) const TOP: u64 = 1;
+/// A node whose inode number is already another node's id gets a spare id, counted from here.
 const FIRST_SPARE_ID: u64 = 1 << 62;
 /// Git keeps the low 32 bits of an inode number, so filesystems are told apart above those.
 const DEVICE_SHIFT: u32 = 48;
@@ -39,6 +40,7 @@ pub(crate) struct Node {
     pub path: Arc<Path>,
     pub named: bool,
     pub identity: Identity,
+    /// The lookups that the kernel has yet to forget.
     lookups: u64,
     /// The last state that was reported to the kernel, or for which its attributes were expired.
     pub reported: Option<Stamp>,
@@ -133,6 +135,7 @@ impl Nodes {
         self.by_id.iter().filter(|(_, node)| node.named).map(|(id, node)| (*id, &**node))
     }
 
+    /// The inode number that callers see, which is distinct across filesystems.
     pub fn inode_number(&mut self, device: u64, inode: u64) -> u64 {
         let index = self.devices.iter().position(|known| *known == device).unwrap_or_else(|| {
             self.journal.note(Record::Device(device));

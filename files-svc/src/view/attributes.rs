@@ -133,6 +133,7 @@ impl View {
         self.report(id, &metadata)
     }
 
+    /// Changes the size, the mode or the times. The owner cannot be changed.
     pub fn change(&self, thread: &Thread, id: u64, changes: &Changes) -> Result<Attributes> {
         let Changes { mode, uid, gid, size, accessed, modified, handle } = *changes;
         if uid.is_some_and(|uid| uid != self.owner.0) || gid.is_some_and(|gid| gid != self.owner.1)
@@ -179,8 +180,8 @@ impl View {
             }
             if sets_times {
                 let times = Timestamps {
-                    last_access: moment(accessed),
-                    last_modification: moment(modified),
+                    last_access: timespec_of(accessed),
+                    last_modification: timespec_of(modified),
                 };
                 rustix::fs::utimensat(CWD, pinned.handle_path(), &times, AtFlags::empty())?;
             }
@@ -215,6 +216,7 @@ impl View {
         Ok(rustix::fs::fstatvfs(self.find(id)?.1.file)?)
     }
 
+    /// Returns the attributes for a reply, and records that the kernel will have them.
     fn report(&self, id: u64, metadata: &Metadata) -> Result<Attributes> {
         let mut nodes = lock(&self.nodes);
         let mut attributes = self.describe(&mut nodes, metadata)?;
@@ -237,6 +239,7 @@ impl View {
         Ok(Attributes { attr, attr_time, name_time: CACHE_TIME })
     }
 
+    /// Attributes that say nothing about a file but its kind.
     fn blank(&self, kind: FileType) -> FileAttr {
         FileAttr {
             ino: INodeNo(TOP),
@@ -259,7 +262,7 @@ impl View {
     }
 }
 
-fn moment(time: Option<TimeOrNow>) -> Timespec {
+fn timespec_of(time: Option<TimeOrNow>) -> Timespec {
     let special = |tv_nsec| Timespec { tv_sec: 0, tv_nsec };
     let since = |span: Duration| Timespec::try_from(span).unwrap_or_default();
     match time {

@@ -182,6 +182,7 @@ impl View {
         }
     }
 
+    /// Makes a handle for the open file, and saves what a restart needs to bring it back.
     fn keep_open(
         &self,
         thread: &Thread,

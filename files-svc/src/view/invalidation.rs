@@ -25,7 +25,7 @@ impl View {
         let thread = std::thread::Builder::new().name("watcher".into());
         let follow = move || {
             view.watch_known_nodes();
-            view.watcher.run(|node, name| view.compare(node, name));
+            view.watcher.run(|node, name| view.check_outside_edit(node, name));
         };
         thread.spawn(follow).map(drop)
     }
@@ -128,7 +128,8 @@ impl View {
         }
     }
 
-    fn compare(&self, watched: u64, name: Option<OsString>) {
+    /// Compares a watched node, or a name in it, with the disk, and expires what has changed.
+    fn check_outside_edit(&self, watched: u64, name: Option<OsString>) {
         let paths = self.hold_paths();
         let known = {
             let mut nodes = lock(&self.nodes);

@@ -238,7 +238,7 @@ impl View {
             }
             None => {
                 carriers.remove(&file);
-                self.dismiss_carrier(&carrier);
+                self.release_carrier(&carrier);
             }
         }
     }
@@ -268,7 +268,7 @@ impl View {
         let earlier = self.keep_carrier(carriers, &mut nodes, target.file, Arc::clone(&carrier));
         nodes.try_to_save();
         if let Some(earlier) = earlier {
-            self.dismiss_carrier(&earlier);
+            self.release_carrier(&earlier);
         }
         Ok(carrier)
     }
@@ -287,7 +287,7 @@ impl View {
     }
 
     /// Unlocks explicitly, since closing a carrier releases nothing while the handle that it was copied from is open.
-    fn dismiss_carrier(&self, carrier: &Handle) {
+    fn release_carrier(&self, carrier: &Handle) {
         unlock_real(&carrier.file, Range::WHOLE);
         lock(&self.fd_store).remove(carrier.number);
     }

@@ -108,10 +108,12 @@ impl View {
         }
     }
 
+    /// Keeps renames out until the guard is dropped.
     fn hold_paths(&self) -> RwLockReadGuard<'_, ()> {
         self.paths.read().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// The path of a name in a folder's node. In the view's top folder, each root is named by its index.
     fn path_in(&self, parent: u64, name: &OsStr) -> Result<PathBuf> {
         if Path::new(name).file_name() != Some(name) {
             return Err(Errno::INVAL.into());

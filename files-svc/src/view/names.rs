@@ -19,6 +19,7 @@ use crate::lock;
 use crate::newly_created::NewlyCreated;
 use crate::pinned_file::PinnedFile;
 
+/// A folder's node, and a name in it.
 type Place<'a> = (u64, &'a OsStr);
 
 impl View {

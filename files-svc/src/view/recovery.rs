@@ -187,7 +187,7 @@ mod tests {
     use crate::journal::test_memory::TestMemory;
 
     #[test]
-    fn a_rename_that_was_cut_short_is_settled_by_what_is_on_disk() {
+    fn a_rename_that_was_cut_short_is_finished_by_what_is_on_disk() {
         for (moved_to, expected) in
             [("old", Some("old/f")), ("new", Some("new/f")), ("other", None)]
         {

@@ -49,7 +49,7 @@ impl View {
                     .concat()
             }
             _ if self.is_newly_created(thread, &from, &source) => {
-                accesses::save(&real_from, &real_to, target)
+                accesses::rename_newly_created(&real_from, &real_to, target)
             }
             _ => accesses::rename(&real_from, source.info(), &real_to, target)?,
         };

@@ -16,11 +16,12 @@ use crate::frame::{self, Frame, Kind, Rejection, Request};
 use crate::rpc::{self, Codes, Id};
 use crate::{Server, catalog, lock};
 
-/// A `subscriptions/listen` is decided only for the resources that it names.
+/// The methods that need no decision. A `subscriptions/listen` is decided only for the resources that it names.
 const UNDECIDED: [&str; 3] = ["ping", "server/discover", "subscriptions/listen"];
-/// Only these have a `::response` event.
+/// The methods whose outcome is recorded, as a `::response` event.
 const WITH_OUTCOME: [&str; 3] = ["prompts/get", "resources/read", "tools/call"];
 
+/// The state of one stdio connection, or of one `Mcp-Session-Id`.
 pub struct Session {
     server: Arc<Server>,
     transport: Transport,
@@ -35,6 +36,7 @@ pub enum Transport {
     Http,
 }
 
+/// Who sent a frame.
 pub struct Client {
     pub caller: String,
     pub traceparent: String,
@@ -51,6 +53,7 @@ pub enum ClientAction<'a> {
     Hold(Box<HeldFrame>),
 }
 
+/// A frame that awaits the operator's approval.
 pub struct HeldFrame {
     text: String,
     id: Option<Id>,
@@ -81,6 +84,7 @@ impl Session {
         Self { server, transport, open: Mutex::default() }
     }
 
+    /// Parses and decides one frame of a client's.
     pub fn admit<'a>(&self, client: &Client, bytes: &'a [u8]) -> ClientAction<'a> {
         if let Some(repaired) = json::replace_lone_surrogates(bytes) {
             return match self.admit(client, &repaired) {
@@ -104,7 +108,7 @@ impl Session {
         client: &Client,
         Rejection { id, code, reason }: Rejection,
     ) -> ClientAction<'static> {
-        let floor = Floor {
+        let hard_deny = Floor {
             gate: "mcp-frame".into(),
             reason: format!("is refused: {reason}"),
             before_policy: true,
@@ -114,7 +118,9 @@ impl Session {
             request_id: id.as_ref().map(Id::text),
             ..McpInput::default()
         };
-        drop(self.server.bus.decide(vec![Ask { floor: Some(floor), ..self.ask(client, input) }]));
+        drop(
+            self.server.bus.decide(vec![Ask { floor: Some(hard_deny), ..self.ask(client, input) }]),
+        );
         let message = format!("MCP frame refused: {reason}");
         ClientAction::Refuse(Refusal {
             frame: rpc::error(id.as_ref(), code, &message),
@@ -158,7 +164,7 @@ impl Session {
     pub fn abandon(&self, client: &Client, id: Id) {
         let call = lock(&self.open).calls.remove(&(client.number, id));
         if let Some(call) = call {
-            self.settle(call, Ending::Indeterminate);
+            self.report_outcome(call, Ending::Indeterminate);
         }
     }
 
@@ -255,7 +261,7 @@ impl Session {
             }
         }
         Ok(match self.server.bus.decide_or_hold(asks) {
-            Decided::Final(verdict) => self.conclude(client, text, id, method, codes, verdict),
+            Decided::Final(verdict) => self.apply_verdict(client, text, id, method, codes, verdict),
             Decided::Held(held) => ClientAction::Hold(
                 HeldFrame { text: text.into_owned(), id, method, codes, held }.into(),
             ),
@@ -271,13 +277,13 @@ impl Session {
         mut is_wanted: impl FnMut() -> bool,
     ) -> ClientAction<'static> {
         let key = id.clone().map(|id| (client.number, id));
-        // The server's time to answer has not begun.
+        // The server has not seen the call yet, so its timeout is restarted at each check.
         let is_open = || key.as_ref().is_none_or(|key| lock(&self.open).keep_alive(key));
         let verdict = self.server.bus.wait(Decided::Held(held), |_| is_open() && is_wanted());
-        self.conclude(client, text.into(), id, method, codes, verdict)
+        self.apply_verdict(client, text.into(), id, method, codes, verdict)
     }
 
-    fn conclude<'a>(
+    fn apply_verdict<'a>(
         &self,
         client: &Client,
         text: Cow<'a, str>,
@@ -297,13 +303,13 @@ impl Session {
                 let call = Call { method, codes, permit, progress_token: None, last_activity };
                 // A call that has been cancelled meanwhile, or has timed out, stays away from the server.
                 if id.is_some() {
-                    self.settle(call, Ending::Withdrawn);
+                    self.report_outcome(call, Ending::Withdrawn);
                     return ClientAction::Refuse(Refusal {
                         expects_no_answer: true,
                         ..Refusal::default()
                     });
                 }
-                self.settle(call, Ending::Indeterminate);
+                self.report_outcome(call, Ending::Indeterminate);
             }
             (Err(denial), _) => {
                 let expects_no_answer = key.is_none_or(|key| open.calls.remove(&key).is_none());
@@ -316,7 +322,8 @@ impl Session {
         ClientAction::Forward(text, id)
     }
 
-    /// The server is waiting, so it gets an error in place of a reply that is denied.
+    /// Decides the client's reply to a request of the server's. The server is waiting, so it gets an
+    /// error in place of a reply that is denied.
     fn admit_reply<'a>(
         &self,
         client: &Client,
@@ -324,7 +331,7 @@ impl Session {
         id: &Id,
         result: Option<String>,
     ) -> Result<ClientAction<'a>, Rejection> {
-        let methods = lock(&self.open).answer(id);
+        let methods = lock(&self.open).end_server_request(id);
         let methods = methods.ok_or_else(|| {
             Rejection::new(rpc::INVALID_REQUEST, "it answers nothing that the server has asked")
         })?;
@@ -386,7 +393,7 @@ impl Session {
         }
     }
 
-    /// `None` if it is no JSON object.
+    /// Returns `None` if the text is not a JSON object.
     fn deliver_one(&self, client: &Client, text: &str) -> Option<Delivery> {
         Object::parse(text).map(|message| self.deliver_message(client, text, &message))
     }
@@ -394,7 +401,7 @@ impl Session {
     fn deliver_message(&self, client: &Client, text: &str, message: &Object<'_>) -> Delivery {
         let id = message.get("id").and_then(Id::parse);
         if let Some(method) = message.text("method") {
-            self.note(message, method, id);
+            self.track_server_message(message, method, id);
             return Delivery::Unchanged;
         }
         let Some(key) = id.map(|id| (client.number, id)) else { return Delivery::Unchanged };
@@ -405,40 +412,41 @@ impl Session {
         }
         let call = open.calls.remove(&key);
         drop(open);
-        self.server.inputs.note(&result.object("inputRequests"));
+        self.server.inputs.record(&result.object("inputRequests"));
         // Over HTTP an answer may come on a later stream, when its call is no longer known.
         let may_be_a_list = call.as_ref().is_none_or(|call| call.method == "tools/list");
         if let Some(call) = call {
-            self.settle(call, Ending::Completed);
+            self.report_outcome(call, Ending::Completed);
         }
         if !may_be_a_list {
             return Delivery::Unchanged;
         }
         result
             .get("tools")
-            .and_then(|tools| catalog::review(&self.server, text, tools))
+            .and_then(|tools| catalog::filter_tools(&self.server, text, tools))
             .map_or(Delivery::Unchanged, Delivery::Rewritten)
     }
 
     /// Keeps track of a request or a notification from the server.
-    fn note(&self, message: &Object<'_>, method: String, id: Option<Id>) {
+    fn track_server_message(&self, message: &Object<'_>, method: String, id: Option<Id>) {
         let param = |key| message.object("params").get(key).and_then(Id::parse);
         match (id, method.as_str()) {
-            (Some(id), _) => lock(&self.open).ask(id, truncate_method(&method)),
+            (Some(id), _) => lock(&self.open).begin_server_request(id, truncate_method(&method)),
             (None, "notifications/progress") => {
                 if let Some(token) = param("progressToken") {
-                    lock(&self.open).note_progress(&token);
+                    lock(&self.open).record_progress(&token);
                 }
             }
             (None, "notifications/cancelled") => {
                 if let Some(id) = param("requestId") {
-                    lock(&self.open).answer(&id);
+                    lock(&self.open).end_server_request(&id);
                 }
             }
             _ => {}
         }
     }
 
+    /// Records a call as indeterminate, and returns the error for the client.
     fn fail(&self, id: &Id, call: Call, cause: &str) -> String {
         let message = format!(
             "MCP server \"{}\" failed during {}: {cause}",
@@ -447,11 +455,11 @@ impl Session {
         );
         self.server.log.note(&message);
         let error = rpc::error(Some(id), call.codes.server_failed, &message);
-        self.settle(call, Ending::Indeterminate);
+        self.report_outcome(call, Ending::Indeterminate);
         error
     }
 
-    fn settle(&self, call: Call, ending: Ending) {
+    fn report_outcome(&self, call: Call, ending: Ending) {
         if let Some(Err(error)) = call.permit.map(|permit| self.server.bus.settle(permit, ending)) {
             // A decider that cannot record denies everything after, so no rule is misled.
             tracing::error!(%error, "a call's outcome was not recorded");

@@ -8,11 +8,13 @@ use bulkhead_checkpoint::Permit;
 use crate::limits;
 use crate::rpc::{Codes, Id};
 
+/// The most methods that are remembered under one id of the server's.
 const MAX_METHODS: usize = 8;
 
 /// A client's request: its `Client::number`, and its id.
 pub type Key = (u64, Id);
 
+/// A request of the client's that awaits the server's answer.
 pub struct Call {
     pub method: String,
     pub codes: &'static Codes,
@@ -68,7 +70,7 @@ impl OpenRequests {
         true
     }
 
-    pub fn note_progress(&mut self, token: &Id) {
+    pub fn record_progress(&mut self, token: &Id) {
         let calls =
             self.calls.values_mut().filter(|call| call.progress_token.as_ref() == Some(token));
         calls.for_each(|call| call.last_activity = Instant::now());
@@ -94,7 +96,7 @@ impl OpenRequests {
         self.server_requests.is_empty() && self.timed_out.is_empty() && self.is_idle()
     }
 
-    /// No call awaits an answer. A subscription has none.
+    /// Whether no call awaits an answer. A subscription does not count, as it never gets one.
     pub fn is_idle(&self) -> bool {
         self.calls.values().all(|call| call.method == "subscriptions/listen")
     }
@@ -107,7 +109,7 @@ impl OpenRequests {
 
     /// Records a request of the server's. If too many are open, the oldest can no longer be
     /// answered.
-    pub fn ask(&mut self, id: Id, method: String) {
+    pub fn begin_server_request(&mut self, id: Id, method: String) {
         if self.server_requests.len() >= limits::OPEN_REQUESTS {
             let oldest = self
                 .server_requests
@@ -136,7 +138,7 @@ impl OpenRequests {
     }
 
     /// Ends a request of the server's, and gives each method that a reply must be decided under.
-    pub fn answer(&mut self, id: &Id) -> Option<BTreeSet<String>> {
+    pub fn end_server_request(&mut self, id: &Id) -> Option<BTreeSet<String>> {
         let request = self.server_requests.get_mut(id)?;
         let methods = request.methods.clone();
         let asked = request.asked;
