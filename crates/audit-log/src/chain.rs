@@ -1,5 +1,6 @@
 //! The hash chain. Each line carries its number, the hash of the line before it, and its own hash,
-//! as the first attribute of its resource, so that it is still an ordinary OTLP request.
+//! in a stamp. The stamp is the first attribute of the line's resource, so that the line is still an
+//! ordinary OTLP request.
 
 use std::fmt::{self, Display, Formatter};
 use std::io;
@@ -45,7 +46,8 @@ impl Mark {
         Some(next)
     }
 
-    /// The marks of the line before a sealed line and of that line, unless it has been changed.
+    /// Reads a line's stamp, and returns the previous line's mark and its own. Returns `None` if the
+    /// line has no stamp or does not match its hash.
     pub(crate) fn read(line: &[u8]) -> Option<(Self, Self)> {
         let (before, rest) = split(line)?;
         let rest = rest.strip_prefix(stamp_start().as_bytes())?;

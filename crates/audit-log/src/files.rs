@@ -10,7 +10,7 @@ use crate::{FILE_NAME, LogError};
 /// Twice the longest line that the decider writes.
 const MAX_LINE_BYTES: u64 = 16 << 20;
 
-/// A file that was set aside is named for its last line.
+/// A rotated file is named for the number of its last line.
 pub(crate) fn rotated_name(last_line: u64) -> String {
     format!("records.{last_line:012}.jsonl")
 }
@@ -30,6 +30,26 @@ pub(crate) fn rotated(folder: &Path) -> io::Result<Vec<(u64, PathBuf)>> {
     Ok(found)
 }
 
+/// The file after the one with this inode, or the oldest if there is none with it.
+fn file_after(folder: &Path, inode: Option<u64>) -> io::Result<Option<(PathBuf, File)>> {
+    loop {
+        let before = rotated(folder)?;
+        let mut files = Vec::new();
+        for path in before.iter().map(|(_, path)| path.clone()).chain([folder.join(FILE_NAME)]) {
+            match File::open(&path) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                file => files.push((path, file?)),
+            }
+        }
+        // A file that was rotated meanwhile would be skipped, so the folder is then listed again.
+        if rotated(folder)? == before {
+            let has_inode = |file: &File| file.metadata().ok().map(|found| found.ino()) == inode;
+            let next = files.iter().position(|(_, file)| has_inode(file)).map_or(0, |at| at + 1);
+            return Ok(files.into_iter().nth(next));
+        }
+    }
+}
+
 /// Iterates over the log's lines. It ends at the last whole line, and goes on from there if it is
 /// asked again.
 pub(crate) struct Lines {
@@ -45,21 +65,13 @@ pub(crate) struct Lines {
 impl Lines {
     pub fn open(folder: &Path) -> Result<Self, LogError> {
         let path = folder.join(FILE_NAME);
-        let mut lines = Self {
-            folder: folder.into(),
-            path: path.clone(),
-            number: 0,
-            file: None,
-            line: Vec::new(),
-        };
-        match lines.following(None) {
-            Ok(Some(first)) => lines.enter(first),
+        match file_after(folder, None) {
+            Ok(Some((path, file))) => Ok(Self::new(folder, path, file)),
             Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
-                return Err(LogError::Unreadable { path, cause });
+                Err(LogError::Unreadable { path, cause })
             }
-            _ => return Err(LogError::Missing { path }),
+            _ => Err(LogError::Missing { path }),
         }
-        Ok(lines)
     }
 
     /// Leaves out every line that has been written so far.
@@ -67,15 +79,12 @@ impl Lines {
         let path = folder.join(FILE_NAME);
         let mut file = File::open(&path)?;
         file.seek(SeekFrom::End(0))?;
-        let mut lines = Self {
-            folder: folder.into(),
-            path: path.clone(),
-            number: 0,
-            file: None,
-            line: Vec::new(),
-        };
-        lines.enter((path, file));
-        Ok(lines)
+        Ok(Self::new(folder, path, file))
+    }
+
+    fn new(folder: &Path, path: PathBuf, file: File) -> Self {
+        let file = Some(BufReader::with_capacity(64 << 10, file));
+        Self { folder: folder.into(), path, number: 0, file, line: Vec::new() }
     }
 
     pub fn next(&mut self) -> Result<Option<&[u8]>, LogError> {
@@ -96,14 +105,15 @@ impl Lines {
     fn advance(&mut self) -> io::Result<bool> {
         while !self.read_line()? {
             let Some(file) = &self.file else { return Ok(false) };
-            let Some(next) = self.following(Some(file.get_ref().metadata()?.ino()))? else {
+            let inode = file.get_ref().metadata()?.ino();
+            let Some((path, next)) = file_after(&self.folder, Some(inode))? else {
                 return Ok(false);
             };
-            // More may have been written before this file was set aside.
+            // More may have been written before this file was rotated.
             if self.read_line()? {
                 break;
             }
-            // Nobody will finish a line here, so it is given as it is.
+            // A rotated file gets no more writes, so its unfinished line is returned as it is.
             if !self.line.is_empty()
                 && let Some(file) = &mut self.file
             {
@@ -111,38 +121,9 @@ impl Lines {
                 self.number += 1;
                 break;
             }
-            self.enter(next);
+            *self = Self::new(&self.folder, path, next);
         }
         Ok(true)
-    }
-
-    /// The file after the one with this inode, or the oldest if that is gone.
-    fn following(&self, inode: Option<u64>) -> io::Result<Option<(PathBuf, File)>> {
-        loop {
-            let before = rotated(&self.folder)?;
-            let paths =
-                before.iter().map(|(_, path)| path.clone()).chain([self.folder.join(FILE_NAME)]);
-            let mut files = Vec::new();
-            for path in paths {
-                match File::open(&path) {
-                    Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                    file => files.push((path, file?)),
-                }
-            }
-            // Otherwise a file was set aside meanwhile, and would be skipped.
-            if rotated(&self.folder)? == before {
-                let is_own = |(_, file): &(PathBuf, File)| {
-                    file.metadata().ok().map(|found| found.ino()) == inode
-                };
-                let next = files.iter().position(is_own).map_or(0, |own| own + 1);
-                return Ok(files.into_iter().nth(next));
-            }
-        }
-    }
-
-    fn enter(&mut self, (path, file): (PathBuf, File)) {
-        (self.path, self.number, self.file) =
-            (path, 0, Some(BufReader::with_capacity(64 << 10, file)));
     }
 
     /// Returns whether there was a whole line. An overlong one is cut, and so fails to parse.

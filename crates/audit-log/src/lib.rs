@@ -7,12 +7,14 @@ mod chain;
 mod decision;
 mod files;
 pub mod names;
+pub mod otlp;
 mod reader;
 #[cfg(test)]
 mod tests;
 mod verify;
 mod writer;
 
+use std::collections::VecDeque;
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -20,7 +22,7 @@ use std::time::Duration;
 pub use chain::Mark;
 pub use decision::{Decision, Verdict};
 use reader::Reader;
-pub use reader::decisions_in;
+pub use reader::{LineError, decisions_in};
 pub use verify::{Verified, verify};
 pub use writer::{Rotation, Writer};
 
@@ -42,7 +44,7 @@ pub enum LogError {
     #[error("the decision log fails verification at {place}: {cause}")]
     Broken { place: String, cause: String },
     #[error("line {line} of the decision log {} is damaged: {cause}", path.display())]
-    Damaged { path: PathBuf, line: u64, cause: String },
+    Damaged { path: PathBuf, line: u64, cause: LineError },
     #[error("this box has no decision log yet: its first run creates {}", path.display())]
     Missing { path: PathBuf },
     #[error("cannot print the decisions: {0}")]
@@ -51,8 +53,8 @@ pub enum LogError {
     Unreadable { path: PathBuf, cause: io::Error },
 }
 
-/// Whether this is one line that says, before anything else, that the agent is its source. Such a line
-/// is never read as a decision.
+/// Whether this is a single line whose first attribute says that the agent is its source. Such a
+/// line is never read as a decision.
 pub fn is_agents_line(line: &[u8]) -> bool {
     let signal = ["Logs", "Spans", "Metrics"].into_iter().find_map(|signal| {
         line.strip_prefix(
@@ -74,24 +76,19 @@ pub fn decisions(
     Reader::open(log_folder)
 }
 
-/// The denials that are logged from now on, and those that shadow mode lets pass, as far as they can be read. A run
-/// has very many permits, so only a line that may hold one is parsed.
+/// The final denials that are logged from now on, and the requests that only shadow mode lets pass.
+/// Whatever cannot be read is left out.
 pub fn denials_from_now(log_folder: &Path) -> io::Result<impl Iterator<Item = Decision> + use<>> {
     let mut lines = files::Lines::open_at_end(log_folder)?;
-    let signs = [r#""deny""#, r#""shadowed""#].map(memchr::memmem::Finder::new);
+    // A run has very many permits, so only a line with one of these words is parsed.
+    let words = [r#""deny""#, r#""shadowed""#].map(memchr::memmem::Finder::new);
     let next_line = move || {
         let line = lines.next().ok()??;
-        Some(
-            signs
-                .iter()
-                .find_map(|sign| sign.find(line))
-                .map(|_| decisions_in(line))
-                .unwrap_or_default(),
-        )
+        let may_hold_one = words.iter().any(|word| word.find(line).is_some());
+        Some(if may_hold_one { decisions_in(line) } else { VecDeque::new() })
     };
-    // One that is held is decided again.
-    let counts = |it: &Decision| it.cause == "shadowed" || it.is_refusal();
-    Ok(std::iter::from_fn(next_line).flatten().filter(counts))
+    let is_wanted = |it: &Decision| it.cause == "shadowed" || it.is_refusal();
+    Ok(std::iter::from_fn(next_line).flatten().filter(is_wanted))
 }
 
 /// Prints every readable decision, then fails if a line was damaged. Output that is closed early,

@@ -1,5 +1,6 @@
 //! Reads decisions from the log, one line in memory at a time.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, VecDeque};
 use std::path::Path;
 use std::time::{Duration, UNIX_EPOCH};
@@ -7,7 +8,19 @@ use std::time::{Duration, UNIX_EPOCH};
 use serde::Deserialize;
 
 use crate::files::Lines;
+use crate::otlp::{Attribute, Attributes, Value};
 use crate::{Decision, LogError, Verdict, names};
+
+/// Why a line of the log cannot be read.
+#[derive(Debug, thiserror::Error)]
+pub enum LineError {
+    #[error("a decision has no {0}")]
+    MissingField(&'static str),
+    #[error("it is not OTLP-JSON (column {})", .0.column())]
+    NotOtlp(#[from] serde_json::Error),
+    #[error("a verdict is neither permit nor deny")]
+    UnknownVerdict,
+}
 
 /// Iterates over the log's decisions. It ends at the last whole line, and goes on from there if it
 /// is asked again.
@@ -33,9 +46,7 @@ impl Iterator for Reader {
             };
             if let Err(cause) = parse(line, &mut self.ready) {
                 let path = self.lines.path.clone();
-                let line = self.lines.number;
-                let cause = bulkhead_proto::text::printable(&cause);
-                return Some(Err(LogError::Damaged { path, line, cause }));
+                return Some(Err(LogError::Damaged { path, line: self.lines.number, cause }));
             }
         }
         self.ready.pop_front().map(Ok)
@@ -49,7 +60,7 @@ pub fn decisions_in(line: &[u8]) -> VecDeque<Decision> {
     decisions
 }
 
-fn parse(line: &[u8], decisions: &mut VecDeque<Decision>) -> Result<(), String> {
+fn parse(line: &[u8], decisions: &mut VecDeque<Decision>) -> Result<(), LineError> {
     // Spans repeat what the log records say.
     if line.starts_with(br#"{"resourceSpans":"#)
         || line.trim_ascii().is_empty()
@@ -57,9 +68,7 @@ fn parse(line: &[u8], decisions: &mut VecDeque<Decision>) -> Result<(), String> 
     {
         return Ok(());
     }
-    let export: Export = serde_json::from_slice(line)
-        .map_err(|error| format!("it is not OTLP-JSON (column {})", error.column()))?;
-    for mut logs in export.resource_logs {
+    for mut logs in serde_json::from_slice::<Export>(line)?.resource_logs {
         let run_id = logs.resource.text(names::RUN_ID).unwrap_or_default();
         let scopes = logs.scope_logs.into_iter();
         let scopes = scopes.filter(|logs| logs.scope.name == names::POLICY_SCOPE);
@@ -70,6 +79,7 @@ fn parse(line: &[u8], decisions: &mut VecDeque<Decision>) -> Result<(), String> 
     Ok(())
 }
 
+/// One line of the log. These types have only the fields that are read.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Export {
@@ -96,44 +106,23 @@ struct Scope {
     name: String,
 }
 
+/// A log record, or a resource, which has only attributes.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Record {
     time_unix_nano: String,
-    attributes: Vec<Attribute>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Attribute {
-    key: String,
-    value: Value,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Value {
-    string_value: Option<String>,
-    int_value: serde_json::Value,
-    array_value: Array,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Array {
-    values: Vec<Value>,
+    attributes: Attributes<'static>,
 }
 
 impl Record {
-    fn into_decision(mut self, run_id: &str) -> Result<Decision, String> {
-        let nanoseconds = self.time_unix_nano.parse().map_err(|_| "a decision has no time")?;
+    fn into_decision(mut self, run_id: &str) -> Result<Decision, LineError> {
+        let nanoseconds =
+            self.time_unix_nano.parse().map_err(|_| LineError::MissingField("time"))?;
         let verdict = match self.required(names::VERDICT)?.as_str() {
             "permit" => Verdict::Permit,
             "deny" => Verdict::Deny,
-            _ => return Err("a verdict is neither permit nor deny".into()),
+            _ => return Err(LineError::UnknownVerdict),
         };
-        let words = self.take(names::COMMAND_ARGS).unwrap_or_default().array_value.values;
-        let findings = self.take(names::FINDINGS).unwrap_or_default().array_value.values;
         Ok(Decision {
             time: UNIX_EPOCH + Duration::from_nanos(nanoseconds),
             verdict,
@@ -145,14 +134,15 @@ impl Record {
             run_id: run_id.into(),
             operation: self.text(names::FILE_OPERATION),
             method: self.text(names::HTTP_METHOD),
-            args: words.into_iter().skip(1).filter_map(|word| word.string_value).collect(),
+            args: self.texts(names::COMMAND_ARGS).skip(1).collect(),
             subcommand: self.text(names::SUBCOMMAND),
             cwd: self.text(names::WORKING_DIRECTORY),
             description: self.text(names::DESCRIPTION),
             reason: self.text(names::REASON),
-            findings: findings.into_iter().filter_map(|kind| kind.string_value).collect(),
-            scores: self.named(names::SCORE, |value| value.int_value.as_str()?.parse().ok()),
-            score_failures: self.named(names::SCORE_FAILURE, |value| value.string_value.clone()),
+            findings: self.texts(names::FINDINGS).collect(),
+            scores: self.named(names::SCORE, |it| it.int_value.as_ref()?.as_str()?.parse().ok()),
+            score_failures: self
+                .named(names::SCORE_FAILURE, |it| Some(it.string_value.as_deref()?.into())),
         })
     }
 
@@ -161,19 +151,24 @@ impl Record {
         let entry = |Attribute { key, value }: &Attribute| {
             Some((key.strip_prefix(prefix)?.into(), read(value)?))
         };
-        self.attributes.iter().filter_map(entry).collect()
+        self.attributes.0.iter().filter_map(entry).collect()
     }
 
-    fn required(&mut self, key: &str) -> Result<String, String> {
-        self.text(key).ok_or_else(|| format!("a decision has no {key}"))
+    fn required(&mut self, key: &'static str) -> Result<String, LineError> {
+        self.text(key).ok_or(LineError::MissingField(key))
     }
 
     fn text(&mut self, key: &str) -> Option<String> {
-        self.take(key)?.string_value
+        self.take(key)?.string_value.map(Cow::into_owned)
     }
 
-    fn take(&mut self, key: &str) -> Option<Value> {
-        let attribute = self.attributes.iter_mut().find(|attribute| attribute.key == key)?;
+    fn texts(&mut self, key: &str) -> impl Iterator<Item = String> {
+        let array = self.take(key).and_then(|value| value.array_value).unwrap_or_default();
+        array.values.into_iter().filter_map(|value| value.string_value.map(Cow::into_owned))
+    }
+
+    fn take(&mut self, key: &str) -> Option<Value<'static>> {
+        let attribute = self.attributes.0.iter_mut().find(|attribute| attribute.key == key)?;
         Some(std::mem::take(&mut attribute.value))
     }
 }

@@ -1,4 +1,4 @@
-//! `bulkhead log --verify`.
+//! Checks the log's hash chain, for `bulkhead log --verify`.
 
 use std::path::Path;
 

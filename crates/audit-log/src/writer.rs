@@ -10,7 +10,7 @@ use crate::{FILE_NAME, files};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Rotation {
-    /// A file this large is set aside before the next write.
+    /// A file this large is rotated before the next write.
     pub file_bytes: u64,
     /// How many rotated files are kept.
     pub kept: usize,
@@ -27,6 +27,7 @@ pub struct Writer {
     rotation: Rotation,
     file: File,
     head_file: File,
+    /// What `head_file` holds.
     head: Head,
     /// The last line written, which may be ahead of the head.
     tip: Mark,
@@ -42,7 +43,8 @@ impl Writer {
         }
         let found = Head::read(folder)?;
         let head = found.clone().unwrap_or(Head { first: 1, last: Mark::origin() });
-        // Going on from the head leaves a gap where the last lines were removed.
+        // If the file ends before the head says it does, lines were removed. The chain then goes on
+        // from the head, so that `verify` still finds the gap.
         let tip = last_mark(&file, whole)?.filter(|mark| mark.number > head.last.number);
         let head_file = File::options()
             .write(true)
@@ -94,9 +96,9 @@ impl Writer {
     fn rotate(&mut self) -> io::Result<()> {
         self.sync()?;
         self.head_file.sync_data()?;
-        let aside = self.folder.join(files::rotated_name(self.tip.number));
-        if !aside.exists() {
-            fs::rename(self.folder.join(FILE_NAME), aside)?;
+        let rotated_path = self.folder.join(files::rotated_name(self.tip.number));
+        if !rotated_path.exists() {
+            fs::rename(self.folder.join(FILE_NAME), rotated_path)?;
         }
         self.file = open_current(&self.folder)?;
         File::open(&self.folder)?.sync_all()?;

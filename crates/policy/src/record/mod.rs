@@ -1,5 +1,6 @@
 //! The records of the audit log, and their encoding.
 
+mod attributes;
 mod otlp;
 
 use std::io;
