@@ -14,6 +14,7 @@ pub const MAX_GATEWAYS: usize = 8;
 /// The limit of direct channels. It is enough for several files checkpoints, as when they run
 /// standalone.
 pub const MAX_LANES: usize = 64;
+/// The limit of lease-use streams.
 pub const MAX_LEDGERS: usize = 8;
 
 #[derive(Clone)]
@@ -30,73 +31,66 @@ impl RoleHandler {
         self.peers.wait().decider()
     }
 
-    /// Returns once the checkpoint has gone.
+    /// Serves one checkpoint's session, and returns once the checkpoint has gone.
     pub fn attend(&self, channel: Channel) -> Result<(), ChannelError> {
-        self.noting(PeerSession::greet(channel).and_then(|peer| match peer {
-            Some(peer) => self.peers.wait().attend(self.role, peer),
-            None => {
-                self.log.refusal(
-                    self.role,
-                    ViolationKind::Malformed,
-                    "it did not begin with Hello",
-                );
-                Ok(())
-            }
-        }))
+        let peer = PeerSession::read_hello(channel).inspect_err(|error| self.log_error(error))?;
+        let Some(peer) = peer else {
+            self.log.refusal(self.role, ViolationKind::Malformed, "it did not begin with Hello");
+            return Ok(());
+        };
+        self.peers.wait().serve(self.role, peer).inspect_err(|error| self.log_error(error))
     }
 
-    /// Serves one request after another. A peer that does not take its reply holds up only this thread.
-    pub fn serve_lane(&self, lane: Channel) -> Result<(), ChannelError> {
+    /// Serves a direct channel. A peer that does not read its reply holds up only this thread.
+    pub fn serve_lane(&self, channel: Channel) -> Result<(), ChannelError> {
         let (sender, replies) = mpsc::channel();
         loop {
-            let (frame, _) = match lane.receive_frame() {
-                Ok(received) => received,
-                Err(error) => return self.noting(Err(error)),
-            };
-            let body = match read_request(&frame).inspect_err(|breach| self.note(*breach)) {
+            let (frame, _) = channel.receive_frame().inspect_err(|error| self.log_error(error))?;
+            let body = match read_request(&frame).inspect_err(|violation| self.note(*violation)) {
                 Ok(request) => {
                     let sender = sender.clone();
                     self.decider().serve(self.role, request, move |reply| drop(sender.send(reply)));
                     replies.recv().ok()
                 }
                 Err(ProtocolViolation::Malformed) => return Ok(()),
-                Err(breach) => Some(reply::Body::Refused(breach.to_string())),
+                Err(violation) => Some(reply::Body::Refused(violation.to_string())),
             };
-            lane.send(&Reply { body })?;
+            channel.send(&Reply { body })?;
         }
     }
 
-    /// The gateway that connected last gets the log's lines.
+    /// Logs the agent's telemetry that a gateway relays. The gateway that connected last is also
+    /// sent the log's lines.
     pub fn exchange_telemetry(&self, gateway: Channel) -> Result<(), ChannelError> {
         let gateway = Arc::new(gateway);
         if let Some(export) = &self.export {
             export.send_to(Arc::clone(&gateway));
         }
         loop {
-            match gateway.receive::<Telemetry>() {
-                Ok(Telemetry { line }) => self.log.relay(line),
-                Err(error) => {
-                    gateway.close();
-                    return self.noting(Err(error));
-                }
-            }
+            let Telemetry { line } = gateway.receive().inspect_err(|error| {
+                gateway.close();
+                self.log_error(error);
+            })?;
+            self.log.relay(line);
         }
     }
 
-    pub fn note(&self, breach: ProtocolViolation) {
-        let kind = match breach {
+    /// Counts a protocol violation against this role, and logs it unless there is a flood of them.
+    pub fn note(&self, violation: ProtocolViolation) {
+        let kind = match violation {
             ProtocolViolation::Malformed | ProtocolViolation::TooLarge => ViolationKind::Malformed,
             ProtocolViolation::TooMany(..) | ProtocolViolation::TooManySteps => {
                 ViolationKind::Flood
             }
             ProtocolViolation::Version(_) => ViolationKind::Version,
         };
-        self.log.refusal(self.role, kind, &breach.to_string());
+        self.log.refusal(self.role, kind, &violation.to_string());
     }
 
-    fn noting(&self, ended: Result<(), ChannelError>) -> Result<(), ChannelError> {
-        ended.inspect_err(|error| {
-            ProtocolViolation::on_link(error).into_iter().for_each(|it| self.note(it))
-        })
+    /// Logs a channel's error, if the peer caused it by breaking the protocol.
+    fn log_error(&self, error: &ChannelError) {
+        if let Some(violation) = ProtocolViolation::from_channel_error(error) {
+            self.note(violation);
+        }
     }
 }

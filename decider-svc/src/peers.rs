@@ -1,15 +1,14 @@
 //! Tracks the checkpoints that are connected, and sends the orders that close a gateway's
 //! connections.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
 use bulkhead_checkpoint::proto::close_connections::Closing;
-use bulkhead_checkpoint::proto::from_checkpoint::Body as News;
-use bulkhead_checkpoint::proto::to_checkpoint::Body as Answer;
 use bulkhead_checkpoint::proto::{
-    CloseConnections, FromCheckpoint, GatewayReplaced, ReplaceGateway, Role,
+    CloseConnections, FromCheckpoint, GatewayReplaced, ReplaceGateway, Role, from_checkpoint,
+    to_checkpoint,
 };
 use bulkhead_checkpoint::{Channel, ChannelError, PeerSession, ProtocolViolation, VERSION};
 use bulkhead_policy::policy::large_stack_thread;
@@ -32,15 +31,17 @@ pub struct PeerRegistry {
 
 #[derive(Default)]
 struct Gateways {
-    /// The connected gateways by instance, each with whether it has yet to acknowledge an order.
-    present: HashMap<String, (Arc<PeerSession>, bool)>,
+    /// The connected gateways, by instance.
+    connected: HashMap<String, Arc<PeerSession>>,
+    /// The instances that have yet to acknowledge an order.
+    awaited: HashSet<String>,
     /// After a restart, a gateway may still hold connections that the previous decider tracked. It
     /// closes them before it registers.
     has_unknown_instance: bool,
 }
 
 impl PeerRegistry {
-    /// Returns once its thread runs.
+    /// Starts the thread that sends the orders to close connections.
     pub fn start(
         decider: Arc<Decider>,
         launcher: Option<Channel>,
@@ -50,6 +51,7 @@ impl PeerRegistry {
             Gateways { has_unknown_instance: is_restarted, ..Gateways::default() }.into();
         let peers = Arc::new(Self { decider, launcher, gateways, changed: Condvar::new() });
         if is_restarted {
+            // An empty order waits for the previous decider's gateway to register again.
             peers.decider.connections().order(Vec::new());
         }
         let closer = Arc::clone(&peers);
@@ -67,14 +69,14 @@ impl PeerRegistry {
         &self.decider
     }
 
-    /// Returns once the checkpoint has gone.
-    pub fn attend(&self, role: Role, peer: PeerSession) -> Result<(), ChannelError> {
-        peer.link.set_send_timeout(Some(CLOSE_TIMEOUT))?;
+    /// Registers a checkpoint, serves its session, and unregisters it once it has gone.
+    pub fn serve(&self, role: Role, peer: PeerSession) -> Result<(), ChannelError> {
+        peer.channel.set_send_timeout(Some(CLOSE_TIMEOUT))?;
         let version = peer.hello.version;
         let instance = peer.hello.instance.clone();
         let is_name = (1..=MAX_INSTANCE_BYTES).contains(&instance.len())
             && instance.bytes().all(|byte| byte.is_ascii_alphanumeric());
-        let arrived = match version {
+        let registered = match version {
             VERSION if is_name => self.decider.register(role, &instance),
             VERSION => Err(self.decider.refuse(
                 role,
@@ -87,48 +89,48 @@ impl PeerRegistry {
                 ProtocolViolation::Version(version).to_string(),
             )),
         };
-        if let Err(reason) = arrived {
-            return peer.send(Answer::Refused(reason));
+        if let Err(reason) = registered {
+            return peer.send(to_checkpoint::Body::Refused(reason));
         }
         let peer = Arc::new(peer);
         // The lock ensures that no order comes before the welcome, and that no later order misses
         // this gateway.
         let mut gateways = lock(&self.gateways);
-        let welcomed = peer.send(Answer::Welcome(true));
+        let welcomed = peer.send(to_checkpoint::Body::Welcome(true));
         if role == Role::Egress {
-            gateways.present.insert(instance.clone(), (Arc::clone(&peer), false));
+            gateways.connected.insert(instance.clone(), Arc::clone(&peer));
             gateways.has_unknown_instance = false;
         }
         drop(gateways);
         self.changed.notify_all();
-        let ended = welcomed.and_then(|()| self.follow(role, &peer));
-        peer.link.close();
+        let ended = welcomed.and_then(|()| self.receive_messages(role, &peer));
+        peer.channel.close();
         if role == Role::Egress {
-            self.change(|gateways| drop(gateways.present.remove(&instance)));
+            self.change(|gateways| {
+                gateways.connected.remove(&instance);
+                gateways.awaited.remove(&instance);
+            });
         }
         // Its open requests get responses, which can make open connections be evaluated again. That
         // needs the large stack.
         let unregister = || self.decider.unregister(role, &instance);
         std::thread::scope(|scope| {
-            if large_stack_thread("departure".into()).spawn_scoped(scope, unregister).is_err() {
+            if large_stack_thread("unregister".into()).spawn_scoped(scope, unregister).is_err() {
                 unregister();
             }
         });
         ended
     }
 
-    fn follow(&self, role: Role, peer: &PeerSession) -> Result<(), ChannelError> {
+    fn receive_messages(&self, role: Role, peer: &PeerSession) -> Result<(), ChannelError> {
         loop {
-            match (peer.link.receive::<FromCheckpoint>()?.body, role) {
-                (Some(News::Ended(number)), Role::Egress) => {
+            match (peer.channel.receive::<FromCheckpoint>()?.body, role) {
+                (Some(from_checkpoint::Body::Ended(number)), Role::Egress) => {
                     self.decider.connections().release(number)
                 }
-                (Some(News::Closed(_)), Role::Egress) => self.change(|gateways| {
-                    gateways
-                        .present
-                        .entry(peer.hello.instance.clone())
-                        .and_modify(|(_, owes)| *owes = false);
-                }),
+                (Some(from_checkpoint::Body::Closed(_)), Role::Egress) => {
+                    self.change(|gateways| _ = gateways.awaited.remove(&peer.hello.instance))
+                }
                 (Some(_), _) => {
                     let reason = "it sent a second Hello, or what only the gateway may".into();
                     self.decider.refuse(role, ViolationKind::Malformed, reason);
@@ -144,23 +146,27 @@ impl PeerRegistry {
         self.changed.notify_all();
     }
 
+    /// Orders every gateway to close these connections, and waits until each has done so or has
+    /// been replaced.
     fn close(&self, closing: Vec<Closing>) -> Result<(), ChannelError> {
         let mut gateways = lock(&self.gateways);
-        for (gateway, owes) in gateways.present.values_mut().filter(|_| !closing.is_empty()) {
-            *owes = true;
-            // A gateway that cannot be sent the order does not acknowledge it either, which is
-            // handled below.
-            let _ = gateway.send(Answer::Close(CloseConnections { closing: closing.clone() }));
+        if !closing.is_empty() {
+            gateways.awaited = gateways.connected.keys().cloned().collect();
+            let order = to_checkpoint::Body::Close(CloseConnections { closing });
+            for gateway in gateways.connected.values() {
+                // A gateway that cannot be sent the order does not acknowledge it either, which is
+                // handled below.
+                let _ = gateway.send(order.clone());
+            }
         }
-        let is_owed = |gateways: &mut Gateways| {
-            gateways.has_unknown_instance || gateways.present.values().any(|(_, owes)| *owes)
-        };
+        let is_waiting =
+            |gateways: &mut Gateways| gateways.has_unknown_instance || !gateways.awaited.is_empty();
         let Some(launcher) = &self.launcher else {
             // The calls that wait for this are denied when their time is up.
-            drop(self.changed.wait_while(gateways, is_owed));
+            drop(self.changed.wait_while(gateways, is_waiting));
             return Ok(());
         };
-        let waited = self.changed.wait_timeout_while(gateways, CLOSE_TIMEOUT, is_owed);
+        let waited = self.changed.wait_timeout_while(gateways, CLOSE_TIMEOUT, is_waiting);
         if waited.unwrap_or_else(PoisonError::into_inner).1.timed_out() {
             tracing::error!(
                 "the gateway did not close a connection in time, and is being replaced"
@@ -169,7 +175,7 @@ impl PeerRegistry {
             let GatewayReplaced {} = launcher.receive()?;
             self.change(|gateways| {
                 gateways.has_unknown_instance = false;
-                gateways.present.values_mut().for_each(|(_, owes)| *owes = false);
+                gateways.awaited.clear();
             });
         }
         Ok(())

@@ -42,6 +42,7 @@ pub struct Denial {
     pub wants_findings: bool,
     pub wants_content: bool,
     pub wants_estimate: bool,
+    /// The id to poll, if the operation is held and not finally refused.
     pub(crate) hold: Option<String>,
 }
 
@@ -79,18 +80,18 @@ impl Client {
     pub fn release(&self, connection: u64) {
         // A decider that is not there has forgotten it already.
         if let Some(decider) = self.session.decider_if_connected() {
-            decider.tell(from_checkpoint::Body::Ended(connection));
+            decider.notify(from_checkpoint::Body::Ended(connection));
         }
     }
 
     /// Decides the steps of one operation in one round trip, and fills in their ids.
     pub fn decide(&self, mut asks: Vec<Ask>) -> Result<Permit, Denial> {
-        self.decide_keeping(&mut asks)
+        self.decide_borrowed(&mut asks)
     }
 
     /// Like [`Self::decide`], but leaves the asks with the caller for a second decision.
-    pub(crate) fn decide_keeping(&self, asks: &mut Vec<Ask>) -> Result<Permit, Denial> {
-        let decider = self.session.wait_for_decider().map_err(|error| fault(&error))?;
+    pub(crate) fn decide_borrowed(&self, asks: &mut Vec<Ask>) -> Result<Permit, Denial> {
+        let decider = self.session.wait_for_decider().map_err(|error| fault_denial(&error))?;
         for ask in asks.iter_mut() {
             let number = self.next_ask.fetch_add(1, Ordering::Relaxed);
             ask.id = format!("{}-{number}", decider.instance);
@@ -103,8 +104,8 @@ impl Client {
         }
         let verdicts = match reply {
             Ok(reply::Body::Verdicts(reply)) => reply.verdicts,
-            Ok(_) => return Err(fault(&BusError::Malformed)),
-            Err(error) => return Err(fault(&error)),
+            Ok(_) => return Err(fault_denial(&BusError::Malformed)),
+            Err(error) => return Err(fault_denial(&error)),
         };
         let denial = verdicts.iter().find(|verdict| !verdict.permits());
         let denial = denial.map(|verdict| Denial {
@@ -125,7 +126,7 @@ impl Client {
                 Err(denial)
             }
             None if permit.verdicts.len() == steps => Ok(permit),
-            None => Err(fault(&BusError::Malformed)),
+            None => Err(fault_denial(&BusError::Malformed)),
         }
     }
 
@@ -160,7 +161,7 @@ impl Client {
                 _ => Err(BusError::Malformed),
             }
         };
-        // A batch that is refused does not keep the rest from history.
+        // Every batch is sent, even after one has been refused.
         let results: Vec<_> = outcomes.chunks(MAX_STEPS).map(report).collect();
         results.into_iter().collect()
     }
@@ -204,11 +205,7 @@ fn send(decider: &DeciderConnection, request: &Request) -> Result<reply::Body, B
     if request.encoded_len() > MAX_MESSAGE_BYTES - 64 {
         return Err(BusError::TooLarge);
     }
-    let reply = match decider
-        .direct_channels
-        .as_ref()
-        .and_then(|direct_channels| direct_channels.call(request))
-    {
+    let reply = match decider.direct_channels.as_ref().and_then(|direct| direct.call(request)) {
         Some(reply) => reply?,
         None => {
             Reply::decode(decider.call(&request.encode_to_vec())?.as_slice()).unwrap_or_default()
@@ -221,7 +218,8 @@ fn send(decider: &DeciderConnection, request: &Request) -> Result<reply::Body, B
     }
 }
 
-pub(crate) fn fault(error: &BusError) -> Denial {
+/// The denial for an operation that got no verdict.
+pub(crate) fn fault_denial(error: &BusError) -> Denial {
     tracing::error!(%error, "denying without a verdict");
     Denial {
         text: format!(

@@ -1,8 +1,8 @@
 //! The files checkpoint's faster paths to the decider. Its callers wait for a verdict at every
 //! file, so latency matters.
 //!
-//! A direct channel (`channel.sock`) carries the bus's messages without nng's threads in between. The
-//! lease-use stream (`use_stream.sock`) reports each use of a lease, and waits for no answer at all.
+//! A direct channel (`lane.sock`) carries the bus's messages without nng's threads in between. The
+//! lease-use stream (`ledger.sock`) reports each use of a lease, and waits for no answer at all.
 
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -22,7 +22,7 @@ pub const LEASE_TIME: Duration = Duration::from_millis(900);
 const SEND_TIMEOUT: Duration = Duration::from_millis(90);
 /// Further concurrent calls take the bus.
 const MAX_DIRECT_CHANNELS: usize = 8;
-/// The most that one use may take in the lease-use stream. The kernel queues this much whole or not
+/// The largest message on the lease-use stream. The kernel queues one of this size whole or not
 /// at all.
 pub const MAX_USE_BYTES: usize = 8 << 10;
 /// Most replies come within this, and sleeping and waking would take as long again.
@@ -40,6 +40,7 @@ pub(crate) struct DirectChannels {
 
 struct LeaseUseStream {
     channel: Channel,
+    /// The decider starts a new term to revoke every lease, as when the policy changes.
     term: u64,
     has_ended: AtomicBool,
 }
@@ -92,25 +93,21 @@ impl DirectChannels {
         Some(reply)
     }
 
-    /// Returns `None` if the term, which changes with the policy, is already over.
+    /// Returns `None` if the term is already over.
     pub fn lease(&self, term: u64, asked_at: Instant) -> Option<Lease> {
-        let mut kept = lock(&self.use_stream);
-        if kept
-            .as_ref()
-            .is_none_or(|use_stream| use_stream.term != term || use_stream.has_ended.load(Relaxed))
-        {
+        let mut current = lock(&self.use_stream);
+        if current.as_ref().is_none_or(|it| it.term != term || it.has_ended.load(Relaxed)) {
             let channel = connect(&ledger_socket(&self.endpoint)).ok()?;
             let Leases { term, .. } = channel.receive().ok()?;
             channel.set_send_timeout(Some(SEND_TIMEOUT)).ok()?;
-            *kept = Some(Arc::new(LeaseUseStream { channel, term, has_ended: false.into() }));
+            *current = Some(Arc::new(LeaseUseStream { channel, term, has_ended: false.into() }));
         }
-        let use_stream = kept.clone().filter(|use_stream| use_stream.term == term)?;
+        let use_stream = current.clone().filter(|use_stream| use_stream.term == term)?;
         Some(Lease { use_stream, until: asked_at + LEASE_TIME })
     }
 
     pub fn end_leases(&self) {
-        let mut kept = lock(&self.use_stream);
-        if let Some(use_stream) = kept.take() {
+        if let Some(use_stream) = lock(&self.use_stream).take() {
             use_stream.end();
         }
     }

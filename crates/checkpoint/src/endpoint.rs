@@ -39,10 +39,10 @@ pub struct Responder {
 /// A checkpoint that has sent `Hello`, and waits to be welcomed or refused.
 pub struct PeerSession {
     pub hello: from_checkpoint::Hello,
-    pub link: Channel,
+    pub channel: Channel,
 }
 
-/// Listens in place of the socket that a dead process has left.
+/// Listens at `path`, replacing any socket that a dead process has left there.
 pub fn bind(path: &Path) -> std::io::Result<UnixListener> {
     // Whatever keeps it from being removed also fails the next step.
     let _ = std::fs::remove_file(path);
@@ -51,18 +51,18 @@ pub fn bind(path: &Path) -> std::io::Result<UnixListener> {
 
 impl PeerSession {
     /// Reads the checkpoint's first message. Returns `None` if that is not `Hello`.
-    pub fn greet(link: Channel) -> Result<Option<Self>, ChannelError> {
-        link.set_receive_timeout(Some(DEADLINE))?;
-        let Some(from_checkpoint::Body::Hello(hello)) = link.receive::<FromCheckpoint>()?.body
+    pub fn read_hello(channel: Channel) -> Result<Option<Self>, ChannelError> {
+        channel.set_receive_timeout(Some(DEADLINE))?;
+        let Some(from_checkpoint::Body::Hello(hello)) = channel.receive::<FromCheckpoint>()?.body
         else {
             return Ok(None);
         };
-        link.set_receive_timeout(None)?;
-        Ok(Some(Self { hello, link }))
+        channel.set_receive_timeout(None)?;
+        Ok(Some(Self { hello, channel }))
     }
 
     pub fn send(&self, body: to_checkpoint::Body) -> Result<(), ChannelError> {
-        self.link.send(&ToCheckpoint { body: Some(body) })
+        self.channel.send(&ToCheckpoint { body: Some(body) })
     }
 
     /// Welcomes the checkpoint and ignores its messages, for a decider that keeps no state about
@@ -70,7 +70,7 @@ impl PeerSession {
     pub fn admit(self) -> Result<(), ChannelError> {
         self.send(to_checkpoint::Body::Welcome(true))?;
         loop {
-            self.link.receive::<FromCheckpoint>()?;
+            self.channel.receive::<FromCheckpoint>()?;
         }
     }
 }
@@ -83,12 +83,12 @@ impl Endpoint {
     ) -> Result<Self, BusError> {
         Self::on_violation(
             path,
-            move |link| PeerSession::greet(link)?.map_or(Ok(()), &serve_peer),
+            move |channel| PeerSession::read_hello(channel)?.map_or(Ok(()), &serve_peer),
             drop,
         )
     }
 
-    /// Listens at `path`. `serve_peer` gets each channel to `session.sock` on a thread of its own, and
+    /// Listens at `path`. `serve_peer` gets each channel to `presence.sock` on a thread of its own, and
     /// `report_violation` gets each protocol violation that is refused here.
     pub fn on_violation(
         path: &str,
@@ -115,8 +115,8 @@ impl Endpoint {
             _ => {}
         })?;
         socket.listen(&crate::url(path))?;
-        let listener = bind(&session::socket_beside(path))?;
-        std::thread::Builder::new().name("presence".into()).spawn(move || {
+        let listener = bind(&session::session_socket(path))?;
+        std::thread::Builder::new().name("session".into()).spawn(move || {
             let turn_away = |_: &Channel| {
                 report_on_session(ProtocolViolation::TooMany(MAX_INSTANCES, "instances"))
             };

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bulkhead_proto::v1::{Ask, HoldState, Patience, reply, request};
 
-use crate::client::{call, fault};
+use crate::client::{call, fault_denial};
 use crate::{BusError, Client, Denial, Permit};
 
 /// The limit on waiting requests, since each may block one of the checkpoint's threads. A further
@@ -26,8 +26,10 @@ pub enum Decided {
 pub struct Held {
     asks: Vec<Ask>,
     id: String,
+    /// What the operation gets if its caller stops waiting.
     denial: Denial,
     is_new: bool,
+    /// A clone of `Client::waiters`, which counts this operation.
     waiter: Arc<()>,
 }
 
@@ -65,8 +67,8 @@ impl Client {
         let state =
             match self.session.wait_for_decider().and_then(|decider| call(&decider, waiting)) {
                 Ok(reply::Body::Hold(state)) => HoldState::try_from(state).unwrap_or_default(),
-                Ok(_) => return Decided::Final(Err(fault(&BusError::Malformed))),
-                Err(error) => return Decided::Final(Err(fault(&error))),
+                Ok(_) => return Decided::Final(Err(fault_denial(&BusError::Malformed))),
+                Err(error) => return Decided::Final(Err(fault_denial(&error))),
             };
         let patience = match state {
             HoldState::Waiting => return Decided::Held(Held { is_new: false, ..held }),
@@ -100,7 +102,7 @@ impl Client {
         for ask in &mut asks {
             ask.set_patience(patience);
         }
-        match self.decide_keeping(&mut asks) {
+        match self.decide_borrowed(&mut asks) {
             Err(mut denial) => match denial.hold.take() {
                 Some(id) => {
                     let waiter = Arc::clone(&self.waiters);

@@ -1,4 +1,4 @@
-//! A checkpoint's session with the decider. It holds a channel to `session.sock` open, so each
+//! A checkpoint's session with the decider. It holds a channel to `presence.sock` open, so each
 //! side learns at once when the other has gone, and it reconnects after a restart.
 
 use std::os::unix::net::UnixStream;
@@ -36,7 +36,11 @@ pub(crate) struct Session {
 
 enum State {
     Connected(Arc<DeciderConnection>),
-    Absent { since: Instant, refusal: Option<String> },
+    /// `refusal` is why the decider refused the last `Hello`, if it did.
+    Absent {
+        since: Instant,
+        refusal: Option<String>,
+    },
 }
 
 /// Every socket that leads to one run of the decider.
@@ -56,12 +60,12 @@ struct Sockets {
     busy: Vec<Socket>,
 }
 
-pub(crate) fn socket_beside(endpoint: &str) -> PathBuf {
+pub(crate) fn session_socket(endpoint: &str) -> PathBuf {
     Path::new(endpoint).with_file_name("presence.sock")
 }
 
-/// A call may meet the decider's death before the session's channel has shown it.
-fn failure(error: nng::Error) -> BusError {
+/// A call may find the decider gone before the session's channel has closed.
+fn to_bus_error(error: nng::Error) -> BusError {
     match error {
         nng::Error::ConnectionReset | nng::Error::ConnectionRefused => BusError::Stopped,
         other => other.into(),
@@ -75,24 +79,24 @@ impl Session {
     ) -> std::io::Result<Arc<Self>> {
         let state = State::Absent { since: Instant::now(), refusal: None }.into();
         let session = Arc::new(Self { endpoint: endpoint.into(), state, changed: Condvar::new() });
-        let kept = Arc::downgrade(&session);
+        let weak = Arc::downgrade(&session);
         std::thread::Builder::new()
-            .name("presence".into())
-            .spawn(move || Self::stay_connected(&kept, &on_revoke))?;
+            .name("session".into())
+            .spawn(move || Self::stay_connected(&weak, &on_revoke))?;
         Ok(session)
     }
 
     pub fn wait_for_decider(&self) -> Result<Arc<DeciderConnection>, BusError> {
         // However long the decider has been gone, there is time for one more try.
         let mut state = lock(&self.state);
-        let soonest = Instant::now() + 2 * SLOW_RETRY;
+        let earliest_deadline = Instant::now() + 2 * SLOW_RETRY;
         loop {
             let left = match &*state {
                 State::Connected(decider) => return Ok(Arc::clone(decider)),
                 State::Absent { refusal: Some(reason), .. } => {
                     return Err(BusError::Refused(reason.clone()));
                 }
-                State::Absent { since, .. } => soonest
+                State::Absent { since, .. } => earliest_deadline
                     .max(*since + RESTART_TIMEOUT)
                     .checked_duration_since(Instant::now())
                     .ok_or(BusError::Absent)?,
@@ -139,7 +143,7 @@ impl Session {
 
     fn connect(&self) -> Result<Arc<DeciderConnection>, BusError> {
         let greet = || -> Result<_, ChannelError> {
-            let channel = Channel::from(UnixStream::connect(socket_beside(&self.endpoint))?);
+            let channel = Channel::from(UnixStream::connect(session_socket(&self.endpoint))?);
             let instance = crate::text::random_hex::<8>()?;
             let hello = from_checkpoint::Hello { version: VERSION, instance: instance.clone() };
             channel.set_send_timeout(Some(DEADLINE))?;
@@ -160,7 +164,8 @@ impl Session {
 }
 
 impl DeciderConnection {
-    pub fn tell(&self, body: from_checkpoint::Body) {
+    /// Sends a message that has no reply on the session's channel.
+    pub fn notify(&self, body: from_checkpoint::Body) {
         if self.channel.send(&FromCheckpoint { body: Some(body) }).is_err() {
             // Half a message may have gone, so both sides must start afresh.
             self.channel.close();
@@ -169,7 +174,7 @@ impl DeciderConnection {
 
     pub fn call(&self, request: &[u8]) -> Result<nng::Message, BusError> {
         let idle = lock(&self.sockets).as_mut().ok_or(BusError::Stopped)?.idle.pop();
-        let socket = idle.map_or_else(|| self.dial(), Ok).map_err(failure)?;
+        let socket = idle.map_or_else(|| self.dial(), Ok).map_err(to_bus_error)?;
         lock(&self.sockets).as_mut().ok_or(BusError::Stopped)?.busy.push(socket.clone());
         let reply = socket.send(request).map_err(|(_, error)| error).and_then(|()| socket.recv());
         match &mut *lock(&self.sockets) {
@@ -177,10 +182,8 @@ impl DeciderConnection {
                 sockets.busy.retain(|other| *other != socket);
                 if reply.is_ok() {
                     sockets.idle.push(socket);
-                } else {
-                    drop(socket);
                 }
-                reply.map_err(failure)
+                reply.map_err(to_bus_error)
             }
             None => reply.map_err(|_| BusError::Stopped),
         }
@@ -190,7 +193,7 @@ impl DeciderConnection {
         while let Ok(ToCheckpoint { body }) = self.channel.receive() {
             if let Some(to_checkpoint::Body::Close(close)) = body {
                 on_revoke(Revocation::Close(close.closing));
-                self.tell(from_checkpoint::Body::Closed(true));
+                self.notify(from_checkpoint::Body::Closed(true));
             }
         }
     }

@@ -15,6 +15,7 @@ const MAX_SKIPPED: u32 = 31;
 
 #[derive(Default)]
 pub struct Spinner {
+    /// How many of the next waits return without polling.
     to_skip: AtomicU32,
     /// What `to_skip` becomes after the next wait that finds nothing.
     penalty: AtomicU32,

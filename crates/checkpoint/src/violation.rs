@@ -23,7 +23,7 @@ pub enum ProtocolViolation {
 
 impl ProtocolViolation {
     /// The violation behind a channel's error. `None` if the channel has merely ended or failed.
-    pub fn on_link(error: &ChannelError) -> Option<Self> {
+    pub fn from_channel_error(error: &ChannelError) -> Option<Self> {
         match error {
             ChannelError::Malformed(_) | ChannelError::TooManyDescriptors => Some(Self::Malformed),
             ChannelError::TooLarge(_) => Some(Self::TooLarge),
@@ -47,7 +47,9 @@ pub fn read_request(bytes: &[u8]) -> Result<request::Body, ProtocolViolation> {
     }
 }
 
+/// Counts the asks or outcomes in an encoded `Request`. `None` if it is malformed.
 fn count_steps(request: &[u8]) -> Option<usize> {
+    // The numbers of the fields of `Request` that hold a list of them.
     const DECIDE: u32 = 2;
     const REPORT: u32 = 3;
     const FORESEE: u32 = 5;

@@ -3,7 +3,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, Sender};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
 use bulkhead_checkpoint::proto::Telemetry;
@@ -12,7 +12,9 @@ use bulkhead_checkpoint::{Channel, ChannelError};
 use crate::lock;
 
 const MAX_QUEUE_BYTES: usize = 32 << 20;
-const DRAIN_TIME: Duration = Duration::from_secs(2);
+/// A running gateway connects within this time.
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(100);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 enum Item {
     Line(Vec<u8>),
@@ -29,7 +31,7 @@ pub struct Export {
 #[derive(Default)]
 struct Shared {
     channel: Mutex<Option<Arc<Channel>>>,
-    connected: std::sync::Condvar,
+    connected: Condvar,
     queued_bytes: AtomicUsize,
 }
 
@@ -43,7 +45,7 @@ impl Shared {
             match channel.send(line) {
                 Ok(()) => return,
                 Err(ChannelError::Closed) => {
-                    drop(lock(&self.channel).take_if(|kept| Arc::ptr_eq(kept, &channel)))
+                    drop(lock(&self.channel).take_if(|current| Arc::ptr_eq(current, &channel)))
                 }
                 Err(error) => return tracing::warn!(%error, "a line of the log was not exported"),
             }
@@ -78,30 +80,24 @@ impl Export {
                 "the exporter is behind, so records are not exported"
             );
         }
+        let lines = lines.split_inclusive(|byte| *byte == b'\n');
         // The gateway has given the agent's own lines to the targets already.
-        for line in lines
-            .split_inclusive(|byte| *byte == b'\n')
-            .filter(|line| !bulkhead_audit_log::is_agents_line(line))
-        {
+        for line in lines.filter(|line| !bulkhead_audit_log::is_agents_line(line)) {
             self.shared.queued_bytes.fetch_add(line.len(), Relaxed);
             // The thread outlives every sender.
             let _ = self.queue.send(Item::Line(line.into()));
         }
     }
 
+    /// Waits briefly until the queued lines have been sent, unless no gateway is running.
     pub fn drain(&self) {
+        let Shared { channel, connected, .. } = &*self.shared;
+        let waited =
+            connected.wait_timeout_while(lock(channel), CONNECT_TIMEOUT, |it| it.is_none());
+        let is_connected = waited.is_ok_and(|(channel, _)| channel.is_some());
         let (marker, reached) = mpsc::channel();
-        // A running gateway connects within this time.
-        const DIAL_TIME: Duration = Duration::from_millis(100);
-        let waited = self.shared.connected.wait_timeout_while(
-            lock(&self.shared.channel),
-            DIAL_TIME,
-            |channel| channel.is_none(),
-        );
-        if waited.is_ok_and(|(channel, _)| channel.is_some())
-            && self.queue.send(Item::Marker(marker)).is_ok()
-        {
-            let _ = reached.recv_timeout(DRAIN_TIME);
+        if is_connected && self.queue.send(Item::Marker(marker)).is_ok() {
+            let _ = reached.recv_timeout(DRAIN_TIMEOUT);
         }
     }
 }

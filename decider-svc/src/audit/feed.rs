@@ -22,12 +22,12 @@ pub struct Watcher {
 
 #[derive(Default)]
 struct Backlog {
-    news: VecDeque<News>,
+    items: VecDeque<FeedItem>,
     bytes: usize,
 }
 
 #[derive(Debug, PartialEq)]
-pub enum News {
+pub enum FeedItem {
     Lines(Arc<[u8]>),
     /// The number of decisions that the watcher missed.
     Missed(u64),
@@ -42,6 +42,7 @@ impl Feed {
         watcher
     }
 
+    /// `decisions` is how many of those the lines hold.
     pub fn offer(&self, lines: &[u8], decisions: u64) {
         let watchers: Vec<_> = lock(&self.0).iter().filter_map(Weak::upgrade).collect();
         if decisions == 0 {
@@ -53,11 +54,11 @@ impl Feed {
             if backlog.bytes < MAX_BACKLOG_BYTES {
                 backlog.bytes += lines.len();
                 let copy = copy.get_or_insert_with(|| Arc::from(lines));
-                backlog.news.push_back(News::Lines(Arc::clone(copy)));
-            } else if let Some(News::Missed(missed)) = backlog.news.back_mut() {
+                backlog.items.push_back(FeedItem::Lines(Arc::clone(copy)));
+            } else if let Some(FeedItem::Missed(missed)) = backlog.items.back_mut() {
                 *missed += decisions;
             } else {
-                backlog.news.push_back(News::Missed(decisions));
+                backlog.items.push_back(FeedItem::Missed(decisions));
             }
             watcher.arrived.notify_one();
         }
@@ -65,22 +66,22 @@ impl Feed {
 }
 
 impl Watcher {
-    pub async fn next(&self) -> News {
+    pub async fn next(&self) -> FeedItem {
         loop {
             match self.take() {
-                Some(news) => return news,
+                Some(item) => return item,
                 None => self.arrived.notified().await,
             }
         }
     }
 
-    fn take(&self) -> Option<News> {
+    fn take(&self) -> Option<FeedItem> {
         let mut backlog = lock(&self.backlog);
-        let news = backlog.news.pop_front()?;
-        if let News::Lines(lines) = &news {
+        let item = backlog.items.pop_front()?;
+        if let FeedItem::Lines(lines) = &item {
             backlog.bytes -= lines.len();
         }
-        Some(news)
+        Some(item)
     }
 }
 
@@ -96,11 +97,11 @@ mod tests {
         let lines = vec![0; MAX_BACKLOG_BYTES];
         for decisions in [1, 2, 3] {
             feed.offer(&lines, decisions);
-            assert!(matches!(quick.take(), Some(News::Lines(_))));
+            assert!(matches!(quick.take(), Some(FeedItem::Lines(_))));
         }
-        assert!(matches!(slow.take(), Some(News::Lines(_))));
+        assert!(matches!(slow.take(), Some(FeedItem::Lines(_))));
         feed.offer(b"later", 1);
-        assert_eq!(slow.take(), Some(News::Missed(5)));
-        assert_eq!(slow.take(), Some(News::Lines(b"later".as_slice().into())));
+        assert_eq!(slow.take(), Some(FeedItem::Missed(5)));
+        assert_eq!(slow.take(), Some(FeedItem::Lines(b"later".as_slice().into())));
     }
 }

@@ -19,7 +19,7 @@ use bulkhead_policy::record::{Encoder, Record, cannot_write};
 use crate::lock;
 pub use export::Export;
 use feed::Feed;
-pub use feed::{News, Watcher};
+pub use feed::{FeedItem, Watcher};
 pub use violations::ViolationKind;
 use violations::Violations;
 
@@ -47,7 +47,9 @@ pub struct Log {
 #[derive(Default)]
 struct Shared {
     queue: Mutex<Queue>,
+    /// Wakes the writer.
     work: Condvar,
+    /// Wakes the roles that wait for room in the queue.
     room: Condvar,
     feed: Feed,
 }
@@ -70,11 +72,7 @@ struct Queue {
 
 impl Log {
     /// Writes the control record `first` before it returns, so a box whose log is unwritable does not start.
-    pub fn open(
-        setup: &DeciderSetup,
-        first: Record,
-        export: Option<Export>,
-    ) -> Result<Self, String> {
+    pub fn open(setup: &DeciderSetup, first: Record, export: Option<Export>) -> io::Result<Self> {
         let folder = Path::new(&setup.log_folder);
         let journal = Some(Journal::new(Path::new(&setup.history_folder)));
         let started = Writer::open(folder, Rotation::default()).and_then(|mut writer| {
@@ -85,7 +83,7 @@ impl Log {
                 if let Some(export) = &export {
                     export.offer(lines);
                 }
-                // The lines are in the file, and must not be written again.
+                // A failed sync is not returned, since the caller would then write the lines again.
                 if !std::mem::take(&mut is_first)
                     && let Err(error) = writer.sync()
                 {
@@ -94,7 +92,7 @@ impl Log {
                 Ok(())
             })
         });
-        started.map_err(|error| cannot_write(folder, &error))
+        started.map_err(|error| io::Error::new(error.kind(), cannot_write(folder, &error)))
     }
 
     /// `append` writes all of its lines or none.
@@ -138,7 +136,7 @@ impl Log {
     }
 
     pub fn health(&self) -> Result<(), String> {
-        lock(&self.shared.queue).health()
+        lock(&self.shared.queue).failure.clone().map_or(Ok(()), Err)
     }
 
     pub fn has_room(&self, role: Role) -> bool {
@@ -164,7 +162,7 @@ impl Log {
     pub fn refusal(&self, role: Role, kind: ViolationKind, reason: &str) -> bool {
         // The lock is held until the record is queued, so that the log's counts only rise.
         let mut violations = lock(&self.violations);
-        let record = violations.note(role, kind, reason, Instant::now());
+        let record = violations.add(role, kind, reason, Instant::now());
         record.map(|record| self.push(vec![record])).is_some()
     }
 
@@ -174,7 +172,7 @@ impl Log {
 
     /// Logs the final count of each kind of violation whose last record is out of date.
     pub fn settle_refusals(&self) {
-        self.push(lock(&self.violations).settle());
+        self.push(lock(&self.violations).final_records());
     }
 
     pub fn watch(&self) -> Arc<Watcher> {
@@ -258,13 +256,14 @@ impl Log {
     }
 }
 
-impl Queue {
-    fn health(&self) -> Result<(), String> {
-        self.failure.clone().map_or(Ok(()), Err)
-    }
+/// The policy's file name, as the log and the `Admin` service give it.
+pub fn policy_name(setup: &DeciderSetup) -> &str {
+    let name = setup.policy.as_ref().and_then(|policy| policy.path.rsplit('/').next());
+    name.unwrap_or("<no authored policy>")
 }
 
 impl Shared {
+    /// Waits for records. Returns `None` once the log is closed, and is either empty or unwritable.
     fn next_batch(&self) -> Option<Batch> {
         let idle = |queue: &mut Queue| queue.records.is_empty() && !queue.closing;
         let queue = self.work.wait_while(lock(&self.queue), idle);

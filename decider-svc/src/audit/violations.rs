@@ -35,15 +35,16 @@ struct Tally {
 }
 
 impl Violations {
-    pub fn note(
+    /// Counts a violation, and returns its record if it is to be logged.
+    pub fn add(
         &mut self,
         role: Role,
         kind: ViolationKind,
         reason: &str,
         now: Instant,
     ) -> Option<Record> {
-        let fresh = Tally { count: 0, logged_at: now, unlogged: None };
-        let tally = self.0.entry((role, kind)).or_insert(fresh);
+        let empty = Tally { count: 0, logged_at: now, unlogged: None };
+        let tally = self.0.entry((role, kind)).or_insert(empty);
         tally.count += 1;
         let is_due = tally.count <= ALWAYS_LOGGED
             || tally.count.is_power_of_two()
@@ -52,7 +53,8 @@ impl Violations {
             tally.unlogged = Some(clip(reason));
             return None;
         }
-        (tally.logged_at, tally.unlogged) = (now, None);
+        tally.logged_at = now;
+        tally.unlogged = None;
         Some(record(role, kind, clip(reason), tally.count))
     }
 
@@ -61,7 +63,7 @@ impl Violations {
     }
 
     /// The records that bring the log's counts up to date.
-    pub fn settle(&mut self) -> Vec<Record> {
+    pub fn final_records(&mut self) -> Vec<Record> {
         let last = |(&(role, kind), tally): (&(Role, ViolationKind), &mut Tally)| {
             Some(record(role, kind, tally.unlogged.take()?, tally.count))
         };
@@ -93,7 +95,7 @@ mod tests {
     fn a_flood_gets_few_records_and_hides_no_other_kind_or_role() {
         let mut violations = Violations::default();
         let now = Instant::now();
-        let mut logs = |role, kind, now| violations.note(role, kind, "why", now).is_some();
+        let mut logs = |role, kind, now| violations.add(role, kind, "why", now).is_some();
         assert_eq!((0..100_000).filter(|_| logs(Role::Mcp, ViolationKind::Flood, now)).count(), 28);
         assert!(
             logs(Role::Mcp, ViolationKind::Role, now)
@@ -103,9 +105,9 @@ mod tests {
         assert!(!logs(Role::Mcp, ViolationKind::Flood, now + INTERVAL));
         assert_eq!(violations.count(Role::Mcp), 100_003);
         assert!(matches!(
-            violations.settle().as_slice(),
+            violations.final_records().as_slice(),
             [Record::Control { detail: Some(detail), .. }] if detail == "flood 100002"
         ));
-        assert!(violations.settle().is_empty());
+        assert!(violations.final_records().is_empty());
     }
 }

@@ -4,24 +4,23 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bulkhead_audit_log::Decision;
-use bulkhead_checkpoint::VERSION;
 use bulkhead_checkpoint::proto::{
     DeciderSetup, DeciderStatus, Score, StatusRequest, WatchRequest, Watched, watched,
 };
-use http::{Request, Response};
+use bulkhead_checkpoint::{MAX_MESSAGE_BYTES, VERSION};
 use tokio::sync::Semaphore;
-use tonic::Status;
-use tonic::body::Body;
+use tonic::{Request, Response, Status};
 
-use super::method::{self, Outbox, Replies, Requests};
-use super::server::Place;
-use crate::audit::{News, Watcher};
+use super::replies::{self, Outbox, Replies};
+use crate::audit::{FeedItem, Watcher, policy_name};
 use crate::handler::RoleHandler;
+
+include!(concat!(env!("OUT_DIR"), "/Admin/bulkhead.v1.rs"));
 
 const MAX_WATCHERS: usize = 16;
 
 pub struct Admin {
-    pub handler: RoleHandler,
+    handler: RoleHandler,
     /// The part of the status that never changes.
     identity: DeciderStatus,
     started: Instant,
@@ -29,73 +28,74 @@ pub struct Admin {
 }
 
 impl Admin {
-    pub fn new(setup: &DeciderSetup, handler: RoleHandler, started: Instant) -> Self {
+    pub fn server(setup: &DeciderSetup, handler: RoleHandler) -> admin_server::AdminServer<Self> {
         let identity = DeciderStatus {
             box_id: setup.box_id.clone(),
             run_id: setup.run_id.clone(),
             version: VERSION,
-            policy_name: crate::service::policy_name(setup).into(),
+            policy_name: policy_name(setup).into(),
             ..DeciderStatus::default()
         };
-        Self { handler, identity, started, watchers: Semaphore::new(MAX_WATCHERS).into() }
+        let watchers = Semaphore::new(MAX_WATCHERS).into();
+        admin_server::AdminServer::new(Self {
+            handler,
+            identity,
+            started: Instant::now(),
+            watchers,
+        })
+        .max_decoding_message_size(MAX_MESSAGE_BYTES)
     }
+}
 
-    pub async fn answer(
+#[tonic::async_trait]
+impl admin_server::Admin for Admin {
+    type WatchStream = Replies<Watched>;
+
+    async fn status(
         &self,
-        name: &str,
-        request: Request<Body>,
-        place: Place,
-    ) -> Option<Response<Body>> {
-        match name {
-            "Status" => Some(method::serve(request, |requests| self.status(requests, place)).await),
-            "Watch" => Some(method::serve(request, |requests| self.watch(requests)).await),
-            _ => None,
-        }
-    }
-
-    async fn status(&self, requests: Requests, place: Place) -> Result<Replies, Status> {
-        let StatusRequest {} = method::read(requests).await?;
+        call: Request<StatusRequest>,
+    ) -> Result<Response<DeciderStatus>, Status> {
         let handler = self.handler.clone();
         let identity = self.identity.clone();
         let started = self.started;
         // This blocks until each role's current request has ended.
         let status = tokio::task::spawn_blocking(move || {
-            let _until_it_is_known = place;
+            let _holds_the_stream_slot = call;
             let decider = handler.decider();
             DeciderStatus {
                 policy_digest: decider.policy_digest(),
                 checkpoints: decider.checkpoints(),
                 uptime_ms: started.elapsed().as_millis() as u64,
-                history_failure: decider.history().health().err(),
-                log_failure: handler.log.health().err(),
+                history_failure: decider.history().health().err().map(|error| error.to_string()),
+                log_failure: handler.log.health().err().map(|error| error.to_string()),
                 ..identity
             }
         });
-        Ok(method::reply(&status.await.map_err(|error| Status::internal(error.to_string()))?))
+        status.await.map(Response::new).map_err(|error| Status::unavailable(error.to_string()))
     }
 
-    async fn watch(&self, requests: Requests) -> Result<Replies, Status> {
-        let WatchRequest {} = method::read(requests).await?;
-        let place = Arc::clone(&self.watchers).try_acquire_owned().map_err(|_| {
+    async fn watch(&self, _: Request<WatchRequest>) -> Result<Response<Replies<Watched>>, Status> {
+        let slot = Arc::clone(&self.watchers).try_acquire_owned().map_err(|_| {
             Status::resource_exhausted(format!("a box may have {MAX_WATCHERS} watchers at once"))
         })?;
         let watcher = self.handler.log.watch();
-        Ok(method::stream(|outbox| async move {
-            let _until_it_has_gone = place;
-            follow(&watcher, &outbox).await
+        Ok(replies::spawn(|outbox| async move {
+            let _slot = slot;
+            send_decisions(&watcher, &outbox).await
         }))
     }
 }
 
-async fn follow(watcher: &Watcher, outbox: &Outbox) -> Option<()> {
-    let send = async |body| method::send(outbox, &Watched { body: Some(body) }).await;
+/// Returns once the client has gone.
+async fn send_decisions(watcher: &Watcher, outbox: &Outbox<Watched>) -> Option<()> {
+    let send = async |body| outbox.send(Ok(Watched { body: Some(body) })).await.ok();
     loop {
         match watcher.next().await {
-            News::Missed(count) => send(watched::Body::Missed(count)).await?,
-            News::Lines(lines) => {
+            FeedItem::Missed(count) => send(watched::Body::Missed(count)).await?,
+            FeedItem::Lines(lines) => {
                 for line in lines.split_inclusive(|byte| *byte == b'\n') {
                     for decision in bulkhead_audit_log::decisions_in(line) {
-                        send(watched::Body::Decision(message(decision))).await?;
+                        send(watched::Body::Decision(to_message(decision))).await?;
                     }
                 }
             }
@@ -103,52 +103,60 @@ async fn follow(watcher: &Watcher, outbox: &Outbox) -> Option<()> {
     }
 }
 
-fn message(decision: Decision) -> watched::Decision {
-    // Every field is named, so that one which the log gains cannot be forgotten here.
-    let Decision {
-        time,
-        verdict,
-        action,
-        resource,
-        rule,
-        caller,
-        cause,
-        run_id,
-        operation,
-        method,
-        args,
-        subcommand,
-        cwd,
-        description,
-        reason,
-        findings,
-        scores,
-        score_failures,
-    } = decision;
-    let scores = scores.into_iter().map(|(name, value)| Score {
-        name,
-        value: Some(value),
-        failure: String::new(),
-    });
-    let failures =
-        score_failures.into_iter().map(|(name, failure)| Score { name, value: None, failure });
+fn to_message(decision: Decision) -> watched::Decision {
+    let score = |(name, value)| Score { name, value: Some(value), failure: String::new() };
+    let failure = |(name, failure)| Score { name, value: None, failure };
+    let scores = decision.scores.into_iter().map(score);
+    let failures = decision.score_failures.into_iter().map(failure);
     watched::Decision {
-        time: humantime::format_rfc3339_millis(time).to_string(),
-        verdict: verdict.to_string(),
-        action,
-        resource,
-        rule,
-        caller,
-        cause,
-        run_id,
-        operation,
-        method,
-        args,
-        subcommand,
-        cwd,
-        description,
-        reason,
-        findings,
+        time: humantime::format_rfc3339_millis(decision.time).to_string(),
+        verdict: decision.verdict.to_string(),
+        action: decision.action,
+        resource: decision.resource,
+        rule: decision.rule,
+        caller: decision.caller,
+        cause: decision.cause,
+        run_id: decision.run_id,
+        operation: decision.operation,
+        method: decision.method,
+        args: decision.args,
+        subcommand: decision.subcommand,
+        cwd: decision.cwd,
+        description: decision.description,
+        reason: decision.reason,
+        findings: decision.findings,
         scores: scores.chain(failures).collect(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A field that the log gains stops this from compiling, so it cannot be forgotten.
+    #[test]
+    fn a_watcher_gets_every_field_of_a_decision() {
+        let decision = Decision {
+            time: std::time::UNIX_EPOCH,
+            verdict: bulkhead_audit_log::Verdict::Deny,
+            action: "#".into(),
+            resource: "#".into(),
+            rule: "#".into(),
+            caller: "#".into(),
+            cause: "#".into(),
+            run_id: "#".into(),
+            operation: Some("#".into()),
+            method: Some("#".into()),
+            args: vec!["#".into()],
+            subcommand: Some("#".into()),
+            cwd: Some("#".into()),
+            description: Some("#".into()),
+            reason: Some("#".into()),
+            findings: vec!["#".into()],
+            scores: [("#".into(), 7)].into(),
+            score_failures: [("#".into(), "#".into())].into(),
+        };
+        let logged = format!("{decision:?}").matches('#').count();
+        assert_eq!(format!("{:?}", to_message(decision)).matches('#').count(), logged);
     }
 }

@@ -3,20 +3,21 @@
 use std::io;
 
 use bulkhead_checkpoint::{Channel, ChannelError, ProtocolViolation};
+use bytes::Bytes;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::oneshot;
-use tonic::{Code, Status};
+use tonic::{Code, Response, Status, Streaming};
 
-use super::method::{self, Outbox, Replies, Requests};
+use super::replies::{self, Outbox, Replies};
 
 /// Runs `serve` on a thread of its own. Its channel closes when the requests end, and the replies
 /// end after it has returned.
 pub fn open(
-    requests: Requests,
+    requests: Streaming<Bytes>,
     serve: impl FnOnce(Channel) -> Result<(), ChannelError> + Send + 'static,
-) -> io::Result<Replies> {
+) -> io::Result<Response<Replies<Bytes>>> {
     let (near, far) = std::os::unix::net::UnixStream::pair()?;
     near.set_nonblocking(true)?;
     let (reading, writing) = UnixStream::from_std(near)?.into_split();
@@ -24,22 +25,26 @@ pub fn open(
     std::thread::Builder::new()
         .name("connection".into())
         .spawn(move || drop(finish.send(serve(far.into()))))?;
-    Ok(method::stream(|outbox| async move {
+    Ok(replies::spawn(|outbox| async move {
         let inward = async {
-            drop(pass_in(requests, writing).await);
+            drop(forward_requests(requests, writing).await);
             std::future::pending().await
         };
         tokio::select! {
             () = inward => {}
-            _ = pass_out(reading, &outbox) => {}
+            _ = forward_replies(reading, &outbox) => {}
         }
         let error = finished.await.ok()?.err()?;
-        let status = Status::invalid_argument(ProtocolViolation::on_link(&error)?.to_string());
-        outbox.send(Err(status)).await.ok()
+        let violation = ProtocolViolation::from_channel_error(&error)?;
+        outbox.send(Err(Status::invalid_argument(violation.to_string()))).await.ok()
     }))
 }
 
-async fn pass_in(mut requests: Requests, mut channel: OwnedWriteHalf) -> io::Result<()> {
+/// Writes each request as a channel's frame: its length, then its bytes.
+async fn forward_requests(
+    mut requests: Streaming<Bytes>,
+    mut channel: OwnedWriteHalf,
+) -> io::Result<()> {
     loop {
         match requests.message().await {
             Ok(Some(message)) => {
@@ -56,7 +61,7 @@ async fn pass_in(mut requests: Requests, mut channel: OwnedWriteHalf) -> io::Res
     }
 }
 
-async fn pass_out(mut channel: OwnedReadHalf, outbox: &Outbox) -> Option<()> {
+async fn forward_replies(mut channel: OwnedReadHalf, outbox: &Outbox<Bytes>) -> Option<()> {
     loop {
         // The decider wrote this length itself, so it needs no bound.
         let mut message = vec![0; channel.read_u32_le().await.ok()? as usize];

@@ -1,14 +1,17 @@
 //! The decider over gRPC: `Decider` beside each role's endpoint, and `Admin` above them.
 //!
 //! Until a client connects, a single thread waits on all the sockets. A socket then gets a thread
-//! and a runtime of its own, so nothing that happens on one holds up another.
+//! and a runtime of its own, so nothing that happens on one holds up another. `build.rs` generates
+//! the servers that route each call to a method.
 
 mod admin;
 mod bridge;
 mod checkpoint;
+mod codec;
 mod health;
-mod method;
+mod replies;
 mod server;
+mod unread;
 
 use std::fs::Permissions;
 use std::io;
@@ -16,7 +19,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::thread::Builder;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bulkhead_checkpoint::proto::{DeciderSetup, Role, decider_setup};
 use bulkhead_checkpoint::service::{self, ServiceError};
@@ -26,14 +29,10 @@ use crate::handler::RoleHandler;
 use crate::roles;
 use admin::Admin;
 use checkpoint::Checkpoint;
+use server::{Server, Service};
 
 /// How long to pause after running out of descriptors, threads or memory.
 const BACKOFF: Duration = Duration::from_millis(250);
-
-enum Service {
-    Admin(Admin),
-    Checkpoint(Checkpoint),
-}
 
 pub fn listen(
     setup: &DeciderSetup,
@@ -42,12 +41,15 @@ pub fn listen(
     let mut sockets = Vec::new();
     for endpoint in &setup.endpoints {
         let listener = bind(&Path::new(&endpoint.path).with_file_name("grpc.sock"))?;
-        sockets.push((listener, Service::Checkpoint(Checkpoint::new(handler(endpoint.role())))));
+        let handler = handler(endpoint.role());
+        let service = Service::Decider(Checkpoint::server(handler.clone()));
+        sockets.push((listener, Server::new(handler, service)));
     }
     if let Some(folder) = setup.endpoints.first().and_then(folder_of_roles) {
         let path = folder.join("admin.sock");
-        let admin = Admin::new(setup, handler(Role::Unspecified), Instant::now());
-        sockets.push((bind(&path)?, Service::Admin(admin)));
+        let handler = handler(Role::Unspecified);
+        let service = Service::Admin(Admin::server(setup, handler.clone()));
+        sockets.push((bind(&path)?, Server::new(handler, service)));
         std::fs::set_permissions(path, Permissions::from_mode(0o600))?;
     }
     Builder::new().name("grpc".into()).spawn(move || await_clients(sockets))?;
@@ -61,22 +63,24 @@ pub fn folder_of_roles(endpoint: &decider_setup::Endpoint) -> Option<&Path> {
     if own.ends_with(roles::name(endpoint.role())) { own.parent() } else { None }
 }
 
-fn bind(path: &Path) -> Result<UnixListener, String> {
-    bulkhead_checkpoint::bind(path)
-        .map_err(|error| format!("cannot listen on {}: {error}", path.display()))
+fn bind(path: &Path) -> io::Result<UnixListener> {
+    bulkhead_checkpoint::bind(path).map_err(|error| {
+        io::Error::new(error.kind(), format!("cannot listen on {}: {error}", path.display()))
+    })
 }
 
-fn await_clients(mut sockets: Vec<(UnixListener, Service)>) {
+/// Starts each socket's server when its first client connects.
+fn await_clients(mut sockets: Vec<(UnixListener, Server)>) {
     while !sockets.is_empty() {
         let mut waits: Vec<_> =
             sockets.iter().map(|(listener, _)| PollFd::new(listener, PollFlags::IN)).collect();
         if poll(&mut waits, None).is_err() {
             std::thread::sleep(BACKOFF);
         }
-        if let Some(called) = waits.iter().position(|wait| !wait.revents().is_empty()) {
-            let (listener, service) = sockets.swap_remove(called);
+        if let Some(ready) = waits.iter().position(|wait| !wait.revents().is_empty()) {
+            let (listener, server) = sockets.swap_remove(ready);
             let fail = |error: io::Error| service::fail(format!("a gRPC socket: {error}"));
-            let serve = move || server::run(listener, service).unwrap_or_else(fail);
+            let serve = move || server.run(listener).unwrap_or_else(fail);
             Builder::new().name("grpc".into()).spawn(serve).map_or_else(fail, drop);
         }
     }
