@@ -256,12 +256,6 @@ impl Log {
     }
 }
 
-/// The policy's file name, as the log and the `Admin` service give it.
-pub fn policy_name(setup: &DeciderSetup) -> &str {
-    let name = setup.policy.as_ref().and_then(|policy| policy.path.rsplit('/').next());
-    name.unwrap_or("<no authored policy>")
-}
-
 impl Shared {
     /// Waits for records. Returns `None` once the log is closed, and is either empty or unwritable.
     fn next_batch(&self) -> Option<Batch> {

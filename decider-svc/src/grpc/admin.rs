@@ -12,8 +12,9 @@ use tokio::sync::Semaphore;
 use tonic::{Request, Response, Status};
 
 use super::replies::{self, Outbox, Replies};
-use crate::audit::{FeedItem, Watcher, policy_name};
+use crate::audit::{FeedItem, Watcher};
 use crate::handler::RoleHandler;
+use crate::setup::policy_name;
 
 include!(concat!(env!("OUT_DIR"), "/Admin/bulkhead.v1.rs"));
 
