@@ -79,9 +79,7 @@ impl Scorer {
     /// Returns the last known score, for a request whose wait for an approval is over.
     pub fn recall(&self, name: &str, text: &str) -> Score {
         match lock(&self.cache).states.get(&key(name, text)) {
-            Some(&State::Known(value)) => {
-                Score { name: name.into(), value: Some(value), failure: String::new() }
-            }
+            Some(&State::Known(value)) => known(name, value),
             Some(State::Failed { cause, .. }) => failure(name, cause),
             Some(State::Asked) | None => failure(name, "the model has not answered"),
         }
@@ -110,13 +108,7 @@ impl Scorer {
         let mut cache = lock(&self.cache);
         let cause = match cache.states.get(&key) {
             Some(State::Asked) => return None,
-            Some(&State::Known(value)) => {
-                return Some(Score {
-                    name: score.name.clone(),
-                    value: Some(value),
-                    failure: String::new(),
-                });
-            }
+            Some(&State::Known(value)) => return Some(known(&score.name, value)),
             Some(State::Failed { cause, until }) if Instant::now() < *until => cause.clone(),
             _ if text.len() > MAX_SCORED_BYTES => format!(
                 "the text is over {MAX_SCORED_BYTES} bytes, and so beyond the model's window"
@@ -124,14 +116,14 @@ impl Scorer {
             _ if cache.questions >= MAX_QUESTIONS => {
                 format!("{MAX_QUESTIONS} questions are waiting for a model")
             }
-            _ => {
-                let error = self.begin(score, key, text).err();
-                if error.is_none() {
+            _ => match self.begin(score, key, text) {
+                Ok(()) => {
                     cache.questions += 1;
                     cache.note(key, State::Asked);
+                    return None;
                 }
-                format!("no thread could ask the model: {}", error?)
-            }
+                Err(error) => format!("no thread could ask the model: {error}"),
+            },
         };
         Some(failure(&score.name, cause))
     }
@@ -178,6 +170,10 @@ impl ScoreCache {
             self.states.remove(&oldest);
         }
     }
+}
+
+fn known(name: &str, value: u32) -> Score {
+    Score { name: name.into(), value: Some(value), failure: String::new() }
 }
 
 pub fn failure(name: &str, cause: impl Into<String>) -> Score {

@@ -98,6 +98,7 @@ impl Subject {
     }
 }
 
+/// Cuts a value to the length that the log holds.
 pub fn clip(value: &str) -> String {
     match value.split_at_checked(value.floor_char_boundary(MAX_VALUE_BYTES)) {
         Some((kept, rest)) if !rest.is_empty() => format!("{kept}… (truncated)"),

@@ -8,6 +8,7 @@ use crate::action::{NotShowable, PlainInput, TOOL_CALL};
 use crate::quoting::{quote, quote_path};
 use crate::subject::{Subject, clip};
 
+/// The request on one line, cut to the length that the log holds.
 pub fn of(ask: &Ask, Subject { action, resource, .. }: &Subject) -> String {
     clip(&match &ask.input {
         // The resource has been clipped already.

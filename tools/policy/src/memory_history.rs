@@ -123,7 +123,7 @@ impl MemoryHistory {
     }
 
     pub fn reset(&self, policy: &Policy, rule: &str, time: i64) -> Result<()> {
-        Ok(lock(&self.state).reset_at(policy, rule, time, &Events(&self.past))?)
+        Ok(lock(&self.state).reset(policy, rule, time, &Events(&self.past))?)
     }
 
     /// Adds the store's events that have happened by now and are missing here, except those of the given requests.

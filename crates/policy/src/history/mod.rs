@@ -1,4 +1,4 @@
-//! What the box has done, as far as a temporal clause can tell.
+//! Remembers the events that temporal clauses can match, in memory and on disk.
 //!
 //! One lock orders all events, and is held from recording a request to its verdict. It is never
 //! held across a sync: replies wait in a queue, and one commit serves all that have gathered. A
@@ -110,7 +110,11 @@ impl History {
     /// Makes a sticky rule of the policy in force forget its events. No transaction may be open.
     pub fn reset(&self, policy: &Policy, rule: &str) -> Result<(), HistoryError> {
         let store = self.flush()?;
-        lock(&self.shared.state).reset(policy, rule, &*store)
+        let mut state = lock(&self.shared.state);
+        let now = state.timeline.now();
+        state.reset(policy, rule, now, &*store)?;
+        state.pending.push(Change::reset(policy, rule, now));
+        Ok(())
     }
 
     /// Gives the store once it has everything that was recorded.

@@ -14,8 +14,8 @@ use crate::action::Action;
 use crate::event;
 use crate::policy::{Clause, Gap, Policy};
 
-/// The clauses that some events have reached, each with whether one of those that it names is not
-/// network traffic.
+/// The indexes of the clauses that were given events. The flag is set if one of those events matches
+/// a predicate of the clause and is not network traffic.
 pub type Touched = BTreeMap<usize, bool>;
 
 type Recording = fn(&mut Monitor, &Event);
@@ -104,20 +104,8 @@ impl State {
         Ok(self.note_coverage(past))
     }
 
-    /// The rule's sticky events no longer count. Nothing may be pending.
+    /// Makes the rule's sticky events up to this time no longer count. Nothing may be pending.
     pub fn reset(
-        &mut self,
-        policy: &Policy,
-        rule: &str,
-        past: &dyn Past,
-    ) -> Result<(), HistoryError> {
-        let now = self.timeline.now();
-        self.reset_at(policy, rule, now, past)?;
-        self.pending.push(Change::reset(policy, rule, now));
-        Ok(())
-    }
-
-    pub fn reset_at(
         &mut self,
         policy: &Policy,
         rule: &str,

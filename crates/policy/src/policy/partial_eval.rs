@@ -11,6 +11,7 @@ use cedar_policy_core::ast::{
 use super::polarity::context_field;
 use crate::action::{Action, PRINCIPAL, RESOURCE, Tool};
 
+/// What is known of a request.
 pub struct Facts<'a> {
     pub action: Action,
     /// For [`Action::Tool`]: which one, if that is known.
@@ -23,9 +24,11 @@ pub enum Input<'a> {
     Unknown,
     /// `input.path` is some text that begins like this.
     PathBegins(&'a str),
-    PathIs(&'a str),
-    /// It has no address yet, and perhaps this `host`.
-    Unresolved(Option<&'a str>),
+    /// It has these fields of text, lacks the `absent` ones, and may have any others.
+    Partly {
+        fields: &'a [(&'a str, &'a str)],
+        absent: &'a [&'a str],
+    },
     /// It has these fields of text, some `caller`, and nothing else.
     Only(&'a [(&'a str, &'a str)]),
 }
@@ -120,7 +123,7 @@ impl<'a> Facts<'a> {
         match self.input {
             Input::Only(_) if field == "caller" => None,
             Input::Only(fields) => Some(fields.iter().any(|(name, _)| *name == field)),
-            Input::Unresolved(_) if matches!(field, "ip" | "ip4" | "ip6") => Some(false),
+            Input::Partly { absent, .. } if absent.contains(&field) => Some(false),
             _ if self.action.is_file() => Some(Action::FILE_FIELDS.contains(&field)),
             _ if self.action.plain_fields().iter().any(|(name, _)| *name == field) => None,
             _ => (field == "operation" && self.action != Action::Tool).then_some(false),
@@ -129,18 +132,12 @@ impl<'a> Facts<'a> {
 
     fn decide_comparison(&self, condition: &Expr) -> Option<bool> {
         match self.input {
-            Input::Unknown | Input::Unresolved(None) => None,
-            Input::PathIs(path) => Facts { input: Input::Only(&[("path", path)]), ..*self }
-                .decide_comparison(condition),
-            Input::Unresolved(Some(host)) => {
-                Facts { input: Input::Only(&[("host", host)]), ..*self }
-                    .decide_comparison(condition)
-            }
+            Input::Unknown => None,
             Input::PathBegins(beginning) => {
                 let ("path", texts) = compared(condition)? else { return None };
                 any(texts.iter().map(|text| text.matches_all_beginning(beginning)))
             }
-            Input::Only(fields) => {
+            Input::Only(fields) | Input::Partly { fields, .. } => {
                 let (field, texts) = compared(condition)?;
                 let (_, value) = fields.iter().find(|(name, _)| *name == field)?;
                 Some(texts.iter().any(|text| text.matches(value)))

@@ -1,4 +1,4 @@
-//! Whether a temporal clause makes its rule match by holding, or by failing.
+//! Works out whether a temporal clause makes its rule match by holding, or by failing.
 
 use std::collections::HashMap;
 

@@ -258,7 +258,7 @@ fn fields(record: &Type) -> Option<&Attributes> {
     }
 }
 
-fn nearest<'a>(name: &str, known: &BTreeSet<&'a str>, most_edits: usize) -> Option<&'a str> {
+pub fn nearest<'a>(name: &str, known: &BTreeSet<&'a str>, most_edits: usize) -> Option<&'a str> {
     let near = known.iter().filter(|known| known.len().abs_diff(name.len()) <= most_edits);
     let (distance, nearest) =
         near.map(|known| (strsim::osa_distance(name, known), *known)).min()?;

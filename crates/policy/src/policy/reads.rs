@@ -1,4 +1,4 @@
-//! Which of a tool's arguments the rules read, and as what type.
+//! Works out which of a tool's arguments the rules read, and as what type.
 
 use std::collections::BTreeMap;
 

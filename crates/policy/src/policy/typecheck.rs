@@ -9,6 +9,7 @@ use dogwood_language::ParsedPolicySet;
 use super::Policy;
 use super::diagnostic::Diagnostic;
 use super::lower::{self, Mistake};
+use super::presence::nearest;
 use super::reads::Reads;
 use super::rule::Rule;
 use super::tools::read_present;
@@ -210,10 +211,9 @@ impl Policy {
         let parent =
             parents.iter().try_fold(declared, |own, name| own.fields.get(*name)?.shape.record());
         let known = parent.into_iter().flat_map(|parent| parent.fields.keys());
-        let near = known.filter(|known| known.len().abs_diff(name.len()) <= 3);
-        let fix = match near.map(|known| (strsim::osa_distance(name, known), known)).min() {
-            Some((0..=3, nearest)) => format!("did you mean `{}`?", shown(nearest)),
-            _ => "`bulkhead policy generate-schema` shows its arguments".into(),
+        let fix = match nearest(name, &known.map(String::as_str).collect(), 3) {
+            Some(meant) => format!("did you mean `{}`?", shown(meant)),
+            None => "`bulkhead policy generate-schema` shows its arguments".into(),
         };
         let written = self.text.get(rule.span.clone()).unwrap_or_default();
         let offset = [" has ", "."]

@@ -153,7 +153,8 @@ impl Adviser<'_> {
                 .map(|it| it.text)
         };
         let could_match = |other: &Rule, action: Action, path: &str| {
-            let facts = Facts { input: Input::PathIs(path), ..Facts::of(action) };
+            let input = Input::Partly { fields: &[("path", path)], absent: &[] };
+            let facts = Facts { input, ..Facts::of(action) };
             other.actions.contains(&action) && facts.decide(&other.condition) != Some(false)
         };
         let any = |permits: bool, action, path: &str| {
@@ -229,16 +230,16 @@ impl Adviser<'_> {
         if !rule.permits {
             return;
         }
+        // A connection is first decided by its name, when it has no address yet.
         let could_connect = |host: Option<&str>| {
-            policy
-                .rules()
-                .iter()
-                .filter(|other| other.permits && other.actions.contains(&Action::NetConnect))
-                .any(|other| {
-                    let facts =
-                        Facts { input: Input::Unresolved(host), ..Facts::of(Action::NetConnect) };
-                    facts.decide(&other.condition) != Some(false)
-                })
+            let host = host.map(|host| ("host", host));
+            let input = Input::Partly { fields: host.as_slice(), absent: &["ip", "ip4", "ip6"] };
+            let facts = Facts { input, ..Facts::of(Action::NetConnect) };
+            policy.rules().iter().any(|other| {
+                other.permits
+                    && other.actions.contains(&Action::NetConnect)
+                    && facts.decide(&other.condition) != Some(false)
+            })
         };
         if rule.reaches(Action::NetConnect) && !could_connect(None) {
             let cause = "needs an address, which a connection lacks when its name is decided, so none gets as far";

@@ -43,7 +43,7 @@ impl Store {
         Ok(Self { folder: Some(folder), ..store })
     }
 
-    /// A copy in memory of the last commit, whether or not the box is running. `None` if it has never run.
+    /// Copies the last commit into memory, whether or not the box is running. `None` if it has never run.
     pub fn snapshot(folder: &Path) -> Result<Option<Self>, StoreError> {
         let path = folder.join(FILE_NAME);
         let copy = || -> io::Result<InMemoryBackend> {
