@@ -153,7 +153,7 @@ impl Reloader<'_> {
             },
         ));
         // A policy that is about to be refused must not be left for the next decider.
-        self.decider.history().check_health()?;
+        self.decider.history().health()?;
         self.restart_state.keep_policy(new, labels).map_err(ReloadError::NotKept)?;
         warnings.extend(self.decider.install(
             policy,

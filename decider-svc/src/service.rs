@@ -23,8 +23,7 @@ use crate::peers::PeerRegistry;
 use crate::reload::{InForce, Reloader};
 use crate::restart_state::{RestartState, Restored};
 use crate::scorer::Scorer;
-pub(crate) use crate::setup::policy_name;
-use crate::setup::separate_callers;
+use crate::setup::{policy_name, separate_callers};
 use crate::tools::Tools;
 
 #[derive(Debug, thiserror::Error)]

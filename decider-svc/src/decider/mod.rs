@@ -334,7 +334,7 @@ impl Decider {
 
     /// Fails if history or the log cannot be written.
     fn health(&self) -> Result<(), Fault> {
-        self.history.check_health()?;
+        self.history.health()?;
         self.log.health().map_err(Fault::Log)
     }
 

@@ -180,7 +180,7 @@ impl Worker<'_> {
                 Ok(task) => {
                     let outcome = Arc::clone(&self.runner).run(task).await;
                     if outcome.error.is_some() && outcome.exit_code != TIMED_OUT {
-                        self.check_health(message).await?;
+                        self.health(message).await?;
                     }
                     outcome
                 }
@@ -205,7 +205,7 @@ impl Worker<'_> {
     /// Checks after a failure that a box can still start here. If not, the worker returns the
     /// task and drains. Otherwise a worker with a full disk would fail each task at once, and so
     /// take most of the queue.
-    async fn check_health(&self, message: &Message) -> Result<()> {
+    async fn health(&self, message: &Message) -> Result<()> {
         let runner = Arc::clone(&self.runner);
         let tried = tokio::task::spawn_blocking(move || runner.run_trial_box()).await?;
         if tried.is_err() {

@@ -87,13 +87,8 @@ impl History {
     }
 
     /// Fails, for good, once a commit has failed.
-    pub fn check_health(&self) -> Result<(), WriteError> {
+    pub fn health(&self) -> Result<(), WriteError> {
         self.shared.health()
-    }
-
-    /// Like [`Self::check_health`], with the error as the text that a status reports.
-    pub fn health(&self) -> Result<(), String> {
-        self.check_health().map_err(|error| error.to_string())
     }
 
     /// `policy` must be the one in force, and stay so until the transaction is dropped.
@@ -131,7 +126,7 @@ impl History {
         let durable = state.pending.is_empty() && !state.committing;
         drop(state);
         if durable {
-            then(self.check_health());
+            then(self.health());
         } else if let Err(mpsc::SendError(Some(then))) = self.waiters.send(Some(Box::new(then))) {
             then(Err(WriteError::Closed));
         }
@@ -146,7 +141,7 @@ impl History {
                 return Err(WriteError::WriterPanicked);
             }
         }
-        self.check_health()
+        self.health()
     }
 }
 
