@@ -13,9 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import tomllib
-from modules import find_cycle, source_files
+from modules import find_cycle, imports, source_files
 
 TOP = Path(__file__).resolve().parent.parent
+GUIDE = "docs/audit.md"
 # By top folder, the other top folders that it may use. Every `*-svc` may use only `crates`.
 MAY_USE = {
     "crates": set[str](),
@@ -82,7 +83,24 @@ def cycles(libraries: dict[str, Unit]) -> list[str]:
 
 def source_lines(crate: Unit) -> int:
     """Counts comments and blank lines too, and leaves out the unit tests."""
-    return sum(code.count("\n") for _, code in source_files(TOP / crate.path))
+    texts = [code for _, code in source_files(TOP / crate.path)]
+    if crate.name == "bulkhead-service-spec":
+        texts += [spec.read_text() for spec in TOP.glob("*-svc/spec.rs")]
+    return sum(text.count("\n") for text in texts)
+
+
+def unlisted_modules(libraries: dict[str, Unit]) -> list[str]:
+    """Compares each crate's row in the audit guide with its top-level modules."""
+    rows = dict(re.findall(r"(?m)^\| `(\S+)` \|(.*)", (TOP / GUIDE).read_text()))
+    wrong = []
+    for crate in libraries.values():
+        if row := rows.get(str(crate.path)):
+            listed = set(re.findall(r"`(\w+)`", row))
+            present = set(imports(TOP / crate.path))
+            if listed != present:
+                names = ", ".join(sorted(listed ^ present))
+                wrong.append(f"{GUIDE} and {crate.path} differ in the modules {names}")
+    return wrong
 
 
 def closure(unit: Unit, libraries: dict[str, Unit]) -> set[str]:
@@ -95,6 +113,7 @@ def main() -> int:
     libraries, programs = read_units()
     if sys.argv[1:] == ["check"]:
         wrong = wrong_uses(libraries, programs) + cycles(libraries)
+        wrong += unlisted_modules(libraries)
         for line in wrong:
             print(f"scripts/layout.py: {line}", file=sys.stderr)
         return 1 if wrong else 0

@@ -22,7 +22,7 @@ pub(crate) struct BoxOptions {
     /// Print the full start-up report
     #[arg(long)]
     pub verbose: bool,
-    /// Let pass what the policy would refuse, and log it. Floors still hold.
+    /// Let pass what the policy would refuse, and log it. Hard denies still hold.
     #[arg(long)]
     pub shadow: bool,
     /// Use this preset, and not the one that the command suggests

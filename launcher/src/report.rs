@@ -12,7 +12,7 @@ use bulkhead_sandbox::Backend;
 use crate::context::LaunchContext;
 use crate::plan::{Plan, overlap};
 
-pub const SHADOW_RUN: &str = "SHADOW MODE: THE POLICY STOPS NOTHING. What it would refuse is logged and passes, and only the floors hold.";
+pub const SHADOW_RUN: &str = "SHADOW MODE: THE POLICY STOPS NOTHING. What it would refuse is logged and passes, and only the hard denies hold.";
 
 pub(crate) fn compose(
     context: &LaunchContext<'_>,

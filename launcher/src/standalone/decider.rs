@@ -31,7 +31,7 @@ const RESTART_STATE: &str = "decider.memory";
 pub(super) struct Options {
     #[command(flatten)]
     config: ConfigOption,
-    /// Let pass what the policy would refuse, and log it. Floors still hold.
+    /// Let pass what the policy would refuse, and log it. Hard denies still hold.
     #[arg(long)]
     shadow: bool,
 }

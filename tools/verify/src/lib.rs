@@ -59,7 +59,7 @@ fn verify(role: &str, table: &str, operator: &HostEnv) -> Result<usize> {
     let mut trial = Trial::start(role, table, operator)?;
     let started = trial.await_start();
     let has_started = started.is_ok();
-    report("starts, and answers the pulse", started)?;
+    report("starts, and answers the heartbeat", started)?;
     if has_started {
         for check in checks::of(role) {
             report(check.name, trial.run(check))?;

@@ -100,7 +100,7 @@ impl Trial {
 
     pub fn await_start(&mut self) -> Outcome {
         self.script("true")?;
-        self.await_service(&self.role, "it did not answer the pulse", |service| {
+        self.await_service(&self.role, "it did not answer the heartbeat", |service| {
             service.has_answered
         })
         .map(drop)
