@@ -50,7 +50,7 @@ impl<'a> LaunchContext<'a> {
             runtime_dir,
             credentials: Vec::new(),
             target_secrets: Vec::new(),
-            labels: config.labels.iter().map(crate::policy_input::label_for_decider).collect(),
+            labels: config.labels.iter().map(bulkhead_preset::label_for_decider).collect(),
             upstream_proxy: egress_setup::Proxy::default(),
             dialer: Default::default(),
             streams: Vec::new(),

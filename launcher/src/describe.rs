@@ -5,11 +5,11 @@ use std::path::Path;
 
 use bulkhead_cli_args::{Bypasses, Described, Lock, SearchGit};
 use bulkhead_config::{BoxDir, HostEnv, PolicyTerms};
-use bulkhead_preset::{CommittedLabels, Flags, Job, Project};
+use bulkhead_preset::{CommittedLabels, Flags, Job, Project, label_for_decider};
 use bulkhead_proto::text::as_text;
 use bulkhead_service_spec::decider::{HISTORY_FOLDER, LOG_FOLDER};
 
-use crate::policy_input::{for_decider, label_for_decider};
+use crate::policy_input::for_decider;
 use crate::{Result, host, report};
 
 /// With `may_lack`, a folder that has no box is described as having no labels, fields or servers.

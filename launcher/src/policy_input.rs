@@ -1,6 +1,6 @@
 //! The policy and the labels of a config, in the form that the decider is given.
 
-use bulkhead_config::{Config, HostEnv, Label, Source};
+use bulkhead_config::{Config, HostEnv, Source};
 use bulkhead_preset::CommittedLabels;
 use bulkhead_proto::text;
 use bulkhead_proto::v1::decider_setup;
@@ -11,14 +11,6 @@ pub(crate) fn search_git(config: &Config, operator: &HostEnv) -> CommittedLabels
     committed.discover(config.policy.as_ref().map_or("", |policy| &policy.text));
     committed.search();
     committed
-}
-
-pub(crate) fn label_for_decider(label: &Label) -> decider_setup::Label {
-    decider_setup::Label {
-        name: label.name.clone(),
-        patterns: label.patterns.clone(),
-        git_objects: Vec::new(),
-    }
 }
 
 pub(crate) fn for_decider(policy: &Source, added_rules: &str) -> decider_setup::Policy {

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use bulkhead_config::HostEnv;
 use bulkhead_proto::Channel;
+use bulkhead_proto::procfs::ProcFile;
 use bulkhead_proto::text::printable;
 use bulkhead_proto::v1::Services;
 use bulkhead_proto::v1::services::{Service, State};
@@ -83,6 +84,5 @@ pub(crate) fn show(config: &Path, as_json: bool) -> Result<ExitCode> {
 
 /// The pid behind a pidfd, as this process's own namespace numbers it. `None` once it has ended.
 fn pid_of(pidfd: &OwnedFd) -> Option<u32> {
-    let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", pidfd.as_raw_fd())).ok()?;
-    info.lines().find_map(|line| line.strip_prefix("Pid:"))?.trim().parse().ok()
+    ProcFile::read(format!("/proc/self/fdinfo/{}", pidfd.as_raw_fd())).ok()?.number("Pid")
 }

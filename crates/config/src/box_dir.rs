@@ -5,7 +5,6 @@ mod record;
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
@@ -29,7 +28,7 @@ const OWNER_ONLY: u32 = 0o700;
 pub struct BoxDir {
     // Dropped before the lock, so that a pid is never published for a box that is free.
     pid: PidFile,
-    lock: File,
+    _lock: File,
     private: PathBuf,
     record: Record,
     change: Change,
@@ -129,11 +128,6 @@ impl BoxDir {
         self.pid.publish(pid)
     }
 
-    /// The box stays held while these are open. They are in the order in which to close them.
-    pub fn locks(&self) -> [BorrowedFd<'_>; 2] {
-        [self.pid.0.as_fd(), self.lock.as_fd()]
-    }
-
     fn prepare(config: &Config) -> Result<Self, PrepareError> {
         let path = &config.box_dir;
         let lock = lock(path)?;
@@ -155,7 +149,7 @@ impl BoxDir {
         let change = update_copies(&private, config)?;
         let added = Some(config.added_rules.as_bytes()).filter(|rules| !rules.is_empty());
         write_if_changed(&private.join(ADDED_RULES), added)?;
-        Ok(Self { pid, lock, private, record, change })
+        Ok(Self { pid, _lock: lock, private, record, change })
     }
 }
 

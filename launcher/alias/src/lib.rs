@@ -16,6 +16,7 @@ use std::process::ExitCode;
 use bulkhead_proto::v1::{Call, attach};
 use bulkhead_proto::{Channel, MAX_DESCRIPTORS, text};
 use bulkhead_sandbox::sys;
+use bulkhead_service_spec::shell::ALIAS_SOCKET;
 
 use client::{ClientError, ClientKind, Ended};
 pub use init::main as trace_jobs;
@@ -25,7 +26,6 @@ pub use limit_notices::{memory_kills, too_many_processes};
 pub const ALIAS_PATH: &str = "/.bulkhead/alias";
 /// Where an alias finds the shell checkpoint.
 pub const SOCKET_PATH: &str = "/.bulkhead/shell.sock";
-pub const SOCKET_NAME: &str = "shell.sock";
 /// The exit status when the box itself fails after it has started.
 pub const BOX_FAILED: u8 = 125;
 
@@ -39,7 +39,7 @@ pub fn main() -> ExitCode {
     }
     // Where the box has no root of its own, this program lies beside the socket.
     let beside =
-        || Some(std::env::current_exe().ok()?.canonicalize().ok()?.with_file_name(SOCKET_NAME));
+        || Some(std::env::current_exe().ok()?.canonicalize().ok()?.with_file_name(ALIAS_SOCKET));
     let mut sockets =
         [PathBuf::from(SOCKET_PATH)].into_iter().chain(std::iter::once_with(beside).flatten());
     let Some(socket) = sockets.find(|socket| socket.exists()) else {

@@ -100,6 +100,8 @@ impl<'a> StandalonePlan<'a> {
     pub fn shell(&self) -> Result<ServicePlan<ShellSetup>> {
         let mut setup = ShellSetup {
             alone: true,
+            // `[checkpoint.shell]` has no effect here, so the service is Bulkhead's own.
+            agent_utilities: Some(bulkhead_preset::agent_utilities()),
             tools: Vec::new(),
             mcp_servers: Vec::new(),
             ..self.plan()?.shell_setup()

@@ -24,7 +24,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 /// The pid file. It is locked while the box runs, and empty until the box has started.
 #[derive(Debug)]
-pub(super) struct PidFile(pub File);
+pub(super) struct PidFile(File);
 
 impl PidFile {
     /// The caller holds the box's lock.

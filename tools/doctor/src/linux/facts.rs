@@ -10,6 +10,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 
 use bulkhead_launcher::host;
 use bulkhead_launcher::test_switch;
+use bulkhead_proto::procfs::ProcFile;
 
 pub(super) const APPARMOR_RESTRICTION: &str = "kernel.apparmor_restrict_unprivileged_userns";
 pub(super) const UNPRIVILEGED_CLONE: &str = "kernel.unprivileged_userns_clone";
@@ -58,7 +59,7 @@ impl Facts {
     pub fn gather() -> io::Result<Self> {
         let launcher = std::env::current_exe()?;
         let can_run = |path: &PathBuf| path.is_file() && access(path, Access::EXEC_OK).is_ok();
-        let status = read("/proc/self/status").unwrap_or_default();
+        let status = ProcFile::read("/proc/self/status").unwrap_or_default();
         let held = capabilities(None).map(|sets| sets.effective);
         Ok(Self {
             launcher_is_replaceable: launcher.ancestors().any(is_open_to_a_user),
@@ -74,7 +75,7 @@ impl Facts {
             sysctls: sysctls(),
             apparmor_label: read("/proc/self/attr/apparmor/current"),
             modules: read("/sys/kernel/security/lsm"),
-            under_seccomp: status.lines().any(|line| line == "Seccomp:\t2"),
+            under_seccomp: status.field("Seccomp") == Some("2"),
             proc_covers: proc_covers(&read("/proc/self/mountinfo").unwrap_or_default()),
             landlock_cap: host::landlock_cap().unwrap_or_default(),
             no_cgroup: test_switch::read(test_switch::NO_CGROUP).is_some(),
