@@ -1,12 +1,12 @@
 //! A server's log: its standard error, and what the broker has to say of it.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::sync::Mutex;
 use std::time::SystemTime;
 
+use bulkhead_audit_log::{open_log, rotate_log};
 use bulkhead_checkpoint::text::printable;
 
 use crate::{limits, lock};
@@ -52,8 +52,8 @@ impl Log {
         let mut open = lock(&self.file);
         let (mut file, mut bytes) = open.take().map_or_else(|| self.open(), Ok)?;
         if bytes >= limits::LOG_BYTES {
-            fs::rename(&self.path, self.path.with_added_extension("1"))?;
-            (file, bytes) = self.open()?;
+            file = rotate_log(&self.path, &self.path.with_added_extension("1"))?;
+            bytes = 0;
         }
         file.write_all(line.as_bytes())?;
         *open = Some((file, bytes + line.len() as u64));
@@ -61,7 +61,7 @@ impl Log {
     }
 
     fn open(&self) -> io::Result<(File, u64)> {
-        let file = File::options().append(true).create(true).mode(0o600).open(&self.path)?;
+        let file = open_log(&self.path)?;
         let bytes = file.metadata()?.len();
         Ok((file, bytes))
     }
@@ -78,7 +78,7 @@ mod tests {
         log.copy_stderr(
             io::repeat(b'x').take(limits::LOG_BYTES + 1).chain(&b"\n\x1b[2J\rlast\r\n"[..]),
         );
-        let newest = fs::read_to_string(folder.path().join("a.b.log")).unwrap();
+        let newest = std::fs::read_to_string(folder.path().join("a.b.log")).unwrap();
         assert!(newest.ends_with(" stderr: \\u{1b}[2J\\rlast\n") && newest.len() < 1 << 20);
         assert!(folder.path().join("a.b.log.1").is_file());
     }

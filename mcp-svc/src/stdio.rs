@@ -21,6 +21,9 @@ use crate::pipes::{self, Interruptible, Line, Lines};
 use crate::session::{Client, ClientAction, Delivery, HeldFrame, Session, Transport};
 use crate::{Server, Servers, limits, lock};
 
+/// A client that writes through a text stream may start with this.
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
 /// One client joined to one server process.
 struct Connection<'a> {
     server: &'a Server,
@@ -163,10 +166,12 @@ impl Connection<'_> {
         while let Some(line) = self.next_line(&mut lines, BusyReason::ClientBytes) {
             let action = match line {
                 Line::TooLong => self.session.reject(&self.client, Rejection::too_large()),
-                Line::Whole(line) => match line.trim_ascii() {
-                    [] => continue,
-                    frame => self.session.admit(&self.client, frame),
-                },
+                Line::Whole(line) => {
+                    match line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(line).trim_ascii() {
+                        [] => continue,
+                        frame => self.session.admit(&self.client, frame),
+                    }
+                }
             };
             match action {
                 ClientAction::Hold(frame) => hold(*frame),

@@ -89,5 +89,5 @@ def answer(response: http.client.HTTPResponse) -> dict[str, object]:
         name = name.lower()
         between = "\n" if name == "set-cookie" else ", "
         headers[name] = headers[name] + between + value if name in headers else value
-    text = response.read().decode("utf-8", "replace")
+    text = response.read().decode(response.msg.get_content_charset("utf-8"), "replace")
     return {"status": response.status, "headers": headers, "body": text}

@@ -9,6 +9,7 @@ mod files;
 pub mod names;
 pub mod otlp;
 mod reader;
+mod rotation;
 #[cfg(test)]
 mod tests;
 mod verify;
@@ -23,6 +24,7 @@ pub use chain::Mark;
 pub use decision::{Decision, Verdict};
 use reader::Reader;
 pub use reader::{LineError, decisions_in};
+pub use rotation::{open_log, rotate_log};
 pub use verify::{Verified, verify};
 pub use writer::{Rotation, Writer};
 

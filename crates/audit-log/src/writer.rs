@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use crate::chain::{HEAD_NAME, Head, Mark};
-use crate::{FILE_NAME, files};
+use crate::{FILE_NAME, files, open_log, rotate_log};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Rotation {
@@ -35,7 +35,11 @@ pub struct Writer {
 
 impl Writer {
     pub fn open(folder: &Path, rotation: Rotation) -> io::Result<Self> {
-        let file = open_current(folder)?;
+        let path = folder.join(FILE_NAME);
+        if path.is_symlink() {
+            return Err(io::Error::other("it is a symbolic link"));
+        }
+        let file = open_log(&path)?;
         let whole = line_start(&file, file.metadata()?.len())?;
         // A crash in the middle of a write leaves part of a line.
         if whole < file.metadata()?.len() {
@@ -97,10 +101,12 @@ impl Writer {
         self.sync()?;
         self.head_file.sync_data()?;
         let rotated_path = self.folder.join(files::rotated_name(self.tip.number));
-        if !rotated_path.exists() {
-            fs::rename(self.folder.join(FILE_NAME), rotated_path)?;
-        }
-        self.file = open_current(&self.folder)?;
+        let path = self.folder.join(FILE_NAME);
+        self.file = if rotated_path.exists() {
+            open_log(&path)?
+        } else {
+            rotate_log(&path, &rotated_path)?
+        };
         File::open(&self.folder)?.sync_all()?;
         let rotated = files::rotated(&self.folder)?;
         for (last_line, path) in
@@ -117,14 +123,6 @@ impl Writer {
     fn write_head(&self) -> io::Result<()> {
         self.head_file.write_all_at(self.head.to_string().as_bytes(), 0)
     }
-}
-
-fn open_current(folder: &Path) -> io::Result<File> {
-    let path = folder.join(FILE_NAME);
-    if path.is_symlink() {
-        return Err(io::Error::other("it is a symbolic link"));
-    }
-    File::options().read(true).append(true).create(true).mode(0o600).open(path)
 }
 
 fn last_mark(file: &File, length: u64) -> io::Result<Option<Mark>> {

@@ -96,7 +96,7 @@ fn text(options: &Ask) -> Result<String, AskError> {
         return Err(AskError::TooLong);
     }
     let text = String::from_utf8(bytes).map_err(|_| AskError::NotUtf8)?;
-    Ok(text.trim_end().into())
+    Ok(text.trim_start_matches('\u{feff}').trim_end().into())
 }
 
 fn as_text(Answer { answer, confidence, score, probabilities, .. }: &Answer) -> String {

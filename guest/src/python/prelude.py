@@ -419,10 +419,7 @@ def fetch(url, method="GET", headers=None, body=None):
     charset = (
         joined.get("content-type", "").partition("charset=")[2].split(";")[0].strip('"')
     )
-    try:
-        text = content.decode(charset or "utf-8", "replace")
-    except LookupError:
-        text = content.decode("utf-8", "replace")
+    text = content.decode(charset or "utf-8", "replace")
     return {"status": status, "headers": joined, "body": text}
 
 
