@@ -31,6 +31,7 @@ def imports(crate: Path) -> dict[str, set[str]]:
     """Returns, for each top-level module, the others that it names."""
     files = {path: re.sub(r"//.*", "", code) for path, code in source_files(crate)}
     root = files.pop(Path("lib.rs"))
+    files.pop(Path("main.rs"), None)
     modules = {Path(path.parts[0]).stem for path in files}
     # A name that the root imports from a module counts as that module.
     owner = {module: module for module in modules}
