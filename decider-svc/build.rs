@@ -14,7 +14,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed={CONTRACT_FOLDER}/{CONTRACT}");
     let admin = tonic_prost_build::configure()
         .build_client(false)
-        .extern_path(".bulkhead.v1", "::bulkhead_checkpoint::proto");
+        .extern_path(".bulkhead.v1", "::bulkhead_bus::proto");
     let mut decider = admin.clone().codec_path("crate::grpc::codec::Encoded");
     for message in ENCODED {
         decider = decider.extern_path(format!(".bulkhead.v1.{message}"), "::bytes::Bytes");

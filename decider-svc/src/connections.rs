@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
 
-use bulkhead_checkpoint::proto::close_connections::Closing;
+use bulkhead_bus::proto::close_connections::Closing;
 use bulkhead_policy::action::Action;
 use bulkhead_policy::decision::{Decision, Label};
 use bulkhead_policy::evaluation::Values;

@@ -2,8 +2,8 @@
 
 use std::sync::{Arc, OnceLock, mpsc};
 
-use bulkhead_checkpoint::proto::{Reply, Role, Telemetry, reply};
-use bulkhead_checkpoint::{Channel, ChannelError, PeerSession, ProtocolViolation, read_request};
+use bulkhead_bus::proto::{Reply, Role, Telemetry, reply};
+use bulkhead_bus::{Channel, ChannelError, PeerSession, ProtocolViolation, read_request};
 
 use crate::audit::{Export, Log, ViolationKind};
 use crate::decider::Decider;
@@ -13,9 +13,9 @@ use crate::peers::PeerRegistry;
 pub const MAX_GATEWAYS: usize = 8;
 /// The limit of direct channels. It is enough for several files checkpoints, as when they run
 /// standalone.
-pub const MAX_LANES: usize = 64;
+pub const MAX_DIRECT_CHANNELS: usize = 64;
 /// The limit of lease-use streams.
-pub const MAX_LEDGERS: usize = 8;
+pub const MAX_LEASE_USE_STREAMS: usize = 8;
 
 #[derive(Clone)]
 pub struct RoleHandler {
@@ -32,21 +32,23 @@ impl RoleHandler {
     }
 
     /// Serves one checkpoint's session, and returns once the checkpoint has gone.
-    pub fn attend(&self, channel: Channel) -> Result<(), ChannelError> {
+    pub fn serve_session(&self, channel: Channel) -> Result<(), ChannelError> {
         let peer = PeerSession::read_hello(channel).inspect_err(|error| self.log_error(error))?;
         let Some(peer) = peer else {
-            self.log.refusal(self.role, ViolationKind::Malformed, "it did not begin with Hello");
+            self.log.violation(self.role, ViolationKind::Malformed, "it did not begin with Hello");
             return Ok(());
         };
         self.peers.wait().serve(self.role, peer).inspect_err(|error| self.log_error(error))
     }
 
     /// Serves a direct channel. A peer that does not read its reply holds up only this thread.
-    pub fn serve_lane(&self, channel: Channel) -> Result<(), ChannelError> {
+    pub fn serve_direct_channel(&self, channel: Channel) -> Result<(), ChannelError> {
         let (sender, replies) = mpsc::channel();
         loop {
             let (frame, _) = channel.receive_frame().inspect_err(|error| self.log_error(error))?;
-            let body = match read_request(&frame).inspect_err(|violation| self.note(*violation)) {
+            let body = match read_request(&frame)
+                .inspect_err(|violation| self.log_violation(*violation))
+            {
                 Ok(request) => {
                     let sender = sender.clone();
                     self.decider().serve(self.role, request, move |reply| drop(sender.send(reply)));
@@ -76,7 +78,7 @@ impl RoleHandler {
     }
 
     /// Counts a protocol violation against this role, and logs it unless there is a flood of them.
-    pub fn note(&self, violation: ProtocolViolation) {
+    pub fn log_violation(&self, violation: ProtocolViolation) {
         let kind = match violation {
             ProtocolViolation::Malformed | ProtocolViolation::TooLarge => ViolationKind::Malformed,
             ProtocolViolation::TooMany(..) | ProtocolViolation::TooManySteps => {
@@ -84,13 +86,13 @@ impl RoleHandler {
             }
             ProtocolViolation::Version(_) => ViolationKind::Version,
         };
-        self.log.refusal(self.role, kind, &violation.to_string());
+        self.log.violation(self.role, kind, &violation.to_string());
     }
 
     /// Logs a channel's error, if the peer caused it by breaking the protocol.
     fn log_error(&self, error: &ChannelError) {
         if let Some(violation) = ProtocolViolation::from_channel_error(error) {
-            self.note(violation);
+            self.log_violation(violation);
         }
     }
 }

@@ -25,7 +25,7 @@ mod setup;
 mod tests;
 mod tools;
 
-use bulkhead_checkpoint::lock;
+use bulkhead_bus::lock;
 
 pub use service::run as serve;
 // The benchmark runs a decider inside its own process.

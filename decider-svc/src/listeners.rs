@@ -7,16 +7,13 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::thread::Builder;
 
-use bulkhead_checkpoint::proto::{DeciderSetup, Role};
-use bulkhead_checkpoint::service::{self, ServiceError};
-use bulkhead_checkpoint::{
-    APPROVALS_SOCKET, Channel, ChannelError, Endpoint, ProtocolViolation, lane_socket,
-    ledger_socket, telemetry_socket,
-};
+use bulkhead_bus::proto::{DeciderSetup, Role};
+use bulkhead_bus::service::{self, ServiceError};
+use bulkhead_bus::{APPROVALS_SOCKET, Channel, ChannelError, Endpoint, ProtocolViolation, sockets};
 use bulkhead_policy::policy::large_stack_thread;
 
 use crate::audit::{Export, Log};
-use crate::handler::{MAX_GATEWAYS, MAX_LANES, MAX_LEDGERS, RoleHandler};
+use crate::handler::{MAX_DIRECT_CHANNELS, MAX_GATEWAYS, MAX_LEASE_USE_STREAMS, RoleHandler};
 use crate::peers::PeerRegistry;
 use crate::{approvals, grpc};
 
@@ -28,11 +25,14 @@ struct ChannelKind {
     serve: fn(&RoleHandler, Channel) -> Result<(), ChannelError>,
 }
 
-const DIRECT: ChannelKind =
-    ChannelKind { name: "lanes", limit: MAX_LANES, serve: RoleHandler::serve_lane };
+const DIRECT: ChannelKind = ChannelKind {
+    name: "lanes",
+    limit: MAX_DIRECT_CHANNELS,
+    serve: RoleHandler::serve_direct_channel,
+};
 const LEASE_USES: ChannelKind = ChannelKind {
     name: "ledgers",
-    limit: MAX_LEDGERS,
+    limit: MAX_LEASE_USE_STREAMS,
     serve: |handler, channel| handler.decider().serve_use_stream(channel),
 };
 const TELEMETRY: ChannelKind = ChannelKind {
@@ -64,20 +64,20 @@ impl Listeners {
             let path = &endpoint.path;
             // A checkpoint looks for these sockets when it is welcomed, so they come before the bus.
             if role == Role::Files {
-                self.accept(role, &lane_socket(path), DIRECT)?;
-                self.accept(role, &ledger_socket(path), LEASE_USES)?;
+                self.accept(role, &sockets::direct(path), DIRECT)?;
+                self.accept(role, &sockets::lease_uses(path), LEASE_USES)?;
             }
             let for_sessions = self.handler(role);
             let for_violations = self.handler(role);
-            let bus = Endpoint::on_violation(
+            let bus = Endpoint::listen_and_report(
                 path,
-                move |channel| for_sessions.attend(channel),
-                move |violation| for_violations.note(violation),
+                move |channel| for_sessions.serve_session(channel),
+                move |violation| for_violations.log_violation(violation),
             );
             let bus = bus.map_err(|error| format!("cannot listen on {path}: {error}"))?;
             endpoints.push((role, bus));
             if role == Role::Egress {
-                self.accept(role, &telemetry_socket(path), TELEMETRY)?;
+                self.accept(role, &sockets::telemetry(path), TELEMETRY)?;
             }
         }
         if let Some(folder) = setup.endpoints.first().and_then(grpc::folder_of_roles) {
@@ -98,11 +98,12 @@ impl Listeners {
     /// Serves each channel to `socket` on a thread that can evaluate the policy.
     fn accept(&self, role: Role, socket: &Path, kind: ChannelKind) -> io::Result<()> {
         let ChannelKind { name, limit, serve } = kind;
-        let listener = bulkhead_checkpoint::bind(socket)?;
+        let listener = bulkhead_bus::bind(socket)?;
         let handler = self.handler(role);
         let for_violations = self.handler(role);
-        let turn_away =
-            move |_: &Channel| for_violations.note(ProtocolViolation::TooMany(limit, name));
+        let turn_away = move |_: &Channel| {
+            for_violations.log_violation(ProtocolViolation::TooMany(limit, name))
+        };
         let serve = move |channel| {
             std::thread::scope(|scope| {
                 let served = large_stack_thread(name.into())

@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    bulkhead_checkpoint::service::main("bulkhead-decider", bulkhead_decider::serve)
+    bulkhead_bus::service::main("bulkhead-decider", bulkhead_decider::serve)
 }

@@ -3,8 +3,8 @@
 
 use std::collections::BTreeMap;
 
-use bulkhead_checkpoint::proto::Ask;
-use bulkhead_checkpoint::proto::ask::Input;
+use bulkhead_bus::proto::Ask;
+use bulkhead_bus::proto::ask::Input;
 use bulkhead_policy::action::PlainInput;
 use bulkhead_policy::subject::{Details, Subject};
 use serde_json::value::{RawValue, to_raw_value};

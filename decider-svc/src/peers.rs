@@ -5,21 +5,21 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
-use bulkhead_checkpoint::proto::close_connections::Closing;
-use bulkhead_checkpoint::proto::{
+use bulkhead_bus::proto::close_connections::Closing;
+use bulkhead_bus::proto::{
     CloseConnections, FromCheckpoint, GatewayReplaced, ReplaceGateway, Role, from_checkpoint,
     to_checkpoint,
 };
-use bulkhead_checkpoint::{Channel, ChannelError, PeerSession, ProtocolViolation, VERSION};
+use bulkhead_bus::{Channel, ChannelError, PeerSession, VERSION};
 use bulkhead_policy::policy::large_stack_thread;
 
 use crate::audit::ViolationKind;
-use crate::decider::Decider;
+use crate::decider::{Decider, SessionError};
 use crate::lock;
+use crate::session::MAX_INSTANCE_BYTES;
 
 /// How long the gateway has to close a connection, while the call that forbade it waits.
 const CLOSE_TIMEOUT: Duration = Duration::from_millis(250);
-const MAX_INSTANCE_BYTES: usize = 64;
 
 pub struct PeerRegistry {
     decider: Arc<Decider>,
@@ -78,18 +78,14 @@ impl PeerRegistry {
             && instance.bytes().all(|byte| byte.is_ascii_alphanumeric());
         let registered = match version {
             VERSION if is_name => self.decider.register(role, &instance),
-            VERSION => Err(self.decider.refuse(
-                role,
-                ViolationKind::Malformed,
-                format!("an instance is named by 1 to {MAX_INSTANCE_BYTES} letters and digits"),
-            )),
-            _ => Err(self.decider.refuse(
-                role,
-                ViolationKind::Version,
-                ProtocolViolation::Version(version).to_string(),
-            )),
+            VERSION => Err(SessionError::BadName),
+            _ => Err(SessionError::Version(version)),
         };
-        if let Err(reason) = registered {
+        if let Err(error) = registered {
+            let reason = match error.kind() {
+                Some(kind) => self.decider.refuse(role, kind, error.to_string()),
+                None => error.to_string(),
+            };
             return peer.send(to_checkpoint::Body::Refused(reason));
         }
         let peer = Arc::new(peer);

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use bulkhead_checkpoint::proto::{Verdict, request};
+use bulkhead_bus::proto::{Verdict, request};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::lock;
@@ -94,7 +94,7 @@ impl Quota {
 
 #[cfg(test)]
 mod tests {
-    use bulkhead_checkpoint::proto::{Ask, Decide};
+    use bulkhead_bus::proto::{Ask, Decide};
 
     use super::*;
 

@@ -3,8 +3,8 @@
 
 use std::os::unix::net::UnixListener;
 
-use bulkhead_checkpoint::proto::{DeciderSetup, NamedPath, ReloadPolicy, Started, decider_setup};
-use bulkhead_checkpoint::{Channel, ChannelError, DEADLINE, VERSION, text};
+use bulkhead_bus::proto::{DeciderSetup, NamedPath, ReloadPolicy, Started, decider_setup};
+use bulkhead_bus::{Channel, ChannelError, DEADLINE, VERSION, text};
 use bulkhead_policy::history::WriteError;
 use bulkhead_policy::journal::Setting;
 use bulkhead_policy::policy::{LoadError, Policy};

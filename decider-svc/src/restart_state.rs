@@ -8,7 +8,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Mutex;
 
-use bulkhead_checkpoint::proto::{Catalog, catalog, decider_setup};
+use bulkhead_bus::proto::{Catalog, catalog, decider_setup};
 use prost::Message;
 
 use crate::lock;

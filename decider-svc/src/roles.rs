@@ -1,6 +1,6 @@
 //! Which checkpoint may ask what. Anything that its `spec.rs` does not grant is refused.
 
-use bulkhead_checkpoint::proto::{Ask, Role, ask};
+use bulkhead_bus::proto::{Ask, Role, ask};
 use bulkhead_policy::action::Action;
 use bulkhead_service_spec::{Claim, Service};
 

@@ -10,8 +10,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use bulkhead_checkpoint::proto::{HoldState, Score, ScoreQuestion, decider_setup};
-use bulkhead_checkpoint::{Channel, ChannelError, MAX_SCORED_BYTES};
+use bulkhead_bus::proto::{HoldState, Score, ScoreQuestion, decider_setup};
+use bulkhead_bus::{Channel, ChannelError, MAX_SCORED_BYTES};
 use bulkhead_policy::subject::clip;
 use ring::digest::{Context, SHA256};
 

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::thread::{Builder, ScopedJoinHandle};
 use std::time::Duration;
 
-use bulkhead_checkpoint::proto::{DeciderSetup, Role, Started, Stop, decider_setup, setup};
-use bulkhead_checkpoint::service::{self, Launch, ServiceError};
-use bulkhead_checkpoint::{Channel, Endpoint};
+use bulkhead_bus::proto::{DeciderSetup, Role, Started, Stop, decider_setup, setup};
+use bulkhead_bus::service::{self, Launch, ServiceError};
+use bulkhead_bus::{Channel, Endpoint};
 use bulkhead_policy::history::{History, Store, SystemClock};
 use bulkhead_policy::journal::{Entry, Setting};
 use bulkhead_policy::policy::{LoadError, Policy, large_stack_thread};
@@ -68,7 +68,7 @@ pub fn run(launch: Launch) -> Result<(), ServiceError> {
         join(large_stack_thread("control".into()).spawn_scoped(scope, serve))?
     });
     let failure = served.as_ref().map_or_else(|error| Some(error.to_string()), Clone::clone);
-    run.log.settle_refusals();
+    run.log.log_final_violation_counts();
     run.log.push(vec![Record::control("box_stopped", &setup.box_id, failure.as_deref())]);
     let closed = run.log.close();
     if let Some(export) = &run.listeners.export {
@@ -206,9 +206,7 @@ impl Run<'_> {
         let roles = setup.endpoints.iter().map(|endpoint| endpoint.role());
         let sockets = setup.endpoints.first().and_then(crate::grpc::folder_of_roles);
         let scorer = Scorer::new(
-            sockets
-                .map(|folder| folder.join(bulkhead_checkpoint::SCORE_SOCKET))
-                .unwrap_or_default(),
+            sockets.map(|folder| folder.join(bulkhead_bus::SCORE_SOCKET)).unwrap_or_default(),
         );
         let decider = Decider::new(policy, vocabulary, history, tools, Arc::clone(log), roles);
         Ok((

@@ -3,12 +3,14 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 
-use bulkhead_checkpoint::proto::{Ask, Verdict};
+use bulkhead_bus::proto::{Ask, Verdict};
 use bulkhead_policy::history::OpenRequest;
 use bulkhead_policy::request::Request;
 
 /// A repeated id is recognised among this many of a role's latest asks.
 pub const REMEMBERED_ASKS: usize = 4096;
+/// The longest name that a checkpoint may give its instance.
+pub const MAX_INSTANCE_BYTES: usize = 64;
 /// The memory for one role's open requests. It holds over 100,000 of ordinary size.
 const MAX_OPEN_BYTES: usize = 128 << 20;
 

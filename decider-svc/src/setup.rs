@@ -1,6 +1,6 @@
 //! What both a start and a reload work out from the launcher's set-up.
 
-use bulkhead_checkpoint::proto::DeciderSetup;
+use bulkhead_bus::proto::DeciderSetup;
 use bulkhead_policy::policy::Policy;
 
 /// The callers that need a network of their own, because traffic is told apart by the network that

@@ -56,7 +56,7 @@ impl Connections {
             .map_err(io::Error::other)?;
         let open = Arc::<Open>::default();
         let on_revoke = Arc::clone(&open);
-        let bus = bulkhead_checkpoint::Client::on_revoke(endpoint, move |revocation| {
+        let bus = bulkhead_checkpoint::Client::with_revocations(endpoint, move |revocation| {
             close_revoked(&on_revoke, revocation)
         })?
         .into();

@@ -119,10 +119,10 @@ impl Decider {
                 Round::Continue(held) => {
                     tokio::time::sleep(held.pause()).await;
                     let call = call.cloned();
-                    let follow = move |client: &Client| {
-                        client.follow(*held, |asks| set_estimate(asks, call.as_ref()))
+                    let poll = move |client: &Client| {
+                        client.poll_hold(*held, |asks| set_estimate(asks, call.as_ref()))
                     };
-                    decided = self.ask_once(&self.bus.waiting_threads, follow).await?;
+                    decided = self.ask_once(&self.bus.waiting_threads, poll).await?;
                 }
             }
         }
@@ -140,8 +140,8 @@ impl Decider {
                 Decided::Final(Ok(permit)) => permit,
                 Decided::Final(Err(denial)) => return Round::Break(Err(denial)),
                 Decided::Held(held) => {
-                    if let Some((news, (notices, port))) = held.news().zip(decider.notices) {
-                        notices.tell(notice::Subject::ClientPort(port.into()), news);
+                    if let Some((text, (notices, port))) = held.notice().zip(decider.notices) {
+                        notices.tell(notice::Subject::ClientPort(port.into()), text);
                     }
                     return Round::Continue(held.into());
                 }

@@ -120,7 +120,7 @@ fn start(
         Settings { targets, files: descriptors.0.collect(), box_id, run_id, relays_to_log };
     Telemetry::start(
         settings,
-        bulkhead_checkpoint::telemetry_socket(endpoint),
+        bulkhead_checkpoint::sockets::telemetry(endpoint),
         receivers,
         &gateway.connector,
     )

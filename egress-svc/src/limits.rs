@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+pub use bulkhead_checkpoint::UNMEASURED_BYTES;
+
 /// The size of a request's or a reply's head, and of its trailers.
 pub const HEAD_BYTES: usize = 64 << 10;
 pub const HEADERS: usize = 256;
@@ -45,9 +47,6 @@ pub const CONTINUE_TIMEOUT: Duration = Duration::from_secs(1);
 /// While no rule reads its size, a body is measured only if it is this small and this prompt.
 pub const QUICK_MEASURE_BYTES: usize = 256 << 10;
 pub const QUICK_MEASURE_PAUSE: Duration = Duration::from_millis(20);
-/// The size under which a body that could not be measured is decided, and at which it is cut off.
-/// It is above any cap that a rule would set, yet millions can be summed without overflow.
-pub const UNMEASURED_BYTES: u64 = 1 << 40;
 /// How long the rest of an unwanted body is discarded, so that its sender gets to read the answer.
 pub const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a model's reply is still read for its usage after the client has hung up.

@@ -62,12 +62,12 @@ impl Permit {
 impl Client {
     /// The decider need not be listening yet.
     pub fn new(endpoint: &str) -> std::io::Result<Self> {
-        Self::on_revoke(endpoint, drop)
+        Self::with_revocations(endpoint, drop)
     }
 
     /// Makes a client for a checkpoint whose asks name connections. `on_revoke` is called, on a thread
     /// of its own, when some of those must be closed.
-    pub fn on_revoke(
+    pub fn with_revocations(
         endpoint: &str,
         on_revoke: impl Fn(Revocation) + Send + 'static,
     ) -> std::io::Result<Self> {

@@ -5,7 +5,7 @@
 //! lease-use stream (`ledger.sock`) reports each use of a lease, and waits for no answer at all.
 
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use bulkhead_proto::v1::{Ask, Leases, Reply, Request};
 use bulkhead_proto::{Channel, ChannelError};
 
-use crate::{BusError, DEADLINE, Spinner, lock};
+use crate::{BusError, DEADLINE, MAX_USE_BYTES, Spinner, lock, sockets};
 
 /// How long a lease may be used. With `SEND_TIMEOUT` added, this stays within the contract's one
 /// second.
@@ -22,9 +22,6 @@ pub const LEASE_TIME: Duration = Duration::from_millis(900);
 const SEND_TIMEOUT: Duration = Duration::from_millis(90);
 /// Further concurrent calls take the bus.
 const MAX_DIRECT_CHANNELS: usize = 8;
-/// The largest message on the lease-use stream. The kernel queues one of this size whole or not
-/// at all.
-pub const MAX_USE_BYTES: usize = 8 << 10;
 /// Most replies come within this, and sleeping and waking would take as long again.
 const SPIN_TIME: Duration = Duration::from_micros(100);
 
@@ -53,18 +50,10 @@ pub struct Lease {
     until: Instant,
 }
 
-pub fn lane_socket(endpoint: &str) -> PathBuf {
-    Path::new(endpoint).with_file_name("lane.sock")
-}
-
-pub fn ledger_socket(endpoint: &str) -> PathBuf {
-    Path::new(endpoint).with_file_name("ledger.sock")
-}
-
 impl DirectChannels {
     /// Returns `None` if the decider offers this role no direct channel.
     pub fn open(endpoint: &str) -> Option<Self> {
-        let first = connect(&lane_socket(endpoint)).ok()?;
+        let first = connect(&sockets::direct(endpoint)).ok()?;
         let idle: Vec<_> = (1..MAX_DIRECT_CHANNELS).map(|_| None).chain([Some(first)]).collect();
         Some(Self {
             endpoint: endpoint.into(),
@@ -78,7 +67,7 @@ impl DirectChannels {
     pub fn call(&self, request: &Request) -> Option<Result<Reply, BusError>> {
         let idle = lock(&self.idle).pop()?;
         let call = || {
-            let channel = idle.map_or_else(|| connect(&lane_socket(&self.endpoint)), Ok)?;
+            let channel = idle.map_or_else(|| connect(&sockets::direct(&self.endpoint)), Ok)?;
             channel.send(request)?;
             self.spinner.wait_for(&channel, SPIN_TIME);
             Ok((channel.receive()?, channel))
@@ -97,7 +86,7 @@ impl DirectChannels {
     pub fn lease(&self, term: u64, asked_at: Instant) -> Option<Lease> {
         let mut current = lock(&self.use_stream);
         if current.as_ref().is_none_or(|it| it.term != term || it.has_ended.load(Relaxed)) {
-            let channel = connect(&ledger_socket(&self.endpoint)).ok()?;
+            let channel = connect(&sockets::lease_uses(&self.endpoint)).ok()?;
             let Leases { term, .. } = channel.receive().ok()?;
             channel.set_send_timeout(Some(SEND_TIMEOUT)).ok()?;
             *current = Some(Arc::new(LeaseUseStream { channel, term, has_ended: false.into() }));

@@ -34,7 +34,7 @@ pub struct Held {
 }
 
 impl Held {
-    /// How long to wait before [`Client::follow`]. It grows with the number of waiters, so that
+    /// How long to wait before [`Client::poll_hold`]. It grows with the number of waiters, so that
     /// their polling does not keep the decider from other requests.
     pub fn pause(&self) -> Duration {
         let batches = (Arc::strong_count(&self.waiter) - 1).div_ceil(MAX_WAITERS);
@@ -42,8 +42,8 @@ impl Held {
     }
 
     /// The message that tells the agent what it is waiting for. It is `None` after the first
-    /// [`Client::follow`], and when the wait is for a model.
-    pub fn news(&self) -> Option<&str> {
+    /// [`Client::poll_hold`], and when the wait is for a model.
+    pub fn notice(&self) -> Option<&str> {
         Some(self.denial.text.as_str()).filter(|text| self.is_new && !text.is_empty())
     }
 }
@@ -62,7 +62,7 @@ impl Client {
 
     /// Polls the decider once about a held operation. If the wait is over, `update` may bring the
     /// asks up to date, and they are decided again.
-    pub fn follow(&self, mut held: Held, update: impl FnOnce(&mut [Ask])) -> Decided {
+    pub fn poll_hold(&self, mut held: Held, update: impl FnOnce(&mut [Ask])) -> Decided {
         let waiting = request::Body::Waiting(held.id.clone());
         let state =
             match self.session.wait_for_decider().and_then(|decider| call(&decider, waiting)) {
@@ -80,7 +80,7 @@ impl Client {
     }
 
     /// Blocks while the operation is held and `is_wanted` returns true. `is_wanted` is given
-    /// [`Held::news`].
+    /// [`Held::notice`].
     pub fn wait(
         &self,
         mut decided: Decided,
@@ -89,10 +89,10 @@ impl Client {
         loop {
             match decided {
                 Decided::Final(verdict) => return verdict,
-                Decided::Held(held) if !is_wanted(held.news()) => return Err(held.denial),
+                Decided::Held(held) if !is_wanted(held.notice()) => return Err(held.denial),
                 Decided::Held(held) => {
                     std::thread::sleep(held.pause());
-                    decided = self.follow(held, |_| ());
+                    decided = self.poll_hold(held, |_| ());
                 }
             }
         }

@@ -2,7 +2,6 @@
 //! side learns at once when the other has gone, and it reconnects after a restart.
 
 use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
@@ -58,10 +57,6 @@ pub(crate) struct DeciderConnection {
 struct Sockets {
     idle: Vec<Socket>,
     busy: Vec<Socket>,
-}
-
-pub(crate) fn session_socket(endpoint: &str) -> PathBuf {
-    Path::new(endpoint).with_file_name("presence.sock")
 }
 
 /// A call may find the decider gone before the session's channel has closed.
@@ -143,7 +138,8 @@ impl Session {
 
     fn connect(&self) -> Result<Arc<DeciderConnection>, BusError> {
         let greet = || -> Result<_, ChannelError> {
-            let channel = Channel::from(UnixStream::connect(session_socket(&self.endpoint))?);
+            let channel =
+                Channel::from(UnixStream::connect(crate::sockets::session(&self.endpoint))?);
             let instance = crate::text::random_hex::<8>()?;
             let hello = from_checkpoint::Hello { version: VERSION, instance: instance.clone() };
             channel.set_send_timeout(Some(DEADLINE))?;
@@ -154,7 +150,7 @@ impl Session {
             (Some(to_checkpoint::Body::Welcome(_)), channel, instance) => {
                 let sockets = Some(Sockets::default()).into();
                 let direct_channels = DirectChannels::open(&self.endpoint);
-                let url = crate::url(&self.endpoint);
+                let url = crate::sockets::url(&self.endpoint);
                 Ok(Arc::new(DeciderConnection { instance, channel, direct_channels, url, sockets }))
             }
             (Some(to_checkpoint::Body::Refused(reason)), ..) => Err(BusError::Refused(reason)),

@@ -3,6 +3,7 @@
 use std::io::{ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
 
+use bulkhead_bus::{Endpoint, PeerSession, ProtocolViolation, read_request};
 use bulkhead_proto::v1::{
     Ask, Cause, Decide, Outcome, Recorded, Reply, Report, Request, Verdict, Verdicts, reply,
     request,
@@ -10,10 +11,7 @@ use bulkhead_proto::v1::{
 use prost::Message;
 use tempfile::TempDir;
 
-use crate::{
-    Client, DEADLINE, Endpoint, MAX_MESSAGE_BYTES, MAX_STEPS, ProtocolViolation, VERSION,
-    read_request,
-};
+use crate::{Client, DEADLINE, MAX_MESSAGE_BYTES, MAX_STEPS, VERSION};
 
 /// An endpoint that gives every request the same reply.
 struct Decider {
@@ -25,7 +23,7 @@ impl Decider {
     fn replying(reply: reply::Body) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let path = format!("{}/role", folder.path().display());
-        let endpoint = Endpoint::listen(&path, crate::PeerSession::admit).unwrap();
+        let endpoint = Endpoint::listen(&path, PeerSession::admit).unwrap();
         std::thread::spawn(move || {
             while let Ok((_, responder)) = endpoint.receive() {
                 responder.send(reply.clone());

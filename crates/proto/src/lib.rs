@@ -65,6 +65,16 @@ pub const MAX_SCORED_BYTES: usize = 64 << 10;
 /// How many of a decision model's addresses are tried.
 pub const MAX_SCORE_ADDRESSES: u32 = 8;
 
+// The gateway and the decider must assume the same of a request that they cannot measure.
+
+/// The size under which a body that could not be measured is decided, and at which it is cut off.
+/// It is above any cap that a rule would set, yet millions can be summed without overflow.
+pub const UNMEASURED_BYTES: u64 = 1 << 40;
+/// The largest context window of the usual models.
+pub const CONTEXT_WINDOW: u64 = 1 << 20;
+/// The most that they write in one reply. It stands for the limit of a request that states none.
+pub const LONGEST_OUTPUT: u64 = 128 << 10;
+
 /// The only variable of a service that runs without a box.
 pub const STANDALONE_VARIABLE: &str = "BULKHEAD_STANDALONE";
 

@@ -11,8 +11,8 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use bulkhead_checkpoint::proto::ask::Input;
-use bulkhead_checkpoint::proto::{Ask, FileOperation, HoldState, Patience, Role};
+use bulkhead_bus::proto::ask::Input;
+use bulkhead_bus::proto::{Ask, FileOperation, HoldState, Patience, Role};
 use bulkhead_policy::decision::{Hold, Label};
 use bulkhead_policy::record::Record;
 use bulkhead_policy::subject::Subject;

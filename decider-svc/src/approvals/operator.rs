@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use bulkhead_checkpoint::proto::{Answer, HoldState, Questions, questions};
-use bulkhead_checkpoint::{Channel, ChannelError, DEADLINE, VERSION};
+use bulkhead_bus::proto::{Answer, HoldState, Questions, questions};
+use bulkhead_bus::{Channel, ChannelError, DEADLINE, VERSION};
 use bulkhead_policy::subject::clip;
 
 use super::{AnswerError, Approvals, Choice, Question};

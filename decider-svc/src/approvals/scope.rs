@@ -2,8 +2,8 @@
 
 use std::hash::{BuildHasher, RandomState};
 
-use bulkhead_checkpoint::proto::ask::Input;
-use bulkhead_checkpoint::proto::{Ask, McpInput};
+use bulkhead_bus::proto::ask::Input;
+use bulkhead_bus::proto::{Ask, McpInput};
 use bulkhead_policy::action::{FieldKind, PlainInput};
 use bulkhead_policy::quoting::quote_path;
 use bulkhead_policy::request::file_operation;

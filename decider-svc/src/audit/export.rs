@@ -6,8 +6,8 @@ use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
-use bulkhead_checkpoint::proto::Telemetry;
-use bulkhead_checkpoint::{Channel, ChannelError};
+use bulkhead_bus::proto::Telemetry;
+use bulkhead_bus::{Channel, ChannelError};
 
 use crate::lock;
 

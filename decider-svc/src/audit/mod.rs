@@ -12,7 +12,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant, SystemTime};
 
 use bulkhead_audit_log::{Rotation, Writer};
-use bulkhead_checkpoint::proto::{DeciderSetup, Role};
+use bulkhead_bus::proto::{DeciderSetup, Role};
 use bulkhead_policy::journal::Journal;
 use bulkhead_policy::record::{Encoder, Record, cannot_write};
 
@@ -37,6 +37,18 @@ const QUEUE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The records to write, and the senders that wait for them to be written.
 type Batch = (Vec<(SystemTime, Record)>, Vec<mpsc::Sender<()>>);
+
+#[derive(Debug, Clone, thiserror::Error)]
+pub enum LogError {
+    #[error("the decision log cannot be written: {0}")]
+    Unwritable(Arc<io::Error>),
+    #[error("the disk cannot keep up with this role's part of the decision log")]
+    QueueFull,
+    #[error("the decision log was not written in time")]
+    TimedOut,
+    #[error("the decision log's writer met an internal error")]
+    WriterPanicked,
+}
 
 pub struct Log {
     shared: Arc<Shared>,
@@ -64,7 +76,7 @@ struct Queue {
     /// How much of the agent's telemetry has been logged in this run.
     relayed_bytes: usize,
     /// Why the file cannot be written, for as long as it cannot.
-    failure: Option<String>,
+    failure: Option<LogError>,
     closing: bool,
     /// Each is told when the records that are queued now have been written.
     receipts: Vec<mpsc::Sender<()>>,
@@ -135,7 +147,7 @@ impl Log {
         Ok(Self { shared, violations: Mutex::default(), writer: Mutex::new(Some(writer)) })
     }
 
-    pub fn health(&self) -> Result<(), String> {
+    pub fn health(&self) -> Result<(), LogError> {
         lock(&self.shared.queue).failure.clone().map_or(Ok(()), Err)
     }
 
@@ -145,7 +157,7 @@ impl Log {
 
     /// Waits until the role's part of the queue has room. Fails once it has been full for
     /// [`QUEUE_TIMEOUT`].
-    pub fn wait_for_room(&self, role: Role) -> Result<(), String> {
+    pub fn wait_for_room(&self, role: Role) -> Result<(), LogError> {
         let queue = lock(&self.shared.queue);
         let Some(since) = queue.full_since.get(&role) else { return Ok(()) };
         let left = QUEUE_TIMEOUT.saturating_sub(since.elapsed());
@@ -153,25 +165,25 @@ impl Log {
             |queue: &mut Queue| queue.full_since.contains_key(&role) && queue.failure.is_none();
         let waited = self.shared.room.wait_timeout_while(queue, left, full);
         if waited.unwrap_or_else(PoisonError::into_inner).1.timed_out() {
-            return Err("the disk cannot keep up with this role's part of the decision log".into());
+            return Err(LogError::QueueFull);
         }
         Ok(())
     }
 
     /// Counts a protocol violation. Returns whether it is one of the few that get a record.
-    pub fn refusal(&self, role: Role, kind: ViolationKind, reason: &str) -> bool {
+    pub fn violation(&self, role: Role, kind: ViolationKind, reason: &str) -> bool {
         // The lock is held until the record is queued, so that the log's counts only rise.
         let mut violations = lock(&self.violations);
         let record = violations.add(role, kind, reason, Instant::now());
         record.map(|record| self.push(vec![record])).is_some()
     }
 
-    pub fn refusals(&self, role: Role) -> u64 {
+    pub fn violation_count(&self, role: Role) -> u64 {
         lock(&self.violations).count(role)
     }
 
     /// Logs the final count of each kind of violation whose last record is out of date.
-    pub fn settle_refusals(&self) {
+    pub fn log_final_violation_counts(&self) {
         self.push(lock(&self.violations).final_records());
     }
 
@@ -184,7 +196,7 @@ impl Log {
     }
 
     /// Returns once the record is on disk.
-    pub fn write_now(&self, record: Record) -> Result<(), String> {
+    pub fn write_now(&self, record: Record) -> Result<(), LogError> {
         let (receipt, written) = mpsc::channel();
         let mut queue = lock(&self.shared.queue);
         queue.bytes += record.bytes();
@@ -192,9 +204,9 @@ impl Log {
         queue.receipts.push(receipt);
         drop(queue);
         self.shared.work.notify_one();
-        let written = written.recv_timeout(bulkhead_checkpoint::DEADLINE);
+        let written = written.recv_timeout(bulkhead_bus::DEADLINE);
         self.health()?;
-        written.map_err(|_| "the decision log was not written in time".into())
+        written.map_err(|_| LogError::TimedOut)
     }
 
     /// Queues records without waiting. They count against the role's part of the queue.
@@ -231,7 +243,7 @@ impl Log {
             || serde_json::from_slice::<serde::de::IgnoredAny>(&line).is_err()
         {
             let reason = "it relayed a line that is not marked as the agent's";
-            self.refusal(Role::Egress, ViolationKind::Malformed, reason);
+            self.violation(Role::Egress, ViolationKind::Malformed, reason);
             return;
         }
         let mut queue = lock(&self.shared.queue);
@@ -246,11 +258,11 @@ impl Log {
     }
 
     /// Writes what is queued, and fails if any of it is lost.
-    pub fn close(&self) -> Result<(), String> {
+    pub fn close(&self) -> Result<(), LogError> {
         lock(&self.shared.queue).closing = true;
         self.shared.work.notify_one();
         if let Some(writer) = lock(&self.writer).take() {
-            writer.join().map_err(|_| "the decision log's writer met an internal error")?;
+            writer.join().map_err(|_| LogError::WriterPanicked)?;
         }
         self.health()
     }
@@ -283,8 +295,7 @@ impl Shared {
             if let (None, Some(error)) = (&queue.failure, &failure) {
                 tracing::error!(%error, "denying every request until the log can be written");
             }
-            queue.failure =
-                failure.map(|error| format!("the decision log cannot be written: {error}"));
+            queue.failure = failure.map(|error| LogError::Unwritable(error.into()));
             if queue.failure.is_none() || last_try {
                 return;
             }

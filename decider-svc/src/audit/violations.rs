@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use bulkhead_checkpoint::proto::Role;
+use bulkhead_bus::proto::Role;
 use bulkhead_policy::record::Record;
 use bulkhead_policy::subject::clip;
 

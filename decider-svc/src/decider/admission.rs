@@ -1,6 +1,6 @@
 //! The checks that can refuse an ask before the policy sees it and before any event is recorded.
 
-use bulkhead_checkpoint::proto::{Ask, Floor};
+use bulkhead_bus::proto::{Ask, Floor};
 use bulkhead_policy::request::{InvalidField, Request, called_tool};
 use bulkhead_policy::subject::Subject;
 use bulkhead_policy::tool_call::ToolCall;

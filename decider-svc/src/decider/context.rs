@@ -1,7 +1,7 @@
 //! Serves one request from a checkpoint. Each of its asks is checked, decided and recorded in a
 //! single transaction on history.
 
-use bulkhead_checkpoint::proto::{Ask, Outcome, Role, Verdict, Verdicts, reply};
+use bulkhead_bus::proto::{Ask, Outcome, Role, Verdict, Verdicts, reply};
 use bulkhead_policy::action::Action;
 use bulkhead_policy::decision::{Decision, Waiver};
 use bulkhead_policy::evaluation::{Disposition, Evaluation, enforced, is_respelled, to_approve};
@@ -117,7 +117,7 @@ impl RequestContext<'_> {
             }
         };
         let reason = "it gave one id to two asks";
-        let is_logged = self.decider.log.refusal(self.role, ViolationKind::Malformed, reason);
+        let is_logged = self.decider.log.violation(self.role, ViolationKind::Malformed, reason);
         PendingVerdict {
             verdict: decision.verdict(&ask.id, &subject.resource),
             subject,
@@ -143,7 +143,7 @@ impl RequestContext<'_> {
             NotAdmitted::Role(error) => {
                 let reason = error.to_string();
                 let violation = format!("'{}' {reason}", subject.resource);
-                is_logged = self.decider.log.refusal(self.role, ViolationKind::Role, &violation);
+                is_logged = self.decider.log.violation(self.role, ViolationKind::Role, &violation);
                 Decision::Enforced { gate: roles::GATE.into(), reason }
             }
         };

@@ -3,8 +3,8 @@
 
 use std::borrow::Cow;
 
-use bulkhead_checkpoint::proto::ask::Input;
-use bulkhead_checkpoint::proto::{Ask, Cause, Findings, Patience, Verdict};
+use bulkhead_bus::proto::ask::Input;
+use bulkhead_bus::proto::{Ask, Cause, Findings, Patience, Verdict};
 use bulkhead_policy::action::Action;
 use bulkhead_policy::request::Request;
 use bulkhead_policy::subject::Subject;

@@ -1,13 +1,15 @@
 //! The ways in which the decider refuses a request, or fails to decide one.
 
+use bulkhead_bus::ProtocolViolation;
 use bulkhead_policy::event::UnfitEnding;
 use bulkhead_policy::history::{HistoryError, WriteError};
 use bulkhead_policy::policy::NotSticky;
 use bulkhead_policy::request::{InvalidField, MAX_ID_BYTES};
 
-use crate::audit::ViolationKind;
+use crate::audit::{LogError, ViolationKind};
 use crate::connections::StillOpen;
 use crate::quota::QuotaError;
+use crate::session::MAX_INSTANCE_BYTES;
 
 /// A request that breaks the bus's protocol. It gets no verdict, and counts against its role.
 #[derive(Debug, thiserror::Error)]
@@ -25,8 +27,8 @@ pub enum RequestError {
     #[error(transparent)]
     Quota(#[from] QuotaError),
     /// The role has filled its part of the log's queue.
-    #[error("{0}")]
-    LogQueue(String),
+    #[error(transparent)]
+    LogQueue(LogError),
 }
 
 /// Why an ask cannot be decided, or its verdict cannot be given. It is then denied.
@@ -36,8 +38,8 @@ pub enum Fault {
     Invalid(#[from] InvalidField),
     #[error(transparent)]
     History(#[from] WriteError),
-    #[error("{0}")]
-    Log(String),
+    #[error(transparent)]
+    Log(LogError),
     #[error(transparent)]
     StillOpen(#[from] StillOpen),
     #[error("its id names no instance that is present")]
@@ -46,6 +48,19 @@ pub enum Fault {
     TooManyOpenRequests,
     #[error("too many connections are open")]
     TooManyConnections,
+    #[error("the box has stopped")]
+    Stopped,
+}
+
+/// Why a checkpoint's `Hello` is refused.
+#[derive(Debug, thiserror::Error)]
+pub enum SessionError {
+    #[error("{}", ProtocolViolation::Version(*.0))]
+    Version(u32),
+    #[error("an instance is named by 1 to {MAX_INSTANCE_BYTES} letters and digits")]
+    BadName,
+    #[error("an instance of that name is present")]
+    NameTaken,
     #[error("the box has stopped")]
     Stopped,
 }
@@ -68,6 +83,17 @@ impl RequestError {
             Self::UnknownOutcome | Self::Ending(_) => ViolationKind::Outcome,
             Self::CatalogFromOtherRole => ViolationKind::Role,
             Self::Quota(_) | Self::LogQueue(_) => ViolationKind::Flood,
+        }
+    }
+}
+
+impl SessionError {
+    /// `None` if the checkpoint is not at fault.
+    pub fn kind(&self) -> Option<ViolationKind> {
+        match self {
+            Self::Version(_) => Some(ViolationKind::Version),
+            Self::BadName | Self::NameTaken => Some(ViolationKind::Malformed),
+            Self::Stopped => None,
         }
     }
 }

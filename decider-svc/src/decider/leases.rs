@@ -13,8 +13,8 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use bulkhead_checkpoint::proto::{Ask, Leases, Role};
-use bulkhead_checkpoint::{Channel, ChannelError, MAX_USE_BYTES};
+use bulkhead_bus::proto::{Ask, Leases, Role};
+use bulkhead_bus::{Channel, ChannelError, MAX_USE_BYTES};
 use bulkhead_policy::decision::Decision;
 use bulkhead_policy::journal::{Entry, JournaledAsk};
 use bulkhead_policy::policy::{ClauseError, Policy};
@@ -149,7 +149,7 @@ impl Decider {
                     return true;
                 }
                 Some(_) => {}
-                None => drop(self.log.refusal(
+                None => drop(self.log.violation(
                     ROLE,
                     ViolationKind::Malformed,
                     "its ledger holds what no lease covers",

@@ -12,8 +12,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, mpsc};
 use std::time::Instant;
 
-use bulkhead_checkpoint::proto::decider_status::Checkpoint;
-use bulkhead_checkpoint::proto::{HoldState, Recorded, Role, Verdicts, reply, request};
+use bulkhead_bus::proto::decider_status::Checkpoint;
+use bulkhead_bus::proto::{HoldState, Recorded, Role, Verdicts, reply, request};
 use bulkhead_policy::event;
 use bulkhead_policy::history::{History, OpenRequest, WriteError};
 use bulkhead_policy::journal::{Entry, Setting};
@@ -23,7 +23,7 @@ use bulkhead_policy::vocabulary::Vocabulary;
 
 use self::context::{RequestContext, publish};
 use self::error::RequestError;
-pub use self::error::{ChangeError, Fault};
+pub use self::error::{ChangeError, Fault, SessionError};
 use self::leases::UseStreams;
 use crate::approvals::Approvals;
 use crate::audit::{Log, ViolationKind};
@@ -124,7 +124,7 @@ impl Decider {
 
     /// Logs a protocol violation, and returns the reason.
     pub fn refuse(&self, role: Role, kind: ViolationKind, reason: String) -> String {
-        self.log.refusal(role, kind, &reason);
+        self.log.violation(role, kind, &reason);
         reason
     }
 
@@ -252,19 +252,11 @@ impl Decider {
         result.recv().map_err(|_| Fault::Stopped)?
     }
 
-    pub fn register(&self, role: Role, instance: &str) -> Result<(), String> {
+    pub fn register(&self, role: Role, instance: &str) -> Result<(), SessionError> {
         let mut session = self.sessions.get(&role).map(lock);
         let session =
-            session.as_mut().and_then(|session| session.as_mut()).ok_or("the box has stopped")?;
-        if session.present.insert(instance.into()) {
-            Ok(())
-        } else {
-            Err(self.refuse(
-                role,
-                ViolationKind::Malformed,
-                "an instance of that name is present".into(),
-            ))
-        }
+            session.as_mut().and_then(|session| session.as_mut()).ok_or(SessionError::Stopped)?;
+        if session.present.insert(instance.into()) { Ok(()) } else { Err(SessionError::NameTaken) }
     }
 
     /// Forgets a checkpoint that has gone, with its connections. Its open requests get an
@@ -317,7 +309,7 @@ impl Decider {
                 instances: session.as_ref().map_or(0, |session| session.present.len() as u32),
                 permits: quota.permits(),
                 denials: quota.denials(),
-                refusals: self.log.refusals(role),
+                refusals: self.log.violation_count(role),
                 open_requests: session.as_ref().map_or(0, Session::open_count) as u64,
             }
         };

@@ -7,8 +7,9 @@
 
 use std::borrow::Cow;
 
-use bulkhead_checkpoint::proto::ask::Input;
-use bulkhead_checkpoint::proto::{Ask, Floor, HttpInput, Patience, TokenEstimate, Verdict};
+use bulkhead_bus::proto::ask::Input;
+use bulkhead_bus::proto::{Ask, Floor, HttpInput, Patience, TokenEstimate, Verdict};
+use bulkhead_bus::{CONTEXT_WINDOW, LONGEST_OUTPUT, UNMEASURED_BYTES};
 use bulkhead_policy::event;
 use bulkhead_policy::subject::Subject;
 
@@ -20,14 +21,9 @@ use crate::session::Seen;
 /// is polled.
 pub const HOLD: &str = "token-budget";
 
-/// The size that is assumed for a body of unknown length.
-const UNMEASURED_BYTES: u64 = 1 << 40;
 const BYTES_PER_TOKEN: u64 = 4;
-/// These three are assumed if the gateway gives no estimate: the size of a prompt of unknown
-/// length, the largest prompt and the longest reply.
+/// The size that is assumed of a prompt of unknown length, if the gateway gives no estimate.
 const USUAL_INPUT_TOKENS: u64 = 4096;
-const MAX_INPUT_TOKENS: u64 = 1 << 20;
-const MAX_OUTPUT_TOKENS: u64 = 128 << 10;
 
 impl RequestContext<'_> {
     /// Gives a model call its estimate. The error tells the gateway what to do before it asks again.
@@ -87,7 +83,7 @@ fn estimate_from_size(http: &HttpInput) -> TokenEstimate {
     let bytes = Some(http.body_bytes).filter(|bytes| *bytes < UNMEASURED_BYTES);
     TokenEstimate {
         input_tokens: bytes.map_or(USUAL_INPUT_TOKENS, |bytes| (bytes / BYTES_PER_TOKEN).max(1)),
-        max_input_tokens: bytes.unwrap_or(MAX_INPUT_TOKENS),
-        max_output_tokens: MAX_OUTPUT_TOKENS,
+        max_input_tokens: bytes.unwrap_or(CONTEXT_WINDOW),
+        max_output_tokens: LONGEST_OUTPUT,
     }
 }

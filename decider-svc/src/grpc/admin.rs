@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bulkhead_audit_log::Decision;
-use bulkhead_checkpoint::proto::{
+use bulkhead_bus::proto::{
     DeciderSetup, DeciderStatus, Score, StatusRequest, WatchRequest, Watched, watched,
 };
-use bulkhead_checkpoint::{MAX_MESSAGE_BYTES, VERSION};
+use bulkhead_bus::{MAX_MESSAGE_BYTES, VERSION};
 use tokio::sync::Semaphore;
 use tonic::{Request, Response, Status};
 

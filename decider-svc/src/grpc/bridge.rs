@@ -2,7 +2,7 @@
 
 use std::io;
 
-use bulkhead_checkpoint::{Channel, ChannelError, ProtocolViolation};
+use bulkhead_bus::{Channel, ChannelError, ProtocolViolation};
 use bytes::Bytes;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;

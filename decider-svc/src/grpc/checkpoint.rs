@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use bulkhead_checkpoint::proto::{Reply, Role, reply};
-use bulkhead_checkpoint::{
+use bulkhead_bus::proto::{Reply, Role, reply};
+use bulkhead_bus::{
     Channel, ChannelError, MAX_INSTANCES, MAX_MESSAGE_BYTES, ProtocolViolation, read_request,
 };
 use bytes::Bytes;
@@ -52,7 +52,7 @@ impl decider_server::Decider for Checkpoint {
             match message.and_then(|message| read_request(&message)) {
                 Ok(body) => handler.decider().serve(handler.role, body, respond),
                 Err(violation) => {
-                    handler.note(violation);
+                    handler.log_violation(violation);
                     respond(reply::Body::Refused(violation.to_string()));
                 }
             }
@@ -63,13 +63,13 @@ impl decider_server::Decider for Checkpoint {
 
     async fn attend(&self, request: Requests) -> Result<Response<Replies<Bytes>>, Status> {
         let excess = ProtocolViolation::TooMany(MAX_INSTANCES, "instances");
-        self.serve_as_channel(request, &self.instances, excess, RoleHandler::attend)
+        self.serve_as_channel(request, &self.instances, excess, RoleHandler::serve_session)
     }
 
     async fn export(&self, request: Requests) -> Result<Response<Replies<Bytes>>, Status> {
         if self.handler.role != Role::Egress {
             let reason = "only the egress checkpoint may exchange telemetry";
-            self.handler.log.refusal(self.handler.role, ViolationKind::Role, reason);
+            self.handler.log.violation(self.handler.role, ViolationKind::Role, reason);
             return Err(Status::permission_denied(reason));
         }
         let excess = ProtocolViolation::TooMany(MAX_GATEWAYS, "telemetry links");
@@ -94,7 +94,7 @@ impl Checkpoint {
         serve: fn(&RoleHandler, Channel) -> Result<(), ChannelError>,
     ) -> Result<Response<Replies<Bytes>>, Status> {
         let Ok(slot) = Arc::clone(slots).try_acquire_owned() else {
-            self.handler.note(excess);
+            self.handler.log_violation(excess);
             return Err(Status::resource_exhausted(excess.to_string()));
         };
         let handler = self.handler.clone();

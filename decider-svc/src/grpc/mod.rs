@@ -21,8 +21,8 @@ use std::path::Path;
 use std::thread::Builder;
 use std::time::Duration;
 
-use bulkhead_checkpoint::proto::{DeciderSetup, Role, decider_setup};
-use bulkhead_checkpoint::service::{self, ServiceError};
+use bulkhead_bus::proto::{DeciderSetup, Role, decider_setup};
+use bulkhead_bus::service::{self, ServiceError};
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::handler::RoleHandler;
@@ -64,7 +64,7 @@ pub fn folder_of_roles(endpoint: &decider_setup::Endpoint) -> Option<&Path> {
 }
 
 fn bind(path: &Path) -> io::Result<UnixListener> {
-    bulkhead_checkpoint::bind(path).map_err(|error| {
+    bulkhead_bus::bind(path).map_err(|error| {
         io::Error::new(error.kind(), format!("cannot listen on {}: {error}", path.display()))
     })
 }

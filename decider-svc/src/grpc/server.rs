@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
 
-use bulkhead_checkpoint::{MAX_INSTANCES, MAX_MESSAGE_BYTES, ProtocolViolation};
+use bulkhead_bus::{MAX_INSTANCES, MAX_MESSAGE_BYTES, ProtocolViolation};
 use bulkhead_policy::policy::STACK_BYTES;
 use http::{Request, Response};
 use http_body_util::BodyExt;
@@ -143,7 +143,7 @@ impl Server {
     /// The operator is not a checkpoint, so their violations are not logged.
     fn log(&self, violation: ProtocolViolation) {
         if let Service::Decider(_) = self.service {
-            self.handler.note(violation);
+            self.handler.log_violation(violation);
         }
     }
 }
@@ -157,7 +157,7 @@ fn is_protocol_error(error: &hyper::Error) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use bulkhead_checkpoint::proto::Role;
+    use bulkhead_bus::proto::Role;
     use bulkhead_policy::record::Record;
     use bytes::Bytes;
     use http_body_util::Full;

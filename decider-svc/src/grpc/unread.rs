@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bulkhead_checkpoint::ProtocolViolation;
+use bulkhead_bus::ProtocolViolation;
 use bytes::Bytes;
 use http_body_util::{BodyStream, StreamBody};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 
-use bulkhead_checkpoint::proto::{Ask, Cause, Decide, Role, request};
+use bulkhead_bus::proto::{Ask, Cause, Decide, Role, request};
 
 use super::fixture::*;
 

@@ -1,7 +1,7 @@
 //! The decider skips events, evaluates lazily and rebuilds its state from disk. Dogwood's own
 //! engines, which are given every event and never restart, must agree with it.
 
-use bulkhead_checkpoint::proto::{Ask, Cause, Ending, Outcome};
+use bulkhead_bus::proto::{Ask, Cause, Ending, Outcome};
 use bulkhead_policy::event;
 use bulkhead_policy::policy::Policy;
 use bulkhead_policy::request::{Request, describe};

@@ -1,6 +1,6 @@
 //! A condition that is tested without Cedar must come out as it does with it.
 
-use bulkhead_checkpoint::proto::{Ask, FileOperation};
+use bulkhead_bus::proto::{Ask, FileOperation};
 use bulkhead_policy::event;
 use bulkhead_policy::policy::Policy;
 use bulkhead_policy::request::{Request, describe};

@@ -4,8 +4,8 @@ use std::io;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, mpsc};
 
-use bulkhead_checkpoint::proto::ask::Input;
-use bulkhead_checkpoint::proto::*;
+use bulkhead_bus::proto::ask::Input;
+use bulkhead_bus::proto::*;
 use bulkhead_policy::history::{Clock, History, Store};
 use bulkhead_policy::policy::Policy;
 use bulkhead_policy::record::Record;

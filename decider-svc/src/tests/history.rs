@@ -1,6 +1,6 @@
 use std::sync::atomic::Ordering::SeqCst;
 
-use bulkhead_checkpoint::proto::{Ask, Cause, Decide, Ending, Outcome, Role, request};
+use bulkhead_bus::proto::{Ask, Cause, Decide, Ending, Outcome, Role, request};
 
 use super::fixture::*;
 use crate::session::REMEMBERED_ASKS;

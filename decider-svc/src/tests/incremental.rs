@@ -188,7 +188,7 @@ fn the_recipes_and_the_documented_rules_keep_running_totals() {
     let blocks = page.split("```cedar").skip(1).map(|rest| rest.split("```").next().unwrap());
 
     let labels = ["sensitive", "git", "git_runs"].map(|name| {
-        bulkhead_checkpoint::proto::decider_setup::Label { name: name.into(), ..Default::default() }
+        bulkhead_bus::proto::decider_setup::Label { name: name.into(), ..Default::default() }
     });
     let vocabulary = Vocabulary::new(HOME, &labels, &["amount".into()]).unwrap();
     let vocabulary = vocabulary.with_servers(&["bank".into()]).unwrap();

@@ -3,10 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use bulkhead_checkpoint::Channel;
-use bulkhead_checkpoint::proto::{
-    Ask, Decide, Ending, FileOperation, Leases, Role, reply, request,
-};
+use bulkhead_bus::Channel;
+use bulkhead_bus::proto::{Ask, Decide, Ending, FileOperation, Leases, Role, reply, request};
 use fastrand::Rng;
 
 use super::fixture::*;
@@ -132,7 +130,7 @@ fn a_use_that_no_lease_covers_shuts_the_stream_and_is_never_logged_as_a_permit()
     let (uses, _) = use_stream(&fixture);
     uses.send(&write("/a")).unwrap();
     assert!(uses.receive::<Leases>().is_err() && uses.send(&read("/a")).is_err());
-    assert_eq!(fixture.log.refusals(Role::Files), 1);
+    assert_eq!(fixture.log.violation_count(Role::Files), 1);
     assert!(lines(&fixture).is_empty());
 }
 

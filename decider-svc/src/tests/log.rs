@@ -1,7 +1,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 
-use bulkhead_checkpoint::proto::ask::Input;
-use bulkhead_checkpoint::proto::{Ask, CommandInput};
+use bulkhead_bus::proto::ask::Input;
+use bulkhead_bus::proto::{Ask, CommandInput};
 use serde_json::{Value as Json, json};
 
 use super::fixture::*;
@@ -157,7 +157,7 @@ fn a_torn_line_is_dropped_and_a_symlink_is_refused() {
     let target = folder.path().join("other");
     std::fs::write(&path, format!("{{}}\n{{\"torn{}", "x".repeat(9000))).unwrap();
     let log_folder = folder.path().to_str().unwrap().into();
-    let setup = bulkhead_checkpoint::proto::DeciderSetup { log_folder, ..Default::default() };
+    let setup = bulkhead_bus::proto::DeciderSetup { log_folder, ..Default::default() };
     Log::open(&setup, bulkhead_policy::record::Record::control("box_started", "", None), None)
         .unwrap()
         .close()

@@ -102,10 +102,7 @@ fn a_clause_that_needs_events_which_were_not_kept_is_named_once() {
 fn a_window_that_is_widened_over_pruned_events_is_named() {
     let fixture = Fixture::new(&budget(1 << 20, "1h", ""));
     for _ in 0..=SPARE_EVENTS / 2000 {
-        fixture.decide(
-            bulkhead_checkpoint::proto::Role::Files,
-            (0..2000).map(|_| write("/a")).collect(),
-        );
+        fixture.decide(bulkhead_bus::proto::Role::Files, (0..2000).map(|_| write("/a")).collect());
     }
     fixture.clock.pass(2 * HOUR);
     let fixture = fixture.restart(&budget(1 << 20, "1h", ""));

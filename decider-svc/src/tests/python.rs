@@ -1,5 +1,5 @@
-use bulkhead_checkpoint::proto::ask::Input;
-use bulkhead_checkpoint::proto::{Ask, Cause, PythonInput, Role};
+use bulkhead_bus::proto::ask::Input;
+use bulkhead_bus::proto::{Ask, Cause, PythonInput, Role};
 
 use super::fixture::*;
 

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use bulkhead_checkpoint::proto::{Decide, Role, reply, request};
+use bulkhead_bus::proto::{Decide, Role, reply, request};
 use bulkhead_policy::decision::Decision;
 use bulkhead_policy::record::Record;
 
@@ -27,7 +27,7 @@ fn a_role_with_too_many_replies_waiting_for_the_disk_is_refused_and_no_other_is(
     drop(stall);
     assert!(waiting.iter().all(|reply| verdicts(reply)[0].permits()));
     assert!(fixture.permits(read("/a")));
-    assert_eq!([Role::Files, Role::Shell].map(|role| fixture.log.refusals(role)), [1, 0]);
+    assert_eq!([Role::Files, Role::Shell].map(|role| fixture.log.violation_count(role)), [1, 0]);
 }
 
 #[test]

@@ -1,5 +1,5 @@
-use bulkhead_checkpoint::proto::ask::Input;
-use bulkhead_checkpoint::proto::*;
+use bulkhead_bus::proto::ask::Input;
+use bulkhead_bus::proto::*;
 
 use super::fixture::*;
 
@@ -257,5 +257,5 @@ fn a_hard_deny_is_no_role_violation_whatever_its_gate_is_called() {
     let mut floor = floor(true).unwrap();
     floor.gate = "role".into();
     assert!(!fixture.permits(Ask { floor: Some(floor), ..read("~/a") }));
-    assert_eq!(fixture.log.refusals(Role::Files), 0);
+    assert_eq!(fixture.log.violation_count(Role::Files), 0);
 }

@@ -1,6 +1,6 @@
 //! Model calls that are under way hold their upper bound of a token budget.
 
-use bulkhead_checkpoint::proto::{Ask, Outcome, Patience, Role, TokenEstimate};
+use bulkhead_bus::proto::{Ask, Outcome, Patience, Role, TokenEstimate};
 
 use super::fixture::*;
 

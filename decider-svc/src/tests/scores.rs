@@ -1,7 +1,7 @@
 //! A missing score never lets more pass than some value of it would, and is not missed where none could matter.
 
-use bulkhead_checkpoint::proto::ask::Input;
-use bulkhead_checkpoint::proto::{Ask, CommandInput, Score, decider_setup};
+use bulkhead_bus::proto::ask::Input;
+use bulkhead_bus::proto::{Ask, CommandInput, Score, decider_setup};
 use bulkhead_policy::action::Action;
 use bulkhead_policy::policy::Policy;
 use bulkhead_policy::request::Request;

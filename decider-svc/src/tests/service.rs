@@ -4,9 +4,10 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::sync::Arc;
 
-use bulkhead_checkpoint::proto::{DeciderSetup, Role, Setup, Started, Stop, decider_setup, setup};
-use bulkhead_checkpoint::service::Launch;
-use bulkhead_checkpoint::{Channel, Client};
+use bulkhead_bus::Channel;
+use bulkhead_bus::proto::{DeciderSetup, Role, Setup, Started, Stop, decider_setup, setup};
+use bulkhead_bus::service::Launch;
+use bulkhead_checkpoint::Client;
 
 use super::fixture::*;
 

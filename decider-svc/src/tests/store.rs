@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use bulkhead_checkpoint::proto::Ask;
+use bulkhead_bus::proto::Ask;
 use bulkhead_policy::event;
 use bulkhead_policy::history::{Batch, Change, FILE_NAME, Past, SPARE_EVENTS, Store};
 use bulkhead_policy::home::Home;

@@ -1,6 +1,6 @@
 //! `::allowed` and `::denied`, and history across a reload.
 
-use bulkhead_checkpoint::proto::Role;
+use bulkhead_bus::proto::Role;
 
 use super::fixture::*;
 
@@ -28,10 +28,10 @@ fn a_refusal_spends_nothing_whatever_refused_it() {
     let fixture = Fixture::new(&permit_all_but(&[budget(5), locked()]));
     assert!(!fixture.permits(write("/locked")));
     for before_policy in [false, true] {
-        assert!(!fixture.permits(bulkhead_checkpoint::proto::Ask {
-            floor: floor(before_policy),
-            ..write("/a")
-        }));
+        assert!(
+            !fixture
+                .permits(bulkhead_bus::proto::Ask { floor: floor(before_policy), ..write("/a") })
+        );
     }
     assert_eq!(left(&fixture), 5);
     fixture.clock.pass(3601);

@@ -7,7 +7,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use bulkhead_checkpoint::proto::{Ask, Catalog, CatalogTaken, McpInput, catalog};
+use bulkhead_bus::proto::{Ask, Catalog, CatalogTaken, McpInput, catalog};
 use bulkhead_policy::action::Tool;
 use bulkhead_policy::policy::{Policy, ToolTypecheck};
 use bulkhead_policy::record::Record;

@@ -5,13 +5,13 @@ use std::sync::mpsc::{self, Receiver};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
+use bulkhead_bus::{Channel, Endpoint, PeerSession};
 use bulkhead_checkpoint::proto::ask::Input;
 use bulkhead_checkpoint::proto::{
     Ask, Cause, EgressSetup, Notice, Noticed, Outcome, Recorded, Setup, Started, Verdict, Verdicts,
     egress_setup, reply, request, setup,
 };
 use bulkhead_checkpoint::service::Launch;
-use bulkhead_checkpoint::{Channel, Endpoint};
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, KeyPair};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
@@ -143,10 +143,8 @@ impl Fixture {
         adjust(&mut egress);
 
         let endpoint = format!("{}/egress", folder.path().display());
-        let outcomes = start_decider(
-            Endpoint::listen(&endpoint, bulkhead_checkpoint::PeerSession::admit).unwrap(),
-            &seen,
-        );
+        let outcomes =
+            start_decider(Endpoint::listen(&endpoint, PeerSession::admit).unwrap(), &seen);
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let port = listener.local_addr().unwrap().port();
         let (control, service_end) = Channel::pair().unwrap();

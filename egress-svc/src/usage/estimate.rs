@@ -5,14 +5,11 @@
 
 use std::fmt;
 
+pub use bulkhead_checkpoint::{CONTEXT_WINDOW, LONGEST_OUTPUT};
 use serde::de::{DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 
 use super::{codings, tokens_in};
 
-/// The largest context window of the usual models.
-pub const CONTEXT_WINDOW: u64 = 1 << 20;
-/// The most that they write in one reply. It stands for the limit of a request that states none.
-pub const LONGEST_OUTPUT: u64 = 128 << 10;
 /// The length that is assumed of a reply that nobody saw, if the request states no limit.
 const USUAL_OUTPUT: u64 = 4096;
 /// What a provider adds to a prompt, such as its instructions for using tools.

@@ -4,8 +4,8 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bulkhead_checkpoint::proto::{Ask, DeciderSetup, Role, reply, request};
-use bulkhead_checkpoint::service::ServiceError;
+use bulkhead_bus::proto::{Ask, DeciderSetup, Role, reply, request};
+use bulkhead_bus::service::ServiceError;
 use bulkhead_decider::policy::history::{History, Store, SystemClock};
 use bulkhead_decider::policy::policy::Policy;
 use bulkhead_decider::policy::record::Record;

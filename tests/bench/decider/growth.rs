@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use bulkhead_checkpoint::proto::Ask;
+use bulkhead_bus::proto::Ask;
 use serde_json::Value as Json;
 
 use crate::Result;

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use bulkhead_checkpoint::proto::{Ask, FileOperation};
+use bulkhead_bus::proto::{Ask, FileOperation};
 use bulkhead_decider::policy::event;
 use dogwood_local_engine::{DurableError, DurableTemporalEngine, Outcome};
 use serde_json::{Value as Json, json};

@@ -4,8 +4,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use bulkhead_checkpoint::proto::ask::Input;
-use bulkhead_checkpoint::proto::{
+use bulkhead_bus::proto::ask::Input;
+use bulkhead_bus::proto::{
     Ask, Cause, Decide, DeciderSetup, FileInput, FileOperation, HttpInput, Role, decider_setup,
     reply, request,
 };

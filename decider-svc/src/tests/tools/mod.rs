@@ -5,8 +5,8 @@ mod calls;
 mod catalogs;
 mod properties;
 
-use bulkhead_checkpoint::proto::ask::Input;
-use bulkhead_checkpoint::proto::*;
+use bulkhead_bus::proto::ask::Input;
+use bulkhead_bus::proto::*;
 use serde_json::{Value as Json, json};
 
 use super::fixture::*;

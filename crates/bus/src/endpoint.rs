@@ -13,15 +13,21 @@ use nng::options::{Options, RecvMaxSize, SendTimeout};
 use nng::{PipeEvent, Protocol, RawSocket, Socket};
 use prost::Message;
 
-use crate::{
-    BusError, DEADLINE, MAX_MESSAGE_BYTES, ProtocolViolation, lock, read_request, service, session,
-};
+use crate::{DEADLINE, MAX_MESSAGE_BYTES, ProtocolViolation, lock, read_request, service, sockets};
 
 /// How many instances of one role may be connected at once, such as a broker for each of a desktop
 /// client's servers.
 pub const MAX_INSTANCES: usize = 256;
 /// A client has one connection to the bus for each of its concurrent calls.
 const MAX_CONNECTIONS: usize = 1024;
+
+#[derive(Debug, thiserror::Error)]
+pub enum EndpointError {
+    #[error(transparent)]
+    Listen(#[from] std::io::Error),
+    #[error("the bus failed: {0}")]
+    Transport(#[from] nng::Error),
+}
 
 /// A raw REP socket, so that replies can be sent late, out of order and from any thread.
 pub struct Endpoint {
@@ -80,8 +86,8 @@ impl Endpoint {
     pub fn listen(
         path: &str,
         serve_peer: impl Fn(PeerSession) -> Result<(), ChannelError> + Send + Sync + 'static,
-    ) -> Result<Self, BusError> {
-        Self::on_violation(
+    ) -> Result<Self, EndpointError> {
+        Self::listen_and_report(
             path,
             move |channel| PeerSession::read_hello(channel)?.map_or(Ok(()), &serve_peer),
             drop,
@@ -90,11 +96,11 @@ impl Endpoint {
 
     /// Listens at `path`. `serve_peer` gets each channel to `presence.sock` on a thread of its own, and
     /// `report_violation` gets each protocol violation that is refused here.
-    pub fn on_violation(
+    pub fn listen_and_report(
         path: &str,
         serve_peer: impl Fn(Channel) -> Result<(), ChannelError> + Send + Sync + 'static,
         report_violation: impl Fn(ProtocolViolation) + Send + Sync + 'static,
-    ) -> Result<Self, BusError> {
+    ) -> Result<Self, EndpointError> {
         let report_violation = Arc::new(report_violation);
         let socket = RawSocket::new(Protocol::Rep0)?.socket;
         socket.set_opt::<RecvMaxSize>(MAX_MESSAGE_BYTES)?;
@@ -114,8 +120,8 @@ impl Endpoint {
             PipeEvent::RemovePost => drop(lock(&pipes).remove(&pipe)),
             _ => {}
         })?;
-        socket.listen(&crate::url(path))?;
-        let listener = bind(&session::session_socket(path))?;
+        socket.listen(&sockets::url(path))?;
+        let listener = bind(&sockets::session(path))?;
         std::thread::Builder::new().name("session".into()).spawn(move || {
             let turn_away = |_: &Channel| {
                 report_on_session(ProtocolViolation::TooMany(MAX_INSTANCES, "instances"))
@@ -126,7 +132,7 @@ impl Endpoint {
     }
 
     /// Waits for a well-formed request. A malformed or oversized one ends its connection only.
-    pub fn receive(&self) -> Result<(request::Body, Responder), BusError> {
+    pub fn receive(&self) -> Result<(request::Body, Responder), EndpointError> {
         loop {
             let message = self.socket.recv()?;
             let request = read_request(message.as_slice());
