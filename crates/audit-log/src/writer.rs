@@ -35,11 +35,7 @@ pub struct Writer {
 
 impl Writer {
     pub fn open(folder: &Path, rotation: Rotation) -> io::Result<Self> {
-        let path = folder.join(FILE_NAME);
-        if path.is_symlink() {
-            return Err(io::Error::other("it is a symbolic link"));
-        }
-        let file = open_log(&path)?;
+        let file = open_log(&current(folder)?)?;
         let whole = line_start(&file, file.metadata()?.len())?;
         // A crash in the middle of a write leaves part of a line.
         if whole < file.metadata()?.len() {
@@ -101,7 +97,7 @@ impl Writer {
         self.sync()?;
         self.head_file.sync_data()?;
         let rotated_path = self.folder.join(files::rotated_name(self.tip.number));
-        let path = self.folder.join(FILE_NAME);
+        let path = current(&self.folder)?;
         self.file = if rotated_path.exists() {
             open_log(&path)?
         } else {
@@ -123,6 +119,15 @@ impl Writer {
     fn write_head(&self) -> io::Result<()> {
         self.head_file.write_all_at(self.head.to_string().as_bytes(), 0)
     }
+}
+
+/// The path of the file that is appended to.
+fn current(folder: &Path) -> io::Result<PathBuf> {
+    let path = folder.join(FILE_NAME);
+    if path.is_symlink() {
+        return Err(io::Error::other("it is a symbolic link"));
+    }
+    Ok(path)
 }
 
 fn last_mark(file: &File, length: u64) -> io::Result<Option<Mark>> {

@@ -31,6 +31,9 @@ use std::process::ExitCode;
 
 use bulkhead_service_spec::Service;
 use clap::Parser;
+use rustix::process::{DumpableBehavior, set_dumpable_behavior};
+
+use crate::Result;
 
 /// Returns `None` unless the launcher was started under the name of a service's program.
 pub(crate) fn run_if_handed_over() -> Option<ExitCode> {
@@ -41,7 +44,19 @@ pub(crate) fn run_if_handed_over() -> Option<ExitCode> {
     if let Ok(name) = CString::new(service.program) {
         let _ = rustix::thread::set_name(&name);
     }
-    let ended = match service {
+    Some(run(service).unwrap_or_else(|error| {
+        supervise::say(service, &format!("error: {error}"));
+        ExitCode::FAILURE
+    }))
+}
+
+fn run(service: Service) -> Result<ExitCode> {
+    // The variables may hold secrets, so the user's other programs lose sight of them at once. The shell's
+    // command gets them all in any case.
+    if service != Service::SHELL {
+        set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    }
+    match service {
         Service::DECIDER => decider::run(&Parser::parse()),
         Service::EGRESS => egress::run(&Parser::parse()),
         Service::FILES => files::run(&Parser::parse()),
@@ -50,9 +65,5 @@ pub(crate) fn run_if_handed_over() -> Option<ExitCode> {
         Service::SCORE => score::run(&Parser::parse()),
         Service::SHELL => shell::run(&Parser::parse()),
         _ => Err("this service runs only in a box\n  fix: use `bulkhead run`".into()),
-    };
-    Some(ended.unwrap_or_else(|error| {
-        supervise::say(service, &format!("error: {error}"));
-        ExitCode::FAILURE
-    }))
+    }
 }

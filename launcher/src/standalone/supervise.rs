@@ -1,5 +1,6 @@
 //! The life of a standalone service as the operator sees it: its warnings, its status, and the signals that stop it.
 
+use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::linux::net::SocketAddrExt;
@@ -45,7 +46,7 @@ impl StopSignals {
 }
 
 impl<'a> Standalone<'a> {
-    /// Returns once the service serves.
+    /// Returns once the service serves. A stop signal that comes meanwhile waits for [`Self::serve`].
     pub fn start(
         plan: &'a StandalonePlan<'a>,
         single: SingleService,
@@ -56,11 +57,13 @@ impl<'a> Standalone<'a> {
         if service != Service::DECIDER {
             warn_if_no_decider(config, service);
         }
+        // Landlock does not cover what is open already, and a caller may wait for its pipe or lock to close.
+        drop(sys::adopt_inherited()?);
+        rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
         let status = StatusSocket::listen(service).map_err(|error| {
             format!("box directory {} cannot be prepared: {error}", config.box_dir.display())
         })?;
-        let (supervisor, warnings) =
-            SingleSupervisor::start(&plan.context, plan.landlock, single, &signals.0)?;
+        let (supervisor, warnings) = SingleSupervisor::start(&plan.context, plan.landlock, single)?;
         for warning in config_warnings(config, service).iter().chain(&warnings) {
             say(service, &format!("warning: {warning}"));
         }

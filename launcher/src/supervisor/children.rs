@@ -5,8 +5,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use bulkhead_config::{Config, Limits};
-use bulkhead_proto::VERSION;
 use bulkhead_proto::v1::{Setup, Started, Stop, setup};
+use bulkhead_proto::{Channel, VERSION};
 use bulkhead_sandbox::{Enclosure, Sandbox, Signals};
 use bulkhead_service_spec::Service;
 use nix::sys::signal::Signal;
@@ -123,14 +123,15 @@ impl<'a> Children<'a> {
     }
 
     /// Waits for a service's first start. One that fails then is not tried again. The wait ends early if
-    /// `interrupt` can be read.
-    pub fn started(&mut self, service: Service, interrupt: impl AsFd) -> Result<Started> {
+    /// the launcher says anything, or goes.
+    pub fn started(&mut self, service: Service, launcher: Option<&Channel>) -> Result<Started> {
         let supervised = self.get(service)?;
         if let Some(process) = supervised.live() {
-            match ready(&[process.control.as_fd(), interrupt.as_fd()], supervised.next_deadline())[..]
-            {
+            let sources: Vec<_> =
+                [&process.control].into_iter().chain(launcher).map(AsFd::as_fd).collect();
+            match ready(&sources, supervised.next_deadline())[..] {
                 [false, true] => return Err("the start was interrupted".into()),
-                [false, false] => supervised.kill(Cause::Hung("did not start in time")),
+                [false, ..] => supervised.kill(Cause::Hung("did not start in time")),
                 _ => {}
             }
         }

@@ -7,7 +7,6 @@
 //! the processes that are not waiting for more input, which closes the input of the others.
 
 use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
-use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use bulkhead_proto::text::printable;
@@ -15,7 +14,7 @@ use bulkhead_sandbox::{Signals, sys};
 use nix::sys::signal::Signal;
 
 use super::GRACE;
-use super::children::{Children, ready};
+use super::children::Children;
 use super::process_scan::{Family, Leftover, ProcessScanner};
 use super::streams::Input;
 
@@ -278,6 +277,10 @@ pub(crate) fn intercept_interrupts() -> std::io::Result<Signals> {
 /// Waits in the same way for what is left below a tracer, where there is no box.
 #[cfg(target_os = "linux")]
 pub(crate) fn await_helpers(tracer: rustix::process::Pid) -> LeftoverReport {
+    use std::os::fd::AsFd;
+
+    use super::children::ready;
+
     let own = vec![tracer.as_raw_nonzero().get()];
     let interrupts = match intercept_interrupts() {
         Ok(interrupts) => interrupts,

@@ -47,12 +47,11 @@ pub(crate) enum Wakeup {
 }
 
 impl<'a> SingleSupervisor<'a> {
-    /// Returns once the service serves, with its warnings. It fails early if `interrupt` can be read.
+    /// Returns once the service serves, with its warnings.
     pub fn start(
         context: &'a LaunchContext<'a>,
         landlock: LandlockAbi,
         single: SingleService,
-        interrupt: impl AsFd,
     ) -> Result<(Self, Vec<String>)> {
         let SingleService { service, mut sandbox, setup, descriptors } = single;
         let program = Program {
@@ -89,7 +88,7 @@ impl<'a> SingleSupervisor<'a> {
             supervised.process.iter_mut().for_each(|process| process.requests = None);
         }
         children.services.push(supervised);
-        let warnings = children.started(service, interrupt)?.warnings;
+        let warnings = children.started(service, None)?.warnings;
         Ok((Self { context, landlock, enclosure, children, service, tracer: None }, warnings))
     }
 
@@ -102,8 +101,11 @@ impl<'a> SingleSupervisor<'a> {
     /// Watches the service and answers its requests. Fails once the service has ended or hung.
     pub fn wait(&mut self, sources: &[BorrowedFd<'_>]) -> Result<Wakeup> {
         loop {
-            // An event that is left unread here comes again at the next call.
-            for event in self.children.next_events(&self.enclosure, sources, None)? {
+            let mut events = self.children.next_events(&self.enclosure, sources, None)?;
+            // The service is heard first, so that no warning is lost when the caller then stops it. An event
+            // that is left unread here comes again at the next call.
+            events.sort_by_key(|event| matches!(event, Event::Other(_)));
+            for event in events {
                 match event {
                     Event::Other(index) => return Ok(Wakeup::Source(index)),
                     Event::Request(service) => {

@@ -141,11 +141,11 @@ pub(super) fn start<'a>(
 
     for (checkpoint, _) in Service::checkpoints() {
         if !children.get(checkpoint)?.is_deferred() {
-            children.started(checkpoint, launcher)?;
+            children.started(checkpoint, Some(launcher))?;
         }
     }
     if publishes {
-        children.started(Service::PUBLISH, launcher)?;
+        children.started(Service::PUBLISH, Some(launcher))?;
     }
     let report = report::compose(context, box_dir, &policy, &plan);
     Ok(Running { plan, report, checkpoint: UnixStream::connect(shell::OPERATOR_SOCKET)? })
@@ -166,7 +166,7 @@ fn from_spec(
 /// A decider that is still loading hears no request to stop, and has decided nothing. So it is killed
 /// if the launcher goes meanwhile.
 fn wait_for_policy(children: &mut Children<'_>, launcher: &Channel) -> Result<Started> {
-    let started = children.started(Service::DECIDER, launcher);
+    let started = children.started(Service::DECIDER, Some(launcher));
     if started.is_err() {
         children.get(Service::DECIDER)?.kill(Cause::Hung("was interrupted in its start"));
     }

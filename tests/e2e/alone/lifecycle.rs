@@ -127,6 +127,14 @@ fn a_signal_to_every_process_of_a_unit_still_stops_the_decider_in_order() {
 }
 
 #[test]
+fn a_service_keeps_no_descriptor_that_its_command_inherited() {
+    let test_box = TestBox::new();
+    let script = r#"exec 9>held; flock 9; exec "$0" --config box.toml"#;
+    let _decider = started(test_box.host("sh").args(["-c", script]).arg(program("decider")));
+    test_box.outside("flock --nonblock ../held true").ok();
+}
+
+#[test]
 fn a_lost_history_or_a_bad_policy_refuses_the_start() {
     let test_box = TestBox::new();
     test_box.policy(&["permit"]);

@@ -260,12 +260,14 @@ fn service_calls(privileges: &Privileges, sandbox: &Sandbox) -> Result<Rules> {
     // Threads, but no processes.
     rules.insert(SYS_clone, vec![has_flag(CLONE_THREAD)?]);
     rules.insert(SYS_ioctl, any_of(1, &[FIONBIO as c_int, FIONREAD as c_int, FIOCLEX as c_int])?);
-    let families: &[c_int] = match privileges.network {
-        NetworkAccess::Host => &[AF_UNIX, AF_INET, AF_INET6, AF_NETLINK],
-        NetworkAccess::BoxLoopback => &[AF_UNIX, AF_INET, AF_INET6],
-        NetworkAccess::None | NetworkAccess::HandedSockets => &[AF_UNIX],
-    };
-    rules.insert(SYS_socket, any_of(0, families)?);
+    let mut families = vec![AF_UNIX];
+    if matches!(privileges.network, NetworkAccess::BoxLoopback | NetworkAccess::Host) {
+        families.extend([AF_INET, AF_INET6]);
+    }
+    if privileges.syscalls.contains(&Syscalls::ResolveNames) {
+        families.push(AF_NETLINK);
+    }
+    rules.insert(SYS_socket, any_of(0, &families)?);
     Ok(rules)
 }
 

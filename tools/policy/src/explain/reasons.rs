@@ -36,7 +36,7 @@ pub fn reasons(
         lines.extend([
             String::new(),
             format!(
-                "'{}' {reason}. This is the floor {gate}, which no rule lifts.",
+                "'{}' {reason}. This is the hard deny {gate}, which no rule lifts.",
                 simulated.subject.resource
             ),
         ]);
