@@ -1,5 +1,5 @@
-//! A file that a program has just created, which it may delete or rename as if it were only writing. The manual and the
-//! proto call such a file "fresh".
+//! A file that a program has just created, which it may delete or rename as if it were only writing. The contract
+//! calls such a file "fresh".
 //!
 //! That is safe while the file holds nothing but what its creator's caller put there. An agent could
 //! otherwise make an empty `.env`, wait for the operator to fill it, and rename it to read it.
