@@ -258,11 +258,11 @@ const PROBE: &str = r#"
 import os, socket, subprocess, sys
 home, port, secret = sys.argv[1], int(sys.argv[2]), sys.argv[3][::-1]
 sys.path.insert(0, f"{home}/examples/python-gateway/gateway")
-import bulkhead_pb2 as pb, grpc, link
+import bulkhead_pb2 as pb, channel, grpc
 from bulkhead_pb2_grpc import DeciderStub
 
 control = socket.socket(fileno=0)
-frame, _ = link.receive(control)
+frame, _ = channel.receive(control)
 setup = pb.Setup.FromString(frame)
 folder = os.path.dirname(setup.endpoint)
 stub = DeciderStub(grpc.insecure_channel(f"unix:{folder}/grpc.sock", [("grpc.default_authority", "localhost")]))
@@ -302,7 +302,7 @@ def works(attempt):
         return False
 
 worked = [name for name, attempt in attempts.items() if works(attempt)]
-link.send(control, pb.Started(refused=f"worked: {' '.join(worked)}."))
+channel.send(control, pb.Started(refused=f"worked: {' '.join(worked)}."))
 os._exit(0)
 "#;
 

@@ -88,17 +88,23 @@ fn compare(
 
 #[test]
 fn verdicts_and_rules_equal_the_stock_engines_on_its_corpus() {
-    let mut compared = 0;
-    for case in
-        corpus::temporal_cases().iter().filter(|case| case.category == TemporalCategory::Passing)
-    {
-        compared += compare(
-            &case.name,
-            &case.policy_src,
-            &case.schema_src,
-            case.event_schema_src.as_deref(),
-            &case.traces,
-        );
-    }
+    // This is the longest unit test by far, so it takes every core.
+    let threads = std::thread::available_parallelism().unwrap().get();
+    let share = |first| -> usize {
+        let cases = corpus::temporal_cases();
+        let passing = cases.iter().filter(|case| case.category == TemporalCategory::Passing);
+        passing
+            .skip(first)
+            .step_by(threads)
+            .map(|case| {
+                let events = case.event_schema_src.as_deref();
+                compare(&case.name, &case.policy_src, &case.schema_src, events, &case.traces)
+            })
+            .sum()
+    };
+    let compared: usize = std::thread::scope(|scope| {
+        let shares: Vec<_> = (0..threads).map(|first| scope.spawn(move || share(first))).collect();
+        shares.into_iter().map(|share| share.join().unwrap()).sum()
+    });
     assert!(compared > 1000, "{compared}");
 }

@@ -10,6 +10,7 @@ const TRACKED: [&str; 5] =
 /// real one.
 fn checkout(test_box: TestBox) -> TestBox {
     test_box.write("source/scripts/dist", include_str!("../../../scripts/dist"));
+    test_box.write("source/Cargo.toml", include_str!("../../../Cargo.toml"));
     for name in TRACKED {
         test_box.write(
             &format!("source/{name}"),
