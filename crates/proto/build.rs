@@ -4,7 +4,7 @@
 const FILES: [&str; 2] = ["bulkhead.proto", "private.proto"];
 
 /// The decider's journal stores these as JSON, so their fields keep their names.
-const STORED: [&str; 11] = [
+const STORED: &[&str] = &[
     "CommandInput",
     "ConnectInput",
     "FileInput",
@@ -40,7 +40,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     }
     let descriptors = protox::compile(FILES, ["."])?;
     let mut config = prost_build::Config::new();
-    for name in STORED.map(|name| format!(".bulkhead.v1.{name}")) {
+    for name in STORED.iter().map(|name| format!(".bulkhead.v1.{name}")) {
         config.message_attribute(&name, SERDE).field_attribute(&name, OPTIONAL);
     }
     for field in STORED_OF_AN_ASK {

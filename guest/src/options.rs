@@ -1,4 +1,6 @@
-//! A utility's command line, as `getopt_long` reads it.
+//! Splits a utility's command line into options and operands, much as `getopt_long` does.
+//!
+//! A long name is not abbreviated. An unknown option is kept, until the utility calls `allow_only`.
 
 use std::io;
 
@@ -15,7 +17,7 @@ pub struct Options {
 
 impl Options {
     /// `valued` has the letters that take a value. Each of `longs` is `--name`, then `=` if it takes
-    /// a value, or `:` and the letter that it stands for.
+    /// a value, or `:` and the letter that it stands for, as in `["--suffix=", "--recursive:R"]`.
     pub fn parse(args: &[String], valued: &str, longs: &[&str]) -> io::Result<Self> {
         Self::read(args, valued, longs, false)
     }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use bulkhead_audit_log::Decision;
 use bulkhead_audit_log::names::DEFAULT_DENY;
 use bulkhead_preset::Host;
+use bulkhead_service_spec::Service;
 
 const GROUPS_SHOWN: usize = 8;
 const SUBJECTS_SHOWN: usize = 3;
@@ -111,7 +112,12 @@ fn subject(denial: &Decision) -> String {
         (_, Some(method)) => method,
         ("net:connect", _) => "connect to",
         ("shell:exec" | "shell:spawn" | "python:run", _) => "run",
-        (action, _) => action.strip_prefix("fs:").unwrap_or("call"),
+        ("mcp:call", _) => "call",
+        (action, _) if Service::checkpoints().any(|(_, it)| it.actions.contains(&action)) => {
+            action.strip_prefix("fs:").unwrap_or(action)
+        }
+        // An MCP tool has an action of its own.
+        _ => "call",
     };
     let whole = [verb, &denial.resource]
         .into_iter()

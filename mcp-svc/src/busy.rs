@@ -11,7 +11,8 @@ use rustix::event::PollFlags;
 use crate::{lock, pipes};
 
 pub struct BusyMarker {
-    /// The two ends of a pipe, in which one byte is the mark.
+    /// The two ends of a pipe, in which one byte is the mark. The sandbox's init keeps both too, so the
+    /// mark outlives this process.
     reader: OwnedFd,
     writer: OwnedFd,
     /// A bit for each `BusyReason`.
@@ -46,7 +47,8 @@ impl BusyMarker {
     pub fn release(&self, reason: BusyReason, has_open_requests: impl FnOnce() -> bool) {
         let open = BusyReason::OpenRequests.bit();
         self.change(|reasons| {
-            reasons & !reason.bit() & !open | if has_open_requests() { open } else { 0 }
+            let others = reasons & !(reason.bit() | open);
+            if has_open_requests() { others | open } else { others }
         });
     }
 

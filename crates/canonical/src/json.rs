@@ -1,5 +1,7 @@
 //! The strict JSON reader. It keeps each value as it was written, and finds what two parsers could
 //! read differently, such as a repeated key.
+//!
+//! Only `check` is strict. Call it on an untrusted text first: the other readers accept a repeated key.
 
 use std::borrow::Cow;
 use std::collections::HashSet;
@@ -97,7 +99,8 @@ pub fn replace_lone_surrogates(json: &[u8]) -> Option<Vec<u8>> {
 }
 
 /// Python writes `Infinity` and `NaN`, and reads them, though they are not JSON. This replaces them
-/// with valid JSON. Returns `None` if there is neither.
+/// with valid JSON. Returns `None` if there is neither, or if some other `I` or `N` stands outside a
+/// string.
 pub fn replace_non_finite_numbers(text: &str) -> Option<String> {
     let mut finite = String::new();
     let mut rest = text;

@@ -1,4 +1,4 @@
-//! The actions of a server's tools, in Cedar's schema syntax.
+//! The actions of an MCP server's tools, in Cedar's schema syntax.
 
 use crate::shape::{Field, Record, Shape};
 
@@ -10,6 +10,7 @@ pub fn tool_actions<'a>(
     let action = |(name, arguments): (&str, &Record)| {
         let mut input = arguments.clone();
         let caller = Field { shape: Shape::Text, is_required: true };
+        // A tool that has an argument of this name keeps its declared type.
         input.fields.entry("caller".into()).or_insert(caller);
         format!(
             "  action {} appliesTo {{\n    principal: Box::Agent, resource: Box::Resource,\n    \
@@ -29,6 +30,8 @@ fn record(record: &Record) -> String {
     format!("{{{} }}", record.fields.iter().map(field).collect::<String>())
 }
 
+/// Cedar has no fraction and no union. `tool_call/arguments.rs` in the policy crate says how a value of
+/// such a shape reaches a rule.
 fn type_of(shape: &Shape) -> String {
     match shape {
         Shape::Bool => "Bool".into(),

@@ -125,7 +125,7 @@ impl Approvals {
         let (mut state, now) = self.lock_and_expire();
         let is_approved = |rule: &Arc<Label>| {
             let single = |it: &Single| {
-                keys.once().contains(&Some(it.request)) && it.admits(ask) && it.rules.contains(rule)
+                keys.for_single().contains(&Some(it.request)) && it.admits(ask) && it.rules.contains(rule)
             };
             let lasting = |it: &Lasting| it.covers(&keys, rule);
             state.single.iter().any(single) || state.lasting.iter().any(lasting)
@@ -182,7 +182,7 @@ impl Approvals {
         let (mut state, now) = self.lock_and_expire();
         for ask in asks {
             let Some(keys) = Keys::of(ask, &self.hasher) else { continue };
-            let keys = keys.once();
+            let keys = keys.for_single();
             let is_its = |it: &Single| keys.contains(&Some(it.request)) && it.admits(ask);
             match (&ask.input, state.single.iter().position(is_its)) {
                 // These steps only prepare for the approved request.
@@ -304,7 +304,7 @@ impl Approvals {
 
 impl Lasting {
     fn covers(&self, keys: &Keys, rule: &Arc<Label>) -> bool {
-        keys.lasting().contains(&Some(self.key)) && self.rule == *rule
+        keys.for_timed().contains(&Some(self.key)) && self.rule == *rule
     }
 }
 

@@ -9,7 +9,8 @@ use bulkhead_policy::quoting::quote_path;
 use bulkhead_policy::request::file_operation;
 use bulkhead_policy::subject::Subject;
 
-/// Digests of one ask. An approval is kept under one of them, and no two kinds have the same input.
+/// Digests of one ask. An approval is kept under one of them. Each digest is tagged with its kind,
+/// so one kind cannot match another.
 #[derive(Clone, Copy)]
 pub struct Keys {
     /// Leaves out only what differs between a request and its retry.
@@ -86,13 +87,13 @@ impl Keys {
 
     /// The keys under which a single approval admits this ask. A connection's approval admits one
     /// request on it.
-    pub fn once(&self) -> [Option<u64>; 2] {
+    pub fn for_single(&self) -> [Option<u64>; 2] {
         [Some(self.request), self.connection]
     }
 
     /// The keys under which a timed approval admits this ask. The requests on a connection were not
     /// shown to the operator, so the connection's approval admits them only if it is a wider one.
-    pub fn lasting(&self) -> [Option<u64>; 3] {
+    pub fn for_timed(&self) -> [Option<u64>; 3] {
         [Some(self.request), Some(self.resource), self.server]
     }
 }

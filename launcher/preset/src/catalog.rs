@@ -76,7 +76,7 @@ pub(crate) struct State {
     pub seed: Vec<Seed>,
     pub url: Option<UrlSetting>,
     pub endpoints: Option<Endpoints>,
-    pub login: Option<Login>,
+    pub login: Option<LoginFormat>,
 }
 
 /// A JSON file of which only some values are copied.
@@ -123,7 +123,7 @@ pub(crate) struct Endpoints {
 /// The file that holds real tokens. It is used only if no key is set.
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Login {
+pub(crate) struct LoginFormat {
     pub file: String,
     /// JSON pointers to its tokens. A renewal must keep each one that was there.
     pub tokens: Vec<String>,

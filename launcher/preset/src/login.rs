@@ -10,7 +10,7 @@ use std::time::SystemTime;
 
 use serde_json::Value;
 
-use crate::catalog::Login;
+use crate::catalog::LoginFormat;
 use crate::folder::Folder;
 use crate::host_files::read_text;
 use crate::stamp::stamp_of;
@@ -18,10 +18,10 @@ use crate::{Result, project};
 
 /// A log-in of the operator's, of which the box has a copy.
 ///
-/// In its methods, `folder` is the box's folder with that copy. `stamps` holds the stamp of the text that
-/// the copy had after the last start or sync.
+/// In its methods, `folder` is the box's folder with that copy. `stamps` holds the stamp (a digest) of the text
+/// that the copy had after the last start or sync.
 pub(crate) struct SharedLogin {
-    pub format: Login,
+    pub format: LoginFormat,
     /// The operator's real file.
     pub path: PathBuf,
 }
@@ -71,7 +71,7 @@ impl SharedLogin {
     }
 }
 
-impl Login {
+impl LoginFormat {
     /// Returns the operator's file with the box's renewal merged in, or `None` if the box's copy holds no
     /// valid renewal.
     fn merge_renewal(&self, host_text: &str, box_text: &str) -> Option<String> {
@@ -85,7 +85,8 @@ impl Login {
             if !self.may_replace(&in_box, &on_host) {
                 return None;
             }
-            // Entries that only the operator has, such as the tokens of MCP servers, are kept.
+            // Every entry of the box's copy is taken, and not only the tokens. Entries that only the operator
+            // has, such as the tokens of MCP servers, are kept.
             let mut entries = on_host.as_object().cloned().unwrap_or_default();
             entries.extend(in_box.as_object()?.clone());
             let merged = Value::Object(entries);

@@ -1,4 +1,5 @@
-//! The `bulkhead` program: the launcher, and the tools that run in its process.
+//! The `bulkhead` program: the launcher, and the tools that run in its process. They are passed in
+//! here because `launcher/` may not depend on `tools/`.
 //!
 //! `doctor` must run here, since it tests the rights that the host gives this very program, and has to
 //! work when the other programs are missing. `demo` and `checkpoint verify` start their boxes with it.

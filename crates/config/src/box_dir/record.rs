@@ -17,6 +17,7 @@ const VERSION: u32 = 1;
 pub(super) struct Record {
     pub version: u32,
     pub id: String,
+    /// An earlier run has made a history, so if none is there it has been lost.
     pub has_history: bool,
 }
 
@@ -27,7 +28,7 @@ struct Versioned {
 }
 
 impl Record {
-    /// Returns `None` if the file is missing or damaged.
+    /// Returns `None` if the file is missing or damaged. The caller then refuses a folder that is not empty.
     pub fn read(private: &Path) -> Result<Option<Self>, PrepareError> {
         let Some(bytes) = if_present(fs::read(private.join(NAME)))? else { return Ok(None) };
         if let Ok(Versioned { version }) = toml::from_slice(&bytes)

@@ -5,7 +5,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::diagnostic::Diagnostic;
-use super::statements::mask;
+use super::statements::blank_comments_and_strings;
 use crate::action::NAMESPACE;
 
 const MAX_BYTES: usize = 1 << 20;
@@ -62,7 +62,7 @@ pub fn check(text: &str) -> Result<(), Diagnostic> {
         let problem = format!("it has {} bytes, and the limit is {MAX_BYTES}", text.len());
         return Err(too_large(None, problem, SHORTER));
     }
-    let masked = mask(text);
+    let masked = blank_comments_and_strings(text);
     let tokens = read_tokens(&masked, &mut 0, 0)?;
     let statements = || tokens.split(|token| token.text == ";");
     let scope = Scope { macros: statements().filter_map(definition).collect(), ..Scope::default() };

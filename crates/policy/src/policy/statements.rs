@@ -4,7 +4,7 @@ use std::ops::Range;
 
 /// Each rule and macro, from its first word to its `;`. The text need not parse.
 pub fn statements(source: &str) -> Vec<Range<usize>> {
-    let masked = mask(source);
+    let masked = blank_comments_and_strings(source);
     let mut start = 0;
     let mut spans = Vec::new();
     for piece in masked.split_inclusive(';') {
@@ -17,8 +17,9 @@ pub fn statements(source: &str) -> Vec<Range<usize>> {
     spans
 }
 
-/// Replaces each byte of a comment, and of a string between its quotes, with a space.
-pub fn mask(source: &str) -> String {
+/// Replaces each byte of a comment, and of a string between its quotes, with a space. Every offset stays
+/// the same, which the callers rely on.
+pub fn blank_comments_and_strings(source: &str) -> String {
     let mut masked = String::with_capacity(source.len());
     let mut characters = source.chars().peekable();
     let blank = |masked: &mut String, character: char| {

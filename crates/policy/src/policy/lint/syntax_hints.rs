@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use crate::action::Action;
 use crate::policy::diagnostic::Diagnostic;
-use crate::policy::statements::{mask, statements};
+use crate::policy::statements::{blank_comments_and_strings, statements};
 
 /// Text that stands in no valid rule outside a string, and the fix.
 const HINTS: [(&[&str], &str); 13] = [
@@ -42,12 +42,12 @@ enum Stage {
 
 /// Gives one of the parser's diagnostics a better place and fix, if its rule has a known mistake.
 pub fn explain(diagnostic: Diagnostic, source: &str) -> Diagnostic {
-    explain_in(diagnostic, Stage::Parsing, &mask(source), &statements(source))
+    explain_in(diagnostic, Stage::Parsing, &blank_comments_and_strings(source), &statements(source))
 }
 
 /// Like [`explain`], for all of the validator's diagnostics, with one pass over the source.
 pub fn explainer(source: &str) -> impl Fn(Diagnostic) -> Diagnostic {
-    let masked = mask(source);
+    let masked = blank_comments_and_strings(source);
     let spans = statements(source);
     move |diagnostic| explain_in(diagnostic, Stage::Validation, &masked, &spans)
 }
