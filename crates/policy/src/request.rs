@@ -114,11 +114,13 @@ impl Request {
         }
     }
 
+    #[inline]
     pub fn field(&self, name: &str) -> Option<&Value> {
         self.input.iter().find(|(field, _)| *field == name).map(|(_, value)| value)
     }
 
     /// The value at a path of names below `context.input`.
+    #[inline]
     pub fn nested_field(&self, path: &[String]) -> Option<&Value> {
         let (first, below) = path.split_first()?;
         below.iter().try_fold(self.field(first)?, |value, name| match value {

@@ -125,7 +125,9 @@ impl Approvals {
         let (mut state, now) = self.lock_and_expire();
         let is_approved = |rule: &Arc<Label>| {
             let single = |it: &Single| {
-                keys.for_single().contains(&Some(it.request)) && it.admits(ask) && it.rules.contains(rule)
+                keys.for_single().contains(&Some(it.request))
+                    && it.admits(ask)
+                    && it.rules.contains(rule)
             };
             let lasting = |it: &Lasting| it.covers(&keys, rule);
             state.single.iter().any(single) || state.lasting.iter().any(lasting)

@@ -191,6 +191,7 @@ impl Text {
         self.pieces.first().map_or("", String::as_str)
     }
 
+    #[inline]
     pub fn matches(&self, text: &str) -> bool {
         let [first, middle @ .., last] = self.pieces.as_slice() else {
             return text == self.beginning();
