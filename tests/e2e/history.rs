@@ -176,7 +176,7 @@ fn no_effect_is_missing_from_history_after_the_decider_is_killed() {
 #[test]
 fn a_full_disk_denies_says_so_and_destroys_nothing() {
     let test_box = TestBox::new();
-    let spent = BUDGET.replace(">= 2", ">= 1000");
+    let spent = BUDGET.replace(">= 2", ">= 300");
     test_box
         .also(&[&spent])
         .write("box.toml", &test_box.read("box.toml").replace("\"state\"", "\"disk/state\""));
@@ -184,11 +184,11 @@ fn a_full_disk_denies_says_so_and_destroys_nothing() {
     let script = r#"mkfifo gate; exec 3<>gate; mkdir disk; mount -t tmpfs -o size=8m none disk
         box() { "$0" shell --config box.toml -c "$1"; }
         box ': >before'
-        box 'touch ready; read -r; for n in {1..900}; do : >during$n || exit; done' <gate &
+        box 'touch ready; read -r; for n in {1..250}; do : >during$n || exit; done' <gate &
         until [ -e project/ready ]; do sleep 0.01; done
         cat /dev/zero >disk/filler 2>/dev/null; echo >&3; wait
         rm disk/filler
-        box 'n=0; while : >after$n; do ((n++)); done' 2>/dev/null
+        box 'n=0; while : >after$n; do ((n++)); done' 2>last
         "$0" log --config box.toml --verify"#;
     let output = Running::start(
         test_box
@@ -198,8 +198,9 @@ fn a_full_disk_denies_says_so_and_destroys_nothing() {
     )
     .finish();
     output.says("No space left on device").ok();
-    assert!(!test_box.has("project/during900"));
+    assert!(!test_box.has("project/during250"));
+    assert!(test_box.read("last").contains("[policy: budget]"), "{}", test_box.read("last"));
     // The write that met the full disk may have been recorded, though it was refused.
     let written = test_box.outside("ls | grep -cE '^(before|ready|during|after)'").stdout;
-    assert!(matches!(written.trim(), "999" | "1000"), "{written}");
+    assert!(matches!(written.trim(), "299" | "300"), "{written}");
 }
