@@ -32,6 +32,8 @@ pub(crate) struct Access {
     pub ending: Option<Ending>,
     /// Why the access is refused whatever the policy says.
     pub refusal: Option<String>,
+    /// The old path, if this access represents a rename in the log.
+    pub moved_from: Option<PathBuf>,
 }
 
 impl Access {
@@ -45,6 +47,7 @@ impl Access {
             quiet: false,
             ending: Some(Ending::Completed),
             refusal: None,
+            moved_from: None,
         }
     }
 
@@ -117,7 +120,7 @@ pub(crate) fn rename(
             Access::quiet(creating_operation(kind), moved(&path, from, to)),
         ]);
     }
-    accesses.push(Access::new(Operation::Rename, to));
+    accesses.push(Access { moved_from: Some(from.into()), ..Access::new(Operation::Rename, to) });
     Ok(accesses)
 }
 
@@ -133,7 +136,8 @@ pub(crate) fn rename_newly_created(
     if let Some(target) = target {
         accesses.extend(losing_a_name(to, target));
     }
-    accesses.push(Access::new(Operation::WriteContent, to));
+    let write = Access::new(Operation::WriteContent, to);
+    accesses.push(Access { moved_from: Some(from.into()), ..write });
     accesses
 }
 

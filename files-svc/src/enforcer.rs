@@ -110,6 +110,7 @@ impl Enforcer {
             folder: access.folder,
             fresh: access.newly_created && hard_deny.is_none(),
             respelled: access.is_case_variant,
+            moved_from: access.moved_from.map(text::as_text).unwrap_or_default(),
         };
         let ask = Ask {
             caller: caller.into(),

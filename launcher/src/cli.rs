@@ -8,7 +8,7 @@ use clap::{Parser, Subcommand, ValueHint};
 use clap_complete::Shell;
 
 use crate::options::{BoxOptions, Which};
-use crate::{approve, profile};
+use crate::{approve, log, profile};
 
 const FIRST_STEPS: &str = "\
 In a project's folder, with no config:
@@ -52,19 +52,7 @@ pub(crate) enum Verb {
         command: Vec<String>,
     },
     /// Print the box's decisions, oldest first
-    Log {
-        #[command(flatten)]
-        which: Which,
-        /// Print one JSON object for each decision
-        #[arg(long)]
-        json: bool,
-        /// Keep printing new decisions
-        #[arg(long)]
-        follow: bool,
-        /// Print no decisions, and check that no line was changed or removed
-        #[arg(long, conflicts_with_all = ["json", "follow"])]
-        verify: bool,
-    },
+    Log(log::Options),
     /// Show each service of the running box, with its pid and its restarts
     Status {
         #[command(flatten)]

@@ -16,6 +16,7 @@ mod job;
 mod join;
 #[cfg_attr(not(target_os = "linux"), path = "limits/absent.rs")]
 mod limits;
+mod log;
 mod manual;
 mod options;
 pub mod output;
@@ -39,12 +40,9 @@ pub mod test_switch;
 mod trust;
 mod wall_time;
 
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::ExitCode;
 
-use bulkhead_audit_log::{ShowOptions, Verified};
-use bulkhead_config::HostEnv;
 pub use bulkhead_service_spec::decider::LOG_FOLDER;
 use clap::{CommandFactory, Parser};
 
@@ -83,8 +81,7 @@ fn perform(verb: Verb, tools: &Tools) -> Result<ExitCode> {
         Verb::Run { options, args } => run::agent(&options, &args),
         Verb::Shell { options, command } => run::shell(&options, command.as_deref()),
         Verb::Init { config, command } => init::run(config.as_deref(), &command),
-        Verb::Log { which, verify: true, .. } => verify_log(&which.path()?),
-        Verb::Log { which, json, follow, .. } => log(&which.path()?, &ShowOptions { json, follow }),
+        Verb::Log(options) => log::run(&options),
         Verb::Approve(options) => approve::run(&options),
         Verb::Policy(PolicyVerb::Tool(bulkhead_cli_args::Verb::Reset(options))) => {
             policy::reset(options)
@@ -120,24 +117,4 @@ fn perform(verb: Verb, tools: &Tools) -> Result<ExitCode> {
 fn print(text: &[u8]) -> Result<ExitCode> {
     output::write_stdout(text)?;
     Ok(ExitCode::SUCCESS)
-}
-
-fn log(config: &Path, options: &ShowOptions) -> Result<ExitCode> {
-    bulkhead_audit_log::show(&log_folder(config)?, options, &mut std::io::stdout().lock())?;
-    Ok(ExitCode::SUCCESS)
-}
-
-fn verify_log(config: &Path) -> Result<ExitCode> {
-    let Verified { first, last } = bulkhead_audit_log::verify(&log_folder(config)?)?;
-    writeln!(
-        std::io::stdout(),
-        "lines {first} to {} are as written; the last has the hash {}",
-        last.number,
-        last.hash
-    )?;
-    Ok(ExitCode::SUCCESS)
-}
-
-fn log_folder(config: &Path) -> Result<PathBuf> {
-    Ok(bulkhead_config::locate_box_dir(config, &HostEnv::from_environment()?)?.join(LOG_FOLDER))
 }

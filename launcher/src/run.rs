@@ -4,7 +4,6 @@ use std::ffi::{OsStr, OsString};
 use std::process::ExitCode;
 
 use bulkhead_alias::client::Ended;
-use bulkhead_audit_log::Decision;
 use bulkhead_config::{BoxDir, Config, HostEnv};
 use bulkhead_preset::{Job, Prepared, Project, shown};
 use bulkhead_proto::v1::BoxStatus;
@@ -24,7 +23,7 @@ use crate::limits::LimitMechanisms;
 use crate::options::BoxOptions;
 use crate::paths::RUNTIME_DIR_LINK;
 use crate::running::{connect, open_box_dir};
-use crate::summary::{self, Rules};
+use crate::summary::{Rules, RunLog, Summary};
 use crate::{Result, join, output, periodic, supervisor, wall_time};
 
 const SUPERVISOR_LOST: &str = "the box was killed";
@@ -122,7 +121,7 @@ fn start_and_run(
         ..LaunchContext::new(config, operator, host)
     };
     let (supervisor, checkpoint) = Supervisor::start(context, &mechanisms)?;
-    let denials = bulkhead_audit_log::denials_from_now(&config.box_dir.join(LOG_FOLDER));
+    let log = RunLog::open(&config.box_dir.join(LOG_FOLDER));
     // A renewal voids the old tokens, so another run needs it before this box stops. The exchange at the box's
     // end reports a failure that lasts.
     let lender = preset.as_ref().filter(|preset| preset.lends_login());
@@ -139,10 +138,10 @@ fn start_and_run(
         &warnings.map(|warning| format!("bulkhead: warning: {warning}")).collect::<Vec<_>>(),
     );
     // Whoever runs one command under their own config has just seen each denial, and knows the rules.
-    if let Ok(denials) = denials
+    if let Ok(log) = log
         && (preset.is_some() || options.shadow || !is_one_command)
     {
-        summarise(denials, config, operator, options);
+        summarise(log, config, operator, options);
     }
     // A failure of the box is the cause of whatever became of the job.
     let ended = stopped.and_then(|out_of_time| {
@@ -157,12 +156,7 @@ fn start_and_run(
     Ok(exit_code(ended))
 }
 
-fn summarise(
-    denials: impl Iterator<Item = Decision>,
-    config: &Config,
-    operator: &HostEnv,
-    options: &BoxOptions,
-) {
+fn summarise(log: RunLog, config: &Config, operator: &HostEnv, options: &BoxOptions) {
     let typed = &config.source.as_typed;
     let policy = config
         .policy
@@ -177,7 +171,11 @@ fn summarise(
         format!(" --config {}", shown(typed, operator))
     };
     let rules = if is_default { Rules::Default } else { Rules::In(&policy) };
-    output::print(&summary::compose(denials, &rules, &which));
+    let Summary { activity, refusals } = log.summarise(&rules, &which);
+    if !activity.is_empty() {
+        output::print(&[format!("bulkhead: {}", activity.join(" · "))]);
+    }
+    output::print(&refusals);
     if options.shadow {
         output::print(&[format!(
             "bulkhead: `bulkhead policy learn{which}` prints a policy for what this run did"

@@ -146,7 +146,8 @@ impl ExecRequest<'_> {
             .as_ref()
             .is_some_and(|interpreter| interpreter.standard && interpreter.name == "env");
         let in_agents_shebang = in_shebang && self.is_the_agent_starting();
-        let lineage = Lineage { under_spawn, starting: false, in_shebang, in_agents_shebang };
+        let step = self.lineage.step;
+        let lineage = Lineage { under_spawn, starting: false, in_shebang, in_agents_shebang, step };
         Placement::Here { lineage, awaited }
     }
 

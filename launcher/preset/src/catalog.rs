@@ -235,7 +235,7 @@ pub fn agent_utilities() -> AgentUtilities {
     }
     let Utilities { bundled, wrapper_scripts } =
         toml::from_str(include_str!("../data/utilities.toml")).unwrap_or_default();
-    AgentUtilities { bundled, wrapper_scripts }
+    AgentUtilities { bundled, wrapper_scripts, command_wrappers: Vec::new() }
 }
 
 #[cfg(test)]

@@ -163,6 +163,7 @@ impl Plan<'_> {
                 .collect(),
             protected: self.protected(),
             top: None,
+            undo: None,
             interpreters: if self.context.host.is_portable() {
                 files::INTERPRETER_SOCKETS.map(|(caller, _)| caller.to_string()).into()
             } else {
@@ -210,6 +211,7 @@ impl Plan<'_> {
             // A replacement must refuse a field that it does not know.
             agent_utilities: (!config.checkpoints.contains_key("shell"))
                 .then(bulkhead_preset::agent_utilities),
+            steps_file: String::new(),
             alone: false,
             alias_folder: bytes(config.box_dir.join(BIN)),
             python_socket: self.context.inside(python::SOCKET),

@@ -122,8 +122,8 @@ impl Init {
                 }
             }
             Stop::Forked(child) => {
-                let lineage =
-                    Lineage { under_spawn: thread.lineage.under_spawn, ..Lineage::default() };
+                let Lineage { under_spawn, step, .. } = thread.lineage;
+                let lineage = Lineage { under_spawn, step, ..Lineage::default() };
                 self.tracer.add(child, job, lineage);
                 self.jobs.entry(job).and_modify(|job| job.threads += 1);
                 if self.tracer.unclaimed.remove(&child).is_some() {
