@@ -7,6 +7,8 @@
 //! and `upstream` reaches the servers. `gateway` holds what they share. The other modules are the
 //! parts that those use.
 
+#[cfg(target_env = "gnu")]
+mod allocator;
 mod batching;
 mod certificates;
 mod client;
@@ -64,6 +66,8 @@ struct Descriptors(std::vec::IntoIter<OwnedFd>);
 
 /// Runs the gateway until the launcher closes its control channel.
 pub fn serve(launch: Launch) -> Result<(), ServiceError> {
+    #[cfg(target_env = "gnu")]
+    allocator::keep_freed_memory();
     serve_within(launch, Limits::default())
 }
 

@@ -196,7 +196,9 @@ impl Text {
         let [first, middle @ .., last] = self.pieces.as_slice() else {
             return text == self.beginning();
         };
-        let inside = text.strip_prefix(first).and_then(|rest| rest.strip_suffix(last));
+        // Most patterns begin or end with `*`, and comparing even an empty piece costs a library call.
+        let rest = if first.is_empty() { Some(text) } else { text.strip_prefix(first) };
+        let inside = if last.is_empty() { rest } else { rest.and_then(|it| it.strip_suffix(last)) };
         inside.is_some_and(|inside| {
             middle.iter().try_fold(inside, |rest, piece| Some(rest.split_once(piece)?.1)).is_some()
         })
