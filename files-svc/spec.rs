@@ -6,7 +6,8 @@ use crate::{Checkpoint, Claim, Mount, Privileges, Role, ServiceSpec, Syscalls, s
 pub const INTERPRETER_SOCKETS: [(&str, &str); 2] =
     [("shell", "files-shell.sock"), ("python", "files-python.sock")];
 
-/// It is also given the governed roots, which depend on the config and the policy.
+/// It is also given the governed roots, which depend on the config and the policy. If it is to save changes for undo,
+/// it gets their store too, and can read the shell checkpoint's `STEPS_FOLDER`.
 pub const SPEC: ServiceSpec = ServiceSpec {
     name: "files",
     program: "bulkhead-files",

@@ -12,6 +12,8 @@ pub const OPERATOR_SOCKET: &str = "operator.sock";
 pub const NOTICE_SOCKET: &str = "notices.sock";
 /// Only under the portable engine: the interpreter asks for each command here.
 pub const CALLS_SOCKET: &str = "calls.sock";
+/// It notes here which command each process belongs to, for the files checkpoint to read.
+pub const STEPS_FOLDER: &str = "steps";
 
 pub const SPEC: ServiceSpec = ServiceSpec {
     name: "shell",
@@ -22,7 +24,7 @@ pub const SPEC: ServiceSpec = ServiceSpec {
         claims: &[Claim::NeedsNoPermit],
     }),
     privileges: Privileges::with(&[Syscalls::Accept]),
-    mounts: &[Mount::Socket(python::SOCKET), Mount::Socket(mcp::STDIO_SOCKET)],
+    mounts: &[Mount::Socket(python::SOCKET), Mount::Socket(mcp::STDIO_SOCKET), Mount::RuntimeFolder(STEPS_FOLDER)],
     listeners: &[
         Listener::Public(ALIAS_SOCKET),
         Listener::Private(OPERATOR_SOCKET),

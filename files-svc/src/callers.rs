@@ -40,6 +40,8 @@ pub(crate) struct Thread {
     leader: u32,
     /// Its id inside its sandbox.
     pub inner_id: i32,
+    /// Its process's id there.
+    inner_process: i32,
     /// It was answered with ESTALE, and has not opened a file since.
     pub is_retrying: AtomicBool,
 }
@@ -99,8 +101,10 @@ impl Callers {
         let folder = folder_of(id)?;
         let status = Status::read(&folder)?;
         let number = self.seen.fetch_add(1, Ordering::Relaxed);
+        let mut inner_process = status.inner_id;
         let (origin, process) = if status.leader != id {
             let Requester::Workload(leader) = self.identify(status.leader) else { return None };
+            inner_process = leader.inner_id;
             (leader.origin.clone(), leader.process)
         } else if let Some(origin) = &self.fixed_origin {
             (origin.clone(), number)
@@ -117,6 +121,7 @@ impl Callers {
             process,
             leader: status.leader,
             inner_id: status.inner_id,
+            inner_process,
             is_retrying: false.into(),
         });
         let mut known = lock(&self.known);
@@ -166,6 +171,21 @@ impl Thread {
         Some(Program(["Name", "VmExe"].map(|key| status.raw_field(key).map(String::from))))
     }
 
+    /// The ids inside its sandbox of its process, of that one's ancestors, and last of its process group, which is all
+    /// that an orphan has left. `/proc` is read only for those after the first.
+    pub fn relatives(&self) -> impl Iterator<Item = i32> {
+        let parent_of = |status: &Status| {
+            let parent = Some(status.parent).filter(|parent| *parent != SUPERVISOR_PID);
+            Status::read(&folder_of(parent?)?)
+        };
+        let ancestors = std::iter::once(()).flat_map(move |()| {
+            std::iter::successors(Status::read(&self.folder), parent_of).skip(1).take(MAX_ANCESTORS)
+        });
+        let group = std::iter::once(())
+            .filter_map(|()| innermost(&ProcFile::parse(&read(&self.folder, "status")?), "NSpgid"));
+        [self.inner_process].into_iter().chain(ancestors.map(|status| status.inner_id)).chain(group)
+    }
+
     fn is_alive(&self) -> bool {
         accessat(&self.folder, "status", Access::EXISTS, AtFlags::empty()).is_ok()
     }
@@ -181,10 +201,14 @@ impl Status {
         Some(Self {
             leader: status.number("Tgid")?,
             parent: status.number("PPid")?,
-            // The line has one id for each pid namespace, and the innermost is last.
-            inner_id: status.field("NSpid")?.split_whitespace().last()?.parse().ok()?,
+            inner_id: innermost(&status, "NSpid")?,
         })
     }
+}
+
+/// Such a line has one id for each pid namespace, and the innermost is last.
+fn innermost(status: &ProcFile, key: &str) -> Option<i32> {
+    status.field(key)?.split_whitespace().last()?.parse().ok()
 }
 
 fn init_origin(folder: &OwnedFd) -> Option<Origin> {

@@ -57,6 +57,12 @@ impl Enforcer {
         result
     }
 
+    /// Has an access with a `refusal` logged, and returns its denial.
+    #[cfg(target_os = "linux")]
+    pub fn refuse(&self, caller: &str, access: Access) -> Failure {
+        self.decide(caller, [access], &mut Vec::new()).err().unwrap_or(Errno::ACCESS.into())
+    }
+
     /// Fails at the first denial. Adds to `awaited` each outcome that history needs.
     fn decide(
         &self,

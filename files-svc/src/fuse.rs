@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::SystemTime;
 
+use bulkhead_change_store::Edit;
 use bulkhead_checkpoint::Notices;
 use bulkhead_checkpoint::proto::notice;
 use fuser::*;
@@ -90,6 +91,26 @@ impl Server {
 
     fn handle(&self, handle: FileHandle) -> Result<Arc<Handle>> {
         lock(&self.view.handles).get(handle.0)
+    }
+
+    /// Changes an open file. That was decided at the open, so only a failure to save it first can refuse it.
+    fn edit<T>(
+        &self,
+        request: &Request,
+        handle: FileHandle,
+        edit: Edit,
+        change: impl FnOnce(&Handle) -> Result<T>,
+    ) -> Result<T> {
+        let handle = self.handle(handle)?;
+        if self.view.has_lost_its_actor(&handle)
+            && let Requester::Workload(thread) = self.callers.identify(request.pid())
+        {
+            self.view.note_actor(&handle, &thread);
+        }
+        match self.view.edit_open_file(&handle, edit, || change(&handle)) {
+            Err(denial @ Failure::Denied(_)) => self.serve(request, |_| Err(denial)),
+            other => other,
+        }
     }
 
     fn sync(&self, handle: FileHandle, data_only: bool, reply: ReplyEmpty) {
@@ -296,7 +317,8 @@ impl Filesystem for Server {
         let _guard = self.readers.begin();
         let append = flags.0 & libc::O_APPEND != 0 && !how.contains(WriteFlags::FUSE_WRITE_CACHE);
         let once = if append { refuse_repeat(request) } else { Ok(()) };
-        let result = once.and_then(|()| self.handle(handle)?.write(offset, data, append));
+        let edit = if append { Edit::Append } else { Edit::Write { offset, length: data.len() as u64 } };
+        let result = once.and_then(|()| self.edit(request, handle, edit, |it| it.write(offset, data, append)));
         answer!(reply, result, |written| {
             self.view.note_write(node.0, offset.saturating_add(written as u64));
             reply.written(written as u32)
@@ -304,13 +326,18 @@ impl Filesystem for Server {
     }
 
     fn fallocate(
-        &self, _: &Request, _: INodeNo, handle: FileHandle, offset: u64, length: u64, mode: i32,
+        &self, request: &Request, _: INodeNo, handle: FileHandle, offset: u64, length: u64, mode: i32,
         reply: ReplyEmpty,
     ) {
         let _guard = self.readers.begin();
         let mode = Allocation::from_bits_retain(mode as _);
-        let allocate = |handle: Arc<Handle>| handle.change(|file| rustix::fs::fallocate(file, mode, offset, length));
-        answer!(reply, self.handle(handle).and_then(allocate), |()| reply.ok());
+        let allocate = |handle: &Handle| handle.change(|file| rustix::fs::fallocate(file, mode, offset, length));
+        let edit = match mode - Allocation::KEEP_SIZE {
+            plain if plain.is_empty() => Edit::Append,
+            Allocation::PUNCH_HOLE | Allocation::ZERO_RANGE => Edit::Write { offset, length },
+            _ => Edit::Whole,
+        };
+        answer!(reply, self.edit(request, handle, edit, allocate), |()| reply.ok());
     }
 
     fn flock(

@@ -5,8 +5,9 @@ use std::fs::File;
 use std::io::{ErrorKind, IoSlice};
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
+use bulkhead_change_store::Actor;
 use rustix::fs::OFlags;
 use rustix::io::{Errno, ReadWriteFlags, pwritev2};
 
@@ -22,6 +23,8 @@ pub(crate) struct Handle {
     /// The caller that was permitted to write, if it is open for that.
     pub writer: Option<Arc<str>>,
     pub newly_created: Option<Arc<NewlyCreated>>,
+    /// Who opened it for writing, if changes are saved.
+    pub actor: OnceLock<Actor>,
     /// For a folder, held while its position is in use.
     pub position: Mutex<()>,
     /// One of its descriptors has been closed.
@@ -49,6 +52,7 @@ impl Handle {
             file: Arc::new(file),
             writer,
             newly_created,
+            actor: OnceLock::new(),
             position: Mutex::default(),
             was_flushed: false.into(),
             flock: Mutex::default(),

@@ -5,7 +5,7 @@
 //!
 //! A call comes in through `fuse` and `view` or, under the portable engine, through `calls`. `accesses` lists the
 //! permissions that it needs. `enforcer` checks each against `static_acl` (hard denies and direct grants) and then asks
-//! the decider. Only then does `disk` change or read the file.
+//! the decider. Only then does `disk` change or read the file. The view first saves what a change would destroy.
 //!
 //! The process may be killed at any moment. Its successor restores the view from `journal` and `fd_store`.
 
@@ -47,6 +47,8 @@ mod reader_pool;
 mod real_locks;
 mod static_acl;
 #[cfg(target_os = "linux")]
+mod steps;
+#[cfg(target_os = "linux")]
 mod view;
 #[cfg(target_os = "linux")]
 mod watcher;
@@ -76,6 +78,7 @@ pub fn serve(launch: Launch) -> Result<(), ServiceError> {
         if wait()? && !view.is_standalone {
             view.wait_for_writers();
         }
+        view.finish_saving();
         return Ok(());
     }
     calls::start(setup, bus, launch.descriptors)?;

@@ -38,6 +38,7 @@ pub(crate) fn start(
     config.n_threads = Some(THREADS);
     let session = connection::open(server, device, config, &*view)?;
     view.follow_outside_edits(session.notifier())?;
+    view.keep_saving()?;
     let probed = Arc::clone(&view);
     service::set_probe(move || probed.probe());
     std::thread::Builder::new().name("session".into()).spawn(move || {

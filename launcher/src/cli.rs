@@ -51,6 +51,8 @@ pub(crate) enum Verb {
         #[arg(trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
         command: Vec<String>,
     },
+    #[command(flatten)]
+    Changes(bulkhead_cli_args::changes::Verb),
     /// Print the box's decisions, oldest first
     Log(log::Options),
     /// Show each service of the running box, with its pid and its restarts

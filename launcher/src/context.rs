@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use bulkhead_changes::{Kind, Run};
 use bulkhead_config::{Config, Credential, HostEnv};
 use bulkhead_preset::Preset;
 use bulkhead_proto::text::as_text;
@@ -37,6 +38,8 @@ pub(crate) struct LaunchContext<'a> {
     pub preset: Option<&'a Preset>,
     /// The job is `shell -c`, whose output a script may be reading.
     pub is_one_command: bool,
+    /// Its entry in the list of runs. A standalone service has none.
+    pub run: Option<Run>,
 }
 
 impl<'a> LaunchContext<'a> {
@@ -59,7 +62,13 @@ impl<'a> LaunchContext<'a> {
             shadow: false,
             preset: None,
             is_one_command: false,
+            run: None,
         }
+    }
+
+    /// The run, if the files checkpoint is to save its changes.
+    pub fn saved_run(&self) -> Option<&Run> {
+        self.run.as_ref().filter(|run| self.config.undo.is_enabled && run.record.kind == Kind::Box)
     }
 
     /// The path under which a sandbox sees a file of the runtime directory.

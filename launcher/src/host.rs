@@ -12,6 +12,7 @@ use crate::{Result, test_switch};
 const ALIAS: &str = "bulkhead-alias";
 const ASK: &str = "bulkhead-ask";
 const INTERPRETER: &str = "bulkhead-interpreter";
+const CHANGE_TOOLS: &str = "bulkhead-changes";
 const POLICY_TOOLS: &str = "bulkhead-policy";
 const TRACE_LEVELS: [&str; 5] = ["error", "warn", "info", "debug", "trace"];
 /// Only system folders: a box must not be able to supply its own shell.
@@ -94,7 +95,7 @@ impl Host {
 
     pub fn binaries(&self) -> impl Iterator<Item = PathBuf> + use<> {
         binaries_beside(&self.launcher).chain([self.interpreter()]).chain(
-            [ASK, POLICY_TOOLS, "bulkhead-console", "bulkhead-fleet"]
+            [ASK, CHANGE_TOOLS, POLICY_TOOLS, "bulkhead-console", "bulkhead-fleet"]
                 .map(|name| self.launcher.with_file_name(name)),
         )
     }

@@ -1,7 +1,7 @@
 //! Whether `bulkhead shell` may join a running box. A box keeps what it started with, so a shell that
 //! asks for something else must not quietly get that.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{fs, io};
 
@@ -149,6 +149,11 @@ pub(crate) fn record_reload(config: &Path) -> Result<()> {
     let operator = HostEnv::from_environment()?;
     let Some(policy) = bulkhead_config::read_policy(config, &operator)? else { return Ok(()) };
     Ok(bulkhead_config::note_reload(&bulkhead_config::locate_box_dir(config, &operator)?, &policy)?)
+}
+
+/// The workspace of the box's latest run.
+pub fn last_workspace(box_dir: &Path) -> Option<PathBuf> {
+    Some(read_record(box_dir)?.workspace.into())
 }
 
 fn read_record(box_dir: &Path) -> Option<RunRecord> {

@@ -6,6 +6,7 @@
 
 mod approve;
 mod authority;
+mod changes;
 mod cli;
 mod commit_watch;
 mod context;
@@ -49,9 +50,11 @@ use clap::{CommandFactory, Parser};
 pub use authority::Authority;
 use cli::{CheckpointVerb, Cli, PolicyVerb, Verb};
 pub use describe::describe as describe_box;
+pub use join::last_workspace;
 #[cfg(target_os = "linux")]
 pub use limits::try_cgroup;
 pub use output::print_error;
+pub use plan::SERVER_CACHES;
 pub use scores::find_model;
 
 pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -87,6 +90,7 @@ fn perform(verb: Verb, tools: &Tools) -> Result<ExitCode> {
             policy::reset(options)
         }
         Verb::Policy(PolicyVerb::Tool(_)) => host::hand_over("policy"),
+        Verb::Changes(_) => host::hand_over("changes"),
         Verb::Ask(_) => host::hand_over("ask"),
         Verb::Fleet(_) => host::hand_over("fleet"),
         Verb::Console(_) => host::hand_over("console"),

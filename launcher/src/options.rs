@@ -40,6 +40,9 @@ pub(crate) struct BoxOptions {
     /// Make the box's PORT reachable on the host's 127.0.0.1. HOST_PORT:PORT changes the number.
     #[arg(long, value_name = "PORT", value_delimiter = ',')]
     publish: Vec<String>,
+    /// Save no earlier state of any file, so that this run cannot be undone
+    #[arg(long)]
+    no_undo: bool,
 }
 
 impl Which {
@@ -60,6 +63,7 @@ impl BoxOptions {
             map_hosts: self.map_host.clone(),
             ca_files: self.ca_file.clone(),
             publish: self.publish.clone(),
+            no_undo: self.no_undo,
         }
     }
 }

@@ -1,9 +1,11 @@
 //! `run` and `shell`, on the operator's side: start or join a box, and wait for one job in it.
 
 use std::ffi::{OsStr, OsString};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use bulkhead_alias::client::Ended;
+use bulkhead_changes::Run;
 use bulkhead_config::{BoxDir, Config, HostEnv};
 use bulkhead_preset::{Job, Prepared, Project, shown};
 use bulkhead_proto::v1::BoxStatus;
@@ -15,6 +17,7 @@ use bulkhead_service_spec::shell::OPERATOR_SOCKET;
 use rustix::process::{Pid, WaitOptions, waitpid};
 use rustix::stdio;
 
+use crate::changes::{self, Changed};
 use crate::commit_watch::CommitWatch;
 use crate::context::LaunchContext;
 use crate::host::Host;
@@ -103,7 +106,9 @@ fn start_and_run(
     let mechanisms = LimitMechanisms::choose(config.limits)?;
     let is_one_command = matches!(&command, Command::Shell(words) if !words.words.is_empty());
     let committed = crate::policy_input::search_git(config, operator);
+    let run = changes::new_run(config, command_line(config, &command))?;
     let context = LaunchContext {
+        run: Some(run.clone()),
         labels: committed.labels(),
         credentials: config.read_secrets()?,
         target_secrets: config.read_target_secrets()?,
@@ -132,8 +137,14 @@ fn start_and_run(
         periodic::during(watch_commits, || run_job(checkpoint, command))
     });
     let stopped = supervisor.stop();
+    let which = config_flag(config, operator, options);
+    let changed = changes::finish(config, &run, &run_flag(&run, operator, options, &which));
+    drop(supervisor);
     let warnings = commits.into_iter().flat_map(|commits| commits.warnings);
     let warnings = warnings.chain(preset.iter().flat_map(|it| it.finish_run(config)));
+    let unknown =
+        changed.as_ref().err().map(|error| format!("the run's changes are not known: {error}"));
+    let warnings = warnings.chain(unknown);
     output::print(
         &warnings.map(|warning| format!("bulkhead: warning: {warning}")).collect::<Vec<_>>(),
     );
@@ -141,7 +152,19 @@ fn start_and_run(
     if let Ok(log) = log
         && (preset.is_some() || options.shadow || !is_one_command)
     {
-        summarise(log, config, operator, options);
+        let policy = config.policy.as_ref();
+        let policy =
+            policy.map_or_else(|| "a policy".into(), |policy| shown(&policy.path, operator));
+        let is_default = options.which.config.is_none()
+            && config.source.as_typed.starts_with(&operator.state_home);
+        let rules = if is_default { Rules::Default } else { Rules::In(&policy) };
+        let summary = log.summarise(&rules, &which);
+        print_summary(changed.unwrap_or_default(), summary, is_one_command);
+        if options.shadow {
+            output::print(&[format!(
+                "bulkhead: `bulkhead policy learn{which}` prints a policy for what this run did"
+            )]);
+        }
     }
     // A failure of the box is the cause of whatever became of the job.
     let ended = stopped.and_then(|out_of_time| {
@@ -156,31 +179,48 @@ fn start_and_run(
     Ok(exit_code(ended))
 }
 
-fn summarise(log: RunLog, config: &Config, operator: &HostEnv, options: &BoxOptions) {
-    let typed = &config.source.as_typed;
-    let policy = config
-        .policy
-        .as_ref()
-        .map_or_else(|| "a policy".into(), |policy| shown(&policy.path, operator));
-    let is_default = options.which.config.is_none() && typed.starts_with(&operator.state_home);
-    let is_this_folders =
-        options.which.config.is_none() && options.which.path().is_ok_and(|path| path == *typed);
-    let which = if is_this_folders {
-        String::new()
-    } else {
-        format!(" --config {}", shown(typed, operator))
+/// The command as the operator would type it, for the list of runs.
+fn command_line(config: &Config, command: &Command) -> String {
+    let (program, words) = match (command, &config.agent) {
+        (Command::Agent(Words { words }), Some(agent)) => {
+            (text::as_text(agent.program.found.file_name().unwrap_or_default()), words.as_slice())
+        }
+        (Command::Shell(Words { words }), _) => ("bash".into(), words.as_slice()),
+        _ => Default::default(),
     };
-    let rules = if is_default { Rules::Default } else { Rules::In(&policy) };
-    let Summary { activity, refusals } = log.summarise(&rules, &which);
-    if !activity.is_empty() {
-        output::print(&[format!("bulkhead: {}", activity.join(" · "))]);
+    let words: Vec<_> = words.iter().map(|word| text::as_text(text::path(word))).collect();
+    shlex::try_join([&program].into_iter().chain(&words).map(String::as_str)).unwrap_or(program)
+}
+
+/// What another verb needs in order to find this box.
+fn config_flag(config: &Config, operator: &HostEnv, options: &BoxOptions) -> String {
+    let typed = &config.source.as_typed;
+    if options.which.config.is_none() && options.which.path().is_ok_and(|path| path == *typed) {
+        return String::new();
     }
-    output::print(&refusals);
-    if options.shadow {
-        output::print(&[format!(
-            "bulkhead: `bulkhead policy learn{which}` prints a policy for what this run did"
-        )]);
+    format!(" --config {}", shown(typed, operator))
+}
+
+/// What `diff` and `undo` need in order to find this run. They look at all of a project's boxes.
+fn run_flag(run: &Run, operator: &HostEnv, options: &BoxOptions, config_flag: &str) -> String {
+    if options.which.config.is_some() {
+        return config_flag.into();
     }
+    let mut others =
+        Project::current(operator).map_or(Vec::new(), |it| Project::box_dirs_in(it.state_folder()));
+    others.retain(|box_dir| *box_dir != run.box_dir);
+    let is_running = |box_dir: &PathBuf| !matches!(bulkhead_config::running_pid(box_dir), Ok(None));
+    if others.iter().any(is_running) { format!(" --run {}", run.short_id()) } else { String::new() }
+}
+
+fn print_summary(changed: Changed, Summary { activity, refusals }: Summary, is_one_command: bool) {
+    // Whoever typed the one command knows that it ran.
+    let activity = if is_one_command && changed.totals.is_empty() { Vec::new() } else { activity };
+    let totals = [changed.totals, activity].concat();
+    if !totals.is_empty() {
+        output::print(&[format!("bulkhead: {}", totals.join(" · "))]);
+    }
+    output::print(&[changed.details, refusals].concat());
 }
 
 impl Supervisor {
@@ -193,6 +233,12 @@ impl Supervisor {
         join::record_run(&context)?;
         if let Some(preset) = context.preset {
             preset.fill_home(context.config, context.config.placeholders(&context.credentials))?;
+        }
+        if let Some(run) = &context.run {
+            let warnings = changes::take_snapshot(context.config, run)?.into_iter();
+            output::print(
+                &warnings.map(|it| format!("bulkhead: warning: {it}")).collect::<Vec<_>>(),
+            );
         }
         let runtime_dir = make_runtime_dir(&mut context)?;
         let (channel, inside) = Channel::pair()?;
@@ -216,7 +262,7 @@ impl Supervisor {
     }
 
     /// Returns once nothing of the box is left. Says whether its wall time had ended.
-    fn stop(self) -> std::result::Result<bool, String> {
+    fn stop(&self) -> std::result::Result<bool, String> {
         supervisor::request_stop(&self.channel);
         let status = self.channel.receive::<BoxStatus>();
         reap(self.pid);

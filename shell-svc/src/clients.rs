@@ -80,6 +80,7 @@ fn serve(
         argv,
         cwd,
         under_spawn,
+        step,
         submitted,
         awaited,
         search_path,
@@ -117,7 +118,7 @@ fn serve(
         env,
         cwd: vec![cwd],
         inheritance: Some(inheritance),
-        lineage: Some(Lineage { under_spawn, starting: true, ..Lineage::default() }),
+        lineage: Some(Lineage { under_spawn, step, starting: true, ..Lineage::default() }),
         custody: Some(Custody { traceparent, awaited: awaited.clone(), mcp }),
     };
     let job = Arc::new(Job::new(waiter.status_channel(), submitted, awaited));

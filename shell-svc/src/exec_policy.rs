@@ -46,14 +46,15 @@ pub(crate) enum Placement {
 impl Checkpoint {
     pub(crate) fn rule(
         &self,
-        place: &Place,
+        (sandbox, place): (u64, &Place),
         submitted: &Submitted,
         exec: &Exec,
         waiting: WaitCallback<'_>,
     ) -> ExecRuling {
         let (program, interpreter) = naming::programs(&self.setup, exec);
         tracing::debug!(caller = place.caller(), program = ?program.name, "ruling on an exec");
-        let lineage = exec.lineage.unwrap_or_default();
+        let step = self.note_step(sandbox, place, exec, &program);
+        let lineage = Lineage { step, ..exec.lineage.unwrap_or_default() };
         let request = ExecRequest {
             checkpoint: self,
             place,
@@ -215,6 +216,7 @@ impl ExecRequest<'_> {
             argv: self.exec.argv.clone(),
             cwd: self.exec.cwd.clone(),
             under_spawn,
+            step: self.lineage.step,
             submitted,
             awaited,
             search_path: Some(search_path).filter(|folder| !folder.is_empty()),
@@ -245,6 +247,7 @@ impl ExecRequest<'_> {
             argv,
             cwd: process.workspace.as_ref().unwrap_or(&self.checkpoint.setup.workspace).clone(),
             under_spawn: true,
+            step: 0,
             submitted,
             awaited: awaited(&permit),
             search_path: None,
@@ -264,7 +267,8 @@ impl ExecRequest<'_> {
             self.exec.argv.clone(),
             self.exec.cwd.clone(),
         );
-        self.hand_over(Ok(Command { under_spawn: self.lineage.under_spawn, ..command }))
+        let Lineage { under_spawn, step, .. } = self.lineage;
+        self.hand_over(Ok(Command { under_spawn, step, ..command }))
     }
 
     fn hand_to_tool(&self, tool: &Tool) -> Result<Placement, Refusal> {
@@ -278,6 +282,7 @@ impl ExecRequest<'_> {
             argv: argv0.chain(self.program.args.iter().cloned()).collect(),
             cwd: tools::working_folder(&self.checkpoint.setup, tool, &self.exec.cwd),
             under_spawn: true,
+            step: self.lineage.step,
             submitted: self.submitted.clone(),
             // The tool's own status is recorded. Its alias could be made to claim any other.
             awaited: awaited(&permit),

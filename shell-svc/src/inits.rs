@@ -133,7 +133,8 @@ impl Checkpoint {
                     lock(&sandbox.undecided).insert(exec.serial);
                     self.workers.run(move || {
                         let waiting = |notice: Option<&str>| answer_to.still_wants(&exec, notice);
-                        let ruling = checkpoint.rule(&answer_to.place, &submitted, &exec, &waiting);
+                        let ruling =
+                            checkpoint.rule((id, &answer_to.place), &submitted, &exec, &waiting);
                         lock(&answer_to.undecided).remove(&exec.serial);
                         answer_to.send(to_init::Body::Ruling(ruling));
                     });

@@ -19,6 +19,8 @@ pub(crate) struct Command {
     pub cwd: Vec<u8>,
     /// Whether it descends from a permitted `shell:spawn`. What it starts then needs no permit.
     pub under_spawn: bool,
+    /// The step that it is part of, or 0 if it begins one.
+    pub step: u64,
     pub submitted: Submitted,
     /// Asks whose outcome is the job's status.
     pub awaited: Vec<String>,
@@ -38,6 +40,7 @@ impl Command {
             argv,
             cwd,
             under_spawn: false,
+            step: 0,
             submitted,
             awaited: Vec::new(),
             search_path: None,

@@ -15,6 +15,7 @@ mod naming;
 mod notices;
 mod python;
 mod sandboxes;
+mod steps;
 mod tickets;
 mod tools;
 mod waiter;
@@ -35,6 +36,7 @@ struct Checkpoint {
     setup: ShellSetup,
     bus: Client,
     sandboxes: sandboxes::Sandboxes,
+    step_notes: steps::StepNotes,
     tickets: tickets::Tickets,
     workers: workers::Workers,
 }
@@ -50,6 +52,7 @@ pub fn serve(launch: Launch) -> Result<(), ServiceError> {
         return Err("the set-up needs three descriptors".into());
     };
     let checkpoint = Arc::new(Checkpoint {
+        step_notes: steps::StepNotes::open(&setup.steps_file)?,
         setup,
         bus: Client::new(&launch.setup.endpoint)?,
         sandboxes: sandboxes::Sandboxes::new(Arc::clone(&launch.control), launch.setup.restarts),

@@ -4,6 +4,7 @@
 //! Trusts the operator, who typed them.
 
 mod ask;
+pub mod changes;
 mod fleet;
 
 use std::fs::File;

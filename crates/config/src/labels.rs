@@ -62,11 +62,16 @@ fn pattern(
         base.iter().chain(plain.iter().map(std::ffi::OsStr::new)).collect(),
     )?
     .path;
-    let start = globset::escape(as_text(&place).trim_end_matches('/')).replace('\\', r"\\");
+    let start = escape(&place);
     let glob =
         [start.as_str()].into_iter().chain(wild.iter().copied()).collect::<Vec<_>>().join("/");
     globset::Glob::new(&glob).map_err(|error| {
         Diagnostic::new(error.kind().to_string(), "correct it, or put `\\` before the character")
     })?;
     Ok((glob, place))
+}
+
+/// A glob that matches only this path, and has no `/` at its end.
+pub(crate) fn escape(path: &Path) -> String {
+    globset::escape(as_text(path).trim_end_matches('/')).replace('\\', r"\\")
 }

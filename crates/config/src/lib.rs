@@ -36,6 +36,7 @@ mod source;
 mod telemetry;
 #[cfg(test)]
 mod tests;
+mod undo;
 
 pub use box_dir::{
     BoxDir, BoxDirError, Change, added_rules, edited_since_start, note_reload, running_pid,
@@ -55,3 +56,4 @@ pub use partial::{
 pub use paths::resolve;
 pub use program::search as find_on_path;
 pub use scores::{Endpoint, Score};
+pub use undo::{CACHES, Undo};

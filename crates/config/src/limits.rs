@@ -62,7 +62,7 @@ fn value<T: PartialOrd>(
 }
 
 /// A bare `G` is 1024³, as it is for systemd and Docker. `GB` is 1000³.
-fn size(text: &str) -> Option<Bytes> {
+pub(crate) fn size(text: &str) -> Option<Bytes> {
     let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
     let unit = text.strip_prefix(number)?.to_ascii_lowercase();
     let factor = match unit.as_bytes() {

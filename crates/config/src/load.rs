@@ -16,6 +16,7 @@ use crate::paths::{PathBases, Resolved};
 use crate::source::read_text;
 use crate::{
     checkpoints, fields, folders, labels, limits, mcp, network, process, routes, scores, telemetry,
+    undo,
 };
 
 pub(crate) const KEYS: &[&str] = &[
@@ -36,6 +37,7 @@ pub(crate) const KEYS: &[&str] = &[
     "telemetry",
     "checkpoint",
     "limits",
+    "undo",
 ];
 
 const MAX_NAME_BYTES: usize = 32;
@@ -166,6 +168,7 @@ fn check(
     let network = network::read(&mut context, &top.table("network")?, &routes, &fields, &mcp)?;
 
     let labels = labels::read(&top.table("labels")?, &workspace, &host_env.home)?;
+    let undo = undo::read(&top.table("undo")?, &labels, &workspace)?;
     let (targets, logs_agent_telemetry) = telemetry::read(&mut context, &top.table("telemetry")?)?;
     let checkpoints = checkpoints::read(&mut context, &top.table("checkpoint")?, &workspace)?;
     let guarded = [file, &box_dir]
@@ -193,6 +196,7 @@ fn check(
         logs_agent_telemetry,
         network,
         limits: limits::read(&top.table("limits")?)?,
+        undo,
         engine,
         from_host: shell.texts("from_host")?.iter().map(|name| name.value.into()).collect(),
         credential_stores: context.stores.paths(),

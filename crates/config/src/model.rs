@@ -10,6 +10,7 @@ use crate::limits::Limits;
 use crate::paths::Resolved;
 use crate::proxy::ProxySetting;
 use crate::scores::Score;
+use crate::undo::Undo;
 
 /// `Process::table` of the agent.
 pub(crate) const AGENT: &str = "[agent]";
@@ -77,6 +78,7 @@ pub struct Config {
     pub logs_agent_telemetry: bool,
     pub network: Network,
     pub limits: Limits,
+    pub undo: Undo,
     pub engine: Engine,
     /// `[shell] from_host`: utilities that the portable engine leaves to the host's programs.
     pub from_host: Vec<String>,

@@ -7,12 +7,14 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
+use bulkhead_change_store::Edit;
 use bulkhead_checkpoint::proto::FileOperation as Operation;
 use fuser::{FileAttr, FileType, INodeNo, TimeOrNow};
 use rustix::fs::{Access as AccessMode, AtFlags, CWD, OFlags, StatVfs, Timespec, Timestamps};
 use rustix::io::Errno;
 
 use super::View;
+use super::saving::Mutation;
 use crate::accesses::{self, Access};
 use crate::callers::Thread;
 use crate::disk::{Identity, safe_mode};
@@ -144,10 +146,8 @@ impl View {
         let handle = handle.map(|number| lock(&self.handles).get(number)).transpose()?;
         let writable = handle.filter(|handle| handle.writer.is_some());
         let (path, pinned) = match (&writable, mode) {
-            // This was decided at the open, so it needs no path.
-            (Some(handle), None) => {
-                (Path::new("").into(), PinnedFile::of(handle.file.try_clone()?)?)
-            }
+            // This was decided at the open, so its path may be out of date.
+            (Some(handle), None) => (self.last_path(id), PinnedFile::of(handle.file.try_clone()?)?),
             _ => self.find(id)?,
         };
         let sets_times = accessed.is_some() || modified.is_some();
@@ -187,8 +187,18 @@ impl View {
             }
             Ok(())
         };
-        self.enforcer.enforce(thread, accesses, || {
+        let change = || {
             NewlyCreated::change(self.claim_newly_created(thread, id).as_ref(), &pinned.file, apply)
+        };
+        let mutation = if pinned.metadata.is_file() {
+            let edit = size.map_or(Edit::Attributes, Edit::Resize);
+            Some(Mutation::Edit { path: &path, file: &pinned.file, edit })
+        } else {
+            mode.map(|_| Mutation::SetMode { path: &path, is_folder: pinned.metadata.is_dir() })
+        };
+        self.enforcer.enforce(thread, accesses, || match mutation {
+            Some(mutation) => self.after_saving(thread, mutation, change),
+            None => change(),
         })?;
         self.report(id, &pinned.file.metadata()?)
     }

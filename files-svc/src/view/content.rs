@@ -7,10 +7,12 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use bulkhead_change_store::Edit;
 use bulkhead_checkpoint::proto::FileOperation as Operation;
 use rustix::fs::{FileType, OFlags};
 use rustix::io::Errno;
 
+use super::saving::Mutation;
 use super::{Attributes, View};
 use crate::accesses::{self, Access};
 use crate::callers::Thread;
@@ -80,9 +82,21 @@ impl View {
         let file = self.enforcer.enforce(thread, accesses, || {
             let newly_created =
                 if intent.changes() { self.claim_newly_created(thread, id) } else { None };
-            NewlyCreated::change(newly_created.as_ref(), &pinned.file, || {
-                pinned.open(intent.real_flags())
-            })
+            let open = || {
+                NewlyCreated::change(newly_created.as_ref(), &pinned.file, || {
+                    pinned.open(intent.real_flags())
+                })
+            };
+            if intent.0.contains(OFlags::TRUNC) {
+                let edit = Edit::Resize(0);
+                self.after_saving(
+                    thread,
+                    Mutation::Edit { path: &path, file: &pinned.file, edit },
+                    open,
+                )
+            } else {
+                open()
+            }
         })?;
         if pinned.info().has_other_names() {
             lock(&self.nodes).note_other_names(id);
@@ -105,7 +119,7 @@ impl View {
         let path = self.path_in(parent, name)?;
         let real = self.real_path(&path)?;
         let intent = OpenIntent::new(flags);
-        let file = self.enforcer.enforce(thread, intent.accesses(&real, true), || {
+        let create = || {
             let (folder, name) = disk::parent(&path)?;
             let flags = intent.real_flags() | OFlags::CREATE | OFlags::EXCL;
             match rustix::fs::openat(folder, name, flags, safe_mode(mode, false)) {
@@ -113,6 +127,9 @@ impl View {
                 Err(Errno::EXIST) if !intent.0.contains(OFlags::EXCL) => Err(Errno::STALE.into()),
                 other => Ok(File::from(other?)),
             }
+        };
+        let file = self.enforcer.enforce(thread, intent.accesses(&real, true), || {
+            self.after_saving(thread, Mutation::Create { path: &real, is_folder: false }, create)
         })?;
         let metadata = file.metadata()?;
         let attributes = self.enter_created(&path, &real, &metadata)?;
@@ -160,6 +177,7 @@ impl View {
 
     pub fn close(&self, handle: u64) {
         let Some(closed) = lock(&self.handles).remove(handle) else { return };
+        self.note_closed(&closed);
         let mut nodes = lock(&self.nodes);
         nodes.close(&closed);
         // If this close is lost in a restart, the successor only holds one more file open. That could be noticed for a
@@ -206,6 +224,9 @@ impl View {
             lock(&self.fd_store).add([&handle]);
         }
         drop(nodes);
+        if intent.writes() {
+            self.note_actor(&handle, thread);
+        }
         let number = handle.number;
         lock(&self.handles).add(handle);
         Ok(number)

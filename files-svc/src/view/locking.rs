@@ -149,8 +149,10 @@ impl View {
 
     /// A process has closed a descriptor, which ends all of its locks on that file. The kernel has written its pages back.
     pub fn flush(&self, node: u64, handle: u64, owner: u64) {
-        if let Ok(handle) = lock(&self.handles).get(handle) {
+        let handle = lock(&self.handles).get(handle);
+        if let Ok(handle) = handle {
             handle.was_flushed.store(true, Ordering::Relaxed);
+            self.note_closed(&handle);
         }
         self.release_locks(node, |held| held.owner == owner);
     }

@@ -11,6 +11,7 @@ mod locking;
 mod names;
 mod recovery;
 mod rename;
+mod saving;
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -53,6 +54,8 @@ pub(crate) struct View {
     /// Taken before `nodes`, and held from a change of the real locks until their table has it too.
     carriers: Mutex<locking::Carriers>,
     hard_links: Mutex<HardLinks>,
+    /// Its lock is taken after `paths`, and before any other.
+    saving: Option<saving::Saving>,
     watcher: Watcher,
     notifier: OnceLock<Notifier>,
     /// Only these ids exist in the box, and the kernel refuses to change a file that has others.
@@ -89,6 +92,7 @@ impl View {
             fd_store: Mutex::new(fd_store),
             carriers: Mutex::new(carriers),
             hard_links: Mutex::new(HardLinks::new(roots.clone())),
+            saving: setup.undo.map(saving::Saving::new),
             watcher: Watcher::new(),
             notifier: OnceLock::new(),
             owner: (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw()),

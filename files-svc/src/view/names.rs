@@ -10,6 +10,7 @@ use bulkhead_checkpoint::proto::FileOperation as Operation;
 use rustix::fs::{AtFlags, CWD, FileType};
 use rustix::io::Errno;
 
+use super::saving::Mutation;
 use super::{Attributes, View};
 use crate::accesses::{self, Access};
 use crate::callers::Thread;
@@ -58,7 +59,7 @@ impl View {
         let new = self.path_in(parent, name)?;
         let real = self.real_path(&new)?;
         let accesses = accesses::hard_link(&self.hard_links, &old, pinned.info(), &real);
-        self.enforcer.enforce(thread, accesses, || {
+        let link = || {
             let (folder, name) = disk::parent(&new)?;
             Ok(rustix::fs::linkat(
                 CWD,
@@ -67,6 +68,9 @@ impl View {
                 name,
                 AtFlags::SYMLINK_FOLLOW,
             )?)
+        };
+        self.enforcer.enforce(thread, accesses, || {
+            self.after_saving(thread, Mutation::Create { path: &real, is_folder: false }, link)
         })?;
         lock(&self.hard_links).linked(pinned.identity(), &old, &real);
         self.expire_attributes(id);
@@ -89,7 +93,8 @@ impl View {
             is_folder,
             self.is_newly_created(thread, &path, &pinned),
         );
-        self.enforcer.enforce(thread, accesses, || {
+        let mutation = Mutation::Remove { path: &real, info: pinned.info() };
+        let remove = || {
             let (folder, name) = disk::parent(&path)?;
             let flags = if is_folder { AtFlags::REMOVEDIR } else { AtFlags::empty() };
             self.store_handles_at(&path);
@@ -103,7 +108,8 @@ impl View {
             nodes.unname(&path);
             nodes.try_to_save();
             Ok(())
-        })?;
+        };
+        self.enforcer.enforce(thread, accesses, || self.after_saving(thread, mutation, remove))?;
         self.expire_real_name(&path, &real);
         Ok(())
     }
@@ -155,9 +161,11 @@ impl View {
         let _paths = self.hold_paths();
         let path = self.path_in(parent, name)?;
         let real = self.real_path(&path)?;
+        let mutation =
+            Mutation::Create { path: &real, is_folder: operation == Operation::CreateDir };
         self.enforcer.enforce(thread, [Access::new(operation, &real)], || {
             let (folder, name) = disk::parent(&path)?;
-            Ok(make(folder, name)?)
+            self.after_saving(thread, mutation, || Ok(make(folder, name)?))
         })?;
         self.enter_created(&path, &real, &PinnedFile::at(&path)?.metadata)
     }

@@ -8,6 +8,7 @@ use rustix::fs::RenameFlags;
 use rustix::io::Errno;
 
 use super::View;
+use super::saving::Mutation;
 use crate::callers::Thread;
 use crate::failure::Result;
 use crate::nodes::Rename;
@@ -53,7 +54,7 @@ impl View {
             }
             _ => accesses::rename(&real_from, source.info(), &real_to, target)?,
         };
-        self.enforcer.enforce(thread, accesses, || {
+        let rename = || {
             let (from_folder, from_name) = disk::parent(&from)?;
             let (to_folder, to_name) = disk::parent(&to)?;
             if !exchange {
@@ -64,6 +65,15 @@ impl View {
             self.journal_rename(rename, target.is_some(), || {
                 rustix::fs::renameat_with(from_folder, from_name, to_folder, to_name, flags)
             })
+        };
+        let mutation = Mutation::Rename(bulkhead_change_store::Rename {
+            from: &real_from,
+            to: &real_to,
+            has_target: target.is_some(),
+            is_exchange: exchange,
+        });
+        self.enforcer.enforce(thread, accesses, || {
+            if is_same_file { rename() } else { self.after_saving(thread, mutation, rename) }
         })?;
         self.enforcer.case_folding.note_renamed(source.info(), &real_to);
         if exchange && let Some(target) = target {

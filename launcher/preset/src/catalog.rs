@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use bulkhead_proto::v1::shell_setup::AgentUtilities;
+use bulkhead_proto::v1::shell_setup::{AgentUtilities, CommandWrapper};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -232,10 +232,20 @@ pub fn agent_utilities() -> AgentUtilities {
     struct Utilities {
         bundled: Vec<String>,
         wrapper_scripts: bool,
+        command_wrappers: Vec<Wrapper>,
     }
-    let Utilities { bundled, wrapper_scripts } =
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Wrapper {
+        before: String,
+        after: String,
+    }
+    let Utilities { bundled, wrapper_scripts, command_wrappers } =
         toml::from_str(include_str!("../data/utilities.toml")).unwrap_or_default();
-    AgentUtilities { bundled, wrapper_scripts, command_wrappers: Vec::new() }
+    let wrappers = command_wrappers.into_iter();
+    let command_wrappers =
+        wrappers.map(|Wrapper { before, after }| CommandWrapper { before, after }).collect();
+    AgentUtilities { bundled, wrapper_scripts, command_wrappers }
 }
 
 #[cfg(test)]

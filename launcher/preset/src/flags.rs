@@ -15,6 +15,7 @@ pub struct Flags {
     pub map_hosts: Vec<(String, String)>,
     pub ca_files: Vec<PathBuf>,
     pub publish: Vec<String>,
+    pub no_undo: bool,
 }
 
 impl Flags {
@@ -55,6 +56,11 @@ impl Flags {
             rules,
             ..Layer::default()
         });
-        hosts.chain(roots).chain(ports).chain(permit).collect()
+        let undo = self.no_undo.then(|| Layer {
+            origin: "--no-undo".into(),
+            tables: "undo.enabled = false".into(),
+            ..Layer::default()
+        });
+        hosts.chain(roots).chain(ports).chain(permit).chain(undo).collect()
     }
 }

@@ -6,11 +6,13 @@ use std::io::Write;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use bulkhead_config::HostEnv;
+use bulkhead_config::{CACHES, HostEnv};
 use bulkhead_proto::text::as_text;
 
+use crate::host_files::children;
 use crate::{Result, quoting, shown};
 
+const PROJECTS: &str = "projects";
 const CONFIG: &str = "box.toml";
 const POLICY: &str = "policy.dw";
 const CONFIG_TEMPLATE: &str = include_str!("../data/box.toml");
@@ -34,6 +36,22 @@ impl<'a> Project<'a> {
             format!("{cause}, so it cannot be the project; change to a project's folder")
         })?;
         Ok(project)
+    }
+
+    /// The state folder of every project that has one.
+    pub fn state_folders(host_env: &HostEnv) -> Vec<PathBuf> {
+        children(&host_env.state_home.join(PROJECTS))
+    }
+
+    /// The box directories in a state folder: the first, and one for each run that has been started beside it.
+    pub fn box_dirs_in(state: &Path) -> Vec<PathBuf> {
+        let further = (2..).map(|number: u32| state.join(number.to_string()));
+        let folders = [state.into()].into_iter().chain(further.take_while(|it| it.is_dir()));
+        folders.map(|folder| folder.join("box")).filter(|it| it.is_dir()).collect()
+    }
+
+    pub fn state_folder(&self) -> &Path {
+        &self.state
     }
 
     /// Where `init` writes its config.
@@ -120,6 +138,9 @@ impl<'a> Project<'a> {
                 "NAME" => quoting::toml(&self.name),
                 "BOX_DIR" => quoting::toml(&shown(&state.join("box"), self.host_env)),
                 "WORKSPACE" => quoting::toml(&shown(&self.host_env.cwd, self.host_env)),
+                "CACHES" => {
+                    CACHES.iter().map(|it| format!("    {},\n", quoting::toml(it))).collect()
+                }
                 _ if words.is_empty() => {
                     "# What a bare `bulkhead run` starts.\n# command = [\"claude\"]".into()
                 }
@@ -138,7 +159,7 @@ fn own_config(host_env: &HostEnv, folder: &Path) -> PathBuf {
 }
 
 fn project_subfolder(folder: &Path) -> PathBuf {
-    Path::new("projects").join(bulkhead_config::folder_name(&name(folder), folder))
+    Path::new(PROJECTS).join(bulkhead_config::folder_name(&name(folder), folder))
 }
 
 /// Returns the folder's name, reduced to the characters and the length that a box's name

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use bulkhead_config::{Config, Executable, Grant, Process};
 use bulkhead_sandbox::Network;
 
-use super::{Networks, lies_in, outermost};
+use super::{Networks, lies_in, outermost, overlap};
 use crate::context::LaunchContext;
 
 pub(super) const AGENT: &str = "agent";
@@ -82,7 +82,7 @@ impl<'a> Caller<'a> {
         kind: Kind,
         network: Network,
         table: Option<&'a Process>,
-        governed: &BTreeSet<PathBuf>,
+        all_governed: &BTreeSet<PathBuf>,
         context: &LaunchContext<'_>,
     ) -> Self {
         let sees_view = if context.host.is_portable() {
@@ -90,16 +90,22 @@ impl<'a> Caller<'a> {
         } else {
             kind != Kind::Tool || table.is_some_and(|tool| tool.view)
         };
-        let governed = if sees_view { governed.clone() } else { BTreeSet::new() };
+        let governed = if sees_view { all_governed.clone() } else { BTreeSet::new() };
         let mut grants: Vec<&Grant> = table.into_iter().flat_map(|table| &table.grants).collect();
         grants.retain(|grant| kind != Kind::Shell || !lies_in(&grant.path, &governed));
         let mut caller = Self { name, kind, network, table, grants, governed, viewed: Vec::new() };
         if context.host.is_portable() {
             return caller;
         }
-        let inexpressible =
-            caller.grants.iter().filter(|grant| !caller.fits_a_mount(grant, context));
-        let paths = inexpressible.map(|grant| grant.path.clone());
+        // A change is saved for undo only if it is made through the view.
+        let changes_saved_files = |grant: &Grant| {
+            context.saved_run().is_some()
+                && grant.writes()
+                && all_governed.iter().any(|root| overlap(root, &grant.path))
+        };
+        let needs_the_view =
+            |grant: &&&Grant| !caller.fits_a_mount(grant, context) || changes_saved_files(grant);
+        let paths = caller.grants.iter().filter(needs_the_view).map(|grant| grant.path.clone());
         caller.viewed = outermost(paths.chain(caller.governed.iter().cloned()));
         caller
     }

@@ -9,7 +9,7 @@ use super::{Caller, Plan};
 /// The cache's name among the box's own files in a sandbox.
 pub(super) const CACHE: &str = "cache";
 /// In the box directory, with a folder for each server. The MCP checkpoint does not see it.
-pub(super) const CACHES: &str = "private/mcp-cache";
+pub const CACHES: &str = "private/mcp-cache";
 
 /// Each variable is set to a folder in the cache, unless the server's table sets it.
 const CACHE_VARIABLES: [(&str, &str); 5] = [

@@ -3,12 +3,15 @@
 use std::path::PathBuf;
 
 use bulkhead_sandbox::{Access, MEMBER, Sandbox};
-use bulkhead_service_spec::shell::NOTICE_SOCKET;
+use bulkhead_service_spec::shell::{NOTICE_SOCKET, STEPS_FOLDER};
 use bulkhead_service_spec::{Mount, Service};
 
 use super::{Plan, System, overlap};
 use crate::context::LaunchContext;
 use crate::paths::{BUS, bus_folder, bus_socket};
+
+/// The name under which the files checkpoint sees the store of changes.
+pub(super) const STORE: &str = "changes";
 
 /// The socket to which a service sends denials to be printed. It is empty for a service that has none.
 pub(crate) fn notices(context: &LaunchContext<'_>, service: Service) -> String {
@@ -46,6 +49,10 @@ pub(crate) fn files(plan: &Plan<'_>) -> Sandbox {
     for root in &plan.served {
         let is_written = plan.writable().any(|path| overlap(path, root));
         sandbox.expose(root, if is_written { Access::Write } else { Access::Read });
+    }
+    if let Some(run) = plan.context.saved_run() {
+        plan.context.show_as(&mut sandbox, run.store().folder(), STORE, Access::Write);
+        plan.context.show(&mut sandbox, STEPS_FOLDER, Access::Read);
     }
     let unnamed =
         |store: &&PathBuf| store.exists() && !plan.granted().any(|path| path.starts_with(store));

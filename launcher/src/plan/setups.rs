@@ -10,7 +10,7 @@ use bulkhead_proto::v1::{
     egress_setup, files_setup, mcp_setup, shell_setup,
 };
 use bulkhead_service_spec::decider::{HISTORY_FOLDER, LOG_FOLDER};
-use bulkhead_service_spec::{Service, files, mcp, python};
+use bulkhead_service_spec::{Service, files, mcp, python, shell};
 
 use super::access::Kind;
 use super::{BIN, CERTIFICATE, Caller, Plan, overlap, runners, services};
@@ -163,7 +163,14 @@ impl Plan<'_> {
                 .collect(),
             protected: self.protected(),
             top: None,
-            undo: None,
+            undo: self.context.saved_run().map(|run| files_setup::Undo {
+                store: bytes(self.context.place_of(run.store().folder(), services::STORE)),
+                run: run.record.name.clone(),
+                roots: all(&self.governed),
+                left_out: run.record.left_out.clone(),
+                max_bytes: self.context.config.undo.max_size.0,
+                steps_file: self.steps_file(),
+            }),
             interpreters: if self.context.host.is_portable() {
                 files::INTERPRETER_SOCKETS.map(|(caller, _)| caller.to_string()).into()
             } else {
@@ -211,7 +218,7 @@ impl Plan<'_> {
             // A replacement must refuse a field that it does not know.
             agent_utilities: (!config.checkpoints.contains_key("shell"))
                 .then(bulkhead_preset::agent_utilities),
-            steps_file: String::new(),
+            steps_file: self.steps_file(),
             alone: false,
             alias_folder: bytes(config.box_dir.join(BIN)),
             python_socket: self.context.inside(python::SOCKET),
@@ -221,6 +228,15 @@ impl Plan<'_> {
                 .map(|agent| bytes(&agent.program.path))
                 .unwrap_or_default(),
         }
+    }
+
+    /// It is empty unless changes are saved and the shell checkpoint is Bulkhead's own.
+    fn steps_file(&self) -> String {
+        let context = self.context;
+        if context.saved_run().is_none() || context.config.checkpoints.contains_key("shell") {
+            return String::new();
+        }
+        context.inside(&format!("{}/notes", shell::STEPS_FOLDER))
     }
 
     pub(super) fn granted(&self) -> impl Iterator<Item = &PathBuf> {

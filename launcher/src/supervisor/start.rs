@@ -5,8 +5,8 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 
 use bulkhead_config::{BoxDir, BoxVariables};
+use bulkhead_proto::Channel;
 use bulkhead_proto::v1::{EgressSetup, Started, egress_setup, setup};
-use bulkhead_proto::{Channel, text};
 use bulkhead_sandbox::{Enclosure, Listeners, Ports};
 use bulkhead_service_spec::{Listener, Service, files, shell};
 
@@ -17,7 +17,7 @@ use super::{prepare_dirs, publish};
 use crate::authority::Authority;
 use crate::context::LaunchContext;
 use crate::plan::{self, Networks, Plan, System, services};
-use crate::{Result, report, scores, trust};
+use crate::{Result, changes, report, scores, trust};
 
 /// These checkpoints are planned from what the loaded policy names. Every other one starts before that.
 const AFTER_THE_POLICY: [Service; 3] = [Service::EGRESS, Service::FILES, Service::SHELL];
@@ -36,10 +36,11 @@ pub(super) fn start<'a>(
     children: &mut Children<'_>,
     launcher: &Channel,
 ) -> Result<Running<'a>> {
-    let run_id = text::random_hex::<16>()?;
+    let run = context.run.as_ref().ok_or("a box needs a run")?;
+    let run_id = run.id();
     prepare_dirs::runtime_dir(context)?;
     let mut system = System::inspect(context.host.backend);
-    let setup = setup::Service::Decider(plan::decider_setup(context, box_dir, &run_id));
+    let setup = setup::Service::Decider(plan::decider_setup(context, box_dir, run_id));
     let mut decider = from_spec(context, &system, Service::DECIDER, Some(setup))?;
     decider.descriptors.push(restart_state_file()?);
     children.spawn(enclosure, decider)?;
@@ -66,7 +67,7 @@ pub(super) fn start<'a>(
     ports.proxy = first.proxy.local_addr()?.port();
     ports.receiver = first.receiver.local_addr()?.port();
     let shortfall = first.shortfall.clone();
-    let authority = Authority::generate(&run_id)?;
+    let authority = Authority::generate(run_id)?;
     let roots = trust::roots(&context.config.network, &authority.certificate_pem);
 
     prepare_dirs::system_files(&context.runtime_dir, &roots)?;
@@ -111,7 +112,7 @@ pub(super) fn start<'a>(
             .zip(&variables)
             .map(describe)
             .collect(),
-        ..plan::egress_setup(context, authority, box_dir.id(), &run_id)
+        ..plan::egress_setup(context, authority, box_dir.id(), run_id)
     });
     let mut gateway = from_spec(context, &system, Service::EGRESS, Some(setup))?;
     for socket in listeners.iter().flat_map(Listeners::sockets) {
@@ -127,6 +128,7 @@ pub(super) fn start<'a>(
     }));
     context.config.check_links_under(&plan.governed)?;
     prepare_dirs::box_dir(context, &plan, &roots)?;
+    changes::list_run(context, run, &plan.governed)?;
 
     let files = NewService {
         service: Service::FILES,

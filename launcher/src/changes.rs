@@ -1,0 +1,187 @@
+//! Puts a run on the box's list, covers it with a snapshot where the view cannot save its changes, and sums up what it
+//! changed.
+
+use std::collections::BTreeSet;
+use std::fs::DirBuilder;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use bulkhead_changes::git::{self, GitFile, GitFolders};
+use bulkhead_changes::snapshot::{self, SnapshotError};
+use bulkhead_changes::{Change, Kind, Node, Run, RunRecord, Timeline};
+use bulkhead_config::{Config, Engine};
+use bulkhead_proto::text::{self, as_text};
+
+use crate::Result;
+use crate::context::LaunchContext;
+
+const FILES_SHOWN: usize = 6;
+/// Files that a person runs, or that run when a person builds, tests, installs or pushes.
+#[rustfmt::skip]
+const RUN_BY_NAME: &[&str] = &[
+    ".envrc", ".gitlab-ci.yml", ".mise.toml", ".npmrc", "CMakeLists.txt", "Cargo.toml", "Containerfile", "Dockerfile",
+    "GNUmakefile", "Gemfile", "Jenkinsfile", "Justfile", "Makefile", "Rakefile", "Taskfile.yml", "build.gradle",
+    "build.gradle.kts", "build.rs", "compose.yaml", "compose.yml", "conftest.py", "docker-compose.yaml",
+    "docker-compose.yml", "justfile", "makefile", "mise.toml", "noxfile.py", "package.json", "pom.xml",
+    "pyproject.toml", "setup.py", "tox.ini",
+];
+const RUN_BY_ENDING: [&str; 6] = [".config.js", ".config.mjs", ".config.ts", ".mk", ".ps1", ".sh"];
+const RUN_BY_FOLDER: [&str; 5] = [".buildkite", ".cargo", ".circleci", ".git", ".github"];
+
+/// What a run has changed, for its summary.
+#[derive(Default)]
+pub(crate) struct Changed {
+    /// Phrases such as "changed 3 files".
+    pub totals: Vec<String>,
+    /// Whole lines.
+    pub details: Vec<String>,
+}
+
+/// A run that starts now. If its changes are saved one by one, its roots are not known until its box is planned.
+pub(crate) fn new_run(config: &Config, command: String) -> Result<Run> {
+    let sees_changes = config.engine == Engine::Native && !config.checkpoints.contains_key("files");
+    let kind = if sees_changes { Kind::Box } else { Kind::Snapshot };
+    let mut roots = Vec::new();
+    if kind == Kind::Snapshot && config.undo.is_enabled {
+        let is_elsewhere = |root: &&PathBuf| !root.starts_with(&config.workspace);
+        let repositories =
+            config.roots.iter().filter(is_elsewhere).filter(|it| git::is_git_folder(it));
+        roots.extend([&config.workspace].into_iter().chain(repositories).map(Into::into));
+    }
+    let record = RunRecord {
+        name: bulkhead_changes::run_name(&text::random_hex::<16>()?),
+        kind,
+        command,
+        workspace: (&config.workspace).into(),
+        roots,
+        left_out: config.undo.left_out.clone(),
+        reverted: None,
+    };
+    Ok(Run { box_dir: config.box_dir.clone(), record })
+}
+
+/// The caller holds the box's lock. Returns warnings.
+pub(crate) fn take_snapshot(config: &Config, run: &Run) -> Result<Vec<String>> {
+    if run.record.kind != Kind::Snapshot || !config.undo.is_enabled {
+        return Ok(Vec::new());
+    }
+    let runs = bulkhead_changes::list_runs(std::slice::from_ref(&run.box_dir))?;
+    let previous = runs.iter().rfind(|it| it.record.kind == Kind::Snapshot && it.folder().exists());
+    match snapshot::take(run, previous, config.undo.max_size.0) {
+        Ok(unsaved) => Ok(Vec::from_iter(unsaved.last().map(|largest| {
+            format!(
+                "undo does not cover {}, such as {}: each is unreadable, or does not fit in half of `[undo] max_size`",
+                count(unsaved.len(), "file"),
+                shown(largest, run)
+            )
+        }))),
+        Err(error @ SnapshotError::TooMany) => Ok(vec![format!(
+            "this run cannot be undone, since {error}; add its large folders to the label `caches`"
+        )]),
+        Err(error) => Err(format!(
+            "the project cannot be saved for undo, since {error}\n  \
+             fix: free some space with `bulkhead clean`, raise `[undo] max_size`, or run with --no-undo"
+        )
+        .into()),
+    }
+}
+
+/// Called by the supervisor before the files checkpoint starts.
+pub(crate) fn list_run(
+    context: &LaunchContext<'_>,
+    run: &Run,
+    governed: &BTreeSet<PathBuf>,
+) -> Result<()> {
+    let mut run = run.clone();
+    if context.saved_run().is_some() {
+        run.record.roots = governed.iter().map(Into::into).collect();
+        DirBuilder::new().recursive(true).mode(0o700).create(run.store().folder())?;
+    }
+    Ok(run.save().map(drop)?)
+}
+
+/// Called once the box has stopped, while its lock is still held. `which` is the flag that finds this box.
+pub(crate) fn finish(config: &Config, run: &Run, which: &str) -> Result<Changed> {
+    snapshot::finish(run, config.undo.max_size.0)?;
+    bulkhead_changes::forget_runs(&run.box_dir)?;
+    if !run.folder().exists() {
+        return Ok(Changed::default());
+    }
+    let runs = bulkhead_changes::list_runs(std::slice::from_ref(&run.box_dir))?;
+    Ok(sum_up(&Timeline::read(&runs, run)?, run, which).unwrap_or_default())
+}
+
+fn sum_up(timeline: &Timeline, run: &Run, which: &str) -> Option<Changed> {
+    let position = timeline.position(run)?;
+    let changes = timeline.changes(|event| event.step.run == position && !event.is_undone);
+    let git = GitFolders::of(timeline.runs.get(position)?);
+    let is_gone = |change: &&Change| change.after().is_absent();
+    let is_a_repository = |change: &&Change| git.folder_of(&change.path) == Some(&change.path);
+    let deleted: BTreeSet<&Path> =
+        changes.iter().filter(is_gone).filter(is_a_repository).map(|it| &*it.path).collect();
+    let renamed: BTreeSet<&Path> = changes
+        .iter()
+        .filter(|it| it.is_renamed)
+        .filter_map(|it| it.moved_from.as_deref())
+        .collect();
+    let is_counted = |change: &&Change| {
+        let path = change.path.as_path();
+        !change.is_of_a_folder()
+            && !renamed.contains(path)
+            && git.classify(path).is_none_or(|kind| kind == GitFile::Other)
+            && git.folder_of(path).is_none_or(|folder| !deleted.contains(folder))
+    };
+    let mut files: Vec<_> = changes.iter().filter(is_counted).collect();
+    files.sort_by_key(|change| (!is_likely_run(change, run), !change.after().is_absent()));
+    let mut moves = git.ref_moves(timeline, &changes);
+    moves.retain(|moved| !deleted.contains(&*moved.git_folder));
+
+    let mut changed = Changed::default();
+    if !files.is_empty() {
+        changed.totals.push(format!("changed {}", count(files.len(), "file")));
+    }
+    changed
+        .totals
+        .extend(deleted.iter().map(|it| format!("deleted the repository {}", shown(it, run))));
+    if !moves.is_empty() {
+        changed.totals.push(format!("moved {}", count(moves.len(), "git ref")));
+    }
+    for change in files.iter().take(FILES_SHOWN) {
+        let verb = match (change.before(), change.after()) {
+            _ if change.is_renamed => "renamed",
+            (Node::Absent, _) => "added",
+            (_, Node::Absent) => "deleted",
+            _ => "changed",
+        };
+        let note = if is_likely_run(change, run) { " (read it before you run it)" } else { "" };
+        changed.details.push(format!("  {verb} {}{note}", shown(&change.path, run)));
+    }
+    if files.len() > FILES_SHOWN {
+        changed.details.push(format!("  and {} more", files.len() - FILES_SHOWN));
+    }
+    if !changed.totals.is_empty() {
+        changed.details.push(format!(
+            "  `bulkhead diff{which}` shows the changes, and `bulkhead undo{which}` takes them back"
+        ));
+    }
+    Some(changed)
+}
+
+fn is_likely_run(change: &Change, run: &Run) -> bool {
+    let path = shown(&change.path, run);
+    let mut names = path.rsplit('/');
+    let name = names.next().unwrap_or_default();
+    let is_executable = change.after().file().is_some_and(|file| file.mode & 0o111 != 0);
+    let is_known = RUN_BY_NAME.contains(&name)
+        || RUN_BY_ENDING.iter().any(|ending| name.ends_with(ending))
+        || names.any(|folder| RUN_BY_FOLDER.contains(&folder));
+    (is_executable || is_known) && !change.after().is_absent()
+}
+
+fn shown(path: &Path, run: &Run) -> String {
+    as_text(path.strip_prefix(&*run.record.workspace).unwrap_or(path))
+}
+
+fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}

@@ -1,0 +1,68 @@
+//! Finds the box directories that a command means.
+
+use std::path::{Path, PathBuf};
+
+use bulkhead_changes::Run;
+use bulkhead_config::HostEnv;
+use bulkhead_preset::{Project, shown};
+
+use crate::Result;
+
+/// One config's box, or all the boxes of one project.
+pub(crate) struct Boxes {
+    pub host_env: HostEnv,
+    pub box_dirs: Vec<PathBuf>,
+    /// The project's state folder, unless a config was named.
+    pub state: Option<PathBuf>,
+    /// What another verb needs in order to find the same boxes.
+    pub flag: String,
+}
+
+impl Boxes {
+    /// Without a config, the project is the nearest folder in which a box has run, from the current one upwards.
+    pub fn find(config: Option<&Path>) -> Result<Self> {
+        let host_env = HostEnv::from_environment()?;
+        if let Some(config) = config {
+            let box_dirs = vec![bulkhead_config::locate_box_dir(config, &host_env)?];
+            let flag = format!(" --config {}", shown(config, &host_env));
+            return Ok(Self { host_env, box_dirs, state: None, flag });
+        }
+        for folder in host_env.cwd.ancestors() {
+            if let Some(boxes) = Self::of_project(folder, &host_env)? {
+                return Ok(boxes);
+            }
+        }
+        let folder = shown(&host_env.cwd, &host_env);
+        Err(format!("no box has run in {folder}; change to a project's folder, or pass --config")
+            .into())
+    }
+
+    pub fn of_project(folder: &Path, host_env: &HostEnv) -> Result<Option<Self>> {
+        let there = HostEnv { cwd: folder.into(), ..host_env.clone() };
+        let Ok(project) = Project::current(&there) else { return Ok(None) };
+        let Ok(config) = project.config() else { return Ok(None) };
+        let mut box_dirs = Project::box_dirs_in(project.state_folder());
+        // A config from `init` may have been given another box directory.
+        if project.is_initialised() {
+            box_dirs.push(bulkhead_config::locate_box_dir(&config, &there)?);
+            box_dirs.sort();
+            box_dirs.dedup();
+        }
+        let state = Some(project.state_folder().into());
+        Ok(Some(Self { host_env: host_env.clone(), box_dirs, state, flag: String::new() }))
+    }
+
+    /// Oldest first.
+    pub fn runs(&self) -> Result<Vec<Run>> {
+        let fix = "remove that file, or drop all saved changes with `bulkhead clean --changes`";
+        Ok(bulkhead_changes::list_runs(&self.box_dirs)
+            .map_err(|error| format!("{error}\n  fix: {fix}"))?)
+    }
+}
+
+/// `runs` are all of its box's.
+pub(crate) fn is_running(run: &Run, runs: &[Run]) -> bool {
+    let last = runs.iter().rfind(|other| other.box_dir == run.box_dir && other.is_a_box());
+    last.is_some_and(|last| last.record.name == run.record.name)
+        && bulkhead_config::running_pid(&run.box_dir).is_ok_and(|pid| pid.is_some())
+}
