@@ -9,6 +9,7 @@ import mcp_calls
 import memory
 import programs
 import recovery
+import undo_cost
 from cargo_build import clean_build
 from commands import SMALL_COMMAND, small_command
 from goals import A_THIRD, AHEAD, Goal, adds_at_most, at_most, share_of_speed
@@ -48,6 +49,7 @@ def all_rows(sizes: Sizes) -> list[Row]:
     return [
         *command_rows(),
         *file_rows(sizes),
+        *undo_rows(sizes),
         *network_rows(),
         *mcp_rows(),
         *memory_rows(sizes),
@@ -99,6 +101,18 @@ def file_rows(sizes: Sizes) -> Iterator[Row]:
         clean_build,
         needs_rust,
     )
+
+
+def undo_rows(sizes: Sizes) -> Iterator[Row]:
+    peer = "with undo off"
+    for key, verb, command, goal in (
+        ("undo-rewrite", "Rewriting", undo_cost.REWRITE, at_most(1.25)),
+        ("undo-remove", "Removing", undo_cost.REMOVE, at_most(1.25)),
+        ("undo-read", "Reading", undo_cost.READ, at_most(1.05)),
+    ):
+        set_up = undo_cost.with_and_without_undo(command)
+        yield Row(key, f"{verb} {sizes.files:,} files", peer, goal, 7, set_up)
+    yield Row("undo-start", "Start to exit", peer, at_most(1.05), 50, undo_cost.start)
 
 
 def network_rows() -> Iterator[Row]:

@@ -48,5 +48,6 @@ mod terminal;
 mod tools;
 #[cfg(target_os = "linux")]
 mod tutorial;
+mod undo;
 mod view;
 mod view_restart;

@@ -13,10 +13,11 @@ use std::path::Path;
 
 use crate::harness::{Output, Running, TestBox, binary};
 
-const PROGRAMS: [&str; 14] = [
+const PROGRAMS: [&str; 15] = [
     "bulkhead",
     "bulkhead-alias",
     "bulkhead-ask",
+    "bulkhead-changes",
     "bulkhead-console",
     "bulkhead-decider",
     "bulkhead-egress",

@@ -10,6 +10,7 @@ mod logins;
 mod network;
 mod projects;
 mod settings;
+mod space;
 mod start;
 
 use std::process::Command;

@@ -3,6 +3,7 @@
 mod login;
 mod node;
 mod terminal;
+mod undo;
 
 use serde_json::{Value, json};
 
