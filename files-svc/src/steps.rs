@@ -34,14 +34,9 @@ impl Steps {
         self.read_notes();
         let sandbox = thread.origin.sandbox;
         let step = thread.relatives().find_map(|process| self.by_process.get(&(sandbox, process)));
-        match step.and_then(|step| self.actors.get(step)) {
-            // What runs in the agent's own sandbox may be the agent, behind a program that has started it.
-            Some(actor) if &*thread.origin.caller == "agent" => {
-                Actor { works_in_bursts: true, ..actor.clone() }
-            }
-            Some(actor) => actor.clone(),
-            None => unknown_actor(),
-        }
+        let actor =
+            step.and_then(|step| self.actors.get(step)).cloned().unwrap_or_else(unknown_actor);
+        Actor { may_be_the_agent: &*thread.origin.caller == "agent", ..actor }
     }
 
     fn read_notes(&mut self) {
@@ -59,7 +54,7 @@ impl Steps {
             let StepNote { sandbox, pid, step, command, is_session } = note;
             self.by_process.insert((sandbox, pid), step);
             if let Some(command) = command.map(Into::into) {
-                let actor = Actor { key: step, command, is_session, works_in_bursts: is_session };
+                let actor = Actor { key: step, command, is_session, may_be_the_agent: false };
                 self.actors.insert(step, actor);
             }
             rest = after;
@@ -70,5 +65,5 @@ impl Steps {
 
 /// Stands for whatever has no note, such as the kernel when it writes a mapping back.
 pub(crate) fn unknown_actor() -> Actor {
-    Actor { works_in_bursts: true, ..Actor::default() }
+    Actor { is_session: true, ..Actor::default() }
 }

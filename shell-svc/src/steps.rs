@@ -66,16 +66,20 @@ impl Checkpoint {
         let mut note =
             StepNote { sandbox, pid: exec.pid, step: lineage.step, ..StepNote::default() };
         if lineage.step == 0 || is_the_agents_shell {
-            let words: Vec<_> =
-                exec.argv.iter().map(|word| text::as_text(text::path(word))).collect();
+            // A script's first argument is its interpreter.
+            let called = exec.argv.first().filter(|_| exec.script.is_none()).unwrap_or(&exec.typed);
+            let name = text::path(called).file_name().unwrap_or_default();
+            let args = program.args.iter().map(|word| text::as_text(text::path(word)));
+            let words: Vec<_> = [text::as_text(name)].into_iter().chain(args).collect();
             let shell_input = program.is_shell().then(|| ShellInput::of(&words));
             let is_a_server = lineage.starting && matches!(place, Place::Agent | Place::Mcp(_));
             note.is_session = is_a_server || shell_input == Some(ShellInput::Interactive);
             note.step = self.sandboxes.next_number();
             let wrappers = self.setup.agent_utilities.iter().flat_map(|it| &it.command_wrappers);
             let mut command = match shell_input {
-                Some(ShellInput::Script(script)) if !note.is_session => unwrapped(script, wrappers),
-                _ => joined(&words),
+                _ if note.is_session => text::as_text(name),
+                Some(ShellInput::Script(script)) => unwrapped(script, wrappers),
+                _ => shlex::try_join(words.iter().map(String::as_str)).unwrap_or_default(),
             };
             command.truncate(command.floor_char_boundary(MAX_COMMAND_BYTES));
             note.command = Some(command);
@@ -120,13 +124,6 @@ fn unwrapped<'a>(script: &str, mut wrappers: impl Iterator<Item = &'a CommandWra
         }
     });
     inner.unwrap_or_else(|| script.into())
-}
-
-/// The program's name without its folder, and its arguments as one would type them.
-fn joined(argv: &[String]) -> String {
-    let name = argv.iter().take(1).filter_map(|program| program.rsplit('/').next());
-    let words = name.chain(argv.iter().skip(1).map(String::as_str));
-    shlex::try_join(words).unwrap_or_default()
 }
 
 #[cfg(test)]

@@ -6,6 +6,7 @@
 
 mod change;
 mod contents;
+mod event;
 pub mod git;
 mod node;
 mod runs;
@@ -17,11 +18,12 @@ use std::path::{Path, PathBuf};
 
 pub use change::{Change, Part};
 pub use contents::Contents;
+pub use event::{Event, LeftOut, StepId};
 pub use node::{Content, File, Node, Source};
 pub use runs::{
     Kind, RUNS_FOLDER, Reverted, Run, RunRecord, STORE_FOLDER, forget_runs, list_runs, run_name,
 };
-pub use timeline::{Event, LeftOut, StepId, Timeline};
+pub use timeline::Timeline;
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot use {}: {cause}", path.display())]

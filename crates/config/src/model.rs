@@ -6,11 +6,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::error::Span;
-use crate::limits::Limits;
+use crate::limits::{Bytes, Limits};
 use crate::paths::Resolved;
 use crate::proxy::ProxySetting;
 use crate::scores::Score;
-use crate::undo::Undo;
 
 /// `Process::table` of the agent.
 pub(crate) const AGENT: &str = "[agent]";
@@ -91,6 +90,15 @@ pub struct Config {
     pub(crate) linked: Vec<LinkedPath>,
     /// Warnings for the start-up report, without the `bulkhead: warning: ` prefix.
     pub warnings: Vec<String>,
+}
+
+/// `[undo]`.
+#[derive(Debug, Clone)]
+pub struct Undo {
+    pub is_enabled: bool,
+    pub max_size: Bytes,
+    /// Absolute globs for the folders whose changes are not saved.
+    pub left_out: Vec<String>,
 }
 
 /// A path that gives the box access to something, and that leads through a symbolic link.

@@ -7,7 +7,7 @@ use crate::document::Table;
 use crate::error::Diagnostic;
 use crate::labels;
 use crate::limits::{self, Bytes};
-use crate::model::Label;
+use crate::model::{Label, Undo};
 
 const DEFAULT_SIZE: Bytes = Bytes(4 << 30);
 const SIZES: RangeInclusive<Bytes> = Bytes(1 << 20)..=Bytes(1 << 50);
@@ -23,14 +23,6 @@ pub const CACHES: &[&str] = &[
 ];
 /// Folders with one of these labels are not saved. A config that lacks the label gets these patterns.
 const LEFT_OUT: [(&str, &[&str]); 2] = [("dependencies", DEPENDENCIES), ("caches", CACHES)];
-
-#[derive(Debug, Clone)]
-pub struct Undo {
-    pub is_enabled: bool,
-    pub max_size: Bytes,
-    /// Absolute globs for the folders whose changes are not saved.
-    pub left_out: Vec<String>,
-}
 
 pub(crate) fn read(
     table: &Table<'_>,

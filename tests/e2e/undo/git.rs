@@ -37,6 +37,10 @@ fn whatever_git_did_is_undone() {
         test_box.outside("touch README.md; git status");
         test_box.undo(&[]).ok();
         assert_eq!(state(&test_box), before, "{script}");
+        test_box.outside("touch README.md; git status").ok();
+        test_box.bulkhead("redo", &[]).ok();
+        test_box.undo(&[]).ok();
+        assert_eq!(state(&test_box), before, "{script}, redone");
     }
 }
 

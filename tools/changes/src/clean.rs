@@ -13,7 +13,7 @@ use bulkhead_config::{BoxDir, BoxDirError, HostEnv};
 use bulkhead_preset::shown;
 
 use crate::boxes::Boxes;
-use crate::selection::Target;
+use crate::selection;
 use crate::space::{self, Kept};
 use crate::{Result, words};
 
@@ -94,7 +94,7 @@ fn clean_boxes(boxes: &Boxes, options: &Clean) -> Result<u64> {
 fn drop_earlier_runs(boxes: &Boxes, box_dir: &Path) -> Result<bool> {
     let mut runs = boxes.runs()?;
     runs.retain(|run| run.box_dir == box_dir);
-    let last = |is_candidate| Target::select(&Selection::default(), boxes, &runs, is_candidate);
+    let last = |is_candidate| selection::select(&Selection::default(), boxes, &runs, is_candidate);
     let last_changes = last(Run::is_a_box)?.map(|(target, _)| target.run);
     let last_undo = last(|run| !run.is_a_box())?.map(|(target, _)| target.run);
     // An undo that is older than the last changes is of earlier runs, and goes with them.

@@ -11,6 +11,7 @@ mod report;
 mod runs;
 mod selection;
 mod space;
+mod target;
 mod undo;
 mod words;
 

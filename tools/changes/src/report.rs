@@ -7,7 +7,7 @@ use bulkhead_changes::git::{GitFile, GitFolders, RefMove};
 use bulkhead_changes::{Change, Node, StepId, Timeline};
 
 use crate::git_index;
-use crate::selection::Target;
+use crate::target::Target;
 use crate::words::count;
 
 #[derive(Default)]

@@ -8,7 +8,8 @@ use serde_json::json;
 
 use crate::boxes::{Boxes, is_running};
 use crate::report::Report;
-use crate::selection::{self, Target};
+use crate::selection;
+use crate::target::Target;
 use crate::{Result, words};
 
 const RUNS_SHOWN: usize = 20;
@@ -19,7 +20,7 @@ pub(crate) fn show(options: &Runs) -> Result<ExitCode> {
     let lines = match &options.run {
         Some(id) => {
             let selection = Selection { run: Some(id.clone()), ..Selection::default() };
-            match Target::select(&selection, &boxes, &runs, Run::is_a_box)? {
+            match selection::select(&selection, &boxes, &runs, Run::is_a_box)? {
                 Some((target, timeline)) => list_steps(&target.run, &timeline, options.json),
                 None => return Err("no run has changes that are not undone".into()),
             }

@@ -1,99 +1,46 @@
-//! Turns `--run`, `--step`, `--from-step` and paths into a part of a timeline.
+//! Turns `--run`, `--step`, `--from-step` and paths into a target.
 
-use std::collections::BTreeSet;
-use std::ops::RangeInclusive;
 use std::path::{Component, Path, PathBuf};
 use std::time::SystemTime;
 
 use bulkhead_change_store::JOURNAL;
-use bulkhead_changes::{Change, Run, StepId, Timeline};
+use bulkhead_changes::{Run, StepId, Timeline};
 use bulkhead_cli_args::changes::Selection;
 
 use crate::Result;
 use crate::boxes::Boxes;
 use crate::report::Report;
+use crate::target::Target;
 
-const ALL_STEPS: RangeInclusive<u32> = 0..=u32::MAX;
-
-/// Some of what one run did.
-#[derive(Clone)]
-pub(crate) struct Target {
-    pub run: Run,
-    pub steps: RangeInclusive<u32>,
-    /// Empty for all.
-    pub paths: Vec<PathBuf>,
-    /// It includes what has been undone.
-    pub with_undone: bool,
-}
-
-impl Target {
-    pub fn whole(run: &Run) -> Self {
-        Self { run: run.clone(), steps: ALL_STEPS, paths: Vec::new(), with_undone: false }
-    }
-
-    /// `None` if the selection names no run, and none that `is_candidate` has any change left.
-    pub fn select(
-        selection: &Selection,
-        boxes: &Boxes,
-        runs: &[Run],
-        is_candidate: fn(&Run) -> bool,
-    ) -> Result<Option<(Self, Timeline)>> {
-        let paths: Vec<_> = selection.paths.iter().flat_map(|path| absolute(path, boxes)).collect();
-        let step = selection.step.as_deref().or(selection.from_step.as_deref());
-        let (run_of_step, number) = step.map(parse_step).transpose()?.unzip();
-        let found =
-            match run_of_step.flatten().or(selection.run.as_deref()).filter(|id| *id != "last") {
-                Some(id) => {
-                    let run = find_run(id, runs, boxes)?;
-                    Some((Self { paths, ..Self::whole(run) }, read(runs, run)?))
-                }
-                None => last_with_changes(runs, &paths, is_candidate)?,
-            };
-        let Some((mut target, timeline)) = found else { return Ok(None) };
-        if let Some(number) = number {
-            let run = timeline.position(&target.run).unwrap_or_default();
-            if !timeline.steps.contains_key(&StepId { run, number }) {
-                let id = target.run.short_id();
-                let fix = format!("`bulkhead runs{} {id}` lists its steps", boxes.flag);
-                return Err(format!("run {id} has no step {number}\n  fix: {fix}").into());
-            }
-            target.steps = number..=if selection.step.is_some() { number } else { u32::MAX };
+/// `None` if the selection names no run, and none that `is_candidate` has any change left.
+pub(crate) fn select(
+    selection: &Selection,
+    boxes: &Boxes,
+    runs: &[Run],
+    is_candidate: fn(&Run) -> bool,
+) -> Result<Option<(Target, Timeline)>> {
+    let paths: Vec<_> = selection.paths.iter().flat_map(|path| absolute(path, boxes)).collect();
+    let step = selection.step.as_deref().or(selection.from_step.as_deref());
+    let (run_of_step, number) = step.map(parse_step).transpose()?.unzip();
+    let found = match run_of_step.flatten().or(selection.run.as_deref()).filter(|id| *id != "last")
+    {
+        Some(id) => {
+            let run = find_run(id, runs, boxes)?;
+            Some((Target { paths, ..Target::whole(run) }, read(runs, run)?))
         }
-        Ok(Some((target, timeline)))
-    }
-
-    pub fn is_whole_run(&self) -> bool {
-        self.steps == ALL_STEPS
-    }
-
-    pub fn has_step(&self, timeline: &Timeline) -> impl Fn(StepId, bool) -> bool {
-        let position = timeline.position(&self.run);
-        move |step, is_undone| {
-            Some(step.run) == position
-                && self.steps.contains(&step.number)
-                && (self.with_undone || !is_undone)
+        None => last_with_changes(runs, &paths, is_candidate)?,
+    };
+    let Some((mut target, timeline)) = found else { return Ok(None) };
+    if let Some(number) = number {
+        let run = timeline.position(&target.run).unwrap_or_default();
+        if !timeline.steps.contains_key(&StepId { run, number }) {
+            let id = target.run.short_id();
+            let fix = format!("`bulkhead runs{} {id}` lists its steps", boxes.flag);
+            return Err(format!("run {id} has no step {number}\n  fix: {fix}").into());
         }
+        target.steps = number..=if selection.step.is_some() { number } else { u32::MAX };
     }
-
-    pub fn has_path(&self, path: &Path) -> bool {
-        self.paths.is_empty() || self.paths.iter().any(|wanted| path.starts_with(wanted))
-    }
-
-    pub fn changes(&self, timeline: &Timeline) -> Vec<Change> {
-        let has_step = self.has_step(timeline);
-        let mut changes = timeline.changes(|event| has_step(event.step, event.is_undone));
-        let other_ends = self.other_ends_of_renames(&changes);
-        changes.retain(|change| self.has_path(&change.path) || other_ends.contains(&change.path));
-        changes
-    }
-
-    /// Either name of a renamed file stands for both.
-    pub fn other_ends_of_renames(&self, changes: &[Change]) -> BTreeSet<PathBuf> {
-        let renames = changes.iter().filter(|change| change.is_renamed);
-        let ends =
-            renames.filter_map(|change| Some([change.moved_from.clone()?, change.path.clone()]));
-        ends.filter(|ends| ends.iter().any(|end| self.has_path(end))).flatten().collect()
-    }
+    Ok(Some((target, timeline)))
 }
 
 pub(crate) fn read(runs: &[Run], first: &Run) -> Result<Timeline> {

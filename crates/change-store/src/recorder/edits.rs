@@ -25,6 +25,7 @@ const MAX_BLOCKS_IN_A_RANGE: u64 = 256;
 const MAX_KEPT_FOR_ONE_CHANGE: u64 = 8 << 20;
 /// Git's index is merged too, though it is not text.
 const MAX_INDEX_BYTES: u64 = 64 << 20;
+const INDEX_SIGNATURE: &[u8] = b"DIRC";
 /// Beyond this many files, those at rest are forgotten. Their next edit then begins a new change.
 const MAX_FILES: usize = 100_000;
 
@@ -303,18 +304,17 @@ impl Recording {
 
     /// Stores the content that a step has left, if it is of a kind that can be merged and is still in the file.
     pub(super) fn save_for_merging(&mut self, path: &Path, stamp: Stamp) -> Option<Hash> {
-        let is_index = path.ends_with("index") || path.ends_with("index.lock");
-        let most = if is_index { MAX_INDEX_BYTES } else { MAX_TEXT_BYTES };
         if stamp.size == 0 {
             return self.saver.save_file(path, stamp).ok();
         }
-        if stamp.size > most || !self.saver.can_spare(stamp.size) {
+        if stamp.size > MAX_INDEX_BYTES || !self.saver.can_spare(stamp.size) {
             return None;
         }
         let file = disk::open_file(path, stamp.inode).ok()?;
         let mut start = vec![0; TEXT_SAMPLE_BYTES.min(stamp.size as usize)];
         file.read_exact_at(&mut start, 0).ok()?;
-        if !is_index && !is_text(&start) {
+        let is_small_text = stamp.size <= MAX_TEXT_BYTES && is_text(&start);
+        if !is_small_text && !start.starts_with(INDEX_SIGNATURE) {
             return None;
         }
         let content = self.saver.save_open_file(path, &file, stamp.size).ok()?;

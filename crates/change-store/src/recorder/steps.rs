@@ -16,11 +16,10 @@ pub struct Actor {
     /// Tells it from every other actor of the run.
     pub key: u64,
     pub command: Arc<str>,
-    /// It is the agent or an interactive shell.
+    /// It is the agent or an interactive shell, so each burst of its changes is a step.
     pub is_session: bool,
-    /// Its changes come in bursts, each of which is a step. A command's changes are one step, unless it goes on in
-    /// the background.
-    pub works_in_bursts: bool,
+    /// It runs in the agent's own sandbox, so it may be the agent behind a program that has started it.
+    pub may_be_the_agent: bool,
 }
 
 #[derive(Default)]
@@ -50,9 +49,12 @@ impl Steps {
         let goes_on = |(number, last_change): &&(u32, Instant)| {
             let has_paused = last_change.elapsed() >= PAUSE;
             let was_interrupted = self.latest != *number;
-            if actor.works_in_bursts {
+            if actor.is_session {
                 !has_paused && !was_interrupted
+            } else if actor.may_be_the_agent {
+                !was_interrupted
             } else {
+                // Only a command that goes on in the background becomes several steps.
                 !has_paused || !was_interrupted
             }
         };

@@ -6,8 +6,7 @@ use std::path::{Path, PathBuf};
 use bulkhead_change_store::record::{Change, Hash, Record, Stamp, State, Step};
 use bulkhead_change_store::{JOURNAL, journal};
 
-use super::{LeftOut, StepId};
-use crate::{Kind, Result, Run, at, snapshot};
+use crate::{Kind, LeftOut, Result, Run, StepId, at, snapshot};
 
 #[derive(Default)]
 pub(super) struct Entries {

@@ -6,13 +6,13 @@ mod resolve;
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::RangeInclusive;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use bulkhead_change_store::JOURNAL;
 use bulkhead_change_store::record::{self, Step};
 
 use crate::change::{self, Change};
-use crate::{Contents, Node, Result, Run};
+use crate::{Contents, Event, LeftOut, Node, Result, Run, StepId};
 use entries::Entries;
 use present::Present;
 
@@ -26,34 +26,6 @@ pub struct Timeline {
     /// No event is later than this.
     pub read_at: u64,
     present: Present,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct StepId {
-    /// The run's place in `Timeline::runs`.
-    pub run: usize,
-    pub number: u32,
-}
-
-/// One change of one path. A move is an event on the old path, and then one on the new.
-#[derive(Debug, Clone)]
-pub struct Event {
-    pub step: StepId,
-    pub path: PathBuf,
-    pub before: Node,
-    pub after: Node,
-    pub moved_from: Option<PathBuf>,
-    pub is_undone: bool,
-    time: u64,
-}
-
-/// A step has changed something in a folder that is not saved.
-#[derive(Debug, Clone)]
-pub struct LeftOut {
-    pub step: StepId,
-    pub folder: PathBuf,
-    pub is_undone: bool,
-    time: u64,
 }
 
 /// By a run's name and a path, the steps that have been taken back, and up to which time.

@@ -10,8 +10,7 @@ use bulkhead_change_store::record::{Change, Stamp, State};
 
 use super::entries::{Body, Completed, Entry};
 use super::present::Present;
-use super::{Event, StepId};
-use crate::{Contents, File, Node, Source};
+use crate::{Contents, Event, File, Node, Source, StepId};
 
 /// A writer's file has its state noted twice a second. If a crash prevented that, any edit that came this much later,
 /// in nanoseconds, is someone else's.

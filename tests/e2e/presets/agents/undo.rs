@@ -62,7 +62,7 @@ fn claude_code_wrecks_the_work_and_the_repository_and_an_edit_from_outside_is_ke
     if !is_portable() {
         let commands = commands(&test_box);
         assert_eq!([&commands[0], commands.last().unwrap()], [WRECK, "rm -rf .git"]);
-        assert!(commands[1].starts_with("(edits by claude "), "{commands:?}");
+        assert_eq!(commands[1], "(edits by claude)");
     }
 
     test_box.here(&["undo"]).ok();

@@ -20,7 +20,7 @@ fn a_command_is_one_step_with_all_that_it_starts_and_the_agents_own_edits_are_ot
     test_box.config("[agent]\ncommand = ['./agent']\nworkspace = 'project'\n");
     test_box.bulkhead("run", &[]).ok();
     let commands = commands(&test_box);
-    assert!(commands[0].starts_with("(edits by ") && commands[3] == commands[0], "{commands:?}");
+    assert!(commands[0] == "(edits by agent)" && commands[3] == commands[0], "{commands:?}");
     assert_eq!(commands[1..3], [command, "rm e"]);
     assert_eq!(commands.len(), 4);
 

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use crate::boxes::{Boxes, is_running};
 use crate::report::{FileChange, Report};
-use crate::selection::Target;
+use crate::selection;
 use crate::{Result, words};
 use pager::Pager;
 use patch::Patch;
@@ -39,7 +39,7 @@ pub(crate) fn show(options: &Diff) -> Result<ExitCode> {
     let boxes = Boxes::find(options.selection.config.as_deref())?;
     let runs = boxes.runs()?;
     let Some((mut target, timeline)) =
-        Target::select(&options.selection, &boxes, &runs, Run::is_a_box)?
+        selection::select(&options.selection, &boxes, &runs, Run::is_a_box)?
     else {
         let place = if options.selection.paths.is_empty() { "" } else { " there" };
         bulkhead_launcher::output::print(&[format!(

@@ -19,7 +19,8 @@ use bulkhead_proto::text::random_hex;
 
 use crate::boxes::Boxes;
 use crate::report::Report;
-use crate::selection::{self, Target};
+use crate::selection;
+use crate::target::Target;
 use crate::{Result, words};
 use apply::Editor;
 use outcome::Outcome;
@@ -42,7 +43,8 @@ fn take_back(selection: &Selection, how: How, kind: Kind) -> Result<ExitCode> {
     let verb = if kind == Kind::Undo { "undo" } else { "redo" };
     let place = if selection.paths.is_empty() { "" } else { " there" };
     let nothing = format!("there is nothing to {verb}{place}");
-    let Some((mut target, mut timeline)) = Target::select(selection, &boxes, &runs, is_candidate)?
+    let Some((mut target, mut timeline)) =
+        selection::select(selection, &boxes, &runs, is_candidate)?
     else {
         return Err(format!("{nothing}; `bulkhead runs{}` lists the runs", boxes.flag).into());
     };

@@ -9,7 +9,7 @@ use bulkhead_cli_args::changes::How;
 
 use super::plan::{Action, Plan};
 use crate::report::Report;
-use crate::selection::Target;
+use crate::target::Target;
 use crate::words;
 
 /// Unless it is a dry run, only this many plain restorations and removals are listed.
