@@ -146,6 +146,7 @@ mod tests {
             writable: vec!["/usr/src/app".into()],
             agent_binary: "/home/u/agent".into(),
             agent_utilities: Some(AgentUtilities {
+                command_wrappers: Vec::new(),
                 bundled: vec!["rg".into()],
                 wrapper_scripts: true,
             }),
@@ -200,7 +201,11 @@ mod tests {
     fn the_set_up_says_which_utilities_an_agent_may_bring() {
         let listing = |name: &str, wrapper_scripts| ShellSetup {
             workspace: "/usr/src/app/project".into(),
-            agent_utilities: Some(AgentUtilities { bundled: vec![name.into()], wrapper_scripts }),
+            agent_utilities: Some(AgentUtilities {
+                bundled: vec![name.into()],
+                wrapper_scripts,
+                command_wrappers: Vec::new(),
+            }),
             ..setup()
         };
         let is_standard = |setup: &ShellSetup, file: &str| {
