@@ -11,7 +11,7 @@ use bulkhead_bus::proto::{DeciderSetup, Role, Started, Stop, decider_setup, setu
 use bulkhead_bus::service::{self, Launch, ServiceError};
 use bulkhead_bus::{Channel, Endpoint};
 use bulkhead_policy::history::{History, Store, SystemClock};
-use bulkhead_policy::journal::{Entry, Setting};
+use bulkhead_policy::journal::{Entry, Series, Setting};
 use bulkhead_policy::policy::{LoadError, Policy, large_stack_thread};
 use bulkhead_policy::record::Record;
 use bulkhead_policy::vocabulary::Vocabulary;
@@ -190,9 +190,10 @@ impl Run<'_> {
             log.push(vec![Record::control("shadow_started", &setup.box_id, None)]);
         }
         log.push(vec![
-            Record::Journal(Entry::Setting(
-                Setting::new(setup, &in_force.policy, &in_force.labels).into(),
-            )),
+            Record::Journal(
+                Series::Main,
+                Entry::Setting(Setting::new(setup, &in_force.policy, &in_force.labels).into()),
+            ),
             Record::control("policy_installed", policy_name(setup), None),
             Record::control("discovery_complete", &setup.box_id, None),
         ]);

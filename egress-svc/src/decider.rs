@@ -13,7 +13,7 @@ use crate::connections::RevocationGuard;
 use crate::limits;
 use crate::meter::Meter;
 use crate::threads::BlockingPool;
-use crate::usage::{Call, Reply};
+use crate::usage::{Call, Counts, Reply};
 
 /// The client for the decider, and the threads on which its blocking calls run.
 pub struct Bus {
@@ -45,6 +45,8 @@ pub struct Decider {
 pub struct Permitted {
     decider: Decider,
     runtime: Handle,
+    /// The id of the last verdict.
+    id: String,
     /// The ids of the verdicts for which history needs the outcome.
     awaited: Vec<String>,
     /// A history rule reads the token counts of the reply.
@@ -56,6 +58,12 @@ pub struct Permitted {
     /// The effect may have happened, so an early end is indeterminate and not a failure.
     begun: bool,
     meter: Option<Meter>,
+}
+
+/// Takes the token counts of a permitted request for the log, if no rule reads them.
+pub struct TokenLog {
+    decider: Decider,
+    id: String,
 }
 
 /// Why there is no permit. The message is the sentence for the agent.
@@ -152,6 +160,7 @@ impl Decider {
                 .ignores_body_bytes
                 .store(verdicts.iter().all(|it| it.ignores_body_bytes), Relaxed);
             Round::Break(Ok(Permitted {
+                id: verdicts.last().map(|verdict| verdict.id.clone()).unwrap_or_default(),
                 awaited: permit.awaited().map(String::from).collect(),
                 awaits_usage: verdicts.iter().any(|verdict| verdict.awaits_usage),
                 decider,
@@ -200,6 +209,10 @@ impl Permitted {
         self.meter = meter;
     }
 
+    pub fn token_log(&self) -> TokenLog {
+        TokenLog { decider: self.decider.clone(), id: self.id.clone() }
+    }
+
     pub fn reads_usage(&self) -> bool {
         matches!(self.reply, Reply::Reading(_))
     }
@@ -227,9 +240,29 @@ impl Permitted {
             body_bytes,
             input_tokens: usage.map(|usage| usage.input_tokens),
             output_tokens: usage.map(|usage| usage.output_tokens),
+            only_usage: false,
         };
         let outcomes = self.awaited.drain(..).map(|id| Outcome { id, ..outcome.clone() }).collect();
         Some(self.runtime.spawn(self.decider.clone().report(outcomes)))
+    }
+}
+
+impl TokenLog {
+    /// Reports what a reply has said of its tokens, if anything. It waits only briefly.
+    pub async fn add(&self, counts: Counts) {
+        if counts.input.is_none() && counts.output.is_none() {
+            return;
+        }
+        let outcome = Outcome {
+            id: self.id.clone(),
+            input_tokens: counts.input,
+            output_tokens: Some(counts.output.unwrap_or(counts.output_so_far)),
+            only_usage: true,
+            ..Outcome::default()
+        };
+        let report = self.decider.clone().report(vec![outcome]);
+        // A failure is logged where it happens.
+        drop(tokio::time::timeout(limits::USAGE_GRACE, report).await);
     }
 }
 

@@ -49,7 +49,8 @@ pub const QUICK_MEASURE_BYTES: usize = 256 << 10;
 pub const QUICK_MEASURE_PAUSE: Duration = Duration::from_millis(20);
 /// How long the rest of an unwanted body is discarded, so that its sender gets to read the answer.
 pub const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long a model's reply is still read for its usage after the client has hung up.
+/// How long a model's reply is still read for its usage after the client has hung up, and how long
+/// its end waits for counts that only the log needs to be reported.
 pub const USAGE_GRACE: Duration = Duration::from_secs(1);
 
 /// The number of hosts whose token counts are remembered. A further one is always treated as new.

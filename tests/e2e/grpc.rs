@@ -204,7 +204,7 @@ fn a_watcher_sees_what_the_log_prints() {
     let mut running = test_box.start();
     let mut watcher = play(&test_box, "watch", "grpc");
     watcher.expect("watching\n");
-    running.ask("bash -c 'cat README.md .env; sort -r'");
+    running.ask("bash -c 'mv scratch.txt moved; cat README.md .env; sort -r'");
     let watched = watcher.expect("no_sort") + watcher.expect("\n").as_str();
     running.finish().ok();
     let parse = |text: &str| -> Vec<Value> {
@@ -213,6 +213,7 @@ fn a_watcher_sees_what_the_log_prints() {
     let watched = parse(&watched);
     let logged = parse(test_box.bulkhead("log", &["--json"]).ok());
     assert!(watched.iter().any(|decision| decision["rule"] == "no_env"));
+    assert!(watched.iter().any(|decision| decision["moved_from"] == "~/project/scratch.txt"));
     assert!(logged.windows(watched.len()).any(|run| run == watched), "{watched:#?}\n{logged:#?}");
 }
 

@@ -29,6 +29,7 @@ mod leases;
 #[cfg(target_os = "linux")]
 mod letter_case;
 mod limits;
+mod log;
 mod mcp;
 mod network;
 mod portable;

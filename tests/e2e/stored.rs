@@ -67,8 +67,9 @@ fn a_boxs_log_journal_and_tool_catalog_can_be_read_before_and_after_a_new_run() 
         assert_prints(&stored.with_config(&["policy", "replay"]), &["would change 0 of "]);
         stored.with_config(&["policy", "generate-schema", "--output-dir", "schema"]).ok();
         assert!(stored.test_box.read("user/schema/actions.cedarschema").contains("\"pay\""));
-        stored.shell("true").ok();
+        stored.shell("ls -l").ok();
     }
+    assert_prints(&stored.with_config(&["log", "--verify"]), &["lines 1 to ", "reads 1 to "]);
 }
 
 #[test]

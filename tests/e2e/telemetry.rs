@@ -107,14 +107,17 @@ fn every_target_gets_what_it_includes_by_the_time_the_box_has_stopped() {
     output.says("is a copy of this box's log").never_shows(KEY);
 
     let own = Export::in_file(&test_box, LOG);
-    assert!(own.records().len() > 400 && own.records().len() == own.spans().len());
+    let all = Export::in_file(&test_box, "new/all.jsonl");
+    assert!(all.records().len() > 400 && all.records().len() == all.spans().len());
+    assert_eq!(all.values("strands.box.policy.verdict").len(), test_box.decisions().len());
     assert_eq!(
         own.values("strands.box.control.operation"),
         ["box_started", "policy_installed", "discovery_complete", "box_stopped"]
     );
-    for copy in [Export::in_file(&test_box, "new/all.jsonl"), Export::posted(&sink, "/base")] {
-        assert!(copy.records() == own.records() && copy.spans() == own.spans());
-    }
+    assert!(own.records().iter().all(|record| all.records().contains(record)));
+    assert!(own.spans().iter().all(|span| all.spans().contains(span)));
+    let posted = Export::posted(&sink, "/base");
+    assert!(posted.records() == all.records() && posted.spans() == all.spans());
     assert!(
         sink.received("post")
             .iter()

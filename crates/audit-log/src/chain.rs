@@ -2,17 +2,10 @@
 //! in a stamp. The stamp is the first attribute of the line's resource, so that the line is still an
 //! ordinary OTLP request.
 
-use std::fmt::{self, Display, Formatter};
-use std::io;
-use std::path::Path;
-
 use ring::digest::{Context, SHA256};
 
 use crate::names;
 
-/// Says where the chain begins and ends, so that lines cannot go missing there unnoticed.
-pub(crate) const HEAD_NAME: &str = "records.head";
-const HEAD_VERSION: &str = "1";
 const ATTRIBUTES: &[u8] = br#""attributes":["#;
 const STAMP_END: &[u8] = br#""}},"#;
 
@@ -24,23 +17,15 @@ pub struct Mark {
     pub hash: String,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct Head {
-    /// Lines before this one were rotated away.
-    pub first: u64,
-    /// The last line that is known to be on disk.
-    pub last: Mark,
-}
-
 impl Mark {
-    pub(crate) fn origin() -> Self {
+    pub fn origin() -> Self {
         Self { number: 0, hash: "0".repeat(64) }
     }
 
     /// Appends the line with its stamp, and returns its mark. Fails if it has no resource.
     pub(crate) fn seal(&self, line: &[u8], out: &mut Vec<u8>) -> Option<Self> {
         let (before, after) = split(line)?;
-        let next = self.followed_by(before, after);
+        let next = self.followed_by(&[before, after]);
         let stamp = format!("{}{}:{}:{}", stamp_start(), next.number, self.hash, next.hash);
         [before, stamp.as_bytes(), STAMP_END, after].iter().for_each(|part| out.extend(*part));
         Some(next)
@@ -48,7 +33,7 @@ impl Mark {
 
     /// Reads a line's stamp, and returns the previous line's mark and its own. Returns `None` if the
     /// line has no stamp or does not match its hash.
-    pub(crate) fn read(line: &[u8]) -> Option<(Self, Self)> {
+    pub fn read(line: &[u8]) -> Option<(Self, Self)> {
         let (before, rest) = split(line)?;
         let rest = rest.strip_prefix(stamp_start().as_bytes())?;
         let (stamp, rest) = rest.split_at(rest.iter().position(|byte| *byte == b'"')?);
@@ -56,55 +41,41 @@ impl Mark {
         let (previous, hash) = hashes.split_once(':')?;
         let previous =
             Self { number: number.parse::<u64>().ok()?.checked_sub(1)?, hash: previous.into() };
-        let own = previous.followed_by(before, rest.strip_prefix(STAMP_END)?);
+        let own = previous.followed_by(&[before, rest.strip_prefix(STAMP_END)?]);
         (own.hash == hash && own.number.to_string() == number).then_some((previous, own))
     }
 
-    fn followed_by(&self, before: &[u8], after: &[u8]) -> Self {
+    /// The number in a line's stamp, which is not checked against its hash.
+    pub fn number_of(line: &[u8]) -> Option<u64> {
+        let stamp = split(line)?.1.strip_prefix(stamp_start().as_bytes())?;
+        str::from_utf8(stamp.split(|byte| *byte == b':').next()?).ok()?.parse().ok()
+    }
+
+    /// The mark of the next line, which is made of these parts.
+    pub fn followed_by(&self, parts: &[&[u8]]) -> Self {
         let number = self.number.saturating_add(1);
         let mut context = Context::new(&SHA256);
-        [format!("{number}:{}:", self.hash).as_bytes(), before, after]
-            .iter()
-            .for_each(|part| context.update(part));
+        context.update(format!("{number}:{}:", self.hash).as_bytes());
+        parts.iter().for_each(|part| context.update(part));
         Self { number, hash: bulkhead_proto::text::hex(context.finish()) }
     }
 }
 
-impl Head {
-    /// `None` if it is absent or not understood.
-    pub fn read(folder: &Path) -> io::Result<Option<Self>> {
-        let text = match std::fs::read(folder.join(HEAD_NAME)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            other => String::from_utf8_lossy(&other?).into_owned(),
-        };
-        let parse = || match text.split_whitespace().collect::<Vec<_>>().as_slice() {
-            [HEAD_VERSION, first, number, hash]
-                if hash.len() == 64 && hash.bytes().all(|byte| byte.is_ascii_hexdigit()) =>
-            {
-                Some(Self {
-                    first: first.parse().ok()?,
-                    last: Mark { number: number.parse().ok()?, hash: (*hash).into() },
-                })
-            }
-            _ => None,
-        };
-        Ok(parse())
-    }
-}
-
-/// Always the same length, and within one sector, so that a write replaces it whole.
-impl Display for Head {
-    fn fmt(&self, formatter: &mut Formatter<'_>) -> fmt::Result {
-        writeln!(
-            formatter,
-            "{HEAD_VERSION} {:020} {:020} {}",
-            self.first, self.last.number, self.last.hash
+/// Whether this is a single line whose first attribute says that the agent is its source. Such a
+/// line is never read as a decision.
+pub fn is_agents_line(line: &[u8]) -> bool {
+    let signal = ["Logs", "Spans", "Metrics"].into_iter().find_map(|signal| {
+        line.strip_prefix(
+            format!(r#"{{"resource{signal}":[{{"resource":{{"attributes":["#).as_bytes(),
         )
-    }
+    });
+    let source = format!(r#"{{"key":"{}","value":{{"stringValue":"agent"}}}}"#, names::SOURCE);
+    signal.is_some_and(|rest| without_stamp(rest).starts_with(source.as_bytes()))
+        && line.iter().position(|byte| *byte == b'\n').is_some_and(|at| at + 1 == line.len())
 }
 
 /// A resource's attributes, after the stamp if they have one.
-pub(crate) fn without_stamp(attributes: &[u8]) -> &[u8] {
+fn without_stamp(attributes: &[u8]) -> &[u8] {
     let rest = attributes.strip_prefix(stamp_start().as_bytes()).and_then(|stamp| {
         stamp.get(stamp.iter().position(|byte| *byte == b'"')?..)?.strip_prefix(STAMP_END)
     });

@@ -45,6 +45,8 @@ pub struct Decision {
     /// The operation on a file, such as `read_content`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub operation: Option<String>,
+    #[serde(flatten)]
+    pub rename: Option<Rename>,
     /// The method of an HTTP request.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub method: Option<String>,
@@ -71,13 +73,20 @@ pub struct Decision {
     pub score_failures: BTreeMap<String, String>,
 }
 
+/// The two names in a rename. A denial's resource may be either, or a path below one of them.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Rename {
+    pub moved_from: String,
+    pub moved_to: String,
+}
+
 impl Decision {
     /// Whether this is a final denial. A request that is held is decided again.
     pub fn is_refusal(&self) -> bool {
         self.verdict == Verdict::Deny && self.cause != "held"
     }
 
-    pub(crate) fn to_json(&self) -> String {
+    pub fn to_json(&self) -> String {
         printable_json(&serde_json::to_string(self).unwrap_or_default())
     }
 
@@ -93,7 +102,15 @@ impl Decision {
             }
         }
         if let Some(operation) = &self.operation {
-            subject.push_str(&format!(" ({operation})"));
+            subject = match &self.rename {
+                None => format!("{subject} ({operation})"),
+                Some(Rename { moved_from, moved_to }) if *moved_to == self.resource => {
+                    format!("{moved_from} -> {subject} ({operation})")
+                }
+                Some(Rename { moved_from, moved_to }) => {
+                    format!("{subject} ({operation}, to move {moved_from} -> {moved_to})")
+                }
+            };
         }
         let scores = self.scores.iter().map(|(name, value)| format!("{name} {value}"));
         let failures = self.score_failures.keys().map(|name| format!("{name} unknown"));

@@ -41,6 +41,8 @@ pub const DETERMINING_IDS: &str = "strands.box.policy.determining.ids";
 pub const CALLER: &str = "bulkhead.caller";
 pub const SUBCOMMAND: &str = "bulkhead.process.subcommand";
 pub const FILE_OPERATION: &str = "bulkhead.file.operation";
+pub const MOVED_FROM: &str = "bulkhead.file.moved_from";
+pub const MOVED_TO: &str = "bulkhead.file.moved_to";
 pub const FINDINGS: &str = "bulkhead.findings";
 /// A score's name follows each of these two.
 pub const SCORE: &str = "bulkhead.score.";
@@ -52,6 +54,12 @@ pub const CONTROL_OUTCOME: &str = "strands.box.control.outcome";
 pub const CONTROL_SUBJECT: &str = "strands.box.control.subject";
 pub const CONTROL_REASON: &str = "strands.box.control.reason";
 pub const CONTROL_DETAIL: &str = "strands.box.control.detail";
+pub const INPUT_TOKENS: &str = "gen_ai.usage.input_tokens";
+pub const OUTPUT_TOKENS: &str = "gen_ai.usage.output_tokens";
+
+// Values of [`CONTROL_OPERATION`] that readers look for.
+pub const RULE_RESET: &str = "rule_reset";
+pub const TOKENS_USED: &str = "tokens_used";
 
 // Values of [`RULE`] when no rule of the policy decided.
 pub const DEFAULT_DENY: &str = "<default-deny>";

@@ -44,8 +44,8 @@ impl<'a> Attributes<'a> {
         }
     }
 
-    pub fn number(&mut self, key: impl Into<Cow<'a, str>>, number: u32) {
-        let value = Value { int_value: Some(number.to_string().into()), ..Value::default() };
+    pub fn number(&mut self, key: impl Into<Cow<'a, str>>, number: impl Into<u64>) {
+        let value = Value { int_value: Some(number.into().to_string().into()), ..Value::default() };
         self.0.push(Attribute { key: key.into(), value });
     }
 

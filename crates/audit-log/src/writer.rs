@@ -2,23 +2,33 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use crate::chain::{HEAD_NAME, Head, Mark};
-use crate::{FILE_NAME, files, open_log, rotate_log};
+use crate::chain::Mark;
+use crate::head::HeadFile;
+use crate::reads::{Read, ReadsWriter};
+use crate::rotation::{NumberedFiles, Rotation, open_log, rotate_log};
 
+/// The log's name inside a box's log folder.
+pub const FILE_NAME: &str = "records.jsonl";
+/// A rotated file is named for the number of its last line.
+pub const ROTATED_FILES: NumberedFiles =
+    NumberedFiles { prefix: "records.", digits: 12, suffix: ".jsonl" };
+
+/// The room on disk for each part of the log.
 #[derive(Debug, Clone, Copy)]
-pub struct Rotation {
-    /// A file this large is rotated before the next write.
-    pub file_bytes: u64,
-    /// How many rotated files are kept.
-    pub kept: usize,
+pub struct Limits {
+    pub lines: Rotation,
+    pub reads: Rotation,
 }
 
-impl Default for Rotation {
+impl Default for Limits {
     fn default() -> Self {
-        Self { file_bytes: 64 << 20, kept: 16 }
+        Self {
+            lines: Rotation { file_bytes: 32 << 20, kept_bytes: 300 << 20 },
+            reads: Rotation { file_bytes: 4 << 20, kept_bytes: 28 << 20 },
+        }
     }
 }
 
@@ -26,45 +36,40 @@ pub struct Writer {
     folder: PathBuf,
     rotation: Rotation,
     file: File,
-    head_file: File,
-    /// What `head_file` holds.
-    head: Head,
+    head_file: HeadFile,
     /// The last line written, which may be ahead of the head.
     tip: Mark,
+    reads: ReadsWriter,
 }
 
 impl Writer {
-    pub fn open(folder: &Path, rotation: Rotation) -> io::Result<Self> {
+    pub fn open(folder: &Path, limits: Limits) -> io::Result<Self> {
         let file = open_log(&current(folder)?)?;
         let whole = line_start(&file, file.metadata()?.len())?;
         // A crash in the middle of a write leaves part of a line.
         if whole < file.metadata()?.len() {
             file.set_len(whole)?;
         }
-        let found = Head::read(folder)?;
-        let head = found.clone().unwrap_or(Head { first: 1, last: Mark::origin() });
+        let head_file = HeadFile::open(folder)?;
+        let last = &head_file.head().last;
         // If the file ends before the head says it does, lines were removed. The chain then goes on
-        // from the head, so that `verify` still finds the gap.
-        let tip = last_mark(&file, whole)?.filter(|mark| mark.number > head.last.number);
-        let head_file = File::options()
-            .write(true)
-            .create(true)
-            .truncate(false)
-            .mode(0o600)
-            .open(folder.join(HEAD_NAME))?;
-        let writer = Self {
+        // from the head, so that verification still finds the gap.
+        let tip = last_mark(&file, whole)?.filter(|mark| mark.number > last.number);
+        Ok(Self {
             folder: folder.into(),
-            rotation,
+            rotation: limits.lines,
             file,
+            tip: tip.unwrap_or(last.clone()),
             head_file,
-            tip: tip.unwrap_or(head.last.clone()),
-            head,
-        };
-        if found.is_none() {
-            writer.head_file.set_len(0)?;
-            writer.write_head()?;
-        }
-        Ok(writer)
+            reads: ReadsWriter::new(folder, limits.reads),
+        })
+    }
+
+    /// Makes all of the reads durable, or writes none. Their positions count the lines of the next
+    /// [`Self::append`] from 1. Reads go first, so that whoever finds a line can find the reads
+    /// before it.
+    pub fn append_reads(&mut self, reads: &[Read<'_>]) -> io::Result<()> {
+        self.reads.append(reads, self.tip.number, &mut self.head_file)
     }
 
     /// Writes all of the lines or none.
@@ -88,15 +93,14 @@ impl Writer {
     /// Makes what has been appended durable. Only then may the head say that it is there.
     pub fn sync(&mut self) -> io::Result<()> {
         self.file.sync_data()?;
-        self.head.last = self.tip.clone();
-        self.write_head()
+        self.head_file.update(|head| head.last = self.tip.clone())
     }
 
     /// Can be tried again after a failure at any point.
     fn rotate(&mut self) -> io::Result<()> {
         self.sync()?;
-        self.head_file.sync_data()?;
-        let rotated_path = self.folder.join(files::rotated_name(self.tip.number));
+        self.head_file.sync()?;
+        let rotated_path = ROTATED_FILES.path(&self.folder, self.tip.number);
         let path = current(&self.folder)?;
         self.file = if rotated_path.exists() {
             open_log(&path)?
@@ -104,20 +108,12 @@ impl Writer {
             rotate_log(&path, &rotated_path)?
         };
         File::open(&self.folder)?.sync_all()?;
-        let rotated = files::rotated(&self.folder)?;
-        for (last_line, path) in
-            rotated.iter().take(rotated.len().saturating_sub(self.rotation.kept))
-        {
-            self.head.first = last_line.saturating_add(1);
-            self.write_head()?;
-            self.head_file.sync_data()?;
+        for (last_line, path) in self.rotation.expired(&ROTATED_FILES.list(&self.folder)?)? {
+            self.head_file.update(|head| head.first = last_line.saturating_add(1))?;
+            self.head_file.sync()?;
             fs::remove_file(path)?;
         }
         Ok(())
-    }
-
-    fn write_head(&self) -> io::Result<()> {
-        self.head_file.write_all_at(self.head.to_string().as_bytes(), 0)
     }
 }
 

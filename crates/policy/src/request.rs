@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use bulkhead_audit_log::Rename;
 use bulkhead_proto::address::embedded_v4;
 use bulkhead_proto::v1::ask::Input;
 use bulkhead_proto::v1::{
@@ -144,6 +145,7 @@ impl Request {
 
     fn file(&mut self, file: &FileInput, vocabulary: &Vocabulary) -> Checked<()> {
         require(is_resolved(&file.path), "path")?;
+        require(file.moved_from.is_empty() || is_resolved(&file.moved_from), "moved_from")?;
         let (_, operation) = file_operation(file.operation()).ok_or(InvalidField("operation"))?;
         let ty = self.action.operation_type().ok_or(InvalidField("operation"))?;
         let path = vocabulary.home.canonical(&file.path);
@@ -338,7 +340,12 @@ pub fn describe(ask: &Ask, home: &Home, is_public: impl Fn(&str) -> bool) -> Opt
     let (action, resource, details) = match ask.input.as_ref()? {
         Input::File(file) => {
             let (action, operation) = file_operation(file.operation())?;
-            (action, home.canonical(&file.path), Details::File { operation })
+            let path = home.canonical(&file.path);
+            let rename = (!file.moved_from.is_empty()).then(|| {
+                let moved_from = clip(&home.canonical(&file.moved_from));
+                Box::new(Rename { moved_from, moved_to: clip(&path) })
+            });
+            (action, path, Details::File { operation, rename })
         }
         Input::Connect(connect) => {
             let host = clip(&connect.host);

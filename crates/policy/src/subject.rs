@@ -1,5 +1,6 @@
 //! Describes a request for the log and for denials, with long values cut and possible secrets redacted.
 
+use bulkhead_audit_log::Rename;
 use bulkhead_proto::text::printable;
 use bulkhead_proto::v1::Score;
 
@@ -63,6 +64,7 @@ pub enum Details {
     None,
     File {
         operation: &'static str,
+        rename: Option<Box<Rename>>,
     },
     Network {
         id: String,
@@ -86,6 +88,15 @@ impl Subject {
     pub fn attribute_to(&mut self, decisive: &Tool) {
         if let Details::Mcp { tool, .. } = &mut self.details {
             *tool = Some(Tool::new(&decisive.namespace, &clip(&decisive.name)));
+        }
+    }
+
+    /// Marks this as a step of the rename that `last` stands for, if it stands for one.
+    pub fn join_rename(&mut self, last: &Self) {
+        if let (Details::File { rename, .. }, Details::File { rename: whole, .. }) =
+            (&mut self.details, &last.details)
+        {
+            rename.clone_from(whole);
         }
     }
 

@@ -42,6 +42,10 @@ impl Feed {
         watcher
     }
 
+    pub fn is_watched(&self) -> bool {
+        lock(&self.0).iter().any(|watcher| watcher.strong_count() > 0)
+    }
+
     /// `decisions` is how many of those the lines hold.
     pub fn offer(&self, lines: &[u8], decisions: u64) {
         let watchers: Vec<_> = lock(&self.0).iter().filter_map(Weak::upgrade).collect();

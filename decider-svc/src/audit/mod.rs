@@ -11,10 +11,11 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant, SystemTime};
 
-use bulkhead_audit_log::{Rotation, Writer};
+use bulkhead_audit_log::reads::Read;
+use bulkhead_audit_log::{Limits, Writer};
 use bulkhead_bus::proto::{DeciderSetup, Role};
-use bulkhead_policy::journal::Journal;
-use bulkhead_policy::record::{Encoder, Record, cannot_write};
+use bulkhead_policy::journal::{self, Journal};
+use bulkhead_policy::record::{Encoded, Encoder, Record, cannot_write};
 
 use crate::lock;
 pub use export::Export;
@@ -31,12 +32,19 @@ const BATCH_BYTES: usize = 1 << 20;
 /// A role with this much in the queue has its decisions held back. No other role does.
 const MAX_QUEUE_BYTES: usize = 8 << 20;
 /// The agent's own telemetry gets one file's worth in a run, so it cannot rotate decisions away.
-const MAX_RELAYED_BYTES: usize = 64 << 20;
+const MAX_RELAYED_BYTES: usize = 32 << 20;
 /// How long a role is held back before its asks are refused.
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The records to write, and the senders that wait for them to be written.
 type Batch = (Vec<(SystemTime, Record)>, Vec<mpsc::Sender<()>>);
+
+/// A part of a batch, which is written whole or not at all.
+#[derive(Clone, Copy)]
+pub enum Part<'a> {
+    Reads(&'a [Read<'a>]),
+    Lines(&'a [u8]),
+}
 
 #[derive(Debug, Clone, thiserror::Error)]
 pub enum LogError {
@@ -86,14 +94,14 @@ impl Log {
     /// Writes the control record `first` before it returns, so a box whose log is unwritable does not start.
     pub fn open(setup: &DeciderSetup, first: Record, export: Option<Export>) -> io::Result<Self> {
         let folder = Path::new(&setup.log_folder);
-        let journal = Some(Journal::new(Path::new(&setup.history_folder)));
-        let started = Writer::open(folder, Rotation::default()).and_then(|mut writer| {
+        let journal = Journal::new(Path::new(&setup.history_folder), journal::Limits::default());
+        let started = Writer::open(folder, Limits::default()).and_then(|mut writer| {
             // The start does not wait for the disk: the next batch follows at once.
             let mut is_first = true;
-            Self::start(&setup.box_id, &setup.run_id, first, journal, move |lines: &[u8]| {
-                writer.append(lines)?;
-                if let Some(export) = &export {
-                    export.offer(lines);
+            Self::start(&setup.box_id, &setup.run_id, first, Some(journal), export, move |part| {
+                match part {
+                    Part::Reads(reads) => return writer.append_reads(reads),
+                    Part::Lines(lines) => writer.append(lines)?,
                 }
                 // A failed sync is not returned, since the caller would then write the lines again.
                 if !std::mem::take(&mut is_first)
@@ -107,16 +115,20 @@ impl Log {
         started.map_err(|error| io::Error::new(error.kind(), cannot_write(folder, &error)))
     }
 
-    /// `append` writes all of its lines or none.
     pub fn start(
         box_id: &str,
         run_id: &str,
         first: Record,
         mut journal: Option<Journal>,
-        mut append: impl FnMut(&[u8]) -> io::Result<()> + Send + 'static,
+        export: Option<Export>,
+        mut append: impl FnMut(Part<'_>) -> io::Result<()> + Send + 'static,
     ) -> io::Result<Self> {
         let mut encoder = Encoder::new(box_id, run_id)?;
-        append(encoder.encode(&[(SystemTime::now(), first)]))?;
+        let lines = encoder.encode(&[(SystemTime::now(), first)], false).lines;
+        append(Part::Lines(&lines))?;
+        if let Some(export) = &export {
+            export.offer(&lines);
+        }
         let shared = Arc::new(Shared::default());
         let writing = Arc::clone(&shared);
         let writer = std::thread::Builder::new().name("log".into()).spawn(move || {
@@ -125,7 +137,7 @@ impl Log {
                 let mut entries = Vec::new();
                 for (time, record) in records {
                     match record {
-                        Record::Journal(entry) => entries.push((time, entry)),
+                        Record::Journal(series, entry) => entries.push((time, series, entry)),
                         record => batch.push((time, record)),
                     }
                 }
@@ -137,11 +149,21 @@ impl Log {
                 if batch.is_empty() {
                     continue;
                 }
-                let lines = encoder.encode(&batch);
-                writing.write(lines, &mut append);
+                let wants_copy = export.is_some() || writing.feed.is_watched();
+                let Encoded { lines, reads, copy } = encoder.encode(&batch, wants_copy);
+                if !reads.is_empty() && !writing.write(Part::Reads(&reads), &mut append) {
+                    continue;
+                }
+                if !lines.is_empty() && !writing.write(Part::Lines(&lines), &mut append) {
+                    continue;
+                }
                 receipts.iter().for_each(|receipt| _ = receipt.send(()));
+                let copy = copy.unwrap_or(lines);
+                if let Some(export) = &export {
+                    export.offer(&copy);
+                }
                 let is_decision = |(_, record): &&_| matches!(record, Record::Decision { .. });
-                writing.feed.offer(lines, batch.iter().filter(is_decision).count() as u64);
+                writing.feed.offer(&copy, batch.iter().filter(is_decision).count() as u64);
             }
         })?;
         Ok(Self { shared, violations: Mutex::default(), writer: Mutex::new(Some(writer)) })
@@ -286,18 +308,19 @@ impl Shared {
             .then(|| (std::mem::take(&mut queue.records), std::mem::take(&mut queue.receipts)))
     }
 
-    /// Tries until the lines are written or the log is closed: a full disk can empty again.
-    fn write(&self, lines: &[u8], append: &mut impl FnMut(&[u8]) -> io::Result<()>) {
+    /// Tries until the part is written or the log is closed: a full disk can empty again. Returns
+    /// whether it was written.
+    fn write(&self, part: Part<'_>, append: &mut impl FnMut(Part<'_>) -> io::Result<()>) -> bool {
         loop {
             let last_try = lock(&self.queue).closing;
-            let failure = append(lines).err();
+            let failure = append(part).err();
             let mut queue = lock(&self.queue);
             if let (None, Some(error)) = (&queue.failure, &failure) {
                 tracing::error!(%error, "denying every request until the log can be written");
             }
             queue.failure = failure.map(|error| LogError::Unwritable(error.into()));
             if queue.failure.is_none() || last_try {
-                return;
+                return queue.failure.is_none();
             }
             self.room.notify_all();
             drop(self.work.wait_timeout_while(queue, BATCH_DELAY, |queue| !queue.closing));

@@ -7,7 +7,7 @@ use bulkhead_policy::decision::{Decision, Waiver};
 use bulkhead_policy::evaluation::{Disposition, Evaluation, enforced, is_respelled, to_approve};
 use bulkhead_policy::event;
 use bulkhead_policy::history::Transaction;
-use bulkhead_policy::journal::{self, Entry, JournaledAsk};
+use bulkhead_policy::journal::{self, Entry, JournaledAsk, Series};
 use bulkhead_policy::policy::Policy;
 use bulkhead_policy::record::Record;
 use bulkhead_policy::request::{Exemption, InvalidField, MAX_ID_BYTES, Request, describe};
@@ -43,7 +43,8 @@ pub(super) struct RequestContext<'a> {
     pub is_repeat: bool,
     /// The asks to write to the journal.
     pub journaled: Vec<JournaledAsk>,
-    pub outcomes: Vec<Outcome>,
+    /// What the journal and the log get of the outcomes.
+    pub outcome_records: Vec<Record>,
 }
 
 impl RequestContext<'_> {
@@ -72,13 +73,16 @@ impl RequestContext<'_> {
         let mut answers = Vec::with_capacity(asks.len());
         for (ask, whole, subject) in completed {
             let later = asks.get(answers.len() + 1..).unwrap_or_default();
-            let answer = self.answer(ask, &whole, subject, later);
-            let denied = !answer.verdict.permits();
-            answers.push(answer);
-            if denied {
+            let mut answer = self.answer(ask, &whole, subject, later);
+            if !answer.verdict.permits() {
+                if let Some(last) = later.last().and_then(|last| self.describe(last)) {
+                    answer.subject.join_rename(&last);
+                }
+                answers.push(answer);
                 self.transaction.withdraw();
                 return Ok(answers);
             }
+            answers.push(answer);
         }
         if !self.is_repeat {
             self.decider.approvals.spend(asks);
@@ -255,10 +259,18 @@ impl RequestContext<'_> {
     }
 
     pub fn settle(&mut self, outcome: &Outcome) -> Result<(), RequestError> {
+        if outcome.only_usage {
+            if self.role != Role::Egress {
+                return Err(RequestError::UsageFromOtherRole);
+            }
+            self.outcome_records.extend(Record::tokens(outcome));
+            return Ok(());
+        }
+        let journaled = |series| Record::Journal(series, Entry::Outcome(outcome.clone()));
         let Some(open) = self.session.find_open(&outcome.id) else {
             // A long command can end after the session has forgotten its verdict.
             if self.policy.is_shadow_run() && outcome.id.len() <= MAX_ID_BYTES {
-                self.outcomes.push(outcome.clone());
+                self.outcome_records.push(journaled(Series::Main));
                 self.is_repeat = true;
                 return Ok(());
             }
@@ -271,7 +283,12 @@ impl RequestContext<'_> {
         };
         // A bad outcome leaves the request open.
         event::ending(open.request(), outcome)?;
-        self.outcomes.push(outcome.clone());
+        let action = open.request().action;
+        let series = if action == Action::FsRead { Series::WatchedReads } else { Series::Main };
+        self.outcome_records.push(journaled(series));
+        if action == Action::HttpRequest {
+            self.outcome_records.extend(Record::tokens(outcome));
+        }
         for open in self.session.close(&outcome.id) {
             let ending = event::ending(open.request(), outcome)?;
             self.transaction.settle(open, ending);
@@ -281,15 +298,19 @@ impl RequestContext<'_> {
 
     pub fn finish(mut self, then: impl FnOnce(Result<(), Fault>) + Send + 'static) {
         let touched = self.transaction.conclude();
-        if let Some(touched) = touched.as_ref().filter(|touched| !touched.is_empty()) {
+        let reached = touched.as_ref().filter(|touched| !touched.is_empty());
+        if let Some(touched) = reached {
             let Decider { connections, log, .. } = self.decider;
             log.push(connections.review(self.policy, &mut self.transaction, Some(touched)));
         }
         // The entries are queued while history's lock is held, so that the journal has history's
         // order.
-        let entry = (!self.journaled.is_empty()).then_some(Entry::Operation(self.journaled));
-        let entries = self.outcomes.into_iter().map(Entry::Outcome).chain(entry);
-        self.decider.log.push_for(self.role, entries.map(Record::Journal).collect());
+        let mut records = self.outcome_records;
+        if !self.journaled.is_empty() {
+            let series = Series::of(&self.journaled, reached.is_some());
+            records.push(Record::Journal(series, Entry::Operation(self.journaled)));
+        }
+        self.decider.log.push_for(self.role, records);
         // History's lock is released before any wait.
         drop(self.transaction);
         if touched.is_some() || self.is_repeat {

@@ -24,6 +24,8 @@ pub enum RequestError {
     Ending(#[from] UnfitEnding),
     #[error("only the mcp checkpoint may send a catalog")]
     CatalogFromOtherRole,
+    #[error("only the gateway may report the tokens of a model call")]
+    UsageFromOtherRole,
     #[error(transparent)]
     Quota(#[from] QuotaError),
     /// The role has filled its part of the log's queue.
@@ -81,7 +83,7 @@ impl RequestError {
         match self {
             Self::BadId | Self::NoAction => ViolationKind::Malformed,
             Self::UnknownOutcome | Self::Ending(_) => ViolationKind::Outcome,
-            Self::CatalogFromOtherRole => ViolationKind::Role,
+            Self::CatalogFromOtherRole | Self::UsageFromOtherRole => ViolationKind::Role,
             Self::Quota(_) | Self::LogQueue(_) => ViolationKind::Flood,
         }
     }

@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 use bulkhead_bus::proto::{Ask, Leases, Role};
 use bulkhead_bus::{Channel, ChannelError, MAX_USE_BYTES};
 use bulkhead_policy::decision::Decision;
-use bulkhead_policy::journal::{Entry, JournaledAsk};
+use bulkhead_policy::journal::{Entry, JournaledAsk, Series};
 use bulkhead_policy::policy::{ClauseError, Policy};
 use bulkhead_policy::record::Record;
 use bulkhead_policy::request::{Exemption, Request, describe};
@@ -173,9 +173,8 @@ impl Decider {
                 let Some((frame, after)) = after.split_at_checked(length) else { break };
                 let ask = Ask::decode(frame).ok()?;
                 let (subject, decision) = self.leasable_permit(&policy, &ask)?;
-                records.push(Record::Journal(Entry::Operation(vec![JournaledAsk::new(
-                    ask, &decision, false,
-                )])));
+                let steps = vec![JournaledAsk::new(ask, &decision, false)];
+                records.push(Record::Journal(Series::of(&steps, false), Entry::Operation(steps)));
                 records.push(Record::Decision { subject, decision });
                 rest = after;
             }

@@ -12,11 +12,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, mpsc};
 use std::time::Instant;
 
+use bulkhead_audit_log::names::RULE_RESET;
 use bulkhead_bus::proto::decider_status::Checkpoint;
 use bulkhead_bus::proto::{HoldState, Recorded, Role, Verdicts, reply, request};
 use bulkhead_policy::event;
 use bulkhead_policy::history::{History, OpenRequest, WriteError};
-use bulkhead_policy::journal::{Entry, Setting};
+use bulkhead_policy::journal::{Entry, Series, Setting};
 use bulkhead_policy::policy::Policy;
 use bulkhead_policy::record::Record;
 use bulkhead_policy::vocabulary::Vocabulary;
@@ -100,11 +101,14 @@ impl Decider {
             return respond(reply::Body::Refused("this decider does not serve the role".into()));
         };
         // No lock is held here and the thread is the role's own, so waiting delays no other role.
-        let room = match body {
+        let room = match &body {
             request::Body::Decide(_) => self.log.wait_for_room(role).inspect(|()| self.log_uses()),
-            // Each report adds to the journal. Outside a shadow run, the open requests bound their
-            // number.
-            request::Body::Report(_) if self.policy().is_shadow_run() => {
+            // Each report adds to the journal or the log. The open requests bound their number, except
+            // in a shadow run and for counts of tokens.
+            request::Body::Report(report)
+                if self.policy().is_shadow_run()
+                    || report.outcomes.iter().any(|it| it.only_usage) =>
+            {
                 self.log.wait_for_room(role)
             }
             _ => Ok(()),
@@ -156,7 +160,7 @@ impl Decider {
             transaction,
             is_repeat: false,
             journaled: Vec::new(),
-            outcomes: Vec::new(),
+            outcome_records: Vec::new(),
         };
         match body {
             request::Body::Decide(decide) => match context.decide(&decide.asks) {
@@ -217,7 +221,7 @@ impl Decider {
         let mut policy = self.policy.write().unwrap_or_else(PoisonError::into_inner);
         let gaps = self.history.install(&new)?;
         *policy = new;
-        self.log.push(vec![Record::Journal(Entry::Setting(setting.into()))]);
+        self.log.push(vec![Record::Journal(Series::Main, Entry::Setting(setting.into()))]);
         // If it is no reload, the rules are the same and only a label has been extended.
         if is_reload {
             self.approvals.start_over();
@@ -239,7 +243,7 @@ impl Decider {
     pub fn reset(&self, rule: &str) -> Result<(), ChangeError> {
         self.policy().check_sticky(rule)?;
         // The record comes first, so that no reset goes unlogged.
-        self.log.write_now(Record::control("rule_reset", rule, None)).map_err(Fault::Log)?;
+        self.log.write_now(Record::control(RULE_RESET, rule, None)).map_err(Fault::Log)?;
         let policy = self.policy.write().unwrap_or_else(PoisonError::into_inner);
         self.history.reset(&policy, rule)?;
         drop(policy);
@@ -340,7 +344,8 @@ impl Decider {
         let mut transaction = self.history.transaction(&policy);
         let mut entries = Vec::new();
         for open in open {
-            entries.push(Record::Journal(Entry::Abandoned(open.request().id.clone())));
+            let entry = Entry::Abandoned(open.request().id.clone());
+            entries.push(Record::Journal(Series::Main, entry));
             let response = event::indeterminate(open.request());
             transaction.settle(open, Some(response));
         }

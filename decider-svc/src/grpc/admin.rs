@@ -109,6 +109,7 @@ fn to_message(decision: Decision) -> watched::Decision {
     let failure = |(name, failure)| Score { name, value: None, failure };
     let scores = decision.scores.into_iter().map(score);
     let failures = decision.score_failures.into_iter().map(failure);
+    let (moved_from, moved_to) = decision.rename.map(|it| (it.moved_from, it.moved_to)).unzip();
     watched::Decision {
         time: humantime::format_rfc3339_millis(decision.time).to_string(),
         verdict: decision.verdict.to_string(),
@@ -119,6 +120,8 @@ fn to_message(decision: Decision) -> watched::Decision {
         cause: decision.cause,
         run_id: decision.run_id,
         operation: decision.operation,
+        moved_from,
+        moved_to,
         method: decision.method,
         args: decision.args,
         subcommand: decision.subcommand,
@@ -147,6 +150,10 @@ mod tests {
             cause: "#".into(),
             run_id: "#".into(),
             operation: Some("#".into()),
+            rename: Some(bulkhead_audit_log::Rename {
+                moved_from: "#".into(),
+                moved_to: "#".into(),
+            }),
             method: Some("#".into()),
             args: vec!["#".into()],
             subcommand: Some("#".into()),

@@ -4,16 +4,18 @@ use std::io;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, mpsc};
 
+use bulkhead_audit_log::{Limits, Writer};
 use bulkhead_bus::proto::ask::Input;
 use bulkhead_bus::proto::*;
 use bulkhead_policy::history::{Clock, History, Store};
+use bulkhead_policy::journal::{self, Journal};
 use bulkhead_policy::policy::Policy;
 use bulkhead_policy::record::Record;
 use bulkhead_policy::vocabulary::Vocabulary;
 use serde_json::Value as Json;
 use tempfile::TempDir;
 
-use crate::audit::Log;
+use crate::audit::{Log, Part};
 use crate::decider::Decider;
 use crate::tools::Tools;
 
@@ -109,34 +111,55 @@ pub struct Fixture {
     pub folder: Arc<TempDir>,
     pub log: Arc<Log>,
     pub log_full: Arc<AtomicBool>,
+    /// The lines of the log, without their stamps.
     log_lines: Arc<Mutex<Vec<u8>>>,
+    /// Holds the log and the journal.
+    pub log_folder: TempDir,
     /// About events that were not kept, from its start.
     pub warnings: Vec<String>,
 }
 
 impl Fixture {
     pub fn new(policy: &str) -> Self {
-        Self::start(
-            policy,
-            Arc::default(),
-            TestClock::default(),
-            tempfile::tempdir().unwrap().into(),
-        )
+        Self::with_limits(policy, Limits::default(), journal::Limits::default())
+    }
+
+    pub fn with_limits(policy: &str, log: Limits, journal: journal::Limits) -> Self {
+        let folder = tempfile::tempdir().unwrap().into();
+        Self::start(policy, Arc::default(), TestClock::default(), folder, (log, journal))
     }
 
     pub fn restart(self, policy: &str) -> Self {
         self.decider.stop().unwrap();
-        Self::start(policy, Arc::clone(&self.disk), self.clock.clone(), Arc::clone(&self.folder))
+        Self::start(
+            policy,
+            Arc::clone(&self.disk),
+            self.clock.clone(),
+            Arc::clone(&self.folder),
+            Default::default(),
+        )
     }
 
     /// Starts again from what had been synced, as after a power cut.
     pub fn crash(self, policy: &str) -> Self {
         let image = self.disk.synced.lock().unwrap().clone();
         let disk = Disk { written: image.clone().into(), synced: image.into(), ..Disk::default() };
-        Self::start(policy, Arc::new(disk), self.clock.clone(), Arc::clone(&self.folder))
+        Self::start(
+            policy,
+            Arc::new(disk),
+            self.clock.clone(),
+            Arc::clone(&self.folder),
+            Default::default(),
+        )
     }
 
-    fn start(policy: &str, disk: Arc<Disk>, clock: TestClock, folder: Arc<TempDir>) -> Self {
+    fn start(
+        policy: &str,
+        disk: Arc<Disk>,
+        clock: TestClock,
+        folder: Arc<TempDir>,
+        (log_limits, journal_limits): (Limits, journal::Limits),
+    ) -> Self {
         let vocabulary = vocabulary();
         let (policy, _) =
             Policy::load("p.dw", policy, &vocabulary).unwrap_or_else(|text| panic!("{text}"));
@@ -145,16 +168,20 @@ impl Fixture {
         let (log_full, log_lines) = <(Arc<AtomicBool>, Arc<Mutex<Vec<u8>>>)>::default();
         let full = Arc::clone(&log_full);
         let written = Arc::clone(&log_lines);
+        let log_folder = tempfile::tempdir().unwrap();
+        let mut writer = Writer::open(log_folder.path(), log_limits).unwrap();
         let log = Log::start(
             "box-1",
             "run-1",
             Record::control("box_started", "box-1", None),
+            Some(Journal::new(log_folder.path(), journal_limits)),
             None,
-            move |lines| {
-                if full.load(SeqCst) {
-                    Err(io::ErrorKind::StorageFull.into())
-                } else {
-                    io::Write::write_all(&mut *written.lock().unwrap(), lines)
+            move |part| match part {
+                _ if full.load(SeqCst) => Err(io::ErrorKind::StorageFull.into()),
+                Part::Reads(reads) => writer.append_reads(reads),
+                Part::Lines(lines) => {
+                    written.lock().unwrap().extend(lines);
+                    writer.append(lines)
                 }
             },
         );
@@ -164,7 +191,17 @@ impl Fixture {
         let warnings = policy.source().warnings(&policy.gap_warnings(&gaps));
         let decider = Decider::new(policy, vocabulary, history, tools, Arc::clone(&log), roles);
         decider.register(Role::Egress, "ask").unwrap();
-        Self { decider: decider.into(), disk, clock, folder, log, log_full, log_lines, warnings }
+        Self {
+            decider: decider.into(),
+            disk,
+            clock,
+            folder,
+            log,
+            log_full,
+            log_lines,
+            log_folder,
+            warnings,
+        }
     }
 
     /// Returns the warnings about tools.
@@ -224,10 +261,10 @@ impl Fixture {
     /// Closes the log and reads it as `bulkhead log` does.
     pub fn logged(&self) -> Vec<bulkhead_audit_log::Decision> {
         self.log.close().unwrap();
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join(bulkhead_audit_log::FILE_NAME);
-        std::fs::write(path, &*self.log_lines.lock().unwrap()).unwrap();
-        bulkhead_audit_log::decisions(folder.path()).unwrap().map(Result::unwrap).collect()
+        bulkhead_log_reader::decisions(self.log_folder.path())
+            .unwrap()
+            .map(Result::unwrap)
+            .collect()
     }
 }
 

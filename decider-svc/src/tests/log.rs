@@ -1,7 +1,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 
 use bulkhead_bus::proto::ask::Input;
-use bulkhead_bus::proto::{Ask, CommandInput};
+use bulkhead_bus::proto::{Ask, CommandInput, Outcome, Role};
 use serde_json::{Value as Json, json};
 
 use super::fixture::*;
@@ -171,4 +171,24 @@ fn a_torn_line_is_dropped_and_a_symlink_is_refused() {
             .is_err()
     );
     assert!(!target.exists());
+}
+
+#[test]
+fn only_the_gateway_can_log_tokens_and_that_ends_no_request() {
+    let seen = r#"when temporal { formerly within 1h Box::Action::"http:request"::response{} }"#;
+    let fixture = Fixture::new(&permit_all_but(&[rule("forbid", "after", "fs:read", seen)]));
+    let id = fixture.ask(post("a.test", "/v1/messages", 2)).id;
+    let usage = Outcome { id, input_tokens: Some(7), only_usage: true, ..status(200) };
+    assert!(!fixture.report(Role::Files, usage.clone()));
+    assert!(fixture.report(Role::Egress, usage.clone()));
+    assert!(fixture.permits(read("/a")));
+    let lines = fixture.log_lines();
+    let records = lines
+        .iter()
+        .flat_map(|line| line["resourceLogs"][0]["scopeLogs"][0]["logRecords"].as_array());
+    let records = records.flatten().map(|record| attributes(record).join(" "));
+    let expected =
+        format!("subject={} gen_ai.usage.input_tokens=#7 gen_ai.usage.output_tokens=#0", usage.id);
+    let counts: Vec<_> = records.filter(|record| record.contains("tokens_used")).collect();
+    assert!(matches!(counts.as_slice(), [record] if record.ends_with(&expected)), "{counts:?}");
 }

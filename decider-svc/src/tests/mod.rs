@@ -13,6 +13,7 @@ mod log;
 mod past;
 mod python;
 mod quotas;
+mod reads;
 mod requests;
 mod reservations;
 mod scores;

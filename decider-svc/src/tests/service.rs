@@ -74,7 +74,7 @@ fn a_run_serves_until_it_is_stopped_and_logs_all_of_it() {
     .unwrap();
     let late = late_client.unwrap().decide(vec![read("~/a/b")]).unwrap_err();
     assert!(late.text.contains("the box has stopped"), "{late:?}");
-    assert_eq!(bulkhead_audit_log::decisions(folder.path()).unwrap().count(), 2);
+    assert_eq!(bulkhead_log_reader::decisions(folder.path()).unwrap().count(), 2);
     let operations = [
         "box_started ok box-1",
         "policy_installed ok p.dw",

@@ -1,5 +1,6 @@
 //! Takes one request and its reply through these steps: normalise, decide, send, record, scrub.
 
+mod counting;
 mod inspect;
 mod mcp;
 mod normalise;
@@ -19,7 +20,7 @@ use hyper::body::{Body, Incoming};
 use hyper::upgrade::OnUpgrade;
 
 use crate::credential::{Credential, sigv4};
-use crate::decider::{Decider, NotPermitted, Permitted, ask};
+use crate::decider::{Decider, NotPermitted, Permitted, TokenLog, ask};
 use crate::gateway::Gateway;
 use crate::meter::Meter;
 use crate::peer::Peer;
@@ -45,6 +46,8 @@ struct Exchange<'a> {
     meter: Meter,
     /// The connection to the MCP checkpoint, if the request is for an MCP server.
     mcp_stream: Option<mcp::McpStream>,
+    /// Set for a model call whose tokens are counted only for the log.
+    token_log: Option<TokenLog>,
 }
 
 /// Runs every step for one request. No byte of it goes to the server before all have passed.
@@ -98,6 +101,7 @@ pub async fn forward(
         scrubbers,
         meter,
         mcp_stream: None,
+        token_log: None,
     };
 
     let route = upstreams.admit(&exchange.decider, &exchange.origin).await?;
@@ -262,6 +266,7 @@ impl Exchange<'_> {
         {
             return Err(Refusal::Unmetered);
         }
+        self.prepare_counting(head, permitted);
         if credential.is_some() || permitted.call.is_some() || self.mcp_stream.is_some() {
             head.headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         }

@@ -18,7 +18,7 @@ use hyper::upgrade::OnUpgrade;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use super::{Exchange, websocket};
+use super::{Exchange, counting, websocket};
 use crate::decider::Permitted;
 use crate::framing::Framing;
 use crate::refusal::{HardDeny, MARKER, Refusal};
@@ -62,7 +62,8 @@ impl Exchange<'_> {
         }
         if let Some((client, server)) = sockets {
             websocket::add_upgrade_headers(&mut head.headers);
-            let relay = websocket::relay(client, server, self.meter, self.scrubbers.pop());
+            let relay =
+                websocket::relay(client, server, self.meter, self.scrubbers.pop(), self.token_log);
             self.peer.spawn(async move {
                 if let Err(error) = relay.await {
                     tracing::debug!(%error, "a WebSocket ended");
@@ -82,6 +83,13 @@ impl Exchange<'_> {
                 body.map_err(Into::into).boxed_unsync()
             }
         };
+        if let Some(log) = self.token_log.take()
+            && head.status.is_success()
+            && headers::is_absent_or_only(&head.headers, &CONTENT_ENCODING, "identity")
+            && !is_empty
+        {
+            body = counting::count_tokens(body, usage::Reader::new(&head.headers), log);
+        }
         if !is_empty {
             for scrubber in &self.scrubbers {
                 let framing = Framing::of(&head.headers);

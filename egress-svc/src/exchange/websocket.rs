@@ -1,4 +1,4 @@
-//! Relays a WebSocket. Its frames are read only if the handshake carried a secret.
+//! Relays a WebSocket. Its frames are read only if the handshake carried a secret, or it leads to a model.
 
 use std::io::Cursor;
 
@@ -13,9 +13,11 @@ use tokio::time::timeout;
 use tungstenite::protocol::frame::FrameHeader;
 use tungstenite::protocol::frame::coding::{Data, OpCode};
 
+use crate::decider::TokenLog;
 use crate::meter::Meter;
 use crate::scrub::{ScrubStream, Scrubber};
 use crate::upload::Upload;
+use crate::usage::Reader;
 use crate::{BoxError, headers, limits};
 
 const CONTROL_BYTES: u64 = 125;
@@ -25,6 +27,16 @@ pub struct FrameScrubber {
     scrubber: Scrubber,
     message: ScrubStream,
     /// What has arrived and has not been passed on.
+    input: Vec<u8>,
+    /// The frame in progress, and how much of it is still to come.
+    frame: Option<(FrameHeader, u64)>,
+}
+
+/// Reports the token counts in each message that a model sends.
+struct MessageCounter {
+    log: TokenLog,
+    message: Reader,
+    /// The start of a frame's header.
     input: Vec<u8>,
     /// The frame in progress, and how much of it is still to come.
     frame: Option<(FrameHeader, u64)>,
@@ -47,10 +59,11 @@ pub async fn relay(
     server: OnUpgrade,
     meter: Meter,
     scrubber: Option<Scrubber>,
+    token_log: Option<TokenLog>,
 ) -> Result<(), BoxError> {
     let (from_client, to_client) = split(TokioIo::new(client.await?));
     let (from_server, to_server) = split(TokioIo::new(server.await?));
-    let to_server_ends = copy(from_client, to_server, |bytes| {
+    let to_server_ends = copy(from_client, to_server, None, |bytes| {
         if meter.count(bytes.len() as u64) {
             Ok(None)
         } else {
@@ -58,9 +71,10 @@ pub async fn relay(
         }
     });
     let mut frames = scrubber.map(FrameScrubber::new);
-    let to_client_ends = copy(from_server, to_client, |bytes| {
-        frames.as_mut().map(|it| it.advance(bytes)).transpose()
-    });
+    let to_client_ends =
+        copy(from_server, to_client, token_log.map(MessageCounter::new), |bytes| {
+            frames.as_mut().map(|it| it.advance(bytes)).transpose()
+        });
     let mut to_client_ends = std::pin::pin!(to_client_ends);
     tokio::select! {
         ended = &mut to_client_ends => ended,
@@ -75,10 +89,17 @@ pub async fn relay(
 async fn copy(
     mut from: impl AsyncRead + Unpin,
     mut to: impl AsyncWrite + Unpin,
+    mut counter: Option<MessageCounter>,
     mut inspect: impl FnMut(&[u8]) -> Result<Option<Vec<u8>>, BoxError>,
 ) -> Result<(), BoxError> {
     let mut bytes = Vec::with_capacity(limits::RELAY_BYTES);
     while from.read_buf(&mut bytes).await? > 0 {
+        // A stream that cannot be read is still relayed, and is counted no further.
+        if let Some(reading) = &mut counter
+            && reading.advance(&bytes).await.is_err()
+        {
+            counter = None;
+        }
         let changed = inspect(&bytes)?;
         to.write_all(changed.as_ref().unwrap_or(&bytes)).await?;
         to.flush().await?;
@@ -119,6 +140,40 @@ impl FrameScrubber {
         }
         self.input.drain(..self.input.len() - rest.len());
         Ok(output)
+    }
+}
+
+impl MessageCounter {
+    fn new(log: TokenLog) -> Self {
+        Self { log, message: Reader::new(&HeaderMap::new()), input: Vec::new(), frame: None }
+    }
+
+    async fn advance(&mut self, bytes: &[u8]) -> Result<(), BoxError> {
+        self.input.extend(bytes);
+        let mut rest = self.input.as_slice();
+        loop {
+            if self.frame.is_none() {
+                self.frame = next_header(&mut rest)?;
+            }
+            let Some((header, left)) = &mut self.frame else { break };
+            let (payload, after) = rest.split_at((*left).min(rest.len() as u64) as usize);
+            rest = after;
+            *left -= payload.len() as u64;
+            let is_data = matches!(header.opcode, OpCode::Data(_));
+            if is_data {
+                self.message.read(payload);
+            }
+            if *left > 0 {
+                break;
+            }
+            if is_data && header.is_final {
+                let message = std::mem::replace(&mut self.message, Reader::new(&HeaderMap::new()));
+                self.log.add(message.counts()).await;
+            }
+            self.frame = None;
+        }
+        self.input.drain(..self.input.len() - rest.len());
+        Ok(())
     }
 }
 

@@ -6,6 +6,7 @@ use aws_smithy_eventstream::frame::write_message_to;
 use aws_smithy_types::event_stream;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use bulkhead_checkpoint::proto::Outcome;
 use http::{HeaderMap, StatusCode};
 
 use super::fixture::*;
@@ -182,4 +183,40 @@ fn a_client_that_hangs_up_early_still_spends() {
     drop(client);
     let outcome = fixture.outcome();
     assert_eq!((outcome.input_tokens, outcome.output_tokens), (Some(7), Some(4)));
+}
+
+#[test]
+fn a_call_that_no_rule_counts_is_counted_for_the_log_and_never_refused() {
+    for is_recorded in [true, false] {
+        let (fixture, step) = model();
+        fixture.seen().awaits_usage = false;
+        let mut client = fixture.https();
+        client.send_head("POST /api/v1/messages", &[HOST, "Accept-Encoding: gzip"]).head().unwrap();
+        assert!(client.chunk().unwrap().contains(TEXT));
+        assert_eq!(fixture.outcome().input_tokens, None);
+        fixture.seen().refuses_outcomes = !is_recorded;
+        step.wait();
+        assert!(client.chunk().unwrap().contains(STOP));
+        assert_eq!(fixture.received().header("accept-encoding"), Some("identity"));
+        if is_recorded {
+            let Outcome { only_usage, input_tokens, output_tokens, .. } = fixture.outcome();
+            assert_eq!((only_usage, input_tokens, output_tokens), (true, Some(7), Some(9)));
+        }
+    }
+}
+
+#[test]
+fn without_a_rule_a_compressed_reply_passes_and_other_requests_stay_as_they_are() {
+    let fixture = Fixture::replying(OK.replacen("\r\n", "\r\ncontent-encoding: gzip\r\n", 1));
+    let signed = "Authorization: AWS4-HMAC-SHA256 SignedHeaders=accept-encoding;host";
+    for (line, header, coding) in [
+        ("POST /api/v1/messages", "Other: 1", "identity"),
+        ("POST /model/a/converse", signed, "gzip"),
+        ("GET /api/v1/messages", "Other: 1", "gzip"),
+        ("POST /upload", "Other: 1", "gzip"),
+    ] {
+        let reply = fixture.https().request(line, &[HOST, "Accept-Encoding: gzip", header]);
+        assert_eq!((reply.status(), &*reply.body), (200, "ok"), "{line}");
+        assert_eq!(fixture.received().header("accept-encoding"), Some(coding), "{line}");
+    }
 }

@@ -86,3 +86,35 @@ fn a_model_whose_tokens_are_counted_is_sent_back_to_plain_requests() {
     assert!(fixture.seen().heads.is_empty());
     assert_eq!(fixture.https().request("GET /v1/chat", &UPGRADE).status(), 101);
 }
+
+#[test]
+fn each_reply_of_a_model_is_counted_for_the_log_however_it_is_divided() {
+    let message = r#"{"type":"response.completed","response":{"usage":{"input_tokens":7,"output_tokens":9}}}"#;
+    let frame = |first: u8, text: &str| [&[first, text.len() as u8], text.as_bytes()].concat();
+    let mut random = fastrand::Rng::with_seed(18);
+    let mut frames = Vec::new();
+    for _ in 0..20 {
+        let (start, end) = message.split_at(random.usize(..=message.len()));
+        let parts = [(0x81, r#"{"delta":"Hi"}"#), (0x01, start), (0x89, "ping"), (0x80, end)];
+        frames.extend(parts.into_iter().flat_map(|(first, text)| frame(first, text)));
+    }
+    // This frame is compressed, so the counting ends and the relay goes on.
+    frames.extend(frame(0xc1, "a"));
+    let sent = frames.clone();
+    let converse = move |head, wire: &mut Wire| {
+        wire.send(SWITCH);
+        sent.chunks(7).for_each(|chunk| _ = wire.send(chunk));
+        Some(head)
+    };
+    let fixture = Fixture::start(converse, Limits::default(), |_| {});
+    let mut client = fixture.https();
+    assert_eq!(client.request("GET /api/responses", &UPGRADE).status(), 101);
+    assert_eq!(client.bytes(frames.len()).unwrap(), frames);
+    assert!(!fixture.received().head.contains("permessage-deflate"));
+    for _ in 0..20 {
+        let outcome = fixture.outcome();
+        assert_eq!((outcome.input_tokens, outcome.output_tokens), (Some(7), Some(9)));
+    }
+    drop(client);
+    assert!(!fixture.outcome().only_usage);
+}

@@ -18,6 +18,17 @@ use tally::Tally;
 use crate::framing::{Framing, Kind};
 use crate::limits;
 
+/// The ends of the paths at which Anthropic, OpenAI, Gemini, Vertex and Ollama run a model.
+#[rustfmt::skip]
+const MODEL_PATHS: [&str; 12] = [
+    "/v1/messages", "/completions", "/responses", "/responses/compact", "/embeddings",
+    ":generateContent", ":streamGenerateContent", ":rawPredict", ":streamRawPredict",
+    "/api/chat", "/api/generate", "/api/embed",
+];
+/// The same for Bedrock, after `/model/` and the model's name.
+const BEDROCK_PATHS: [&str; 4] =
+    ["/converse", "/converse-stream", "/invoke", "/invoke-with-response-stream"];
+
 /// What is recorded for a call.
 #[derive(Debug, Default, Clone, Copy, PartialEq)]
 pub struct Usage {
@@ -58,6 +69,12 @@ enum Format {
 struct BoundedBuffer {
     bytes: Vec<u8>,
     overflowed: bool,
+}
+
+/// Whether a POST to this path calls a model, in one of the APIs whose counts can be read.
+pub fn is_model_call(path: &str) -> bool {
+    let ends_with_any = |ends: &[&str]| ends.iter().any(|end| path.ends_with(end));
+    ends_with_any(&MODEL_PATHS) || path.contains("/model/") && ends_with_any(&BEDROCK_PATHS)
 }
 
 /// Whether the path is one of the APIs of OpenAI and Gemini that make many calls over one

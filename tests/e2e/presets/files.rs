@@ -186,10 +186,8 @@ fn dotfiles_may_be_links_even_into_the_project() {
     let output = test_box.script(
         "touch a.tmp; git add -A; git commit -qm one; git log --format='%an %ae' --name-only",
     );
-    assert_eq!(
-        (output.ok(), &*output.stderr),
-        ("Test User test@example.com\n\nREADME.md\nscratch.txt\n", "")
-    );
+    assert_eq!(output.ok(), "Test User test@example.com\n\nREADME.md\nscratch.txt\n");
+    assert!(super::git::has_no_complaint(&output.stderr), "{}", output.stderr);
 
     let script =
         "echo x >>bashrc; echo x >>gitconfig; echo x >claude/settings.json; mkdir config/bulkhead";

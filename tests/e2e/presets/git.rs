@@ -16,10 +16,17 @@ fn repository() -> TestBox {
     test_box
 }
 
+/// Whether a run has printed only the summary of what it did, whose further lines are indented.
+pub(super) fn has_no_complaint(stderr: &str) -> bool {
+    let mut lines = stderr.lines();
+    lines.next().is_some_and(|line| line.ends_with(" commands"))
+        && lines.all(|line| line.starts_with("  "))
+}
+
 #[track_caller]
 fn assert_works_in(test_box: &TestBox, folder: &str) {
     let output = test_box.script_in(folder, WORK);
-    assert_eq!((output.ok(), &*output.stderr), ("", ""));
+    assert!(output.ok().is_empty() && has_no_complaint(&output.stderr), "{}", output.stderr);
     let outside = |command: &str| {
         test_box.outside(&format!("cd {:?} && {command}", test_box.at(folder))).ok().to_owned()
     };
@@ -61,7 +68,7 @@ fn git_works_in_a_submodule_and_above_one() {
     assert_works_in(&test_box, "project/lib");
     let output = test_box.script("cd lib && git commit -q --allow-empty -m Inner && cd .. && git commit -qam Outer && git submodule status");
     assert!(
-        output.ok().starts_with(' ') && output.stderr.is_empty(),
+        output.ok().starts_with(' ') && has_no_complaint(&output.stderr),
         "{}{}",
         output.stdout,
         output.stderr

@@ -25,7 +25,8 @@ fn a_start_is_one_line_and_adds_nothing_to_the_project() {
         assert_eq!(output.exits(7).stdout, "Tides\n");
         assert_eq!(
             output.stderr,
-            "bulkhead: box for ~/project · preset general · no model · native engine\n"
+            "bulkhead: box for ~/project · preset general · no model · native engine\n\
+             bulkhead: ran 1 command\n"
         );
     }
     assert_eq!(test_box.script("true").stderr, "");

@@ -13,6 +13,8 @@ import { byId, callApi, draw, make, messageOf, poll, printable, setError } from 
  * @property {string} rule
  * @property {string} [method]
  * @property {string} [operation]
+ * @property {string} [moved_from]
+ * @property {string} [moved_to]
  * @property {string} [reason]
  * @property {string[]} [args]
  * @property {string[]} [findings]
@@ -34,10 +36,14 @@ let explained = 0;
 let isPaused = false;
 
 /** @param {Decision} decision */
-function request({ method, resource, args = [], operation, findings = [], scores = {} }) {
+function request({ method, resource, args = [], operation, moved_from, moved_to, findings = [], scores = {} }) {
   const words = args.map((word) => (/^\S+$/.test(word) ? word : `'${word}'`));
-  const notes = [operation, ...findings, ...Object.entries(scores).map((pair) => pair.join(" "))].filter(Boolean);
-  return [[method, resource, ...words].filter(Boolean).join(" "), notes.length ? ` ${notes.join(", ")}` : ""];
+  const rename = moved_from && `${moved_from} -> ${moved_to}`;
+  const isRename = moved_to === resource;
+  const purpose = rename && !isRename && `to move ${rename}`;
+  const signals = [...findings, ...Object.entries(scores).map((pair) => pair.join(" "))];
+  const notes = [operation, purpose, ...signals].filter(Boolean);
+  return [[method, isRename ? rename : resource, ...words].filter(Boolean).join(" "), notes.length ? ` ${notes.join(", ")}` : ""];
 }
 
 /** @param {Decision} decision */

@@ -120,7 +120,7 @@ impl Decisions {
         let mut log = None;
         loop {
             // A box that has not run yet has no log, so opening it is tried again each time.
-            log = log.or_else(|| bulkhead_audit_log::decisions(folder).ok());
+            log = log.or_else(|| bulkhead_log_reader::decisions(folder).ok());
             for decision in log.iter_mut().flatten() {
                 match decision {
                     Ok(decision) => lock(&self.0).add(decision),

@@ -33,7 +33,7 @@ pub fn run() -> Result<ExitCode, Box<dyn Error>> {
     if !status.success() {
         return Err(format!("the demo's box failed ({status}):\n{}", transcript.trim_end()).into());
     }
-    let decisions = bulkhead_audit_log::decisions(&home.join(files::LOG_FOLDER))?;
+    let decisions = bulkhead_log_reader::decisions(&home.join(files::LOG_FOLDER))?;
     let session = Session { transcript, decisions: decisions.collect::<Result<_, _>>()? };
     let checks = checks::verify(&session, &home.join(files::PROJECT));
     folder.close()?;

@@ -228,7 +228,8 @@ impl Attempt<'_> {
     }
 
     fn read_log(&mut self) -> Result<()> {
-        for decision in bulkhead_audit_log::decisions(&self.runner.template.log_folder(self.home)?)?
+        for decision in
+            bulkhead_log_reader::decisions(&self.runner.template.log_folder(self.home)?)?
         {
             self.outcome.add(decision?);
         }

@@ -34,7 +34,9 @@ pub fn run(Replay { subject, json }: &Replay, describe: Describe) -> Outcome {
     let mut groups = BTreeMap::<_, Group>::new();
     let mut operations = 0;
     let mut without_signals = 0;
+    let mut start = i64::MAX;
     journal::read(folder, |time, entry| {
+        start = start.min(time);
         // A request that was held is decided again when its wait ends, and is still one request.
         if matches!(&entry, Entry::Operation(steps) if steps.iter().any(|journaled| journaled.disposition == Disposition::Waiting))
         {
@@ -68,6 +70,7 @@ pub fn run(Replay { subject, json }: &Replay, describe: Describe) -> Outcome {
         })?;
         Ok(true)
     })?;
+    journal::warn_of_dropped_reads(folder, start, "those are not replayed, and no rule sees them")?;
     if new.unknown_statuses > old.unknown_statuses {
         remark(&format!(
             "bulkhead: warning: the policy reads how {} ended, which was not recorded, so they count as having no status. \

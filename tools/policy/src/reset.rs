@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bulkhead_audit_log::names::RULE_RESET;
 use bulkhead_cli_args::{Describe, Reset};
 use bulkhead_policy::history::{Change, State, Store, SystemClock, WriteError};
 use bulkhead_policy::record::{self, Record};
@@ -20,7 +21,7 @@ pub fn run(options: &Reset, describe: Describe) -> Outcome {
     let store = Store::open(&described.history_folder, true)?;
     let run_id = random_hex::<16>()?;
     // The record comes first, so that no reset goes unlogged.
-    let reset = Record::control("rule_reset", &options.rule, None);
+    let reset = Record::control(RULE_RESET, &options.rule, None);
     record::append(&described.log_folder, &box_id, &run_id, reset)
         .map_err(|error| record::cannot_write(&described.log_folder, &error))?;
     let clock = SystemClock::new(Duration::ZERO, &described.boot_id);

@@ -4,6 +4,7 @@
 
 mod files;
 mod redaction;
+mod series;
 
 use std::sync::Arc;
 
@@ -13,8 +14,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::decision::Decision;
 use crate::evaluation::Disposition;
-pub use files::{Journal, list};
+pub use files::{Journal, Limits, Position, ReadsHeader};
 pub use redaction::{as_logged, without_secrets};
+pub use series::Series;
 
 pub const VERSION: u32 = 1;
 

@@ -6,6 +6,8 @@ use bulkhead_audit_log::otlp::Attributes;
 use crate::decision::{Decision, Hold, Waiver};
 use crate::subject::{ContentSignals, Details, Subject, clip};
 
+pub const APPROVED: &str = "the operator approved it";
+
 pub fn of_decision<'a>(
     subject: &'a Subject,
     decision: &'a Decision,
@@ -35,7 +37,13 @@ pub fn of_decision<'a>(
     }
     out.text(names::CALLER, &subject.caller);
     match &subject.details {
-        Details::File { operation } => out.text(names::FILE_OPERATION, *operation),
+        Details::File { operation, rename } => {
+            out.text(names::FILE_OPERATION, *operation);
+            if let Some(rename) = rename {
+                out.text(names::MOVED_FROM, &rename.moved_from);
+                out.text(names::MOVED_TO, &rename.moved_to);
+            }
+        }
         Details::Command { subcommand, .. } => out.optional(names::SUBCOMMAND, subcommand.as_ref()),
         Details::Network { .. } | Details::Mcp { .. } | Details::None => {}
     }
@@ -57,9 +65,7 @@ fn add_reason<'a>(out: &mut Attributes<'a>, decision: &'a Decision) {
         Decision::Held { state: Hold::Waiting(id) | Hold::Retry(id), .. } => {
             out.text(names::REASON, format!("it awaits the approval {id}"))
         }
-        Decision::Waived { by: Waiver::Approval, .. } => {
-            out.text(names::REASON, "the operator approved it")
-        }
+        Decision::Waived { by: Waiver::Approval, .. } => out.text(names::REASON, APPROVED),
         Decision::Waived { by: Waiver::Shadow, rules, .. } => {
             out.text(names::REASON, "it would have been refused");
             out.optional(names::RULE, rules.is_empty().then_some(names::DEFAULT_DENY));

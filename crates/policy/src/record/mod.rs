@@ -1,18 +1,21 @@
 //! The records of the audit log, and their encoding.
 
 mod attributes;
+mod encoder;
+mod lines;
 mod otlp;
 
 use std::io;
 use std::path::Path;
 use std::time::SystemTime;
 
-use bulkhead_audit_log::{FILE_NAME, Rotation, Writer};
+use bulkhead_audit_log::{FILE_NAME, Limits, Writer};
+use bulkhead_proto::v1::Outcome;
 
 use crate::decision::Decision;
-use crate::journal::Entry;
+use crate::journal::{Entry, Series};
 use crate::subject::{Details, Subject, clip};
-pub use otlp::Encoder;
+pub use encoder::{Encoded, Encoder};
 
 pub enum Record {
     Decision {
@@ -25,10 +28,16 @@ pub enum Record {
         refusal: Option<String>,
         detail: Option<String>,
     },
+    /// What one model call has spent.
+    Tokens {
+        request_id: String,
+        input: u64,
+        output: u64,
+    },
     /// A whole line of the agent's own telemetry.
     Relayed(Vec<u8>),
     /// A journal entry shares the log's queue, and goes to a file of its own.
-    Journal(Entry),
+    Journal(Series, Entry),
 }
 
 impl Record {
@@ -50,17 +59,28 @@ impl Record {
         }
     }
 
+    /// `None` unless the outcome has spent any.
+    pub fn tokens(outcome: &Outcome) -> Option<Self> {
+        let input = outcome.input_tokens.unwrap_or_default();
+        let output = outcome.output_tokens.unwrap_or_default();
+        (input > 0 || output > 0).then(|| Self::Tokens {
+            request_id: clip(&outcome.id),
+            input,
+            output,
+        })
+    }
+
     pub fn is_fault(&self) -> bool {
         matches!(self, Self::Decision { decision: Decision::Fault(_), .. })
     }
 
-    /// Roughly its size in the file.
+    /// Roughly its size as a log record or a journal entry, uncompressed.
     pub fn bytes(&self) -> usize {
         let subject = match self {
             Self::Decision { subject, .. } => subject,
-            Self::Control { .. } => return 1024,
+            Self::Control { .. } | Self::Tokens { .. } => return 1024,
             Self::Relayed(line) => return line.len(),
-            Self::Journal(entry) => return entry.bytes(),
+            Self::Journal(_, entry) => return entry.bytes(),
         };
         let args = match &subject.details {
             Details::Command { args, .. } => args.iter().map(String::len).sum(),
@@ -72,9 +92,9 @@ impl Record {
 
 /// Appends one record to the log in `folder`, which no decider may have open.
 pub fn append(folder: &Path, box_id: &str, run_id: &str, record: Record) -> io::Result<()> {
-    let mut writer = Writer::open(folder, Rotation::default())?;
+    let mut writer = Writer::open(folder, Limits::default())?;
     let mut encoder = Encoder::new(box_id, run_id)?;
-    writer.append(encoder.encode(&[(SystemTime::now(), record)]))
+    writer.append(&encoder.encode(&[(SystemTime::now(), record)], false).lines)
 }
 
 /// The message for a log in `folder` that cannot be opened or written.

@@ -1,8 +1,8 @@
-//! Writes records as OTLP-JSON export requests: a line of log records, then a line of their spans.
+//! Writes one record as an OTLP-JSON log record and its span.
 //!
 //! A busy box logs tens of thousands of records a second. Each record's attributes are therefore
-//! serialised once and copied into both lines, inside fixed text that is written directly.
-//! Serialising whole lines with serde takes about twice as long.
+//! serialised once and copied into both, inside fixed text that is written directly. Serialising
+//! all of it with serde takes about twice as long.
 
 use std::io::{self, Write};
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -13,21 +13,19 @@ use serde::Serialize;
 
 use super::{Record, attributes};
 
-/// A line ends with the record that takes it past this size.
-const LINE_BYTES: usize = 256 << 10;
-/// The buffer of lines is trimmed to this after a burst.
-const KEPT_BYTES: usize = 4 << 20;
-
-pub struct Encoder {
-    /// The resource's attributes, as JSON.
-    resource: Vec<u8>,
+pub struct Serialiser {
     random: fastrand::Rng,
     /// Control records share one trace for the run.
     control_trace: u128,
-    /// The items of the next two lines, each followed by a comma.
-    logs: Vec<u8>,
-    spans: Vec<u8>,
-    lines: Vec<u8>,
+    log: Vec<u8>,
+    span: Vec<u8>,
+}
+
+/// One record, as JSON.
+pub struct Serialised<'a> {
+    pub scope: &'static str,
+    pub log: &'a [u8],
+    pub span: &'a [u8],
 }
 
 /// Appends formatted text to a `Vec<u8>`, which cannot fail.
@@ -35,54 +33,31 @@ macro_rules! put {
     ($buffer:expr, $($format:tt)*) => { let _ = write!($buffer, $($format)*); };
 }
 
-impl Encoder {
-    pub fn new(box_id: &str, run_id: &str) -> io::Result<Self> {
-        let mut resource = Attributes::default();
-        resource.text(names::SERVICE_NAME, "strands-box");
-        resource.text(names::BOX_NAME, box_id);
-        resource.text(names::SOURCE, "box");
-        resource.text(names::RUN_ID, run_id);
-        resource.text(names::FORMAT, names::FORMAT_VERSION);
+impl Serialiser {
+    pub fn new() -> io::Result<Self> {
         let seed = u64::from_str_radix(&bulkhead_proto::text::random_hex::<8>()?, 16);
         let mut random = fastrand::Rng::with_seed(seed.map_err(io::Error::other)?);
-        Ok(Self {
-            resource: serde_json::to_vec(&resource)?,
-            control_trace: random.u128(1..),
-            random,
-            logs: Vec::new(),
-            spans: Vec::new(),
-            lines: Vec::new(),
-        })
+        Ok(Self { control_trace: random.u128(1..), random, log: Vec::new(), span: Vec::new() })
     }
 
-    pub fn encode(&mut self, records: &[(SystemTime, Record)]) -> &[u8] {
-        self.lines.clear();
-        self.lines.shrink_to(KEPT_BYTES);
-        for run in records.chunk_by(|(_, first), (_, second)| scope(first) == scope(second)) {
-            for (index, (time, record)) in run.iter().enumerate() {
-                self.add(*time, record);
-                let is_full = self.logs.len() > LINE_BYTES || index + 1 == run.len();
-                if is_full && let Some(scope) = scope(record) {
-                    self.end_lines(scope);
-                }
-            }
-        }
-        &self.lines
-    }
-
+    /// Returns `None` for a relayed line and for a journal entry.
+    ///
     /// In OTLP, severity 9 and 10 are `INFO` and 13 is `WARN`. Span kind 1 is `INTERNAL`, and status
     /// code 2 is `ERROR`.
-    fn add(&mut self, time: SystemTime, record: &Record) {
+    pub fn serialise(&mut self, time: SystemTime, record: &Record) -> Option<Serialised<'_>> {
+        self.log.clear();
+        self.span.clear();
+        let mut scope = names::CONTROL_SCOPE;
         let mut attributes = Attributes::default();
         let mut parent = None;
         let (trace, span_name, failed) = match record {
-            Record::Relayed(line) => return self.lines.extend(line),
-            Record::Journal(_) => return,
+            Record::Relayed(_) | Record::Journal(..) => return None,
             Record::Decision { subject, decision } => {
+                scope = names::POLICY_SCOPE;
                 let (number, text) = if decision.permits() { (9, "permit") } else { (13, "deny") };
                 attributes = attributes::of_decision(subject, decision, text);
-                put!(self.logs, r#"{{"severityNumber":{number},"severityText":"{text}","#);
-                put!(self.logs, r#""eventName":"{}","#, names::DECISION_EVENT);
+                put!(self.log, r#"{{"severityNumber":{number},"severityText":"{text}","#);
+                put!(self.log, r#""eventName":"{}","#, names::DECISION_EVENT);
                 parent = subject.parent;
                 let trace = parent.map_or_else(|| self.random.u128(1..), |parent| parent.trace);
                 (trace, ["policy ", subject.names().0].concat(), record.is_fault())
@@ -94,58 +69,48 @@ impl Encoder {
                 attributes.text(names::CONTROL_SUBJECT, subject);
                 attributes.optional(names::CONTROL_REASON, refusal.as_ref());
                 attributes.optional(names::CONTROL_DETAIL, detail.as_ref());
-                put!(self.logs, r#"{{"severityNumber":10,"severityText":"{outcome}","#);
+                put!(self.log, r#"{{"severityNumber":10,"severityText":"{outcome}","#);
                 (self.control_trace, ["control ", operation].concat(), refusal.is_some())
+            }
+            Record::Tokens { request_id, input, output } => {
+                attributes.text(names::CONTROL_OPERATION, names::TOKENS_USED);
+                attributes.text(names::CONTROL_OUTCOME, "ok");
+                attributes.text(names::CONTROL_SUBJECT, request_id);
+                attributes.number(names::INPUT_TOKENS, *input);
+                attributes.number(names::OUTPUT_TOKENS, *output);
+                self.log.extend(br#"{"severityNumber":10,"severityText":"ok","#);
+                (self.control_trace, ["control ", names::TOKENS_USED].concat(), false)
             }
         };
         let time = time.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos().to_string();
-        put!(self.logs, r#""timeUnixNano":"{time}","observedTimeUnixNano":"{time}","#);
-        self.spans.extend(br#"{"name":"#);
-        put_json(&mut self.spans, &span_name);
-        put!(self.spans, r#","kind":1,"startTimeUnixNano":"{time}","endTimeUnixNano":"{time}","#);
+        put!(self.log, r#""timeUnixNano":"{time}","observedTimeUnixNano":"{time}","#);
+        self.span.extend(br#"{"name":"#);
+        put_json(&mut self.span, &span_name);
+        put!(self.span, r#","kind":1,"startTimeUnixNano":"{time}","endTimeUnixNano":"{time}","#);
         if failed {
-            self.spans.extend(br#""status":{"code":2},"#);
+            self.span.extend(br#""status":{"code":2},"#);
         }
         let parent = parent.map(|parent| format!("{:016x}", parent.span));
         if let Some(parent) = &parent {
-            put!(self.spans, r#""parentSpanId":"{parent}","#);
+            put!(self.span, r#""parentSpanId":"{parent}","#);
         }
         let span = self.random.u64(1..);
         let ids = format!(r#""traceId":"{trace:032x}","spanId":"{span:016x}","attributes":"#);
-        self.logs.extend(ids.as_bytes());
-        self.spans.extend(ids.as_bytes());
-        let start = self.spans.len();
-        put_json(&mut self.spans, &attributes);
+        self.log.extend(ids.as_bytes());
+        self.span.extend(ids.as_bytes());
+        let start = self.span.len();
+        put_json(&mut self.span, &attributes);
         if let Some(parent) = parent {
             // A log record has no field for the parent, so its first attribute names it.
             attributes.text(names::PARENT_SPAN, parent);
             attributes.0.rotate_right(1);
-            put_json(&mut self.logs, &attributes);
+            put_json(&mut self.log, &attributes);
         } else {
-            self.logs.extend(self.spans.split_at(start).1);
+            self.log.extend(self.span.split_at(start).1);
         }
-        self.logs.extend(b"},");
-        self.spans.extend(b"},");
-    }
-
-    fn end_lines(&mut self, scope: &str) {
-        let signals = [("Logs", "logRecords", &mut self.logs), ("Spans", "spans", &mut self.spans)];
-        for (signal, key, items) in signals {
-            put!(self.lines, r#"{{"resource{signal}":[{{"resource":{{"attributes":"#);
-            self.lines.extend(&self.resource);
-            put!(self.lines, r#"}},"scope{signal}":[{{"scope":{{"name":"{scope}"}},"{key}":["#);
-            self.lines.extend(items.strip_suffix(b",").unwrap_or_default());
-            self.lines.extend(b"]}]}]}\n");
-            items.clear();
-        }
-    }
-}
-
-fn scope(record: &Record) -> Option<&'static str> {
-    match record {
-        Record::Decision { .. } => Some(names::POLICY_SCOPE),
-        Record::Control { .. } => Some(names::CONTROL_SCOPE),
-        Record::Relayed(_) | Record::Journal(_) => None,
+        self.log.push(b'}');
+        self.span.push(b'}');
+        Some(Serialised { scope, log: &self.log, span: &self.span })
     }
 }
 
@@ -161,6 +126,7 @@ mod tests {
     use super::*;
     use crate::action::Action;
     use crate::decision::Decision;
+    use crate::record::Encoder;
     use crate::subject::{Details, Parent, Subject};
 
     /// Readers of the log find some things by their place in a line, so the order is pinned too.
@@ -176,8 +142,9 @@ mod tests {
         };
         let record = Record::Decision { subject, decision: Decision::Exempt };
         let mut encoder = Encoder::new("b", "r").unwrap();
-        let span_id = format!("{:016x}", encoder.random.clone().u64(1..));
-        let lines = encoder.encode(&[(UNIX_EPOCH + Duration::from_nanos(7), record)]);
+        let lines = encoder.encode(&[(UNIX_EPOCH + Duration::from_nanos(7), record)], false).lines;
+        let lines = String::from_utf8(lines).unwrap();
+        let span_id = &lines.split_once(r#""spanId":""#).unwrap().1[..16];
 
         let text = |key, text| format!(r#"{{"key":"{key}","value":{{"stringValue":"{text}"}}}}"#);
         let resource = [
@@ -214,6 +181,6 @@ mod tests {
         .replace("IDS", &format!(r#""traceId":"{:032}","spanId":"{span_id}""#, 1))
         .replace("PARENT", &text("strands.box.trace.parent_span_id", "0000000000000002"))
         .replace("ATTRIBUTES", &attributes.join(","));
-        assert_eq!(str::from_utf8(lines).unwrap(), expected);
+        assert_eq!(lines, expected);
     }
 }

@@ -40,7 +40,7 @@ impl Logged {
         subject.flatten().is_some_and(|subject| {
             subject.resource == self.resource
                 && match &subject.details {
-                    Details::File { operation } => self.operation.as_deref() == Some(operation),
+                    Details::File { operation, .. } => self.operation.as_deref() == Some(operation),
                     Details::Network { method, .. } => self.method == *method,
                     _ => self.operation.is_none(),
                 }

@@ -27,6 +27,8 @@ use super::{Draft, Outcome, Result, counted, journal, remark, say};
 struct Runs {
     ids: BTreeSet<String>,
     roots: BTreeSet<String>,
+    /// When the first of them began, in nanoseconds.
+    start: i64,
 }
 
 #[derive(Default)]
@@ -115,6 +117,8 @@ pub fn run(options: &Learn, describe: Describe) -> Outcome {
         counted(permits.len(), "permit"),
         counted(runs.ids.len(), "shadow run")
     ));
+    let folder = &draft.described.history_folder;
+    journal::warn_of_dropped_reads(folder, runs.start, "the permits may not cover those")?;
     for rule in before
         .rules()
         .iter()
@@ -172,12 +176,13 @@ fn without_plain_permits(draft: &Draft) -> Result<String> {
 impl Runs {
     fn find(folder: &Path, takes_all: bool) -> Result<Self> {
         let mut runs = Self::default();
-        journal::read(folder, |_, entry| {
+        journal::read(folder, |time, entry| {
             if let Entry::Setting(setting) = entry
                 && setting.shadow
             {
-                if !takes_all {
-                    runs = Self::default();
+                let is_new = !runs.ids.contains(&setting.run_id);
+                if runs.ids.is_empty() || is_new && !takes_all {
+                    runs = Self { start: time, ..Self::default() };
                 }
                 runs.ids.insert(setting.run_id.clone());
                 runs.roots.extend(setting.roots.iter().cloned());

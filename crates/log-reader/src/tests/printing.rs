@@ -1,7 +1,12 @@
+//! The two printed forms of a decision, and lines that are torn or damaged.
+
+use std::io;
+
+use bulkhead_audit_log::{FILE_NAME, names};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::*;
+use crate::{LogError, ShowOptions, decisions, show};
 
 fn line(resource: &str) -> String {
     let attributes = [
@@ -28,7 +33,8 @@ fn folder_with(text: &str) -> TempDir {
 
 fn shown(text: &str, json: bool) -> (String, Result<(), LogError>) {
     let mut out = Vec::new();
-    let result = show(folder_with(text).path(), &ShowOptions { json, follow: false }, &mut out);
+    let result =
+        show(folder_with(text).path(), &ShowOptions { json, ..ShowOptions::default() }, &mut out);
     (String::from_utf8(out).unwrap(), result)
 }
 
@@ -84,6 +90,6 @@ fn a_box_that_never_ran_says_so() {
 #[test]
 fn a_closed_pipe_ends_even_a_follow_quietly() {
     let (_, mut writer) = io::pipe().unwrap();
-    let options = ShowOptions { json: false, follow: true };
+    let options = ShowOptions { follow: true, ..ShowOptions::default() };
     show(folder_with(&line("/a")).path(), &options, &mut writer).unwrap();
 }

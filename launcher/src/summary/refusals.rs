@@ -1,8 +1,6 @@
 //! Summarises what a run refused, and how to allow it. The subjects come from an agent, so printing must escape them.
 
 use std::collections::BTreeMap;
-use std::io;
-use std::path::Path;
 
 use bulkhead_audit_log::Decision;
 use bulkhead_audit_log::names::DEFAULT_DENY;
@@ -35,30 +33,12 @@ struct Tally {
     groups: BTreeMap<(String, Option<String>), Group>,
 }
 
-/// The part of a box's log that one run has written.
-pub(crate) struct RunLog(Box<dyn Iterator<Item = Decision>>);
-
-/// What the log says of a run.
-pub(crate) struct Summary {
-    /// Each is one kind of thing that the run did, such as "ran 12 commands".
-    pub activity: Vec<String>,
-    /// Whole lines, of which there are none if nothing was refused.
-    pub refusals: Vec<String>,
-}
-
-impl RunLog {
-    /// Call it once the box has started, and before its job does.
-    pub fn open(log_folder: &Path) -> io::Result<Self> {
-        Ok(Self(Box::new(bulkhead_audit_log::denials_from_now(log_folder)?)))
-    }
-
-    /// `which` is the flag that a command needs in order to find this box.
-    pub fn summarise(self, rules: &Rules<'_>, which: &str) -> Summary {
-        Summary { activity: Vec::new(), refusals: compose(self.0, rules, which) }
-    }
-}
-
-fn compose(denials: impl Iterator<Item = Decision>, rules: &Rules<'_>, which: &str) -> Vec<String> {
+/// Returns no line if there were no denials. `which` is the flag that a command needs in order to find this box.
+pub(super) fn compose(
+    denials: impl Iterator<Item = Decision>,
+    rules: &Rules<'_>,
+    which: &str,
+) -> Vec<String> {
     let mut refused = Tally::default();
     let mut shadowed = Tally::default();
     for mut denial in denials {
@@ -212,6 +192,7 @@ mod tests {
             cause: "no_match".into(),
             run_id: String::new(),
             operation: None,
+            rename: None,
             method: None,
             args: Vec::new(),
             subcommand: None,

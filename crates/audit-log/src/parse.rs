@@ -1,15 +1,15 @@
-//! Reads decisions from the log, one line in memory at a time.
+//! Finds the decisions in one line of OTLP-JSON.
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, VecDeque};
-use std::path::Path;
 use std::time::{Duration, UNIX_EPOCH};
 
 use serde::Deserialize;
 
-use crate::files::Lines;
+use crate::chain::is_agents_line;
+use crate::decision::{Decision, Rename, Verdict};
+use crate::names;
 use crate::otlp::{Attribute, Attributes, Value};
-use crate::{Decision, LogError, Verdict, names};
 
 /// Why a line of the log cannot be read.
 #[derive(Debug, thiserror::Error)]
@@ -22,49 +22,19 @@ pub enum LineError {
     UnknownVerdict,
 }
 
-/// Iterates over the log's decisions. It ends at the last whole line, and goes on from there if it
-/// is asked again.
-pub(crate) struct Reader {
-    lines: Lines,
-    ready: VecDeque<Decision>,
-}
-
-impl Reader {
-    pub(crate) fn open(log_folder: &Path) -> Result<Self, LogError> {
-        Ok(Self { lines: Lines::open(log_folder)?, ready: VecDeque::new() })
-    }
-}
-
-impl Iterator for Reader {
-    type Item = Result<Decision, LogError>;
-
-    fn next(&mut self) -> Option<Self::Item> {
-        while self.ready.is_empty() {
-            let line = match self.lines.next().transpose()? {
-                Ok(line) => line,
-                Err(error) => return Some(Err(error)),
-            };
-            if let Err(cause) = parse(line, &mut self.ready) {
-                let path = self.lines.path.clone();
-                return Some(Err(LogError::Damaged { path, line: self.lines.number, cause }));
-            }
-        }
-        self.ready.pop_front().map(Ok)
-    }
-}
-
 /// The decisions in one line of the log, as far as it can be read.
 pub fn decisions_in(line: &[u8]) -> VecDeque<Decision> {
     let mut decisions = VecDeque::new();
-    let _ = parse(line, &mut decisions);
+    let _ = parse_line(line, &mut decisions);
     decisions
 }
 
-fn parse(line: &[u8], decisions: &mut VecDeque<Decision>) -> Result<(), LineError> {
+/// Adds the line's decisions, up to the first that cannot be read.
+pub fn parse_line(line: &[u8], decisions: &mut VecDeque<Decision>) -> Result<(), LineError> {
     // Spans repeat what the log records say.
     if line.starts_with(br#"{"resourceSpans":"#)
         || line.trim_ascii().is_empty()
-        || crate::is_agents_line(line)
+        || is_agents_line(line)
     {
         return Ok(());
     }
@@ -123,6 +93,7 @@ impl Record {
             "deny" => Verdict::Deny,
             _ => return Err(LineError::UnknownVerdict),
         };
+        let moved = self.text(names::MOVED_FROM).zip(self.text(names::MOVED_TO));
         Ok(Decision {
             time: UNIX_EPOCH + Duration::from_nanos(nanoseconds),
             verdict,
@@ -133,6 +104,7 @@ impl Record {
             cause: self.required(names::CAUSE)?,
             run_id: run_id.into(),
             operation: self.text(names::FILE_OPERATION),
+            rename: moved.map(|(moved_from, moved_to)| Rename { moved_from, moved_to }),
             method: self.text(names::HTTP_METHOD),
             args: self.texts(names::COMMAND_ARGS).skip(1).collect(),
             subcommand: self.text(names::SUBCOMMAND),

@@ -1,39 +1,36 @@
-//! The log's files, read line by line in order, even while they are being rotated.
+//! The log's files of OTLP-JSON, read line by line in order, even while they are being rotated.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use crate::{FILE_NAME, LogError};
+use bulkhead_audit_log::{FILE_NAME, ROTATED_FILES};
+use memchr::memmem::Finder;
+
+use crate::error::LogError;
 
 /// Twice the longest line that the decider writes.
 const MAX_LINE_BYTES: u64 = 16 << 20;
 
-/// A rotated file is named for the number of its last line.
-pub(crate) fn rotated_name(last_line: u64) -> String {
-    format!("records.{last_line:012}.jsonl")
-}
+/// Tells the lines that may hold a wanted record from the many that need not be parsed.
+pub(crate) struct Keywords(Vec<Finder<'static>>);
 
-/// The rotated files, oldest first, each with the number of its last line.
-pub(crate) fn rotated(folder: &Path) -> io::Result<Vec<(u64, PathBuf)>> {
-    let mut found = Vec::new();
-    for entry in folder.read_dir()? {
-        let path = entry?.path();
-        let name = path.file_name().and_then(|name| name.to_str()).unwrap_or_default();
-        let number = name
-            .strip_prefix("records.")
-            .and_then(|rest| rest.strip_suffix(".jsonl")?.parse().ok());
-        found.extend(number.map(|number| (number, path.clone())));
+impl Keywords {
+    /// Each word is the end of a string in a line's JSON.
+    pub fn new(words: &[&str]) -> Self {
+        Self(words.iter().map(|word| Finder::new(&format!("{word}\"")).into_owned()).collect())
     }
-    found.sort();
-    Ok(found)
+
+    pub fn any_in(&self, line: &[u8]) -> bool {
+        self.0.iter().any(|word| word.find(line).is_some())
+    }
 }
 
 /// The file after the one with this inode, or the oldest if there is none with it.
 fn file_after(folder: &Path, inode: Option<u64>) -> io::Result<Option<(PathBuf, File)>> {
     loop {
-        let before = rotated(folder)?;
+        let before = ROTATED_FILES.list(folder)?;
         let mut files = Vec::new();
         for path in before.iter().map(|(_, path)| path.clone()).chain([folder.join(FILE_NAME)]) {
             match File::open(&path) {
@@ -42,7 +39,7 @@ fn file_after(folder: &Path, inode: Option<u64>) -> io::Result<Option<(PathBuf, 
             }
         }
         // A file that was rotated meanwhile would be skipped, so the folder is then listed again.
-        if rotated(folder)? == before {
+        if ROTATED_FILES.list(folder)? == before {
             let has_inode = |file: &File| file.metadata().ok().map(|found| found.ino()) == inode;
             let next = files.iter().position(|(_, file)| has_inode(file)).map_or(0, |at| at + 1);
             return Ok(files.into_iter().nth(next));
