@@ -25,6 +25,7 @@ pub(crate) struct Handle {
     pub newly_created: Option<Arc<NewlyCreated>>,
     /// Who opened it for writing, if changes are saved.
     pub actor: OnceLock<Actor>,
+    pub has_written: AtomicBool,
     /// For a folder, held while its position is in use.
     pub position: Mutex<()>,
     /// One of its descriptors has been closed.
@@ -53,6 +54,7 @@ impl Handle {
             writer,
             newly_created,
             actor: OnceLock::new(),
+            has_written: false.into(),
             position: Mutex::default(),
             was_flushed: false.into(),
             flock: Mutex::default(),

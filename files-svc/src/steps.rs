@@ -7,7 +7,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::PathBuf;
 
-use bulkhead_change_store::Actor;
+use bulkhead_change_store::{Actor, StepEnd};
 use bulkhead_checkpoint::proto::StepNote;
 use prost::Message;
 
@@ -36,7 +36,13 @@ impl Steps {
         let step = thread.relatives().find_map(|process| self.by_process.get(&(sandbox, process)));
         let actor =
             step.and_then(|step| self.actors.get(step)).cloned().unwrap_or_else(unknown_actor);
-        Actor { may_be_the_agent: &*thread.origin.caller == "agent", ..actor }
+        if actor.is_session {
+            Actor { step_end: StepEnd::PauseOrInterruption, ..actor }
+        } else if &*thread.origin.caller == "agent" {
+            Actor { step_end: StepEnd::Interruption, ..actor }
+        } else {
+            actor
+        }
     }
 
     fn read_notes(&mut self) {
@@ -54,7 +60,7 @@ impl Steps {
             let StepNote { sandbox, pid, step, command, is_session } = note;
             self.by_process.insert((sandbox, pid), step);
             if let Some(command) = command.map(Into::into) {
-                let actor = Actor { key: step, command, is_session, may_be_the_agent: false };
+                let actor = Actor { key: step, command, is_session, ..Actor::default() };
                 self.actors.insert(step, actor);
             }
             rest = after;

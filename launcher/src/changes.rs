@@ -6,9 +6,9 @@ use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use bulkhead_changes::git::{self, GitFile, GitFolders};
+use bulkhead_changes::git;
 use bulkhead_changes::snapshot::{self, SnapshotError};
-use bulkhead_changes::{Change, Kind, Node, Run, RunRecord, Timeline};
+use bulkhead_changes::{Change, FileChange, Kind, Overview, Run, RunRecord, Timeline};
 use bulkhead_config::{Config, Engine};
 use bulkhead_proto::text::{self, as_text};
 
@@ -102,6 +102,7 @@ pub(crate) fn list_run(
 
 /// Called once the box has stopped, while its lock is still held. `which` is the flag that finds this box.
 pub(crate) fn finish(config: &Config, run: &Run, which: &str) -> Result<Changed> {
+    snapshot::note_alive(run);
     snapshot::finish(run, config.undo.max_size.0)?;
     bulkhead_changes::forget_runs(&run.box_dir)?;
     if !run.folder().exists() {
@@ -114,47 +115,26 @@ pub(crate) fn finish(config: &Config, run: &Run, which: &str) -> Result<Changed>
 fn sum_up(timeline: &Timeline, run: &Run, which: &str) -> Option<Changed> {
     let position = timeline.position(run)?;
     let changes = timeline.changes(|event| event.step.run == position && !event.is_undone);
-    let git = GitFolders::of(timeline.runs.get(position)?);
-    let is_gone = |change: &&Change| change.after().is_absent();
-    let is_a_repository = |change: &&Change| git.folder_of(&change.path) == Some(&change.path);
-    let deleted: BTreeSet<&Path> =
-        changes.iter().filter(is_gone).filter(is_a_repository).map(|it| &*it.path).collect();
-    let renamed: BTreeSet<&Path> = changes
-        .iter()
-        .filter(|it| it.is_renamed)
-        .filter_map(|it| it.moved_from.as_deref())
-        .collect();
-    let is_counted = |change: &&Change| {
-        let path = change.path.as_path();
-        !change.is_of_a_folder()
-            && !renamed.contains(path)
-            && git.classify(path).is_none_or(|kind| kind == GitFile::Other)
-            && git.folder_of(path).is_none_or(|folder| !deleted.contains(folder))
-    };
-    let mut files: Vec<_> = changes.iter().filter(is_counted).collect();
-    files.sort_by_key(|change| (!is_likely_run(change, run), !change.after().is_absent()));
-    let mut moves = git.ref_moves(timeline, &changes);
-    moves.retain(|moved| !deleted.contains(&*moved.git_folder));
+    let Overview { mut files, repositories, refs, .. } =
+        Overview::of(&changes, timeline.runs.get(position)?, timeline);
+    files.retain(|file| !file.change.is_of_a_folder());
+    files.sort_by_key(|FileChange { change, .. }| {
+        (!is_likely_run(change, run), !change.after().is_absent())
+    });
 
     let mut changed = Changed::default();
     if !files.is_empty() {
         changed.totals.push(format!("changed {}", count(files.len(), "file")));
     }
-    changed
-        .totals
-        .extend(deleted.iter().map(|it| format!("deleted the repository {}", shown(it, run))));
-    if !moves.is_empty() {
-        changed.totals.push(format!("moved {}", count(moves.len(), "git ref")));
+    for repository in repositories.iter().filter(|it| it.after().is_absent()) {
+        changed.totals.push(format!("deleted the repository {}", shown(&repository.path, run)));
     }
-    for change in files.iter().take(FILES_SHOWN) {
-        let verb = match (change.before(), change.after()) {
-            _ if change.is_renamed => "renamed",
-            (Node::Absent, _) => "added",
-            (_, Node::Absent) => "deleted",
-            _ => "changed",
-        };
+    if !refs.is_empty() {
+        changed.totals.push(format!("moved {}", count(refs.len(), "git ref")));
+    }
+    for file @ FileChange { change, .. } in files.iter().take(FILES_SHOWN) {
         let note = if is_likely_run(change, run) { " (read it before you run it)" } else { "" };
-        changed.details.push(format!("  {verb} {}{note}", shown(&change.path, run)));
+        changed.details.push(format!("  {} {}{note}", file.verb(), shown(&change.path, run)));
     }
     if files.len() > FILES_SHOWN {
         changed.details.push(format!("  and {} more", files.len() - FILES_SHOWN));
@@ -174,7 +154,7 @@ fn is_likely_run(change: &Change, run: &Run) -> bool {
     let is_executable = change.after().file().is_some_and(|file| file.mode & 0o111 != 0);
     let is_known = RUN_BY_NAME.contains(&name)
         || RUN_BY_ENDING.iter().any(|ending| name.ends_with(ending))
-        || names.any(|folder| RUN_BY_FOLDER.contains(&folder));
+        || names.any(|folder| RUN_BY_FOLDER.contains(&folder)) && !path.ends_with(git::STASH_LIST);
     (is_executable || is_known) && !change.after().is_absent()
 }
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use bulkhead_alias::client::Ended;
-use bulkhead_changes::Run;
+use bulkhead_changes::{Kind, Run, snapshot};
 use bulkhead_config::{BoxDir, Config, HostEnv};
 use bulkhead_preset::{Job, Prepared, Project, shown};
 use bulkhead_proto::v1::BoxStatus;
@@ -133,9 +133,9 @@ fn start_and_run(
     let exchange_login = lender.map(|preset| || drop(preset.exchange_login(config)));
     let mut commits = CommitWatch::new(config, committed);
     let watch_commits = commits.as_mut().map(|commits| || commits.look());
-    let ended = periodic::during(exchange_login, || {
-        periodic::during(watch_commits, || run_job(checkpoint, command))
-    });
+    let note_alive = (run.record.kind == Kind::Snapshot).then_some(|| snapshot::note_alive(&run));
+    let watched_job = || periodic::during(watch_commits, || run_job(checkpoint, command));
+    let ended = periodic::during(exchange_login, || periodic::during(note_alive, watched_job));
     let stopped = supervisor.stop();
     let which = config_flag(config, operator, options);
     let changed = changes::finish(config, &run, &run_flag(&run, operator, options, &which));

@@ -22,7 +22,7 @@ use std::io;
 use std::path::PathBuf;
 
 pub use objects::Objects;
-pub use recorder::{Actor, Edit, Recorder, Rename};
+pub use recorder::{Actor, Edit, Recorder, Rename, StepEnd};
 pub use saver::Saver;
 pub use scope::{Place, Scope};
 pub use store::{JOURNAL, SNAPSHOT, Store};

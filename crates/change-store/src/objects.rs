@@ -45,16 +45,18 @@ pub(crate) fn hash_of(bytes: &[u8]) -> Hash {
     as_hash(ring::digest::digest(&SHA256, bytes))
 }
 
-pub(crate) fn hash_of_file(path: &Path) -> io::Result<Hash> {
-    let mut file = File::open(path)?;
+/// The hash of at most the first `size` bytes. The file's position stays.
+pub(crate) fn hash_of_file(file: &File, size: u64) -> io::Result<Hash> {
     let mut context = Context::new(&SHA256);
     let mut buffer = vec![0; 256 << 10];
+    let mut offset = 0;
     loop {
-        let count = file.read(&mut buffer)?;
-        match buffer.get(..count) {
+        let count = (file.read_at(&mut buffer, offset)? as u64).min(size - offset);
+        match buffer.get(..count as usize) {
             Some(bytes @ [_, ..]) => context.update(bytes),
             _ => return Ok(as_hash(context.finish())),
         }
+        offset += count;
     }
 }
 
@@ -145,13 +147,14 @@ impl Objects {
 
     /// Like `read`, but does not hold large content in memory.
     pub fn copy(&self, hash: &Hash, into: &mut File) -> io::Result<()> {
-        match self.own_file(hash) {
-            Ok(path) if hash_of_file(&path)? == *hash => {
-                io::copy(&mut File::open(path)?, into).map(drop)
-            }
-            Ok(_) => Err(damaged()),
-            Err(_) => io::Write::write_all(into, &self.read(hash)?),
+        let Ok(path) = self.own_file(hash) else {
+            return io::Write::write_all(into, &self.read(hash)?);
+        };
+        let mut object = File::open(path)?;
+        if hash_of_file(&object, u64::MAX)? != *hash {
+            return Err(damaged());
         }
+        io::copy(&mut object, into).map(drop)
     }
 
     /// Streams the content. Large content is not checked.

@@ -38,8 +38,10 @@ pub struct Saver {
     /// `None` for no limit.
     max_bytes: Option<u64>,
     store_bytes: u64,
-    /// What this process has added. Dropping other runs cannot free it.
+    /// What this run needs. Dropping other runs cannot free it.
     own_bytes: u64,
+    /// The large content that is counted in `own_bytes`.
+    own_objects: HashSet<Hash>,
     /// The new files and folders that have yet to be synced.
     unsynced: Vec<PathBuf>,
     has_written: bool,
@@ -65,12 +67,16 @@ impl Saver {
             unrecorded: Vec::new(),
             max_bytes,
             store_bytes: 0,
-            own_bytes: 0,
+            own_bytes: store::size_of_files(&folder)?,
+            own_objects: HashSet::new(),
             unsynced: folder.ancestors().take(3).map(PathBuf::from).collect(),
             has_written: false,
             store,
         };
         saver.survey()?;
+        for hash in records.iter().flat_map(|(_, record): &(u64, Record)| record.hashes()) {
+            saver.claim_object(&hash);
+        }
         if let Some(max_bytes) = max_bytes
             && saver.store.runs()?.len() > MAX_RUNS
         {
@@ -112,22 +118,34 @@ impl Saver {
         if size <= MAX_PACKED_BYTES {
             return self.save_range(path, file, 0, size);
         }
+        // The copy below is hashed in any case, so this is worth its time only if it can spare a refusal or an eviction.
+        if self.max_bytes.is_some_and(|max| size <= max && self.store_bytes + size > max) {
+            let hash = objects::hash_of_file(file, size).map_err(unreadable(path))?;
+            if self.keep(hash, size) {
+                return Ok(hash);
+            }
+        }
         self.reserve(size)?;
         let incoming = self.store.run_folder(&self.run).join(INCOMING);
         // A process that was killed may have left one.
         let _ = fs::remove_file(&incoming);
-        // The copy is hashed, since the original can change meanwhile.
-        let copied = objects::copy_to(file, size, &incoming);
-        let hashed = copied.and_then(|()| objects::hash_of_file(&incoming));
-        let new_object = hashed.iter().map(|hash| self.store.object(hash)).find(|it| !it.exists());
-        if let Some(object) = new_object {
-            fs::rename(&incoming, &object)?;
-            self.unsynced.extend([object, self.store.objects_folder()]);
-        } else {
-            let _ = fs::remove_file(&incoming);
-            self.release(size);
+        // The original can change meanwhile, so it is the copy that is hashed.
+        let copied = objects::copy_to(file, size, &incoming).and_then(|()| File::open(&incoming));
+        let hashed = copied.and_then(|copy| objects::hash_of_file(&copy, size));
+        match hashed {
+            Ok(hash) if !self.has_object(&hash, size) => {
+                let object = self.store.object(&hash);
+                fs::rename(&incoming, &object)?;
+                self.unsynced.extend([object, self.store.objects_folder()]);
+                self.own_objects.insert(hash);
+            }
+            _ => {
+                let _ = fs::remove_file(&incoming);
+                self.release(size);
+            }
         }
         let hash = hashed?;
+        self.claim_object(&hash);
         self.unrecorded.push(hash);
         Ok(hash)
     }
@@ -151,10 +169,21 @@ impl Saver {
         Ok(hash)
     }
 
-    /// Whether this content is stored. If so, it stays until the next record is written.
-    pub fn keep(&mut self, hash: Hash) -> bool {
+    /// Whether this content is stored. If so, it counts as this run's, and stays until the next record is written.
+    pub fn keep(&mut self, hash: Hash, size: u64) -> bool {
+        if self.packed.contains(&hash) {
+            self.own_bytes += size;
+        } else if self.has_object(&hash, size) {
+            self.claim_object(&hash);
+        } else {
+            return false;
+        }
         self.unrecorded.push(hash);
-        self.packed.contains(&hash) || self.store.object(&hash).exists()
+        true
+    }
+
+    pub(crate) fn check_could_fit(&self, bytes: u64) -> Result<(), SaveError> {
+        if self.max_bytes.is_some_and(|max| bytes > max) { Err(SaveError::Full) } else { Ok(()) }
     }
 
     /// Whether this much can be spent on content that a change could do without. Such content gets half of the store,
@@ -212,6 +241,17 @@ impl Saver {
         self.own_bytes += bytes;
         self.has_written = true;
         Ok(())
+    }
+
+    /// A power cut can leave an object with its name and without its content.
+    fn has_object(&self, hash: &Hash, size: u64) -> bool {
+        self.store.object(hash).metadata().is_ok_and(|object| object.len() == size)
+    }
+
+    fn claim_object(&mut self, hash: &Hash) {
+        if !self.packed.contains(hash) && self.own_objects.insert(*hash) {
+            self.own_bytes += self.store.object(hash).metadata().map_or(0, |object| object.len());
+        }
     }
 
     fn release(&mut self, bytes: u64) {

@@ -8,7 +8,7 @@ const MAX_BYTES: u64 = 2 << 20;
 
 fn remove(recorder: &Recorder, path: &Path) -> Result<(), SaveError> {
     let remove = || fs::remove_file(path);
-    recorder.remove(&Actor::default(), path, false, &[], remove).map(Result::unwrap)
+    recorder.remove(&Actor::default(), path, false, Vec::new, remove).map(Result::unwrap)
 }
 
 #[test]

@@ -7,7 +7,13 @@ use bulkhead_proto::text::as_text;
 
 use crate::{Change, Node, Run, StepId, Timeline};
 
+/// It is a reflog, but git has no other record of any stash but the last.
+pub const STASH_LIST: &str = "logs/refs/stash";
 const PACKED_REFS: &str = "packed-refs";
+/// Enough for a million packed refs.
+const MAX_REFS_BYTES: u64 = 128 << 20;
+/// The first name below a repository's own folder tells which part of it a path is in.
+const PARTS: [&str; 7] = ["hooks", "info", "logs", "objects", "refs", "reftable", "rr-cache"];
 /// Git rewrites these as it works, and nothing obeys them.
 const SCRATCH_FILES: [&str; 8] = [
     "AUTO_MERGE",
@@ -20,7 +26,7 @@ const SCRATCH_FILES: [&str; 8] = [
     "info/refs",
 ];
 
-/// The config, the hooks and the state of a paused rebase are `Other`, and are treated as any file is.
+/// The config, the hooks, the list of stashes and the state of a paused rebase are `Other`, and are treated as any file is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum GitFile {
     /// It is named by its content and never changes.
@@ -72,38 +78,31 @@ impl GitFolders {
     /// `None` outside a git folder.
     pub fn classify(&self, path: &Path) -> Option<GitFile> {
         let inside = as_text(path.strip_prefix(self.folder_of(path)?).ok()?);
-        // A submodule and a worktree each have such a folder further down.
-        let is_in = |name: &str| inside.split('/').rev().skip(1).any(|folder| folder == name);
-        let is_called = |name: &str| Path::new(&inside).ends_with(name);
-        Some(if repository_of_object(path).is_some() {
-            GitFile::Object
-        } else if is_in("hooks") && !is_in("refs") || is_called("info/alternates") {
-            GitFile::Other
-        } else if is_in("logs") || is_in("rr-cache") || SCRATCH_FILES.into_iter().any(is_called) {
-            GitFile::Bookkeeping
-        } else if is_in("refs") || is_in("reftable") || is_called("HEAD") || is_called(PACKED_REFS)
-        {
-            GitFile::Ref
-        } else if is_in("objects") {
-            GitFile::Bookkeeping
-        } else if is_called("index") {
-            GitFile::Index
-        } else {
-            GitFile::Other
+        let own = within_its_repository(&inside);
+        let (part, below) = own.split_once('/').unwrap_or((own, ""));
+        Some(match part {
+            _ if repository_of_object(path).is_some() => GitFile::Object,
+            _ if own == STASH_LIST || own == "objects/info/alternates" => GitFile::Other,
+            "logs" if below == "HEAD" || below.starts_with("refs/") => GitFile::Bookkeeping,
+            "objects" | "rr-cache" => GitFile::Bookkeeping,
+            _ if SCRATCH_FILES.contains(&own) => GitFile::Bookkeeping,
+            "refs" | "reftable" => GitFile::Ref,
+            _ if own == "HEAD" || own == PACKED_REFS => GitFile::Ref,
+            _ if own == "index" => GitFile::Index,
+            _ => GitFile::Other,
         })
     }
 
     /// The refs whose value these changes have altered, whether in a file of their own or among the packed ones.
     pub fn ref_moves(&self, timeline: &Timeline, changes: &[Change]) -> Vec<RefMove> {
         let is_a_ref = |change: &&Change| {
-            !change.is_of_a_folder() && self.classify(&change.path) == Some(GitFile::Ref)
+            !change.is_of_a_folder()
+                && self.classify(&change.path) == Some(GitFile::Ref)
+                && change.path.parent().is_none_or(|folder| !folder.ends_with("reftable"))
         };
         let changed: BTreeMap<&Path, &Change> =
             changes.iter().filter(is_a_ref).map(|change| (change.path.as_path(), change)).collect();
-        let text = |node: &Node| {
-            let bytes = timeline.contents.text(&node.file()?.content)?;
-            Some(String::from_utf8_lossy(&bytes).into_owned())
-        };
+        let text = |node: &Node| text_of(node, timeline);
         // The text of a file before and after the changes.
         let texts = |path: &Path| match changed.get(path) {
             Some(change) => [text(change.before()), text(change.after())],
@@ -126,7 +125,11 @@ impl GitFolders {
             });
             for path in BTreeSet::from_iter(loose.copied().chain(repacked.map(PathBuf::as_path))) {
                 let [before, after] = texts(path).map(|text| text.as_deref().map(ref_value));
-                let before = before.or_else(|| packed_before.get(path).cloned());
+                // If the ref has been packed since, the packed value is no longer the one from before.
+                let is_packed_since = after.is_some() && timeline.present(path).is_absent();
+                let is_known = !is_packed_since || changed.contains_key(packed_path.as_path());
+                let before =
+                    before.or_else(|| packed_before.get(path).filter(|_| is_known).cloned());
                 let after = after.or_else(|| packed_after.get(path).cloned());
                 let Some(git_folder) = self.folder_of(path).filter(|_| before != after) else {
                     continue;
@@ -158,7 +161,37 @@ pub fn repository_of_object(path: &Path) -> Option<&Path> {
     if above.ends_with("lfs") { above.parent() } else { Some(above) }
 }
 
-fn repository_of_ref(path: &Path) -> Option<&Path> {
+/// A submodule and a worktree each have a folder of their own, whose name may have slashes.
+fn within_its_repository(inside: &str) -> &str {
+    let named = inside.strip_prefix("modules/").or_else(|| inside.strip_prefix("worktrees/"));
+    let Some((_, mut rest)) = named.and_then(|named| named.split_once('/')) else { return inside };
+    while let Some((_, below)) = rest.split_once('/').filter(|(name, _)| !PARTS.contains(name)) {
+        rest = below;
+    }
+    rest
+}
+
+/// Whether the ref that would have this file is among the packed ones now.
+pub fn is_packed(path: &Path, timeline: &Timeline) -> bool {
+    repository_of_ref(path).is_some_and(|repository| {
+        let text = text_of(&timeline.present(&repository.join(PACKED_REFS)), timeline);
+        packed_refs(repository, &text.unwrap_or_default()).contains_key(path)
+    })
+}
+
+/// The value of a ref's own file: an object's id, or the name of another ref.
+pub fn value_of_ref(node: &Node, timeline: &Timeline) -> Option<String> {
+    text_of(node, timeline).as_deref().map(ref_value)
+}
+
+fn text_of(node: &Node, timeline: &Timeline) -> Option<String> {
+    let bytes = timeline
+        .contents
+        .read(&node.file().filter(|it| it.content.size <= MAX_REFS_BYTES)?.content);
+    Some(String::from_utf8_lossy(&bytes.ok()?).into_owned())
+}
+
+pub fn repository_of_ref(path: &Path) -> Option<&Path> {
     let inside_git = path.ancestors().take_while(|folder| !folder.ends_with(".git"));
     inside_git.filter(|folder| folder.ends_with("refs")).last().unwrap_or(path).parent()
 }
@@ -193,6 +226,10 @@ mod tests {
             ("index", GitFile::Index),
             ("hooks/logs/run", GitFile::Other),
             ("config", GitFile::Other),
+            ("logs/notes.txt", GitFile::Other),
+            (STASH_LIST, GitFile::Other),
+            ("refs/heads/logs/fix", GitFile::Ref),
+            ("modules/logs/lib/refs/heads/main", GitFile::Ref),
             ("rebase-merge/git-rebase-todo", GitFile::Other),
         ] {
             for folder in ["/p/.git", "/main.git"] {

@@ -9,6 +9,7 @@ mod contents;
 mod event;
 pub mod git;
 mod node;
+mod overview;
 mod runs;
 pub mod snapshot;
 mod timeline;
@@ -20,6 +21,7 @@ pub use change::{Change, Part};
 pub use contents::Contents;
 pub use event::{Event, LeftOut, StepId};
 pub use node::{Content, File, Node, Source};
+pub use overview::{FileChange, Overview};
 pub use runs::{
     Kind, RUNS_FOLDER, Reverted, Run, RunRecord, STORE_FOLDER, forget_runs, list_runs, run_name,
 };

@@ -146,8 +146,10 @@ impl View {
         let handle = handle.map(|number| lock(&self.handles).get(number)).transpose()?;
         let writable = handle.filter(|handle| handle.writer.is_some());
         let (path, pinned) = match (&writable, mode) {
-            // This was decided at the open, so its path may be out of date.
-            (Some(handle), None) => (self.last_path(id), PinnedFile::of(handle.file.try_clone()?)?),
+            // This was decided at the open, so it needs no path.
+            (Some(handle), None) => {
+                (Path::new("").into(), PinnedFile::of(handle.file.try_clone()?)?)
+            }
             _ => self.find(id)?,
         };
         let sets_times = accessed.is_some() || modified.is_some();
@@ -192,7 +194,7 @@ impl View {
         };
         let mutation = if pinned.metadata.is_file() {
             let edit = size.map_or(Edit::Attributes, Edit::Resize);
-            Some(Mutation::Edit { path: &path, file: &pinned.file, edit })
+            Some(Mutation::Edit { node: id, file: &pinned.file, edit })
         } else {
             mode.map(|_| Mutation::SetMode { path: &path, is_folder: pinned.metadata.is_dir() })
         };

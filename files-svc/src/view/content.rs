@@ -91,7 +91,7 @@ impl View {
                 let edit = Edit::Resize(0);
                 self.after_saving(
                     thread,
-                    Mutation::Edit { path: &path, file: &pinned.file, edit },
+                    Mutation::Edit { node: id, file: &pinned.file, edit },
                     open,
                 )
             } else {

@@ -54,7 +54,7 @@ pub(crate) struct View {
     /// Taken before `nodes`, and held from a change of the real locks until their table has it too.
     carriers: Mutex<locking::Carriers>,
     hard_links: Mutex<HardLinks>,
-    /// Its lock is taken after `paths`, and before any other.
+    /// Its lock is taken after `paths` and the lock on case probes, and before `nodes` and `hard_links`.
     saving: Option<saving::Saving>,
     watcher: Watcher,
     notifier: OnceLock<Notifier>,

@@ -3,10 +3,11 @@
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use bulkhead_change_store::{Actor, Edit, Recorder, Rename, SaveError, Scope, Store};
+use bulkhead_change_store::{Actor, Edit, Recorder, Rename, SaveError, Scope, StepEnd, Store};
 use bulkhead_checkpoint::proto::{FileOperation as Operation, files_setup};
 use bulkhead_checkpoint::text;
 
@@ -25,6 +26,8 @@ const SYNC_INTERVAL: Duration = Duration::from_millis(500);
 pub(super) struct Saving {
     recorder: Recorder,
     steps: Mutex<Steps>,
+    /// A search for hard links has failed. It would fail again, and only after walking every root.
+    has_failed_to_search: AtomicBool,
 }
 
 /// What an effect is about to do. Each path is the real one.
@@ -38,8 +41,9 @@ pub(super) enum Mutation<'a> {
         info: FileInfo,
     },
     Rename(Rename<'a>),
+    /// Of the regular file of this node.
     Edit {
-        path: &'a Path,
+        node: u64,
         file: &'a File,
         edit: Edit,
     },
@@ -57,6 +61,7 @@ impl Saving {
         let scope = Scope::new(roots, setup.left_out);
         Self {
             recorder: Recorder::new(store, setup.run, Some(setup.max_bytes), scope),
+            has_failed_to_search: false.into(),
             steps: Mutex::new(Steps::new(setup.steps_file.into())),
         }
     }
@@ -88,13 +93,19 @@ impl View {
         let Some((saving, caller)) = self.saving.as_ref().zip(handle.writer.as_ref()) else {
             return effect();
         };
-        let path = self.last_path(handle.opening().node);
-        let mutation = Mutation::Edit { path: &path, file: &handle.file, edit };
-        self.record(saving, caller, handle.actor.get_or_init(unknown_actor), mutation, effect)
+        let mut actor = handle.actor.get_or_init(unknown_actor).clone();
+        // A shell opens the file for `make >log` itself. Each line of that must not be a burst of its own.
+        if handle.has_written.swap(true, Ordering::Relaxed) {
+            actor.step_end = StepEnd::PauseAndInterruption;
+        }
+        let mutation = Mutation::Edit { node: handle.opening().node, file: &handle.file, edit };
+        self.record(saving, caller, &actor, mutation, effect)
     }
 
-    pub(super) fn last_path(&self, node: u64) -> Arc<Path> {
-        lock(&self.nodes).get(node).map_or_else(|| Path::new("/").into(), |it| Arc::clone(&it.path))
+    /// A node's last path, and whether it still has that name.
+    fn last_path(&self, node: u64) -> (Arc<Path>, bool) {
+        let known = lock(&self.nodes).get(node).map(|it| (Arc::clone(&it.path), it.named));
+        known.unwrap_or_else(|| (Path::new("/").into(), false))
     }
 
     /// Puts the changes that are made through a handle down to this thread's command.
@@ -119,9 +130,10 @@ impl View {
         if let Some(saving) = &self.saving
             && handle.writer.is_some()
         {
-            let identity = lock(&self.nodes).get(handle.opening().node).map(|node| node.identity);
-            if let Some(Identity { device, inode, .. }) = identity {
-                saving.recorder.closed((device, inode));
+            let node = handle.opening().node;
+            let known = lock(&self.nodes).get(node).map(|it| (it.identity, Arc::clone(&it.path)));
+            if let Some((Identity { device, inode, .. }, path)) = known {
+                saving.recorder.closed((device, inode), &path);
             }
         }
     }
@@ -146,31 +158,38 @@ impl View {
 
     fn record<T>(
         &self,
-        Saving { recorder, .. }: &Saving,
+        saving: &Saving,
         caller: &str,
         actor: &Actor,
         mutation: Mutation<'_>,
         effect: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
+        let recorder = &saving.recorder;
+        let edited: PathBuf;
         let (operation, path, outcome) = match mutation {
             Mutation::Create { path, is_folder } => {
                 (Operation::WriteContent, path, recorder.create(actor, path, is_folder, effect))
             }
             Mutation::Remove { path, info } => {
                 let is_folder = info.kind().is_dir();
-                let others =
-                    if info.has_other_names() { self.other_names(path, info) } else { Vec::new() };
+                let others = || self.names_to_relink(saving, path, info);
                 let operation =
                     if is_folder { Operation::RemoveDir } else { Operation::RemoveFile };
-                (operation, path, recorder.remove(actor, path, is_folder, &others, effect))
+                (operation, path, recorder.remove(actor, path, is_folder, others, effect))
             }
             Mutation::Rename(rename) => {
                 (Operation::Rename, rename.to, recorder.rename(actor, rename, effect))
             }
-            Mutation::Edit { path, file, edit } => {
-                let names = || self.names_of(file).unwrap_or_else(|_| vec![path.into()]);
-                let outcome = recorder.edit(actor, (file.as_fd(), path), names, edit, effect);
-                (Operation::WriteContent, path, outcome)
+            Mutation::Edit { node, file, edit } => {
+                let (typed, is_named) = self.last_path(node);
+                edited = self.real_path(&typed).unwrap_or_else(|_| typed.to_path_buf());
+                let names = || self.names_of(file, &edited, node);
+                let place = (file.as_fd(), is_named.then_some(edited.as_path()));
+                (
+                    Operation::WriteContent,
+                    &*edited,
+                    recorder.edit(actor, place, names, edit, effect),
+                )
             }
             Mutation::SetMode { path, is_folder } => {
                 (Operation::SetPermissions, path, recorder.set_mode(actor, path, is_folder, effect))
@@ -179,24 +198,43 @@ impl View {
         outcome.unwrap_or_else(|error| Err(self.refuse(caller, operation, path, &error)))
     }
 
-    /// Every path of an open file. The kernel knows where it is now, even after a rename from outside the box.
-    fn names_of(&self, file: &File) -> Result<Vec<PathBuf>> {
-        let path = std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
-        let path = self.real_path(&path).unwrap_or(path);
-        let info = FileInfo::of(&rustix::fs::fstat(file)?);
-        let is_there =
-            || disk::stat(&path).is_ok_and(|it| FileInfo::of(&it).identity == info.identity);
-        let mut names = Vec::new();
-        if info.has_other_names() || !is_there() {
-            names = self.other_names(&path, info);
+    /// Every path of an open file, which is probably at `last`. The recorder's lock is held, so this must not ask for a
+    /// real path: that can wait for a removal, which may be waiting for the lock.
+    fn names_of(&self, file: &File, last: &Path, node: u64) -> Vec<PathBuf> {
+        let Ok(mut info) = rustix::fs::fstat(file).map(|stat| FileInfo::of(&stat)) else {
+            return vec![last.into()];
+        };
+        let is_there = |path: &PathBuf| {
+            disk::stat(path).is_ok_and(|stat| FileInfo::of(&stat).identity == info.identity)
+        };
+        // The box may have renamed it a moment ago, and only the kernel knows of a rename from outside.
+        let renamed = || {
+            let opened = std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd()));
+            [self.last_path(node).0.to_path_buf()].into_iter().chain(opened).find(is_there)
+        };
+        let mut names = Vec::from_iter(Some(last.into()).filter(is_there).or_else(renamed));
+        if names.is_empty() {
+            // The search counts the path that it starts from as one of the names.
+            info.link_count += 1;
         }
-        names.insert(0, path);
-        Ok(names)
+        if info.has_other_names() {
+            // A file whose names cannot all be found was refused when it was opened.
+            let start = names.first().map_or(last, PathBuf::as_path);
+            let others = lock(&self.hard_links).other_names(start, info);
+            names.extend(others.unwrap_or_default());
+        }
+        names
     }
 
-    /// A file whose names cannot all be found was refused when it was decided.
-    fn other_names(&self, path: &Path, info: FileInfo) -> Vec<PathBuf> {
-        lock(&self.hard_links).other_names(path, info).unwrap_or_default()
+    /// The other names of a file that loses one. Without them, an undo brings it back as a file of its own.
+    fn names_to_relink(&self, saving: &Saving, path: &Path, info: FileInfo) -> Vec<PathBuf> {
+        if !info.has_other_names() || saving.has_failed_to_search.load(Ordering::Relaxed) {
+            return Vec::new();
+        }
+        lock(&self.hard_links).other_names(path, info).unwrap_or_else(|_| {
+            saving.has_failed_to_search.store(true, Ordering::Relaxed);
+            Vec::new()
+        })
     }
 
     fn refuse(
@@ -213,7 +251,7 @@ impl View {
                  or run with --no-undo"
             }
             SaveError::Store(_) => {
-                "free some space, as `bulkhead clean` does, or run with --no-undo"
+                "free some disk space, stop the box and run `bulkhead clean`, or run with --no-undo"
             }
             SaveError::Unreadable { .. } => "change it outside the box, or run with --no-undo",
         };

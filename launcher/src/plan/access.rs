@@ -97,16 +97,19 @@ impl<'a> Caller<'a> {
         if context.host.is_portable() {
             return caller;
         }
+        let inexpressible =
+            caller.grants.iter().filter(|grant| !caller.fits_a_mount(grant, context));
+        let mut paths: Vec<_> =
+            inexpressible.map(|grant| &grant.path).chain(&caller.governed).collect();
         // A change is saved for undo only if it is made through the view.
-        let changes_saved_files = |grant: &Grant| {
-            context.saved_run().is_some()
-                && grant.writes()
-                && all_governed.iter().any(|root| overlap(root, &grant.path))
-        };
-        let needs_the_view =
-            |grant: &&&Grant| !caller.fits_a_mount(grant, context) || changes_saved_files(grant);
-        let paths = caller.grants.iter().filter(needs_the_view).map(|grant| grant.path.clone());
-        caller.viewed = outermost(paths.chain(caller.governed.iter().cloned()));
+        for grant in caller.grants.iter().filter(|it| it.writes() && context.saved_run().is_some())
+        {
+            let roots = all_governed.iter().filter(|root| overlap(root, &grant.path));
+            paths.extend(
+                roots.map(|root| if root.starts_with(&grant.path) { root } else { &grant.path }),
+            );
+        }
+        caller.viewed = outermost(paths.into_iter().cloned());
         caller
     }
 

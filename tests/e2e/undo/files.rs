@@ -84,10 +84,18 @@ fn a_later_edit_is_merged_if_it_can_be_and_is_otherwise_left_alone_and_named() {
     assert_eq!(test_box.read("project/added"), "new\nmine\n");
     assert!(!test_box.has("project/deleted"));
 
+    test_box.write(
+        "project/merges",
+        "all mine
+",
+    );
     let with_my_edits = test_box.tree();
-    test_box
-        .undo(&["--run", &first, "--force", "project/clashes", "project/added", "project/deleted"])
-        .ok();
+    assert_has(test_box.undo(&["--run", &first, "--force"]).ok(), &["replaced  clashes"]);
+    assert_eq!(
+        test_box.read("project/merges"),
+        "all mine
+"
+    );
     assert!(test_box.read("project/clashes") == POEM && test_box.read("project/deleted") == POEM);
     assert!(!test_box.has("project/added"));
     test_box.bulkhead("redo", &[]).ok();

@@ -76,11 +76,15 @@ fn the_diff_shows_a_moved_ref_as_such_and_none_of_gits_bookkeeping() {
 }
 
 #[test]
-fn a_run_that_only_refreshed_the_index_is_passed_over() {
+fn runs_that_only_filled_caches_are_passed_over() {
     let test_box = repository();
     test_box.shell("rm untracked").ok();
     test_box.outside("touch -d yesterday two").ok();
-    test_box.shell("git status").ok();
+    for script in ["git status", "mkdir __pycache__", "mkdir .git/lfs; : >.git/FETCH_HEAD"] {
+        test_box.shell(script).ok();
+    }
+    assert_has(&test_box.diff(&[]), &["--- a/untracked", "not saved: __pycache__/"]);
+    test_box.bulkhead("clean", &[]).ok();
     test_box.undo(&[]).ok();
     assert!(test_box.has("project/untracked"));
 }
@@ -135,4 +139,61 @@ fn a_repository_that_the_run_made_goes_whole_or_stays_whole() {
     test_box.outside("git branch mine").ok();
     test_box.undo(&[]).exits(1);
     assert_eq!(test_box.outside("git fsck && git log --format=%s mine").ok(), "one\n");
+}
+
+#[test]
+fn git_is_left_as_it_is_if_what_was_done_since_rests_on_the_run() {
+    let prune = "git stash clear; git reflog expire --expire=now --all; git gc -q --prune=now";
+    for (before, script, since, obstacle) in [
+        (
+            "git branch lost stash",
+            "git branch -qD lost",
+            prune,
+            "objects that its earlier state needs are gone",
+        ),
+        ("true", "git reset -q --hard", prune, "objects that its earlier state needs are gone"),
+        ("git gc -q", "git commit -qm agent", "git gc -q", "git has been used there since"),
+        ("true", "git branch work", "git checkout -q work", "git has been used there since"),
+    ] {
+        let test_box = repository();
+        test_box.outside(before).ok();
+        test_box.shell(script).ok();
+        test_box.outside(since).ok();
+        let refs = || {
+            test_box
+                .outside("git fsck --no-dangling && git for-each-ref && git diff --cached")
+                .ok()
+                .to_owned()
+        };
+        let expected = refs();
+        assert_has(&test_box.undo(&[]).exits(1).stdout, &[&format!(".git: {obstacle}")]);
+        assert_eq!(refs(), expected, "{script}");
+    }
+}
+
+#[test]
+fn nothing_that_matters_hides_among_gits_bookkeeping() {
+    let test_box = repository();
+    test_box.outside("git branch logs/fix; git stash -qm second").ok();
+    let script = "mv untracked .git/logs/HEAD.x; mv ignored .git/objects/x; git branch -qD logs/fix
+        git stash drop -q 'stash@{1}'; git update-index --assume-unchanged two";
+    test_box.shell(script).ok();
+    let parts = [
+        "rename from untracked",
+        "--- a/ignored",
+        "deleted the ref refs/heads/logs/fix",
+        "WIP on main",
+        "index for two",
+    ];
+    assert_has(&test_box.diff(&[]), &parts);
+}
+
+#[test]
+fn the_marks_on_entries_of_the_index_are_kept() {
+    let test_box = repository();
+    test_box.shell("git rm -q --cached two").ok();
+    test_box.outside("git update-index --skip-worktree poem; git add -N untracked").ok();
+    test_box.undo(&[]).ok();
+    let marks = test_box.outside("git ls-files -v poem two; git status --porcelain untracked");
+    assert_eq!(marks.ok(), "S poem\nH two\n A untracked\n");
 }

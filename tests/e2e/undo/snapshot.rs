@@ -51,3 +51,21 @@ fn a_file_that_does_not_fit_is_named_at_the_start_and_the_others_are_covered() {
     assert_has(&test_box.undo(&[]).exits(1).stdout, &["large: too little of it was saved"]);
     assert_eq!(test_box.read("project/README.md"), "Tides\n");
 }
+
+#[test]
+fn what_is_done_long_after_a_launcher_was_killed_is_not_its_runs_work() {
+    let test_box = test_box("");
+    let mut running = test_box.start();
+    running.ask("echo agent >README.md");
+    drop(running);
+    eventually("the box has stopped", || test_box.bulkhead("status", &[]).status == Some(1));
+    // A box is taken to end within 3 s of its launcher's last sign of life.
+    std::thread::sleep(std::time::Duration::from_millis(4100));
+    test_box.write("project/scratch.txt", "mine\n").write("project/thesis", "mine\n");
+    test_box.agent("true").ok();
+    assert_has(
+        &test_box.undo(&[]).exits(1).stdout,
+        &["restored  README.md", "scratch.txt: it has been changed"],
+    );
+    assert_eq!(test_box.outside("cat README.md scratch.txt thesis").ok(), "Tides\nmine\nmine\n");
+}

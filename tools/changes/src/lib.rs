@@ -6,9 +6,9 @@
 mod boxes;
 mod clean;
 mod diff;
-mod git_index;
 mod report;
 mod runs;
+mod scratch_git;
 mod selection;
 mod space;
 mod target;

@@ -102,7 +102,7 @@ fn outcome(target: &Target, timeline: &Timeline) -> (Vec<String>, &'static str) 
         events.chain(notes).any(|(step, is_undone)| is_undone && has_step(step, false));
     let state = if !is_any_undone {
         ""
-    } else if Report::has_changes(target, timeline) {
+    } else if Report::of(target, timeline).matters() {
         "partly undone"
     } else {
         "undone"

@@ -48,6 +48,7 @@ pub(crate) fn read(runs: &[Run], first: &Run) -> Result<Timeline> {
     Ok(Timeline::read(runs, first).map_err(|error| format!("{error}\n  fix: {fix}"))?)
 }
 
+/// The last run whose changes matter, or else the last that has any.
 fn last_with_changes(
     runs: &[Run],
     paths: &[PathBuf],
@@ -63,17 +64,27 @@ fn last_with_changes(
     });
     // Each timeline goes twice as far back, so that neither the usual case nor a long search reads much in vain.
     let mut count = 1;
+    let mut minor = None;
     loop {
         let newest = candidates.split_off(candidates.len().saturating_sub(count));
-        let Some(first) = newest.iter().min_by_key(|run| run.started()) else { return Ok(None) };
+        let Some(first) = newest.iter().min_by_key(|run| run.started()) else {
+            break;
+        };
         let timeline = read(runs, first)?;
-        let mut targets =
-            newest.iter().map(|run| Target { paths: paths.into(), ..Target::whole(run) });
-        if let Some(target) = targets.rfind(|target| Report::has_changes(target, &timeline)) {
-            return Ok(Some((target, timeline)));
+        for run in newest.iter().rev() {
+            let target = Target { paths: paths.into(), ..Target::whole(run) };
+            let report = Report::of(&target, &timeline);
+            if report.matters() {
+                return Ok(Some((target, timeline)));
+            } else if minor.is_none() && !report.is_empty() {
+                minor = Some(target);
+            }
         }
         count *= 2;
     }
+    let Some(target) = minor else { return Ok(None) };
+    let timeline = read(runs, &target.run)?;
+    Ok(Some((target, timeline)))
 }
 
 fn find_run<'a>(id: &str, runs: &'a [Run], boxes: &Boxes) -> Result<&'a Run> {

@@ -19,6 +19,8 @@ use crate::{MAX_TEXT_BYTES, SaveError, TEXT_SAMPLE_BYTES, is_text};
 /// be had again whatever happens to it later. Of a larger one only the overwritten blocks are saved.
 const MAX_WHOLE_FOR_A_WRITE: u64 = 1 << 20;
 const MAX_WHOLE_FOR_AN_APPEND: u64 = 128 << 10;
+/// Two commands may write one file in turn for hours. After this many whole saves, it is saved as a large file is.
+const MAX_WHOLE_SAVES: u32 = 16;
 const BLOCK_BYTES: u64 = 4096;
 const MAX_BLOCKS_IN_A_RANGE: u64 = 256;
 /// A file that a step writes again and again has its content kept only up to this much, and then at the run's end.
@@ -50,6 +52,8 @@ pub(super) struct EditedFiles {
     files: HashMap<Identity, EditedFile>,
     /// The files whose `progress` is `Editing` or `Resting`.
     unsettled: HashSet<Identity>,
+    /// How often each file has been saved whole for a small edit.
+    whole_saves: HashMap<Identity, u32>,
 }
 
 struct EditedFile {
@@ -78,8 +82,8 @@ enum Progress {
     Editing,
     /// The journal has that state without its content, since more edits are likely.
     Resting,
-    /// The same, because the change has used up `MAX_KEPT_FOR_ONE_CHANGE`.
-    OverBudget,
+    /// The same, because copying the content is put off until the run ends.
+    Deferred,
     Settled,
 }
 
@@ -95,12 +99,16 @@ impl Edit {
         start.min(size)..end.min(size)
     }
 
-    fn needs_a_whole_save(self, size: u64) -> bool {
+    fn replaces_most_of(self, size: u64) -> bool {
         let range = self.range(size);
+        range.end - range.start > size / 2
+    }
+
+    fn is_small_enough_to_copy(self, size: u64) -> bool {
         match self {
             Self::Attributes => false,
-            _ if range.is_empty() => size <= MAX_WHOLE_FOR_AN_APPEND,
-            _ => size <= MAX_WHOLE_FOR_A_WRITE || range.end - range.start > size / 2,
+            _ if self.range(size).is_empty() => size <= MAX_WHOLE_FOR_AN_APPEND,
+            _ => size <= MAX_WHOLE_FOR_A_WRITE,
         }
     }
 }
@@ -118,17 +126,25 @@ impl Recording {
         let Some(stamp) = found.state.stamp().filter(|_| found.link_count > 0) else {
             return Ok(effect());
         };
-        let is_whole = edit.needs_a_whole_save(stamp.size);
+        let whole_saves = self.edited.whole_saves.get(&found.identity).copied().unwrap_or_default();
+        let is_optional = edit.is_small_enough_to_copy(stamp.size) && whole_saves < MAX_WHOLE_SAVES;
+        let is_whole = is_optional || edit.replaces_most_of(stamp.size);
         let goes_on = self.edited.files.get(&found.identity).is_some_and(|edited| {
+            // Blocks are read by the file's path, which may have been changed from outside.
+            let can_save_blocks = || {
+                !is_whole && Found::at(&edited.path).is_ok_and(|it| it.identity == found.identity)
+            };
             edited.step == step
                 && edited.left == found.state
                 && !edited.changes.is_empty()
-                && (matches!(edited.earlier, Earlier::Whole) || !is_whole)
+                && (matches!(edited.earlier, Earlier::Whole) || can_save_blocks())
         });
         if goes_on {
             self.resume(found.identity)?;
         } else if !self.begin(step, &found, stamp, &names(), is_whole)? {
             return Ok(effect());
+        } else if is_whole && !edit.replaces_most_of(stamp.size) {
+            self.edited.whole_saves.insert(found.identity, whole_saves + 1);
         }
         self.save_blocks(found.identity, edit)?;
         let result = effect();
@@ -182,6 +198,7 @@ impl Recording {
     pub(super) fn begin_new_file(&mut self, step: u32, change: ChangeId, path: &Path, new: &Found) {
         // A deleted file may have had the same inode.
         self.end_changes_of(step, new);
+        self.edited.whole_saves.remove(&new.identity);
         self.edited.add(new, step, vec![change], path, Earlier::Whole);
     }
 
@@ -209,6 +226,7 @@ impl Recording {
         if touched.is_empty() {
             return Ok(());
         }
+        self.saver.check_could_fit(touched.end - touched.start)?;
         let all = touched.start / BLOCK_BYTES..touched.end.div_ceil(BLOCK_BYTES);
         let unsaved: Vec<u64> = all.filter(|block| !blocks.contains(block)).collect();
         if unsaved.is_empty() {
@@ -246,10 +264,12 @@ impl Recording {
     pub(super) fn settle(&mut self, file: Identity) {
         match self.edited.files.get(&file) {
             None | Some(EditedFile { progress: Progress::Settled, .. }) => {}
-            Some(edited) if edited.kept_bytes > MAX_KEPT_FOR_ONE_CHANGE => {
-                self.note_state(file, None, Progress::OverBudget)
-            }
-            Some(_) => self.settle_with_content(file),
+            Some(EditedFile {
+                earlier: Earlier::Whole,
+                kept_bytes: ..=MAX_KEPT_FOR_ONE_CHANGE,
+                ..
+            }) => self.settle_with_content(file),
+            Some(_) => self.note_state(file, None, Progress::Deferred),
         }
     }
 
@@ -272,15 +292,16 @@ impl Recording {
     }
 
     fn settle_with_content(&mut self, file: Identity) {
-        let content = match self.edited.files.get(&file) {
-            Some(EditedFile {
-                earlier: Earlier::Whole,
-                path,
-                left: State::File { stamp, .. },
-                ..
-            }) => self.save_for_merging(&path.clone(), *stamp),
-            _ => None,
-        };
+        let Some(edited) = self.edited.files.get(&file) else { return };
+        let stamp = edited.left.stamp().filter(|stamp| match &edited.earlier {
+            Earlier::Whole => true,
+            Earlier::InPlace { size, blocks } => {
+                let has_new_content = *size != stamp.size || !blocks.is_empty();
+                has_new_content && stamp.size <= MAX_WHOLE_FOR_A_WRITE
+            }
+        });
+        let path = edited.path.clone();
+        let content = stamp.and_then(|stamp| self.save_for_merging(&path, stamp));
         self.note_state(file, content, Progress::Settled);
     }
 
@@ -333,6 +354,7 @@ impl EditedFiles {
     ) {
         if self.files.len() >= MAX_FILES {
             self.files.retain(|file, _| self.unsettled.contains(file));
+            self.whole_saves.clear();
         }
         let edited = EditedFile {
             step,

@@ -16,10 +16,10 @@ use bulkhead_proto::lock;
 
 pub use edits::Edit;
 pub use names::Rename;
-pub use steps::Actor;
+pub use steps::{Actor, StepEnd};
 
 use crate::disk::{Found, Identity};
-use crate::record::{self, Record, Stamp};
+use crate::record::{self, Record, Stamp, State};
 use crate::saver::unreadable;
 use crate::store::JOURNAL;
 use crate::{Place, SaveError, Saver, Scope, Store};
@@ -34,21 +34,28 @@ pub struct Recorder {
     scope: Scope,
     /// Opened at the first change, so that a run which changes nothing pays nothing.
     recording: Mutex<Option<Recording>>,
+    /// The left-out folders that each actor is known to have changed. Further changes there wait for no save.
+    left_out: Mutex<HashSet<(u64, PathBuf)>>,
 }
 
 struct Recording {
     saver: Saver,
     steps: steps::Steps,
     edited: edits::EditedFiles,
-    /// The left-out folders that each step is known to have changed.
-    left_out: HashSet<(u32, PathBuf)>,
     last_time: u64,
 }
 
 impl Recorder {
     /// Goes on with the run's journal if it has one, as after a restart.
     pub fn new(store: Store, run: String, max_bytes: Option<u64>, scope: Scope) -> Self {
-        Self { store, run, max_bytes, scope, recording: Mutex::default() }
+        Self {
+            store,
+            run,
+            max_bytes,
+            scope,
+            recording: Mutex::default(),
+            left_out: Mutex::default(),
+        }
     }
 
     pub fn scope(&self) -> &Scope {
@@ -66,21 +73,25 @@ impl Recorder {
         if !self.is_saved(actor, path, is_folder) {
             return Ok(effect());
         }
-        self.with_step(actor, |recording, step| recording.create(step, path, effect))
+        self.with_step(actor, |recording, step| {
+            recording.change_whole(step, path, State::Absent, effect)
+        })
     }
 
+    /// `other_names` gives the file's other hard links, and is called only if the file is saved.
     pub fn remove<T, E>(
         &self,
         actor: &Actor,
         path: &Path,
         is_folder: bool,
-        other_names: &[PathBuf],
+        other_names: impl FnOnce() -> Vec<PathBuf>,
         effect: impl FnOnce() -> Result<T, E>,
     ) -> Outcome<T, E> {
         if !self.is_saved(actor, path, is_folder) {
             return Ok(effect());
         }
-        self.with_step(actor, |recording, step| recording.remove(step, path, other_names, effect))
+        let others = other_names();
+        self.with_step(actor, |recording, step| recording.remove(step, path, &others, effect))
     }
 
     pub fn rename<T, E>(
@@ -97,17 +108,18 @@ impl Recorder {
         self.with_step(actor, |recording, step| recording.rename(step, &self.scope, rename, effect))
     }
 
-    /// For an effect on the regular file `file`, which may be an `O_PATH` descriptor and was last known at `path`.
+    /// For an effect on the regular file `file`, which may be an `O_PATH` descriptor and is at `path` if that is known.
     /// `names` gives all of its paths. It is called only when they are needed, and no rename is under way then.
     pub fn edit<T, E>(
         &self,
         actor: &Actor,
-        (file, path): (BorrowedFd<'_>, &Path),
+        (file, path): (BorrowedFd<'_>, Option<&Path>),
         names: impl FnOnce() -> Vec<PathBuf>,
         edit: Edit,
         effect: impl FnOnce() -> Result<T, E>,
     ) -> Outcome<T, E> {
-        if !self.is_saved(actor, path, false) && Found::of_open(file)?.link_count <= 1 {
+        let is_unsaved = path.is_some_and(|path| !self.is_saved(actor, path, false));
+        if is_unsaved && Found::of_open(file)?.link_count <= 1 {
             return Ok(effect());
         }
         let saved_names = || {
@@ -138,16 +150,19 @@ impl Recorder {
     }
 
     /// A writer has closed the file, so its content is noted before anyone else changes it.
-    pub fn closed(&self, file: Identity) {
+    pub fn closed(&self, file: Identity, path: &Path) {
+        if self.scope.place(path, false) != Place::Saved {
+            return;
+        }
         if let Some(recording) = &mut *lock(&self.recording) {
             recording.settle(file);
         }
     }
 
     /// Notes that a new file has the content that an earlier one had.
-    pub fn restored(&self, actor: &Actor, original: Stamp, copy: Stamp) -> Result<(), SaveError> {
+    pub fn restored(&self, original: Stamp, copy: Stamp) -> Result<(), SaveError> {
         let record = Record::Restored { original, copy };
-        self.with_step(actor, |recording, _| recording.saver.append(&[record]).map(drop))
+        self.with_recording(|recording| recording.saver.append(&[record]).map(drop))
     }
 
     /// Notes the state of files that are still open, and syncs the store. Call it about twice a second.
@@ -172,8 +187,14 @@ impl Recorder {
     /// Also notes a change in a folder that is left out. Failing to note that stops nothing.
     fn is_saved(&self, actor: &Actor, path: &Path, is_folder: bool) -> bool {
         let place = self.scope.place(path, is_folder);
-        if let Place::LeftOut(folder) = place {
-            let _ = self.with_step(actor, |recording, step| recording.note_left_out(step, folder));
+        if let Place::LeftOut(folder) = place
+            && lock(&self.left_out).insert((actor.key, folder.into()))
+        {
+            let _ = self.with_recording(|recording| {
+                let step = recording.steps.number_aside(actor, &mut recording.saver)?;
+                let note = Record::LeftOut { step, time: recording.now(), folder: folder.into() };
+                recording.saver.append(&[note])
+            });
         }
         place == Place::Saved
     }
@@ -183,13 +204,20 @@ impl Recorder {
         actor: &Actor,
         work: impl FnOnce(&mut Recording, u32) -> Result<T, SaveError>,
     ) -> Result<T, SaveError> {
-        let mut guard = lock(&self.recording);
-        let recording = match &mut *guard {
-            Some(recording) => recording,
-            unopened => unopened.insert(self.open()?),
-        };
-        let step = recording.steps.number_for(actor, &mut recording.saver)?;
-        work(recording, step)
+        self.with_recording(|recording| {
+            let step = recording.steps.number_for(actor, &mut recording.saver)?;
+            work(recording, step)
+        })
+    }
+
+    fn with_recording<T>(
+        &self,
+        work: impl FnOnce(&mut Recording) -> Result<T, SaveError>,
+    ) -> Result<T, SaveError> {
+        match &mut *lock(&self.recording) {
+            Some(recording) => work(recording),
+            unopened => work(unopened.insert(self.open()?)),
+        }
     }
 
     fn open(&self) -> Result<Recording, SaveError> {
@@ -198,7 +226,6 @@ impl Recorder {
             saver,
             steps: steps::Steps::resume(&records),
             edited: edits::EditedFiles::default(),
-            left_out: HashSet::new(),
             last_time: 0,
         })
     }
@@ -208,13 +235,5 @@ impl Recording {
     fn now(&mut self) -> u64 {
         self.last_time = record::now().max(self.last_time + 1);
         self.last_time
-    }
-
-    fn note_left_out(&mut self, step: u32, folder: &Path) -> Result<(), SaveError> {
-        if self.left_out.insert((step, folder.into())) {
-            let time = self.now();
-            self.saver.append(&[Record::LeftOut { step, time, folder: folder.into() }])?;
-        }
-        Ok(())
     }
 }

@@ -27,20 +27,11 @@ struct Moves<'a> {
     scope: &'a Scope,
     records: Vec<Record>,
     /// The files and folders that arrive without a `Move` record, because they come from a place that is not saved.
-    arrivals: Vec<Record>,
+    arrivals: Vec<Change>,
     copied_bytes: u64,
 }
 
 impl Recording {
-    pub(super) fn create<T, E>(
-        &mut self,
-        step: u32,
-        path: &Path,
-        effect: impl FnOnce() -> Result<T, E>,
-    ) -> Outcome<T, E> {
-        self.change_whole(step, path, State::Absent, effect)
-    }
-
     /// Records a change from `before` to whatever the effect leaves at the path.
     pub(super) fn change_whole<T, E>(
         &mut self,
@@ -89,7 +80,8 @@ impl Recording {
     ) -> Outcome<T, E> {
         let mut moves =
             Moves { step, scope, records: Vec::new(), arrivals: Vec::new(), copied_bytes: 0 };
-        // Settling a file writes a record, which would let go of the content that is saved for these.
+        // Saved content is safe from an eviction only until the next record is written. So open files are settled now,
+        // and none of them needs a record between these saves.
         self.settle_open_files();
         if has_target && !is_exchange {
             let target = Found::at(to).map_err(unreadable(to))?;
@@ -102,12 +94,8 @@ impl Recording {
             self.add_tree(&mut moves, to, from, is_exchange)?;
         }
         let time = self.now();
-        for mut arrival in moves.arrivals {
-            if let Record::Change(change) = &mut arrival {
-                change.time = time;
-            }
-            moves.records.push(arrival);
-        }
+        let arrivals = moves.arrivals.into_iter();
+        moves.records.extend(arrivals.map(|arrival| Record::Change(Change { time, ..arrival })));
         self.run_recorded(&moves.records, effect)
     }
 
@@ -131,8 +119,11 @@ impl Recording {
                 |state| Record::Move { step, time, from: (&from).into(), to: (&to).into(), state };
             if found.state == State::Absent {
                 continue;
-            } else if places == [Place::LeftOut(&from), Place::LeftOut(&to)] && !is_exchange {
+            } else if matches!(places, [Place::LeftOut(folder), _] if folder == from)
+                && !is_exchange
+            {
                 moves.records.push(moved(State::LeftOut));
+                continue;
             } else if leaves && arrives && !is_exchange {
                 let state = self.moved_state(moves, &from, &found);
                 moves.records.push(moved(state));
@@ -143,11 +134,12 @@ impl Recording {
                 if arrives {
                     let after = Some(found.state.clone());
                     let arrival = Change { after, ..Change::new(step, time, &to, State::Absent) };
-                    moves.arrivals.push(Record::Change(arrival));
+                    moves.arrivals.push(arrival);
                 }
+                // A rename inside such a folder has been noted already.
                 for place in places {
                     if let Place::LeftOut(folder) = place
-                        && self.left_out.insert((step, folder.into()))
+                        && (folder == from || folder == to)
                     {
                         moves.records.push(Record::LeftOut { step, time, folder: folder.into() });
                     }

@@ -16,10 +16,21 @@ pub struct Actor {
     /// Tells it from every other actor of the run.
     pub key: u64,
     pub command: Arc<str>,
-    /// It is the agent or an interactive shell, so each burst of its changes is a step.
+    /// It is the agent or an interactive shell, and so no single command.
     pub is_session: bool,
-    /// It runs in the agent's own sandbox, so it may be the agent behind a program that has started it.
-    pub may_be_the_agent: bool,
+    pub step_end: StepEnd,
+}
+
+/// What makes an actor's next change begin a new step. To be interrupted is to have another actor make a change.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum StepEnd {
+    /// For a session, each burst of whose edits is a step.
+    PauseOrInterruption,
+    /// For a program that may be the agent, behind another that has started it.
+    Interruption,
+    /// For a command, which becomes several steps only if it goes on in the background.
+    #[default]
+    PauseAndInterruption,
 }
 
 #[derive(Default)]
@@ -44,18 +55,26 @@ impl Steps {
         steps
     }
 
+    /// The actor's last step, or else a new one. This interrupts nobody.
+    pub fn number_aside(&mut self, actor: &Actor, saver: &mut Saver) -> Result<u32, SaveError> {
+        if let Some((number, _)) = self.by_key.get(&actor.key) {
+            return Ok(*number);
+        }
+        let latest = self.latest;
+        let number = self.number_for(actor, saver)?;
+        self.latest = latest;
+        Ok(number)
+    }
+
     /// The step of the change that the actor is about to make. A new step is written to the journal.
     pub fn number_for(&mut self, actor: &Actor, saver: &mut Saver) -> Result<u32, SaveError> {
         let goes_on = |(number, last_change): &&(u32, Instant)| {
             let has_paused = last_change.elapsed() >= PAUSE;
             let was_interrupted = self.latest != *number;
-            if actor.is_session {
-                !has_paused && !was_interrupted
-            } else if actor.may_be_the_agent {
-                !was_interrupted
-            } else {
-                // Only a command that goes on in the background becomes several steps.
-                !has_paused || !was_interrupted
+            match actor.step_end {
+                StepEnd::PauseOrInterruption => !has_paused && !was_interrupted,
+                StepEnd::Interruption => !was_interrupted,
+                StepEnd::PauseAndInterruption => !has_paused || !was_interrupted,
             }
         };
         if let Some((number, _)) = self.by_key.get(&actor.key).filter(goes_on) {

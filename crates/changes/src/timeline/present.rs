@@ -1,5 +1,6 @@
 //! Turns stored states, and the files as they are now, into nodes.
 
+use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
@@ -14,6 +15,8 @@ pub(super) struct Present {
     originals: HashMap<Stamp, Stamp>,
     /// The changed paths that differ from another only in case. Some volumes find one file under both.
     case_variants: HashSet<PathBuf>,
+    /// The folders of those paths, as they were when they were first listed.
+    listings: RefCell<HashMap<PathBuf, Option<Vec<PathBuf>>>>,
 }
 
 impl Present {
@@ -29,7 +32,7 @@ impl Present {
                 case_variants.extend([first.into(), path.into()]);
             }
         }
-        Self { originals, case_variants }
+        Self { originals, case_variants, listings: RefCell::default() }
     }
 
     pub fn node(&self, path: &Path) -> Node {
@@ -65,8 +68,13 @@ impl Present {
     fn has_another_case(&self, path: &Path) -> bool {
         let mut doubtful = path.ancestors().filter(|it| self.case_variants.contains(*it));
         doubtful.any(|path| {
-            let listed = path.parent().and_then(|folder| disk::children(folder).ok());
-            listed.is_some_and(|listed| !listed.iter().any(|entry| entry == path))
+            let folder = path.parent().unwrap_or(path);
+            let mut listings = self.listings.borrow_mut();
+            let listed =
+                listings.entry(folder.into()).or_insert_with(|| disk::children(folder).ok());
+            listed
+                .as_ref()
+                .is_some_and(|it| it.binary_search_by(|entry| (**entry).cmp(path)).is_err())
         })
     }
 }

@@ -141,3 +141,43 @@ fn a_root_that_is_one_file_is_restored_and_nothing_is_written_beside_it() {
     assert_eq!(test_box.read("notes/todo"), POEM);
     assert_eq!(test_box.at("notes").metadata().unwrap().modified().unwrap(), changed);
 }
+
+#[test]
+fn a_folder_that_is_not_saved_gets_its_name_back() {
+    let test_box = TestBox::native();
+    test_box.write("project/node_modules/x/a", POEM);
+    let before = test_box.tree();
+    test_box.shell("mv node_modules node_modules.old").ok();
+    test_box.undo(&[]).ok();
+    assert_eq!(test_box.tree(), before);
+}
+
+#[test]
+fn a_write_is_saved_whatever_has_become_of_the_name_that_the_file_was_opened_by() {
+    let test_box = TestBox::native();
+    test_box.write("project/locked", POEM).write("project/moved", POEM);
+    let mut running = test_box.start();
+    running.ask("mkdir node_modules; ln README.md node_modules/x; exec 3<>node_modules/x; rm -r node_modules");
+    running.ask("exec 4<>locked 5<>moved; flock 4");
+    test_box.restart("files", rustix::process::Signal::KILL);
+    test_box.outside("mv moved renamed").ok();
+    let before = test_box.tree();
+    assert_eq!(running.ask("for n in 3 4 5; do echo oops >&$n; done"), "[0]");
+    running.finish().ok();
+    assert_eq!(
+        test_box.objects("diff", &[]).iter().filter(|it| it["change"] == "modified").count(),
+        3
+    );
+    test_box.undo(&[]).ok();
+    assert_eq!(test_box.tree(), before);
+}
+
+#[test]
+fn an_append_to_a_long_text_is_merged_with_a_later_edit() {
+    let test_box = TestBox::native();
+    test_box.outside("seq 50000 >long; sed s/^1$/mine/ long >../expected").ok();
+    test_box.shell("echo agent >>long").ok();
+    test_box.outside("sed -i s/^1$/mine/ long").ok();
+    test_box.undo(&[]).ok();
+    test_box.outside("cmp long ../expected").ok();
+}

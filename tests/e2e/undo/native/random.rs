@@ -151,12 +151,13 @@ fn an_undo_that_is_killed_at_any_moment_can_be_run_again() {
     test_box.outside("for n in {1..40}; do mkdir -p old/$n; seq $n | tee old/$n/moved edited$n >removed$n; done").ok();
     test_box.shell("mv old new; rm removed*; sed -i 1s/^/agent/ edited*; for n in {1..40}; do echo >added$n; done").ok();
     test_box.outside("echo mine >>edited40").ok();
+    let changed = test_box.tree();
     test_box.undo(&[]).ok();
     let undone = test_box.tree();
     let mut interrupted = 0;
     for _ in 0..6 {
         test_box.bulkhead("redo", &[]).ok();
-        let changed = test_box.tree();
+        assert_eq!(test_box.tree(), changed);
         let top = test_box.at("project");
         let modified = || top.metadata().unwrap().modified().unwrap();
         let untouched = modified();
@@ -166,10 +167,6 @@ fn an_undo_that_is_killed_at_any_moment_can_be_run_again() {
         drop(undo);
         interrupted += usize::from(![&changed, &undone].contains(&&test_box.tree()));
         test_box.undo(&[]);
-        assert_eq!(test_box.tree(), undone);
-        // That undo started from wherever the killed one had got to, so a redo goes back to there.
-        test_box.bulkhead("redo", &[]).ok();
-        test_box.undo(&[]).ok();
         assert_eq!(test_box.tree(), undone);
     }
     assert!(interrupted > 0);

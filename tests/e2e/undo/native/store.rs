@@ -87,3 +87,24 @@ fn the_box_cannot_reach_the_store_even_under_a_root_that_holds_it() {
     output.exits(2).never_shows("Tides").says("belongs to the box itself");
     assert_has(test_box.undo(&[]).ok(), &["restored  README.md", "around/file"]);
 }
+
+#[test]
+fn two_commands_that_write_one_file_in_turn_do_not_keep_copying_it() {
+    let test_box = TestBox::native();
+    test_box.outside("head -c 100K /dev/urandom >shared; mkfifo ping pong").ok();
+    let before = test_box.tree();
+    let writer = |first: &str, last: &str| {
+        format!(
+            "bash -c 'for n in {{1..100}}; do {first}; echo $n >>shared; {last}; done 3<>ping 4<>pong'"
+        )
+    };
+    let script = format!(
+        "{} & {}; wait",
+        writer("read <&3", "echo >&4"),
+        writer("true", "echo >&3; read <&4")
+    );
+    test_box.agent(&script).ok();
+    assert!(stored_kilobytes(&test_box) < 3000, "{}", stored_kilobytes(&test_box));
+    test_box.undo(&[]).ok();
+    assert_eq!(test_box.tree(), before);
+}

@@ -3,16 +3,17 @@
 mod pager;
 mod patch;
 
+use std::collections::BTreeSet;
 use std::process::ExitCode;
 
 use bulkhead_changes::git::RefMove;
-use bulkhead_changes::{Kind, Run, StepId, Timeline};
+use bulkhead_changes::{FileChange, Kind, Run, StepId, Timeline};
 use bulkhead_cli_args::changes::Diff;
 use bulkhead_launcher::style::Style;
 use serde_json::{Value, json};
 
 use crate::boxes::{Boxes, is_running};
-use crate::report::{FileChange, Report};
+use crate::report::Report;
 use crate::selection;
 use crate::{Result, words};
 use pager::Pager;
@@ -47,7 +48,7 @@ pub(crate) fn show(options: &Diff) -> Result<ExitCode> {
         )]);
         return Ok(ExitCode::SUCCESS);
     };
-    target.with_undone = !Report::has_changes(&target, &timeline);
+    target.with_undone = Report::of(&target, &timeline).is_empty();
     let report = Report::of(&target, &timeline);
     let out = Pager::open(!options.no_pager && !options.json);
     let mut printer = Printer { run: &target.run, timeline: &timeline, out };
@@ -56,7 +57,7 @@ pub(crate) fn show(options: &Diff) -> Result<ExitCode> {
     } else {
         let state = if target.run.record.roots.is_empty() {
             " · undo was off"
-        } else if report.totals().is_empty() {
+        } else if report.is_empty() {
             " · no changes"
         } else if target.with_undone {
             " · undone"
@@ -66,6 +67,7 @@ pub(crate) fn show(options: &Diff) -> Result<ExitCode> {
             ""
         };
         printer.heading(state, &report);
+        printer.later_left_out();
         if options.stat { printer.stat(&report) } else { printer.patches(&report) }
     }
     printer.out.finish()?;
@@ -73,7 +75,7 @@ pub(crate) fn show(options: &Diff) -> Result<ExitCode> {
 }
 
 impl Printer<'_> {
-    fn heading(&mut self, state: &str, report: &Report) {
+    fn heading(&mut self, state: &str, report: &Report<'_>) {
         let run = self.run;
         let started = words::time(run.started());
         let command = words::brief(&run.record.command);
@@ -89,8 +91,28 @@ impl Printer<'_> {
         }
     }
 
-    fn patches(&mut self, report: &Report) {
-        for file in &report.files {
+    /// A later run that changed only such folders is passed over, so it is named here.
+    fn later_left_out(&mut self) {
+        let position = self.timeline.position(self.run);
+        let later = self
+            .timeline
+            .left_out
+            .iter()
+            .filter(|it| Some(it.step.run) > position && !it.is_undone);
+        let folders: BTreeSet<_> =
+            later.map(|note| words::path(&note.folder, self.run) + "/").collect();
+        if !folders.is_empty() {
+            let folders = words::brief(&Vec::from_iter(folders).join(", "));
+            self.out.line(Style::Plain, "");
+            self.out.line(
+                Style::Dim,
+                &format!("Later runs changed folders that are not saved: {folders}"),
+            );
+        }
+    }
+
+    fn patches(&mut self, report: &Report<'_>) {
+        for file in &report.overview.files {
             for Patch { steps, lines, .. } in
                 patch::patches(file, self.run, &self.timeline.contents)
             {
@@ -104,11 +126,11 @@ impl Printer<'_> {
         }
     }
 
-    fn stat(&mut self, report: &Report) {
+    fn stat(&mut self, report: &Report<'_>) {
         let mut rows = Vec::new();
         let mut all_added = 0;
         let mut all_removed = 0;
-        for file in &report.files {
+        for file in &report.overview.files {
             let (added, removed, _) = self.measure(file);
             all_added += added;
             all_removed += removed;
@@ -120,7 +142,7 @@ impl Printer<'_> {
             let last_step =
                 file.steps().last().map(|step| self.step_line(*step)).unwrap_or_default();
             rows.push([
-                format!(" {}", verb(file)),
+                format!(" {}", file.verb()),
                 old.unwrap_or_default() + &path,
                 lines,
                 last_step,
@@ -134,14 +156,14 @@ impl Printer<'_> {
         }
     }
 
-    fn json(&mut self, report: &Report) {
+    fn json(&mut self, report: &Report<'_>) {
         let notes = self.notes(report).into_iter().map(|note| (note.json, note.steps));
-        let files = report.files.iter().map(|file| {
+        let files = report.overview.files.iter().map(|file| {
             let (added, removed, patch) = self.measure(file);
             let from = file.renamed_from.as_ref().map(|old| words::path(&old.path, self.run));
             let object = json!({
                 "kind": if file.change.is_of_a_folder() { "folder" } else { "file" },
-                "path": words::path(&file.change.path, self.run), "change": verb(file), "from": from,
+                "path": words::path(&file.change.path, self.run), "change": file.verb(), "from": from,
                 "lines_added": added, "lines_removed": removed, "patch": patch,
             });
             (object, file.steps())
@@ -167,20 +189,20 @@ impl Printer<'_> {
         (patches.iter().map(|it| it.added).sum(), patches.iter().map(|it| it.removed).sum(), text)
     }
 
-    fn notes(&self, report: &Report) -> Vec<Note> {
+    fn notes(&self, report: &Report<'_>) -> Vec<Note> {
         let mut notes = Vec::new();
-        for repository in &report.repositories {
+        for repository in &report.overview.repositories {
             let path = words::path(&repository.path, self.run);
             let change = if repository.after().is_absent() { "deleted" } else { "added" };
             let json = json!({ "kind": "repository", "path": path, "change": change });
             let text = format!("{change} the git repository {path}");
             notes.push(Note { text, json, steps: repository.steps() });
         }
-        notes.extend(report.refs.iter().map(|moved| self.ref_note(moved)));
-        for (index, staged) in &report.indexes {
+        notes.extend(report.overview.refs.iter().map(|moved| self.ref_note(moved)));
+        for (index, staged) in report.staged() {
             let path = words::path(&index.path, self.run);
             let mut text = format!("changed git's index {path}");
-            if let Some(staged) = staged {
+            if let Some(staged) = &staged {
                 let (shown, rest) = staged.split_at(staged.len().min(STAGED_PATHS_SHOWN));
                 text += &format!(" for {}", shown.join(", "));
                 if !rest.is_empty() {
@@ -190,12 +212,12 @@ impl Printer<'_> {
             let json = json!({ "kind": "index", "path": path, "staged": staged });
             notes.push(Note { text, json, steps: index.steps() });
         }
-        if report.other_git_files > 0 {
+        if report.overview.other_git_files > 0 {
             let text = format!(
                 "changed {} of git's objects, logs and other files",
-                report.other_git_files
+                report.overview.other_git_files
             );
-            let json = json!({ "kind": "git_files", "count": report.other_git_files });
+            let json = json!({ "kind": "git_files", "count": report.overview.other_git_files });
             notes.push(Note { text, json, steps: Vec::new() });
         }
         for (folder, steps) in &report.left_out {
@@ -238,17 +260,5 @@ impl Printer<'_> {
     fn step_line(&self, step: StepId) -> String {
         let command = words::brief(&words::step_command(step, self.timeline));
         format!("{}  {command}", words::step_id(step, self.timeline))
-    }
-}
-
-fn verb(file: &FileChange) -> &'static str {
-    if file.renamed_from.is_some() {
-        "renamed"
-    } else if file.before().is_absent() {
-        "added"
-    } else if file.change.after().is_absent() {
-        "deleted"
-    } else {
-        "modified"
     }
 }

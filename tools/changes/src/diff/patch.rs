@@ -2,13 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use bulkhead_changes::{Contents, Node, Run, StepId};
+use bulkhead_change_store::MAX_TEXT_BYTES;
+use bulkhead_changes::{Contents, FileChange, Node, Run, StepId};
 use bulkhead_launcher::style::Style;
 use bulkhead_proto::text;
 use similar::udiff::UnifiedHunkHeader;
 use similar::{Algorithm, ChangeTag, capture_diff_slices_deadline, group_diff_ops};
 
-use crate::report::FileChange;
 use crate::words;
 
 const CONTEXT_LINES: usize = 3;
@@ -80,6 +80,16 @@ impl Patch {
                 self.header(format!("--- {old_name}"));
                 self.header(format!("+++ {new_name}"));
                 self.hunks(&old, &new);
+            }
+            _ if [before, after].iter().any(|it| {
+                it.file()
+                    .is_some_and(|it| it.content.is_lost() && it.content.size <= MAX_TEXT_BYTES)
+            }) =>
+            {
+                let line = format!(
+                    "Files {old_name} and {new_name} differ, and are no longer both there to compare"
+                );
+                self.lines.push((Style::Plain, line));
             }
             _ => {
                 let sizes = [before, after]

@@ -78,13 +78,16 @@ impl Editor {
         });
         let (in_place, files): (Vec<_>, Vec<_>) =
             files.into_iter().partition(|path| self.is_in_place(plan, path));
-        let mut sources = BTreeSet::new();
-        let (moved, copied): (Vec<_>, Vec<_>) = files.iter().cloned().partition(|path| {
-            movable_source(plan, path, &in_place).is_some_and(|it| sources.insert(it))
-        });
+        // A file that is edited where it is cannot be moved too, and none can be moved twice.
+        let mut sources = BTreeSet::from_iter(in_place.iter().cloned());
+        let (moved, copied): (Vec<_>, Vec<_>) = files
+            .iter()
+            .cloned()
+            .partition(|path| movable_source(plan, path).is_some_and(|it| sources.insert(it)));
         self.each(plan, &copied, |this, plan, path| this.stage_copy(plan, path, timeline));
         self.each(plan, &moved, |this, plan, path| this.stage_by_moving(plan, path, timeline));
         plan.keep_files_without_their_old_name();
+        plan.leave_repositories_that_lack_objects();
 
         let removed = paths(plan, |path, Action { now, wanted, .. }| {
             let is_a_file = !now.is_absent() && !now.is_folder() && !self.vacated.contains(path);
@@ -234,7 +237,13 @@ impl Editor {
         let pinned = file.try_clone()?;
         let edit = |edit, effect: &mut dyn FnMut() -> io::Result<()>| {
             let names = || vec![path.into()];
-            recorded(self.recorder.edit(&self.actor, (pinned.as_fd(), path), names, edit, effect))
+            recorded(self.recorder.edit(
+                &self.actor,
+                (pinned.as_fd(), Some(path)),
+                names,
+                edit,
+                effect,
+            ))
         };
         let content = &wanted.content;
         if content.source != now.content.source {
@@ -302,7 +311,7 @@ impl Editor {
     fn unlink(&self, path: &Path, is_folder: bool) -> io::Result<()> {
         let flags = if is_folder { AtFlags::REMOVEDIR } else { AtFlags::empty() };
         let unlink = || in_parent(path, |folder, name| rustix::fs::unlinkat(folder, name, flags));
-        recorded(self.recorder.remove(&self.actor, path, is_folder, &[], unlink))
+        recorded(self.recorder.remove(&self.actor, path, is_folder, Vec::new, unlink))
     }
 
     /// Unless `has_target`, nothing may be at `to`.
@@ -329,9 +338,7 @@ impl Editor {
 
     fn note_restored(&self, wanted: &File, path: &Path) -> io::Result<()> {
         match Found::at(path)?.state.stamp().filter(|_| wanted.stamp != Stamp::default()) {
-            Some(copy) => {
-                self.recorder.restored(&self.actor, wanted.stamp, copy).map_err(io::Error::other)
-            }
+            Some(copy) => self.recorder.restored(wanted.stamp, copy).map_err(io::Error::other),
             None => Ok(()),
         }
     }
@@ -361,13 +368,13 @@ fn action<'a>(plan: &'a Plan, path: &Path) -> io::Result<&'a Action> {
 
 /// Another path that gives up its file, from which this one's content can be had. Editing a file that has further names
 /// would change those too.
-fn movable_source(plan: &Plan, path: &Path, in_place: &[PathBuf]) -> Option<PathBuf> {
+fn movable_source(plan: &Plan, path: &Path) -> Option<PathBuf> {
     let wanted = plan.actions.get(path)?.wanted.file()?;
     let Source::Live(source, _) = &wanted.content.source else { return None };
     let now = plan.actions.get(source)?.now.file()?;
     let needs_no_edit = now.content == wanted.content && now.mode == wanted.mode;
     let is_usable = needs_no_edit || Found::at(source).ok()?.link_count == 1;
-    (is_usable && source != path && !in_place.contains(source)).then(|| source.clone())
+    (is_usable && source != path).then(|| source.clone())
 }
 
 /// A running box, or anyone else, may have changed the path since the plan was made.

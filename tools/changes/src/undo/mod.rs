@@ -6,6 +6,7 @@
 mod apply;
 mod outcome;
 mod plan;
+mod repositories;
 mod reverse;
 
 use std::collections::BTreeSet;
@@ -48,9 +49,9 @@ fn take_back(selection: &Selection, how: How, kind: Kind) -> Result<ExitCode> {
     else {
         return Err(format!("{nothing}; `bulkhead runs{}` lists the runs", boxes.flag).into());
     };
-    target.with_undone = how.force;
-    let report = Report::of(&target, &timeline);
-    if report.totals().is_empty() {
+    // What is left goes first, so that forcing it does not overwrite later work on what was undone before.
+    target.with_undone = how.force && Report::of(&target, &timeline).is_empty();
+    if Report::of(&target, &timeline).is_empty() {
         let id = target.run.short_id();
         let cause = if target.run.record.roots.is_empty() {
             "ran with undo off"
@@ -70,6 +71,7 @@ fn take_back(selection: &Selection, how: How, kind: Kind) -> Result<ExitCode> {
         }
     }
     let changes = timeline.changes(is_selected(&target, &timeline));
+    let report = Report::of(&target, &timeline);
     let mut plan = Plan::new(&changes, &target.run, &timeline, how.force);
     if !how.dry_run {
         editor.apply(&mut plan, &timeline)?;
@@ -115,14 +117,18 @@ fn new_run(target: &Target, runs: &[Run], kind: Kind) -> Result<Run> {
     Ok(Run { box_dir: target.run.box_dir.clone(), record })
 }
 
-fn is_of_an_unfinished_undo(event: &Event, timeline: &Timeline) -> bool {
-    !event.is_undone && timeline.runs.get(event.step.run).is_some_and(Run::is_unfinished)
+/// A redo also takes back the interrupted undos that its target had finished, or it would stop where they did.
+fn is_of_an_unfinished_undo(event: &Event, target: &Target, timeline: &Timeline) -> bool {
+    timeline.runs.get(event.step.run).filter(|run| run.is_unfinished()).is_some_and(|run| {
+        let mut finished = target.run.record.reverted.iter().flatten();
+        !event.is_undone || target.paths.is_empty() && finished.any(|it| it.run == run.record.name)
+    })
 }
 
 /// The target's events, and those of any undo that has not finished, whatever their paths.
 fn is_selected<'a>(target: &'a Target, timeline: &'a Timeline) -> impl Fn(&Event) -> bool + 'a {
     let is_wanted = is_wanted(target, timeline);
-    move |event| is_wanted(event) || is_of_an_unfinished_undo(event, timeline)
+    move |event| is_wanted(event) || is_of_an_unfinished_undo(event, target, timeline)
 }
 
 /// Whether an event is of the target's steps and paths.
@@ -162,8 +168,9 @@ fn reverted(target: &Target, timeline: &Timeline, plan: &Plan, own: &Run) -> Vec
     let mut reverted = vec![entry(&target.run, target.steps.clone(), paths.collect())];
     for (position, run) in timeline.runs.iter().enumerate() {
         if run.is_unfinished() && run.record.name != own.record.name {
-            let events =
-                timeline.events.iter().filter(|it| it.step.run == position && !it.is_undone);
+            let events = timeline.events.iter().filter(|it| {
+                it.step.run == position && is_of_an_unfinished_undo(it, target, timeline)
+            });
             reverted.push(entry(run, 0..=u32::MAX, events.map(|event| &*event.path).collect()));
         }
     }

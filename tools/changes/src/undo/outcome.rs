@@ -7,7 +7,7 @@ use bulkhead_changes::git::{GitFolders, RefMove};
 use bulkhead_changes::{Kind, Node};
 use bulkhead_cli_args::changes::How;
 
-use super::plan::{Action, Plan};
+use super::plan::{Action, LaterEdits, Plan};
 use crate::report::Report;
 use crate::target::Target;
 use crate::words;
@@ -20,7 +20,7 @@ pub(super) struct Outcome<'a> {
     pub how: How,
     pub target: &'a Target,
     /// What the target had changed.
-    pub report: &'a Report,
+    pub report: &'a Report<'a>,
     pub plan: &'a Plan,
     /// The command of the run, or of its one step.
     pub command: String,
@@ -52,7 +52,7 @@ impl Outcome<'_> {
         for (path, obstacle) in &plan.left_alone {
             lines.push(format!("  {}: {obstacle}", words::path(path, run)));
         }
-        if plan.left_alone.values().any(|obstacle| obstacle.yields_to_force()) {
+        if !how.force && plan.left_alone.values().any(|obstacle| obstacle.yields_to_force()) {
             lines.push(
                 "The same command with --force replaces those too, and first saves them.".into(),
             );
@@ -75,6 +75,9 @@ impl Outcome<'_> {
             (false, true) => "Would reverse",
             (false, false) => "Reversed",
         };
+        if self.plan.actions.is_empty() && !self.plan.left_alone.is_empty() {
+            return format!("Nothing of run {id} can be taken back now.");
+        }
         let part = if self.plan.left_alone.is_empty() && self.target.paths.is_empty() {
             ""
         } else {
@@ -112,8 +115,11 @@ impl Outcome<'_> {
             }
             match action.wanted {
                 Node::Absent if new_names.contains(path) => {}
-                _ if action.is_merged => {
+                _ if action.later_edits == LaterEdits::Merged => {
                     merged.push(format!("  merged    {name}, with the edits made since"))
+                }
+                _ if action.later_edits == LaterEdits::Replaced => {
+                    merged.push(format!("  replaced  {name}, whose later edits a redo brings back"))
                 }
                 Node::Absent => plain.push(format!("  removed   {name}")),
                 _ => plain.push(format!("  restored  {name}")),
@@ -147,7 +153,7 @@ impl Outcome<'_> {
             });
         }
         let is_back = |moved: &&RefMove| !self.plan.is_left_alone(&moved.git_folder);
-        for moved in self.report.refs.iter().filter(is_back) {
+        for moved in self.report.overview.refs.iter().filter(is_back) {
             if let Some(before) = &moved.before {
                 lines.push(format!(
                     "  restored  the ref {} to {}",

@@ -5,7 +5,7 @@ use std::ops::Bound;
 use std::path::{Path, PathBuf};
 
 use bulkhead_change_store::disk;
-use bulkhead_changes::git::{GitFile, GitFolders, repository_of_object};
+use bulkhead_changes::git::{GitFile, GitFolders};
 use bulkhead_changes::{Change, File, Node, Run, Source, Timeline};
 
 use super::reverse::{Obstacle, Reverser, available};
@@ -27,15 +27,28 @@ pub(super) struct Plan {
 pub(super) struct Action {
     pub now: Node,
     pub wanted: Node,
-    /// The result keeps edits that someone else has made.
-    pub is_merged: bool,
+    pub later_edits: LaterEdits,
 }
 
-struct Planner<'a> {
-    plan: Plan,
-    run: &'a Run,
-    timeline: &'a Timeline,
-    git: GitFolders,
+/// What becomes of the edits that someone else has made since.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum LaterEdits {
+    None,
+    Merged,
+    Replaced,
+}
+
+pub(super) struct Planner<'a> {
+    pub plan: Plan,
+    pub run: &'a Run,
+    pub timeline: &'a Timeline,
+    pub git: GitFolders,
+}
+
+impl Action {
+    fn new(now: Node, wanted: Node) -> Self {
+        Self { now, wanted, later_edits: LaterEdits::None }
+    }
 }
 
 impl Plan {
@@ -50,7 +63,8 @@ impl Plan {
                 planner.move_back(old, change);
             }
         }
-        planner.keep_git_sound();
+        changes.iter().for_each(|change| planner.move_left_out_folder(change));
+        planner.keep_git_sound(changes, force);
         planner.make_parents();
         planner.plan.keep_files_without_their_old_name();
         planner.keep_folders_in_use();
@@ -59,7 +73,9 @@ impl Plan {
 
     pub fn is_left_alone(&self, path: &Path) -> bool {
         self.left_alone.contains_key(path)
-            || path.ancestors().any(|it| self.left_alone.get(it) == Some(&Obstacle::GitUsedSince))
+            || path
+                .ancestors()
+                .any(|it| self.left_alone.get(it).is_some_and(Obstacle::is_of_a_git_folder))
     }
 
     pub fn leave_alone(&mut self, path: &Path, obstacle: Obstacle) {
@@ -87,19 +103,20 @@ impl Plan {
 impl Planner<'_> {
     fn reverse(&mut self, change: &Change, force: bool) {
         let path = &change.path;
-        let now = self.timeline.present(path);
-        match (change.before(), change.after()) {
-            (Node::LeftOut { at }, _) => return self.move_left_out_folder(at, path, now),
-            (_, Node::LeftOut { .. }) => return,
-            _ => {}
+        if [change.before(), change.after()].iter().any(|it| matches!(it, Node::LeftOut { .. })) {
+            return;
         }
+        let now = self.timeline.present(path);
         let (mut wanted, mut obstacle) = self.reverser(path).reverse_all(&now, &change.parts);
+        let mut later_edits =
+            if is_merged(&wanted) { LaterEdits::Merged } else { LaterEdits::None };
         if force
             && obstacle.as_ref().is_some_and(Obstacle::yields_to_force)
             && let Ok(before) = available(change.before())
         {
             wanted = before;
             obstacle = None;
+            later_edits = LaterEdits::Replaced;
         }
         // Git has merely gone on with such a file.
         if let Some(obstacle) =
@@ -107,18 +124,20 @@ impl Planner<'_> {
         {
             self.plan.left_alone.insert(path.clone(), obstacle);
         }
-        let is_merged = is_merged(&wanted);
-        self.want(path, Action { now, wanted, is_merged });
+        self.want(path, Action { now, wanted, later_edits });
     }
 
-    fn move_left_out_folder(&mut self, from: &Path, to: &Path, at_destination: Node) {
-        let folder = self.timeline.present(from);
-        if folder.is_folder() && at_destination.is_absent() {
-            let wanted = Node::LeftOut { at: from.into() };
-            self.want(to, Action { now: at_destination, wanted, is_merged: false });
-            let now = Node::LeftOut { at: from.into() };
-            self.want(from, Action { now, wanted: Node::Absent, is_merged: false });
-            self.plan.renames.push((to.into(), from.into()));
+    /// It stays if its old path has been taken, as by a new install, or if anything in it is to be changed.
+    fn move_left_out_folder(&mut self, change: &Change) {
+        let Node::LeftOut { at } = change.before() else { return };
+        let old = &change.path;
+        let is_free =
+            self.timeline.present(old).is_absent() && self.plan.below(at).next().is_none();
+        if is_free && self.timeline.present(at).is_folder() {
+            let folder = change.before().clone();
+            self.want(old, Action::new(Node::Absent, folder.clone()));
+            self.want(at, Action::new(folder, Node::Absent));
+            self.plan.renames.push((old.clone(), at.clone()));
         }
     }
 
@@ -142,11 +161,11 @@ impl Planner<'_> {
             {
                 self.plan.left_alone.remove(&old.path);
                 self.plan.left_alone.remove(&new.path);
-                self.want(&old.path, Action { now: Node::Absent, wanted, is_merged: true });
                 self.want(
-                    &new.path,
-                    Action { now: now.clone(), wanted: Node::Absent, is_merged: false },
+                    &old.path,
+                    Action { now: Node::Absent, wanted, later_edits: LaterEdits::Merged },
                 );
+                self.want(&new.path, Action::new(now.clone(), Node::Absent));
             }
         }
         if let Node::File(moved) = now
@@ -156,40 +175,6 @@ impl Planner<'_> {
         {
             *wanted = File { content: moved.content, ..wanted.clone() };
         }
-    }
-
-    /// Git's files refer to each other, so they cannot be taken back one by one.
-    fn keep_git_sound(&mut self) {
-        let is_a_ref = |path: &&PathBuf| self.git.classify(path) == Some(GitFile::Ref);
-        let refs = self.plan.left_alone.keys().filter(is_a_ref);
-        let in_use: BTreeSet<PathBuf> =
-            refs.filter_map(|it| Some(self.git.folder_of(it)?.into())).collect();
-        for folder in in_use {
-            self.leave_git_folder(&folder);
-        }
-        // Later commits, stashes and worktrees may need an object, and one that nothing needs does no harm.
-        let is_a_needless_removal = |(path, action): (&PathBuf, &Action)| {
-            let repository =
-                repository_of_object(path).filter(|_| self.git.classify(path).is_some())?;
-            (action.wanted.is_absent() && !self.wanted(repository).is_absent())
-                .then(|| path.clone())
-        };
-        for path in Vec::from_iter(self.plan.actions.iter().filter_map(is_a_needless_removal)) {
-            self.plan.actions.remove(&path);
-        }
-    }
-
-    /// Lost objects are still put back, since that takes nothing away.
-    fn leave_git_folder(&mut self, folder: &Path) {
-        for path in Vec::from_iter(self.plan.below(folder).cloned()) {
-            let restores =
-                self.plan.actions.get(&path).is_some_and(|action| action.now.is_absent());
-            if !restores || self.git.classify(&path) != Some(GitFile::Object) {
-                self.plan.actions.remove(&path);
-            }
-        }
-        self.plan.left_alone.retain(|path, _| !path.starts_with(folder));
-        self.plan.leave_alone(folder, Obstacle::GitUsedSince);
     }
 
     fn make_parents(&mut self) {
@@ -203,7 +188,7 @@ impl Planner<'_> {
                     Node::Absent if now.is_folder() => drop(self.plan.actions.remove(parent)),
                     Node::Absent => {
                         let wanted = Node::Folder { mode: NEW_FOLDER_MODE };
-                        self.want(parent, Action { now, wanted, is_merged: false });
+                        self.want(parent, Action::new(now, wanted));
                     }
                     _ => {
                         self.plan.leave_alone(&path, Obstacle::InTheWay);
@@ -222,17 +207,23 @@ impl Planner<'_> {
         let folders = self.plan.actions.iter().rev().filter(is_removed);
         for folder in Vec::from_iter(folders.map(|(path, _)| path.clone())) {
             let children = disk::children(&folder);
-            if children.is_ok_and(|all| all.iter().all(|child| self.wanted(child).is_absent())) {
+            let is_emptied =
+                children.is_ok_and(|all| all.iter().all(|it| self.wanted(it).is_absent()));
+            if is_emptied || !self.plan.actions.contains_key(&folder) {
                 continue;
             }
-            let is_a_git_folder = self.git.folder_of(&folder) == Some(&folder);
-            if !self.wanted(&folder).is_absent() {
-                self.plan.leave_alone(&folder, Obstacle::InTheWay);
-            } else if is_a_git_folder {
-                self.leave_git_folder(&folder);
-            } else {
-                self.plan.actions.remove(&folder);
-                if self.git.classify(&folder).is_none() {
+            // A repository goes whole or stays whole, and so does a submodule's inside it.
+            let loses_its_head = self.plan.actions.contains_key(&folder.join("HEAD"));
+            match self.git.folder_of(&folder) {
+                _ if !self.wanted(&folder).is_absent() => {
+                    self.plan.leave_alone(&folder, Obstacle::InTheWay)
+                }
+                Some(outermost) if outermost == folder || loses_its_head => {
+                    self.plan.leave_git_folder(outermost, Obstacle::GitUsedSince)
+                }
+                Some(_) => drop(self.plan.actions.remove(&folder)),
+                None => {
+                    self.plan.actions.remove(&folder);
                     self.plan.kept_folders.insert(folder);
                 }
             }
@@ -250,7 +241,7 @@ impl Planner<'_> {
     }
 
     /// What will be at the path, as the plan stands.
-    fn wanted(&self, path: &Path) -> Node {
+    pub fn wanted(&self, path: &Path) -> Node {
         let planned = self.plan.actions.get(path).map(|action| action.wanted.clone());
         planned.unwrap_or_else(|| self.timeline.present(path))
     }

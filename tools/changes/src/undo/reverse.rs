@@ -5,7 +5,7 @@ use std::fmt::{self, Display, Formatter};
 use bulkhead_changes::{Contents, File, Node, Part};
 use similar::TextMerge;
 
-use crate::git_index;
+use crate::scratch_git;
 
 /// Why a path is left as it is.
 #[derive(Debug, Clone, PartialEq)]
@@ -21,6 +21,8 @@ pub(super) enum Obstacle {
     InTheWay,
     /// It is a git folder in which someone has moved a ref or added a file since.
     GitUsedSince,
+    /// It is a git folder whose earlier refs or index name objects that cannot be had.
+    ObjectsMissing,
     /// It is the new name of a file that cannot have its old one back.
     OldNameUnavailable,
     Failed(String),
@@ -77,7 +79,7 @@ impl Reverser<'_> {
                 .ok_or(Obstacle::NotSaved);
         }
         let merged = if self.is_git_index {
-            git_index::merge(after, now, before, self.contents)
+            scratch_git::merge(after, now, before, self.contents)
         } else {
             self.merge_text(after, now, before)
         };
@@ -103,7 +105,7 @@ impl Reverser<'_> {
 
     fn is_only_refreshed(&self, now: &Node, after: &Node) -> bool {
         self.is_git_index
-            && git_index::differences(now, after, self.contents).is_some_and(|it| it.is_empty())
+            && scratch_git::differences(now, after, self.contents).is_some_and(|it| it.is_empty())
     }
 }
 
@@ -116,6 +118,10 @@ pub(super) fn available(node: &Node) -> Result<Node, Obstacle> {
 }
 
 impl Obstacle {
+    pub fn is_of_a_git_folder(&self) -> bool {
+        matches!(self, Self::GitUsedSince | Self::ObjectsMissing)
+    }
+
     pub fn yields_to_force(&self) -> bool {
         matches!(
             self,
@@ -134,6 +140,9 @@ impl Display for Obstacle {
             Self::Unreadable => "its folder cannot be searched",
             Self::InTheWay => "something that stays is in the way",
             Self::GitUsedSince => "git has been used there since, so its state stays as it is",
+            Self::ObjectsMissing => {
+                "objects that its earlier state needs are gone, so it stays as it is"
+            }
             Self::OldNameUnavailable => "it cannot have its old name back",
             Self::Failed(cause) => cause,
         })
