@@ -36,6 +36,8 @@ pub(crate) enum SearchError {
 }
 
 struct Search {
+    /// It may have one name left, if the name that it was opened by has been removed.
+    wanted: Identity,
     /// How many more entries may be looked at.
     left: usize,
     /// A folder that could not be listed, and so may hide a name.
@@ -97,7 +99,8 @@ impl HardLinks {
         let in_a_root = |path: &&Path| roots.iter().any(|root| path.starts_with(root));
         let near = start.ancestors().skip(1).take_while(in_a_root);
         let far = roots.iter().map(PathBuf::as_path).filter(|root| !start.starts_with(root));
-        let mut search = Search { left: MAX_SEARCHED, closed: None, counts: HashMap::new() };
+        let mut search =
+            Search { wanted: identity, left: MAX_SEARCHED, closed: None, counts: HashMap::new() };
         let mut searched = start;
         for tree in near.chain(far) {
             self.walk(tree, searched, &mut search)?;
@@ -156,7 +159,7 @@ impl HardLinks {
     }
 
     fn note_file(&mut self, path: impl FnOnce() -> PathBuf, info: FileInfo, search: &mut Search) {
-        if info.has_other_names() {
+        if info.has_other_names() || info.identity == search.wanted {
             search.counts.insert(info.identity, info.link_count);
             self.files.entry(info.identity).or_default().paths.insert(path());
         }

@@ -59,7 +59,8 @@ impl Steps {
         while let Ok(note) = StepNote::decode_length_delimited(&mut after) {
             let StepNote { sandbox, pid, step, command, is_session } = note;
             self.by_process.insert((sandbox, pid), step);
-            if let Some(command) = command.map(Into::into) {
+            if let Some(command) = command {
+                let command = bulkhead_scanner::mask_command(&command).into();
                 let actor = Actor { key: step, command, is_session, ..Actor::default() };
                 self.actors.insert(step, actor);
             }

@@ -38,7 +38,7 @@ pub(crate) struct Changed {
 }
 
 /// A run that starts now. If its changes are saved one by one, its roots are not known until its box is planned.
-pub(crate) fn new_run(config: &Config, command: String) -> Result<Run> {
+pub(crate) fn new_run(config: &Config, command: &str) -> Result<Run> {
     let sees_changes = config.engine == Engine::Native && !config.checkpoints.contains_key("files");
     let kind = if sees_changes { Kind::Box } else { Kind::Snapshot };
     let mut roots = Vec::new();
@@ -51,7 +51,7 @@ pub(crate) fn new_run(config: &Config, command: String) -> Result<Run> {
     let record = RunRecord {
         name: bulkhead_changes::run_name(&text::random_hex::<16>()?),
         kind,
-        command,
+        command: bulkhead_scanner::mask_command(command),
         workspace: (&config.workspace).into(),
         roots,
         left_out: config.undo.left_out.clone(),

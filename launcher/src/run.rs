@@ -106,7 +106,7 @@ fn start_and_run(
     let mechanisms = LimitMechanisms::choose(config.limits)?;
     let is_one_command = matches!(&command, Command::Shell(words) if !words.words.is_empty());
     let committed = crate::policy_input::search_git(config, operator);
-    let run = changes::new_run(config, command_line(config, &command))?;
+    let run = changes::new_run(config, &command_line(config, &command))?;
     let context = LaunchContext {
         run: Some(run.clone()),
         labels: committed.labels(),

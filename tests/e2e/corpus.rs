@@ -51,9 +51,12 @@ fn differences(test_box: &TestBox) -> Vec<String> {
             } else {
                 test_box.outside(&format!("exec </dev/null; {command}"))
             };
-            // A box's first line is its start-up report.
-            let stderr =
-                output.stderr.split_inclusive('\n').skip(in_box.into()).collect::<String>();
+            // A box's first line is its start-up report, and its summary comes last.
+            let lines = output.stderr.split_inclusive('\n').skip(in_box.into());
+            let is_summary = |line: &str| {
+                ["bulkhead: changed ", "bulkhead: ran "].iter().any(|it| line.starts_with(it))
+            };
+            let stderr: String = lines.take_while(|line| !is_summary(line)).collect();
             (output.status, output.stdout, output.bytes, stderr, test_box.outside(LISTING).stdout)
         });
         // A program that this machine lacks would fail the same way twice.

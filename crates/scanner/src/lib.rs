@@ -134,3 +134,15 @@ pub fn mask(text: &str) -> Option<String> {
         text.split('/').map(|part| mask_whole(part).unwrap_or_else(|| part.into())).collect();
     Some(parts.join("/")).filter(|masked| mask_whole(masked).is_none()).or(Some(whole))
 }
+
+/// Masks findings in a command line that is about to be stored, and keeps its other words if it can.
+pub fn mask_command(command: &str) -> String {
+    let Some(whole) = mask(command) else { return command.into() };
+    if secrets::has_private_key(command.as_bytes()) {
+        return whole;
+    }
+    let words: Vec<_> =
+        command.split(' ').map(|word| mask(word).unwrap_or_else(|| word.into())).collect();
+    let masked = words.join(" ");
+    mask(&masked).unwrap_or(masked)
+}

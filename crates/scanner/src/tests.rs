@@ -204,7 +204,12 @@ fn a_masked_text_has_no_finding_whatever_stands_around_it() {
     for _ in 0..5000 {
         let text: String = (0..random.usize(..8)).map(|_| random.choice(pieces).unwrap()).collect();
         assert_eq!(mask(&text).and_then(|masked| mask(&masked)), None, "{text}");
+        assert_eq!(mask(&mask_command(&text)), None, "{text}");
     }
+    assert_eq!(
+        mask_command(&format!("pay --card {} now", CARDS[0])),
+        "pay --card <card_number> now"
+    );
 }
 
 #[test]

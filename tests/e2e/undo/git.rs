@@ -143,7 +143,7 @@ fn a_repository_that_the_run_made_goes_whole_or_stays_whole() {
 
 #[test]
 fn git_is_left_as_it_is_if_what_was_done_since_rests_on_the_run() {
-    let prune = "git stash clear; git reflog expire --expire=now --all; git gc -q --prune=now";
+    let prune = "git stash clear; git reflog expire --expire=now --all; git prune";
     for (before, script, since, obstacle) in [
         (
             "git branch lost stash",

@@ -35,6 +35,13 @@ impl Timeline {
     /// Reads the run called `first`, and every one of `runs` that changed anything after its start. Those are needed
     /// too, since content that a run did not save may have been saved by a later one.
     pub fn read(runs: &[Run], first: &Run) -> Result<Self> {
+        // An undo that has finished the work of an interrupted one can only be taken back together with it.
+        let later = runs.iter().filter(|run| run.record.name >= first.record.name);
+        let finished: Vec<_> = later.flat_map(|run| run.record.reverted.iter().flatten()).collect();
+        let was_finished =
+            |run: &&Run| run.is_unfinished() && finished.iter().any(|it| it.run == run.record.name);
+        let interrupted = runs.iter().find(was_finished);
+        let first = interrupted.filter(|run| run.record.name < first.record.name).unwrap_or(first);
         let is_needed = |run: &&Run| {
             let last_write = || run.folder().join(JOURNAL).metadata()?.modified();
             let start = std::time::UNIX_EPOCH + std::time::Duration::from_nanos(first.started());

@@ -164,10 +164,8 @@ fn a_write_is_saved_whatever_has_become_of_the_name_that_the_file_was_opened_by(
     let before = test_box.tree();
     assert_eq!(running.ask("for n in 3 4 5; do echo oops >&$n; done"), "[0]");
     running.finish().ok();
-    assert_eq!(
-        test_box.objects("diff", &[]).iter().filter(|it| it["change"] == "modified").count(),
-        3
-    );
+    let changes = test_box.objects("diff", &[]);
+    assert_eq!(changes.iter().filter(|it| it["change"] == "modified").count(), 3, "{changes:?}");
     test_box.undo(&[]).ok();
     assert_eq!(test_box.tree(), before);
 }
