@@ -1,5 +1,5 @@
-.PHONY: bench build demo dist fuzz install lint test test-agents test-agents-native test-agents-portable \
-	test-interpreter test-native test-portable test-root test-unit
+.PHONY: bench build demo dist fuzz install lint lint-macos lint-rust lint-scripts test test-agents \
+	test-agents-native test-agents-portable test-interpreter test-native test-portable test-root test-unit
 
 E2E := cargo test --locked --workspace --features agents --test e2e
 LINUX := $(filter Linux,$(shell uname))
@@ -76,13 +76,20 @@ fuzz:
 	target/fuzz/bin/cargo-fuzz run --fuzz-dir target/fuzz --target-dir target/fuzz --sanitizer none \
 		gateway target/fuzz/corpus -- -max_total_time=$(FUZZ_SECONDS) -max_len=600
 
-lint: target/linters target/page-linters target/actionlint
+lint: lint-rust lint-macos lint-scripts
+
+lint-rust:
 	@scripts/prerequisites build
 	cargo fmt --all --check
 	rustfmt --edition 2024 --check *-svc/spec.rs
 	python3 scripts/layout.py check
 	cargo clippy --locked --workspace --all-targets --features agents -- -D warnings
+
+lint-macos:
+	@scripts/prerequisites build
 	scripts/check-macos
+
+lint-scripts: target/linters target/page-linters target/actionlint
 	PATH="$$PATH:target/actionlint/bin:target/linters/bin" actionlint
 	target/page-linters/node_modules/.bin/tsc --project tools/console
 	cd tools/console && ../../target/page-linters/node_modules/.bin/biome ci --error-on-warnings
