@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from measure import BenchError, Sample, deadline
 from test_box import TestBox, Worker
 
-# The log keeps about 400,000 decisions, and an open may come with a lookup. So it is read in
+# The log drops the oldest reads in the end, and an open may come with a lookup. So it is read in
 # stretches of at most this many opens.
 STRETCH = 150_000
 # This is longer than a record can take to reach the log.
