@@ -10,10 +10,10 @@ from test_box import TestBox, Worker
 from trees import write_tree
 
 UNDO_OFF = "[undo]\nenabled = false\n"
-# Each command is given a fresh copy of the tree.
-REMOVE = "rm -r src"
-REWRITE = "cp -r new/. src"
-READ = "grep -rL '' src"
+# Each command is given a fresh copy of the tree, in a folder where the policy permits deletes.
+REMOVE = "rm -r target/src"
+REWRITE = "cp -r target/new/. target/src"
+READ = "grep -rL '' target/src"
 
 
 def with_and_without_undo(
@@ -26,7 +26,8 @@ def with_and_without_undo(
 
         def run(where: TestBox, worker: Worker) -> Sample:
             # Every file is new to the store in every round, so no run is spared a write.
-            for folder in ("src", "new"):
+            (where.project / "target").mkdir(exist_ok=True)
+            for folder in ("target/src", "target/new"):
                 shutil.rmtree(where.project / folder, ignore_errors=True)
                 scratch = where.home / "scratch"
                 label = f"{next(rounds)}\n"
