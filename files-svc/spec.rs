@@ -7,7 +7,8 @@ pub const INTERPRETER_SOCKETS: [(&str, &str); 2] =
     [("shell", "files-shell.sock"), ("python", "files-python.sock")];
 
 /// It is also given the governed roots, which depend on the config and the policy. If it is to save changes for undo,
-/// it gets their store too, and can read the shell checkpoint's `STEPS_FOLDER`.
+/// it gets their store too, and can read the shell checkpoint's `STEPS_FOLDER`. To mask files and hold changes, it gets
+/// the store of stand-ins and a channel to the launcher's reviewer.
 pub const SPEC: ServiceSpec = ServiceSpec {
     name: "files",
     program: "bulkhead-files",

@@ -34,6 +34,10 @@ pub(crate) struct Access {
     pub refusal: Option<String>,
     /// The old path, if this access represents a rename in the log.
     pub moved_from: Option<PathBuf>,
+    /// The box knows all of the host's content at the path, or there is none.
+    pub is_known: bool,
+    /// It releases a held change that has been found safe.
+    pub is_reviewed: bool,
 }
 
 impl Access {
@@ -48,6 +52,8 @@ impl Access {
             ending: Some(Ending::Completed),
             refusal: None,
             moved_from: None,
+            is_known: false,
+            is_reviewed: false,
         }
     }
 
@@ -102,6 +108,17 @@ pub(crate) fn rename(
     to: &Path,
     target: Option<FileInfo>,
 ) -> Result<Vec<Access>> {
+    rename_with(from, source, to, target, Vec::new())
+}
+
+/// The same for a folder in which the box also has the files `only_in_the_box`.
+pub(crate) fn rename_with(
+    from: &Path,
+    source: FileInfo,
+    to: &Path,
+    target: Option<FileInfo>,
+    only_in_the_box: Vec<(PathBuf, FileType)>,
+) -> Result<Vec<Access>> {
     let mut accesses = vec![
         Access { ending: None, ..Access::quiet(Operation::Rename, from) },
         Access::quiet(Operation::ReadContent, from),
@@ -111,7 +128,7 @@ pub(crate) fn rename(
             if target.kind().is_dir() { Operation::RemoveDir } else { Operation::RemoveFile };
         accesses.extend(losing_a_name(to, target).chain([Access::quiet(removal, to)]));
     }
-    for (path, kind) in subtree(from, source.kind())? {
+    for (path, kind) in subtree(from, source.kind())?.into_iter().chain(only_in_the_box) {
         if path != from {
             accesses.push(Access::quiet(Operation::ReadContent, &path));
         }

@@ -12,6 +12,7 @@ use std::sync::{Arc, Mutex};
 
 use bulkhead_checkpoint::INIT_NAME;
 use bulkhead_checkpoint::procfs::ProcFile;
+use bulkhead_checkpoint::proto::notice;
 use rustix::fs::{Access, AtFlags, Mode, OFlags, accessat, open, openat};
 
 use crate::lock;
@@ -169,6 +170,17 @@ impl Thread {
     pub fn program(&self) -> Option<Program> {
         let status = ProcFile::parse(&read(&self.folder, &format!("task/{}/status", self.leader))?);
         Some(Program(["Name", "VmExe"].map(|key| status.raw_field(key).map(String::from))))
+    }
+
+    /// Any program can give itself this name, so it must permit nothing that is not safe for all.
+    pub fn is_git(&self) -> bool {
+        self.program()
+            .is_some_and(|Program([name, _])| name.as_deref().map(str::trim) == Some("git"))
+    }
+
+    /// Names it to the shell checkpoint, which prints a notice on its standard error.
+    pub fn subject(&self) -> notice::Process {
+        notice::Process { sandbox: self.origin.sandbox, thread: self.inner_id }
     }
 
     /// The ids inside its sandbox of its process, of that one's ancestors, and last of its process group, which is all

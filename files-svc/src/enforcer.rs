@@ -1,6 +1,12 @@
 //! Asks the decider about the accesses that an operation needs, runs it if all are permitted, and reports the outcome.
 
-use bulkhead_checkpoint::proto::{Ask, Ending, FileInput, FileOperation, Floor, Outcome, ask};
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bulkhead_checkpoint::proto::{
+    Ask, Cause, Ending, FileInput, FileOperation, Floor, Outcome, Verdict, ask,
+};
 use bulkhead_checkpoint::{Client, text};
 use rustix::io::Errno;
 
@@ -21,6 +27,27 @@ pub(crate) struct Enforcer {
     pub case_folding: CaseFolding,
 }
 
+/// What `@mask` and `@review` rules have said of an operation that goes on. Each text is the sentence for the agent.
+#[derive(Default)]
+#[cfg_attr(not(target_os = "linux"), allow(dead_code, reason = "only the view diverts"))]
+pub(crate) struct Diversions {
+    /// Set if a read must not get the host's content.
+    pub masked: Option<String>,
+    /// The paths at which the host must not get the change.
+    pub held: BTreeMap<PathBuf, String>,
+    /// The paths that are looked up or changed, and whose reads a `@mask` rule covers.
+    pub under_mask: BTreeSet<PathBuf>,
+}
+
+/// What has been gathered from an operation's verdicts.
+#[derive(Default)]
+struct Verdicts {
+    /// The outcomes that history needs.
+    awaited: Vec<Outcome>,
+    /// Absent if the operation cannot be diverted.
+    diversions: Option<Diversions>,
+}
+
 impl Enforcer {
     /// Runs `effect` only if every access is permitted.
     pub fn enforce<T>(
@@ -29,18 +56,33 @@ impl Enforcer {
         accesses: impl IntoIterator<Item = Access>,
         effect: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        let mut awaited = Vec::new();
+        self.enforce_or_divert(caller.as_ref(), accesses, false, |_| effect())
+    }
+
+    /// With `diverts`, an access may also be masked or held. `effect` must then leave the host's file alone.
+    pub fn enforce_or_divert<T>(
+        &self,
+        caller: &str,
+        accesses: impl IntoIterator<Item = Access>,
+        diverts: bool,
+        effect: impl FnOnce(&Diversions) -> Result<T>,
+    ) -> Result<T> {
+        let diversions = diverts.then(Diversions::default);
+        let mut verdicts = Verdicts { awaited: Vec::new(), diversions };
         let mut removes = false;
         let accesses = accesses.into_iter().flat_map(|access| {
             removes |=
                 matches!(access.operation, FileOperation::RemoveFile | FileOperation::RemoveDir);
-            self.case_folding.with_variants(access)
+            let path: Arc<Path> = access.path.as_path().into();
+            let variants = self.case_folding.with_variants(access).into_iter();
+            variants.map(move |variant| (variant, Arc::clone(&path)))
         });
-        let decided = self.decide(caller.as_ref(), accesses, &mut awaited);
+        let decided = self.decide(caller, accesses, &mut verdicts);
+        let Verdicts { mut awaited, diversions } = verdicts;
         let withdrawn = decided.is_err().then_some(Ending::Withdrawn);
         let result = decided.and_then(|()| {
             let _probes = removes.then(|| self.case_folding.folders.hold_probes());
-            effect()
+            effect(&diversions.unwrap_or_default())
         });
         if let Some(ending) = withdrawn.or(result.is_err().then_some(Ending::Failed)) {
             awaited.iter_mut().for_each(|outcome| outcome.set_ending(ending));
@@ -60,19 +102,26 @@ impl Enforcer {
     /// Has an access with a `refusal` logged, and returns its denial.
     #[cfg(target_os = "linux")]
     pub fn refuse(&self, caller: &str, access: Access) -> Failure {
-        self.decide(caller, [access], &mut Vec::new()).err().unwrap_or(Errno::ACCESS.into())
+        let path = access.path.as_path().into();
+        self.decide(caller, [(access, path)], &mut Verdicts::default())
+            .err()
+            .unwrap_or(Errno::ACCESS.into())
     }
 
-    /// Fails at the first denial. Adds to `awaited` each outcome that history needs.
+    /// Fails at the first denial. Each access comes with its real path, of which it may be a case variant.
     fn decide(
         &self,
         caller: &str,
-        accesses: impl IntoIterator<Item = Access>,
-        awaited: &mut Vec<Outcome>,
+        accesses: impl IntoIterator<Item = (Access, Arc<Path>)>,
+        verdicts: &mut Verdicts,
     ) -> Result<()> {
-        let mut pending = accesses.into_iter().filter_map(|access| self.build_ask(caller, access));
+        let diverts = verdicts.diversions.is_some();
+        let mut pending = accesses.into_iter().filter_map(|(access, path)| {
+            let (ask, ending) = self.build_ask(caller, access, diverts)?;
+            Some((ask, (ending, path)))
+        });
         loop {
-            let (asks, endings): (Vec<_>, Vec<_>) = pending.by_ref().take(BATCH).unzip();
+            let (asks, details): (Vec<_>, Vec<_>) = pending.by_ref().take(BATCH).unzip();
             let is_leased =
                 |ask| self.leases.as_ref().is_some_and(|leases| leases.admit(&self.bus, ask));
             // A batch that is not full is the last, so nothing follows a single ask.
@@ -82,14 +131,9 @@ impl Enforcer {
             let has_hard_deny = asks.iter().any(|ask| ask.floor.is_some());
             let permit =
                 self.bus.decide(asks).map_err(|denial| Failure::Denied(denial.text.into()))?;
-            let verdicts = permit.verdicts().iter().zip(endings);
-            awaited.extend(verdicts.filter(|(verdict, _)| verdict.awaits_outcome).map(
-                |(verdict, ending)| Outcome {
-                    id: verdict.id.clone(),
-                    ending: ending.into(),
-                    ..Outcome::default()
-                },
-            ));
+            for (verdict, (ending, path)) in permit.verdicts().iter().zip(details) {
+                verdicts.add(verdict, ending, &path);
+            }
             // A hard deny holds even against a decider that ignores it.
             if has_hard_deny {
                 return Err(Errno::ACCESS.into());
@@ -98,7 +142,7 @@ impl Enforcer {
     }
 
     /// Returns `None` for an access that needs no decision.
-    fn build_ask(&self, caller: &str, access: Access) -> Option<(Ask, Ending)> {
+    fn build_ask(&self, caller: &str, access: Access, diverts: bool) -> Option<(Ask, Ending)> {
         let hard_deny =
             match (access.refusal, self.static_acl.check(caller, &access.path, access.operation)) {
                 (Some(reason), _) => {
@@ -117,6 +161,9 @@ impl Enforcer {
             fresh: access.newly_created && hard_deny.is_none(),
             respelled: access.is_case_variant,
             moved_from: access.moved_from.map(text::as_text).unwrap_or_default(),
+            diverts,
+            known: access.is_known,
+            reviewed: access.is_reviewed,
         };
         let ask = Ask {
             caller: caller.into(),
@@ -127,5 +174,25 @@ impl Enforcer {
             ..Ask::default()
         };
         Some((ask, access.ending.unwrap_or(Ending::Completed)))
+    }
+}
+
+impl Verdicts {
+    fn add(&mut self, verdict: &Verdict, ending: Ending, path: &Path) {
+        if verdict.awaits_outcome {
+            let id = verdict.id.clone();
+            self.awaited.push(Outcome { id, ending: ending.into(), ..Outcome::default() });
+        }
+        let Some(diversions) = &mut self.diversions else { return };
+        if verdict.under_mask {
+            diversions.under_mask.insert(path.into());
+        }
+        match verdict.cause() {
+            Cause::Masked => diversions.masked = Some(verdict.denial.clone()),
+            Cause::HeldForReview => {
+                drop(diversions.held.insert(path.into(), verdict.denial.clone()))
+            }
+            _ => {}
+        }
     }
 }

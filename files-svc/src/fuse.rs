@@ -60,7 +60,9 @@ impl Server {
     fn serve<T>(&self, request: &Request, call: impl FnOnce(&Thread) -> Result<T>) -> Result<T> {
         match self.callers.identify(request.pid()) {
             Requester::Workload(thread) => {
-                call(&thread).inspect_err(|failure| self.explain(&thread, failure))
+                let result = call(&thread).inspect_err(|failure| self.explain(&thread, failure));
+                self.follow_up();
+                result
             }
             Requester::Builder | Requester::Unknown => Err(rustix::io::Errno::ACCESS.into()),
         }
@@ -85,8 +87,14 @@ impl Server {
             }
             Failure::Os(_) => return,
         };
-        let process = notice::Process { sandbox: thread.origin.sandbox, thread: thread.inner_id };
-        self.notices.tell(notice::Subject::Process(process), sentence);
+        self.notices.tell(notice::Subject::Process(thread.subject()), sentence);
+    }
+
+    /// Called with no lock held.
+    fn follow_up(&self) {
+        for (process, sentence) in self.view.follow_up() {
+            self.notices.tell(notice::Subject::Process(process), &sentence);
+        }
     }
 
     fn handle(&self, handle: FileHandle) -> Result<Arc<Handle>> {
@@ -371,9 +379,15 @@ impl Filesystem for Server {
         });
     }
 
-    fn flush(&self, _: &Request, node: INodeNo, handle: FileHandle, owner: LockOwner, reply: ReplyEmpty) {
+    fn flush(&self, request: &Request, node: INodeNo, handle: FileHandle, owner: LockOwner, reply: ReplyEmpty) {
         let _guard = self.readers.begin();
         self.view.flush(node.0, handle.0, owner.0);
+        // A shell closes a copy of the descriptor before anything is written, and that empty file is not meant.
+        if let Ok(handle) = self.handle(handle)
+            && handle.is_of_a_stand_in.load(Ordering::Relaxed) && handle.has_written.load(Ordering::Relaxed)
+        {
+            let _ = self.serve(request, |thread| { self.view.review_after_close(Some(thread), &handle); Ok(()) });
+        }
         reply.ok();
     }
 
@@ -388,6 +402,7 @@ impl Filesystem for Server {
     ) {
         let _guard = self.readers.begin();
         self.view.release(node.0, handle.0);
+        self.follow_up();
         reply.ok();
     }
 

@@ -16,6 +16,7 @@ use crate::journal::{Opening, Record};
 use crate::lock;
 use crate::lock_table::LockKind;
 use crate::newly_created::NewlyCreated;
+use crate::pinned_file::Entry;
 
 pub(crate) struct Handle {
     pub number: u64,
@@ -26,8 +27,10 @@ pub(crate) struct Handle {
     /// Who opened it for writing, if changes are saved.
     pub actor: OnceLock<Actor>,
     pub has_written: AtomicBool,
-    /// For a folder, held while its position is in use.
-    pub position: Mutex<()>,
+    /// Its file is a stand-in for the host's.
+    pub is_of_a_stand_in: AtomicBool,
+    /// For a folder, held while its position is in use. It has the whole listing if that differs from the host's.
+    pub listing: Mutex<Option<Vec<Entry>>>,
     /// One of its descriptors has been closed.
     pub was_flushed: AtomicBool,
     /// The `flock` that it holds on the real file. `None` means unknown, as after a restart.
@@ -55,7 +58,8 @@ impl Handle {
             newly_created,
             actor: OnceLock::new(),
             has_written: false.into(),
-            position: Mutex::default(),
+            is_of_a_stand_in: false.into(),
+            listing: Mutex::default(),
             was_flushed: false.into(),
             flock: Mutex::default(),
             opening: Mutex::new(opening),

@@ -98,7 +98,12 @@ fn key_of(ask: &Ask) -> Option<(Key, &str)> {
     let reads =
         matches!(file.operation(), FileOperation::ReadContent | FileOperation::ReadMetadata);
     let is_plain = ask.floor.is_none()
-        && !(ask.intermediate || ask.no_outcome || file.folder || file.fresh || file.respelled);
+        && !(ask.intermediate
+            || ask.no_outcome
+            || file.folder
+            || file.fresh
+            || file.respelled
+            || file.known);
     if !reads || !is_plain {
         return None;
     }
@@ -128,6 +133,7 @@ fn request_leases(
         let file = FileInput {
             path: format!("{folder}/{name}"),
             operation: file.operation,
+            diverts: file.diverts,
             ..FileInput::default()
         };
         Ask { caller: model.caller.clone(), input: Some(ask::Input::File(file)), ..Ask::default() }

@@ -9,6 +9,7 @@ use bulkhead_checkpoint::{Channel, Client, Notices};
 use fuser::Config;
 
 use crate::reader_pool::ReaderPool;
+use crate::stand_ins::StandIns;
 use crate::{connection, fd_store, fuse, view};
 
 /// There are enough threads that a slow disk or a held denial does not stop every other caller.
@@ -18,9 +19,15 @@ pub(crate) fn start(
     setup: FilesSetup,
     bus: Client,
     notices: Arc<Notices>,
-    descriptors: Vec<OwnedFd>,
+    mut descriptors: Vec<OwnedFd>,
     control: Arc<Channel>,
 ) -> Result<Arc<view::View>, ServiceError> {
+    let stand_ins = setup.stand_ins.clone().map(|setup| {
+        let reviewer = (descriptors.len() > 1).then(|| descriptors.remove(1));
+        let reviewer = reviewer.ok_or("the files checkpoint needs a reviewer")?;
+        Ok::<_, ServiceError>(StandIns::open(setup, reviewer.into())?)
+    });
+    let stand_ins = stand_ins.transpose()?;
     let Ok([device, memory, sender, receiver]) = <[OwnedFd; 4]>::try_from(descriptors) else {
         return Err(
             "the files checkpoint needs the device, its memory and a pair of sockets".into()
@@ -31,6 +38,7 @@ pub(crate) fn start(
         bus,
         memory.into(),
         fd_store::FdStore::new(sender, receiver),
+        stand_ins,
     )?);
     let readers = ReaderPool::new(device.try_clone()?, THREADS);
     let server = fuse::Server::new(Arc::clone(&view), notices, readers)?;
@@ -39,6 +47,7 @@ pub(crate) fn start(
     let session = connection::open(server, device, config, &*view)?;
     view.follow_outside_edits(session.notifier())?;
     view.keep_saving()?;
+    view.keep_reviewing()?;
     let probed = Arc::clone(&view);
     service::set_probe(move || probed.probe());
     std::thread::Builder::new().name("session".into()).spawn(move || {

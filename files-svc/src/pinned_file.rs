@@ -37,6 +37,7 @@ pub(crate) struct Stamp {
     changed: (i64, i64),
 }
 
+#[derive(Clone)]
 pub(crate) struct Entry {
     pub name: OsString,
     pub kind: FileType,

@@ -9,13 +9,14 @@ use std::path::{Path, PathBuf};
 use bulkhead_changes::git;
 use bulkhead_changes::snapshot::{self, SnapshotError};
 use bulkhead_changes::{Change, FileChange, Kind, Overview, Run, RunRecord, Timeline};
-use bulkhead_config::{Config, Engine};
+use bulkhead_config::Config;
 use bulkhead_proto::text::{self, as_text};
 
 use crate::Result;
 use crate::context::LaunchContext;
 
 const FILES_SHOWN: usize = 6;
+const HELD_SHOWN: usize = 12;
 /// Files that a person runs, or that run when a person builds, tests, installs or pushes.
 #[rustfmt::skip]
 const RUN_BY_NAME: &[&str] = &[
@@ -39,8 +40,7 @@ pub(crate) struct Changed {
 
 /// A run that starts now. If its changes are saved one by one, its roots are not known until its box is planned.
 pub(crate) fn new_run(config: &Config, command: &str) -> Result<Run> {
-    let sees_changes = config.engine == Engine::Native && !config.checkpoints.contains_key("files");
-    let kind = if sees_changes { Kind::Box } else { Kind::Snapshot };
+    let kind = if config.has_its_own_view() { Kind::Box } else { Kind::Snapshot };
     let mut roots = Vec::new();
     if kind == Kind::Snapshot && config.undo.is_enabled {
         let is_elsewhere = |root: &&PathBuf| !root.starts_with(&config.workspace);
@@ -110,6 +110,24 @@ pub(crate) fn finish(config: &Config, run: &Run, which: &str) -> Result<Changed>
     }
     let runs = bulkhead_changes::list_runs(std::slice::from_ref(&run.box_dir))?;
     Ok(sum_up(&Timeline::read(&runs, run)?, run, which).unwrap_or_default())
+}
+
+/// Whole lines, of which there are none if no change is held.
+pub(crate) fn held(config: &Config, run: &Run, which: &str) -> Result<Vec<String>> {
+    let held = bulkhead_stand_ins::Store::of_box(&config.box_dir).held()?;
+    if held.is_empty() {
+        return Ok(Vec::new());
+    }
+    let mut lines = vec![format!("bulkhead: {} held for your review", count(held.len(), "change"))];
+    for (stand_in, proposal) in held.iter().take(HELD_SHOWN) {
+        let verb = proposal.as_ref().map_or("changed", |proposal| proposal.verb());
+        lines.push(format!("  {verb} {}", shown(&stand_in.path, run)));
+    }
+    if held.len() > HELD_SHOWN {
+        lines.push(format!("  and {} more", held.len() - HELD_SHOWN));
+    }
+    lines.push(format!("  read `bulkhead diff{which}`, and then run `bulkhead accept{which}` or `bulkhead undo{which} PATH`"));
+    Ok(lines)
 }
 
 fn sum_up(timeline: &Timeline, run: &Run, which: &str) -> Option<Changed> {

@@ -47,6 +47,9 @@ pub(crate) enum Verb {
         /// Write the config here, with the policy beside it, for use with --config
         #[arg(long, value_name = "FILE")]
         config: Option<PathBuf>,
+        /// Write today's defaults in place of the files that are there, and keep those as *.old
+        #[arg(long)]
+        upgrade: bool,
         /// What a bare `bulkhead run` then starts
         #[arg(trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
         command: Vec<String>,

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use bulkhead_changes::{Kind, Run};
 use bulkhead_config::{Config, Credential, HostEnv};
 use bulkhead_preset::Preset;
+use bulkhead_proto::Channel;
 use bulkhead_proto::text::as_text;
 use bulkhead_proto::v1::{decider_setup, egress_setup};
 use bulkhead_sandbox::{Access, Sandbox};
@@ -40,6 +41,8 @@ pub(crate) struct LaunchContext<'a> {
     pub is_one_command: bool,
     /// Its entry in the list of runs. A standalone service has none.
     pub run: Option<Run>,
+    /// The files checkpoint's end of a channel to the reviewer, if that checkpoint is to keep stand-ins.
+    pub reviewer: Option<Channel>,
 }
 
 impl<'a> LaunchContext<'a> {
@@ -63,12 +66,18 @@ impl<'a> LaunchContext<'a> {
             preset: None,
             is_one_command: false,
             run: None,
+            reviewer: None,
         }
     }
 
     /// The run, if the files checkpoint is to save its changes.
     pub fn saved_run(&self) -> Option<&Run> {
         self.run.as_ref().filter(|run| self.config.undo.is_enabled && run.record.kind == Kind::Box)
+    }
+
+    /// The store of stand-ins, if the files checkpoint is to keep any.
+    pub fn stand_ins(&self) -> Option<bulkhead_stand_ins::Store> {
+        self.reviewer.as_ref().map(|_| bulkhead_stand_ins::Store::of_box(&self.config.box_dir))
     }
 
     /// The path under which a sandbox sees a file of the runtime directory.

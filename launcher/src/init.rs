@@ -11,7 +11,7 @@ use bulkhead_proto::text::{as_text, printable};
 use crate::Result;
 
 /// Without `config`, the files go where later runs in this folder look for them.
-pub(crate) fn run(config: Option<&Path>, command: &[String]) -> Result<ExitCode> {
+pub(crate) fn run(config: Option<&Path>, upgrade: bool, command: &[String]) -> Result<ExitCode> {
     let operator = HostEnv::from_environment()?;
     let project = Project::current(&operator)?;
     let mut command = command.to_vec();
@@ -23,10 +23,13 @@ pub(crate) fn run(config: Option<&Path>, command: &[String]) -> Result<ExitCode>
         }
     }
     let path = config.map_or_else(|| project.own_config(), |path| operator.cwd.join(path));
-    let policy = project.initialise(&path, &command)?;
+    let set_aside = if upgrade { Project::set_aside(&path)? } else { Vec::new() };
+    let put_back = || set_aside.iter().for_each(|(file, old)| _ = std::fs::rename(old, file));
+    let policy = project.initialise(&path, &command).inspect_err(|_| put_back())?;
     let job = if command.is_empty() { Job::Shell } else { Job::Command(&[]) };
     let prepared = bulkhead_preset::prepare(&path, &operator, &Flags::default(), job);
-    let preset = prepared.inspect_err(|_| _ = [&path, &policy].map(std::fs::remove_file))?.preset;
+    let prepared = prepared.inspect_err(|_| _ = [&path, &policy].map(std::fs::remove_file));
+    let preset = prepared.inspect_err(|_| put_back())?.preset;
     if let Some(preset) = preset {
         preset.describe_in(&path, &policy)?;
     }
@@ -40,5 +43,11 @@ pub(crate) fn run(config: Option<&Path>, command: &[String]) -> Result<ExitCode>
         std::io::stdout(),
         "Wrote the config and the policy of this folder's box:\n  {path}\n  {policy}\n{usage}"
     )?;
+    if !set_aside.is_empty() {
+        writeln!(
+            std::io::stdout(),
+            "Your own rules and settings are not in force. Copy them from the *.old files beside these."
+        )?;
+    }
     Ok(ExitCode::SUCCESS)
 }

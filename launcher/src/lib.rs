@@ -83,7 +83,7 @@ fn perform(verb: Verb, tools: &Tools) -> Result<ExitCode> {
     match verb {
         Verb::Run { options, args } => run::agent(&options, &args),
         Verb::Shell { options, command } => run::shell(&options, command.as_deref()),
-        Verb::Init { config, command } => init::run(config.as_deref(), &command),
+        Verb::Init { config, upgrade, command } => init::run(config.as_deref(), upgrade, &command),
         Verb::Log(options) => log::run(&options),
         Verb::Approve(options) => approve::run(&options),
         Verb::Policy(PolicyVerb::Tool(bulkhead_cli_args::Verb::Reset(options))) => {

@@ -11,6 +11,7 @@ use bulkhead_preset::{Job, Prepared, Project, shown};
 use bulkhead_proto::v1::BoxStatus;
 use bulkhead_proto::v1::attach::{Command, Words};
 use bulkhead_proto::{Channel, text};
+use bulkhead_review::Reviewer;
 use bulkhead_sandbox::{Enclosure, RuntimeDir, Side, path_of, sys};
 use bulkhead_service_spec::decider::LOG_FOLDER;
 use bulkhead_service_spec::shell::OPERATOR_SOCKET;
@@ -107,8 +108,12 @@ fn start_and_run(
     let is_one_command = matches!(&command, Command::Shell(words) if !words.words.is_empty());
     let committed = crate::policy_input::search_git(config, operator);
     let run = changes::new_run(config, &command_line(config, &command))?;
+    let mut reviewer = Reviewer::start(config, operator);
+    let (questions, checkpoints_end) = Channel::pair()?;
     let context = LaunchContext {
         run: Some(run.clone()),
+        // A reload may bring `@mask` and `@review` rules.
+        reviewer: config.has_its_own_view().then_some(checkpoints_end),
         labels: committed.labels(),
         credentials: config.read_secrets()?,
         target_secrets: config.read_target_secrets()?,
@@ -135,19 +140,29 @@ fn start_and_run(
     let watch_commits = commits.as_mut().map(|commits| || commits.look());
     let note_alive = (run.record.kind == Kind::Snapshot).then_some(|| snapshot::note_alive(&run));
     let watched_job = || periodic::during(watch_commits, || run_job(checkpoint, command));
-    let ended = periodic::during(exchange_login, || periodic::during(note_alive, watched_job));
-    let stopped = supervisor.stop();
+    let answer = || reviewer.serve(&questions);
+    let (ended, stopped) = periodic::beside(answer, || {
+        let ended = periodic::during(exchange_login, || periodic::during(note_alive, watched_job));
+        let stopped = supervisor.stop();
+        questions.close();
+        (ended, stopped)
+    });
+    reviewer.finish();
     let which = config_flag(config, operator, options);
     let changed = changes::finish(config, &run, &run_flag(&run, operator, options, &which));
+    let held = changes::held(config, &run, &which);
     drop(supervisor);
     let warnings = commits.into_iter().flat_map(|commits| commits.warnings);
     let warnings = warnings.chain(preset.iter().flat_map(|it| it.finish_run(config)));
     let unknown =
         changed.as_ref().err().map(|error| format!("the run's changes are not known: {error}"));
-    let warnings = warnings.chain(unknown);
+    let unreadable =
+        held.as_ref().err().map(|error| format!("the held changes cannot be read: {error}"));
+    let warnings = warnings.chain(unknown).chain(unreadable);
     output::print(
         &warnings.map(|warning| format!("bulkhead: warning: {warning}")).collect::<Vec<_>>(),
     );
+    output::print(&held.unwrap_or_default());
     // Whoever runs one command under their own config has just seen each denial, and knows the rules.
     if let Ok(log) = log
         && (preset.is_some() || options.shadow || !is_one_command)
@@ -233,6 +248,8 @@ impl Supervisor {
         join::record_run(&context)?;
         if let Some(preset) = context.preset {
             preset.fill_home(context.config, context.config.placeholders(&context.credentials))?;
+            let announcement = preset.announce_committed_secrets(context.config)?;
+            output::print(&Vec::from_iter(announcement.map(|it| format!("bulkhead: {it}"))));
         }
         if let Some(run) = &context.run {
             let warnings = changes::take_snapshot(context.config, run)?.into_iter();

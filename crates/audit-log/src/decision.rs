@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
 use std::time::SystemTime;
 
+use crate::names::{HELD_FOR_REVIEW, MASKED};
 use bulkhead_proto::text::{printable, printable_json};
 use serde::{Serialize, Serializer};
 
@@ -131,9 +132,8 @@ impl Display for Decision {
             format!("{time}  {verdict:<6}  {caller:<6}  {action:<12}  {subject}  [{rule}]");
         let explanation = match self.cause.as_str() {
             "forbidden" => self.description.as_ref(),
-            "enforcement" | "internal_fault" | "held" | "approved" | "shadowed" => {
-                self.reason.as_ref()
-            }
+            "enforcement" | "internal_fault" | "held" | "approved" | "shadowed" | MASKED
+            | HELD_FOR_REVIEW => self.reason.as_ref(),
             _ => None,
         };
         if let Some(explanation) = explanation {

@@ -21,7 +21,7 @@ mod tests;
 use std::io;
 use std::path::PathBuf;
 
-pub use objects::Objects;
+pub use objects::{Objects, hash_of};
 pub use recorder::{Actor, Edit, Recorder, Rename, StepEnd};
 pub use saver::Saver;
 pub use scope::{Place, Scope};

@@ -41,7 +41,7 @@ pub struct Objects {
     packed: HashMap<Hash, (usize, Extent)>,
 }
 
-pub(crate) fn hash_of(bytes: &[u8]) -> Hash {
+pub fn hash_of(bytes: &[u8]) -> Hash {
     as_hash(ring::digest::digest(&SHA256, bytes))
 }
 

@@ -25,7 +25,7 @@ struct Layer {
 }
 
 impl Contents {
-    pub(crate) fn new(stores: Vec<Store>) -> Self {
+    pub fn new(stores: Vec<Store>) -> Self {
         Self { stores, objects: OnceCell::new(), layers: Vec::new() }
     }
 

@@ -53,6 +53,8 @@ pub enum Kind {
     Snapshot,
     Undo,
     Redo,
+    /// `bulkhead accept`, which is undone as a box is.
+    Accept,
 }
 
 /// What these steps of a run did to these paths, up to a time.
@@ -149,9 +151,14 @@ impl Run {
         matches!(self.record.kind, Kind::Box | Kind::Snapshot)
     }
 
+    /// Whether `undo` can mean it, as it cannot another undo or a redo.
+    pub fn makes_changes(&self) -> bool {
+        self.is_a_box() || self.record.kind == Kind::Accept
+    }
+
     /// Whether it is an undo or a redo that has not come to its end.
     pub fn is_unfinished(&self) -> bool {
-        !self.is_a_box() && self.record.reverted.is_none()
+        !self.makes_changes() && self.record.reverted.is_none()
     }
 
     pub fn store(&self) -> Store {

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use bulkhead_proto::v1::{
     Ask, Catalog, CatalogTaken, Cause, Decide, Ending, Outcome, Reply, Report, Request, Verdict,
-    from_checkpoint, reply, request,
+    ask, from_checkpoint, reply, request,
 };
 use prost::Message;
 
@@ -21,7 +21,7 @@ pub struct Client {
     pub(crate) waiters: Arc<()>,
 }
 
-/// Proof that every step of an operation was permitted.
+/// Proof that every step of an operation was permitted, or diverted where its ask allows that.
 #[derive(Debug)]
 #[must_use = "report how the operation ended"]
 pub struct Permit {
@@ -107,8 +107,8 @@ impl Client {
             Ok(_) => return Err(fault_denial(&BusError::Malformed)),
             Err(error) => return Err(fault_denial(&error)),
         };
-        let denial = verdicts.iter().find(|verdict| !verdict.permits());
-        let denial = denial.map(|verdict| Denial {
+        let denial = asks.iter().zip(&verdicts).find(|(ask, verdict)| !lets_pass(ask, verdict));
+        let denial = denial.map(|(_, verdict)| Denial {
             text: verdict.denial.clone(),
             cause: verdict.cause(),
             tool_action: verdict.tool_action.clone(),
@@ -187,6 +187,12 @@ impl Client {
             _ => Err(BusError::Malformed),
         }
     }
+}
+
+/// Only a checkpoint that has offered to divert an ask gets a `Permit` with such a verdict.
+fn lets_pass(ask: &Ask, verdict: &Verdict) -> bool {
+    let diverts = matches!(&ask.input, Some(ask::Input::File(file)) if file.diverts);
+    if diverts { verdict.goes_on() } else { verdict.permits() }
 }
 
 pub(crate) fn call(

@@ -8,12 +8,14 @@ use clap::{Args, Parser, Subcommand};
 pub enum Verb {
     /// List this project's runs, or the steps of one
     Runs(Runs),
-    /// Show what a run changed, with the command behind each change
+    /// Show what is held for review and what a run changed, with the command behind each change
     Diff(Diff),
     /// Take back what a run changed, and keep what anyone else has changed since
     Undo(Undo),
     /// Reverse the last undo
     Redo(Redo),
+    /// Apply the changes that are held for review
+    Accept(Accept),
     /// List every project that has a box, with the space that it takes
     List(List),
     /// Free space. History, rules, the log and the agents' sessions stay, unless a flag names them.
@@ -56,6 +58,12 @@ pub struct Selection {
     pub paths: Vec<PathBuf>,
 }
 
+impl Selection {
+    pub fn names_a_run(&self) -> bool {
+        self.run.is_some() || self.step.is_some() || self.from_step.is_some()
+    }
+}
+
 #[derive(Args)]
 pub struct Diff {
     #[command(flatten)]
@@ -87,6 +95,16 @@ pub struct Redo {
     #[command(flatten)]
     pub how: How,
     /// Only these files and folders
+    #[arg(value_name = "PATH")]
+    pub paths: Vec<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Accept {
+    /// The box's box.toml [default: the box of the current folder]
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Only these files and folders. A change that would lose a secret must be named.
     #[arg(value_name = "PATH")]
     pub paths: Vec<PathBuf>,
 }

@@ -324,6 +324,18 @@ pub struct TargetSecret {
 }
 
 impl Config {
+    /// Whether the box masks files and holds changes. Otherwise a `@mask` or `@review` rule refuses.
+    pub fn diverts(&self) -> bool {
+        let has_such_rules =
+            |policy: &Source| policy.text.contains("@mask") || policy.text.contains("@review");
+        self.has_its_own_view() && self.policy.as_ref().is_some_and(has_such_rules)
+    }
+
+    /// Whether Bulkhead's own files checkpoint sees each change that the box makes.
+    pub fn has_its_own_view(&self) -> bool {
+        self.engine == Engine::Native && !self.checkpoints.contains_key("files")
+    }
+
     /// The files that `file://` secrets name. Nothing in the box may read or change one.
     pub fn secret_files(&self) -> impl Iterator<Item = &PathBuf> {
         self.routes.iter().filter_map(|route| match &route.source {

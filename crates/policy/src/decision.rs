@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bulkhead_audit_log::names::{HELD_FOR_REVIEW, MASKED};
 use bulkhead_proto::text::printable;
 use bulkhead_proto::v1::{Cause, Verdict};
 
@@ -25,6 +26,17 @@ pub enum Mode {
     Shadow,
     /// The request waits this long for the operator.
     Ask(Duration),
+    /// The box reads a masked copy. A change of the file is held, as under `Review`.
+    Mask,
+    /// The box keeps the change to itself until the operator accepts it.
+    Review,
+}
+
+/// How a request goes on without the host's file.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Diversion {
+    Masked,
+    HeldForReview,
 }
 
 /// The rules that a request has matched.
@@ -32,6 +44,8 @@ pub enum Mode {
 pub struct Matches {
     pub permits: Vec<Arc<Label>>,
     pub forbids: Vec<Arc<Label>>,
+    /// What the checkpoint can do in place of a refusal.
+    pub diversion: Option<Diversion>,
 }
 
 /// The result of evaluating a request. Rules are listed in the order of the policy file.
@@ -54,6 +68,11 @@ pub enum Decision {
         rules: Vec<Arc<Label>>,
         is_exempt: bool,
         state: Hold,
+    },
+    /// Only `@mask` or `@review` rules refuse it, and the checkpoint can divert it.
+    Diverted {
+        rules: Vec<Arc<Label>>,
+        how: Diversion,
     },
     /// The request passes in spite of these rules or, if there are none, in spite of having no
     /// permit.
@@ -100,18 +119,25 @@ impl Label {
     pub fn wait(&self) -> Option<Duration> {
         match self.mode {
             Mode::Ask(wait) => Some(wait),
-            Mode::Enforce | Mode::Shadow => None,
+            Mode::Enforce | Mode::Shadow | Mode::Mask | Mode::Review => None,
         }
+    }
+
+    pub fn diverts(&self) -> bool {
+        matches!(self.mode, Mode::Mask | Mode::Review)
     }
 }
 
 impl Matches {
     /// `needs_no_permit` is asked only if no permit has matched.
     pub fn decision(self, is_shadow_run: bool, needs_no_permit: impl FnOnce() -> bool) -> Decision {
-        let Self { permits, forbids } = self;
+        let Self { permits, forbids, diversion } = self;
         let is_exempt = permits.is_empty() && needs_no_permit();
-        let (enforced, mut lenient): (Vec<_>, Vec<_>) =
-            forbids.into_iter().partition(|rule| rule.mode == Mode::Enforce);
+        let (enforced, lenient): (Vec<_>, Vec<_>) = forbids
+            .into_iter()
+            .partition(|rule| rule.mode == Mode::Enforce || rule.diverts() && diversion.is_none());
+        let (diverting, mut lenient): (Vec<_>, Vec<_>) =
+            lenient.into_iter().partition(|rule| rule.diverts());
         lenient.sort_by_key(|rule| rule.mode == Mode::Shadow);
         let shadowed = |rules| Decision::Waived { rules, is_exempt, by: Waiver::Shadow };
         match lenient.first().map(|rule| rule.mode) {
@@ -119,6 +145,11 @@ impl Matches {
             _ if !enforced.is_empty() => Decision::Forbidden(enforced),
             _ if permits.is_empty() && !is_exempt && is_shadow_run => shadowed(Vec::new()),
             _ if permits.is_empty() && !is_exempt => Decision::NoMatch,
+            _ if !diverting.is_empty() && is_shadow_run => shadowed(diverting),
+            // This comes before `@ask`, since an approval must not let the request reach the host's file.
+            _ if let Some(how) = diversion.filter(|_| !diverting.is_empty()) => {
+                Decision::Diverted { rules: diverting, how }
+            }
             Some(Mode::Ask(_)) if !is_shadow_run => {
                 Decision::Held { rules: lenient, is_exempt, state: Hold::Unapproved }
             }
@@ -138,9 +169,9 @@ impl Decision {
         matches!(self, Self::Permitted(_) | Self::Exempt | Self::Waived { .. })
     }
 
-    /// Whether it permits, or would with an approval.
+    /// Whether it permits or diverts, or would permit with an approval.
     pub fn may_pass(&self) -> bool {
-        self.permits() || matches!(self, Self::Held { .. })
+        self.permits() || matches!(self, Self::Held { .. } | Self::Diverted { .. })
     }
 
     /// The rules that decided.
@@ -149,6 +180,7 @@ impl Decision {
             Self::Permitted(rules)
             | Self::Forbidden(rules)
             | Self::Held { rules, .. }
+            | Self::Diverted { rules, .. }
             | Self::Waived { rules, .. } => rules,
             Self::Exempt | Self::NoMatch | Self::Fault(_) | Self::Enforced { .. } => &[],
         }
@@ -160,7 +192,7 @@ impl Decision {
             Self::Exempt => 0,
             Self::Permitted(_) => 1,
             Self::Waived { .. } => 2,
-            Self::Held { .. } => 3,
+            Self::Held { .. } | Self::Diverted { .. } => 3,
             Self::Forbidden(_) | Self::NoMatch | Self::Fault(_) | Self::Enforced { .. } => 4,
         }
     }
@@ -173,6 +205,8 @@ impl Decision {
                 "forbidden"
             }
             Self::Held { state: Hold::Waiting(_), .. } => "held",
+            Self::Diverted { how: Diversion::Masked, .. } => MASKED,
+            Self::Diverted { how: Diversion::HeldForReview, .. } => HELD_FOR_REVIEW,
             Self::NoMatch => "no_match",
             Self::Fault(_) => "internal_fault",
             Self::Enforced { .. } => "enforcement",
@@ -186,6 +220,8 @@ impl Decision {
             Self::Permitted(_) | Self::Waived { is_exempt: false, .. } => Cause::Permitted,
             Self::Exempt | Self::Waived { is_exempt: true, .. } => Cause::Exempt,
             Self::Forbidden(_) | Self::Held { .. } => Cause::Forbidden,
+            Self::Diverted { how: Diversion::Masked, .. } => Cause::Masked,
+            Self::Diverted { how: Diversion::HeldForReview, .. } => Cause::HeldForReview,
             Self::NoMatch => Cause::NoMatch,
             Self::Fault(_) => Cause::InternalFault,
             Self::Enforced { .. } => Cause::Enforcement,
@@ -217,6 +253,16 @@ impl Decision {
                         return Some(cut(text, MAX_DENIAL_BYTES));
                     }
                 }
+            }
+            Self::Diverted { rules, how } => {
+                let fate = match how {
+                    Diversion::Masked => "is masked, so what you read is not what the host has",
+                    Diversion::HeldForReview => {
+                        "has changed only in this box, and is held for review"
+                    }
+                };
+                let text = format!("'{}' {fate} {}", quoted(resource), cite_all(rules));
+                return Some(cut(text, MAX_DENIAL_BYTES));
             }
             Self::NoMatch => "[default-deny]: No permit policy matched this request.".into(),
             Self::Fault(cause) => {

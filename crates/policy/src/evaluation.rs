@@ -43,15 +43,23 @@ pub enum Disposition {
     Denied,
     /// It will be decided again.
     Waiting,
+    /// It goes on with a stand-in for the host's file. History has it as denied.
+    Diverted,
 }
 
 impl Disposition {
     pub fn of(decision: &Decision) -> Self {
         match decision {
             Decision::Held { state: Hold::Waiting(_), .. } => Self::Waiting,
+            Decision::Diverted { .. } => Self::Diverted,
             _ if decision.permits() => Self::Allowed,
             _ => Self::Denied,
         }
+    }
+
+    /// Whether the operation's next step is decided.
+    pub fn goes_on(self) -> bool {
+        matches!(self, Self::Allowed | Self::Diverted)
     }
 }
 
@@ -161,7 +169,7 @@ impl<'a> Evaluation<'a> {
                         open.extend(transaction.await_outcome(request));
                     }
                 }
-                Disposition::Denied => {
+                Disposition::Denied | Disposition::Diverted => {
                     let stripped = self.stripped.as_ref().filter(|it| it.action == request.action);
                     transaction.deny(stripped.unwrap_or(request));
                     if self.is_hard_denied && request.hard_deny_is_an_error() {

@@ -41,6 +41,18 @@ pub struct Request {
     pub estimate: Option<TokenEstimate>,
     /// The labels that its events have, beyond those of its path.
     pub history_labels: Vec<String>,
+    pub file: FileClaims,
+}
+
+/// What `@mask` and `@review` rules need to know of a request on a file, and no condition sees.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct FileClaims {
+    pub operation: FileOperation,
+    pub is_folder: bool,
+    /// These three are as in `FileInput`.
+    pub diverts: bool,
+    pub is_known: bool,
+    pub is_reviewed: bool,
 }
 
 /// What lets a request pass when no rule matches it.
@@ -75,6 +87,7 @@ impl Request {
             unscored: Vec::new(),
             estimate: if action == Action::HttpRequest { ask.estimate } else { None },
             history_labels: Vec::new(),
+            file: FileClaims::default(),
         };
         request.set("caller", &ask.caller);
         match ask.input.as_ref().ok_or(InvalidField("input"))? {
@@ -113,6 +126,15 @@ impl Request {
         for (_, value) in self.input.iter_mut().filter(|(name, _)| name == "findings") {
             *value = Value::Array(vec![Value::String(Kind::Unscannable.name().into())]);
         }
+    }
+
+    /// The request to read the content of this request's file.
+    pub fn as_a_read(&self) -> Option<Self> {
+        let (action, id) = file_operation(FileOperation::ReadContent)?;
+        let mut read = Self { action, ..self.clone() };
+        let (_, operation) = read.input.iter_mut().find(|(name, _)| name == "operation")?;
+        *operation = Value::Entity { ty: action.operation_type()?.into(), id: id.into() };
+        Some(read)
     }
 
     #[inline]
@@ -159,6 +181,13 @@ impl Request {
             FileOperation::RemoveFile if file.fresh => self.exemption = Exemption::FreshDelete,
             _ => {}
         }
+        self.file = FileClaims {
+            operation: file.operation(),
+            is_folder: file.folder,
+            diverts: file.diverts,
+            is_known: file.diverts && file.known,
+            is_reviewed: file.diverts && file.reviewed,
+        };
         self.set("path", path);
         self.put("operation", Value::Entity { ty: ty.into(), id: operation.into() });
         Ok(())

@@ -27,6 +27,11 @@ pub mod v1 {
         pub fn permits(&self) -> bool {
             matches!(self.cause(), Cause::Permitted | Cause::Exempt)
         }
+
+        /// Whether the operation goes on, be it with a stand-in for the host's file.
+        pub fn goes_on(&self) -> bool {
+            self.permits() || matches!(self.cause(), Cause::Masked | Cause::HeldForReview)
+        }
     }
 
     impl std::hash::Hash for Ask {

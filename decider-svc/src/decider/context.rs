@@ -74,7 +74,7 @@ impl RequestContext<'_> {
         for (ask, whole, subject) in completed {
             let later = asks.get(answers.len() + 1..).unwrap_or_default();
             let mut answer = self.answer(ask, &whole, subject, later);
-            if !answer.verdict.permits() {
+            if !answer.verdict.goes_on() {
                 if let Some(last) = later.last().and_then(|last| self.describe(last)) {
                     answer.subject.join_rename(&last);
                 }
@@ -175,6 +175,7 @@ impl RequestContext<'_> {
         let kept = journal::without_secrets(ask, &evaluation, self.policy);
         let Evaluation { decision, values, tool, .. } = evaluation;
         let is_lookup = matches!(request.exemption, Exemption::OnTheWay(_));
+        let is_under_mask = self.policy.is_under_mask(&request);
         if decision.permits()
             && let Some(connection) = ask.connection
         {
@@ -188,6 +189,7 @@ impl RequestContext<'_> {
             self.decider.connections.hold(connection, permit);
         }
         let mut verdict = self.verdict(ask, &subject, &decision);
+        verdict.under_mask = is_under_mask;
         if let Some(tool) = tool {
             verdict.tool_action = (!decision.permits()).then(|| clip(&tool.to_string()));
             verdict.uncatalogued = is_unlisted;

@@ -199,7 +199,7 @@ impl Decider {
             .ok()
             .filter(|request| request.exemption == Exemption::None)?;
         policy.label_git_objects(&mut request);
-        if policy.remembers(&request) {
+        if policy.remembers(&request) || policy.is_under_mask(&request) {
             return None;
         }
         // Reading a temporal clause fails here, and that gives a fault, which permits nothing.

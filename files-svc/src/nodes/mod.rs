@@ -271,6 +271,25 @@ impl Nodes {
         Some(handle)
     }
 
+    /// Makes a named node stand for another file, and returns its handles. Each must be replaced or closed.
+    pub fn replace_file(&mut self, id: u64, identity: Identity) -> Vec<Arc<Handle>> {
+        let Some(node) = self.by_id.get_mut(&id).filter(|node| node.named) else {
+            return Vec::new();
+        };
+        node.identity = identity;
+        node.newly_created = None;
+        node.cached = None;
+        self.journal.note(Record::Node { id, identity, lookups: node.lookups, path: &node.path });
+        self.open_handles -= node.handles.len();
+        std::mem::take(&mut node.handles)
+    }
+
+    /// Puts a handle in place of the one with its number that `replace_file` has returned.
+    pub fn replace_handle(&mut self, handle: Arc<Handle>) {
+        self.journal.note(handle.record());
+        self.attach(handle);
+    }
+
     pub fn forbid_reopening(&mut self, handle: &Handle) {
         if handle.forget_birth() {
             self.journal.note(handle.record());

@@ -3,8 +3,9 @@
 use std::ffi::OsStr;
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, UNIX_EPOCH};
 
 use bulkhead_change_store::Edit;
@@ -14,6 +15,7 @@ use rustix::fs::{Access as AccessMode, AtFlags, CWD, OFlags, StatVfs, Timespec, 
 use rustix::io::Errno;
 
 use super::View;
+use super::diverting::Located;
 use super::saving::Mutation;
 use crate::accesses::{self, Access};
 use crate::callers::Thread;
@@ -56,20 +58,29 @@ impl View {
     ) -> Result<Attributes> {
         let _paths = self.hold_paths();
         let path = self.path_in(parent, name)?;
-        let pinned = PinnedFile::at(&path)?;
-        let real = self.real_path_of(&path, &pinned)?;
-        let metadata = pinned.metadata;
-        let access = accesses::look_up(&real, metadata.is_dir());
-        let lookup_denial = match thread
-            .map_or(Ok(()), |thread| self.enforcer.enforce(thread, [access], || Ok(())))
-        {
-            Ok(()) => None,
-            Err(Failure::Denied(denial)) if metadata.is_file() || metadata.is_symlink() => {
-                Some(denial)
+        let mut found = self.locate(&path)?;
+        let kind = found.pinned.metadata.file_type();
+        let mut lookup_denial = None;
+        if let Some(thread) = thread {
+            let access = accesses::look_up(&found.path, kind.is_dir());
+            match self.enforce_or_divert(
+                thread,
+                [access],
+                |_| false,
+                |it| Ok(!it.under_mask.is_empty()),
+            ) {
+                // The size must be that of what an open gives. If this fails, the open says why.
+                Ok(true) if kind.is_file() && self.try_to_mask(&found.path) => {
+                    found = self.locate(&path)?
+                }
+                Ok(_) => {}
+                Err(Failure::Denied(denial)) if kind.is_file() || kind.is_symlink() => {
+                    lookup_denial = Some(denial)
+                }
+                Err(failure) => return Err(failure),
             }
-            Err(failure) => return Err(failure),
-        };
-        self.enter(&path, &real, &metadata, lookup_denial)
+        }
+        self.enter(&path, &found.path, &found.pinned.metadata, lookup_denial)
     }
 
     /// Counts a lookup, which the caller must pass on to the kernel.
@@ -129,7 +140,7 @@ impl View {
             (None, Some(denial)) => return Err(Failure::Denied(denial)),
             (None, None) => {
                 let _paths = self.hold_paths();
-                self.find(id)?.1.metadata
+                self.find(id)?.pinned.metadata
             }
         };
         self.report(id, &metadata)
@@ -145,13 +156,14 @@ impl View {
         let _paths = self.hold_paths();
         let handle = handle.map(|number| lock(&self.handles).get(number)).transpose()?;
         let writable = handle.filter(|handle| handle.writer.is_some());
-        let (path, pinned) = match (&writable, mode) {
+        let found = match (&writable, mode) {
             // This was decided at the open, so it needs no path.
             (Some(handle), None) => {
-                (Path::new("").into(), PinnedFile::of(handle.file.try_clone()?)?)
+                Located::plain(PathBuf::new(), PinnedFile::of(handle.file.try_clone()?)?)
             }
             _ => self.find(id)?,
         };
+        let Located { path, pinned, .. } = &found;
         let sets_times = accessed.is_some() || modified.is_some();
         let is_writing = || {
             let caller = Some(&thread.origin.caller);
@@ -162,18 +174,18 @@ impl View {
         };
         let mut accesses = Vec::new();
         if writable.is_none() && (size.is_some() || sets_times && !is_writing()) {
-            accesses.push(Access::new(Operation::WriteContent, &*path));
+            accesses.push(Access::new(Operation::WriteContent, path));
         }
         if mode.is_some() {
-            accesses.push(Access::new(Operation::SetPermissions, &*path));
+            accesses.push(Access::new(Operation::SetPermissions, path));
         }
         if !accesses.is_empty() {
-            accesses = accesses::on_every_name(&self.hard_links, &path, pinned.info(), accesses);
+            accesses = accesses::on_every_name(&self.hard_links, path, found.info, accesses);
         }
-        let apply = || {
+        let apply = |pinned: &PinnedFile| {
             match (size, &writable) {
-                (Some(size), Some(handle)) => handle.file.set_len(size)?,
-                (Some(size), None) => pinned.open(OFlags::WRONLY)?.set_len(size)?,
+                (Some(size), Some(handle)) if mode.is_none() => handle.file.set_len(size)?,
+                (Some(size), _) => pinned.open(OFlags::WRONLY)?.set_len(size)?,
                 (None, _) => {}
             }
             if let Some(mode) = mode {
@@ -189,27 +201,54 @@ impl View {
             }
             Ok(())
         };
-        let change = || {
-            NewlyCreated::change(self.claim_newly_created(thread, id).as_ref(), &pinned.file, apply)
+        let change = |pinned: &PinnedFile| -> Result<Metadata> {
+            let newly_created = self.claim_newly_created(thread, id);
+            NewlyCreated::change(newly_created.as_ref(), &pinned.file, || -> Result<()> {
+                apply(pinned)
+            })?;
+            Ok(pinned.file.metadata()?)
         };
-        let mutation = if pinned.metadata.is_file() {
-            let edit = size.map_or(Edit::Attributes, Edit::Resize);
-            Some(Mutation::Edit { node: id, file: &pinned.file, edit })
-        } else {
-            mode.map(|_| Mutation::SetMode { path: &path, is_folder: pinned.metadata.is_dir() })
-        };
-        self.enforcer.enforce(thread, accesses, || match mutation {
-            Some(mutation) => self.after_saving(thread, mutation, change),
-            None => change(),
-        })?;
-        self.report(id, &pinned.file.metadata()?)
+        let open_stand_in = writable
+            .as_ref()
+            .filter(|it| mode.is_none() && it.is_of_a_stand_in.load(Ordering::Relaxed));
+        let metadata = self.enforce_or_divert(
+            thread,
+            accesses,
+            |_| found.is_known(),
+            |diversions| {
+                if let Some(handle) = open_stand_in {
+                    self.edit_open_stand_in(handle, || change(pinned))
+                } else if pinned.metadata.is_file() && found.is_diverted_by(diversions) {
+                    // While it is open for writing, its close asks for the review.
+                    if !is_writing() {
+                        self.follow_ups.review(Some(thread), path);
+                    }
+                    self.divert_edit(thread, (id, &found), diversions, change)
+                } else if pinned.metadata.is_file() {
+                    let edit = size.map_or(Edit::Attributes, Edit::Resize);
+                    self.after_saving(
+                        thread,
+                        Mutation::Edit { node: id, file: &pinned.file, edit },
+                        || change(pinned),
+                    )
+                } else if mode.is_some() {
+                    let is_folder = pinned.metadata.is_dir();
+                    self.after_saving(thread, Mutation::SetMode { path, is_folder }, || {
+                        change(pinned)
+                    })
+                } else {
+                    change(pinned)
+                }
+            },
+        )?;
+        self.report(id, &metadata)
     }
 
     /// Whether a file could be read or written is answered from its mode. Asking the policy would
     /// record a read or a write that never happened.
     pub fn test_access(&self, thread: &Thread, id: u64, mode: AccessMode) -> Result<()> {
         let _paths = self.hold_paths();
-        let (path, pinned) = self.find(id)?;
+        let Located { path, pinned, .. } = self.find(id)?;
         if let Some(denial) = lock(&self.nodes).get(id).and_then(|node| node.lookup_denial.clone())
         {
             return Err(Failure::Denied(denial));
@@ -225,7 +264,7 @@ impl View {
 
     pub fn capacity(&self, id: u64) -> Result<StatVfs> {
         let _paths = self.hold_paths();
-        Ok(rustix::fs::fstatvfs(self.find(id)?.1.file)?)
+        Ok(rustix::fs::fstatvfs(self.find(id)?.pinned.file)?)
     }
 
     /// Returns the attributes for a reply, and records that the kernel will have them.
@@ -242,6 +281,8 @@ impl View {
     }
 
     fn describe(&self, nodes: &mut Nodes, metadata: &Metadata) -> Result<Attributes> {
+        let hosts = self.stand_ins.as_ref().and_then(|it| it.host_attributes(metadata));
+        let metadata = hosts.as_ref().unwrap_or(metadata);
         let mut attr = FileAttr::try_from(metadata).map_err(|_| Errno::OVERFLOW)?;
         attr.ino = INodeNo(nodes.inode_number(metadata.dev(), metadata.ino()));
         (attr.uid, attr.gid) = self.owner;

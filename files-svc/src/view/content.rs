@@ -5,24 +5,28 @@ use std::fs::{File, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use bulkhead_change_store::Edit;
 use bulkhead_checkpoint::proto::FileOperation as Operation;
-use rustix::fs::{FileType, OFlags};
+use bulkhead_stand_ins::Version;
+use rustix::fs::OFlags;
 use rustix::io::Errno;
 
+use super::diverting::Located;
 use super::saving::Mutation;
 use super::{Attributes, View};
 use crate::accesses::{self, Access};
 use crate::callers::Thread;
 use crate::disk::{self, safe_mode};
 use crate::failure::Result;
+use crate::handles::Handle;
 use crate::journal::Opening;
 use crate::lock;
 use crate::lock_table::LockKind;
 use crate::newly_created::NewlyCreated;
-use crate::pinned_file::{self, Stamp};
+use crate::pinned_file::{self, PinnedFile, Stamp};
 
 /// Bounds the wait for writers at the box's end, since a handle whose close was lost in a restart never closes.
 const LAST_WRITES_TIMEOUT: Duration = Duration::from_secs(3);
@@ -70,41 +74,50 @@ impl OpenIntent {
 impl View {
     pub fn open(&self, thread: &Thread, id: u64, flags: i32) -> Result<Opened> {
         let _paths = self.hold_paths();
-        let (path, pinned) = self.find(id)?;
-        self.check_size(thread, id, &pinned)?;
+        let found = self.find(id)?;
+        let Located { path, pinned, .. } = &found;
+        self.check_size(thread, id, pinned)?;
         let intent = OpenIntent::new(flags);
-        let accesses = accesses::on_every_name(
-            &self.hard_links,
-            &path,
-            pinned.info(),
-            intent.accesses(&path, false),
-        );
-        let file = self.enforcer.enforce(thread, accesses, || {
+        let mut accesses = intent.accesses(path, false);
+        if let Some(read) = accesses.first_mut().filter(|_| intent.reads()) {
+            read.refusal = Self::refusal_for_git(thread, &found);
+        }
+        let accesses = accesses::on_every_name(&self.hard_links, path, found.info, accesses);
+        let open = |pinned: &PinnedFile| {
             let newly_created =
                 if intent.changes() { self.claim_newly_created(thread, id) } else { None };
-            let open = || {
-                NewlyCreated::change(newly_created.as_ref(), &pinned.file, || {
-                    pinned.open(intent.real_flags())
-                })
-            };
-            if intent.0.contains(OFlags::TRUNC) {
-                let edit = Edit::Resize(0);
-                self.after_saving(
-                    thread,
-                    Mutation::Edit { node: id, file: &pinned.file, edit },
-                    open,
-                )
-            } else {
-                open()
-            }
-        })?;
+            NewlyCreated::change(newly_created.as_ref(), &pinned.file, || {
+                pinned.open(intent.real_flags())
+            })
+        };
+        let mut is_a_stand_in = found.stand_in.is_some();
+        let file = self.enforce_or_divert(
+            thread,
+            accesses,
+            |_| found.is_known(),
+            |diversions| {
+                if intent.reads() {
+                    self.check_read(thread, &found, diversions)?;
+                }
+                if intent.changes() && found.is_diverted_by(diversions) {
+                    is_a_stand_in = true;
+                    self.divert_edit(thread, (id, &found), diversions, open)
+                } else if intent.0.contains(OFlags::TRUNC) {
+                    let mutation =
+                        Mutation::Edit { node: id, file: &pinned.file, edit: Edit::Resize(0) };
+                    self.after_saving(thread, mutation, || open(pinned))
+                } else {
+                    open(pinned)
+                }
+            },
+        )?;
         if pinned.info().has_other_names() {
             lock(&self.nodes).note_other_names(id);
         }
         let metadata = file.metadata()?;
         let keep_cache = self.check_cache(id, &file, Stamp::of(&metadata));
         let needs_flush = intent.writes() || self.has_locks(pinned.identity());
-        let handle = self.keep_open(thread, id, file, &metadata, intent)?;
+        let handle = self.keep_open(thread, id, file, &metadata, intent, is_a_stand_in)?;
         Ok(Opened { handle, keep_cache, needs_flush })
     }
 
@@ -117,59 +130,68 @@ impl View {
     ) -> Result<(Attributes, u64)> {
         let _paths = self.hold_paths();
         let path = self.path_in(parent, name)?;
-        let real = self.real_path(&path)?;
+        let place = self.look_at(&path)?;
+        let real = &place.path;
         let intent = OpenIntent::new(flags);
+        // It has appeared since the lookup, and must be opened as the existing file it is.
+        let appeared = if intent.0.contains(OFlags::EXCL) { Errno::EXIST } else { Errno::STALE };
+        if place.found.is_some() {
+            return Err(appeared.into());
+        }
         let create = || {
             let (folder, name) = disk::parent(&path)?;
             let flags = intent.real_flags() | OFlags::CREATE | OFlags::EXCL;
             match rustix::fs::openat(folder, name, flags, safe_mode(mode, false)) {
-                // It has appeared since the lookup, and must be opened as the existing file it is.
-                Err(Errno::EXIST) if !intent.0.contains(OFlags::EXCL) => Err(Errno::STALE.into()),
+                Err(Errno::EXIST) => Err(appeared.into()),
                 other => Ok(File::from(other?)),
             }
         };
-        let file = self.enforcer.enforce(thread, intent.accesses(&real, true), || {
-            self.after_saving(thread, Mutation::Create { path: &real, is_folder: false }, create)
-        })?;
+        let mut is_a_stand_in = false;
+        let file = self.enforce_or_divert(
+            thread,
+            intent.accesses(real, true),
+            |_| place.is_known(),
+            |diversions| {
+                is_a_stand_in = place.is_diverted_by(diversions);
+                if !is_a_stand_in {
+                    return self.after_saving(
+                        thread,
+                        Mutation::Create { path: real, is_folder: false },
+                        create,
+                    );
+                }
+                // Its creator may write it even if its mode says otherwise.
+                let empty = Version::File { mode: 0o600, bytes: Vec::new() };
+                let file = self
+                    .divert_creation(thread, real, &empty, diversions)?
+                    .open(intent.real_flags())?;
+                rustix::fs::fchmod(&file, safe_mode(mode, false))?;
+                Ok(file)
+            },
+        )?;
         let metadata = file.metadata()?;
-        let attributes = self.enter_created(&path, &real, &metadata)?;
+        let attributes = self.enter_created(&path, real, &metadata)?;
         let id = attributes.attr.ino.0;
         let newly_created = NewlyCreated::new(thread, &metadata);
         if let Some(node) = lock(&self.nodes).get(id) {
             node.newly_created = Some(newly_created);
         }
-        Ok((attributes, self.keep_open(thread, id, file, &metadata, intent)?))
+        Ok((attributes, self.keep_open(thread, id, file, &metadata, intent, is_a_stand_in)?))
     }
 
     pub fn open_folder(&self, thread: &Thread, id: u64) -> Result<u64> {
         let _paths = self.hold_paths();
-        let (path, pinned) = self.find(id)?;
+        let Located { path, pinned, .. } = self.find(id)?;
         let access = Access::new(Operation::Enumerate, &*path);
         let folder = self
             .enforcer
             .enforce(thread, [access], || pinned.open(OFlags::RDONLY | OFlags::DIRECTORY))?;
-        self.keep_open(thread, id, folder, &pinned.metadata, OpenIntent(OFlags::RDONLY))
-    }
-
-    /// Gives `add` each entry from `offset` on, with the offset of the next, until it returns true.
-    pub fn list(
-        &self,
-        handle: u64,
-        offset: u64,
-        mut add: impl FnMut(&OsStr, FileType, u64, u64) -> bool,
-    ) -> Result<()> {
-        let handle = lock(&self.handles).get(handle)?;
-        let device = handle.file.metadata()?.dev();
-        let filesystem = lock(&self.nodes).inode_number(device, 0);
-        let _position = lock(&handle.position);
-        pinned_file::list(&handle.file, offset, |entry| {
-            add(&entry.name, entry.kind, entry.inode ^ filesystem, entry.next)
-        })
+        self.keep_open(thread, id, folder, &pinned.metadata, OpenIntent(OFlags::RDONLY), false)
     }
 
     pub fn read_link(&self, thread: &Thread, id: u64) -> Result<Vec<u8>> {
         let _paths = self.hold_paths();
-        let (path, pinned) = self.find(id)?;
+        let Located { path, pinned, .. } = self.find(id)?;
         self.enforcer.enforce(thread, [Access::new(Operation::ReadLink, &*path)], || {
             Ok(rustix::fs::readlinkat(&pinned.file, "", Vec::new())?.into_bytes())
         })
@@ -178,6 +200,9 @@ impl View {
     pub fn close(&self, handle: u64) {
         let Some(closed) = lock(&self.handles).remove(handle) else { return };
         self.note_closed(&closed);
+        if closed.is_of_a_stand_in.load(Ordering::Relaxed) && !self.has_other_writers(&closed) {
+            self.review_after_close(None, &closed);
+        }
         let mut nodes = lock(&self.nodes);
         nodes.close(&closed);
         // If this close is lost in a restart, the successor only holds one more file open. That could be noticed for a
@@ -189,6 +214,14 @@ impl View {
         }
         drop(nodes);
         lock(&self.fd_store).remove(handle);
+    }
+
+    fn has_other_writers(&self, handle: &Handle) -> bool {
+        let is_another =
+            |other: &Arc<Handle>| other.number != handle.number && other.writer.is_some();
+        lock(&self.nodes)
+            .get(handle.opening().node)
+            .is_some_and(|node| node.handles.iter().any(is_another))
     }
 
     /// Called when the box ends. Some kernels write a mapping back after its process is gone, and close the file only
@@ -208,15 +241,18 @@ impl View {
         file: File,
         metadata: &Metadata,
         intent: OpenIntent,
+        is_a_stand_in: bool,
     ) -> Result<u64> {
         let newly_created =
             if intent.writes() { self.claim_newly_created(thread, id) } else { None };
         let writer = intent.writes().then(|| Arc::clone(&thread.origin.caller));
         let access = (intent.0 & OFlags::RWMODE).bits();
-        let birth = pinned_file::birth(metadata);
+        // A stand-in cannot be reopened by its node's path.
+        let birth = if is_a_stand_in { None } else { pinned_file::birth(metadata) };
         let mut nodes = lock(&self.nodes);
         let opening = Opening { node: id, access, birth };
         let handle = nodes.open(file, opening, writer, newly_created).ok_or(Errno::STALE)?;
+        handle.is_of_a_stand_in.store(is_a_stand_in, Ordering::Relaxed);
         *lock(&handle.flock) = Some(LockKind::Unlock);
         nodes.save().inspect_err(|_| nodes.close(&handle))?;
         let is_named = nodes.get(id).is_some_and(|node| node.named);

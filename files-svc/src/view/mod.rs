@@ -6,17 +6,22 @@
 
 mod attributes;
 mod content;
+mod diverting;
 mod invalidation;
+mod listing;
 mod locking;
+mod moving;
 mod names;
 mod recovery;
 mod rename;
+mod review;
 mod saving;
 
 use std::ffi::OsStr;
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard};
 
 use bulkhead_checkpoint::proto::FilesSetup;
@@ -27,6 +32,7 @@ use rustix::io::Errno;
 pub(crate) use attributes::{Attributes, Changes};
 pub(crate) use content::Opened;
 
+use self::diverting::Located;
 use crate::case_folding::CaseFolding;
 use crate::disk::Identity;
 use crate::enforcer::Enforcer;
@@ -37,6 +43,7 @@ use crate::hard_links::HardLinks;
 use crate::lock;
 use crate::nodes::{Nodes, TOP};
 use crate::pinned_file::PinnedFile;
+use crate::stand_ins::StandIns;
 use crate::static_acl::StaticAcl;
 use crate::watcher::Watcher;
 
@@ -56,6 +63,9 @@ pub(crate) struct View {
     hard_links: Mutex<HardLinks>,
     /// Its lock is taken after `paths` and the lock on case probes, and before `nodes` and `hard_links`.
     saving: Option<saving::Saving>,
+    /// The lock of their store is taken after `paths`, and before that of `saving`.
+    stand_ins: Option<StandIns>,
+    follow_ups: review::FollowUps,
     watcher: Watcher,
     notifier: OnceLock<Notifier>,
     /// Only these ids exist in the box, and the kernel refuses to change a file that has others.
@@ -69,6 +79,7 @@ impl View {
         bus: Client,
         memory: File,
         mut fd_store: FdStore,
+        stand_ins: Option<StandIns>,
     ) -> std::io::Result<Self> {
         let roots: Vec<PathBuf> =
             setup.roots.iter().map(|root| text::path(&root.path).into()).collect();
@@ -77,6 +88,12 @@ impl View {
         let (mut nodes, handles, carriers) = recovery::recover(memory, &mut fd_store)?;
         if let Some(top) = setup.top.as_deref().map(text::path) {
             nodes.enter_top(top, Identity::of(&top.metadata()?));
+        }
+        for (_, node) in nodes.named() {
+            let is_a_stand_in = stand_ins.as_ref().is_some_and(|it| it.has(&node.path));
+            node.handles
+                .iter()
+                .for_each(|it| it.is_of_a_stand_in.store(is_a_stand_in, Ordering::Relaxed));
         }
         Ok(Self {
             is_standalone: setup.top.is_some(),
@@ -93,6 +110,8 @@ impl View {
             carriers: Mutex::new(carriers),
             hard_links: Mutex::new(HardLinks::new(roots.clone())),
             saving: setup.undo.map(saving::Saving::new),
+            stand_ins,
+            follow_ups: review::FollowUps::default(),
             watcher: Watcher::new(),
             notifier: OnceLock::new(),
             owner: (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw()),
@@ -148,8 +167,8 @@ impl View {
         if is_there { Ok(real) } else { Err(Errno::STALE.into()) }
     }
 
-    /// A node's real path and its file. ESTALE makes the kernel look the path up again.
-    fn find(&self, id: u64) -> Result<(Arc<Path>, PinnedFile)> {
+    /// What the box sees at a node's path. ESTALE makes the kernel look the path up again.
+    fn find(&self, id: u64) -> Result<Located> {
         let (path, named, identity, file) = match lock(&self.nodes).get(id) {
             Some(node) => {
                 let file = if node.had_other_names { None } else { node.file() };
@@ -158,14 +177,12 @@ impl View {
             None => return Err(Errno::STALE.into()),
         };
         if named {
-            match PinnedFile::at(&path) {
-                Ok(pinned) if pinned.identity() == identity => {
-                    let real = self.real_path_of(&path, &pinned)?;
-                    if real.as_os_str() == path.as_os_str() {
-                        return Ok((path, pinned));
+            match self.locate(&path) {
+                Ok(found) if found.pinned.identity() == identity => {
+                    if found.path.as_os_str() != path.as_os_str() {
+                        lock(&self.nodes).note_other_names(id);
                     }
-                    lock(&self.nodes).note_other_names(id);
-                    return Ok((real.into(), pinned));
+                    return Ok(found);
                 }
                 Err(failure) if !failure.is_absence() => return Err(failure),
                 _ => {}
@@ -174,7 +191,7 @@ impl View {
             // A deleted file goes by its last path. One that was moved from outside has a new one.
             let pinned = PinnedFile::of(file.try_clone()?)?;
             if pinned.metadata.nlink() == 0 {
-                return Ok((path, pinned));
+                return Ok(Located::plain(path.to_path_buf(), pinned));
             }
         }
         Err(Errno::STALE.into())

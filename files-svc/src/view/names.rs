@@ -7,9 +7,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bulkhead_checkpoint::proto::FileOperation as Operation;
+use bulkhead_stand_ins::Version;
 use rustix::fs::{AtFlags, CWD, FileType};
 use rustix::io::Errno;
 
+use super::diverting::Located;
 use super::saving::Mutation;
 use super::{Attributes, View};
 use crate::accesses::{self, Access};
@@ -25,7 +27,7 @@ type Place<'a> = (u64, &'a OsStr);
 
 impl View {
     pub fn make_folder(&self, thread: &Thread, place: Place<'_>, mode: u32) -> Result<Attributes> {
-        self.make(thread, place, Operation::CreateDir, |folder, name| {
+        self.make(thread, place, Operation::CreateDir, None, |folder, name| {
             rustix::fs::mkdirat(folder, name, safe_mode(mode, true))
         })
     }
@@ -36,7 +38,7 @@ impl View {
         if !matches!(kind, FileType::RegularFile | FileType::Fifo | FileType::Socket) {
             return Err(Errno::PERM.into());
         }
-        self.make(thread, place, Operation::WriteContent, |folder, name| {
+        self.make(thread, place, Operation::WriteContent, None, |folder, name| {
             rustix::fs::mknodat(folder, name, kind, safe_mode(mode, false), 0)
         })
     }
@@ -48,17 +50,19 @@ impl View {
         place: Place<'_>,
         target: &Path,
     ) -> Result<Attributes> {
-        self.make(thread, place, Operation::Symlink, |folder, name| {
+        self.make(thread, place, Operation::Symlink, Some(target), |folder, name| {
             rustix::fs::symlinkat(target, folder, name)
         })
     }
 
     pub fn link(&self, thread: &Thread, id: u64, (parent, name): Place<'_>) -> Result<Attributes> {
         let _paths = self.hold_paths();
-        let (old, pinned) = self.find(id)?;
+        let found = self.find(id)?;
+        let Located { path: old, pinned, .. } = &found;
         let new = self.path_in(parent, name)?;
-        let real = self.real_path(&new)?;
-        let accesses = accesses::hard_link(&self.hard_links, &old, pinned.info(), &real);
+        let place = self.look_at(&new)?;
+        let real = place.path.clone();
+        let accesses = accesses::hard_link(&self.hard_links, old, found.info, &real);
         let link = || {
             let (folder, name) = disk::parent(&new)?;
             Ok(rustix::fs::linkat(
@@ -69,10 +73,18 @@ impl View {
                 AtFlags::SYMLINK_FOLLOW,
             )?)
         };
-        self.enforcer.enforce(thread, accesses, || {
+        let is_known = |path: &Path| path == real || found.is_known();
+        self.enforce_or_divert(thread, accesses, is_known, |diversions| {
+            // The other name would be a way round the stand-in. On this error a program copies the file instead.
+            if found.is_diverted_by(diversions)
+                || place.is_diverted_by(diversions)
+                || diversions.masked.is_some()
+            {
+                return Err(Errno::XDEV.into());
+            }
             self.after_saving(thread, Mutation::Create { path: &real, is_folder: false }, link)
         })?;
-        lock(&self.hard_links).linked(pinned.identity(), &old, &real);
+        lock(&self.hard_links).linked(pinned.identity(), old, &real);
         self.expire_attributes(id);
         self.enter_created(&new, &real, &pinned.file.metadata()?)
     }
@@ -85,33 +97,69 @@ impl View {
     ) -> Result<()> {
         let _paths = self.hold_paths();
         let path = self.path_in(parent, name)?;
-        let pinned = PinnedFile::at(&path)?;
-        let real = self.real_path_of(&path, &pinned)?;
-        let accesses = accesses::remove(
-            &real,
-            pinned.info(),
-            is_folder,
-            self.is_newly_created(thread, &path, &pinned),
-        );
-        let mutation = Mutation::Remove { path: &real, info: pinned.info() };
+        let found = self.locate(&path)?;
+        let Located { path: real, pinned, .. } = &found;
+        let is_newly_created = self.is_newly_created(thread, &path, pinned);
+        let accesses = accesses::remove(real, found.info, is_folder, is_newly_created);
+        let unname = || {
+            let mut nodes = lock(&self.nodes);
+            if let Some((_, node)) = nodes.at(&path)
+                && !pinned.metadata.is_file()
+            {
+                node.deleted_file = pinned.file.try_clone().ok().map(Arc::new);
+            }
+            nodes.unname(&path);
+            nodes.try_to_save();
+        };
         let remove = || {
             let (folder, name) = disk::parent(&path)?;
             let flags = if is_folder { AtFlags::REMOVEDIR } else { AtFlags::empty() };
             self.store_handles_at(&path);
             rustix::fs::unlinkat(folder, name, flags)?;
-            let mut nodes = lock(&self.nodes);
-            if let Some((_, node)) = nodes.at(&path)
-                && !pinned.metadata.is_file()
-            {
-                node.deleted_file = Some(Arc::new(pinned.file));
-            }
-            nodes.unname(&path);
-            nodes.try_to_save();
+            unname();
             Ok(())
         };
-        self.enforcer.enforce(thread, accesses, || self.after_saving(thread, mutation, remove))?;
-        self.expire_real_name(&path, &real);
+        self.enforce_or_divert(
+            thread,
+            accesses,
+            |_| found.is_known(),
+            |diversions| {
+                let is_diverted = if is_folder {
+                    self.keeps_held_deletions(real)?
+                } else {
+                    found.is_diverted_by(diversions)
+                };
+                if !is_diverted {
+                    return self.after_saving(
+                        thread,
+                        Mutation::Remove { path: real, info: found.info },
+                        remove,
+                    );
+                }
+                self.store_handles_at(&path);
+                self.divert(thread, real, |it| {
+                    let stand_in = self.begin_change(thread, it, real, diversions, false)?;
+                    self.note_deleted(thread, it, stand_in).map(|()| unname())
+                })
+            },
+        )?;
+        self.expire_real_name(&path, real);
         Ok(())
+    }
+
+    /// Whether a folder is empty only in the box. It fails if the folder is empty only on the host.
+    fn keeps_held_deletions(&self, folder: &Path) -> Result<bool> {
+        let Some(stand_ins) = &self.stand_ins else { return Ok(false) };
+        let pending = stand_ins.pending_in(folder)?;
+        let is_emptied = || -> Result<bool> {
+            Ok(pending.iter().all(|it| it.is_deleted)
+                && disk::children(folder)?.1.len() == pending.len())
+        };
+        if pending.is_empty() || is_emptied()? {
+            Ok(!pending.is_empty())
+        } else {
+            Err(Errno::NOTEMPTY.into())
+        }
     }
 
     pub(super) fn is_newly_created(
@@ -151,22 +199,61 @@ impl View {
         self.enter(path, real, metadata, None)
     }
 
+    /// `target` is that of a symbolic link. A folder is always made on the host, since an empty one does nothing.
     fn make(
         &self,
         thread: &Thread,
         (parent, name): Place<'_>,
         operation: Operation,
+        target: Option<&Path>,
         make: impl FnOnce(OwnedFd, &OsStr) -> rustix::io::Result<()>,
     ) -> Result<Attributes> {
         let _paths = self.hold_paths();
         let path = self.path_in(parent, name)?;
-        let real = self.real_path(&path)?;
-        let mutation =
-            Mutation::Create { path: &real, is_folder: operation == Operation::CreateDir };
-        self.enforcer.enforce(thread, [Access::new(operation, &real)], || {
-            let (folder, name) = disk::parent(&path)?;
-            self.after_saving(thread, mutation, || Ok(make(folder, name)?))
-        })?;
-        self.enter_created(&path, &real, &PinnedFile::at(&path)?.metadata)
+        let place = self.look_at(&path)?;
+        if place.found.is_some() {
+            return Err(Errno::EXIST.into());
+        }
+        let real = &place.path;
+        let is_folder = operation == Operation::CreateDir;
+        let accesses = [Access::new(operation, real)];
+        let made = self.enforce_or_divert(
+            thread,
+            accesses,
+            |_| place.is_known(),
+            |diversions| {
+                match (&place.deleted, target) {
+                    (None, _) if is_folder || diversions.held.is_empty() => {
+                        let (folder, name) = disk::parent(&path)?;
+                        self.after_saving(
+                            thread,
+                            Mutation::Create { path: real, is_folder },
+                            || Ok(make(folder, name)?),
+                        )?;
+                    }
+                    (Some(deleted), _) if is_folder && deleted.is_a_deleted_folder() => {
+                        self.divert(thread, real, |it| it.stand_ins.remove(&it.lock, real))?
+                    }
+                    (_, Some(target)) => {
+                        self.follow_ups.review(Some(thread), real);
+                        return self.divert_creation(
+                            thread,
+                            real,
+                            &Version::Link(target.into()),
+                            diversions,
+                        );
+                    }
+                    _ => {
+                        return Err(self.cannot_divert(
+                            thread,
+                            real,
+                            "only a file or a link can be",
+                        ));
+                    }
+                }
+                PinnedFile::at(&path)
+            },
+        )?;
+        self.enter_created(&path, real, &made.metadata)
     }
 }

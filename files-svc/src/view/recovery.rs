@@ -133,7 +133,7 @@ impl View {
     }
 
     pub fn is_absent(&self, parent: u64, name: &OsStr) -> bool {
-        let pinned = self.path_in(parent, name).and_then(|path| PinnedFile::at(&path));
+        let pinned = self.path_in(parent, name).and_then(|path| self.locate(&path));
         pinned.is_err_and(|failure| failure.is_absence())
     }
 

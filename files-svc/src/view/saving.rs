@@ -90,6 +90,9 @@ impl View {
         edit: Edit,
         effect: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
+        if handle.is_of_a_stand_in.load(Ordering::Relaxed) {
+            return self.edit_open_stand_in(handle, effect);
+        }
         let Some((saving, caller)) = self.saving.as_ref().zip(handle.writer.as_ref()) else {
             return effect();
         };
@@ -103,7 +106,7 @@ impl View {
     }
 
     /// A node's last path, and whether it still has that name.
-    fn last_path(&self, node: u64) -> (Arc<Path>, bool) {
+    pub(super) fn last_path(&self, node: u64) -> (Arc<Path>, bool) {
         let known = lock(&self.nodes).get(node).map(|it| (Arc::clone(&it.path), it.named));
         known.unwrap_or_else(|| (Path::new("/").into(), false))
     }
@@ -120,8 +123,12 @@ impl View {
         self.saving.is_some() && handle.actor.get().is_none()
     }
 
+    pub(super) fn saving_for<'a>(&'a self, actor: &'a Actor) -> bulkhead_stand_ins::Saving<'a> {
+        bulkhead_stand_ins::Saving(self.saving.as_ref().map(|saving| (&saving.recorder, actor)))
+    }
+
     /// `None` if no changes are saved.
-    fn actor_of(&self, thread: &Thread) -> Option<Actor> {
+    pub(super) fn actor_of(&self, thread: &Thread) -> Option<Actor> {
         Some(lock(&self.saving.as_ref()?.steps).actor_of(thread))
     }
 

@@ -16,9 +16,11 @@ use crate::{hooks, quoting, shown};
 
 /// Each submodule uses one pattern of a label, and a label's patterns are limited.
 const MAX_SUBMODULES: usize = 200;
+/// A config that declares this label gets each submodule's objects and branches in it.
+pub(crate) const SUBMODULE_DATA: &str = "submodule_data";
 /// A glob for the entries of a git folder that git changes in its ordinary work.
 const DATA_GLOB: &str = "{[A-Z]*,gc.*,index*,info,lfs,logs,next-index-*,objects,packed-refs*,rebase-*,refs,reftable,rr-cache,sequencer,shallow*,sharedindex*}";
-const IGNORE_FILE: &str = ".gitignore-bulkhead";
+pub(crate) const IGNORE_FILE: &str = ".gitignore-bulkhead";
 
 struct Setting {
     is_local: bool,
@@ -49,7 +51,9 @@ pub(crate) fn add_to_overlay(
                 add_repository(overlay, trusted_paths, config, top, &folder);
                 run.push(folder.join("hooks"));
                 for module in submodules(&folder).iter().filter(|module| module.to_str().is_some()) {
-                    overlay.label("submodule_data", format!("{}/{DATA_GLOB}", quoting::glob(module)));
+                    if config.labels.iter().any(|label| label.name == SUBMODULE_DATA) {
+                        overlay.label(SUBMODULE_DATA, format!("{}/{DATA_GLOB}", quoting::glob(module)));
+                    }
                     run.extend(run_by_submodule(trusted_paths, module));
                 }
             }
@@ -71,8 +75,18 @@ pub(crate) fn add_to_overlay(
     let own_ignore = trusted_paths.read(
         &own_ignore.map_or_else(default_ignore, |setting| trusted_paths.path(&setting.value)),
     );
-    let ignore = format!("{}\n{}\n", data.ignore.join("\n"), own_ignore.unwrap_or_default());
-    (vec![(".gitconfig".into(), config_text(&settings, data)), (IGNORE_FILE.into(), ignore)], run)
+    // Where secrets are masked, a file that the box makes is its own whatever its name.
+    let masks =
+        config.diverts() && config.labels.iter().any(|label| label.name == crate::masked::LABEL);
+    let unreadable = if masks { String::new() } else { data.ignore.join("\n") };
+    let ignore = format!("{unreadable}\n{}\n", own_ignore.unwrap_or_default());
+    (
+        vec![
+            (".gitconfig".into(), config_text(&settings, data, config.diverts())),
+            (IGNORE_FILE.into(), ignore),
+        ],
+        run,
+    )
 }
 
 fn add_repository(
@@ -92,12 +106,13 @@ fn add_repository(
         }
     }
     if folder != trusted_paths.workspace.join(".git") {
-        hooks::repeat_labels(overlay, config, ".git", folder);
+        for name in [".git", "*.git"] {
+            hooks::repeat_labels(overlay, config, name, folder);
+        }
     }
 }
 
-/// Returns the git folders of the submodules. Each is recognised by its `config` file, which
-/// a box cannot write, so a box has made none of them.
+/// Returns the git folders of the submodules. Each is recognised by its `config` file.
 pub(crate) fn submodules(folder: &Path) -> Vec<PathBuf> {
     let mut waiting = vec![folder.join("modules")];
     let mut found = Vec::new();
@@ -224,7 +239,7 @@ fn settings(trusted_paths: &TrustedPaths<'_>, options: &[&OsStr]) -> Vec<Setting
     fields.as_chunks().0.iter().filter_map(setting).collect()
 }
 
-fn config_text(settings: &[Setting], data: &catalog::Git) -> String {
+fn config_text(settings: &[Setting], data: &catalog::Git, can_write_configs: bool) -> String {
     let is_carried = |setting: &&Setting| {
         let mut rests = data.carry.iter().filter_map(|carried| setting.key.strip_prefix(carried));
         // Of the repository's own settings only `user.*` is copied, since it may come from an
@@ -241,7 +256,8 @@ fn config_text(settings: &[Setting], data: &catalog::Git) -> String {
         .set
         .iter()
         .map(|(key, value)| (key.as_str(), value.as_str()))
-        .chain([("core.excludesfile", ignore.as_str())]);
+        .chain([("core.excludesfile", ignore.as_str())])
+        .chain((!can_write_configs).then_some(("branch.autosetupmerge", "false")));
     let line = |(key, value): (&str, &str)| {
         let (section, name) = key.rsplit_once('.')?;
         let section = section.split_once('.').map_or(section.into(), |(section, inner)| {

@@ -16,7 +16,7 @@ use crate::quoting;
 pub(crate) const GIT: &str = "git_runs";
 pub(crate) const SETTINGS: &str = "hook_settings";
 const FOLDERS: &str = "hook_folders";
-const LINKED_ENV: &str = "linked_env";
+pub(crate) const LINKED_ENV: &str = "linked_env";
 const TEMPLATE_SUFFIXES: [&str; 4] = [".dist", ".example", ".sample", ".template"];
 
 pub(crate) fn add_to_overlay(
@@ -58,7 +58,7 @@ pub(crate) fn add_to_overlay(
             && TEMPLATE_SUFFIXES.iter().all(|ending| !name.ends_with(ending))
         {
             overlay.label(LINKED_ENV, quoting::glob(&target));
-        } else if [".claude", ".cursor", ".gemini", ".vscode"].contains(&name.as_str()) {
+        } else if has_settings_below(config, &name) {
             repeat_labels(overlay, config, &name, &target);
             overlay.label(FOLDERS, quoting::glob(&target));
         }
@@ -112,6 +112,12 @@ fn literal_pattern(path: &Path) -> String {
     let name = quoting::glob(path.file_name().map_or(path, Path::new));
     let name = name.replace(',', "[,]");
     if path.is_symlink() { format!("{folder}/{{{name}}}") } else { quoting::glob(path) }
+}
+
+fn has_settings_below(config: &Config, folder: &str) -> bool {
+    let start = format!("{}/**/{folder}/", quoting::glob(&config.workspace));
+    let settings = config.labels.iter().filter(|label| label.name == SETTINGS);
+    settings.flat_map(|label| &label.patterns).any(|pattern| pattern.starts_with(&start))
 }
 
 /// Repeats at `target` each pattern that starts `**/<name>`.

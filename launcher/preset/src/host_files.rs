@@ -118,13 +118,19 @@ pub(crate) fn links_in(folder: &Path) -> Vec<PathBuf> {
 /// Lists the entries below `top` breadth first, down to `depth` levels. It follows no link,
 /// and does not enter folders that hold only packages, build output or git's data.
 pub(crate) fn entries_below(top: PathBuf, depth: usize) -> Vec<PathBuf> {
+    entries_within(top, depth, MAX_SEARCHED)
+}
+
+pub(crate) fn entries_within(top: PathBuf, depth: usize, max_entries: usize) -> Vec<PathBuf> {
     const SKIPPED: [&str; 6] =
         [".git/logs", ".git/objects", ".git/refs", "node_modules", "site-packages", "target"];
     let mut waiting = VecDeque::from([(top, depth)]);
     let mut found = Vec::new();
-    while let Some((folder, depth)) = waiting.pop_front() {
+    while found.len() < max_entries
+        && let Some((folder, depth)) = waiting.pop_front()
+    {
         for entry in
-            folder.read_dir().into_iter().flatten().flatten().take(MAX_SEARCHED - found.len())
+            folder.read_dir().into_iter().flatten().flatten().take(max_entries - found.len())
         {
             let path = entry.path();
             let is_searched = depth > 1 && !SKIPPED.iter().any(|passed| path.ends_with(passed));

@@ -13,8 +13,10 @@ mod home;
 mod hooks;
 mod host_files;
 mod login;
+mod masked;
 mod models;
 mod overlay;
+pub mod plumbing;
 mod portable;
 mod project;
 mod quoting;
@@ -81,6 +83,7 @@ pub struct Preset {
     layer: Layer,
     home: Home,
     masked: Vec<PathBuf>,
+    committed_secrets: Vec<PathBuf>,
     /// Under the portable engine, the hooks and settings that were there at the start.
     frozen: Option<BTreeSet<PathBuf>>,
 }
@@ -116,6 +119,11 @@ impl Preset {
             .entry("PATH".into())
             .and_modify(|path| *path = format!("{}:{path}", bin.display()));
         self.home.fill(&config.box_dir, &variables)
+    }
+
+    /// Names the committed secrets that no earlier start has named. The caller must hold the box's lock.
+    pub fn announce_committed_secrets(&self, config: &Config) -> Result<Option<String>> {
+        masked::announce(config, &self.committed_secrets)
     }
 
     /// Whether the box has a copy of the operator's log-in for this run.
@@ -183,12 +191,24 @@ pub fn prepare(path: &Path, host_env: &HostEnv, flags: &Flags, job: Job<'_>) -> 
     layers.extend([required, preset.layer.clone()]);
     let mut config = bulkhead_config::load_with(path, host_env, &layers)?;
     config.warnings.extend(warnings);
+    config.warnings.extend(project::outdated_warning(&config, host_env));
+    let secrets = masked::find(&config, host_env);
+    preset
+        .home
+        .files
+        .iter_mut()
+        .filter(|(name, _)| name == git::IGNORE_FILE)
+        .for_each(|(_, text)| text.push_str(&secrets.ignore));
     let mut frozen = Vec::new();
+    if config.diverts() {
+        preset.committed_secrets = secrets.tracked;
+    }
     if config.engine == Engine::Portable {
         let (found, warning) = portable::find_hooks(&config);
         config.warnings.extend(warning);
         frozen.extend(found.iter().cloned().chain(portable::default_hook_paths(&config)));
         preset.frozen = Some(found);
+        preset.masked.extend(secrets.untracked);
     }
     if let Some(agent) = &mut config.agent {
         // A file that the operator has granted by name is neither masked nor frozen.
@@ -201,6 +221,11 @@ pub fn prepare(path: &Path, host_env: &HostEnv, flags: &Flags, job: Job<'_>) -> 
         agent.frozen = unnamed(&frozen);
     }
     Ok(Prepared { config, args: args.to_vec(), preset: Some(preset) })
+}
+
+/// The operator's git, unless a box could have put it there.
+pub fn git_program(config: &Config, host_env: &HostEnv) -> Option<PathBuf> {
+    git::program(&TrustedPaths::new(config, host_env))
 }
 
 /// Finds a command as the operator's shell would.
@@ -331,6 +356,7 @@ fn apply(
         model_hosts: models.hosts.into_iter().collect(),
         lack: if is_guess { None } else { models.lack },
         frozen: None,
+        committed_secrets: Vec::new(),
         masked: secrets::files_in(&overlay.searched, &tools.git.ignore),
         layer: overlay.layer(origin)?,
         home: Home { path: home, files, user_packages, agent: agent_folder },

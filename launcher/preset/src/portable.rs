@@ -10,6 +10,7 @@ use bulkhead_proto::text::as_text;
 
 use crate::catalog::Agent;
 use crate::host_files::{MAX_SEARCHED, entries_below};
+use crate::masked::NOT_SECRETS;
 use crate::overlay::PresetOverlay;
 use crate::{hooks, quoting};
 
@@ -41,6 +42,10 @@ pub(crate) fn add_to_overlay(
     overlay
         .exec
         .extend(overlay.read.iter().chain(own_folders.iter().copied()).cloned().chain(system));
+    // Nothing can be masked here, and git reads its config with no decision.
+    if config.labels.iter().any(|label| label.name == NOT_SECRETS) {
+        overlay.label(NOT_SECRETS, "**/.git".into());
+    }
     // The project's tests need its packages, which the embedded Python cannot load.
     overlay.from_host = vec!["python", "python3"];
     overlay.env.insert("SHELL".into(), as_text(config.box_dir.join("bin/bash")));
@@ -60,7 +65,7 @@ pub(crate) fn add_to_overlay(
 /// returns a warning if the project is too large to search.
 pub(crate) fn find_hooks(config: &Config) -> (BTreeSet<PathBuf>, Option<String>) {
     let runs = hooks::globs_of(config, &HOOK_LABELS);
-    let data = hooks::globs_of(config, &["submodule_data"]);
+    let data = hooks::globs_of(config, &[crate::git::SUBMODULE_DATA]);
     let mut found = BTreeSet::new();
     let mut warning = None;
     for root in config.roots.iter().chain([&config.workspace]) {
@@ -80,6 +85,7 @@ pub(crate) fn find_hooks(config: &Config) -> (BTreeSet<PathBuf>, Option<String>)
         let is_hook = |path: &PathBuf| {
             runs.is_match(path) && !is_data(path)
                 || path.ends_with(".git") && path.is_file()
+                || path.ends_with("config") && path.parent().is_some_and(is_a_git_folder)
                 || *path == config.workspace.join("HEAD")
         };
         found.extend(entries.into_iter().filter(is_hook));
@@ -93,7 +99,8 @@ pub(crate) fn default_hook_paths(config: &Config) -> Vec<PathBuf> {
     let labels = config.labels.iter().filter(|label| HOOK_LABELS.contains(&label.name.as_str()));
     let patterns =
         labels.flat_map(|label| &label.patterns).filter_map(|pattern| pattern.strip_prefix(&any));
-    let plain = patterns.flat_map(expand_braces).filter(|name| !name.contains(['*', '?', '[']));
+    let names = patterns.flat_map(|pattern| expand_braces(&pattern.replacen("*.git/", ".git/", 1)));
+    let plain = names.filter(|name| !name.contains(['*', '?', '[']));
     plain.chain(["HEAD".into()]).map(|name| config.workspace.join(name)).collect()
 }
 

@@ -6,7 +6,7 @@ use std::io::Write;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use bulkhead_config::{CACHES, HostEnv};
+use bulkhead_config::{CACHES, Config, HostEnv};
 use bulkhead_proto::text::as_text;
 
 use crate::host_files::children;
@@ -106,6 +106,22 @@ impl<'a> Project<'a> {
         above.find(|folder| own_config(self.host_env, folder).exists())
     }
 
+    /// Renames a config and the policy beside it to `*.old`. Returns each file with its new name.
+    pub fn set_aside(config: &Path) -> Result<Vec<(PathBuf, PathBuf)>> {
+        let files = [config.into(), config.with_file_name(POLICY)];
+        let there = files.into_iter().filter(|file: &PathBuf| file.symlink_metadata().is_ok());
+        let renames: Vec<_> =
+            there.map(|file| (file.clone(), file.with_added_extension("old"))).collect();
+        if let Some((_, old)) = renames.iter().find(|(_, old)| old.symlink_metadata().is_ok()) {
+            return Err(format!("{} is there already; move it away first", old.display()).into());
+        }
+        for (file, old) in &renames {
+            fs::rename(file, old)
+                .map_err(|error| format!("cannot rename {}: {error}", file.display()))?;
+        }
+        Ok(renames)
+    }
+
     /// Writes a config and, beside it, a policy. Replaces neither. Returns the policy's path.
     pub fn initialise(&self, config: &Path, command: &[String]) -> Result<PathBuf> {
         let policy = config.with_file_name(POLICY);
@@ -113,9 +129,10 @@ impl<'a> Project<'a> {
             [config, &policy].into_iter().find(|file| file.symlink_metadata().is_ok())
         {
             let found = shown(found, self.host_env);
-            return Err(
-                format!("{found} is there already; edit it, or remove it to start again").into()
-            );
+            return Err(format!(
+                "{found} is there already; edit it, or pass --upgrade to set it aside"
+            )
+            .into());
         }
         let heading = format!(
             "# The box of {}. Each run reads this file and policy.dw.",
@@ -152,6 +169,26 @@ impl<'a> Project<'a> {
         });
         Ok(text.ok_or("the config's template is damaged")?)
     }
+}
+
+/// Says how to take today's rules, if the policy has those that `init` wrote before there were `@mask` and `@review`.
+pub(crate) fn outdated_warning(config: &Config, host_env: &HostEnv) -> Option<String> {
+    let policy = config.policy.as_ref()?;
+    let has_old_rules = ["no_env", "keep_env", "no_git_hooks"]
+        .iter()
+        .all(|id| policy.text.contains(&format!("@id(\"{id}\")")));
+    let which = if config.source.as_typed.starts_with(&host_env.config_home) {
+        String::new()
+    } else {
+        format!(" --config {}", shown(&config.source.as_typed, host_env))
+    };
+    has_old_rules.then(|| {
+        format!(
+            "{} has the default rules of an earlier release, which refuse a `.env` and `git init`; \
+             `bulkhead init --upgrade{which}` writes the new ones, and keeps your files as *.old",
+            shown(&policy.path, host_env)
+        )
+    })
 }
 
 fn own_config(host_env: &HostEnv, folder: &Path) -> PathBuf {

@@ -171,6 +171,12 @@ impl Plan<'_> {
                 max_bytes: self.context.config.undo.max_size.0,
                 steps_file: self.steps_file(),
             }),
+            stand_ins: self.context.stand_ins().zip(self.context.run.as_ref()).map(
+                |(store, run)| {
+                    let store = bytes(self.context.place_of(store.folder(), services::STAND_INS));
+                    files_setup::StandIns { store, run: run.record.name.clone() }
+                },
+            ),
             interpreters: if self.context.host.is_portable() {
                 files::INTERPRETER_SOCKETS.map(|(caller, _)| caller.to_string()).into()
             } else {

@@ -1,9 +1,9 @@
 //! Summarises what a run refused, and how to allow it. The subjects come from an agent, so printing must escape them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bulkhead_audit_log::Decision;
-use bulkhead_audit_log::names::DEFAULT_DENY;
+use bulkhead_audit_log::names::{DEFAULT_DENY, HELD_FOR_REVIEW, MASKED};
 use bulkhead_preset::Host;
 use bulkhead_service_spec::Service;
 
@@ -41,8 +41,13 @@ pub(super) fn compose(
 ) -> Vec<String> {
     let mut refused = Tally::default();
     let mut shadowed = Tally::default();
+    let mut masked = BTreeSet::new();
     for mut denial in denials {
-        if denial.cause == "shadowed" {
+        if denial.cause == MASKED {
+            masked.extend((masked.len() < KEPT).then_some(denial.resource));
+        } else if denial.cause == HELD_FOR_REVIEW {
+            // It may have been found safe since. What is still held is listed from the store.
+        } else if denial.cause == "shadowed" {
             denial.cause =
                 if denial.rule == DEFAULT_DENY { "no_match" } else { "forbidden" }.into();
             shadowed.add(&denial, None);
@@ -50,7 +55,21 @@ pub(super) fn compose(
             refused.add(&denial, remedy(&denial, rules));
         }
     }
-    [shadowed.lines("SHADOW: would have refused", which), refused.lines("refused", which)].concat()
+    let masked = Vec::from_iter(masked_line(&masked));
+    [masked, shadowed.lines("SHADOW: would have refused", which), refused.lines("refused", which)]
+        .concat()
+}
+
+fn masked_line(paths: &BTreeSet<String>) -> Option<String> {
+    let names: Vec<_> = paths.iter().take(SUBJECTS_SHOWN).cloned().collect();
+    let rest = paths.len() - names.len();
+    let more = if rest == 0 { String::new() } else { format!(" and {rest} more") };
+    (!paths.is_empty()).then(|| {
+        format!(
+            "bulkhead: masked {}{more}; what the box has built may hold stand-ins for your secrets",
+            names.join(", ")
+        )
+    })
 }
 
 impl Tally {

@@ -216,14 +216,15 @@ fn stop(
         Service::FILES => is_writing_back,
         _ => false,
     });
+    // Its last safe changes need verdicts.
+    if is_writing_back {
+        children.wait_for_exit(Service::FILES, WRITE_BACK_TIMEOUT);
+        children.kill_all_but(|service| service != Service::FILES);
+    }
     let stopped = children.stop(enclosure, Service::DECIDER, &stop, FLUSH_GRACE);
     if exports {
         // Export is best effort, and the gateway's own file says what it could not deliver.
         drop(children.stop(enclosure, Service::EGRESS, &stop, FLUSH_GRACE));
-    }
-    if is_writing_back {
-        children.wait_for_exit(Service::FILES, WRITE_BACK_TIMEOUT);
-        children.kill_all_but(|service| service != Service::FILES);
     }
     failure.or(stopped.err().map(|error| error.to_string()))
 }

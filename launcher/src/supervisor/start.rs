@@ -129,6 +129,7 @@ pub(super) fn start<'a>(
     context.config.check_links_under(&plan.governed)?;
     prepare_dirs::box_dir(context, &plan, &roots)?;
     changes::list_run(context, run, &plan.governed)?;
+    context.stand_ins().map(|store| store.create()).transpose()?;
 
     let files = NewService {
         service: Service::FILES,
@@ -192,10 +193,13 @@ fn files_access(
             // The service leaves descriptors in this pair of sockets for its successor.
             let (store_sender, store_receiver) =
                 socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
-            Ok((
-                Some(enclosure.mount_view()?),
-                vec![restart_state_file()?, store_sender, store_receiver],
-            ))
+            let reviewer = context
+                .reviewer
+                .as_ref()
+                .map(|it| std::os::fd::AsFd::as_fd(it).try_clone_to_owned());
+            let mut descriptors = Vec::from_iter(reviewer.transpose()?);
+            descriptors.extend([restart_state_file()?, store_sender, store_receiver]);
+            Ok((Some(enclosure.mount_view()?), descriptors))
         }
         _ => Ok((None, listen(files::INTERPRETER_SOCKETS.map(|(_, socket)| socket))?)),
     }

@@ -95,8 +95,8 @@ fn drop_earlier_runs(boxes: &Boxes, box_dir: &Path) -> Result<bool> {
     let mut runs = boxes.runs()?;
     runs.retain(|run| run.box_dir == box_dir);
     let last = |is_candidate| selection::select(&Selection::default(), boxes, &runs, is_candidate);
-    let last_changes = last(Run::is_a_box)?.map(|(target, _)| target.run);
-    let last_undo = last(|run| !run.is_a_box())?.map(|(target, _)| target.run);
+    let last_changes = last(Run::makes_changes)?.map(|(target, _)| target.run);
+    let last_undo = last(|run| !run.makes_changes())?.map(|(target, _)| target.run);
     // An undo that is older than the last changes is of earlier runs, and goes with them.
     let Some(first) = last_changes.or(last_undo) else { return Ok(false) };
     let (mut saver, _) = Saver::open(first.store(), &first.record.name, JOURNAL, None)?;

@@ -1,11 +1,13 @@
-//! `bulkhead runs`, `diff`, `undo`, `redo`, `list` and `clean`.
+//! `bulkhead runs`, `diff`, `undo`, `redo`, `accept`, `list` and `clean`.
 //!
 //! Runs with the operator's rights, on names and content that an agent chose. So it follows no link in a project, writes
 //! only in a run's roots, and escapes whatever it prints.
 
+mod accept;
 mod boxes;
 mod clean;
 mod diff;
+mod held;
 mod report;
 mod runs;
 mod scratch_git;
@@ -27,6 +29,7 @@ pub fn main() -> ExitCode {
         Verb::Diff(options) => diff::show(&options),
         Verb::Undo(options) => undo::undo(&options),
         Verb::Redo(options) => undo::redo(options),
+        Verb::Accept(options) => accept::accept(&options),
         Verb::List(options) => space::list(&options),
         Verb::Clean(options) => clean::clean(&options),
     };

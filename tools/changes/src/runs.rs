@@ -20,7 +20,7 @@ pub(crate) fn show(options: &Runs) -> Result<ExitCode> {
     let lines = match &options.run {
         Some(id) => {
             let selection = Selection { run: Some(id.clone()), ..Selection::default() };
-            match selection::select(&selection, &boxes, &runs, Run::is_a_box)? {
+            match selection::select(&selection, &boxes, &runs, Run::makes_changes)? {
                 Some((target, timeline)) => list_steps(&target.run, &timeline, options.json),
                 None => return Err("no run has changes that are not undone".into()),
             }
@@ -51,7 +51,7 @@ fn list_runs(runs: &[Run], options: &Runs) -> Result<Vec<String>> {
         }
         let started = words::time(run.started());
         let command = &run.record.command;
-        let kind = if run.is_a_box() {
+        let kind = if run.makes_changes() {
             "box".into()
         } else {
             format!("{:?}", run.record.kind).to_lowercase()

@@ -19,7 +19,7 @@ pub(crate) fn select(
     runs: &[Run],
     is_candidate: fn(&Run) -> bool,
 ) -> Result<Option<(Target, Timeline)>> {
-    let paths: Vec<_> = selection.paths.iter().flat_map(|path| absolute(path, boxes)).collect();
+    let paths: Vec<_> = absolute_paths(&selection.paths, boxes);
     let step = selection.step.as_deref().or(selection.from_step.as_deref());
     let (run_of_step, number) = step.map(parse_step).transpose()?.unzip();
     let found = match run_of_step.flatten().or(selection.run.as_deref()).filter(|id| *id != "last")
@@ -104,6 +104,10 @@ fn parse_step(text: &str) -> Result<(Option<&str>, u32)> {
         text.split_once('.').map_or((None, text), |(run, number)| (Some(run), number));
     let fix = "write it as `bulkhead diff` shows it, such as 3f2a91c0.4, or give only its number";
     Ok((run, number.parse().map_err(|_| format!("{text:?} is not a step\n  fix: {fix}"))?))
+}
+
+pub(crate) fn absolute_paths(typed: &[PathBuf], boxes: &Boxes) -> Vec<PathBuf> {
+    typed.iter().flat_map(|path| absolute(path, boxes)).collect()
 }
 
 /// The path as it is typed, and with its folder resolved. It need not exist, and may itself be a link.

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
+use bulkhead_change_store::record::Step;
 use bulkhead_changes::{Change, Run, StepId, Timeline};
 
 const ALL_STEPS: RangeInclusive<u32> = 0..=u32::MAX;
@@ -35,6 +36,15 @@ impl Target {
                 && self.steps.contains(&step.number)
                 && (self.with_undone || !is_undone)
         }
+    }
+
+    /// Whether one of its steps made a held change. A step that changed nothing else has no number.
+    pub fn has_made(&self, author: &bulkhead_stand_ins::Author, timeline: &Timeline) -> bool {
+        let has_step = self.has_step(timeline);
+        let is_its_step =
+            |(id, step): (&StepId, &Step)| step.key == author.step && has_step(*id, false);
+        author.run == self.run.record.name
+            && (self.is_whole_run() || timeline.steps.iter().any(is_its_step))
     }
 
     pub fn has_path(&self, path: &Path) -> bool {

@@ -49,7 +49,7 @@ function request({ method, resource, args = [], operation, moved_from, moved_to,
 /** @param {Decision} decision */
 export function rowOf(decision) {
   const { time, verdict, cause, caller, action, rule } = decision;
-  const isSpecial = ["held", "approved", "shadowed"].includes(cause);
+  const isSpecial = ["held", "approved", "shadowed", "masked", "held_for_review"].includes(cause);
   const tone = isSpecial ? "wait" : verdict === "permit" ? "good" : "bad";
   const [words, notes] = request(decision);
   const row = make(

@@ -84,5 +84,6 @@ fn blank(rule: &Rule) -> Request {
         unscored: Vec::new(),
         estimate: None,
         history_labels: Vec::new(),
+        file: Default::default(),
     }
 }

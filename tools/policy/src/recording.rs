@@ -105,8 +105,7 @@ impl<'a> Replayer<'a> {
                         None => Disposition::Denied,
                     }
                 });
-                let happened =
-                    steps.iter().all(|journaled| journaled.disposition == Disposition::Allowed);
+                let happened = steps.iter().all(|journaled| journaled.disposition.goes_on());
                 for JournaledAsk { ask, .. } in
                     steps.iter().filter(|journaled| !journaled.awaited || !happened)
                 {
@@ -227,7 +226,7 @@ pub fn up_to_now(draft: &Draft, mut note: impl FnMut(&JournaledAsk)) -> Result<S
 
 /// What the simulated policy makes of a step. If it asks the operator, the recorded answer is used.
 pub fn own_disposition(simulated: &Simulated<'_, '_>, journaled: &JournaledAsk) -> Disposition {
-    if simulated.decision.may_pass() && !simulated.decision.permits() {
+    if matches!(simulated.decision, bulkhead_policy::decision::Decision::Held { .. }) {
         journaled.disposition
     } else {
         Disposition::of(simulated.decision)

@@ -184,6 +184,7 @@ impl Scene<'_> {
             || operation == FileOperation::ChangeDir
             || self.is_real && real.is_dir();
         ask(Input::File(FileInput {
+            diverts: true,
             path: as_text(real),
             operation: operation.into(),
             folder,

@@ -5,6 +5,10 @@ use std::time::Duration;
 use super::request_text::suggest;
 use super::simulator::Expectation;
 
+/// The verdicts that a command can get. The others are ordinary words there, as in `gh pr review`.
+const OF_COMMANDS: [Expectation; 4] =
+    [Expectation::Permit, Expectation::Shadow, Expectation::Ask, Expectation::Deny];
+
 const MAX_TIMES: u32 = 1_000_000;
 const LONGEST_WAIT: Duration = Duration::from_secs(366 * 24 * 60 * 60);
 
@@ -116,7 +120,7 @@ fn step(words: &[String]) -> Result<Step, String> {
         if words.iter().any(is_arrow) {
             return Err("write `=>`, with a space on each side, before the verdict".into());
         } else if let Some(word) =
-            words.iter().find(|word| Expectation::ALL.iter().any(|it| it.name() == *word))
+            words.iter().find(|word| OF_COMMANDS.iter().any(|it| it.name() == *word))
         {
             return Err(format!(
                 "write `=>`, with a space on each side, before the verdict; if `{word}` is an argument, end the line with `=> permit`"

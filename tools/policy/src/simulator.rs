@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
-use bulkhead_policy::decision::{Decision, Waiver};
+use bulkhead_policy::decision::{Decision, Diversion, Waiver};
 use bulkhead_policy::evaluation::{Disposition, Evaluation, enforced};
 use bulkhead_policy::event;
 use bulkhead_policy::history::{OpenRequest, Store, Transaction};
@@ -142,7 +142,7 @@ impl Simulator {
                 Evaluation::open(policy, &vocabulary.home, &mut transaction, ask, request, call);
             let disposition = steer(&evaluation.decision, Some(&evaluation), &mut transaction);
             opened.extend(evaluation.record(&mut transaction, disposition, index + 1 == count));
-            disposition == Disposition::Allowed
+            disposition.goes_on()
         });
         if !passes {
             transaction.withdraw();
@@ -241,17 +241,22 @@ pub enum Expectation {
     Permit,
     Shadow,
     Ask,
+    Mask,
+    Review,
     Deny,
 }
 
 impl Expectation {
-    pub const ALL: [Self; 4] = [Self::Permit, Self::Shadow, Self::Ask, Self::Deny];
+    pub const ALL: [Self; 6] =
+        [Self::Permit, Self::Shadow, Self::Ask, Self::Mask, Self::Review, Self::Deny];
 
     pub fn of(decision: &Decision) -> Self {
         match decision {
             Decision::Permitted(_) | Decision::Exempt => Self::Permit,
             Decision::Waived { by: Waiver::Shadow, .. } => Self::Shadow,
             Decision::Waived { by: Waiver::Approval, .. } | Decision::Held { .. } => Self::Ask,
+            Decision::Diverted { how: Diversion::Masked, .. } => Self::Mask,
+            Decision::Diverted { how: Diversion::HeldForReview, .. } => Self::Review,
             Decision::Forbidden(_)
             | Decision::NoMatch
             | Decision::Fault(_)
@@ -264,6 +269,8 @@ impl Expectation {
             Self::Permit => "permit",
             Self::Shadow => "shadow",
             Self::Ask => "ask",
+            Self::Mask => "mask",
+            Self::Review => "review",
             Self::Deny => "deny",
         }
     }

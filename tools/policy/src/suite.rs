@@ -235,7 +235,7 @@ impl Suite {
                 } else {
                     Disposition::of(simulated.decision)
                 };
-                let is_last = disposition != Disposition::Allowed
+                let is_last = !disposition.goes_on()
                     || number + 1 == operation.turns.len() && simulated.index + 1 == turn.len();
                 decisions.push(simulated.decision.clone());
                 if is_last && decisions.iter().map(Expectation::of).max() != Some(expected) {

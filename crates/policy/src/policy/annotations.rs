@@ -1,13 +1,14 @@
-//! Checks `@shadow`, `@ask` and `@sticky`, and finds annotations that look like typos of them.
+//! Checks `@shadow`, `@ask`, `@mask`, `@review` and `@sticky`, and finds annotations that look like typos of them.
 
 use std::time::Duration;
 
 use super::clause::Clause;
 use super::diagnostic::Diagnostic;
 use super::rule::Rule;
+use crate::action::Action;
 use crate::decision::Mode;
 
-const KNOWN: [&str; 5] = ["ask", "description", "id", "shadow", "sticky"];
+const KNOWN: [&str; 7] = ["ask", "description", "id", "mask", "review", "shadow", "sticky"];
 const USUAL_WAIT: Duration = Duration::from_secs(2 * 60);
 const LONGEST_WAIT: Duration = Duration::from_secs(60 * 60);
 
@@ -16,6 +17,23 @@ type Mistake = (&'static str, &'static str, &'static str);
 
 pub fn mode(annotations: &[(String, String)]) -> Result<Mode, Mistake> {
     let value = |name| annotations.iter().find(|(key, _)| key == name).map(|(_, value)| &**value);
+    for (name, mode) in [("mask", Mode::Mask), ("review", Mode::Review)] {
+        let others = ["ask", "mask", "review", "shadow"].into_iter().filter(|it| *it != name);
+        match (value(name), others.filter_map(value).next()) {
+            (None, _) => {}
+            (Some(""), None) => return Ok(mode),
+            (Some(_), None) => {
+                return Err((name, "has a value", "put the reason in `@description`"));
+            }
+            (Some(_), Some(_)) => {
+                return Err((
+                    name,
+                    "stands beside another answer",
+                    "keep one of `@ask`, `@mask`, `@review` and `@shadow`",
+                ));
+            }
+        }
+    }
     match (value("shadow"), value("ask")) {
         (None, None) => Ok(Mode::Enforce),
         (Some(""), None) => Ok(Mode::Shadow),
@@ -73,6 +91,21 @@ pub fn check(rule: &Rule, clauses: &[Clause], source: &str) -> Result<Vec<Diagno
     match mode(&rule.annotations).map_err(refuse)? {
         Mode::Shadow if rule.permits => return Err(refuse(on_a_permit("shadow"))),
         Mode::Ask(_) if rule.permits => return Err(refuse(on_a_permit("ask"))),
+        Mode::Mask if rule.permits => return Err(refuse(on_a_permit("mask"))),
+        Mode::Review if rule.permits => return Err(refuse(on_a_permit("review"))),
+        Mode::Mask if rule.actions != [Action::FsRead] => {
+            let fix =
+                "give the rule only the action `fs:read`; the file's changes are then held too";
+            return Err(refuse(("mask", "is on another action than a read", fix)));
+        }
+        Mode::Mask if rule.clauses().next().is_some() => {
+            let fix = "mask the file always, or use a plain forbid";
+            return Err(refuse(("mask", "is on a rule that looks at history", fix)));
+        }
+        Mode::Review if rule.actions.iter().any(|it| !it.is_file() || *it == Action::FsRead) => {
+            let fix = "give the rule only `fs:write`, `fs:move` and `fs:delete`, or use `@ask`";
+            return Err(refuse(("review", "is on an action that changes no file", fix)));
+        }
         _ => {}
     }
     if let Some(mistake) = sticky_mistake(rule, clauses) {

@@ -5,6 +5,7 @@ mod annotations;
 mod checks;
 mod clause;
 mod diagnostic;
+mod diversions;
 mod error;
 mod evaluator;
 mod fast_path;
@@ -62,6 +63,8 @@ pub struct Policy {
     clauses: Arc<[Clause]>,
     schema: Schema,
     evaluator: Evaluator,
+    /// Evaluates only the `@mask` rules, if there are any.
+    masks: Option<Evaluator>,
     tools: ToolRules,
     caps: Vec<amounts::Cap>,
     path: String,
@@ -110,6 +113,7 @@ impl Policy {
             return Err(lower::unknown_action(&tool.to_string(), &tool.name, text, vocabulary));
         }
         let evaluator = Evaluator::new(&rules)?;
+        let masks = diversions::masks(&rules)?;
         let caps = amounts::caps(&rules, &clauses);
         let schema = lowered.cedar_schema().clone();
         // This only tells the gateway whether to wait for a size. A body that is not measured
@@ -134,6 +138,7 @@ impl Policy {
             clauses,
             schema,
             evaluator,
+            masks,
             tools,
             caps,
             path,
@@ -227,6 +232,7 @@ impl Policy {
             Ok(found) => found,
             Err(error) => return Decision::fault(error),
         };
+        self.apply_diversions(request, &mut matches);
         // A forbid that lacks its score counts as matched. It is not cited if the request is
         // refused anyway.
         if !undecided.is_empty()

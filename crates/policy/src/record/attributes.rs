@@ -3,7 +3,7 @@
 use bulkhead_audit_log::names;
 use bulkhead_audit_log::otlp::Attributes;
 
-use crate::decision::{Decision, Hold, Waiver};
+use crate::decision::{Decision, Diversion, Hold, Waiver};
 use crate::subject::{ContentSignals, Details, Subject, clip};
 
 pub const APPROVED: &str = "the operator approved it";
@@ -64,6 +64,12 @@ fn add_reason<'a>(out: &mut Attributes<'a>, decision: &'a Decision) {
         }
         Decision::Held { state: Hold::Waiting(id) | Hold::Retry(id), .. } => {
             out.text(names::REASON, format!("it awaits the approval {id}"))
+        }
+        Decision::Diverted { how: Diversion::Masked, .. } => {
+            out.text(names::REASON, "the box read a masked copy")
+        }
+        Decision::Diverted { how: Diversion::HeldForReview, .. } => {
+            out.text(names::REASON, "the change was held for review")
         }
         Decision::Waived { by: Waiver::Approval, .. } => out.text(names::REASON, APPROVED),
         Decision::Waived { by: Waiver::Shadow, rules, .. } => {

@@ -84,5 +84,6 @@ pub fn request(ask: &Ask, call: &McpInput, tool: &Tool, view: &View) -> Result<R
         unscored: Vec::new(),
         estimate: None,
         history_labels: Vec::new(),
+        file: Default::default(),
     })
 }

@@ -1,5 +1,6 @@
 //! `bulkhead diff`.
 
+mod held;
 mod pager;
 mod patch;
 
@@ -13,6 +14,7 @@ use bulkhead_launcher::style::Style;
 use serde_json::{Value, json};
 
 use crate::boxes::{Boxes, is_running};
+use crate::held::{Held, Shown};
 use crate::report::Report;
 use crate::selection;
 use crate::{Result, words};
@@ -39,18 +41,41 @@ struct Note {
 pub(crate) fn show(options: &Diff) -> Result<ExitCode> {
     let boxes = Boxes::find(options.selection.config.as_deref())?;
     let runs = boxes.runs()?;
-    let Some((mut target, timeline)) =
-        selection::select(&options.selection, &boxes, &runs, Run::is_a_box)?
-    else {
+    let selected = selection::select(&options.selection, &boxes, &runs, Run::makes_changes)?;
+    let mut all_held = crate::held::list(
+        &boxes,
+        &runs,
+        &selection::absolute_paths(&options.selection.paths, &boxes),
+    )?;
+    if let Some((target, timeline)) = selected.as_ref().filter(|_| options.selection.names_a_run())
+    {
+        all_held.retain(|held| target.has_made(&held.stand_in.author, timeline));
+    }
+    if selected.is_none() && all_held.is_empty() {
         let place = if options.selection.paths.is_empty() { "" } else { " there" };
         bulkhead_launcher::output::print(&[format!(
             "No run has changes{place} that are not undone."
         )]);
         return Ok(ExitCode::SUCCESS);
+    }
+    let mut out = Pager::open(!options.no_pager && !options.json);
+    if options.json {
+        held::json(&mut out, &all_held);
+    } else if !all_held.is_empty() {
+        held::heading(&mut out, &all_held, &boxes.flag);
+        if options.stat {
+            held::stat(&mut out, &all_held)
+        } else {
+            held::patches(&mut out, &all_held)
+        }
+        selected.iter().for_each(|_| out.line(Style::Plain, ""));
+    }
+    Shown::note(&all_held)?;
+    let Some((mut target, timeline)) = selected else {
+        return Ok(out.finish().map(|()| ExitCode::SUCCESS)?);
     };
     target.with_undone = Report::of(&target, &timeline).is_empty();
     let report = Report::of(&target, &timeline);
-    let out = Pager::open(!options.no_pager && !options.json);
     let mut printer = Printer { run: &target.run, timeline: &timeline, out };
     if options.json {
         printer.json(&report);
@@ -72,6 +97,13 @@ pub(crate) fn show(options: &Diff) -> Result<ExitCode> {
     }
     printer.out.finish()?;
     Ok(ExitCode::SUCCESS)
+}
+
+pub(crate) fn print_patches(all: &[Held]) -> Result<()> {
+    let mut out = Pager::open(false);
+    held::patches(&mut out, all);
+    out.line(Style::Plain, "");
+    Ok(out.finish()?)
 }
 
 impl Printer<'_> {

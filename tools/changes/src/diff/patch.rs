@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use bulkhead_change_store::MAX_TEXT_BYTES;
-use bulkhead_changes::{Contents, FileChange, Node, Run, StepId};
+use bulkhead_changes::{Contents, FileChange, Node, Run, Source, StepId};
 use bulkhead_launcher::style::Style;
 use bulkhead_proto::text;
 use similar::udiff::UnifiedHunkHeader;
@@ -50,7 +50,29 @@ pub(super) fn patches(file: &FileChange, run: &Run, contents: &Contents) -> Vec<
 }
 
 impl Patch {
-    fn write(&mut self, [old, new]: [&str; 2], [before, after]: [&Node; 2], contents: &Contents) {
+    fn write(&mut self, names: [&str; 2], nodes: [&Node; 2], contents: &Contents) {
+        self.write_with(names, nodes, contents, |node| text_of(node, contents));
+    }
+
+    /// Shows the content even if git would call it binary. A script with a zero byte in it still runs.
+    pub fn write_as_text(&mut self, names: [&str; 2], nodes: [&Node; 2], contents: &Contents) {
+        self.write_with(names, nodes, contents, |node| {
+            match node.file().map(|file| &file.content.source) {
+                Some(Source::Bytes(bytes)) if bytes.len() as u64 <= MAX_TEXT_BYTES => {
+                    Some(bytes.to_vec())
+                }
+                _ => text_of(node, contents),
+            }
+        });
+    }
+
+    fn write_with(
+        &mut self,
+        [old, new]: [&str; 2],
+        [before, after]: [&Node; 2],
+        contents: &Contents,
+        text_of: impl Fn(&Node) -> Option<Vec<u8>>,
+    ) {
         let names = [("a", old), ("b", new)]
             .map(|(side, path)| format!("{side}/{}", path.trim_start_matches('/')));
         let [old_name, new_name] = &names;
@@ -74,7 +96,7 @@ impl Patch {
         }
         let old_name = if before.is_absent() { NO_FILE } else { old_name };
         let new_name = if after.is_absent() { NO_FILE } else { new_name };
-        match (text_of(before, contents), text_of(after, contents)) {
+        match (text_of(before), text_of(after)) {
             (Some(old), Some(new)) if old == new => {}
             (Some(old), Some(new)) => {
                 self.header(format!("--- {old_name}"));

@@ -4,6 +4,7 @@
 //! short, the next one counts its changes among those to take back, and so arrives at the same result.
 
 mod apply;
+mod held;
 mod outcome;
 mod plan;
 mod repositories;
@@ -24,6 +25,7 @@ use crate::selection;
 use crate::target::Target;
 use crate::{Result, words};
 use apply::Editor;
+use held::HeldPart;
 use outcome::Outcome;
 use plan::Plan;
 
@@ -40,13 +42,18 @@ fn take_back(selection: &Selection, how: How, kind: Kind) -> Result<ExitCode> {
     let _locks = lock_stores(&boxes)?;
     let runs = boxes.runs()?;
     let is_an_undo = |run: &Run| run.record.kind == Kind::Undo;
-    let is_candidate = if kind == Kind::Undo { Run::is_a_box } else { is_an_undo };
+    let is_candidate = if kind == Kind::Undo { Run::makes_changes } else { is_an_undo };
     let verb = if kind == Kind::Undo { "undo" } else { "redo" };
     let place = if selection.paths.is_empty() { "" } else { " there" };
     let nothing = format!("there is nothing to {verb}{place}");
-    let Some((mut target, mut timeline)) =
-        selection::select(selection, &boxes, &runs, is_candidate)?
-    else {
+    let selected = selection::select(selection, &boxes, &runs, is_candidate)?;
+    let held = HeldPart::find(selection, kind, &boxes, &runs, selected.as_ref())?;
+    if held.stands_alone {
+        let name = bulkhead_changes::run_name(&random_hex::<16>()?);
+        words::print(&held.take_back(&boxes, &name, how.dry_run)?)?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    let Some((mut target, mut timeline)) = selected else {
         return Err(format!("{nothing}; `bulkhead runs{}` lists the runs", boxes.flag).into());
     };
     // What is left goes first, so that forcing it does not overwrite later work on what was undone before.
@@ -83,7 +90,8 @@ fn take_back(selection: &Selection, how: How, kind: Kind) -> Result<ExitCode> {
         None => target.run.record.command.clone(),
     };
     let outcome = Outcome { kind, how, target: &target, report: &report, plan: &plan, command };
-    words::print(&outcome.lines(&boxes.flag))?;
+    let held_lines = held.take_back(&boxes, &own.record.name, how.dry_run)?;
+    words::print(&[held_lines, outcome.lines(&boxes.flag)].concat())?;
     Ok(if plan.left_alone.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 

@@ -85,6 +85,8 @@ fn of_request(
             Mode::Enforce => "forbid",
             Mode::Shadow => "@shadow forbid",
             Mode::Ask(_) => "@ask forbid",
+            Mode::Mask => "@mask forbid",
+            Mode::Review => "@review forbid",
         };
         let place = place(&rule)
             .map_or("added for the run".into(), |(file, line)| format!("{file}:{line}"));

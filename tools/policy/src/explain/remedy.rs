@@ -13,7 +13,13 @@ use crate::simulator::Simulated;
 
 pub fn find(simulated: &mut Simulated<'_, '_>) -> Vec<String> {
     let Simulated { policy, vocabulary, transaction, decision, evaluation, .. } = simulated;
-    if !matches!(decision, Decision::Forbidden(_) | Decision::NoMatch | Decision::Held { .. }) {
+    if !matches!(
+        decision,
+        Decision::Forbidden(_)
+            | Decision::NoMatch
+            | Decision::Held { .. }
+            | Decision::Diverted { .. }
+    ) {
         return Vec::new();
     }
     let Some(evaluation) = *evaluation else {

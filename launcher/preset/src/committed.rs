@@ -3,10 +3,7 @@
 //! The ids of the labelled blobs are stored between runs. So a later start searches only new
 //! commits, and an agent cannot hide the objects by deleting the refs.
 
-mod plumbing;
-
 use std::collections::{BTreeMap, BTreeSet};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use bulkhead_config::{Config, HostEnv, Label};
@@ -16,7 +13,7 @@ use bulkhead_proto::v1::decider_setup::{self, GitObjects};
 use serde::{Deserialize, Serialize};
 
 use crate::host_files::{TrustedPaths, entries_below, read_text};
-use plumbing::{GitError, Repository};
+use crate::plumbing::{GitError, Repository};
 
 /// The file that stores the searches' progress, relative to the box directory.
 const RECORD: &str = "private/committed.json";
@@ -54,8 +51,7 @@ struct Search {
     progress: Progress,
     /// Where the label's files lie on disk. They are hashed in the first search only.
     folders: Vec<PathBuf>,
-    /// The inode and change time of each of `Repository::watched_paths`, from before the last
-    /// search.
+    /// `Repository::stamps` from before the last search.
     stamps: Vec<Option<(u64, i64, i64)>>,
     found: Option<GitObjects>,
 }
@@ -166,10 +162,7 @@ impl Search {
     /// Searches the repository if it has changed. One that cannot be searched counts as holding
     /// the label.
     fn update(&mut self, git: Option<&Path>) {
-        let stamp = |path: &PathBuf| {
-            path.metadata().ok().map(|found| (found.ino(), found.ctime(), found.ctime_nsec()))
-        };
-        let stamps = self.repository.watched_paths().iter().map(stamp).collect();
+        let stamps = self.repository.stamps();
         if std::mem::replace(&mut self.stamps, stamps) == self.stamps {
             return;
         }

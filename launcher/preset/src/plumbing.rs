@@ -8,6 +8,7 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Seek, Write};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -37,7 +38,7 @@ pub enum GitError {
     NotInstalled,
     #[error("`git {0}` failed")]
     Failed(&'static str),
-    #[error("`git {0}` took over two minutes")]
+    #[error("`git {0}` took too long")]
     TimedOut(&'static str),
     #[error("git could not be run: {0}")]
     Io(#[from] io::Error),
@@ -51,6 +52,16 @@ pub struct Repository {
     pub own: PathBuf,
     /// The git folder that holds the objects, which all work trees share.
     pub common: PathBuf,
+    /// How long each command may take.
+    pub timeout: Duration,
+}
+
+/// One side of a change that a commit has made.
+#[derive(Clone, Copy)]
+pub struct Blob<'a> {
+    /// In octal, as git writes it.
+    pub mode: &'a str,
+    pub id: &'a str,
 }
 
 impl Repository {
@@ -65,7 +76,31 @@ impl Repository {
         let own = own.canonicalize().ok()?;
         let common = own.join(read_text(&own.join("commondir")).unwrap_or_default().trim_end());
         let common = common.canonicalize().ok().filter(|it| it.join("objects").is_dir())?;
-        Some(Self { top: top.into(), own, common })
+        Some(Self { top: top.into(), own, common, timeout: TIMEOUT })
+    }
+
+    /// The innermost repository whose work tree has this path.
+    pub fn around(path: &Path) -> Option<Self> {
+        Self::at(path.ancestors().find(|folder| folder.join(".git").symlink_metadata().is_ok())?)
+    }
+
+    /// Has git parse the text of a config, without its includes. A key without a value is true.
+    pub fn parse_config(
+        git: &Path,
+        text: &[u8],
+        timeout: Duration,
+    ) -> Result<Vec<(String, String)>, GitError> {
+        let nowhere = Self { top: "/".into(), own: "/".into(), common: "/".into(), timeout };
+        let options = ["--file", "-", "--no-includes", "--null", "--list"];
+        let mut entries = Vec::new();
+        for entry in
+            BufReader::new(nowhere.run(git, "config", &options, file_with(text)?)?).split(0)
+        {
+            let entry = as_text(OsStr::from_bytes(&entry?));
+            let (key, value) = entry.split_once('\n').unwrap_or((&entry, "true"));
+            entries.push((key.into(), value.into()));
+        }
+        Ok(entries)
     }
 
     /// Returns the submodules, whose objects stay in the git folder even when they are not
@@ -74,14 +109,14 @@ impl Repository {
         let submodule = |folder: PathBuf| {
             let name = as_text(folder.strip_prefix(self.common.join("modules")).ok()?);
             let top = self.top.join(name.replace("/modules/", "/"));
-            Some(Self { top, own: folder.clone(), common: folder })
+            Some(Self { top, own: folder.clone(), common: folder, timeout: self.timeout })
         };
         crate::git::submodules(&self.common).into_iter().filter_map(submodule).collect()
     }
 
     /// Returns paths of which git changes at least one when it stages, commits, stashes, fetches
     /// or is pushed to.
-    pub fn watched_paths(&self) -> Vec<PathBuf> {
+    fn watched_paths(&self) -> Vec<PathBuf> {
         let mut watched = Vec::new();
         for own in children(&self.common.join("worktrees")).iter().chain([&self.common, &self.own])
         {
@@ -119,6 +154,13 @@ impl Repository {
         Ok(BufReader::new(output).lines().collect::<Result<_, _>>()?)
     }
 
+    /// The inode and change time of each of the `watched_paths`.
+    pub fn stamps(&self) -> Vec<Option<(u64, i64, i64)>> {
+        let stamp =
+            |path: &PathBuf| path.metadata().ok().map(|it| (it.ino(), it.ctime(), it.ctime_nsec()));
+        self.watched_paths().iter().map(stamp).collect()
+    }
+
     /// Calls `note` with each blob of the index and its path.
     pub fn staged(&self, git: &Path, note: &mut impl FnMut(&str, &Path)) -> Result<(), GitError> {
         let output = self.run(git, "ls-files", &["--stage", "-z"], input([""; 0])?)?;
@@ -142,18 +184,65 @@ impl Repository {
         searched: &BTreeSet<String>,
         note: &mut impl FnMut(&str, &Path),
     ) -> Result<(), GitError> {
+        self.changes(git, [tips, searched], usize::MAX, &mut |_, new, path| {
+            if let Some(new) = new {
+                note(new.id, path);
+            }
+        })
+    }
+
+    /// The same with each path's old and new blob, for no more than the newest `max_commits`.
+    pub fn changes(
+        &self,
+        git: &Path,
+        [tips, searched]: [&BTreeSet<String>; 2],
+        max_commits: usize,
+        note: &mut impl FnMut(Option<Blob<'_>>, Option<Blob<'_>>, &Path),
+    ) -> Result<(), GitError> {
         let range = tips.iter().cloned().chain(searched.iter().map(|tip| format!("^{tip}")));
-        let commits = self.run(git, "rev-list", &["--ignore-missing", "--stdin"], input(range)?)?;
+        let limit = format!("--max-count={}", i32::try_from(max_commits).unwrap_or(-1));
+        let commits =
+            self.run(git, "rev-list", &[&limit, "--ignore-missing", "--stdin"], input(range)?)?;
         let options = ["--stdin", "--root", "-m", "-r", "-z", "--no-commit-id", "--no-renames"];
         let mut fields = BufReader::new(self.run(git, "diff-tree", &options, commits)?).split(0);
         // Each is `:<old mode> <new mode> <old blob> <new blob> <status>`, and then the path.
         while let (Some(head), Some(path)) = (fields.next(), fields.next()) {
             let head = head?;
-            if word(&head, 4) != "D" {
-                note(word(&head, 3), Path::new(OsStr::from_bytes(&path?)));
+            let blob = |side: usize, absent: &str| {
+                let mode = word(&head, side).trim_start_matches(':');
+                (word(&head, 4) != absent).then(|| Blob { mode, id: word(&head, side + 2) })
+            };
+            note(blob(0, "A"), blob(1, "D"), Path::new(OsStr::from_bytes(&path?)));
+        }
+        Ok(())
+    }
+
+    /// Calls `note` with each blob of the current commit.
+    pub fn checked_out(
+        &self,
+        git: &Path,
+        note: &mut impl FnMut(Blob<'_>, &Path),
+    ) -> Result<(), GitError> {
+        let output =
+            self.run(git, "ls-tree", &["-r", "-z", "--full-tree", "HEAD"], input([""; 0])?)?;
+        for entry in BufReader::new(output).split(0) {
+            // Each is `<mode> <type> <blob>`, a tab and the path.
+            let entry = entry?;
+            let mut parts = entry.splitn(2, |byte| *byte == b'\t');
+            if let (Some(head), Some(path)) = (parts.next(), parts.next()) {
+                note(
+                    Blob { mode: word(head, 0), id: word(head, 2) },
+                    Path::new(OsStr::from_bytes(path)),
+                );
             }
         }
         Ok(())
+    }
+
+    /// The content that the index has for a path below the top. It fails if there is none.
+    pub fn staged_content(&self, git: &Path, path: &Path) -> Result<File, GitError> {
+        let path = path.to_str().ok_or(GitError::Failed("cat-file"))?;
+        self.run(git, "cat-file", &["blob", &format!(":0:{path}")], input([""; 0])?)
     }
 
     /// Those of the blobs that the repository has. An empty one, such as a `.gitkeep`, holds no data and is left out.
@@ -190,7 +279,7 @@ impl Repository {
         command.args(["--no-pager", verb]).args(options);
         command.stdin(input).stdout(output.try_clone()?).stderr(std::process::Stdio::null());
         let mut child = command.spawn()?;
-        let deadline = Instant::now() + TIMEOUT;
+        let deadline = Instant::now() + self.timeout;
         loop {
             match child.try_wait()? {
                 Some(status) if status.success() => break,
@@ -210,8 +299,12 @@ impl Repository {
 
 fn input(lines: impl IntoIterator<Item = impl AsRef<str>>) -> io::Result<File> {
     let text: String = lines.into_iter().map(|line| format!("{}\n", line.as_ref())).collect();
+    file_with(text.as_bytes())
+}
+
+fn file_with(bytes: &[u8]) -> io::Result<File> {
     let mut file = tempfile::tempfile()?;
-    file.write_all(text.as_bytes())?;
+    file.write_all(bytes)?;
     file.rewind()?;
     Ok(file)
 }

@@ -1,0 +1,127 @@
+//! Finds the project's secrets before a run, so that git in the box passes over those that it could not commit.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use bulkhead_change_store::disk::Found;
+use bulkhead_config::{Config, HostEnv};
+use bulkhead_policy_schema::label_globs;
+use bulkhead_proto::text::{as_text, printable};
+use bulkhead_stand_ins::{Origin, Store, Version};
+
+use crate::host_files::{TrustedPaths, entries_within, read_text};
+use crate::plumbing::Repository;
+use crate::{Result, git, project};
+
+pub(crate) const LABEL: &str = "secrets";
+pub(crate) const NOT_SECRETS: &str = "not_secrets";
+const EXEMPTIONS: [&str; 2] = ["dependencies", NOT_SECRETS];
+/// A secret that lies beyond these is masked all the same, and git is told why it cannot add it.
+const MAX_DEPTH: usize = 12;
+const MAX_ENTRIES: usize = 50_000;
+/// Has one line for each secret that a start has named. It is in the box directory.
+const ANNOUNCED: &str = "private/announced";
+const ANNOUNCED_HEADER: &str = "bulkhead announced 1";
+const NAMES_SHOWN: usize = 3;
+
+#[derive(Default)]
+pub(crate) struct Secrets {
+    pub tracked: Vec<PathBuf>,
+    pub untracked: Vec<PathBuf>,
+    /// The lines of an ignore file for the untracked ones.
+    pub ignore: String,
+}
+
+pub(crate) fn find(config: &Config, host_env: &HostEnv) -> Secrets {
+    let mut secrets = Secrets::default();
+    if !config.labels.iter().any(|label| label.name == LABEL) {
+        return secrets;
+    }
+    let globs = |names: &[&str]| {
+        let labels = config.labels.iter().filter(|label| names.contains(&label.name.as_str()));
+        label_globs(labels.flat_map(|label| &label.patterns)).unwrap_or_default()
+    };
+    let labelled = globs(&[LABEL, crate::hooks::LINKED_ENV]);
+    let mut found = entries_within(config.workspace.clone(), MAX_DEPTH, MAX_ENTRIES);
+    found.retain(|path| labelled.is_match(path));
+    if found.is_empty() {
+        return secrets;
+    }
+    let exempt = globs(&EXEMPTIONS);
+    found.retain(|path| !exempt.is_match(path) && has_a_secret(config, path));
+
+    let git = git::program(&TrustedPaths::new(config, host_env));
+    let mut staged: BTreeMap<PathBuf, BTreeSet<PathBuf>> = BTreeMap::new();
+    for path in found.iter().cloned() {
+        let repository = Repository::around(&path).filter(|it| !host_env.home.starts_with(&it.top));
+        let top = repository.as_ref().map_or(&config.workspace, |it| &it.top);
+        let is_tracked = repository.as_ref().zip(git.as_ref()).is_some_and(|(repository, git)| {
+            staged
+                .entry(top.clone())
+                .or_insert_with(|| staged_among(repository, git, &found))
+                .contains(&path)
+        });
+        if is_tracked {
+            secrets.tracked.push(path);
+        } else {
+            secrets.ignore.extend(path.strip_prefix(top).ok().and_then(ignore_line));
+            secrets.untracked.push(path);
+        }
+    }
+    secrets
+}
+
+fn staged_among(repository: &Repository, git: &Path, paths: &[PathBuf]) -> BTreeSet<PathBuf> {
+    let wanted: BTreeSet<_> =
+        paths.iter().filter_map(|it| it.strip_prefix(&repository.top).ok()).collect();
+    let mut staged = BTreeSet::new();
+    // If git fails, they count as untracked, which hides more.
+    let _ = repository.staged(git, &mut |_, path| {
+        staged.extend(wanted.contains(path).then(|| repository.top.join(path)))
+    });
+    staged
+}
+
+/// Whether a regular file has anything to mask, which a box has not itself written.
+fn has_a_secret(config: &Config, path: &Path) -> bool {
+    let Ok(now) = Found::at(path) else { return false };
+    let stand_in = Store::of_box(&config.box_dir).read(path).ok().flatten();
+    let is_known = stand_in
+        .is_some_and(|it| it.origin == Origin::Whole && it.base.with_content(None) == now.state);
+    if now.state.stamp().is_none() || is_known && config.diverts() {
+        return false;
+    }
+    Version::read(path)
+        .map_or(true, |(version, _)| bulkhead_masking::mask(path, version.bytes()).hides_anything())
+}
+
+/// Matches only this path from a repository's top. No pattern can name a line break.
+fn ignore_line(path: &Path) -> Option<String> {
+    let text = path.to_str().filter(|text| !text.contains(['\n', '\r']))?;
+    let escape = |c: char| if " *?[\\".contains(c) { format!("\\{c}") } else { c.into() };
+    Some(format!("/{}\n", text.chars().map(escape).collect::<String>()))
+}
+
+pub(crate) fn announce(config: &Config, tracked: &[PathBuf]) -> Result<Option<String>> {
+    let record = config.box_dir.join(ANNOUNCED);
+    let earlier = read_text(&record).unwrap_or_default();
+    let name =
+        |path: &PathBuf| printable(&as_text(path.strip_prefix(&config.workspace).unwrap_or(path)));
+    let names: Vec<_> = tracked.iter().map(name).collect();
+    let new: Vec<_> =
+        names.iter().filter(|name| !earlier.lines().any(|line| line == *name)).cloned().collect();
+    if new.is_empty() {
+        return Ok(None);
+    }
+    let lines = earlier.lines().skip(1).chain(new.iter().map(String::as_str));
+    project::replace(
+        &record,
+        &([ANNOUNCED_HEADER].into_iter().chain(lines).collect::<Vec<_>>().join("\n") + "\n"),
+    )?;
+    let (shown, rest) = new.split_at(new.len().min(NAMES_SHOWN));
+    let more = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
+    Ok(Some(format!(
+        "git gives the box whatever is committed, so it sees {}{more} as committed, and not masked",
+        shown.join(", ")
+    )))
+}

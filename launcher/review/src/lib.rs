@@ -1,0 +1,111 @@
+//! Answers the files checkpoint's two questions about git: what is committed at a masked path, and whether a held change
+//! is plainly safe.
+//!
+//! Runs in the launcher, with the operator's rights, on paths and content that an agent chose. It writes nothing in the
+//! project, and runs only git's plumbing. Whatever it does not recognise is not safe.
+
+mod config;
+mod git_files;
+mod own_commits;
+mod places;
+
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use bulkhead_config::{Config, HostEnv};
+use bulkhead_preset::plumbing::Repository;
+use bulkhead_proto::v1::review_question::Change;
+use bulkhead_proto::v1::{ReviewAnswer, ReviewCall, ReviewQuestion};
+use bulkhead_proto::{Channel, ChannelError, text};
+
+use config::ConfigReview;
+use own_commits::OwnCommits;
+use places::Places;
+
+/// For each command of git, and each message. The files checkpoint waits a little longer.
+const TIMEOUT: Duration = Duration::from_secs(2);
+
+pub struct Reviewer {
+    git: Option<PathBuf>,
+    places: Places,
+    own_commits: Option<OwnCommits>,
+    configs: ConfigReview,
+}
+
+/// A change that is safe, as long as none of these paths leads through a link.
+#[derive(Default)]
+struct Safe {
+    pinned: Vec<PathBuf>,
+}
+
+impl Reviewer {
+    /// Notes which commits are the user's own. Call it before the box can change anything.
+    pub fn start(config: &Config, host_env: &HostEnv) -> Self {
+        let git = bulkhead_preset::git_program(config, host_env);
+        let own_commits = git
+            .as_ref()
+            .filter(|_| config.diverts())
+            .and_then(|git| OwnCommits::open(config, host_env, git).ok());
+        Self { git, places: Places::of(config), own_commits, configs: ConfigReview::default() }
+    }
+
+    /// Returns once the channel is closed.
+    pub fn serve(&mut self, channel: &Channel) {
+        while let Ok((ReviewCall {}, descriptors)) = channel.receive_with() {
+            // A checkpoint that has gone or stopped waiting needs no answer.
+            descriptors.into_iter().take(1).for_each(|call| drop(self.answer(&call.into())));
+        }
+    }
+
+    /// Notes that the commits made since the start are not the user's own. Call it once the box has stopped.
+    pub fn finish(self) {
+        // If this fails, the next start trusts no new commit.
+        drop(self.own_commits.map(OwnCommits::close));
+    }
+
+    fn answer(&mut self, call: &Channel) -> Result<(), ChannelError> {
+        call.set_receive_timeout(Some(TIMEOUT))?;
+        call.set_send_timeout(Some(TIMEOUT))?;
+        let ReviewQuestion { path, change } = call.receive()?;
+        let path = text::path(&path);
+        let mut answer = ReviewAnswer::default();
+        let mut content = None;
+        if let Some(change) = change {
+            let safe = self.check(path, &change);
+            answer.is_safe = safe.is_some();
+            answer.pinned = safe.unwrap_or_default().pinned.iter().map(text::bytes).collect();
+        } else if let Some(repository) = self.repository_of(path) {
+            answer.index = text::bytes(repository.own.join("index"));
+            content = self.staged_content(&repository, path);
+        }
+        call.send_with(&answer, &Vec::from_iter(content.as_ref().map(AsFd::as_fd)))
+    }
+
+    fn check(&mut self, path: &Path, change: &Change) -> Option<Safe> {
+        let git = self.git.as_deref()?;
+        if let Some(file) = self.places.git_file(path) {
+            return git_files::check(&file, change, &self.places, |before, after| {
+                self.configs.check(git, &file, [before, after], change.is_own, &self.places)
+            });
+        }
+        self.own_commits.as_ref()?.has(path, change).then(Safe::default)
+    }
+
+    /// Only a repository that the box can read for itself, and that borrows nothing from another.
+    fn repository_of(&self, path: &Path) -> Option<Repository> {
+        let repository =
+            Repository::around(path).filter(|_| self.places.git_file(path).is_none())?;
+        let is_own = self.places.contains(&repository.own)
+            && self.places.contains(&repository.common)
+            && !repository.own.join("index").is_symlink()
+            && !repository.common.join("objects").is_symlink()
+            && repository.common.join("objects/info/alternates").symlink_metadata().is_err();
+        is_own.then_some(Repository { timeout: TIMEOUT, ..repository })
+    }
+
+    fn staged_content(&self, repository: &Repository, path: &Path) -> Option<File> {
+        repository.staged_content(self.git.as_ref()?, path.strip_prefix(&repository.top).ok()?).ok()
+    }
+}

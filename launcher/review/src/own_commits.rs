@@ -1,0 +1,221 @@
+//! Remembers what the user's own commits have had at the paths that need review.
+//!
+//! A commit is the user's own if it appeared while no box of the repository was running. So a start reads the new
+//! commits, and an end only notes that they are no longer new. After a crash, or beside another box, a start does the
+//! same as an end.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use bulkhead_config::{Config, HostEnv};
+use bulkhead_policy_schema::label_globs;
+use bulkhead_preset::plumbing::{Blob, GitError, Repository};
+use bulkhead_proto::text::{as_text, hex};
+use bulkhead_proto::v1::review_question::{Change, Content};
+use ring::digest::{self, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
+use serde::{Deserialize, Serialize};
+
+/// In the operator's state folder, since every box of a repository shares its record.
+const FOLDER: &str = "commits";
+const VERSION: u32 = 1;
+/// Content from older commits, or beyond this many versions, is held like any other.
+const MAX_COMMITS: usize = 2000;
+const MAX_VERSIONS: usize = 50_000;
+
+pub(crate) struct OwnCommits {
+    git: PathBuf,
+    workspace: PathBuf,
+    /// The record's path, without an ending.
+    place: PathBuf,
+    /// Each running box holds a shared lock on it.
+    running: File,
+    versions: BTreeMap<String, BTreeSet<String>>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Record {
+    version: u32,
+    /// A box may have made commits that `repositories` lacks.
+    is_open: bool,
+    /// By git folder.
+    repositories: BTreeMap<String, Seen>,
+    /// By path from a repository's top, each `<mode> <blob>` that it has had.
+    versions: BTreeMap<String, BTreeSet<String>>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Seen {
+    tips: BTreeSet<String>,
+    /// `Repository::stamps` from before the tips were read.
+    stamps: Vec<Option<(u64, i64, i64)>>,
+}
+
+impl OwnCommits {
+    pub fn open(config: &Config, host_env: &HostEnv, git: &Path) -> Result<Self, GitError> {
+        let workspace = config.workspace.clone();
+        let common =
+            Repository::around(&workspace).map_or_else(|| workspace.join(".git"), |it| it.common);
+        let folder = host_env.state_home.join(FOLDER);
+        DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
+        let place = folder.join(bulkhead_config::folder_name("git", &common));
+        let running = File::create(place.with_extension("running"))?;
+        let mut this =
+            Self { git: git.into(), workspace, place, running, versions: BTreeMap::new() };
+        this.versions = this.update(|record| {
+            let labels = (!record.is_open).then(|| reviewed_patterns(config));
+            record.is_open = true;
+            this.running.lock_shared()?;
+            this.catch_up(record, labels.as_deref())
+        })?;
+        Ok(this)
+    }
+
+    pub fn close(self) -> Result<(), GitError> {
+        let close = |record: &mut Record| {
+            self.catch_up(record, None)?;
+            self.running.unlock()?;
+            record.is_open = self.running.try_lock().is_err();
+            Ok(self.running.unlock()?)
+        };
+        self.update(close).map(drop)
+    }
+
+    /// Whether the change leaves what an own commit had there. A deletion counts if git makes it, as in a checkout.
+    pub fn has(&self, path: &Path, change: &Change) -> bool {
+        let top =
+            path.ancestors().skip(1).find(|folder| folder.join(".git").symlink_metadata().is_ok());
+        let known = top.and_then(|top| self.versions.get(&as_text(path.strip_prefix(top).ok()?)));
+        let is_known = |content: &Option<Content>| {
+            known
+                .zip(content.as_ref())
+                .is_some_and(|(known, it)| versions_of(it).iter().any(|it| known.contains(it)))
+        };
+        let is_a_deletion = change.after.as_ref().is_some_and(|after| after.data.is_none());
+        if is_a_deletion {
+            change.is_by_git && is_known(&change.before)
+        } else {
+            is_known(&change.after)
+        }
+    }
+
+    /// Notes each repository's tips. With `patterns`, it first takes the versions of those paths from the new commits.
+    fn catch_up(&self, record: &mut Record, patterns: Option<&[String]>) -> Result<(), GitError> {
+        let Some(main) = Repository::around(&self.workspace) else { return Ok(()) };
+        for repository in [vec![main.clone()], main.submodules()].concat() {
+            let key = as_text(&repository.common);
+            let stamps = repository.stamps();
+            let seen = record.repositories.get(&key);
+            if seen.is_some_and(|seen| seen.stamps == stamps) {
+                continue;
+            }
+            let tips = repository.tips(&self.git)?;
+            if let Some(patterns) =
+                patterns.filter(|_| seen.is_none_or(|seen| !tips.is_subset(&seen.tips)))
+            {
+                let searched = seen.map(|seen| &seen.tips);
+                self.search(&repository, &tips, searched, patterns, &mut record.versions);
+            }
+            record.repositories.insert(key, Seen { tips, stamps });
+        }
+        Ok(())
+    }
+
+    /// What a failure of git leaves unknown is held.
+    fn search(
+        &self,
+        repository: &Repository,
+        tips: &BTreeSet<String>,
+        searched: Option<&BTreeSet<String>>,
+        patterns: &[String],
+        versions: &mut BTreeMap<String, BTreeSet<String>>,
+    ) {
+        let globs = label_globs(patterns).unwrap_or_default();
+        let mut count: usize = versions.values().map(BTreeSet::len).sum();
+        let mut note = |Blob { mode, id }: Blob<'_>, path: &Path| {
+            if count < MAX_VERSIONS && globs.is_match(repository.top.join(path)) {
+                count += usize::from(
+                    versions.entry(as_text(path)).or_default().insert(format!("{mode} {id}")),
+                );
+            }
+        };
+        // What a new commit has replaced or kept may be a box's, unless no box has run yet.
+        let is_first = searched.is_none();
+        if is_first {
+            let _ = repository.checked_out(&self.git, &mut note);
+        }
+        let none = BTreeSet::new();
+        let _ = repository.changes(
+            &self.git,
+            [tips, searched.unwrap_or(&none)],
+            MAX_COMMITS,
+            &mut |old, new, path| {
+                old.filter(|_| is_first).into_iter().chain(new).for_each(|blob| note(blob, path))
+            },
+        );
+    }
+
+    /// Changes the stored record, and returns its versions. One that cannot be read trusts no commit that exists.
+    fn update(
+        &self,
+        change: impl FnOnce(&mut Record) -> Result<(), GitError>,
+    ) -> Result<BTreeMap<String, BTreeSet<String>>, GitError> {
+        let lock = File::create(self.place.with_extension("lock"))?;
+        lock.lock()?;
+        let path = self.place.with_extension("json");
+        let mut record = match fs::read(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Record::default(),
+            bytes => {
+                let record = serde_json::from_slice::<Record>(&bytes?)
+                    .ok()
+                    .filter(|it| it.version == VERSION);
+                record.unwrap_or(Record { is_open: true, ..Record::default() })
+            }
+        };
+        // Even after a failure, the record must say that a box has started.
+        let changed = change(&mut record);
+        record.version = VERSION;
+        let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
+        file.write_all(&serde_json::to_vec(&record).map_err(io::Error::from)?)?;
+        file.persist(&path).map_err(io::Error::from)?;
+        // The supervisor, which is forked later, must not keep it.
+        lock.unlock()?;
+        changed.map(|()| record.versions)
+    }
+}
+
+/// The patterns of the labels that a `@review` rule names. A label that is only an exception adds nothing harmful.
+fn reviewed_patterns(config: &Config) -> Vec<String> {
+    let policy = config.policy.as_ref().map_or("", |policy| &policy.text);
+    let rules = policy
+        .split("@review")
+        .skip(1)
+        .map(|rest| rest.split_once(";\n").map_or(rest, |(rule, _)| rule));
+    let rules: Vec<_> = rules.collect();
+    let is_named = |name: &str| rules.iter().any(|rule| rule.contains(&format!("labels.{name}")));
+    config
+        .labels
+        .iter()
+        .filter(|label| is_named(&label.name))
+        .flat_map(|label| label.patterns.clone())
+        .collect()
+}
+
+/// Each `<mode> <blob>` that git may have for a file: under either hash, and with either line end.
+fn versions_of(Content { data, mode }: &Content) -> Vec<String> {
+    let Some(data) = data else { return Vec::new() };
+    let mode = if mode & 0o111 == 0 { "100644" } else { "100755" };
+    let lines = data.split_inclusive(|byte| *byte == b'\n');
+    let with_lf =
+        lines.flat_map(|line| line.strip_suffix(b"\r\n").map_or([line, b""], |text| [text, b"\n"]));
+    let with_lf = with_lf.collect::<Vec<_>>().concat();
+    let mut versions = Vec::new();
+    for data in [data, &with_lf] {
+        let object = [format!("blob {}\0", data.len()).as_bytes(), data].concat();
+        let hashes = [&SHA1_FOR_LEGACY_USE_ONLY, &SHA256].map(|hash| digest::digest(hash, &object));
+        versions.extend(hashes.map(|hash| format!("{mode} {}", hex(hash))));
+    }
+    versions
+}
