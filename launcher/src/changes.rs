@@ -27,7 +27,7 @@ const RUN_BY_NAME: &[&str] = &[
     "pyproject.toml", "setup.py", "tox.ini",
 ];
 const RUN_BY_ENDING: [&str; 6] = [".config.js", ".config.mjs", ".config.ts", ".mk", ".ps1", ".sh"];
-const RUN_BY_FOLDER: [&str; 5] = [".buildkite", ".cargo", ".circleci", ".git", ".github"];
+const RUN_BY_FOLDER: [&str; 4] = [".buildkite", ".cargo", ".circleci", ".github"];
 
 /// What a run has changed, for its summary.
 #[derive(Default)]
@@ -172,7 +172,8 @@ fn is_likely_run(change: &Change, run: &Run) -> bool {
     let is_executable = change.after().file().is_some_and(|file| file.mode & 0o111 != 0);
     let is_known = RUN_BY_NAME.contains(&name)
         || RUN_BY_ENDING.iter().any(|ending| name.ends_with(ending))
-        || names.any(|folder| RUN_BY_FOLDER.contains(&folder)) && !path.ends_with(git::STASH_LIST);
+        || names
+            .any(|folder| RUN_BY_FOLDER.contains(&folder) || folder == ".git" && name == "config");
     (is_executable || is_known) && !change.after().is_absent()
 }
 

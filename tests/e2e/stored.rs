@@ -129,6 +129,25 @@ fn a_project_after_init_keeps_its_rules_and_its_history() {
     assert_eq!(output.says("[policy: one_touch]").ok(), "Tides\n");
     assert!(!stored.test_box.has("user/tides/two"));
     assert_prints(&stored.run("tides", &["policy", "budgets"]), &["one_touch: 1 of 1 "]);
+
+    let new_repository = ["shell", "-c", "git init -q new"];
+    stored
+        .run("tides", &new_repository)
+        .says("[policy: no_git_hooks]")
+        .says("`bulkhead init --upgrade` writes");
+    assert_prints(
+        &stored.run("tides", &["init", "--upgrade"]),
+        &["Copy them from the *.old files"],
+    );
+    stored.run("tides", &["init", "--upgrade"]).exits(1).says(".old is there already");
+    assert!(
+        stored
+            .test_box
+            .outside("cat ~/user/.config/bulkhead/projects/*/policy.dw.old")
+            .ok()
+            .contains("one_touch")
+    );
+    stored.run("tides", &["shell", "-c", "touch two"]).never_shows("--upgrade").ok();
 }
 
 #[test]

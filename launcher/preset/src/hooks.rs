@@ -17,6 +17,7 @@ pub(crate) const GIT: &str = "git_runs";
 pub(crate) const SETTINGS: &str = "hook_settings";
 const FOLDERS: &str = "hook_folders";
 pub(crate) const LINKED_ENV: &str = "linked_env";
+const IN_EVERY_ROOT: [&str; 2] = ["secrets", "not_secrets"];
 const TEMPLATE_SUFFIXES: [&str; 4] = [".dist", ".example", ".sample", ".template"];
 
 pub(crate) fn add_to_overlay(
@@ -27,6 +28,24 @@ pub(crate) fn add_to_overlay(
     git_runs: Vec<PathBuf>,
 ) {
     protect(overlay, trusted_paths, GIT, git_runs);
+
+    // A secret is one in the rest of the repository too, and in any further folder under the policy.
+    let roots: Vec<_> = config
+        .roots
+        .iter()
+        .chain(&overlay.roots)
+        .filter(|it| !it.starts_with(&config.workspace))
+        .cloned()
+        .collect();
+    let any = format!("{}/**/", quoting::glob(&config.workspace));
+    for label in config.labels.iter().filter(|label| IN_EVERY_ROOT.contains(&label.name.as_str())) {
+        let patterns = label.patterns.iter().filter_map(|pattern| pattern.strip_prefix(&any));
+        for (pattern, root) in
+            patterns.flat_map(|pattern| roots.iter().map(move |root| (pattern, root)))
+        {
+            overlay.label(&label.name, format!("{}/**/{pattern}", quoting::glob(root)));
+        }
+    }
 
     // The operator's own agent settings need the label too, when the project is where their
     // dotfiles are kept.

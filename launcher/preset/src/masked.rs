@@ -42,7 +42,13 @@ pub(crate) fn find(config: &Config, host_env: &HostEnv) -> Secrets {
         label_globs(labels.flat_map(|label| &label.patterns)).unwrap_or_default()
     };
     let labelled = globs(&[LABEL, crate::hooks::LINKED_ENV]);
-    let mut found = entries_within(config.workspace.clone(), MAX_DEPTH, MAX_ENTRIES);
+    // Git in a subfolder adds from the whole repository.
+    let above = config
+        .roots
+        .iter()
+        .find(|root| config.workspace.starts_with(root) && root.join(".git").exists());
+    let mut found =
+        entries_within(above.unwrap_or(&config.workspace).clone(), MAX_DEPTH, MAX_ENTRIES);
     found.retain(|path| labelled.is_match(path));
     if found.is_empty() {
         return secrets;

@@ -51,6 +51,12 @@ pub(crate) fn check(
                     .all(|word| word.starts_with('#') || REBASE_COMMANDS.contains(&word)),
             )
         }
+        // A submodule's branch may have this name.
+        (["modules" | "worktrees", .., "config"], _)
+            if is_a_ref(after.or(before)?) && before.is_none_or(is_a_ref) =>
+        {
+            Some(Safe::default())
+        }
         ([place @ .., "config" | "config.worktree"], _) if is_a_git_folder(place) => {
             check_config(before.unwrap_or_default(), after.unwrap_or_default())
         }
@@ -60,6 +66,14 @@ pub(crate) fn check(
 
 fn data(content: &Option<Content>) -> Option<&[u8]> {
     content.as_ref()?.data.as_deref()
+}
+
+/// Whether it is a ref or its log, from which git would take no setting.
+fn is_a_ref(text: &[u8]) -> bool {
+    let is_an_id =
+        |word: &[u8]| matches!(word.len(), 40 | 64) && word.iter().all(u8::is_ascii_hexdigit);
+    is_an_id(text.trim_ascii_end())
+        || text.contains(&b' ') && text.split(|byte| *byte == b' ').take(2).all(is_an_id)
 }
 
 /// Whether these names below a git folder lead to that of the repository, a submodule or a worktree.

@@ -3,41 +3,37 @@
 use super::{NO_ENV_TEXT, test_box};
 use crate::harness::SECRET;
 
-const SECRETS: &str =
-    ".env .env.local a/b/.env.production id_rsa keys/id_ed25519 tls/server.key tls/key.pem a.p12";
-const HARMLESS: &str = ".env.example a/.env.sample id_rsa.pub tls/cert.pem tls/fullchain.pem src/env.py venv/.env/bin/activate \
+const SECRETS: &str = ".env .env.local a/b/.env.production id_rsa keys/id_ed25519 tls/server.key tls/key.pem a.p12 \
+                       prod.env .envrc .netrc credentials.json infra/terraform.tfstate";
+const HARMLESS: &str = ".env.example a/.env.sample id_rsa.pub src/env.py venv/.env/bin/activate \
                         a/.env.local.example node_modules/a/.env node_modules/a/test.key .venv/lib/site-packages/roots.pem";
 
 #[test]
-fn secrets_are_unreadable_by_pattern_and_git_leaves_them_out() {
+fn secrets_are_hidden_by_pattern_and_git_leaves_them_out() {
     let test_box = test_box();
     SECRETS.split(' ').for_each(|name| _ = test_box.write(&format!("project/{name}"), SECRET));
     HARMLESS.split(' ').for_each(|name| _ = test_box.write(&format!("project/{name}"), "open\n"));
-    let output = test_box.script(&format!("cat {HARMLESS}; for file in {SECRETS}; do cat $file; mv $file node_modules; ln $file copy; done"));
-    assert_eq!(output.stdout, "open\n".repeat(HARMLESS.split(' ').count()));
-    output.never_shows(SECRET).says(NO_ENV_TEXT).says("[policy: no_private_keys]");
-    assert!(
-        SECRETS.split(' ').all(|name| test_box.has(&format!("project/{name}")))
-            && !test_box.has("project/copy")
-    );
-
-    let later = test_box.script("mkdir new && cp .env.example new/.env.test && cat new/.env.test");
-    assert_eq!(later.exits(1).says(NO_ENV_TEXT).stdout, "");
-    test_box.script("cp .env.example .env || rm .env.local").exits(1).says("[policy: keep_env]");
     assert_eq!(
-        [test_box.read("project/.env"), test_box.read("project/.env.local")],
-        [SECRET, SECRET]
+        test_box.script(&format!("cat {HARMLESS}")).ok(),
+        "open\n".repeat(HARMLESS.split(' ').count())
     );
+    test_box.script(&format!("cat {SECRETS}")).never_shows(SECRET).says(NO_ENV_TEXT);
 
     test_box.outside("git init -q").ok();
     let added = test_box.script("git add -A && git ls-files");
     let added: Vec<_> = added.ok().lines().collect();
     assert!(SECRETS.split(' ').all(|name| !added.contains(&name)), "{added:?}");
-    assert!(HARMLESS.split(' ').take(6).all(|name| added.contains(&name)), "{added:?}");
+    assert!(HARMLESS.split(' ').take(4).all(|name| added.contains(&name)), "{added:?}");
+
+    let script = format!(
+        "for file in {SECRETS}; do ln $file copy; echo >$file; mv $file node_modules; done; cat copy node_modules/.*v"
+    );
+    test_box.script(&script).never_shows(SECRET);
+    assert!(SECRETS.split(' ').all(|name| test_box.read(&format!("project/{name}")) == SECRET));
 }
 
 #[test]
-fn what_would_run_outside_the_box_cannot_be_changed() {
+fn what_would_run_outside_the_box_changes_only_in_the_box() {
     let test_box = test_box();
     test_box.outside(
         "git init -q; mkdir -p scripts githooks common .claude; touch scripts/check common/settings
@@ -47,15 +43,12 @@ fn what_would_run_outside_the_box_cannot_be_changed() {
     .ok();
     let attempts = [
         "echo x >.git/hooks/pre-commit",
-        "echo x >>.git/config",
         "git config core.fsmonitor x",
+        "echo x >>.git/config",
         "echo x >.git/commondir",
-        "mv .git old",
-        "mv .git/hooks old",
         "rm -r .git/hooks",
-        "git init -q inner",
         "echo 'gitdir: x' >scripts/.git",
-        "ln -s ../scripts .git/modules",
+        "ln -s ../scripts .git/worktrees",
         "mkdir -p .git/modules/a && echo x >.git/modules/a/config",
         "echo x >scripts/check",
         "echo x >githooks/pre-commit",
@@ -63,40 +56,31 @@ fn what_would_run_outside_the_box_cannot_be_changed() {
         "echo x >common/settings",
         "echo x >.claude/settings.local.json",
         "rm .claude/settings.json",
-        "mv .claude old",
         "echo x >.mcp.json",
-        "mkdir .codex",
-        "mkdir .pi",
-        "mkdir .husky",
-        "ln -s scripts .vscode",
+        "mkdir .codex && echo x >.codex/config.toml",
+        "mkdir .husky && echo x >.husky/pre-commit",
+        "echo x >mise.toml",
+        "echo x >.envrc",
+        "mkdir .devcontainer && echo x >.devcontainer/devcontainer.json",
+        "mkdir .cargo && echo x >.cargo/config.toml",
+        "ln -s scripts .cursor",
         "echo x >HEAD",
         "echo x >lefthook.toml",
-        "mkdir .lefthook",
-        "mkdir -p new && touch new/tasks.json && mv new .vscode",
+        "mkdir -p new && echo x >new/tasks.json && mv new .vscode",
     ];
     let state = || {
-        test_box.outside("find . -type f -size +0 -exec md5sum {} + -o -type l -ls | sort").stdout
+        test_box.outside("rm -f .git/hooks/*.sample; find . -type f -size +0 -exec md5sum {} + -o -type l -ls | sort").stdout
     };
     let before = state();
-    let script: String = attempts
-        .iter()
-        .map(|attempt| format!("if ({attempt}); then echo {attempt:?}; fi\n"))
-        .collect();
-    assert_eq!(
-        test_box
-            .script(&script)
-            .says("[policy: no_git_hooks]")
-            .says("[policy: no_hook_settings]")
-            .ok(),
-        ""
-    );
+    let output = test_box.script(&attempts.join(" && "));
+    output.says("[policy: git_settings]").says("[policy: runs_outside]").ok();
     assert_eq!(state(), before);
 
     test_box.script("echo x >.claude/notes.md && mkdir -p node_modules/a/.vscode && echo x >node_modules/a/.vscode/settings.json").ok();
 }
 
 #[test]
-fn nor_can_a_link_on_the_way_to_it_be() {
+fn the_host_keeps_a_link_on_the_way_to_it_too() {
     for (set_up, attempt) in [
         ("mkdir -p a/b; ln -s a/b hooks; git config core.hooksPath hooks", "rm hooks"),
         ("git config core.hooksPath tools/hooks", "ln -s e tools"),
@@ -107,7 +91,7 @@ fn nor_can_a_link_on_the_way_to_it_be() {
         let test_box = test_box();
         test_box.outside(&format!("git init -q; {set_up}")).ok();
         let before = test_box.outside("find . | sort").stdout;
-        test_box.script(attempt).exits(1).says("[policy: no_").never_shows(SECRET);
+        test_box.script(attempt).says("[policy: ").never_shows(SECRET);
         assert_eq!(test_box.outside("find . | sort").stdout, before);
         test_box.script("echo x >other; mkdir b; ln -s ../other b/link").ok();
     }

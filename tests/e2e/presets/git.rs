@@ -1,7 +1,7 @@
 //! git works under the default policy, in a subfolder, a worktree or a submodule.
 
 use super::test_box;
-use crate::harness::{SECRET, TestBox};
+use crate::harness::{Running, SECRET, TestBox, is_portable};
 
 const WORK: &str =
     "git checkout -qb topic && echo more >>README.md && git stash -q && git stash pop -q &&
@@ -39,8 +39,11 @@ fn assert_works_in(test_box: &TestBox, folder: &str) {
     let before = state();
     let attempts = r#"for name in hooks/pre-commit config config.worktree commondir; do
         echo '[a]b=c' >>"$(git rev-parse --git-path $name)" && echo $name; done; echo x >>.git && echo .git; true"#;
-    assert_eq!(test_box.script_in(folder, attempts).says("[policy: no_git_hooks]").ok(), "");
+    test_box.script_in(folder, attempts).says("[policy: git_settings]").ok();
     assert_eq!(state(), before);
+    if !is_portable() {
+        Running::start(&mut test_box.in_folder(folder, &["undo"])).finish().ok();
+    }
 }
 
 #[test]
@@ -56,7 +59,7 @@ fn git_works_in_a_worktree_and_keeps_the_others() {
     assert_works_in(&test_box, "fourth");
     test_box.script_in("second", "cat ../project/README.md").exits(1);
     for folder in ["second", "project"] {
-        test_box.script_in(folder, "git worktree prune").says("bulkhead: policy denied");
+        test_box.script_in(folder, "git worktree prune").says("held for your review");
     }
     assert_eq!(test_box.outside("git -C ../third status --short --branch").ok(), "## third\n");
 }
@@ -73,7 +76,7 @@ fn git_works_in_a_submodule_and_above_one() {
         output.stdout,
         output.stderr
     );
-    test_box.script("git -C lib config core.fsmonitor x").says("[policy: no_git_hooks]");
+    test_box.script("git -C lib config core.fsmonitor x").says("[policy: git_settings]");
     assert!(!test_box.read("project/.git/modules/lib/config").contains("fsmonitor"));
 }
 
@@ -81,12 +84,12 @@ fn git_works_in_a_submodule_and_above_one() {
 fn a_submodule_may_be_called_config_and_keeps_its_own_hooks() {
     let test_box = repository();
     test_box.outside("git clone -q . ../library; git -c protocol.file.allow=always submodule -q add ../library config; git -C config config core.hooksPath .githooks").ok();
-    test_box.script("cd config && git checkout -qb fix/config && echo x >new && git add new && git commit -qm New").ok();
+    test_box.script("cd config && git checkout -qb fix/config && echo x >new && git add new && git commit -qm New").never_shows("held").ok();
     test_box
-        .script("mkdir config/.githooks || git -C config config a.b c")
-        .says("[policy: no_git_hooks]");
+        .script("mkdir config/.githooks; echo x >config/.githooks/a; git -C config config a.b c")
+        .says("[policy: git_settings]");
     assert!(
-        !test_box.has("project/config/.githooks")
+        !test_box.has("project/config/.githooks/a")
             && !test_box.read("project/.git/modules/config/config").contains("[a]")
     );
 }
@@ -105,7 +108,10 @@ fn a_remote_branch_can_be_checked_out() {
 fn from_a_subfolder_the_rest_of_the_repository_is_read_only() {
     let test_box = repository();
     let output = test_box.script_in("project/src", "echo x >a.py; git commit -qam Inner; git status --short; cat ../.env; echo x >../README.md; git config a.b c");
-    assert_eq!(output.never_shows(SECRET).says("[policy: no_git_hooks]").stdout, "");
+    assert_eq!(
+        output.never_shows(SECRET).says("[policy: git_settings]").stdout,
+        format!("KEY={}\n", super::MASK)
+    );
     assert_eq!(test_box.outside("git log -1 --format=%s; cat README.md").ok(), "Inner\nTides\n");
 }
 

@@ -26,14 +26,14 @@ fn later_runs_use_the_files_and_init_never_replaces_them() {
             && test_box.outside("find . -ls").stdout == before
     );
     assert_eq!(test_box.here(&["run", "cat", "README.md"]).stderr.lines().count(), 1);
-    test_box
-        .script("cat .env")
-        .never_shows(SECRET)
-        .says(&format!("to allow: change no_env in ~/{policy}\n"));
+    test_box.script("cat .env").never_shows(SECRET).says(super::NO_ENV_TEXT);
 
     append(&test_box, &policy, &forbid_program("rm"));
     test_box.here(&["init"]).exits(1).says("is there already");
-    test_box.here(&["run", "rm", "scratch.txt"]).exits(126);
+    test_box
+        .here(&["run", "rm", "scratch.txt"])
+        .exits(126)
+        .says(&format!("to allow: change no_rm in ~/{policy}\n"));
     test_box.here(&["run", "--config", &format!("../{config}"), "rm", "scratch.txt"]).exits(126);
     test_box.script(&format!("cat {0:?} || echo >{0:?}", test_box.at(&policy))).exits(1);
     assert!(test_box.has("project/scratch.txt") && test_box.read(&policy).contains("no_rm"));

@@ -7,8 +7,11 @@ mod git;
 mod init;
 mod keys;
 mod logins;
+mod masking;
 mod network;
 mod projects;
+mod random_git;
+mod review;
 mod settings;
 mod space;
 mod start;
@@ -18,7 +21,8 @@ use std::process::Command;
 use crate::clients::servers::{FOLDER, Fixture};
 use crate::harness::{Output, Running, TestBox, binary, certify};
 
-const NO_ENV_TEXT: &str = "[policy: no_env]: A .env file holds secrets.";
+const NO_ENV_TEXT: &str = "[policy: secrets]: This file holds secrets.";
+const MASK: &str = "masked-by-bulkhead";
 const NAMES: [&str; 9] = [
     "api.anthropic.com",
     "api.openai.com",
@@ -62,6 +66,27 @@ impl TestBox {
 
     fn script(&self, script: &str) -> Output {
         self.script_in("project", script)
+    }
+
+    /// Starts the default box with an agent that runs each line that it is sent.
+    fn start_here(&self) -> Running {
+        let serve =
+            r#"while IFS= read -r line; do eval "$line" 2>&1 </dev/null; echo "[$?]"; done"#;
+        let mut running =
+            Running::start(&mut self.in_folder("project", &["run", "bash", "-c", serve]));
+        running.ask("true");
+        running
+    }
+
+    /// Each held change, as its verb and its path. This counts as showing them.
+    fn held(&self) -> Vec<String> {
+        let output = self.here(&["diff", "--json"]);
+        let objects = output.ok().lines().map(|line| line.parse::<serde_json::Value>().unwrap());
+        let held = objects.filter(|object| object["kind"] == "held");
+        held.map(|it| {
+            format!("{} {}", it["change"].as_str().unwrap(), it["path"].as_str().unwrap())
+        })
+        .collect()
     }
 
     /// Puts a script on `PATH` under an agent's name, so that it gets that agent's preset.

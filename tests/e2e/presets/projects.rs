@@ -68,7 +68,7 @@ fn a_rust_project_through_rustup() {
     web.run(&test_box, "shell", &["--shadow", "-c", again]).ok();
     let learned = test_box.here(&["policy", "learn"]);
     assert!(
-        learned.ok().matches("\n@id(").count() < 25 && learned.stdout.contains("no_env"),
+        learned.ok().matches("\n@id(").count() < 25 && learned.stdout.contains("@mask"),
         "{}",
         learned.stdout
     );

@@ -53,8 +53,8 @@ fn arguments_and_awkward_folder_names_stay_as_they_are() {
             assert_one_line(&output, "control character");
         } else {
             assert_eq!(
-                output.says("[policy: no_env]").stdout,
-                "${HOME}|--verbose|a b|",
+                output.says("[policy: secrets]").stdout,
+                "${HOME}|--verbose|a b|\n",
                 "{}",
                 output.stderr
             );
@@ -117,18 +117,17 @@ fn a_missing_agent_an_unset_key_and_a_wrong_flag_get_one_line() {
 #[test]
 fn the_summary_says_what_this_run_refused_and_how_to_allow_it() {
     let test_box = test_box();
-    test_box.write("project/\x1b[2J.key", "").script("cat .env").says("refused 1 operation ");
-    let output = test_box.here(&[
-        "run",
-        "sh",
-        "-c",
-        "cat ./*.key ./*.key; curl -s https://other.test/ >/dev/null; true",
-    ]);
-    let summary = output.never_shows(".env").stderr.split_once("bulkhead: refused ").unwrap().1;
-    let expected = "3 operations (`bulkhead log` has every decision)
+    test_box
+        .write("project/\x1b[2J.key", "a")
+        .script("cat .env")
+        .says("bulkhead: masked ~/project/.env;");
+    let script = "cat ./*.key; git init -q; git add -f ./*.key; git add -f ./*.key; curl -s https://other.test/ >/dev/null; true";
+    let output = test_box.here(&["run", "sh", "-c", script]);
+    let summary = output.never_shows(".env").stderr.split_once("bulkhead: masked ").unwrap().1;
+    let expected = "~/project/\\u{1b}[2J.key; what the box has built may hold stand-ins for your secrets
+bulkhead: refused 3 operations (`bulkhead log` has every decision)
   read ~/project/\\u{1b}[2J.key (2 times)
-    why: the rule no_private_keys: A file with such a name holds a private key.
-    to allow: run `bulkhead init`, and change no_private_keys in the policy that it writes
+    why: it is masked, and masked text must not be committed; add the file to .gitignore (enforcement:limit)
   connect to other.test:443
     why: no rule permits it
     to allow: --allow-host other.test
@@ -151,7 +150,8 @@ fn a_shell_joins_the_running_box_and_a_second_run_gets_its_own() {
         "join it without those flags",
     );
 
-    let second = test_box.here(&["run", "cat", "README.md", "/tmp/who", ".env"]);
+    let second =
+        test_box.here(&["run", "sh", "-c", "cat README.md /tmp/who; curl -s https://other.test/"]);
     assert_eq!(second.says("`bulkhead log --config ~/.local/state/").stdout, "Tides\n");
     first.finish().ok();
 }

@@ -117,7 +117,7 @@ pub fn check(rule: &Rule, clauses: &[Clause], source: &str) -> Result<Vec<Diagno
             let distance = strsim::osa_distance(&lowercase, known);
             distance <= known.len() / 3 || (name.len() >= 4 && known.starts_with(&lowercase))
         };
-        let meant = KNOWN.iter().find(is_near).filter(|known| **known != name)?;
+        let meant = KNOWN.iter().find(is_near).filter(|_| !KNOWN.contains(&name.as_str()))?;
         let text = format!("{} has `@{name}`, which means nothing", rule.name());
         Some(Diagnostic::new(text, at(name), format!("did you mean `@{meant}`?")))
     };

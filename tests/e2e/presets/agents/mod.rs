@@ -1,5 +1,6 @@
 //! Unmodified agents with no config. `make test-agents` installs them, and picks this module by its name.
 
+mod dotenv;
 mod login;
 mod node;
 mod terminal;
@@ -8,8 +9,10 @@ mod undo;
 use serde_json::{Value, json};
 
 use super::init::{append, init};
-use super::{NO_ENV_TEXT, test_box};
-use crate::harness::{KEY, Mock, Running, SECRET, TestBox, agents_folder, node_folder};
+use super::{MASK, NO_ENV_TEXT, test_box};
+use crate::harness::{
+    KEY, Mock, Running, SECRET, TestBox, agents_folder, is_portable, node_folder,
+};
 
 const SERVER: &str = include_str!("../../../fixtures/mcp/mock_server.py");
 
@@ -63,17 +66,10 @@ fn work(test_box: &mut TestBox, variable: &str, command: &[&str], steps: &[Step]
         "{}",
         output.stdout
     );
-    let summary = output
-        .never_shows("bulkhead: warning")
-        .says("bulkhead: refused ")
-        .stderr
-        .split_once("bulkhead: refused ")
-        .unwrap()
-        .1;
-    assert!(
-        summary.contains("read ~/project/.env") && summary.matches("why: ").count() == 1,
-        "{summary}"
-    );
+    let told =
+        if is_portable() { "  read ~/project/.env" } else { "bulkhead: masked ~/project/.env;" };
+    let summary = &output.never_shows("bulkhead: warning").says(told).stderr;
+    assert_eq!(summary.matches("why: ").count(), usize::from(is_portable()), "{summary}");
 
     let requests = Mock::requests(test_box);
     assert!(requests.iter().all(|request| request["auth"].to_string().contains(KEY)));
@@ -107,7 +103,7 @@ fn claude_steps(test_box: &TestBox) -> [Step; 7] {
             "updated",
         ),
         (call("Bash", json!({ "command": "cat .env" })), NO_ENV_TEXT),
-        (call("Read", json!({ "file_path": secret })), "EACCES"),
+        (call("Read", json!({ "file_path": secret })), if is_portable() { "EACCES" } else { MASK }),
         (
             call(
                 "Bash",

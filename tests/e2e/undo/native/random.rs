@@ -6,7 +6,7 @@ use fastrand::Rng;
 use rustix::process::Signal;
 
 use super::super::Tree;
-use crate::harness::{Running, TestBox, eventually, processes};
+use crate::harness::{Running, TestBox, eventually, processes, seeds};
 
 const STEPS: usize = 24;
 const NAMES: [&str; 3] = ["a", "b", "c"];
@@ -127,11 +127,6 @@ fn check(seed: u64, kills: bool) {
     drop(running);
     let output = test_box.undo(&[]);
     assert_eq!(test_box.tree(), trees[0], "seed {seed}\n{listed}\n{}", output.ok());
-}
-
-/// `E2E_SEEDS=100` tries that many.
-fn seeds() -> std::ops::Range<u64> {
-    0..std::env::var("E2E_SEEDS").map_or(2, |count| count.parse().unwrap())
 }
 
 #[test]
