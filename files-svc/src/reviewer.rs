@@ -21,8 +21,9 @@ pub(crate) struct Reviewer(pub Channel);
 #[derive(Default)]
 pub(crate) struct Committed {
     pub content: Option<Vec<u8>>,
-    /// The answer holds until this file changes. It is empty if the path lies in no repository.
-    pub index: PathBuf,
+    /// The answer holds until this file changes. It is empty if the path lies in no repository, and absent if there was
+    /// no answer.
+    pub index: Option<PathBuf>,
 }
 
 impl Reviewer {
@@ -34,7 +35,7 @@ impl Reviewer {
             (content.len() as u64 <= MAX_BYTES).then_some(content)
         };
         let content = descriptors.into_iter().next().and_then(read);
-        Committed { content, index: text::path(&answer.index).into() }
+        Committed { content, index: Some(text::path(&answer.index).into()) }
     }
 
     /// If the change is plainly safe, returns the paths that must not become links.

@@ -15,7 +15,7 @@ use std::time::Instant;
 use bulkhead_change_store::disk::{self as host, Found};
 use bulkhead_change_store::hash_of;
 use bulkhead_change_store::record::{RawPath, State};
-use bulkhead_checkpoint::proto::files_setup;
+use bulkhead_checkpoint::proto::{FileOperation as Operation, files_setup};
 use bulkhead_checkpoint::{Channel, text};
 use bulkhead_stand_ins::{Lock, Origin, StandIn, Store, Version};
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
@@ -48,6 +48,8 @@ pub(crate) struct Slot {
     pub needs_a_look: bool,
     /// When its deletion was found safe.
     pub deleted_at: Option<Instant>,
+    /// It was not released, and may be once the host has lost another file.
+    pub awaits_deletions: bool,
 }
 
 impl StandIns {
@@ -232,7 +234,9 @@ impl StandIns {
             )?;
             self.save(store_lock, &stand_in)?;
         }
-        self.with_slot(path, |slot| slot.index = Some((index.clone(), state_of(&index))));
+        self.with_slot(path, |slot| {
+            slot.index = index.map(|index| (index.clone(), state_of(&index)))
+        });
         Ok(())
     }
 
@@ -305,9 +309,18 @@ impl StandIns {
         self.add_pinned(store_lock, inside.iter().map(|path| moved(path, from, to)))
     }
 
-    /// Whether a link at this path would redirect something that a released config names.
-    pub fn leads_to_pinned(&self, path: &Path) -> bool {
-        lock(&self.pinned).iter().any(|pinned| pinned.starts_with(path))
+    /// Whether the operation would put a link or a file where it redirects a path that a released config names.
+    pub fn would_redirect(&self, path: &Path, operation: Operation) -> bool {
+        let leads_to_one = |is_strictly_above: bool| {
+            lock(&self.pinned)
+                .iter()
+                .any(|it| it.starts_with(path) && !(is_strictly_above && it.0 == path))
+        };
+        match operation {
+            Operation::Symlink => leads_to_one(false),
+            Operation::WriteContent => leads_to_one(true) && !path.is_dir(),
+            _ => false,
+        }
     }
 
     pub fn add_pinned(&self, _: &Lock, paths: impl IntoIterator<Item = PathBuf>) -> io::Result<()> {

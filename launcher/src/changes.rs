@@ -112,11 +112,25 @@ pub(crate) fn finish(config: &Config, run: &Run, which: &str) -> Result<Changed>
     Ok(sum_up(&Timeline::read(&runs, run)?, run, which).unwrap_or_default())
 }
 
-/// Whole lines, of which there are none if no change is held.
-pub(crate) fn held(config: &Config, run: &Run, which: &str) -> Result<Vec<String>> {
+/// Whole lines, of which there are none if no change is held. Git has new content for the `staged` files.
+pub(crate) fn held(
+    config: &Config,
+    run: &Run,
+    staged: &[PathBuf],
+    which: &str,
+) -> Result<Vec<String>> {
     let held = bulkhead_stand_ins::Store::of_box(&config.box_dir).held()?;
+    let warning = staged.split_first().map(|(first, rest)| {
+        let more =
+            if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
+        format!(
+            "bulkhead: warning: git's index has a version of {}{more} that you have not accepted, \
+             and a checkout, stash or reset outside the box would put it in place",
+            shown(first, run)
+        )
+    });
     if held.is_empty() {
-        return Ok(Vec::new());
+        return Ok(Vec::from_iter(warning));
     }
     let mut lines = vec![format!("bulkhead: {} held for your review", count(held.len(), "change"))];
     for (stand_in, proposal) in held.iter().take(HELD_SHOWN) {
@@ -127,6 +141,7 @@ pub(crate) fn held(config: &Config, run: &Run, which: &str) -> Result<Vec<String
         lines.push(format!("  and {} more", held.len() - HELD_SHOWN));
     }
     lines.push(format!("  read `bulkhead diff{which}`, and then run `bulkhead accept{which}` or `bulkhead undo{which} PATH`"));
+    lines.extend(warning);
     Ok(lines)
 }
 

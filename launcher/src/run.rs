@@ -147,10 +147,10 @@ fn start_and_run(
         questions.close();
         (ended, stopped)
     });
-    reviewer.finish();
+    let staged = reviewer.finish();
     let which = config_flag(config, operator, options);
     let changed = changes::finish(config, &run, &run_flag(&run, operator, options, &which));
-    let held = changes::held(config, &run, &which);
+    let held = changes::held(config, &run, &staged, &which);
     drop(supervisor);
     let warnings = commits.into_iter().flat_map(|commits| commits.warnings);
     let warnings = warnings.chain(preset.iter().flat_map(|it| it.finish_run(config)));

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use regex::bytes::Regex;
 
 use crate::values::{self, Pattern, USER_INFO};
-use crate::{MARKER, Piece, lines, split_after_continued_line, split_after_line, without_line_end};
+use crate::{MARKER, Piece, lines, split_after_continued_line, without_line_end};
 
 /// Bundlers put the values of such variables into the pages that they build.
 #[rustfmt::skip]
@@ -15,7 +15,7 @@ const PUBLIC_PREFIXES: &[&str] = &[
     "EXPO_PUBLIC_", "GATSBY_", "NEXT_PUBLIC_", "NUXT_PUBLIC_", "PUBLIC_", "REACT_APP_", "STORYBOOK_", "VITE_", "VUE_APP_",
 ];
 /// With one of these in its name, not even a public prefix shows a value.
-const SECRET_WORDS: [&str; 3] = ["PASSW", "PRIVATE", "SECRET"];
+const SECRET_WORDS: [&str; 5] = ["PASSW", "PRIVATE", "SECRET", "_PASS", "_PWD"];
 /// Under such a name, a small number or a common word is a secret too.
 #[rustfmt::skip]
 const SECRET_ENDINGS: &[&str] = &[
@@ -57,7 +57,7 @@ pub(crate) fn pieces(mut text: &[u8]) -> Vec<Piece<'_>> {
     let mut pieces = Vec::new();
     while !text.is_empty() {
         let piece = Entry::parse(text).map_or_else(
-            || match split_after_line(text, 0).0 {
+            || match split_after_continued_line(text, 0).0 {
                 blank if blank.trim_ascii().is_empty() => Piece::public(blank),
                 other => Piece::hidden(other, ""),
             },

@@ -84,6 +84,9 @@ impl Masked<'_> {
 
     /// Each line that the edit has kept gets its real text back.
     pub fn merge(&self, edited: &[u8]) -> Result<Merged, Uncovers> {
+        if edited.len() > MAX_PARSED_BYTES {
+            return Ok(Merged { text: edited.into(), loses_secrets: self.hides_anything() });
+        }
         let old: Vec<&[u8]> = self.pieces.iter().map(|piece| &*piece.shown).collect();
         let new: Vec<&[u8]> = lines(edited).collect();
         let deadline = Some(Instant::now() + DIFF_TIMEOUT);

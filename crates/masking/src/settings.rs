@@ -25,13 +25,29 @@ static SECRET_HEAD: Pattern = LazyLock::new(|| {
 /// A secret inside a value, as in a URL's query or in the script of a credential helper.
 static INLINE: Pattern = LazyLock::new(|| {
     let value = r#"(?:"[^"]*"|'[^']*'|[^\s&;,"'$][^\s&;,"']*)"#;
-    Regex::new(&format!(r#"(?i-u)((?:{SECRET_KEY})[ \t]*=[ \t]*\\?)({value})"#)).ok()
+    Regex::new(&format!(r#"(?i-u)((?:{SECRET_KEY})(?:[ \t]*=[ \t]*\\?|"?:[ \t]+))({value})"#)).ok()
+});
+
+/// A password before a host with no scheme, and the registries that take a token as the start of the path.
+static ELSEWHERE: Pattern = LazyLock::new(|| {
+    let before = r#"(proxy[ \t]*[=:][ \t]*"?)[^\s/:@]+:[^\s/]*(@)"#;
+    Regex::new(&format!(r"(?i-u){before}|((?:\.fury\.io|dl\.cloudsmith\.io)/)[\w-]{{16,}}(/)")).ok()
 });
 
 pub(crate) fn is_one(path: &Path, name: &str, text: &[u8]) -> bool {
+    // A file can be moved with its folder, so the path alone must not choose this more lenient format.
     let is_gits = || {
-        path.iter().any(|folder| folder.as_encoded_bytes().ends_with(b".git"))
-            || memmem::find(text, b"repositoryformatversion").is_some()
+        let mut filled =
+            lines(text).map(<[u8]>::trim_ascii).filter(|it| !matches!(it, [] | [b'#' | b';', ..]));
+        let is_in_git = path.iter().any(|folder| folder.as_encoded_bytes().ends_with(b".git"));
+        // A submodule's branch may have this name too. Its file starts with an id.
+        let is_a_ref = text.get(..40).is_some_and(|id| id.iter().all(u8::is_ascii_hexdigit));
+        let has_a_section = filled
+            .next()
+            .is_none_or(|line| line.starts_with(b"[") || line.starts_with(b"\xef\xbb\xbf["));
+        is_in_git && is_a_ref
+            || has_a_section
+                && (is_in_git || memmem::find(text, b"repositoryformatversion").is_some())
     };
     NAMES.contains(&name) || name == "config" && is_gits()
 }
@@ -76,6 +92,9 @@ fn shown(line: &[u8], secret_head: Option<&[u8]>) -> Option<Vec<u8>> {
         }
     };
     let line = INLINE.as_ref()?.replace_all(&line, inline);
+    let line = ELSEWHERE
+        .as_ref()?
+        .replace_all(&line, format!("${{1}}${{3}}{MARKER}${{2}}${{4}}").as_bytes());
     (!values::has_a_known_secret(&line)).then(|| line.into_owned())
 }
 

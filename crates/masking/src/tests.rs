@@ -40,14 +40,34 @@ fn settings_lose_only_their_credentials() {
     for (name, real, expected) in [
         (git, "[credential \"https://a\"]\n\turl = ssh://git@a:22/b\n\turl = git@a:b\n", None),
         (git, "[branch \"token\"]\n\tfetch = +refs/heads/token:refs/remotes/token\n", None),
-        (git, "\turl = https://me:a/b@c@d.test/e\n", Some("\turl = https://M@d.test/e\n")),
+        (
+            git,
+            "[a]\n\turl = https://me:a/b@c@d.test/e\n",
+            Some("[a]\n\turl = https://M@d.test/e\n"),
+        ),
         (git, "[url \"https://abc@a.test/\"]\n", Some("[url \"https://M@a.test/\"]\n")),
-        (git, "url = https://me:a\\\nb@a.test\n", Some("url = https://M@a.test\n")),
+        (git, "[a]\nurl = https://me:a\\\nb@a.test\n", Some("[a]\nurl = https://M@a.test\n")),
         (git, "[http] extraHeader = \"A: b\"\n", Some("[http] extraHeader = \"M\"\n")),
-        (git, "helper = \"!echo password=a; :\"\n", Some("helper = \"!echo password=M; :\"\n")),
+        (
+            git,
+            "[a]\nhelper = \"!echo password=a; :\"\n",
+            Some("[a]\nhelper = \"!echo password=M; :\"\n"),
+        ),
         (".npmrc", "@a:registry=https://a:80/@b\n//a/:_authToken=${T}\nalways-auth=true\n", None),
         (".npmrc", "//a/:_authToken=b\n;_auth = b==\n", Some("//a/:_authToken=M\n;_auth = M\n")),
         (".yarnrc.yml", "  npmAuthToken: >\n    b\n  c: d\n", Some("  npmAuthToken: M\n  c: d\n")),
+        (
+            ".yarnrc.yml",
+            "a: { npmAuthToken: b }\n# old token: c\n",
+            Some("a: { npmAuthToken: M }\n# old token: M\n"),
+        ),
+        ("pip.conf", "proxy = a:b@c:80\n", Some("proxy = M@c:80\n")),
+        (
+            ".npmrc",
+            "registry=https://npm.fury.io/0123456789abcdef/a/\n",
+            Some("registry=https://npm.fury.io/M/a/\n"),
+        ),
+        ("/p/.git/.kube/config", "a: b\n", Some("# M\n")),
         ("bunfig.toml", "a = { token = \"b c\" }\n", Some("a = { token = \"M\" }\n")),
         ("/p/secrets/config", "a b\n", Some("# M\n")),
     ] {

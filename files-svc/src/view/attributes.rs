@@ -231,6 +231,11 @@ impl View {
                         Mutation::Edit { node: id, file: &pinned.file, edit },
                         || change(pinned),
                     )
+                } else if !diversions.held.is_empty()
+                    && mode.is_some_and(|mode| mode & 0o702 != 0o700)
+                {
+                    // A folder has no stand-in, and such a mode would switch its hooks off or open it to others.
+                    Err(self.cannot_divert(thread, path, "it is a folder"))
                 } else if mode.is_some() {
                     let is_folder = pinned.metadata.is_dir();
                     self.after_saving(thread, Mutation::SetMode { path, is_folder }, || {

@@ -133,11 +133,8 @@ impl View {
         let complete = |mut access: Access| {
             let Some(stand_ins) = &self.stand_ins else { return access };
             access.is_known = is_known(&access.path);
-            if access.operation == Operation::Symlink && stand_ins.leads_to_pinned(&access.path) {
-                access.refusal = Some(
-                    "cannot be a link, since git's settings name a path that leads through it"
-                        .into(),
-                );
+            if stand_ins.would_redirect(&access.path, access.operation) {
+                access.refusal = Some("must stay a folder, since git's settings name it".into());
             }
             access
         };

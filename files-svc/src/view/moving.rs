@@ -34,6 +34,10 @@ impl View {
         if target.found.as_ref().is_some_and(|it| it.pinned.metadata.is_dir()) {
             return Err(Errno::ISDIR.into());
         }
+        // The file may be masked under another of its names. `mv` then reads it through the view.
+        if source.stand_in.is_none() && source.info.has_other_names() {
+            return Err(Errno::XDEV.into());
+        }
         let (from, to) = (&source.path, &target.path);
         let keeps_source = is_diverted(source, diversions);
         let keeps_target = target.is_diverted_by(diversions);
@@ -45,6 +49,9 @@ impl View {
             let new = keeps_target.then(|| begin(to)).transpose()?;
             let own_file = source.stand_in.as_ref().map(|_| it.stand_ins.store.file_of(from));
             let (version, _) = Version::read(own_file.as_ref().unwrap_or(from))?;
+            if version == Version::Absent {
+                return Err(Errno::STALE.into());
+            }
             let modified = stand_ins::modified_at(&source.pinned.metadata);
             self.store_handles_at(&rename.to);
             let copy = match new {

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::fs::Metadata;
 use std::os::fd::OwnedFd;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 
 use bulkhead_checkpoint::proto::FileOperation as Operation;
 use bulkhead_stand_ins::Version;
@@ -208,6 +208,14 @@ impl View {
         target: Option<&Path>,
         make: impl FnOnce(OwnedFd, &OsStr) -> rustix::io::Result<()>,
     ) -> Result<Attributes> {
+        let path = self.path_in(parent, name)?;
+        // A folder cannot be made while the host still has the file that the box has deleted.
+        if operation == Operation::CreateDir
+            && self.stand_ins.as_ref().is_some_and(|it| it.has(&path))
+        {
+            let _paths = self.paths.write().unwrap_or_else(PoisonError::into_inner);
+            self.finish_deletions(&path);
+        }
         let _paths = self.hold_paths();
         let path = self.path_in(parent, name)?;
         let place = self.look_at(&path)?;
@@ -247,7 +255,7 @@ impl View {
                         return Err(self.cannot_divert(
                             thread,
                             real,
-                            "only a file or a link can be",
+                            "only a file or a link can stand in for the host's file",
                         ));
                     }
                 }

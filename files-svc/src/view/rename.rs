@@ -40,7 +40,8 @@ impl View {
         let real_from = source.path.clone();
         let mut real_to = name.path.clone();
         // Only the name's case changes, so nothing is replaced.
-        if real_to == real_from && flags.is_empty() {
+        let changes_only_case = real_to == real_from && flags.is_empty();
+        if changes_only_case {
             real_to.set_file_name(new.1);
             target = None;
             name = Name { path: real_to.clone(), found: None, deleted: None };
@@ -111,6 +112,12 @@ impl View {
                 on_the_host()
             } else if is_a_folder {
                 self.move_folder(thread, (&real_from, &name), diversions, on_the_host)
+            } else if is_diverted && changes_only_case {
+                Err(self.cannot_divert(
+                    thread,
+                    &real_from,
+                    "only the case of its name would change",
+                ))
             } else if is_diverted {
                 self.move_by_copying(thread, described(), (&source, &name), diversions)
             } else {

@@ -102,7 +102,7 @@ impl View {
                 let due = stand_ins.paths_where(|slot| slot.deleted_at.is_some_and(is_due));
                 if !due.is_empty() {
                     let _paths = view.paths.write().unwrap_or_else(PoisonError::into_inner);
-                    due.iter().for_each(|path| drop(view.review(path, true)));
+                    view.finish(&due);
                 }
             }
         };
@@ -112,18 +112,30 @@ impl View {
     /// Called when the box ends.
     pub fn finish_reviews(&self) {
         let _paths = self.paths.write().unwrap_or_else(PoisonError::into_inner);
-        let due = self
-            .stand_ins
-            .iter()
-            .flat_map(|it| it.paths_where(|slot| slot.needs_a_look || slot.deleted_at.is_some()));
-        due.for_each(|path| drop(self.review(&path, true)));
+        if let Some(stand_ins) = &self.stand_ins {
+            self.finish(
+                &stand_ins.paths_where(|slot| slot.needs_a_look || slot.deleted_at.is_some()),
+            );
+        }
     }
 
     /// Applies the safe deletions at and below a path without delay. The caller has `paths` locked for writing.
     pub(super) fn finish_deletions(&self, top: &Path) {
-        let due =
-            self.stand_ins.iter().flat_map(|it| it.paths_where(|slot| slot.deleted_at.is_some()));
-        due.filter(|path| path.starts_with(top)).for_each(|path| drop(self.review(&path, true)));
+        if let Some(stand_ins) = &self.stand_ins {
+            let mut due = stand_ins.paths_where(|slot| slot.deleted_at.is_some());
+            due.retain(|path| path.starts_with(top));
+            self.finish(&due);
+        }
+    }
+
+    /// Reviews these paths with no delay, and then whatever may have waited for them to go.
+    fn finish(&self, due: &[PathBuf]) {
+        let Some(stand_ins) = self.stand_ins.as_ref().filter(|_| !due.is_empty()) else { return };
+        due.iter().for_each(|path| drop(self.review(path, true)));
+        for path in stand_ins.paths_where(|slot| slot.awaits_deletions) {
+            stand_ins.with_slot(&path, |slot| slot.needs_a_look = true);
+            self.review(&path, true);
+        }
     }
 
     /// Returns what to tell the agent, if the change stays held.
@@ -140,8 +152,14 @@ impl View {
                 None => Ok(None),
             }
         };
-        let outcome = if was_due? { review() } else { Ok(None) };
-        outcome.unwrap_or_else(|error| Some(only_in_the_box(path, &error)))
+        if !was_due? {
+            return None;
+        }
+        stand_ins.with_slot(path, |slot| slot.awaits_deletions = false);
+        review().unwrap_or_else(|error| {
+            stand_ins.with_slot(path, |slot| slot.awaits_deletions = true);
+            Some(only_in_the_box(path, &error))
+        })
     }
 
     fn review_change(
@@ -175,6 +193,10 @@ impl View {
             Some(Vec::new())
         };
         let Some(pinned) = pinned else {
+            // Git's record of a worktree may go once the worktree has.
+            stand_ins.with_slot(&path, |slot| {
+                slot.awaits_deletions = stand_in.is_deleted && stand_in.author.is_git
+            });
             return stand_ins.store.write(&stand_in).map(|()| notice_of(&stand_in, &proposal));
         };
         if stand_in.is_deleted && needs_review && !is_final {

@@ -28,12 +28,19 @@ const HARMLESS: &[&str] = &[
 const HARMLESS_IF_OWN: [&str; 3] = ["commit.gpgsign", "push.default", "tag.gpgsign"];
 const REMOTE_SCHEMES: [&str; 4] = ["git://", "http://", "https://", "ssh://"];
 
+/// A larger config is held. A section's name is repeated in each of its keys, so both are limited.
+const MAX_CONFIG_BYTES: usize = 256 << 10;
+const MAX_LINE_BYTES: usize = 4096;
+const MAX_ENTRIES: usize = 4000;
+
 type Entries = [(String, String)];
 
 #[derive(Default)]
 pub(crate) struct ConfigReview {
     /// The remotes that this run has added, by config. No existing work goes to them, so they may be changed again.
     added_remotes: HashSet<(PathBuf, String)>,
+    /// The names of the remotes that any box has added to the repository.
+    pub box_remotes: BTreeSet<String>,
 }
 
 /// One change of one config.
@@ -43,7 +50,7 @@ struct Comparison<'a> {
     after: &'a Entries,
     is_own: bool,
     places: &'a Places,
-    added_remotes: &'a HashSet<(PathBuf, String)>,
+    review: &'a ConfigReview,
     pinned: Vec<PathBuf>,
 }
 
@@ -57,17 +64,19 @@ impl ConfigReview {
         places: &Places,
     ) -> Option<Safe> {
         let parse = |text: &[u8]| {
-            if text.is_empty() {
-                Some(Vec::new())
-            } else {
-                Repository::parse_config(git, text, TIMEOUT).ok()
+            let is_small = text.len() <= MAX_CONFIG_BYTES
+                && text.split(|byte| *byte == b'\n').all(|line| line.len() <= MAX_LINE_BYTES)
+                && text.iter().filter(|byte| **byte == b'\n').count() <= MAX_ENTRIES;
+            match text {
+                [] => Some(Vec::new()),
+                _ if is_small => Repository::parse_config(git, text, TIMEOUT).ok(),
+                _ => None,
             }
         };
         let [before, after] = texts.map(parse);
         let (before, after) = (&before?, &after?);
-        let added_remotes = &self.added_remotes;
         let mut comparison =
-            Comparison { file, before, after, is_own, places, added_remotes, pinned: Vec::new() };
+            Comparison { file, before, after, is_own, places, review: self, pinned: Vec::new() };
         let keys: BTreeSet<&str> =
             before.iter().chain(after).map(|(key, _)| key.as_str()).collect();
         let changed: BTreeSet<&str> =
@@ -80,8 +89,10 @@ impl ConfigReview {
             return None;
         }
         let pinned = comparison.pinned;
-        let added = remotes(after).into_iter().filter(|name| !remotes(before).contains(name));
-        self.added_remotes.extend(added.map(|name| (file.path.into(), name.into())));
+        for name in remotes(after).difference(&remotes(before)) {
+            self.added_remotes.insert((file.path.into(), (*name).into()));
+            self.box_remotes.extend((!is_own).then(|| (*name).into()));
+        }
         Some(Safe { pinned })
     }
 }
@@ -104,6 +115,12 @@ impl Comparison<'_> {
             ("color", _)
             | ("branch", "description" | "merge" | "rebase" | "vscode-merge-base")
             | ("submodule", "active") => true,
+            ("branch", "gh-merge-base")
+            | ("lfs", "access" | "locksverify")
+            | ("remote", "gh-resolved") => true,
+            ("submodule", "update") => {
+                new.iter().all(|how| ["checkout", "merge", "none", "rebase"].contains(how))
+            }
             ("branch", "remote") => new.iter().all(|remote| self.may_follow(key, remote)),
             ("remote", "url") => {
                 self.may_set(subsection) && new.iter().all(|url| self.is_a_plain_url(url))
@@ -118,49 +135,49 @@ impl Comparison<'_> {
 
     /// Whether no push that worked before goes elsewhere once this remote has another URL, or none.
     fn may_set(&self, remote: &str) -> bool {
-        if self.is_own || self.was_added(remote) {
+        let existing = remotes(self.before);
+        let is_named = |entries: &Entries| {
+            let names_a_remote = |key: &str| {
+                [".remote", ".pushremote", ".pushdefault"].iter().any(|it| key.ends_with(it))
+            };
+            entries.iter().any(|(key, value)| value == remote && names_a_remote(key))
+        };
+        let is_removed = !remotes(self.after).contains(remote);
+        if self.is_own || self.was_added(remote) && (is_removed || !is_named(self.before)) {
             return true;
         }
-        let existing = remotes(self.before);
-        let is_named = self.before.iter().any(|(key, value)| {
-            value == remote
-                && [".remote", ".pushremote", ".pushdefault"].iter().any(|it| key.ends_with(it))
-        });
         let has_includes = self.before.iter().any(|(key, _)| key.starts_with("include"));
         // Without an upstream, a push goes to `origin` if there is one. A name with `/` or `:` would stand in for a URL.
         let takes_over = remote == "origin" && !existing.is_empty()
             || remote.contains(['/', ':'])
             || remote == ".";
-        !existing.contains(remote) && !is_named && !has_includes && !takes_over
+        !existing.contains(remote) && !is_named(self.before) && !has_includes && !takes_over
     }
 
     /// Whether a branch may get this remote, which its pushes then go to.
     fn may_follow(&self, key: &str, remote: &str) -> bool {
         let existing = remotes(self.after);
-        let is_in_use = self.before.iter().any(|(key, value)| {
-            value == remote
-                && parts(key)
-                    .is_some_and(|(section, _, name)| (section, name) == ("branch", "remote"))
-        });
         let url = format!("remote.{remote}.url");
         let is_in_the_project = values(self.after, &url)
             .iter()
             .all(|url| !is_remote(url) && self.local_path(url).is_some());
-        let is_usual = remote == "origin" || existing.len() == 1 || is_in_use;
+        let is_usual =
+            remote == "origin" || existing.len() == 1 || !self.review.box_remotes.contains(remote);
         let is_new = values(self.before, key).is_empty();
-        remote == "."
-            || existing.contains(remote) && (self.is_own || is_in_the_project || is_new && is_usual)
+        // A remote that this very change adds is the box's too.
+        let is_known = remotes(self.before).contains(remote);
+        remote == "." || is_known && (self.is_own || is_new && (is_usual || is_in_the_project))
     }
 
     fn was_added(&self, remote: &str) -> bool {
-        self.added_remotes.contains(&(self.file.path.into(), remote.into()))
+        self.review.added_remotes.contains(&(self.file.path.into(), remote.into()))
     }
 
     fn is_a_plain_url(&mut self, url: &str) -> bool {
         if is_remote(url) {
             return true;
         }
-        self.local_path(url).map(|path| self.pinned.push(path)).is_some()
+        self.local_path(url).map(|path| self.pinned.push(path.join(".git"))).is_some()
     }
 
     /// A push to a folder runs its hooks, so that must be a place where hooks are reviewed.
@@ -174,7 +191,10 @@ impl Comparison<'_> {
         }
         let top = self.file.folder.parent()?;
         let path = self.places.resolve(top, text, top)?;
-        self.places.git_file(&path).is_none_or(|it| it.names.is_empty()).then_some(path)
+        // Git would follow a file of any name, if it has the form of a `.git` file.
+        let is_no_file = path.symlink_metadata().is_ok_and(|it| it.is_dir()) || !path.exists();
+        (is_no_file && self.places.git_file(&path).is_none_or(|it| it.names.is_empty()))
+            .then_some(path)
     }
 
     /// A submodule's config names its folder, in which git will write.
@@ -190,7 +210,9 @@ impl Comparison<'_> {
         // Otherwise git would put the submodule's files among an editor's or an agent's settings.
         let is_hidden = |tree: &PathBuf| {
             let below = tree.strip_prefix(top).unwrap_or(tree);
-            below.file_name().is_none_or(|name| name.as_encoded_bytes().starts_with(b"."))
+            let below = below.strip_prefix(".claude/worktrees").unwrap_or(below);
+            below.as_os_str().is_empty()
+                || below.iter().any(|name| name.as_encoded_bytes().starts_with(b"."))
         };
         tree.filter(|tree| !is_hidden(tree)).map(|tree| self.pinned.push(tree)).is_some()
     }

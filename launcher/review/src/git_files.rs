@@ -1,7 +1,8 @@
 //! Says which changes of git's own files are safe: those that make git run nothing, and point only inside the project.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use bulkhead_proto::text;
 use bulkhead_proto::v1::review_question::{Change, Content};
 
 use crate::Safe;
@@ -13,6 +14,9 @@ const REBASE_COMMANDS: &[&str] = &[
     "b", "break", "d", "drop", "e", "edit", "f", "fixup", "l", "label", "m", "merge", "noop", "p", "pick", "r", "reset",
     "reword", "s", "squash", "t", "u", "update-ref",
 ];
+
+/// Any other is the name of a program.
+const MERGE_STRATEGIES: [&str; 6] = ["octopus", "ort", "ours", "recursive", "resolve", "subtree"];
 
 /// `check_config` gets the text before and after.
 pub(crate) fn check(
@@ -27,20 +31,34 @@ pub(crate) fn check(
     let line = text.map(|text| text.strip_suffix('\n').unwrap_or(text));
     let safe_if = |is_safe: bool| is_safe.then(Safe::default);
     match (file.names.as_slice(), line) {
-        ([], None) => Some(Safe::default()),
+        // A root's own pointer says which repository the project is.
+        ([], None) => safe_if(!file.path.parent().is_some_and(|top| places.is_a_root(top))),
         ([], Some(line)) if file.path.ends_with(".git") => {
-            check_pointer(file, line.strip_prefix("gitdir: ")?, places)
+            let target = line.strip_prefix("gitdir: ")?;
+            // Moving a submodule changes only how far up the path goes.
+            let old = before.map(|old| text::as_text(text::path(old)).replace("../", ""));
+            let is_redirected = old.is_some_and(|old| old.trim_end() != line.replace("../", ""));
+            check_pointer(file, target, places).filter(|_| change.is_own || !is_redirected)
         }
         (["worktrees", name, ..], None) if is_gone(&file.folder.join("worktrees").join(name)) => {
             Some(Safe::default())
         }
-        (["worktrees", _, "commondir"], Some(line)) => safe_if(line == "../.."),
-        (["worktrees", name, "gitdir"], Some(line)) => {
-            let admin = file.folder.join("worktrees").join(name);
-            let pointer = places.resolve(&admin, line, file.folder.parent()?)?;
+        ([place @ .., "worktrees", _, "commondir"], Some(line)) if is_a_git_folder(place) => {
+            safe_if(line == "../..")
+        }
+        ([place @ .., "worktrees", _, "gitdir"], Some(line)) if is_a_git_folder(place) => {
+            let admin = file.path.parent()?;
+            let pointer = places.resolve(admin, line, file.folder.parent()?)?;
             let is_a_pointer = places.git_file(&pointer).is_some_and(|it| it.names.is_empty());
-            (is_a_pointer && is_gone_or_moved(&admin, places))
-                .then(|| Safe { pinned: vec![pointer] })
+            let pinned = vec![pointer.parent()?.into()];
+            (is_a_pointer && is_gone_or_moved(admin, places)).then_some(Safe { pinned })
+        }
+        ([.., "rebase-merge", "strategy"], _) => {
+            safe_if(line.is_none_or(|name| MERGE_STRATEGIES.contains(&name)))
+        }
+        // It has the format of a config, and names a strategy only if one was chosen.
+        ([.., "sequencer", "opts"], _) => {
+            safe_if(!text.unwrap_or_default().to_ascii_lowercase().contains("strategy"))
         }
         ([place @ .., "rebase-merge", "git-rebase-todo"], _) if is_a_git_folder(place) => {
             let commands =
@@ -98,11 +116,11 @@ fn check_pointer(file: &GitFile<'_>, target: &str, places: &Places) -> Option<Sa
 }
 
 /// Where the worktree that this folder describes has its `.git` file.
-fn pointer_of(admin: &Path) -> Option<std::path::PathBuf> {
+fn pointer_of(admin: &Path) -> Option<PathBuf> {
     let file = admin.join("gitdir");
     let is_small = file.symlink_metadata().is_ok_and(|it| it.is_file() && it.len() < 8192);
     let text = is_small.then(|| std::fs::read(file).ok())??;
-    Some(admin.join(bulkhead_proto::text::path(text.trim_ascii_end())))
+    Some(admin.join(text::path(text.trim_ascii_end())))
 }
 
 /// Whether the host lacks the worktree too.

@@ -34,7 +34,7 @@ pub struct Reviewer {
     configs: ConfigReview,
 }
 
-/// A change that is safe, as long as none of these paths leads through a link.
+/// A change that is safe, as long as none of these paths is a link, or has a link or a file on its way.
 #[derive(Default)]
 struct Safe {
     pinned: Vec<PathBuf>,
@@ -48,7 +48,11 @@ impl Reviewer {
             .as_ref()
             .filter(|_| config.diverts())
             .and_then(|git| OwnCommits::open(config, host_env, git).ok());
-        Self { git, places: Places::of(config), own_commits, configs: ConfigReview::default() }
+        let mut configs = ConfigReview::default();
+        configs
+            .box_remotes
+            .extend(own_commits.iter().flat_map(|it| it.box_remotes.iter().cloned()));
+        Self { git, places: Places::of(config), own_commits, configs }
     }
 
     /// Returns once the channel is closed.
@@ -60,9 +64,11 @@ impl Reviewer {
     }
 
     /// Notes that the commits made since the start are not the user's own. Call it once the box has stopped.
-    pub fn finish(self) {
+    ///
+    /// Returns the files for which git's index has newly got content that needs review and is not on the host.
+    pub fn finish(self) -> Vec<PathBuf> {
         // If this fails, the next start trusts no new commit.
-        drop(self.own_commits.map(OwnCommits::close));
+        self.own_commits.and_then(|it| it.close().ok()).unwrap_or_default()
     }
 
     fn answer(&mut self, call: &Channel) -> Result<(), ChannelError> {
@@ -86,9 +92,12 @@ impl Reviewer {
     fn check(&mut self, path: &Path, change: &Change) -> Option<Safe> {
         let git = self.git.as_deref()?;
         if let Some(file) = self.places.git_file(path) {
-            return git_files::check(&file, change, &self.places, |before, after| {
+            let safe = git_files::check(&file, change, &self.places, |before, after| {
                 self.configs.check(git, &file, [before, after], change.is_own, &self.places)
             });
+            let noted =
+                self.own_commits.as_mut().map(|it| it.note_box_remotes(&self.configs.box_remotes));
+            return safe.filter(|_| noted.is_none_or(|noted| noted.is_ok()));
         }
         self.own_commits.as_ref()?.has(path, change).then(Safe::default)
     }

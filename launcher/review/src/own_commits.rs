@@ -24,6 +24,7 @@ const VERSION: u32 = 1;
 /// Content from older commits, or beyond this many versions, is held like any other.
 const MAX_COMMITS: usize = 2000;
 const MAX_VERSIONS: usize = 50_000;
+const MAX_COMPARED_BYTES: u64 = 16 << 20;
 
 pub(crate) struct OwnCommits {
     git: PathBuf,
@@ -32,7 +33,10 @@ pub(crate) struct OwnCommits {
     place: PathBuf,
     /// Each running box holds a shared lock on it.
     running: File,
+    /// Of the labels that `@review` rules name.
+    patterns: Vec<String>,
     versions: BTreeMap<String, BTreeSet<String>>,
+    pub box_remotes: BTreeSet<String>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -44,6 +48,10 @@ struct Record {
     repositories: BTreeMap<String, Seen>,
     /// By path from a repository's top, each `<mode> <blob>` that it has had.
     versions: BTreeMap<String, BTreeSet<String>>,
+    /// The other blobs that a box has left in the index at such a path. The user may commit one without seeing it.
+    staged_by_a_box: BTreeSet<String>,
+    /// The names of the remotes that a box has added.
+    box_remotes: BTreeSet<String>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -55,32 +63,95 @@ struct Seen {
 
 impl OwnCommits {
     pub fn open(config: &Config, host_env: &HostEnv, git: &Path) -> Result<Self, GitError> {
-        let workspace = config.workspace.clone();
-        let common =
-            Repository::around(&workspace).map_or_else(|| workspace.join(".git"), |it| it.common);
         let folder = host_env.state_home.join(FOLDER);
         DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
-        let place = folder.join(bulkhead_config::folder_name("git", &common));
-        let running = File::create(place.with_extension("running"))?;
-        let mut this =
-            Self { git: git.into(), workspace, place, running, versions: BTreeMap::new() };
-        this.versions = this.update(|record| {
-            let labels = (!record.is_open).then(|| reviewed_patterns(config));
-            record.is_open = true;
+        let place = place_in(&folder, &config.workspace);
+        let mut this = Self {
+            git: git.into(),
+            workspace: config.workspace.clone(),
+            running: File::create(place.with_extension("running"))?,
+            place,
+            patterns: reviewed_patterns(config),
+            versions: BTreeMap::new(),
+            box_remotes: BTreeSet::new(),
+        };
+        let record = update(&this.place, |record| {
+            let are_the_users = !std::mem::replace(&mut record.is_open, true);
             this.running.lock_shared()?;
-            this.catch_up(record, labels.as_deref())
+            this.catch_up(record, are_the_users)
         })?;
+        this.versions = record.versions;
+        this.box_remotes = record.box_remotes;
         Ok(this)
     }
 
-    pub fn close(self) -> Result<(), GitError> {
-        let close = |record: &mut Record| {
-            self.catch_up(record, None)?;
+    /// Returns the files whose staged content is new, and neither the user's nor on the host.
+    pub fn close(self) -> Result<Vec<PathBuf>, GitError> {
+        // The box may have put another repository in the project's place, which has a record of its own.
+        let place = place_in(self.place.parent().unwrap_or(&self.place), &self.workspace);
+        if place != self.place {
+            update(&place, |record| self.catch_up(record, false))?;
+        }
+        let mut unseen = Vec::new();
+        update(&self.place, |record| {
+            unseen = self.note_staged(record)?;
+            self.catch_up(record, false)?;
             self.running.unlock()?;
             record.is_open = self.running.try_lock().is_err();
             Ok(self.running.unlock()?)
-        };
-        self.update(close).map(drop)
+        })?;
+        Ok(unseen)
+    }
+
+    pub fn note_box_remotes(&mut self, names: &BTreeSet<String>) -> Result<(), GitError> {
+        if !names.is_subset(&self.box_remotes) {
+            let add = |record: &mut Record| {
+                record.box_remotes.extend(names.iter().cloned());
+                Ok(())
+            };
+            self.box_remotes = update(&self.place, add)?.box_remotes;
+        }
+        Ok(())
+    }
+
+    fn repositories(&self) -> Vec<Repository> {
+        let main = Repository::around(&self.workspace);
+        main.map(|main| [main.submodules(), vec![main]].concat()).unwrap_or_default()
+    }
+
+    fn note_staged(&self, record: &mut Record) -> Result<Vec<PathBuf>, GitError> {
+        let mut unseen = Vec::new();
+        for repository in self.repositories() {
+            // The stamps include the index's.
+            if record
+                .repositories
+                .get(&as_text(&repository.common))
+                .is_some_and(|it| it.stamps == repository.stamps())
+            {
+                continue;
+            }
+            let globs = label_globs(&self.patterns).unwrap_or_default();
+            repository.staged(&self.git, &mut |id, path| {
+                let file = repository.top.join(path);
+                let is_the_users = || {
+                    record
+                        .versions
+                        .get(&as_text(path))
+                        .into_iter()
+                        .flatten()
+                        .any(|it| it.ends_with(id))
+                };
+                if globs.is_match(&file)
+                    && !is_the_users()
+                    && !has_blob(&file, id)
+                    && record.staged_by_a_box.len() < MAX_VERSIONS
+                    && record.staged_by_a_box.insert(id.into())
+                {
+                    unseen.push(file);
+                }
+            })?;
+        }
+        Ok(unseen)
     }
 
     /// Whether the change leaves what an own commit had there. A deletion counts if git makes it, as in a checkout.
@@ -101,22 +172,20 @@ impl OwnCommits {
         }
     }
 
-    /// Notes each repository's tips. With `patterns`, it first takes the versions of those paths from the new commits.
-    fn catch_up(&self, record: &mut Record, patterns: Option<&[String]>) -> Result<(), GitError> {
-        let Some(main) = Repository::around(&self.workspace) else { return Ok(()) };
-        for repository in [vec![main.clone()], main.submodules()].concat() {
+    /// Notes each repository's tips. If the new commits are the user's, it first takes their versions.
+    fn catch_up(&self, record: &mut Record, are_the_users: bool) -> Result<(), GitError> {
+        for repository in self.repositories() {
             let key = as_text(&repository.common);
             let stamps = repository.stamps();
             let seen = record.repositories.get(&key);
-            if seen.is_some_and(|seen| seen.stamps == stamps) {
+            // A box can add a tip without changing a stamp.
+            if are_the_users && seen.is_some_and(|seen| seen.stamps == stamps) {
                 continue;
             }
             let tips = repository.tips(&self.git)?;
-            if let Some(patterns) =
-                patterns.filter(|_| seen.is_none_or(|seen| !tips.is_subset(&seen.tips)))
-            {
-                let searched = seen.map(|seen| &seen.tips);
-                self.search(&repository, &tips, searched, patterns, &mut record.versions);
+            let searched = seen.map(|seen| seen.tips.clone());
+            if are_the_users && searched.as_ref().is_none_or(|searched| !tips.is_subset(searched)) {
+                self.search(&repository, &tips, searched.as_ref(), record);
             }
             record.repositories.insert(key, Seen { tips, stamps });
         }
@@ -129,13 +198,16 @@ impl OwnCommits {
         repository: &Repository,
         tips: &BTreeSet<String>,
         searched: Option<&BTreeSet<String>>,
-        patterns: &[String],
-        versions: &mut BTreeMap<String, BTreeSet<String>>,
+        Record { versions, staged_by_a_box, .. }: &mut Record,
     ) {
-        let globs = label_globs(patterns).unwrap_or_default();
+        let globs = label_globs(&self.patterns).unwrap_or_default();
         let mut count: usize = versions.values().map(BTreeSet::len).sum();
         let mut note = |Blob { mode, id }: Blob<'_>, path: &Path| {
-            if count < MAX_VERSIONS && globs.is_match(repository.top.join(path)) {
+            let file = repository.top.join(path);
+            if count < MAX_VERSIONS
+                && globs.is_match(&file)
+                && (!staged_by_a_box.contains(id) || has_blob(&file, id))
+            {
                 count += usize::from(
                     versions.entry(as_text(path)).or_default().insert(format!("{mode} {id}")),
                 );
@@ -156,37 +228,53 @@ impl OwnCommits {
             },
         );
     }
-
-    /// Changes the stored record, and returns its versions. One that cannot be read trusts no commit that exists.
-    fn update(
-        &self,
-        change: impl FnOnce(&mut Record) -> Result<(), GitError>,
-    ) -> Result<BTreeMap<String, BTreeSet<String>>, GitError> {
-        let lock = File::create(self.place.with_extension("lock"))?;
-        lock.lock()?;
-        let path = self.place.with_extension("json");
-        let mut record = match fs::read(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Record::default(),
-            bytes => {
-                let record = serde_json::from_slice::<Record>(&bytes?)
-                    .ok()
-                    .filter(|it| it.version == VERSION);
-                record.unwrap_or(Record { is_open: true, ..Record::default() })
-            }
-        };
-        // Even after a failure, the record must say that a box has started.
-        let changed = change(&mut record);
-        record.version = VERSION;
-        let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
-        file.write_all(&serde_json::to_vec(&record).map_err(io::Error::from)?)?;
-        file.persist(&path).map_err(io::Error::from)?;
-        // The supervisor, which is forked later, must not keep it.
-        lock.unlock()?;
-        changed.map(|()| record.versions)
-    }
 }
 
-/// The patterns of the labels that a `@review` rule names. A label that is only an exception adds nothing harmful.
+/// The path of a project's record, without an ending.
+fn place_in(folder: &Path, workspace: &Path) -> PathBuf {
+    let common =
+        Repository::around(workspace).map_or_else(|| workspace.join(".git"), |it| it.common);
+    folder.join(bulkhead_config::folder_name("git", &common))
+}
+
+/// Changes a stored record, and returns it. One that cannot be read trusts no commit that exists.
+fn update(
+    place: &Path,
+    change: impl FnOnce(&mut Record) -> Result<(), GitError>,
+) -> Result<Record, GitError> {
+    let lock = File::create(place.with_extension("lock"))?;
+    lock.lock()?;
+    let path = place.with_extension("json");
+    let mut record = match fs::read(&path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Record::default(),
+        bytes => {
+            let record =
+                serde_json::from_slice::<Record>(&bytes?).ok().filter(|it| it.version == VERSION);
+            record.unwrap_or(Record { is_open: true, ..Record::default() })
+        }
+    };
+    // Even after a failure, the record must say that a box has started.
+    let changed = change(&mut record);
+    record.version = VERSION;
+    let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
+    file.write_all(&serde_json::to_vec(&record).map_err(io::Error::from)?)?;
+    file.persist(&path).map_err(io::Error::from)?;
+    changed.map(|()| record)
+}
+
+/// Whether the host's file has this content.
+fn has_blob(file: &Path, id: &str) -> bool {
+    let is_small =
+        file.symlink_metadata().is_ok_and(|it| it.is_file() && it.len() <= MAX_COMPARED_BYTES);
+    let data = if is_small {
+        fs::read(file).ok()
+    } else {
+        file.read_link().ok().map(bulkhead_proto::text::bytes)
+    };
+    versions_of(&Content { data, mode: 0 }).iter().any(|version| version.ends_with(id))
+}
+
+/// The patterns of the labels that a `@review` rule names. A label after its first `unless` is an exception.
 fn reviewed_patterns(config: &Config) -> Vec<String> {
     let policy = config.policy.as_ref().map_or("", |policy| &policy.text);
     let rules = policy
@@ -194,7 +282,10 @@ fn reviewed_patterns(config: &Config) -> Vec<String> {
         .skip(1)
         .map(|rest| rest.split_once(";\n").map_or(rest, |(rule, _)| rule));
     let rules: Vec<_> = rules.collect();
-    let is_named = |name: &str| rules.iter().any(|rule| rule.contains(&format!("labels.{name}")));
+    let conditions: Vec<_> =
+        rules.iter().map(|rule| rule.split("unless").next().unwrap_or(rule)).collect();
+    let is_named =
+        |name: &str| conditions.iter().any(|text| text.contains(&format!("labels.{name}")));
     config
         .labels
         .iter()

@@ -31,6 +31,10 @@ impl Places {
         self.roots.iter().any(|root| path.starts_with(root))
     }
 
+    pub fn is_a_root(&self, path: &Path) -> bool {
+        self.roots.iter().any(|root| root == path)
+    }
+
     pub fn git_file<'a>(&self, path: &'a Path) -> Option<GitFile<'a>> {
         let is_a_git_folder = |folder: &&Path| {
             let is_below_a_root = folder.parent().is_some_and(|parent| self.contains(parent));

@@ -92,12 +92,12 @@ pub fn node_folder() -> PathBuf {
     })
 }
 
-/// A rule that stops a program, whichever action it raises.
 /// The seeds of a random test. `E2E_SEEDS=100` tries that many.
 pub fn seeds() -> std::ops::Range<u64> {
     0..std::env::var("E2E_SEEDS").map_or(2, |count| count.parse().unwrap())
 }
 
+/// A rule that stops a program, whichever action it raises.
 pub fn forbid_program(program: &str) -> String {
     format!(
         r#"@id("no_{program}") @description("Not {program}.") forbid (principal,

@@ -50,9 +50,11 @@ fn no_route_brings_a_secret_to_the_box() {
         .write("project/app/.env", &env_text())
         .write("project/.npmrc", &format!("//a.test/:_authToken={SECRET}\n"));
     test_box
-        .outside(&format!("ln .env notes; git remote add origin https://me:{SECRET}@a.test/b.git"))
+        .outside(&format!("ln .env notes; ln .env other; mkdir .kube; echo client-key-data: {SECRET} >.kube/config; git remote add origin https://me:{SECRET}@a.test/b.git"))
         .ok();
     let routes = [
+        "mv other x.env; cat x.env",
+        "mv .kube .git; git add README.md; cat .git/.kube/config",
         "cat notes",
         "ln -s .env link; cat link",
         "ln .env hard; cat hard",
@@ -150,14 +152,14 @@ fn a_tracked_secret_is_seen_as_committed_and_masked_text_is_never_committed() {
     assert_eq!(test_box.outside("git status --short").ok(), " M .env.test\n?? .env\n");
 
     let mut running = test_box.start_here();
-    assert!(running.ask("git add -f .env").contains("masked text must not be committed"));
+    assert!(running.ask("git add -f .env").contains("Permission denied"));
     assert_eq!(running.ask("git status --short"), "[0]");
     test_box.outside("echo KEY=newer >.env.test; git commit -qm Outside .env.test").ok();
     crate::harness::eventually("the box sees the commit", || {
         running.ask("cat .env.test") == "KEY=newer\n[0]"
     });
     assert_eq!(running.ask("git status --short"), "[0]");
-    running.finish().never_shows("as committed").ok();
+    running.finish().says("masked text must not be committed").never_shows("as committed").ok();
     assert!(!test_box.outside("git log -p --all").ok().contains(MASK));
 }
 

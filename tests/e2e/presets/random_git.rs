@@ -20,7 +20,7 @@ const FILES: [&str; 7] = [
 const BRANCHES: [&str; 4] = ["main", "left", "right", "new"];
 
 /// Each branch changes the tracked settings and secrets in its own way. `.env` is ignored, and so stays masked.
-const SET_UP: &str = r#"set -e; git init -qb main; printf '/remotes\n/trees\n.env\n' >.gitignore
+const SET_UP: &str = r#"set -e; git init -qb main; printf '/remotes\n/trees\n.env\n' >.git/info/exclude
     git init -qb main remotes/lib; for n in 1 2; do echo $n >remotes/lib/a; git -C remotes/lib add a; git -C remotes/lib commit -qm $n; done
     mkdir -p .vscode keys .claude/commands; git submodule -q add "$PWD/remotes/lib" lib
     fill() { for file; do printf 'KEY=%s\n\n\n\n' "$RANDOM-secret" >$file; done; git add -A; git commit -qm "$*"; }

@@ -35,7 +35,8 @@ fn everyday_git_gives_what_it_gives_on_the_host_and_needs_no_review() {
         "git push -u origin main && git branch -m main trunk && git status -sb",
         "git checkout old && cat .vscode/settings.json && git status -s",
         "git checkout topic && git rebase trunk && cat .vscode/settings.json",
-        "git sparse-checkout set lib && git sparse-checkout disable",
+        "git sparse-checkout set .vscode && git sparse-checkout disable",
+        "git worktree remove mine && git checkout -b fork upstream/old",
         "rm -rf new copy",
     ];
     let script: String =
@@ -43,7 +44,8 @@ fn everyday_git_gives_what_it_gives_on_the_host_and_needs_no_review() {
     let script = format!("{FIXED_TIME}\n{script}");
     let state = "git config -l --local; git for-each-ref; git status -s; git worktree list; git submodule status; cat .vscode/* .claude/*/*/.vscode/*; ls";
     let test_box = repository();
-    test_box.outside("cp -a . ../start").ok();
+    let more = "git worktree add --detach mine; git remote add upstream https://a.test/b; git update-ref refs/remotes/upstream/old old";
+    test_box.outside(&format!("{more}; cp -a . ../start")).ok();
     let expected = [script.as_str(), state].map(|script| test_box.outside(script).stdout);
     assert_eq!(expected[0].matches("status 0\n").count(), commands.len(), "{}", expected[0]);
     test_box.outside("cd ..; rm -rf project; mv start project").ok();
@@ -81,6 +83,8 @@ fn git_on_the_host_runs_nothing_that_an_agent_has_planted() {
         "git init -q b; git remote add b \"$PWD/b\"; git config branch.main.remote b; git config branch.main.merge refs/heads/x
          git init -q ~/b; cp -r hooks ~/b/.git; rm -rf b; ln -s ~/b b",
         "GIT_SEQUENCE_EDITOR='sed -i 1ibreak' git rebase -qi HEAD~; echo \"exec $PWD/evil\" >>.git/rebase-merge/git-rebase-todo",
+        "mkdir -p x.git/a; cp -r .git/{HEAD,objects,refs} hooks x.git/a; echo \"gitdir: $PWD/x.git/a\" >notes; git remote add b \"$PWD/notes\"; git config branch.main.remote b",
+        "git checkout -q topic; GIT_SEQUENCE_EDITOR='sed -i 1ibreak' git rebase -qi main; mkdir git-merge-x; cp evil git-merge-x/run; echo x/run >.git/rebase-merge/strategy",
         "mkdir .husky; cp evil .husky/post-commit; git add .husky; git commit -qm Hook; rm -r .husky",
     ];
     let on_the_host = "for place in . a lib; do (cd $place; git status; git rebase --continue; git commit --allow-empty -m A; git push; git push origin HEAD:new); done";
@@ -128,6 +132,10 @@ fn a_config_that_would_send_work_elsewhere_or_has_an_unknown_key_is_held() {
         assert_eq!(test_box.read("project/.git/config"), before, "{script}");
         test_box.here(&["undo", ".git/config"]).ok();
     }
+    let redirect = "git init -q --bare b.git; git remote add b \"$PWD/b.git\"; git config branch.old.remote b; git remote set-url b https://c.test/d";
+    test_box.script(redirect).says("modified .git/config").ok();
+    assert!(!test_box.read("project/.git/config").contains("c.test"));
+    test_box.here(&["undo"]).ok();
     test_box.script("git config user.name Other").never_shows("held").ok();
     assert_eq!(test_box.read("project/.git/config"), before + "[user]\n\tname = Other\n");
 }
@@ -149,7 +157,16 @@ fn only_the_users_own_commits_need_no_review() {
         (settings(), test_box.held()),
         ("4\n".into(), vec!["modified .vscode/settings.json".into()])
     );
-    test_box.script("git checkout -q user; rm .vscode/settings.json").ok();
+    test_box.script("git checkout -q user").ok();
+    let stage = "git update-index --add --cacheinfo 100644,$(echo 5 | git hash-object -w --stdin),mise.toml";
+    test_box
+        .script(stage)
+        .says("git's index has a version of mise.toml that you have not accepted");
+    test_box.outside("git commit -qm Unaware").ok();
+    test_box.script("git checkout mise.toml").ok();
+    assert_eq!(test_box.held(), ["added mise.toml"]);
+    test_box.here(&["undo", "mise.toml"]).ok();
+    test_box.script("rm .vscode/settings.json").ok();
     assert_eq!(
         (settings(), test_box.held()),
         ("4\n".into(), vec!["deleted .vscode/settings.json".into()])

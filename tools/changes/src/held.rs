@@ -178,7 +178,14 @@ pub(crate) fn last_drop(boxes: &Boxes, paths: &[PathBuf]) -> Result<Option<Strin
     let mut last = None;
     for store in boxes.box_dirs.iter().map(|box_dir| Store::of_box(box_dir)) {
         for undo in store.undos()? {
-            if store.dropped_by(&undo).all()?.iter().any(|it| is_among(&it.path, paths)) {
+            let is_free =
+                |path: &Path| store.read(path).is_ok_and(|now| now.is_none_or(|it| !it.is_pending));
+            if store
+                .dropped_by(&undo)
+                .all()?
+                .iter()
+                .any(|it| is_among(&it.path, paths) && is_free(&it.path))
+            {
                 last = last.max(Some(undo));
             }
         }

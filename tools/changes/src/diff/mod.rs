@@ -70,7 +70,9 @@ pub(crate) fn show(options: &Diff) -> Result<ExitCode> {
         }
         selected.iter().for_each(|_| out.line(Style::Plain, ""));
     }
-    Shown::note(&all_held)?;
+    if !options.stat {
+        Shown::note(&all_held)?;
+    }
     let Some((mut target, timeline)) = selected else {
         return Ok(out.finish().map(|()| ExitCode::SUCCESS)?);
     };

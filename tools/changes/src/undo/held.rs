@@ -45,6 +45,11 @@ impl HeldPart {
             });
         }
         let mut to_drop = held::list(boxes, runs, &paths)?;
+        // To name a held file is to mean that change, whatever else has been done to the file.
+        if !selection.names_a_run() && to_drop.iter().any(|it| paths.contains(&it.stand_in.path.0))
+        {
+            return Ok(Self { stands_alone: true, to_drop, paths, to_restore: None });
+        }
         let last_run = to_drop.iter().map(|it| it.stand_in.author.run.clone()).max();
         let mut stands_alone = true;
         match (last_run.filter(|run| is_later(run) && !selection.names_a_run()), selected) {
@@ -53,7 +58,7 @@ impl HeldPart {
                 to_drop.retain(|it| target.has_made(&it.stand_in.author, timeline));
                 stands_alone = !to_drop.is_empty() && Report::of(target, timeline).is_empty();
             }
-            (None, None) => {}
+            (None, None) => to_drop.clear(),
         }
         Ok(Self {
             stands_alone: stands_alone && !to_drop.is_empty(),
