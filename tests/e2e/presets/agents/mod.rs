@@ -5,6 +5,7 @@ mod login;
 mod node;
 mod terminal;
 mod undo;
+mod worktree;
 
 use serde_json::{Value, json};
 
