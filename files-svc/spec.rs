@@ -8,7 +8,7 @@ pub const INTERPRETER_SOCKETS: [(&str, &str); 2] =
 
 /// It is also given the governed roots, which depend on the config and the policy. If it is to save changes for undo,
 /// it gets their store too, and can read the shell checkpoint's `STEPS_FOLDER`. To mask files and hold changes, it gets
-/// the store of stand-ins and a channel to the launcher's reviewer.
+/// the store of substitutes and a channel to the launcher's reviewer.
 pub const SPEC: ServiceSpec = ServiceSpec {
     name: "files",
     program: "bulkhead-files",

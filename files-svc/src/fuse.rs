@@ -384,7 +384,7 @@ impl Filesystem for Server {
         self.view.flush(node.0, handle.0, owner.0);
         // A shell closes a copy of the descriptor before anything is written, and that empty file is not meant.
         if let Ok(handle) = self.handle(handle)
-            && handle.is_of_a_stand_in.load(Ordering::Relaxed) && handle.has_written.load(Ordering::Relaxed)
+            && handle.is_of_a_substitute.load(Ordering::Relaxed) && handle.has_written.load(Ordering::Relaxed)
         {
             let _ = self.serve(request, |thread| { self.view.review_after_close(Some(thread), &handle); Ok(()) });
         }

@@ -27,8 +27,8 @@ pub(crate) struct Handle {
     /// Who opened it for writing, if changes are saved.
     pub actor: OnceLock<Actor>,
     pub has_written: AtomicBool,
-    /// Its file is a stand-in for the host's.
-    pub is_of_a_stand_in: AtomicBool,
+    /// Its file is a substitute for the host's.
+    pub is_of_a_substitute: AtomicBool,
     /// For a folder, held while its position is in use. It has the whole listing if that differs from the host's.
     pub listing: Mutex<Option<Vec<Entry>>>,
     /// One of its descriptors has been closed.
@@ -58,7 +58,7 @@ impl Handle {
             newly_created,
             actor: OnceLock::new(),
             has_written: false.into(),
-            is_of_a_stand_in: false.into(),
+            is_of_a_substitute: false.into(),
             listing: Mutex::default(),
             was_flushed: false.into(),
             flock: Mutex::default(),

@@ -6,7 +6,7 @@
 //! A call comes in through `fuse` and `view` or, under the portable engine, through `calls`. `accesses` lists the
 //! permissions that it needs. `enforcer` checks each against `static_acl` (hard denies and direct grants) and then asks
 //! the decider. Only then does `disk` change or read the file. The view first saves what a change would destroy.
-//! Where a `@mask` or `@review` rule applies, the view works on one of `stand_ins` in place of the host's file.
+//! Where a `@mask` or `@review` rule applies, the view works on one of `substitutes` in place of the host's file.
 //!
 //! The process may be killed at any moment. Its successor restores the view from `journal` and `fd_store`.
 
@@ -48,11 +48,11 @@ mod reader_pool;
 mod real_locks;
 #[cfg(target_os = "linux")]
 mod reviewer;
-#[cfg(target_os = "linux")]
-mod stand_ins;
 mod static_acl;
 #[cfg(target_os = "linux")]
 mod steps;
+#[cfg(target_os = "linux")]
+mod substitutes;
 #[cfg(target_os = "linux")]
 mod view;
 #[cfg(target_os = "linux")]

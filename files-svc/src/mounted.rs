@@ -9,7 +9,7 @@ use bulkhead_checkpoint::{Channel, Client, Notices};
 use fuser::Config;
 
 use crate::reader_pool::ReaderPool;
-use crate::stand_ins::StandIns;
+use crate::substitutes::Substitutes;
 use crate::{connection, fd_store, fuse, view};
 
 /// There are enough threads that a slow disk or a held denial does not stop every other caller.
@@ -22,12 +22,12 @@ pub(crate) fn start(
     mut descriptors: Vec<OwnedFd>,
     control: Arc<Channel>,
 ) -> Result<Arc<view::View>, ServiceError> {
-    let stand_ins = setup.stand_ins.clone().map(|setup| {
+    let substitutes = setup.substitutes.clone().map(|setup| {
         let reviewer = (descriptors.len() > 1).then(|| descriptors.remove(1));
         let reviewer = reviewer.ok_or("the files checkpoint needs a reviewer")?;
-        Ok::<_, ServiceError>(StandIns::open(setup, reviewer.into())?)
+        Ok::<_, ServiceError>(Substitutes::open(setup, reviewer.into())?)
     });
-    let stand_ins = stand_ins.transpose()?;
+    let substitutes = substitutes.transpose()?;
     let Ok([device, memory, sender, receiver]) = <[OwnedFd; 4]>::try_from(descriptors) else {
         return Err(
             "the files checkpoint needs the device, its memory and a pair of sockets".into()
@@ -38,7 +38,7 @@ pub(crate) fn start(
         bus,
         memory.into(),
         fd_store::FdStore::new(sender, receiver),
-        stand_ins,
+        substitutes,
     )?);
     let readers = ReaderPool::new(device.try_clone()?, THREADS);
     let server = fuse::Server::new(Arc::clone(&view), notices, readers)?;

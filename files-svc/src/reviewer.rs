@@ -9,7 +9,7 @@ use std::time::Duration;
 use bulkhead_checkpoint::proto::review_question::{Change, Content};
 use bulkhead_checkpoint::proto::{ReviewAnswer, ReviewCall, ReviewQuestion};
 use bulkhead_checkpoint::{Channel, ChannelError, text};
-use bulkhead_stand_ins::{MAX_BYTES, Proposal, StandIn, Version};
+use bulkhead_substitutes::{MAX_BYTES, Proposal, Substitute, Version};
 
 /// The reviewer gives up on git a little sooner.
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -39,14 +39,14 @@ impl Reviewer {
     }
 
     /// If the change is plainly safe, returns the paths that must not become links.
-    pub fn check(&self, stand_in: &StandIn, proposal: &Proposal) -> Option<Vec<PathBuf>> {
+    pub fn check(&self, substitute: &Substitute, proposal: &Proposal) -> Option<Vec<PathBuf>> {
         let change = Change {
             before: Some(content_of(&proposal.before)?),
             after: Some(content_of(&proposal.after)?),
-            is_own: stand_in.is_own,
-            is_by_git: stand_in.author.is_git,
+            is_own: substitute.is_own,
+            is_by_git: substitute.author.is_git,
         };
-        let (answer, _) = self.ask(&stand_in.path, Some(change))?;
+        let (answer, _) = self.ask(&substitute.path, Some(change))?;
         answer.is_safe.then(|| answer.pinned.iter().map(|path| text::path(path).into()).collect())
     }
 

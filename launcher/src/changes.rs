@@ -119,7 +119,7 @@ pub(crate) fn held(
     staged: &[PathBuf],
     which: &str,
 ) -> Result<Vec<String>> {
-    let held = bulkhead_stand_ins::Store::of_box(&config.box_dir).held()?;
+    let held = bulkhead_substitutes::Store::of_box(&config.box_dir).held()?;
     let warning = staged.split_first().map(|(first, rest)| {
         let more =
             if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
@@ -133,9 +133,9 @@ pub(crate) fn held(
         return Ok(Vec::from_iter(warning));
     }
     let mut lines = vec![format!("bulkhead: {} held for your review", count(held.len(), "change"))];
-    for (stand_in, proposal) in held.iter().take(HELD_SHOWN) {
+    for (substitute, proposal) in held.iter().take(HELD_SHOWN) {
         let verb = proposal.as_ref().map_or("changed", |proposal| proposal.verb());
-        lines.push(format!("  {verb} {}", shown(&stand_in.path, run)));
+        lines.push(format!("  {verb} {}", shown(&substitute.path, run)));
     }
     if held.len() > HELD_SHOWN {
         lines.push(format!("  and {} more", held.len() - HELD_SHOWN));

@@ -41,7 +41,7 @@ pub(crate) struct LaunchContext<'a> {
     pub is_one_command: bool,
     /// Its entry in the list of runs. A standalone service has none.
     pub run: Option<Run>,
-    /// The files checkpoint's end of a channel to the reviewer, if that checkpoint is to keep stand-ins.
+    /// The files checkpoint's end of a channel to the reviewer, if that checkpoint is to keep substitutes.
     pub reviewer: Option<Channel>,
 }
 
@@ -75,9 +75,9 @@ impl<'a> LaunchContext<'a> {
         self.run.as_ref().filter(|run| self.config.undo.is_enabled && run.record.kind == Kind::Box)
     }
 
-    /// The store of stand-ins, if the files checkpoint is to keep any.
-    pub fn stand_ins(&self) -> Option<bulkhead_stand_ins::Store> {
-        self.reviewer.as_ref().map(|_| bulkhead_stand_ins::Store::of_box(&self.config.box_dir))
+    /// The store of substitutes, if the files checkpoint is to keep any.
+    pub fn substitutes(&self) -> Option<bulkhead_substitutes::Store> {
+        self.reviewer.as_ref().map(|_| bulkhead_substitutes::Store::of_box(&self.config.box_dir))
     }
 
     /// The path under which a sandbox sees a file of the runtime directory.

@@ -66,6 +66,6 @@ pub const DEFAULT_DENY: &str = "<default-deny>";
 pub const NO_PERMIT_NEEDED: &str = "<no-permit-needed>";
 pub const NOT_EVALUATED: &str = "<not-evaluated>";
 
-/// The causes of a denial after which the operation went on with a stand-in for the host's file.
+/// The causes of a denial after which the operation went on with a substitute for the host's file.
 pub const MASKED: &str = "masked";
 pub const HELD_FOR_REVIEW: &str = "held_for_review";

@@ -43,7 +43,7 @@ pub enum Disposition {
     Denied,
     /// It will be decided again.
     Waiting,
-    /// It goes on with a stand-in for the host's file. History has it as denied.
+    /// It goes on with a substitute for the host's file. History has it as denied.
     Diverted,
 }
 

@@ -28,7 +28,7 @@ pub mod v1 {
             matches!(self.cause(), Cause::Permitted | Cause::Exempt)
         }
 
-        /// Whether the operation goes on, be it with a stand-in for the host's file.
+        /// Whether the operation goes on, be it with a substitute for the host's file.
         pub fn goes_on(&self) -> bool {
             self.permits() || matches!(self.cause(), Cause::Masked | Cause::HeldForReview)
         }

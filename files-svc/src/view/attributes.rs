@@ -208,16 +208,16 @@ impl View {
             })?;
             Ok(pinned.file.metadata()?)
         };
-        let open_stand_in = writable
+        let open_substitute = writable
             .as_ref()
-            .filter(|it| mode.is_none() && it.is_of_a_stand_in.load(Ordering::Relaxed));
+            .filter(|it| mode.is_none() && it.is_of_a_substitute.load(Ordering::Relaxed));
         let metadata = self.enforce_or_divert(
             thread,
             accesses,
             |_| found.is_known(),
             |diversions| {
-                if let Some(handle) = open_stand_in {
-                    self.edit_open_stand_in(handle, || change(pinned))
+                if let Some(handle) = open_substitute {
+                    self.edit_open_substitute(handle, || change(pinned))
                 } else if pinned.metadata.is_file() && found.is_diverted_by(diversions) {
                     // While it is open for writing, its close asks for the review.
                     if !is_writing() {
@@ -234,7 +234,7 @@ impl View {
                 } else if !diversions.held.is_empty()
                     && mode.is_some_and(|mode| mode & 0o702 != 0o700)
                 {
-                    // A folder has no stand-in, and such a mode would switch its hooks off or open it to others.
+                    // A folder has no substitute, and such a mode would switch its hooks off or open it to others.
                     Err(self.cannot_divert(thread, path, "it is a folder"))
                 } else if mode.is_some() {
                     let is_folder = pinned.metadata.is_dir();
@@ -286,7 +286,7 @@ impl View {
     }
 
     fn describe(&self, nodes: &mut Nodes, metadata: &Metadata) -> Result<Attributes> {
-        let hosts = self.stand_ins.as_ref().and_then(|it| it.host_attributes(metadata));
+        let hosts = self.substitutes.as_ref().and_then(|it| it.host_attributes(metadata));
         let metadata = hosts.as_ref().unwrap_or(metadata);
         let mut attr = FileAttr::try_from(metadata).map_err(|_| Errno::OVERFLOW)?;
         attr.ino = INodeNo(nodes.inode_number(metadata.dev(), metadata.ino()));

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use bulkhead_change_store::Edit;
 use bulkhead_checkpoint::proto::FileOperation as Operation;
-use bulkhead_stand_ins::Version;
+use bulkhead_substitutes::Version;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
@@ -90,7 +90,7 @@ impl View {
                 pinned.open(intent.real_flags())
             })
         };
-        let mut is_a_stand_in = found.stand_in.is_some();
+        let mut is_a_substitute = found.substitute.is_some();
         let file = self.enforce_or_divert(
             thread,
             accesses,
@@ -100,7 +100,7 @@ impl View {
                     self.check_read(thread, &found, diversions)?;
                 }
                 if intent.changes() && found.is_diverted_by(diversions) {
-                    is_a_stand_in = true;
+                    is_a_substitute = true;
                     self.divert_edit(thread, (id, &found), diversions, open)
                 } else if intent.0.contains(OFlags::TRUNC) {
                     let mutation =
@@ -117,7 +117,7 @@ impl View {
         let metadata = file.metadata()?;
         let keep_cache = self.check_cache(id, &file, Stamp::of(&metadata));
         let needs_flush = intent.writes() || self.has_locks(pinned.identity());
-        let handle = self.keep_open(thread, id, file, &metadata, intent, is_a_stand_in)?;
+        let handle = self.keep_open(thread, id, file, &metadata, intent, is_a_substitute)?;
         Ok(Opened { handle, keep_cache, needs_flush })
     }
 
@@ -146,14 +146,14 @@ impl View {
                 other => Ok(File::from(other?)),
             }
         };
-        let mut is_a_stand_in = false;
+        let mut is_a_substitute = false;
         let file = self.enforce_or_divert(
             thread,
             intent.accesses(real, true),
             |_| place.is_known(),
             |diversions| {
-                is_a_stand_in = place.is_diverted_by(diversions);
-                if !is_a_stand_in {
+                is_a_substitute = place.is_diverted_by(diversions);
+                if !is_a_substitute {
                     return self.after_saving(
                         thread,
                         Mutation::Create { path: real, is_folder: false },
@@ -176,7 +176,7 @@ impl View {
         if let Some(node) = lock(&self.nodes).get(id) {
             node.newly_created = Some(newly_created);
         }
-        Ok((attributes, self.keep_open(thread, id, file, &metadata, intent, is_a_stand_in)?))
+        Ok((attributes, self.keep_open(thread, id, file, &metadata, intent, is_a_substitute)?))
     }
 
     pub fn open_folder(&self, thread: &Thread, id: u64) -> Result<u64> {
@@ -200,7 +200,7 @@ impl View {
     pub fn close(&self, handle: u64) {
         let Some(closed) = lock(&self.handles).remove(handle) else { return };
         self.note_closed(&closed);
-        if closed.is_of_a_stand_in.load(Ordering::Relaxed) && !self.has_other_writers(&closed) {
+        if closed.is_of_a_substitute.load(Ordering::Relaxed) && !self.has_other_writers(&closed) {
             self.review_after_close(None, &closed);
         }
         let mut nodes = lock(&self.nodes);
@@ -241,18 +241,18 @@ impl View {
         file: File,
         metadata: &Metadata,
         intent: OpenIntent,
-        is_a_stand_in: bool,
+        is_a_substitute: bool,
     ) -> Result<u64> {
         let newly_created =
             if intent.writes() { self.claim_newly_created(thread, id) } else { None };
         let writer = intent.writes().then(|| Arc::clone(&thread.origin.caller));
         let access = (intent.0 & OFlags::RWMODE).bits();
-        // A stand-in cannot be reopened by its node's path.
-        let birth = if is_a_stand_in { None } else { pinned_file::birth(metadata) };
+        // A substitute cannot be reopened by its node's path.
+        let birth = if is_a_substitute { None } else { pinned_file::birth(metadata) };
         let mut nodes = lock(&self.nodes);
         let opening = Opening { node: id, access, birth };
         let handle = nodes.open(file, opening, writer, newly_created).ok_or(Errno::STALE)?;
-        handle.is_of_a_stand_in.store(is_a_stand_in, Ordering::Relaxed);
+        handle.is_of_a_substitute.store(is_a_substitute, Ordering::Relaxed);
         *lock(&handle.flock) = Some(LockKind::Unlock);
         nodes.save().inspect_err(|_| nodes.close(&handle))?;
         let is_named = nodes.get(id).is_some_and(|node| node.named);

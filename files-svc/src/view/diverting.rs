@@ -1,6 +1,6 @@
-//! Works on a stand-in wherever a `@mask` or `@review` rule keeps the box from the host's file.
+//! Works on a substitute wherever a `@mask` or `@review` rule keeps the box from the host's file.
 //!
-//! Once a path has a stand-in, every call on it gets that, whatever the verdict. A change is only made to the stand-in
+//! Once a path has a substitute, every call on it gets that, whatever the verdict. A change is only made to the substitute
 //! here. `review` says whether the host gets it.
 
 use std::io;
@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use bulkhead_checkpoint::proto::FileOperation as Operation;
-use bulkhead_stand_ins::{Author, Lock, Origin, StandIn, Version};
+use bulkhead_substitutes::{Author, Lock, Origin, Substitute, Version};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
@@ -24,17 +24,17 @@ use crate::handles::Handle;
 use crate::journal::Opening;
 use crate::lock;
 use crate::pinned_file::PinnedFile;
-use crate::stand_ins::StandIns;
+use crate::substitutes::Substitutes;
 
 /// A file that the box sees.
 pub(super) struct Located {
     /// The path that it is decided by.
     pub path: PathBuf,
-    /// The host's file, or its stand-in's.
+    /// The host's file, or its substitute's.
     pub pinned: PinnedFile,
     /// Of the host's file if both are regular ones, since the rules on its other names hold too.
     pub info: FileInfo,
-    pub stand_in: Option<StandIn>,
+    pub substitute: Option<Substitute>,
 }
 
 /// What the box sees at a name, which may be nothing.
@@ -42,32 +42,32 @@ pub(super) struct Name {
     pub path: PathBuf,
     pub found: Option<Located>,
     /// The record of a file that the box has deleted, and the host still has.
-    pub deleted: Option<StandIn>,
+    pub deleted: Option<Substitute>,
 }
 
-/// One change of a stand-in, during which the store is locked.
+/// One change of a substitute, during which the store is locked.
 pub(super) struct Diverted<'a> {
-    pub stand_ins: &'a StandIns,
+    pub substitutes: &'a Substitutes,
     pub lock: Lock,
 }
 
 impl Located {
     pub fn plain(path: PathBuf, pinned: PinnedFile) -> Self {
-        Self { path, info: pinned.info(), pinned, stand_in: None }
+        Self { path, info: pinned.info(), pinned, substitute: None }
     }
 
     /// Whether a `@mask` rule has nothing to hide here.
     pub fn is_known(&self) -> bool {
-        self.stand_in
+        self.substitute
             .as_ref()
             .map_or(!self.pinned.metadata.is_file(), |it| it.origin == Origin::Whole)
     }
 
-    /// Whether a change must be made to a stand-in. A file with no name left is of no use to the host.
+    /// Whether a change must be made to a substitute. A file with no name left is of no use to the host.
     pub fn is_diverted_by(&self, diversions: &Diversions) -> bool {
         let metadata = &self.pinned.metadata;
         let is_masked = metadata.is_file() && !diversions.under_mask.is_empty();
-        self.stand_in.is_some()
+        self.substitute.is_some()
             || metadata.nlink() > 0 && (is_masked || !diversions.held.is_empty())
     }
 }
@@ -78,13 +78,13 @@ impl Name {
         was_known && self.found.as_ref().is_none_or(Located::is_known)
     }
 
-    pub fn has_a_stand_in(&self) -> bool {
-        self.deleted.is_some() || self.found.as_ref().is_some_and(|it| it.stand_in.is_some())
+    pub fn has_a_substitute(&self) -> bool {
+        self.deleted.is_some() || self.found.as_ref().is_some_and(|it| it.substitute.is_some())
     }
 
-    /// Whether what is put here must go to a stand-in.
+    /// Whether what is put here must go to a substitute.
     pub fn is_diverted_by(&self, diversions: &Diversions) -> bool {
-        self.has_a_stand_in()
+        self.has_a_substitute()
             || diversions.held.contains_key(&self.path)
             || diversions.under_mask.contains(&self.path)
     }
@@ -101,19 +101,19 @@ impl View {
             Some(host) => self.real_path_of(typed, host)?,
             None => self.real_path(typed)?,
         };
-        if let Some(stand_ins) = self.stand_ins.as_ref().filter(|it| it.has(&path)) {
-            let store_lock = stand_ins.store.lock()?;
-            match stand_ins.current(&store_lock, &path)? {
+        if let Some(substitutes) = self.substitutes.as_ref().filter(|it| it.has(&path)) {
+            let store_lock = substitutes.store.lock()?;
+            match substitutes.current(&store_lock, &path)? {
                 Some(deleted) if deleted.is_deleted => {
                     return Ok(Name { path, found: None, deleted: Some(deleted) });
                 }
-                Some(stand_in) => {
-                    let pinned = stand_ins.pin(&stand_in, host.as_ref())?;
+                Some(substitute) => {
+                    let pinned = substitutes.pin(&substitute, host.as_ref())?;
                     let regular =
                         host.filter(|host| host.metadata.is_file() && pinned.metadata.is_file());
                     let info = regular.map_or(pinned.info(), |host| host.info());
                     let found =
-                        Located { path: path.clone(), pinned, info, stand_in: Some(stand_in) };
+                        Located { path: path.clone(), pinned, info, substitute: Some(substitute) };
                     return Ok(Name { path, found: Some(found), deleted: None });
                 }
                 None => {}
@@ -131,9 +131,9 @@ impl View {
         effect: impl FnOnce(&Diversions) -> Result<T>,
     ) -> Result<T> {
         let complete = |mut access: Access| {
-            let Some(stand_ins) = &self.stand_ins else { return access };
+            let Some(substitutes) = &self.substitutes else { return access };
             access.is_known = is_known(&access.path);
-            if stand_ins.would_redirect(&access.path, access.operation) {
+            if substitutes.would_redirect(&access.path, access.operation) {
                 access.refusal = Some("must stay a folder, since git's settings name it".into());
             }
             access
@@ -142,7 +142,7 @@ impl View {
         self.enforcer.enforce_or_divert(
             &thread.origin.caller,
             accesses,
-            self.stand_ins.is_some(),
+            self.substitutes.is_some(),
             effect,
         )
     }
@@ -154,8 +154,9 @@ impl View {
         path: &Path,
         work: impl FnOnce(&Diverted<'_>) -> io::Result<T>,
     ) -> Result<T> {
-        let stand_ins = self.stand_ins.as_ref().ok_or(Errno::ACCESS)?;
-        let result = stand_ins.store.lock().and_then(|lock| work(&Diverted { stand_ins, lock }));
+        let substitutes = self.substitutes.as_ref().ok_or(Errno::ACCESS)?;
+        let result =
+            substitutes.store.lock().and_then(|lock| work(&Diverted { substitutes, lock }));
         result.map_err(|error| match Errno::from_io_error(&error) {
             Some(Errno::FBIG) => self.cannot_divert(thread, path, "it is over 256 MiB"),
             Some(errno) => errno.into(),
@@ -170,14 +171,14 @@ impl View {
         self.enforcer.refuse(&thread.origin.caller, access)
     }
 
-    /// Gives a masked file its stand-in.
+    /// Gives a masked file its substitute.
     pub(super) fn mask(&self, thread: &Thread, path: &Path) -> Result<()> {
-        self.divert(thread, path, |it| it.stand_ins.mask(&it.lock, path))
+        self.divert(thread, path, |it| it.substitutes.mask(&it.lock, path))
     }
 
     pub(super) fn try_to_mask(&self, path: &Path) -> bool {
-        let mask = |it: &StandIns| it.mask(&it.store.lock()?, path);
-        self.stand_ins.as_ref().is_some_and(|it| mask(it).is_ok())
+        let mask = |it: &Substitutes| it.mask(&it.store.lock()?, path);
+        self.substitutes.as_ref().is_some_and(|it| mask(it).is_ok())
     }
 
     /// Lets an open for reading go on only if the node has the file that the verdict calls for.
@@ -188,21 +189,23 @@ impl View {
         diversions: &Diversions,
     ) -> Result<()> {
         let path = &found.path;
-        match (&diversions.masked, &found.stand_in) {
+        match (&diversions.masked, &found.substitute) {
             (Some(notice), None) if found.pinned.metadata.nlink() == 0 => {
                 Err(Failure::Denied(notice.as_str().into()))
             }
             (Some(_), None) => self.mask(thread, path).and(Err(Errno::STALE.into())),
-            (Some(notice), Some(stand_in)) => {
-                // Git and the box agree on a committed version, so nothing that is built from it is a stand-in.
-                if stand_in.origin == Origin::Masked {
+            (Some(notice), Some(substitute)) => {
+                // Git and the box agree on a committed version, so nothing that is built from it has masked text.
+                if substitute.origin == Origin::Masked {
                     self.follow_ups.tell_once(thread, notice.clone());
                 }
                 Ok(())
             }
             // The policy has changed, or this caller has a grant.
-            (None, Some(stand_in)) if stand_in.origin != Origin::Whole && !stand_in.is_pending => {
-                self.divert(thread, path, |it| it.stand_ins.remove(&it.lock, path))
+            (None, Some(substitute))
+                if substitute.origin != Origin::Whole && !substitute.is_pending =>
+            {
+                self.divert(thread, path, |it| it.substitutes.remove(&it.lock, path))
                     .and(Err(Errno::STALE.into()))
             }
             (None, _) => Ok(()),
@@ -211,7 +214,7 @@ impl View {
 
     /// Git would commit masked text, and later check it out over the real file. It must read its own config, though.
     pub(super) fn refusal_for_git(thread: &Thread, found: &Located) -> Option<String> {
-        let has_masked_text = found.stand_in.as_ref().is_some_and(|it| it.has_masked_text);
+        let has_masked_text = found.substitute.as_ref().is_some_and(|it| it.has_masked_text);
         let is_a_config =
             ["config", "config.worktree"].iter().any(|name| found.path.ends_with(name));
         (has_masked_text && !is_a_config && thread.is_git()).then(|| {
@@ -219,7 +222,7 @@ impl View {
         })
     }
 
-    /// Returns the path's stand-in as it is to be saved for a change. With `keeps_content`, a new one gets a copy of the
+    /// Returns the path's substitute as it is to be saved for a change. With `keeps_content`, a new one gets a copy of the
     /// host's file.
     pub(super) fn begin_change(
         &self,
@@ -228,42 +231,42 @@ impl View {
         path: &Path,
         diversions: &Diversions,
         keeps_content: bool,
-    ) -> io::Result<StandIn> {
-        let Diverted { stand_ins, lock } = diverted;
-        let mut stand_in = match stand_ins.current(lock, path)? {
-            Some(stand_in) => stand_in,
+    ) -> io::Result<Substitute> {
+        let Diverted { substitutes, lock } = diverted;
+        let mut substitute = match substitutes.current(lock, path)? {
+            Some(substitute) => substitute,
             None => {
                 let (version, base) = Version::read(path)?;
                 // The verdict was for a file that is not yet known to be secret or not, so the call starts again.
                 if matches!(version, Version::File { .. }) && self.is_under_mask(path, diversions) {
-                    return stand_ins.mask(lock, path).and(Err(Errno::STALE.into()));
+                    return substitutes.mask(lock, path).and(Err(Errno::STALE.into()));
                 }
                 if keeps_content {
-                    stand_ins.put(lock, path, &version, base.stamp().map(|it| it.modified))?;
+                    substitutes.put(lock, path, &version, base.stamp().map(|it| it.modified))?;
                 }
-                StandIn::new(path, base, Origin::Whole)
+                Substitute::new(path, base, Origin::Whole)
             }
         };
         // An earlier reason lasts while a file that was opened under it can still be written.
-        if !stand_in.is_pending && !stand_ins.is_written(&stand_in) {
-            stand_in.reason = None;
+        if !substitute.is_pending && !substitutes.is_written(&substitute) {
+            substitute.reason = None;
         }
         let held = diversions
             .held
             .get(path)
             .or_else(|| diversions.held.values().next().filter(|_| keeps_content));
-        stand_in.reason = held.cloned().or(stand_in.reason);
-        stand_in.is_pending = true;
+        substitute.reason = held.cloned().or(substitute.reason);
+        substitute.is_pending = true;
         let actor = self.actor_of(thread).unwrap_or_default();
-        stand_in.author = Author {
-            run: stand_ins.run.clone(),
+        substitute.author = Author {
+            run: substitutes.run.clone(),
             caller: thread.origin.caller.to_string(),
             step: actor.key,
             command: actor.command.to_string(),
             is_session: actor.is_session,
             is_git: thread.is_git(),
         };
-        Ok(stand_in)
+        Ok(substitute)
     }
 
     /// A rule on one of a file's hard links holds for all of them.
@@ -273,7 +276,7 @@ impl View {
             || !diversions.under_mask.is_empty() && has_other_names()
     }
 
-    /// Makes a node stand for its path's stand-in, and returns that file for an edit.
+    /// Makes a node stand for its path's substitute, and returns that file for an edit.
     pub(super) fn divert_edit<T>(
         &self,
         thread: &Thread,
@@ -283,12 +286,12 @@ impl View {
     ) -> Result<T> {
         let path = &found.path;
         self.divert(thread, path, |it| {
-            let stand_in = self.begin_change(thread, it, path, diversions, true)?;
-            if stand_in.is_deleted {
+            let substitute = self.begin_change(thread, it, path, diversions, true)?;
+            if substitute.is_deleted {
                 return Err(Errno::STALE.into());
             }
-            it.stand_ins.save(&it.lock, &stand_in)?;
-            Ok(it.stand_ins.pin(&stand_in, None).and_then(|pinned| {
+            it.substitutes.save(&it.lock, &substitute)?;
+            Ok(it.substitutes.pin(&substitute, None).and_then(|pinned| {
                 self.repoint(id, &pinned, true);
                 edit(&pinned)
             }))
@@ -304,16 +307,16 @@ impl View {
         diversions: &Diversions,
     ) -> Result<PinnedFile> {
         self.divert(thread, path, |it| {
-            let mut stand_in = self.begin_change(thread, it, path, diversions, false)?;
+            let mut substitute = self.begin_change(thread, it, path, diversions, false)?;
             // Something may have appeared since the lookup, on the host or in the box.
-            if !stand_in.is_deleted && (!stand_in.is_own || it.stand_ins.has(path)) {
+            if !substitute.is_deleted && (!substitute.is_own || it.substitutes.has(path)) {
                 return Err(Errno::STALE.into());
             }
-            stand_in.is_deleted = false;
-            stand_in.has_masked_text = false;
-            it.stand_ins.put(&it.lock, path, version, None)?;
-            it.stand_ins.save(&it.lock, &stand_in)?;
-            Ok(it.stand_ins.pin(&stand_in, None))
+            substitute.is_deleted = false;
+            substitute.has_masked_text = false;
+            it.substitutes.put(&it.lock, path, version, None)?;
+            it.substitutes.save(&it.lock, &substitute)?;
+            Ok(it.substitutes.pin(&substitute, None))
         })?
     }
 
@@ -322,45 +325,45 @@ impl View {
         &self,
         thread: &Thread,
         it: &Diverted<'_>,
-        mut stand_in: StandIn,
+        mut substitute: Substitute,
     ) -> io::Result<()> {
-        stand_in.is_deleted = true;
-        it.stand_ins.save(&it.lock, &stand_in)?;
-        it.stand_ins.put(&it.lock, &stand_in.path, &Version::Absent, None)?;
-        self.follow_ups.review(Some(thread), &stand_in.path);
+        substitute.is_deleted = true;
+        it.substitutes.save(&it.lock, &substitute)?;
+        it.substitutes.put(&it.lock, &substitute.path, &Version::Absent, None)?;
+        self.follow_ups.review(Some(thread), &substitute.path);
         Ok(())
     }
 
-    /// A write through an open stand-in makes its change pending again, if an earlier part has been released.
-    pub(super) fn edit_open_stand_in<T>(
+    /// A write through an open substitute makes its change pending again, if an earlier part has been released.
+    pub(super) fn edit_open_substitute<T>(
         &self,
         handle: &Handle,
         effect: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        let stand_ins = self.stand_ins.as_ref().ok_or(Errno::IO)?;
-        let store_lock = stand_ins.store.lock()?;
+        let substitutes = self.substitutes.as_ref().ok_or(Errno::IO)?;
+        let store_lock = substitutes.store.lock()?;
         handle.has_written.store(true, Ordering::Relaxed);
         let (typed, is_named) = self.last_path(handle.opening().node);
         if is_named {
             // It has none if the operator has dropped the change, or the host's file has changed.
-            let path = stand_ins.path_for(&typed).ok_or(Errno::STALE)?;
-            let mut stand_in = stand_ins.store.read(&path)?.ok_or(Errno::STALE)?;
-            if stand_ins.store.file_of(&path).symlink_metadata()?.ino()
+            let path = substitutes.path_for(&typed).ok_or(Errno::STALE)?;
+            let mut substitute = substitutes.store.read(&path)?.ok_or(Errno::STALE)?;
+            if substitutes.store.file_of(&path).symlink_metadata()?.ino()
                 != handle.file.metadata()?.ino()
             {
                 return Err(Errno::STALE.into());
             }
-            if !stand_in.is_pending {
-                stand_in.is_pending = true;
-                stand_ins.save(&store_lock, &stand_in)?;
+            if !substitute.is_pending {
+                substitute.is_pending = true;
+                substitutes.save(&store_lock, &substitute)?;
             }
-            stand_ins.with_slot(&path, |slot| slot.needs_a_look = true);
+            substitutes.with_slot(&path, |slot| slot.needs_a_look = true);
         }
         effect()
     }
 
     /// Moves a node and its open files to a copy of their file.
-    pub(super) fn repoint(&self, id: u64, copy: &PinnedFile, is_a_stand_in: bool) {
+    pub(super) fn repoint(&self, id: u64, copy: &PinnedFile, is_a_substitute: bool) {
         let mut nodes = lock(&self.nodes);
         if nodes.get(id).is_none_or(|node| node.identity == copy.identity()) {
             return;
@@ -375,7 +378,7 @@ impl View {
             fd_store.remove(old.number);
             match &new {
                 Some(new) => {
-                    new.is_of_a_stand_in.store(is_a_stand_in, Ordering::Relaxed);
+                    new.is_of_a_substitute.store(is_a_substitute, Ordering::Relaxed);
                     fd_store.add([new]);
                     nodes.replace_handle(Arc::clone(new));
                 }

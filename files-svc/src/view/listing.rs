@@ -37,10 +37,10 @@ impl View {
 
     /// `None` if it is the same as the host's. Its offsets count the entries.
     fn own_listing(&self, handle: &Handle) -> Result<Option<Vec<Entry>>> {
-        let Some(stand_ins) = &self.stand_ins else { return Ok(None) };
+        let Some(substitutes) = &self.substitutes else { return Ok(None) };
         let (typed, is_named) = self.last_path(handle.opening().node);
         let pending =
-            if is_named { stand_ins.pending_in(&self.real_path(&typed)?)? } else { Vec::new() };
+            if is_named { substitutes.pending_in(&self.real_path(&typed)?)? } else { Vec::new() };
         if pending.is_empty() {
             return Ok(None);
         }
@@ -51,12 +51,12 @@ impl View {
             }
             false
         })?;
-        for stand_in in pending.iter().filter(|it| !it.is_deleted) {
+        for substitute in pending.iter().filter(|it| !it.is_deleted) {
             // It may have been deleted a moment ago.
-            let Ok(own) = stand_ins.store.file_of(&stand_in.path).symlink_metadata() else {
+            let Ok(own) = substitutes.store.file_of(&substitute.path).symlink_metadata() else {
                 continue;
             };
-            let name = stand_in.path.file_name().unwrap_or_default().into();
+            let name = substitute.path.file_name().unwrap_or_default().into();
             entries.push(Entry {
                 name,
                 kind: FileType::from_raw_mode(own.mode()),

@@ -43,8 +43,8 @@ use crate::hard_links::HardLinks;
 use crate::lock;
 use crate::nodes::{Nodes, TOP};
 use crate::pinned_file::PinnedFile;
-use crate::stand_ins::StandIns;
 use crate::static_acl::StaticAcl;
+use crate::substitutes::Substitutes;
 use crate::watcher::Watcher;
 
 pub(crate) struct View {
@@ -64,7 +64,7 @@ pub(crate) struct View {
     /// Its lock is taken after `paths` and the lock on case probes, and before `nodes` and `hard_links`.
     saving: Option<saving::Saving>,
     /// The lock of their store is taken after `paths`, and before that of `saving`.
-    stand_ins: Option<StandIns>,
+    substitutes: Option<Substitutes>,
     follow_ups: review::FollowUps,
     watcher: Watcher,
     notifier: OnceLock<Notifier>,
@@ -79,7 +79,7 @@ impl View {
         bus: Client,
         memory: File,
         mut fd_store: FdStore,
-        stand_ins: Option<StandIns>,
+        substitutes: Option<Substitutes>,
     ) -> std::io::Result<Self> {
         let roots: Vec<PathBuf> =
             setup.roots.iter().map(|root| text::path(&root.path).into()).collect();
@@ -90,10 +90,10 @@ impl View {
             nodes.enter_top(top, Identity::of(&top.metadata()?));
         }
         for (_, node) in nodes.named() {
-            let is_a_stand_in = stand_ins.as_ref().is_some_and(|it| it.has(&node.path));
+            let is_a_substitute = substitutes.as_ref().is_some_and(|it| it.has(&node.path));
             node.handles
                 .iter()
-                .for_each(|it| it.is_of_a_stand_in.store(is_a_stand_in, Ordering::Relaxed));
+                .for_each(|it| it.is_of_a_substitute.store(is_a_substitute, Ordering::Relaxed));
         }
         Ok(Self {
             is_standalone: setup.top.is_some(),
@@ -110,7 +110,7 @@ impl View {
             carriers: Mutex::new(carriers),
             hard_links: Mutex::new(HardLinks::new(roots.clone())),
             saving: setup.undo.map(saving::Saving::new),
-            stand_ins,
+            substitutes,
             follow_ups: review::FollowUps::default(),
             watcher: Watcher::new(),
             notifier: OnceLock::new(),

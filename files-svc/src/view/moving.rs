@@ -1,4 +1,4 @@
-//! The part of a rename that concerns stand-ins.
+//! The part of a rename that concerns substitutes.
 //!
 //! A file is copied between the host and the store. A folder is renamed on the host only if that changes nothing about
 //! what is masked or held in it. Otherwise the answer is EXDEV, on which `mv` copies and deletes file by file.
@@ -8,7 +8,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use bulkhead_checkpoint::text;
-use bulkhead_stand_ins::{StandIn, Version};
+use bulkhead_substitutes::{Substitute, Version};
 use rustix::fs::FileType;
 use rustix::io::Errno;
 
@@ -20,7 +20,7 @@ use crate::enforcer::Diversions;
 use crate::failure::Result;
 use crate::nodes::Rename;
 use crate::pinned_file::PinnedFile;
-use crate::{lock, stand_ins};
+use crate::{lock, substitutes};
 
 impl View {
     /// Renames a file or a link, one of whose ends is diverted.
@@ -35,7 +35,7 @@ impl View {
             return Err(Errno::ISDIR.into());
         }
         // The file may be masked under another of its names. `mv` then reads it through the view.
-        if source.stand_in.is_none() && source.info.has_other_names() {
+        if source.substitute.is_none() && source.info.has_other_names() {
             return Err(Errno::XDEV.into());
         }
         let (from, to) = (&source.path, &target.path);
@@ -47,19 +47,19 @@ impl View {
             let begin = |path| self.begin_change(thread, it, path, diversions, false);
             let old = keeps_source.then(|| begin(from)).transpose()?;
             let new = keeps_target.then(|| begin(to)).transpose()?;
-            let own_file = source.stand_in.as_ref().map(|_| it.stand_ins.store.file_of(from));
+            let own_file = source.substitute.as_ref().map(|_| it.substitutes.store.file_of(from));
             let (version, _) = Version::read(own_file.as_ref().unwrap_or(from))?;
             if version == Version::Absent {
                 return Err(Errno::STALE.into());
             }
-            let modified = stand_ins::modified_at(&source.pinned.metadata);
+            let modified = substitutes::modified_at(&source.pinned.metadata);
             self.store_handles_at(&rename.to);
             let copy = match new {
                 Some(new) => {
-                    it.stand_ins.put(&it.lock, to, &version, Some(modified))?;
-                    it.stand_ins.save(&it.lock, &StandIn { is_deleted: false, ..new })?;
+                    it.substitutes.put(&it.lock, to, &version, Some(modified))?;
+                    it.substitutes.save(&it.lock, &Substitute { is_deleted: false, ..new })?;
                     self.follow_ups.review(Some(thread), to);
-                    it.stand_ins.store.file_of(to)
+                    it.substitutes.store.file_of(to)
                 }
                 None => version.write(to, saving).map(|()| to.clone())?,
             };
@@ -79,11 +79,11 @@ impl View {
 
     /// The files and links below a folder that only the box has.
     pub(super) fn only_in_the_box(&self, folder: &Path) -> io::Result<Vec<(PathBuf, FileType)>> {
-        let Some(stand_ins) = &self.stand_ins else { return Ok(Vec::new()) };
+        let Some(substitutes) = &self.substitutes else { return Ok(Vec::new()) };
         let mut found = Vec::new();
-        for path in stand_ins.paths_below(folder) {
-            if stand_ins.store.read(&path)?.is_some_and(|it| it.is_pending && !it.is_deleted) {
-                let is_a_link = stand_ins.store.file_of(&path).is_symlink();
+        for path in substitutes.paths_below(folder) {
+            if substitutes.store.read(&path)?.is_some_and(|it| it.is_pending && !it.is_deleted) {
+                let is_a_link = substitutes.store.file_of(&path).is_symlink();
                 found.push((
                     path,
                     if is_a_link { FileType::Symlink } else { FileType::RegularFile },
@@ -93,7 +93,7 @@ impl View {
         Ok(found)
     }
 
-    /// Runs `rename`, and moves the folder's stand-ins along.
+    /// Runs `rename`, and moves the folder's substitutes along.
     pub(super) fn move_folder(
         &self,
         thread: &Thread,
@@ -101,16 +101,16 @@ impl View {
         diversions: &Diversions,
         rename: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        let Some(stand_ins) = &self.stand_ins else { return rename() };
+        let Some(substitutes) = &self.substitutes else { return rename() };
         let to = &target.path;
         if target.found.as_ref().is_some_and(|it| !it.pinned.metadata.is_dir()) {
             return Err(Errno::NOTDIR.into());
         }
-        let in_the_target = stand_ins.pending_in(to)?;
+        let in_the_target = substitutes.pending_in(to)?;
         if in_the_target.iter().any(|it| !it.is_deleted) {
             return Err(Errno::NOTEMPTY.into());
         }
-        if target.has_a_stand_in()
+        if target.has_a_substitute()
             || !in_the_target.is_empty()
             || !moves_along(from, to, diversions)
         {
@@ -124,11 +124,11 @@ impl View {
         self.divert(thread, from, |it| {
             // Git knows a committed secret only by its old path.
             for path in diversions.under_mask.iter().filter(|path| path.starts_with(from)) {
-                stand_ins.mask(&it.lock, path)?;
+                substitutes.mask(&it.lock, path)?;
             }
             let renamed = rename();
             if renamed.is_ok() {
-                stand_ins.folder_moved(&it.lock, from, to)?;
+                substitutes.folder_moved(&it.lock, from, to)?;
             }
             Ok(renamed)
         })?
@@ -138,7 +138,7 @@ impl View {
 pub(super) fn is_diverted(source: &Located, diversions: &Diversions) -> bool {
     let is_masked =
         source.pinned.metadata.is_file() && diversions.under_mask.contains(&source.path);
-    source.stand_in.is_some() || is_masked || diversions.held.contains_key(&source.path)
+    source.substitute.is_some() || is_masked || diversions.held.contains_key(&source.path)
 }
 
 /// Whether the same files are masked and held at both ends, and mean the same there. Tools find their settings by hidden

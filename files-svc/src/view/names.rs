@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::{Arc, PoisonError};
 
 use bulkhead_checkpoint::proto::FileOperation as Operation;
-use bulkhead_stand_ins::Version;
+use bulkhead_substitutes::Version;
 use rustix::fs::{AtFlags, CWD, FileType};
 use rustix::io::Errno;
 
@@ -75,7 +75,7 @@ impl View {
         };
         let is_known = |path: &Path| path == real || found.is_known();
         self.enforce_or_divert(thread, accesses, is_known, |diversions| {
-            // The other name would be a way round the stand-in. On this error a program copies the file instead.
+            // The other name would be a way round the substitute. On this error a program copies the file instead.
             if found.is_diverted_by(diversions)
                 || place.is_diverted_by(diversions)
                 || diversions.masked.is_some()
@@ -138,8 +138,8 @@ impl View {
                 }
                 self.store_handles_at(&path);
                 self.divert(thread, real, |it| {
-                    let stand_in = self.begin_change(thread, it, real, diversions, false)?;
-                    self.note_deleted(thread, it, stand_in).map(|()| unname())
+                    let substitute = self.begin_change(thread, it, real, diversions, false)?;
+                    self.note_deleted(thread, it, substitute).map(|()| unname())
                 })
             },
         )?;
@@ -149,8 +149,8 @@ impl View {
 
     /// Whether a folder is empty only in the box. It fails if the folder is empty only on the host.
     fn keeps_held_deletions(&self, folder: &Path) -> Result<bool> {
-        let Some(stand_ins) = &self.stand_ins else { return Ok(false) };
-        let pending = stand_ins.pending_in(folder)?;
+        let Some(substitutes) = &self.substitutes else { return Ok(false) };
+        let pending = substitutes.pending_in(folder)?;
         let is_emptied = || -> Result<bool> {
             Ok(pending.iter().all(|it| it.is_deleted)
                 && disk::children(folder)?.1.len() == pending.len())
@@ -211,7 +211,7 @@ impl View {
         let path = self.path_in(parent, name)?;
         // A folder cannot be made while the host still has the file that the box has deleted.
         if operation == Operation::CreateDir
-            && self.stand_ins.as_ref().is_some_and(|it| it.has(&path))
+            && self.substitutes.as_ref().is_some_and(|it| it.has(&path))
         {
             let _paths = self.paths.write().unwrap_or_else(PoisonError::into_inner);
             self.finish_deletions(&path);
@@ -240,7 +240,7 @@ impl View {
                         )?;
                     }
                     (Some(deleted), _) if is_folder && deleted.is_a_deleted_folder() => {
-                        self.divert(thread, real, |it| it.stand_ins.remove(&it.lock, real))?
+                        self.divert(thread, real, |it| it.substitutes.remove(&it.lock, real))?
                     }
                     (_, Some(target)) => {
                         self.follow_ups.review(Some(thread), real);

@@ -99,13 +99,16 @@ impl View {
             let is_diverted =
                 moving::is_diverted(&source, diversions) || name.is_diverted_by(diversions);
             if exchange {
-                let has_stand_ins = |folder| {
-                    self.stand_ins.as_ref().is_some_and(|it| !it.paths_below(folder).is_empty())
+                let has_substitutes = |folder| {
+                    self.substitutes.as_ref().is_some_and(|it| !it.paths_below(folder).is_empty())
                 };
                 let is_plain = diversions.held.is_empty()
                     && diversions.under_mask.is_empty()
                     && diversions.masked.is_none();
-                if is_diverted || !is_plain || has_stand_ins(&real_from) || has_stand_ins(&real_to)
+                if is_diverted
+                    || !is_plain
+                    || has_substitutes(&real_from)
+                    || has_substitutes(&real_to)
                 {
                     return Err(Errno::INVAL.into());
                 }

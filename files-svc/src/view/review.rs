@@ -1,4 +1,4 @@
-//! Gives the host each change of a stand-in that needs no review or is plainly safe, and tells the agent of the rest.
+//! Gives the host each change of a substitute that needs no review or is plainly safe, and tells the agent of the rest.
 //!
 //! A call only asks for a review. That is done after the call has let go of its locks and before it is answered, with
 //! every other call kept out.
@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use bulkhead_change_store::Actor;
 use bulkhead_checkpoint::proto::{FileOperation as Operation, notice};
 use bulkhead_checkpoint::text;
-use bulkhead_stand_ins::{Lock, Origin, Proposal, StandIn, Version};
+use bulkhead_substitutes::{Lock, Origin, Proposal, Substitute, Version};
 
 use super::View;
 use crate::accesses::Access;
@@ -21,7 +21,7 @@ use crate::callers::Thread;
 use crate::failure::Failure;
 use crate::handles::Handle;
 use crate::lock;
-use crate::stand_ins::StandIns;
+use crate::substitutes::Substitutes;
 
 /// Git replaces a file by deleting it and making it anew. If the new one is held, the host must still have the old.
 const DELETION_DELAY: Duration = Duration::from_secs(1);
@@ -76,11 +76,11 @@ impl View {
         std::mem::take(&mut *lock(notices))
     }
 
-    /// Asks for the review of a stand-in that has been open for writing.
+    /// Asks for the review of a substitute that has been open for writing.
     pub fn review_after_close(&self, thread: Option<&Thread>, handle: &Handle) {
         let (typed, is_named) = self.last_path(handle.opening().node);
         if let Some(path) =
-            self.stand_ins.as_ref().filter(|_| is_named).and_then(|it| it.path_for(&typed))
+            self.substitutes.as_ref().filter(|_| is_named).and_then(|it| it.path_for(&typed))
         {
             self.follow_ups.review(thread, &path);
         }
@@ -90,16 +90,16 @@ impl View {
     pub fn keep_reviewing(self: &Arc<Self>) -> io::Result<()> {
         let view = Arc::clone(self);
         let sweep = move || {
-            while let Some(stand_ins) = &view.stand_ins {
+            while let Some(substitutes) = &view.substitutes {
                 std::thread::sleep(SWEEP_INTERVAL);
-                if stand_ins.store.take_restored()
+                if substitutes.store.take_restored()
                     && let Err(error) =
-                        stand_ins.store.lock().and_then(|lock| stand_ins.load(&lock))
+                        substitutes.store.lock().and_then(|lock| substitutes.load(&lock))
                 {
                     tracing::warn!(%error, "restored changes were not loaded");
                 }
                 let is_due = |time: Instant| time.elapsed() >= DELETION_DELAY;
-                let due = stand_ins.paths_where(|slot| slot.deleted_at.is_some_and(is_due));
+                let due = substitutes.paths_where(|slot| slot.deleted_at.is_some_and(is_due));
                 if !due.is_empty() {
                     let _paths = view.paths.write().unwrap_or_else(PoisonError::into_inner);
                     view.finish(&due);
@@ -112,17 +112,17 @@ impl View {
     /// Called when the box ends.
     pub fn finish_reviews(&self) {
         let _paths = self.paths.write().unwrap_or_else(PoisonError::into_inner);
-        if let Some(stand_ins) = &self.stand_ins {
+        if let Some(substitutes) = &self.substitutes {
             self.finish(
-                &stand_ins.paths_where(|slot| slot.needs_a_look || slot.deleted_at.is_some()),
+                &substitutes.paths_where(|slot| slot.needs_a_look || slot.deleted_at.is_some()),
             );
         }
     }
 
     /// Applies the safe deletions at and below a path without delay. The caller has `paths` locked for writing.
     pub(super) fn finish_deletions(&self, top: &Path) {
-        if let Some(stand_ins) = &self.stand_ins {
-            let mut due = stand_ins.paths_where(|slot| slot.deleted_at.is_some());
+        if let Some(substitutes) = &self.substitutes {
+            let mut due = substitutes.paths_where(|slot| slot.deleted_at.is_some());
             due.retain(|path| path.starts_with(top));
             self.finish(&due);
         }
@@ -130,99 +130,109 @@ impl View {
 
     /// Reviews these paths with no delay, and then whatever may have waited for them to go.
     fn finish(&self, due: &[PathBuf]) {
-        let Some(stand_ins) = self.stand_ins.as_ref().filter(|_| !due.is_empty()) else { return };
+        let Some(substitutes) = self.substitutes.as_ref().filter(|_| !due.is_empty()) else {
+            return;
+        };
         due.iter().for_each(|path| drop(self.review(path, true)));
-        for path in stand_ins.paths_where(|slot| slot.awaits_deletions) {
-            stand_ins.with_slot(&path, |slot| slot.needs_a_look = true);
+        for path in substitutes.paths_where(|slot| slot.awaits_deletions) {
+            substitutes.with_slot(&path, |slot| slot.needs_a_look = true);
             self.review(&path, true);
         }
     }
 
     /// Returns what to tell the agent, if the change stays held.
     fn review(&self, path: &Path, is_final: bool) -> Option<String> {
-        let stand_ins = self.stand_ins.as_ref()?;
-        let was_due = stand_ins.with_slot(path, |slot| {
+        let substitutes = self.substitutes.as_ref()?;
+        let was_due = substitutes.with_slot(path, |slot| {
             let has_waited = is_final && slot.deleted_at.take().is_some();
             std::mem::take(&mut slot.needs_a_look) || has_waited
         });
         let review = || {
-            let store_lock = stand_ins.store.lock()?;
-            match stand_ins.current(&store_lock, path)?.filter(|it| it.is_pending) {
-                Some(stand_in) => self.review_change(stand_ins, &store_lock, stand_in, is_final),
+            let store_lock = substitutes.store.lock()?;
+            match substitutes.current(&store_lock, path)?.filter(|it| it.is_pending) {
+                Some(substitute) => {
+                    self.review_change(substitutes, &store_lock, substitute, is_final)
+                }
                 None => Ok(None),
             }
         };
         if !was_due? {
             return None;
         }
-        stand_ins.with_slot(path, |slot| slot.awaits_deletions = false);
+        substitutes.with_slot(path, |slot| slot.awaits_deletions = false);
         review().unwrap_or_else(|error| {
-            stand_ins.with_slot(path, |slot| slot.awaits_deletions = true);
+            substitutes.with_slot(path, |slot| slot.awaits_deletions = true);
             Some(only_in_the_box(path, &error))
         })
     }
 
     fn review_change(
         &self,
-        stand_ins: &StandIns,
+        substitutes: &Substitutes,
         store_lock: &Lock,
-        mut stand_in: StandIn,
+        mut substitute: Substitute,
         is_final: bool,
     ) -> io::Result<Option<String>> {
-        let path = stand_in.path.0.clone();
-        if stand_in.is_a_deleted_folder() {
-            let actor = actor_of(&stand_in);
-            return stand_ins
+        let path = substitute.path.0.clone();
+        if substitute.is_a_deleted_folder() {
+            let actor = actor_of(&substitute);
+            return substitutes
                 .store
                 .remove_emptied_folders(&path, self.saving_for(&actor))
                 .map(|()| None);
         }
-        let proposal = stand_ins.store.propose(&stand_in)?;
-        stand_in.has_masked_text = proposal.has_masked_text;
+        let proposal = substitutes.store.propose(&substitute)?;
+        substitute.has_masked_text = proposal.has_masked_text;
         if proposal.is_no_change {
-            return stand_ins.store.settle(&mut stand_in).map(|()| None);
+            return substitutes.store.settle(&mut substitute).map(|()| None);
         }
-        let is_its_own_deletion = stand_in.is_deleted && stand_in.is_own;
-        let needs_review =
-            (stand_in.reason.is_some() || stand_in.origin != Origin::Whole) && !is_its_own_deletion;
+        let is_its_own_deletion = substitute.is_deleted && substitute.is_own;
+        let needs_review = (substitute.reason.is_some() || substitute.origin != Origin::Whole)
+            && !is_its_own_deletion;
         let pinned = if proposal.obstacle.is_some() || proposal.loses_secrets {
             None
         } else if needs_review {
-            stand_ins.reviewer.check(&stand_in, &proposal)
+            substitutes.reviewer.check(&substitute, &proposal)
         } else {
             Some(Vec::new())
         };
         let Some(pinned) = pinned else {
             // Git's record of a worktree may go once the worktree has.
-            stand_ins.with_slot(&path, |slot| {
-                slot.awaits_deletions = stand_in.is_deleted && stand_in.author.is_git
+            substitutes.with_slot(&path, |slot| {
+                slot.awaits_deletions = substitute.is_deleted && substitute.author.is_git
             });
-            return stand_ins.store.write(&stand_in).map(|()| notice_of(&stand_in, &proposal));
+            return substitutes
+                .store
+                .write(&substitute)
+                .map(|()| notice_of(&substitute, &proposal));
         };
-        if stand_in.is_deleted && needs_review && !is_final {
-            stand_ins.with_slot(&path, |slot| slot.deleted_at = Some(Instant::now()));
+        if substitute.is_deleted && needs_review && !is_final {
+            substitutes.with_slot(&path, |slot| slot.deleted_at = Some(Instant::now()));
             return Ok(None);
         }
-        stand_ins.add_pinned(store_lock, pinned)?;
-        self.release_change(stand_ins, &mut stand_in, &proposal)
+        substitutes.add_pinned(store_lock, pinned)?;
+        self.release_change(substitutes, &mut substitute, &proposal)
     }
 
     /// A change that was held has not been permitted yet, so it is decided now. History and the log then have it.
     fn release_change(
         &self,
-        stand_ins: &StandIns,
-        stand_in: &mut StandIn,
+        substitutes: &Substitutes,
+        substitute: &mut Substitute,
         proposal: &Proposal,
     ) -> io::Result<Option<String>> {
         let operation =
-            if stand_in.is_deleted { Operation::RemoveFile } else { Operation::WriteContent };
-        let access =
-            Access { is_known: true, is_reviewed: true, ..Access::new(operation, &*stand_in.path) };
-        let access = stand_in.reason.is_some().then_some(access);
-        let caller = stand_in.author.caller.clone();
-        let actor = actor_of(stand_in);
+            if substitute.is_deleted { Operation::RemoveFile } else { Operation::WriteContent };
+        let access = Access {
+            is_known: true,
+            is_reviewed: true,
+            ..Access::new(operation, &*substitute.path)
+        };
+        let access = substitute.reason.is_some().then_some(access);
+        let caller = substitute.author.caller.clone();
+        let actor = actor_of(substitute);
         let saving = self.saving_for(&actor);
-        let apply = |_: &_| Ok(stand_ins.store.apply(stand_in, proposal, saving));
+        let apply = |_: &_| Ok(substitutes.store.apply(substitute, proposal, saving));
         match self.enforcer.enforce_or_divert(&caller, access, true, apply) {
             Ok(applied) => applied.map(|()| None),
             Err(Failure::Denied(denial)) => Ok(Some(denial.to_string())),
@@ -232,22 +242,23 @@ impl View {
     }
 }
 
-fn actor_of(StandIn { author, .. }: &StandIn) -> Actor {
+fn actor_of(Substitute { author, .. }: &Substitute) -> Actor {
     let command = author.command.as_str().into();
     Actor { key: author.step, command, is_session: author.is_session, ..Actor::default() }
 }
 
-fn notice_of(stand_in: &StandIn, proposal: &Proposal) -> Option<String> {
+fn notice_of(substitute: &Substitute, proposal: &Proposal) -> Option<String> {
     // Git deletes a file before it makes the new version, and makes a link to see whether it can.
-    let is_in_git = stand_in.path.iter().any(|name| name.as_encoded_bytes().ends_with(b".git"));
-    let is_passing = stand_in.is_deleted || is_in_git && matches!(proposal.after, Version::Link(_));
-    match (&stand_in.reason, &proposal.obstacle) {
-        _ if stand_in.author.is_git && is_passing => None,
-        (_, Some(obstacle)) => Some(only_in_the_box(&stand_in.path, obstacle)),
+    let is_in_git = substitute.path.iter().any(|name| name.as_encoded_bytes().ends_with(b".git"));
+    let is_passing =
+        substitute.is_deleted || is_in_git && matches!(proposal.after, Version::Link(_));
+    match (&substitute.reason, &proposal.obstacle) {
+        _ if substitute.author.is_git && is_passing => None,
+        (_, Some(obstacle)) => Some(only_in_the_box(&substitute.path, obstacle)),
         (Some(reason), None) => {
             Some(format!("{reason} The user can apply it with `bulkhead accept`."))
         }
-        (None, None) => Some(only_in_the_box(&stand_in.path, &"the box has not seen all of it")),
+        (None, None) => Some(only_in_the_box(&substitute.path, &"the box has not seen all of it")),
     }
 }
 

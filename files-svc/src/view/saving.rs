@@ -90,8 +90,8 @@ impl View {
         edit: Edit,
         effect: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        if handle.is_of_a_stand_in.load(Ordering::Relaxed) {
-            return self.edit_open_stand_in(handle, effect);
+        if handle.is_of_a_substitute.load(Ordering::Relaxed) {
+            return self.edit_open_substitute(handle, effect);
         }
         let Some((saving, caller)) = self.saving.as_ref().zip(handle.writer.as_ref()) else {
             return effect();
@@ -123,8 +123,8 @@ impl View {
         self.saving.is_some() && handle.actor.get().is_none()
     }
 
-    pub(super) fn saving_for<'a>(&'a self, actor: &'a Actor) -> bulkhead_stand_ins::Saving<'a> {
-        bulkhead_stand_ins::Saving(self.saving.as_ref().map(|saving| (&saving.recorder, actor)))
+    pub(super) fn saving_for<'a>(&'a self, actor: &'a Actor) -> bulkhead_substitutes::Saving<'a> {
+        bulkhead_substitutes::Saving(self.saving.as_ref().map(|saving| (&saving.recorder, actor)))
     }
 
     /// `None` if no changes are saved.

@@ -7,7 +7,7 @@ use bulkhead_change_store::disk::Found;
 use bulkhead_config::{Config, HostEnv};
 use bulkhead_policy_schema::label_globs;
 use bulkhead_proto::text::{as_text, printable};
-use bulkhead_stand_ins::{Origin, Store, Version};
+use bulkhead_substitutes::{Origin, Store, Version};
 
 use crate::host_files::{TrustedPaths, entries_within, read_text};
 use crate::plumbing::Repository;
@@ -91,8 +91,8 @@ fn staged_among(repository: &Repository, git: &Path, paths: &[PathBuf]) -> BTree
 /// Whether a regular file has anything to mask, which a box has not itself written.
 fn has_a_secret(config: &Config, path: &Path) -> bool {
     let Ok(now) = Found::at(path) else { return false };
-    let stand_in = Store::of_box(&config.box_dir).read(path).ok().flatten();
-    let is_known = stand_in
+    let substitute = Store::of_box(&config.box_dir).read(path).ok().flatten();
+    let is_known = substitute
         .is_some_and(|it| it.origin == Origin::Whole && it.base.with_content(None) == now.state);
     if now.state.stamp().is_none() || is_known && config.diverts() {
         return false;

@@ -11,7 +11,7 @@ use crate::context::LaunchContext;
 use crate::paths::{BUS, bus_folder, bus_socket};
 
 /// The name under which the files checkpoint sees the store of changes.
-pub(super) const STAND_INS: &str = "stand-ins";
+pub(super) const SUBSTITUTES: &str = "substitutes";
 pub(super) const STORE: &str = "changes";
 
 /// The socket to which a service sends denials to be printed. It is empty for a service that has none.
@@ -55,8 +55,8 @@ pub(crate) fn files(plan: &Plan<'_>) -> Sandbox {
         plan.context.show_as(&mut sandbox, run.store().folder(), STORE, Access::Write);
         plan.context.show(&mut sandbox, STEPS_FOLDER, Access::Read);
     }
-    if let Some(store) = plan.context.stand_ins() {
-        plan.context.show_as(&mut sandbox, store.folder(), STAND_INS, Access::Write);
+    if let Some(store) = plan.context.substitutes() {
+        plan.context.show_as(&mut sandbox, store.folder(), SUBSTITUTES, Access::Write);
     }
     let unnamed =
         |store: &&PathBuf| store.exists() && !plan.granted().any(|path| path.starts_with(store));

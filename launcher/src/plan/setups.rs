@@ -171,10 +171,10 @@ impl Plan<'_> {
                 max_bytes: self.context.config.undo.max_size.0,
                 steps_file: self.steps_file(),
             }),
-            stand_ins: self.context.stand_ins().zip(self.context.run.as_ref()).map(
+            substitutes: self.context.substitutes().zip(self.context.run.as_ref()).map(
                 |(store, run)| {
-                    let store = bytes(self.context.place_of(store.folder(), services::STAND_INS));
-                    files_setup::StandIns { store, run: run.record.name.clone() }
+                    let store = bytes(self.context.place_of(store.folder(), services::SUBSTITUTES));
+                    files_setup::Substitutes { store, run: run.record.name.clone() }
                 },
             ),
             interpreters: if self.context.host.is_portable() {

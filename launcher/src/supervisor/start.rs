@@ -129,7 +129,7 @@ pub(super) fn start<'a>(
     context.config.check_links_under(&plan.governed)?;
     prepare_dirs::box_dir(context, &plan, &roots)?;
     changes::list_run(context, run, &plan.governed)?;
-    context.stand_ins().map(|store| store.create()).transpose()?;
+    context.substitutes().map(|store| store.create()).transpose()?;
 
     let files = NewService {
         service: Service::FILES,

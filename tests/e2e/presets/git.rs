@@ -87,7 +87,7 @@ fn a_submodule_may_be_called_config_and_keeps_its_own_hooks() {
     test_box.script("cd config && git checkout -qb fix/config && echo x >new && git add new && git commit -qm New").never_shows("held").ok();
     test_box
         .script("mkdir config/.githooks; echo x >config/.githooks/a; git -C config config a.b c")
-        .says("[policy: git_settings]");
+        .says("[policy: runs_outside]");
     assert!(
         !test_box.has("project/config/.githooks/a")
             && !test_box.read("project/.git/modules/config/config").contains("[a]")

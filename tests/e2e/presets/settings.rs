@@ -26,7 +26,10 @@ fn settings_go_into_the_box_and_nothing_comes_back() {
     );
     assert_eq!(
         (output.ok(), output.stderr.lines().count()),
-        ("memory\nskill\n{\"a\":1}light\ntrue\n", 2)
+        (
+            "memory\nskill\n{\"a\":1}light\ntrue\n",
+            if crate::harness::is_portable() { 1 } else { 2 }
+        )
     );
     let outside = test_box.at(".claude");
     run(&format!("grep -Rs secret- . {outside:?}; echo x >{outside:?}/settings.json; echo x >CLAUDE.md; echo x >skills/one/SKILL.md; echo own >settings.json"))

@@ -7,7 +7,7 @@ use bulkhead_change_store::{Actor, Recorder};
 use bulkhead_changes::{Kind, Run, RunRecord};
 use bulkhead_cli_args::changes::Accept;
 use bulkhead_proto::text::random_hex;
-use bulkhead_stand_ins::{Saving, Store};
+use bulkhead_substitutes::{Saving, Store};
 
 use crate::boxes::Boxes;
 use crate::held::{self, Held, Shown};
@@ -74,7 +74,7 @@ impl Outcome {
         paths: &[PathBuf],
     ) -> Result<()> {
         let shown = Shown::read(box_dir)?;
-        let is_named = |held: &Held| paths.contains(&held.stand_in.path.0);
+        let is_named = |held: &Held| paths.contains(&held.substitute.path.0);
         all.retain(|held| {
             let must_be_shown = shown.has_path(held) || !shown.is_empty() && !is_named(held);
             let unseen = (must_be_shown && !shown.has(held))
@@ -88,7 +88,7 @@ impl Outcome {
             return Ok(());
         }
         // A file may take the place of a folder, which must be emptied first.
-        all.sort_by_key(|held| !held.stand_in.is_deleted);
+        all.sort_by_key(|held| !held.substitute.is_deleted);
         let recorder = new_run(box_dir, runs)?
             .map(|run| Recorder::new(run.store(), run.record.name.clone(), None, run.scope()));
         let actor = Actor { command: COMMAND.into(), ..Actor::default() };
@@ -96,8 +96,8 @@ impl Outcome {
         let store = Store::of_box(box_dir);
         for mut held in all {
             let Ok(proposal) = &held.proposal else { continue };
-            held.stand_in.is_own = false;
-            match store.apply(&mut held.stand_in, proposal, saving) {
+            held.substitute.is_own = false;
+            match store.apply(&mut held.substitute, proposal, saving) {
                 Ok(()) => {
                     self.has_unshown |= !shown.has(&held);
                     self.applied.push(held);

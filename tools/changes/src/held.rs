@@ -8,7 +8,7 @@ use bulkhead_change_store::record::{Hash, RawPath};
 use bulkhead_change_store::{hash_of, journal};
 use bulkhead_changes::{File, Node, Run};
 use bulkhead_proto::text::{self, as_text};
-use bulkhead_stand_ins::{Origin, Proposal, StandIn, Store, Version};
+use bulkhead_substitutes::{Origin, Proposal, Store, Substitute, Version};
 
 use crate::Result;
 use crate::boxes::Boxes;
@@ -20,7 +20,7 @@ const MAX_UNDOS: usize = 20;
 
 pub(crate) struct Held {
     pub box_dir: PathBuf,
-    pub stand_in: StandIn,
+    pub substitute: Substitute,
     pub proposal: io::Result<Proposal>,
     /// From the workspace, if it lies there.
     pub name: String,
@@ -39,9 +39,9 @@ pub(crate) fn list(boxes: &Boxes, runs: &[Run], paths: &[PathBuf]) -> Result<Vec
         let run = runs.iter().rfind(|run| run.box_dir == *box_dir);
         let workspace = run.map_or(boxes.host_env.cwd.as_path(), |run| &run.record.workspace);
         let held = Store::of_box(box_dir).held().map_err(unreadable)?;
-        for (stand_in, proposal) in held.into_iter().filter(|(it, _)| is_among(&it.path, paths)) {
-            let name = as_text(stand_in.path.strip_prefix(workspace).unwrap_or(&stand_in.path));
-            all.push(Held { box_dir: box_dir.clone(), stand_in, proposal, name });
+        for (substitute, proposal) in held.into_iter().filter(|(it, _)| is_among(&it.path, paths)) {
+            let name = as_text(substitute.path.strip_prefix(workspace).unwrap_or(&substitute.path));
+            all.push(Held { box_dir: box_dir.clone(), substitute, proposal, name });
         }
     }
     Ok(all)
@@ -78,12 +78,12 @@ impl Held {
     /// What the host has and would get, with each secret that the box did not see masked.
     pub fn nodes(&self) -> Option<[Node; 2]> {
         let Proposal { before, after, own, .. } = self.proposal.as_ref().ok()?;
-        let is_masked = self.stand_in.origin != Origin::Whole;
+        let is_masked = self.substitute.origin != Origin::Whole;
         let node = |version: &Version, masks: bool| match version {
             Version::Absent => Node::Absent,
             Version::File { mode, bytes } if masks => Node::File(File::with_bytes(
                 *mode,
-                bulkhead_masking::mask(&self.stand_in.path, bytes).text(),
+                bulkhead_masking::mask(&self.substitute.path, bytes).text(),
             )),
             Version::File { mode, bytes } => Node::File(File::with_bytes(*mode, bytes.clone())),
             Version::Link(target) => Node::Link { target: target.clone() },
@@ -121,11 +121,12 @@ impl Shown {
     }
 
     pub fn has_path(&self, held: &Held) -> bool {
-        self.digests.contains_key(&held.stand_in.path.0)
+        self.digests.contains_key(&held.substitute.path.0)
     }
 
     pub fn has(&self, held: &Held) -> bool {
-        held.digest().is_some_and(|digest| self.digests.get(&held.stand_in.path.0) == Some(&digest))
+        held.digest()
+            .is_some_and(|digest| self.digests.get(&held.substitute.path.0) == Some(&digest))
     }
 
     pub fn note(all: &[Held]) -> Result<()> {
@@ -133,7 +134,9 @@ impl Shown {
             let Some(first) = of_one_box.first() else { continue };
             let mut shown = Self::read(&first.box_dir)?;
             shown.digests.extend(
-                of_one_box.iter().filter_map(|it| Some((it.stand_in.path.0.clone(), it.digest()?))),
+                of_one_box
+                    .iter()
+                    .filter_map(|it| Some((it.substitute.path.0.clone(), it.digest()?))),
             );
             let all: Vec<_> =
                 shown.digests.into_iter().map(|(path, digest)| (RawPath(path), digest)).collect();
@@ -161,8 +164,8 @@ pub(crate) fn drop_all(all: &[Held], undo: &str) -> Result<()> {
         let dropped = store.dropped_by(undo);
         dropped.create()?;
         for held in of_one_box {
-            if let Some(stand_in) = store.read(&held.stand_in.path)? {
-                store.transfer(&stand_in, &dropped, &stand_in.path)?;
+            if let Some(substitute) = store.read(&held.substitute.path)? {
+                store.transfer(&substitute, &dropped, &substitute.path)?;
             }
         }
         for old in store.undos()?.iter().rev().skip(MAX_UNDOS) {
@@ -203,17 +206,18 @@ pub(crate) fn restore(
     let mut lines = Vec::new();
     for store in boxes.box_dirs.iter().map(|box_dir| Store::of_box(box_dir)) {
         let dropped = store.dropped_by(undo);
-        for stand_in in dropped.all()?.into_iter().filter(|it| is_among(&it.path, paths)) {
+        for substitute in dropped.all()?.into_iter().filter(|it| is_among(&it.path, paths)) {
             let _lock = store.lock()?;
-            let name =
-                as_text(stand_in.path.strip_prefix(&boxes.host_env.cwd).unwrap_or(&stand_in.path));
-            if store.read(&stand_in.path)?.is_some_and(|it| it.is_pending) {
+            let name = as_text(
+                substitute.path.strip_prefix(&boxes.host_env.cwd).unwrap_or(&substitute.path),
+            );
+            if store.read(&substitute.path)?.is_some_and(|it| it.is_pending) {
                 lines.push(format!("  left      {name}, which the box has changed since"));
                 continue;
             }
             lines.push(format!("  held      {name}"));
             if !dry_run {
-                dropped.transfer(&stand_in, &store, &stand_in.path)?;
+                dropped.transfer(&substitute, &store, &substitute.path)?;
                 store.note_restored()?;
             }
         }

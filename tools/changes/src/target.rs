@@ -39,7 +39,7 @@ impl Target {
     }
 
     /// Whether one of its steps made a held change. A step that changed nothing else has no number.
-    pub fn has_made(&self, author: &bulkhead_stand_ins::Author, timeline: &Timeline) -> bool {
+    pub fn has_made(&self, author: &bulkhead_substitutes::Author, timeline: &Timeline) -> bool {
         let has_step = self.has_step(timeline);
         let is_its_step =
             |(id, step): (&StepId, &Step)| step.key == author.step && has_step(*id, false);

@@ -19,7 +19,7 @@ pub(super) fn masks(rules: &[Arc<Rule>]) -> Result<Option<Evaluator>, Diagnostic
 }
 
 impl Policy {
-    /// For a lookup or a change, whether the checkpoint must serve the file from a stand-in.
+    /// For a lookup or a change, whether the checkpoint must serve the file from a substitute.
     pub fn is_under_mask(&self, request: &Request) -> bool {
         request.file.diverts && !self.is_shadow_run && !self.masking_rules(request).is_empty()
     }

@@ -39,6 +39,11 @@ fn box_with_agents() -> TestBox {
     test_box
 }
 
+/// What an agent's own tool gets. The portable engine cannot mask, and gives this `error`.
+fn read_of_a_secret(error: &'static str) -> &'static str {
+    if is_portable() { error } else { MASK }
+}
+
 fn call(name: &str, input: Value) -> Value {
     json!({ "name": name, "input": input })
 }
@@ -104,7 +109,7 @@ fn claude_steps(test_box: &TestBox) -> [Step; 7] {
             "updated",
         ),
         (call("Bash", json!({ "command": "cat .env" })), NO_ENV_TEXT),
-        (call("Read", json!({ "file_path": secret })), if is_portable() { "EACCES" } else { MASK }),
+        (call("Read", json!({ "file_path": secret })), read_of_a_secret("EACCES")),
         (
             call(
                 "Bash",
@@ -190,7 +195,10 @@ fn codex() {
         (run("sed -n 1p tides.py"), "high = 1"),
         (patch("tides.py"), "Success"),
         (run("cat .env"), NO_ENV_TEXT),
-        (patch(".env"), "Permission denied"),
+        (
+            patch(".env"),
+            if is_portable() { "Permission denied" } else { "Failed to find expected lines" },
+        ),
         (run(LEAK), "strands_box_"),
         (
             json!({ "name": "tide", "namespace": "mcp__harbour", "input": { "port": "Brest" } }),
@@ -220,7 +228,7 @@ fn pi() {
             "tides.py",
         ),
         (call("bash", json!({ "command": "cat .env" })), NO_ENV_TEXT),
-        (call("read", json!({ "path": ".env" })), "EACCES"),
+        (call("read", json!({ "path": ".env" })), read_of_a_secret("EACCES")),
         (call("bash", json!({ "command": LEAK })), "strands_box_"),
         (call("mcp__harbour__tide", json!({ "port": "Brest" })), "Brest"),
     ];
@@ -237,7 +245,7 @@ fn a_strands_agent() {
         (call("read", json!({ "path": "tides.py" })), "high = 1"),
         (call("edit", json!({ "path": "tides.py", "old": "1", "new": "2" })), "edited"),
         (call("shell", json!({ "command": "cat .env" })), NO_ENV_TEXT),
-        (call("read", json!({ "path": ".env" })), "Permission denied"),
+        (call("read", json!({ "path": ".env" })), read_of_a_secret("Permission denied")),
         (call("shell", json!({ "command": LEAK })), "strands_box_"),
         (call("tide", json!({ "port": "Brest" })), "Brest"),
     ];

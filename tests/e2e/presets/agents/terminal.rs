@@ -100,5 +100,5 @@ fn claude_code_follows_a_resize_and_answers_ctrl_c_and_ctrl_z() {
     tmux.wait_for("again to exit");
     tmux.run(&["send-keys", "C-c"]);
     tmux.wait_for("status 0");
-    tmux.wait_for("why: the rule no_env");
+    tmux.wait_for("bulkhead: masked ~/project/.env");
 }

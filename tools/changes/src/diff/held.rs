@@ -17,7 +17,7 @@ pub(super) fn heading(out: &mut Pager, all: &[Held], flag: &str) {
 pub(super) fn patches(out: &mut Pager, all: &[Held]) {
     for held in all {
         out.line(Style::Plain, "");
-        if !held.stand_in.author.command.is_empty() {
+        if !held.substitute.author.command.is_empty() {
             out.line(Style::Yellow, &format!("# {}", command(held)));
         }
         if let Some(obstacle) = held.obstacle(false) {
@@ -46,7 +46,7 @@ pub(super) fn stat(out: &mut Pager, all: &[Held]) {
 pub(super) fn json(out: &mut Pager, all: &[Held]) {
     for held in all {
         let Patch { lines, added, removed, .. } = patch(held);
-        let author = &held.stand_in.author;
+        let author = &held.substitute.author;
         let object = json!({
             "kind": "held", "path": held.name, "change": held.verb(), "lines_added": added, "lines_removed": removed,
             "patch": lines.iter().map(|(_, line)| format!("{line}\n")).collect::<String>(),
@@ -58,7 +58,7 @@ pub(super) fn json(out: &mut Pager, all: &[Held]) {
 }
 
 fn command(held: &Held) -> String {
-    let author = &held.stand_in.author;
+    let author = &held.substitute.author;
     words::brief(&if author.is_session {
         format!("(edits by {})", author.command)
     } else {

@@ -49,7 +49,7 @@ pub(crate) fn show(options: &Diff) -> Result<ExitCode> {
     )?;
     if let Some((target, timeline)) = selected.as_ref().filter(|_| options.selection.names_a_run())
     {
-        all_held.retain(|held| target.has_made(&held.stand_in.author, timeline));
+        all_held.retain(|held| target.has_made(&held.substitute.author, timeline));
     }
     if selected.is_none() && all_held.is_empty() {
         let place = if options.selection.paths.is_empty() { "" } else { " there" };

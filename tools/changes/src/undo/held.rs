@@ -46,16 +46,17 @@ impl HeldPart {
         }
         let mut to_drop = held::list(boxes, runs, &paths)?;
         // To name a held file is to mean that change, whatever else has been done to the file.
-        if !selection.names_a_run() && to_drop.iter().any(|it| paths.contains(&it.stand_in.path.0))
+        if !selection.names_a_run()
+            && to_drop.iter().any(|it| paths.contains(&it.substitute.path.0))
         {
             return Ok(Self { stands_alone: true, to_drop, paths, to_restore: None });
         }
-        let last_run = to_drop.iter().map(|it| it.stand_in.author.run.clone()).max();
+        let last_run = to_drop.iter().map(|it| it.substitute.author.run.clone()).max();
         let mut stands_alone = true;
         match (last_run.filter(|run| is_later(run) && !selection.names_a_run()), selected) {
-            (Some(run), _) => to_drop.retain(|it| it.stand_in.author.run == run),
+            (Some(run), _) => to_drop.retain(|it| it.substitute.author.run == run),
             (None, Some((target, timeline))) => {
-                to_drop.retain(|it| target.has_made(&it.stand_in.author, timeline));
+                to_drop.retain(|it| target.has_made(&it.substitute.author, timeline));
                 stands_alone = !to_drop.is_empty() && Report::of(target, timeline).is_empty();
             }
             (None, None) => to_drop.clear(),

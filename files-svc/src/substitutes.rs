@@ -1,4 +1,4 @@
-//! Knows which paths have a stand-in, makes the masked ones, and drops those that the host has left behind.
+//! Knows which paths have a substitute, makes the masked ones, and drops those that the host has left behind.
 //!
 //! The store is the truth, since the operator's commands change it too. Memory has only the paths, so that a call on any
 //! other path costs no system call.
@@ -17,7 +17,7 @@ use bulkhead_change_store::hash_of;
 use bulkhead_change_store::record::{RawPath, State};
 use bulkhead_checkpoint::proto::{FileOperation as Operation, files_setup};
 use bulkhead_checkpoint::{Channel, text};
-use bulkhead_stand_ins::{Lock, Origin, StandIn, Store, Version};
+use bulkhead_substitutes::{Lock, Origin, Store, Substitute, Version};
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps};
 use rustix::io::Errno;
 
@@ -26,20 +26,20 @@ use crate::lock;
 use crate::pinned_file::PinnedFile;
 use crate::reviewer::{Committed, Reviewer};
 
-const MAX_STAND_INS: usize = 50_000;
+const MAX_SUBSTITUTES: usize = 50_000;
 
-pub(crate) struct StandIns {
+pub(crate) struct Substitutes {
     pub store: Store,
     pub run: String,
     pub reviewer: Reviewer,
     slots: Mutex<BTreeMap<PathBuf, Slot>>,
-    /// By a stand-in's file, the attributes of the host's file while that has the same content. Git's index then stays
+    /// By a substitute's file, the attributes of the host's file while that has the same content. Git's index then stays
     /// valid on both sides.
     host_attributes: Mutex<HashMap<Identity, Metadata>>,
     pinned: Mutex<Vec<RawPath>>,
 }
 
-/// What this process alone knows of a stand-in.
+/// What this process alone knows of a substitute.
 #[derive(Default)]
 pub(crate) struct Slot {
     /// Git's index, and its state when git was last asked about the path.
@@ -52,9 +52,9 @@ pub(crate) struct Slot {
     pub awaits_deletions: bool,
 }
 
-impl StandIns {
+impl Substitutes {
     /// Drops the masked copies of earlier runs, whose policy and commits may have been others.
-    pub fn open(setup: files_setup::StandIns, reviewer: Channel) -> io::Result<Self> {
+    pub fn open(setup: files_setup::Substitutes, reviewer: Channel) -> io::Result<Self> {
         let store = Store::at(text::path(&setup.store));
         let this = Self {
             pinned: store.pinned()?.into(),
@@ -65,24 +65,24 @@ impl StandIns {
             host_attributes: Mutex::default(),
         };
         let store_lock = this.store.lock()?;
-        for stand_in in this.load(&store_lock)? {
-            let is_old = !stand_in.is_pending && stand_in.author.run != this.run;
-            if is_old && (stand_in.origin != Origin::Whole || !stand_in.path.exists()) {
-                this.remove(&store_lock, &stand_in.path)?;
+        for substitute in this.load(&store_lock)? {
+            let is_old = !substitute.is_pending && substitute.author.run != this.run;
+            if is_old && (substitute.origin != Origin::Whole || !substitute.path.exists()) {
+                this.remove(&store_lock, &substitute.path)?;
             }
         }
         Ok(this)
     }
 
-    /// Takes in the stand-ins that another process has made.
-    pub fn load(&self, _: &Lock) -> io::Result<Vec<StandIn>> {
+    /// Takes in the substitutes that another process has made.
+    pub fn load(&self, _: &Lock) -> io::Result<Vec<Substitute>> {
         let all = self.store.all()?;
         let mut slots = lock(&self.slots);
-        for stand_in in &all {
+        for substitute in &all {
             // An earlier process of this run may have been killed before it could review a change.
-            let needs_a_look = stand_in.is_pending && stand_in.author.run == self.run;
+            let needs_a_look = substitute.is_pending && substitute.author.run == self.run;
             slots
-                .entry(stand_in.path.0.clone())
+                .entry(substitute.path.0.clone())
                 .or_insert(Slot { needs_a_look, ..Slot::default() });
         }
         Ok(all)
@@ -92,7 +92,7 @@ impl StandIns {
         lock(&self.slots).contains_key(path)
     }
 
-    /// The path that a node's stand-in is kept under, which has other capitals on some volumes.
+    /// The path that a node's substitute is kept under, which has other capitals on some volumes.
     pub fn path_for(&self, typed: &Path) -> Option<PathBuf> {
         let slots = lock(&self.slots);
         let alike = || slots.keys().find(|path| path.as_os_str().eq_ignore_ascii_case(typed));
@@ -120,13 +120,13 @@ impl StandIns {
         lock(&self.slots).get_mut(path).map(change)
     }
 
-    /// The stand-in at a path. One with nothing pending lasts only until the host's file changes.
-    pub fn current(&self, store_lock: &Lock, path: &Path) -> io::Result<Option<StandIn>> {
-        let mut stand_in = if self.has(path) { self.store.read(path)? } else { None };
-        if let Some(found) = &mut stand_in
+    /// The substitute at a path. One with nothing pending lasts only until the host's file changes.
+    pub fn current(&self, store_lock: &Lock, path: &Path) -> io::Result<Option<Substitute>> {
+        let mut substitute = if self.has(path) { self.store.read(path)? } else { None };
+        if let Some(found) = &mut substitute
             && self.still_stands(store_lock, found)?
         {
-            return Ok(stand_in);
+            return Ok(substitute);
         }
         if self.has(path) {
             self.remove(store_lock, path)?;
@@ -134,36 +134,36 @@ impl StandIns {
         Ok(None)
     }
 
-    fn still_stands(&self, store_lock: &Lock, stand_in: &mut StandIn) -> io::Result<bool> {
-        let now = Found::at(&stand_in.path)?;
-        if stand_in.is_a_deleted_folder() && now.is_folder() {
-            for child in host::children(&stand_in.path)? {
+    fn still_stands(&self, store_lock: &Lock, substitute: &mut Substitute) -> io::Result<bool> {
+        let now = Found::at(&substitute.path)?;
+        if substitute.is_a_deleted_folder() && now.is_folder() {
+            for child in host::children(&substitute.path)? {
                 if !self.current(store_lock, &child)?.is_some_and(|it| it.is_deleted) {
                     return Ok(false);
                 }
             }
             return Ok(true);
         }
-        if stand_in.is_deleted {
+        if substitute.is_deleted {
             return Ok(now.state != State::Absent && !now.is_folder());
         }
-        if Found::at(&self.store.file_of(&stand_in.path))?.state == State::Absent {
+        if Found::at(&self.store.file_of(&substitute.path))?.state == State::Absent {
             return Ok(false);
         }
-        if stand_in.is_pending || now.state == stand_in.base.clone().with_content(None) {
+        if substitute.is_pending || now.state == substitute.base.clone().with_content(None) {
             return Ok(true);
         }
-        match Version::read(&stand_in.path) {
-            Ok((_, state)) if stand_in.has_base(&state) => {
-                stand_in.base = state;
-                self.store.write(stand_in).map(|()| true)
+        match Version::read(&substitute.path) {
+            Ok((_, state)) if substitute.has_base(&state) => {
+                substitute.base = state;
+                self.store.write(substitute).map(|()| true)
             }
             _ => Ok(false),
         }
     }
 
-    /// The stand-ins in a folder that the host's listing does not agree with.
-    pub fn pending_in(&self, folder: &Path) -> io::Result<Vec<StandIn>> {
+    /// The substitutes in a folder that the host's listing does not agree with.
+    pub fn pending_in(&self, folder: &Path) -> io::Result<Vec<Substitute>> {
         let mut paths = self.paths_below(folder);
         paths.retain(|path| path.parent() == Some(folder));
         let mut pending = Vec::new();
@@ -179,12 +179,13 @@ impl StandIns {
     /// Gives the file that the box sees. `host` is the host's file at the same path.
     pub fn pin(
         &self,
-        stand_in: &StandIn,
+        substitute: &Substitute,
         host: Option<&PinnedFile>,
     ) -> crate::failure::Result<PinnedFile> {
-        let pinned = PinnedFile::at(&self.store.file_of(&stand_in.path))?;
-        let is_the_hosts =
-            stand_in.origin == Origin::Whole && !stand_in.is_pending && !self.is_written(stand_in);
+        let pinned = PinnedFile::at(&self.store.file_of(&substitute.path))?;
+        let is_the_hosts = substitute.origin == Origin::Whole
+            && !substitute.is_pending
+            && !self.is_written(substitute);
         let mut attributes = lock(&self.host_attributes);
         match host.filter(|_| is_the_hosts) {
             Some(host) => attributes.insert(pinned.identity(), host.metadata.clone()),
@@ -199,11 +200,11 @@ impl StandIns {
     }
 
     /// Whether this run has changed it. It then keeps its own inode and content, since git may have noted those.
-    pub fn is_written(&self, stand_in: &StandIn) -> bool {
-        stand_in.author.run == self.run && !stand_in.author.caller.is_empty()
+    pub fn is_written(&self, substitute: &Substitute) -> bool {
+        substitute.author.run == self.run && !substitute.author.caller.is_empty()
     }
 
-    /// Gives the host's regular file at a path its stand-in under a `@mask` rule, or brings that up to date with git.
+    /// Gives the host's regular file at a path its substitute under a `@mask` rule, or brings that up to date with git.
     pub fn mask(&self, store_lock: &Lock, path: &Path) -> io::Result<()> {
         let old = self.current(store_lock, path)?;
         if old.as_ref().is_some_and(|old| !self.follows_git(old)) {
@@ -224,15 +225,15 @@ impl StandIns {
             _ => (Origin::Whole, bytes),
         };
         if old.is_none_or(|old| old.origin != origin) {
-            let mut stand_in = StandIn::new(path, base, origin);
-            stand_in.author.run.clone_from(&self.run);
+            let mut substitute = Substitute::new(path, base, origin);
+            substitute.author.run.clone_from(&self.run);
             self.put(
                 store_lock,
                 path,
                 &Version::File { mode, bytes },
-                stand_in.base.stamp().map(|it| it.modified),
+                substitute.base.stamp().map(|it| it.modified),
             )?;
-            self.save(store_lock, &stand_in)?;
+            self.save(store_lock, &substitute)?;
         }
         self.with_slot(path, |slot| {
             slot.index = index.map(|index| (index.clone(), state_of(&index)))
@@ -241,15 +242,15 @@ impl StandIns {
     }
 
     /// Whether git must be asked again. The user may have committed the file, and the box must not revert that.
-    fn follows_git(&self, stand_in: &StandIn) -> bool {
-        let index = self.with_slot(&stand_in.path, |slot| slot.index.clone()).flatten();
-        stand_in.origin != Origin::Whole
-            && !stand_in.is_pending
-            && !self.is_written(stand_in)
+    fn follows_git(&self, substitute: &Substitute) -> bool {
+        let index = self.with_slot(&substitute.path, |slot| slot.index.clone()).flatten();
+        substitute.origin != Origin::Whole
+            && !substitute.is_pending
+            && !self.is_written(substitute)
             && index.is_none_or(|(index, state)| state_of(&index) != state)
     }
 
-    /// Replaces a stand-in's content. `modified` is in nanoseconds since 1970.
+    /// Replaces a substitute's content. `modified` is in nanoseconds since 1970.
     pub fn put(
         &self,
         _: &Lock,
@@ -257,9 +258,9 @@ impl StandIns {
         version: &Version,
         modified: Option<i128>,
     ) -> io::Result<()> {
-        if !self.has(path) && lock(&self.slots).len() >= MAX_STAND_INS {
+        if !self.has(path) && lock(&self.slots).len() >= MAX_SUBSTITUTES {
             return Err(io::Error::other(format!(
-                "the box has {MAX_STAND_INS} such files already"
+                "the box has {MAX_SUBSTITUTES} such files already"
             )));
         }
         self.forget_attributes(path);
@@ -267,15 +268,15 @@ impl StandIns {
         modified.map_or(Ok(()), |time| set_modified(&self.store.file_of(path), time))
     }
 
-    pub fn save(&self, _: &Lock, stand_in: &StandIn) -> io::Result<()> {
-        self.store.write(stand_in)?;
+    pub fn save(&self, _: &Lock, substitute: &Substitute) -> io::Result<()> {
+        self.store.write(substitute)?;
         let mut slots = lock(&self.slots);
-        let slot = slots.entry(stand_in.path.0.clone()).or_default();
-        slot.needs_a_look = stand_in.is_pending;
+        let slot = slots.entry(substitute.path.0.clone()).or_default();
+        slot.needs_a_look = substitute.is_pending;
         slot.deleted_at = None;
         drop(slots);
-        if stand_in.is_pending {
-            self.forget_attributes(&stand_in.path);
+        if substitute.is_pending {
+            self.forget_attributes(&substitute.path);
         }
         Ok(())
     }
@@ -297,8 +298,8 @@ impl StandIns {
     pub fn folder_moved(&self, store_lock: &Lock, from: &Path, to: &Path) -> io::Result<()> {
         for path in self.paths_below(from) {
             let new = moved(&path, from, to);
-            if let Some(stand_in) = self.store.read(&path)? {
-                self.store.transfer(&stand_in, &self.store, &new)?;
+            if let Some(substitute) = self.store.read(&path)? {
+                self.store.transfer(&substitute, &self.store, &new)?;
             }
             let mut slots = lock(&self.slots);
             let slot = slots.remove(&path).unwrap_or_default();
@@ -330,7 +331,7 @@ impl StandIns {
         if new.is_empty() {
             return Ok(());
         }
-        if pinned.len() >= MAX_STAND_INS {
+        if pinned.len() >= MAX_SUBSTITUTES {
             return Err(Errno::NOSPC.into());
         }
         self.store.set_pinned(&[pinned.as_slice(), &new].concat())?;

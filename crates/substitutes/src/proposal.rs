@@ -1,4 +1,4 @@
-//! Works out what a stand-in's change would do to the host, and does it.
+//! Works out what a substitute's change would do to the host, and does it.
 
 use std::io;
 use std::path::Path;
@@ -8,7 +8,7 @@ use bulkhead_change_store::hash_of;
 use bulkhead_change_store::record::State;
 use bulkhead_masking::{Uncovers, adds_marker, mask};
 
-use crate::{Origin, Saving, StandIn, Store, Version};
+use crate::{Origin, Saving, Store, Substitute, Version};
 
 pub struct Proposal {
     /// What the host has now.
@@ -21,7 +21,7 @@ pub struct Proposal {
     pub loses_secrets: bool,
     /// Why it cannot be applied.
     pub obstacle: Option<Obstacle>,
-    /// The box's own version has a stand-in for a secret.
+    /// The box's own version has masked text in place of a secret.
     pub has_masked_text: bool,
     /// The box has what it was shown, or what the host has now.
     pub is_no_change: bool,
@@ -38,7 +38,7 @@ pub enum Obstacle {
     Uncovers(Uncovers),
 }
 
-impl StandIn {
+impl Substitute {
     /// Whether the host still has the base. Its file may have been touched, or replaced by an equal one.
     pub fn has_base(&self, now: &State) -> bool {
         match (&self.base, now) {
@@ -63,29 +63,29 @@ impl Proposal {
 
 impl Store {
     /// Each change that the host lacks, sorted by path. A deleted folder is not one, since it goes with its content.
-    pub fn held(&self) -> io::Result<Vec<(StandIn, io::Result<Proposal>)>> {
+    pub fn held(&self) -> io::Result<Vec<(Substitute, io::Result<Proposal>)>> {
         let pending =
             self.all()?.into_iter().filter(|it| it.is_pending && !it.is_a_deleted_folder());
-        let proposed = pending.map(|stand_in| {
-            let proposal = self.propose(&stand_in);
-            (stand_in, proposal)
+        let proposed = pending.map(|substitute| {
+            let proposal = self.propose(&substitute);
+            (substitute, proposal)
         });
         Ok(proposed
             .filter(|(_, proposal)| !proposal.as_ref().is_ok_and(|it| it.is_no_change))
             .collect())
     }
 
-    pub fn propose(&self, stand_in: &StandIn) -> io::Result<Proposal> {
-        let (before, state) = Version::read(&stand_in.path)?;
-        let own = self.version_of(stand_in)?;
+    pub fn propose(&self, substitute: &Substitute) -> io::Result<Proposal> {
+        let (before, state) = Version::read(&substitute.path)?;
+        let own = self.version_of(substitute)?;
         let mut after = own.clone();
         let has_masked_text = adds_marker(&[], after.bytes());
-        let mut obstacle = (!stand_in.has_base(&state)).then_some(Obstacle::Newer);
-        let mut loses_secrets = stand_in.origin != Origin::Whole;
+        let mut obstacle = (!substitute.has_base(&state)).then_some(Obstacle::Newer);
+        let mut loses_secrets = substitute.origin != Origin::Whole;
         let mut is_as_shown = false;
-        match (stand_in.origin, &before, &mut after) {
+        match (substitute.origin, &before, &mut after) {
             (Origin::Masked, Version::File { bytes: real, .. }, Version::File { bytes, .. }) => {
-                match mask(&stand_in.path, real).merge(bytes) {
+                match mask(&substitute.path, real).merge(bytes) {
                     Ok(merged) => {
                         *bytes = merged.text;
                         loses_secrets = merged.loses_secrets;
@@ -118,26 +118,26 @@ impl Store {
         })
     }
 
-    /// Gives the host the change, which must have no obstacle. The stand-in stays, so that the box sees the same file as
+    /// Gives the host the change, which must have no obstacle. The substitute stays, so that the box sees the same file as
     /// before. The caller holds the lock.
     pub fn apply(
         &self,
-        stand_in: &mut StandIn,
+        substitute: &mut Substitute,
         proposal: &Proposal,
         saving: Saving<'_>,
     ) -> io::Result<()> {
-        if Found::at(&stand_in.path)?.state != proposal.state.clone().with_content(None) {
+        if Found::at(&substitute.path)?.state != proposal.state.clone().with_content(None) {
             return Err(io::Error::other(Obstacle::Newer));
         }
-        proposal.after.write(&stand_in.path, saving)?;
+        proposal.after.write(&substitute.path, saving)?;
         let hash = hash_of(proposal.after.bytes());
-        stand_in.base = Found::at(&stand_in.path)?.state.with_content(Some(hash));
+        substitute.base = Found::at(&substitute.path)?.state.with_content(Some(hash));
         // Unless real text was merged in, the host now has nothing that the box has not seen.
         if proposal.own == proposal.after {
-            stand_in.origin = Origin::Whole;
+            substitute.origin = Origin::Whole;
         }
-        self.settle(stand_in)?;
-        match stand_in.path.parent().filter(|_| stand_in.is_deleted) {
+        self.settle(substitute)?;
+        match substitute.path.parent().filter(|_| substitute.is_deleted) {
             Some(folder) => self.remove_emptied_folders(folder, saving),
             None => Ok(()),
         }
@@ -159,8 +159,8 @@ impl Store {
     }
 
     /// Notes that nothing is pending. The caller holds the lock.
-    pub fn settle(&self, stand_in: &mut StandIn) -> io::Result<()> {
-        stand_in.is_pending = false;
-        if stand_in.is_deleted { self.remove(&stand_in.path) } else { self.write(stand_in) }
+    pub fn settle(&self, substitute: &mut Substitute) -> io::Result<()> {
+        substitute.is_pending = false;
+        if substitute.is_deleted { self.remove(&substitute.path) } else { self.write(substitute) }
     }
 }

@@ -3,9 +3,9 @@
 //! ```text
 //! lock
 //! pinned                  the paths that must not become links
-//! restored                present until the files checkpoint has seen that `redo` has put stand-ins back
+//! restored                present until the files checkpoint has seen that `redo` has put substitutes back
 //! files/<id>              the box's version of a file or a link
-//! records/<id>            its `StandIn`
+//! records/<id>            its `Substitute`
 //! dropped/<undo>/…        the same two folders, for the changes that an undo has dropped
 //! ```
 //!
@@ -21,10 +21,10 @@ use bulkhead_change_store::{hash_of, journal};
 use bulkhead_proto::text;
 use serde::Serialize;
 
-use crate::{Saving, StandIn, Version};
+use crate::{Saving, Substitute, Version};
 
 /// The store's place in the box directory.
-const FOLDER: &str = "private/stand-ins";
+const FOLDER: &str = "private/substitutes";
 const FILES: &str = "files";
 const RECORDS: &str = "records";
 const DROPPED: &str = "dropped";
@@ -70,12 +70,12 @@ impl Store {
         self.folder.join(FILES).join(id(path))
     }
 
-    pub fn version_of(&self, stand_in: &StandIn) -> io::Result<Version> {
-        if stand_in.is_deleted {
+    pub fn version_of(&self, substitute: &Substitute) -> io::Result<Version> {
+        if substitute.is_deleted {
             return Ok(Version::Absent);
         }
         // Only a power cut leaves a record without its file, and that must not be taken for a deletion.
-        match Version::read(&self.file_of(&stand_in.path))?.0 {
+        match Version::read(&self.file_of(&substitute.path))?.0 {
             Version::Absent => Err(ErrorKind::NotFound.into()),
             version => Ok(version),
         }
@@ -86,12 +86,12 @@ impl Store {
         version.write(&self.file_of(path), Saving::OFF)
     }
 
-    pub fn read(&self, path: &Path) -> io::Result<Option<StandIn>> {
+    pub fn read(&self, path: &Path) -> io::Result<Option<Substitute>> {
         read_record(&self.record_of(path))
     }
 
-    pub fn write(&self, stand_in: &StandIn) -> io::Result<()> {
-        self.replace(&self.record_of(&stand_in.path), stand_in)
+    pub fn write(&self, substitute: &Substitute) -> io::Result<()> {
+        self.replace(&self.record_of(&substitute.path), substitute)
     }
 
     pub fn remove(&self, path: &Path) -> io::Result<()> {
@@ -100,17 +100,17 @@ impl Store {
             .try_for_each(|file| if_there(fs::remove_file(file)))
     }
 
-    /// Moves a stand-in to another path or another store. Its file keeps its inode.
-    pub fn transfer(&self, stand_in: &StandIn, other: &Self, path: &Path) -> io::Result<()> {
+    /// Moves a substitute to another path or another store. Its file keeps its inode.
+    pub fn transfer(&self, substitute: &Substitute, other: &Self, path: &Path) -> io::Result<()> {
         if_there(fs::remove_file(other.file_of(path)))?;
-        if_there(fs::hard_link(self.file_of(&stand_in.path), other.file_of(path)))?;
-        other.write(&StandIn { path: path.into(), ..stand_in.clone() })?;
-        self.remove(&stand_in.path)
+        if_there(fs::hard_link(self.file_of(&substitute.path), other.file_of(path)))?;
+        other.write(&Substitute { path: path.into(), ..substitute.clone() })?;
+        self.remove(&substitute.path)
     }
 
     /// Sorted by path.
-    pub fn all(&self) -> io::Result<Vec<StandIn>> {
-        let mut all: Vec<StandIn> = Vec::new();
+    pub fn all(&self) -> io::Result<Vec<Substitute>> {
+        let mut all: Vec<Substitute> = Vec::new();
         for record in entries(&self.folder.join(RECORDS))? {
             all.extend(read_record(&record)?);
         }
@@ -144,7 +144,7 @@ impl Store {
         File::create(self.folder.join(RESTORED)).map(drop)
     }
 
-    /// Whether another process has added stand-ins since the last call.
+    /// Whether another process has added substitutes since the last call.
     pub fn take_restored(&self) -> bool {
         fs::remove_file(self.folder.join(RESTORED)).is_ok()
     }

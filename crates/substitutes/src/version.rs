@@ -14,7 +14,7 @@ use bulkhead_proto::text;
 use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::io::Errno;
 
-/// No larger file can have a stand-in with its content.
+/// No larger file can have a substitute with its content.
 pub const MAX_BYTES: u64 = 256 << 20;
 /// A setuid program would lend the operator's rights to content that is an agent's.
 const MODE_BITS: u32 = 0o1777;

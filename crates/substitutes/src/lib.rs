@@ -1,10 +1,10 @@
 //! Keeps the files that a box sees in place of the host's: masked copies, and its own versions that await review.
 //!
 //! The box never gets a descriptor of a host's file that a `@mask` rule covers, nor a writable one of a file that a
-//! `@review` rule covers. It works on the stand-in, and a change reaches the host only as a [`Proposal`]: a copy in
+//! `@review` rule covers. It works on the substitute, and a change reaches the host only as a [`Proposal`]: a copy in
 //! memory, so that what is written is what was checked or shown.
 //!
-//! The files checkpoint and the operator's commands share the store, under its lock. Neither trusts a stand-in's content
+//! The files checkpoint and the operator's commands share the store, under its lock. Neither trusts a substitute's content
 //! or the host's files, and no link is followed.
 
 mod proposal;
@@ -20,7 +20,7 @@ pub use version::{MAX_BYTES, Saving, Version};
 
 /// What the box has at one path. It is stored as a journal's records are, so the order of the fields is the format.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct StandIn {
+pub struct Substitute {
     pub path: RawPath,
     /// What the host had there when the two were last in step, with the hash of a file's content.
     pub base: State,
@@ -59,7 +59,7 @@ pub struct Author {
     pub is_git: bool,
 }
 
-impl StandIn {
+impl Substitute {
     pub fn new(path: &std::path::Path, base: State, origin: Origin) -> Self {
         Self {
             path: path.into(),
