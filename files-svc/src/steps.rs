@@ -60,7 +60,7 @@ impl Steps {
             let StepNote { sandbox, pid, step, command, is_session } = note;
             self.by_process.insert((sandbox, pid), step);
             if let Some(command) = command {
-                let command = bulkhead_scanner::mask_command(&command).into();
+                let command = bulkhead_masking::mask_command(&command).into();
                 let actor = Actor { key: step, command, is_session, ..Actor::default() };
                 self.actors.insert(step, actor);
             }

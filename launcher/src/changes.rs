@@ -51,7 +51,7 @@ pub(crate) fn new_run(config: &Config, command: &str) -> Result<Run> {
     let record = RunRecord {
         name: bulkhead_changes::run_name(&text::random_hex::<16>()?),
         kind,
-        command: bulkhead_scanner::mask_command(command),
+        command: bulkhead_masking::mask_command(command),
         workspace: (&config.workspace).into(),
         roots,
         left_out: config.undo.left_out.clone(),

@@ -76,7 +76,7 @@ impl Tally {
     fn scan(&mut self, path: &Path, body: &str) {
         let mut scan = Scan::new(&[]);
         let start = Instant::now();
-        scan.body(body.as_bytes(), "");
+        bulkhead_body_scanner::scan_body(&mut scan, body.as_bytes(), "");
         self.time += start.elapsed();
         self.files += 1;
         self.bytes += body.len();

@@ -1,11 +1,9 @@
-//! One logged decision, and its two printed forms.
+//! One logged decision.
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
 use std::time::SystemTime;
 
-use crate::names::{HELD_FOR_REVIEW, MASKED};
-use bulkhead_proto::text::{printable, printable_json};
 use serde::{Serialize, Serializer};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -85,61 +83,6 @@ impl Decision {
     /// Whether this is a final denial. A request that is held is decided again.
     pub fn is_refusal(&self) -> bool {
         self.verdict == Verdict::Deny && self.cause != "held"
-    }
-
-    pub fn to_json(&self) -> String {
-        printable_json(&serde_json::to_string(self).unwrap_or_default())
-    }
-
-    /// What was asked for, such as `GET example.com:443/` or `/usr/bin/git push`.
-    fn subject(&self) -> String {
-        let mut subject = self.method.as_ref().map(|verb| format!("{verb} ")).unwrap_or_default();
-        subject.push_str(&self.resource);
-        for word in &self.args {
-            if word.is_empty() || word.contains(char::is_whitespace) {
-                subject.push_str(&format!(" '{word}'"));
-            } else {
-                subject.push_str(&format!(" {word}"));
-            }
-        }
-        if let Some(operation) = &self.operation {
-            subject = match &self.rename {
-                None => format!("{subject} ({operation})"),
-                Some(Rename { moved_from, moved_to }) if *moved_to == self.resource => {
-                    format!("{moved_from} -> {subject} ({operation})")
-                }
-                Some(Rename { moved_from, moved_to }) => {
-                    format!("{subject} ({operation}, to move {moved_from} -> {moved_to})")
-                }
-            };
-        }
-        let scores = self.scores.iter().map(|(name, value)| format!("{name} {value}"));
-        let failures = self.score_failures.keys().map(|name| format!("{name} unknown"));
-        let signals: Vec<_> = self.findings.iter().cloned().chain(scores).chain(failures).collect();
-        if !signals.is_empty() {
-            subject.push_str(&format!(" ({})", signals.join(", ")));
-        }
-        subject
-    }
-}
-
-impl Display for Decision {
-    fn fmt(&self, formatter: &mut Formatter<'_>) -> fmt::Result {
-        let Self { verdict, caller, action, rule, .. } = self;
-        let time = humantime::format_rfc3339_seconds(self.time);
-        let subject = self.subject();
-        let mut line =
-            format!("{time}  {verdict:<6}  {caller:<6}  {action:<12}  {subject}  [{rule}]");
-        let explanation = match self.cause.as_str() {
-            "forbidden" => self.description.as_ref(),
-            "enforcement" | "internal_fault" | "held" | "approved" | "shadowed" | MASKED
-            | HELD_FOR_REVIEW => self.reason.as_ref(),
-            _ => None,
-        };
-        if let Some(explanation) = explanation {
-            line.push_str(&format!(" {explanation}"));
-        }
-        formatter.write_str(&printable(&line))
     }
 }
 

@@ -64,9 +64,9 @@ impl Contents {
         let both = [&one.content, &other.content];
         if one.content == other.content {
             true
-        } else if one.content.size != other.content.size {
-            false
-        } else if both.iter().any(|content| content.layer.is_some()) {
+        } else if one.content.size != other.content.size
+            || both.iter().any(|content| content.layer.is_some())
+        {
             false
         } else if both.iter().any(|content| content.is_lost()) {
             one.stamp == other.stamp

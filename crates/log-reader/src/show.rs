@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use crate::error::LogError;
 use crate::filter::Filter;
+use crate::printing::{json_of, line_of};
 use crate::reader::Reader;
 
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(100);
@@ -38,8 +39,8 @@ fn print(mut reader: Reader, options: &ShowOptions, out: &mut impl Write) -> Res
         let mut first_error = None;
         for decision in &mut reader {
             match decision {
-                Ok(decision) if options.json => writeln!(out, "{}", decision.to_json()),
-                Ok(decision) => writeln!(out, "{decision}"),
+                Ok(decision) if options.json => writeln!(out, "{}", json_of(&decision)),
+                Ok(decision) => writeln!(out, "{}", line_of(&decision)),
                 Err(error) => {
                     first_error.get_or_insert(error);
                     Ok(())

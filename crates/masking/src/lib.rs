@@ -67,6 +67,20 @@ pub fn mask<'a>(path: &'a Path, real: &'a [u8]) -> Masked<'a> {
     Masked { path, pieces }
 }
 
+/// Masks what the scanner finds in a command line that is about to be stored, and keeps its other words if it can.
+pub fn mask_command(command: &str) -> String {
+    use bulkhead_scanner::{Kind, mask};
+    let Some(whole) = mask(command) else { return command.into() };
+    // Only a key's first words would be found.
+    if whole == format!("<{}>", Kind::PrivateKey.name()) {
+        return whole;
+    }
+    let words: Vec<_> =
+        command.split(' ').map(|word| mask(word).unwrap_or_else(|| word.into())).collect();
+    let masked = words.join(" ");
+    mask(&masked).unwrap_or(masked)
+}
+
 /// Whether `after` has a stand-in for a secret that `before` did not have.
 pub fn adds_marker(before: &[u8], after: &[u8]) -> bool {
     let count = |text| memmem::find_iter(text, MARKER).count();

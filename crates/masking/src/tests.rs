@@ -130,3 +130,9 @@ fn no_value_of_a_secret_is_shown_whatever_stands_around_it() {
         );
     }
 }
+
+#[test]
+fn a_command_keeps_its_other_words_unless_the_secret_spans_several() {
+    assert_eq!(mask_command("pay --card 4242424242424242 now"), "pay --card <card_number> now");
+    assert_eq!(mask_command("pay 4242 4242 4242 4242"), "<card_number>");
+}

@@ -2,22 +2,16 @@
 //!
 //! Trusts nothing that it reads, and takes time and memory in proportion to it. It reports the kind
 //! of each finding, never its value. It catches accidents: an agent that means to hide a value can
-//! encode it in a way that this does not undo.
+//! encode it in a way that this does not undo. Its tests are those of `bulkhead-body-scanner`.
 
 mod card;
 mod escapes;
-mod packing;
 mod secrets;
-#[cfg(test)]
-mod tests;
 
 use std::collections::BTreeSet;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-
-/// A larger body is not read.
-pub const MAX_BODY_BYTES: usize = 16 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
@@ -93,15 +87,6 @@ impl<'a> Scan<'a> {
         }
     }
 
-    /// Scans a body. `codings` are the values of its `Content-Encoding`, joined by commas.
-    pub fn body(&mut self, body: &[u8], codings: &str) {
-        if body.len() > MAX_BODY_BYTES
-            || !packing::unpack(body, codings, &mut |part| self.text(part))
-        {
-            self.skip();
-        }
-    }
-
     /// Records that a part of the request could not be read.
     pub fn skip(&mut self) {
         self.kinds.insert(Kind::Unscannable);
@@ -133,16 +118,4 @@ pub fn mask(text: &str) -> Option<String> {
     let parts: Vec<_> =
         text.split('/').map(|part| mask_whole(part).unwrap_or_else(|| part.into())).collect();
     Some(parts.join("/")).filter(|masked| mask_whole(masked).is_none()).or(Some(whole))
-}
-
-/// Masks findings in a command line that is about to be stored, and keeps its other words if it can.
-pub fn mask_command(command: &str) -> String {
-    let Some(whole) = mask(command) else { return command.into() };
-    if secrets::has_private_key(command.as_bytes()) {
-        return whole;
-    }
-    let words: Vec<_> =
-        command.split(' ').map(|word| mask(word).unwrap_or_else(|| word.into())).collect();
-    let masked = words.join(" ");
-    mask(&masked).unwrap_or(masked)
 }

@@ -3,9 +3,10 @@
 
 use std::sync::Arc;
 
+use bulkhead_body_scanner::{MAX_BODY_BYTES, scan_body};
 use bulkhead_checkpoint::MAX_SCORED_BYTES;
 use bulkhead_checkpoint::proto::{Content, Findings};
-use bulkhead_scanner::{MAX_BODY_BYTES, Scan};
+use bulkhead_scanner::Scan;
 use http::header::CONTENT_ENCODING;
 use http::request::Parts;
 
@@ -37,7 +38,7 @@ impl Exchange<'_> {
             {
                 scan.skip();
             }
-            scan.body(&body, &codings);
+            scan_body(&mut scan, &body, &codings);
             Findings { kinds: scan.names() }
         });
         scanned

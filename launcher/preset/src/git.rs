@@ -76,8 +76,7 @@ pub(crate) fn add_to_overlay(
         &own_ignore.map_or_else(default_ignore, |setting| trusted_paths.path(&setting.value)),
     );
     // Where secrets are masked, a file that the box makes is its own whatever its name.
-    let masks =
-        config.diverts() && config.labels.iter().any(|label| label.name == crate::masked::LABEL);
+    let masks = config.diverts() && config.labels.iter().any(|label| label.name == hooks::SECRETS);
     let unreadable = if masks { String::new() } else { data.ignore.join("\n") };
     let ignore = format!("{unreadable}\n{}\n", own_ignore.unwrap_or_default());
     (

@@ -17,7 +17,9 @@ pub(crate) const GIT: &str = "git_runs";
 pub(crate) const SETTINGS: &str = "hook_settings";
 const FOLDERS: &str = "hook_folders";
 pub(crate) const LINKED_ENV: &str = "linked_env";
-const IN_EVERY_ROOT: [&str; 2] = ["secrets", "not_secrets"];
+pub(crate) const SECRETS: &str = "secrets";
+pub(crate) const NOT_SECRETS: &str = "not_secrets";
+const IN_EVERY_ROOT: [&str; 2] = [SECRETS, NOT_SECRETS];
 const TEMPLATE_SUFFIXES: [&str; 4] = [".dist", ".example", ".sample", ".template"];
 
 pub(crate) fn add_to_overlay(

@@ -9,12 +9,11 @@ use bulkhead_policy_schema::label_globs;
 use bulkhead_proto::text::{as_text, printable};
 use bulkhead_substitutes::{Origin, Store, Version};
 
+use crate::hooks::{LINKED_ENV, NOT_SECRETS, SECRETS};
 use crate::host_files::{TrustedPaths, entries_within, read_text};
 use crate::plumbing::Repository;
 use crate::{Result, git, project};
 
-pub(crate) const LABEL: &str = "secrets";
-pub(crate) const NOT_SECRETS: &str = "not_secrets";
 const EXEMPTIONS: [&str; 2] = ["dependencies", NOT_SECRETS];
 /// A secret that lies beyond these is masked all the same, and git is told why it cannot add it.
 const MAX_DEPTH: usize = 12;
@@ -34,14 +33,14 @@ pub(crate) struct Secrets {
 
 pub(crate) fn find(config: &Config, host_env: &HostEnv) -> Secrets {
     let mut secrets = Secrets::default();
-    if !config.labels.iter().any(|label| label.name == LABEL) {
+    if !config.labels.iter().any(|label| label.name == SECRETS) {
         return secrets;
     }
     let globs = |names: &[&str]| {
         let labels = config.labels.iter().filter(|label| names.contains(&label.name.as_str()));
         label_globs(labels.flat_map(|label| &label.patterns)).unwrap_or_default()
     };
-    let labelled = globs(&[LABEL, crate::hooks::LINKED_ENV]);
+    let labelled = globs(&[SECRETS, LINKED_ENV]);
     // Git in a subfolder adds from the whole repository.
     let above = config
         .roots

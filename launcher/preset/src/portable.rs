@@ -9,8 +9,8 @@ use bulkhead_config::Config;
 use bulkhead_proto::text::as_text;
 
 use crate::catalog::Agent;
+use crate::hooks::NOT_SECRETS;
 use crate::host_files::{MAX_SEARCHED, entries_below};
-use crate::masked::NOT_SECRETS;
 use crate::overlay::PresetOverlay;
 use crate::{hooks, quoting};
 

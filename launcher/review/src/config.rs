@@ -185,8 +185,7 @@ impl Comparison<'_> {
         // Git decodes the escapes in a URL, and takes `a:b` for a host.
         let text = url.strip_prefix("file://").unwrap_or(url);
         let is_from_the_top = self.file.names == ["config"] && self.file.folder.ends_with(".git");
-        if text.contains(['%', ':']) || !text.starts_with('/') && !(is_from_the_top && text == url)
-        {
+        if text.contains(['%', ':']) || !(text.starts_with('/') || is_from_the_top && text == url) {
             return None;
         }
         let top = self.file.folder.parent()?;

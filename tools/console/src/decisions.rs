@@ -134,7 +134,7 @@ impl Decisions {
 
 impl DecisionBuffer {
     fn add(&mut self, decision: Decision) {
-        let text = decision.to_string().to_lowercase();
+        let text = bulkhead_log_reader::line_of(&decision).to_lowercase();
         self.total_read += 1;
         self.text_bytes += text.len();
         self.rows.push_back(Row { number: self.total_read, decision, text });

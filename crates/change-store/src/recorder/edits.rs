@@ -233,7 +233,8 @@ impl Recording {
             return Ok(());
         }
         let source = disk::open_file(path, file.1).map_err(unreadable(path))?;
-        let is_next = |one: &u64, next: &u64| one + 1 == *next && next % MAX_BLOCKS_IN_A_RANGE != 0;
+        let is_next =
+            |one: &u64, next: &u64| one + 1 == *next && !next.is_multiple_of(MAX_BLOCKS_IN_A_RANGE);
         for run in unsaved.chunk_by(is_next) {
             let offset = run.first().copied().unwrap_or_default() * BLOCK_BYTES;
             let length = (run.len() as u64 * BLOCK_BYTES).min(*size - offset);

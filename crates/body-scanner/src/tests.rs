@@ -1,5 +1,8 @@
 use std::io::Write;
 
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use bulkhead_scanner::mask;
 use flate2::Compression;
 use flate2::write::{GzEncoder, ZlibEncoder};
 
@@ -33,7 +36,7 @@ fn key(kind: &str) -> String {
 
 fn in_body(body: impl AsRef<[u8]>, codings: &str) -> String {
     let mut scan = Scan::new(&[]);
-    scan.body(body.as_ref(), codings);
+    scan_body(&mut scan, body.as_ref(), codings);
     scan.names().join(" ")
 }
 
@@ -204,12 +207,7 @@ fn a_masked_text_has_no_finding_whatever_stands_around_it() {
     for _ in 0..5000 {
         let text: String = (0..random.usize(..8)).map(|_| random.choice(pieces).unwrap()).collect();
         assert_eq!(mask(&text).and_then(|masked| mask(&masked)), None, "{text}");
-        assert_eq!(mask(&mask_command(&text)), None, "{text}");
     }
-    assert_eq!(
-        mask_command(&format!("pay --card {} now", CARDS[0])),
-        "pay --card <card_number> now"
-    );
 }
 
 #[test]
