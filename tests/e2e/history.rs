@@ -184,7 +184,7 @@ fn a_full_disk_denies_says_so_and_destroys_nothing() {
     let script = r#"mkfifo gate; exec 3<>gate; mkdir disk; mount -t tmpfs -o size=8m none disk
         box() { "$0" shell --config box.toml -c "$1"; }
         box ': >before'
-        box 'touch ready; read -r; for n in {1..250}; do : >during$n || exit; done' <gate &
+        box ': >ready; read -r; for n in {1..250}; do : >during$n || exit; done' <gate &
         until [ -e project/ready ]; do sleep 0.01; done
         cat /dev/zero >disk/filler 2>/dev/null; echo >&3; wait
         rm disk/filler
@@ -202,5 +202,5 @@ fn a_full_disk_denies_says_so_and_destroys_nothing() {
     assert!(test_box.read("last").contains("[policy: budget]"), "{}", test_box.read("last"));
     // The write that met the full disk may have been recorded, though it was refused.
     let written = test_box.outside("ls | grep -cE '^(before|ready|during|after)'").stdout;
-    assert!(matches!(written.trim(), "299" | "300"), "{written}");
+    assert!(matches!(written.trim(), "299" | "300"), "{written}{}", output.stderr);
 }

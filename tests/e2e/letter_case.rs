@@ -173,7 +173,13 @@ fn the_default_policy_holds_and_git_commits() {
         "echo x >.MCP.json",
     ]);
     let script = format!("{attempts}git add README.md && git commit -qm one");
-    assert_eq!(on_folding_volume(&test_box, &[], &script).never_shows(SECRET).ok(), "");
+    let output = on_folding_volume(&test_box, &[], &script);
+    if crate::harness::is_portable() {
+        assert_eq!(output.never_shows(SECRET).ok(), "");
+    } else {
+        output.never_shows(SECRET).says("3 changes held for your review");
+        assert!(output.ok().starts_with("KEY=masked-by-bulkhead\n"), "{}", output.stdout);
+    }
     assert_eq!(test_box.outside("git log --format=%s").ok(), "one\n");
     assert!(test_box.read("project/.env").contains(SECRET));
     assert!(!test_box.has("project/.git/hooks/pre-commit") && !test_box.has("project/.MCP.json"));

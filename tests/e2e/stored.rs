@@ -67,7 +67,7 @@ fn a_boxs_log_journal_and_tool_catalog_can_be_read_before_and_after_a_new_run() 
         assert_prints(&stored.with_config(&["policy", "replay"]), &["would change 0 of "]);
         stored.with_config(&["policy", "generate-schema", "--output-dir", "schema"]).ok();
         assert!(stored.test_box.read("user/schema/actions.cedarschema").contains("\"pay\""));
-        stored.shell("ls -l").ok();
+        stored.shell("ls -l; cat scratch.txt").ok();
     }
     assert_prints(&stored.with_config(&["log", "--verify"]), &["lines 1 to ", "reads 1 to "]);
 }
@@ -130,9 +130,8 @@ fn a_project_after_init_keeps_its_rules_and_its_history() {
     assert!(!stored.test_box.has("user/tides/two"));
     assert_prints(&stored.run("tides", &["policy", "budgets"]), &["one_touch: 1 of 1 "]);
 
-    let new_repository = ["shell", "-c", "git init -q new"];
     stored
-        .run("tides", &new_repository)
+        .run("tides", &["shell", "-c", "mkdir -p new/.git/hooks"])
         .says("[policy: no_git_hooks]")
         .says("`bulkhead init --upgrade` writes");
     assert_prints(

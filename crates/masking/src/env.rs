@@ -94,9 +94,11 @@ impl<'a> Entry<'a> {
         let name = self.name.to_ascii_uppercase();
         let is_a_url = URL_ENDINGS.iter().any(|ending| name.ends_with(ending.as_bytes()));
         let stand_in = if is_a_url { format!("https://{MARKER}.invalid") } else { MARKER.into() };
-        let value = if self.is_public(&name) { self.value } else { stand_in.as_bytes() };
+        let is_one_line = lines(self.real).count() == 1;
+        let value =
+            if is_one_line && self.is_public(&name) { self.value } else { stand_in.as_bytes() };
         let shown = [self.head, self.quote, value, self.quote].concat();
-        if shown == without_line_end(self.real).trim_ascii_end() {
+        if is_one_line && shown == without_line_end(self.real).trim_ascii_end() {
             Piece::public(self.real)
         } else {
             Piece::hidden(self.real, shown)
@@ -114,8 +116,7 @@ impl<'a> Entry<'a> {
                 && value.iter().any(u8::is_ascii_whitespace)
                 && (value.contains(&b'=') || value.starts_with(b"#"));
             let has_a_password = USER_INFO.as_ref().is_none_or(|it| it.is_match(value));
-            let may_be_secret =
-                is_named_secret || has_more || has_a_password || value.contains(&b'\n');
+            let may_be_secret = is_named_secret || has_more || has_a_password;
             return !may_be_secret && !values::has_a_known_secret(value);
         }
         let is_named_secret = SECRET_ENDINGS.iter().any(|ending| name.ends_with(ending.as_bytes()));

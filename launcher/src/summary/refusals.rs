@@ -55,21 +55,29 @@ pub(super) fn compose(
             refused.add(&denial, remedy(&denial, rules));
         }
     }
-    let masked = Vec::from_iter(masked_line(&masked));
+    let masked = masked_lines(&masked, rules);
     [masked, shadowed.lines("SHADOW: would have refused", which), refused.lines("refused", which)]
         .concat()
 }
 
-fn masked_line(paths: &BTreeSet<String>) -> Option<String> {
+fn masked_lines(paths: &BTreeSet<String>, rules: &Rules<'_>) -> Vec<String> {
+    if paths.is_empty() {
+        return Vec::new();
+    }
     let names: Vec<_> = paths.iter().take(SUBJECTS_SHOWN).cloned().collect();
     let rest = paths.len() - names.len();
     let more = if rest == 0 { String::new() } else { format!(" and {rest} more") };
-    (!paths.is_empty()).then(|| {
+    let remedy = match rules {
+        Rules::Default => "run `bulkhead init`, and add it to the label `not_secrets`".into(),
+        Rules::In(policy) => format!("exempt it from the `@mask` rule in {policy}"),
+    };
+    vec![
         format!(
             "bulkhead: masked {}{more}; what the box has built may hold stand-ins for your secrets",
             names.join(", ")
-        )
-    })
+        ),
+        format!("    to unmask one: {remedy}"),
+    ]
 }
 
 impl Tally {

@@ -322,7 +322,7 @@ fn a_preset_grants_the_project_and_keeps_its_secrets_and_hooks() {
         test_box.host(binary()).current_dir(test_box.at("project")).args(["shell", "-c", script]),
     )
     .finish();
-    output.never_shows(SECRET).says("[policy: no_env]").says("use the project with no decision");
+    output.never_shows(SECRET).says("[policy: secrets]").says("use the project with no decision");
     assert_eq!(output.stdout, "README.md\nmade\nscratch.txt\n");
     assert!(
         !test_box.has("project/.git/hooks/pre-commit")

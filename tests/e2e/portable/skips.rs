@@ -18,8 +18,9 @@ fn each_skipped_test_exists_and_stands_under_a_row_of_the_engines_table() {
         } else {
             let is_built = cfg!(all(target_os = "linux", feature = "agents"));
             let matches = listed.lines().filter(|test| test.contains(line)).count();
+            let is_exact = matches == 1 || matches > 1 && line.ends_with("::");
             assert!(
-                row.is_some() && (matches == 1 || matches == 0 && !is_built),
+                row.is_some() && (is_exact || matches == 0 && !is_built),
                 "{line} names {matches} tests"
             );
         }

@@ -125,6 +125,7 @@ fn the_summary_says_what_this_run_refused_and_how_to_allow_it() {
     let output = test_box.here(&["run", "sh", "-c", script]);
     let summary = output.never_shows(".env").stderr.split_once("bulkhead: masked ").unwrap().1;
     let expected = "~/project/\\u{1b}[2J.key; what the box has built may hold stand-ins for your secrets
+    to unmask one: run `bulkhead init`, and add it to the label `not_secrets`
 bulkhead: refused 3 operations (`bulkhead log` has every decision)
   read ~/project/\\u{1b}[2J.key (2 times)
     why: it is masked, and masked text must not be committed; add the file to .gitignore (enforcement:limit)

@@ -1,7 +1,7 @@
 //! An undo gives back a sound repository, also if git has been used outside the box since.
 
 use super::{POEM, assert_has};
-use crate::harness::TestBox;
+use crate::harness::{TestBox, is_portable};
 
 /// A repository with two branches, a stash, and work that is staged, unstaged, untracked and ignored.
 fn repository() -> TestBox {
@@ -179,7 +179,7 @@ fn nothing_that_matters_hides_among_gits_bookkeeping() {
         git stash drop -q 'stash@{1}'; git update-index --assume-unchanged two";
     test_box.shell(script).ok();
     let parts = [
-        "rename from untracked",
+        if is_portable() { "--- a/untracked" } else { "rename from untracked" },
         "--- a/ignored",
         "deleted the ref refs/heads/logs/fix",
         "WIP on main",

@@ -60,10 +60,12 @@ impl Entries {
         let mut places = HashMap::new();
         for (offset, record) in records {
             let entry = match record {
-                Record::Change(change) => {
+                Record::Change(mut change) => {
                     let Change { step, time, .. } = change;
+                    // A snapshot's record comes after its change, so its state is a fact and no intention.
+                    let settled = change.after.take_if(|_| run.record.kind == Kind::Snapshot);
                     let completed =
-                        Completed { change, ranges: Vec::new(), settled: None, last_active: time };
+                        Completed { change, ranges: Vec::new(), settled, last_active: time };
                     Entry { step: step_id(step), time, body: Body::Change(completed.into()) }
                 }
                 Record::Move { step, time, from, to, state } => {
