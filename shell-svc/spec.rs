@@ -24,7 +24,11 @@ pub const SPEC: ServiceSpec = ServiceSpec {
         claims: &[Claim::NeedsNoPermit],
     }),
     privileges: Privileges::with(&[Syscalls::Accept]),
-    mounts: &[Mount::Socket(python::SOCKET), Mount::Socket(mcp::STDIO_SOCKET), Mount::RuntimeFolder(STEPS_FOLDER)],
+    mounts: &[
+        Mount::Socket(python::SOCKET),
+        Mount::Socket(mcp::STDIO_SOCKET),
+        Mount::RuntimeFolder(STEPS_FOLDER),
+    ],
     listeners: &[
         Listener::Public(ALIAS_SOCKET),
         Listener::Private(OPERATOR_SOCKET),

@@ -43,7 +43,10 @@ function request({ method, resource, args = [], operation, moved_from, moved_to,
   const purpose = rename && !isRename && `to move ${rename}`;
   const signals = [...findings, ...Object.entries(scores).map((pair) => pair.join(" "))];
   const notes = [operation, purpose, ...signals].filter(Boolean);
-  return [[method, isRename ? rename : resource, ...words].filter(Boolean).join(" "), notes.length ? ` ${notes.join(", ")}` : ""];
+  return [
+    [method, isRename ? rename : resource, ...words].filter(Boolean).join(" "),
+    notes.length ? ` ${notes.join(", ")}` : "",
+  ];
 }
 
 /** @param {Decision} decision */
